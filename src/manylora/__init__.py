@@ -1,0 +1,1 @@
+"""One base model, thousands of LoRA adapters."""

@@ -1,0 +1,86 @@
+"""What a model offers to adapters, and what an adapter does to it. Shapes are whole, whatever the sharding."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import Tensor
+
+from manylora.protocol import Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """One module of the transformers model."""
+
+    name: str
+    """Its path in the transformers class for the served task, such as model.layers.0.self_attn.q_proj."""
+    kind: Literal["linear", "embedding", "norm", "head"]
+    """A head is a linear layer after the backbone: lm_head, a pooler's dense layer, a classifier."""
+    inputs: int
+    """For an embedding, its rows. For a norm, its width."""
+    outputs: int
+    bias: bool = False
+    transposed: bool = False
+    """The checkpoint stores the weight as [inputs, outputs], like GPT-2's Conv1D."""
+    resizes: Literal["vocabulary", "labels"] | None = None
+    """What an adapter changes by bringing this weight with another number of rows."""
+    tied_to: str | None = None
+    """The embedding whose weight this head shares."""
+    untrained: bool = False
+    """The base has no weights here, so an adapter must bring them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Base:
+    """The served model, as the adapter loader sees it."""
+
+    architecture: str
+    task: Task
+    sites: Mapping[str, Site]
+    backbone: str
+    """The prefix of the backbone's sites, such as "model" or "bert": transformers' base_model_prefix."""
+    unused: tuple[str, ...] = ()
+    """Modules that the transformers class may have but that do not affect this task, such as an embedder's pooler."""
+    read: Callable[[str], Tensor]
+    """A base tensor by "<site>.weight" or "<site>.bias": whole, on the CPU, laid out as in the checkpoint."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """What an adapter does to one site. Tensors are on the CPU, in any float dtype; None leaves the base's.
+
+    linear, head:  y = scale * (W x + b a x) + bias
+    embedding:     y = scale * (W[token] + b a[:, token]), before the model's own embedding multiplier
+    norm:          `weight` and `bias` replace the base's, and are given as the checkpoint would store them
+
+    W is `weight` or else the base's, with `rows` written at `row_ids`.
+    """
+
+    a: Tensor | None = None
+    """[rank, inputs]"""
+    b: Tensor | None = None
+    """[outputs, rank], with the LoRA scaling folded in."""
+    scale: Tensor | None = None
+    """[outputs]: DoRA's magnitude over the norm."""
+    bias: Tensor | None = None
+    """[outputs]: the whole bias, replacing the base's."""
+    weight: Tensor | None = None
+    """[outputs, inputs], even at a transposed site; [rows, outputs] for an embedding."""
+    row_ids: Tensor | None = None
+    """Embeddings and heads only. Distinct, and within W."""
+    rows: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterWeights:
+    """An adapter's files, checked against a base and reduced to changes at its sites."""
+
+    changes: Mapping[str, Change]
+    rank: int
+    vocab_size: int
+    labels: tuple[str, ...] = ()
+    """Its classifier's label names, when it has a head or names of its own."""
+    warnings: tuple[str, ...] = ()
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """The folder's other digested files, such as sentence-transformers modules, by relative path."""

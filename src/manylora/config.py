@@ -1,0 +1,71 @@
+"""The engine's frozen settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from manylora.errors import ConfigError
+
+PAGE_TOKENS = 16
+"""Tokens in one page of the KV cache, which is also the grain of the prefix cache."""
+
+_CHOICES = {
+    "runner": ("auto", "generate", "pooling"),
+    "convert": ("auto", "none", "embed", "classify"),
+    "dtype": ("auto", "float32", "bfloat16", "float16"),
+    "load_format": ("auto", "safetensors", "dummy"),
+}
+_POSITIVE = (
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "kv_cache_memory_bytes",
+    "adapter_memory",
+    "max_adapter_bytes",
+    "tensor_parallel_size",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """What one replica's engine needs. `None` and "auto" leave the choice to the engine."""
+
+    model: str
+    """A local folder: the front end has already fetched it."""
+    runner: str = "auto"
+    convert: str = "auto"
+    pooler_config: Mapping[str, Any] = field(default_factory=dict)
+    hf_overrides: Mapping[str, Any] = field(default_factory=dict)
+    architectures: Mapping[str, str | type] = field(default_factory=dict)
+    """Registered architectures: a class, or "module:Class"."""
+    trust_remote_code: bool = False
+    load_format: str = "auto"
+    dtype: str = "auto"
+    device: str = "auto"
+    seed: int = 0
+    max_model_len: int | None = None
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None
+    gpu_memory_utilization: float = 0.9
+    kv_cache_memory_bytes: int | None = None
+    adapter_memory: int | None = None
+    """Bytes of adapters on the device that computes."""
+    host_adapter_memory: int | None = None
+    """Bytes of packed adapters kept in host memory, ready to be copied to the device."""
+    max_adapter_bytes: int = 16 * 2**30
+    """The largest weights file that the loader opens."""
+    enable_prefix_caching: bool = True
+    enforce_eager: bool = False
+    tensor_parallel_size: int = 1
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ConfigError(f"{name} is {value!r}; use one of {', '.join(choices)}.")
+        for name in _POSITIVE:
+            if (value := getattr(self, name)) is not None and (not isinstance(value, int) or value < 1):
+                raise ConfigError(f"{name} is {value!r}; use a whole number of 1 or more.")
+        if self.host_adapter_memory is not None and self.host_adapter_memory < 0:
+            raise ConfigError(f"host_adapter_memory is {self.host_adapter_memory}; use 0 or more bytes.")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise ConfigError(f"gpu_memory_utilization is {self.gpu_memory_utilization}; use a fraction in (0, 1].")

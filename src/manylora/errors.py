@@ -1,0 +1,50 @@
+"""Typed errors. Each message names the cause and the cure, and each error survives pickling."""
+
+from collections.abc import Sequence
+
+
+class ManyloraError(Exception):
+    """The root of every error that manylora raises on purpose."""
+
+
+class ConfigError(ManyloraError, ValueError):
+    """A setting or a base model that the engine cannot start with."""
+
+
+class SourceError(ManyloraError):
+    """A folder, Hub repository or bucket that cannot be read."""
+
+
+class NotFoundError(ManyloraError, LookupError):
+    """A model name, adapter name or path that does not exist."""
+
+
+class RequestError(ManyloraError, ValueError):
+    """A request that cannot be served as written. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class AdapterError(ManyloraError, ValueError):
+    """An adapter that cannot give the output it was trained to give, with every problem found."""
+
+    def __init__(self, message: str, problems: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.problems = tuple(problems)
+
+    def __str__(self) -> str:
+        return "\n  - ".join([self.args[0], *self.problems])
+
+
+class NumericalError(ManyloraError, ArithmeticError):
+    """A request whose activations overflowed. Other requests are unaffected."""
+
+
+class OverloadedError(ManyloraError):
+    """The queue is full; the same request may succeed later."""
+
+
+class EngineDeadError(ManyloraError, RuntimeError):
+    """The engine has stopped. The message holds the cause."""

@@ -1,0 +1,232 @@
+"""What crosses the boundary between a front end and an engine: plain, picklable data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from manylora.errors import ManyloraError
+
+Task = Literal["generate", "embed", "classify"]
+Tier = Literal["device", "host", "disk"]
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """What a started engine serves."""
+
+    architecture: str
+    task: Task
+    device: str
+    dtype: str
+    max_model_len: int
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    """From config.json and generation_config.json. The tokenizer may add its own."""
+    labels: tuple[str, ...]
+    """The classifier's label names; empty for other tasks."""
+    kv_pages: int
+    adapter_memory: int
+    host_adapter_memory: int
+
+
+@dataclass(frozen=True)
+class AdapterRef:
+    """One version of an adapter's files. The name is for people; the digest is the identity."""
+
+    name: str
+    digest: str
+    path: str
+    """The local folder that holds adapter_config.json."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapter:
+    """An adapter that the engine has read and accepted. Only such an adapter can be put in a request."""
+
+    ref: AdapterRef
+    nbytes: int
+    """Its size on the device."""
+    rank: int
+    """The largest rank of any of its modules."""
+    targets: tuple[str, ...]
+    """The last names of the modules that it changes, such as q_proj."""
+    vocab_size: int
+    labels: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """Repairs made to read it, and anything else that its owner should know."""
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A constraint on generated tokens, already validated by the front end."""
+
+    source: str
+    """An llguidance grammar."""
+    tokenizer: str
+    """The local folder of the request's tokenizer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to generate one sequence. The front end has checked every value, and expands `n` itself."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+    stop_token_ids: frozenset[int] = frozenset()
+    """Every token that ends the sequence, EOS included unless it is ignored. That token is returned."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: tuple[int, ...] | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    grammar: Grammar | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pooling:
+    """How to turn one input into a vector or scores."""
+
+    use_activation: bool | None = None
+    """Normalise an embedding, or put logits through a sigmoid or softmax. None: as the checkpoint says."""
+    dimensions: int | None = None
+    second_segment: int | None = None
+    """Where token type 1 starts, in a pair."""
+    prompt_length: int = 0
+    """How many leading tokens are an instruction, which some pooling configs leave out."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    id: str
+    """Unique among unfinished requests."""
+    token_ids: Sequence[int]
+    params: Sampling | Pooling
+    adapter: Adapter | None
+    """Has no default, so that no caller can drop it by omission."""
+    stream: bool = True
+    """False: one update, at the end."""
+    priority: int = 0
+    """Lower goes first."""
+    cache_salt: str = ""
+
+
+class Logprobs(NamedTuple):
+    """One position under the model's own distribution, before penalties and temperature."""
+
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Update(NamedTuple):
+    """What a request has produced since its last update. The last update has a finish reason."""
+
+    request_id: str
+    digest: str | None
+    """The adapter that the engine computed with."""
+    token_ids: list[int]
+    finish_reason: FinishReason | None = None
+    logprobs: list[Logprobs] | None = None
+    prompt_logprobs: list[Logprobs] | None = None
+    """On the first update: one entry for each prompt token after the first."""
+    cached_tokens: int = 0
+    queued_seconds: float = 0.0
+    pooled: np.ndarray | None = None
+    error: ManyloraError | None = None
+
+
+class Stats(NamedTuple):
+    """The engine's load now, and its counters since the start."""
+
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0
+    adapter_bytes: int = 0
+    preemptions: int = 0
+    prefix_queries: int = 0
+    prefix_hits: int = 0
+    steps: int = 0
+    step_tokens: int = 0
+
+
+# Commands, from the front end. One with a `call` number is answered by a Reply with that number.
+
+
+class Submit(NamedTuple):
+    requests: Sequence[Request]
+
+
+class Abort(NamedTuple):
+    """Each unfinished request gets a last update; other ids are passed over."""
+
+    request_ids: Sequence[str]
+
+
+class LoadAdapter(NamedTuple):
+    """Read and check an adapter, off the step's thread. The reply holds an Adapter."""
+
+    call: int
+    ref: AdapterRef
+
+
+class PinAdapter(NamedTuple):
+    """Keep an adapter on the device, or stop doing so."""
+
+    call: int
+    adapter: Adapter
+    pinned: bool = True
+
+
+class DropAdapter(NamedTuple):
+    """Unpin an adapter, and free its memory as soon as no submitted request needs it."""
+
+    digest: str
+
+
+class ResetPrefixCache(NamedTuple):
+    call: int
+
+
+class Shutdown(NamedTuple):
+    pass
+
+
+Command = Submit | Abort | LoadAdapter | PinAdapter | DropAdapter | ResetPrefixCache | Shutdown
+
+
+# Events, from the engine.
+
+
+class Progress(NamedTuple):
+    """Sent after each step, and whenever the stats change between steps."""
+
+    updates: list[Update]
+    stats: Stats
+
+
+class Reply(NamedTuple):
+    call: int
+    value: Adapter | None = None
+    error: ManyloraError | None = None
+
+
+class TierChanged(NamedTuple):
+    """The nearest place that holds an adapter has changed."""
+
+    digest: str
+    tier: Tier
+
+
+Event = Progress | Reply | TierChanged

@@ -1,0 +1,38 @@
+import os
+
+# Set before torch and Triton load. Test processes run side by side, and tiny models gain nothing from threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """The folder of a random two-layer Llama with a byte-level tokenizer and a chat template."""
+    from tests.support.tiny import save_llama
+
+    return save_llama(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_adapters(tiny_llama, tmp_path_factory):
+    """Folders of three adapters for `tiny_llama`, of different ranks and targets, by name."""
+    from tests.support.tiny import save_adapter
+
+    root = tmp_path_factory.mktemp("tiny-adapters")
+    return {
+        "a": save_adapter(tiny_llama, root / "a", seed=1, r=8),
+        "b": save_adapter(tiny_llama, root / "b", seed=2, r=3, target_modules=["q_proj", "v_proj"]),
+        "c": save_adapter(tiny_llama, root / "c", seed=3, r=20, target_modules=["o_proj", "down_proj"]),
+    }
