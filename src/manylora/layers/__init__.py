@@ -1,0 +1,26 @@
+"""The layers that models are built from. A model made of them gets adapters and tensor parallelism unasked."""
+
+from manylora.kernels.interface import Product
+from manylora.layers.attention import Attention
+from manylora.layers.batch import Batch
+from manylora.layers.embedding import Embedding
+from manylora.layers.head import Head
+from manylora.layers.linear import Activation, Linear
+from manylora.layers.norm import LayerNorm, RMSNorm
+from manylora.layers.parallel import Heads, split
+from manylora.layers.rotary import Rotary
+
+__all__ = [
+    "Activation",
+    "Attention",
+    "Batch",
+    "Embedding",
+    "Head",
+    "Heads",
+    "LayerNorm",
+    "Linear",
+    "Product",
+    "RMSNorm",
+    "Rotary",
+    "split",
+]

@@ -1,0 +1,117 @@
+"""What layers hand to kernels, and the operations that a set of kernels offers for one step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from manylora.kernels.table import Resident
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+class Product(NamedTuple):
+    """A linear layer's output. The operation that follows adds the adapters' part, if it is still apart."""
+
+    base: Tensor
+    delta: Tensor | None = None
+
+    def total(self) -> Tensor:
+        return self.base if self.delta is None else self.base + self.delta
+
+
+class LinearWeights(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    site: int
+    """The first part's; the others follow."""
+    widths: tuple[int, ...]
+
+
+class NormWeights(NamedTuple):
+    weight: Tensor
+    """Float32, like the bias."""
+    bias: Tensor | None
+    site: int
+    eps: float
+    centered: bool
+
+
+class EmbeddingWeights(NamedTuple):
+    weight: Tensor
+    site: int
+    first: int
+    """The token of this rank's first row."""
+    adds_adapter: bool
+    """Where the ranks' results are summed, one of them brings the adapter's rows."""
+    multiplier: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionWeights:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    causal: bool
+    reach: int | None
+    """The furthest distance at which a query sees a key."""
+    soft_cap: float | None
+    rotary: Tensor | None
+    """[positions, 2, rotated pairs]: cosines and sines, in float32."""
+    query_norm: NormWeights | None = None
+    key_norm: NormWeights | None = None
+    cache: Tensor | None = None
+    """[2, slots, kv_heads, head_size]. Without one, each span is a whole sequence."""
+
+
+class Group(NamedTuple):
+    """Neighbouring spans with one adapter."""
+
+    adapter: Resident | None
+    first: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Spans:
+    """A step's tokens: one span a request, ordered by adapter."""
+
+    rows: np.ndarray
+    """Each request's stable row in the page table."""
+    starts: np.ndarray
+    """The position of each span's first token."""
+    counts: np.ndarray
+    groups: Sequence[Group]
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        """Where each span begins in the flat batch, and where the last ends."""
+        return np.concatenate([[0], np.cumsum(self.counts)])
+
+    @property
+    def tokens(self) -> int:
+        return int(self.bounds[-1])
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        return np.arange(self.tokens) + np.repeat(self.starts - self.bounds[:-1], self.counts)
+
+
+class Kernels(Protocol):
+    """Bound to one step's spans. Every operation applies each token's own adapter."""
+
+    def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor: ...
+
+    def linear(self, x: Tensor, weights: LinearWeights) -> Product: ...
+
+    def norm(self, x: Product, residual: Tensor | None, weights: NormWeights, keep: bool) -> tuple[Tensor, Tensor]:
+        """The norm of x + residual, and that sum if `keep` is set."""
+
+    def activate(self, x: Product, activation: Activation, gated: bool) -> Tensor: ...
+
+    def attend(self, qkv: Product, weights: AttentionWeights) -> Tensor:
+        """Normalise and rotate queries and keys, write the cache, and attend. May overwrite `qkv`."""

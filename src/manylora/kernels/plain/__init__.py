@@ -1,0 +1,103 @@
+"""A step in plain PyTorch: the CPU's path, and the reference for the Triton kernels."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import MappingProxyType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from manylora.kernels.interface import (
+    Activation,
+    AttentionWeights,
+    EmbeddingWeights,
+    LinearWeights,
+    NormWeights,
+    Product,
+    Spans,
+)
+from manylora.kernels.plain.attention import Attender, rotate
+from manylora.kernels.plain.lora import add_lora, find_runs
+from manylora.kernels.table import Field
+
+_ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = MappingProxyType(
+    {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "relu": F.relu}
+)
+
+
+class PlainKernels:
+    def __init__(self, spans: Spans, positions: Tensor, page_table: Tensor | None) -> None:
+        self._positions = positions
+        self._attender = Attender(spans, page_table)
+        bounds = spans.bounds.tolist()
+        adapted = [(g.adapter, slice(bounds[g.first], bounds[g.stop])) for g in spans.groups if g.adapter]
+        self._runs = find_runs(adapted)
+        self._extras = [(adapter, rows) for adapter, rows in adapted if adapter.layout.extras]
+
+    def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor:
+        table, site = weights.weight, weights.site
+        width = table.shape[1]
+        local = ids.long() - weights.first
+        out = table[local.clamp(0, len(table) - 1)] * ((local >= 0) & (local < len(table)))[:, None]
+        for adapter, rows in self._extras:
+            entry, tokens, own = adapter.entry(site), ids[rows].long(), out[rows]
+            index = adapter.tensor(site, Field.INDEX, entry[Field.SIZE])
+            replaced = adapter.tensor(site, Field.ROWS, entry[Field.COUNT], width)
+            if index is not None and replaced is not None:
+                found = index[tokens].long()
+                own[found >= 0] = replaced[found[found >= 0]] * weights.adds_adapter
+            if (scale := adapter.tensor(site, Field.SCALE, width)) is not None:
+                own *= scale
+            a = adapter.tensor(site, Field.A, entry[Field.SIZE], entry[Field.RANK])
+            b = adapter.tensor(site, Field.B, entry[Field.RANK], width)
+            if a is not None and b is not None and weights.adds_adapter:
+                own.addmm_(a[tokens], b)
+        return out if weights.multiplier == 1 else out * weights.multiplier
+
+    def linear(self, x: Tensor, weights: LinearWeights) -> Product:
+        y = F.linear(x, weights.weight, weights.bias)
+        column = 0
+        for site, width in enumerate(weights.widths, weights.site):
+            for adapter, rows in self._extras:
+                if (scale := adapter.tensor(site, Field.SCALE, width)) is not None:
+                    y[rows, column : column + width] *= scale
+                if (bias := adapter.tensor(site, Field.BIAS, width)) is not None:
+                    y[rows, column : column + width] += bias
+            for run in self._runs:
+                add_lora(run, site, x, y, column, width)
+            column += width
+        return Product(y)
+
+    def norm(self, x: Product, residual: Tensor | None, weights: NormWeights, keep: bool) -> tuple[Tensor, Tensor]:
+        total = x.total() if residual is None else x.total() + residual
+        out = normalise(total, weights.weight, weights.bias, weights)
+        for adapter, rows in self._extras:
+            weight = adapter.tensor(weights.site, Field.SCALE, total.shape[-1])
+            if weight is not None:
+                bias = adapter.tensor(weights.site, Field.BIAS, total.shape[-1])
+                out[rows] = normalise(total[rows], weight, bias, weights)
+        return out, total
+
+    def activate(self, x: Product, activation: Activation, gated: bool) -> Tensor:
+        if not gated:
+            return _ACTIVATIONS[activation](x.total())
+        gate, up = x.total().chunk(2, 1)
+        return _ACTIVATIONS[activation](gate).mul_(up)
+
+    def attend(self, qkv: Product, weights: AttentionWeights) -> Tensor:
+        heads = qkv.total().unflatten(1, (-1, weights.head_size))
+        query, key, _ = heads.split([weights.heads, weights.kv_heads, weights.kv_heads], 1)
+        for part, norm in (query, weights.query_norm), (key, weights.key_norm):
+            if norm:
+                part.copy_(self.norm(Product(part), None, norm, False)[0])
+        if weights.rotary is not None:
+            rotate(heads[:, : weights.heads + weights.kv_heads], weights.rotary.index_select(0, self._positions))
+        key_value = heads[:, weights.heads :].unflatten(1, (2, -1)).transpose(0, 1)
+        return self._attender.attend(query, key_value, weights).flatten(1)
+
+
+def normalise(x: Tensor, weight: Tensor, bias: Tensor | None, norm: NormWeights) -> Tensor:
+    if norm.centered:
+        return F.layer_norm(x.float(), weight.shape, weight, bias, norm.eps).to(x.dtype)
+    return torch.rms_norm(x.float(), weight.shape, weight, norm.eps).to(x.dtype)

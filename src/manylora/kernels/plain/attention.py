@@ -1,0 +1,112 @@
+"""Paged attention in plain PyTorch: single tokens in padded batches, longer spans one by one."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from manylora.config import PAGE_TOKENS
+from manylora.kernels.interface import AttentionWeights, Spans
+
+_GATHERED_TOKENS = 16384
+"""Bounds the copy of the cache that one batch of single tokens makes."""
+
+
+class _Piece(NamedTuple):
+    """Spans that one call attends for."""
+
+    tokens: slice | Tensor
+    positions: Tensor
+    """[spans, queries]"""
+    slots: Tensor | None
+    """[spans * keys], or None if the span is its own whole context."""
+
+
+def rotate(heads: Tensor, angles: Tensor) -> None:
+    pairs = angles.shape[2]
+    cos, sin = angles[:, None, 0], angles[:, None, 1]
+    low, high = heads[..., :pairs], heads[..., pairs : 2 * pairs]
+    turned = torch.addcmul(low * cos, high, sin, value=-1)
+    high.mul_(cos).addcmul_(low, sin)
+    low.copy_(turned)
+
+
+class Attender:
+    """Works out once a step which slots every layer writes and reads."""
+
+    def __init__(self, spans: Spans, page_table: Tensor | None) -> None:
+        self._spans, self._page_table = spans, page_table
+        self._masks: dict[tuple[int, int | None], Tensor] = {}
+        single = (spans.counts == 1) & (page_table is not None)
+        self._pieces = [*self._batch_singles(np.flatnonzero(single)), *map(self._span, np.flatnonzero(~single))]
+        if page_table is not None:
+            self._written = self._slots(np.repeat(spans.rows, spans.counts), spans.positions)
+
+    def _slots(self, rows: np.ndarray, positions: np.ndarray) -> Tensor:
+        assert self._page_table is not None
+        at = torch.as_tensor(positions, dtype=torch.long, device=self._page_table.device)
+        pages = self._page_table[torch.as_tensor(rows, dtype=torch.long), at // PAGE_TOKENS]
+        return (pages.long() * PAGE_TOKENS + at % PAGE_TOKENS).flatten()
+
+    def _span(self, index: int) -> _Piece:
+        spans = self._spans
+        start, stop = int(spans.starts[index]), int(spans.starts[index] + spans.counts[index])
+        slots = self._slots(spans.rows[index : index + 1], np.arange(stop)) if start else None
+        return _Piece(slice(*spans.bounds[index : index + 2].tolist()), torch.arange(start, stop)[None], slots)
+
+    def _batch_singles(self, indices: np.ndarray) -> Iterator[_Piece]:
+        spans = self._spans
+        indices = indices[np.argsort(-spans.starts[indices], kind="stable")]
+        while len(indices):
+            longest = int(spans.starts[indices[0]]) + 1
+            similar = np.count_nonzero(2 * spans.starts[indices] + 64 >= longest)
+            batch, indices = np.split(indices, [max(1, min(similar, _GATHERED_TOKENS // longest))])
+            positions = spans.starts[batch, None]
+            # Padding repeats the request's own last token: a mask would not hide a stranger's NaN.
+            slots = self._slots(spans.rows[batch, None], np.minimum(np.arange(longest), positions))
+            tokens = torch.as_tensor(spans.bounds[batch], device=slots.device)
+            yield _Piece(tokens, torch.as_tensor(positions), slots)
+
+    def attend(self, query: Tensor, key_value: Tensor, weights: AttentionWeights) -> Tensor:
+        """query is [tokens, heads, size], and key_value [2, tokens, kv_heads, size]."""
+        if weights.cache is not None:
+            weights.cache[:, self._written] = key_value
+        out = torch.empty_like(query, memory_format=torch.contiguous_format)
+        for index, piece in enumerate(self._pieces):
+            spans, queries = piece.positions.shape
+            if piece.slots is None or weights.cache is None:
+                key, value = key_value[:, piece.tokens]
+            else:
+                key, value = (half.index_select(0, piece.slots) for half in weights.cache)
+            key, value = (half.unflatten(0, (spans, -1)).transpose(1, 2) for half in (key, value))
+            plain = piece.slots is None and weights.reach is None and weights.soft_cap is None
+            mask = None if plain else self._mask(index, key.shape[2], weights, query.device)
+            if queries == 1:  # the heads that share a key stand in for queries, so that it is read once
+                grouped = query[piece.tokens].unflatten(1, (weights.kv_heads, -1))
+                out[piece.tokens] = _attend(grouped, key, value, mask, False, weights).flatten(1, 2)
+            else:
+                own = query[None, piece.tokens].transpose(1, 2)
+                out[piece.tokens] = _attend(own, key, value, mask, plain and weights.causal, weights)[0].transpose(0, 1)
+        return out
+
+    def _mask(self, index: int, keys: int, weights: AttentionWeights, device: torch.device) -> Tensor:
+        if (index, weights.reach) not in self._masks:
+            distance = self._pieces[index].positions[:, None, :, None] - torch.arange(keys)
+            seen = distance.abs() <= (keys if weights.reach is None else weights.reach)
+            self._masks[index, weights.reach] = (seen & (distance >= 0) if weights.causal else seen).to(device)
+        return self._masks[index, weights.reach]
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, weights: AttentionWeights
+) -> Tensor:
+    if weights.soft_cap is None or mask is None:
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=causal, scale=weights.scale, enable_gqa=True
+        )
+    key, value = (half.repeat_interleave(query.shape[1] // key.shape[1], 1) for half in (key, value))
+    scores = torch.tanh((query @ key.mT).float() * (weights.scale / weights.soft_cap)) * weights.soft_cap
+    return scores.masked_fill_(~mask, -torch.inf).softmax(-1).to(value.dtype) @ value

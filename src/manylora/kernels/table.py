@@ -1,0 +1,115 @@
+"""How an adapter lies in the arena: a table with one entry a site, then its tensors at their true size.
+
+An entry's offsets count blocks from the adapter's own start, so an adapter can move, and one number names it to
+a kernel. Offset 0 is the table itself and so means "absent". The arena begins with an empty table: no adapter.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+BLOCK = 128
+"""Elements of the model's dtype in a block."""
+
+
+class Field(IntEnum):
+    RANK = 0
+    A = 1  # [rank, inputs]; for an embedding, [size, rank]
+    B = 2  # [rank, outputs]
+    SCALE = 3  # float32; multiplies the base product, or replaces a norm's weight
+    BIAS = 4  # float32
+    ROWS = 5  # replacement rows of an embedding or a head
+    INDEX = 6  # int32; an embedding's token -> row of ROWS or -1, a head's row of ROWS -> output
+    COUNT = 7  # rows in ROWS
+    SIZE = 8  # tokens of an embedding, outputs of a head
+
+
+ENTRY = len(Field)
+Entry = Mapping[Field, Tensor | int]
+_OWN_DTYPE = {Field.SCALE: torch.float32, Field.BIAS: torch.float32, Field.INDEX: torch.int32}
+
+
+def _blocks(count: int, item: torch.dtype, dtype: torch.dtype) -> int:
+    return math.ceil(count * item.itemsize / (BLOCK * dtype.itemsize))
+
+
+def table_blocks(sites: int, dtype: torch.dtype) -> int:
+    return _blocks(sites * ENTRY, torch.int32, dtype)
+
+
+def _view(buffer: Tensor, block: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    start = block * BLOCK
+    return (
+        buffer[start : start + _blocks(math.prod(shape), dtype, buffer.dtype) * BLOCK]
+        .view(dtype)[: math.prod(shape)]
+        .view(*shape)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The host's copy of what it needs to know about a packed adapter."""
+
+    table: np.ndarray
+    key: bytes
+    """Equal for adapters whose tensors lie alike."""
+    rank: int
+    """The largest rank inside the backbone's linear layers."""
+    extras: bool
+    """It does more than plain LoRA inside the backbone."""
+    attachments: Mapping[str, tuple[int, tuple[int, ...]]]
+    """Float32 tensors that belong to no site: their block and shape."""
+    settings: Any
+    """Whatever the pooler keeps about the adapter."""
+
+
+def pack(
+    entries: Mapping[int, Entry], attachments: Mapping[str, Tensor], sites: int, dtype: torch.dtype
+) -> tuple[Tensor, np.ndarray, dict[str, tuple[int, tuple[int, ...]]]]:
+    """Lay an adapter out in one host buffer. Returns it, its table, and where the attachments are."""
+    table = np.zeros((sites, ENTRY), np.int32)
+    end = table_blocks(sites, dtype)
+    placed = [(0, torch.from_numpy(table), torch.int32)]
+
+    def place(tensor: Tensor, item: torch.dtype) -> int:
+        nonlocal end
+        placed.append((start := end, tensor, item))
+        end += _blocks(tensor.numel(), item, dtype)
+        return start
+
+    for site, entry in sorted(entries.items()):
+        for field, value in entry.items():
+            table[site, field] = value if isinstance(value, int) else place(value, _OWN_DTYPE.get(field, dtype))
+    attached = {name: (place(tensor, torch.float32), tuple(tensor.shape)) for name, tensor in attachments.items()}
+    buffer = torch.zeros(end * BLOCK, dtype=dtype)
+    for block, tensor, item in placed:
+        _view(buffer, block, tensor.shape, item).copy_(tensor)
+    return buffer, table, attached
+
+
+@dataclass(frozen=True)
+class Resident:
+    """An adapter in the arena."""
+
+    arena: Tensor
+    start: int
+    """Its first block."""
+    layout: Layout
+
+    def entry(self, site: int) -> list[int]:
+        return self.layout.table[site].tolist()
+
+    def tensor(self, site: int, field: Field, *shape: int) -> Tensor | None:
+        offset = int(self.layout.table[site, field])
+        dtype = _OWN_DTYPE.get(field, self.arena.dtype)
+        return _view(self.arena, self.start + offset, shape, dtype) if offset else None
+
+    def attachment(self, name: str) -> Tensor:
+        offset, shape = self.layout.attachments[name]
+        return _view(self.arena, self.start + offset, shape, torch.float32)

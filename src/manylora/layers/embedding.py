@@ -1,0 +1,53 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from manylora.adapters.sites import Change, Site
+from manylora.kernels.interface import EmbeddingWeights
+from manylora.kernels.table import Entry, Field
+from manylora.layers.batch import Batch
+from manylora.layers.checkpoint import Checkpoint
+from manylora.layers.layer import Layer, Placement, open_tensor, present, replaced_rows, scaled_b
+from manylora.layers.parallel import Ranks, split
+
+
+class Embedding(Layer):
+    """A lookup table. One of the `vocabulary` is split among ranks, and adapters may resize it."""
+
+    def __init__(self, rows: int, width: int, *, vocabulary: bool = False, multiplier: float = 1.0) -> None:
+        super().__init__()
+        self._rows, self._width, self._vocabulary, self._multiplier = rows, width, vocabulary, multiplier
+
+    def sites(self, path: str) -> Sequence[Site]:
+        self.path = path
+        return [
+            Site(
+                name=path,
+                kind="embedding",
+                inputs=self._rows,
+                outputs=self._width,
+                resizes="vocabulary" if self._vocabulary else None,
+            )
+        ]
+
+    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, placement: Placement) -> None:
+        self._ranks = ranks = placement.ranks if self._vocabulary else Ranks()
+        weight = placement.put(split(self._rows).take(open_tensor(checkpoint, sites[0], "weight"), 0, ranks))
+        multiplier = float(torch.tensor(self._multiplier, dtype=placement.dtype))  # rounded, as in transformers
+        self.weights = EmbeddingWeights(weight, first, ranks.rank * len(weight), ranks.rank == 0, multiplier)
+
+    def pack(self, part: int, change: Change) -> Entry:
+        size = self._rows if change.weight is None else len(change.weight)
+        entry = present({Field.SIZE: size, Field.SCALE: change.scale})
+        if change.a is not None:
+            entry |= {Field.RANK: len(change.a), Field.A: change.a.T, Field.B: scaled_b(change)}
+        rows, ids = replaced_rows(change)
+        if rows is not None:
+            order = torch.arange(len(rows))
+            index = order if ids is None else torch.full((size,), -1).index_copy(0, ids.long(), order)
+            entry |= {Field.ROWS: rows, Field.COUNT: len(rows), Field.INDEX: index}
+        return entry
+
+    def forward(self, ids: Tensor, batch: Batch) -> Tensor:
+        return self._ranks.sum(batch.kernels.embed(ids, self.weights))

@@ -1,0 +1,67 @@
+"""What every layer with weights does: declare its sites, load the base's tensors, and pack an adapter's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from manylora.adapters.sites import Change, Site
+from manylora.kernels.table import Entry, Field
+from manylora.layers.checkpoint import Checkpoint
+from manylora.layers.parallel import Ranks
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+    ranks: Ranks
+    max_positions: int
+
+    def put(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A contiguous copy, so that nothing keeps pointing into a file."""
+        return torch.empty(tensor.shape, device=self.device, dtype=dtype or self.dtype).copy_(tensor)
+
+
+class Layer(nn.Module):
+    def sites(self, path: str) -> Sequence[Site]:
+        """The modules of the transformers model that this layer, found at `path`, stands for."""
+        raise NotImplementedError
+
+    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, placement: Placement) -> None:
+        """Read this rank's share. `first` is the index of the first site in an adapter's table."""
+        raise NotImplementedError
+
+    def pack(self, part: int, change: Change) -> Entry:
+        """This rank's share of a change to the layer's site number `part`."""
+        raise NotImplementedError
+
+
+def open_tensor(checkpoint: Checkpoint, site: Site, tensor: str) -> Any:
+    shape: tuple[int, ...] = (site.outputs, site.inputs)
+    if tensor == "bias" or site.kind == "norm":
+        shape = (site.outputs,)
+    elif site.transposed or site.kind == "embedding":
+        shape = shape[::-1]
+    return checkpoint.open(f"{site.tied_to if site.tied_to and tensor == 'weight' else site.name}.{tensor}", shape)
+
+
+def scaled_b(change: Change) -> Tensor:
+    """B as the kernels want it, [rank, outputs], with DoRA's scale folded in."""
+    assert change.b is not None
+    return (change.b if change.scale is None else change.b.float() * change.scale.float()[:, None]).T
+
+
+def replaced_rows(change: Change) -> tuple[Tensor | None, Tensor | None]:
+    """An embedding's or a head's own rows, and their ids unless they are the whole matrix."""
+    if change.weight is None:
+        return change.rows, change.row_ids
+    if change.rows is None or change.row_ids is None:
+        return change.weight, None
+    return change.weight.float().index_copy(0, change.row_ids.long(), change.rows.float()), None
+
+
+def present(entry: dict[Field, Tensor | int | None]) -> dict[Field, Tensor | int]:
+    return {field: value for field, value in entry.items() if value is not None}

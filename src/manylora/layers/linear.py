@@ -1,0 +1,126 @@
+"""The linear layer, which declares its parts, their split among ranks and so its LoRA sites, and what follows it."""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+
+import torch
+from torch import Tensor, nn
+
+from manylora.adapters.sites import Change, Site
+from manylora.errors import ConfigError
+from manylora.kernels import interface
+from manylora.kernels.interface import LinearWeights, Product
+from manylora.kernels.table import Entry, Field
+from manylora.layers.batch import Batch
+from manylora.layers.checkpoint import Checkpoint
+from manylora.layers.layer import Layer, Placement, open_tensor, scaled_b
+from manylora.layers.parallel import Width
+
+_MAX_PARTS = 3
+_ACTIVATIONS: Mapping[str, interface.Activation] = MappingProxyType(
+    {
+        "silu": "silu",
+        "swish": "silu",
+        "gelu": "gelu",
+        "gelu_new": "gelu_tanh",
+        "gelu_fast": "gelu_tanh",
+        "gelu_pytorch_tanh": "gelu_tanh",
+        "relu": "relu",
+    }
+)
+
+
+class Linear(Layer):
+    """One product for up to three of the checkpoint's linear modules that share an input.
+
+    `outputs` is a width, or the widths of several parts by name, which are siblings of this layer in the
+    checkpoint. Split outputs make a column split. Split inputs make a row split, whose results are summed.
+    """
+
+    def __init__(
+        self,
+        inputs: int | Width,
+        outputs: int | Width | Mapping[str, int | Width],
+        *,
+        bias: bool = False,
+        transposed: bool = False,
+    ) -> None:
+        super().__init__()
+        self._inputs = Width.of(inputs)
+        self._names = list(outputs) if isinstance(outputs, Mapping) else None
+        self._outputs = [Width.of(width) for width in (outputs.values() if isinstance(outputs, Mapping) else [outputs])]
+        self._has_bias, self._transposed = bias, transposed
+        if len(self._outputs) > _MAX_PARTS:
+            raise ConfigError(f"A Linear fuses at most {_MAX_PARTS} parts, not {self._names}. Use two layers.")
+
+    def sites(self, path: str) -> Sequence[Site]:
+        parent = path[: path.rfind(".") + 1]
+        names = [parent + name for name in self._names] if self._names else [path]
+        shared = {"inputs": self._inputs.whole, "bias": self._has_bias, "transposed": self._transposed}
+        return [
+            Site(name=name, kind="linear", outputs=width.whole, **shared)  # type: ignore[arg-type]
+            for name, width in zip(names, self._outputs, strict=True)
+        ]
+
+    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, placement: Placement) -> None:
+        self._ranks = ranks = placement.ranks
+        self._summed = self._inputs.divided and ranks.size > 1
+        self._adds_bias = not self._summed or ranks.rank == 0
+        weights, self._biases = [], []
+        for site, outputs in zip(sites, self._outputs, strict=True):
+            width, dim = (self._inputs, 1) if self._inputs.divided else (outputs, 0)
+            weight = width.take(open_tensor(checkpoint, site, "weight"), dim ^ self._transposed, ranks)
+            weights.append(placement.put(weight.T if self._transposed else weight))
+            bias = open_tensor(checkpoint, site, "bias")[:] if self._has_bias else torch.zeros(outputs.whole)
+            self._biases.append(bias.to("cpu", torch.float32, copy=True))
+        biases = [outputs.take(bias, 0, ranks) for outputs, bias in zip(self._outputs, self._biases, strict=True)]
+        self.weights = LinearWeights(
+            torch.cat(weights) if len(weights) > 1 else weights[0],
+            placement.put(torch.cat(biases)) if self._has_bias and self._adds_bias else None,
+            first,
+            tuple(len(weight) for weight in weights),
+        )
+
+    def pack(self, part: int, change: Change) -> Entry:
+        outputs, base_bias, ranks = self._outputs[part], self._biases[part], self._ranks
+        a, b, scale = change.a, None if change.b is None else scaled_b(change), change.scale
+        if change.weight is not None:  # the base product times zero, plus the new matrix as a pair of factors
+            (a, b), scale = _factor(change, change.weight.float()), torch.zeros(outputs.whole)
+        entry: dict[Field, Tensor | int] = {}
+        if a is not None:
+            entry = {Field.RANK: len(a), Field.A: self._inputs.take(a, 1, ranks), Field.B: outputs.take(b, 1, ranks)}
+        if scale is not None:
+            entry[Field.SCALE] = outputs.take(scale, 0, ranks)
+        if change.bias is not None or (scale is not None and self._has_bias):
+            # The base product comes with the base's bias, which the scale then multiplies.
+            wanted = base_bias if change.bias is None else change.bias.float()
+            shift = wanted - (base_bias if scale is None else base_bias * scale.float())
+            entry[Field.BIAS] = outputs.take(shift * self._adds_bias, 0, ranks)
+        return entry
+
+    def forward(self, x: Tensor, batch: Batch) -> Product:
+        product = batch.kernels.linear(x, self.weights)
+        return Product(self._ranks.sum(product.total())) if self._summed else product
+
+
+def _factor(change: Change, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """A replaced matrix as A and B: itself and an identity, on its narrower side."""
+    if change.a is not None and change.b is not None:
+        weight = weight + change.b.float() @ change.a.float()
+    if change.scale is not None:
+        weight = weight * change.scale.float()[:, None]
+    outputs, inputs = weight.shape
+    return (weight, torch.eye(outputs)) if outputs <= inputs else (torch.eye(inputs), weight.T)
+
+
+class Activation(nn.Module):
+    """An activation by its name in transformers. If gated, the first half of its input gates the second."""
+
+    def __init__(self, name: str, *, gated: bool = False) -> None:
+        super().__init__()
+        if name not in _ACTIVATIONS:
+            raise ConfigError(f"The activation {name!r} is not implemented. Known: {', '.join(_ACTIVATIONS)}.")
+        self._activation, self._gated = _ACTIVATIONS[name], gated
+
+    def forward(self, x: Product, batch: Batch) -> Tensor:
+        return batch.kernels.activate(x, self._activation, self._gated)

@@ -1,0 +1,64 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from manylora.adapters.sites import Change, Site
+from manylora.kernels.interface import NormWeights, Product
+from manylora.kernels.plain import normalise
+from manylora.kernels.table import Entry, Field, Resident
+from manylora.layers.batch import Batch
+from manylora.layers.checkpoint import Checkpoint
+from manylora.layers.layer import Layer, Placement, open_tensor, present
+
+
+class Norm(Layer):
+    def __init__(self, width: int, eps: float, centered: bool, bias: bool, offset: float) -> None:
+        super().__init__()
+        self._width, self._eps, self._centered, self._has_bias, self._offset = width, eps, centered, bias, offset
+
+    def sites(self, path: str) -> Sequence[Site]:
+        return [Site(name=path, kind="norm", inputs=self._width, outputs=self._width, bias=self._has_bias)]
+
+    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, placement: Placement) -> None:
+        def read(tensor: str) -> Tensor:
+            return open_tensor(checkpoint, sites[0], tensor)[:].to("cpu", torch.float32, copy=True)
+
+        self._weight = read("weight")
+        self._bias = read("bias") if self._has_bias else None
+        weight = placement.put(self._weight + self._offset, torch.float32)
+        bias = None if self._bias is None else placement.put(self._bias, torch.float32)
+        self.weights = NormWeights(weight, bias, first, self._eps, self._centered)
+
+    def pack(self, part: int, change: Change) -> Entry:
+        """Both tensors or neither, so that kernels make one choice."""
+        weight = self._weight if change.weight is None else change.weight.float()
+        bias = self._bias if change.bias is None else change.bias
+        return present({Field.SCALE: weight + self._offset, Field.BIAS: bias})
+
+    def forward(self, x: Tensor | Product, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        """The norm of x + residual."""
+        return batch.kernels.norm(x if isinstance(x, Product) else Product(x), residual, self.weights, False)[0]
+
+    def add(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The norm of x + residual, and that sum: the next residual."""
+        return batch.kernels.norm(x if isinstance(x, Product) else Product(x), residual, self.weights, True)
+
+    def outside(self, x: Tensor, adapter: Resident | None) -> Tensor:
+        """The norm of pooled rows with one adapter, for use between heads."""
+        weight = adapter.tensor(self.weights.site, Field.SCALE, self._width) if adapter else None
+        if adapter is None or weight is None:
+            return normalise(x, self.weights.weight, self.weights.bias, self.weights)
+        return normalise(x, weight, adapter.tensor(self.weights.site, Field.BIAS, self._width), self.weights)
+
+
+class RMSNorm(Norm):
+    """`offset` is added to the stored weight: 1 for Gemma."""
+
+    def __init__(self, width: int, eps: float, *, offset: float = 0.0) -> None:
+        super().__init__(width, eps, centered=False, bias=False, offset=offset)
+
+
+class LayerNorm(Norm):
+    def __init__(self, width: int, eps: float, *, bias: bool = True) -> None:
+        super().__init__(width, eps, centered=True, bias=bias, offset=0.0)

@@ -1,0 +1,68 @@
+"""A model's layers and their sites, in table order. Base loading and adapter packing both go through it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from manylora.adapters.sites import Change, Site
+from manylora.errors import ConfigError
+from manylora.kernels import table
+from manylora.kernels.table import Field, Layout
+from manylora.layers.checkpoint import Checkpoint
+from manylora.layers.head import Head
+from manylora.layers.layer import Layer, Placement, open_tensor
+
+_PLAIN_LORA = {Field.RANK, Field.A, Field.B}
+
+
+class SiteMap:
+    def __init__(self, model: nn.Module, checkpoint: Checkpoint) -> None:
+        if foreign := [name for name, _ in model.named_parameters()]:
+            raise ConfigError(
+                f"{type(model).__name__} has parameters outside manylora's layers ({', '.join(foreign[:3])}), "
+                "which neither the checkpoint nor adapters would reach. Build it from manylora.layers."
+            )
+        self._checkpoint = checkpoint
+        self._layers: list[tuple[Layer, list[Site]]] = []
+        for path, layer in model.named_modules():
+            if isinstance(layer, Layer):
+                missing = isinstance(layer, Head) and layer.optional and not checkpoint.has(f"{path}.weight")
+                self._layers.append((layer, [replace(site, untrained=missing) for site in layer.sites(path)]))
+        self.sites = {site.name: site for _, sites in self._layers for site in sites}
+        owners = [(layer, part) for layer, sites in self._layers for part in range(len(sites))]
+        self._places = {name: (index, *owners[index]) for index, name in enumerate(self.sites)}
+
+    def load(self, placement: Placement) -> None:
+        """Give every layer its weights, and account for every tensor of the checkpoint."""
+        first = 0
+        for layer, sites in self._layers:
+            layer.load(sites, first, self._checkpoint, placement)
+            first += len(sites)
+        tied = {f"{site.name}.weight" for site in self.sites.values() if site.tied_to}
+        if left := sorted(set(self._checkpoint.unread()) - tied):
+            raise ConfigError(
+                f"The checkpoint has {len(left)} tensors that its config does not explain, such as "
+                f"{', '.join(left[:3])}. Check that config.json belongs to these weights."
+            )
+
+    def read(self, name: str) -> Tensor:
+        site, _, tensor = name.rpartition(".")
+        return open_tensor(self._checkpoint, self.sites[site], tensor)[:].to("cpu", copy=True)
+
+    def pack(
+        self, changes: Mapping[str, Change], attachments: Mapping[str, Tensor], settings: Any, dtype: torch.dtype
+    ) -> tuple[Tensor, Layout]:
+        entries, rank, extras = {}, 0, False
+        for name, change in changes.items():
+            index, layer, part = self._places[name]
+            entries[index] = entry = layer.pack(part, change)
+            if (kind := self.sites[name].kind) == "linear":
+                rank = max(rank, int(entry.get(Field.RANK, 0)))
+            extras |= kind != "head" and (kind != "linear" or not entry.keys() <= _PLAIN_LORA)
+        buffer, rows, attached = table.pack(entries, attachments, len(self.sites), dtype)
+        return buffer, Layout(
+            table=rows, key=rows.tobytes(), rank=rank, extras=extras, attachments=attached, settings=settings
+        )
