@@ -1,0 +1,1 @@
+"""The HTTP front end. `errors`, `guard`, `identity`, `listener` and `settings` also serve the router."""
