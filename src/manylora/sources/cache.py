@@ -1,0 +1,188 @@
+"""The disk tier: downloads, kept under a byte budget and shared safely between processes.
+
+    ROOT/v1/entries/KEY-BYTES/          a whole download, never changed; its time is that of its last use
+    ROOT/v1/users/ID/lock               locked for as long as one DiskCache is in use
+    ROOT/v1/users/ID/holds/KEY-BYTES    that user needs this entry
+    ROOT/v1/users/ID/scratch/           what it is downloading or deleting
+    ROOT/v1/lock                        taken briefly, to hold or evict
+
+The system drops a dead process's lock, and the next download clears its folder away.
+"""
+
+import fcntl
+import hashlib
+import logging
+import os
+import re
+import shutil
+import threading
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from manylora.errors import ConfigError, SourceError
+
+logger = logging.getLogger(__name__)
+
+_FORMAT = "v1"
+_ENTRY = re.compile(r"[0-9a-f]{32}-(\d+)")
+
+
+class DiskCache:
+    """`max_bytes` defaults to half of the room that the cache could take. Nothing is written until it is needed."""
+
+    def __init__(self, root: str | os.PathLike[str] | None = None, max_bytes: int | None = None) -> None:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "manylora")
+        self.root = Path(os.path.realpath(os.path.expanduser(root or os.environ.get("MANYLORA_CACHE_DIR") or default)))
+        if max_bytes is None and (setting := os.environ.get("MANYLORA_CACHE_BYTES")):
+            if not setting.isdecimal():
+                raise ConfigError(f"MANYLORA_CACHE_BYTES is {setting!r}; use a whole number of bytes.")
+            max_bytes = int(setting)
+        if max_bytes is not None and max_bytes < 0:
+            raise ConfigError(f"The disk cache's size is {max_bytes}; use 0 or more bytes.")
+        self._max_bytes = max_bytes
+        self._home = self.root / _FORMAT
+        self._entries = self._home / "entries"
+        self._user = self._home / "users" / uuid.uuid4().hex
+        self._user_lock: int | None = None
+        self._holds: Counter[str] = Counter()
+        self._mutex = threading.Lock()
+
+    def acquire(self, key: str, size: int, fill: Callable[[Path], None]) -> Path:
+        """The folder for `key`, filled first if need be. It stays until `release`, `close` or the process's end."""
+        entry = self._entries / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}-{size}"
+        try:
+            self._hold(entry)
+            try:
+                if not _is_whole(entry, size):
+                    self._make_room()
+                    self._fill(entry, size, fill)
+            except BaseException:
+                self.release(entry)
+                raise
+        except OSError as error:
+            if _is_whole(entry, size):  # A cache mounted read-only still serves what it has.
+                return entry
+            raise SourceError(
+                f"Cannot write to the cache in {self.root}: {error.strerror}. "
+                "Free some space, or choose another folder with --download-dir or MANYLORA_CACHE_DIR."
+            ) from error
+        return entry
+
+    def reacquire(self, folder: Path) -> bool:
+        """Hold a released folder again. False if it has been evicted meanwhile."""
+        with suppress(OSError):
+            self._hold(folder)
+        if folder.is_dir():
+            return True
+        self.release(folder)
+        return False
+
+    def release(self, folder: Path) -> None:
+        """Undo one `acquire`. Folders outside the cache are passed over."""
+        with self._mutex, suppress(OSError):
+            if not self.owns(folder) or folder.name not in self._holds:
+                return
+            self._holds[folder.name] -= 1
+            if not self._holds[folder.name]:
+                del self._holds[folder.name]
+                (self._user / "holds" / folder.name).unlink()
+                os.utime(folder)
+
+    def owns(self, folder: Path) -> bool:
+        return folder.parent == self._entries
+
+    def close(self) -> None:
+        """Release everything."""
+        with self._mutex:
+            if self._user_lock is not None:
+                shutil.rmtree(self._user, ignore_errors=True)
+                os.close(self._user_lock)
+                self._user_lock = None
+                self._holds.clear()
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self._entries.mkdir(parents=True, exist_ok=True)
+        with open(self._home / "lock", "a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _hold(self, entry: Path) -> None:
+        with self._locked(), self._mutex:
+            if self._user_lock is None or not self._user.is_dir():  # Someone may have deleted the whole cache.
+                for folder in ("holds", "scratch"):
+                    (self._user / folder).mkdir(parents=True, exist_ok=True)
+                self._user_lock = os.open(self._user / "lock", os.O_CREAT | os.O_RDWR, 0o666)
+                fcntl.flock(self._user_lock, fcntl.LOCK_EX)
+            (self._user / "holds" / entry.name).touch()
+            self._holds[entry.name] += 1
+
+    def _fill(self, entry: Path, size: int, fill: Callable[[Path], None]) -> None:
+        draft = self._scratch()
+        draft.mkdir()
+        try:
+            fill(draft)
+            for file in _files(draft):
+                with open(file, "rb") as written:
+                    os.fsync(written.fileno())
+            with self._locked():
+                if not _is_whole(entry, size):  # Another process may have finished first.
+                    shutil.rmtree(entry, ignore_errors=True)
+                    draft.rename(entry)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _make_room(self) -> None:
+        """Evict the least recently used of the entries that nobody holds. Downloads under way count as held."""
+        with self._locked():
+            held, trash = self._survey_users()
+            names = held.union(os.listdir(self._entries))
+            sizes = {name: int(match[1]) for name in names if (match := _ENTRY.fullmatch(name))}
+            total = sum(sizes.values())
+            budget = (shutil.disk_usage(self._home).free + total) // 2 if self._max_bytes is None else self._max_bytes
+            idle = sizes.keys() - held if total > budget else ()
+            for name in sorted(idle, key=lambda name: os.stat(f"{self._entries}/{name}").st_mtime_ns):
+                if total <= budget:
+                    break
+                trash.append((self._entries / name).rename(self._scratch()))
+                total -= sizes[name]
+        for folder in trash:
+            shutil.rmtree(folder, ignore_errors=True)
+        if total > budget:
+            logger.warning("The disk cache is over its budget of %d bytes: %d are in use.", budget, total)
+
+    def _survey_users(self) -> tuple[set[str], list[Path]]:
+        """The entries that live users hold, and the folders that dead ones left."""
+        held: set[str] = set()
+        dead = []
+        for user in (self._home / "users").iterdir():
+            with suppress(FileNotFoundError, NotADirectoryError):  # It may be closing just now.
+                if user == self._user or _is_locked(user / "lock"):
+                    held.update(os.listdir(user / "holds"))
+                else:
+                    dead.append(user)
+        return held, dead
+
+    def _scratch(self) -> Path:
+        return self._user / "scratch" / uuid.uuid4().hex
+
+
+def _is_locked(path: Path) -> bool:
+    with open(path) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def _files(folder: Path) -> Iterator[str]:
+    return (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+
+
+def _is_whole(entry: Path, size: int) -> bool:
+    """An entry can lose files to a cleaner of old files, or to a person."""
+    return os.path.isdir(entry) and sum(map(os.path.getsize, _files(entry))) >= size

@@ -1,0 +1,80 @@
+"""From what a user wrote to a local folder."""
+
+import logging
+import os
+from pathlib import Path
+from posixpath import join
+
+from manylora.errors import ConfigError, NotFoundError, SourceError
+from manylora.sources.cache import DiskCache
+from manylora.sources.hub import HubSpec, HubTree
+from manylora.sources.identity import MAX_BYTES, check_size
+from manylora.sources.layout import adapter_files, check_model, find_adapter, model_files
+from manylora.sources.s3 import S3Client, S3Tree, is_s3
+from manylora.sources.tree import LocalTree, Tree
+
+logger = logging.getLogger(__name__)
+
+Spec = str | os.PathLike[str]
+
+
+def fetch_model(
+    spec: Spec,
+    revision: str | None = None,
+    *,
+    weights: bool = True,
+    token: str | bool | None = None,
+    cache: DiskCache | None = None,
+) -> Path:
+    """The local folder of a base model: a folder, `org/name[/subfolder][@revision]` or `s3://bucket/prefix`."""
+    tree = Fetcher(cache, token).open(spec, revision)
+    if isinstance(tree, LocalTree):
+        check_model(tree)
+        return tree.fetch("", ())
+    return tree.fetch("", model_files(tree, weights))
+
+
+def fetch_adapter(
+    spec: Spec, *, max_bytes: int = MAX_BYTES, token: str | bool | None = None, cache: DiskCache | None = None
+) -> Path:
+    """The local folder that holds an adapter's adapter_config.json. `spec` is as for `fetch_model`."""
+    return Fetcher(cache, token).adapter(spec, max_bytes)
+
+
+class Fetcher:
+    """Fetches many times over the same connections. Thread-safe."""
+
+    def __init__(self, cache: DiskCache | None = None, token: str | bool | None = None) -> None:
+        self.cache = cache or DiskCache()
+        self._token = token
+        self._s3 = S3Client()
+
+    def adapter(self, spec: Spec, max_bytes: int = MAX_BYTES, *, quiet: bool = False) -> Path:
+        """A folder from S3 is safe from eviction until `cache.release(folder)`, or the end of the process."""
+        tree = self.open(spec)
+        folder = find_adapter(tree)
+        if folder and not quiet:
+            logger.info("%s has no adapter at its top; using the only one below it, in %s.", tree, folder)
+        names = adapter_files(tree, folder)
+        check_size(tree, [tree.size(join(folder, name)) for name in names], max_bytes)
+        return tree.fetch(folder, names)
+
+    def open(self, spec: Spec, revision: str | None = None) -> Tree:
+        text = os.fspath(spec)
+        if is_s3(text):
+            return S3Tree(text, self._s3, self.cache)
+        path = os.path.expanduser(text)
+        if os.path.isdir(path):
+            # Links are followed now, so that repointing `current -> v2` leaves the version in use readable.
+            return LocalTree(Path(os.path.realpath(path)))
+        if os.path.exists(path):
+            raise SourceError(f"{text} is a file. Give the folder that holds it, unpacked if it is an archive.")
+        hub = HubSpec.parse(text) if isinstance(spec, str) else None
+        if hub is None:
+            raise NotFoundError(
+                f"There is no folder {text!r}. Give a folder, org/name[/subfolder][@revision] on the Hub, "
+                "or s3://bucket/prefix."
+            )
+        if revision and hub.revision and revision != hub.revision:
+            raise ConfigError(f"{text} names one revision and --revision another, {revision!r}. Give only one.")
+        return HubTree(hub._replace(revision=hub.revision or revision), self._token)

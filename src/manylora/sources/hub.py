@@ -1,0 +1,148 @@
+"""The Hugging Face Hub. Files go to its usual cache, which transformers and PEFT share and we never trim."""
+
+import logging
+import os
+import re
+import uuid
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from posixpath import join
+from typing import NamedTuple
+
+from manylora.errors import ManyloraError, NotFoundError, SourceError
+from manylora.sources.tree import Listing, is_plain
+
+logger = logging.getLogger(__name__)
+
+_SPEC = re.compile(r"(?:hf://)?(\w[\w.-]*(?:/\w[\w.-]*)?)(?:/([^@]+?))?/?(?:@(.+))?", re.ASCII)
+_LISTING_SECONDS = 30
+
+
+class HubSpec(NamedTuple):
+    repo: str
+    subfolder: str
+    revision: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "HubSpec | None":
+        match = _SPEC.fullmatch(text)
+        if match is None or not all(is_plain(part) for part in match.groups() if part):
+            return None
+        return cls(match[1], match[2] or "", match[3])
+
+    def __str__(self) -> str:
+        return join(self.repo, self.subfolder).rstrip("/") + (f"@{self.revision}" if self.revision else "")
+
+
+class HubTree:
+    """One commit of a repository; or, when the Hub is out of reach, as much of it as the cache holds."""
+
+    def __init__(self, spec: HubSpec, token: str | bool | None) -> None:
+        from huggingface_hub import HfApi, constants
+
+        self._spec, self._token = spec, token
+        self._storage = Path(constants.HF_HUB_CACHE, "models--" + spec.repo.replace("/", "--"))
+        self._ref = self._storage / "refs" / (spec.revision or "main")
+        try:
+            info = HfApi(token=token).model_info(
+                spec.repo, revision=spec.revision, files_metadata=True, timeout=_LISTING_SECONDS
+            )
+        except Exception as error:  # The HTTP library, and so the type of its errors, differs between releases.
+            self._online = False
+            self._commit = self._cached_commit(error)
+            snapshot = self._storage / "snapshots" / self._commit
+            self._sizes = {file.relative_to(snapshot).as_posix(): 0 for file in snapshot.rglob("*") if file.is_file()}
+        else:
+            self._online = True
+            self._commit = str(info.sha)
+            self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        self._files: dict[str, set[str]] = defaultdict(set)
+        self._folders: dict[str, set[str]] = defaultdict(set)
+        for path in filter(is_plain, self._sizes):
+            parts = path.split("/")
+            self._files["/".join(parts[:-1])].add(parts[-1])
+            for depth, part in enumerate(parts[:-1]):
+                self._folders["/".join(parts[:depth])].add(part)
+        if not any(self.list("")):
+            raise NotFoundError(f"{self} has no files. Check the subfolder and the revision.")
+
+    def __str__(self) -> str:
+        return str(self._spec) if self._online else f"{self._spec} (the cached part, as the Hub is out of reach)"
+
+    def list(self, folder: str) -> Listing:
+        path = self._full(folder)
+        return Listing(frozenset(self._files.get(path, ())), sorted(self._folders.get(path, ())))
+
+    def read(self, path: str) -> bytes:
+        return self._download(path).read_bytes()
+
+    def size(self, path: str) -> int:
+        return self._sizes[self._full(path)]
+
+    def fetch(self, folder: str, names: Sequence[str]) -> Path:
+        # Offline, a folder counts as whole once it has its weights, so the last of those waits for all the rest.
+        *others, last = (join(folder, name) for name in names)
+        with ThreadPoolExecutor(8) as pool:
+            tuple(pool.map(self._download, others))
+        self._download(last)
+        self._record_commit()
+        return self._storage / "snapshots" / self._commit / self._full(folder)
+
+    def _full(self, path: str) -> str:
+        return join(self._spec.subfolder, path).rstrip("/")
+
+    def _download(self, path: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        local = self._storage / "snapshots" / self._commit / self._full(path)
+        if not local.is_file():
+            try:
+                hf_hub_download(self._spec.repo, self._full(path), revision=self._commit, token=self._token)
+            except Exception as error:
+                raise self._explain(error) from error
+        return local
+
+    def _record_commit(self) -> None:
+        """Point the branch's name at the finished download, for offline use."""
+        if self._spec.revision == self._commit or (self._ref.is_file() and self._ref.read_text() == self._commit):
+            return
+        draft = self._storage / f".ref-{uuid.uuid4().hex}"
+        try:
+            self._ref.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(self._commit)
+            os.replace(draft, self._ref)
+        except OSError as error:
+            logger.warning("%s will not be found offline: %s", self._spec, error)
+
+    def _cached_commit(self, error: Exception) -> str:
+        from huggingface_hub import errors
+
+        commit = self._ref.read_text().strip() if os.path.isfile(self._ref) else self._spec.revision
+        cached = commit and os.path.isdir(self._storage / "snapshots" / commit)
+        if not commit or not cached or isinstance(error, errors.RevisionNotFoundError):
+            raise self._explain(error) from error
+        if not isinstance(error, errors.OfflineModeIsEnabled):
+            logger.warning("Using the cached copy of %s, as the Hub did not answer for it: %s", self._spec, error)
+        return commit
+
+    def _explain(self, error: Exception) -> ManyloraError:
+        from huggingface_hub import errors
+
+        repo = self._spec.repo
+        neither = f"There is no folder {str(self._spec)!r}, and"
+        match error:
+            case errors.GatedRepoError():
+                return SourceError(f"{repo} is gated. Accept its terms on the Hub, and set HF_TOKEN.")
+            case errors.RevisionNotFoundError():
+                return NotFoundError(f"{repo} has no revision {self._spec.revision!r}. Give a branch, tag or commit.")
+            case errors.RepositoryNotFoundError() | errors.HFValidationError():
+                return NotFoundError(f"{neither} no Hub repository {repo}. Check the name; if private, set HF_TOKEN.")
+            case errors.OfflineModeIsEnabled():
+                return NotFoundError(
+                    f"{neither} the Hub's cache has no copy while HF_HUB_OFFLINE is set. "
+                    "Check the name, or run `manylora pull` on it while online."
+                )
+        cause = " ".join(str(error).split())
+        return SourceError(f"{neither} fetching {repo} from the Hub failed. Check the name and the network: {cause}")

@@ -1,0 +1,83 @@
+"""An adapter's identity: a digest of the files that affect its output, wherever they lie."""
+
+import hashlib
+import os
+import stat
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from manylora.config import EngineConfig
+from manylora.errors import AdapterError, SourceError
+from manylora.protocol import AdapterRef
+from manylora.sources.layout import adapter_files
+from manylora.sources.tree import LocalTree, Tree, unreadable
+
+MAX_BYTES = EngineConfig.max_adapter_bytes
+_SECOND = 10**9
+
+
+def identify(name: str, folder: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> AdapterRef:
+    """Digest the adapter in `folder`, which is what `fetch_adapter` returned."""
+    folder = Path(folder).absolute()
+    hashes = {}
+    try:
+        for path in _checked_files(folder, max_bytes):
+            with open(folder / path, "rb") as file:
+                hashes[path] = hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise unreadable(error) from error
+    return AdapterRef(name, _digest(hashes), str(folder))
+
+
+def read_adapter(ref: AdapterRef, max_bytes: int = MAX_BYTES) -> dict[str, bytes]:
+    """The very bytes that `ref.digest` covers, by relative path. They are copied, so later writes cannot reach them."""
+    folder = Path(ref.path)
+    cure = "Put the files back, or load the adapter again (load_inplace) to serve what is there now."
+    try:
+        files = {path: (folder / path).read_bytes() for path in _checked_files(folder, max_bytes)}
+    except (OSError, AdapterError, SourceError) as error:
+        raise AdapterError(
+            f"The files of adapter {ref.name!r} have vanished or changed since it was loaded. {cure}", [str(error)]
+        ) from error
+    if _digest({path: hashlib.sha256(data).hexdigest() for path, data in files.items()}) != ref.digest:
+        raise AdapterError(f"The files of adapter {ref.name!r} in {folder} have changed since it was loaded. {cure}")
+    return files
+
+
+def stamp(folder: Path) -> int:
+    """A number that changes when the adapter's files do, at the cost of a stat each."""
+    try:
+        files = {path: (folder / path).stat() for path in adapter_files(LocalTree(folder), "")}
+    except OSError as error:
+        raise unreadable(error) from error
+    # Two writes in one tick of the file system's clock get the same time, so let the newest write's tick pass.
+    newest = max(file.st_ctime_ns for file in files.values())
+    tick = 2 * _SECOND if newest % _SECOND == 0 else _SECOND // 50
+    if 0 <= (age := time.time_ns() - newest) < tick:
+        time.sleep((tick - age) / _SECOND)
+    marks = [(path, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for path, file in files.items()]
+    return hash((folder, *marks))
+
+
+def check_size(place: Tree | Path, sizes: Sequence[int], max_bytes: int) -> None:
+    if (total := sum(sizes)) > max_bytes:
+        raise AdapterError(
+            f"The adapter in {place} has {total:,} bytes, over the limit of {max_bytes:,}. "
+            "Raise --max-adapter-bytes if it is meant to be that large."
+        )
+
+
+def _checked_files(folder: Path, max_bytes: int) -> list[str]:
+    paths = adapter_files(LocalTree(folder), "")
+    files = [(folder / path).stat() for path in paths]
+    for path, file in zip(paths, files, strict=True):
+        if not stat.S_ISREG(file.st_mode):
+            raise AdapterError(f"{folder / path} is not a regular file. Copy the adapter's real files there.")
+    check_size(folder, [file.st_size for file in files], max_bytes)
+    return paths
+
+
+def _digest(hashes: Mapping[str, str]) -> str:
+    """Clients keep digests, so this must not change: SHA-256 of what `sha256sum` prints for the sorted files."""
+    return hashlib.sha256(os.fsencode("".join(f"{hashes[path]}  {path}\n" for path in sorted(hashes)))).hexdigest()

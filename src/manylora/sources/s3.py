@@ -1,0 +1,150 @@
+"""S3 and stores that speak its protocol, through boto3 and its standard chain of credentials and endpoints."""
+
+import functools
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from posixpath import join
+from typing import Any, NamedTuple
+
+from manylora.errors import NotFoundError, SourceError
+from manylora.sources.cache import DiskCache
+from manylora.sources.tree import Listing, is_plain
+
+logger = logging.getLogger(__name__)
+
+_PART_BYTES = 32 * 2**20
+_STREAMS = 8
+
+
+def is_s3(spec: str) -> bool:
+    return spec.startswith("s3://")
+
+
+class S3Client:
+    """A boto3 client, made on first use and shared between threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._client: Any = None
+
+    @contextmanager
+    def reaching(self, url: str) -> Iterator[Any]:
+        """Lend the client, and explain its failures."""
+        try:
+            import boto3
+            from botocore import config, exceptions
+        except ImportError as error:
+            raise SourceError(f"Reading {url} needs boto3: pip install 'manylora[s3]'") from error
+        try:
+            with self._lock:
+                if self._client is None:
+                    settings = config.Config(max_pool_connections=8 * _STREAMS, connect_timeout=10)
+                    self._client = boto3.Session().client("s3", config=settings)
+                client = self._client
+            yield client
+        except exceptions.NoCredentialsError as error:
+            self._client = None  # A client never looks for credentials a second time.
+            raise SourceError(
+                f"Reading {url} needs AWS credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+                "or AWS_PROFILE, or give the pod or instance a role."
+            ) from error
+        except exceptions.ClientError as error:
+            code = error.response.get("Error", {}).get("Code")
+            if code == "NoSuchBucket":
+                raise NotFoundError(f"The bucket of {url} does not exist. Check its name and the endpoint.") from error
+            if code in ("PreconditionFailed", "NoSuchKey"):
+                raise SourceError(f"{url} changed during the download. Try again once the upload is done.") from error
+            raise SourceError(f"Cannot read {url}, which needs s3:ListBucket and s3:GetObject: {error}") from error
+        except exceptions.BotoCoreError as error:
+            raise SourceError(f"Cannot read {url}. Check the address, the AWS settings and the network: {error}") from (
+                error
+            )
+
+
+class _Object(NamedTuple):
+    size: int
+    etag: str
+
+
+class S3Tree:
+    """A prefix, listed one folder at a time. Every read is tied to the version that was listed."""
+
+    def __init__(self, url: str, client: S3Client, cache: DiskCache) -> None:
+        self._url, self._client, self._cache = url.rstrip("/"), client, cache
+        self._bucket, _, self._prefix = self._url.removeprefix("s3://").partition("/")
+        self._objects: dict[str, _Object] = {}
+        self._listings: dict[str, Listing] = {}
+        if not any(self.list("")):
+            raise NotFoundError(f"There is nothing under {self._url}/. Give the prefix of a folder, not of one file.")
+
+    def __str__(self) -> str:
+        return self._url
+
+    def list(self, folder: str) -> Listing:
+        if folder not in self._listings:
+            parent, _, name = folder.rpartition("/")
+            exists = not folder or name in self.list(parent).folders
+            self._listings[folder] = self._list(folder) if exists else Listing(frozenset(), ())
+        return self._listings[folder]
+
+    def read(self, path: str) -> bytes:
+        with self._client.reaching(self._url) as client:
+            return self._get(client, path).read()
+
+    def size(self, path: str) -> int:
+        return self._objects[path].size
+
+    def fetch(self, folder: str, names: Sequence[str]) -> Path:
+        objects = [(name, *self._objects[join(folder, name)]) for name in names]
+        key = repr((self._bucket, join(self._prefix, folder).rstrip("/"), objects))
+        size = sum(size for _, size, _ in objects)
+        return self._cache.acquire(key, size, functools.partial(self._download, folder, names))
+
+    def _list(self, folder: str) -> Listing:
+        # The closing slash keeps `a` from matching `ab/`.
+        prefix = join(self._prefix, folder, "")
+        files, folders = set(), []
+        with self._client.reaching(self._url) as client:
+            pages = client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/")
+            for page in pages:
+                folders += [item["Prefix"][len(prefix) : -1] for item in page.get("CommonPrefixes", ())]
+                for item in page.get("Contents", ()):
+                    if is_plain(name := item["Key"][len(prefix) :]):
+                        files.add(name)
+                        self._objects[join(folder, name)] = _Object(item["Size"], item["ETag"])
+        return Listing(frozenset(files), [name for name in folders if is_plain(name)])
+
+    def _get(self, client: Any, path: str, **options: str) -> Any:
+        key = join(self._prefix, path)
+        return client.get_object(Bucket=self._bucket, Key=key, IfMatch=self._objects[path].etag, **options)["Body"]
+
+    def _download(self, folder: str, names: Sequence[str], target: Path) -> None:
+        logger.info("Downloading %s", join(self._url, folder).rstrip("/"))
+        parts = []
+        for name in names:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (target / name).touch()
+            path = join(folder, name)
+            parts += [(path, start, target / name) for start in range(0, self.size(path), _PART_BYTES)]
+        with ThreadPoolExecutor(_STREAMS) as pool:
+            tuple(pool.map(lambda part: self._download_part(*part), parts))
+
+    def _download_part(self, path: str, start: int, target: Path, attempts: int = 3) -> None:
+        from botocore import exceptions
+
+        # boto3 retries a request, but not a body that breaks off.
+        broken = (exceptions.ResponseStreamingError, exceptions.IncompleteReadError, exceptions.ReadTimeoutError)
+        end = min(start + _PART_BYTES, self.size(path))
+        with self._client.reaching(self._url) as client, open(target, "r+b") as file:
+            for attempt in range(1, attempts + 1):
+                file.seek(start)
+                try:
+                    file.writelines(self._get(client, path, Range=f"bytes={start}-{end - 1}").iter_chunks(2**20))
+                    return
+                except broken:
+                    if attempt == attempts:
+                        raise

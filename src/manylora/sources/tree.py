@@ -1,0 +1,76 @@
+"""One view of a folder, a Hub repository and an S3 prefix, so that files are chosen by the same rules in all three."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from manylora.errors import SourceError
+
+
+class Listing(NamedTuple):
+    """The direct children of one folder."""
+
+    files: frozenset[str]
+    folders: Sequence[str]
+
+
+class Tree(Protocol):
+    """Paths are relative and posix; "" is the top. `str(tree)` is the place as its user wrote it."""
+
+    def list(self, folder: str) -> Listing:
+        """Empty if there is no such folder."""
+
+    def read(self, path: str) -> bytes: ...
+
+    def size(self, path: str) -> int:
+        """0 if the source does not say."""
+
+    def fetch(self, folder: str, names: Sequence[str]) -> Path:
+        """A local folder that holds these files of `folder`."""
+
+
+class LocalTree:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def __str__(self) -> str:
+        return str(self._root)
+
+    def list(self, folder: str) -> Listing:
+        files, folders = set(), []
+        try:
+            with os.scandir(os.path.join(self._root, folder)) as entries:
+                for entry in entries:
+                    # A link such as `latest -> checkpoint-500` is not one more adapter to choose from.
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.name)
+                    elif not entry.is_dir():
+                        files.add(entry.name)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            raise unreadable(error) from error
+        return Listing(frozenset(files), folders)
+
+    def read(self, path: str) -> bytes:
+        file = self._root / path
+        try:
+            return file.read_bytes() if file.is_file() else b""
+        except OSError as error:
+            raise unreadable(error) from error
+
+    def size(self, path: str) -> int:
+        return 0
+
+    def fetch(self, folder: str, names: Sequence[str]) -> Path:
+        return self._root / folder
+
+
+def unreadable(error: OSError) -> SourceError:
+    return SourceError(f"Cannot read {error.filename}: {error.strerror}. Check the file and its permissions.")
+
+
+def is_plain(path: str) -> bool:
+    """Whether a relative path names one place, below the folder that it is joined to."""
+    return "\0" not in path and "\\" not in path and all(part not in ("", ".", "..") for part in path.split("/"))
