@@ -21,6 +21,13 @@ class _Refusal(Exception):
     """Holds a status and a message."""
 
 
+def is_authorized(header: bytes, keys: Collection[str]) -> bool:
+    """Whether an Authorization header holds one of the keys. With no keys, everyone is."""
+    scheme, _, given = header.partition(b" ")
+    matches = any(hmac.compare_digest(given.strip(), key.strip().encode()) for key in keys)
+    return not keys or (scheme.lower() == b"bearer" and matches)
+
+
 def nests_too_deep(body: bytes) -> bool:
     """Whether JSON text nests past the limit, found in linear time and without parsing it."""
     if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
@@ -40,7 +47,6 @@ class Guard:
         self._app = app
         self._settings = settings
         self._open_paths = open_paths
-        self._keys = [key.encode() for key in settings.api_keys]
         self._pending = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -63,10 +69,8 @@ class Guard:
     def _check_head(self, scope: Scope, counts: bool) -> None:
         headers = dict(scope["headers"])
         is_open = not counts and scope["path"].removeprefix(scope.get("root_path", "")) in self._open_paths
-        if self._keys and not is_open:
-            scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-            if scheme.lower() != b"bearer" or not any(hmac.compare_digest(key.strip(), k) for k in self._keys):
-                raise _Refusal(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+        if not (is_open or is_authorized(headers.get(b"authorization", b""), self._settings.api_keys)):
+            raise _Refusal(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
         self._check_size(int(headers.get(b"content-length", 0)))
         if counts and self._pending > (limit := self._settings.max_pending_requests):
             raise _Refusal(429, f"{limit} requests are pending, the most that --max-pending-requests allows. Retry.")
