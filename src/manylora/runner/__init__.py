@@ -1,0 +1,1 @@
+"""The device side of a step: memory, adapters, graphs, sampling and pooling."""

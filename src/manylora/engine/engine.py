@@ -1,0 +1,208 @@
+"""The step loop. Every other thread reaches it through one inbox."""
+
+import logging
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+import torch
+
+from manylora.config import EngineConfig
+from manylora.errors import AdapterError, ConfigError, ManyloraError, RequestError
+from manylora.layers.parallel import Ranks
+from manylora.protocol import (
+    Abort,
+    Adapter,
+    AdapterRef,
+    Command,
+    DropAdapter,
+    Event,
+    FinishReason,
+    LoadAdapter,
+    PinAdapter,
+    Progress,
+    Reply,
+    Request,
+    ResetPrefixCache,
+    Sampling,
+    Shutdown,
+    Stats,
+    Submit,
+    TierChanged,
+    Update,
+)
+from manylora.runner.runner import Runner
+from manylora.scheduler.plan import Evict, Result, Upload
+from manylora.scheduler.scheduler import Scheduler, Step
+from manylora.scheduler.sequence import Constraint, Matcher
+
+if TYPE_CHECKING:
+    from manylora.text.grammar import Matchers
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    """Build and run it on one thread, which is also where `emit` is called."""
+
+    def __init__(self, config: EngineConfig, emit: Callable[[Event], None]) -> None:
+        self._emit = emit
+        self._inbox: queue.SimpleQueue[Command | Callable[[], None]] = queue.SimpleQueue()
+        try:
+            self._runner = Runner(config, Ranks(), lambda digest: self._inbox.put(partial(self._report_tier, digest)))
+        except torch.OutOfMemoryError as error:
+            raise ConfigError(
+                f"The model does not fit on the GPU: {str(error).partition(' If ')[0]} "
+                "Free the GPU, raise --tensor-parallel-size or lower --max-num-batched-tokens."
+            ) from None
+        self.info = self._runner.info
+        self._scheduler = Scheduler(self._runner.limits, config.seed)
+        self._compiler = ThreadPoolExecutor(1, "grammar")
+        self._compiling: dict[str, Request] = {}
+        self._turned_away: list[Update] = []
+        self._stats = Stats()
+
+    def send(self, command: Command) -> None:
+        self._inbox.put(command)
+
+    def run(self) -> None:
+        """Serve until Shutdown."""
+        scheduler, runner = self._scheduler, self._runner
+        in_flight: tuple[Step, Callable[[], Result]] | None = None
+        busy = False
+        try:
+            while self._read_inbox(wait=not busy):
+                step = scheduler.plan()
+                self._transfer()
+                forward = runner.forward(step.plan) if step else None
+                busy = bool(step or in_flight)
+                if in_flight:  # the device has the next pass to work on meanwhile
+                    scheduler.commit(in_flight[0], in_flight[1]())
+                in_flight = (step, runner.finish(forward, step.ending)) if step and forward else None
+                if in_flight and runner.device.type == "cpu":
+                    scheduler.commit(in_flight[0], in_flight[1]())
+                    in_flight = None
+                busy |= self._report()
+        finally:
+            self._compiler.shutdown(cancel_futures=True)
+            runner.close()
+
+    def _read_inbox(self, wait: bool) -> bool:
+        for _ in range(max(wait, self._inbox.qsize())):
+            match message := self._inbox.get():
+                case Shutdown():
+                    return False
+                case Submit(requests):
+                    for request in requests:
+                        self._submit(request)
+                case Abort(request_ids):
+                    for request_id in request_ids:
+                        self._abort(request_id)
+                case LoadAdapter(call, ref):
+                    self._scheduler.residency.keep(ref.digest)
+                    self._then(self._runner.read(ref), partial(self._loaded, call, ref))
+                case PinAdapter(call, adapter, pinned):
+                    self._pin(call, adapter, pinned)
+                case DropAdapter(digest):
+                    self._scheduler.residency.drop(digest)
+                case ResetPrefixCache(call):
+                    self._scheduler.pages.forget()
+                    self._emit(Reply(call))
+                case _:
+                    message()
+        return True
+
+    def _then(self, future: Future, handle: Callable[[Future], None]) -> None:
+        """Handle another thread's result on this one, between steps."""
+        future.add_done_callback(lambda _: self._inbox.put(partial(handle, future)))
+
+    def _report(self) -> bool:
+        """Send the news, if there is any."""
+        updates, self._turned_away = self._turned_away + self._scheduler.take_updates(), []
+        before, self._stats = self._stats, self._scheduler.stats()
+        if news := bool(updates) or self._stats != before:
+            self._emit(Progress(updates, self._stats))
+        return news
+
+    def _submit(self, request: Request) -> None:
+        try:
+            self._runner.check(request)
+        except RequestError as error:
+            return self._turn_away(request, "error", error)
+        if isinstance(params := request.params, Sampling) and (grammar := params.grammar):
+            size = request.adapter.vocab_size if request.adapter else self.info.vocab_size
+            self._compiling[request.id] = request
+            matcher = self._compiler.submit(lambda: self._matchers.start(grammar, size, params.stop_token_ids))
+            self._then(matcher, partial(self._compiled, request, size))
+        else:
+            self._scheduler.add(request)
+
+    @cached_property
+    def _matchers(self) -> "Matchers":
+        from manylora.text.grammar import Matchers
+
+        return Matchers()
+
+    def _compiled(self, request: Request, vocab_size: int, matcher: Future[Matcher]) -> None:
+        if self._compiling.get(request.id) is not request:
+            return
+        del self._compiling[request.id]
+        if error := matcher.exception():
+            self._turn_away(request, "error", RequestError(f"The output format cannot be enforced: {error}"))
+        else:
+            self._scheduler.add(request, Constraint(matcher.result(), vocab_size))
+
+    def _abort(self, request_id: str) -> None:
+        if request := self._compiling.pop(request_id, None):
+            self._turn_away(request, "abort")
+        self._scheduler.abort(request_id)
+
+    def _turn_away(self, request: Request, reason: FinishReason, error: ManyloraError | None = None) -> None:
+        digest = request.adapter.ref.digest if request.adapter else None
+        self._turned_away.append(Update(request.id, digest, [], reason, error=error))
+
+    def _loaded(self, call: int, ref: AdapterRef, read: Future[Adapter]) -> None:
+        residency = self._scheduler.residency
+        try:
+            residency.check_fits(adapter := read.result())
+        except Exception as error:  # whatever a file does to the loader, only this adapter is refused
+            residency.drop(ref.digest) if self._runner.tier(ref.digest) == "host" else None
+            return self._emit(Reply(call, error=_refusal(ref, error)))
+        residency.offer(adapter)
+        self._emit(Reply(call, adapter))
+        self._report_tier(ref.digest)
+
+    def _pin(self, call: int, adapter: Adapter, pinned: bool) -> None:
+        residency = self._scheduler.residency
+        try:
+            residency.pin(adapter) if pinned else residency.unpin(adapter.ref.digest)
+        except AdapterError as error:
+            return self._emit(Reply(call, error=error))
+        self._emit(Reply(call))
+
+    def _transfer(self) -> None:
+        for transfer in self._scheduler.residency.take_transfers():
+            future = self._runner.apply(transfer)
+            if isinstance(transfer, Upload) and future:
+                self._then(future, partial(self._uploaded, transfer.adapter.ref))
+            elif isinstance(transfer, Evict):
+                self._report_tier(transfer.digest)
+
+    def _uploaded(self, ref: AdapterRef, upload: Future) -> None:
+        if error := upload.exception():
+            self._scheduler.fail_adapter(ref.digest, _refusal(ref, error))
+        else:
+            self._scheduler.residency.arrived(ref.digest)
+            self._report_tier(ref.digest)
+
+    def _report_tier(self, digest: str) -> None:
+        self._emit(TierChanged(digest, self._runner.tier(digest)))
+
+
+def _refusal(ref: AdapterRef, error: BaseException) -> ManyloraError:
+    if isinstance(error, ManyloraError):
+        return error
+    logger.error("Reading adapter %r failed", ref.name, exc_info=error)
+    return AdapterError(f"Adapter {ref.name!r} could not be read: {error!r}. Check it with `manylora check`.")

@@ -1,0 +1,38 @@
+"""Reading an adapter's table entry from inside a kernel. See `kernels.table` for the layout."""
+
+import triton
+import triton.language as tl
+
+from manylora.kernels import table
+
+BLOCK, ENTRY = tl.constexpr(table.BLOCK), tl.constexpr(table.ENTRY)
+RANK, A, B, SCALE, BIAS, ROWS, INDEX, COUNT, SIZE = (tl.constexpr(int(field)) for field in table.Field)
+
+
+@triton.jit
+def find_entry(arena, adapter, site):
+    return (arena + adapter.to(tl.int64) * BLOCK).to(tl.pointer_type(tl.int32)) + site * ENTRY
+
+
+@triton.jit
+def find_tensor(arena, adapter, offset):
+    return arena + (adapter + offset).to(tl.int64) * BLOCK
+
+
+@triton.jit
+def find_floats(arena, adapter, offset):
+    return find_tensor(arena, adapter, offset).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def load_product(base, delta, at, mask):
+    """A linear layer's output in float32, with the adapters' part if that is still apart."""
+    x = tl.load(base + at, mask, 0.0).to(tl.float32)
+    if delta is not None:
+        x += tl.load(delta + at, mask, 0.0).to(tl.float32)
+    return x
+
+
+@triton.jit
+def tanh(x):
+    return 2 * tl.sigmoid(2 * x) - 1

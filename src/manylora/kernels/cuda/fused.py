@@ -1,0 +1,184 @@
+"""The steps between products. Each also adds the adapters' part of the product before it."""
+
+import triton
+import triton.language as tl
+
+from manylora.config import PAGE_TOKENS
+from manylora.kernels.cuda.entries import (
+    BIAS,
+    INDEX,
+    RANK,
+    ROWS,
+    SCALE,
+    A,
+    B,
+    find_entry,
+    find_floats,
+    find_tensor,
+    load_product,
+    tanh,
+)
+
+PAGE = tl.constexpr(PAGE_TOKENS)
+
+
+@triton.jit(do_not_specialize=["site", "first", "count", "adds_adapter"])
+def embed(
+    out, ids, weight, arena, adapters, site, first, count, adds_adapter, multiplier, width, COLUMNS: tl.constexpr
+):
+    token = tl.program_id(0).to(tl.int64)
+    n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = n < width
+    word = tl.load(ids + token).to(tl.int64)
+    x = tl.load(weight + (word - first) * width + n, inside & (word >= first) & (word < first + count), 0.0)
+    x = x.to(tl.float32)
+    if adapters is not None:
+        adapter = tl.load(adapters + token)
+        entry = find_entry(arena, adapter, site)
+        index, scale, rank = tl.load(entry + INDEX), tl.load(entry + SCALE), tl.load(entry + RANK)
+        row = tl.load(find_tensor(arena, adapter, index).to(tl.pointer_type(tl.int32)) + word, index > 0, -1)
+        if row >= 0:
+            rows = find_tensor(arena, adapter, tl.load(entry + ROWS))
+            x = tl.load(rows + row.to(tl.int64) * width + n, inside & (adds_adapter > 0), 0.0).to(tl.float32)
+        x *= tl.load(find_floats(arena, adapter, scale) + n, inside & (scale > 0), 1.0)
+        a = find_tensor(arena, adapter, tl.load(entry + A)) + word * rank
+        b = find_tensor(arena, adapter, tl.load(entry + B))
+        for r in range(rank * adds_adapter):
+            x += tl.load(a + r).to(tl.float32) * tl.load(b + r * width + n, inside, 0.0).to(tl.float32)
+    tl.store(out + token * width + n, x * multiplier, inside)
+
+
+@triton.jit
+def _norm_tensor(base, arena, adapters, token, site, FIELD: tl.constexpr, n, inside):
+    """A norm's weight or bias: the token's adapter's, or else the base's."""
+    values = tl.load(base + n, inside, 0.0)
+    if adapters is not None:
+        adapter = tl.load(adapters + token)
+        offset = tl.load(find_entry(arena, adapter, site) + FIELD)
+        if offset > 0:
+            values = tl.load(find_floats(arena, adapter, offset) + n, inside, 0.0)
+    return values
+
+
+@triton.jit(do_not_specialize=["site"])
+def norm(
+    out,
+    total,
+    base,
+    delta,
+    residual,
+    weight,
+    bias,
+    arena,
+    adapters,
+    site,
+    eps,
+    width,
+    CENTERED: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    n = tl.arange(0, COLUMNS)
+    inside, at = n < width, token * width + n
+    x = load_product(base, delta, at, inside)
+    if residual is not None:
+        x += tl.load(residual + at, inside, 0.0)
+    gain = _norm_tensor(weight, arena, adapters, token, site, SCALE, n, inside)
+    if total is not None:
+        tl.store(total + at, x, inside)
+    if CENTERED:
+        x = tl.where(inside, x - tl.sum(x) / width, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x) / width + eps) * gain
+    if bias is not None:
+        x += _norm_tensor(bias, arena, adapters, token, site, BIAS, n, inside)
+    tl.store(out + at, x, inside)
+
+
+@triton.jit
+def activation(x, KIND: tl.constexpr):
+    if KIND == "silu":
+        return x * tl.sigmoid(x)
+    elif KIND == "gelu":
+        return 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif KIND == "gelu_tanh":
+        return 0.5 * x * (1 + tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)))
+    else:
+        return tl.where(x < 0, 0.0, x)
+
+
+@triton.jit
+def activate(out, base, delta, width, KIND: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr):
+    blocks = tl.cdiv(width, COLUMNS)
+    token = (tl.program_id(0) // blocks).to(tl.int64)
+    n = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
+    at = token * width * (1 + GATED) + n
+    x = activation(load_product(base, delta, at, n < width), KIND)
+    if GATED:
+        x *= load_product(base, delta, at + width, n < width)
+    tl.store(out + token * width + n, x, n < width)
+
+
+@triton.jit(do_not_specialize=["query_site", "key_site"])
+def prepare_heads(
+    qkv,
+    delta,
+    positions,
+    rows,
+    rotary,
+    keys,
+    values,
+    page_table,
+    table_width,
+    query_norm,
+    key_norm,
+    arena,
+    adapters,
+    query_site,
+    key_site,
+    eps,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    TURNED: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    PAIRS: tl.constexpr,
+):
+    """Normalise and rotate heads in place, and write keys and values to the cache. TURNED pairs rotate."""
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    pair = tl.arange(0, PAIRS)[None, :]
+    if TURNED == 0 or 2 * TURNED == SIZE:
+        low_at, high_at = pair, pair + SIZE // 2
+    else:
+        low_at = tl.where(pair < TURNED, pair, pair + TURNED)
+        high_at = low_at + tl.where(pair < TURNED, TURNED, SIZE // 2 - TURNED)
+    paired = pair < SIZE // 2
+    mask = (head < HEADS + 2 * KV_HEADS) & paired
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    at = (token * (HEADS + 2 * KV_HEADS) + head) * SIZE
+    low, high = load_product(qkv, delta, at + low_at, mask), load_product(qkv, delta, at + high_at, mask)
+    position, row = tl.load(positions + token), tl.load(rows + token)
+
+    if query_norm is not None:
+        inverse = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / SIZE + eps)
+        query_low = _norm_tensor(query_norm, arena, adapters, token, query_site, SCALE, low_at, paired)
+        query_high = _norm_tensor(query_norm, arena, adapters, token, query_site, SCALE, high_at, paired)
+        key_low = _norm_tensor(key_norm, arena, adapters, token, key_site, SCALE, low_at, paired)
+        key_high = _norm_tensor(key_norm, arena, adapters, token, key_site, SCALE, high_at, paired)
+        low *= tl.where(is_value, 1.0, inverse * tl.where(is_query, query_low, key_low))
+        high *= tl.where(is_value, 1.0, inverse * tl.where(is_query, query_high, key_high))
+    if TURNED > 0:
+        angles = rotary + position * 2 * TURNED + pair
+        cos, sin = tl.load(angles, pair < TURNED, 1.0), tl.load(angles + TURNED, pair < TURNED, 0.0)
+        low, high = tl.where(is_value, low, low * cos - high * sin), tl.where(is_value, high, high * cos + low * sin)
+
+    tl.store(qkv + at + low_at, low, mask)
+    tl.store(qkv + at + high_at, high, mask)
+    if keys is not None:
+        page = tl.load(page_table + row * table_width + position // PAGE, row >= 0, 0).to(tl.int64)
+        slot = ((page * PAGE + position % PAGE) * KV_HEADS + head % KV_HEADS) * SIZE
+        cached = mask & (row >= 0) & ~is_query
+        tl.store(keys + slot + low_at, low, cached & ~is_value)
+        tl.store(keys + slot + high_at, high, cached & ~is_value)
+        tl.store(values + slot + low_at, low, cached & is_value)
+        tl.store(values + slot + high_at, high, cached & is_value)

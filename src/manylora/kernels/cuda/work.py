@@ -1,0 +1,171 @@
+"""The host's lists of a step's work. Kernels read them from one buffer, so one CUDA graph serves any mix."""
+
+import enum
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from manylora.kernels.interface import Spans
+
+RANK_CHUNK = 16
+PARTS = 3
+ITEM = 8
+"""Integers in a listed item, padded."""
+NARROW_TOKENS = 512
+"""Up to here a step is bound by memory and launches, and LoRA runs beside the base product."""
+
+_TOKEN_COLUMNS = 5
+_SHRINK_JOBS = 256
+_SMALLEST_PIECE = 64
+_MOST_PIECES = 64
+
+
+class Adapters(enum.IntEnum):
+    """How much adapter work a step has. With its size, this is all that picks a graph."""
+
+    NONE = 0
+    LORA = 1
+    EXTRAS = 2
+
+
+class Geometry(NamedTuple):
+    """What listing needs to know of the model and the device."""
+
+    paged: bool
+    queries: int
+    """Tokens in a prefill tile."""
+    decode_items: int
+    """Enough of them to fill the device."""
+
+
+def lora_tiling(tokens: int) -> tuple[int, int]:
+    """Rows in a tile, and the most ways that shrink splits its inputs."""
+    return (16, 8) if tokens <= NARROW_TOKENS else (64, 4) if tokens <= 4096 else (64, 1)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """How much of each kind of work a buffer has room for."""
+
+    adapters: Adapters
+    tokens: int
+    decodes: int
+    prefills: int
+    tiles: int
+    units: int
+    scratch: int
+
+    @cached_property
+    def sections(self) -> list[slice]:
+        """Counts, the token columns, then the four lists, each aligned to 16 bytes."""
+        lists = self.decodes, self.prefills, self.tiles, self.units
+        sizes = [4, *[self.tokens] * _TOKEN_COLUMNS, *(ITEM * count for count in lists), 0]
+        starts = np.cumsum([0, *(size + -size % 4 for size in sizes)]).tolist()
+        return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+
+    @property
+    def size(self) -> int:
+        return self.sections[-1].stop
+
+    def holds(self, other: "Capacity") -> bool:
+        return all(mine >= theirs for mine, theirs in zip(self._counts(), other._counts(), strict=True))
+
+    def _counts(self) -> tuple[int, ...]:
+        return self.adapters, self.tokens, self.decodes, self.prefills, self.tiles, self.units, self.scratch
+
+
+class Work:
+    """A step's lists, for a buffer with room for `tokens`. Every item starts with its first token."""
+
+    def __init__(self, spans: Spans, geometry: Geometry, tokens: int) -> None:
+        self._spans = spans
+        single = (spans.counts == 1) & geometry.paged
+        self._decodes = _decodes(spans, np.flatnonzero(single), geometry.decode_items)
+        self._prefills = _prefills(spans, np.flatnonzero(~single), geometry.queries)
+        self._tiles = self._units = _NO_ITEMS
+        self._splits, scratch, adapters = 1, 0, needed_adapters(spans)
+        if adapters:
+            rows, splits = lora_tiling(tokens)
+            groups = [(a.start, a.layout.rank, first) if a else (0, 0, first) for a, first, _ in spans.groups]
+            self._starts, ranks, firsts = np.array(groups).T
+            bounds = spans.bounds[np.append(firsts, len(spans.counts))]
+            self._sizes = np.diff(bounds)
+            self._tiles, self._units, places = _lora(bounds[:-1], self._sizes, self._starts, ranks, rows)
+            self._splits = min(
+                splits, max(2 if tokens <= NARROW_TOKENS else 1, _SHRINK_JOBS // max(1, self._units.shape[1]))
+            )
+            scratch = places * PARTS * self._splits * RANK_CHUNK
+        lists = self._decodes, self._prefills, self._tiles, self._units
+        decodes, prefills, tiles, units = (items.shape[1] for items in lists)
+        self.needs = Capacity(adapters, tokens, decodes, prefills, tiles, units, scratch)
+
+    def write(self, buffer: np.ndarray, room: Capacity, token_ids: np.ndarray, token_types: np.ndarray | None) -> None:
+        spans, tokens = self._spans, len(token_ids)
+        buffer[:] = 0
+        counts, ids, positions, types, rows, adapters, *lists, _ = (buffer[section] for section in room.sections)
+        counts[:3] = self.needs.tiles, self.needs.units, self._splits
+        ids[:tokens], positions[:tokens] = token_ids, spans.positions
+        rows[:tokens], rows[tokens:] = np.repeat(spans.rows, spans.counts), -1
+        if token_types is not None:
+            types[:tokens] = token_types
+        if self.needs.adapters == Adapters.EXTRAS:
+            adapters[:tokens] = np.repeat(self._starts, self._sizes)
+        for target, items in zip(lists, (self._decodes, self._prefills, self._tiles, self._units), strict=True):
+            target.reshape(-1, ITEM)[: items.shape[1], : len(items)] = items.T
+
+
+def needed_adapters(spans: Spans) -> Adapters:
+    layouts = [adapter.layout for adapter, _, _ in spans.groups if adapter]
+    if any(layout.extras for layout in layouts):
+        return Adapters.EXTRAS
+    return Adapters.LORA if any(layout.rank for layout in layouts) else Adapters.NONE
+
+
+_NO_ITEMS = np.empty((0, 0), np.int64)
+
+
+def _spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For counts [2, 1]: the owners [0, 0, 1], and each item's index among its owner's, [0, 1, 0]."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+
+
+def _decodes(spans: Spans, chosen: np.ndarray, enough: int) -> np.ndarray:
+    """Token, pieces, row, position, piece. Long contexts are cut until the device is busy and evenly so."""
+    if not len(chosen):
+        return _NO_ITEMS
+    lengths = spans.starts[chosen] + 1
+    piece = max(_SMALLEST_PIECE, lengths.sum() / enough)
+    pieces = np.clip(np.rint(lengths / piece).astype(np.int64), 1, _MOST_PIECES)
+    owners, index = _spread(pieces)
+    span = chosen[owners]
+    return np.stack([spans.bounds[span], pieces[owners], spans.rows[span], spans.starts[span], index])
+
+
+def _prefills(spans: Spans, chosen: np.ndarray, queries: int) -> np.ndarray:
+    """Token, size, row, position, the sequence's length. The longest contexts go first, to finish together."""
+    if not len(chosen):
+        return _NO_ITEMS
+    owners, index = _spread(-(-spans.counts[chosen] // queries))
+    span, offset = chosen[owners], index * queries
+    starts, counts = spans.starts[span], spans.counts[span]
+    size = np.minimum(counts - offset, queries)
+    tiles = np.stack([spans.bounds[span] + offset, size, spans.rows[span], starts + offset, starts + counts])
+    return tiles[:, ::-1]
+
+
+def _lora(
+    firsts: np.ndarray, sizes: np.ndarray, adapters: np.ndarray, ranks: np.ndarray, rows: int
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Tiles (token, size, adapter, place), units (those and a first rank), and the scratch places that they use."""
+    group, index = _spread(-(-sizes // rows))
+    size = np.minimum(sizes[group] - index * rows, rows)
+    chunks = -(-ranks[group] // RANK_CHUNK)
+    stops = np.cumsum(size * chunks)
+    tiles = np.stack([firsts[group] + index * rows, size, adapters[group], stops - size * chunks])
+    tile, chunk = _spread(chunks)
+    units = np.concatenate([tiles[:, tile], [chunk * RANK_CHUNK]])
+    units[3] += chunk * size[tile]
+    return tiles, units, int(stops[-1])

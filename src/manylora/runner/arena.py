@@ -1,0 +1,142 @@
+"""The device tier: one buffer for all adapters, filled off the step's thread and stream."""
+
+import os
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from manylora.kernels.table import BLOCK, Resident, table_blocks
+from manylora.protocol import Adapter, AdapterRef, Tier
+from manylora.runner.memory import Budgets, Buffer
+from manylora.runner.reader import HostTier, Packed, Reader
+from manylora.scheduler.plan import Evict, Move, Transfer, Upload
+
+_UPLOADERS = 4
+_STAGE_BYTES = 8 * 2**20
+_MOVE_BYTES = 64 * 2**20
+
+
+class _Lane:
+    """A copy stream with two pinned stages. Pinning whole adapters would stall the steps' launches."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._stages = [
+            (torch.empty(_STAGE_BYTES, dtype=torch.uint8, pin_memory=True), torch.cuda.Event(blocking=True))
+            for _ in range(2)
+        ]
+
+    def copy(self, source: Tensor, target: Tensor, after: torch.cuda.Event) -> None:
+        host, target = source.view(torch.uint8).numpy(), target.view(torch.uint8)
+        with torch.cuda.stream(self._stream):
+            self._stream.wait_event(after)
+            for index, start in enumerate(range(0, len(host), _STAGE_BYTES)):
+                (stage, drained), piece = self._stages[index % 2], host[start : start + _STAGE_BYTES]
+                drained.synchronize()
+                stage.numpy()[: len(piece)] = piece
+                target[start : start + len(piece)].copy_(stage[: len(piece)], non_blocking=True)
+                drained.record()
+        for _, drained in self._stages:
+            drained.synchronize()
+
+
+class Arena:
+    def __init__(
+        self,
+        reader: Reader,
+        budgets: Budgets,
+        sites: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        on_host_evict: Callable[[str], None],
+    ) -> None:
+        self._reader, self._block_bytes = reader, BLOCK * dtype.itemsize
+        self._reserved = table_blocks(sites, dtype)
+        self._buffer = Buffer(self._reserved * self._block_bytes + budgets.adapters, dtype, device)
+        self.tensor = self._buffer.tensor
+        self.tensor[: self._reserved * BLOCK] = 0
+        self._host = HostTier(budgets.host_adapters, on_host_evict)
+        self._uploads: dict[str, tuple[int, Future[Resident]]] = {}
+        self._residents: dict[str, Resident] = {}
+        self._readers = ThreadPoolExecutor(min(4, max(1, (os.cpu_count() or 1) // 4)), "adapter-read")
+        self._uploaders = ThreadPoolExecutor(_UPLOADERS, "adapter-upload")
+        self._lanes: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
+        for _ in range(_UPLOADERS * self.tensor.is_cuda):
+            self._lanes.put(_Lane(device))
+
+    def close(self) -> None:
+        self._readers.shutdown(cancel_futures=True)
+        self._uploaders.shutdown(cancel_futures=True)
+
+    def read(self, ref: AdapterRef) -> Future[Adapter]:
+        return self._readers.submit(lambda: replace(self._packed(ref).adapter, ref=ref))
+
+    def tier(self, digest: str) -> Tier:
+        if digest in self._uploads and (upload := self._uploads[digest][1]).done() and not upload.exception():
+            return "device"
+        return "host" if digest in self._host else "disk"
+
+    def resident(self, digest: str) -> Resident:
+        if digest not in self._residents:
+            self._residents[digest] = self._uploads[digest][1].result()
+        return self._residents[digest]
+
+    def apply(self, transfer: Transfer) -> Future[Resident] | None:
+        """Moves and evictions take effect in stream order. An upload's future says when steps may name it."""
+        match transfer:
+            case Upload(adapter, offset):
+                # The space may have been another adapter's in a step that is still running.
+                after = torch.cuda.current_stream().record_event() if self.tensor.is_cuda else None
+                future = self._uploaders.submit(self._upload, adapter, self._start(offset), after)
+                self._uploads[adapter.ref.digest] = adapter.nbytes, future
+                return future
+            case Move(digest, offset):
+                self._move(digest, self._start(offset))
+            case Evict(digest, forget):
+                self._evict(digest, forget)
+        return None
+
+    def _start(self, offset: int) -> int:
+        return self._reserved + offset // self._block_bytes
+
+    def _packed(self, ref: AdapterRef) -> Packed:
+        if not (packed := self._host.get(ref.digest)):
+            self._host.put(packed := self._reader.read(ref))
+        return packed
+
+    @torch.inference_mode()
+    def _upload(self, adapter: Adapter, start: int, after: torch.cuda.Event | None) -> Resident:
+        _, buffer, layout = self._packed(adapter.ref)
+        target = self.tensor[start * BLOCK : start * BLOCK + len(buffer)]
+        if after is None:
+            target.copy_(buffer)
+            self._host.remove(adapter.ref.digest)  # on a CPU, the arena is host memory already
+        else:
+            lane = self._lanes.get()
+            try:
+                lane.copy(buffer, target, after)
+            finally:
+                self._lanes.put(lane)
+        return Resident(self.tensor, start, layout)
+
+    def _move(self, digest: str, start: int) -> None:
+        resident, item = self.resident(digest), self.tensor.itemsize
+        size = self._uploads[digest][0] // item
+        source, target = (self.tensor[block * BLOCK : block * BLOCK + size] for block in (resident.start, start))
+        for piece, place in zip(source.split(_MOVE_BYTES // item), target.split(_MOVE_BYTES // item), strict=True):
+            place.copy_(piece.clone())  # the two may overlap
+        self._residents[digest] = replace(resident, start=start)
+
+    def _evict(self, digest: str, forget: bool) -> None:
+        if digest in self._uploads:
+            if not self._uploads[digest][1].exception() and forget:
+                start = self.resident(digest).start * self._block_bytes
+                self._buffer.discard(start, start + self._uploads[digest][0])
+            del self._uploads[digest]
+            self._residents.pop(digest, None)
+        if forget:
+            self._host.remove(digest)

@@ -1,0 +1,129 @@
+"""Running the model with the Triton kernels, from CUDA graphs wherever a step is small enough to gain by them."""
+
+import itertools
+import math
+from bisect import bisect_left
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manylora.kernels.cuda import SCRATCH, TritonKernels, Workspace
+from manylora.kernels.cuda.sampling import sample
+from manylora.kernels.cuda.work import NARROW_TOKENS, Adapters, Capacity, Work, needed_adapters
+from manylora.kernels.interface import Spans
+from manylora.kernels.table import BLOCK, table_blocks
+from manylora.layers import Attention, Batch
+from manylora.layers.layer import Placement
+from manylora.models.model import Model
+from manylora.runner.backbone import Rows
+from manylora.scheduler.scheduler import Limits
+
+_DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+_MIXED_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 1024)
+_SPARE_UNITS = 1024
+_GRAPH_BYTES = 2**30
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    room: Capacity
+    buffer: Tensor
+    hidden: Tensor
+
+
+class TritonBackbone:
+    def __init__(self, model: Model, rows: Rows, arena: Tensor) -> None:
+        self._model, self._rows, self._device = model, rows, arena.device
+        attentions = [layer.weights for layer in model.modules() if isinstance(layer, Attention)]
+        self._space = Workspace(arena, rows.page_table, attentions, len(rows.last_sampled))
+        self._graphs: dict[tuple[Adapters, bool], list[_Graph]] = {}
+        self.replays = 0
+
+    def prepare(self, limits: Limits, capture: bool) -> None:
+        """Compile every kernel that a step can need, and capture the graphs. Both run on steps with no work."""
+        sizes = {min(size, limits.step_tokens) for size in (NARROW_TOKENS, NARROW_TOKENS + 1, 4097)}
+        for adapters, tokens in itertools.product(Adapters, sizes):
+            self.idle_step(self.capacity(adapters, tokens, mixed=True))
+        self.pick(torch.zeros(1, 16, device=self._device), torch.zeros(1, 5, device=self._device))
+        if not capture:
+            return
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            self.idle_step(self.capacity(Adapters.NONE, 1, mixed=True))  # cuBLAS sets itself up once a stream
+            for mixed, adapters in itertools.product((True, False) if limits.pages else (True,), Adapters):
+                sizes = _MIXED_SIZES if mixed else _DECODE_SIZES
+                sizes = sizes[: bisect_left(sizes, limits.step_tokens if mixed else limits.rows) + 1]
+                rooms = [self.capacity(adapters, tokens, mixed) for tokens in reversed(sizes)]
+                self._graphs[adapters, mixed] = [self._capture(room, pool) for room in rooms][::-1]
+        torch.cuda.synchronize()
+
+    def capacity(self, adapters: Adapters, tokens: int, mixed: bool) -> Capacity:
+        """Room for any step of that many tokens, but for the very highest ranks."""
+        spans, geometry = min(tokens, len(self._rows.last_sampled)), self._space.geometry
+        decodes = self._space.most_decodes(spans) if geometry.paged else 0
+        prefills = min(spans, 32) + tokens // geometry.queries if mixed else 0
+        tiles = min(tokens, spans + tokens // 16) * bool(adapters)
+        return Capacity(
+            adapters, tokens, decodes, prefills, tiles, tiles and tiles + min(32 * tiles, _SPARE_UNITS), SCRATCH
+        )
+
+    def idle_step(self, room: Capacity) -> Tensor:
+        return self._launch(room, self._idle_buffer(room))
+
+    def _idle_buffer(self, room: Capacity) -> Tensor:
+        buffer = torch.zeros(room.size, dtype=torch.int32, device=self._device)
+        buffer[room.sections[0]][2:3].fill_(1)
+        buffer[room.sections[4]].fill_(-1)
+        return buffer
+
+    def _capture(self, room: Capacity, pool: tuple[int, int]) -> _Graph:
+        graph, buffer = torch.cuda.CUDAGraph(), self._idle_buffer(room)
+        graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+        try:
+            hidden = self._launch(room, buffer)
+        finally:
+            graph.capture_end()
+        return _Graph(graph, room, buffer, hidden)
+
+    def _launch(self, room: Capacity, buffer: Tensor) -> Tensor:
+        kernels = TritonKernels(self._space, room, buffer)
+        token_ids = self._rows.resolve(kernels.token_ids, kernels.rows)
+        return self._model(Batch(token_ids, kernels.positions, kernels.token_types, kernels))
+
+    def run(self, spans: Spans, token_ids: np.ndarray, token_types: np.ndarray | None) -> Tensor:
+        tokens, geometry = len(token_ids), self._space.geometry
+        graphs = self._graphs.get((needed_adapters(spans), tokens > len(spans.counts) or not geometry.paged), ())
+        graph = next((graph for graph in graphs if graph.room.tokens >= tokens), None)
+        work = Work(spans, geometry, graph.room.tokens if graph else tokens)
+        if graph and not graph.room.holds(work.needs):
+            graph = None
+        room = graph.room if graph else work.needs
+        staged = torch.empty(room.size, dtype=torch.int32, pin_memory=self._device.type == "cuda")
+        work.write(staged.numpy(), room, token_ids, token_types)
+        if not graph:
+            return self._launch(room, staged.to(self._device, non_blocking=True))[:tokens]
+        graph.buffer.copy_(staged, non_blocking=True)
+        graph.graph.replay()
+        self.replays += 1
+        return graph.hidden[:tokens]
+
+    def pick(self, logits: Tensor, knobs: Tensor) -> Tensor:
+        return sample(logits, knobs)
+
+
+def measure_step(model: Model, rows: Rows, limits: Limits, sites: int, placement: Placement) -> int:
+    """The bytes that the largest step and the graphs need beyond the weights."""
+    device = placement.device
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    arena = torch.zeros(table_blocks(sites, placement.dtype) * BLOCK, dtype=placement.dtype, device=device)
+    backbone = TritonBackbone(model, rows, arena)
+    backbone.idle_step(backbone.capacity(Adapters.LORA, limits.step_tokens, mixed=True))
+    peak = torch.cuda.max_memory_allocated(device) - before
+    del backbone
+    torch.cuda.empty_cache()
+    return math.ceil(1.5 * peak) + _GRAPH_BYTES  # steps of many sizes fragment the allocator's blocks

@@ -1,0 +1,98 @@
+"""From an adapter's files to its packed form, and the host tier that keeps packed adapters."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from manylora.adapters import load_adapter
+from manylora.adapters.sites import AdapterWeights, Base
+from manylora.errors import AdapterError
+from manylora.kernels.table import Layout
+from manylora.layers.sitemap import SiteMap
+from manylora.protocol import Adapter, AdapterRef
+from manylora.sources import read_adapter
+
+Prepare = Callable[[AdapterWeights], tuple[dict[str, Tensor], Any]]
+
+
+class Packed(NamedTuple):
+    adapter: Adapter
+    buffer: Tensor
+    layout: Layout
+
+
+class Reader:
+    def __init__(self, base: Base, sites: SiteMap, dtype: torch.dtype, max_bytes: int, prepare: Prepare | None) -> None:
+        self._base, self._sites, self._dtype, self._max_bytes, self._prepare = base, sites, dtype, max_bytes, prepare
+
+    @torch.inference_mode()
+    def read(self, ref: AdapterRef) -> Packed:
+        weights = load_adapter(read_adapter(ref, self._max_bytes), self._base, ref.name)
+        attachments, settings = self._prepare(weights) if self._prepare else ({}, None)
+        self._check_range(ref, weights)
+        buffer, layout = self._sites.pack(weights.changes, attachments, settings, self._dtype)
+        adapter = Adapter(
+            ref=ref,
+            nbytes=buffer.nbytes,
+            rank=weights.rank,
+            targets=tuple(sorted({name.rpartition(".")[2] for name in weights.changes})),
+            vocab_size=weights.vocab_size,
+            labels=weights.labels,
+            warnings=weights.warnings,
+        )
+        return Packed(adapter, buffer, layout)
+
+    def _check_range(self, ref: AdapterRef, weights: AdapterWeights) -> None:
+        if self._dtype != torch.float16:
+            return
+        too_large = [
+            name
+            for name, change in weights.changes.items()
+            for tensor in (change.a, change.b, change.weight, change.rows)
+            if tensor is not None and tensor.numel() and tensor.abs().max() > torch.finfo(torch.float16).max
+        ]
+        if too_large:
+            raise AdapterError(
+                f"Adapter {ref.name!r} has values beyond float16 in {too_large[0]}. Serve it with --dtype bfloat16."
+            )
+
+
+class HostTier:
+    """Packed adapters within a byte budget, least recently used first out. Any thread may call it."""
+
+    def __init__(self, budget: int, on_evict: Callable[[str], None]) -> None:
+        self._budget, self._on_evict = budget, on_evict
+        self._packed: OrderedDict[str, Packed] = OrderedDict()
+        self._used = 0
+        self._lock = threading.Lock()
+
+    def __contains__(self, digest: str) -> bool:
+        return digest in self._packed
+
+    def get(self, digest: str) -> Packed | None:
+        with self._lock:
+            if packed := self._packed.get(digest):
+                self._packed.move_to_end(digest)
+            return packed
+
+    def put(self, packed: Packed) -> None:
+        evicted = []
+        with self._lock:
+            if packed.adapter.ref.digest not in self._packed and packed.adapter.nbytes <= self._budget:
+                self._packed[packed.adapter.ref.digest] = packed
+                self._used += packed.adapter.nbytes
+            while self._used > self._budget:
+                digest, oldest = self._packed.popitem(last=False)
+                self._used -= oldest.adapter.nbytes
+                evicted.append(digest)
+        for digest in evicted:
+            self._on_evict(digest)
+
+    def remove(self, digest: str) -> None:
+        with self._lock:
+            if packed := self._packed.pop(digest, None):
+                self._used -= packed.adapter.nbytes

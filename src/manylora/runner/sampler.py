@@ -1,0 +1,125 @@
+"""From logits to tokens. It keeps no state: the step before is committed, so each sequence's history is known."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manylora.protocol import Logprobs
+from manylora.runner.logprobs import describe
+from manylora.runner.transfer import upload
+from manylora.scheduler.sequence import Sequence
+
+_Rows = list[tuple[int, Sequence]]
+
+
+def sample(
+    logits: Tensor, sequences: list[Sequence], pick: Callable[[Tensor, Tensor], Tensor]
+) -> tuple[Tensor, Callable[[], dict[int, list[Logprobs]]]]:
+    """The tokens, on the device, and a way to wait for their logprobs. Overwrites `logits`."""
+    rows = [
+        (row, sequence) for row, sequence in enumerate(sequences) if sequence.shapes_logits and not sequence.finished
+    ]
+    tops = {row: top for row, sequence in enumerate(sequences) if (top := sequence.sampling.logprobs) is not None}
+    if tops:
+        reported = upload(np.array(list(tops)), logits.device)
+        logprobs = logits[reported].log_softmax(1)
+    if rows:
+        _bias(logits, rows)
+        _penalise(logits, rows)
+        _mask(logits, rows)
+    tokens = pick(logits, upload(_knobs(sequences), logits.device))
+    if not tops:
+        return tokens, dict
+    described = describe(logprobs, tokens[reported], list(tops.values()))
+    return tokens, lambda: {row: [entry] for row, entry in zip(tops, described(), strict=True)}
+
+
+def _knobs(sequences: list[Sequence]) -> np.ndarray:
+    knobs = np.zeros((len(sequences), 5), np.float32)
+    if rows := [row for row, sequence in enumerate(sequences) if sequence.sampling.temperature > 0]:
+        drawn = [sequences[row] for row in rows]
+        knobs[rows, :4] = [(s.temperature, s.top_k, s.top_p, s.min_p) for s in (each.sampling for each in drawn)]
+        # A draw depends on the seed and the position alone, whatever else is in the batch.
+        seeds = _mix(np.array([sequence.seed for sequence in drawn], np.uint64))
+        knobs[rows, 4] = (_mix(seeds + np.array([len(each.tokens) for each in drawn], np.uint64)) >> 40) / 2**24
+    return knobs
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """The output function of the SplitMix64 generator."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> 31)
+
+
+def _bias(logits: Tensor, rows: _Rows) -> None:
+    width = logits.shape[1]
+    entries = [(row * width + token, bias) for row, each in rows for token, bias in _biases(each) if token < width]
+    if entries:
+        places, biases = zip(*entries, strict=True)
+        logits.view(-1).index_add_(
+            0, upload(np.array(places), logits.device), upload(np.array(biases, np.float32), logits.device)
+        )
+
+
+def _biases(sequence: Sequence) -> Iterator[tuple[int, float]]:
+    sampling, tokens = sequence.sampling, sequence.tokens
+    generated = len(tokens) - sequence.prompt_length
+    yield from sampling.logit_bias.items()
+    if generated < sampling.min_tokens:
+        yield from ((token, -math.inf) for token in sampling.stop_token_ids)
+    for *before, last in sampling.bad_words:
+        if len(before) <= generated and tokens[len(tokens) - len(before) :].tolist() == before:
+            yield last, -math.inf
+
+
+def _penalise(logits: Tensor, rows: _Rows) -> None:
+    flat, width = logits.view(-1), logits.shape[1]
+
+    def occurrences(chosen: list[tuple[int, Sequence, int, tuple[float, ...]]]) -> tuple[Tensor, Tensor]:
+        """For each token of each history, its place in the logits and its row's penalties."""
+        histories = [np.array(sequence.tokens[start:], np.int32) for _, sequence, start, _ in chosen]
+        tokens = upload(np.concatenate(histories), logits.device)
+        counts = upload(np.array([len(history) for history in histories]), logits.device)
+        owner = torch.repeat_interleave(counts, output_size=len(tokens))
+        starts = upload(np.array([row * width for row, *_ in chosen]), logits.device)
+        penalties = upload(np.array([penalties for *_, penalties in chosen], np.float32), logits.device)
+        return starts[owner] + tokens.clamp(max=width - 1), penalties[owner].T
+
+    # A repeated token writes the same value again, so only the frequency penalty counts it twice.
+    if repeating := [(row, s, 0, (p,)) for row, s in rows if (p := s.sampling.repetition_penalty) != 1]:
+        places, (penalty,) = occurrences(repeating)
+        seen = flat[places]
+        flat[places] = torch.where(seen > 0, seen / penalty, seen * penalty)
+    counted = [
+        (row, s, s.prompt_length, (s.sampling.presence_penalty, s.sampling.frequency_penalty)) for row, s in rows
+    ]
+    if counted := [entry for entry in counted if any(entry[3])]:
+        places, (presence, frequency) = occurrences(counted)
+        flat[places] -= presence
+        flat.index_add_(0, places, -frequency)
+
+
+def _mask(logits: Tensor, rows: _Rows) -> None:
+    """Keep only what a grammar and a list of allowed tokens permit."""
+    rows = [(row, each) for row, each in rows if each.constraint or each.sampling.allowed_token_ids is not None]
+    if not rows:
+        return
+    width = logits.shape[1]
+    words = np.zeros((len(rows), math.ceil(width / 32)), np.int32)
+    for mask, (_, sequence) in zip(words, rows, strict=True):
+        if sequence.constraint:
+            sequence.constraint.matcher.fill(mask[: math.ceil(sequence.constraint.vocab_size / 32)])
+        if (allowed := sequence.sampling.allowed_token_ids) is not None:
+            bits = np.zeros(len(mask) * 32, bool)
+            bits[list(allowed)] = True
+            listed = np.packbits(bits, bitorder="little").view(np.int32)
+            mask[:] = mask & listed if sequence.constraint else listed
+    shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
+    permitted = (upload(words.view(np.uint8), logits.device)[:, :, None] >> shifts & 1).flatten(1)[:, :width]
+    masked = upload(np.array([row for row, _ in rows]), logits.device)
+    logits[masked] = logits[masked].masked_fill_(permitted == 0, -torch.inf)

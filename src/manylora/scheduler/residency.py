@@ -1,0 +1,182 @@
+"""Which adapters are in the device's arena, and where. Each takes its own size."""
+
+from bisect import insort
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+
+from manylora.errors import AdapterError
+from manylora.protocol import Adapter
+from manylora.scheduler.plan import Evict, Move, Transfer, Upload
+
+
+@dataclass
+class _Extent:
+    digest: str
+    offset: int
+    size: int
+    holders: int = 1  # the upload itself holds it
+    ready: bool = False
+
+
+class Residency:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.used = 0
+        self._held = 0
+        self._extents: dict[str, _Extent] = {}
+        self._by_offset: list[_Extent] = []
+        self._idle: OrderedDict[str, None] = OrderedDict()
+        self._pinned: dict[str, Adapter] = {}
+        self._unplaced_pins: set[str] = set()
+        self._pinned_bytes = 0
+        self._wanted: Counter[str] = Counter()
+        self._dropped: set[str] = set()
+        self._transfers: list[Transfer] = []
+
+    def take_transfers(self) -> list[Transfer]:
+        """What the runner must do, in order, before it launches the next plan."""
+        transfers, self._transfers = self._transfers, []
+        return transfers
+
+    def is_ready(self, digest: str) -> bool:
+        return self._extents[digest].ready
+
+    def offset(self, digest: str) -> int:
+        return self._extents[digest].offset
+
+    def check_fits(self, adapter: Adapter) -> None:
+        """Raise if no amount of waiting would make room."""
+        if adapter.nbytes > self.capacity - self._pinned_bytes and adapter.ref.digest not in self._pinned:
+            raise AdapterError(
+                f"Adapter {adapter.ref.name!r} needs {adapter.nbytes:,} bytes, but adapters have {self.capacity:,}, "
+                f"of which {self._pinned_bytes:,} are pinned. Raise --adapter-memory, or pin fewer adapters."
+            )
+
+    def want(self, digest: str) -> None:
+        """A request names this adapter: keep its host copy even if it is dropped."""
+        self._wanted[digest] += 1
+
+    def unwant(self, digest: str) -> None:
+        self._wanted[digest] -= 1
+        if not self._wanted[digest]:
+            del self._wanted[digest]
+            self._settle(digest)
+
+    def hold(self, adapter: Adapter) -> bool:
+        """Keep the adapter in the arena, bringing it there if needed. False if there is no room just now."""
+        if (digest := adapter.ref.digest) not in self._extents and not self._place(adapter):
+            return False
+        extent = self._extents[digest]
+        if not extent.holders:
+            del self._idle[digest]
+            self._held += extent.size
+        extent.holders += 1
+        return True
+
+    def release(self, digest: str) -> None:
+        extent = self._extents[digest]
+        extent.holders -= 1
+        if not extent.holders:
+            self._idle[digest] = None
+            self._held -= extent.size
+            self._settle(digest)
+
+    def offer(self, adapter: Adapter) -> None:
+        """Bring a newly loaded adapter in if that evicts nothing."""
+        if adapter.ref.digest not in self._extents and self.used + adapter.nbytes <= self.capacity:
+            self._place(adapter)
+
+    def arrived(self, digest: str) -> None:
+        self._extents[digest].ready = True
+        self.release(digest)
+
+    def failed(self, digest: str) -> None:
+        """The upload failed, and the requests that held the adapter have let go."""
+        self.unpin(digest)
+        self.release(digest)
+        if digest in self._extents:
+            self._evict(digest, forget=False)
+
+    def pin(self, adapter: Adapter) -> None:
+        if (digest := adapter.ref.digest) not in self._pinned:
+            self.check_fits(adapter)
+            self._pinned[digest] = adapter
+            self._pinned_bytes += adapter.nbytes
+            self._unplaced_pins.add(digest)
+
+    def unpin(self, digest: str) -> None:
+        if adapter := self._pinned.pop(digest, None):
+            self._pinned_bytes -= adapter.nbytes
+            if digest in self._unplaced_pins:
+                self._unplaced_pins.remove(digest)
+            else:
+                self.release(digest)
+
+    def place_pins(self) -> bool:
+        """Whether every pinned adapter has its place."""
+        self._unplaced_pins = {digest for digest in self._unplaced_pins if not self.hold(self._pinned[digest])}
+        return not self._unplaced_pins
+
+    def drop(self, digest: str) -> None:
+        self.unpin(digest)
+        self._dropped.add(digest)
+        self._settle(digest)
+
+    def keep(self, digest: str) -> None:
+        """Call off a drop that has not happened yet."""
+        self._dropped.discard(digest)
+
+    def _settle(self, digest: str) -> None:
+        unheld = digest not in self._extents or digest in self._idle
+        if digest in self._dropped and digest not in self._wanted and unheld:
+            self._dropped.remove(digest)
+            self._evict(digest, forget=True)
+
+    def _evict(self, digest: str, forget: bool) -> None:
+        if extent := self._extents.pop(digest, None):
+            del self._idle[digest]
+            self._by_offset = [other for other in self._by_offset if other is not extent]
+            self.used -= extent.size
+        self._transfers.append(Evict(digest, forget))
+
+    def _place(self, adapter: Adapter) -> bool:
+        size = adapter.nbytes
+        if self._held + size > self.capacity:
+            return False
+        while self.used + size > self.capacity:
+            self._evict(next(iter(self._idle)), forget=False)
+        if (offset := self._open_gap(size)) is None:
+            return False
+        self._extents[adapter.ref.digest] = extent = _Extent(adapter.ref.digest, offset, size)
+        insort(self._by_offset, extent, key=lambda other: other.offset)
+        self.used += size
+        self._held += size
+        self._transfers.append(Upload(adapter, offset))
+        return True
+
+    def _open_gap(self, size: int) -> int | None:
+        """Join neighbouring gaps by sliding the fewest bytes down. None while uploads stand in the way."""
+        extents = self._by_offset
+        gap_starts = [0, *(extent.offset + extent.size for extent in extents)]
+        gap_stops = [*(extent.offset for extent in extents), self.capacity]
+        best: tuple[int, int, int] | None = None
+        first = moved = 0
+        for last, stop in enumerate(gap_stops):
+            if last and extents[last - 1].ready:
+                moved += extents[last - 1].size
+            else:
+                first, moved = last, 0
+            while stop - gap_starts[first] - moved >= size:
+                if not moved:
+                    return gap_starts[first]
+                best = min(best or (moved, first, last), (moved, first, last))
+                moved -= extents[first].size
+                first += 1
+        if best is None:
+            return None
+        offset = gap_starts[best[1]]
+        for extent in extents[best[1] : best[2]]:
+            extent.offset = offset
+            self._transfers.append(Move(extent.digest, offset))
+            offset += extent.size
+        return offset

@@ -1,0 +1,313 @@
+"""Continuous batching. A request waits for room for its adapter, then for a row and pages, and then runs.
+
+A plan is made while the step before it is still in flight, so planning never reads a sampled token. Memory is
+handed on as soon as its owner finishes: the runner orders each use after the steps launched before it.
+"""
+
+import itertools
+import math
+import random
+import time
+from bisect import insort
+from dataclasses import dataclass
+from operator import attrgetter
+
+import numpy as np
+
+from manylora.config import PAGE_TOKENS
+from manylora.errors import AdapterError, ManyloraError, NumericalError
+from manylora.protocol import FinishReason, Pooling, Request, Stats, Update
+from manylora.scheduler.pages import Pages
+from manylora.scheduler.plan import LAST_SAMPLED, NOT_FINITE, Plan, Result, Scoring
+from manylora.scheduler.residency import Residency
+from manylora.scheduler.sequence import Constraint, Sequence
+
+PATIENCE = 64
+"""Steps for which requests with resident adapters may pass one whose adapter has no room."""
+
+_ORDER = attrgetter("order")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    rows: int
+    step_tokens: int
+    pages: int
+    """Zero for pooling, where each input runs whole in one step."""
+    adapter_bytes: int
+    prefix_caching: bool = True
+
+
+@dataclass(frozen=True)
+class Step:
+    plan: Plan
+    ending: list[Sequence]
+    scored: list[Sequence]
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, seed: int = 0) -> None:
+        self.pages = Pages(limits.pages)
+        self.residency = Residency(limits.adapter_bytes)
+        self._limits = limits
+        self._caching = limits.prefix_caching and limits.pages > 0
+        self._seeds = random.Random(seed)
+        self._arrivals = itertools.count()
+        self._sequences: dict[str, Sequence] = {}
+        self._cold: list[Sequence] = []
+        self._warm: list[Sequence] = []  # these hold their adapters, which may still be on the way
+        self._running: list[Sequence] = []
+        self._rows = list(reversed(range(limits.rows)))
+        self._new_pages: list[tuple[int, int, int]] = []
+        self._updates: list[Update] = []
+        self._preemptions = self._prefix_queries = self._prefix_hits = self._steps = self._step_tokens = 0
+
+    def add(self, request: Request, constraint: Constraint | None = None) -> None:
+        self._sequences[request.id] = sequence = Sequence(request, next(self._arrivals), self._seeds.getrandbits(64))
+        sequence.constraint = constraint
+        if sequence.digest:
+            self.residency.want(sequence.digest)
+        insort(self._cold, sequence, key=_ORDER)
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._sequences
+
+    def abort(self, request_id: str) -> None:
+        if sequence := self._sequences.get(request_id):
+            self._finish(sequence, "abort")
+
+    def fail_adapter(self, digest: str, error: ManyloraError) -> None:
+        for sequence in [sequence for sequence in self._warm if sequence.digest == digest]:
+            self._finish(sequence, "error", error=error)
+        self.residency.failed(digest)
+
+    def take_updates(self) -> list[Update]:
+        updates, self._updates = self._updates, []
+        return updates
+
+    def stats(self) -> Stats:
+        return Stats(
+            running=len(self._running),
+            waiting=len(self._cold) + len(self._warm),
+            kv_usage=1 - self.pages.free / self.pages.count if self.pages.count else 0.0,
+            adapter_bytes=self.residency.used,
+            preemptions=self._preemptions,
+            prefix_queries=self._prefix_queries,
+            prefix_hits=self._prefix_hits,
+            steps=self._steps,
+            step_tokens=self._step_tokens,
+        )
+
+    def plan(self) -> Step | None:
+        """The next step, which the caller must launch. At most one earlier step may be uncommitted."""
+        self._warm_up()
+        preemptions, budget = self._preemptions, self._limits.step_tokens
+        spans: list[tuple[Sequence, int]] = []
+        for sequence in self._running:  # preemption shortens this list from its end
+            if not budget:
+                break
+            if sequence.length == sequence.limit:
+                continue
+            if sequence.length > len(sequence.pages) * PAGE_TOKENS and not self._grow(sequence):
+                break
+            budget -= (count := min(sequence.length - sequence.launched, budget))
+            spans.append((sequence, count))
+            if sequence.launched + count >= (sequence.published + 1) * PAGE_TOKENS:
+                self._publish(sequence, sequence.launched + count)
+        if preemptions == self._preemptions:
+            self._admit(spans, budget)
+        return self._launch(spans) if spans else None
+
+    def _warm_up(self) -> None:
+        """Fetch the adapters of the next requests in line, a batch ahead."""
+        starving = not self.residency.place_pins()
+        blocked = False
+        for sequence in self._cold[: 4 * self._limits.rows]:
+            if len(self._warm) >= self._limits.rows and sequence.order[0] >= self._warm[-1].order[0]:
+                break
+            if adapter := sequence.request.adapter:
+                try:
+                    self.residency.check_fits(adapter)
+                except AdapterError as error:
+                    self._finish(sequence, "error", error=error)
+                    continue
+                if starving:
+                    continue
+                if not self.residency.hold(adapter):
+                    sequence.waited += not blocked
+                    blocked, starving = True, sequence.waited > PATIENCE
+                    continue
+                sequence.holds_adapter = True
+            self._cold.remove(sequence)
+            insort(self._warm, sequence, key=_ORDER)
+
+    def _admit(self, spans: list[tuple[Sequence, int]], budget: int) -> None:
+        for sequence in list(self._warm) if self._rows else ():
+            if not self._rows or budget < (1 if self.pages.count else sequence.length):
+                break
+            if sequence.digest and not self.residency.is_ready(sequence.digest):
+                continue
+            if self.pages.count and not self._give_pages(sequence):
+                break
+            if sequence.arrived is not None:
+                sequence.queued_seconds, sequence.arrived = time.monotonic() - sequence.arrived, None
+                sequence.cached_tokens = sequence.launched
+                self._prefix_queries += sequence.length * self._caching
+                self._prefix_hits += sequence.launched
+            sequence.row = self._rows.pop()
+            self._new_pages += [(sequence.row, index, page) for index, page in enumerate(sequence.pages)]
+            self._warm.remove(sequence)
+            self._running.append(sequence)
+            budget -= (count := min(sequence.length - sequence.launched, budget))
+            spans.append((sequence, count))
+            self._publish(sequence, sequence.launched + count)
+
+    def _give_pages(self, sequence: Sequence) -> bool:
+        # The last token is always computed, for its logits; so is every token whose logprob is still owed.
+        reusable = (sequence.length - 1) // PAGE_TOKENS if self._caching and not sequence.unscored else 0
+        cached = self.pages.match(map(sequence.page_hash, range(reusable)))
+        if (pages := self.pages.acquire(cached, math.ceil(sequence.length / PAGE_TOKENS))) is None:
+            return False
+        sequence.pages, sequence.published, sequence.launched = pages, len(cached), len(cached) * PAGE_TOKENS
+        return True
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Give the sequence one more page, preempting the latest arrivals. False if it had to yield itself."""
+        while not self.pages.free:
+            victim = self._running[-1]
+            self._vacate(victim)
+            insort(self._warm, victim, key=_ORDER)
+            self._preemptions += 1
+            if victim is sequence:
+                return False
+        self._new_pages.append((sequence.row, len(sequence.pages), page := self.pages.take()))
+        sequence.pages.append(page)
+        return True
+
+    def _publish(self, sequence: Sequence, computed: int) -> None:
+        """Offer full pages at once: a step writes each layer's keys before any of its spans reads them."""
+        full = min(computed, len(sequence.tokens)) // PAGE_TOKENS
+        for index in range(sequence.published, full) if self._caching else ():
+            self.pages.publish(sequence.pages[index], sequence.page_hash(index))
+        sequence.published = max(sequence.published, full)
+
+    def _launch(self, spans: list[tuple[Sequence, int]]) -> Step:
+        by_adapter: dict[str | None, list[tuple[Sequence, int]]] = {}
+        for span in spans:
+            by_adapter.setdefault(span[0].digest, []).append(span)
+        digests = sorted(by_adapter, key=lambda digest: self.residency.offset(digest) if digest else -1)
+        spans = [span for digest in digests for span in by_adapter[digest]]
+        starts = [sequence.launched for sequence, _ in spans]
+        token_ids = np.full(sum(count for _, count in spans), LAST_SAMPLED, np.int32)
+        ending, scored, scorings, first = [], [], [], 0
+        for index, (sequence, count) in enumerate(spans):
+            start = sequence.launched
+            sequence.launched = stop = start + count
+            if start < len(sequence.tokens):
+                known = sequence.tokens[start:stop]
+                token_ids[first : first + len(known)] = known
+                if sequence.unscored and (scoring := _scoring(sequence, start, stop, first)):
+                    scored.append(sequence)
+                    scorings.append(scoring)
+            if stop == sequence.length:
+                sequence.length += 1
+                ending.append(index)
+            first += count
+        new_pages, self._new_pages = self._new_pages, []
+        self._steps += 1
+        self._step_tokens += first
+        plan = Plan(
+            token_ids=token_ids,
+            rows=np.array([sequence.row for sequence, _ in spans]),
+            starts=np.array(starts),
+            counts=np.array([count for _, count in spans]),
+            groups=list(zip(digests, itertools.accumulate(len(by_adapter[d]) for d in digests), strict=True)),
+            ending=np.array(ending, np.int64),
+            new_pages=new_pages,
+            scorings=scorings,
+            pooling=() if self.pages.count else [p for s, _ in spans if isinstance(p := s.request.params, Pooling)],
+        )
+        return Step(plan, [spans[index][0] for index in ending], scored)
+
+    def commit(self, step: Step, result: Result) -> None:
+        for sequence, logprobs in zip(step.scored, result.prompt_logprobs, strict=True):
+            if sequence.finished or sequence.prompt_logprobs is None:
+                continue
+            sequence.prompt_logprobs += logprobs
+            if any(math.isnan(entry.logprob) for entry in logprobs):
+                self._overflow(sequence)
+        for sequence, pooled in zip(step.ending, result.pooled, strict=False):
+            if not sequence.finished:
+                self._finish(sequence, "stop", pooled) if np.isfinite(pooled).all() else self._overflow(sequence)
+        for index, tokens in enumerate(result.tokens):
+            if not (sequence := step.ending[index]).finished:
+                if sequence.logprobs is not None and sequence.sampling.max_tokens and tokens[0] != NOT_FINITE:
+                    sequence.logprobs += result.logprobs[index]
+                self._extend(sequence, tokens)
+
+    def _extend(self, sequence: Sequence, tokens: list[int]) -> None:
+        sampling = sequence.sampling
+        for token in tokens:
+            if token == NOT_FINITE:
+                return self._overflow(sequence)
+            if not sampling.max_tokens:
+                return self._finish(sequence, "length")
+            sequence.tokens.append(token)
+            if token in sampling.stop_token_ids:
+                return self._finish(sequence, "stop")
+            if len(sequence.tokens) == sequence.limit:
+                return self._finish(sequence, "length")
+            if sequence.constraint:
+                try:
+                    sequence.constraint.matcher.accept(token)
+                except ManyloraError as error:
+                    return self._finish(sequence, "error", error=error)
+        if sequence.request.stream:
+            self._updates.append(sequence.report())
+
+    def _overflow(self, sequence: Sequence) -> None:
+        adapter = sequence.request.adapter
+        error = NumericalError(
+            f"{f'Adapter {adapter.ref.name!r}' if adapter else 'The base model'} gave no finite output for this "
+            "request. Either its activations overflowed (try --dtype bfloat16 or float32, and check that training "
+            "did not diverge), or the request's own constraints rule out every token."
+        )
+        self.pages.forget(self.pages.match(map(sequence.page_hash, range(len(sequence.tokens) // PAGE_TOKENS))))
+        self.pages.forget(sequence.pages)
+        self._finish(sequence, "error", error=error)
+
+    def _finish(
+        self,
+        sequence: Sequence,
+        reason: FinishReason,
+        pooled: np.ndarray | None = None,
+        error: ManyloraError | None = None,
+    ) -> None:
+        sequence.finished = True
+        del self._sequences[sequence.request.id]
+        if sequence.row < 0:
+            (self._warm if sequence in self._warm else self._cold).remove(sequence)
+        else:
+            if not error:
+                self._publish(sequence, sequence.launched)
+            self._vacate(sequence)
+        if sequence.digest:
+            if sequence.holds_adapter:
+                self.residency.release(sequence.digest)
+            self.residency.unwant(sequence.digest)
+        self._updates.append(sequence.report(reason, pooled, error))
+
+    def _vacate(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+        self._rows.append(sequence.row)
+        self.pages.release(sequence.pages)
+        sequence.row, sequence.pages, sequence.launched, sequence.published = -1, [], 0, 0
+
+
+def _scoring(sequence: Sequence, start: int, stop: int, first: int) -> Scoring | None:
+    """The prompt logprobs that a span adds. After a preemption, its first ones may be known already."""
+    known = sequence.prompt_length - 1 - sequence.unscored
+    targets = np.array(sequence.tokens[known + 1 : min(stop + 1, sequence.prompt_length)])
+    sequence.unscored -= len(targets)
+    top = sequence.sampling.prompt_logprobs or 0
+    return Scoring(first + known - start, targets, top, sequence.digest) if len(targets) else None

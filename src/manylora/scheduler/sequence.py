@@ -1,0 +1,88 @@
+import hashlib
+import time
+from array import array
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from manylora.config import PAGE_TOKENS
+from manylora.errors import ManyloraError
+from manylora.protocol import FinishReason, Logprobs, Request, Sampling, Update
+
+_POOLING = Sampling(max_tokens=1)
+
+
+class Matcher(Protocol):
+    def fill(self, bitmask_row: np.ndarray) -> None: ...
+
+    def accept(self, token: int) -> None: ...
+
+
+class Constraint(NamedTuple):
+    """A grammar's state, over the request's own vocabulary."""
+
+    matcher: Matcher
+    vocab_size: int
+
+
+class Sequence:
+    """A request's progress. `tokens` is confirmed; `length` and `launched` also count the steps in flight."""
+
+    def __init__(self, request: Request, arrival: int, seed: int) -> None:
+        self.request = request
+        self.sampling = sampling = request.params if isinstance(request.params, Sampling) else _POOLING
+        self.digest = request.adapter.ref.digest if request.adapter else None
+        self.order = (request.priority, arrival)
+        self.seed = (seed if sampling.seed is None else sampling.seed) % 2**64
+        self.constraint: Constraint | None = None
+        self.shapes_logits = bool(
+            sampling.logit_bias
+            or sampling.min_tokens
+            or sampling.bad_words
+            or sampling.grammar
+            or sampling.allowed_token_ids is not None
+            or (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) != (1, 0, 0)
+        )
+
+        self.tokens = array("i", np.asarray(request.token_ids, np.int32).tobytes())
+        self.prompt_length = self.length = len(self.tokens)
+        self.limit = self.length + max(1, sampling.max_tokens)
+        self.launched = 0
+        """Tokens whose keys and values a launched step computes."""
+        self.unscored = 0 if sampling.prompt_logprobs is None else self.length - 1
+        """Prompt logprobs that no step has been launched for."""
+
+        self.row = -1
+        self.pages: list[int] = []
+        self.published = 0
+        """Pages offered to the prefix cache."""
+        self.holds_adapter = False
+        self.waited = 0
+        """Steps spent at the head of the queue without room for its adapter."""
+        self.finished = False
+
+        self.logprobs: list[Logprobs] | None = None if sampling.logprobs is None else []
+        self.prompt_logprobs: list[Logprobs] | None = None if sampling.prompt_logprobs is None else []
+        self.cached_tokens = 0
+        self.queued_seconds = 0.0
+        self.arrived: float | None = time.monotonic()
+        self._reported = self.length
+        self._hashes: list[bytes] = []
+
+    def page_hash(self, index: int) -> bytes:
+        """Names a full page by the adapter's content and every token up to its end."""
+        hashes = self._hashes
+        while (page := len(hashes)) <= index:
+            before = hashes[-1] if hashes else ascii((self.digest, self.request.cache_salt)).encode()
+            hashes.append(hashlib.sha256(before + self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]).digest())
+        return hashes[index]
+
+    def report(
+        self, reason: FinishReason | None = None, pooled: np.ndarray | None = None, error: ManyloraError | None = None
+    ) -> Update:
+        """Hand over what has not been reported yet."""
+        tokens, self._reported = self.tokens[self._reported :].tolist(), len(self.tokens)
+        logprobs, prompt_logprobs = self.logprobs, self.prompt_logprobs
+        self.logprobs, self.prompt_logprobs = None if logprobs is None else [], None
+        timing = self.cached_tokens, self.queued_seconds
+        return Update(self.request.id, self.digest, tokens, reason, logprobs, prompt_logprobs, *timing, pooled, error)

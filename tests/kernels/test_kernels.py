@@ -1,0 +1,240 @@
+"""Each Triton kernel against its plain version: under the interpreter on a CPU, and for real on a GPU."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from manylora.kernels import table
+from manylora.kernels.cuda import TritonKernels, Workspace
+from manylora.kernels.cuda.sampling import sample
+from manylora.kernels.cuda.work import Work
+from manylora.kernels.interface import (
+    AttentionWeights,
+    EmbeddingWeights,
+    Group,
+    LinearWeights,
+    NormWeights,
+    Product,
+    Spans,
+)
+from manylora.kernels.plain import PlainKernels
+from manylora.kernels.plain.sampling import sample as plain_sample
+from manylora.kernels.table import BLOCK, Field, Layout, Resident
+
+SITES = 4
+ON_GPU = torch.cuda.is_available()
+INTERPRETED = pytest.param(("cpu", torch.float32), marks=pytest.mark.skipif(ON_GPU, reason="runs on the GPU here"))
+
+
+@pytest.fixture(params=[INTERPRETED, pytest.param(("cuda", torch.bfloat16), marks=pytest.mark.gpu)], ids=lambda p: p[0])
+def bench(request):
+    torch.manual_seed(0)
+    return Bench(*request.param)
+
+
+class Bench:
+    """Runs an operation with both kinds of kernels. The plain ones work in float32, on the same rounded inputs."""
+
+    def __init__(self, device, dtype):
+        self.device, self.dtype = device, dtype
+
+    def random(self, *shape, std=1.0):
+        return (torch.randn(*shape, device=self.device) * std).to(self.dtype)
+
+    def lay_out(self, adapters):
+        """Spans' adapters in an arena, from {site: entry} each, for either dtype."""
+        arenas = []
+        for dtype in self.dtype, torch.float32:
+            buffers = [torch.zeros(table.table_blocks(SITES, dtype) * BLOCK, dtype=dtype)]
+            placed = []
+            for entries in adapters:
+                buffer, rows, _ = table.pack(entries or {}, {}, SITES, dtype)
+                extras = any(entry.keys() - {Field.RANK, Field.A, Field.B} for entry in (entries or {}).values())
+                rank = int(rows[:, Field.RANK].max())
+                layout = Layout(table=rows, key=rows.tobytes(), rank=rank, extras=extras, attachments={}, settings=None)
+                placed.append(entries and (sum(map(len, buffers)) // BLOCK, layout))
+                buffers.append(buffer)
+            arena = torch.cat(buffers).to(self.device)
+            arenas.append((arena, [place and Resident(arena, *place) for place in placed]))
+        return arenas
+
+    def kernels(self, counts, adapters=None, starts=None, attention=None, page_table=None):
+        (arena, ours), (_, theirs) = self.lay_out(adapters or [None] * len(counts))
+        spans = [
+            Spans(
+                np.arange(len(counts))[::-1].copy(),
+                np.array(starts or [0] * len(counts)),
+                np.array(counts),
+                [Group(adapter, index, index + 1) for index, adapter in enumerate(residents)],
+            )
+            for residents in (ours, theirs)
+        ]
+        space = Workspace(arena, page_table, [attention or attention_weights()], len(counts))
+        work = Work(spans[0], space.geometry, sum(counts))
+        buffer = np.empty(work.needs.size, np.int32)
+        work.write(buffer, work.needs, np.zeros(sum(counts)), None)
+        space.scratch.fill_(torch.nan)
+        triton = TritonKernels(space, work.needs, torch.from_numpy(buffer).to(self.device))
+        return triton, PlainKernels(spans[1], triton.positions, page_table)
+
+    def check(self, ours, reference):
+        errors = (ours.float() - reference).norm(dim=-1) / reference.norm(dim=-1).clamp(min=1e-3)
+        assert errors.max() < (1e-5 if self.dtype == torch.float32 else 1.5e-2)
+
+
+def attention_weights(**changes):
+    plain = AttentionWeights(
+        heads=4, kv_heads=2, head_size=16, scale=0.25, causal=True, reach=None, soft_cap=None, rotary=None
+    )
+    return replace(plain, **changes)
+
+
+def floats(*tensors):
+    return [None if tensor is None else tensor.float().clone() for tensor in tensors]
+
+
+@pytest.mark.parametrize("extras", [False, True])
+@pytest.mark.parametrize("counts", [(3, 1, 2, 2, 1, 18), (70, 1, 2, 2, 440, 65), (4100, 1, 2, 2, 3, 65)], ids=sum)
+def test_linear(bench, counts, extras):
+    inputs, widths = (4096, (1024, 528, 256)) if ON_GPU else (280, (40, 24, 20))
+
+    def adapter(*ranks):
+        entries = {site: {} for site in (1, 2, 3)}
+        for entry, rank, width in zip(entries.values(), ranks, widths, strict=True):
+            if rank:
+                a, b = bench.random(rank, inputs, std=inputs**-0.5), bench.random(rank, width, std=rank**-0.5)
+                entry |= {Field.RANK: rank, Field.A: a, Field.B: b}
+            if extras and rank != 12:
+                entry |= {Field.SCALE: torch.rand(width) + 0.5, Field.BIAS: torch.randn(width)}
+        return entries
+
+    large = 256 if ON_GPU else 36
+    adapters = [
+        None,
+        adapter(12, 12, 12),
+        adapter(12, 12, 12),
+        adapter(12, 12, 12),
+        adapter(1, 0, 17),
+        adapter(0, large, 8),
+    ]
+    triton, plain = bench.kernels(counts, adapters)
+    x, weight = bench.random(sum(counts), inputs), bench.random(sum(widths), inputs, std=inputs**-0.5)
+    bias = bench.random(sum(widths))
+    reference = plain.linear(x.float(), LinearWeights(*floats(weight, bias), 1, widths)).total()
+    bench.check(triton.linear(x, LinearWeights(weight, bias, 1, widths)).total(), reference)
+    base = torch.nn.functional.linear(*floats(x, weight, bias))
+    assert ((reference - base).norm(dim=1) > 0.1).tolist() == [False] * counts[0] + [True] * sum(counts[1:])
+
+
+@pytest.mark.parametrize(("first", "adds_adapter"), [(0, True), (20, False)])
+def test_embed(bench, first, adds_adapter):
+    width = 1040
+    index = torch.full((44,), -1).index_copy(0, torch.tensor([3, 22, 43]), torch.arange(3))
+    rows = {Field.SIZE: 44, Field.COUNT: 3, Field.INDEX: index, Field.ROWS: bench.random(3, width)}
+    lora = {
+        Field.RANK: 3,
+        Field.A: bench.random(44, 3),
+        Field.B: bench.random(3, width),
+        Field.SCALE: torch.rand(width),
+    }
+    triton, plain = bench.kernels([2, 4, 4], [None, {2: rows}, {2: rows | lora}])
+    ids = torch.tensor([3, 22, *[3, 22, 43, 25] * 2], dtype=torch.int32, device=bench.device)
+    weights = EmbeddingWeights(bench.random(20, width), 2, first, adds_adapter, 1.5)
+    bench.check(triton.embed(ids, weights), plain.embed(ids, weights._replace(weight=weights.weight.float())))
+
+
+@pytest.mark.parametrize(("centered", "summed"), [(False, True), (True, True), (False, False)])
+def test_norm(bench, centered, summed):
+    width = 200
+    own = {Field.SCALE: torch.randn(width)} | ({Field.BIAS: torch.randn(width)} if centered else {})
+    triton, plain = bench.kernels([2, 3, 1], [None, {1: own}, {2: own}])
+    weight, bias = floats(bench.random(width), bench.random(width) if centered else None)
+    weights = NormWeights(weight, bias, 1, 1e-5, centered)
+    x, delta, residual = (bench.random(6, width) if summed or not index else None for index in range(3))
+    reference = plain.norm(Product(*floats(x, delta)), *floats(residual), weights, True)
+    for ours, theirs in zip(triton.norm(Product(x, delta), residual, weights, True), reference, strict=True):
+        bench.check(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("activation", "gated"), [("silu", True), ("gelu", False), ("gelu_tanh", True), ("relu", False)]
+)
+def test_activate(bench, activation, gated):
+    triton, plain = bench.kernels([3])
+    x = Product(bench.random(3, 2200, std=3), bench.random(3, 2200))
+    bench.check(triton.activate(x, activation, gated), plain.activate(Product(*floats(*x)), activation, gated))
+
+
+ATTENTIONS = {
+    "grouped": {"heads": 6, "kv_heads": 2, "head_size": 128 if ON_GPU else 16},
+    "window": {"head_size": 256 if ON_GPU else 16, "reach": 70, "soft_cap": 5.0, "normed": True},
+    "partial rotary": {"heads": 2, "head_size": 96 if ON_GPU else 24, "turned": 9},
+    "no rotary": {"heads": 2, "head_size": 64 if ON_GPU else 16, "turned": 0},
+    "encoder": {"heads": 2, "head_size": 32, "causal": False, "turned": 0, "paged": False},
+    "local encoder": {"heads": 2, "head_size": 64 if ON_GPU else 16, "causal": False, "reach": 8, "paged": False},
+}
+
+
+def check_attention(bench, counts, starts, pages, paged=True, turned=None, normed=False, **shape):
+    weights = attention_weights(**shape)
+    size, longest = weights.head_size, max(map(sum, zip(counts, starts, strict=True)))
+    angles = torch.rand(longest, size // 2 if turned is None else turned, device=bench.device) * 6
+    weights = replace(
+        weights, scale=size**-0.5, rotary=None if turned == 0 else torch.stack([angles.cos(), angles.sin()], 1)
+    )
+    adapters = None
+    if normed:
+        query, key = (NormWeights(bench.random(size).float(), None, site, 1e-6, False) for site in (0, 1))
+        weights = replace(weights, query_norm=query, key_norm=key)
+        adapters = [{index % 3: {Field.SCALE: torch.randn(size)}} for index in range(len(counts))]
+    page_table, reference = None, weights
+    if paged:  # in use are the last pages, shuffled; whatever else the kernels read is NaN
+        used = len(counts) * (longest // 16 + 1)
+        page_table = torch.randperm(used, device=bench.device).int().view(len(counts), -1)
+        small = torch.full((2, used * 16, weights.kv_heads, size), torch.nan, device=bench.device)
+        for row, start in enumerate(starts[::-1]):
+            slots = (page_table[row, :, None] * 16 + torch.arange(16, device=bench.device)).flatten()[:start]
+            small[:, slots] = bench.random(2, start, weights.kv_heads, size).float()
+        cache = torch.empty(2, max(pages, used) * 16, *small.shape[2:], dtype=bench.dtype, device=bench.device)
+        cache[:, -used * 16 :] = small
+        weights, reference = replace(weights, cache=cache), replace(weights, cache=small)
+    _, plain = bench.kernels(counts, adapters, starts, weights, page_table)
+    triton, _ = bench.kernels(counts, adapters, starts, weights, page_table + max(pages - used, 0) if paged else None)
+    qkv = Product(*(bench.random(sum(counts), (weights.heads + 2 * weights.kv_heads) * size) for _ in range(2)))
+    expected = plain.attend(Product(*floats(*qkv)), reference)
+    for _ in range(2 if ON_GPU else 1):
+        bench.check(triton.attend(Product(qkv.base.clone(), qkv.delta), weights), expected)
+    if paged:
+        bench.check(cache[:, -used * 16 :].nan_to_num(), small.nan_to_num())
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attend(bench, name):
+    counts, starts = [1, 5, 1, 70, 1, 3], [0, 140, 400, 0, 16, 15]
+    if ON_GPU:
+        counts, starts = [*counts, 700, 1, 300], [*starts, 0, 9000, 1003]
+    check_attention(
+        bench, counts, starts if ATTENTIONS[name].get("paged", True) else [0] * len(counts), 0, **ATTENTIONS[name]
+    )
+
+
+@pytest.mark.gpu
+def test_attend_past_two_billion_cache_elements():
+    bench = Bench("cuda", torch.bfloat16)
+    check_attention(bench, [1, 200, 1], [3000, 77, 5], 140_000, heads=32, kv_heads=8, head_size=128)
+
+
+def test_sample(bench):
+    width = 128_257 if ON_GPU else 9000
+    cuts = [(0, 1, 0), (5, 1, 0), (0, 0.7, 0), (0, 1, 0.2), (40, 0.5, 0.01), (1, 1, 0), (10**6, 0.9, 0)]
+    knobs = [(temperature, *cut, draw) for cut in cuts for temperature, draw in [(0.7, 0.13), (1.0, 0.81)]]
+    knobs = torch.tensor([*knobs, *[(0, 0, 1, 0, 0)] * 2, *[(1, 3, 0.5, 0, 0.5)] * 2], device=bench.device)
+    logits = torch.randn(len(knobs), width, device=bench.device) * 4
+    logits[:, ::3] = -torch.inf
+    logits[-3, 77], logits[-2, 5], logits[-1] = torch.nan, torch.inf, -torch.inf
+    tokens = sample(logits, knobs)
+    assert tokens.tolist() == plain_sample(logits, knobs).tolist()
+    assert tokens[-4:].tolist() == [logits[-4].argmax().item(), -1, -1, -1]
+    assert (tokens != logits.argmax(1))[:-4].sum() > 5
