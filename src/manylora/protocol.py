@@ -55,6 +55,8 @@ class Adapter:
     """The last names of the modules that it changes, such as q_proj."""
     vocab_size: int
     labels: tuple[str, ...] = ()
+    dimensions: int = 0
+    """The width of its embeddings; 0 for other tasks."""
     warnings: tuple[str, ...] = ()
     """Repairs made to read it, and anything else that its owner should know."""
 

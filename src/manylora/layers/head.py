@@ -34,7 +34,10 @@ class Head(Layer):
         self.optional = optional
         self.outputs = outputs
         self._inputs, self._has_bias, self._resizes, self._soft_cap = inputs, bias, resizes, soft_cap
-        self._tied = (tied_to,) if tied_to else ()  # in a tuple, so that it is not taken for a child module
+        self._tied: tuple[Embedding, ...] = (tied_to,) if tied_to else ()  # so that it is not taken for a child module
+
+    def untie(self) -> None:
+        self._tied = ()
 
     def sites(self, path: str) -> Sequence[Site]:
         return [

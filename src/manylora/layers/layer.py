@@ -26,6 +26,9 @@ class Placement:
 
 
 class Layer(nn.Module):
+    optional = False
+    """The checkpoint may lack it: then each adapter must bring it."""
+
     def sites(self, path: str) -> Sequence[Site]:
         """The modules of the transformers model that this layer, found at `path`, stands for."""
         raise NotImplementedError

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from manylora.adapters.sites import Change, Site
 from manylora.errors import ConfigError
-from manylora.kernels import interface
+from manylora.kernels import interface, plain
 from manylora.kernels.interface import LinearWeights, Product
 from manylora.kernels.table import Entry, Field
 from manylora.layers.batch import Batch
@@ -124,3 +124,7 @@ class Activation(nn.Module):
 
     def forward(self, x: Product, batch: Batch) -> Tensor:
         return batch.kernels.activate(x, self._activation, self._gated)
+
+    def outside(self, x: Tensor) -> Tensor:
+        """The activation of pooled rows, for use between heads."""
+        return plain.ACTIVATIONS[self._activation](x)

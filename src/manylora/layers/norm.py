@@ -22,9 +22,11 @@ class Norm(Layer):
 
     def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, placement: Placement) -> None:
         def read(tensor: str) -> Tensor:
+            if sites[0].untrained:
+                return torch.full((self._width,), torch.nan)
             return open_tensor(checkpoint, sites[0], tensor)[:].to("cpu", torch.float32, copy=True)
 
-        self._weight = read("weight")
+        self.untrained, self._weight = sites[0].untrained, read("weight")
         self._bias = read("bias") if self._has_bias else None
         weight = placement.put(self._weight + self._offset, torch.float32)
         bias = None if self._bias is None else placement.put(self._bias, torch.float32)
@@ -60,5 +62,6 @@ class RMSNorm(Norm):
 
 
 class LayerNorm(Norm):
-    def __init__(self, width: int, eps: float, *, bias: bool = True) -> None:
+    def __init__(self, width: int, eps: float, *, bias: bool = True, optional: bool = False) -> None:
         super().__init__(width, eps, centered=True, bias=bias, offset=0.0)
+        self.optional = optional

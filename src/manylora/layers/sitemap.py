@@ -12,7 +12,6 @@ from manylora.errors import ConfigError
 from manylora.kernels import table
 from manylora.kernels.table import Field, Layout
 from manylora.layers.checkpoint import Checkpoint
-from manylora.layers.head import Head
 from manylora.layers.layer import Layer, Placement, open_tensor
 
 _PLAIN_LORA = {Field.RANK, Field.A, Field.B}
@@ -29,7 +28,7 @@ class SiteMap:
         self._layers: list[tuple[Layer, list[Site]]] = []
         for path, layer in model.named_modules():
             if isinstance(layer, Layer):
-                missing = isinstance(layer, Head) and layer.optional and not checkpoint.has(f"{path}.weight")
+                missing = layer.optional and not checkpoint.has(f"{path}.weight")
                 self._layers.append((layer, [replace(site, untrained=missing) for site in layer.sites(path)]))
         self.sites = {site.name: site for _, sites in self._layers for site in sites}
         owners = [(layer, part) for layer, sites in self._layers for part in range(len(sites))]

@@ -1,70 +1,124 @@
+"""Llama, and through `Traits` the families that differ from it in details."""
+
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 
-from manylora.layers import (
-    Activation,
-    Attention,
-    Batch,
-    Embedding,
-    Head,
-    Heads,
-    Linear,
-    Product,
-    RMSNorm,
-    Rotary,
-    split,
-)
-from manylora.models.model import Model
+from manylora.errors import ConfigError
+from manylora.layers import Activation, Attention, Batch, Embedding, Heads, Linear, Product, RMSNorm, Rotary, split
+from manylora.models.decoder import Decoder
 from manylora.protocol import Task
 
 
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    activation: str
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    fused: bool = False
+    """The checkpoint has qkv_proj and gate_up_proj in place of their parts."""
+    head_norms: bool = False
+    output_norms: bool = False
+    """Attention and the feed-forward layer have a norm after them as well as before."""
+    norm_offset: float = 0.0
+    embedding_multiplier: float = 1.0
+    attention_scale: float | None = None
+    attention_cap: float | None = None
+    logit_cap: float | None = None
+    causal: bool = True
+    window: int | None = None
+    """Of the layers that `layer_types` marks as sliding, or of all if the config has no such list."""
+
+
+def _norm(width: int, config: Any, traits: Traits) -> RMSNorm:
+    return RMSNorm(width, config.rms_norm_eps, offset=traits.norm_offset)
+
+
 class SelfAttention(nn.Module):
-    def __init__(self, config: Any, rotary: Rotary) -> None:
+    def __init__(self, config: Any, traits: Traits, heads: Heads, rotary: Rotary, sliding: bool) -> None:
         super().__init__()
-        heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-        parts = {"q_proj": heads.query, "k_proj": heads.key_value, "v_proj": heads.key_value}
-        self.qkv = Linear(config.hidden_size, parts, bias=config.attention_bias)
-        self.attention = Attention(heads, rotary=rotary)
-        self.o_proj = Linear(heads.query, config.hidden_size, bias=config.attention_bias)
+        query, key_value = heads.query, heads.key_value
+        parts = {"q_proj": query, "k_proj": key_value, "v_proj": key_value}
+        self.qkv_proj = Linear(
+            config.hidden_size, query + key_value + key_value if traits.fused else parts, bias=traits.qkv_bias
+        )
+        if traits.head_norms:
+            self.q_norm, self.k_norm = _norm(heads.size, config, traits), _norm(heads.size, config, traits)
+        self.attention = Attention(
+            heads,
+            rotary=rotary,
+            causal=traits.causal,
+            scale=traits.attention_scale,
+            # A causal window counts the token itself; a bidirectional one is a distance.
+            reach=traits.window - traits.causal if sliding and traits.window else None,
+            soft_cap=traits.attention_cap,
+            norms=(self.q_norm, self.k_norm) if traits.head_norms else None,
+        )
+        self.o_proj = Linear(query, config.hidden_size, bias=traits.output_bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Product:
-        return self.o_proj(self.attention(self.qkv(x, batch), batch), batch)
+        return self.o_proj(self.attention(self.qkv_proj(x, batch), batch), batch)
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, traits: Traits) -> None:
         super().__init__()
         inner = split(config.intermediate_size)
-        self.gate_up = Linear(config.hidden_size, {"gate_proj": inner, "up_proj": inner}, bias=config.mlp_bias)
-        self.activation = Activation(config.hidden_act, gated=True)
-        self.down_proj = Linear(inner, config.hidden_size, bias=config.mlp_bias)
+        parts = {"gate_proj": inner, "up_proj": inner}
+        self.gate_up_proj = Linear(config.hidden_size, inner + inner if traits.fused else parts, bias=traits.mlp_bias)
+        self.activation = Activation(traits.activation, gated=True)
+        self.down_proj = Linear(inner, config.hidden_size, bias=traits.mlp_bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Product:
-        return self.down_proj(self.activation(self.gate_up(x, batch), batch), batch)
+        return self.down_proj(self.activation(self.gate_up_proj(x, batch), batch), batch)
 
 
 class Block(nn.Module):
-    def __init__(self, config: Any, rotary: Rotary) -> None:
+    def __init__(self, config: Any, traits: Traits, attention: SelfAttention) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = SelfAttention(config, rotary)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = FeedForward(config)
+        self.input_layernorm = _norm(config.hidden_size, config, traits)
+        self.self_attn = attention
+        self.post_attention_layernorm = _norm(config.hidden_size, config, traits)
+        self.mlp = FeedForward(config, traits)
 
-    def forward(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Product, Tensor]:
+    def forward(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor | Product, Tensor]:
         hidden, residual = self.input_layernorm.add(x, residual, batch)
         hidden, residual = self.post_attention_layernorm.add(self.self_attn(hidden, batch), residual, batch)
         return self.mlp(hidden, batch), residual
 
 
-class Decoder(nn.Module):
-    def __init__(self, config: Any) -> None:
+class BlockWithOutputNorms(Block):
+    def __init__(self, config: Any, traits: Traits, attention: SelfAttention) -> None:
+        super().__init__(config, traits, attention)
+        self.pre_feedforward_layernorm = _norm(config.hidden_size, config, traits)
+        self.post_feedforward_layernorm = _norm(config.hidden_size, config, traits)
+
+    def forward(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor | Product, Tensor]:
+        hidden, residual = self.input_layernorm.add(x, residual, batch)
+        hidden = self.post_attention_layernorm(self.self_attn(hidden, batch), batch)
+        hidden, residual = self.pre_feedforward_layernorm.add(hidden, residual, batch)
+        return self.post_feedforward_layernorm(self.mlp(hidden, batch), batch), residual
+
+
+class Stack(nn.Module):
+    def __init__(self, config: Any, traits: Traits) -> None:
         super().__init__()
-        rotary = Rotary(config, config.head_dim)
-        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, vocabulary=True)
-        self.layers = nn.ModuleList(Block(config, rotary) for _ in range(config.num_hidden_layers))
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        width, count = config.hidden_size, config.num_attention_heads
+        heads = Heads(count, config.num_key_value_heads, getattr(config, "head_dim", None) or width // count)
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
+            raise ConfigError(f"config.json has layer_types that are not implemented: {', '.join(sorted(unknown))}.")
+        shared = Rotary(config, heads.size)
+        rotaries = {k: Rotary(config, heads.size, k) if k in config.rope_parameters else shared for k in set(kinds)}
+        block = BlockWithOutputNorms if traits.output_norms else Block
+        self.embed_tokens = Embedding(config.vocab_size, width, vocabulary=True, multiplier=traits.embedding_multiplier)
+        self.layers = nn.ModuleList(
+            block(config, traits, SelfAttention(config, traits, heads, rotaries[kind], kind == "sliding_attention"))
+            for kind in kinds[: config.num_hidden_layers]
+        )
+        self.norm = _norm(width, config, traits)
 
     def forward(self, batch: Batch) -> Tensor:
         x, residual = self.embed_tokens(batch.token_ids, batch), None
@@ -73,12 +127,21 @@ class Decoder(nn.Module):
         return self.norm(x, batch, residual)
 
 
-class Llama(Model):
-    def __init__(self, config: Any, task: Task) -> None:
-        super().__init__(config, task)
-        self.model = Decoder(config)
-        tied_to = self.model.embed_tokens if config.tie_word_embeddings else None
-        self.lm_head = Head(config.hidden_size, config.vocab_size, resizes="vocabulary", tied_to=tied_to)
+class Llama(Decoder):
+    model_type = "llama"
 
-    def forward(self, batch: Batch) -> Tensor:
-        return self.model(batch)
+    def __init__(self, config: Any, task: Task) -> None:
+        traits = self._traits(config)
+        if getattr(config, "is_causal", None) is False:
+            traits = replace(traits, causal=False)
+        super().__init__(config, task, causal=traits.causal)
+        stack = Stack(config, traits)
+        self.model = self._wrap(stack)
+        self.add_head(stack.embed_tokens, traits.logit_cap)
+
+    def _traits(self, config: Any) -> Traits:
+        bias = config.attention_bias
+        return Traits(activation=config.hidden_act, qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias)
+
+    def _wrap(self, stack: Stack) -> nn.Module:
+        return stack

@@ -1,15 +1,28 @@
+"""What the engine needs from a family of models."""
+
+import re
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from manylora.errors import ConfigError
+from manylora.kernels.table import Resident
 from manylora.layers import Batch, Head
 from manylora.protocol import Task
+
+_BUFFER = re.compile(r"(rotary_emb\.\w*inv_freq|embeddings\.(position|token_type)_ids|\.attn\.(masked_)?bias)$")
 
 
 class Model(nn.Module):
     """A family of models. Its modules have the names that they have in transformers' class for the task."""
 
+    model_type: ClassVar[str | None] = None
+    """The transformers config class that reads a config.json whose own model_type is unknown."""
+    tasks: ClassVar[tuple[Task, ...]] = ("embed",)
     backbone: ClassVar[str] = "model"
+    """The module that holds everything but the heads."""
+    other_heads: ClassVar[tuple[str, ...]] = ()
+    """Modules beside the backbone that a checkpoint may have. Those that this model lacks are passed over."""
     lm_head: Head
     """For generation."""
 
@@ -17,13 +30,37 @@ class Model(nn.Module):
         super().__init__()
         self.config, self.task = config, task
         self.max_positions: int = config.max_position_embeddings
+        self.pooling = "cls" if task == "classify" else "mean"
+        """How an input's hidden states become one row, unless a folder or a setting says otherwise."""
         self.unused: tuple[str, ...] = ()
-        """Modules of the checkpoint that do not affect this task."""
+        """Modules that do not affect this task, in checkpoints and in adapters."""
 
     def forward(self, batch: Batch) -> Tensor:
         """The last hidden state of every token."""
         raise NotImplementedError
 
+    def classify(self, pooled: Tensor, adapter: Resident | None) -> Tensor:
+        """The logits of pooled rows that share an adapter."""
+        raise NotImplementedError
+
     def rename(self, key: str) -> str | None:
         """The name here of a checkpoint's tensor, or None if it has no use."""
-        return None if key.endswith("rotary_emb.inv_freq") else key
+        key = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+        root = key.partition(".")[0]
+        if root not in self._modules:
+            if root in self.other_heads:
+                return None
+            backbone = self._modules.get(self.backbone)
+            if backbone is not None and (root in backbone._modules or f"{self.backbone}.{root}" in self.unused):
+                key = f"{self.backbone}.{key}"  # saved from the bare backbone
+        return None if _BUFFER.search(key) or key.startswith(tuple(f"{name}." for name in self.unused)) else key
+
+
+def require(config: Any, **implemented: Any) -> None:
+    """Refuse a config that sets one of these options to any other value."""
+    for name, value in implemented.items():
+        if (found := getattr(config, name, None)) not in (None, value):
+            raise ConfigError(
+                f"config.json sets {name} to {found!r}, and only {value!r} is implemented for {config.model_type}. "
+                "Serve another model, or register an architecture that implements it."
+            )

@@ -42,6 +42,7 @@ class Reader:
             targets=tuple(sorted({name.rpartition(".")[2] for name in weights.changes})),
             vocab_size=weights.vocab_size,
             labels=weights.labels,
+            dimensions=settings.dimensions if settings else 0,
             warnings=weights.warnings,
         )
         return Packed(adapter, buffer, layout)

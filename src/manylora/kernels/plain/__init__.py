@@ -21,7 +21,7 @@ from manylora.kernels.plain.attention import Attender, rotate
 from manylora.kernels.plain.lora import add_lora, find_runs
 from manylora.kernels.table import Field
 
-_ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = MappingProxyType(
+ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = MappingProxyType(
     {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "relu": F.relu}
 )
 
@@ -81,9 +81,9 @@ class PlainKernels:
 
     def activate(self, x: Product, activation: Activation, gated: bool) -> Tensor:
         if not gated:
-            return _ACTIVATIONS[activation](x.total())
+            return ACTIVATIONS[activation](x.total())
         gate, up = x.total().chunk(2, 1)
-        return _ACTIVATIONS[activation](gate).mul_(up)
+        return ACTIVATIONS[activation](gate).mul_(up)
 
     def attend(self, qkv: Product, weights: AttentionWeights) -> Tensor:
         heads = qkv.total().unflatten(1, (-1, weights.head_size))

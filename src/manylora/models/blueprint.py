@@ -1,0 +1,73 @@
+"""The way from a folder to a model that is ready to load."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from manylora.adapters.sites import Base
+from manylora.config import EngineConfig
+from manylora.layers.checkpoint import Checkpoint
+from manylora.layers.sitemap import SiteMap
+from manylora.models import configs
+from manylora.models.families import choose_task, find_family, is_built_in
+from manylora.models.model import Model
+from manylora.models.recipe import describes_embedder
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A model without its weights, and what its folder says about it."""
+
+    model: Model
+    architecture: str
+    max_model_len: int
+    eos_token_ids: tuple[int, ...]
+    labels: tuple[str, ...]
+
+    def survey(self, checkpoint: Checkpoint) -> tuple[SiteMap, Base]:
+        """The model's sites, and its description for the adapter loader."""
+        model = self.model
+        sites = SiteMap(model, checkpoint)
+        head = sites.sites.get("lm_head")
+        if head and head.tied_to and "lm_head.weight" in checkpoint.unread():
+            stored = checkpoint.open("lm_head.weight", (head.outputs, head.inputs))[:]
+            if not torch.equal(stored, sites.read(f"{head.tied_to}.weight").to(stored.dtype)):
+                logger.warning("config.json ties lm_head to the embeddings, but their weights differ; using both.")
+                model.lm_head.untie()
+                sites = SiteMap(model, checkpoint)
+        return sites, Base(
+            architecture=self.architecture,
+            task=model.task,
+            sites=sites.sites,
+            backbone=model.backbone,
+            unused=model.unused,
+            read=sites.read,
+        )
+
+
+def build(settings: EngineConfig) -> Blueprint:
+    folder = Path(settings.model)
+    stored = configs.read_fields(folder)
+    fields = configs.override(stored, settings.hf_overrides)
+    configs.check_fields(fields, folder)
+    architecture, family = find_family(fields, settings.architectures)
+    config = configs.make_config(fields, family, settings)
+    names = [architecture]
+    if is_built_in(family):
+        configs.check_overrides(settings.hf_overrides, stored, config)
+    else:  # its name may say nothing about its task
+        names += [name for name in stored.get("architectures") or [] if isinstance(name, str)]
+    task = choose_task(settings, family, names, pools=describes_embedder(folder), labelled="id2label" in fields)
+    model = family(config, task)
+    labels = [str(label) for _, label in sorted(config.id2label.items())] if model.task == "classify" else []
+    return Blueprint(
+        model,
+        architecture,
+        configs.choose_length(model, settings.max_model_len),
+        configs.end_tokens(folder, config, model.config),
+        tuple(labels),
+    )

@@ -1,0 +1,148 @@
+"""From config.json and its overrides to a transformers config, and the length that it allows."""
+
+import difflib
+import json
+import logging
+from collections.abc import Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from manylora.config import EngineConfig
+from manylora.errors import ConfigError
+from manylora.models.model import Model
+
+logger = logging.getLogger(__name__)
+
+_WITHOUT_DEFAULT = (
+    "is_causal",
+    "is_matryoshka",
+    "matryoshka_dimensions",
+    "num_labels",
+    "rope_scaling",
+    "rope_theta",
+    "sbert_ce_default_activation_function",
+    "sentence_transformers",
+    "torch_dtype",
+)
+"""Fields that overrides may set although no config class lists them."""
+_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} cannot be read as JSON ({error}). Mend it, or download it again.") from None
+    if not isinstance(fields, dict):
+        raise ConfigError(f"{path} must hold a JSON object. Mend it, or download it again.")
+    return fields
+
+
+def read_fields(folder: Path) -> dict[str, Any]:
+    if (folder / "config.json").exists():
+        return read_object(folder / "config.json")
+    if (folder / "adapter_config.json").exists():
+        raise ConfigError(f"{folder} is an adapter. Serve its base model, and pass --lora-modules NAME={folder}.")
+    raise ConfigError(f"{folder} has no config.json. Name a folder that transformers' save_pretrained wrote.")
+
+
+def override(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects merge, but for the label names, and the older names of fields reach the newer."""
+    merged = deepcopy(dict(fields))
+    for name, value in deepcopy(dict(overrides)).items():
+        rope = merged.get("rope_parameters")
+        if name in ("rope_scaling", "rope_theta") and isinstance(rope, dict) and "rope_theta" in rope:
+            scaling = {"rope_theta": rope["rope_theta"]} | (value or {}) if name == "rope_scaling" else None
+            merged["rope_parameters"] = scaling or rope | {name: value}
+        elif name in ("id2label", "num_labels"):
+            stale = {"id2label", "label2id", "num_labels"} - overrides.keys()
+            merged = {key: kept for key, kept in merged.items() if key not in stale} | {name: value}
+        elif isinstance(value, Mapping) and isinstance(merged.get(name), dict) and name != "label2id":
+            merged[name] = override(merged[name], value)
+        else:
+            merged[name] = value
+    return merged
+
+
+def check_fields(fields: Mapping[str, Any], folder: Path) -> None:
+    names = fields.get("architectures") or []
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise ConfigError(f'architectures is {names!r} for {folder}; use a list, such as ["LlamaForCausalLM"].')
+    if not isinstance(fields.get("model_type", ""), str) or not (names or fields.get("model_type")):
+        raise ConfigError(f"{folder / 'config.json'} must name its model_type or its architectures.")
+    if quantization := fields.get("quantization_config") or fields.get("quantization"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise ConfigError(
+            f"{folder} is quantized{f' with {method}' if method else ''}, which is not supported. Serve the "
+            "unquantized base model: adapters trained with QLoRA load on it."
+        )
+
+
+def make_config(fields: Mapping[str, Any], family: type[Model], settings: EngineConfig) -> Any:
+    try:
+        config = _config_class(fields, family, settings).from_dict(deepcopy(dict(fields)))
+    except Exception as error:  # transformers' validation raises many kinds
+        raise ConfigError(
+            f"The config of {settings.model} is not valid: {' '.join(str(error).split())} "
+            "Mend config.json or --hf-overrides."
+        ) from error
+    for name in _SIZES:
+        if not isinstance(size := getattr(config.get_text_config(), name, 1), int) or size < 1:
+            raise ConfigError(f"{name} is {size!r} in the config of {settings.model}; it must be 1 or more.")
+    return config
+
+
+def _config_class(fields: Mapping[str, Any], family: type[Model], settings: EngineConfig) -> Any:
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    if fields.get("model_type") in CONFIG_MAPPING:
+        return CONFIG_MAPPING[fields["model_type"]]
+    if settings.trust_remote_code and (reference := (fields.get("auto_map") or {}).get("AutoConfig")):
+        from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+        return get_class_from_dynamic_module(reference, settings.model)
+    return CONFIG_MAPPING[family.model_type] if family.model_type else PreTrainedConfig
+
+
+def check_overrides(overrides: Mapping[str, Any], stored: Mapping[str, Any], config: Any) -> None:
+    """Refuse an override that nothing would read."""
+    if not overrides.keys() - stored.keys():
+        return
+    known = {*stored, *type(config)().to_dict(), *config.attribute_map, *_WITHOUT_DEFAULT}
+    for name in overrides.keys() - known:
+        near = difflib.get_close_matches(name, known, n=1)
+        raise ConfigError(
+            f"--hf-overrides sets {name}, which is not a field of a {config.model_type} config. "
+            + (f"Did you mean {near[0]}?" if near else "Remove it.")
+        )
+
+
+def choose_length(model: Model, wanted: int | None) -> int:
+    """The most tokens in a sequence: by default what the model was trained for, at most what it can address."""
+    rope = getattr(model.config, "rope_parameters", None) or {}
+    kind, default = rope.get("rope_type"), model.max_positions
+    original, limit = rope.get("original_max_position_embeddings") or default, default
+    if kind in ("linear", "dynamic", "yarn"):
+        limit = max(limit, int(original * (rope.get("factor") or 1)))
+    if kind == "longrope":
+        default = min(default, original)
+    if wanted and wanted > limit:
+        raise ConfigError(f"max_model_len is {wanted}, but the model has {limit} positions. Use {limit} or less.")
+    if wanted and wanted > default and kind in ("longrope", "dynamic"):
+        logger.warning(
+            "With max_model_len above %d, every sequence gets the %s frequencies of %d tokens, while transformers "
+            "chooses them by each sequence's length. Results for shorter sequences differ from transformers'.",
+            *(default, kind, wanted),
+        )
+    return wanted or default
+
+
+def end_tokens(folder: Path, *configs: Any) -> tuple[int, ...]:
+    found = [getattr(config, "eos_token_id", None) for config in configs]
+    if (path := folder / "generation_config.json").exists():
+        found.append(read_object(path).get("eos_token_id"))
+    tokens = [token for ids in found if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
+    if not all(isinstance(token, int) for token in tokens):
+        raise ConfigError(f"eos_token_id in {folder} must be a token id or a list of them, not {tokens}.")
+    return tuple(sorted(set(tokens)))

@@ -1,0 +1,46 @@
+"""What all decoders share: their three heads."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manylora.errors import ConfigError
+from manylora.kernels.table import Resident
+from manylora.layers import Batch, Embedding, Head
+from manylora.models.model import Model
+from manylora.protocol import Task
+
+
+class Decoder(Model):
+    tasks = ("generate", "embed", "classify")
+    other_heads = ("lm_head", "score", "qa_outputs")
+
+    def __init__(self, config: Any, task: Task, *, causal: bool = True) -> None:
+        super().__init__(config, task)
+        if task == "generate" and not causal:
+            raise ConfigError(
+                "config.json asks for bidirectional attention, which cannot generate. Use --convert embed."
+            )
+        self.pooling = "lasttoken" if causal or task == "classify" else "mean"
+
+    def add_head(self, embedding: Embedding, soft_cap: float | None = None) -> None:
+        config, width = self.config, self.config.hidden_size
+        if self.task == "generate":
+            tied_to = embedding if config.tie_word_embeddings else None
+            self.lm_head = Head(width, config.vocab_size, resizes="vocabulary", tied_to=tied_to, soft_cap=soft_cap)
+        elif self.task == "classify":
+            self.score = Head(width, config.num_labels, resizes="labels", optional=True)
+        else:
+            self.unused += ("lm_head",)
+
+    def forward(self, batch: Batch) -> Tensor:
+        hidden = getattr(self, self.backbone)(batch)
+        if self.task != "classify" or self.config.pad_token_id is None:
+            return hidden
+        # transformers scores the last token that is not the pad token, which is often also the end token.
+        counts = (batch.token_ids != self.config.pad_token_id) | (batch.positions == 0)
+        return hidden[(torch.arange(len(hidden), device=hidden.device) * counts).cummax(0).values]
+
+    def classify(self, pooled: Tensor, adapter: Resident | None) -> Tensor:
+        return self.score(pooled, adapter)

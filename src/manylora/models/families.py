@@ -1,0 +1,136 @@
+"""Which class serves a checkpoint, and for which task."""
+
+import pkgutil
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from manylora.config import EngineConfig
+from manylora.errors import ConfigError
+from manylora.models.bert import Bert
+from manylora.models.distilbert import DistilBert
+from manylora.models.gemma import Gemma, Gemma2, Gemma3, Gemma3Multimodal
+from manylora.models.gpt2 import GPT2
+from manylora.models.llama import Llama
+from manylora.models.mistral import Mistral
+from manylora.models.model import Model
+from manylora.models.modernbert import ModernBert
+from manylora.models.phi3 import Phi3
+from manylora.models.qwen import Qwen2, Qwen3
+from manylora.models.roberta import Roberta, XLMRoberta
+from manylora.protocol import Task
+
+_FAMILIES: Mapping[str, type[Model]] = MappingProxyType(
+    {
+        "Llama": Llama,
+        "LLaMA": Llama,
+        "Mistral": Mistral,
+        "Qwen2": Qwen2,
+        "Qwen3": Qwen3,
+        "Gemma": Gemma,
+        "Gemma2": Gemma2,
+        "Gemma3": Gemma3,
+        "Gemma3Text": Gemma3,
+        "Phi3": Phi3,
+        "GPT2": GPT2,
+        "Bert": Bert,
+        "Roberta": Roberta,
+        "XLMRoberta": XLMRoberta,
+        "DistilBert": DistilBert,
+        "ModernBert": ModernBert,
+    }
+)
+"""By how the names of their classes begin in transformers."""
+
+_BY_MODEL_TYPE = MappingProxyType({family.model_type: family for family in (*_FAMILIES.values(), Gemma3Multimodal)})
+
+_ENDINGS: Mapping[str, Task | None] = MappingProxyType(
+    {
+        "ForCausalLM": "generate",
+        "ForConditionalGeneration": "generate",
+        "LMHeadModel": "generate",
+        "ForSequenceClassification": "classify",
+        "ForMaskedLM": "embed",
+        "ForPreTraining": "embed",
+        "Model": "embed",
+        "ForTokenClassification": None,
+        "ForQuestionAnswering": None,
+    }
+)
+"""How those names end, and the task that this implies. None: only the backbone can be served."""
+
+
+def _ending(architecture: str) -> str:
+    return next((ending for ending in _ENDINGS if architecture.endswith(ending)), "")
+
+
+def find_family(fields: Mapping[str, Any], registered: Mapping[str, str | type]) -> tuple[str, type[Model]]:
+    """The architecture's name and its class, from the fields of config.json."""
+    names, by_type = fields.get("architectures") or [], _BY_MODEL_TYPE.get(fields.get("model_type"))
+    for name in names:
+        if name in registered:
+            return name, _import(name, registered[name])
+        if (ending := _ending(name)) and (family := _FAMILIES.get(name.removesuffix(ending))):
+            return name, by_type or family  # where the two disagree, transformers follows model_type
+    if by_type and not names:
+        return _usual_name(by_type), by_type
+    raise ConfigError(
+        f"The architecture {', '.join(names) or fields.get('model_type')} is unknown. "
+        f"Known: {', '.join([*registered, *map(_usual_name, _BY_MODEL_TYPE.values())])}, and their other "
+        "heads. Add one with ModelRegistry.register_model, or, if it computes what a known one does, pass "
+        """--hf-overrides '{"architectures": ["THAT_NAME"]}'."""
+    )
+
+
+def _usual_name(family: type[Model]) -> str:
+    irregular = {GPT2: "GPT2LMHeadModel", Gemma3Multimodal: "Gemma3ForConditionalGeneration"}
+    return irregular.get(family) or family.__name__ + ("ForCausalLM" if "generate" in family.tasks else "Model")
+
+
+def _import(name: str, target: Any) -> type[Model]:
+    if isinstance(target, str):
+        try:
+            target = pkgutil.resolve_name(target)
+        except Exception as error:
+            raise ConfigError(
+                f"{name} is registered as {target!r}, which the engine's process cannot import ({error!r}). "
+                "Install its package, or put it on PYTHONPATH."
+            ) from error
+    if not (isinstance(target, type) and issubclass(target, Model)):
+        raise ConfigError(
+            f"{name} is registered as {target!r}, which is not a subclass of manylora.models.Model. "
+            "Derive it from that class or from a family such as manylora.models.Bert."
+        )
+    return target
+
+
+def is_built_in(family: type[Model]) -> bool:
+    return family in _BY_MODEL_TYPE.values()
+
+
+def choose_task(
+    settings: EngineConfig, family: type[Model], names: Sequence[str], *, pools: bool, labelled: bool
+) -> Task:
+    """`names` has the chosen architecture first. The folder may also describe pooling, or name labels."""
+    task: Task
+    if settings.convert in ("embed", "classify"):
+        if settings.runner == "generate":
+            raise ConfigError(f"--convert {settings.convert} needs the pooling runner. Drop it or --runner generate.")
+        task = "embed" if settings.convert == "embed" else "classify"
+    elif settings.runner == "generate":
+        task = "generate"
+    else:
+        ending = next(filter(None, map(_ending, names)), "")
+        if ending and not _ENDINGS[ending] and is_built_in(family):
+            raise ConfigError(
+                f"{names[0]} has a head for each token, which cannot be served. --convert embed serves its backbone."
+            )
+        named = _ENDINGS.get(ending)
+        wishes = ["embed" if pools else None, named, "classify" if labelled else None, *family.tasks]
+        possible = [task for task in family.tasks if task != "generate" or settings.runner != "pooling"]
+        task = min(possible, key=wishes.index, default="embed")
+    if task not in family.tasks:
+        raise ConfigError(
+            f"{names[0]} cannot {task}; it can {' or '.join(family.tasks)}. Leave --runner and --convert out."
+        )
+    return task
