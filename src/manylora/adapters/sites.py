@@ -70,6 +70,8 @@ class Change:
     row_ids: Tensor | None = None
     """Embeddings and heads only. Distinct, and within W."""
     rows: Tensor | None = None
+    size: int | None = None
+    """Without `weight`: the base's matrix is cut or extended to this many rows. `row_ids` covers every new one."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,158 @@
+"""Which site each stored tensor belongs to, and what it is there."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from manylora.adapters.findings import Findings
+from manylora.adapters.sites import Base
+
+PEFT_PREFIX = "base_model.model."
+
+_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_OUTER_NAMES = frozenset({"base_model", "model", "language_model", "module", "pretrained_model", "auto_model"})
+# A raw state dict has the adapter's name between the layer's attribute and its parameter.
+_ADAPTER_ENDING = re.compile(
+    r"\.(?P<attribute>lora_(?:embedding_)?[AB]|lora_magnitude_vector|token_adapter\.trainable_tokens_delta)"
+    r"(?:\.(?!(?:weight|bias)$)(?P<adapter>[^.]+))?(?P<parameter>\.weight|\.bias)?$"
+)
+_MODULE_ENDING = re.compile(r"(?P<wrapped>(?:\.token_adapter)?\.base_layer)?\.(?P<parameter>weight|bias)$")
+_SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)(\.[^.]+)?(?=\.|$)")
+_WITHOUT_EFFECT = re.compile(
+    r"\.(lora_velora_embed|lora_monteclora_sampler|trainable_tokens_original)(\.|$)"
+    r"|\.(rotary_emb\.inv_freq|embeddings\.(position|token_type)_ids|attn\.(masked_)?bias)$"
+)
+
+
+class Stored(NamedTuple):
+    key: str
+    tensor: Tensor
+
+    def __str__(self) -> str:
+        return f"{self.key} {list(self.tensor.shape)}"
+
+
+Roles = Mapping[str, Stored]
+"""One site's tensors by their usual ending, such as lora_A.weight, base_layer.bias or original_module.weight."""
+
+
+@dataclass(frozen=True)
+class Placed:
+    roles: Mapping[str, Roles]
+    """By site."""
+    trained_names: Mapping[str, str]
+    """Each site's path in the class that the keys were written for. Omits sites which that class lacks."""
+
+
+class _Sites:
+    """Finds a site by a path that may have more or fewer outer modules than the served class has."""
+
+    def __init__(self, base: Base) -> None:
+        self._base, self._outer = base, _OUTER_NAMES | {base.backbone}
+        self._unused = tuple(f"{self.inner(name)}." for name in base.unused)
+        self._by_inner: defaultdict[str, list[str]] = defaultdict(list)
+        for name in base.sites:
+            self._by_inner[self.inner(name)].append(name)
+
+    def inner(self, path: str) -> str:
+        parts = path.split(".")
+        return ".".join(parts[next((i for i, part in enumerate(parts) if part not in self._outer), 0) :])
+
+    def find(self, path: str) -> str | None:
+        if path in self._base.sites:
+            return path
+        names = self._by_inner.get(self.inner(path), ())
+        return names[0] if len(names) == 1 else None
+
+    def is_unused(self, path: str) -> bool:
+        return f"{self.inner(path)}.".startswith(self._unused)
+
+
+def place(tensors: Mapping[str, Tensor], base: Base, findings: Findings) -> Placed:
+    sites = _Sites(base)
+    roles: defaultdict[str, dict[str, Stored]] = defaultdict(dict)
+    prefixes: Counter[str] = Counter()
+    adapters = set()
+    for key, tensor in tensors.items():
+        if _WITHOUT_EFFECT.search(key):
+            continue
+        unwrapped = _WRAPPER.sub("", key)
+        path = unwrapped.removeprefix(PEFT_PREFIX)
+        readings = list(_readings(path))
+        found = next(((site, *reading) for reading in readings if (site := sites.find(reading[0]))), None)
+        if found is None:
+            if sites.is_unused(path):
+                findings.warn(key, f"left out: that module has no part in the task {base.task!r}.")
+            else:
+                findings.refuse(key, _why_unplaced(path, bool(readings), base))
+            continue
+        site, module, role, adapter = found
+        if not tensor.is_floating_point():
+            findings.refuse(f"{key} ({tensor.dtype})", "not floating point. Save the adapter unquantized.")
+            tensor = tensor.float()
+        if other := roles[site].get(role):
+            findings.refuse(f"{other.key} and {key}", "two tensors for one place. Save one adapter in each folder.")
+        roles[site][role] = Stored(key, tensor)
+
+        if unwrapped != key:
+            findings.warn(key, "repaired: removed the name of a torch.compile, FSDP or checkpointing wrapper.")
+        if adapter:
+            adapters.add(adapter)
+            findings.warn(key, "repaired: removed the adapter's name, which a raw state dict has.")
+        # An embedder is trained as the bare backbone, so that prefix is no repair.
+        if path == unwrapped or not (module == site or (base.task == "embed" and module == sites.inner(site))):
+            findings.warn(f"{key} as {site}", "repaired: read under the served model's prefix.")
+        if site.startswith(f"{base.backbone}.") or base.task == "embed":
+            prefixes[module.removesuffix(sites.inner(site)).replace(PEFT_PREFIX, "")] += 1
+    if len(adapters) > 1:
+        findings.refuse(", ".join(sorted(adapters)), "several adapters in one file. Save each with save_pretrained.")
+    return Placed(dict(roles), _trained_names(base, sites, prefixes))
+
+
+def _readings(path: str) -> Iterator[tuple[str, str, str | None]]:
+    """The module, the role and the adapter's name that a key may stand for."""
+    if match := _ADAPTER_ENDING.search(path):
+        attribute = match["attribute"]
+        parameter = (match["parameter"] or "") if attribute in ("lora_A", "lora_B") else ""
+        if match["parameter"] != ".bias" or parameter:
+            yield path[: match.start()], attribute + parameter, match["adapter"]
+    elif match := _MODULE_ENDING.search(path):
+        module, parameter = path[: match.start()], match["parameter"]
+        if copy := _SPARE_COPY.search(module):
+            before, after, role = module[: copy.start()], module[copy.end() :], f"{copy[1]}.{parameter}"
+            yield before + (copy[2] or "") + after, role, None
+            if copy[2] and copy[1] == "modules_to_save":
+                yield before + after, role, None
+        else:
+            yield module, f"base_layer.{parameter}" if match["wrapped"] else parameter, None
+
+
+def _trained_names(base: Base, sites: _Sites, prefixes: Counter[str]) -> dict[str, str]:
+    if not prefixes:
+        return {name: name for name in base.sites}
+    [(prefix, _)] = prefixes.most_common(1)
+    names = {}
+    for name in base.sites:
+        if name.startswith(f"{base.backbone}.") or base.task == "embed":
+            names[name] = prefix + sites.inner(name)
+        elif prefix:
+            names[name] = name
+    return names
+
+
+def _why_unplaced(path: str, known_form: bool, base: Base) -> str:
+    parts = set(path.split("."))
+    if parts & {"lora_a", "lora_b"}:
+        return "named as torchtune or mlx-lm name tensors. Use the files that they export for PEFT."
+    if not known_form:
+        return "not a tensor of a PEFT LoRA adapter. Was it saved by another method? Save with PEFT's save_pretrained."
+    if parts & {"score", "classifier"} and base.task != "classify":
+        return f"a classification head, but the base is served to {base.task}. Start it with --convert classify."
+    return (
+        f"the served {base.architecture} has no such module, so the adapter was trained on a different base model. "
+        "Serve it on that one."
+    )

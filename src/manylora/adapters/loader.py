@@ -1,0 +1,82 @@
+"""From an adapter's bytes to its changes at a base's sites."""
+
+from collections.abc import Mapping
+
+from manylora.adapters import vocabulary
+from manylora.adapters.factors import add_factors
+from manylora.adapters.findings import Findings
+from manylora.adapters.keys import place
+from manylora.adapters.labels import read_labels
+from manylora.adapters.plan import make_plan
+from manylora.adapters.replacements import replacements
+from manylora.adapters.settings import CONFIG_FILE, Settings, read_settings
+from manylora.adapters.sites import AdapterWeights, Base, Change
+from manylora.adapters.tensors import find_file, read_tensors
+
+_SCALE_NOISE = 1e-5
+
+
+def load_adapter(files: Mapping[str, bytes], base: Base, name: str) -> AdapterWeights:
+    """Check a PEFT LoRA folder against `base`, or raise one AdapterError that lists every problem.
+
+    `files` maps relative paths to contents. The result's tensors may be views of them, and must not be written to.
+    """
+    findings = Findings(name)
+    settings = read_settings(files, findings)
+    weights_file = find_file(files, "adapter_model")
+    if weights_file is None:
+        findings.refuse("adapter_model.safetensors", "missing. Give the folder that PEFT's save_pretrained wrote.")
+        raise findings.error()
+    tensors = read_tensors(weights_file, files[weights_file], findings)
+    if settings is None or tensors is None:
+        raise findings.error()
+    _check_task(settings, files, base, findings)
+    placed = place(tensors, base, findings)
+    if not placed.roles:
+        findings.refuse(weights_file, "none of its tensors applies to this base model, so it would change nothing.")
+        raise findings.error()
+
+    plan = make_plan(settings, placed, base, findings)
+    changes = replacements(settings, plan, placed, base, findings)
+    vocabulary.add_new_embeddings(changes, files, base, findings)
+    vocabulary.add_trained_tokens(changes, plan, placed, base, findings)
+    vocab_size = vocabulary.settle_size(changes, base, findings)
+    vocabulary.check_tokenizer(files, vocab_size, findings)
+    labels = read_labels(changes, files, base, findings)
+    add_factors(changes, settings, plan, placed, base, findings)
+    if findings.refused:
+        raise findings.error()
+
+    changes = {site: change for site, change in changes.items() if any(v is not None for v in vars(change).values())}
+    if not any(map(_has_effect, changes.values())):
+        findings.warn(weights_file, "the update is all zero, so this adapter changes nothing. Was it saved untrained?")
+    consumed = (CONFIG_FILE, "adapter_model.", "new_embeddings.", "value_head.")
+    return AdapterWeights(
+        changes=changes,
+        rank=max((len(change.a) for change in changes.values() if change.a is not None), default=0),
+        vocab_size=vocab_size,
+        labels=labels,
+        warnings=findings.warnings,
+        files={path: data for path, data in files.items() if not path.startswith(consumed)},
+    )
+
+
+def _check_task(settings: Settings, files: Mapping[str, bytes], base: Base, findings: Findings) -> None:
+    """Heads that would fit, or be passed over, and yet mean something else."""
+    if settings.task_type in ("TOKEN_CLS", "QUESTION_ANS") and base.task == "classify":
+        findings.refuse(
+            f'task_type = "{settings.task_type}"', "its head scores each token, not a whole input. Run it with PEFT."
+        )
+    if value_head := find_file(files, "value_head"):
+        if base.task == "classify":
+            findings.refuse(value_head, 'a separate reward head is not implemented. Train with task_type="SEQ_CLS".')
+        else:
+            findings.warn(value_head, f"left out: a value head has no part in the task {base.task!r}.")
+
+
+def _has_effect(change: Change) -> bool:
+    if any(part is not None for part in (change.weight, change.rows, change.size, change.bias)):
+        return True
+    if change.scale is not None and bool((change.scale - 1).abs().max() > _SCALE_NOISE):
+        return True
+    return change.a is not None and change.b is not None and bool(change.b.any() and change.a.any())

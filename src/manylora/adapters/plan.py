@@ -1,0 +1,141 @@
+"""What the config says of each site, by PEFT's rules of matching."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from manylora.adapters.findings import Findings
+from manylora.adapters.keys import Placed
+from manylora.adapters.patterns import Patterns, tails
+from manylora.adapters.settings import Settings
+from manylora.adapters.sites import Base, Site
+
+_DEFAULT_TARGETS = ("q_proj", "v_proj", "query", "value", "c_attn")
+_CLASSIFIER_NAMES = ("classifier", "score", "pre_classifier")
+_TIED_NAMES = ("embed_tokens", "lm_head")
+
+
+class Lora(NamedTuple):
+    rank: int
+    scaling: float
+    required: bool
+    """False where versions of PEFT differ on whether the site is a target."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    loras: Mapping[str, Lora]
+    saved: Collection[str]
+    """Sites that the adapter replaces whole."""
+    token_ids: Mapping[str, list[int]]
+    """The trainable tokens of each site that has its own."""
+    mirrored: bool
+    """The tied head has the embedding's LoRA, or its saved copy."""
+    misfits: int
+    """How badly the config fits the tensors under the names that this plan was made with."""
+
+
+def vocabulary_sites(base: Base) -> tuple[Site | None, Site | None]:
+    """The token embedding, and the head over the vocabulary."""
+    by_kind = {site.kind: site for site in base.sites.values() if site.resizes == "vocabulary"}
+    return by_kind.get("embedding"), by_kind.get("head")
+
+
+def make_plan(settings: Settings, placed: Placed, base: Base, findings: Findings) -> Plan:
+    """The config names modules as the keys do, unless a tool has renamed the keys since."""
+    patterns = Patterns(findings)
+    namings = [placed.trained_names, {name: name for name in base.sites}]
+    if namings[0] == namings[1]:
+        namings.pop()
+    plans = [_plan(settings, placed, base, names, patterns) for names in namings]
+    return min(plans, key=lambda plan: plan.misfits)
+
+
+def _plan(settings: Settings, placed: Placed, base: Base, names: Mapping[str, str], patterns: Patterns) -> Plan:
+    sites = {path: base.sites[name] for name, path in names.items()}
+    saved = _saved(settings, sites, placed)
+    all_linear = isinstance(settings.target_modules, str) and settings.target_modules.lower() == "all-linear"
+    if all_linear:
+        targets = {path for path, site in sites.items() if site.kind in ("linear", "head") and not site.resizes}
+    else:
+        targets = _targets(settings, sites, patterns)
+    targets -= _named("exclude_modules", settings.exclude_modules, sites, patterns)
+
+    mirrored = False
+    embedding, head = vocabulary_sites(base)
+    if settings.ensure_weight_tying and embedding and head and head.tied_to and head.name in names:
+        pair = {names[embedding.name], names[head.name]}
+        if mirrored := _names_tied("modules_to_save", settings.modules_to_save, patterns):
+            saved |= pair
+        elif mirrored := _names_tied("target_modules", settings.target_modules, patterns):
+            targets |= pair
+
+    targets -= saved
+    rank_keys = patterns.first_keys("rank_pattern", settings.rank_pattern, targets)
+    alpha_keys = patterns.first_keys("alpha_pattern", settings.alpha_pattern, targets)
+    loras = {}
+    for path, site in sites.items():
+        if path in targets and site.kind != "norm":
+            rank = settings.rank_pattern[rank_keys[path]] if path in rank_keys else settings.r
+            alpha = settings.alpha_pattern[alpha_keys[path]] if path in alpha_keys else settings.lora_alpha
+            scaling = alpha / (math.sqrt(rank) if settings.use_rslora else rank)
+            loras[site.name] = Lora(rank, scaling, required=not (all_linear and site.kind == "head"))
+
+    saved_sites = {sites[path].name for path in saved}
+    stored = {name for name, roles in placed.roles.items() if any(role.startswith("lora_") for role in roles)}
+    whole = {name for name, roles in placed.roles.items() if "weight" in roles}
+    misfits = len(stored ^ loras.keys()) + len(whole ^ saved_sites) - len(rank_keys) - len(alpha_keys)
+    return Plan(loras, saved_sites, _token_ids(settings, sites, embedding), mirrored, misfits)
+
+
+def _named(field: str, value: str | Collection[str] | None, paths: Collection[str], patterns: Patterns) -> set[str]:
+    """A string is an expression over the whole path; a list holds dotted tails."""
+    if isinstance(value, str):
+        return set(patterns.search(field, value, paths))
+    wanted = set(value or ())
+    return {path for path in paths if wanted and not wanted.isdisjoint(tails(path))}
+
+
+def _targets(settings: Settings, paths: Collection[str], patterns: Patterns) -> set[str]:
+    modules = _DEFAULT_TARGETS if settings.target_modules is None else settings.target_modules
+    targets = _named("target_modules", modules, paths, patterns)
+    layers = settings.layers_to_transform
+    if isinstance(modules, str) or layers is None or layers == []:
+        return targets
+    lists = settings.layers_pattern or r"(?<=\.)[^.]*"
+    numbers: dict[str, int] = {}
+    for name in [lists] if isinstance(lists, str) else lists:
+        found = patterns.search("layers_pattern", name, targets, around=r"(?:^|.*?\.){}\.(?P<layer>\d+)\.")
+        numbers = {path: int(match["layer"]) for path, match in found.items() if match["layer"]} | numbers
+    kept = {layers} if isinstance(layers, int) else set(layers)
+    return {path for path in targets if numbers.get(path) in kept} | targets.intersection(modules)
+
+
+def _saved(settings: Settings, sites: Mapping[str, Site], placed: Placed) -> set[str]:
+    wanted = (*settings.modules_to_save, *(_CLASSIFIER_NAMES if settings.task_type == "SEQ_CLS" else ()))
+    if not wanted:
+        return set()
+    dotted = [f".{name}." for name in wanted]
+    return {
+        path
+        for path, site in sites.items()
+        if any(name in f".{path}." for name in dotted)
+        # Older PEFT matched any ending, so that "norm" also saved "input_layernorm".
+        or (path.endswith(wanted) and "weight" in placed.roles.get(site.name, ()))
+    }
+
+
+def _names_tied(field: str, value: str | list[str] | None, patterns: Patterns) -> bool:
+    if isinstance(value, str):
+        return bool(patterns.search(field, value, _TIED_NAMES))
+    return any(name.rpartition(".")[2] in _TIED_NAMES for name in value or ())
+
+
+def _token_ids(settings: Settings, sites: Mapping[str, Site], embedding: Site | None) -> dict[str, list[int]]:
+    indices = settings.trainable_token_indices
+    if isinstance(indices, list):
+        return {embedding.name: indices} if embedding and indices else {}
+    if not indices:
+        return {}
+    return {site.name: indices[tail] for path, site in sites.items() for tail in tails(path) if indices.get(tail)}

@@ -1,0 +1,139 @@
+"""Tensors from the bytes of a weights file. They may be views of those bytes: never write to one."""
+
+import io
+import json
+import math
+import warnings
+import zipfile
+from collections.abc import Mapping
+from types import MappingProxyType
+
+import torch
+from torch import Tensor
+
+from manylora.adapters.documents import MAX_DOCUMENT_BYTES
+from manylora.adapters.findings import Findings
+
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
+
+SUFFIXES = (".safetensors", ".bin", ".pt")
+_DTYPES = MappingProxyType(
+    {
+        "F64": torch.float64,
+        "F32": torch.float32,
+        "F16": torch.float16,
+        "BF16": torch.bfloat16,
+        "F8_E4M3": torch.float8_e4m3fn,
+        "F8_E5M2": torch.float8_e5m2,
+        "I64": torch.int64,
+        "I32": torch.int32,
+        "I16": torch.int16,
+        "I8": torch.int8,
+        "U8": torch.uint8,
+        "BOOL": torch.bool,
+    }
+)
+_UNGATHERED = (
+    "A DeepSpeed ZeRO-3 or FSDP run saves this when its shards are not gathered. Gather the weights "
+    "(zero_to_fp32.py, or a full state dict) and save again."
+)
+
+
+class _UnreadableError(Exception):
+    pass
+
+
+def find_file(files: Mapping[str, bytes], stem: str) -> str | None:
+    return next((stem + suffix for suffix in SUFFIXES if stem + suffix in files), None)
+
+
+def read_tensors(name: str, data: bytes, findings: Findings) -> dict[str, Tensor] | None:
+    """None if the file, or any tensor's shape, is refused."""
+    try:
+        if data.startswith(b"version https://git-lfs"):
+            raise _UnreadableError("a Git LFS pointer, not the weights. Run `git lfs pull`.")
+        tensors = _view_safetensors(data) if name.endswith(".safetensors") else _unpickle(data)
+        if not tensors:
+            raise _UnreadableError(f"empty: it holds no tensors. {_UNGATHERED}")
+    except _UnreadableError as error:
+        findings.refuse(name, str(error))
+        return None
+    if empty := [key for key, tensor in tensors.items() if not tensor.numel()]:
+        for key in empty:
+            findings.refuse(key, f"empty, with no elements. {_UNGATHERED}")
+        return None
+    tensors = {key: _computable(tensor) for key, tensor in tensors.items()}
+    for key, tensor in tensors.items():
+        if not is_finite(tensor):
+            findings.refuse(key, "holds non-finite values (NaN or Inf): training diverged. Use an earlier checkpoint.")
+    return tensors
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """The sum needs no temporary, and is finite unless an element is not or it overflows."""
+    return math.isfinite(tensor.sum()) or all(map(math.isfinite, tensor.aminmax()))
+
+
+def _computable(tensor: Tensor) -> Tensor:
+    if tensor.dtype == torch.float64:
+        return tensor.float()
+    return tensor.bfloat16() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+
+
+def _view_safetensors(data: bytes) -> dict[str, Tensor]:
+    """The safetensors library would copy every tensor while holding the GIL, which stalls the step loop."""
+    start = 8 + int.from_bytes(data[:8], "little")
+    try:
+        if start > min(len(data), MAX_DOCUMENT_BYTES):
+            raise ValueError(f"no whole header in its {len(data)} bytes")
+        header = json.loads(data[8:start])
+        header.pop("__metadata__", None)
+        tensors, position = {}, start
+        for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
+            end = position + math.prod(map(int, shape)) * dtype.itemsize
+            if entry["data_offsets"] != [position - start, end - start] or min(shape, default=0) < 0:
+                raise ValueError(f"the offsets of {key[:200]} do not fit its shape")
+            if end > len(data):
+                raise ValueError(f"it ends at byte {len(data)}, before the end of {key[:200]}")
+            tensors[key], position = _view(memoryview(data)[position:end], position, dtype).view(shape), end
+        if position != len(data):
+            raise ValueError(f"{len(data) - position} bytes follow its last tensor")
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise _UnreadableError(f"cut off or damaged ({error!s:.300}). Copy or download it again.") from None
+    return tensors
+
+
+def _view(span: memoryview, position: int, dtype: torch.dtype) -> Tensor:
+    if not span:
+        return torch.empty(0, dtype=dtype)
+    return torch.frombuffer(bytearray(span) if position % dtype.itemsize else span, dtype=dtype)
+
+
+def _unpickle(data: bytes) -> dict[str, Tensor]:
+    try:
+        if data.startswith(b"PK"):
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                if sum(member.file_size for member in archive.infolist()) > len(data):
+                    raise ValueError("compressed, which torch.save never is")
+        state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except Exception as error:  # torch.load has no error type of its own
+        raise _UnreadableError(
+            f"cut off, damaged, or a pickle of more than tensors, which is never run ({type(error).__name__}). "
+            "Copy it again, or save the adapter as safetensors."
+        ) from None
+    if not isinstance(state, dict) or not all(_is_stored(key, value, len(data)) for key, value in state.items()):
+        raise _UnreadableError("not a plain state dict of tensors. Save the adapter with PEFT's save_pretrained.")
+    return {key: tensor.detach() for key, tensor in state.items()}
+
+
+def _is_stored(key: object, value: object, file_bytes: int) -> bool:
+    """A dense tensor whose values are in the file: strides of zero could claim any size."""
+    return (
+        isinstance(key, str)
+        and isinstance(value, Tensor)
+        and value.layout == torch.strided
+        and value.is_cpu
+        and not (value.is_complex() or value.is_quantized or value.is_nested)
+        and value.nbytes <= file_bytes
+    )
