@@ -1,6 +1,7 @@
 """Immutable versions of adapters, and what each keeps alive: its weights in the engine and its files on disk."""
 
 import asyncio
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +37,7 @@ class Version(Generic[T]):
     text: T
     """What the catalog's `prepare` made for it."""
     source: str
+    remote: bool
     stamp: int
     load_seconds: float
     loaded_at: float = field(default_factory=time.time)
@@ -63,7 +65,7 @@ class Version(Generic[T]):
 class _Weights:
     """One digest in the engine, which several names may share."""
 
-    versions: list[Version] = field(default_factory=list)
+    versions: set[Version] = field(default_factory=set)
     loading: int = 0
     pins: int = 0
     tier: Tier = "host"
@@ -87,6 +89,7 @@ class Versions(Generic[T]):
         folder = await self._run(self._fetcher.adapter, spec, self._max_bytes)
         try:
             ref, text, mark = await self._run(self._read, name, folder, within)
+            remote = not await self._run(os.path.isdir, os.path.expanduser(spec))
             weights = self._weights.setdefault(ref.digest, _Weights())
             weights.loading += 1  # Unloading another name meanwhile must not drop these weights.
             try:
@@ -94,11 +97,12 @@ class Versions(Generic[T]):
                     adapter=await self._engine.load_adapter(ref),
                     text=text,
                     source=spec,
+                    remote=remote,
                     stamp=mark,
                     load_seconds=time.monotonic() - started,
                     on_idle=self.settle,
                 )
-                weights.versions.append(version)
+                weights.versions.add(version)
             finally:
                 weights.loading -= 1
                 self._drop_if_unused(ref.digest)

@@ -60,6 +60,8 @@ class Catalog(Generic[T]):
         cache: DiskCache | None = None,
         token: str | bool | None = None,
     ) -> None:
+        self.on_load: Callable[[str, float, ManyloraError | None], None] | None = None
+        """Told the name, the seconds and any error of each load that found something to read."""
         self._base_names = tuple(base_names)
         self._roots = AdapterRoots(sources)
         self._versions = Versions(engine, prepare, Fetcher(cache, token), max_adapter_bytes)
@@ -224,7 +226,7 @@ class Catalog(Generic[T]):
             if not (version and has_files and await self._is_current(key, version)):
                 await self._replace(key, self._versions.open(name, path))
                 self._trim_paths()
-            if not await asyncio.to_thread(os.path.isdir, os.path.expanduser(path)):
+            if self._by_path[key].remote:
                 self._trusted_until[key] = time.monotonic() + _REMOTE_CHECK_SECONDS
         elif version is None:
             await self._load_on_demand(name)
@@ -251,18 +253,22 @@ class Catalog(Generic[T]):
         raise await self._not_found(name)
 
     async def _replace(self, key: _Key, opening: Awaitable[Version[T]]) -> Version[T]:
-        old = self._table(key).get(key)
+        old, started = self._table(key).get(key), time.monotonic()
         try:
             new = await opening
             if old and old.pinned:
                 await self._move_pin(old, new)
         except ManyloraError as error:
             self._note_failure(key, error)
+            if self.on_load and not isinstance(error, NotFoundError):
+                self.on_load(key[0], time.monotonic() - started, error)
             raise
         self._table(key)[key] = new
         self._failures.pop(key[0], None)
         if old:
             self._versions.unname(old)
+        if self.on_load:
+            self.on_load(key[0], new.load_seconds, None)
         adapter = new.adapter
         logger.info(
             "Loaded adapter %r: rank %d, %d bytes, %s", key[0], adapter.rank, adapter.nbytes, adapter.ref.digest

@@ -27,11 +27,7 @@ def fetch_model(
     cache: DiskCache | None = None,
 ) -> Path:
     """The local folder of a base model: a folder, `org/name[/subfolder][@revision]` or `s3://bucket/prefix`."""
-    tree = Fetcher(cache, token).open(spec, revision)
-    if isinstance(tree, LocalTree):
-        check_model(tree)
-        return tree.fetch("", ())
-    return tree.fetch("", model_files(tree, weights))
+    return download_model(Fetcher(cache, token).open(spec, revision), weights)
 
 
 def fetch_adapter(
@@ -39,6 +35,17 @@ def fetch_adapter(
 ) -> Path:
     """The local folder that holds an adapter's adapter_config.json. `spec` is as for `fetch_model`."""
     return Fetcher(cache, token).adapter(spec, max_bytes)
+
+
+def download_model(tree: Tree, weights: bool) -> Path:
+    check_model(tree)
+    return tree.fetch("", () if isinstance(tree, LocalTree) else model_files(tree, weights))
+
+
+def download_adapter(tree: Tree, folder: str, max_bytes: int) -> Path:
+    names = adapter_files(tree, folder)
+    check_size(tree, [tree.size(join(folder, name)) for name in names], max_bytes)
+    return tree.fetch(folder, names)
 
 
 class Fetcher:
@@ -55,9 +62,7 @@ class Fetcher:
         folder = find_adapter(tree)
         if folder and not quiet:
             logger.info("%s has no adapter at its top; using the only one below it, in %s.", tree, folder)
-        names = adapter_files(tree, folder)
-        check_size(tree, [tree.size(join(folder, name)) for name in names], max_bytes)
-        return tree.fetch(folder, names)
+        return download_adapter(tree, folder, max_bytes)
 
     def open(self, spec: Spec, revision: str | None = None) -> Tree:
         text = os.fspath(spec)

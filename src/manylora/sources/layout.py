@@ -1,6 +1,7 @@
 """Which folder holds the adapter, and which of a folder's files affect the output."""
 
 import json
+import math
 import re
 from collections import deque
 from collections.abc import Collection, Iterable
@@ -59,7 +60,7 @@ def find_adapter(tree: Tree) -> str:
     top = tree.list("")
     if ADAPTER_CONFIG in top.files:
         return ""
-    found, searched_all = _search(tree)
+    found, searched_all = search(tree, _SEARCH_FOLDERS)
     if len(found) > 1:
         count = len(found) if searched_all else f"at least {len(found)}"
         raise AdapterError(
@@ -97,7 +98,6 @@ def adapter_files(tree: Tree, folder: str) -> list[str]:
 def model_files(tree: Tree, weights: bool) -> list[str]:
     """The files needed to serve a base model, weights last, in one format only."""
     files = tree.list("").files
-    check_model(tree)
     names = ["config.json", *_settings(tree, ""), *_matching(files, "*.py", "*.tiktoken")]
     if not weights:
         return names
@@ -123,12 +123,11 @@ def check_model(tree: Tree) -> None:
     raise ConfigError(f"{tree} has no config.json. Give the folder that transformers' save_pretrained wrote.")
 
 
-def _search(tree: Tree) -> tuple[list[str], bool]:
+def search(tree: Tree, max_folders: float = math.inf) -> tuple[list[str], bool]:
     """The folders that hold an adapter, and whether that is all of them."""
     found, queue = [], deque([("", 0)])
-    for _ in range(_SEARCH_FOLDERS):
-        if not queue:
-            break
+    while queue and max_folders:
+        max_folders -= 1
         folder, depth = queue.popleft()
         listing = tree.list(folder)
         if ADAPTER_CONFIG in listing.files:

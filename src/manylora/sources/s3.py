@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from manylora.errors import NotFoundError, SourceError
 from manylora.sources.cache import DiskCache
-from manylora.sources.tree import Listing, is_plain
+from manylora.sources.tree import Listing, is_plain, unreadable
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +52,8 @@ class S3Client:
                 f"Reading {url} needs AWS credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
                 "or AWS_PROFILE, or give the pod or instance a role."
             ) from error
+        except (FileNotFoundError, PermissionError) as error:  # Such as a web identity's token.
+            raise unreadable(error) from error
         except exceptions.ClientError as error:
             code = error.response.get("Error", {}).get("Code")
             if code == "NoSuchBucket":

@@ -1,0 +1,331 @@
+import asyncio
+import dataclasses
+import gc
+import os
+import shutil
+import threading
+import weakref
+
+import pytest
+
+from manylora.api import adapter_versions
+from manylora.api import catalog as catalog_module
+from manylora.api.adapter_names import unknown_name
+from manylora.api.catalog import Catalog
+from manylora.errors import AdapterError, ConfigError, NotFoundError, RequestError
+from manylora.protocol import Adapter, TierChanged
+from manylora.sources import DiskCache, read_adapter
+from tests.support.folders import write_adapter
+
+
+class Engine:
+    """Knows adapters by digest, refuses the weights "bad", and cannot pin the weights "huge"."""
+
+    def __init__(self):
+        self.weights, self.pinned, self.loads = {}, set(), 0
+        self.open = asyncio.Event()
+        self.open.set()
+
+    async def load_adapter(self, ref):
+        self.loads += 1
+        weights = read_adapter(ref)["adapter_model.safetensors"].decode()
+        if weights == "bad":
+            raise AdapterError("The tensors are cut off.")
+        self.weights[ref.digest] = weights
+        await self.open.wait()
+        return Adapter(ref=ref, nbytes=len(weights), rank=1, targets=(), vocab_size=1)
+
+    async def pin_adapter(self, adapter, pinned):
+        weights = self.weights[adapter.ref.digest]
+        if pinned and weights == "huge":
+            raise AdapterError("There is no room to pin it.")
+        (self.pinned.add if pinned else self.pinned.discard)(weights)
+
+    def drop_adapter(self, digest):
+        self.weights.pop(digest, None)
+
+    def held(self):
+        return sorted(self.weights.values())
+
+
+@dataclasses.dataclass
+class Text:
+    thread: threading.Thread
+
+
+@pytest.fixture
+def engine():
+    return Engine()
+
+
+@pytest.fixture
+def make(engine):
+    catalogs = []
+
+    def make(prepare=lambda ref: Text(threading.current_thread()), **settings):
+        catalogs.append(Catalog(engine, prepare, base_names=["base"], **settings))
+        return catalogs[-1]
+
+    yield make
+    for catalog in catalogs:
+        catalog.close()
+
+
+@pytest.fixture
+def served(engine):
+    async def served(catalog, name, path=None, **options):
+        version = await catalog.acquire(name, path, **options)
+        weights = engine.weights[version.adapter.ref.digest]
+        version.release()
+        return weights
+
+    return served
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+async def test_a_swap_at_the_same_path_leaves_running_requests_on_the_old_version(make, engine, served, tmp_path):
+    catalog = make()
+    await catalog.load("a", write_adapter(tmp_path, "old"), inplace=True)
+    running = await catalog.acquire("a")
+    assert running.text.thread is not threading.current_thread()
+    write_adapter(tmp_path, "new")
+    assert await served(catalog, "a") == "old"
+    with pytest.raises(RequestError, match=r"already been loaded.*load_inplace"):
+        await catalog.load("a", tmp_path)
+    await catalog.load("a", tmp_path, inplace=True)
+    assert [await served(catalog, "a"), engine.held()] == ["new", ["new", "old"]]
+    running.release()
+    assert engine.held() == ["new"]
+    await catalog.load("a", tmp_path, inplace=True)
+    assert engine.held() == ["new"]
+
+
+async def test_the_old_version_is_served_during_a_swap_and_after_a_failed_one(make, engine, served, tmp_path):
+    catalog, told = make(), []
+    await catalog.load("a", write_adapter(tmp_path / "old", "old"))
+    catalog.on_load = lambda name, seconds, error: told.append((name, seconds > 0, type(error)))
+    with pytest.raises(AdapterError):
+        await catalog.load("a", write_adapter(tmp_path / "bad", "bad"), inplace=True)
+    assert catalog.status("a").last_error == "The tensors are cut off."
+    engine.open.clear()
+    swap = asyncio.create_task(catalog.load("a", write_adapter(tmp_path / "new", "new"), inplace=True))
+    await until(lambda: engine.loads == 3)
+    assert await served(catalog, "a") == "old"
+    engine.open.set()
+    assert (await swap).last_error is None
+    assert told == [("a", True, AdapterError), ("a", True, type(None))]
+
+
+async def test_weights_go_with_the_last_name_and_the_last_request(make, engine, tmp_path):
+    catalog = make()
+    for name in "ab":
+        await catalog.load(name, write_adapter(tmp_path / name))
+    version = await catalog.acquire("b")
+    assert [version.adapter.ref.name, catalog.status("b").requests] == ["b", 1]
+    text = weakref.ref(version.text)
+    await catalog.unload("a")
+    await catalog.unload("b")
+    assert engine.held() == ["weights"]
+    with pytest.raises(NotFoundError):
+        await catalog.acquire("b")
+    with pytest.raises(NotFoundError):
+        await catalog.unload("b")
+    version.release()
+    assert engine.held() == []
+    del version
+    gc.collect()
+    assert text() is None
+
+
+async def test_an_unload_does_not_drop_weights_that_another_name_is_loading(make, engine, served, tmp_path):
+    catalog = make()
+    await catalog.load("a", write_adapter(tmp_path))
+    engine.open.clear()
+    loading = asyncio.create_task(catalog.load("b", tmp_path))
+    await until(lambda: engine.loads == 2)
+    await catalog.unload("a")
+    engine.open.set()
+    await loading
+    assert await served(catalog, "b") == "weights"
+
+
+async def test_a_pin_follows_its_name_and_is_shared_by_digest(make, engine, served, tmp_path):
+    catalog = make()
+    for name in "ab":
+        await catalog.load(name, write_adapter(tmp_path / name, "one"))
+        await catalog.pin(name)
+    await catalog.load("a", write_adapter(tmp_path / "two", "two"), inplace=True)
+    assert engine.pinned == {"one", "two"}
+    await catalog.unload("b")
+    with pytest.raises(AdapterError, match="no room"):
+        await catalog.load("a", write_adapter(tmp_path / "huge", "huge"), inplace=True)
+    assert [engine.pinned, engine.held(), catalog.status("a").pinned] == [{"two"}, ["two"], True]
+    await catalog.pin("a", pinned=False)
+    assert not engine.pinned
+
+
+async def test_tiers_are_tracked_by_digest(make, tmp_path):
+    catalog = make()
+    digests = [(await catalog.load(name, write_adapter(tmp_path / name, name))).adapter.ref.digest for name in "ab"]
+    await catalog.load("twin", tmp_path / "a")
+    for event in [TierChanged(digests[0], "device"), TierChanged(digests[1], "disk"), TierChanged("unknown", "host")]:
+        catalog.on_tier(event)
+    assert {each.name: each.tier for each in catalog.statuses()} == {"a": "device", "b": "disk", "twin": "device"}
+    assert {each.name for each in catalog.resident()} == {"a", "twin"}
+
+
+@pytest.mark.parametrize("name", ["", "base", "a,b", " a", "a ", "a\r\nx: y", "\ud800", "x" * 257])
+async def test_unusable_names_are_refused(make, tmp_path, name):
+    with pytest.raises(RequestError) as refusal:
+        await make().load(name, write_adapter(tmp_path))
+    assert refusal.value.param == "lora_name"
+
+
+def test_near_names_among_thousands():
+    names = [f"customer-{number:04}" for number in range(5000)] + ["sql-writer"]
+    assert "Did you mean 'customer-4321'" in unknown_name("Costumer-4321", names, ["base"])
+    assert unknown_name("sql_writer", names, ["base"]).endswith("Did you mean 'sql-writer'?")
+    assert unknown_name("zzz", names, ["base"]).endswith("'customer-0003' and 4997 more.")
+
+
+async def test_concurrent_first_uses_share_one_load_that_outlives_its_first_caller(make, engine, served, tmp_path):
+    write_adapter(tmp_path / "second" / "team" / "a")
+    (tmp_path / "first").mkdir()
+    catalog = make(sources=[tmp_path / "first", tmp_path / "second"])
+    engine.open.clear()
+    first = asyncio.create_task(served(catalog, "team/a"))
+    await until(lambda: engine.loads)
+    others = asyncio.gather(*(served(catalog, "team/a") for _ in range(20)))
+    first.cancel()
+    await asyncio.sleep(0)
+    engine.open.set()
+    assert [await others, engine.loads, catalog.status("team/a").requests] == [["weights"] * 20, 1, 0]
+
+
+async def test_a_name_is_served_as_soon_as_its_folder_is_right(make, served, tmp_path):
+    catalog = make(sources=[tmp_path])
+    write_adapter(tmp_path / "sql-v1")
+    with pytest.raises(NotFoundError, match="Did you mean 'sql-v1'"):
+        await catalog.acquire("sql-v2")
+    write_adapter(tmp_path / "sql-v2", "bad")
+    with pytest.raises(AdapterError):
+        await catalog.acquire("sql-v2")
+    assert catalog.failures() == {"sql-v2": "The tensors are cut off."}
+    write_adapter(tmp_path / "sql-v2", "good")
+    assert [await served(catalog, "sql-v2"), catalog.failures()] == ["good", {}]
+
+
+async def test_nothing_outside_the_sources_is_served(make, engine, served, tmp_path):
+    root, outside = tmp_path / "root", write_adapter(tmp_path / "root-private", "private")
+    write_adapter(root / "ok")
+    (root / "alias").symlink_to("ok")
+    (root / "link").symlink_to(outside)
+    (write_adapter(root / "file") / "tokenizer.json").symlink_to(outside / "adapter_config.json")
+    catalog = make(sources=[root])
+    for name in ["../root-private", str(outside), "ok/../../root-private", "link", ".", "ok/", "ok\0", "~"]:
+        with pytest.raises(NotFoundError):
+            await catalog.acquire(name)
+    with pytest.raises(RequestError, match=r"tokenizer\.json.*leaves the adapter sources"):
+        await catalog.acquire("file")
+    for spec in [outside, root / "link", root / "file", root / "../root-private", "/missing", "org/name", "s3://b/a"]:
+        with pytest.raises(RequestError, match="adapter sources"):
+            await catalog.load("x", spec, confined=True)
+    assert engine.loads == 0
+    await catalog.load("inside", root / "ok", confined=True)
+    await catalog.load("at-start", outside)
+    assert [await served(catalog, name) for name in ["alias", "at-start"]] == ["weights", "private"]
+
+
+def test_a_missing_source_fails_at_start(make, tmp_path):
+    with pytest.raises(ConfigError, match="not a folder"):
+        make(sources=[tmp_path / "typo"])
+
+
+async def test_a_path_is_never_answered_with_other_weights(make, served, tmp_path):
+    catalog = make()
+    await catalog.load("a", write_adapter(tmp_path / "named", "named"))
+    assert await served(catalog, "a", write_adapter(tmp_path / "x", "one")) == "one"
+    assert await served(catalog, "a", write_adapter(tmp_path / "y", "two")) == "two"
+    file = tmp_path / "x" / "adapter_model.safetensors"
+    before = file.stat()
+    file.write_text("ONE")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert [await served(catalog, "a", tmp_path / "x"), await served(catalog, "a")] == ["ONE", "named"]
+    shutil.rmtree(tmp_path / "x")
+    with pytest.raises(NotFoundError):
+        await catalog.acquire("a", tmp_path / "x")
+
+
+async def test_an_unchanged_path_is_hashed_once(make, served, tmp_path, monkeypatch):
+    identify, hashed = adapter_versions.identify, []
+    monkeypatch.setattr(adapter_versions, "identify", lambda *args: hashed.append(args) or identify(*args))
+    catalog, folder = make(), write_adapter(tmp_path)
+    await asyncio.gather(*(served(catalog, "a", folder) for _ in range(50)))
+    await served(catalog, "a", folder)
+    assert len(hashed) == 1
+
+
+async def test_old_paths_are_forgotten_but_not_pinned_ones(make, engine, served, tmp_path, monkeypatch):
+    monkeypatch.setattr(catalog_module, "_MAX_PATHS", 3)
+    catalog = make()
+    folders = [write_adapter(tmp_path / step, step) for step in "012345"]
+    await catalog.pin("policy", folders[0])
+    for folder in folders[1:]:
+        await served(catalog, "policy", folder)
+    assert engine.held() == ["0", "4", "5"]
+
+
+async def test_files_written_during_a_load_are_refused(make, engine, tmp_path):
+    catalog = make(prepare=lambda ref: write_adapter(tmp_path, "later"))
+    with pytest.raises(AdapterError, match="changed while they were read"):
+        await catalog.load("a", write_adapter(tmp_path))
+    assert engine.loads == 0
+
+
+async def test_an_s3_path_is_looked_at_again_on_refresh(make, served, s3, tmp_path):
+    catalog, url = make(), s3.upload(write_adapter(tmp_path, "old"), "a")
+    assert await served(catalog, "a", url) == "old"
+    s3.put("a/adapter_model.safetensors", b"new")
+    assert await served(catalog, "a", url, refresh=True) == "new"
+
+
+async def test_the_disk_tier_evicts_cold_adapters_and_refetches_only_the_same_content(make, served, s3, tmp_path):
+    for name in "abc":
+        s3.upload(write_adapter(tmp_path / name, name * 98), f"fleet/{name}")
+    catalog = make(sources=[s3.url("fleet")], cache=DiskCache(tmp_path / "cache", max_bytes=100))
+    with pytest.raises(RequestError, match="outside"):
+        await catalog.load("x", s3.url("fleet-private/a"), confined=True)
+    with pytest.raises(NotFoundError):
+        await catalog.acquire("d")
+
+    def on_disk():
+        return sorted(file.read_text()[0] for file in (tmp_path / "cache").rglob("adapter_model.safetensors"))
+
+    async def cool(*names):
+        for name in names:
+            catalog.on_tier(TierChanged(catalog.status(name).adapter.ref.digest, "disk"))
+        await until(lambda: not list((tmp_path / "cache").glob("v1/users/*/holds/*")))
+
+    running = await catalog.acquire("a")
+    catalog.on_tier(TierChanged(running.adapter.ref.digest, "disk"))
+    await served(catalog, "b")
+    assert on_disk() == ["a", "b"]
+    running.release()
+    await cool("b")
+    await served(catalog, "c")
+    assert on_disk() == ["c"]
+    await cool("c")
+    assert [await served(catalog, "a"), on_disk()] == ["a" * 98, ["a"]]
+    s3.put("fleet/b/adapter_model.safetensors", b"other")
+    s3.delete("fleet/c/")
+    for name, cause in [("b", "changed"), ("b", "changed"), ("c", "vanished")]:
+        with pytest.raises(AdapterError, match=cause):
+            await catalog.acquire(name)
+        assert cause in catalog.status(name).last_error
+    await catalog.unload("b")
+    assert await served(catalog, "b") == "other"

@@ -1,0 +1,180 @@
+"""The real huggingface_hub client against a small Hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants, hf_hub_download
+
+from manylora.errors import AdapterError, ConfigError, NotFoundError, SourceError
+from manylora.sources import fetch_adapter, fetch_model
+from tests.support.folders import adapter_contents, files_in
+
+MODEL = {"config.json": "{}", "tokenizer.json": "{}", "model.safetensors": "weights"}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        parts = [unquote(part) for part in urlsplit(self.path).path.split("/")[1:]]
+        listing = parts[0] == "api"
+        repo = "/".join(parts[2:4] if listing else parts[:2])
+        revision = (parts[5:] or ["main"])[0] if listing else parts[3]
+        if repo == "org/gated":
+            return self.answer(403, {"X-Error-Code": "GatedRepo"})
+        if repo not in self.server.repos:
+            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
+        if revision not in self.server.repos[repo]:
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        commit, files = self.server.repos[repo][revision]
+        if listing:
+            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+            return self.answer(200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings}))
+        name = "/".join(parts[4:])
+        if name in self.server.broken:
+            return self.answer(400, {})
+        self.answer(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[name].encode()).hexdigest()}, files[name])
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers, body=""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.repos, self.broken = {}, set()
+
+    def push(self, repo, files, branch="main"):
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.repos.setdefault(repo, {}).update(dict.fromkeys([branch, commit], (commit, files)))
+        return commit
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def go_offline(monkeypatch):
+    return lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+def test_only_the_files_needed_are_fetched(hub):
+    needed = MODEL | {"modules.json": '[{"path": "1_Pooling"}]', "1_Pooling/config.json": "{}"}
+    spare = ["pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", "onnx/config.json", "README.md"]
+    hub.push("org/base", needed | dict.fromkeys(spare, "x"))
+    assert files_in(fetch_model("org/base", weights=False)) == set(needed) - {"model.safetensors"}
+    assert files_in(fetch_model("org/base")) == set(needed)
+
+
+def test_shards_are_those_of_the_index(hub):
+    index = json.dumps({"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}})
+    files = {"config.json": "{}", "model.safetensors.index.json": index, "one.safetensors": "1"}
+    hub.push("org/base", files)
+    with pytest.raises(ConfigError, match=r"lacks shards.*two\.safetensors"):
+        fetch_model("org/base")
+    hub.push("org/base", files | {"two.safetensors": "2", "consolidated.safetensors": "12"})
+    assert files_in(fetch_model("org/base")) == {*files, "two.safetensors"}
+
+
+def test_revisions_and_subfolders(hub):
+    def weights(spec):
+        return (fetch_adapter(spec) / "adapter_model.safetensors").read_text()
+
+    first = hub.push("org/many", adapter_contents("sql 1", "sql/") | adapter_contents("json 1", "team/json/"))
+    hub.push("org/many", adapter_contents("sql 2", "sql/"), "refs/pr/1")
+    assert weights("org/many/team/json") == weights("org/many/team") == "json 1"
+    assert weights("org/many/sql@refs/pr/1") == weights("hf://org/many@refs/pr/1") == "sql 2"
+    with pytest.raises(AdapterError, match="sql, team/json"):
+        weights("org/many")
+    hub.push("org/many", adapter_contents("sql 3", "sql/"))
+    assert [weights("org/many/sql"), weights(f"org/many/sql@{first}")] == ["sql 3", "sql 1"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "revision", "kind", "cause"),
+    [
+        ("org/typo", None, NotFoundError, "no folder 'org/typo', and no Hub repository"),
+        ("org/base@v9", None, NotFoundError, "no revision 'v9'"),
+        ("org/base", "v9", NotFoundError, "no revision 'v9'"),
+        ("org/base@main", "v9", ConfigError, "Give only one"),
+        ("org/base/missing", None, NotFoundError, "Check the subfolder"),
+        ("org/gated", None, SourceError, "HF_TOKEN"),
+    ],
+)
+def test_failures_name_their_cause(hub, spec, revision, kind, cause):
+    hub.push("org/base", MODEL)
+    with pytest.raises(kind, match=cause):
+        fetch_model(spec, revision)
+
+
+def test_an_oversized_adapter_is_refused_before_it_is_downloaded(hub, tmp_path):
+    hub.push("org/big", adapter_contents("x" * 100))
+    with pytest.raises(AdapterError, match="over the limit"):
+        fetch_adapter("org/big", max_bytes=50)
+    assert not files_in(tmp_path)
+
+
+def test_offline_from_a_cache_filled_file_by_file_as_transformers_does(hub, go_offline):
+    hub.push("org/base", MODEL | {"README.md": "x", "vocab.json": "{}"})
+    for name in MODEL:
+        hf_hub_download("org/base", name)
+    go_offline()
+    hub.repos.clear()
+    assert files_in(fetch_model("org/base")) == set(MODEL)
+    with pytest.raises(NotFoundError, match=r"HF_HUB_OFFLINE.*manylora pull"):
+        fetch_model("org/other")
+
+
+def test_offline_without_the_weights_says_so(hub, go_offline):
+    hub.push("org/base", MODEL)
+    folder = fetch_model("org/base", weights=False)
+    go_offline()
+    assert fetch_model("org/base", weights=False) == folder
+    with pytest.raises(ConfigError, match=r"cached part.*no weights"):
+        fetch_model("org/base")
+
+
+def test_a_broken_download_is_never_served(hub, go_offline):
+    hub.push("org/sql", adapter_contents("old"))
+    whole = fetch_adapter("org/sql")
+    commit = hub.push("org/sql", adapter_contents("new") | {"chat_template.jinja": "template"})
+    hub.broken.add("chat_template.jinja")
+    with pytest.raises(SourceError):
+        fetch_adapter("org/sql")
+    go_offline()
+    assert fetch_adapter("org/sql") == whole
+    with pytest.raises(AdapterError, match="cut short"):
+        fetch_adapter(f"org/sql@{commit}")
+
+
+def test_the_cache_stands_in_when_the_hub_is_down(hub, caplog):
+    hub.push("org/base", MODEL)
+    folder = fetch_model("org/base")
+    hub.shutdown()
+    hub.server_close()
+    assert fetch_model("org/base") == folder
+    assert "cached copy" in caplog.text
