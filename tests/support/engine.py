@@ -74,6 +74,15 @@ class Driver:
             )
             for prompt, adapter, *own in work
         ]
+        return self._answer(requests)
+
+    def pool(self, work):
+        """One answer for each (prompt, adapter, Pooling), all submitted at once."""
+        return self._answer(
+            [Request(id=str(next(self._ids)), token_ids=ids, adapter=adapter, params=how) for ids, adapter, how in work]
+        )
+
+    def _answer(self, requests):
         answers = {request.id: Answer(list(request.token_ids)) for request in requests}
         self.engine.send(Submit(requests))
         unfinished = len(requests)

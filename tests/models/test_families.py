@@ -1,0 +1,29 @@
+"""Every family and task against transformers and PEFT, with three adapters and the base in one batch."""
+
+import pytest
+
+from tests.support.engine import Driver
+from tests.support.families import CASES, build_case
+
+BFLOAT16 = {"generate": 0.15, "classify": 0.03, "embed": 0.05}
+
+
+@pytest.mark.parametrize(("name", "task"), CASES)
+def test_matches_peft(name, task, tmp_path):
+    case = build_case(name, task, tmp_path)
+    with Driver(case.base, device="cpu", max_num_batched_tokens=128) as driver:
+        assert driver.engine.info.task == task
+        for gaps in case.measure(driver):
+            assert gaps.to_own < 1e-4, gaps
+            assert gaps.adapter is None or gaps.to_base > 0.02, gaps
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "task"), CASES)
+def test_matches_peft_in_bfloat16(name, task, tmp_path):
+    case = build_case(name, task, tmp_path)
+    sizes = {"max_num_seqs": 16, "max_num_batched_tokens": 256, "kv_cache_memory_bytes": 2**24, "adapter_memory": 2**24}
+    with Driver(case.base, device="cuda", dtype="bfloat16", **sizes) as driver:
+        for gaps in case.measure(driver):
+            assert gaps.to_own < BFLOAT16[task], gaps
+            assert gaps.adapter is None or gaps.to_base > 3 * gaps.to_own, gaps

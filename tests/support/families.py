@@ -1,0 +1,215 @@
+"""A tiny random model of every family, for every task, with adapters, and how far an engine is from PEFT on them."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from peft import LoraConfig, PeftModel, get_peft_model
+
+from manylora.protocol import Pooling
+from tests.support.engine import random_prompt
+from tests.support.tiny import perturb
+
+AUTO_CLASSES = {
+    "generate": transformers.AutoModelForCausalLM,
+    "embed": transformers.AutoModel,
+    "classify": transformers.AutoModelForSequenceClassification,
+}
+PAD = 1
+_TOKENS = {"vocab_size": 259, "pad_token_id": PAD, "bos_token_id": 0, "eos_token_id": 2, "initializer_range": 0.1}
+_SIZES = _TOKENS | {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
+_ENCODER = _SIZES | {"intermediate_size": 96}
+_DECODER = _ENCODER | {"num_key_value_heads": 2}
+_WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = _DECODER | _WINDOW | {"head_dim": 32, "query_pre_attn_scalar": 24}
+_GEMMA3_ROPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0},
+}
+_LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0, 2.5, 3.0, 3.5], "long_factor": [9.0] * 6}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+class Family(NamedTuple):
+    model_type: str
+    settings: dict
+    targets: list
+    """For an adapter that changes only a few modules."""
+    embedding: str = "embed_tokens"
+    norm: str = "post_attention_layernorm"
+    tasks: tuple = ("generate", "embed", "classify")
+    causal: bool = True
+
+
+def _encoder(model_type, settings, targets, embedding="word_embeddings", norm="LayerNorm"):
+    return Family(model_type, settings, targets, embedding, norm, ("embed", "classify"), causal=False)
+
+
+_QV = ["q_proj", "v_proj"]
+_MODERN = _ENCODER | {"local_attention": 8, "global_attn_every_n_layers": 2, "cls_token_id": 0, "sep_token_id": 2}
+FAMILIES = {
+    "llama": Family("llama", _DECODER | {"attention_bias": True, "mlp_bias": True}, _QV),
+    "llama-3.1": Family(
+        "llama",
+        _DECODER | {"rope_parameters": _LLAMA3_ROPE | {"original_max_position_embeddings": 16, "rope_theta": 500.0}},
+        _QV,
+        tasks=("generate",),
+    ),
+    "llama-bidirectional": Family("llama", _DECODER | {"is_causal": False}, _QV, tasks=("embed",), causal=False),
+    "mistral": Family("mistral", _DECODER | {"sliding_window": 8, "head_dim": 32}, _QV),
+    "qwen2": Family("qwen2", _DECODER | _WINDOW | {"use_sliding_window": True, "tie_word_embeddings": True}, _QV),
+    "qwen3": Family(
+        "qwen3",
+        _DECODER
+        | {
+            "head_dim": 32,
+            "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
+        },
+        _QV,
+        norm="k_norm",
+    ),
+    "gemma": Family("gemma", _DECODER | {"head_dim": 32, "num_key_value_heads": 1}, _QV),
+    "gemma2": Family("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}, _QV),
+    "gemma3": Family("gemma3_text", _GEMMA | {"rope_parameters": _GEMMA3_ROPE}, _QV, norm="q_norm"),
+    "gemma3-bidirectional": Family(
+        "gemma3_text", _GEMMA | {"use_bidirectional_attention": True}, _QV, tasks=("embed",), causal=False
+    ),
+    "gemma3-multimodal": Family(
+        "gemma3",
+        {
+            "text_config": _GEMMA,
+            "vision_config": _VISION | {"image_size": 16, "patch_size": 8},
+            "mm_tokens_per_image": 4,
+        },
+        _QV,
+    ),
+    "phi3": Family("phi3", _DECODER | {"sliding_window": 8}, ["qkv_proj"]),
+    "phi3-longrope": Family(
+        "phi3",
+        _DECODER
+        | {"rope_parameters": _LONG_ROPE, "partial_rotary_factor": 0.75, "original_max_position_embeddings": 64},
+        ["gate_up_proj"],
+        tasks=("generate",),
+    ),
+    "gpt2": Family("gpt2", _SIZES | {"scale_attn_by_inverse_layer_idx": True}, ["c_attn"], "wte", "ln_2"),
+    "bert": _encoder("bert", _ENCODER, ["query", "value"]),
+    "roberta": _encoder("roberta", _ENCODER | {"type_vocab_size": 1}, ["query", "value"]),
+    "xlm-roberta": _encoder("xlm-roberta", _ENCODER | {"type_vocab_size": 1}, ["key"]),
+    "distilbert": _encoder("distilbert", _SIZES | {"hidden_dim": 96}, ["q_lin", "v_lin"], norm="sa_layer_norm"),
+    "modernbert": _encoder("modernbert", _MODERN, ["Wqkv"], "tok_embeddings", "norm"),
+    "modernbert-mean": Family(
+        "modernbert",
+        _MODERN | dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias"], True) | {"classifier_pooling": "mean"},
+        ["Wi"],
+        "tok_embeddings",
+        "mlp_norm",
+        ("classify",),
+    ),
+}
+CASES = [(name, task) for name, family in FAMILIES.items() for task in family.tasks]
+
+
+def save_base(name, task, folder, auto_class=None, **overrides):
+    """Norms and biases are moved too: at their initial ones and zeros, dropping them would go unnoticed."""
+    family = FAMILIES[name]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family.model_type, **deepcopy(family.settings) | overrides)
+    model = (auto_class or AUTO_CLASSES[task]).from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * (0.1 if parameter.dim() == 1 else 0.02))
+    model.save_pretrained(folder)
+    return Path(folder)
+
+
+def open_base(base, task, labels=None):
+    head = {"num_labels": labels, "ignore_mismatched_sizes": True} if labels else {}
+    return AUTO_CLASSES[task].from_pretrained(base, dtype=torch.float32, attn_implementation="eager", **head).eval()
+
+
+def save_trained(base, task, folder, seed, labels=None, **lora_config):
+    """Returns PEFT's reading of the saved adapter."""
+    torch.manual_seed(seed)
+    config = LoraConfig(task_type="SEQ_CLS" if task == "classify" else None, **{"lora_alpha": 8} | lora_config)
+    model = get_peft_model(open_base(base, task, labels), config)
+    perturb(model)
+    model.save_pretrained(folder)
+    return PeftModel.from_pretrained(open_base(base, task, labels), folder).eval()
+
+
+class Gaps(NamedTuple):
+    adapter: str | None
+    to_own: float
+    """From the reference with the same adapter."""
+    to_base: float
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    task: str
+    base: Path
+    references: dict
+    """By adapter folder; None is the base."""
+
+    def measure(self, driver):
+        """Run every adapter and the base in one batch. Gaps are mean logprobs or logits, or Euclidean distances."""
+        adapters = {folder: folder and driver.load(folder) for folder in self.references}
+        prompts = [random_prompt(21, 1), random_prompt(40, 2)]
+        if self.task != "generate":
+            prompts += [[5], [*random_prompt(3, 3), PAD, *random_prompt(9, 4), PAD]]
+        work = [(prompt, folder) for prompt in prompts for folder in adapters]
+        if self.task == "generate":
+            answers = driver.generate([(p, adapters[f]) for p, f in work], max_tokens=4, prompt_logprobs=0)
+        else:
+            answers = driver.pool([(p, adapters[f], self._pooling(p)) for p, f in work])
+        gaps = []
+        for folder, reference in self.references.items():
+            own = [answer for answer, (_, used) in zip(answers, work, strict=True) if used == folder]
+            means = [np.mean([self._gap(a, model) for a in own]) for model in (reference, self.references[None])]
+            gaps.append(Gaps(folder and folder.name, *means))
+        return gaps
+
+    def _pooling(self, prompt):
+        second = len(prompt) // 2 if self.name == "bert" else None
+        return Pooling(use_activation=self.task == "embed", second_segment=second)
+
+    @torch.no_grad()
+    def _gap(self, answer, reference):
+        assert answer.last.error is None, answer.last.error
+        if self.task == "generate":
+            return answer.gap(reference)
+        inputs, ours = {"input_ids": torch.tensor([answer.prompt])}, answer.last.pooled
+        if (second := self._pooling(answer.prompt).second_segment) is not None:
+            inputs["token_type_ids"] = (torch.arange(len(answer.prompt)) >= second).long()[None]
+        output = reference(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]))
+        if self.task == "classify":
+            logits = output.logits[0].numpy()
+            return np.abs(ours - logits).mean() if ours.shape == logits.shape else np.inf
+        hidden = output.last_hidden_state[0]
+        pooled = hidden[-1] if FAMILIES[self.name].causal else hidden.mean(0)
+        return np.linalg.norm(ours - (pooled / pooled.norm()).numpy())
+
+
+def build_case(name, task, root):
+    family, base = FAMILIES[name], save_base(name, task, root / "base")
+    adapters = {
+        "all": {"r": 8, "target_modules": "all-linear"},
+        "few": {"r": 3, "target_modules": family.targets, "labels": 5 if task == "classify" else None},
+        "extras": {
+            "r": 4,
+            "target_modules": [*family.targets, family.embedding],
+            "use_dora": True,
+            "modules_to_save": [family.norm],
+        },
+    }
+    references = {
+        root / key: save_trained(base, task, root / key, seed, **settings)
+        for seed, (key, settings) in enumerate(adapters.items())
+    }
+    return Case(name, task, base, {None: open_base(base, task)} | references)
