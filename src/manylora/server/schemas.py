@@ -1,9 +1,10 @@
 """Request bodies: their shapes and their limits. `SamplingParams` and the engine's front end check the values."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import AliasChoices, BaseModel, Field, StrictInt, model_validator
+from pydantic import AliasChoices, BaseModel, Field, StrictInt, ValidationError, WrapValidator, model_validator
+from pydantic_core import PydanticCustomError
 
 from manylora.errors import RequestError
 
@@ -13,6 +14,7 @@ MAX_SEQUENCES = 4096
 """Prompts times `n`."""
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
+MAX_LOGIT_BIASES = 16_384
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 MAX_NAME_LENGTH = 4096
@@ -21,15 +23,32 @@ T = TypeVar("T")
 Batch = Annotated[list[T], Field(min_length=1, max_length=MAX_PROMPTS, fail_fast=True)]
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Phrase = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-Phrases = Annotated[list[Phrase], Field(max_length=MAX_STOPS)]
+Phrases = Annotated[list[Phrase], Field(max_length=MAX_STOPS, fail_fast=True)]
 Name = Annotated[str, Field(max_length=MAX_NAME_LENGTH)]
 Object = dict[str, Any]
 Messages = Annotated[list[Object], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+def _either(forms: str) -> WrapValidator:
+    """Say what a union accepts, in place of one complaint for each of its members."""
+
+    def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise PydanticCustomError("forms", "Input should be {forms}", {"forms": forms}) from None
+
+    return WrapValidator(validate)
+
+
 Prompts = Annotated[
     str | Batch[str] | TokenIds | Batch[TokenIds],
-    Field(union_mode="left_to_right", description=f"text, token ids, or a list of up to {MAX_PROMPTS} of either"),
+    Field(union_mode="left_to_right"),
+    _either(f"text, token ids, or a list of up to {MAX_PROMPTS} of either"),
 ]
-Texts = Annotated[str | Batch[str], Field(description=f"text, or a list of 1 to {MAX_PROMPTS} texts")]
+Texts = Annotated[str | Batch[str], _either(f"text, or a list of 1 to {MAX_PROMPTS} texts")]
+Stops = Annotated[Phrase | Phrases, _either(f"up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters")]
+Schema = Annotated[str | Object, _either("an object, or its JSON text")]
 
 _ADAPTER_FIELDS = dict.fromkeys(
     ("lora_request", "lora_name", "lora_path", "lora", "adapter_id", "adapter_name", "adapter"),
@@ -82,11 +101,17 @@ class Tool(Body):
     function: Function
 
 
-class ChatOptions(Body):
+ToolChoice = Annotated[
+    Literal["none", "auto", "required"] | Tool,
+    _either('"none", "auto", "required" or {"type": "function", "function": {"name": ...}}'),
+]
+
+
+class TemplateFields(Body):
     """What the chat template receives besides the messages."""
 
-    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS)
-    documents: Annotated[list[Object], Field(max_length=MAX_PROMPTS)] | None = None
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
+    documents: Annotated[list[Object], Field(max_length=MAX_PROMPTS, fail_fast=True)] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template: str | None = None
@@ -113,12 +138,12 @@ class ResponseFormat(Body):
 class StructuredOutputs(Body):
     lacking = {"disable_additional_properties": "set additionalProperties in the schema"}
 
-    json_: str | Object | None = Field(None, alias="json")
+    json_: Schema | None = Field(None, alias="json")
     regex: str | None = None
     choice: Annotated[list[str], Field(fail_fast=True)] | None = None
     grammar: str | None = None
     json_object: bool | None = None
-    structural_tag: str | Object | None = None
+    structural_tag: Schema | None = None
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None
 
@@ -135,14 +160,12 @@ class Sampled(Body):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
-    stop: Phrase | Phrases | None = Field(
-        None, description=f"a string or a list of up to {MAX_STOPS}, each of up to {MAX_STOP_LENGTH} characters"
-    )
+    stop: Stops | None = None
     stop_token_ids: TokenIds | None = None
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     min_tokens: int = 0
-    logit_bias: dict[int, float] | None = None
+    logit_bias: dict[int, float] | None = Field(None, max_length=MAX_LOGIT_BIASES)
     allowed_token_ids: TokenIds | None = None
     bad_words: Phrases | None = None
     skip_special_tokens: bool = True
@@ -179,12 +202,12 @@ class Generation(Inference, Sampled):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    guided_json: str | Object | None = None
+    guided_json: Schema | None = None
     guided_regex: str | None = None
     guided_choice: Annotated[list[str], Field(fail_fast=True)] | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
-    structural_tag: str | Object | None = None
+    structural_tag: Schema | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
@@ -196,14 +219,12 @@ class CompletionRequest(Generation):
     add_special_tokens: bool = True
 
 
-class ChatRequest(Generation, ChatOptions):
+class ChatRequest(Generation, TemplateFields):
     messages: Messages
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = Field(
-        None, description='"none", "auto", "required" or {"type": "function", "function": {"name": ...}}'
-    )
+    tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: Name | None = None
     add_special_tokens: bool = False
@@ -232,7 +253,7 @@ class Pooled(Inference):
         return body
 
 
-class ClassifyRequest(Pooled, ChatOptions):
+class ClassifyRequest(Pooled, TemplateFields):
     input: Prompts | None = None
     messages: Messages | None = None
 
@@ -268,12 +289,12 @@ class Document(Body):
 
 class RerankRequest(Scored):
     query: str
-    documents: Batch[str | Document] = Field(description=f'1 to {MAX_PROMPTS} texts, or objects with a "text"')
+    documents: Batch[Annotated[str | Document, _either('text, or an object with "text"')]]
     top_n: int = Field(0, ge=0)
     return_documents: bool = True
 
 
-class TokenizeRequest(Addressed, ChatOptions):
+class TokenizeRequest(Addressed, TemplateFields):
     prompt: str | None = None
     messages: Messages | None = None
     add_special_tokens: bool | None = None
@@ -294,3 +315,12 @@ class LoadRequest(UnloadRequest):
     lora_path: Name = Field(min_length=1)
     load_inplace: bool = False
     pinned: bool | None = Field(None, description="keep the adapter on the device")
+
+
+def describe_invalid(problems: Sequence[Mapping[str, Any]]) -> RequestError:
+    """One error from pydantic's list. It repeats no input, which could be large or private."""
+    if isinstance(refusal := problems[0].get("ctx", {}).get("error"), RequestError):
+        return refusal
+    places = [".".join(map(str, problem["loc"][1:]))[:200] for problem in problems[:5]]
+    complaints = [f"{place or 'The body'}: {problem['msg']}." for place, problem in zip(places, problems, strict=False)]
+    return RequestError(" ".join(complaints), places[0].partition(".")[0] or None)

@@ -1,0 +1,127 @@
+"""`manylora serve`: a base model and its adapters behind an OpenAI-compatible API."""
+
+import argparse
+import json
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from manylora.api.args import AsyncEngineArgs
+from manylora.api.flags import FlexibleArgumentParser, add_flag
+from manylora.errors import ConfigError
+from manylora.server.settings import HttpSettings
+
+logger = logging.getLogger(__name__)
+
+_NEEDLESS_SWITCHES = (
+    "enable_auto_tool_choice",
+    "enable_prompt_tokens_details",
+    "enable_request_id_headers",
+    "enable_tokenizer_info_endpoint",
+    "disable_fastapi_docs",
+    "disable_frontend_multiprocessing",
+)
+_NEEDLESS_VALUES = ("api_server_count", "allowed_methods", "allowed_headers")
+_UNSUPPORTED = {
+    "reasoning_parser": "a model's reasoning stays in `content`",
+    "tool_parser_plugin": "the Hermes and Llama 3 formats are built in",
+    "response_role": "replies have the role assistant",
+    "middleware": "put a proxy in front",
+}
+
+
+def main(argv: Sequence[str]) -> int:
+    args = _parser().parse_args(argv)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%m-%d %H:%M:%S")
+    logging.getLogger("manylora").setLevel(logging.INFO)
+    _account_for_foreign_flags(args)
+    args.model = args.base or args.model
+    modules = lora_modules(args.lora_modules or ())
+
+    # Imported here so that --help and mistakes in the flags answer at once.
+    from manylora.server.listener import Listener
+    from manylora.server.replica import run
+    from manylora.text.tools import tool_format
+
+    updating = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true")
+    run(
+        AsyncEngineArgs.from_cli_args(args),
+        Listener(HttpSettings.from_flags(args)),
+        modules,
+        allow_runtime_lora=updating if args.allow_runtime_lora is None else args.allow_runtime_lora,
+        trust_request_chat_template=bool(args.trust_request_chat_template),
+        return_tokens_as_token_ids=bool(args.return_tokens_as_token_ids),
+        tool_format=tool_format(args.tool_call_parser) if args.tool_call_parser else None,
+    )
+    return 0
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> Any:
+        """Without the usage, which is longer than a screen."""
+        self.exit(2, f"{self.prog}: {message}\nSee `{self.prog} --help`.\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="manylora serve",
+        usage="manylora serve MODEL [--lora-modules NAME=PATH ...] [--config FILE.yaml] [options]",
+        description="Serve a base model and its LoRA adapters. A request picks an adapter by its `model` field.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("base", nargs="?", metavar="MODEL", help="a folder, a Hub id or an s3:// URL")
+    group = parser.add_argument_group("serving")
+    group.add_argument(
+        "--lora-modules",
+        nargs="+",
+        action="extend",
+        metavar="NAME=PATH",
+        help='adapters to load at the start; also as JSON: {"name": ..., "path": ..., "pinned": true}',
+    )
+    add_flag(group, "allow_runtime_lora", type=bool, help="let clients load and unload adapters")
+    add_flag(group, "trust_request_chat_template", type=bool, help="let a request bring its own chat template")
+    add_flag(group, "return_tokens_as_token_ids", type=bool, help="write tokens in logprobs as token_id:N")
+    add_flag(group, "tool_call_parser", metavar="FORMAT", help="hermes or llama3_json (default: as the template shows)")
+    for name in _NEEDLESS_SWITCHES:
+        add_flag(group, name, type=bool, help=argparse.SUPPRESS)
+    for name in (*_NEEDLESS_VALUES, *_UNSUPPORTED):
+        add_flag(group, name, help=argparse.SUPPRESS)
+    HttpSettings.add_flags(parser)
+    return AsyncEngineArgs.add_cli_args(parser)
+
+
+def _account_for_foreign_flags(args: argparse.Namespace) -> None:
+    for name, cure in _UNSUPPORTED.items():
+        if getattr(args, name) and (name, getattr(args, name)) != ("response_role", "assistant"):
+            raise ConfigError(f"--{name.replace('_', '-')} is not supported; {cure}.")
+    if needless := [name for name in (*_NEEDLESS_SWITCHES, *_NEEDLESS_VALUES) if getattr(args, name) is not None]:
+        logger.warning("Not needed by manylora's server, and ignored: %s.", ", ".join(needless))
+
+
+def lora_modules(items: Sequence[str]) -> dict[str, tuple[str, bool]]:
+    """Each name's path, and whether to pin it."""
+    modules: dict[str, tuple[str, bool]] = {}
+    for item in items:
+        for entry in _entries(item):
+            name, path = (entry.get(key) if isinstance(entry, dict) else None for key in ("name", "path"))
+            if not (name and path and isinstance(name, str) and isinstance(path, str)):
+                raise ConfigError(
+                    f'--lora-modules has {item!r}; write NAME=PATH or {{"name": "NAME", "path": "PATH"}}.'
+                )
+            if unknown := [key for key in entry.keys() - {"name", "path", "pinned", "base_model_name"} if entry[key]]:
+                raise ConfigError(f"--lora-modules sets {', '.join(unknown)} for {name}, which is not supported.")
+            if modules.setdefault(name, (path, entry.get("pinned") is True))[0] != path:
+                raise ConfigError(f"--lora-modules gives {name} two paths, {modules[name][0]} and {path}; keep one.")
+    return modules
+
+
+def _entries(item: str) -> list[Any]:
+    if not item.lstrip().startswith(("{", "[")):
+        name, _, path = item.partition("=")
+        return [{"name": name, "path": path}]
+    try:
+        parsed = json.loads(item)
+    except ValueError as error:
+        raise ConfigError(f"--lora-modules has {item!r}, which is not valid JSON: {error}.") from None
+    return parsed if isinstance(parsed, list) else [parsed]

@@ -1,0 +1,124 @@
+"""The routes that list, load and unload adapters."""
+
+import asyncio
+
+from fastapi import HTTPException, Request, Response
+from fastapi.responses import PlainTextResponse
+
+from manylora.api.catalog import AdapterStatus
+from manylora.server.identity import ADAPTER_HEADER, format_identity
+from manylora.server.route import json_response
+from manylora.server.schemas import LoadRequest, Object, UnloadRequest
+from manylora.server.service import Service, service_of
+
+
+async def list_models(request: Request) -> Response:
+    """The base model under each of its names, then every loaded adapter, resident or not."""
+    service = service_of(request)
+    cards = [_card(service, name) for name in service.base_names]
+    cards += [_card(service, status.name, status) for status in service.engine.catalog.statuses()]
+    return json_response({"object": "list", "data": cards})
+
+
+async def show_model(name: str, request: Request) -> Response:
+    """One entry of /v1/models."""
+    service = service_of(request)
+    status = None if name in service.base_names else service.engine.catalog.status(name)
+    return json_response(_card(service, name, status))
+
+
+async def list_adapters(request: Request) -> Response:
+    """Each adapter's digest, rank, targets, tier, traffic and last error."""
+    service = service_of(request)
+    engine = service.engine
+    entries = [_entry(service, status.name) | _details(status) for status in engine.catalog.statuses()]
+    entries += [_entry(service, name) | {"last_error": error} for name, error in engine.catalog.failures().items()]
+    content = {
+        "object": "list",
+        "base_models": service.base_names,
+        "task": engine.info.task,
+        "on_demand": bool(engine.args.adapter_source),
+        "runtime_loading": service.allow_runtime_lora,
+        "device_bytes": engine.stats.adapter_bytes,
+        "device_budget": engine.info.adapter_memory,
+        "data": entries,
+    }
+    return json_response(content)
+
+
+async def load(body: LoadRequest, request: Request) -> Response:
+    """Load an adapter under a new name, or with `load_inplace` swap it in under an existing one."""
+    service = _allowing_changes(request)
+    name = body.lora_name
+
+    async def change() -> AdapterStatus:
+        status = await service.engine.catalog.load(name, body.lora_path, inplace=body.load_inplace, confined=True)
+        service.origins[name] = "runtime"
+        if body.pinned is not None:
+            await service.engine.catalog.pin(name, pinned=body.pinned)
+        return status
+
+    status = await asyncio.shield(change())  # A client that leaves does not cut it short.
+    headers = {ADAPTER_HEADER: format_identity(name, status.adapter.ref.digest)}
+    return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.", headers=headers)
+
+
+async def unload(body: UnloadRequest, request: Request) -> Response:
+    """Forget a name. Running requests finish, and then the memory is freed."""
+    service = _allowing_changes(request)
+
+    async def change() -> None:
+        await service.engine.catalog.unload(body.lora_name)
+        service.origins.pop(body.lora_name, None)
+        service.metrics.adapters.forget(body.lora_name)
+
+    await asyncio.shield(change())
+    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
+
+
+def _allowing_changes(request: Request) -> Service:
+    if not (service := service_of(request)).allow_runtime_lora:
+        raise HTTPException(403, "Loading and unloading are off. Start the server with --allow-runtime-lora.")
+    return service
+
+
+def _card(service: Service, name: str, status: AdapterStatus | None = None) -> Object:
+    return {
+        "id": name,
+        "object": "model",
+        "created": int(status.loaded_at if status else service.metrics.started_at),
+        "owned_by": "manylora",
+        "root": status.source if status else service.engine.args.model,
+        "parent": service.base_names[0] if status else None,
+        "max_model_len": None if status else service.engine.info.max_model_len,
+        "permission": [],
+    }
+
+
+def _entry(service: Service, name: str) -> Object:
+    totals = service.metrics.adapters.totals(name)
+    return {
+        "id": name,
+        "object": "adapter",
+        "origin": service.origins.get(name, "source" if name in service.engine.catalog else None),
+        **dict.fromkeys(("source", "digest", "rank", "bytes", "tier")),
+        "targets": [],
+        "pinned": False,
+        "requests": totals.requests,
+        "tokens": totals.tokens,
+        "warnings": [],
+    }
+
+
+def _details(status: AdapterStatus) -> Object:
+    return {
+        "source": status.source,
+        "digest": status.adapter.ref.digest,
+        "rank": status.adapter.rank,
+        "bytes": status.adapter.nbytes,
+        "tier": status.tier,
+        "targets": status.adapter.targets,
+        "pinned": status.pinned,
+        "warnings": status.adapter.warnings,
+        "last_error": status.last_error,
+    }

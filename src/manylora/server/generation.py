@@ -1,0 +1,163 @@
+"""What completions and chat share: a request's sampling, and the envelope around its choices."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from fastapi import Request, Response
+
+from manylora.api.model import Model
+from manylora.api.outputs import CompletionOutput, Logprob, RequestOutput
+from manylora.api.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from manylora.errors import RequestError
+from manylora.server.route import EventStream, identity_of, json_response
+from manylora.server.schemas import MAX_SEQUENCES, Generation, Object, Sampled
+from manylora.server.service import answer_id, service_of
+from manylora.text.prompts import Prompt
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+_GUIDED = ("json", "regex", "choice", "grammar")
+
+
+def sampling_params(body: Generation, model: Model, **settled: Any) -> SamplingParams:
+    """The request's values over the model's defaults."""
+    given = {name: getattr(body, name) for name in body.model_fields_set & Sampled.model_fields.keys()}
+    if body.stop == "":
+        del given["stop"]
+    kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
+    values = {"max_tokens": None, **model.sampling_defaults, **given, "structured_outputs": _constraint(body)}
+    return SamplingParams(**values | {name: v for name, v in settled.items() if v is not None}, output_kind=kind)
+
+
+def _constraint(body: Generation) -> StructuredOutputsParams | None:
+    """Gathers every way to ask for one, so that two which conflict are refused."""
+    asked = [(kind, getattr(body, f"guided_{kind}")) for kind in (*_GUIDED, "whitespace_pattern")]
+    asked.append(("structural_tag", body.structural_tag))
+    if body.structured_outputs:
+        asked += body.structured_outputs.model_dump(by_alias=True, exclude_defaults=True).items()
+    if (wanted := body.response_format) and wanted.type != "text":
+        if wanted.type == "json_object":
+            asked.append(("json_object", True))
+        elif wanted.type == "structural_tag":
+            asked.append(("structural_tag", wanted.model_dump(exclude_none=True)))
+        elif wanted.json_schema:
+            asked.append(("json", wanted.json_schema.schema_))
+        else:
+            raise RequestError('response_format needs "json_schema": {"schema": {...}}.', "response_format")
+    settings: Object = {}
+    for name, value in asked:
+        if value is not None and settings.setdefault(name, value) != value:
+            raise RequestError(f"The request has two different {name} constraints; keep one.", "structured_outputs")
+    return StructuredOutputsParams(**settings) if settings else None
+
+
+def finite(logprob: Logprob) -> float:
+    return max(logprob.logprob, _LOWEST_LOGPROB)
+
+
+def prompt_logprobs(output: RequestOutput) -> list[dict[int, Object] | None]:
+    return [
+        position and {token: entry._asdict() | {"logprob": finite(entry)} for token, entry in position.items()}  # type: ignore[misc]
+        for position in output.prompt_logprobs or ()
+    ]
+
+
+class Answer(ABC):
+    """Submits a request and writes its answer, whole or in chunks. Subclasses write the choices."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, request: Request, body: Generation, model: Model) -> None:
+        self._service = service_of(request)
+        self._generation = body
+        self._model = model
+        self._tokens_as_ids = body.return_tokens_as_token_ids or self._service.return_tokens_as_token_ids
+        self._head = {
+            "id": answer_id(self.id_prefix, request, body.request_id),
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model.name or self._service.base_names[0],
+        }
+        self._started: set[int] = set()
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+
+    async def respond(self, prompts: list[Prompt], params: SamplingParams) -> Response:
+        body = self._generation
+        if len(prompts) * body.n > MAX_SEQUENCES:
+            raise RequestError(f"{len(prompts)} prompts times n={body.n} is over {MAX_SEQUENCES}; send fewer.", "n")
+        job = await self._service.engine.submit(
+            self._model,
+            prompts,
+            params,
+            request_id=str(self._head["id"]),
+            priority=body.priority,
+            cache_salt=body.cache_salt,
+        )
+        if body.stream:
+            return EventStream(job, self)
+        with job:
+            outputs: list[Any] = await job.results()
+        extras: Object = {}
+        choices = []
+        for output in outputs:
+            extras = self._count(output)
+            choices += [self.choice(output, completion) for completion in output.outputs]
+        return json_response(
+            self._head | {"choices": choices, "usage": self._usage()} | extras, identity_of(outputs[0])
+        )
+
+    def chunks(self, outputs: list[RequestOutput]) -> Iterator[Object]:
+        for output in outputs:
+            extras = self._count(output)
+            if self._generation.stream_options.continuous_usage_stats:
+                extras["usage"] = self._usage()
+            for completion in output.outputs:
+                for choice in self.deltas(output, completion):
+                    yield {**self._head, "choices": [choice], **extras}
+
+    def last_chunks(self) -> list[Object]:
+        wanted = self._generation.stream_options.include_usage
+        return [self._head | {"choices": [], "usage": self._usage()}] if wanted else []
+
+    @abstractmethod
+    def choice(self, output: RequestOutput, completion: CompletionOutput) -> Object:
+        """One choice of a whole answer."""
+
+    @abstractmethod
+    def deltas(self, output: RequestOutput, completion: CompletionOutput) -> list[Object]:
+        """What is new in one choice of a stream, as one choice for each chunk."""
+
+    def about_prompt(self, output: RequestOutput) -> Object:
+        """Fields for the top level of the answer, or of its first chunk."""
+        return {}
+
+    def generated_count(self, output: RequestOutput) -> int:
+        return sum([len(completion.token_ids) for completion in output.outputs])
+
+    def token_name(self, token: int, logprob: Logprob | None = None) -> str:
+        if self._tokens_as_ids or self._service.engine.args.skip_tokenizer_init:
+            return f"token_id:{token}"
+        if logprob is not None and logprob.decoded_token is not None:
+            return logprob.decoded_token
+        return self._model.tokenizer.token_text(token)
+
+    def _count(self, output: RequestOutput) -> Object:
+        self._completion_tokens += self.generated_count(output)
+        if output.index in self._started:
+            return {}
+        self._started.add(output.index)
+        self._head["system_fingerprint"] = identity_of(output)
+        self._prompt_tokens += len(output.prompt_token_ids)
+        self._cached_tokens += output.num_cached_tokens
+        return self.about_prompt(output)
+
+    def _usage(self) -> Object:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }

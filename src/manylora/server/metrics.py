@@ -1,0 +1,112 @@
+"""GET /metrics: the engine's load and latency under vLLM's names, then the series for each adapter."""
+
+import time
+from collections import Counter
+
+from manylora.api.async_llm import AsyncLLM
+from manylora.api.outputs import RequestMetrics
+from manylora.config import PAGE_TOKENS
+from manylora.server.adapter_metrics import AdapterMetrics
+from manylora.server.exposition import Histogram, family, heading, labels
+
+_STEP_SECONDS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 40)
+_SECONDS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560)
+_TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": (_SECONDS, "From arrival to the first token."),
+    "inter_token_latency_seconds": (_STEP_SECONDS, "Between one token and the next."),
+    "request_time_per_output_token_seconds": (_STEP_SECONDS, "A sequence's mean time between tokens."),
+    "e2e_request_latency_seconds": (_SECONDS, "From arrival to the end."),
+    "request_queue_time_seconds": (_SECONDS, "Waiting to be scheduled."),
+    "request_inference_time_seconds": (_SECONDS, "From being scheduled to the end."),
+    "request_prefill_time_seconds": (_SECONDS, "From being scheduled to the first token."),
+    "request_decode_time_seconds": (_SECONDS, "From the first token to the last."),
+    "request_prompt_tokens": (_TOKENS, "Tokens in a prompt."),
+    "request_generation_tokens": (_TOKENS, "Tokens generated for a sequence."),
+    "request_params_n": (_TOKENS[:8], "The n that was asked for."),
+    "request_params_max_tokens": (_TOKENS, "The max_tokens that was asked for."),
+}
+
+
+class Metrics:
+    """Observes an engine: pass it as `observer` when the engine is built."""
+
+    def __init__(self) -> None:
+        self.started_at = time.time()
+        self.adapters = AdapterMetrics()
+        self._histograms = {name: Histogram(bounds) for name, (bounds, _) in _HISTOGRAMS.items()}
+        self._finished = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
+        self._cached_tokens = 0
+
+    def on_step(self, token_gaps: list[float]) -> None:
+        for gap, times in Counter(token_gaps).items():
+            self._histograms["inter_token_latency_seconds"].observe(gap, times)
+
+    def on_finish(self, metrics: RequestMetrics) -> None:
+        self._finished[metrics.finish_reason or "abort"] += 1
+        self.adapters.on_finish(metrics)
+        if metrics.choice == 0:
+            self._cached_tokens += metrics.cached_tokens
+        if metrics.finish_reason in ("stop", "length"):
+            for name, value in _measures(metrics).items():
+                self._histograms[name].observe(value)
+
+    def render(self, engine: AsyncLLM, model_name: str) -> str:
+        key = labels(model_name=model_name, engine=0)
+        stats = engine.stats
+        values = (
+            ("num_requests_running", stats.running, "Sequences in the engine's batch."),
+            ("num_requests_waiting", stats.waiting, "Sequences waiting for room or for their adapter."),
+            ("kv_cache_usage_perc", stats.kv_usage, "The fraction of the KV cache in use."),
+            ("prompt_tokens_total", engine.prompt_tokens_total, "Prompt tokens received."),
+            ("prompt_tokens_cached_total", self._cached_tokens, "Prompt tokens that were not computed again."),
+            ("generation_tokens_total", engine.generation_tokens_total, "Tokens generated."),
+            ("prefix_cache_queries_total", stats.prefix_queries, "Tokens looked up in the prefix cache."),
+            ("prefix_cache_hits_total", stats.prefix_hits, "Tokens found in the prefix cache."),
+            ("num_preemptions_total", stats.preemptions, "Sequences put back in the queue for lack of KV cache."),
+        )
+        cache = labels(
+            block_size=PAGE_TOKENS,
+            num_gpu_blocks=engine.info.kv_pages,
+            enable_prefix_caching=engine.args.enable_prefix_caching,
+            engine=0,
+        )
+        reasons = [(f"{key},{labels(finished_reason=reason)}", count) for reason, count in self._finished.items()]
+        parts = [family(f"vllm:{name}", summary, [(key, value)]) for name, value, summary in values]
+        parts += [
+            family("process_start_time_seconds", "When the server started.", [(key, self.started_at)]),
+            family("vllm:cache_config_info", "The KV cache's settings, as labels.", [(cache, 1)]),
+            family("vllm:request_success_total", "Sequences that have ended.", reasons),
+            heading("vllm:iteration_tokens_total", "histogram", "Tokens in a step; only the sum and the count."),
+            f'vllm:iteration_tokens_total_bucket{{{key},le="+Inf"}} {stats.steps}\n',
+            f"vllm:iteration_tokens_total_count{{{key}}} {stats.steps}\n",
+            f"vllm:iteration_tokens_total_sum{{{key}}} {stats.step_tokens}\n",
+        ]
+        for name, histogram in self._histograms.items():
+            parts += heading(f"vllm:{name}", "histogram", _HISTOGRAMS[name][1]), histogram.render(f"vllm:{name}", key)
+        return "".join([*parts, self.adapters.render(engine, key)])
+
+
+def _measures(metrics: RequestMetrics) -> dict[str, float]:
+    whole = (metrics.finished_time or metrics.arrival_time) - metrics.arrival_time
+    measures = {
+        "e2e_request_latency_seconds": whole,
+        "request_queue_time_seconds": metrics.time_in_queue,
+        "request_inference_time_seconds": max(whole - metrics.time_in_queue, 0),
+        "request_prompt_tokens": metrics.prompt_tokens,
+    }
+    if metrics.max_tokens and metrics.first_token_time and metrics.last_token_time:
+        first = metrics.first_token_time - metrics.arrival_time
+        decoding = metrics.last_token_time - metrics.first_token_time
+        measures |= {
+            "time_to_first_token_seconds": first,
+            "request_prefill_time_seconds": max(first - metrics.time_in_queue, 0),
+            "request_decode_time_seconds": decoding,
+            "request_generation_tokens": metrics.output_tokens,
+            "request_params_n": metrics.n,
+            "request_params_max_tokens": metrics.max_tokens,
+        }
+        if metrics.output_tokens > 1:
+            measures["request_time_per_output_token_seconds"] = decoding / (metrics.output_tokens - 1)
+    return measures

@@ -1,0 +1,104 @@
+"""Embeddings, classes, scores and rankings."""
+
+import base64
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from fastapi import Request, Response
+
+from manylora.api.outputs import PoolingRequestOutput
+from manylora.api.params import PoolingParams
+from manylora.errors import RequestError
+from manylora.server.inputs import as_batch, tokenize_either, tokenize_options
+from manylora.server.route import identity_of, json_response
+from manylora.server.schemas import ClassifyRequest, EmbeddingRequest, Object, RerankRequest, Scored, ScoreRequest
+from manylora.server.service import answer_id, service_of
+
+_BYTE_ORDERS = {"native": "=", "little": "<", "big": ">"}
+
+
+async def embed(body: EmbeddingRequest, request: Request) -> Response:
+    """One vector for each input."""
+    params = PoolingParams(task="embed", use_activation=body.use_activation, dimensions=body.dimensions)
+    outputs = await _pool(request, body, params, request_id := answer_id("embd", request, body.request_id))
+    data = [{"object": "embedding", "embedding": _encoded(output.outputs.data, body)} for output in outputs]
+    return _listing(request, request_id, outputs, data)
+
+
+async def classify(body: ClassifyRequest, request: Request) -> Response:
+    """Each input's class probabilities, from the adapter's own head and labels if it has them."""
+    params = PoolingParams(task="classify", use_activation=body.use_activation)
+    outputs = await _pool(request, body, params, request_id := answer_id("classify", request, body.request_id))
+    results = [output.outputs for output in outputs]
+    data = [{"label": result.label, "probs": result.probs, "num_classes": result.num_classes} for result in results]
+    return _listing(request, request_id, outputs, data)
+
+
+async def score(body: ScoreRequest, request: Request) -> Response:
+    """Score one text against one or many, or many in pairs."""
+    request_id = answer_id("score", request, body.request_id)
+    outputs = await _score(request, body, as_batch(body.text_1), as_batch(body.text_2), request_id)
+    return _listing(request, request_id, outputs, [{"object": "score", "score": o.outputs.score} for o in outputs])
+
+
+async def rerank(body: RerankRequest, request: Request) -> Response:
+    """Order documents by their score against a query, best first."""
+    texts = [document if isinstance(document, str) else document.text for document in body.documents]
+    outputs = await _score(
+        request, body, [body.query], texts, request_id := answer_id("rerank", request, body.request_id)
+    )
+    if (labels := outputs[0].outputs.num_classes) != 1:
+        raise RequestError(f"This model's head has {labels} labels, so no one score to rank by; use /score.", "model")
+    results: list[Object] = [{"index": i, "relevance_score": output.outputs.score} for i, output in enumerate(outputs)]
+    results = sorted(results, key=lambda result: -result["relevance_score"])[: body.top_n or None]
+    if body.return_documents:
+        results = [result | {"document": {"text": texts[result["index"]]}} for result in results]
+    return _answer(request, request_id, outputs, {"results": results})
+
+
+async def _pool(request: Request, body: ClassifyRequest, params: PoolingParams, request_id: str) -> list[Any]:
+    engine = service_of(request).engine
+    with await engine.resolve(body.model) as model:
+        prompts = await tokenize_either(request, model, body, "input", body.messages, replying=False)
+        job = await engine.submit(
+            model, prompts, params, request_id=request_id, priority=body.priority, cache_salt=body.cache_salt
+        )
+        with job:
+            return await job.results()
+
+
+async def _score(
+    request: Request, body: Scored, queries: list[str], documents: list[str], request_id: str
+) -> list[PoolingRequestOutput]:
+    engine = service_of(request).engine
+    params = PoolingParams(use_activation=body.use_activation)
+    with await engine.resolve(body.model) as model:
+        return await engine.score(
+            model, queries, documents, params, tokenize_options(body), request_id=request_id, priority=body.priority
+        )
+
+
+def _encoded(vector: np.ndarray, body: EmbeddingRequest) -> list[float] | str:
+    if body.encoding_format == "float":
+        return vector.tolist()
+    dtype = np.dtype(body.embed_dtype).newbyteorder(_BYTE_ORDERS[body.endianness])  # type: ignore[call-overload]
+    return base64.b64encode(vector.astype(dtype).tobytes()).decode()
+
+
+def _listing(request: Request, request_id: str, outputs: Sequence[PoolingRequestOutput], data: list[Any]) -> Response:
+    numbered = [{"index": index, **item} for index, item in enumerate(data)]
+    return _answer(request, request_id, outputs, {"object": "list", "data": numbered})
+
+
+def _answer(request: Request, request_id: str, outputs: Sequence[PoolingRequestOutput], content: Object) -> Response:
+    tokens = sum(len(output.prompt_token_ids) for output in outputs)
+    head = {
+        "id": request_id,
+        "created": int(time.time()),
+        "model": outputs[0].adapter_name or service_of(request).base_names[0],
+        "system_fingerprint": identity_of(outputs[0]),
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
+    return json_response(head | content, identity_of(outputs[0]))

@@ -1,0 +1,93 @@
+"""The life of one served replica: start the engine, load adapters, answer, and stop."""
+
+import asyncio
+import gc
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import uvloop
+
+from manylora.api.args import AsyncEngineArgs
+from manylora.api.async_llm import AsyncLLM
+from manylora.api.channel import ChannelFactory
+from manylora.errors import ConfigError, ManyloraError
+from manylora.server.app import create_app
+from manylora.server.listener import Listener
+from manylora.server.metrics import Metrics
+from manylora.server.service import Service
+
+logger = logging.getLogger(__name__)
+
+_STATS_SECONDS = 10
+_LINGER_SECONDS = 2
+"""How long a replica whose engine has died still answers 503, so that probes and callers can read the cause."""
+
+
+def run(
+    args: AsyncEngineArgs,
+    listener: Listener,
+    modules: Mapping[str, tuple[str, bool]],
+    channel: ChannelFactory | None = None,
+    **options: Any,
+) -> None:
+    """Returns after a signal and the drain; raises if the start fails or the engine dies."""
+    metrics = Metrics()
+    engine = AsyncLLM.from_engine_args(args, observer=metrics, channel=channel)
+    gc.freeze()  # Otherwise each full collection walks all that start-up imported, and every stream waits for it.
+    try:
+        uvloop.run(serve(Service(engine=engine, metrics=metrics, **options), listener, modules))
+    finally:
+        engine.shutdown()
+
+
+async def serve(service: Service, listener: Listener, modules: Mapping[str, tuple[str, bool]]) -> None:
+    engine = service.engine
+    engine.catalog.on_load = service.metrics.adapters.on_load
+    await asyncio.gather(*(_load(engine, name, *module) for name, module in modules.items()))
+    service.origins.update(dict.fromkeys(modules, "startup"))
+    app = create_app(service)
+    info = engine.info
+    logger.info(
+        "Serving %s (%s, %s on %s, up to %d tokens); adapters loaded: %d",
+        *(service.base_names[0], info.task, info.dtype, info.device, info.max_model_len, len(modules)),
+    )
+    tasks = [asyncio.create_task(_stop_after_death(engine, listener))]
+    if not engine.args.disable_log_stats:
+        tasks.append(asyncio.create_task(_log_stats(engine)))
+    try:
+        await listener.serve(app)
+    finally:
+        for task in tasks:
+            task.cancel()
+    await engine.check_health()
+
+
+async def _load(engine: AsyncLLM, name: str, path: str, pinned: bool) -> None:
+    try:
+        await engine.catalog.load(name, path)
+        if pinned:
+            await engine.catalog.pin(name)
+    except ManyloraError as error:
+        raise ConfigError(f"cannot load {name}={path}: {error}") from None
+
+
+async def _stop_after_death(engine: AsyncLLM, listener: Listener) -> None:
+    await engine.wait_dead()
+    logger.error("The engine has died; shutting down.")
+    await asyncio.sleep(_LINGER_SECONDS)
+    listener.stop()
+
+
+async def _log_stats(engine: AsyncLLM) -> None:
+    while True:
+        start, prompt, generated = time.monotonic(), engine.prompt_tokens_total, engine.generation_tokens_total
+        await asyncio.sleep(_STATS_SECONDS)
+        prompt, generated = engine.prompt_tokens_total - prompt, engine.generation_tokens_total - generated
+        if prompt or generated:
+            seconds, stats = time.monotonic() - start, engine.stats
+            logger.info(
+                "%.0f prompt tokens/s, %.0f generated tokens/s, %d running, %d waiting, KV cache %.0f%% used",
+                *(prompt / seconds, generated / seconds, stats.running, stats.waiting, 100 * stats.kv_usage),
+            )

@@ -1,0 +1,34 @@
+"""What the routes share."""
+
+import uuid
+from dataclasses import dataclass, field
+
+from fastapi import Request
+
+from manylora.api.async_llm import AsyncLLM
+from manylora.server.metrics import Metrics
+
+
+@dataclass(frozen=True, kw_only=True)
+class Service:
+    engine: AsyncLLM
+    metrics: Metrics
+    allow_runtime_lora: bool = False
+    trust_request_chat_template: bool = False
+    return_tokens_as_token_ids: bool = False
+    tool_format: str | None = None
+    """None: read it from each model's chat template."""
+    origins: dict[str, str] = field(default_factory=dict)
+    """Whether a name was loaded at "startup" or at "runtime". The rest were found in a source."""
+
+    @property
+    def base_names(self) -> list[str]:
+        return list(self.engine.args.served_model_name or ())
+
+
+def service_of(request: Request) -> Service:
+    return request.app.state.service
+
+
+def answer_id(prefix: str, request: Request, given: str) -> str:
+    return f"{prefix}-{request.headers.get('x-request-id') or given or uuid.uuid4().hex}"

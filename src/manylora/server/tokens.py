@@ -1,0 +1,43 @@
+"""The tokenizer's routes. Each uses the adapter's own tokenizer and template, if it has them."""
+
+from fastapi import Request, Response
+
+from manylora.server.identity import format_identity
+from manylora.server.inputs import tokenize_either
+from manylora.server.route import json_response
+from manylora.server.schemas import DetokenizeRequest, Name, TokenizeRequest
+from manylora.server.service import service_of
+
+
+async def tokenize(body: TokenizeRequest, request: Request) -> Response:
+    """The token ids of a prompt or a conversation."""
+    with await service_of(request).engine.resolve(body.model) as model:
+        [prompt] = await tokenize_either(request, model, body, "prompt", body.messages, replying=True)
+        ids = prompt.token_ids
+        content = {
+            "count": len(ids),
+            "max_model_len": model.max_model_len,
+            "tokens": ids,
+            "token_strs": model.tokenizer.hf.convert_ids_to_tokens(ids) if body.return_token_strs else None,
+        }
+        return json_response(content, format_identity(model.name, model.digest))
+
+
+async def detokenize(body: DetokenizeRequest, request: Request) -> Response:
+    """The text of token ids, special tokens included."""
+    with await service_of(request).engine.resolve(body.model) as model:
+        model.check_token_ids(body.tokens, "tokens")
+        return json_response({"prompt": model.tokenizer.decode(body.tokens)}, format_identity(model.name, model.digest))
+
+
+async def tokenizer_info(request: Request, model: Name = "") -> Response:
+    """The special tokens and the chat template."""
+    with await service_of(request).engine.resolve(model) as found:
+        tokenizer = found.tokenizer
+        content = {
+            **{name: getattr(tokenizer.hf, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")},
+            "tokenizer_class": type(tokenizer.hf).__name__,
+            "model_max_length": found.max_model_len,
+            "chat_template": tokenizer.chat_template,
+        }
+        return json_response(content, format_identity(found.name, found.digest))
