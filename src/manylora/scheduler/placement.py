@@ -149,6 +149,10 @@ class Placement:
     def load(self, replica: str) -> float:
         return self._replicas[replica].load
 
+    def order(self, adapter: str | None) -> list[str]:
+        """All replicas, in the order in which the adapter's set takes them in."""
+        return [replica.name for replica in self._order(adapter, None)]
+
     def replica_set(self, adapter: str, eligible: Callable[[str], bool] | None = None) -> list[str]:
         """The adapter's set at its present load, home first."""
         return [replica.name for replica in islice(self._order(adapter, eligible), self._set_size(adapter))]

@@ -1,0 +1,93 @@
+"""The routes that the router answers itself. Everything else is for a replica."""
+
+from collections.abc import Mapping
+from importlib.resources import files
+from urllib.parse import parse_qs
+
+import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from manylora.errors import ManyloraError
+from manylora.router.fleet import Fleet
+from manylora.router.proxy import Proxy
+from manylora.router.rollout import LOAD_PATH, UNLOAD_PATH
+from manylora.router.status import FleetCollector, merged_models, overview
+from manylora.server.errors import error_response, response_for
+
+_BROADCAST = frozenset({LOAD_PATH, UNLOAD_PATH, "/reset_prefix_cache"})
+_PAGE = {
+    "": ("manylora.router", "index.html", "text/html"),
+    "/page.js": ("manylora.router", "page.js", "text/javascript"),
+    "/page.css": ("manylora.server", "page.css", "text/css"),
+}
+_PAGE_HEADERS = {"content-security-policy": "default-src 'self'; img-src data:", "x-content-type-options": "nosniff"}
+
+
+class Router:
+    """An ASGI app for the guard to wrap.
+
+    A router that checks keys itself (`guarded`) calls replicas with their own key. One that does not passes each
+    client's header on, so that it never lends that key to a stranger. With `relays` off it only reports.
+    """
+
+    def __init__(self, fleet: Fleet, *, guarded: bool, relays: bool = True) -> None:
+        self._fleet = fleet
+        key = fleet.settings.api_key
+        self._authorization = f"Bearer {key}" if guarded and key else None
+        self._proxy = Proxy(fleet, self._authorization) if relays else None
+        self._registry = CollectorRegistry()
+        self._registry.register(FleetCollector(fleet))
+        ProcessCollector(registry=self._registry)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = (await receive()).get("body", b"")
+        method, path = scope["method"], scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
+        response = self._report(path, scope["query_string"]) if method in ("GET", "HEAD") else None
+        if response is None and self._proxy is not None:
+            authorization = dict(scope["headers"]).get(b"authorization", b"").decode(errors="replace")
+            if (response := await self.answer(method, path, body, authorization)) is None:
+                return await self._proxy(scope, body, receive, send)
+        if response is None:
+            response = error_response(404, "This port only reports on the picker. Send API calls to the gateway.")
+        await response(scope, receive, send)
+
+    async def answer(self, method: str, path: str, body: bytes, authorization: str) -> Response | None:
+        """The answer to an API call that is about the whole fleet. None: one replica can answer it."""
+        if method == "POST" and path in _BROADCAST:
+            authorization = self._authorization or authorization
+            try:
+                answer = await self._fleet.rollout.broadcast(
+                    path, body, {"authorization": authorization} if authorization else {}
+                )
+            except ManyloraError as error:
+                return response_for(error)
+            return Response(answer.body, answer.status, {"content-type": answer.content_type or "text/plain"})
+        if method == "GET" and path == "/v1/models":
+            return _json({"object": "list", "data": list(merged_models(self._fleet).values())})
+        if method == "GET" and path.startswith("/v1/models/"):
+            name = path.removeprefix("/v1/models/")
+            card = merged_models(self._fleet).get(name)
+            return _json(card) if card else error_response(404, f"No replica lists a model named {name[:200]!r}.")
+        return None
+
+    def _report(self, path: str, query: bytes) -> Response | None:
+        if path in ("/health", "/ping"):
+            if not self._fleet.settled.is_set():
+                return error_response(503, "The router is still reading its replicas' adapters.")
+            if not any(replica.up for replica in self._fleet.replicas.values()):
+                return error_response(503, "No replica is up. The router's page and log say why.")
+            return Response()
+        if path == "/metrics":
+            return Response(generate_latest(self._registry), headers={"content-type": CONTENT_TYPE_LATEST})
+        if path == "/v1/placement":
+            return _json(overview(self._fleet, parse_qs(query.decode("latin-1")).get("name", [""])[0]))
+        if path in _PAGE:
+            package, name, kind = _PAGE[path]
+            return Response((files(package) / "static" / name).read_bytes(), headers=_PAGE_HEADERS, media_type=kind)
+        return None
+
+
+def _json(value: Mapping[str, object]) -> Response:
+    return Response(msgspec.json.encode(value), media_type="application/json")

@@ -1,0 +1,38 @@
+"""Reads from a request's body the two things that routing needs, and leaves the rest unparsed."""
+
+import codecs
+
+import msgspec
+
+from manylora.errors import RequestError
+from manylora.scheduler.placement import prefix_marks
+
+_LONGEST_PREFIX = 2**17
+
+
+class _Head(msgspec.Struct):
+    model: str | None = None
+    messages: msgspec.Raw = msgspec.Raw()
+    prompt: msgspec.Raw = msgspec.Raw()
+
+
+_DECODER = msgspec.json.Decoder(_Head)
+
+
+def inspect_body(body: bytes) -> tuple[str | None, list[int]]:
+    """The model's name, and the marks of the prompt's prefixes."""
+    if not body:
+        return None, []
+    try:
+        head = _DECODER.decode(body.removeprefix(codecs.BOM_UTF8))
+    except msgspec.ValidationError as error:
+        raise RequestError(f"The body must be a JSON object whose `model` is a string: {error}.", "model") from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
+    return head.model, prefix_marks(bytes(memoryview(head.messages or head.prompt)[:_LONGEST_PREFIX]))
+
+
+def with_model(body: bytes, model: str) -> bytes:
+    """The same request for another model. The body has passed `inspect_body`."""
+    fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, msgspec.Raw])
+    return msgspec.json.encode({**fields, "model": model})

@@ -1,0 +1,127 @@
+"""Relays one request to a replica and streams its answer back."""
+
+import asyncio
+import json
+from collections.abc import Iterable
+
+import aiohttp
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+from yarl import URL
+
+from manylora.errors import ManyloraError
+from manylora.router.fleet import Fleet, Route
+from manylora.router.inspection import inspect_body
+from manylora.router.replica import Replica, describe
+from manylora.server.errors import error_body, error_response, response_for
+
+ROUTE_HEADER = "x-manylora-route"
+
+_ATTEMPTS = 3
+_BUSY = frozenset({429, 502, 503})
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization te trailer transfer-encoding upgrade".split()
+)
+_NOT_SENT = _HOP_BY_HOP | {b"host", b"content-length", b"expect"}
+_NOT_RETURNED = _HOP_BY_HOP | {b"date", b"server"}
+
+
+class Proxy:
+    """`authorization` replaces each client's own header, if it is given."""
+
+    def __init__(self, fleet: Fleet, authorization: str | None) -> None:
+        self._fleet = fleet
+        self._authorization = authorization
+
+    async def __call__(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        # Cancelling the relay closes its connection, which is how a replica learns to stop generating.
+        relay = asyncio.ensure_future(self._relay(scope, body, receive, send))
+        disconnect = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait((relay, disconnect), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            relay.cancel()
+            disconnect.cancel()
+        if relay.done() and not relay.cancelled():
+            relay.result()
+
+    async def _relay(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        tried: list[Replica] = []
+        failure: Response | None = None
+        try:
+            model, prefix = inspect_body(body)
+            while len(tried) < _ATTEMPTS:
+                route = await self._fleet.route(model, prefix, lambda replica: replica not in tried)
+                self._fleet.events["retry"] += failure is not None
+                try:
+                    failure = await self._attempt(route, scope, body, send)
+                finally:
+                    self._fleet.release(route)
+                if failure is None:
+                    return
+                # One that could not be reached is ejected, and does not use up an attempt.
+                if route.replica.up:
+                    tried.append(route.replica)
+        except ManyloraError as error:
+            failure = failure or response_for(error)
+        assert failure is not None
+        await failure(scope, receive, send)
+
+    async def _attempt(self, route: Route, scope: Scope, body: bytes, send: Send) -> Response | None:
+        """None once the client has had the answer. Otherwise nothing was sent, and this is the failure."""
+        replica, started, streaming = route.replica, False, False
+        try:
+            async with asyncio.timeout(None) as exchange:
+                replica.exchanges.add(exchange)
+                try:
+                    async with self._request(replica, scope, body) as upstream:
+                        if upstream.status in _BUSY or (upstream.status == 404 and self._fleet.note_missing(route)):
+                            if upstream.status == 503:
+                                replica.suspect.set()
+                            return await _buffered(upstream)
+                        # The head waits for the first byte: until then, another replica can still take over.
+                        chunk = await upstream.content.readany()
+                        headers = _without(upstream.raw_headers, _NOT_RETURNED)
+                        headers.append((ROUTE_HEADER.encode(), self._fleet.record(route, upstream.status).encode()))
+                        await send({"type": "http.response.start", "status": upstream.status, "headers": headers})
+                        started, streaming = True, upstream.content_type == "text/event-stream"
+                        while not upstream.content.at_eof():
+                            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                            chunk = await upstream.content.readany()
+                finally:
+                    replica.exchanges.discard(exchange)
+        except (aiohttp.ClientError, OSError) as error:
+            message = f"Replica {replica.url} failed: {describe(error)}."
+            if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+                self._fleet.eject(replica, describe(error))
+            else:
+                replica.suspect.set()
+            if not started:
+                return error_response(502, message)
+            if not streaming:
+                return None  # Left unfinished, the connection closes short of its length.
+            chunk = f"\n\ndata: {json.dumps(error_body(502, message))}\n\n".encode()
+        await send({"type": "http.response.body", "body": chunk})
+        return None
+
+    def _request(self, replica: Replica, scope: Scope, body: bytes) -> "aiohttp.client._RequestContextManager":
+        replaced = _NOT_SENT | {b"authorization"} if self._authorization else _NOT_SENT
+        headers = [(k.decode("latin-1"), v.decode(errors="replace")) for k, v in _without(scope["headers"], replaced)]
+        if self._authorization:
+            headers.append(("authorization", self._authorization))
+        target = scope["raw_path"].decode("latin-1").removeprefix(scope.get("root_path", ""))
+        query = f"?{scope['query_string'].decode('latin-1')}" if scope["query_string"] else ""
+        url = URL(f"{replica.url}/{target.removeprefix('/')}{query}", encoded=True)
+        return self._fleet.session.request(
+            scope["method"], url, data=body or None, headers=headers, allow_redirects=False
+        )
+
+
+def _without(headers: Iterable[tuple[bytes, bytes]], names: frozenset[bytes]) -> list[tuple[bytes, bytes]]:
+    return [(lower, value) for name, value in headers if (lower := name.lower()) not in names]
+
+
+async def _buffered(upstream: aiohttp.ClientResponse) -> Response:
+    response = Response(await upstream.read(), upstream.status)
+    response.raw_headers += _without(upstream.raw_headers, _NOT_RETURNED | {b"content-length"})
+    return response

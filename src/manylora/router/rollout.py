@@ -1,0 +1,226 @@
+"""Sends loads and unloads to every replica, remembers them, and replays them to a replica that lacks them."""
+
+import asyncio
+import json
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from manylora.errors import RequestError
+from manylora.router.replica import Answer, Replica, Unavailable
+from manylora.router.reports import Entry
+from manylora.server.errors import error_body
+
+LOAD_PATH = "/v1/load_lora_adapter"
+UNLOAD_PATH = "/v1/unload_lora_adapter"
+_REMEMBERED_UNLOADS = 10_000
+_SECONDS_AFTER_REFUSAL = 15.0
+
+logger = logging.getLogger(__name__)
+
+
+class _Load(NamedTuple):
+    fields: Mapping[str, Any]
+    digest: str | None = None
+
+
+class Rollout:
+    """`replicas` is the fleet's live mapping, and `relist` rereads one replica's adapters."""
+
+    def __init__(self, replicas: Mapping[str, Replica], relist: Callable[[Replica], Awaitable[None]]) -> None:
+        self._replicas = replicas
+        self._relist = relist
+        self._loads: dict[str, _Load] = {}
+        self._unloads: dict[str, None] = {}
+        self._changing: dict[str, asyncio.Event] = {}
+        self._replays: dict[tuple[str, Replica], asyncio.Event] = {}
+
+    def is_changing(self, name: str) -> bool:
+        return name in self._changing
+
+    async def broadcast(self, path: str, body: bytes, headers: Mapping[str, str] | None) -> Answer:
+        """Send one call to every replica that is up. `headers` None: with the router's key."""
+        if path not in (LOAD_PATH, UNLOAD_PATH):
+            return _verdict(await self._send(path, body, headers), "Send the call again.")
+        fields = _parse(body, ("lora_name", "lora_path") if path == LOAD_PATH else ("lora_name",))
+        name = fields["lora_name"]
+        await self._wait_for_turn(name)
+        self._changing[name] = asyncio.Event()
+        try:
+            for replay in [event for (replayed, _), event in self._replays.items() if replayed == name]:
+                await replay.wait()
+            return await self._change(path, name, fields, headers)
+        finally:
+            self._changing.pop(name).set()
+
+    def enrol(self, replica: Replica) -> None:
+        """A replica is new or back: hold from it each name on which its listing is not up to date."""
+        for name in (*self._loads, *self._unloads):
+            if not self._is_current(name, replica.listing.adapters.get(name)):
+                replica.owed.setdefault(name, False)
+        for name in self._changing:
+            replica.owed.setdefault(name, False)
+        # So that a router that has just started replays what its predecessor loaded.
+        for name, entry in replica.listing.adapters.items():
+            if entry.origin == "runtime" and name not in self._loads and name not in replica.owed:
+                self._adopt(name, entry)
+
+    def notice(self, replica: Replica, changed: Iterable[str]) -> None:
+        """A running replica's listing has changed. If not by this router, then by another: follow it."""
+        for name in changed:
+            if name in self._changing or name in replica.owed:
+                continue
+            entry = replica.listing.adapters.get(name)
+            if entry is None and name in self._loads:
+                self._record(name, None)
+            elif entry is not None and entry.origin in ("runtime", None) and not self._is_current(name, entry):
+                self._adopt(name, entry)
+
+    async def catch_up(self, replica: Replica) -> None:
+        """Replay what the replica is owed, until it is done or down."""
+        while replica.up and replica.owed:
+            refusals = []
+            for name in list(replica.owed):
+                await self._wait_for_turn(name)
+                self._replays[name, replica] = asyncio.Event()
+                try:
+                    if name in replica.owed and (refusal := await self._replay(replica, name)):
+                        refusals.append(refusal)
+                except Unavailable:
+                    return
+                finally:
+                    self._replays.pop((name, replica)).set()
+            summary = f"it gets no requests for {len(refusals)} adapter(s) that it refuses. {' '.join(refusals[:3])}"
+            if refusals:
+                replica.warn("rollout", summary)
+                await asyncio.sleep(_SECONDS_AFTER_REFUSAL)
+        replica.warn("rollout", None)
+
+    async def _wait_for_turn(self, name: str) -> None:
+        """One change to a name at a time, so that all replicas see the changes in one order."""
+        while name in self._changing:
+            await self._changing[name].wait()
+
+    async def _change(self, path: str, name: str, fields: dict[str, Any], headers: Mapping[str, str] | None) -> Answer:
+        loading = path == LOAD_PATH
+        # Left to the replicas, a taken name would load on those that lack it and split the fleet.
+        if loading and not fields.get("load_inplace"):
+            await asyncio.gather(*map(self._relist, self._holders(name)))
+            if self._holders(name):
+                raise RequestError(f"{name!r} is already loaded. Set load_inplace to replace it.", "lora_name")
+        answers = await self._send(path, json.dumps(fields).encode(), headers)
+        if not any(answer.status == 200 for answer in answers.values()):
+            return _verdict(answers, "")
+        if not loading:  # A replica that never had the name is as it should be.
+            success = next(answer for answer in answers.values() if answer.status == 200)
+            answers = {replica: success if answer.status == 404 else answer for replica, answer in answers.items()}
+        done = [replica for replica, answer in answers.items() if answer.status == 200]
+        for replica in self._replicas.values():
+            if replica in done:
+                replica.owed.pop(name, None)
+            else:
+                replica.owed[name] = True
+        self._record(name, _Load(fields) if loading else None)
+        await asyncio.gather(*map(self._relist, done))
+        if loading:
+            digests = Counter(entry.digest for replica in done if (entry := replica.listing.adapters.get(name)))
+            self._record(name, _Load(fields, digests.most_common(1)[0][0] if digests else None))
+        return _verdict(answers, f"They get no requests for {name!r}, and the router keeps trying.")
+
+    def _holders(self, name: str) -> list[Replica]:
+        return [
+            replica
+            for replica in self._replicas.values()
+            if replica.up and name not in replica.owed and _is_loaded(replica.listing.adapters.get(name))
+        ]
+
+    async def _send(self, path: str, body: bytes, headers: Mapping[str, str] | None) -> dict[Replica, Answer]:
+        """The answers of the replicas that could be reached."""
+        answers: dict[Replica, Answer] = {}
+
+        async def send(replica: Replica) -> None:
+            try:
+                answers[replica] = await replica.post(path, body, headers)
+            except Unavailable:
+                replica.suspect.set()
+
+        await asyncio.gather(*(send(replica) for replica in self._replicas.values() if replica.up))
+        return answers
+
+    async def _replay(self, replica: Replica, name: str) -> str | None:
+        """Returns the replica's refusal, if any."""
+        entry = replica.listing.adapters.get(name)
+        if name in self._loads and (replica.owed[name] or not self._is_current(name, entry)):
+            fields = {**self._loads[name].fields, "load_inplace": entry is not None}
+            answer = await replica.post(LOAD_PATH, json.dumps(fields).encode())
+        elif name in self._unloads and entry is not None:
+            answer = await replica.post(UNLOAD_PATH, json.dumps({"lora_name": name}).encode())
+        else:
+            del replica.owed[name]
+            return None
+        if answer.status != 200 and not (answer.status == 404 and name in self._unloads):
+            return f"{name}: {_message(answer)}"
+        await self._relist(replica)
+        del replica.owed[name]
+        logger.info("Replica %s is up to date on %r.", replica.url, name)
+        return None
+
+    def _is_current(self, name: str, entry: Entry | None) -> bool:
+        """Whether a replica's entry for a name is what the last change to that name asked for."""
+        if (load := self._loads.get(name)) is None:
+            return not _is_loaded(entry)
+        if entry is None or not _is_loaded(entry):
+            return False
+        if load.digest and entry.digest:
+            return entry.digest == load.digest
+        return bool(entry.source == load.fields["lora_path"])
+
+    def _adopt(self, name: str, entry: Entry) -> None:
+        if entry.source and entry.usable:
+            self._record(name, _Load({"lora_name": name, "lora_path": entry.source}, entry.digest))
+
+    def _record(self, name: str, load: _Load | None) -> None:
+        self._loads.pop(name, None)
+        self._unloads.pop(name, None)
+        if load is not None:
+            self._loads[name] = load
+            return
+        self._unloads[name] = None
+        if len(self._unloads) > _REMEMBERED_UNLOADS:
+            del self._unloads[next(iter(self._unloads))]
+
+
+def _parse(body: bytes, required: Iterable[str]) -> dict[str, Any]:
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"The body is not valid JSON: {error}.") from None
+    for key in required:
+        if not isinstance(fields, dict) or not isinstance(fields.get(key), str) or not fields[key]:
+            raise RequestError(f"The body needs {key}, a string that is not empty.", key)
+    return fields
+
+
+def _is_loaded(entry: Entry | None) -> bool:
+    return entry is not None and entry.explicit
+
+
+def _message(answer: Answer) -> str:
+    try:
+        return str(json.loads(answer.body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return f"{answer.status} {answer.body[:200].decode(errors='replace')}"
+
+
+def _verdict(answers: Mapping[Replica, Answer], cure: str) -> Answer:
+    """The replicas' own answer if they agree on success or failure; otherwise a 502 that names those that failed."""
+    failed = {replica: answer for replica, answer in answers.items() if answer.status != 200}
+    if answers and len(failed) in (0, len(answers)):
+        return next(iter(answers.values()))
+    if not answers:
+        status, message = 503, "No replica is up. The router's page and log say why."
+    else:
+        causes = "; ".join(f"{replica.url}: {_message(answer)}" for replica, answer in list(failed.items())[:8])
+        status, message = 502, f"{len(failed)} of {len(answers)} replicas refused ({causes}). {cure}"
+    return Answer(status, json.dumps(error_body(status, message)).encode())

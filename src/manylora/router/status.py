@@ -1,0 +1,96 @@
+"""What the router says about the fleet: merged models, the page's data, and metrics."""
+
+from collections.abc import Iterator
+from heapq import nlargest
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from manylora.router.fleet import Fleet
+
+_ROWS = 200
+
+
+def merged_models(fleet: Fleet) -> dict[str, Any]:
+    """Every model that some replica can serve now, base models first."""
+    cards: dict[str, Any] = {}
+    for replica in fleet.replicas.values():
+        if replica.up:
+            cards |= {name: card for name, card in replica.listing.cards.items() if name not in replica.owed}
+    return dict(sorted(cards.items(), key=lambda item: item[0] not in fleet.directory.bases))
+
+
+def overview(fleet: Fleet, wanted: str = "") -> dict[str, Any]:
+    """The replicas, and the adapters whose names contain `wanted`: the disputed and the most widely held first."""
+    holders: dict[str, list[str]] = {}
+    for replica in fleet.replicas.values():
+        for name in replica.resident:
+            holders.setdefault(name, []).append(replica.url)
+    conflicts = fleet.conflicts()
+    names = sorted(name for name in fleet.directory.adapters.keys() | holders.keys() if wanted.lower() in name.lower())
+    shown = nlargest(_ROWS, names, key=lambda name: (name in conflicts, len(holders.get(name, ()))))
+    return {
+        "hit_rate": fleet.hit_rate if fleet.events["hit"] + fleet.events["miss"] else None,
+        "replicas": [
+            {
+                "url": replica.url,
+                "up": replica.up,
+                "in_flight": replica.in_flight,
+                "running": replica.gauges and replica.gauges.running,
+                "waiting": replica.gauges and replica.gauges.waiting,
+                "requests": replica.requests.total(),
+                "resident": len(replica.resident),
+                "residency": "reported" if replica.reports_residency else "estimated",
+                "behind": len(replica.owed),
+                "warnings": list(replica.problems.values()),
+            }
+            for _, replica in sorted(fleet.replicas.items())
+        ],
+        "adapter_count": len(names),
+        "adapters": [
+            {
+                "id": name,
+                "set": fleet.replica_set(name),
+                "resident": holders.get(name, []),
+                "conflict": conflicts.get(name),
+            }
+            for name in shown
+        ],
+    }
+
+
+class FleetCollector(Collector):
+    """No label holds an adapter's name, so the number of series follows the replicas alone."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[Metric]:
+        fleet, replicas = self._fleet, self._fleet.replicas.values()
+        requests = CounterMetricFamily("manylora_router_requests", "Requests answered.", labels=["replica", "reason"])
+        for replica in replicas:
+            for reason, count in replica.requests.items():
+                requests.add_metric([replica.url, reason], count)
+        yield requests
+        for name, event, summary in (
+            ("adapter_hits", "hit", "Adapter requests sent to a replica that held the adapter."),
+            ("adapter_misses", "miss", "Adapter requests sent to a replica that had to load it."),
+            ("retries", "retry", "Requests sent on to another replica."),
+            ("shed", "shed", "Requests refused because every replica's queue was full."),
+        ):
+            yield CounterMetricFamily(f"manylora_router_{name}", summary, fleet.events[event])
+        yield GaugeMetricFamily("manylora_router_hit_rate", "Share of hits in recent adapter requests.", fleet.hit_rate)
+        conflicts = len(fleet.conflicts())
+        yield GaugeMetricFamily("manylora_router_digest_conflicts", "Names with differing digests.", conflicts)
+        for name, summary, values in (
+            ("up", "Whether it gets requests.", [r.up for r in replicas]),
+            ("metrics_readable", "Whether its metrics can be used.", [r.gauges is not None for r in replicas]),
+            ("in_flight", "Requests from this router.", [r.in_flight for r in replicas]),
+            ("resident_adapters", "Adapters on its device.", [len(r.resident) for r in replicas]),
+            ("changes_behind", "Loads and unloads still to replay.", [len(r.owed) for r in replicas]),
+        ):
+            gauge = GaugeMetricFamily(f"manylora_router_replica_{name}", summary, labels=["replica"])
+            for replica, value in zip(replicas, values, strict=True):
+                gauge.add_metric([replica.url], float(value))
+            yield gauge

@@ -1,0 +1,169 @@
+import asyncio
+import contextlib
+import json
+
+import aiohttp
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from manylora.errors import ConfigError
+from manylora.router import ext_proc
+from manylora.router.fleet import Fleet
+from manylora.router.gateway import self_signed, serve_picker
+from manylora.router.settings import FleetSettings, PickerSettings
+from manylora.server.settings import HttpSettings
+from tests.support.envoy import DESTINATION, EnvoyConfig, run_envoy
+from tests.support.replicas import Client, FakeReplica, eventually, fleet_of, running
+
+PLAIN = [("grpc.enable_http_proxy", 0)]
+
+
+@pytest.fixture
+async def pair():
+    async with running(FakeReplica("a", "left"), FakeReplica("a", "right", vllm=True)) as replicas:
+        yield replicas
+
+
+def picking(fleet, keys=(), **settings):
+    http = HttpSettings(api_keys=keys, shutdown_timeout=0, max_body_bytes=6 * 2**20)
+    return serve_picker(fleet, http, PickerSettings(grpc_port=0, grpc_health_port=0, **settings))
+
+
+@contextlib.asynccontextmanager
+async def gateway(replicas, folder, adapt, *, keys=(), fallbacks=0, **settings):
+    async with fleet_of(replicas, **settings) as fleet, picking(fleet, keys, fallback_endpoints=fallbacks) as port:
+        adapt(config := EnvoyConfig(port, [replica.port for replica in replicas]))
+        with contextlib.ExitStack() as stack:
+            url = await asyncio.to_thread(stack.enter_context, run_envoy(config, folder))
+            async with aiohttp.ClientSession(url, headers={"content-type": "application/json"}) as session:
+                yield Client(session, fleet)
+
+
+def endpoint(replica):
+    return replica.url.removeprefix("http://")
+
+
+@pytest.mark.parametrize(
+    ("request_mode", "response_mode"),
+    [("FULL_DUPLEX_STREAMED", "FULL_DUPLEX_STREAMED"), ("FULL_DUPLEX_STREAMED", "NONE"), ("BUFFERED", "STREAMED")],
+)
+async def test_bodies_and_streams_pass_whole_in_each_mode(pair, tmp_path, request_mode, response_mode):
+    def adapt(config):
+        config.route_by_header().modes.update(request_body_mode=request_mode, response_body_mode=response_mode)
+
+    async with gateway(pair, tmp_path, adapt) as envoy:
+        prompt = "".join(map(str, range(150_000)))
+        forged = {DESTINATION: endpoint(pair[0])}
+        response = await envoy.complete("right", forged, prompt=prompt)
+        assert await response.json() == {"port": pair[1].port, "path": "/adapters/right", "prompt": prompt}
+        assert response.headers["x-manylora-route"].startswith(f"replica={pair[1].url}; reason=home")
+        assert (await envoy.get("/version"))["version"] == "fake"
+        assert (await envoy.answer("alias", headers={"x-llm-d-model-name-rewrite": "left"}))["path"] == "/adapters/left"
+        assert (await (await envoy.complete("a", stream=True)).text()).endswith("[DONE]\n\n")
+
+        pair[0].proceed.clear()
+        response = await envoy.http.post("/v1/completions", json={"model": "left", "stream": True})
+        assert b"/adapters/left" in await response.content.readline()
+        assert envoy.knows(pair[0]).in_flight == 1
+        response.close()
+        await eventually(lambda: pair[0].disconnects == 1 and envoy.knows(pair[0]).in_flight == 0)
+
+
+async def test_subset_hints_refusals_and_fleet_wide_calls(pair, tmp_path):
+    def adapt(config):
+        config.route_by_header().hint_from_header()
+
+    async with gateway(pair, tmp_path, adapt, keys=("key",), max_replica_queue=5) as envoy:
+        assert (await envoy.complete("a")).status == 401
+        envoy.http.headers["authorization"] = "Bearer key"
+        for replica in pair:
+            hint = {"x-subset": f"192.0.2.1:1, {endpoint(replica)}"}
+            assert (await envoy.answer("a", headers=hint))["port"] == replica.port
+        assert (await envoy.complete("a", {"x-subset": "127.0.0.1"})).status == 200
+        assert (await envoy.complete("a", {"x-subset": "192.0.2.1:1"})).status == 503
+        assert (await envoy.complete("left", {"x-subset": endpoint(pair[1])})).status == 503
+        assert (await envoy.complete("nowhere")).status == 404
+        assert (await envoy.http.post("/v1/completions", data=b"{")).status == 400
+
+        assert (await envoy.load("sql", "/sql")).status == 200
+        assert all("sql" in replica.adapters for replica in pair)
+        assert {card["id"] for card in (await envoy.get("/v1/models"))["data"]} == {"base", "a", "left", "right", "sql"}
+
+        pair[0].waiting = 5
+        await eventually(lambda: envoy.knows(pair[0]).gauges.waiting)
+        response = await envoy.complete("left")
+        assert (response.status, response.headers["retry-after"]) == (429, "1")
+
+
+async def test_envoy_falls_back_before_the_picker_knows_of_a_death(pair, tmp_path):
+    async with gateway(pair, tmp_path, lambda config: None, fallbacks=1, scrape_interval=600) as envoy:
+        home, other = envoy.home("a", pair)
+        await home.stop()
+        response = await envoy.complete("a")
+        assert (await response.json())["port"] == other.port
+        assert other.url in response.headers["x-manylora-route"]
+        await eventually(lambda: not envoy.knows(home).up)
+
+
+async def test_a_mode_in_which_the_model_comes_too_late_is_refused_with_the_cure(pair, tmp_path):
+    async with gateway(pair, tmp_path, lambda config: config.modes.update(request_body_mode="STREAMED")) as envoy:
+        response = await envoy.complete("a")
+        assert response.status == 500 and "FULL_DUPLEX_STREAMED" in await response.text()
+
+
+async def exchange(port, *messages):
+    """What Envoy's HTTP/1 listener and its filters cannot be made to send."""
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", PLAIN) as channel:
+        request, response = ext_proc.ProcessingRequest, ext_proc.ProcessingResponse
+        process = channel.stream_stream(f"/{ext_proc.SERVICE}/Process", request.SerializeToString, response.FromString)
+        return [reply async for reply in process(iter([request(**message) for message in messages]))]
+
+
+def head(subset=None):
+    message = {"request_headers": {"headers": {"headers": [{"key": ":method", "value": b"POST"}]}}}
+    if subset is not None:
+        hint = {"key": "envoy.lb.subset_hint", "value": {f"{DESTINATION}-subset": subset}}
+        message["metadata_context"] = {"filter_metadata": [hint]}
+    return message
+
+
+async def test_trailers_list_hints_and_the_body_limit(pair):
+    body = json.dumps({"model": "a", "prompt": "x" * 100_000}).encode()
+    async with fleet_of(pair) as fleet, picking(fleet, secure_serving=False) as port:
+        rest = {"request_body": {"body": body}}, {"request_trailers": {}}
+        headers, *pieces, trailers = await exchange(port, head([endpoint(pair[1])]), *rest)
+        assert headers.dynamic_metadata["envoy.lb"][DESTINATION] == endpoint(pair[1])
+        pieces = [piece.request_body.response.body_mutation.streamed_response for piece in pieces]
+        assert [(len(piece.body), piece.end_of_stream) for piece in pieces] == [(62_000, False), (38_028, False)]
+        assert trailers.HasField("request_trailers")
+
+        (refusal,) = await exchange(port, head([]), *rest)
+        assert refusal.immediate_response.status.code == 503
+        (refusal,) = await exchange(port, head(), {"request_body": {"body": bytes(7 * 2**20)}})
+        assert refusal.immediate_response.status.code == 413
+
+
+async def test_health_over_a_certificate_that_is_renewed(pair, tmp_path):
+    def renew():
+        key, certificate = self_signed()
+        (tmp_path / "tls.key").write_bytes(key)
+        (tmp_path / "tls.crt").write_bytes(certificate)
+
+    async def serving(service):
+        trust = grpc.ssl_channel_credentials((tmp_path / "tls.crt").read_bytes())
+        options = [*PLAIN, ("grpc.ssl_target_name_override", "manylora-picker")]
+        async with grpc.aio.secure_channel(f"127.0.0.1:{port}", trust, options) as channel:
+            reply = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service))
+        return reply.status == health_pb2.HealthCheckResponse.SERVING
+
+    async with contextlib.aclosing(Fleet(FleetSettings())) as fleet:
+        with pytest.raises(ConfigError, match=r"tls\.crt"):
+            await picking(fleet, cert_path=str(tmp_path)).__aenter__()
+        renew()
+        async with picking(fleet, cert_path=str(tmp_path)) as port:
+            assert await serving("liveness") and not await serving("readiness")
+            fleet.set_members([replica.url for replica in pair])
+            await eventually(lambda: serving("readiness"))
+            renew()
+            assert await serving(ext_proc.SERVICE) and await serving("")

@@ -1,0 +1,93 @@
+import asyncio
+
+import pytest
+
+from tests.support.replicas import FakeReplica, eventually, router_for, running
+
+
+@pytest.fixture
+async def pair():
+    async with running(FakeReplica("old"), FakeReplica("old", vllm=True)) as replicas:
+        yield replicas
+
+
+def paths(replica):
+    return {name: path for name, (path, _) in replica.adapters.items()}
+
+
+async def test_loads_swaps_and_unloads_reach_every_replica(pair):
+    async with router_for(pair, listing_interval=600) as router:
+        assert await (await router.load("sql", "/v1")).text() == "Success: LoRA adapter 'sql' added successfully."
+        assert (await router.answer("sql"))["path"] == "/v1"
+        assert (await router.load("sql", "/v2")).status == 400
+        assert (await router.load("sql", "/v2", load_inplace=True)).status == 200
+        assert [paths(replica)["sql"] for replica in pair] == ["/v2", "/v2"]
+        assert (await router.post("/v1/unload_lora_adapter", lora_name="sql")).status == 200
+        assert (await router.post("/v1/unload_lora_adapter", lora_name="sql")).status == 404
+        assert (await router.complete("sql")).status == 404
+        assert (await router.post("/v1/load_lora_adapter", lora_name="sql")).status == 400
+
+
+async def test_racing_swaps_leave_all_replicas_on_one_version(pair):
+    async with router_for(pair) as router:
+        await asyncio.gather(*(router.load("sql", f"/v{number}", load_inplace=True) for number in range(8)))
+        assert pair[0].loads == pair[1].loads
+
+
+@pytest.mark.parametrize("which", [0, 1])
+@pytest.mark.parametrize("noticed", [True, False])
+async def test_a_restarted_replica_is_brought_up_to_date(pair, which, noticed):
+    async with router_for(pair) as router:
+        await router.load("sql", "/v1")
+        await router.post("/v1/unload_lora_adapter", lora_name="old")
+        replica = pair[which]
+        if noticed:
+            await replica.stop()
+            await eventually(lambda: not router.knows(replica).up)
+            assert (await router.load("late", "/late")).status == 200
+            await replica.start()
+        else:
+            replica.adapters, replica.started = {"old": ("/adapters/old", "startup")}, 1.0
+        await eventually(lambda: paths(replica) == paths(pair[1 - which]))
+        assert "sql" in paths(replica) and "old" not in paths(replica)
+
+
+async def test_a_new_router_replays_what_another_loaded_but_not_startup_adapters(pair):
+    async with router_for(pair) as first:
+        await first.load("sql", "/v1")
+    async with running(FakeReplica()) as (new,), router_for(pair) as second:
+        second.fleet.set_members([replica.url for replica in (*pair, new)])
+        await eventually(lambda: paths(new) == {"sql": "/v1"})
+
+
+async def test_a_router_follows_another_routers_swap_and_unload(pair):
+    async with running(FakeReplica()) as (new,), router_for(pair) as first, router_for(pair) as second:
+        for name in ("swapped", "dropped"):
+            await first.load(name, "/v1")
+        await second.load("swapped", "/v2", load_inplace=True)
+        await second.post("/v1/unload_lora_adapter", lora_name="dropped")
+        await eventually(lambda: "dropped" not in first.fleet.directory.adapters)
+        first.fleet.set_members([replica.url for replica in (*pair, new)])
+        await eventually(lambda: paths(new) and not first.knows(new).owed)
+        assert paths(new) == {"swapped": "/v2"}
+        assert "dropped" not in paths(pair[0]) | paths(pair[1])
+
+
+async def test_a_replica_that_refuses_a_swap_stops_serving_the_old_version(pair):
+    async with router_for(pair) as router:
+        home, other = router.home("old", pair)
+        home.refuses_loads = True
+        response = await router.load("old", "/v2", load_inplace=True)
+        assert response.status == 502 and f"{home.url}: no such folder" in await response.text()
+        assert await router.answer("old") == {"port": other.port, "path": "/v2", "prompt": None}
+        await eventually(lambda: "no such folder" in router.knows(home).problems.get("rollout", ""))
+        home.refuses_loads = False
+        assert (await router.load("old", "/v2", load_inplace=True)).status == 200
+        assert not router.knows(home).owed
+
+
+async def test_a_load_that_all_refuse_changes_nothing(pair):
+    async with router_for(pair) as router:
+        pair[0].refuses_loads = pair[1].refuses_loads = True
+        assert (await router.load("old", "/missing", load_inplace=True)).status == 404
+        assert (await router.answer("old"))["path"] == "/adapters/old"
