@@ -39,6 +39,8 @@ def test_the_final_save_wins_over_its_checkpoints(tmp_path):
         ({"adapter_model.safetensors": "x"}, "adapter_model.safetensors but no adapter_config.json"),
         ({"adapter_config.json": "{}", "training_args.bin": "x"}, "no adapter_model.safetensors.*training_args.bin"),
         ({"adapter_config.json": "{}", "adapters.safetensors": "x"}, "mlx-lm"),
+        ({"lora.gguf": "x"}, "lora.gguf is not in PEFT's format"),
+        ({"logs/events": "x"}, "nor has any folder below"),
         ({"adapter.zip": "x"}, "holds adapter.zip.*unpacked"),
         (
             adapter_contents(prefix="checkpoint-1000/") | adapter_contents(prefix="checkpoint-900/"),

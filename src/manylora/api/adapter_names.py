@@ -2,9 +2,11 @@
 
 import difflib
 import heapq
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 _MAX_LENGTH = 256
+_PAIRS = 40
 _COMPARED = 50
 _SHOWN = 5
 
@@ -32,12 +34,11 @@ def unknown_name(name: str, adapters: Sequence[str], base_names: Sequence[str]) 
 
 def _near(name: str, names: Sequence[str]) -> list[str]:
     # difflib is too slow for thousands of names, so shared pairs of letters choose the few that it compares.
-    pairs = {name[index : index + 2] for index in range(len(name) - 1)}
-
-    def shared(other: str) -> int:
-        other = other.lower()
-        return len(pairs.intersection([other[index : index + 2] for index in range(len(other) - 1)]))
-
-    likely = heapq.nlargest(_COMPARED, names, key=shared)
-    ratios = {other: difflib.SequenceMatcher(None, name, other.lower()).ratio() for other in likely}
+    lowered = {other.lower(): other for other in names}
+    shared: Counter[str] = Counter()
+    for pair in list(dict.fromkeys(name[index : index + 2] for index in range(len(name))))[-_PAIRS:]:
+        shared.update([other for other in lowered if pair in other])
+    ratios = {
+        lowered[other]: difflib.SequenceMatcher(None, name, other).ratio() for other, _ in shared.most_common(_COMPARED)
+    }
     return [other for other in heapq.nlargest(3, ratios, key=ratios.__getitem__) if ratios[other] >= 0.6]

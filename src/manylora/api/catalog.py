@@ -276,17 +276,12 @@ class Catalog(Generic[T]):
         return new
 
     async def _move_pin(self, old: Version[T], new: Version[T]) -> None:
-        """The old one goes first, as there may be room to pin only one."""
-        old.retain()
         try:
-            await self._versions.pin(old, False)
             await self._versions.pin(new, True)
         except ManyloraError:
             self._versions.unname(new)
-            await self._versions.pin(old, True)
             raise
-        finally:
-            old.release()
+        await self._versions.pin(old, False)
 
     def _note_failure(self, key: _Key, error: ManyloraError) -> None:
         name, path = key

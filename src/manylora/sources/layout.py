@@ -181,9 +181,12 @@ def _why_no_adapter(tree: Tree) -> str:
         )
     if not files and not folders:
         return f"{tree} is empty. Check that the training run saved its adapter there, and that any volume is mounted."
+    if archives := _matching(files, "*.zip", "*.tar", "*.tar.*", "*.tgz"):
+        return f"{tree} has no {ADAPTER_CONFIG}, but it holds {_some(archives)}. Give that, unpacked, as a folder."
+    if others := _matching(files, "*.gguf", "*.safetensors"):
+        return f"{tree} has no {ADAPTER_CONFIG}: {_some(others)} is not in PEFT's format. Give PEFT's own save."
     return (
-        f"{tree} has no {ADAPTER_CONFIG}; it holds {_some([*files, *folders])}. "
-        "Give the folder that PEFT's save_pretrained wrote, unpacked if it is an archive."
+        f"{tree} has no {ADAPTER_CONFIG}, nor has any folder below it. Give the one that PEFT's save_pretrained wrote."
     )
 
 
