@@ -39,6 +39,7 @@ def test_the_final_save_wins_over_its_checkpoints(tmp_path):
         ({"adapter_model.safetensors": "x"}, "adapter_model.safetensors but no adapter_config.json"),
         ({"adapter_config.json": "{}", "training_args.bin": "x"}, "no adapter_model.safetensors.*training_args.bin"),
         ({"adapter_config.json": "{}", "adapters.safetensors": "x"}, "mlx-lm"),
+        (adapter_contents() | {"modules.json": "[{},]"}, "modules.json is not a valid JSON list"),
         ({"lora.gguf": "x"}, "lora.gguf is not in PEFT's format"),
         ({"logs/events": "x"}, "nor has any folder below"),
         ({"adapter.zip": "x"}, "holds adapter.zip.*unpacked"),
@@ -163,7 +164,8 @@ def test_an_oversized_adapter_is_refused(tmp_path):
 
 
 def test_a_pipe_or_a_dead_link_is_refused_without_hanging(tmp_path):
-    os.mkfifo(write_adapter(tmp_path / "pipe") / "modules.json")
+    os.mkfifo(write_adapter(tmp_path / "pipe") / "config.json")
+    os.mkfifo(tmp_path / "pipe" / "vocab.txt")
     with pytest.raises(AdapterError, match="not a regular file"):
         identify("a", tmp_path / "pipe")
     (write_adapter(tmp_path / "link") / "tokenizer.json").symlink_to("gone")

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from posixpath import join
 from typing import Any
 
-from manylora.errors import AdapterError, ConfigError
+from manylora.errors import AdapterError, ConfigError, ManyloraError
 from manylora.sources.tree import Tree, is_plain
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -70,7 +70,7 @@ def find_adapter(tree: Tree) -> str:
         raise AdapterError(f"{tree} has no {ADAPTER_CONFIG}, and too many folders to search. Give the adapter's own.")
     if not found:
         raise AdapterError(_why_no_adapter(tree))
-    if found[0] in _module_folders(tree, ""):
+    if found[0] in _module_folders(tree, "", AdapterError):
         raise AdapterError(
             f"{tree} is a sentence-transformers model with its adapter in the module folder {found[0]}, where it would "
             "lose its pooling. Save it again with sentence-transformers 3.3 or later, which puts it at the top."
@@ -86,7 +86,7 @@ def adapter_files(tree: Tree, folder: str) -> list[str]:
         raise AdapterError(f"{place} has no {ADAPTER_CONFIG}. Give the folder that PEFT's save_pretrained wrote.")
     if not (weights := _first(_ADAPTER_WEIGHTS, files)):
         raise AdapterError(_why_no_weights(place, files))
-    names = [ADAPTER_CONFIG, *_settings(tree, folder)]
+    names = [ADAPTER_CONFIG, *_settings(tree, folder, AdapterError)]
     # A config.json usually belongs to a whole model saved beside the adapter, unless it describes a head.
     if "config.json" in files:
         config = _json(tree, join(folder, "config.json"))
@@ -98,7 +98,7 @@ def adapter_files(tree: Tree, folder: str) -> list[str]:
 def model_files(tree: Tree, weights: bool) -> list[str]:
     """The files needed to serve a base model, weights last, in one format only."""
     files = tree.list("").files
-    names = ["config.json", *_settings(tree, ""), *_matching(files, "*.py", "*.tiktoken")]
+    names = ["config.json", *_settings(tree, "", ConfigError), *_matching(files, "*.py", "*.tiktoken")]
     if not weights:
         return names
     chosen = _first(_MODEL_WEIGHTS, files) or _matching(files, "*.safetensors")
@@ -137,23 +137,24 @@ def search(tree: Tree, max_folders: float = math.inf) -> tuple[list[str], bool]:
     return found, not queue
 
 
-def _settings(tree: Tree, folder: str) -> list[str]:
+def _settings(tree: Tree, folder: str, refusal: type[ManyloraError]) -> list[str]:
     """Tokenizer, templates, generation settings, and sentence-transformers' modules."""
     files = tree.list(folder).files
     names = [name for name in _SETTINGS if name in files]
     names += [join(_TEMPLATES, name) for name in _matching(tree.list(join(folder, _TEMPLATES)).files, "*.jinja")]
-    for module in _module_folders(tree, folder):
+    for module in _module_folders(tree, folder, refusal):
         inside = tree.list(join(folder, module)).files
         names += [join(module, name) for name in _matching(inside, "*.json") + _first(_MODULE_WEIGHTS, inside)]
     return names
 
 
-def _module_folders(tree: Tree, folder: str) -> list[str]:
+def _module_folders(tree: Tree, folder: str, refusal: type[ManyloraError]) -> list[str]:
     if "modules.json" not in tree.list(folder).files:
         return []
     modules = _json(tree, join(folder, "modules.json"))
-    # A damaged list is still part of the files: whoever parses it reports what is wrong.
-    paths = [module.get("path") for module in modules if isinstance(module, dict)] if isinstance(modules, list) else []
+    if not isinstance(modules, list):
+        raise refusal(f"{join(str(tree), folder, 'modules.json')} is not a valid JSON list. Mend it, or save it again.")
+    paths = [module.get("path") for module in modules if isinstance(module, dict)]
     return sorted({path for path in paths if isinstance(path, str) and is_plain(path)})
 
 
