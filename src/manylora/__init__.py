@@ -1,1 +1,63 @@
-"""One base model, thousands of LoRA adapters."""
+"""One base model, thousands of LoRA adapters. Names are imported on first use, so that `import manylora` is instant."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from manylora.compat import VllmPaths, find
+
+if TYPE_CHECKING:
+    from manylora.api.args import AsyncEngineArgs, EngineArgs
+    from manylora.api.async_llm import AsyncLLM
+    from manylora.api.async_llm import AsyncLLM as AsyncLLMEngine
+    from manylora.api.inputs import TextPrompt, TokensPrompt
+    from manylora.api.llm import LLM
+    from manylora.api.outputs import CompletionOutput, Logprob, PoolingOutput, PoolingRequestOutput, RequestOutput
+    from manylora.api.params import (
+        LoRARequest,
+        PoolingParams,
+        RequestOutputKind,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
+    from manylora.errors import AdapterError, ConfigError, EngineDeadError, ManyloraError, NotFoundError, RequestError
+    from manylora.registry import ModelRegistry
+
+__all__ = [
+    "LLM",
+    "AdapterError",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
+    "CompletionOutput",
+    "ConfigError",
+    "EngineArgs",
+    "EngineDeadError",
+    "LoRARequest",
+    "Logprob",
+    "ManyloraError",
+    "ModelRegistry",
+    "NotFoundError",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
+    "RequestError",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
+]
+
+sys.meta_path.append(VllmPaths())
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    return find(__name__, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

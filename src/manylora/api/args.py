@@ -37,6 +37,7 @@ class EngineArgs:
     served_model_name: str | list[str] | None = _setting(None, str, "names for the base model", many=True)
     hf_token: str | bool | None = _setting(None, str, "a Hub token (default: HF_TOKEN or the saved login)")
     download_dir: str | None = _setting(None, str, "the cache for downloads from S3")
+    disk_cache_size: int | str | None = _setting(None, parse_size, "the most that cache may hold, such as 100GiB")
     trust_remote_code: bool = _setting(False, bool, "run the base model's own config and tokenizer code")
     hf_overrides: dict[str, Any] | None = _setting(None, parse_object, "JSON that overrides fields of config.json")
     runner: str = _setting("auto", str, "auto, generate or pooling")

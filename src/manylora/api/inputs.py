@@ -1,0 +1,114 @@
+"""The forms that prompts and per-prompt arguments take in vLLM's Python API."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from numbers import Integral
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+from manylora.errors import RequestError
+from manylora.text.prompts import Prompt, Text, TokenizeOptions
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    prompt: NotRequired[str]
+    token_type_ids: NotRequired[list[int]]
+    cache_salt: NotRequired[str]
+
+
+PromptType = str | list[int] | TextPrompt | TokensPrompt
+
+
+class Input(NamedTuple):
+    content: Text
+    text: str | None = None
+    """What the caller says that the ids spell."""
+    second_segment: int | None = None
+    cache_salt: str = ""
+
+    def complete(self, prompt: Prompt, cut_left: bool) -> Prompt:
+        """Add what the caller gave beside the ids, which may since have been truncated."""
+        if self.text is None and self.second_segment is None:
+            return prompt
+        start = self.second_segment
+        if start is not None:
+            start = max(start - (len(self.content) - len(prompt.token_ids) if cut_left else 0), 0)
+        return Prompt(prompt.token_ids, self.text, start if (start or 0) < len(prompt.token_ids) else None)
+
+
+def read_inputs(prompts: Any) -> list[Input]:
+    """One prompt, or a sequence of them."""
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
+        return [read_input(prompts)]
+    prompts = list(prompts)
+    return [read_input(prompts)] if prompts and isinstance(prompts[0], Integral) else list(map(read_input, prompts))
+
+
+def read_input(prompt: Any) -> Input:
+    if not isinstance(prompt, dict):
+        return Input(prompt if isinstance(prompt, str) else _ids(prompt))
+    if extra := prompt.keys() - TokensPrompt.__annotations__.keys():
+        raise RequestError(f"A prompt cannot have {', '.join(sorted(extra))}: only text and ids are served.", "prompt")
+    text, salt = prompt.get("prompt"), prompt.get("cache_salt") or ""
+    if prompt.get("prompt_token_ids") is None:
+        if not isinstance(text, str):
+            raise RequestError("A prompt needs text under 'prompt', or ids under 'prompt_token_ids'.", "prompt")
+        return Input(text, None, None, salt)
+    token_ids, types = _ids(prompt["prompt_token_ids"]), prompt.get("token_type_ids")
+    return Input(token_ids, text, None if types is None else _second_segment(_ids(types), len(token_ids)), salt)
+
+
+def _ids(value: Any) -> list[int]:
+    if type(value) is list:
+        return value
+    if isinstance(value, list | tuple | range):
+        return list(value)
+    if hasattr(value, "tolist") and isinstance(listed := value.tolist(), list):
+        return listed
+    raise RequestError(f"A prompt must be text, token ids or a dict of them, not {type(value).__name__}.", "prompt")
+
+
+def _second_segment(types: list[int], length: int) -> int | None:
+    start = types.count(0)
+    if types != [0] * start + [1] * (length - start) or len(types) != length:
+        raise RequestError("token_type_ids must be zeros and then ones, one for each token.", "token_type_ids")
+    return start if start < length else None
+
+
+def per_prompt(value: Any, count: int, name: str) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise RequestError(
+            f"There are {count} prompts, but {name} has {len(value)} items; give one, or one each.", name
+        )
+    return value
+
+
+def paired(queries: Sequence[Any], documents: Sequence[Any]) -> Sequence[Any]:
+    """A query for each document."""
+    if not documents or len(queries) not in (1, len(documents)):
+        raise RequestError(
+            f"Cannot pair {len(queries)} queries with {len(documents)} documents; "
+            "give one or more documents, and one query or one for each.",
+            "documents",
+        )
+    return queries if len(queries) == len(documents) else [queries[0]] * len(documents)
+
+
+def tokenize_options(given: Mapping[str, Any] | None) -> TokenizeOptions:
+    """From `tokenization_kwargs`, where transformers' `truncation` and `max_length` also work."""
+    options = {name: value for name, value in (given or {}).items() if value is not None}
+    if options.pop("truncation", False) not in (False, "do_not_truncate"):
+        options.setdefault("truncate_prompt_tokens", options.pop("max_length", -1))
+    known = [field.name for field in fields(TokenizeOptions)]
+    if unknown := sorted(options.keys() - known):
+        message = f"tokenization_kwargs cannot have {', '.join(unknown)}; it takes {', '.join(known)}."
+        raise RequestError(message, "tokenization_kwargs")
+    return TokenizeOptions(**options)

@@ -1,0 +1,244 @@
+"""One call's prompts in the engine: checked together, submitted together, and read as a stream or at the end."""
+
+import asyncio
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
+
+from manylora.api.checks import check_prompts, pooling_for, sampling_for
+from manylora.api.client import EngineClient, Observer
+from manylora.api.model import Model
+from manylora.api.outputs import PoolingOutput, PoolingRequestOutput, RequestMetrics, RequestOutput
+from manylora.api.params import PoolingParams, RequestOutputKind, SamplingParams, check_integer
+from manylora.api.sequence import Entry, Generation, Sequence
+from manylora.errors import AdapterError, ManyloraError, RequestError
+from manylora.protocol import Abort, Pooling, Request, Sampling
+
+__all__ = ["Job", "Observer", "check_entries"]
+
+Checked = dict[tuple[int, int], tuple[Any, Sampling | Pooling]]
+"""By the ids of a model and of a caller's parameters: a copy of those parameters, and the engine's."""
+
+
+async def check_entries(entries: list[Entry]) -> Checked:
+    """Raise what is wrong with any entry. Each distinct pair of model and parameters is checked once."""
+    distinct = {(id(entry.model), id(entry.params)): entry for entry in entries}
+
+    def check_params() -> Checked:
+        return {key: _check_params(entry.model, copy.copy(entry.params)) for key, entry in distinct.items()}
+
+    slow = any(
+        isinstance(params, SamplingParams) and (params.structured_outputs or params.guided_decoding or params.bad_words)
+        for _, _, params, _, _ in distinct.values()
+    )
+    checked = await asyncio.to_thread(check_params) if slow else check_params()
+    prompts: dict[Model, list[list[int]]] = {entry.model: [] for entry in distinct.values()}
+    for entry in entries:
+        prompts[entry.model].append(entry.prompt.token_ids)
+        if type(entry.priority) is not int or entry.priority:
+            check_integer("priority", entry.priority)
+        if entry.cache_salt and not (isinstance(entry.cache_salt, str) and entry.cache_salt.isprintable()):
+            raise RequestError("cache_salt must be printable text.", "cache_salt")
+    for model, token_ids in prompts.items():
+        check_prompts(model, token_ids)
+    return checked
+
+
+def _check_params(model: Model, params: Any) -> tuple[Any, Sampling | Pooling]:
+    if isinstance(params, SamplingParams):
+        return params, sampling_for(model, params)
+    if isinstance(params, PoolingParams):
+        return params, pooling_for(model, params)
+    raise RequestError(f"Expected SamplingParams or PoolingParams, not {type(params).__name__}.")
+
+
+class Job:
+    """A slow reader costs no memory: outputs are made when they are read, from all that has come since."""
+
+    def __init__(
+        self,
+        client: EngineClient,
+        entries: list[Entry],
+        checked: Checked,
+        request_id: str,
+        on_done: Callable[["Job"], None],
+        *,
+        streams: bool = True,
+    ) -> None:
+        self.request_id = request_id
+        self.finished_prompts = 0
+        self._client, self._on_done = client, on_done
+        self._groups: list[list[Any]] = []
+        self._requests: list[Request] = []
+        self._news: dict[int, None] = {}
+        self._error: ManyloraError | None = None
+        self._aborted = False
+        self._waiter: asyncio.Future[None] | None = None
+        self._wakes_for_news = False
+        now = time.time()
+        for index, entry in enumerate(entries):
+            own, params = checked[id(entry.model), id(entry.params)]
+            if isinstance(params, Pooling):
+                self._add_pooling(index, entry, params, now)
+            else:
+                self._add_choices(index, entry._replace(params=own), params, now, streams)
+        self._unfinished = list(map(len, self._groups))
+        client.submit(self._requests, [sequence for group in self._groups for sequence in group])
+        self._versions = [model.version.retain() for model in {entry.model for entry in entries} if model.version]
+        self._pending_prompt_logprobs = {
+            index for index, entry in enumerate(entries) if getattr(entry.params, "prompt_logprobs", None) is not None
+        }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Any]:
+        """An output for each prompt that has news."""
+        await self._wait(for_news=True)
+        if not self._news:
+            raise StopAsyncIteration
+        news, self._news = self._news, {}
+        return [self._output(index, whole=False) for index in news]
+
+    @property
+    def done(self) -> bool:
+        return self.finished_prompts == len(self._groups)
+
+    async def results(self) -> list[Any]:
+        """The whole output of each prompt, in order."""
+        with self:
+            await self._wait(for_news=False)
+        return [self._output(index, whole=True) for index in range(len(self._groups))]
+
+    def abort(self) -> None:
+        """Unfinished sequences end with what they have, and the finish reason "abort"."""
+        if not self.done and not self._aborted:
+            self._aborted = True
+            self._client.channel.send(Abort([each.id for each in self._requests if each.id in self._client.receivers]))
+
+    def note(self, sequence: Sequence, error: ManyloraError | None) -> None:
+        index = sequence.index
+        if error:
+            self._fail(sequence, error)
+        if sequence.metrics.finish_reason:
+            self._unfinished[index] -= 1
+        if not self._unfinished[index]:
+            self.finished_prompts += 1
+            self._news[index] = None
+            if self.done:
+                self._finish()
+        elif self._is_readable(sequence):
+            self._news[index] = None
+        waiter = self._waiter
+        if waiter and (error or (self._news if self._wakes_for_news else self.done)) and not waiter.done():
+            waiter.set_result(None)
+
+    def _add_pooling(self, index: int, entry: Entry, params: Pooling, now: float) -> None:
+        token_ids, _, second_segment, prompt_length = entry.prompt
+        if second_segment is not None or prompt_length:
+            params = Pooling(
+                use_activation=params.use_activation,
+                dimensions=params.dimensions,
+                second_segment=second_segment,
+                prompt_length=prompt_length,
+            )
+        metrics = RequestMetrics(adapter_name=entry.model.name, prompt_tokens=len(token_ids), arrival_time=now)
+        self._groups.append([Sequence(self, index, entry, metrics)])
+        self._add_request(entry, params, False)
+
+    def _add_choices(self, index: int, entry: Entry, first: Sampling, now: float, streams: bool) -> None:
+        asked = entry.params
+        assert isinstance(asked, SamplingParams)
+        length = len(entry.prompt.token_ids)
+        if first.max_tokens > (room := entry.model.max_model_len - length):
+            first = replace(first, max_tokens=room, min_tokens=min(first.min_tokens, room))
+        is_read = streams and asked.output_kind is not RequestOutputKind.FINAL_ONLY
+        streams = bool(is_read or asked.stop or self._client.observer)
+        self._groups.append(group := [])
+        for choice in range(asked.n):
+            seed = None if first.seed is None else (first.seed + choice) % 2**63
+            metrics = RequestMetrics(
+                adapter_name=entry.model.name,
+                prompt_tokens=length,
+                max_tokens=first.max_tokens,
+                n=asked.n,
+                choice=choice,
+                arrival_time=now,
+            )
+            group.append(Generation(self, index, entry, metrics, streams))
+            self._add_request(entry, replace(first, seed=seed, prompt_logprobs=None) if choice else first, streams)
+
+    def _add_request(self, entry: Entry, params: Sampling | Pooling, streams: bool) -> None:
+        request = Request(
+            id=str(next(self._client.numbers)),
+            token_ids=entry.prompt.token_ids,
+            params=params,
+            adapter=entry.model.adapter,
+            stream=streams,
+            priority=entry.priority,
+            cache_salt=entry.cache_salt,
+        )
+        self._requests.append(request)
+
+    def _is_readable(self, sequence: Sequence) -> bool:
+        """A prompt's logprobs come with its first choice, and belong in its first output."""
+        if getattr(sequence.entry.params, "output_kind", None) is RequestOutputKind.FINAL_ONLY:
+            return False
+        return not sequence.metrics.choice or sequence.index not in self._pending_prompt_logprobs
+
+    def _fail(self, sequence: Sequence, error: ManyloraError) -> None:
+        self._error = self._error or error
+        if isinstance(error, AdapterError) and (version := sequence.entry.model.version):
+            version.last_error = str(error)
+        self.abort()
+
+    def _finish(self) -> None:
+        while self._versions:
+            self._versions.pop().release()
+        self._on_done(self)
+
+    async def _wait(self, for_news: bool) -> None:
+        if not (self._error or self.done or (for_news and self._news)):
+            self._waiter, self._wakes_for_news = self._client.enter().create_future(), for_news
+            try:
+                await self._waiter
+            except asyncio.CancelledError:
+                self.abort()
+                raise
+        if self._error:
+            raise self._error
+
+    def _output(self, index: int, whole: bool) -> RequestOutput | PoolingRequestOutput:
+        group = self._groups[index]
+        first = group[0]
+        model, prompt, params, _, _ = first.entry
+        shared = {
+            "request_id": self.request_id,
+            "index": index,
+            "prompt_token_ids": prompt.token_ids,
+            "finished": not self._unfinished[index],
+            "num_cached_tokens": first.metrics.cached_tokens,
+            "adapter_name": model.name,
+            "adapter_digest": model.digest,
+            "lora_request": model.lora_request,
+            "metrics": first.metrics,
+        }
+        if first.pooled is not None:
+            return PoolingRequestOutput(outputs=PoolingOutput(first.pooled, model.labels), **shared)
+        delta = not whole and params.output_kind is RequestOutputKind.DELTA
+        has_prompt_logprobs = not delta or index in self._pending_prompt_logprobs
+        self._pending_prompt_logprobs.discard(index)
+        return RequestOutput(
+            prompt=prompt.text,
+            prompt_logprobs=first.prompt_logprobs if has_prompt_logprobs else None,
+            outputs=[choice.read(delta) for choice in group if choice.has_news or not delta],
+            **shared,
+        )

@@ -1,0 +1,164 @@
+"""The base model, or the base with one version of an adapter: what a request is tokenized for and runs on."""
+
+import asyncio
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from manylora.api.args import EngineArgs
+from manylora.api.catalog import Version
+from manylora.api.params import LoRARequest
+from manylora.errors import RequestError
+from manylora.protocol import ModelInfo
+from manylora.text import chat
+from manylora.text.chat import ChatOptions
+from manylora.text.profile import TextProfile
+from manylora.text.prompts import Prompt, PromptEncoder, Text, TokenizeOptions, need_tokenizer
+from manylora.text.sandbox import TemplateSandbox
+from manylora.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+_INLINE_CHARACTERS = 500
+"""Less text than this is tokenized sooner than a thread wakes up."""
+
+
+@dataclass(frozen=True)
+class Served:
+    """What every model of one engine shares."""
+
+    args: EngineArgs
+    info: ModelInfo
+    text: TextProfile
+    sandbox: TemplateSandbox
+
+
+class Model:
+    """Holds its version until `release`, or the end of a `with` block. Jobs keep holds of their own."""
+
+    def __init__(
+        self, served: Served, version: Version[TextProfile] | None = None, lora_request: LoRARequest | None = None
+    ) -> None:
+        self.args, self.info = served.args, served.info
+        self.version = version
+        self.lora_request = lora_request
+        self.adapter = adapter = version.adapter if version else None
+        self.name = adapter.ref.name if adapter else None
+        self.digest = adapter.ref.digest if adapter else None
+        self.text = version.text if version else served.text
+        self.vocab_size = (adapter or served.info).vocab_size
+        self.labels = (adapter and adapter.labels) or served.info.labels
+        self.generates = served.info.task == "generate"
+        self.max_model_len = served.info.max_model_len
+        if self.text.max_length and not self.generates:
+            self.max_model_len = min(self.max_model_len, self.text.max_length)
+        self._sandbox = served.sandbox
+        self._held = version is not None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        if self.version and self._held:
+            self._held = False
+            self.version.release()
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return need_tokenizer(self.text, "This request")
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """Keywords of SamplingParams, from generation_config.json and the engine's settings."""
+        defaults = dict(self.text.sampling_defaults)
+        if isinstance(defaults.get("max_tokens"), int):
+            defaults["max_tokens"] = min(defaults["max_tokens"], self.max_model_len)
+        return defaults
+
+    def check_token_ids(self, token_ids: Iterable[int], param: str) -> None:
+        self.check_id_lists([list(token_ids)], param)
+
+    def check_id_lists(self, lists: Iterable[list[int]], param: str) -> None:
+        flat = array("q")
+        try:
+            for token_ids in lists:
+                flat.fromlist(token_ids)
+        except (TypeError, OverflowError):
+            raise RequestError(f"{param} must hold token ids, from 0 to {self.vocab_size - 1}.", param) from None
+        ids = np.frombuffer(flat, np.uint64)  # negative ids turn huge
+        if ids.size and ids.max() >= self.vocab_size:
+            wrong = flat[int(ids.argmax())]
+            owner = f"adapter {self.name!r}" if self.name else "the model"
+            message = f"Token id {wrong} in {param} is outside the vocabulary of {owner} (0 to {self.vocab_size - 1})."
+            if wrong >= 0 and self.text.tokenizer and (token := self.text.tokenizer.vocabulary.added_tokens.get(wrong)):
+                message += f" The tokenizer has it as {token!r}, but no embedding was saved for it."
+            raise RequestError(message, param)
+
+    async def tokenize(self, prompts: Sequence[Text], options: TokenizeOptions | None = None) -> list[Prompt]:
+        return await _beside_loop(self._encoder(options).singles, prompts)
+
+    async def tokenize_pairs(
+        self,
+        queries: Sequence[Text],
+        documents: Sequence[Text],
+        options: TokenizeOptions | None = None,
+        template: ChatOptions | None = None,
+    ) -> list[Prompt]:
+        """With a template, each pair is rendered as two messages, whose roles are "query" and "document"."""
+        options = options or TokenizeOptions()
+        if not (template and template.chat_template) and not self.args.chat_template:
+            return await _beside_loop(self._encoder(options).pairs, queries, documents)
+        queries, documents = await self.shorten(queries, documents, options)
+        conversations = [
+            [{"role": "query", "content": query}, {"role": "document", "content": document}]
+            for query, document in zip(queries, documents, strict=True)
+        ]
+        return await self.tokenize_chats(conversations, template or ChatOptions(add_generation_prompt=False), options)
+
+    async def shorten(
+        self, queries: Sequence[Text], documents: Sequence[Text], options: TokenizeOptions
+    ) -> tuple[list[Text], list[Text]]:
+        """Apply the limits on tokens for each query and document."""
+        shorten = self._encoder(options).shorten
+        return (
+            await _beside_loop(lambda texts: shorten(texts, options.max_tokens_per_query), queries),
+            await _beside_loop(lambda texts: shorten(texts, options.max_tokens_per_doc), documents),
+        )
+
+    async def tokenize_chats(
+        self,
+        conversations: Sequence[Sequence[chat.Message]],
+        template: ChatOptions | None = None,
+        options: TokenizeOptions | None = None,
+    ) -> list[Prompt]:
+        tokenizer = need_tokenizer(self.text, "A chat", "messages")
+        template, options = template or ChatOptions(), options or TokenizeOptions()
+        template = replace(
+            template,
+            chat_template_kwargs=(self.args.default_chat_template_kwargs or {})
+            | {**(template.chat_template_kwargs or {})},
+            content_format=template.content_format or self.args.chat_template_content_format,
+        )
+        encoder = self._encoder(replace(options, add_special_tokens=bool(options.add_special_tokens)))
+        if not conversations:
+            return []
+        if template.chat_template or self.text.own_templates:
+            arguments = await asyncio.to_thread(chat.template_arguments, tokenizer, conversations, template)
+            return await _beside_loop(encoder.singles, await asyncio.wrap_future(self._sandbox.render(arguments)))
+        return await asyncio.to_thread(
+            lambda: encoder.singles(chat.render(chat.template_arguments(tokenizer, conversations, template)))
+        )
+
+    def _encoder(self, options: TokenizeOptions | None) -> PromptEncoder:
+        return PromptEncoder(self.text, options or TokenizeOptions(), self.max_model_len, self.generates)
+
+
+async def _beside_loop(work: Callable[..., T], *batches: Sequence[Text]) -> T:
+    characters = sum(len(item) for batch in batches for item in batch if isinstance(item, str))
+    return work(*batches) if characters < _INLINE_CHARACTERS else await asyncio.to_thread(work, *batches)

@@ -1,0 +1,176 @@
+"""One sequence on the caller's side: what the engine has produced for it, as tokens, text and logprobs."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from manylora.api.model import Model
+from manylora.api.outputs import CompletionOutput, Logprob, PositionLogprobs, RequestMetrics
+from manylora.api.params import PoolingParams, SamplingParams
+from manylora.errors import ManyloraError, RequestError
+from manylora.protocol import FinishReason, Logprobs, Update
+from manylora.text.detokenizer import Detokenizer, StopScanner
+from manylora.text.prompts import Prompt
+
+
+class Entry(NamedTuple):
+    """One prompt of a call."""
+
+    model: Model
+    prompt: Prompt
+    params: SamplingParams | PoolingParams
+    priority: int = 0
+    cache_salt: str = ""
+
+
+class Listener(Protocol):
+    def note(self, sequence: "Sequence", error: ManyloraError | None) -> None:
+        """The sequence has news."""
+
+
+class Sequence:
+    """A pooling request, and the part that generation has in common with it."""
+
+    __slots__ = ("entry", "index", "listener", "metrics", "pooled")
+
+    def __init__(self, listener: Listener, index: int, entry: Entry, metrics: RequestMetrics) -> None:
+        self.listener: Listener | None = listener
+        self.index = index
+        self.entry = entry
+        self.metrics = metrics
+        self.pooled: np.ndarray | None = None
+
+    def receive(self, update: Update, now: float) -> None:
+        model, metrics = self.entry.model, self.metrics
+        if update.error:
+            return self.fail(update.error, now)
+        if update.digest != model.digest:
+            message = f"The engine computed with adapter {update.digest}, not {model.digest}; its answer was withheld."
+            return self.fail(ManyloraError(message), now)
+        if metrics.last_token_time is None:
+            metrics.cached_tokens, metrics.time_in_queue = update.cached_tokens, update.queued_seconds
+        try:
+            self._tell(self._absorb(update, now), None, now)
+        except RequestError as error:
+            self._tell("abort", error, now)
+
+    def fail(self, error: ManyloraError, now: float) -> None:
+        self._tell("error", error, now)
+
+    def _absorb(self, update: Update, now: float) -> FinishReason | None:
+        if update.pooled is None:
+            raise RequestError("The request was aborted before it had a result.")
+        self.pooled = update.pooled
+        self.metrics.first_token_time = self.metrics.last_token_time = now
+        return update.finish_reason or "stop"
+
+    def _tell(self, reason: FinishReason | None, error: ManyloraError | None, now: float) -> None:
+        listener = self.listener
+        assert listener
+        if reason:
+            self.metrics.finish_reason, self.metrics.finished_time = reason, now
+            self.listener = None  # leaves no cycle for the garbage collector
+        listener.note(self, error)
+
+
+class Generation(Sequence):
+    __slots__ = (
+        "_detokenizer",
+        "_logprobs",
+        "_params",
+        "_pieces",
+        "_read_pieces",
+        "_read_tokens",
+        "_stop_reason",
+        "_stops",
+        "_streams",
+        "_token_ids",
+        "_total",
+        "has_news",
+        "prompt_logprobs",
+    )
+
+    def __init__(self, listener: Listener, index: int, entry: Entry, metrics: RequestMetrics, streams: bool) -> None:
+        super().__init__(listener, index, entry, metrics)
+        params = entry.params
+        assert isinstance(params, SamplingParams)
+        self._params = params
+        self._streams = streams
+        self._detokenizer: Detokenizer | None = None
+        self._stops = StopScanner(params.stop_strings, params.include_stop_str_in_output) if params.stop else None
+        self._token_ids: list[int] = []
+        self._pieces: list[str] = []
+        self._logprobs: list[PositionLogprobs] = []
+        self._total = 0.0
+        self._stop_reason: int | str | None = None
+        self._read_tokens = self._read_pieces = 0
+        self.has_news = False
+        self.prompt_logprobs: list[PositionLogprobs | None] | None = None
+
+    def read(self, delta: bool) -> CompletionOutput:
+        """Everything so far, or what has come since the last read."""
+        tokens, pieces = (self._read_tokens, self._read_pieces) if delta else (0, 0)
+        self._read_tokens, self._read_pieces, self.has_news = len(self._token_ids), len(self._pieces), False
+        has_logprobs = self._params.logprobs is not None
+        return CompletionOutput(
+            self.metrics.choice,
+            "".join(self._pieces[pieces:]),
+            self._token_ids[tokens:],
+            self._total if has_logprobs else None,
+            self._logprobs[tokens:] if has_logprobs else None,
+            self.metrics.finish_reason,
+            self._stop_reason,
+        )
+
+    def _absorb(self, update: Update, now: float) -> FinishReason | None:
+        tokens, reason, metrics = update.token_ids, update.finish_reason, self.metrics
+        self.has_news = True
+        if metrics.last_token_time is None and tokens:
+            self._begin(update, now)
+        if reason == "stop" and tokens and tokens[-1] in (self._params.stop_token_ids or ()):
+            self._stop_reason = tokens[-1]
+        if self._detokenizer:
+            hides_last = reason == "stop" and not self._params.include_stop_str_in_output
+            shown = tokens[:-1] if hides_last else tokens
+            if not self._stops:
+                self._pieces.append(self._detokenizer.feed(shown, reason is not None))
+            elif (kept := self._scan(shown, reason is not None)) is not None:
+                tokens, reason = tokens[:kept], "stop"
+        if update.logprobs:
+            for token, position in zip(tokens, update.logprobs, strict=False):
+                self._logprobs.append(self._position(token, position))
+                self._total += position.logprob
+        if tokens:
+            self._token_ids += tokens
+            metrics.output_tokens, metrics.last_token_time = len(self._token_ids), now
+        return reason
+
+    def _begin(self, update: Update, now: float) -> None:
+        tokenizer, prompt = self.entry.model.text.tokenizer, self.entry.prompt.token_ids
+        self.metrics.first_token_time = now if self._streams else None
+        if tokenizer and self._params.detokenize:
+            self._detokenizer = Detokenizer(tokenizer, prompt, self._params.skip_special_tokens)
+        if update.prompt_logprobs is not None:
+            self.prompt_logprobs = [None, *map(self._position, prompt[1:], update.prompt_logprobs)]
+
+    def _scan(self, tokens: list[int], final: bool) -> int | None:
+        """Add text token by token. If a stop string turns up, return how many of the tokens were used."""
+        assert self._detokenizer and self._stops
+        for used in range(1, max(len(tokens), final) + 1):
+            last = final and used >= len(tokens)
+            text = self._detokenizer.feed(tokens[used - 1 : used], last)
+            armed = len(self._token_ids) + used > self._params.min_tokens
+            self._pieces.append(self._stops.feed(text, armed=armed, final=last))
+            if self._stops.found:
+                self._stop_reason = self._stops.found
+                return used
+        return None
+
+    def _position(self, token: int, position: Logprobs) -> PositionLogprobs:
+        tokenizer = self.entry.model.text.tokenizer
+        text = tokenizer.token_text if tokenizer and self._params.detokenize else lambda _: None
+        found = {token: Logprob(position.logprob, position.rank, text(token))}
+        for rank, (top, logprob) in enumerate(zip(position.top_ids, position.top_logprobs, strict=True), 1):
+            if top != token:
+                found[top] = Logprob(logprob, rank, text(top))
+        return found

@@ -1,0 +1,126 @@
+"""Hosts an engine: on the calling thread, or as `python -m manylora.engine.process FD` for a parent process.
+
+Over the connection, the parent sends (log level, EngineConfig) and then commands. The child sends ModelInfo,
+events and log records, and at the last the exception that stopped it, if one did.
+"""
+
+import contextlib
+import gc
+import logging
+import logging.handlers
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any
+
+from manylora.config import EngineConfig
+from manylora.errors import ManyloraError
+from manylora.protocol import Event, Shutdown
+
+if TYPE_CHECKING:
+    from manylora.engine.engine import Engine
+
+_ORPHAN_GRACE_SECONDS = 3
+
+
+def host(config: EngineConfig, emit: Callable[[Event], None], on_ready: Callable[["Engine"], None]) -> None:
+    """Build an engine and run it until Shutdown."""
+    from manylora.engine.engine import Engine
+
+    engine = Engine(config, emit)
+    on_ready(engine)
+    engine.run()
+
+
+def release_memory() -> None:
+    """Hand a stopped engine's device memory back to the driver."""
+    gc.collect()
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        with contextlib.suppress(RuntimeError, AttributeError):  # the device may be what broke the engine
+            torch.cuda.synchronize()
+            torch._C._cuda_clearCublasWorkspaces()
+            torch.cuda.empty_cache()
+
+
+class _Parent:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._pid = os.getppid()
+        self._sending = threading.RLock()
+        self._deliver: Callable[[Any], None] | None = None
+
+    def send(self, message: Any) -> None:
+        with self._sending, contextlib.suppress(OSError):  # `listen` notices that the parent has gone
+            self._connection.send(message)
+
+    put_nowait = send  # for logging's QueueHandler
+
+    def attach(self, engine: "Engine") -> None:
+        gc.collect()
+        gc.freeze()  # a full collection over torch's objects would stall a step
+        self._deliver = engine.send
+        self.send(engine.info)
+
+    def listen(self, setup: "queue.SimpleQueue[bytes]") -> None:
+        """Pass on commands until the parent closes the connection or dies, then end this process."""
+        try:
+            setup.put(self._connection.recv_bytes())
+            while os.getppid() == self._pid:  # a fork of the parent may hold the connection open
+                if self._connection.poll(1):
+                    command = self._connection.recv()
+                    assert self._deliver
+                    self._deliver(command)
+        except (EOFError, OSError):
+            pass
+        except Exception as error:
+            self.send(_portable(error))
+        if self._deliver:
+            self._deliver(Shutdown())
+            time.sleep(_ORPHAN_GRACE_SECONDS)
+        os._exit(1)
+
+
+def _portable(error: BaseException) -> BaseException:
+    """The error itself if it survives pickling, with its traceback as a note unless it was raised on purpose."""
+    trace = "".join(traceback.format_exception(error))
+    try:
+        error = pickle.loads(pickle.dumps(error))
+    except Exception:
+        error = RuntimeError(f"{type(error).__name__}: {error}")
+    if not isinstance(error, ManyloraError):
+        error.add_note(f"In the engine's process:\n{trace}")
+    return error
+
+
+def _main() -> int:
+    # The parent drains its requests on these signals, and stops us afterwards.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.setswitchinterval(1e-4)  # threads that read adapters must not keep the step waiting
+    connection = Connection(int(sys.argv[1]))
+    os.set_inheritable(connection.fileno(), False)
+    parent = _Parent(connection)
+    setup: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=parent.listen, args=[setup], daemon=True).start()
+    try:
+        level, config = pickle.loads(setup.get())
+        logger = logging.getLogger("manylora")
+        logger.setLevel(level)
+        logger.addHandler(logging.handlers.QueueHandler(parent))  # type: ignore[arg-type]
+        logger.propagate = False
+        host(config, parent.send, parent.attach)
+    except BaseException as error:
+        parent.send(_portable(error))
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

@@ -1,0 +1,147 @@
+"""OpenAI-style messages to a prompt's text, through a chat template."""
+
+import functools
+import inspect
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from manylora.errors import ConfigError, RequestError
+from manylora.text.tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+
+_RESERVED = frozenset(
+    """self conversation conversations messages tools documents chat_template tokenize padding truncation max_length
+    return_tensors return_dict return_assistant_tokens_mask tokenizer_kwargs sanitize_control_tokens""".split()  # noqa: SIM905
+)
+_LOOPS_OVER_CONTENT = re.compile(r"for\s+\w+\s+in\s+\w+(\.content\b|\[['\"]content['\"]\])")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    chat_template: str | None = None
+    """A template's text, or the name of one of the tokenizer's."""
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    tools: Sequence[Any] | None = None
+    documents: Sequence[Mapping[str, Any]] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    content_format: str | None = None
+    """How the template takes content: "string", "openai" (a list of parts), or "auto"."""
+
+
+def read_template(setting: str) -> str:
+    """The --chat-template setting: a template's text, or its file."""
+    if "{%" in setting or "{{" in setting:
+        return setting
+    try:
+        template = Path(setting).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"chat_template {setting!r} is neither Jinja nor a readable file: {error}") from None
+    if not template.strip():
+        raise ConfigError(f"chat_template {setting!r} is an empty file.")
+    return template
+
+
+def template_arguments(tokenizer: Tokenizer, conversations: Sequence[Any], options: ChatOptions) -> dict[str, Any]:
+    """Plain data for `render`, which may run in another process."""
+    if options.add_generation_prompt and options.continue_final_message:
+        raise RequestError("continue_final_message needs add_generation_prompt=false.", "continue_final_message")
+    variables = dict(options.chat_template_kwargs or {})
+    if reserved := sorted(_RESERVED & variables.keys()):
+        raise RequestError(f"chat_template_kwargs cannot set {', '.join(reserved)}.", "chat_template_kwargs")
+    template = _choose(tokenizer, options)
+    as_parts = options.content_format == "openai" or (
+        options.content_format != "string" and bool(_LOOPS_OVER_CONTENT.search(template))
+    )
+    return {
+        **tokenizer.hf.special_tokens_map,
+        "add_generation_prompt": options.add_generation_prompt,
+        "continue_final_message": options.continue_final_message,
+        **variables,
+        "conversation": [_conversation(messages, as_parts) for messages in conversations],
+        "tools": [_tool(tool) for tool in options.tools] if options.tools else None,
+        "documents": list(options.documents) if options.documents else None,
+        "chat_template": template,
+    }
+
+
+def render(arguments: Mapping[str, Any]) -> list[str]:
+    try:
+        return renderer().apply_chat_template(**arguments, tokenize=False)
+    except MemoryError:
+        raise RequestError("The chat template used too much memory.", "messages") from None
+    except Exception as error:  # a template can raise anything
+        raise RequestError(f"The chat template failed: {str(error)[:1000]}", "messages") from None
+
+
+@functools.cache
+def renderer() -> Any:
+    """transformers renders templates through a tokenizer, but needs no vocabulary for it."""
+    from tokenizers import Tokenizer as Backend
+    from tokenizers.models import BPE
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast(tokenizer_object=Backend(BPE()))
+
+
+def _choose(tokenizer: Tokenizer, options: ChatOptions) -> str:
+    if options.chat_template:
+        return tokenizer.templates.get(options.chat_template, options.chat_template)
+    if template := (options.tools and tokenizer.templates.get("tool_use")) or tokenizer.chat_template:
+        return template
+    raise RequestError("The model has no chat template; give one with --chat-template or chat_template=.", "messages")
+
+
+def _tool(tool: Any) -> Any:
+    if inspect.isroutine(tool):
+        from transformers.utils import get_json_schema
+
+        return get_json_schema(tool)
+    return tool
+
+
+def _conversation(messages: Any, as_parts: bool) -> list[dict[str, Any]]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("A conversation must be a list of one or more messages.", "messages")
+    return [_message(message, as_parts) for message in messages]
+
+
+def _message(message: Any, as_parts: bool) -> dict[str, Any]:
+    message = message.model_dump() if hasattr(message, "model_dump") else message
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError("Each message must be an object with a role.", "messages")
+    content = message.get("content")
+    texts = [] if content is None else [_text(part) for part in (content if isinstance(content, list) else [content])]
+    plain = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
+    plain["content"] = [{"type": "text", "text": text} for text in texts] if as_parts else "\n".join(texts)
+    if calls := message.get("tool_calls"):
+        plain["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list | tuple) else [calls])]
+    return plain
+
+
+def _text(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type", "text") if isinstance(part, Mapping) else type(part).__name__
+    if kind in ("text", "input_text", "output_text", "refusal") and isinstance(
+        text := part.get("refusal" if kind == "refusal" else "text"), str
+    ):
+        return text
+    raise RequestError(f"Only text content is supported, but a {kind!r} part has no text.", "messages")
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    """OpenAI sends arguments as a JSON string; templates expect an object."""
+    if not isinstance(call, Mapping) or not isinstance(function := call.get("function"), Mapping):
+        raise RequestError("Each tool call must be an object with a function.", "messages")
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        raise RequestError(f"The arguments of tool call {function.get('name')!r} are not JSON.", "messages") from None
+    return {**call, "function": {**function, "arguments": arguments}}

@@ -1,0 +1,75 @@
+"""Generated tokens to text, piece by piece, ending at a stop string."""
+
+from collections.abc import Sequence
+
+from manylora.text.tokenizer import Tokenizer
+
+_CONTEXT_TOKENS = 6
+_MAX_UNFINISHED_TOKENS = 32
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours, so each is decoded behind the tokens that came just before it.
+
+    tokenizers' DecodeStream works the same way, but cannot give up the bytes of an unfinished character at the end.
+    """
+
+    __slots__ = ("_context", "_context_text", "_decode", "_skip_special", "_unread")
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
+        self._decode = tokenizer.vocabulary.backend.decode
+        self._skip_special = skip_special_tokens
+        self._unread: list[int] = []
+        self._context = list(prompt[-_CONTEXT_TOKENS:])
+        self._context_text = self._decode(self._context, skip_special_tokens)
+        while "\ufffd" in self._context_text:
+            del self._context[0]
+            self._context_text = self._decode(self._context, skip_special_tokens)
+
+    def feed(self, token_ids: list[int], final: bool = False) -> str:
+        unread = self._unread + token_ids
+        text = self._decode(self._context + unread, self._skip_special)
+        if not final and text.endswith("\ufffd") and len(unread) < _MAX_UNFINISHED_TOKENS:
+            self._unread = unread
+            return ""
+        self._unread = []
+        if text == self._context_text:
+            return ""
+        alone = self._decode(unread, self._skip_special)
+        # A stray byte token makes byte-fallback decoders garble the bytes before it, too.
+        new = text[len(self._context_text) :] if text.startswith(self._context_text) else alone
+        self._context, self._context_text = ([], "") if alone.endswith("\ufffd") else (unread, alone)
+        return new
+
+
+class StopScanner:
+    """Finds the first stop string, and holds back text that may turn out to start one."""
+
+    __slots__ = ("_held", "_inclusive", "_initials", "_stops", "found")
+
+    def __init__(self, stops: Sequence[str], inclusive: bool) -> None:
+        self._stops = stops
+        self._initials = {stop[0] for stop in stops}
+        self._inclusive = inclusive
+        self._held = ""
+        self.found: str | None = None
+
+    def feed(self, new: str, *, armed: bool = True, final: bool = False) -> str:
+        """The text that is now safe to show. While not armed, stop strings pass as ordinary text."""
+        text, old = self._held + new, len(self._held)
+        if self._initials.isdisjoint(text):
+            return text
+        if armed:
+            starts = ((text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops)
+            if hits := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
+                end, start, self.found = min(hits)
+                return text[: end if self._inclusive else start]
+        safe = len(text) if final else next(filter(lambda at: self._may_start(text, at), range(len(text))), len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _may_start(self, text: str, at: int) -> bool:
+        if text[at] not in self._initials:
+            return False
+        tail = text[at:]
+        return any(stop.startswith(tail) for stop in self._stops)

@@ -1,0 +1,150 @@
+"""Structured output through llguidance: the front end compiles a grammar, and the engine follows it token by token."""
+
+import functools
+import json
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from manylora.errors import RequestError
+from manylora.protocol import Grammar
+from manylora.text.tokenizer import Tokenizer
+
+MAX_GRAMMAR_CHARACTERS = 2**18
+_PARAM = "structured_outputs"
+
+
+def compile_grammar(
+    tokenizer: Tokenizer, kind: str, value: Any, *, compact: bool = False, whitespace_pattern: str | None = None
+) -> Grammar:
+    """`kind` is a field of StructuredOutputsParams."""
+    try:
+        if hasattr(value, "model_json_schema"):
+            value = value.model_json_schema()
+        if kind in ("regex", "grammar") and not isinstance(value, str):
+            raise ValueError("it must be a string")
+        if kind == "choice" and not (isinstance(value, list | tuple) and {type(item) for item in value} == {str}):
+            raise ValueError("it must be a list of one or more strings")
+        text = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
+        if len(text) + len(whitespace_pattern or "") > MAX_GRAMMAR_CHARACTERS:
+            raise ValueError(f"it is longer than the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
+        if kind == "structural_tag":
+            source = _checked(_tagged(json.loads(text), set(tokenizer.vocabulary.added_tokens.values())))
+        else:
+            source = _source(kind, text, compact, whitespace_pattern)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise RequestError(f"The structured output's {kind} cannot be used: {_brief(error)}", _PARAM) from None
+    return Grammar(source, tokenizer.vocabulary.folder())
+
+
+@functools.lru_cache(64)
+def _source(kind: str, text: str, compact: bool, whitespace_pattern: str | None) -> str:
+    from llguidance import LLMatcher, grammar_from
+
+    if kind == "choice":
+        return _checked("start: " + " | ".join(json.dumps(item, ensure_ascii=False) for item in json.loads(text)))
+    if kind in ("regex", "grammar"):
+        return _checked(grammar_from(kind, text))  # type: ignore[arg-type]
+    schema = {"type": "object"} if kind == "json_object" else json.loads(text)
+    options: Any = {"whitespace_flexible": not compact}
+    if whitespace_pattern:
+        options["whitespace_pattern"] = whitespace_pattern
+    return _checked(LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=options))
+
+
+def _tagged(spec: Any, added_tokens: set[str]) -> str:
+    from llguidance import StructTag
+
+    try:
+        tags = [
+            StructTag(
+                trigger=next(trigger for trigger in spec["triggers"] if tag["begin"].startswith(trigger)),
+                begin=tag["begin"],
+                grammar=dict(tag["schema"]),
+                end=tag["end"],
+            )
+            for tag in spec["structures"]
+        ]
+        return StructTag.to_grammar(tags, assume_special=added_tokens.issuperset(spec["triggers"]))
+    except (KeyError, StopIteration, AssertionError, AttributeError):
+        raise ValueError("it needs triggers, and structures with a begin (led by a trigger), schema and end") from None
+
+
+def _checked(source: str) -> str:
+    from llguidance import LLMatcher
+
+    if problem := LLMatcher.validate_grammar(source):
+        raise ValueError(problem)
+    return source
+
+
+def _brief(problem: object) -> str:
+    return str(problem).strip()[:500]
+
+
+class Matcher:
+    """One sequence's place in its grammar."""
+
+    def __init__(self, matcher: Any, end_token: int, vocab_size: int, stop_token_ids: frozenset[int]) -> None:
+        self._matcher = matcher
+        self._stop_token_ids = stop_token_ids
+        self._stuck = False
+        self._valid = _bitmask(slice(vocab_size), vocab_size)
+        self._stops = _bitmask([stop for stop in stop_token_ids if stop < vocab_size], vocab_size)
+        self._text = _bitmask(slice(min(end_token, vocab_size)), vocab_size) & ~self._stops
+
+    def fill(self, bitmask_row: np.ndarray) -> None:
+        """Set the bit of each token that may come next. Some bit is always set; `accept` reports a dead end."""
+        words = len(self._valid)
+        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[:words] & self._text
+        if self._matcher.is_accepting():
+            allowed |= self._stops
+        self._stuck = self._matcher.is_error() or not allowed.any()
+        bitmask_row[:words] = self._valid if self._stuck else allowed
+        bitmask_row[words:] = 0
+
+    def accept(self, token: int) -> None:
+        is_stop = token in self._stop_token_ids
+        if self._stuck or not (self._matcher.is_accepting() if is_stop else self._matcher.consume_token(token)):
+            cause = _brief(self._matcher.get_error()).partition("\n")[0] or "it allows none of the tokens left to it"
+            raise RequestError(f"The structured output cannot continue: {cause}", _PARAM)
+
+
+class Matchers:
+    """Starts matchers, from any thread, and keeps the token tries of recent tokenizers."""
+
+    def __init__(self) -> None:
+        self._tokenizer = functools.lru_cache(8)(_open_tokenizer)
+        self._opening = threading.Lock()
+
+    def start(self, grammar: Grammar, vocab_size: int, stop_token_ids: frozenset[int]) -> Matcher:
+        from llguidance import LLMatcher
+
+        try:
+            with self._opening:
+                tokenizer = self._tokenizer(grammar.tokenizer, vocab_size)
+        except (OSError, ValueError) as error:
+            raise RequestError(f"Structured output cannot use this tokenizer: {_brief(error)}", _PARAM) from None
+        matcher = LLMatcher(tokenizer, grammar.source, log_level=0)
+        if matcher.is_error():
+            raise RequestError(f"The structured output cannot be used: {_brief(matcher.get_error())}", _PARAM)
+        return Matcher(matcher, tokenizer.eos_token, vocab_size, stop_token_ids)
+
+
+def _open_tokenizer(folder: str, vocab_size: int) -> Any:
+    """llguidance gets an end token of its own, never sampled, because each request has its own stop tokens."""
+    from llguidance import LLTokenizer
+
+    spec = json.loads(Path(folder, "tokenizer.json").read_bytes())
+    end = max([len(spec["model"]["vocab"]), *(token["id"] + 1 for token in spec["added_tokens"])])
+    switches = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    spec["added_tokens"].append({"id": end, "content": "<|end of grammar|>", "special": True, **switches})
+    return LLTokenizer(json.dumps(spec), n_vocab=max(vocab_size, end + 1), eos_token=end)
+
+
+def _bitmask(token_ids: list[int] | slice, vocab_size: int) -> np.ndarray:
+    bits = np.zeros(-(-vocab_size // 32) * 32, bool)
+    bits[token_ids] = True
+    return np.packbits(bits, bitorder="little").view(np.int32)

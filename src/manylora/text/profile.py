@@ -1,0 +1,253 @@
+"""How the base model and each adapter treat text: tokenizer, template, stop tokens, defaults and prompts."""
+
+import hashlib
+import json
+import tempfile
+import threading
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from manylora.errors import AdapterError, ConfigError
+from manylora.text.tokenizer import VOCABULARY_FILES, Tokenizer, Vocabulary, open_tokenizer
+
+_VOCABULARY_PARTS = VOCABULARY_FILES | {"merges.txt"}
+_TOKENIZER_FILES = _VOCABULARY_PARTS | {"added_tokens.json", "special_tokens_map.json", "tokenizer_config.json"}
+_SETTINGS_FILES = (
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "tokenizer_config.json",
+    "generation_config.json",
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+)
+_SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+Files = Mapping[str, bytes]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextProfile:
+    tokenizer: Tokenizer | None
+    own_templates: bool = False
+    """The templates came with an adapter, so they run in the sandbox."""
+    eos_token_ids: frozenset[int] = frozenset()
+    """Beside those of the base model's config."""
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    default_prompt: str = ""
+    max_length: int | None = None
+    lower_case: bool = False
+
+
+class TextProfiles:
+    """Reads the base's profile, and derives adapters' from it. Equal tokenizers are loaded and kept once."""
+
+    def __init__(
+        self,
+        model: Path,
+        tokenizer: Path | None,
+        *,
+        chat_template: str | None = None,
+        generation_config: str = "auto",
+        generation_overrides: Mapping[str, Any] | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        self._model = model
+        self._tokenizer_folder = tokenizer
+        self._uses_file_defaults = generation_config == "auto"
+        self._loading = threading.Lock()
+        self._by_files: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
+        self._vocabularies: weakref.WeakValueDictionary[bytes, Vocabulary] = weakref.WeakValueDictionary()
+        try:
+            self._overrides = _chosen_defaults(generation_config) | _sampling_defaults(generation_overrides or {})
+            self._templates = _templates(_read(tokenizer, _SETTINGS_FILES)) if tokenizer else {}
+            base = TextProfile(tokenizer=self._open_base(tokenizer, chat_template, trust_remote_code))
+            self.base = self._with_settings(base, _read(model, _SETTINGS_FILES))
+        except ConfigError:
+            raise
+        except Exception as error:  # tokenizers raises plain Exception
+            raise ConfigError(f"Cannot read the tokenizer or text settings of {tokenizer or model}: {error}") from error
+
+    def for_adapter(self, name: str, files: Files) -> TextProfile:
+        """`files` are the adapter's, already checked against its digest."""
+        try:
+            return self._with_settings(self._with_tokenizer(files), files)
+        except Exception as error:
+            raise AdapterError(
+                f"The tokenizer or text settings of adapter {name!r} cannot be read: {error}. "
+                "Save them again with `tokenizer.save_pretrained`, or delete them to use the base model's."
+            ) from error
+
+    def _open_base(self, folder: Path | None, chat_template: str | None, trust_remote_code: bool) -> Tokenizer | None:
+        if folder is None:
+            return None
+        if not any((folder / name).exists() for name in VOCABULARY_FILES):
+            raise ConfigError(f"{folder} has no tokenizer; name one with --tokenizer, or use --skip-tokenizer-init.")
+        hf = open_tokenizer(folder, trust_remote_code)
+        templates = {"default": chat_template} if chat_template else self._templates
+        return Tokenizer(hf, Vocabulary(hf.backend_tokenizer), templates)
+
+    def _with_tokenizer(self, files: Files) -> TextProfile:
+        base = self.base.tokenizer
+        if base is None:
+            return self.base
+        templates = _templates(files)
+        own_templates = bool(templates) and templates not in (self._templates, base.templates)
+        hf, vocabulary = self._share(base, {name: files[name] for name in _TOKENIZER_FILES & files.keys()})
+        if hf is base.hf and not own_templates:
+            return self.base
+        tokenizer = Tokenizer(hf, vocabulary, templates if own_templates else base.templates)
+        return replace(self.base, tokenizer=tokenizer, own_templates=own_templates)
+
+    def _share(self, base: Tokenizer, own: Files) -> tuple[Any, Vocabulary]:
+        if not own:
+            return base.hf, base.vocabulary
+        key = _fingerprint(own)
+        if (hf := self._by_files.get(key)) is None:
+            with self._loading:
+                if (hf := self._by_files.get(key)) is None:
+                    hf = self._by_files[key] = self._open_own(base, own)
+        return hf, getattr(hf, "manylora_vocabulary", base.vocabulary)
+
+    def _open_own(self, base: Tokenizer, own: Files) -> Any:
+        assert self._tokenizer_folder
+        inherited = _read(self._tokenizer_folder, _TOKENIZER_FILES)
+        if own.items() <= inherited.items():
+            return base.hf
+        if own.keys() & VOCABULARY_FILES:
+            keeps_settings = "tokenizer_config.json" not in own
+            inherited = {name: data for name, data in inherited.items() if keeps_settings and "config" in name}
+        hf = _open_files({**inherited, **own, **_read(self._model, ["config.json"])})
+        _apply_older_files(hf, own)
+        if not self._vocabularies:
+            self._vocabularies[_identity(base.hf)] = base.vocabulary
+        vocabulary = self._vocabularies.setdefault(_identity(hf), Vocabulary(hf.backend_tokenizer))
+        # Saving a tokenizer rewrites its files, so most differ from the base's only in settings: keep one backend.
+        hf._tokenizer, hf.manylora_vocabulary = vocabulary.backend, vocabulary
+        return hf
+
+    def _with_settings(self, profile: TextProfile, files: Files) -> TextProfile:
+        generation = _object(files, "generation_config.json")
+        eos = generation.get("eos_token_id")
+        eos = [*(eos if isinstance(eos, list) else [eos]), profile.tokenizer and profile.tokenizer.hf.eos_token_id]
+        if not all(token is None or (isinstance(token, int) and token >= 0) for token in eos):
+            raise ValueError("eos_token_id in generation_config.json must be a token id or a list of them")
+        from_file = _sampling_defaults(generation) if self._uses_file_defaults else {}
+        changed = replace(
+            profile,
+            eos_token_ids=profile.eos_token_ids.union(eos) - {None},
+            sampling_defaults={**profile.sampling_defaults, **from_file, **self._overrides},
+            **(_sentence_settings(files) if "modules.json" in files else {}),
+        )
+        return profile if changed == profile else changed
+
+
+def has_text_files(folder: Path) -> bool:
+    """Most adapters have none, and need not be read a second time."""
+    names = _TOKENIZER_FILES.union(pattern.partition("/")[0] for pattern in _SETTINGS_FILES)
+    return any((folder / name).exists() for name in names)
+
+
+def _read(folder: Path, patterns: Any) -> dict[str, bytes]:
+    paths = [path for pattern in patterns for path in folder.glob(pattern)]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def _object(files: Files, name: str) -> dict[str, Any]:
+    try:
+        value = json.loads(files.get(name, b"{}"))
+    except ValueError as error:
+        raise ValueError(f"{name} is not valid JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} does not hold a JSON object")
+    return value
+
+
+def _fingerprint(files: Files) -> bytes:
+    return b"".join(name.encode() + hashlib.sha256(files[name]).digest() for name in sorted(files))
+
+
+def _identity(hf: Any) -> bytes:
+    backend = hf.backend_tokenizer
+    return hashlib.sha256(f"{backend.encode_special_tokens} {backend.to_str()}".encode()).digest()
+
+
+def _open_files(files: Files) -> Any:
+    """Open a tokenizer from bytes. Its settings may name neither code to run nor other files to read."""
+    with tempfile.TemporaryDirectory(prefix="manylora-") as folder:
+        for name, data in files.items():
+            if name in ("tokenizer_config.json", "special_tokens_map.json"):
+                settings = _object(files, name)
+                kept = (key for key in settings if key not in ("auto_map", "vocab", "merges") and "_file" not in key)
+                data = json.dumps({key: settings[key] for key in kept}).encode()
+            Path(folder, name).write_bytes(data.removeprefix(b"\xef\xbb\xbf"))
+        return open_tokenizer(Path(folder))
+
+
+def _apply_older_files(hf: Any, own: Files) -> None:
+    """transformers passes over these two files when the base's tokenizer_config.json lists its added tokens."""
+    for token, token_id in sorted(_object(own, "added_tokens.json").items(), key=lambda item: item[1]):
+        if hf.backend_tokenizer.token_to_id(token) is None:
+            hf.add_tokens([token])
+        if (found := hf.backend_tokenizer.token_to_id(token)) != token_id:
+            raise ValueError(f"added_tokens.json gives {token!r} the id {token_id}, but the tokenizer gives {found}")
+    if "tokenizer_config.json" not in own:
+        for role, token in _object(own, "special_tokens_map.json").items():
+            if role.endswith("_token") and token:
+                hf.add_special_tokens({role: token["content"] if isinstance(token, dict) else token})
+
+
+def _templates(files: Files) -> dict[str, str]:
+    found = _object(files, "chat_template.json") or _object(files, "tokenizer_config.json")
+    listed = found.get("chat_template") or {}
+    if isinstance(listed, list):
+        listed = {entry["name"]: entry["template"] for entry in listed}
+    templates = {
+        "default" if name == "chat_template.jinja" else Path(name).stem: files[name].decode("utf-8-sig")
+        for name in files
+        if name.endswith(".jinja")
+    } or (listed if isinstance(listed, dict) else {"default": listed})
+    if not all(isinstance(template, str) for template in templates.values()):
+        raise ValueError("chat_template must be text")
+    return {name: template.replace("\r\n", "\n") for name, template in templates.items() if template.strip()}
+
+
+def _chosen_defaults(generation_config: str) -> dict[str, Any]:
+    if generation_config in ("auto", "vllm"):
+        return {}
+    if not (files := _read(Path(generation_config), ["generation_config.json"])):
+        raise ConfigError(
+            f"generation_config is {generation_config!r}; use auto, vllm or a folder with a generation_config.json."
+        )
+    return _sampling_defaults(_object(files, "generation_config.json"))
+
+
+def _sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {name: generation.get(name) for name in _SAMPLING_FIELDS}
+    defaults["max_tokens"] = generation.get("max_new_tokens")
+    return {name: value for name, value in defaults.items() if value is not None}
+
+
+def _sentence_settings(files: Files) -> dict[str, Any]:
+    model, module = _object(files, "config_sentence_transformers.json"), _object(files, "sentence_bert_config.json")
+    prompts, default = model.get("prompts") or {}, model.get("default_prompt_name")
+    if not isinstance(prompts, dict) or not all(isinstance(prompt, str | None) for prompt in prompts.values()):
+        raise ValueError("prompts in config_sentence_transformers.json must map names to text")
+    if default is not None and default not in prompts:
+        raise ValueError(f"default_prompt_name is {default!r}, which is not among the prompts")
+    settings = {
+        "prompts": {name: prompt or "" for name, prompt in prompts.items()},
+        "default_prompt": prompts.get(default) or "",
+        "lower_case": bool(module.get("do_lower_case")),
+    }
+    length = module.get("max_seq_length") or _object(files, "tokenizer_config.json").get("model_max_length")
+    if length is None:
+        return settings
+    if not isinstance(length, int | float) or not length >= 1:
+        raise ValueError(f"the maximum length is {length!r}, not a positive number")
+    return settings | {"max_length": int(min(length, 2**31))}

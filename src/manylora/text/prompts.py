@@ -1,0 +1,174 @@
+"""Texts and pairs of texts to token ids, with special tokens and truncation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from manylora.errors import RequestError
+from manylora.text.profile import TextProfile
+from manylora.text.tokenizer import Frame, Tokenizer
+
+Text = str | list[int]
+
+_NO_FRAME = Frame([], [], [])
+_PLAIN_PAIR = Frame([], [], [], second_segment=0)
+
+
+class Prompt(NamedTuple):
+    token_ids: list[int]
+    text: str | None = None
+    second_segment: int | None = None
+    prompt_length: int = 0
+    """How many leading tokens are a sentence-transformers prompt."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizeOptions:
+    add_special_tokens: bool | None = None
+    """None: yes for text, no for a rendered chat."""
+    truncate_prompt_tokens: int | None = None
+    """Keep this many tokens. -1: as many as the model takes."""
+    truncation_side: str | None = None
+    """Cut the finished tokens on the left or the right. None: cut the text and keep the special tokens."""
+    prompt_name: str | None = None
+    """One of a sentence-transformers model's prompts."""
+    max_tokens_per_query: int = 0
+    max_tokens_per_doc: int = 0
+
+    def __post_init__(self) -> None:
+        keep = self.truncate_prompt_tokens
+        if keep is not None and (not isinstance(keep, int) or (keep < 1 and keep != -1)):
+            raise RequestError(f"truncate_prompt_tokens is {keep!r}; use -1, or 1 or more.", "truncate_prompt_tokens")
+        if self.truncation_side not in (None, "left", "right"):
+            raise RequestError(f"truncation_side is {self.truncation_side!r}; use left or right.", "truncation_side")
+        for name in ("max_tokens_per_query", "max_tokens_per_doc"):
+            if not isinstance(value := getattr(self, name), int) or value < 0:
+                raise RequestError(f"{name} is {value!r}; use 0 for no limit, or a number of tokens.", name)
+
+
+def need_tokenizer(profile: TextProfile, purpose: str, param: str | None = None) -> Tokenizer:
+    if profile.tokenizer is None:
+        raise RequestError(f"{purpose} needs a tokenizer, but the engine was started with skip_tokenizer_init.", param)
+    return profile.tokenizer
+
+
+class PromptEncoder:
+    """One call's options, applied to one model's texts. Token ids pass through, and are only ever cut."""
+
+    def __init__(self, profile: TextProfile, options: TokenizeOptions, max_length: int, generates: bool) -> None:
+        self._profile = profile
+        self._options = options
+        self._framed = options.add_special_tokens is not False
+        self._cuts_left = options.truncation_side == "left" if options.truncation_side else generates
+        self._max_characters = max(2**20, 32 * max_length)
+        self._keep = options.truncate_prompt_tokens
+        if self._keep == -1:
+            self._keep = max_length - generates
+        elif self._keep and self._keep > max_length:
+            raise RequestError(
+                f"truncate_prompt_tokens is {self._keep}, but the model takes {max_length} tokens; use -1 for that.",
+                "truncate_prompt_tokens",
+            )
+        name = options.prompt_name
+        if name is not None and name not in profile.prompts:
+            known = ", ".join(profile.prompts) or "none"
+            raise RequestError(f"The model has no prompt named {name!r}; it has: {known}.", "prompt_name")
+        self._instruction = profile.prompts[name] if name is not None else "" if generates else profile.default_prompt
+
+    def singles(self, items: Sequence[Text]) -> list[Prompt]:
+        encoded = self._encode(items, self._instruction)
+        frame, length = _NO_FRAME, 0
+        if self._profile.tokenizer and self._framed:
+            frame = self._profile.tokenizer.single_frame
+        if self._instruction and self._profile.tokenizer:
+            length = len(self._encode([""], self._instruction)[0]) + len(frame.before)
+        return [
+            self._single(token_ids, frame, item, length) if isinstance(item, str) else Prompt(self._cut(token_ids))
+            for item, token_ids in zip(items, encoded, strict=True)
+        ]
+
+    def pairs(self, queries: Sequence[Text], documents: Sequence[Text]) -> list[Prompt]:
+        frame = _PLAIN_PAIR
+        if tokenizer := self._profile.tokenizer:
+            frame = tokenizer.pair_frame
+            if not self._framed:
+                frame = _NO_FRAME if frame.second_segment is None else _PLAIN_PAIR
+        firsts, seconds = self._encode(queries, self._instruction), self._encode(documents, "")
+        return [self._pair(first, second, frame) for first, second in zip(firsts, seconds, strict=True)]
+
+    def shorten(self, items: Sequence[Text], most: int) -> list[Text]:
+        """The leading `most` tokens of each item, as text where it was text."""
+        if not most:
+            return list(items)
+        decode = self._profile.tokenizer.decode if self._profile.tokenizer else None
+        return [
+            item if len(ids) <= most else decode(ids[:most]) if decode and isinstance(item, str) else ids[:most]
+            for item, ids in zip(items, self._encode(items, ""), strict=True)
+        ]
+
+    def _encode(self, items: Sequence[Text], instruction: str) -> list[list[int]]:
+        texts = list(dict.fromkeys(item for item in items if isinstance(item, str)))
+        if not texts:
+            return list(items)  # type: ignore[arg-type]
+        tokenizer = need_tokenizer(self._profile, "A text prompt", "prompt")
+        encoded = tokenizer.encode([self._prepare(instruction + text) for text in texts])
+        by_text = dict(zip(texts, encoded, strict=True))
+        return [by_text[item] if isinstance(item, str) else item for item in items]
+
+    def _prepare(self, text: str) -> str:
+        if len(text) > self._max_characters:
+            if not self._keep:
+                raise RequestError(
+                    f"A text has {len(text):,} characters, and the limit is {self._max_characters:,}; "
+                    "shorten it, or set truncate_prompt_tokens.",
+                    "prompt",
+                )
+            text = text[-self._max_characters :] if self._cuts_left else text[: self._max_characters]
+        if not text.isascii():
+            try:
+                text.encode()
+            except UnicodeEncodeError:
+                raise RequestError("A text holds half of a surrogate pair; send valid Unicode.", "prompt") from None
+        return text.lower() if self._profile.lower_case else text
+
+    def _cut(self, token_ids: list[int], reserved: int = 0) -> list[int]:
+        if not self._keep or len(token_ids) + reserved <= self._keep:
+            return token_ids
+        room = self._room(reserved)
+        return token_ids[-room:] if self._cuts_left else token_ids[:room]
+
+    def _room(self, reserved: int) -> int:
+        assert self._keep
+        if self._keep <= reserved:
+            raise RequestError(
+                f"truncate_prompt_tokens is {self._keep}, which leaves no room beside {reserved} special tokens.",
+                "truncate_prompt_tokens",
+            )
+        return self._keep - reserved
+
+    def _single(self, token_ids: list[int], frame: Frame, text: str, prompt_length: int) -> Prompt:
+        if not self._options.truncation_side:
+            token_ids = self._cut(token_ids, frame.size)
+        framed = frame.before + token_ids + frame.after
+        kept = self._cut(framed)
+        dropped = len(framed) - len(kept) if self._cuts_left else 0
+        return Prompt(kept, text, None, min(max(prompt_length - dropped, 0), len(kept)))
+
+    def _pair(self, first: list[int], second: list[int], frame: Frame) -> Prompt:
+        first = first[: self._options.max_tokens_per_query or None]
+        second = second[: self._options.max_tokens_per_doc or None]
+        if self._keep and not self._options.truncation_side and len(first) + len(second) + frame.size > self._keep:
+            first_length, second_length = _longest_first(len(first), len(second), self._room(frame.size))
+            first, second = first[:first_length], second[:second_length]
+        framed = frame.before + first + frame.between + second + frame.after
+        kept = self._cut(framed)
+        if frame.second_segment is None:
+            return Prompt(kept)
+        start = frame.second_segment + len(first) - (len(framed) - len(kept) if self._cuts_left else 0)
+        return Prompt(kept, None, max(start, 0) if start < len(kept) else None)
+
+
+def _longest_first(first: int, second: int, room: int) -> tuple[int, int]:
+    """The lengths that tokenizers keeps: the shorter text whole if it fits in half, else half each."""
+    shorter = min(first, second, room // 2)
+    return (room - shorter, shorter) if first > second else (shorter, room - shorter)
