@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 
 from manylora.errors import ManyloraError
 
@@ -18,6 +18,13 @@ _COMMANDS = {
 }
 
 
+def _version() -> str:
+    try:
+        return version("manylora")
+    except PackageNotFoundError:
+        return "unknown (not installed)"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="manylora",
@@ -25,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         epilog="commands:\n" + "\n".join(f"  {name:8}{summary}" for name, summary in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=version("manylora"))
+    parser.add_argument("--version", action="version", version=_version())
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see `manylora COMMAND --help`")
     arguments = list(sys.argv[1:] if argv is None else argv)
     command = parser.parse_args(arguments[:1]).command

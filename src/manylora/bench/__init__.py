@@ -1,0 +1,1 @@
+"""Benchmarks: named workloads on an engine and its peers, and a load generator for any OpenAI-compatible server."""

@@ -1,0 +1,60 @@
+"""What the hardware allows: its measured rates, and the least time that they imply for a batch."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from manylora.bench.subject import Subject
+from manylora.bench.workloads import MAX_RUNNING, Batch
+
+
+class Rates(NamedTuple):
+    read_bytes_per_second: float
+    matrix_flops: float
+
+
+def measure_rates(device: str, dtype: str) -> Rates:
+    import torch
+
+    on_gpu = device != "cpu"
+
+    def seconds(work: Callable[[], object], calls: int) -> float:
+        rounds = []
+        for _ in range(4):
+            start = time.perf_counter()
+            for _ in range(calls):
+                work()
+            if on_gpu:
+                torch.cuda.synchronize(device)
+            rounds.append((time.perf_counter() - start) / calls)
+        # A GPU slows as it draws power, so its last round counts. A CPU is slowed by its neighbours: its best does.
+        return rounds[-1] if on_gpu else min(rounds)
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=device, dtype=getattr(torch, dtype))
+
+    block = torch.ones(2**30 if on_gpu else 2**27, device=device)
+    read = block.nbytes / seconds(block.sum, 20 if on_gpu else 1)
+    rows, width = (8192, 8192) if on_gpu else (1024, 1024)
+    x, weight = normal(rows, width), normal(width, width) * 0.02
+    matrix = 2 * rows * width * width / seconds(lambda: x @ weight.T, 80 if on_gpu else 2)
+    return Rates(read, matrix)
+
+
+def least_seconds(subject: Subject, batch: Batch, rates: Rates) -> tuple[float, float]:
+    """For the prefill, and for all later steps. A pass takes the longer of its reading and its arithmetic."""
+    prefill = steps = 0.0
+    for first in range(0, len(batch.lengths), MAX_RUNNING):
+        lengths, adapters = batch.lengths[first : first + MAX_RUNNING], batch.adapters[first : first + MAX_RUNNING]
+        ranks = [adapter.rank for adapter in adapters] or [0] * len(lengths)
+        per_token = [2 * (subject.layer_parameters + subject.adapter_parameters(rank)) for rank in ranks]
+        head = 2 * subject.head_parameters * len(lengths)
+        weights = (subject.layer_parameters + subject.head_parameters) * subject.itemsize
+        weights += subject.adapter_bytes(adapters)
+        per_pair = subject.attention_width * (2 if batch.output_tokens else 4)  # a causal mask halves it
+        arithmetic = sum(n * flops + n * n * per_pair for n, flops in zip(lengths, per_token, strict=True))
+        prefill += max(weights / rates.read_bytes_per_second, (arithmetic + head) / rates.matrix_flops)
+        cache = (sum(lengths) + len(lengths) * batch.output_tokens / 2) * subject.cache_width * subject.itemsize
+        step = max((weights + cache) / rates.read_bytes_per_second, (sum(per_token) + head) / rates.matrix_flops)
+        steps += step * max(batch.output_tokens - 1, 0)
+    return prefill, steps

@@ -1,0 +1,187 @@
+"""A run of named workloads. Each result is printed and saved as it comes, and a failure loses only its own."""
+
+import contextlib
+import importlib.util
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from manylora.bench import report
+from manylora.bench.limits import Rates, measure_rates
+from manylora.bench.measure import time_batch, time_gaps
+from manylora.bench.plan import Case, Session, plan_sessions, plan_waves
+from manylora.bench.record import Record, save
+from manylora.bench.subject import Subject, open_subject, write_adapters
+from manylora.bench.worker import Worker, WorkerError
+from manylora.bench.workloads import Workload
+from manylora.config import EngineConfig
+from manylora.errors import ConfigError, ManyloraError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    scratch: Path
+    output: Path
+    device: str
+    dtype: str = "auto"
+    peers: Sequence[str] = ()
+    repeats: int | None = None
+    short_warmup: bool = False
+    baseline: bool = True
+    peer_baseline: bool = True
+    start_together: bool = False
+    engine_settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+def resolve_device(name: str) -> str:
+    from manylora.layers.parallel import Ranks
+    from manylora.runner.device import choose_device
+
+    return str(choose_device(EngineConfig(model="", device=name), Ranks()))
+
+
+class OfflineRun:
+    def __init__(self, options: Options, record: Record) -> None:
+        self._options, self._record = options, record
+        self._rates: dict[str, Rates] = {}
+        self._baselines: dict[tuple, Record] = {}
+        self._began = time.monotonic()
+        record |= {"card": None, "rates": {}, "workloads": {}, "starts": [], "results": [], "failures": []}
+
+    def run(self, workloads: Sequence[Workload]) -> None:
+        options = self._options
+        save(self._record, options.output)
+        subjects: dict[str, Subject] = {}
+        workloads = [workload for workload in workloads if self._prepare(workload, subjects)]
+        sessions = plan_sessions(
+            workloads,
+            subjects,
+            options.peers,
+            baseline=options.baseline,
+            peer_baseline=options.peer_baseline,
+            settings=options.engine_settings,
+        )
+        sessions = [session for session in sessions if self._installed(session)]
+        for wave in plan_waves(sessions, self._free_device_bytes(), options.start_together):
+            self._run_wave(wave)
+        if lines := report.comparisons(self._record):
+            print("", *lines, sep="\n")
+
+    def _say(self, text: str) -> None:
+        print(f"{time.monotonic() - self._began:4.0f}s  {text}", flush=True)
+
+    def _add(self, section: str, entry: Record, line: str) -> None:
+        self._record[section].append(entry)
+        save(self._record, self._options.output)
+        self._say(line)
+
+    def _fail(self, what: str, error: Exception | str) -> None:
+        self._add("failures", {"what": what, "error": str(error)}, f"FAILED: {what}: {error}")
+
+    def _prepare(self, workload: Workload, subjects: dict[str, Subject]) -> bool:
+        options, batch = self._options, workload.batch
+        try:
+            if workload.model not in subjects:
+                subjects[workload.model] = open_subject(workload.model, options.scratch, options.device, options.dtype)
+            _check_fit(workload, subject := subjects[workload.model])
+            if subject.dtype not in self._rates:
+                self._rates[subject.dtype] = rates = measure_rates(options.device, subject.dtype)
+                self._record["rates"][subject.dtype] = rates._asdict()
+                self._say(report.rates_line(subject.dtype, rates))
+            if written := write_adapters(subject, batch.loaded):
+                self._say(f"{workload.name}: wrote {written} adapters to {subject.adapter_root}")
+        except (ManyloraError, OSError) as error:
+            self._fail(workload.name, error)
+            return False
+        self._record["workloads"][workload.name] = {
+            "model": subject.name,
+            "dtype": subject.dtype,
+            "requests": len(batch.lengths),
+            "prompt_tokens": sum(batch.lengths),
+            "output_tokens": batch.output_tokens * len(batch.lengths),
+            "adapters": len(set(batch.adapters)),
+            "resident": workload.resident,
+        }
+        return True
+
+    def _installed(self, session: Session) -> bool:
+        package = session.system.removesuffix("-dual")
+        if not (found := importlib.util.find_spec(package.replace("-", "_"))):
+            self._fail(session.label, f"{package} is not installed. Install it, or leave out that peer.")
+        return bool(found)
+
+    def _free_device_bytes(self) -> int:
+        if (device := self._options.device) == "cpu":
+            return 0
+        import torch
+
+        self._record["card"] = torch.cuda.get_device_name(device)
+        self._record["versions"]["cuda"] = torch.version.cuda
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+
+    def _run_wave(self, wave: Sequence[Session]) -> None:
+        """Nothing is timed until every engine of the wave has started or failed, and nothing stops meanwhile."""
+        self._say(f"starting {' and '.join(session.label for session in wave)}")
+        (logs := self._options.scratch / "logs").mkdir(exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            workers = []
+            for session in wave:
+                log = logs / f"{session.system}-{session.cases[0].workload.name}-r{session.max_rank}.log"
+                workers.append(stack.enter_context(contextlib.closing(Worker(session, log))))
+            starts = [self._wait_ready(worker, alone=len(wave) == 1) for worker in workers]
+            for worker, start in zip(workers, starts, strict=True):
+                for case in worker.session.cases if start else ():
+                    self._run_case(worker, case)
+                if start and (peak := worker.peak_memory()):
+                    start["peak_host_bytes"] = peak
+                    save(self._record, self._options.output)
+                    self._say(f"{worker.session.label} peaked at {report.size(peak)} of host memory")
+
+    def _wait_ready(self, worker: Worker, alone: bool) -> Record | None:
+        session = worker.session
+        try:
+            seconds = worker.wait_ready()
+        except WorkerError as error:
+            self._fail(f"starting {session.label}", error)
+            worker.close()
+            return None
+        start = {"system": session.system, "engine": session.label, "model": session.subject.name}
+        start |= {"seconds": seconds, "alone": alone}
+        self._add("starts", start, f"{session.label} started in {seconds:.1f} s{'' if alone else ', beside others'}")
+        return start
+
+    def _run_case(self, worker: Worker, case: Case) -> None:
+        (workload, name, batch), system = case, worker.session.system
+        repeats = self._options.repeats or workload.repeats
+        key = system, workload.model, batch  # workloads that differ only in their adapters share a baseline
+        try:
+            if workload.streamed:
+                figures = time_gaps(worker, batch, repeats)
+            elif key in self._baselines:
+                figures = self._baselines[key]
+            else:
+                rates = self._rates[worker.session.subject.dtype]
+                figures = time_batch(worker, batch, rates, repeats, self._options.short_warmup)
+        except WorkerError as error:
+            return self._fail(f"{workload.name}, {system}, {name}", error)
+        if not batch.loaded:
+            self._baselines[key] = figures
+        result = {"workload": workload.name, "system": system, "case": name} | figures
+        self._add("results", result, report.result_line(result))
+
+
+def _check_fit(workload: Workload, subject: Subject) -> None:
+    batch = workload.batch
+    task, flag = ("generate", "--model") if batch.output_tokens else ("classify", "--reranker")
+    if subject.task != task:
+        raise ConfigError(f"{subject.name} is a model for the task {subject.task!r}. Give {flag} one for {task!r}.")
+    if (longest := max(batch.lengths) + batch.output_tokens) > subject.max_length:
+        raise ConfigError(
+            f"A request has {longest:,} tokens, and {subject.name} takes {subject.max_length:,}. "
+            "Lower --max-prompt-tokens or --max-output-tokens."
+        )
+    if batch.text and not (subject.folder / "tokenizer.json").exists():
+        raise ConfigError(f"It scores texts, and {subject.name} has no tokenizer.json. Give --reranker a real model.")

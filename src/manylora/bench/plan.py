@@ -1,0 +1,138 @@
+"""Which engines a run needs, how each is sized, and which of them start side by side."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from manylora.bench.subject import Subject
+from manylora.bench.workloads import MAX_RUNNING, Batch, Workload
+
+OURS, VLLM, VLLM_DUAL, PEFT, SENTENCE_TRANSFORMERS = "manylora", "vllm", "vllm-dual", "peft", "sentence-transformers"
+_GIB = 2**30
+_CONTEXT = 10240
+_WORKING_BYTES = 4 * _GIB
+"""A guess at an engine's activations, graphs and CUDA context."""
+
+
+class Case(NamedTuple):
+    workload: Workload
+    name: str
+    batch: Batch
+
+
+@dataclass
+class Session:
+    """One engine in one process, and the cases that it runs."""
+
+    system: str
+    subject: Subject
+    cases: list[Case] = field(default_factory=list)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        names = ", ".join(dict.fromkeys(case.workload.name for case in self.cases))
+        return f"{self.system} ({names}{'' if self.max_rank else '; no adapter'})"
+
+    @property
+    def streamed(self) -> bool:
+        return self.cases[0].workload.streamed
+
+    @property
+    def resident(self) -> int | None:
+        return self.cases[0].workload.resident
+
+    @property
+    def max_rank(self) -> int:
+        return max((adapter.rank for case in self.cases for adapter in case.batch.loaded), default=0)
+
+    @property
+    def max_adapters(self) -> int:
+        return max(len(case.batch.loaded) for case in self.cases)
+
+    @property
+    def max_length(self) -> int:
+        longest = max(max(case.batch.lengths) + case.batch.output_tokens for case in self.cases)
+        return min(self.subject.max_length, max(longest, _CONTEXT))
+
+    @property
+    def cache_bytes(self) -> int:
+        """A KV cache that never makes a request wait."""
+        batches = [case.batch for case in self.cases]
+        tokens = max(min(len(b.lengths), MAX_RUNNING) * (max(b.lengths) + b.output_tokens + 16) for b in batches)
+        return int(1.15 * max(tokens, self.max_length)) * self.subject.cache_width * self.subject.itemsize
+
+    @property
+    def adapter_bytes(self) -> int:
+        """The room for adapters. vLLM gives every one a slot of the largest rank."""
+        subject = self.subject
+        largest = subject.adapter_parameters(self.max_rank) * subject.itemsize
+        if self.system in (VLLM, VLLM_DUAL):
+            return (self.resident or self.max_adapters) * largest
+        padding = 1024 * (len(subject.targets) + len(subject.saved))  # the adapter's table, and alignment
+        if self.resident:
+            return self.resident * (largest + padding)
+        return max(subject.adapter_bytes(case.batch.loaded) for case in self.cases) + (self.max_adapters + 1) * padding
+
+    @property
+    def device_bytes(self) -> int:
+        weights = (self.subject.layer_parameters + 2 * self.subject.head_parameters) * self.subject.itemsize
+        return weights + self.cache_bytes + self.adapter_bytes + _WORKING_BYTES
+
+
+def plan_sessions(
+    workloads: Sequence[Workload],
+    subjects: Mapping[str, Subject],
+    peers: Sequence[str],
+    *,
+    baseline: bool,
+    peer_baseline: bool,
+    settings: Mapping[str, Any],
+) -> list[Session]:
+    """Ours come first. Cases share an engine whenever that changes none of their figures."""
+    sessions: dict[tuple, Session] = {}
+    for family in (OURS, *peers):
+        for workload in workloads:
+            for name, batch in workload.cases(baseline and (family == OURS or peer_baseline)).items():
+                for system, *kind in _engines(family, workload, batch):
+                    blank = Session(system, subjects[workload.model], settings=settings if system == OURS else {})
+                    sessions.setdefault((system, workload.model, *kind), blank).cases.append(
+                        Case(workload, name, batch)
+                    )
+    return list(sessions.values())
+
+
+def _engines(family: str, workload: Workload, batch: Batch) -> list[tuple]:
+    """Each system of the family that runs this case, with whatever sets its engine apart."""
+    if family == OURS:
+        return [(OURS, workload.resident, workload.streamed)]
+    if workload.streamed:
+        return []
+    if family == PEFT:
+        return [] if workload.resident else [(SENTENCE_TRANSFORMERS if batch.text else PEFT,)]
+    if not batch.loaded:
+        return [(VLLM,)]
+    # vLLM's speed depends on its largest rank, so each gets an engine. Rank 8 shares with 16 unless slots are many.
+    crowded = len(batch.lengths) > MAX_RUNNING
+    rank = max(0 if crowded else 16, *(adapter.rank for adapter in batch.loaded))
+    return [(system, rank, workload.resident) for system in (VLLM, VLLM_DUAL)]
+
+
+def plan_waves(sessions: Sequence[Session], free_bytes: int, together: bool) -> list[list[Session]]:
+    """The sessions of a wave start side by side. Only vLLM's do unless `together`, since it spoils start times."""
+    waves: list[list[Session]] = []
+
+    def shares(session: Session) -> bool:
+        return session.system in (VLLM, VLLM_DUAL) or (together and session.system == OURS)
+
+    for session in sessions:
+        roomy = (
+            wave
+            for wave in waves
+            if shares(session) and shares(wave[0]) and sum(s.device_bytes for s in (*wave, session)) <= free_bytes
+        )
+        if wave := next(roomy, None):
+            wave.append(session)
+        else:
+            waves.append([session])
+    return waves

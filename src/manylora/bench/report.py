@@ -1,0 +1,88 @@
+"""Offline results as lines of text, and the ratios between them."""
+
+from collections.abc import Iterator
+
+from manylora.bench.limits import Rates
+from manylora.bench.plan import OURS, VLLM, VLLM_DUAL
+from manylora.bench.record import Record
+from manylora.bench.workloads import BASE, BESIDE_IDLE, MIXED, ONE
+
+_FIGURES = {
+    "tokens_per_second": "{} tokens/s",
+    "pairs_per_second": "{} pairs/s",
+    "prefill_ms": "prefill {} ms",
+    "step_ms": "step {} ms",
+}
+
+
+def number(value: float) -> str:
+    """At least three digits."""
+    return f"{value:,.{2 if abs(value) < 10 else 1 if abs(value) < 100 else 0}f}"
+
+
+def size(nbytes: int) -> str:
+    return f"{number(nbytes / 2**30)} GiB" if nbytes >= 2**30 else f"{number(nbytes / 2**20)} MiB"
+
+
+def rates_line(dtype: str, rates: Rates) -> str:
+    read, matrix = number(rates.read_bytes_per_second / 1e9), number(rates.matrix_flops / 1e9)
+    return f"this machine reads {read} GB/s and multiplies {dtype} at {matrix} GFLOP/s"
+
+
+def result_line(result: Record) -> str:
+    parts = []
+    for name, template in _FIGURES.items():
+        if name in result:
+            value, limit = result[name], result["limit"][name]
+            share = limit / value if name.endswith("_ms") else value / limit
+            parts.append(f"{template.format(number(value))} ({share:.0%} of the limit, {number(limit)})")
+    if "gap_ms" in result:
+        for name, when in (("gap_ms", "normally"), ("loading_gap_ms", f"during {result['loads']} loads")):
+            gaps = ", ".join(f"{statistic} {number(result[name][statistic])}" for statistic in ("p50", "p99", "max"))
+            parts.append(f"gaps {when}: {gaps} ms")
+    if "adapter_bytes" in result:
+        parts.append(f"adapters take {size(result['adapter_bytes'])}")
+    if "batch_size" in result:
+        parts.append(f"batches of {result['batch_size']}")
+    if result.get("extrapolated"):
+        parts.append("extrapolated from a few steps")
+    return f"{result['workload']}, {result['system']}, {result['case']}: {'; '.join(parts)}"
+
+
+def speed(result: Record) -> float:
+    """The workload's main figure, as a rate."""
+    return result.get("tokens_per_second") or result.get("pairs_per_second") or 1000 / result["prefill_ms"]
+
+
+def best_results(record: Record) -> dict[tuple[str, str, str], Record]:
+    """By workload, system and case. vLLM has the better of its results with and without its second stream."""
+    best: dict[tuple[str, str, str], Record] = {}
+    for result in record["results"]:
+        key = result["workload"], VLLM if result["system"] == VLLM_DUAL else result["system"], result["case"]
+        if key not in best or ("gap_ms" not in result and speed(result) > speed(best[key])):
+            best[key] = result
+    return best
+
+
+def comparisons(record: Record) -> list[str]:
+    best = best_results(record)
+    lines = []
+    for (workload, system, case), result in best.items():
+        if "gap_ms" in result:
+            ratio = result["loading_gap_ms"]["p99"] / result["gap_ms"]["p99"]
+            lines.append(f"{workload}, {case}: the p99 gap is {ratio:.2f} times normal while adapters load")
+        elif system == OURS and case in (MIXED, BESIDE_IDLE):
+            ratios = [f"{speed(result) / speed(other):.3f} x {name}" for name, other in _rivals(best, workload, case)]
+            lines += [f"{workload}, {case}: speed is {'; '.join(ratios)}"] if ratios else []
+    return lines
+
+
+def _rivals(best: dict[tuple[str, str, str], Record], workload: str, case: str) -> Iterator[tuple[str, Record]]:
+    for (other_workload, system, other_case), other in best.items():
+        if system != OURS:
+            if other_workload == workload and other_case in (case, ONE):
+                yield f"{other['system']} with {other_case}", other
+        elif other_workload == workload and other_case in (BASE, MIXED) and other_case != case:
+            yield f"ours with {other_case}" + (" alone" if other_case == MIXED else ""), other
+        elif (workload, other_workload, other_case) == ("churn", "many", MIXED):
+            yield "ours on many", other

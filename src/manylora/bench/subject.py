@@ -1,0 +1,195 @@
+"""The model under test: a built-in shape with random weights, or a real one. And adapters that fit it."""
+
+import hashlib
+import json
+import math
+import shutil
+import tempfile
+import zlib
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from manylora.bench.workloads import AdapterId
+from manylora.config import EngineConfig
+from manylora.errors import ConfigError
+
+_FOLDER_FORMAT = 1
+_STORED_DTYPES = {"float32": ("F32", 4), "bfloat16": ("BF16", 2), "float16": ("F16", 2)}
+
+
+def _shape(model_type: str, hidden: int, inner: int, layers: int, heads: int, vocab: int) -> dict[str, Any]:
+    return {
+        "model_type": model_type,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "vocab_size": vocab,
+    }
+
+
+_LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 16384,
+    "rope_theta": 500000.0,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
+}
+_BERT = {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "score"}, "max_position_embeddings": 512}
+SHAPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
+    {
+        "llama-3.1-8b": _LLAMA | _shape("llama", 4096, 14336, 32, 32, 128256),
+        "llama-3.2-1b": _LLAMA | _shape("llama", 2048, 8192, 16, 32, 128256) | {"tie_word_embeddings": True},
+        "bert-base": _BERT | _shape("bert", 768, 3072, 12, 12, 30522),
+        "tiny": _LLAMA | _shape("llama", 128, 192, 2, 2, 512) | {"num_key_value_heads": 1},
+        "tiny-bert": _BERT | _shape("bert", 128, 192, 2, 2, 512),
+    }
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    name: str
+    folder: Path
+    random_weights: bool
+    device: str
+    dtype: str
+    task: str
+    max_length: int
+    vocab_size: int
+    layer_parameters: int
+    """In the matrices of the layers, which every token passes through."""
+    head_parameters: int
+    attention_width: int
+    """Query heads times their size, summed over the layers."""
+    cache_width: int
+    """Values that one token leaves in the KV cache."""
+    targets: Mapping[str, tuple[int, int]]
+    """The inputs and outputs of each module that the adapters target."""
+    saved: Mapping[str, tuple[int, ...]]
+    """The shapes of a classifier's tensors, of which each adapter brings its own."""
+    transposed: bool
+    adapter_root: Path
+
+    @property
+    def itemsize(self) -> int:
+        return _STORED_DTYPES[self.dtype][1]
+
+    def adapter_parameters(self, rank: int) -> int:
+        return rank * sum(map(sum, self.targets.values())) + sum(map(math.prod, self.saved.values()))
+
+    def adapter_bytes(self, adapters: Collection[AdapterId]) -> int:
+        return sum(self.adapter_parameters(adapter.rank) for adapter in set(adapters)) * self.itemsize
+
+    def adapter_folder(self, adapter: AdapterId) -> Path:
+        return self.adapter_root / adapter.name
+
+
+def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
+    import torch
+
+    from manylora import models
+    from manylora.layers.checkpoint import RandomCheckpoint
+    from manylora.runner.device import choose_dtype
+    from manylora.sources import fetch_model
+
+    if name in SHAPES:
+        (folder := scratch / name).mkdir(parents=True, exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(SHAPES[name], indent=2))
+    elif "/" not in name and not Path(name).exists():
+        raise ConfigError(f"{name!r} is not a folder, a Hub id or a built-in shape ({', '.join(SHAPES)}).")
+    else:
+        folder = fetch_model(name)
+    settings = EngineConfig(model=str(folder), dtype=dtype)
+    blueprint = models.build(settings)
+    config, task = blueprint.model.config, blueprint.model.task
+    dtype = str(choose_dtype(settings, torch.device(device), config)).removeprefix("torch.")
+    sites = list(blueprint.survey(RandomCheckpoint(0, torch.device("cpu"), torch.float32))[1].sites.values())
+
+    layers = [site for site in sites if site.kind == "linear"]
+    short_names = {site.name.rpartition(".")[2] for site in layers}
+    classifiers = {site.name.partition(".")[0] for site in sites if site.resizes == "labels"}
+    targets, saved = {}, dict[str, tuple[int, ...]]()
+    for site in sites:
+        if site.name.partition(".")[0] in classifiers:
+            saved[f"{site.name}.weight"] = site.outputs, site.inputs
+            saved |= {f"{site.name}.bias": (site.outputs,)} if site.bias else {}
+        elif site.name.rpartition(".")[2] in short_names:
+            targets[site.name] = site.inputs, site.outputs
+    heads = config.num_attention_heads
+    head_width = config.num_hidden_layers * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    fingerprint = hashlib.sha256(repr((_FOLDER_FORMAT, targets, saved, dtype)).encode()).hexdigest()[:12]
+    return Subject(
+        name=name,
+        folder=folder,
+        random_weights=name in SHAPES,
+        device=device,
+        dtype=dtype,
+        task=task,
+        max_length=blueprint.max_model_len,
+        vocab_size=config.vocab_size,
+        layer_parameters=sum(site.inputs * site.outputs for site in layers),
+        head_parameters=sum(site.inputs * site.outputs for site in sites if site.kind == "head"),
+        attention_width=head_width * heads,
+        cache_width=2 * head_width * (getattr(config, "num_key_value_heads", None) or heads) * (task == "generate"),
+        targets=targets,
+        saved=saved,
+        transposed=any(site.transposed for site in layers),
+        adapter_root=scratch / f"adapters-{fingerprint}",
+    )
+
+
+def write_adapters(subject: Subject, adapters: Collection[AdapterId]) -> int:
+    """Write those that are not there yet as PEFT folders, each with its own random values. Returns how many."""
+    missing = [adapter for adapter in set(adapters) if not subject.adapter_folder(adapter).exists()]
+    subject.adapter_root.mkdir(parents=True, exist_ok=True)
+    if (needed := subject.adapter_bytes(missing)) > (free := shutil.disk_usage(subject.adapter_root).free):
+        raise ConfigError(
+            f"The adapters need {needed / 2**30:.1f} GiB, and {subject.adapter_root} has {free / 2**30:.1f} GiB free. "
+            "Name another --scratch folder, or fewer workloads."
+        )
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda adapter: _write_adapter(subject, adapter), missing))
+    return len(missing)
+
+
+def _write_adapter(subject: Subject, adapter: AdapterId) -> None:
+    import torch
+
+    shapes = dict(subject.saved)
+    for name, (inputs, outputs) in subject.targets.items():
+        shapes |= {f"{name}.lora_A.weight": (adapter.rank, inputs), f"{name}.lora_B.weight": (outputs, adapter.rank)}
+    # The file is laid out here, so that its contents are one draw and one write, and neither holds the GIL.
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + math.prod(shape) * subject.itemsize
+        entry = {"dtype": _STORED_DTYPES[subject.dtype][0], "shape": shape, "data_offsets": (start, end)}
+        header[f"base_model.model.{name}"] = entry
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    generator = torch.Generator(subject.device).manual_seed(zlib.crc32(adapter.name.encode()))
+    values = torch.empty(end // subject.itemsize, dtype=getattr(torch, subject.dtype), device=subject.device)
+    values = values.normal_(0, 0.01, generator=generator).cpu()
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if subject.saved else "CAUSAL_LM",
+        "r": adapter.rank,
+        "lora_alpha": adapter.rank,
+        "bias": "none",
+        "fan_in_fan_out": subject.transposed,
+        "target_modules": sorted({name.rpartition(".")[2] for name in subject.targets}),
+        "modules_to_save": sorted({name.partition(".")[0] for name in subject.saved}) or None,
+    }
+    with tempfile.TemporaryDirectory(dir=subject.adapter_root, prefix=".") as holder:
+        (draft := Path(holder, adapter.name)).mkdir()
+        (draft / "adapter_config.json").write_text(json.dumps(config, indent=2))
+        with open(draft / "adapter_model.safetensors", "wb") as file:
+            file.write(len(encoded).to_bytes(8, "little") + encoded)
+            file.write(values.view(torch.uint8).numpy().data)
+        draft.rename(subject.adapter_folder(adapter))

@@ -1,0 +1,74 @@
+"""Streams from an engine in its own process, as served, and the gaps between their tokens while adapters load."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from manylora.api.args import AsyncEngineArgs
+from manylora.api.async_llm import AsyncLLM
+from manylora.api.params import RequestOutputKind, SamplingParams
+from manylora.bench.plan import Session
+from manylora.bench.systems.engines import lora_id, lora_request, our_settings
+from manylora.bench.systems.system import System
+from manylora.bench.workloads import AdapterId, Batch
+
+_CONCURRENT_LOADS = 4
+
+
+class Streams(System):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._runner = asyncio.Runner()
+        self._engine = AsyncLLM.from_engine_args(AsyncEngineArgs(**our_settings(session)))
+
+    def gaps(self, batch: Batch, loading: bool) -> tuple[np.ndarray, int]:
+        """The seconds between a stream's outputs while every stream is running, and the loads finished meanwhile."""
+        return self._runner.run(self._measure(batch, loading))
+
+    def close(self) -> None:
+        self._engine.shutdown()
+        self._runner.close()
+
+    async def _measure(self, batch: Batch, loading: bool) -> tuple[np.ndarray, int]:
+        params = SamplingParams(
+            temperature=0,
+            max_tokens=batch.output_tokens,
+            ignore_eos=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+        )
+        arrivals: list[list[float]] = [[] for _ in batch.lengths]
+        loads: list[float] = []
+        all_running, one_done = asyncio.Event(), asyncio.Event()
+
+        async def stream(index: int, prompt: list[int]) -> None:
+            request = lora_request(self.subject, batch.adapters[index]) if batch.adapters else None
+            async for _ in self._engine.generate(
+                {"prompt_token_ids": prompt}, params, str(index), lora_request=request
+            ):
+                arrivals[index].append(time.perf_counter())
+                if not all_running.is_set() and all(arrivals):
+                    all_running.set()
+            one_done.set()
+
+        async def load(adapters: Sequence[AdapterId]) -> None:
+            """Each stays until the next is in, so that its upload ends; then it is dropped, to be read anew."""
+            await all_running.wait()
+            held: list[AdapterId] = []
+            for adapter in itertools.takewhile(lambda _: not one_done.is_set(), itertools.cycle(adapters)):
+                await self._engine.add_lora(lora_request(self.subject, adapter))
+                loads.append(time.perf_counter())
+                held.append(adapter)
+                if len(held) > 1:
+                    await self._engine.remove_lora(lora_id(held.pop(0)))
+            for adapter in held:
+                await self._engine.remove_lora(lora_id(adapter))
+
+        loaders = [load(batch.others[lane::_CONCURRENT_LOADS]) for lane in range(_CONCURRENT_LOADS * loading)]
+        await asyncio.gather(*itertools.starmap(stream, enumerate(self.prompts(batch))), *loaders)
+        start, stop = max(times[0] for times in arrivals), min(times[-1] for times in arrivals)
+        gaps = [np.diff([moment for moment in times if start <= moment <= stop]) for times in arrivals]
+        return np.concatenate(gaps), sum(moment <= stop for moment in loads)
