@@ -3,9 +3,12 @@
 import pytest
 
 from tests.support.engine import Driver
-from tests.support.families import CASES, build_case
+from tests.support.families import CASES, FAMILIES, build_case
 
 BFLOAT16 = {"generate": 0.15, "classify": 0.03, "embed": 0.05}
+# An engine takes long to start on a GPU, so each backbone runs once, and each kind of head at least once.
+ON_GPU = [(name, "generate" if "generate" in family.tasks else family.tasks[-1]) for name, family in FAMILIES.items()]
+ON_GPU += [("bert", "embed"), ("qwen3", "embed"), ("gemma2", "classify")]
 
 
 @pytest.mark.parametrize(("name", "task"), CASES)
@@ -19,7 +22,7 @@ def test_matches_peft(name, task, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "task"), CASES)
+@pytest.mark.parametrize(("name", "task"), ON_GPU)
 def test_matches_peft_in_bfloat16(name, task, tmp_path):
     case = build_case(name, task, tmp_path)
     sizes = {"max_num_seqs": 16, "max_num_batched_tokens": 256, "kv_cache_memory_bytes": 2**24, "adapter_memory": 2**24}

@@ -42,7 +42,9 @@ _FAMILIES: Mapping[str, type[Model]] = MappingProxyType(
 )
 """By how the names of their classes begin in transformers."""
 
-_BY_MODEL_TYPE = MappingProxyType({family.model_type: family for family in (*_FAMILIES.values(), Gemma3Multimodal)})
+_BY_MODEL_TYPE: Mapping[str | None, type[Model]] = MappingProxyType(
+    {family.model_type: family for family in _FAMILIES.values()} | {"gemma3": Gemma3Multimodal}
+)
 
 _ENDINGS: Mapping[str, Task | None] = MappingProxyType(
     {
@@ -83,7 +85,7 @@ def find_family(fields: Mapping[str, Any], registered: Mapping[str, str | type])
 
 
 def _usual_name(family: type[Model]) -> str:
-    irregular = {GPT2: "GPT2LMHeadModel", Gemma3Multimodal: "Gemma3ForConditionalGeneration"}
+    irregular: dict[type, str] = {GPT2: "GPT2LMHeadModel", Gemma3Multimodal: "Gemma3ForConditionalGeneration"}
     return irregular.get(family) or family.__name__ + ("ForCausalLM" if "generate" in family.tasks else "Model")
 
 

@@ -112,7 +112,8 @@ def read_embedder(files: Files, width: int) -> tuple[Recipe, dict[str, Tensor]]:
         found = modules[0][0] if modules else "nothing"
         raise RecipeError(f"modules.json has {found} where Pooling must follow the Transformer, so it is no embedder.")
     recipe = _pooling(_module_config(files, modules[0][1]), modules[0][1], width)
-    steps, tensors, width = [], {}, recipe.dimensions
+    tensors: dict[str, Tensor] = {}
+    steps, width = [], recipe.dimensions
     for kind, path in modules[1:]:
         step, own = _step(files, kind, path, width)
         steps.append(step)
