@@ -3,18 +3,16 @@
 import io
 import json
 import math
-import warnings
 import zipfile
 from collections.abc import Mapping
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from manylora.adapters.documents import MAX_DOCUMENT_BYTES
 from manylora.adapters.findings import Findings
-
-warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
 
 SUFFIXES = (".safetensors", ".bin", ".pt")
 _DTYPES = MappingProxyType(
@@ -88,7 +86,7 @@ def _view_safetensors(data: bytes) -> dict[str, Tensor]:
             raise ValueError(f"no whole header in its {len(data)} bytes")
         header = json.loads(data[8:start])
         header.pop("__metadata__", None)
-        tensors, position = {}, start
+        tensors, position, memory = {}, start, _as_writable(data)
         for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
             end = position + math.prod(map(int, shape)) * dtype.itemsize
@@ -96,12 +94,19 @@ def _view_safetensors(data: bytes) -> dict[str, Tensor]:
                 raise ValueError(f"the offsets of {key[:200]} do not fit its shape")
             if end > len(data):
                 raise ValueError(f"it ends at byte {len(data)}, before the end of {key[:200]}")
-            tensors[key], position = _view(memoryview(data)[position:end], position, dtype).view(shape), end
+            tensors[key], position = _view(memory[position:end], position, dtype).view(shape), end
         if position != len(data):
             raise ValueError(f"{len(data) - position} bytes follow its last tensor")
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
         raise _UnreadableError(f"cut off or damaged ({error!s:.300}). Copy or download it again.") from None
     return tensors
+
+
+def _as_writable(data: bytes) -> memoryview:
+    """The same memory. torch has no read-only tensors, and warns of each process's first read-only buffer."""
+    address = np.frombuffer(data, np.uint8).ctypes.data
+    interface = {"data": (address, False), "shape": (len(data),), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(owner=data, __array_interface__=interface)).data
 
 
 def _view(span: memoryview, position: int, dtype: torch.dtype) -> Tensor:

@@ -38,7 +38,7 @@ class Embedding(Layer):
         self.weights = EmbeddingWeights(weight, first, ranks.rank * len(weight), ranks.rank == 0, multiplier)
 
     def pack(self, part: int, change: Change) -> Entry:
-        size = self._rows if change.weight is None else len(change.weight)
+        size = change.size or (self._rows if change.weight is None else len(change.weight))
         entry = present({Field.SIZE: size, Field.SCALE: change.scale})
         if change.a is not None:
             entry |= {Field.RANK: len(change.a), Field.A: change.a.T, Field.B: scaled_b(change)}

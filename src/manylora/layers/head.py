@@ -67,7 +67,7 @@ class Head(Layer):
 
     def pack(self, part: int, change: Change) -> Entry:
         rows, ids = replaced_rows(change)
-        size = self.outputs if change.weight is None else len(change.weight)
+        size = change.size or (self.outputs if change.weight is None else len(change.weight))
         entry = present({Field.SIZE: size, Field.SCALE: change.scale, Field.BIAS: change.bias, Field.INDEX: ids})
         if change.a is not None:
             entry |= {Field.RANK: len(change.a), Field.A: change.a, Field.B: scaled_b(change)}
@@ -100,7 +100,7 @@ class Head(Layer):
     def _adapt(self, x: Tensor, base: Tensor, adapter: Resident) -> Tensor:
         site, entry = self._site, adapter.entry(self._site)
         size, rank, count = entry[Field.SIZE], entry[Field.RANK], entry[Field.COUNT]
-        out = base
+        out = base = base if size == base.shape[1] else F.pad(base, (0, size - base.shape[1]))
         if (rows := adapter.tensor(site, Field.ROWS, count, self._inputs)) is not None:
             ids = adapter.tensor(site, Field.INDEX, count)
             out = _product(x, rows) if ids is None else base.index_copy(1, ids.long(), _product(x, rows))
