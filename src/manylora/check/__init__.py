@@ -1,0 +1,1 @@
+"""`manylora check`: does an adapter apply, and give what PEFT gives?"""

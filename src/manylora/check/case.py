@@ -1,0 +1,59 @@
+"""The base and the adapter under check, read as the engine reads them but without loading the model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from manylora import models
+from manylora.adapters import AdapterWeights, Base, load_adapter
+from manylora.api.args import EngineArgs
+from manylora.layers.checkpoint import FileCheckpoint
+from manylora.protocol import AdapterRef
+from manylora.registry import ModelRegistry
+from manylora.sources import fetch_model, read_adapter
+from manylora.text.profile import TextProfiles
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    args: EngineArgs
+    folder: Path
+    """The base's."""
+    blueprint: models.Blueprint
+    base: Base
+    ref: AdapterRef
+    files: Mapping[str, bytes]
+    weights: AdapterWeights
+    tokenizer: Any
+    """The adapter's if it has one, as transformers loads it."""
+
+    @property
+    def base_vocab_size(self) -> int:
+        sites = self.base.sites.values()
+        return next((site.inputs for site in sites if site.kind == "embedding" and site.resizes), 0)
+
+    @property
+    def label_count(self) -> int:
+        return len(self.weights.labels or self.blueprint.labels)
+
+
+def open_case(args: EngineArgs, ref: AdapterRef) -> Case:
+    """Raises AdapterError if the adapter is refused."""
+    folder = fetch_model(args.model, args.revision)
+    blueprint = models.build(args.engine_config(str(folder), ModelRegistry.registered()))
+    _, base = blueprint.survey(FileCheckpoint(folder, blueprint.model.rename))
+    files = read_adapter(ref, int(args.max_adapter_bytes))
+    weights = load_adapter(files, base, ref.name)
+    text = TextProfiles(folder, folder, trust_remote_code=args.trust_remote_code).for_adapter(ref.name, files)
+    assert text.tokenizer
+    return Case(
+        args=args,
+        folder=folder,
+        blueprint=blueprint,
+        base=base,
+        ref=ref,
+        files=files,
+        weights=weights,
+        tokenizer=text.tokenizer.hf,
+    )

@@ -1,0 +1,162 @@
+"""The answers of transformers, PEFT and sentence-transformers, none of which is on the serving path."""
+
+import importlib.util
+import json
+import tempfile
+import warnings
+from dataclasses import dataclass, field
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from manylora.check.case import Case
+from manylora.check.probes import Answers, Probes
+from manylora.check.restore import stored_tensors, write_folders
+from manylora.errors import ConfigError
+from manylora.models.recipe import MODES
+from manylora.protocol import Task
+
+
+@dataclass
+class References:
+    base: Answers | None = None
+    """None if the base has no trained head."""
+    peft: Answers | None = None
+    merged: Answers | None = None
+    as_stored: Answers | None = None
+    """PEFT's, from keys that the loader had to repair."""
+    notes: list[str] = field(default_factory=list)
+
+
+def require_libraries(task: Task) -> None:
+    for library in ("peft", "sentence_transformers")[: 2 if task == "embed" else 1]:
+        if importlib.util.find_spec(library) is None:
+            raise ConfigError(f"The comparison needs {library}. Install it with: pip install 'manylora[check]'")
+
+
+def ask_references(case: Case, probes: Probes, device: str, dtype: str) -> References:
+    found = References()
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        root = Path(scratch)
+        folder, as_stored = write_folders(case, root)
+        loading = {"dtype": getattr(torch, dtype), "attn_implementation": "eager"}
+
+        def open_model(adapted: bool) -> _Reference:
+            return _Reference(case, Path(tempfile.mkdtemp(dir=root)), device, loading, adapted)
+
+        if not any(site.untrained for site in case.base.sites.values()):
+            found.base = open_model(False).answer(probes)
+        # PEFT raises whatever its layers raise, and each such failure is a finding.
+        if as_stored:
+            try:
+                found.as_stored = open_model(True).with_adapter(as_stored).answer(probes)
+            except Exception as error:
+                found.notes.append(f"PEFT itself cannot load the keys as they are stored ({error!r:.200}).")
+        try:
+            model = open_model(True).with_adapter(folder)
+            found.peft = model.answer(probes)
+        except Exception as error:
+            found.notes.append(f"PEFT cannot run this adapter ({error!r:.500}).")
+            return found
+        try:
+            model.peft.merge_and_unload()
+            found.merged = model.answer(probes)
+        except Exception as error:
+            found.notes.append(f"PEFT cannot merge this adapter ({error!r:.200}).")
+    return found
+
+
+class _Reference:
+    """The base in transformers. If `adapted`, with the adapter's vocabulary, labels and pooling, ready for PEFT."""
+
+    def __init__(self, case: Case, scratch: Path, device: str, loading: dict[str, Any], adapted: bool) -> None:
+        self._case, task = case, case.base.task
+        trust = {"trust_remote_code": case.args.trust_remote_code}
+        overrides = {name: value for name, value in (case.args.hf_overrides or {}).items() if name != "architectures"}
+        if task == "embed":
+            from sentence_transformers import SentenceTransformer
+
+            _lay_out_embedder(case, scratch, adapted)
+            self._embedder = SentenceTransformer(
+                str(scratch), device=device, model_kwargs=dict(loading), config_kwargs=overrides, **trust
+            )
+            tokenizer, self._model = self._embedder.tokenizer, self._embedder[0].auto_model
+            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        else:
+            auto: Any = transformers.AutoModelForCausalLM
+            if task == "classify":
+                auto = transformers.AutoModelForSequenceClassification
+                if adapted and case.label_count != len(case.blueprint.labels):
+                    overrides = {name: value for name, value in overrides.items() if "label" not in name}
+                    overrides |= {"num_labels": case.label_count, "ignore_mismatched_sizes": True}
+            self._model = auto.from_pretrained(case.folder, **loading, **trust, **overrides).to(device)
+        self._vocab_size = case.weights.vocab_size if adapted else case.base_vocab_size
+        if self._vocab_size != case.base_vocab_size:
+            self._resize()
+        self._model.eval()
+
+    def _resize(self) -> None:
+        self._model.resize_token_embeddings(self._vocab_size, mean_resizing=False)
+        added = stored_tensors(self._case, "new_embeddings")
+        sides = {"input": self._model.get_input_embeddings(), "output": self._model.get_output_embeddings()}
+        for name, side in sides.items():
+            if side is not None and (rows := added.get(f"{name}_embeddings")) is not None:
+                side.weight[-len(rows) :] = rows
+
+    def with_adapter(self, folder: Path) -> "_Reference":
+        from peft import PeftModel
+
+        self.peft = PeftModel.from_pretrained(self._model, folder).eval()  # changes the model in place
+        return self
+
+    def answer(self, probes: Probes) -> Answers:
+        if self._case.base.task == "generate":
+            return [self._logprobs(tokens) for tokens in probes.token_ids]
+        if self._case.base.task == "embed":
+            vectors = self._embedder.encode(
+                list(probes.texts), batch_size=1, convert_to_tensor=True, show_progress_bar=False
+            )
+            return list(vectors.float().cpu().numpy())
+        return [self._logits(probes.query, text) for text in probes.texts]
+
+    def _logprobs(self, tokens: list[int]) -> np.ndarray:
+        known = list(takewhile(lambda token: token < self._vocab_size, tokens))
+        if not known:
+            return np.empty(0)
+        ids = torch.tensor(known, device=self._model.device)
+        logits = self._model(input_ids=ids[None]).logits[0, :-1].float()
+        return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].cpu().numpy()
+
+    def _logits(self, query: str | None, text: str) -> np.ndarray:
+        texts, tokenizer = (text,) if query is None else (query, text), self._case.tokenizer
+        longest = min(self._case.blueprint.max_model_len, tokenizer.model_max_length)
+        inputs = tokenizer(*texts, truncation=True, max_length=longest, return_tensors="pt")
+        if inputs["input_ids"].max() >= self._vocab_size:
+            return np.empty(0)
+        return self._model(**inputs.to(self._model.device)).logits[0].float().cpu().numpy()
+
+
+def _lay_out_embedder(case: Case, folder: Path, adapted: bool) -> None:
+    """The base's files as a sentence-transformers folder, with the adapter's pooling and tokenizer over them."""
+    own = {name: data for name, data in case.weights.files.items() if adapted and name != "config.json"}
+    if "modules.json" not in own and not (case.folder / "modules.json").exists():
+        paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+        modules = [
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for index, (kind, path) in enumerate(paths.items())
+        ]
+        model = case.blueprint.model
+        pooling: dict[str, Any] = {switch: mode == model.pooling for mode, switch in MODES.items()}
+        pooling["word_embedding_dimension"] = model.config.hidden_size
+        own |= {"modules.json": json.dumps(modules).encode(), "1_Pooling/config.json": json.dumps(pooling).encode()}
+    for name, data in own.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    for entry in case.folder.iterdir():
+        if not (folder / entry.name).exists() and not entry.name.startswith("adapter_"):
+            (folder / entry.name).symlink_to(entry.absolute())

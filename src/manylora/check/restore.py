@@ -1,0 +1,84 @@
+"""The adapter's folder as PEFT would have saved it from the reference model, for keys that the loader repairs."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from manylora.adapters.findings import Findings
+from manylora.adapters.keys import PEFT_PREFIX, Placed, Roles, place
+from manylora.adapters.settings import APPLIED, CONFIG_FILE
+from manylora.adapters.tensors import find_file, read_tensors
+from manylora.check.case import Case
+
+
+def stored_tensors(case: Case, stem: str) -> dict[str, Tensor]:
+    name = find_file(case.files, stem)
+    return (read_tensors(name, case.files[name], Findings(case.ref.name)) or {}) if name else {}
+
+
+def write_folders(case: Case, root: Path) -> tuple[Path, Path | None]:
+    """The folder for PEFT to read, and, if its keys had to be changed, one with the keys as stored."""
+    stored = stored_tensors(case, "adapter_model")
+    findings = Findings(case.ref.name)
+    placed = place(stored, case.base, findings)
+    # Only the fields that affect inference: megatron_core, for one, names a module that PEFT would import.
+    config = {name: value for name, value in json.loads(case.files[CONFIG_FILE]).items() if name in APPLIED}
+    config = {name: value for name, value in config.items() if value is not None} | {"peft_type": "LORA"}
+    if case.base.task != "classify" or config.get("task_type") != "SEQ_CLS":
+        config["task_type"] = None
+    as_stored = _write(root / "stored", config, stored)
+
+    paths = {name: name.removeprefix(f"{case.base.backbone}.") for name in case.base.sites}
+    if case.base.task != "embed":
+        paths = {name: name for name in paths}
+    moved = any(placed.trained_names.get(name) != paths[name] for name in placed.roles)
+    if not moved and not any(": repaired" in line and line.startswith(tuple(stored)) for line in case.weights.warnings):
+        return as_stored, None
+    tensors = {
+        f"{PEFT_PREFIX}{paths[name]}.{ending}": tensor
+        for name, roles in placed.roles.items()
+        for ending, tensor in _endings(roles).items()
+    }
+    return _write(root / "restored", _retargeted(config, placed, paths) if moved else config, tensors), as_stored
+
+
+def _endings(roles: Roles) -> dict[str, Tensor]:
+    tensors = {}
+    for role, (key, tensor) in roles.items():
+        wrapper, _, parameter = role.rpartition(".")
+        if wrapper == "modules_to_save":
+            role = role if parameter in roles else parameter
+        elif wrapper == "base_layer" and ".token_adapter." in key:
+            role = f"token_adapter.{role}"
+        elif role in ("weight", "bias") and _has_lora(roles):
+            role = f"base_layer.{role}"
+        tensors[role] = tensor
+    return tensors
+
+
+def _has_lora(roles: Roles) -> bool:
+    return any(role.startswith("lora_") for role in roles)
+
+
+def _retargeted(config: dict[str, Any], placed: Placed, paths: Mapping[str, str]) -> dict[str, Any]:
+    """The config with whole paths of the class that was trained changed to those of the reference."""
+    renamed = {trained: paths[name] for name, trained in placed.trained_names.items()}
+    config = config | dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"])
+    config["target_modules"] = [paths[name] for name, roles in placed.roles.items() if _has_lora(roles)]
+    config["modules_to_save"] = [renamed.get(name, name) for name in config.get("modules_to_save", ())] or None
+    for field in "rank_pattern", "alpha_pattern":
+        config[field] = {renamed.get(key.strip("^$"), key): value for key, value in config.get(field, {}).items()}
+    return config
+
+
+def _write(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Path:
+    folder.mkdir()
+    (folder / CONFIG_FILE).write_text(json.dumps(config))
+    save_file(
+        {key: tensor.contiguous().clone() for key, tensor in tensors.items()}, folder / "adapter_model.safetensors"
+    )
+    return folder

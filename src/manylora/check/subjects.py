@@ -1,0 +1,122 @@
+"""What is checked: our own engine, or a running OpenAI-compatible server."""
+
+import json
+import urllib.error
+import urllib.request
+from dataclasses import dataclass, field, replace
+from http.client import HTTPException
+from typing import Any
+
+import numpy as np
+
+from manylora.api.llm import LLM
+from manylora.api.params import LoRARequest, PoolingParams, SamplingParams
+from manylora.check.case import Case
+from manylora.check.probes import NEW_TOKENS, Answers, Probes
+from manylora.errors import ConfigError, SourceError
+from manylora.server.identity import ADAPTER_HEADER, parse_identity
+
+_TIMEOUT_SECONDS = 600
+_ENGINE_SETTINGS = ("runner", "convert", "hf_overrides", "trust_remote_code", "dtype", "device", "max_adapter_bytes")
+
+
+@dataclass(frozen=True)
+class Measured:
+    probes: Probes
+    """With the generated tokens appended."""
+    answers: Answers
+    dtype: str
+    notes: list[str] = field(default_factory=list)
+
+
+def ask_engine(case: Case, probes: Probes) -> Measured:
+    settings: dict[str, Any] = {name: getattr(case.args, name) for name in _ENGINE_SETTINGS}
+    if probes.token_ids:
+        settings["max_model_len"] = max(map(len, probes.token_ids)) + NEW_TOKENS
+    shared: dict[str, Any] = {"lora_request": LoRARequest(case.ref.name, 1, case.ref.path), "use_tqdm": False}
+    with LLM(case.folder, max_num_seqs=8, **settings) as llm:
+        dtype = llm.llm_engine.info.dtype
+        if case.base.task != "generate":
+            raw = PoolingParams(use_activation=False if case.base.task == "classify" else None)
+            shared |= {"pooling_params": raw, "tokenization_kwargs": {"truncate_prompt_tokens": -1}}
+            texts = list(probes.texts)
+            pooled = llm.encode(texts, **shared) if probes.query is None else llm.score(probes.query, texts, **shared)
+            return Measured(probes, [result.outputs.data for result in pooled], dtype)
+        greedy = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0, prompt_logprobs=0)
+        results = llm.generate(list(probes.token_ids), greedy, **shared)
+    sequences, answers = [], []
+    for result in results:
+        [output] = result.outputs
+        sequences.append(tokens := [*result.prompt_token_ids, *output.token_ids])
+        positions = [*(result.prompt_logprobs or ()), *(output.logprobs or ())]
+        answers.append(np.array([at[token].logprob for token, at in zip(tokens, positions, strict=True) if at]))
+    return Measured(replace(probes, token_ids=sequences), answers, dtype)
+
+
+class Server:
+    def __init__(self, url: str, model: str, api_key: str | None) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise ConfigError(f"--url is {url!r}; give one such as http://localhost:8000.")
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._model, self._api_key = model, api_key
+        self._identity: str | None = None
+
+    def ask(self, case: Case, probes: Probes) -> Measured:
+        try:
+            if case.base.task == "generate":
+                sequences, answers = zip(*map(self._complete, probes.token_ids), strict=True)
+                probes = replace(probes, token_ids=sequences)
+            else:
+                answers = tuple(self._pool(case, probes.query, text) for text in probes.texts)
+        except (LookupError, TypeError, ValueError) as error:
+            raise SourceError(
+                f"{self.url} did not return the numbers to compare ({error!r}). It must support echo with logprobs "
+                "on /v1/completions, or vLLM's /v1/embeddings, /classify or /score."
+            ) from None
+        return Measured(probes, list(answers), case.args.dtype, self._notes(case))
+
+    def _complete(self, prompt: list[int]) -> tuple[list[int], np.ndarray]:
+        options = {"max_tokens": NEW_TOKENS, "temperature": 0, "echo": True, "logprobs": 1, "return_token_ids": True}
+        choice = self._post("/v1/completions", prompt=prompt, **options)["choices"][0]
+        logprobs, tokens = choice["logprobs"]["token_logprobs"], [*prompt, *(choice.get("token_ids") or ())]
+        if len(logprobs) != len(tokens):  # without the ids of what was generated, only the prompt can be scored
+            tokens = prompt
+        if len(logprobs) < len(tokens):
+            raise ValueError(f"{len(logprobs)} logprobs for a prompt of {len(prompt)} tokens")
+        return tokens, np.array([float(logprob) for logprob in logprobs[1 : len(tokens)]])
+
+    def _pool(self, case: Case, query: str | None, text: str) -> np.ndarray:
+        if case.base.task == "embed":
+            path, result, body = "/v1/embeddings", "embedding", {"input": text}
+        elif query is None:
+            path, result, body = "/classify", "probs", {"input": text}
+        else:
+            path, result, body = "/score", "score", {"text_1": query, "text_2": text}
+        raw = {"use_activation": False} if case.base.task == "classify" else {}
+        answer = self._post(path, truncate_prompt_tokens=-1, **body, **raw)
+        return np.array(answer["data"][0][result], dtype=float).reshape(-1)
+
+    def _post(self, path: str, **body: Any) -> Any:
+        data = json.dumps({"model": self._model, **body}).encode()
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        if self._api_key:
+            request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
+        try:
+            with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
+                self._identity = response.headers.get(ADAPTER_HEADER)
+                return json.load(response)
+        except urllib.error.HTTPError as error:
+            cures = {401: " Give --api-key.", 404: f" If it does not call the adapter {self._model!r}, give --model."}
+            detail = error.read(500).decode(errors="replace")
+            raise SourceError(f"{self.url}{path} answered {error.code}: {detail}{cures.get(error.code, '')}") from None
+        except (OSError, HTTPException) as error:
+            raise SourceError(f"{self.url} cannot be reached ({error}). Check --url, and that it is running.") from None
+
+    def _notes(self, case: Case) -> list[str]:
+        if self._identity is None:
+            return []
+        if (identity := parse_identity(self._identity)) is None:
+            return [f"The server says that {self._model!r} is its base model."]
+        return (
+            [] if identity[1] == case.ref.digest else [f"The server's adapter has other files: digest {identity[1]}."]
+        )
