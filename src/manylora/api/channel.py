@@ -5,7 +5,6 @@ import importlib
 import logging
 import pickle
 import queue
-import signal
 import subprocess
 import threading
 import traceback
@@ -71,7 +70,7 @@ class ThreadChannel:
             engine.send(Shutdown())
 
     def _run(self, config: EngineConfig, deliver: Deliver) -> None:
-        process = importlib.import_module("manylora.engine.process")
+        process = _hosting()
         try:
             process.host(config, deliver, self._attach)
         except BaseException as error:
@@ -84,12 +83,12 @@ class ThreadChannel:
 class ProcessChannel:
     """An engine in a child process, which ends when this one does."""
 
-    def __init__(self, config: EngineConfig, deliver: Deliver) -> None:
+    def __init__(self, config: EngineConfig, deliver: Deliver, module: str = "manylora.engine.process") -> None:
         setup = _dump_setup(config)
         self._ready: Future[ModelInfo] = Future()
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._outbox.put(setup)
-        self.process, self._connection = start_module("manylora.engine.process")
+        self.process, self._connection = start_module(module)
         self._writer = threading.Thread(target=self._write, name="manylora-commands", daemon=True)
         self._reader = threading.Thread(target=self._read, args=[deliver], name="manylora-events", daemon=True)
         self._writer.start()
@@ -124,7 +123,7 @@ class ProcessChannel:
         try:
             cause = self._relay(deliver)
         except (EOFError, OSError):
-            cause = EngineDeadError(f"The engine's process {_describe_exit(self._reap(_EXIT_SECONDS))}.")
+            cause = EngineDeadError(f"The engine's process {_hosting().describe_exit(self._reap(_EXIT_SECONDS))}.")
         except Exception as error:
             cause = error
         (deliver if self._ready.done() else self._ready.set_exception)(cause)
@@ -144,6 +143,10 @@ class ProcessChannel:
         return message
 
 
+def _hosting() -> Any:
+    return importlib.import_module("manylora.engine.process")
+
+
 def _dump_setup(config: EngineConfig) -> bytes:
     setup = logging.getLogger("manylora").getEffectiveLevel(), config
     if all(isinstance(model, str) for model in config.architectures.values()):
@@ -151,9 +154,3 @@ def _dump_setup(config: EngineConfig) -> bytes:
     import cloudpickle  # carries a class that the child cannot import, such as one in __main__
 
     return cloudpickle.dumps(setup)
-
-
-def _describe_exit(code: int) -> str:
-    if code == -signal.SIGKILL:
-        return "was killed by SIGKILL, which often means that the machine ran out of memory"
-    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"

@@ -86,8 +86,6 @@ def sampling_for(model: Model, params: SamplingParams) -> Sampling:
 def _token_ids(model: Model, given: list[int] | None, param: str) -> tuple[int, ...]:
     if given is None:
         return ()
-    if not hasattr(given, "__len__"):
-        raise RequestError(f"{param} must be a list of token ids.", param)
     model.check_token_ids(given, param)
     return tuple(dict.fromkeys(map(int, given)))
 

@@ -121,19 +121,22 @@ def _take_value(word: str, rest: list[str]) -> str:
 
 
 def _with_config(words: list[str]) -> list[str]:
-    """Put the file's settings before the other flags, which then override them."""
-    typed, from_files = [], []
+    """Add the file's settings, but for those that are also typed."""
+    typed: list[str] = []
+    settings: dict[str, list[str]] = {}
     while words:
         word = words.pop(0)
         if word.partition("=")[0] == "--config":
-            from_files += _read_config(_take_value(word, words))
+            settings |= _read_config(_take_value(word, words))
         else:
             typed.append(word)
+    flags = {word.partition("=")[0] for word in typed}
+    from_files = [word for flag, setting in settings.items() if f"--{flag}" not in flags for word in setting]
     first_flag = next((index for index, word in enumerate(typed) if word.startswith("-")), len(typed))
     return [*typed[:first_flag], *from_files, *typed[first_flag:]]
 
 
-def _read_config(path: str) -> list[str]:
+def _read_config(path: str) -> dict[str, list[str]]:
     import yaml
 
     try:
@@ -142,15 +145,15 @@ def _read_config(path: str) -> list[str]:
         raise ConfigError(f"cannot read --config {path}: {error}") from None
     if not isinstance(settings, dict | None):
         raise ConfigError(f"--config {path} must map flag names to values, such as `port: 8000`.")
-    words = []
+    words = {}
     for name, value in (settings or {}).items():
         flag = str(name).removeprefix("--").replace("_", "-")
         if isinstance(value, bool):
-            words.append(f"--{flag}" if value else f"--no-{flag}")
+            words[flag] = [f"--{flag}" if value else f"--no-{flag}"]
         elif isinstance(value, list):
-            words += [f"--{flag}", *map(_as_word, value)] if value else []
+            words[flag] = [f"--{flag}", *map(_as_word, value)] if value else []
         elif value is not None:
-            words.append(f"--{flag}={_as_word(value)}")
+            words[flag] = [f"--{flag}={_as_word(value)}"]
     return words
 
 

@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import functools
+import importlib
 import logging
 import os
 from collections.abc import Sequence
@@ -46,7 +48,6 @@ class Frontend:
         with contextlib.ExitStack() as undo:
             cache = DiskCache(args.download_dir, args.disk_cache_size)  # type: ignore[arg-type]
             undo.callback(cache.close)
-            template = read_template(args.chat_template) if args.chat_template else None
             weights = args.load_format != "dummy"
             self.folder = fetch_model(args.model, args.revision, weights=weights, token=args.hf_token, cache=cache)
             config = args.engine_config(str(self.folder), ModelRegistry.registered())
@@ -65,7 +66,7 @@ class Frontend:
             self._profiles = TextProfiles(
                 self.folder,
                 self._tokenizer_folder(cache),
-                chat_template=template,
+                chat_template=read_template(args.chat_template) if args.chat_template else None,
                 generation_config=args.generation_config,
                 generation_overrides=args.override_generation_config,
                 trust_remote_code=args.trust_remote_code,
@@ -212,8 +213,10 @@ class Frontend:
 
     def _default_channel(self) -> ChannelFactory:
         if self.args.data_parallel_size > 1 or self.args.ray_address:
-            raise ConfigError("data_parallel_size and ray_address need a Ray channel, and none was given.")
-        return self._local_channel()
+            open_channel = importlib.import_module("manylora.integrations.ray").open_channel
+            return functools.partial(open_channel, size=self.args.data_parallel_size, address=self.args.ray_address)
+        # torch.distributed's group belongs to a process, and a rank that hangs must be killable.
+        return ProcessChannel if self.args.tensor_parallel_size > 1 else self._local_channel()
 
     def _local_channel(self) -> ChannelFactory:
         return ProcessChannel

@@ -143,7 +143,10 @@ class SamplingParams:
             raise RequestError("Stop strings need text; set detokenize=True or use stop_token_ids.", "stop")
         if self.bad_words is not None:
             _check_strings("bad_words", self.bad_words)
-        if self.allowed_token_ids is not None and not len(self.allowed_token_ids):
+        for name in ("stop_token_ids", "allowed_token_ids"):
+            if not isinstance(getattr(self, name), list | tuple | set | frozenset | range | None):
+                raise RequestError(f"{name} must be a list of token ids.", name)
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
             raise RequestError("allowed_token_ids is empty; list some tokens or leave it out.", "allowed_token_ids")
         if self.logit_bias is not None and not (
             isinstance(self.logit_bias, dict)
@@ -199,6 +202,8 @@ class LoRARequest:
     base_model_name: str | None = None
     load_inplace: bool = False
     """Read the files again, in case they have changed."""
+    is_3d_lora_weight: bool = False
+    """Unused: the loader reads each tensor's layout from the file."""
 
     def __post_init__(self) -> None:
         check_integer("lora_int_id", self.lora_int_id, 1)

@@ -50,9 +50,12 @@ class Sequence:
         if metrics.last_token_time is None:
             metrics.cached_tokens, metrics.time_in_queue = update.cached_tokens, update.queued_seconds
         try:
-            self._tell(self._absorb(update, now), None, now)
+            reason = self._absorb(update, now)
         except RequestError as error:
-            self._tell("abort", error, now)
+            return self._tell("abort", error, now)
+        except Exception as error:  # an adapter's decoder may fail; the other updates of this step must still arrive
+            return self.fail(ManyloraError(f"The output could not be decoded: {error!r}"), now)
+        self._tell(reason, None, now)
 
     def fail(self, error: ManyloraError, now: float) -> None:
         self._tell("error", error, now)

@@ -80,14 +80,14 @@ class _Parent:
         except (EOFError, OSError):
             pass
         except Exception as error:
-            self.send(_portable(error))
+            self.send(portable(error))
         if self._deliver:
             self._deliver(Shutdown())
             time.sleep(_ORPHAN_GRACE_SECONDS)
         os._exit(1)
 
 
-def _portable(error: BaseException) -> BaseException:
+def portable(error: BaseException) -> BaseException:
     """The error itself if it survives pickling, with its traceback as a note unless it was raised on purpose."""
     trace = "".join(traceback.format_exception(error))
     try:
@@ -99,7 +99,13 @@ def _portable(error: BaseException) -> BaseException:
     return error
 
 
-def _main() -> int:
+def describe_exit(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed by SIGKILL, which often means that the machine ran out of memory"
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+
+
+def main(host: Callable[..., None] = host) -> int:
     # The parent drains its requests on these signals, and stops us afterwards.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -117,10 +123,10 @@ def _main() -> int:
         logger.propagate = False
         host(config, parent.send, parent.attach)
     except BaseException as error:
-        parent.send(_portable(error))
+        parent.send(portable(error))
         return 1
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(_main())
+    sys.exit(main())

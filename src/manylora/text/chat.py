@@ -36,15 +36,24 @@ class ChatOptions:
 
 def read_template(setting: str) -> str:
     """The --chat-template setting: a template's text, or its file."""
-    if "{%" in setting or "{{" in setting:
-        return setting
+    from jinja2 import TemplateSyntaxError
+
     try:
-        template = Path(setting).read_text(encoding="utf-8-sig")
+        template = setting if _is_jinja(setting) else Path(setting).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
-        raise ConfigError(f"chat_template {setting!r} is neither Jinja nor a readable file: {error}") from None
-    if not template.strip():
-        raise ConfigError(f"chat_template {setting!r} is an empty file.")
+        raise ConfigError(f"chat_template {setting!r} is neither Jinja nor a readable UTF-8 file: {error}") from None
+    if not _is_jinja(template):
+        raise ConfigError(f"chat_template {setting!r} holds no Jinja, so it would ignore the messages.")
+    try:
+        render({"conversation": [[{"role": "user", "content": "Hello"}]], "chat_template": template})
+    except RequestError as error:  # other failures may be the fault of this trial conversation
+        if isinstance(cause := error.__context__, TemplateSyntaxError):
+            raise ConfigError(f"chat_template is not valid Jinja, at line {cause.lineno}: {cause.message}") from None
     return template
+
+
+def _is_jinja(text: str) -> bool:
+    return "{%" in text or "{{" in text
 
 
 def template_arguments(tokenizer: Tokenizer, conversations: Sequence[Any], options: ChatOptions) -> dict[str, Any]:

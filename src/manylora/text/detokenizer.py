@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from manylora.text.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 6
-_MAX_UNFINISHED_TOKENS = 32
+_MAX_UNFINISHED_TOKENS = 256
+"""A run of tokens that each end inside a character is taken for garbage at this length."""
 
 
 class Detokenizer:

@@ -63,6 +63,9 @@ class TextProfiles:
         self._loading = threading.Lock()
         self._by_files: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
         self._vocabularies: weakref.WeakValueDictionary[bytes, Vocabulary] = weakref.WeakValueDictionary()
+        if unknown := sorted(set(generation_overrides or ()) - {*_SAMPLING_FIELDS, "max_new_tokens"}):
+            known = ", ".join(_SAMPLING_FIELDS)
+            raise ConfigError(f"override_generation_config cannot set {unknown[0]}; it takes {known}, max_new_tokens.")
         try:
             self._overrides = _chosen_defaults(generation_config) | _sampling_defaults(generation_overrides or {})
             self._templates = _templates(_read(tokenizer, _SETTINGS_FILES)) if tokenizer else {}
@@ -105,6 +108,7 @@ class TextProfiles:
         return replace(self.base, tokenizer=tokenizer, own_templates=own_templates)
 
     def _share(self, base: Tokenizer, own: Files) -> tuple[Any, Vocabulary]:
+        """The tokenizer that an adapter's files describe."""
         if not own:
             return base.hf, base.vocabulary
         key = _fingerprint(own)
@@ -230,6 +234,9 @@ def _chosen_defaults(generation_config: str) -> dict[str, Any]:
 def _sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
     defaults = {name: generation.get(name) for name in _SAMPLING_FIELDS}
     defaults["max_tokens"] = generation.get("max_new_tokens")
+    for name, value in defaults.items():
+        if not isinstance(value, int | float | None):
+            raise ValueError(f"{name} in the generation config is {value!r}, not a number")
     return {name: value for name, value in defaults.items() if value is not None}
 
 

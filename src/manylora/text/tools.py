@@ -83,7 +83,8 @@ class ToolParser:
 
     def feed(self, text: str, final: bool = False) -> tuple[str, list[ToolCall]]:
         self._buffer += text
-        if final or "}" in text or ">" in text or len(self._buffer) < 256 or self._is_prose:
+        # A long buffer is an open call, not worth parsing again until it may have closed.
+        if final or "}" in text or ">" in text or len(self._buffer) - len(text) < 256:
             while self._step(final):
                 pass
         found = self._content, self._calls

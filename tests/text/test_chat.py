@@ -1,0 +1,94 @@
+import pytest
+from transformers import AutoTokenizer
+
+from manylora.errors import ConfigError, RequestError
+from manylora.text.chat import ChatOptions, read_template, render, template_arguments
+from manylora.text.sandbox import TemplateSandbox
+
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+@pytest.fixture(scope="module")
+def arguments(real):
+    def arguments(messages=HELLO, **options):
+        return template_arguments(real("byte-level")[1].tokenizer, [messages], ChatOptions(**options))
+
+    return arguments
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    sandbox = TemplateSandbox()
+    yield sandbox
+    sandbox.close()
+
+
+@pytest.mark.parametrize("continues", [False, True])
+def test_both_renderers_match_transformers(real, arguments, sandbox, continues):
+    messages = [*HELLO, {"role": "assistant", "content": "well,"}]
+    options = {"add_generation_prompt": not continues, "continue_final_message": continues}
+    theirs = AutoTokenizer.from_pretrained(real("byte-level")[0]).apply_chat_template(
+        messages, tokenize=False, **options
+    )
+    assert render(arguments(messages, **options)) == sandbox.render(arguments(messages, **options)).result() == [theirs]
+
+
+def test_openai_messages_take_the_shape_that_the_template_reads(arguments):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]
+    assert render(arguments(parts, chat_template="{{ messages[0].content }}{{ eos_token }}")) == ["a\nb<|im_end|>"]
+    loops = "{% for m in messages %}{% for part in m['content'] %}[{{ part.text }}]{% endfor %}{% endfor %}"
+    assert render(arguments(parts + HELLO, chat_template=loops)) == ["[a][b][hello]"]
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": '{"x": 1}'}}]}
+    template = "{{ messages[0].tool_calls[0].function.arguments.x }}{{ tools[0].name }}{{ mood }}"
+    given = arguments([call], chat_template=template, tools=[{"name": "f"}], chat_template_kwargs={"mood": "!"})
+    assert render(given) == ["1f!"]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"messages": []}, "one or more"),
+        ({"messages": ["hello"]}, "with a role"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]}, "not JSON"),
+        ({"continue_final_message": True}, "add_generation_prompt"),
+        ({"chat_template_kwargs": {"chat_template": "x"}}, "cannot set chat_template"),
+        ({"chat_template": "{{ raise_exception('roles must alternate') }}"}, "roles must alternate"),
+        ({"chat_template": "{% if %}"}, "template failed"),
+    ],
+)
+def test_mistakes_are_request_errors(arguments, given, cause):
+    with pytest.raises(RequestError, match=cause):
+        render(arguments(**given))
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "more than 1 s|much time"),
+        ("{{ messages[0].content * 10**9 }}", "memory"),
+        ("{{ messages[0].content * 10**6 }}", "characters"),
+        ("{{ messages.append(1) }}", "unsafe"),
+    ],
+)
+def test_the_sandbox_stops_a_runaway_template_and_carries_on(arguments, sandbox, template, cause):
+    with pytest.raises(RequestError, match=cause):
+        sandbox.render(arguments(chat_template=template)).result()
+    assert sandbox.render(arguments(chat_template="{{ 1 + 1 }}")).result() == ["2"]
+
+
+def test_the_sandbox_restarts_after_its_process_ends(arguments, sandbox):
+    sandbox.render(arguments()).result()
+    sandbox._worker[0].kill()
+    sandbox._worker[0].wait()
+    assert sandbox.render(arguments()).result() == render(arguments())
+
+
+def test_the_template_setting_is_a_file_or_jinja(tmp_path):
+    (tmp_path / "t.jinja").write_bytes(b"\xef\xbb\xbf{{ x }}\r\n")
+    assert read_template(str(tmp_path / "t.jinja")) == read_template("{{ x }}\n") == "{{ x }}\n"
+    with pytest.raises(ConfigError, match=r"missing\.jinja"):
+        read_template("missing.jinja")
+    (tmp_path / "t.jinja").write_text("{% for m in messages %}")
+    with pytest.raises(ConfigError, match="line 1"):
+        read_template(str(tmp_path / "t.jinja"))

@@ -1,0 +1,98 @@
+import json
+
+import numpy as np
+import pydantic
+import pytest
+
+from manylora.errors import RequestError
+from manylora.text.grammar import MAX_GRAMMAR_CHARACTERS, Matchers, compile_grammar
+from manylora.text.tools import forced_schema
+
+SIZE, STOPS = 49200, frozenset({0, 2})  # padded past the tokenizer's 49,152
+
+
+class Address(pydantic.BaseModel):
+    city: str
+
+
+class Person(pydantic.BaseModel):
+    home: Address
+
+
+@pytest.fixture(scope="module")
+def allowed_after(real):
+    """The tokens that may follow a text, or None if the grammar does not allow that text."""
+    tokenizer, matchers = real("byte-level")[1].tokenizer, Matchers()
+
+    def allowed_after(text, kind, value, **options):
+        matcher = matchers.start(compile_grammar(tokenizer, kind, value, **options), SIZE, STOPS)
+        try:
+            for token in tokenizer.encode([text])[0]:
+                matcher.accept(token)
+        except RequestError:
+            return None
+        matcher.fill(row := np.full(SIZE // 32 + 5, -1, np.int32))
+        return set(np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist())
+
+    return allowed_after
+
+
+def test_stop_tokens_are_allowed_exactly_when_the_grammar_may_end(allowed_after):
+    assert allowed_after("", "regex", "[0-9]{1,2}").isdisjoint(STOPS)
+    assert allowed_after("1", "regex", "[0-9]{1,2}") > STOPS
+    assert allowed_after("12", "regex", "[0-9]{1,2}") == STOPS
+    assert allowed_after("x", "regex", "[0-9]{1,2}") is None
+    assert max(allowed_after("", "regex", "(?s:.*)")) < 49152
+
+
+def test_schemas_and_whitespace(allowed_after):
+    assert allowed_after('{\n "home": {"city": "Oslo"}}', "json", Person) == STOPS
+    assert allowed_after('{\n "home"', "json", Person, compact=True) is None
+    assert allowed_after('{"home": 3', "json", Person) is None
+    assert allowed_after('{"any": [1]}', "json_object", True) == STOPS
+    assert allowed_after("[1]", "json_object", True) is None
+
+
+def test_a_structural_tag_constrains_only_its_inside(allowed_after):
+    tag = {"triggers": ["<f="], "structures": [{"begin": "<f=add>", "schema": {"type": "integer"}, "end": "</f>"}]}
+    assert allowed_after("Sure. <f=add>12</f> Done", "structural_tag", json.dumps(tag)) > STOPS
+    assert allowed_after("Sure. <f=add>twelve", "structural_tag", tag) is None
+
+
+def test_forced_tool_calls_follow_each_tools_schema(allowed_after):
+    tools = [{"function": {"name": "save", "parameters": Person.model_json_schema()}}, {"function": {"name": "ping"}}]
+    save, ping = '{"name": "save", "arguments": {"home": {"city": "x"}}}', '{"name": "ping", "arguments": {}}'
+    assert allowed_after(f"[{save}, {ping}]", "json", forced_schema(tools)) == STOPS
+    assert allowed_after(f"[{save}, {ping}]", "json", forced_schema(tools, parallel=False)) is None
+    assert allowed_after(f"[{save}]", "json", forced_schema(tools, "ping")) is None
+    assert allowed_after('[{"name": "save", "arguments": {"home": 1', "json", forced_schema(tools)) is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        ("json", "{"),
+        ("json", {"type": "nonsense"}),
+        ("json", {"$ref": "#/missing"}),
+        ("json", {"description": "x" * MAX_GRAMMAR_CHARACTERS}),
+        ("json", "[" * 5000),
+        ("regex", 3),
+        ("choice", []),
+        ("grammar", "root ::= missing"),
+        ("structural_tag", "{}"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_grammar_is_refused_in_the_front_end(real, kind, value):
+    with pytest.raises(RequestError, match=f"{kind} cannot be used"):
+        compile_grammar(real("byte-level")[1].tokenizer, kind, value)
+
+
+def test_a_dead_end_is_an_error_and_never_an_empty_mask(real):
+    tokenizer = real("byte-level")[1].tokenizer
+    [[only]] = tokenizer.encode(["7"])
+    matcher = Matchers().start(compile_grammar(tokenizer, "regex", "7"), SIZE, frozenset({only}))
+    matcher.fill(row := np.zeros(SIZE // 32 + 1, np.int32))
+    assert row.any()
+    with pytest.raises(RequestError, match="cannot continue"):
+        matcher.accept(only)
