@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import shlex
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -29,11 +30,19 @@ def new_record(kind: str, argv: Sequence[str]) -> Record:
     return {
         "format": FORMAT,
         "kind": kind,
-        "command": shlex.join(["manylora", "bench", *argv]),
+        "command": shlex.join(["manylora", "bench", *_without_secrets(argv)]),
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": versions,
         "cpu": f"{_cpu_name()}, {cores} cores",
     }
+
+
+def _without_secrets(argv: Sequence[str]) -> list[str]:
+    """Result files get published."""
+    return [
+        "***" if previous == "--api-key" else re.sub(r"(?<=^--api-key=).*|(?<=://)[^/]*(?=@)", "***", word, flags=re.S)
+        for previous, word in zip(["", *argv], argv, strict=False)
+    ]
 
 
 def _cpu_name() -> str:

@@ -1,5 +1,6 @@
-"""Offline results as lines of text, and the ratios between them."""
+"""Results as lines of text, and the ratios between them."""
 
+import math
 from collections.abc import Iterator
 
 from manylora.bench.limits import Rates
@@ -13,6 +14,8 @@ _FIGURES = {
     "prefill_ms": "prefill {} ms",
     "step_ms": "step {} ms",
 }
+_LATENCIES = {"ttft_ms": "TTFT {} ms", "tpot_ms": "TPOT {} ms", "request_tokens_per_second": "each {} tokens/s"}
+_NOTABLE_LAG_MS = 20
 
 
 def number(value: float) -> str:
@@ -86,3 +89,29 @@ def _rivals(best: dict[tuple[str, str, str], Record], workload: str, case: str) 
             yield f"ours with {other_case}" + (" alone" if other_case == MIXED else ""), other
         elif (workload, other_workload, other_case) == ("churn", "many", MIXED):
             yield "ours on many", other
+
+
+def rate_name(rate: float | None) -> str:
+    return "unlimited" if rate in (None, math.inf) else f"{rate:g} requests/s"
+
+
+def stage_lines(result: Record) -> list[str]:
+    """One stage of an online sweep: the whole, each rank, and the adapter that waited longest."""
+    lines = [f"{rate_name(result['rate'])}, {result['case']}: {_load_figures(result)}"]
+    if len(ranks := result.get("ranks", {})) > 1:
+        lines += [f"  rank {rank}: {_load_figures(figures)}" for rank, figures in ranks.items()]
+    if len(adapters := {name: own for name, own in result.get("adapters", {}).items() if own["ttft_ms"]}) > 1:
+        slowest = max(adapters, key=lambda name: adapters[name]["ttft_ms"]["p99"])
+        lines.append(f"  slowest adapter, {slowest}: {_load_figures(adapters[slowest])}")
+    lines += [f"  {count} FAILED: {error}" for error, count in result["errors"].items()]
+    if result["rate"] and (lag := result["client_lag_ms"]) > _NOTABLE_LAG_MS:
+        lines.append(f"  This client sent requests up to {number(lag)} ms late, and TTFT includes that.")
+    return lines
+
+
+def _load_figures(figures: Record) -> str:
+    parts = [f"{figures['requests'] - figures['failed']} answered", f"{number(figures['tokens_per_second'])} tokens/s"]
+    for name, template in _LATENCIES.items():
+        if values := figures[name]:
+            parts.append(template.format(f"p50 {number(values['p50'])}, p99 {number(values['p99'])}"))
+    return "; ".join(parts)

@@ -94,32 +94,32 @@ _MIXED = Batch((512,) * 64, _adapters(16, 32) * 2, 128)
 _MANY = Batch((256,) * 1024, tuple(AdapterId(8, number) for number in zipf(np.random.default_rng(0), 256, 1024)), 128)
 
 GPU_WORKLOADS = (
-    Workload("solo", "1 request, an adapter of rank 16", _LLAMA, Batch((512,), _adapters(16, 1), 128)),
+    Workload("solo", "1 request, rank 16", _LLAMA, Batch((512,), _adapters(16, 1), 128)),
     Workload("mixed", "64 requests, 32 adapters of rank 16", _LLAMA, _MIXED),
     Workload(
         "ranks",
-        "64 requests, 31 adapters of rank 8 and one of rank 128",
+        "64 requests, 31 of rank 8 and 1 of 128",
         _LLAMA,
         replace(_MIXED, adapters=(_adapters(128, 1) + _adapters(8, 31)) * 2),
     ),
     Workload(
         "long",
-        "the first token after 10,000, rank 8, with and without an idle adapter of rank 128",
+        "a prompt of 10,000 tokens, rank 8",
         _LLAMA,
         Batch((10_000,), _adapters(8, 1), 1, others=_adapters(128, 1)),
         repeats=5,
     ),
-    Workload("many", "1,024 requests, 256 adapters of rank 8, Zipf", _LLAMA, _MANY, repeats=1),
-    Workload("churn", "as many, with room for 64 adapters on the device", _LLAMA, _MANY, repeats=1, resident=64),
+    Workload("many", "1,024 requests, 256 adapters, Zipf", _LLAMA, _MANY, repeats=1),
+    Workload("churn", "as many, with room for 64 adapters", _LLAMA, _MANY, repeats=1, resident=64),
     Workload(
         "rerank",
-        "1,024 pairs of 32 to 512 tokens, 8 adapters of rank 16",
+        "1,024 pairs, 8 adapters",
         "bert-base",
         Batch(_uniform(32, 512, 1024), _adapters(16, 8) * 128, 0),
     ),
     Workload(
         "loading",
-        "the token gaps of mixed's 64 streams while other adapters of rank 16 load",
+        "64 streams while others load",
         _LLAMA,
         replace(_MIXED, output_tokens=384, others=_adapters(16, 16, first=32)),
         repeats=2,
@@ -127,11 +127,11 @@ GPU_WORKLOADS = (
     ),
 )
 CPU_WORKLOADS = (
-    Workload("cpu-solo", "1 stream, an adapter of rank 16", _SMOL, Batch((64,), _adapters(16, 1), 32)),
-    Workload("cpu-mixed", "16 streams, 8 adapters of rank 16", _SMOL, Batch((64,) * 16, _adapters(16, 8) * 2, 32)),
+    Workload("cpu-solo", "1 stream, rank 16", _SMOL, Batch((64,), _adapters(16, 1), 32)),
+    Workload("cpu-mixed", "16 streams, 8 adapters", _SMOL, Batch((64,) * 16, _adapters(16, 8) * 2, 32)),
     Workload(
         "cpu-rerank",
-        "128 text pairs of 20 to 250 tokens, 8 adapters of rank 16",
+        "128 text pairs, 8 adapters",
         "cross-encoder/ms-marco-MiniLM-L6-v2",
         Batch(_uniform(20, 250, 128), _adapters(16, 8) * 16, 0, text=True),
     ),

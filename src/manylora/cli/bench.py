@@ -1,16 +1,20 @@
 """`manylora bench`: measure speed offline or against a server, and draw the results."""
 
 import argparse
+import asyncio
 import contextlib
+import math
+import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from manylora.api.args import EngineArgs
 from manylora.api.flags import parse_object
-from manylora.bench import offline
-from manylora.bench.record import new_record
+from manylora.bench import chart, offline
+from manylora.bench.record import Record, load, new_record
 from manylora.bench.subject import SHAPES
 from manylora.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS
 from manylora.errors import ConfigError
@@ -20,6 +24,8 @@ def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="manylora bench", description="Measure speed, and draw the results.")
     modes = parser.add_subparsers(dest="mode", required=True)
     _add_offline(modes)
+    _add_online(modes)
+    _add_chart(modes)
     args = parser.parse_args(argv)
     return args.run(args, argv)
 
@@ -28,6 +34,43 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
+
+
+def _number(text: str, *, zero: bool = False, infinite: bool = False) -> float:
+    try:
+        value = math.inf if text == "unlimited" else float(text)
+    except ValueError:
+        value = math.nan
+    if not (0 < value < math.inf or (zero and value == 0) or (infinite and value == math.inf)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number {'of 0 or more' if zero else 'above 0'}")
+    return value
+
+
+def _adapter(text: str) -> tuple[str, int | None]:
+    name, _, rank = text.rpartition("=")
+    return (name, _count(rank)) if name else (text, None)
+
+
+def _add_outputs(parser: argparse.ArgumentParser, default: str) -> None:
+    add = parser.add_argument
+    add("--output", "-o", type=Path, default=Path(default), metavar="JSON", help="default: %(default)s")
+    add("--chart", type=Path, metavar="FILE", help="a .png or .svg (default: beside the JSON, if matplotlib is there)")
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    if args.output.suffix.lower() != ".json":
+        raise ConfigError(f"--output is {args.output}; it must end in .json.")
+    if args.chart:
+        chart.check_target(args.chart)
+
+
+def _finish(args: argparse.Namespace, record: Record) -> None:
+    print(f"The results are in {args.output}.")
+    if not chart.can_draw():
+        print(f"For a chart, install matplotlib and run: manylora bench chart {args.output}")
+    elif record["results"]:
+        chart.draw([record], path := args.chart or args.output.with_suffix(".png"))
+        print(f"The chart is in {path}.")
 
 
 def _add_offline(modes: argparse._SubParsersAction) -> None:
@@ -57,13 +100,14 @@ def _add_offline(modes: argparse._SubParsersAction) -> None:
     add("--max-prompt-tokens", type=_count, metavar="N", help="cut each prompt down")
     add("--max-output-tokens", type=_count, metavar="N", help="cut each output down")
     add("--scratch", type=Path, metavar="DIR", help="keep the adapters and logs here, for later runs too")
-    add("--output", "-o", type=Path, default=Path("bench-offline.json"), metavar="JSON", help="default: %(default)s")
+    _add_outputs(parser, "bench-offline.json")
 
 
 def _run_offline(args: argparse.Namespace, argv: Sequence[str]) -> int:
     known = {workload.name: workload for workload in (*GPU_WORKLOADS, *CPU_WORKLOADS)}
     if unknown := [name for name in args.workloads if name not in known]:
         raise ConfigError(f"There is no workload {unknown[0]!r}; use {', '.join(known)}.")
+    _check_outputs(args)
     settings = parse_object(args.engine_args)
     if fixed := sorted(settings.keys() & {"model", "device", "dtype"}):
         raise ConfigError(f"--engine-args has {fixed[0]}; set it with --{fixed[0]}, which the limits and peers follow.")
@@ -92,5 +136,87 @@ def _run_offline(args: argparse.Namespace, argv: Sequence[str]) -> int:
             engine_settings=settings,
         )
         offline.OfflineRun(options, record).run(workloads)
-    print(f"Results are in {args.output}.")
+    _finish(args, record)
     return 1 if record["failures"] else 0
+
+
+def _add_online(modes: argparse._SubParsersAction) -> None:
+    parser = modes.add_parser(
+        "online",
+        help="sweep request rates against an OpenAI-compatible server",
+        description="Sweep request rates against an OpenAI-compatible server, with Poisson arrivals.",
+        allow_abbrev=False,  # the saved command hides --api-key by that name
+    )
+    parser.set_defaults(run=_run_online)
+    add = parser.add_argument
+    add("url", metavar="URL", help="such as http://localhost:8000")
+    add("--adapters", nargs="+", type=_adapter, default=[], metavar="NAME[=RANK]", help="default: all that it lists")
+    add("--base", metavar="NAME", help="the base model's name (default: the first that it lists)")
+    add("--no-baseline", action="store_true", help="do not measure the base model")
+    add(
+        "--rates",
+        nargs="+",
+        type=partial(_number, infinite=True),
+        default=[1, 10, 20, 40, math.inf],
+        metavar="RATE",
+        help="requests a second (default: 1 10 20 40 unlimited)",
+    )
+    add("--seconds", type=_number, default=20, help="of arrivals at each rate (default: %(default)s)")
+    add("--requests", type=_count, metavar="N", help="at each rate (default: by --seconds, and 512 for unlimited)")
+    add("--prompt-tokens", type=_count, default=512, metavar="N", help="default: %(default)s")
+    add("--output-tokens", type=_count, default=128, metavar="N", help="default: %(default)s")
+    add(
+        "--zipf", type=partial(_number, zero=True), default=0, metavar="S", help="the adapters' skew (default: 0, even)"
+    )
+    add("--chat", action="store_true", help="send words to /chat/completions, not token ids to /completions")
+    add("--extra-body", default="{}", metavar="JSON", help="more fields for each request; null removes one")
+    add("--api-key", help="default: OPENAI_API_KEY")
+    add("--timeout", type=_number, default=600, metavar="SECONDS", help="for one request (default: %(default)s)")
+    add("--seed", type=_count, default=1, help="for the arrivals and the choice of adapters")
+    add("--label", help="the server's name in the chart (default: as it calls itself)")
+    add("--card", help="the server's hardware, for the record")
+    _add_outputs(parser, "bench-online.json")
+
+
+def _run_online(args: argparse.Namespace, argv: Sequence[str]) -> int:
+    from manylora.bench import online
+
+    _check_outputs(args)
+    options = online.Options(
+        url=args.url,
+        output=args.output,
+        rates=tuple(dict.fromkeys(args.rates)),
+        seconds=args.seconds,
+        requests=args.requests,
+        prompt_tokens=args.prompt_tokens,
+        output_tokens=args.output_tokens,
+        timeout=args.timeout,
+        base=args.base,
+        adapters=dict(args.adapters),
+        zipf_exponent=args.zipf,
+        baseline=not args.no_baseline,
+        chat=args.chat,
+        label=args.label,
+        api_key=args.api_key or os.environ.get("OPENAI_API_KEY"),
+        extra_body=parse_object(args.extra_body),
+        seed=args.seed,
+    )
+    record = new_record("online", argv) | {"card": args.card}
+    asyncio.run(online.sweep(options, record))
+    _finish(args, record)
+    return 1 if any(result["failed"] for result in record["results"]) else 0
+
+
+def _add_chart(modes: argparse._SubParsersAction) -> None:
+    parser = modes.add_parser("chart", help="draw saved results", description="Draw saved results in one chart.")
+    parser.set_defaults(run=_run_chart)
+    add = parser.add_argument
+    add("files", nargs="+", type=Path, metavar="JSON", help="all offline, or all online")
+    add("--workloads", nargs="+", default=[], metavar="WORKLOAD", help="draw only these, in this order")
+    add("--output", "-o", type=Path, default=Path("bench.png"), metavar="FILE", help=".png or .svg (%(default)s)")
+
+
+def _run_chart(args: argparse.Namespace, _: Sequence[str]) -> int:
+    chart.draw([load(path) for path in args.files], args.output, args.workloads)
+    print(f"The chart is in {args.output}.")
+    return 0

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from manylora.bench.plan import Session
@@ -32,8 +33,6 @@ class Peft(System):
 
     def prepare(self, batch: Batch) -> None:
         """Hold this batch's adapters only. Without any, the model is plain transformers again."""
-        from peft import PeftModel
-
         if self._loaded and not set(self._loaded) <= set(batch.loaded):
             self._model, self._loaded = self._model.unload(), []
         for adapter in sorted(set(batch.loaded) - set(self._loaded)):
