@@ -20,7 +20,16 @@ if TYPE_CHECKING:
         SamplingParams,
         StructuredOutputsParams,
     )
-    from manylora.errors import AdapterError, ConfigError, EngineDeadError, ManyloraError, NotFoundError, RequestError
+    from manylora.errors import (
+        AdapterError,
+        ConfigError,
+        EngineDeadError,
+        ManyloraError,
+        NotFoundError,
+        NumericalError,
+        RequestError,
+        SourceError,
+    )
     from manylora.registry import ModelRegistry
 
 __all__ = [
@@ -38,6 +47,7 @@ __all__ = [
     "ManyloraError",
     "ModelRegistry",
     "NotFoundError",
+    "NumericalError",
     "PoolingOutput",
     "PoolingParams",
     "PoolingRequestOutput",
@@ -45,6 +55,7 @@ __all__ = [
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "SourceError",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",

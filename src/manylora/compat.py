@@ -16,7 +16,8 @@ _HOMES = MappingProxyType(
         "api.outputs": "CompletionOutput Logprob PoolingOutput PoolingRequestOutput RequestOutput",
         "api.params": "LoRARequest PoolingParams RequestOutputKind SamplingParams StructuredOutputsParams",
         "compat": "random_uuid",
-        "errors": "AdapterError ConfigError EngineDeadError ManyloraError NotFoundError RequestError",
+        "errors": "AdapterError ConfigError EngineDeadError ManyloraError NotFoundError NumericalError RequestError "
+        "SourceError",
         "registry": "ModelRegistry",
     }
 )

@@ -85,8 +85,10 @@ async def test_deltas_add_up_to_the_final_output(engine):
 
 
 async def test_abort_ends_the_stream_with_what_there_is(engine):
-    async for output in engine.generate("a", ENDLESS, "doomed"):
-        await engine.abort("doomed")
+    stream = engine.generate("a", ENDLESS, "doomed")
+    await anext(stream)
+    await engine.abort("doomed")
+    *_, output = await collect(stream)
     assert output.finished and output.outputs[0].token_ids
     assert output.outputs[-1].finish_reason == "abort"
 

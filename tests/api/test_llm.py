@@ -232,7 +232,7 @@ def test_a_json_schema_is_followed(generate):
     ("prompt", "settings", "message"),
     [
         ([259], {}, "Token id 259 in prompt"),
-        ([3, -1], {}, "Token id -1"),
+        ([3, -1], {}, "from 0 to 258"),
         ([3, 1.5], {}, "must hold token ids"),
         ([2**70], {}, "must hold token ids"),
         ("", {}, "no tokens"),

@@ -47,7 +47,7 @@ def test_texts_and_pairs_are_framed_and_cut_as_in_transformers(real, kind):
         first, second, keep, framed = sentence(rng), sentence(rng), rng.randint(6, 40), rng.random() < 0.8
         options = {"truncate_prompt_tokens": keep, "add_special_tokens": framed}
         settings = {"truncation": True, "max_length": keep, "add_special_tokens": framed}
-        for generates, theirs.truncation_side in [(True, "left"), (False, "right")]:  # noqa: B020
+        for generates, theirs.truncation_side in [(True, "left"), (False, "right")]:
             [single] = encoder(profile, generates, **options).singles([first])
             assert single.token_ids == theirs(first, **settings).input_ids
         [pair], expected = encoder(profile, **options).pairs([first], [second]), theirs(first, second, **settings)

@@ -147,7 +147,7 @@ class EngineArgs:
         """The engine's part of resolved settings, for the model now in `folder`."""
         given = {setting.name: getattr(self, setting.name, None) for setting in fields(EngineConfig)}
         given |= {"model": folder, "architectures": architectures}
-        return EngineConfig(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+        return EngineConfig(**{name: value for name, value in given.items() if value is not None})
 
     def _account_for_foreign_settings(self) -> None:
         given = {name: value for name, value in vars(self).items() if name in _FOREIGN and value is not None}

@@ -85,18 +85,17 @@ class Model:
         self.check_id_lists([list(token_ids)], param)
 
     def check_id_lists(self, lists: Iterable[list[int]], param: str) -> None:
-        flat = array("q")
+        flat = array("L")  # the quickest type to fill, and it turns away negative numbers
         try:
             for token_ids in lists:
                 flat.fromlist(token_ids)
         except (TypeError, OverflowError):
             raise RequestError(f"{param} must hold token ids, from 0 to {self.vocab_size - 1}.", param) from None
-        ids = np.frombuffer(flat, np.uint64)  # negative ids turn huge
-        if ids.size and ids.max() >= self.vocab_size:
-            wrong = flat[int(ids.argmax())]
+        ids = np.asarray(flat)
+        if ids.size and (wrong := int(ids.max())) >= self.vocab_size:
             owner = f"adapter {self.name!r}" if self.name else "the model"
             message = f"Token id {wrong} in {param} is outside the vocabulary of {owner} (0 to {self.vocab_size - 1})."
-            if wrong >= 0 and self.text.tokenizer and (token := self.text.tokenizer.vocabulary.added_tokens.get(wrong)):
+            if self.text.tokenizer and (token := self.text.tokenizer.vocabulary.added_tokens.get(wrong)):
                 message += f" The tokenizer has it as {token!r}, but no embedding was saved for it."
             raise RequestError(message, param)
 

@@ -150,7 +150,7 @@ class SamplingParams:
             raise RequestError("allowed_token_ids is empty; list some tokens or leave it out.", "allowed_token_ids")
         if self.logit_bias is not None and not (
             isinstance(self.logit_bias, dict)
-            and all(isinstance(bias, Real) and -math.inf < bias < math.inf for bias in self.logit_bias.values())  # type: ignore[operator]
+            and all(isinstance(bias, Real) and -math.inf < bias < math.inf for bias in self.logit_bias.values())
         ):
             raise RequestError("logit_bias must map token ids to finite numbers.", "logit_bias")
         if not isinstance(self.output_kind, RequestOutputKind):

@@ -36,9 +36,9 @@ class Detokenizer:
         self._unread = []
         if text == self._context_text:
             return ""
-        alone = self._decode(unread, self._skip_special)
-        # A stray byte token makes byte-fallback decoders garble the bytes before it, too.
-        new = text[len(self._context_text) :] if text.startswith(self._context_text) else alone
+        follows = text.startswith(self._context_text)  # a stray byte token garbles the byte tokens before it
+        alone = "" if final and follows else self._decode(unread, self._skip_special)
+        new = text[len(self._context_text) :] if follows else alone
         self._context, self._context_text = ([], "") if alone.endswith("\ufffd") else (unread, alone)
         return new
 

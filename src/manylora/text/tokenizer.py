@@ -36,10 +36,10 @@ def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     """What `AutoTokenizer.from_pretrained(folder)` gives, with padding and truncation off."""
     import transformers
 
-    model, settings = (
-        json.loads(path.read_bytes()) if path.exists() else {}
-        for path in (folder / "config.json", folder / "tokenizer_config.json")
-    )
+    def read(name: str) -> Any:
+        return json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
+
+    model, settings = read("config.json"), read("tokenizer_config.json")
     declared = settings.get("tokenizer_class")
     direct = (model.get("model_type"), declared) in DIRECT_CLASSES and "auto_map" not in settings
     loader = getattr(transformers, declared if direct else "AutoTokenizer")
