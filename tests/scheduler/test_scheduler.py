@@ -1,0 +1,209 @@
+"""The scheduler against a fake runner, whose tokens depend on everything that a real one would read."""
+
+import random
+import zlib
+
+import pytest
+
+from manylora.config import PAGE_TOKENS
+from manylora.errors import AdapterError
+from manylora.protocol import Adapter, AdapterRef, Logprobs, Request, Sampling
+from manylora.scheduler.plan import LAST_SAMPLED, Evict, Move, Result, Upload
+from manylora.scheduler.scheduler import PATIENCE, Limits, Scheduler
+
+VOCABULARY = 20
+
+
+def adapter(name, nbytes):
+    return Adapter(ref=AdapterRef(name, name, name), nbytes=nbytes, rank=1, targets=(), vocab_size=VOCABULARY)
+
+
+def next_token(digest, tokens):
+    return zlib.crc32(repr((digest, tokens)).encode()) % VOCABULARY
+
+
+def expected_tokens(request):
+    tokens, digest = list(request.token_ids), request.adapter and request.adapter.ref.digest
+    for _ in range(request.params.max_tokens):
+        tokens.append(next_token(digest, tokens))
+        if tokens[-1] in request.params.stop_token_ids:
+            break
+    return tokens[len(request.token_ids) :]
+
+
+class FakeEngine:
+    """The engine's loop over a fake device, with a step in flight and uploads that take their time."""
+
+    def __init__(self, limits, rng, overlap=True, broken=()):
+        self.scheduler, self.limits, self.rng, self.overlap, self.broken = (
+            Scheduler(limits),
+            limits,
+            rng,
+            overlap,
+            broken,
+        )
+        self.arena, self.extents, self.uploading = [None] * limits.adapter_bytes, {}, []
+        self.page_table, self.cache, self.last_sampled = {}, {}, {}
+        self.in_flight, self.moves = None, 0
+        self.tokens, self.scored, self.finished = {}, {}, {}
+
+    def turn(self):
+        scheduler = self.scheduler
+        for digest in [digest for digest in self.uploading if self.rng.random() < 0.4]:
+            self.uploading.remove(digest)
+            scheduler.fail_adapter(digest, AdapterError("gone")) if digest in self.broken else self.land(digest)
+        step = scheduler.plan()
+        for transfer in scheduler.residency.take_transfers():
+            self.apply(transfer)
+        launched = step and (step, self.forward(step.plan))
+        if self.in_flight:
+            scheduler.commit(*self.in_flight)
+        if launched and not self.overlap:
+            scheduler.commit(*launched)
+        self.in_flight = launched if self.overlap else None
+        for update in scheduler.take_updates():
+            assert update.request_id not in self.finished
+            self.tokens.setdefault(update.request_id, []).extend(update.token_ids)
+            self.scored.setdefault(update.request_id, []).extend(update.prompt_logprobs or [])
+            if update.finish_reason:
+                self.finished[update.request_id] = update
+
+    def land(self, digest):
+        offset, size = self.extents[digest]
+        self.arena[offset : offset + size] = [(digest, index) for index in range(size)]
+        self.scheduler.residency.arrived(digest)
+
+    def apply(self, transfer):
+        match transfer:
+            case Upload(new, offset):
+                assert offset + new.nbytes <= len(self.arena)
+                self.arena[offset : offset + new.nbytes] = [None] * new.nbytes
+                self.extents[new.ref.digest] = offset, new.nbytes
+                self.uploading.append(new.ref.digest)
+            case Move(digest, offset):
+                assert digest not in self.uploading
+                old, size = self.extents[digest]
+                self.arena[offset : offset + size] = self.arena[old : old + size]
+                self.extents[digest] = offset, size
+                self.moves += 1
+            case Evict(digest, _):
+                assert digest not in self.uploading
+                self.extents.pop(digest, None)
+
+    def forward(self, plan):
+        assert len(plan.token_ids) <= self.limits.step_tokens
+        assert len(set(plan.rows)) == len(plan.rows)
+        self.page_table |= {(row, index): page for row, index, page in plan.new_pages}
+        digests = []
+        for digest, stop in plan.groups:
+            digests += [digest] * (stop - len(digests))
+            if digest:
+                offset, size = self.extents[digest]
+                assert self.arena[offset : offset + size] == [(digest, index) for index in range(size)]
+
+        def slot(row, position):
+            return self.page_table[row, position // PAGE_TOKENS], position % PAGE_TOKENS
+
+        def context(span, position):
+            entries = [self.cache[slot(plan.rows[span], at)] for at in range(position + 1)]
+            assert {digest for digest, _ in entries} == {digests[span]}
+            return [token for _, token in entries]
+
+        places = [(span, start + n) for span, start in enumerate(plan.starts) for n in range(plan.counts[span])]
+        for (span, position), token in zip(places, plan.token_ids.tolist(), strict=True):
+            known = self.last_sampled[plan.rows[span]] if token == LAST_SAMPLED else token
+            self.cache[slot(plan.rows[span], position)] = digests[span], known
+        tokens = []
+        for span in plan.ending:
+            tokens.append([next_token(digests[span], context(span, plan.starts[span] + plan.counts[span] - 1))])
+            self.last_sampled[plan.rows[span]] = tokens[-1][0]
+        scored = [
+            [Logprobs(0.0, places[scoring.first + n][1], [target], []) for n, target in enumerate(scoring.targets)]
+            for scoring in plan.scorings
+        ]
+        return Result(tokens=tokens, prompt_logprobs=scored)
+
+
+def random_run(seed):
+    rng = random.Random(seed)
+    limits = Limits(
+        rows=rng.choice([1, 3, 8]),
+        step_tokens=rng.choice([5, 24, 200]),
+        pages=rng.choice([6, 10, 40]),
+        adapter_bytes=24,
+    )
+    engine = FakeEngine(limits, rng, overlap=seed % 3 > 0, broken={"a0"})
+    scheduler, residency = engine.scheduler, engine.scheduler.residency
+    adapters = [adapter(f"a{index}", rng.randint(1, 12)) for index in range(10)]
+    stems = [rng.choices(range(VOCABULARY), k=40) for _ in range(2)]
+    requests, aborted = {}, set()
+    for _ in range(20_000):
+        if len(requests) < 40 and rng.random() < 0.5:
+            prompt = rng.choice(stems)[: rng.randint(0, 40)] + rng.choices(range(VOCABULARY), k=rng.randint(1, 10))
+            sampling = Sampling(
+                max_tokens=rng.randint(0, 40),
+                stop_token_ids=frozenset([0] * rng.randint(0, 1)),
+                prompt_logprobs=rng.choice([None, None, 0]),
+            )
+            chosen = rng.choice([None, *adapters])
+            options = {"stream": rng.random() < 0.5, "priority": rng.choice([0, 0, -1])}
+            request = Request(id=str(len(requests)), token_ids=prompt, params=sampling, adapter=chosen, **options)
+            requests[request.id] = request
+            scheduler.add(request)
+        if requests and rng.random() < 0.02:
+            aborted.add(victim := rng.choice(list(requests)))
+            scheduler.abort(victim)
+        if rng.random() < 0.1:
+            rng.choice([residency.drop, residency.unpin])(rng.choice(adapters).ref.digest)
+        if rng.random() < 0.02:
+            rng.choice([residency.offer, residency.pin])(rng.choice(adapters[1:3]))
+        if rng.random() < 0.01:
+            scheduler.pages.forget()
+        engine.turn()
+        if len(engine.finished) == 40:
+            break
+
+    assert engine.finished.keys() == requests.keys()
+    for request in requests.values():
+        last, expected = engine.finished[request.id], expected_tokens(request)
+        assert engine.tokens[request.id] == expected[: len(engine.tokens[request.id])]
+        if last.finish_reason == "abort":
+            assert request.id in aborted
+        elif last.finish_reason == "error":
+            assert last.digest == "a0" or "pinned" in str(last.error)
+        else:
+            assert engine.tokens[request.id] == expected
+            if request.params.prompt_logprobs is not None:
+                scored = [(entry.rank, *entry.top_ids) for entry in engine.scored[request.id]]
+                assert scored == list(enumerate(request.token_ids[1:]))
+    for each in adapters:
+        residency.drop(each.ref.digest)
+    for _ in range(50):
+        engine.turn()
+    stats = scheduler.stats()
+    assert (stats.running, stats.waiting, stats.kv_usage, stats.adapter_bytes) == (0, 0, 0, 0)
+    assert not engine.extents
+    return stats.preemptions, stats.prefix_hits, engine.moves
+
+
+def test_random_runs_finish_correctly_and_leak_nothing():
+    preemptions, prefix_hits, moves = map(sum, zip(*map(random_run, range(60)), strict=True))
+    assert min(preemptions, prefix_hits, moves) > 50
+
+
+def test_a_busy_adapter_cannot_starve_a_cold_one():
+    engine = FakeEngine(Limits(rows=8, step_tokens=64, pages=64, adapter_bytes=10), random.Random(0))
+    busy, cold = adapter("busy", 6), adapter("cold", 6)
+    for turn in range(PATIENCE + 40):
+        name, chosen = ("cold", cold) if turn == 10 else (str(turn), busy)
+        engine.scheduler.add(Request(id=name, token_ids=[1], params=Sampling(max_tokens=5), adapter=chosen))
+        engine.turn()
+    assert engine.finished["cold"].finish_reason == "length"
+    assert list(engine.finished).index("cold") > 20  # until then, resident work went ahead
+
+
+def test_pins_cannot_exceed_the_arena():
+    residency = Scheduler(Limits(rows=1, step_tokens=1, pages=1, adapter_bytes=10)).residency
+    residency.pin(adapter("first", 6))
+    with pytest.raises(AdapterError, match="--adapter-memory"):
+        residency.pin(adapter("second", 6))
