@@ -12,7 +12,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BertTokenizer, GPT2Tokenizer
 
 from manylora import LLM, LoRARequest, SamplingParams
 from manylora.adapters import load_adapter, patterns, settings
@@ -237,6 +237,17 @@ def test_tokenizer_with_more_tokens_than_embeddings(folder, base):
     tokenizer.add_tokens(["<tool>"])
     tokenizer.save_pretrained(folder)
     assert_refused(folder, base, "<tool>", "tokenizer.json", "259 embeddings")
+    letters = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *map(chr, range(0x4E00, 0x4F00))]
+    vocabulary = {token: index for index, token in enumerate(letters)}
+    for larger in BertTokenizer(vocab=vocabulary), GPT2Tokenizer(vocabulary, [], "replace", *letters[1:4]):
+        larger.save_pretrained(folder)
+        assert_refused(folder, base, "last token (id 260", "259 embeddings")
+
+
+def test_a_pad_token_without_an_embedding_is_only_a_warning(folder, base):
+    (folder / "added_tokens.json").write_text('{"<pad>": 259}')
+    [warning] = load(folder, base).warnings
+    assert "<pad>" in warning
 
 
 def test_new_embeddings_that_do_not_fit(untied, base, folder, tmp_path):

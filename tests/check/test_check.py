@@ -6,14 +6,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
+from peft import LoraConfig
 
+from manylora import LLM, LoRARequest
 from manylora.cli import main
 from manylora.sources import identify
 from tests.support.adapter_kinds import Kind, build, edit_config, save_base
 from tests.support.encoders import save_bert, save_embedder_adapter
 from tests.support.families import save_trained
 from tests.support.server import serve
-from tests.support.tiny import reference_logprobs, reference_model
+from tests.support.tiny import perturb, reference_logprobs, reference_model
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +96,21 @@ def test_embedders(check, tmp_path):
     report = check(base, tmp_path / "bare")
     assert_agrees(report)
     assert report["task"] == "embed" and report["gaps"]["base"] and not report["notes"]
+
+
+def test_a_cross_encoder_saved_by_sentence_transformers(check, tmp_path):
+    from sentence_transformers import CrossEncoder
+
+    base = save_bert(tmp_path / "base", "classify", num_labels=1)
+    model = CrossEncoder(str(base), device="cpu")
+    model.add_adapter(LoraConfig(task_type="SEQ_CLS", lora_alpha=32))
+    perturb(model)
+    model.save_pretrained(str(tmp_path / "adapter"), create_model_card=False)
+    assert_agrees(check(base, tmp_path / "adapter"))
+    with LLM(base, device="cpu") as llm:
+        lora = LoRARequest("adapter", 1, str(tmp_path / "adapter"))
+        [result] = llm.score("who pays?", "The tenant.", lora_request=lora, use_tqdm=False)
+    assert result.outputs.score == pytest.approx(model.predict([("who pays?", "The tenant.")])[0], abs=1e-4)
 
 
 def test_a_decoder_as_embedder_and_classifier(base, rslora, check, tmp_path):

@@ -131,5 +131,6 @@ def _times(tensor: Tensor, factor: float) -> Tensor:
     """In the stored dtype where that rounds nothing."""
     if factor == 1:
         return tensor
-    exact = tensor.dtype == torch.bfloat16 and math.frexp(factor)[0] == 0.5
-    return (tensor if exact else tensor.float()) * factor
+    if tensor.dtype == torch.float32 or (tensor.dtype == torch.bfloat16 and math.frexp(factor)[0] == 0.5):
+        return tensor * factor
+    return tensor.float().mul_(factor)

@@ -12,6 +12,7 @@ from manylora.adapters.replacements import replacements
 from manylora.adapters.settings import CONFIG_FILE, Settings, read_settings
 from manylora.adapters.sites import AdapterWeights, Base, Change
 from manylora.adapters.tensors import find_file, read_tensors
+from manylora.adapters.tokenizer import check_tokenizer
 
 _SCALE_NOISE = 1e-5
 
@@ -41,7 +42,7 @@ def load_adapter(files: Mapping[str, bytes], base: Base, name: str) -> AdapterWe
     vocabulary.add_new_embeddings(changes, files, base, findings)
     vocabulary.add_trained_tokens(changes, plan, placed, base, findings)
     vocab_size = vocabulary.settle_size(changes, base, findings)
-    vocabulary.check_tokenizer(files, vocab_size, findings)
+    check_tokenizer(files, vocab_size, findings)
     labels = read_labels(changes, files, base, findings)
     add_factors(changes, settings, plan, placed, base, findings)
     if findings.refused:

@@ -28,6 +28,8 @@ class Patterns:
         """The names that `pattern`, placed in the expression `around`, matches from their start."""
         deadline = time.thread_time() + self._seconds_left
         try:
+            if self._seconds_left <= 0:
+                raise TimeoutError
             compiled, matches = _compile(pattern, around), {}
             for name in names:
                 if (left := deadline - time.thread_time()) <= 0:

@@ -113,17 +113,21 @@ def _targets(settings: Settings, paths: Collection[str], patterns: Patterns) -> 
 
 
 def _saved(settings: Settings, sites: Mapping[str, Site], placed: Placed) -> set[str]:
-    wanted = (*settings.modules_to_save, *(_CLASSIFIER_NAMES if settings.task_type == "SEQ_CLS" else ()))
-    if not wanted:
+    if not settings.modules_to_save and settings.task_type != "SEQ_CLS":
         return set()
-    dotted = [f".{name}." for name in wanted]
-    return {
-        path
-        for path, site in sites.items()
-        if any(name in f".{path}." for name in dotted)
-        # Older PEFT matched any ending, so that "norm" also saved "input_layernorm".
-        or (path.endswith(wanted) and "weight" in placed.roles.get(site.name, ()))
-    }
+    stored = {path for path, site in sites.items() if "weight" in placed.roles.get(site.name, ())}
+    wanted = set(settings.modules_to_save)
+    # transformers' add_adapter, which sentence-transformers uses, leaves the head frozen whatever the task_type.
+    if settings.task_type == "SEQ_CLS" and any(path.startswith(_CLASSIFIER_NAMES) for path in stored):
+        wanted.update(_CLASSIFIER_NAMES)
+    saved = {path for path in sites if any(wanted.intersection(tails(parent)) for parent in _lineage(path))}
+    # Older PEFT matched any ending, so that "norm" also saved "input_layernorm".
+    return saved | {path for path in stored if any(path[start:] in wanted for start in range(len(path)))}
+
+
+def _lineage(path: str) -> list[str]:
+    parts = path.split(".")
+    return [".".join(parts[:stop]) for stop in range(len(parts), 0, -1)]
 
 
 def _names_tied(field: str, value: str | list[str] | None, patterns: Patterns) -> bool:

@@ -1,13 +1,10 @@
 """Rows of the embedding and the head: added tokens, trainable tokens, and the vocabulary that results."""
 
-import json
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 
-from manylora.adapters.documents import read_document
 from manylora.adapters.findings import Findings
 from manylora.adapters.keys import Placed
 from manylora.adapters.matrices import changed_height, height, width, with_rows
@@ -17,11 +14,9 @@ from manylora.adapters.sites import Base, Change
 from manylora.adapters.tensors import find_file, read_tensors
 
 _TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
-_SAVE_EMBEDDINGS = (
+SAVE_EMBEDDINGS = (
     "Resize the model's embeddings, train, and save with save_pretrained(..., save_embedding_layers=True)."
 )
-_ADDED_TOKENS = re.compile(rb'"added_tokens"\s*:\s*(\[.*?\])\s*,\s*"(?:normalizer|pre_tokenizer|model)"\s*:', re.DOTALL)
-_PLACEHOLDERS = ("<image_soft_token>",)  # Gemma 3's own tokenizer has it, and its text models have no row for it
 
 
 def add_new_embeddings(changes: dict[str, Change], files: Mapping[str, bytes], base: Base, findings: Findings) -> None:
@@ -32,7 +27,7 @@ def add_new_embeddings(changes: dict[str, Change], files: Mapping[str, bytes], b
     embedding, head = vocabulary_sites(base)
     inputs, outputs = tensors.pop("input_embeddings", None), tensors.pop("output_embeddings", None)
     if tensors or inputs is None:
-        findings.refuse(name, f"should hold input_embeddings and output_embeddings only. {_SAVE_EMBEDDINGS}")
+        findings.refuse(name, f"should hold input_embeddings and output_embeddings only. {SAVE_EMBEDDINGS}")
         return
     for site, rows in ((embedding, inputs), (head, inputs if outputs is None and head and head.tied_to else outputs)):
         if site is None or rows is None:
@@ -78,7 +73,7 @@ def add_trained_tokens(changes: dict[str, Change], plan: Plan, placed: Placed, b
         elif len(set(ids)) != len(ids):
             findings.refuse(subject, "names a token twice, so its row is undefined. Train with distinct ids.")
         elif new_ids and (change.weight is not None or site.resizes != "vocabulary" or max(ids) >= size + len(new_ids)):
-            findings.refuse(subject, f"id {max(ids)} is past the {size} rows that are known. {_SAVE_EMBEDDINGS}")
+            findings.refuse(subject, f"id {max(ids)} is past the {size} rows that are known. {SAVE_EMBEDDINGS}")
         else:
             resized = replace(change, size=size + len(new_ids)) if new_ids else change
             changes[name] = with_rows(resized, torch.tensor(ids), rows.tensor)
@@ -100,28 +95,6 @@ def settle_size(changes: dict[str, Change], base: Base, findings: Findings) -> i
         else:
             findings.refuse(
                 f"{site.name}.weight",
-                f"has {sizes[site]} rows, but the adapter's vocabulary is {size}. {_SAVE_EMBEDDINGS}",
+                f"has {sizes[site]} rows, but the adapter's vocabulary is {size}. {SAVE_EMBEDDINGS}",
             )
     return size
-
-
-def check_tokenizer(files: Mapping[str, bytes], size: int, findings: Findings) -> None:
-    for file, token, index in _added_tokens(files, findings):
-        if isinstance(index, int) and index >= size > 0 and token not in _PLACEHOLDERS:
-            findings.refuse(
-                f"{token!r} (id {index} in {file})",
-                f"the adapter's tokenizer has tokens past its {size} embeddings. {_SAVE_EMBEDDINGS} If the tokens "
-                "were never used, remove the tokenizer's files.",
-            )
-
-
-def _added_tokens(files: Mapping[str, bytes], findings: Findings) -> Iterator[tuple[str, object, object]]:
-    # Only this list is parsed: the rest of tokenizer.json is megabytes, and json holds the GIL.
-    if found := _ADDED_TOKENS.search(files.get("tokenizer.json", b"")):
-        try:
-            yield from [("tokenizer.json", token["content"], token["id"]) for token in json.loads(found[1])]
-        except (ValueError, LookupError, TypeError, RecursionError):
-            findings.refuse("tokenizer.json", "its added_tokens are damaged. Save the tokenizer again.")
-        return
-    for token, index in (read_document(files, "added_tokens.json", findings) or {}).items():
-        yield "added_tokens.json", token, index

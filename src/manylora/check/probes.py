@@ -65,7 +65,7 @@ def distance(task: Task, ours: Answers, theirs: Answers | None) -> float | None:
     if any(one.shape != other.shape for one, other in pairs):
         return None
     if task == "embed":
-        gaps = np.array([np.linalg.norm(one - other) / max(np.linalg.norm(other), 1e-12) for one, other in pairs])
+        gaps = np.array([np.linalg.norm(one - other) / (np.linalg.norm(other) + 1e-12) for one, other in pairs])
     else:
         gaps = np.abs(np.concatenate([one - other for one, other in pairs]))
     return float(gaps.mean()) if gaps.size and np.isfinite(gaps).all() else None

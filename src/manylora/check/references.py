@@ -74,9 +74,11 @@ def ask_references(case: Case, probes: Probes, device: str, dtype: str) -> Refer
 class _Reference:
     """The base in transformers. If `adapted`, with the adapter's vocabulary, labels and pooling, ready for PEFT."""
 
+    _model: Any
+
     def __init__(self, case: Case, scratch: Path, device: str, loading: dict[str, Any], adapted: bool) -> None:
         self._case, task = case, case.base.task
-        trust = {"trust_remote_code": case.args.trust_remote_code}
+        trust: dict[str, Any] = {"trust_remote_code": case.args.trust_remote_code}
         overrides = {name: value for name, value in (case.args.hf_overrides or {}).items() if name != "architectures"}
         if task == "embed":
             from sentence_transformers import SentenceTransformer

@@ -80,7 +80,7 @@ def describe(change: Change) -> str:
 
 def _by_layers(placed: Mapping[str, str]) -> list[tuple[str, str]]:
     """One line for the same change to the same module of many layers."""
-    groups = defaultdict(list)
+    groups: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
     for name, what in placed.items():
         number = _LAYER_NUMBER.search(name)
         groups[_LAYER_NUMBER.sub("*", name, count=1), what] += [int(number[0])] if number else []

@@ -28,7 +28,10 @@ def write_folders(case: Case, root: Path) -> tuple[Path, Path | None]:
     # Only the fields that affect inference: megatron_core, for one, names a module that PEFT would import.
     config = {name: value for name, value in json.loads(case.files[CONFIG_FILE]).items() if name in APPLIED}
     config = {name: value for name, value in config.items() if value is not None} | {"peft_type": "LORA"}
-    if case.base.task != "classify" or config.get("task_type") != "SEQ_CLS":
+    has_head = any(
+        case.base.sites[name].resizes == "labels" and "weight" in roles for name, roles in placed.roles.items()
+    )
+    if not has_head or config.get("task_type") != "SEQ_CLS":
         config["task_type"] = None
     as_stored = _write(root / "stored", config, stored)
 
