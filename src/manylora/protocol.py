@@ -121,6 +121,8 @@ class Request:
     priority: int = 0
     """Lower goes first."""
     cache_salt: str = ""
+    generated: int = 0
+    """How many of the last token_ids a lost replica has generated already. They count toward max_tokens."""
 
 
 class Logprobs(NamedTuple):

@@ -5,7 +5,7 @@ import queue
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 
@@ -51,7 +51,7 @@ class Engine:
         self._emit = emit
         self._inbox: queue.SimpleQueue[Command | Callable[[], None]] = queue.SimpleQueue()
         try:
-            self._runner = Runner(config, Ranks(), lambda digest: self._inbox.put(partial(self._report_tier, digest)))
+            self._runner = self._start_runner(config)
         except torch.OutOfMemoryError as error:
             raise ConfigError(
                 f"The model does not fit on the GPU: {str(error).partition(' If ')[0]} "
@@ -63,6 +63,17 @@ class Engine:
         self._compiling: dict[str, Request] = {}
         self._turned_away: list[Update] = []
         self._stats = Stats()
+
+    def _start_runner(self, config: EngineConfig) -> Runner:
+        def on_host_evict(digest: str) -> None:
+            self._inbox.put(partial(self._report_tier, digest))
+
+        if config.tensor_parallel_size == 1:
+            return Runner(config, Ranks(), on_host_evict)
+        from manylora.engine.leader import Leader
+
+        # Should this thread hang with the ranks, the failure goes out as a last event: a host takes exceptions too.
+        return Leader(config, on_host_evict, self._inbox.put, cast(Callable[[BaseException], None], self._emit))
 
     def send(self, command: Command) -> None:
         self._inbox.put(command)
@@ -131,10 +142,10 @@ class Engine:
             self._runner.check(request)
         except RequestError as error:
             return self._turn_away(request, "error", error)
-        if isinstance(params := request.params, Sampling) and (grammar := params.grammar):
+        if isinstance(params := request.params, Sampling) and params.grammar:
             size = request.adapter.vocab_size if request.adapter else self.info.vocab_size
             self._compiling[request.id] = request
-            matcher = self._compiler.submit(lambda: self._matchers.start(grammar, size, params.stop_token_ids))
+            matcher = self._compiler.submit(self._start_matcher, request, params, size)
             self._then(matcher, partial(self._compiled, request, size))
         else:
             self._scheduler.add(request)
@@ -144,6 +155,13 @@ class Engine:
         from manylora.text.grammar import Matchers
 
         return Matchers()
+
+    def _start_matcher(self, request: Request, params: Sampling, vocab_size: int) -> Matcher:
+        assert params.grammar
+        matcher = self._matchers.start(params.grammar, vocab_size, params.stop_token_ids)
+        for token in request.token_ids[len(request.token_ids) - request.generated :]:
+            matcher.accept(token)
+        return matcher
 
     def _compiled(self, request: Request, vocab_size: int, matcher: Future[Matcher]) -> None:
         if self._compiling.get(request.id) is not request:

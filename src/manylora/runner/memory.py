@@ -53,7 +53,7 @@ def divide(config: EngineConfig, device: torch.device, working: int, cached: boo
     """Share out what the weights and `working` bytes for a step leave. `cached`: the task has a KV cache."""
     host = config.host_adapter_memory
     if device.type == "cpu":
-        left = max(host_memory() - psutil.Process().memory_info().rss, 0)
+        left = max(host_memory() // config.tensor_parallel_size - psutil.Process().memory_info().rss, 0)
         kv_cache = config.kv_cache_memory_bytes or min(_CPU_KV_BYTES, left // 4)
         return Budgets(kv_cache * cached, config.adapter_memory or left // 4, GIB // 4 if host is None else host)
     free, total = torch.cuda.mem_get_info(device)

@@ -45,8 +45,9 @@ class Sequence:
         )
 
         self.tokens = array("i", np.asarray(request.token_ids, np.int32).tobytes())
-        self.prompt_length = self.length = len(self.tokens)
-        self.limit = self.length + max(1, sampling.max_tokens)
+        self.length = len(self.tokens)
+        self.prompt_length = self.length - request.generated
+        self.limit = self.prompt_length + max(1, sampling.max_tokens)
         self.launched = 0
         """Tokens whose keys and values a launched step computes."""
         self.unscored = 0 if sampling.prompt_logprobs is None else self.length - 1
