@@ -96,7 +96,7 @@ def floats(*tensors):
 
 
 @pytest.mark.parametrize("extras", [False, True])
-@pytest.mark.parametrize("counts", [(3, 1, 2, 2, 1, 18), (70, 1, 2, 2, 440, 65), (4100, 1, 2, 2, 3, 65)], ids=sum)
+@pytest.mark.parametrize("counts", [(3, 1, 2, 2, 1, 18), (70, 1, 2, 2, 440, 65), *[(9, 1, 2, 2, 3, 4100)] * ON_GPU], ids=sum)
 def test_linear(bench, counts, extras):
     inputs, widths = (4096, (1024, 528, 256)) if ON_GPU else (280, (40, 24, 20))
 
@@ -231,7 +231,7 @@ def test_sample(bench):
     cuts = [(0, 1, 0), (5, 1, 0), (0, 0.7, 0), (0, 1, 0.2), (40, 0.5, 0.01), (1, 1, 0), (10**6, 0.9, 0)]
     knobs = [(temperature, *cut, draw) for cut in cuts for temperature, draw in [(0.7, 0.13), (1.0, 0.81)]]
     knobs = torch.tensor([*knobs, *[(0, 0, 1, 0, 0)] * 2, *[(1, 3, 0.5, 0, 0.5)] * 2], device=bench.device)
-    logits = torch.randn(len(knobs), width, device=bench.device) * 4
+    logits = torch.randn(len(knobs), width, device=bench.device) * 2
     logits[:, ::3] = -torch.inf
     logits[-3, 77], logits[-2, 5], logits[-1] = torch.nan, torch.inf, -torch.inf
     tokens = sample(logits, knobs)

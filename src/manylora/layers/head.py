@@ -9,6 +9,7 @@ from torch import Tensor
 
 from manylora.adapters.sites import Change, Site
 from manylora.kernels.interface import Group
+from manylora.kernels.product import product
 from manylora.kernels.table import Entry, Field, Resident
 from manylora.layers.checkpoint import Checkpoint
 from manylora.layers.embedding import Embedding
@@ -120,4 +121,4 @@ class Head(Layer):
 def _product(x: Tensor, weight: Tensor) -> Tensor:
     if x.is_cuda and x.dtype != torch.float32:
         return torch.mm(x, weight.T, out_dtype=torch.float32)
-    return F.linear(x, weight).float()
+    return product(x, weight).float()

@@ -10,6 +10,7 @@ from manylora.adapters.sites import Change, Site
 from manylora.errors import ConfigError
 from manylora.kernels import interface, plain
 from manylora.kernels.interface import LinearWeights, Product
+from manylora.kernels.product import arrange
 from manylora.kernels.table import Entry, Field
 from manylora.layers.batch import Batch
 from manylora.layers.checkpoint import Checkpoint
@@ -75,7 +76,7 @@ class Linear(Layer):
             self._biases.append(bias.to("cpu", torch.float32, copy=True))
         biases = [outputs.take(bias, 0, ranks) for outputs, bias in zip(self._outputs, self._biases, strict=True)]
         self.weights = LinearWeights(
-            torch.cat(weights) if len(weights) > 1 else weights[0],
+            arrange(torch.cat(weights) if len(weights) > 1 else weights[0]),
             placement.put(torch.cat(biases)) if self._has_bias and self._adds_bias else None,
             first,
             tuple(len(weight) for weight in weights),
@@ -99,8 +100,8 @@ class Linear(Layer):
         return entry
 
     def forward(self, x: Tensor, batch: Batch) -> Product:
-        product = batch.kernels.linear(x, self.weights)
-        return Product(self._ranks.sum(product.total())) if self._summed else product
+        out = batch.kernels.linear(x, self.weights)
+        return Product(self._ranks.sum(out.total())) if self._summed else out
 
 
 def _factor(change: Change, weight: Tensor) -> tuple[Tensor, Tensor]:

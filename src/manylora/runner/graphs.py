@@ -3,13 +3,14 @@
 import itertools
 import math
 from bisect import bisect_left
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.kernels.cuda import SCRATCH, TritonKernels, Workspace
+from manylora.kernels.cuda import SCRATCH, TritonKernels, Workspace, dense
 from manylora.kernels.cuda.sampling import sample
 from manylora.kernels.cuda.work import NARROW_TOKENS, Adapters, Capacity, Work, needed_adapters
 from manylora.kernels.interface import Spans
@@ -36,17 +37,19 @@ class _Graph(NamedTuple):
 class TritonBackbone:
     def __init__(self, model: Model, rows: Rows, arena: Tensor) -> None:
         self._model, self._rows, self._device = model, rows, arena.device
-        attentions = [layer.weights for layer in model.modules() if isinstance(layer, Attention)]
-        self._space = Workspace(arena, rows.page_table, attentions, len(rows.last_sampled))
+        self._attentions = [layer.weights for layer in model.modules() if isinstance(layer, Attention)]
+        self._space = Workspace(arena, rows.page_table, self._attentions, len(rows.last_sampled))
         self._graphs: dict[tuple[Adapters, bool], list[_Graph]] = {}
         self.replays = 0
 
-    def prepare(self, limits: Limits, capture: bool) -> None:
+    def prepare(self, limits: Limits, max_positions: int, capture: bool) -> None:
         """Compile every kernel that a step can need, and capture the graphs. Both run on steps with no work."""
-        sizes = {min(size, limits.step_tokens) for size in (NARROW_TOKENS, NARROW_TOKENS + 1, 4097)}
+        sizes = {min(size, limits.step_tokens) for size in (NARROW_TOKENS, NARROW_TOKENS + 1)}
         for adapters, tokens in itertools.product(Adapters, sizes):
             self.idle_step(self.capacity(adapters, tokens, mixed=True))
         self.pick(torch.zeros(1, 16, device=self._device), torch.zeros(1, 5, device=self._device))
+        longest = dense.prepare(self._attentions, min(limits.step_tokens, max_positions), self._space.arena)
+        self._space.geometry = self._space.geometry._replace(longest_dense=longest)
         if not capture:
             return
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
@@ -65,17 +68,15 @@ class TritonBackbone:
         spans, geometry = min(tokens, len(self._rows.last_sampled)), self._space.geometry
         decodes = self._space.most_decodes(spans) if geometry.paged else 0
         prefills = min(spans, 32) + tokens // geometry.queries if mixed else 0
-        tiles = min(tokens, spans + tokens // 16) * bool(adapters)
-        return Capacity(
-            adapters, tokens, decodes, prefills, tiles, tiles and tiles + min(32 * tiles, _SPARE_UNITS), SCRATCH
-        )
+        units = min(tokens, spans + tokens // 4) * bool(adapters)
+        return Capacity(adapters, tokens, decodes, prefills, units + min(32 * units, _SPARE_UNITS), SCRATCH)
 
     def idle_step(self, room: Capacity) -> Tensor:
         return self._launch(room, self._idle_buffer(room))
 
     def _idle_buffer(self, room: Capacity) -> Tensor:
         buffer = torch.zeros(room.size, dtype=torch.int32, device=self._device)
-        buffer[room.sections[0]][2:3].fill_(1)
+        buffer[room.sections[0]][1:2].fill_(1)
         buffer[room.sections[4]].fill_(-1)
         return buffer
 
@@ -88,8 +89,8 @@ class TritonBackbone:
             graph.capture_end()
         return _Graph(graph, room, buffer, hidden)
 
-    def _launch(self, room: Capacity, buffer: Tensor) -> Tensor:
-        kernels = TritonKernels(self._space, room, buffer)
+    def _launch(self, room: Capacity, buffer: Tensor, dense: Sequence[tuple[int, int]] = ()) -> Tensor:
+        kernels = TritonKernels(self._space, room, buffer, dense)
         token_ids = self._rows.resolve(kernels.token_ids, kernels.rows)
         return self._model(Batch(token_ids, kernels.positions, kernels.token_types, kernels))
 
@@ -104,7 +105,7 @@ class TritonBackbone:
         staged = torch.empty(room.size, dtype=torch.int32, pin_memory=self._device.type == "cuda")
         work.write(staged.numpy(), room, token_ids, token_types)
         if not graph:
-            return self._launch(room, staged.to(self._device, non_blocking=True))[:tokens]
+            return self._launch(room, staged.to(self._device, non_blocking=True), work.dense)[:tokens]
         graph.buffer.copy_(staged, non_blocking=True)
         graph.graph.replay()
         self.replays += 1

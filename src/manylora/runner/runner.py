@@ -91,7 +91,7 @@ class Runner:
         self.limits = replace(self.limits, pages=pages, adapter_bytes=budgets.adapters)
         reader = Reader(base, sites, dtype, config.max_adapter_bytes, self._pooler.prepare if self._pooler else None)
         self._arena = Arena(reader, budgets, len(sites.sites), dtype, device, on_host_evict)
-        self._backbone = self._start_backbone(config)
+        self._backbone = self._start_backbone(config, placement)
         self.info = ModelInfo(
             architecture=blueprint.architecture,
             task=model.task,
@@ -127,14 +127,14 @@ class Runner:
             layer.use_cache(buffer.tensor.view(2, pages * PAGE_TOKENS, *shape))
         return pages
 
-    def _start_backbone(self, config: EngineConfig) -> Backbone:
+    def _start_backbone(self, config: EngineConfig, placement: Placement) -> Backbone:
         if not uses_triton(self.device):
             return PlainBackbone(self._model, self._rows)
         from manylora.runner.graphs import TritonBackbone
 
         backbone = TritonBackbone(self._model, self._rows, self._arena.tensor)
         if self.device.type == "cuda":
-            backbone.prepare(self.limits, capture=not config.enforce_eager)
+            backbone.prepare(self.limits, placement.max_positions, capture=not config.enforce_eager)
         return backbone
 
     def close(self) -> None:
@@ -145,7 +145,7 @@ class Runner:
         params, length = request.params, len(request.token_ids)
         if isinstance(params, Sampling) == bool(self._pooler):
             raise RequestError(f"This model is served for the task {self.info.task!r}; see --runner and --convert.")
-        longest = length + (params.max_tokens if isinstance(params, Sampling) else 0)
+        longest = length + (params.max_tokens - request.generated if isinstance(params, Sampling) else 0)
         if not length or longest > self.info.max_model_len:
             raise RequestError(
                 f"A request has from 1 to {self.info.max_model_len} tokens; this one may reach {longest}."

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from manylora.kernels.cuda import attention, fused, lora
-from manylora.kernels.cuda.work import NARROW_TOKENS, Adapters, Capacity, Geometry, lora_tiling
+from manylora.kernels.cuda import attention, dense, fused, lora
+from manylora.kernels.cuda.work import NARROW_TOKENS, Adapters, Capacity, Geometry, tile_rows, MOST_SPLITS
 from manylora.kernels.interface import (
     Activation,
     AttentionWeights,
@@ -17,32 +16,14 @@ from manylora.kernels.interface import (
     NormWeights,
     Product,
 )
+from manylora.kernels.product import product
 
-SCRATCH = 2**23
-"""Floats of LoRA scratch that graphs share. A step that needs more runs outside them, with its own."""
+SCRATCH = 2**22
+"""Elements of LoRA scratch that graphs share. A step that needs more runs outside them, with its own."""
 
-TUNE = dict(
-    step=256,
-    shrink_warps=4,
-    shrink_stages=3,
-    shrink_lanes=8,
-    columns=256,
-    expand_warps=4,
-    expand_lanes=16,
-    wide_step=128,
-    wide_columns=128,
-    wide_warps=4,
-    side=True,
-    decode_keys=64,
-    decode_warps=4,
-    decode_stages=3,
-    decode_items=4,
-    queries=128,
-    keys=64,
-    prefill_warps=8,
-    prefill_stages=3,
-    priority=-1,
-)
+TUNE = dict(step=256, shrink_warps=4, shrink_stages=3, shrink_lanes=8, columns=128, expand_warps=1, expand_lanes=16, stages=3,
+            wide_step=128, wide_columns=64, wide_warps=4, wide_lanes=32, wide_stages=3, wide_shrink_stages=3, decode_keys=64, decode_warps=2, decode_stages=3,
+            decode_items=4, queries=64, keys=64, prefill_warps=4, prefill_stages=3, priority=-1, side=True, regs=None)
 
 
 class Workspace:
@@ -68,18 +49,20 @@ class Workspace:
         self.arrivals = torch.zeros(
             items * max(layer.kv_heads for layer in attentions), dtype=torch.int32, device=device
         )
-        self.scratch = torch.empty(SCRATCH, device=device)
+        self.scratch = arena.new_empty(SCRATCH)
+        self.shrink_partials = torch.empty(2048 * 3 * 128 * 16, device=device)
+        self.shrink_arrivals = torch.zeros(2048 * 3, dtype=torch.int32, device=device)
 
     def most_decodes(self, rows: int) -> int:
         return rows + self.geometry.decode_items
 
 
 class TritonKernels:
-    def __init__(self, space: Workspace, room: Capacity, buffer: Tensor) -> None:
-        self._space, self._room = space, room
+    def __init__(self, space: Workspace, room: Capacity, buffer: Tensor, dense: Sequence[tuple[int, int]] = ()) -> None:
+        self._space, self._room, self._dense = space, room, dense
         sections = [buffer[section] for section in room.sections]
         self._counts, self.token_ids, self.positions, self.token_types, self.rows, adapters = sections[:6]
-        self._decodes, self._prefills, self._tiles, self._units, _ = sections[6:]
+        self._decodes, self._prefills, self._units, _ = sections[6:]
         self._adapters = adapters if room.adapters == Adapters.EXTRAS else None
         self._scratch = space.scratch if room.scratch <= SCRATCH else space.scratch.new_empty(room.scratch)
         self._narrow = room.tokens <= NARROW_TOKENS
@@ -96,43 +79,43 @@ class TritonKernels:
 
     def linear(self, x: Tensor, weights: LinearWeights) -> Product:
         if not self._room.adapters:
-            return Product(F.linear(x, weights.weight, weights.bias))
-        x, side = x.contiguous(), self._space.side
+            return Product(product(x, weights.weight, weights.bias))
+        x, side = x.contiguous(), self._space.side if TUNE["side"] else None
         if not self._narrow:
             self._shrink(x, weights)
-            return Product(self._expand(F.linear(x, weights.weight, weights.bias), weights, add=True))
+            return Product(self._expand(product(x, weights.weight, weights.bias), weights, add=True))
         # A scale needs the base product, so extras expand after it. Plain LoRA is left for the next kernel to add.
-        delta = x.new_empty(len(x), len(weights.weight)) if self._adapters is None else None
+        delta = x.new_empty(len(x), sum(weights.widths)) if self._adapters is None else None
         if side:
             side.wait_stream(main := torch.cuda.current_stream())
         with torch.cuda.stream(side):
             self._shrink(x, weights)
             if delta is not None:
                 self._expand(delta, weights, add=False)
-        y = F.linear(x, weights.weight, weights.bias)
+        y = product(x, weights.weight, weights.bias)
         if side:
             main.wait_stream(side)
         return Product(y, delta) if delta is not None else Product(self._expand(y, weights, add=True))
 
     def _shrink(self, x: Tensor, weights: LinearWeights) -> None:
         space, parts = self._space, len(weights.widths)
-        rows, splits = lora_tiling(self._room.tokens)
-        jobs = min(max(1, self._room.units) * parts * splits, TUNE["shrink_lanes"] * space.processors)
+        rows = tile_rows(self._room.tokens)
+        jobs = min(max(1, self._room.units) * parts * MOST_SPLITS, TUNE["shrink_lanes"] * space.processors)
         step = (TUNE["step"] if self._narrow else TUNE["wide_step"]) * 2 // x.itemsize
         lora.shrink[(jobs,)](
-            x, space.arena, self._counts, self._units, self._scratch, weights.site, parts, x.shape[1], rows, step,
-            num_warps=TUNE["shrink_warps"], num_stages=TUNE["shrink_stages"],
+            x, space.arena, self._counts, self._units, self._scratch, space.shrink_partials, space.shrink_arrivals, weights.site, parts, x.shape[1], rows, step,
+            num_warps=TUNE["shrink_warps"], num_stages=TUNE["shrink_stages" if self._narrow else "wide_shrink_stages"],
         )  # fmt: skip
 
     def _expand(self, y: Tensor, weights: LinearWeights, add: bool) -> Tensor:
         space = self._space
-        rows, splits = lora_tiling(self._room.tokens)
+        rows = tile_rows(self._room.tokens)
         columns = TUNE["columns"] if self._narrow else TUNE["wide_columns"]
-        jobs = self._room.tiles * sum(cdiv(width, columns) for width in weights.widths)
-        lora.expand[(min(jobs, TUNE["expand_lanes"] * space.processors) if self._narrow else jobs,)](
-            y, space.arena, self._counts, self._tiles, self._scratch, weights.site, *(*weights.widths, 0, 0)[:3],
-            rows, columns, splits, add, self._adapters is not None,
-            num_warps=TUNE["expand_warps"] if self._narrow else TUNE["wide_warps"], num_stages=1,
+        jobs = self._room.units * sum(cdiv(width, columns) for width in weights.widths)
+        lora.expand[(min(jobs, TUNE["expand_lanes" if self._narrow else "wide_lanes"] * space.processors),)](
+            y, space.arena, self._counts, self._units, self._scratch, weights.site, *(*weights.widths, 0, 0)[:3],
+            rows, columns, TUNE["stages" if self._narrow else "wide_stages"], add, self._adapters is not None,
+            num_warps=TUNE["expand_warps"] if self._narrow else TUNE["wide_warps"], num_stages=1, maxnreg=TUNE["regs"] if self._narrow else None,
         )  # fmt: skip
         return y
 
@@ -161,6 +144,8 @@ class TritonKernels:
         self._prepare_heads(qkv, weights, cache)
         out = qkv.base.new_empty(room.tokens, heads * size)
         shape = heads, kv_heads, size, _padded(size)
+        for token, count in self._dense:
+            out[token : token + count] = dense.attend(qkv.base[token : token + count], weights)
         if room.prefills:
             attention.prefill[(room.prefills * heads,)](
                 out, qkv.base, *cache, self._prefills, weights.scale, *shape, weights.causal, weights.reach,

@@ -1,8 +1,8 @@
 """Rank-aware LoRA. Programs stride over work that the host lists, and ranks come from each adapter's table.
 
 A tile is a few rows with one adapter. A unit is a tile and 16 of its ranks, so a large adapter is more units rather
-than longer ones. `shrink` may split the inputs into partial sums, which `expand` adds in a fixed order: no atomics,
-no zeroing, and the same bits on every run.
+than longer ones. When units are few, `shrink` splits the inputs, and the last split to finish adds the partial
+sums in a fixed order, so every run gives the same bits.
 """
 
 import triton
@@ -12,20 +12,23 @@ from manylora.kernels.cuda import work
 from manylora.kernels.cuda.entries import BIAS, RANK, SCALE, A, B, find_entry, find_floats, find_tensor
 
 CHUNK, PARTS = tl.constexpr(work.RANK_CHUNK), tl.constexpr(work.PARTS)
-ITEM = tl.constexpr(work.ITEM)
+ITEM, SPLITS = tl.constexpr(work.ITEM), tl.constexpr(work.MOST_SPLITS)
 
 
 @triton.jit(do_not_specialize=["site", "parts"])
-def shrink(x, arena, counts, units, scratch, site, parts, inputs, ROWS: tl.constexpr, STEP: tl.constexpr):
-    """scratch = x A^T, for each unit, part and split."""
-    splits = tl.load(counts + 2)
+def shrink(
+    x, arena, counts, units, scratch, partials, arrivals, site, parts, inputs, ROWS: tl.constexpr, STEP: tl.constexpr
+):
+    """scratch = x A^T, for each unit and part."""
+    count, splits = tl.load(counts), tl.load(counts + 1)
     share = tl.cdiv(tl.cdiv(inputs, splits), STEP) * STEP
     m, r, k = tl.arange(0, ROWS), tl.arange(0, CHUNK), tl.arange(0, STEP)
-    for job in range(tl.program_id(0), tl.load(counts + 1) * parts * splits, tl.num_programs(0)):
+    for job in range(tl.program_id(0), count * parts * splits, tl.num_programs(0)):
         part, split = job % parts, job // parts % splits
         unit = units + job // (parts * splits) * ITEM
         token, size, adapter = tl.load(unit), tl.load(unit + 1), tl.load(unit + 2)
-        place, low = tl.load(unit + 3), tl.load(unit + 4)
+        low = tl.load(unit + 4) * CHUNK
+        place = tl.load(unit + 3) + low // CHUNK * size
         entry = find_entry(arena, adapter, site + part)
         rank, offset = tl.load(entry + RANK), tl.load(entry + A)
         if low < rank:
@@ -37,23 +40,43 @@ def shrink(x, arena, counts, units, scratch, site, parts, inputs, ROWS: tl.const
                 xs = tl.load(rows + start, (m < size)[:, None] & inside[None, :], 0.0)
                 ws = tl.load(a + start, (low + r < rank)[None, :] & inside[:, None], 0.0)
                 total = tl.dot(xs, ws, total, input_precision="ieee")
-            at = (((place + m) * PARTS + part) * splits + split) * CHUNK
-            tl.store(scratch + at[:, None] + r[None, :], total, (m < size)[:, None])
+            real, target = (m < size)[:, None], _low_rank(scratch, place, m, part)
+            if splits == 1:
+                tl.store(target, total, real)
+            else:
+                pair = job // (parts * splits) * PARTS + part
+                sums = partials + pair * splits * ROWS * CHUNK + m[:, None] * CHUNK + r[None, :]
+                tl.store(sums + split * ROWS * CHUNK, total, real)
+                tl.debug_barrier()
+                if tl.atomic_add(arrivals + pair, 1, sem="acq_rel") == splits - 1:
+                    tl.store(arrivals + pair, 0)
+                    whole = tl.zeros((ROWS, CHUNK), tl.float32)
+                    for other in tl.static_range(SPLITS):
+                        whole += tl.load(sums + other * ROWS * CHUNK, real & (other < splits), 0.0, cache_modifier=".cg")
+                    tl.store(target, whole, real)
 
 
 @triton.jit
-def low_rank_product(scratch, b, at, real, rank, size, splits, width, n, inside, SPLITS: tl.constexpr):
-    """One tile's update to the columns n of one part. `at` is each row's place in the scratch."""
-    r = tl.arange(0, CHUNK)
-    total = tl.zeros((at.shape[0], n.shape[0]), tl.float32)
-    for low in range(0, rank, CHUNK):
-        ws = tl.load(b + (low + r)[:, None] * width + n[None, :], (low + r < rank)[:, None] & inside[None, :], 0.0)
-        partial = scratch + ((at + low // CHUNK * size * PARTS) * splits * CHUNK)[:, None] + r[None, :]
-        h = tl.load(partial, real[:, None], 0.0)
-        for split in tl.static_range(1, SPLITS):
-            h += tl.load(partial + split * CHUNK, real[:, None] & (split < splits), 0.0)
-        total = tl.dot(h.to(ws.dtype), ws, total, input_precision="ieee")
-    return total
+def _low_rank(scratch, place, m, part):
+    return scratch + ((place + m[:, None]) * PARTS + part) * CHUNK + tl.arange(0, CHUNK)[None, :]
+
+
+@triton.jit
+def _load_b(b, low, rank, width, n):
+    r = low + tl.arange(0, CHUNK)[:, None]
+    return tl.load(b + r * width + n, (r < rank) & (n < width), 0.0)
+
+
+@triton.jit
+def _store(target, update, mask, n, width, arena, adapter, scale, bias, ADD: tl.constexpr, EXTRAS: tl.constexpr):
+    mask &= n < width
+    if ADD:
+        base = tl.load(target + n, mask, 0.0).to(tl.float32)
+        if EXTRAS:
+            base *= tl.load(find_floats(arena, adapter, scale) + n, (n < width) & (scale > 0), 1.0)
+            base += tl.load(find_floats(arena, adapter, bias) + n, (n < width) & (bias > 0), 0.0)
+        update = update.to(target.dtype.element_ty) + base
+    tl.store(target + n, update, mask)
 
 
 @triton.jit(do_not_specialize=["site"])
@@ -61,7 +84,7 @@ def expand(
     y,
     arena,
     counts,
-    tiles,
+    units,
     scratch,
     site,
     width0,
@@ -69,42 +92,48 @@ def expand(
     width2,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SPLITS: tl.constexpr,
+    STAGES: tl.constexpr,
     ADD: tl.constexpr,
     EXTRAS: tl.constexpr,
 ):
-    """y = scratch B for every tile, zeros included; or with ADD, y = y * scale + bias + scratch B where they exist."""
-    splits = tl.load(counts + 2)
-    stop0 = tl.cdiv(width0, COLUMNS)
-    stop1 = stop0 + tl.cdiv(width1, COLUMNS)
-    blocks = stop1 + tl.cdiv(width2, COLUMNS)
+    """y = scratch B for every tile, zeros included; or with ADD, y = y * scale + bias + scratch B where they exist.
+
+    The programs are dealt evenly to the units, and all those of a tile's units divide its columns among them.
+    """
+    count = tl.load(counts)
+    lanes = tl.maximum(1, tl.num_programs(0) // tl.maximum(count, 1))
+    blocks = tl.cdiv(width0, COLUMNS) + tl.cdiv(width1, COLUMNS) + tl.cdiv(width2, COLUMNS)
     outputs = width0 + width1 + width2
-    m = tl.arange(0, ROWS)
-    for job in range(tl.program_id(0), tl.load(counts) * blocks, tl.num_programs(0)):
-        block, tile = job % blocks, tiles + job // blocks * ITEM
-        token, size, adapter, place = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
-        second, third = block >= stop0, block >= stop1
-        part = second.to(tl.int32) + third.to(tl.int32)
-        width = tl.where(third, width2, tl.where(second, width1, width0))
-        column = tl.where(third, width0 + width1, tl.where(second, width0, 0))
-        n = (block - tl.where(third, stop1, tl.where(second, stop0, 0))) * COLUMNS + tl.arange(0, COLUMNS)
-        entry = find_entry(arena, adapter, site + part)
-        rank, b = tl.load(entry + RANK), find_tensor(arena, adapter, tl.load(entry + B))
-        real, inside = m < size, n < width
-        target = y + token.to(tl.int64) * outputs + column + m[:, None] * outputs + n[None, :]
-        mask = real[:, None] & inside[None, :]
-        if EXTRAS:
-            scale, bias = tl.load(entry + SCALE), tl.load(entry + BIAS)
-            mask &= rank + scale + bias > 0
-        elif ADD:
-            mask &= rank > 0
-        if ADD:
-            base = tl.load(target, mask, 0.0)
-        at = (place + m) * PARTS + part
-        total = low_rank_product(scratch, b, at, real, rank, size, splits, width, n, inside, SPLITS)
-        if EXTRAS:
-            total += base * tl.load(find_floats(arena, adapter, scale) + n, inside & (scale > 0), 1.0)[None, :]
-            total += tl.load(find_floats(arena, adapter, bias) + n, inside & (bias > 0), 0.0)[None, :]
-        elif ADD:
-            total += base
-        tl.store(target, total, mask)
+    m, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    for job in range(tl.program_id(0), count * lanes, tl.num_programs(0)):
+        unit = units + job // lanes * ITEM
+        token, size, adapter = tl.load(unit), tl.load(unit + 1), tl.load(unit + 2)
+        place, chunk, chunks = tl.load(unit + 3), tl.load(unit + 4), tl.load(unit + 5)
+        share = chunk * lanes + job % lanes
+        first, stop = share * blocks // (chunks * lanes), (share + 1) * blocks // (chunks * lanes)
+        real = (m < size)[:, None]
+        for part in range(PARTS):
+            width = tl.where(part == 0, width0, tl.where(part == 1, width1, width2))
+            column = tl.where(part == 0, 0, tl.where(part == 1, width0, width0 + width1))
+            start, end = tl.maximum(first, 0), tl.minimum(stop, tl.cdiv(width, COLUMNS))
+            if start < end:
+                entry = find_entry(arena, adapter, site + part)
+                rank, b = tl.load(entry + RANK), find_tensor(arena, adapter, tl.load(entry + B))
+                scale, bias = tl.load(entry + SCALE), tl.load(entry + BIAS)
+                target = y + token.to(tl.int64) * outputs + column + m[:, None] * outputs
+                if rank > CHUNK:
+                    for block in range(start, end):
+                        n = block * COLUMNS + columns
+                        update = tl.zeros((ROWS, COLUMNS), tl.float32)
+                        for low in tl.range(0, rank, CHUNK, num_stages=STAGES):
+                            h = tl.load(_low_rank(scratch, place + low // CHUNK * size, m, part), real, 0.0)
+                            update = tl.dot(h, _load_b(b, low, rank, width, n), update, input_precision="ieee")
+                        _store(target, update, real, n, width, arena, adapter, scale, bias, ADD, EXTRAS)
+                elif rank + scale + bias >= ADD:
+                    h = tl.load(_low_rank(scratch, place, m, part), real & (rank > 0), 0.0)
+                    for block in tl.range(start, end, num_stages=STAGES):
+                        n = block * COLUMNS + columns
+                        update = tl.dot(h, _load_b(b, 0, rank, width, n), input_precision="ieee")
+                        _store(target, update, real, n, width, arena, adapter, scale, bias, ADD, EXTRAS)
+            first -= tl.cdiv(width, COLUMNS)
+            stop -= tl.cdiv(width, COLUMNS)

@@ -11,13 +11,18 @@ from manylora.kernels.interface import Spans
 
 RANK_CHUNK = 16
 PARTS = 3
+MOST_SPLITS = 8
 ITEM = 8
 """Integers in a listed item, padded."""
 NARROW_TOKENS = 512
 """Up to here a step is bound by memory and launches, and LoRA runs beside the base product."""
 
+LONG_PROMPT = 4096
+LONG_GRAIN = 1024
+"""cuDNN plans each length anew, so it takes only multiples of this, from the start of a long prompt."""
+T = dict(rows=16, jobs=1024, wide_rows=64)
+
 _TOKEN_COLUMNS = 5
-_SHRINK_JOBS = 256
 _SMALLEST_PIECE = 64
 _MOST_PIECES = 64
 
@@ -38,11 +43,12 @@ class Geometry(NamedTuple):
     """Tokens in a prefill tile."""
     decode_items: int
     """Enough of them to fill the device."""
+    longest_dense: int = 0
+    """The most tokens of a long prompt that cuDNN is ready for."""
 
 
-def lora_tiling(tokens: int) -> tuple[int, int]:
-    """Rows in a tile, and the most ways that shrink splits its inputs."""
-    return (16, 8) if tokens <= NARROW_TOKENS else (64, 4) if tokens <= 4096 else (64, 1)
+def tile_rows(tokens: int) -> int:
+    return T["rows"] if tokens <= NARROW_TOKENS else T["wide_rows"]
 
 
 @dataclass(frozen=True)
@@ -53,14 +59,13 @@ class Capacity:
     tokens: int
     decodes: int
     prefills: int
-    tiles: int
     units: int
     scratch: int
 
     @cached_property
     def sections(self) -> list[slice]:
-        """Counts, the token columns, then the four lists, each aligned to 16 bytes."""
-        lists = self.decodes, self.prefills, self.tiles, self.units
+        """Counts, the token columns, then the three lists, each aligned to 16 bytes."""
+        lists = self.decodes, self.prefills, self.units
         sizes = [4, *[self.tokens] * _TOKEN_COLUMNS, *(ITEM * count for count in lists), 0]
         starts = np.cumsum([0, *(size + -size % 4 for size in sizes)]).tolist()
         return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
@@ -73,7 +78,7 @@ class Capacity:
         return all(mine >= theirs for mine, theirs in zip(self._counts(), other._counts(), strict=True))
 
     def _counts(self) -> tuple[int, ...]:
-        return self.adapters, self.tokens, self.decodes, self.prefills, self.tiles, self.units, self.scratch
+        return self.adapters, self.tokens, self.decodes, self.prefills, self.units, self.scratch
 
 
 class Work:
@@ -83,36 +88,39 @@ class Work:
         self._spans = spans
         single = (spans.counts == 1) & geometry.paged
         self._decodes = _decodes(spans, np.flatnonzero(single), geometry.decode_items)
-        self._prefills = _prefills(spans, np.flatnonzero(~single), geometry.queries)
-        self._tiles = self._units = _NO_ITEMS
+        dense = np.zeros_like(spans.counts)
+        self.dense: list[tuple[int, int]] = []
+        """The first token and the length of each stretch that is left to cuDNN."""
+        if tokens >= LONG_PROMPT and geometry.longest_dense:
+            long = (spans.starts == 0) & (spans.counts >= LONG_PROMPT)
+            dense = np.minimum(spans.counts // LONG_GRAIN * LONG_GRAIN, geometry.longest_dense) * long
+            self.dense = list(zip(spans.bounds[:-1][long].tolist(), dense[long].tolist(), strict=True))
+        self._prefills = _prefills(spans, np.flatnonzero(~single), dense, geometry.queries)
+        self._units = _NO_ITEMS
         self._splits, scratch, adapters = 1, 0, needed_adapters(spans)
         if adapters:
-            rows, splits = lora_tiling(tokens)
             groups = [(a.start, a.layout.rank, first) if a else (0, 0, first) for a, first, _ in spans.groups]
             self._starts, ranks, firsts = np.array(groups).T
             bounds = spans.bounds[np.append(firsts, len(spans.counts))]
             self._sizes = np.diff(bounds)
-            self._tiles, self._units, places = _lora(bounds[:-1], self._sizes, self._starts, ranks, rows)
-            self._splits = min(
-                splits, max(2 if tokens <= NARROW_TOKENS else 1, _SHRINK_JOBS // max(1, self._units.shape[1]))
-            )
-            scratch = places * PARTS * self._splits * RANK_CHUNK
-        lists = self._decodes, self._prefills, self._tiles, self._units
-        decodes, prefills, tiles, units = (items.shape[1] for items in lists)
-        self.needs = Capacity(adapters, tokens, decodes, prefills, tiles, units, scratch)
+            self._units, places = _units(bounds[:-1], self._sizes, self._starts, ranks, tile_rows(tokens))
+            self._splits = min(MOST_SPLITS, max(1, T["jobs"] // self._units.shape[1]))
+            scratch = places * PARTS * RANK_CHUNK
+        decodes, prefills, units = (items.shape[1] for items in (self._decodes, self._prefills, self._units))
+        self.needs = Capacity(adapters, tokens, decodes, prefills, units, scratch)
 
     def write(self, buffer: np.ndarray, room: Capacity, token_ids: np.ndarray, token_types: np.ndarray | None) -> None:
         spans, tokens = self._spans, len(token_ids)
         buffer[:] = 0
         counts, ids, positions, types, rows, adapters, *lists, _ = (buffer[section] for section in room.sections)
-        counts[:3] = self.needs.tiles, self.needs.units, self._splits
+        counts[:2] = self.needs.units, self._splits
         ids[:tokens], positions[:tokens] = token_ids, spans.positions
         rows[:tokens], rows[tokens:] = np.repeat(spans.rows, spans.counts), -1
         if token_types is not None:
             types[:tokens] = token_types
         if self.needs.adapters == Adapters.EXTRAS:
             adapters[:tokens] = np.repeat(self._starts, self._sizes)
-        for target, items in zip(lists, (self._decodes, self._prefills, self._tiles, self._units), strict=True):
+        for target, items in zip(lists, (self._decodes, self._prefills, self._units), strict=True):
             target.reshape(-1, ITEM)[: items.shape[1], : len(items)] = items.T
 
 
@@ -144,28 +152,26 @@ def _decodes(spans: Spans, chosen: np.ndarray, enough: int) -> np.ndarray:
     return np.stack([spans.bounds[span], pieces[owners], spans.rows[span], spans.starts[span], index])
 
 
-def _prefills(spans: Spans, chosen: np.ndarray, queries: int) -> np.ndarray:
+def _prefills(spans: Spans, chosen: np.ndarray, skipped: np.ndarray, queries: int) -> np.ndarray:
     """Token, size, row, position, the sequence's length. The longest contexts go first, to finish together."""
     if not len(chosen):
         return _NO_ITEMS
-    owners, index = _spread(-(-spans.counts[chosen] // queries))
-    span, offset = chosen[owners], index * queries
+    owners, index = _spread(-((skipped - spans.counts)[chosen] // queries))
+    span, offset = chosen[owners], skipped[chosen][owners] + index * queries
     starts, counts = spans.starts[span], spans.counts[span]
     size = np.minimum(counts - offset, queries)
     tiles = np.stack([spans.bounds[span] + offset, size, spans.rows[span], starts + offset, starts + counts])
     return tiles[:, ::-1]
 
 
-def _lora(
+def _units(
     firsts: np.ndarray, sizes: np.ndarray, adapters: np.ndarray, ranks: np.ndarray, rows: int
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """Tiles (token, size, adapter, place), units (those and a first rank), and the scratch places that they use."""
+) -> tuple[np.ndarray, int]:
+    """Token, size, adapter, the tile's place in the scratch, chunk, the tile's chunks; and the places used."""
     group, index = _spread(-(-sizes // rows))
     size = np.minimum(sizes[group] - index * rows, rows)
-    chunks = -(-ranks[group] // RANK_CHUNK)
+    chunks = np.maximum(1, -(-ranks[group] // RANK_CHUNK))
     stops = np.cumsum(size * chunks)
     tiles = np.stack([firsts[group] + index * rows, size, adapters[group], stops - size * chunks])
     tile, chunk = _spread(chunks)
-    units = np.concatenate([tiles[:, tile], [chunk * RANK_CHUNK]])
-    units[3] += chunk * size[tile]
-    return tiles, units, int(stops[-1])
+    return np.concatenate([tiles[:, tile], [chunk, chunks[tile]]]), int(stops[-1])

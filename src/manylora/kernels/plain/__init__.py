@@ -19,6 +19,7 @@ from manylora.kernels.interface import (
 )
 from manylora.kernels.plain.attention import Attender, rotate
 from manylora.kernels.plain.lora import add_lora, find_runs
+from manylora.kernels.product import product
 from manylora.kernels.table import Field
 
 ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = MappingProxyType(
@@ -56,7 +57,7 @@ class PlainKernels:
         return out if weights.multiplier == 1 else out * weights.multiplier
 
     def linear(self, x: Tensor, weights: LinearWeights) -> Product:
-        y = F.linear(x, weights.weight, weights.bias)
+        y = product(x, weights.weight, weights.bias)
         column = 0
         for site, width in enumerate(weights.widths, weights.site):
             for adapter, rows in self._extras:

@@ -68,11 +68,12 @@ def add_lora(run: Run, site: int, x: Tensor, y: Tensor, column: int, width: int)
     if not (rank := entry[Field.RANK]):
         return
     arena, start, inputs = run.first.arena, run.first.start, x.shape[1]
-    a = arena.as_strided((run.adapters, inputs, rank), (run.stride, 1, inputs), (start + entry[Field.A]) * BLOCK)
+    a = arena.as_strided((run.adapters, rank, inputs), (run.stride, inputs, 1), (start + entry[Field.A]) * BLOCK)
     b = arena.as_strided((run.adapters, rank, width), (run.stride, width, 1), (start + entry[Field.B]) * BLOCK)
     target = y[run.rows, column : column + width]
     rows = x[run.rows] if run.padding is None else x.index_select(0, run.padding[0])
-    low = torch.bmm(rows.view(run.adapters, run.each, inputs), a)
+    rows = rows.reshape(run.adapters, run.each, inputs)
+    low = torch.bmm(a, rows.mT).mT if run.each <= 2 else torch.bmm(rows, a.mT)  # the faster order for so few rows
     if run.adapters == 1:
         target.addmm_(low[0], b[0])
     else:
