@@ -1,0 +1,48 @@
+"""The files that a worker may lack: the base model, and the code of registered architectures."""
+
+import hashlib
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from manylora.sources.layout import model_files
+from manylora.sources.tree import LocalTree
+
+_SAMPLES = 16
+_SAMPLE_BYTES = 2**16
+
+
+def base_files(folder: Path, weights: bool) -> list[str]:
+    return model_files(LocalTree(folder), weights)
+
+
+def fingerprint(folder: Path, names: list[str]) -> str | None:
+    """Tells copies of a model from other models without reading them whole. None if a file cannot be read."""
+    digest = hashlib.sha256()
+    try:
+        for name in names:
+            with open(folder / name, "rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                digest.update(f"{name} {size}".encode())
+                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                    digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+    except OSError:
+        return None
+    return digest.hexdigest()
+
+
+def architecture_sources(architectures: Mapping[str, str | type]) -> dict[str, bytes]:
+    """The Python files of each module or package that defines one, by their paths below the import path."""
+    modules = (
+        model.partition(":")[0] if isinstance(model, str) else model.__module__ for model in architectures.values()
+    )
+    sources = {}
+    for top in {module.partition(".")[0] for module in modules} - {"__main__", "manylora", *sys.stdlib_module_names}:
+        if not (spec := importlib.util.find_spec(top)):
+            continue
+        for place in map(Path, spec.submodule_search_locations or [spec.origin or ""]):
+            for file in place.rglob("*.py") if place.is_dir() else [place]:
+                sources[str(file.relative_to(place.parent))] = file.read_bytes()
+    return sources
