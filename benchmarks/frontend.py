@@ -22,13 +22,14 @@ import uvloop
 
 from manylora.protocol import ModelInfo, Progress, Shutdown, Stats, Submit, Update
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer and chat template
 INFO = ModelInfo(
     architecture="Fake",
     task="generate",
     device="cpu",
     dtype="float32",
     max_model_len=8192,
-    vocab_size=32_000,
+    vocab_size=49_152,
     eos_token_ids=(2,),
     labels=(),
     kv_pages=2**16,
@@ -73,7 +74,7 @@ class FakeChannel:
         self.send(Shutdown())
 
 
-def server(model, engine_connection, report):
+def server(engine_connection, report):
     from manylora.api.args import AsyncEngineArgs
     from manylora.server.listener import Listener
     from manylora.server.replica import run
@@ -83,7 +84,7 @@ def server(model, engine_connection, report):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     listener = Listener(HttpSettings(port=0, shutdown_timeout=60))
     report.send(int(listener.url.rpartition(":")[2]))
-    args = AsyncEngineArgs(model, load_format="dummy", disable_log_stats=True)
+    args = AsyncEngineArgs(MODEL, load_format="dummy", disable_log_stats=True)
     run(args, listener, {}, channel=lambda config, deliver: FakeChannel(engine_connection, deliver))
 
 
@@ -98,6 +99,8 @@ class Client(asyncio.Protocol):
         transport.write(self.request)
 
     def data_received(self, data):
+        if b'{"error"' in data:
+            raise SystemExit(data.decode())
         self.tally["events"] += data.count(b'data: {"id"')
         self.tail = (self.tail + data)[-7:]
         if self.tail == b"\r\n0\r\n\r\n":
@@ -155,7 +158,6 @@ async def measure(port, process, args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="gives the tokenizer")
     parser.add_argument("--connections", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=256, help="the mean length of an answer")
     parser.add_argument("--rate", type=int, default=16_000, help="tokens a second that the engine offers")
@@ -165,7 +167,7 @@ def main():
     context = multiprocessing.get_context("spawn")
     (engine_end, server_end), (port, report) = context.Pipe(), context.Pipe()
     engine = context.Process(target=fake_engine, args=[engine_end, args.connections / args.rate], daemon=True)
-    front = context.Process(target=server, args=[args.model, server_end, report], daemon=True)
+    front = context.Process(target=server, args=[server_end, report], daemon=True)
     engine.start()
     front.start()
     try:

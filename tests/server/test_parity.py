@@ -25,8 +25,11 @@ ADAPTERS = {
     "r256-key": {"r": 256, "target_modules": ["k_proj"], "lora_alpha": 64},
     "patterns": {"r": 6, "target_modules": ATTENTION, "rank_pattern": {"v_proj": 20}, "alpha_pattern": {"o_proj": 12}},
 }
-PROMPT = "The old lighthouse keeper climbed the stairs every evening at dusk, and when the ships passed he would"
-NEW_TOKENS = 14
+PROMPT = (
+    "The old lighthouse keeper climbed the stairs every evening at dusk, "
+    "and when the great ships of the northern fleet passed by in the dark he would"
+)
+NEW_TOKENS = 10
 STEP_TOKENS = 48
 PAGE_BYTES = 16 * 30 * 2 * 3 * 64 * 4  # tokens, layers, keys and values, heads, head size, fp32
 

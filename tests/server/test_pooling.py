@@ -104,7 +104,9 @@ async def test_scores_rankings_and_classes(tmp_path):
         ).json()
         assert (ranked["model"], ranked["results"][0]["document"]) == ("base", {"text": DOCUMENTS[1]})
 
-        [item] = (await http.post("/classify", json={"model": "mood", "input": QUERY})).json()["data"]
+        [item] = (await http.post("/classify", json={"model": "mood", "input": QUERY, "use_activation": True})).json()[
+            "data"
+        ]
         probs = torch.tensor(logits(models["mood"], QUERY)[0]).softmax(0)
         assert item["probs"] == pytest.approx(probs.tolist(), abs=1e-3)
         assert (item["label"], item["num_classes"]) == (["sad", "calm", "glad"][probs.argmax()], 3)

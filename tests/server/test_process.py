@@ -101,6 +101,7 @@ def test_a_config_file_with_tls_and_then_the_engines_death(tiny_llama, tiny_adap
         assert "SIGKILL" in json.loads(error[6:])["error"]["message"]
         assert server.process.wait(120) == 1
         assert "SIGKILL" in server.log().splitlines()[-1]
+        assert "timeout graceful shutdown" not in server.log(), "an idle TLS connection held up the exit"
         assert_gone(children)
 
 

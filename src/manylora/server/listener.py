@@ -21,6 +21,7 @@ from manylora.server.guard import Guard
 from manylora.server.settings import HttpSettings
 
 MAX_HEAD_BYTES = 64 * 2**10
+_CLOSING_SECONDS = 1
 _KEEP_ALIVE_SECONDS = 75  # Longer than most clients' pools, so that they close first and never race us.
 
 logger = logging.getLogger(__name__)
@@ -121,6 +122,19 @@ class _Connection(HttpToolsProtocol):
     def resume_writing(self) -> None:
         super().resume_writing()
         self._made_progress()
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self.loop.call_later(_CLOSING_SECONDS, self._finish_closing)
+
+    def _finish_closing(self) -> None:
+        """TLS waits for the peer's goodbye, which an idle client never sends."""
+        if self not in self.connections:
+            return
+        if self.transport.is_closing() and not self.transport.get_write_buffer_size():
+            self.transport.abort()
+        else:
+            self.loop.call_later(_CLOSING_SECONDS, self._finish_closing)
 
     def _expect_progress(self) -> None:
         self._made_progress()
