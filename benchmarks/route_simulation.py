@@ -7,6 +7,7 @@ token by token: a request keeps its row and its adapter while a count of steps a
 """
 
 import argparse
+import gc
 import heapq
 import math
 import statistics
@@ -34,12 +35,12 @@ ONE_TOKEN = Sampling(max_tokens=1)
 
 @dataclass(frozen=True)
 class Costs:
-    """In milliseconds."""
+    """In milliseconds, for an 8B model with rank-16 adapters on an H200."""
 
-    step: float = 4.9
-    step_per_row: float = 0.05
-    prefill_per_token: float = 0.023
-    adapter_load: float = 50.0
+    step: float = 4.457  # with the next: 4.5 for one row, 7.2 for 64
+    step_per_row: float = 0.0429
+    prefill_per_token: float = 0.0256
+    adapter_load: float = 100.0
 
 
 class Arrival(NamedTuple):
@@ -116,7 +117,8 @@ class Replica:
         while self._uploads and self._uploads[0][0] <= now + 1e-6:
             self.resident.add(name := self._uploads.pop(0)[1])
             scheduler.residency.arrived(name)
-        planned = bool(self.waiting) and self._plan()
+        jammed = len(self._decoding) == ROWS and self.waiting > 2 * ROWS  # so that a plan would change nothing
+        planned = self.waiting > 0 and not jammed and self._plan()
         self.wake_at = self._clock if planned and self.waiting else math.inf
         if self._decoding:
             self.wake_at = min(self.wake_at, self._clock + (self._decoding[0][0] - self._steps) * self._step_ms())
@@ -246,7 +248,7 @@ class Manylora(RoundRobin):
 
     def __init__(self, replicas: int, seed: int) -> None:
         super().__init__(replicas, seed)
-        self.placement = Placement(map(str, range(replicas)))
+        self.placement = Placement(map(str, range(replicas)), imbalance=FleetSettings.max_imbalance)
         self.choices = {}
 
     def choose(self, index: int, adapter: str) -> int:
@@ -304,9 +306,11 @@ def simulate(policy: RoundRobin, trace: list[Arrival], costs: Costs) -> Outcome:
                 policy.scrape(changed.pop())
         run_until(arrival.time)
         replica = replicas[policy.choose(index, arrival.adapter)]
+        asleep_until = replica.wake_at
         replica.submit(index, adapters[arrival.adapter])
         changed.add(replica)
-        heapq.heappush(alarms, (replica.wake_at, replica.number))
+        if replica.wake_at < asleep_until:
+            heapq.heappush(alarms, (replica.wake_at, replica.number))
     run_until(math.inf)
     assert len(first_tokens) == len(trace), "a request was never served"
     return Outcome(sum(replica.loads for replica in replicas) - len(adapters), *np.percentile(first_tokens, (50, 99)))
@@ -325,6 +329,7 @@ def main() -> None:
     args = parser.parse_args()
     costs = Costs(**{field.name: getattr(args, field.name) for field in fields(Costs)})
     AffinityScorer.weight = args.scorer_weight
+    gc.disable()  # A run makes millions of objects and no cycles.
 
     outcomes: dict[str, list[Outcome]] = {name: [] for name in args.policies}
     requests, ideals = [], []
@@ -332,9 +337,10 @@ def main() -> None:
         trace = make_trace(args.replicas, args.adapters, args.minutes, costs, seed)
         requests.append(len(trace))
         ideals.append(ideal_reloads(trace, args.replicas))
+        print(f"seed {seed}: {len(trace)} requests, ideal {ideals[-1]} reloads", flush=True)
         for name, runs in outcomes.items():
             runs.append(simulate(POLICIES[name](args.replicas, seed), trace, costs))
-            print(f"seed {seed}, {name}: {runs[-1].reloads} reloads, p99 {runs[-1].p99_ms:.0f} ms", flush=True)
+            print("  {}: {} reloads, p50 {:.0f} ms, p99 {:.0f} ms".format(name, *runs[-1]), flush=True)
 
     print(f"\nSimulated: {args.replicas} replicas, {args.adapters} adapters, {statistics.mean(requests):,.0f} requests")
     print(f"{costs}; means over the seeds\n\n| Policy | Reloads | TTFT p50, ms | TTFT p99, ms |\n|---|---|---|---|")

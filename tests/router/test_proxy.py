@@ -22,8 +22,8 @@ async def test_a_request_goes_only_to_a_replica_that_has_its_adapter_and_says_wh
             assert responses[0].headers["x-manylora-route"].startswith(f"replica={replica.url}; reason=home; hit=0")
             assert "reason=resident; hit=1" in responses[2].headers["x-manylora-route"]
         metrics = await (await router.http.get("/metrics")).text()
-        assert "manylora_router_adapter_hits_total 4.0" in metrics
-        assert f'manylora_router_requests_total{{reason="resident",replica="{pair[1].url}"}} 2.0' in metrics
+        assert "manylora:router_adapter_hits_total 4.0" in metrics
+        assert f'manylora:router_requests_total{{reason="resident",replica="{pair[1].url}"}} 2.0' in metrics
         assert [card["id"] for card in (await router.get("/v1/models"))["data"]] == ["base", "a", "left", "right"]
         assert (await router.get("/v1/models/right"))["root"] == "/adapters/right"
         assert (await router.get("/version?x=a%20b"))["query"] == "x=a b"
@@ -146,7 +146,7 @@ async def test_replicas_that_disagree_on_a_digest_are_reported(caplog):
         (row,) = (await router.get("/v1/placement"))["adapters"]
         assert row["conflict"] == {"/adapters/a": [replicas[0].url], "/other": [replicas[1].url]}
         assert "Replicas disagree on 'a'" in caplog.text
-        assert "manylora_router_digest_conflicts 1.0" in await (await router.http.get("/metrics")).text()
+        assert "manylora:router_digest_conflicts 1.0" in await (await router.http.get("/metrics")).text()
         await router.load("a", "/new", load_inplace=True)
         assert router.fleet.conflicts() == {}
 

@@ -84,7 +84,7 @@ def test_adapters_keep_their_text_through_a_death_and_a_restart(tiny_llama, tiny
         restarted = start(serve(*flags, "--port", port_of(doomed), api_key="key"))
         wait_until(lambda: name in [model.id for model in restarted.client.models.list()])
         wait_until(lambda: curl(envoy, "a") == (texts["a"], restarted.url))
-        assert proxy.metric("manylora_router_replica_metrics_readable", replica=survivor.url) == 1
+        assert proxy.metric("manylora:router_replica_metrics_readable", replica=survivor.url) == 1
 
         with open_page(proxy.url) as page:
             page.fill("#key", "key")

@@ -60,6 +60,16 @@ async def test_a_new_router_replays_what_another_loaded_but_not_startup_adapters
         await eventually(lambda: paths(new) == {"sql": "/v1"})
 
 
+async def test_a_new_router_fills_gaps_but_picks_no_side_between_two_versions():
+    async with running(FakeReplica(), FakeReplica()) as replicas:
+        replicas[0].adapters = {"sql": ("/v1", "runtime"), "left": ("/left", "runtime")}
+        replicas[1].adapters = {"sql": ("/v2", "runtime"), "right": ("/right", "runtime")}
+        async with router_for(replicas) as router:
+            await eventually(lambda: all(len(replica.adapters) == 3 for replica in replicas))
+            assert [paths(replica)["sql"] for replica in replicas] == ["/v1", "/v2"]
+            assert list(router.fleet.conflicts()) == ["sql"]
+
+
 async def test_a_router_follows_another_routers_swap_and_unload(pair):
     async with running(FakeReplica()) as (new,), router_for(pair) as first, router_for(pair) as second:
         for name in ("swapped", "dropped"):

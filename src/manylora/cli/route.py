@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import resource
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any
@@ -39,8 +40,11 @@ def main(argv: Sequence[str]) -> int:
         scrape_interval=args.scrape_interval,
         listing_interval=args.listing_interval,
         max_replica_queue=args.max_replica_queue,
+        max_imbalance=args.max_imbalance,
         assume_on_demand=args.assume_on_demand,
     )
+    with contextlib.suppress(ValueError):  # Each request holds two sockets, and shells often allow only 1,024.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     uvloop.run(_run(_sources(args), http, fleet, picker))
     return 0
 
@@ -49,11 +53,16 @@ async def _run(
     sources: Sequence[discovery.Source], http: HttpSettings, settings: FleetSettings, picker: PickerSettings | None
 ) -> None:
     listener = Listener(http)
+
+    def stop_on_failure(task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and task.exception():
+            listener.stop()
+
     async with contextlib.AsyncExitStack() as stack:
         fleet = await stack.enter_async_context(contextlib.aclosing(Fleet(settings)))
         following = asyncio.create_task(discovery.follow(sources, fleet.set_members))
         stack.callback(following.cancel)
-        following.add_done_callback(lambda task: task.cancelled() or task.exception() is None or listener.stop())
+        following.add_done_callback(stop_on_failure)
         if picker is not None:
             await stack.enter_async_context(_import_picker()(fleet, http, picker))
         await listener.serve(Router(fleet, guarded=bool(http.api_keys), relays=picker is None))
@@ -123,6 +132,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--assume-on-demand", action="store_true", help="vLLM replicas have a resolver for names they do not list")
     for name, kind, metavar, summary in (
         ("max_replica_queue", int, "N", "pass over a replica with this many requests waiting; 429 if all have"),
+        ("max_imbalance", float, "SHARE", "how far over the mean load a replica may go to save an adapter load"),
         ("scrape_interval", float, "SECONDS", "between reads of a replica's metrics"),
         ("listing_interval", float, "SECONDS", "between reads of a replica's adapters"),
     ):

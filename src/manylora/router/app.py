@@ -1,5 +1,6 @@
 """The routes that the router answers itself. Everything else is for a replica."""
 
+import asyncio
 from collections.abc import Mapping
 from importlib.resources import files
 from urllib.parse import parse_qs
@@ -57,10 +58,9 @@ class Router:
         """The answer to an API call that is about the whole fleet. None: one replica can answer it."""
         if method == "POST" and path in _BROADCAST:
             authorization = self._authorization or authorization
-            try:
-                answer = await self._fleet.rollout.broadcast(
-                    path, body, {"authorization": authorization} if authorization else {}
-                )
+            headers = {"authorization": authorization} if authorization else {}
+            try:  # A client that leaves must not stop a change halfway through the fleet.
+                answer = await asyncio.shield(self._fleet.rollout.broadcast(path, body, headers))
             except ManyloraError as error:
                 return response_for(error)
             return Response(answer.body, answer.status, {"content-type": answer.content_type or "text/plain"})

@@ -56,7 +56,7 @@ class Fleet:
         )
         self.replicas: dict[str, Replica] = {}
         self.directory = Directory()
-        self.placement = Placement()
+        self.placement = Placement(imbalance=settings.max_imbalance)
         self.rollout = Rollout(self.replicas, self._try_relist)
         self.settled = asyncio.Event()
         """Set once the first replicas found have all been read, or have failed."""
@@ -262,8 +262,9 @@ class Fleet:
         async with replica.reading:
             listing = await replica.read_listing()
             # The gauges come second: if they show no restart, the listing is of the same process as the last.
+            was_up = replica.up
             await self._scrape(replica, listing)
-            if self.replicas.get(replica.url) is not replica:
+            if (was_up and not replica.up) or self.replicas.get(replica.url) is not replica:
                 return
             changed = self.directory.replace(replica.listing, listing)
             replica.listing = listing

@@ -1,6 +1,7 @@
 """Reads from a request's body the two things that routing needs, and leaves the rest unparsed."""
 
 import codecs
+from typing import Annotated
 
 import msgspec
 
@@ -11,7 +12,7 @@ _LONGEST_PREFIX = 2**17
 
 
 class _Head(msgspec.Struct):
-    model: str | None = None
+    model: Annotated[str, msgspec.Meta(max_length=4096)] | None = None
     messages: msgspec.Raw = msgspec.Raw()
     prompt: msgspec.Raw = msgspec.Raw()
 
@@ -26,7 +27,7 @@ def inspect_body(body: bytes) -> tuple[str | None, list[int]]:
     try:
         head = _DECODER.decode(body.removeprefix(codecs.BOM_UTF8))
     except msgspec.ValidationError as error:
-        raise RequestError(f"The body must be a JSON object whose `model` is a string: {error}.", "model") from None
+        raise RequestError(f"The body must be a JSON object whose `model` is a name: {error}.", "model") from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
     return head.model, prefix_marks(bytes(memoryview(head.messages or head.prompt)[:_LONGEST_PREFIX]))

@@ -79,7 +79,8 @@ class Cluster:
                 changes.put_nowait(urls)
 
         path = f"/apis/{group}/{POOL_GROUPS[group]}/namespaces/{self._namespace}/inferencepools"
-        selection, pods = None, None
+        selection: Selection | None = None
+        pods: asyncio.Task[None] | None = None
         async with asyncio.TaskGroup() as tasks:
             async for pools in self._watch(path, fieldSelector=f"metadata.name={name}"):
                 previous, selection = selection, _selection(pools[name]["spec"]) if name in pools else None

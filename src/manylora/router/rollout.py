@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 class _Load(NamedTuple):
     fields: Mapping[str, Any]
     digest: str | None = None
+    inherited: bool = False
+    """Found on a replica when this router met it, so another replica's version may be the newer."""
 
 
 class Rollout:
@@ -39,8 +41,8 @@ class Rollout:
     def is_changing(self, name: str) -> bool:
         return name in self._changing
 
-    async def broadcast(self, path: str, body: bytes, headers: Mapping[str, str] | None) -> Answer:
-        """Send one call to every replica that is up. `headers` None: with the router's key."""
+    async def broadcast(self, path: str, body: bytes, headers: Mapping[str, str]) -> Answer:
+        """Send one call to every replica that is up."""
         if path not in (LOAD_PATH, UNLOAD_PATH):
             return _verdict(await self._send(path, body, headers), "Send the call again.")
         fields = _parse(body, ("lora_name", "lora_path") if path == LOAD_PATH else ("lora_name",))
@@ -57,14 +59,17 @@ class Rollout:
     def enrol(self, replica: Replica) -> None:
         """A replica is new or back: hold from it each name on which its listing is not up to date."""
         for name in (*self._loads, *self._unloads):
-            if not self._is_current(name, replica.listing.adapters.get(name)):
+            if self._is_behind(replica, name):
                 replica.owed.setdefault(name, False)
         for name in self._changing:
             replica.owed.setdefault(name, False)
         # So that a router that has just started replays what its predecessor loaded.
         for name, entry in replica.listing.adapters.items():
             if entry.origin == "runtime" and name not in self._loads and name not in replica.owed:
-                self._adopt(name, entry)
+                self._adopt(name, entry, inherited=True)
+                for other in self._replicas.values():
+                    if other.up and self._is_behind(other, name):
+                        other.owed.setdefault(name, False)
 
     def notice(self, replica: Replica, changed: Iterable[str]) -> None:
         """A running replica's listing has changed. If not by this router, then by another: follow it."""
@@ -102,7 +107,7 @@ class Rollout:
         while name in self._changing:
             await self._changing[name].wait()
 
-    async def _change(self, path: str, name: str, fields: dict[str, Any], headers: Mapping[str, str] | None) -> Answer:
+    async def _change(self, path: str, name: str, fields: dict[str, Any], headers: Mapping[str, str]) -> Answer:
         loading = path == LOAD_PATH
         # Left to the replicas, a taken name would load on those that lack it and split the fleet.
         if loading and not fields.get("load_inplace"):
@@ -135,7 +140,7 @@ class Rollout:
             if replica.up and name not in replica.owed and _is_loaded(replica.listing.adapters.get(name))
         ]
 
-    async def _send(self, path: str, body: bytes, headers: Mapping[str, str] | None) -> dict[Replica, Answer]:
+    async def _send(self, path: str, body: bytes, headers: Mapping[str, str]) -> dict[Replica, Answer]:
         """The answers of the replicas that could be reached."""
         answers: dict[Replica, Answer] = {}
 
@@ -151,7 +156,7 @@ class Rollout:
     async def _replay(self, replica: Replica, name: str) -> str | None:
         """Returns the replica's refusal, if any."""
         entry = replica.listing.adapters.get(name)
-        if name in self._loads and (replica.owed[name] or not self._is_current(name, entry)):
+        if name in self._loads and (replica.owed[name] or self._is_behind(replica, name)):
             fields = {**self._loads[name].fields, "load_inplace": entry is not None}
             answer = await replica.post(LOAD_PATH, json.dumps(fields).encode())
         elif name in self._unloads and entry is not None:
@@ -166,6 +171,11 @@ class Rollout:
         logger.info("Replica %s is up to date on %r.", replica.url, name)
         return None
 
+    def _is_behind(self, replica: Replica, name: str) -> bool:
+        entry, load = replica.listing.adapters.get(name), self._loads.get(name)
+        disputed = load is not None and load.inherited and entry is not None and entry.origin in ("runtime", None)
+        return not self._is_current(name, entry) and not (disputed and _is_loaded(entry))
+
     def _is_current(self, name: str, entry: Entry | None) -> bool:
         """Whether a replica's entry for a name is what the last change to that name asked for."""
         if (load := self._loads.get(name)) is None:
@@ -176,9 +186,9 @@ class Rollout:
             return entry.digest == load.digest
         return bool(entry.source == load.fields["lora_path"])
 
-    def _adopt(self, name: str, entry: Entry) -> None:
+    def _adopt(self, name: str, entry: Entry, *, inherited: bool = False) -> None:
         if entry.source and entry.usable:
-            self._record(name, _Load({"lora_name": name, "lora_path": entry.source}, entry.digest))
+            self._record(name, _Load({"lora_name": name, "lora_path": entry.source}, entry.digest, inherited))
 
     def _record(self, name: str, load: _Load | None) -> None:
         self._loads.pop(name, None)

@@ -17,10 +17,11 @@ class FleetSettings:
     silence_timeout: float = 30.0
     """How long a replica may leave probes unanswered before its requests are given up."""
     max_replica_queue: int = 256
+    max_imbalance: float = 0.65
     assume_on_demand: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("scrape_interval", "listing_interval", "max_replica_queue"):
+        for name in ("scrape_interval", "listing_interval", "max_replica_queue", "max_imbalance"):
             if not 0 < getattr(self, name) < math.inf:
                 raise ConfigError(f"--{name.replace('_', '-')} is {getattr(self, name)}; use a number above 0.")
 

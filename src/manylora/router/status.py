@@ -68,7 +68,7 @@ class FleetCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         fleet, replicas = self._fleet, self._fleet.replicas.values()
-        requests = CounterMetricFamily("manylora_router_requests", "Requests answered.", labels=["replica", "reason"])
+        requests = CounterMetricFamily("manylora:router_requests", "Requests answered.", labels=["replica", "reason"])
         for replica in replicas:
             for reason, count in replica.requests.items():
                 requests.add_metric([replica.url, reason], count)
@@ -79,10 +79,10 @@ class FleetCollector(Collector):
             ("retries", "retry", "Requests sent on to another replica."),
             ("shed", "shed", "Requests refused because every replica's queue was full."),
         ):
-            yield CounterMetricFamily(f"manylora_router_{name}", summary, fleet.events[event])
-        yield GaugeMetricFamily("manylora_router_hit_rate", "Share of hits in recent adapter requests.", fleet.hit_rate)
+            yield CounterMetricFamily(f"manylora:router_{name}", summary, fleet.events[event])
+        yield GaugeMetricFamily("manylora:router_hit_rate", "Share of hits in recent adapter requests.", fleet.hit_rate)
         conflicts = len(fleet.conflicts())
-        yield GaugeMetricFamily("manylora_router_digest_conflicts", "Names with differing digests.", conflicts)
+        yield GaugeMetricFamily("manylora:router_digest_conflicts", "Names with differing digests.", conflicts)
         for name, summary, values in (
             ("up", "Whether it gets requests.", [r.up for r in replicas]),
             ("metrics_readable", "Whether its metrics can be used.", [r.gauges is not None for r in replicas]),
@@ -90,7 +90,7 @@ class FleetCollector(Collector):
             ("resident_adapters", "Adapters on its device.", [len(r.resident) for r in replicas]),
             ("changes_behind", "Loads and unloads still to replay.", [len(r.owed) for r in replicas]),
         ):
-            gauge = GaugeMetricFamily(f"manylora_router_replica_{name}", summary, labels=["replica"])
+            gauge = GaugeMetricFamily(f"manylora:router_replica_{name}", summary, labels=["replica"])
             for replica, value in zip(replicas, values, strict=True):
                 gauge.add_metric([replica.url], float(value))
             yield gauge

@@ -18,9 +18,9 @@ import numpy as np
 
 Reason = Literal["resident", "prefix", "queue", "home", "spill"]
 
-_SPREAD = 4.0  # A set grows so that its adapter is at most 1/_SPREAD of a mean replica's load.
-_TOLERANCE = 0.25  # Affinity wins while a replica is within this share of the mean load of the set's idlest.
-_OVERLOAD = 1.5  # Past this multiple of the mean load, a request leaves its set.
+_SPREAD = 6.0  # A set grows so that its adapter is at most 1/_SPREAD of a mean replica's load.
+_CROWDED = 0.8  # This far toward overload, a busy adapter takes another copy, so that quiet ones need not spill.
+_PREFIX_WORTH = 0.25  # The longer queue that a warm prefix is worth, as a share of the mean load.
 _REMEMBERED_PREFIXES = 200_000
 _SHORTEST_PREFIX = 256
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
@@ -51,11 +51,12 @@ class _Replica:
 class Placement:
     """Chooses replicas, and counts the load that it has put on each. Not thread-safe.
 
-    Load is in the caller's unit: requests for a router, tokens for a batch job. `slack` is the difference in load
-    between two replicas that is not worth an adapter load.
+    Load is in the caller's unit: requests for a router, tokens for a batch job. To save an adapter load, a replica
+    may carry `imbalance` times the mean load more than the mean, plus `slack`.
     """
 
-    def __init__(self, replicas: Iterable[str] = (), *, slack: float = 4.0) -> None:
+    def __init__(self, replicas: Iterable[str] = (), *, imbalance: float = 0.15, slack: float = 4.0) -> None:
+        self._imbalance = imbalance
         self._slack = slack
         self._replicas: dict[str, _Replica] = {}
         self._listed: list[_Replica] = []
@@ -101,11 +102,14 @@ class Placement:
         if not members:
             return None
         mean = self._load / len(self._listed)
-        limit = _OVERLOAD * mean + self._slack
+        limit, crowded = self._limit(mean), self._limit(mean, _CROWDED)
         holders = self._holders.get(adapter, ()) if adapter is not None else ()
-        replica, reason = self._within(members, holders, adapter, prefix, limit, mean)
-        if replica.load > limit or (holders and not any(member in holders for member in members)):
+        holding = [member for member in members if member in holders and member.load <= crowded]
+        replica, reason = self._within(members, holding, adapter, prefix, mean)
+        if replica.load > limit or (holders and not holding):
             replica, reason = self._beyond(replica, reason, order, holders, limit)
+        if replica in holders and reason != "prefix":
+            reason = "resident"
         choice = Choice(replica.name, reason, adapter is None or replica in holders, adapter, cost)
         self._count(replica, choice, prefix)
         return choice
@@ -173,25 +177,20 @@ class Placement:
         return max(1, math.ceil(_SPREAD * load / mean))
 
     def _within(
-        self,
-        members: list[_Replica],
-        holders: set[_Replica] | tuple[()],
-        adapter: str | None,
-        prefix: Sequence[int],
-        limit: float,
-        mean: float,
+        self, members: list[_Replica], holding: list[_Replica], adapter: str | None, prefix: Sequence[int], mean: float
     ) -> tuple[_Replica, Reason]:
-        idlest = min(members, key=_load_of)
-        bound = min(idlest.load + _TOLERANCE * mean + self._slack, max(limit, idlest.load))
-        close = [member for member in members if member.load <= bound]
-        holding = [member for member in close if member in holders]
-        preferred = holding or close
+        preferred = holding or members
+        idlest = min(preferred, key=_load_of)
+        bound = idlest.load + min(_PREFIX_WORTH, self._imbalance) * mean + self._slack
         for mark in reversed(prefix):
-            if (warm := self._prefixes.get((adapter, mark))) is not None and warm in preferred:
+            warm = self._prefixes.get((adapter, mark))
+            if warm is not None and warm.load <= min(bound, self._limit(mean)) and warm in preferred:
                 return warm, "prefix"
-        if holding:
-            return min(holding, key=_load_of), "resident"
         return idlest, "home" if len(members) == 1 and adapter is not None else "queue"
+
+    def _limit(self, mean: float, share: float = 1.0) -> float:
+        """The load past which a replica is overloaded, or with `share` a mark on the way there."""
+        return (1 + share * self._imbalance) * mean + self._slack
 
     def _beyond(
         self,
@@ -204,7 +203,7 @@ class Placement:
         """Outside the set, take a replica that holds the adapter; if the set is overloaded, the next with room."""
         others = list(rest)
         for replica in others if holders else ():
-            if replica in holders and replica.load <= limit:
+            if replica in holders and replica.load <= (min(limit, best.load) if best in holders else limit):
                 return replica, "resident"
         if best.load <= limit:
             return best, reason
