@@ -18,9 +18,11 @@ from manylora import (
     ConfigError,
     EngineDeadError,
     LoRARequest,
+    ModelRegistry,
     RequestOutputKind,
     SamplingParams,
 )
+from manylora.models import Llama
 from tests.support.tiny import byte_tokenizer, mean_gap, reference_logprobs, reference_model
 
 IDS = byte_tokenizer().encode("Once upon a time")
@@ -128,6 +130,22 @@ def test_a_start_that_fails_raises_the_engines_own_error(tiny_llama):
     with pytest.raises(ConfigError, match="Unheard"):
         AsyncLLMEngine.from_engine_args(AsyncEngineArgs(tiny_llama, hf_overrides={"architectures": ["Unheard"]}))
     assert psutil.Process().children() == before
+
+
+async def test_a_local_class_reaches_the_child_and_its_exception_comes_back(tiny_llama, tmp_path, monkeypatch):
+    class Fragile(Llama):
+        def forward(self, *arguments):
+            if (tmp_path / "break").exists():
+                raise KeyError("the real cause")
+            return super().forward(*arguments)
+
+    monkeypatch.setattr(ModelRegistry, "_models", {})
+    ModelRegistry.register_model("LlamaForCausalLM", Fragile)
+    with AsyncLLMEngine.from_engine_args(AsyncEngineArgs(tiny_llama, device="cpu")) as engine:
+        (tmp_path / "break").touch()
+        with pytest.raises(EngineDeadError, match="KeyError: 'the real cause'") as caught:
+            await collect(engine.generate("a"))
+    assert "in forward" in caught.value.__cause__.__notes__[0]
 
 
 UNGUARDED_SCRIPT = """

@@ -1,11 +1,13 @@
 """The front end against a scripted engine, for what a real one does not do on demand."""
 
 import asyncio
+import shutil
 
 import numpy as np
 import pytest
 
 from manylora import (
+    AdapterError,
     AsyncEngineArgs,
     AsyncLLM,
     EngineDeadError,
@@ -156,3 +158,10 @@ async def test_extreme_values_reach_the_engine_within_its_range(engine, script):
     assert np.float32(first.top_p) > 0 <= first.seed < second.seed
     with pytest.raises(RequestError, match="max_tokens is 65"):
         await submit(engine, SamplingParams(max_tokens=65))
+
+
+async def test_an_adapter_with_impossible_sampling_defaults_is_refused_at_load(engine, tiny_adapters, tmp_path):
+    folder = shutil.copytree(tiny_adapters["a"], tmp_path / "a")
+    (folder / "generation_config.json").write_text('{"temperature": NaN}')
+    with pytest.raises(AdapterError, match="temperature is nan"):
+        await engine.catalog.load("a", folder)

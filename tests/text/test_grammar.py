@@ -1,12 +1,13 @@
 import json
 
 import numpy as np
-import pydantic
 import pytest
 
 from manylora.errors import RequestError
 from manylora.text.grammar import MAX_GRAMMAR_CHARACTERS, Matchers, compile_grammar
 from manylora.text.tools import forced_schema
+
+pydantic = pytest.importorskip("pydantic")  # absent where only the GPU tests run
 
 SIZE, STOPS = 49200, frozenset({0, 2})  # padded past the tokenizer's 49,152
 

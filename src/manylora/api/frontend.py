@@ -24,7 +24,7 @@ from manylora.api.model import Model, Served
 from manylora.api.outputs import PoolingOutput, PoolingRequestOutput
 from manylora.api.params import PoolingParams, SamplingParams
 from manylora.api.sequence import Entry
-from manylora.errors import ConfigError, EngineDeadError, RequestError
+from manylora.errors import AdapterError, ConfigError, EngineDeadError, RequestError
 from manylora.protocol import AdapterRef, Stats
 from manylora.registry import ModelRegistry
 from manylora.sources import DiskCache, fetch_model, read_adapter
@@ -71,7 +71,8 @@ class Frontend:
                 generation_overrides=args.override_generation_config,
                 trust_remote_code=args.trust_remote_code,
             )
-            _check_defaults(self._profiles.base)
+            if problem := _defaults_problem(self._profiles.base):
+                raise ConfigError(f"The model's sampling defaults cannot be used: {problem}")
             self.info = self._client.channel.wait_ready()
             undo.pop_all()
         self._served = Served(args, self.info, self._profiles.base, TemplateSandbox())
@@ -233,14 +234,18 @@ class Frontend:
     def _prepare(self, ref: AdapterRef) -> TextProfile:
         if not has_text_files(Path(ref.path)):
             return self._profiles.base
-        return self._profiles.for_adapter(ref.name, read_adapter(ref, int(self.args.max_adapter_bytes)))
+        profile = self._profiles.for_adapter(ref.name, read_adapter(ref, int(self.args.max_adapter_bytes)))
+        if problem := _defaults_problem(profile):
+            raise AdapterError(f"The sampling defaults of adapter {ref.name!r} cannot be used: {problem}")
+        return profile
 
 
-def _check_defaults(profile: TextProfile) -> None:
+def _defaults_problem(profile: TextProfile) -> str | None:
     try:
         SamplingParams(**profile.sampling_defaults)
     except RequestError as error:
-        raise ConfigError(f"In the generation config, {error} Or use --generation-config vllm.") from None
+        return f"{error} Mend generation_config.json, or pass over it with --generation-config vllm."
+    return None
 
 
 def _cosine(index: int, query: PoolingRequestOutput, document: PoolingRequestOutput) -> PoolingRequestOutput:
