@@ -20,7 +20,7 @@ _SYSTEMS = {
     PEFT: ("PEFT", _COLORS[2]),
     SENTENCE_TRANSFORMERS: ("sentence-tr.", _COLORS[2]),
 }
-_CASES = {BASE: ", no adapter", ONE: ", one adapter", MIXED: "", BESIDE_IDLE: ", idle rank 128"}
+_CASES = {BASE: ", no adapter", ONE: ", one adapter", MIXED: ", adapters", BESIDE_IDLE: ", + idle rank 128"}
 _UNITS = {
     "step_ms": "ms a token, lower is better",
     "tokens_per_second": "output tokens/s, higher is better",

@@ -4,14 +4,14 @@ import contextlib
 import importlib.util
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from manylora.bench import report
 from manylora.bench.limits import Rates, measure_rates
 from manylora.bench.measure import time_batch, time_gaps
-from manylora.bench.plan import Case, Session, plan_sessions, plan_waves
+from manylora.bench.plan import PEFT, SENTENCE_TRANSFORMERS, Case, Session, plan_sessions, plan_waves
 from manylora.bench.record import Record, save
 from manylora.bench.subject import Subject, open_subject, write_adapters
 from manylora.bench.worker import Worker, WorkerError
@@ -52,6 +52,7 @@ class OfflineRun:
 
     def run(self, workloads: Sequence[Workload]) -> None:
         options = self._options
+        _check_peers(options.peers, workloads)
         save(self._record, options.output)
         subjects: dict[str, Subject] = {}
         workloads = [workload for workload in workloads if self._prepare(workload, subjects)]
@@ -63,9 +64,10 @@ class OfflineRun:
             peer_baseline=options.peer_baseline,
             settings=options.engine_settings,
         )
-        sessions = [session for session in sessions if self._installed(session)]
-        for wave in plan_waves(sessions, self._free_device_bytes(), options.start_together):
-            self._run_wave(wave)
+        free_bytes = self._free_device_bytes()
+        while sessions:
+            waves = plan_waves(sessions, free_bytes, options.start_together)
+            sessions = [rest for wave in waves for rest in self._run_wave(wave)]
         if lines := report.comparisons(self._record):
             print("", *lines, sep="\n")
 
@@ -106,12 +108,6 @@ class OfflineRun:
         }
         return True
 
-    def _installed(self, session: Session) -> bool:
-        package = session.system.removesuffix("-dual")
-        if not (found := importlib.util.find_spec(package.replace("-", "_"))):
-            self._fail(session.label, f"{package} is not installed. Install it, or leave out that peer.")
-        return bool(found)
-
     def _free_device_bytes(self) -> int:
         if (device := self._options.device) == "cpu":
             return 0
@@ -122,8 +118,9 @@ class OfflineRun:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
 
-    def _run_wave(self, wave: Sequence[Session]) -> None:
-        """Nothing is timed until every engine of the wave has started or failed, and nothing stops meanwhile."""
+    def _run_wave(self, wave: Sequence[Session]) -> list[Session]:
+        """Nothing is timed until every engine has started or failed. Returns what those that died have left undone."""
+        undone = []
         self._say(f"starting {' and '.join(session.label for session in wave)}")
         (logs := self._options.scratch / "logs").mkdir(exist_ok=True)
         with contextlib.ExitStack() as stack:
@@ -133,12 +130,22 @@ class OfflineRun:
                 workers.append(stack.enter_context(contextlib.closing(Worker(session, log))))
             starts = [self._wait_ready(worker, alone=len(wave) == 1) for worker in workers]
             for worker, start in zip(workers, starts, strict=True):
-                for case in worker.session.cases if start else ():
-                    self._run_case(worker, case)
+                if start and (cases := self._run_cases(worker)):
+                    undone.append(replace(worker.session, cases=cases, restarted=True))
                 if start and (peak := worker.peak_memory()):
                     start["peak_host_bytes"] = peak
                     save(self._record, self._options.output)
                     self._say(f"{worker.session.label} peaked at {report.size(peak)} of host memory")
+        return undone
+
+    def _run_cases(self, worker: Worker) -> list[Case]:
+        """An engine that dies is started again for the later workloads, but only once, since starts are slow."""
+        cases = worker.session.cases
+        for index, case in enumerate(cases):
+            if worker.broken and not worker.session.restarted and case.workload != cases[index - 1].workload:
+                return cases[index:]
+            self._run_case(worker, case)
+        return []
 
     def _wait_ready(self, worker: Worker, alone: bool) -> Record | None:
         session = worker.session
@@ -148,7 +155,7 @@ class OfflineRun:
             self._fail(f"starting {session.label}", error)
             worker.close()
             return None
-        start = {"system": session.system, "engine": session.label, "model": session.subject.name}
+        start: Record = {"system": session.system, "engine": session.label, "model": session.subject.name}
         start |= {"seconds": seconds, "alone": alone}
         self._add("starts", start, f"{session.label} started in {seconds:.1f} s{'' if alone else ', beside others'}")
         return start
@@ -171,6 +178,13 @@ class OfflineRun:
             self._baselines[key] = figures
         result = {"workload": workload.name, "system": system, "case": name} | figures
         self._add("results", result, report.result_line(result))
+
+
+def _check_peers(peers: Sequence[str], workloads: Sequence[Workload]) -> None:
+    scores_text = PEFT in peers and any(workload.batch.text for workload in workloads)
+    for package in (*peers, *[SENTENCE_TRANSFORMERS] * scores_text):
+        if not importlib.util.find_spec(package.replace("-", "_")):
+            raise ConfigError(f"{package} is not installed. Run `pip install {package}`, or leave out that --peer.")
 
 
 def _check_fit(workload: Workload, subject: Subject) -> None:

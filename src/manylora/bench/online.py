@@ -87,7 +87,7 @@ async def sweep(options: Options, record: Record) -> None:
 
 
 def _choose_cases(options: Options, listed: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
-    adapters = list(options.adapters) or [entry["id"] for entry in listed if entry.get("parent")]
+    adapters = list(options.adapters) or sorted(entry["id"] for entry in listed if entry.get("parent"))
     bases = [entry["id"] for entry in listed if not entry.get("parent") and entry["id"] not in adapters]
     cases = {BASE: [options.base] if options.base else bases[:1]} if options.baseline else {}
     if not (cases := {case: names for case, names in (cases | {MIXED: adapters}).items() if names}):
@@ -161,6 +161,7 @@ def summarize_stage(timings: Sequence[Timing], ranks: Mapping[str, int] | None) 
 
 def _summarize(timings: Sequence[Timing], seconds: float) -> Record:
     done = [timing for timing in timings if not timing.error]
+    streamed = [timing for timing in done if timing.tokens > 1 and timing.last > timing.first]
     tokens = sum(timing.tokens for timing in done)
     return {
         "requests": len(timings),
@@ -169,7 +170,7 @@ def _summarize(timings: Sequence[Timing], seconds: float) -> Record:
         "tokens_per_second": tokens / seconds if done else 0.0,
         "requests_per_second": len(done) / seconds if done else 0.0,
         "ttft_ms": _percentiles([1000 * (t.first - t.arrival) for t in done]),
-        "tpot_ms": _percentiles([1000 * (t.last - t.first) / (t.tokens - 1) for t in done if t.tokens > 1]),
+        "tpot_ms": _percentiles([1000 * (t.last - t.first) / (t.tokens - 1) for t in streamed]),
         "request_tokens_per_second": _percentiles([t.tokens / (t.last - t.arrival) for t in done], slow_end=1),
     }
 

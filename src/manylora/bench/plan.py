@@ -10,7 +10,7 @@ from manylora.bench.workloads import MAX_RUNNING, Batch, Workload
 OURS, VLLM, VLLM_DUAL, PEFT, SENTENCE_TRANSFORMERS = "manylora", "vllm", "vllm-dual", "peft", "sentence-transformers"
 _GIB = 2**30
 _CONTEXT = 10240
-_WORKING_BYTES = 4 * _GIB
+_WORKING_BYTES = 6 * _GIB
 """A guess at an engine's activations, graphs and CUDA context."""
 
 
@@ -28,6 +28,7 @@ class Session:
     subject: Subject
     cases: list[Case] = field(default_factory=list)
     settings: Mapping[str, Any] = field(default_factory=dict)
+    restarted: bool = False
 
     @property
     def label(self) -> str:

@@ -73,7 +73,7 @@ def comparisons(record: Record) -> list[str]:
     for (workload, system, case), result in best.items():
         if "gap_ms" in result:
             ratio = result["loading_gap_ms"]["p99"] / result["gap_ms"]["p99"]
-            lines.append(f"{workload}, {case}: the p99 gap is {ratio:.2f} times normal while adapters load")
+            lines.append(f"{workload}, {case}: the p99 gap is {ratio:.2f} x normal during {result['loads']} loads")
         elif system == OURS and case in (MIXED, BESIDE_IDLE):
             ratios = [f"{speed(result) / speed(other):.3f} x {name}" for name, other in _rivals(best, workload, case)]
             lines += [f"{workload}, {case}: speed is {'; '.join(ratios)}"] if ratios else []

@@ -42,6 +42,8 @@ class Worker:
             )
         self.connection.send(session)
         self._idle = False
+        self.broken = False
+        """Its process or its engine has died."""
 
     @property
     def alive(self) -> bool:
@@ -67,6 +69,7 @@ class Worker:
             value, error = None, f"The process ended with status {self._process.wait()}."
         self._idle = True
         if error:
+            self.broken |= not self.alive or error.startswith("EngineDeadError")  # vLLM's has that name too
             tail = self._log.read_text(errors="replace")[-_LOG_TAIL:].strip()
             raise WorkerError(f"{error}\nThe end of {self._log}:\n{tail}" if tail else error)
         return value
@@ -74,7 +77,8 @@ class Worker:
     def _family(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
             if self.alive:
-                return [process := psutil.Process(self._process.pid), *process.children(recursive=True)]
+                process = psutil.Process(self._process.pid)
+                return [process, *process.children(recursive=True)]
         return []
 
     def peak_memory(self) -> int:
@@ -122,6 +126,7 @@ def _main() -> None:
         return connection.send((None, _describe(error)))
     with contextlib.closing(system), contextlib.suppress(EOFError, OSError):
         connection.send((time.time(), None))
+        answer: tuple[Any, str | None]
         while True:
             method, arguments = connection.recv()
             try:

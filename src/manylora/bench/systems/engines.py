@@ -58,14 +58,13 @@ class _Engine(System):
         requests = {adapter: lora_request(self.subject, adapter, self._request_type) for adapter in batch.loaded}
         options = {"lora_request": [requests[adapter] for adapter in batch.adapters] or None, "use_tqdm": False}
         if batch.text:
-            call, inputs = self._llm.score, [list(side) for side in zip(*self.pairs(batch), strict=True)]
+            inputs: list[Any] = [list(side) for side in zip(*self.pairs(batch), strict=True)]
         else:
-            call, inputs = self._llm.classify, [[{"prompt_token_ids": ids} for ids in self.prompts(batch)]]
+            inputs = [[{"prompt_token_ids": ids} for ids in self.prompts(batch)]]
         if tokens := batch.output_tokens:
-            call = self._llm.generate
-            options["sampling_params"] = self._package.SamplingParams(
-                temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False
-            )
+            sampling = self._package.SamplingParams
+            inputs.append(sampling(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False))
+        call = self._llm.generate if tokens else self._llm.score if batch.text else self._llm.classify
         start = time.perf_counter()
         outputs = call(*inputs, **options)
         seconds = time.perf_counter() - start

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from manylora.api.args import AsyncEngineArgs
-from manylora.api.async_llm import AsyncLLM
+from manylora.api.async_llm import AsyncLLM, gather_or_cancel
 from manylora.api.params import RequestOutputKind, SamplingParams
 from manylora.bench.plan import Session
 from manylora.bench.systems.engines import lora_id, lora_request, our_settings
@@ -68,7 +68,7 @@ class Streams(System):
                 await self._engine.remove_lora(lora_id(adapter))
 
         loaders = [load(batch.others[lane::_CONCURRENT_LOADS]) for lane in range(_CONCURRENT_LOADS * loading)]
-        await asyncio.gather(*itertools.starmap(stream, enumerate(self.prompts(batch))), *loaders)
+        await gather_or_cancel([*itertools.starmap(stream, enumerate(self.prompts(batch))), *loaders])
         start, stop = max(times[0] for times in arrivals), min(times[-1] for times in arrivals)
         gaps = [np.diff([moment for moment in times if start <= moment <= stop]) for times in arrivals]
         return np.concatenate(gaps), sum(moment <= stop for moment in loads)
