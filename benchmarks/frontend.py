@@ -3,8 +3,8 @@
     python benchmarks/frontend.py
 
 The real server, with a real tokenizer, runs pinned to one core. A fake engine and the clients run in other processes.
-The engine gives each request one token a step. A server that falls behind merges tokens into fewer events, so the
-figure to read is events a second, which counts no merged token.
+The engine gives each request one token a step, and takes the next step when the clients have them all. So every token
+is an event of its own: a server that falls behind would otherwise merge tokens, which costs less.
 """
 
 import argparse
@@ -38,11 +38,12 @@ INFO = ModelInfo(
 )
 
 
-def fake_engine(connection, step_seconds):
-    rng, remaining, due = random.Random(0), {}, time.monotonic()
+def fake_engine(connection, received):
+    rng, remaining, sent = random.Random(0), {}, 0
     while True:
-        due = max(due + step_seconds, time.monotonic())
-        while connection.poll(max(due - time.monotonic(), 0)):
+        while connection.poll() or received.value < sent or not remaining:
+            if not connection.poll(0.001):
+                continue
             command = connection.recv()
             if isinstance(command, Shutdown):
                 return
@@ -53,6 +54,7 @@ def fake_engine(connection, step_seconds):
             for key, left in remaining.items()
         ]
         remaining = {key: left - 1 for key, left in remaining.items() if left > 1}
+        sent += len(updates)
         connection.send(Progress(updates, Stats(running=len(remaining))))
 
 
@@ -89,10 +91,10 @@ def server(engine_connection, report):
 
 
 class Client(asyncio.Protocol):
-    """Asks again as soon as an answer ends, and counts events without parsing them."""
+    """Asks again as soon as an answer ends, and counts tokens without parsing them."""
 
-    def __init__(self, request, tally):
-        self.request, self.tally, self.tail = request, tally, b""
+    def __init__(self, request, received):
+        self.request, self.received, self.tail = request, received, b""
 
     def connection_made(self, transport):
         self.transport = transport
@@ -101,24 +103,23 @@ class Client(asyncio.Protocol):
     def data_received(self, data):
         if b'{"error"' in data:
             raise SystemExit(data.decode())
-        self.tally["events"] += data.count(b'data: {"id"')
+        self.received.value += data.count(b'"stop_reason"')
         self.tail = (self.tail + data)[-7:]
         if self.tail == b"\r\n0\r\n\r\n":
             self.transport.write(self.request)
 
 
 async def scrape(port):
-    """The count of generated tokens, and how long /metrics took to say it."""
+    """How long /metrics takes."""
     start = time.perf_counter()
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(b"GET /metrics HTTP/1.1\r\nhost: x\r\nconnection: close\r\n\r\n")
-    lines = (await reader.read()).splitlines()
+    await reader.read()
     writer.close()
-    [line] = [line for line in lines if line.startswith(b"vllm:generation_tokens_total")]
-    return float(line.split()[-1]), time.perf_counter() - start
+    return time.perf_counter() - start
 
 
-async def measure(port, process, args):
+async def measure(port, process, received, args):
     while True:
         try:
             await scrape(port)
@@ -127,32 +128,30 @@ async def measure(port, process, args):
             if not process.is_alive():
                 raise
             await asyncio.sleep(0.2)
-    tally, transports = {"events": 0}, []
+    transports = []
     for index in range(args.connections):
         messages = [{"role": "user", "content": "Tell me about lighthouses. " * 20}]
         length = args.tokens // 2 + index * args.tokens // args.connections  # so that they do not all end together
         body = json.dumps({"messages": messages, "max_tokens": length, "stream": True})
         head = f"host: x\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
-        client = Client(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode(), tally)
+        client = Client(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode(), received)
         transport, _ = await asyncio.get_running_loop().create_connection(lambda c=client: c, "127.0.0.1", port)
         transports.append(transport)
-    while tally["events"] < 100 * args.connections:
+    while received.value < 20 * args.connections:
         await asyncio.sleep(0.2)
 
-    async def snapshot():
-        tokens, _ = await scrape(port)
-        return time.monotonic(), sum(psutil.Process(process.pid).cpu_times()[:2]), tokens, tally["events"]
+    def snapshot():
+        return time.monotonic(), sum(psutil.Process(process.pid).cpu_times()[:2]), received.value
 
-    first, scrapes = await snapshot(), []
+    first, scrapes = snapshot(), []
     while time.monotonic() < first[0] + args.seconds:
-        scrapes.append((await scrape(port))[1])
+        scrapes.append(await scrape(port))
         await asyncio.sleep(0.05)  # as a gateway does
-    seconds, cpu, tokens, events = (after - before for before, after in zip(first, await snapshot(), strict=True))
+    seconds, cpu, tokens = (after - before for before, after in zip(first, snapshot(), strict=True))
     for transport in transports:
         transport.abort()
     print(f"{args.connections} streams of chat, {seconds:.0f} s, server at {cpu / seconds:.0%} of one core")
-    print(f"{tokens / seconds:,.0f} tokens/s in {events / seconds:,.0f} events/s")
-    print(f"{tokens / cpu:,.0f} tokens and {events / cpu:,.0f} events per second of the server's CPU time")
+    print(f"{tokens / seconds:,.0f} tokens/s; {tokens / cpu:,.0f} tokens per second of the server's CPU time")
     print(f"/metrics beside them: {1000 * statistics.median(scrapes):.1f} ms at p50")
 
 
@@ -160,18 +159,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--connections", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=256, help="the mean length of an answer")
-    parser.add_argument("--rate", type=int, default=16_000, help="tokens a second that the engine offers")
     parser.add_argument("--seconds", type=float, default=10)
     args = parser.parse_args()
 
     context = multiprocessing.get_context("spawn")
     (engine_end, server_end), (port, report) = context.Pipe(), context.Pipe()
-    engine = context.Process(target=fake_engine, args=[engine_end, args.connections / args.rate], daemon=True)
+    received = context.RawValue("q", 0)
+    engine = context.Process(target=fake_engine, args=[engine_end, received], daemon=True)
     front = context.Process(target=server, args=[server_end, report], daemon=True)
     engine.start()
     front.start()
     try:
-        uvloop.run(measure(port.recv(), front, args))
+        uvloop.run(measure(port.recv(), front, received, args))
     finally:
         front.terminate()
         front.join()

@@ -1,7 +1,6 @@
 """A real model with ten adapters and the base in one batch, against PEFT and the merged model."""
 
 import asyncio
-import copy
 
 import openai
 import pytest
@@ -99,6 +98,9 @@ async def test_ten_adapters_and_the_base_at_once(peft_model):
             assert max(base_gaps) < 0.001
             continue
         model.set_adapter(name)
-        peft_gaps, merged_gaps = gaps(model, name), gaps(copy.deepcopy(model).merge_and_unload(), name)
+        peft_gaps = gaps(model, name)
+        model.merge_adapter()
+        merged_gaps = gaps(model, name)
+        model.unmerge_adapter()
         print(f"{name}: PEFT {max(peft_gaps):.1e}, merged {max(merged_gaps):.1e}, base {min(base_gaps):.2f}")
         assert max(peft_gaps + merged_gaps) < 0.001 < 0.01 < min(base_gaps)

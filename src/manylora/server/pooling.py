@@ -15,6 +15,7 @@ from manylora.server.inputs import as_batch, tokenize_either, tokenize_options
 from manylora.server.route import identity_of, json_response
 from manylora.server.schemas import ClassifyRequest, EmbeddingRequest, Object, RerankRequest, Scored, ScoreRequest
 from manylora.server.service import answer_id, service_of
+from manylora.text.chat import ChatOptions
 
 _BYTE_ORDERS = {"native": "=", "little": "<", "big": ">"}
 
@@ -74,9 +75,24 @@ async def _score(
 ) -> list[PoolingRequestOutput]:
     engine = service_of(request).engine
     params = PoolingParams(use_activation=body.use_activation)
+    variables = body.chat_template_kwargs | ({"instruction": body.instruction} if body.instruction else {})
+    if variables and not (engine.args.chat_template and engine.info.task == "classify"):
+        field = "instruction" if body.instruction else "chat_template_kwargs"
+        raise RequestError(
+            f"{field} needs a cross-encoder served with --chat-template; or write it into the query.", field
+        )
+    template = ChatOptions(add_generation_prompt=False, chat_template_kwargs=variables)
     with await engine.resolve(body.model) as model:
         return await engine.score(
-            model, queries, documents, params, tokenize_options(body), request_id=request_id, priority=body.priority
+            model,
+            queries,
+            documents,
+            params,
+            tokenize_options(body),
+            template=template,
+            request_id=request_id,
+            priority=body.priority,
+            cache_salt=body.cache_salt,
         )
 
 

@@ -268,12 +268,12 @@ class EmbeddingRequest(ClassifyRequest):
 
 class Scored(Pooled):
     lacking = Pooled.lacking | {
-        "instruction": "write it into the query",
-        "chat_template_kwargs": "pairs are not put through a template",
         "rank_fields": "send each document as one text",
         "max_chunks_per_doc": "use max_tokens_per_doc",
     }
 
+    instruction: str | None = Field(None, description="a variable for the server's --chat-template")
+    chat_template_kwargs: Object = {}
     max_tokens_per_query: int = Field(0, ge=0)
     max_tokens_per_doc: int = Field(0, ge=0)
 
