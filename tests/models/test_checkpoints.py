@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from manylora.config import EngineConfig
 from manylora.errors import AdapterError, ConfigError, RequestError
-from manylora.models import build
+from manylora.models import Bert, build
 from manylora.protocol import Pooling
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import FAMILIES, Case, open_base, save_base, save_trained
@@ -20,8 +20,8 @@ PROMPT = random_prompt(12, 0)
 LOGITS = Pooling(use_activation=False)
 
 
-def rewrite(folder, change):
-    path = folder / "model.safetensors"
+def rewrite(folder, change, stem="model"):
+    path = folder / f"{stem}.safetensors"
     save_file(change({key: tensor.clone() for key, tensor in load_file(path).items()}), path, {"format": "pt"})
 
 
@@ -79,6 +79,18 @@ def test_other_layouts_load(name, task, saved_as, change, tmp_path):
     reference = open_base(base, task)
     rewrite(base, change)
     assert_matches(name, task, base, {None: reference})
+
+
+def test_an_adapter_in_the_older_gemma3_layout_applies(tmp_path):
+    base, folder = save_base("gemma3-multimodal", "generate", tmp_path / "base"), tmp_path / "older"
+    references = {folder: save_trained(base, "generate", folder, 1, target_modules=["q_proj", "down_proj"])}
+
+    def older(key):
+        key = key.replace("model.model.language_model.", "model.language_model.model.")
+        return re.sub(r"model\.model\.vision_tower\.(vision_model\.)?", "model.vision_tower.vision_model.", key)
+
+    rewrite(folder, lambda tensors: {older(key): tensor for key, tensor in tensors.items()}, "adapter_model")
+    assert_matches("gemma3-multimodal", "generate", base, {None: open_base(base, "generate")} | references)
 
 
 def test_shards_load(tmp_path):
@@ -144,6 +156,12 @@ def test_a_tensor_that_nothing_explains_is_refused(tmp_path):
         ("bert", "BertForSequenceClassification", {"convert": "embed"}, "embed"),
         ("bert", "BertForTokenClassification", {"convert": "embed"}, "embed"),
         ("bert", None, {}, "embed"),
+        (
+            "bert",
+            "BertForSequenceClassification",
+            {"architectures": {"Odd": Bert}, "hf_overrides": {"architectures": ["Odd"]}},
+            "classify",
+        ),
         ("bert", "Odd", {"hf_overrides": {"architectures": ["BertForSequenceClassification"]}}, "classify"),
     ],
 )

@@ -155,12 +155,13 @@ def diverged(path):
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [
-        ("modules.json", lambda path: path.write_text("[{"), "not valid JSON"),
+        ("modules.json", lambda path: path.write_text("[{"), "not (a )?valid JSON"),
         ("modules.json", lambda path: edit_json(path, lambda modules: modules[:1]), "no embedder"),
         ("modules.json", with_module("sentence_transformers.models.LSTM"), "has LSTM"),
         ("modules.json", with_module("acme.Normalize"), r"has acme\.Normalize"),
         ("1_Pooling/config.json", lambda path: path.unlink(), "1_Pooling/config.json is missing"),
         ("1_Pooling/config.json", with_fields(pooling_mode="median"), "'median'"),
+        ("1_Pooling/config.json", with_fields(pooling_mode=[]), "pooling mode"),
         ("1_Pooling/config.json", with_fields(embedding_dimension=384), "another base"),
         ("3_Dense/config.json", with_fields(activation_function="acme.Tanh"), r"acme\.Tanh"),
         ("3_Dense/config.json", with_fields(module_input_name="token_embeddings"), "token_embeddings"),

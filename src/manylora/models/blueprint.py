@@ -56,11 +56,10 @@ def build(settings: EngineConfig) -> Blueprint:
     configs.check_fields(fields, folder)
     architecture, family = find_family(fields, settings.architectures)
     config = configs.make_config(fields, family, settings)
-    names = [architecture]
     if is_built_in(family):
         configs.check_overrides(settings.hf_overrides, stored, config)
-    else:  # its name may say nothing about its task
-        names += [name for name in stored.get("architectures") or [] if isinstance(name, str)]
+    # A registered name may say nothing about the task, where the one that it overrides does.
+    names = [architecture, *map(str, stored.get("architectures") or [])]
     task = choose_task(settings, family, names, pools=describes_embedder(folder), labelled="id2label" in fields)
     model = family(config, task)
     labels = [str(label) for _, label in sorted(config.id2label.items())] if model.task == "classify" else []

@@ -142,12 +142,12 @@ def _module_config(files: Files, path: str, required: bool = True) -> dict[str, 
 
 
 def _pooling(config: Mapping[str, Any], path: str, width: int) -> Recipe:
-    named = config.get("pooling_mode") or [mode for mode, switch in MODES.items() if config.get(switch)] or "mean"
-    modes = tuple(map(str, named if isinstance(named, list) else [named]))
+    named = config.get("pooling_mode", [mode for mode, switch in MODES.items() if config.get(switch)] or "mean")
+    modes = tuple(map(str, named if isinstance(named, list) and named else [named]))
     if unknown := [mode for mode in modes if mode not in MODES]:
         raise RecipeError(f"{path} has the pooling mode {unknown[0]!r}. Known: {', '.join(MODES)}.")
     if (stated := config.get("embedding_dimension", config.get("word_embedding_dimension", width))) != width:
-        raise RecipeError(f"{path} pools a width of {stated}, but the model's is {width}. Is it for another base?")
+        raise RecipeError(f"{path} pools a width of {stated!r}, but the model's is {width}. Is it for another base?")
     return Recipe(modes=modes, include_prompt=bool(config.get("include_prompt", True)), dimensions=width * len(modes))
 
 
