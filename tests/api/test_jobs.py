@@ -165,3 +165,12 @@ async def test_an_adapter_with_impossible_sampling_defaults_is_refused_at_load(e
     (folder / "generation_config.json").write_text('{"temperature": NaN}')
     with pytest.raises(AdapterError, match="temperature is nan"):
         await engine.catalog.load("a", folder)
+
+
+async def test_an_engine_that_outruns_the_front_end_does_not_starve_the_loop(engine, script):
+    job = await submit(engine)
+    step = Progress([Update(script.requests[0].id, None, [70])], Stats())
+    script.on_step = lambda _: engine.generation_tokens_total < 40 and script.deliver(step)
+    script.deliver(step)
+    [output] = await anext(job)
+    assert len(output.outputs[0].token_ids) < 5

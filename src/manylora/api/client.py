@@ -68,6 +68,7 @@ class EngineClient:
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._watchers: dict[asyncio.Future[None], Callable[[], object]] = {}
         self._inbox: deque[Event] = deque()
+        self._dispatch_is_due = False
         self._loop: asyncio.AbstractEventLoop | None = None
         self.channel = channel(config, self._deliver)
 
@@ -137,13 +138,16 @@ class EngineClient:
         else:
             self.stats = event.stats if isinstance(event, Progress) else self.stats
             self._inbox.append(event)
-        if loop := self._loop:
+        if (loop := self._loop) and not self._dispatch_is_due:
+            self._dispatch_is_due = True
             with contextlib.suppress(RuntimeError):  # it has closed; the next loop finds the inbox
                 loop.call_soon_threadsafe(self._dispatch)
 
     def _dispatch(self) -> None:
+        """Takes only what has come so far, so that a fast engine cannot keep the loop from its other work."""
+        self._dispatch_is_due = False
         death = self.death
-        while self._inbox:
+        for _ in range(len(self._inbox)):
             event = self._inbox.popleft()
             if isinstance(event, Progress):
                 self._route(event.updates)
