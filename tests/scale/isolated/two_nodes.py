@@ -124,7 +124,9 @@ def test_a_worker_killed_midway_loses_nothing_and_comes_back(fleet):
     assert not in_namespaces() or sorted(copies().values()) == [2, 3]
 
 
+@pytest.mark.slow
 def test_a_node_lost_midway_loses_nothing(fleet):
+    losses = len(fleet.log.find("unfinished requests go on elsewhere"))
     interrupted_batch(fleet, fleet.remove_node)
-    assert len(fleet.log.find("unfinished requests go on elsewhere")) == 2
+    assert len(fleet.log.find("unfinished requests go on elsewhere")) == losses + 1
     check_answers(fleet, [None, *fleet.loras], count=1)

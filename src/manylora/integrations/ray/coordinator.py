@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import os
+import re
+import signal
+import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,6 +14,8 @@ from typing import Any
 
 from manylora.engine import process
 from manylora.errors import ConfigError
+
+_CONNECT_SECONDS = 20
 
 
 def host(config: Any, emit: Callable[[Any], None], on_ready: Callable[[Any], None]) -> None:
@@ -23,6 +28,7 @@ def host(config: Any, emit: Callable[[Any], None], on_ready: Callable[[Any], Non
 
         try:
             _join(ray, config)
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Ray has taken it over, but our parent drains first
             cluster = Cluster(config, {} if config.address else {"HOME": real_home})
             asyncio.run(Fleet(cluster.start_replica, config.size, config.seed, emit).run(on_ready))
         finally:
@@ -34,6 +40,8 @@ def _join(ray: Any, config: Any) -> None:
         ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", logging_level="warning")
         return
     try:
+        if head := re.fullmatch(r"\[?([^/]+?)]?:(\d+)", config.address):  # Ray would keep trying for many minutes
+            socket.create_connection((head[1], int(head[2])), _CONNECT_SECONDS).close()
         ray.init(config.address, runtime_env=config.runtime_env or None, logging_level="warning")
     except Exception as error:
         raise ConfigError(

@@ -103,6 +103,8 @@ class Work:
                     "every node."
                 )
                 update = Update(update.request_id, job.digest, [], "error", error=error)
+            if update.cached_tokens > len(job.request.token_ids):  # a resumed request's prompt is longer
+                update = update._replace(cached_tokens=len(job.request.token_ids))
             job.generated += update.token_ids
             if update.finish_reason:
                 self._unassign(self._jobs.pop(update.request_id))
