@@ -88,9 +88,9 @@ def _render(figure: Any, suffix: str) -> bytes:
 
     drawn = io.BytesIO()
     if suffix == ".svg":
-        figure.savefig(drawn, format="svg", metadata={"Date": None})
+        figure.savefig(drawn, format="svg", metadata={"Date": None}, bbox_inches="tight")
         return drawn.getvalue()
-    figure.savefig(drawn, format="png", dpi=130)
+    figure.savefig(drawn, format="png", dpi=130, bbox_inches="tight")
     small = io.BytesIO()
     Image.open(drawn).convert("RGB").quantize(48, Image.Quantize.MAXCOVERAGE).save(small, "png", optimize=True)
     return small.getvalue()
@@ -113,7 +113,7 @@ def _draw_bars(figure: Any, records: Sequence[Record], chosen: Sequence[str]) ->
     columns = min(2, len(panels))
     counts = [len(bars) for _, bars in panels.values()]
     heights = [max(counts[first : first + columns]) for first in range(0, len(panels), columns)]
-    figure.set_size_inches(2 + 3.9 * columns, 0.35 + sum(0.68 + 0.25 * height for height in heights))
+    figure.set_size_inches(1.8 + 4.3 * columns, 0.35 + sum(0.68 + 0.25 * height for height in heights))
     grid = figure.add_gridspec(len(heights), columns, height_ratios=heights, hspace=0.1, wspace=0.05)
     for index, (name, (measure, bars)) in enumerate(panels.items()):
         axes = figure.add_subplot(grid[divmod(index, columns)])
