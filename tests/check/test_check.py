@@ -14,7 +14,6 @@ from manylora.sources import identify
 from tests.support.adapter_kinds import Kind, build, edit_config, save_base
 from tests.support.encoders import save_bert, save_embedder_adapter
 from tests.support.families import save_trained
-from tests.support.server import serve
 from tests.support.tiny import perturb, reference_logprobs, reference_model
 
 
@@ -124,6 +123,8 @@ def test_a_decoder_as_embedder_and_classifier(base, rslora, check, tmp_path):
 
 
 def test_cross_encoder_here_and_on_a_server(check, tmp_path):
+    from tests.support.server import serve
+
     base = save_bert(tmp_path / "base", "classify", num_labels=1)
     for seed, name in enumerate(["legal", "retail"]):
         save_trained(base, "classify", tmp_path / name, seed)

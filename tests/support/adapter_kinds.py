@@ -157,6 +157,7 @@ FEATURES = {
     "saved-linears": Kind({"modules_to_save": ["layers.1.mlp", "k_proj", "o_proj"]}, strength=0.05),
     "tokens": Kind({"trainable_token_indices": TOKENS}),
     "tokens-apart": Kind({"trainable_token_indices": {"embed_tokens": TOKENS, "lm_head": TOKENS[:2]}}),
+    "tokens-head-lora": Kind({"trainable_token_indices": TOKENS, "target_modules": ["lm_head"]}),
     "grown": Kind(grow=5),
     "grown-saved": Kind({"modules_to_save": BOTH}, grow=13),
     "grown-saved-head": Kind({"modules_to_save": ["lm_head"]}, grow=2),

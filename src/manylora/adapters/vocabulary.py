@@ -64,7 +64,8 @@ def add_trained_tokens(changes: dict[str, Change], plan: Plan, placed: Placed, b
         size = changed_height(site, change)
         new_ids = [token for token in ids if token >= size]
         subject = f"trainable_token_indices for {name}"
-        if site.kind not in ("embedding", "head") or name in plan.loras or name in plan.saved:
+        has_lora = name in plan.loras and name in plan.token_ids  # a head that only follows the embedding may have one
+        if site.kind not in ("embedding", "head") or has_lora or name in plan.saved:
             findings.refuse(subject, "only for an embedding or a head that has no LoRA and is not saved. Train again.")
         elif rows is None:
             findings.refuse(f"{name}.{_TOKEN_ROWS}", f"missing, though trainable_token_indices is set. {DAMAGED}")
