@@ -25,14 +25,34 @@ def test_interpreted(tiny_llama, tiny_adapters, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("head_size", "dtype", "tolerance"),
-    [(64, "bfloat16", 0.05), (128, "bfloat16", 0.05), (256, "bfloat16", 0.05), (96, "float16", 0.01), (128, "float32", 0.001)],
+    [
+        (64, "bfloat16", 0.05),
+        (128, "bfloat16", 0.05),
+        (256, "bfloat16", 0.05),
+        (96, "float16", 0.01),
+        (128, "float32", 0.001),
+    ],
 )
 def test_graph_replay_as_the_mix_changes(tmp_path, monkeypatch, head_size, dtype, tolerance):
     shape = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": head_size, "max_position_embeddings": 6000}
     base = save_llama(tmp_path / "base", initializer_range=0.04, **shape)
-    kinds = [(1, "all-linear"), (12, ["q_proj", "v_proj", "down_proj"]), (256, "all-linear"), (16, ["k_proj", "up_proj"])]
+    kinds = [
+        (1, "all-linear"),
+        (12, ["q_proj", "v_proj", "down_proj"]),
+        (256, "all-linear"),
+        (16, ["k_proj", "up_proj"]),
+    ]
     folders = [None] + [
-        save_adapter(base, tmp_path / str(r), seed=r, strength=0.05, r=r, lora_alpha=2 if on == 'all-linear' else 5, use_rslora=True, target_modules=on)
+        save_adapter(
+            base,
+            tmp_path / str(r),
+            seed=r,
+            strength=0.05,
+            r=r,
+            lora_alpha=2 if on == "all-linear" else 5,
+            use_rslora=True,
+            target_modules=on,
+        )
         for r, on in kinds
     ]
     references = [reference_model(base, folder).cuda() for folder in folders]
@@ -41,7 +61,15 @@ def test_graph_replay_as_the_mix_changes(tmp_path, monkeypatch, head_size, dtype
         monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"]))
         adapters = [folder and driver.load(folder) for folder in folders]
         backbone = driver.engine._runner._backbone
-        mixes = [([3], 30), ([0, 1, 2, 3, 4] * 8, 20), ([0], 30), ([2, 1], 300), ([4, 3, 0], 1500), ([1, 0, 3], 900), ([2, 0], 5119)]
+        mixes = [
+            ([3], 30),
+            ([0, 1, 2, 3, 4] * 8, 20),
+            ([0], 30),
+            ([2, 1], 300),
+            ([4, 3, 0], 1500),
+            ([1, 0, 3], 900),
+            ([2, 0], 5119),
+        ]
         for round_, (mix, length) in enumerate(mixes):
             replays, steps = backbone.replays, driver.stats.steps
             work = [

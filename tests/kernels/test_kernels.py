@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from manylora.kernels import table
-from manylora.kernels.cuda import TritonKernels, Workspace
+from manylora.kernels.cuda import TritonKernels
 from manylora.kernels.cuda.sampling import sample
 from manylora.kernels.cuda.work import Work
+from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import (
     AttentionWeights,
     EmbeddingWeights,
@@ -61,6 +62,8 @@ class Bench:
         return arenas
 
     def kernels(self, counts, adapters=None, starts=None, attention=None, page_table=None):
+        if page_table is None and max(counts) == 1:  # a step of decoding
+            page_table = torch.zeros(len(counts), 1, dtype=torch.int32, device=self.device)
         (arena, ours), (_, theirs) = self.lay_out(adapters or [None] * len(counts))
         spans = [
             Spans(
@@ -96,7 +99,11 @@ def floats(*tensors):
 
 
 @pytest.mark.parametrize("extras", [False, True])
-@pytest.mark.parametrize("counts", [(3, 1, 2, 2, 1, 18), (70, 1, 2, 2, 440, 65), *[(9, 1, 2, 2, 3, 4100)] * ON_GPU], ids=sum)
+@pytest.mark.parametrize(
+    "counts",
+    [(1, 1, 1, 1, 1, 1), (3, 1, 2, 2, 1, 18), (70, 1, 2, 2, 440, 65), *[(9, 1, 2, 2, 3, 4100)] * ON_GPU],
+    ids=sum,
+)
 def test_linear(bench, counts, extras):
     inputs, widths = (4096, (1024, 528, 256)) if ON_GPU else (280, (40, 24, 20))
 
@@ -164,7 +171,31 @@ def test_norm(bench, centered, summed):
 def test_activate(bench, activation, gated):
     triton, plain = bench.kernels([3])
     x = Product(bench.random(3, 2200, std=3), bench.random(3, 2200))
-    bench.check(triton.activate(x, activation, gated), plain.activate(Product(*floats(*x)), activation, gated))
+    bench.check(
+        triton.activate(x, activation, gated), plain.activate(Product(*floats(x.base, x.delta)), activation, gated)
+    )
+
+
+@pytest.mark.parametrize(
+    ("widths", "gated"), [((80, 80), True), ((160,), True), ((72,), False), ((48, 112), True)], ids=str
+)
+def test_expansion_inside_the_activation(bench, widths, gated):
+    def adapter(*ranks):
+        return {
+            site: {
+                Field.RANK: rank,
+                Field.A: bench.random(rank, 64, std=0.1),
+                Field.B: bench.random(rank, width, std=0.3),
+            }
+            for site, (rank, width) in enumerate(zip(ranks, widths, strict=False), 1)
+            if rank
+        }
+
+    counts = [70, 380, 1, 65, 2]
+    triton, plain = bench.kernels(counts, [None, adapter(8, 16), adapter(0, 3), adapter(40, 5), adapter(2, 0)])
+    x, weight = bench.random(sum(counts), 64), bench.random(sum(widths), 64, std=0.1)
+    reference = plain.activate(plain.linear(x.float(), LinearWeights(weight.float(), None, 1, widths)), "silu", gated)
+    bench.check(triton.activate(triton.linear(x, LinearWeights(weight, None, 1, widths)), "silu", gated), reference)
 
 
 ATTENTIONS = {
@@ -203,7 +234,7 @@ def check_attention(bench, counts, starts, pages, paged=True, turned=None, norme
     _, plain = bench.kernels(counts, adapters, starts, weights, page_table)
     triton, _ = bench.kernels(counts, adapters, starts, weights, page_table + max(pages - used, 0) if paged else None)
     qkv = Product(*(bench.random(sum(counts), (weights.heads + 2 * weights.kv_heads) * size) for _ in range(2)))
-    expected = plain.attend(Product(*floats(*qkv)), reference)
+    expected = plain.attend(Product(*floats(qkv.base, qkv.delta)), reference)
     for _ in range(2 if ON_GPU else 1):
         bench.check(triton.attend(Product(qkv.base.clone(), qkv.delta), weights), expected)
     if paged:

@@ -13,14 +13,26 @@ from manylora.kernels.table import Resident
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 
+class Pending(Protocol):
+    def add(self) -> None:
+        """Add to the product in place, unless that is done."""
+
+
 class Product(NamedTuple):
     """A linear layer's output. The operation that follows adds the adapters' part, if it is still apart."""
 
     base: Tensor
     delta: Tensor | None = None
+    pending: Pending | None = None
+
+    def settled(self) -> Tensor:
+        """All but the delta."""
+        if self.pending:
+            self.pending.add()
+        return self.base
 
     def total(self) -> Tensor:
-        return self.base if self.delta is None else self.base + self.delta
+        return self.settled() if self.delta is None else self.settled() + self.delta
 
 
 class LinearWeights(NamedTuple):

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.kernels.cuda import SCRATCH, TritonKernels, Workspace, dense
+from manylora.kernels.cuda import TritonKernels, dense
+from manylora.kernels.cuda.launch import Compiler, Launch, launch
 from manylora.kernels.cuda.sampling import sample
 from manylora.kernels.cuda.work import NARROW_TOKENS, Adapters, Capacity, Work, needed_adapters
+from manylora.kernels.cuda.workspace import SCRATCH, Workspace
 from manylora.kernels.interface import Spans
 from manylora.kernels.table import BLOCK, table_blocks
 from manylora.layers import Attention, Batch
@@ -42,16 +44,24 @@ class TritonBackbone:
         self._graphs: dict[tuple[Adapters, bool], list[_Graph]] = {}
         self.replays = 0
 
-    def prepare(self, limits: Limits, max_positions: int, capture: bool) -> None:
-        """Compile every kernel that a step can need, and capture the graphs. Both run on steps with no work."""
-        sizes = {min(size, limits.step_tokens) for size in (NARROW_TOKENS, NARROW_TOKENS + 1)}
-        for adapters, tokens in itertools.product(Adapters, sizes):
-            self.idle_step(self.capacity(adapters, tokens, mixed=True))
-        self.pick(torch.zeros(1, 16, device=self._device), torch.zeros(1, 5, device=self._device))
+    def warm_up(self, limits: Limits, max_positions: int) -> None:
+        """Compile every kernel that a step can need, by running steps that have no work."""
+        shapes = itertools.product(Adapters, (NARROW_TOKENS, NARROW_TOKENS + 1))
+        rooms = [self.capacity(adapters, tokens, mixed=True) for adapters, tokens in shapes]
+        rooms += [self.capacity(adapters, 1, mixed=False) for adapters in Adapters if self._space.geometry.paged]
+        logits, knobs = torch.zeros(1, 16, device=self._device), torch.zeros(1, 5, device=self._device)
+        compiler = Compiler(self._device)
+        sample(logits, knobs, compiler)
+        for room in rooms:
+            self.idle_step(room, compiler)
         longest = dense.prepare(self._attentions, min(limits.step_tokens, max_positions), self._space.arena)
         self._space.geometry = self._space.geometry._replace(longest_dense=longest)
-        if not capture:
-            return
+        compiler.wait()
+        sample(logits, knobs)
+        for room in rooms:
+            self.idle_step(room)
+
+    def capture(self, limits: Limits) -> None:
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
@@ -66,13 +76,13 @@ class TritonBackbone:
     def capacity(self, adapters: Adapters, tokens: int, mixed: bool) -> Capacity:
         """Room for any step of that many tokens, but for the very highest ranks."""
         spans, geometry = min(tokens, len(self._rows.last_sampled)), self._space.geometry
-        decodes = self._space.most_decodes(spans) if geometry.paged else 0
+        decodes = self._space.most_decodes(spans)
         prefills = min(spans, 32) + tokens // geometry.queries if mixed else 0
         units = min(tokens, spans + tokens // 4) * bool(adapters)
         return Capacity(adapters, tokens, decodes, prefills, units + min(32 * units, _SPARE_UNITS), SCRATCH)
 
-    def idle_step(self, room: Capacity) -> Tensor:
-        return self._launch(room, self._idle_buffer(room))
+    def idle_step(self, room: Capacity, launch: Launch = launch) -> Tensor:
+        return self._launch(room, self._idle_buffer(room), (), launch)
 
     def _idle_buffer(self, room: Capacity) -> Tensor:
         buffer = torch.zeros(room.size, dtype=torch.int32, device=self._device)
@@ -89,8 +99,10 @@ class TritonBackbone:
             graph.capture_end()
         return _Graph(graph, room, buffer, hidden)
 
-    def _launch(self, room: Capacity, buffer: Tensor, dense: Sequence[tuple[int, int]] = ()) -> Tensor:
-        kernels = TritonKernels(self._space, room, buffer, dense)
+    def _launch(
+        self, room: Capacity, buffer: Tensor, dense: Sequence[tuple[int, int]] = (), launch: Launch = launch
+    ) -> Tensor:
+        kernels = TritonKernels(self._space, room, buffer, dense, launch)
         token_ids = self._rows.resolve(kernels.token_ids, kernels.rows)
         return self._model(Batch(token_ids, kernels.positions, kernels.token_types, kernels))
 
@@ -118,11 +130,11 @@ class TritonBackbone:
 def measure_step(model: Model, rows: Rows, limits: Limits, sites: int, placement: Placement) -> int:
     """The bytes that the largest step and the graphs need beyond the weights."""
     device = placement.device
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     arena = torch.zeros(table_blocks(sites, placement.dtype) * BLOCK, dtype=placement.dtype, device=device)
     backbone = TritonBackbone(model, rows, arena)
+    backbone.warm_up(limits, placement.max_positions)
+    torch.cuda.reset_peak_memory_stats(device)
     backbone.idle_step(backbone.capacity(Adapters.LORA, limits.step_tokens, mixed=True))
     peak = torch.cuda.max_memory_allocated(device) - before
     del backbone

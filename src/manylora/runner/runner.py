@@ -1,7 +1,9 @@
 """One rank's model and memory. `forward` and `finish` only launch work; the function that `finish` returns waits."""
 
+import itertools
 import logging
 import math
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -54,6 +56,7 @@ class Runner:
     @torch.inference_mode()
     def __init__(self, config: EngineConfig, ranks: Ranks, on_host_evict: Callable[[str], None]) -> None:
         self._ranks = ranks
+        times = [time.monotonic()]
         self.device = device = choose_device(config, ranks)
         blueprint = models.build(config)
         self._model = model = blueprint.model
@@ -65,7 +68,9 @@ class Runner:
         )
         sites, base = blueprint.survey(checkpoint)
         placement = Placement(device, dtype, ranks, blueprint.max_model_len)
+        times.append(time.monotonic())
         sites.load(placement)
+        times.append(time.monotonic())
         generates = model.task == "generate"
         self._pooler = None if generates else Pooler(model, config, placement)
         self._attentions = [layer for layer in model.modules() if isinstance(layer, Attention)]
@@ -86,12 +91,15 @@ class Runner:
         )
 
         budgets = memory.divide(config, device, self._working_bytes(len(sites.sites), placement), generates)
+        times.append(time.monotonic())
         budgets = memory.Budgets(*(ranks.least(budget, device) for budget in budgets))
         pages = self._allocate_cache(budgets.kv_cache, dtype) if generates else 0
         self.limits = replace(self.limits, pages=pages, adapter_bytes=budgets.adapters)
         reader = Reader(base, sites, dtype, config.max_adapter_bytes, self._pooler.prepare if self._pooler else None)
         self._arena = Arena(reader, budgets, len(sites.sites), dtype, device, on_host_evict)
         self._backbone = self._start_backbone(config, placement)
+        seconds = [later - earlier for earlier, later in itertools.pairwise([*times, time.monotonic()])]
+        logger.info("Seconds to start: config %.1f, weights %.1f, kernels %.1f, caches and graphs %.1f", *seconds)
         self.info = ModelInfo(
             architecture=blueprint.architecture,
             task=model.task,
@@ -134,7 +142,9 @@ class Runner:
 
         backbone = TritonBackbone(self._model, self._rows, self._arena.tensor)
         if self.device.type == "cuda":
-            backbone.prepare(self.limits, placement.max_positions, capture=not config.enforce_eager)
+            backbone.warm_up(self.limits, placement.max_positions)
+            if not config.enforce_eager:
+                backbone.capture(self.limits)
         return backbone
 
     def close(self) -> None:

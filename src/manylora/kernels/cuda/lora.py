@@ -10,6 +10,7 @@ import triton.language as tl
 
 from manylora.kernels.cuda import work
 from manylora.kernels.cuda.entries import BIAS, RANK, SCALE, A, B, find_entry, find_floats, find_tensor
+from manylora.kernels.cuda.fused import activation
 
 CHUNK, PARTS = tl.constexpr(work.RANK_CHUNK), tl.constexpr(work.PARTS)
 ITEM, SPLITS = tl.constexpr(work.ITEM), tl.constexpr(work.MOST_SPLITS)
@@ -52,7 +53,9 @@ def shrink(
                     tl.store(arrivals + pair, 0)
                     whole = tl.zeros((ROWS, CHUNK), tl.float32)
                     for other in tl.static_range(SPLITS):
-                        whole += tl.load(sums + other * ROWS * CHUNK, real & (other < splits), 0.0, cache_modifier=".cg")
+                        whole += tl.load(
+                            sums + other * ROWS * CHUNK, real & (other < splits), 0.0, cache_modifier=".cg"
+                        )
                     tl.store(target, whole, real)
 
 
@@ -62,9 +65,33 @@ def _low_rank(scratch, place, m, part):
 
 
 @triton.jit
-def _load_b(b, low, rank, width, n):
+def _share(units, job, lanes, blocks):
+    """A job's tile and its blocks of columns. All the programs of a tile's units divide the columns among them."""
+    unit = units + job // lanes * ITEM
+    share, shares = tl.load(unit + 4) * lanes + job % lanes, tl.load(unit + 5) * lanes
+    first, stop = share * blocks // shares, (share + 1) * blocks // shares
+    return tl.load(unit), tl.load(unit + 1), tl.load(unit + 2), tl.load(unit + 3), first, stop
+
+
+@triton.jit
+def _load_b(b, low, rank, stride, width, n):
     r = low + tl.arange(0, CHUNK)[:, None]
-    return tl.load(b + r * width + n, (r < rank) & (n < width), 0.0)
+    return tl.load(b + r * stride + n, (r < rank) & (n < width), 0.0)
+
+
+@triton.jit
+def _long_update(scratch, place, size, m, part, b, rank, stride, width, n, STAGES: tl.constexpr):
+    """scratch B for the columns n, at any rank. Up to one chunk, kernels keep the scratch in registers instead."""
+    update = tl.zeros((m.shape[0], n.shape[1]), tl.float32)
+    for low in tl.range(0, rank, CHUNK, num_stages=STAGES):
+        h = tl.load(_low_rank(scratch, place + low // CHUNK * size, m, part), (m < size)[:, None], 0.0)
+        update = tl.dot(h, _load_b(b, low, rank, stride, width, n), update, input_precision="ieee")
+    return update
+
+
+@triton.jit
+def _plus(source, update, real, n, width):
+    return tl.load(source + n, real & (n < width), 0.0).to(tl.float32) + update.to(source.dtype.element_ty)
 
 
 @triton.jit
@@ -96,21 +123,14 @@ def expand(
     ADD: tl.constexpr,
     EXTRAS: tl.constexpr,
 ):
-    """y = scratch B for every tile, zeros included; or with ADD, y = y * scale + bias + scratch B where they exist.
-
-    The programs are dealt evenly to the units, and all those of a tile's units divide its columns among them.
-    """
+    """y = scratch B for every tile, zeros included; or with ADD, y = y * scale + bias + scratch B where they exist."""
     count = tl.load(counts)
     lanes = tl.maximum(1, tl.num_programs(0) // tl.maximum(count, 1))
     blocks = tl.cdiv(width0, COLUMNS) + tl.cdiv(width1, COLUMNS) + tl.cdiv(width2, COLUMNS)
     outputs = width0 + width1 + width2
     m, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
     for job in range(tl.program_id(0), count * lanes, tl.num_programs(0)):
-        unit = units + job // lanes * ITEM
-        token, size, adapter = tl.load(unit), tl.load(unit + 1), tl.load(unit + 2)
-        place, chunk, chunks = tl.load(unit + 3), tl.load(unit + 4), tl.load(unit + 5)
-        share = chunk * lanes + job % lanes
-        first, stop = share * blocks // (chunks * lanes), (share + 1) * blocks // (chunks * lanes)
+        token, size, adapter, place, first, stop = _share(units, job, lanes, blocks)
         real = (m < size)[:, None]
         for part in range(PARTS):
             width = tl.where(part == 0, width0, tl.where(part == 1, width1, width2))
@@ -124,16 +144,64 @@ def expand(
                 if rank > CHUNK:
                     for block in range(start, end):
                         n = block * COLUMNS + columns
-                        update = tl.zeros((ROWS, COLUMNS), tl.float32)
-                        for low in tl.range(0, rank, CHUNK, num_stages=STAGES):
-                            h = tl.load(_low_rank(scratch, place + low // CHUNK * size, m, part), real, 0.0)
-                            update = tl.dot(h, _load_b(b, low, rank, width, n), update, input_precision="ieee")
+                        update = _long_update(scratch, place, size, m, part, b, rank, width, width, n, STAGES)
                         _store(target, update, real, n, width, arena, adapter, scale, bias, ADD, EXTRAS)
                 elif rank + scale + bias >= ADD:
                     h = tl.load(_low_rank(scratch, place, m, part), real & (rank > 0), 0.0)
                     for block in tl.range(start, end, num_stages=STAGES):
                         n = block * COLUMNS + columns
-                        update = tl.dot(h, _load_b(b, 0, rank, width, n), input_precision="ieee")
+                        update = tl.dot(h, _load_b(b, 0, rank, width, width, n), input_precision="ieee")
                         _store(target, update, real, n, width, arena, adapter, scale, bias, ADD, EXTRAS)
             first -= tl.cdiv(width, COLUMNS)
             stop -= tl.cdiv(width, COLUMNS)
+
+
+@triton.jit(do_not_specialize=["site"])
+def expand_and_activate(
+    out,
+    y,
+    arena,
+    counts,
+    units,
+    scratch,
+    site,
+    width,
+    KIND: tl.constexpr,
+    GATED: tl.constexpr,
+    TWO_PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """out = the activation of y + scratch B. The halves of a gated input are two parts, or one of twice the width."""
+    count = tl.load(counts)
+    lanes = tl.maximum(1, tl.num_programs(0) // tl.maximum(count, 1))
+    m, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    stride = width * (1 + GATED - TWO_PARTS)
+    for job in range(tl.program_id(0), count * lanes, tl.num_programs(0)):
+        token, size, adapter, place, first, stop = _share(units, job, lanes, tl.cdiv(width, COLUMNS))
+        real, rows = (m < size)[:, None], token.to(tl.int64) + m[:, None]
+        gate, up = find_entry(arena, adapter, site), find_entry(arena, adapter, site + TWO_PARTS)
+        gate_rank, gate_b = tl.load(gate + RANK), find_tensor(arena, adapter, tl.load(gate + B))
+        up_rank, up_b = tl.load(up + RANK), find_tensor(arena, adapter, tl.load(up + B)) + stride - width
+        source, target = y + rows * width * (1 + GATED), out + rows * width
+        if tl.maximum(gate_rank, up_rank) > CHUNK:
+            for block in range(first, stop):
+                n = block * COLUMNS + columns
+                x = _long_update(scratch, place, size, m, 0, gate_b, gate_rank, stride, width, n, STAGES)
+                x = activation(_plus(source, x, real, n, width), KIND)
+                if GATED:
+                    other = _long_update(scratch, place, size, m, TWO_PARTS, up_b, up_rank, stride, width, n, STAGES)
+                    x *= _plus(source + width, other, real, n, width)
+                tl.store(target + n, x, real & (n < width))
+        else:
+            gate_h = tl.load(_low_rank(scratch, place, m, 0), real & (gate_rank > 0), 0.0)
+            up_h = tl.load(_low_rank(scratch, place, m, TWO_PARTS), real & (up_rank > 0), 0.0)
+            for block in tl.range(first, stop, num_stages=STAGES):
+                n = block * COLUMNS + columns
+                x = tl.dot(gate_h, _load_b(gate_b, 0, gate_rank, stride, width, n), input_precision="ieee")
+                x = activation(_plus(source, x, real, n, width), KIND)
+                if GATED:
+                    other = tl.dot(up_h, _load_b(up_b, 0, up_rank, stride, width, n), input_precision="ieee")
+                    x *= _plus(source + width, other, real, n, width)
+                tl.store(target + n, x, real & (n < width))

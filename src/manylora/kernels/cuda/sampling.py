@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from manylora.kernels.cuda.launch import Launch, launch
+
 _COLUMNS = 8192
 
 
@@ -83,8 +85,8 @@ def _sample(tokens, logits, knobs, width, COLUMNS: tl.constexpr):
     tl.store(tokens + tl.program_id(0), token)
 
 
-def sample(logits: Tensor, knobs: Tensor) -> Tensor:
+def sample(logits: Tensor, knobs: Tensor, launch: Launch = launch) -> Tensor:
     """See the plain version."""
     tokens = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
-    _sample[(len(logits),)](tokens, logits, knobs, logits.shape[1], _COLUMNS, num_warps=16)
+    launch(_sample, (len(logits),), tokens, logits, knobs, logits.shape[1], _COLUMNS, num_warps=16)
     return tokens

@@ -20,7 +20,9 @@ NARROW_TOKENS = 512
 LONG_PROMPT = 4096
 LONG_GRAIN = 1024
 """cuDNN plans each length anew, so it takes only multiples of this, from the start of a long prompt."""
-T = dict(rows=16, jobs=1024, wide_rows=64)
+WIDE_ROWS = 64
+SHRINK_JOBS = 512
+"""Shrink splits its inputs until each part has about this many jobs."""
 
 _TOKEN_COLUMNS = 5
 _SMALLEST_PIECE = 64
@@ -47,8 +49,9 @@ class Geometry(NamedTuple):
     """The most tokens of a long prompt that cuDNN is ready for."""
 
 
-def tile_rows(tokens: int) -> int:
-    return T["rows"] if tokens <= NARROW_TOKENS else T["wide_rows"]
+def tile_rows(tokens: int, prefill: bool) -> int:
+    """Rows in a LoRA tile. While decoding, few rows share an adapter."""
+    return WIDE_ROWS if tokens > NARROW_TOKENS else 16 if prefill else 4
 
 
 @dataclass(frozen=True)
@@ -103,8 +106,10 @@ class Work:
             self._starts, ranks, firsts = np.array(groups).T
             bounds = spans.bounds[np.append(firsts, len(spans.counts))]
             self._sizes = np.diff(bounds)
-            self._units, places = _units(bounds[:-1], self._sizes, self._starts, ranks, tile_rows(tokens))
-            self._splits = min(MOST_SPLITS, max(1, T["jobs"] // self._units.shape[1]))
+            self._units, places = _units(
+                bounds[:-1], self._sizes, self._starts, ranks, tile_rows(tokens, len(self._prefills) > 0)
+            )
+            self._splits = min(MOST_SPLITS, max(1, SHRINK_JOBS // self._units.shape[1]))
             scratch = places * PARTS * RANK_CHUNK
         decodes, prefills, units = (items.shape[1] for items in (self._decodes, self._prefills, self._units))
         self.needs = Capacity(adapters, tokens, decodes, prefills, units, scratch)

@@ -1,0 +1,112 @@
+"""Linear layers with adapters: when and where the LoRA kernels run, relative to the base product."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from manylora.kernels.cuda import lora
+from manylora.kernels.cuda.launch import Launch
+from manylora.kernels.cuda.work import MOST_SPLITS, NARROW_TOKENS, Adapters, Capacity, tile_rows
+from manylora.kernels.cuda.workspace import Workspace
+from manylora.kernels.interface import Activation, LinearWeights, Product
+from manylora.kernels.product import product
+
+_STAGES = 3
+
+
+class _Tuning(NamedTuple):
+    step_bytes: int
+    columns: int
+    warps: int
+    programs: int
+    """For each multiprocessor."""
+
+
+_NARROW, _WIDE = _Tuning(512, 128, 2, 8), _Tuning(256, 64, 4, 16)
+
+
+class Products:
+    def __init__(self, space: Workspace, room: Capacity, counts: Tensor, units: Tensor, launch: Launch) -> None:
+        self._space, self._room, self._launch = space, room, launch
+        self._work = space.arena, counts, units
+        self._narrow, self._extras = room.tokens <= NARROW_TOKENS, room.adapters == Adapters.EXTRAS
+        self._tuning, self._rows = _NARROW if self._narrow else _WIDE, tile_rows(room.tokens, room.prefills > 0)
+
+    def linear(self, x: Tensor, weights: LinearWeights) -> Product:
+        if not self._room.adapters:
+            return Product(product(x, weights.weight, weights.bias))
+        x = x.contiguous()
+        scratch = self._space.scratch
+        if not self._narrow or self._room.scratch > len(scratch):
+            scratch = scratch.new_empty(self._room.scratch)
+        # A small step leaves processors idle, so the adapters' part is computed beside the base product.
+        side = self._space.side if self._narrow else None
+        delta = x.new_empty(len(x), sum(weights.widths)) if self._narrow and not self._extras else None
+        if side:
+            side.wait_stream(main := torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            self._shrink(x, scratch, weights)
+            if delta is not None:
+                self.expand(delta, scratch, weights, add=False)
+        y = product(x, weights.weight, weights.bias)
+        if side:
+            main.wait_stream(side)
+        if delta is not None:
+            return Product(y, delta)
+        if self._extras:
+            self.expand(y, scratch, weights, add=True)
+            return Product(y)
+        return Product(y, pending=Expansion(self, y, scratch, weights))
+
+    def _programs(self, most: int) -> tuple[int]:
+        return (min(self._room.units * most, self._tuning.programs * self._space.processors),)
+
+    def _shrink(self, x: Tensor, scratch: Tensor, weights: LinearWeights) -> None:
+        space, parts = self._space, len(weights.widths)
+        self._launch(
+            lora.shrink, self._programs(parts * MOST_SPLITS),
+            x, *self._work, scratch, space.shrink_partials, space.shrink_arrivals, weights.site, parts, x.shape[1],
+            self._rows, self._tuning.step_bytes // x.itemsize,
+            num_warps=self._tuning.warps, num_stages=_STAGES,
+        )  # fmt: skip
+
+    def expand(self, y: Tensor, scratch: Tensor, weights: LinearWeights, add: bool) -> None:
+        columns = self._tuning.columns
+        self._launch(
+            lora.expand, self._programs(sum(cdiv(width, columns) for width in weights.widths)),
+            y, *self._work, scratch, weights.site, *(*weights.widths, 0, 0)[:3],
+            self._rows, columns, _STAGES, add, self._extras,
+            num_warps=self._tuning.warps, num_stages=1,
+        )  # fmt: skip
+
+    def activate(self, out: Tensor, pending: "Expansion", activation: Activation, gated: bool) -> bool:
+        """Expand inside the activation, which saves a pass over the widest tensor. False if the parts do not suit."""
+        widths, width = pending.weights.widths, out.shape[1]
+        if pending.added or widths not in ((width * (1 + gated),), (width, width)):
+            return False
+        self._launch(
+            lora.expand_and_activate, self._programs(cdiv(width, self._tuning.columns)),
+            out, pending.y, *self._work, pending.scratch, pending.weights.site, width,
+            activation, gated, len(widths) == 2, self._rows, self._tuning.columns, _STAGES,
+            num_warps=self._tuning.warps, num_stages=1,
+        )  # fmt: skip
+        return True
+
+
+@dataclass
+class Expansion:
+    """The adapters' part of a large step's product, still at low rank."""
+
+    products: Products
+    y: Tensor
+    scratch: Tensor
+    weights: LinearWeights
+    added: bool = False
+
+    def add(self) -> None:
+        if not self.added:
+            self.products.expand(self.y, self.scratch, self.weights, add=True)
+        self.added = True
