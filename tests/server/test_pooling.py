@@ -37,7 +37,9 @@ async def in_process(model, adapters):
     engine = AsyncLLM.from_engine_args(args, observer=metrics, channel=ThreadChannel)
     for name, folder in adapters.items():
         await engine.catalog.load(name, folder)
-    serving = asyncio.create_task(replica.serve(Service(engine=engine, metrics=metrics), listener, {}))
+    serving = asyncio.create_task(
+        replica.serve(Service(engine=engine, metrics=metrics, max_pending_sequences=20), listener, {})
+    )
     patient = httpx.AsyncHTTPTransport(retries=8)  # until the server listens
     try:
         async with httpx.AsyncClient(base_url=listener.url, timeout=300, transport=patient) as client:
@@ -171,6 +173,8 @@ async def test_embeddings(tmp_path):
         assert [item["score"] for item in cosines["data"]] == pytest.approx(
             expected["law"] @ expected["law"][0], abs=1e-4
         )
+        full = await http.post("/v1/embeddings", json={"input": ["x"] * 21})
+        assert (full.status_code, full.headers["retry-after"]) == (429, "1")
         for field in ({"normalize": False}, {"dimensions": 385}):
             refused = await http.post("/v1/embeddings", json={"input": "x"} | field)
             assert (refused.status_code, refused.json()["error"]["param"]) == (400, *field)

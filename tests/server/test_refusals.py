@@ -1,6 +1,7 @@
 """Bad input gets a 4xx that names the cause, and disturbs nothing."""
 
 import json
+import random
 import subprocess
 import sys
 
@@ -122,6 +123,58 @@ def test_wrong_type_route_method_task_and_key(server):
             for method in methods:
                 expected = 200 if path in ("/health", "/ping", "/metrics") else 401
                 assert keyless.request(method, path).status_code == expected
+
+
+OPTIONS = {
+    "n": [2],
+    "stream": [True],
+    "echo": [True],
+    "stream_options": [{"include_usage": True, "continuous_usage_stats": True}],
+    "max_tokens": [0, 1],
+    "min_tokens": [2],
+    "temperature": [0, 1e-30, 1e30],
+    "top_k": [1, 2**62],
+    "top_p": [1e-300],
+    "min_p": [1],
+    "seed": [-1, -(2**63), 2**63 - 1],
+    "repetition_penalty": [1e-6, 1e6],
+    "stop": ["\N{REPLACEMENT CHARACTER}", list("abcdefgh")],
+    "logit_bias": [{"2": 100}],
+    "allowed_token_ids": [[2], [5, 6]],
+    "bad_words": [["a", " "]],
+    "prompt_logprobs": [0, 20],
+    "truncate_prompt_tokens": [-1, 1],
+    "truncation_side": ["left", "right"],
+    "return_token_ids": [True],
+    "return_tokens_as_token_ids": [True],
+    "guided_regex": ["", "a{2}"],
+    "response_format": [{"type": "json_object"}, {"type": "structural_tag"}],
+    "cache_salt": ["s"],
+    "priority": [-5],
+}
+ROUTES = {
+    "/v1/completions": {"prompt": ["x", [5], ["ab", "c"], [[5, 6], [7]]], "logprobs": [None, 0, 20]},
+    "/v1/chat/completions": {
+        "messages": [HELLO, [*HELLO, {"role": "assistant", "content": ["a", {"type": "text", "text": "b"}]}]],
+        "logprobs": [False, True],
+        "continue_final_message": [None, None, True],
+        "tools": [None, [{"function": {"name": "f"}}]],
+        "tool_choice": [None, None, None, "none", "required"],
+    },
+}
+
+
+def test_odd_mixes_of_valid_fields_get_an_answer_or_a_refusal(server):
+    """schemathesis seldom guesses a model's name, so it seldom gets this far."""
+    rng, statuses = random.Random(0), []
+    for _ in range(200):
+        path = rng.choice(list(ROUTES))
+        fields = ROUTES[path] | {"model": ["a", "base"]} | dict(rng.sample(list(OPTIONS.items()), 5))
+        body = {"max_tokens": 3} | {name: rng.choice(values) for name, values in fields.items()}
+        answer = server.post(path, **body)
+        assert answer.status_code in (200, 400), (body, server.log()[-2000:])
+        statuses.append(answer.status_code)
+    assert statuses.count(200) > 100
 
 
 def test_schemathesis_finds_no_server_error(server, tmp_path):

@@ -91,18 +91,19 @@ class Soak:
         assert (await client.post("/v1/completions", json=rng.choice(BAD) | {"model": name})).status_code in (400, 404)
         return "refused"
 
-    def resident_bytes(self):
+    def resident_mib(self):
+        """The front end's, then the engine's."""
         processes = [psutil.Process(self.server.process.pid), *self.server.descendants()]
-        return sum(process.memory_info().rss for process in processes)
+        return [round(process.memory_info().rss / 2**20, 1) for process in processes]
 
 
 async def test_short_soak(server, tiny_llama, source):
     folders = [source / "stock" / name for name in "abc"]
     soak = Soak(server, tiny_llama, folders)
     await soak.run(range(8), turns=20)
-    before = soak.resident_bytes()
+    before = sum(soak.resident_mib())
     await soak.run(range(8, 16), turns=40)
-    assert soak.resident_bytes() - before < 16 * 2**20
+    assert sum(soak.resident_mib()) - before < 16
     assert soak.seen["checked"] > 100
     assert soak.seen.keys() == {"checked", "base", "unknown", "left", "loaded", "unloaded", "refused"}
 
@@ -117,7 +118,7 @@ async def test_ten_minute_soak_under_eviction(tiny_llama, tmp_path):
         soak = Soak(server, tiny_llama, [*folders, tmp_path / "copy"])
         sizes, deadline = [], time.monotonic() + 600
         while time.monotonic() < deadline:
-            await soak.run(range(8 * len(sizes), 8 * len(sizes) + 8), turns=50, pause=0.4)
-            sizes.append(soak.resident_bytes() / 2**20)
-        print(dict(soak.seen), "MiB after each round:", [round(size, 1) for size in sizes])
-        assert sizes[-1] - sizes[len(sizes) // 4] < 8
+            await soak.run(range(8 * len(sizes), 8 * len(sizes) + 8), turns=50, pause=0.1)
+            sizes.append(soak.resident_mib())
+        print(dict(soak.seen), "MiB after each round:", sizes)
+        assert sum(sizes[-1]) - sum(sizes[len(sizes) // 4]) < 8

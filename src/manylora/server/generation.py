@@ -88,6 +88,7 @@ class Answer(ABC):
         body = self._generation
         if len(prompts) * body.n > MAX_SEQUENCES:
             raise RequestError(f"{len(prompts)} prompts times n={body.n} is over {MAX_SEQUENCES}; send fewer.", "n")
+        self._service.check_room(len(prompts) * body.n)
         job = await self._service.engine.submit(
             self._model,
             prompts,

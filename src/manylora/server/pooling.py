@@ -63,6 +63,7 @@ async def _pool(request: Request, body: ClassifyRequest, params: PoolingParams, 
     engine = service_of(request).engine
     with await engine.resolve(body.model) as model:
         prompts = await tokenize_either(request, model, body, "input", body.messages, replying=False)
+        service_of(request).check_room(len(prompts))
         job = await engine.submit(
             model, prompts, params, request_id=request_id, priority=body.priority, cache_salt=body.cache_salt
         )
@@ -74,6 +75,7 @@ async def _score(
     request: Request, body: Scored, queries: list[str], documents: list[str], request_id: str
 ) -> list[PoolingRequestOutput]:
     engine = service_of(request).engine
+    service_of(request).check_room(len(documents))
     params = PoolingParams(use_activation=body.use_activation)
     variables = body.chat_template_kwargs | ({"instruction": body.instruction} if body.instruction else {})
     if variables and not (engine.args.chat_template and engine.info.task == "classify"):

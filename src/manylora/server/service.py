@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fastapi import Request
 
 from manylora.api.async_llm import AsyncLLM
+from manylora.errors import OverloadedError
 from manylora.server.metrics import Metrics
 
 
@@ -18,12 +19,20 @@ class Service:
     return_tokens_as_token_ids: bool = False
     tool_format: str | None = None
     """None: read it from each model's chat template."""
+    max_pending_sequences: int = 65_536
+    """The guard counts requests, but one request can hold thousands of sequences."""
     origins: dict[str, str] = field(default_factory=dict)
     """Whether a name was loaded at "startup" or at "runtime". The rest were found in a source."""
 
     @property
     def base_names(self) -> list[str]:
         return list(self.engine.args.served_model_name or ())
+
+    def check_room(self, sequences: int) -> None:
+        if self.engine.unfinished + sequences > self.max_pending_sequences:
+            raise OverloadedError(
+                f"The queue holds at most {self.max_pending_sequences} sequences, and is full. Retry."
+            )
 
 
 def service_of(request: Request) -> Service:
