@@ -127,7 +127,8 @@ FEATURES = {
         {
             "target_modules": ALL,
             "lora_alpha": 4,
-            "rank_pattern": {"layers.1.self_attn.v_proj": 7, "[kv]_proj": 2, "^model.layers.0.mlp.up_proj": 12},
+            # The first match wins. The keys are in sorted order, since PEFT before 0.22 sorts them when it saves.
+            "rank_pattern": {"1.self_attn.v_proj": 7, "[kv]_proj": 2, "^model.layers.0.mlp.up_proj": 12},
             "alpha_pattern": {r"0\..*down_proj": 9.5, "down_proj": 1},
         }
     ),

@@ -198,8 +198,10 @@ class Case:
 
 def build_case(name, task, root):
     family, base = FAMILIES[name], save_base(name, task, root / "base")
+    # Before 0.22, PEFT's "all-linear" also takes DistilBERT's pre_classifier, and then cannot save it.
+    every_linear = r".*\.(\w+_lin|lin\d)" if name == "distilbert" else "all-linear"
     adapters = {
-        "all": {"r": 8, "target_modules": "all-linear"},
+        "all": {"r": 8, "target_modules": every_linear},
         "few": {"r": 3, "target_modules": family.targets, "labels": 5 if task == "classify" else None},
         "extras": {
             "r": 4,
