@@ -2,8 +2,9 @@
 
     python data_batch.py Qwen/Qwen3-0.6B prompts.jsonl answers/ --replicas 2
 
-Each line of the input is {"prompt": "...", "adapter": "a folder, a Hub id or an s3:// URL"}; an adapter of "" means
-the base. The output adds the text and the adapter's digest, or else the reason why that adapter was refused.
+It joins the running Ray cluster, or the one in RAY_ADDRESS. Each line of the input is
+{"prompt": "...", "adapter": "a folder, a Hub id or an s3:// URL"}; an adapter of "" means the base.
+The output adds the text and the adapter's digest, or else the reason why that adapter was refused.
 """
 
 import argparse
@@ -53,7 +54,7 @@ def main():
     parser.add_argument("--max-tokens", type=int, default=128)
     args = parser.parse_args()
 
-    ray.init()
+    ray.init("auto")
     # Sorted, so that a batch holds few adapters and each adapter goes to few replicas.
     rows = ray.data.read_json(args.input, lines=True).sort("adapter")
     rows.map_batches(

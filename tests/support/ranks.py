@@ -6,6 +6,12 @@ import os
 import pytest
 
 _CONTEXT = multiprocessing.get_context("forkserver")
+_PRELOADED = [
+    "manylora.engine.leader",
+    "transformers.models.llama.configuration_llama",
+    "transformers.models.auto.configuration_auto",
+    __name__,
+]
 
 
 def _follow(connection, environment):
@@ -40,6 +46,6 @@ def forked_ranks(monkeypatch):
         started.append(_Forked(process))
         return started[-1], ours
 
-    _CONTEXT.set_forkserver_preload(["manylora.engine.leader", "transformers.models.auto.configuration_auto"])
+    _CONTEXT.set_forkserver_preload(_PRELOADED)
     monkeypatch.setattr("manylora.engine.followers.start_module", start_module)
     return started

@@ -116,7 +116,7 @@ def _joined(futures: list[Future], combine: Callable[[list[Any]], Any]) -> Futur
 
     def advance(done: int) -> None:
         if done < len(futures):
-            futures[done].add_done_callback(lambda future: future.cancelled() or advance(done + 1))
+            futures[done].add_done_callback(lambda future: None if future.cancelled() else advance(done + 1))
         elif errors := [error for future in futures if (error := future.exception())]:
             joined.set_exception(errors[0])
         else:

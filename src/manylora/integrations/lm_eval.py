@@ -1,6 +1,5 @@
 """The lm-eval backend `manylora`. Importing this module registers it."""
 
-import asyncio
 import copy
 import random
 from collections.abc import Awaitable, Callable, Sequence
@@ -15,9 +14,8 @@ from lm_eval.models.utils import maybe_truncate, normalize_gen_kwargs, postproce
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
 from tqdm.auto import tqdm
 
-from manylora.api.args import EngineArgs
-from manylora.api.async_llm import AsyncLLM, gather_or_cancel
-from manylora.api.channel import ChannelFactory
+from manylora.api.async_llm import gather_or_cancel
+from manylora.api.llm import LLM
 from manylora.api.model import Model
 from manylora.api.outputs import RequestOutput
 from manylora.api.params import RequestOutputKind, SamplingParams
@@ -54,12 +52,12 @@ class ManyloraLM(TemplateLM):
         batch_size: int | str | None = None,
         max_batch_size: int | None = None,
         seed: int = 1234,
-        channel: ChannelFactory | None = None,
         **settings: Any,
     ) -> None:
         super().__init__()
         if not pretrained:
             raise ConfigError("No base model was given; add pretrained=MODEL to the model's arguments.")
+        _check_path(lora_local_path)
         if "peft" in settings:
             raise ConfigError("peft is the hf backend's name for an adapter; use lora_local_path.")
         if enable_lora is not None and bool(enable_lora) != bool(lora_local_path):
@@ -76,10 +74,9 @@ class ManyloraLM(TemplateLM):
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._template_args = (chat_template_args or {}) | thinking
         self._seed = seed
-        self._engine = AsyncLLM(
-            EngineArgs(str(pretrained), **{"max_num_seqs": max_batch_size} | settings), channel=channel
-        )
-        self._loop = asyncio.Runner()
+        self._llm = LLM(str(pretrained), **{"max_num_seqs": max_batch_size} | settings)
+        # Below LLM, a Model holds one version of an adapter, where a LoRARequest would follow rewritten files.
+        self._engine, self._wait = self._llm._engine, self._llm.llm_engine._call
         try:
             if self._engine.info.task != "generate":
                 raise ConfigError(f"lm-eval needs a model that generates, but {pretrained} is a pooling model.")
@@ -99,15 +96,15 @@ class ManyloraLM(TemplateLM):
 
     def with_adapter(self, lora_local_path: str | None) -> Self:
         """A backend for another adapter, or for the base, on the same engine. The adapter is checked now."""
+        _check_path(lora_local_path)
         other = copy.copy(self)
         other.cache_hook = CacheHook(None)
         other._use(lora_local_path)
         return other
 
     def shutdown(self) -> None:
-        """Stop the engine, which backends from `with_adapter` share."""
-        self._engine.shutdown()
-        self._loop.close()
+        """Stop the engine, which backends from `with_adapter` share. Dropping them all does the same."""
+        self._llm.shutdown()
 
     def get_model_info(self) -> dict[str, Any]:
         """lm-eval records this under "config" in its results."""
@@ -158,7 +155,7 @@ class ManyloraLM(TemplateLM):
             continue_final_message=not add_generation_prompt,
             chat_template_kwargs=self._template_args,
         )
-        return self._loop.run(self._model.tokenize_chats([chat_history], options))[0].text or ""
+        return self._wait(self._model.tokenize_chats([chat_history], options))[0].text or ""
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
@@ -175,7 +172,7 @@ class ManyloraLM(TemplateLM):
         return [sum(next(scores)[0] for _ in own) for own in windows]
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        work = [(*request.args, self._seeds.getrandbits(62)) for request in requests]
+        work: list[Any] = [(*request.args, self._seeds.getrandbits(62)) for request in requests]
         return self._map(self._generate, work, "Generating", disable_tqdm)
 
     def _loglikelihood_tokens(
@@ -191,7 +188,7 @@ class ManyloraLM(TemplateLM):
             await self._engine.catalog.load(name, str(path))
             return await self._engine.resolve(name)
 
-        self._path, self._model = path and str(path), self._loop.run(open_model())
+        self._path, self._model = path and str(path), self._wait(open_model())
         self.tokenizer: Any = self._model.tokenizer.hf
         self._prefix_text = self.tokenizer.decode(self.prefix_token_id)
         self._seeds = random.Random(self._seed)
@@ -224,6 +221,8 @@ class ManyloraLM(TemplateLM):
         settings = dict(normalize_gen_kwargs(given, self._max_gen_toks))
         until, wanted = [stop for stop in settings.pop("until") if stop], settings.pop("max_gen_toks")
         settings.setdefault("temperature", float(settings.pop("do_sample")))
+        if settings.get("num_beams") == 1:
+            del settings["num_beams"]
         if unknown := sorted(settings.keys() - {setting.name for setting in fields(SamplingParams)}):
             raise RequestError(f"The task's generation settings have {', '.join(unknown)}, which SamplingParams lacks.")
         if wanted >= self.max_length:
@@ -255,5 +254,10 @@ class ManyloraLM(TemplateLM):
 
         with tqdm(total=len(items), desc=label, disable=quiet) as bar:
             lanes = min(len(items), _IN_FLIGHT * self._engine.args.data_parallel_size)
-            self._loop.run(gather_or_cancel([take_turns() for _ in range(lanes)]))
+            self._wait(gather_or_cancel([take_turns() for _ in range(lanes)]))
         return results
+
+
+def _check_path(path: str | None) -> None:
+    if path is not None and not path:  # such as an unset shell variable
+        raise ConfigError(f"lora_local_path is {path!r}. Give an adapter, or leave it out to score the base.")

@@ -10,7 +10,6 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
 from lm_eval.tasks import TaskManager
 
-from manylora.api.channel import ThreadChannel
 from manylora.cli import main
 from manylora.errors import ConfigError, RequestError
 from manylora.integrations.lm_eval import ManyloraLM
@@ -65,7 +64,7 @@ def run(tasks):
 
 @pytest.fixture(scope="module")
 def base(tiny_llama):
-    backend = ManyloraLM(tiny_llama, channel=ThreadChannel)
+    backend = ManyloraLM(tiny_llama)
     yield backend
     backend.shutdown()
 
@@ -126,7 +125,7 @@ def test_local_completions_agrees_with_peft(run, wanted, tiny_llama, tiny_adapte
 
 def test_windows_and_chat_templates_agree_with_peft(run, with_peft, tiny_llama, tiny_adapters):
     flags = {"apply_chat_template": True, "system_instruction": "Be brief."}
-    backend = ManyloraLM(tiny_llama, lora_local_path=tiny_adapters["a"], max_length=48, channel=ThreadChannel)
+    backend = ManyloraLM(tiny_llama, lora_local_path=tiny_adapters["a"], max_length=48)
     try:
         check_agreement(run(backend, **flags), with_peft(flags, max_length=48))
     finally:
@@ -151,7 +150,6 @@ def test_sampling_varies_by_request_and_repeats_by_run(base):
         base.generate_until([Instance("generate_until", {}, ("Once", {"num_beams": 4}), 0)])
 
 
-@pytest.mark.slow
 def test_the_command_scores_one_adapter(tasks, wanted, tiny_llama, tiny_adapters, tmp_path, capsys):
     flags = ["--model_args", f"pretrained={tiny_llama},lora_local_path={tiny_adapters['a']}", "--tasks", str(tasks)]
     assert main(["eval", *flags, "--output_path", str(tmp_path)]) == 0
@@ -186,6 +184,7 @@ def test_the_command_compares_adapters(tasks, wanted, tiny_llama, tiny_adapters,
         ("m", "No task was given"),
         ("m --tasks nothing", "Tasks not found: nothing"),
         ("m --tasks choice --model_args enable_lora=True", "unclear whether the base or an adapter"),
+        ("m --tasks choice --model_args lora_local_path=", "lora_local_path is ''"),
         ("m --tasks choice --model_args peft=x", "use lora_local_path"),
         ("m --tasks choice --model_args lora_path=x", "lora_path is not an engine setting"),
         ("m --tasks choice --lora-modules base=x", "must differ from 'base'"),

@@ -267,8 +267,10 @@ def _total(stats: list[Stats]) -> Stats:
 def _combined(infos: list[ModelInfo]) -> ModelInfo:
     if len(dtypes := sorted({info.dtype for info in infos})) > 1:
         raise ConfigError(f"The replicas' GPUs differ, and they chose {' and '.join(dtypes)}. Set --dtype.")
-    totals = {
-        name: sum(getattr(info, name) for info in infos)
-        for name in ("kv_pages", "adapter_memory", "host_adapter_memory")
-    }
-    return replace(infos[0], max_model_len=min(info.max_model_len for info in infos), **totals)
+    return replace(
+        infos[0],
+        max_model_len=min(info.max_model_len for info in infos),
+        kv_pages=sum(info.kv_pages for info in infos),
+        adapter_memory=sum(info.adapter_memory for info in infos),
+        host_adapter_memory=sum(info.host_adapter_memory for info in infos),
+    )

@@ -197,5 +197,6 @@ class Replica:
         """The first cause stands."""
         self._lost = self._lost or ReplicaLost(f"Replica {self.index} was lost: {cause}")
         for reply in self._calls.values():
-            reply.done() or reply.set_result(None)
+            if not reply.done():
+                reply.set_result(None)
         return ReplicaLost(*self._lost.args)
