@@ -48,7 +48,7 @@ def find_file(files: Mapping[str, bytes], stem: str) -> str | None:
 def read_tensors(name: str, data: bytes, findings: Findings) -> dict[str, Tensor] | None:
     """None if the file, or any tensor's shape, is refused."""
     try:
-        if data.startswith(b"version https://git-lfs"):
+        if data[:64].startswith(b"version https://git-lfs"):
             raise _UnreadableError("a Git LFS pointer, not the weights. Run `git lfs pull`.")
         tensors = _view_safetensors(data) if name.endswith(".safetensors") else _unpickle(data)
         if not tensors:

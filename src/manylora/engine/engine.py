@@ -91,6 +91,7 @@ class Engine:
                 busy = bool(step or in_flight)
                 if in_flight:  # the device has the next pass to work on meanwhile
                     scheduler.commit(in_flight[0], in_flight[1]())
+                    self._report()
                 in_flight = (step, runner.finish(forward, step.ending)) if step and forward else None
                 if in_flight and runner.device.type == "cpu":
                     scheduler.commit(in_flight[0], in_flight[1]())

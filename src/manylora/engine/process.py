@@ -63,6 +63,8 @@ class _Parent:
     put_nowait = send  # for logging's QueueHandler
 
     def attach(self, engine: "Engine") -> None:
+        if engine.info.device == "cuda":  # threads that read adapters would otherwise each spin on every core
+            sys.modules["torch"].set_num_threads(1)
         gc.collect()
         gc.freeze()  # a full collection over torch's objects would stall a step
         self._deliver = engine.send

@@ -1,9 +1,11 @@
 """From an adapter's files to its packed form, and the host tier that keeps packed adapters."""
 
+import mmap
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -25,13 +27,23 @@ class Packed(NamedTuple):
     layout: Layout
 
 
+def _read_file(path: Path) -> bytes:
+    """Weights go into anonymous memory: freeing a large `bytes` holds the GIL, and so the step, for milliseconds."""
+    if path.name != "adapter_model.safetensors" or not (size := path.stat().st_size):
+        return path.read_bytes()
+    copy = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with path.open("rb") as file:
+        file.readinto(copy)
+    return cast(bytes, copy)
+
+
 class Reader:
     def __init__(self, base: Base, sites: SiteMap, dtype: torch.dtype, max_bytes: int, prepare: Prepare | None) -> None:
         self._base, self._sites, self._dtype, self._max_bytes, self._prepare = base, sites, dtype, max_bytes, prepare
 
     @torch.inference_mode()
     def read(self, ref: AdapterRef) -> Packed:
-        weights = load_adapter(read_adapter(ref, self._max_bytes), self._base, ref.name)
+        weights = load_adapter(read_adapter(ref, self._max_bytes, _read_file), self._base, ref.name)
         attachments, settings = self._prepare(weights) if self._prepare else ({}, None)
         self._check_range(ref, weights)
         buffer, layout = self._sites.pack(weights.changes, attachments, settings, self._dtype)

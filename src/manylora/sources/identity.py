@@ -4,7 +4,7 @@ import hashlib
 import os
 import stat
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from manylora.config import EngineConfig
@@ -30,12 +30,14 @@ def identify(name: str, folder: str | os.PathLike[str], max_bytes: int = MAX_BYT
     return AdapterRef(name, _digest(hashes), str(folder))
 
 
-def read_adapter(ref: AdapterRef, max_bytes: int = MAX_BYTES) -> dict[str, bytes]:
+def read_adapter(
+    ref: AdapterRef, max_bytes: int = MAX_BYTES, read: Callable[[Path], bytes] = Path.read_bytes
+) -> dict[str, bytes]:
     """The very bytes that `ref.digest` covers, by relative path. They are copied, so later writes cannot reach them."""
     folder = Path(ref.path)
     cure = "Put the files back, or load the adapter again (load_inplace) to serve what is there now."
     try:
-        files = {path: (folder / path).read_bytes() for path in _checked_files(folder, max_bytes)}
+        files = {path: read(folder / path) for path in _checked_files(folder, max_bytes)}
     except (OSError, AdapterError, SourceError) as error:
         raise AdapterError(
             f"The files of adapter {ref.name!r} have vanished or changed since it was loaded. {cure}", [str(error)]
