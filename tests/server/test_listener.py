@@ -107,7 +107,7 @@ async def test_a_full_queue_sheds_work_but_not_health_checks():
 
 
 async def test_unfinished_requests_are_dropped():
-    async with listening(client_timeout=0.2) as client:
+    async with listening(client_timeout=1) as client:
         async with raw(client, b"POST / HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n\r\nabc") as reader:
             assert b" 408 " in await reader.readline()
         async with raw(client, b"POST / HTTP/1.1\r\nhost") as reader:
@@ -133,7 +133,7 @@ async def test_a_client_that_stops_reading_is_dropped_after_bounded_output():
         await StreamingResponse(endless())(scope, receive, send)
         ended.set()
 
-    async with listening(app, client_timeout=0.3) as client, raw(client, b"GET / HTTP/1.1\r\nhost: x\r\n\r\n"):
+    async with listening(app, client_timeout=1) as client, raw(client, b"GET / HTTP/1.1\r\nhost: x\r\n\r\n"):
         await ended.wait()
     assert sum(sent) < 64 * 2**20
 

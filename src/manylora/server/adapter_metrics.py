@@ -66,7 +66,8 @@ class AdapterMetrics:
         if (name := metrics.adapter_name) is None:
             return
         prompt_tokens = metrics.prompt_tokens if metrics.choice == 0 else 0
-        totals = self._totals[name] = self._totals.pop(name, None) or Totals()
+        totals = self._totals.setdefault(name, Totals())
+        self._totals.move_to_end(name)
         totals.requests += 1
         totals.tokens += prompt_tokens + metrics.output_tokens
         if len(self._totals) > _MAX_TOTALS:

@@ -17,8 +17,6 @@ from manylora.server.schemas import ClassifyRequest, EmbeddingRequest, Object, R
 from manylora.server.service import answer_id, service_of
 from manylora.text.chat import ChatOptions
 
-_BYTE_ORDERS = {"native": "=", "little": "<", "big": ">"}
-
 
 async def embed(body: EmbeddingRequest, request: Request) -> Response:
     """One vector for each input."""
@@ -101,7 +99,7 @@ async def _score(
 def _encoded(vector: np.ndarray, body: EmbeddingRequest) -> list[float] | str:
     if body.encoding_format == "float":
         return vector.tolist()
-    dtype = np.dtype(body.embed_dtype).newbyteorder(_BYTE_ORDERS[body.endianness])  # type: ignore[call-overload]
+    dtype = np.dtype(body.embed_dtype).newbyteorder(body.endianness)
     return base64.b64encode(vector.astype(dtype).tobytes()).decode()
 
 

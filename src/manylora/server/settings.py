@@ -3,7 +3,7 @@
 import argparse
 import os
 from dataclasses import dataclass, field, fields
-from typing import Self
+from typing import Any, Self
 
 from manylora.errors import ConfigError
 
@@ -83,8 +83,9 @@ class HttpSettings:
 
     @classmethod
     def from_flags(cls, args: argparse.Namespace) -> Self:
-        values = {f.name: getattr(args, f.name) for f in fields(cls) if hasattr(args, f.name)}
+        values: dict[str, Any] = {f.name: getattr(args, f.name) for f in fields(cls) if hasattr(args, f.name)}
         keys = args.api_key or [os.environ[name] for name in _KEY_VARIABLES if os.environ.get(name)][:1]
         # vLLM takes the origins as one JSON list.
         origins = [part.strip("[]\"' ") for item in args.allowed_origins or () for part in item.split(",")]
-        return cls(**values | {"api_keys": tuple(keys), "allowed_origins": tuple(filter(None, origins))})
+        values.update(api_keys=tuple(keys), allowed_origins=tuple(filter(None, origins)))
+        return cls(**values)
