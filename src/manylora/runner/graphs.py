@@ -68,8 +68,8 @@ class TritonBackbone:
             self.idle_step(self.capacity(Adapters.NONE, 1, mixed=True))  # cuBLAS sets itself up once a stream
             for mixed, adapters in itertools.product((True, False) if limits.pages else (True,), Adapters):
                 sizes = _MIXED_SIZES if mixed else _DECODE_SIZES
-                sizes = sizes[: bisect_left(sizes, limits.step_tokens if mixed else limits.rows) + 1]
-                rooms = [self.capacity(adapters, tokens, mixed) for tokens in reversed(sizes)]
+                needed = sizes[: bisect_left(sizes, limits.step_tokens if mixed else limits.rows) + 1]
+                rooms = [self.capacity(adapters, tokens, mixed) for tokens in reversed(needed)]
                 self._graphs[adapters, mixed] = [self._capture(room, pool) for room in rooms][::-1]
         torch.cuda.synchronize()
 

@@ -101,13 +101,12 @@ def prefill(
     mask = (m < size) & (d < SIZE)
     q = tl.load(qkv + token * WIDTH + head * SIZE + m * WIDTH + d, mask, 0.0)
     kv_head = head // (HEADS // KV_HEADS) * SIZE
+    STRIDE: tl.constexpr = WIDTH if keys is None else KV_HEADS * SIZE
     if keys is None:
         own_keys = qkv + (token - position) * WIDTH + HEADS * SIZE + kv_head
         own_values, pages = own_keys + KV_HEADS * SIZE, None
-        STRIDE: tl.constexpr = WIDTH
     else:
         own_keys, own_values, pages = keys + kv_head, values + kv_head, page_table + row * table_width
-        STRIDE: tl.constexpr = KV_HEADS * SIZE
 
     peak, mass = tl.full((QUERIES,), FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
     total = tl.zeros((QUERIES, PADDED), tl.float32)

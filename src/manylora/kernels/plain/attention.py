@@ -13,6 +13,8 @@ from manylora.kernels.interface import AttentionWeights, Spans
 
 _GATHERED_TOKENS = 16384
 """Bounds the copy of the cache that one batch of single tokens makes."""
+_MASKED_QUERIES = 256
+"""A span that needs a mask attends in blocks of this many tokens: whole, its scores would grow as its square."""
 
 
 class _Piece(NamedTuple):
@@ -39,9 +41,12 @@ class Attender:
 
     def __init__(self, spans: Spans, page_table: Tensor | None) -> None:
         self._spans, self._page_table = spans, page_table
-        self._masks: dict[tuple[int, int | None], Tensor] = {}
+        self._masks: dict[tuple[int, int, int | None], Tensor] = {}
         single = (spans.counts == 1) & (page_table is not None)
-        self._pieces = [*self._batch_singles(np.flatnonzero(single)), *map(self._span, np.flatnonzero(~single))]
+        self._pieces = [
+            *self._batch_singles(np.flatnonzero(single)),
+            *map(self._span, np.flatnonzero(~single).tolist()),
+        ]
         if page_table is not None:
             self._written = self._slots(np.repeat(spans.rows, spans.counts), spans.positions)
 
@@ -62,7 +67,7 @@ class Attender:
         indices = indices[np.argsort(-spans.starts[indices], kind="stable")]
         while len(indices):
             longest = int(spans.starts[indices[0]]) + 1
-            similar = np.count_nonzero(2 * spans.starts[indices] + 64 >= longest)
+            similar = int(np.count_nonzero(2 * spans.starts[indices] + 64 >= longest))
             batch, indices = np.split(indices, [max(1, min(similar, _GATHERED_TOKENS // longest))])
             positions = spans.starts[batch, None]
             # Padding repeats the request's own last token: a mask would not hide a stranger's NaN.
@@ -83,21 +88,38 @@ class Attender:
                 key, value = (half.index_select(0, piece.slots) for half in weights.cache)
             key, value = (half.unflatten(0, (spans, -1)).transpose(1, 2) for half in (key, value))
             plain = piece.slots is None and weights.reach is None and weights.soft_cap is None
-            mask = None if plain else self._mask(index, key.shape[2], weights, query.device)
             if queries == 1:  # the heads that share a key stand in for queries, so that it is read once
+                mask = None if plain else self._mask(index, slice(0, 1), slice(0, key.shape[2]), weights, query.device)
                 grouped = query[piece.tokens].unflatten(1, (weights.kv_heads, -1))
                 out[piece.tokens] = _attend(grouped, key, value, mask, False, weights).flatten(1, 2)
-            else:
-                own = query[None, piece.tokens].transpose(1, 2)
-                out[piece.tokens] = _attend(own, key, value, mask, plain and weights.causal, weights)[0].transpose(0, 1)
+                continue
+            own, target = (each[None, piece.tokens].transpose(1, 2) for each in (query, out))
+            if plain:
+                target.copy_(_attend(own, key, value, None, weights.causal, weights))
+                continue
+            for block, seen in _blocks(queries, key.shape[2], weights):
+                mask = self._mask(index, block, seen, weights, query.device)
+                target[:, :, block] = _attend(
+                    own[:, :, block], key[:, :, seen], value[:, :, seen], mask, False, weights
+                )
         return out
 
-    def _mask(self, index: int, keys: int, weights: AttentionWeights, device: torch.device) -> Tensor:
-        if (index, weights.reach) not in self._masks:
-            distance = self._pieces[index].positions[:, None, :, None] - torch.arange(keys)
-            seen = distance.abs() <= (keys if weights.reach is None else weights.reach)
-            self._masks[index, weights.reach] = (seen & (distance >= 0) if weights.causal else seen).to(device)
-        return self._masks[index, weights.reach]
+    def _mask(self, index: int, queries: slice, keys: slice, weights: AttentionWeights, device: torch.device) -> Tensor:
+        if (name := (index, queries.start, weights.reach)) not in self._masks:
+            at, others = self._pieces[index].positions[:, None, queries, None], torch.arange(keys.start, keys.stop)
+            reach = keys.stop if weights.reach is None else weights.reach
+            seen = (others >= at - reach) & (others <= (at if weights.causal else at + reach))
+            self._masks[name] = seen.to(device)
+        return self._masks[name]
+
+
+def _blocks(queries: int, keys: int, weights: AttentionWeights) -> Iterator[tuple[slice, slice]]:
+    """Blocks of a span's queries, which are its context's last tokens, and the keys that each can see."""
+    reach, before = keys if weights.reach is None else weights.reach, keys - queries
+    for first in range(0, queries, _MASKED_QUERIES):
+        stop = min(first + _MASKED_QUERIES, queries)
+        last_key = before + stop + (0 if weights.causal else reach)
+        yield slice(first, stop), slice(max(0, before + first - reach), min(keys, last_key))
 
 
 def _attend(
