@@ -207,3 +207,40 @@ def test_pins_cannot_exceed_the_arena():
     residency.pin(adapter("first", 6))
     with pytest.raises(AdapterError, match="--adapter-memory"):
         residency.pin(adapter("second", 6))
+
+
+def submit(engine, name, chosen, max_tokens=5):
+    engine.scheduler.add(Request(id=name, token_ids=[1], params=Sampling(max_tokens=max_tokens), adapter=chosen))
+
+
+def turns(engine, count):
+    for _ in range(count):
+        engine.turn()
+
+
+def test_a_pinned_adapter_does_not_wait_behind_a_cold_one():
+    engine = FakeEngine(Limits(rows=8, step_tokens=64, pages=64, adapter_bytes=12), random.Random(0))
+    engine.scheduler.residency.pin(pinned := adapter("pinned", 2))
+    submit(engine, "long", adapter("busy", 6), max_tokens=4 * PATIENCE)
+    submit(engine, "cold", adapter("cold", 6))
+    turns(engine, 2 * PATIENCE)
+    submit(engine, "pinned", pinned)
+    turns(engine, 10)
+    assert list(engine.finished) == ["pinned"]
+    turns(engine, 3 * PATIENCE)
+    assert list(engine.finished) == ["pinned", "long", "cold"]
+
+
+def test_a_pin_outlasts_a_failed_upload():
+    engine = FakeEngine(Limits(rows=8, step_tokens=64, pages=64, adapter_bytes=10), random.Random(0), broken={"pinned"})
+    engine.scheduler.residency.pin(pinned := adapter("pinned", 4))
+    submit(engine, "failed", pinned)
+    turns(engine, 30)
+    assert engine.finished["failed"].finish_reason == "error"
+    assert not engine.extents  # it is not tried again until it is asked for
+    engine.broken = ()
+    for chosen in pinned, adapter("second", 6), adapter("third", 6):
+        submit(engine, chosen.ref.name, chosen)
+        turns(engine, 30)
+        assert engine.finished[chosen.ref.name].finish_reason == "length"
+    assert engine.extents.keys() == {"pinned", "third"}

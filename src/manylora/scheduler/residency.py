@@ -28,6 +28,7 @@ class Residency:
         self._idle: OrderedDict[str, None] = OrderedDict()
         self._pinned: dict[str, Adapter] = {}
         self._unplaced_pins: set[str] = set()
+        self._lapsed_pins: set[str] = set()  # their upload failed; they hold again once another succeeds
         self._pinned_bytes = 0
         self._wanted: Counter[str] = Counter()
         self._dropped: set[str] = set()
@@ -40,6 +41,9 @@ class Residency:
 
     def is_ready(self, digest: str) -> bool:
         return self._extents[digest].ready
+
+    def is_held_by_pin(self, digest: str) -> bool:
+        return digest in self._pinned and digest not in self._unplaced_pins and digest not in self._lapsed_pins
 
     def offset(self, digest: str) -> int:
         return self._extents[digest].offset
@@ -88,11 +92,14 @@ class Residency:
 
     def arrived(self, digest: str) -> None:
         self._extents[digest].ready = True
+        self._renew_pin(digest)
         self.release(digest)
 
     def failed(self, digest: str) -> None:
         """The upload failed, and the requests that held the adapter have let go."""
-        self.unpin(digest)
+        if self.is_held_by_pin(digest):
+            self._lapsed_pins.add(digest)
+            self.release(digest)
         self.release(digest)
         if digest in self._extents:
             self._evict(digest, forget=False)
@@ -103,14 +110,20 @@ class Residency:
             self._pinned[digest] = adapter
             self._pinned_bytes += adapter.nbytes
             self._unplaced_pins.add(digest)
+        self._renew_pin(digest)
+
+    def _renew_pin(self, digest: str) -> None:
+        if digest in self._lapsed_pins:
+            self._lapsed_pins.remove(digest)
+            self._unplaced_pins.add(digest)
 
     def unpin(self, digest: str) -> None:
+        if self.is_held_by_pin(digest):
+            self.release(digest)
         if adapter := self._pinned.pop(digest, None):
             self._pinned_bytes -= adapter.nbytes
-            if digest in self._unplaced_pins:
-                self._unplaced_pins.remove(digest)
-            else:
-                self.release(digest)
+            self._unplaced_pins.discard(digest)
+            self._lapsed_pins.discard(digest)
 
     def place_pins(self) -> bool:
         """Whether every pinned adapter has its place."""

@@ -8,7 +8,7 @@ import itertools
 import math
 import random
 import time
-from bisect import insort
+from bisect import bisect_left, insort
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -131,7 +131,7 @@ class Scheduler:
                 except AdapterError as error:
                     self._finish(sequence, "error", error=error)
                     continue
-                if starving:
+                if starving and not self.residency.is_held_by_pin(adapter.ref.digest):
                     continue
                 if not self.residency.hold(adapter):
                     sequence.waited += not blocked
@@ -286,7 +286,8 @@ class Scheduler:
         sequence.finished = True
         del self._sequences[sequence.request.id]
         if sequence.row < 0:
-            (self._warm if sequence in self._warm else self._cold).remove(sequence)
+            queue = self._warm if sequence in self._warm else self._cold
+            del queue[bisect_left(queue, sequence.order, key=_ORDER)]
         else:
             if not error:
                 self._publish(sequence, sequence.launched)
