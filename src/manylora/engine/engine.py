@@ -186,7 +186,7 @@ class Engine:
         residency = self._scheduler.residency
         try:
             residency.check_fits(adapter := read.result())
-        except Exception as error:  # whatever a file does to the loader, only this adapter is refused
+        except BaseException as error:  # whatever a file does to the loader, a Rust panic too, only it is refused
             residency.drop(ref.digest) if self._runner.tier(ref.digest) == "host" else None
             return self._emit(Reply(call, error=_refusal(ref, error)))
         residency.offer(adapter)

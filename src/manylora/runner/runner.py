@@ -203,7 +203,7 @@ class Runner:
 
     def _score(self, hidden: Tensor, scoring: Scoring) -> list[Callable[[], list[Logprobs]]]:
         head, adapter = self._model.lm_head, self._arena.resident(scoring.digest) if scoring.digest else None
-        size = max(1, _SCORED_LOGITS // head.outputs)
+        size = max(1, _SCORED_LOGITS // max(head.outputs, head.size(adapter)))
         states = hidden[scoring.first : scoring.first + len(scoring.targets)].split(size)
         targets = upload(scoring.targets, self.device).split(size)
         return [

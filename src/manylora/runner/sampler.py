@@ -1,7 +1,9 @@
 """From logits to tokens. It keeps no state: the step before is committed, so each sequence's history is known."""
 
 import math
+from array import array
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -58,29 +60,41 @@ def _mix(x: np.ndarray) -> np.ndarray:
 
 def _bias(logits: Tensor, rows: _Rows) -> None:
     width = logits.shape[1]
-    entries = [(row * width + token, bias) for row, each in rows for token, bias in _biases(each) if token < width]
-    if entries:
-        places, biases = zip(*entries, strict=True)
+    if entries := [(row, *entry) for row, each in rows for entry in _biases(each)]:
+        owners, lists, values = zip(*entries, strict=True)
+        tokens = np.concatenate(lists)
+        places, inside = np.repeat(owners, [len(each) for each in lists]) * width + tokens, tokens < width
         logits.view(-1).index_add_(
-            0, upload(np.array(places), logits.device), upload(np.array(biases, np.float32), logits.device)
+            0, upload(places[inside], logits.device), upload(np.concatenate(values)[inside], logits.device)
         )
 
 
-def _biases(sequence: Sequence) -> Iterator[tuple[int, float]]:
+def _biases(sequence: Sequence) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Tokens, and what to add to their logits."""
     sampling, tokens = sequence.sampling, sequence.tokens
     generated = len(tokens) - sequence.prompt_length
-    yield from sampling.logit_bias.items()
-    if generated < sampling.min_tokens:
-        yield from ((token, -math.inf) for token in sampling.stop_token_ids)
-    for *before, last in sampling.bad_words:
-        if len(before) <= generated and tokens[len(tokens) - len(before) :].tolist() == before:
-            yield last, -math.inf
+    if sampling.logit_bias:
+        yield sequence.logit_bias
+    if generated < sampling.min_tokens and sampling.stop_token_ids:
+        yield _ban(sequence.stop_tokens)
+    if completing := [word[-1] for word in sampling.bad_words if _follows(word, tokens, generated)]:
+        yield _ban(np.array(completing))
+
+
+def _follows(word: tuple[int, ...], tokens: array, generated: int) -> bool:
+    """Whether the generated tokens end with all of the word but its last token."""
+    before = len(word) - 1
+    return not before or (before <= generated and tokens[-1] == word[-2] and tuple(tokens[-before:]) == word[:-1])
+
+
+def _ban(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return tokens, np.full(len(tokens), -np.inf, np.float32)
 
 
 def _penalise(logits: Tensor, rows: _Rows) -> None:
     flat, width = logits.view(-1), logits.shape[1]
 
-    def occurrences(chosen: list[tuple[int, Sequence, int, tuple[float, ...]]]) -> tuple[Tensor, Tensor]:
+    def occurrences(chosen: list[tuple[int, Sequence, int, Any]]) -> tuple[Tensor, Tensor]:
         """For each token of each history, its place in the logits and its row's penalties."""
         histories = [np.array(sequence.tokens[start:], np.int32) for _, sequence, start, _ in chosen]
         tokens = upload(np.concatenate(histories), logits.device)
@@ -114,10 +128,9 @@ def _mask(logits: Tensor, rows: _Rows) -> None:
     for mask, (_, sequence) in zip(words, rows, strict=True):
         if sequence.constraint:
             sequence.constraint.matcher.fill(mask[: math.ceil(sequence.constraint.vocab_size / 32)])
-        if (allowed := sequence.sampling.allowed_token_ids) is not None:
-            bits = np.zeros(len(mask) * 32, bool)
-            bits[list(allowed)] = True
-            listed = np.packbits(bits, bitorder="little").view(np.int32)
+        if sequence.sampling.allowed_token_ids is not None:
+            listed = np.zeros_like(mask)
+            listed.view(np.uint8)[: len(sequence.allowed_tokens)] = sequence.allowed_tokens
             mask[:] = mask & listed if sequence.constraint else listed
     shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
     permitted = (upload(words.view(np.uint8), logits.device)[:, :, None] >> shifts & 1).flatten(1)[:, :width]

@@ -1,6 +1,7 @@
 import hashlib
 import time
 from array import array
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -69,6 +70,23 @@ class Sequence:
         self.arrived: float | None = time.monotonic()
         self._reported = self.length
         self._hashes: list[bytes] = []
+
+    # Lists that may be as long as the vocabulary become arrays once, not at every step.
+
+    @cached_property
+    def logit_bias(self) -> tuple[np.ndarray, np.ndarray]:
+        bias = self.sampling.logit_bias
+        return np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
+
+    @cached_property
+    def stop_tokens(self) -> np.ndarray:
+        return np.fromiter(self.sampling.stop_token_ids, np.int64)
+
+    @cached_property
+    def allowed_tokens(self) -> np.ndarray:
+        """One bit a token, as far as the last that is allowed."""
+        tokens = np.array(self.sampling.allowed_token_ids, np.int64)
+        return np.packbits(np.bincount(tokens) > 0, bitorder="little")
 
     def page_hash(self, index: int) -> bytes:
         """Names a full page by the adapter's content and every token up to its end."""
