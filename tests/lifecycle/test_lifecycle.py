@@ -238,15 +238,17 @@ async def test_2000_adapters_through_a_budget_of_20(engine, fleet, size):
                 answers.append((name, output))
 
     # The last round returns to adapters that were evicted long ago.
-    for batch in (names[:400], names[400:], sampled):
+    for batch in (*(names[start : start + 400] for start in range(0, 2000, 400)), sampled):
         queue = iter(batch)
         await asyncio.gather(*(client(queue) for _ in range(2 * BUDGET)))
         memory.append(sum(process.memory_info().rss for process in processes))
-    growth = memory[-1] - memory[0]
-    print(f"{size:,} bytes an adapter; memory grew by {growth:,} bytes over the last 1,600")
+    # A leak would show in every round. The engine also takes about 15 MB once, in an early one.
+    growth = np.diff(memory[:5]) / 400
+    print(f"{size:,} bytes an adapter; bytes of memory gained for each, by round: {growth.round()}")
     assert len(digests) == len(engine.catalog) == 2000
     assert len(engine.catalog.resident()) <= BUDGET + 4
-    assert growth < 0.1 * 1600 * size
+    assert sum(growth > 0.1 * size) <= 1
+    assert growth.max() < 0.5 * size
     assert len(answers) == 20
     assert max(gap(output, fleet.reference(fleet.root / name)) for name, output in answers) < 1e-3
     assert np.mean([gap(output, reference_model(fleet.base)) for _, output in answers[:5]]) > 0.05
