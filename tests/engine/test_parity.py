@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from manylora.errors import NumericalError
+from manylora.errors import AdapterError, NumericalError
 from tests.support.engine import Driver, random_prompt
-from tests.support.tiny import reference_model, save_adapter
+from tests.support.tiny import reference_model, save_adapter, save_llama
 
 PAGE_BYTES = 16 * 2 * 2 * 2 * 16 * 4
 
@@ -74,4 +74,13 @@ def test_overflow_fails_its_own_requests_only(tiny_llama, folders, references, t
             assert isinstance(failed.last.error, NumericalError)
             assert failed.last.cached_tokens == 0
             assert fine.gap(references[1]) < 1e-4
+        check_all(driver, folders, references)
+
+
+def test_dora_is_not_computed_from_a_base_that_was_overwritten(tiny_llama, folders, references, tmp_path):
+    base, dora = shutil.copytree(tiny_llama, tmp_path / "base"), save_adapter(tiny_llama, tmp_path / "a", use_dora=True)
+    with Driver(base, device="cpu") as driver:
+        save_llama(base, seed=5)
+        with pytest.raises(AdapterError, match="changed or vanished since the base model was loaded"):
+            driver.load(dora)
         check_all(driver, folders, references)

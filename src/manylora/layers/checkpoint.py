@@ -28,7 +28,8 @@ class FileCheckpoint:
     def __init__(self, folder: Path, rename: Callable[[str], str | None]) -> None:
         self._folder = folder
         self._places: dict[str, tuple[Path, str]] = {}
-        for path in _weight_files(folder):
+        self._stamps = {path: _stamp(path) for path in _weight_files(folder)}
+        for path in self._stamps:
             with _open(path) as file:
                 keys = file.keys()
             self._places |= {name: (path, key) for key in keys if (name := rename(key))}
@@ -41,6 +42,8 @@ class FileCheckpoint:
         if name not in self._places:
             raise ConfigError(f"The checkpoint in {self._folder} has no tensor {name}. Is it the model of its config?")
         path, key = self._places[name]
+        if _stamp(path) != self._stamps[path]:  # adapters are compared with the base long after it was loaded
+            raise ConfigError(f"{path} has changed or vanished since the base model was loaded. Start it again.")
         # Opened anew each time, so that no file stays mapped, or counted as memory, after its tensor is copied.
         tensor = _open(path).get_slice(key)
         if tuple(tensor.get_shape()) != shape:
@@ -52,6 +55,14 @@ class FileCheckpoint:
 
     def unread(self) -> Collection[str]:
         return self._unread
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 def _open(path: Path) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from manylora.adapters import load_adapter
 from manylora.adapters.sites import AdapterWeights, Base
-from manylora.errors import AdapterError
+from manylora.errors import AdapterError, ConfigError
 from manylora.kernels.table import Layout
 from manylora.layers.sitemap import SiteMap
 from manylora.protocol import Adapter, AdapterRef
@@ -43,7 +43,10 @@ class Reader:
 
     @torch.inference_mode()
     def read(self, ref: AdapterRef) -> Packed:
-        weights = load_adapter(read_adapter(ref, self._max_bytes, _read_file), self._base, ref.name)
+        try:
+            weights = load_adapter(read_adapter(ref, self._max_bytes, _read_file), self._base, ref.name)
+        except ConfigError as error:
+            raise AdapterError(f"Adapter {ref.name!r} needs the base model's own files. {error}") from None
         attachments, settings = self._prepare(weights) if self._prepare else ({}, None)
         self._check_range(ref, weights)
         buffer, layout = self._sites.pack(weights.changes, attachments, settings, self._dtype)
