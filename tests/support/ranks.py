@@ -10,6 +10,7 @@ _PRELOADED = [
     "manylora.engine.leader",
     "transformers.models.llama.configuration_llama",
     "transformers.models.auto.configuration_auto",
+    "transformers.modeling_rope_utils",
     __name__,
 ]
 

@@ -1,12 +1,15 @@
-"""A Ray cluster of two nodes on loopback, for tests under tests/scale/isolated/."""
+"""Ray clusters on loopback, for tests under tests/scale/isolated/."""
 
 import contextlib
 import logging
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.support.isolation import in_namespaces
+from tests.support.server import wait_until
 
 
 @contextlib.contextmanager
@@ -17,6 +20,24 @@ def two_nodes(hidden):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as cluster:
         address = next(line.split()[1] for line in cluster.stdout if line.startswith("address "))
         yield address, lambda: print(file=cluster.stdin, flush=True)
+
+
+@contextlib.contextmanager
+def head_node():
+    """One node, started as docs/scaling.md says, and found by the address "auto"."""
+    ray = Path(sys.executable).with_name("ray")
+    subprocess.run(
+        [ray, "get-auth-token", "--generate"], check=True, stdout=subprocess.DEVNULL
+    )  # in the run's own HOME
+    command = [ray, "start", "--head", "--node-ip-address", "127.0.0.1", "--block"]
+    with subprocess.Popen([*command, "--port", "0", "--object-store-memory", str(10**8)]) as node:
+        try:
+            address_file = Path(os.environ["RAY_TMPDIR"], "ray", "ray_current_cluster")
+            wait_until(lambda: address_file.exists() or node.poll() is not None, 600)
+            assert node.poll() is None
+            yield
+        finally:
+            node.terminate()
 
 
 class ReplicaLog(logging.Handler):

@@ -74,7 +74,8 @@ class ManyloraLM(TemplateLM):
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._template_args = (chat_template_args or {}) | thinking
         self._seed = seed
-        self._llm = LLM(str(pretrained), **{"max_num_seqs": max_batch_size} | settings)
+        settings.setdefault("max_num_seqs", max_batch_size)
+        self._llm = LLM(str(pretrained), **settings)
         # Below LLM, a Model holds one version of an adapter, where a LoRARequest would follow rewritten files.
         self._engine, self._wait = self._llm._engine, self._llm.llm_engine._call
         try:

@@ -1,20 +1,18 @@
 import json
-import os
 import subprocess
 import sys
 
 from manylora import LLM, LoRARequest, SamplingParams
-from tests.support.ray_cluster import two_nodes
+from tests.support.ray_cluster import head_node
 
 
-def test_the_ray_data_example(tiny_llama, tiny_adapters, tmp_path, tmp_path_factory):
+def test_the_ray_data_example(tiny_llama, tiny_adapters, tmp_path):
     paths = ["", *map(str, tiny_adapters.values()), str(tmp_path / "missing")]
     rows = [{"prompt": f"Question {number}:", "adapter": path} for number in range(3) for path in paths]
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     arguments = [tiny_llama, tmp_path / "in.jsonl", tmp_path / "out", "--replicas", "2", "--max-tokens", "8"]
-    with two_nodes(tmp_path_factory.mktemp("unused")) as (address, _):
-        environment = os.environ | {"RAY_ADDRESS": address}
-        subprocess.run([sys.executable, "examples/ray/data_batch.py", *arguments], env=environment, check=True)
+    with head_node():
+        subprocess.run([sys.executable, "examples/ray/data_batch.py", *arguments], check=True)
     lines = [json.loads(line) for file in (tmp_path / "out").iterdir() for line in file.read_text().splitlines()]
     answers = {(line["prompt"], line["adapter"]): line for line in lines}
     assert len(lines) == len(answers) == len(rows)
