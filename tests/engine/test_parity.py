@@ -84,3 +84,17 @@ def test_dora_is_not_computed_from_a_base_that_was_overwritten(tiny_llama, folde
         with pytest.raises(AdapterError, match="changed or vanished since the base model was loaded"):
             driver.load(dora)
         check_all(driver, folders, references)
+
+
+def test_a_submission_larger_than_one_intake(tiny_llama, folders, references):
+    with Driver(tiny_llama, device="cpu") as driver:
+        adapter = driver.load(folders[1])
+        answers = driver.generate([(random_prompt(4, seed), adapter) for seed in range(600)], max_tokens=2)
+    assert all(len(answer.tokens) == 2 for answer in answers)
+    assert answers[-1].gap(references[1]) < 1e-4 < 0.01 < answers[-1].gap(references[0])
+
+
+def test_a_rank_beyond_a_steps_room_is_refused(tiny_llama, tmp_path):
+    folder = save_adapter(tiny_llama, tmp_path / "huge", r=8193, target_modules=["k_proj"])
+    with Driver(tiny_llama, device="cpu") as driver, pytest.raises(AdapterError, match="rank 8,193"):
+        driver.load(folder)

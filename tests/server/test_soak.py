@@ -114,9 +114,7 @@ async def test_ten_minute_soak_under_eviction(tiny_llama, tmp_path):
     folders = [save_adapter(tiny_llama, tmp_path / str(seed), seed=seed, r=4 + seed) for seed in range(12)]
     shutil.copytree(folders[0], tmp_path / "copy")
     budgets = ["--adapter-memory", "400KiB", "--host-adapter-memory", "0", "--kv-cache-memory-bytes", "1MiB"]
-    # oneDNN and MKL keep about 2 MiB for each new batch size, which would hide or mimic a leak of ours.
-    uncached = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0", "LRU_CACHE_CAPACITY": "1", "MKL_DISABLE_FAST_MM": "1"}
-    with serve(tiny_llama, "--allow-runtime-lora", *budgets, env=uncached) as server:
+    with serve(tiny_llama, "--allow-runtime-lora", *budgets) as server:
         soak = Soak(server, tiny_llama, [*folders, tmp_path / "copy"])
         sizes, deadline = [], time.monotonic() + 600
         while time.monotonic() < deadline:

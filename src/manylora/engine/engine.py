@@ -43,6 +43,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_INTAKE = 256
+
 
 class Engine:
     """Build and run it on one thread, which is also where `emit` is called."""
@@ -76,7 +78,11 @@ class Engine:
         return Leader(config, on_host_evict, self._inbox.put, cast(Callable[[BaseException], None], self._emit))
 
     def send(self, command: Command) -> None:
-        self._inbox.put(command)
+        if isinstance(command, Submit):  # in parts, so that the device starts while the rest is taken in
+            for start in range(0, len(command.requests), _INTAKE):
+                self._inbox.put(Submit(command.requests[start : start + _INTAKE]))
+        else:
+            self._inbox.put(command)
 
     def run(self) -> None:
         """Serve until Shutdown."""
@@ -109,6 +115,8 @@ class Engine:
                 case Submit(requests):
                     for request in requests:
                         self._submit(request)
+                    if len(requests) == _INTAKE:
+                        break
                 case Abort(request_ids):
                     for request_id in request_ids:
                         self._abort(request_id)

@@ -4,7 +4,9 @@ An entry's offsets count blocks from the adapter's own start, so an adapter can 
 a kernel. Offset 0 is the table itself and so means "absent". The arena begins with an empty table: no adapter.
 """
 
+import contextlib
 import math
+import mmap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -69,6 +71,15 @@ class Layout:
     """Whatever the pooler keeps about the adapter."""
 
 
+def blank_memory(nbytes: int) -> mmap.mmap:
+    """Zeros that are quick to fill and to free. Freeing a large `bytes` would hold the GIL, and so the step."""
+    memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+        if nbytes >= 2**23:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
 def pack(
     entries: Mapping[int, Entry], attachments: Mapping[str, Tensor], sites: int, dtype: torch.dtype
 ) -> tuple[Tensor, np.ndarray, dict[str, tuple[int, tuple[int, ...]]]]:
@@ -87,7 +98,7 @@ def pack(
         for field, value in entry.items():
             table[site, field] = value if isinstance(value, int) else place(value, _OWN_DTYPE.get(field, dtype))
     attached = {name: (place(tensor, torch.float32), tuple(tensor.shape)) for name, tensor in attachments.items()}
-    buffer = torch.zeros(end * BLOCK, dtype=dtype)
+    buffer = torch.frombuffer(blank_memory(end * BLOCK * dtype.itemsize), dtype=dtype)
     for block, tensor, item in placed:
         _view(buffer, block, tensor.shape, item).copy_(tensor)
     return buffer, table, attached

@@ -1,6 +1,5 @@
 """The device tier: one buffer for all adapters, filled off the step's thread and stream."""
 
-import os
 import queue
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +14,7 @@ from manylora.runner.memory import Budgets, Buffer
 from manylora.runner.reader import HostTier, Packed, Reader
 from manylora.scheduler.plan import Evict, Move, Transfer, Upload
 
+_READERS = 2  # each competes with the step for the GIL
 _UPLOADERS = 4
 _STAGE_BYTES = 8 * 2**20
 _MOVE_BYTES = 64 * 2**20
@@ -62,7 +62,7 @@ class Arena:
         self._host = HostTier(budgets.host_adapters, on_host_evict)
         self._uploads: dict[str, tuple[int, Future[Resident]]] = {}
         self._residents: dict[str, Resident] = {}
-        self._readers = ThreadPoolExecutor(min(4, max(1, (os.cpu_count() or 1) // 4)), "adapter-read")
+        self._readers = ThreadPoolExecutor(_READERS, "adapter-read")
         self._uploaders = ThreadPoolExecutor(_UPLOADERS, "adapter-upload")
         self._lanes: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
         for _ in range(_UPLOADERS * self.tensor.is_cuda):
@@ -138,5 +138,5 @@ class Arena:
                 self._buffer.discard(start, start + self._uploads[digest][0])
             del self._uploads[digest]
             self._residents.pop(digest, None)
-        if forget:
-            self._host.remove(digest)
+        if forget:  # handing the memory back takes milliseconds, so another thread lets go of it
+            self._uploaders.submit([self._host.remove(digest)].clear)

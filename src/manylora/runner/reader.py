@@ -1,6 +1,5 @@
 """From an adapter's files to its packed form, and the host tier that keeps packed adapters."""
 
-import mmap
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -13,12 +12,14 @@ from torch import Tensor
 from manylora.adapters import load_adapter
 from manylora.adapters.sites import AdapterWeights, Base
 from manylora.errors import AdapterError, ConfigError
-from manylora.kernels.table import Layout
+from manylora.kernels.table import Layout, blank_memory
 from manylora.layers.sitemap import SiteMap
 from manylora.protocol import Adapter, AdapterRef
 from manylora.sources import read_adapter
 
 Prepare = Callable[[AdapterWeights], tuple[dict[str, Tensor], Any]]
+_MAX_RANK = 8192
+"""Bounds a step's LoRA scratch. A replaced linear layer counts as the rank of its narrower side."""
 
 
 class Packed(NamedTuple):
@@ -28,10 +29,9 @@ class Packed(NamedTuple):
 
 
 def _read_file(path: Path) -> bytes:
-    """Weights go into anonymous memory: freeing a large `bytes` holds the GIL, and so the step, for milliseconds."""
     if path.name != "adapter_model.safetensors" or not (size := path.stat().st_size):
         return path.read_bytes()
-    copy = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    copy = blank_memory(size)
     with path.open("rb") as file:
         file.readinto(copy)
     return cast(bytes, copy)
@@ -50,6 +50,11 @@ class Reader:
         attachments, settings = self._prepare(weights) if self._prepare else ({}, None)
         self._check_range(ref, weights)
         buffer, layout = self._sites.pack(weights.changes, attachments, settings, self._dtype)
+        if layout.rank > _MAX_RANK:
+            raise AdapterError(
+                f"Adapter {ref.name!r} has a layer of rank {layout.rank:,}, and a step has room for {_MAX_RANK:,}. "
+                "Merge it into the base with PEFT's merge_and_unload, and serve that."
+            )
         adapter = Adapter(
             ref=ref,
             nbytes=buffer.nbytes,
@@ -108,7 +113,8 @@ class HostTier:
         for digest in evicted:
             self._on_evict(digest)
 
-    def remove(self, digest: str) -> None:
+    def remove(self, digest: str) -> Packed | None:
         with self._lock:
             if packed := self._packed.pop(digest, None):
                 self._used -= packed.adapter.nbytes
+            return packed

@@ -308,7 +308,7 @@ class Scheduler:
 def _scoring(sequence: Sequence, start: int, stop: int, first: int) -> Scoring | None:
     """The prompt logprobs that a span adds. After a preemption, its first ones may be known already."""
     known = sequence.prompt_length - 1 - sequence.unscored
-    targets = np.array(sequence.tokens[known + 1 : min(stop + 1, sequence.prompt_length)])
+    targets = np.array(sequence.tokens[known + 1 : min(stop + 1, sequence.prompt_length)], np.int32)
     sequence.unscored -= len(targets)
     top = sequence.sampling.prompt_logprobs or 0
     return Scoring(first + known - start, targets, top, sequence.digest) if len(targets) else None

@@ -45,7 +45,7 @@ class Sequence:
             or (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) != (1, 0, 0)
         )
 
-        self.tokens = array("i", np.asarray(request.token_ids, np.int32).tobytes())
+        self.tokens = array("I", request.token_ids)  # unsigned, because that converts twice as fast
         self.length = len(self.tokens)
         self.prompt_length = self.length - request.generated
         self.limit = self.prompt_length + max(1, sampling.max_tokens)
