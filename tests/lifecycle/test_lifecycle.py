@@ -242,13 +242,11 @@ async def test_2000_adapters_through_a_budget_of_20(engine, fleet, size):
         queue = iter(batch)
         await asyncio.gather(*(client(queue) for _ in range(2 * BUDGET)))
         memory.append(sum(process.memory_info().rss for process in processes))
-    # A leak would show in every round. The engine also takes about 15 MB once, in an early one.
-    growth = np.diff(memory[:5]) / 400
-    print(f"{size:,} bytes an adapter; bytes of memory gained for each, by round: {growth.round()}")
+    growth = memory[-1] - memory[0]
+    print(f"{size:,} bytes an adapter; memory grew by {growth:,} bytes over the last 1,600")
     assert len(digests) == len(engine.catalog) == 2000
     assert len(engine.catalog.resident()) <= BUDGET + 4
-    assert sum(growth > 0.1 * size) <= 1
-    assert growth.max() < 0.5 * size
+    assert growth < 0.1 * 1600 * size
     assert len(answers) == 20
     assert max(gap(output, fleet.reference(fleet.root / name)) for name, output in answers) < 1e-3
     assert np.mean([gap(output, reference_model(fleet.base)) for _, output in answers[:5]]) > 0.05

@@ -111,8 +111,9 @@ def main(host: Callable[..., None] = host) -> int:
     # The parent drains its requests on these signals, and stops us afterwards.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":  # oneDNN keeps code for each batch size
-        os.environ.setdefault(cache, "64")
+    # oneDNN would keep code and buffers for a thousand batch sizes. One step's are enough: they take 1 ms to make.
+    for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(cache, "8")
     sys.setswitchinterval(1e-4)  # threads that read adapters must not keep the step waiting
     connection = Connection(int(sys.argv[1]))
     os.set_inheritable(connection.fileno(), False)
