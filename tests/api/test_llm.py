@@ -399,6 +399,7 @@ def test_an_engine_that_breaks_gives_its_cause(tiny_llama, monkeypatch):
 
 @pytest.mark.gpu
 def test_shutdown_frees_the_gpus_memory(tiny_llama, tiny_adapters):
+    gc.collect()  # an earlier test's engine must not count
     before = torch.cuda.memory_allocated()
     with LLM(tiny_llama, kv_cache_memory_bytes="256MiB", adapter_memory="256MiB", max_num_seqs=4) as llm:
         assert llm.generate(PROMPT, lora_request=LoRARequest("a", 1, tiny_adapters["a"]))[0].adapter_name == "a"

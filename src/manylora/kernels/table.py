@@ -5,6 +5,7 @@ a kernel. Offset 0 is the table itself and so means "absent". The arena begins w
 """
 
 import contextlib
+import dataclasses
 import math
 import mmap
 from collections.abc import Mapping, Sequence
@@ -112,6 +113,8 @@ class Resident:
     start: int
     """Its first block."""
     layout: Layout
+    views: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, compare=False, repr=False)
+    """Where kernels keep views of it from step to step."""
 
     def entry(self, site: int) -> list[int]:
         return self.layout.table[site].tolist()

@@ -1,9 +1,11 @@
 """The device tier: one buffer for all adapters, filled off the step's thread and stream."""
 
 import queue
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -44,6 +46,16 @@ class _Lane:
             drained.synchronize()
 
 
+def _work_alone(default_threads: int) -> None:
+    """Give this thread no OpenMP team. With more team threads than cores, all of them sleep between operations."""
+    torch.get_num_threads()  # a thread's first call would otherwise overwrite what is set next
+    torch.set_num_threads(1)
+    # That also became the default for new threads, which only another thread can put back.
+    restore = threading.Thread(target=torch.set_num_threads, args=(default_threads,))
+    restore.start()
+    restore.join()
+
+
 class Arena:
     def __init__(
         self,
@@ -56,14 +68,15 @@ class Arena:
     ) -> None:
         self._reader, self._block_bytes = reader, BLOCK * dtype.itemsize
         self._reserved = table_blocks(sites, dtype)
-        self._buffer = Buffer(self._reserved * self._block_bytes + budgets.adapters, dtype, device)
+        self._buffer = Buffer(self._reserved * self._block_bytes + budgets.adapters, dtype, device, huge_pages=True)
         self.tensor = self._buffer.tensor
         self.tensor[: self._reserved * BLOCK] = 0
         self._host = HostTier(budgets.host_adapters, on_host_evict)
         self._uploads: dict[str, tuple[int, Future[Resident]]] = {}
         self._residents: dict[str, Resident] = {}
-        self._readers = ThreadPoolExecutor(_READERS, "adapter-read")
-        self._uploaders = ThreadPoolExecutor(_UPLOADERS, "adapter-upload")
+        setup = None if self.tensor.is_cuda else partial(_work_alone, torch.get_num_threads())
+        self._readers = ThreadPoolExecutor(_READERS, "adapter-read", setup)
+        self._uploaders = ThreadPoolExecutor(_UPLOADERS, "adapter-upload", setup)
         self._lanes: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
         for _ in range(_UPLOADERS * self.tensor.is_cuda):
             self._lanes.put(_Lane(device))

@@ -1,5 +1,6 @@
 """Large buffers, and how a device's memory divides between the KV cache and adapters."""
 
+import contextlib
 import mmap
 from pathlib import Path
 from typing import NamedTuple
@@ -25,10 +26,13 @@ class Budgets(NamedTuple):
 class Buffer:
     """Device memory. On a CPU, it is taken when first written, and can be given back."""
 
-    def __init__(self, nbytes: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, nbytes: int, dtype: torch.dtype, device: torch.device, huge_pages: bool = False) -> None:
         self._map = None
         if device.type == "cpu":
             self._map = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0))
+            if huge_pages and nbytes >= 2**26:
+                with contextlib.suppress(AttributeError, OSError):  # not every system has them
+                    self._map.madvise(mmap.MADV_HUGEPAGE)
             self.tensor: Tensor = torch.frombuffer(self._map, dtype=dtype, count=nbytes // dtype.itemsize)
         else:
             self.tensor = torch.empty(nbytes // dtype.itemsize, dtype=dtype, device=device)

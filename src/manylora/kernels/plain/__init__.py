@@ -65,9 +65,9 @@ class PlainKernels:
                     y[rows, column : column + width] *= scale
                 if (bias := adapter.tensor(site, Field.BIAS, width)) is not None:
                     y[rows, column : column + width] += bias
-            for run in self._runs:
-                add_lora(run, site, x, y, column, width)
             column += width
+        for run in self._runs:
+            add_lora(run, weights.site, weights.widths, x, y)
         return Product(y)
 
     def norm(self, x: Product, residual: Tensor | None, weights: NormWeights, keep: bool) -> tuple[Tensor, Tensor]:

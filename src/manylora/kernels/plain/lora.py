@@ -25,6 +25,8 @@ class Run:
     """Rows for each adapter, after padding."""
     padding: tuple[Tensor, Tensor] | None
     """Which row fills each padded place, and which places are real."""
+    factors: dict[int, tuple[Tensor, Tensor] | None]
+    """Each site's A and B. Making a view costs as much as a small product, so they outlive the step."""
 
 
 def find_runs(groups: Sequence[tuple[Resident, slice]]) -> list[Run]:
@@ -59,23 +61,36 @@ def _describe(run: list[tuple[Resident, slice]]) -> Run:
         real = [index * each + place for index, count in enumerate(counts) for place in range(count)]
         padding = torch.tensor(source, device=first.arena.device), torch.tensor(real, device=first.arena.device)
     stride = (run[1][0].start - first.start) * BLOCK if len(run) > 1 else 0
-    return Run(first, len(run), stride, slice(run[0][1].start, run[-1][1].stop), each, padding)
+    if (len(run), stride) not in first.views:
+        first.views.clear()
+    factors = first.views.setdefault((len(run), stride), {})
+    return Run(first, len(run), stride, slice(run[0][1].start, run[-1][1].stop), each, padding, factors)
 
 
-def add_lora(run: Run, site: int, x: Tensor, y: Tensor, column: int, width: int) -> None:
-    """Add the run's update at one site to `width` columns of y."""
+def add_lora(run: Run, first_site: int, widths: Sequence[int], x: Tensor, y: Tensor) -> None:
+    """Add the run's update to y, whose columns belong to one site after another."""
+    whole, inputs = x, x.shape[1]
+    if run.rows.stop - run.rows.start < len(x):
+        x, y = x[run.rows], y[run.rows]
+    if run.adapters > 1:
+        x = (x if run.padding is None else whole.index_select(0, run.padding[0])).reshape(run.adapters, run.each, -1)
+    for site, target in enumerate(y.split_with_sizes(widths, 1) if len(widths) > 1 else (y,), first_site):
+        if site not in run.factors:
+            run.factors[site] = _factors(run, site, inputs, target.shape[1])
+        if not (factors := run.factors[site]):
+            continue
+        if run.adapters == 1:
+            target.addmm_(torch.mm(x, factors[0]), factors[1])
+        else:
+            delta = torch.bmm(torch.bmm(x, factors[0]), factors[1]).flatten(0, 1)
+            target.add_(delta if run.padding is None else delta.index_select(0, run.padding[1]))
+
+
+def _factors(run: Run, site: int, inputs: int, width: int) -> tuple[Tensor, Tensor] | None:
     entry = run.first.entry(site)
     if not (rank := entry[Field.RANK]):
-        return
-    arena, start, inputs = run.first.arena, run.first.start, x.shape[1]
-    a = arena.as_strided((run.adapters, rank, inputs), (run.stride, inputs, 1), (start + entry[Field.A]) * BLOCK)
+        return None
+    arena, start = run.first.arena, run.first.start
+    a = arena.as_strided((run.adapters, inputs, rank), (run.stride, 1, inputs), (start + entry[Field.A]) * BLOCK)
     b = arena.as_strided((run.adapters, rank, width), (run.stride, width, 1), (start + entry[Field.B]) * BLOCK)
-    target = y[run.rows, column : column + width]
-    rows = x[run.rows] if run.padding is None else x.index_select(0, run.padding[0])
-    rows = rows.reshape(run.adapters, run.each, inputs)
-    low = torch.bmm(a, rows.mT).mT if run.each <= 2 else torch.bmm(rows, a.mT)  # the faster order for so few rows
-    if run.adapters == 1:
-        target.addmm_(low[0], b[0])
-    else:
-        delta = torch.bmm(low, b).view(-1, width)
-        target.add_(delta if run.padding is None else delta.index_select(0, run.padding[1]))
+    return (a, b) if run.adapters > 1 else (a[0], b[0])
