@@ -149,6 +149,19 @@ def test_offline_from_a_cache_filled_file_by_file_as_transformers_does(hub, go_o
         fetch_model("org/other")
 
 
+def test_offline_warns_of_an_adapter_that_peft_may_have_fetched_in_part(hub, go_offline, caplog):
+    for repo in "org/part", "org/whole":
+        hub.push(repo, adapter_contents("old") | {"chat_template.jinja": "template"})
+    for name in adapter_contents("old"):
+        hf_hub_download("org/part", name)
+    fetch_adapter("org/whole")
+    go_offline()
+    fetch_adapter("org/whole")
+    assert "manylora pull" not in caplog.text
+    fetch_adapter("org/part")
+    assert "manylora pull" in caplog.text
+
+
 def test_offline_without_the_weights_says_so(hub, go_offline):
     hub.push("org/base", MODEL)
     folder = fetch_model("org/base", weights=False)

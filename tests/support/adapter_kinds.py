@@ -65,7 +65,7 @@ def _add_bom(folder, _):
 def _early_2023(folder, _):
     config = json.loads((folder / CONFIG).read_bytes())
     old = {key: config[key] for key in ("r", "lora_alpha", "target_modules", "peft_type", "bias")}
-    old |= {"enable_lora": None, "merge_weights": False, "base_model_name_or_path": "/home/me/llama-7b-hf"}
+    old |= {"enable_lora": None, "merge_weights": False, "base_model_name_or_path": "/data/llama-7b-hf"}
     (folder / CONFIG).write_text(json.dumps(old))
 
 

@@ -82,6 +82,12 @@ class HubTree:
         return self._sizes[self._full(path)]
 
     def fetch(self, folder: str, names: Sequence[str]) -> Path:
+        if not self._online and all(name.startswith("adapter_") for name in names):
+            logger.warning(
+                "%s has only the files that PEFT downloads. If its repository has a tokenizer or a chat template, "
+                "the base's will be used in their place: run `manylora pull` on it while online.",
+                self,
+            )
         # Offline, a folder counts as whole once it has its weights, so the last of those waits for all the rest.
         *others, last = (join(folder, name) for name in names)
         with ThreadPoolExecutor(8) as pool:
