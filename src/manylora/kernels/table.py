@@ -95,9 +95,10 @@ def pack(
         end += _blocks(tensor.numel(), item, dtype)
         return start
 
-    for site, entry in sorted(entries.items()):
-        for field, value in entry.items():
-            table[site, field] = value if isinstance(value, int) else place(value, _OWN_DTYPE.get(field, dtype))
+    # Field by field, so that the A of parts that share an input lie end to end.
+    for field, site in sorted((field, site) for site, entry in entries.items() for field in entry):
+        value = entries[site][field]
+        table[site, field] = value if isinstance(value, int) else place(value, _OWN_DTYPE.get(field, dtype))
     attached = {name: (place(tensor, torch.float32), tuple(tensor.shape)) for name, tensor in attachments.items()}
     buffer = torch.frombuffer(blank_memory(end * BLOCK * dtype.itemsize), dtype=dtype)
     for block, tensor, item in placed:
