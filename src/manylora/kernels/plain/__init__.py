@@ -87,14 +87,14 @@ class PlainKernels:
         return ACTIVATIONS[activation](gate).mul_(up)
 
     def attend(self, qkv: Product, weights: AttentionWeights) -> Tensor:
-        heads = qkv.total().unflatten(1, (-1, weights.head_size))
-        query, key, _ = heads.split([weights.heads, weights.kv_heads, weights.kv_heads], 1)
+        heads = qkv.total().view(-1, weights.heads + 2 * weights.kv_heads, weights.head_size)
+        query, key, _ = heads.split_with_sizes([weights.heads, weights.kv_heads, weights.kv_heads], 1)
         for part, norm in (query, weights.query_norm), (key, weights.key_norm):
             if norm:
                 part.copy_(self.norm(Product(part), None, norm, False)[0])
         if weights.rotary is not None:
             rotate(heads[:, : weights.heads + weights.kv_heads], weights.rotary.index_select(0, self._positions))
-        key_value = heads[:, weights.heads :].unflatten(1, (2, -1)).transpose(0, 1)
+        key_value = heads[:, weights.heads :].view(-1, 2, weights.kv_heads, weights.head_size).transpose(0, 1)
         return self._attender.attend(query, key_value, weights).flatten(1)
 
 

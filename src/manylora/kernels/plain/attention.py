@@ -10,6 +10,7 @@ from torch import Tensor
 
 from manylora.config import PAGE_TOKENS
 from manylora.kernels.interface import AttentionWeights, Spans
+from manylora.kernels.plain.singles import Singles
 
 _GATHERED_TOKENS = 16384
 """Bounds the copy of the cache that one batch of single tokens makes."""
@@ -17,14 +18,11 @@ _MASKED_QUERIES = 256
 """A span that needs a mask attends in blocks of this many tokens: whole, its scores would grow as its square."""
 
 
-class _Piece(NamedTuple):
-    """Spans that one call attends for."""
-
-    tokens: slice | Tensor
+class _Span(NamedTuple):
+    tokens: slice
     positions: Tensor
-    """[spans, queries]"""
     slots: Tensor | None
-    """[spans * keys], or None if the span is its own whole context."""
+    """Its context, or None if it is its own."""
 
 
 def rotate(heads: Tensor, angles: Tensor) -> None:
@@ -43,10 +41,8 @@ class Attender:
         self._spans, self._page_table = spans, page_table
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}
         single = (spans.counts == 1) & (page_table is not None)
-        self._pieces = [
-            *self._batch_singles(np.flatnonzero(single)),
-            *map(self._span, np.flatnonzero(~single).tolist()),
-        ]
+        self._singles = list(self._batch_singles(np.flatnonzero(single)))
+        self._longer = [self._span(index) for index in np.flatnonzero(~single).tolist()]
         if page_table is not None:
             self._written = self._slots(np.repeat(spans.rows, spans.counts), spans.positions)
 
@@ -54,50 +50,48 @@ class Attender:
         assert self._page_table is not None
         at = torch.as_tensor(positions, dtype=torch.long, device=self._page_table.device)
         pages = self._page_table[torch.as_tensor(rows, dtype=torch.long), at // PAGE_TOKENS]
-        return (pages.long() * PAGE_TOKENS + at % PAGE_TOKENS).flatten()
+        return pages.long() * PAGE_TOKENS + at % PAGE_TOKENS
 
-    def _span(self, index: int) -> _Piece:
+    def _span(self, index: int) -> _Span:
         spans = self._spans
         start, stop = int(spans.starts[index]), int(spans.starts[index] + spans.counts[index])
         slots = self._slots(spans.rows[index : index + 1], np.arange(stop)) if start else None
-        return _Piece(slice(*spans.bounds[index : index + 2].tolist()), torch.arange(start, stop)[None], slots)
+        return _Span(slice(*spans.bounds[index : index + 2].tolist()), torch.arange(start, stop), slots)
 
-    def _batch_singles(self, indices: np.ndarray) -> Iterator[_Piece]:
+    def _batch_singles(self, indices: np.ndarray) -> Iterator[Singles]:
         spans = self._spans
         indices = indices[np.argsort(-spans.starts[indices], kind="stable")]
         while len(indices):
             longest = int(spans.starts[indices[0]]) + 1
             similar = int(np.count_nonzero(2 * spans.starts[indices] + 64 >= longest))
             batch, indices = np.split(indices, [max(1, min(similar, _GATHERED_TOKENS // longest))])
-            positions = spans.starts[batch, None]
-            # Padding repeats the request's own last token: a mask would not hide a stranger's NaN.
-            slots = self._slots(spans.rows[batch, None], np.minimum(np.arange(longest), positions))
-            tokens = torch.as_tensor(spans.bounds[batch], device=slots.device)
-            yield _Piece(tokens, torch.as_tensor(positions), slots)
+            batch = np.sort(batch)
+            positions, places = spans.starts[batch], spans.bounds[batch]
+            slots = self._slots(spans.rows[batch, None], np.minimum(np.arange(longest), positions[:, None]))
+            together = slice(int(places[0]), int(places[-1]) + 1)
+            apart = together.stop - together.start > len(batch)
+            tokens = torch.as_tensor(places, device=slots.device) if apart else together
+            yield Singles(tokens, torch.as_tensor(positions, device=slots.device), slots)
 
     def attend(self, query: Tensor, key_value: Tensor, weights: AttentionWeights) -> Tensor:
         """query is [tokens, heads, size], and key_value [2, tokens, kv_heads, size]."""
         if weights.cache is not None:
-            weights.cache[:, self._written] = key_value
+            weights.cache.index_copy_(1, self._written, key_value)
         out = torch.empty_like(query, memory_format=torch.contiguous_format)
-        for index, piece in enumerate(self._pieces):
-            spans, queries = piece.positions.shape
-            if piece.slots is None or weights.cache is None:
-                key, value = key_value[:, piece.tokens]
+        for singles in self._singles:
+            singles.attend(query, weights, out)
+        for index, span in enumerate(self._longer):
+            if span.slots is None or weights.cache is None:
+                key, value = key_value[:, span.tokens]
             else:
-                key, value = (half.index_select(0, piece.slots) for half in weights.cache)
-            key, value = (half.unflatten(0, (spans, -1)).transpose(1, 2) for half in (key, value))
-            plain = piece.slots is None and weights.reach is None and weights.soft_cap is None
-            if queries == 1:  # the heads that share a key stand in for queries, so that it is read once
-                mask = None if plain else self._mask(index, slice(0, 1), slice(0, key.shape[2]), weights, query.device)
-                grouped = query[piece.tokens].unflatten(1, (weights.kv_heads, -1))
-                out[piece.tokens] = _attend(grouped, key, value, mask, False, weights).flatten(1, 2)
-                continue
-            own, target = (each[None, piece.tokens].transpose(1, 2) for each in (query, out))
-            if plain:
+                key, value = (half.index_select(0, span.slots) for half in weights.cache)
+            own, key, value, target = (
+                each.transpose(0, 1)[None] for each in (query[span.tokens], key, value, out[span.tokens])
+            )
+            if span.slots is None and weights.reach is None and weights.soft_cap is None:
                 target.copy_(_attend(own, key, value, None, weights.causal, weights))
                 continue
-            for block, seen in _blocks(queries, key.shape[2], weights):
+            for block, seen in _blocks(own.shape[2], key.shape[2], weights):
                 mask = self._mask(index, block, seen, weights, query.device)
                 target[:, :, block] = _attend(
                     own[:, :, block], key[:, :, seen], value[:, :, seen], mask, False, weights
@@ -106,7 +100,7 @@ class Attender:
 
     def _mask(self, index: int, queries: slice, keys: slice, weights: AttentionWeights, device: torch.device) -> Tensor:
         if (name := (index, queries.start, weights.reach)) not in self._masks:
-            at, others = self._pieces[index].positions[:, None, queries, None], torch.arange(keys.start, keys.stop)
+            at, others = self._longer[index].positions[None, None, queries, None], torch.arange(keys.start, keys.stop)
             reach = keys.stop if weights.reach is None else weights.reach
             seen = (others >= at - reach) & (others <= (at if weights.causal else at + reach))
             self._masks[name] = seen.to(device)

@@ -1,0 +1,56 @@
+"""Attention for a padded batch of single tokens. Only the keys are copied out of the cache."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from manylora.kernels.interface import AttentionWeights
+
+
+class _Reading(NamedTuple):
+    """How layers of one shape and reach read the cache, as rows of one head each."""
+
+    keys: Tensor
+    """[spans, kv_heads, keys], flat."""
+    values: Tensor
+    """[spans, heads, keys], flat."""
+    bags: Tensor
+    """Where each query's values begin."""
+    mask: Tensor
+    """Added to the scores."""
+
+
+class Singles:
+    def __init__(self, tokens: slice | Tensor, positions: Tensor, slots: Tensor) -> None:
+        """`slots` is [spans, keys]. Past a span's position, it repeats the last: a mask would not hide a NaN."""
+        self._tokens, self._slots = tokens, slots
+        self._distances = positions[:, None] - torch.arange(slots.shape[1], device=slots.device)
+        self._readings: dict[tuple[int, int, int | None], _Reading] = {}
+
+    def attend(self, query: Tensor, weights: AttentionWeights, out: Tensor) -> None:
+        assert weights.cache is not None
+        if (shape := (weights.heads, weights.kv_heads, weights.reach)) not in self._readings:
+            self._readings[shape] = self._plan(*shape)
+        reading, size = self._readings[shape], weights.head_size
+        keys, values = weights.cache.flatten(1, 2).unbind()
+        # The heads that share a key stand in for queries, so that it is read once.
+        grouped = query[self._tokens].reshape(-1, weights.heads // weights.kv_heads, size).float()
+        key = keys.index_select(0, reading.keys).view(grouped.shape[0], -1, size).float().mT
+        if weights.soft_cap is None:
+            scores = torch.baddbmm(reading.mask, grouped, key, alpha=weights.scale)
+        else:
+            scores = (torch.bmm(grouped, key) * (weights.scale / weights.soft_cap)).tanh_()
+            scores = torch.add(reading.mask, scores, alpha=weights.soft_cap)
+        shares = scores.softmax(2).view(-1).to(values.dtype)
+        mixed = torch.embedding_bag(values, reading.values, reading.bags, per_sample_weights=shares)[0]
+        out[self._tokens] = mixed.view(-1, weights.heads, size)
+
+    def _plan(self, heads: int, kv_heads: int, reach: int | None) -> _Reading:
+        keys = self._slots[:, None] * kv_heads + torch.arange(kv_heads, device=self._slots.device)[:, None]
+        values = keys.repeat_interleave(heads // kv_heads, 1).flatten()
+        hidden = self._distances < 0
+        if reach is not None:
+            hidden |= self._distances > reach
+        mask = torch.where(hidden, -torch.inf, 0.0).repeat_interleave(kv_heads, 0)[:, None]
+        return _Reading(keys.flatten(), values, torch.arange(0, len(values), keys.shape[2], device=keys.device), mask)
