@@ -5,6 +5,7 @@ events and log records, and at the last the exception that stopped it, if one di
 """
 
 import contextlib
+import ctypes
 import gc
 import logging
 import logging.handlers
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from manylora.engine.engine import Engine
 
 _ORPHAN_GRACE_SECONDS = 3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def host(config: EngineConfig, emit: Callable[[Event], None], on_ready: Callable[["Engine"], None]) -> None:
@@ -49,6 +51,13 @@ def release_memory() -> None:
             torch.cuda.empty_cache()
 
 
+def keep_step_memory() -> None:
+    """On a CPU, glibc can hand a layer's activations back to the system, and fault them in again for the next."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for option, mebibytes in (_M_MMAP_THRESHOLD, 32), (_M_TOP_PAD, 64), (_M_TRIM_THRESHOLD, 128):
+            mallopt(option, mebibytes * 2**20)
+
+
 class _Parent:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -65,6 +74,8 @@ class _Parent:
     def attach(self, engine: "Engine") -> None:
         if engine.info.device == "cuda":  # threads that read adapters would otherwise each spin on every core
             sys.modules["torch"].set_num_threads(1)
+        else:
+            keep_step_memory()
         gc.collect()
         gc.freeze()  # a full collection over torch's objects would stall a step
         self._deliver = engine.send

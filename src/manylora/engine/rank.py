@@ -16,7 +16,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from manylora.engine.process import portable
+from manylora.engine.process import keep_step_memory, portable
 from manylora.protocol import Adapter, AdapterRef
 from manylora.scheduler.plan import Plan, Transfer
 
@@ -98,6 +98,8 @@ class _Follower:
         self._send(Answer(ARRIVED))
         group = Group(config, setup.rank, setup.meeting_place)
         runner = Runner(group.config, group.ranks, lambda _: None)
+        if runner.device.type == "cpu":
+            keep_step_memory()
         group.wait_for_all()
         while True:
             message = self._connection.recv()

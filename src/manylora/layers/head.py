@@ -9,7 +9,7 @@ from torch import Tensor
 
 from manylora.adapters.sites import Change, Site
 from manylora.kernels.interface import Group
-from manylora.kernels.product import product
+from manylora.kernels.product import arrange, product
 from manylora.kernels.table import Entry, Field, Resident
 from manylora.layers.checkpoint import Checkpoint
 from manylora.layers.embedding import Embedding
@@ -62,7 +62,7 @@ class Head(Layer):
             self._weight = self._tied[0].weights.weight
         else:
             whole = open_tensor(checkpoint, sites[0], "weight")
-            self._weight = placement.put(split(self.outputs).take(whole, 0, self._ranks))
+            self._weight = arrange(placement.put(split(self.outputs).take(whole, 0, self._ranks)))
         if self._has_bias and not self.untrained:
             self._bias = placement.put(open_tensor(checkpoint, sites[0], "bias")[:], torch.float32)
 
