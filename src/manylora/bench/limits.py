@@ -16,6 +16,8 @@ class Rates(NamedTuple):
 def measure_rates(device: str, dtype: str) -> Rates:
     import torch
 
+    from manylora.kernels.product import arrange, product
+
     on_gpu = device != "cpu"
 
     def seconds(work: Callable[[], object], calls: int) -> float:
@@ -36,8 +38,8 @@ def measure_rates(device: str, dtype: str) -> Rates:
     block = torch.ones(2**30 if on_gpu else 2**27, device=device)
     read = block.nbytes / seconds(block.sum, 20 if on_gpu else 1)
     rows, width = (8192, 8192) if on_gpu else (1024, 1024)
-    x, weight = normal(rows, width), normal(width, width) * 0.02
-    matrix = 2 * rows * width * width / seconds(lambda: x @ weight.T, 80 if on_gpu else 2)
+    x, weight = normal(rows, width), arrange(normal(width, width) * 0.02)
+    matrix = 2 * rows * width * width / seconds(lambda: product(x, weight), 80 if on_gpu else 8)
     return Rates(read, matrix)
 
 
