@@ -106,6 +106,17 @@ async def test_envoy_falls_back_before_the_picker_knows_of_a_death(pair, tmp_pat
         await eventually(lambda: not envoy.knows(home).up)
 
 
+async def test_envoys_own_choice_cannot_answer_with_an_old_version(pair, tmp_path):
+    def adapt(config):  # Envoy has not yet heard of the first replica.
+        del config.replicas["load_assignment"]["endpoints"][0]["lb_endpoints"][0]
+
+    async with gateway(pair, tmp_path, adapt) as envoy:
+        pair[1].refuses_loads = True
+        assert (await envoy.load("a", "/v2", load_inplace=True)).status == 502
+        response = await envoy.complete("a")
+        assert response.status == 503 and "not up to date on 'a'" in await response.text()
+
+
 async def test_a_mode_in_which_the_model_comes_too_late_is_refused_with_the_cure(pair, tmp_path):
     async with gateway(pair, tmp_path, lambda config: config.modes.update(request_body_mode="STREAMED")) as envoy:
         response = await envoy.complete("a")

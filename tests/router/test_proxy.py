@@ -116,6 +116,28 @@ async def test_a_request_leaves_a_replica_that_has_gone_silent(pair):
         assert (await router.answer("a"))["port"] == other.port
 
 
+async def test_a_silent_replica_that_leaves_the_fleet_holds_no_request_or_load(pair):
+    async with router_for(pair, probe_timeout=1.5, silence_timeout=0.1) as router:
+        await eventually(lambda: all(router.knows(replica).up for replica in pair))
+        home, other = router.home("a", pair)
+        home.fault = "hang"
+        waiting = asyncio.gather(router.answer("a"), router.load("sql", "/v1"))
+        await eventually(lambda: len(router.knows(home).exchanges) == 2)
+        router.fleet.set_members([other.url])
+        answer, load = await asyncio.wait_for(waiting, 20)
+        assert answer["port"] == other.port and load.status == 200
+
+
+async def test_a_stream_outlasts_the_membership_of_a_replica_that_drains(pair):
+    async with router_for(pair, silence_timeout=0.01) as router:
+        pair[0].proceed.clear()
+        response = await router.http.post("/v1/completions", json={"model": "left", "stream": True})
+        router.fleet.set_members([pair[1].url])
+        await asyncio.sleep(0.3)
+        pair[0].proceed.set()
+        assert (await response.text()).endswith("[DONE]\n\n")
+
+
 async def test_full_queues_shed_with_429(pair):
     async with router_for(pair, max_replica_queue=5) as router:
         home, other = router.home("a", pair)

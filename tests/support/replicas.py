@@ -37,6 +37,8 @@ class FakeReplica:
         self.fault = None
         """A status to answer with, "drop" (after the head), "cut" (after a chunk) or "hang" (on every route)."""
         self.refuses_loads = False
+        self.files = {}
+        """What it finds at a path, where that is not the path itself. None: nothing."""
         self.proceed = asyncio.Event()
         """A stream stops after its first chunk until this is set."""
         self.proceed.set()
@@ -48,7 +50,7 @@ class FakeReplica:
 
     async def start(self):
         self.adapters = {name: (path, "startup") for name, path in self.startup.items()}
-        self.resident = {}
+        self.resident, self.digests, self.pins, self.errors = {}, {}, set(), {}
         self.started = time.time()
         app = web.Application(middlewares=[self._gate], client_max_size=2**25)
         app.router.add_get("/health", self._health)
@@ -97,18 +99,26 @@ class FakeReplica:
         return web.json_response({"data": [{"id": "base", "root": "/base", "parent": None}, *cards]})
 
     async def _adapters(self, request):
-        data = [{"id": n, "source": path, "digest": path, "origin": how} for n, (path, how) in self.adapters.items()]
+        data = [
+            {"id": n, "source": path, "digest": self.digests.get(n, path), "origin": how, "pinned": n in self.pins}
+            | {"last_error": self.errors.get(n)}
+            for n, (path, how) in self.adapters.items()
+        ]
         return web.json_response({"base_models": ["base"], "on_demand": bool(self.on_demand), "data": data})
 
     async def _load(self, request):
         body = await request.json()
         self.loads.append(body)
-        if self.refuses_loads:
+        if self.refuses_loads or self.files.get(body["lora_path"], "") is None:
+            self.errors[body["lora_name"]] = f"refusal {len(self.loads)}"
             return _error(404, "no such folder")
         if body["lora_name"] in self.adapters and not body.get("load_inplace"):
             return _error(400, "already loaded")
-        self.adapters[body["lora_name"]] = (body["lora_path"], "runtime")
-        return web.Response(text=f"Success: LoRA adapter '{body['lora_name']}' added successfully.")
+        name, path = body["lora_name"], body["lora_path"]
+        self.adapters[name], self.digests[name] = (path, "runtime"), self.files.get(path, path)
+        self.pins |= {name} if body.get("pinned") else set()
+        headers = {} if self.vllm else {"x-manylora-adapter": f"{name}@{self.digests[name]}"}
+        return web.Response(text=f"Success: LoRA adapter '{name}' added successfully.", headers=headers)
 
     async def _unload(self, request):
         if self.adapters.pop((await request.json())["lora_name"], None) is None:

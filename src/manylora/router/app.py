@@ -16,6 +16,7 @@ from manylora.router.proxy import Proxy
 from manylora.router.rollout import LOAD_PATH, UNLOAD_PATH
 from manylora.router.status import FleetCollector, merged_models, overview
 from manylora.server.errors import error_response, response_for
+from manylora.server.identity import ADAPTER_HEADER
 
 _BROADCAST = frozenset({LOAD_PATH, UNLOAD_PATH, "/reset_prefix_cache"})
 _PAGE = {
@@ -63,7 +64,10 @@ class Router:
                 answer = await asyncio.shield(self._fleet.rollout.broadcast(path, body, headers))
             except ManyloraError as error:
                 return response_for(error)
-            return Response(answer.body, answer.status, {"content-type": answer.content_type or "text/plain"})
+            identity = {ADAPTER_HEADER: answer.identity} if answer.identity else {}
+            return Response(
+                answer.body, answer.status, {"content-type": answer.content_type or "text/plain"} | identity
+            )
         if method == "GET" and path == "/v1/models":
             return _json({"object": "list", "data": list(merged_models(self._fleet).values())})
         if method == "GET" and path.startswith("/v1/models/"):

@@ -65,12 +65,13 @@ class Fleet:
         self.hit_rate = 0.0
         """Over about the last thousand adapter requests."""
         self._watchers: dict[str, asyncio.Task[None]] = {}
+        self._leaving: set[asyncio.Task[None]] = set()
         self._mean_foreign_load = 0.0
         self._search_wanted, self._searched = asyncio.Event(), asyncio.Event()
         self._searcher = asyncio.create_task(self._search())
 
     async def aclose(self) -> None:
-        tasks = [*self._watchers.values(), self._searcher]
+        tasks = [*self._watchers.values(), *self._leaving, self._searcher]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -84,6 +85,8 @@ class Fleet:
             replica.up = False
             self.placement.remove(url)
             self.directory.replace(replica.listing, Listing())
+            self._leaving.add(task := asyncio.create_task(self._see_off(replica)))
+            task.add_done_callback(self._leaving.discard)
             logger.info("Replica %s has left.", url)
         for url in urls:
             if url not in self.replicas:
@@ -145,6 +148,12 @@ class Fleet:
         others = (r for r in order if r is not route.replica and serves(r) and (allowed is None or allowed(r)))
         return list(islice(others, count))
 
+    def is_stale(self, model: str | None, endpoints: Collection[str]) -> bool:
+        """Whether a replica at one of these endpoints may answer for the name with a version that it should not."""
+        serves = self._serves(model)
+        replicas = (replica for replica in self.replicas.values() if replica.endpoint in endpoints)
+        return any(model in r.owed or (model in r.listing.adapters and not serves(r)) for r in replicas)
+
     def replica_set(self, adapter: str) -> list[str]:
         serves = self._serves(adapter)
         return self.placement.replica_set(adapter, lambda url: serves(self.replicas[url]))
@@ -186,13 +195,16 @@ class Fleet:
             return lambda replica: model in replica.listing.bases
         findable = model not in self.directory.explicit
         assumed = self.settings.assume_on_demand
+        # Only the router that made a swap knows who refused it. The others go by the digests.
+        latest = self.rollout.latest_digest(model) if model in self.directory.disputed else None
+        versions = (latest, None) if self.directory.has_version(model, latest) else None
 
         def serves(replica: Replica) -> bool:
             if model in replica.owed or model in replica.lacks:
                 return False
             entry = replica.listing.adapters.get(model)
             if entry is not None and entry.usable:
-                return findable or entry.explicit
+                return (findable or entry.explicit) and (versions is None or entry.digest in versions)
             if not replica.listing.native:
                 return assumed
             # With no working copy anywhere, the replica that refused it is the one that can say why.
@@ -252,6 +264,20 @@ class Fleet:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(replica.suspect.wait(), self.settings.scrape_interval)
 
+    async def _see_off(self, replica: Replica) -> None:
+        """A frozen pod leaves its pool because it is silent, and its requests must still be given up."""
+        heard = time.monotonic()
+        while replica.exchanges:
+            try:
+                await replica.check_health()
+                heard = time.monotonic()
+            except Unavailable as error:
+                if not isinstance(error, Silent):
+                    heard = time.monotonic()
+                elif time.monotonic() - heard >= self.settings.silence_timeout:
+                    replica.abandon_exchanges()
+            await asyncio.sleep(self.settings.scrape_interval)
+
     async def _try_relist(self, replica: Replica) -> None:
         try:
             await self._relist(replica)
@@ -267,10 +293,10 @@ class Fleet:
             if (was_up and not replica.up) or self.replicas.get(replica.url) is not replica:
                 return
             changed = self.directory.replace(replica.listing, listing)
-            replica.listing = listing
+            previous, replica.listing = replica.listing, listing
             replica.lacks.clear()
             if replica.up:
-                self.rollout.notice(replica, changed)
+                self.rollout.notice(replica, changed, previous)
             else:
                 self._admit(replica)
             for name in self.directory.disputed.intersection(changed):

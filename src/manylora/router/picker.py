@@ -149,9 +149,12 @@ class _Exchange:
         if self.route is None:
             return reply
         served = _metadata(message, "envoy.lb", f"{DESTINATION}-served")
+        status = int(_headers(message.response_headers).get(":status", 200))
         if served and self.route.replica.endpoint not in served:
             self._move(served)
-        status = int(_headers(message.response_headers).get(":status", 200))
+            if status < 400 and self._fleet.is_stale(self._model, served):
+                cause = f"Envoy fell back on {served[0]}, which is not up to date on {self._model!r}. Retry."
+                raise _Refusal(error_response(503, cause))
         if status in (502, 503):
             self.route.replica.suspect.set()
         elif status == 404:

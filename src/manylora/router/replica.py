@@ -11,6 +11,7 @@ from yarl import URL
 
 from manylora.router.reports import Gauges, Listing, read_gauges, read_listing
 from manylora.router.settings import FleetSettings
+from manylora.server.identity import ADAPTER_HEADER
 
 CONNECT_SECONDS = 3.0
 _ASSUMED_SLOTS = 8
@@ -22,6 +23,12 @@ class Answer(NamedTuple):
     status: int
     body: bytes
     content_type: str = "application/json"
+    identity: str = ""
+    """What a manylora replica has loaded, as NAME@DIGEST."""
+
+    @property
+    def digest(self) -> str | None:
+        return self.identity.rpartition("@")[2] or None
 
 
 class Unavailable(Exception):
@@ -143,7 +150,8 @@ class Replica:
             async with self._session.request(
                 method, self.url + path, data=body, headers=headers, allow_redirects=False
             ) as response:
-                return Answer(response.status, await response.read(), response.headers.get("content-type", ""))
+                kind, identity = (response.headers.get(name, "") for name in ("content-type", ADAPTER_HEADER))
+                return Answer(response.status, await response.read(), kind, identity)
         except TimeoutError:
             raise
         except (aiohttp.ClientError, OSError) as error:

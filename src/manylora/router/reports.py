@@ -41,10 +41,16 @@ class Entry(msgspec.Struct, frozen=True):
     origin: str | None = None
     """startup, runtime or source. vLLM does not say."""
     last_error: str | None = None
+    pinned: bool = False
 
     @property
     def usable(self) -> bool:
         return self.digest is not None or self.last_error is None
+
+    @property
+    def version(self) -> tuple[str | None, ...]:
+        """What a load changes, and a refusal does not."""
+        return self.source, self.digest, self.origin
 
     @property
     def explicit(self) -> bool:

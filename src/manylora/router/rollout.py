@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from manylora.errors import RequestError
 from manylora.router.replica import Answer, Replica, Unavailable
-from manylora.router.reports import Entry
+from manylora.router.reports import Entry, Listing
 from manylora.server.errors import error_body
 
 LOAD_PATH = "/v1/load_lora_adapter"
 UNLOAD_PATH = "/v1/unload_lora_adapter"
 _REMEMBERED_UNLOADS = 10_000
 _SECONDS_AFTER_REFUSAL = 15.0
+_WITNESSES = 2
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,11 @@ class Rollout:
 
     def is_changing(self, name: str) -> bool:
         return name in self._changing
+
+    def latest_digest(self, name: str) -> str | None:
+        """Of the last load of a name, if this router made it or saw it happen."""
+        load = self._loads.get(name)
+        return None if load is None or load.inherited else load.digest
 
     async def broadcast(self, path: str, body: bytes, headers: Mapping[str, str]) -> Answer:
         """Send one call to every replica that is up."""
@@ -71,12 +77,16 @@ class Rollout:
                     if other.up and self._is_behind(other, name):
                         other.owed.setdefault(name, False)
 
-    def notice(self, replica: Replica, changed: Iterable[str]) -> None:
+    def notice(self, replica: Replica, changed: Iterable[str], previous: Listing) -> None:
         """A running replica's listing has changed. If not by this router, then by another: follow it."""
         for name in changed:
-            if name in self._changing or name in replica.owed:
+            entry, load = replica.listing.adapters.get(name), self._loads.get(name)
+            if entry and (old := previous.adapters.get(name)) and entry.version == old.version:
                 continue
-            entry = replica.listing.adapters.get(name)
+            # On a replica that is behind, only a new path shows a later load rather than a replay.
+            moved = entry and load and entry.source != load.fields["lora_path"] and (name, replica) not in self._replays
+            if name in self._changing or (name in replica.owed and not moved):
+                continue
             if entry is None and name in self._loads:
                 self._record(name, None)
             elif entry is not None and entry.origin in ("runtime", None) and not self._is_current(name, entry):
@@ -85,6 +95,9 @@ class Rollout:
     async def catch_up(self, replica: Replica) -> None:
         """Replay what the replica is owed, until it is done or down."""
         while replica.up and replica.owed:
+            # Another router may have made a change since the last listings, which a replay would undo.
+            peers = (other for other in self._replicas.values() if other.up and other is not replica)
+            await asyncio.gather(*map(self._relist, sorted(peers, key=lambda other: len(other.owed))[:_WITNESSES]))
             refusals = []
             for name in list(replica.owed):
                 await self._wait_for_turn(name)
@@ -114,10 +127,15 @@ class Rollout:
             await asyncio.gather(*map(self._relist, self._holders(name)))
             if self._holders(name):
                 raise RequestError(f"{name!r} is already loaded. Set load_inplace to replace it.", "lora_name")
+        before = {replica: replica.listing.adapters.get(name) for replica in self._replicas.values()}
+        pinned = any(replica.listing.adapters[name].pinned for replica in self._holders(name))
         answers = await self._send(path, json.dumps(fields).encode(), headers)
         if not any(answer.status == 200 for answer in answers.values()):
             return _verdict(answers, "")
-        if not loading:  # A replica that never had the name is as it should be.
+        digest = _newest(name, before, answers)
+        if loading:
+            answers = {replica: _checked(answer, digest) for replica, answer in answers.items()}
+        else:  # A replica that never had the name is as it should be.
             success = next(answer for answer in answers.values() if answer.status == 200)
             answers = {replica: success if answer.status == 404 else answer for replica, answer in answers.items()}
         done = [replica for replica, answer in answers.items() if answer.status == 200]
@@ -126,11 +144,10 @@ class Rollout:
                 replica.owed.pop(name, None)
             else:
                 replica.owed[name] = True
-        self._record(name, _Load(fields) if loading else None)
+        if pinned and fields.get("pinned") is None:
+            fields["pinned"] = True  # A pin follows its name through swaps.
+        self._record(name, _Load(fields, digest) if loading else None)
         await asyncio.gather(*map(self._relist, done))
-        if loading:
-            digests = Counter(entry.digest for replica in done if (entry := replica.listing.adapters.get(name)))
-            self._record(name, _Load(fields, digests.most_common(1)[0][0] if digests else None))
         return _verdict(answers, f"They get no requests for {name!r}, and the router keeps trying.")
 
     def _holders(self, name: str) -> list[Replica]:
@@ -159,6 +176,7 @@ class Rollout:
         if name in self._loads and (replica.owed[name] or self._is_behind(replica, name)):
             fields = {**self._loads[name].fields, "load_inplace": entry is not None}
             answer = await replica.post(LOAD_PATH, json.dumps(fields).encode())
+            answer = await self._check_replay(replica, name, answer)
         elif name in self._unloads and entry is not None:
             answer = await replica.post(UNLOAD_PATH, json.dumps({"lora_name": name}).encode())
         else:
@@ -170,6 +188,19 @@ class Rollout:
         del replica.owed[name]
         logger.info("Replica %s is up to date on %r.", replica.url, name)
         return None
+
+    async def _check_replay(self, replica: Replica, name: str, answer: Answer) -> Answer:
+        """Other files at the load's path are refused for as long as some replica has the right ones."""
+        if (load := self._loads.get(name)) is None or (refusal := _checked(answer, load.digest)) is answer:
+            return answer
+        replica.owed[name] = True
+        await self._relist(replica)
+        if any(self._is_current(name, other.listing.adapters.get(name)) for other in self._replicas.values()):
+            return refusal
+        path = load.fields["lora_path"]
+        logger.warning("The files in %s have changed, and no replica has the old %r. Serving the new.", path, name)
+        self._record(name, load._replace(digest=answer.digest))
+        return answer
 
     def _is_behind(self, replica: Replica, name: str) -> bool:
         entry, load = replica.listing.adapters.get(name), self._loads.get(name)
@@ -188,7 +219,8 @@ class Rollout:
 
     def _adopt(self, name: str, entry: Entry, *, inherited: bool = False) -> None:
         if entry.source and entry.usable:
-            self._record(name, _Load({"lora_name": name, "lora_path": entry.source}, entry.digest, inherited))
+            fields = {"lora_name": name, "lora_path": entry.source} | ({"pinned": True} if entry.pinned else {})
+            self._record(name, _Load(fields, entry.digest, inherited))
 
     def _record(self, name: str, load: _Load | None) -> None:
         self._loads.pop(name, None)
@@ -216,6 +248,25 @@ def _is_loaded(entry: Entry | None) -> bool:
     return entry is not None and entry.explicit
 
 
+def _newest(name: str, before: Mapping[Replica, Entry | None], answers: Mapping[Replica, Answer]) -> str | None:
+    """The digest that a load meant. Replicas may each have a copy of the path, and some copies may lag."""
+    digests = {replica: answer.digest for replica, answer in answers.items() if answer.status == 200 and answer.digest}
+    changed = [new for replica, new in digests.items() if (old := before.get(replica)) is None or old.digest != new]
+    current = [new for replica, new in digests.items() if name not in replica.owed]
+    return Counter(changed or current or digests.values()).most_common(1)[0][0] if digests else None
+
+
+def _checked(answer: Answer, digest: str | None) -> Answer:
+    """Having loaded another version counts as a refusal."""
+    if answer.status != 200 or not digest or not answer.digest or answer.digest == digest:
+        return answer
+    message = (
+        f"it finds other files at that path, with digest {answer.digest[:12]} and not {digest[:12]}. "
+        "Give it the same files, or load the name again with load_inplace."
+    )
+    return Answer(409, json.dumps(error_body(409, message)).encode())
+
+
 def _message(answer: Answer) -> str:
     try:
         return str(json.loads(answer.body)["error"]["message"])
@@ -227,7 +278,7 @@ def _verdict(answers: Mapping[Replica, Answer], cure: str) -> Answer:
     """The replicas' own answer if they agree on success or failure; otherwise a 502 that names those that failed."""
     failed = {replica: answer for replica, answer in answers.items() if answer.status != 200}
     if answers and len(failed) in (0, len(answers)):
-        return next(iter(answers.values()))
+        return max(answers.values(), key=lambda answer: bool(answer.identity))
     if not answers:
         status, message = 503, "No replica is up. The router's page and log say why."
     else:
