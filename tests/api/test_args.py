@@ -48,6 +48,28 @@ def test_a_config_file_and_dotted_keys(tmp_path):
     assert parse(f"--served-model-name z --config {path}").served_model_name == ["z"]
 
 
+def test_a_config_file_means_what_the_same_flags_would(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text(
+        "revision: 0123456\nserved-model-name: 1.10\nserved_model_name: [1_000]\nmax-model-len: 32_768\n"
+        "hf-overrides: {rms_norm_eps: 1e-5, name: '1e5'}\nno-enable-prefix-caching: false\n"
+    )
+    args = parse(f"--config {path}")
+    assert (args.revision, args.served_model_name, args.max_model_len) == ("0123456", ["1.10", "1_000"], 32768)
+    assert (args.hf_overrides, args.enable_prefix_caching) == ({"rms_norm_eps": 1e-5, "name": "1e5"}, True)
+
+
+def test_dotted_keys_on_short_flags_and_lists():
+    args = parse("-cc.mode=0 --hf-overrides.architectures+ A,B --hf-overrides.architectures+=C")
+    assert (args.hf_overrides, args.compilation_config) == ({"architectures": ["A", "B", "C"]}, '{"mode": 0}')
+
+
+def test_other_dtypes_may_repeat_the_models():
+    assert parse("--dtype half --lora-dtype float16 --kv-cache-dtype float16").dtype == "float16"
+    with pytest.raises(ConfigError, match="--lora-dtype"):
+        parse("--dtype bfloat16 --lora-dtype float16")
+
+
 @pytest.mark.parametrize("text", ["- a list", "a: [", "max-num-seqs: many", "no-such-flag: 1", "adapter-memory: lots"])
 def test_a_bad_config_file_is_a_usage_error(tmp_path, text, capsys):
     (tmp_path / "config.yaml").write_text(text)

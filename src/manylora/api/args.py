@@ -131,7 +131,6 @@ class EngineArgs:
         args.served_model_name = args.served_model_name or [args.model]
         resolver = os.environ.get("VLLM_LORA_RESOLVER_CACHE_DIR")
         args.adapter_source = args.adapter_source or ([resolver] if resolver else [])
-        args.dtype = _DTYPES.get(args.dtype, args.dtype)
         if args.task not in (None, "auto"):
             if args.task not in _TASKS:
                 raise ConfigError(f"task is {args.task!r}; use one of auto, {', '.join(_TASKS)}.")
@@ -153,6 +152,8 @@ class EngineArgs:
         given = {name: value for name, value in vars(self).items() if name in _FOREIGN and value is not None}
         for name in given.keys() & UNSUPPORTED.keys():
             neutral, cure = UNSUPPORTED[name]
+            if name in ("lora_dtype", "kv_cache_dtype") and _dtype(given[name]) == _dtype(self.dtype):
+                continue
             if given[name] != neutral and str(given[name]).lower() != str(neutral).lower():
                 flag = name.replace("_", "-")
                 raise ConfigError(f"{name}={given[name]!r} (--{flag}) is not supported; {cure}.")
@@ -193,12 +194,17 @@ def _flag_type(parse: Callable[[Any], Any]) -> Callable[[str], Any]:
     return parse if isinstance(parse, type) else parse_flag
 
 
+def _dtype(value: Any) -> str:
+    name = str(value).removeprefix("torch.")
+    return _DTYPES.get(name, name)
+
+
 def _checked(setting: Any, value: Any) -> Any:
     parse = setting.metadata["parse"]
     if value is None or (setting.name == "hf_token" and isinstance(value, bool)):
         return setting.default
     if setting.name == "dtype":
-        return str(value).removeprefix("torch.")
+        return _dtype(value)
     if setting.metadata["many"]:
         return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
     if not isinstance(parse, type):

@@ -95,7 +95,7 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         words = [_dashed(word) for word in (sys.argv[1:] if args is None else args)]
         try:
             if "--config" not in self._option_string_actions:
-                words = _with_config(words)
+                words = _with_config(words, self._option_string_actions)
             words = _with_dotted_keys(words)
         except ConfigError as error:
             self.error(str(error))
@@ -120,14 +120,14 @@ def _take_value(word: str, rest: list[str]) -> str:
     return value if equals else rest.pop(0)
 
 
-def _with_config(words: list[str]) -> list[str]:
+def _with_config(words: list[str], actions: Mapping[str, argparse.Action]) -> list[str]:
     """Add the file's settings, but for those that are also typed."""
     typed: list[str] = []
     settings: dict[str, list[str]] = {}
     while words:
         word = words.pop(0)
         if word.partition("=")[0] == "--config":
-            settings |= _read_config(_take_value(word, words))
+            settings |= _read_config(_take_value(word, words), actions)
         else:
             typed.append(word)
     flags = {word.partition("=")[0] for word in typed}
@@ -136,29 +136,42 @@ def _with_config(words: list[str]) -> list[str]:
     return [*typed[:first_flag], *from_files, *typed[first_flag:]]
 
 
-def _read_config(path: str) -> dict[str, list[str]]:
+def _read_config(path: str, actions: Mapping[str, argparse.Action]) -> dict[str, list[str]]:
+    """The words for each flag. A repeated key counts as a repeated flag."""
     import yaml
 
+    class Loader(yaml.SafeLoader):
+        """Also reads 1e-5 as a number, as JSON does."""
+
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), None)
+
+    def as_word(node: Any, is_text: bool) -> str:
+        if is_text and isinstance(node, yaml.ScalarNode):
+            return node.value  # YAML would make 83 of the key 0123, and 1.1 of the name 1.10.
+        value = loader.construct_object(node, deep=True)
+        return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
+
+    words: dict[str, list[str]] = {}
     try:
-        settings = yaml.safe_load(Path(path).read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+        loader = Loader(Path(path).read_bytes())
+        if not isinstance(root := loader.get_single_node(), yaml.MappingNode | None):
+            raise ConfigError(f"--config {path} must map flag names to values, such as `port: 8000`.")
+        for key, node in root.value if root else ():
+            flag = as_word(key, True).removeprefix("--").replace("_", "-")
+            action, value = actions.get(f"--{flag}"), loader.construct_object(node, deep=True)
+            is_text = action is not None and action.type in (None, str)
+            setting = words.setdefault(flag, [])
+            if value is False and action and action.nargs == 0 and f"--no-{flag}" not in actions:
+                continue
+            if isinstance(value, bool):
+                setting.append(f"--{flag}" if value else f"--no-{flag}")
+            elif isinstance(value, list):
+                setting += [f"--{flag}", *(as_word(item, is_text) for item in node.value)] if value else []
+            elif value is not None:
+                setting.append(f"--{flag}={as_word(node, is_text)}")
+    except (OSError, ValueError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot read --config {path}: {error}") from None
-    if not isinstance(settings, dict | None):
-        raise ConfigError(f"--config {path} must map flag names to values, such as `port: 8000`.")
-    words = {}
-    for name, value in (settings or {}).items():
-        flag = str(name).removeprefix("--").replace("_", "-")
-        if isinstance(value, bool):
-            words[flag] = [f"--{flag}" if value else f"--no-{flag}"]
-        elif isinstance(value, list):
-            words[flag] = [f"--{flag}", *map(_as_word, value)] if value else []
-        elif value is not None:
-            words[flag] = [f"--{flag}={_as_word(value)}"]
     return words
-
-
-def _as_word(value: Any) -> str:
-    return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
 
 
 def _with_dotted_keys(words: list[str]) -> list[str]:
@@ -167,7 +180,7 @@ def _with_dotted_keys(words: list[str]) -> list[str]:
     while words:
         word = words.pop(0)
         flag, *keys = word.partition("=")[0].split(".")
-        if not (flag.startswith("--") and keys):
+        if not (re.fullmatch(r"--.+|-[a-z]{2}", flag) and keys):
             plain.append(word)
             continue
         text = _take_value(word, words)
@@ -175,6 +188,11 @@ def _with_dotted_keys(words: list[str]) -> list[str]:
         for key in keys[:-1]:
             if not isinstance(target := target.setdefault(key, {}), dict):
                 raise ConfigError(f"{word} sets a key inside {key}, which already has a value.")
+        if keys[-1].endswith("+"):
+            if not isinstance(items := target.setdefault(keys[-1][:-1], []), list):
+                raise ConfigError(f"{word} adds to {keys[-1][:-1]}, which is not a list.")
+            items += text.split(",")
+            continue
         try:
             target[keys[-1]] = json.loads(text)
         except ValueError:
