@@ -95,6 +95,18 @@ async def test_abort_ends_the_stream_with_what_there_is(engine):
     assert output.outputs[-1].finish_reason == "abort"
 
 
+async def test_abort_reaches_a_request_whose_adapter_is_still_loading(engine, tiny_adapters):
+    request = LoRARequest("cold", 9, tiny_adapters["c"])
+    early = asyncio.create_task(collect(engine.generate("a", ENDLESS, "early", request)))
+    await asyncio.sleep(0)
+    assert not engine.unfinished
+    await engine.abort("early")
+    assert (await early)[-1].outputs[-1].finish_reason == "abort"
+    *_, again = await collect(engine.generate("a", SamplingParams(max_tokens=20, ignore_eos=True), "early", request))
+    assert again.outputs[0].finish_reason == "length"
+    await engine.remove_lora(9)
+
+
 async def test_a_cancelled_or_closed_stream_frees_the_engine_and_the_adapter(engine, tiny_adapters):
     request = LoRARequest("c", 3, tiny_adapters["c"])
     before = engine.generation_tokens_total

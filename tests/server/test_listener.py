@@ -54,6 +54,17 @@ async def test_the_key_guards_all_but_the_open_pages():
             assert (await client.post("/score", headers={"authorization": value})).status_code == status
 
 
+async def test_the_root_path_may_be_stripped_or_left_on():
+    async def paths(scope, receive, send):
+        await Response(f"{scope['path']} {scope['raw_path'].decode()}")(scope, receive, send)
+
+    async with listening(paths, root_path="/llm/", api_keys=("k",)) as client:
+        for path in ("/health", "/llm/health"):
+            assert (await client.get(path)).text == "/llm/health /llm/health"
+        for path in ("/v1/models", "/llm/v1/models", "/llm/llm/health", "/llmhealth"):
+            assert (await client.get(path)).status_code == 401
+
+
 async def test_key_and_size_are_checked_before_the_body_arrives():
     head = b"POST /x HTTP/1.1\r\nhost: x\r\ncontent-length: 5000\r\n"
     async with listening(api_keys=("k",), max_body_bytes=1000) as client:

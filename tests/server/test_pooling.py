@@ -178,3 +178,11 @@ async def test_embeddings(tmp_path):
         for field in ({"normalize": False}, {"dimensions": 385}):
             refused = await http.post("/v1/embeddings", json={"input": "x"} | field)
             assert (refused.status_code, refused.json()["error"]["param"]) == (400, *field)
+
+
+async def test_an_embedder_states_the_length_and_the_task_that_it_takes():
+    async with in_process(EMBEDDER, {}) as client:
+        assert (await client.get("/v1/models")).json()["data"][0]["max_model_len"] == 256
+        assert (await client.post("/v1/embeddings", json={"input": [1037] * 256})).status_code == 200
+        chat = await client.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "Hello"}]})
+        assert "cannot generate text" in chat.text

@@ -105,6 +105,32 @@ def test_a_config_file_with_tls_and_then_the_engines_death(tiny_llama, tiny_adap
         assert_gone(children)
 
 
+def test_requests_that_outlast_the_drain_get_a_503(tiny_llama):
+    flags = ("--shutdown-timeout", "0", "--max-num-seqs", "1")
+    with serve(tiny_llama, *flags) as server, ThreadPoolExecutor() as pool:
+        with server.http.stream("POST", "/v1/completions", json=LONG | {"stream": True, "n": 100}) as stream:
+            waiting = pool.submit(server.post, "/v1/completions", **LONG, n=128)
+            wait_until(lambda: server.metric("vllm:num_requests_waiting") > 100)
+            server.process.terminate()
+            *_, last, done = filter(None, stream.iter_lines())
+        assert (waiting.result().status_code, done) == (503, "data: [DONE]")
+        for body in (waiting.result().json(), json.loads(last[6:])):
+            assert "--shutdown-timeout" in body["error"]["message"]
+        assert server.process.wait(120) == 0
+        assert "Traceback" not in server.log()
+
+
+def test_max_new_tokens_in_the_flags_caps_every_request(tiny_llama, tmp_path):
+    (tmp_path / "config.yaml").write_text(
+        "override-generation-config: {max_new_tokens: 3}\ndisable-uvicorn-access-log: false\napi-key: 0123\n"
+    )
+    with serve(tiny_llama, "--config", tmp_path / "config.yaml") as server:
+        server.api_key = "0123"
+        for asked, given in ((2, 2), (500, 3), (None, 3)):
+            answer = server.post("/v1/completions", **LONG | {"max_tokens": asked})
+            assert answer.json()["usage"]["completion_tokens"] == given
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_frees_the_request(server, stream):
     aborted = server.metric("vllm:request_success_total", finished_reason="abort")
@@ -126,6 +152,7 @@ def test_a_disconnect_frees_the_request(server, stream):
         (["--lora-modules", "./nameless"], "NAME=PATH"),
         (["--lora-modules", "a=x", "a=y"], "two paths"),
         (["--lora-modules", '{"name": "a"'], "not valid JSON"),
+        (["--lora-modules", '{"name": "a", "path": "x", "pinned": "true"}'], "true or false"),
         ([], "absent"),
     ],
 )

@@ -57,6 +57,7 @@ def test_an_unknown_model_is_never_the_base(server, stream):
         ("suffix", "end"),
         ("lora_path", "a"),
         ("response_format", {"type": "json_schema"}),
+        ("structured_outputs", {"json_schema": {"type": "integer"}}),
     ],
     ids=lambda value: str(value)[:24],
 )

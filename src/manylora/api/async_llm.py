@@ -14,6 +14,7 @@ from manylora.api.channel import ChannelFactory
 from manylora.api.client import Observer
 from manylora.api.frontend import Frontend
 from manylora.api.inputs import Input, PromptType, read_input, tokenize_options
+from manylora.api.job import Job
 from manylora.api.model import Model
 from manylora.api.outputs import PoolingRequestOutput, RequestOutput
 from manylora.api.params import LoRARequest, PoolingParams, SamplingParams
@@ -57,6 +58,8 @@ class AsyncLLM(Frontend):
         super().__init__(engine_args, observer=observer, channel=channel)
         self._loras: dict[int, dict[tuple[str, str], None]] = {}
         """The names and paths that each id has stood for, the latest last."""
+        self._preparing: dict[object, str] = {}
+        """The ids of requests that have no job yet, while their adapter loads or their prompt is tokenized."""
 
     @classmethod
     def from_engine_args(
@@ -88,10 +91,7 @@ class AsyncLLM(Frontend):
     ) -> AsyncGenerator[RequestOutput, None]:
         """Outputs as `sampling_params.output_kind` says. Closing the generator, or cancelling its task, aborts."""
         given = prompt if prompt_token_ids is None else {"prompt": prompt, "prompt_token_ids": prompt_token_ids}
-        with await self._open(lora_request) as model:
-            params = sampling_params or SamplingParams(**model.sampling_defaults)
-            job = await self._start([await _entry(model, given, params, tokenization_kwargs, priority)], request_id)
-        with job:
+        with await self._begin(given, sampling_params, request_id, lora_request, tokenization_kwargs, priority) as job:
             async for [output] in job:
                 yield output
 
@@ -105,11 +105,15 @@ class AsyncLLM(Frontend):
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[PoolingRequestOutput, None]:
-        with await self._open(lora_request) as model:
-            params = pooling_params or PoolingParams()
-            job = await self._start([await _entry(model, prompt, params, tokenization_kwargs, priority)], request_id)
+        params = pooling_params or PoolingParams()
+        job = await self._begin(prompt, params, request_id, lora_request, tokenization_kwargs, priority)
         [output] = await job.results()
         yield output
+
+    async def abort(self, request_id: str | Sequence[str]) -> None:
+        request_ids = {request_id} if isinstance(request_id, str) else set(request_id)
+        self._preparing = {key: each for key, each in self._preparing.items() if each not in request_ids}
+        await super().abort(list(request_ids))
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Load and check an adapter ahead of its first request."""
@@ -147,7 +151,7 @@ class AsyncLLM(Frontend):
             model=self.args.model,
             tokenizer=self.args.tokenizer or self.args.model,
             served_model_name=self._base_names[0],
-            max_model_len=self.info.max_model_len,
+            max_model_len=self.max_model_len,
             dtype=self.info.dtype,
             runner_type="generate" if self.info.task == "generate" else "pooling",
             vocab_size=self.info.vocab_size,
@@ -186,6 +190,27 @@ class AsyncLLM(Frontend):
 
         hf.__class__ = type(plain.__name__, (plain,), {"__await__": itself, "__reduce_ex__": pickled})
         return hf
+
+    async def _begin(
+        self,
+        prompt: Any,
+        params: SamplingParams | PoolingParams | None,
+        request_id: str,
+        lora_request: LoRARequest | None,
+        options: Mapping[str, Any] | None,
+        priority: int,
+    ) -> Job:
+        self._preparing[key := object()] = request_id
+        try:
+            with await self._open(lora_request) as model:
+                params = params or SamplingParams(**model.sampling_defaults)
+                job = await self._start([await _entry(model, prompt, params, options, priority)], request_id)
+        finally:
+            aborted = key not in self._preparing
+            self._preparing.pop(key, None)
+        if aborted:
+            job.abort()
+        return job
 
     async def _open(self, request: LoRARequest | None) -> Model:
         self._enter()

@@ -24,7 +24,7 @@ from manylora.api.model import Model, Served
 from manylora.api.outputs import PoolingOutput, PoolingRequestOutput
 from manylora.api.params import PoolingParams, SamplingParams
 from manylora.api.sequence import Entry
-from manylora.errors import AdapterError, ConfigError, EngineDeadError, RequestError
+from manylora.errors import AdapterError, ConfigError, EngineDeadError, ManyloraError, RequestError
 from manylora.protocol import AdapterRef, Stats
 from manylora.registry import ModelRegistry
 from manylora.sources import DiskCache, fetch_model, read_adapter
@@ -86,6 +86,11 @@ class Frontend:
         self.shutdown()
 
     @property
+    def max_model_len(self) -> int:
+        """The base model's. A sentence-transformers folder may allow fewer tokens than the engine does."""
+        return Model(self._served).max_model_len
+
+    @property
     def stats(self) -> Stats:
         return self._client.stats
 
@@ -126,6 +131,11 @@ class Frontend:
         for job in self._jobs:
             if job.request_id in request_ids:
                 job.abort()
+
+    def fail_requests(self, error: ManyloraError) -> None:
+        """End every unfinished request with this error."""
+        for job in self._jobs:
+            job.fail(error)
 
     def shutdown(self, timeout: float | None = None) -> None:
         """Stop the engine and free its memory. Unfinished requests fail; `drain` first to let them end."""

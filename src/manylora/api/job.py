@@ -124,6 +124,13 @@ class Job:
             self._aborted = True
             self._client.channel.send(Abort([each.id for each in self._requests if each.id in self._client.receivers]))
 
+    def fail(self, error: ManyloraError) -> None:
+        """Abort, and raise the error to the reader at once."""
+        self._error = self._error or error
+        self.abort()
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
     def note(self, sequence: Sequence, error: ManyloraError | None) -> None:
         index = sequence.index
         if error:
@@ -138,7 +145,7 @@ class Job:
         elif self._is_readable(sequence):
             self._news[index] = None
         waiter = self._waiter
-        if waiter and (error or (self._news if self._wakes_for_news else self.done)) and not waiter.done():
+        if waiter and (self._news if self._wakes_for_news else self.done) and not waiter.done():
             waiter.set_result(None)
 
     def _add_pooling(self, index: int, entry: Entry, params: Pooling, now: float) -> None:
@@ -195,10 +202,9 @@ class Job:
         return not sequence.metrics.choice or sequence.index not in self._pending_prompt_logprobs
 
     def _fail(self, sequence: Sequence, error: ManyloraError) -> None:
-        self._error = self._error or error
         if isinstance(error, AdapterError) and (version := sequence.entry.model.version):
             version.last_error = str(error)
-        self.abort()
+        self.fail(error)
 
     def _finish(self) -> None:
         while self._versions:

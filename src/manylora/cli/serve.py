@@ -111,6 +111,8 @@ def lora_modules(items: Sequence[str]) -> dict[str, tuple[str, bool]]:
                 )
             if unknown := [key for key in entry.keys() - {"name", "path", "pinned", "base_model_name"} if entry[key]]:
                 raise ConfigError(f"--lora-modules sets {', '.join(unknown)} for {name}, which is not supported.")
+            if not isinstance(entry.get("pinned"), bool | None):
+                raise ConfigError(f"--lora-modules has pinned={entry['pinned']!r} for {name}; write true or false.")
             if modules.setdefault(name, (path, entry.get("pinned") is True))[0] != path:
                 raise ConfigError(f"--lora-modules gives {name} two paths, {modules[name][0]} and {path}; keep one.")
     return modules

@@ -90,7 +90,7 @@ def _card(service: Service, name: str, status: AdapterStatus | None = None) -> O
         "owned_by": "manylora",
         "root": status.source if status else service.engine.args.model,
         "parent": service.base_names[0] if status else None,
-        "max_model_len": None if status else service.engine.info.max_model_len,
+        "max_model_len": None if status else service.engine.max_model_len,
         "permission": [],
     }
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from fastapi import Request, Response
 
+from manylora.api.checks import check_task
 from manylora.api.model import Model
 from manylora.api.outputs import CompletionOutput, Logprob, RequestOutput
 from manylora.api.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -22,12 +23,16 @@ _GUIDED = ("json", "regex", "choice", "grammar")
 
 def sampling_params(body: Generation, model: Model, **settled: Any) -> SamplingParams:
     """The request's values over the model's defaults."""
+    check_task(model, "generate")
     given = {name: getattr(body, name) for name in body.model_fields_set & Sampled.model_fields.keys()}
     if body.stop == "":
         del given["stop"]
     kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
     values = {"max_tokens": None, **model.sampling_defaults, **given, "structured_outputs": _constraint(body)}
-    return SamplingParams(**values | {name: v for name, v in settled.items() if v is not None}, output_kind=kind)
+    values |= {name: value for name, value in settled.items() if value is not None}
+    if limit := model.text.max_tokens_limit:
+        values["max_tokens"] = min(values["max_tokens"], limit)
+    return SamplingParams(**values, output_kind=kind)
 
 
 def _constraint(body: Generation) -> StructuredOutputsParams | None:

@@ -8,7 +8,7 @@ import signal
 import socket
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import uvicorn
@@ -43,8 +43,12 @@ class Listener:
         host, port = self._socket.getsockname()[:2]
         return f"{'https' if self._settings.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
-    async def serve(self, app: ASGIApp) -> None:
-        """Answer until SIGTERM, SIGINT or `stop()`, then let running requests finish. Sends no lifespan events."""
+    async def serve(self, app: ASGIApp, cut_off: Callable[[], None] | None = None) -> None:
+        """Answer until SIGTERM, SIGINT or `stop()`, then let running requests finish. Sends no lifespan events.
+
+        `cut_off` is called when their time is up, so that the app can answer them before they are cancelled.
+        """
+        self._server.cut_off = cut_off
         self._app = Guard(app, self._settings)
         if origins := self._settings.allowed_origins:
             self._app = CORSMiddleware(
@@ -63,10 +67,21 @@ class Listener:
 
     async def _dispatch(self, scope: Any, receive: Any, send: Any) -> None:
         assert self._app is not None
+        # uvicorn puts the root before every path, but not every proxy has stripped it.
+        if (root := scope["root_path"]) and scope["path"].startswith(f"{root}{root}/"):
+            scope |= {"path": scope["path"][len(root) :], "raw_path": scope["raw_path"][len(root) :]}
         await self._app(scope, receive, send)
 
 
 class _Server(uvicorn.Server):
+    cut_off: Callable[[], None] | None = None
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.cut_off and (seconds := self.config.timeout_graceful_shutdown) is not None:
+            asyncio.get_running_loop().call_later(seconds, self.cut_off)
+            self.config.timeout_graceful_shutdown = seconds + _CLOSING_SECONDS
+        await super().shutdown(sockets)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Unlike uvicorn's own, does not raise the signal again: the caller still has things to shut down."""

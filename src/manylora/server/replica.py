@@ -12,7 +12,7 @@ import uvloop
 from manylora.api.args import AsyncEngineArgs
 from manylora.api.async_llm import AsyncLLM
 from manylora.api.channel import ChannelFactory
-from manylora.errors import ConfigError, ManyloraError
+from manylora.errors import ConfigError, EngineDeadError, ManyloraError
 from manylora.server.app import create_app
 from manylora.server.listener import Listener
 from manylora.server.metrics import Metrics
@@ -20,6 +20,7 @@ from manylora.server.service import Service
 
 logger = logging.getLogger(__name__)
 
+_CUT_OFF = "The server is stopping, and this request did not finish within --shutdown-timeout. Retry."
 _STATS_SECONDS = 10
 _LINGER_SECONDS = 2
 """How long a replica whose engine has died still answers 503, so that probes and callers can read the cause."""
@@ -51,13 +52,13 @@ async def serve(service: Service, listener: Listener, modules: Mapping[str, tupl
     info = engine.info
     logger.info(
         "Serving %s (%s, %s on %s, up to %d tokens); adapters loaded: %d",
-        *(service.base_names[0], info.task, info.dtype, info.device, info.max_model_len, len(modules)),
+        *(service.base_names[0], info.task, info.dtype, info.device, engine.max_model_len, len(modules)),
     )
     tasks = [asyncio.create_task(_stop_after_death(engine, listener))]
     if not engine.args.disable_log_stats:
         tasks.append(asyncio.create_task(_log_stats(engine)))
     try:
-        await listener.serve(app)
+        await listener.serve(app, cut_off=lambda: engine.fail_requests(EngineDeadError(_CUT_OFF)))
     finally:
         for task in tasks:
             task.cancel()

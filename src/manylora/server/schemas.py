@@ -147,6 +147,16 @@ class StructuredOutputs(Body):
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_constraint(cls, body: Any) -> Any:
+        """Ignoring it would leave the output unconstrained."""
+        given = [name for name, value in body.items() if value] if isinstance(body, dict) else []
+        if given and all(body.get(field.alias or name) is None for name, field in cls.model_fields.items()):
+            kinds = "json, regex, choice, grammar, json_object or structural_tag"
+            raise RequestError(f"structured_outputs has {given[0][:100]!r}; it takes {kinds}.", "structured_outputs")
+        return body
+
 
 class Sampled(Body):
     """The fields that `SamplingParams` has under the same name. An absent one takes the model's default."""

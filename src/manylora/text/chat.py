@@ -100,6 +100,11 @@ def renderer() -> Any:
 
 def _choose(tokenizer: Tokenizer, options: ChatOptions) -> str:
     if options.chat_template:
+        if options.chat_template not in tokenizer.templates and not _is_jinja(options.chat_template):
+            raise RequestError(
+                "chat_template holds no Jinja, so it would ignore the messages; give a template's text, not its file.",
+                "chat_template",
+            )
         return tokenizer.templates.get(options.chat_template, options.chat_template)
     if template := (options.tools and tokenizer.templates.get("tool_use")) or tokenizer.chat_template:
         return template

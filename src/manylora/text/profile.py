@@ -38,6 +38,8 @@ class TextProfile:
     eos_token_ids: frozenset[int] = frozenset()
     """Beside those of the base model's config."""
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    max_tokens_limit: int | None = None
+    """`max_new_tokens` from the engine's settings, which a request to the server cannot raise."""
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str = ""
     max_length: int | None = None
@@ -146,6 +148,7 @@ class TextProfiles:
             profile,
             eos_token_ids=profile.eos_token_ids.union(eos) - {None},
             sampling_defaults={**profile.sampling_defaults, **from_file, **self._overrides},
+            max_tokens_limit=self._overrides.get("max_tokens"),
             **(_sentence_settings(files) if "modules.json" in files else {}),
         )
         return profile if changed == profile else changed
