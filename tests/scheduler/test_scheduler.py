@@ -44,12 +44,12 @@ class FakeEngine:
         )
         self.arena, self.extents, self.uploading = [None] * limits.adapter_bytes, {}, []
         self.page_table, self.cache, self.last_sampled = {}, {}, {}
-        self.in_flight, self.moves = None, 0
+        self.in_flight, self.moves, self.slow = None, 0, set()
         self.tokens, self.scored, self.finished = {}, {}, {}
 
     def turn(self):
         scheduler = self.scheduler
-        for digest in [digest for digest in self.uploading if self.rng.random() < 0.4]:
+        for digest in [digest for digest in self.uploading if self.rng.random() < 0.4 and digest not in self.slow]:
             self.uploading.remove(digest)
             scheduler.fail_adapter(digest, AdapterError("gone")) if digest in self.broken else self.land(digest)
         step = scheduler.plan()
@@ -229,6 +229,22 @@ def test_a_pinned_adapter_does_not_wait_behind_a_cold_one():
     assert list(engine.finished) == ["pinned"]
     turns(engine, 3 * PATIENCE)
     assert list(engine.finished) == ["pinned", "long", "cold"]
+
+
+def test_a_slow_upload_holds_up_only_its_own_requests():
+    engine = FakeEngine(Limits(rows=4, step_tokens=64, pages=64, adapter_bytes=10), random.Random(0))
+    engine.scheduler.residency.offer(ready := adapter("ready", 4))
+    turns(engine, 30)
+    engine.slow = {"slow"}
+    for index in range(40):
+        submit(engine, f"slow-{index}", adapter("slow", 4))
+    submit(engine, "ready", ready)
+    submit(engine, "base", None)
+    turns(engine, 10)
+    assert engine.finished.keys() == {"ready", "base"}
+    engine.slow = set()
+    turns(engine, 200)
+    assert list(engine.finished)[2:] == [f"slow-{index}" for index in range(40)]
 
 
 def test_a_pin_outlasts_a_failed_upload():

@@ -40,7 +40,7 @@ class Residency:
         return transfers
 
     def is_ready(self, digest: str) -> bool:
-        return self._extents[digest].ready
+        return digest in self._extents and self._extents[digest].ready
 
     def is_held_by_pin(self, digest: str) -> bool:
         return digest in self._pinned and digest not in self._unplaced_pins and digest not in self._lapsed_pins

@@ -124,6 +124,7 @@ class Scheduler:
         blocked = False
         for sequence in self._cold[: 4 * self._limits.rows]:
             if len(self._warm) >= self._limits.rows and sequence.order[0] >= self._warm[-1].order[0]:
+                self._pass_uploads(starving)
                 break
             if adapter := sequence.request.adapter:
                 try:
@@ -141,11 +142,28 @@ class Scheduler:
             self._cold.remove(sequence)
             insort(self._warm, sequence, key=_ORDER)
 
+    def _pass_uploads(self, starving: bool) -> None:
+        """Leave no row idle because the next in line all wait for their adapters: take later ones that need not."""
+        if not self._rows:
+            return
+        idle = len(self._rows) - sum(map(self._has_adapter, self._warm))
+        ready = filter(self._has_adapter, self._cold)
+        if starving:
+            ready = filter(lambda each: not each.digest or self.residency.is_held_by_pin(each.digest), ready)
+        for sequence in list(itertools.islice(ready, max(idle, 0))):
+            if adapter := sequence.request.adapter:
+                sequence.holds_adapter = self.residency.hold(adapter)
+            del self._cold[bisect_left(self._cold, sequence.order, key=_ORDER)]
+            insort(self._warm, sequence, key=_ORDER)
+
+    def _has_adapter(self, sequence: Sequence) -> bool:
+        return not sequence.digest or self.residency.is_ready(sequence.digest)
+
     def _admit(self, spans: list[tuple[Sequence, int]], budget: int) -> None:
         for sequence in list(self._warm) if self._rows else ():
             if not self._rows or budget < (1 if self.pages.count else sequence.length):
                 break
-            if sequence.digest and not self.residency.is_ready(sequence.digest):
+            if not self._has_adapter(sequence):
                 continue
             if self.pages.count and not self._give_pages(sequence):
                 break
