@@ -4,14 +4,15 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from manylora.errors import AdapterError, ConfigError, NotFoundError, SourceError
 from manylora.sources import fetch_adapter, fetch_model
-from tests.support.folders import adapter_contents, files_in
+from tests.support.folders import adapter_contents, files_in, write
 
 MODEL = {"config.json": "{}", "tokenizer.json": "{}", "model.safetensors": "weights"}
 
@@ -149,17 +150,52 @@ def test_offline_from_a_cache_filled_file_by_file_as_transformers_does(hub, go_o
         fetch_model("org/other")
 
 
-def test_offline_warns_of_an_adapter_that_peft_may_have_fetched_in_part(hub, go_offline, caplog):
-    for repo in "org/part", "org/whole":
-        hub.push(repo, adapter_contents("old") | {"chat_template.jinja": "template"})
-    for name in adapter_contents("old"):
-        hf_hub_download("org/part", name)
-    fetch_adapter("org/whole")
+def test_offline_refuses_an_adapter_that_peft_may_have_fetched_in_part(hub, go_offline):
+    hub.push("org/sql", adapter_contents() | {"chat_template.jinja": "template"})
+    for name in adapter_contents():
+        folder = Path(hf_hub_download("org/sql", name)).parent
     go_offline()
-    fetch_adapter("org/whole")
+    with pytest.raises(SourceError, match=f"chat template.*manylora pull.*{folder}"):
+        fetch_adapter("org/sql")
+    assert fetch_adapter(str(folder)) == folder
+
+
+def test_offline_serves_a_plain_adapter_that_was_fetched_whole(hub, go_offline, caplog):
+    hub.push("org/pulled", adapter_contents(prefix="sql/") | {"README.md": "x"})
+    pulled = fetch_adapter("org/pulled")
+    hub.push("org/cloned", files := adapter_contents() | {".gitattributes": "x"})
+    for name in files:
+        cloned = Path(hf_hub_download("org/cloned", name)).parent
+    go_offline()
+    assert [fetch_adapter("org/pulled"), fetch_adapter("org/cloned")] == [pulled, cloned]
     assert "manylora pull" not in caplog.text
-    fetch_adapter("org/part")
-    assert "manylora pull" in caplog.text
+    assert not scan_cache_dir(constants.HF_HUB_CACHE).warnings
+
+
+def test_offline_misses_a_file_that_huggingface_hub_has_listed(hub, go_offline, tmp_path):
+    commit = hub.push("org/sql", files := adapter_contents() | {"tokenizer.json": "{}", "chat_template.jinja": "x"})
+    for name in files.keys() - {"chat_template.jinja"}:
+        hf_hub_download("org/sql", name)
+    listing = {"format_version": 1, "files": {name: {"size": 1, "blob_id": "0"} for name in files}}
+    write(tmp_path / "models--org--sql", {f"trees/{commit}.json": json.dumps(listing)})
+    go_offline()
+    with pytest.raises(SourceError, match=r"lacks chat_template\.jinja"):
+        fetch_adapter("org/sql")
+
+
+def test_offline_a_cached_checkpoint_does_not_stand_in_for_its_repository(hub, go_offline):
+    checkpoint = adapter_contents("early", "checkpoint-5/") | {"checkpoint-5/tokenizer.json": "{}"}
+    for repo in "org/pulled", "org/peft":
+        hub.push(repo, adapter_contents("final") | checkpoint)
+    folder = fetch_adapter("org/pulled/checkpoint-5")
+    for name in checkpoint:
+        hf_hub_download("org/peft", name)
+    go_offline()
+    assert fetch_adapter("org/pulled/checkpoint-5") == folder
+    assert fetch_adapter("org/peft/checkpoint-5").name == "checkpoint-5"
+    for repo in "org/pulled", "org/peft":
+        with pytest.raises(SourceError, match="manylora pull"):
+            fetch_adapter(repo)
 
 
 def test_offline_without_the_weights_says_so(hub, go_offline):

@@ -1,5 +1,6 @@
 """The Hugging Face Hub. Files go to its usual cache, which transformers and PEFT share and we never trim."""
 
+import json
 import logging
 import os
 import re
@@ -7,17 +8,21 @@ import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from posixpath import join
+from posixpath import basename, join
 from typing import NamedTuple
 
 from manylora.errors import ManyloraError, NotFoundError, SourceError
+from manylora.sources.layout import ADAPTER_CONFIG
 from manylora.sources.tree import Listing, is_plain
 
 logger = logging.getLogger(__name__)
 
 _SPEC = re.compile(r"(?:hf://)?(\w[\w.-]*(?:/\w[\w.-]*)?)(?:/([^@]+?))?/?(?:@(.+))?", re.ASCII)
 _LISTING_SECONDS = 30
+# Folders of a repository's cache with COMMIT.json, whose "files" has a key for each file: ours, and huggingface_hub's.
+_OUR_LISTINGS, _HUB_LISTINGS = "manylora-v1", "trees"
 
 
 class HubSpec(NamedTuple):
@@ -54,8 +59,14 @@ class HubTree:
             self._commit = self._cached_commit(error)
             snapshot = self._storage / "snapshots" / self._commit
             self._sizes = {file.relative_to(snapshot).as_posix(): 0 for file in snapshot.rglob("*") if file.is_file()}
+            recorded = self._recorded_files()
+            # A download of a whole repository brings .gitattributes, which every one has.
+            self._knows_all_files = bool(recorded) or ".gitattributes" in self._sizes
+            # What an adapter lacks must be missed, not passed over. A base runs on what transformers fetched.
+            adapters = tuple(path.removesuffix(ADAPTER_CONFIG) for path in recorded if basename(path) == ADAPTER_CONFIG)
+            self._sizes |= {path: 0 for path in recorded if path.startswith(adapters)}
         else:
-            self._online = True
+            self._online = self._knows_all_files = True
             self._commit = str(info.sha)
             self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
         self._files: dict[str, set[str]] = defaultdict(set)
@@ -82,19 +93,24 @@ class HubTree:
         return self._sizes[self._full(path)]
 
     def fetch(self, folder: str, names: Sequence[str]) -> Path:
-        if not self._online and all(name.startswith("adapter_") for name in names):
-            logger.warning(
-                "%s has only the files that PEFT downloads. If its repository has a tokenizer or a chat template, "
-                "the base's will be used in their place: run `manylora pull` on it while online.",
-                self,
-            )
+        local = self._storage / "snapshots" / self._commit / self._full(folder)
+        if not self._knows_all_files and ADAPTER_CONFIG in names:
+            cure = f"Run `manylora pull` on it while online, or give the folder {local} to serve that as it is."
+            if folder:
+                raise SourceError(f"{self} has an adapter in {folder}, but its repository may have others. {cure}")
+            if all(name.startswith("adapter_") for name in names):
+                raise SourceError(
+                    f"{self} has only the files that PEFT downloads, and its repository may also have a tokenizer, "
+                    f"a chat template or pooling settings. {cure}"
+                )
         # Offline, a folder counts as whole once it has its weights, so the last of those waits for all the rest.
         *others, last = (join(folder, name) for name in names)
         with ThreadPoolExecutor(8) as pool:
             tuple(pool.map(self._download, others))
         self._download(last)
-        self._record_commit()
-        return self._storage / "snapshots" / self._commit / self._full(folder)
+        if self._online:
+            self._record_commit()
+        return local
 
     def _full(self, path: str) -> str:
         return join(self._spec.subfolder, path).rstrip("/")
@@ -104,6 +120,8 @@ class HubTree:
 
         local = self._storage / "snapshots" / self._commit / self._full(path)
         if not local.is_file():
+            if not self._online:
+                raise SourceError(f"{self} lacks {path}. Run `manylora pull` on it while online.")
             try:
                 hf_hub_download(self._spec.repo, self._full(path), revision=self._commit, token=self._token)
             except Exception as error:
@@ -111,16 +129,27 @@ class HubTree:
         return local
 
     def _record_commit(self) -> None:
-        """Point the branch's name at the finished download, for offline use."""
-        if self._spec.revision == self._commit or (self._ref.is_file() and self._ref.read_text() == self._commit):
-            return
-        draft = self._storage / f".ref-{uuid.uuid4().hex}"
+        """Note the commit's files, and point the branch's name at the finished download, for offline use."""
         try:
-            self._ref.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(self._commit)
-            os.replace(draft, self._ref)
+            self._write(self._storage / _OUR_LISTINGS / f"{self._commit}.json", json.dumps({"files": self._sizes}))
+            if self._spec.revision != self._commit:
+                self._write(self._ref, self._commit)
         except OSError as error:
             logger.warning("%s will not be found offline: %s", self._spec, error)
+
+    def _write(self, file: Path, text: str) -> None:
+        if not file.is_file() or file.read_text() != text:
+            draft = self._storage / f".draft-{uuid.uuid4().hex}"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(text)
+            os.replace(draft, file)
+
+    def _recorded_files(self) -> Sequence[str]:
+        """Every file of the commit, cached or not. Empty if nothing noted them."""
+        for folder in _OUR_LISTINGS, _HUB_LISTINGS:
+            with suppress(OSError, ValueError, LookupError, TypeError):
+                return tuple(json.loads((self._storage / folder / f"{self._commit}.json").read_bytes())["files"])
+        return ()
 
     def _cached_commit(self, error: Exception) -> str:
         from huggingface_hub import errors
