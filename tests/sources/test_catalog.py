@@ -241,6 +241,16 @@ async def test_nothing_outside_the_sources_is_served(make, engine, served, tmp_p
     assert [await served(catalog, name) for name in ["alias", "at-start"]] == ["weights", "private"]
 
 
+async def test_a_missing_folder_in_a_source_is_not_looked_for_on_the_hub(make, tmp_path, monkeypatch):
+    write_adapter(tmp_path / "adapters/sql")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("manylora.sources.fetch.HubTree", None)
+    catalog = make(sources=["adapters"])
+    await catalog.load("sql", "adapters/sql", confined=True)
+    with pytest.raises(NotFoundError, match="no folder 'adapters/typo'"):
+        await catalog.load("typo", "adapters/typo", confined=True)
+
+
 def test_a_missing_source_fails_at_start(make, tmp_path):
     with pytest.raises(ConfigError, match="not a folder"):
         make(sources=[tmp_path / "typo"])

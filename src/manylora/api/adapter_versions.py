@@ -14,6 +14,7 @@ from manylora.protocol import Adapter, AdapterRef, Tier
 from manylora.sources.fetch import Fetcher
 from manylora.sources.identity import identify, stamp
 from manylora.sources.roots import AdapterRoots
+from manylora.sources.s3 import is_s3
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -86,7 +87,9 @@ class Versions(Generic[T]):
     async def open(self, name: str, spec: str, within: AdapterRoots | None = None) -> Version[T]:
         """Fetch, identify and load what is at `spec` now."""
         started = time.monotonic()
-        folder = await self._run(self._fetcher.adapter, spec, self._max_bytes)
+        # A Path is never taken for a Hub id, as a relative one that names no folder would be.
+        place = Path(spec) if within and not is_s3(spec) else spec
+        folder = await self._run(self._fetcher.adapter, place, self._max_bytes)
         try:
             ref, text, mark = await self._run(self._read, name, folder, within)
             remote = not await self._run(os.path.isdir, os.path.expanduser(spec))
