@@ -1,5 +1,6 @@
 import contextlib
 import json
+import shutil
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,9 +12,10 @@ from peft import LoraConfig
 from manylora import LLM, LoRARequest
 from manylora.cli import main
 from manylora.sources import identify
-from tests.support.adapter_kinds import Kind, build, edit_config, save_base
+from tests.support.adapter_kinds import Kind, build, edit_config, edit_tensors, save_base
 from tests.support.encoders import save_bert, save_embedder_adapter
 from tests.support.families import save_trained
+from tests.support.server import serve
 from tests.support.tiny import perturb, reference_logprobs, reference_model
 
 
@@ -61,6 +63,9 @@ def test_the_report_for_people(base, rslora, capsys):
         ("grown-tokens", None),
         ("bom", None),
         ("compiled", "gives the base model's answers"),
+        ("compiled-first", "gives the base model's answers"),
+        ("fsdp-first", None),
+        ("peft-twice", "PEFT itself cannot load"),
         ("prefix-fewer", "gives the base model's answers"),
         ("raw-state-dict", "PEFT itself cannot load"),
         ("new-embeddings", "PEFT itself ignores the new_embeddings"),
@@ -123,8 +128,6 @@ def test_a_decoder_as_embedder_and_classifier(base, rslora, check, tmp_path):
 
 
 def test_cross_encoder_here_and_on_a_server(check, tmp_path):
-    from tests.support.server import serve
-
     base = save_bert(tmp_path / "base", "classify", num_labels=1)
     for seed, name in enumerate(["legal", "retail"]):
         save_trained(base, "classify", tmp_path / name, seed)
@@ -139,6 +142,21 @@ def test_cross_encoder_here_and_on_a_server(check, tmp_path):
         report = check(*remote, "--model", base)
         assert report["verdict"] == "ignored" and "base model" in report["notes"][0]
         assert "--model" in check(*remote, "--model", "unknown")["summary"]
+
+
+@pytest.mark.parametrize(("task", "head"), [("embed", {}), ("classify", {"num_labels": 3})])
+def test_embeddings_and_classes_on_a_server(check, tmp_path, task, head):
+    base = save_bert(tmp_path / "base", task, **head)
+    save_trained(base, task, tmp_path / "legal", 0)
+    earlier = shutil.copytree(tmp_path / "legal", tmp_path / "earlier")
+    edit_tensors(earlier, lambda tensors: {key: tensor * 0.99 for key, tensor in tensors.items()})
+    with serve(base, "--device", "cpu", "--adapter-source", tmp_path) as server:
+        remote = [base, tmp_path / "legal", "--url", server.url]
+        assert_agrees(check(*remote, "--prompt", "The tenant pays.", "--prompt", "longer than the model " * 20))
+        assert check(*remote, "--model", base)["verdict"] == "ignored"
+        report = check(*remote, "--model", "earlier")
+        assert report["gaps"]["peft"] < report["tolerance"]
+        assert report["verdict"] == "differs" and "other files" in report["summary"]
 
 
 @contextlib.contextmanager

@@ -54,6 +54,22 @@ def configuring(drop=(), **fields):
     return lambda folder, _: edit_config(folder, drop, **fields)
 
 
+def _wrapped_first(prefix, in_keys=True):
+    """PEFT was given a wrapped model, so the paths in the config have the wrapper's name."""
+
+    def alter(folder, model):
+        config = json.loads((folder / CONFIG).read_bytes())
+        edit_config(
+            folder,
+            target_modules=[prefix + path for path in config["target_modules"]],
+            alpha_pattern={prefix + path: alpha for path, alpha in config["alpha_pattern"].items()},
+        )
+        if in_keys:
+            renaming(_PREFIX, _PREFIX + prefix)(folder, model)
+
+    return alter
+
+
 def _raw_state_dict(folder, model):
     edit_tensors(folder, lambda _: model.state_dict())
 
@@ -178,6 +194,8 @@ FEATURES = {
 """What an adapter can do to the model."""
 
 _PREFIX = "base_model.model."
+_V_PROJ = [f"model.layers.{layer}.self_attn.v_proj" for layer in range(2)]
+_WHOLE_PATHS = {"target_modules": _V_PROJ, "alpha_pattern": {_V_PROJ[0]: 30}}
 FORMS = {
     "bin": Kind(save={"safe_serialization": False}),
     "float16": Kind(dtype=torch.float16),
@@ -198,6 +216,9 @@ FORMS = {
     "compiled": Kind(alter=renaming(_PREFIX, "_orig_mod." + _PREFIX), repair="wrapper"),
     "fsdp": Kind(alter=renaming("self_attn", "_fsdp_wrapped_module.self_attn"), repair="wrapper"),
     "checkpointed": Kind(alter=renaming("self_attn", "_checkpoint_wrapped_module.self_attn"), repair="wrapper"),
+    "compiled-first": Kind(_WHOLE_PATHS, alter=_wrapped_first("_orig_mod."), repair="wrapper"),
+    "fsdp-first": Kind(_WHOLE_PATHS, alter=_wrapped_first("_fsdp_wrapped_module.", in_keys=False), repair="wrapper"),
+    "peft-twice": Kind(_WHOLE_PATHS, alter=_wrapped_first(_PREFIX), repair="prefix"),
     "adapter-name": Kind(alter=renaming(".weight", ".default.weight"), repair="adapter's name"),
     "raw-state-dict": Kind(
         {"use_dora": True, "modules_to_save": ["lm_head", "mlp"]}, alter=_raw_state_dict, repair="raw state dict"

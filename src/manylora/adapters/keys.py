@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,7 +13,9 @@ from manylora.adapters.sites import Base
 
 PEFT_PREFIX = "base_model.model."
 
-_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_WRAPPERS = "(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)"
+_WRAPPER = re.compile(rf"(?<![^.]){_WRAPPERS}\.")
+_WRAPPER_IN_PATTERN = re.compile(rf"\b{_WRAPPERS}\\?\.(?![*+?{{])")
 _OUTER_NAMES = frozenset({"base_model", "model", "language_model", "module", "pretrained_model", "auto_model"})
 # A raw state dict has the adapter's name between the layer's attribute and its parameter.
 _ADAPTER_ENDING = re.compile(
@@ -46,6 +48,8 @@ class Placed:
     """By site."""
     trained_names: Mapping[str, str]
     """Each site's path in the class that the keys were written for. Omits sites which that class lacks."""
+    doubled: bool
+    """The keys have PEFT's prefix twice. If PEFT wrapped the model twice, the config's paths have it once."""
 
 
 class _Sites:
@@ -110,7 +114,19 @@ def place(tensors: Mapping[str, Tensor], base: Base, findings: Findings) -> Plac
             prefixes[module.removesuffix(sites.inner(site)).replace(PEFT_PREFIX, "")] += 1
     if len(adapters) > 1:
         findings.refuse(", ".join(sorted(adapters)), "several adapters in one file. Save each with save_pretrained.")
-    return Placed(dict(roles), _trained_names(base, sites, prefixes))
+    return Placed(dict(roles), _trained_names(base, sites, prefixes), any(PEFT_PREFIX * 2 in key for key in tensors))
+
+
+def without_wrappers(field: str, value: Any, findings: Findings) -> Any:
+    """A field of the config. Its paths have the wrappers' names too if the model was wrapped before PEFT saw it."""
+    if isinstance(value, list):
+        return [without_wrappers(field, item, findings) for item in value]
+    if isinstance(value, dict):
+        return {without_wrappers(field, key, findings): item for key, item in value.items()}
+    if isinstance(value, str) and _WRAPPER_IN_PATTERN.search(value):
+        findings.warn(field, "repaired: removed a torch.compile, FSDP or checkpointing wrapper from its paths.")
+        return _WRAPPER_IN_PATTERN.sub("", value)
+    return value
 
 
 def _readings(path: str) -> Iterator[tuple[str, str, str | None]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from manylora.adapters.findings import Findings
-from manylora.adapters.keys import Placed
+from manylora.adapters.keys import PEFT_PREFIX, Placed
 from manylora.adapters.patterns import Patterns, tails
 from manylora.adapters.settings import Settings
 from manylora.adapters.sites import Base, Site
@@ -48,6 +48,8 @@ def make_plan(settings: Settings, placed: Placed, base: Base, findings: Findings
     namings = [placed.trained_names, {name: name for name in base.sites}]
     if namings[0] == namings[1]:
         namings.pop()
+    if placed.doubled:
+        namings.append({name: PEFT_PREFIX + path for name, path in placed.trained_names.items()})
     plans = [_plan(settings, placed, base, names, patterns) for names in namings]
     return min(plans, key=lambda plan: plan.misfits)
 

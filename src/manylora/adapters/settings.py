@@ -8,6 +8,7 @@ from typing import Any
 
 from manylora.adapters.documents import read_document
 from manylora.adapters.findings import Findings
+from manylora.adapters.keys import without_wrappers
 
 CONFIG_FILE = "adapter_config.json"
 
@@ -161,7 +162,7 @@ def read_settings(files: Mapping[str, bytes], findings: Findings) -> Settings | 
         if name in APPLIED:
             test, expected = APPLIED[name]
             if test(value):
-                values[name] = value
+                values[name] = without_wrappers(name, value, findings)
             elif value is not None or name in ("r", "lora_alpha"):
                 findings.refuse(subject, f"must be {expected}. Mend {CONFIG_FILE}.")
                 usable = False

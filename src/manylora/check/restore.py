@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from manylora.adapters.findings import Findings
-from manylora.adapters.keys import PEFT_PREFIX, Placed, Roles, place
+from manylora.adapters.keys import PEFT_PREFIX, Placed, Roles, place, without_wrappers
 from manylora.adapters.settings import APPLIED, CONFIG_FILE
 from manylora.adapters.tensors import find_file, read_tensors
 from manylora.check.case import Case
@@ -27,7 +27,8 @@ def write_folders(case: Case, root: Path) -> tuple[Path, Path | None]:
     placed = place(stored, case.base, findings)
     # Only the fields that affect inference: megatron_core, for one, names a module that PEFT would import.
     config = {name: value for name, value in json.loads(case.files[CONFIG_FILE]).items() if name in APPLIED}
-    config = {name: value for name, value in config.items() if value is not None} | {"peft_type": "LORA"}
+    config = {name: without_wrappers(name, value, findings) for name, value in config.items() if value is not None}
+    config["peft_type"] = "LORA"
     has_head = any(
         case.base.sites[name].resizes == "labels" and "weight" in roles for name, roles in placed.roles.items()
     )
@@ -38,7 +39,7 @@ def write_folders(case: Case, root: Path) -> tuple[Path, Path | None]:
     paths = {name: name.removeprefix(f"{case.base.backbone}.") for name in case.base.sites}
     if case.base.task != "embed":
         paths = {name: name for name in paths}
-    moved = any(placed.trained_names.get(name) != paths[name] for name in placed.roles)
+    moved = placed.doubled or any(placed.trained_names.get(name) != paths[name] for name in placed.roles)
     if not moved and not any(": repaired" in line and line.startswith(tuple(stored)) for line in case.weights.warnings):
         return as_stored, None
     tensors = {
@@ -70,6 +71,8 @@ def _has_lora(roles: Roles) -> bool:
 def _retargeted(config: dict[str, Any], placed: Placed, paths: Mapping[str, str]) -> dict[str, Any]:
     """The config with whole paths of the class that was trained changed to those of the reference."""
     renamed = {trained: paths[name] for name, trained in placed.trained_names.items()}
+    if placed.doubled:
+        renamed |= {PEFT_PREFIX + trained: path for trained, path in renamed.items()}
     config = config | dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"])
     config["target_modules"] = [paths[name] for name, roles in placed.roles.items() if _has_lora(roles)]
     config["modules_to_save"] = [renamed.get(name, name) for name in config.get("modules_to_save", ())] or None

@@ -57,6 +57,9 @@ def check(
     }
     report.notes = [*measured.notes, *references.notes, *_notes_on_peft(case, references, tolerance)]
     report.verdict, report.summary = judge(task, measured.answers, references, tolerance)
+    if report.verdict == "ok" and measured.other_files:
+        report.verdict = "differs"
+        report.summary = "the answers are near PEFT's, but the server has other files, such as an earlier checkpoint."
     return report
 
 

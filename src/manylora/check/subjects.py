@@ -27,6 +27,8 @@ class Measured:
     answers: Answers
     dtype: str
     notes: list[str] = field(default_factory=list)
+    other_files: bool = False
+    """The server says that it answered with something other than this adapter."""
 
 
 def ask_engine(case: Case, probes: Probes) -> Measured:
@@ -73,7 +75,8 @@ class Server:
                 f"{self.url} did not return the numbers to compare ({error!r}). It must support echo with logprobs "
                 "on /v1/completions, or vLLM's /v1/embeddings, /classify or /score."
             ) from None
-        return Measured(probes, list(answers), case.args.dtype, self._notes(case))
+        notes = self._notes(case)
+        return Measured(probes, list(answers), case.args.dtype, notes, other_files=bool(notes))
 
     def _complete(self, prompt: list[int]) -> tuple[list[int], np.ndarray]:
         options = {"max_tokens": NEW_TOKENS, "temperature": 0, "echo": True, "logprobs": 1, "return_token_ids": True}
@@ -113,6 +116,7 @@ class Server:
             raise SourceError(f"{self.url} cannot be reached ({error}). Check --url, and that it is running.") from None
 
     def _notes(self, case: Case) -> list[str]:
+        """Empty unless the server names something other than this adapter."""
         if self._identity is None:
             return []
         if (identity := parse_identity(self._identity)) is None:
