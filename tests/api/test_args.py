@@ -70,6 +70,14 @@ def test_other_dtypes_may_repeat_the_models():
         parse("--dtype bfloat16 --lora-dtype float16")
 
 
+@pytest.mark.parametrize("text", ["api-key:", "api_key: []"])
+def test_a_blank_key_in_a_config_file_does_not_open_the_server(tmp_path, text, capsys):
+    (tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(SystemExit):
+        parse(f"--config {tmp_path / 'config.yaml'}")
+    assert "empty api-key" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("text", ["- a list", "a: [", "max-num-seqs: many", "no-such-flag: 1", "adapter-memory: lots"])
 def test_a_bad_config_file_is_a_usage_error(tmp_path, text, capsys):
     (tmp_path / "config.yaml").write_text(text)

@@ -54,6 +54,7 @@ def test_a_cross_encoder_scores_and_classifies(tmp_path):
             (lambda: llm.embed("a"), "--convert embed"),
             (lambda: llm.generate("a"), "cannot generate"),
             (lambda: llm.encode("a", PoolingParams(dimensions=1)), "embeddings only"),
+            (lambda: PoolingParams(step_tag_id=3, extra_kwargs=None), "step_tag_id is for vLLM's step pooling"),
         ]:
             with pytest.raises(RequestError, match=message):
                 call()

@@ -159,6 +159,8 @@ def _read_config(path: str, actions: Mapping[str, argparse.Action]) -> dict[str,
         for key, node in root.value if root else ():
             flag = as_word(key, True).removeprefix("--").replace("_", "-")
             action, value = actions.get(f"--{flag}"), loader.construct_object(node, deep=True)
+            if flag == "api-key" and value in (None, []):  # as a template leaves it when its variable is unset
+                raise ConfigError(f"--config {path} has an empty api-key. Give a key, or remove it to serve everyone.")
             is_text = action is not None and action.type in (None, str)
             setting = words.setdefault(flag, [])
             if value is False and action and action.nargs == 0 and f"--no-{flag}" not in actions:

@@ -173,6 +173,9 @@ class PoolingParams:
     """embed, classify or score. None: whichever the model serves."""
     skip_reading_prefix_cache: bool | None = None
     """Has no effect on results."""
+    step_tag_id: None = None
+    returned_token_ids: None = None
+    extra_kwargs: None = None
 
     def __post_init__(self) -> None:
         self.check()
@@ -187,6 +190,9 @@ class PoolingParams:
             raise RequestError(
                 f"The pooling task {self.task!r} is not supported; use embed, classify or score.", "task"
             )
+        for name in "step_tag_id", "returned_token_ids", "extra_kwargs":
+            if getattr(self, name) not in (None, {}):
+                raise RequestError(f"{name} is for vLLM's step pooling or plugins; leave it out.", name)
 
 
 @dataclass(slots=True)
