@@ -171,6 +171,21 @@ async def test_a_pinned_adapter_outlasts_a_crowd_and_its_own_files(engine, fleet
     assert engine.catalog.status("pinned").tier == "disk"
 
 
+async def test_a_pin_is_acknowledged_only_once_the_adapter_is_on_the_device(engine, fleet):
+    for seed, name in enumerate(["kept", "gone"]):
+        await engine.catalog.load(name, fleet.write(name, 300 + seed))
+    await crowd_out(engine, fleet)
+    reference = fleet.reference(fleet.root / "kept")
+    shutil.rmtree(fleet.root / "gone")
+    with pytest.raises(AdapterError, match="vanished"):
+        await engine.catalog.pin("gone")
+    assert not engine.catalog.status("gone").pinned
+    await engine.catalog.pin("kept")
+    assert engine.catalog.status("kept").tier == "device"
+    shutil.rmtree(fleet.root / "kept")
+    assert gap(await ask(engine, "kept"), reference) < 1e-3
+
+
 async def test_pins_cannot_exceed_the_budget(engine, fleet):
     for index in range(BUDGET + 1):
         fleet.write(f"pin-{index}", 200 + index)

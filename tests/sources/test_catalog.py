@@ -169,6 +169,18 @@ async def test_a_pin_follows_its_name_and_is_shared_by_digest(make, engine, serv
     assert not engine.pinned
 
 
+async def test_a_load_whose_pin_is_refused_changes_nothing(make, engine, served, tmp_path):
+    catalog, huge = make(), write_adapter(tmp_path / "huge", "huge")
+    await catalog.load("a", write_adapter(tmp_path / "one", "one"))
+    for name in "a", "new":
+        with pytest.raises(AdapterError, match="no room"):
+            await catalog.load(name, huge, inplace=True, pinned=True)
+    assert [await served(catalog, "a"), "new" in catalog, engine.held()] == ["one", False, ["one"]]
+    await catalog.pin("a")
+    await catalog.load("a", huge, inplace=True, pinned=False)
+    assert [await served(catalog, "a"), engine.pinned] == ["huge", set()]
+
+
 async def test_tiers_are_tracked_by_digest(make, tmp_path):
     catalog = make()
     digests = [(await catalog.load(name, write_adapter(tmp_path / name, name))).adapter.ref.digest for name in "ab"]

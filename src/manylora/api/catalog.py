@@ -78,8 +78,10 @@ class Catalog(Generic[T]):
     def __len__(self) -> int:
         return len(self._named)
 
-    async def load(self, name: str, spec: Spec, *, inplace: bool = False, confined: bool = False) -> AdapterStatus:
-        """Point a name at what `spec` holds now. If that fails, the name keeps what it had."""
+    async def load(
+        self, name: str, spec: Spec, *, inplace: bool = False, confined: bool = False, pinned: bool | None = None
+    ) -> AdapterStatus:
+        """Point a name at what `spec` holds now. If that or its pin fails, the name keeps what it had."""
         if problem := name_problem(name, self._base_names):
             raise RequestError(problem, "lora_name")
         key, source = (name, None), os.fspath(spec)
@@ -92,7 +94,7 @@ class Catalog(Generic[T]):
                 )
             if within:
                 await asyncio.to_thread(within.check_spec, source)
-            version = await self._replace(key, self._versions.open(name, source, within))
+            version = await self._replace(key, self._versions.open(name, source, within), pinned)
             self._versions.settle(version)
             return self._status(version)
 
@@ -252,12 +254,11 @@ class Catalog(Generic[T]):
                     logger.debug("%s", error)
         raise await self._not_found(name)
 
-    async def _replace(self, key: _Key, opening: Awaitable[Version[T]]) -> Version[T]:
+    async def _replace(self, key: _Key, opening: Awaitable[Version[T]], pinned: bool | None = None) -> Version[T]:
         old, started = self._table(key).get(key), time.monotonic()
         try:
             new = await opening
-            if old and old.pinned:
-                await self._move_pin(old, new)
+            await self._move_pin(old, new, bool(old and old.pinned) if pinned is None else pinned)
         except ManyloraError as error:
             self._note_failure(key, error)
             if self.on_load and not isinstance(error, NotFoundError):
@@ -275,13 +276,14 @@ class Catalog(Generic[T]):
         )
         return new
 
-    async def _move_pin(self, old: Version[T], new: Version[T]) -> None:
+    async def _move_pin(self, old: Version[T] | None, new: Version[T], pinned: bool) -> None:
         try:
-            await self._versions.pin(new, True)
+            await self._versions.pin(new, pinned)
         except ManyloraError:
             self._versions.unname(new)
             raise
-        await self._versions.pin(old, False)
+        if old:
+            await self._versions.pin(old, False)
 
     def _note_failure(self, key: _Key, error: ManyloraError) -> None:
         name, path = key

@@ -63,6 +63,7 @@ class Engine:
         self._scheduler = Scheduler(self._runner.limits, config.seed)
         self._compiler = ThreadPoolExecutor(1, "grammar")
         self._compiling: dict[str, Request] = {}
+        self._pinning: dict[str, list[int]] = {}  # by digest, the calls that wait for its upload
         self._turned_away: list[Update] = []
         self._stats = Stats()
 
@@ -207,7 +208,10 @@ class Engine:
             residency.pin(adapter) if pinned else residency.unpin(adapter.ref.digest)
         except AdapterError as error:
             return self._emit(Reply(call, error=error))
-        self._emit(Reply(call))
+        if pinned and not residency.is_ready(adapter.ref.digest):
+            self._pinning.setdefault(adapter.ref.digest, []).append(call)
+        else:
+            self._emit(Reply(call))
 
     def _transfer(self) -> None:
         for transfer in self._scheduler.residency.take_transfers():
@@ -218,11 +222,16 @@ class Engine:
                 self._report_tier(transfer.digest)
 
     def _uploaded(self, ref: AdapterRef, upload: Future) -> None:
+        pins, refusal = self._pinning.pop(ref.digest, []), None
         if error := upload.exception():
-            self._scheduler.fail_adapter(ref.digest, _refusal(ref, error))
+            if pins:
+                self._scheduler.residency.unpin(ref.digest)
+            self._scheduler.fail_adapter(ref.digest, refusal := _refusal(ref, error))
         else:
             self._scheduler.residency.arrived(ref.digest)
             self._report_tier(ref.digest)
+        for call in pins:
+            self._emit(Reply(call, error=refusal))
 
     def _report_tier(self, digest: str) -> None:
         self._emit(TierChanged(digest, self._runner.tier(digest)))

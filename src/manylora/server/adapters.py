@@ -52,10 +52,10 @@ async def load(body: LoadRequest, request: Request) -> Response:
     name = body.lora_name
 
     async def change() -> AdapterStatus:
-        status = await service.engine.catalog.load(name, body.lora_path, inplace=body.load_inplace, confined=True)
+        status = await service.engine.catalog.load(
+            name, body.lora_path, inplace=body.load_inplace, confined=True, pinned=body.pinned
+        )
         service.origins[name] = "runtime"
-        if body.pinned is not None:
-            await service.engine.catalog.pin(name, pinned=body.pinned)
         return status
 
     status = await asyncio.shield(change())  # A client that leaves does not cut it short.
