@@ -150,14 +150,13 @@ def test_offline_from_a_cache_filled_file_by_file_as_transformers_does(hub, go_o
         fetch_model("org/other")
 
 
-def test_offline_refuses_an_adapter_that_peft_may_have_fetched_in_part(hub, go_offline):
+def test_offline_warns_of_an_adapter_that_peft_may_have_fetched_in_part(hub, go_offline, caplog):
     hub.push("org/sql", adapter_contents() | {"chat_template.jinja": "template"})
     for name in adapter_contents():
         folder = Path(hf_hub_download("org/sql", name)).parent
     go_offline()
-    with pytest.raises(SourceError, match=f"chat template.*manylora pull.*{folder}"):
-        fetch_adapter("org/sql")
-    assert fetch_adapter(str(folder)) == folder
+    assert fetch_adapter("org/sql") == folder
+    assert "manylora pull" in caplog.text
 
 
 def test_offline_serves_a_plain_adapter_that_was_fetched_whole(hub, go_offline, caplog):

@@ -95,13 +95,16 @@ class HubTree:
     def fetch(self, folder: str, names: Sequence[str]) -> Path:
         local = self._storage / "snapshots" / self._commit / self._full(folder)
         if not self._knows_all_files and ADAPTER_CONFIG in names:
-            cure = f"Run `manylora pull` on it while online, or give the folder {local} to serve that as it is."
             if folder:
-                raise SourceError(f"{self} has an adapter in {folder}, but its repository may have others. {cure}")
-            if all(name.startswith("adapter_") for name in names):
                 raise SourceError(
-                    f"{self} has only the files that PEFT downloads, and its repository may also have a tokenizer, "
-                    f"a chat template or pooling settings. {cure}"
+                    f"{self} has an adapter in {folder}, but its repository may have others. "
+                    f"Run `manylora pull` on it while online, or give the folder {local} to serve that as it is."
+                )
+            if all(name.startswith("adapter_") for name in names):  # it then answers as PEFT does from this cache
+                logger.warning(
+                    "%s has only the files that PEFT downloads. If its repository has a tokenizer or a chat template, "
+                    "the base's will be used in their place: run `manylora pull` on it while online.",
+                    self,
                 )
         # Offline, a folder counts as whole once it has its weights, so the last of those waits for all the rest.
         *others, last = (join(folder, name) for name in names)
