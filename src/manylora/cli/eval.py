@@ -19,6 +19,7 @@ def main(argv: Sequence[str]) -> int:
 
     # Imported here so that --help and mistakes in the flags answer at once.
     from lm_eval.config.evaluate_config import EvaluatorConfig
+    from lm_eval.utils import simple_parse_args_string
 
     from manylora.integrations import comparison
 
@@ -27,8 +28,11 @@ def main(argv: Sequence[str]) -> int:
         args.model = args.model or from_file.get("model") or "manylora"
         if not args.tasks and not from_file.get("tasks"):
             raise ConfigError("No task was given; add --tasks. `lm_eval ls tasks` lists them.")
-        if base:
-            args.model_args = EvaluatorConfig.from_cli(args).model_args | {"pretrained": base}
+        typed, stored = args.model_args or {}, from_file.get("model_args") or {}
+        if base and typed.setdefault("pretrained", base) != base:
+            raise ConfigError(f"MODEL is {base}, but --model_args has pretrained={typed['pretrained']}. Give one.")
+        # lm-eval would replace the file's arguments whole, and its adapter with them.
+        args.model_args = (simple_parse_args_string(stored) if isinstance(stored, str) else stored) | typed
         if adapters:
             paths = {name: path for name, (path, _) in adapters.items()}
             print(comparison.table(comparison.compare(EvaluatorConfig.from_cli(args), paths)))

@@ -159,6 +159,14 @@ def test_the_command_scores_one_adapter(tasks, wanted, tiny_llama, tiny_adapters
     assert bits[0] == pytest.approx(bits[1], abs=1e-4) and f"{bits[0]:.4f}" in capsys.readouterr().out
 
 
+def test_typed_arguments_keep_the_adapter_of_a_config_file(tasks, tiny_llama, tiny_adapters, tmp_path):
+    (config := tmp_path / "run.yaml").write_text(f"model_args: {{lora_local_path: {tiny_adapters['a']}}}")
+    flags = [str(tiny_llama), "--config", str(config), "--model_args", "dtype=float32", "--limit", "1"]
+    assert main(["eval", *flags, "--tasks", str(tasks), "--output_path", str(tmp_path)]) == 0
+    [saved] = [json.loads(file.read_text()) for file in tmp_path.rglob("results_*.json")]
+    assert saved["config"]["adapter_digest"] == identify("a", tiny_adapters["a"]).digest
+
+
 def test_the_command_compares_adapters(tasks, wanted, tiny_llama, tiny_adapters, tmp_path, capsys, caplog):
     faint = shutil.copytree(tiny_adapters["b"], tmp_path / "faint")
     edit_tensors(faint, lambda tensors: {key: tensor * 1e-6 for key, tensor in tensors.items()})
@@ -190,6 +198,7 @@ def test_the_command_compares_adapters(tasks, wanted, tiny_llama, tiny_adapters,
         ("m --tasks choice --lora-modules base=x", "must differ from 'base'"),
         ("m --tasks choice --model hf --lora-modules a=x", "needs the manylora backend"),
         ("m --tasks choice --model_args lora_local_path=x --lora-modules a=x", "not both"),
+        ("m --tasks choice --model_args pretrained=other", "Give one"),
         ("m --config nowhere.yaml", "Config file not found"),
     ],
 )
