@@ -199,6 +199,26 @@ async def test_a_replay_that_all_refuse_is_cured_through_another_router(twins, m
         replica.files["/deleted"] = None
         await restart(first, replica)
         await eventually(lambda: "rollout" in first.knows(replica).problems)
+        await eventually(lambda: second.knows(replica).up and second.knows(replica).gauges.started == replica.started)
         assert (await second.load("sql", "/v2", load_inplace=True)).status == 200
         await eventually(lambda: not first.knows(replica).owed, 10)
         assert (await first.answer("sql"))["path"] == "/v2"
+
+
+async def test_a_swap_that_overtakes_a_replay_is_not_undone(twins, monkeypatch):
+    monkeypatch.setattr("manylora.router.rollout._SECONDS_AFTER_REFUSAL", 0.1)
+    replica = twins[0]
+    async with router_for([replica]) as router:
+        await router.load("sql", "/v1")
+        known = router.knows(replica)
+
+        async def overtaken(*call):
+            monkeypatch.delattr(known, "post")
+            replica.adapters["sql"], replica.digests["sql"] = ("/v2", "runtime"), "/v2"  # as another router would
+            await eventually(lambda: "sql" in known.listing.adapters)
+            return await known.post(*call)
+
+        monkeypatch.setattr(known, "post", overtaken)
+        await restart(router, replica)
+        await eventually(lambda: paths(replica) and not known.owed, 10)
+        assert (await router.answer("sql"))["path"] == "/v2"

@@ -28,6 +28,11 @@ class _Load(NamedTuple):
     """Found on a replica when this router met it, so another replica's version may be the newer."""
 
 
+class _Replay(NamedTuple):
+    path: str | None
+    done: asyncio.Event
+
+
 class Rollout:
     """`replicas` is the fleet's live mapping, and `relist` rereads one replica's adapters."""
 
@@ -37,7 +42,7 @@ class Rollout:
         self._loads: dict[str, _Load] = {}
         self._unloads: dict[str, None] = {}
         self._changing: dict[str, asyncio.Event] = {}
-        self._replays: dict[tuple[str, Replica], asyncio.Event] = {}
+        self._replays: dict[tuple[str, Replica], _Replay] = {}
 
     def is_changing(self, name: str) -> bool:
         return name in self._changing
@@ -56,8 +61,8 @@ class Rollout:
         await self._wait_for_turn(name)
         self._changing[name] = asyncio.Event()
         try:
-            for replay in [event for (replayed, _), event in self._replays.items() if replayed == name]:
-                await replay.wait()
+            for replay in [replay for (replayed, _), replay in self._replays.items() if replayed == name]:
+                await replay.done.wait()
             return await self._change(path, name, fields, headers)
         finally:
             self._changing.pop(name).set()
@@ -84,7 +89,8 @@ class Rollout:
             if entry and (old := previous.adapters.get(name)) and entry.version == old.version:
                 continue
             # On a replica that is behind, only a new path shows a later load rather than a replay.
-            moved = entry and load and entry.source != load.fields["lora_path"] and (name, replica) not in self._replays
+            replay = self._replays.get((name, replica))
+            moved = entry and load and entry.source not in (load.fields["lora_path"], replay and replay.path)
             if name in self._changing or (name in replica.owed and not moved):
                 continue
             if entry is None and name in self._loads:
@@ -101,14 +107,15 @@ class Rollout:
             refusals = []
             for name in list(replica.owed):
                 await self._wait_for_turn(name)
-                self._replays[name, replica] = asyncio.Event()
+                load = self._loads.get(name)
+                self._replays[name, replica] = _Replay(load.fields["lora_path"] if load else None, asyncio.Event())
                 try:
                     if name in replica.owed and (refusal := await self._replay(replica, name)):
                         refusals.append(refusal)
                 except Unavailable:
                     return
                 finally:
-                    self._replays.pop((name, replica)).set()
+                    self._replays.pop((name, replica)).done.set()
             summary = f"it gets no requests for {len(refusals)} adapter(s) that it refuses. {' '.join(refusals[:3])}"
             if refusals:
                 replica.warn("rollout", summary)
