@@ -57,6 +57,8 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     tensor_parallel_size: int = 1
+    online: bool = False
+    """Callers wait on every step, as a server's do. On a GPU, adapters are then read in another process."""
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

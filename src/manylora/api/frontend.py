@@ -39,6 +39,8 @@ logger = logging.getLogger(__name__)
 class Frontend:
     """Blocks until the engine is ready. Its coroutines serve one event loop at a time."""
 
+    _online = True
+
     def __init__(
         self, engine_args: EngineArgs, *, observer: Observer | None = None, channel: ChannelFactory | None = None
     ) -> None:
@@ -50,7 +52,7 @@ class Frontend:
             undo.callback(cache.close)
             weights = args.load_format != "dummy"
             self.folder = fetch_model(args.model, args.revision, weights=weights, token=args.hf_token, cache=cache)
-            config = args.engine_config(str(self.folder), ModelRegistry.registered())
+            config = replace(args.engine_config(str(self.folder), ModelRegistry.registered()), online=self._online)
             self._client = EngineClient(config, channel or self._default_channel(), observer)
             undo.callback(self._client.close)
             self.catalog: Catalog[TextProfile] = Catalog(

@@ -13,10 +13,10 @@ from torch import Tensor
 from manylora.kernels.table import BLOCK, Resident, table_blocks
 from manylora.protocol import Adapter, AdapterRef, Tier
 from manylora.runner.memory import Budgets, Buffer
-from manylora.runner.reader import HostTier, Packed, Reader
+from manylora.runner.reader import HostTier, Packed
 from manylora.scheduler.plan import Evict, Move, Transfer, Upload
 
-_READERS = 2  # each competes with the step for the GIL
+_READERS = 2  # each takes a core, or competes with the step for the GIL
 _UPLOADERS = 4
 _STAGE_BYTES = 8 * 2**20
 _MOVE_BYTES = 64 * 2**20
@@ -59,14 +59,14 @@ def _work_alone(default_threads: int) -> None:
 class Arena:
     def __init__(
         self,
-        reader: Reader,
+        read: Callable[[AdapterRef], Packed],
         budgets: Budgets,
         sites: int,
         dtype: torch.dtype,
         device: torch.device,
         on_host_evict: Callable[[str], None],
     ) -> None:
-        self._reader, self._block_bytes = reader, BLOCK * dtype.itemsize
+        self._read, self._block_bytes = read, BLOCK * dtype.itemsize
         self._reserved = table_blocks(sites, dtype)
         self._buffer = Buffer(self._reserved * self._block_bytes + budgets.adapters, dtype, device, huge_pages=True)
         self.tensor = self._buffer.tensor
@@ -118,7 +118,7 @@ class Arena:
 
     def _packed(self, ref: AdapterRef) -> Packed:
         if not (packed := self._host.get(ref.digest)):
-            self._host.put(packed := self._reader.read(ref))
+            self._host.put(packed := self._read(ref))
         return packed
 
     @torch.inference_mode()

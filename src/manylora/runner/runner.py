@@ -29,6 +29,7 @@ from manylora.runner.device import choose_device, choose_dtype, uses_triton
 from manylora.runner.logprobs import describe
 from manylora.runner.pooling import Pooler
 from manylora.runner.reader import Reader
+from manylora.runner.reader_process import ReaderProcess
 from manylora.runner.sampler import sample
 from manylora.runner.transfer import download, upload
 from manylora.scheduler.plan import Plan, Result, Scoring, Transfer
@@ -96,7 +97,9 @@ class Runner:
         pages = self._allocate_cache(budgets.kv_cache, dtype) if generates else 0
         self.limits = replace(self.limits, pages=pages, adapter_bytes=budgets.adapters)
         reader = Reader(base, sites, dtype, config.max_adapter_bytes, self._pooler.prepare if self._pooler else None)
-        self._arena = Arena(reader, budgets, len(sites.sites), dtype, device, on_host_evict)
+        self._reader_process = ReaderProcess(reader) if config.online and device.type == "cuda" else None
+        read = (self._reader_process or reader).read
+        self._arena = Arena(read, budgets, len(sites.sites), dtype, device, on_host_evict)
         self._backbone = self._start_backbone(config, placement)
         seconds = [later - earlier for earlier, later in itertools.pairwise([*times, time.monotonic()])]
         logger.info("Seconds to start: config %.1f, weights %.1f, kernels %.1f, caches and graphs %.1f", *seconds)
@@ -149,6 +152,8 @@ class Runner:
 
     def close(self) -> None:
         self._arena.close()
+        if self._reader_process:
+            self._reader_process.close()
 
     def check(self, request: Request) -> None:
         """Raise RequestError if this model cannot serve the request."""

@@ -1,0 +1,75 @@
+"""Adapters that another process reads are the same bytes, refusals included, and its death loses nothing."""
+
+import shutil
+import threading
+
+import pytest
+import torch
+
+from manylora import AdapterError, models
+from manylora.config import EngineConfig
+from manylora.layers.checkpoint import FileCheckpoint
+from manylora.layers.layer import Placement
+from manylora.layers.parallel import Ranks
+from manylora.runner.reader import Reader
+from manylora.runner.reader_process import ReaderProcess
+from manylora.sources import identify
+from tests.support.adapter_kinds import FEATURES, build, prompt_for
+from tests.support.engine import Driver
+from tests.support.tiny import reference_model
+
+
+def make_reader(folder):
+    blueprint = models.build(EngineConfig(model=str(folder)))
+    sites, base = blueprint.survey(FileCheckpoint(folder, blueprint.model.rename))
+    sites.load(Placement(torch.device("cpu"), torch.bfloat16, Ranks(1, 2), blueprint.max_model_len))
+    return Reader(base, sites, torch.bfloat16, 2**30, None)
+
+
+def assert_same(ours, expected):
+    assert ours.adapter == expected.adapter and ours.layout.key == expected.layout.key
+    assert ours.buffer.dtype == expected.buffer.dtype
+    assert torch.equal(ours.buffer.view(torch.uint8), expected.buffer.view(torch.uint8))
+
+
+def test_the_process_reads_like_a_thread_until_it_dies(tiny_llama, tmp_path, monkeypatch, caplog):
+    reader = make_reader(tiny_llama)
+    process = ReaderProcess(reader)
+    try:
+        refs = [identify(name, build(name, tiny_llama, tmp_path / name).folder) for name in FEATURES]
+        expected = list(map(reader.read, refs))
+        damaged = shutil.copytree(refs[0].path, tmp_path / "damaged") / "adapter_model.safetensors"
+        damaged.write_bytes(damaged.read_bytes()[:-9])
+        assert process.ready.wait(120)
+        with monkeypatch.context() as patch:
+            patch.setattr(reader, "read", None)
+            for ref, packed in zip(refs, expected, strict=True):
+                assert_same(process.read(ref), packed)
+            with pytest.raises(AdapterError, match="cut off") as refusal:
+                process.read(identify("damaged", damaged.parent))
+            assert refusal.value.problems
+        process._process.kill()
+        assert_same(process.read(refs[0]), expected[0])
+        process._watcher.join()
+        assert "may delay streams" in caplog.text
+    finally:
+        process.close()
+
+
+def test_a_model_that_cannot_be_copied_is_read_on_the_thread(tiny_llama, tiny_adapters, caplog):
+    reader, ref = make_reader(tiny_llama), identify("a", tiny_adapters["a"])
+    reader.lock = threading.Lock()
+    process = ReaderProcess(reader)
+    assert_same(process.read(ref), reader.read(ref))
+    process.close()
+    assert caplog.text.count("may delay streams") == 1 and "cannot pickle" in caplog.text
+
+
+@pytest.mark.gpu
+def test_an_online_engine_serves_what_the_process_read(tiny_llama, tmp_path, monkeypatch):
+    built, prompt = build("dora-vocabulary", tiny_llama, tmp_path / "dora"), prompt_for(259)
+    with Driver(tiny_llama, online=True, dtype="float32", kv_cache_memory_bytes=2**24, adapter_memory=2**24) as driver:
+        assert driver.engine._runner._reader_process.ready.wait(120)
+        monkeypatch.setattr(Reader, "read", None)
+        [answer] = driver.generate([(prompt, driver.load(built.folder))], prompt_logprobs=0)
+    assert answer.gap(built.reference) < 0.001 < 0.1 < answer.gap(reference_model(tiny_llama))
