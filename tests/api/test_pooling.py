@@ -120,3 +120,21 @@ async def test_async_encode_with_ids_and_no_tokenizer(embedder):
         stream = engine.encode(TOKENIZER.encode("a b"), PoolingParams(), "r", LoRARequest("a", 1, embedder[1]))
         [output] = [output async for output in stream]
     assert output.outputs.data == pytest.approx(embedding(*embedder, "a b"), abs=1e-4)
+
+
+def test_a_large_call_keeps_its_order_and_fails_as_a_whole(embedder):
+    base, folder = embedder
+    kinds = [("a b", None), ("a b", folder), ("c d e", folder)]
+    chosen = np.random.default_rng(0).integers(len(kinds), size=600)
+    texts = [kinds[index][0] for index in chosen]
+    loras = [kinds[index][1] and LoRARequest("a", 1, folder) for index in chosen]
+    with LLM(base, device="cpu") as llm:
+        outputs = llm.embed(texts, lora_request=loras, use_tqdm=False)
+        with pytest.raises(RequestError, match="truncate_prompt_tokens"):
+            llm.embed([*texts, "a " * 40], use_tqdm=False)
+        llm.embed("a", use_tqdm=False)
+        assert not llm._engine.unfinished
+    expected = np.stack([embedding(base, adapter, text) for text, adapter in kinds])
+    assert np.abs(expected[0] - expected[1]).max() > 0.01
+    np.testing.assert_allclose([output.outputs.embedding for output in outputs], expected[chosen], atol=1e-4)
+    assert [output.index for output in outputs] == list(range(600))

@@ -259,17 +259,18 @@ async def gather_or_cancel(coroutines: Sequence[Any]) -> list[Any]:
     raise first
 
 
-async def by_model(models: Sequence[Model], work: Callable[[Model, list[int]], Awaitable[list[T]]]) -> list[T]:
-    """Do each model's share of a batch in one go, given its positions, and put the results back in order."""
+async def by_model(
+    models: Sequence[Model], work: Callable[[Model, list[int]], Awaitable[list[T]]], positions: range
+) -> list[T]:
+    """Do each model's share of these positions in one go, and put the results back in order."""
     shares: dict[Model, list[int]] = {}
-    for index, model in enumerate(models):
-        shares.setdefault(model, []).append(index)
-    results: list[Any] = [None] * len(models)
+    for index in positions:
+        shares.setdefault(models[index], []).append(index)
+    results: dict[int, T] = {}
     done = await gather_or_cancel([work(model, indices) for model, indices in shares.items()])
     for indices, share in zip(shares.values(), done, strict=True):
-        for index, result in zip(indices, share, strict=True):
-            results[index] = result
-    return results
+        results.update(zip(indices, share, strict=True))
+    return [results[index] for index in positions]
 
 
 async def tokenize_inputs(model: Model, inputs: Sequence[Input], options: TokenizeOptions) -> list[Prompt]:

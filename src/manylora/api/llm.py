@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import itertools
 import os
@@ -35,10 +36,16 @@ Bar = bool | Callable[..., Any]
 Tokenize = Callable[[Model, list[int]], Awaitable[list[Prompt]]]
 
 _BAR_SECONDS = 0.2
+_HEAD_START = 256
+"""Inputs of a large pooling call that the device works on while the rest are tokenized and checked."""
+_LAUNCH_SECONDS = 0.01
+"""How long the engine's thread then has the GIL to itself, to launch their steps."""
 
 
 class _Batches(AsyncLLM):
-    """Runs a whole call as one job, whatever its mix of adapters."""
+    """Runs a whole call together, whatever its mix of adapters."""
+
+    _online = False
 
     def _local_channel(self) -> ChannelFactory:
         return ThreadChannel
@@ -54,21 +61,31 @@ class _Batches(AsyncLLM):
         jobs: list[Job],
     ) -> list[Any]:
         check_task(await self.resolve(None), task)
-        async with self._open_all(loras) as models:
-            prompts = await by_model(models, tokenize)
-            defaults = {
-                model: SamplingParams(**model.sampling_defaults) if model.generates else PoolingParams()
-                for model in set(models)
-            }
-            params = [defaults[model] if given is None else given for model, given in zip(models, params, strict=True)]
-            jobs.append(
-                await self._start(list(map(Entry, models, prompts, params, priorities, salts)), "", streams=False)
-            )
-        return await jobs[0].results()
+        count = len(loras)
+        parts = [range(count)]
+        if task != "generate" and count > 2 * _HEAD_START:
+            parts = [range(_HEAD_START), range(_HEAD_START, count)]
+        with contextlib.ExitStack() as running:  # an error in either part aborts both
+            async with self._open_all(loras) as models:
+                defaults = {
+                    model: SamplingParams(**model.sampling_defaults) if model.generates else PoolingParams()
+                    for model in set(models)
+                }
+                params = [defaults[model] if own is None else own for model, own in zip(models, params, strict=True)]
+                for part in parts:
+                    if jobs:
+                        await asyncio.sleep(_LAUNCH_SECONDS)
+                    prompts = await by_model(models, tokenize, part)
+                    entries = [
+                        Entry(models[at], prompt, params[at], priorities[at], salts[at])
+                        for at, prompt in zip(part, prompts, strict=True)
+                    ]
+                    jobs.append(running.enter_context(await self._start(entries, "", streams=False)))
+            return [result for job in jobs for result in await job.results()]
 
     async def run_scores(self, score: Callable[[Model, list[int]], Any], loras: Sequence[Any]) -> list[Any]:
         async with self._open_all(loras) as models:
-            return await by_model(models, score)
+            return await by_model(models, score, range(len(models)))
 
 
 class LLMEngine:
