@@ -1,7 +1,8 @@
 """Linear layers after the backbone. They run outside CUDA graphs, and an adapter may change their size."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,18 @@ from manylora.layers.checkpoint import Checkpoint
 from manylora.layers.embedding import Embedding
 from manylora.layers.layer import Layer, Placement, open_tensor, present, replaced_rows, scaled_b
 from manylora.layers.parallel import Ranks, split
+
+
+class _Own(NamedTuple):
+    """What an adapter brings to a head. `rows` without `ids` replace the whole matrix."""
+
+    size: int
+    rows: Tensor | None
+    ids: Tensor | None
+    scale: Tensor | None
+    a: Tensor | None
+    b: Tensor | None
+    bias: Tensor | None
 
 
 class Head(Layer):
@@ -80,42 +93,69 @@ class Head(Layer):
         return (adapter and int(adapter.layout.table[self._site, Field.SIZE])) or self.outputs
 
     def forward(self, x: Tensor, adapter: Resident | None) -> Tensor:
-        return self.mixed(x, [Group(adapter, 0, len(x))])[:, : self.size(adapter)]
+        x = x.to(self._weight.dtype)
+        if own := self._own(adapter):
+            return self._adapt(x, own, lambda: self._base(x))
+        return self._finish(self._base(x), self._bias)
 
     def mixed(self, x: Tensor, groups: Sequence[Group]) -> Tensor:
         """Each group of rows with its own adapter. Outputs that a row's head lacks are minus infinity."""
         x = x.to(self._weight.dtype)
-        base = self._ranks.join_columns(_product(x, self._weight))[:, : self.outputs]
+        base = self._base(x)
         changed = [
-            (slice(first, stop), self._adapt(x[first:stop], base[first:stop], adapter))
+            (slice(first, stop), self._adapt(x[first:stop], own, partial(base.narrow, 0, first, stop - first)))
             for adapter, first, stop in groups
-            if adapter and adapter.layout.table[self._site, Field.SIZE]
+            if (own := self._own(adapter))
         ]
         out = self._finish(base, self._bias)
-        if (widest := max((own.shape[1] for _, own in changed), default=0)) > self.outputs:
-            out = F.pad(out, (0, widest - self.outputs), value=-torch.inf)
-        for rows, own in changed:
-            out[rows] = F.pad(own, (0, out.shape[1] - own.shape[1]), value=-torch.inf)
+        if (widest := max((logits.shape[1] for _, logits in changed), default=0)) > self.outputs:
+            out = _resized(out, widest, -torch.inf)
+        for rows, logits in changed:
+            out[rows] = _resized(logits, out.shape[1], -torch.inf)
         return out
 
-    def _adapt(self, x: Tensor, base: Tensor, adapter: Resident) -> Tensor:
-        site, entry = self._site, adapter.entry(self._site)
-        size, rank, count = entry[Field.SIZE], entry[Field.RANK], entry[Field.COUNT]
-        out = base = base if size == base.shape[1] else F.pad(base, (0, size - base.shape[1]))
-        if (rows := adapter.tensor(site, Field.ROWS, count, self._inputs)) is not None:
-            ids = adapter.tensor(site, Field.INDEX, count)
-            out = _product(x, rows) if ids is None else base.index_copy(1, ids.long(), _product(x, rows))
-        if (scale := adapter.tensor(site, Field.SCALE, size)) is not None:
-            out = out * scale
-        a, b = adapter.tensor(site, Field.A, rank, self._inputs), adapter.tensor(site, Field.B, rank, size)
-        if a is not None and b is not None:
-            out = out + _product(F.linear(x, a), b.T)
-        bias = adapter.tensor(site, Field.BIAS, size)
-        return self._finish(out, self._bias if bias is None else bias)
+    def _base(self, x: Tensor) -> Tensor:
+        out = self._ranks.join_columns(_product(x, self._weight))
+        return out if out.shape[1] == self.outputs else out[:, : self.outputs]
+
+    def _own(self, adapter: Resident | None) -> _Own | None:
+        """Kept with the adapter, since making these views takes longer than launching their products."""
+        if adapter is None:
+            return None
+        if self not in adapter.views:
+            site, entry = self._site, adapter.entry(self._site)
+            size, rank, count = entry[Field.SIZE], entry[Field.RANK], entry[Field.COUNT]
+            adapter.views[self] = size and _Own(
+                size,
+                adapter.tensor(site, Field.ROWS, count, self._inputs),
+                adapter.tensor(site, Field.INDEX, count),
+                adapter.tensor(site, Field.SCALE, size),
+                adapter.tensor(site, Field.A, rank, self._inputs),
+                adapter.tensor(site, Field.B, rank, size),
+                adapter.tensor(site, Field.BIAS, size),
+            )
+        return adapter.views[self] or None
+
+    def _adapt(self, x: Tensor, own: _Own, base: Callable[[], Tensor]) -> Tensor:
+        if own.rows is None:
+            out = _resized(base(), own.size)
+        elif own.ids is None:
+            out = _product(x, own.rows)
+        else:
+            out = _resized(base(), own.size).index_copy(1, own.ids.long(), _product(x, own.rows))
+        if own.scale is not None:
+            out = out * own.scale
+        if own.a is not None and own.b is not None:
+            out = out + _product(F.linear(x, own.a), own.b.T)
+        return self._finish(out, self._bias if own.bias is None else own.bias)
 
     def _finish(self, out: Tensor, bias: Tensor | None) -> Tensor:
         out = out if bias is None else out + bias
         return out if self._soft_cap is None else torch.tanh(out / self._soft_cap) * self._soft_cap
+
+
+def _resized(x: Tensor, width: int, fill: float = 0.0) -> Tensor:
+    return x if x.shape[1] == width else F.pad(x, (0, width - x.shape[1]), value=fill)
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:

@@ -31,13 +31,21 @@ class Tree(Protocol):
 
 
 class LocalTree:
+    """Like the other trees, it lists a folder once."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
+        self._listings: dict[str, Listing] = {}
 
     def __str__(self) -> str:
         return str(self._root)
 
     def list(self, folder: str) -> Listing:
+        if folder not in self._listings:
+            self._listings[folder] = self._scan(folder)
+        return self._listings[folder]
+
+    def _scan(self, folder: str) -> Listing:
         files, folders = set(), []
         try:
             with os.scandir(os.path.join(self._root, folder)) as entries:
