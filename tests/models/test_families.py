@@ -1,5 +1,7 @@
 """Every family and task against transformers and PEFT, with three adapters and the base in one batch."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.support.engine import Driver
@@ -30,3 +32,15 @@ def test_matches_peft_in_bfloat16(name, task, tmp_path):
         for gaps in case.measure(driver):
             assert gaps.to_own < BFLOAT16[task], gaps
             assert gaps.adapter is None or gaps.to_base > 3 * gaps.to_own, gaps
+
+
+@pytest.mark.gpu
+def test_an_encoders_large_steps_replay_graphs(tmp_path):
+    case = build_case("bert", "classify", tmp_path)
+    with Driver(case.base, device="cuda", dtype="bfloat16", adapter_memory=2**24) as driver:
+        plain = replace(case, references={key: case.references[key] for key in list(case.references)[:3]})
+        for gaps in *case.measure(driver, copies=15), *plain.measure(driver, copies=9):
+            assert gaps.to_own < BFLOAT16["classify"], gaps
+            assert gaps.adapter is None or gaps.to_base > 3 * gaps.to_own, gaps
+        assert driver.stats.step_tokens / driver.stats.steps > 1024
+        assert driver.engine._runner._backbone.replays == driver.stats.steps

@@ -157,13 +157,13 @@ class Case:
     references: dict
     """By adapter folder; None is the base."""
 
-    def measure(self, driver):
+    def measure(self, driver, copies=1):
         """Run every adapter and the base in one batch. Gaps are mean logprobs or logits, or Euclidean distances."""
         adapters = {folder: folder and driver.load(folder) for folder in self.references}
         prompts = [random_prompt(21, 1), random_prompt(40, 2)]
         if self.task != "generate":
             prompts += [[5], [*random_prompt(3, 3), PAD, *random_prompt(9, 4), PAD]]
-        work = [(prompt, folder) for prompt in prompts for folder in adapters]
+        work = [(prompt, folder) for prompt in prompts * copies for folder in adapters]
         if self.task == "generate":
             answers = driver.generate([(p, adapters[f]) for p, f in work], max_tokens=4, prompt_logprobs=0)
         else:

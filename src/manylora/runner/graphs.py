@@ -13,11 +13,11 @@ from torch import Tensor
 from manylora.kernels.cuda import TritonKernels, dense
 from manylora.kernels.cuda.launch import Compiler, Launch, launch
 from manylora.kernels.cuda.sampling import sample
-from manylora.kernels.cuda.work import NARROW_TOKENS, Adapters, Capacity, Work, needed_adapters
+from manylora.kernels.cuda.work import NARROW_TOKENS, PARTS, Adapters, Capacity, Work, needed_adapters
 from manylora.kernels.cuda.workspace import SCRATCH, Workspace
 from manylora.kernels.interface import Spans
 from manylora.kernels.table import BLOCK, table_blocks
-from manylora.layers import Attention, Batch
+from manylora.layers import Attention, Batch, Linear
 from manylora.layers.layer import Placement
 from manylora.models.model import Model
 from manylora.runner.backbone import Rows
@@ -25,7 +25,11 @@ from manylora.scheduler.scheduler import Limits
 
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 _MIXED_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 1024)
+_LARGE_SIZES = tuple(quarters << power for power in range(8, 13) for quarters in (5, 6, 7, 8))
+_LAUNCH_BOUND = 2**38
+"""Multiplications in a layer, up to which a GPU can finish it sooner than the host launches its kernels."""
 _SPARE_UNITS = 1024
+_ROOMY_RANK = 128
 _GRAPH_BYTES = 2**30
 
 
@@ -34,6 +38,7 @@ class _Graph(NamedTuple):
     room: Capacity
     buffer: Tensor
     hidden: Tensor
+    """Shared by all graphs."""
 
 
 class TritonBackbone:
@@ -43,6 +48,9 @@ class TritonBackbone:
         self._space = Workspace(arena, rows.page_table, self._attentions, len(rows.last_sampled))
         self._graphs: dict[tuple[Adapters, bool], list[_Graph]] = {}
         self.replays = 0
+        weights = sum(layer.weights.weight.numel() for layer in model.modules() if isinstance(layer, Linear))
+        large = [size for size in _LARGE_SIZES if size * weights <= _LAUNCH_BOUND * len(self._attentions)]
+        self.mixed_sizes = (*_MIXED_SIZES, *large)
 
     def warm_up(self, limits: Limits, max_positions: int) -> None:
         """Compile every kernel that a step can need, by running steps that have no work."""
@@ -65,21 +73,23 @@ class TritonBackbone:
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            self.idle_step(self.capacity(Adapters.NONE, 1, mixed=True))  # cuBLAS sets itself up once a stream
+            row = self.idle_step(self.capacity(Adapters.NONE, 1, mixed=True))  # cuBLAS sets itself up once a stream
+            sizes = {True: _up_to(self.mixed_sizes, limits.step_tokens), False: _up_to(_DECODE_SIZES, limits.rows)}
+            hidden = row.new_empty(max(sizes[True] + sizes[False]), row.shape[1])
             for mixed, adapters in itertools.product((True, False) if limits.pages else (True,), Adapters):
-                sizes = _MIXED_SIZES if mixed else _DECODE_SIZES
-                needed = sizes[: bisect_left(sizes, limits.step_tokens if mixed else limits.rows) + 1]
-                rooms = [self.capacity(adapters, tokens, mixed) for tokens in reversed(needed)]
-                self._graphs[adapters, mixed] = [self._capture(room, pool) for room in rooms][::-1]
+                rooms = [self.capacity(adapters, tokens, mixed) for tokens in reversed(sizes[mixed])]
+                self._graphs[adapters, mixed] = [self._capture(room, pool, hidden) for room in rooms][::-1]
         torch.cuda.synchronize()
 
     def capacity(self, adapters: Adapters, tokens: int, mixed: bool) -> Capacity:
         """Room for any step of that many tokens, but for the very highest ranks."""
         spans, geometry = min(tokens, len(self._rows.last_sampled)), self._space.geometry
         decodes = self._space.most_decodes(spans)
-        prefills = min(spans, 32) + tokens // geometry.queries if mixed else 0
+        prompts = min(spans, 32) if geometry.paged and tokens <= _MIXED_SIZES[-1] else spans
+        prefills = prompts + tokens // geometry.queries if mixed else 0
         units = min(tokens, spans + tokens // 4) * bool(adapters)
-        return Capacity(adapters, tokens, decodes, prefills, units + min(32 * units, _SPARE_UNITS), SCRATCH)
+        scratch = max(SCRATCH, tokens * PARTS * _ROOMY_RANK)
+        return Capacity(adapters, tokens, decodes, prefills, units + min(32 * units, _SPARE_UNITS), scratch)
 
     def idle_step(self, room: Capacity, launch: Launch = launch) -> Tensor:
         return self._launch(room, self._idle_buffer(room), (), launch)
@@ -90,11 +100,11 @@ class TritonBackbone:
         buffer[room.sections[4]].fill_(-1)
         return buffer
 
-    def _capture(self, room: Capacity, pool: tuple[int, int]) -> _Graph:
+    def _capture(self, room: Capacity, pool: tuple[int, int], hidden: Tensor) -> _Graph:
         graph, buffer = torch.cuda.CUDAGraph(), self._idle_buffer(room)
         graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
         try:
-            hidden = self._launch(room, buffer)
+            hidden[: room.tokens] = self._launch(room, buffer)
         finally:
             graph.capture_end()
         return _Graph(graph, room, buffer, hidden)
@@ -111,8 +121,8 @@ class TritonBackbone:
         graphs = self._graphs.get((needed_adapters(spans), tokens > len(spans.counts) or not geometry.paged), ())
         graph = next((graph for graph in graphs if graph.room.tokens >= tokens), None)
         work = Work(spans, geometry, graph.room.tokens if graph else tokens)
-        if graph and not graph.room.holds(work.needs):
-            graph = None
+        if graph and (work.dense or not graph.room.holds(work.needs)):
+            graph, work = None, Work(spans, geometry, tokens)
         room = graph.room if graph else work.needs
         staged = torch.empty(room.size, dtype=torch.int32, pin_memory=self._device.type == "cuda")
         work.write(staged.numpy(), room, token_ids, token_types)
@@ -127,6 +137,10 @@ class TritonBackbone:
         return sample(logits, knobs)
 
 
+def _up_to(sizes: tuple[int, ...], most: int) -> tuple[int, ...]:
+    return sizes[: bisect_left(sizes, most) + 1]
+
+
 def measure_step(model: Model, rows: Rows, limits: Limits, sites: int, placement: Placement) -> int:
     """The bytes that the largest step and the graphs need beyond the weights."""
     device = placement.device
@@ -137,6 +151,7 @@ def measure_step(model: Model, rows: Rows, limits: Limits, sites: int, placement
     torch.cuda.reset_peak_memory_stats(device)
     backbone.idle_step(backbone.capacity(Adapters.LORA, limits.step_tokens, mixed=True))
     peak = torch.cuda.max_memory_allocated(device) - before
+    graphed = min(backbone.mixed_sizes[-1] / limits.step_tokens, 1.25)
     del backbone
     torch.cuda.empty_cache()
-    return math.ceil(1.5 * peak) + _GRAPH_BYTES  # steps of many sizes fragment the allocator's blocks
+    return math.ceil((1.5 + graphed) * peak) + _GRAPH_BYTES  # steps of many sizes fragment the allocator's blocks
