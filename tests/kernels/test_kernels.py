@@ -9,7 +9,7 @@ import torch
 from manylora.kernels import table
 from manylora.kernels.cuda import TritonKernels
 from manylora.kernels.cuda.sampling import sample
-from manylora.kernels.cuda.work import Work
+from manylora.kernels.cuda.work import Adapters, Work
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import (
     AttentionWeights,
@@ -61,7 +61,7 @@ class Bench:
             arenas.append((arena, [place and Resident(arena, *place) for place in placed]))
         return arenas
 
-    def kernels(self, counts, adapters=None, starts=None, attention=None, page_table=None):
+    def kernels(self, counts, adapters=None, starts=None, attention=None, page_table=None, fuses=False):
         if page_table is None and max(counts) == 1:  # a step of decoding
             page_table = torch.zeros(len(counts), 1, dtype=torch.int32, device=self.device)
         (arena, ours), (_, theirs) = self.lay_out(adapters or [None] * len(counts))
@@ -75,7 +75,8 @@ class Bench:
             for residents in (ours, theirs)
         ]
         space = Workspace(arena, page_table, [attention or attention_weights()], len(counts))
-        work = Work(spans[0], space.geometry, sum(counts))
+        work = Work(spans[0], space.geometry._replace(fuses=fuses), sum(counts))
+        assert (work.needs.adapters == Adapters.FUSED) == fuses
         buffer = np.empty(work.needs.size, np.int32)
         work.write(buffer, work.needs, np.zeros(sum(counts)), None)
         space.scratch.fill_(torch.nan)
@@ -196,6 +197,43 @@ def test_expansion_inside_the_activation(bench, widths, gated):
     x, weight = bench.random(sum(counts), 64), bench.random(sum(widths), 64, std=0.1)
     reference = plain.activate(plain.linear(x.float(), LinearWeights(weight.float(), None, 1, widths)), "silu", gated)
     bench.check(triton.activate(triton.linear(x, LinearWeights(weight, None, 1, widths)), "silu", gated), reference)
+
+
+@pytest.mark.parametrize(
+    ("widths", "activation", "gated"),
+    [((256, 128, 128), None, False), ((128,), "gelu", False), ((128, 128), "silu", True)],
+    ids=str,
+)
+def test_fused_product(bench, monkeypatch, widths, activation, gated):
+    if ON_GPU and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr("manylora.kernels.cuda.work.FUSED_TOKENS", 513)
+    inputs, counts = (768, [127, 20_000, 250, 1, 1000]) if ON_GPU else (128, [127, 250, 126, 127])
+
+    def adapter(*ranks):
+        return {
+            site: {
+                Field.RANK: rank,
+                Field.A: bench.random(rank, inputs, std=inputs**-0.5),
+                Field.B: bench.random(rank, width, std=rank**-0.5),
+            }
+            for site, (rank, width) in enumerate(zip(ranks, widths, strict=False), 1)
+            if rank
+        }
+
+    adapters = [None, adapter(8, 16, 12), adapter(40, 0, 1), adapter(1, 17, 0), adapter(256, 3, 3)][: len(counts)]
+    x, weight = bench.random(sum(counts), inputs), bench.random(sum(widths), inputs, std=inputs**-0.5)
+    bias = None if gated else bench.random(sum(widths))
+
+    def run(kernels, x, weight, bias):
+        product = kernels.linear(x, LinearWeights(weight, bias, 1, widths))
+        return kernels.activate(product, activation, gated) if activation else product.total()
+
+    triton, plain = bench.kernels(counts, adapters, fuses=True)
+    reference = run(plain, *floats(x, weight, bias))
+    bench.check(run(triton, x, weight, bias), reference)
+    base = run(bench.kernels(counts)[1], *floats(x, weight, bias))
+    assert ((reference - base).norm(dim=1) > 0.01).tolist() == [False] * counts[0] + [True] * sum(counts[1:])
 
 
 ATTENTIONS = {

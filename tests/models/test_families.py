@@ -3,7 +3,10 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
+from manylora.kernels.cuda.work import Adapters, needed_adapters
+from manylora.runner import graphs
 from tests.support.engine import Driver
 from tests.support.families import CASES, FAMILIES, build_case
 
@@ -35,12 +38,16 @@ def test_matches_peft_in_bfloat16(name, task, tmp_path):
 
 
 @pytest.mark.gpu
-def test_an_encoders_large_steps_replay_graphs(tmp_path):
-    case = build_case("bert", "classify", tmp_path)
-    with Driver(case.base, device="cuda", dtype="bfloat16", adapter_memory=2**24) as driver:
-        plain = replace(case, references={key: case.references[key] for key in list(case.references)[:3]})
-        for gaps in *case.measure(driver, copies=15), *plain.measure(driver, copies=9):
-            assert gaps.to_own < BFLOAT16["classify"], gaps
-            assert gaps.adapter is None or gaps.to_base > 3 * gaps.to_own, gaps
-        assert driver.stats.step_tokens / driver.stats.steps > 1024
+def test_an_encoders_large_steps_replay_graphs(tmp_path, monkeypatch):
+    case = build_case("bert", "classify", tmp_path, hidden_size=128, intermediate_size=256, initializer_range=0.07)
+    plain = replace(case, references={key: case.references[key] for key in list(case.references)[:3]})
+    kinds = []
+    monkeypatch.setattr(graphs, "needed_adapters", lambda *step: kinds.append(needed_adapters(*step)) or kinds[-1])
+    with Driver(case.base, device="cuda", dtype="bfloat16", adapter_memory=2**24, max_num_seqs=512) as driver:
+        for each, copies in (case, 1), (case, 15), (plain, 9), (plain, 21):
+            for gaps in each.measure(driver, copies):
+                assert gaps.to_own < BFLOAT16["classify"], gaps
+                assert gaps.adapter is None or gaps.to_base > 3 * gaps.to_own, gaps
         assert driver.engine._runner._backbone.replays == driver.stats.steps
+    hopper = torch.cuda.get_device_capability()[0] == 9
+    assert kinds[-3:] == [Adapters.EXTRAS, Adapters.LORA, Adapters.FUSED if hopper else Adapters.LORA]

@@ -196,8 +196,8 @@ class Case:
         return np.linalg.norm(ours - (pooled / pooled.norm()).numpy())
 
 
-def build_case(name, task, root):
-    family, base = FAMILIES[name], save_base(name, task, root / "base")
+def build_case(name, task, root, **overrides):
+    family, base = FAMILIES[name], save_base(name, task, root / "base", **overrides)
     # Before 0.22, PEFT's "all-linear" also takes DistilBERT's pre_classifier, and then cannot save it.
     every_linear = r".*\.(\w+_lin|lin\d)" if name == "distilbert" else "all-linear"
     adapters = {

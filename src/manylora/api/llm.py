@@ -8,7 +8,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from manylora.api.args import EngineArgs
@@ -36,10 +36,9 @@ Bar = bool | Callable[..., Any]
 Tokenize = Callable[[Model, list[int]], Awaitable[list[Prompt]]]
 
 _BAR_SECONDS = 0.2
-_HEAD_START = 256
-"""Inputs of a large pooling call that the device works on while the rest are tokenized and checked."""
-_LAUNCH_SECONDS = 0.01
-"""How long the engine's thread then has the GIL to itself, to launch their steps."""
+_FIRST_PART = 128
+_LAUNCH_SECONDS = 0.005
+"""After each part of a call, the engine's thread has the GIL to itself for this long, to launch steps."""
 
 
 class _Batches(AsyncLLM):
@@ -61,11 +60,8 @@ class _Batches(AsyncLLM):
         jobs: list[Job],
     ) -> list[Any]:
         check_task(await self.resolve(None), task)
-        count = len(loras)
-        parts = [range(count)]
-        if task != "generate" and count > 2 * _HEAD_START:
-            parts = [range(_HEAD_START), range(_HEAD_START, count)]
-        with contextlib.ExitStack() as running:  # an error in either part aborts both
+        parts = [range(len(loras))] if task == "generate" else _growing_parts(len(loras))
+        with contextlib.ExitStack() as running:  # an error in one part aborts the others
             async with self._open_all(loras) as models:
                 defaults = {
                     model: SamplingParams(**model.sampling_defaults) if model.generates else PoolingParams()
@@ -86,6 +82,14 @@ class _Batches(AsyncLLM):
     async def run_scores(self, score: Callable[[Model, list[int]], Any], loras: Sequence[Any]) -> list[Any]:
         async with self._open_all(loras) as models:
             return await by_model(models, score, range(len(models)))
+
+
+def _growing_parts(count: int) -> Iterator[range]:
+    """The device works on a pooling call's first inputs while the later ones are tokenized and checked."""
+    stop = 0
+    while (start := stop) < count:
+        stop = min(count, start + max(_FIRST_PART, start // 4))
+        yield range(start, stop)
 
 
 class LLMEngine:

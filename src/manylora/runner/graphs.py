@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.kernels.cuda import TritonKernels, dense
+from manylora.kernels.cuda import TritonKernels, dense, matmul
 from manylora.kernels.cuda.launch import Compiler, Launch, launch
 from manylora.kernels.cuda.sampling import sample
-from manylora.kernels.cuda.work import NARROW_TOKENS, PARTS, Adapters, Capacity, Work, needed_adapters
+from manylora.kernels.cuda.work import FUSED_TOKENS, NARROW_TOKENS, PARTS, Adapters, Capacity, Work, needed_adapters
 from manylora.kernels.cuda.workspace import SCRATCH, Workspace
 from manylora.kernels.interface import Spans
 from manylora.kernels.table import BLOCK, table_blocks
@@ -48,15 +48,17 @@ class TritonBackbone:
         self._space = Workspace(arena, rows.page_table, self._attentions, len(rows.last_sampled))
         self._graphs: dict[tuple[Adapters, bool], list[_Graph]] = {}
         self.replays = 0
-        weights = sum(layer.weights.weight.numel() for layer in model.modules() if isinstance(layer, Linear))
+        linears = [layer.weights for layer in model.modules() if isinstance(layer, Linear)]
+        self._space.geometry = self._space.geometry._replace(fuses=matmul.suits(linears, arena))
+        weights = sum(linear.weight.numel() for linear in linears)
         large = [size for size in _LARGE_SIZES if size * weights <= _LAUNCH_BOUND * len(self._attentions)]
         self.mixed_sizes = (*_MIXED_SIZES, *large)
 
     def warm_up(self, limits: Limits, max_positions: int) -> None:
         """Compile every kernel that a step can need, by running steps that have no work."""
-        shapes = itertools.product(Adapters, (NARROW_TOKENS, NARROW_TOKENS + 1))
-        rooms = [self.capacity(adapters, tokens, mixed=True) for adapters, tokens in shapes]
-        rooms += [self.capacity(adapters, 1, mixed=False) for adapters in Adapters if self._space.geometry.paged]
+        rooms = [room for kind in Adapters for room in self._rooms(kind, (NARROW_TOKENS, NARROW_TOKENS + 1), True)]
+        rooms += [room for kind in Adapters for room in self._rooms(kind, (1,), False) if self._space.geometry.paged]
+        rooms += self._rooms(Adapters.FUSED, (FUSED_TOKENS,), True)
         logits, knobs = torch.zeros(1, 16, device=self._device), torch.zeros(1, 5, device=self._device)
         compiler = Compiler(self._device)
         sample(logits, knobs, compiler)
@@ -77,9 +79,15 @@ class TritonBackbone:
             sizes = {True: _up_to(self.mixed_sizes, limits.step_tokens), False: _up_to(_DECODE_SIZES, limits.rows)}
             hidden = row.new_empty(max(sizes[True] + sizes[False]), row.shape[1])
             for mixed, adapters in itertools.product((True, False) if limits.pages else (True,), Adapters):
-                rooms = [self.capacity(adapters, tokens, mixed) for tokens in reversed(sizes[mixed])]
+                rooms = self._rooms(adapters, sizes[mixed][::-1], mixed)
                 self._graphs[adapters, mixed] = [self._capture(room, pool, hidden) for room in rooms][::-1]
         torch.cuda.synchronize()
+
+    def _rooms(self, adapters: Adapters, sizes: Sequence[int], mixed: bool) -> list[Capacity]:
+        """For those of the sizes that a step of this kind can have."""
+        if adapters == Adapters.FUSED:
+            sizes = [tokens for tokens in sizes if tokens >= FUSED_TOKENS and self._space.geometry.fuses]
+        return [self.capacity(adapters, tokens, mixed) for tokens in sizes]
 
     def capacity(self, adapters: Adapters, tokens: int, mixed: bool) -> Capacity:
         """Room for any step of that many tokens, but for the very highest ranks."""
@@ -118,7 +126,8 @@ class TritonBackbone:
 
     def run(self, spans: Spans, token_ids: np.ndarray, token_types: np.ndarray | None) -> Tensor:
         tokens, geometry = len(token_ids), self._space.geometry
-        graphs = self._graphs.get((needed_adapters(spans), tokens > len(spans.counts) or not geometry.paged), ())
+        mixed = tokens > len(spans.counts) or not geometry.paged
+        graphs = self._graphs.get((needed_adapters(spans, geometry), mixed), ())
         graph = next((graph for graph in graphs if graph.room.tokens >= tokens), None)
         work = Work(spans, geometry, graph.room.tokens if graph else tokens)
         if graph and (work.dense or not graph.room.holds(work.needs)):

@@ -8,7 +8,7 @@ from triton import cdiv, next_power_of_2
 
 from manylora.kernels.cuda import attention, dense, fused
 from manylora.kernels.cuda.launch import Launch, launch
-from manylora.kernels.cuda.products import Expansion, Products
+from manylora.kernels.cuda.products import Products
 from manylora.kernels.cuda.work import Adapters, Capacity
 from manylora.kernels.cuda.workspace import Workspace, padded
 from manylora.kernels.interface import (
@@ -69,7 +69,7 @@ class TritonKernels:
     def activate(self, x: Product, activation: Activation, gated: bool) -> Tensor:
         width = x.base.shape[1] // (1 + gated)
         out = x.base.new_empty(len(x.base), width)
-        if not (isinstance(x.pending, Expansion) and self._products.activate(out, x.pending, activation, gated)):
+        if not self._products.activate(out, x.pending, activation, gated):
             grid = (len(out) * cdiv(width, _COLUMNS),)
             self._launch(fused.activate, grid, out, x.settled(), x.delta, width, activation, gated, _COLUMNS)
         return out

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 import triton
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 class Launch(Protocol):
@@ -40,6 +41,8 @@ class Compiler:
 def _specialisation(parameter: Any, argument: Any) -> Any:
     if isinstance(argument, Tensor):
         return argument.dtype
+    if isinstance(argument, TensorDescriptor):
+        return argument.base.dtype
     if parameter.is_constexpr or argument is None:
         return argument
     return None if parameter.do_not_specialize else (argument == 1, argument % 16 == 0)

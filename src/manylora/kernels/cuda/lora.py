@@ -41,7 +41,7 @@ def shrink(
                 xs = tl.load(rows + start, (m < size)[:, None] & inside[None, :], 0.0)
                 ws = tl.load(a + start, (low + r < rank)[None, :] & inside[:, None], 0.0)
                 total = tl.dot(xs, ws, total, input_precision="ieee")
-            real, target = (m < size)[:, None], _low_rank(scratch, place, m, part)
+            real, target = (m < size)[:, None], low_rank(scratch, place, m, part)
             if splits == 1:
                 tl.store(target, total, real)
             else:
@@ -60,7 +60,7 @@ def shrink(
 
 
 @triton.jit
-def _low_rank(scratch, place, m, part):
+def low_rank(scratch, place, m, part):
     return scratch + ((place + m[:, None]) * PARTS + part) * CHUNK + tl.arange(0, CHUNK)[None, :]
 
 
@@ -74,7 +74,7 @@ def _share(units, job, lanes, blocks):
 
 
 @triton.jit
-def _load_b(b, low, rank, stride, width, n):
+def load_b(b, low, rank, stride, width, n):
     r = low + tl.arange(0, CHUNK)[:, None]
     return tl.load(b + r * stride + n, (r < rank) & (n < width), 0.0)
 
@@ -84,8 +84,8 @@ def _long_update(scratch, place, size, m, part, b, rank, stride, width, n, STAGE
     """scratch B for the columns n, at any rank. Up to one chunk, kernels keep the scratch in registers instead."""
     update = tl.zeros((m.shape[0], n.shape[1]), tl.float32)
     for low in tl.range(0, rank, CHUNK, num_stages=STAGES):
-        h = tl.load(_low_rank(scratch, place + low // CHUNK * size, m, part), (m < size)[:, None], 0.0)
-        update = tl.dot(h, _load_b(b, low, rank, stride, width, n), update, input_precision="ieee")
+        h = tl.load(low_rank(scratch, place + low // CHUNK * size, m, part), (m < size)[:, None], 0.0)
+        update = tl.dot(h, load_b(b, low, rank, stride, width, n), update, input_precision="ieee")
     return update
 
 
@@ -147,10 +147,10 @@ def expand(
                         update = _long_update(scratch, place, size, m, part, b, rank, width, width, n, STAGES)
                         _store(target, update, real, n, width, arena, adapter, scale, bias, ADD, EXTRAS)
                 elif rank + scale + bias >= ADD:
-                    h = tl.load(_low_rank(scratch, place, m, part), real & (rank > 0), 0.0)
+                    h = tl.load(low_rank(scratch, place, m, part), real & (rank > 0), 0.0)
                     for block in tl.range(start, end, num_stages=STAGES):
                         n = block * COLUMNS + columns
-                        update = tl.dot(h, _load_b(b, 0, rank, width, width, n), input_precision="ieee")
+                        update = tl.dot(h, load_b(b, 0, rank, width, width, n), input_precision="ieee")
                         _store(target, update, real, n, width, arena, adapter, scale, bias, ADD, EXTRAS)
             first -= tl.cdiv(width, COLUMNS)
             stop -= tl.cdiv(width, COLUMNS)
@@ -195,13 +195,13 @@ def expand_and_activate(
                     x *= _plus(source + width, other, real, n, width)
                 tl.store(target + n, x, real & (n < width))
         else:
-            gate_h = tl.load(_low_rank(scratch, place, m, 0), real & (gate_rank > 0), 0.0)
-            up_h = tl.load(_low_rank(scratch, place, m, TWO_PARTS), real & (up_rank > 0), 0.0)
+            gate_h = tl.load(low_rank(scratch, place, m, 0), real & (gate_rank > 0), 0.0)
+            up_h = tl.load(low_rank(scratch, place, m, TWO_PARTS), real & (up_rank > 0), 0.0)
             for block in tl.range(first, stop, num_stages=STAGES):
                 n = block * COLUMNS + columns
-                x = tl.dot(gate_h, _load_b(gate_b, 0, gate_rank, stride, width, n), input_precision="ieee")
+                x = tl.dot(gate_h, load_b(gate_b, 0, gate_rank, stride, width, n), input_precision="ieee")
                 x = activation(_plus(source, x, real, n, width), KIND)
                 if GATED:
-                    other = tl.dot(up_h, _load_b(up_b, 0, up_rank, stride, width, n), input_precision="ieee")
+                    other = tl.dot(up_h, load_b(up_b, 0, up_rank, stride, width, n), input_precision="ieee")
                     x *= _plus(source + width, other, real, n, width)
                 tl.store(target + n, x, real & (n < width))

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from triton import cdiv
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from manylora.kernels.cuda import lora
+from manylora.kernels.cuda import lora, matmul
 from manylora.kernels.cuda.launch import Launch
-from manylora.kernels.cuda.work import MOST_SPLITS, NARROW_TOKENS, Adapters, Capacity, tile_rows
+from manylora.kernels.cuda.work import FUSED_ROWS, MOST_SPLITS, NARROW_TOKENS, Adapters, Capacity, tile_rows
 from manylora.kernels.cuda.workspace import Workspace
-from manylora.kernels.interface import Activation, LinearWeights, Product
+from manylora.kernels.interface import Activation, LinearWeights, Pending, Product
 from manylora.kernels.product import product
 
 _STAGES = 3
@@ -26,6 +27,7 @@ class _Tuning(NamedTuple):
 
 
 _NARROW, _WIDE = _Tuning(512, 128, 2, 8), _Tuning(256, 64, 4, 16)
+_FUSED = _WIDE._replace(step_bytes=128)
 
 
 class Products:
@@ -33,7 +35,8 @@ class Products:
         self._space, self._room, self._launch = space, room, launch
         self._work = space.arena, counts, units
         self._narrow, self._extras = room.tokens <= NARROW_TOKENS, room.adapters == Adapters.EXTRAS
-        self._tuning, self._rows = _NARROW if self._narrow else _WIDE, tile_rows(room.tokens, room.prefills > 0)
+        self._tuning = _FUSED if room.adapters == Adapters.FUSED else _NARROW if self._narrow else _WIDE
+        self._rows = tile_rows(room.adapters, room.tokens, room.prefills > 0)
 
     def linear(self, x: Tensor, weights: LinearWeights) -> Product:
         if not self._room.adapters:
@@ -42,6 +45,10 @@ class Products:
         scratch = self._space.scratch
         if not self._narrow or self._room.scratch > len(scratch):
             scratch = scratch.new_empty(self._room.scratch)
+        if self._room.adapters == Adapters.FUSED:
+            self._shrink(x, scratch, weights)
+            y = x.new_empty(len(x), sum(weights.widths))
+            return Product(y, pending=Deferred(self, x, y, scratch, weights))
         # A small step leaves processors idle, so the adapters' part is computed beside the base product.
         side = self._space.side if self._narrow else None
         delta = x.new_empty(len(x), sum(weights.widths)) if self._narrow and not self._extras else None
@@ -82,10 +89,24 @@ class Products:
             num_warps=self._tuning.warps, num_stages=1,
         )  # fmt: skip
 
-    def activate(self, out: Tensor, pending: "Expansion", activation: Activation, gated: bool) -> bool:
-        """Expand inside the activation, which saves a pass over the widest tensor. False if the parts do not suit."""
+    def multiply(self, out: Tensor, pending: "Deferred", activation: Activation | None) -> None:
+        weight, bias, site, widths = pending.weights
+        factors = (TensorDescriptor.from_tensor(each, [FUSED_ROWS, matmul.STEP.value]) for each in (pending.x, weight))
+        self._launch(  # two programs share a multiprocessor, so that one multiplies while the other writes
+            matmul.linear, (2 * self._space.processors,),
+            out, *factors, bias, *self._work, pending.scratch, site, weight.shape[1], *(*widths, 0, 0)[:3], activation,
+            num_warps=8, num_stages=_STAGES,
+        )  # fmt: skip
+
+    def activate(self, out: Tensor, pending: Pending | None, activation: Activation, gated: bool) -> bool:
+        """Finish the product inside the activation, which saves a pass over the widest tensor. False if it cannot."""
+        if isinstance(pending, Deferred) and not gated:
+            self.multiply(out, pending, activation)
+            return True
+        if not isinstance(pending, Expansion) or pending.added:
+            return False
         widths, width = pending.weights.widths, out.shape[1]
-        if pending.added or widths not in ((width * (1 + gated),), (width, width)):
+        if widths not in ((width * (1 + gated),), (width, width)):
             return False
         self._launch(
             lora.expand_and_activate, self._programs(cdiv(width, self._tuning.columns)),
@@ -109,4 +130,21 @@ class Expansion:
     def add(self) -> None:
         if not self.added:
             self.products.expand(self.y, self.scratch, self.weights, add=True)
+        self.added = True
+
+
+@dataclass
+class Deferred:
+    """A fused product, which waits to learn whether an activation follows."""
+
+    products: Products
+    x: Tensor
+    y: Tensor
+    scratch: Tensor
+    weights: LinearWeights
+    added: bool = False
+
+    def add(self) -> None:
+        if not self.added:
+            self.products.multiply(self.y, self, None)
         self.added = True

@@ -20,7 +20,10 @@ NARROW_TOKENS = 512
 LONG_PROMPT = 4096
 LONG_GRAIN = 1024
 """cuDNN plans each length anew, so it takes only multiples of this, from the start of a long prompt."""
-WIDE_ROWS = 64
+WIDE_ROWS, FUSED_ROWS = 64, 128
+FUSED_TOKENS = 4096
+_FUSED_WASTE = 1.1
+"""A fused product pays for whole tiles, so it is for steps that nearly fill them."""
 SHRINK_JOBS = 512
 """Shrink splits its inputs until each part has about this many jobs."""
 
@@ -35,6 +38,8 @@ class Adapters(enum.IntEnum):
     NONE = 0
     LORA = 1
     EXTRAS = 2
+    FUSED = 3
+    """Plain LoRA, added inside our own base product."""
 
 
 class Geometry(NamedTuple):
@@ -47,10 +52,14 @@ class Geometry(NamedTuple):
     """Enough of them to fill the device."""
     longest_dense: int = 0
     """The most tokens of a long prompt that cuDNN is ready for."""
+    fuses: bool = False
+    """The model suits the fused product."""
 
 
-def tile_rows(tokens: int, prefill: bool) -> int:
+def tile_rows(adapters: Adapters, tokens: int, prefill: bool) -> int:
     """Rows in a LoRA tile. While decoding, few rows share an adapter."""
+    if adapters == Adapters.FUSED:
+        return FUSED_ROWS
     return WIDE_ROWS if tokens > NARROW_TOKENS else 16 if prefill else 4
 
 
@@ -100,15 +109,17 @@ class Work:
             self.dense = list(zip(spans.bounds[:-1][long].tolist(), dense[long].tolist(), strict=True))
         self._prefills = _prefills(spans, np.flatnonzero(~single), dense, geometry.queries)
         self._units = _NO_ITEMS
-        self._splits, scratch, adapters = 1, 0, needed_adapters(spans)
+        self._splits, self._tiles, scratch, adapters = 1, 0, 0, needed_adapters(spans, geometry)
         if adapters:
             groups = [(a.start, a.layout.rank, first) if a else (0, 0, first) for a, first, _ in spans.groups]
             self._starts, ranks, firsts = np.array(groups).T
             bounds = spans.bounds[np.append(firsts, len(spans.counts))]
             self._sizes = np.diff(bounds)
-            self._units, places = _units(
-                bounds[:-1], self._sizes, self._starts, ranks, tile_rows(tokens, len(self._prefills) > 0)
-            )
+            rows = tile_rows(adapters, tokens, len(self._prefills) > 0)
+            self._units, places = _units(bounds[:-1], self._sizes, self._starts, ranks, rows)
+            if adapters == Adapters.FUSED:  # the product goes through the first unit of each tile
+                self._units = self._units[:, np.argsort(self._units[4], kind="stable")]
+                self._tiles = int((self._units[4] == 0).sum())
             self._splits = min(MOST_SPLITS, max(1, SHRINK_JOBS // self._units.shape[1]))
             scratch = places * PARTS * RANK_CHUNK
         decodes, prefills, units = (items.shape[1] for items in (self._decodes, self._prefills, self._units))
@@ -118,7 +129,7 @@ class Work:
         spans, tokens = self._spans, len(token_ids)
         buffer[:] = 0
         counts, ids, positions, types, rows, adapters, *lists, _ = (buffer[section] for section in room.sections)
-        counts[:2] = self.needs.units, self._splits
+        counts[:3] = self.needs.units, self._splits, self._tiles
         ids[:tokens], positions[:tokens] = token_ids, spans.positions
         rows[:tokens], rows[tokens:] = np.repeat(spans.rows, spans.counts), -1
         if token_types is not None:
@@ -129,11 +140,17 @@ class Work:
             target.reshape(-1, ITEM)[: items.shape[1], : len(items)] = items.T
 
 
-def needed_adapters(spans: Spans) -> Adapters:
+def needed_adapters(spans: Spans, geometry: Geometry) -> Adapters:
     layouts = [adapter.layout for adapter, _, _ in spans.groups if adapter]
     if any(layout.extras for layout in layouts):
         return Adapters.EXTRAS
-    return Adapters.LORA if any(layout.rank for layout in layouts) else Adapters.NONE
+    if not any(layout.rank for layout in layouts):
+        return Adapters.NONE
+    if geometry.fuses and spans.tokens >= FUSED_TOKENS:
+        sizes = np.diff(spans.bounds[[0, *(group.stop for group in spans.groups)]])
+        if (sizes + -sizes % FUSED_ROWS).sum() <= _FUSED_WASTE * spans.tokens:
+            return Adapters.FUSED
+    return Adapters.LORA
 
 
 _NO_ITEMS = np.empty((0, 0), np.int64)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from manylora.kernels.cuda.work import PARTS, RANK_CHUNK, SHRINK_JOBS, WIDE_ROWS, Geometry
+from manylora.kernels.cuda.work import FUSED_ROWS, PARTS, RANK_CHUNK, SHRINK_JOBS, Geometry
 from manylora.kernels.interface import AttentionWeights
 
 SCRATCH = 2**22
@@ -39,7 +39,7 @@ class Workspace:
         record = max(layer.heads * (padded(layer.head_size) + 16) for layer in attentions)
         self.decode_partials = torch.empty(items * record, device=device)
         self.decode_arrivals = torch.zeros(items * max(kv_heads), dtype=torch.int32, device=device)
-        self.shrink_partials = torch.empty(SHRINK_JOBS * PARTS * WIDE_ROWS * RANK_CHUNK, device=device)
+        self.shrink_partials = torch.empty(SHRINK_JOBS * PARTS * FUSED_ROWS * RANK_CHUNK, device=device)
         self.shrink_arrivals = torch.zeros(SHRINK_JOBS * PARTS, dtype=torch.int32, device=device)
         self.scratch = arena.new_empty(SCRATCH)
 
