@@ -5,6 +5,7 @@ import torch
 import triton
 
 from tests.support.engine import Driver, random_prompt
+from tests.support.families import build_case
 from tests.support.tiny import reference_model, save_adapter, save_llama
 
 SMALL = {"kv_cache_memory_bytes": 2**28, "adapter_memory": 2**28, "max_num_seqs": 32}
@@ -20,6 +21,18 @@ def test_interpreted(tiny_llama, tiny_adapters, monkeypatch):
     for answer, folder in zip(answers, folders, strict=True):
         assert answer.gap(reference_model(tiny_llama, folder)) < 1e-4
         assert not folder or answer.gap(reference_model(tiny_llama)) > 0.01
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="runs on the GPU here")
+def test_interpreted_classifier_that_narrows(tmp_path, monkeypatch):
+    monkeypatch.setenv("MANYLORA_KERNELS", "triton")
+    monkeypatch.setattr("tests.support.families.random_prompt", lambda length, seed: random_prompt(3, seed))
+    case = build_case("bert", "classify", tmp_path, num_hidden_layers=1, num_attention_heads=1)
+    with Driver(case.base, max_num_seqs=16) as driver:
+        assert driver.engine._runner._model.narrows
+        for gaps in case.measure(driver):
+            assert gaps.to_own < 1e-4, gaps
+            assert gaps.adapter is None or gaps.to_base > 0.02, gaps
 
 
 @pytest.mark.gpu

@@ -1,7 +1,7 @@
 """What layers hand to kernels, and the operations that a set of kernels offers for one step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
@@ -112,9 +112,18 @@ class Spans:
     def positions(self) -> np.ndarray:
         return np.arange(self.tokens) + np.repeat(self.starts - self.bounds[:-1], self.counts)
 
+    @cached_property
+    def firsts(self) -> "Spans":
+        """Each span's first token alone."""
+        return replace(self, counts=np.ones_like(self.counts))
+
 
 class Kernels(Protocol):
     """Bound to one step's spans. Every operation applies each token's own adapter."""
+
+    @property
+    def firsts(self) -> "tuple[Tensor, Kernels] | None":
+        """If only each span's first token is pooled: where those are, and the kernels for them alone."""
 
     def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor: ...
 

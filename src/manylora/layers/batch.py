@@ -12,3 +12,10 @@ class Batch(NamedTuple):
     positions: Tensor
     token_types: Tensor
     kernels: Kernels
+
+    def narrow(self, *states: Tensor) -> tuple["Batch", list[Tensor]]:
+        """After the last attention, keep only each span's first token. See `Model.narrows`."""
+        assert self.kernels.firsts
+        index, kernels = self.kernels.firsts
+        ids, positions, types, *kept = (tensor.index_select(0, index) for tensor in (*self[:3], *states))
+        return Batch(ids, positions, types, kernels), kept

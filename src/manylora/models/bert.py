@@ -60,7 +60,15 @@ class Block(nn.Module):
         self.output = Output(config, inner)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        x = self.attention(x, batch)
+        return self._feed_forward(self.attention(x, batch), batch)
+
+    def narrowing(self, x: Tensor, batch: Batch) -> Tensor:
+        """As the last block."""
+        own = self.attention
+        batch, (attended, x) = batch.narrow(own.attention(own.qkv(x, batch), batch), x)
+        return self._feed_forward(own.output(attended, x, batch), batch)
+
+    def _feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.output(self.activation(self.intermediate(x, batch), batch), x, batch)
 
 
@@ -74,9 +82,10 @@ class Stack(nn.Module):
 
     def forward(self, positions: Tensor, batch: Batch) -> Tensor:
         x = self.embeddings(positions, batch)
-        for block in self._blocks:
+        *blocks, last = self._blocks
+        for block in blocks:
             x = block(x, batch)
-        return x
+        return last.narrowing(x, batch) if batch.kernels.firsts else last(x, batch)
 
 
 class Bert(Model):
@@ -84,6 +93,7 @@ class Bert(Model):
     tasks = ("embed", "classify")
     backbone = "bert"
     other_heads = ("cls", "classifier", "qa_outputs")
+    narrows = True
 
     def __init__(self, config: Any, task: Task) -> None:
         super().__init__(config, task)

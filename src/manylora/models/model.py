@@ -23,6 +23,8 @@ class Model(nn.Module):
     """The module that holds everything but the heads."""
     other_heads: ClassVar[tuple[str, ...]] = ()
     """Modules beside the backbone that a checkpoint may have. Those that this model lacks are passed over."""
+    narrows = False
+    """`forward` calls `Batch.narrow`, and so gives one row a span. The runner may turn this off."""
     lm_head: Head
     """For generation."""
 

@@ -25,6 +25,7 @@ class Roberta(Model):
     tasks = ("embed", "classify")
     backbone = "roberta"
     other_heads = ("lm_head", "classifier", "qa_outputs")
+    narrows = True
 
     def __init__(self, config: Any, task: Task) -> None:
         super().__init__(config, task)

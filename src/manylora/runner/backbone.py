@@ -44,6 +44,9 @@ class PlainBackbone:
         columns = token_ids, spans.positions, types, np.repeat(spans.rows, spans.counts)
         ids, positions, segments, rows = upload(np.array(columns, np.int32), self._rows.last_sampled.device)
         kernels = PlainKernels(spans, positions, self._rows.page_table)
+        if self._model.narrows:
+            firsts = upload(spans.bounds[:-1], positions.device)
+            kernels.firsts = firsts, PlainKernels(spans.firsts, positions[firsts], None)
         return self._model(Batch(self._rows.resolve(ids, rows), positions, segments, kernels))
 
     def pick(self, logits: Tensor, knobs: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import itertools
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +50,9 @@ class TritonBackbone:
         self._graphs: dict[tuple[Adapters, bool], list[_Graph]] = {}
         self.replays = 0
         linears = [layer.weights for layer in model.modules() if isinstance(layer, Linear)]
-        self._space.geometry = self._space.geometry._replace(fuses=matmul.suits(linears, arena))
+        self._space.geometry = self._space.geometry._replace(
+            fuses=matmul.suits(linears, arena), firsts=len(rows.last_sampled) * model.narrows
+        )
         weights = sum(linear.weight.numel() for linear in linears)
         large = [size for size in _LARGE_SIZES if size * weights <= _LAUNCH_BOUND * len(self._attentions)]
         self.mixed_sizes = (*_MIXED_SIZES, *large)
@@ -91,6 +94,13 @@ class TritonBackbone:
 
     def capacity(self, adapters: Adapters, tokens: int, mixed: bool) -> Capacity:
         """Room for any step of that many tokens, but for the very highest ranks."""
+        room = self._own_capacity(adapters, tokens, mixed)
+        if spans := min(tokens, self._space.geometry.firsts):
+            kind = Adapters.LORA if adapters == Adapters.FUSED else adapters
+            return replace(room, firsts=self._own_capacity(kind, spans, mixed))
+        return room
+
+    def _own_capacity(self, adapters: Adapters, tokens: int, mixed: bool) -> Capacity:
         spans, geometry = min(tokens, len(self._rows.last_sampled)), self._space.geometry
         decodes = self._space.most_decodes(spans)
         prompts = min(spans, 32) if geometry.paged and tokens <= _MIXED_SIZES[-1] else spans
@@ -106,13 +116,16 @@ class TritonBackbone:
         buffer = torch.zeros(room.size, dtype=torch.int32, device=self._device)
         buffer[room.sections[0]][1:2].fill_(1)
         buffer[room.sections[4]].fill_(-1)
+        if room.firsts:
+            buffer[room.sections[-1]] = self._idle_buffer(room.firsts)
         return buffer
 
     def _capture(self, room: Capacity, pool: tuple[int, int], hidden: Tensor) -> _Graph:
         graph, buffer = torch.cuda.CUDAGraph(), self._idle_buffer(room)
         graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
         try:
-            hidden[: room.tokens] = self._launch(room, buffer)
+            states = self._launch(room, buffer)
+            hidden[: len(states)] = states
         finally:
             graph.capture_end()
         return _Graph(graph, room, buffer, hidden)

@@ -51,6 +51,8 @@ class Pooler:
             raise ConfigError(f"{settings.model} cannot be served: {error}") from None
         self._recipe = _override(recipe, self._overrides)
         self._tensors = {name: placement.put(tensor, torch.float32) for name, tensor in tensors.items()}
+        # An embedder's adapters may pool in their own way.
+        self.reads_firsts = model.task == "classify" and self._recipe.modes == ("cls",)
 
     def _read_base(self, folder: Path) -> tuple[Recipe, dict[str, Tensor]]:
         model, files = self._model, folder_files(folder)
@@ -101,6 +103,7 @@ class Pooler:
 
     def pool(self, hidden: Tensor, spans: Spans, params: Sequence[Pooling]) -> Callable[[], list[np.ndarray]]:
         """Launch the work without waiting for the device. The result waits, and gives one vector a span."""
+        spans = spans.firsts if self._model.narrows else spans
         recipes: list[Recipe] = [g.adapter.layout.settings if g.adapter else self._recipe for g in spans.groups]
         skipped = np.zeros_like(spans.counts)
         for (_, first, stop), recipe in zip(spans.groups, recipes, strict=True):

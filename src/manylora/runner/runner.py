@@ -21,6 +21,7 @@ from manylora.layers import Attention
 from manylora.layers.checkpoint import Checkpoint, FileCheckpoint, RandomCheckpoint
 from manylora.layers.layer import Placement
 from manylora.layers.parallel import Ranks
+from manylora.models.families import is_built_in
 from manylora.protocol import Adapter, AdapterRef, Logprobs, ModelInfo, Request, Sampling, Tier
 from manylora.runner import memory
 from manylora.runner.arena import Arena
@@ -74,6 +75,8 @@ class Runner:
         times.append(time.monotonic())
         generates = model.task == "generate"
         self._pooler = None if generates else Pooler(model, config, placement)
+        # A derived class may read any token.
+        model.narrows &= bool(self._pooler and self._pooler.reads_firsts) and is_built_in(type(model))
         self._attentions = [layer for layer in model.modules() if isinstance(layer, Attention)]
         width = math.ceil(blueprint.max_model_len / PAGE_TOKENS)
         self._rows = Rows(

@@ -34,10 +34,13 @@ class TritonKernels:
     ) -> None:
         self._space, self._room, self._dense, self._launch = space, room, dense, launch
         sections = [buffer[section] for section in room.sections]
+        self.token_ids: Tensor
         counts, self.token_ids, self.positions, self.token_types, self.rows, adapters = sections[:6]
-        self._decodes, self._prefills, units, _ = sections[6:]
+        self._decodes, self._prefills, units, rest = sections[6:]
         self._adapters = adapters if room.adapters == Adapters.EXTRAS else None
         self._products = Products(space, room, counts, units, launch)
+        inner = TritonKernels(space, room.firsts, rest, launch=launch) if room.firsts else None
+        self.firsts: tuple[Tensor, TritonKernels] | None = (inner.token_ids, inner) if inner else None
 
     def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor:
         table, site, first, adds_adapter, multiplier = weights

@@ -54,6 +54,8 @@ class Geometry(NamedTuple):
     """The most tokens of a long prompt that cuDNN is ready for."""
     fuses: bool = False
     """The model suits the fused product."""
+    firsts: int = 0
+    """The most spans in a step, if the model narrows to their first tokens."""
 
 
 def tile_rows(adapters: Adapters, tokens: int, prefill: bool) -> int:
@@ -73,12 +75,15 @@ class Capacity:
     prefills: int
     units: int
     scratch: int
+    firsts: "Capacity | None" = None
+    """For the spans' first tokens, as a step of their own whose token ids are their places in this one."""
 
     @cached_property
     def sections(self) -> list[slice]:
-        """Counts, the token columns, then the three lists, each aligned to 16 bytes."""
+        """Counts, the token columns, the three lists, then the buffer of `firsts`, each aligned to 16 bytes."""
         lists = self.decodes, self.prefills, self.units
-        sizes = [4, *[self.tokens] * _TOKEN_COLUMNS, *(ITEM * count for count in lists), 0]
+        sizes = [4, *[self.tokens] * _TOKEN_COLUMNS, *(ITEM * count for count in lists)]
+        sizes.append(self.firsts.size if self.firsts else 0)
         starts = np.cumsum([0, *(size + -size % 4 for size in sizes)]).tolist()
         return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
 
@@ -87,6 +92,8 @@ class Capacity:
         return self.sections[-1].stop
 
     def holds(self, other: "Capacity") -> bool:
+        if other.firsts and not (self.firsts and self.firsts.holds(other.firsts)):
+            return False
         return all(mine >= theirs for mine, theirs in zip(self._counts(), other._counts(), strict=True))
 
     def _counts(self) -> tuple[int, ...]:
@@ -123,12 +130,16 @@ class Work:
             self._splits = min(MOST_SPLITS, max(1, SHRINK_JOBS // self._units.shape[1]))
             scratch = places * PARTS * RANK_CHUNK
         decodes, prefills, units = (items.shape[1] for items in (self._decodes, self._prefills, self._units))
-        self.needs = Capacity(adapters, tokens, decodes, prefills, units, scratch)
+        self._firsts: Work | None = None
+        if geometry.firsts:
+            self._firsts = Work(spans.firsts, geometry._replace(fuses=False, firsts=0), min(tokens, geometry.firsts))
+        firsts_need = self._firsts.needs if self._firsts else None
+        self.needs: Capacity = Capacity(adapters, tokens, decodes, prefills, units, scratch, firsts_need)
 
     def write(self, buffer: np.ndarray, room: Capacity, token_ids: np.ndarray, token_types: np.ndarray | None) -> None:
         spans, tokens = self._spans, len(token_ids)
         buffer[:] = 0
-        counts, ids, positions, types, rows, adapters, *lists, _ = (buffer[section] for section in room.sections)
+        counts, ids, positions, types, rows, adapters, *lists, rest = (buffer[section] for section in room.sections)
         counts[:3] = self.needs.units, self._splits, self._tiles
         ids[:tokens], positions[:tokens] = token_ids, spans.positions
         rows[:tokens], rows[tokens:] = np.repeat(spans.rows, spans.counts), -1
@@ -138,6 +149,8 @@ class Work:
             adapters[:tokens] = np.repeat(self._starts, self._sizes)
         for target, items in zip(lists, (self._decodes, self._prefills, self._units), strict=True):
             target.reshape(-1, ITEM)[: items.shape[1], : len(items)] = items.T
+        if self._firsts and room.firsts:
+            self._firsts.write(rest, room.firsts, spans.bounds[:-1], None)
 
 
 def needed_adapters(spans: Spans, geometry: Geometry) -> Adapters:

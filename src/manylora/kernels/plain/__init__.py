@@ -29,6 +29,7 @@ ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = MappingProxyType(
 
 class PlainKernels:
     def __init__(self, spans: Spans, positions: Tensor, page_table: Tensor | None) -> None:
+        self.firsts: tuple[Tensor, PlainKernels] | None = None
         self._positions = positions
         self._attender = Attender(spans, page_table)
         bounds = spans.bounds.tolist()
