@@ -23,11 +23,15 @@ def backbone(tmp_path_factory):
     return save_bert(tmp_path_factory.mktemp("backbone"), "embed")
 
 
-def test_heads_poolers_and_labels_in_one_batch(classifier, tmp_path):
+@pytest.mark.parametrize("kernels", ["plain", "triton", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_heads_poolers_and_labels_in_one_batch(classifier, tmp_path, monkeypatch, kernels):
+    if kernels == "triton" and torch.cuda.is_available():
+        pytest.skip("runs on the GPU here")
+    monkeypatch.setenv("MANYLORA_KERNELS", kernels)
     settings = {
         "same-labels": {},
         "three": {"labels": 3, "modules_to_save": ["pooler"]},
-        "named": {"labels": 3, "target_modules": ["dense"], "use_dora": True, "bias": "all"},
+        "named": {"labels": 3, "target_modules": ["dense"], "use_dora": True, "bias": "all", "r": 20},
         "one": {"labels": 1, "modules_to_save": ["embeddings"]},
     }
     references = {
@@ -37,7 +41,8 @@ def test_heads_poolers_and_labels_in_one_batch(classifier, tmp_path):
     (tmp_path / "named/config.json").write_text(json.dumps({"id2label": {"2": "c", "0": "a", "1": "b"}}))
     loras = [LoRARequest(name, n, str(tmp_path / name)) for n, name in enumerate(settings, 1)]
     ids = [2, 40, 41, 77, 50, 3]
-    with LLM(classifier, device="cpu") as llm:
+    device = "cuda" if kernels == "cuda" else "cpu"
+    with LLM(classifier, device=device, dtype="float32", max_num_seqs=5, adapter_memory=2**24) as llm:
         raw = PoolingParams(use_activation=False)
         results = llm.classify([ids] * 5, pooling_params=raw, lora_request=[*loras, None], use_tqdm=False)
     with torch.no_grad():

@@ -1,6 +1,6 @@
 """What layers hand to kernels, and the operations that a set of kernels offers for one step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
@@ -86,6 +86,17 @@ class Group(NamedTuple):
     adapter: Resident | None
     first: int
     stop: int
+
+
+class Mix(NamedTuple):
+    """The adapters of a step's pooled rows. Built-in classifiers pass it to their heads in place of one adapter."""
+
+    groups: Sequence[Group]
+    project: Callable[[Tensor, LinearWeights, int], Tensor]
+    """A head of at most that many outputs, for every row with its own adapter."""
+
+
+HeadAdapter = Resident | Mix | None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from manylora.adapters.sites import Change, Site
-from manylora.kernels.interface import Group
+from manylora.kernels.interface import Group, HeadAdapter, LinearWeights, Mix
 from manylora.kernels.product import arrange, product
 from manylora.kernels.table import Entry, Field, Resident
 from manylora.layers.checkpoint import Checkpoint
@@ -47,7 +47,7 @@ class Head(Layer):
         super().__init__()
         self.optional = optional
         self.outputs = outputs
-        self._inputs, self._has_bias, self._resizes, self._soft_cap = inputs, bias, resizes, soft_cap
+        self._inputs, self._has_bias, self.resizes, self._soft_cap = inputs, bias, resizes, soft_cap
         self._tied: tuple[Embedding, ...] = (tied_to,) if tied_to else ()  # so that it is not taken for a child module
 
     def untie(self) -> None:
@@ -61,14 +61,14 @@ class Head(Layer):
                 inputs=self._inputs,
                 outputs=self.outputs,
                 bias=self._has_bias,
-                resizes=self._resizes,
+                resizes=self.resizes,
                 tied_to=self._tied[0].path if self._tied else None,
             )
         ]
 
     def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, placement: Placement) -> None:
         self._site, self.untrained, self._bias = first, sites[0].untrained, None
-        self._ranks = placement.ranks if self._resizes == "vocabulary" else Ranks()
+        self._ranks = placement.ranks if self.resizes == "vocabulary" else Ranks()
         if self.untrained:  # whatever reaches it without an adapter's weights fails as not finite
             self._weight = placement.put(torch.full((self.outputs, self._inputs), torch.nan))
         elif self._tied:
@@ -92,7 +92,9 @@ class Head(Layer):
     def size(self, adapter: Resident | None) -> int:
         return (adapter and int(adapter.layout.table[self._site, Field.SIZE])) or self.outputs
 
-    def forward(self, x: Tensor, adapter: Resident | None) -> Tensor:
+    def forward(self, x: Tensor, adapter: HeadAdapter) -> Tensor:
+        if isinstance(adapter, Mix):
+            return self._at_once(x, adapter)
         x = x.to(self._weight.dtype)
         if own := self._own(adapter):
             return self._adapt(x, own, lambda: self._base(x))
@@ -113,6 +115,13 @@ class Head(Layer):
         for rows, logits in changed:
             out[rows] = _resized(logits, out.shape[1], -torch.inf)
         return out
+
+    def _at_once(self, x: Tensor, mix: Mix) -> Tensor:
+        adapters = [group.adapter for group in mix.groups]
+        if any(adapter.layout.table[self._site, Field.INDEX] for adapter in adapters if adapter):
+            return self.mixed(x, mix.groups)
+        weights = LinearWeights(self._weight, self._bias, self._site, (self.outputs,))
+        return self._finish(mix.project(x, weights, max(map(self.size, adapters))), None)
 
     def _base(self, x: Tensor) -> Tensor:
         out = self._ranks.join_columns(_product(x, self._weight))

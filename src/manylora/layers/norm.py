@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from manylora.adapters.sites import Change, Site
-from manylora.kernels.interface import NormWeights, Product
+from manylora.kernels.interface import HeadAdapter, Mix, NormWeights, Product
 from manylora.kernels.plain import normalise
-from manylora.kernels.table import Entry, Field, Resident
+from manylora.kernels.table import Entry, Field
 from manylora.layers.batch import Batch
 from manylora.layers.checkpoint import Checkpoint
 from manylora.layers.layer import Layer, Placement, open_tensor, present
@@ -46,8 +46,12 @@ class Norm(Layer):
         """The norm of x + residual, and that sum: the next residual."""
         return batch.kernels.norm(x if isinstance(x, Product) else Product(x), residual, self.weights, True)
 
-    def outside(self, x: Tensor, adapter: Resident | None) -> Tensor:
-        """The norm of pooled rows with one adapter, for use between heads."""
+    def outside(self, x: Tensor, adapter: HeadAdapter) -> Tensor:
+        """The norm of pooled rows, for use between heads."""
+        if isinstance(adapter, Mix):
+            if any(own.layout.table[self.weights.site, Field.SCALE] for own, _, _ in adapter.groups if own):
+                return torch.cat([self.outside(x[first:stop], own) for own, first, stop in adapter.groups])
+            adapter = None
         weight = adapter.tensor(self.weights.site, Field.SCALE, self._width) if adapter else None
         if adapter is None or weight is None:
             return normalise(x, self.weights.weight, self.weights.bias, self.weights)

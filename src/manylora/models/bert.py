@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from manylora.kernels.table import Resident
+from manylora.kernels.interface import HeadAdapter
 from manylora.layers import Activation, Attention, Batch, Embedding, Head, Heads, LayerNorm, Linear, split
 from manylora.layers.parallel import Width
 from manylora.models.model import Model, require
@@ -108,5 +108,5 @@ class Bert(Model):
     def forward(self, batch: Batch) -> Tensor:
         return self.bert(batch.positions, batch)
 
-    def classify(self, pooled: Tensor, adapter: Resident | None) -> Tensor:
+    def classify(self, pooled: Tensor, adapter: HeadAdapter) -> Tensor:
         return self.classifier(self.get_submodule("bert.pooler.dense")(pooled, adapter).tanh(), adapter)

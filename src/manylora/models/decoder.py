@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from manylora.errors import ConfigError
-from manylora.kernels.table import Resident
+from manylora.kernels.interface import HeadAdapter
 from manylora.layers import Batch, Embedding, Head
 from manylora.models.model import Model
 from manylora.protocol import Task
@@ -42,5 +42,5 @@ class Decoder(Model):
         counts = (batch.token_ids != self.config.pad_token_id) | (batch.positions == 0)
         return hidden[(torch.arange(len(hidden), device=hidden.device) * counts).cummax(0).values]
 
-    def classify(self, pooled: Tensor, adapter: Resident | None) -> Tensor:
+    def classify(self, pooled: Tensor, adapter: HeadAdapter) -> Tensor:
         return self.score(pooled, adapter)

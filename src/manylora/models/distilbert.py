@@ -2,7 +2,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from manylora.kernels.table import Resident
+from manylora.kernels.interface import HeadAdapter
 from manylora.layers import Activation, Attention, Batch, Embedding, Head, Heads, LayerNorm, Linear, Product, split
 from manylora.models.model import Model
 from manylora.protocol import Task
@@ -97,5 +97,5 @@ class DistilBert(Model):
     def forward(self, batch: Batch) -> Tensor:
         return self.distilbert(batch)
 
-    def classify(self, pooled: Tensor, adapter: Resident | None) -> Tensor:
+    def classify(self, pooled: Tensor, adapter: HeadAdapter) -> Tensor:
         return self.classifier(self.pre_classifier(pooled, adapter).relu(), adapter)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from manylora.errors import ConfigError
-from manylora.kernels.table import Resident
+from manylora.kernels.interface import HeadAdapter
 from manylora.layers import Batch, Head
 from manylora.protocol import Task
 
@@ -41,7 +41,7 @@ class Model(nn.Module):
         """The last hidden state of every token."""
         raise NotImplementedError
 
-    def classify(self, pooled: Tensor, adapter: Resident | None) -> Tensor:
+    def classify(self, pooled: Tensor, adapter: HeadAdapter) -> Tensor:
         """The logits of pooled rows that share an adapter."""
         raise NotImplementedError
 

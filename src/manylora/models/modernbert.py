@@ -2,7 +2,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from manylora.kernels.table import Resident
+from manylora.kernels.interface import HeadAdapter
 from manylora.layers import (
     Activation,
     Attention,
@@ -102,7 +102,7 @@ class PredictionHead(nn.Module):
         self.activation = Activation(config.classifier_activation)
         self.norm = _norm(config, optional=True)
 
-    def forward(self, pooled: Tensor, adapter: Resident | None) -> Tensor:
+    def forward(self, pooled: Tensor, adapter: HeadAdapter) -> Tensor:
         return self.norm.outside(self.activation.outside(self.dense(pooled, adapter)), adapter)
 
 
@@ -122,5 +122,5 @@ class ModernBert(Model):
     def forward(self, batch: Batch) -> Tensor:
         return self.model(batch)
 
-    def classify(self, pooled: Tensor, adapter: Resident | None) -> Tensor:
+    def classify(self, pooled: Tensor, adapter: HeadAdapter) -> Tensor:
         return self.classifier(self.head(pooled, adapter), adapter)

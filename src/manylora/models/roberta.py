@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from manylora.kernels.table import Resident
+from manylora.kernels.interface import HeadAdapter
 from manylora.layers import Batch, Head
 from manylora.models.bert import Stack
 from manylora.models.model import Model
@@ -16,7 +16,7 @@ class Classifier(nn.Module):
         self.dense = Head(config.hidden_size, config.hidden_size, bias=True, optional=True)
         self.out_proj = Head(config.hidden_size, config.num_labels, bias=True, resizes="labels", optional=True)
 
-    def forward(self, pooled: Tensor, adapter: Resident | None) -> Tensor:
+    def forward(self, pooled: Tensor, adapter: HeadAdapter) -> Tensor:
         return self.out_proj(self.dense(pooled, adapter).tanh(), adapter)
 
 
@@ -42,7 +42,7 @@ class Roberta(Model):
         first = torch.arange(len(total), device=total.device) - batch.positions
         return self.roberta((total - (total - counted)[first]) * counted + self.config.pad_token_id, batch)
 
-    def classify(self, pooled: Tensor, adapter: Resident | None) -> Tensor:
+    def classify(self, pooled: Tensor, adapter: HeadAdapter) -> Tensor:
         return self.classifier(pooled, adapter)
 
 

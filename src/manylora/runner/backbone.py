@@ -1,5 +1,6 @@
 """Running the model on a step's spans with the plain kernels, and the device state that both kinds of kernels use."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.kernels.interface import Spans
+from manylora.kernels.interface import Group, Mix, Spans
 from manylora.kernels.plain import PlainKernels
 from manylora.kernels.plain.sampling import sample
 from manylora.layers import Batch
@@ -34,6 +35,9 @@ class Backbone(Protocol):
     def pick(self, logits: Tensor, knobs: Tensor) -> Tensor:
         """The sampling kernel."""
 
+    def mix(self, groups: Sequence[Group]) -> Mix | None:
+        """None if the model's heads must take one adapter at a time."""
+
 
 class PlainBackbone:
     def __init__(self, model: Model, rows: Rows) -> None:
@@ -51,3 +55,6 @@ class PlainBackbone:
 
     def pick(self, logits: Tensor, knobs: Tensor) -> Tensor:
         return sample(logits, knobs)
+
+    def mix(self, groups: Sequence[Group]) -> None:
+        return None

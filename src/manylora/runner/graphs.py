@@ -5,23 +5,26 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.kernels.cuda import TritonKernels, dense, matmul
+from manylora.kernels.cuda import TritonKernels, dense, heads, matmul
 from manylora.kernels.cuda.launch import Compiler, Launch, launch
 from manylora.kernels.cuda.sampling import sample
 from manylora.kernels.cuda.work import FUSED_TOKENS, NARROW_TOKENS, PARTS, Adapters, Capacity, Work, needed_adapters
 from manylora.kernels.cuda.workspace import SCRATCH, Workspace
-from manylora.kernels.interface import Spans
+from manylora.kernels.interface import Group, Mix, Spans
 from manylora.kernels.table import BLOCK, table_blocks
 from manylora.layers import Attention, Batch, Linear
 from manylora.layers.layer import Placement
+from manylora.models.families import is_built_in
 from manylora.models.model import Model
 from manylora.runner.backbone import Rows
+from manylora.runner.transfer import upload
 from manylora.scheduler.scheduler import Limits
 
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
@@ -66,13 +69,19 @@ class TritonBackbone:
         compiler = Compiler(self._device)
         sample(logits, knobs, compiler)
         for room in rooms:
-            self.idle_step(room, compiler)
+            row = self.idle_step(room, compiler)[:1].float()
+        self._classify(row, compiler)
         longest = dense.prepare(self._attentions, min(limits.step_tokens, max_positions), self._space.arena)
         self._space.geometry = self._space.geometry._replace(longest_dense=longest)
         compiler.wait()
         sample(logits, knobs)
         for room in rooms:
             self.idle_step(room)
+        self._classify(row, launch)
+
+    def _classify(self, row: Tensor, launch: Launch) -> None:
+        if mix := self.mix([Group(None, 0, 1)], launch):
+            self._model.classify(row, mix)
 
     def capture(self, limits: Limits) -> None:
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
@@ -157,6 +166,13 @@ class TritonBackbone:
 
     def pick(self, logits: Tensor, knobs: Tensor) -> Tensor:
         return sample(logits, knobs)
+
+    def mix(self, groups: Sequence[Group], launch: Launch = launch) -> Mix | None:
+        if self._model.task != "classify" or not is_built_in(type(self._model)):
+            return None
+        starts = np.array([adapter.start if adapter else 0 for adapter, _, _ in groups], np.int32)
+        adapters = upload(np.repeat(starts, [stop - first for _, first, stop in groups]), self._device)
+        return Mix(groups, partial(heads.project, self._space.arena, adapters, launch=launch))
 
 
 def _up_to(sizes: tuple[int, ...], most: int) -> tuple[int, ...]:

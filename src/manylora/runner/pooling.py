@@ -15,8 +15,9 @@ from torch import Tensor
 from manylora.adapters.sites import AdapterWeights
 from manylora.config import EngineConfig
 from manylora.errors import AdapterError, ConfigError, RequestError
-from manylora.kernels.interface import Spans
+from manylora.kernels.interface import Group, Mix, Spans
 from manylora.kernels.table import Resident
+from manylora.layers import Head
 from manylora.layers.layer import Placement
 from manylora.models import Model
 from manylora.models.recipe import (
@@ -44,6 +45,7 @@ class Pooler:
     def __init__(self, model: Model, settings: EngineConfig, placement: Placement) -> None:
         self._model, self._device = model, placement.device
         self._untrained = [name for name, layer in model.named_modules() if getattr(layer, "untrained", False)]
+        self._labels = [layer for layer in model.modules() if isinstance(layer, Head) and layer.resizes == "labels"]
         self._overrides = {name: value for name, value in settings.pooler_config.items() if value is not None}
         try:
             recipe, tensors = self._read_base(Path(settings.model))
@@ -101,7 +103,9 @@ class Pooler:
             cure = f"use 1 to {widest}" if widest else "a classifier takes none"
             raise RequestError(f"dimensions is {dimensions}; {cure}.", "dimensions")
 
-    def pool(self, hidden: Tensor, spans: Spans, params: Sequence[Pooling]) -> Callable[[], list[np.ndarray]]:
+    def pool(
+        self, hidden: Tensor, spans: Spans, params: Sequence[Pooling], mix: Mix | None
+    ) -> Callable[[], list[np.ndarray]]:
         """Launch the work without waiting for the device. The result waits, and gives one vector a span."""
         spans = spans.firsts if self._model.narrows else spans
         recipes: list[Recipe] = [g.adapter.layout.settings if g.adapter else self._recipe for g in spans.groups]
@@ -112,19 +116,32 @@ class Pooler:
         skipped = np.minimum(skipped, spans.counts - 1)
         modes = sorted({mode for recipe in recipes for mode in recipe.modes})
         pooled = {mode: self._reduce(hidden, spans, skipped, mode) for mode in modes}
+        blocks = self._at_once(pooled[modes[0]], mix) if mix else self._in_turn(pooled, spans.groups, recipes)
+        members = [params[first:stop] for _, first, stop in spans.groups]
+        return lambda: [vector for group in zip(blocks(), recipes, members, strict=True) for vector in _finish(*group)]
+
+    def _at_once(self, x: Tensor, mix: Mix) -> Callable[[], list[np.ndarray]]:
+        """Each group's logits."""
+        arrival = download(self._model.classify(x, mix))
+        sizes = [self._labels[0].size(group.adapter) for group in mix.groups]
+
+        def collect() -> list[np.ndarray]:
+            logits = arrival()
+            return [logits[first:stop, :size] for (_, first, stop), size in zip(mix.groups, sizes, strict=True)]
+
+        return collect
+
+    def _in_turn(
+        self, pooled: Mapping[str, Tensor], groups: Sequence[Group], recipes: Sequence[Recipe]
+    ) -> Callable[[], list[np.ndarray]]:
+        """Each group's logits or embeddings, flat."""
         results = []
-        for (adapter, first, stop), recipe in zip(spans.groups, recipes, strict=True):
+        for (adapter, first, stop), recipe in zip(groups, recipes, strict=True):
             parts = [pooled[mode][first:stop] for mode in recipe.modes]
             results.append(self._project(parts[0] if len(parts) == 1 else torch.cat(parts, 1), recipe, adapter))
         ends = np.cumsum([result.numel() for result in results])
         arrival = download(torch.cat([result.flatten() for result in results]).float())
-        members = [params[first:stop] for _, first, stop in spans.groups]
-
-        def collect() -> list[np.ndarray]:
-            blocks = np.split(arrival(), ends[:-1])
-            return [vector for group in zip(blocks, recipes, members, strict=True) for vector in _finish(*group)]
-
-        return collect
+        return lambda: np.split(arrival(), ends[:-1])
 
     def _reduce(self, hidden: Tensor, spans: Spans, skipped: np.ndarray, mode: str) -> Tensor:
         """One row a span. Each reads its own tokens only: a product with a mask would spread a stranger's NaN."""

@@ -194,7 +194,7 @@ class Runner:
                 for p, count in zip(plan.pooling, plan.counts, strict=True)
             ]
             hidden = self._backbone.run(spans, plan.token_ids, spans.positions >= np.repeat(seconds, plan.counts))
-            return Forward(pooled=self._pooler.pool(hidden, spans, plan.pooling))
+            return Forward(pooled=self._pooler.pool(hidden, spans, plan.pooling, self._backbone.mix(groups)))
         if plan.new_pages and self._rows.page_table is not None:
             rows, indices, pages = upload(np.array(plan.new_pages, np.int32).T, self.device)
             self._rows.page_table[rows, indices] = pages
