@@ -28,11 +28,12 @@ def test_heads_poolers_and_labels_in_one_batch(classifier, tmp_path, monkeypatch
     if kernels == "triton" and torch.cuda.is_available():
         pytest.skip("runs on the GPU here")
     monkeypatch.setenv("MANYLORA_KERNELS", kernels)
+    # Older PEFT, as a GPU machine may have, cannot load a saved module that holds an embedding.
     settings = {
         "same-labels": {},
         "three": {"labels": 3, "modules_to_save": ["pooler"]},
         "named": {"labels": 3, "target_modules": ["dense"], "use_dora": True, "bias": "all", "r": 20},
-        "one": {"labels": 1, "modules_to_save": ["embeddings"]},
+        "one": {"labels": 1, "modules_to_save": ["word_embeddings" if kernels == "cuda" else "embeddings"]},
     }
     references = {
         name: save_trained(classifier, "classify", tmp_path / name, seed, **config)

@@ -22,6 +22,7 @@ class TokensPrompt(TypedDict):
 
 
 PromptType = str | list[int] | TextPrompt | TokensPrompt
+_FIELDS = frozenset(TokensPrompt.__annotations__)
 
 
 class Input(NamedTuple):
@@ -53,8 +54,9 @@ def read_inputs(prompts: Any) -> list[Input]:
 def read_input(prompt: Any) -> Input:
     if not isinstance(prompt, dict):
         return Input(prompt if isinstance(prompt, str) else _ids(prompt))
-    if extra := prompt.keys() - TokensPrompt.__annotations__.keys():
-        raise RequestError(f"A prompt cannot have {', '.join(sorted(extra))}: only text and ids are served.", "prompt")
+    if not _FIELDS.issuperset(prompt):
+        extra = ", ".join(sorted(prompt.keys() - _FIELDS))
+        raise RequestError(f"A prompt cannot have {extra}: only text and ids are served.", "prompt")
     text, salt = prompt.get("prompt"), prompt.get("cache_salt") or ""
     if prompt.get("prompt_token_ids") is None:
         if not isinstance(text, str):

@@ -36,8 +36,8 @@ Bar = bool | Callable[..., Any]
 Tokenize = Callable[[Model, list[int]], Awaitable[list[Prompt]]]
 
 _BAR_SECONDS = 0.2
-_FIRST_PART = 128
-_LAUNCH_SECONDS = 0.005
+_FIRST_PART = 256
+_LAUNCH_SECONDS = 0.01
 """After each part of a call, the engine's thread has the GIL to itself for this long, to launch steps."""
 
 
