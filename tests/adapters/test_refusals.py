@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, BertTokenizer, GPT2Tokenizer
 from manylora import LLM, LoRARequest, SamplingParams
 from manylora.adapters import load_adapter, patterns, settings
 from manylora.errors import AdapterError
+from tests.support import families
 from tests.support.adapter_kinds import (
     BOTH,
     CONFIG,
@@ -29,7 +30,8 @@ from tests.support.adapter_kinds import (
     save_base,
     survey,
 )
-from tests.support.tiny import byte_tokenizer
+from tests.support.engine import Driver, random_prompt
+from tests.support.tiny import byte_tokenizer, perturb
 
 V = "base_model.model.model.layers.0.self_attn.v_proj"
 A, B = f"{V}.lora_A.weight", f"{V}.lora_B.weight"
@@ -372,3 +374,16 @@ def test_refusals_disturb_no_other_request(untied, original, folder, tmp_path):
             with pytest.raises(AdapterError, match=words):
                 answer(path)
         assert answer(original) == pytest.approx(before)
+
+
+def test_a_tie_that_peft_forgets_is_refused_with_a_cure_that_works(tmp_path):
+    base, folder = families.save_base("gpt2", "generate", tmp_path / "base"), tmp_path / "adapter"
+    config = peft.LoraConfig(target_modules=["lm_head"], ensure_weight_tying=True)
+    trained = peft.get_peft_model(families.open_base(base, "generate"), config).eval()
+    perturb(trained)
+    trained.save_pretrained(folder)
+    assert_refused(folder, survey(base), 'Add "lm_head" to target_modules')
+    edit_config(folder, target_modules=["transformer.wte", "lm_head"])
+    with Driver(base, device="cpu") as driver:
+        [answer] = driver.generate([(random_prompt(20, 0), driver.load(folder))], prompt_logprobs=0)
+    assert answer.gap(trained) < 1e-4 < 0.05 < answer.gap(families.open_base(base, "generate"))

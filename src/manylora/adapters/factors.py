@@ -18,6 +18,14 @@ from manylora.adapters.tensors import is_finite
 _PAIR = ("lora_A.weight", "lora_B.weight")
 _EMBEDDING_PAIR = ("lora_embedding_A", "lora_embedding_B")
 _BIAS, _MAGNITUDE = "lora_B.bias", "lora_magnitude_vector"
+_NOT_TARGETED = (
+    "the config does not target this module (see target_modules, exclude_modules, layers_to_transform and "
+    "modules_to_save), so PEFT would drop it. Use the config saved with it."
+)
+_LOST_TIE = (
+    "ensure_weight_tying took the head out of target_modules, and with this embedding's name PEFT would not tie it "
+    'again. Add "lm_head" to target_modules.'
+)
 
 
 def add_factors(
@@ -33,11 +41,7 @@ def add_factors(
         roles, lora, change = stored.get(name, {}), plan.loras.get(name), changes.get(name, Change())
         if lora is None:
             for key, _ in roles.values():
-                findings.refuse(
-                    key,
-                    "the config does not target this module (see target_modules, exclude_modules, "
-                    "layers_to_transform and modules_to_save), so PEFT would drop it. Use the config saved with it.",
-                )
+                findings.refuse(key, _LOST_TIE if site.tied_to and settings.ensure_weight_tying else _NOT_TARGETED)
         elif roles:
             _check(site, roles, _shapes(site, change, lora, settings), findings)
             if not findings.refused:
