@@ -351,3 +351,24 @@ async def test_the_disk_tier_evicts_cold_adapters_and_refetches_only_the_same_co
         assert cause in catalog.status(name).last_error
     await catalog.unload("b")
     assert await served(catalog, "b") == "other"
+
+
+async def test_a_stalled_folder_does_not_hold_up_the_others(make, tmp_path, monkeypatch):
+    catalog, folders = make(), {name: write_adapter(tmp_path / name) for name in ("stalled", "fine")}
+    for name, folder in folders.items():
+        (await catalog.acquire(name, folder)).release()
+    stalling, mounted, stamp = threading.Event(), threading.Event(), adapter_versions.stamp
+
+    def slow_stamp(folder):
+        if folder.name == "stalled":
+            stalling.set()
+            mounted.wait(30)
+        return stamp(folder)
+
+    monkeypatch.setattr(adapter_versions, "stamp", slow_stamp)
+    stalled = asyncio.create_task(catalog.acquire("stalled", folders["stalled"]))
+    await asyncio.to_thread(stalling.wait)
+    assert (await catalog.acquire("fine", folders["fine"])).adapter.ref.name == "fine"
+    assert not stalled.done()
+    mounted.set()
+    assert (await stalled).adapter.ref.name == "stalled"

@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
@@ -18,7 +18,8 @@ from manylora.sources.s3 import is_s3
 
 T = TypeVar("T")
 R = TypeVar("R")
-_Look = tuple[Callable[[], int], Future[int]]
+
+_TURN_SECONDS = 0.1
 
 
 class AdapterEngine(Protocol):
@@ -83,7 +84,7 @@ class Versions(Generic[T]):
         self._resident: dict[str, _Weights] = {}
         # Slow downloads must not fill the loop's own threads, which also tokenize.
         self._threads = ThreadPoolExecutor(16, thread_name_prefix="manylora-adapters")
-        self._looks: list[_Look] = []
+        self._looker = ThreadPoolExecutor(1, thread_name_prefix="manylora-folders")
         self._closed = False
 
     async def open(self, name: str, spec: str, within: AdapterRoots | None = None) -> Version[T]:
@@ -127,17 +128,13 @@ class Versions(Generic[T]):
             finally:
                 self._cache.release(folder)
 
-        if version.remote:
-            return await asyncio.to_thread(current_stamp) == version.stamp
-        # Folders asked about together share a thread: on one each, passing the GIL around takes most of the time.
-        if not self._looks:
-            asyncio.get_running_loop().call_soon(self._start_looks)
-        self._looks.append((current_stamp, found := Future[int]()))
-        return await asyncio.wrap_future(found) == version.stamp
-
-    def _start_looks(self) -> None:
-        looks, self._looks = self._looks, []
-        asyncio.get_running_loop().run_in_executor(None, _fulfil, looks)
+        if not version.remote:
+            # Folders take turns on one thread: on one each, passing the GIL around takes most of the time.
+            look = self._looker.submit(current_stamp)
+            await asyncio.wait([found := asyncio.wrap_future(look)], timeout=_TURN_SECONDS)
+            if not look.cancel():  # or else it was still behind a slow one
+                return await found == version.stamp
+        return await asyncio.to_thread(current_stamp) == version.stamp
 
     async def regain_files(self, version: Version[T]) -> bool:
         """Hold its files in the disk cache again. False if they have been evicted."""
@@ -210,6 +207,7 @@ class Versions(Generic[T]):
     def close(self) -> None:
         self._closed = True
         self._threads.shutdown(wait=False, cancel_futures=True)
+        self._looker.shutdown(wait=False)
         self._cache.close()
 
     def _read(self, name: str, folder: Path, within: AdapterRoots | None) -> tuple[AdapterRef, T, int]:
@@ -243,12 +241,3 @@ class Versions(Generic[T]):
 
     async def _run(self, work: Callable[..., R], *arguments: Any) -> R:
         return await asyncio.wrap_future(self._threads.submit(work, *arguments))
-
-
-def _fulfil(looks: list[_Look]) -> None:
-    for look, future in looks:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(look())
-            except Exception as error:
-                future.set_exception(error)

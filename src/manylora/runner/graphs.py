@@ -53,9 +53,9 @@ class TritonBackbone:
         self._graphs: dict[tuple[Adapters, bool], list[_Graph]] = {}
         self.replays = 0
         linears = [layer.weights for layer in model.modules() if isinstance(layer, Linear)]
-        self._space.geometry = self._space.geometry._replace(
-            fuses=matmul.suits(linears, arena), firsts=len(rows.last_sampled) * model.narrows
-        )
+        # A fused product reads its input only when its output is used, and other models may write to it meanwhile.
+        fuses = is_built_in(type(model)) and matmul.suits(linears, arena)
+        self._space.geometry = self._space.geometry._replace(fuses=fuses, firsts=len(rows.last_sampled) * model.narrows)
         weights = sum(linear.weight.numel() for linear in linears)
         large = [size for size in _LARGE_SIZES if size * weights <= _LAUNCH_BOUND * len(self._attentions)]
         self.mixed_sizes = (*_MIXED_SIZES, *large)
@@ -179,7 +179,7 @@ def _up_to(sizes: tuple[int, ...], most: int) -> tuple[int, ...]:
     return sizes[: bisect_left(sizes, most) + 1]
 
 
-def measure_step(model: Model, rows: Rows, limits: Limits, sites: int, placement: Placement) -> int:
+def measure_step(model: Model, rows: Rows, limits: Limits, sites: int, placement: Placement, eager: bool) -> int:
     """The bytes that the largest step and the graphs need beyond the weights."""
     device = placement.device
     before = torch.cuda.memory_allocated(device)
@@ -189,7 +189,7 @@ def measure_step(model: Model, rows: Rows, limits: Limits, sites: int, placement
     torch.cuda.reset_peak_memory_stats(device)
     backbone.idle_step(backbone.capacity(Adapters.LORA, limits.step_tokens, mixed=True))
     peak = torch.cuda.max_memory_allocated(device) - before
-    graphed = min(backbone.mixed_sizes[-1] / limits.step_tokens, 1.25)
+    graphed = 0 if eager else min(backbone.mixed_sizes[-1] / limits.step_tokens, 1.25)
     del backbone
     torch.cuda.empty_cache()
     return math.ceil((1.5 + graphed) * peak) + _GRAPH_BYTES  # steps of many sizes fragment the allocator's blocks

@@ -1,5 +1,6 @@
 """One rank's model and memory. `forward` and `finish` only launch work; the function that `finish` returns waits."""
 
+import contextlib
 import itertools
 import logging
 import math
@@ -94,16 +95,23 @@ class Runner:
             prefix_caching=config.enable_prefix_caching,
         )
 
-        budgets = memory.divide(config, device, self._working_bytes(len(sites.sites), placement), generates)
+        working = self._working_bytes(len(sites.sites), placement, config.enforce_eager)
+        budgets = memory.divide(config, device, working, generates)
         times.append(time.monotonic())
         budgets = memory.Budgets(*(ranks.least(budget, device) for budget in budgets))
         pages = self._allocate_cache(budgets.kv_cache, dtype) if generates else 0
         self.limits = replace(self.limits, pages=pages, adapter_bytes=budgets.adapters)
         reader = Reader(base, sites, dtype, config.max_adapter_bytes, self._pooler.prepare if self._pooler else None)
-        self._reader_process = ReaderProcess(reader) if config.online and device.type == "cuda" else None
-        read = (self._reader_process or reader).read
-        self._arena = Arena(read, budgets, len(sites.sites), dtype, device, on_host_evict)
-        self._backbone = self._start_backbone(config, placement)
+        max_model_len = _fitting_length(config, blueprint.max_model_len, pages)
+        with contextlib.ExitStack() as undo:
+            self._reader_process = ReaderProcess(reader) if config.online and device.type == "cuda" else None
+            if self._reader_process:
+                undo.callback(self._reader_process.close)
+            read = (self._reader_process or reader).read
+            self._arena = Arena(read, budgets, len(sites.sites), dtype, device, on_host_evict)
+            undo.callback(self._arena.close)
+            self._backbone = self._start_backbone(config, placement)
+            self._opened = undo.pop_all()
         seconds = [later - earlier for earlier, later in itertools.pairwise([*times, time.monotonic()])]
         logger.info("Seconds to start: config %.1f, weights %.1f, kernels %.1f, caches and graphs %.1f", *seconds)
         self.info = ModelInfo(
@@ -111,7 +119,7 @@ class Runner:
             task=model.task,
             device=device.type,
             dtype=str(dtype).removeprefix("torch."),
-            max_model_len=_fitting_length(config, blueprint.max_model_len, pages),
+            max_model_len=max_model_len,
             vocab_size=next(site.inputs for site in base.sites.values() if site.resizes == "vocabulary"),
             eos_token_ids=blueprint.eos_token_ids,
             labels=blueprint.labels,
@@ -120,7 +128,7 @@ class Runner:
             host_adapter_memory=budgets.host_adapters,
         )
 
-    def _working_bytes(self, sites: int, placement: Placement) -> int:
+    def _working_bytes(self, sites: int, placement: Placement, eager: bool) -> int:
         """What the largest step needs on a GPU, measured on a cache of one page."""
         if self.device.type != "cuda":
             return 0
@@ -130,7 +138,7 @@ class Runner:
         if not self._pooler:
             self._allocate_cache(0, placement.dtype)
             logits = 4 * 4 * max(self.limits.rows * self._model.lm_head.outputs, _SCORED_LOGITS)
-        return logits + measure_step(self._model, self._rows, self.limits, sites, placement)
+        return logits + measure_step(self._model, self._rows, self.limits, sites, placement, eager)
 
     def _allocate_cache(self, nbytes: int, dtype: torch.dtype) -> int:
         shapes = [(layer.weights.kv_heads, layer.weights.head_size) for layer in self._attentions]
@@ -154,9 +162,7 @@ class Runner:
         return backbone
 
     def close(self) -> None:
-        self._arena.close()
-        if self._reader_process:
-            self._reader_process.close()
+        self._opened.close()
 
     def check(self, request: Request) -> None:
         """Raise RequestError if this model cannot serve the request."""
