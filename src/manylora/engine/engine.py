@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_INTAKE = 128
+_INTAKE = 256
 
 
 class Engine:
