@@ -34,13 +34,14 @@ def assert_same(ours, expected):
 
 def test_the_process_reads_like_a_thread_until_it_dies(tiny_llama, tmp_path, monkeypatch, caplog):
     reader = make_reader(tiny_llama)
-    process = ReaderProcess(reader)
+    process = ReaderProcess()
+    process.adopt(reader)
     try:
         refs = [identify(name, build(name, tiny_llama, tmp_path / name).folder) for name in FEATURES]
         expected = list(map(reader.read, refs))
         damaged = shutil.copytree(refs[0].path, tmp_path / "damaged") / "adapter_model.safetensors"
         damaged.write_bytes(damaged.read_bytes()[:-9])
-        assert process.ready.wait(120)
+        assert process.wait_ready()
         with monkeypatch.context() as patch:
             patch.setattr(reader, "read", None)
             for ref, packed in zip(refs, expected, strict=True):
@@ -59,17 +60,24 @@ def test_the_process_reads_like_a_thread_until_it_dies(tiny_llama, tmp_path, mon
 def test_a_model_that_cannot_be_copied_is_read_on_the_thread(tiny_llama, tiny_adapters, caplog):
     reader, ref = make_reader(tiny_llama), identify("a", tiny_adapters["a"])
     reader.lock = threading.Lock()
-    process = ReaderProcess(reader)
+    process = ReaderProcess()
+    process.adopt(reader)
+    assert not process.wait_ready()
     assert_same(process.read(ref), reader.read(ref))
     process.close()
     assert caplog.text.count("may delay streams") == 1 and "cannot pickle" in caplog.text
+
+
+def test_a_start_that_fails_early_ends_the_process():
+    process = ReaderProcess()
+    process.close()
+    assert process._process.poll() is not None
 
 
 @pytest.mark.gpu
 def test_an_online_engine_serves_what_the_process_read(tiny_llama, tmp_path, monkeypatch):
     built, prompt = build("dora-vocabulary", tiny_llama, tmp_path / "dora"), prompt_for(259)
     with Driver(tiny_llama, online=True, dtype="float32", kv_cache_memory_bytes=2**24, adapter_memory=2**24) as driver:
-        assert driver.engine._runner._reader_process.ready.wait(120)
         monkeypatch.setattr(Reader, "read", None)
         [answer] = driver.generate([(prompt, driver.load(built.folder))], prompt_logprobs=0)
     assert answer.gap(built.reference) < 0.001 < 0.1 < answer.gap(reference_model(tiny_llama))

@@ -19,32 +19,37 @@ import torch
 
 from manylora.errors import AdapterError
 from manylora.kernels.table import blank_memory
+from manylora.layers import Rotary
 from manylora.protocol import AdapterRef
 from manylora.runner.reader import Packed, Reader
 from manylora.text.sandbox import start_module
 
 logger = logging.getLogger(__name__)
 
+_START_SECONDS = 60
+
 
 class _WithoutWeights(cloudpickle.Pickler):
-    """Packing needs only the vectors that layers keep on the host."""
+    """Packing needs only the vectors that layers keep on the host. A Rotary would bring in transformers."""
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and (value.ndim > 1 or not value.is_cpu):
+        if isinstance(value, Rotary) or (isinstance(value, torch.Tensor) and (value.ndim > 1 or not value.is_cpu)):
             return type(None), ()
         return super().reducer_override(value)
 
 
 class ReaderProcess:
-    """Any thread may call it. Until the process is ready, and whenever it fails, that thread reads instead."""
+    """Start it early, so that it imports PyTorch while the model loads. Should it fail, `read`'s caller reads."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self.ready = threading.Event()
-        self._closed = False
+    def __init__(self) -> None:
+        self._ready = self._closed = False
+        self._started = threading.Event()
+        self._watcher: threading.Thread | None = None
         self._process, self._connection = start_module(__name__)
         self._doorbell = socket.socket(fileno=os.dup(self._connection.fileno()))
-        setup = io.BytesIO()
+
+    def adopt(self, reader: Reader) -> None:
+        self._reader, setup = reader, io.BytesIO()
         try:
             _WithoutWeights(setup).dump(reader)
         except Exception as error:  # a registered architecture may hold anything
@@ -52,8 +57,13 @@ class ReaderProcess:
         self._watcher = threading.Thread(target=self._watch, args=[setup.getvalue()], daemon=True)
         self._watcher.start()
 
+    def wait_ready(self) -> bool:
+        self._started.wait(_START_SECONDS)
+        return self._ready
+
     def read(self, ref: AdapterRef) -> Packed:
-        if self.ready.is_set():
+        """Any thread may call it."""
+        if self._ready:
             with contextlib.suppress(EOFError, OSError):
                 return self._ask(ref)
         return self._reader.read(ref)
@@ -61,7 +71,9 @@ class ReaderProcess:
     def close(self) -> None:
         self._closed = True
         self._process.kill()
-        self._watcher.join()
+        self._process.wait()
+        if self._watcher:
+            self._watcher.join()
         self._doorbell.close()
         self._connection.close()
 
@@ -70,15 +82,16 @@ class ReaderProcess:
         with contextlib.suppress(EOFError, OSError):
             self._connection.send_bytes(setup)
             while (cause := self._connection.recv()) is None:
-                self.ready.set()
-        self.ready.clear()
+                self._ready = True
+                self._started.set()
         self._give_up(cause or "it ended")
         self._process.wait()
 
     def _give_up(self, cause: object) -> None:
         if not self._closed:
             logger.warning("The process that reads adapters failed (%s), so loading one may delay streams.", cause)
-        self._closed = True
+        self._ready, self._closed = False, True
+        self._started.set()
         self._process.kill()
 
     def _ask(self, ref: AdapterRef) -> Packed:

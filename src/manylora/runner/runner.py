@@ -59,8 +59,16 @@ class Runner:
     @torch.inference_mode()
     def __init__(self, config: EngineConfig, ranks: Ranks, on_host_evict: Callable[[str], None]) -> None:
         self._ranks = ranks
-        times = [time.monotonic()]
-        self.device = device = choose_device(config, ranks)
+        self.device = choose_device(config, ranks)
+        with contextlib.ExitStack() as self._opened:
+            self._reader_process = ReaderProcess() if config.online and self.device.type == "cuda" else None
+            if self._reader_process:
+                self._opened.callback(self._reader_process.close)
+            self._start(config, on_host_evict)
+            self._opened = self._opened.pop_all()
+
+    def _start(self, config: EngineConfig, on_host_evict: Callable[[str], None]) -> None:
+        ranks, device, times = self._ranks, self.device, [time.monotonic()]
         blueprint = models.build(config)
         self._model = model = blueprint.model
         dtype = choose_dtype(config, device, model.config)
@@ -103,15 +111,13 @@ class Runner:
         self.limits = replace(self.limits, pages=pages, adapter_bytes=budgets.adapters)
         reader = Reader(base, sites, dtype, config.max_adapter_bytes, self._pooler.prepare if self._pooler else None)
         max_model_len = _fitting_length(config, blueprint.max_model_len, pages)
-        with contextlib.ExitStack() as undo:
-            self._reader_process = ReaderProcess(reader) if config.online and device.type == "cuda" else None
-            if self._reader_process:
-                undo.callback(self._reader_process.close)
-            read = (self._reader_process or reader).read
-            self._arena = Arena(read, budgets, len(sites.sites), dtype, device, on_host_evict)
-            undo.callback(self._arena.close)
-            self._backbone = self._start_backbone(config, placement)
-            self._opened = undo.pop_all()
+        if process := self._reader_process:
+            process.adopt(reader)
+        self._arena = Arena((process or reader).read, budgets, len(sites.sites), dtype, device, on_host_evict)
+        self._opened.callback(self._arena.close)
+        self._backbone = self._start_backbone(config, placement)
+        if process:
+            process.wait_ready()
         seconds = [later - earlier for earlier, later in itertools.pairwise([*times, time.monotonic()])]
         logger.info("Seconds to start: config %.1f, weights %.1f, kernels %.1f, caches and graphs %.1f", *seconds)
         self.info = ModelInfo(
