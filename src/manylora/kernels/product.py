@@ -1,8 +1,16 @@
-"""The base product. On a CPU, oneDNN with weights in its own order is up to three times as fast as F.linear."""
+"""The base product. On a CPU, oneDNN with weights in its own order is up to three times as fast as F.linear.
+
+The exception is a small matrix on an Intel processor, where MKL is faster if the matrix is stored transposed.
+"""
+
+import functools
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_SMALL_WEIGHTS = 2**21
 
 
 def _suits_onednn(weight: Tensor) -> bool:
@@ -14,12 +22,22 @@ def _suits_onednn(weight: Tensor) -> bool:
     )
 
 
+@functools.cache
+def _mkl_is_at_home() -> bool:
+    processors = Path("/proc/cpuinfo")
+    return torch.backends.mkl.is_available() and processors.exists() and "GenuineIntel" in processors.read_text()
+
+
 def arrange(weight: Tensor) -> Tensor:
     """The weight in the order that `product` reads fastest. It may be good for nothing else."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight, 16) if _suits_onednn(weight) else weight
+    if not _suits_onednn(weight):
+        return weight
+    if weight.numel() <= _SMALL_WEIGHTS and _mkl_is_at_home():
+        return weight.T.contiguous().T
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 16)
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if weight.is_mkldnn or _suits_onednn(weight):
+    if weight.is_mkldnn or (weight.is_contiguous() and _suits_onednn(weight)):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
