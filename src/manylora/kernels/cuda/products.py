@@ -48,7 +48,7 @@ class Products:
         if self._room.adapters == Adapters.FUSED:
             self._shrink(x, scratch, weights)
             y = x.new_empty(len(x), sum(weights.widths))
-            return Product(y, pending=Deferred(self, x, y, scratch, weights))
+            return Product(y, pending=Expansion(self, y, scratch, weights, x))
         # A small step leaves processors idle, so the adapters' part is computed beside the base product.
         side = self._space.side if self._narrow else None
         delta = x.new_empty(len(x), sum(weights.widths)) if self._narrow and not self._extras else None
@@ -89,7 +89,7 @@ class Products:
             num_warps=self._tuning.warps, num_stages=1,
         )  # fmt: skip
 
-    def multiply(self, out: Tensor, pending: "Deferred", activation: Activation | None) -> None:
+    def multiply(self, out: Tensor, pending: "Expansion", activation: Activation | None) -> None:
         weight, bias, site, widths = pending.weights
         factors = (TensorDescriptor.from_tensor(each, [FUSED_ROWS, matmul.STEP.value]) for each in (pending.x, weight))
         self._launch(  # two programs share a multiprocessor, so that one multiplies while the other writes
@@ -100,11 +100,12 @@ class Products:
 
     def activate(self, out: Tensor, pending: Pending | None, activation: Activation, gated: bool) -> bool:
         """Finish the product inside the activation, which saves a pass over the widest tensor. False if it cannot."""
-        if isinstance(pending, Deferred) and not gated:
-            self.multiply(out, pending, activation)
-            return True
         if not isinstance(pending, Expansion) or pending.added:
             return False
+        if pending.x is not None:
+            if not gated:
+                self.multiply(out, pending, activation)
+            return not gated
         widths, width = pending.weights.widths, out.shape[1]
         if widths not in ((width * (1 + gated),), (width, width)):
             return False
@@ -125,26 +126,15 @@ class Expansion:
     y: Tensor
     scratch: Tensor
     weights: LinearWeights
+    x: Tensor | None = None
+    """For a fused product, which leaves y unwritten until it is known whether an activation follows."""
     added: bool = False
 
     def add(self) -> None:
-        if not self.added:
+        if self.added:
+            return
+        if self.x is None:
             self.products.expand(self.y, self.scratch, self.weights, add=True)
-        self.added = True
-
-
-@dataclass
-class Deferred:
-    """A fused product, which waits to learn whether an activation follows."""
-
-    products: Products
-    x: Tensor
-    y: Tensor
-    scratch: Tensor
-    weights: LinearWeights
-    added: bool = False
-
-    def add(self) -> None:
-        if not self.added:
+        else:
             self.products.multiply(self.y, self, None)
         self.added = True
