@@ -77,4 +77,5 @@ def test_the_manifests_use_flags_that_exist():
 
 def test_the_docs_name_every_flag_of_the_router():
     own = set(re.findall(r"--[a-z-]+", route._parser().format_help().partition("\nHTTP:")[0].partition("options:")[2]))
-    assert own - set(re.findall(r"--[a-z-]+", (DEPLOY.parent / "docs/routing.md").read_text())) == {"--help"}
+    pages = "".join((DEPLOY.parent / "docs" / page).read_text() for page in ("routing.md", "gateway.md"))
+    assert own - set(re.findall(r"--[a-z-]+", pages)) == {"--help"}

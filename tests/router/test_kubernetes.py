@@ -1,4 +1,4 @@
-"""Needs kube-apiserver and etcd on PATH; docs/routing.md says how to get them."""
+"""Needs kube-apiserver and etcd on PATH; docs/deployment.md says how to get them."""
 
 import shutil
 
