@@ -1,0 +1,75 @@
+"""What users stored with 0.1.0 opens unchanged. The files in `stored/` were written by that release."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from manylora import LLM, LoRARequest, SamplingParams, SourceError, cli
+from manylora.sources import fetch_adapter
+from tests.support.folders import files_in
+from tests.support.s3 import s3_server  # noqa: F401
+
+STORED = Path(__file__).with_name("stored")
+EXAMPLES = Path(__file__).parents[2] / "examples/adapters"
+DIGEST = "9506855b8cc305b2a32877d9f249d4a9848a29c3422a6fe96d72ee1a83cb7bf8"
+"""Of the adapter in both caches, which has tokenizer files and a template."""
+
+
+def pull(capsys, *arguments):
+    """The folder and the digest."""
+    assert cli.main(["pull", *map(str, arguments)]) == 0
+    _, folder, digest = capsys.readouterr().out.strip().split("\t")
+    return Path(folder), digest
+
+
+def test_a_download_in_the_disk_cache_is_reused(s3_server, tmp_path, capsys):  # noqa: F811
+    cache = shutil.copytree(STORED / "disk-cache", tmp_path / "cache")
+    [entry] = (cache / "v1/entries").iterdir()
+    inode = entry.stat().st_ino
+    s3_server.create_bucket(Bucket="released")
+    for name in files_in(entry):
+        s3_server.put_object(Bucket="released", Key=f"team/a/{name}", Body=(entry / name).read_bytes())
+    assert pull(capsys, "s3://released/team/a", "--download-dir", cache) == (entry, DIGEST)
+    assert entry.stat().st_ino == inode
+
+
+def test_the_listing_in_the_hubs_cache_shows_offline_whether_an_adapter_is_whole(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(shutil.copytree(STORED / "hub-cache", tmp_path / "hub")))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    folder, digest = pull(capsys, "org/a")
+    assert digest == DIGEST
+    (folder / "chat_template.jinja").unlink()
+    with pytest.raises(SourceError, match=r"chat_template\.jinja"):
+        fetch_adapter("org/a")
+
+
+@pytest.mark.parametrize("name", ["bench-offline.json", "bench-online.json"])
+def test_a_benchmark_result_is_drawn(name, tmp_path):
+    assert cli.main(["bench", "chart", str(STORED / name), "--output", str(tmp_path / "chart.svg")]) == 0
+    assert "manylora" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"),
+    [
+        ("current", "0bc09a2192efb2e1eecac6cf47307b4ffd1e8b13e582e45d9b339d22e3a5b90c"),
+        ("json", "394cbea040ca89db6768810f7e795b9b3ed13d305fdc7c910897870d1ffa6bc1"),
+        ("sql", "dcb0b71994ddc7591c26572cd94aafbf8021954d464234b0bf4a46a4948018d6"),
+    ],
+)
+def test_the_example_adapters_keep_their_digests(name, digest, capsys):
+    assert pull(capsys, EXAMPLES / name)[1] == digest
+
+
+@pytest.mark.slow
+def test_the_example_adapters_keep_their_answers():
+    question = [{"role": "user", "content": "How many refunds in Lisbon are there?"}]
+    loras = [LoRARequest(name, index, str(EXAMPLES / name)) for index, name in enumerate(["json", "sql"], 1)]
+    with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32") as llm:
+        outputs = llm.chat([question] * 2, SamplingParams(temperature=0, max_tokens=48), lora_request=loras)
+    assert [output.outputs[0].text for output in outputs] == [
+        '{"action": "count", "table": "refunds", "city": "Lisbon"}',
+        "SELECT COUNT(*) FROM refunds WHERE city = 'Lisbon';",
+    ]
