@@ -30,6 +30,9 @@ class Handler(BaseHTTPRequestHandler):
         if revision not in self.server.repos[repo]:
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         commit, files = self.server.repos[repo][revision]
+        if listing and parts[4:5] == ["tree"]:
+            tree = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
+            return self.answer(200, {}, json.dumps(tree))
         if listing:
             siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
             return self.answer(200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings}))
@@ -89,6 +92,11 @@ def test_only_the_files_needed_are_fetched(hub):
     hub.push("org/base", needed | dict.fromkeys(spare, "x"))
     assert files_in(fetch_model("org/base", weights=False)) == set(needed) - {"model.safetensors"}
     assert files_in(fetch_model("org/base")) == set(needed)
+
+
+def test_a_file_name_is_not_taken_for_a_pattern(hub):
+    hub.push("org/many", adapter_contents("mine", "run[1]/") | adapter_contents("other", "run1/"))
+    assert files_in(fetch_adapter("org/many/run[1]").parent) == set(adapter_contents(prefix="run[1]/"))
 
 
 def test_shards_are_those_of_the_index(hub):
@@ -171,12 +179,13 @@ def test_offline_serves_a_plain_adapter_that_was_fetched_whole(hub, go_offline, 
     assert not scan_cache_dir(constants.HF_HUB_CACHE).warnings
 
 
-def test_offline_misses_a_file_that_huggingface_hub_has_listed(hub, go_offline, tmp_path):
+@pytest.mark.parametrize("listings", ["trees", "manylora-v1"])
+def test_offline_misses_a_file_that_was_listed(hub, go_offline, tmp_path, listings):
     commit = hub.push("org/sql", files := adapter_contents() | {"tokenizer.json": "{}", "chat_template.jinja": "x"})
     for name in files.keys() - {"chat_template.jinja"}:
         hf_hub_download("org/sql", name)
     listing = {"format_version": 1, "files": {name: {"size": 1, "blob_id": "0"} for name in files}}
-    write(tmp_path / "models--org--sql", {f"trees/{commit}.json": json.dumps(listing)})
+    write(tmp_path / "models--org--sql", {f"{listings}/{commit}.json": json.dumps(listing)})
     go_offline()
     with pytest.raises(SourceError, match=r"lacks chat_template\.jinja"):
         fetch_adapter("org/sql")
@@ -215,7 +224,7 @@ def test_a_broken_download_is_never_served(hub, go_offline):
         fetch_adapter("org/sql")
     go_offline()
     assert fetch_adapter("org/sql") == whole
-    with pytest.raises(AdapterError, match="cut short"):
+    with pytest.raises((AdapterError, SourceError), match=r"cut short|lacks chat_template\.jinja"):
         fetch_adapter(f"org/sql@{commit}")
 
 

@@ -1,13 +1,12 @@
 """The Hugging Face Hub. Files go to its usual cache, which transformers and PEFT share and we never trim."""
 
+import glob
 import json
 import logging
 import os
 import re
-import uuid
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from posixpath import basename, join
@@ -21,8 +20,8 @@ logger = logging.getLogger(__name__)
 
 _SPEC = re.compile(r"(?:hf://)?(\w[\w.-]*(?:/\w[\w.-]*)?)(?:/([^@]+?))?/?(?:@(.+))?", re.ASCII)
 _LISTING_SECONDS = 30
-# Folders of a repository's cache with COMMIT.json, whose "files" has a key for each file: ours, and huggingface_hub's.
-_OUR_LISTINGS, _HUB_LISTINGS = "manylora-v1", "trees"
+_LISTINGS = "trees", "manylora-v1"
+"""Folders of a repository's cache whose COMMIT.json lists its files: huggingface_hub's, and that of manylora 0.1."""
 
 
 class HubSpec(NamedTuple):
@@ -49,15 +48,14 @@ class HubTree:
 
         self._spec, self._token = spec, token
         self._storage = Path(constants.HF_HUB_CACHE, "models--" + spec.repo.replace("/", "--"))
-        self._ref = self._storage / "refs" / (spec.revision or "main")
         try:
             info = HfApi(token=token).model_info(
                 spec.repo, revision=spec.revision, files_metadata=True, timeout=_LISTING_SECONDS
             )
         except Exception as error:  # The HTTP library, and so the type of its errors, differs between releases.
             self._online = False
-            self._commit = self._cached_commit(error)
-            snapshot = self._storage / "snapshots" / self._commit
+            self._commit = self._fall_back(error)
+            snapshot = self._snapshot
             self._sizes = {file.relative_to(snapshot).as_posix(): 0 for file in snapshot.rglob("*") if file.is_file()}
             recorded = self._recorded_files()
             # A download of a whole repository brings .gitattributes, which every one has.
@@ -87,13 +85,14 @@ class HubTree:
         return Listing(frozenset(self._files.get(path, ())), sorted(self._folders.get(path, ())))
 
     def read(self, path: str) -> bytes:
-        return self._download(path).read_bytes()
+        self._download([path])
+        return (self._snapshot / self._full(path)).read_bytes()
 
     def size(self, path: str) -> int:
         return self._sizes[self._full(path)]
 
     def fetch(self, folder: str, names: Sequence[str]) -> Path:
-        local = self._storage / "snapshots" / self._commit / self._full(folder)
+        local = self._snapshot / self._full(folder)
         if not self._knows_all_files and ADAPTER_CONFIG in names:
             if folder:
                 raise SourceError(
@@ -106,58 +105,51 @@ class HubTree:
                     "the base's will be used in their place: run `manylora pull` on it while online.",
                     self,
                 )
-        # Offline, a folder counts as whole once it has its weights, so the last of those waits for all the rest.
-        *others, last = (join(folder, name) for name in names)
-        with ThreadPoolExecutor(8) as pool:
-            tuple(pool.map(self._download, others))
-        self._download(last)
-        if self._online:
-            self._record_commit()
+        paths = [join(folder, name) for name in names]
+        self._download(paths)
+        # Only now may the library point the branch at this commit: offline, the last whole download must be found.
+        if self._online and self._cached_commit() != self._commit:
+            self._ask_library(paths, self._spec.revision)
         return local
+
+    @property
+    def _snapshot(self) -> Path:
+        return self._storage / "snapshots" / self._commit
 
     def _full(self, path: str) -> str:
         return join(self._spec.subfolder, path).rstrip("/")
 
-    def _download(self, path: str) -> Path:
-        from huggingface_hub import hf_hub_download
+    def _download(self, paths: Sequence[str]) -> None:
+        missing = [path for path in paths if not (self._snapshot / self._full(path)).is_file()]
+        if self._online and (missing or not self._recorded_files()):
+            self._ask_library(paths, self._commit)
+        elif missing:
+            raise SourceError(f"{self} lacks {missing[0]}. Run `manylora pull` on it while online.")
 
-        local = self._storage / "snapshots" / self._commit / self._full(path)
-        if not local.is_file():
-            if not self._online:
-                raise SourceError(f"{self} lacks {path}. Run `manylora pull` on it while online.")
-            try:
-                hf_hub_download(self._spec.repo, self._full(path), revision=self._commit, token=self._token)
-            except Exception as error:
-                raise self._explain(error) from error
-        return local
+    def _ask_library(self, paths: Sequence[str], revision: str | None) -> None:
+        from huggingface_hub import snapshot_download
 
-    def _record_commit(self) -> None:
-        """Note the commit's files, and point the branch's name at the finished download, for offline use."""
+        patterns = [glob.escape(self._full(path)) for path in paths]
         try:
-            self._write(self._storage / _OUR_LISTINGS / f"{self._commit}.json", json.dumps({"files": self._sizes}))
-            if self._spec.revision != self._commit:
-                self._write(self._ref, self._commit)
-        except OSError as error:
-            logger.warning("%s will not be found offline: %s", self._spec, error)
-
-    def _write(self, file: Path, text: str) -> None:
-        if not file.is_file() or file.read_text() != text:
-            draft = self._storage / f".draft-{uuid.uuid4().hex}"
-            file.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(text)
-            os.replace(draft, file)
+            snapshot_download(self._spec.repo, revision=revision, allow_patterns=patterns, token=self._token)
+        except Exception as error:
+            raise self._explain(error) from error
 
     def _recorded_files(self) -> Sequence[str]:
         """Every file of the commit, cached or not. Empty if nothing noted them."""
-        for folder in _OUR_LISTINGS, _HUB_LISTINGS:
+        for folder in _LISTINGS:
             with suppress(OSError, ValueError, LookupError, TypeError):
                 return tuple(json.loads((self._storage / folder / f"{self._commit}.json").read_bytes())["files"])
         return ()
 
-    def _cached_commit(self, error: Exception) -> str:
+    def _cached_commit(self) -> str | None:
+        ref = self._storage / "refs" / (self._spec.revision or "main")
+        return ref.read_text().strip() if os.path.isfile(ref) else self._spec.revision
+
+    def _fall_back(self, error: Exception) -> str:
         from huggingface_hub import errors
 
-        commit = self._ref.read_text().strip() if os.path.isfile(self._ref) else self._spec.revision
+        commit = self._cached_commit()
         cached = commit and os.path.isdir(self._storage / "snapshots" / commit)
         if not commit or not cached or isinstance(error, errors.RevisionNotFoundError):
             raise self._explain(error) from error
