@@ -158,7 +158,7 @@ def test_traffic_series_are_bounded_and_still_add_up():
     metrics = AdapterMetrics()
     for number in range(2000):
         metrics.on_finish(RequestMetrics(adapter_name=f"n{number}", prompt_tokens=3, arrival_time=0))
-    families = {family.name: family for family in text_string_to_metric_families(metrics._traffic('engine="0"'))}
+    families = {family.name: family for family in metrics._traffic({})}
     counts = {s.labels["adapter_name"]: s.value for s in families["manylora:adapter_requests"].samples}
     assert (len(counts), counts[OTHERS]) == (MAX_NAMED_SERIES + 1, 2000 - MAX_NAMED_SERIES)
     assert metrics.totals("n1999").tokens == 3

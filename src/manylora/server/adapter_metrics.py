@@ -2,12 +2,15 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from prometheus_client.core import Metric
 
 from manylora.api.async_llm import AsyncLLM
 from manylora.api.catalog import AdapterStatus
 from manylora.api.outputs import RequestMetrics
-from manylora.server.exposition import Histogram, family, heading, labels
+from manylora.server.series import Histogram, Labels, family, histograms
 
 MAX_NAMED_SERIES = 128
 """Adapters whose traffic has series of its own. The others' is summed under OTHERS."""
@@ -29,7 +32,7 @@ class Totals:
 
 @dataclass(slots=True)
 class _Series:
-    key: str
+    key: Labels
     used_at: float = 0.0
     requests: int = 0
     errors: int = 0
@@ -44,10 +47,8 @@ class AdapterMetrics:
     def __init__(self) -> None:
         self._totals: OrderedDict[str, Totals] = OrderedDict()
         self._series: OrderedDict[str, _Series] = OrderedDict()
-        self._others = _Series(labels(adapter_name=OTHERS))
+        self._others = _Series({"adapter_name": OTHERS})
         self._load_seconds = Histogram((0.005, 0.01, *_SECONDS, 300))
-        self._text = ""
-        self._fresh_until = 0.0
 
     def totals(self, name: str) -> Totals:
         return self._totals.get(name) or Totals()
@@ -82,14 +83,8 @@ class AdapterMetrics:
             if metrics.max_tokens and metrics.first_token_time:
                 series.first_token.observe(metrics.first_token_time - metrics.arrival_time)
 
-    def render(self, engine: AsyncLLM, key: str) -> str:
-        """With very many adapters the text is reused for up to a second, to keep scrapes to about 2% of a core."""
-        if time.monotonic() >= self._fresh_until:
-            start = time.thread_time()
-            self._text = _residency(engine, key) + self._traffic(key)
-            cost = time.thread_time() - start
-            self._fresh_until = time.monotonic() + (min(50 * cost, 1) if cost > 0.001 else 0)
-        return self._text
+    def collect(self, engine: AsyncLLM, key: Labels) -> list[Metric]:
+        return [*_residency(engine, key), *self._traffic(key)]
 
     def _series_of(self, name: str) -> _Series:
         now = time.monotonic()
@@ -98,54 +93,45 @@ class AdapterMetrics:
                 if now - next(iter(self._series.values())).used_at < _IDLE_SECONDS:
                     return self._others
                 self._series.popitem(last=False)
-            self._series[name] = _Series(labels(adapter_name=name))
+            self._series[name] = _Series({"adapter_name": name})
         self._series.move_to_end(name)
         self._series[name].used_at = now
         return self._series[name]
 
-    def _traffic(self, key: str) -> str:
+    def _traffic(self, key: Labels) -> Iterator[Metric]:
         every = [*self._series.values(), self._others]
-        parts = [
-            family(f"manylora:adapter_{name}_total", summary, [(series.key, getattr(series, name)) for series in every])
-            for name, summary in (
-                ("requests", "Sequences that have ended."),
-                ("errors", "Sequences that have failed."),
-                ("prompt_tokens", "Prompt tokens of ended sequences."),
-                ("generation_tokens", "Generated tokens of ended sequences."),
-                ("load_failures", "Loads that were refused."),
-            )
-        ]
-        name = "manylora:adapter_request_latency_seconds"
-        parts.append(heading(name, "histogram", "From arrival to the end."))
-        parts += [series.latency.render(name, series.key) for series in every]
-        name = "manylora:adapter_time_to_first_token_seconds"
-        parts.append(heading(name, "histogram", "From arrival to the first token."))
-        parts += [series.first_token.render(name, series.key) for series in every]
-        name = "vllm:lora_adapter_load_seconds"
-        parts += (
-            heading(name, "histogram", "To fetch, read and check an adapter."),
-            self._load_seconds.render(name, key),
-        )
-        return "".join(parts)
+        for name, summary in (
+            ("requests", "Sequences that have ended."),
+            ("errors", "Sequences that have failed."),
+            ("prompt_tokens", "Prompt tokens of ended sequences."),
+            ("generation_tokens", "Generated tokens of ended sequences."),
+            ("load_failures", "Loads that were refused."),
+        ):
+            yield family(f"manylora:adapter_{name}_total", summary, [(each.key, getattr(each, name)) for each in every])
+        latencies = [(each.key, each.latency) for each in every]
+        yield histograms("manylora:adapter_request_latency_seconds", "From arrival to the end.", latencies)
+        firsts = [(each.key, each.first_token) for each in every]
+        yield histograms("manylora:adapter_time_to_first_token_seconds", "From arrival to the first token.", firsts)
+        yield histograms("vllm:lora_adapter_load_seconds", "To fetch, read and check one.", [(key, self._load_seconds)])
 
 
-def _residency(engine: AsyncLLM, key: str) -> str:
+def _residency(engine: AsyncLLM, key: Labels) -> list[Metric]:
     resident = engine.catalog.resident()
     on_cpu = engine.info.device == "cpu"
     ready = [status for status in resident if status.tier == "device" or on_cpu]
     coming = [status for status in resident if status.tier != "device" and not on_cpu]
     room = _estimate_room(engine.info.adapter_memory, resident, len(ready))
-    lists = labels(
-        max_lora=room,
-        running_lora_adapters=",".join([status.name for status in ready]),
-        waiting_lora_adapters=",".join([status.name for status in coming if status.requests]),
-    )
-    named = [(labels(adapter_name=status.name), status) for status in (ready + coming)[:MAX_RESIDENT_SERIES]]
+    lists = {
+        "max_lora": str(room),
+        "running_lora_adapters": ",".join([status.name for status in ready]),
+        "waiting_lora_adapters": ",".join([status.name for status in coming if status.requests]),
+    }
+    named = [({"adapter_name": status.name}, status) for status in (ready + coming)[:MAX_RESIDENT_SERIES]]
     places = [
-        (f'{key},{name},level="{_LEVELS[s.tier]}",pinned="{str(s.pinned).lower()}",rank="{s.adapter.rank}"', 1)
+        (key | name | {"level": _LEVELS[s.tier], "pinned": str(s.pinned).lower(), "rank": str(s.adapter.rank)}, 1)
         for name, s in named
     ]
-    gauges: list[tuple[str, str, list[tuple[str, float]]]] = [
+    gauges: list[tuple[str, str, list[tuple[Labels, float]]]] = [
         ("vllm:lora_requests_info", "Resident adapters, idle ones too; the value is the time.", [(lists, time.time())]),
         ("vllm:lora_adapter_loaded", "Where an adapter's weights are.", [*places]),
         ("vllm:num_gpu_loaded_lora_adapters", "Adapters on the device.", [(key, len(ready))]),
@@ -156,7 +142,7 @@ def _residency(engine: AsyncLLM, key: str) -> str:
         ("manylora:adapter_memory_budget_bytes", "Device memory for adapters.", [(key, engine.info.adapter_memory)]),
         ("manylora:adapters", "Adapters known by name, in any tier.", [(key, len(engine.catalog))]),
     ]
-    return "".join([family(*gauge) for gauge in gauges])
+    return [family(*gauge) for gauge in gauges]
 
 
 def _estimate_room(budget: int, resident: list[AdapterStatus], ready: int) -> int:

@@ -10,8 +10,9 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from manylora.errors import ManyloraError
-from manylora.server import adapters, chat, completions, exposition, pooling, tokens
+from manylora.server import adapters, chat, completions, pooling, tokens
 from manylora.server.errors import error_response, response_for
+from manylora.server.metrics import CONTENT_TYPE
 from manylora.server.route import Route, json_response
 from manylora.server.schemas import describe_invalid
 from manylora.server.service import Service, service_of
@@ -77,7 +78,7 @@ async def health(request: Request) -> Response:
 async def metrics(request: Request) -> Response:
     """Prometheus metrics."""
     service = service_of(request)
-    return Response(service.metrics.render(service.engine, service.base_names[0]), media_type=exposition.CONTENT_TYPE)
+    return Response(service.metrics.render(service.engine, service.base_names[0]), media_type=CONTENT_TYPE)
 
 
 async def show_version(request: Request) -> Response:

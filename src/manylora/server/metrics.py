@@ -2,13 +2,21 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from prometheus_client import generate_latest
+from prometheus_client.core import HistogramMetricFamily, Metric
 
 from manylora.api.async_llm import AsyncLLM
 from manylora.api.outputs import RequestMetrics
 from manylora.config import PAGE_TOKENS
 from manylora.server.adapter_metrics import AdapterMetrics
-from manylora.server.exposition import Histogram, family, heading, labels
+from manylora.server.series import Histogram, Labels, family, histograms
 
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SCRAPE_SHARE = 0.02
+_BURST_SECONDS = 60
 _STEP_SECONDS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 40)
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560)
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
@@ -29,6 +37,13 @@ _HISTOGRAMS = {
 }
 
 
+class _Collector(NamedTuple):
+    metrics: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.metrics
+
+
 class Metrics:
     """Observes an engine: pass it as `observer` when the engine is built."""
 
@@ -38,6 +53,8 @@ class Metrics:
         self._histograms = {name: Histogram(bounds) for name, (bounds, _) in _HISTOGRAMS.items()}
         self._finished = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self._cached_tokens = 0
+        self._details = b""
+        self._paid_until = time.monotonic() - _BURST_SECONDS
 
     def on_step(self, token_gaps: list[float]) -> None:
         for gap, times in Counter(token_gaps).items():
@@ -52,8 +69,18 @@ class Metrics:
             for name, value in _measures(metrics).items():
                 self._histograms[name].observe(value)
 
-    def render(self, engine: AsyncLLM, model_name: str) -> str:
-        key = labels(model_name=model_name, engine=0)
+    def render(self, engine: AsyncLLM, model_name: str) -> bytes:
+        """Gateways scrape every 50 ms. The load is always fresh; the rest is reused if it takes over 2% of a core."""
+        key = {"model_name": model_name, "engine": "0"}
+        if (now := time.monotonic()) >= self._paid_until:
+            start = time.thread_time()
+            times = [histograms(f"vllm:{n}", _HISTOGRAMS[n][1], [(key, each)]) for n, each in self._histograms.items()]
+            self._details = generate_latest(_Collector([*times, *self.adapters.collect(engine, key)]))
+            rest = min((time.thread_time() - start) / _SCRAPE_SHARE, 1)
+            self._paid_until = max(self._paid_until, now - _BURST_SECONDS) + rest
+        return generate_latest(_Collector(self._load(engine, key))) + self._details
+
+    def _load(self, engine: AsyncLLM, key: Labels) -> Iterator[Metric]:
         stats = engine.stats
         values = (
             ("num_requests_running", stats.running, "Sequences in the engine's batch."),
@@ -66,26 +93,17 @@ class Metrics:
             ("prefix_cache_hits_total", stats.prefix_hits, "Tokens found in the prefix cache."),
             ("num_preemptions_total", stats.preemptions, "Sequences put back in the queue for lack of KV cache."),
         )
-        cache = labels(
-            block_size=PAGE_TOKENS,
-            num_gpu_blocks=engine.info.kv_pages,
-            enable_prefix_caching=engine.args.enable_prefix_caching,
-            engine=0,
-        )
-        reasons = [(f"{key},{labels(finished_reason=reason)}", count) for reason, count in self._finished.items()]
-        parts = [family(f"vllm:{name}", summary, [(key, value)]) for name, value, summary in values]
-        parts += [
-            family("process_start_time_seconds", "When the server started.", [(key, self.started_at)]),
-            family("vllm:cache_config_info", "The KV cache's settings, as labels.", [(cache, 1)]),
-            family("vllm:request_success_total", "Sequences that have ended.", reasons),
-            heading("vllm:iteration_tokens_total", "histogram", "Tokens in a step; only the sum and the count."),
-            f'vllm:iteration_tokens_total_bucket{{{key},le="+Inf"}} {stats.steps}\n',
-            f"vllm:iteration_tokens_total_count{{{key}}} {stats.steps}\n",
-            f"vllm:iteration_tokens_total_sum{{{key}}} {stats.step_tokens}\n",
-        ]
-        for name, histogram in self._histograms.items():
-            parts += heading(f"vllm:{name}", "histogram", _HISTOGRAMS[name][1]), histogram.render(f"vllm:{name}", key)
-        return "".join([*parts, self.adapters.render(engine, key)])
+        for name, value, summary in values:
+            yield family(f"vllm:{name}", summary, [(key, value)])
+        yield family("process_start_time_seconds", "When the server started.", [(key, self.started_at)])
+        cache = {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(engine.info.kv_pages), "engine": "0"}
+        cache["enable_prefix_caching"] = str(engine.args.enable_prefix_caching)
+        yield family("vllm:cache_config_info", "The KV cache's settings, as labels.", [(cache, 1)])
+        reasons = [(key | {"finished_reason": reason}, count) for reason, count in self._finished.items()]
+        yield family("vllm:request_success_total", "Sequences that have ended.", reasons)
+        steps = HistogramMetricFamily("vllm:iteration_tokens_total", "Tokens in a step.", labels=list(key))
+        steps.add_metric(list(key.values()), [("+Inf", stats.steps)], stats.step_tokens)
+        yield steps
 
 
 def _measures(metrics: RequestMetrics) -> dict[str, float]:

@@ -55,7 +55,7 @@ class HubTree:
         except Exception as error:  # The HTTP library, and so the type of its errors, differs between releases.
             self._online = False
             self._commit = self._fall_back(error)
-            snapshot = self._snapshot
+            self._snapshot = snapshot = self._storage / "snapshots" / self._commit
             self._sizes = {file.relative_to(snapshot).as_posix(): 0 for file in snapshot.rglob("*") if file.is_file()}
             recorded = self._recorded_files()
             # A download of a whole repository brings .gitattributes, which every one has.
@@ -66,6 +66,7 @@ class HubTree:
         else:
             self._online = self._knows_all_files = True
             self._commit = str(info.sha)
+            self._snapshot = self._storage / "snapshots" / self._commit
             self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
         self._files: dict[str, set[str]] = defaultdict(set)
         self._folders: dict[str, set[str]] = defaultdict(set)
@@ -111,10 +112,6 @@ class HubTree:
         if self._online and self._cached_commit() != self._commit:
             self._ask_library(paths, self._spec.revision)
         return local
-
-    @property
-    def _snapshot(self) -> Path:
-        return self._storage / "snapshots" / self._commit
 
     def _full(self, path: str) -> str:
         return join(self._spec.subfolder, path).rstrip("/")
