@@ -8,9 +8,15 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench,check,dev,eval,gateway,ray,s3]'
+	touch $@ .venv/demo-installed
+
+# The demo needs no extra, and no developer's tool.
+.venv/demo-installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
-demo: install
+demo: .venv/demo-installed
 	$(BIN)/python examples/demo.py
 
 test: lint

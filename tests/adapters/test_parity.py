@@ -7,7 +7,7 @@ import pytest
 from manylora import LLM, LoRARequest, SamplingParams
 from tests.support.adapter_kinds import FEATURES, FORMS, KINDS, Kind, build, load, prompt_for, survey
 from tests.support.families import save_base
-from tests.support.tiny import mean_gap, reference_logprobs, reference_model
+from tests.support.tiny import SPREAD, largest_gap, mean_gap, reference_logprobs, reference_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 MEMORY = {"kv_cache_memory_bytes": 2**28, "adapter_memory": 2**28}
@@ -20,6 +20,8 @@ class Gaps(NamedTuple):
     generated: float
     base: float
     """From the base model's logprobs, on a prompt within its vocabulary."""
+    largest: float
+    """The worst single logprob, of the prompt or generated."""
 
 
 def logprobs_of(result):
@@ -43,7 +45,8 @@ def measure(llm, base, built):
         tokens, ours = logprobs_of(own)
         expected, new = reference_logprobs(references[name], tokens), GREEDY.max_tokens
         to_base = mean_gap(logprobs_of(common)[1][:-new], base_logprobs)
-        gaps[name] = Gaps(mean_gap(ours[:-new], expected[:-new]), mean_gap(ours[-new:], expected[-new:]), to_base)
+        means = mean_gap(ours[:-new], expected[:-new]), mean_gap(ours[-new:], expected[-new:])
+        gaps[name] = Gaps(*means, to_base, largest_gap(ours, expected))
     return gaps
 
 
@@ -72,8 +75,7 @@ def gaps(bases, built):
 @pytest.mark.parametrize(("tying", "name"), CASES)
 def test_kind_matches_peft(gaps, tying, name):
     gap = gaps[tying][name]
-    assert gap.prompt < 1e-4
-    assert gap.generated < 1e-4
+    assert gap.largest < 1e-4
     assert gap.base > 0.15
 
 
@@ -92,7 +94,7 @@ def test_kinds_match_peft_in_bfloat16_through_graphs(bases, built, tying):
         mixes = [everything, {"plain": features["plain"]}, dict(list(features.items())[1::3])]
         for mix in mixes:
             for name, gap in measure(llm, bases[tying], mix).items():
-                assert gap.prompt < 0.15 and gap.generated < 0.15, (name, gap)
+                assert gap.prompt < 0.15 and gap.generated < 0.15 and gap.largest < SPREAD * 0.15, (name, gap)
                 assert (gap.base > 0.15) == (name is not None), (name, gap)
 
 
@@ -107,7 +109,7 @@ def test_transposed_layers(tmp_path):
     built = {name: build(kind, base, tmp_path / name) for name, kind in kinds.items()}
     with LLM(base, device="cpu", dtype="float32", skip_tokenizer_init=True) as llm:
         for name, gap in measure(llm, base, built).items():
-            assert max(gap.prompt, gap.generated) < 1e-4, name
+            assert gap.largest < 1e-4, name
             assert (gap.base > 0.05) == (name is not None), name
 
 

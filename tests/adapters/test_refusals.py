@@ -386,4 +386,4 @@ def test_a_tie_that_peft_forgets_is_refused_with_a_cure_that_works(tmp_path):
     edit_config(folder, target_modules=["transformer.wte", "lm_head"])
     with Driver(base, device="cpu") as driver:
         [answer] = driver.generate([(random_prompt(20, 0), driver.load(folder))], prompt_logprobs=0)
-    assert answer.gap(trained) < 1e-4 < 0.05 < answer.gap(families.open_base(base, "generate"))
+    assert answer.largest_gap(trained) < 1e-4 < 0.05 < answer.gap(families.open_base(base, "generate"))

@@ -23,7 +23,7 @@ from manylora import (
     SamplingParams,
 )
 from manylora.models import Llama
-from tests.support.tiny import byte_tokenizer, mean_gap, reference_logprobs, reference_model
+from tests.support.tiny import byte_tokenizer, largest_gap, mean_gap, reference_logprobs, reference_model
 
 IDS = byte_tokenizer().encode("Once upon a time")
 ENDLESS = SamplingParams(n=8, max_tokens=None, ignore_eos=True)
@@ -55,7 +55,7 @@ async def test_the_from_cli_args_pattern_serves_adapters(engine, tiny_llama, tin
     base = reference_logprobs(reference_model(tiny_llama), IDS)
     for request, (*_, last) in zip(requests, await asyncio.gather(*map(collect, streams)), strict=True):
         ours = [found[token].logprob for token, found in zip(IDS[1:], last.prompt_logprobs[1:], strict=True)]
-        assert mean_gap(ours, reference_logprobs(reference_model(tiny_llama, request and request.path), IDS)) < 1e-4
+        assert largest_gap(ours, reference_logprobs(reference_model(tiny_llama, request and request.path), IDS)) < 1e-4
         assert request is None or mean_gap(ours, base) > 0.05
         assert (last.request_id, last.finished, last.adapter_name) == ("r", True, request and request.name)
     assert await engine.list_loras() == {1, 2}

@@ -24,7 +24,7 @@ from manylora import (
     StructuredOutputsParams,
 )
 from manylora.sources import identify
-from tests.support.tiny import byte_tokenizer, mean_gap, reference_logprobs, reference_model, save_adapter
+from tests.support.tiny import byte_tokenizer, largest_gap, mean_gap, reference_logprobs, reference_model, save_adapter
 
 PROMPT = "The quick brown fox"
 EOS = 2
@@ -78,7 +78,7 @@ def test_each_prompt_gets_its_own_adapter_and_says_so(llm, loras, tiny_llama):
     for index, (output, request) in enumerate(zip(outputs, requests, strict=True)):
         model = reference_model(tiny_llama, request and request.path)
         ours = [found[token].logprob for token, found in zip(IDS[1:], output.prompt_logprobs[1:], strict=True)]
-        assert mean_gap(ours, reference_logprobs(model, IDS)) < 1e-4
+        assert largest_gap(ours, reference_logprobs(model, IDS)) < 1e-4
         assert request is None or mean_gap(ours, base) > 0.05
         assert output.outputs[0].token_ids == expected(model, max_new_tokens=8)
         assert output.outputs[0].text == TOKENIZER.decode(output.outputs[0].token_ids, skip_special_tokens=True)

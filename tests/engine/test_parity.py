@@ -33,7 +33,7 @@ def check_all(driver, folders, references, rounds=2, lengths=(5, 17, 40, 33), **
     for answer, index in zip(answers, picks, strict=True):
         assert answer.last.finish_reason == "length"
         assert answer.last.digest == (adapters[index] and adapters[index].ref.digest)
-        assert answer.gap(references[index]) < 1e-4
+        assert answer.largest_gap(references[index]) < 1e-4
         assert index == 0 or answer.gap(references[0]) > 0.01
     return answers
 
@@ -73,7 +73,7 @@ def test_overflow_fails_its_own_requests_only(tiny_llama, folders, references, t
             failed, fine = driver.generate([(random_prompt(70, 0), bad), (random_prompt(9, 1), good)])
             assert isinstance(failed.last.error, NumericalError)
             assert failed.last.cached_tokens == 0
-            assert fine.gap(references[1]) < 1e-4
+            assert fine.largest_gap(references[1]) < 1e-4
         check_all(driver, folders, references)
 
 
@@ -91,7 +91,7 @@ def test_a_submission_larger_than_one_intake(tiny_llama, folders, references):
         adapter = driver.load(folders[1])
         answers = driver.generate([(random_prompt(4, seed), adapter) for seed in range(600)], max_tokens=2)
     assert all(len(answer.tokens) == 2 for answer in answers)
-    assert answers[-1].gap(references[1]) < 1e-4 < 0.01 < answers[-1].gap(references[0])
+    assert answers[-1].largest_gap(references[1]) < 1e-4 < 0.01 < answers[-1].gap(references[0])
 
 
 def test_a_rank_beyond_a_steps_room_is_refused(tiny_llama, tmp_path):

@@ -80,4 +80,4 @@ def test_an_online_engine_serves_what_the_process_read(tiny_llama, tmp_path, mon
     with Driver(tiny_llama, online=True, dtype="float32", kv_cache_memory_bytes=2**24, adapter_memory=2**24) as driver:
         monkeypatch.setattr(Reader, "read", None)
         [answer] = driver.generate([(prompt, driver.load(built.folder))], prompt_logprobs=0)
-    assert answer.gap(built.reference) < 0.001 < 0.1 < answer.gap(reference_model(tiny_llama))
+    assert answer.largest_gap(built.reference) < 0.001 < 0.1 < answer.gap(reference_model(tiny_llama))

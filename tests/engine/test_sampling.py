@@ -81,7 +81,7 @@ def test_prompt_logprobs_hold_few_logits_at_a_time(built, driver, monkeypatch):
         [(prompt_for(grown.vocab_size, length=100), driver.load(grown.folder))], prompt_logprobs=2
     )
     assert len(answer.prompt_logprobs) == 99
-    assert answer.gap(grown.reference) < 1e-4
+    assert answer.largest_gap(grown.reference) < 1e-4
     assert max(sizes) <= 2700
 
 

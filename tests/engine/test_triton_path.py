@@ -6,7 +6,7 @@ import triton
 
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import build_case
-from tests.support.tiny import reference_model, save_adapter, save_llama
+from tests.support.tiny import SPREAD, reference_model, save_adapter, save_llama
 
 SMALL = {"kv_cache_memory_bytes": 2**28, "adapter_memory": 2**28, "max_num_seqs": 32}
 
@@ -19,7 +19,7 @@ def test_interpreted(tiny_llama, tiny_adapters, monkeypatch):
         work = [(random_prompt(7, seed), folder and driver.load(folder)) for seed, folder in enumerate(folders)]
         answers = driver.generate(work, max_tokens=2, prompt_logprobs=0)
     for answer, folder in zip(answers, folders, strict=True):
-        assert answer.gap(reference_model(tiny_llama, folder)) < 1e-4
+        assert answer.largest_gap(reference_model(tiny_llama, folder)) < 1e-4
         assert not folder or answer.gap(reference_model(tiny_llama)) > 0.01
 
 
@@ -31,7 +31,7 @@ def test_interpreted_classifier_that_narrows(tmp_path, monkeypatch):
     with Driver(case.base, max_num_seqs=16) as driver:
         assert driver.engine._runner._model.narrows
         for gaps in case.measure(driver):
-            assert gaps.to_own < 1e-4, gaps
+            assert gaps.largest < 1e-4, gaps
             assert gaps.adapter is None or gaps.to_base > 0.02, gaps
 
 
@@ -93,6 +93,7 @@ def test_graph_replay_as_the_mix_changes(tmp_path, monkeypatch, head_size, dtype
             assert backbone.replays - replays >= driver.stats.steps - steps - 2
             for answer, index in zip(answers, mix, strict=True):
                 assert answer.gap(references[index]) < tolerance
+                assert answer.largest_gap(references[index]) < SPREAD * tolerance
                 assert index == 0 or answer.gap(references[0]) > 0.15
     assert compiled == []
 
@@ -108,4 +109,4 @@ def test_eviction_preemption_and_prompt_logprobs(tiny_llama, tmp_path):
         assert driver.stats.preemptions > 0
     references = [reference_model(tiny_llama, folder) for folder in folders]
     for n, answer in enumerate(answers):
-        assert answer.gap(references[n * 5 % 12]) < 0.001 < 0.1 < answer.gap(reference_model(tiny_llama))
+        assert answer.largest_gap(references[n * 5 % 12]) < 0.001 < 0.1 < answer.gap(reference_model(tiny_llama))

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,13 @@ def test_the_shipped_adapters_are_small_and_name_their_bases_on_the_hub():
     configs = [json.loads(file.read_text()) for file in files if file.name == "adapter_config.json"]
     assert sum(file.stat().st_size for file in files) < 1_600_000
     assert [bool(re.fullmatch(r"[\w-]+/[\w-]+", config["base_model_name_or_path"])) for config in configs] == [True] * 3
+
+
+def test_make_demo_installs_no_extra(tmp_path):
+    for name in "Makefile", "pyproject.toml", "constraints.txt":
+        shutil.copy(EXAMPLES.parent / name, tmp_path)
+    commands = subprocess.check_output(["make", "--dry-run", "demo"], cwd=tmp_path, text=True)
+    assert re.findall(r"--editable (.*)", commands) == ["."]
 
 
 @pytest.mark.slow

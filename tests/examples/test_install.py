@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.tiny import mean_gap, reference_logprobs, reference_model
+from tests.support.tiny import largest_gap, mean_gap, reference_logprobs, reference_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
@@ -40,6 +40,12 @@ def git_url(folder):
     return f"git+{CHECKOUT.as_uri()}"
 
 
+def test_the_demo_runs_without_any_extra(venv, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    pip(venv, "install", CHECKOUT)
+    assert "SELECT" in subprocess.check_output([venv / "bin/python", CHECKOUT / "examples/demo.py"], text=True)
+
+
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_an_installed_server_answers_with_an_adapter(package, venv, tiny_llama, tiny_adapters, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
@@ -61,5 +67,5 @@ def test_an_installed_server_answers_with_an_adapter(package, venv, tiny_llama, 
         finally:
             server.terminate()
     ours = answer["choices"][0]["logprobs"]["token_logprobs"][1 : len(PROMPT)]
-    assert mean_gap(ours, reference_logprobs(reference_model(tiny_llama, tiny_adapters["a"]), PROMPT)) < 1e-3
+    assert largest_gap(ours, reference_logprobs(reference_model(tiny_llama, tiny_adapters["a"]), PROMPT)) < 1e-3
     assert mean_gap(ours, reference_logprobs(reference_model(tiny_llama), PROMPT)) > 0.05

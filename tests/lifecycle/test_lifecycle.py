@@ -14,7 +14,7 @@ from manylora import AsyncEngineArgs, AsyncLLM, LoRARequest, SamplingParams
 from manylora.errors import AdapterError, NotFoundError
 from manylora.sources import identify
 from tests.support.engine import Driver
-from tests.support.tiny import mean_gap, reference_logprobs, reference_model, save_adapter
+from tests.support.tiny import largest_gap, mean_gap, reference_logprobs, reference_model, save_adapter
 
 BUDGET = 20
 PROMPT = list(range(40, 90))
@@ -97,10 +97,10 @@ async def ask(engine, name, max_tokens=4, prompt=PROMPT):
     return (await (await start(engine, name, max_tokens, prompt)).results())[0]
 
 
-def gap(output, reference):
+def gap(output, reference, measure=largest_gap):
     [choice] = output.outputs
     ours = [position[token].logprob for token, position in zip(choice.token_ids, choice.logprobs, strict=True)]
-    return mean_gap(ours, reference_logprobs(reference, output.prompt_token_ids + choice.token_ids)[-len(ours) :])
+    return measure(ours, reference_logprobs(reference, output.prompt_token_ids + choice.token_ids)[-len(ours) :])
 
 
 async def crowd_out(engine, fleet):
@@ -126,7 +126,7 @@ async def test_a_swap_spares_a_running_request_and_reuses_no_prefix(engine, flee
     assert after.num_cached_tokens == 0
     assert before.adapter_digest != after.adapter_digest == identify("swapped", folder).digest
     assert max(gap(before, old), gap(after, new)) < 1e-3
-    assert min(gap(before, new), gap(after, old)) > 0.05
+    assert min(gap(before, new, mean_gap), gap(after, old, mean_gap)) > 0.05
 
 
 async def test_unloading_frees_the_memory_when_the_last_request_ends(engine, fleet, size):
@@ -264,4 +264,4 @@ async def test_2000_adapters_through_a_budget_of_20(engine, fleet, size):
     assert growth < 0.1 * 1600 * size
     assert len(answers) == 20
     assert max(gap(output, fleet.reference(fleet.root / name)) for name, output in answers) < 1e-3
-    assert np.mean([gap(output, reference_model(fleet.base)) for _, output in answers[:5]]) > 0.05
+    assert np.mean([gap(output, reference_model(fleet.base), mean_gap) for _, output in answers[:5]]) > 0.05

@@ -28,7 +28,7 @@ def rewrite(folder, change, stem="model"):
 def assert_matches(name, task, base, references, **settings):
     with Driver(base, device="cpu", **settings) as driver:
         assert driver.engine.info.task == task
-        assert all(gaps.to_own < 1e-4 for gaps in Case(name, task, base, references).measure(driver))
+        assert all(gaps.largest < 1e-4 for gaps in Case(name, task, base, references).measure(driver))
 
 
 def write_config(folder, name, architecture, **fields):

@@ -9,6 +9,7 @@ from manylora.kernels.cuda.work import Adapters, needed_adapters
 from manylora.runner import graphs
 from tests.support.engine import Driver
 from tests.support.families import CASES, FAMILIES, build_case
+from tests.support.tiny import SPREAD
 
 BFLOAT16 = {"generate": 0.15, "classify": 0.03, "embed": 0.05}
 # An engine takes long to start on a GPU, so each backbone runs once, and each kind of head at least once.
@@ -22,7 +23,7 @@ def test_matches_peft(name, task, tmp_path):
     with Driver(case.base, device="cpu", max_num_batched_tokens=128) as driver:
         assert driver.engine.info.task == task
         for gaps in case.measure(driver):
-            assert gaps.to_own < 1e-4, gaps
+            assert gaps.largest < 1e-4, gaps
             assert gaps.adapter is None or gaps.to_base > 0.02, gaps
 
 
@@ -33,7 +34,7 @@ def test_matches_peft_in_bfloat16(name, task, tmp_path):
     sizes = {"max_num_seqs": 16, "max_num_batched_tokens": 256, "kv_cache_memory_bytes": 2**24, "adapter_memory": 2**24}
     with Driver(case.base, device="cuda", dtype="bfloat16", **sizes) as driver:
         for gaps in case.measure(driver):
-            assert gaps.to_own < BFLOAT16[task], gaps
+            assert gaps.to_own < BFLOAT16[task] and gaps.largest < SPREAD * BFLOAT16[task], gaps
             assert gaps.adapter is None or gaps.to_base > 3 * gaps.to_own, gaps
 
 
@@ -46,7 +47,7 @@ def test_an_encoders_large_steps_replay_graphs(tmp_path, monkeypatch):
     with Driver(case.base, device="cuda", dtype="bfloat16", adapter_memory=2**24, max_num_seqs=512) as driver:
         for each, copies in (case, 1), (case, 15), (plain, 9), (plain, 21):
             for gaps in each.measure(driver, copies):
-                assert gaps.to_own < BFLOAT16["classify"], gaps
+                assert gaps.to_own < BFLOAT16["classify"] and gaps.largest < SPREAD * BFLOAT16["classify"], gaps
                 assert gaps.adapter is None or gaps.to_base > 3 * gaps.to_own, gaps
         assert driver.engine._runner._backbone.replays == driver.stats.steps
     hopper = torch.cuda.get_device_capability()[0] == 9

@@ -75,7 +75,7 @@ def test_one_rank_refuses_one_adapter(start, tiny_llama, tiny_adapters):
         with pytest.raises(AdapterError, match=r"'b' could not be read.*no room on this rank"):
             driver.load(tiny_adapters["b"])
         [answer] = driver.generate([(random_prompt(9, 0), driver.load(tiny_adapters["a"]))])
-    assert answer.gap(reference_model(tiny_llama, tiny_adapters["a"])) < 1e-4
+    assert answer.largest_gap(reference_model(tiny_llama, tiny_adapters["a"])) < 1e-4
 
 
 def test_an_upload_that_fails_on_one_rank_fails_its_own_requests(start, tiny_llama, tiny_adapters):
@@ -83,7 +83,7 @@ def test_an_upload_that_fails_on_one_rank_fails_its_own_requests(start, tiny_lla
         work = [(random_prompt(9, 0), driver.load(tiny_adapters[name])) for name in "ba"]
         failed, fine = driver.generate(work)
     assert isinstance(failed.last.error, AdapterError) and not failed.tokens
-    assert fine.gap(reference_model(tiny_llama, tiny_adapters["a"])) < 1e-4
+    assert fine.largest_gap(reference_model(tiny_llama, tiny_adapters["a"])) < 1e-4
 
 
 def test_steps_go_on_while_one_rank_reads(start, tiny_adapters, monkeypatch):

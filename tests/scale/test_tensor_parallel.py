@@ -12,7 +12,15 @@ from tests.support import adapter_kinds
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import CASES, build_case
 from tests.support.ranks import forked_ranks  # noqa: F401
-from tests.support.tiny import mean_gap, reference_logprobs, reference_model, save_adapter, save_llama
+from tests.support.tiny import (
+    SPREAD,
+    largest_gap,
+    mean_gap,
+    reference_logprobs,
+    reference_model,
+    save_adapter,
+    save_llama,
+)
 
 GPU_SIZES = {"max_num_seqs": 16, "max_num_batched_tokens": 256, "kv_cache_memory_bytes": 2**26, "adapter_memory": 2**26}
 SMOLLM2_HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 16, "hidden_size": 144}
@@ -48,7 +56,8 @@ def check_against_one_rank(kinds, root, ranks, **overrides):
     for kind, each, one, several, unadapted in zip(kinds, built, alone, split, plain, strict=True):
         assert several.tokens == one.tokens, kind
         assert mean_gap(logprobs_of(several), logprobs_of(one)) < 2e-5, kind
-        assert several.gap(each.reference) < 1e-4, kind
+        assert largest_gap(logprobs_of(several), logprobs_of(one)) < 1e-4, kind
+        assert several.largest_gap(each.reference) < 1e-4, kind
         assert mean_gap(logprobs_of(several)[:23], logprobs_of(unadapted)[:23]) > 0.005, kind
 
 
@@ -61,7 +70,7 @@ def test_every_family(name, task, tmp_path):
     case = build_case(name, task, tmp_path)
     with Driver(case.base, device="cpu", max_num_batched_tokens=128, tensor_parallel_size=2) as driver:
         for gaps in case.measure(driver):
-            assert gaps.to_own < 1e-4, gaps
+            assert gaps.largest < 1e-4, gaps
             assert gaps.adapter is None or gaps.to_base > 0.02, gaps
 
 
@@ -117,7 +126,8 @@ def check_llm(base, adapter, tolerance, **settings):
         sockets = [socket for process in processes for socket in process.net_connections()]
         [output] = llm.generate([prompt], SamplingParams(prompt_logprobs=0), lora_request=LoRARequest("a", 1, adapter))
     ours = [position[token].logprob for position, token in zip(output.prompt_logprobs[1:], prompt[1:], strict=True)]
-    assert mean_gap(ours, reference_logprobs(reference_model(base, adapter), prompt)) < tolerance
+    expected = reference_logprobs(reference_model(base, adapter), prompt)
+    assert mean_gap(ours, expected) < tolerance and largest_gap(ours, expected) < SPREAD * tolerance
     assert mean_gap(ours, reference_logprobs(reference_model(base), prompt)) > 0.01
     assert len(processes) == 2
     assert {socket.laddr.ip for socket in sockets} <= {"127.0.0.1", "::1"}
@@ -142,7 +152,7 @@ def test_triton_kernels_in_the_interpreter(tmp_path, monkeypatch):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
     base, built = build_kinds(GPU_KINDS, tmp_path, tied=True, num_hidden_layers=2, **SMOLLM2_HEADS)
     for each, answer in zip(built, answer_kinds(base, built, device="cpu", tensor_parallel_size=2), strict=True):
-        assert answer.gap(each.reference) < 1e-4, each.folder.name
+        assert answer.largest_gap(each.reference) < 1e-4, each.folder.name
 
 
 def check_on_gpus(root, ranks, graphs):
@@ -152,9 +162,11 @@ def check_on_gpus(root, ranks, graphs):
         work = [(adapter_kinds.prompt_for(each.vocab_size), driver.load(each.folder)) for each in built]
         answers = driver.generate([*work, (random_prompt(100, 0), None)], max_tokens=12, prompt_logprobs=0)
         assert bool(driver.engine._runner._backbone.replays) == graphs
-    assert answers.pop().gap(unadapted) < 0.01
+    plain = answers.pop()
+    assert plain.gap(unadapted) < 0.01 and plain.largest_gap(unadapted) < SPREAD * 0.01
     for each, answer in zip(built, answers, strict=True):
         assert answer.gap(each.reference) < 0.01, each.folder.name
+        assert answer.largest_gap(each.reference) < SPREAD * 0.01, each.folder.name
         assert each.vocab_size != 259 or answer.gap(unadapted) > 3 * answer.gap(each.reference), each.folder.name
 
 

@@ -12,7 +12,7 @@ from manylora.server.adapter_metrics import MAX_NAMED_SERIES, OTHERS, AdapterMet
 from manylora.server.identity import ADAPTER_HEADER, parse_identity
 from manylora.sources import identify
 from tests.support.server import wait_until
-from tests.support.tiny import mean_gap, reference_logprobs
+from tests.support.tiny import largest_gap, reference_logprobs
 
 PROMPT = list(range(10, 50))
 ASK = {"prompt": PROMPT, "temperature": 0, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
@@ -29,7 +29,7 @@ def load(server, name, folder, **fields):
 def gap(choices, model):
     tokens = [token for choice in choices for token in choice["token_ids"]]
     values = [value for choice in choices for value in choice["logprobs"]["token_logprobs"]]
-    return mean_gap(values, reference_logprobs(model, PROMPT + tokens)[-len(tokens) :])
+    return largest_gap(values, reference_logprobs(model, PROMPT + tokens)[-len(tokens) :])
 
 
 def test_models_and_adapters_are_listed(server, tiny_adapters):

@@ -10,7 +10,7 @@ import torch
 
 from manylora.server.identity import ADAPTER_HEADER
 from manylora.sources import identify
-from tests.support.tiny import byte_tokenizer, mean_gap, reference_logprobs
+from tests.support.tiny import byte_tokenizer, largest_gap, mean_gap, reference_logprobs
 
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"temperature": 0, "max_tokens": 12}
@@ -35,8 +35,8 @@ def test_chat_gives_pefts_tokens_and_says_who_answered(server, references, tiny_
     choice = answer.choices[0]
     ours = [entry.logprob for entry in choice.logprobs.content]
     for other, model in references.items():
-        gap = mean_gap(ours, reference_logprobs(model, prompt + choice.token_ids)[-12:])
-        assert gap < 1e-4 if other == name else gap > 0.05
+        expected = reference_logprobs(model, prompt + choice.token_ids)[-12:]
+        assert largest_gap(ours, expected) < 1e-4 if other == name else mean_gap(ours, expected) > 0.05
     identity = "none" if name == "base" else f"{name}@{identify(name, tiny_adapters[name]).digest}"
     assert (answer.model, answer.system_fingerprint, raw.headers[ADAPTER_HEADER]) == (name, identity, identity)
     assert (answer.prompt_token_ids, choice.finish_reason) == (prompt, "length")
@@ -92,10 +92,10 @@ def test_loglikelihood_as_lm_eval_asks_for_it(server, references):
         for prompt, choice in zip(prompts, answer["choices"], strict=True):
             values, tops = choice["logprobs"]["token_logprobs"], choice["logprobs"]["top_logprobs"]
             assert (len(values), values[0], tops[0]) == (len(prompt) + 1, None, None)
-            assert mean_gap(values[1:-1], reference_logprobs(references["a"], prompt)) < 1e-4
+            assert largest_gap(values[1:-1], reference_logprobs(references["a"], prompt)) < 1e-4
             # Most of these bytes decode to the same replacement character, which must not hide the best token.
             best = references["a"](input_ids=torch.tensor([prompt])).logits[0].log_softmax(-1).max(-1).values
-            assert mean_gap([max(top.values()) for top in tops[1:]], best) < 1e-4
+            assert largest_gap([max(top.values()) for top in tops[1:]], best) < 1e-4
             assert bias or values[-1] == max(tops[-1].values())
 
 

@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tests.support.server import lora_modules, serve
-from tests.support.tiny import mean_gap, perturb, reference_logprobs, reference_model
+from tests.support.tiny import largest_gap, mean_gap, perturb, reference_logprobs, reference_model
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ATTENTION, MLP = ["q_proj", "k_proj", "v_proj", "o_proj"], ["gate_proj", "up_proj", "down_proj"]
@@ -85,16 +85,18 @@ async def test_ten_adapters_and_the_base_at_once(peft_model):
     assert sum(again[name][2] == 16 for name in ADAPTERS) >= 5
     for tokens, logprobs, _ in (crowded[BASE], again[BASE], after):
         assert tokens == alone[0]
-        assert mean_gap(logprobs, torch.tensor(alone[1])) < 1e-4
+        assert (
+            mean_gap(logprobs, torch.tensor(alone[1])) < 1e-4 and largest_gap(logprobs, torch.tensor(alone[1])) < 0.001
+        )
 
-    def gaps(reference, name):
+    def gaps(reference, name, measure=largest_gap):
         expected = reference_logprobs(reference, crowded[name][0])[-NEW_TOKENS:]
-        return [mean_gap(answers[name][1], expected) for answers in (crowded, again)]
+        return [measure(answers[name][1], expected) for answers in (crowded, again)]
 
     for name in names:
         assert again[name][0] == crowded[name][0]
         with model.disable_adapter():
-            base_gaps = gaps(model, name)
+            base_gaps = gaps(model, name, largest_gap if name == BASE else mean_gap)
         if name == BASE:
             assert max(base_gaps) < 0.001
             continue

@@ -11,7 +11,7 @@ from manylora.config import EngineConfig
 from manylora.engine.engine import Engine
 from manylora.protocol import LoadAdapter, Progress, Reply, Request, Sampling, Shutdown, Submit
 from manylora.sources import identify
-from tests.support.tiny import mean_gap, reference_logprobs
+from tests.support.tiny import largest_gap, mean_gap, reference_logprobs
 
 
 @dataclass
@@ -24,8 +24,14 @@ class Answer:
 
     def gap(self, reference):
         """The mean distance of every logprob that was returned from the reference model's."""
+        return mean_gap(*self._beside(reference))
+
+    def largest_gap(self, reference):
+        return largest_gap(*self._beside(reference))
+
+    def _beside(self, reference):
         ours = [entry.logprob for entry in self.prompt_logprobs + self.logprobs]
-        return mean_gap(ours, reference_logprobs(reference, self.prompt + self.tokens)[-len(ours) :])
+        return ours, reference_logprobs(reference, self.prompt + self.tokens)[-len(ours) :]
 
 
 class Driver:

@@ -147,6 +147,8 @@ class Gaps(NamedTuple):
     to_own: float
     """From the reference with the same adapter."""
     to_base: float
+    largest: float
+    """The worst single logprob, logit or vector of those that `to_own` averages."""
 
 
 @dataclass(frozen=True)
@@ -171,8 +173,9 @@ class Case:
         gaps = []
         for folder, reference in self.references.items():
             own = [answer for answer, (_, used) in zip(answers, work, strict=True) if used == folder]
-            means = [np.mean([self._gap(a, model) for a in own]) for model in (reference, self.references[None])]
-            gaps.append(Gaps(folder and folder.name, *means))
+            to_own = np.array([self._gaps(answer, reference) for answer in own])
+            to_base = np.array([self._gaps(answer, self.references[None]) for answer in own])
+            gaps.append(Gaps(folder and folder.name, to_own[:, 0].mean(), to_base[:, 0].mean(), to_own[:, 1].max()))
         return gaps
 
     def _pooling(self, prompt):
@@ -180,20 +183,23 @@ class Case:
         return Pooling(use_activation=self.task == "embed", second_segment=second)
 
     @torch.no_grad()
-    def _gap(self, answer, reference):
+    def _gaps(self, answer, reference):
+        """The mean and the largest."""
         assert answer.last.error is None, answer.last.error
         if self.task == "generate":
-            return answer.gap(reference)
+            return answer.gap(reference), answer.largest_gap(reference)
         inputs, ours = {"input_ids": torch.tensor([answer.prompt])}, answer.last.pooled
         if (second := self._pooling(answer.prompt).second_segment) is not None:
             inputs["token_type_ids"] = (torch.arange(len(answer.prompt)) >= second).long()[None]
         output = reference(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]))
         if self.task == "classify":
             logits = output.logits[0].numpy()
-            return np.abs(ours - logits).mean() if ours.shape == logits.shape else np.inf
+            gaps = np.abs(ours - logits) if ours.shape == logits.shape else np.array([np.inf])
+            return gaps.mean(), gaps.max()
         hidden = output.last_hidden_state[0]
         pooled = hidden[-1] if FAMILIES[self.name].causal else hidden.mean(0)
-        return np.linalg.norm(ours - (pooled / pooled.norm()).numpy())
+        distance = np.linalg.norm(ours - (pooled / pooled.norm()).numpy())
+        return distance, distance
 
 
 def build_case(name, task, root, **overrides):

@@ -11,6 +11,8 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
+SPREAD = 5
+"""Rounding errors are about normal, and thousands of them stay within four deviations, which is five mean errors."""
 
 
 def byte_tokenizer():
@@ -74,3 +76,11 @@ def reference_logprobs(model, token_ids):
 
 def mean_gap(ours, reference):
     return (torch.as_tensor(ours) - reference).abs().mean().item()
+
+
+def largest_gap(ours, reference):
+    """In float32 this takes the bound itself, 1e-4 on a tiny model: a hundred roundings of a logit of 10.
+
+    In half precision the mean takes the bound, and this `SPREAD` times as much.
+    """
+    return (torch.as_tensor(ours) - reference).abs().max().item()

@@ -2,7 +2,7 @@ import psutil
 
 from manylora import LLM, LoRARequest, SamplingParams
 from tests.support.engine import random_prompt
-from tests.support.tiny import mean_gap, reference_logprobs, reference_model
+from tests.support.tiny import SPREAD, largest_gap, mean_gap, reference_logprobs, reference_model
 
 
 def test_each_replica_has_its_own_gpu(tiny_llama, tiny_adapters):
@@ -19,6 +19,7 @@ def test_each_replica_has_its_own_gpu(tiny_llama, tiny_adapters):
     reference, base = reference_model(tiny_llama, lora.lora_path), reference_model(tiny_llama)
     for prompt, output in zip(prompts, outputs, strict=True):
         ours = [position[token].logprob for position, token in zip(output.prompt_logprobs[1:], prompt[1:], strict=True)]
+        assert largest_gap(ours, reference_logprobs(reference, prompt)) < SPREAD * 0.01
         assert (
             mean_gap(ours, reference_logprobs(reference, prompt))
             < 0.01

@@ -13,7 +13,7 @@ from manylora import LLM, LoRARequest, SamplingParams
 from manylora.errors import ConfigError
 from tests.support.engine import random_prompt
 from tests.support.server import lora_modules, serve, wait_until
-from tests.support.tiny import mean_gap, reference_logprobs, reference_model
+from tests.support.tiny import largest_gap, mean_gap, reference_logprobs, reference_model
 
 IN_MAIN = """
 import sys
@@ -65,7 +65,7 @@ def test_serve_loads_swaps_and_leaves_nothing_when_killed(tiny_llama, tiny_adapt
             answer = server.client.completions.create(model="live", prompt=prompts, max_tokens=0, echo=True, logprobs=0)
             reference, base = reference_model(tiny_llama, path), reference_model(tiny_llama)
             for prompt, choice in zip(prompts, answer.choices, strict=True):
-                assert mean_gap(choice.logprobs.token_logprobs[1:], reference_logprobs(reference, prompt)) < 1e-4
+                assert largest_gap(choice.logprobs.token_logprobs[1:], reference_logprobs(reference, prompt)) < 1e-4
                 assert mean_gap(choice.logprobs.token_logprobs[1:], reference_logprobs(base, prompt)) > 0.01
         server.post("/v1/unload_lora_adapter", lora_name="live").raise_for_status()
         assert server.post("/v1/completions", model="live", prompt="a").status_code == 404

@@ -13,7 +13,7 @@ from manylora.sources import identify
 from tests.support.engine import random_prompt
 from tests.support.isolation import in_namespaces
 from tests.support.server import wait_until
-from tests.support.tiny import mean_gap, reference_logprobs, reference_model
+from tests.support.tiny import largest_gap, mean_gap, reference_logprobs, reference_model
 
 URL = "http://127.0.0.1:8000"
 
@@ -43,7 +43,7 @@ def test_each_adapter_answers_as_in_peft(client, tiny_llama, tiny_adapters):
     for name, folder in tiny_adapters.items():
         answer = client.completions.create(model=name, prompt=prompt, max_tokens=0, echo=True, logprobs=0)
         ours = answer.choices[0].logprobs.token_logprobs[1:]
-        assert mean_gap(ours, reference_logprobs(reference_model(tiny_llama, folder), prompt)) < 1e-4
+        assert largest_gap(ours, reference_logprobs(reference_model(tiny_llama, folder), prompt)) < 1e-4
         assert mean_gap(ours, reference_logprobs(reference_model(tiny_llama), prompt)) > 0.01
         assert answer.system_fingerprint == f"{name}@{identify(name, folder).digest}"
 

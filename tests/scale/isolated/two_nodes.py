@@ -20,7 +20,7 @@ from tests.support.engine import random_prompt
 from tests.support.isolation import in_namespaces
 from tests.support.ray_cluster import ReplicaLog, two_nodes
 from tests.support.server import wait_until
-from tests.support.tiny import mean_gap, reference_logprobs, reference_model
+from tests.support.tiny import largest_gap, mean_gap, reference_logprobs, reference_model
 
 HOUSE_MODEL = "from manylora.models import Llama\n\nclass HouseLlama(Llama):\n    pass\n"
 SETTINGS = {"hf_overrides": {"architectures": ["HouseLlama"]}, "max_num_seqs": 4, "device": "cpu"}
@@ -50,12 +50,10 @@ def check_answers(fleet, loras, count=8):
     for prompt, lora, output in zip(prompts, loras * count, outputs, strict=True):
         [choice] = output.outputs
         ours = [position[token].logprob for position, token in zip(choice.logprobs, choice.token_ids, strict=True)]
-        gaps = [
-            mean_gap(ours, reference_logprobs(references[key], prompt + choice.token_ids)[-4:]) for key in (lora, None)
-        ]
+        own, base = (reference_logprobs(references[key], prompt + choice.token_ids)[-4:] for key in (lora, None))
         assert output.prompt_token_ids == prompt
         assert output.adapter_digest == (lora and identify("", lora.lora_path).digest)
-        assert gaps[0] < 1e-4 and (lora is None or gaps[1] > 0.01)
+        assert largest_gap(ours, own) < 1e-4 and (lora is None or mean_gap(ours, base) > 0.01)
 
 
 def copies():
