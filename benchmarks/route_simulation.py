@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from manylora.placement import Placement
 from manylora.protocol import Adapter, AdapterRef, Request, Sampling
 from manylora.router.settings import FleetSettings
-from manylora.scheduler.placement import Placement
 from manylora.scheduler.plan import Evict, Upload
 from manylora.scheduler.scheduler import Limits, Scheduler
 

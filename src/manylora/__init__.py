@@ -7,19 +7,10 @@ from typing import TYPE_CHECKING, Any
 from manylora.compat import VllmPaths, find
 
 if TYPE_CHECKING:
-    from manylora.api.args import AsyncEngineArgs, EngineArgs
     from manylora.api.async_llm import AsyncLLM
     from manylora.api.async_llm import AsyncLLM as AsyncLLMEngine
     from manylora.api.inputs import TextPrompt, TokensPrompt
     from manylora.api.llm import LLM
-    from manylora.api.outputs import CompletionOutput, Logprob, PoolingOutput, PoolingRequestOutput, RequestOutput
-    from manylora.api.params import (
-        LoRARequest,
-        PoolingParams,
-        RequestOutputKind,
-        SamplingParams,
-        StructuredOutputsParams,
-    )
     from manylora.errors import (
         AdapterError,
         ConfigError,
@@ -30,7 +21,16 @@ if TYPE_CHECKING:
         RequestError,
         SourceError,
     )
+    from manylora.frontend.outputs import CompletionOutput, Logprob, PoolingOutput, PoolingRequestOutput, RequestOutput
+    from manylora.frontend.params import (
+        LoRARequest,
+        PoolingParams,
+        RequestOutputKind,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
     from manylora.registry import ModelRegistry
+    from manylora.settings.args import AsyncEngineArgs, EngineArgs
 
 __all__ = [
     "LLM",

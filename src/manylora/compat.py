@@ -8,13 +8,13 @@ from typing import Any
 
 _HOMES = MappingProxyType(
     {
-        "api.args": "AsyncEngineArgs EngineArgs",
+        "settings.args": "AsyncEngineArgs EngineArgs",
         "api.async_llm": "AsyncLLM",
-        "api.flags": "FlexibleArgumentParser",
+        "settings.flags": "FlexibleArgumentParser",
         "api.inputs": "PromptType TextPrompt TokensPrompt",
         "api.llm": "LLM",
-        "api.outputs": "CompletionOutput Logprob PoolingOutput PoolingRequestOutput RequestOutput",
-        "api.params": "LoRARequest PoolingParams RequestOutputKind SamplingParams StructuredOutputsParams",
+        "frontend.outputs": "CompletionOutput Logprob PoolingOutput PoolingRequestOutput RequestOutput",
+        "frontend.params": "LoRARequest PoolingParams RequestOutputKind SamplingParams StructuredOutputsParams",
         "compat": "random_uuid",
         "errors": "AdapterError ConfigError EngineDeadError ManyloraError NotFoundError NumericalError RequestError "
         "SourceError",
@@ -30,6 +30,7 @@ _ALIASES = MappingProxyType(
     }
 )
 _PATHS = (
+    *(f"api.{name}" for name in ("args", "flags", "outputs", "params")),
     "engine.arg_utils",
     "engine.async_llm_engine",
     "entrypoints.llm",

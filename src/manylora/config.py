@@ -1,7 +1,7 @@
 """The engine's frozen settings."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from manylora.errors import ConfigError
@@ -71,3 +71,16 @@ class EngineConfig:
             raise ConfigError(f"host_adapter_memory is {self.host_adapter_memory}; use 0 or more bytes.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ConfigError(f"gpu_memory_utilization is {self.gpu_memory_utilization}; use a fraction in (0, 1].")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolConfig(EngineConfig):
+    """Several replicas on Ray."""
+
+    size: int
+    address: str | None
+    """None: start a local Ray."""
+    runtime_env: dict[str, Any] = field(default_factory=dict)
+
+    def for_replica(self) -> EngineConfig:
+        return EngineConfig(**{setting.name: getattr(self, setting.name) for setting in fields(EngineConfig)})

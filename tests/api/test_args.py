@@ -8,7 +8,7 @@ import torch
 
 import manylora
 from manylora import AsyncEngineArgs, ConfigError, EngineArgs, LoRARequest, RequestError, SamplingParams
-from manylora.api.flags import FlexibleArgumentParser, parse_size
+from manylora.settings.flags import FlexibleArgumentParser, parse_size
 
 
 def parse(line, parser_class=FlexibleArgumentParser):
@@ -57,6 +57,14 @@ def test_a_config_file_means_what_the_same_flags_would(tmp_path):
     args = parse(f"--config {path}")
     assert (args.revision, args.served_model_name, args.max_model_len) == ("0123456", ["1.10", "1_000"], 32768)
     assert (args.hf_overrides, args.enable_prefix_caching) == ({"rms_norm_eps": 1e-5, "name": "1e5"}, True)
+
+
+def test_typed_flags_win_in_any_spelling_and_text_stays_text(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text("served-model-name: no\ntensor-parallel-size: 4\nenforce_eager: true\nhf-overrides.a: 1\n")
+    args = parse(f"-tp 2 --no-enforce-eager --config {path}")
+    assert (args.served_model_name, args.tensor_parallel_size, args.enforce_eager) == (["no"], 2, False)
+    assert args.hf_overrides == {"a": 1}
 
 
 def test_dotted_keys_on_short_flags_and_lists():

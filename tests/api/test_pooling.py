@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModel, AutoModelForSequenceClassification, BertConfig, BertTokenizer
 
 from manylora import LLM, AsyncEngineArgs, AsyncLLM, LoRARequest, PoolingParams, RequestError
-from manylora.api.channel import ThreadChannel
+from manylora.engine.thread import ThreadChannel
 from tests.support.tiny import reference_model, save_adapter
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghij"]

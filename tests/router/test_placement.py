@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from manylora.scheduler.placement import Placement, prefix_marks
+from manylora.placement import Placement, prefix_marks
 
 NAMES = [f"10.0.0.{number}:8000" for number in range(16)]
 ADAPTERS = [f"tenant-{number}" for number in range(1600)]
@@ -27,7 +27,7 @@ def test_homes_are_even_and_do_not_depend_on_the_order_of_joining():
 
 
 def test_another_process_agrees():
-    code = f"from manylora.scheduler.placement import Placement; print(Placement({NAMES}).order('sql'))"
+    code = f"from manylora.placement import Placement; print(Placement({NAMES}).order('sql'))"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert printed.strip() == str(Placement(NAMES).order("sql"))
 

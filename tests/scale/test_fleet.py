@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from manylora.config import EngineConfig
+from manylora.config import EngineConfig, PoolConfig
 from manylora.errors import AdapterError, ConfigError, EngineDeadError
-from manylora.integrations.ray import FleetConfig, coordinator, open_channel
+from manylora.frontend.channel import open_pool
+from manylora.integrations.ray import coordinator
 from manylora.integrations.ray.cluster import choose_bundle
 from manylora.integrations.ray.files import architecture_sources, fingerprint
-from manylora.integrations.ray.fleet import Fleet
+from manylora.integrations.ray.pool import Pool
 from manylora.protocol import (
     Abort,
     Adapter,
@@ -86,8 +87,8 @@ class Scripted:
 class Rig:
     def __init__(self):
         self.replicas, self.events, self.starts_allowed, self.start_error = {}, [], asyncio.Semaphore(2), None
-        self.fleet = Fleet(self._start, 2, 0, self.events.append)
-        self.running = asyncio.create_task(self.fleet.run(lambda _: None))
+        self.pool = Pool(self._start, 2, 0, self.events.append)
+        self.running = asyncio.create_task(self.pool.run(lambda _: None))
 
     async def _start(self, index):
         if self.start_error:
@@ -102,7 +103,7 @@ class Rig:
 
     async def send(self, *commands):
         for command in commands:
-            self.fleet.send(command)
+            self.pool.send(command)
         await self.settle()
 
     async def say(self, replica, event):
@@ -127,7 +128,7 @@ class Rig:
 async def rig():
     await (rig := Rig()).settle()
     yield rig
-    rig.fleet.send(Shutdown())
+    rig.pool.send(Shutdown())
     await asyncio.wait([rig.running])
 
 
@@ -207,7 +208,7 @@ async def test_tiers_and_stats_are_the_whole_fleets(rig):
     assert rig.events[-2:] == [TierChanged("d", "device"), Progress([], Stats(running=4, kv_usage=0.5, steps=20))]
     await rig.lose(first)
     assert rig.events[-2:] == [TierChanged("d", "host"), Progress([], Stats(running=2, kv_usage=0.5, steps=20))]
-    assert rig.fleet.info == replace(INFO, kv_pages=20, adapter_memory=200)
+    assert rig.pool.info == replace(INFO, kv_pages=20, adapter_memory=200)
 
 
 @pytest.mark.parametrize(
@@ -224,7 +225,7 @@ async def test_tiers_and_stats_are_the_whole_fleets(rig):
 )
 def test_what_a_replica_takes(settings, nodes, outcome, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
-    arguments = FleetConfig(**{"model": "m", "size": 4, "address": None} | settings), nodes, 0
+    arguments = PoolConfig(**{"model": "m", "size": 4, "address": None} | settings), nodes, 0
     if isinstance(outcome, dict):
         assert choose_bundle(*arguments) == outcome
     else:
@@ -242,7 +243,7 @@ def test_the_settings_of_a_local_ray(monkeypatch):
 def test_without_ray_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ConfigError, match=r"manylora\[ray\]"):
-        open_channel(EngineConfig(model="m"), print, size=2)
+        open_pool(EngineConfig(model="m"), print, size=2)
 
 
 def test_other_weights_at_the_same_path_are_told_apart(tmp_path):

@@ -53,7 +53,7 @@ def test_a_failed_rank_is_named(start, when, how, cause):
 def test_a_hung_rank_is_named(start, monkeypatch, fault, cause):
     monkeypatch.setenv("MANYLORA_RANK_TIMEOUT", "3")
     if "start hang" not in fault:  # a busy machine must not fail the start
-        monkeypatch.setattr("manylora.engine.followers._START_TIMEOUTS", 100)
+        monkeypatch.setattr("manylora.engine.parallel.followers._START_TIMEOUTS", 100)
     with pytest.raises(EngineDeadError, match=cause), start(fault) as driver:
         driver.generate(WORK)
 

@@ -186,7 +186,7 @@ def test_several_gpus_over_nccl_with_graphs(tmp_path):
 def test_a_killed_rank_stops_a_busy_gpu_replica(tiny_llama):
     with LLM(tiny_llama, tensor_parallel_size=2, skip_tokenizer_init=True, **GPU_SIZES) as llm:
         family = psutil.Process().children(recursive=True)
-        [rank] = [process for process in family if "manylora.engine.rank" in process.cmdline()]
+        [rank] = [process for process in family if "manylora.engine.parallel.rank" in process.cmdline()]
         threading.Timer(1, rank.kill).start()
         with pytest.raises(EngineDeadError, match="rank 1 was killed"):
             llm.generate([[5]] * 512, SamplingParams(max_tokens=500, ignore_eos=True))

@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
-from manylora.api.outputs import RequestMetrics
+from manylora.frontend.outputs import RequestMetrics
 from manylora.server.adapter_metrics import MAX_NAMED_SERIES, OTHERS, AdapterMetrics
 from manylora.server.identity import ADAPTER_HEADER, parse_identity
 from manylora.sources import identify

@@ -13,15 +13,15 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
-from manylora.api.args import AsyncEngineArgs
 from manylora.api.async_llm import AsyncLLM
-from manylora.api.channel import ThreadChannel
+from manylora.engine.thread import ThreadChannel
 from manylora.server import replica
 from manylora.server.identity import ADAPTER_HEADER
 from manylora.server.listener import Listener
 from manylora.server.metrics import Metrics
 from manylora.server.service import Service
 from manylora.server.settings import HttpSettings
+from manylora.settings.args import AsyncEngineArgs
 from tests.support.tiny import perturb
 
 RERANKER, EMBEDDER = "cross-encoder/ms-marco-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2"

@@ -8,10 +8,10 @@ import weakref
 
 import pytest
 
-from manylora.api import adapter_versions
-from manylora.api import catalog as catalog_module
-from manylora.api.adapter_names import unknown_name
-from manylora.api.catalog import Catalog
+from manylora.catalog import catalog as catalog_module
+from manylora.catalog import versions
+from manylora.catalog.catalog import Catalog
+from manylora.catalog.names import unknown_name
 from manylora.errors import AdapterError, ConfigError, NotFoundError, RequestError
 from manylora.protocol import Adapter, TierChanged
 from manylora.sources import DiskCache, read_adapter
@@ -62,7 +62,7 @@ def engine():
 def make(engine):
     catalogs = []
 
-    def make(prepare=lambda ref: Text(threading.current_thread()), **settings):
+    def make(prepare=lambda ref, files: Text(threading.current_thread()), **settings):
         catalogs.append(Catalog(engine, prepare, base_names=["base"], **settings))
         return catalogs[-1]
 
@@ -284,8 +284,8 @@ async def test_a_path_is_never_answered_with_other_weights(make, served, tmp_pat
 
 
 async def test_an_unchanged_path_is_hashed_once(make, served, tmp_path, monkeypatch):
-    identify, hashed = adapter_versions.identify, []
-    monkeypatch.setattr(adapter_versions, "identify", lambda *args: hashed.append(args) or identify(*args))
+    survey, hashed = versions.survey, []
+    monkeypatch.setattr(versions, "survey", lambda *args: hashed.append(args) or survey(*args))
     catalog, folder = make(), write_adapter(tmp_path)
     await asyncio.gather(*(served(catalog, "a", folder) for _ in range(50)))
     await served(catalog, "a", folder)
@@ -302,8 +302,30 @@ async def test_old_paths_are_forgotten_but_not_pinned_ones(make, engine, served,
     assert engine.held() == ["0", "4", "5"]
 
 
+async def test_ids_are_forgotten_with_their_paths_and_do_not_pile_up(make, served, tmp_path, monkeypatch):
+    monkeypatch.setattr(catalog_module, "_MAX_PATHS", 3)
+    catalog = make()
+    for step in range(6):
+        await served(catalog, "policy", write_adapter(tmp_path / str(step), str(step)), lora_id=1 + step // 2)
+    assert catalog.ids() == {2, 3}
+    await catalog.pin_id(2)
+    for step in range(10, 20):
+        await served(catalog, "policy", tmp_path / "5", lora_id=step)
+    assert catalog.ids() == {2, 18, 19}
+    assert await catalog.unload_id(18) and catalog.status("policy", tmp_path / "5")
+    assert await catalog.unload_id(19) and not await catalog.unload_id(19)
+    with pytest.raises(NotFoundError):
+        catalog.status("policy", tmp_path / "5")
+
+
+async def test_text_settings_come_from_the_hashed_bytes_and_without_the_weights(make, tmp_path):
+    (write_adapter(tmp_path) / "chat_template.jinja").write_text("own")
+    files = (await make(prepare=lambda ref, files: files).acquire("a", tmp_path)).text
+    assert files.keys() == {"adapter_config.json", "chat_template.jinja"} and files["chat_template.jinja"] == b"own"
+
+
 async def test_files_written_during_a_load_are_refused(make, engine, tmp_path):
-    catalog = make(prepare=lambda ref: write_adapter(tmp_path, "later"))
+    catalog = make(prepare=lambda ref, files: write_adapter(tmp_path, "later"))
     with pytest.raises(AdapterError, match="changed while they were read"):
         await catalog.load("a", write_adapter(tmp_path))
     assert engine.loads == 0
@@ -357,7 +379,7 @@ async def test_a_stalled_folder_does_not_hold_up_the_others(make, tmp_path, monk
     catalog, folders = make(), {name: write_adapter(tmp_path / name) for name in ("stalled", "fine")}
     for name, folder in folders.items():
         (await catalog.acquire(name, folder)).release()
-    stalling, mounted, stamp = threading.Event(), threading.Event(), adapter_versions.stamp
+    stalling, mounted, stamp = threading.Event(), threading.Event(), versions.stamp
 
     def slow_stamp(folder):
         if folder.name == "stalled":
@@ -365,7 +387,7 @@ async def test_a_stalled_folder_does_not_hold_up_the_others(make, tmp_path, monk
             mounted.wait(30)
         return stamp(folder)
 
-    monkeypatch.setattr(adapter_versions, "stamp", slow_stamp)
+    monkeypatch.setattr(versions, "stamp", slow_stamp)
     stalled = asyncio.create_task(catalog.acquire("stalled", folders["stalled"]))
     await asyncio.to_thread(stalling.wait)
     assert (await catalog.acquire("fine", folders["fine"])).adapter.ref.name == "fine"

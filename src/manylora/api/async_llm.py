@@ -1,28 +1,24 @@
 """The asynchronous API, with the engine in a process of its own."""
 
 import asyncio
-import contextlib
 import copy
 import functools
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-from manylora.api.args import EngineArgs
-from manylora.api.channel import ChannelFactory
-from manylora.api.client import Observer
-from manylora.api.frontend import Frontend
-from manylora.api.inputs import Input, PromptType, read_input, tokenize_options
-from manylora.api.job import Job
-from manylora.api.model import Model
-from manylora.api.outputs import PoolingRequestOutput, RequestOutput
-from manylora.api.params import LoRARequest, PoolingParams, SamplingParams
-from manylora.api.sequence import Entry
-from manylora.errors import ConfigError, NotFoundError, RequestError
-from manylora.text.prompts import Prompt, TokenizeOptions
-
-T = TypeVar("T")
+from manylora.api.inputs import PromptType, read_input, tokenize_inputs, tokenize_options
+from manylora.errors import ConfigError
+from manylora.frontend.channel import ChannelFactory
+from manylora.frontend.client import Observer
+from manylora.frontend.frontend import Frontend
+from manylora.frontend.job import Job
+from manylora.frontend.outputs import PoolingRequestOutput, RequestOutput
+from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
+from manylora.frontend.target import Target
+from manylora.frontend.tracker import Entry
+from manylora.settings.args import EngineArgs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,15 +48,6 @@ class ModelConfig:
 
 
 class AsyncLLM(Frontend):
-    def __init__(
-        self, engine_args: EngineArgs, *, observer: Observer | None = None, channel: ChannelFactory | None = None
-    ) -> None:
-        super().__init__(engine_args, observer=observer, channel=channel)
-        self._loras: dict[int, dict[tuple[str, str], None]] = {}
-        """The names and paths that each id has stood for, the latest last."""
-        self._preparing: dict[object, str] = {}
-        """The ids of requests that have no job yet, while their adapter loads or their prompt is tokenized."""
-
     @classmethod
     def from_engine_args(
         cls,
@@ -117,28 +104,21 @@ class AsyncLLM(Frontend):
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Load and check an adapter ahead of its first request."""
-        with await self._open(lora_request):
+        with await self.open(lora_request):
             return True
 
     async def remove_lora(self, lora_id: int) -> bool:
         """Free an adapter once its running requests have ended. False if the id is unknown."""
         self._enter()
-        keys = self._loras.pop(lora_id, {})
-        for key in keys:
-            if not any(key in others for others in self._loras.values()):
-                with contextlib.suppress(NotFoundError):  # the catalog lets go of long unused paths by itself
-                    await self.catalog.unload(*key)
-        return bool(keys)
+        return await self.catalog.unload_id(lora_id)
 
     async def list_loras(self) -> set[int]:
-        return set(self._loras)
+        return self.catalog.ids()
 
     async def pin_lora(self, lora_id: int) -> bool:
         """Keep an adapter on the device until it is removed."""
         self._enter()
-        if lora_id not in self._loras:
-            raise NotFoundError(f"No adapter has the id {lora_id}; call add_lora first.")
-        await self.catalog.pin(*next(reversed(self._loras[lora_id])))
+        await self.catalog.pin_id(lora_id)
         return True
 
     def get_tokenizer(self) -> Any:
@@ -170,16 +150,16 @@ class AsyncLLM(Frontend):
     def is_running(self) -> bool:
         return self.death is None
 
-    def _copy_tokenizer(self) -> Any:
-        """Callers switch on padding and truncation, which must not reach ours."""
-        tokenizer = Model(self._served).tokenizer
+    def copy_tokenizer(self) -> Any:
+        """A new copy, since callers switch on padding and truncation, which must not reach ours."""
+        tokenizer = Target(self._served).tokenizer
         hf = copy.deepcopy(tokenizer.hf)
         hf.chat_template = tokenizer.templates if len(tokenizer.templates) > 1 else tokenizer.chat_template
         return hf
 
     @functools.cached_property
     def _awaitable_tokenizer(self) -> Any:
-        hf = self._copy_tokenizer()
+        hf = self.copy_tokenizer()
         plain = type(hf)
 
         def itself(tokenizer: Any) -> Generator[Any, None, Any]:
@@ -190,6 +170,11 @@ class AsyncLLM(Frontend):
 
         hf.__class__ = type(plain.__name__, (plain,), {"__await__": itself, "__reduce_ex__": pickled})
         return hf
+
+    @functools.cached_property
+    def _preparing(self) -> dict[object, str]:
+        """The ids of requests that have no job yet, while their adapter loads or their prompt is tokenized."""
+        return {}
 
     async def _begin(
         self,
@@ -202,86 +187,14 @@ class AsyncLLM(Frontend):
     ) -> Job:
         self._preparing[key := object()] = request_id
         try:
-            with await self._open(lora_request) as model:
-                params = params or SamplingParams(**model.sampling_defaults)
-                job = await self._start([await _entry(model, prompt, params, options, priority)], request_id)
+            with await self.open(lora_request) as target:
+                params = params or SamplingParams(**target.sampling_defaults)
+                given = read_input(prompt)
+                [tokens] = await tokenize_inputs(target, [given], tokenize_options(options))
+                job = await self.start([Entry(target, tokens, params, priority, given.cache_salt)], request_id)
         finally:
             aborted = key not in self._preparing
             self._preparing.pop(key, None)
         if aborted:
             job.abort()
         return job
-
-    async def _open(self, request: LoRARequest | None) -> Model:
-        self._enter()
-        if request is None:
-            return Model(self._served)
-        if not isinstance(request, LoRARequest):
-            raise RequestError(f"lora_request must be a LoRARequest, not {type(request).__name__}.", "lora_request")
-        key = request.lora_name, request.lora_path
-        version = await self.catalog.acquire(*key, refresh=request.load_inplace)
-        keys = self._loras.setdefault(request.lora_int_id, {})
-        keys.pop(key, None)
-        keys[key] = None
-        return Model(self._served, version, request)
-
-    @contextlib.asynccontextmanager
-    async def _open_all(self, requests: Sequence[LoRARequest | None]) -> AsyncIterator[list[Model]]:
-        """A model for each request. Distinct adapters load side by side."""
-        keys = [
-            (each.lora_name, each.lora_int_id, each.lora_path, each.load_inplace)
-            if isinstance(each, LoRARequest)
-            else id(each)
-            for each in requests
-        ]
-        models: dict[Any, Model] = {}
-
-        async def open_one(key: Any, request: LoRARequest | None) -> None:
-            models[key] = await self._open(request)
-
-        try:
-            await gather_or_cancel([open_one(*item) for item in dict(zip(keys, requests, strict=True)).items()])
-            yield [models[key] for key in keys]
-        finally:
-            for model in models.values():
-                model.release()
-
-
-async def gather_or_cancel(coroutines: Sequence[Any]) -> list[Any]:
-    """Like `asyncio.gather`, but the first error cancels the others."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(coroutine) for coroutine in coroutines]
-    except ExceptionGroup as errors:
-        first = errors.exceptions[0]
-    else:
-        return [task.result() for task in tasks]
-    raise first
-
-
-async def by_model(
-    models: Sequence[Model], work: Callable[[Model, list[int]], Awaitable[list[T]]], positions: range
-) -> list[T]:
-    """Do each model's share of these positions in one go, and put the results back in order."""
-    shares: dict[Model, list[int]] = {}
-    for index in positions:
-        shares.setdefault(models[index], []).append(index)
-    results: dict[int, T] = {}
-    done = await gather_or_cancel([work(model, indices) for model, indices in shares.items()])
-    for indices, share in zip(shares.values(), done, strict=True):
-        results.update(zip(indices, share, strict=True))
-    return [results[index] for index in positions]
-
-
-async def tokenize_inputs(model: Model, inputs: Sequence[Input], options: TokenizeOptions) -> list[Prompt]:
-    prompts = await model.tokenize([each.content for each in inputs], options)
-    cut_left = options.truncation_side == "left"
-    return [each.complete(prompt, cut_left) for each, prompt in zip(inputs, prompts, strict=True)]
-
-
-async def _entry(
-    model: Model, given: Any, params: SamplingParams | PoolingParams, options: Mapping[str, Any] | None, priority: int
-) -> Entry:
-    read = read_input(given)
-    [prompt] = await tokenize_inputs(model, [read], tokenize_options(options))
-    return Entry(model, prompt, params, priority, read.cache_salt)

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from manylora.errors import RequestError
+from manylora.frontend.target import Target
 from manylora.text.prompts import Prompt, Text, TokenizeOptions
 
 
@@ -93,15 +94,10 @@ def per_prompt(value: Any, count: int, name: str) -> Sequence[Any]:
     return value
 
 
-def paired(queries: Sequence[Any], documents: Sequence[Any]) -> Sequence[Any]:
-    """A query for each document."""
-    if not documents or len(queries) not in (1, len(documents)):
-        raise RequestError(
-            f"Cannot pair {len(queries)} queries with {len(documents)} documents; "
-            "give one or more documents, and one query or one for each.",
-            "documents",
-        )
-    return queries if len(queries) == len(documents) else [queries[0]] * len(documents)
+async def tokenize_inputs(target: Target, inputs: Sequence[Input], options: TokenizeOptions) -> list[Prompt]:
+    prompts = await target.tokenize([each.content for each in inputs], options)
+    cut_left = options.truncation_side == "left"
+    return [each.complete(prompt, cut_left) for each, prompt in zip(inputs, prompts, strict=True)]
 
 
 def tokenize_options(given: Mapping[str, Any] | None) -> TokenizeOptions:

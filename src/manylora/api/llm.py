@@ -2,27 +2,27 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
 import functools
 import itertools
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from manylora.api.args import EngineArgs
-from manylora.api.async_llm import AsyncLLM, ModelConfig, by_model, tokenize_inputs
-from manylora.api.channel import ChannelFactory, ThreadChannel
-from manylora.api.checks import check_task
-from manylora.api.inputs import PromptType, paired, per_prompt, read_inputs, tokenize_options
-from manylora.api.job import Job
-from manylora.api.model import Model
-from manylora.api.outputs import PoolingRequestOutput, RequestOutput
-from manylora.api.params import LoRARequest, PoolingParams, SamplingParams
-from manylora.api.sequence import Entry
+from manylora.api import batch
+from manylora.api.async_llm import AsyncLLM, ModelConfig
+from manylora.api.inputs import PromptType, per_prompt, read_inputs, tokenize_inputs, tokenize_options
+from manylora.engine.thread import ThreadChannel
 from manylora.errors import EngineDeadError, RequestError
+from manylora.frontend.channel import ChannelFactory
+from manylora.frontend.checks import paired
+from manylora.frontend.job import Job
+from manylora.frontend.outputs import PoolingRequestOutput, RequestOutput
+from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
+from manylora.frontend.target import Target
 from manylora.protocol import ModelInfo, Stats
+from manylora.settings.args import EngineArgs
 from manylora.text.chat import ChatOptions, Message
 from manylora.text.prompts import Prompt
 
@@ -33,102 +33,22 @@ Samplings = SamplingParams | Sequence[SamplingParams] | None
 Poolings = PoolingParams | Sequence[PoolingParams] | None
 Options = Mapping[str, Any] | None
 Bar = bool | Callable[..., Any]
-Tokenize = Callable[[Model, list[int]], Awaitable[list[Prompt]]]
 
 _BAR_SECONDS = 0.2
-_FIRST_PART = 256
-_LAUNCH_SECONDS = 0.01
-"""After each part of a call, the engine's thread has the GIL to itself for this long, to launch steps."""
 
 
-class _Batches(AsyncLLM):
-    """Runs a whole call together, whatever its mix of adapters."""
+class _Loop:
+    """An event loop on a thread. It stops, and stops the engine, when the last reference to it goes."""
 
-    _online = False
-
-    def _local_channel(self) -> ChannelFactory:
-        return ThreadChannel
-
-    async def run(
-        self,
-        tokenize: Tokenize,
-        task: str | None,
-        loras: Sequence[LoRARequest | None],
-        params: Sequence[Any],
-        priorities: Sequence[int],
-        salts: Sequence[str],
-        jobs: list[Job],
-    ) -> list[Any]:
-        check_task(await self.resolve(None), task)
-        parts = [range(len(loras))] if task == "generate" else _growing_parts(len(loras))
-        with contextlib.ExitStack() as running:  # an error in one part aborts the others
-            async with self._open_all(loras) as models:
-                defaults = {
-                    model: SamplingParams(**model.sampling_defaults) if model.generates else PoolingParams()
-                    for model in set(models)
-                }
-                params = [defaults[model] if own is None else own for model, own in zip(models, params, strict=True)]
-                for part in parts:
-                    if jobs:
-                        await asyncio.sleep(_LAUNCH_SECONDS)
-                    prompts = await by_model(models, tokenize, part)
-                    entries = [
-                        Entry(models[at], prompt, params[at], priorities[at], salts[at])
-                        for at, prompt in zip(part, prompts, strict=True)
-                    ]
-                    jobs.append(running.enter_context(await self._start(entries, "", streams=False)))
-            return [result for job in jobs for result in await job.results()]
-
-    async def run_scores(self, score: Callable[[Model, list[int]], Any], loras: Sequence[Any]) -> list[Any]:
-        async with self._open_all(loras) as models:
-            return await by_model(models, score, range(len(models)))
-
-
-def _growing_parts(count: int) -> Iterator[range]:
-    """The device works on a pooling call's first inputs while the later ones are tokenized and checked."""
-    stop = 0
-    while (start := stop) < count:
-        stop = min(count, start + max(_FIRST_PART, start // 4))
-        yield range(start, stop)
-
-
-class LLMEngine:
-    """`LLM.llm_engine`: the adapters that an LLM holds, and its load."""
-
-    def __init__(self, args: EngineArgs, channel: ChannelFactory | None) -> None:
-        self._engine = _Batches(args, channel=channel)
+    def __init__(self, engine: AsyncLLM) -> None:
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=_run_loop, args=[self._loop], name="manylora-front-end", daemon=True)
         thread.start()
-        self._stop = weakref.finalize(self, _stop, self._engine, self._loop, thread)
+        self.stop = weakref.finalize(self, _stop, engine, self._loop, thread)
 
-    @property
-    def info(self) -> ModelInfo:
-        return self._engine.info
-
-    @property
-    def stats(self) -> Stats:
-        return self._engine.stats
-
-    @property
-    def model_config(self) -> ModelConfig:
-        return self._engine.model_config
-
-    def add_lora(self, lora_request: LoRARequest) -> bool:
-        return self._call(self._engine.add_lora(lora_request))
-
-    def remove_lora(self, lora_id: int) -> bool:
-        return self._call(self._engine.remove_lora(lora_id))
-
-    def list_loras(self) -> set[int]:
-        return self._call(self._engine.list_loras())
-
-    def pin_lora(self, lora_id: int) -> bool:
-        return self._call(self._engine.pin_lora(lora_id))
-
-    def _call(self, coroutine: Coroutine[Any, Any, T], on_tick: Callable[[], None] = lambda: None) -> T:
-        """Wait for a coroutine on the private loop. Ctrl-C cancels it, which aborts its requests."""
-        if not self._stop.alive:
+    def call(self, coroutine: Coroutine[Any, Any, T], on_tick: Callable[[], None] = lambda: None) -> T:
+        """Wait for a coroutine on the loop. Ctrl-C cancels it, which aborts its requests."""
+        if not self.stop.alive:
             coroutine.close()
             raise EngineDeadError("The engine was shut down.")
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
@@ -155,14 +75,46 @@ def _stop(engine: AsyncLLM, loop: asyncio.AbstractEventLoop, thread: threading.T
         thread.join()
 
 
+class LLMEngine:
+    """`LLM.llm_engine`: the adapters that an LLM holds, and its load."""
+
+    def __init__(self, engine: AsyncLLM, loop: _Loop) -> None:
+        self._engine, self._call = engine, loop.call
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._engine.info
+
+    @property
+    def stats(self) -> Stats:
+        return self._engine.stats
+
+    @property
+    def model_config(self) -> ModelConfig:
+        return self._engine.model_config
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        return self._call(self._engine.add_lora(lora_request))
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self._call(self._engine.remove_lora(lora_id))
+
+    def list_loras(self) -> set[int]:
+        return self._call(self._engine.list_loras())
+
+    def pin_lora(self, lora_id: int) -> bool:
+        return self._call(self._engine.pin_lora(lora_id))
+
+
 class LLM:
     """A base model that answers batches of prompts, each with its own adapter or none. Takes any of EngineArgs."""
 
     def __init__(
         self, model: str | os.PathLike[str], *, channel: ChannelFactory | None = None, **settings: Any
     ) -> None:
-        self.llm_engine = LLMEngine(EngineArgs(model, **settings), channel)
-        self._engine = self.llm_engine._engine
+        self._engine = AsyncLLM(EngineArgs(model, **settings), channel=channel, offline=ThreadChannel)
+        self._loop = _Loop(self._engine)
+        self.llm_engine = LLMEngine(self._engine, self._loop)
         self._request_ids = itertools.count()
 
     def __enter__(self) -> Self:
@@ -173,7 +125,7 @@ class LLM:
 
     def shutdown(self) -> None:
         """Stop the engine and free its memory. Dropping the last reference does the same."""
-        self.llm_engine._stop()
+        self._loop.stop()
 
     def generate(
         self,
@@ -219,8 +171,8 @@ class LLM:
             chat_template_kwargs=chat_template_kwargs,
         )
 
-        def tokenize(model: Model, indices: list[int]) -> Awaitable[list[Prompt]]:
-            return model.tokenize_chats([conversations[index] for index in indices], template, options)
+        def tokenize(target: Target, indices: list[int]) -> Awaitable[list[Prompt]]:
+            return target.tokenize_chats([conversations[index] for index in indices], template, options)
 
         salts = [""] * len(conversations)
         return self._run(tokenize, "generate", salts, sampling_params, lora_request, use_tqdm, priority)
@@ -282,44 +234,44 @@ class LLM:
         def pairs(indices: list[int]) -> tuple[list[Any], list[Any]]:
             return [queries[index] for index in indices], [documents[index] for index in indices]
 
-        def tokenize(model: Model, indices: list[int]) -> Awaitable[list[Prompt]]:
-            return model.tokenize_pairs(*pairs(indices), options, template)
+        def tokenize(target: Target, indices: list[int]) -> Awaitable[list[Prompt]]:
+            return target.tokenize_pairs(*pairs(indices), options, template)
 
-        def cosines(model: Model, indices: list[int]) -> Awaitable[list[PoolingRequestOutput]]:
-            return self._engine.score(model, *pairs(indices), pooling_params, options)
+        def cosines(target: Target, indices: list[int]) -> Awaitable[list[PoolingRequestOutput]]:
+            return self._engine.score(target, *pairs(indices), pooling_params, options)
 
         if self._engine.info.task != "embed":
             return self._run(tokenize, "score", [""] * len(documents), pooling_params, lora_request, use_tqdm)
         loras = per_prompt(lora_request, len(documents), "lora_request")
-        return self._numbered(self.llm_engine._call(self._engine.run_scores(cosines, loras)))
+        return self._numbered(self._loop.call(batch.for_each(self._engine, cosines, loras)))
 
     def get_tokenizer(self) -> Any:
         """A copy of the base model's transformers tokenizer."""
         return self._tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        return SamplingParams(**self.llm_engine._call(self._engine.resolve(None)).sampling_defaults)
+        return SamplingParams(**self._loop.call(self._engine.resolve(None)).sampling_defaults)
 
     def reset_prefix_cache(self) -> bool:
-        return self.llm_engine._call(self._engine.reset_prefix_cache())
+        return self._loop.call(self._engine.reset_prefix_cache())
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        return self._engine._copy_tokenizer()
+        return self._engine.copy_tokenizer()
 
     def _complete(
         self, task: str | None, prompts: Any, params: Any, loras: Loras, given: Options, bar: Bar, priority: Any = None
     ) -> list[Any]:
         inputs, options = read_inputs(prompts), tokenize_options(given)
 
-        def tokenize(model: Model, indices: list[int]) -> Awaitable[list[Prompt]]:
-            return tokenize_inputs(model, [inputs[index] for index in indices], options)
+        def tokenize(target: Target, indices: list[int]) -> Awaitable[list[Prompt]]:
+            return tokenize_inputs(target, [inputs[index] for index in indices], options)
 
         return self._run(tokenize, task, [each.cache_salt for each in inputs], params, loras, bar, priority)
 
     def _run(
         self,
-        tokenize: Tokenize,
+        tokenize: batch.Work[Prompt],
         task: str | None,
         salts: list[str],
         params: Any,
@@ -334,9 +286,9 @@ class LLM:
             per_prompt(params, count, "sampling_params" if task == "generate" else "pooling_params"),
             per_prompt(priority or 0, count, "priority"),
         )
-        work = self._engine.run(tokenize, task, *columns, salts, jobs)
+        work = batch.run(self._engine, tokenize, task, *columns, salts, jobs)
         if not bar:
-            return self._numbered(self.llm_engine._call(work))
+            return self._numbered(self._loop.call(work))
         from tqdm.auto import tqdm
 
         with (bar if callable(bar) else tqdm)(total=count, desc="Processed prompts", dynamic_ncols=True) as shown:
@@ -344,7 +296,7 @@ class LLM:
             def advance() -> None:
                 shown.update(sum(job.finished_prompts for job in jobs) - shown.n)
 
-            results = self.llm_engine._call(work, advance)
+            results = self._loop.call(work, advance)
             advance()
         return self._numbered(results)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from manylora import models
 from manylora.adapters import AdapterWeights, Base, load_adapter
-from manylora.api.args import EngineArgs
 from manylora.layers.checkpoint import FileCheckpoint
 from manylora.protocol import AdapterRef
 from manylora.registry import ModelRegistry
+from manylora.settings.args import EngineArgs
 from manylora.sources import fetch_model, read_adapter
 from manylora.text.profile import TextProfiles
 

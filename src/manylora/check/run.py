@@ -6,7 +6,6 @@ from types import MappingProxyType
 
 import torch
 
-from manylora.api.args import EngineArgs
 from manylora.check.case import Case, open_case
 from manylora.check.probes import Answers, distance, make_probes
 from manylora.check.references import References, ask_references, require_libraries
@@ -14,6 +13,7 @@ from manylora.check.report import Report, Verdict, describe
 from manylora.check.subjects import Server, ask_engine
 from manylora.errors import AdapterError
 from manylora.protocol import Task
+from manylora.settings.args import EngineArgs
 from manylora.sources import fetch_adapter, identify
 
 _FLOAT32_TOLERANCE = 0.001

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from manylora.api.llm import LLM
-from manylora.api.params import LoRARequest, PoolingParams, SamplingParams
 from manylora.check.case import Case
 from manylora.check.probes import NEW_TOKENS, Answers, Probes
 from manylora.errors import ConfigError, SourceError
+from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
 from manylora.server.identity import ADAPTER_HEADER, parse_identity
 
 _TIMEOUT_SECONDS = 600

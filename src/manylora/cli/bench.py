@@ -11,13 +11,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from manylora.api.args import EngineArgs
-from manylora.api.flags import parse_object
 from manylora.bench import chart, offline
 from manylora.bench.record import Record, load, new_record
 from manylora.bench.subject import SHAPES
 from manylora.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS
 from manylora.errors import ConfigError
+from manylora.settings.args import EngineArgs
+from manylora.settings.flags import parse_object
 
 
 def main(argv: Sequence[str]) -> int:

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from posixpath import join
 
-from manylora.api.flags import parse_size
 from manylora.errors import ManyloraError, NotFoundError
+from manylora.settings.flags import parse_size
 from manylora.sources import DiskCache, identify
 from manylora.sources.fetch import Fetcher, download_adapter, download_model
 from manylora.sources.identity import MAX_BYTES

@@ -12,7 +12,6 @@ from typing import Any
 
 import uvloop
 
-from manylora.api.flags import FlexibleArgumentParser
 from manylora.errors import ConfigError
 from manylora.router import discovery
 from manylora.router.app import Router
@@ -21,6 +20,7 @@ from manylora.router.kubernetes import POOL_GROUPS, Cluster, Selection
 from manylora.router.settings import FleetSettings, PickerSettings
 from manylora.server.listener import Listener
 from manylora.server.settings import HttpSettings
+from manylora.settings.flags import FlexibleArgumentParser
 
 _KEY_VARIABLE = "MANYLORA_REPLICA_API_KEY"
 _METRICS_PORT = 9090

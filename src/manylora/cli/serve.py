@@ -7,10 +7,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from manylora.api.args import AsyncEngineArgs
-from manylora.api.flags import FlexibleArgumentParser, add_flag
 from manylora.errors import ConfigError
 from manylora.server.settings import HttpSettings
+from manylora.settings.args import AsyncEngineArgs
+from manylora.settings.flags import FlexibleArgumentParser, add_flag
 
 logger = logging.getLogger(__name__)
 

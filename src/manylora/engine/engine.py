@@ -73,7 +73,7 @@ class Engine:
 
         if config.tensor_parallel_size == 1:
             return Runner(config, Ranks(), on_host_evict)
-        from manylora.engine.leader import Leader
+        from manylora.engine.parallel.leader import Leader
 
         # Should this thread hang with the ranks, the failure goes out as a last event: a host takes exceptions too.
         return Leader(config, on_host_evict, self._inbox.put, cast(Callable[[BaseException], None], self._emit))

@@ -1,11 +1,10 @@
-"""Hosts an engine: on the calling thread, or as `python -m manylora.engine.process FD` for a parent process.
+"""Hosts an engine for a parent process, as `python -m manylora.engine.process FD`.
 
 Over the connection, the parent sends (log level, EngineConfig) and then commands. The child sends ModelInfo,
 events and log records, and at the last the exception that stopped it, if one did.
 """
 
 import contextlib
-import ctypes
 import gc
 import logging
 import logging.handlers
@@ -16,46 +15,33 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 from manylora.config import EngineConfig
-from manylora.errors import ManyloraError
+from manylora.ipc import keep_step_memory, portable
 from manylora.protocol import Event, Shutdown
 
 if TYPE_CHECKING:
     from manylora.engine.engine import Engine
 
 _ORPHAN_GRACE_SECONDS = 3
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def host(config: EngineConfig, emit: Callable[[Event], None], on_ready: Callable[["Engine"], None]) -> None:
     """Build an engine and run it until Shutdown."""
+    import torch
+
     from manylora.engine.engine import Engine
 
     engine = Engine(config, emit)
+    if engine.info.device == "cuda":  # threads that read adapters would otherwise each spin on every core
+        torch.set_num_threads(1)
+    else:
+        keep_step_memory()
     on_ready(engine)
     engine.run()
-
-
-def release_memory() -> None:
-    """Hand a stopped engine's device memory back to the driver."""
-    gc.collect()
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        with contextlib.suppress(RuntimeError, AttributeError):  # the device may be what broke the engine
-            torch.cuda.synchronize()
-            torch._C._cuda_clearCublasWorkspaces()
-            torch.cuda.empty_cache()
-
-
-def keep_step_memory() -> None:
-    """On a CPU, glibc can hand a layer's activations back to the system, and fault them in again for the next."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for option, mebibytes in (_M_MMAP_THRESHOLD, 32), (_M_TOP_PAD, 64), (_M_TRIM_THRESHOLD, 128):
-            mallopt(option, mebibytes * 2**20)
 
 
 class _Parent:
@@ -72,10 +58,6 @@ class _Parent:
     put_nowait = send  # for logging's QueueHandler
 
     def attach(self, engine: "Engine") -> None:
-        if engine.info.device == "cuda":  # threads that read adapters would otherwise each spin on every core
-            sys.modules["torch"].set_num_threads(1)
-        else:
-            keep_step_memory()
         gc.collect()
         gc.freeze()  # a full collection over torch's objects would stall a step
         self._deliver = engine.send
@@ -98,24 +80,6 @@ class _Parent:
             self._deliver(Shutdown())
             time.sleep(_ORPHAN_GRACE_SECONDS)
         os._exit(1)
-
-
-def portable(error: BaseException) -> BaseException:
-    """The error itself if it survives pickling, with its traceback as a note unless it was raised on purpose."""
-    trace = "".join(traceback.format_exception(error))
-    try:
-        error = pickle.loads(pickle.dumps(error))
-    except Exception:
-        error = RuntimeError(f"{type(error).__name__}: {error}")
-    if not isinstance(error, ManyloraError):
-        error.add_note(f"In the engine's process:\n{trace}")
-    return error
-
-
-def describe_exit(code: int) -> str:
-    if code == -signal.SIGKILL:
-        return "was killed by SIGKILL, which often means that the machine ran out of memory"
-    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
 
 
 def main(host: Callable[..., None] = host) -> int:

@@ -14,12 +14,12 @@ from lm_eval.models.utils import maybe_truncate, normalize_gen_kwargs, postproce
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
 from tqdm.auto import tqdm
 
-from manylora.api.async_llm import gather_or_cancel
+from manylora.api.batch import gather_or_cancel
 from manylora.api.llm import LLM
-from manylora.api.model import Model
-from manylora.api.outputs import RequestOutput
-from manylora.api.params import RequestOutputKind, SamplingParams
 from manylora.errors import AdapterError, ConfigError, RequestError
+from manylora.frontend.outputs import RequestOutput
+from manylora.frontend.params import RequestOutputKind, SamplingParams
+from manylora.frontend.target import Target
 from manylora.text.chat import ChatOptions
 from manylora.text.prompts import Prompt
 
@@ -76,8 +76,8 @@ class ManyloraLM(TemplateLM):
         self._seed = seed
         settings.setdefault("max_num_seqs", max_batch_size)
         self._llm = LLM(str(pretrained), **settings)
-        # Below LLM, a Model holds one version of an adapter, where a LoRARequest would follow rewritten files.
-        self._engine, self._wait = self._llm._engine, self._llm.llm_engine._call
+        # Below LLM, a Target holds one version of an adapter, where a LoRARequest would follow rewritten files.
+        self._engine, self._wait = self._llm._engine, self._llm._loop.call
         try:
             if self._engine.info.task != "generate":
                 raise ConfigError(f"lm-eval needs a model that generates, but {pretrained} is a pooling model.")
@@ -182,7 +182,7 @@ class ManyloraLM(TemplateLM):
         return self._map(self._score, requests, "Scoring", disable_tqdm)
 
     def _use(self, path: str | None) -> None:
-        async def open_model() -> Model:
+        async def open_model() -> Target:
             if not path:
                 return await self._engine.resolve(None)
             name = f"adapter-{len(self._engine.catalog)}"

@@ -15,12 +15,12 @@ from typing import NamedTuple
 import aiohttp
 
 from manylora.errors import ConfigError, EngineDeadError, NotFoundError, OverloadedError
+from manylora.placement import Choice, Placement
 from manylora.router.directory import Directory
 from manylora.router.replica import CONNECT_SECONDS, Replica, Silent, Unavailable
 from manylora.router.reports import Listing
 from manylora.router.rollout import Rollout
 from manylora.router.settings import FleetSettings
-from manylora.scheduler.placement import Choice, Placement
 
 Allowed = Callable[[Replica], bool]
 

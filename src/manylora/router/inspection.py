@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 
 from manylora.errors import RequestError
-from manylora.scheduler.placement import prefix_marks
+from manylora.placement import prefix_marks
 
 _LONGEST_PREFIX = 2**17
 

@@ -18,11 +18,11 @@ import cloudpickle
 import torch
 
 from manylora.errors import AdapterError
+from manylora.ipc import start_module
 from manylora.kernels.table import blank_memory
 from manylora.layers import Rotary
 from manylora.protocol import AdapterRef
 from manylora.runner.reader import Packed, Reader
-from manylora.text.sandbox import start_module
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from prometheus_client.core import Metric
 
 from manylora.api.async_llm import AsyncLLM
-from manylora.api.catalog import AdapterStatus
-from manylora.api.outputs import RequestMetrics
+from manylora.catalog.catalog import AdapterStatus
+from manylora.frontend.outputs import RequestMetrics
 from manylora.server.series import Histogram, Labels, family, histograms
 
 MAX_NAMED_SERIES = 128

@@ -5,7 +5,7 @@ import asyncio
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from manylora.api.catalog import AdapterStatus
+from manylora.catalog.catalog import AdapterStatus
 from manylora.server.identity import ADAPTER_HEADER, format_identity
 from manylora.server.route import json_response
 from manylora.server.schemas import LoadRequest, Object, UnloadRequest
@@ -50,15 +50,9 @@ async def load(body: LoadRequest, request: Request) -> Response:
     """Load an adapter under a new name, or with `load_inplace` swap it in under an existing one."""
     service = _allowing_changes(request)
     name = body.lora_name
-
-    async def change() -> AdapterStatus:
-        status = await service.engine.catalog.load(
-            name, body.lora_path, inplace=body.load_inplace, confined=True, pinned=body.pinned
-        )
-        service.origins[name] = "runtime"
-        return status
-
-    status = await asyncio.shield(change())  # A client that leaves does not cut it short.
+    status = await service.engine.catalog.load(
+        name, body.lora_path, inplace=body.load_inplace, confined=True, pinned=body.pinned, via="runtime"
+    )
     headers = {ADAPTER_HEADER: format_identity(name, status.adapter.ref.digest)}
     return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.", headers=headers)
 
@@ -69,10 +63,9 @@ async def unload(body: UnloadRequest, request: Request) -> Response:
 
     async def change() -> None:
         await service.engine.catalog.unload(body.lora_name)
-        service.origins.pop(body.lora_name, None)
         service.metrics.adapters.forget(body.lora_name)
 
-    await asyncio.shield(change())
+    await asyncio.shield(change())  # A client that leaves does not cut it short.
     return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
 
@@ -100,8 +93,7 @@ def _entry(service: Service, name: str) -> Object:
     return {
         "id": name,
         "object": "adapter",
-        "origin": service.origins.get(name, "source" if name in service.engine.catalog else None),
-        **dict.fromkeys(("source", "digest", "rank", "bytes", "tier")),
+        **dict.fromkeys(("origin", "source", "digest", "rank", "bytes", "tier")),
         "targets": [],
         "pinned": False,
         "requests": totals.requests,
@@ -112,6 +104,7 @@ def _entry(service: Service, name: str) -> Object:
 
 def _details(status: AdapterStatus) -> Object:
     return {
+        "origin": status.via,
         "source": status.source,
         "digest": status.adapter.ref.digest,
         "rank": status.adapter.rank,

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from fastapi import Request, Response
 
-from manylora.api.model import Model
-from manylora.api.outputs import CompletionOutput, Logprob, RequestOutput
-from manylora.api.params import SamplingParams, StructuredOutputsParams
 from manylora.errors import RequestError
+from manylora.frontend.outputs import CompletionOutput, Logprob, RequestOutput
+from manylora.frontend.params import SamplingParams, StructuredOutputsParams
+from manylora.frontend.target import Target
 from manylora.server.generation import Answer, finite, prompt_logprobs, sampling_params
 from manylora.server.inputs import tokenize_chat, tool_definitions
 from manylora.server.schemas import ChatRequest, Object, Tool
@@ -35,7 +35,7 @@ async def chat(body: ChatRequest, request: Request) -> Response:
 
 
 def _plan_tools(
-    body: ChatRequest, model: Model, params: SamplingParams, configured: str | None
+    body: ChatRequest, model: Target, params: SamplingParams, configured: str | None
 ) -> tuple[str | None, SamplingParams]:
     """The format in which calls will come, if any may, and the sampling that gets them."""
     choice = body.tool_choice or "auto"
@@ -67,7 +67,7 @@ class _Chat(Answer):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, request: Request, body: ChatRequest, model: Model, tool_format: str | None) -> None:
+    def __init__(self, request: Request, body: ChatRequest, model: Target, tool_format: str | None) -> None:
         super().__init__(request, body, model)
         self._body = body
         self._tool_format = tool_format

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from fastapi import Request, Response
 
-from manylora.api.model import Model
-from manylora.api.outputs import CompletionOutput, PositionLogprobs, RequestOutput
+from manylora.frontend.outputs import CompletionOutput, PositionLogprobs, RequestOutput
+from manylora.frontend.target import Target
 from manylora.server.generation import Answer, finite, prompt_logprobs, sampling_params
 from manylora.server.inputs import as_batch, tokenize_options
 from manylora.server.schemas import CompletionRequest, Object
@@ -31,7 +31,7 @@ class _Completion(Answer):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, request: Request, body: CompletionRequest, model: Model) -> None:
+    def __init__(self, request: Request, body: CompletionRequest, model: Target) -> None:
         super().__init__(request, body, model)
         self._body = body
         self.only_echoes = body.echo and body.max_tokens == 0

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 from fastapi import Request, Response
 
-from manylora.api.checks import check_task
-from manylora.api.model import Model
-from manylora.api.outputs import CompletionOutput, Logprob, RequestOutput
-from manylora.api.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from manylora.errors import RequestError
+from manylora.frontend.checks import check_task
+from manylora.frontend.outputs import CompletionOutput, Logprob, RequestOutput
+from manylora.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from manylora.frontend.target import Target
 from manylora.server.route import EventStream, identity_of, json_response
 from manylora.server.schemas import MAX_SEQUENCES, Generation, Object, Sampled
 from manylora.server.service import answer_id, service_of
@@ -21,7 +21,7 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 _GUIDED = ("json", "regex", "choice", "grammar")
 
 
-def sampling_params(body: Generation, model: Model, **settled: Any) -> SamplingParams:
+def sampling_params(body: Generation, model: Target, **settled: Any) -> SamplingParams:
     """The request's values over the model's defaults."""
     check_task(model, "generate")
     given = {name: getattr(body, name) for name in body.model_fields_set & Sampled.model_fields.keys()}
@@ -75,7 +75,7 @@ class Answer(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, request: Request, body: Generation, model: Model) -> None:
+    def __init__(self, request: Request, body: Generation, model: Target) -> None:
         self._service = service_of(request)
         self._generation = body
         self._model = model

@@ -4,8 +4,8 @@ from typing import Any
 
 from fastapi import Request
 
-from manylora.api.model import Model
 from manylora.errors import RequestError
+from manylora.frontend.target import Target
 from manylora.server.schemas import Body, Object, TemplateFields
 from manylora.server.service import service_of
 from manylora.text.chat import ChatOptions
@@ -35,7 +35,13 @@ def tool_definitions(body: TemplateFields) -> list[Object]:
 
 
 async def tokenize_chat(
-    request: Request, model: Model, body: TemplateFields, messages: list[Object], *, replying: bool = True, **extra: Any
+    request: Request,
+    model: Target,
+    body: TemplateFields,
+    messages: list[Object],
+    *,
+    replying: bool = True,
+    **extra: Any,
 ) -> list[Prompt]:
     """`replying` is the default of `add_generation_prompt`; `extra` holds more variables for the template."""
     if body.chat_template and not service_of(request).trust_request_chat_template:
@@ -56,7 +62,7 @@ async def tokenize_chat(
 
 
 async def tokenize_either(
-    request: Request, model: Model, body: TemplateFields, field: str, messages: list[Object] | None, *, replying: bool
+    request: Request, model: Target, body: TemplateFields, field: str, messages: list[Object] | None, *, replying: bool
 ) -> list[Prompt]:
     """For a body that has either `messages` or plain prompts under the name `field`."""
     prompts = getattr(body, field)

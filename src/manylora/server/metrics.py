@@ -9,8 +9,8 @@ from prometheus_client import generate_latest
 from prometheus_client.core import HistogramMetricFamily, Metric
 
 from manylora.api.async_llm import AsyncLLM
-from manylora.api.outputs import RequestMetrics
 from manylora.config import PAGE_TOKENS
+from manylora.frontend.outputs import RequestMetrics
 from manylora.server.adapter_metrics import AdapterMetrics
 from manylora.server.series import Histogram, Labels, family, histograms
 

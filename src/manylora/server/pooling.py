@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from fastapi import Request, Response
 
-from manylora.api.outputs import PoolingRequestOutput
-from manylora.api.params import PoolingParams
 from manylora.errors import RequestError
+from manylora.frontend.outputs import PoolingRequestOutput
+from manylora.frontend.params import PoolingParams
 from manylora.server.inputs import as_batch, tokenize_either, tokenize_options
 from manylora.server.route import identity_of, json_response
 from manylora.server.schemas import ClassifyRequest, EmbeddingRequest, Object, RerankRequest, Scored, ScoreRequest

@@ -9,14 +9,14 @@ from typing import Any
 
 import uvloop
 
-from manylora.api.args import AsyncEngineArgs
 from manylora.api.async_llm import AsyncLLM
-from manylora.api.channel import ChannelFactory
 from manylora.errors import ConfigError, EngineDeadError, ManyloraError
+from manylora.frontend.channel import ChannelFactory
 from manylora.server.app import create_app
 from manylora.server.listener import Listener
 from manylora.server.metrics import Metrics
 from manylora.server.service import Service
+from manylora.settings.args import AsyncEngineArgs
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,6 @@ async def serve(service: Service, listener: Listener, modules: Mapping[str, tupl
     engine = service.engine
     engine.catalog.on_load = service.metrics.adapters.on_load
     await asyncio.gather(*(_load(engine, name, *module) for name, module in modules.items()))
-    service.origins.update(dict.fromkeys(modules, "startup"))
     app = create_app(service)
     info = engine.info
     logger.info(
@@ -67,9 +66,7 @@ async def serve(service: Service, listener: Listener, modules: Mapping[str, tupl
 
 async def _load(engine: AsyncLLM, name: str, path: str, pinned: bool) -> None:
     try:
-        await engine.catalog.load(name, path)
-        if pinned:
-            await engine.catalog.pin(name)
+        await engine.catalog.load(name, path, pinned=pinned)
     except ManyloraError as error:
         raise ConfigError(f"cannot load {name}={path}: {error}") from None
 

@@ -10,8 +10,8 @@ from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from starlette.types import Message, Receive, Scope, Send
 
-from manylora.api.job import Job
 from manylora.errors import ManyloraError
+from manylora.frontend.job import Job
 from manylora.server.errors import error_body, status_of
 from manylora.server.identity import ADAPTER_HEADER, format_identity
 

@@ -1,7 +1,7 @@
 """What the routes share."""
 
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from fastapi import Request
 
@@ -21,8 +21,6 @@ class Service:
     """None: read it from each model's chat template."""
     max_pending_sequences: int = 65_536
     """The guard counts requests, but one request can hold thousands of sequences."""
-    origins: dict[str, str] = field(default_factory=dict)
-    """Whether a name was loaded at "startup" or at "runtime". The rest were found in a source."""
 
     @property
     def base_names(self) -> list[str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from manylora.config import EngineConfig
 from manylora.errors import AdapterError, SourceError
 from manylora.protocol import AdapterRef
-from manylora.sources.layout import adapter_files
+from manylora.sources.layout import WEIGHT_SUFFIXES, adapter_files
 from manylora.sources.tree import LocalTree, Tree, unreadable
 
 MAX_BYTES = EngineConfig.max_adapter_bytes
@@ -19,15 +19,23 @@ _SECOND = 10**9
 
 def identify(name: str, folder: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> AdapterRef:
     """Digest the adapter in `folder`, which is what `fetch_adapter` returned."""
-    folder = Path(folder).absolute()
-    hashes = {}
+    return survey(name, Path(folder), max_bytes)[0]
+
+
+def survey(name: str, folder: Path, max_bytes: int) -> tuple[AdapterRef, dict[str, bytes]]:
+    """Also keep the very bytes that were hashed, of every file but the weights."""
+    folder, hashes, kept = folder.absolute(), {}, {}
     try:
         for path in _checked_files(folder, max_bytes):
             with open(folder / path, "rb") as file:
-                hashes[path] = hashlib.file_digest(file, "sha256").hexdigest()
+                if path.endswith(WEIGHT_SUFFIXES):
+                    hashes[path] = hashlib.file_digest(file, "sha256").hexdigest()
+                else:
+                    kept[path] = file.read()
+                    hashes[path] = hashlib.sha256(kept[path]).hexdigest()
     except OSError as error:
         raise unreadable(error) from error
-    return AdapterRef(name, _digest(hashes), str(folder))
+    return AdapterRef(name, _digest(hashes), str(folder)), kept
 
 
 def read_adapter(

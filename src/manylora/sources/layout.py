@@ -13,20 +13,14 @@ from manylora.errors import AdapterError, ConfigError, ManyloraError
 from manylora.sources.tree import Tree, is_plain
 
 ADAPTER_CONFIG = "adapter_config.json"
-TOKENIZER_FILES = (
-    "added_tokens.json",
-    "merges.txt",
-    "sentencepiece.bpe.model",
-    "special_tokens_map.json",
-    "spiece.model",
-    "spm.model",
-    "tekken.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-    "vocab.txt",
+VOCABULARY_FILES = frozenset(
+    """sentencepiece.bpe.model spiece.model spm.model tekken.json tokenizer.json tokenizer.model vocab.json
+    vocab.txt""".split()  # noqa: SIM905
 )
+TOKENIZER_FILES = tuple(
+    sorted({*VOCABULARY_FILES, "added_tokens.json", "merges.txt", "special_tokens_map.json", "tokenizer_config.json"})
+)
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
 _SETTINGS = (
     *TOKENIZER_FILES,
     "chat_template.jinja",

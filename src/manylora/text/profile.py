@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from manylora.errors import AdapterError, ConfigError
-from manylora.text.tokenizer import VOCABULARY_FILES, Tokenizer, Vocabulary, open_tokenizer
+from manylora.sources.layout import TOKENIZER_FILES, VOCABULARY_FILES
+from manylora.text.tokenizer import Tokenizer, Vocabulary, open_tokenizer
 
-_VOCABULARY_PARTS = VOCABULARY_FILES | {"merges.txt"}
-_TOKENIZER_FILES = _VOCABULARY_PARTS | {"added_tokens.json", "special_tokens_map.json", "tokenizer_config.json"}
 _SETTINGS_FILES = (
     "chat_template.jinja",
     "chat_template.json",
@@ -103,7 +102,7 @@ class TextProfiles:
             return self.base
         templates = _templates(files)
         own_templates = bool(templates) and templates not in (self._templates, base.templates)
-        hf, vocabulary = self._share(base, {name: files[name] for name in _TOKENIZER_FILES & files.keys()})
+        hf, vocabulary = self._share(base, {name: files[name] for name in files.keys() & TOKENIZER_FILES})
         if hf is base.hf and not own_templates:
             return self.base
         tokenizer = Tokenizer(hf, vocabulary, templates if own_templates else base.templates)
@@ -122,7 +121,7 @@ class TextProfiles:
 
     def _open_own(self, base: Tokenizer, own: Files) -> Any:
         assert self._tokenizer_folder
-        inherited = _read(self._tokenizer_folder, _TOKENIZER_FILES)
+        inherited = _read(self._tokenizer_folder, TOKENIZER_FILES)
         if own.items() <= inherited.items():
             return base.hf
         if own.keys() & VOCABULARY_FILES:
@@ -152,12 +151,6 @@ class TextProfiles:
             **(_sentence_settings(files) if "modules.json" in files else {}),
         )
         return profile if changed == profile else changed
-
-
-def has_text_files(folder: Path) -> bool:
-    """Most adapters have none, and need not be read a second time."""
-    names = _TOKENIZER_FILES.union(pattern.partition("/")[0] for pattern in _SETTINGS_FILES)
-    return any((folder / name).exists() for name in names)
 
 
 def _read(folder: Path, patterns: Any) -> dict[str, bytes]:

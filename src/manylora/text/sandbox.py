@@ -4,7 +4,6 @@ Jinja's sandbox keeps a template from reaching Python, but not from looping fore
 """
 
 import contextlib
-import os
 import pickle
 import resource
 import signal
@@ -12,10 +11,11 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 from typing import Any
 
 from manylora.errors import RequestError
+from manylora.ipc import start_module
 from manylora.text.chat import render, renderer
 
 CPU_SECONDS = 1.0
@@ -23,20 +23,6 @@ CPU_SECONDS = 1.0
 MEMORY_BYTES = 2**29
 EXTRA_CHARACTERS = 2**20
 """How much a conversation's text may exceed twice the size of its input."""
-
-
-def start_module(module: str) -> tuple[subprocess.Popen[bytes], Connection]:
-    """Run `python -m module FD` with our import path, away from the terminal's signals, and connect to it."""
-    ours, theirs = Pipe()
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(theirs.fileno())],
-            stdin=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-        )
-    return process, ours
 
 
 class TemplateSandbox:

@@ -9,10 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-VOCABULARY_FILES = frozenset(
-    ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model", "spiece.model")
-)
-
 # AutoTokenizer imports torch, which takes seconds. For these (model type, declared class) pairs it picks that class.
 DIRECT_CLASSES = frozenset(
     [

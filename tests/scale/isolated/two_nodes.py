@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import pytest
 
 from manylora import LLM, LoRARequest, ModelRegistry, SamplingParams
-from manylora.api.params import StructuredOutputsParams
 from manylora.errors import AdapterError
+from manylora.frontend.params import StructuredOutputsParams
 from manylora.sources import identify
 from tests.support.adapter_kinds import edit_config
 from tests.support.engine import random_prompt

@@ -4,11 +4,11 @@ import time
 from types import ModuleType
 from typing import Any
 
-from manylora.api.params import LoRARequest
 from manylora.bench.plan import Session
 from manylora.bench.subject import Subject
 from manylora.bench.systems.system import System
 from manylora.bench.workloads import MAX_RUNNING, AdapterId, Batch
+from manylora.frontend.params import LoRARequest
 
 
 def shared_settings(session: Session) -> dict[str, Any]:

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from manylora.api.args import AsyncEngineArgs
-from manylora.api.async_llm import AsyncLLM, gather_or_cancel
-from manylora.api.params import RequestOutputKind, SamplingParams
+from manylora.api.async_llm import AsyncLLM
+from manylora.api.batch import gather_or_cancel
 from manylora.bench.plan import Session
 from manylora.bench.systems.engines import lora_id, lora_request, our_settings
 from manylora.bench.systems.system import System
 from manylora.bench.workloads import AdapterId, Batch
+from manylora.frontend.params import RequestOutputKind, SamplingParams
+from manylora.settings.args import AsyncEngineArgs
 
 _CONCURRENT_LOADS = 4
 

@@ -13,10 +13,10 @@ import ray
 from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from manylora.config import PoolConfig
 from manylora.errors import ConfigError
-from manylora.integrations.ray import FleetConfig
 from manylora.integrations.ray.files import architecture_sources
-from manylora.integrations.ray.replica import Replica
+from manylora.integrations.ray.member import Member
 from manylora.integrations.ray.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -29,25 +29,25 @@ _PLACEMENT_SECONDS = 900
 class Cluster:
     """One placement group, spread over the nodes, with a bundle for each replica."""
 
-    def __init__(self, fleet: FleetConfig, environment: Mapping[str, str]) -> None:
+    def __init__(self, pool: PoolConfig, environment: Mapping[str, str]) -> None:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self._bundle = choose_bundle(fleet, nodes, ray.available_resources().get("CPU", 0))
-        self._config = replace(fleet.for_replica(), device="cuda" if "GPU" in self._bundle else "cpu")
-        self._group = placement_group([self._bundle] * fleet.size, strategy="SPREAD")
-        self._sources = architecture_sources(fleet.architectures)
+        self._bundle = choose_bundle(pool, nodes, ray.available_resources().get("CPU", 0))
+        self._config = replace(pool.for_replica(), device="cuda" if "GPU" in self._bundle else "cpu")
+        self._group = placement_group([self._bundle] * pool.size, strategy="SPREAD")
+        self._sources = architecture_sources(pool.architectures)
         self._environment = {**environment}
         if "GPU" not in self._bundle:
             self._environment["OMP_NUM_THREADS"] = str(max(1, int(self._bundle["CPU"])))
         self._name = uuid.uuid4().hex
 
-    async def start_replica(self, index: int) -> Replica:
+    async def start_replica(self, index: int) -> Member:
         options = {
             "num_cpus": self._bundle["CPU"],
             "num_gpus": self._bundle.get("GPU", 0),
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, index),
         }
         actor = ray.remote(Worker).options(**options).remote(f"manylora-{self._name}-{index}", self._environment)
-        replica = Replica(index, actor)
+        replica = Member(index, actor)
         try:
             await self._wait_placed(replica)
             nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
@@ -58,7 +58,7 @@ class Cluster:
             raise
         return replica
 
-    async def _wait_placed(self, replica: Replica) -> None:
+    async def _wait_placed(self, replica: Member) -> None:
         placed = asyncio.ensure_future(replica.locate())
         try:
             for seconds in _PATIENCE_SECONDS, _PLACEMENT_SECONDS - _PATIENCE_SECONDS:
@@ -73,20 +73,20 @@ class Cluster:
         )
 
 
-def choose_bundle(fleet: FleetConfig, nodes: list[dict[str, float]], free_cpus: float) -> dict[str, float]:
+def choose_bundle(pool: PoolConfig, nodes: list[dict[str, float]], free_cpus: float) -> dict[str, float]:
     """A GPU for each rank, or else an even share of the free CPUs, of at most OMP_NUM_THREADS."""
-    if fleet.device not in ("auto", "cpu", "cuda"):
-        raise ConfigError(f"device is {fleet.device!r}, but Ray chooses the replicas' devices. Use auto, cpu or cuda.")
-    gpus, ranks = sum(node.get("GPU", 0) for node in nodes), fleet.tensor_parallel_size
-    if fleet.device == "cuda" or (fleet.device == "auto" and gpus):
-        if not fleet.address and gpus < fleet.size * ranks:
+    if pool.device not in ("auto", "cpu", "cuda"):
+        raise ConfigError(f"device is {pool.device!r}, but Ray chooses the replicas' devices. Use auto, cpu or cuda.")
+    gpus, ranks = sum(node.get("GPU", 0) for node in nodes), pool.tensor_parallel_size
+    if pool.device == "cuda" or (pool.device == "auto" and gpus):
+        if not pool.address and gpus < pool.size * ranks:
             raise ConfigError(
-                f"{fleet.size} replicas need {fleet.size * ranks} GPUs, {ranks} each, but this machine has {gpus:g}. "
+                f"{pool.size} replicas need {pool.size * ranks} GPUs, {ranks} each, but this machine has {gpus:g}. "
                 "Lower --data-parallel-size or --tensor-parallel-size, or name a cluster with --ray-address."
             )
         return {"GPU": ranks, "CPU": 0}
     sizes = [node["CPU"] for node in nodes if node.get("CPU")] or [1]
-    share = min(min(sizes) / math.ceil(fleet.size / len(sizes)), (free_cpus or math.inf) / fleet.size)
+    share = min(min(sizes) / math.ceil(pool.size / len(sizes)), (free_cpus or math.inf) / pool.size)
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         share = min(share, max(1, int(threads)))
     return {"CPU": math.floor(share) or math.floor(share * 1000) / 1000}

@@ -24,13 +24,13 @@ def host(config: Any, emit: Callable[[Any], None], on_ready: Callable[[Any], Non
         import ray  # it reads its settings on import
 
         from manylora.integrations.ray.cluster import Cluster
-        from manylora.integrations.ray.fleet import Fleet
+        from manylora.integrations.ray.pool import Pool
 
         try:
             _join(ray, config)
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Ray has taken it over, but our parent drains first
             cluster = Cluster(config, {} if config.address else {"HOME": real_home})
-            asyncio.run(Fleet(cluster.start_replica, config.size, config.seed, emit).run(on_ready))
+            asyncio.run(Pool(cluster.start_replica, config.size, config.seed, emit).run(on_ready))
         finally:
             ray.shutdown()
 

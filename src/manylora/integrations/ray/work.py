@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from manylora.errors import AdapterError, EngineDeadError, ManyloraError
-from manylora.integrations.ray.replica import Needs, Replica
+from manylora.integrations.ray.member import Member, Needs
+from manylora.placement import Choice, Placement, prefix_marks
 from manylora.protocol import Abort, FinishReason, Request, Sampling, Submit, Update
-from manylora.scheduler.placement import Choice, Placement, prefix_marks
 
 _SLACK_TOKENS = 512
 _LOSSES = 3
@@ -24,7 +24,7 @@ class _Job:
     request: Request
     generated: list[int] = field(default_factory=list)
     choice: Choice | None = None
-    replica: Replica | None = None
+    replica: Member | None = None
     sent: bool = False
     aborted: bool = False
     losses: int = 0
@@ -58,11 +58,11 @@ class _Job:
 
 
 class Work:
-    """`live` is the fleet's replicas by name. `report` takes the updates that no replica sent."""
+    """`live` is the pool's replicas by name. `report` takes the updates that no replica sent."""
 
     def __init__(
         self,
-        live: Mapping[str, Replica],
+        live: Mapping[str, Member],
         seed: int,
         report: Callable[[list[Update]], None],
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
@@ -89,7 +89,7 @@ class Work:
             replica.send(Abort(ids))
         self._end(unsent, "abort")
 
-    def accept(self, replica: Replica, updates: list[Update]) -> list[Update]:
+    def accept(self, replica: Member, updates: list[Update]) -> list[Update]:
         """A replica's updates, as the front end should see them."""
         accepted = []
         for update in updates:
@@ -111,11 +111,11 @@ class Work:
             accepted.append(update)
         return accepted
 
-    def add(self, replica: Replica) -> None:
+    def add(self, replica: Member) -> None:
         self.placement.add(str(replica.index))
         self._place([job for job in self._jobs.values() if not job.replica])
 
-    def remove(self, replica: Replica, cause: str) -> int:
+    def remove(self, replica: Member, cause: str) -> int:
         """Move a lost replica's requests to the others, or hold them until there is one. Returns how many."""
         jobs = [job for job in self._jobs.values() if job.replica is replica]
         for job in jobs:
@@ -148,7 +148,7 @@ class Work:
         for (replica, needs), share in shares.items():
             self._spawn(self._send(replica, needs, share))
 
-    async def _send(self, replica: Replica, needs: Needs, jobs: list[_Job]) -> None:
+    async def _send(self, replica: Member, needs: Needs, jobs: list[_Job]) -> None:
         try:
             staged = await replica.stage_all(needs)
         except EngineDeadError:

@@ -16,11 +16,11 @@ from typing import Any
 
 import psutil
 
-from manylora.api.channel import ProcessChannel
 from manylora.config import EngineConfig
-from manylora.engine.process import portable
 from manylora.errors import ManyloraError
+from manylora.frontend.channel import ProcessChannel
 from manylora.integrations.ray.files import fingerprint
+from manylora.ipc import portable
 from manylora.protocol import AdapterRef, Command, ModelInfo
 from manylora.sources import identify
 

@@ -8,11 +8,11 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from manylora.api.args import EngineArgs
-from manylora.api.catalog import Version
-from manylora.api.params import LoRARequest
+from manylora.catalog.catalog import Version
 from manylora.errors import RequestError
+from manylora.frontend.params import LoRARequest
 from manylora.protocol import ModelInfo
+from manylora.settings.args import EngineArgs
 from manylora.text import chat
 from manylora.text.chat import ChatOptions
 from manylora.text.profile import TextProfile
@@ -28,7 +28,7 @@ _INLINE_CHARACTERS = 500
 
 @dataclass(frozen=True)
 class Served:
-    """What every model of one engine shares."""
+    """What every target of one engine shares."""
 
     args: EngineArgs
     info: ModelInfo
@@ -36,7 +36,7 @@ class Served:
     sandbox: TemplateSandbox
 
 
-class Model:
+class Target:
     """Holds its version until `release`, or the end of a `with` block. Jobs keep holds of their own."""
 
     def __init__(

@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cloudpickle
 import ray
 from ray.exceptions import RayError, RayTaskError
 
 from manylora.config import EngineConfig
 from manylora.errors import EngineDeadError, SourceError
 from manylora.integrations.ray.files import base_files, fingerprint
+from manylora.ipc import pack
 from manylora.protocol import AdapterRef, Command, DropAdapter, ModelInfo, Progress, Reply, TierChanged
 from manylora.sources import read_adapter
 
@@ -34,11 +34,11 @@ class Needs(NamedTuple):
     tokenizer: str | None
 
 
-class ReplicaLost(EngineDeadError):
+class MemberLost(EngineDeadError):
     """Raised by whatever waits for a replica that has died."""
 
 
-class Replica:
+class Member:
     info: ModelInfo
 
     def __init__(self, index: int, actor: Any) -> None:
@@ -51,7 +51,7 @@ class Replica:
         self._staged: dict[str, dict[str, asyncio.Task[str]]] = {}
         """The worker's paths for the front end's, by adapter digest, or under _TOKENIZERS."""
         self._transfers = asyncio.Semaphore(4)
-        self._lost: ReplicaLost | None = None
+        self._lost: MemberLost | None = None
 
     async def locate(self) -> None:
         host, pid, self._folder = await self._ask("locate")
@@ -61,7 +61,7 @@ class Replica:
         self._max_bytes = config.max_adapter_bytes
         config = replace(config, model=await self._mirror(base, base_files(base, config.load_format != "dummy")))
         await self._copy("code", sources)
-        (result,) = await self._ask("start", cloudpickle.dumps(config), neighbours, logger.getEffectiveLevel())
+        (result,) = await self._ask("start", pack(config), neighbours, logger.getEffectiveLevel())
         if isinstance(result, BaseException):
             raise result
         self.info = result
@@ -73,7 +73,7 @@ class Replica:
         ray.kill(self._actor)
 
     async def events(self) -> AsyncIterator[Progress | TierChanged]:
-        """Ends by raising ReplicaLost."""
+        """Ends by raising MemberLost."""
         while True:
             try:
                 news = await asyncio.wait_for(self._ask("poll"), _SILENCE_SECONDS)
@@ -173,7 +173,7 @@ class Replica:
 
     async def _flush(self) -> None:
         """One call at a time, since Ray does not keep an asynchronous actor's calls in order."""
-        with contextlib.suppress(ReplicaLost):
+        with contextlib.suppress(MemberLost):
             while self._outbox:
                 commands, self._outbox = self._outbox, []
                 await self._ask("send", commands)
@@ -193,10 +193,10 @@ class Replica:
         except RayError as error:
             raise self._lose(str(error)) from None
 
-    def _lose(self, cause: str) -> ReplicaLost:
+    def _lose(self, cause: str) -> MemberLost:
         """The first cause stands."""
-        self._lost = self._lost or ReplicaLost(f"Replica {self.index} was lost: {cause}")
+        self._lost = self._lost or MemberLost(f"Replica {self.index} was lost: {cause}")
         for reply in self._calls.values():
             if not reply.done():
                 reply.set_result(None)
-        return ReplicaLost(*self._lost.args)
+        return MemberLost(*self._lost.args)

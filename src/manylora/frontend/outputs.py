@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from manylora.api.params import LoRARequest
+from manylora.frontend.params import LoRARequest
 from manylora.protocol import FinishReason
 
 

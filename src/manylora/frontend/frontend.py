@@ -2,34 +2,31 @@
 
 import atexit
 import contextlib
-import functools
-import importlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from manylora.api.args import EngineArgs
-from manylora.api.catalog import Catalog
-from manylora.api.channel import ChannelFactory, ProcessChannel
-from manylora.api.checks import check_task
-from manylora.api.client import EngineClient, Observer
-from manylora.api.inputs import paired
-from manylora.api.job import Job, check_entries
-from manylora.api.model import Model, Served
-from manylora.api.outputs import PoolingOutput, PoolingRequestOutput
-from manylora.api.params import PoolingParams, SamplingParams
-from manylora.api.sequence import Entry
+from manylora.catalog.catalog import Catalog
 from manylora.errors import AdapterError, ConfigError, EngineDeadError, ManyloraError, RequestError
+from manylora.frontend.channel import ChannelFactory, ProcessChannel, choose_channel
+from manylora.frontend.checks import check_task, paired
+from manylora.frontend.client import EngineClient, Observer
+from manylora.frontend.job import Job, check_entries
+from manylora.frontend.outputs import PoolingOutput, PoolingRequestOutput
+from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
+from manylora.frontend.target import Served, Target
+from manylora.frontend.tracker import Entry
 from manylora.protocol import AdapterRef, Stats
 from manylora.registry import ModelRegistry
-from manylora.sources import DiskCache, fetch_model, read_adapter
+from manylora.settings.args import EngineArgs
+from manylora.sources import DiskCache, fetch_model
 from manylora.text.chat import ChatOptions, read_template
-from manylora.text.profile import TextProfile, TextProfiles, has_text_files
+from manylora.text.profile import TextProfile, TextProfiles
 from manylora.text.prompts import Prompt, Text, TokenizeOptions
 from manylora.text.sandbox import TemplateSandbox
 
@@ -39,11 +36,15 @@ logger = logging.getLogger(__name__)
 class Frontend:
     """Blocks until the engine is ready. Its coroutines serve one event loop at a time."""
 
-    _online = True
-
     def __init__(
-        self, engine_args: EngineArgs, *, observer: Observer | None = None, channel: ChannelFactory | None = None
+        self,
+        engine_args: EngineArgs,
+        *,
+        observer: Observer | None = None,
+        channel: ChannelFactory | None = None,
+        offline: ChannelFactory | None = None,
     ) -> None:
+        """`offline` is for callers that wait only for whole batches: the channel to an engine on one device."""
         self.args = args = engine_args.resolved()
         self._jobs: set[Job] = set()
         self._base_names = list(args.served_model_name or ())
@@ -52,8 +53,8 @@ class Frontend:
             undo.callback(cache.close)
             weights = args.load_format != "dummy"
             self.folder = fetch_model(args.model, args.revision, weights=weights, token=args.hf_token, cache=cache)
-            config = replace(args.engine_config(str(self.folder), ModelRegistry.registered()), online=self._online)
-            self._client = EngineClient(config, channel or self._default_channel(), observer)
+            config = replace(args.engine_config(str(self.folder), ModelRegistry.registered()), online=not offline)
+            self._client = EngineClient(config, channel or choose_channel(args, offline or ProcessChannel), observer)
             undo.callback(self._client.close)
             self.catalog: Catalog[TextProfile] = Catalog(
                 self._client,
@@ -90,7 +91,7 @@ class Frontend:
     @property
     def max_model_len(self) -> int:
         """The base model's. A sentence-transformers folder may allow fewer tokens than the engine does."""
-        return Model(self._served).max_model_len
+        return Target(self._served).max_model_len
 
     @property
     def stats(self) -> Stats:
@@ -148,16 +149,28 @@ class Frontend:
             self._served.sandbox.close()
             self.catalog.close()
 
-    async def resolve(self, name: str | None) -> Model:
+    async def resolve(self, name: str | None) -> Target:
         """The version that a served name points to now. Release it when the request has been submitted."""
         self._enter()
         if not name or name in self._base_names:
-            return Model(self._served)
-        return Model(self._served, await self.catalog.acquire(name))
+            return Target(self._served)
+        return Target(self._served, await self.catalog.acquire(name))
+
+    async def open(self, request: LoRARequest | None) -> Target:
+        """As `resolve`, for the version that lies at a request's path now."""
+        if request is None:
+            return await self.resolve(None)
+        if not isinstance(request, LoRARequest):
+            raise RequestError(f"lora_request must be a LoRARequest, not {type(request).__name__}.", "lora_request")
+        self._enter()
+        version = await self.catalog.acquire(
+            request.lora_name, request.lora_path, refresh=request.load_inplace, lora_id=request.lora_int_id
+        )
+        return Target(self._served, version, request)
 
     async def submit(
         self,
-        model: Model,
+        target: Target,
         prompts: Sequence[Prompt],
         params: SamplingParams | PoolingParams,
         *,
@@ -166,18 +179,32 @@ class Frontend:
         cache_salt: str = "",
     ) -> Job:
         """Submit all of the prompts, or raise and submit none."""
-        if isinstance(params, SamplingParams) and model.generates and (params.max_tokens or 0) > model.max_model_len:
+        if isinstance(params, SamplingParams) and target.generates and (params.max_tokens or 0) > target.max_model_len:
             raise RequestError(
-                f"max_tokens is {params.max_tokens}, but the model's maximum context length is {model.max_model_len}.",
+                f"max_tokens is {params.max_tokens}, but the model's maximum context length is {target.max_model_len}.",
                 "max_tokens",
             )
-        return await self._start(
-            [Entry(model, each, params, priority, cache_salt or "") for each in prompts], request_id
+        return await self.start(
+            [Entry(target, each, params, priority, cache_salt or "") for each in prompts], request_id
         )
+
+    async def start(self, entries: list[Entry], request_id: str, *, streams: bool = True) -> Job:
+        """As `submit`, for prompts that each have their own target and parameters."""
+        checked = await check_entries(entries)
+        job = Job(self._client, entries, checked, request_id, self._jobs.discard, streams=streams)
+        if entries:
+            self._jobs.add(job)
+        if self.args.enable_log_requests:
+            for target, prompt, params, _, _ in entries:
+                shown = prompt.token_ids if prompt.text is None else prompt.text
+                logger.info(
+                    "Request %r for %r: %.2000r, %s", request_id, target.name or self._base_names[0], shown, params
+                )
+        return job
 
     async def score(
         self,
-        model: Model,
+        target: Target,
         queries: Sequence[Text],
         documents: Sequence[Text],
         params: PoolingParams | None = None,
@@ -192,14 +219,16 @@ class Frontend:
         queries, options = paired(queries, documents), options or TokenizeOptions()
         params = replace(params or PoolingParams(), task=None)
         if self.info.task != "embed":
-            check_task(model, "score")
-            prompts = await model.tokenize_pairs(queries, documents, options, template)
+            check_task(target, "score")
+            prompts = await target.tokenize_pairs(queries, documents, options, template)
         else:
-            queries, documents = await model.shorten(queries, documents, options)
+            queries, documents = await target.shorten(queries, documents, options)
             sides = [text if isinstance(text, str) else tuple(text) for text in (*queries, *documents)]
             distinct = dict(zip(sides, (*queries, *documents), strict=True))
-            prompts = await model.tokenize(list(distinct.values()), options)
-        job = await self.submit(model, prompts, params, request_id=request_id, priority=priority, cache_salt=cache_salt)
+            prompts = await target.tokenize(list(distinct.values()), options)
+        job = await self.submit(
+            target, prompts, params, request_id=request_id, priority=priority, cache_salt=cache_salt
+        )
         results = await job.results()
         if self.info.task != "embed":
             return results
@@ -211,29 +240,6 @@ class Frontend:
         self._client.enter()
         self._client.check_alive()
 
-    async def _start(self, entries: list[Entry], request_id: str, *, streams: bool = True) -> Job:
-        checked = await check_entries(entries)
-        job = Job(self._client, entries, checked, request_id, self._jobs.discard, streams=streams)
-        if entries:
-            self._jobs.add(job)
-        if self.args.enable_log_requests:
-            for model, prompt, params, _, _ in entries:
-                shown = prompt.token_ids if prompt.text is None else prompt.text
-                logger.info(
-                    "Request %r for %r: %.2000r, %s", request_id, model.name or self._base_names[0], shown, params
-                )
-        return job
-
-    def _default_channel(self) -> ChannelFactory:
-        if self.args.data_parallel_size > 1 or self.args.ray_address:
-            open_channel = importlib.import_module("manylora.integrations.ray").open_channel
-            return functools.partial(open_channel, size=self.args.data_parallel_size, address=self.args.ray_address)
-        # torch.distributed's group belongs to a process, and a rank that hangs must be killable.
-        return ProcessChannel if self.args.tensor_parallel_size > 1 else self._local_channel()
-
-    def _local_channel(self) -> ChannelFactory:
-        return ProcessChannel
-
     def _tokenizer_folder(self, cache: DiskCache) -> Path | None:
         args = self.args
         if args.skip_tokenizer_init or not (args.tokenizer or args.tokenizer_revision):
@@ -243,10 +249,8 @@ class Frontend:
             return folder
         return fetch_model(spec, args.tokenizer_revision, weights=False, token=args.hf_token, cache=cache)
 
-    def _prepare(self, ref: AdapterRef) -> TextProfile:
-        if not has_text_files(Path(ref.path)):
-            return self._profiles.base
-        profile = self._profiles.for_adapter(ref.name, read_adapter(ref, int(self.args.max_adapter_bytes)))
+    def _prepare(self, ref: AdapterRef, files: Mapping[str, bytes]) -> TextProfile:
+        profile = self._profiles.for_adapter(ref.name, files)
         if problem := _defaults_problem(profile):
             raise AdapterError(f"The sampling defaults of adapter {ref.name!r} cannot be used: {problem}")
         return profile

@@ -12,12 +12,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from manylora.config import EngineConfig
-from manylora.engine.process import describe_exit
-from manylora.engine.rank import ARRIVED, PULSE_SECONDS, Activity, Answer, Call, Pulse, Setup
+from manylora.engine.parallel.rank import ARRIVED, PULSE_SECONDS, Activity, Answer, Call, Pulse, Setup
 from manylora.errors import ConfigError, EngineDeadError, ManyloraError
+from manylora.ipc import describe_exit, pack, start_module
 from manylora.protocol import AdapterRef
 from manylora.scheduler.plan import Plan, Transfer
-from manylora.text.sandbox import start_module
 
 _TIMEOUT_VARIABLE = "MANYLORA_RANK_TIMEOUT"
 _TIMEOUT_SECONDS = 300
@@ -28,7 +27,7 @@ _START_TIMEOUTS = 6
 class _Follower:
     def __init__(self, rank: int) -> None:
         self.rank = rank
-        self.process, self.connection = start_module("manylora.engine.rank")
+        self.process, self.connection = start_module("manylora.engine.parallel.rank")
         self.calls: dict[int, Future] = {ARRIVED: Future()}
         self.arrived = self.calls[ARRIVED]
         self.pulse = Pulse(0, "starting")
@@ -47,7 +46,7 @@ class Followers:
         self.ended = threading.Event()
         self._ending = threading.Lock()
         self._numbers = itertools.count()
-        packed = _pack(config)
+        packed = pack(config)
         self.meeting_place = tempfile.mkdtemp(prefix="manylora-ranks-")
         self._all = [_Follower(rank) for rank in range(1, config.tensor_parallel_size)]
         self._listeners = [threading.Thread(target=self._listen, args=[each], daemon=True) for each in self._all]
@@ -128,14 +127,6 @@ class Followers:
 def _write(follower: _Follower, data: bytes) -> None:
     with contextlib.suppress(OSError):  # its listener says why
         follower.connection.send_bytes(data)
-
-
-def _pack(config: EngineConfig) -> bytes:
-    if all(isinstance(model, str) for model in config.architectures.values()):
-        return pickle.dumps(config)
-    import cloudpickle  # carries a class that the child cannot import
-
-    return cloudpickle.dumps(config)
 
 
 def _blame(name: str, error: BaseException) -> ManyloraError:

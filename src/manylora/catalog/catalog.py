@@ -1,6 +1,7 @@
 """Names are for people, and point to versions. A request resolves its name once and holds that version to the end."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import time
@@ -9,16 +10,15 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from manylora.api.adapter_names import name_problem, unknown_name
-from manylora.api.adapter_versions import AdapterEngine, Version, Versions
+from manylora.catalog.ids import Ids
+from manylora.catalog.names import name_problem, unknown_name
+from manylora.catalog.versions import AdapterEngine, Version, Versions
 from manylora.errors import ManyloraError, NotFoundError, RequestError, SourceError
 from manylora.protocol import Adapter, AdapterRef, Tier, TierChanged
 from manylora.sources import DiskCache
 from manylora.sources.fetch import Fetcher, Spec
 from manylora.sources.identity import MAX_BYTES
 from manylora.sources.roots import AdapterRoots
-
-__all__ = ["AdapterEngine", "AdapterStatus", "Catalog", "Version"]
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +36,8 @@ _REMOTE_CHECK_SECONDS = 30.0
 class AdapterStatus:
     name: str
     source: str
+    via: str
+    """How its name came to be loaded: at "startup", at "runtime", or from a "source" on first use."""
     adapter: Adapter
     tier: Tier
     pinned: bool
@@ -47,12 +49,12 @@ class AdapterStatus:
 
 
 class Catalog(Generic[T]):
-    """Use it from one event loop. `prepare` makes a version's tokenizer and template, and runs on a thread."""
+    """Use it from one event loop. `prepare` makes a version's text settings from its small files, on a thread."""
 
     def __init__(
         self,
         engine: AdapterEngine,
-        prepare: Callable[[AdapterRef], T],
+        prepare: Callable[[AdapterRef, Mapping[str, bytes]], T],
         *,
         base_names: Sequence[str],
         sources: Iterable[Spec] = (),
@@ -67,6 +69,8 @@ class Catalog(Generic[T]):
         self._versions = Versions(engine, prepare, Fetcher(cache, token), max_adapter_bytes)
         self._named: dict[_Key, Version[T]] = {}
         self._by_path: OrderedDict[_Key, Version[T]] = OrderedDict()
+        self._via: dict[_Key, str] = {}
+        self._ids: Ids[_Key] = Ids()
         self._trusted_until: dict[_Key, float] = {}
         self._failures: dict[str, str] = {}
         self._last_turn: dict[_Key, asyncio.Task] = {}
@@ -79,7 +83,14 @@ class Catalog(Generic[T]):
         return len(self._named)
 
     async def load(
-        self, name: str, spec: Spec, *, inplace: bool = False, confined: bool = False, pinned: bool | None = None
+        self,
+        name: str,
+        spec: Spec,
+        *,
+        inplace: bool = False,
+        confined: bool = False,
+        pinned: bool | None = None,
+        via: str = "startup",
     ) -> AdapterStatus:
         """Point a name at what `spec` holds now. If that or its pin fails, the name keeps what it had."""
         if problem := name_problem(name, self._base_names):
@@ -95,6 +106,7 @@ class Catalog(Generic[T]):
             if within:
                 await asyncio.to_thread(within.check_spec, source)
             version = await self._replace(key, self._versions.open(name, source, within), pinned)
+            self._via[key] = via
             self._versions.settle(version)
             return self._status(version)
 
@@ -129,7 +141,9 @@ class Catalog(Generic[T]):
 
         await asyncio.shield(self._take_turn(key, work))
 
-    async def acquire(self, name: str, path: Spec | None = None, *, refresh: bool = False) -> Version[T]:
+    async def acquire(
+        self, name: str, path: Spec | None = None, *, refresh: bool = False, lora_id: int | None = None
+    ) -> Version[T]:
         """Hold the version that a request will use, loading it if need be. The caller must `release` it.
 
         With a path, the name is only a label, and the version is what lies there now: a folder is looked at each
@@ -145,13 +159,29 @@ class Catalog(Generic[T]):
             await self._check(key)
         if path is not None:
             self._by_path.move_to_end(key)
+        if lora_id is not None:
+            self._ids.note(lora_id, key)
+            self._trim_ids()
         return version.retain()
+
+    def ids(self) -> set[int]:
+        return set(self._ids.keys)
+
+    async def pin_id(self, lora_id: int) -> None:
+        if lora_id not in self._ids.keys:
+            raise NotFoundError(f"No adapter has the id {lora_id}; call add_lora first.")
+        await self.pin(*next(reversed(self._ids.keys[lora_id])))
+
+    async def unload_id(self, lora_id: int) -> bool:
+        """Unload what only this id stands for. False if it is unknown."""
+        known = lora_id in self._ids.keys
+        for key in self._ids.remove(lora_id):
+            with contextlib.suppress(NotFoundError):  # trimmed meanwhile
+                await self.unload(*key)
+        return known
 
     def on_tier(self, event: TierChanged) -> None:
         self._versions.set_tier(event.digest, event.tier)
-
-    def note_error(self, version: Version[T], error: Exception) -> None:
-        version.last_error = str(error)
 
     def status(self, name: str, path: Spec | None = None) -> AdapterStatus:
         key = _key(name, path)
@@ -181,6 +211,7 @@ class Catalog(Generic[T]):
         return AdapterStatus(
             name=version.adapter.ref.name,
             source=version.source,
+            via=self._via.get((version.adapter.ref.name, None), "source"),
             adapter=version.adapter,
             tier=self._versions.tier(version),
             pinned=version.pinned,
@@ -288,7 +319,7 @@ class Catalog(Generic[T]):
     def _note_failure(self, key: _Key, error: ManyloraError) -> None:
         name, path = key
         if version := self._table(key).get(key):
-            self.note_error(version, error)
+            version.last_error = str(error)
         elif path is None and not isinstance(error, NotFoundError):
             self._failures.pop(name, None)
             self._failures[name] = str(error)
@@ -297,6 +328,8 @@ class Catalog(Generic[T]):
 
     def _forget(self, key: _Key) -> Version[T]:
         self._trusted_until.pop(key, None)
+        self._via.pop(key, None)
+        self._ids.forget(key)
         return self._table(key).pop(key)
 
     def _trim_paths(self) -> None:
@@ -305,6 +338,14 @@ class Catalog(Generic[T]):
             idle = (key for key, version in self._by_path.items() if not version.pinned and key not in self._last_turn)
             if oldest := next(idle, None):
                 self._versions.unname(self._forget(oldest))
+
+    def _trim_ids(self) -> None:
+        """Another gives one path a new id at every step."""
+        if len(self._ids.keys) > _MAX_PATHS:
+            for lora_id, keys in self._ids.keys.items():
+                if not any(self._table(key)[key].pinned for key in keys):
+                    self._ids.remove(lora_id)
+                    return
 
     async def _not_found(self, name: str) -> NotFoundError:
         keys = list(self._named)

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from manylora.errors import AdapterError, NotFoundError
 from manylora.protocol import Adapter, AdapterRef, Tier
 from manylora.sources.fetch import Fetcher
-from manylora.sources.identity import identify, stamp
+from manylora.sources.identity import stamp, survey
 from manylora.sources.roots import AdapterRoots
 from manylora.sources.s3 import is_s3
 
@@ -76,7 +76,11 @@ class _Weights:
 
 class Versions(Generic[T]):
     def __init__(
-        self, engine: AdapterEngine, prepare: Callable[[AdapterRef], T], fetcher: Fetcher, max_bytes: int
+        self,
+        engine: AdapterEngine,
+        prepare: Callable[[AdapterRef, Mapping[str, bytes]], T],
+        fetcher: Fetcher,
+        max_bytes: int,
     ) -> None:
         self._engine, self._prepare, self._fetcher, self._max_bytes = engine, prepare, fetcher, max_bytes
         self._cache = fetcher.cache
@@ -214,8 +218,8 @@ class Versions(Generic[T]):
         if within and not self._cache.owns(folder):
             within.check_files(folder)
         mark = stamp(folder)
-        ref = identify(name, folder, self._max_bytes)
-        text = self._prepare(ref)
+        ref, small_files = survey(name, folder, self._max_bytes)
+        text = self._prepare(ref, small_files)
         if stamp(folder) != mark:
             raise AdapterError(f"The files in {folder} changed while they were read. Try again once they are written.")
         return ref, text, mark

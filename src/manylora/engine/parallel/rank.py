@@ -1,4 +1,4 @@
-"""A tensor-parallel rank after the first, as `python -m manylora.engine.rank FD`, and what it says to the first.
+"""A tensor-parallel rank after the first, run as a module with an FD, and what it says to the first.
 
 It mirrors the first rank's runner from plain data. Only the model's own collectives use torch.distributed.
 """
@@ -16,7 +16,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from manylora.engine.process import keep_step_memory, portable
+from manylora.ipc import keep_step_memory, portable
 from manylora.protocol import Adapter, AdapterRef
 from manylora.scheduler.plan import Plan, Transfer
 
@@ -90,13 +90,13 @@ class _Follower:
 
     def _follow(self, setup: Setup) -> None:
         self._meeting_place = setup.meeting_place
-        from manylora.engine.group import Group
+        from manylora.engine.parallel.group import ProcessGroup
         from manylora.runner.runner import Runner
 
         logging.getLogger("manylora").setLevel(logging.ERROR)  # the first rank gives the same warnings
         config = pickle.loads(setup.config)
         self._send(Answer(ARRIVED))
-        group = Group(config, setup.rank, setup.meeting_place)
+        group = ProcessGroup(config, setup.rank, setup.meeting_place)
         runner = Runner(group.config, group.ranks, lambda _: None)
         if runner.device.type == "cpu":
             keep_step_memory()
@@ -143,6 +143,6 @@ def main(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    import manylora.engine.rank  # the messages' classes must not be those of __main__
+    import manylora.engine.parallel.rank  # the messages' classes must not be those of __main__
 
-    manylora.engine.rank.main(Connection(int(sys.argv[1])))
+    manylora.engine.parallel.rank.main(Connection(int(sys.argv[1])))

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from manylora.api.flags import NEEDLESS_SWITCHES, NEEDLESS_VALUES, UNSUPPORTED, add_flag, parse_object, parse_size
 from manylora.config import EngineConfig
 from manylora.errors import ConfigError
+from manylora.settings.flags import NEEDLESS_SWITCHES, NEEDLESS_VALUES, UNSUPPORTED, add_flag, parse_object, parse_size
 
 logger = logging.getLogger(__name__)
 

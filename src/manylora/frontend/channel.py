@@ -1,21 +1,24 @@
 """The way to an engine: commands go in, and events come out on a thread of the channel's."""
 
 import contextlib
-import importlib
+import functools
+import importlib.util
 import logging
+import os
 import pickle
 import queue
 import subprocess
+import sys
 import threading
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Protocol
 
-from manylora.config import EngineConfig
-from manylora.errors import EngineDeadError
+from manylora.config import EngineConfig, PoolConfig
+from manylora.errors import ConfigError, EngineDeadError
+from manylora.ipc import describe_exit, pack, start_module
 from manylora.protocol import Command, Event, ModelInfo, Shutdown
-from manylora.text.sandbox import start_module
+from manylora.settings.args import EngineArgs
 
 Deliver = Callable[[Event | BaseException], None]
 """Takes each event, from any thread, and at the last the exception that stopped the engine, if one did."""
@@ -38,56 +41,13 @@ ChannelFactory = Callable[[EngineConfig, Deliver], Channel]
 """Returns at once, so that the engine can start while the tokenizer loads."""
 
 
-class ThreadChannel:
-    """An engine on a thread of this process: nothing is copied, but it shares the interpreter's lock."""
-
-    def __init__(self, config: EngineConfig, deliver: Deliver) -> None:
-        self._ready: Future[ModelInfo] = Future()
-        self._send: Callable[[Command], None] | None = None
-        self._closed = False
-        self._thread = threading.Thread(target=self._run, args=[config, deliver], name="manylora-engine", daemon=True)
-
-    def wait_ready(self) -> ModelInfo:
-        # It starts only now, because transformers' lazy imports are not safe from two threads at once.
-        importlib.import_module("manylora.engine.engine")  # by name, so that this package never depends on torch
-        self._thread.start()
-        return self._ready.result()
-
-    def send(self, command: Command) -> None:
-        if send := self._send:
-            send(command)
-
-    def close(self) -> None:
-        self._closed = True
-        self.send(Shutdown())
-        if self._ready.done() and threading.current_thread() is not self._thread:
-            self._thread.join()
-
-    def _attach(self, engine: Any) -> None:
-        self._send = engine.send
-        self._ready.set_result(engine.info)
-        if self._closed:
-            engine.send(Shutdown())
-
-    def _run(self, config: EngineConfig, deliver: Deliver) -> None:
-        process = _hosting()
-        try:
-            process.host(config, deliver, self._attach)
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # they hold the model
-            (deliver if self._ready.done() else self._ready.set_exception)(error)
-        self._send = None
-        process.release_memory()
-
-
 class ProcessChannel:
     """An engine in a child process, which ends when this one does."""
 
     def __init__(self, config: EngineConfig, deliver: Deliver, module: str = "manylora.engine.process") -> None:
-        setup = _dump_setup(config)
         self._ready: Future[ModelInfo] = Future()
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._outbox.put(setup)
+        self._outbox.put(pack((logging.getLogger("manylora").getEffectiveLevel(), config)))
         self.process, self._connection = start_module(module)
         self._writer = threading.Thread(target=self._write, name="manylora-commands", daemon=True)
         self._reader = threading.Thread(target=self._read, args=[deliver], name="manylora-events", daemon=True)
@@ -123,7 +83,7 @@ class ProcessChannel:
         try:
             cause = self._relay(deliver)
         except (EOFError, OSError):
-            cause = EngineDeadError(f"The engine's process {_hosting().describe_exit(self._reap(_EXIT_SECONDS))}.")
+            cause = EngineDeadError(f"The engine's process {describe_exit(self._reap(_EXIT_SECONDS))}.")
         except Exception as error:
             cause = error
         (deliver if self._ready.done() else self._ready.set_exception)(cause)
@@ -143,14 +103,24 @@ class ProcessChannel:
         return message
 
 
-def _hosting() -> Any:
-    return importlib.import_module("manylora.engine.process")
+def choose_channel(args: EngineArgs, single: ChannelFactory) -> ChannelFactory:
+    """`single` is for an engine on one device."""
+    if args.data_parallel_size > 1 or args.ray_address:
+        return functools.partial(open_pool, size=args.data_parallel_size, address=args.ray_address)
+    # torch.distributed's group belongs to a process, and a rank that hangs must be killable.
+    return ProcessChannel if args.tensor_parallel_size > 1 else single
 
 
-def _dump_setup(config: EngineConfig) -> bytes:
-    setup = logging.getLogger("manylora").getEffectiveLevel(), config
-    if all(isinstance(model, str) for model in config.architectures.values()):
-        return pickle.dumps(setup)
-    import cloudpickle  # carries a class that the child cannot import, such as one in __main__
-
-    return cloudpickle.dumps(setup)
+def open_pool(config: EngineConfig, deliver: Deliver, *, size: int, address: str | None = None) -> Channel:
+    """Replicas on Ray: at `address`, or else where this process has joined, at RAY_ADDRESS, or on a new local one."""
+    if importlib.util.find_spec("ray") is None:
+        raise ConfigError("Data parallelism runs on Ray. Install it with: pip install 'manylora[ray]'")
+    runtime_env = {}
+    if not address and (ray := sys.modules.get("ray")) and ray.is_initialized():
+        context = ray.get_runtime_context()
+        address, runtime_env = context.gcs_address, dict(context.runtime_env)
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    pool = PoolConfig(
+        **vars(config), size=size, address=None if address == "local" else address, runtime_env=runtime_env
+    )
+    return ProcessChannel(pool, deliver, module="manylora.integrations.ray.coordinator")

@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from manylora.api.channel import ChannelFactory
-from manylora.api.outputs import RequestMetrics
 from manylora.config import EngineConfig
 from manylora.errors import EngineDeadError, ManyloraError
+from manylora.frontend.channel import ChannelFactory
+from manylora.frontend.outputs import RequestMetrics
 from manylora.protocol import (
     Abort,
     Adapter,

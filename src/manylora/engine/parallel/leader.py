@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from manylora.config import EngineConfig
-from manylora.engine.followers import Followers
-from manylora.engine.group import Group
+from manylora.engine.parallel.followers import Followers
+from manylora.engine.parallel.group import ProcessGroup
 from manylora.errors import ManyloraError
 from manylora.protocol import Adapter, AdapterRef
 from manylora.runner.runner import Forward, Runner
@@ -32,13 +32,13 @@ class Leader(Runner):
         on_stuck: Callable[[BaseException], None],
     ) -> None:
         self._post, self._on_stuck = post, on_stuck
-        self._group: Group | None = None
+        self._group: ProcessGroup | None = None
         self._closed = threading.Event()
         self._followers = followers = Followers(config, self._failed)
         try:
             with self._watched():
                 followers.wait_arrived()
-                self._group = group = Group(config, 0, followers.meeting_place)
+                self._group = group = ProcessGroup(config, 0, followers.meeting_place)
                 super().__init__(group.config, group.ranks, on_host_evict)
                 group.wait_for_all()
         except BaseException:

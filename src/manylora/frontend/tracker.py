@@ -4,10 +4,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from manylora.api.model import Model
-from manylora.api.outputs import CompletionOutput, Logprob, PositionLogprobs, RequestMetrics
-from manylora.api.params import PoolingParams, SamplingParams
 from manylora.errors import ManyloraError, RequestError
+from manylora.frontend.outputs import CompletionOutput, Logprob, PositionLogprobs, RequestMetrics
+from manylora.frontend.params import PoolingParams, SamplingParams
+from manylora.frontend.target import Target
 from manylora.protocol import FinishReason, Logprobs, Update
 from manylora.text.detokenizer import Detokenizer, StopScanner
 from manylora.text.prompts import Prompt
@@ -16,7 +16,7 @@ from manylora.text.prompts import Prompt
 class Entry(NamedTuple):
     """One prompt of a call."""
 
-    model: Model
+    target: Target
     prompt: Prompt
     params: SamplingParams | PoolingParams
     priority: int = 0
@@ -24,11 +24,11 @@ class Entry(NamedTuple):
 
 
 class Listener(Protocol):
-    def note(self, sequence: "Sequence", error: ManyloraError | None) -> None:
+    def note(self, tracker: "Tracker", error: ManyloraError | None) -> None:
         """The sequence has news."""
 
 
-class Sequence:
+class Tracker:
     """A pooling request, and the part that generation has in common with it."""
 
     __slots__ = ("entry", "index", "listener", "metrics", "pooled")
@@ -41,11 +41,11 @@ class Sequence:
         self.pooled: np.ndarray | None = None
 
     def receive(self, update: Update, now: float) -> None:
-        model, metrics = self.entry.model, self.metrics
+        target, metrics = self.entry.target, self.metrics
         if update.error:
             return self.fail(update.error, now)
-        if update.digest != model.digest:
-            message = f"The engine computed with adapter {update.digest}, not {model.digest}; its answer was withheld."
+        if update.digest != target.digest:
+            message = f"The engine computed with adapter {update.digest}, not {target.digest}; its answer was withheld."
             return self.fail(ManyloraError(message), now)
         if metrics.last_token_time is None:
             metrics.cached_tokens, metrics.time_in_queue = update.cached_tokens, update.queued_seconds
@@ -76,7 +76,7 @@ class Sequence:
         listener.note(self, error)
 
 
-class Generation(Sequence):
+class TextTracker(Tracker):
     __slots__ = (
         "_detokenizer",
         "_logprobs",
@@ -149,7 +149,7 @@ class Generation(Sequence):
         return reason
 
     def _begin(self, update: Update, now: float) -> None:
-        tokenizer, prompt = self.entry.model.text.tokenizer, self.entry.prompt.token_ids
+        tokenizer, prompt = self.entry.target.text.tokenizer, self.entry.prompt.token_ids
         self.metrics.first_token_time = now if self._streams else None
         if tokenizer and self._params.detokenize:
             self._detokenizer = Detokenizer(tokenizer, prompt, self._params.skip_special_tokens)
@@ -170,7 +170,7 @@ class Generation(Sequence):
         return None
 
     def _position(self, token: int, position: Logprobs) -> PositionLogprobs:
-        tokenizer = self.entry.model.text.tokenizer
+        tokenizer = self.entry.target.text.tokenizer
         text = tokenizer.token_text if tokenizer and self._params.detokenize else lambda _: None
         found = {token: Logprob(position.logprob, position.rank, text(token))}
         for rank, (top, logprob) in enumerate(zip(position.top_ids, position.top_logprobs, strict=True), 1):

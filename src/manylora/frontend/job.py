@@ -7,50 +7,48 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
-from manylora.api.checks import check_prompts, pooling_for, sampling_for
-from manylora.api.client import EngineClient, Observer
-from manylora.api.model import Model
-from manylora.api.outputs import PoolingOutput, PoolingRequestOutput, RequestMetrics, RequestOutput
-from manylora.api.params import PoolingParams, RequestOutputKind, SamplingParams, check_integer
-from manylora.api.sequence import Entry, Generation, Sequence
 from manylora.errors import AdapterError, ManyloraError, RequestError
+from manylora.frontend.checks import check_prompts, pooling_for, sampling_for
+from manylora.frontend.client import EngineClient
+from manylora.frontend.outputs import PoolingOutput, PoolingRequestOutput, RequestMetrics, RequestOutput
+from manylora.frontend.params import PoolingParams, RequestOutputKind, SamplingParams, check_integer
+from manylora.frontend.target import Target
+from manylora.frontend.tracker import Entry, TextTracker, Tracker
 from manylora.protocol import Abort, Pooling, Request, Sampling
 
-__all__ = ["Job", "Observer", "check_entries"]
-
 Checked = dict[tuple[int, int], tuple[Any, Sampling | Pooling]]
-"""By the ids of a model and of a caller's parameters: a copy of those parameters, and the engine's."""
+"""By the ids of a target and of a caller's parameters: a copy of those parameters, and the engine's."""
 
 
 async def check_entries(entries: list[Entry]) -> Checked:
-    """Raise what is wrong with any entry. Each distinct pair of model and parameters is checked once."""
-    distinct = {(id(entry.model), id(entry.params)): entry for entry in entries}
+    """Raise what is wrong with any entry. Each distinct pair of target and parameters is checked once."""
+    distinct = {(id(entry.target), id(entry.params)): entry for entry in entries}
 
     def check_params() -> Checked:
-        return {key: _check_params(entry.model, copy.copy(entry.params)) for key, entry in distinct.items()}
+        return {key: _check_params(entry.target, copy.copy(entry.params)) for key, entry in distinct.items()}
 
     slow = any(
         isinstance(params, SamplingParams) and (params.structured_outputs or params.guided_decoding or params.bad_words)
         for _, _, params, _, _ in distinct.values()
     )
     checked = await asyncio.to_thread(check_params) if slow else check_params()
-    prompts: dict[Model, list[list[int]]] = {entry.model: [] for entry in distinct.values()}
+    prompts: dict[Target, list[list[int]]] = {entry.target: [] for entry in distinct.values()}
     for entry in entries:
-        prompts[entry.model].append(entry.prompt.token_ids)
+        prompts[entry.target].append(entry.prompt.token_ids)
         if type(entry.priority) is not int or entry.priority:
             check_integer("priority", entry.priority)
         if entry.cache_salt and not (isinstance(entry.cache_salt, str) and entry.cache_salt.isprintable()):
             raise RequestError("cache_salt must be printable text.", "cache_salt")
-    for model, token_ids in prompts.items():
-        check_prompts(model, token_ids)
+    for target, token_ids in prompts.items():
+        check_prompts(target, token_ids)
     return checked
 
 
-def _check_params(model: Model, params: Any) -> tuple[Any, Sampling | Pooling]:
+def _check_params(target: Target, params: Any) -> tuple[Any, Sampling | Pooling]:
     if isinstance(params, SamplingParams):
-        return params, sampling_for(model, params)
+        return params, sampling_for(target, params)
     if isinstance(params, PoolingParams):
-        return params, pooling_for(model, params)
+        return params, pooling_for(target, params)
     raise RequestError(f"Expected SamplingParams or PoolingParams, not {type(params).__name__}.")
 
 
@@ -79,14 +77,14 @@ class Job:
         self._wakes_for_news = False
         now = time.time()
         for index, entry in enumerate(entries):
-            own, params = checked[id(entry.model), id(entry.params)]
+            own, params = checked[id(entry.target), id(entry.params)]
             if isinstance(params, Pooling):
                 self._add_pooling(index, entry, params, now)
             else:
                 self._add_choices(index, entry._replace(params=own), params, now, streams)
         self._unfinished = list(map(len, self._groups))
-        client.submit(self._requests, [sequence for group in self._groups for sequence in group])
-        self._versions = [model.version.retain() for model in {entry.model for entry in entries} if model.version]
+        client.submit(self._requests, [tracker for group in self._groups for tracker in group])
+        self._versions = [target.version.retain() for target in {entry.target for entry in entries} if target.version]
         self._pending_prompt_logprobs = {
             index for index, entry in enumerate(entries) if getattr(entry.params, "prompt_logprobs", None) is not None
         }
@@ -131,18 +129,18 @@ class Job:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
-    def note(self, sequence: Sequence, error: ManyloraError | None) -> None:
-        index = sequence.index
+    def note(self, tracker: Tracker, error: ManyloraError | None) -> None:
+        index = tracker.index
         if error:
-            self._fail(sequence, error)
-        if sequence.metrics.finish_reason:
+            self._fail(tracker, error)
+        if tracker.metrics.finish_reason:
             self._unfinished[index] -= 1
         if not self._unfinished[index]:
             self.finished_prompts += 1
             self._news[index] = None
             if self.done:
                 self._finish()
-        elif self._is_readable(sequence):
+        elif self._is_readable(tracker):
             self._news[index] = None
         waiter = self._waiter
         if waiter and (self._news if self._wakes_for_news else self.done) and not waiter.done():
@@ -157,15 +155,15 @@ class Job:
                 second_segment=second_segment,
                 prompt_length=prompt_length,
             )
-        metrics = RequestMetrics(adapter_name=entry.model.name, prompt_tokens=len(token_ids), arrival_time=now)
-        self._groups.append([Sequence(self, index, entry, metrics)])
+        metrics = RequestMetrics(adapter_name=entry.target.name, prompt_tokens=len(token_ids), arrival_time=now)
+        self._groups.append([Tracker(self, index, entry, metrics)])
         self._add_request(entry, params, False)
 
     def _add_choices(self, index: int, entry: Entry, first: Sampling, now: float, streams: bool) -> None:
         asked = entry.params
         assert isinstance(asked, SamplingParams)
         length = len(entry.prompt.token_ids)
-        if first.max_tokens > (room := entry.model.max_model_len - length):
+        if first.max_tokens > (room := entry.target.max_model_len - length):
             first = replace(first, max_tokens=room, min_tokens=min(first.min_tokens, room))
         is_read = streams and asked.output_kind is not RequestOutputKind.FINAL_ONLY
         streams = bool(is_read or asked.stop or self._client.observer)
@@ -173,14 +171,14 @@ class Job:
         for choice in range(asked.n):
             seed = None if first.seed is None else (first.seed + choice) % 2**63
             metrics = RequestMetrics(
-                adapter_name=entry.model.name,
+                adapter_name=entry.target.name,
                 prompt_tokens=length,
                 max_tokens=first.max_tokens,
                 n=asked.n,
                 choice=choice,
                 arrival_time=now,
             )
-            group.append(Generation(self, index, entry, metrics, streams))
+            group.append(TextTracker(self, index, entry, metrics, streams))
             self._add_request(entry, replace(first, seed=seed, prompt_logprobs=None) if choice else first, streams)
 
     def _add_request(self, entry: Entry, params: Sampling | Pooling, streams: bool) -> None:
@@ -188,21 +186,21 @@ class Job:
             id=str(next(self._client.numbers)),
             token_ids=entry.prompt.token_ids,
             params=params,
-            adapter=entry.model.adapter,
+            adapter=entry.target.adapter,
             stream=streams,
             priority=entry.priority,
             cache_salt=entry.cache_salt,
         )
         self._requests.append(request)
 
-    def _is_readable(self, sequence: Sequence) -> bool:
+    def _is_readable(self, tracker: Tracker) -> bool:
         """A prompt's logprobs come with its first choice, and belong in its first output."""
-        if getattr(sequence.entry.params, "output_kind", None) is RequestOutputKind.FINAL_ONLY:
+        if getattr(tracker.entry.params, "output_kind", None) is RequestOutputKind.FINAL_ONLY:
             return False
-        return not sequence.metrics.choice or sequence.index not in self._pending_prompt_logprobs
+        return not tracker.metrics.choice or tracker.index not in self._pending_prompt_logprobs
 
-    def _fail(self, sequence: Sequence, error: ManyloraError) -> None:
-        if isinstance(error, AdapterError) and (version := sequence.entry.model.version):
+    def _fail(self, tracker: Tracker, error: ManyloraError) -> None:
+        if isinstance(error, AdapterError) and (version := tracker.entry.target.version):
             version.last_error = str(error)
         self.fail(error)
 
@@ -225,20 +223,20 @@ class Job:
     def _output(self, index: int, whole: bool) -> RequestOutput | PoolingRequestOutput:
         group = self._groups[index]
         first = group[0]
-        model, prompt, params, _, _ = first.entry
+        target, prompt, params, _, _ = first.entry
         shared = {
             "request_id": self.request_id,
             "index": index,
             "prompt_token_ids": prompt.token_ids,
             "finished": not self._unfinished[index],
             "num_cached_tokens": first.metrics.cached_tokens,
-            "adapter_name": model.name,
-            "adapter_digest": model.digest,
-            "lora_request": model.lora_request,
+            "adapter_name": target.name,
+            "adapter_digest": target.digest,
+            "lora_request": target.lora_request,
             "metrics": first.metrics,
         }
         if first.pooled is not None:
-            return PoolingRequestOutput(outputs=PoolingOutput(first.pooled, model.labels), **shared)
+            return PoolingRequestOutput(outputs=PoolingOutput(first.pooled, target.labels), **shared)
         delta = not whole and params.output_kind is RequestOutputKind.DELTA
         has_prompt_logprobs = not delta or index in self._pending_prompt_logprobs
         self._pending_prompt_logprobs.discard(index)

@@ -21,7 +21,7 @@ _NEVER = timedelta(days=7)
 """The first rank keeps its own watch, which can say who is stuck and where."""
 
 
-class Group:
+class ProcessGroup:
     """Blocks until every rank has joined. `config` is this rank's share of the replica's."""
 
     def __init__(self, config: EngineConfig, rank: int, meeting_place: str) -> None:

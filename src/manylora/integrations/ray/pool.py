@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from manylora.errors import ConfigError, EngineDeadError, ManyloraError
-from manylora.integrations.ray.replica import Replica
+from manylora.integrations.ray.member import Member
 from manylora.integrations.ray.work import Work
 from manylora.protocol import (
     Abort,
@@ -36,27 +36,27 @@ from manylora.protocol import (
 logger = logging.getLogger(__name__)
 
 _RESTARTS = 3
-"""With no replica left, the fleet gives up once each has failed to start this many times in a row."""
+"""With no replica left, the pool gives up once each has failed to start this many times in a row."""
 _LONGEST_PAUSE_SECONDS = 60
 _GAUGES = {"running": 0, "waiting": 0, "kv_usage": 0, "adapter_bytes": 0}
 
 
-class Fleet:
+class Pool:
     info: ModelInfo
 
     def __init__(
-        self, start: Callable[[int], Awaitable[Replica]], size: int, seed: int, emit: Callable[[Event], None]
+        self, start: Callable[[int], Awaitable[Member]], size: int, seed: int, emit: Callable[[Event], None]
     ) -> None:
         self._start, self._size, self._emit = start, size, emit
-        self._live: dict[str, Replica] = {}
-        self._started: set[Replica] = set()
+        self._live: dict[str, Member] = {}
+        self._started: set[Member] = set()
         self._some_live = asyncio.Event()
         self._failed_starts = [0] * size
         self._work = Work(self._live, seed, self._report, self._spawn)
-        self._stats: dict[Replica, Stats] = {}
+        self._stats: dict[Member, Stats] = {}
         self._past = Stats()
         """The counters of lost replicas."""
-        self._tiers: dict[str, dict[Replica, Tier]] = {}
+        self._tiers: dict[str, dict[Member, Tier]] = {}
         self._pins: dict[str, Adapter] = {}
         self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -66,7 +66,7 @@ class Fleet:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._inbox.put_nowait, command)
 
-    async def run(self, on_ready: "Callable[[Fleet], None]") -> None:
+    async def run(self, on_ready: "Callable[[Pool], None]") -> None:
         """Serve until Shutdown."""
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[Command | BaseException] = asyncio.Queue()
@@ -102,7 +102,7 @@ class Fleet:
                 raise command
 
     def _spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        """Any error in the task ends the fleet."""
+        """Any error in the task ends the pool."""
 
         def finished(task: asyncio.Task[Any]) -> None:
             self._tasks.discard(task)
@@ -113,12 +113,12 @@ class Fleet:
         task.add_done_callback(finished)
         return task
 
-    async def _launch(self, index: int) -> Replica:
+    async def _launch(self, index: int) -> Member:
         self._started.add(replica := await self._start(index))
         logger.info("Replica %d is ready: %s.", index, replica.place)
         return replica
 
-    async def _keep(self, replica: Replica) -> None:
+    async def _keep(self, replica: Member) -> None:
         while True:
             try:
                 async for event in replica.events():
@@ -130,11 +130,11 @@ class Fleet:
             for digest in self._pins:
                 self._spawn(self._pin_again(replica, digest))
 
-    async def _retire(self, replica: Replica) -> None:
+    async def _retire(self, replica: Member) -> None:
         await replica.stop()
         self._started.remove(replica)
 
-    async def _restart(self, index: int) -> Replica:
+    async def _restart(self, index: int) -> Member:
         while True:
             began = time.monotonic()
             try:
@@ -152,12 +152,12 @@ class Fleet:
                 logger.error("Replica %d did not start again: %s", index, error)
             await asyncio.sleep(min(2 ** (self._failed_starts[index] - 1), _LONGEST_PAUSE_SECONDS))
 
-    def _admit(self, replica: Replica) -> None:
+    def _admit(self, replica: Member) -> None:
         self._live[str(replica.index)] = replica
         self._some_live.set()
         self._work.add(replica)
 
-    def _dismiss(self, replica: Replica, cause: str) -> None:
+    def _dismiss(self, replica: Member, cause: str) -> None:
         del self._live[str(replica.index)]
         if not self._live:
             self._some_live.clear()
@@ -168,7 +168,7 @@ class Fleet:
         logger.warning("%s\nStarting it again; its %d unfinished requests go on elsewhere.", cause.rstrip(), moved)
         self._report([])
 
-    def _hear(self, replica: Replica, event: Progress | TierChanged) -> None:
+    def _hear(self, replica: Member, event: Progress | TierChanged) -> None:
         if isinstance(event, Progress):
             self._stats[replica] = event.stats
             self._report(self._work.accept(replica, event.updates))
@@ -179,8 +179,8 @@ class Fleet:
         stats = _total([self._past, *self._stats.values()])
         self._emit(Progress(updates, stats._replace(kv_usage=stats.kv_usage / max(1, len(self._live)))))
 
-    def _set_tier(self, replica: Replica, digest: str, tier: Tier) -> None:
-        """The fleet's tier for an adapter is the nearest of any replica's."""
+    def _set_tier(self, replica: Member, digest: str, tier: Tier) -> None:
+        """The pool's tier for an adapter is the nearest of any replica's."""
         tiers = self._tiers.setdefault(digest, {})
         tiers[replica] = tier
         if tier == "disk":
@@ -202,9 +202,9 @@ class Fleet:
             except ManyloraError as error:
                 self._emit(Reply(call, error=error))
 
-    async def _everywhere(self, work: Callable[[Replica], Awaitable[Any]]) -> Any:
+    async def _everywhere(self, work: Callable[[Member], Awaitable[Any]]) -> Any:
         """One replica's result, once all have one. A refusal by any is raised; lost replicas are passed over."""
-        lost: set[Replica] = set()
+        lost: set[Member] = set()
         while True:
             await self._some_live.wait()
             replicas = list(self._live.values())
@@ -220,7 +220,7 @@ class Fleet:
             await asyncio.sleep(0.1)  # for `_keep` to dismiss them
 
     async def _load(self, ref: AdapterRef) -> Adapter:
-        async def load(replica: Replica) -> Adapter:
+        async def load(replica: Member) -> Adapter:
             return await replica.call(LoadAdapter, await replica.stage(ref))
 
         return replace(await self._everywhere(load), ref=ref)
@@ -235,7 +235,7 @@ class Fleet:
                 await self._pin(adapter, False)
             raise
 
-    async def _pin_again(self, replica: Replica, digest: str) -> None:
+    async def _pin_again(self, replica: Member, digest: str) -> None:
         """Other adapters reach a restarted replica with their first request."""
         async with self._turn(digest):
             if adapter := self._pins.get(digest):
@@ -254,7 +254,7 @@ class Fleet:
         await self._everywhere(lambda replica: replica.call(ResetPrefixCache))
 
 
-async def _pin_on(replica: Replica, adapter: Adapter, pinned: bool) -> None:
+async def _pin_on(replica: Member, adapter: Adapter, pinned: bool) -> None:
     if pinned:
         adapter = replace(adapter, ref=await replica.stage(adapter.ref))
     await replica.call(PinAdapter, adapter, pinned)

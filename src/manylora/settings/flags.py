@@ -93,13 +93,48 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         words = [_dashed(word) for word in (sys.argv[1:] if args is None else args)]
+        namespace = argparse.Namespace() if namespace is None else namespace
         try:
-            if "--config" not in self._option_string_actions:
-                words = _with_config(words, self._option_string_actions)
             words = _with_dotted_keys(words)
-        except ConfigError as error:
+            if "--config" not in self._option_string_actions:
+                words = self._load_config(words, namespace)
+        except (ConfigError, argparse.ArgumentError) as error:
             self.error(str(error))
         return super().parse_known_args([self._spelling(word) for word in words], namespace)
+
+    def _load_config(self, words: list[str], defaults: argparse.Namespace) -> list[str]:
+        """Make defaults of the files' settings, but for those that are also typed. Returns the words left to parse."""
+        typed: list[str] = []
+        settings: dict[str, list[tuple[Any, Any]]] = {}
+        while words:
+            if (word := words.pop(0)).partition("=")[0] == "--config":
+                settings |= _read_config(_take_value(word, words))
+            else:
+                typed.append(word)
+        given = {action.dest for word in typed if (action := self._action(word))}
+        unknown = []  # dotted keys, a subcommand's flags, or mistakes
+        for flag, values in settings.items():
+            for value, written in values:
+                if not (action := self._action(flag)):
+                    unknown.append(flag if value is True else f"{flag}={_texts(value, written, False)[0]}")
+                elif action.dest not in given:
+                    self._set(action, defaults, self._spelling(flag), value, written)
+        return typed + _with_dotted_keys(unknown)
+
+    def _set(self, action: argparse.Action, defaults: argparse.Namespace, flag: str, value: Any, written: Any) -> None:
+        action.required = False
+        if action.nargs != 0:
+            texts = _texts(value, written, action.type in (None, str))
+            if len(texts) > 1 and action.nargs in (None, "?"):
+                raise ConfigError(f"{flag} takes one value, but --config gives it {len(texts)}.")
+            action(self, defaults, self._get_values(action, texts), flag)
+        elif not isinstance(value, bool):
+            raise ConfigError(f"{flag} is {value!r} in --config; write true or false.")
+        elif chosen := self._action(flag := flag if value else f"--no-{flag[2:]}"):
+            chosen(self, defaults, [], flag)
+
+    def _action(self, word: str) -> argparse.Action | None:
+        return self._option_string_actions.get(self._spelling(word).partition("=")[0])
 
     def _spelling(self, word: str) -> str:
         """A caller's own flag may have been declared with underscores."""
@@ -120,60 +155,36 @@ def _take_value(word: str, rest: list[str]) -> str:
     return value if equals else rest.pop(0)
 
 
-def _with_config(words: list[str], actions: Mapping[str, argparse.Action]) -> list[str]:
-    """Add the file's settings, but for those that are also typed."""
-    typed: list[str] = []
-    settings: dict[str, list[str]] = {}
-    while words:
-        word = words.pop(0)
-        if word.partition("=")[0] == "--config":
-            settings |= _read_config(_take_value(word, words), actions)
-        else:
-            typed.append(word)
-    flags = {word.partition("=")[0] for word in typed}
-    from_files = [word for flag, setting in settings.items() if f"--{flag}" not in flags for word in setting]
-    first_flag = next((index for index, word in enumerate(typed) if word.startswith("-")), len(typed))
-    return [*typed[:first_flag], *from_files, *typed[first_flag:]]
-
-
-def _read_config(path: str, actions: Mapping[str, argparse.Action]) -> dict[str, list[str]]:
-    """The words for each flag. A repeated key counts as a repeated flag."""
+def _read_config(path: str) -> dict[str, list[tuple[Any, Any]]]:
+    """Each flag's values, as YAML reads them and as they were written. A repeated key counts as a repeated flag."""
     import yaml
 
     class Loader(yaml.SafeLoader):
         """Also reads 1e-5 as a number, as JSON does."""
 
     Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), None)
-
-    def as_word(node: Any, is_text: bool) -> str:
-        if is_text and isinstance(node, yaml.ScalarNode):
-            return node.value  # YAML would make 83 of the key 0123, and 1.1 of the name 1.10.
-        value = loader.construct_object(node, deep=True)
-        return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
-
-    words: dict[str, list[str]] = {}
+    settings: dict[str, list[tuple[Any, Any]]] = {}
     try:
         loader = Loader(Path(path).read_bytes())
         if not isinstance(root := loader.get_single_node(), yaml.MappingNode | None):
             raise ConfigError(f"--config {path} must map flag names to values, such as `port: 8000`.")
         for key, node in root.value if root else ():
-            flag = as_word(key, True).removeprefix("--").replace("_", "-")
-            action, value = actions.get(f"--{flag}"), loader.construct_object(node, deep=True)
-            if flag == "api-key" and value in (None, []):  # as a template leaves it when its variable is unset
+            flag, value = _dashed(f"--{str(key.value).removeprefix('--')}"), loader.construct_object(node, deep=True)
+            if flag == "--api-key" and value in (None, []):  # as a template leaves it when its variable is unset
                 raise ConfigError(f"--config {path} has an empty api-key. Give a key, or remove it to serve everyone.")
-            is_text = action is not None and action.type in (None, str)
-            setting = words.setdefault(flag, [])
-            if value is False and action and action.nargs == 0 and f"--no-{flag}" not in actions:
-                continue
-            if isinstance(value, bool):
-                setting.append(f"--{flag}" if value else f"--no-{flag}")
-            elif isinstance(value, list):
-                setting += [f"--{flag}", *(as_word(item, is_text) for item in node.value)] if value else []
-            elif value is not None:
-                setting.append(f"--{flag}={as_word(node, is_text)}")
+            written = [item.value for item in node.value] if isinstance(value, list) else node.value
+            settings.setdefault(flag, []).extend([] if value in (None, []) else [(value, written)])
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot read --config {path}: {error}") from None
-    return words
+    return settings
+
+
+def _texts(value: Any, written: Any, is_text: bool) -> list[str]:
+    if isinstance(value, list) and not any(isinstance(each, list) for each in value):
+        return [_texts(*item, is_text)[0] for item in zip(value, written, strict=True)]
+    if is_text and isinstance(written, str):
+        return [written]  # YAML would make 83 of the key 0123, 1.1 of the name 1.10, and False of the name no.
+    return [json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)]
 
 
 def _with_dotted_keys(words: list[str]) -> list[str]:

@@ -1,0 +1,68 @@
+"""An engine on a thread of the caller's process: nothing is copied, but it shares the interpreter's lock."""
+
+import contextlib
+import gc
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from manylora.config import EngineConfig
+from manylora.protocol import Command, Event, ModelInfo, Shutdown
+
+
+class ThreadChannel:
+    def __init__(self, config: EngineConfig, deliver: Callable[[Event | BaseException], None]) -> None:
+        self._config, self._deliver = config, deliver
+        self._ready: Future[ModelInfo] = Future()
+        self._send: Callable[[Command], None] | None = None
+        self._closed = False
+
+    def wait_ready(self) -> ModelInfo:
+        # It starts only now, because transformers' lazy imports are not safe from two threads at once.
+        from manylora.engine.engine import Engine
+
+        self._thread = threading.Thread(target=self._run, args=[Engine], name="manylora-engine", daemon=True)
+        self._thread.start()
+        return self._ready.result()
+
+    def send(self, command: Command) -> None:
+        if send := self._send:
+            send(command)
+
+    def close(self) -> None:
+        self._closed = True
+        self.send(Shutdown())
+        if self._ready.done() and threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self, engine_class: type) -> None:
+        deliver = self._deliver
+        del self._deliver  # it leads back to this channel's owner
+        try:
+            self._serve(engine_class(self._config, deliver))
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the model
+            (deliver if self._ready.done() else self._ready.set_exception)(error)
+        self._send = None
+        _release_memory()
+
+    def _serve(self, engine: Any) -> None:
+        self._send = engine.send
+        self._ready.set_result(engine.info)
+        if self._closed:
+            engine.send(Shutdown())
+        engine.run()
+
+
+def _release_memory() -> None:
+    """Hand a stopped engine's device memory back to the driver."""
+    import torch
+
+    gc.collect()
+    if torch.cuda.is_initialized():
+        with contextlib.suppress(RuntimeError, AttributeError):  # the device may be what broke the engine
+            torch.cuda.synchronize()
+            torch._C._cuda_clearCublasWorkspaces()
+            torch.cuda.empty_cache()
