@@ -9,8 +9,6 @@ import sys
 import traceback
 from multiprocessing.connection import Connection, Pipe
 
-import cloudpickle
-
 from manylora.errors import ManyloraError
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
@@ -28,11 +26,6 @@ def start_module(module: str) -> tuple[subprocess.Popen[bytes], Connection]:
             start_new_session=True,
         )
     return process, ours
-
-
-def pack(setup: object) -> bytes:
-    """Pickle it, along with any class that a child cannot import, such as an architecture in __main__."""
-    return cloudpickle.dumps(setup)
 
 
 def portable(error: BaseException) -> BaseException:

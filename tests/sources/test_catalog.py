@@ -304,6 +304,7 @@ async def test_old_paths_are_forgotten_but_not_pinned_ones(make, engine, served,
 
 async def test_ids_are_forgotten_with_their_paths_and_do_not_pile_up(make, served, tmp_path, monkeypatch):
     monkeypatch.setattr(catalog_module, "_MAX_PATHS", 3)
+    monkeypatch.setattr(catalog_module, "_MAX_IDS", 2)
     catalog = make()
     for step in range(6):
         await served(catalog, "policy", write_adapter(tmp_path / str(step), str(step)), lora_id=1 + step // 2)
@@ -311,7 +312,7 @@ async def test_ids_are_forgotten_with_their_paths_and_do_not_pile_up(make, serve
     await catalog.pin_id(2)
     for step in range(10, 20):
         await served(catalog, "policy", tmp_path / "5", lora_id=step)
-    assert catalog.ids() == {2, 18, 19}
+    assert catalog.ids() == {2, 3, 18, 19}
     assert await catalog.unload_id(18) and catalog.status("policy", tmp_path / "5")
     assert await catalog.unload_id(19) and not await catalog.unload_id(19)
     with pytest.raises(NotFoundError):

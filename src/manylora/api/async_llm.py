@@ -16,7 +16,6 @@ from manylora.frontend.frontend import Frontend
 from manylora.frontend.job import Job
 from manylora.frontend.outputs import PoolingRequestOutput, RequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
-from manylora.frontend.target import Target
 from manylora.frontend.tracker import Entry
 from manylora.settings.args import EngineArgs
 
@@ -152,7 +151,7 @@ class AsyncLLM(Frontend):
 
     def copy_tokenizer(self) -> Any:
         """A new copy, since callers switch on padding and truncation, which must not reach ours."""
-        tokenizer = Target(self._served).tokenizer
+        tokenizer = self.base.tokenizer
         hf = copy.deepcopy(tokenizer.hf)
         hf.chat_template = tokenizer.templates if len(tokenizer.templates) > 1 else tokenizer.chat_template
         return hf

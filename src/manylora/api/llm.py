@@ -250,7 +250,7 @@ class LLM:
         return self._tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        return SamplingParams(**self._loop.call(self._engine.resolve(None)).sampling_defaults)
+        return SamplingParams(**self._engine.base.sampling_defaults)
 
     def reset_prefix_cache(self) -> bool:
         return self._loop.call(self._engine.reset_prefix_cache())

@@ -1,20 +1,17 @@
 """Names are for people, and point to versions. A request resolves its name once and holds that version to the end."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from manylora.catalog.ids import Ids
 from manylora.catalog.names import name_problem, unknown_name
 from manylora.catalog.versions import AdapterEngine, Version, Versions
 from manylora.errors import ManyloraError, NotFoundError, RequestError, SourceError
-from manylora.protocol import Adapter, AdapterRef, Tier, TierChanged
+from manylora.protocol import AdapterRef, TierChanged
 from manylora.sources import DiskCache
 from manylora.sources.fetch import Fetcher, Spec
 from manylora.sources.identity import MAX_BYTES
@@ -29,23 +26,8 @@ _Key = tuple[str, str | None]
 
 _MAX_FAILURES = 256
 _MAX_PATHS = 16384
+_MAX_IDS = 256
 _REMOTE_CHECK_SECONDS = 30.0
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class AdapterStatus:
-    name: str
-    source: str
-    via: str
-    """How its name came to be loaded: at "startup", at "runtime", or from a "source" on first use."""
-    adapter: Adapter
-    tier: Tier
-    pinned: bool
-    requests: int
-    """How many hold it now."""
-    loaded_at: float
-    load_seconds: float
-    last_error: str | None
 
 
 class Catalog(Generic[T]):
@@ -69,8 +51,8 @@ class Catalog(Generic[T]):
         self._versions = Versions(engine, prepare, Fetcher(cache, token), max_adapter_bytes)
         self._named: dict[_Key, Version[T]] = {}
         self._by_path: OrderedDict[_Key, Version[T]] = OrderedDict()
-        self._via: dict[_Key, str] = {}
-        self._ids: Ids[_Key] = Ids()
+        self._ids: dict[_Key, deque[int]] = {}
+        """vLLM's integer ids are only labels: the latest that each path was given."""
         self._trusted_until: dict[_Key, float] = {}
         self._failures: dict[str, str] = {}
         self._last_turn: dict[_Key, asyncio.Task] = {}
@@ -91,14 +73,14 @@ class Catalog(Generic[T]):
         confined: bool = False,
         pinned: bool | None = None,
         via: str = "startup",
-    ) -> AdapterStatus:
+    ) -> Version[T]:
         """Point a name at what `spec` holds now. If that or its pin fails, the name keeps what it had."""
         if problem := name_problem(name, self._base_names):
             raise RequestError(problem, "lora_name")
         key, source = (name, None), os.fspath(spec)
         within = self._roots if confined else None
 
-        async def work() -> AdapterStatus:
+        async def work() -> Version[T]:
             if key in self._named and not inplace:
                 raise RequestError(
                     f"The lora adapter {name!r} has already been loaded. Set load_inplace to replace it.", "lora_name"
@@ -106,9 +88,9 @@ class Catalog(Generic[T]):
             if within:
                 await asyncio.to_thread(within.check_spec, source)
             version = await self._replace(key, self._versions.open(name, source, within), pinned)
-            self._via[key] = via
+            version.via = via
             self._versions.settle(version)
-            return self._status(version)
+            return version
 
         return await asyncio.shield(self._take_turn(key, work))
 
@@ -159,43 +141,42 @@ class Catalog(Generic[T]):
             await self._check(key)
         if path is not None:
             self._by_path.move_to_end(key)
-        if lora_id is not None:
-            self._ids.note(lora_id, key)
-            self._trim_ids()
+        if lora_id is not None and lora_id not in (ids := self._ids.setdefault(key, deque(maxlen=_MAX_IDS))):
+            ids.append(lora_id)
         return version.retain()
 
     def ids(self) -> set[int]:
-        return set(self._ids.keys)
+        return set().union(*self._ids.values())
 
     async def pin_id(self, lora_id: int) -> None:
-        if lora_id not in self._ids.keys:
+        if not (keys := self._keys_of(lora_id)):
             raise NotFoundError(f"No adapter has the id {lora_id}; call add_lora first.")
-        await self.pin(*next(reversed(self._ids.keys[lora_id])))
+        await self.pin(*keys[-1])
 
     async def unload_id(self, lora_id: int) -> bool:
         """Unload what only this id stands for. False if it is unknown."""
-        known = lora_id in self._ids.keys
-        for key in self._ids.remove(lora_id):
-            with contextlib.suppress(NotFoundError):  # trimmed meanwhile
-                await self.unload(*key)
-        return known
+        for key in (keys := self._keys_of(lora_id)):
+            self._ids[key].remove(lora_id)
+        unused = [self.unload(*key) for key in keys if not self._ids[key]]
+        await asyncio.gather(*unused, return_exceptions=True)  # one may be trimmed before its turn
+        return bool(keys)
 
     def on_tier(self, event: TierChanged) -> None:
         self._versions.set_tier(event.digest, event.tier)
 
-    def status(self, name: str, path: Spec | None = None) -> AdapterStatus:
+    def status(self, name: str, path: Spec | None = None) -> Version[T]:
         key = _key(name, path)
         if (version := self._table(key).get(key)) is None:
             raise NotFoundError(f"No adapter named {name!r} is loaded.")
-        return self._status(version)
+        return version
 
-    def statuses(self) -> list[AdapterStatus]:
-        return [self._status(version) for version in self._named.values()]
+    def statuses(self) -> list[Version[T]]:
+        return [*self._named.values()]
 
-    def resident(self) -> list[AdapterStatus]:
+    def resident(self) -> list[Version[T]]:
         """The names whose weights are in memory. Its cost does not grow with the names on disk."""
         versions = self._versions.resident()
-        return [self._status(each) for each in versions if self._named.get((each.adapter.ref.name, None)) is each]
+        return [each for each in versions if self._named.get((each.name, None)) is each]
 
     def failures(self) -> Mapping[str, str]:
         """Why each of the latest names that could not be loaded was refused."""
@@ -207,19 +188,8 @@ class Catalog(Generic[T]):
     def _table(self, key: _Key) -> dict[_Key, Version[T]]:
         return self._named if key[1] is None else self._by_path
 
-    def _status(self, version: Version[T]) -> AdapterStatus:
-        return AdapterStatus(
-            name=version.adapter.ref.name,
-            source=version.source,
-            via=self._via.get((version.adapter.ref.name, None), "source"),
-            adapter=version.adapter,
-            tier=self._versions.tier(version),
-            pinned=version.pinned,
-            requests=version.holds,
-            loaded_at=version.loaded_at,
-            load_seconds=version.load_seconds,
-            last_error=version.last_error,
-        )
+    def _keys_of(self, lora_id: int) -> list[_Key]:
+        return [key for key in self._by_path if lora_id in self._ids.get(key, ())]
 
     def _take_turn(self, key: _Key, work: Callable[[], Awaitable[R]]) -> asyncio.Task[R]:
         """Changes to one key run in order, each in its own task, so that a caller who leaves cuts none short."""
@@ -328,8 +298,7 @@ class Catalog(Generic[T]):
 
     def _forget(self, key: _Key) -> Version[T]:
         self._trusted_until.pop(key, None)
-        self._via.pop(key, None)
-        self._ids.forget(key)
+        self._ids.pop(key, None)
         return self._table(key).pop(key)
 
     def _trim_paths(self) -> None:
@@ -338,14 +307,6 @@ class Catalog(Generic[T]):
             idle = (key for key, version in self._by_path.items() if not version.pinned and key not in self._last_turn)
             if oldest := next(idle, None):
                 self._versions.unname(self._forget(oldest))
-
-    def _trim_ids(self) -> None:
-        """Another gives one path a new id at every step."""
-        if len(self._ids.keys) > _MAX_PATHS:
-            for lora_id, keys in self._ids.keys.items():
-                if not any(self._table(key)[key].pinned for key in keys):
-                    self._ids.remove(lora_id)
-                    return
 
     async def _not_found(self, name: str) -> NotFoundError:
         keys = list(self._named)

@@ -32,6 +32,16 @@ class AdapterEngine(Protocol):
     def drop_adapter(self, digest: str) -> None: ...
 
 
+@dataclass(slots=True)
+class _Weights:
+    """One digest in the engine, which several names may share."""
+
+    versions: set["Version"] = field(default_factory=set)
+    loading: int = 0
+    pins: int = 0
+    tier: Tier = "host"
+
+
 @dataclass(eq=False, slots=True, kw_only=True)
 class Version(Generic[T]):
     """An adapter as it was when loaded. It lives for as long as a name points to it or a request holds it."""
@@ -39,39 +49,41 @@ class Version(Generic[T]):
     adapter: Adapter
     text: T
     """What the catalog's `prepare` made for it."""
+    weights: _Weights
     source: str
+    via: str = "source"
+    """How its name came to be loaded: at "startup", at "runtime", or from a "source" on first use."""
     remote: bool
     stamp: int
     load_seconds: float
     loaded_at: float = field(default_factory=time.time)
     last_error: str | None = None
-    holds: int = 0
+    requests: int = 0
+    """How many hold it now."""
     named: bool = True
     pinned: bool = False
     has_files: bool = True
     """False while the disk cache is free to evict them."""
     on_idle: Callable[["Version[T]"], None] = field(repr=False)
 
+    @property
+    def name(self) -> str:
+        return self.adapter.ref.name
+
+    @property
+    def tier(self) -> Tier:
+        return self.weights.tier
+
     def retain(self) -> "Version[T]":
-        self.holds += 1
+        self.requests += 1
         return self
 
     def release(self) -> None:
-        if not self.holds:
-            raise RuntimeError(f"Adapter {self.adapter.ref.name!r} was released more often than it was held.")
-        self.holds -= 1
-        if not self.holds:
+        if not self.requests:
+            raise RuntimeError(f"Adapter {self.name!r} was released more often than it was held.")
+        self.requests -= 1
+        if not self.requests:
             self.on_idle(self)
-
-
-@dataclass(slots=True)
-class _Weights:
-    """One digest in the engine, which several names may share."""
-
-    versions: set[Version] = field(default_factory=set)
-    loading: int = 0
-    pins: int = 0
-    tier: Tier = "host"
 
 
 class Versions(Generic[T]):
@@ -106,6 +118,7 @@ class Versions(Generic[T]):
                 version = Version(
                     adapter=await self._engine.load_adapter(ref),
                     text=text,
+                    weights=weights,
                     source=spec,
                     remote=remote,
                     stamp=mark,
@@ -158,12 +171,13 @@ class Versions(Generic[T]):
             raise AdapterError(
                 f"The files of adapter {ref.name!r} in {old.source} have changed since it was loaded. {cure}"
             )
+        version.via = old.via
         return version
 
     async def pin(self, version: Version[T], pinned: bool) -> None:
         if version.pinned == pinned:
             return
-        weights = self._weights[version.adapter.ref.digest]
+        weights = version.weights
         version.pinned = pinned
         weights.pins += 1 if pinned else -1
         if pinned:
@@ -182,9 +196,8 @@ class Versions(Generic[T]):
 
     def settle(self, version: Version[T]) -> None:
         """Give back whatever an idle version no longer needs."""
-        digest = version.adapter.ref.digest
-        weights = self._weights.get(digest)
-        if version.holds or weights is None or version not in weights.versions:
+        weights = version.weights
+        if version.requests or version not in weights.versions:
             return
         folder = Path(version.adapter.ref.path)
         needs_files = version.named and (version.pinned or weights.tier != "disk")
@@ -193,7 +206,7 @@ class Versions(Generic[T]):
             self._release_files(folder)
         if not version.named:
             weights.versions.remove(version)
-            self._drop_if_unused(digest)
+            self._drop_if_unused(version.adapter.ref.digest)
 
     def set_tier(self, digest: str, tier: Tier) -> None:
         if weights := self._weights.get(digest):
@@ -201,9 +214,6 @@ class Versions(Generic[T]):
             self._note_residency(digest)
             for version in tuple(weights.versions):
                 self.settle(version)
-
-    def tier(self, version: Version[T]) -> Tier:
-        return self._weights[version.adapter.ref.digest].tier
 
     def resident(self) -> list[Version[T]]:
         return [version for weights in self._resident.values() for version in weights.versions]

@@ -38,13 +38,11 @@ class ThreadChannel:
             self._thread.join()
 
     def _run(self, engine_class: type) -> None:
-        deliver = self._deliver
-        del self._deliver  # it leads back to this channel's owner
         try:
-            self._serve(engine_class(self._config, deliver))
+            self._serve(engine_class(self._config, self._deliver))
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the model
-            (deliver if self._ready.done() else self._ready.set_exception)(error)
+            (self._deliver if self._ready.done() else self._ready.set_exception)(error)
         self._send = None
         _release_memory()
 

@@ -14,9 +14,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Protocol
 
+import cloudpickle
+
 from manylora.config import EngineConfig, PoolConfig
 from manylora.errors import ConfigError, EngineDeadError
-from manylora.ipc import describe_exit, pack, start_module
+from manylora.ipc import describe_exit, start_module
 from manylora.protocol import Command, Event, ModelInfo, Shutdown
 from manylora.settings.args import EngineArgs
 
@@ -47,7 +49,8 @@ class ProcessChannel:
     def __init__(self, config: EngineConfig, deliver: Deliver, module: str = "manylora.engine.process") -> None:
         self._ready: Future[ModelInfo] = Future()
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._outbox.put(pack((logging.getLogger("manylora").getEffectiveLevel(), config)))
+        # cloudpickle carries a class that the child cannot import, such as an architecture in __main__.
+        self._outbox.put(cloudpickle.dumps((logging.getLogger("manylora").getEffectiveLevel(), config)))
         self.process, self._connection = start_module(module)
         self._writer = threading.Thread(target=self._write, name="manylora-commands", daemon=True)
         self._reader = threading.Thread(target=self._read, args=[deliver], name="manylora-events", daemon=True)

@@ -1,11 +1,14 @@
 """A caller's parameters, checked against one target and turned into the engine's."""
 
+import asyncio
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 from manylora.errors import RequestError
-from manylora.frontend.params import PoolingParams, SamplingParams
+from manylora.frontend.params import PoolingParams, SamplingParams, check_integer
 from manylora.frontend.target import Target
+from manylora.frontend.tracker import Entry
 from manylora.protocol import Grammar, Pooling, Sampling
 from manylora.text.grammar import compile_grammar
 from manylora.text.prompts import need_tokenizer
@@ -18,6 +21,42 @@ _TO_DO = {
     "embed": "make embeddings; serve it with --runner pooling --convert embed",
     "classify": "classify or score; serve a cross-encoder or a classifier, or use --runner pooling --convert classify",
 }
+
+
+async def check_entries(entries: list[Entry]) -> list[Sampling | Pooling]:
+    """The engine's parameters for each entry. Each distinct pair of target and parameters is checked once."""
+    distinct = {(id(entry.target), id(entry.params)): entry for entry in entries}
+
+    def check_params() -> dict[tuple[int, int], tuple[Any, Sampling | Pooling]]:
+        return {key: _check_params(entry.target, copy.copy(entry.params)) for key, entry in distinct.items()}
+
+    slow = any(
+        isinstance(params := entry.params, SamplingParams)
+        and (params.structured_outputs or params.guided_decoding or params.bad_words)
+        for entry in distinct.values()
+    )
+    checked = await asyncio.to_thread(check_params) if slow else check_params()
+    prompts: dict[Target, list[list[int]]] = {entry.target: [] for entry in distinct.values()}
+    found = []
+    for entry in entries:
+        prompts[entry.target].append(entry.prompt.token_ids)
+        entry.params, ours = checked[id(entry.target), id(entry.params)]  # a copy, which the caller cannot change
+        found.append(ours)
+        if type(entry.priority) is not int or entry.priority:
+            check_integer("priority", entry.priority)
+        if entry.cache_salt and not (isinstance(entry.cache_salt, str) and entry.cache_salt.isprintable()):
+            raise RequestError("cache_salt must be printable text.", "cache_salt")
+    for target, token_ids in prompts.items():
+        check_prompts(target, token_ids)
+    return found
+
+
+def _check_params(target: Target, params: Any) -> tuple[Any, Sampling | Pooling]:
+    if isinstance(params, SamplingParams):
+        return params, sampling_for(target, params)
+    if isinstance(params, PoolingParams):
+        return params, pooling_for(target, params)
+    raise RequestError(f"Expected SamplingParams or PoolingParams, not {type(params).__name__}.")
 
 
 def check_task(target: Target, task: str | None) -> None:

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from manylora.config import EngineConfig
-from manylora.errors import EngineDeadError, ManyloraError
+from manylora.errors import EngineDeadError
 from manylora.frontend.channel import ChannelFactory
 from manylora.frontend.outputs import RequestMetrics
+from manylora.frontend.tracker import Tracker
 from manylora.protocol import (
     Abort,
     Adapter,
@@ -42,17 +43,6 @@ class Observer(Protocol):
         """A sequence has ended, for whatever reason."""
 
 
-class Receiver(Protocol):
-    """One sequence in the engine."""
-
-    metrics: RequestMetrics
-
-    def receive(self, update: Update, now: float) -> None:
-        """Sets `metrics.finish_reason` when the sequence is over, which may be before the engine thinks so."""
-
-    def fail(self, error: ManyloraError, now: float) -> None: ...
-
-
 class EngineClient:
     """Serves one event loop at a time: whichever called it last."""
 
@@ -63,7 +53,7 @@ class EngineClient:
         self.death: EngineDeadError | None = None
         self.prompt_tokens = 0
         self.generated_tokens = 0
-        self.receivers: dict[str, Receiver] = {}
+        self.trackers: dict[str, Tracker] = {}
         self.numbers = itertools.count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._watchers: dict[asyncio.Future[None], Callable[[], object]] = {}
@@ -86,11 +76,11 @@ class EngineClient:
         if self.death:
             raise EngineDeadError(*self.death.args) from self.death.__cause__
 
-    def submit(self, requests: Sequence[Request], receivers: Sequence[Receiver]) -> None:
+    def submit(self, requests: Sequence[Request], trackers: Sequence[Tracker]) -> None:
         self.enter()
         self.check_alive()
         self.channel.send(Submit(requests))
-        self.receivers.update(zip([request.id for request in requests], receivers, strict=True))
+        self.trackers.update(zip([request.id for request in requests], trackers, strict=True))
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
         """The condition is tested after each batch of events."""
@@ -169,17 +159,17 @@ class EngineClient:
         now = time.time()
         gaps, stopped_here, finished = [], [], []
         for update in updates:
-            if (receiver := self.receivers.get(update.request_id)) is None:
+            if (tracker := self.trackers.get(update.request_id)) is None:
                 continue
-            metrics = receiver.metrics
+            metrics = tracker.metrics
             if metrics.last_token_time is not None:
                 gaps += [now - metrics.last_token_time] if update.token_ids else []
             elif update.token_ids or update.pooled is not None:
                 self.prompt_tokens += metrics.prompt_tokens
             self.generated_tokens += len(update.token_ids)
-            receiver.receive(update, now)
+            tracker.receive(update, now)
             if metrics.finish_reason:
-                del self.receivers[update.request_id]
+                del self.trackers[update.request_id]
                 finished.append(metrics)
                 if not update.finish_reason:
                     stopped_here.append(update.request_id)
@@ -193,11 +183,11 @@ class EngineClient:
     def _fail_all(self, death: EngineDeadError) -> None:
         for call in self._calls:
             self._answer(call, None, death)
-        while self.receivers:
-            _, receiver = self.receivers.popitem()
-            receiver.fail(death, time.time())
+        while self.trackers:
+            _, tracker = self.trackers.popitem()
+            tracker.fail(death, time.time())
             if self.observer:
-                self.observer.on_finish(receiver.metrics)
+                self.observer.on_finish(tracker.metrics)
 
 
 def _as_death(cause: BaseException) -> EngineDeadError:

@@ -14,12 +14,12 @@ import numpy as np
 from manylora.catalog.catalog import Catalog
 from manylora.errors import AdapterError, ConfigError, EngineDeadError, ManyloraError, RequestError
 from manylora.frontend.channel import ChannelFactory, ProcessChannel, choose_channel
-from manylora.frontend.checks import check_task, paired
+from manylora.frontend.checks import check_entries, check_task, paired
 from manylora.frontend.client import EngineClient, Observer
-from manylora.frontend.job import Job, check_entries
+from manylora.frontend.job import Job
 from manylora.frontend.outputs import PoolingOutput, PoolingRequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
-from manylora.frontend.target import Served, Target
+from manylora.frontend.target import Target
 from manylora.frontend.tracker import Entry
 from manylora.protocol import AdapterRef, Stats
 from manylora.registry import ModelRegistry
@@ -78,7 +78,7 @@ class Frontend:
                 raise ConfigError(f"The model's sampling defaults cannot be used: {problem}")
             self.info = self._client.channel.wait_ready()
             undo.pop_all()
-        self._served = Served(args, self.info, self._profiles.base, TemplateSandbox())
+        self.base = Target(args, self.info, self._profiles.base, TemplateSandbox())
         self._owner: int | None = os.getpid()
         atexit.register(self.shutdown)
 
@@ -91,7 +91,7 @@ class Frontend:
     @property
     def max_model_len(self) -> int:
         """The base model's. A sentence-transformers folder may allow fewer tokens than the engine does."""
-        return Target(self._served).max_model_len
+        return self.base.max_model_len
 
     @property
     def stats(self) -> Stats:
@@ -108,7 +108,7 @@ class Frontend:
     @property
     def unfinished(self) -> int:
         """How many sequences are waiting or running."""
-        return len(self._client.receivers)
+        return len(self._client.trackers)
 
     @property
     def death(self) -> EngineDeadError | None:
@@ -146,15 +146,15 @@ class Frontend:
             self._owner = None
             atexit.unregister(self.shutdown)
             self._client.close()
-            self._served.sandbox.close()
+            self.base.sandbox.close()
             self.catalog.close()
 
     async def resolve(self, name: str | None) -> Target:
         """The version that a served name points to now. Release it when the request has been submitted."""
         self._enter()
         if not name or name in self._base_names:
-            return Target(self._served)
-        return Target(self._served, await self.catalog.acquire(name))
+            return self.base
+        return self.base.with_adapter(await self.catalog.acquire(name))
 
     async def open(self, request: LoRARequest | None) -> Target:
         """As `resolve`, for the version that lies at a request's path now."""
@@ -166,7 +166,7 @@ class Frontend:
         version = await self.catalog.acquire(
             request.lora_name, request.lora_path, refresh=request.load_inplace, lora_id=request.lora_int_id
         )
-        return Target(self._served, version, request)
+        return self.base.with_adapter(version, request)
 
     async def submit(
         self,
@@ -195,11 +195,9 @@ class Frontend:
         if entries:
             self._jobs.add(job)
         if self.args.enable_log_requests:
-            for target, prompt, params, _, _ in entries:
-                shown = prompt.token_ids if prompt.text is None else prompt.text
-                logger.info(
-                    "Request %r for %r: %.2000r, %s", request_id, target.name or self._base_names[0], shown, params
-                )
+            for entry in entries:
+                name, shown = entry.target.name or self._base_names[0], entry.prompt.text or entry.prompt.token_ids
+                logger.info("Request %r for %r: %.2000r, %s", request_id, name, shown, entry.params)
         return job
 
     async def score(

@@ -1,55 +1,17 @@
 """One call's prompts in the engine: checked together, submitted together, and read as a stream or at the end."""
 
 import asyncio
-import copy
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
-from manylora.errors import AdapterError, ManyloraError, RequestError
-from manylora.frontend.checks import check_prompts, pooling_for, sampling_for
+from manylora.errors import AdapterError, ManyloraError
 from manylora.frontend.client import EngineClient
 from manylora.frontend.outputs import PoolingOutput, PoolingRequestOutput, RequestMetrics, RequestOutput
-from manylora.frontend.params import PoolingParams, RequestOutputKind, SamplingParams, check_integer
-from manylora.frontend.target import Target
+from manylora.frontend.params import RequestOutputKind, SamplingParams
 from manylora.frontend.tracker import Entry, TextTracker, Tracker
 from manylora.protocol import Abort, Pooling, Request, Sampling
-
-Checked = dict[tuple[int, int], tuple[Any, Sampling | Pooling]]
-"""By the ids of a target and of a caller's parameters: a copy of those parameters, and the engine's."""
-
-
-async def check_entries(entries: list[Entry]) -> Checked:
-    """Raise what is wrong with any entry. Each distinct pair of target and parameters is checked once."""
-    distinct = {(id(entry.target), id(entry.params)): entry for entry in entries}
-
-    def check_params() -> Checked:
-        return {key: _check_params(entry.target, copy.copy(entry.params)) for key, entry in distinct.items()}
-
-    slow = any(
-        isinstance(params, SamplingParams) and (params.structured_outputs or params.guided_decoding or params.bad_words)
-        for _, _, params, _, _ in distinct.values()
-    )
-    checked = await asyncio.to_thread(check_params) if slow else check_params()
-    prompts: dict[Target, list[list[int]]] = {entry.target: [] for entry in distinct.values()}
-    for entry in entries:
-        prompts[entry.target].append(entry.prompt.token_ids)
-        if type(entry.priority) is not int or entry.priority:
-            check_integer("priority", entry.priority)
-        if entry.cache_salt and not (isinstance(entry.cache_salt, str) and entry.cache_salt.isprintable()):
-            raise RequestError("cache_salt must be printable text.", "cache_salt")
-    for target, token_ids in prompts.items():
-        check_prompts(target, token_ids)
-    return checked
-
-
-def _check_params(target: Target, params: Any) -> tuple[Any, Sampling | Pooling]:
-    if isinstance(params, SamplingParams):
-        return params, sampling_for(target, params)
-    if isinstance(params, PoolingParams):
-        return params, pooling_for(target, params)
-    raise RequestError(f"Expected SamplingParams or PoolingParams, not {type(params).__name__}.")
 
 
 class Job:
@@ -59,7 +21,7 @@ class Job:
         self,
         client: EngineClient,
         entries: list[Entry],
-        checked: Checked,
+        checked: list[Sampling | Pooling],
         request_id: str,
         on_done: Callable[["Job"], None],
         *,
@@ -76,12 +38,11 @@ class Job:
         self._waiter: asyncio.Future[None] | None = None
         self._wakes_for_news = False
         now = time.time()
-        for index, entry in enumerate(entries):
-            own, params = checked[id(entry.target), id(entry.params)]
+        for index, (entry, params) in enumerate(zip(entries, checked, strict=True)):
             if isinstance(params, Pooling):
                 self._add_pooling(index, entry, params, now)
             else:
-                self._add_choices(index, entry._replace(params=own), params, now, streams)
+                self._add_choices(index, entry, params, now, streams)
         self._unfinished = list(map(len, self._groups))
         client.submit(self._requests, [tracker for group in self._groups for tracker in group])
         self._versions = [target.version.retain() for target in {entry.target for entry in entries} if target.version]
@@ -120,7 +81,7 @@ class Job:
         """Unfinished sequences end with what they have, and the finish reason "abort"."""
         if not self.done and not self._aborted:
             self._aborted = True
-            self._client.channel.send(Abort([each.id for each in self._requests if each.id in self._client.receivers]))
+            self._client.channel.send(Abort([each.id for each in self._requests if each.id in self._client.trackers]))
 
     def fail(self, error: ManyloraError) -> None:
         """Abort, and raise the error to the reader at once."""
@@ -132,7 +93,9 @@ class Job:
     def note(self, tracker: Tracker, error: ManyloraError | None) -> None:
         index = tracker.index
         if error:
-            self._fail(tracker, error)
+            if isinstance(error, AdapterError) and (version := tracker.entry.target.version):
+                version.last_error = str(error)
+            self.fail(error)
         if tracker.metrics.finish_reason:
             self._unfinished[index] -= 1
         if not self._unfinished[index]:
@@ -149,12 +112,8 @@ class Job:
     def _add_pooling(self, index: int, entry: Entry, params: Pooling, now: float) -> None:
         token_ids, _, second_segment, prompt_length = entry.prompt
         if second_segment is not None or prompt_length:
-            params = Pooling(
-                use_activation=params.use_activation,
-                dimensions=params.dimensions,
-                second_segment=second_segment,
-                prompt_length=prompt_length,
-            )
+            parts: dict[str, Any] = {"second_segment": second_segment, "prompt_length": prompt_length}
+            params = Pooling(**vars(params) | parts)  # quicker than `replace`
         metrics = RequestMetrics(adapter_name=entry.target.name, prompt_tokens=len(token_ids), arrival_time=now)
         self._groups.append([Tracker(self, index, entry, metrics)])
         self._add_request(entry, params, False)
@@ -199,11 +158,6 @@ class Job:
             return False
         return not tracker.metrics.choice or tracker.index not in self._pending_prompt_logprobs
 
-    def _fail(self, tracker: Tracker, error: ManyloraError) -> None:
-        if isinstance(error, AdapterError) and (version := tracker.entry.target.version):
-            version.last_error = str(error)
-        self.fail(error)
-
     def _finish(self) -> None:
         while self._versions:
             self._versions.pop().release()
@@ -223,7 +177,7 @@ class Job:
     def _output(self, index: int, whole: bool) -> RequestOutput | PoolingRequestOutput:
         group = self._groups[index]
         first = group[0]
-        target, prompt, params, _, _ = first.entry
+        target, prompt, params = first.entry.target, first.entry.prompt, first.entry.params
         shared = {
             "request_id": self.request_id,
             "index": index,

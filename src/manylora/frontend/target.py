@@ -3,7 +3,7 @@
 import asyncio
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -26,37 +26,34 @@ _INLINE_CHARACTERS = 500
 """Less text than this is tokenized sooner than a thread wakes up."""
 
 
-@dataclass(frozen=True)
-class Served:
-    """What every target of one engine shares."""
-
-    args: EngineArgs
-    info: ModelInfo
-    text: TextProfile
-    sandbox: TemplateSandbox
-
-
 class Target:
     """Holds its version until `release`, or the end of a `with` block. Jobs keep holds of their own."""
 
     def __init__(
-        self, served: Served, version: Version[TextProfile] | None = None, lora_request: LoRARequest | None = None
+        self,
+        args: EngineArgs,
+        info: ModelInfo,
+        text: TextProfile,
+        sandbox: TemplateSandbox,
+        version: Version[TextProfile] | None = None,
     ) -> None:
-        self.args, self.info = served.args, served.info
-        self.version = version
-        self.lora_request = lora_request
+        self.args, self.info, self.text, self.sandbox, self.version = args, info, text, sandbox, version
+        self.lora_request: LoRARequest | None = None
         self.adapter = adapter = version.adapter if version else None
         self.name = adapter.ref.name if adapter else None
         self.digest = adapter.ref.digest if adapter else None
-        self.text = version.text if version else served.text
-        self.vocab_size = (adapter or served.info).vocab_size
-        self.labels = (adapter and adapter.labels) or served.info.labels
-        self.generates = served.info.task == "generate"
-        self.max_model_len = served.info.max_model_len
-        if self.text.max_length and not self.generates:
-            self.max_model_len = min(self.max_model_len, self.text.max_length)
-        self._sandbox = served.sandbox
+        self.vocab_size = (adapter or info).vocab_size
+        self.labels = (adapter and adapter.labels) or info.labels
+        self.generates = info.task == "generate"
+        self.max_model_len = info.max_model_len
+        if text.max_length and not self.generates:
+            self.max_model_len = min(self.max_model_len, text.max_length)
         self._held = version is not None
+
+    def with_adapter(self, version: Version[TextProfile], request: LoRARequest | None = None) -> "Target":
+        target = Target(self.args, self.info, version.text, self.sandbox, version)
+        target.lora_request = request
+        return target
 
     def __enter__(self) -> Self:
         return self
@@ -149,7 +146,7 @@ class Target:
             return []
         if template.chat_template or self.text.own_templates:
             arguments = await asyncio.to_thread(chat.template_arguments, tokenizer, conversations, template)
-            return await _beside_loop(encoder.singles, await asyncio.wrap_future(self._sandbox.render(arguments)))
+            return await _beside_loop(encoder.singles, await asyncio.wrap_future(self.sandbox.render(arguments)))
         return await asyncio.to_thread(
             lambda: encoder.singles(chat.render(chat.template_arguments(tokenizer, conversations, template)))
         )

@@ -1,6 +1,7 @@
 """One sequence on the caller's side: what the engine has produced for it, as tokens, text and logprobs."""
 
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from manylora.text.detokenizer import Detokenizer, StopScanner
 from manylora.text.prompts import Prompt
 
 
-class Entry(NamedTuple):
+@dataclass(slots=True)
+class Entry:
     """One prompt of a call."""
 
     target: Target
@@ -41,6 +43,7 @@ class Tracker:
         self.pooled: np.ndarray | None = None
 
     def receive(self, update: Update, now: float) -> None:
+        """Sets `metrics.finish_reason` when the sequence is over, which may be before the engine thinks so."""
         target, metrics = self.entry.target, self.metrics
         if update.error:
             return self.fail(update.error, now)

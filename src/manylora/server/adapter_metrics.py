@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from prometheus_client.core import Metric
 
 from manylora.api.async_llm import AsyncLLM
-from manylora.catalog.catalog import AdapterStatus
+from manylora.catalog.versions import Version
 from manylora.frontend.outputs import RequestMetrics
 from manylora.server.series import Histogram, Labels, family, histograms
 
@@ -145,6 +145,6 @@ def _residency(engine: AsyncLLM, key: Labels) -> list[Metric]:
     return [family(*gauge) for gauge in gauges]
 
 
-def _estimate_room(budget: int, resident: list[AdapterStatus], ready: int) -> int:
+def _estimate_room(budget: int, resident: list[Version], ready: int) -> int:
     mean = sum([status.adapter.nbytes for status in resident]) // len(resident) if resident else _TYPICAL_ADAPTER_BYTES
     return max(budget // max(mean, 1), ready, 1)

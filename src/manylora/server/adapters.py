@@ -5,7 +5,7 @@ import asyncio
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from manylora.catalog.catalog import AdapterStatus
+from manylora.catalog.versions import Version
 from manylora.server.identity import ADAPTER_HEADER, format_identity
 from manylora.server.route import json_response
 from manylora.server.schemas import LoadRequest, Object, UnloadRequest
@@ -75,7 +75,7 @@ def _allowing_changes(request: Request) -> Service:
     return service
 
 
-def _card(service: Service, name: str, status: AdapterStatus | None = None) -> Object:
+def _card(service: Service, name: str, status: Version | None = None) -> Object:
     return {
         "id": name,
         "object": "model",
@@ -102,7 +102,7 @@ def _entry(service: Service, name: str) -> Object:
     }
 
 
-def _details(status: AdapterStatus) -> Object:
+def _details(status: Version) -> Object:
     return {
         "origin": status.via,
         "source": status.source,

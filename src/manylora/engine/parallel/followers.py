@@ -11,10 +11,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
+import cloudpickle
+
 from manylora.config import EngineConfig
 from manylora.engine.parallel.rank import ARRIVED, PULSE_SECONDS, Activity, Answer, Call, Pulse, Setup
 from manylora.errors import ConfigError, EngineDeadError, ManyloraError
-from manylora.ipc import describe_exit, pack, start_module
+from manylora.ipc import describe_exit, start_module
 from manylora.protocol import AdapterRef
 from manylora.scheduler.plan import Plan, Transfer
 
@@ -46,7 +48,7 @@ class Followers:
         self.ended = threading.Event()
         self._ending = threading.Lock()
         self._numbers = itertools.count()
-        packed = pack(config)
+        packed = cloudpickle.dumps(config)  # carries a class that the child cannot import
         self.meeting_place = tempfile.mkdtemp(prefix="manylora-ranks-")
         self._all = [_Follower(rank) for rank in range(1, config.tensor_parallel_size)]
         self._listeners = [threading.Thread(target=self._listen, args=[each], daemon=True) for each in self._all]

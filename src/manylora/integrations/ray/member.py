@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cloudpickle
 import ray
 from ray.exceptions import RayError, RayTaskError
 
 from manylora.config import EngineConfig
 from manylora.errors import EngineDeadError, SourceError
 from manylora.integrations.ray.files import base_files, fingerprint
-from manylora.ipc import pack
 from manylora.protocol import AdapterRef, Command, DropAdapter, ModelInfo, Progress, Reply, TierChanged
 from manylora.sources import read_adapter
 
@@ -61,7 +61,7 @@ class Member:
         self._max_bytes = config.max_adapter_bytes
         config = replace(config, model=await self._mirror(base, base_files(base, config.load_format != "dummy")))
         await self._copy("code", sources)
-        (result,) = await self._ask("start", pack(config), neighbours, logger.getEffectiveLevel())
+        (result,) = await self._ask("start", cloudpickle.dumps(config), neighbours, logger.getEffectiveLevel())
         if isinstance(result, BaseException):
             raise result
         self.info = result
