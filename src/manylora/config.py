@@ -57,6 +57,8 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     tensor_parallel_size: int = 1
+    overlap: bool | None = None
+    """Launch a step before the last is committed. By default on a GPU, which then never waits for the host."""
     online: bool = False
     """Callers wait on every step, as a server's do. On a GPU, adapters are then read in another process."""
 

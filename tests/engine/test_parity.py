@@ -7,6 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from manylora.errors import AdapterError, NumericalError
+from manylora.runner.runner import Runner
+from manylora.scheduler.plan import LAST_SAMPLED
 from tests.support.engine import Driver, random_prompt
 from tests.support.tiny import reference_model, save_adapter, save_llama
 
@@ -38,8 +40,9 @@ def check_all(driver, folders, references, rounds=2, lengths=(5, 17, 40, 33), **
     return answers
 
 
-def test_mixed_batch_and_prefix_hits(tiny_llama, folders, references):
-    with Driver(tiny_llama, device="cpu") as driver:
+@pytest.mark.parametrize("overlap", [False, True])
+def test_mixed_batch_and_prefix_hits(tiny_llama, folders, references, overlap):
+    with Driver(tiny_llama, device="cpu", overlap=overlap) as driver:
         check_all(driver, folders, references, prompt_logprobs=1)
         assert driver.stats.prefix_hits == 0
         answers = check_all(driver, folders, references)
@@ -50,9 +53,16 @@ def test_mixed_batch_and_prefix_hits(tiny_llama, folders, references):
 
 
 @pytest.mark.parametrize("prompt_logprobs", [None, 2])
-def test_chunked_prefill_and_preemption(tiny_llama, folders, references, prompt_logprobs):
-    with Driver(tiny_llama, device="cpu", max_num_batched_tokens=13, kv_cache_memory_bytes=9 * PAGE_BYTES) as driver:
+@pytest.mark.parametrize("overlap", [False, True])
+def test_chunked_prefill_and_preemption(tiny_llama, folders, references, prompt_logprobs, overlap, monkeypatch):
+    uncommitted, forward = [], Runner.forward
+    monkeypatch.setattr(
+        Runner, "forward", lambda self, plan: uncommitted.append(LAST_SAMPLED in plan.token_ids) or forward(self, plan)
+    )
+    sizes = {"max_num_batched_tokens": 13, "kv_cache_memory_bytes": 9 * PAGE_BYTES}
+    with Driver(tiny_llama, device="cpu", overlap=overlap, **sizes) as driver:
         answers = check_all(driver, folders, references, max_tokens=30, prompt_logprobs=prompt_logprobs)
+        assert any(uncommitted) == overlap
         assert driver.stats.preemptions > 0
         assert driver.stats.kv_usage == 0
         assert prompt_logprobs is None or all(len(a.prompt_logprobs) == len(a.prompt) - 1 for a in answers)

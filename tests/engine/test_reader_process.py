@@ -9,10 +9,11 @@ import torch
 from manylora import AdapterError, models
 from manylora.config import EngineConfig
 from manylora.layers.checkpoint import FileCheckpoint
-from manylora.layers.layer import Placement
+from manylora.layers.layer import LoadContext
 from manylora.layers.parallel import Ranks
-from manylora.runner.reader import Reader
-from manylora.runner.reader_process import ReaderProcess
+from manylora.runner.adapters.reader import Reader
+from manylora.runner.adapters.reader_process import ReaderProcess
+from manylora.runner.cpu import CpuBackend
 from manylora.sources import identify
 from tests.support.adapter_kinds import FEATURES, build, prompt_for
 from tests.support.engine import Driver
@@ -22,7 +23,9 @@ from tests.support.tiny import reference_model
 def make_reader(folder):
     blueprint = models.build(EngineConfig(model=str(folder)))
     sites, base = blueprint.survey(FileCheckpoint(folder, blueprint.model.rename))
-    sites.load(Placement(torch.device("cpu"), torch.bfloat16, Ranks(1, 2), blueprint.max_model_len))
+    sites.load(
+        LoadContext(torch.device("cpu"), torch.bfloat16, Ranks(1, 2), blueprint.max_model_len, CpuBackend.matmul)
+    )
     return Reader(base, sites, torch.bfloat16, 2**30, None)
 
 

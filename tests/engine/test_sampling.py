@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from manylora.errors import AdapterError
-from manylora.runner import reader, runner
+from manylora.runner import runner
+from manylora.runner.adapters import reader
 from tests.support.adapter_kinds import Kind, build, prompt_for
 from tests.support.engine import Driver
 from tests.support.tiny import reference_model

@@ -73,7 +73,7 @@ def test_graph_replay_as_the_mix_changes(tmp_path, monkeypatch, head_size, dtype
     with Driver(base, dtype=dtype, **SMALL) as driver:
         monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"]))
         adapters = [folder and driver.load(folder) for folder in folders]
-        backbone = driver.engine._runner._backbone
+        backend = driver.engine._runner.backend
         mixes = [
             ([3], 30),
             ([0, 1, 2, 3, 4] * 8, 20),
@@ -84,13 +84,13 @@ def test_graph_replay_as_the_mix_changes(tmp_path, monkeypatch, head_size, dtype
             ([2, 0], 5119),
         ]
         for round_, (mix, length) in enumerate(mixes):
-            replays, steps = backbone.replays, driver.stats.steps
+            replays, steps = backend.replays, driver.stats.steps
             work = [
                 (random_prompt(length + n, 100 * round_ + n), adapters[index], {"max_tokens": 24 + 3 * (n % 5)})
                 for n, index in enumerate(mix)
             ]
             answers = driver.generate(work, temperature=1.0, top_p=0.9)
-            assert backbone.replays - replays >= driver.stats.steps - steps - 2
+            assert backend.replays - replays >= driver.stats.steps - steps - 2
             for answer, index in zip(answers, mix, strict=True):
                 assert answer.gap(references[index]) < tolerance
                 assert answer.largest_gap(references[index]) < SPREAD * tolerance

@@ -1,4 +1,4 @@
-"""Each Triton kernel against its plain version: under the interpreter on a CPU, and for real on a GPU."""
+"""Each kernel against its definition: the CPU's, and the Triton ones under the interpreter or on a GPU."""
 
 from dataclasses import replace
 
@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from manylora.kernels import table
+from manylora.kernels.cpu import CpuKernels
+from manylora.kernels.cpu.sampling import sample as cpu_sample
 from manylora.kernels.cuda import TritonKernels
 from manylora.kernels.cuda.sampling import sample
-from manylora.kernels.cuda.work import Adapters, Work
+from manylora.kernels.cuda.work import LoraMode, Work
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import (
     AttentionWeights,
@@ -20,26 +22,30 @@ from manylora.kernels.interface import (
     Product,
     Spans,
 )
-from manylora.kernels.plain import PlainKernels
-from manylora.kernels.plain.sampling import sample as plain_sample
 from manylora.kernels.table import BLOCK, Field, Layout, Resident
+from tests.support.reference_kernels import ReferenceKernels
 
 SITES = 4
 ON_GPU = torch.cuda.is_available()
-INTERPRETED = pytest.param(("cpu", torch.float32), marks=pytest.mark.skipif(ON_GPU, reason="runs on the GPU here"))
+WITHOUT_GPU = pytest.mark.skipif(ON_GPU, reason="sized for the GPU here")
+BENCHES = [
+    pytest.param(("cpu", torch.float32, False), marks=WITHOUT_GPU, id="cpu"),
+    pytest.param(("cpu", torch.float32), marks=WITHOUT_GPU, id="interpreted"),
+    pytest.param(("cuda", torch.bfloat16), marks=pytest.mark.gpu, id="cuda"),
+]
 
 
-@pytest.fixture(params=[INTERPRETED, pytest.param(("cuda", torch.bfloat16), marks=pytest.mark.gpu)], ids=lambda p: p[0])
+@pytest.fixture(params=BENCHES)
 def bench(request):
     torch.manual_seed(0)
     return Bench(*request.param)
 
 
 class Bench:
-    """Runs an operation with both kinds of kernels. The plain ones work in float32, on the same rounded inputs."""
+    """The kernels under test beside the naive ones, which work in float32 on the same rounded inputs."""
 
-    def __init__(self, device, dtype):
-        self.device, self.dtype = device, dtype
+    def __init__(self, device, dtype, triton=True):
+        self.device, self.dtype, self.triton = device, dtype, triton
 
     def random(self, *shape, std=1.0):
         return (torch.randn(*shape, device=self.device) * std).to(self.dtype)
@@ -74,14 +80,16 @@ class Bench:
             )
             for residents in (ours, theirs)
         ]
+        naive = ReferenceKernels(spans[1], page_table)
+        if not self.triton:
+            return CpuKernels(spans[0], torch.from_numpy(spans[0].positions), page_table), naive
         space = Workspace(arena, page_table, [attention or attention_weights()], len(counts))
         work = Work(spans[0], space.geometry._replace(fuses=fuses), sum(counts))
-        assert (work.needs.adapters == Adapters.FUSED) == fuses
+        assert (work.needs.mode == LoraMode.FUSED) == fuses
         buffer = np.empty(work.needs.size, np.int32)
         work.write(buffer, work.needs, np.zeros(sum(counts)), None)
         space.scratch.fill_(torch.nan)
-        triton = TritonKernels(space, work.needs, torch.from_numpy(buffer).to(self.device))
-        return triton, PlainKernels(spans[1], triton.positions, page_table)
+        return TritonKernels(space, work.needs, torch.from_numpy(buffer).to(self.device)), naive
 
     def check(self, ours, reference):
         errors = (ours.float() - reference).norm(dim=-1) / reference.norm(dim=-1).clamp(min=1e-3)
@@ -127,11 +135,11 @@ def test_linear(bench, counts, extras):
         adapter(1, 0, 17),
         adapter(0, large, 8),
     ]
-    triton, plain = bench.kernels(counts, adapters)
+    kernels, naive = bench.kernels(counts, adapters)
     x, weight = bench.random(sum(counts), inputs), bench.random(sum(widths), inputs, std=inputs**-0.5)
     bias = bench.random(sum(widths))
-    reference = plain.linear(x.float(), LinearWeights(*floats(weight, bias), 1, widths)).total()
-    bench.check(triton.linear(x, LinearWeights(weight, bias, 1, widths)).total(), reference)
+    reference = naive.linear(x.float(), LinearWeights(*floats(weight, bias), 1, widths)).total()
+    bench.check(kernels.linear(x, LinearWeights(weight, bias, 1, widths)).total(), reference)
     base = torch.nn.functional.linear(*floats(x, weight, bias))
     assert ((reference - base).norm(dim=1) > 0.1).tolist() == [False] * counts[0] + [True] * sum(counts[1:])
 
@@ -147,22 +155,22 @@ def test_embed(bench, first, adds_adapter):
         Field.B: bench.random(3, width),
         Field.SCALE: torch.rand(width),
     }
-    triton, plain = bench.kernels([2, 4, 4], [None, {2: rows}, {2: rows | lora}])
+    kernels, naive = bench.kernels([2, 4, 4], [None, {2: rows}, {2: rows | lora}])
     ids = torch.tensor([3, 22, *[3, 22, 43, 25] * 2], dtype=torch.int32, device=bench.device)
     weights = EmbeddingWeights(bench.random(20, width), 2, first, adds_adapter, 1.5)
-    bench.check(triton.embed(ids, weights), plain.embed(ids, weights._replace(weight=weights.weight.float())))
+    bench.check(kernels.embed(ids, weights), naive.embed(ids, weights._replace(weight=weights.weight.float())))
 
 
 @pytest.mark.parametrize(("centered", "summed"), [(False, True), (True, True), (False, False)])
 def test_norm(bench, centered, summed):
     width = 200
     own = {Field.SCALE: torch.randn(width)} | ({Field.BIAS: torch.randn(width)} if centered else {})
-    triton, plain = bench.kernels([2, 3, 1], [None, {1: own}, {2: own}])
+    kernels, naive = bench.kernels([2, 3, 1], [None, {1: own}, {2: own}])
     weight, bias = floats(bench.random(width), bench.random(width) if centered else None)
     weights = NormWeights(weight, bias, 1, 1e-5, centered)
     x, delta, residual = (bench.random(6, width) if summed or not index else None for index in range(3))
-    reference = plain.norm(Product(*floats(x, delta)), *floats(residual), weights, True)
-    for ours, theirs in zip(triton.norm(Product(x, delta), residual, weights, True), reference, strict=True):
+    reference = naive.norm(Product(*floats(x, delta)), *floats(residual), weights, True)
+    for ours, theirs in zip(kernels.norm(Product(x, delta), residual, weights, True), reference, strict=True):
         bench.check(ours, theirs)
 
 
@@ -170,10 +178,10 @@ def test_norm(bench, centered, summed):
     ("activation", "gated"), [("silu", True), ("gelu", False), ("gelu_tanh", True), ("relu", False)]
 )
 def test_activate(bench, activation, gated):
-    triton, plain = bench.kernels([3])
+    kernels, naive = bench.kernels([3])
     x = Product(bench.random(3, 2200, std=3), bench.random(3, 2200))
     bench.check(
-        triton.activate(x, activation, gated), plain.activate(Product(*floats(x.base, x.delta)), activation, gated)
+        kernels.activate(x, activation, gated), naive.activate(Product(*floats(x.base, x.delta)), activation, gated)
     )
 
 
@@ -193,10 +201,10 @@ def test_expansion_inside_the_activation(bench, widths, gated):
         }
 
     counts = [70, 380, 1, 65, 2]
-    triton, plain = bench.kernels(counts, [None, adapter(8, 16), adapter(0, 3), adapter(40, 5), adapter(2, 0)])
+    kernels, naive = bench.kernels(counts, [None, adapter(8, 16), adapter(0, 3), adapter(40, 5), adapter(2, 0)])
     x, weight = bench.random(sum(counts), 64), bench.random(sum(widths), 64, std=0.1)
-    reference = plain.activate(plain.linear(x.float(), LinearWeights(weight.float(), None, 1, widths)), "silu", gated)
-    bench.check(triton.activate(triton.linear(x, LinearWeights(weight, None, 1, widths)), "silu", gated), reference)
+    reference = naive.activate(naive.linear(x.float(), LinearWeights(weight.float(), None, 1, widths)), "silu", gated)
+    bench.check(kernels.activate(kernels.linear(x, LinearWeights(weight, None, 1, widths)), "silu", gated), reference)
 
 
 @pytest.mark.parametrize(
@@ -229,9 +237,9 @@ def test_fused_product(bench, monkeypatch, widths, activation, gated):
         product = kernels.linear(x, LinearWeights(weight, bias, 1, widths))
         return kernels.activate(product, activation, gated) if activation else product.total()
 
-    triton, plain = bench.kernels(counts, adapters, fuses=True)
-    reference = run(plain, *floats(x, weight, bias))
-    bench.check(run(triton, x, weight, bias), reference)
+    kernels, naive = bench.kernels(counts, adapters, fuses=True)
+    reference = run(naive, *floats(x, weight, bias))
+    bench.check(run(kernels, x, weight, bias), reference)
     base = run(bench.kernels(counts)[1], *floats(x, weight, bias))
     assert ((reference - base).norm(dim=1) > 0.01).tolist() == [False] * counts[0] + [True] * sum(counts[1:])
 
@@ -269,12 +277,12 @@ def check_attention(bench, counts, starts, pages, paged=True, turned=None, norme
         cache = torch.empty(2, max(pages, used) * 16, *small.shape[2:], dtype=bench.dtype, device=bench.device)
         cache[:, -used * 16 :] = small
         weights, reference = replace(weights, cache=cache), replace(weights, cache=small)
-    _, plain = bench.kernels(counts, adapters, starts, weights, page_table)
-    triton, _ = bench.kernels(counts, adapters, starts, weights, page_table + max(pages - used, 0) if paged else None)
+    _, naive = bench.kernels(counts, adapters, starts, weights, page_table)
+    kernels, _ = bench.kernels(counts, adapters, starts, weights, page_table + max(pages - used, 0) if paged else None)
     qkv = Product(*(bench.random(sum(counts), (weights.heads + 2 * weights.kv_heads) * size) for _ in range(2)))
-    expected = plain.attend(Product(*floats(qkv.base, qkv.delta)), reference)
+    expected = naive.attend(Product(*floats(qkv.base, qkv.delta)), reference)
     for _ in range(2 if ON_GPU else 1):
-        bench.check(triton.attend(Product(qkv.base.clone(), qkv.delta), weights), expected)
+        bench.check(kernels.attend(Product(qkv.base.clone(), qkv.delta), weights), expected)
     if paged:
         bench.check(cache[:, -used * 16 :].nan_to_num(), small.nan_to_num())
 
@@ -296,6 +304,8 @@ def test_attend_past_two_billion_cache_elements():
 
 
 def test_sample(bench):
+    if not bench.triton:
+        pytest.skip("the CPU's sampler is the reference here")
     width = 128_257 if ON_GPU else 9000
     cuts = [(0, 1, 0), (5, 1, 0), (0, 0.7, 0), (0, 1, 0.2), (40, 0.5, 0.01), (1, 1, 0), (10**6, 0.9, 0)]
     knobs = [(temperature, *cut, draw) for cut in cuts for temperature, draw in [(0.7, 0.13), (1.0, 0.81)]]
@@ -304,6 +314,6 @@ def test_sample(bench):
     logits[:, ::3] = -torch.inf
     logits[-3, 77], logits[-2, 5], logits[-1] = torch.nan, torch.inf, -torch.inf
     tokens = sample(logits, knobs)
-    assert tokens.tolist() == plain_sample(logits, knobs).tolist()
+    assert tokens.tolist() == cpu_sample(logits, knobs).tolist()
     assert tokens[-4:].tolist() == [logits[-4].argmax().item(), -1, -1, -1]
     assert (tokens != logits.argmax(1))[:-4].sum() > 5

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from manylora.kernels import product
+from manylora.kernels.cpu import product
 
 
 @pytest.mark.parametrize("intel", [False, True])
@@ -11,4 +11,4 @@ def test_every_arrangement_gives_the_product(monkeypatch, intel, shape):
     torch.manual_seed(0)
     x, weight, bias = torch.randn(5, shape[1]), torch.randn(shape) * shape[1] ** -0.5, torch.randn(shape[0])
     expected = (x.double() @ weight.double().T + bias).float()
-    torch.testing.assert_close(product.product(x, product.arrange(weight), bias), expected)
+    torch.testing.assert_close(product.linear(x, product.arrange(weight), bias), expected)

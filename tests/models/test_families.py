@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from manylora.kernels.cuda.work import Adapters, needed_adapters
-from manylora.runner import graphs
+from manylora.kernels.cuda.work import LoraMode, lora_mode
+from manylora.runner.gpu import backend
 from tests.support.engine import Driver
 from tests.support.families import CASES, FAMILIES, build_case
 from tests.support.tiny import SPREAD
@@ -43,12 +43,12 @@ def test_an_encoders_large_steps_replay_graphs(tmp_path, monkeypatch):
     case = build_case("bert", "classify", tmp_path, hidden_size=128, intermediate_size=256, initializer_range=0.07)
     plain = replace(case, references={key: case.references[key] for key in list(case.references)[:3]})
     kinds = []
-    monkeypatch.setattr(graphs, "needed_adapters", lambda *step: kinds.append(needed_adapters(*step)) or kinds[-1])
+    monkeypatch.setattr(backend, "lora_mode", lambda *step: kinds.append(lora_mode(*step)) or kinds[-1])
     with Driver(case.base, device="cuda", dtype="bfloat16", adapter_memory=2**24, max_num_seqs=512) as driver:
         for each, copies in (case, 1), (case, 15), (plain, 9), (plain, 21):
             for gaps in each.measure(driver, copies):
                 assert gaps.to_own < BFLOAT16["classify"] and gaps.largest < SPREAD * BFLOAT16["classify"], gaps
                 assert gaps.adapter is None or gaps.to_base > 3 * gaps.to_own, gaps
-        assert driver.engine._runner._backbone.replays == driver.stats.steps
+        assert driver.engine._runner.backend.replays == driver.stats.steps
     hopper = torch.cuda.get_device_capability()[0] == 9
-    assert kinds[-3:] == [Adapters.EXTRAS, Adapters.LORA, Adapters.FUSED if hopper else Adapters.LORA]
+    assert kinds[-3:] == [LoraMode.EXTRAS, LoraMode.LORA, LoraMode.FUSED if hopper else LoraMode.LORA]

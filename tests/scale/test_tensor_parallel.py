@@ -161,7 +161,7 @@ def check_on_gpus(root, ranks, graphs):
     with Driver(base, device="cuda", dtype="float16", tensor_parallel_size=ranks, **GPU_SIZES) as driver:
         work = [(adapter_kinds.prompt_for(each.vocab_size), driver.load(each.folder)) for each in built]
         answers = driver.generate([*work, (random_prompt(100, 0), None)], max_tokens=12, prompt_logprobs=0)
-        assert bool(driver.engine._runner._backbone.replays) == graphs
+        assert bool(driver.engine._runner.backend.replays) == graphs
     plain = answers.pop()
     assert plain.gap(unadapted) < 0.01 and plain.largest_gap(unadapted) < SPREAD * 0.01
     for each, answer in zip(built, answers, strict=True):

@@ -8,8 +8,8 @@ import pytest
 from manylora.config import PAGE_TOKENS
 from manylora.errors import AdapterError
 from manylora.protocol import Adapter, AdapterRef, Logprobs, Request, Sampling
-from manylora.scheduler.plan import LAST_SAMPLED, Evict, Move, Result, Upload
-from manylora.scheduler.scheduler import PATIENCE, Limits, Scheduler
+from manylora.scheduler.plan import LAST_SAMPLED, Evict, Limits, Move, Result, Upload
+from manylora.scheduler.scheduler import PATIENCE, Scheduler
 
 VOCABULARY = 20
 

@@ -35,7 +35,10 @@ class Answer:
 
 
 class Driver:
+    """Steps overlap unless a test says otherwise, so that the GPU's order of events runs on every device."""
+
     def __init__(self, model, **settings):
+        settings = {"overlap": True} | settings
         self._events, self._ids = queue.SimpleQueue(), itertools.count()
         self._thread = threading.Thread(target=self._serve, args=(EngineConfig(model=str(model), **settings),))
         self._thread.start()

@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from manylora.adapters.choices import Lora, SiteChoices, vocabulary_sites
 from manylora.adapters.findings import Findings
 from manylora.adapters.keys import Placed, Roles, Stored
 from manylora.adapters.matrices import changed_height, dora_norms, same
-from manylora.adapters.plan import Lora, Plan, vocabulary_sites
 from manylora.adapters.replacements import DAMAGED, WRONG_BASE
 from manylora.adapters.settings import Settings
 from manylora.adapters.sites import Base, Change, Site
@@ -29,16 +29,16 @@ _LOST_TIE = (
 
 
 def add_factors(
-    changes: dict[str, Change], settings: Settings, plan: Plan, placed: Placed, base: Base, findings: Findings
+    changes: dict[str, Change], settings: Settings, choices: SiteChoices, placed: Placed, base: Base, findings: Findings
 ) -> None:
     stored = {
         name: {role: tensor for role, tensor in roles.items() if role.startswith("lora_")}
         for name, roles in placed.roles.items()
     }
-    if plan.mirrored:
+    if choices.mirrored:
         _mirror(stored, base, findings)
     for name, site in base.sites.items():
-        roles, lora, change = stored.get(name, {}), plan.loras.get(name), changes.get(name, Change())
+        roles, lora, change = stored.get(name, {}), choices.loras.get(name), changes.get(name, Change())
         if lora is None:
             for key, _ in roles.values():
                 findings.refuse(key, _LOST_TIE if site.tied_to and settings.ensure_weight_tying else _NOT_TARGETED)

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 from manylora.adapters import vocabulary
+from manylora.adapters.choices import choose_sites
 from manylora.adapters.factors import add_factors
 from manylora.adapters.findings import Findings
 from manylora.adapters.keys import place
 from manylora.adapters.labels import read_labels
-from manylora.adapters.plan import make_plan
 from manylora.adapters.replacements import replacements
 from manylora.adapters.settings import CONFIG_FILE, Settings, read_settings
 from manylora.adapters.sites import AdapterWeights, Base, Change
@@ -37,14 +37,14 @@ def load_adapter(files: Mapping[str, bytes], base: Base, name: str) -> AdapterWe
         findings.refuse(weights_file, "none of its tensors applies to this base model, so it would change nothing.")
         raise findings.error()
 
-    plan = make_plan(settings, placed, base, findings)
-    changes = replacements(settings, plan, placed, base, findings)
+    choices = choose_sites(settings, placed, base, findings)
+    changes = replacements(settings, choices, placed, base, findings)
     vocabulary.add_new_embeddings(changes, files, base, findings)
-    vocabulary.add_trained_tokens(changes, plan, placed, base, findings)
+    vocabulary.add_trained_tokens(changes, choices, placed, base, findings)
     vocab_size = vocabulary.settle_size(changes, base, findings)
     check_tokenizer(files, vocab_size, findings)
     labels = read_labels(changes, files, base, findings)
-    add_factors(changes, settings, plan, placed, base, findings)
+    add_factors(changes, settings, choices, placed, base, findings)
     if findings.refused:
         raise findings.error()
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from manylora.adapters.choices import SiteChoices, vocabulary_sites
 from manylora.adapters.findings import Findings
 from manylora.adapters.keys import Placed, Roles, Stored
 from manylora.adapters.matrices import base_weight, differing_rows, height, same, width
-from manylora.adapters.plan import Plan, vocabulary_sites
 from manylora.adapters.settings import Settings
 from manylora.adapters.sites import Base, Change, Site
 
@@ -15,25 +15,27 @@ WRONG_BASE = "The adapter was trained on a different base model. Serve it on tha
 DAMAGED = "The file is incomplete, or the config is not the one saved with it. Save the adapter again."
 
 
-def replacements(settings: Settings, plan: Plan, placed: Placed, base: Base, findings: Findings) -> dict[str, Change]:
+def replacements(
+    settings: Settings, choices: SiteChoices, placed: Placed, base: Base, findings: Findings
+) -> dict[str, Change]:
     weights, biases = {}, {}
     for name, site in base.sites.items():
         roles = placed.roles.get(name, {})
-        weights[name] = _live(site, "weight", roles, plan, findings)
-        biases[name] = _live(site, "bias", roles, plan, findings)
-    _tie(weights, plan, placed, base, findings)
+        weights[name] = _live(site, "weight", roles, choices, findings)
+        biases[name] = _live(site, "bias", roles, choices, findings)
+    _tie(weights, choices, placed, base, findings)
 
     changes = {}
     for name, site in base.sites.items():
         weight, bias = weights[name], biases[name]
-        _check_present(site, weight, bias, settings, plan, findings)
+        _check_present(site, weight, bias, settings, choices, findings)
         if not (weight or bias):
             continue
         matrix = _checked_weight(site, weight, findings) if weight else None
         change = Change(bias=_own_bias(site, bias, matrix, base, findings))
         if weight and matrix is not None:
             change = _own_weight(site, matrix, change, base)
-            if change.weight is not None and not (name in plan.saved or site.resizes or site.untrained):
+            if change.weight is not None and not (name in choices.saved or site.resizes or site.untrained):
                 findings.refuse(
                     weight.key,
                     "a whole weight that differs from the base's, and that the config does not explain. If it was "
@@ -43,11 +45,11 @@ def replacements(settings: Settings, plan: Plan, placed: Placed, base: Base, fin
     return changes
 
 
-def _live(site: Site, parameter: str, roles: Roles, plan: Plan, findings: Findings) -> Stored | None:
+def _live(site: Site, parameter: str, roles: Roles, choices: SiteChoices, findings: Findings) -> Stored | None:
     """Of the copies that PEFT may store of one parameter, the one that it computes with."""
     plain, copy = roles.get(parameter), roles.get(f"modules_to_save.{parameter}")
     wrapped = roles.get(f"base_layer.{parameter}")
-    if site.name in plan.saved:
+    if site.name in choices.saved:
         if copy and not plain:
             findings.warn(copy.key, "repaired: read as the saved module, which a raw state dict names so.")
         return plain or copy
@@ -55,22 +57,24 @@ def _live(site: Site, parameter: str, roles: Roles, plan: Plan, findings: Findin
         findings.refuse(copy.key, f"a saved module that modules_to_save does not name. {DAMAGED}")
     if plain and wrapped and not same(plain.tensor, wrapped.tensor):
         findings.refuse(f"{plain.key} and {wrapped.key}", f"two different tensors for one place. {DAMAGED}")
-    if plain and not wrapped and site.name in plan.loras:
+    if plain and not wrapped and site.name in choices.loras:
         findings.warn(plain.key, "repaired: read as the base layer's, which older PEFT names so.")
     return wrapped or plain or roles.get(f"original_module.{parameter}")
 
 
-def _tie(weights: dict[str, Stored | None], plan: Plan, placed: Placed, base: Base, findings: Findings) -> None:
+def _tie(
+    weights: dict[str, Stored | None], choices: SiteChoices, placed: Placed, base: Base, findings: Findings
+) -> None:
     """A saved module has a private copy. Any other weight overwrites the matrix that both sides share."""
     embedding, head = vocabulary_sites(base)
     if not (embedding and head and head.tied_to):
         return
     pair = [embedding.name, head.name]
-    if plan.mirrored and embedding.name in plan.saved:
+    if choices.mirrored and embedding.name in choices.saved:
         sharing, copies = pair, [weights[name] for name in pair]
         cure = "Set ensure_weight_tying to false to serve each side its own."
     else:
-        sharing = [name for name in pair if name not in plan.saved]
+        sharing = [name for name in pair if name not in choices.saved]
         copies = [
             weights[name] if name in sharing else placed.roles.get(name, {}).get("original_module.weight")
             for name in pair
@@ -83,7 +87,7 @@ def _tie(weights: dict[str, Stored | None], plan: Plan, placed: Placed, base: Ba
 
 
 def _check_present(
-    site: Site, weight: Stored | None, bias: Stored | None, settings: Settings, plan: Plan, findings: Findings
+    site: Site, weight: Stored | None, bias: Stored | None, settings: Settings, choices: SiteChoices, findings: Findings
 ) -> None:
     missing = [] if weight else ["weight"]
     if site.bias and not bias:
@@ -96,10 +100,10 @@ def _check_present(
                 "in neither the base nor the adapter, so it would stay randomly initialised. Train with "
                 'task_type="SEQ_CLS" and any other new module in modules_to_save, or serve a base that has it.',
             )
-        elif site.name in plan.saved:
+        elif site.name in choices.saved:
             findings.refuse(subject, f"missing, though modules_to_save or task_type names its module. {DAMAGED}")
         elif parameter == "bias" and (
-            (settings.bias == "all" and site.kind != "head") or (settings.bias != "none" and site.name in plan.loras)
+            (settings.bias == "all" and site.kind != "head") or (settings.bias != "none" and site.name in choices.loras)
         ):
             findings.refuse(
                 subject,

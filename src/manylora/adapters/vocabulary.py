@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
+from manylora.adapters.choices import SiteChoices, vocabulary_sites
 from manylora.adapters.findings import Findings
 from manylora.adapters.keys import Placed
 from manylora.adapters.matrices import changed_height, height, width, with_rows
-from manylora.adapters.plan import Plan, vocabulary_sites
 from manylora.adapters.replacements import DAMAGED, WRONG_BASE
 from manylora.adapters.sites import Base, Change
 from manylora.adapters.tensors import find_file, read_tensors
@@ -48,10 +48,12 @@ def add_new_embeddings(changes: dict[str, Change], files: Mapping[str, bytes], b
             findings.refuse(name, "disagrees with the matrix in the adapter's weights. Remove it: PEFT never reads it.")
 
 
-def add_trained_tokens(changes: dict[str, Change], plan: Plan, placed: Placed, base: Base, findings: Findings) -> None:
+def add_trained_tokens(
+    changes: dict[str, Change], choices: SiteChoices, placed: Placed, base: Base, findings: Findings
+) -> None:
     """PEFT calls these rows a delta, but they replace the base's."""
     stored = {name: roles[_TOKEN_ROWS] for name, roles in placed.roles.items() if _TOKEN_ROWS in roles}
-    token_ids = dict(plan.token_ids)
+    token_ids = dict(choices.token_ids)
     embedding, head = vocabulary_sites(base)
     if embedding and head and head.tied_to and (ids := token_ids.get(embedding.name)):
         token_ids.setdefault(head.name, ids)
@@ -64,8 +66,10 @@ def add_trained_tokens(changes: dict[str, Change], plan: Plan, placed: Placed, b
         size = changed_height(site, change)
         new_ids = [token for token in ids if token >= size]
         subject = f"trainable_token_indices for {name}"
-        has_lora = name in plan.loras and name in plan.token_ids  # a head that only follows the embedding may have one
-        if site.kind not in ("embedding", "head") or has_lora or name in plan.saved:
+        has_lora = (
+            name in choices.loras and name in choices.token_ids
+        )  # a head that only follows the embedding may have one
+        if site.kind not in ("embedding", "head") or has_lora or name in choices.saved:
             findings.refuse(subject, "only for an embedding or a head that has no LoRA and is not saved. Train again.")
         elif rows is None:
             findings.refuse(f"{name}.{_TOKEN_ROWS}", f"missing, though trainable_token_indices is set. {DAMAGED}")

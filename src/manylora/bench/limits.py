@@ -16,7 +16,7 @@ class Rates(NamedTuple):
 def measure_rates(device: str, dtype: str) -> Rates:
     import torch
 
-    from manylora.kernels.product import arrange, product
+    from manylora.kernels.cpu.product import arrange, linear
 
     on_gpu = device != "cpu"
 
@@ -39,7 +39,7 @@ def measure_rates(device: str, dtype: str) -> Rates:
     read = block.nbytes / seconds(block.sum, 20 if on_gpu else 1)
     rows, width = (8192, 8192) if on_gpu else (1024, 1024)
     x, weight = normal(rows, width), arrange(normal(width, width) * 0.02)
-    matrix = 2 * rows * width * width / seconds(lambda: product(x, weight), 80 if on_gpu else 8)
+    matrix = 2 * rows * width * width / seconds(lambda: linear(x, weight), 80 if on_gpu else 8)
     return Rates(read, matrix)
 
 

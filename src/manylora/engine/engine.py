@@ -30,6 +30,7 @@ from manylora.protocol import (
     Shutdown,
     Stats,
     Submit,
+    Tier,
     TierChanged,
     Update,
 )
@@ -60,6 +61,7 @@ class Engine:
                 "Free the GPU, raise --tensor-parallel-size or lower --max-num-batched-tokens."
             ) from None
         self.info = self._runner.info
+        self._overlap = self._runner.backend.asynchronous if config.overlap is None else config.overlap
         self._scheduler = Scheduler(self._runner.limits, config.seed)
         self._compiler = ThreadPoolExecutor(1, "grammar")
         self._compiling: dict[str, Request] = {}
@@ -100,7 +102,7 @@ class Engine:
                     scheduler.commit(in_flight[0], in_flight[1]())
                     self._report()
                 in_flight = (step, runner.finish(forward, step.ending)) if step and forward else None
-                if in_flight and runner.device.type == "cpu":
+                if in_flight and not self._overlap:
                     scheduler.commit(in_flight[0], in_flight[1]())
                     in_flight = None
                 busy |= self._report()
@@ -196,7 +198,7 @@ class Engine:
         try:
             residency.check_fits(adapter := read.result())
         except BaseException as error:  # whatever a file does to the loader, a Rust panic too, only it is refused
-            residency.drop(ref.digest) if self._runner.tier(ref.digest) == "host" else None
+            residency.drop(ref.digest) if self._tier(ref.digest) == "host" else None
             return self._emit(Reply(call, error=_refusal(ref, error)))
         residency.offer(adapter)
         self._emit(Reply(call, adapter))
@@ -234,7 +236,12 @@ class Engine:
             self._emit(Reply(call, error=refusal))
 
     def _report_tier(self, digest: str) -> None:
-        self._emit(TierChanged(digest, self._runner.tier(digest)))
+        self._emit(TierChanged(digest, self._tier(digest)))
+
+    def _tier(self, digest: str) -> Tier:
+        if self._scheduler.residency.is_ready(digest):
+            return "device"
+        return "host" if self._runner.arena.has_host_copy(digest) else "disk"
 
 
 def _refusal(ref: AdapterRef, error: BaseException) -> ManyloraError:

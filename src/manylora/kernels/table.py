@@ -114,6 +114,7 @@ class Resident:
     start: int
     """Its first block."""
     layout: Layout
+    nbytes: int = 0
     views: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, compare=False, repr=False)
     """Where kernels keep views of it from step to step."""
 

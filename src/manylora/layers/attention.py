@@ -7,7 +7,7 @@ from manylora.adapters.sites import Site
 from manylora.kernels.interface import AttentionWeights, Product
 from manylora.layers.batch import Batch
 from manylora.layers.checkpoint import Checkpoint
-from manylora.layers.layer import Layer, Placement
+from manylora.layers.layer import Layer, LoadContext
 from manylora.layers.norm import RMSNorm
 from manylora.layers.parallel import Heads
 from manylora.layers.rotary import Rotary
@@ -38,17 +38,17 @@ class Attention(Layer):
     def sites(self, path: str) -> Sequence[Site]:
         return ()
 
-    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, placement: Placement) -> None:
+    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
         heads = self._heads
         self.weights = AttentionWeights(
-            heads=heads.query.local(placement.ranks) // heads.size,
-            kv_heads=heads.key_value.local(placement.ranks) // heads.size,
+            heads=heads.query.local(context.ranks) // heads.size,
+            kv_heads=heads.key_value.local(context.ranks) // heads.size,
             head_size=heads.size,
             scale=self._scale,
             causal=self._causal,
-            reach=self._reach if self._reach is not None and self._reach < placement.max_positions else None,
+            reach=self._reach if self._reach is not None and self._reach < context.max_positions else None,
             soft_cap=self._soft_cap,
-            rotary=self._rotary.table(placement) if self._rotary else None,
+            rotary=self._rotary.table(context) if self._rotary else None,
             query_norm=self._norms[0].weights if self._norms else None,
             key_norm=self._norms[1].weights if self._norms else None,
         )

@@ -8,7 +8,7 @@ from manylora.kernels.interface import EmbeddingWeights
 from manylora.kernels.table import Entry, Field
 from manylora.layers.batch import Batch
 from manylora.layers.checkpoint import Checkpoint
-from manylora.layers.layer import Layer, Placement, open_tensor, present, replaced_rows, scaled_b
+from manylora.layers.layer import Layer, LoadContext, open_tensor, present, replaced_rows, scaled_b
 from manylora.layers.parallel import Ranks, split
 
 
@@ -31,10 +31,10 @@ class Embedding(Layer):
             )
         ]
 
-    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, placement: Placement) -> None:
-        self._ranks = ranks = placement.ranks if self._vocabulary else Ranks()
-        weight = placement.put(split(self._rows).take(open_tensor(checkpoint, sites[0], "weight"), 0, ranks))
-        multiplier = float(torch.tensor(self._multiplier, dtype=placement.dtype))  # rounded, as in transformers
+    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
+        self._ranks = ranks = context.ranks if self._vocabulary else Ranks()
+        weight = context.put(split(self._rows).take(open_tensor(checkpoint, sites[0], "weight"), 0, ranks))
+        multiplier = float(torch.tensor(self._multiplier, dtype=context.dtype))  # rounded, as in transformers
         self.weights = EmbeddingWeights(weight, first, ranks.rank * len(weight), ranks.rank == 0, multiplier)
 
     def pack(self, part: int, change: Change) -> Entry:

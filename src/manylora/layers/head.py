@@ -10,11 +10,10 @@ from torch import Tensor
 
 from manylora.adapters.sites import Change, Site
 from manylora.kernels.interface import Group, HeadAdapter, LinearWeights, Mix
-from manylora.kernels.product import arrange, product
 from manylora.kernels.table import Entry, Field, Resident
 from manylora.layers.checkpoint import Checkpoint
 from manylora.layers.embedding import Embedding
-from manylora.layers.layer import Layer, Placement, open_tensor, present, replaced_rows, scaled_b
+from manylora.layers.layer import Layer, LoadContext, open_tensor, present, replaced_rows, scaled_b
 from manylora.layers.parallel import Ranks, split
 
 
@@ -66,18 +65,19 @@ class Head(Layer):
             )
         ]
 
-    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, placement: Placement) -> None:
+    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
         self._site, self.untrained, self._bias = first, sites[0].untrained, None
-        self._ranks = placement.ranks if self.resizes == "vocabulary" else Ranks()
+        self._product = context.matmul.in_float32
+        self._ranks = context.ranks if self.resizes == "vocabulary" else Ranks()
         if self.untrained:  # whatever reaches it without an adapter's weights fails as not finite
-            self._weight = placement.put(torch.full((self.outputs, self._inputs), torch.nan))
+            self._weight = context.put(torch.full((self.outputs, self._inputs), torch.nan))
         elif self._tied:
             self._weight = self._tied[0].weights.weight
         else:
             whole = open_tensor(checkpoint, sites[0], "weight")
-            self._weight = arrange(placement.put(split(self.outputs).take(whole, 0, self._ranks)))
+            self._weight = context.matmul.arrange(context.put(split(self.outputs).take(whole, 0, self._ranks)))
         if self._has_bias and not self.untrained:
-            self._bias = placement.put(open_tensor(checkpoint, sites[0], "bias")[:], torch.float32)
+            self._bias = context.put(open_tensor(checkpoint, sites[0], "bias")[:], torch.float32)
 
     def pack(self, part: int, change: Change) -> Entry:
         rows, ids = replaced_rows(change)
@@ -124,7 +124,7 @@ class Head(Layer):
         return self._finish(mix.project(x, weights, max(map(self.size, adapters))), None)
 
     def _base(self, x: Tensor) -> Tensor:
-        out = self._ranks.join_columns(_product(x, self._weight))
+        out = self._ranks.join_columns(self._product(x, self._weight))
         return out if out.shape[1] == self.outputs else out[:, : self.outputs]
 
     def _own(self, adapter: Resident | None) -> _Own | None:
@@ -149,13 +149,13 @@ class Head(Layer):
         if own.rows is None:
             out = _resized(base(), own.size)
         elif own.ids is None:
-            out = _product(x, own.rows)
+            out = self._product(x, own.rows)
         else:
-            out = _resized(base(), own.size).index_copy(1, own.ids.long(), _product(x, own.rows))
+            out = _resized(base(), own.size).index_copy(1, own.ids.long(), self._product(x, own.rows))
         if own.scale is not None:
             out = out * own.scale
         if own.a is not None and own.b is not None:
-            out = out + _product(F.linear(x, own.a), own.b.T)
+            out = out + self._product(F.linear(x, own.a), own.b.T)
         return self._finish(out, self._bias if own.bias is None else own.bias)
 
     def _finish(self, out: Tensor, bias: Tensor | None) -> Tensor:
@@ -165,9 +165,3 @@ class Head(Layer):
 
 def _resized(x: Tensor, width: int, fill: float = 0.0) -> Tensor:
     return x if x.shape[1] == width else F.pad(x, (0, width - x.shape[1]), value=fill)
-
-
-def _product(x: Tensor, weight: Tensor) -> Tensor:
-    if x.is_cuda and x.dtype != torch.float32:
-        return torch.mm(x, weight.T, out_dtype=torch.float32)
-    return product(x, weight).float()

@@ -1,8 +1,8 @@
 """What every layer with weights does: declare its sites, load the base's tensors, and pack an adapter's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +13,22 @@ from manylora.layers.checkpoint import Checkpoint
 from manylora.layers.parallel import Ranks
 
 
+class Matmul(NamedTuple):
+    """A backend's plain products."""
+
+    arrange: Callable[[Tensor], Tensor]
+    """A weight in the order that the backend reads fastest."""
+    in_float32: Callable[[Tensor, Tensor], Tensor]
+    """x W^T, for heads."""
+
+
 @dataclass(frozen=True)
-class Placement:
+class LoadContext:
     device: torch.device
     dtype: torch.dtype
     ranks: Ranks
     max_positions: int
+    matmul: Matmul
 
     def put(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A contiguous copy, so that nothing keeps pointing into a file."""
@@ -33,7 +43,7 @@ class Layer(nn.Module):
         """The modules of the transformers model that this layer, found at `path`, stands for."""
         raise NotImplementedError
 
-    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, placement: Placement) -> None:
+    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
         """Read this rank's share. `first` is the index of the first site in an adapter's table."""
         raise NotImplementedError
 

@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from manylora.adapters.sites import Change, Site
 from manylora.errors import ConfigError
-from manylora.kernels import interface, plain
+from manylora.kernels import functional, interface
 from manylora.kernels.interface import LinearWeights, Product
-from manylora.kernels.product import arrange
 from manylora.kernels.table import Entry, Field
 from manylora.layers.batch import Batch
 from manylora.layers.checkpoint import Checkpoint
-from manylora.layers.layer import Layer, Placement, open_tensor, scaled_b
+from manylora.layers.layer import Layer, LoadContext, open_tensor, scaled_b
 from manylora.layers.parallel import Width
 
 _MAX_PARTS = 3
@@ -63,21 +62,21 @@ class Linear(Layer):
             for name, width in zip(names, self._outputs, strict=True)
         ]
 
-    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, placement: Placement) -> None:
-        self._ranks = ranks = placement.ranks
+    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
+        self._ranks = ranks = context.ranks
         self._summed = self._inputs.divided and ranks.size > 1
         self._adds_bias = not self._summed or ranks.rank == 0
         weights, self._biases = [], []
         for site, outputs in zip(sites, self._outputs, strict=True):
             width, dim = (self._inputs, 1) if self._inputs.divided else (outputs, 0)
             weight = width.take(open_tensor(checkpoint, site, "weight"), dim ^ self._transposed, ranks)
-            weights.append(placement.put(weight.T if self._transposed else weight))
+            weights.append(context.put(weight.T if self._transposed else weight))
             bias = open_tensor(checkpoint, site, "bias")[:] if self._has_bias else torch.zeros(outputs.whole)
             self._biases.append(bias.to("cpu", torch.float32, copy=True))
         biases = [outputs.take(bias, 0, ranks) for outputs, bias in zip(self._outputs, self._biases, strict=True)]
         self.weights = LinearWeights(
-            arrange(torch.cat(weights) if len(weights) > 1 else weights[0]),
-            placement.put(torch.cat(biases)) if self._has_bias and self._adds_bias else None,
+            context.matmul.arrange(torch.cat(weights) if len(weights) > 1 else weights[0]),
+            context.put(torch.cat(biases)) if self._has_bias and self._adds_bias else None,
             first,
             tuple(len(weight) for weight in weights),
         )
@@ -128,4 +127,4 @@ class Activation(nn.Module):
 
     def outside(self, x: Tensor) -> Tensor:
         """The activation of pooled rows, for use between heads."""
-        return plain.ACTIVATIONS[self._activation](x)
+        return functional.ACTIVATIONS[self._activation](x)

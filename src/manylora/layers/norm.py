@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from manylora.adapters.sites import Change, Site
+from manylora.kernels.functional import normalise
 from manylora.kernels.interface import HeadAdapter, Mix, NormWeights, Product
-from manylora.kernels.plain import normalise
 from manylora.kernels.table import Entry, Field
 from manylora.layers.batch import Batch
 from manylora.layers.checkpoint import Checkpoint
-from manylora.layers.layer import Layer, Placement, open_tensor, present
+from manylora.layers.layer import Layer, LoadContext, open_tensor, present
 
 
 class Norm(Layer):
@@ -20,7 +20,7 @@ class Norm(Layer):
     def sites(self, path: str) -> Sequence[Site]:
         return [Site(name=path, kind="norm", inputs=self._width, outputs=self._width, bias=self._has_bias)]
 
-    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, placement: Placement) -> None:
+    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
         def read(tensor: str) -> Tensor:
             if sites[0].untrained:
                 return torch.full((self._width,), torch.nan)
@@ -28,8 +28,8 @@ class Norm(Layer):
 
         self.untrained, self._weight = sites[0].untrained, read("weight")
         self._bias = read("bias") if self._has_bias else None
-        weight = placement.put(self._weight + self._offset, torch.float32)
-        bias = None if self._bias is None else placement.put(self._bias, torch.float32)
+        weight = context.put(self._weight + self._offset, torch.float32)
+        bias = None if self._bias is None else context.put(self._bias, torch.float32)
         self.weights = NormWeights(weight, bias, first, self._eps, self._centered)
 
     def pack(self, part: int, change: Change) -> Entry:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from manylora.errors import ConfigError
-from manylora.layers.layer import Placement
+from manylora.layers.layer import LoadContext
 
 
 class Rotary:
@@ -14,11 +14,11 @@ class Rotary:
         self._config, self._head_size, self._layer_type = config, head_size, layer_type
         self._table: Tensor | None = None
 
-    def table(self, placement: Placement) -> Tensor:
+    def table(self, context: LoadContext) -> Tensor:
         if self._table is None:
-            frequencies, gain = self._frequencies(placement.max_positions)
-            angles = torch.outer(torch.arange(placement.max_positions).float(), frequencies.float())
-            self._table = placement.put(torch.stack([angles.cos(), angles.sin()], 1) * gain, torch.float32)
+            frequencies, gain = self._frequencies(context.max_positions)
+            angles = torch.outer(torch.arange(context.max_positions).float(), frequencies.float())
+            self._table = context.put(torch.stack([angles.cos(), angles.sin()], 1) * gain, torch.float32)
         return self._table
 
     def _frequencies(self, max_positions: int) -> tuple[Tensor, float]:

@@ -12,7 +12,7 @@ from manylora.errors import ConfigError
 from manylora.kernels import table
 from manylora.kernels.table import Field, Layout
 from manylora.layers.checkpoint import Checkpoint
-from manylora.layers.layer import Layer, Placement, open_tensor
+from manylora.layers.layer import Layer, LoadContext, open_tensor
 
 _PLAIN_LORA = {Field.RANK, Field.A, Field.B}
 
@@ -34,11 +34,11 @@ class SiteMap:
         owners = [(layer, part) for layer, sites in self._layers for part in range(len(sites))]
         self._places = {name: (index, *owners[index]) for index, name in enumerate(self.sites)}
 
-    def load(self, placement: Placement) -> None:
+    def load(self, context: LoadContext) -> None:
         """Give every layer its weights, and account for every tensor of the checkpoint."""
         first = 0
         for layer, sites in self._layers:
-            layer.load(sites, first, self._checkpoint, placement)
+            layer.load(sites, first, self._checkpoint, context)
             first += len(sites)
         tied = {f"{site.name}.weight" for site in self.sites.values() if site.tied_to}
         if left := sorted(set(self._checkpoint.unread()) - tied):

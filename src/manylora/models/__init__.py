@@ -1,15 +1,15 @@
 """Model families. Derive an architecture of your own from `Model`, from `Decoder` or from one of them."""
 
 from manylora.models.bert import Bert
-from manylora.models.blueprint import Blueprint as Blueprint
-from manylora.models.blueprint import build as build
 from manylora.models.decoder import Decoder
 from manylora.models.distilbert import DistilBert
 from manylora.models.gemma import Gemma, Gemma2, Gemma3
 from manylora.models.gpt2 import GPT2
 from manylora.models.llama import Llama
+from manylora.models.loading.blueprint import Blueprint as Blueprint
+from manylora.models.loading.blueprint import build as build
 from manylora.models.mistral import Mistral
-from manylora.models.model import Model
+from manylora.models.model import FastPath, Model
 from manylora.models.modernbert import ModernBert
 from manylora.models.phi3 import Phi3
 from manylora.models.qwen import Qwen2, Qwen3
@@ -20,6 +20,7 @@ __all__ = [
     "Bert",
     "Decoder",
     "DistilBert",
+    "FastPath",
     "Gemma",
     "Gemma2",
     "Gemma3",

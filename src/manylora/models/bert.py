@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from manylora.kernels.interface import HeadAdapter
 from manylora.layers import Activation, Attention, Batch, Embedding, Head, Heads, LayerNorm, Linear, split
 from manylora.layers.parallel import Width
-from manylora.models.model import Model, require
+from manylora.models.model import FastPath, Model, require
 from manylora.protocol import Task
 
 
@@ -93,7 +93,7 @@ class Bert(Model):
     tasks = ("embed", "classify")
     backbone = "bert"
     other_heads = ("cls", "classifier", "qa_outputs")
-    narrows = True
+    fast_paths = FastPath.FUSED_PRODUCT | FastPath.MIXED_HEADS | FastPath.FIRST_TOKENS
 
     def __init__(self, config: Any, task: Task) -> None:
         super().__init__(config, task)

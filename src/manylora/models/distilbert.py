@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from manylora.kernels.interface import HeadAdapter
 from manylora.layers import Activation, Attention, Batch, Embedding, Head, Heads, LayerNorm, Linear, Product, split
-from manylora.models.model import Model
+from manylora.models.model import FastPath, Model
 from manylora.protocol import Task
 
 _EPS = 1e-12
@@ -77,6 +77,7 @@ class Stack(nn.Module):
 class DistilBert(Model):
     model_type = "distilbert"
     tasks = ("embed", "classify")
+    fast_paths = FastPath.FUSED_PRODUCT | FastPath.MIXED_HEADS
     backbone = "distilbert"
     other_heads = (
         "vocab_transform",

@@ -71,6 +71,7 @@ class Gemma3Multimodal(Gemma3):
     """The text part of a checkpoint that also has a vision tower."""
 
     model_type = "gemma3"
+    fast_paths = Llama.fast_paths
 
     def __init__(self, config: Any, task: Task) -> None:
         text = config.text_config

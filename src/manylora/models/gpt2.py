@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from manylora.layers import Activation, Attention, Batch, Embedding, Heads, LayerNorm, Linear, Product, split
 from manylora.models.decoder import Decoder
-from manylora.models.model import require
+from manylora.models.model import FastPath, require
 from manylora.protocol import Task
 
 _conv1d = partial(Linear, bias=True, transposed=True)
@@ -67,6 +67,7 @@ class Stack(nn.Module):
 
 class GPT2(Decoder):
     model_type = "gpt2"
+    fast_paths = FastPath.FUSED_PRODUCT | FastPath.MIXED_HEADS
     backbone = "transformer"
 
     def __init__(self, config: Any, task: Task) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from manylora.errors import ConfigError
 from manylora.layers import Activation, Attention, Batch, Embedding, Heads, Linear, Product, RMSNorm, Rotary, split
 from manylora.models.decoder import Decoder
+from manylora.models.model import FastPath
 from manylora.protocol import Task
 
 
@@ -129,6 +130,7 @@ class Stack(nn.Module):
 
 class Llama(Decoder):
     model_type = "llama"
+    fast_paths = FastPath.FUSED_PRODUCT | FastPath.MIXED_HEADS
 
     def __init__(self, config: Any, task: Task) -> None:
         traits = self._traits(config)

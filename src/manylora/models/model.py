@@ -1,5 +1,6 @@
 """What the engine needs from a family of models."""
 
+import enum
 import re
 from typing import Any, ClassVar
 
@@ -13,6 +14,17 @@ from manylora.protocol import Task
 _BUFFER = re.compile(r"(rotary_emb\.\w*inv_freq|embeddings\.(position|token_type)_ids|\.attn\.(masked_)?bias)$")
 
 
+class FastPath(enum.Flag):
+    """What a family promises about its own code, so that the engine may take a shortcut."""
+
+    FUSED_PRODUCT = enum.auto()
+    """It leaves a `Linear`'s input as it is until the output has been used."""
+    MIXED_HEADS = enum.auto()
+    """`classify` only passes its adapter on to layers, so the rows may have different ones."""
+    FIRST_TOKENS = enum.auto()
+    """`forward` calls `Batch.narrow` when the kernels offer it, and nothing later reads another token."""
+
+
 class Model(nn.Module):
     """A family of models. Its modules have the names that they have in transformers' class for the task."""
 
@@ -23,8 +35,10 @@ class Model(nn.Module):
     """The module that holds everything but the heads."""
     other_heads: ClassVar[tuple[str, ...]] = ()
     """Modules beside the backbone that a checkpoint may have. Those that this model lacks are passed over."""
+    fast_paths: ClassVar[FastPath] = FastPath(0)
+    """A derived class keeps them unless it has its own `__init__`, `forward` or `classify`."""
     narrows = False
-    """`forward` calls `Batch.narrow`, and so gives one row a span. The runner may turn this off."""
+    """Set by the runner: `forward` gives one row a span."""
     lm_head: Head
     """For generation."""
 
@@ -36,6 +50,12 @@ class Model(nn.Module):
         """How an input's hidden states become one row, unless a folder or a setting says otherwise."""
         self.unused: tuple[str, ...] = ()
         """Modules that do not affect this task, in checkpoints and in adapters."""
+
+    @classmethod
+    def allows(cls, path: FastPath) -> bool:
+        promiser = next(each for each in cls.__mro__ if "fast_paths" in vars(each))
+        unchanged = all(getattr(cls, name) is getattr(promiser, name) for name in ("__init__", "forward", "classify"))
+        return unchanged and path in cls.fast_paths
 
     def forward(self, batch: Batch) -> Tensor:
         """The last hidden state of every token."""

@@ -16,7 +16,7 @@ from manylora.layers import (
     Rotary,
     split,
 )
-from manylora.models.model import Model
+from manylora.models.model import FastPath, Model
 from manylora.protocol import Task
 
 
@@ -109,6 +109,7 @@ class PredictionHead(nn.Module):
 class ModernBert(Model):
     model_type = "modernbert"
     tasks = ("embed", "classify")
+    fast_paths = FastPath.FUSED_PRODUCT | FastPath.MIXED_HEADS
     other_heads = ("head", "decoder", "classifier")
 
     def __init__(self, config: Any, task: Task) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from manylora.kernels.interface import HeadAdapter
 from manylora.layers import Batch, Head
 from manylora.models.bert import Stack
-from manylora.models.model import Model
+from manylora.models.model import FastPath, Model
 from manylora.protocol import Task
 
 
@@ -25,7 +25,7 @@ class Roberta(Model):
     tasks = ("embed", "classify")
     backbone = "roberta"
     other_heads = ("lm_head", "classifier", "qa_outputs")
-    narrows = True
+    fast_paths = FastPath.FUSED_PRODUCT | FastPath.MIXED_HEADS | FastPath.FIRST_TOKENS
 
     def __init__(self, config: Any, task: Task) -> None:
         super().__init__(config, task)

@@ -1,4 +1,4 @@
-"""Choosing the device, the dtype and the kernels."""
+"""Choosing the device, the dtype and the backend."""
 
 import os
 from typing import Any
@@ -8,6 +8,8 @@ import torch
 from manylora.config import EngineConfig
 from manylora.errors import ConfigError
 from manylora.layers.parallel import Ranks
+from manylora.runner.backend import Backend
+from manylora.runner.cpu import CpuBackend
 
 
 def choose_device(config: EngineConfig, ranks: Ranks) -> torch.device:
@@ -34,6 +36,9 @@ def choose_dtype(config: EngineConfig, device: torch.device, model_config: Any) 
     return torch.bfloat16 if has_bfloat16 and not trained_in_half else torch.float16
 
 
-def uses_triton(device: torch.device) -> bool:
-    """On a CPU, MANYLORA_KERNELS=triton with TRITON_INTERPRET=1 runs the GPU's path, slowly, for tests."""
-    return device.type == "cuda" or os.environ.get("MANYLORA_KERNELS") == "triton"
+def choose_backend(config: EngineConfig, device: torch.device) -> Backend:
+    if device.type == "cpu" and os.environ.get("MANYLORA_KERNELS") != "triton":
+        return CpuBackend()
+    from manylora.runner.gpu.backend import GpuBackend, InterpretedBackend
+
+    return (GpuBackend if device.type == "cuda" else InterpretedBackend)(device, config.enforce_eager)

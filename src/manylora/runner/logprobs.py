@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from manylora.protocol import Logprobs
-from manylora.runner.transfer import download
+from manylora.runner.copies import download
 
 
 def describe(logprobs: Tensor, tokens: Tensor, tops: Sequence[int]) -> Callable[[], list[Logprobs]]:

@@ -18,7 +18,7 @@ from manylora.errors import AdapterError, ConfigError, RequestError
 from manylora.kernels.interface import Group, Mix, Spans
 from manylora.kernels.table import Resident
 from manylora.layers import Head
-from manylora.layers.layer import Placement
+from manylora.layers.layer import LoadContext
 from manylora.models import Model
 from manylora.models.recipe import (
     ACTIVATIONS,
@@ -33,7 +33,7 @@ from manylora.models.recipe import (
     read_json,
 )
 from manylora.protocol import Pooling, Request
-from manylora.runner.transfer import download, upload
+from manylora.runner.copies import download, upload
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ _SWITCH_NAMES = ("use_activation", "normalize", "activation", "softmax")
 
 
 class Pooler:
-    def __init__(self, model: Model, settings: EngineConfig, placement: Placement) -> None:
-        self._model, self._device = model, placement.device
+    def __init__(self, model: Model, settings: EngineConfig, context: LoadContext) -> None:
+        self._model, self._device = model, context.device
         self._untrained = [name for name, layer in model.named_modules() if getattr(layer, "untrained", False)]
         self._labels = [layer for layer in model.modules() if isinstance(layer, Head) and layer.resizes == "labels"]
         self._overrides = {name: value for name, value in settings.pooler_config.items() if value is not None}
@@ -52,7 +52,7 @@ class Pooler:
         except RecipeError as error:
             raise ConfigError(f"{settings.model} cannot be served: {error}") from None
         self._recipe = _override(recipe, self._overrides)
-        self._tensors = {name: placement.put(tensor, torch.float32) for name, tensor in tensors.items()}
+        self._tensors = {name: context.put(tensor, torch.float32) for name, tensor in tensors.items()}
         # An embedder's adapters may pool in their own way.
         self.reads_firsts = model.task == "classify" and self._recipe.modes == ("cls",)
 

@@ -1,13 +1,13 @@
 """One rank's model and memory. `forward` and `finish` only launch work; the function that `finish` returns waits."""
 
 import contextlib
-import itertools
 import logging
 import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,27 +15,29 @@ import torch
 from torch import Tensor
 
 from manylora import models
+from manylora.adapters.sites import Base
 from manylora.config import PAGE_TOKENS, EngineConfig
 from manylora.errors import ConfigError, RequestError
 from manylora.kernels.interface import Group, Spans
+from manylora.kernels.table import BLOCK, table_blocks
 from manylora.layers import Attention
-from manylora.layers.checkpoint import Checkpoint, FileCheckpoint, RandomCheckpoint
-from manylora.layers.layer import Placement
+from manylora.layers.checkpoint import FileCheckpoint, RandomCheckpoint
+from manylora.layers.layer import LoadContext
 from manylora.layers.parallel import Ranks
-from manylora.models.families import is_built_in
-from manylora.protocol import Adapter, AdapterRef, Logprobs, ModelInfo, Request, Sampling, Tier
+from manylora.layers.sitemap import SiteMap
+from manylora.models import FastPath
+from manylora.protocol import Adapter, AdapterRef, Logprobs, ModelInfo, Request, Sampling
 from manylora.runner import memory
-from manylora.runner.arena import Arena
-from manylora.runner.backbone import Backbone, PlainBackbone, Rows
-from manylora.runner.device import choose_device, choose_dtype, uses_triton
+from manylora.runner.adapters.arena import Arena
+from manylora.runner.adapters.reader import Packed, Reader
+from manylora.runner.adapters.reader_process import ReaderProcess
+from manylora.runner.backend import Rows
+from manylora.runner.copies import download, upload
+from manylora.runner.device import choose_backend, choose_device, choose_dtype
 from manylora.runner.logprobs import describe
 from manylora.runner.pooling import Pooler
-from manylora.runner.reader import Reader
-from manylora.runner.reader_process import ReaderProcess
 from manylora.runner.sampler import sample
-from manylora.runner.transfer import download, upload
-from manylora.scheduler.plan import Plan, Result, Scoring, Transfer
-from manylora.scheduler.scheduler import Limits
+from manylora.scheduler.plan import Limits, Plan, Result, Scoring, Transfer
 from manylora.scheduler.sequence import Sequence
 
 logger = logging.getLogger(__name__)
@@ -58,114 +60,104 @@ class Forward:
 class Runner:
     @torch.inference_mode()
     def __init__(self, config: EngineConfig, ranks: Ranks, on_host_evict: Callable[[str], None]) -> None:
-        self._ranks = ranks
+        self._config, self._ranks = config, ranks
         self.device = choose_device(config, ranks)
+        self.backend = choose_backend(config, self.device)
         with contextlib.ExitStack() as self._opened:
-            self._reader_process = ReaderProcess() if config.online and self.device.type == "cuda" else None
-            if self._reader_process:
-                self._opened.callback(self._reader_process.close)
-            self._start(config, on_host_evict)
+            process = None
+            if config.online and self.backend.asynchronous:  # first, so that it starts while the model loads
+                process = self._opened.enter_context(contextlib.closing(ReaderProcess()))
+            times = [time.monotonic()]
+            blueprint, sites, base = self._survey()
+            times.append(time.monotonic())
+            sites.load(self._context)
+            self._pooler = self._start_pooler()
+            times.append(time.monotonic())
+            budgets = self._divide_memory(len(sites.sites))
+            times.append(time.monotonic())
+            self.info = self._describe(blueprint, base, budgets)
+            self.arena = Arena(
+                self._start_reader(base, sites, process), budgets, len(sites.sites), self._context, on_host_evict
+            )
+            self._opened.callback(self.arena.close)
+            self.backend.start(self._model, self._rows, self.limits, self.arena.tensor)
+            if process:
+                process.wait_ready()
+            seconds = np.diff([*times, time.monotonic()])
+            logger.info("Seconds to start: config %.1f, weights %.1f, kernels %.1f, caches and graphs %.1f", *seconds)
             self._opened = self._opened.pop_all()
 
-    def _start(self, config: EngineConfig, on_host_evict: Callable[[str], None]) -> None:
-        ranks, device, times = self._ranks, self.device, [time.monotonic()]
-        blueprint = models.build(config)
-        self._model = model = blueprint.model
-        dtype = choose_dtype(config, device, model.config)
-        checkpoint: Checkpoint = (
-            RandomCheckpoint(config.seed, device, dtype)
-            if config.load_format == "dummy"
-            else FileCheckpoint(Path(config.model), model.rename)
-        )
-        sites, base = blueprint.survey(checkpoint)
-        placement = Placement(device, dtype, ranks, blueprint.max_model_len)
-        times.append(time.monotonic())
-        sites.load(placement)
-        times.append(time.monotonic())
-        generates = model.task == "generate"
-        self._pooler = None if generates else Pooler(model, config, placement)
-        # A derived class may read any token.
-        model.narrows &= bool(self._pooler and self._pooler.reads_firsts) and is_built_in(type(model))
-        self._attentions = [layer for layer in model.modules() if isinstance(layer, Attention)]
-        width = math.ceil(blueprint.max_model_len / PAGE_TOKENS)
-        self._rows = Rows(
-            torch.zeros(config.max_num_seqs, width, dtype=torch.int32, device=device) if generates else None,
-            torch.zeros(config.max_num_seqs, dtype=torch.int32, device=device),
-        )
-        default_tokens = (16384 if generates else 32768) if device.type == "cuda" else 1024
-        self.limits = Limits(
-            rows=config.max_num_seqs,
-            step_tokens=max(
-                config.max_num_batched_tokens or default_tokens, 1 if generates else placement.max_positions
-            ),
-            pages=0,
-            adapter_bytes=0,
-            prefix_caching=config.enable_prefix_caching,
-        )
+    def _survey(self) -> tuple[models.Blueprint, SiteMap, Base]:
+        config, blueprint = self._config, models.build(self._config)
+        self._model = blueprint.model
+        dtype = choose_dtype(config, self.device, self._model.config)
+        self._context = LoadContext(self.device, dtype, self._ranks, blueprint.max_model_len, self.backend.matmul)
+        if config.load_format == "dummy":
+            return blueprint, *blueprint.survey(RandomCheckpoint(config.seed, self.device, dtype))
+        return blueprint, *blueprint.survey(FileCheckpoint(Path(config.model), self._model.rename))
 
-        working = self._working_bytes(len(sites.sites), placement, config.enforce_eager)
-        budgets = memory.divide(config, device, working, generates)
-        times.append(time.monotonic())
-        budgets = memory.Budgets(*(ranks.least(budget, device) for budget in budgets))
-        pages = self._allocate_cache(budgets.kv_cache, dtype) if generates else 0
-        self.limits = replace(self.limits, pages=pages, adapter_bytes=budgets.adapters)
-        reader = Reader(base, sites, dtype, config.max_adapter_bytes, self._pooler.prepare if self._pooler else None)
-        max_model_len = _fitting_length(config, blueprint.max_model_len, pages)
-        if process := self._reader_process:
-            process.adopt(reader)
-        self._arena = Arena((process or reader).read, budgets, len(sites.sites), dtype, device, on_host_evict)
-        self._opened.callback(self._arena.close)
-        self._backbone = self._start_backbone(config, placement)
-        if process:
-            process.wait_ready()
-        seconds = [later - earlier for earlier, later in itertools.pairwise([*times, time.monotonic()])]
-        logger.info("Seconds to start: config %.1f, weights %.1f, kernels %.1f, caches and graphs %.1f", *seconds)
-        self.info = ModelInfo(
-            architecture=blueprint.architecture,
-            task=model.task,
-            device=device.type,
-            dtype=str(dtype).removeprefix("torch."),
-            max_model_len=max_model_len,
-            vocab_size=next(site.inputs for site in base.sites.values() if site.resizes == "vocabulary"),
-            eos_token_ids=blueprint.eos_token_ids,
-            labels=blueprint.labels,
-            kv_pages=pages,
-            adapter_memory=budgets.adapters,
-            host_adapter_memory=budgets.host_adapters,
+    def _start_pooler(self) -> Pooler | None:
+        if self._model.task == "generate":
+            return None
+        pooler = Pooler(self._model, self._config, self._context)
+        self._model.narrows = pooler.reads_firsts and self._model.allows(FastPath.FIRST_TOKENS)
+        return pooler
+
+    def _divide_memory(self, sites: int) -> memory.Budgets:
+        """Measure the largest step on a cache of one page, and share out what it leaves."""
+        config, context, generates = self._config, self._context, not self._pooler
+        rows, length = config.max_num_seqs, context.max_positions
+        zeros = partial(torch.zeros, dtype=torch.int32, device=self.device)
+        self._rows = Rows(zeros(rows, math.ceil(length / PAGE_TOKENS)) if generates else None, zeros(rows))
+        tokens = config.max_num_batched_tokens or self.backend.step_tokens(generates)
+        limits = Limits(rows=rows, step_tokens=tokens if generates else max(tokens, length), length=length)
+        working = 0
+        if generates:
+            self._allocate_cache(0)
+            working = 4 * 4 * max(rows * self._model.lm_head.outputs, _SCORED_LOGITS)  # four float32 copies of logits
+        empty_arena = zeros(table_blocks(sites, context.dtype) * BLOCK, dtype=context.dtype)
+        working += self.backend.working_bytes(self._model, self._rows, limits, empty_arena)
+        budgets = memory.divide(config, self.device, working, generates)
+        budgets = memory.Budgets(*(self._ranks.least(budget, self.device) for budget in budgets))
+        pages = self._allocate_cache(budgets.kv_cache) if generates else 0
+        self.limits = replace(
+            limits, pages=pages, adapter_bytes=budgets.adapters, prefix_caching=config.enable_prefix_caching
         )
+        return budgets
 
-    def _working_bytes(self, sites: int, placement: Placement, eager: bool) -> int:
-        """What the largest step needs on a GPU, measured on a cache of one page."""
-        if self.device.type != "cuda":
-            return 0
-        from manylora.runner.graphs import measure_step
-
-        logits = 0
-        if not self._pooler:
-            self._allocate_cache(0, placement.dtype)
-            logits = 4 * 4 * max(self.limits.rows * self._model.lm_head.outputs, _SCORED_LOGITS)
-        return logits + measure_step(self._model, self._rows, self.limits, sites, placement, eager)
-
-    def _allocate_cache(self, nbytes: int, dtype: torch.dtype) -> int:
-        shapes = [(layer.weights.kv_heads, layer.weights.head_size) for layer in self._attentions]
+    def _allocate_cache(self, nbytes: int) -> int:
+        layers, dtype = [layer for layer in self._model.modules() if isinstance(layer, Attention)], self._context.dtype
+        shapes = [(layer.weights.kv_heads, layer.weights.head_size) for layer in layers]
         token_bytes = [2 * math.prod(shape) * dtype.itemsize for shape in shapes]
         pages = min(max(1, nbytes // (sum(token_bytes) * PAGE_TOKENS)), _MAX_PAGES)
-        for layer, shape, size in zip(self._attentions, shapes, token_bytes, strict=True):
+        for layer, shape, size in zip(layers, shapes, token_bytes, strict=True):
             buffer = memory.Buffer(pages * PAGE_TOKENS * size, dtype, self.device)
             layer.use_cache(buffer.tensor.view(2, pages * PAGE_TOKENS, *shape))
         return pages
 
-    def _start_backbone(self, config: EngineConfig, placement: Placement) -> Backbone:
-        if not uses_triton(self.device):
-            return PlainBackbone(self._model, self._rows)
-        from manylora.runner.graphs import TritonBackbone
+    def _start_reader(
+        self, base: Base, sites: SiteMap, process: ReaderProcess | None
+    ) -> Callable[[AdapterRef], Packed]:
+        prepare = self._pooler.prepare if self._pooler else None
+        reader = Reader(base, sites, self._context.dtype, self._config.max_adapter_bytes, prepare)
+        if process:
+            process.adopt(reader)
+        return (process or reader).read
 
-        backbone = TritonBackbone(self._model, self._rows, self._arena.tensor)
-        if self.device.type == "cuda":
-            backbone.warm_up(self.limits, placement.max_positions)
-            if not config.enforce_eager:
-                backbone.capture(self.limits)
-        return backbone
+    def _describe(self, blueprint: models.Blueprint, base: Base, budgets: memory.Budgets) -> ModelInfo:
+        return ModelInfo(
+            architecture=blueprint.architecture,
+            task=self._model.task,
+            device=self.device.type,
+            dtype=str(self._context.dtype).removeprefix("torch."),
+            max_model_len=_fitting_length(self._config, blueprint.max_model_len, self.limits.pages),
+            vocab_size=next(site.inputs for site in base.sites.values() if site.resizes == "vocabulary"),
+            eos_token_ids=blueprint.eos_token_ids,
+            labels=blueprint.labels,
+            kv_pages=self.limits.pages,
+            adapter_memory=budgets.adapters,
+            host_adapter_memory=budgets.host_adapters,
+        )
 
     def close(self) -> None:
         self._opened.close()
@@ -184,20 +176,17 @@ class Runner:
             self._pooler.check(request)
 
     def read(self, ref: AdapterRef) -> Future[Adapter]:
-        return self._arena.read(ref)
-
-    def tier(self, digest: str) -> Tier:
-        return self._arena.tier(digest)
+        return self.arena.read(ref)
 
     @torch.inference_mode()
     def apply(self, transfer: Transfer) -> Future | None:
-        return self._arena.apply(transfer)
+        return self.arena.apply(transfer)
 
     @torch.inference_mode()
     def forward(self, plan: Plan) -> Forward:
         groups, first = [], 0
         for digest, stop in plan.groups:
-            groups.append(Group(self._arena.resident(digest) if digest else None, first, stop))
+            groups.append(Group(self.arena.resident(digest) if digest else None, first, stop))
             first = stop
         spans = Spans(plan.rows, plan.starts, plan.counts, groups)
         if self._pooler:
@@ -205,12 +194,12 @@ class Runner:
                 count if (at := p.second_segment) is None else at
                 for p, count in zip(plan.pooling, plan.counts, strict=True)
             ]
-            hidden = self._backbone.run(spans, plan.token_ids, spans.positions >= np.repeat(seconds, plan.counts))
-            return Forward(pooled=self._pooler.pool(hidden, spans, plan.pooling, self._backbone.mix(groups)))
+            hidden = self.backend.run(spans, plan.token_ids, spans.positions >= np.repeat(seconds, plan.counts))
+            return Forward(pooled=self._pooler.pool(hidden, spans, plan.pooling, self.backend.heads(groups)))
         if plan.new_pages and self._rows.page_table is not None:
             rows, indices, pages = upload(np.array(plan.new_pages, np.int32).T, self.device)
             self._rows.page_table[rows, indices] = pages
-        hidden = self._backbone.run(spans, plan.token_ids, None)
+        hidden = self.backend.run(spans, plan.token_ids, None)
         prompt_logprobs = tuple(self._score(hidden, scoring) for scoring in plan.scorings)
         if not len(plan.ending):
             return Forward(prompt_logprobs=prompt_logprobs)
@@ -222,7 +211,7 @@ class Runner:
         return Forward(rows, logits.contiguous(), prompt_logprobs)
 
     def _score(self, hidden: Tensor, scoring: Scoring) -> list[Callable[[], list[Logprobs]]]:
-        head, adapter = self._model.lm_head, self._arena.resident(scoring.digest) if scoring.digest else None
+        head, adapter = self._model.lm_head, self.arena.resident(scoring.digest) if scoring.digest else None
         size = max(1, _SCORED_LOGITS // max(head.outputs, head.size(adapter)))
         states = hidden[scoring.first : scoring.first + len(scoring.targets)].split(size)
         targets = upload(scoring.targets, self.device).split(size)
@@ -238,7 +227,7 @@ class Runner:
         logprobs: Callable[[], dict[int, list[Logprobs]]] = dict
         if forward.logits is not None and forward.rows is not None:
             if sequences:
-                chosen, logprobs = sample(forward.logits, sequences, self._backbone.pick)
+                chosen, logprobs = sample(forward.logits, sequences, self.backend.sample)
             else:
                 chosen = torch.empty_like(forward.rows, dtype=torch.int32)
             tokens = download(self._ranks.share(chosen))

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from manylora.protocol import Logprobs
+from manylora.runner.copies import upload
 from manylora.runner.logprobs import describe
-from manylora.runner.transfer import upload
 from manylora.scheduler.sequence import Sequence
 
 _Rows = list[tuple[int, Sequence]]

@@ -14,6 +14,20 @@ NOT_FINITE = -1
 """In place of a sampled token: the request's logits were unusable."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What the runner has room for."""
+
+    rows: int
+    step_tokens: int
+    length: int = 0
+    """The most tokens in a sequence."""
+    pages: int = 0
+    """Zero for pooling, where each input runs whole in one step."""
+    adapter_bytes: int = 0
+    prefix_caching: bool = True
+
+
 class Scoring(NamedTuple):
     """Prompt positions that need logprobs: those of `targets`, from the batch's token `first` on."""
 

@@ -18,7 +18,7 @@ from manylora.config import PAGE_TOKENS
 from manylora.errors import AdapterError, ManyloraError, NumericalError
 from manylora.protocol import FinishReason, Pooling, Request, Stats, Update
 from manylora.scheduler.pages import Pages
-from manylora.scheduler.plan import LAST_SAMPLED, NOT_FINITE, Plan, Result, Scoring
+from manylora.scheduler.plan import LAST_SAMPLED, NOT_FINITE, Limits, Plan, Result, Scoring
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.sequence import Constraint, Sequence
 
@@ -26,16 +26,6 @@ PATIENCE = 64
 """Steps for which requests with resident adapters may pass one whose adapter has no room."""
 
 _ORDER = attrgetter("order")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    rows: int
-    step_tokens: int
-    pages: int
-    """Zero for pooling, where each input runs whole in one step."""
-    adapter_bytes: int
-    prefix_caching: bool = True
 
 
 @dataclass(frozen=True)

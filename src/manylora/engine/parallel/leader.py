@@ -104,7 +104,7 @@ class Leader(Runner):
         self._followers.close()
         if self._group:
             if self._group.uses_nccl:
-                vars(self).pop("_backbone", None)
+                vars(self).pop("backend", None)
                 gc.collect()
             self._group.leave()
         self._closed.set()

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from manylora.kernels.cuda import attention, dense, fused
+from manylora.kernels.cuda import attention, cudnn, fused
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.cuda.products import Products
-from manylora.kernels.cuda.work import Adapters, Capacity
+from manylora.kernels.cuda.work import Capacity, LoraMode
 from manylora.kernels.cuda.workspace import Workspace, padded
 from manylora.kernels.interface import (
     Activation,
@@ -26,21 +26,20 @@ _COLUMNS = 1024
 class TritonKernels:
     def __init__(
         self,
-        space: Workspace,
-        room: Capacity,
+        workspace: Workspace,
+        capacity: Capacity,
         buffer: Tensor,
-        dense: Sequence[tuple[int, int]] = (),
+        cudnn: Sequence[tuple[int, int]] = (),
         launch: Launch = launch,
     ) -> None:
-        self._space, self._room, self._dense, self._launch = space, room, dense, launch
-        sections = [buffer[section] for section in room.sections]
-        self.token_ids: Tensor
-        counts, self.token_ids, self.positions, self.token_types, self.rows, adapters = sections[:6]
-        self._decodes, self._prefills, units, rest = sections[6:]
-        self._adapters = adapters if room.adapters == Adapters.EXTRAS else None
-        self._products = Products(space, room, counts, units, launch)
-        inner = TritonKernels(space, room.firsts, rest, launch=launch) if room.firsts else None
-        self.firsts: tuple[Tensor, TritonKernels] | None = (inner.token_ids, inner) if inner else None
+        self._workspace, self._capacity, self._cudnn, self._launch = workspace, capacity, cudnn, launch
+        self.sections = sections = capacity.split(buffer)
+        self._adapters = sections.adapters if capacity.mode == LoraMode.EXTRAS else None
+        self._products = Products(workspace, capacity, sections, launch)
+        self.firsts: tuple[Tensor, TritonKernels] | None = None
+        if capacity.firsts:
+            inner = TritonKernels(workspace, capacity.firsts, sections.firsts, launch=launch)
+            self.firsts = inner.sections.token_ids, inner
 
     def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor:
         table, site, first, adds_adapter, multiplier = weights
@@ -48,7 +47,7 @@ class TritonKernels:
         out = table.new_empty(len(ids), width)
         self._launch(
             fused.embed, (len(ids), cdiv(width, _COLUMNS)),
-            out, ids.int(), table, self._space.arena, self._adapters, site, first, count, int(adds_adapter),
+            out, ids.int(), table, self._workspace.arena, self._adapters, site, first, count, int(adds_adapter),
             float(multiplier), width, _COLUMNS,
         )  # fmt: skip
         return out
@@ -63,7 +62,7 @@ class TritonKernels:
         self._launch(
             fused.norm, (len(base),),
             out, total, base, x.delta, None if residual is None else residual.contiguous(), weights.weight,
-            weights.bias, self._space.arena, self._adapters, weights.site, weights.eps, base.shape[1],
+            weights.bias, self._workspace.arena, self._adapters, weights.site, weights.eps, base.shape[1],
             weights.centered, columns,
             num_warps=min(16, max(1, columns // 512)),
         )  # fmt: skip
@@ -78,30 +77,30 @@ class TritonKernels:
         return out
 
     def attend(self, qkv: Product, weights: AttentionWeights) -> Tensor:
-        space, room, states = self._space, self._room, qkv.settled()
+        workspace, capacity, states = self._workspace, self._capacity, qkv.settled()
         heads, kv_heads, size = weights.heads, weights.kv_heads, weights.head_size
         keys, values = (None, None) if weights.cache is None else weights.cache.unbind()
-        cache = keys, values, space.page_table, 0 if space.page_table is None else space.page_table.shape[1]
+        cache = keys, values, workspace.page_table, 0 if workspace.page_table is None else workspace.page_table.shape[1]
         self._prepare_heads(states, qkv.delta, weights, cache)
-        out = states.new_empty(room.tokens, heads * size)
+        out = states.new_empty(capacity.tokens, heads * size)
         shape = heads, kv_heads, size, padded(size)
-        for token, count in self._dense:
-            out[token : token + count] = dense.attend(states[token : token + count], weights)
-        if room.prefills:
+        for token, count in self._cudnn:
+            out[token : token + count] = cudnn.attend(states[token : token + count], weights)
+        if capacity.prefills:
             self._launch(
-                attention.prefill, (room.prefills * heads,),
-                out, states, *cache, self._prefills, weights.scale, *shape, weights.causal, weights.reach,
-                weights.soft_cap, space.geometry.queries, space.keys,
-                num_warps=4, num_stages=space.stages,
+                attention.prefill, (capacity.prefills * heads,),
+                out, states, *cache, self.sections.prefills, weights.scale, *shape, weights.causal, weights.reach,
+                weights.soft_cap, workspace.geometry.queries, workspace.keys,
+                num_warps=4, num_stages=workspace.stages,
             )  # fmt: skip
-        if room.decodes:
+        if capacity.decodes:
             group = next_power_of_2(heads // kv_heads)
             self._launch(
-                attention.decode, (room.decodes * kv_heads,),
-                out, states, *cache, self._decodes, space.decode_partials, space.decode_arrivals, weights.scale,
-                *shape, weights.reach, weights.soft_cap, group, max(16, group), space.keys,
+                attention.decode, (capacity.decodes * kv_heads,),
+                out, states, *cache, self.sections.decodes, workspace.decode_partials, workspace.decode_arrivals,
+                weights.scale, *shape, weights.reach, weights.soft_cap, group, max(16, group), workspace.keys,
                 max(1, 4096 // (group * padded(size))),
-                num_warps=2 if space.stages > 2 else 4, num_stages=space.stages,
+                num_warps=2 if workspace.stages > 2 else 4, num_stages=workspace.stages,
             )  # fmt: skip
         return out
 
@@ -114,8 +113,8 @@ class TritonKernels:
         norms = (query.weight, key.weight) if query and key else (None, None)
         sites = (query.site, key.site, query.eps) if query and key else (0, 0, 0.0)
         self._launch(
-            fused.prepare_heads, (self._room.tokens, cdiv(weights.heads + 2 * weights.kv_heads, block)),
-            states, delta, self.positions, self.rows, weights.rotary, *cache, *norms, self._space.arena,
-            self._adapters if query else None, *sites, weights.heads, weights.kv_heads, weights.head_size,
-            0 if weights.rotary is None else weights.rotary.shape[2], block, pairs,
+            fused.prepare_heads, (self._capacity.tokens, cdiv(weights.heads + 2 * weights.kv_heads, block)),
+            states, delta, self.sections.positions, self.sections.rows, weights.rotary, *cache, *norms,
+            self._workspace.arena, self._adapters if query else None, *sites, weights.heads, weights.kv_heads,
+            weights.head_size, 0 if weights.rotary is None else weights.rotary.shape[2], block, pairs,
         )  # fmt: skip

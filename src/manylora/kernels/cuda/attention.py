@@ -4,10 +4,9 @@ import triton
 import triton.language as tl
 
 from manylora.config import PAGE_TOKENS
-from manylora.kernels.cuda import work
-from manylora.kernels.cuda.entries import tanh
+from manylora.kernels.cuda.entries import DECODE, PREFILL, load_item, tanh
 
-PAGE, ITEM = tl.constexpr(PAGE_TOKENS), tl.constexpr(work.ITEM)
+PAGE = tl.constexpr(PAGE_TOKENS)
 LOG2_E = tl.constexpr(1.4426950408889634)
 FLOOR = tl.constexpr(-1e30)  # a finite start for the running maximum: rows with no key yet stay free of NaN
 
@@ -15,9 +14,9 @@ FLOOR = tl.constexpr(-1e30)  # a finite start for the running maximum: rows with
 @triton.jit
 def _accumulate(
     q,
-    peak,
-    mass,
-    total,
+    row_max,
+    row_sum,
+    acc,
     keys,
     values,
     stride,
@@ -61,13 +60,13 @@ def _accumulate(
             if REACH is not None:
                 seen &= tl.abs(distance) <= REACH
             scores = tl.where(seen, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * gain)
-        weights = tl.exp2(scores * gain - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        mass = mass * decay + tl.sum(weights, 1)
-        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
-        peak = new_peak
-    return peak, mass, total
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * gain)
+        weights = tl.exp2(scores * gain - new_max[:, None])
+        decay = tl.exp2(row_max - new_max)
+        row_sum = row_sum * decay + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+        row_max = new_max
+    return row_max, row_sum, acc
 
 
 @triton.jit
@@ -91,9 +90,8 @@ def prefill(
     KEYS: tl.constexpr,
 ):
     """One head of one tile of queries. Without a cache, keys and values are read from the span itself."""
-    head, tile = tl.program_id(0) % HEADS, tiles + tl.program_id(0) // HEADS * ITEM
-    token, size, row = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
-    position, length = tl.load(tile + 3), tl.load(tile + 4)
+    head, tile = tl.program_id(0) % HEADS, load_item(tiles, tl.program_id(0) // HEADS, PREFILL)
+    token, position, size = tile.token.to(tl.int64), tile.position, tile.size
     if size == 0:
         return
     WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * SIZE
@@ -106,22 +104,22 @@ def prefill(
         own_keys = qkv + (token - position) * WIDTH + HEADS * SIZE + kv_head
         own_values, pages = own_keys + KV_HEADS * SIZE, None
     else:
-        own_keys, own_values, pages = keys + kv_head, values + kv_head, page_table + row * table_width
+        own_keys, own_values, pages = keys + kv_head, values + kv_head, page_table + tile.row * table_width
 
-    peak, mass = tl.full((QUERIES,), FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
-    total = tl.zeros((QUERIES, PADDED), tl.float32)
-    stop = position + size if CAUSAL else length
+    row_max, row_sum = tl.full((QUERIES,), FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    acc = tl.zeros((QUERIES, PADDED), tl.float32)
+    stop = position + size if CAUSAL else tile.length
     # fmt: off
     if REACH is None:
-        start = (position if CAUSAL else length) // KEYS * KEYS
-        peak, mass, total = _accumulate(q, peak, mass, total, own_keys, own_values, STRIDE, pages, 0, start,
+        start = (position if CAUSAL else tile.length) // KEYS * KEYS
+        row_max, row_sum, acc = _accumulate(q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, 0, start,
                                         position + m, scale, False, CAUSAL, REACH, SOFT_CAP, SIZE, KEYS)
     else:
         start, stop = tl.maximum(position - REACH, 0) // KEYS * KEYS, tl.minimum(stop, position + size + REACH)
-    peak, mass, total = _accumulate(q, peak, mass, total, own_keys, own_values, STRIDE, pages, start, stop,
+    row_max, row_sum, acc = _accumulate(q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, start, stop,
                                     position + m, scale, True, CAUSAL, REACH, SOFT_CAP, SIZE, KEYS)
     # fmt: on
-    tl.store(out + (token * HEADS + head) * SIZE + m * HEADS * SIZE + d, total / mass[:, None], mask)
+    tl.store(out + (token * HEADS + head) * SIZE + m * HEADS * SIZE + d, acc / row_sum[:, None], mask)
 
 
 @triton.jit
@@ -147,43 +145,42 @@ def decode(
     KEYS: tl.constexpr,
     MERGED: tl.constexpr,
 ):
-    """The heads that share one KV head, over one piece of a context. The last piece to finish merges them all."""
+    """The heads that share one KV head, over one split of a context. The last split to finish merges them all."""
     kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
-    item = items + index * ITEM
-    token, pieces, row = tl.load(item).to(tl.int64), tl.load(item + 1), tl.load(item + 2)
-    position, piece = tl.load(item + 3), tl.load(item + 4)
-    if pieces == 0:
+    item = load_item(items, index, DECODE)
+    token, position, split, splits = item.token.to(tl.int64), item.position, item.split, item.splits
+    if splits == 0:
         return
     GROUP: tl.constexpr = HEADS // KV_HEADS
     g, d = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
     mask = (g < GROUP)[:, None] & (d < SIZE)
     q = tl.load(qkv + (token * (HEADS + 2 * KV_HEADS) + kv_head * GROUP + g[:, None]) * SIZE + d, mask, 0.0)
     oldest = 0 if REACH is None else tl.maximum(position - REACH, 0) // KEYS * KEYS
-    share = tl.cdiv(tl.cdiv(position + 1 - oldest, pieces), KEYS) * KEYS
-    start = oldest + piece * share
-    peak, mass = tl.full((QUERIES,), FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    share = tl.cdiv(tl.cdiv(position + 1 - oldest, splits), KEYS) * KEYS
+    start = oldest + split * share
+    row_max, row_sum = tl.full((QUERIES,), FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
     # fmt: off
-    peak, mass, total = _accumulate(
-        q, peak, mass, tl.zeros((QUERIES, PADDED), tl.float32), keys + kv_head * SIZE, values + kv_head * SIZE,
-        KV_HEADS * SIZE, page_table + row * table_width, start, tl.minimum(start + share, position + 1), position,
+    row_max, row_sum, acc = _accumulate(
+        q, row_max, row_sum, tl.zeros((QUERIES, PADDED), tl.float32), keys + kv_head * SIZE, values + kv_head * SIZE,
+        KV_HEADS * SIZE, page_table + item.row * table_width, start, tl.minimum(start + share, position + 1), position,
         scale, True, False, REACH, SOFT_CAP, SIZE, KEYS,
     )
     # fmt: on
     target = out + (token * HEADS + kv_head * GROUP) * SIZE
-    if pieces == 1:
-        tl.store(target + g[:, None] * SIZE + d, total / mass[:, None], mask)
+    if splits == 1:
+        tl.store(target + g[:, None] * SIZE + d, acc / row_sum[:, None], mask)
     else:
         RECORD: tl.constexpr = PADDED + 16
-        first = (index - piece) * KV_HEADS + kv_head
-        own = partials + ((first + piece * KV_HEADS) * GROUP + g) * RECORD
-        tl.store(own[:, None] + d, total, (g < GROUP)[:, None])
-        tl.store(own + PADDED, peak, g < GROUP)
-        tl.store(own + PADDED + 1, mass, g < GROUP)
+        first = (index - split) * KV_HEADS + kv_head
+        own = partials + ((first + split * KV_HEADS) * GROUP + g) * RECORD
+        tl.store(own[:, None] + d, acc, (g < GROUP)[:, None])
+        tl.store(own + PADDED, row_max, g < GROUP)
+        tl.store(own + PADDED + 1, row_sum, g < GROUP)
         tl.debug_barrier()
-        if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == pieces - 1:
+        if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == splits - 1:
             tl.store(arrivals + first, 0)
             _merge(
-                target, partials + first * GROUP * RECORD, pieces, KV_HEADS, GROUP, GROUP_PADDED, SIZE, PADDED, MERGED
+                target, partials + first * GROUP * RECORD, splits, KV_HEADS, GROUP, GROUP_PADDED, SIZE, PADDED, MERGED
             )
 
 
@@ -191,7 +188,7 @@ def decode(
 def _merge(
     target,
     partials,
-    pieces,
+    splits,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     GROUP_PADDED: tl.constexpr,
@@ -201,19 +198,19 @@ def _merge(
 ):
     RECORD: tl.constexpr = PADDED + 16
     g, d = tl.arange(0, GROUP_PADDED), tl.arange(0, PADDED)
-    peak, mass = tl.full((GROUP_PADDED,), FLOOR, tl.float32), tl.zeros((GROUP_PADDED,), tl.float32)
-    total = tl.zeros((GROUP_PADDED, PADDED), tl.float32)
-    for first in range(0, pieces, MERGED):
+    row_max, row_sum = tl.full((GROUP_PADDED,), FLOOR, tl.float32), tl.zeros((GROUP_PADDED,), tl.float32)
+    acc = tl.zeros((GROUP_PADDED, PADDED), tl.float32)
+    for first in range(0, splits, MERGED):
         p = first + tl.arange(0, MERGED)[:, None]
-        records, real = partials + (p * KV_HEADS * GROUP + g[None, :]) * RECORD, (p < pieces) & (g < GROUP)[None, :]
+        records, real = partials + (p * KV_HEADS * GROUP + g[None, :]) * RECORD, (p < splits) & (g < GROUP)[None, :]
         # Other programs wrote these, so they must come from the shared cache.
-        peaks = tl.load(records + PADDED, real, FLOOR, cache_modifier=".cg")
-        masses = tl.load(records + PADDED + 1, real, 0.0, cache_modifier=".cg")
-        totals = tl.load(records[:, :, None] + d[None, None, :], real[:, :, None], 0.0, cache_modifier=".cg")
-        new_peak = tl.maximum(peak, tl.max(peaks, 0))
-        decay, weights = tl.exp2(peak - new_peak), tl.exp2(peaks - new_peak[None, :])
-        mass = mass * decay + tl.sum(masses * weights, 0)
-        total = total * decay[:, None] + tl.sum(totals * weights[:, :, None], 0)
-        peak = new_peak
+        maxima = tl.load(records + PADDED, real, FLOOR, cache_modifier=".cg")
+        sums = tl.load(records + PADDED + 1, real, 0.0, cache_modifier=".cg")
+        accs = tl.load(records[:, :, None] + d[None, None, :], real[:, :, None], 0.0, cache_modifier=".cg")
+        new_max = tl.maximum(row_max, tl.max(maxima, 0))
+        decay, weights = tl.exp2(row_max - new_max), tl.exp2(maxima - new_max[None, :])
+        row_sum = row_sum * decay + tl.sum(sums * weights, 0)
+        acc = acc * decay[:, None] + tl.sum(accs * weights[:, :, None], 0)
+        row_max = new_max
     mask = (g < GROUP)[:, None] & (d < SIZE)[None, :]
-    tl.store(target + g[:, None] * SIZE + d[None, :], total / mass[:, None], mask)
+    tl.store(target + g[:, None] * SIZE + d[None, :], acc / row_sum[:, None], mask)

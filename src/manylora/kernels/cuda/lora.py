@@ -1,7 +1,7 @@
 """Rank-aware LoRA. Programs stride over work that the host lists, and ranks come from each adapter's table.
 
-A tile is a few rows with one adapter. A unit is a tile and 16 of its ranks, so a large adapter is more units rather
-than longer ones. When units are few, `shrink` splits the inputs, and the last split to finish adds the partial
+A tile is a few rows with one adapter. An item is a tile and 16 of its ranks, so a large adapter is more items rather
+than longer ones. When items are few, `shrink` splits the inputs, and the last split to finish adds the partial
 sums in a fixed order, so every run gives the same bits.
 """
 
@@ -9,27 +9,38 @@ import triton
 import triton.language as tl
 
 from manylora.kernels.cuda import work
-from manylora.kernels.cuda.entries import BIAS, RANK, SCALE, A, B, find_entry, find_floats, find_tensor
+from manylora.kernels.cuda.entries import (
+    BIAS,
+    COUNTS,
+    LORA,
+    RANK,
+    SCALE,
+    A,
+    B,
+    find_entry,
+    find_floats,
+    find_tensor,
+    load_item,
+)
 from manylora.kernels.cuda.fused import activation
 
-CHUNK, PARTS = tl.constexpr(work.RANK_CHUNK), tl.constexpr(work.PARTS)
-ITEM, SPLITS = tl.constexpr(work.ITEM), tl.constexpr(work.MOST_SPLITS)
+CHUNK, PARTS, SPLITS = tl.constexpr(work.RANK_CHUNK), tl.constexpr(work.PARTS), tl.constexpr(work.MOST_SPLITS)
 
 
 @triton.jit(do_not_specialize=["site", "parts"])
 def shrink(
-    x, arena, counts, units, scratch, partials, arrivals, site, parts, inputs, ROWS: tl.constexpr, STEP: tl.constexpr
+    x, arena, counts, items, scratch, partials, arrivals, site, parts, inputs, ROWS: tl.constexpr, STEP: tl.constexpr
 ):
-    """scratch = x A^T, for each unit and part."""
-    count, splits = tl.load(counts), tl.load(counts + 1)
+    """scratch = x A^T, for each item and part."""
+    listed = load_item(counts, 0, COUNTS)
+    count, splits = listed.items, listed.splits
     share = tl.cdiv(tl.cdiv(inputs, splits), STEP) * STEP
     m, r, k = tl.arange(0, ROWS), tl.arange(0, CHUNK), tl.arange(0, STEP)
     for job in range(tl.program_id(0), count * parts * splits, tl.num_programs(0)):
         part, split = job % parts, job // parts % splits
-        unit = units + job // (parts * splits) * ITEM
-        token, size, adapter = tl.load(unit), tl.load(unit + 1), tl.load(unit + 2)
-        low = tl.load(unit + 4) * CHUNK
-        place = tl.load(unit + 3) + low // CHUNK * size
+        item = load_item(items, job // (parts * splits), LORA)
+        token, size, adapter, low = item.token, item.size, item.adapter, item.chunk * CHUNK
+        scratch_row = item.scratch_row + item.chunk * size
         entry = find_entry(arena, adapter, site + part)
         rank, offset = tl.load(entry + RANK), tl.load(entry + A)
         if low < rank:
@@ -41,7 +52,7 @@ def shrink(
                 xs = tl.load(rows + start, (m < size)[:, None] & inside[None, :], 0.0)
                 ws = tl.load(a + start, (low + r < rank)[None, :] & inside[:, None], 0.0)
                 total = tl.dot(xs, ws, total, input_precision="ieee")
-            real, target = (m < size)[:, None], low_rank(scratch, place, m, part)
+            real, target = (m < size)[:, None], low_rank(scratch, scratch_row, m, part)
             if splits == 1:
                 tl.store(target, total, real)
             else:
@@ -60,17 +71,17 @@ def shrink(
 
 
 @triton.jit
-def low_rank(scratch, place, m, part):
-    return scratch + ((place + m[:, None]) * PARTS + part) * CHUNK + tl.arange(0, CHUNK)[None, :]
+def low_rank(scratch, scratch_row, m, part):
+    return scratch + ((scratch_row + m[:, None]) * PARTS + part) * CHUNK + tl.arange(0, CHUNK)[None, :]
 
 
 @triton.jit
-def _share(units, job, lanes, blocks):
-    """A job's tile and its blocks of columns. All the programs of a tile's units divide the columns among them."""
-    unit = units + job // lanes * ITEM
-    share, shares = tl.load(unit + 4) * lanes + job % lanes, tl.load(unit + 5) * lanes
+def _share(items, job, lanes, blocks):
+    """A job's tile and its blocks of columns. All the programs of a tile's items divide the columns among them."""
+    item = load_item(items, job // lanes, LORA)
+    share, shares = item.chunk * lanes + job % lanes, item.chunks * lanes
     first, stop = share * blocks // shares, (share + 1) * blocks // shares
-    return tl.load(unit), tl.load(unit + 1), tl.load(unit + 2), tl.load(unit + 3), first, stop
+    return item.token, item.size, item.adapter, item.scratch_row, first, stop
 
 
 @triton.jit
@@ -80,11 +91,11 @@ def load_b(b, low, rank, stride, width, n):
 
 
 @triton.jit
-def _long_update(scratch, place, size, m, part, b, rank, stride, width, n, STAGES: tl.constexpr):
+def _long_update(scratch, scratch_row, size, m, part, b, rank, stride, width, n, STAGES: tl.constexpr):
     """scratch B for the columns n, at any rank. Up to one chunk, kernels keep the scratch in registers instead."""
     update = tl.zeros((m.shape[0], n.shape[1]), tl.float32)
     for low in tl.range(0, rank, CHUNK, num_stages=STAGES):
-        h = tl.load(low_rank(scratch, place + low // CHUNK * size, m, part), (m < size)[:, None], 0.0)
+        h = tl.load(low_rank(scratch, scratch_row + low // CHUNK * size, m, part), (m < size)[:, None], 0.0)
         update = tl.dot(h, load_b(b, low, rank, stride, width, n), update, input_precision="ieee")
     return update
 
@@ -111,7 +122,7 @@ def expand(
     y,
     arena,
     counts,
-    units,
+    items,
     scratch,
     site,
     width0,
@@ -124,13 +135,13 @@ def expand(
     EXTRAS: tl.constexpr,
 ):
     """y = scratch B for every tile, zeros included; or with ADD, y = y * scale + bias + scratch B where they exist."""
-    count = tl.load(counts)
+    count = load_item(counts, 0, COUNTS).items
     lanes = tl.maximum(1, tl.num_programs(0) // tl.maximum(count, 1))
     blocks = tl.cdiv(width0, COLUMNS) + tl.cdiv(width1, COLUMNS) + tl.cdiv(width2, COLUMNS)
     outputs = width0 + width1 + width2
     m, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
     for job in range(tl.program_id(0), count * lanes, tl.num_programs(0)):
-        token, size, adapter, place, first, stop = _share(units, job, lanes, blocks)
+        token, size, adapter, scratch_row, first, stop = _share(items, job, lanes, blocks)
         real = (m < size)[:, None]
         for part in range(PARTS):
             width = tl.where(part == 0, width0, tl.where(part == 1, width1, width2))
@@ -144,10 +155,10 @@ def expand(
                 if rank > CHUNK:
                     for block in range(start, end):
                         n = block * COLUMNS + columns
-                        update = _long_update(scratch, place, size, m, part, b, rank, width, width, n, STAGES)
+                        update = _long_update(scratch, scratch_row, size, m, part, b, rank, width, width, n, STAGES)
                         _store(target, update, real, n, width, arena, adapter, scale, bias, ADD, EXTRAS)
                 elif rank + scale + bias >= ADD:
-                    h = tl.load(low_rank(scratch, place, m, part), real & (rank > 0), 0.0)
+                    h = tl.load(low_rank(scratch, scratch_row, m, part), real & (rank > 0), 0.0)
                     for block in tl.range(start, end, num_stages=STAGES):
                         n = block * COLUMNS + columns
                         update = tl.dot(h, load_b(b, 0, rank, width, width, n), input_precision="ieee")
@@ -162,7 +173,7 @@ def expand_and_activate(
     y,
     arena,
     counts,
-    units,
+    items,
     scratch,
     site,
     width,
@@ -174,12 +185,12 @@ def expand_and_activate(
     STAGES: tl.constexpr,
 ):
     """out = the activation of y + scratch B. The halves of a gated input are two parts, or one of twice the width."""
-    count = tl.load(counts)
+    count = load_item(counts, 0, COUNTS).items
     lanes = tl.maximum(1, tl.num_programs(0) // tl.maximum(count, 1))
     m, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
     stride = width * (1 + GATED - TWO_PARTS)
     for job in range(tl.program_id(0), count * lanes, tl.num_programs(0)):
-        token, size, adapter, place, first, stop = _share(units, job, lanes, tl.cdiv(width, COLUMNS))
+        token, size, adapter, scratch_row, first, stop = _share(items, job, lanes, tl.cdiv(width, COLUMNS))
         real, rows = (m < size)[:, None], token.to(tl.int64) + m[:, None]
         gate, up = find_entry(arena, adapter, site), find_entry(arena, adapter, site + TWO_PARTS)
         gate_rank, gate_b = tl.load(gate + RANK), find_tensor(arena, adapter, tl.load(gate + B))
@@ -188,15 +199,17 @@ def expand_and_activate(
         if tl.maximum(gate_rank, up_rank) > CHUNK:
             for block in range(first, stop):
                 n = block * COLUMNS + columns
-                x = _long_update(scratch, place, size, m, 0, gate_b, gate_rank, stride, width, n, STAGES)
+                x = _long_update(scratch, scratch_row, size, m, 0, gate_b, gate_rank, stride, width, n, STAGES)
                 x = activation(_plus(source, x, real, n, width), KIND)
                 if GATED:
-                    other = _long_update(scratch, place, size, m, TWO_PARTS, up_b, up_rank, stride, width, n, STAGES)
+                    other = _long_update(
+                        scratch, scratch_row, size, m, TWO_PARTS, up_b, up_rank, stride, width, n, STAGES
+                    )
                     x *= _plus(source + width, other, real, n, width)
                 tl.store(target + n, x, real & (n < width))
         else:
-            gate_h = tl.load(low_rank(scratch, place, m, 0), real & (gate_rank > 0), 0.0)
-            up_h = tl.load(low_rank(scratch, place, m, TWO_PARTS), real & (up_rank > 0), 0.0)
+            gate_h = tl.load(low_rank(scratch, scratch_row, m, 0), real & (gate_rank > 0), 0.0)
+            up_h = tl.load(low_rank(scratch, scratch_row, m, TWO_PARTS), real & (up_rank > 0), 0.0)
             for block in tl.range(first, stop, num_stages=STAGES):
                 n = block * COLUMNS + columns
                 x = tl.dot(gate_h, load_b(gate_b, 0, gate_rank, stride, width, n), input_precision="ieee")

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from manylora.kernels.cuda import lora, matmul
 from manylora.kernels.cuda.launch import Launch
-from manylora.kernels.cuda.work import FUSED_ROWS, MOST_SPLITS, NARROW_TOKENS, Adapters, Capacity, tile_rows
+from manylora.kernels.cuda.work import FUSED_ROWS, MOST_SPLITS, SMALL_STEP, Capacity, LoraMode, Sections, tile_rows
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import Activation, LinearWeights, Pending, Product
-from manylora.kernels.product import product
 
 _STAGES = 3
 
@@ -26,39 +26,39 @@ class _Tuning(NamedTuple):
     """For each multiprocessor."""
 
 
-_NARROW, _WIDE = _Tuning(512, 128, 2, 8), _Tuning(256, 64, 4, 16)
-_FUSED = _WIDE._replace(step_bytes=128)
+_SMALL, _LARGE = _Tuning(512, 128, 2, 8), _Tuning(256, 64, 4, 16)
+_FUSED = _LARGE._replace(step_bytes=128)
 
 
 class Products:
-    def __init__(self, space: Workspace, room: Capacity, counts: Tensor, units: Tensor, launch: Launch) -> None:
-        self._space, self._room, self._launch = space, room, launch
-        self._work = space.arena, counts, units
-        self._narrow, self._extras = room.tokens <= NARROW_TOKENS, room.adapters == Adapters.EXTRAS
-        self._tuning = _FUSED if room.adapters == Adapters.FUSED else _NARROW if self._narrow else _WIDE
-        self._rows = tile_rows(room.adapters, room.tokens, room.prefills > 0)
+    def __init__(self, workspace: Workspace, capacity: Capacity, sections: Sections, launch: Launch) -> None:
+        self._workspace, self._capacity, self._launch = workspace, capacity, launch
+        self._work = workspace.arena, sections.lora_counts, sections.lora_items
+        self._small, self._extras = capacity.tokens <= SMALL_STEP, capacity.mode == LoraMode.EXTRAS
+        self._tuning = _FUSED if capacity.mode == LoraMode.FUSED else _SMALL if self._small else _LARGE
+        self._rows = tile_rows(capacity.mode, capacity.tokens, capacity.prefills > 0)
 
     def linear(self, x: Tensor, weights: LinearWeights) -> Product:
-        if not self._room.adapters:
-            return Product(product(x, weights.weight, weights.bias))
+        if not self._capacity.mode:
+            return Product(F.linear(x, weights.weight, weights.bias))
         x = x.contiguous()
-        scratch = self._space.scratch
-        if not self._narrow or self._room.scratch > len(scratch):
-            scratch = scratch.new_empty(self._room.scratch)
-        if self._room.adapters == Adapters.FUSED:
+        scratch = self._workspace.scratch
+        if not self._small or self._capacity.scratch > len(scratch):
+            scratch = scratch.new_empty(self._capacity.scratch)
+        if self._capacity.mode == LoraMode.FUSED:
             self._shrink(x, scratch, weights)
             y = x.new_empty(len(x), sum(weights.widths))
             return Product(y, pending=Expansion(self, y, scratch, weights, x))
         # A small step leaves processors idle, so the adapters' part is computed beside the base product.
-        side = self._space.side if self._narrow else None
-        delta = x.new_empty(len(x), sum(weights.widths)) if self._narrow and not self._extras else None
+        side = self._workspace.side if self._small else None
+        delta = x.new_empty(len(x), sum(weights.widths)) if self._small and not self._extras else None
         if side:
             side.wait_stream(main := torch.cuda.current_stream())
         with torch.cuda.stream(side):
             self._shrink(x, scratch, weights)
             if delta is not None:
                 self.expand(delta, scratch, weights, add=False)
-        y = product(x, weights.weight, weights.bias)
+        y = F.linear(x, weights.weight, weights.bias)
         if side:
             main.wait_stream(side)
         if delta is not None:
@@ -69,14 +69,14 @@ class Products:
         return Product(y, pending=Expansion(self, y, scratch, weights))
 
     def _programs(self, most: int) -> tuple[int]:
-        return (min(self._room.units * most, self._tuning.programs * self._space.processors),)
+        return (min(self._capacity.lora_items * most, self._tuning.programs * self._workspace.card.processors),)
 
     def _shrink(self, x: Tensor, scratch: Tensor, weights: LinearWeights) -> None:
-        space, parts = self._space, len(weights.widths)
+        workspace, parts = self._workspace, len(weights.widths)
         self._launch(
             lora.shrink, self._programs(parts * MOST_SPLITS),
-            x, *self._work, scratch, space.shrink_partials, space.shrink_arrivals, weights.site, parts, x.shape[1],
-            self._rows, self._tuning.step_bytes // x.itemsize,
+            x, *self._work, scratch, workspace.shrink_partials, workspace.shrink_arrivals, weights.site, parts,
+            x.shape[1], self._rows, self._tuning.step_bytes // x.itemsize,
             num_warps=self._tuning.warps, num_stages=_STAGES,
         )  # fmt: skip
 
@@ -93,7 +93,7 @@ class Products:
         weight, bias, site, widths = pending.weights
         factors = (TensorDescriptor.from_tensor(each, [FUSED_ROWS, matmul.STEP.value]) for each in (pending.x, weight))
         self._launch(  # two programs share a multiprocessor, so that one multiplies while the other writes
-            matmul.linear, (2 * self._space.processors,),
+            matmul.linear, (2 * self._workspace.card.processors,),
             out, *factors, bias, *self._work, pending.scratch, site, weight.shape[1], *(*widths, 0, 0)[:3], activation,
             num_warps=8, num_stages=_STAGES,
         )  # fmt: skip

@@ -86,7 +86,7 @@ def _sample(tokens, logits, knobs, width, COLUMNS: tl.constexpr):
 
 
 def sample(logits: Tensor, knobs: Tensor, launch: Launch = launch) -> Tensor:
-    """See the plain version."""
+    """See the CPU's version."""
     tokens = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
     launch(_sample, (len(logits),), tokens, logits, knobs, logits.shape[1], _COLUMNS, num_warps=16)
     return tokens

@@ -1,6 +1,7 @@
 """What outlives a step: tile sizes for this model and device, and the tensors whose addresses graphs hold."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,19 @@ def padded(head_size: int) -> int:
     return max(16, next_power_of_2(head_size))
 
 
+class Card(NamedTuple):
+    capability: int
+    processors: int
+    shared_memory: int
+
+
+def read_card(device: torch.device) -> Card:
+    if device.type != "cuda":  # the interpreter
+        return Card(0, 4, 0)
+    card = torch.cuda.get_device_properties(device)
+    return Card(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+
+
 class Workspace:
     def __init__(
         self, arena: Tensor, page_table: Tensor | None, attentions: Sequence[AttentionWeights], rows: int
@@ -24,16 +38,15 @@ class Workspace:
         device = arena.device
         self.arena, self.page_table = arena, page_table
         self.side = torch.cuda.Stream(device, priority=-1) if arena.is_cuda else None
-        properties = torch.cuda.get_device_properties(device) if arena.is_cuda else None
-        self.processors = properties.multi_processor_count if properties else 4
+        self.card = read_card(device)
 
         # Attention keeps a few tiles of keys and values in shared memory.
         head_bytes = max(padded(layer.head_size) for layer in attentions) * arena.itemsize
-        roomy = getattr(properties, "shared_memory_per_block_optin", 0) >= 160_000
-        self.stages = 3 if head_bytes <= 256 and roomy else 2
-        self.keys = 64 if head_bytes <= (512 if roomy else 256) else 32 if head_bytes <= 512 else 16
+        large_memory = self.card.shared_memory >= 160_000
+        self.stages = 3 if head_bytes <= 256 and large_memory else 2
+        self.keys = 64 if head_bytes <= (512 if large_memory else 256) else 32 if head_bytes <= 512 else 16
         kv_heads = [layer.kv_heads for layer in attentions]
-        self.geometry = Geometry(page_table is not None, self.keys, cdiv(4 * self.processors, min(kv_heads)))
+        self.geometry = Geometry(page_table is not None, self.keys, cdiv(4 * self.card.processors, min(kv_heads)))
 
         items = self.most_decodes(rows)
         record = max(layer.heads * (padded(layer.head_size) + 16) for layer in attentions)

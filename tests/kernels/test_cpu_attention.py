@@ -1,11 +1,11 @@
-"""The plain attention of a span that takes several blocks, against the definition."""
+"""The CPU's attention of a span that takes several blocks, against the definition."""
 
 import numpy as np
 import pytest
 import torch
 
+from manylora.kernels.cpu import attention
 from manylora.kernels.interface import AttentionWeights, Spans
-from manylora.kernels.plain import attention
 
 LENGTH, SIZE = 704, 8
 

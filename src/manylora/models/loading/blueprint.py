@@ -10,8 +10,8 @@ from manylora.adapters.sites import Base
 from manylora.config import EngineConfig
 from manylora.layers.checkpoint import Checkpoint
 from manylora.layers.sitemap import SiteMap
-from manylora.models import configs
-from manylora.models.families import choose_task, find_family, is_built_in
+from manylora.models.loading import configs
+from manylora.models.loading.families import choose_task, find_family, is_built_in
 from manylora.models.model import Model
 from manylora.models.recipe import describes_embedder
 

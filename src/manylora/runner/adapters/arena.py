@@ -1,4 +1,4 @@
-"""The device tier: one buffer for all adapters, filled off the step's thread and stream."""
+"""One buffer for all adapters, filled off the step's thread and stream. It does what `Residency` decides."""
 
 import queue
 import threading
@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from manylora.kernels.table import BLOCK, Resident, table_blocks
-from manylora.protocol import Adapter, AdapterRef, Tier
+from manylora.layers.layer import LoadContext
+from manylora.protocol import Adapter, AdapterRef
+from manylora.runner.adapters.host import HostTier
+from manylora.runner.adapters.reader import Packed
 from manylora.runner.memory import Budgets, Buffer
-from manylora.runner.reader import HostTier, Packed
 from manylora.scheduler.plan import Evict, Move, Transfer, Upload
 
 _READERS = 2  # each takes a core, or competes with the step for the GIL
@@ -62,17 +64,16 @@ class Arena:
         read: Callable[[AdapterRef], Packed],
         budgets: Budgets,
         sites: int,
-        dtype: torch.dtype,
-        device: torch.device,
+        context: LoadContext,
         on_host_evict: Callable[[str], None],
     ) -> None:
+        dtype, device = context.dtype, context.device
         self._read, self._block_bytes = read, BLOCK * dtype.itemsize
         self._reserved = table_blocks(sites, dtype)
         self._buffer = Buffer(self._reserved * self._block_bytes + budgets.adapters, dtype, device, huge_pages=True)
         self.tensor = self._buffer.tensor
         self.tensor[: self._reserved * BLOCK] = 0
         self._host = HostTier(budgets.host_adapters, on_host_evict)
-        self._uploads: dict[str, tuple[int, Future[Resident]]] = {}
         self._residents: dict[str, Resident] = {}
         setup = None if self.tensor.is_cuda else partial(_work_alone, torch.get_num_threads())
         self._readers = ThreadPoolExecutor(_READERS, "adapter-read", setup)
@@ -88,25 +89,19 @@ class Arena:
     def read(self, ref: AdapterRef) -> Future[Adapter]:
         return self._readers.submit(lambda: replace(self._packed(ref).adapter, ref=ref))
 
-    def tier(self, digest: str) -> Tier:
-        if digest in self._uploads and (upload := self._uploads[digest][1]).done() and not upload.exception():
-            return "device"
-        return "host" if digest in self._host else "disk"
+    def has_host_copy(self, digest: str) -> bool:
+        return digest in self._host
 
     def resident(self, digest: str) -> Resident:
-        if digest not in self._residents:
-            self._residents[digest] = self._uploads[digest][1].result()
         return self._residents[digest]
 
-    def apply(self, transfer: Transfer) -> Future[Resident] | None:
+    def apply(self, transfer: Transfer) -> Future[None] | None:
         """Moves and evictions take effect in stream order. An upload's future says when steps may name it."""
         match transfer:
             case Upload(adapter, offset):
                 # The space may have been another adapter's in a step that is still running.
                 after = torch.cuda.current_stream().record_event() if self.tensor.is_cuda else None
-                future = self._uploaders.submit(self._upload, adapter, self._start(offset), after)
-                self._uploads[adapter.ref.digest] = adapter.nbytes, future
-                return future
+                return self._uploaders.submit(self._upload, adapter, self._start(offset), after)
             case Move(digest, offset):
                 self._move(digest, self._start(offset))
             case Evict(digest, forget):
@@ -122,7 +117,7 @@ class Arena:
         return packed
 
     @torch.inference_mode()
-    def _upload(self, adapter: Adapter, start: int, after: torch.cuda.Event | None) -> Resident:
+    def _upload(self, adapter: Adapter, start: int, after: torch.cuda.Event | None) -> None:
         _, buffer, layout = self._packed(adapter.ref)
         target = self.tensor[start * BLOCK : start * BLOCK + len(buffer)]
         if after is None:
@@ -134,22 +129,19 @@ class Arena:
                 lane.copy(buffer, target, after)
             finally:
                 self._lanes.put(lane)
-        return Resident(self.tensor, start, layout)
+        self._residents[adapter.ref.digest] = Resident(self.tensor, start, layout, adapter.nbytes)
 
     def _move(self, digest: str, start: int) -> None:
         resident, item = self.resident(digest), self.tensor.itemsize
-        size = self._uploads[digest][0] // item
+        size = resident.nbytes // item
         source, target = (self.tensor[block * BLOCK : block * BLOCK + size] for block in (resident.start, start))
         for piece, place in zip(source.split(_MOVE_BYTES // item), target.split(_MOVE_BYTES // item), strict=True):
             place.copy_(piece.clone())  # the two may overlap
         self._residents[digest] = replace(resident, start=start)
 
     def _evict(self, digest: str, forget: bool) -> None:
-        if digest in self._uploads:
-            if not self._uploads[digest][1].exception() and forget:
-                start = self.resident(digest).start * self._block_bytes
-                self._buffer.discard(start, start + self._uploads[digest][0])
-            del self._uploads[digest]
-            self._residents.pop(digest, None)
+        if (resident := self._residents.pop(digest, None)) and forget:
+            start = resident.start * self._block_bytes
+            self._buffer.discard(start, start + resident.nbytes)
         if forget:  # handing the memory back takes milliseconds, so another thread lets go of it
             self._uploaders.submit([self._host.remove(digest)].clear)

@@ -1,12 +1,12 @@
-"""The plain LoRA against the definition, however it batches adapters and stacks their parts."""
+"""The CPU's LoRA against the definition, however it batches adapters and stacks their parts."""
 
 import numpy as np
 import pytest
 import torch
 
 from manylora.kernels import table
+from manylora.kernels.cpu import CpuKernels
 from manylora.kernels.interface import Group, LinearWeights, Spans
-from manylora.kernels.plain import PlainKernels
 from manylora.kernels.table import BLOCK, Field, Layout, Resident
 
 INPUTS = 64
@@ -32,6 +32,6 @@ def test_each_row_gets_its_own_adapter(counts, ranks):
         spans.groups.append(Group(Resident(arena, 20 * index, layout), index, index + 1))
 
     for _ in range(2):  # the second step finds the first one's views
-        kernels = PlainKernels(spans, torch.from_numpy(spans.positions), None)
+        kernels = CpuKernels(spans, torch.from_numpy(spans.positions), None)
         ours = kernels.linear(x, LinearWeights(weight, None, 0, widths)).total()
         torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-5)

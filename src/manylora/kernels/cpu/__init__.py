@@ -1,13 +1,11 @@
-"""A step in plain PyTorch: the CPU's path, and the reference for the Triton kernels."""
+"""A step in PyTorch operations, tuned for a CPU."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from types import MappingProxyType
-
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from manylora.kernels.cpu.attention import Attender, rotate
+from manylora.kernels.cpu.lora import add_lora, find_runs
+from manylora.kernels.cpu.product import linear
+from manylora.kernels.functional import ACTIVATIONS, normalise
 from manylora.kernels.interface import (
     Activation,
     AttentionWeights,
@@ -17,19 +15,12 @@ from manylora.kernels.interface import (
     Product,
     Spans,
 )
-from manylora.kernels.plain.attention import Attender, rotate
-from manylora.kernels.plain.lora import add_lora, find_runs
-from manylora.kernels.product import product
 from manylora.kernels.table import Field
 
-ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = MappingProxyType(
-    {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "relu": F.relu}
-)
 
-
-class PlainKernels:
+class CpuKernels:
     def __init__(self, spans: Spans, positions: Tensor, page_table: Tensor | None) -> None:
-        self.firsts: tuple[Tensor, PlainKernels] | None = None
+        self.firsts: tuple[Tensor, CpuKernels] | None = None
         self._positions = positions
         self._attender = Attender(spans, page_table)
         bounds = spans.bounds.tolist()
@@ -58,7 +49,7 @@ class PlainKernels:
         return out if weights.multiplier == 1 else out * weights.multiplier
 
     def linear(self, x: Tensor, weights: LinearWeights) -> Product:
-        y = product(x, weights.weight, weights.bias)
+        y = linear(x, weights.weight, weights.bias)
         column = 0
         for site, width in enumerate(weights.widths, weights.site):
             for adapter, rows in self._extras:
@@ -97,9 +88,3 @@ class PlainKernels:
             rotate(heads[:, : weights.heads + weights.kv_heads], weights.rotary.index_select(0, self._positions))
         key_value = heads[:, weights.heads :].view(-1, 2, weights.kv_heads, weights.head_size).transpose(0, 1)
         return self._attender.attend(query, key_value, weights).flatten(1)
-
-
-def normalise(x: Tensor, weight: Tensor, bias: Tensor | None, norm: NormWeights) -> Tensor:
-    if norm.centered:
-        return F.layer_norm(x.float(), weight.shape, weight, bias, norm.eps).to(x.dtype)
-    return torch.rms_norm(x.float(), weight.shape, weight, norm.eps).to(x.dtype)

@@ -24,7 +24,7 @@ class Lora(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class SiteChoices:
     loras: Mapping[str, Lora]
     saved: Collection[str]
     """Sites that the adapter replaces whole."""
@@ -33,7 +33,7 @@ class Plan:
     mirrored: bool
     """The tied head has the embedding's LoRA, or its saved copy."""
     misfits: int
-    """How badly the config fits the tensors under the names that this plan was made with."""
+    """How badly the config fits the tensors under the names that these choices were made with."""
 
 
 def vocabulary_sites(base: Base) -> tuple[Site | None, Site | None]:
@@ -42,7 +42,7 @@ def vocabulary_sites(base: Base) -> tuple[Site | None, Site | None]:
     return by_kind.get("embedding"), by_kind.get("head")
 
 
-def make_plan(settings: Settings, placed: Placed, base: Base, findings: Findings) -> Plan:
+def choose_sites(settings: Settings, placed: Placed, base: Base, findings: Findings) -> SiteChoices:
     """The config names modules as the keys do, unless a tool has renamed the keys since."""
     patterns = Patterns(findings)
     namings = [placed.trained_names, {name: name for name in base.sites}]
@@ -50,11 +50,13 @@ def make_plan(settings: Settings, placed: Placed, base: Base, findings: Findings
         namings.pop()
     if placed.doubled:
         namings.append({name: PEFT_PREFIX + path for name, path in placed.trained_names.items()})
-    plans = [_plan(settings, placed, base, names, patterns) for names in namings]
-    return min(plans, key=lambda plan: plan.misfits)
+    plans = [_choose(settings, placed, base, names, patterns) for names in namings]
+    return min(plans, key=lambda choices: choices.misfits)
 
 
-def _plan(settings: Settings, placed: Placed, base: Base, names: Mapping[str, str], patterns: Patterns) -> Plan:
+def _choose(
+    settings: Settings, placed: Placed, base: Base, names: Mapping[str, str], patterns: Patterns
+) -> SiteChoices:
     sites = {path: base.sites[name] for name, path in names.items()}
     saved = _saved(settings, sites, placed)
     all_linear = isinstance(settings.target_modules, str) and settings.target_modules.lower() == "all-linear"
@@ -88,7 +90,7 @@ def _plan(settings: Settings, placed: Placed, base: Base, names: Mapping[str, st
     stored = {name for name, roles in placed.roles.items() if any(role.startswith("lora_") for role in roles)}
     whole = {name for name, roles in placed.roles.items() if "weight" in roles}
     misfits = len(stored ^ loras.keys()) + len(whole ^ saved_sites) - len(rank_keys) - len(alpha_keys)
-    return Plan(loras, saved_sites, _token_ids(settings, sites, embedding), mirrored, misfits)
+    return SiteChoices(loras, saved_sites, _token_ids(settings, sites, embedding), mirrored, misfits)
 
 
 def _named(field: str, value: str | Collection[str] | None, paths: Collection[str], patterns: Patterns) -> set[str]:

@@ -29,7 +29,7 @@ def _mkl_is_at_home() -> bool:
 
 
 def arrange(weight: Tensor) -> Tensor:
-    """The weight in the order that `product` reads fastest. It may be good for nothing else."""
+    """The weight in the order that `linear` reads fastest. It may be good for nothing else."""
     if not _suits_onednn(weight):
         return weight
     if weight.numel() <= _SMALL_WEIGHTS and _mkl_is_at_home():
@@ -37,7 +37,11 @@ def arrange(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, 16)
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.is_mkldnn or (weight.is_contiguous() and _suits_onednn(weight)):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
+
+
+def in_float32(x: Tensor, weight: Tensor) -> Tensor:
+    return linear(x, weight).float()

@@ -21,7 +21,7 @@ class _Reading(NamedTuple):
     """Added to the scores."""
 
 
-class Singles:
+class DecodeBatch:
     def __init__(self, tokens: slice | Tensor, positions: Tensor, slots: Tensor) -> None:
         """`slots` is [spans, keys]. Past a span's position, it repeats the last: a mask would not hide a NaN."""
         self._tokens, self._slots = tokens, slots

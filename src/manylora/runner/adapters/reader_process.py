@@ -1,4 +1,4 @@
-"""A copy of the reader in a process of its own, as `python -m manylora.runner.reader_process FD`.
+"""A copy of the reader in a process of its own, as `python -m manylora.runner.adapters.reader_process FD`.
 
 Reading an adapter takes tens of milliseconds of Python. On a thread, that delays a GPU's steps by as much.
 """
@@ -22,7 +22,7 @@ from manylora.ipc import start_module
 from manylora.kernels.table import blank_memory
 from manylora.layers import Rotary
 from manylora.protocol import AdapterRef
-from manylora.runner.reader import Packed, Reader
+from manylora.runner.adapters.reader import Packed, Reader
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from manylora.config import PAGE_TOKENS
+from manylora.kernels.cpu.decode import DecodeBatch
 from manylora.kernels.interface import AttentionWeights, Spans
-from manylora.kernels.plain.singles import Singles
 
 _GATHERED_TOKENS = 16384
 """Bounds the copy of the cache that one batch of single tokens makes."""
@@ -41,8 +41,8 @@ class Attender:
         self._spans, self._page_table = spans, page_table
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}
         single = (spans.counts == 1) & (page_table is not None)
-        self._singles = list(self._batch_singles(np.flatnonzero(single)))
-        self._longer = [self._span(index) for index in np.flatnonzero(~single).tolist()]
+        self._decodes = list(self._batch_decodes(np.flatnonzero(single)))
+        self._prefills = [self._span(index) for index in np.flatnonzero(~single).tolist()]
         if page_table is not None:
             self._written = self._slots(np.repeat(spans.rows, spans.counts), spans.positions)
 
@@ -58,7 +58,7 @@ class Attender:
         slots = self._slots(spans.rows[index : index + 1], np.arange(stop)) if start else None
         return _Span(slice(*spans.bounds[index : index + 2].tolist()), torch.arange(start, stop), slots)
 
-    def _batch_singles(self, indices: np.ndarray) -> Iterator[Singles]:
+    def _batch_decodes(self, indices: np.ndarray) -> Iterator[DecodeBatch]:
         spans = self._spans
         indices = indices[np.argsort(-spans.starts[indices], kind="stable")]
         while len(indices):
@@ -71,16 +71,16 @@ class Attender:
             together = slice(int(places[0]), int(places[-1]) + 1)
             apart = together.stop - together.start > len(batch)
             tokens = torch.as_tensor(places, device=slots.device) if apart else together
-            yield Singles(tokens, torch.as_tensor(positions, device=slots.device), slots)
+            yield DecodeBatch(tokens, torch.as_tensor(positions, device=slots.device), slots)
 
     def attend(self, query: Tensor, key_value: Tensor, weights: AttentionWeights) -> Tensor:
         """query is [tokens, heads, size], and key_value [2, tokens, kv_heads, size]."""
         if weights.cache is not None:
             weights.cache.index_copy_(1, self._written, key_value)
         out = torch.empty_like(query, memory_format=torch.contiguous_format)
-        for singles in self._singles:
-            singles.attend(query, weights, out)
-        for index, span in enumerate(self._longer):
+        for batch in self._decodes:
+            batch.attend(query, weights, out)
+        for index, span in enumerate(self._prefills):
             if span.slots is None or weights.cache is None:
                 key, value = key_value[:, span.tokens]
             else:
@@ -100,7 +100,7 @@ class Attender:
 
     def _mask(self, index: int, queries: slice, keys: slice, weights: AttentionWeights, device: torch.device) -> Tensor:
         if (name := (index, queries.start, weights.reach)) not in self._masks:
-            at, others = self._longer[index].positions[None, None, queries, None], torch.arange(keys.start, keys.stop)
+            at, others = self._prefills[index].positions[None, None, queries, None], torch.arange(keys.start, keys.stop)
             reach = keys.stop if weights.reach is None else weights.reach
             seen = (others >= at - reach) & (others <= (at if weights.causal else at + reach))
             self._masks[name] = seen.to(device)

@@ -1,0 +1,21 @@
+"""Operations that need no step, in PyTorch on any device: for the CPU's kernels, and for pooled rows."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import MappingProxyType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from manylora.kernels.interface import Activation, NormWeights
+
+ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = MappingProxyType(
+    {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "relu": F.relu}
+)
+
+
+def normalise(x: Tensor, weight: Tensor, bias: Tensor | None, norm: NormWeights) -> Tensor:
+    if norm.centered:
+        return F.layer_norm(x.float(), weight.shape, weight, bias, norm.eps).to(x.dtype)
+    return torch.rms_norm(x.float(), weight.shape, weight, norm.eps).to(x.dtype)

@@ -1,0 +1,50 @@
+"""What the runner needs from a device. One backend is chosen at start-up, and nothing else asks which."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manylora.kernels.interface import Group, Mix, Spans
+from manylora.layers.layer import Matmul
+from manylora.models.model import Model
+from manylora.scheduler.plan import Limits
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What the device keeps for each running request."""
+
+    page_table: Tensor | None
+    last_sampled: Tensor
+
+    def resolve(self, token_ids: Tensor, rows: Tensor) -> Tensor:
+        """Fill in the tokens that were still on the device when the step was planned."""
+        return torch.where(token_ids < 0, self.last_sampled[rows], token_ids)
+
+
+class Backend(Protocol):
+    device: torch.device
+    asynchronous: bool
+    """Launches return before their work is done, so the host can plan the next step meanwhile."""
+    matmul: Matmul
+
+    def step_tokens(self, generates: bool) -> int:
+        """The default size of the largest step."""
+
+    def working_bytes(self, model: Model, rows: Rows, limits: Limits, empty_arena: Tensor) -> int:
+        """The device memory to set aside for the largest step."""
+
+    def start(self, model: Model, rows: Rows, limits: Limits, arena: Tensor) -> None:
+        """Get ready to run steps."""
+
+    def run(self, spans: Spans, token_ids: np.ndarray, token_types: np.ndarray | None) -> Tensor:
+        """Launch the model. The hidden states are valid until the next run."""
+
+    def sample(self, logits: Tensor, knobs: Tensor) -> Tensor: ...
+
+    def heads(self, groups: Sequence[Group]) -> Mix | None:
+        """Every row's own classifier in one launch, or None if heads must take one adapter at a time."""

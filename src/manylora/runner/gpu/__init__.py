@@ -1,0 +1,1 @@
+"""The Triton backend: steps as lists of work, replayed from CUDA graphs."""

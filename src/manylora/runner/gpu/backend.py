@@ -1,0 +1,119 @@
+"""Each step is listed on the host, copied over in one buffer, and replayed from a graph if one holds it."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manylora.kernels.cpu.product import in_float32
+from manylora.kernels.cuda import cudnn, heads
+from manylora.kernels.cuda.launch import Compiler, Launch, launch
+from manylora.kernels.cuda.sampling import sample
+from manylora.kernels.cuda.work import FUSED_TOKENS, SMALL_STEP, LoraMode, Work, lora_mode
+from manylora.kernels.interface import Group, Mix, Spans
+from manylora.layers.layer import Matmul
+from manylora.models.model import FastPath, Model
+from manylora.runner.backend import Rows
+from manylora.runner.copies import upload
+from manylora.runner.gpu import graphs
+from manylora.runner.gpu.steps import Steps
+from manylora.scheduler.plan import Limits
+
+_GRAPH_BYTES = 2**30
+
+
+def _in_float32(x: Tensor, weight: Tensor) -> Tensor:
+    return x @ weight.T if x.dtype == torch.float32 else torch.mm(x, weight.T, out_dtype=torch.float32)
+
+
+class GpuBackend:
+    asynchronous = True
+    matmul = Matmul(Tensor.contiguous, _in_float32)
+    sample = staticmethod(sample)
+
+    def __init__(self, device: torch.device, eager: bool) -> None:
+        self.device, self._eager = device, eager
+        self._graphs: dict[tuple[LoraMode, bool], list[graphs.Graph]] = {}
+        self.replays = 0
+
+    def step_tokens(self, generates: bool) -> int:
+        return 16384 if generates else 32768
+
+    def working_bytes(self, model: Model, rows: Rows, limits: Limits, empty_arena: Tensor) -> int:
+        before = torch.cuda.memory_allocated(self.device)
+        self._steps = Steps(model, rows, empty_arena)
+        self._warm_up(limits)
+        torch.cuda.reset_peak_memory_stats(self.device)
+        self._steps.run_idle(self._steps.capacity(LoraMode.LORA, limits.step_tokens, prefill=True))
+        peak = torch.cuda.max_memory_allocated(self.device) - before
+        graphed = 0 if self._eager else min(graphs.prefill_sizes(self._steps)[-1] / limits.step_tokens, 1.25)
+        del self._steps
+        torch.cuda.empty_cache()
+        return math.ceil((1.5 + graphed) * peak) + _GRAPH_BYTES  # steps of many sizes fragment the allocator's blocks
+
+    def start(self, model: Model, rows: Rows, limits: Limits, arena: Tensor) -> None:
+        self._steps = Steps(model, rows, arena)
+        self._warm_up(limits)
+        if not self._eager:
+            self._graphs = graphs.capture(self._steps, limits)
+
+    def _warm_up(self, limits: Limits) -> None:
+        """Compile every kernel that a step can need, many at once, and then launch each."""
+        steps, compiler = self._steps, Compiler(self.device)
+        self._launch_every_kernel(compiler)
+        longest = cudnn.prepare(steps.attentions, min(limits.step_tokens, limits.length), steps.workspace.arena)
+        steps.geometry = steps.geometry._replace(longest_cudnn=longest)
+        compiler.wait()
+        self._launch_every_kernel(launch)
+
+    def _launch_every_kernel(self, launch: Launch) -> None:
+        steps = self._steps
+        sample(torch.zeros(1, 16, device=self.device), torch.zeros(1, 5, device=self.device), launch)
+        for mode in LoraMode:
+            sizes = (FUSED_TOKENS,) if mode == LoraMode.FUSED else (SMALL_STEP, SMALL_STEP + 1)
+            for capacity in steps.capacities(mode, sizes, prefill=True) + steps.capacities(mode, (1,), prefill=False):
+                hidden = steps.run_idle(capacity, launch)
+        if mix := self.heads([Group(None, 0, 1)], launch):
+            steps.model.classify(hidden[:1].float(), mix)
+
+    def run(self, spans: Spans, token_ids: np.ndarray, token_types: np.ndarray | None) -> Tensor:
+        tokens, geometry = len(token_ids), self._steps.geometry
+        prefill = tokens > len(spans.counts) or not geometry.paged
+        candidates = self._graphs.get((lora_mode(spans, geometry), prefill), ())
+        graph = next((graph for graph in candidates if graph.capacity.tokens >= tokens), None)
+        work = Work(spans, geometry, graph.capacity.tokens if graph else tokens)
+        if graph and (work.cudnn or not graph.capacity.holds(work.needs)):
+            graph, work = None, Work(spans, geometry, tokens)
+        capacity = graph.capacity if graph else work.needs
+        staged = torch.empty(capacity.size, dtype=torch.int32, pin_memory=self.asynchronous)
+        work.write(staged.numpy(), capacity, token_ids, token_types)
+        if not graph:
+            return self._steps.run(capacity, staged.to(self.device, non_blocking=True), work.cudnn)[:tokens]
+        graph.buffer.copy_(staged, non_blocking=True)
+        graph.graph.replay()
+        self.replays += 1
+        return graph.hidden[:tokens]
+
+    def heads(self, groups: Sequence[Group], launch: Launch = launch) -> Mix | None:
+        model = self._steps.model
+        if model.task != "classify" or not model.allows(FastPath.MIXED_HEADS):
+            return None
+        starts = np.array([adapter.start if adapter else 0 for adapter, _, _ in groups], np.int32)
+        adapters = upload(np.repeat(starts, [stop - first for _, first, stop in groups]), self.device)
+        return Mix(groups, partial(heads.project, self._steps.workspace.arena, adapters, launch=launch))
+
+
+class InterpretedBackend(GpuBackend):
+    """The GPU's kernels on a CPU under TRITON_INTERPRET=1, slowly, for tests."""
+
+    asynchronous = False
+    matmul = Matmul(Tensor.contiguous, in_float32)
+
+    def working_bytes(self, model: Model, rows: Rows, limits: Limits, empty_arena: Tensor) -> int:
+        return 0
+
+    def start(self, model: Model, rows: Rows, limits: Limits, arena: Tensor) -> None:
+        self._steps = Steps(model, rows, arena)

@@ -1,0 +1,63 @@
+"""CUDA graphs, for every step that is small enough to gain by them."""
+
+import itertools
+from bisect import bisect_left
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from manylora.kernels.cuda.work import Capacity, LoraMode
+from manylora.runner.gpu.steps import Steps
+from manylora.scheduler.plan import Limits
+
+_DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+_PREFILL_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 1024)
+_LARGE_SIZES = tuple(quarters << power for power in range(8, 13) for quarters in (5, 6, 7, 8))
+_LAUNCH_BOUND = 2**38
+"""Multiplications in a layer, up to which a GPU can finish it sooner than the host launches its kernels."""
+
+
+class Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    capacity: Capacity
+    buffer: Tensor
+    hidden: Tensor
+    """Shared by all graphs."""
+
+
+def prefill_sizes(steps: Steps) -> tuple[int, ...]:
+    """The sizes of the graphs for steps that have a prefill."""
+    layer_weights = sum(linear.weight.numel() for linear in steps.linears) / len(steps.attentions)
+    return (*_PREFILL_SIZES, *(size for size in _LARGE_SIZES if size * layer_weights <= _LAUNCH_BOUND))
+
+
+def capture(steps: Steps, limits: Limits) -> dict[tuple[LoraMode, bool], list[Graph]]:
+    """By LoRA mode and by whether the step has a prefill, smallest first."""
+    sizes = {True: _up_to(prefill_sizes(steps), limits.step_tokens), False: _up_to(_DECODE_SIZES, limits.rows)}
+    graphs, pool, stream = {}, torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        row = steps.run_idle(steps.capacity(LoraMode.NONE, 1, prefill=True))  # cuBLAS sets itself up once a stream
+        hidden = row.new_empty(max(sizes[True] + sizes[False]), row.shape[1])
+        for prefill, mode in itertools.product((True, False), LoraMode):
+            # The largest goes first, so that the others fit in its memory.
+            capacities = steps.capacities(mode, sizes[prefill][::-1], prefill)
+            graphs[mode, prefill] = [_capture(steps, capacity, pool, hidden) for capacity in capacities][::-1]
+    torch.cuda.synchronize()
+    return graphs
+
+
+def _capture(steps: Steps, capacity: Capacity, pool: tuple[int, int], hidden: Tensor) -> Graph:
+    graph, buffer = torch.cuda.CUDAGraph(), steps.idle_buffer(capacity)
+    graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+    try:
+        states = steps.run(capacity, buffer)
+        hidden[: len(states)] = states
+    finally:
+        graph.capture_end()
+    return Graph(graph, capacity, buffer, hidden)
+
+
+def _up_to(sizes: tuple[int, ...], most: int) -> tuple[int, ...]:
+    return sizes[: bisect_left(sizes, most) + 1]

@@ -1,0 +1,78 @@
+"""Launching the model over a step's buffer, and how large that buffer must be."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manylora.kernels.cuda import TritonKernels, matmul
+from manylora.kernels.cuda.launch import Launch, launch
+from manylora.kernels.cuda.work import FUSED_TOKENS, PARTS, Capacity, LoraMode
+from manylora.kernels.cuda.workspace import SCRATCH, Workspace
+from manylora.layers import Attention, Batch, Linear
+from manylora.models.model import FastPath, Model
+from manylora.runner.backend import Rows
+
+_SPARE_LORA_ITEMS = 1024
+_SCRATCH_RANK = 128
+_SMALL_MIXED_STEP, _PROMPTS_IN_IT = 1024, 32
+
+
+class Steps:
+    def __init__(self, model: Model, rows: Rows, arena: Tensor) -> None:
+        self.model, self._rows, self._most_spans = model, rows, len(rows.last_sampled)
+        self.attentions = [layer.weights for layer in model.modules() if isinstance(layer, Attention)]
+        self.linears = [layer.weights for layer in model.modules() if isinstance(layer, Linear)]
+        self.workspace = Workspace(arena, rows.page_table, self.attentions, self._most_spans)
+        self.geometry = self.workspace.geometry._replace(
+            fuses=model.allows(FastPath.FUSED_PRODUCT) and matmul.suits(self.linears, self.workspace),
+            firsts=self._most_spans if model.narrows else 0,
+        )
+
+    def run(
+        self, capacity: Capacity, buffer: Tensor, cudnn: Sequence[tuple[int, int]] = (), launch: Launch = launch
+    ) -> Tensor:
+        kernels = TritonKernels(self.workspace, capacity, buffer, cudnn, launch)
+        step = kernels.sections
+        return self.model(
+            Batch(self._rows.resolve(step.token_ids, step.rows), step.positions, step.token_types, kernels)
+        )
+
+    def run_idle(self, capacity: Capacity, launch: Launch = launch) -> Tensor:
+        return self.run(capacity, self.idle_buffer(capacity), launch=launch)
+
+    def idle_buffer(self, capacity: Capacity) -> Tensor:
+        capacity.clear(buffer := np.empty(capacity.size, np.int32))
+        return torch.from_numpy(buffer).to(self.workspace.arena.device)
+
+    def capacities(self, mode: LoraMode, sizes: Sequence[int], prefill: bool) -> list[Capacity]:
+        """For those of the sizes that a step of this kind can have."""
+        if not prefill and not self.geometry.paged:
+            return []
+        if mode == LoraMode.FUSED:
+            sizes = [tokens for tokens in sizes if tokens >= FUSED_TOKENS and self.geometry.fuses]
+        return [self.capacity(mode, tokens, prefill) for tokens in sizes]
+
+    def capacity(self, mode: LoraMode, tokens: int, prefill: bool) -> Capacity:
+        """Enough for any step of that many tokens, but for the very highest ranks."""
+        capacity = self._own_capacity(mode, tokens, prefill)
+        if not self.geometry.firsts:
+            return capacity
+        unfused = LoraMode.LORA if mode == LoraMode.FUSED else mode
+        return replace(capacity, firsts=self._own_capacity(unfused, min(tokens, self.geometry.firsts), prefill))
+
+    def _own_capacity(self, mode: LoraMode, tokens: int, prefill: bool) -> Capacity:
+        spans = prompts = min(tokens, self._most_spans)
+        if self.geometry.paged and tokens <= _SMALL_MIXED_STEP:
+            prompts = min(spans, _PROMPTS_IN_IT)
+        lora_tiles = min(tokens, spans + tokens // 4) if mode else 0
+        return Capacity(
+            mode,
+            tokens,
+            decodes=self.workspace.most_decodes(spans),
+            prefills=prompts + tokens // self.geometry.queries if prefill else 0,
+            lora_items=lora_tiles + min(32 * lora_tiles, _SPARE_LORA_ITEMS),  # a rank over 16 is several items a tile
+            scratch=max(SCRATCH, tokens * PARTS * _SCRATCH_RANK),
+        )

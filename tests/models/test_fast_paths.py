@@ -1,0 +1,36 @@
+import pytest
+
+from manylora.models import Bert, FastPath, Qwen3, XLMRoberta
+from manylora.models.gemma import Gemma3Multimodal
+
+
+class Renamed(Bert):
+    tasks = ("classify",)
+
+
+class OwnForward:
+    def forward(self, batch):
+        return super().forward(batch).flip(0)
+
+
+class Changed(OwnForward, Bert):
+    pass
+
+
+class Promised(Changed):
+    fast_paths = FastPath.MIXED_HEADS
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        (XLMRoberta, ~FastPath(0)),
+        (Qwen3, ~FastPath.FIRST_TOKENS),
+        (Gemma3Multimodal, ~FastPath.FIRST_TOKENS),
+        (Renamed, ~FastPath(0)),
+        (Changed, FastPath(0)),
+        (Promised, FastPath.MIXED_HEADS),
+    ],
+)
+def test_a_class_has_the_fast_paths_that_its_code_was_promised_for(family, expected):
+    assert {path for path in FastPath if family.allows(path)} == set(expected)
