@@ -15,7 +15,12 @@ LORA, COUNTS = tl.constexpr(work.LoraItem), tl.constexpr(work.LoraCounts)
 @triton.jit
 def load_item(items, index, KIND: tl.constexpr):
     values = [tl.load(items + index * ITEM + field) for field in (0, 1, 2, 3, 4, 5, 6, 7)]  # unused ones compile away
-    return KIND(*values[: len(KIND._fields)])
+    return KIND(*values[: _length(KIND)])
+
+
+@triton.constexpr_function
+def _length(kind):
+    return len(kind._fields)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """What outlives a step: tile sizes for this model and device, and the tensors whose addresses graphs hold."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class Card(NamedTuple):
 def read_card(device: torch.device) -> Card:
     if device.type != "cuda":  # the interpreter
         return Card(0, 4, 0)
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Card(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
