@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from manylora.config import PAGE_TOKENS
-from manylora.kernels.cuda.entries import DECODE, PREFILL, load_item, tanh
+from manylora.kernels.cuda.entries import DECODE, PREFILL, load_item
+from manylora.kernels.cuda.values import tanh
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -13,25 +14,10 @@ FLOOR = tl.constexpr(-1e30)  # a finite start for the running maximum: rows with
 
 @triton.jit
 def _accumulate(
-    q,
-    row_max,
-    row_sum,
-    acc,
-    keys,
-    values,
-    stride,
-    pages,
-    start,
-    stop,
-    position,
-    scale,
-    MASKED: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    REACH: tl.constexpr,
-    SOFT_CAP: tl.constexpr,
-    SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
-):
+    q, row_max, row_sum, acc, keys, values, stride, pages, start, stop, position, scale,
+    MASKED: tl.constexpr, CAUSAL: tl.constexpr, REACH: tl.constexpr, SOFT_CAP: tl.constexpr,
+    SIZE: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
     """Online softmax over the keys from start to stop. Unless MASKED, every query sees all of them."""
     d = tl.arange(0, q.shape[1])[None, :]
     for first in range(start, stop, KEYS):
@@ -71,24 +57,11 @@ def _accumulate(
 
 @triton.jit
 def prefill(
-    out,
-    qkv,
-    keys,
-    values,
-    page_table,
-    table_width,
-    tiles,
-    scale,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    REACH: tl.constexpr,
-    SOFT_CAP: tl.constexpr,
-    QUERIES: tl.constexpr,
+    out, qkv, keys, values, page_table, table_width, tiles, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    CAUSAL: tl.constexpr, REACH: tl.constexpr, SOFT_CAP: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-):
+):  # fmt: skip
     """One head of one tile of queries. Without a cache, keys and values are read from the span itself."""
     head, tile = tl.program_id(0) % HEADS, load_item(tiles, tl.program_id(0) // HEADS, PREFILL)
     token, position, size = tile.token.to(tl.int64), tile.position, tile.size
@@ -124,27 +97,11 @@ def prefill(
 
 @triton.jit
 def decode(
-    out,
-    qkv,
-    keys,
-    values,
-    page_table,
-    table_width,
-    items,
-    partials,
-    arrivals,
-    scale,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
-    REACH: tl.constexpr,
-    SOFT_CAP: tl.constexpr,
-    GROUP_PADDED: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    MERGED: tl.constexpr,
-):
+    out, qkv, keys, values, page_table, table_width, items, partials, arrivals, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    REACH: tl.constexpr, SOFT_CAP: tl.constexpr, GROUP_PADDED: tl.constexpr, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr, MERGED: tl.constexpr,
+):  # fmt: skip
     """The heads that share one KV head, over one split of a context. The last split to finish merges them all."""
     kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     item = load_item(items, index, DECODE)
@@ -186,16 +143,10 @@ def decode(
 
 @triton.jit
 def _merge(
-    target,
-    partials,
-    splits,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    GROUP_PADDED: tl.constexpr,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
-    MERGED: tl.constexpr,
-):
+    target, partials, splits,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, GROUP_PADDED: tl.constexpr, SIZE: tl.constexpr,
+    PADDED: tl.constexpr, MERGED: tl.constexpr,
+):  # fmt: skip
     RECORD: tl.constexpr = PADDED + 16
     g, d = tl.arange(0, GROUP_PADDED), tl.arange(0, PADDED)
     row_max, row_sum = tl.full((GROUP_PADDED,), FLOOR, tl.float32), tl.zeros((GROUP_PADDED,), tl.float32)

@@ -36,17 +36,3 @@ def find_tensor(arena, adapter, offset):
 @triton.jit
 def find_floats(arena, adapter, offset):
     return find_tensor(arena, adapter, offset).to(tl.pointer_type(tl.float32))
-
-
-@triton.jit
-def load_product(base, delta, at, mask):
-    """A linear layer's output in float32, with the adapters' part if that is still apart."""
-    x = tl.load(base + at, mask, 0.0).to(tl.float32)
-    if delta is not None:
-        x += tl.load(delta + at, mask, 0.0).to(tl.float32)
-    return x
-
-
-@triton.jit
-def tanh(x):
-    return 2 * tl.sigmoid(2 * x) - 1

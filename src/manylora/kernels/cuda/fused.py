@@ -4,20 +4,8 @@ import triton
 import triton.language as tl
 
 from manylora.config import PAGE_TOKENS
-from manylora.kernels.cuda.entries import (
-    BIAS,
-    INDEX,
-    RANK,
-    ROWS,
-    SCALE,
-    A,
-    B,
-    find_entry,
-    find_floats,
-    find_tensor,
-    load_product,
-    tanh,
-)
+from manylora.kernels.cuda.entries import BIAS, INDEX, RANK, ROWS, SCALE, A, B, find_entry, find_floats, find_tensor
+from manylora.kernels.cuda.values import activation, load_product
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 
@@ -62,21 +50,9 @@ def _norm_tensor(base, arena, adapters, token, site, FIELD: tl.constexpr, n, ins
 
 @triton.jit(do_not_specialize=["site"])
 def norm(
-    out,
-    total,
-    base,
-    delta,
-    residual,
-    weight,
-    bias,
-    arena,
-    adapters,
-    site,
-    eps,
-    width,
-    CENTERED: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):
+    out, total, base, delta, residual, weight, bias, arena, adapters, site, eps, width,
+    CENTERED: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     n = tl.arange(0, COLUMNS)
     inside, at = n < width, token * width + n
@@ -95,21 +71,6 @@ def norm(
 
 
 @triton.jit
-def activation(x, KIND: tl.constexpr):
-    if KIND == "silu":
-        return x * tl.sigmoid(x)
-    elif KIND == "gelu":
-        # A fit to the logarithm of the normal distribution's tail: within 1e-6, and quicker than memory, unlike erf.
-        a = tl.minimum(tl.abs(x), 6.0)
-        tail = -1 + a * (-1.1510402 + a * (-0.45946753 + a * (-0.052284049 + a * (0.0072577469 - a * 0.00049681871))))
-        return tl.where(x < 0, 0.0, x) - a * tl.exp2(tail)
-    elif KIND == "gelu_tanh":
-        return 0.5 * x * (1 + tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)))
-    else:
-        return tl.where(x < 0, 0.0, x)
-
-
-@triton.jit
 def activate(out, base, delta, width, KIND: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr):
     blocks = tl.cdiv(width, COLUMNS)
     token = (tl.program_id(0) // blocks).to(tl.int64)
@@ -123,29 +84,11 @@ def activate(out, base, delta, width, KIND: tl.constexpr, GATED: tl.constexpr, C
 
 @triton.jit(do_not_specialize=["query_site", "key_site"])
 def prepare_heads(
-    qkv,
-    delta,
-    positions,
-    rows,
-    rotary,
-    keys,
-    values,
-    page_table,
-    table_width,
-    query_norm,
-    key_norm,
-    arena,
-    adapters,
-    query_site,
-    key_site,
-    eps,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    TURNED: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    PAIRS: tl.constexpr,
-):
+    qkv, delta, positions, rows, rotary, keys, values, page_table, table_width, query_norm, key_norm, arena,
+    adapters, query_site, key_site, eps,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, TURNED: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, PAIRS: tl.constexpr,
+):  # fmt: skip
     """Normalise and rotate heads in place, and write keys and values to the cache. TURNED pairs rotate."""
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]

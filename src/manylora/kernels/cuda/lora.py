@@ -22,7 +22,7 @@ from manylora.kernels.cuda.entries import (
     find_tensor,
     load_item,
 )
-from manylora.kernels.cuda.fused import activation
+from manylora.kernels.cuda.values import activation
 
 CHUNK, PARTS, SPLITS = tl.constexpr(work.RANK_CHUNK), tl.constexpr(work.PARTS), tl.constexpr(work.MOST_SPLITS)
 
@@ -119,21 +119,9 @@ def _store(target, update, mask, n, width, arena, adapter, scale, bias, ADD: tl.
 
 @triton.jit(do_not_specialize=["site"])
 def expand(
-    y,
-    arena,
-    counts,
-    items,
-    scratch,
-    site,
-    width0,
-    width1,
-    width2,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-    ADD: tl.constexpr,
-    EXTRAS: tl.constexpr,
-):
+    y, arena, counts, items, scratch, site, width0, width1, width2,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, ADD: tl.constexpr, EXTRAS: tl.constexpr,
+):  # fmt: skip
     """y = scratch B for every tile, zeros included; or with ADD, y = y * scale + bias + scratch B where they exist."""
     count = load_item(counts, 0, COUNTS).items
     lanes = tl.maximum(1, tl.num_programs(0) // tl.maximum(count, 1))
@@ -169,21 +157,10 @@ def expand(
 
 @triton.jit(do_not_specialize=["site"])
 def expand_and_activate(
-    out,
-    y,
-    arena,
-    counts,
-    items,
-    scratch,
-    site,
-    width,
-    KIND: tl.constexpr,
-    GATED: tl.constexpr,
-    TWO_PARTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-):
+    out, y, arena, counts, items, scratch, site, width,
+    KIND: tl.constexpr, GATED: tl.constexpr, TWO_PARTS: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
     """out = the activation of y + scratch B. The halves of a gated input are two parts, or one of twice the width."""
     count = load_item(counts, 0, COUNTS).items
     lanes = tl.maximum(1, tl.num_programs(0) // tl.maximum(count, 1))

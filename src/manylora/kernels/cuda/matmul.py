@@ -10,8 +10,8 @@ import triton.language as tl
 
 from manylora.kernels.cuda import work
 from manylora.kernels.cuda.entries import COUNTS, LORA, RANK, B, find_entry, find_tensor, load_item
-from manylora.kernels.cuda.fused import activation
 from manylora.kernels.cuda.lora import CHUNK, load_b, low_rank
+from manylora.kernels.cuda.values import activation
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import LinearWeights
 
