@@ -17,6 +17,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory):
+    """Uploads go to the disk cache, which must not be the user's."""
+    os.environ["MANYLORA_CACHE_DIR"] = str(folder := tmp_path_factory.mktemp("cache"))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     """The folder of a random two-layer Llama with a byte-level tokenizer and a chat template."""

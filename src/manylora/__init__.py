@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from manylora.api.async_llm import AsyncLLM as AsyncLLMEngine
     from manylora.api.inputs import TextPrompt, TokensPrompt
     from manylora.api.llm import LLM
+    from manylora.api.llm_engine import LLMEngine
     from manylora.errors import (
         AdapterError,
         ConfigError,
@@ -42,6 +43,7 @@ __all__ = [
     "ConfigError",
     "EngineArgs",
     "EngineDeadError",
+    "LLMEngine",
     "LoRARequest",
     "Logprob",
     "ManyloraError",

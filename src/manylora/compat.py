@@ -13,6 +13,7 @@ _HOMES = MappingProxyType(
         "settings.flags": "FlexibleArgumentParser",
         "api.inputs": "PromptType TextPrompt TokensPrompt",
         "api.llm": "LLM",
+        "api.llm_engine": "LLMEngine",
         "frontend.outputs": "CompletionOutput Logprob PoolingOutput PoolingRequestOutput RequestOutput",
         "frontend.params": "LoRARequest PoolingParams RequestOutputKind SamplingParams StructuredOutputsParams",
         "compat": "random_uuid",
@@ -33,6 +34,7 @@ _PATHS = (
     *(f"api.{name}" for name in ("args", "flags", "outputs", "params")),
     "engine.arg_utils",
     "engine.async_llm_engine",
+    "engine.llm_engine",
     "entrypoints.llm",
     "inputs.data",
     "logprobs",
@@ -44,6 +46,7 @@ _PATHS = (
     "utils.argparse_utils",
     "v1.engine.async_llm",
     "v1.engine.exceptions",
+    "v1.engine.llm_engine",
 )
 
 

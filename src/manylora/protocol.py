@@ -39,7 +39,9 @@ class AdapterRef:
     name: str
     digest: str
     path: str
-    """The local folder that holds adapter_config.json."""
+    """The local folder that holds adapter_config.json. A mix has none."""
+    parts: tuple[tuple["AdapterRef", float], ...] = ()
+    """The adapters that a mix sums, with their weights. None of them is a mix."""
 
 
 @dataclass(frozen=True, kw_only=True)

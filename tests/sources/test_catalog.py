@@ -388,7 +388,7 @@ async def test_a_stalled_folder_does_not_hold_up_the_others(make, tmp_path, monk
             mounted.wait(30)
         return stamp(folder)
 
-    monkeypatch.setattr(versions, "stamp", slow_stamp)
+    monkeypatch.setattr("manylora.catalog.origins.stamp", slow_stamp)
     stalled = asyncio.create_task(catalog.acquire("stalled", folders["stalled"]))
     await asyncio.to_thread(stalling.wait)
     assert (await catalog.acquire("fine", folders["fine"])).adapter.ref.name == "fine"

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from manylora.api.inputs import PromptType, read_input, tokenize_inputs, tokenize_options
-from manylora.errors import ConfigError
+from manylora.api.tensors import write_adapter
+from manylora.errors import ConfigError, RequestError
 from manylora.frontend.channel import ChannelFactory
 from manylora.frontend.client import Observer
 from manylora.frontend.frontend import Frontend
@@ -18,6 +19,8 @@ from manylora.frontend.outputs import PoolingRequestOutput, RequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
 from manylora.frontend.tracker import Entry
 from manylora.settings.args import EngineArgs
+from manylora.sources.mix import MIX, check_weight
+from manylora.sources.upload import UPLOAD
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +49,11 @@ class ModelConfig:
         return config
 
 
+def refuse_stat_loggers(stat_loggers: Any) -> None:
+    if stat_loggers:
+        raise ConfigError("vLLM's stat_loggers are not supported; read `stats` and each output's `metrics`.")
+
+
 class AsyncLLM(Frontend):
     @classmethod
     def from_engine_args(
@@ -58,8 +66,7 @@ class AsyncLLM(Frontend):
         observer: Observer | None = None,
         channel: ChannelFactory | None = None,
     ) -> Self:
-        if stat_loggers:
-            raise ConfigError("vLLM's stat_loggers are not supported; read `stats` and each output's `metrics`.")
+        refuse_stat_loggers(stat_loggers)
         return cls(engine_args, observer=observer, channel=channel)
 
     async def generate(
@@ -77,7 +84,7 @@ class AsyncLLM(Frontend):
     ) -> AsyncGenerator[RequestOutput, None]:
         """Outputs as `sampling_params.output_kind` says. Closing the generator, or cancelling its task, aborts."""
         given = prompt if prompt_token_ids is None else {"prompt": prompt, "prompt_token_ids": prompt_token_ids}
-        with await self._begin(given, sampling_params, request_id, lora_request, tokenization_kwargs, priority) as job:
+        with await self.begin(given, sampling_params, request_id, lora_request, tokenization_kwargs, priority) as job:
             async for [output] in job:
                 yield output
 
@@ -92,9 +99,33 @@ class AsyncLLM(Frontend):
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[PoolingRequestOutput, None]:
         params = pooling_params or PoolingParams()
-        job = await self._begin(prompt, params, request_id, lora_request, tokenization_kwargs, priority)
+        job = await self.begin(prompt, params, request_id, lora_request, tokenization_kwargs, priority)
         [output] = await job.results()
         yield output
+
+    async def begin(
+        self,
+        prompt: Any,
+        params: SamplingParams | PoolingParams | None,
+        request_id: str,
+        lora_request: LoRARequest | None,
+        options: Mapping[str, Any] | None,
+        priority: int,
+    ) -> Job:
+        """Load the adapter, tokenize the prompt and submit it."""
+        self._preparing[key := object()] = request_id
+        try:
+            with await self.open(lora_request) as target:
+                params = params or SamplingParams(**target.sampling_defaults)
+                given = read_input(prompt)
+                [tokens] = await tokenize_inputs(target, [given], tokenize_options(options))
+                job = await self.start([Entry(target, tokens, params, priority, given.cache_salt)], request_id)
+        finally:
+            aborted = key not in self._preparing
+            self._preparing.pop(key, None)
+        if aborted:
+            job.abort()
+        return job
 
     async def abort(self, request_id: str | Sequence[str]) -> None:
         request_ids = {request_id} if isinstance(request_id, str) else set(request_id)
@@ -105,6 +136,37 @@ class AsyncLLM(Frontend):
         """Load and check an adapter ahead of its first request."""
         with await self.open(lora_request):
             return True
+
+    async def add_lora_from_tensors(
+        self,
+        lora_name: str,
+        lora_int_id: int,
+        tensors: Mapping[str, Any],
+        config: Any,
+        files: Mapping[str, bytes | str] | None = None,
+    ) -> LoRARequest:
+        """Copy an adapter from memory, in place of any earlier one of this name. Use it by the request returned."""
+        request = LoRARequest(lora_name, lora_int_id, UPLOAD)
+        self._enter()
+        await self.catalog.upload(
+            lora_name, functools.partial(write_adapter, tensors, config, files or {}), by_path=True
+        )
+        await self.add_lora(request)
+        return request
+
+    async def add_lora_mix(self, lora_name: str, lora_int_id: int, parts: Mapping[LoRARequest, float]) -> LoRARequest:
+        """Make the weighted sum of these adapters, as they are now. Use it by the request returned."""
+        if not isinstance(parts, Mapping) or not parts or not all(isinstance(part, LoRARequest) for part in parts):
+            raise RequestError("parts must map one or more LoRARequests to their weights.", "mix")
+        for part, weight in parts.items():
+            check_weight(part.name, weight)
+        weights = [(part, float(weight)) for part, weight in parts.items()]
+        source = MIX + ",".join(f"{part.name}@{part.path}={weight!r}" for part, weight in weights)
+        request = LoRARequest(lora_name, lora_int_id, source)
+        self._enter()
+        await self.catalog.mix(lora_name, request.path, [(functools.partial(self._hold, p), w) for p, w in weights])
+        await self.add_lora(request)
+        return request
 
     async def remove_lora(self, lora_id: int) -> bool:
         """Free an adapter once its running requests have ended. False if the id is unknown."""
@@ -174,26 +236,3 @@ class AsyncLLM(Frontend):
     def _preparing(self) -> dict[object, str]:
         """The ids of requests that have no job yet, while their adapter loads or their prompt is tokenized."""
         return {}
-
-    async def _begin(
-        self,
-        prompt: Any,
-        params: SamplingParams | PoolingParams | None,
-        request_id: str,
-        lora_request: LoRARequest | None,
-        options: Mapping[str, Any] | None,
-        priority: int,
-    ) -> Job:
-        self._preparing[key := object()] = request_id
-        try:
-            with await self.open(lora_request) as target:
-                params = params or SamplingParams(**target.sampling_defaults)
-                given = read_input(prompt)
-                [tokens] = await tokenize_inputs(target, [given], tokenize_options(options))
-                job = await self.start([Entry(target, tokens, params, priority, given.cache_salt)], request_id)
-        finally:
-            aborted = key not in self._preparing
-            self._preparing.pop(key, None)
-        if aborted:
-            job.abort()
-        return job

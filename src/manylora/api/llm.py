@@ -1,109 +1,32 @@
-"""The blocking API: an AsyncLLM on a private event loop, with the engine on a thread of this process."""
+"""The blocking API, for whole batches."""
 
-import asyncio
-import concurrent.futures
 import functools
 import itertools
 import os
-import threading
-import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Self
 
 from manylora.api import batch
-from manylora.api.async_llm import AsyncLLM, ModelConfig
 from manylora.api.inputs import PromptType, per_prompt, read_inputs, tokenize_inputs, tokenize_options
-from manylora.engine.thread import ThreadChannel
-from manylora.errors import EngineDeadError, RequestError
+from manylora.api.llm_engine import LLMEngine
+from manylora.api.loop import Loop
+from manylora.errors import RequestError
 from manylora.frontend.channel import ChannelFactory
 from manylora.frontend.checks import paired
 from manylora.frontend.job import Job
 from manylora.frontend.outputs import PoolingRequestOutput, RequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
 from manylora.frontend.target import Target
-from manylora.protocol import ModelInfo, Stats
 from manylora.settings.args import EngineArgs
 from manylora.text.chat import ChatOptions, Message
 from manylora.text.prompts import Prompt
 
-T = TypeVar("T")
 Prompts = PromptType | Sequence[PromptType]
 Loras = LoRARequest | Sequence[LoRARequest | None] | None
 Samplings = SamplingParams | Sequence[SamplingParams] | None
 Poolings = PoolingParams | Sequence[PoolingParams] | None
 Options = Mapping[str, Any] | None
 Bar = bool | Callable[..., Any]
-
-_BAR_SECONDS = 0.2
-
-
-class _Loop:
-    """An event loop on a thread. It stops, and stops the engine, when the last reference to it goes."""
-
-    def __init__(self, engine: AsyncLLM) -> None:
-        self._loop = asyncio.new_event_loop()
-        thread = threading.Thread(target=_run_loop, args=[self._loop], name="manylora-front-end", daemon=True)
-        thread.start()
-        self.stop = weakref.finalize(self, _stop, engine, self._loop, thread)
-
-    def call(self, coroutine: Coroutine[Any, Any, T], on_tick: Callable[[], None] = lambda: None) -> T:
-        """Wait for a coroutine on the loop. Ctrl-C cancels it, which aborts its requests."""
-        if not self.stop.alive:
-            coroutine.close()
-            raise EngineDeadError("The engine was shut down.")
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        try:
-            while not concurrent.futures.wait([future], _BAR_SECONDS).done:
-                if self._loop.is_closed() and (future.cancelled() or not future.done()):
-                    raise EngineDeadError("The engine was shut down.")
-                on_tick()
-            return future.result()
-        finally:
-            future.cancel()
-            del future  # an error's traceback holds this frame, and the future holds the error
-
-
-def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
-    with asyncio.Runner(loop_factory=lambda: loop):
-        loop.run_forever()
-
-
-def _stop(engine: AsyncLLM, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
-    engine.shutdown()
-    loop.call_soon_threadsafe(loop.stop)
-    if not threading.current_thread().name.startswith(("manylora", "asyncio")):  # the collector runs anywhere
-        thread.join()
-
-
-class LLMEngine:
-    """`LLM.llm_engine`: the adapters that an LLM holds, and its load."""
-
-    def __init__(self, engine: AsyncLLM, loop: _Loop) -> None:
-        self._engine, self._call = engine, loop.call
-
-    @property
-    def info(self) -> ModelInfo:
-        return self._engine.info
-
-    @property
-    def stats(self) -> Stats:
-        return self._engine.stats
-
-    @property
-    def model_config(self) -> ModelConfig:
-        return self._engine.model_config
-
-    def add_lora(self, lora_request: LoRARequest) -> bool:
-        return self._call(self._engine.add_lora(lora_request))
-
-    def remove_lora(self, lora_id: int) -> bool:
-        return self._call(self._engine.remove_lora(lora_id))
-
-    def list_loras(self) -> set[int]:
-        return self._call(self._engine.list_loras())
-
-    def pin_lora(self, lora_id: int) -> bool:
-        return self._call(self._engine.pin_lora(lora_id))
 
 
 class LLM:
@@ -112,9 +35,9 @@ class LLM:
     def __init__(
         self, model: str | os.PathLike[str], *, channel: ChannelFactory | None = None, **settings: Any
     ) -> None:
-        self._engine = AsyncLLM(EngineArgs(model, **settings), channel=channel, offline=ThreadChannel)
-        self._loop = _Loop(self._engine)
-        self.llm_engine = LLMEngine(self._engine, self._loop)
+        self._loop = Loop(EngineArgs(model, **settings), channel)
+        self._engine = self._loop.engine
+        self.llm_engine = LLMEngine(self._loop)
         self._request_ids = itertools.count()
 
     def __enter__(self) -> Self:

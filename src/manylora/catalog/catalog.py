@@ -2,25 +2,32 @@
 
 import asyncio
 import logging
+import operator
 import os
 import time
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Generic, TypeVar
 
 from manylora.catalog.names import name_problem, unknown_name
+from manylora.catalog.origins import Fetched
 from manylora.catalog.versions import AdapterEngine, Version, Versions
-from manylora.errors import ManyloraError, NotFoundError, RequestError, SourceError
+from manylora.errors import AdapterError, ManyloraError, NotFoundError, RequestError, SourceError
 from manylora.protocol import AdapterRef, TierChanged
 from manylora.sources import DiskCache
 from manylora.sources.fetch import Fetcher, Spec
 from manylora.sources.identity import MAX_BYTES
+from manylora.sources.mix import MIX, parse_mix
 from manylora.sources.roots import AdapterRoots
+from manylora.sources.upload import UPLOAD, Upload
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 R = TypeVar("R")
+Hold = Callable[[], Awaitable[Version[T]]]
+"""Acquires one part of a mix."""
 _Key = tuple[str, str | None]
 """A name, and the path if the request gave one."""
 
@@ -43,7 +50,9 @@ class Catalog(Generic[T]):
         max_adapter_bytes: int = MAX_BYTES,
         cache: DiskCache | None = None,
         token: str | bool | None = None,
+        same_text: Callable[[T, T], bool] = operator.eq,
     ) -> None:
+        self._same_text = same_text
         self.on_load: Callable[[str, float, ManyloraError | None], None] | None = None
         """Told the name, the seconds and any error of each load that found something to read."""
         self._base_names = tuple(base_names)
@@ -54,6 +63,7 @@ class Catalog(Generic[T]):
         self._ids: dict[_Key, deque[int]] = {}
         """vLLM's integer ids are only labels: the latest that each path was given."""
         self._trusted_until: dict[_Key, float] = {}
+        self._mixing: set[str] = set()
         self._failures: dict[str, str] = {}
         self._last_turn: dict[_Key, asyncio.Task] = {}
         self._next_check: dict[_Key, asyncio.Task] = {}
@@ -74,25 +84,31 @@ class Catalog(Generic[T]):
         pinned: bool | None = None,
         via: str = "startup",
     ) -> Version[T]:
-        """Point a name at what `spec` holds now. If that or its pin fails, the name keeps what it had."""
-        if problem := name_problem(name, self._base_names):
-            raise RequestError(problem, "lora_name")
-        key, source = (name, None), os.fspath(spec)
-        within = self._roots if confined else None
+        """Point a name at what `spec` holds now, or at a mix. If that or its pin fails, the name keeps what it had."""
+        source, within = os.fspath(spec), self._roots if confined else None
 
-        async def work() -> Version[T]:
-            if key in self._named and not inplace:
-                raise RequestError(
-                    f"The lora adapter {name!r} has already been loaded. Set load_inplace to replace it.", "lora_name"
-                )
-            if within:
-                await asyncio.to_thread(within.check_spec, source)
-            version = await self._replace(key, self._versions.open(name, source, within), pinned)
-            version.via = via
-            self._versions.settle(version)
-            return version
+        async def open_spec() -> Version[T]:
+            if source.startswith(MIX):
+                parts = [(partial(self._acquire_part, part), weight) for part, weight in parse_mix(source)]
+                return await self._open_mix(name, source, parts)
+            if source == UPLOAD:
+                raise RequestError(f"Upload the files of {name!r} with PUT /v1/adapters/NAME.", "lora_path")
+            return await self._versions.open(name, source, within)
 
-        return await asyncio.shield(self._take_turn(key, work))
+        if within and not source.startswith((MIX, UPLOAD)):
+            await asyncio.to_thread(within.check_spec, source)
+        return await self._install((name, None), open_spec, inplace, pinned, via)
+
+    async def upload(
+        self, name: str, fill: Callable[[Upload], None], *, pinned: bool | None = None, by_path: bool = False
+    ) -> Version[T]:
+        """Point a name at the files that `fill` writes, on a thread. `by_path`: it is acquired with the path UPLOAD."""
+        key = name, UPLOAD if by_path else None
+        return await self._install(key, partial(self._versions.receive, name, fill), True, pinned, "runtime")
+
+    async def mix(self, name: str, source: str, parts: Sequence[tuple[Hold[T], float]]) -> Version[T]:
+        """Make a mix that is acquired with `source` as its path."""
+        return await self._install((name, source), partial(self._open_mix, name, source, parts), True, None, "runtime")
 
     async def unload(self, name: str, path: Spec | None = None) -> None:
         """Forget a name at once. Its memory is freed when the last request that holds it ends."""
@@ -137,7 +153,7 @@ class Catalog(Generic[T]):
                 self._trusted_until.pop(key, None)
             if time.monotonic() >= self._trusted_until.get(key, 0.0):
                 await self._check(key)
-        while (version := self._table(key).get(key)) is None or not version.has_files:
+        while (version := self._table(key).get(key)) is None or not version.origin.has_files:
             await self._check(key)
         if path is not None:
             self._by_path.move_to_end(key)
@@ -191,6 +207,55 @@ class Catalog(Generic[T]):
     def _keys_of(self, lora_id: int) -> list[_Key]:
         return [key for key in self._by_path if lora_id in self._ids.get(key, ())]
 
+    async def _install(
+        self, key: _Key, opening: Callable[[], Awaitable[Version[T]]], inplace: bool, pinned: bool | None, via: str
+    ) -> Version[T]:
+        name, path = key
+        if path is None and (problem := name_problem(name, self._base_names)):
+            raise RequestError(problem, "lora_name")
+
+        async def work() -> Version[T]:
+            if key in self._named and not inplace:
+                raise RequestError(
+                    f"The lora adapter {name!r} has already been loaded. Set load_inplace to replace it.", "lora_name"
+                )
+            version = await self._replace(key, opening(), pinned)
+            version.via = via
+            self._versions.settle(version)
+            return version
+
+        return await asyncio.shield(self._take_turn(key, work))
+
+    async def _acquire_part(self, name: str) -> Version[T]:
+        """Never waits for another mix: two that name each other would wait for ever."""
+        if name in self._base_names:
+            raise RequestError(f"{name!r} is the base model, which every mix includes. Leave it out.", "mix")
+        version = self._named.get((name, None))
+        if name in self._mixing and not (version and version.origin.has_files):
+            raise RequestError(
+                f"The mix needs {name!r}, itself a mix that is not loaded yet. Load its parts first.", "mix"
+            )
+        return await self.acquire(name)
+
+    async def _open_mix(self, name: str, source: str, parts: Sequence[tuple[Hold[T], float]]) -> Version[T]:
+        held: list[tuple[Version[T], float]] = []
+        self._mixing.add(name)
+        try:
+            for hold, weight in parts:
+                held.append((await hold(), weight))
+            first = held[0][0]
+            for part, _ in held:
+                if not self._same_text(first.text, part.text):
+                    raise AdapterError(
+                        f"The mix {name!r} is refused: {first.name!r} and {part.name!r} differ in their tokenizer, "
+                        "chat template or generation settings. Give both folders the same files, or none."
+                    )
+            return await self._versions.mix(name, source, held, first.text)
+        finally:
+            self._mixing.discard(name)
+            for part, _ in held:
+                part.release()
+
     def _take_turn(self, key: _Key, work: Callable[[], Awaitable[R]]) -> asyncio.Task[R]:
         """Changes to one key run in order, each in its own task, so that a caller who leaves cuts none short."""
         previous = self._last_turn.get(key)
@@ -224,12 +289,16 @@ class Catalog(Generic[T]):
     async def _make_ready(self, key: _Key) -> None:
         name, path = key
         version = self._table(key).get(key)
-        has_files = version and (version.has_files or await self._versions.regain_files(version))
+        has_files = version and await self._versions.has_files(version)
         if path is not None:
+            if version is None and path.startswith((MIX, UPLOAD)):
+                raise NotFoundError(
+                    f"The adapter {name!r} has no folder, and was removed or never added. Add it again."
+                )
             if not (version and has_files and await self._is_current(key, version)):
                 await self._replace(key, self._versions.open(name, path))
                 self._trim_paths()
-            if self._by_path[key].remote:
+            if self._by_path[key].origin.remote:
                 self._trusted_until[key] = time.monotonic() + _REMOTE_CHECK_SECONDS
         elif version is None:
             await self._load_on_demand(name)
@@ -304,7 +373,9 @@ class Catalog(Generic[T]):
     def _trim_paths(self) -> None:
         """A training loop gives a new path at every step, and never unloads the last."""
         if len(self._by_path) > _MAX_PATHS:
-            idle = (key for key, version in self._by_path.items() if not version.pinned and key not in self._last_turn)
+            idle = (
+                key for key, version in self._by_path.items() if _can_reload(version) and key not in self._last_turn
+            )
             if oldest := next(idle, None):
                 self._versions.unname(self._forget(oldest))
 
@@ -315,6 +386,10 @@ class Catalog(Generic[T]):
             return unknown_name(name, [key[0] for key in keys] + self._roots.local_names(), self._base_names)
 
         return NotFoundError(await asyncio.to_thread(describe))
+
+
+def _can_reload(version: Version) -> bool:
+    return isinstance(version.origin, Fetched) and not version.pinned
 
 
 def _key(name: str, path: Spec | None) -> _Key:

@@ -1,20 +1,24 @@
 """Immutable versions of adapters, and what each keeps alive: its weights in the engine and its files on disk."""
 
 import asyncio
+import contextlib
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
-from manylora.errors import AdapterError, NotFoundError
+from manylora.catalog.origins import Fetched, Mixed, Origin, Uploaded
+from manylora.errors import AdapterError, NotFoundError, SourceError
 from manylora.protocol import Adapter, AdapterRef, Tier
 from manylora.sources.fetch import Fetcher
 from manylora.sources.identity import stamp, survey
+from manylora.sources.mix import identify_mix
 from manylora.sources.roots import AdapterRoots
 from manylora.sources.s3 import is_s3
+from manylora.sources.upload import UPLOAD, Upload
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -50,25 +54,27 @@ class Version(Generic[T]):
     text: T
     """What the catalog's `prepare` made for it."""
     weights: _Weights
-    source: str
+    origin: Origin
     via: str = "source"
     """How its name came to be loaded: at "startup", at "runtime", or from a "source" on first use."""
-    remote: bool
-    stamp: int
     load_seconds: float
     loaded_at: float = field(default_factory=time.time)
     last_error: str | None = None
     requests: int = 0
     """How many hold it now."""
+    mixes: int = 0
+    """How many mixes have it as a part."""
     named: bool = True
     pinned: bool = False
-    has_files: bool = True
-    """False while the disk cache is free to evict them."""
     on_idle: Callable[["Version[T]"], None] = field(repr=False)
 
     @property
     def name(self) -> str:
         return self.adapter.ref.name
+
+    @property
+    def source(self) -> str:
+        return self.origin.source
 
     @property
     def tier(self) -> Tier:
@@ -109,54 +115,59 @@ class Versions(Generic[T]):
         # A Path is never taken for a Hub id, as a relative one that names no folder would be.
         place = Path(spec) if within and not is_s3(spec) else spec
         folder = await self._run(self._fetcher.adapter, place, self._max_bytes)
-        try:
-            ref, text, mark = await self._run(self._read, name, folder, within)
-            remote = not await self._run(os.path.isdir, os.path.expanduser(spec))
-            weights = self._weights.setdefault(ref.digest, _Weights())
-            weights.loading += 1  # Unloading another name meanwhile must not drop these weights.
-            try:
-                version = Version(
-                    adapter=await self._engine.load_adapter(ref),
-                    text=text,
-                    weights=weights,
-                    source=spec,
-                    remote=remote,
-                    stamp=mark,
-                    load_seconds=time.monotonic() - started,
-                    on_idle=self.settle,
-                )
-                weights.versions.add(version)
-            finally:
-                weights.loading -= 1
-                self._drop_if_unused(ref.digest)
-        except BaseException:
-            self._release_files(folder)
-            raise
-        self._note_residency(ref.digest)
-        return version
+        origin = Fetched(spec, folder, self._fetcher, self._max_bytes)
+        return await self._load(origin, self._run(self._read, name, origin, within), started)
+
+    async def receive(self, name: str, fill: Callable[[Upload], None]) -> Version[T]:
+        """Load the files that `fill` writes. It has a thread to itself, since it may wait for a client."""
+        started = time.monotonic()
+        with self._writing():
+            upload = Upload(await self._run(self._cache.private_folder), self._max_bytes)
+
+        def read() -> tuple[AdapterRef, T]:
+            with self._writing():
+                fill(upload)
+            ref, small_files = upload.finish(name)
+            return ref, self._prepare(ref, small_files)
+
+        thread = ThreadPoolExecutor(1, "manylora-upload")
+        reading = asyncio.wrap_future(thread.submit(read))
+        thread.shutdown(wait=False)
+        return await self._load(Uploaded(UPLOAD, upload.folder), reading, started)
+
+    async def mix(self, name: str, source: str, parts: Sequence[tuple[Version[T], float]], text: T) -> Version[T]:
+        """Load the weighted sum of versions that the caller holds."""
+
+        async def read() -> tuple[AdapterRef, T]:
+            return identify_mix(name, [(part.adapter.ref, weight) for part, weight in parts]), text
+
+        def release(part: Version[T]) -> None:
+            part.mixes -= 1
+            self.settle(part)
+
+        leaves = {
+            leaf for part, _ in parts for leaf in (part.origin.parts if isinstance(part.origin, Mixed) else [part])
+        }
+        for leaf in leaves:
+            leaf.mixes += 1
+        return await self._load(Mixed(source, leaves, release), read(), time.monotonic())
 
     async def is_current(self, version: Version[T]) -> bool:
-        """Whether its source still holds the files that it was made from. Nothing is hashed."""
-
-        def current_stamp() -> int:
-            folder = self._fetcher.adapter(version.source, self._max_bytes, quiet=True)
-            try:
-                return stamp(folder)
-            finally:
-                self._cache.release(folder)
-
-        if not version.remote:
+        if not isinstance(origin := version.origin, Fetched):
+            return True
+        if not origin.remote:
             # Folders take turns on one thread: on one each, passing the GIL around takes most of the time.
-            look = self._looker.submit(current_stamp)
+            look = self._looker.submit(origin.is_current)
             await asyncio.wait([found := asyncio.wrap_future(look)], timeout=_TURN_SECONDS)
             if not look.cancel():  # or else it was still behind a slow one
-                return await found == version.stamp
-        return await asyncio.to_thread(current_stamp) == version.stamp
+                return await found
+        return await asyncio.to_thread(origin.is_current)
 
-    async def regain_files(self, version: Version[T]) -> bool:
-        """Hold its files in the disk cache again. False if they have been evicted."""
-        version.has_files = await asyncio.to_thread(self._cache.reacquire, Path(version.adapter.ref.path))
-        return version.has_files
+    async def has_files(self, version: Version[T]) -> bool:
+        """Hold its files in the disk cache again, if they were let go. False if they have been evicted."""
+        if isinstance(origin := version.origin, Fetched) and not origin.has_files:
+            origin.has_files = await asyncio.to_thread(origin.regain_files)
+        return origin.has_files
 
     async def reopen(self, old: Version[T]) -> Version[T]:
         """Download an evicted version again, and refuse anything but the same content."""
@@ -197,16 +208,14 @@ class Versions(Generic[T]):
     def settle(self, version: Version[T]) -> None:
         """Give back whatever an idle version no longer needs."""
         weights = version.weights
-        if version.requests or version not in weights.versions:
+        if version.requests or version.mixes or version not in weights.versions or self._closed:
             return
-        folder = Path(version.adapter.ref.path)
-        needs_files = version.named and (version.pinned or weights.tier != "disk")
-        if version.has_files and not needs_files and self._cache.owns(folder):
-            version.has_files = False
-            self._release_files(folder)
         if not version.named:
             weights.versions.remove(version)
             self._drop_if_unused(version.adapter.ref.digest)
+            version.origin.close(self._threads)
+        elif weights.tier == "disk" and not version.pinned:
+            version.origin.rest(self._threads)
 
     def set_tier(self, digest: str, tier: Tier) -> None:
         if weights := self._weights.get(digest):
@@ -224,15 +233,51 @@ class Versions(Generic[T]):
         self._looker.shutdown(wait=False)
         self._cache.close()
 
-    def _read(self, name: str, folder: Path, within: AdapterRoots | None) -> tuple[AdapterRef, T, int]:
+    async def _load(self, origin: Origin, reading: Awaitable[tuple[AdapterRef, T]], started: float) -> Version[T]:
+        try:
+            ref, text = await reading
+            weights = self._weights.setdefault(ref.digest, _Weights())
+            weights.loading += 1  # Unloading another name meanwhile must not drop these weights.
+            try:
+                version = Version(
+                    adapter=await self._engine.load_adapter(ref),
+                    text=text,
+                    weights=weights,
+                    origin=origin,
+                    load_seconds=time.monotonic() - started,
+                    on_idle=self.settle,
+                )
+                weights.versions.add(version)
+            finally:
+                weights.loading -= 1
+                self._drop_if_unused(ref.digest)
+        except BaseException:
+            if not self._closed:
+                origin.close(self._threads)
+            raise
+        self._note_residency(ref.digest)
+        return version
+
+    def _read(self, name: str, origin: Fetched, within: AdapterRoots | None) -> tuple[AdapterRef, T]:
+        folder = origin.folder
         if within and not self._cache.owns(folder):
             within.check_files(folder)
-        mark = stamp(folder)
+        origin.stamp, origin.remote = stamp(folder), not os.path.isdir(os.path.expanduser(origin.source))
         ref, small_files = survey(name, folder, self._max_bytes)
         text = self._prepare(ref, small_files)
-        if stamp(folder) != mark:
+        if stamp(folder) != origin.stamp:
             raise AdapterError(f"The files in {folder} changed while they were read. Try again once they are written.")
-        return ref, text, mark
+        return ref, text
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SourceError(
+                f"Cannot keep the upload in the disk cache: {error.strerror}. "
+                "Free some space, or choose another folder with --download-dir or MANYLORA_CACHE_DIR."
+            ) from error
 
     def _note_residency(self, digest: str) -> None:
         weights = self._weights[digest]
@@ -248,10 +293,6 @@ class Versions(Generic[T]):
             self._resident.pop(digest, None)
             if not self._closed:
                 self._engine.drop_adapter(digest)
-
-    def _release_files(self, folder: Path) -> None:
-        if self._cache.owns(folder) and not self._closed:
-            self._threads.submit(self._cache.release, folder)
 
     async def _run(self, work: Callable[..., R], *arguments: Any) -> R:
         return await asyncio.wrap_future(self._threads.submit(work, *arguments))

@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -12,6 +12,7 @@ from typing import Self
 import numpy as np
 
 from manylora.catalog.catalog import Catalog
+from manylora.catalog.versions import Version
 from manylora.errors import AdapterError, ConfigError, EngineDeadError, ManyloraError, RequestError
 from manylora.frontend.channel import ChannelFactory, ProcessChannel, choose_channel
 from manylora.frontend.checks import check_entries, check_task, paired
@@ -64,6 +65,7 @@ class Frontend:
                 max_adapter_bytes=config.max_adapter_bytes,
                 cache=cache,
                 token=args.hf_token,
+                same_text=_same_text,
             )
             self._client.on_tier = self.catalog.on_tier
             self._profiles = TextProfiles(
@@ -117,13 +119,17 @@ class Frontend:
     async def check_health(self) -> None:
         self._client.check_alive()
 
+    async def wait_until(self, condition: Callable[[], object]) -> None:
+        """The condition is tested after each batch of the engine's events."""
+        await self._client.wait_until(condition)
+
     async def wait_dead(self) -> EngineDeadError:
-        await self._client.wait_until(lambda: self.death)
+        await self.wait_until(lambda: self.death)
         assert self.death
         return self.death
 
     async def drain(self) -> None:
-        await self._client.wait_until(lambda: not self.unfinished)
+        await self.wait_until(lambda: not self.unfinished)
 
     async def reset_prefix_cache(self) -> bool:
         await self._client.reset_prefix_cache()
@@ -163,10 +169,7 @@ class Frontend:
         if not isinstance(request, LoRARequest):
             raise RequestError(f"lora_request must be a LoRARequest, not {type(request).__name__}.", "lora_request")
         self._enter()
-        version = await self.catalog.acquire(
-            request.lora_name, request.lora_path, refresh=request.load_inplace, lora_id=request.lora_int_id
-        )
-        return self.base.with_adapter(version, request)
+        return self.base.with_adapter(await self._hold(request), request)
 
     async def submit(
         self,
@@ -238,6 +241,11 @@ class Frontend:
         self._client.enter()
         self._client.check_alive()
 
+    async def _hold(self, request: LoRARequest) -> Version[TextProfile]:
+        return await self.catalog.acquire(
+            request.name, request.path, refresh=request.load_inplace, lora_id=request.adapter_id
+        )
+
     def _tokenizer_folder(self, cache: DiskCache) -> Path | None:
         args = self.args
         if args.skip_tokenizer_init or not (args.tokenizer or args.tokenizer_revision):
@@ -252,6 +260,15 @@ class Frontend:
         if problem := _defaults_problem(profile):
             raise AdapterError(f"The sampling defaults of adapter {ref.name!r} cannot be used: {problem}")
         return profile
+
+
+def _same_text(first: TextProfile, second: TextProfile) -> bool:
+    def meaning(profile: TextProfile) -> tuple[object, ...]:
+        own = profile.tokenizer
+        tokens = own and (own.vocabulary, own.templates, own.hf.special_tokens_map)
+        return tokens, replace(profile, tokenizer=None)
+
+    return meaning(first) == meaning(second)
 
 
 def _defaults_problem(profile: TextProfile) -> str | None:

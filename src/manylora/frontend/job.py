@@ -33,7 +33,7 @@ class Job:
         self._groups: list[list[Any]] = []
         self._requests: list[Request] = []
         self._news: dict[int, None] = {}
-        self._error: ManyloraError | None = None
+        self.error: ManyloraError | None = None
         self._aborted = False
         self._waiter: asyncio.Future[None] | None = None
         self._wakes_for_news = False
@@ -71,6 +71,10 @@ class Job:
     def done(self) -> bool:
         return self.finished_prompts == len(self._groups)
 
+    @property
+    def has_news(self) -> bool:
+        return bool(self._news)
+
     async def results(self) -> list[Any]:
         """The whole output of each prompt, in order."""
         with self:
@@ -85,7 +89,7 @@ class Job:
 
     def fail(self, error: ManyloraError) -> None:
         """Abort, and raise the error to the reader at once."""
-        self._error = self._error or error
+        self.error = self.error or error
         self.abort()
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
@@ -164,15 +168,15 @@ class Job:
         self._on_done(self)
 
     async def _wait(self, for_news: bool) -> None:
-        if not (self._error or self.done or (for_news and self._news)):
+        if not (self.error or self.done or (for_news and self._news)):
             self._waiter, self._wakes_for_news = self._client.enter().create_future(), for_news
             try:
                 await self._waiter
             except asyncio.CancelledError:
                 self.abort()
                 raise
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
 
     def _output(self, index: int, whole: bool) -> RequestOutput | PoolingRequestOutput:
         group = self._groups[index]

@@ -3,7 +3,7 @@
     ROOT/v1/entries/KEY-BYTES/          a whole download, never changed; its time is that of its last use
     ROOT/v1/users/ID/lock               locked for as long as one DiskCache is in use
     ROOT/v1/users/ID/holds/KEY-BYTES    that user needs this entry
-    ROOT/v1/users/ID/scratch/           what it is downloading or deleting
+    ROOT/v1/users/ID/scratch/           what it is downloading or deleting, and the adapters uploaded to it
     ROOT/v1/lock                        taken briefly, to hold or evict
 
 The system drops a dead process's lock, and the next download clears its folder away.
@@ -71,6 +71,17 @@ class DiskCache:
             ) from error
         return entry
 
+    def private_folder(self) -> Path:
+        """An empty folder outside the budget, which is never evicted. It goes with `close`, or after a crash."""
+        with self._locked(), self._mutex:
+            first = self._user_lock is None
+            self._enrol()
+            dead = self._survey_users()[1] if first else []
+        for user in dead:
+            shutil.rmtree(user, ignore_errors=True)
+        (folder := self._scratch()).mkdir(mode=0o700)
+        return folder
+
     def reacquire(self, folder: Path) -> bool:
         """Hold a released folder again. False if it has been evicted meanwhile."""
         with suppress(OSError):
@@ -110,13 +121,16 @@ class DiskCache:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
+    def _enrol(self) -> None:
+        if self._user_lock is None or not self._user.is_dir():  # Someone may have deleted the whole cache.
+            for folder in ("holds", "scratch"):
+                (self._user / folder).mkdir(parents=True, exist_ok=True)
+            self._user_lock = os.open(self._user / "lock", os.O_CREAT | os.O_RDWR, 0o666)
+            fcntl.flock(self._user_lock, fcntl.LOCK_EX)
+
     def _hold(self, entry: Path) -> None:
         with self._locked(), self._mutex:
-            if self._user_lock is None or not self._user.is_dir():  # Someone may have deleted the whole cache.
-                for folder in ("holds", "scratch"):
-                    (self._user / folder).mkdir(parents=True, exist_ok=True)
-                self._user_lock = os.open(self._user / "lock", os.O_CREAT | os.O_RDWR, 0o666)
-                fcntl.flock(self._user_lock, fcntl.LOCK_EX)
+            self._enrol()
             (self._user / "holds" / entry.name).touch()
             self._holds[entry.name] += 1
 

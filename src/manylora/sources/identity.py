@@ -1,10 +1,12 @@
 """An adapter's identity: a digest of the files that affect its output, wherever they lie."""
 
+import contextlib
 import hashlib
 import os
 import stat
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from manylora.config import EngineConfig
@@ -22,14 +24,16 @@ def identify(name: str, folder: str | os.PathLike[str], max_bytes: int = MAX_BYT
     return survey(name, Path(folder), max_bytes)[0]
 
 
-def survey(name: str, folder: Path, max_bytes: int) -> tuple[AdapterRef, dict[str, bytes]]:
-    """Also keep the very bytes that were hashed, of every file but the weights."""
+def survey(
+    name: str, folder: Path, max_bytes: int, known: Mapping[Path, str] | None = None
+) -> tuple[AdapterRef, dict[str, bytes]]:
+    """Also keep the very bytes that were hashed, of every file but the weights. `known` holds weights' hashes."""
     folder, hashes, kept = folder.absolute(), {}, {}
     try:
         for path in _checked_files(folder, max_bytes):
             with open(folder / path, "rb") as file:
                 if path.endswith(WEIGHT_SUFFIXES):
-                    hashes[path] = hashlib.file_digest(file, "sha256").hexdigest()
+                    hashes[path] = (known or {}).get(folder / path) or hashlib.file_digest(file, "sha256").hexdigest()
                 else:
                     kept[path] = file.read()
                     hashes[path] = hashlib.sha256(kept[path]).hexdigest()
@@ -38,10 +42,15 @@ def survey(name: str, folder: Path, max_bytes: int) -> tuple[AdapterRef, dict[st
     return AdapterRef(name, _digest(hashes), str(folder)), kept
 
 
-def read_adapter(
-    ref: AdapterRef, max_bytes: int = MAX_BYTES, read: Callable[[Path], bytes] = Path.read_bytes
-) -> dict[str, bytes]:
+def read_adapter(ref: AdapterRef, max_bytes: int = MAX_BYTES) -> dict[str, bytes]:
     """The very bytes that `ref.digest` covers, by relative path. They are copied, so later writes cannot reach them."""
+    with reading(ref, max_bytes, Path.read_bytes) as files:
+        return files
+
+
+@contextlib.contextmanager
+def reading(ref: AdapterRef, max_bytes: int, read: Callable[[Path], bytes]) -> Iterator[dict[str, bytes]]:
+    """As `read_adapter`, but the files are hashed while the block works on them, and refused when it ends."""
     folder = Path(ref.path)
     cure = "Put the files back, or load the adapter again (load_inplace) to serve what is there now."
     try:
@@ -50,9 +59,15 @@ def read_adapter(
         raise AdapterError(
             f"The files of adapter {ref.name!r} have vanished or changed since it was loaded. {cure}", [str(error)]
         ) from error
-    if _digest({path: hashlib.sha256(data).hexdigest() for path, data in files.items()}) != ref.digest:
-        raise AdapterError(f"The files of adapter {ref.name!r} in {folder} have changed since it was loaded. {cure}")
-    return files
+    with ThreadPoolExecutor(1, "adapter-hash") as hasher:
+        hashes = hasher.submit(lambda: {path: hashlib.sha256(data).hexdigest() for path, data in files.items()})
+        try:
+            yield files
+        finally:
+            if _digest(hashes.result()) != ref.digest:
+                raise AdapterError(
+                    f"The files of adapter {ref.name!r} in {folder} have changed since it was loaded. {cure}"
+                )
 
 
 def stamp(folder: Path) -> int:

@@ -107,7 +107,14 @@ class Member:
 
     async def stage(self, ref: AdapterRef) -> AdapterRef:
         """The same adapter, at a path that the worker can read."""
-        return replace(ref, path=await self._once(ref.digest, ref.path, lambda: self._stage(ref)))
+
+        async def folder(each: AdapterRef) -> AdapterRef:
+            """A mix has copies of its own, since its parts may be dropped before it is."""
+            return replace(each, path=await self._once(ref.digest, each.path, lambda: self._stage(each)))
+
+        if ref.parts:
+            return replace(ref, parts=tuple([(await folder(part), weight) for part, weight in ref.parts]))
+        return await folder(ref)
 
     async def stage_all(self, needs: Needs) -> Needs:
         async def mirror(folder: str) -> str:

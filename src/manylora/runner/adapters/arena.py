@@ -1,5 +1,6 @@
 """One buffer for all adapters, filled off the step's thread and stream. It does what `Residency` decides."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from manylora.errors import ManyloraError
 from manylora.kernels.table import BLOCK, Resident, table_blocks
 from manylora.layers.layer import LoadContext
 from manylora.protocol import Adapter, AdapterRef
@@ -20,6 +22,7 @@ from manylora.scheduler.plan import Evict, Move, Transfer, Upload
 
 _READERS = 2  # each takes a core, or competes with the step for the GIL
 _UPLOADERS = 4
+_MAX_ORIGINS = 1024
 _STAGE_BYTES = 8 * 2**20
 _MOVE_BYTES = 64 * 2**20
 
@@ -75,6 +78,8 @@ class Arena:
         self.tensor[: self._reserved * BLOCK] = 0
         self._host = HostTier(budgets.host_adapters, on_host_evict)
         self._residents: dict[str, Resident] = {}
+        self._origins: dict[str, dict[AdapterRef, None]] = {}
+        """By digest, each place that it was loaded from."""
         setup = None if self.tensor.is_cuda else partial(_work_alone, torch.get_num_threads())
         self._readers = ThreadPoolExecutor(_READERS, "adapter-read", setup)
         self._uploaders = ThreadPoolExecutor(_UPLOADERS, "adapter-upload", setup)
@@ -87,7 +92,15 @@ class Arena:
         self._uploaders.shutdown(cancel_futures=True)
 
     def read(self, ref: AdapterRef) -> Future[Adapter]:
-        return self._readers.submit(lambda: replace(self._packed(ref).adapter, ref=ref))
+        def read() -> Adapter:
+            adapter = self._packed(ref).adapter
+            origins = self._origins.setdefault(ref.digest, {})
+            origins[ref] = None
+            if len(origins) > _MAX_ORIGINS:  # the same files, pushed again and again
+                origins.pop(next(iter(tuple(origins))), None)
+            return replace(adapter, ref=ref)
+
+        return self._readers.submit(read)
 
     def has_host_copy(self, digest: str) -> bool:
         return digest in self._host
@@ -116,9 +129,20 @@ class Arena:
             self._host.put(packed := self._read(ref))
         return packed
 
+    def _from_any_origin(self, ref: AdapterRef) -> Packed:
+        """Identical folders share one upload, so the loss of one must not fail the others' requests."""
+        try:
+            return self._packed(ref)
+        except ManyloraError:
+            for twin in reversed(tuple(self._origins.get(ref.digest, ()))):
+                if twin != ref:
+                    with contextlib.suppress(ManyloraError):
+                        return self._packed(twin)
+            raise
+
     @torch.inference_mode()
     def _upload(self, adapter: Adapter, start: int, after: torch.cuda.Event | None) -> None:
-        _, buffer, layout = self._packed(adapter.ref)
+        _, buffer, layout = self._from_any_origin(adapter.ref)
         target = self.tensor[start * BLOCK : start * BLOCK + len(buffer)]
         if after is None:
             target.copy_(buffer)
@@ -145,3 +169,4 @@ class Arena:
             self._buffer.discard(start, start + resident.nbytes)
         if forget:  # handing the memory back takes milliseconds, so another thread lets go of it
             self._uploaders.submit([self._host.remove(digest)].clear)
+            self._origins.pop(digest, None)

@@ -1,5 +1,6 @@
 """From an adapter's files to its packed form."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -8,12 +9,13 @@ import torch
 from torch import Tensor
 
 from manylora.adapters import load_adapter
+from manylora.adapters.mix import Part, mix_adapters
 from manylora.adapters.sites import AdapterWeights, Base
 from manylora.errors import AdapterError, ConfigError
 from manylora.kernels.table import Layout, blank_memory
 from manylora.layers.sitemap import SiteMap
 from manylora.protocol import Adapter, AdapterRef
-from manylora.sources import read_adapter
+from manylora.sources.identity import reading
 
 Prepare = Callable[[AdapterWeights], tuple[dict[str, Tensor], Any]]
 _MAX_RANK = 8192
@@ -41,10 +43,20 @@ class Reader:
 
     @torch.inference_mode()
     def read(self, ref: AdapterRef) -> Packed:
+        with contextlib.ExitStack() as verifying:
+            if not ref.parts:
+                return self._pack(ref, self._load(ref, verifying))
+            parts = [Part(part.name, self._load(part, verifying), weight) for part, weight in ref.parts]
+            return self._pack(ref, mix_adapters(ref.name, parts))
+
+    def _load(self, ref: AdapterRef, verifying: contextlib.ExitStack) -> AdapterWeights:
+        files = verifying.enter_context(reading(ref, self._max_bytes, _read_file))
         try:
-            weights = load_adapter(read_adapter(ref, self._max_bytes, _read_file), self._base, ref.name)
+            return load_adapter(files, self._base, ref.name)
         except ConfigError as error:
             raise AdapterError(f"Adapter {ref.name!r} needs the base model's own files. {error}") from None
+
+    def _pack(self, ref: AdapterRef, weights: AdapterWeights) -> Packed:
         attachments, settings = self._prepare(weights) if self._prepare else ({}, None)
         self._check_range(ref, weights)
         buffer, layout = self._sites.pack(weights.changes, attachments, settings, self._dtype)

@@ -1,0 +1,63 @@
+"""The weighted sum of plain LoRAs. It is one more LoRA, with their ranks side by side, as in PEFT's `cat`."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from manylora.adapters.findings import Findings
+from manylora.adapters.sites import AdapterWeights, Change
+from manylora.sources.layout import TOKENIZER_FILES
+
+_MERGE = "Only plain LoRA can be summed or scaled. Leave it out of the mix."
+_EXTRAS = {
+    "scale": "it has DoRA's magnitudes",
+    "bias": "it has biases of its own",
+    "weight": "it replaces whole modules (modules_to_save)",
+    **dict.fromkeys(("row_ids", "rows", "size"), "it has trained or added tokens"),
+}
+_TEXT_FILES = (*TOKENIZER_FILES, ".jinja", "chat_template.json", "generation_config.json")
+"""The front end compares what these mean."""
+
+
+class Part(NamedTuple):
+    name: str
+    weights: AdapterWeights
+    factor: float
+
+
+def mix_adapters(name: str, parts: Sequence[Part]) -> AdapterWeights:
+    findings, first = Findings(name), parts[0]
+    sites: dict[str, list[tuple[Change, float]]] = {}
+    for part in parts:
+        subject = f"its part {part.name!r}"
+        for site, change in part.weights.changes.items():
+            sites.setdefault(site, []).append((change, part.factor))
+            for field, extra in _EXTRAS.items():
+                if getattr(change, field) is not None:
+                    findings.refuse(subject, f"{extra}. {_MERGE}")
+        if _pooling_files(part.weights.files) != _pooling_files(first.weights.files):
+            findings.refuse(
+                subject, f"its pooling or label files differ from those of {first.name!r}. Make them equal."
+            )
+    if findings.refused:
+        raise findings.error()
+    changes = {site: _concatenate(terms) for site, terms in sites.items()}
+    return AdapterWeights(
+        changes=changes,
+        rank=max((len(change.a) for change in changes.values() if change.a is not None), default=0),
+        vocab_size=first.weights.vocab_size,
+        labels=first.weights.labels,
+        warnings=tuple(f"{part.name}: {warning}" for part in parts for warning in part.weights.warnings),
+        files=first.weights.files,
+    )
+
+
+def _concatenate(terms: Sequence[tuple[Change, float]]) -> Change:
+    a = torch.cat([change.a for change, _ in terms if change.a is not None])
+    b = torch.cat([change.b.float() * factor for change, factor in terms if change.b is not None], 1)
+    return Change(a=a, b=b)
+
+
+def _pooling_files(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    return {path: data for path, data in files.items() if not path.endswith(_TEXT_FILES)}

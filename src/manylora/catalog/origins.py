@@ -1,0 +1,78 @@
+"""Where a version's content comes from, and what must be kept so that the engine can read it again."""
+
+import shutil
+from collections.abc import Callable, Collection
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any
+
+from manylora.sources.fetch import Fetcher
+from manylora.sources.identity import stamp
+
+
+class Origin:
+    """Content that was handed to us, and so cannot change or be fetched again."""
+
+    remote = False
+    has_files = True
+    """False while the disk cache is free to evict them."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+
+    def rest(self, threads: Executor) -> None:
+        """Nothing reads the files for now."""
+
+    def close(self, threads: Executor) -> None:
+        """Nothing will read them again."""
+
+
+class Fetched(Origin):
+    """A folder: the user's own, or a download from the Hub or S3. Methods that return something block."""
+
+    def __init__(self, source: str, folder: Path, fetcher: Fetcher, max_bytes: int) -> None:
+        super().__init__(source)
+        self.folder, self._fetcher, self._max_bytes = folder, fetcher, max_bytes
+        self.stamp = 0
+
+    def is_current(self) -> bool:
+        """Whether the source still holds the files that were read. Nothing is hashed."""
+        folder = self._fetcher.adapter(self.source, self._max_bytes, quiet=True)
+        try:
+            return stamp(folder) == self.stamp
+        finally:
+            self._fetcher.cache.release(folder)
+
+    def regain_files(self) -> bool:
+        """Hold the files in the disk cache again. False if they have been evicted."""
+        return self._fetcher.cache.reacquire(self.folder)
+
+    def rest(self, threads: Executor) -> None:
+        if self.has_files and self._fetcher.cache.owns(self.folder):
+            self.has_files = False
+            threads.submit(self._fetcher.cache.release, self.folder)
+
+    close = rest
+
+
+class Uploaded(Origin):
+    """A private folder, which is the only copy."""
+
+    def __init__(self, source: str, folder: Path) -> None:
+        super().__init__(source)
+        self._folder = folder
+
+    def close(self, threads: Executor) -> None:
+        threads.submit(shutil.rmtree, self._folder, ignore_errors=True)
+
+
+class Mixed(Origin):
+    """Other versions, which it keeps alive even when their names are unloaded or swapped."""
+
+    def __init__(self, source: str, parts: Collection[Any], release: Callable[[Any], None]) -> None:
+        super().__init__(source)
+        self.parts, self._release = parts, release
+
+    def close(self, threads: Executor) -> None:
+        for part in self.parts:
+            self._release(part)
