@@ -122,6 +122,11 @@ class Request:
     """False: one update, at the end."""
     priority: int = 0
     """Lower goes first."""
+    tenant: str = ""
+    """Tenants share the engine by their weights, and a priority then counts only within one."""
+    weight: float = 1.0
+    fairness_id: str = ""
+    """Without a tenant, who shares the engine with whom. Without either, adapters do."""
     cache_salt: str = ""
     generated: int = 0
     """How many of the last token_ids a lost replica has generated already. They count toward max_tokens."""

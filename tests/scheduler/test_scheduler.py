@@ -9,7 +9,8 @@ from manylora.config import PAGE_TOKENS
 from manylora.errors import AdapterError
 from manylora.protocol import Adapter, AdapterRef, Logprobs, Request, Sampling
 from manylora.scheduler.plan import LAST_SAMPLED, Evict, Limits, Move, Result, Upload
-from manylora.scheduler.scheduler import PATIENCE, Scheduler
+from manylora.scheduler.queue import PATIENCE
+from manylora.scheduler.scheduler import Scheduler
 
 VOCABULARY = 20
 
@@ -34,9 +35,9 @@ def expected_tokens(request):
 class FakeEngine:
     """The engine's loop over a fake device, with a step in flight and uploads that take their time."""
 
-    def __init__(self, limits, rng, overlap=True, broken=()):
+    def __init__(self, limits, rng, overlap=True, broken=(), fair=True):
         self.scheduler, self.limits, self.rng, self.overlap, self.broken = (
-            Scheduler(limits),
+            Scheduler(limits, fair=fair),
             limits,
             rng,
             overlap,
@@ -132,7 +133,7 @@ def random_run(seed):
         pages=rng.choice([6, 10, 40]),
         adapter_bytes=24,
     )
-    engine = FakeEngine(limits, rng, overlap=seed % 3 > 0, broken={"a0"})
+    engine = FakeEngine(limits, rng, overlap=seed % 3 > 0, broken={"a0"}, fair=seed % 4 > 0)
     scheduler, residency = engine.scheduler, engine.scheduler.residency
     adapters = [adapter(f"a{index}", rng.randint(1, 12)) for index in range(10)]
     stems = [rng.choices(range(VOCABULARY), k=40) for _ in range(2)]
@@ -147,6 +148,8 @@ def random_run(seed):
             )
             chosen = rng.choice([None, *adapters])
             options = {"stream": rng.random() < 0.5, "priority": rng.choice([0, 0, -1])}
+            if seed % 2:
+                options |= rng.choice([{"tenant": "big"}] * 4 + [{"tenant": "small", "weight": 2}])
             request = Request(id=str(len(requests)), token_ids=prompt, params=sampling, adapter=chosen, **options)
             requests[request.id] = request
             scheduler.add(request)

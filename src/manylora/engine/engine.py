@@ -51,7 +51,7 @@ class Engine:
     """Build and run it on one thread, which is also where `emit` is called."""
 
     def __init__(self, config: EngineConfig, emit: Callable[[Event], None]) -> None:
-        self._emit = emit
+        self._emit, self._online = emit, config.online
         self._inbox: queue.SimpleQueue[Command | Callable[[], None]] = queue.SimpleQueue()
         try:
             self._runner = self._start_runner(config)
@@ -62,7 +62,7 @@ class Engine:
             ) from None
         self.info = self._runner.info
         self._overlap = self._runner.backend.asynchronous if config.overlap is None else config.overlap
-        self._scheduler = Scheduler(self._runner.limits, config.seed)
+        self._scheduler = Scheduler(self._runner.limits, config.seed, fair=config.online)
         self._compiler = ThreadPoolExecutor(1, "grammar")
         self._compiling: dict[str, Request] = {}
         self._pinning: dict[str, list[int]] = {}  # by digest, the calls that wait for its upload
@@ -118,8 +118,8 @@ class Engine:
                 case Submit(requests):
                     for request in requests:
                         self._submit(request)
-                    if len(requests) == _INTAKE:
-                        break
+                    if len(requests) == _INTAKE and not (self._online and self._stats.running):
+                        break  # but a busy server takes all in, or other callers would wait behind this one
                 case Abort(request_ids):
                     for request_id in request_ids:
                         self._abort(request_id)

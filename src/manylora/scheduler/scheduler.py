@@ -8,24 +8,19 @@ import itertools
 import math
 import random
 import time
-from bisect import bisect_left, insort
 from dataclasses import dataclass
-from operator import attrgetter
 
 import numpy as np
 
 from manylora.config import PAGE_TOKENS
-from manylora.errors import AdapterError, ManyloraError, NumericalError
+from manylora.errors import ManyloraError, NumericalError
 from manylora.protocol import FinishReason, Pooling, Request, Stats, Update
+from manylora.scheduler.flow import service_after
 from manylora.scheduler.pages import Pages
 from manylora.scheduler.plan import LAST_SAMPLED, NOT_FINITE, Limits, Plan, Result, Scoring
+from manylora.scheduler.queue import Queue
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.sequence import Constraint, Sequence
-
-PATIENCE = 64
-"""Steps for which requests with resident adapters may pass one whose adapter has no room."""
-
-_ORDER = attrgetter("order")
 
 
 @dataclass(frozen=True)
@@ -36,7 +31,7 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, seed: int = 0) -> None:
+    def __init__(self, limits: Limits, seed: int = 0, fair: bool = False) -> None:
         self.pages = Pages(limits.pages)
         self.residency = Residency(limits.adapter_bytes)
         self._limits = limits
@@ -44,9 +39,7 @@ class Scheduler:
         self._seeds = random.Random(seed)
         self._arrivals = itertools.count()
         self._sequences: dict[str, Sequence] = {}
-        self._cold: list[Sequence] = []
-        self._warm: list[Sequence] = []  # these hold their adapters, which may still be on the way
-        self._running: list[Sequence] = []
+        self._queue = Queue(limits, self.residency, fair)
         self._rows = list(reversed(range(limits.rows)))
         self._new_pages: list[tuple[int, int, int]] = []
         self._updates: list[Update] = []
@@ -55,9 +48,7 @@ class Scheduler:
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
         self._sequences[request.id] = sequence = Sequence(request, next(self._arrivals), self._seeds.getrandbits(64))
         sequence.constraint = constraint
-        if sequence.digest:
-            self.residency.want(sequence.digest)
-        insort(self._cold, sequence, key=_ORDER)
+        self._queue.add(sequence)
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._sequences
@@ -67,7 +58,7 @@ class Scheduler:
             self._finish(sequence, "abort")
 
     def fail_adapter(self, digest: str, error: ManyloraError) -> None:
-        for sequence in [sequence for sequence in self._warm if sequence.digest == digest]:
+        for sequence in self._queue.awaiting(digest):
             self._finish(sequence, "error", error=error)
         self.residency.failed(digest)
 
@@ -77,8 +68,8 @@ class Scheduler:
 
     def stats(self) -> Stats:
         return Stats(
-            running=len(self._running),
-            waiting=len(self._cold) + len(self._warm),
+            running=len(self._queue.running),
+            waiting=len(self._queue),
             kv_usage=1 - self.pages.free / self.pages.count if self.pages.count else 0.0,
             adapter_bytes=self.residency.used,
             preemptions=self._preemptions,
@@ -90,85 +81,76 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """The next step, which the caller must launch. At most one earlier step may be uncommitted."""
-        self._warm_up()
-        preemptions, budget = self._preemptions, self._limits.step_tokens
+        queue = self._queue
+        for sequence, error in queue.warm_up():
+            self._finish(sequence, "error", error=error)
+        # Claims are listed first: one that this plan preempts has a token in flight, and cannot start again yet.
+        claims = queue.claims() if self.pages.count else []
+        preemptions = self._preemptions
+        for sequence in [each for each in queue.running if len(each.pages) * PAGE_TOKENS < each.length < each.limit]:
+            self._grow(sequence)
+        started = [sequence for sequence in claims if self._claim(sequence)]
+        started = [sequence for sequence in started if sequence.row >= 0]
+        express = queue.take_express(started)
         spans: list[tuple[Sequence, int]] = []
-        for sequence in self._running:  # preemption shortens this list from its end
-            if not budget:
-                break
+        budget = self._continue(started if express else queue.running, spans)
+        if preemptions == self._preemptions and not express:
+            self._admit(spans, budget)
+        if not spans:
+            return None
+        queue.charge(spans)
+        return self._launch(spans)
+
+    def _continue(self, sequences: list[Sequence], spans: list[tuple[Sequence, int]]) -> int:
+        """Decoding goes first, and then the prompts of the least served. Returns what is left of the step's tokens."""
+        budget, prompts = self._limits.step_tokens, []
+        for sequence in sequences:
             if sequence.length == sequence.limit:
                 continue
-            if sequence.length > len(sequence.pages) * PAGE_TOKENS and not self._grow(sequence):
-                break
-            budget -= (count := min(sequence.length - sequence.launched, budget))
-            spans.append((sequence, count))
-            if sequence.launched + count >= (sequence.published + 1) * PAGE_TOKENS:
-                self._publish(sequence, sequence.launched + count)
-        if preemptions == self._preemptions:
-            self._admit(spans, budget)
-        return self._launch(spans) if spans else None
-
-    def _warm_up(self) -> None:
-        """Fetch the adapters of the next requests in line, a batch ahead."""
-        starving = not self.residency.place_pins()
-        blocked = False
-        for sequence in self._cold[: 4 * self._limits.rows]:
-            if len(self._warm) >= self._limits.rows and sequence.order[0] >= self._warm[-1].order[0]:
-                self._pass_uploads(starving)
-                break
-            if adapter := sequence.request.adapter:
-                try:
-                    self.residency.check_fits(adapter)
-                except AdapterError as error:
-                    self._finish(sequence, "error", error=error)
-                    continue
-                if starving and not self.residency.is_held_by_pin(adapter.ref.digest):
-                    continue
-                if not self.residency.hold(adapter):
-                    sequence.waited += not blocked
-                    blocked, starving = True, sequence.waited > PATIENCE
-                    continue
-                sequence.holds_adapter = True
-            self._cold.remove(sequence)
-            insort(self._warm, sequence, key=_ORDER)
-
-    def _pass_uploads(self, starving: bool) -> None:
-        """Leave no row idle because the next in line all wait for their adapters: take later ones that need not."""
-        if not self._rows:
-            return
-        idle = len(self._rows) - sum(map(self._has_adapter, self._warm))
-        ready = filter(self._has_adapter, self._cold)
-        if starving:
-            ready = filter(lambda each: not each.digest or self.residency.is_held_by_pin(each.digest), ready)
-        for sequence in list(itertools.islice(ready, max(idle, 0))):
-            if adapter := sequence.request.adapter:
-                sequence.holds_adapter = self.residency.hold(adapter)
-            del self._cold[bisect_left(self._cold, sequence.order, key=_ORDER)]
-            insort(self._warm, sequence, key=_ORDER)
-
-    def _has_adapter(self, sequence: Sequence) -> bool:
-        return not sequence.digest or self.residency.is_ready(sequence.digest)
+            if sequence.length - sequence.launched > 1:
+                prompts.append(sequence)
+            elif budget:
+                budget -= 1
+                spans.append((sequence, 1))
+                if sequence.length >= (sequence.published + 1) * PAGE_TOKENS:
+                    self._publish(sequence, sequence.length)
+        for sequence in sorted(prompts, key=service_after):
+            if budget:
+                budget -= self._add_span(spans, sequence, budget)
+        return budget
 
     def _admit(self, spans: list[tuple[Sequence, int]], budget: int) -> None:
-        for sequence in list(self._warm) if self._rows else ():
-            if not self._rows or budget < (1 if self.pages.count else sequence.length):
+        for sequence in self._queue.ready() if self._rows and budget else ():
+            if budget < (1 if self.pages.count else sequence.length) or not self._start(sequence):
                 break
-            if not self._has_adapter(sequence):
-                continue
-            if self.pages.count and not self._give_pages(sequence):
-                break
-            if sequence.arrived is not None:
-                sequence.queued_seconds, sequence.arrived = time.monotonic() - sequence.arrived, None
-                sequence.cached_tokens = sequence.launched
-                self._prefix_queries += sequence.length * self._caching
-                self._prefix_hits += sequence.launched
-            sequence.row = self._rows.pop()
-            self._new_pages += [(sequence.row, index, page) for index, page in enumerate(sequence.pages)]
-            self._warm.remove(sequence)
-            self._running.append(sequence)
-            budget -= (count := min(sequence.length - sequence.launched, budget))
-            spans.append((sequence, count))
+            budget -= self._add_span(spans, sequence, budget)
+
+    def _add_span(self, spans: list[tuple[Sequence, int]], sequence: Sequence, budget: int) -> int:
+        spans.append((sequence, count := min(sequence.length - sequence.launched, budget)))
+        if sequence.launched + count >= (sequence.published + 1) * PAGE_TOKENS:
             self._publish(sequence, sequence.launched + count)
+        return count
+
+    def _claim(self, sequence: Sequence) -> bool:
+        while len(self._queue.running) >= self._limits.step_tokens or not self._start(sequence):
+            if (victim := self._queue.victim_for(sequence)) is None:
+                return False
+            self._preempt(victim)
+        return True
+
+    def _start(self, sequence: Sequence) -> bool:
+        """Give the sequence a row and its pages, if both are free."""
+        if not self._rows or (self.pages.count and not self._give_pages(sequence)):
+            return False
+        if sequence.arrived is not None:
+            sequence.queued_seconds, sequence.arrived = time.monotonic() - sequence.arrived, None
+            sequence.cached_tokens = sequence.launched
+            self._prefix_queries += sequence.length * self._caching
+            self._prefix_hits += sequence.launched
+        sequence.row = self._rows.pop()
+        self._new_pages += [(sequence.row, index, page) for index, page in enumerate(sequence.pages)]
+        self._queue.start(sequence)
+        return True
 
     def _give_pages(self, sequence: Sequence) -> bool:
         # The last token is always computed, for its logits; so is every token whose logprob is still owed.
@@ -179,18 +161,20 @@ class Scheduler:
         sequence.pages, sequence.published, sequence.launched = pages, len(cached), len(cached) * PAGE_TOKENS
         return True
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Give the sequence one more page, preempting the latest arrivals. False if it had to yield itself."""
-        while not self.pages.free:
-            victim = self._running[-1]
-            self._vacate(victim)
-            insort(self._warm, victim, key=_ORDER)
-            self._preemptions += 1
-            if victim is sequence:
-                return False
-        self._new_pages.append((sequence.row, len(sequence.pages), page := self.pages.take()))
-        sequence.pages.append(page)
-        return True
+    def _grow(self, sequence: Sequence) -> None:
+        """Give the sequence one more page, preempting the least urgent, which may be itself."""
+        while sequence.row >= 0 and not self.pages.free:
+            self._preempt(self._queue.least_urgent())
+        if sequence.row >= 0:
+            self._new_pages.append((sequence.row, len(sequence.pages), page := self.pages.take()))
+            sequence.pages.append(page)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        # Its row may be handed on in this very step, and must not get two pages for one place.
+        self._new_pages = [entry for entry in self._new_pages if entry[0] != sequence.row]
+        self._vacate(sequence)
+        self._queue.requeue(sequence)
+        self._preemptions += 1
 
     def _publish(self, sequence: Sequence, computed: int) -> None:
         """Offer full pages at once: a step writes each layer's keys before any of its spans reads them."""
@@ -293,21 +277,14 @@ class Scheduler:
     ) -> None:
         sequence.finished = True
         del self._sequences[sequence.request.id]
-        if sequence.row < 0:
-            queue = self._warm if sequence in self._warm else self._cold
-            del queue[bisect_left(queue, sequence.order, key=_ORDER)]
-        else:
+        if sequence.row >= 0:
             if not error:
                 self._publish(sequence, sequence.launched)
             self._vacate(sequence)
-        if sequence.digest:
-            if sequence.holds_adapter:
-                self.residency.release(sequence.digest)
-            self.residency.unwant(sequence.digest)
+        self._queue.remove(sequence)
         self._updates.append(sequence.report(reason, pooled, error))
 
     def _vacate(self, sequence: Sequence) -> None:
-        self._running.remove(sequence)
         self._rows.append(sequence.row)
         self.pages.release(sequence.pages)
         sequence.row, sequence.pages, sequence.launched, sequence.published = -1, [], 0, 0

@@ -9,6 +9,7 @@ import numpy as np
 from manylora.config import PAGE_TOKENS
 from manylora.errors import ManyloraError
 from manylora.protocol import FinishReason, Logprobs, Request, Sampling, Update
+from manylora.scheduler.flow import Flow
 
 _POOLING = Sampling(max_tokens=1)
 
@@ -29,11 +30,15 @@ class Constraint(NamedTuple):
 class Sequence:
     """A request's progress. `tokens` is confirmed; `length` and `launched` also count the steps in flight."""
 
+    flow: Flow
+    """Set by the queue."""
+
     def __init__(self, request: Request, arrival: int, seed: int) -> None:
         self.request = request
         self.sampling = sampling = request.params if isinstance(request.params, Sampling) else _POOLING
         self.digest = request.adapter.ref.digest if request.adapter else None
         self.order = (request.priority, arrival)
+        """Waiting may improve the priority."""
         self.seed = (seed if sampling.seed is None else sampling.seed) % 2**64
         self.constraint: Constraint | None = None
         self.shapes_logits = bool(
@@ -58,7 +63,8 @@ class Sequence:
         self.pages: list[int] = []
         self.published = 0
         """Pages offered to the prefix cache."""
-        self.holds_adapter = False
+        self.warm = False
+        """Whether it holds its adapter, if it has one."""
         self.waited = 0
         """Steps spent at the head of the queue without room for its adapter."""
         self.finished = False

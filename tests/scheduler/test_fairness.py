@@ -1,0 +1,134 @@
+"""Who waits for whom, counted in steps and tokens."""
+
+import itertools
+import random
+
+import pytest
+
+from manylora.protocol import Request, Sampling
+from manylora.scheduler.plan import Limits
+from manylora.scheduler.queue import PATIENCE
+from tests.scheduler.test_scheduler import FakeEngine, adapter, expected_tokens, turns
+
+HOG, QUIET = adapter("hog", 4), adapter("quiet", 4)
+FLOWS = {
+    "adapters": ({"adapter": HOG}, {"adapter": QUIET}),
+    "ids": ({"fairness_id": "hog"}, {"fairness_id": "quiet"}),
+    "tenants": ({"tenant": "hog", "priority": -5}, {"tenant": "quiet"}),
+}
+
+
+class Engine(FakeEngine):
+    def __init__(self, **limits):
+        settings = {"rows": 16, "step_tokens": 64, "pages": 512, "adapter_bytes": 8} | limits
+        super().__init__(Limits(**settings), random.Random(0))
+        self.numbers, self.requests, self.plans = itertools.count(), {}, []
+        for each in HOG, QUIET:
+            self.scheduler.residency.offer(each)
+        turns(self, 30)
+
+    def forward(self, plan):
+        self.plans.append(plan)
+        return super().forward(plan)
+
+    def send(self, count=1, prompt=4, max_tokens=8, adapter=None, **options):
+        names = [str(next(self.numbers)) for _ in range(count)]
+        for name in names:
+            tokens = self.rng.choices(range(20), k=prompt)
+            params = Sampling(max_tokens=max_tokens)
+            self.requests[name] = Request(id=name, token_ids=tokens, params=params, adapter=adapter, **options)
+            self.scheduler.add(self.requests[name])
+        return names
+
+    def steps_to_first_token(self, name, meanwhile=lambda: None):
+        for steps in range(1000):
+            if self.tokens.get(name):
+                return steps
+            meanwhile()
+            self.turn()
+        raise AssertionError("it starves")
+
+    def generated(self, names):
+        return sum(len(self.tokens.get(name, ())) for name in names)
+
+
+@pytest.mark.parametrize("flows", FLOWS)
+@pytest.mark.parametrize(
+    ("limits", "flood"),
+    [
+        ({}, {"count": 2048, "max_tokens": 100}),
+        ({"pages": 24}, {"count": 200, "prompt": 60, "max_tokens": 100}),
+        ({}, {"count": 1, "prompt": 640}),
+    ],
+    ids=["rows", "kv-cache", "prefill"],
+)
+def test_a_flood_delays_another_flow_by_no_step(flows, limits, flood):
+    hog, quiet = FLOWS[flows]
+    engine = Engine(**limits)
+    idle = engine.steps_to_first_token(*engine.send(prompt=20, max_tokens=1, **quiet))
+    engine.send(**flood, **hog)
+    turns(engine, 6)
+    [name] = engine.send(prompt=20, **quiet)
+    assert engine.steps_to_first_token(name) == idle
+    turns(engine, 8)
+    assert engine.tokens[name] == expected_tokens(engine.requests[name])
+
+
+def test_a_quiet_tenants_prompt_gets_a_step_to_itself_but_not_at_every_step():
+    engine = Engine()
+    engine.send(200, max_tokens=50, tenant="hog")
+    turns(engine, 30)
+    engine.plans.clear()
+    for step in range(60):
+        engine.send(max_tokens=1, tenant=f"quiet-{step}")
+        engine.turn()
+    sizes = [len(plan.token_ids) for plan in engine.plans]
+    assert sizes[0] == 4
+    assert sizes.count(4) < len(sizes) / 3
+
+
+def test_tenants_are_served_by_their_weights():
+    engine = Engine()
+    light, heavy = engine.send(400, tenant="light"), engine.send(400, tenant="heavy", weight=3)
+    turns(engine, 200)
+    assert engine.generated(heavy) / engine.generated(light) == pytest.approx(3, rel=0.1)
+
+
+def test_a_tenant_saves_up_no_credit_while_it_is_idle():
+    engine = Engine()
+    early = engine.send(800, tenant="early")
+    turns(engine, 200)
+    before, late = engine.generated(early), engine.send(400, tenant="late")
+    turns(engine, 100)
+    assert (engine.generated(early) - before) / engine.generated(late) == pytest.approx(1, rel=0.15)
+
+
+@pytest.mark.parametrize("priority", [-1, -(2**31)])
+@pytest.mark.parametrize("same", [{}, {"tenant": "one"}])
+def test_waiting_ages_past_a_loop_of_urgent_requests(priority, same):
+    engine = Engine()
+    engine.send(32, priority=priority, **same)
+    [name] = engine.send(**same)
+    steps = engine.steps_to_first_token(name, lambda: engine.send(2, priority=priority, **same))
+    assert PATIENCE < steps < PATIENCE + 20
+
+
+def test_priority_still_counts_in_a_long_queue():
+    engine = Engine()
+    engine.send(600)
+    turns(engine, 2 * PATIENCE)
+    urgent = engine.send(60, priority=-1)
+    turns(engine, 60)
+    assert engine.finished.keys() >= set(urgent)
+
+
+def test_a_full_cache_preempts_the_least_urgent_and_not_the_latest():
+    engine = Engine(pages=6, prefix_caching=False)
+    [idle] = engine.send(prompt=16, max_tokens=60, priority=5)
+    turns(engine, 4)
+    [urgent] = engine.send(prompt=16, max_tokens=60, priority=-1)
+    turns(engine, 62)
+    assert engine.scheduler.stats().preemptions
+    assert list(engine.finished) == [urgent]
+    turns(engine, 60)
+    assert engine.tokens[idle] == expected_tokens(engine.requests[idle])
