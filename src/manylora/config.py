@@ -9,11 +9,25 @@ from manylora.errors import ConfigError
 PAGE_TOKENS = 16
 """Tokens in one page of the KV cache, which is also the grain of the prefix cache."""
 
+AT_LOAD = ("fp8", "bitsandbytes")
+"""The quantizations that can be applied to a 16-bit base as it loads."""
+
+_QUANTIZATION_NAMES = {
+    "none": None,
+    "awq_marlin": "awq",
+    "gptq_marlin": "gptq",
+    "fp8_per_channel": "fp8",
+    "fp8_per_tensor": "fp8",
+    "modelopt_fp4": "modelopt",
+}
+"""vLLM's, where they differ from ours."""
+
 _CHOICES = {
     "runner": ("auto", "generate", "pooling"),
     "convert": ("auto", "none", "embed", "classify"),
     "dtype": ("auto", "float32", "bfloat16", "float16"),
     "load_format": ("auto", "safetensors", "dummy"),
+    "quantization": (None, *AT_LOAD, "awq", "gptq", "compressed-tensors", "modelopt", "mxfp4"),
 }
 _POSITIVE = (
     "max_model_len",
@@ -41,6 +55,7 @@ class EngineConfig:
     trust_remote_code: bool = False
     load_format: str = "auto"
     dtype: str = "auto"
+    quantization: str | None = None
     device: str = "auto"
     seed: int = 0
     max_model_len: int | None = None
@@ -63,9 +78,12 @@ class EngineConfig:
     """Callers wait on every step, as a server's do. On a GPU, adapters are then read in another process."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.quantization, str):
+            name = self.quantization.lower()
+            object.__setattr__(self, "quantization", _QUANTIZATION_NAMES.get(name, name))
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
-                raise ConfigError(f"{name} is {value!r}; use one of {', '.join(choices)}.")
+                raise ConfigError(f"{name} is {value!r}; use one of {', '.join(filter(None, choices))}.")
         for name in _POSITIVE:
             if (value := getattr(self, name)) is not None and (not isinstance(value, int) or value < 1):
                 raise ConfigError(f"{name} is {value!r}; use a whole number of 1 or more.")

@@ -32,7 +32,7 @@ def test_needless_flags_cost_one_line(caplog):
 
 
 @pytest.mark.parametrize(
-    "flag", ["--quantization awq", "--kv-cache-dtype fp8", "--lora-target-modules qkv_proj o_proj"]
+    "flag", ["--cpu-offload-gb 4", "--kv-cache-dtype fp8", "--lora-target-modules qkv_proj o_proj"]
 )
 def test_flags_that_would_change_results_are_refused_by_name(flag):
     with pytest.raises(ConfigError, match=flag.split()[0]):
@@ -109,8 +109,8 @@ def test_settings_may_change_until_the_engine_is_built(monkeypatch):
     assert done.adapter_source == ["/adapters"]
     with pytest.raises(ConfigError, match="Did you mean max_model_len"):
         args.max_modle_len = 3
-    args.quantization = "awq"
-    with pytest.raises(ConfigError, match="quantization"):
+    args.cpu_offload_gb = 4
+    with pytest.raises(ConfigError, match="cpu_offload_gb"):
         args.resolved()
 
 

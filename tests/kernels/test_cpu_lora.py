@@ -6,6 +6,7 @@ import torch
 
 from manylora.kernels import table
 from manylora.kernels.cpu import CpuKernels
+from manylora.kernels.formats import Dense
 from manylora.kernels.interface import Group, LinearWeights, Spans
 from manylora.kernels.table import BLOCK, Field, Layout, Resident
 
@@ -33,5 +34,5 @@ def test_each_row_gets_its_own_adapter(counts, ranks):
 
     for _ in range(2):  # the second step finds the first one's views
         kernels = CpuKernels(spans, torch.from_numpy(spans.positions), None)
-        ours = kernels.linear(x, LinearWeights(weight, None, 0, widths)).total()
+        ours = kernels.linear(x, LinearWeights(Dense(weight), None, 0, widths)).total()
         torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-5)

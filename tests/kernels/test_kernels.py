@@ -13,6 +13,7 @@ from manylora.kernels.cuda import TritonKernels
 from manylora.kernels.cuda.sampling import sample
 from manylora.kernels.cuda.work import LoraMode, Work
 from manylora.kernels.cuda.workspace import Workspace
+from manylora.kernels.formats import Dense
 from manylora.kernels.interface import (
     AttentionWeights,
     EmbeddingWeights,
@@ -138,8 +139,8 @@ def test_linear(bench, counts, extras):
     kernels, naive = bench.kernels(counts, adapters)
     x, weight = bench.random(sum(counts), inputs), bench.random(sum(widths), inputs, std=inputs**-0.5)
     bias = bench.random(sum(widths))
-    reference = naive.linear(x.float(), LinearWeights(*floats(weight, bias), 1, widths)).total()
-    bench.check(kernels.linear(x, LinearWeights(weight, bias, 1, widths)).total(), reference)
+    reference = naive.linear(x.float(), LinearWeights(Dense(weight.float()), *floats(bias), 1, widths)).total()
+    bench.check(kernels.linear(x, LinearWeights(Dense(weight), bias, 1, widths)).total(), reference)
     base = torch.nn.functional.linear(*floats(x, weight, bias))
     assert ((reference - base).norm(dim=1) > 0.1).tolist() == [False] * counts[0] + [True] * sum(counts[1:])
 
@@ -204,7 +205,9 @@ def test_expansion_inside_the_activation(bench, widths, gated):
     kernels, naive = bench.kernels(counts, [None, adapter(8, 16), adapter(0, 3), adapter(40, 5), adapter(2, 0)])
     x, weight = bench.random(sum(counts), 64), bench.random(sum(widths), 64, std=0.1)
     reference = naive.activate(naive.linear(x.float(), LinearWeights(weight.float(), None, 1, widths)), "silu", gated)
-    bench.check(kernels.activate(kernels.linear(x, LinearWeights(weight, None, 1, widths)), "silu", gated), reference)
+    bench.check(
+        kernels.activate(kernels.linear(x, LinearWeights(Dense(weight), None, 1, widths)), "silu", gated), reference
+    )
 
 
 @pytest.mark.parametrize(

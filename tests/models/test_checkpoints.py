@@ -183,7 +183,7 @@ def test_a_language_model_that_pools_is_an_embedder(tmp_path):
         ("llama", None, {"model_type": "t5"}, {}, "t5 is unknown"),
         ("llama", None, {"model_type": None}, {}, "must name its model_type"),
         ("llama", None, {"architectures": "LlamaForCausalLM"}, {}, "use a list"),
-        ("llama", None, {"quantization_config": {"quant_method": "awq"}}, {}, "quantized with awq"),
+        ("llama", None, {"quantization_config": {"quant_method": "hqq"}}, {}, 'quant_method is "hqq"'),
         ("llama", None, {"hidden_size": "wide"}, {}, "not valid.*hidden_size"),
         ("llama", None, {"num_hidden_layers": 0}, {}, "num_hidden_layers is 0"),
         ("llama", None, {"hidden_act": "xielu"}, {}, "'xielu' is not implemented"),

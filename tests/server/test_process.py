@@ -146,7 +146,7 @@ def test_a_disconnect_frees_the_request(server, stream):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--quantization", "awq"], "--quantization"),
+        (["--quantization", "gguf"], "quantization"),
         (["--reasoning-parser", "qwen3"], "--reasoning-parser"),
         (["--tool-call-parser", "mistral"], "mistral"),
         (["--lora-modules", "./nameless"], "NAME=PATH"),

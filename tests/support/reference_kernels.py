@@ -41,7 +41,7 @@ class ReferenceKernels:
         return out * weights.multiplier
 
     def linear(self, x, weights):
-        y = x @ weights.weight.T + _or(weights.bias, 0)
+        y = x @ weights.weight.dense().T + _or(weights.bias, 0)
         for adapter, rows in self.adapted:
             for site, part in enumerate(y[rows].split(weights.widths, 1), weights.site):
                 width, rank = part.shape[1], adapter.entry(site)[Field.RANK]

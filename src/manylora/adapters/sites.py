@@ -29,6 +29,8 @@ class Site:
     """The embedding whose weight this head shares."""
     untrained: bool = False
     """The base has no weights here, so an adapter must bring them."""
+    quantizes: bool = True
+    """--quantization applies to it."""
 
 
 @dataclass(frozen=True, kw_only=True)

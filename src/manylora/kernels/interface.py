@@ -3,14 +3,37 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from manylora.kernels.table import Resident
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+class Launch(Protocol):
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None: ...
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Run a Triton kernel. At start-up, a compiler stands in for this."""
+    kernel[grid](*args, **options)
+
+
+class Weight(Protocol):
+    """A matrix of [outputs, inputs], in any format."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+
+    def matmul(self, x: Tensor, bias: Tensor | None = None, launch: Launch = launch) -> Tensor:
+        """x W^T + bias."""
+
+    def dense(self) -> Tensor:
+        """Its values, in the model's dtype."""
 
 
 class Pending(Protocol):
@@ -36,7 +59,7 @@ class Product(NamedTuple):
 
 
 class LinearWeights(NamedTuple):
-    weight: Tensor
+    weight: Weight
     bias: Tensor | None
     site: int
     """The first part's; the others follow."""

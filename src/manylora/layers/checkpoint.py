@@ -10,16 +10,81 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from manylora.adapters.sites import Site
 from manylora.errors import ConfigError
+from manylora.kernels.formats import Codes, Matrix
+from manylora.layers.schemes import Module, Scheme
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_CPU = torch.device("cpu")
+_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
 
 
-class Checkpoint(Protocol):
+class Tensors(Protocol):
     def has(self, name: str) -> bool: ...
 
     def open(self, name: str, shape: tuple[int, ...]) -> Any:
         """Something that slices into tensors. Raises ConfigError unless it exists and has that shape."""
 
+    def is_plain(self, name: str, shape: tuple[int, ...]) -> bool:
+        """It exists, has that shape, and is of 16 bits or more."""
+
+    def stored(self, name: str) -> Tensor | None:
+        """A whole tensor of any type."""
+
     def unread(self) -> Collection[str]: ...
+
+
+class Checkpoint:
+    """Tensors, and the scheme by which the matrices among them are quantized."""
+
+    def __init__(self, tensors: Tensors, scheme: Scheme) -> None:
+        self._tensors, self.scheme = tensors, scheme
+        self.open, self.stored = tensors.open, tensors.stored
+
+    def has(self, name: str) -> bool:
+        """A quantized weight counts, whatever it is called."""
+        packed = (f"{name}_packed", f"{name.removesuffix('weight')}qweight") if self.scheme.read else ()
+        return any(map(self._tensors.has, (name, *packed)))
+
+    def unread(self) -> Collection[str]:
+        return {name for name in self._tensors.unread() if not (self.scheme.name and name.endswith(_CACHE_SCALES))}
+
+    def weight(self, site: Site) -> Any:
+        """As `open`, for a site without codes."""
+        return self.open(f"{site.tied_to or site.name}.weight", _stored_shape(site))
+
+    def codes(self, site: Site, device: torch.device = _CPU) -> Codes | None:
+        """A site's whole weight, if it is quantized. Its rows are the outputs, or an embedding's tokens."""
+        name, shape = site.tied_to or site.name, _stored_shape(site)
+        if self.scheme.at_load:
+            if not site.quantizes or self.scheme.skips(site) or not self.scheme.quantize:
+                return None
+            weight = self.weight(site)[:].to(device)
+            return self.scheme.quantize(weight.T if site.transposed else weight)
+        if not self.scheme.read or self._tensors.is_plain(f"{name}.weight", shape):
+            return None
+
+        def read(tensor: str) -> Tensor | None:
+            found = self.stored(f"{name}.{tensor}")
+            return None if found is None else found.to(device, copy=True)
+
+        rows, columns = shape[::-1] if site.transposed else shape
+        module = Module(name, rows, columns, read)
+        if not site.bias and (bias := read("bias")) is not None and bias.any():  # AutoGPTQ stores zeros for none
+            raise module.damaged("it has a bias, which the model lacks")
+        return self.scheme.read(module)
+
+    def quantize(self, name: str, matrix: Tensor) -> Matrix:
+        """What --quantization makes of a matrix that is no site's whole weight, such as one expert's in a stack."""
+        site = Site(name=name, kind="linear", outputs=matrix.shape[0], inputs=matrix.shape[1])
+        if self.scheme.at_load and self.scheme.quantize and not self.scheme.skips(site):
+            return self.scheme.quantize(matrix)
+        return matrix
+
+
+def _stored_shape(site: Site) -> tuple[int, int]:
+    return (site.inputs, site.outputs) if site.transposed or site.kind == "embedding" else (site.outputs, site.inputs)
 
 
 class FileCheckpoint:
@@ -29,10 +94,14 @@ class FileCheckpoint:
         self._folder = folder
         self._places: dict[str, tuple[Path, str]] = {}
         self._stamps = {path: _stamp(path) for path in _weight_files(folder)}
+        self._floats: dict[str, tuple[int, ...]] = {}
         for path in self._stamps:
             with _open(path) as file:
-                keys = file.keys()
-            self._places |= {name: (path, key) for key in keys if (name := rename(key))}
+                for key in file.keys():  # noqa: SIM118
+                    if name := rename(key):
+                        self._places[name] = path, key
+                        if (tensor := file.get_slice(key)).get_dtype() in _FLOATS:
+                            self._floats[name] = tuple(tensor.get_shape())
         self._unread = set(self._places)
 
     def has(self, name: str) -> bool:
@@ -42,19 +111,35 @@ class FileCheckpoint:
         if name not in self._places:
             raise ConfigError(f"The checkpoint in {self._folder} has no tensor {name}. Is it the model of its config?")
         path, key = self._places[name]
-        if _stamp(path) != self._stamps[path]:  # adapters are compared with the base long after it was loaded
-            raise ConfigError(f"{path} has changed or vanished since the base model was loaded. Start it again.")
-        # Opened anew each time, so that no file stays mapped, or counted as memory, after its tensor is copied.
-        tensor = _open(path).get_slice(key)
+        tensor = self._file(path).get_slice(key)
         if tuple(tensor.get_shape()) != shape:
             raise ConfigError(f"{key} in {path} has shape {tensor.get_shape()}, but config.json implies {list(shape)}.")
-        if tensor.get_dtype() not in ("F64", "F32", "F16", "BF16"):
-            raise ConfigError(f"{key} in {path} is {tensor.get_dtype()}. Serve the unquantized base model.")
+        if tensor.get_dtype() not in _FLOATS:
+            raise ConfigError(
+                f"{key} in {path} is {tensor.get_dtype()}, which no quantization_config in config.json explains. "
+                "Check that config.json belongs to these weights."
+            )
         self._unread.discard(name)
         return tensor
 
+    def is_plain(self, name: str, shape: tuple[int, ...]) -> bool:
+        return self._floats.get(name) == shape
+
+    def stored(self, name: str) -> Tensor | None:
+        if name not in self._places:
+            return None
+        self._unread.discard(name)
+        path, key = self._places[name]
+        return self._file(path).get_tensor(key)
+
     def unread(self) -> Collection[str]:
         return self._unread
+
+    def _file(self, path: Path) -> Any:
+        """Opened anew each time, so that no file stays mapped, or counted as memory, after its tensor is copied."""
+        if _stamp(path) != self._stamps[path]:  # adapters are compared with the base long after it was loaded
+            raise ConfigError(f"{path} has changed or vanished since the base model was loaded. Start it again.")
+        return _open(path)
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
@@ -100,6 +185,12 @@ class RandomCheckpoint:
         is_norm = len(shape) == 1 and name.endswith(".weight")
         tensor = torch.empty(shape, device=self._device, dtype=self._dtype)
         return tensor.normal_(float(is_norm), 0.02, generator=generator)
+
+    def is_plain(self, name: str, shape: tuple[int, ...]) -> bool:
+        return True
+
+    def stored(self, name: str) -> None:
+        return None
 
     def unread(self) -> Collection[str]:
         return ()

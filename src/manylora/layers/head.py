@@ -9,12 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from manylora.adapters.sites import Change, Site
+from manylora.kernels.formats import Dense
 from manylora.kernels.interface import Group, HeadAdapter, LinearWeights, Mix
 from manylora.kernels.table import Entry, Field, Resident
 from manylora.layers.checkpoint import Checkpoint
 from manylora.layers.embedding import Embedding
 from manylora.layers.layer import Layer, LoadContext, open_tensor, present, replaced_rows, scaled_b
-from manylora.layers.parallel import Ranks, split
+from manylora.layers.parallel import Ranks, Width, split
+from manylora.layers.weights import expand, read_matrix
 
 
 class _Own(NamedTuple):
@@ -74,8 +76,9 @@ class Head(Layer):
         elif self._tied:
             self._weight = self._tied[0].weights.weight
         else:
-            whole = open_tensor(checkpoint, sites[0], "weight")
-            self._weight = context.matmul.arrange(context.put(split(self.outputs).take(whole, 0, self._ranks)))
+            outputs = split(self.outputs) if self.resizes == "vocabulary" else Width.of(self.outputs)
+            matrix = read_matrix(checkpoint, sites[0], outputs, Width.of(self._inputs), context)
+            self._weight = expand([matrix], context).tensor
         if self._has_bias and not self.untrained:
             self._bias = context.put(open_tensor(checkpoint, sites[0], "bias")[:], torch.float32)
 
@@ -120,7 +123,7 @@ class Head(Layer):
         adapters = [group.adapter for group in mix.groups]
         if any(adapter.layout.table[self._site, Field.INDEX] for adapter in adapters if adapter):
             return self.mixed(x, mix.groups)
-        weights = LinearWeights(self._weight, self._bias, self._site, (self.outputs,))
+        weights = LinearWeights(Dense(self._weight), self._bias, self._site, (self.outputs,))
         return self._finish(mix.project(x, weights, max(map(self.size, adapters))), None)
 
     def _base(self, x: Tensor) -> Tensor:

@@ -1,13 +1,16 @@
 """What every layer with weights does: declare its sites, load the base's tensors, and pack an adapter's."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from manylora.adapters.sites import Change, Site
+from manylora.kernels.formats import Codes
+from manylora.kernels.interface import Weight
 from manylora.kernels.table import Entry, Field
 from manylora.layers.checkpoint import Checkpoint
 from manylora.layers.parallel import Ranks
@@ -20,6 +23,8 @@ class Matmul(NamedTuple):
     """A weight in the order that the backend reads fastest."""
     in_float32: Callable[[Tensor, Tensor], Tensor]
     """x W^T, for heads."""
+    pack: Callable[[Codes, torch.dtype, bool], Weight | None] | None = None
+    """A quantized matrix in a form that its kernels read, if they can. The flag is `make_weight`'s `stacked`."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class LoadContext:
     ranks: Ranks
     max_positions: int
     matmul: Matmul
+    expanded: Counter[str] = field(default_factory=Counter)
+    """By kind of code, the bytes that quantized weights take where they could not stay packed."""
 
     def put(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A contiguous copy, so that nothing keeps pointing into a file."""
@@ -53,12 +60,12 @@ class Layer(nn.Module):
 
 
 def open_tensor(checkpoint: Checkpoint, site: Site, tensor: str) -> Any:
-    shape: tuple[int, ...] = (site.outputs, site.inputs)
+    """A site's weight or bias as it is served, and laid out as an unquantized checkpoint has it."""
     if tensor == "bias" or site.kind == "norm":
-        shape = (site.outputs,)
-    elif site.transposed or site.kind == "embedding":
-        shape = shape[::-1]
-    return checkpoint.open(f"{site.tied_to if site.tied_to and tensor == 'weight' else site.name}.{tensor}", shape)
+        return checkpoint.open(f"{site.name}.{tensor}", (site.outputs,))
+    if (codes := checkpoint.codes(site)) is None:
+        return checkpoint.weight(site)
+    return codes.values().T if site.transposed else codes.values()
 
 
 def scaled_b(change: Change) -> Tensor:
@@ -77,4 +84,4 @@ def replaced_rows(change: Change) -> tuple[Tensor | None, Tensor | None]:
 
 
 def present(entry: dict[Field, Tensor | int | None]) -> dict[Field, Tensor | int]:
-    return {field: value for field, value in entry.items() if value is not None}
+    return {name: value for name, value in entry.items() if value is not None}

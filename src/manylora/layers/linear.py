@@ -15,6 +15,7 @@ from manylora.layers.batch import Batch
 from manylora.layers.checkpoint import Checkpoint
 from manylora.layers.layer import Layer, LoadContext, open_tensor, scaled_b
 from manylora.layers.parallel import Width
+from manylora.layers.weights import make_weight, read_matrix
 
 _MAX_PARTS = 3
 _ACTIVATIONS: Mapping[str, interface.Activation] = MappingProxyType(
@@ -35,6 +36,7 @@ class Linear(Layer):
 
     `outputs` is a width, or the widths of several parts by name, which are siblings of this layer in the
     checkpoint. Split outputs make a column split. Split inputs make a row split, whose results are summed.
+    Without `quantize`, as for a router, --quantization leaves it alone.
     """
 
     def __init__(
@@ -44,12 +46,13 @@ class Linear(Layer):
         *,
         bias: bool = False,
         transposed: bool = False,
+        quantize: bool = True,
     ) -> None:
         super().__init__()
         self._inputs = Width.of(inputs)
         self._names = list(outputs) if isinstance(outputs, Mapping) else None
         self._outputs = [Width.of(width) for width in (outputs.values() if isinstance(outputs, Mapping) else [outputs])]
-        self._has_bias, self._transposed = bias, transposed
+        self._has_bias, self._transposed, self._quantizes = bias, transposed, quantize
         if len(self._outputs) > _MAX_PARTS:
             raise ConfigError(f"A Linear fuses at most {_MAX_PARTS} parts, not {self._names}. Use two layers.")
 
@@ -58,7 +61,7 @@ class Linear(Layer):
         names = [parent + name for name in self._names] if self._names else [path]
         shared = {"inputs": self._inputs.whole, "bias": self._has_bias, "transposed": self._transposed}
         return [
-            Site(name=name, kind="linear", outputs=width.whole, **shared)  # type: ignore[arg-type]
+            Site(name=name, kind="linear", outputs=width.whole, quantizes=self._quantizes, **shared)  # type: ignore[arg-type]
             for name, width in zip(names, self._outputs, strict=True)
         ]
 
@@ -68,14 +71,12 @@ class Linear(Layer):
         self._adds_bias = not self._summed or ranks.rank == 0
         weights, self._biases = [], []
         for site, outputs in zip(sites, self._outputs, strict=True):
-            width, dim = (self._inputs, 1) if self._inputs.divided else (outputs, 0)
-            weight = width.take(open_tensor(checkpoint, site, "weight"), dim ^ self._transposed, ranks)
-            weights.append(context.put(weight.T if self._transposed else weight))
+            weights.append(read_matrix(checkpoint, site, outputs, self._inputs, context))
             bias = open_tensor(checkpoint, site, "bias")[:] if self._has_bias else torch.zeros(outputs.whole)
             self._biases.append(bias.to("cpu", torch.float32, copy=True))
         biases = [outputs.take(bias, 0, ranks) for outputs, bias in zip(self._outputs, self._biases, strict=True)]
         self.weights = LinearWeights(
-            context.matmul.arrange(torch.cat(weights) if len(weights) > 1 else weights[0]),
+            make_weight(weights, context),
             context.put(torch.cat(biases)) if self._has_bias and self._adds_bias else None,
             first,
             tuple(len(weight) for weight in weights),

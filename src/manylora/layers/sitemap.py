@@ -1,5 +1,6 @@
 """A model's layers and their sites, in table order. Base loading and adapter packing both go through it."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,8 @@ from manylora.kernels import table
 from manylora.kernels.table import Field, Layout
 from manylora.layers.checkpoint import Checkpoint
 from manylora.layers.layer import Layer, LoadContext, open_tensor
+
+logger = logging.getLogger(__name__)
 
 _PLAIN_LORA = {Field.RANK, Field.A, Field.B}
 
@@ -45,6 +48,11 @@ class SiteMap:
             raise ConfigError(
                 f"The checkpoint has {len(left)} tensors that its config does not explain, such as "
                 f"{', '.join(left[:3])}. Check that config.json belongs to these weights."
+            )
+        for kind, nbytes in context.expanded.items():
+            logger.info(
+                "Weights in %s are expanded to %s, and take %.2f GiB: no kernel here reads them packed.",
+                *(kind, str(context.dtype).removeprefix("torch."), nbytes / 2**30),
             )
 
     def read(self, name: str) -> Tensor:

@@ -48,6 +48,7 @@ class EngineArgs:
     )
     load_format: str = _setting("auto", str, "auto, safetensors, or dummy for random weights")
     dtype: Any = _setting("auto", str, "auto, float32, bfloat16 or float16")
+    quantization: str | None = _setting(None, str, "fp8 or bitsandbytes: quantize a 16-bit base as it loads", "-q")
     device: str = _setting("auto", str, "auto, cpu or cuda")
     seed: int | None = _setting(0, int, "seeds the requests that bring no seed")
 
@@ -167,7 +168,6 @@ class AsyncEngineArgs(EngineArgs):
 
 _LISTS = ("lora_target_modules", "cuda_graph_sizes", "logits_processors")
 _SHORT_FLAGS = {
-    "quantization": ("-q",),
     "pipeline_parallel_size": ("-pp",),
     "speculative_config": ("-sc",),
     "compilation_config": ("-cc", "-O"),

@@ -4,7 +4,6 @@ from torch import Tensor
 
 from manylora.kernels.cpu.attention import Attender, rotate
 from manylora.kernels.cpu.lora import add_lora, find_runs
-from manylora.kernels.cpu.product import linear
 from manylora.kernels.functional import ACTIVATIONS, normalise
 from manylora.kernels.interface import (
     Activation,
@@ -49,7 +48,7 @@ class CpuKernels:
         return out if weights.multiplier == 1 else out * weights.multiplier
 
     def linear(self, x: Tensor, weights: LinearWeights) -> Product:
-        y = linear(x, weights.weight, weights.bias)
+        y = weights.weight.matmul(x, weights.bias)
         column = 0
         for site, width in enumerate(weights.widths, weights.site):
             for adapter, rows in self._extras:

@@ -50,7 +50,7 @@ def project(
     arena: Tensor, adapters: Tensor, x: Tensor, weights: LinearWeights, widest: int, launch: Launch = launch
 ) -> Tensor:
     """Float32, like x. `adapters` holds each row's start in the arena."""
-    weight = weights.weight
+    weight = weights.weight.dense()
     out = x.new_empty(len(x), widest)
     launch(
         _project, (len(x), triton.cdiv(widest, LINES.value)),

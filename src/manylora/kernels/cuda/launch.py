@@ -2,20 +2,16 @@
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from manylora.kernels.interface import Launch, launch
 
-class Launch(Protocol):
-    def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None: ...
-
-
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    kernel[grid](*args, **options)
+__all__ = ["Compiler", "Launch", "launch"]
 
 
 class Compiler:

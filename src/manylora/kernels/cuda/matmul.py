@@ -13,6 +13,7 @@ from manylora.kernels.cuda.entries import COUNTS, LORA, RANK, B, find_entry, fin
 from manylora.kernels.cuda.lora import CHUNK, load_b, low_rank
 from manylora.kernels.cuda.values import activation
 from manylora.kernels.cuda.workspace import Workspace
+from manylora.kernels.formats import Dense
 from manylora.kernels.interface import LinearWeights
 
 TILE, STEP = tl.constexpr(work.FUSED_ROWS), tl.constexpr(64)
@@ -22,7 +23,8 @@ _MOST_WEIGHTS = 2**22
 def suits(linears: Sequence[LinearWeights], workspace: Workspace) -> bool:
     hopper = workspace.card.capability == 90 and workspace.arena.itemsize == 2
     return hopper and all(
-        each.weight.numel() <= _MOST_WEIGHTS
+        isinstance(each.weight, Dense)
+        and each.weight.shape.numel() <= _MOST_WEIGHTS
         and not any(size % TILE.value for size in (each.weight.shape[1], *each.widths))
         for each in linears
     )

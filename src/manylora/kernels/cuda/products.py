@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -40,7 +39,7 @@ class Products:
 
     def linear(self, x: Tensor, weights: LinearWeights) -> Product:
         if not self._capacity.mode:
-            return Product(F.linear(x, weights.weight, weights.bias))
+            return Product(weights.weight.matmul(x, weights.bias, self._launch))
         x = x.contiguous()
         scratch = self._workspace.scratch
         if not self._small or self._capacity.scratch > len(scratch):
@@ -58,7 +57,7 @@ class Products:
             self._shrink(x, scratch, weights)
             if delta is not None:
                 self.expand(delta, scratch, weights, add=False)
-        y = F.linear(x, weights.weight, weights.bias)
+        y = weights.weight.matmul(x, weights.bias, self._launch)
         if side:
             main.wait_stream(side)
         if delta is not None:
@@ -90,7 +89,8 @@ class Products:
         )  # fmt: skip
 
     def multiply(self, out: Tensor, pending: "Expansion", activation: Activation | None) -> None:
-        weight, bias, site, widths = pending.weights
+        weights = pending.weights
+        weight, bias, site, widths = weights.weight.dense(), weights.bias, weights.site, weights.widths
         factors = (TensorDescriptor.from_tensor(each, [FUSED_ROWS, matmul.STEP.value]) for each in (pending.x, weight))
         self._launch(  # two programs share a multiprocessor, so that one multiplies while the other writes
             matmul.linear, (2 * self._workspace.card.processors,),

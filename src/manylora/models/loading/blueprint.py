@@ -8,10 +8,12 @@ import torch
 
 from manylora.adapters.sites import Base
 from manylora.config import EngineConfig
-from manylora.layers.checkpoint import Checkpoint
+from manylora.layers.checkpoint import Checkpoint, Tensors
+from manylora.layers.schemes import Scheme
 from manylora.layers.sitemap import SiteMap
 from manylora.models.loading import configs
 from manylora.models.loading.families import choose_task, find_family, is_built_in
+from manylora.models.loading.quantization import read_scheme
 from manylora.models.model import Model
 from manylora.models.recipe import describes_embedder
 
@@ -27,10 +29,11 @@ class Blueprint:
     max_model_len: int
     eos_token_ids: tuple[int, ...]
     labels: tuple[str, ...]
+    scheme: Scheme
 
-    def survey(self, checkpoint: Checkpoint) -> tuple[SiteMap, Base]:
+    def survey(self, tensors: Tensors) -> tuple[SiteMap, Base]:
         """The model's sites, and its description for the adapter loader."""
-        model = self.model
+        model, checkpoint = self.model, Checkpoint(tensors, self.scheme)
         sites = SiteMap(model, checkpoint)
         head = sites.sites.get("lm_head")
         if head and head.tied_to and "lm_head.weight" in checkpoint.unread():
@@ -54,6 +57,7 @@ def build(settings: EngineConfig) -> Blueprint:
     stored = configs.read_fields(folder)
     fields = configs.override(stored, settings.hf_overrides)
     configs.check_fields(fields, folder)
+    scheme = read_scheme(settings, fields, stored)
     architecture, family = find_family(fields, settings.architectures)
     config = configs.make_config(fields, family, settings)
     if is_built_in(family):
@@ -69,4 +73,5 @@ def build(settings: EngineConfig) -> Blueprint:
         configs.choose_length(model, settings.max_model_len),
         configs.end_tokens(folder, config, model.config),
         tuple(labels),
+        scheme,
     )

@@ -19,6 +19,7 @@ _WITHOUT_DEFAULT = (
     "is_matryoshka",
     "matryoshka_dimensions",
     "num_labels",
+    "quantization_config",
     "rope_scaling",
     "rope_theta",
     "sbert_ce_default_activation_function",
@@ -71,12 +72,6 @@ def check_fields(fields: Mapping[str, Any], folder: Path) -> None:
         raise ConfigError(f'architectures is {names!r} for {folder}; use a list, such as ["LlamaForCausalLM"].')
     if not isinstance(fields.get("model_type", ""), str) or not (names or fields.get("model_type")):
         raise ConfigError(f"{folder / 'config.json'} must name its model_type or its architectures.")
-    if quantization := fields.get("quantization_config") or fields.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise ConfigError(
-            f"{folder} is quantized{f' with {method}' if method else ''}, which is not supported. Serve the "
-            "unquantized base model: adapters trained with QLoRA load on it."
-        )
 
 
 def make_config(fields: Mapping[str, Any], family: type[Model], settings: EngineConfig) -> Any:

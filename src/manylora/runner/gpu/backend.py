@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from manylora.kernels.cpu.product import in_float32
-from manylora.kernels.cuda import cudnn, heads
+from manylora.kernels.cuda import cudnn, fp8, heads, packed, tiling, workspace
 from manylora.kernels.cuda.launch import Compiler, Launch, launch
 from manylora.kernels.cuda.sampling import sample
 from manylora.kernels.cuda.work import FUSED_TOKENS, SMALL_STEP, LoraMode, Work, lora_mode
-from manylora.kernels.interface import Group, Mix, Spans
+from manylora.kernels.formats import Codes, Dense
+from manylora.kernels.interface import Group, Mix, Spans, Weight
 from manylora.layers.layer import Matmul
 from manylora.models.model import FastPath, Model
 from manylora.runner.backend import Rows
@@ -29,9 +30,14 @@ def _in_float32(x: Tensor, weight: Tensor) -> Tensor:
     return x @ weight.T if x.dtype == torch.float32 else torch.mm(x, weight.T, out_dtype=torch.float32)
 
 
+def _pack(codes: Codes, dtype: torch.dtype, stacked: bool) -> Weight | None:
+    card = workspace.read_card(codes.codes.device)
+    return (None if stacked else fp8.pack(codes, dtype, card)) or packed.pack(codes, dtype, card)
+
+
 class GpuBackend:
     asynchronous = True
-    matmul = Matmul(Tensor.contiguous, _in_float32)
+    matmul = Matmul(Tensor.contiguous, _in_float32, _pack)
     sample = staticmethod(sample)
 
     def __init__(self, device: torch.device, eager: bool) -> None:
@@ -72,6 +78,9 @@ class GpuBackend:
     def _launch_every_kernel(self, launch: Launch) -> None:
         steps = self._steps
         sample(torch.zeros(1, 16, device=self.device), torch.zeros(1, 5, device=self.device), launch)
+        if not all(isinstance(linear.weight, Dense) for linear in steps.linears):
+            for capacity in steps.capacities(LoraMode.NONE, tiling.ROWS, prefill=True):
+                steps.run_idle(capacity, launch)
         for mode in LoraMode:
             sizes = (FUSED_TOKENS,) if mode == LoraMode.FUSED else (SMALL_STEP, SMALL_STEP + 1)
             for capacity in steps.capacities(mode, sizes, prefill=True) + steps.capacities(mode, (1,), prefill=False):
@@ -110,7 +119,7 @@ class InterpretedBackend(GpuBackend):
     """The GPU's kernels on a CPU under TRITON_INTERPRET=1, slowly, for tests."""
 
     asynchronous = False
-    matmul = Matmul(Tensor.contiguous, in_float32)
+    matmul = Matmul(Tensor.contiguous, in_float32, _pack)
 
     def working_bytes(self, model: Model, rows: Rows, limits: Limits, empty_arena: Tensor) -> int:
         return 0

@@ -1,0 +1,140 @@
+"""Packed weights, turned into numbers in registers on their way into a product.
+
+A row's inputs lie in chunks of 128, and a chunk is four tiles of 32. Word t of a chunk has the codes of column t in
+all its tiles, so that a tile is a shift and a mask away, with no shuffle. Words have 16 bits, like the numbers that
+they become, so Triton loads them straight into the layout of the product's left operand.
+
+    words   int16 [chunks, outputs, 32]; for 8-bit codes, [2 * chunks, outputs, 32]
+    scales  float32 [groups, outputs]; an integer's zero point takes the place of the scale's last eight bits
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from manylora.kernels.formats import TABLES
+
+CHUNK, TILE = tl.constexpr(128), tl.constexpr(32)
+
+
+def _both_halves(value: float, dtype: torch.dtype) -> str:
+    return hex(0x10001 * int(torch.tensor(value, dtype=dtype).view(torch.uint16)))
+
+
+def _assembly(kind: str, dtype: torch.dtype, tile: int) -> str:
+    """PTX from two words ($1), their scales ($2) and their offsets ($3) to the two weights of a tile ($0)."""
+    fma = "fma.rn.bf16x2" if dtype == torch.bfloat16 else "fma.rn.f16x2"
+    if kind == "int4":  # in the last bits of a power of two whose last bit is worth 1, a code is a number already
+        lines = [
+            f"shr.u32 a, $1, {4 * tile}",
+            f"lop3.b32 a, a, 0xf000f, {_both_halves(1 / torch.finfo(dtype).eps, dtype)}, 0xea",
+            f"mov.b32 b, {_both_halves(1, dtype)}",
+            f"{fma} a, a, b, $3",
+        ]
+    else:  # prmt looks four codes up in eight bytes, so each byte of the values takes two lookups and a choice
+        planes = torch.tensor(TABLES[kind], dtype=dtype).view(torch.uint8).view(16, 2).T.contiguous()
+        lines = [
+            f"prmt.b32 a, $1, 0, {'0x20' if tile < 2 else '0x31'}",
+            "and.b32 index, a, 0x7777",
+            "shr.u32 a, a, 1",
+            "lop3.b32 choice, a, 0x4444, 0x3210, 0xea",
+        ]
+        for plane, table in zip(("low", "high"), planes.view(torch.uint32).tolist(), strict=True):
+            lines += [
+                f"prmt.b32 a, {table[0]:#x}, {table[1]:#x}, index",
+                f"prmt.b32 b, {table[2]:#x}, {table[3]:#x}, index",
+                f"prmt.b32 {plane}, a, b, choice",
+            ]
+        lines.append(f"prmt.b32 a, low, high, {'0x7351' if tile % 2 else '0x6240'}")
+    lines += ["mov.b32 b, 0x80008000", f"{fma} $0, a, $2, b"]
+    return f"{{ .reg .b32 a, b, index, choice, low, high; {'; '.join(lines)}; }}"
+
+
+@triton.constexpr_function
+def _ptx(kind, dtype, tile):
+    return _assembly(kind, torch.bfloat16 if dtype.is_bf16() else torch.float16, tile)
+
+
+@triton.constexpr_function
+def _value(kind, code):
+    return TABLES[kind][code]
+
+
+@triton.jit
+def from_e4m3(codes):
+    """Float16, from the low bytes of integers. Cards before Ada have no FP8 type."""
+    wide = codes.to(tl.int16)
+    return (((wide & 0x7F) << 7) | ((wide & 0x80) << 8)).to(tl.float16, bitcast=True) * 256
+
+
+@triton.jit
+def _weights(words, scales, DTYPE: tl.constexpr, KIND: tl.constexpr, INDEX: tl.constexpr):
+    """Tile INDEX of a chunk."""
+    zeros = tl.zeros_like(scales)
+    if KIND == "int4" or KIND == "int8":
+        bits = scales.to(tl.int32, bitcast=True)
+        scales, zeros = (bits & -256).to(tl.float32, bitcast=True), (bits & 255).to(tl.float32)
+    if KIND == "e4m3":
+        out = (from_e4m3(words >> INDEX % 2 * 8).to(tl.float32) * scales).to(DTYPE)
+    elif KIND == "int8":
+        out = ((((words >> INDEX % 2 * 8) & 255).to(tl.float32) - zeros) * scales).to(DTYPE)
+    elif tl.float32 != DTYPE:
+        offsets = -zeros - (128 if tl.bfloat16 == DTYPE else 1024)
+        operands = [words, scales.to(DTYPE), offsets.to(DTYPE)]
+        out = tl.inline_asm_elementwise(_ptx(KIND, DTYPE, INDEX), "=r,r,r,r", operands, DTYPE, True, 2)
+    else:
+        codes = (words >> 4 * INDEX) & 15
+        values = codes.to(tl.float32) - zeros
+        if KIND != "int4":
+            for code in tl.static_range(16):
+                values = tl.where(codes == code, _value(KIND, code), values)
+        out = values * scales
+    return out
+
+
+@triton.jit
+def load_chunk(words, scales, n, chunk, outputs, DTYPE: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr):
+    """The four tiles of a chunk, for the rows n."""
+    plane, at = outputs.to(tl.int64) * TILE, words + n.to(tl.int64)[:, None] * TILE + tl.arange(0, TILE)[None, :]
+    if KIND == "e4m3" or KIND == "int8":
+        first, second = tl.load(at + 2 * chunk * plane), tl.load(at + (2 * chunk + 1) * plane)
+    else:
+        first = tl.load(at + chunk * plane)
+        second = first
+    own = scales + chunk * (CHUNK // GROUP) * outputs + n
+    scale0 = tl.load(own)
+    scale1 = tl.load(own + outputs) if GROUP == TILE else scale0
+    scale2 = tl.load(own + 2 * TILE // GROUP * outputs) if GROUP < CHUNK else scale0
+    scale3 = tl.load(own + 3 * outputs) if GROUP == TILE else scale2
+    return (
+        _weights(first, scale0[:, None], DTYPE, KIND, 0),
+        _weights(first, scale1[:, None], DTYPE, KIND, 1),
+        _weights(second, scale2[:, None], DTYPE, KIND, 2),
+        _weights(second, scale3[:, None], DTYPE, KIND, 3),
+    )
+
+
+@triton.jit
+def multiply(
+    rows,
+    real,
+    words,
+    scales,
+    n,
+    first,
+    stop,
+    inputs,
+    outputs,
+    KIND: tl.constexpr,
+    GROUP: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """W[n] x^T in float32, over the chunks from first to stop. `rows` point at x's, and n must be within W."""
+    total = tl.zeros((n.shape[0], rows.shape[0]), tl.float32)
+    for chunk in tl.range(first, stop, num_stages=STAGES):
+        tiles = load_chunk(words, scales, n, chunk, outputs, rows.dtype.element_ty, KIND, GROUP)
+        for index in tl.static_range(4):
+            k = chunk * CHUNK + index * TILE + tl.arange(0, TILE)[:, None]
+            x = tl.load(rows[None, :] + k, real[None, :] & (k < inputs), 0.0)
+            total = tl.dot(tiles[index], x, total, input_precision="ieee")
+    return total

@@ -1,0 +1,153 @@
+"""Products in FP8, on cards from Ada on.
+
+Each token has a scale of its own, and is rounded alike in a step of any size, so no request changes another's rounding.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from manylora.kernels.cuda import tiling
+from manylora.kernels.cuda.tiling import Tiling, find_tile, finish
+from manylora.kernels.cuda.workspace import Card
+from manylora.kernels.formats import Codes, rounding
+from manylora.kernels.interface import Launch, launch
+
+E4M3_MAX = tl.constexpr(rounding.E4M3_MAX)
+_BLOCK = 128
+_TILINGS = (
+    Tiling(16, 64, 4, 4, 2, 256),
+    Tiling(32, 64, 4, 4, 2, 256),
+    Tiling(64, 64, 4, 4, 2, 128),
+    Tiling(128, 128, 8, 3, 1, 128),
+)
+_MOST_TOKENS = 256
+"""Beyond this, on Hopper, PyTorch's product is the faster. In small steps it is no faster than one in 16 bits."""
+_LONGEST_ROW = 2**15
+
+
+class Rounded(NamedTuple):
+    codes: Tensor
+    scales: Tensor
+
+    @staticmethod
+    def empty_like(x: Tensor) -> "Rounded":
+        return Rounded(x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(len(x), 1, dtype=torch.float32))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fp8:
+    dtype: torch.dtype
+    codes: Tensor
+    scales: Tensor
+    """[1, outputs], or a row for every 128 inputs."""
+    arrivals: Tensor
+    card: Card
+    tilings: Sequence[Tiling]
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    def matmul(self, x: Tensor, bias: Tensor | None = None, launch: Launch = launch) -> Tensor:
+        rounded, columns = Rounded.empty_like(x), triton.next_power_of_2(x.shape[1])
+        launch(round_rows, (len(x),), x.contiguous(), *rounded, x.shape[1], columns, num_warps=row_warps(columns))
+        return self.multiply(rounded, bias, launch)
+
+    def multiply(self, x: Rounded, bias: Tensor | None, launch: Launch) -> Tensor:
+        (outputs, inputs), tokens, in_blocks = self.shape, len(x.codes), len(self.scales) > 1
+        if tokens > _MOST_TOKENS and self.card.capability == 90 and self.dtype == torch.bfloat16 and not in_blocks:
+            return torch._scaled_mm(x.codes, self.codes.T, x.scales, self.scales, bias, out_dtype=self.dtype)
+        y, tiles = x.codes.new_empty(tokens, outputs, dtype=self.dtype), tiling.choose(self.tilings, tokens)
+        grid, partials = tiling.divide(tiles, y, inputs, self.card.processors)
+        launch(
+            fp8_product, grid,
+            y, *x, self.codes, self.scales, bias, partials, self.arrivals, tokens, inputs, outputs, in_blocks,
+            tiles.rows, tiles.columns, tiles.step,
+            num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
+        return y
+
+    def dense(self) -> Tensor:
+        groups = torch.arange(self.shape[1]) // _BLOCK * (len(self.scales) > 1)
+        return Codes("e4m3", self.codes.view(torch.uint8), self.scales.T, groups).values().to(self.dtype)
+
+
+def pack(codes: Codes, dtype: torch.dtype, card: Card) -> Fp8 | None:
+    """None if this matrix must multiply in 16 bits."""
+    outputs, inputs = codes.shape
+    in_blocks = codes.scales.shape[1] > 1
+    suits = codes.rounds_inputs and card.capability >= 89 and dtype.itemsize == 2
+    if not suits or outputs % 16 or inputs % 16 or inputs > _LONGEST_ROW:
+        return None
+    if in_blocks and not torch.equal(codes.groups, torch.arange(inputs) // _BLOCK):
+        return None
+    return Fp8(
+        dtype=dtype,
+        codes=codes.codes.contiguous().view(torch.float8_e4m3fn),
+        scales=codes.scales.T.flatten().contiguous().view(-1, outputs),
+        arrivals=tiling.new_arrivals(codes.codes.device),
+        card=card,
+        tilings=[tiles._replace(step=_BLOCK) for tiles in _TILINGS] if in_blocks else _TILINGS,
+    )
+
+
+def row_warps(columns: int) -> int:
+    return min(16, max(1, columns // 512))
+
+
+@triton.jit
+def store_rounded(codes, scales, x, token, n, width):
+    """x is a token's whole row, with zeros beyond it."""
+    x = x.to(tl.float32)
+    largest = tl.maximum(tl.max(tl.abs(x)), 1e-30)
+    tl.store(scales + token, largest / E4M3_MAX)
+    tl.store(codes + token * width + n, (x * (E4M3_MAX / largest)).to(tl.float8e4nv), n < width)
+
+
+@triton.jit
+def round_rows(x, codes, scales, width, COLUMNS: tl.constexpr):
+    token, n = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    store_rounded(codes, scales, tl.load(x + token * width + n, n < width, 0.0), token, n, width)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def fp8_product(
+    y,
+    x,
+    x_scales,
+    codes,
+    scales,
+    bias,
+    partials,
+    arrivals,
+    tokens,
+    inputs,
+    outputs,
+    IN_BLOCKS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    """The weights are the left operand, of which Hopper wants 64 rows, so a tile can have as few as 16 tokens."""
+    m, n, first, stop = find_tile(tokens, outputs, tl.cdiv(inputs, STEP), ROWS, COLUMNS)
+    within, real = n % outputs, m < tokens
+    weights, rows = codes + within.to(tl.int64)[:, None] * inputs, x + m.to(tl.int64)[None, :] * inputs
+    gains = tl.load(x_scales + m, real, 0.0)[None, :]
+    if not IN_BLOCKS:
+        gains *= tl.load(scales + within)[:, None]
+    total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    for step in range(first, stop):
+        k = step * STEP + tl.arange(0, STEP)
+        w = tl.load(weights + k[None, :], (k < inputs)[None, :], 0.0)
+        xs = tl.load(rows + k[:, None], real[None, :] & (k < inputs)[:, None], 0.0)
+        if IN_BLOCKS:
+            total += tl.dot(w, xs) * tl.load(scales + step * outputs + within)[:, None]
+        else:  # Hopper's own FP8 sums drop bits, so they move to float32 often
+            total = tl.dot(w, xs, total, max_num_imprecise_acc=128)
+    finish(y, total * gains, bias, partials, arrivals, m, n, tokens, outputs, ROWS, COLUMNS)

@@ -1,0 +1,151 @@
+"""Weights that stay in 4 or 8 bits and multiply in 16. Large steps expand one matrix at a time, and call cuBLAS."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from manylora.kernels.cuda import tiling
+from manylora.kernels.cuda.dequantize import CHUNK, TILE, load_chunk, multiply
+from manylora.kernels.cuda.tiling import Tiling, find_tile, finish
+from manylora.kernels.cuda.workspace import Card
+from manylora.kernels.formats import Codes, Kind
+from manylora.kernels.interface import Launch, launch
+
+_TILINGS = (Tiling(16, 64, 4, 4, 4), Tiling(32, 64, 4, 4, 4), Tiling(64, 128, 4, 3, 2))
+_FLOAT32_TILINGS = (Tiling(16, 32, 4, 2, 4),)
+_MOST_TOKENS = 256
+_EXPANDED_ROWS = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packed:
+    """See `dequantize` for the layout."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    kind: Kind
+    group: int
+    """The inputs that share a scale: 32, 64 or 128."""
+    words: Tensor
+    scales: Tensor
+    order: Tensor | None
+    """The input of each column, if sorting and padding the groups has moved any."""
+    arrivals: Tensor
+    processors: int
+    tilings: Sequence[Tiling]
+
+    @property
+    def chunks(self) -> int:
+        return len(self.scales) * self.group // CHUNK.value
+
+    def gather(self, x: Tensor) -> Tensor:
+        """x as the kernels read it."""
+        return x.contiguous() if self.order is None else x.index_select(1, self.order)
+
+    def matmul(self, x: Tensor, bias: Tensor | None = None, launch: Launch = launch) -> Tensor:
+        x = self.gather(x)
+        if len(x) > _MOST_TOKENS:
+            return F.linear(x, self._expand(launch), bias)
+        y, tiles = x.new_empty(len(x), self.shape[0]), tiling.choose(self.tilings, len(x))
+        grid, partials = tiling.divide(tiles, y, x.shape[1], self.processors)
+        launch(
+            packed_product, grid,
+            y, x, self.words, self.scales, bias, partials, self.arrivals, len(x), x.shape[1], y.shape[1], self.kind,
+            self.group, tiles.rows, tiles.columns, tiles.stages,
+            num_warps=tiles.warps,
+        )  # fmt: skip
+        return y
+
+    def dense(self) -> Tensor:
+        columns = self._expand(launch)
+        return columns if self.order is None else columns.new_zeros(self.shape).index_add_(1, self.order, columns)
+
+    def _expand(self, launch: Launch) -> Tensor:
+        outputs, inputs = self.shape[0], self.shape[1] if self.order is None else len(self.order)
+        out = self.words.new_empty(outputs, inputs, dtype=self.dtype)
+        grid = triton.cdiv(outputs, _EXPANDED_ROWS), self.chunks
+        launch(unpack, grid, out, self.words, self.scales, inputs, outputs, self.kind, self.group, _EXPANDED_ROWS)
+        return out
+
+
+def pack(codes: Codes, dtype: torch.dtype, card: Card) -> Packed | None:
+    """None if the groups are too small to fill tiles."""
+    (outputs, inputs), device = codes.shape, codes.codes.device
+    order = _order(codes.groups.numpy())
+    if len(order) >= 2 * inputs and codes.scales.shape[1] > 1:
+        return None
+    in_place = len(order) - inputs < TILE.value and np.array_equal(order[:inputs], np.arange(inputs))
+    padded = np.pad(order, (0, -len(order) % CHUNK.value), constant_values=-1)
+    if not in_place or len(padded) > inputs:
+        codes = codes.columns(torch.from_numpy(padded))
+    groups = codes.groups
+    group = next(size for size in (128, 64, 32) if torch.equal(groups[::size].repeat_interleave(size), groups))
+    chosen = groups[::group].to(device)
+    scales = codes.scales.index_select(1, chosen)
+    if codes.zeros is not None:
+        scales = (scales.view(torch.int32) + 128 & -256 | codes.zeros.index_select(1, chosen)).view(torch.float32)
+
+    tiles = codes.codes.reshape(outputs, -1, 2, TILE.value)
+    if codes.kind not in ("e4m3", "int8"):
+        tiles = (tiles[:, :, 0] | tiles[:, :, 1] << 4).view(outputs, -1, 2, TILE.value)
+    return Packed(
+        shape=torch.Size((outputs, inputs)),
+        dtype=dtype,
+        kind=codes.kind,
+        group=group,
+        words=tiles.permute(1, 0, 3, 2).contiguous().view(torch.int16).squeeze(3),
+        scales=scales.T.contiguous(),
+        order=None if in_place else torch.from_numpy(order).clamp(min=0).to(device, torch.int32),
+        arrivals=tiling.new_arrivals(device),
+        processors=card.processors,
+        tilings=_FLOAT32_TILINGS if dtype == torch.float32 else _TILINGS,
+    )
+
+
+def _order(groups: np.ndarray) -> np.ndarray:
+    """The inputs group by group, each group filled up to whole tiles with -1."""
+    counts = np.bincount(groups)
+    padding = -counts % TILE.value
+    inputs = np.argsort(groups, kind="stable")
+    order = np.full((counts + padding).sum(), -1)
+    order[np.arange(len(groups)) + (np.cumsum(padding) - padding)[groups[inputs]]] = inputs
+    return order
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def packed_product(
+    y,
+    x,
+    words,
+    scales,
+    bias,
+    partials,
+    arrivals,
+    tokens,
+    inputs,
+    outputs,
+    KIND: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    m, n, first, stop = find_tile(tokens, outputs, tl.cdiv(inputs, CHUNK), ROWS, COLUMNS)
+    rows = x + m * inputs
+    total = multiply(rows, m < tokens, words, scales, n % outputs, first, stop, inputs, outputs, KIND, GROUP, STAGES)
+    finish(y, total, bias, partials, arrivals, m, n, tokens, outputs, ROWS, COLUMNS)
+
+
+@triton.jit
+def unpack(out, words, scales, inputs, outputs, KIND: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    n, chunk = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    tiles = load_chunk(words, scales, n % outputs, chunk, outputs, out.dtype.element_ty, KIND, GROUP)
+    for index in tl.static_range(4):
+        k = chunk * CHUNK + index * TILE + tl.arange(0, TILE)[None, :]
+        tl.store(out + n.to(tl.int64)[:, None] * inputs + k, tiles[index], (n < outputs)[:, None] & (k < inputs))
