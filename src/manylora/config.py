@@ -8,6 +8,8 @@ from manylora.errors import ConfigError
 
 PAGE_TOKENS = 16
 """Tokens in one page of the KV cache, which is also the grain of the prefix cache."""
+MAX_RANK = 8192
+"""Bounds a step's LoRA scratch. A replaced linear layer counts as the rank of its narrower side."""
 
 AT_LOAD = ("fp8", "bitsandbytes")
 """The quantizations that can be applied to a 16-bit base as it loads."""

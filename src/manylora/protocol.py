@@ -10,6 +10,7 @@ from manylora.errors import ManyloraError
 
 Task = Literal["generate", "embed", "classify"]
 Tier = Literal["device", "host", "disk"]
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
@@ -95,6 +96,15 @@ class Sampling:
     grammar: Grammar | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    """Processed: after biases, penalties, masks, the temperature and the cut-offs."""
+    sampling_mask: bool = False
+    """Report the tokens that each draw chose among. Needs `logprobs`, in a processed mode."""
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether it draws among only the likeliest tokens."""
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,12 +143,13 @@ class Request:
 
 
 class Logprobs(NamedTuple):
-    """One position under the model's own distribution, before penalties and temperature."""
+    """One position: as `Sampling.logprobs_mode` says, or in a prompt under the model's own distribution."""
 
     logprob: float
     rank: int
     top_ids: list[int]
     top_logprobs: list[float]
+    sampling_mask: np.ndarray | None = None
 
 
 class Update(NamedTuple):

@@ -313,10 +313,12 @@ def test_sample(bench):
     cuts = [(0, 1, 0), (5, 1, 0), (0, 0.7, 0), (0, 1, 0.2), (40, 0.5, 0.01), (1, 1, 0), (10**6, 0.9, 0)]
     knobs = [(temperature, *cut, draw) for cut in cuts for temperature, draw in [(0.7, 0.13), (1.0, 0.81)]]
     knobs = torch.tensor([*knobs, *[(0, 0, 1, 0, 0)] * 2, *[(1, 3, 0.5, 0, 0.5)] * 2], device=bench.device)
+    knobs = torch.cat([knobs, torch.ones_like(knobs[:, :1])], 1)
     logits = torch.randn(len(knobs), width, device=bench.device) * 2
     logits[:, ::3] = -torch.inf
     logits[-3, 77], logits[-2, 5], logits[-1] = torch.nan, torch.inf, -torch.inf
-    tokens = sample(logits, knobs)
+    tokens = sample(logits, told := knobs.clone())
     assert tokens.tolist() == cpu_sample(logits, knobs).tolist()
+    assert told[:, -1].tolist() == knobs[:, -1].tolist() and (told[:2, -1] != 1).all()
     assert tokens[-4:].tolist() == [logits[-4].argmax().item(), -1, -1, -1]
     assert (tokens != logits.argmax(1))[:-4].sum() > 5

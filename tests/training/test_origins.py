@@ -24,11 +24,6 @@ def state_of(model):
     return get_peft_model_state_dict(model), model.peft_config["default"]
 
 
-@pytest.fixture(scope="module")
-def policy(tiny_llama, tiny_adapters):
-    return reference_model(tiny_llama, tiny_adapters["a"])
-
-
 @pytest.fixture
 def evict(llm, policy):
     """Fills the arena with other adapters, until this one is in no memory."""

@@ -134,7 +134,7 @@ class AsyncLLM(Frontend):
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Load and check an adapter ahead of its first request."""
-        with await self.open(lora_request):
+        with await self.open(lora_request, runs=False):
             return True
 
     async def add_lora_from_tensors(

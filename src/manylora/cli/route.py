@@ -20,7 +20,7 @@ from manylora.router.kubernetes import POOL_GROUPS, Cluster, Selection
 from manylora.router.settings import FleetSettings, PickerSettings
 from manylora.server.listener import Listener
 from manylora.server.settings import HttpSettings
-from manylora.settings.flags import FlexibleArgumentParser
+from manylora.settings.flags import FlexibleArgumentParser, parse_size
 
 _KEY_VARIABLE = "MANYLORA_REPLICA_API_KEY"
 _METRICS_PORT = 9090
@@ -42,6 +42,7 @@ def main(argv: Sequence[str]) -> int:
         max_replica_queue=args.max_replica_queue,
         max_imbalance=args.max_imbalance,
         assume_on_demand=args.assume_on_demand,
+        max_adapter_bytes=args.max_adapter_bytes,
     )
     with contextlib.suppress(ValueError):  # Each request holds two sockets, and shells often allow only 1,024.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -133,6 +134,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, kind, metavar, summary in (
         ("max_replica_queue", int, "N", "pass over a replica with this many requests waiting; 429 if all have"),
         ("max_imbalance", float, "SHARE", "how far over the mean load a replica may go to save an adapter load"),
+        ("max_adapter_bytes", parse_size, "SIZE", "the largest upload to pass on"),
         ("scrape_interval", float, "SECONDS", "between reads of a replica's metrics"),
         ("listing_interval", float, "SECONDS", "between reads of a replica's adapters"),
     ):

@@ -11,6 +11,7 @@ from manylora.errors import ConfigError
 from manylora.server.settings import HttpSettings
 from manylora.settings.args import AsyncEngineArgs
 from manylora.settings.flags import FlexibleArgumentParser, add_flag
+from manylora.sources.mix import mix_spec
 
 logger = logging.getLogger(__name__)
 
@@ -77,9 +78,10 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         action="extend",
         metavar="NAME=PATH",
-        help='adapters to load at the start; also as JSON: {"name": ..., "path": ..., "pinned": true}',
+        help='adapters to load at the start; also as JSON: {"name": ..., "path": ..., "pinned": true}, '
+        'or {"name": ..., "mix": {"NAME": WEIGHT, ...}}',
     )
-    add_flag(group, "allow_runtime_lora", type=bool, help="let clients load and unload adapters")
+    add_flag(group, "allow_runtime_lora", type=bool, help="let clients load, upload and unload adapters, and pause")
     add_flag(group, "trust_request_chat_template", type=bool, help="let a request bring its own chat template")
     add_flag(group, "return_tokens_as_token_ids", type=bool, help="write tokens in logprobs as token_id:N")
     add_flag(group, "tool_call_parser", metavar="FORMAT", help="hermes or llama3_json (default: as the template shows)")
@@ -104,6 +106,8 @@ def lora_modules(items: Sequence[str]) -> dict[str, tuple[str, bool]]:
     modules: dict[str, tuple[str, bool]] = {}
     for item in items:
         for entry in _entries(item):
+            if isinstance(entry, dict) and "mix" in entry and "path" not in entry:
+                entry["path"] = mix_spec(entry.pop("mix"))
             name, path = (entry.get(key) if isinstance(entry, dict) else None for key in ("name", "path"))
             if not (name and path and isinstance(name, str) and isinstance(path, str)):
                 raise ConfigError(

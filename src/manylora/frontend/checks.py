@@ -3,6 +3,7 @@
 import asyncio
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from manylora.errors import RequestError
@@ -131,7 +132,10 @@ def sampling_for(target: Target, params: SamplingParams) -> Sampling:
         grammar=grammar,
         logprobs=params.logprobs,
         prompt_logprobs=params.prompt_logprobs,
+        logprobs_mode=target.args.logprobs_mode,
     )
+    if target.args.return_sampling_mask and sampling.is_cut and not params.skip_sampling_mask:
+        sampling = replace(sampling, sampling_mask=True, logprobs=sampling.logprobs or 0)
     if params.stop:
         need_tokenizer(target.text, "A stop string", "stop")
     _check_some_token_is_left(target, sampling)

@@ -20,6 +20,7 @@ from manylora.frontend.client import EngineClient, Observer
 from manylora.frontend.job import Job
 from manylora.frontend.outputs import PoolingOutput, PoolingRequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
+from manylora.frontend.pause import Pause
 from manylora.frontend.target import Target
 from manylora.frontend.tracker import Entry
 from manylora.protocol import AdapterRef, Stats
@@ -48,6 +49,7 @@ class Frontend:
         """`offline` is for callers that wait only for whole batches: the channel to an engine on one device."""
         self.args = args = engine_args.resolved()
         self._jobs: set[Job] = set()
+        self._pause = Pause()
         self._base_names = list(args.served_model_name or ())
         with contextlib.ExitStack() as undo:
             cache = DiskCache(args.download_dir, args.disk_cache_size)  # type: ignore[arg-type]
@@ -135,6 +137,27 @@ class Frontend:
         await self._client.reset_prefix_cache()
         return True
 
+    async def pause_generation(self, *, mode: str = "abort", clear_cache: bool = True) -> None:
+        """Hold new requests until `resume_generation`. Unfinished ones are aborted, waited for, or kept running."""
+        if mode not in ("abort", "wait", "keep"):
+            raise RequestError(f"mode is {mode!r:.50}; use abort, wait or keep.", "mode")
+        self._enter()
+        self._pause.begin()
+        if mode == "keep":
+            return
+        jobs = list(self._jobs)
+        for job in jobs if mode == "abort" else ():
+            job.abort()
+        await self.wait_until(lambda: all(job.done for job in jobs))
+        if clear_cache:
+            await self.reset_prefix_cache()
+
+    async def resume_generation(self) -> None:
+        self._pause.end()
+
+    async def is_paused(self) -> bool:
+        return self._pause.is_on
+
     async def abort(self, request_id: str | Sequence[str]) -> None:
         request_ids = {request_id} if isinstance(request_id, str) else set(request_id)
         for job in self._jobs:
@@ -143,6 +166,7 @@ class Frontend:
 
     def fail_requests(self, error: ManyloraError) -> None:
         """End every unfinished request with this error."""
+        self._pause.end(error)
         for job in self._jobs:
             job.fail(error)
 
@@ -155,20 +179,27 @@ class Frontend:
             self.base.sandbox.close()
             self.catalog.close()
 
-    async def resolve(self, name: str | None) -> Target:
-        """The version that a served name points to now. Release it when the request has been submitted."""
+    async def resolve(self, name: str | None, *, runs: bool = True) -> Target:
+        """The version that a served name points to now. Release it when the request has been submitted.
+
+        A request that `runs` the model waits for the end of a pause, and so gets the version that it brought.
+        """
         self._enter()
+        if runs:
+            await self._pause.wait()
         if not name or name in self._base_names:
             return self.base
         return self.base.with_adapter(await self.catalog.acquire(name))
 
-    async def open(self, request: LoRARequest | None) -> Target:
+    async def open(self, request: LoRARequest | None, *, runs: bool = True) -> Target:
         """As `resolve`, for the version that lies at a request's path now."""
         if request is None:
-            return await self.resolve(None)
+            return await self.resolve(None, runs=runs)
         if not isinstance(request, LoRARequest):
             raise RequestError(f"lora_request must be a LoRARequest, not {type(request).__name__}.", "lora_request")
         self._enter()
+        if runs:
+            await self._pause.wait()
         return self.base.with_adapter(await self._hold(request), request)
 
     async def submit(
@@ -194,6 +225,7 @@ class Frontend:
     async def start(self, entries: list[Entry], request_id: str, *, streams: bool = True) -> Job:
         """As `submit`, for prompts that each have their own target and parameters."""
         checked = await check_entries(entries)
+        await self._pause.wait()
         job = Job(self._client, entries, checked, request_id, self._jobs.discard, streams=streams)
         if entries:
             self._jobs.add(job)

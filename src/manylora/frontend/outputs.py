@@ -40,6 +40,11 @@ class RequestMetrics:
     finish_reason: FinishReason | None = None
 
 
+class SamplingMask(NamedTuple):
+    token_ids: list[list[int]]
+    """For each generated token, those that it was drawn among, in ascending order."""
+
+
 @dataclass(slots=True)
 class CompletionOutput:
     index: int
@@ -51,6 +56,8 @@ class CompletionOutput:
     """stop, length or abort."""
     stop_reason: int | str | None = None
     """The caller's stop string or stop token that ended it. None for EOS."""
+    sampling_mask: SamplingMask | None = None
+    """With `return_sampling_mask`, for a request that top_k, top_p or min_p cuts."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -105,6 +105,8 @@ class SamplingParams:
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     extra_args: dict[str, Any] | None = None
+    skip_sampling_mask: bool = False
+    """Leave it out, though the engine has `return_sampling_mask`."""
 
     def __post_init__(self) -> None:
         self.check()

@@ -6,12 +6,14 @@ from typing import Protocol
 import numpy as np
 
 from manylora.errors import ManyloraError, RequestError
-from manylora.frontend.outputs import CompletionOutput, Logprob, PositionLogprobs, RequestMetrics
+from manylora.frontend.outputs import CompletionOutput, Logprob, PositionLogprobs, RequestMetrics, SamplingMask
 from manylora.frontend.params import PoolingParams, SamplingParams
 from manylora.frontend.target import Target
 from manylora.protocol import FinishReason, Logprobs, Update
 from manylora.text.detokenizer import Detokenizer, StopScanner
 from manylora.text.prompts import Prompt
+
+MAX_MASK_TOKENS = 2**23
 
 
 @dataclass(slots=True)
@@ -83,6 +85,8 @@ class TextTracker(Tracker):
     __slots__ = (
         "_detokenizer",
         "_logprobs",
+        "_mask_room",
+        "_masks",
         "_params",
         "_pieces",
         "_read_pieces",
@@ -107,6 +111,8 @@ class TextTracker(Tracker):
         self._token_ids: list[int] = []
         self._pieces: list[str] = []
         self._logprobs: list[PositionLogprobs] = []
+        self._masks: list[np.ndarray] = []
+        self._mask_room = MAX_MASK_TOKENS // params.n
         self._total = 0.0
         self._stop_reason: int | str | None = None
         self._read_tokens = self._read_pieces = 0
@@ -126,6 +132,7 @@ class TextTracker(Tracker):
             self._logprobs[tokens:] if has_logprobs else None,
             self.metrics.finish_reason,
             self._stop_reason,
+            SamplingMask([mask.tolist() for mask in self._masks[tokens:]]) if self._masks else None,
         )
 
     def _absorb(self, update: Update, now: float) -> FinishReason | None:
@@ -146,10 +153,19 @@ class TextTracker(Tracker):
             for token, position in zip(tokens, update.logprobs, strict=False):
                 self._logprobs.append(self._position(token, position))
                 self._total += position.logprob
+                if position.sampling_mask is not None:
+                    self._keep_mask(position.sampling_mask)
         if tokens:
             self._token_ids += tokens
             metrics.output_tokens, metrics.last_token_time = len(self._token_ids), now
         return reason
+
+    def _keep_mask(self, mask: np.ndarray) -> None:
+        self._masks.append(mask)
+        self._mask_room -= len(mask)
+        if self._mask_room < 0:
+            message = f"The sampling masks of this prompt have passed {MAX_MASK_TOKENS:,} tokens. Set a lower top_k."
+            raise RequestError(message, "top_k")
 
     def _begin(self, update: Update, now: float) -> None:
         tokenizer, prompt = self.entry.target.text.tokenizer, self.entry.prompt.token_ids

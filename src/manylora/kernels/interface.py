@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -34,6 +35,17 @@ class Weight(Protocol):
 
     def dense(self) -> Tensor:
         """Its values, in the model's dtype."""
+
+
+class Knob(IntEnum):
+    """The columns of a row's settings for the sampling kernel."""
+
+    TEMPERATURE = 0
+    TOP_K = 1
+    TOP_P = 2
+    MIN_P = 3
+    DRAW = 4  # uniform in [0, 1)
+    LOWEST = 5  # if not zero, the kernel writes here the lowest logit that the cut-offs kept
 
 
 class Pending(Protocol):

@@ -1,9 +1,9 @@
 """The routes that the router answers itself. Everything else is for a replica."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from importlib.resources import files
-from urllib.parse import parse_qs
+from urllib.parse import parse_qs, unquote
 
 import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
@@ -11,14 +11,17 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from manylora.errors import ManyloraError
+from manylora.router.archive import Archive, upload_fields
 from manylora.router.fleet import Fleet
 from manylora.router.proxy import Proxy
-from manylora.router.rollout import LOAD_PATH, UNLOAD_PATH
+from manylora.router.replica import Answer
+from manylora.router.rollout import IN_PLACE_PATHS, LOAD_PATH, UNLOAD_PATH
 from manylora.router.status import FleetCollector, merged_models, overview
 from manylora.server.errors import error_response, response_for
 from manylora.server.identity import ADAPTER_HEADER
+from manylora.server.uploads import UPLOAD_PREFIX, is_upload, read_pieces
 
-_BROADCAST = frozenset({LOAD_PATH, UNLOAD_PATH, "/reset_prefix_cache"})
+_BROADCAST = frozenset({LOAD_PATH, UNLOAD_PATH, *IN_PLACE_PATHS, "/reset_prefix_cache", "/pause", "/resume"})
 _PAGE = {
     "": ("manylora.router", "index.html", "text/html"),
     "/page.js": ("manylora.router", "page.js", "text/javascript"),
@@ -44,30 +47,29 @@ class Router:
         ProcessCollector(registry=self._registry)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = (await receive()).get("body", b"")
+        body = b"" if is_upload(scope) else (await receive()).get("body", b"")
         method, path = scope["method"], scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
         response = self._report(path, scope["query_string"]) if method in ("GET", "HEAD") else None
         if response is None and self._proxy is not None:
             authorization = dict(scope["headers"]).get(b"authorization", b"").decode(errors="replace")
-            if (response := await self.answer(method, path, body, authorization)) is None:
+            query = scope["query_string"].decode("latin-1")
+            if is_upload(scope):
+                response = await self._upload(path, query, read_pieces(receive), authorization)
+            elif b"origin" in dict(scope["headers"]) and path in _BROADCAST and not _is_json(scope):
+                response = error_response(400, "Send the header `Content-Type: application/json`.")
+            elif (response := await self.answer(method, path, body, authorization, query)) is None:
                 return await self._proxy(scope, body, receive, send)
         if response is None:
             response = error_response(404, "This port only reports on the picker. Send API calls to the gateway.")
         await response(scope, receive, send)
 
-    async def answer(self, method: str, path: str, body: bytes, authorization: str) -> Response | None:
+    async def answer(self, method: str, path: str, body: bytes, authorization: str, query: str = "") -> Response | None:
         """The answer to an API call that is about the whole fleet. None: one replica can answer it."""
         if method == "POST" and path in _BROADCAST:
-            authorization = self._authorization or authorization
-            headers = {"authorization": authorization} if authorization else {}
-            try:  # A client that leaves must not stop a change halfway through the fleet.
-                answer = await asyncio.shield(self._fleet.rollout.broadcast(path, body, headers))
-            except ManyloraError as error:
-                return response_for(error)
-            identity = {ADAPTER_HEADER: answer.identity} if answer.identity else {}
-            return Response(
-                answer.body, answer.status, {"content-type": answer.content_type or "text/plain"} | identity
-            )
+            target = f"{path}?{query}" if query and path == "/pause" else path
+            return await _relay(self._fleet.rollout.broadcast(target, body, self._headers(authorization)))
+        if method == "PUT" and path.startswith(UPLOAD_PREFIX):  # from the picker, which has read it whole
+            return await self._upload(unquote(path), query, _whole(body), authorization)
         if method == "GET" and path == "/v1/models":
             return _json({"object": "list", "data": list(merged_models(self._fleet).values())})
         if method == "GET" and path.startswith("/v1/models/"):
@@ -75,6 +77,18 @@ class Router:
             card = merged_models(self._fleet).get(name)
             return _json(card) if card else error_response(404, f"No replica lists a model named {name[:200]!r}.")
         return None
+
+    async def _upload(self, path: str, query: str, pieces: AsyncIterator[bytes], authorization: str) -> Response:
+        async def roll_out() -> Answer:
+            fields = upload_fields(path.removeprefix(UPLOAD_PREFIX), query)
+            archive = await Archive.receive(pieces, self._fleet.settings.max_adapter_bytes)
+            return await self._fleet.rollout.change(LOAD_PATH, fields, self._headers(authorization), archive)
+
+        return await _relay(roll_out())
+
+    def _headers(self, authorization: str) -> dict[str, str]:
+        authorization = self._authorization or authorization
+        return {"authorization": authorization} if authorization else {}
 
     def _report(self, path: str, query: bytes) -> Response | None:
         if path in ("/health", "/ping"):
@@ -91,6 +105,24 @@ class Router:
             package, name, kind = _PAGE[path]
             return Response((files(package) / "static" / name).read_bytes(), headers=_PAGE_HEADERS, media_type=kind)
         return None
+
+
+async def _relay(change: Awaitable[Answer]) -> Response:
+    try:  # A client that leaves must not stop a change halfway through the fleet.
+        answer = await asyncio.shield(change)
+    except ManyloraError as error:
+        return response_for(error)
+    identity = {ADAPTER_HEADER: answer.identity} if answer.identity else {}
+    return Response(answer.body, answer.status, {"content-type": answer.content_type or "text/plain"} | identity)
+
+
+async def _whole(body: bytes) -> AsyncIterator[bytes]:
+    yield body
+
+
+def _is_json(scope: Scope) -> bool:
+    """A web page can post any other type across origins without asking first."""
+    return dict(scope["headers"]).get(b"content-type", b"").lower().startswith(b"application/json")
 
 
 def _json(value: Mapping[str, object]) -> Response:

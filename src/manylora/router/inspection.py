@@ -15,6 +15,7 @@ class _Head(msgspec.Struct):
     model: Annotated[str, msgspec.Meta(max_length=4096)] | None = None
     messages: msgspec.Raw = msgspec.Raw()
     prompt: msgspec.Raw = msgspec.Raw()
+    token_ids: msgspec.Raw = msgspec.Raw()
 
 
 _DECODER = msgspec.json.Decoder(_Head)
@@ -30,7 +31,7 @@ def inspect_body(body: bytes) -> tuple[str | None, list[int]]:
         raise RequestError(f"The body must be a JSON object whose `model` is a name: {error}.", "model") from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
-    return head.model, prefix_marks(bytes(memoryview(head.messages or head.prompt)[:_LONGEST_PREFIX]))
+    return head.model, prefix_marks(bytes(memoryview(head.messages or head.prompt or head.token_ids)[:_LONGEST_PREFIX]))
 
 
 def with_model(body: bytes, model: str) -> bytes:

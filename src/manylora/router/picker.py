@@ -117,7 +117,8 @@ class _Exchange:
         """The request is whole: choose, and send Envoy the headers and the body that it has been holding back."""
         body, self._body = bytes(self._body), bytearray()
         method, authorization = self._headers.get(":method", ""), self._headers.get("authorization", "")
-        if answer := await self._picker.router.answer(method, self._path.rstrip("/"), body, authorization):
+        query = self._headers.get(":path", "").partition("?")[2]
+        if answer := await self._picker.router.answer(method, self._path.rstrip("/"), body, authorization, query):
             raise _Refusal(answer)
         self._model, prefix = inspect_body(body)
         changes = {}

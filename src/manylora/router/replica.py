@@ -3,8 +3,8 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, NamedTuple
 
 import aiohttp
 from yarl import URL
@@ -122,13 +122,18 @@ class Replica:
         except ValueError as error:
             raise Unavailable(f"its list of models is unreadable ({error})") from None
 
-    async def post(self, path: str, body: bytes, headers: Mapping[str, str] | None = None) -> Answer:
-        """A call that may take as long as a download. Without `headers`, it is made with the router's key."""
+    async def post(
+        self, path: str, body: bytes | AsyncIterator[bytes], headers: Mapping[str, str] | None = None
+    ) -> Answer:
+        """A call that may take as long as a download. Without `headers`, it is made with the router's key.
+
+        A body in pieces is an upload, and is PUT.
+        """
         try:
             async with asyncio.timeout(None) as exchange:
                 self.exchanges.add(exchange)
                 try:
-                    return await self._call("POST", path, body, headers)
+                    return await self._call("POST" if isinstance(body, bytes) else "PUT", path, body, headers)
                 finally:
                     self.exchanges.discard(exchange)
         except TimeoutError:
@@ -141,11 +146,11 @@ class Replica:
         except TimeoutError:
             raise Silent(f"no answer within {self._settings.probe_timeout:g} s") from None
 
-    async def _call(self, method: str, path: str, body: bytes | None, headers: Mapping[str, str] | None) -> Answer:
+    async def _call(self, method: str, path: str, body: Any, headers: Mapping[str, str] | None) -> Answer:
         if headers is None:
             headers = {"authorization": self._authorization} if self._authorization else {}
         if body:
-            headers = {**headers, "content-type": "application/json"}
+            headers = {**headers, "content-type": "application/json" if method == "POST" else "application/x-tar"}
         try:
             async with self._session.request(
                 method, self.url + path, data=body, headers=headers, allow_redirects=False

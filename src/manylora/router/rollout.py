@@ -8,12 +8,15 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from manylora.errors import RequestError
+from manylora.router.archive import Archive, upload_path
 from manylora.router.replica import Answer, Replica, Unavailable
 from manylora.router.reports import Entry, Listing
 from manylora.server.errors import error_body
+from manylora.sources.mix import mix_spec
 
 LOAD_PATH = "/v1/load_lora_adapter"
 UNLOAD_PATH = "/v1/unload_lora_adapter"
+IN_PLACE_PATHS = ("/load_lora_adapter", "/skyrl/v1/load_lora_adapter")
 _REMEMBERED_UNLOADS = 10_000
 _SECONDS_AFTER_REFUSAL = 15.0
 _WITNESSES = 2
@@ -26,6 +29,7 @@ class _Load(NamedTuple):
     digest: str | None = None
     inherited: bool = False
     """Found on a replica when this router met it, so another replica's version may be the newer."""
+    archive: Archive | None = None
 
 
 class _Replay(NamedTuple):
@@ -54,16 +58,24 @@ class Rollout:
 
     async def broadcast(self, path: str, body: bytes, headers: Mapping[str, str]) -> Answer:
         """Send one call to every replica that is up."""
-        if path not in (LOAD_PATH, UNLOAD_PATH):
-            return _verdict(await self._send(path, body, headers), "Send the call again.")
-        fields = _parse(body, ("lora_name", "lora_path") if path == LOAD_PATH else ("lora_name",))
+        if path not in (LOAD_PATH, UNLOAD_PATH, *IN_PLACE_PATHS):
+            return _verdict(await self._send(lambda each: each.post(path, body, headers)), "Send the call again.")
+        fields = _parse(body, ("lora_name",) if path == UNLOAD_PATH else ("lora_name", "lora_path"))
+        if path in IN_PLACE_PATHS:
+            path, fields["load_inplace"] = LOAD_PATH, True
+        return await self.change(path, fields, headers)
+
+    async def change(
+        self, path: str, fields: dict[str, Any], headers: Mapping[str, str], archive: Archive | None = None
+    ) -> Answer:
+        """Load or unload a name on every replica that is up. A load's files are in `archive`, if they were uploaded."""
         name = fields["lora_name"]
         await self._wait_for_turn(name)
         self._changing[name] = asyncio.Event()
         try:
             for replay in [replay for (replayed, _), replay in self._replays.items() if replayed == name]:
                 await replay.done.wait()
-            return await self._change(path, name, fields, headers)
+            return await self._change(path, name, fields, headers, archive)
         finally:
             self._changing.pop(name).set()
 
@@ -127,7 +139,9 @@ class Rollout:
         while name in self._changing:
             await self._changing[name].wait()
 
-    async def _change(self, path: str, name: str, fields: dict[str, Any], headers: Mapping[str, str]) -> Answer:
+    async def _change(
+        self, path: str, name: str, fields: dict[str, Any], headers: Mapping[str, str], archive: Archive | None
+    ) -> Answer:
         loading = path == LOAD_PATH
         # Left to the replicas, a taken name would load on those that lack it and split the fleet.
         if loading and not fields.get("load_inplace"):
@@ -136,7 +150,7 @@ class Rollout:
                 raise RequestError(f"{name!r} is already loaded. Set load_inplace to replace it.", "lora_name")
         before = {replica: replica.listing.adapters.get(name) for replica in self._replicas.values()}
         pinned = any(replica.listing.adapters[name].pinned for replica in self._holders(name))
-        answers = await self._send(path, json.dumps(fields).encode(), headers)
+        answers = await self._send(lambda replica: _call(replica, path, fields, archive, headers))
         if not any(answer.status == 200 for answer in answers.values()):
             return _verdict(answers, "")
         digest = _newest(name, before, answers)
@@ -153,7 +167,7 @@ class Rollout:
                 replica.owed[name] = True
         if pinned and fields.get("pinned") is None:
             fields["pinned"] = True  # A pin follows its name through swaps.
-        self._record(name, _Load(fields, digest) if loading else None)
+        self._record(name, _Load(fields, digest, archive=archive) if loading else None)
         await asyncio.gather(*map(self._relist, done))
         return _verdict(answers, f"They get no requests for {name!r}, and the router keeps trying.")
 
@@ -164,13 +178,13 @@ class Rollout:
             if replica.up and name not in replica.owed and _is_loaded(replica.listing.adapters.get(name))
         ]
 
-    async def _send(self, path: str, body: bytes, headers: Mapping[str, str]) -> dict[Replica, Answer]:
+    async def _send(self, call: Callable[[Replica], Awaitable[Answer]]) -> dict[Replica, Answer]:
         """The answers of the replicas that could be reached."""
         answers: dict[Replica, Answer] = {}
 
         async def send(replica: Replica) -> None:
             try:
-                answers[replica] = await replica.post(path, body, headers)
+                answers[replica] = await call(replica)
             except Unavailable:
                 replica.suspect.set()
 
@@ -182,7 +196,7 @@ class Rollout:
         entry = replica.listing.adapters.get(name)
         if name in self._loads and (replica.owed[name] or self._is_behind(replica, name)):
             fields = {**self._loads[name].fields, "load_inplace": entry is not None}
-            answer = await replica.post(LOAD_PATH, json.dumps(fields).encode())
+            answer = await _call(replica, LOAD_PATH, fields, self._loads[name].archive)
             answer = await self._check_replay(replica, name, answer)
         elif name in self._unloads and entry is not None:
             answer = await replica.post(UNLOAD_PATH, json.dumps({"lora_name": name}).encode())
@@ -240,11 +254,25 @@ class Rollout:
             del self._unloads[next(iter(self._unloads))]
 
 
+async def _call(
+    replica: Replica,
+    path: str,
+    fields: dict[str, Any],
+    archive: Archive | None,
+    headers: Mapping[str, str] | None = None,
+) -> Answer:
+    if archive:
+        return await replica.post(upload_path(fields), archive.pieces(), headers)
+    return await replica.post(path, json.dumps(fields).encode(), headers)
+
+
 def _parse(body: bytes, required: Iterable[str]) -> dict[str, Any]:
     try:
         fields = json.loads(body)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"The body is not valid JSON: {error}.") from None
+    if isinstance(fields, dict) and fields.get("mix") is not None and not fields.get("lora_path"):
+        fields["lora_path"] = mix_spec(fields.pop("mix"))  # as replicas list it
     for key in required:
         if not isinstance(fields, dict) or not isinstance(fields.get(key), str) or not fields[key]:
             raise RequestError(f"The body needs {key}, a string that is not empty.", key)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from manylora.config import EngineConfig
 from manylora.errors import ConfigError
 
 
@@ -19,6 +20,7 @@ class FleetSettings:
     max_replica_queue: int = 256
     max_imbalance: float = 0.65
     assume_on_demand: bool = False
+    max_adapter_bytes: int = EngineConfig.max_adapter_bytes
 
     def __post_init__(self) -> None:
         for name in ("scrape_interval", "listing_interval", "max_replica_queue", "max_imbalance"):

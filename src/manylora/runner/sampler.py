@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manylora.kernels.interface import Knob
 from manylora.protocol import Logprobs
 from manylora.runner.copies import upload
-from manylora.runner.logprobs import describe
+from manylora.runner.logprobs import Report, by_mode
 from manylora.scheduler.sequence import Sequence
 
 _Rows = list[tuple[int, Sequence]]
@@ -24,29 +25,31 @@ def sample(
     rows = [
         (row, sequence) for row, sequence in enumerate(sequences) if sequence.shapes_logits and not sequence.finished
     ]
-    tops = {row: top for row, sequence in enumerate(sequences) if (top := sequence.sampling.logprobs) is not None}
-    if tops:
-        reported = upload(np.array(list(tops)), logits.device)
-        logprobs = logits[reported].log_softmax(1)
+    asking = [(row, each.sampling) for row, each in enumerate(sequences) if each.sampling.logprobs is not None]
+    reports = [Report(group, logits) for group in by_mode(asking)]
     if rows:
         _bias(logits, rows)
         _penalise(logits, rows)
         _mask(logits, rows)
-    tokens = pick(logits, upload(_knobs(sequences), logits.device))
-    if not tops:
-        return tokens, dict
-    described = describe(logprobs, tokens[reported], list(tops.values()))
-    return tokens, lambda: {row: [entry] for row, entry in zip(tops, described(), strict=True)}
+    knobs = _knobs(sequences)
+    for report in reports:
+        knobs[report.cut_rows, Knob.LOWEST] = 1
+    tokens = pick(logits, on_device := upload(knobs, logits.device))
+    waits = [report.launch(logits, tokens, on_device) for report in reports]
+    return tokens, lambda: {row: [entry] for wait in waits for row, entry in wait()}
 
 
 def _knobs(sequences: list[Sequence]) -> np.ndarray:
-    knobs = np.zeros((len(sequences), 5), np.float32)
+    knobs = np.zeros((len(sequences), len(Knob)), np.float32)
     if rows := [row for row, sequence in enumerate(sequences) if sequence.sampling.temperature > 0]:
         drawn = [sequences[row] for row in rows]
-        knobs[rows, :4] = [(s.temperature, s.top_k, s.top_p, s.min_p) for s in (each.sampling for each in drawn)]
+        knobs[rows, : Knob.DRAW] = [
+            (s.temperature, s.top_k, s.top_p, s.min_p) for s in (each.sampling for each in drawn)
+        ]
         # A draw depends on the seed and the position alone, whatever else is in the batch.
         seeds = _mix(np.array([sequence.seed for sequence in drawn], np.uint64))
-        knobs[rows, 4] = (_mix(seeds + np.array([len(each.tokens) for each in drawn], np.uint64)) >> 40) / 2**24
+        positions = np.array([len(each.tokens) for each in drawn], np.uint64)
+        knobs[rows, Knob.DRAW] = (_mix(seeds + positions) >> 40) / 2**24
     return knobs
 
 

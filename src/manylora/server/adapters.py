@@ -1,6 +1,7 @@
 """The routes that list, load and unload adapters."""
 
 import asyncio
+import contextlib
 
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -10,6 +11,8 @@ from manylora.server.identity import ADAPTER_HEADER, format_identity
 from manylora.server.route import json_response
 from manylora.server.schemas import LoadRequest, Object, UnloadRequest
 from manylora.server.service import Service, service_of
+from manylora.server.uploads import from_thread, read_pieces
+from manylora.sources.upload import Upload
 
 
 async def list_models(request: Request) -> Response:
@@ -47,19 +50,29 @@ async def list_adapters(request: Request) -> Response:
 
 
 async def load(body: LoadRequest, request: Request) -> Response:
-    """Load an adapter under a new name, or with `load_inplace` swap it in under an existing one."""
-    service = _allowing_changes(request)
+    """Load an adapter or a mix under a new name, or with `load_inplace` swap it in under an existing one."""
+    service = allowing_changes(request)
     name = body.lora_name
     status = await service.engine.catalog.load(
-        name, body.lora_path, inplace=body.load_inplace, confined=True, pinned=body.pinned, via="runtime"
+        name, body.source(), inplace=body.load_inplace, confined=True, pinned=body.pinned, via="runtime"
     )
-    headers = {ADAPTER_HEADER: format_identity(name, status.adapter.ref.digest)}
-    return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.", headers=headers)
+    return _loaded(status)
+
+
+async def upload(name: str, request: Request, pinned: bool | None = None) -> Response:
+    """Load or swap an adapter from the body, which is its folder as an uncompressed tar archive."""
+    catalog, loop = allowing_changes(request).engine.catalog, asyncio.get_running_loop()
+
+    def fill(files: Upload) -> None:
+        with contextlib.closing(from_thread(read_pieces(request.receive), loop)) as pieces:
+            files.unpack(pieces)
+
+    return _loaded(await catalog.upload(name, fill, pinned=pinned))
 
 
 async def unload(body: UnloadRequest, request: Request) -> Response:
     """Forget a name. Running requests finish, and then the memory is freed."""
-    service = _allowing_changes(request)
+    service = allowing_changes(request)
 
     async def change() -> None:
         await service.engine.catalog.unload(body.lora_name)
@@ -69,10 +82,15 @@ async def unload(body: UnloadRequest, request: Request) -> Response:
     return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
 
-def _allowing_changes(request: Request) -> Service:
+def allowing_changes(request: Request) -> Service:
     if not (service := service_of(request)).allow_runtime_lora:
-        raise HTTPException(403, "Loading and unloading are off. Start the server with --allow-runtime-lora.")
+        raise HTTPException(403, "Loading, unloading and pausing are off. Start the server with --allow-runtime-lora.")
     return service
+
+
+def _loaded(status: Version) -> Response:
+    headers = {ADAPTER_HEADER: format_identity(status.name, status.adapter.ref.digest)}
+    return PlainTextResponse(f"Success: LoRA adapter '{status.name}' added successfully.", headers=headers)
 
 
 def _card(service: Service, name: str, status: Version | None = None) -> Object:

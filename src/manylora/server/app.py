@@ -10,7 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from manylora.errors import ManyloraError
-from manylora.server import adapters, chat, completions, pooling, tokens
+from manylora.server import adapters, chat, completions, pooling, tokens, trainers
 from manylora.server.errors import error_response, response_for
 from manylora.server.metrics import CONTENT_TYPE
 from manylora.server.route import Route, json_response
@@ -55,6 +55,8 @@ def _add_routes(router: APIRouter) -> None:
         ("GET", "/v1/adapters", adapters.list_adapters),
         ("POST", "/v1/load_lora_adapter", adapters.load),
         ("POST", "/v1/unload_lora_adapter", adapters.unload),
+        ("PUT", "/v1/adapters/{name:path}", adapters.upload),
+        *trainers.ROUTES,
         *(("GET", path, health) for path in ("/health", "/ping")),
         ("GET", "/version", show_version),
     ]

@@ -32,7 +32,7 @@ def sampling_params(body: Generation, model: Target, **settled: Any) -> Sampling
     values |= {name: value for name, value in settled.items() if value is not None}
     if limit := model.text.max_tokens_limit:
         values["max_tokens"] = min(values["max_tokens"], limit)
-    return SamplingParams(**values, output_kind=kind)
+    return SamplingParams(**values, output_kind=kind, skip_sampling_mask=True)
 
 
 def _constraint(body: Generation) -> StructuredOutputsParams | None:

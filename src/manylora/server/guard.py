@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from manylora.server.errors import error_response
 from manylora.server.settings import HttpSettings
+from manylora.server.uploads import impatient, is_upload
 
 MAX_NESTING = 64
 OPEN_PATHS = frozenset({"/health", "/ping", "/metrics", "/", "/page.css", "/page.js"})
@@ -58,10 +59,12 @@ class Guard:
         try:
             try:
                 self._check_head(scope, weight)
-                body = await self._read(receive) if weight else b""
+                body = await self._read(receive) if weight and not is_upload(scope) else b""
             except _Refusal as refusal:
                 return await error_response(*refusal.args)(scope, receive, send)
-            if body is not None:
+            if is_upload(scope):
+                await self._app(scope, impatient(receive, self._settings.client_timeout), send)
+            elif body is not None:
                 await self._app(scope, _replay(body, receive), send)
         finally:
             self._pending -= weight
@@ -71,7 +74,8 @@ class Guard:
         is_open = not counts and scope["path"].removeprefix(scope.get("root_path", "")) in self._open_paths
         if not (is_open or is_authorized(headers.get(b"authorization", b""), self._settings.api_keys)):
             raise _Refusal(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
-        self._check_size(int(headers.get(b"content-length", 0)))
+        if not is_upload(scope):
+            self._check_size(int(headers.get(b"content-length", 0)))
         if counts and self._pending > (limit := self._settings.max_pending_requests):
             raise _Refusal(429, f"{limit} requests are pending, the most that --max-pending-requests allows. Retry.")
 

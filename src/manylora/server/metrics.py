@@ -97,6 +97,7 @@ class Metrics:
             yield family(f"vllm:{name}", summary, [(key, value)])
         yield family("process_start_time_seconds", "When the server started.", [(key, self.started_at)])
         cache = {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(engine.info.kv_pages), "engine": "0"}
+        cache["kv_cache_size_tokens"] = str(engine.info.kv_pages * PAGE_TOKENS)
         cache["enable_prefix_caching"] = str(engine.args.enable_prefix_caching)
         yield family("vllm:cache_config_info", "The KV cache's settings, as labels.", [(cache, 1)])
         reasons = [(key | {"finished_reason": reason}, count) for reason, count in self._finished.items()]

@@ -17,6 +17,7 @@ from manylora.server.listener import Listener
 from manylora.server.metrics import Metrics
 from manylora.server.service import Service
 from manylora.settings.args import AsyncEngineArgs
+from manylora.sources.mix import MIX
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,10 @@ def run(
 async def serve(service: Service, listener: Listener, modules: Mapping[str, tuple[str, bool]]) -> None:
     engine = service.engine
     engine.catalog.on_load = service.metrics.adapters.on_load
-    await asyncio.gather(*(_load(engine, name, *module) for name, module in modules.items()))
+    mixes = {name: module for name, module in modules.items() if module[0].startswith(MIX)}
+    await asyncio.gather(*(_load(engine, name, *module) for name, module in modules.items() if name not in mixes))
+    for name, module in mixes.items():  # in order, since one may be a part of the next
+        await _load(engine, name, *module)
     app = create_app(service)
     info = engine.info
     logger.info(
@@ -72,7 +76,7 @@ async def _load(engine: AsyncLLM, name: str, path: str, pinned: bool) -> None:
 
 
 async def _stop_after_death(engine: AsyncLLM, listener: Listener) -> None:
-    await engine.wait_dead()
+    engine.fail_requests(await engine.wait_dead())  # those that a pause holds, too
     logger.error("The engine has died; shutting down.")
     await asyncio.sleep(_LINGER_SECONDS)
     listener.stop()

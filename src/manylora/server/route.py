@@ -31,8 +31,9 @@ class Route(APIRoute):
 
         async def handle(request: Request) -> Response:
             media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-            # A web page can post any other type across origins without asking first.
-            if request.method == "POST" and media_type != "application/json":
+            # A web page can post any other type across origins without asking first. Trainers post to some with none.
+            is_bare = self.body_field is None and "origin" not in request.headers
+            if request.method == "POST" and media_type != "application/json" and not is_bare:
                 raise HTTPException(400, "Send the body as JSON, with the header `Content-Type: application/json`.")
             response = await handler(_JsonRequest(request.scope, request.receive))
             if request_id := request.headers.get("x-request-id"):

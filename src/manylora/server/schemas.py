@@ -7,6 +7,7 @@ from pydantic import AliasChoices, BaseModel, Field, StrictInt, ValidationError,
 from pydantic_core import PydanticCustomError
 
 from manylora.errors import RequestError
+from manylora.sources.mix import mix_spec
 
 MAX_PROMPTS = 2048
 MAX_N = 128
@@ -50,9 +51,13 @@ Texts = Annotated[str | Batch[str], _either(f"text, or a list of 1 to {MAX_PROMP
 Stops = Annotated[Phrase | Phrases, _either(f"up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters")]
 Schema = Annotated[str | Object, _either("an object, or its JSON text")]
 
+_SCALE_FIELDS = ("lora_scale", "lora_weight", "lora_strength", "adapter_scale", "adapter_weight")
 _ADAPTER_FIELDS = dict.fromkeys(
     ("lora_request", "lora_name", "lora_path", "lora", "adapter_id", "adapter_name", "adapter"),
     "put the adapter's name in `model`",
+) | dict.fromkeys(
+    (*_SCALE_FIELDS, "adapters", "loras", "lora_adapters", "lora_weights", "merged_adapters", "adapter_weights", "mix"),
+    'load a mix, such as {"lora_name": "blend", "mix": {"sql": 0.7}} at /v1/load_lora_adapter, and put it in `model`',
 )
 
 
@@ -70,7 +75,8 @@ class Body(BaseModel):
         if not isinstance(body, dict):
             return body
         for name in cls.lacking.keys() & body.keys():
-            if body[name] and body[name] != cls.neutral.get(name):
+            is_set = body[name] not in (None, 1) if name in _SCALE_FIELDS else body[name]  # a scale of 0 is not neutral
+            if is_set and body[name] != cls.neutral.get(name):
                 raise RequestError(f"{name} is not supported; {cls.lacking[name]}.", name)
         return {name: value for name, value in body.items() if value is not None}
 
@@ -322,9 +328,15 @@ class UnloadRequest(Body):
 class LoadRequest(UnloadRequest):
     lacking = {"is_3d_lora_weight": "only dense models are served"}
 
-    lora_path: Name = Field(min_length=1)
+    lora_path: Name = ""
+    mix: Object | None = Field(None, description="in place of lora_path: loaded adapters' names, with their weights")
     load_inplace: bool = False
     pinned: bool | None = Field(None, description="keep the adapter on the device")
+
+    def source(self) -> str:
+        if bool(self.lora_path) == (self.mix is not None):
+            raise RequestError("Give one of lora_path, which is not empty, and mix.", "lora_path")
+        return self.lora_path or mix_spec(self.mix)
 
 
 def describe_invalid(problems: Sequence[Mapping[str, Any]]) -> RequestError:

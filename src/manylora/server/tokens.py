@@ -11,7 +11,7 @@ from manylora.server.service import service_of
 
 async def tokenize(body: TokenizeRequest, request: Request) -> Response:
     """The token ids of a prompt or a conversation."""
-    with await service_of(request).engine.resolve(body.model) as model:
+    with await service_of(request).engine.resolve(body.model, runs=False) as model:
         [prompt] = await tokenize_either(request, model, body, "prompt", body.messages, replying=True)
         ids = prompt.token_ids
         content = {
@@ -25,14 +25,14 @@ async def tokenize(body: TokenizeRequest, request: Request) -> Response:
 
 async def detokenize(body: DetokenizeRequest, request: Request) -> Response:
     """The text of token ids, special tokens included."""
-    with await service_of(request).engine.resolve(body.model) as model:
+    with await service_of(request).engine.resolve(body.model, runs=False) as model:
         model.check_token_ids(body.tokens, "tokens")
         return json_response({"prompt": model.tokenizer.decode(body.tokens)}, format_identity(model.name, model.digest))
 
 
 async def tokenizer_info(request: Request, model: Name = "") -> Response:
     """The special tokens and the chat template."""
-    with await service_of(request).engine.resolve(model) as found:
+    with await service_of(request).engine.resolve(model, runs=False) as found:
         tokenizer = found.tokenizer
         content = {
             **{name: getattr(tokenizer.hf, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")},

@@ -9,10 +9,11 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from manylora.config import EngineConfig
 from manylora.errors import ConfigError
+from manylora.protocol import LogprobsMode
 from manylora.settings.flags import NEEDLESS_SWITCHES, NEEDLESS_VALUES, UNSUPPORTED, add_flag, parse_object, parse_size
 
 logger = logging.getLogger(__name__)
@@ -63,6 +64,8 @@ class EngineArgs:
     )
     override_generation_config: dict[str, Any] | None = _setting(None, parse_object, "JSON sampling defaults")
     max_logprobs: int = _setting(20, int, "the most top logprobs that a request may ask for; -1 for no limit")
+    logprobs_mode: Any = _setting("raw_logprobs", str, f"what logprobs hold: {', '.join(get_args(LogprobsMode))}")
+    return_sampling_mask: bool = _setting(False, bool, "also give the tokens that each token was drawn among")
 
     adapter_source: str | list[str] | None = _setting(
         None, str, "folders or s3:// prefixes whose adapters are served by name, on first use", many=True
@@ -138,6 +141,10 @@ class EngineArgs:
             args.runner, args.convert = _TASKS[args.task]
         if args.chat_template_content_format not in ("auto", "string", "openai"):
             raise ConfigError("chat_template_content_format must be auto, string or openai.")
+        if args.logprobs_mode not in (modes := get_args(LogprobsMode)):
+            raise ConfigError(f"logprobs_mode is {args.logprobs_mode!r}; use one of {', '.join(modes)}.")
+        if args.return_sampling_mask and not args.logprobs_mode.startswith("processed"):
+            raise ConfigError("return_sampling_mask needs --logprobs-mode processed_logprobs, which it goes with.")
         if args.data_parallel_size < 1 or args.max_logprobs < -1:
             raise ConfigError("data_parallel_size must be 1 or more, and max_logprobs -1 or more.")
         args.engine_config(args.model)

@@ -44,7 +44,6 @@ UNSUPPORTED: Mapping[str, tuple[Any, str]] = MappingProxyType(
         "tokenizer_mode": ("auto", "tokenizers come from transformers"),
         "config_format": ("auto", "configs come from transformers"),
         "model_impl": ("auto", "register other architectures with ModelRegistry"),
-        "logprobs_mode": ("raw_logprobs", "logprobs are the model's own, before penalties and temperature"),
         "logits_processors": (None, "use logit_bias, allowed_token_ids or structured output"),
         "structured_outputs_config": (None, "set whitespace options in each request's structured_outputs"),
         "kv_transfer_config": (None, "each replica keeps its own KV cache"),

@@ -1,21 +1,25 @@
 import torch
 from torch import Tensor
 
+from manylora.kernels.interface import Knob
+
 
 def sample(logits: Tensor, knobs: Tensor) -> Tensor:
     """One token a row, or -1 if the row has no usable logits.
 
-    A row of `knobs` is temperature, top-k, top-p, min-p and a uniform draw, which picks from the cumulative
-    distribution in vocabulary order. Tokens that tie at a cut-off are all kept.
+    Each row has its `Knob`s. The draw picks from the cumulative distribution in vocabulary order.
+    Tokens that tie at a cut-off are all kept.
     """
     peak, tokens = logits.max(1)
     usable = peak.isfinite()
     if len(rows := torch.nonzero((knobs[:, 0] > 0) & usable)[:, 0]):
-        temperature, top_k, top_p, min_p, draw = knobs[rows].split(1, 1)
+        temperature, top_k, top_p, min_p, draw, lowest = knobs[rows].split(1, 1)
         mass = ((logits[rows] - peak[rows, None]) / temperature).exp()
         mass *= mass >= min_p
         if (top_k > 0).any() or (top_p < 1).any():
             mass *= mass >= _cut_off(mass, top_k.long(), top_p)
+        if lowest.any():
+            knobs[rows, Knob.LOWEST] = logits[rows].masked_fill_(mass == 0, torch.inf).amin(1)
         total = mass.double().cumsum(1)
         tokens[rows] = torch.searchsorted(total, draw * total[:, -1:], right=True)[:, 0]
     return torch.where(usable, tokens, -1).int()

@@ -6,8 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from manylora.kernels.cuda.launch import Launch, launch
+from manylora.kernels.interface import Knob
 
 _COLUMNS = 8192
+_KNOBS = tl.constexpr(len(Knob))
 
 
 @triton.jit
@@ -24,6 +26,16 @@ def _total(row, width, peak, temperature, floor, COLUMNS: tl.constexpr):
         mass = _masses(row, start, width, peak, temperature, COLUMNS)
         total += tl.where(mass >= floor, mass, 0.0)
     return tl.sum(total)
+
+
+@triton.jit
+def _lowest_kept(row, width, peak, temperature, floor, COLUMNS: tl.constexpr):
+    lowest = tl.zeros((COLUMNS,), tl.float32) + peak
+    for start in range(0, width, COLUMNS):
+        n = start + tl.arange(0, COLUMNS)
+        kept = _masses(row, start, width, peak, temperature, COLUMNS) >= floor
+        lowest = tl.where(kept, tl.minimum(lowest, tl.load(row + n, n < width, 0.0)), lowest)
+    return tl.min(lowest)
 
 
 @triton.jit
@@ -52,7 +64,7 @@ def _cut_off(row, width, peak, temperature, low, need, BY_COUNT: tl.constexpr, C
 
 @triton.jit(do_not_specialize=["width"])
 def _sample(tokens, logits, knobs, width, COLUMNS: tl.constexpr):
-    row, knob = logits + tl.program_id(0).to(tl.int64) * width, knobs + tl.program_id(0) * 5
+    row, knob = logits + tl.program_id(0).to(tl.int64) * width, knobs + tl.program_id(0) * _KNOBS
     lane = tl.arange(0, COLUMNS)
     peaks, places = tl.full((COLUMNS,), -float("inf"), tl.float32), lane
     for start in range(0, width, COLUMNS):
@@ -62,6 +74,7 @@ def _sample(tokens, logits, knobs, width, COLUMNS: tl.constexpr):
     peak = tl.max(peaks)
     token = tl.min(tl.where(peaks == peak, places, width))
     temperature, top_k, top_p = tl.load(knob), tl.load(knob + 1), tl.load(knob + 2)
+    wants_lowest = tl.load(knob + 5)
     if tl.abs(peak) == float("inf"):
         token = -1
     elif temperature > 0:
@@ -71,6 +84,8 @@ def _sample(tokens, logits, knobs, width, COLUMNS: tl.constexpr):
         if top_p < 1:
             need = top_p * _total(row, width, peak, temperature, floor, COLUMNS)
             floor = _cut_off(row, width, peak, temperature, floor, need, False, COLUMNS)
+        if wants_lowest != 0:
+            tl.store(knob + 5, _lowest_kept(row, width, peak, temperature, floor, COLUMNS))
         # If rounding leaves the draw past the end, the likeliest token stands.
         left = tl.load(knob + 4) * _total(row, width, peak, temperature, floor, COLUMNS)
         for start in range(0, width, COLUMNS):

@@ -11,6 +11,7 @@ from torch import Tensor
 from manylora.adapters import load_adapter
 from manylora.adapters.mix import Part, mix_adapters
 from manylora.adapters.sites import AdapterWeights, Base
+from manylora.config import MAX_RANK
 from manylora.errors import AdapterError, ConfigError
 from manylora.kernels.table import Layout, blank_memory
 from manylora.layers.sitemap import SiteMap
@@ -18,8 +19,6 @@ from manylora.protocol import Adapter, AdapterRef
 from manylora.sources.identity import reading
 
 Prepare = Callable[[AdapterWeights], tuple[dict[str, Tensor], Any]]
-_MAX_RANK = 8192
-"""Bounds a step's LoRA scratch. A replaced linear layer counts as the rank of its narrower side."""
 
 
 class Packed(NamedTuple):
@@ -60,9 +59,9 @@ class Reader:
         attachments, settings = self._prepare(weights) if self._prepare else ({}, None)
         self._check_range(ref, weights)
         buffer, layout = self._sites.pack(weights.changes, attachments, settings, self._dtype)
-        if layout.rank > _MAX_RANK:
+        if layout.rank > MAX_RANK:
             raise AdapterError(
-                f"Adapter {ref.name!r} has a layer of rank {layout.rank:,}, and a step has room for {_MAX_RANK:,}. "
+                f"Adapter {ref.name!r} has a layer of rank {layout.rank:,}, and a step has room for {MAX_RANK:,}. "
                 "Merge it into the base with PEFT's merge_and_unload, and serve that."
             )
         adapter = Adapter(

@@ -14,7 +14,7 @@ from manylora.kernels.cuda.launch import Compiler, Launch, launch
 from manylora.kernels.cuda.sampling import sample
 from manylora.kernels.cuda.work import FUSED_TOKENS, SMALL_STEP, LoraMode, Work, lora_mode
 from manylora.kernels.formats import Codes, Dense
-from manylora.kernels.interface import Group, Mix, Spans, Weight
+from manylora.kernels.interface import Group, Knob, Mix, Spans, Weight
 from manylora.layers.layer import Matmul
 from manylora.models.model import FastPath, Model
 from manylora.runner.backend import Rows
@@ -77,7 +77,7 @@ class GpuBackend:
 
     def _launch_every_kernel(self, launch: Launch) -> None:
         steps = self._steps
-        sample(torch.zeros(1, 16, device=self.device), torch.zeros(1, 5, device=self.device), launch)
+        sample(torch.zeros(1, 16, device=self.device), torch.zeros(1, len(Knob), device=self.device), launch)
         if not all(isinstance(linear.weight, Dense) for linear in steps.linears):
             for capacity in steps.capacities(LoraMode.NONE, tiling.ROWS, prefill=True):
                 steps.run_idle(capacity, launch)
