@@ -20,7 +20,7 @@ import numpy as np
 from manylora.placement import Placement
 from manylora.protocol import Adapter, AdapterRef, Request, Sampling
 from manylora.router.settings import FleetSettings
-from manylora.scheduler.plan import Evict, Upload
+from manylora.scheduler.plan import Evict, Pool, Upload
 from manylora.scheduler.scheduler import Limits, Scheduler
 
 ROOM = 64  # adapters on a replica's device
@@ -91,7 +91,7 @@ class Replica:
         self.wake_at = math.inf
         self._costs, self._trace, self._first_tokens = costs, trace, first_tokens
         limits = Limits(
-            rows=ROWS, step_tokens=STEP_TOKENS // GRAIN, pages=ROWS, adapter_bytes=ROOM, prefix_caching=False
+            rows=ROWS, step_tokens=STEP_TOKENS // GRAIN, pools=(Pool(ROWS),), adapter_bytes=ROOM, prefix_caching=False
         )
         self._scheduler = Scheduler(limits)
         self._decoding: list[tuple[int, int]] = []  # a heap of the last step's number, and the request's

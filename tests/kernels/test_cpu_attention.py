@@ -20,7 +20,9 @@ def test_long_spans_attend_in_bounded_blocks(causal, chunks, reach, soft_cap):
     weights = AttentionWeights(**shape, causal=causal, reach=reach, soft_cap=soft_cap, cache=cache)
     parts, start = [], 0
     for count in chunks:
-        attender = attention.Attender(Spans(np.array([0]), np.array([start]), np.array([count]), ()), pages)
+        attender = attention.Attender(Spans(np.array([0]), np.array([start]), np.array([count]), ()), pages, reach)
+        if cache is not None:
+            cache[:, attender.written] = key_value[:, start : start + count]
         parts.append(attender.attend(query[start : start + count], key_value[:, start : start + count], weights))
         assert all(mask.shape[2] <= attention._MASKED_QUERIES for mask in attender._masks.values())
         start += count

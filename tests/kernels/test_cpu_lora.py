@@ -33,6 +33,6 @@ def test_each_row_gets_its_own_adapter(counts, ranks):
         spans.groups.append(Group(Resident(arena, 20 * index, layout), index, index + 1))
 
     for _ in range(2):  # the second step finds the first one's views
-        kernels = CpuKernels(spans, torch.from_numpy(spans.positions), None)
+        kernels = CpuKernels(spans, torch.from_numpy(spans.positions))
         ours = kernels.linear(x, LinearWeights(Dense(weight), None, 0, widths)).total()
         torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-5)

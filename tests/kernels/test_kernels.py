@@ -16,6 +16,7 @@ from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
 from manylora.kernels.interface import (
     AttentionWeights,
+    DeltaWeights,
     EmbeddingWeights,
     Group,
     LinearWeights,
@@ -68,9 +69,7 @@ class Bench:
             arenas.append((arena, [place and Resident(arena, *place) for place in placed]))
         return arenas
 
-    def kernels(self, counts, adapters=None, starts=None, attention=None, page_table=None, fuses=False):
-        if page_table is None and max(counts) == 1:  # a step of decoding
-            page_table = torch.zeros(len(counts), 1, dtype=torch.int32, device=self.device)
+    def kernels(self, counts, adapters=None, starts=None, attention=None, paged=False, fuses=False):
         (arena, ours), (_, theirs) = self.lay_out(adapters or [None] * len(counts))
         spans = [
             Spans(
@@ -81,10 +80,10 @@ class Bench:
             )
             for residents in (ours, theirs)
         ]
-        naive = ReferenceKernels(spans[1], page_table)
+        naive = ReferenceKernels(spans[1])
         if not self.triton:
-            return CpuKernels(spans[0], torch.from_numpy(spans[0].positions), page_table), naive
-        space = Workspace(arena, page_table, [attention or attention_weights()], len(counts))
+            return CpuKernels(spans[0], torch.from_numpy(spans[0].positions)), naive
+        space = Workspace(arena, [attention or attention_weights()], len(counts), paged or max(counts) == 1, True)
         work = Work(spans[0], space.geometry._replace(fuses=fuses), sum(counts))
         assert (work.needs.mode == LoraMode.FUSED) == fuses
         buffer = np.empty(work.needs.size, np.int32)
@@ -92,9 +91,9 @@ class Bench:
         space.scratch.fill_(torch.nan)
         return TritonKernels(space, work.needs, torch.from_numpy(buffer).to(self.device)), naive
 
-    def check(self, ours, reference):
+    def check(self, ours, reference, roundings=1):
         errors = (ours.float() - reference).norm(dim=-1) / reference.norm(dim=-1).clamp(min=1e-3)
-        assert errors.max() < (1e-5 if self.dtype == torch.float32 else 1.5e-2)
+        assert errors.max() < roundings * (1e-5 if self.dtype == torch.float32 else 1.5e-2)
 
 
 def attention_weights(**changes):
@@ -252,40 +251,59 @@ ATTENTIONS = {
     "window": {"head_size": 256 if ON_GPU else 16, "reach": 70, "soft_cap": 5.0, "normed": True},
     "partial rotary": {"heads": 2, "head_size": 96 if ON_GPU else 24, "turned": 9},
     "no rotary": {"heads": 2, "head_size": 64 if ON_GPU else 16, "turned": 0},
+    "gated, with sinks": {
+        "head_size": 256 if ON_GPU else 16,
+        "gated": True,
+        "normed": True,
+        "sinks": True,
+        "turned": 4,
+    },
+    "shared": {"head_size": 512 if ON_GPU else 16, "stores": False, "normed": True, "reach": 20},
+    "values normed": {
+        "heads": 8,
+        "kv_heads": 1,
+        "head_size": 512 if ON_GPU else 16,
+        "normed": True,
+        "norms_values": True,
+    },
     "encoder": {"heads": 2, "head_size": 32, "causal": False, "turned": 0, "paged": False},
     "local encoder": {"heads": 2, "head_size": 64 if ON_GPU else 16, "causal": False, "reach": 8, "paged": False},
 }
 
 
-def check_attention(bench, counts, starts, pages, paged=True, turned=None, normed=False, **shape):
+def check_attention(bench, counts, starts, pages, paged=True, turned=None, normed=False, sinks=False, **shape):
     weights = attention_weights(**shape)
     size, longest = weights.head_size, max(map(sum, zip(counts, starts, strict=True)))
     angles = torch.rand(longest, size // 2 if turned is None else turned, device=bench.device) * 6
     weights = replace(
         weights, scale=size**-0.5, rotary=None if turned == 0 else torch.stack([angles.cos(), angles.sin()], 1)
     )
+    if sinks:
+        weights = replace(weights, sinks=bench.random(weights.heads).float() + 2, query_gain=angles[:, 0] / 4)
     adapters = None
     if normed:
         query, key = (NormWeights(bench.random(size).float(), None, site, 1e-6, False) for site in (0, 1))
         weights = replace(weights, query_norm=query, key_norm=key)
         adapters = [{index % 3: {Field.SCALE: torch.randn(size)}} for index in range(len(counts))]
-    page_table, reference = None, weights
+    reference = weights
     if paged:  # in use are the last pages, shuffled; whatever else the kernels read is NaN
         used = len(counts) * (longest // 16 + 1)
         page_table = torch.randperm(used, device=bench.device).int().view(len(counts), -1)
         small = torch.full((2, used * 16, weights.kv_heads, size), torch.nan, device=bench.device)
-        for row, start in enumerate(starts[::-1]):
-            slots = (page_table[row, :, None] * 16 + torch.arange(16, device=bench.device)).flatten()[:start]
-            small[:, slots] = bench.random(2, start, weights.kv_heads, size).float()
+        for row, (start, count) in enumerate(zip(starts[::-1], counts[::-1], strict=True)):
+            slots = (page_table[row, :, None] * 16 + torch.arange(16, device=bench.device)).flatten()
+            slots = slots[max(start - (weights.reach or start), 0) : start + (0 if weights.stores else count)]
+            small[:, slots] = bench.random(2, len(slots), weights.kv_heads, size).float()
         cache = torch.empty(2, max(pages, used) * 16, *small.shape[2:], dtype=bench.dtype, device=bench.device)
         cache[:, -used * 16 :] = small
-        weights, reference = replace(weights, cache=cache), replace(weights, cache=small)
-    _, naive = bench.kernels(counts, adapters, starts, weights, page_table)
-    kernels, _ = bench.kernels(counts, adapters, starts, weights, page_table + max(pages - used, 0) if paged else None)
-    qkv = Product(*(bench.random(sum(counts), (weights.heads + 2 * weights.kv_heads) * size) for _ in range(2)))
-    expected = naive.attend(Product(*floats(qkv.base, qkv.delta)), reference)
+        reference = replace(weights, cache=small, page_table=page_table)
+        weights = replace(weights, cache=cache, page_table=page_table + max(pages - used, 0))
+    kernels, naive = bench.kernels(counts, adapters, starts, weights, paged)
+    width = (weights.heads * (1 + weights.gated) + 2 * weights.kv_heads * weights.stores) * size
+    qkv = Product(bench.random(sum(counts), width), bench.random(sum(counts), width))
+    expected = naive.attend(naive.store(Product(*floats(qkv.base, qkv.delta)), reference), reference)
     for _ in range(2 if ON_GPU else 1):
-        bench.check(kernels.attend(Product(qkv.base.clone(), qkv.delta), weights), expected)
+        bench.check(kernels.attend(kernels.store(Product(qkv.base.clone(), qkv.delta), weights), weights), expected)
     if paged:
         bench.check(cache[:, -used * 16 :].nan_to_num(), small.nan_to_num())
 
@@ -304,6 +322,34 @@ def test_attend(bench, name):
 def test_attend_past_two_billion_cache_elements():
     bench = Bench("cuda", torch.bfloat16)
     check_attention(bench, [1, 200, 1], [3000, 77, 5], 140_000, heads=32, kv_heads=8, head_size=128)
+
+
+@pytest.mark.parametrize("kept", [True, False], ids=["in steps", "whole"])
+def test_recur(bench, kept):
+    heads, key_heads, key, value = (8, 4, 128, 128) if ON_GPU else (2, 1, 16, 64)
+    steps = [[1, 2, 37], [19, 1, 1], [1, 1, 2]] if kept else [[1, 20, 3]]
+    if ON_GPU:
+        steps = [[*counts, more] for counts, more in zip(steps, (200, 129, 1), strict=False)]
+    channels, lengths = 2 * key_heads * key + heads * value, [sum(counts) for counts in zip(*steps, strict=True)]
+    shape = {"heads": heads, "key_heads": key_heads, "key_size": key, "value_size": value}
+    convolution, time_bias, gain = floats(bench.random(4, channels), bench.random(heads), bench.random(value))
+    rates, norm = -torch.logspace(-3, 1, heads, device=bench.device), NormWeights(gain, None, 1, 1e-6, False)
+    weights = DeltaWeights(**shape, convolution=convolution, rates=rates, time_bias=time_bias, norm=norm)
+    adapters = [{index % 2: {Field.SCALE: torch.randn(value)}} for index in range(len(lengths))]
+    base, delta = (bench.random(sum(lengths), channels + heads * (value + 2)) for _ in range(2))
+    base[:, :channels] += 2  # alike keys are the hard case for the triangular system
+    expected = bench.kernels(lengths, adapters)[1].recur(Product(*floats(base, delta)), weights)
+    if kept:
+        pages = torch.full((5, heads * value * key + 4 * channels), torch.nan, device=bench.device)
+        state, history = pages[:, 4 * channels :].view(5, heads, value, key), pages[:, : 4 * channels].view(5, 4, -1)
+        table = torch.tensor([[3, 0], [1, 0], [4, 0], [2, 0]], dtype=torch.int32, device=bench.device)
+        weights = replace(weights, state=state, history=history, page_table=table)
+    starts, firsts = np.zeros(len(lengths), int), np.cumsum(lengths) - lengths
+    for counts in steps:
+        tokens = np.concatenate([np.arange(first, first + n) for first, n in zip(firsts + starts, counts, strict=True)])
+        kernels, _ = bench.kernels(counts, adapters, starts.tolist(), paged=kept)
+        bench.check(kernels.recur(Product(base[tokens], delta[tokens]), weights), expected[tokens], 3)
+        starts += counts
 
 
 def test_sample(bench):

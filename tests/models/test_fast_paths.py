@@ -1,7 +1,6 @@
 import pytest
 
-from manylora.models import Bert, FastPath, Qwen3, XLMRoberta
-from manylora.models.gemma import Gemma3Multimodal
+from manylora.models import Bert, FastPath, Gemma4, Qwen3, XLMRoberta
 
 
 class Renamed(Bert):
@@ -26,7 +25,7 @@ class Promised(Changed):
     [
         (XLMRoberta, ~FastPath(0)),
         (Qwen3, ~FastPath.FIRST_TOKENS),
-        (Gemma3Multimodal, ~FastPath.FIRST_TOKENS),
+        (Gemma4, ~FastPath.FIRST_TOKENS),
         (Renamed, ~FastPath(0)),
         (Changed, FastPath(0)),
         (Promised, FastPath.MIXED_HEADS),

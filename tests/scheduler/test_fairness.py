@@ -6,7 +6,7 @@ import random
 import pytest
 
 from manylora.protocol import Request, Sampling
-from manylora.scheduler.plan import Limits
+from manylora.scheduler.plan import Limits, Pool
 from manylora.scheduler.queue import PATIENCE
 from tests.scheduler.test_scheduler import FakeEngine, adapter, expected_tokens, turns
 
@@ -19,8 +19,8 @@ FLOWS = {
 
 
 class Engine(FakeEngine):
-    def __init__(self, **limits):
-        settings = {"rows": 16, "step_tokens": 64, "pages": 512, "adapter_bytes": 8} | limits
+    def __init__(self, pages=512, **limits):
+        settings = {"rows": 16, "step_tokens": 64, "pools": (Pool(pages),), "adapter_bytes": 8} | limits
         super().__init__(Limits(**settings), random.Random(0))
         self.numbers, self.requests, self.plans = itertools.count(), {}, []
         for each in HOG, QUIET:

@@ -8,7 +8,7 @@ import pytest
 from manylora.config import PAGE_TOKENS
 from manylora.errors import AdapterError
 from manylora.protocol import Adapter, AdapterRef, Logprobs, Request, Sampling
-from manylora.scheduler.plan import LAST_SAMPLED, Evict, Limits, Move, Result, Upload
+from manylora.scheduler.plan import LAST_SAMPLED, Evict, Limits, Move, Pool, Result, Upload
 from manylora.scheduler.queue import PATIENCE
 from manylora.scheduler.scheduler import Scheduler
 
@@ -44,7 +44,7 @@ class FakeEngine:
             broken,
         )
         self.arena, self.extents, self.uploading = [None] * limits.adapter_bytes, {}, []
-        self.page_table, self.cache, self.last_sampled = {}, {}, {}
+        self.page_table, self.cache, self.states, self.last_sampled = {}, {}, {}, {}
         self.in_flight, self.moves, self.slow = None, 0, set()
         self.tokens, self.scored, self.finished = {}, {}, {}
 
@@ -94,7 +94,9 @@ class FakeEngine:
     def forward(self, plan):
         assert len(plan.token_ids) <= self.limits.step_tokens
         assert len(set(plan.rows)) == len(plan.rows)
-        self.page_table |= {(row, index): page for row, index, page in plan.new_pages}
+        self.page_table |= plan.cache.pages
+        for source, target in plan.cache.copies:
+            self.states[target] = self.states[source]
         digests = []
         for digest, stop in plan.groups:
             digests += [digest] * (stop - len(digests))
@@ -102,21 +104,18 @@ class FakeEngine:
                 offset, size = self.extents[digest]
                 assert self.arena[offset : offset + size] == [(digest, index) for index in range(size)]
 
-        def slot(row, position):
-            return self.page_table[row, position // PAGE_TOKENS], position % PAGE_TOKENS
-
-        def context(span, position):
-            entries = [self.cache[slot(plan.rows[span], at)] for at in range(position + 1)]
-            assert {digest for digest, _ in entries} == {digests[span]}
-            return [token for _, token in entries]
-
         places = [(span, start + n) for span, start in enumerate(plan.starts) for n in range(plan.counts[span])]
-        for (span, position), token in zip(places, plan.token_ids.tolist(), strict=True):
-            known = self.last_sampled[plan.rows[span]] if token == LAST_SAMPLED else token
-            self.cache[slot(plan.rows[span], position)] = digests[span], known
+        ids = [
+            self.last_sampled[plan.rows[span]] if token == LAST_SAMPLED else token
+            for (span, _), token in zip(places, plan.token_ids.tolist(), strict=True)
+        ]
+        histories = [self.layer(table, plan, digests, places, ids) for table in range(len(self.limits.pools))]
         tokens = []
         for span in plan.ending:
-            tokens.append([next_token(digests[span], context(span, plan.starts[span] + plan.counts[span] - 1))])
+            assert len({seen[span] for seen in histories}) == 1
+            digest, *context = histories[0][span]
+            assert digest == digests[span]
+            tokens.append([next_token(digest, context)])
             self.last_sampled[plan.rows[span]] = tokens[-1][0]
         scored = [
             [Logprobs(0.0, places[scoring.first + n][1], [target], []) for n, target in enumerate(scoring.targets)]
@@ -124,13 +123,43 @@ class FakeEngine:
         ]
         return Result(tokens=tokens, prompt_logprobs=scored)
 
+    def layer(self, table, plan, digests, places, ids):
+        """Each span's adapter and tokens, as one pool tells them. An entry stands for everything up to its token."""
+        pool, histories = self.limits.pools[table], {}
 
-def random_run(seed):
+        def slot(span, position):
+            page = self.page_table[table, plan.rows[span], position // PAGE_TOKENS]
+            assert 0 <= page < pool.pages
+            return table, page, position % PAGE_TOKENS
+
+        for (span, position), token in zip(places, ids, strict=True):
+            if pool.recurrent:
+                memory, before, after = self.states, *[slot(span, 0)[1]] * 2
+            else:
+                memory, before, after = self.cache, position and slot(span, position - 1), slot(span, position)
+            histories[span] = memory[after] = (*(memory[before] if position else [digests[span]]), token)
+            assert len(histories[span]) == position + 2
+        for span, history in () if pool.recurrent else histories.items():
+            start = plan.starts[span]
+            for at in range(max(start - (pool.reach or start), 0), len(history) - 1):
+                assert self.cache[slot(span, at)] == history[: at + 2]
+        return histories
+
+
+POOLS = {
+    "full": lambda rng: [Pool(rng.choice([6, 10, 40]))],
+    "windowed": lambda rng: [Pool(rng.choice([6, 10, 40]), rng.choice([3, 16, 37]))],
+    "both": lambda rng: [Pool(rng.choice([10, 40])), Pool(rng.choice([5, 9, 40]), rng.choice([3, 16, 30]))],
+    "recurrent": lambda rng: [Pool(rng.choice([8, 12, 60])), Pool(rng.choice([2, 4, 20]), recurrent=True)],
+}
+
+
+def random_run(seed, kind):
     rng = random.Random(seed)
     limits = Limits(
         rows=rng.choice([1, 3, 8]),
         step_tokens=rng.choice([5, 24, 200]),
-        pages=rng.choice([6, 10, 40]),
+        pools=tuple(POOLS[kind](rng)),
         adapter_bytes=24,
     )
     engine = FakeEngine(limits, rng, overlap=seed % 3 > 0, broken={"a0"}, fair=seed % 4 > 0)
@@ -161,7 +190,7 @@ def random_run(seed):
         if rng.random() < 0.02:
             rng.choice([residency.offer, residency.pin])(rng.choice(adapters[1:3]))
         if rng.random() < 0.01:
-            scheduler.pages.forget()
+            scheduler.cache.forget()
         engine.turn()
         if len(engine.finished) == 40:
             break
@@ -189,13 +218,16 @@ def random_run(seed):
     return stats.preemptions, stats.prefix_hits, engine.moves
 
 
-def test_random_runs_finish_correctly_and_leak_nothing():
-    preemptions, prefix_hits, moves = map(sum, zip(*map(random_run, range(60)), strict=True))
-    assert min(preemptions, prefix_hits, moves) > 50
+@pytest.mark.parametrize("kind", POOLS)
+def test_random_runs_finish_correctly_and_leak_nothing(kind, monkeypatch):
+    monkeypatch.setattr("manylora.scheduler.cache._SNAPSHOT_PAGES", 1)
+    runs = [random_run(seed, kind) for seed in range(48 if kind == "full" else 24)]
+    preemptions, prefix_hits, moves = map(sum, zip(*runs, strict=True))
+    assert min(preemptions, prefix_hits, moves) > 25
 
 
 def test_a_busy_adapter_cannot_starve_a_cold_one():
-    engine = FakeEngine(Limits(rows=8, step_tokens=64, pages=64, adapter_bytes=10), random.Random(0))
+    engine = FakeEngine(Limits(rows=8, step_tokens=64, pools=(Pool(64),), adapter_bytes=10), random.Random(0))
     busy, cold = adapter("busy", 6), adapter("cold", 6)
     for turn in range(PATIENCE + 40):
         name, chosen = ("cold", cold) if turn == 10 else (str(turn), busy)
@@ -206,7 +238,7 @@ def test_a_busy_adapter_cannot_starve_a_cold_one():
 
 
 def test_pins_cannot_exceed_the_arena():
-    residency = Scheduler(Limits(rows=1, step_tokens=1, pages=1, adapter_bytes=10)).residency
+    residency = Scheduler(Limits(rows=1, step_tokens=1, pools=(Pool(1),), adapter_bytes=10)).residency
     residency.pin(adapter("first", 6))
     with pytest.raises(AdapterError, match="--adapter-memory"):
         residency.pin(adapter("second", 6))
@@ -222,7 +254,7 @@ def turns(engine, count):
 
 
 def test_a_pinned_adapter_does_not_wait_behind_a_cold_one():
-    engine = FakeEngine(Limits(rows=8, step_tokens=64, pages=64, adapter_bytes=12), random.Random(0))
+    engine = FakeEngine(Limits(rows=8, step_tokens=64, pools=(Pool(64),), adapter_bytes=12), random.Random(0))
     engine.scheduler.residency.pin(pinned := adapter("pinned", 2))
     submit(engine, "long", adapter("busy", 6), max_tokens=4 * PATIENCE)
     submit(engine, "cold", adapter("cold", 6))
@@ -235,7 +267,7 @@ def test_a_pinned_adapter_does_not_wait_behind_a_cold_one():
 
 
 def test_a_slow_upload_holds_up_only_its_own_requests():
-    engine = FakeEngine(Limits(rows=4, step_tokens=64, pages=64, adapter_bytes=10), random.Random(0))
+    engine = FakeEngine(Limits(rows=4, step_tokens=64, pools=(Pool(64),), adapter_bytes=10), random.Random(0))
     engine.scheduler.residency.offer(ready := adapter("ready", 4))
     turns(engine, 30)
     engine.slow = {"slow"}
@@ -251,7 +283,9 @@ def test_a_slow_upload_holds_up_only_its_own_requests():
 
 
 def test_a_pin_outlasts_a_failed_upload():
-    engine = FakeEngine(Limits(rows=8, step_tokens=64, pages=64, adapter_bytes=10), random.Random(0), broken={"pinned"})
+    engine = FakeEngine(
+        Limits(rows=8, step_tokens=64, pools=(Pool(64),), adapter_bytes=10), random.Random(0), broken={"pinned"}
+    )
     engine.scheduler.residency.pin(pinned := adapter("pinned", 4))
     submit(engine, "failed", pinned)
     turns(engine, 30)

@@ -44,13 +44,37 @@ class Family(NamedTuple):
     norm: str = "post_attention_layernorm"
     tasks: tuple = ("generate", "embed", "classify")
     causal: bool = True
+    tower: bool = False
+    """Published checkpoints have one, and only the class with it generates."""
 
 
 def _encoder(model_type, settings, targets, embedding="word_embeddings", norm="LayerNorm"):
     return Family(model_type, settings, targets, embedding, norm, ("embed", "classify"), causal=False)
 
 
+def _with_tower(model_type, text, vision):
+    settings = {"text_config": text, "vision_config": vision, "initializer_range": 0.1}
+    return Family(model_type, settings, _QV, tasks=("generate",), tower=True)
+
+
 _QV = ["q_proj", "v_proj"]
+_QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
+_INTERLEAVED_ROPE = {
+    "rope_type": "default",
+    "rope_theta": 1000.0,
+    "mrope_section": [4, 2, 2],
+    "mrope_interleaved": True,
+}
+_MINISTRAL3_ROPE = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+_MINISTRAL3_ROPE |= {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.5}
+_DELTA_TARGETS = ["in_proj_qkv", "in_proj_a", "q_proj"]
+_QWEN3_5 = _DECODER | {"head_dim": 64, "layer_types": ["linear_attention", "full_attention"]}
+_QWEN3_5 |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "linear_num_key_heads": 2}
+_QWEN3_5 |= {"linear_num_value_heads": 4, "rope_parameters": _INTERLEAVED_ROPE | {"partial_rotary_factor": 0.25}}
+_GEMMA4 = _DECODER | _WINDOW | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 5.0}
+_GEMMA4_LARGE = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+_GEMMA4_SMALL = _GEMMA4 | {"num_hidden_layers": 4, "layer_types": _WINDOW["layer_types"] * 2, "num_kv_shared_layers": 2}
+_GEMMA4_SMALL |= {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 259, "use_double_wide_mlp": True}
 _MODERN = _ENCODER | {"local_attention": 8, "global_attn_every_n_layers": 2, "cls_token_id": 0, "sep_token_id": 2}
 FAMILIES = {
     "llama": Family("llama", _DECODER | {"attention_bias": True, "mlp_bias": True}, _QV),
@@ -88,6 +112,28 @@ FAMILIES = {
         },
         _QV,
     ),
+    "ministral": Family("ministral", _DECODER | _WINDOW | {"head_dim": 16}, _QV, tasks=("generate",)),
+    "ministral3": _with_tower(
+        "mistral3",
+        _DECODER | {"model_type": "ministral3", "head_dim": 16, "rope_parameters": _MINISTRAL3_ROPE},
+        _VISION | {"model_type": "pixtral", "head_dim": 8},
+    ),
+    "qwen2.5-vl": _with_tower(
+        "qwen2_5_vl",
+        _DECODER | {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [2, 3, 3]}},
+        _QWEN_VISION | {"fullatt_block_indexes": [0]},
+    ),
+    "qwen3-vl": _with_tower(
+        "qwen3_vl",
+        _DECODER | {"head_dim": 16, "rope_parameters": _INTERLEAVED_ROPE},
+        _QWEN_VISION | {"deepstack_visual_indexes": [0]},
+    ),
+    "qwen3.5": _with_tower("qwen3_5", _QWEN3_5, _QWEN_VISION)._replace(targets=_DELTA_TARGETS, norm="linear_attn.norm"),
+    "qwen3.5-text": Family("qwen3_5_text", _QWEN3_5, _DELTA_TARGETS, norm="q_norm"),
+    "gemma4-small": _with_tower("gemma4", _GEMMA4_SMALL, None)._replace(norm="per_layer_projection_norm"),
+    "gemma4-small-text": Family("gemma4_text", _GEMMA4_SMALL, _QV, "embed_tokens_per_layer", tasks=("embed",)),
+    "gemma4-large": Family("gemma4_text", _GEMMA4_LARGE, ["k_proj"], norm="k_norm", tasks=("generate",)),
+    "gemma4-unified": _with_tower("gemma4_unified", _GEMMA4_LARGE, None),
     "phi3": Family("phi3", _DECODER | {"sliding_window": 8}, ["qkv_proj"]),
     "phi3-longrope": Family(
         "phi3",
@@ -119,17 +165,28 @@ def save_base(name, task, folder, auto_class=None, **overrides):
     family = FAMILIES[name]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family.model_type, **deepcopy(family.settings) | overrides)
-    model = (auto_class or AUTO_CLASSES[task]).from_config(config)
+    model = (auto_class or _auto_class(config, task)).from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * (0.1 if parameter.dim() == 1 else 0.02))
+        for key, tensor in model.state_dict().items():
+            if key.endswith("layer_scalar"):
+                tensor.uniform_(0.5, 1.5)
+            if key.endswith("A_log"):  # as trained, some heads remember for long
+                tensor.copy_(torch.linspace(-5, 1, len(tensor)))
     model.save_pretrained(folder)
     return Path(folder)
 
 
+def _auto_class(config, task):
+    towered = any(family.tower for family in FAMILIES.values() if family.model_type == config.model_type)
+    return transformers.AutoModelForImageTextToText if towered and task == "generate" else AUTO_CLASSES[task]
+
+
 def open_base(base, task, labels=None):
     head = {"num_labels": labels, "ignore_mismatched_sizes": True} if labels else {}
-    return AUTO_CLASSES[task].from_pretrained(base, dtype=torch.float32, attn_implementation="eager", **head).eval()
+    auto_class = _auto_class(transformers.AutoConfig.from_pretrained(base), task)
+    return auto_class.from_pretrained(base, dtype=torch.float32, attn_implementation="eager", **head).eval()
 
 
 def save_trained(base, task, folder, seed, labels=None, **lora_config):

@@ -18,9 +18,14 @@ def _or(tensor, default):
     return default if tensor is None else tensor
 
 
+def _slots(weights, row, positions):
+    positions = positions.to(weights.page_table.device)
+    return weights.page_table[row, positions // 16] * 16 + positions % 16
+
+
 class ReferenceKernels:
-    def __init__(self, spans, page_table):
-        self.spans, self.page_table = spans, page_table
+    def __init__(self, spans):
+        self.spans = spans
         self.adapted = [(a, slice(*spans.bounds[[first, stop]])) for a, first, stop in spans.groups if a]
 
     def embed(self, ids, weights):
@@ -66,26 +71,68 @@ class ReferenceKernels:
         gate, up = x.total().chunk(2, 1) if gated else (x.total(), 1)
         return ACTIVATIONS[activation](gate) * up
 
-    def attend(self, qkv, weights):
-        heads = qkv.total().unflatten(1, (-1, weights.head_size))
-        query, key, value = heads.split([weights.heads, weights.kv_heads, weights.kv_heads], 1)
+    def store(self, qkv, weights):
+        query, gate, key, value = self._parts(qkv.total().clone(), weights)
         query, key = self._prepare(query, weights.query_norm, weights), self._prepare(key, weights.key_norm, weights)
-        parts, spans = [], self.spans
-        for row, start, first, stop in zip(spans.rows, spans.starts, spans.bounds, spans.bounds[1:], strict=False):
-            context = torch.stack([key[first:stop], value[first:stop]])
-            positions = torch.arange(start + stop - first, device=key.device)
-            if weights.cache is not None:
-                slots = self.page_table[row, positions // 16] * 16 + positions % 16
-                weights.cache[:, slots[start:]] = context
-                context = weights.cache[:, slots]
+        if weights.query_gain is not None:
+            query = query * weights.query_gain[self.spans.positions, None, None]
+        if weights.norms_values:
+            value = value / (value.square().mean(-1, keepdim=True) + weights.key_norm.eps).sqrt()
+        for row, start, tokens in self._spans() if weights.cache is not None and weights.stores else ():
+            slots = _slots(weights, row, torch.arange(start, start + len(key[tokens])))
+            weights.cache[:, slots] = torch.stack([key[tokens], value[tokens]])
+        return torch.cat([torch.cat([query, gate], 2).flatten(1), key.flatten(1), value.flatten(1)], 1)
+
+    def attend(self, heads, weights):
+        query, gate, key, value = self._parts(heads, weights)
+        parts = []
+        for row, start, tokens in self._spans():
+            oldest = max(start - _or(weights.reach, start), 0)
+            positions = torch.arange(oldest, start + len(query[tokens]), device=query.device)
+            if weights.cache is None:
+                context = torch.stack([key[tokens], value[tokens]])
+            else:
+                context = weights.cache[:, _slots(weights, row, positions)]
             keys, values = context.repeat_interleave(weights.heads // weights.kv_heads, 2)
-            scores = torch.einsum("qhd,khd->hqk", query[first:stop], keys) * weights.scale
+            scores = torch.einsum("qhd,khd->hqk", query[tokens], keys) * weights.scale
             if weights.soft_cap:
                 scores = (scores / weights.soft_cap).tanh() * weights.soft_cap
-            distance = positions[start:, None] - positions
+            distance = positions[start - oldest :, None] - positions
             hidden = (distance.abs() > _or(weights.reach, len(positions))) | ((distance < 0) & weights.causal)
-            parts.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values))
-        return torch.cat(parts).flatten(1)
+            sinks = _or(weights.sinks, scores.new_full((weights.heads,), -torch.inf))[:, None, None]
+            scores = torch.cat([scores.masked_fill(hidden, -torch.inf), sinks.expand(-1, len(distance), 1)], 2)
+            parts.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :-1], values))
+        return (torch.cat(parts) * (gate.sigmoid() if weights.gated else 1)).flatten(1)
+
+    def recur(self, x, weights):
+        """From a zero state, token by token."""
+        heads, keys, values = weights.heads, weights.key_heads * weights.key_size, weights.heads * weights.value_size
+        inputs, gate, write, time = x.total().split([2 * keys + values, values, heads, heads], 1)
+        out, taps = [], weights.convolution
+        for _, _, tokens in self._spans():
+            mixed = F.silu(F.conv1d(F.pad(inputs[tokens].T, (len(taps) - 1, 0)), taps.T[:, None], groups=taps.shape[1]))
+            state = inputs.new_zeros(heads, weights.value_size, weights.key_size)
+            for column, b, a in zip(mixed.T, write[tokens], time[tokens], strict=True):
+                pair = (
+                    column[: 2 * keys]
+                    .view(2, weights.key_heads, -1, 1)
+                    .repeat_interleave(heads // weights.key_heads, 1)
+                )
+                q, k = pair / (pair.square().sum(2, keepdim=True) + 1e-6).sqrt()
+                state = state * (weights.rates * F.softplus(a + weights.time_bias)).exp()[:, None, None]
+                state = state + b.sigmoid()[:, None, None] * (column[2 * keys :].view(heads, -1, 1) - state @ k) @ k.mT
+                out.append((state @ q)[:, :, 0] / weights.key_size**0.5)
+        return self.norm(Product(torch.stack(out)), None, weights.norm, False)[0].flatten(1) * F.silu(gate)
+
+    def _spans(self):
+        bounds = self.spans.bounds.tolist()
+        return zip(self.spans.rows.tolist(), self.spans.starts.tolist(), map(slice, bounds, bounds[1:]), strict=True)
+
+    def _parts(self, heads, weights):
+        size, width = weights.head_size, weights.heads * weights.head_size * (1 + weights.gated)
+        queries, rest = heads[:, :width].unflatten(1, (weights.heads, -1)), heads[:, width:]
+        key, value = rest.unflatten(1, (2, rest.shape[1] // (2 * size), size)).unbind(1)
+        return queries[..., :size], queries[..., size:], key, value
 
     def _prepare(self, heads, norm, weights):
         heads = self.norm(Product(heads), None, norm, False)[0] if norm else heads

@@ -131,7 +131,7 @@ class Engine:
                 case DropAdapter(digest):
                     self._scheduler.residency.drop(digest)
                 case ResetPrefixCache(call):
-                    self._scheduler.pages.forget()
+                    self._scheduler.cache.forget()
                     self._emit(Reply(call))
                 case _:
                     message()

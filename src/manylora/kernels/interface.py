@@ -111,8 +111,45 @@ class AttentionWeights:
     """[positions, 2, rotated pairs]: cosines and sines, in float32."""
     query_norm: NormWeights | None = None
     key_norm: NormWeights | None = None
+    norms_values: bool = False
+    query_gain: Tensor | None = None
+    """A factor on the queries at each position."""
+    sinks: Tensor | None = None
+    """A logit for each head, in softmax's denominator only."""
+    gated: bool = False
+    """Each query is followed by its gate."""
+    stores: bool = True
+    """False: the product has queries alone, and the cache is another layer's."""
     cache: Tensor | None = None
     """[2, slots, kv_heads, head_size]. Without one, each span is a whole sequence."""
+    page_table: Tensor | None = None
+    """[rows, pages]. Its entries behind the reach may be stale."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaWeights:
+    """A gated delta layer. Its product holds queries, keys, values, output gates, write gates and time steps.
+
+    The first three pass a causal convolution and SiLU, and queries and keys get unit length. Then for each head:
+    S <- S exp(rate softplus(time + time_bias)), S <- S + sigmoid(write) (v - S k) k^T, and the output is
+    norm(S q / sqrt(key_size)) silu(gate). Neighbouring heads share a query and a key.
+    """
+
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    convolution: Tensor
+    """[taps, channels], the current token's last. Float32, like the rest."""
+    rates: Tensor
+    time_bias: Tensor
+    norm: NormWeights
+    state: Tensor | None = None
+    """[pages, heads, value_size, key_size]. Without one, each span is a whole sequence."""
+    history: Tensor | None = None
+    """[pages, taps, channels]: the convolution's last inputs, each at its position modulo the taps."""
+    page_table: Tensor | None = None
+    """A row's first entry is its page."""
 
 
 class Group(NamedTuple):
@@ -180,5 +217,9 @@ class Kernels(Protocol):
 
     def activate(self, x: Product, activation: Activation, gated: bool) -> Tensor: ...
 
-    def attend(self, qkv: Product, weights: AttentionWeights) -> Tensor:
-        """Normalise and rotate queries and keys, write the cache, and attend. May overwrite `qkv`."""
+    def store(self, qkv: Product, weights: AttentionWeights) -> Tensor:
+        """Normalise and rotate the heads, which may overwrite `qkv`, and write keys and values to the cache."""
+
+    def attend(self, heads: Tensor, weights: AttentionWeights) -> Tensor: ...
+
+    def recur(self, x: Product, weights: DeltaWeights) -> Tensor: ...

@@ -9,6 +9,7 @@ from manylora.layers.linear import Activation, Linear
 from manylora.layers.norm import LayerNorm, RMSNorm
 from manylora.layers.parallel import Heads, split
 from manylora.layers.rotary import Rotary
+from manylora.layers.vector import Vector
 
 __all__ = [
     "Activation",
@@ -22,5 +23,6 @@ __all__ = [
     "Product",
     "RMSNorm",
     "Rotary",
+    "Vector",
     "split",
 ]

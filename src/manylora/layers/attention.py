@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from manylora.adapters.sites import Site
@@ -11,13 +12,18 @@ from manylora.layers.layer import Layer, LoadContext
 from manylora.layers.norm import RMSNorm
 from manylora.layers.parallel import Heads
 from manylora.layers.rotary import Rotary
+from manylora.layers.state import Paged, Shared, State
+from manylora.layers.vector import Vector
 
 
 class Attention(Layer):
     """From a fused query, key and value product to the input of the output projection.
 
     With `reach`, a token sees only those at most that far away. `norms` are for each head's query and key, before
-    the rotation; they must also be attributes of the parent module, assigned before this layer.
+    the rotation, and `norms_values` gives values such a norm without weights. `sinks` has a logit for each head that
+    only enters softmax's denominator. These layers must also be attributes of the parent module, assigned before
+    this one. If `gated`, each query is followed by a gate of its size, whose sigmoid multiplies the head's output.
+    A layer that `shares` an earlier one's keys and values takes a product of queries alone.
     """
 
     def __init__(
@@ -30,16 +36,22 @@ class Attention(Layer):
         reach: int | None = None,
         soft_cap: float | None = None,
         norms: tuple[RMSNorm, RMSNorm] | None = None,
+        norms_values: bool = False,
+        sinks: Vector | None = None,
+        gated: bool = False,
+        shares: "Attention | None" = None,
     ) -> None:
         super().__init__()
-        self._heads, self._rotary, self._causal, self._norms = heads, rotary, causal, norms
+        self._heads, self._rotary, self._causal, self._gated = heads, rotary, causal, gated
         self._scale, self._reach, self._soft_cap = scale or heads.size**-0.5, reach, soft_cap
+        self._norms, self._norms_values = norms, norms_values
+        self._borrowed = sinks, shares  # in a tuple, so that they are not taken for child modules
 
     def sites(self, path: str) -> Sequence[Site]:
         return ()
 
     def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
-        heads = self._heads
+        heads, (sinks, shares), self._dtype = self._heads, self._borrowed, context.dtype
         self.weights = AttentionWeights(
             heads=heads.query.local(context.ranks) // heads.size,
             kv_heads=heads.key_value.local(context.ranks) // heads.size,
@@ -49,12 +61,33 @@ class Attention(Layer):
             reach=self._reach if self._reach is not None and self._reach < context.max_positions else None,
             soft_cap=self._soft_cap,
             rotary=self._rotary.table(context) if self._rotary else None,
+            query_gain=self._rotary.query_gain(context) if self._rotary else None,
             query_norm=self._norms[0].weights if self._norms else None,
             key_norm=self._norms[1].weights if self._norms else None,
+            norms_values=self._norms_values,
+            sinks=sinks.values if sinks else None,
+            gated=self._gated,
+            stores=shares is None,
         )
 
-    def use_cache(self, cache: Tensor) -> None:
-        self.weights = replace(self.weights, cache=cache)
+    def state(self) -> State:
+        if shares := self._borrowed[1]:
+            return Shared(shares)
+        return Paged((self.weights.kv_heads, self.weights.head_size), self._dtype, self.weights.reach)
+
+    def use_state(self, tensors: Sequence[Tensor], page_table: Tensor) -> None:
+        self.weights = replace(self.weights, cache=tensors[0], page_table=page_table)
 
     def forward(self, qkv: Product, batch: Batch) -> Tensor:
-        return batch.kernels.attend(qkv, self.weights)
+        return self.attend(self.store(qkv, batch), batch)
+
+    def store(self, qkv: Product, batch: Batch) -> Tensor:
+        """The heads, normalised and rotated. The keys and values also go to the cache, if there is one."""
+        return batch.kernels.store(qkv, self.weights)
+
+    def attend(self, heads: Tensor, batch: Batch, shared: Tensor | None = None) -> Tensor:
+        """`shared` is what `store` gave in the layer that this one shares."""
+        weights = self.weights
+        if shared is not None and weights.cache is None:
+            heads = torch.cat([heads, shared[:, -2 * weights.kv_heads * weights.head_size :]], 1)
+        return batch.kernels.attend(heads, weights)

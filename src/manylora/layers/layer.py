@@ -14,6 +14,7 @@ from manylora.kernels.interface import Weight
 from manylora.kernels.table import Entry, Field
 from manylora.layers.checkpoint import Checkpoint
 from manylora.layers.parallel import Ranks
+from manylora.layers.state import State
 
 
 class Matmul(NamedTuple):
@@ -56,6 +57,14 @@ class Layer(nn.Module):
 
     def pack(self, part: int, change: Change) -> Entry:
         """This rank's share of a change to the layer's site number `part`."""
+        raise NotImplementedError
+
+    def state(self) -> State | None:
+        """What it keeps between steps, once it is loaded."""
+        return None
+
+    def use_state(self, tensors: Sequence[Tensor], page_table: Tensor) -> None:
+        """Take the memory for it. Pooling runs each input whole, and gives none."""
         raise NotImplementedError
 
 

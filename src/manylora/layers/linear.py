@@ -17,7 +17,7 @@ from manylora.layers.layer import Layer, LoadContext, open_tensor, scaled_b
 from manylora.layers.parallel import Width
 from manylora.layers.weights import make_weight, read_matrix
 
-_MAX_PARTS = 3
+_MAX_PARTS = 4
 _ACTIVATIONS: Mapping[str, interface.Activation] = MappingProxyType(
     {
         "silu": "silu",
@@ -32,7 +32,7 @@ _ACTIVATIONS: Mapping[str, interface.Activation] = MappingProxyType(
 
 
 class Linear(Layer):
-    """One product for up to three of the checkpoint's linear modules that share an input.
+    """One product for up to four of the checkpoint's linear modules that share an input.
 
     `outputs` is a width, or the widths of several parts by name, which are siblings of this layer in the
     checkpoint. Split outputs make a column split. Split inputs make a row split, whose results are summed.

@@ -46,6 +46,10 @@ class Norm(Layer):
         """The norm of x + residual, and that sum: the next residual."""
         return batch.kernels.norm(x if isinstance(x, Product) else Product(x), residual, self.weights, True)
 
+    def each(self, x: Tensor, batch: Batch) -> Tensor:
+        """The norm of each stretch of this layer's width in a token's x."""
+        return self.forward(x.reshape(len(x), -1, self._width), batch).view(x.shape)
+
     def outside(self, x: Tensor, adapter: HeadAdapter) -> Tensor:
         """The norm of pooled rows, for use between heads."""
         if isinstance(adapter, Mix):

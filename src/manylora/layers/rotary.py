@@ -10,8 +10,11 @@ from manylora.layers.layer import LoadContext
 class Rotary:
     """Rotary positions as a transformers config describes them. Layers share one, and with it one table."""
 
-    def __init__(self, config: Any, head_size: int, layer_type: str | None = None) -> None:
+    def __init__(
+        self, config: Any, head_size: int, layer_type: str | None = None, *, scales_queries: bool = False
+    ) -> None:
         self._config, self._head_size, self._layer_type = config, head_size, layer_type
+        self._scales_queries = scales_queries
         self._table: Tensor | None = None
 
     def table(self, context: LoadContext) -> Tensor:
@@ -20,6 +23,14 @@ class Rotary:
             angles = torch.outer(torch.arange(context.max_positions).float(), frequencies.float())
             self._table = context.put(torch.stack([angles.cos(), angles.sin()], 1) * gain, torch.float32)
         return self._table
+
+    def query_gain(self, context: LoadContext) -> Tensor | None:
+        """Ministral 3 scales queries up with each multiple of the length that it was first trained for."""
+        parameters = self._config.rope_parameters
+        if not self._scales_queries or not (beta := parameters.get("llama_4_scaling_beta")):
+            return None
+        multiples = torch.arange(context.max_positions) // parameters["original_max_position_embeddings"]
+        return context.put(1 + beta * multiples.log1p(), torch.float32)
 
     def _frequencies(self, max_positions: int) -> tuple[Tensor, float]:
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS

@@ -4,6 +4,7 @@ from manylora.models.bert import Bert
 from manylora.models.decoder import Decoder
 from manylora.models.distilbert import DistilBert
 from manylora.models.gemma import Gemma, Gemma2, Gemma3
+from manylora.models.gemma4 import Gemma4
 from manylora.models.gpt2 import GPT2
 from manylora.models.llama import Llama
 from manylora.models.loading.blueprint import Blueprint as Blueprint
@@ -13,6 +14,7 @@ from manylora.models.model import FastPath, Model
 from manylora.models.modernbert import ModernBert
 from manylora.models.phi3 import Phi3
 from manylora.models.qwen import Qwen2, Qwen3
+from manylora.models.qwen3_5 import Qwen3_5
 from manylora.models.roberta import Roberta, XLMRoberta
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "Gemma",
     "Gemma2",
     "Gemma3",
+    "Gemma4",
     "Llama",
     "Mistral",
     "Model",
@@ -31,6 +34,7 @@ __all__ = [
     "Phi3",
     "Qwen2",
     "Qwen3",
+    "Qwen3_5",
     "Roberta",
     "XLMRoberta",
 ]

@@ -14,7 +14,7 @@ from manylora.protocol import Task
 
 class Decoder(Model):
     tasks = ("generate", "embed", "classify")
-    other_heads = ("lm_head", "score", "qa_outputs")
+    other_heads = ("lm_head", "score", "qa_outputs", "mtp")
 
     def __init__(self, config: Any, task: Task, *, causal: bool = True) -> None:
         super().__init__(config, task)

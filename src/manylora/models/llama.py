@@ -1,12 +1,14 @@
 """Llama, and through `Traits` the families that differ from it in details."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
 from manylora.errors import ConfigError
 from manylora.layers import Activation, Attention, Batch, Embedding, Heads, Linear, Product, RMSNorm, Rotary, split
+from manylora.models import multimodal
 from manylora.models.decoder import Decoder
 from manylora.models.model import FastPath
 from manylora.protocol import Task
@@ -31,6 +33,13 @@ class Traits:
     causal: bool = True
     window: int | None = None
     """Of the layers that `layer_types` marks as sliding, or of all if the config has no such list."""
+    scales_queries: bool = False
+    gated_attention: bool = False
+    linear_attention: Callable[[Any], nn.Module] | None = None
+    """Makes the layers that `layer_types` marks so."""
+    mlp_multiple: int = 1
+    mlp: "Callable[[Any, Traits, int], nn.Module] | None" = None
+    """Makes the feed-forward layer of the block with that number, in place of the usual one."""
 
 
 def _norm(width: int, config: Any, traits: Traits) -> RMSNorm:
@@ -41,7 +50,8 @@ class SelfAttention(nn.Module):
     def __init__(self, config: Any, traits: Traits, heads: Heads, rotary: Rotary, sliding: bool) -> None:
         super().__init__()
         query, key_value = heads.query, heads.key_value
-        parts = {"q_proj": query, "k_proj": key_value, "v_proj": key_value}
+        gated = replace(heads, size=2 * heads.size).query
+        parts = {"q_proj": gated if traits.gated_attention else query, "k_proj": key_value, "v_proj": key_value}
         self.qkv_proj = Linear(
             config.hidden_size, query + key_value + key_value if traits.fused else parts, bias=traits.qkv_bias
         )
@@ -56,6 +66,7 @@ class SelfAttention(nn.Module):
             reach=traits.window - traits.causal if sliding and traits.window else None,
             soft_cap=traits.attention_cap,
             norms=(self.q_norm, self.k_norm) if traits.head_norms else None,
+            gated=traits.gated_attention,
         )
         self.o_proj = Linear(query, config.hidden_size, bias=traits.output_bias)
 
@@ -66,7 +77,7 @@ class SelfAttention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, config: Any, traits: Traits) -> None:
         super().__init__()
-        inner = split(config.intermediate_size)
+        inner = split(config.intermediate_size * traits.mlp_multiple)
         parts = {"gate_proj": inner, "up_proj": inner}
         self.gate_up_proj = Linear(config.hidden_size, inner + inner if traits.fused else parts, bias=traits.mlp_bias)
         self.activation = Activation(traits.activation, gated=True)
@@ -77,28 +88,29 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: Any, traits: Traits, attention: SelfAttention) -> None:
+    def __init__(self, config: Any, traits: Traits, attention: nn.Module, layer: int) -> None:
         super().__init__()
         self.input_layernorm = _norm(config.hidden_size, config, traits)
-        self.self_attn = attention
+        self._mixer = "self_attn" if isinstance(attention, SelfAttention) else "linear_attn"
+        self.add_module(self._mixer, attention)
         self.post_attention_layernorm = _norm(config.hidden_size, config, traits)
-        self.mlp = FeedForward(config, traits)
+        self.mlp = traits.mlp(config, traits, layer) if traits.mlp else FeedForward(config, traits)
 
     def forward(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor | Product, Tensor]:
         hidden, residual = self.input_layernorm.add(x, residual, batch)
-        hidden, residual = self.post_attention_layernorm.add(self.self_attn(hidden, batch), residual, batch)
+        hidden, residual = self.post_attention_layernorm.add(getattr(self, self._mixer)(hidden, batch), residual, batch)
         return self.mlp(hidden, batch), residual
 
 
 class BlockWithOutputNorms(Block):
-    def __init__(self, config: Any, traits: Traits, attention: SelfAttention) -> None:
-        super().__init__(config, traits, attention)
+    def __init__(self, config: Any, traits: Traits, attention: nn.Module, layer: int) -> None:
+        super().__init__(config, traits, attention, layer)
         self.pre_feedforward_layernorm = _norm(config.hidden_size, config, traits)
         self.post_feedforward_layernorm = _norm(config.hidden_size, config, traits)
 
     def forward(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor | Product, Tensor]:
         hidden, residual = self.input_layernorm.add(x, residual, batch)
-        hidden = self.post_attention_layernorm(self.self_attn(hidden, batch), batch)
+        hidden = self.post_attention_layernorm(getattr(self, self._mixer)(hidden, batch), batch)
         hidden, residual = self.pre_feedforward_layernorm.add(hidden, residual, batch)
         return self.post_feedforward_layernorm(self.mlp(hidden, batch), batch), residual
 
@@ -109,16 +121,23 @@ class Stack(nn.Module):
         width, count = config.hidden_size, config.num_attention_heads
         heads = Heads(count, config.num_key_value_heads, getattr(config, "head_dim", None) or width // count)
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-        if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
+        if unknown := set(kinds) - {
+            "sliding_attention",
+            "full_attention",
+            traits.linear_attention and "linear_attention",
+        }:
             raise ConfigError(f"config.json has layer_types that are not implemented: {', '.join(sorted(unknown))}.")
-        shared = Rotary(config, heads.size)
+        shared = Rotary(config, heads.size, scales_queries=traits.scales_queries)
         rotaries = {k: Rotary(config, heads.size, k) if k in config.rope_parameters else shared for k in set(kinds)}
         block = BlockWithOutputNorms if traits.output_norms else Block
         self.embed_tokens = Embedding(config.vocab_size, width, vocabulary=True, multiplier=traits.embedding_multiplier)
-        self.layers = nn.ModuleList(
-            block(config, traits, SelfAttention(config, traits, heads, rotaries[kind], kind == "sliding_attention"))
-            for kind in kinds[: config.num_hidden_layers]
-        )
+        self.layers = nn.ModuleList()
+        for layer, kind in enumerate(kinds[: config.num_hidden_layers]):
+            if traits.linear_attention and kind == "linear_attention":
+                mixer = traits.linear_attention(config)
+            else:
+                mixer = SelfAttention(config, traits, heads, rotaries[kind], kind == "sliding_attention")
+            self.layers.append(block(config, traits, mixer, layer))
         self.norm = _norm(width, config, traits)
 
     def forward(self, batch: Batch) -> Tensor:
@@ -133,17 +152,23 @@ class Llama(Decoder):
     fast_paths = FastPath.FUSED_PRODUCT | FastPath.MIXED_HEADS
 
     def __init__(self, config: Any, task: Task) -> None:
+        whole, config = config, multimodal.text_config(config)
         traits = self._traits(config)
         if getattr(config, "is_causal", None) is False:
             traits = replace(traits, causal=False)
         super().__init__(config, task, causal=traits.causal)
-        stack = Stack(config, traits)
-        self.model = self._wrap(stack)
-        self.add_head(stack.embed_tokens, traits.logit_cap)
+        stack = self._stack(config, traits)
+        self.model = stack if whole is config else multimodal.LanguageModel(stack)
+        self.unused += tuple(f"model.{tower}" for tower in multimodal.TOWERS)
+        # Of Gemma 3's classes in transformers, the one with a tower leaves the logits uncapped.
+        self.add_head(cast(Embedding, stack.embed_tokens), None if whole.model_type == "gemma3" else traits.logit_cap)
+
+    def rename(self, key: str) -> str | None:
+        return super().rename(multimodal.rename(key, self.model))
 
     def _traits(self, config: Any) -> Traits:
         bias = config.attention_bias
         return Traits(activation=config.hidden_act, qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias)
 
-    def _wrap(self, stack: Stack) -> nn.Module:
-        return stack
+    def _stack(self, config: Any, traits: Traits) -> nn.Module:
+        return Stack(config, traits)

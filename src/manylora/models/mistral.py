@@ -4,7 +4,11 @@ from manylora.models.llama import Llama, Traits
 
 
 class Mistral(Llama):
+    """Also Ministral and Ministral 3."""
+
     model_type = "mistral"
 
     def _traits(self, config: Any) -> Traits:
-        return Traits(activation=config.hidden_act, window=config.sliding_window)
+        return Traits(
+            activation=config.hidden_act, window=config.sliding_window, scales_queries=config.model_type == "ministral3"
+        )

@@ -4,7 +4,7 @@ from manylora.models.llama import Llama, Traits
 
 
 class Qwen2(Llama):
-    """Qwen 2 and 2.5."""
+    """Qwen 2 and 2.5, with or without a vision tower: on text, its three axes of position are one."""
 
     model_type = "qwen2"
 
@@ -21,5 +21,5 @@ class Qwen3(Llama):
             qkv_bias=config.attention_bias,
             output_bias=config.attention_bias,
             head_norms=True,
-            window=config.sliding_window,
+            window=getattr(config, "sliding_window", None),
         )

@@ -18,7 +18,6 @@ from manylora.scheduler.plan import Limits
 class Rows:
     """What the device keeps for each running request."""
 
-    page_table: Tensor | None
     last_sampled: Tensor
 
     def resolve(self, token_ids: Tensor, rows: Tensor) -> Tensor:

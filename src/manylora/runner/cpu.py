@@ -35,10 +35,10 @@ class CpuBackend:
         types = np.zeros_like(token_ids) if token_types is None else token_types
         columns = token_ids, spans.positions, types, np.repeat(spans.rows, spans.counts)
         ids, positions, segments, rows = torch.from_numpy(np.array(columns, np.int32))
-        kernels = CpuKernels(spans, positions, self._rows.page_table)
+        kernels = CpuKernels(spans, positions)
         if self._model.narrows:
             firsts = torch.from_numpy(spans.bounds[:-1])
-            kernels.firsts = firsts, CpuKernels(spans.firsts, positions[firsts], None)
+            kernels.firsts = firsts, CpuKernels(spans.firsts, positions[firsts])
         return self._model(Batch(self._rows.resolve(ids, rows), positions, segments, kernels))
 
     def heads(self, groups: Sequence[Group]) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -16,11 +15,10 @@ from torch import Tensor
 
 from manylora import models
 from manylora.adapters.sites import Base
-from manylora.config import PAGE_TOKENS, EngineConfig
+from manylora.config import EngineConfig
 from manylora.errors import ConfigError, RequestError
 from manylora.kernels.interface import Group, Spans
 from manylora.kernels.table import BLOCK, table_blocks
-from manylora.layers import Attention
 from manylora.layers.checkpoint import FileCheckpoint, RandomCheckpoint
 from manylora.layers.layer import LoadContext
 from manylora.layers.parallel import Ranks
@@ -37,6 +35,7 @@ from manylora.runner.device import choose_backend, choose_device, choose_dtype
 from manylora.runner.logprobs import describe
 from manylora.runner.pooling import Pooler
 from manylora.runner.sampler import sample
+from manylora.runner.state import StateMemory, longest_sequence
 from manylora.scheduler.plan import Limits, Plan, Result, Scoring, Transfer
 from manylora.scheduler.sequence import Sequence
 
@@ -44,7 +43,6 @@ logger = logging.getLogger(__name__)
 
 _SCORED_LOGITS = 2**24
 """Prompt logprobs are computed this many logits at a time, however long the prompt."""
-_MAX_PAGES = 2**20
 
 
 @dataclass(frozen=True)
@@ -108,32 +106,25 @@ class Runner:
         config, context, generates = self._config, self._context, not self._pooler
         rows, length = config.max_num_seqs, context.max_positions
         zeros = partial(torch.zeros, dtype=torch.int32, device=self.device)
-        self._rows = Rows(zeros(rows, math.ceil(length / PAGE_TOKENS)) if generates else None, zeros(rows))
+        self._rows = Rows(zeros(rows))
         tokens = config.max_num_batched_tokens or self.backend.step_tokens(generates)
-        limits = Limits(rows=rows, step_tokens=tokens if generates else max(tokens, length), length=length)
+        limits = Limits(
+            rows=rows, step_tokens=tokens if generates else max(tokens, length), length=length, generates=generates
+        )
         working = 0
         if generates:
-            self._allocate_cache(0)
+            self._state = StateMemory(self._model, rows, length, self.device)
+            self._state.allocate(self._state.divide(0))
             working = 4 * 4 * max(rows * self._model.lm_head.outputs, _SCORED_LOGITS)  # four float32 copies of logits
         empty_arena = zeros(table_blocks(sites, context.dtype) * BLOCK, dtype=context.dtype)
         working += self.backend.working_bytes(self._model, self._rows, limits, empty_arena)
         budgets = memory.divide(config, self.device, working, generates)
         budgets = memory.Budgets(*(self._ranks.least(budget, self.device) for budget in budgets))
-        pages = self._allocate_cache(budgets.kv_cache) if generates else 0
-        self.limits = replace(
-            limits, pages=pages, adapter_bytes=budgets.adapters, prefix_caching=config.enable_prefix_caching
-        )
+        if generates:
+            limits = replace(limits, pools=self._state.divide(budgets.kv_cache, bool(config.max_model_len)))
+            self._state.allocate(limits.pools)
+        self.limits = replace(limits, adapter_bytes=budgets.adapters, prefix_caching=config.enable_prefix_caching)
         return budgets
-
-    def _allocate_cache(self, nbytes: int) -> int:
-        layers, dtype = [layer for layer in self._model.modules() if isinstance(layer, Attention)], self._context.dtype
-        shapes = [(layer.weights.kv_heads, layer.weights.head_size) for layer in layers]
-        token_bytes = [2 * math.prod(shape) * dtype.itemsize for shape in shapes]
-        pages = min(max(1, nbytes // (sum(token_bytes) * PAGE_TOKENS)), _MAX_PAGES)
-        for layer, shape, size in zip(layers, shapes, token_bytes, strict=True):
-            buffer = memory.Buffer(pages * PAGE_TOKENS * size, dtype, self.device)
-            layer.use_cache(buffer.tensor.view(2, pages * PAGE_TOKENS, *shape))
-        return pages
 
     def _start_reader(
         self, base: Base, sites: SiteMap, process: ReaderProcess | None
@@ -150,11 +141,11 @@ class Runner:
             task=self._model.task,
             device=self.device.type,
             dtype=str(self._context.dtype).removeprefix("torch."),
-            max_model_len=_fitting_length(self._config, blueprint.max_model_len, self.limits.pages),
+            max_model_len=_fitting_length(self._config, blueprint.max_model_len, longest_sequence(self.limits.pools)),
             vocab_size=next(site.inputs for site in base.sites.values() if site.resizes == "vocabulary"),
             eos_token_ids=blueprint.eos_token_ids,
             labels=blueprint.labels,
-            kv_pages=self.limits.pages,
+            kv_pages=self.limits.pools[0].pages if self.limits.pools else 0,
             adapter_memory=budgets.adapters,
             host_adapter_memory=budgets.host_adapters,
         )
@@ -196,9 +187,7 @@ class Runner:
             ]
             hidden = self.backend.run(spans, plan.token_ids, spans.positions >= np.repeat(seconds, plan.counts))
             return Forward(pooled=self._pooler.pool(hidden, spans, plan.pooling, self.backend.heads(groups)))
-        if plan.new_pages and self._rows.page_table is not None:
-            rows, indices, pages = upload(np.array(plan.new_pages, np.int32).T, self.device)
-            self._rows.page_table[rows, indices] = pages
+        self._state.apply(plan.cache)
         hidden = self.backend.run(spans, plan.token_ids, None)
         prompt_logprobs = tuple(self._score(hidden, scoring) for scoring in plan.scorings)
         if not len(plan.ending):
@@ -241,9 +230,8 @@ class Runner:
         )
 
 
-def _fitting_length(config: EngineConfig, wanted: int, pages: int) -> int:
-    room = pages * PAGE_TOKENS
-    if not pages or wanted <= room:
+def _fitting_length(config: EngineConfig, wanted: int, room: float) -> int:
+    if wanted <= room:
         return wanted
     advice = "Raise --kv-cache-memory-bytes or --gpu-memory-utilization"
     if config.max_model_len:
@@ -251,4 +239,4 @@ def _fitting_length(config: EngineConfig, wanted: int, pages: int) -> int:
             f"The KV cache holds {room:,} tokens, under --max-model-len {wanted:,}. {advice}, or lower it."
         )
     logger.warning("The KV cache holds %d tokens, so requests are limited to that, not %d. %s.", room, wanted, advice)
-    return room
+    return int(room)

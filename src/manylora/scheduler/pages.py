@@ -3,7 +3,7 @@ from collections.abc import Iterable
 
 
 class Pages:
-    """The KV cache's pages. One that nobody holds keeps its content, under its hash, until it is needed."""
+    """One pool's pages. One that nobody holds keeps its content, under its hash, until it is needed."""
 
     def __init__(self, count: int) -> None:
         self.count = count
@@ -18,6 +18,9 @@ class Pages:
     def free(self) -> int:
         return self.count - len(self._holders)
 
+    def find(self, key: bytes) -> int | None:
+        return self._by_hash.get(key)
+
     def match(self, hashes: Iterable[bytes]) -> list[int]:
         """The cached pages of the longest prefix."""
         pages = []
@@ -27,10 +30,11 @@ class Pages:
             pages.append(page)
         return pages
 
-    def acquire(self, cached: list[int], total: int) -> list[int] | None:
-        """Hold the cached pages and enough new ones to make `total`, or nothing."""
-        if total - sum(page in self._holders for page in cached) > self.free:
-            return None
+    def has_room(self, cached: list[int], total: int) -> bool:
+        return total - sum(page in self._holders for page in cached) <= self.free
+
+    def acquire(self, cached: list[int], total: int) -> list[int]:
+        """Hold the cached pages and enough new ones to make `total`."""
         for page in cached:
             self._idle.pop(page, None)
             self._holders[page] = self._holders.get(page, 0) + 1
@@ -60,11 +64,12 @@ class Pages:
             else:
                 self._blank.append(page)
 
-    def forget(self, pages: Iterable[int] | None = None) -> None:
-        """Take these pages, or all, out of the prefix cache."""
-        for page in list(self._hash_of) if pages is None else pages:
-            if key := self._hash_of.pop(page, None):
-                del self._by_hash[key]
+    def forget(self, hashes: Iterable[bytes] | None = None) -> None:
+        """Take the pages with these hashes, or all, out of the prefix cache."""
+        for key in list(self._by_hash) if hashes is None else hashes:
+            if (page := self._by_hash.pop(key, None)) is None:
+                continue
+            del self._hash_of[page]
             if page in self._idle:
                 del self._idle[page]
                 self._blank.append(page)

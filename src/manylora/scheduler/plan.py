@@ -1,17 +1,58 @@
 """What the scheduler tells the runner, and what comes back: plain data."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from manylora.config import PAGE_TOKENS
 from manylora.protocol import Adapter, Logprobs, Pooling
 
 LAST_SAMPLED = -1
 """In place of a token id: the one that the request sampled last, which only the device knows yet."""
 NOT_FINITE = -1
 """In place of a sampled token: the request's logits were unusable."""
+
+
+class Pool(NamedTuple):
+    """The pages of a group of like layers."""
+
+    pages: int
+    reach: int | None = None
+    """How far back its layers attend."""
+    recurrent: bool = False
+    """A page is one sequence's whole state."""
+
+    @property
+    def longest_span(self) -> int:
+        """What fits beside a window. Either end may take up part of a page."""
+        return (self.pages - 2) * PAGE_TOKENS - (self.reach or 0)
+
+    @property
+    def slides(self) -> bool:
+        """It holds a whole window, and so a sequence of any length."""
+        return self.reach is not None and self.longest_span >= PAGE_TOKENS
+
+    def first_page(self, position: int) -> int:
+        """The oldest that a token at this position attends to."""
+        return 0 if self.reach is None else max(position - self.reach, 0) // PAGE_TOKENS
+
+    def pages_for(self, length: int) -> int:
+        """What one sequence needs. A recurrent one also counts a snapshot."""
+        if self.recurrent:
+            return 2
+        return math.ceil((length if self.reach is None else min(length, self.reach + 3 * PAGE_TOKENS)) / PAGE_TOKENS)
+
+
+class CacheChanges(NamedTuple):
+    """What to do before a step."""
+
+    pages: dict[tuple[int, int, int], int]
+    """New entries of the page tables, by pool, row and index."""
+    copies: list[tuple[int, int]]
+    """Recurrent states to copy, in order: from which page, and to which."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +63,10 @@ class Limits:
     step_tokens: int
     length: int = 0
     """The most tokens in a sequence."""
-    pages: int = 0
-    """Zero for pooling, where each input runs whole in one step."""
+    generates: bool = True
+    """False for pooling, where each input runs whole in one step and nothing is kept."""
+    pools: tuple[Pool, ...] = ()
+    """A recurrent one comes last."""
     adapter_bytes: int = 0
     prefix_caching: bool = True
 
@@ -49,8 +92,7 @@ class Plan:
     """Each adapter's digest, and the span before which its spans stop."""
     ending: np.ndarray
     """The spans that reach the end of their sequence, and so give a token or a pooled result."""
-    new_pages: Sequence[tuple[int, int, int]] = ()
-    """Row, index and page: what changed in the page table."""
+    cache: CacheChanges
     scorings: Sequence[Scoring] = ()
     pooling: Sequence[Pooling] = ()
 

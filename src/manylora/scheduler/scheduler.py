@@ -15,8 +15,8 @@ import numpy as np
 from manylora.config import PAGE_TOKENS
 from manylora.errors import ManyloraError, NumericalError
 from manylora.protocol import FinishReason, Pooling, Request, Stats, Update
+from manylora.scheduler.cache import Admission, Cache
 from manylora.scheduler.flow import service_after
-from manylora.scheduler.pages import Pages
 from manylora.scheduler.plan import LAST_SAMPLED, NOT_FINITE, Limits, Plan, Result, Scoring
 from manylora.scheduler.queue import Queue
 from manylora.scheduler.residency import Residency
@@ -32,16 +32,14 @@ class Step:
 
 class Scheduler:
     def __init__(self, limits: Limits, seed: int = 0, fair: bool = False) -> None:
-        self.pages = Pages(limits.pages)
+        self.cache = Cache(limits)
         self.residency = Residency(limits.adapter_bytes)
         self._limits = limits
-        self._caching = limits.prefix_caching and limits.pages > 0
         self._seeds = random.Random(seed)
         self._arrivals = itertools.count()
         self._sequences: dict[str, Sequence] = {}
         self._queue = Queue(limits, self.residency, fair)
         self._rows = list(reversed(range(limits.rows)))
-        self._new_pages: list[tuple[int, int, int]] = []
         self._updates: list[Update] = []
         self._preemptions = self._prefix_queries = self._prefix_hits = self._steps = self._step_tokens = 0
 
@@ -70,7 +68,7 @@ class Scheduler:
         return Stats(
             running=len(self._queue.running),
             waiting=len(self._queue),
-            kv_usage=1 - self.pages.free / self.pages.count if self.pages.count else 0.0,
+            kv_usage=self.cache.usage,
             adapter_bytes=self.residency.used,
             preemptions=self._preemptions,
             prefix_queries=self._prefix_queries,
@@ -85,9 +83,9 @@ class Scheduler:
         for sequence, error in queue.warm_up():
             self._finish(sequence, "error", error=error)
         # Claims are listed first: one that this plan preempts has a token in flight, and cannot start again yet.
-        claims = queue.claims() if self.pages.count else []
+        claims = queue.claims() if self._limits.generates else []
         preemptions = self._preemptions
-        for sequence in [each for each in queue.running if len(each.pages) * PAGE_TOKENS < each.length < each.limit]:
+        for sequence in [each for each in queue.running if each.covered < each.length < each.limit]:
             self._grow(sequence)
         started = [sequence for sequence in claims if self._claim(sequence)]
         started = [sequence for sequence in started if sequence.row >= 0]
@@ -113,7 +111,7 @@ class Scheduler:
                 budget -= 1
                 spans.append((sequence, 1))
                 if sequence.length >= (sequence.published + 1) * PAGE_TOKENS:
-                    self._publish(sequence, sequence.length)
+                    self.cache.publish(sequence, sequence.length)
         for sequence in sorted(prompts, key=service_after):
             if budget:
                 budget -= self._add_span(spans, sequence, budget)
@@ -121,67 +119,48 @@ class Scheduler:
 
     def _admit(self, spans: list[tuple[Sequence, int]], budget: int) -> None:
         for sequence in self._queue.ready() if self._rows and budget else ():
-            if budget < (1 if self.pages.count else sequence.length) or not self._start(sequence):
+            if budget < (1 if self._limits.generates else sequence.length) or self._start(sequence) is Admission.FULL:
                 break
-            budget -= self._add_span(spans, sequence, budget)
+            if sequence.row >= 0:
+                budget -= self._add_span(spans, sequence, budget)
 
     def _add_span(self, spans: list[tuple[Sequence, int]], sequence: Sequence, budget: int) -> int:
-        spans.append((sequence, count := min(sequence.length - sequence.launched, budget)))
+        count = min(sequence.length, sequence.covered, sequence.launched + budget) - sequence.launched
+        spans.append((sequence, count))
         if sequence.launched + count >= (sequence.published + 1) * PAGE_TOKENS:
-            self._publish(sequence, sequence.launched + count)
+            self.cache.publish(sequence, sequence.launched + count)
         return count
 
     def _claim(self, sequence: Sequence) -> bool:
-        while len(self._queue.running) >= self._limits.step_tokens or not self._start(sequence):
+        while len(self._queue.running) >= self._limits.step_tokens or self._start(sequence) is Admission.FULL:
             if (victim := self._queue.victim_for(sequence)) is None:
                 return False
             self._preempt(victim)
-        return True
+        return sequence.row >= 0
 
-    def _start(self, sequence: Sequence) -> bool:
+    def _start(self, sequence: Sequence) -> Admission:
         """Give the sequence a row and its pages, if both are free."""
-        if not self._rows or (self.pages.count and not self._give_pages(sequence)):
-            return False
+        admission = self.cache.admit(sequence, self._rows[-1]) if self._rows else Admission.FULL
+        if admission is not Admission.ADMITTED:
+            return admission
         if sequence.arrived is not None:
             sequence.queued_seconds, sequence.arrived = time.monotonic() - sequence.arrived, None
             sequence.cached_tokens = sequence.launched
-            self._prefix_queries += sequence.length * self._caching
+            self._prefix_queries += sequence.length * self.cache.reuses_prefixes
             self._prefix_hits += sequence.launched
         sequence.row = self._rows.pop()
-        self._new_pages += [(sequence.row, index, page) for index, page in enumerate(sequence.pages)]
         self._queue.start(sequence)
-        return True
-
-    def _give_pages(self, sequence: Sequence) -> bool:
-        # The last token is always computed, for its logits; so is every token whose logprob is still owed.
-        reusable = (sequence.length - 1) // PAGE_TOKENS if self._caching and not sequence.unscored else 0
-        cached = self.pages.match(map(sequence.page_hash, range(reusable)))
-        if (pages := self.pages.acquire(cached, math.ceil(sequence.length / PAGE_TOKENS))) is None:
-            return False
-        sequence.pages, sequence.published, sequence.launched = pages, len(cached), len(cached) * PAGE_TOKENS
-        return True
+        return admission
 
     def _grow(self, sequence: Sequence) -> None:
-        """Give the sequence one more page, preempting the least urgent, which may be itself."""
-        while sequence.row >= 0 and not self.pages.free:
+        """Get pages for the sequence's next span, preempting the least urgent, which may be itself."""
+        while sequence.row >= 0 and not self.cache.grow(sequence):
             self._preempt(self._queue.least_urgent())
-        if sequence.row >= 0:
-            self._new_pages.append((sequence.row, len(sequence.pages), page := self.pages.take()))
-            sequence.pages.append(page)
 
     def _preempt(self, sequence: Sequence) -> None:
-        # Its row may be handed on in this very step, and must not get two pages for one place.
-        self._new_pages = [entry for entry in self._new_pages if entry[0] != sequence.row]
         self._vacate(sequence)
         self._queue.requeue(sequence)
         self._preemptions += 1
-
-    def _publish(self, sequence: Sequence, computed: int) -> None:
-        """Offer full pages at once: a step writes each layer's keys before any of its spans reads them."""
-        full = min(computed, len(sequence.tokens)) // PAGE_TOKENS
-        for index in range(sequence.published, full) if self._caching else ():
-            self.pages.publish(sequence.pages[index], sequence.page_hash(index))
-        sequence.published = max(sequence.published, full)
 
     def _launch(self, spans: list[tuple[Sequence, int]]) -> Step:
         by_adapter: dict[str | None, list[tuple[Sequence, int]]] = {}
@@ -205,7 +184,6 @@ class Scheduler:
                 sequence.length += 1
                 ending.append(index)
             first += count
-        new_pages, self._new_pages = self._new_pages, []
         self._steps += 1
         self._step_tokens += first
         plan = Plan(
@@ -215,9 +193,11 @@ class Scheduler:
             counts=np.array([count for _, count in spans]),
             groups=list(zip(digests, itertools.accumulate(len(by_adapter[d]) for d in digests), strict=True)),
             ending=np.array(ending, np.int64),
-            new_pages=new_pages,
+            cache=self.cache.take_changes(),
             scorings=scorings,
-            pooling=() if self.pages.count else [p for s, _ in spans if isinstance(p := s.request.params, Pooling)],
+            pooling=()
+            if self._limits.generates
+            else [p for s, _ in spans if isinstance(p := s.request.params, Pooling)],
         )
         return Step(plan, [spans[index][0] for index in ending], scored)
 
@@ -264,8 +244,7 @@ class Scheduler:
             "request. Either its activations overflowed (try --dtype bfloat16 or float32, and check that training "
             "did not diverge), or the request's own constraints rule out every token."
         )
-        self.pages.forget(self.pages.match(map(sequence.page_hash, range(len(sequence.tokens) // PAGE_TOKENS))))
-        self.pages.forget(sequence.pages)
+        self.cache.forget(sequence)
         self._finish(sequence, "error", error=error)
 
     def _finish(
@@ -279,15 +258,15 @@ class Scheduler:
         del self._sequences[sequence.request.id]
         if sequence.row >= 0:
             if not error:
-                self._publish(sequence, sequence.launched)
+                self.cache.publish(sequence, sequence.launched)
             self._vacate(sequence)
         self._queue.remove(sequence)
         self._updates.append(sequence.report(reason, pooled, error))
 
     def _vacate(self, sequence: Sequence) -> None:
         self._rows.append(sequence.row)
-        self.pages.release(sequence.pages)
-        sequence.row, sequence.pages, sequence.launched, sequence.published = -1, [], 0, 0
+        self.cache.release(sequence)
+        sequence.row = -1
 
 
 def _scoring(sequence: Sequence, start: int, stop: int, first: int) -> Scoring | None:

@@ -60,7 +60,8 @@ class Sequence:
         """Prompt logprobs that no step has been launched for."""
 
         self.row = -1
-        self.pages: list[int] = []
+        self.covered = 0
+        """The position up to which spans may go before the cache has to grow."""
         self.published = 0
         """Pages offered to the prefix cache."""
         self.warm = False

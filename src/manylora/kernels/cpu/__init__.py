@@ -1,13 +1,17 @@
 """A step in PyTorch operations, tuned for a CPU."""
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from manylora.kernels.cpu import delta
 from manylora.kernels.cpu.attention import Attender, rotate
 from manylora.kernels.cpu.lora import add_lora, find_runs
 from manylora.kernels.functional import ACTIVATIONS, normalise
 from manylora.kernels.interface import (
     Activation,
     AttentionWeights,
+    DeltaWeights,
     EmbeddingWeights,
     LinearWeights,
     NormWeights,
@@ -18,10 +22,10 @@ from manylora.kernels.table import Field
 
 
 class CpuKernels:
-    def __init__(self, spans: Spans, positions: Tensor, page_table: Tensor | None) -> None:
+    def __init__(self, spans: Spans, positions: Tensor) -> None:
         self.firsts: tuple[Tensor, CpuKernels] | None = None
-        self._positions = positions
-        self._attender = Attender(spans, page_table)
+        self._spans, self._positions = spans, positions
+        self._attenders: dict[int | None, Attender] = {}
         bounds = spans.bounds.tolist()
         adapted = [(g.adapter, slice(bounds[g.first], bounds[g.stop])) for g in spans.groups if g.adapter]
         self._runs = find_runs(adapted)
@@ -77,13 +81,48 @@ class CpuKernels:
         gate, up = x.total().chunk(2, 1)
         return ACTIVATIONS[activation](gate).mul_(up)
 
-    def attend(self, qkv: Product, weights: AttentionWeights) -> Tensor:
-        heads = qkv.total().view(-1, weights.heads + 2 * weights.kv_heads, weights.head_size)
-        query, key, _ = heads.split_with_sizes([weights.heads, weights.kv_heads, weights.kv_heads], 1)
+    def store(self, qkv: Product, weights: AttentionWeights) -> Tensor:
+        heads = qkv.total()
+        query, _, key_value = _parts(heads, weights)
+        key, value = key_value.chunk(2, 1)
         for part, norm in (query, weights.query_norm), (key, weights.key_norm):
             if norm:
                 part.copy_(self.norm(Product(part), None, norm, False)[0])
+        if weights.norms_values and weights.key_norm:
+            value.copy_(torch.rms_norm(value.float(), value.shape[2:], None, weights.key_norm.eps))
         if weights.rotary is not None:
-            rotate(heads[:, : weights.heads + weights.kv_heads], weights.rotary.index_select(0, self._positions))
-        key_value = heads[:, weights.heads :].view(-1, 2, weights.kv_heads, weights.head_size).transpose(0, 1)
-        return self._attender.attend(query, key_value, weights).flatten(1)
+            angles = weights.rotary.index_select(0, self._positions)
+            turned = heads.view(len(heads), -1, weights.head_size)[:, : weights.heads + key.shape[1]]
+            for part in (query, key) if weights.gated else (turned,):
+                rotate(part, angles)
+        if weights.query_gain is not None:
+            query *= weights.query_gain[self._positions, None, None]
+        if weights.cache is not None and weights.stores:
+            weights.cache.index_copy_(1, self._attender(weights).written, _halves(key_value))
+        return heads
+
+    def attend(self, heads: Tensor, weights: AttentionWeights) -> Tensor:
+        query, gate, key_value = _parts(heads, weights)
+        out = self._attender(weights).attend(query, _halves(key_value) if key_value.shape[1] else None, weights)
+        return (out if gate is None else out.mul_(gate.sigmoid())).flatten(1)
+
+    def recur(self, x: Product, weights: DeltaWeights) -> Tensor:
+        out, gate = delta.recur(x.total(), self._spans, weights)
+        return (self.norm(Product(out), None, weights.norm, False)[0] * F.silu(gate)).flatten(1).to(x.base.dtype)
+
+    def _attender(self, weights: AttentionWeights) -> Attender:
+        """Layers of one reach share a page table."""
+        if weights.reach not in self._attenders:
+            self._attenders[weights.reach] = Attender(self._spans, weights.page_table, weights.reach)
+        return self._attenders[weights.reach]
+
+
+def _parts(heads: Tensor, weights: AttentionWeights) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The queries, their gates, and the keys followed by the values."""
+    heads, count = heads.view(len(heads), -1, weights.head_size), weights.heads * (1 + weights.gated)
+    query, key_value = heads.split_with_sizes([count, heads.shape[1] - count], 1)
+    return (query[:, ::2], query[:, 1::2], key_value) if weights.gated else (query, None, key_value)
+
+
+def _halves(key_value: Tensor) -> Tensor:
+    return key_value.unflatten(1, (2, -1)).transpose(0, 1)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from manylora.config import PAGE_TOKENS
-from manylora.kernels.cpu.decode import DecodeBatch
+from manylora.kernels.cpu.decode import DecodeBatch, softmax
 from manylora.kernels.interface import AttentionWeights, Spans
 
 _GATHERED_TOKENS = 16384
@@ -21,8 +21,10 @@ _MASKED_QUERIES = 256
 class _Span(NamedTuple):
     tokens: slice
     positions: Tensor
+    """Counted from the oldest token that it sees."""
     slots: Tensor | None
-    """Its context, or None if it is its own."""
+    whole: bool
+    """It is its own context."""
 
 
 def rotate(heads: Tensor, angles: Tensor) -> None:
@@ -35,16 +37,17 @@ def rotate(heads: Tensor, angles: Tensor) -> None:
 
 
 class Attender:
-    """Works out once a step which slots every layer writes and reads."""
+    """Works out once a step which slots the layers of one reach write and read."""
 
-    def __init__(self, spans: Spans, page_table: Tensor | None) -> None:
+    def __init__(self, spans: Spans, page_table: Tensor | None, reach: int | None) -> None:
         self._spans, self._page_table = spans, page_table
-        self._masks: dict[tuple[int, int, int | None], Tensor] = {}
+        self._oldest = np.zeros_like(spans.starts) if reach is None else np.maximum(spans.starts - reach, 0)
+        self._masks: dict[tuple[int, int], Tensor] = {}
         single = (spans.counts == 1) & (page_table is not None)
         self._decodes = list(self._batch_decodes(np.flatnonzero(single)))
         self._prefills = [self._span(index) for index in np.flatnonzero(~single).tolist()]
         if page_table is not None:
-            self._written = self._slots(np.repeat(spans.rows, spans.counts), spans.positions)
+            self.written = self._slots(np.repeat(spans.rows, spans.counts), spans.positions)
 
     def _slots(self, rows: np.ndarray, positions: np.ndarray) -> Tensor:
         assert self._page_table is not None
@@ -55,40 +58,42 @@ class Attender:
     def _span(self, index: int) -> _Span:
         spans = self._spans
         start, stop = int(spans.starts[index]), int(spans.starts[index] + spans.counts[index])
-        slots = self._slots(spans.rows[index : index + 1], np.arange(stop)) if start else None
-        return _Span(slice(*spans.bounds[index : index + 2].tolist()), torch.arange(start, stop), slots)
+        oldest, row = int(self._oldest[index]), spans.rows[index : index + 1]
+        slots = None if self._page_table is None else self._slots(row, np.arange(oldest, stop))
+        tokens = slice(*spans.bounds[index : index + 2].tolist())
+        return _Span(tokens, torch.arange(start - oldest, stop - oldest), slots, whole=not start)
 
     def _batch_decodes(self, indices: np.ndarray) -> Iterator[DecodeBatch]:
-        spans = self._spans
-        indices = indices[np.argsort(-spans.starts[indices], kind="stable")]
+        spans, before = self._spans, self._spans.starts - self._oldest
+        indices = indices[np.argsort(-before[indices], kind="stable")]
         while len(indices):
-            longest = int(spans.starts[indices[0]]) + 1
-            similar = int(np.count_nonzero(2 * spans.starts[indices] + 64 >= longest))
+            longest = int(before[indices[0]]) + 1
+            similar = int(np.count_nonzero(2 * before[indices] + 64 >= longest))
             batch, indices = np.split(indices, [max(1, min(similar, _GATHERED_TOKENS // longest))])
             batch = np.sort(batch)
-            positions, places = spans.starts[batch], spans.bounds[batch]
-            slots = self._slots(spans.rows[batch, None], np.minimum(np.arange(longest), positions[:, None]))
+            positions, places = before[batch], spans.bounds[batch]
+            seen = self._oldest[batch, None] + np.minimum(np.arange(longest), positions[:, None])
+            slots = self._slots(spans.rows[batch, None], seen)
             together = slice(int(places[0]), int(places[-1]) + 1)
             apart = together.stop - together.start > len(batch)
             tokens = torch.as_tensor(places, device=slots.device) if apart else together
             yield DecodeBatch(tokens, torch.as_tensor(positions, device=slots.device), slots)
 
-    def attend(self, query: Tensor, key_value: Tensor, weights: AttentionWeights) -> Tensor:
+    def attend(self, query: Tensor, key_value: Tensor | None, weights: AttentionWeights) -> Tensor:
         """query is [tokens, heads, size], and key_value [2, tokens, kv_heads, size]."""
-        if weights.cache is not None:
-            weights.cache.index_copy_(1, self._written, key_value)
         out = torch.empty_like(query, memory_format=torch.contiguous_format)
         for batch in self._decodes:
             batch.attend(query, weights, out)
         for index, span in enumerate(self._prefills):
-            if span.slots is None or weights.cache is None:
+            if span.whole and key_value is not None:
                 key, value = key_value[:, span.tokens]
             else:
+                assert weights.cache is not None and span.slots is not None
                 key, value = (half.index_select(0, span.slots) for half in weights.cache)
             own, key, value, target = (
                 each.transpose(0, 1)[None] for each in (query[span.tokens], key, value, out[span.tokens])
             )
-            if span.slots is None and weights.reach is None and weights.soft_cap is None:
+            if span.whole and weights.reach is None and weights.soft_cap is None and weights.sinks is None:
                 target.copy_(_attend(own, key, value, None, weights.causal, weights))
                 continue
             for block, seen in _blocks(own.shape[2], key.shape[2], weights):
@@ -99,7 +104,7 @@ class Attender:
         return out
 
     def _mask(self, index: int, queries: slice, keys: slice, weights: AttentionWeights, device: torch.device) -> Tensor:
-        if (name := (index, queries.start, weights.reach)) not in self._masks:
+        if (name := (index, queries.start)) not in self._masks:
             at, others = self._prefills[index].positions[None, None, queries, None], torch.arange(keys.start, keys.stop)
             reach = keys.stop if weights.reach is None else weights.reach
             seen = (others >= at - reach) & (others <= (at if weights.causal else at + reach))
@@ -119,10 +124,13 @@ def _blocks(queries: int, keys: int, weights: AttentionWeights) -> Iterator[tupl
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, weights: AttentionWeights
 ) -> Tensor:
-    if weights.soft_cap is None or mask is None:
+    if mask is None or (weights.soft_cap is None and weights.sinks is None):
         return F.scaled_dot_product_attention(
             query, key, value, mask, is_causal=causal, scale=weights.scale, enable_gqa=True
         )
     key, value = (half.repeat_interleave(query.shape[1] // key.shape[1], 1) for half in (key, value))
-    scores = torch.tanh((query @ key.mT).float() * (weights.scale / weights.soft_cap)) * weights.soft_cap
-    return scores.masked_fill_(~mask, -torch.inf).softmax(-1).to(value.dtype) @ value
+    scores = (query @ key.mT).float() * weights.scale
+    if weights.soft_cap is not None:
+        scores = torch.tanh(scores / weights.soft_cap) * weights.soft_cap
+    sinks = None if weights.sinks is None else weights.sinks[:, None, None]
+    return softmax(scores.masked_fill_(~mask, -torch.inf), sinks).to(value.dtype) @ value

@@ -9,7 +9,7 @@ from manylora.kernels.interface import AttentionWeights
 
 
 class _Reading(NamedTuple):
-    """How layers of one shape and reach read the cache, as rows of one head each."""
+    """How layers of one shape read the cache, as rows of one head each."""
 
     keys: Tensor
     """[spans, kv_heads, keys], flat."""
@@ -21,16 +21,22 @@ class _Reading(NamedTuple):
     """Added to the scores."""
 
 
+def softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    if sinks is None:
+        return scores.softmax(-1)
+    return (scores - scores.logsumexp(-1, keepdim=True).logaddexp(sinks)).exp()
+
+
 class DecodeBatch:
     def __init__(self, tokens: slice | Tensor, positions: Tensor, slots: Tensor) -> None:
         """`slots` is [spans, keys]. Past a span's position, it repeats the last: a mask would not hide a NaN."""
         self._tokens, self._slots = tokens, slots
-        self._distances = positions[:, None] - torch.arange(slots.shape[1], device=slots.device)
-        self._readings: dict[tuple[int, int, int | None], _Reading] = {}
+        self._hidden = positions[:, None] < torch.arange(slots.shape[1], device=slots.device)
+        self._readings: dict[tuple[int, int], _Reading] = {}
 
     def attend(self, query: Tensor, weights: AttentionWeights, out: Tensor) -> None:
         assert weights.cache is not None
-        if (shape := (weights.heads, weights.kv_heads, weights.reach)) not in self._readings:
+        if (shape := (weights.heads, weights.kv_heads)) not in self._readings:
             self._readings[shape] = self._plan(*shape)
         reading, size = self._readings[shape], weights.head_size
         keys, values = weights.cache.flatten(1, 2).unbind()
@@ -42,15 +48,13 @@ class DecodeBatch:
         else:
             scores = (torch.bmm(grouped, key) * (weights.scale / weights.soft_cap)).tanh_()
             scores = torch.add(reading.mask, scores, alpha=weights.soft_cap)
-        shares = scores.softmax(2).view(-1).to(values.dtype)
+        sinks = None if weights.sinks is None else weights.sinks[:, None]
+        shares = softmax(scores.view(len(self._slots), weights.heads, -1), sinks).view(-1).to(values.dtype)
         mixed = torch.embedding_bag(values, reading.values, reading.bags, per_sample_weights=shares)[0]
         out[self._tokens] = mixed.view(-1, weights.heads, size)
 
-    def _plan(self, heads: int, kv_heads: int, reach: int | None) -> _Reading:
+    def _plan(self, heads: int, kv_heads: int) -> _Reading:
         keys = self._slots[:, None] * kv_heads + torch.arange(kv_heads, device=self._slots.device)[:, None]
         values = keys.repeat_interleave(heads // kv_heads, 1).flatten()
-        hidden = self._distances < 0
-        if reach is not None:
-            hidden |= self._distances > reach
-        mask = torch.where(hidden, -torch.inf, 0.0).repeat_interleave(kv_heads, 0)[:, None]
+        mask = torch.where(self._hidden, -torch.inf, 0.0).repeat_interleave(kv_heads, 0)[:, None]
         return _Reading(keys.flatten(), values, torch.arange(0, len(values), keys.shape[2], device=keys.device), mask)

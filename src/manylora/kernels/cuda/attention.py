@@ -14,11 +14,14 @@ FLOOR = tl.constexpr(-1e30)  # a finite start for the running maximum: rows with
 
 @triton.jit
 def _accumulate(
-    q, row_max, row_sum, acc, keys, values, stride, pages, start, stop, position, scale,
+    q, row_max, row_sum, acc, keys, values, stride, pages, oldest, start, stop, position, scale,
     MASKED: tl.constexpr, CAUSAL: tl.constexpr, REACH: tl.constexpr, SOFT_CAP: tl.constexpr,
     SIZE: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Online softmax over the keys from start to stop. Unless MASKED, every query sees all of them."""
+    """Online softmax over the keys from start to stop. Unless MASKED, every query sees all of them.
+
+    Pages before the `oldest` key may be another sequence's, and a mask on the scores would not hide a NaN there.
+    """
     d = tl.arange(0, q.shape[1])[None, :]
     for first in range(start, stop, KEYS):
         n = tl.multiple_of(first, PAGE) + tl.arange(0, KEYS)
@@ -31,6 +34,8 @@ def _accumulate(
         at = slot.to(tl.int64)[:, None] * stride + d
         if MASKED or q.shape[1] != SIZE:
             mask = (n < stop)[:, None] & (d < SIZE)
+            if REACH is not None:
+                mask &= (n >= oldest)[:, None]
             k, v = tl.load(keys + at, mask, 0.0), tl.load(values + at, mask, 0.0)
         else:
             k, v = tl.load(keys + at), tl.load(values + at)
@@ -56,51 +61,74 @@ def _accumulate(
 
 
 @triton.jit
+def _start(sinks, heads, real, ROWS: tl.constexpr):
+    """The running maximum and sum before any key. A sink counts as a key whose value is zero."""
+    row_max, row_sum = tl.full((ROWS,), FLOOR, tl.float32), tl.zeros((ROWS,), tl.float32)
+    if sinks is not None:
+        row_max = tl.where(real, tl.load(sinks + heads, real, 0.0) * LOG2_E, row_max)
+        row_sum = tl.where(real, 1.0, row_sum)
+    return row_max, row_sum
+
+
+@triton.jit
+def _finish(target, acc, row_sum, queries, mask, SIZE: tl.constexpr, GATED: tl.constexpr):
+    y = acc / row_sum[:, None]
+    if GATED:
+        y *= tl.sigmoid(tl.load(queries + SIZE, mask, 0.0).to(tl.float32))
+    tl.store(target, y, mask)
+
+
+@triton.jit
 def prefill(
-    out, qkv, keys, values, page_table, table_width, tiles, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    CAUSAL: tl.constexpr, REACH: tl.constexpr, SOFT_CAP: tl.constexpr, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    out, qkv, keys, values, page_table, table_width, sinks, scale, tiles,
+    WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    GATED: tl.constexpr, CAUSAL: tl.constexpr, REACH: tl.constexpr, SOFT_CAP: tl.constexpr, PARTS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """One head of one tile of queries. Without a cache, keys and values are read from the span itself."""
-    head, tile = tl.program_id(0) % HEADS, load_item(tiles, tl.program_id(0) // HEADS, PREFILL)
-    token, position, size = tile.token.to(tl.int64), tile.position, tile.size
-    if size == 0:
+    """One head of one of the PARTS of a listed tile. Without a cache, keys and values are read from the span itself."""
+    head, skipped = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS % PARTS * QUERIES
+    tile = load_item(tiles, tl.program_id(0) // (HEADS * PARTS), PREFILL)
+    token, position = tile.token.to(tl.int64) + skipped, tile.position + skipped
+    size = tl.minimum(tile.size - skipped, QUERIES)
+    if size <= 0:
         return
-    WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * SIZE
     m, d = tl.arange(0, QUERIES)[:, None], tl.arange(0, PADDED)[None, :]
     mask = (m < size) & (d < SIZE)
-    q = tl.load(qkv + token * WIDTH + head * SIZE + m * WIDTH + d, mask, 0.0)
+    queries = qkv + token * WIDTH + head * (1 + GATED) * SIZE + m * WIDTH + d
+    q = tl.load(queries, mask, 0.0)
     kv_head = head // (HEADS // KV_HEADS) * SIZE
     STRIDE: tl.constexpr = WIDTH if keys is None else KV_HEADS * SIZE
     if keys is None:
-        own_keys = qkv + (token - position) * WIDTH + HEADS * SIZE + kv_head
+        own_keys = qkv + (token - position) * WIDTH + HEADS * (1 + GATED) * SIZE + kv_head
         own_values, pages = own_keys + KV_HEADS * SIZE, None
     else:
         own_keys, own_values, pages = keys + kv_head, values + kv_head, page_table + tile.row * table_width
 
-    row_max, row_sum = tl.full((QUERIES,), FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    row_max, row_sum = _start(sinks, head, head >= 0, QUERIES)
     acc = tl.zeros((QUERIES, PADDED), tl.float32)
     stop = position + size if CAUSAL else tile.length
-    # fmt: off
     if REACH is None:
-        start = (position if CAUSAL else tile.length) // KEYS * KEYS
-        row_max, row_sum, acc = _accumulate(q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, 0, start,
-                                        position + m, scale, False, CAUSAL, REACH, SOFT_CAP, SIZE, KEYS)
+        oldest, start = 0, (position if CAUSAL else tile.length) // KEYS * KEYS
+        row_max, row_sum, acc = _accumulate(
+            q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, oldest, 0, start, position + m, scale,
+            False, CAUSAL, REACH, SOFT_CAP, SIZE, KEYS,
+        )  # fmt: skip
     else:
-        start, stop = tl.maximum(position - REACH, 0) // KEYS * KEYS, tl.minimum(stop, position + size + REACH)
-    row_max, row_sum, acc = _accumulate(q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, start, stop,
-                                    position + m, scale, True, CAUSAL, REACH, SOFT_CAP, SIZE, KEYS)
-    # fmt: on
-    tl.store(out + (token * HEADS + head) * SIZE + m * HEADS * SIZE + d, acc / row_sum[:, None], mask)
+        oldest = tl.maximum(position - REACH, 0)
+        start, stop = oldest // KEYS * KEYS, tl.minimum(stop, position + size + REACH)
+    row_max, row_sum, acc = _accumulate(
+        q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, oldest, start, stop, position + m, scale,
+        True, CAUSAL, REACH, SOFT_CAP, SIZE, KEYS,
+    )  # fmt: skip
+    _finish(out + (token * HEADS + head) * SIZE + m * HEADS * SIZE + d, acc, row_sum, queries, mask, SIZE, GATED)
 
 
 @triton.jit
 def decode(
-    out, qkv, keys, values, page_table, table_width, items, partials, arrivals, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    REACH: tl.constexpr, SOFT_CAP: tl.constexpr, GROUP_PADDED: tl.constexpr, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr, MERGED: tl.constexpr,
+    out, qkv, keys, values, page_table, table_width, sinks, scale, items, partials, arrivals,
+    WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    GATED: tl.constexpr, REACH: tl.constexpr, SOFT_CAP: tl.constexpr, GROUP_PADDED: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, MERGED: tl.constexpr,
 ):  # fmt: skip
     """The heads that share one KV head, over one split of a context. The last split to finish merges them all."""
     kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
@@ -111,21 +139,20 @@ def decode(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     g, d = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
     mask = (g < GROUP)[:, None] & (d < SIZE)
-    q = tl.load(qkv + (token * (HEADS + 2 * KV_HEADS) + kv_head * GROUP + g[:, None]) * SIZE + d, mask, 0.0)
-    oldest = 0 if REACH is None else tl.maximum(position - REACH, 0) // KEYS * KEYS
-    share = tl.cdiv(tl.cdiv(position + 1 - oldest, splits), KEYS) * KEYS
-    start = oldest + split * share
-    row_max, row_sum = tl.full((QUERIES,), FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
-    # fmt: off
+    first_query = qkv + token * WIDTH + kv_head * GROUP * (1 + GATED) * SIZE
+    queries = first_query + g[:, None] * (1 + GATED) * SIZE + d
+    oldest = 0 if REACH is None else tl.maximum(position - REACH, 0)
+    share = tl.cdiv(tl.cdiv(position + 1 - oldest // KEYS * KEYS, splits), KEYS) * KEYS
+    start = oldest // KEYS * KEYS + split * share
+    row_max, row_sum = _start(sinks, kv_head * GROUP + g, (g < GROUP) & (split == 0), QUERIES)
     row_max, row_sum, acc = _accumulate(
-        q, row_max, row_sum, tl.zeros((QUERIES, PADDED), tl.float32), keys + kv_head * SIZE, values + kv_head * SIZE,
-        KV_HEADS * SIZE, page_table + item.row * table_width, start, tl.minimum(start + share, position + 1), position,
-        scale, True, False, REACH, SOFT_CAP, SIZE, KEYS,
-    )
-    # fmt: on
+        tl.load(queries, mask, 0.0), row_max, row_sum, tl.zeros((QUERIES, PADDED), tl.float32), keys + kv_head * SIZE,
+        values + kv_head * SIZE, KV_HEADS * SIZE, page_table + item.row * table_width, oldest, start,
+        tl.minimum(start + share, position + 1), position, scale, True, False, REACH, SOFT_CAP, SIZE, KEYS,
+    )  # fmt: skip
     target = out + (token * HEADS + kv_head * GROUP) * SIZE
     if splits == 1:
-        tl.store(target + g[:, None] * SIZE + d, acc / row_sum[:, None], mask)
+        _finish(target + g[:, None] * SIZE + d, acc, row_sum, queries, mask, SIZE, GATED)
     else:
         RECORD: tl.constexpr = PADDED + 16
         first = (index - split) * KV_HEADS + kv_head
@@ -136,16 +163,15 @@ def decode(
         tl.debug_barrier()
         if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == splits - 1:
             tl.store(arrivals + first, 0)
-            _merge(
-                target, partials + first * GROUP * RECORD, splits, KV_HEADS, GROUP, GROUP_PADDED, SIZE, PADDED, MERGED
-            )
+            records = partials + first * GROUP * RECORD
+            _merge(target, first_query, records, splits, KV_HEADS, GROUP, GROUP_PADDED, SIZE, PADDED, GATED, MERGED)
 
 
 @triton.jit
 def _merge(
-    target, partials, splits,
+    target, first_query, partials, splits,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, GROUP_PADDED: tl.constexpr, SIZE: tl.constexpr,
-    PADDED: tl.constexpr, MERGED: tl.constexpr,
+    PADDED: tl.constexpr, GATED: tl.constexpr, MERGED: tl.constexpr,
 ):  # fmt: skip
     RECORD: tl.constexpr = PADDED + 16
     g, d = tl.arange(0, GROUP_PADDED), tl.arange(0, PADDED)
@@ -164,4 +190,5 @@ def _merge(
         acc = acc * decay[:, None] + tl.sum(accs * weights[:, :, None], 0)
         row_max = new_max
     mask = (g < GROUP)[:, None] & (d < SIZE)[None, :]
-    tl.store(target + g[:, None] * SIZE + d[None, :], acc / row_sum[:, None], mask)
+    queries = first_query + g[:, None] * (1 + GATED) * SIZE + d[None, :]
+    _finish(target + g[:, None] * SIZE + d[None, :], acc, row_sum, queries, mask, SIZE, GATED)

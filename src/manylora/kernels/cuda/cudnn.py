@@ -27,6 +27,8 @@ def attend(qkv: Tensor, weights: AttentionWeights) -> Tensor:
 
 def prepare(attentions: Sequence[AttentionWeights], tokens: int, like: Tensor) -> int:
     """Have cuDNN plan every length now, on the thread that will run steps. Returns the longest, or 0."""
+    if not attentions or any(a.gated or a.sinks is not None or not a.stores for a in attentions):
+        return 0
     first = attentions[0]
     kinds = {(a.heads, a.kv_heads, a.head_size, a.causal, a.reach, a.soft_cap) for a in attentions}
     suits = kinds == {(first.heads, first.kv_heads, first.head_size, True, None, None)} and like.itemsize == 2

@@ -9,6 +9,7 @@ from manylora.kernels.cuda import work
 BLOCK, ENTRY, ITEM = tl.constexpr(table.BLOCK), tl.constexpr(table.ENTRY), tl.constexpr(work.ITEM)
 RANK, A, B, SCALE, BIAS, ROWS, INDEX, COUNT, SIZE = (tl.constexpr(int(field)) for field in table.Field)
 DECODE, PREFILL = tl.constexpr(work.DecodeItem), tl.constexpr(work.PrefillItem)
+CHUNK_ITEM = tl.constexpr(work.ChunkItem)
 LORA, COUNTS = tl.constexpr(work.LoraItem), tl.constexpr(work.LoraCounts)
 
 

@@ -37,7 +37,7 @@ def embed(
 
 
 @triton.jit
-def _norm_tensor(base, arena, adapters, token, site, FIELD: tl.constexpr, n, inside):
+def norm_tensor(base, arena, adapters, token, site, FIELD: tl.constexpr, n, inside):
     """A norm's weight or bias: the token's adapter's, or else the base's."""
     values = tl.load(base + n, inside, 0.0)
     if adapters is not None:
@@ -51,22 +51,22 @@ def _norm_tensor(base, arena, adapters, token, site, FIELD: tl.constexpr, n, ins
 @triton.jit(do_not_specialize=["site"])
 def norm(
     out, total, base, delta, residual, weight, bias, arena, adapters, site, eps, width,
-    CENTERED: tl.constexpr, COLUMNS: tl.constexpr,
+    EACH: tl.constexpr, CENTERED: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    n = tl.arange(0, COLUMNS)
-    inside, at = n < width, token * width + n
+    """A token has EACH vectors."""
+    token, n = tl.program_id(0) // EACH, tl.arange(0, COLUMNS)
+    inside, at = n < width, tl.program_id(0).to(tl.int64) * width + n
     x = load_product(base, delta, at, inside)
     if residual is not None:
         x += tl.load(residual + at, inside, 0.0)
-    gain = _norm_tensor(weight, arena, adapters, token, site, SCALE, n, inside)
+    gain = norm_tensor(weight, arena, adapters, token, site, SCALE, n, inside)
     if total is not None:
         tl.store(total + at, x, inside)
     if CENTERED:
         x = tl.where(inside, x - tl.sum(x) / width, 0.0)
     x *= tl.rsqrt(tl.sum(x * x) / width + eps) * gain
     if bias is not None:
-        x += _norm_tensor(bias, arena, adapters, token, site, BIAS, n, inside)
+        x += norm_tensor(bias, arena, adapters, token, site, BIAS, n, inside)
     tl.store(out + at, x, inside)
 
 
@@ -84,12 +84,13 @@ def activate(out, base, delta, width, KIND: tl.constexpr, GATED: tl.constexpr, C
 
 @triton.jit(do_not_specialize=["query_site", "key_site"])
 def prepare_heads(
-    qkv, delta, positions, rows, rotary, keys, values, page_table, table_width, query_norm, key_norm, arena,
-    adapters, query_site, key_site, eps,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, TURNED: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, PAIRS: tl.constexpr,
+    qkv, delta, positions, rows, rotary, query_gain, keys, values, page_table, table_width, query_norm, key_norm,
+    arena, adapters, query_site, key_site, eps,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, TURNED: tl.constexpr, GATED: tl.constexpr,
+    NORMS_VALUES: tl.constexpr, BLOCK_HEADS: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
     """Normalise and rotate heads in place, and write keys and values to the cache. TURNED pairs rotate."""
+    FIRST_KEY: tl.constexpr = HEADS * (1 + GATED)
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     pair = tl.arange(0, PAIRS)[None, :]
@@ -99,32 +100,39 @@ def prepare_heads(
         low_at = tl.where(pair < TURNED, pair, pair + TURNED)
         high_at = low_at + tl.where(pair < TURNED, TURNED, SIZE // 2 - TURNED)
     paired = pair < SIZE // 2
-    mask = (head < HEADS + 2 * KV_HEADS) & paired
-    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    at = (token * (HEADS + 2 * KV_HEADS) + head) * SIZE
+    mask = (head < FIRST_KEY + 2 * KV_HEADS) & paired
+    is_query = (head < FIRST_KEY) & (head % (1 + GATED) == 0)
+    is_value = head >= FIRST_KEY + KV_HEADS
+    is_key = (head >= FIRST_KEY) & ~is_value
+    turns = is_query | is_key
+    at = (token * (FIRST_KEY + 2 * KV_HEADS) + head) * SIZE
     low, high = load_product(qkv, delta, at + low_at, mask), load_product(qkv, delta, at + high_at, mask)
     position, row = tl.load(positions + token), tl.load(rows + token)
 
     if query_norm is not None:
         inverse = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / SIZE + eps)
-        query_low = _norm_tensor(query_norm, arena, adapters, token, query_site, SCALE, low_at, paired)
-        query_high = _norm_tensor(query_norm, arena, adapters, token, query_site, SCALE, high_at, paired)
-        key_low = _norm_tensor(key_norm, arena, adapters, token, key_site, SCALE, low_at, paired)
-        key_high = _norm_tensor(key_norm, arena, adapters, token, key_site, SCALE, high_at, paired)
-        low *= tl.where(is_value, 1.0, inverse * tl.where(is_query, query_low, key_low))
-        high *= tl.where(is_value, 1.0, inverse * tl.where(is_query, query_high, key_high))
+        query_low = norm_tensor(query_norm, arena, adapters, token, query_site, SCALE, low_at, paired)
+        query_high = norm_tensor(query_norm, arena, adapters, token, query_site, SCALE, high_at, paired)
+        key_low = norm_tensor(key_norm, arena, adapters, token, key_site, SCALE, low_at, paired)
+        key_high = norm_tensor(key_norm, arena, adapters, token, key_site, SCALE, high_at, paired)
+        others = tl.where(is_value, inverse, 1.0) if NORMS_VALUES else 1.0
+        low *= tl.where(turns, inverse * tl.where(is_query, query_low, key_low), others)
+        high *= tl.where(turns, inverse * tl.where(is_query, query_high, key_high), others)
     if TURNED > 0:
         angles = rotary + position * 2 * TURNED + pair
         cos, sin = tl.load(angles, pair < TURNED, 1.0), tl.load(angles + TURNED, pair < TURNED, 0.0)
-        low, high = tl.where(is_value, low, low * cos - high * sin), tl.where(is_value, high, high * cos + low * sin)
+        low, high = tl.where(turns, low * cos - high * sin, low), tl.where(turns, high * cos + low * sin, high)
+    if query_gain is not None:
+        gain = tl.where(is_query, tl.load(query_gain + position), 1.0)
+        low, high = low * gain, high * gain
 
     tl.store(qkv + at + low_at, low, mask)
     tl.store(qkv + at + high_at, high, mask)
-    if keys is not None:
+    if keys is not None and KV_HEADS > 0:
         page = tl.load(page_table + row * table_width + position // PAGE, row >= 0, 0).to(tl.int64)
-        slot = ((page * PAGE + position % PAGE) * KV_HEADS + head % KV_HEADS) * SIZE
-        cached = mask & (row >= 0) & ~is_query
-        tl.store(keys + slot + low_at, low, cached & ~is_value)
-        tl.store(keys + slot + high_at, high, cached & ~is_value)
+        slot = ((page * PAGE + position % PAGE) * KV_HEADS + (head - FIRST_KEY) % KV_HEADS) * SIZE
+        cached = mask & (row >= 0)
+        tl.store(keys + slot + low_at, low, cached & is_key)
+        tl.store(keys + slot + high_at, high, cached & is_key)
         tl.store(values + slot + low_at, low, cached & is_value)
         tl.store(values + slot + high_at, high, cached & is_value)

@@ -119,21 +119,21 @@ def _store(target, update, mask, n, width, arena, adapter, scale, bias, ADD: tl.
 
 @triton.jit(do_not_specialize=["site"])
 def expand(
-    y, arena, counts, items, scratch, site, width0, width1, width2,
+    y, arena, counts, items, scratch, site, width0, width1, width2, width3,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, ADD: tl.constexpr, EXTRAS: tl.constexpr,
 ):  # fmt: skip
     """y = scratch B for every tile, zeros included; or with ADD, y = y * scale + bias + scratch B where they exist."""
     count = load_item(counts, 0, COUNTS).items
     lanes = tl.maximum(1, tl.num_programs(0) // tl.maximum(count, 1))
-    blocks = tl.cdiv(width0, COLUMNS) + tl.cdiv(width1, COLUMNS) + tl.cdiv(width2, COLUMNS)
-    outputs = width0 + width1 + width2
+    blocks = tl.cdiv(width0, COLUMNS) + tl.cdiv(width1, COLUMNS) + tl.cdiv(width2, COLUMNS) + tl.cdiv(width3, COLUMNS)
+    outputs = width0 + width1 + width2 + width3
     m, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
     for job in range(tl.program_id(0), count * lanes, tl.num_programs(0)):
         token, size, adapter, scratch_row, first, stop = _share(items, job, lanes, blocks)
         real = (m < size)[:, None]
         for part in range(PARTS):
-            width = tl.where(part == 0, width0, tl.where(part == 1, width1, width2))
-            column = tl.where(part == 0, 0, tl.where(part == 1, width0, width0 + width1))
+            width = tl.where(part == 0, width0, tl.where(part == 1, width1, tl.where(part == 2, width2, width3)))
+            column = tl.where(part > 0, width0, 0) + tl.where(part > 1, width1, 0) + tl.where(part > 2, width2, 0)
             start, end = tl.maximum(first, 0), tl.minimum(stop, tl.cdiv(width, COLUMNS))
             if start < end:
                 entry = find_entry(arena, adapter, site + part)

@@ -25,6 +25,7 @@ def suits(linears: Sequence[LinearWeights], workspace: Workspace) -> bool:
     return hopper and all(
         isinstance(each.weight, Dense)
         and each.weight.shape.numel() <= _MOST_WEIGHTS
+        and len(each.widths) <= 3
         and not any(size % TILE.value for size in (each.weight.shape[1], *each.widths))
         for each in linears
     )

@@ -83,7 +83,7 @@ class Products:
         columns = self._tuning.columns
         self._launch(
             lora.expand, self._programs(sum(cdiv(width, columns) for width in weights.widths)),
-            y, *self._work, scratch, weights.site, *(*weights.widths, 0, 0)[:3],
+            y, *self._work, scratch, weights.site, *(*weights.widths, 0, 0, 0)[:4],
             self._rows, columns, _STAGES, add, self._extras,
             num_warps=self._tuning.warps, num_stages=1,
         )  # fmt: skip

@@ -10,7 +10,7 @@ import numpy as np
 from manylora.kernels.interface import Spans
 
 RANK_CHUNK = 16
-PARTS = 3
+PARTS = 4
 MOST_SPLITS = 8
 ITEM = 8
 """Integers in a listed item, padded."""
@@ -27,6 +27,7 @@ _FUSED_WASTE = 1.1
 SHRINK_JOBS = 512
 """Shrink splits its inputs until each part has about this many jobs."""
 
+_LISTS = "decodes", "prefills", "chunks", "prompts", "lora_items"
 _SMALLEST_SPLIT = 64
 _MOST_KV_SPLITS = 64
 
@@ -64,6 +65,16 @@ class PrefillItem(NamedTuple):
     length: Any
 
 
+class ChunkItem(NamedTuple):
+    """For recurrent layers: `size` tokens, `offset` from the start of their span. Whole spans are listed so too."""
+
+    token: Any
+    row: Any
+    position: Any
+    size: Any
+    offset: Any
+
+
 class LoraItem(NamedTuple):
     """A tile of `size` tokens with one adapter, and one of the `chunks` of 16 that make up its rank."""
 
@@ -93,6 +104,8 @@ class Sections(NamedTuple):
     adapters: Any
     decodes: Any
     prefills: Any
+    chunks: Any
+    prompts: Any
     lora_counts: Any
     lora_items: Any
     firsts: Any
@@ -106,6 +119,8 @@ class Geometry(NamedTuple):
     """Tokens in a prefill tile."""
     decode_items: int
     """Enough of them to fill the device."""
+    chunk: int = 0
+    """Tokens in a chunk, if the model has recurrent layers."""
     longest_cudnn: int = 0
     """The most tokens of a long prompt that cuDNN is ready for."""
     fuses: bool = False
@@ -129,6 +144,8 @@ class Capacity:
     tokens: int
     decodes: int
     prefills: int
+    chunks: int
+    prompts: int
     lora_items: int
     scratch: int
     firsts: "Capacity | None" = None
@@ -137,7 +154,7 @@ class Capacity:
     @cached_property
     def _slices(self) -> list[slice]:
         per_token = dict.fromkeys(("token_ids", "positions", "token_types", "rows", "adapters"), self.tokens)
-        lists = {name: ITEM * getattr(self, name) for name in ("decodes", "prefills", "lora_items")}
+        lists = {name: ITEM * getattr(self, name) for name in _LISTS}
         sizes = Sections(**per_token, **lists, lora_counts=ITEM, firsts=self.firsts.size if self.firsts else 0)
         starts = np.cumsum([0, *(size + -size % 4 for size in sizes)]).tolist()  # aligned to 16 bytes
         return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
@@ -162,7 +179,7 @@ class Capacity:
     def holds(self, other: "Capacity") -> bool:
         if other.firsts and not (self.firsts and self.firsts.holds(other.firsts)):
             return False
-        counts = "mode", "tokens", "decodes", "prefills", "lora_items", "scratch"
+        counts = "mode", "tokens", "scratch", *_LISTS
         return all(getattr(self, name) >= getattr(other, name) for name in counts)
 
 
@@ -181,14 +198,19 @@ class Work:
             self.cudnn = list(zip(spans.bounds[:-1][long].tolist(), by_cudnn[long].tolist(), strict=True))
         self._decodes = _decodes(spans, np.flatnonzero(single), geometry.decode_items)
         self._prefills = _prefills(spans, np.flatnonzero(~single), by_cudnn, geometry.queries)
-        decodes, prefills = len(self._decodes.token), len(self._prefills.token)
+        recurring = np.flatnonzero(~single & (geometry.chunk > 0))
+        self._chunks, self._prompts = _chunks(spans, recurring, geometry.chunk), _chunks(spans, recurring, spans.tokens)
+        lists = [len(each.token) for each in (self._decodes, self._prefills, self._chunks, self._prompts)]
+        decodes, prefills, chunks, prompts = lists
         mode = lora_mode(spans, geometry)
         self._lora, self._counts, scratch = _lora(spans, mode, tile_rows(mode, tokens, prefills > 0))
         self._firsts: Work | None = None
         if geometry.firsts:
             self._firsts = Work(spans.firsts, geometry._replace(fuses=False, firsts=0), min(tokens, geometry.firsts))
         firsts = self._firsts.needs if self._firsts else None
-        self.needs: Capacity = Capacity(mode, tokens, decodes, prefills, self._counts.items, scratch, firsts)
+        self.needs: Capacity = Capacity(
+            mode, tokens, decodes, prefills, chunks, prompts, self._counts.items, scratch, firsts
+        )
 
     def write(self, buffer: np.ndarray, capacity: Capacity, ids: np.ndarray, token_types: np.ndarray | None) -> None:
         spans, tokens, sections = self._spans, len(ids), capacity.clear(buffer)
@@ -202,6 +224,8 @@ class Work:
             sections.adapters[:tokens] = np.repeat(adapters, np.diff(bounds))
         _put(sections.decodes, self._decodes)
         _put(sections.prefills, self._prefills)
+        _put(sections.chunks, self._chunks)
+        _put(sections.prompts, self._prompts)
         _put(sections.lora_items, self._lora)
         _put(sections.lora_counts, self._counts)
         if self._firsts and capacity.firsts:
@@ -222,6 +246,8 @@ def lora_mode(spans: Spans, geometry: Geometry) -> LoraMode:
 
 
 def _put(section: np.ndarray, columns: tuple) -> None:
+    if not len(section):
+        return
     items = np.array(columns).reshape(len(columns), -1).T
     section.reshape(-1, ITEM)[: len(items), : len(columns)] = items
 
@@ -250,6 +276,15 @@ def _prefills(spans: Spans, chosen: np.ndarray, skipped: np.ndarray, queries: in
     offset, starts, counts = skipped[span] + tile * queries, spans.starts[span], spans.counts[span]
     size = np.minimum(counts - offset, queries)
     return PrefillItem(spans.bounds[span] + offset, spans.rows[span], starts + offset, size, starts + counts)
+
+
+def _chunks(spans: Spans, chosen: np.ndarray, tokens: int) -> ChunkItem:
+    if not len(chosen):
+        return ChunkItem(*[chosen] * len(ChunkItem._fields))
+    owners, index = _spread(-(-spans.counts[chosen] // tokens))
+    span, offset = chosen[owners], index * tokens
+    size = np.minimum(spans.counts[span] - offset, tokens)
+    return ChunkItem(spans.bounds[span] + offset, spans.rows[span], spans.starts[span] + offset, size, offset)
 
 
 def _groups(spans: Spans) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """What outlives a step: tile sizes for this model and device, and the tensors whose addresses graphs hold."""
 
 from collections.abc import Sequence
+from statistics import median_low
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,10 @@ class Card(NamedTuple):
     processors: int
     shared_memory: int
 
+    @property
+    def has_large_memory(self) -> bool:
+        return self.shared_memory >= 160_000
+
 
 def read_card(device: torch.device) -> Card:
     if device.type != "cuda":  # the interpreter
@@ -31,25 +36,45 @@ def read_card(device: torch.device) -> Card:
     return Card(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
+class Tiles(NamedTuple):
+    """How attention is cut for one size of head. A few tiles of keys and values must fit in shared memory."""
+
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+    decode_keys: int
+    decode_warps: int
+
+
+def choose_tiles(head_bytes: int, card: Card) -> Tiles:
+    if head_bytes <= 256:
+        return Tiles(64, 64, 4, 3, 64, 2) if card.has_large_memory else Tiles(64, 64, 4, 2, 64, 4)
+    if head_bytes <= 512:
+        return Tiles(64, 64, 4, 2, 64, 4) if card.has_large_memory else Tiles(32, 32, 4, 2, 32, 4)
+    if head_bytes <= 1024:
+        return Tiles(32, 32, 4, 2, 32, 4) if card.has_large_memory else Tiles(16, 16, 4, 2, 16, 4)
+    return Tiles(16, 16, 4, 1, 16, 4)
+
+
 class Workspace:
     def __init__(
-        self, arena: Tensor, page_table: Tensor | None, attentions: Sequence[AttentionWeights], rows: int
+        self, arena: Tensor, attentions: Sequence[AttentionWeights], rows: int, paged: bool, recurrent: bool = False
     ) -> None:
         device = arena.device
-        self.arena, self.page_table = arena, page_table
+        self.arena, self.card = arena, read_card(device)
         self.side = torch.cuda.Stream(device, priority=-1) if arena.is_cuda else None
-        self.card = read_card(device)
-
-        # Attention keeps a few tiles of keys and values in shared memory.
-        head_bytes = max(padded(layer.head_size) for layer in attentions) * arena.itemsize
-        large_memory = self.card.shared_memory >= 160_000
-        self.stages = 3 if head_bytes <= 256 and large_memory else 2
-        self.keys = 64 if head_bytes <= (512 if large_memory else 256) else 32 if head_bytes <= 512 else 16
-        kv_heads = [layer.kv_heads for layer in attentions]
-        self.geometry = Geometry(page_table is not None, self.keys, cdiv(4 * self.card.processors, min(kv_heads)))
+        sizes, kv_heads = {layer.head_size for layer in attentions}, [layer.kv_heads for layer in attentions] or [1]
+        self.tiles = {size: choose_tiles(padded(size) * arena.itemsize, self.card) for size in sizes}
+        self.geometry = Geometry(
+            paged=paged,
+            queries=max((tiles.queries for tiles in self.tiles.values()), default=64),
+            decode_items=cdiv(4 * self.card.processors, median_low(kv_heads)),
+            chunk=0 if not recurrent else 64 if arena.itemsize == 2 else 16,
+        )
 
         items = self.most_decodes(rows)
-        record = max(layer.heads * (padded(layer.head_size) + 16) for layer in attentions)
+        record = max((layer.heads * (padded(layer.head_size) + 16) for layer in attentions), default=0)
         self.decode_partials = torch.empty(items * record, device=device)
         self.decode_arrivals = torch.zeros(items * max(kv_heads), dtype=torch.int32, device=device)
         self.shrink_partials = torch.empty(SHRINK_JOBS * PARTS * FUSED_ROWS * RANK_CHUNK, device=device)

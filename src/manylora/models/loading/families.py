@@ -9,7 +9,8 @@ from manylora.config import EngineConfig
 from manylora.errors import ConfigError
 from manylora.models.bert import Bert
 from manylora.models.distilbert import DistilBert
-from manylora.models.gemma import Gemma, Gemma2, Gemma3, Gemma3Multimodal
+from manylora.models.gemma import Gemma, Gemma2, Gemma3
+from manylora.models.gemma4 import Gemma4
 from manylora.models.gpt2 import GPT2
 from manylora.models.llama import Llama
 from manylora.models.mistral import Mistral
@@ -17,6 +18,7 @@ from manylora.models.model import Model
 from manylora.models.modernbert import ModernBert
 from manylora.models.phi3 import Phi3
 from manylora.models.qwen import Qwen2, Qwen3
+from manylora.models.qwen3_5 import Qwen3_5
 from manylora.models.roberta import Roberta, XLMRoberta
 from manylora.protocol import Task
 
@@ -25,12 +27,24 @@ _FAMILIES: Mapping[str, type[Model]] = MappingProxyType(
         "Llama": Llama,
         "LLaMA": Llama,
         "Mistral": Mistral,
+        "Mistral3": Mistral,
+        "Ministral": Mistral,
+        "Ministral3": Mistral,
         "Qwen2": Qwen2,
+        "Qwen2VL": Qwen2,
+        "Qwen2_5_VL": Qwen2,
+        "Qwen3VL": Qwen3,
+        "Qwen3_5": Qwen3_5,
+        "Qwen3_5Text": Qwen3_5,
         "Qwen3": Qwen3,
         "Gemma": Gemma,
         "Gemma2": Gemma2,
         "Gemma3": Gemma3,
         "Gemma3Text": Gemma3,
+        "Gemma4": Gemma4,
+        "Gemma4Text": Gemma4,
+        "Gemma4Unified": Gemma4,
+        "Gemma4UnifiedText": Gemma4,
         "Phi3": Phi3,
         "GPT2": GPT2,
         "Bert": Bert,
@@ -43,7 +57,12 @@ _FAMILIES: Mapping[str, type[Model]] = MappingProxyType(
 """By how the names of their classes begin in transformers."""
 
 _BY_MODEL_TYPE: Mapping[str | None, type[Model]] = MappingProxyType(
-    {family.model_type: family for family in _FAMILIES.values()} | {"gemma3": Gemma3Multimodal}
+    {family.model_type: family for family in _FAMILIES.values()}
+    | dict.fromkeys(["mistral3", "ministral", "ministral3"], Mistral)
+    | dict.fromkeys(["qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"], Qwen2)
+    | dict.fromkeys(["qwen3_vl", "qwen3_vl_text"], Qwen3)
+    | dict.fromkeys(["gemma4", "gemma4_unified", "gemma4_unified_text"], Gemma4)
+    | {"gemma3": Gemma3, "qwen3_5": Qwen3_5}
 )
 
 _ENDINGS: Mapping[str, Task | None] = MappingProxyType(
@@ -78,15 +97,16 @@ def find_family(fields: Mapping[str, Any], registered: Mapping[str, str | type])
         return _usual_name(by_type), by_type
     raise ConfigError(
         f"The architecture {', '.join(names) or fields.get('model_type')} is unknown. "
-        f"Known: {', '.join([*registered, *map(_usual_name, _BY_MODEL_TYPE.values())])}, and their other "
+        f"Known: {', '.join([*registered, *dict.fromkeys(map(_usual_name, _FAMILIES.values()))])}, and their other "
         "heads. Add one with ModelRegistry.register_model, or, if it computes what a known one does, pass "
         """--hf-overrides '{"architectures": ["THAT_NAME"]}'."""
     )
 
 
 def _usual_name(family: type[Model]) -> str:
-    irregular: dict[type, str] = {GPT2: "GPT2LMHeadModel", Gemma3Multimodal: "Gemma3ForConditionalGeneration"}
-    return irregular.get(family) or family.__name__ + ("ForCausalLM" if "generate" in family.tasks else "Model")
+    if family is GPT2:
+        return "GPT2LMHeadModel"
+    return family.__name__ + ("ForCausalLM" if "generate" in family.tasks else "Model")
 
 
 def _import(name: str, target: Any) -> type[Model]:

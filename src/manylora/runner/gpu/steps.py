@@ -12,6 +12,7 @@ from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.cuda.work import FUSED_TOKENS, PARTS, Capacity, LoraMode
 from manylora.kernels.cuda.workspace import SCRATCH, Workspace
 from manylora.layers import Attention, Batch, Linear
+from manylora.layers.delta import GatedDelta
 from manylora.models.model import FastPath, Model
 from manylora.runner.backend import Rows
 
@@ -24,8 +25,11 @@ class Steps:
     def __init__(self, model: Model, rows: Rows, arena: Tensor) -> None:
         self.model, self._rows, self._most_spans = model, rows, len(rows.last_sampled)
         self.attentions = [layer.weights for layer in model.modules() if isinstance(layer, Attention)]
+        self.deltas = [layer.weights for layer in model.modules() if isinstance(layer, GatedDelta)]
         self.linears = [layer.weights for layer in model.modules() if isinstance(layer, Linear)]
-        self.workspace = Workspace(arena, rows.page_table, self.attentions, self._most_spans)
+        self.workspace = Workspace(
+            arena, self.attentions, self._most_spans, model.task == "generate", bool(self.deltas)
+        )
         self.geometry = self.workspace.geometry._replace(
             fuses=model.allows(FastPath.FUSED_PRODUCT) and matmul.suits(self.linears, self.workspace),
             firsts=self._most_spans if model.narrows else 0,
@@ -68,11 +72,14 @@ class Steps:
         if self.geometry.paged and tokens <= _SMALL_MIXED_STEP:
             prompts = min(spans, _PROMPTS_IN_IT)
         lora_tiles = min(tokens, spans + tokens // 4) if mode else 0
+        recurs = prefill and bool(self.deltas)
         return Capacity(
             mode,
             tokens,
             decodes=self.workspace.most_decodes(spans),
             prefills=prompts + tokens // self.geometry.queries if prefill else 0,
+            chunks=prompts + tokens // self.geometry.chunk if recurs else 0,
+            prompts=prompts if recurs else 0,
             lora_items=lora_tiles + min(32 * lora_tiles, _SPARE_LORA_ITEMS),  # a rank over 16 is several items a tile
             scratch=max(SCRATCH, tokens * PARTS * _SCRATCH_RANK),
         )

@@ -1,0 +1,61 @@
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from manylora.adapters.sites import Site
+from manylora.errors import ConfigError
+from manylora.kernels.interface import DeltaWeights, Product
+from manylora.layers.batch import Batch
+from manylora.layers.checkpoint import Checkpoint
+from manylora.layers.layer import Layer, LoadContext
+from manylora.layers.norm import RMSNorm
+from manylora.layers.parallel import Heads
+from manylora.layers.state import Recurrent, State
+from manylora.layers.vector import Vector
+
+
+class GatedDelta(Layer):
+    """The gated delta rule, with the convolution before it and the gated norm after it. See `DeltaWeights`.
+
+    `heads` counts the value heads, and the key heads that they share. The other layers must be attributes of the
+    parent module, assigned before this one.
+    """
+
+    def __init__(
+        self, heads: Heads, value_size: int, convolution: Vector, log_rates: Vector, time_bias: Vector, norm: RMSNorm
+    ) -> None:
+        super().__init__()
+        self._heads, self._value_size = heads, value_size
+        self._borrowed = convolution, log_rates, time_bias, norm
+        if any(size < 16 or size.bit_count() > 1 for size in (heads.size, value_size)):
+            raise ConfigError(
+                f"config.json gives the delta layers heads of {heads.size} by {value_size}, and only powers of two "
+                "from 16 up are implemented. Serve another model."
+            )
+
+    def sites(self, path: str) -> Sequence[Site]:
+        return ()
+
+    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
+        heads, (convolution, log_rates, time_bias, norm) = self._heads, self._borrowed
+        self.weights = DeltaWeights(
+            heads=heads.query.local(context.ranks) // heads.size,
+            key_heads=heads.key_value.local(context.ranks) // heads.size,
+            key_size=heads.size,
+            value_size=self._value_size,
+            convolution=convolution.values.flatten(1).T.contiguous(),
+            rates=-log_rates.values.exp(),
+            time_bias=time_bias.values,
+            norm=norm.weights,
+        )
+
+    def state(self) -> State:
+        weights = self.weights
+        return Recurrent(((weights.heads, weights.value_size, weights.key_size), tuple(weights.convolution.shape)))
+
+    def use_state(self, tensors: Sequence[Tensor], page_table: Tensor) -> None:
+        self.weights = replace(self.weights, state=tensors[0], history=tensors[1], page_table=page_table)
+
+    def forward(self, x: Product, batch: Batch) -> Tensor:
+        return batch.kernels.recur(x, self.weights)

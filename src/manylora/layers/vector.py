@@ -1,0 +1,27 @@
+from collections.abc import Sequence
+
+import torch
+
+from manylora.adapters.sites import Site
+from manylora.layers.checkpoint import Checkpoint
+from manylora.layers.layer import Layer, LoadContext
+from manylora.layers.parallel import Width
+
+
+class Vector(Layer):
+    """A small tensor that no adapter changes, such as decay rates, in float32 as `values`.
+
+    The checkpoint names it as the model does, plus `suffix`. Ranks may split its first dimension.
+    """
+
+    def __init__(self, length: int | Width, *rest: int, suffix: str = "") -> None:
+        super().__init__()
+        self._length, self._rest, self._suffix = Width.of(length), rest, suffix
+
+    def sites(self, path: str) -> Sequence[Site]:
+        self._name = path + self._suffix
+        return ()
+
+    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
+        whole = checkpoint.open(self._name, (self._length.whole, *self._rest))
+        self.values = context.put(self._length.take(whole, 0, context.ranks), torch.float32)

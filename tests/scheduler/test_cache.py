@@ -1,0 +1,63 @@
+"""What windows and recurrent layers keep, and which prefixes can be reused."""
+
+import random
+
+from manylora.protocol import Request, Sampling
+from manylora.scheduler.plan import Limits, Pool
+from tests.scheduler.test_scheduler import VOCABULARY, FakeEngine, adapter, expected_tokens
+
+HYBRID = Pool(400), Pool(24, recurrent=True)
+
+
+def start(pools, step_tokens=256):
+    return FakeEngine(Limits(rows=8, step_tokens=step_tokens, pools=pools, adapter_bytes=8), random.Random(0))
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(VOCABULARY), k=length)
+
+
+def answer(engine, prompts, max_tokens=3, chosen=None):
+    """Each prompt's cached tokens, and the last one's answer."""
+    requests = [
+        Request(id=str(number), token_ids=ids, params=Sampling(max_tokens=max_tokens), adapter=chosen)
+        for number, ids in enumerate(prompts, len(engine.finished))
+    ]
+    for request in requests:
+        engine.scheduler.add(request)
+    while not all(request.id in engine.finished for request in requests):
+        engine.turn()
+    assert all(engine.tokens[request.id] == expected_tokens(request) for request in requests)
+    return [engine.finished[request.id].cached_tokens for request in requests], engine.tokens[requests[-1].id]
+
+
+def test_a_window_needs_only_its_own_pages_however_long_the_sequence():
+    engine = start((Pool(60), Pool(7, reach=31)))
+    answer(engine, [prompt(700)], max_tokens=200)
+    assert engine.scheduler.stats().preemptions == 0
+
+
+def test_a_prefix_is_reused_only_where_the_window_is_still_cached():
+    engine = start((Pool(100), Pool(12, reach=31)), step_tokens=32)
+    answer(engine, [long := prompt(400)])
+    assert answer(engine, [long])[0] == [384]
+    assert answer(engine, [long[:100]])[0] == [0]
+
+
+def test_the_samples_of_one_prompt_share_its_snapshot():
+    engine = start(HYBRID, step_tokens=1024)
+    assert answer(engine, [prompt(200)] * 4 + [prompt(100, 1)] * 2)[0] == [0, 192, 192, 192, 0, 80]
+    assert engine.scheduler.stats().steps <= 5
+
+
+def test_the_next_turn_starts_in_the_last_answer_or_near_the_prompts_end():
+    engine = start(HYBRID)
+    _, tokens = answer(engine, [first := prompt(100)], max_tokens=110)
+    assert answer(engine, [first + tokens + prompt(9, 1)])[0] == [192]
+    assert answer(engine, [first[:-5] + prompt(90, 2)])[0] == [80]
+    assert answer(engine, [first], chosen=adapter("other", 1))[0] == [0]
+
+
+def test_a_shared_system_prompt_gets_a_snapshot_where_prompts_part():
+    engine, system = start(HYBRID), prompt(130)
+    assert answer(engine, [system + prompt(100, seed) for seed in (1, 2, 3, 4)])[0] == [0, 0, 128, 128]
