@@ -10,6 +10,7 @@ from manylora.errors import ManyloraError
 
 _COMMANDS = {
     "serve": "serve a base model and its adapters over an OpenAI-compatible API",
+    "run-batch": "answer a file of requests in OpenAI's batch format",
     "check": "verify that an adapter applies and agrees with PEFT",
     "pull": "fetch models and adapters into the local cache",
     "route": "send each request to a replica that holds its adapter",
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="manylora",
         description="One base model, thousands of LoRA adapters.",
-        epilog="commands:\n" + "\n".join(f"  {name:8}{summary}" for name, summary in _COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:11}{summary}" for name, summary in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=_version())
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     command = parser.parse_args(arguments[:1]).command
     try:
-        return importlib.import_module(f"manylora.cli.{command}").main(arguments[1:])
+        return importlib.import_module(f"manylora.cli.{command.replace('-', '_')}").main(arguments[1:])
     except ManyloraError as error:
         print(f"manylora {command}: {error}", file=sys.stderr)
         return 1

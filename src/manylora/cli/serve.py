@@ -43,7 +43,6 @@ def main(argv: Sequence[str]) -> int:
     # Imported here so that --help and mistakes in the flags answer at once.
     from manylora.server.listener import Listener
     from manylora.server.replica import run
-    from manylora.text.tools import tool_format
 
     updating = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true")
     run(
@@ -51,21 +50,19 @@ def main(argv: Sequence[str]) -> int:
         Listener(HttpSettings.from_flags(args)),
         modules,
         allow_runtime_lora=updating if args.allow_runtime_lora is None else args.allow_runtime_lora,
-        trust_request_chat_template=bool(args.trust_request_chat_template),
-        return_tokens_as_token_ids=bool(args.return_tokens_as_token_ids),
-        tool_format=tool_format(args.tool_call_parser) if args.tool_call_parser else None,
+        **answer_options(args),
     )
     return 0
 
 
-class _Parser(FlexibleArgumentParser):
+class Parser(FlexibleArgumentParser):
     def error(self, message: str) -> Any:
         """Without the usage, which is longer than a screen."""
         self.exit(2, f"{self.prog}: {message}\nSee `{self.prog} --help`.\n")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = Parser(
         prog="manylora serve",
         usage="manylora serve MODEL [--lora-modules NAME=PATH ...] [--config FILE.yaml] [options]",
         description="Serve a base model and its LoRA adapters. A request picks an adapter by its `model` field.",
@@ -73,6 +70,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("base", nargs="?", metavar="MODEL", help="a folder, a Hub id or an s3:// URL")
     group = parser.add_argument_group("serving")
+    add_answer_flags(group)
+    add_flag(group, "allow_runtime_lora", type=bool, help="let clients load, upload and unload adapters, and pause")
+    for name in _NEEDLESS_SWITCHES:
+        add_flag(group, name, type=bool, help=argparse.SUPPRESS)
+    for name in (*_NEEDLESS_VALUES, *_UNSUPPORTED):
+        add_flag(group, name, help=argparse.SUPPRESS)
+    HttpSettings.add_flags(parser)
+    return AsyncEngineArgs.add_cli_args(parser)
+
+
+def add_answer_flags(group: Any) -> None:
+    """Those that run-batch has too."""
     group.add_argument(
         "--lora-modules",
         nargs="+",
@@ -81,16 +90,19 @@ def _parser() -> argparse.ArgumentParser:
         help='adapters to load at the start; also as JSON: {"name": ..., "path": ..., "pinned": true}, '
         'or {"name": ..., "mix": {"NAME": WEIGHT, ...}}',
     )
-    add_flag(group, "allow_runtime_lora", type=bool, help="let clients load, upload and unload adapters, and pause")
     add_flag(group, "trust_request_chat_template", type=bool, help="let a request bring its own chat template")
     add_flag(group, "return_tokens_as_token_ids", type=bool, help="write tokens in logprobs as token_id:N")
     add_flag(group, "tool_call_parser", metavar="FORMAT", help="hermes or llama3_json (default: as the template shows)")
-    for name in _NEEDLESS_SWITCHES:
-        add_flag(group, name, type=bool, help=argparse.SUPPRESS)
-    for name in (*_NEEDLESS_VALUES, *_UNSUPPORTED):
-        add_flag(group, name, help=argparse.SUPPRESS)
-    HttpSettings.add_flags(parser)
-    return AsyncEngineArgs.add_cli_args(parser)
+
+
+def answer_options(args: argparse.Namespace) -> dict[str, Any]:
+    from manylora.text.tools import tool_format
+
+    return {
+        "trust_request_chat_template": bool(args.trust_request_chat_template),
+        "return_tokens_as_token_ids": bool(args.return_tokens_as_token_ids),
+        "tool_format": tool_format(args.tool_call_parser) if args.tool_call_parser else None,
+    }
 
 
 def _account_for_foreign_flags(args: argparse.Namespace) -> None:

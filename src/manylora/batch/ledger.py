@@ -1,0 +1,182 @@
+"""Which lines there are and which are done. Nothing in memory grows with the batch.
+
+Each result is appended to OUTPUT.partial as it comes, after its line's number and a tab. That file's first line says
+which input and model it belongs to. When all are there, they are copied to OUTPUT in the input's order.
+"""
+
+import codecs
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import sqlite3
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+
+from manylora.batch import lines
+from manylora.errors import ConfigError, RequestError
+
+_PAGE = 256
+_SCHEMA = """
+CREATE TABLE lines (number INTEGER PRIMARY KEY, start INTEGER, size INTEGER, model TEXT, first INTEGER, crc INTEGER);
+CREATE INDEX by_model ON lines (model, number);
+CREATE TABLE ids (custom_id BLOB PRIMARY KEY, number INTEGER) WITHOUT ROWID;
+CREATE TABLE results (number INTEGER PRIMARY KEY, start INTEGER, size INTEGER);
+"""
+_PENDING = "FROM lines WHERE number NOT IN (SELECT number FROM results)"
+
+
+class Pending(NamedTuple):
+    number: int
+    text: bytes
+    first: int
+    """The first line that has its custom_id."""
+
+
+class _Outcome(msgspec.Struct):
+    error: msgspec.Raw
+
+
+class Ledger:
+    def __init__(self, source: Path, output: Path, model: str) -> None:
+        self.total = self.done = self.failed = 0
+        self._source_path, self._output = source, output
+        self.journal_path = output.with_name(f"{output.name}.partial")
+        _check_paths(source, output, self.journal_path)
+        with contextlib.ExitStack() as self._opened:
+            self._index = self._opened.enter_context(contextlib.closing(sqlite3.connect("")))  # in a temporary file
+            self._index.executescript(_SCHEMA)
+            self._source = self._opened.enter_context(open(source, "rb"))
+            header = {"input_sha256": self._scan(), "model": model}
+            self._journal = self._opened.enter_context(open(self.journal_path, "a+b"))
+            self._resume(json.dumps(header).encode() + b"\n")
+            self._opened = self._opened.pop_all()
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def models(self) -> Iterator[str]:
+        """Those that have lines to do."""
+        query = f"SELECT model {_PENDING} AND model %s ? ORDER BY model LIMIT 1"
+        found = self._index.execute(query % ">=", [""]).fetchone()
+        while found:
+            yield found[0]
+            found = self._index.execute(query % ">", found).fetchone()
+
+    def pending(self, model: str) -> Iterator[Pending]:
+        query = (
+            f"SELECT number, start, size, first, crc {_PENDING} AND model = ? AND number > ? ORDER BY number LIMIT ?"
+        )
+        number = 0
+        while page := self._index.execute(query, [model, number, _PAGE]).fetchall():
+            for number, start, size, first, crc in page:
+                if zlib.crc32(text := os.pread(self._source.fileno(), size, start)) != crc:
+                    raise ConfigError(f"{self._source_path} has changed during the run. Put it back, and run again.")
+                yield Pending(number, text, first)
+
+    def record(self, number: int, result: bytes) -> None:
+        self._journal.write(b"%d\t%b\n" % (number, result))
+        self._journal.flush()
+        self._note(number, result + b"\n", self._journal.tell())
+
+    def publish(self) -> None:
+        """A kill at any point leaves the journal, the whole output, or both."""
+        draft = self._output.with_name(f".{self._output.name}.draft")
+        with open(draft, "wb") as file:
+            for start, size in self._index.execute("SELECT start, size FROM results ORDER BY number"):
+                file.write(os.pread(self._journal.fileno(), size, start))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self._output)
+        self.journal_path.unlink()
+
+    def _scan(self) -> str:
+        """Index the input, and return its hash."""
+        _check_start(self._source_path, self._source.read(4096))
+        self._source.seek(0)
+        for number, (start, text) in enumerate(_bounded_lines(self._source), 1):
+            if not text.removeprefix(codecs.BOM_UTF8).strip():
+                continue
+            first, model = number, ""
+            with contextlib.suppress(RequestError):  # it is raised again when the line's turn comes
+                line = lines.parse(text)
+                key, model = msgspec.json.encode(line.custom_id), line.model()
+                self._index.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", [key, number])
+                [first] = self._index.execute("SELECT number FROM ids WHERE custom_id = ?", [key]).fetchone()
+            row = number, start, len(text), model, first, zlib.crc32(text)
+            self._index.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?)", row)
+            self.total += 1
+        if not self.total:
+            raise ConfigError(f"{self._source_path} is empty. Write one request a line, in OpenAI's batch format.")
+        self._source.seek(0)
+        return hashlib.file_digest(self._source, "sha256").hexdigest()
+
+    def _resume(self, header: bytes) -> None:
+        journal = self._journal
+        try:
+            fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"Another run is writing {self._output}. Stop it, or choose another output.") from None
+        journal.seek(0)
+        if (found := journal.readline()) != header:
+            if journal.read(1):
+                owner = found[:300].decode(errors="replace").strip()
+                raise ConfigError(
+                    f"{self.journal_path} holds results for another input or model: {owner}. "
+                    "Resume with those, or delete it to start again."
+                )
+            journal.truncate(0)
+            journal.write(header)
+            journal.flush()
+            return
+        end = journal.tell()
+        with contextlib.suppress(ValueError, msgspec.DecodeError):  # from a line that was cut off, all is done again
+            while (entry := journal.readline()).endswith(b"\n"):
+                number, _, result = entry.partition(b"\t")
+                self._note(int(number), result, journal.tell())
+                end = journal.tell()
+        journal.truncate(end)
+        journal.seek(end)
+
+    def _note(self, number: int, result: bytes, end: int) -> None:
+        failed = bytes(msgspec.json.decode(result, type=_Outcome).error) != b"null"
+        self._index.execute("INSERT INTO results VALUES (?, ?, ?)", [number, end - len(result), len(result)])
+        self.done += 1
+        self.failed += failed
+
+
+def _bounded_lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    """Each line and its place. Of one that is too long, only enough to tell."""
+    start = 0
+    while text := file.readline(lines.MAX_LINE_BYTES + 1):
+        yield start, text
+        while text and not text.endswith(b"\n"):
+            text = file.readline(2**20)
+        start = file.tell()
+
+
+def _check_paths(source: Path, output: Path, journal: Path) -> None:
+    if not source.is_file():
+        raise ConfigError(f"The input {source} is not a file. Save the requests to one, so that a run can resume.")
+    if not output.parent.is_dir() or (output.exists() and not output.is_file()):
+        raise ConfigError(f"The output {output} must be a file, in a folder that exists.")
+    if any(path.exists() and path.samefile(source) for path in (output, journal)):
+        raise ConfigError(f"The output would overwrite the input, {source}. Choose another.")
+
+
+def _check_start(path: Path, start: bytes) -> None:
+    """What would make an error of every line."""
+    if start.startswith(b"\x1f\x8b"):
+        raise ConfigError(f"{path} is compressed. Unpack it with gunzip.")
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in start[:4]:
+        raise ConfigError(f"{path} is in UTF-16 or UTF-32. Save it as UTF-8.")
+    text = start.removeprefix(codecs.BOM_UTF8).strip()
+    if text.startswith(b"[") or text.partition(b"\n")[0].strip() == b"{":
+        raise ConfigError(f"{path} is a JSON list or indented JSON. Write each request as one object on one line.")
+    if b"}\r{" in text:
+        raise ConfigError(f"{path} ends its lines with CR alone. Save it with LF or CRLF.")

@@ -1,0 +1,90 @@
+"""`manylora run-batch`: answer a file of requests, over any number of adapters."""
+
+import argparse
+import contextlib
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from manylora.cli.serve import Parser, add_answer_flags, answer_options, lora_modules
+from manylora.config import EngineConfig
+from manylora.errors import ConfigError, SourceError
+from manylora.settings.args import AsyncEngineArgs
+
+if TYPE_CHECKING:
+    from manylora.batch.ledger import Ledger
+
+
+def main(argv: Sequence[str]) -> int:
+    args = _parser().parse_args(argv)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%m-%d %H:%M:%S")
+    args.model = args.base or args.model
+    if not args.model:
+        raise ConfigError("No model was given; name a folder, a Hub id or an s3:// URL.")
+    for place in args.input_file, args.output_file:
+        if "://" in place:
+            raise ConfigError(f"{place} is a URL. A batch reads and writes local files, so that it can resume.")
+    modules = {name: path for name, (path, _) in lora_modules(args.lora_modules or ()).items()}
+
+    # Imported here so that --help and mistakes in the flags answer at once.
+    from manylora.batch.ledger import Ledger
+
+    try:
+        ledger = Ledger(Path(args.input_file).expanduser(), Path(args.output_file).expanduser(), args.model)
+        with contextlib.closing(ledger):
+            if ledger.done < ledger.total:
+                _answer(args, ledger, modules)
+            ledger.publish()
+    except OSError as error:
+        raise SourceError(f"{error}. Mend that and run the same command, which resumes.") from None
+    print(f"Wrote {ledger.total:,} results to {args.output_file}; {ledger.failed:,} are errors.", file=sys.stderr)
+    return 0
+
+
+def _answer(args: argparse.Namespace, ledger: "Ledger", modules: dict[str, str]) -> None:
+    import uvloop
+    from tqdm import tqdm
+
+    from manylora.api.async_llm import AsyncLLM
+    from manylora.batch.run import Batch
+    from manylora.server.app import create_app
+    from manylora.server.guard import Guard
+    from manylora.server.metrics import Metrics
+    from manylora.server.service import Service
+    from manylora.server.settings import HttpSettings
+
+    options = answer_options(args)
+    window = 2 * (args.max_num_seqs or EngineConfig.max_num_seqs) * args.data_parallel_size
+    with AsyncLLM.from_engine_args(AsyncEngineArgs.from_cli_args(args)) as engine:
+        service = Service(engine=engine, metrics=Metrics(), max_pending_sequences=sys.maxsize, **options)
+        batch = Batch(
+            engine, Guard(create_app(service), HttpSettings(max_pending_requests=window)), ledger, modules, window
+        )
+        seconds = 0.2 if sys.stderr.isatty() else 10
+        with tqdm(total=ledger.total, initial=ledger.done, desc="Answered", unit=" lines", mininterval=seconds) as bar:
+            batch.on_result = bar.update
+            uvloop.run(batch.run())
+    if batch.postponed:
+        raise SourceError(
+            f"{batch.postponed:,} lines could not run for now: {batch.outage} "
+            f"The others' results are in {ledger.journal_path}; run the same command again to finish."
+        )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="manylora run-batch",
+        usage="manylora run-batch MODEL -i INPUT.jsonl -o OUTPUT.jsonl [--lora-modules NAME=PATH ...] [options]",
+        description="Answer a file in OpenAI's batch format. After a stop, the same command resumes.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("base", nargs="?", metavar="MODEL", help="a folder, a Hub id or an s3:// URL")
+    group = parser.add_argument_group("batch")
+    group.add_argument("-i", "--input-file", required=True, metavar="FILE", help="one request a line")
+    group.add_argument(
+        "-o", "--output-file", required=True, metavar="FILE", help="one result a line, in the same order"
+    )
+    add_answer_flags(group)
+    return AsyncEngineArgs.add_cli_args(parser)
