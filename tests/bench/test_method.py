@@ -32,10 +32,14 @@ def sessions_for(subjects, names, *peers):
     return plan_sessions(workloads, subjects, peers, baseline=True, peer_baseline=True, settings={})
 
 
-def test_the_shapes_have_the_sizes_of_the_real_models(subjects):
+def test_the_shapes_have_the_sizes_of_the_real_models(subjects, tmp_path):
     large, small, bert = subjects.values()
     assert large.layer_parameters + 2 * large.head_parameters == pytest.approx(8.03e9, rel=1e-3)
     assert small.layer_parameters + small.head_parameters == pytest.approx(1.236e9, rel=1e-3)
+    moe = open_subject("qwen3-30b-a3b", tmp_path, "cpu", "bfloat16")
+    assert moe.layer_parameters + moe.routed.parameters + 2 * moe.head_parameters == pytest.approx(30.53e9, rel=1e-3)
+    assert (2 * len(moe.targets), moe.adapter_parameters(16) * 2 / 2**30) == (37_248, pytest.approx(1.57, abs=0.01))
+    assert moe.routed.touched(1) == 8 / 128 and moe.routed.touched(64) == pytest.approx(0.984, abs=0.001)
     assert bert.layer_parameters == 12 * 12 * 768**2
     assert large.cache_width * large.itemsize == 128 * 1024
     assert large.adapter_bytes(WORKLOADS["ranks"].batch.adapters) / GIB == pytest.approx(1.84, abs=0.005)

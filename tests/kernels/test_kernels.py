@@ -63,6 +63,8 @@ class Bench:
                 extras = any(entry.keys() - {Field.RANK, Field.A, Field.B} for entry in (entries or {}).values())
                 rank = int(rows[:, Field.RANK].max())
                 layout = Layout(table=rows, key=rows.tobytes(), rank=rank, extras=extras, attachments={}, settings=None)
+                if any(Field.INDEX in entry and Field.ROWS not in entry for entry in (entries or {}).values()):
+                    layout = replace(layout, rank=0, extras=False, experts=True)
                 placed.append(entries and (sum(map(len, buffers)) // BLOCK, layout))
                 buffers.append(buffer)
             arena = torch.cat(buffers).to(self.device)

@@ -204,6 +204,7 @@ FORMS = {
     "float8": Kind(dtype=torch.float8_e4m3fn),
     "bom": Kind(alter=_add_bom, repair="byte order mark"),
     "early-2023": Kind(alter=_early_2023),
+    "parameters": Kind({"target_modules": [], "target_parameters": ["up_proj.weight"], "rank_pattern": {"weight": 5}}),
     "newer-config": Kind(alter=configuring(peft_version="9.0.0", use_future=False, future_config=None)),
     "unsloth": Kind(
         {"modules_to_save": ["lm_head"]},

@@ -26,6 +26,7 @@ _ENCODER = _SIZES | {"intermediate_size": 96}
 _DECODER = _ENCODER | {"num_key_value_heads": 2}
 _WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA = _DECODER | _WINDOW | {"head_dim": 32, "query_pre_attn_scalar": 24}
+_ROUTED = {"moe_intermediate_size": 40, "num_experts_per_tok": 3}
 _GEMMA3_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
     "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0},
@@ -97,6 +98,14 @@ FAMILIES = {
         _QV,
         norm="k_norm",
     ),
+    "qwen3-moe": Family(
+        "qwen3_moe",
+        _DECODER
+        | _ROUTED
+        | {"num_hidden_layers": 3, "mlp_only_layers": [0], "num_experts": 6, "norm_topk_prob": False},
+        _QV,
+    ),
+    "mixtral": Family("mixtral", _DECODER | {"num_local_experts": 4, "sliding_window": 8}, _QV, tasks=("generate",)),
     "gemma": Family("gemma", _DECODER | {"head_dim": 32, "num_key_value_heads": 1}, _QV),
     "gemma2": Family("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}, _QV),
     "gemma3": Family("gemma3_text", _GEMMA | {"rope_parameters": _GEMMA3_ROPE}, _QV, norm="q_norm"),
@@ -157,6 +166,7 @@ FAMILIES = {
         ("classify",),
     ),
 }
+MIXTURES = ["qwen3-moe", "mixtral"]
 CASES = [(name, task) for name, family in FAMILIES.items() for task in family.tasks]
 
 

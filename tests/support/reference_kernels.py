@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from manylora.kernels.interface import Product
+from manylora.kernels.interface import Product, Routing
 from manylora.kernels.table import Field
 
 ACTIVATIONS = {
@@ -70,6 +70,35 @@ class ReferenceKernels:
     def activate(self, x, activation, gated):
         gate, up = x.total().chunk(2, 1) if gated else (x.total(), 1)
         return ACTIVATIONS[activation](gate) * up
+
+    def route(self, logits, top, normalise):
+        shares, chosen = logits.total().softmax(1).topk(top)
+        return Routing(chosen, shares / shares.sum(1, keepdim=True) if normalise else shares)
+
+    def experts(self, x, routing, weights, shared):
+        out = shared.output.total() * shared.logit.total().sigmoid() if shared else torch.zeros_like(x)
+        for expert in range(weights.count):
+            y = x @ weights.gate_up[expert].T + (0 if weights.gate_up_bias is None else weights.gate_up_bias[expert])
+            gate, up = (half + self._update(x, half, weights, n, expert) for n, half in enumerate(y.chunk(2, 1)))
+            inner = ACTIVATIONS[weights.activation](gate) * up
+            if weights.clamp:
+                limit, steepness = weights.clamp
+                gate = gate.clamp(max=limit)
+                inner = (up.clamp(-limit, limit) + 1) * gate * (steepness * gate).sigmoid()
+            y = inner @ weights.down[expert].T + (0 if weights.down_bias is None else weights.down_bias[expert])
+            share = (routing.shares * (routing.experts == expert)).sum(1, keepdim=True)
+            out += share * (y + self._update(inner, y, weights, 2, expert))
+        return out
+
+    def _update(self, x, y, weights, part, expert):
+        update, site = torch.zeros_like(y), weights.site + part
+        for adapter, rows in self.adapted:
+            if (entry := adapter.entry(site))[Field.RANK]:
+                rank, a_row, b_row = adapter.tensor(site, Field.INDEX, weights.count, 3)[expert].tolist()
+                a = adapter.tensor(site, Field.A, entry[Field.COUNT], x.shape[1])[a_row : a_row + rank]
+                b = adapter.tensor(site, Field.B, entry[Field.SIZE], y.shape[1])[b_row : b_row + rank]
+                update[rows] = x[rows] @ a.T @ b
+        return update
 
     def store(self, qkv, weights):
         query, gate, key, value = self._parts(qkv.total().clone(), weights)

@@ -19,7 +19,9 @@ _TIED_NAMES = ("embed_tokens", "lm_head")
 class Lora(NamedTuple):
     rank: int
     scaling: float
-    required: bool
+    patterns: int
+    """How many of rank_pattern and alpha_pattern name it."""
+    required: bool = True
     """False where versions of PEFT differ on whether the site is a target."""
 
 
@@ -59,12 +61,8 @@ def _choose(
 ) -> SiteChoices:
     sites = {path: base.sites[name] for name, path in names.items()}
     saved = _saved(settings, sites, placed)
-    all_linear = isinstance(settings.target_modules, str) and settings.target_modules.lower() == "all-linear"
-    if all_linear:
-        targets = {path for path, site in sites.items() if site.kind in ("linear", "head") and not site.resizes}
-    else:
-        targets = _targets(settings, sites, patterns)
-    targets -= _named("exclude_modules", settings.exclude_modules, sites, patterns)
+    linear = [path for path, site in sites.items() if site.kind in ("linear", "head") and not site.resizes]
+    targets = module_targets(settings, sites, linear, patterns)
 
     mirrored = False
     embedding, head = vocabulary_sites(base)
@@ -76,21 +74,46 @@ def _choose(
             targets |= pair
 
     targets -= saved
-    rank_keys = patterns.first_keys("rank_pattern", settings.rank_pattern, targets)
-    alpha_keys = patterns.first_keys("alpha_pattern", settings.alpha_pattern, targets)
+    # A router is no nn.Linear in transformers 5, so PEFT reaches it through its weight.
+    weights = [f"{path}.weight" for path, site in sites.items() if site.kind == "linear" and not site.transposed]
+    chosen = choose_loras(settings, targets | parameter_targets(settings, weights), patterns)
     loras = {}
     for path, site in sites.items():
-        if path in targets and site.kind != "norm":
-            rank = settings.rank_pattern[rank_keys[path]] if path in rank_keys else settings.r
-            alpha = settings.alpha_pattern[alpha_keys[path]] if path in alpha_keys else settings.lora_alpha
-            scaling = alpha / (math.sqrt(rank) if settings.use_rslora else rank)
-            loras[site.name] = Lora(rank, scaling, required=not (all_linear and site.kind == "head"))
+        if (lora := chosen.get(path) or chosen.get(f"{path}.weight")) and site.kind != "norm":
+            loras[site.name] = lora._replace(required=not (_is_all_linear(settings) and site.kind == "head"))
 
     saved_sites = {sites[path].name for path in saved}
     stored = {name for name, roles in placed.roles.items() if any(role.startswith("lora_") for role in roles)}
     whole = {name for name, roles in placed.roles.items() if "weight" in roles}
-    misfits = len(stored ^ loras.keys()) + len(whole ^ saved_sites) - len(rank_keys) - len(alpha_keys)
+    misfits = len(stored ^ loras.keys()) + len(whole ^ saved_sites) - sum(lora.patterns for lora in chosen.values())
     return SiteChoices(loras, saved_sites, _token_ids(settings, sites, embedding), mirrored, misfits)
+
+
+def module_targets(settings: Settings, paths: Collection[str], linear: Collection[str], patterns: Patterns) -> set[str]:
+    """Those of the modules that get LoRA. `linear` has the ones that "all-linear" means."""
+    targets = set(linear) if _is_all_linear(settings) else _targets(settings, paths, patterns)
+    return targets - _named("exclude_modules", settings.exclude_modules, paths, patterns)
+
+
+def parameter_targets(settings: Settings, paths: Collection[str]) -> set[str]:
+    wanted = set(settings.target_parameters)
+    return {path for path in paths if wanted and not wanted.isdisjoint(tails(path))}
+
+
+def choose_loras(settings: Settings, targets: Collection[str], patterns: Patterns) -> dict[str, Lora]:
+    rank_keys = patterns.first_keys("rank_pattern", settings.rank_pattern, targets)
+    alpha_keys = patterns.first_keys("alpha_pattern", settings.alpha_pattern, targets)
+    loras = {}
+    for path in targets:
+        rank = settings.rank_pattern[rank_keys[path]] if path in rank_keys else settings.r
+        alpha = settings.alpha_pattern[alpha_keys[path]] if path in alpha_keys else settings.lora_alpha
+        scaling = alpha / (math.sqrt(rank) if settings.use_rslora else rank)
+        loras[path] = Lora(rank, scaling, (path in rank_keys) + (path in alpha_keys))
+    return loras
+
+
+def _is_all_linear(settings: Settings) -> bool:
+    return isinstance(settings.target_modules, str) and settings.target_modules.lower() == "all-linear"
 
 
 def _named(field: str, value: str | Collection[str] | None, paths: Collection[str], patterns: Patterns) -> set[str]:
@@ -102,7 +125,8 @@ def _named(field: str, value: str | Collection[str] | None, paths: Collection[st
 
 
 def _targets(settings: Settings, paths: Collection[str], patterns: Patterns) -> set[str]:
-    modules = _DEFAULT_TARGETS if settings.target_modules is None else settings.target_modules
+    default = () if settings.target_parameters else _DEFAULT_TARGETS
+    modules = default if settings.target_modules is None else settings.target_modules
     targets = _named("target_modules", modules, paths, patterns)
     layers = settings.layers_to_transform
     if isinstance(modules, str) or layers is None or layers == []:

@@ -18,7 +18,7 @@ from manylora.adapters.tensors import is_finite
 _PAIR = ("lora_A.weight", "lora_B.weight")
 _EMBEDDING_PAIR = ("lora_embedding_A", "lora_embedding_B")
 _BIAS, _MAGNITUDE = "lora_B.bias", "lora_magnitude_vector"
-_NOT_TARGETED = (
+NOT_TARGETED = (
     "the config does not target this module (see target_modules, exclude_modules, layers_to_transform and "
     "modules_to_save), so PEFT would drop it. Use the config saved with it."
 )
@@ -41,7 +41,7 @@ def add_factors(
         roles, lora, change = stored.get(name, {}), choices.loras.get(name), changes.get(name, Change())
         if lora is None:
             for key, _ in roles.values():
-                findings.refuse(key, _LOST_TIE if site.tied_to and settings.ensure_weight_tying else _NOT_TARGETED)
+                findings.refuse(key, _LOST_TIE if site.tied_to and settings.ensure_weight_tying else NOT_TARGETED)
         elif roles:
             _check(site, roles, _shapes(site, change, lora, settings), findings)
             if not findings.refused:
@@ -117,7 +117,7 @@ def _why_misshapen(site: Site, role: str, shape: tuple[int, ...], wanted: tuple[
 
 def _with_factors(site: Site, change: Change, roles: Roles, lora: Lora, base: Base, findings: Findings) -> Change:
     a, b = (roles[role] for role in (_EMBEDDING_PAIR if site.kind == "embedding" else _PAIR))
-    change = replace(change, a=a.tensor, b=_times(b.tensor, lora.scaling))
+    change = replace(change, a=a.tensor, b=times(b.tensor, lora.scaling))
     if _BIAS in roles:
         bias = roles[_BIAS].tensor.float() * lora.scaling
         if site.bias:
@@ -131,7 +131,7 @@ def _with_factors(site: Site, change: Change, roles: Roles, lora: Lora, base: Ba
     return change
 
 
-def _times(tensor: Tensor, factor: float) -> Tensor:
+def times(tensor: Tensor, factor: float) -> Tensor:
     """In the stored dtype where that rounds nothing."""
     if factor == 1:
         return tensor

@@ -14,7 +14,7 @@ from manylora.adapters.sites import Base
 PEFT_PREFIX = "base_model.model."
 
 _WRAPPERS = "(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)"
-_WRAPPER = re.compile(rf"(?<![^.]){_WRAPPERS}\.")
+WRAPPER = re.compile(rf"(?<![^.]){_WRAPPERS}\.")
 _WRAPPER_IN_PATTERN = re.compile(rf"\b{_WRAPPERS}\\?\.(?![*+?{{])")
 _OUTER_NAMES = frozenset({"base_model", "model", "language_model", "module", "pretrained_model", "auto_model"})
 # A raw state dict has the adapter's name between the layer's attribute and its parameter.
@@ -52,7 +52,7 @@ class Placed:
     """The keys have PEFT's prefix twice. If PEFT wrapped the model twice, the config's paths have it once."""
 
 
-class _Sites:
+class SiteFinder:
     """Finds a site by a path that may have more or fewer outer modules than the served class has."""
 
     def __init__(self, base: Base) -> None:
@@ -77,14 +77,14 @@ class _Sites:
 
 
 def place(tensors: Mapping[str, Tensor], base: Base, findings: Findings) -> Placed:
-    sites = _Sites(base)
+    sites = SiteFinder(base)
     roles: defaultdict[str, dict[str, Stored]] = defaultdict(dict)
     prefixes: Counter[str] = Counter()
     adapters = set()
     for key, tensor in tensors.items():
         if _WITHOUT_EFFECT.search(key):
             continue
-        unwrapped = _WRAPPER.sub("", key)
+        unwrapped = WRAPPER.sub("", key)
         path = unwrapped.removeprefix(PEFT_PREFIX)
         readings = list(_readings(path))
         found = next(((site, *reading) for reading in readings if (site := sites.find(reading[0]))), None)
@@ -147,7 +147,7 @@ def _readings(path: str) -> Iterator[tuple[str, str, str | None]]:
             yield module, f"base_layer.{parameter}" if match["wrapped"] else parameter, None
 
 
-def _trained_names(base: Base, sites: _Sites, prefixes: Counter[str]) -> dict[str, str]:
+def _trained_names(base: Base, sites: SiteFinder, prefixes: Counter[str]) -> dict[str, str]:
     if not prefixes:
         return {name: name for name in base.sites}
     [(prefix, _)] = prefixes.most_common(1)

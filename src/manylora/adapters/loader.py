@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from manylora.adapters import vocabulary
 from manylora.adapters.choices import choose_sites
+from manylora.adapters.experts import read_experts, take_experts, without_experts
 from manylora.adapters.factors import add_factors
 from manylora.adapters.findings import Findings
 from manylora.adapters.keys import place
@@ -11,6 +12,7 @@ from manylora.adapters.labels import read_labels
 from manylora.adapters.replacements import replacements
 from manylora.adapters.settings import CONFIG_FILE, Settings, read_settings
 from manylora.adapters.sites import AdapterWeights, Base, Change
+from manylora.adapters.spellings import respell
 from manylora.adapters.tensors import find_file, read_tensors
 from manylora.adapters.tokenizer import check_tokenizer
 
@@ -32,8 +34,11 @@ def load_adapter(files: Mapping[str, bytes], base: Base, name: str) -> AdapterWe
     if settings is None or tensors is None:
         raise findings.error()
     _check_task(settings, files, base, findings)
+    settings, tensors = respell(settings, tensors, findings)
+    tensors, experts = take_experts(tensors, base, findings)
+    base = without_experts(base)
     placed = place(tensors, base, findings)
-    if not placed.roles:
+    if not placed.roles and not any(layer.pairs for layer in experts):
         findings.refuse(weights_file, "none of its tensors applies to this base model, so it would change nothing.")
         raise findings.error()
 
@@ -45,6 +50,7 @@ def load_adapter(files: Mapping[str, bytes], base: Base, name: str) -> AdapterWe
     check_tokenizer(files, vocab_size, findings)
     labels = read_labels(changes, files, base, findings)
     add_factors(changes, settings, choices, placed, base, findings)
+    changes |= read_experts(experts, settings, findings)
     if findings.refused:
         raise findings.error()
 
@@ -54,7 +60,7 @@ def load_adapter(files: Mapping[str, bytes], base: Base, name: str) -> AdapterWe
     consumed = (CONFIG_FILE, "adapter_model.", "new_embeddings.", "value_head.")
     return AdapterWeights(
         changes=changes,
-        rank=max((len(change.a) for change in changes.values() if change.a is not None), default=0),
+        rank=max((change.rank for change in changes.values()), default=0),
         vocab_size=vocab_size,
         labels=labels,
         warnings=findings.warnings,

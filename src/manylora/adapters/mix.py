@@ -1,9 +1,11 @@
 """The weighted sum of plain LoRAs. It is one more LoRA, with their ranks side by side, as in PEFT's `cat`."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from manylora.adapters.findings import Findings
 from manylora.adapters.sites import AdapterWeights, Change
@@ -45,7 +47,7 @@ def mix_adapters(name: str, parts: Sequence[Part]) -> AdapterWeights:
     changes = {site: _concatenate(terms) for site, terms in sites.items()}
     return AdapterWeights(
         changes=changes,
-        rank=max((len(change.a) for change in changes.values() if change.a is not None), default=0),
+        rank=max((change.rank for change in changes.values()), default=0),
         vocab_size=first.weights.vocab_size,
         labels=first.weights.labels,
         warnings=tuple(f"{part.name}: {warning}" for part in parts for warning in part.weights.warnings),
@@ -56,7 +58,24 @@ def mix_adapters(name: str, parts: Sequence[Part]) -> AdapterWeights:
 def _concatenate(terms: Sequence[tuple[Change, float]]) -> Change:
     a = torch.cat([change.a for change, _ in terms if change.a is not None])
     b = torch.cat([change.b.float() * factor for change, factor in terms if change.b is not None], 1)
-    return Change(a=a, b=b)
+    if terms[0][0].slices is None:
+        return Change(a=a, b=b)
+    slices = [change.slices for change, _ in terms if change.slices is not None]
+    a_rows, a_starts = _regroup(slices, 1, [len(change.a) for change, _ in terms if change.a is not None])
+    b_rows, b_starts = _regroup(slices, 2, [change.b.shape[1] for change, _ in terms if change.b is not None])
+    ranks = torch.stack(slices)[:, :, 0].sum(0)
+    return Change(a=a[a_rows], b=b.T[b_rows].T, slices=torch.stack([ranks, a_starts, b_starts], 1).int())
+
+
+def _regroup(slices: Sequence[Tensor], side: int, lengths: Sequence[int]) -> tuple[list[int], Tensor]:
+    """The order of rows that puts each expert's together, and where each begins. What all parts share stays shared."""
+    offsets, rows, starts = list(accumulate(lengths, initial=0)), list[int](), dict[tuple, int]()
+    experts = [tuple((each[side], each[0]) for each in own) for own in torch.stack(list(slices), 1).tolist()]
+    for own in dict.fromkeys(experts):
+        starts[own] = len(rows)
+        for offset, (first, rank) in zip(offsets, own, strict=False):
+            rows += range(offset + first, offset + first + rank)
+    return rows, torch.tensor([starts[own] for own in experts])
 
 
 def _pooling_files(files: Mapping[str, bytes]) -> dict[str, bytes]:

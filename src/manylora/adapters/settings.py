@@ -11,6 +11,8 @@ from manylora.adapters.findings import Findings
 from manylora.adapters.keys import without_wrappers
 
 CONFIG_FILE = "adapter_config.json"
+B_LAYOUTS = ("rank_major", "grouped_by_expert")
+"""The orders of the experts' columns in a packed B, by Unsloth's names. The first is PEFT's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,7 @@ class Settings:
     rank_pattern: Mapping[str, int] = field(default_factory=dict)
     alpha_pattern: Mapping[str, float] = field(default_factory=dict)
     target_modules: str | list[str] | None = None
+    target_parameters: list[str] = field(default_factory=list)
     exclude_modules: str | list[str] | None = None
     layers_to_transform: int | list[int] | None = None
     layers_pattern: str | list[str] | None = None
@@ -33,6 +36,9 @@ class Settings:
     trainable_token_indices: list[int] | Mapping[str, list[int]] | None = None
     ensure_weight_tying: bool = False
     task_type: str | None = None
+    peft_version: str | None = None
+    b_layouts: Mapping[str, str | None] = field(default_factory=dict)
+    """By the experts' parameter. Absent means PEFT's order, and None that it is unknown."""
 
 
 _Test = Callable[[Any], bool]
@@ -79,6 +85,7 @@ APPLIED: Mapping[str, tuple[_Test, str]] = MappingProxyType(
         "rank_pattern": (_map_of(_is_rank), "an object of whole numbers of 1 or more"),
         "alpha_pattern": (_map_of(_is_number), "an object of finite numbers"),
         "target_modules": _NAMES,
+        "target_parameters": (_list_of(_is_text), "a list of parameter names"),
         "exclude_modules": _NAMES,
         "layers_to_transform": (_either(_is_index, _list_of(_is_index)), "a layer number or a list of them"),
         "layers_pattern": _NAMES,
@@ -124,18 +131,17 @@ HARMLESS = frozenset(
     }
 )
 
-_MERGE = "Merge it with PEFT's merge_and_unload() and serve the result as a base model."
+MERGE = "Merge it with PEFT's merge_and_unload() and serve the result as a base model."
 REFUSED: Mapping[str, str] = MappingProxyType(
     {
         "alora_invocation_tokens": "aLoRA applies only after its invocation tokens, which is not implemented. "
         "Train a plain LoRA, or run this one with PEFT.",
         "arrow_config": "Arrow routes each token among several adapters, which is not implemented. "
         "Serve its adapters one by one.",
-        "enable_lora": f"PEFT before 0.3 stored fused layers in a form that is not implemented. {_MERGE}",
-        "kasa_config": f"KaSA changes the base model's weights, which all adapters share. {_MERGE}",
-        "layer_replication": f"this adds layers to the base model, which all adapters share. {_MERGE}",
-        "target_parameters": f"LoRA on raw parameters is not implemented. Train with target_modules instead. {_MERGE}",
-        "use_bdlora": f"block-diagonal LoRA is not implemented. {_MERGE}",
+        "enable_lora": f"PEFT before 0.3 stored fused layers in a form that is not implemented. {MERGE}",
+        "kasa_config": f"KaSA changes the base model's weights, which all adapters share. {MERGE}",
+        "layer_replication": f"this adds layers to the base model, which all adapters share. {MERGE}",
+        "use_bdlora": f"block-diagonal LoRA is not implemented. {MERGE}",
     }
 )
 
@@ -168,6 +174,9 @@ def read_settings(files: Mapping[str, bytes], findings: Findings) -> Settings | 
                 usable = False
         elif name == "init_lora_weights":
             _check_init(subject, value, findings)
+        elif name == "lora_B_layout":
+            if value not in (None, *B_LAYOUTS):
+                findings.refuse(subject, f'must be "{B_LAYOUTS[0]}" or "{B_LAYOUTS[1]}". Mend {CONFIG_FILE}.')
         elif name in HARMLESS or name == "peft_type" or name.startswith("unsloth_") or not value:
             continue
         elif name in REFUSED:
@@ -179,7 +188,25 @@ def read_settings(files: Mapping[str, bytes], findings: Findings) -> Settings | 
                 "an unknown field that is set, and so may change the output. Upgrade manylora, or remove the field "
                 f"from {CONFIG_FILE} if it has no effect on inference.",
             )
-    return Settings(**values) if usable else None
+    version = _inside(config, "peft_version")
+    return Settings(**values, peft_version=version and str(version), b_layouts=_b_layouts(config)) if usable else None
+
+
+def _b_layouts(config: Mapping[str, Any]) -> dict[str, str | None]:
+    """Unsloth states one order or one for each parameter, and repeats them in auto_mapping, which PEFT keeps."""
+    layouts = {}
+    for parameter in "gate_up_proj", "down_proj":
+        places = [("lora_B_layout",), ("unsloth_fused_expert_lora", "parameters", parameter, "lora_B_layout")]
+        stated = [_inside(config, *outer, *place) for outer in ((), ("auto_mapping",)) for place in places]
+        if any(stated) or _inside(config, "auto_mapping", "unsloth_fixed"):
+            layouts[parameter] = next(filter(None, stated), None)
+    return layouts
+
+
+def _inside(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
 
 
 def _is_lora(config: Mapping[str, Any], findings: Findings) -> bool:
@@ -187,7 +214,7 @@ def _is_lora(config: Mapping[str, Any], findings: Findings) -> bool:
     if isinstance(method, str) and method.upper() == "LORA":
         return True
     if method is not None:
-        findings.refuse(f"peft_type = {json.dumps(method)}", f"only LORA adapters can be served. {_MERGE}")
+        findings.refuse(f"peft_type = {json.dumps(method)}", f"only LORA adapters can be served. {MERGE}")
     elif "lora_parameters" in config:
         findings.refuse("lora_parameters", "this is mlx-lm's format. Convert the adapter to PEFT's, or fuse it.")
     elif "r" in config and "lora_alpha" in config:

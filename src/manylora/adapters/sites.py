@@ -8,6 +8,9 @@ from torch import Tensor
 
 from manylora.protocol import Task
 
+EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
+"""The sites of a layer of experts, below its path."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Site:
@@ -15,7 +18,7 @@ class Site:
 
     name: str
     """Its path in the transformers class for the served task, such as model.layers.0.self_attn.q_proj."""
-    kind: Literal["linear", "embedding", "norm", "head"]
+    kind: Literal["linear", "embedding", "norm", "head", "experts"]
     """A head is a linear layer after the backbone: lm_head, a pooler's dense layer, a classifier."""
     inputs: int
     """For an embedding, its rows. For a norm, its width."""
@@ -31,6 +34,10 @@ class Site:
     """The base has no weights here, so an adapter must bring them."""
     quantizes: bool = True
     """--quantization applies to it."""
+    experts: int = 0
+    """How many the site stands for. `inputs` and `outputs` are each one's."""
+    interleaved: bool = False
+    """Where the experts' gate and up are one matrix, their rows alternate."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +61,7 @@ class Change:
 
     linear, head:  y = scale * (W x + b a x) + bias
     embedding:     y = scale * (W[token] + b a[:, token]), before the model's own embedding multiplier
+    experts:       y = W[expert] x + b a x, with that expert's rows of a and columns of b
     norm:          `weight` and `bias` replace the base's, and are given as the checkpoint would store them
 
     W is `weight` or else the base's, with `rows` written at `row_ids`.
@@ -74,6 +82,14 @@ class Change:
     rows: Tensor | None = None
     size: int | None = None
     """Without `weight`: the base's matrix is cut or extended to this many rows. `row_ids` covers every new one."""
+    slices: Tensor | None = None
+    """[experts, 3]: each one's rank, its first row of `a` and its first column of `b`. Experts may share either."""
+
+    @property
+    def rank(self) -> int:
+        if self.slices is not None:
+            return int(self.slices[:, 0].max())
+        return 0 if self.a is None else len(self.a)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from typing import Any
 from manylora.bench.plan import OURS, PEFT, SENTENCE_TRANSFORMERS, VLLM
 from manylora.bench.record import Record
 from manylora.bench.report import best_results, number
-from manylora.bench.workloads import BASE, BESIDE_IDLE, CPU_WORKLOADS, GPU_WORKLOADS, MIXED, ONE
+from manylora.bench.workloads import BASE, BESIDE_IDLE, MIXED, ONE, WORKLOADS
 from manylora.errors import ConfigError
 
 _COLORS = ("#1a66c9", "#d9730d", "#6b7280", "#2f9160", "#9348b8", "#c2334d")
@@ -141,7 +141,7 @@ def _draw_bars(figure: Any, records: Sequence[Record], chosen: Sequence[str]) ->
 
 def _title(name: str, size: Record) -> str:
     """A workload that was cut down does not get the whole one's description."""
-    for workload in (*GPU_WORKLOADS, *CPU_WORKLOADS):
+    for workload in WORKLOADS:
         if workload.name == name and sum(workload.batch.lengths) == size["prompt_tokens"]:
             return f"{name}: {workload.summary}"
     return f"{name}: {size['requests']:,} requests, {size['adapters']} adapters"

@@ -1,11 +1,12 @@
 """What the hardware allows: its measured rates, and the least time that they imply for a batch."""
 
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from manylora.bench.subject import Subject
-from manylora.bench.workloads import MAX_RUNNING, Batch
+from manylora.bench.workloads import MAX_RUNNING, AdapterId, Batch
 
 
 class Rates(NamedTuple):
@@ -43,19 +44,37 @@ def measure_rates(device: str, dtype: str) -> Rates:
     return Rates(read, matrix)
 
 
+def _used(subject: Subject, tokens: int, adapters: Iterable[tuple[int, int]]) -> float:
+    """The parameters that so many tokens pass through, before the head. Each adapter is a rank and its own tokens."""
+    routed = subject.routed
+    own = [subject.adapter_parameters(rank) - rank * routed.sides * (1 - routed.touched(n)) for rank, n in adapters]
+    return subject.layer_parameters + routed.parameters * routed.touched(tokens) + sum(own)
+
+
+def _weight_bytes(subject: Subject, counts: Sequence[int], adapters: Sequence[AdapterId]) -> float:
+    """What a step reads that has so many tokens of each request."""
+    tokens: Counter[AdapterId] = Counter()
+    for adapter, count in zip(adapters, counts, strict=False):
+        tokens[adapter] += count
+    used = _used(subject, sum(counts), [(adapter.rank, count) for adapter, count in tokens.items()])
+    return (used + subject.head_parameters) * subject.itemsize
+
+
 def least_seconds(subject: Subject, batch: Batch, rates: Rates) -> tuple[float, float]:
     """For the prefill, and for all later steps. A pass takes the longer of its reading and its arithmetic."""
     prefill = steps = 0.0
     for first in range(0, len(batch.lengths), MAX_RUNNING):
         lengths, adapters = batch.lengths[first : first + MAX_RUNNING], batch.adapters[first : first + MAX_RUNNING]
         ranks = [adapter.rank for adapter in adapters] or [0] * len(lengths)
-        per_token = [2 * (subject.layer_parameters + subject.adapter_parameters(rank)) for rank in ranks]
+        per_token = [2 * _used(subject, 1, [(rank, 1)]) for rank in ranks]
         head = 2 * subject.head_parameters * len(lengths)
-        weights = (subject.layer_parameters + subject.head_parameters) * subject.itemsize
-        weights += subject.adapter_bytes(adapters)
+        prompts, weights = (
+            _weight_bytes(subject, lengths, adapters),
+            _weight_bytes(subject, [1] * len(lengths), adapters),
+        )
         per_pair = subject.attention_width * (2 if batch.output_tokens else 4)  # a causal mask halves it
         arithmetic = sum(n * flops + n * n * per_pair for n, flops in zip(lengths, per_token, strict=True))
-        prefill += max(weights / rates.read_bytes_per_second, (arithmetic + head) / rates.matrix_flops)
+        prefill += max(prompts / rates.read_bytes_per_second, (arithmetic + head) / rates.matrix_flops)
         cache = (sum(lengths) + len(lengths) * batch.output_tokens / 2) * subject.cache_width * subject.itemsize
         step = max((weights + cache) / rates.read_bytes_per_second, (sum(per_token) + head) / rates.matrix_flops)
         steps += step * max(batch.output_tokens - 1, 0)

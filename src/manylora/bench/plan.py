@@ -77,7 +77,10 @@ class Session:
 
     @property
     def device_bytes(self) -> int:
-        weights = (self.subject.layer_parameters + 2 * self.subject.head_parameters) * self.subject.itemsize
+        subject = self.subject
+        weights = (
+            subject.layer_parameters + subject.routed.parameters + 2 * subject.head_parameters
+        ) * subject.itemsize
         return weights + self.cache_bytes + self.adapter_bytes + _WORKING_BYTES
 
 

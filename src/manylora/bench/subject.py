@@ -9,9 +9,10 @@ import zlib
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from manylora.bench.workloads import AdapterId
 from manylora.config import EngineConfig
@@ -32,6 +33,10 @@ def _shape(model_type: str, hidden: int, inner: int, layers: int, heads: int, vo
     }
 
 
+def _experts(count: int, top: int, width: int) -> dict[str, Any]:
+    return {"num_experts": count, "num_experts_per_tok": top, "moe_intermediate_size": width}
+
+
 _LLAMA = {
     "architectures": ["LlamaForCausalLM"],
     "num_key_value_heads": 8,
@@ -41,16 +46,38 @@ _LLAMA = {
     "tie_word_embeddings": False,
     "torch_dtype": "bfloat16",
 }
+_QWEN3_MOE = _LLAMA | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "norm_topk_prob": True,
+}
 _BERT = {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "score"}, "max_position_embeddings": 512}
 SHAPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
     {
         "llama-3.1-8b": _LLAMA | _shape("llama", 4096, 14336, 32, 32, 128256),
         "llama-3.2-1b": _LLAMA | _shape("llama", 2048, 8192, 16, 32, 128256) | {"tie_word_embeddings": True},
         "bert-base": _BERT | _shape("bert", 768, 3072, 12, 12, 30522),
+        "qwen3-30b-a3b": _QWEN3_MOE | _shape("qwen3_moe", 2048, 6144, 48, 32, 151936) | _experts(128, 8, 768),
         "tiny": _LLAMA | _shape("llama", 128, 192, 2, 2, 512) | {"num_key_value_heads": 1},
+        "tiny-moe": _QWEN3_MOE | _shape("qwen3_moe", 128, 192, 2, 4, 512) | _experts(8, 2, 64),
         "tiny-bert": _BERT | _shape("bert", 128, 192, 2, 2, 512),
     }
 )
+
+
+class Routed(NamedTuple):
+    """A model's routed experts, of which a token takes `top` in each layer. Sizes are summed over them all."""
+
+    experts: int = 1
+    top: int = 0
+    parameters: int = 0
+    sides: int = 0
+    """Inputs plus outputs: an adapter's parameters for each unit of rank."""
+
+    def touched(self, tokens: int) -> float:
+        """The share of them that so many tokens use, if the routing is even."""
+        return 1 - (1 - self.top / self.experts) ** tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +92,7 @@ class Subject:
     vocab_size: int
     layer_parameters: int
     """In the matrices of the layers, which every token passes through."""
+    routed: Routed
     head_parameters: int
     attention_width: int
     """Query heads times their size, summed over the layers."""
@@ -81,8 +109,12 @@ class Subject:
     def itemsize(self) -> int:
         return _STORED_DTYPES[self.dtype][1]
 
+    @cached_property
+    def _sides(self) -> int:
+        return sum(map(sum, self.targets.values()))
+
     def adapter_parameters(self, rank: int) -> int:
-        return rank * sum(map(sum, self.targets.values())) + sum(map(math.prod, self.saved.values()))
+        return rank * self._sides + sum(map(math.prod, self.saved.values()))
 
     def adapter_bytes(self, adapters: Collection[AdapterId]) -> int:
         return sum(self.adapter_parameters(adapter.rank) for adapter in set(adapters)) * self.itemsize
@@ -95,6 +127,7 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
     import torch
 
     from manylora import models
+    from manylora.layers import Experts, Router
     from manylora.layers.checkpoint import RandomCheckpoint
     from manylora.runner.device import choose_dtype
     from manylora.sources import fetch_model
@@ -113,15 +146,24 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
     sites = list(blueprint.survey(RandomCheckpoint(0, torch.device("cpu"), torch.float32))[1].sites.values())
 
     layers = [site for site in sites if site.kind == "linear"]
-    short_names = {site.name.rpartition(".")[2] for site in layers}
+    modules = dict(blueprint.model.named_modules())
+    short_names = {site.name.rpartition(".")[2] for site in layers if not isinstance(modules.get(site.name), Router)}
     classifiers = {site.name.partition(".")[0] for site in sites if site.resizes == "labels"}
-    targets, saved = {}, dict[str, tuple[int, ...]]()
+    targets, saved = dict[str, tuple[int, int]](), dict[str, tuple[int, ...]]()
     for site in sites:
         if site.name.partition(".")[0] in classifiers:
             saved[f"{site.name}.weight"] = site.outputs, site.inputs
             saved |= {f"{site.name}.bias": (site.outputs,)} if site.bias else {}
+        elif site.experts:  # one by one, the form that every engine reads
+            path, _, part = site.name.rpartition(".")
+            targets |= {f"{path}.{expert}.{part}": (site.inputs, site.outputs) for expert in range(site.experts)}
         elif site.name.rpartition(".")[2] in short_names:
             targets[site.name] = site.inputs, site.outputs
+    routed = Routed()
+    if stack := next((module for module in modules.values() if isinstance(module, Experts)), None):
+        parameters = sum(site.experts * site.inputs * site.outputs for site in sites)
+        sides = sum(site.experts * (site.inputs + site.outputs) for site in sites)
+        routed = Routed(stack.count, stack.top, parameters, sides)
     heads = config.num_attention_heads
     head_width = config.num_hidden_layers * (getattr(config, "head_dim", None) or config.hidden_size // heads)
     fingerprint = hashlib.sha256(repr((_FOLDER_FORMAT, targets, saved, dtype)).encode()).hexdigest()[:12]
@@ -135,6 +177,7 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
         max_length=blueprint.max_model_len,
         vocab_size=config.vocab_size,
         layer_parameters=sum(site.inputs * site.outputs for site in layers),
+        routed=routed,
         head_parameters=sum(site.inputs * site.outputs for site in sites if site.kind == "head"),
         attention_width=head_width * heads,
         cache_width=2 * head_width * (getattr(config, "num_key_value_heads", None) or heads) * (task == "generate"),

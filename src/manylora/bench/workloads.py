@@ -90,6 +90,7 @@ def _uniform(low: int, high: int, count: int) -> tuple[int, ...]:
 
 
 _LLAMA, _SMOL = "llama-3.1-8b", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MOE = "qwen3-30b-a3b"
 _MIXED = Batch((512,) * 64, _adapters(16, 32) * 2, 128)
 _MANY = Batch((256,) * 1024, tuple(AdapterId(8, number) for number in zipf(np.random.default_rng(0), 256, 1024)), 128)
 
@@ -126,6 +127,13 @@ GPU_WORKLOADS = (
         streamed=True,
     ),
 )
+LARGE_WORKLOADS = (
+    Workload("moe-solo", "1 request, rank 16 on every expert", _MOE, Batch((512,), _adapters(16, 1), 128)),
+    Workload(
+        "moe-mixed", "64 requests, 8 adapters on every expert", _MOE, replace(_MIXED, adapters=_adapters(16, 8) * 8)
+    ),
+)
+"""They need most of an 80 GB card, so they run only when named."""
 CPU_WORKLOADS = (
     Workload("cpu-solo", "1 stream, rank 16", _SMOL, Batch((64,), _adapters(16, 1), 32)),
     Workload("cpu-mixed", "16 streams, 8 adapters", _SMOL, Batch((64,) * 16, _adapters(16, 8) * 2, 32)),
@@ -136,3 +144,4 @@ CPU_WORKLOADS = (
         Batch(_uniform(20, 250, 128), _adapters(16, 8) * 16, 0, text=True),
     ),
 )
+WORKLOADS = (*GPU_WORKLOADS, *LARGE_WORKLOADS, *CPU_WORKLOADS)

@@ -43,7 +43,7 @@ def ask_references(case: Case, probes: Probes, device: str, dtype: str) -> Refer
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         root = Path(scratch)
-        folder, as_stored = write_folders(case, root)
+        folder, as_stored = write_folders(case, root, found.notes)
         loading = {"dtype": getattr(torch, dtype), "attn_implementation": "eager"}
 
         def open_model(adapted: bool) -> _Reference:

@@ -69,7 +69,8 @@ class Report:
 
 def describe(change: Change) -> str:
     parts = [
-        change.a is not None and f"{'LoRA' if change.scale is None else 'DoRA'} rank {len(change.a)}",
+        change.a is not None and f"{'LoRA' if change.scale is None else 'DoRA'} rank {change.rank}",
+        change.slices is not None and f"{int(change.slices[:, 0].count_nonzero())} experts",
         change.weight is not None and f"own weight {list(change.weight.shape)}",
         change.size and f"resized to {change.size}",
         change.rows is not None and f"{len(change.rows)} own rows",

@@ -8,11 +8,20 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
+from manylora.adapters.experts import take_experts, without_experts
 from manylora.adapters.findings import Findings
 from manylora.adapters.keys import PEFT_PREFIX, Placed, Roles, place, without_wrappers
-from manylora.adapters.settings import APPLIED, CONFIG_FILE
+from manylora.adapters.settings import APPLIED, CONFIG_FILE, read_settings
+from manylora.adapters.spellings import respell
 from manylora.adapters.tensors import find_file, read_tensors
 from manylora.check.case import Case
+from manylora.check.experts import add_parameters, in_peft_form
+
+_BY_PATH = "modules_to_save", "rank_pattern", "alpha_pattern"
+_REWRITTEN = (
+    "The factors are not stored as today's PEFT stores them, so PEFT was given manylora's reading of them, in PEFT's "
+    "own layout. The comparison checks the arithmetic, not that reading."
+)
 
 
 def stored_tensors(case: Case, stem: str) -> dict[str, Tensor]:
@@ -20,11 +29,15 @@ def stored_tensors(case: Case, stem: str) -> dict[str, Tensor]:
     return (read_tensors(name, case.files[name], Findings(case.ref.name)) or {}) if name else {}
 
 
-def write_folders(case: Case, root: Path) -> tuple[Path, Path | None]:
+def write_folders(case: Case, root: Path, notes: list[str]) -> tuple[Path, Path | None]:
     """The folder for PEFT to read, and, if its keys had to be changed, one with the keys as stored."""
     stored = stored_tensors(case, "adapter_model")
     findings = Findings(case.ref.name)
-    placed = place(stored, case.base, findings)
+    settings = read_settings(case.files, findings)
+    assert settings
+    settings, spelled = respell(settings, stored, findings)
+    dense, layers = take_experts(spelled, case.base, findings)
+    placed = place(dense, without_experts(case.base), findings)
     # Only the fields that affect inference: megatron_core, for one, names a module that PEFT would import.
     config = {name: value for name, value in json.loads(case.files[CONFIG_FILE]).items() if name in APPLIED}
     config = {name: without_wrappers(name, value, findings) for name, value in config.items() if value is not None}
@@ -40,6 +53,12 @@ def write_folders(case: Case, root: Path) -> tuple[Path, Path | None]:
     if case.base.task != "embed":
         paths = {name: name for name in paths}
     moved = placed.doubled or any(placed.trained_names.get(name) != paths[name] for name in placed.roles)
+    foreign = spelled.keys() != stored.keys() or not in_peft_form(case, layers, settings)
+    if foreign:
+        notes.append(_REWRITTEN)
+    moved |= foreign or any(
+        paths[layer.sites["down_proj"].name] != f"{layer.path}.down_proj" for layer in layers if layer.pairs
+    )
     if not moved and not any(": repaired" in line and line.startswith(tuple(stored)) for line in case.weights.warnings):
         return as_stored, None
     tensors = {
@@ -47,7 +66,10 @@ def write_folders(case: Case, root: Path) -> tuple[Path, Path | None]:
         for name, roles in placed.roles.items()
         for ending, tensor in _endings(roles).items()
     }
-    return _write(root / "restored", _retargeted(config, placed, paths) if moved else config, tensors), as_stored
+    if moved or any(layer.pairs for layer in layers):
+        config = _retargeted(config | {name: getattr(settings, name) for name in _BY_PATH}, placed, paths)
+        add_parameters(config, tensors, case, layers, paths)
+    return _write(root / "restored", config, tensors), as_stored
 
 
 def _endings(roles: Roles) -> dict[str, Tensor]:

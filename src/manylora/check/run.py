@@ -65,7 +65,7 @@ def check(
 
 def _describe(report: Report, case: Case) -> None:
     weights = case.weights
-    parts = [part for change in weights.changes.values() for part in vars(change).values()]
+    parts = {id(part): part for change in weights.changes.values() for part in vars(change).values()}.values()
     report.task, report.rank, report.vocab_size = case.base.task, weights.rank, weights.vocab_size
     report.bytes = sum(map(len, case.files.values()))
     report.parameters = sum(p.numel() for p in parts if isinstance(p, torch.Tensor) and p.is_floating_point())

@@ -14,7 +14,7 @@ from pathlib import Path
 from manylora.bench import chart, offline
 from manylora.bench.record import Record, load, new_record
 from manylora.bench.subject import SHAPES
-from manylora.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS
+from manylora.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS
 from manylora.errors import ConfigError
 from manylora.settings.args import EngineArgs
 from manylora.settings.flags import parse_object
@@ -74,7 +74,7 @@ def _finish(args: argparse.Namespace, record: Record) -> None:
 
 
 def _add_offline(modes: argparse._SubParsersAction) -> None:
-    listing = "\n".join(f"  {workload.name:12}{workload.summary}" for workload in (*GPU_WORKLOADS, *CPU_WORKLOADS))
+    listing = "\n".join(f"  {workload.name:12}{workload.summary}" for workload in WORKLOADS)
     parser = modes.add_parser(
         "offline",
         help="run named workloads through the Python API",
@@ -84,7 +84,9 @@ def _add_offline(modes: argparse._SubParsersAction) -> None:
     )
     parser.set_defaults(run=_run_offline)
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="WORKLOAD", help="default: the cpu- ones on a CPU, the others on a GPU")
+    add(
+        "workloads", nargs="*", metavar="WORKLOAD", help="default: the cpu- ones on a CPU, the others but moe- on a GPU"
+    )
     add("--model", help="a shape, folder or Hub id in place of the workloads' generator")
     add("--reranker", help="a shape, folder or Hub id in place of the workloads' reranker")
     add("--peer", choices=("peft", "vllm"), action="append", default=[], help="time this too; may be repeated")
@@ -104,7 +106,7 @@ def _add_offline(modes: argparse._SubParsersAction) -> None:
 
 
 def _run_offline(args: argparse.Namespace, argv: Sequence[str]) -> int:
-    known = {workload.name: workload for workload in (*GPU_WORKLOADS, *CPU_WORKLOADS)}
+    known = {workload.name: workload for workload in WORKLOADS}
     if unknown := [name for name in args.workloads if name not in known]:
         raise ConfigError(f"There is no workload {unknown[0]!r}; use {', '.join(known)}.")
     _check_outputs(args)

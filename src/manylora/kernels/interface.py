@@ -152,6 +152,39 @@ class DeltaWeights:
     """A row's first entry is its page."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExpertWeights:
+    count: int
+    top: int
+    hidden: int
+    width: int
+    gate_up: Sequence[Weight]
+    """A matrix for each expert, the gate's rows first. A backend with grouped products has them all as one."""
+    down: Sequence[Weight]
+    gate_up_bias: Tensor | None = None
+    """[count, 2 * width]"""
+    down_bias: Tensor | None = None
+    site: int
+    """The gate's; up and down follow."""
+    activation: Activation
+    clamp: tuple[float, float] | None = None
+    """The limit and the steepness of gpt-oss's activation, which then takes the other's place."""
+
+
+class Routing(NamedTuple):
+    experts: Tensor
+    """[tokens, top], distinct in each row."""
+    shares: Tensor
+    """Float32."""
+
+
+class SharedExpert(NamedTuple):
+    """An expert that every token takes, times the sigmoid of `logit`."""
+
+    output: Product
+    logit: Product
+
+
 class Group(NamedTuple):
     """Neighbouring spans with one adapter."""
 
@@ -216,6 +249,10 @@ class Kernels(Protocol):
         """The norm of x + residual, and that sum if `keep` is set."""
 
     def activate(self, x: Product, activation: Activation, gated: bool) -> Tensor: ...
+
+    def route(self, logits: Product, top: int, normalise: bool) -> Routing: ...
+
+    def experts(self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None) -> Tensor: ...
 
     def store(self, qkv: Product, weights: AttentionWeights) -> Tensor:
         """Normalise and rotate the heads, which may overwrite `qkv`, and write keys and values to the cache."""

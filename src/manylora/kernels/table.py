@@ -31,6 +31,7 @@ class Field(IntEnum):
     INDEX = 6  # int32; an embedding's token -> row of ROWS or -1, a head's row of ROWS -> output
     COUNT = 7  # rows in ROWS
     SIZE = 8  # tokens of an embedding, outputs of a head
+    # For experts, A and B have COUNT and SIZE rows. INDEX has each expert's rank, and its first row in each.
 
 
 ENTRY = len(Field)
@@ -70,6 +71,8 @@ class Layout:
     """Float32 tensors that belong to no site: their block and shape."""
     settings: Any
     """Whatever the pooler keeps about the adapter."""
+    experts: bool = False
+    """It changes routed experts."""
 
 
 def blank_memory(nbytes: int) -> mmap.mmap:
@@ -88,12 +91,15 @@ def pack(
     table = np.zeros((sites, ENTRY), np.int32)
     end = table_blocks(sites, dtype)
     placed = [(0, torch.from_numpy(table), torch.int32)]
+    starts: dict[tuple[int, torch.dtype], int] = {}
 
     def place(tensor: Tensor, item: torch.dtype) -> int:
         nonlocal end
-        placed.append((start := end, tensor, item))
-        end += _blocks(tensor.numel(), item, dtype)
-        return start
+        if (id(tensor), item) not in starts:  # sites may share a tensor
+            starts[id(tensor), item] = end
+            placed.append((end, tensor, item))
+            end += _blocks(tensor.numel(), item, dtype)
+        return starts[id(tensor), item]
 
     # Field by field, so that the A of parts that share an input lie end to end.
     for field, site in sorted((field, site) for site, entry in entries.items() for field in entry):

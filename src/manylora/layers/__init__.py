@@ -4,6 +4,7 @@ from manylora.kernels.interface import Product
 from manylora.layers.attention import Attention
 from manylora.layers.batch import Batch
 from manylora.layers.embedding import Embedding
+from manylora.layers.experts import Experts, Router
 from manylora.layers.head import Head
 from manylora.layers.linear import Activation, Linear
 from manylora.layers.norm import LayerNorm, RMSNorm
@@ -16,6 +17,7 @@ __all__ = [
     "Attention",
     "Batch",
     "Embedding",
+    "Experts",
     "Head",
     "Heads",
     "LayerNorm",
@@ -23,6 +25,7 @@ __all__ = [
     "Product",
     "RMSNorm",
     "Rotary",
+    "Router",
     "Vector",
     "split",
 ]

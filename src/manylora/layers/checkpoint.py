@@ -1,8 +1,9 @@
 """Base weights by name: from files, read slice by slice, or made up for benchmarks."""
 
+import contextlib
 import json
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -34,13 +35,16 @@ class Tensors(Protocol):
 
     def unread(self) -> Collection[str]: ...
 
+    def many_reads(self) -> contextlib.AbstractContextManager[None]:
+        """Files stay open inside it. A layer of experts is hundreds of tensors, and each opening parses a header."""
+
 
 class Checkpoint:
     """Tensors, and the scheme by which the matrices among them are quantized."""
 
     def __init__(self, tensors: Tensors, scheme: Scheme) -> None:
         self._tensors, self.scheme = tensors, scheme
-        self.open, self.stored = tensors.open, tensors.stored
+        self.open, self.stored, self.many_reads = tensors.open, tensors.stored, tensors.many_reads
 
     def has(self, name: str) -> bool:
         """A quantized weight counts, whatever it is called."""
@@ -103,6 +107,7 @@ class FileCheckpoint:
                         if (tensor := file.get_slice(key)).get_dtype() in _FLOATS:
                             self._floats[name] = tuple(tensor.get_shape())
         self._unread = set(self._places)
+        self._kept: dict[Path, Any] | None = None
 
     def has(self, name: str) -> bool:
         return name in self._places
@@ -135,11 +140,23 @@ class FileCheckpoint:
     def unread(self) -> Collection[str]:
         return self._unread
 
+    @contextlib.contextmanager
+    def many_reads(self) -> Iterator[None]:
+        self._kept = {}
+        try:
+            yield
+        finally:
+            self._kept = None
+
     def _file(self, path: Path) -> Any:
         """Opened anew each time, so that no file stays mapped, or counted as memory, after its tensor is copied."""
         if _stamp(path) != self._stamps[path]:  # adapters are compared with the base long after it was loaded
             raise ConfigError(f"{path} has changed or vanished since the base model was loaded. Start it again.")
-        return _open(path)
+        if self._kept is None:
+            return _open(path)
+        if path not in self._kept:
+            self._kept[path] = _open(path)
+        return self._kept[path]
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
@@ -194,3 +211,6 @@ class RandomCheckpoint:
 
     def unread(self) -> Collection[str]:
         return ()
+
+    def many_reads(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()

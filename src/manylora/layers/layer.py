@@ -26,6 +26,8 @@ class Matmul(NamedTuple):
     """x W^T, for heads."""
     pack: Callable[[Codes, torch.dtype, bool], Weight | None] | None = None
     """A quantized matrix in a form that its kernels read, if they can. The flag is `make_weight`'s `stacked`."""
+    grouped: bool = False
+    """It multiplies by a stack of experts in one launch, and wants them as one matrix."""
 
 
 @dataclass(frozen=True)

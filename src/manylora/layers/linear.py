@@ -114,14 +114,18 @@ def _factor(change: Change, weight: Tensor) -> tuple[Tensor, Tensor]:
     return (weight, torch.eye(outputs)) if outputs <= inputs else (torch.eye(inputs), weight.T)
 
 
+def find_activation(name: str) -> interface.Activation:
+    if name not in _ACTIVATIONS:
+        raise ConfigError(f"The activation {name!r} is not implemented. Known: {', '.join(_ACTIVATIONS)}.")
+    return _ACTIVATIONS[name]
+
+
 class Activation(nn.Module):
     """An activation by its name in transformers. If gated, the first half of its input gates the second."""
 
     def __init__(self, name: str, *, gated: bool = False) -> None:
         super().__init__()
-        if name not in _ACTIVATIONS:
-            raise ConfigError(f"The activation {name!r} is not implemented. Known: {', '.join(_ACTIVATIONS)}.")
-        self._activation, self._gated = _ACTIVATIONS[name], gated
+        self._activation, self._gated = find_activation(name), gated
 
     def forward(self, x: Product, batch: Batch) -> Tensor:
         return batch.kernels.activate(x, self._activation, self._gated)

@@ -68,8 +68,15 @@ class SiteMap:
             entries[index] = entry = layer.pack(part, change)
             if (kind := self.sites[name].kind) == "linear":
                 rank = max(rank, int(entry.get(Field.RANK, 0)))
-            extras |= kind != "head" and (kind != "linear" or not entry.keys() <= _PLAIN_LORA)
+            extras |= kind not in ("head", "experts") and (kind != "linear" or not entry.keys() <= _PLAIN_LORA)
         buffer, rows, attached = table.pack(entries, attachments, len(self.sites), dtype)
+        experts = any(self.sites[name].experts for name in changes)
         return buffer, Layout(
-            table=rows, key=rows.tobytes(), rank=rank, extras=extras, attachments=attached, settings=settings
+            table=rows,
+            key=rows.tobytes(),
+            rank=rank,
+            extras=extras,
+            attachments=attached,
+            settings=settings,
+            experts=experts,
         )

@@ -12,6 +12,7 @@ from manylora.models.loading.blueprint import build as build
 from manylora.models.mistral import Mistral
 from manylora.models.model import FastPath, Model
 from manylora.models.modernbert import ModernBert
+from manylora.models.moe import Mixtral, Qwen3Moe
 from manylora.models.phi3 import Phi3
 from manylora.models.qwen import Qwen2, Qwen3
 from manylora.models.qwen3_5 import Qwen3_5
@@ -29,11 +30,13 @@ __all__ = [
     "Gemma4",
     "Llama",
     "Mistral",
+    "Mixtral",
     "Model",
     "ModernBert",
     "Phi3",
     "Qwen2",
     "Qwen3",
+    "Qwen3Moe",
     "Qwen3_5",
     "Roberta",
     "XLMRoberta",

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manylora.kernels.cpu import delta
+from manylora.kernels.cpu import delta, experts
 from manylora.kernels.cpu.attention import Attender, rotate
 from manylora.kernels.cpu.lora import add_lora, find_runs
 from manylora.kernels.functional import ACTIVATIONS, normalise
@@ -13,9 +13,12 @@ from manylora.kernels.interface import (
     AttentionWeights,
     DeltaWeights,
     EmbeddingWeights,
+    ExpertWeights,
     LinearWeights,
     NormWeights,
     Product,
+    Routing,
+    SharedExpert,
     Spans,
 )
 from manylora.kernels.table import Field
@@ -30,6 +33,7 @@ class CpuKernels:
         adapted = [(g.adapter, slice(bounds[g.first], bounds[g.stop])) for g in spans.groups if g.adapter]
         self._runs = find_runs(adapted)
         self._extras = [(adapter, rows) for adapter, rows in adapted if adapter.layout.extras]
+        self._on_experts = [(adapter, rows) for adapter, rows in adapted if adapter.layout.experts]
 
     def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor:
         table, site = weights.weight, weights.site
@@ -80,6 +84,12 @@ class CpuKernels:
             return ACTIVATIONS[activation](x.total())
         gate, up = x.total().chunk(2, 1)
         return ACTIVATIONS[activation](gate).mul_(up)
+
+    def route(self, logits: Product, top: int, normalise: bool) -> Routing:
+        return experts.route(logits.total(), top, normalise)
+
+    def experts(self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None) -> Tensor:
+        return experts.mix(x, routing, weights, shared, self._on_experts)
 
     def store(self, qkv: Product, weights: AttentionWeights) -> Tensor:
         heads = qkv.total()

@@ -6,13 +6,22 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from manylora.kernels.cuda import fused
+from manylora.kernels.cuda import experts, fused
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.cuda.mixers import Mixers
 from manylora.kernels.cuda.products import Products
-from manylora.kernels.cuda.work import Capacity, LoraMode
+from manylora.kernels.cuda.work import EXPERT_MODES, Capacity, LoraMode
 from manylora.kernels.cuda.workspace import Workspace
-from manylora.kernels.interface import Activation, EmbeddingWeights, LinearWeights, NormWeights, Product
+from manylora.kernels.interface import (
+    Activation,
+    EmbeddingWeights,
+    ExpertWeights,
+    LinearWeights,
+    NormWeights,
+    Product,
+    Routing,
+    SharedExpert,
+)
 
 _COLUMNS = 1024
 
@@ -29,6 +38,7 @@ class TritonKernels:
         self._workspace, self._launch = workspace, launch
         self.sections = sections = capacity.split(buffer)
         self._adapters = sections.adapters if capacity.mode == LoraMode.EXTRAS else None
+        self._expert_adapters = sections.expert_adapters if capacity.mode in EXPERT_MODES else None
         self._products = Products(workspace, capacity, sections, launch)
         mixers = Mixers(workspace, capacity, sections, cudnn, launch)
         self.store, self.attend, self.recur = mixers.store, mixers.attend, mixers.recur
@@ -71,3 +81,10 @@ class TritonKernels:
             grid = (len(out) * cdiv(width, _COLUMNS),)
             self._launch(fused.activate, grid, out, x.settled(), x.delta, width, activation, gated, _COLUMNS)
         return out
+
+    def route(self, logits: Product, top: int, normalise: bool) -> Routing:
+        return experts.route(logits, top, normalise, self._launch)
+
+    def experts(self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None) -> Tensor:
+        mixture = experts.Mixture(self._workspace, weights, self.sections.rows, self._expert_adapters, self._launch)
+        return mixture.run(x, routing, shared)

@@ -37,9 +37,14 @@ class LoraMode(enum.IntEnum):
 
     NONE = 0
     LORA = 1
-    EXTRAS = 2
-    FUSED = 3
+    EXPERTS = 2
+    """Plain LoRA, on routed experts too."""
+    EXTRAS = 3
+    FUSED = 4
     """Plain LoRA, added inside our own base product."""
+
+
+EXPERT_MODES = LoraMode.EXPERTS, LoraMode.EXTRAS
 
 
 # The kinds of item. On the host a field is a column of the list; in a kernel, it is one item's value.
@@ -102,6 +107,7 @@ class Sections(NamedTuple):
     token_types: Any
     rows: Any
     adapters: Any
+    expert_adapters: Any
     decodes: Any
     prefills: Any
     chunks: Any
@@ -154,6 +160,7 @@ class Capacity:
     @cached_property
     def _slices(self) -> list[slice]:
         per_token = dict.fromkeys(("token_ids", "positions", "token_types", "rows", "adapters"), self.tokens)
+        per_token["expert_adapters"] = self.tokens if self.mode in EXPERT_MODES else 0
         lists = {name: ITEM * getattr(self, name) for name in _LISTS}
         sizes = Sections(**per_token, **lists, lora_counts=ITEM, firsts=self.firsts.size if self.firsts else 0)
         starts = np.cumsum([0, *(size + -size % 4 for size in sizes)]).tolist()  # aligned to 16 bytes
@@ -222,6 +229,9 @@ class Work:
         if self.needs.mode == LoraMode.EXTRAS:
             adapters, _, bounds = _groups(spans)
             sections.adapters[:tokens] = np.repeat(adapters, np.diff(bounds))
+        if self.needs.mode in EXPERT_MODES:
+            starts = [adapter.start if adapter and adapter.layout.experts else 0 for adapter, _, _ in spans.groups]
+            sections.expert_adapters[:tokens] = np.repeat(starts, np.diff(_groups(spans)[2]))
         _put(sections.decodes, self._decodes)
         _put(sections.prefills, self._prefills)
         _put(sections.chunks, self._chunks)
@@ -236,6 +246,8 @@ def lora_mode(spans: Spans, geometry: Geometry) -> LoraMode:
     layouts = [adapter.layout for adapter, _, _ in spans.groups if adapter]
     if any(layout.extras for layout in layouts):
         return LoraMode.EXTRAS
+    if any(layout.experts for layout in layouts):
+        return LoraMode.EXPERTS
     if not any(layout.rank for layout in layouts):
         return LoraMode.NONE
     if geometry.fuses and spans.tokens >= FUSED_TOKENS:

@@ -16,6 +16,7 @@ from manylora.models.llama import Llama
 from manylora.models.mistral import Mistral
 from manylora.models.model import Model
 from manylora.models.modernbert import ModernBert
+from manylora.models.moe import Mixtral, Qwen3Moe
 from manylora.models.phi3 import Phi3
 from manylora.models.qwen import Qwen2, Qwen3
 from manylora.models.qwen3_5 import Qwen3_5
@@ -37,6 +38,8 @@ _FAMILIES: Mapping[str, type[Model]] = MappingProxyType(
         "Qwen3_5": Qwen3_5,
         "Qwen3_5Text": Qwen3_5,
         "Qwen3": Qwen3,
+        "Qwen3Moe": Qwen3Moe,
+        "Mixtral": Mixtral,
         "Gemma": Gemma,
         "Gemma2": Gemma2,
         "Gemma3": Gemma3,

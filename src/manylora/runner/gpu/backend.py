@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from manylora.kernels.cpu.product import in_float32
-from manylora.kernels.cuda import cudnn, fp8, heads, packed, tiling, workspace
+from manylora.kernels.cuda import cudnn, experts, fp8, heads, packed, tiling, workspace
 from manylora.kernels.cuda.launch import Compiler, Launch, launch
 from manylora.kernels.cuda.sampling import sample
 from manylora.kernels.cuda.work import FUSED_TOKENS, SMALL_STEP, LoraMode, Work, lora_mode
@@ -37,7 +37,7 @@ def _pack(codes: Codes, dtype: torch.dtype, stacked: bool) -> Weight | None:
 
 class GpuBackend:
     asynchronous = True
-    matmul = Matmul(Tensor.contiguous, _in_float32, _pack)
+    matmul = Matmul(Tensor.contiguous, _in_float32, _pack, grouped=True)
     sample = staticmethod(sample)
 
     def __init__(self, device: torch.device, eager: bool) -> None:
@@ -53,7 +53,8 @@ class GpuBackend:
         self._steps = Steps(model, rows, empty_arena)
         self._warm_up(limits)
         torch.cuda.reset_peak_memory_stats(self.device)
-        self._steps.run_idle(self._steps.capacity(LoraMode.LORA, limits.step_tokens, prefill=True))
+        mode = LoraMode.EXPERTS if self._steps.experts else LoraMode.LORA
+        self._steps.run_idle(self._steps.capacity(mode, limits.step_tokens, prefill=True))
         peak = torch.cuda.max_memory_allocated(self.device) - before
         graphed = 0 if self._eager else min(graphs.prefill_sizes(self._steps)[-1] / limits.step_tokens, 1.25)
         del self._steps
@@ -81,8 +82,9 @@ class GpuBackend:
         if not all(isinstance(linear.weight, Dense) for linear in steps.linears):
             for capacity in steps.capacities(LoraMode.NONE, tiling.ROWS, prefill=True):
                 steps.run_idle(capacity, launch)
+        tilings = {size for layer in steps.experts for size in experts.step_sizes(layer)}
         for mode in LoraMode:
-            sizes = (FUSED_TOKENS,) if mode == LoraMode.FUSED else (SMALL_STEP, SMALL_STEP + 1)
+            sizes = (FUSED_TOKENS,) if mode == LoraMode.FUSED else (SMALL_STEP, SMALL_STEP + 1, *tilings)
             for capacity in steps.capacities(mode, sizes, prefill=True) + steps.capacities(mode, (1,), prefill=False):
                 hidden = steps.run_idle(capacity, launch)
         if mix := self.heads([Group(None, 0, 1)], launch):
@@ -119,7 +121,7 @@ class InterpretedBackend(GpuBackend):
     """The GPU's kernels on a CPU under TRITON_INTERPRET=1, slowly, for tests."""
 
     asynchronous = False
-    matmul = Matmul(Tensor.contiguous, in_float32, _pack)
+    matmul = Matmul(Tensor.contiguous, in_float32, _pack, grouped=True)
 
     def working_bytes(self, model: Model, rows: Rows, limits: Limits, empty_arena: Tensor) -> int:
         return 0

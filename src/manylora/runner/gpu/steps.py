@@ -11,7 +11,7 @@ from manylora.kernels.cuda import TritonKernels, matmul
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.cuda.work import FUSED_TOKENS, PARTS, Capacity, LoraMode
 from manylora.kernels.cuda.workspace import SCRATCH, Workspace
-from manylora.layers import Attention, Batch, Linear
+from manylora.layers import Attention, Batch, Experts, Linear
 from manylora.layers.delta import GatedDelta
 from manylora.models.model import FastPath, Model
 from manylora.runner.backend import Rows
@@ -27,6 +27,7 @@ class Steps:
         self.attentions = [layer.weights for layer in model.modules() if isinstance(layer, Attention)]
         self.deltas = [layer.weights for layer in model.modules() if isinstance(layer, GatedDelta)]
         self.linears = [layer.weights for layer in model.modules() if isinstance(layer, Linear)]
+        self.experts = [layer.weights for layer in model.modules() if isinstance(layer, Experts)]
         self.workspace = Workspace(
             arena, self.attentions, self._most_spans, model.task == "generate", bool(self.deltas)
         )
@@ -53,7 +54,7 @@ class Steps:
 
     def capacities(self, mode: LoraMode, sizes: Sequence[int], prefill: bool) -> list[Capacity]:
         """For those of the sizes that a step of this kind can have."""
-        if not prefill and not self.geometry.paged:
+        if (not prefill and not self.geometry.paged) or (mode == LoraMode.EXPERTS and not self.experts):
             return []
         if mode == LoraMode.FUSED:
             sizes = [tokens for tokens in sizes if tokens >= FUSED_TOKENS and self.geometry.fuses]

@@ -1,0 +1,146 @@
+"""Times one layer of Qwen3-30B-A3B's experts on a GPU: with the tiles in use, and with each of several others.
+
+    python benchmarks/expert_tiles.py [TOKENS...]
+
+Times are microseconds for the whole layer, from the list of pairs to the weighted sum, as a CUDA graph. Each line
+changes one kernel's tile. The adapters are of rank 16: one for a single token, and otherwise eight.
+"""
+
+import contextlib
+import itertools
+import multiprocessing
+import sys
+from functools import cache, partial
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from manylora.kernels import table
+from manylora.kernels.cuda import experts
+from manylora.kernels.cuda.experts import Tile
+from manylora.kernels.cuda.workspace import read_card
+from manylora.kernels.formats import Dense
+from manylora.kernels.interface import ExpertWeights, Product, launch
+from manylora.kernels.table import BLOCK, Field
+
+COUNT, TOP, HIDDEN, WIDTH, RANK, ADAPTERS = 128, 8, 2048, 768, 16, 8
+PROCESSES = 10
+
+
+def both_ways(*tiles):
+    return [Tile(*tile, swap=swap) for tile in tiles for swap in (False, True)]
+
+
+PRODUCTS = (
+    [*both_ways((16, 64, 512, 4, 4), (16, 128, 256, 4, 5)), Tile(16, 32, 512, 2, 5), Tile(16, 32, 512, 4, 4)],
+    both_ways((16, 128, 256, 4, 3), (16, 128, 128, 4, 4), (16, 64, 256, 4, 3), (16, 256, 128, 4, 3)),
+    [*both_ways((64, 128, 128, 4, 4), (64, 256, 128, 4, 3)), Tile(32, 128, 128, 4, 4, True)],
+    [*both_ways((128, 256, 128, 8, 4), (128, 128, 128, 4, 3)), Tile(128, 256, 128, 8, 3), Tile(128, 128, 128, 8, 3)],
+)
+UPDATES = (
+    [Tile(16, 256, 1024, 8, 3, lanes=4), Tile(16, 128, 256, 4, 5, lanes=4)],
+    [
+        *(Tile(16, 128, 256, 4, 4, lanes=lanes) for lanes in (1, 4, 8)),
+        Tile(16, 256, 512, 8, 3, lanes=4),
+        Tile(16, 64, 128, 1, 5, lanes=4),
+        Tile(16, 128, 256, 2, 3, lanes=4),
+    ],
+    [Tile(16, 128, 256, 2, 3, lanes=2), Tile(64, 128, 256, 4, 3, lanes=4)],
+    [Tile(128, 64, 128, 4, 3), Tile(64, 64, 128, 4, 4), Tile(32, 128, 256, 2, 3)],
+)
+
+
+def random(*shape, device="cuda"):
+    return torch.empty(shape, device=device, dtype=torch.bfloat16).normal_(0, 0.02)
+
+
+@cache
+def layer(timed):
+    """The weights, a workspace, and where each adapter starts. Only compiling needs no adapters."""
+    starts = torch.arange(COUNT) * RANK
+    slices = torch.stack([torch.full((COUNT,), RANK), starts, starts], 1)
+    sides = {0: (HIDDEN, WIDTH), 1: (HIDDEN, WIDTH), 2: (WIDTH, HIDDEN)} if timed else {}
+    entries = {
+        site: {Field.A: random(COUNT * RANK, a).cpu(), Field.B: random(COUNT * RANK, b).cpu(), Field.INDEX: slices}
+        for site, (a, b) in sides.items()
+    }
+    adapter = table.pack(entries, {}, 3, torch.bfloat16)[0].cuda()
+    side, card = torch.cuda.Stream(priority=-1), read_card(adapter.device)
+    workspace = SimpleNamespace(arena=adapter.repeat(ADAPTERS + 1), side=side, card=card)
+    matrices = {"gate_up": [Dense(random(COUNT * 2 * WIDTH, HIDDEN))], "down": [Dense(random(COUNT * HIDDEN, WIDTH))]}
+    weights = ExpertWeights(count=COUNT, top=TOP, hidden=HIDDEN, width=WIDTH, site=0, activation="silu", **matrices)
+    return weights, workspace, len(adapter) // BLOCK
+
+
+def prepare(tokens, tiling, adapted, skew=0.0, timed=True):
+    """Calls of the layer, with enough routings between them that the cache holds none of their weights."""
+    weights, workspace, blocks = layer(timed)
+    torch.manual_seed(0)
+    rows, x = torch.zeros(tokens, dtype=torch.int32, device="cuda"), random(tokens, HIDDEN) * 50
+    adapters = ((torch.arange(tokens, device="cuda") * ADAPTERS // tokens + 1) * blocks).int() if adapted else None
+    with mock.patch.object(experts, "choose_tiling", lambda *_: tiling):
+        mixture = experts.Mixture(workspace, weights, rows, adapters, launch)
+    logits = torch.randn(16 if tokens < 16 else 2, tokens, COUNT, device="cuda") + skew * torch.randn(COUNT).cuda()
+    return [partial(mixture.run, x, experts.route(Product(each), TOP, True, launch), None) for each in logits]
+
+
+def microseconds(calls):
+    calls[0]()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for call in calls:
+            call()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(10)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    times = sorted(first.elapsed_time(second) for first, second in itertools.pairwise(events))
+    return 1000 * times[len(times) // 2] / len(calls)
+
+
+def kernel_times(calls):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for call in calls:
+            call()
+        torch.cuda.synchronize()
+    launches = sorted((e for e in profile.events() if e.device_time), key=lambda event: event.time_range.start)
+    return ", ".join(f"{event.name} {event.device_time:.0f}" for event in launches[-(len(launches) // len(calls)) :])
+
+
+def trials(tokens):
+    """A label, the tiling, and whether it has adapters."""
+    tiling = experts.choose_tiling(SimpleNamespace(count=COUNT, top=TOP), tokens, 2)
+    index = experts.TILINGS.index(tiling)
+    yield "in use", tiling, False
+    for name in "gate_up", "down":
+        yield from ((f"{name} {tuple(tile)}", tiling._replace(**{name: tile}), False) for tile in PRODUCTS[index])
+    yield "in use, adapters", tiling, True
+    yield f"adapters, beside={not tiling.beside}", tiling._replace(beside=not tiling.beside), True
+    yield from ((f"update {tuple(tile)}", tiling._replace(update=tile), True) for tile in UPDATES[index])
+
+
+def compile_trial(trial):
+    with contextlib.suppress(OutOfResources):
+        prepare(*trial, timed=False)[0]()
+
+
+def main(sizes):
+    with multiprocessing.get_context("fork").Pool(PROCESSES) as pool:  # fills Triton's cache on disk
+        pool.map(compile_trial, [(tokens, *trial[1:]) for tokens in sizes for trial in trials(tokens)], 1)
+    for tokens in sizes:
+        print(f"\n{tokens} tokens")
+        for label, tiling, adapted in trials(tokens):
+            try:
+                line = f"{microseconds(calls := prepare(tokens, tiling, adapted)):8.1f}  {label}"
+            except OutOfResources:
+                continue
+            if label.startswith("in use"):
+                skewed = microseconds(prepare(tokens, tiling, adapted, skew=1.0))
+                line += f" ({kernel_times(calls)}); with skewed routing {skewed:.1f}"
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main([int(size) for size in sys.argv[1:]] or [1, 64, 512, 16384])

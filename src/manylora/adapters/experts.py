@@ -1,0 +1,224 @@
+"""LoRA on routed experts. Trainers store it in three forms, and each is read into one: see `Change.slices`.
+
+Packed: PEFT's target_parameters, with all experts in one pair of matrices. See `packed`.
+Single: an ordinary pair for each expert, from transformers 4 and from Unsloth's 4-bit gpt-oss.
+Stacked: Tinker's tensors with a leading dimension for the expert, which is 1 for a factor that they all share.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+
+import torch
+from torch import Tensor
+
+from manylora.adapters import packed
+from manylora.adapters.choices import Lora, choose_loras, module_targets, parameter_targets
+from manylora.adapters.factors import NOT_TARGETED, times
+from manylora.adapters.findings import Findings
+from manylora.adapters.keys import PEFT_PREFIX, WRAPPER, SiteFinder, Stored
+from manylora.adapters.patterns import Patterns
+from manylora.adapters.replacements import DAMAGED, WRONG_BASE
+from manylora.adapters.settings import MERGE, Settings
+from manylora.adapters.sites import EXPERT_PARTS, Base, Change, Site
+
+_GATE, _UP, _DOWN = EXPERT_PARTS
+_PARTS: Mapping[str, tuple[str, ...]] = MappingProxyType(
+    {
+        **dict.fromkeys(("gate_proj", "w1"), (_GATE,)),
+        **dict.fromkeys(("up_proj", "w3"), (_UP,)),
+        **dict.fromkeys(("down_proj", "down_projs", "w2"), (_DOWN,)),
+        **dict.fromkeys(("gate_up_proj", "gate_up_projs"), (_GATE, _UP)),
+    }
+)
+"""The sites that a module or parameter of each name stands for."""
+_NAME = "|".join(_PARTS)
+_FACTOR = re.compile(
+    rf"(?P<module>(?:\.base_layer)*|\.\d+\.(?:{_NAME})|\.(?:{_NAME})(?:\.\d+)?)"
+    r"\.lora_(?P<side>[AB])(?:\.[^.]+)?\.weight"
+)
+_NUMBER_IN_PATH = re.compile(r"\.\d+")
+_MISSING = "the config targets it, but the file has no tensors for it."
+
+Pair = dict[str, Stored]
+"""By "A" and "B"."""
+
+
+@dataclass
+class StoredExperts:
+    """What the file has for one layer of experts."""
+
+    path: str
+    """As the keys spell it, and so the config."""
+    sites: Mapping[str, Site]
+    pairs: defaultdict[str, Pair] = field(default_factory=lambda: defaultdict(dict))
+    """By what lies between the path and the factor in their keys."""
+
+    @property
+    def count(self) -> int:
+        return self.sites[_DOWN].experts
+
+    def shape(self, name: str) -> tuple[int, int]:
+        """The outputs and inputs of one expert's module of that name."""
+        return sum(self.sites[part].outputs for part in _PARTS[name]), self.sites[_PARTS[name][0]].inputs
+
+
+def without_experts(base: Base) -> Base:
+    return replace(base, sites={name: site for name, site in base.sites.items() if not site.experts})
+
+
+def take_experts(
+    tensors: Mapping[str, Tensor], base: Base, findings: Findings
+) -> tuple[dict[str, Tensor], list[StoredExperts]]:
+    """The other tensors, and every layer of experts with those that belong to it."""
+    names = [name for name, site in base.sites.items() if site.experts and name.endswith(f".{_DOWN}")]
+    if not names:
+        return dict(tensors), []
+    finder, rest = SiteFinder(base), {}
+    layers = {name: _empty_layer(name, base) for name in names}
+    owners: dict[str, StoredExperts | None] = {}
+    for key, tensor in tensors.items():
+        parent, found, ending = key.partition(".experts.")
+        if found and parent not in owners:
+            path = WRAPPER.sub("", f"{parent}.experts").removeprefix(PEFT_PREFIX)
+            owners[parent] = layer = layers.get(finder.find(f"{path}.{_DOWN}") or "")
+            if layer:
+                layer.path = path.replace(PEFT_PREFIX, "")
+        if not found or (layer := owners[parent]) is None:
+            rest[key] = tensor
+        elif not (match := _FACTOR.fullmatch("." + WRAPPER.sub("", ending))):
+            findings.refuse(key, f"experts take plain LoRA only, with no DoRA, bias or whole weight. {MERGE}")
+        elif not tensor.is_floating_point():
+            findings.refuse(f"{key} ({tensor.dtype})", "not floating point. Save the adapter unquantized.")
+        elif (other := layer.pairs[match["module"]].setdefault(match["side"], Stored(key, tensor))).key != key:
+            findings.refuse(f"{other.key} and {key}", "two tensors for one place. Save one adapter in each folder.")
+    return rest, list(layers.values())
+
+
+def _empty_layer(name: str, base: Base) -> StoredExperts:
+    path = name.rpartition(".")[0]
+    return StoredExperts(path, {part: base.sites[f"{path}.{part}"] for part in EXPERT_PARTS})
+
+
+def read_experts(layers: Sequence[StoredExperts], settings: Settings, findings: Findings) -> dict[str, Change]:
+    """The changes at the experts' sites. Those of a refused adapter are incomplete."""
+    patterns, changes = Patterns(findings), dict[str, Change]()
+    modules = _module_loras(layers, settings, patterns)
+    parameters = [f"{layer.path}.{name}" for layer in layers for name in packed.PARAMETERS]
+    loras = choose_loras(settings, parameter_targets(settings, parameters), patterns)
+    for layer in layers:
+        _check_pairs(layer, findings)
+        found = [*_read_packed(layer, loras, settings, findings), *_read_modules(layer, modules, findings)]
+        for name, change in found:
+            for part, own in zip(_PARTS[name], _divide(change, name, layer), strict=True):
+                if changes.setdefault(layer.sites[part].name, own) is not own:
+                    findings.refuse(f"{layer.path}.{part}", f"stored in two forms at once. {DAMAGED}")
+    return changes
+
+
+def _check_pairs(layer: StoredExperts, findings: Findings) -> None:
+    for module, pair in layer.pairs.items():
+        for side in {"A", "B"} - pair.keys():
+            subject = f"{layer.path}{module}.lora_{side}.weight"
+            findings.refuse(subject, f"missing, though the rest of its LoRA is there. {DAMAGED}")
+
+
+def _divide(change: Change, name: str, layer: StoredExperts) -> Sequence[Change]:
+    """Where the gate and up were trained as one, they keep one A."""
+    if len(_PARTS[name]) == 1:
+        return [change]
+    assert change.b is not None
+    halves = (change.b[::2], change.b[1::2]) if layer.sites[_GATE].interleaved else change.b.chunk(2)
+    return [replace(change, b=half) for half in halves]
+
+
+def _read_packed(
+    layer: StoredExperts, loras: Mapping[str, Lora], settings: Settings, findings: Findings
+) -> list[tuple[str, Change]]:
+    """Keys omit the parameter. PEFT wraps them in their order, so the last is outermost."""
+    names = [name for name in packed.PARAMETERS if f"{layer.path}.{name}" in loras]
+    wanted = {".base_layer" * depth: name for depth, name in enumerate(reversed(names))}
+    stored = {module for module in layer.pairs if not module.replace(".base_layer", "")}
+    for module in sorted(stored - wanted.keys()):
+        cause = "target_parameters does not name it, so PEFT would drop it. Use the config saved with it."
+        findings.refuse(next(iter(layer.pairs[module].values())).key, cause)
+    if not stored and layer.pairs:  # another form, under a config that PEFT has converted
+        return []
+    if missing := sorted(wanted.keys() - stored):
+        findings.refuse(f"{layer.path}.{wanted[missing[0]]}", f"{_MISSING} {DAMAGED}")
+    if stored != wanted.keys() or any(len(layer.pairs[module]) < 2 for module in stored):
+        return []
+    matrices = [
+        packed.Packed(name, pair["A"], pair["B"], loras[f"{layer.path}.{name}"].rank, layer.count, *layer.shape(name))
+        for module, name in wanted.items()
+        for pair in [layer.pairs[module]]
+    ]
+    factors = packed.unpack(matrices, layer.sites[_DOWN].transposed, settings, findings)
+    return [(name, _stacked(a, b, loras[f"{layer.path}.{name}"], layer.count)) for name, (a, b) in factors.items()]
+
+
+def _stacked(a: Tensor, b: Tensor, lora: Lora, count: int) -> Change:
+    """From A [count or 1, rank, inputs] and B [count or 1, rank, outputs]."""
+    starts = torch.arange(count) * lora.rank
+    slices = torch.stack([torch.full((count,), lora.rank), starts * (len(a) > 1), starts * (len(b) > 1)], 1)
+    return Change(a=a.flatten(0, 1), b=times(b.flatten(0, 1), lora.scaling).T, slices=slices.int())
+
+
+def _module_loras(layers: Sequence[StoredExperts], settings: Settings, patterns: Patterns) -> dict[str, dict]:
+    """For each kind of module in the file, such as ".{}.w1": what the config says of it, by layer and by expert."""
+    kinds = {_NUMBER_IN_PATH.sub(".{}", module) for layer in layers for module in layer.pairs if "base" not in module}
+    places = {
+        layer.path + kind.format(expert): (kind, layer.path, expert)
+        for kind in kinds - {""}
+        for layer in layers
+        for expert in range(layer.count if "{}" in kind else 1)
+    }
+    found: dict[str, dict] = {kind: defaultdict(dict) for kind in sorted(kinds - {""})}
+    for path, lora in choose_loras(settings, module_targets(settings, places, places, patterns), patterns).items():
+        kind, layer_path, expert = places[path]
+        found[kind][layer_path][expert] = lora
+    return found
+
+
+def _read_modules(layer: StoredExperts, modules: Mapping[str, dict], findings: Findings) -> list[tuple[str, Change]]:
+    changes, unexplained = [], {module for module in layer.pairs if module.replace(".base_layer", "")}
+    for kind, by_layer in modules.items():
+        name, pairs = kind.replace(".{}", "")[1:], {}
+        for expert, lora in sorted(by_layer[layer.path].items()):
+            unexplained.discard(module := kind.format(expert))
+            if module not in layer.pairs:
+                findings.refuse(layer.path + module, f"{_MISSING} {DAMAGED}")
+            elif _fits(layer.pairs[module], lora.rank, layer.shape(name), 0 if "{}" in kind else layer.count, findings):
+                pairs[expert] = layer.pairs[module]["A"].tensor, layer.pairs[module]["B"].tensor.mT, lora
+        if pairs and not findings.refused:
+            changes.append((name, _singles(pairs, layer.count) if "{}" in kind else _stacked(*pairs[0], layer.count)))
+    for module in sorted(unexplained):
+        numbers = [int(number) for number in re.findall(r"\.(\d{1,9})", module)]
+        beyond = max(numbers, default=0) >= layer.count
+        cause = f"the base has only {layer.count} experts. {WRONG_BASE}" if beyond else NOT_TARGETED
+        findings.refuse(next(iter(layer.pairs[module].values())).key, cause)
+    return changes
+
+
+def _fits(pair: Pair, rank: int, shape: tuple[int, int], stack: int, findings: Findings) -> bool:
+    """`stack` is the number of experts that the tensors are for, or 0 for one expert's."""
+    leads = [(stack,), (1,)] if stack else [()]
+    fitting = 0
+    for side, stored in pair.items():
+        wanted = (rank, shape[1]) if side == "A" else (shape[0], rank)
+        if stored.tensor.shape[-2:] == wanted and stored.tensor.shape[:-2] in leads:
+            fitting += 1
+        else:
+            findings.refuse(f"{stored} for {[*leads[0], *wanted]}", packed.MISSHAPEN)
+    return fitting == 2
+
+
+def _singles(pairs: Mapping[int, tuple[Tensor, Tensor, Lora]], count: int) -> Change:
+    """Each expert keeps its own rank, and one that was left alone takes no room."""
+    ranks = torch.tensor([pairs[expert][2].rank if expert in pairs else 0 for expert in range(count)])
+    starts = ranks.cumsum(0) - ranks
+    a = torch.cat([a for a, _, _ in pairs.values()])
+    b = torch.cat([times(b, lora.scaling) for _, b, lora in pairs.values()])
+    return Change(a=a, b=b.T, slices=torch.stack([ranks, starts, starts], 1).int())

@@ -1,0 +1,147 @@
+"""The base model's part: the experts' products as one grouped launch, their gate, and each token's weighted sum.
+
+Every tensor between them has a row for each pair. `update` holds the adapters' part, in the rows of those tokens
+whose entry in `adapters` is not 0.
+"""
+
+import triton
+import triton.language as tl
+
+from manylora.kernels.cuda import dequantize
+from manylora.kernels.cuda.experts.routing import find_tile, load_tile
+from manylora.kernels.cuda.values import activation, load_product
+
+
+@triton.jit
+def _gated(gate, up, KIND: tl.constexpr, CLAMP: tl.constexpr):
+    if CLAMP is None:
+        return activation(gate, KIND) * up
+    else:
+        gate = tl.where(gate > CLAMP[0], CLAMP[0], gate)
+        up = tl.where(up > CLAMP[0], CLAMP[0], tl.where(up < -CLAMP[0], -CLAMP[0], up))
+        return gate * tl.sigmoid(gate * CLAMP[1]) * (up + 1)
+
+
+@triton.jit
+def _load_weights(weight, rows, k, INPUTS: tl.constexpr, STEP: tl.constexpr):
+    at = weight + rows[:, None] * INPUTS + k[None, :]
+    return tl.load(at) if INPUTS % STEP == 0 else tl.load(at, (k < INPUTS)[None, :], 0.0)
+
+
+@triton.jit
+def _dot(xs, ws, total, SWAP: tl.constexpr):
+    if SWAP:
+        return tl.dot(ws, xs.T, total, input_precision="ieee")
+    else:
+        return tl.dot(xs, ws.T, total, input_precision="ieee")
+
+
+@triton.jit
+def _finish(total, bias, rows, update, at, adapted, SWAP: tl.constexpr):
+    if SWAP:
+        total = total.T
+    if bias is not None:
+        total += tl.load(bias + rows)[None, :]
+    if update is not None:
+        total += tl.load(update + at, adapted, 0.0)
+    return total
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def multiply(
+    out, x, weight, bias, update, adapters, counts, pairs, tokens,
+    EXPERTS: tl.constexpr, PADDED: tl.constexpr, TOP: tl.constexpr, BY_TOKEN: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, KIND: tl.constexpr, CLAMP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, SWAP: tl.constexpr,
+):  # fmt: skip
+    """out = x W^T + bias + update, with each pair's own expert. With KIND, the first half then gates the second.
+
+    x has a row for each token if BY_TOKEN. With SWAP the product is formed transposed, which suits a tile of few rows.
+    """
+    WIDTH: tl.constexpr = OUTPUTS if KIND is None else OUTPUTS // 2
+    BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    expert, first = find_tile(counts, tl.program_id(0) // BLOCKS, EXPERTS, PADDED, ROWS)
+    if expert >= EXPERTS:
+        return
+    pair, real = load_tile(counts, pairs, tokens, expert, first, ROWS)
+    source = x + (pair // TOP if BY_TOKEN else pair)[:, None] * INPUTS
+    n = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
+    rows = expert.to(tl.int64) * OUTPUTS + n % WIDTH
+    total = tl.zeros((COLUMNS, ROWS) if SWAP else (ROWS, COLUMNS), tl.float32)
+    up = tl.zeros_like(total)
+    for start in range(0, INPUTS, STEP):
+        k = start + tl.arange(0, STEP)
+        xs = tl.load(source + k[None, :], real[:, None] & (k < INPUTS)[None, :], 0.0)
+        total = _dot(xs, _load_weights(weight, rows, k, INPUTS, STEP), total, SWAP)
+        if KIND is not None:
+            up = _dot(xs, _load_weights(weight, rows + WIDTH, k, INPUTS, STEP), up, SWAP)
+
+    inside = real[:, None] & (n < WIDTH)[None, :]
+    at, adapted = pair[:, None] * OUTPUTS + n[None, :], inside
+    if update is not None:
+        adapted &= (tl.load(adapters + pair // TOP) != 0)[:, None]
+    total = _finish(total, bias, rows, update, at, adapted, SWAP)
+    if KIND is not None:
+        total = _gated(total, _finish(up, bias, rows + WIDTH, update, at + WIDTH, adapted, SWAP), KIND, CLAMP)
+    tl.store(out + pair[:, None] * WIDTH + n[None, :], total, inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def multiply_packed(
+    out, x, words, scales, bias, counts, pairs, tokens, inputs, all_outputs,
+    EXPERTS: tl.constexpr, PADDED: tl.constexpr, TOP: tl.constexpr, BY_TOKEN: tl.constexpr, OUTPUTS: tl.constexpr,
+    KIND: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """out = x W^T + bias, for weights in 4 or 8 bits."""
+    BLOCKS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    expert, first = find_tile(counts, tl.program_id(0) // BLOCKS, EXPERTS, PADDED, ROWS)
+    if expert >= EXPERTS:
+        return
+    pair, real = load_tile(counts, pairs, tokens, expert, first, ROWS)
+    source = x + (pair // TOP if BY_TOKEN else pair) * inputs
+    n = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
+    rows, chunks = expert * OUTPUTS + n % OUTPUTS, tl.cdiv(inputs, dequantize.CHUNK)
+    total = dequantize.multiply(source, real, words, scales, rows, 0, chunks, inputs, all_outputs, KIND, GROUP, STAGES)
+    total = _finish(total, bias, rows, None, None, None, True)
+    tl.store(out + pair[:, None] * OUTPUTS + n[None, :], total, real[:, None] & (n < OUTPUTS)[None, :])
+
+
+@triton.jit
+def gate(
+    out, y, update, adapters,
+    TOP: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr, CLAMP: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """What `multiply` does with KIND, for packed weights or an update that was computed beside the product."""
+    pair = tl.program_id(0).to(tl.int64)
+    n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside, at = n < WIDTH, pair * 2 * WIDTH + n
+    first, second = tl.load(y + at, inside, 0.0).to(tl.float32), tl.load(y + at + WIDTH, inside, 0.0).to(tl.float32)
+    if update is not None:
+        adapted = inside & (tl.load(adapters + pair // TOP) != 0)
+        first += tl.load(update + at, adapted, 0.0)
+        second += tl.load(update + at + WIDTH, adapted, 0.0)
+    tl.store(out + pair * WIDTH + n, _gated(first, second, KIND, CLAMP), inside)
+
+
+@triton.jit
+def combine(
+    out, y, update, adapters, shares, rows, shared, shared_delta, logit, logit_delta,
+    TOP: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A token's pairs by their shares, in the order of its choices, and the shared expert by its logit's sigmoid."""
+    token = tl.program_id(0).to(tl.int64)
+    n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    real = (n < WIDTH) & (tl.load(rows + token) >= 0)
+    if update is not None:
+        adapted = real & (tl.load(adapters + token) != 0)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for choice in tl.static_range(TOP):
+        at = (token * TOP + choice) * WIDTH + n
+        value = tl.load(y + at, real, 0.0).to(tl.float32)
+        if update is not None:
+            value += tl.load(update + at, adapted, 0.0)
+        total += value * tl.load(shares + token * TOP + choice)
+    if shared is not None:
+        share = tl.sigmoid(load_product(logit, logit_delta, token + tl.zeros_like(n), real))
+        total += share * load_product(shared, shared_delta, token * WIDTH + n, real)
+    tl.store(out + token * WIDTH + n, total, n < WIDTH)

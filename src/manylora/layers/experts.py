@@ -1,0 +1,115 @@
+"""A mixture of experts: the router that chooses among them, and the stack of their feed-forward layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manylora.adapters.sites import EXPERT_PARTS, Change, Site
+from manylora.errors import ConfigError
+from manylora.kernels.formats import Matrix
+from manylora.kernels.interface import ExpertWeights, Routing, SharedExpert, Weight
+from manylora.kernels.table import Entry, Field
+from manylora.layers.batch import Batch
+from manylora.layers.checkpoint import Checkpoint
+from manylora.layers.layer import Layer, LoadContext
+from manylora.layers.linear import Linear, find_activation
+from manylora.layers.parallel import Width, split
+from manylora.layers.stacks import halves, read_stack
+from manylora.layers.weights import make_weight
+
+
+class Router(Linear):
+    """Chooses each token's `top` experts by a softmax. With `normalise`, the chosen ones' shares add up to 1."""
+
+    def __init__(self, hidden: int, experts: int, top: int, *, normalise: bool = True, bias: bool = False) -> None:
+        super().__init__(hidden, experts, bias=bias, quantize=False)
+        if not 0 < top <= experts:
+            raise ConfigError(f"config.json routes each token to {top} of {experts} experts. Mend it.")
+        self._top, self._normalise = top, normalise
+
+    def choose(self, x: Tensor, batch: Batch) -> Routing:
+        return batch.kernels.route(self(x, batch), self._top, self._normalise)
+
+
+class Experts(Layer):
+    """`count` gated feed-forward layers, of which each token takes `top`. Ranks split each one's `width`.
+
+    A checkpoint may store them one by one, or as gate_up_proj and down_proj with a leading dimension for the expert.
+    Those are [outputs, inputs] unless `transposed`, and have the gate's rows first unless `interleaved`.
+    `clamp` is the limit and the steepness of gpt-oss's activation.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        top: int,
+        hidden: int,
+        width: int,
+        activation: str = "silu",
+        *,
+        clamp: tuple[float, float] | None = None,
+        bias: bool = False,
+        transposed: bool = False,
+        interleaved: bool = False,
+    ) -> None:
+        super().__init__()
+        self.count, self.top, self._hidden, self._width = count, top, hidden, split(width)
+        self._activation, self._clamp = find_activation(activation), clamp
+        self._has_bias, self._transposed, self._interleaved = bias, transposed, interleaved
+
+    def sites(self, path: str) -> Sequence[Site]:
+        up, down = (self._hidden, self._width.whole), (self._width.whole, self._hidden)
+        shared: dict[str, Any] = {"kind": "experts", "experts": self.count, "bias": self._has_bias}
+        shared |= {"transposed": self._transposed, "interleaved": self._interleaved}
+        return [
+            Site(name=f"{path}.{part}", inputs=inputs, outputs=outputs, **shared)
+            for part, (inputs, outputs) in zip(EXPERT_PARTS, (up, up, down), strict=True)
+        ]
+
+    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
+        self._ranks = ranks = context.ranks
+        hidden, width = Width.of(self._hidden), self._width
+        gate_up_bias = down_bias = None
+        if self._has_bias:
+            path = sites[0].name.rpartition(".")[0]
+            stored = checkpoint.open(f"{path}.gate_up_proj_bias", (self.count, 2 * width.whole))[:]
+            gate_up_bias = context.put(
+                torch.cat([width.take(stored[:, part], 1, ranks) for part in halves(sites[0])], 1)
+            )
+            stored = checkpoint.open(f"{path}.down_proj_bias", (self.count, self._hidden))[:]
+            down_bias = context.put(stored) if ranks.rank == 0 else None
+        self.weights = ExpertWeights(
+            count=self.count,
+            top=self.top,
+            hidden=self._hidden,
+            width=width.local(ranks),
+            gate_up=_arrange(read_stack(checkpoint, sites[:2], width, hidden, context), context),
+            down=_arrange(read_stack(checkpoint, sites[2:], hidden, width, context), context),
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
+            site=first,
+            activation=self._activation,
+            clamp=self._clamp,
+        )
+
+    def pack(self, part: int, change: Change) -> Entry:
+        assert change.a is not None and change.b is not None and change.slices is not None
+        a, b = change.a, change.b.T
+        if EXPERT_PARTS[part] == "down_proj":
+            a = self._width.take(a, 1, self._ranks)
+        else:
+            b = self._width.take(b, 1, self._ranks)
+        sizes = {Field.RANK: change.rank, Field.COUNT: len(a), Field.SIZE: len(b)}
+        return {Field.A: a, Field.B: b, Field.INDEX: change.slices, **sizes}
+
+    def forward(self, x: Tensor, routing: Routing, batch: Batch, shared: SharedExpert | None = None) -> Tensor:
+        """`shared` has this rank's part of the shared expert's output, so that one collective sums both."""
+        return self._ranks.sum(batch.kernels.experts(x, routing, self.weights, shared))
+
+
+def _arrange(stack: list[list[Matrix]], context: LoadContext) -> list[Weight]:
+    if context.matmul.grouped:
+        return [make_weight([matrix for expert in stack for matrix in expert], context, stacked=True)]
+    return [make_weight(expert, context) for expert in stack]
