@@ -15,6 +15,18 @@ class SourceError(ManyloraError):
     """A folder, Hub repository or bucket that cannot be read."""
 
 
+class UnavailableError(SourceError):
+    """An outage, a rate limit or a full disk. The same request may succeed later, or on another replica."""
+
+
+class UnauthorizedError(ManyloraError):
+    """A missing or wrong API key."""
+
+
+class ForbiddenError(ManyloraError):
+    """Something that the caller's tenant is not allowed to do."""
+
+
 class NotFoundError(ManyloraError, LookupError):
     """A model name, adapter name or path that does not exist."""
 
@@ -36,6 +48,10 @@ class AdapterError(ManyloraError, ValueError):
 
     def __str__(self) -> str:
         return "\n  - ".join([self.args[0], *self.problems])
+
+
+class FilesGoneError(AdapterError, UnavailableError):
+    """An evicted adapter whose files have vanished or changed. Another replica may still hold it."""
 
 
 class NumericalError(ManyloraError, ArithmeticError):

@@ -11,7 +11,7 @@ import pytest
 from starlette.responses import Response, StreamingResponse
 
 from manylora.errors import ConfigError
-from manylora.server.guard import MAX_NESTING, nests_too_deep
+from manylora.server.guard import MAX_NESTING, shape_problem
 from manylora.server.identity import format_identity, parse_identity
 from manylora.server.listener import MAX_HEAD_BYTES, Listener
 from manylora.server.settings import HttpSettings
@@ -93,8 +93,8 @@ def test_nesting_is_measured_outside_strings():
         for _ in range(depth):
             noise = "".join(rng.choices('[]{}"\\x', k=rng.randrange(90)))
             value = rng.choice([[noise, value], {noise: value}])
-        assert nests_too_deep(json.dumps(value).encode()) == (depth > MAX_NESTING)
-    assert not nests_too_deep(json.dumps([[1]] * 1000).encode())
+        assert bool(shape_problem(json.dumps(value).encode())) == (depth > MAX_NESTING)
+    assert not shape_problem(json.dumps([[1]] * 1000).encode())
 
 
 async def test_a_full_queue_sheds_work_but_not_health_checks():

@@ -111,7 +111,7 @@ async def test_the_old_version_is_served_during_a_swap_and_after_a_failed_one(ma
     catalog.on_load = lambda name, seconds, error: told.append((name, seconds > 0, type(error)))
     with pytest.raises(AdapterError):
         await catalog.load("a", write_adapter(tmp_path / "bad", "bad"), inplace=True)
-    assert catalog.status("a").last_error == "The tensors are cut off."
+    assert catalog.status("a").last_error.endswith("serves. Its replacement was not loaded: The tensors are cut off.")
     engine.open.clear()
     swap = asyncio.create_task(catalog.load("a", write_adapter(tmp_path / "new", "new"), inplace=True))
     await until(lambda: engine.loads == 3)

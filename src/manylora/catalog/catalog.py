@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Generic, TypeVar
 
+from manylora.caller import current_caller
 from manylora.catalog.names import name_problem, unknown_name
 from manylora.catalog.origins import Fetched
 from manylora.catalog.versions import AdapterEngine, Version, Versions
@@ -31,6 +32,7 @@ Hold = Callable[[], Awaitable[Version[T]]]
 _Key = tuple[str, str | None]
 """A name, and the path if the request gave one."""
 
+_REFUSED_SWAP = "This version still serves. Its replacement was not loaded:"
 _MAX_FAILURES = 256
 _MAX_PATHS = 16384
 _MAX_IDS = 256
@@ -38,7 +40,10 @@ _REMOTE_CHECK_SECONDS = 30.0
 
 
 class Catalog(Generic[T]):
-    """Use it from one event loop. `prepare` makes a version's text settings from its small files, on a thread."""
+    """Use it from one event loop. `prepare` makes a version's text settings from its small files, on a thread.
+
+    It shows and changes only the names that the current caller may see and change.
+    """
 
     def __init__(
         self,
@@ -69,10 +74,10 @@ class Catalog(Generic[T]):
         self._next_check: dict[_Key, asyncio.Task] = {}
 
     def __contains__(self, name: str) -> bool:
-        return (name, None) in self._named
+        return (name, None) in self._named and current_caller().sees(name)
 
     def __len__(self) -> int:
-        return len(self._named)
+        return len(self.statuses() if current_caller().rights else self._named)
 
     async def load(
         self,
@@ -85,7 +90,7 @@ class Catalog(Generic[T]):
         via: str = "startup",
     ) -> Version[T]:
         """Point a name at what `spec` holds now, or at a mix. If that or its pin fails, the name keeps what it had."""
-        source, within = os.fspath(spec), self._roots if confined else None
+        source, within = os.fspath(spec), self._roots if confined or current_caller().rights else None
 
         async def open_spec() -> Version[T]:
             if source.startswith(MIX):
@@ -93,10 +98,10 @@ class Catalog(Generic[T]):
                 return await self._open_mix(name, source, parts)
             if source == UPLOAD:
                 raise RequestError(f"Upload the files of {name!r} with PUT /v1/adapters/NAME.", "lora_path")
+            if within:
+                await asyncio.to_thread(within.check_spec, source)
             return await self._versions.open(name, source, within)
 
-        if within and not source.startswith((MIX, UPLOAD)):
-            await asyncio.to_thread(within.check_spec, source)
         return await self._install((name, None), open_spec, inplace, pinned, via)
 
     async def upload(
@@ -113,10 +118,11 @@ class Catalog(Generic[T]):
     async def unload(self, name: str, path: Spec | None = None) -> None:
         """Forget a name at once. Its memory is freed when the last request that holds it ends."""
         key = _key(name, path)
+        current_caller().check_change(name)
 
         async def work() -> None:
             if key not in self._table(key):
-                raise await self._not_found(name)
+                raise NotFoundError(f"No adapter named {name[:256]!r} is loaded, so there is nothing to unload.")
             version = self._forget(key)
             try:
                 await self._versions.pin(version, False)
@@ -128,6 +134,7 @@ class Catalog(Generic[T]):
     async def pin(self, name: str, path: Spec | None = None, *, pinned: bool = True) -> None:
         """Keep a name's adapter on the device, through swaps too, or stop doing so."""
         key = _key(name, path)
+        current_caller().check_change(name, pinned)
 
         async def work() -> None:
             if pinned:
@@ -147,14 +154,17 @@ class Catalog(Generic[T]):
         With a path, the name is only a label, and the version is what lies there now: a folder is looked at each
         time, the Hub and S3 every half minute or on `refresh`.
         """
-        key = _key(name, path)
+        key, caller = _key(name, path), current_caller()
+        if not caller.sees(name) or (caller.rights and path is not None):
+            raise await self._not_found(name)
         if path is not None:
             if refresh:
                 self._trusted_until.pop(key, None)
             if time.monotonic() >= self._trusted_until.get(key, 0.0):
                 await self._check(key)
         while (version := self._table(key).get(key)) is None or not version.origin.has_files:
-            await self._check(key)
+            if not await self._check(key):
+                raise await self._not_found(name)
         if path is not None:
             self._by_path.move_to_end(key)
         if lora_id is not None and lora_id not in (ids := self._ids.setdefault(key, deque(maxlen=_MAX_IDS))):
@@ -182,21 +192,30 @@ class Catalog(Generic[T]):
 
     def status(self, name: str, path: Spec | None = None) -> Version[T]:
         key = _key(name, path)
-        if (version := self._table(key).get(key)) is None:
+        if (version := self._table(key).get(key)) is None or not current_caller().sees(name):
             raise NotFoundError(f"No adapter named {name!r} is loaded.")
         return version
 
     def statuses(self) -> list[Version[T]]:
-        return [*self._named.values()]
+        return _visible(self._named.values())
 
     def resident(self) -> list[Version[T]]:
         """The names whose weights are in memory. Its cost does not grow with the names on disk."""
         versions = self._versions.resident()
-        return [each for each in versions if self._named.get((each.name, None)) is each]
+        return _visible(each for each in versions if self._named.get((each.name, None)) is each)
 
     def failures(self) -> Mapping[str, str]:
         """Why each of the latest names that could not be loaded was refused."""
-        return dict(self._failures)
+        return {name: error for name, error in self._failures.items() if current_caller().sees(name)}
+
+    def clear_errors(self, name: str | None = None) -> None:
+        """Of one name, or of all."""
+        for refused in self.failures():
+            if name in (None, refused):
+                del self._failures[refused]
+        for version in self.statuses():
+            if name in (None, version.name):
+                version.last_error = None
 
     def close(self) -> None:
         self._versions.close()
@@ -211,6 +230,7 @@ class Catalog(Generic[T]):
         self, key: _Key, opening: Callable[[], Awaitable[Version[T]]], inplace: bool, pinned: bool | None, via: str
     ) -> Version[T]:
         name, path = key
+        current_caller().check_change(name, pinned)
         if path is None and (problem := name_problem(name, self._base_names)):
             raise RequestError(problem, "lora_name")
 
@@ -219,7 +239,7 @@ class Catalog(Generic[T]):
                 raise RequestError(
                     f"The lora adapter {name!r} has already been loaded. Set load_inplace to replace it.", "lora_name"
                 )
-            version = await self._replace(key, opening(), pinned)
+            version = await self._replace(key, opening(), pinned, asked=True)
             version.via = via
             self._versions.settle(version)
             return version
@@ -231,7 +251,7 @@ class Catalog(Generic[T]):
         if name in self._base_names:
             raise RequestError(f"{name!r} is the base model, which every mix includes. Leave it out.", "mix")
         version = self._named.get((name, None))
-        if name in self._mixing and not (version and version.origin.has_files):
+        if name in self._mixing and current_caller().sees(name) and not (version and version.origin.has_files):
             raise RequestError(
                 f"The mix needs {name!r}, itself a mix that is not loaded yet. Load its parts first.", "mix"
             )
@@ -275,16 +295,17 @@ class Catalog(Generic[T]):
         task.add_done_callback(finish)
         return task
 
-    async def _check(self, key: _Key) -> None:
-        """Callers share a check that has not begun. One under way may have missed a write that they made."""
+    async def _check(self, key: _Key) -> bool:
+        """Whether it was found. Callers share a check that has not begun: one under way may miss what they wrote."""
 
-        async def work() -> None:
+        async def work() -> bool:
             del self._next_check[key]
             await self._make_ready(key)
+            return key in self._table(key)
 
         if key not in self._next_check or self._next_check[key].done():
             self._next_check[key] = self._take_turn(key, work)
-        await asyncio.shield(self._next_check[key])
+        return await asyncio.shield(self._next_check[key])
 
     async def _make_ready(self, key: _Key) -> None:
         name, path = key
@@ -322,17 +343,20 @@ class Catalog(Generic[T]):
                     return
                 except NotFoundError as error:
                     logger.debug("%s", error)
-        raise await self._not_found(name)
 
-    async def _replace(self, key: _Key, opening: Awaitable[Version[T]], pinned: bool | None = None) -> Version[T]:
+    async def _replace(
+        self, key: _Key, opening: Awaitable[Version[T]], pinned: bool | None = None, asked: bool = False
+    ) -> Version[T]:
+        """`asked`: someone gave this path, so that finding nothing there is a failure to note."""
         old, started = self._table(key).get(key), time.monotonic()
         try:
             new = await opening
             await self._move_pin(old, new, bool(old and old.pinned) if pinned is None else pinned)
         except ManyloraError as error:
-            self._note_failure(key, error)
-            if self.on_load and not isinstance(error, NotFoundError):
-                self.on_load(key[0], time.monotonic() - started, error)
+            if asked or not isinstance(error, NotFoundError):
+                self._note_failure(key, error, asked)
+                if self.on_load:
+                    self.on_load(key[0], time.monotonic() - started, error)
             raise
         self._table(key)[key] = new
         self._failures.pop(key[0], None)
@@ -355,11 +379,14 @@ class Catalog(Generic[T]):
         if old:
             await self._versions.pin(old, False)
 
-    def _note_failure(self, key: _Key, error: ManyloraError) -> None:
+    def _note_failure(self, key: _Key, error: ManyloraError, asked: bool) -> None:
         name, path = key
-        if version := self._table(key).get(key):
-            version.last_error = str(error)
-        elif path is None and not isinstance(error, NotFoundError):
+        version = self._table(key).get(key)
+        if path is None and (asked or str(error) != (version.last_error if version else self._failures.get(name))):
+            logger.warning("Adapter %r was not loaded: %s", name, error)
+        if version:
+            version.last_error = f"{_REFUSED_SWAP} {error}" if asked else str(error)
+        elif path is None:
             self._failures.pop(name, None)
             self._failures[name] = str(error)
             if len(self._failures) > _MAX_FAILURES:
@@ -383,9 +410,15 @@ class Catalog(Generic[T]):
         keys = list(self._named)
 
         def describe() -> str:
-            return unknown_name(name, [key[0] for key in keys] + self._roots.local_names(), self._base_names)
+            names = [key[0] for key in keys] + self._roots.local_names()
+            return unknown_name(name, list(filter(current_caller().sees, names)), self._base_names)
 
         return NotFoundError(await asyncio.to_thread(describe))
+
+
+def _visible(versions: Iterable[Version[T]]) -> list[Version[T]]:
+    caller = current_caller()
+    return [each for each in versions if caller.sees(each.name)] if caller.rights else list(versions)
 
 
 def _can_reload(version: Version) -> bool:

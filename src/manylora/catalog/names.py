@@ -24,7 +24,7 @@ def name_problem(name: str, base_names: Collection[str]) -> str | None:
 
 def unknown_name(name: str, adapters: Sequence[str], base_names: Sequence[str]) -> str:
     name = name[:_MAX_LENGTH]
-    names = list(dict.fromkeys([*base_names, *adapters]))
+    names = [other for other in dict.fromkeys([*base_names, *adapters]) if other != name]
     message = f"The model {name!r} does not exist."
     if near := _near(name.lower(), names):
         return f"{message} Did you mean {' or '.join(map(repr, near))}?"

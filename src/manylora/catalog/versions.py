@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -295,4 +296,4 @@ class Versions(Generic[T]):
                 self._engine.drop_adapter(digest)
 
     async def _run(self, work: Callable[..., R], *arguments: Any) -> R:
-        return await asyncio.wrap_future(self._threads.submit(work, *arguments))
+        return await asyncio.wrap_future(self._threads.submit(contextvars.copy_context().run, work, *arguments))

@@ -43,6 +43,7 @@ def main(argv: Sequence[str]) -> int:
         max_imbalance=args.max_imbalance,
         assume_on_demand=args.assume_on_demand,
         max_adapter_bytes=args.max_adapter_bytes,
+        tenants=bool(http.tenants),
     )
     with contextlib.suppress(ValueError):  # Each request holds two sockets, and shells often allow only 1,024.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -66,7 +67,7 @@ async def _run(
         following.add_done_callback(stop_on_failure)
         if picker is not None:
             await stack.enter_async_context(_import_picker()(fleet, http, picker))
-        await listener.serve(Router(fleet, guarded=bool(http.api_keys), relays=picker is None))
+        await listener.serve(Router(fleet, guarded=http.checks_keys, relays=picker is None))
         if following.done():
             following.result()
 

@@ -114,6 +114,9 @@ class Frontend:
         """How many sequences are waiting or running."""
         return len(self._client.trackers)
 
+    def unfinished_of(self, tenant: str) -> int:
+        return sum(job.unfinished for job in self._jobs if job.caller.tenant == tenant)
+
     @property
     def death(self) -> EngineDeadError | None:
         return self._client.death

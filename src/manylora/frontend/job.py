@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
+from manylora.caller import current_caller
 from manylora.errors import AdapterError, ManyloraError
 from manylora.frontend.client import EngineClient
 from manylora.frontend.outputs import PoolingOutput, PoolingRequestOutput, RequestMetrics, RequestOutput
@@ -29,6 +30,7 @@ class Job:
     ) -> None:
         self.request_id = request_id
         self.finished_prompts = 0
+        self.caller = current_caller()
         self._client, self._on_done = client, on_done
         self._groups: list[list[Any]] = []
         self._requests: list[Request] = []
@@ -75,6 +77,10 @@ class Job:
     def has_news(self) -> bool:
         return bool(self._news)
 
+    @property
+    def unfinished(self) -> int:
+        return sum(self._unfinished)
+
     async def results(self) -> list[Any]:
         """The whole output of each prompt, in order."""
         with self:
@@ -118,7 +124,9 @@ class Job:
         if second_segment is not None or prompt_length:
             parts: dict[str, Any] = {"second_segment": second_segment, "prompt_length": prompt_length}
             params = Pooling(**vars(params) | parts)  # quicker than `replace`
-        metrics = RequestMetrics(adapter_name=entry.target.name, prompt_tokens=len(token_ids), arrival_time=now)
+        metrics = RequestMetrics(
+            adapter_name=entry.target.name, tenant=self.caller.tenant, prompt_tokens=len(token_ids), arrival_time=now
+        )
         self._groups.append([Tracker(self, index, entry, metrics)])
         self._add_request(entry, params, False)
 
@@ -135,6 +143,7 @@ class Job:
             seed = None if first.seed is None else (first.seed + choice) % 2**63
             metrics = RequestMetrics(
                 adapter_name=entry.target.name,
+                tenant=self.caller.tenant,
                 prompt_tokens=length,
                 max_tokens=first.max_tokens,
                 n=asked.n,
@@ -145,6 +154,7 @@ class Job:
             self._add_request(entry, replace(first, seed=seed, prompt_logprobs=None) if choice else first, streams)
 
     def _add_request(self, entry: Entry, params: Sampling | Pooling, streams: bool) -> None:
+        caller = self.caller
         request = Request(
             id=str(next(self._client.numbers)),
             token_ids=entry.prompt.token_ids,
@@ -152,7 +162,11 @@ class Job:
             adapter=entry.target.adapter,
             stream=streams,
             priority=entry.priority,
-            cache_salt=entry.cache_salt,
+            tenant=caller.tenant,
+            weight=caller.weight,
+            fairness_id=caller.fairness_id,
+            # A salt is printable, so no caller can write another tenant's.
+            cache_salt=f"{caller.tenant}\n{entry.cache_salt}" if caller.tenant else entry.cache_salt,
         )
         self._requests.append(request)
 

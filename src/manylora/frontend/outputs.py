@@ -24,6 +24,7 @@ class RequestMetrics:
     """The counts and timings of one sequence. Times are from `time.time()`."""
 
     adapter_name: str | None
+    tenant: str = ""
     prompt_tokens: int
     max_tokens: int = 0
     """0 for pooling."""

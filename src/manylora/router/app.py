@@ -10,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from manylora.caller import current_caller
 from manylora.errors import ManyloraError
 from manylora.router.archive import Archive, upload_fields
 from manylora.router.fleet import Fleet
@@ -18,10 +19,14 @@ from manylora.router.replica import Answer
 from manylora.router.rollout import IN_PLACE_PATHS, LOAD_PATH, UNLOAD_PATH
 from manylora.router.status import FleetCollector, merged_models, overview
 from manylora.server.errors import error_response, response_for
+from manylora.server.gate import key_in
+from manylora.server.guard import headers_of
 from manylora.server.identity import ADAPTER_HEADER
 from manylora.server.uploads import UPLOAD_PREFIX, is_upload, read_pieces
 
-_BROADCAST = frozenset({LOAD_PATH, UNLOAD_PATH, *IN_PLACE_PATHS, "/reset_prefix_cache", "/pause", "/resume"})
+_BROADCAST = frozenset(
+    {LOAD_PATH, UNLOAD_PATH, *IN_PLACE_PATHS, "/reset_prefix_cache", "/pause", "/resume", "/v1/clear_adapter_errors"}
+)
 _PAGE = {
     "": ("manylora.router", "index.html", "text/html"),
     "/page.js": ("manylora.router", "page.js", "text/javascript"),
@@ -34,7 +39,8 @@ class Router:
     """An ASGI app for the guard to wrap.
 
     A router that checks keys itself (`guarded`) calls replicas with their own key. One that does not passes each
-    client's header on, so that it never lends that key to a stranger. With `relays` off it only reports.
+    client's key on, so that it never lends that key to a stranger. A tenant's key is always passed on.
+    With `relays` off it only reports.
     """
 
     def __init__(self, fleet: Fleet, *, guarded: bool, relays: bool = True) -> None:
@@ -51,25 +57,25 @@ class Router:
         method, path = scope["method"], scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
         response = self._report(path, scope["query_string"]) if method in ("GET", "HEAD") else None
         if response is None and self._proxy is not None:
-            authorization = dict(scope["headers"]).get(b"authorization", b"").decode(errors="replace")
+            key = key_in(headers_of(scope))
             query = scope["query_string"].decode("latin-1")
             if is_upload(scope):
-                response = await self._upload(path, query, read_pieces(receive), authorization)
+                response = await self._upload(path, query, read_pieces(receive), key)
             elif b"origin" in dict(scope["headers"]) and path in _BROADCAST and not _is_json(scope):
                 response = error_response(400, "Send the header `Content-Type: application/json`.")
-            elif (response := await self.answer(method, path, body, authorization, query)) is None:
+            elif (response := await self.answer(method, path, body, key, query)) is None:
                 return await self._proxy(scope, body, receive, send)
         if response is None:
             response = error_response(404, "This port only reports on the picker. Send API calls to the gateway.")
         await response(scope, receive, send)
 
-    async def answer(self, method: str, path: str, body: bytes, authorization: str, query: str = "") -> Response | None:
+    async def answer(self, method: str, path: str, body: bytes, key: str, query: str = "") -> Response | None:
         """The answer to an API call that is about the whole fleet. None: one replica can answer it."""
         if method == "POST" and path in _BROADCAST:
             target = f"{path}?{query}" if query and path == "/pause" else path
-            return await _relay(self._fleet.rollout.broadcast(target, body, self._headers(authorization)))
+            return await _relay(self._fleet.rollout.broadcast(target, body, self._headers(key)))
         if method == "PUT" and path.startswith(UPLOAD_PREFIX):  # from the picker, which has read it whole
-            return await self._upload(unquote(path), query, _whole(body), authorization)
+            return await self._upload(unquote(path), query, _whole(body), key)
         if method == "GET" and path == "/v1/models":
             return _json({"object": "list", "data": list(merged_models(self._fleet).values())})
         if method == "GET" and path.startswith("/v1/models/"):
@@ -78,16 +84,18 @@ class Router:
             return _json(card) if card else error_response(404, f"No replica lists a model named {name[:200]!r}.")
         return None
 
-    async def _upload(self, path: str, query: str, pieces: AsyncIterator[bytes], authorization: str) -> Response:
+    async def _upload(self, path: str, query: str, pieces: AsyncIterator[bytes], key: str) -> Response:
         async def roll_out() -> Answer:
             fields = upload_fields(path.removeprefix(UPLOAD_PREFIX), query)
+            current_caller().check_change(fields["lora_name"])  # before its files take any room
             archive = await Archive.receive(pieces, self._fleet.settings.max_adapter_bytes)
-            return await self._fleet.rollout.change(LOAD_PATH, fields, self._headers(authorization), archive)
+            return await self._fleet.rollout.change(LOAD_PATH, fields, self._headers(key), archive)
 
         return await _relay(roll_out())
 
-    def _headers(self, authorization: str) -> dict[str, str]:
-        authorization = self._authorization or authorization
+    def _headers(self, key: str) -> dict[str, str]:
+        lent = None if current_caller().rights else self._authorization
+        authorization = lent or (key and f"Bearer {key}")
         return {"authorization": authorization} if authorization else {}
 
     def _report(self, path: str, query: bytes) -> Response | None:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import aiohttp
 
+from manylora.caller import current_caller
 from manylora.errors import ConfigError, EngineDeadError, NotFoundError, OverloadedError
 from manylora.placement import Choice, Placement
 from manylora.router.directory import Directory
@@ -105,12 +106,14 @@ class Fleet:
         try:
             return self.choose(model, prefix, allowed)
         except NotFoundError as error:
-            names = [*self.directory.bases, *islice(self.directory.adapters, 200)]
+            names = [*self.directory.bases, *islice(filter(current_caller().sees, self.directory.working), 200)]
             near = difflib.get_close_matches((model or "")[:100], names, n=1)
             raise NotFoundError(f"{error} Did you mean {near[0]!r}?" if near else str(error)) from None
 
     def choose(self, model: str | None, prefix: Sequence[int] = (), allowed: Allowed | None = None) -> Route:
         """Take a replica for a request, until `release`. Raises the error that the client should get."""
+        if model and model not in self.directory.bases and not current_caller().sees(model):
+            raise self._refusal(None, lambda replica: False, allowed, shown=model)
         serves, replicas, limit = self._serves(model), self.replicas, self.settings.max_replica_queue
 
         def eligible(url: str) -> bool:
@@ -212,7 +215,7 @@ class Fleet:
 
         return serves
 
-    def _refusal(self, model: str | None, serves: Allowed, allowed: Allowed | None) -> Exception:
+    def _refusal(self, model: str | None, serves: Allowed, allowed: Allowed | None, shown: str = "") -> Exception:
         up = [replica for replica in self.replicas.values() if replica.up and (allowed is None or allowed(replica))]
         if any(map(serves, up)):
             self.events["shed"] += 1
@@ -222,7 +225,7 @@ class Fleet:
             return EngineDeadError("No replica is ready. The router's page and log say why.")
         if model in self.directory.adapters or model in self.directory.bases or any(model in r.owed for r in up):
             return EngineDeadError(f"No replica that serves {model!r} is ready. The router's page and log say why.")
-        return NotFoundError(f"No replica serves a model named {str(model)[:200]!r}; GET /v1/models lists them.")
+        return NotFoundError(f"No replica serves a model named {(model or shown)[:200]!r}; GET /v1/models lists them.")
 
     async def _search(self) -> None:
         """Reread all listings when asked. Requests share a search, so misspelt names cannot flood the replicas."""

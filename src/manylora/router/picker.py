@@ -1,12 +1,14 @@
 """Envoy's endpoint picker: one ext_proc stream for each HTTP request, answered with the replica to send it to."""
 
+import contextlib
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
 from starlette.responses import Response
 
-from manylora.errors import ManyloraError, OverloadedError
+from manylora.caller import Caller, acting_for
+from manylora.errors import ManyloraError
 from manylora.router import ext_proc
 from manylora.router.app import Router
 from manylora.router.ext_proc import ProcessingResponse
@@ -14,7 +16,7 @@ from manylora.router.fleet import Allowed, Fleet, Route
 from manylora.router.inspection import inspect_body, with_model
 from manylora.router.proxy import ROUTE_HEADER
 from manylora.server.errors import error_response, response_for
-from manylora.server.guard import OPEN_PATHS, is_authorized
+from manylora.server.gate import Gate, key_in
 from manylora.server.settings import HttpSettings
 
 DESTINATION = "x-gateway-destination-endpoint"
@@ -32,13 +34,12 @@ class Picker:
         self.fleet = fleet
         self.http = http
         self.fallbacks = fallbacks
-        self.router = Router(fleet, guarded=bool(http.api_keys))
-        self.pending = 0
+        self.router = Router(fleet, guarded=http.checks_keys)
+        self.gate = Gate(http)
 
     async def process(self, messages: AsyncIterator[Any], context: Any) -> AsyncIterator[Any]:
         """The gRPC handler. Envoy ends the stream when the response ends or the client leaves."""
         exchange = _Exchange(self)
-        self.pending += 1
         try:
             async for message in messages:
                 for reply in await exchange.handle(message):
@@ -48,7 +49,7 @@ class Picker:
         except ManyloraError as error:
             yield _immediate(response_for(error))
         finally:
-            self.pending -= 1
+            exchange.admitted.close()
             if exchange.route is not None:
                 self.fleet.release(exchange.route)
 
@@ -58,6 +59,8 @@ class _Exchange:
 
     def __init__(self, picker: Picker) -> None:
         self.route: Route | None = None
+        self.admitted = contextlib.ExitStack()
+        self._caller = Caller()
         self._picker = picker
         self._fleet = picker.fleet
         # An Envoy too old to state its modes is taken to use the one that the protocol requires.
@@ -90,12 +93,8 @@ class _Exchange:
 
     async def _on_request_headers(self, message: Any) -> list[Any]:
         self._headers, self._has_body = _headers(message), not message.end_of_stream
-        http, reads = self._picker.http, self._headers.get(":method") in ("GET", "HEAD")
-        authorization = self._headers.get("authorization", "").encode()
-        if not (reads and self._path in OPEN_PATHS) and not is_authorized(authorization, http.api_keys):
-            raise _Refusal(error_response(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`."))
-        if not reads and self._picker.pending > http.max_pending_requests:
-            raise OverloadedError(f"{http.max_pending_requests} requests are pending (--max-pending-requests). Retry.")
+        admission = self._picker.gate.admit(self._headers.get(":method", ""), self._path, self._headers)
+        self._caller = self.admitted.enter_context(admission)
         if message.end_of_stream:
             return await self._dispatch(trailers=False)
         if self._request_mode == ext_proc.FULL_DUPLEX_STREAMED:
@@ -116,16 +115,19 @@ class _Exchange:
     async def _dispatch(self, *, trailers: bool) -> list[Any]:
         """The request is whole: choose, and send Envoy the headers and the body that it has been holding back."""
         body, self._body = bytes(self._body), bytearray()
-        method, authorization = self._headers.get(":method", ""), self._headers.get("authorization", "")
+        method, key = self._headers.get(":method", ""), key_in(self._headers)
         query = self._headers.get(":path", "").partition("?")[2]
-        if answer := await self._picker.router.answer(method, self._path.rstrip("/"), body, authorization, query):
+        with acting_for(self._caller):
+            answer = await self._picker.router.answer(method, self._path.rstrip("/"), body, key, query)
+        if answer:
             raise _Refusal(answer)
         self._model, prefix = inspect_body(body)
         changes = {}
         if body and (rewrite := next(filter(None, map(self._headers.get, _REWRITES)), None)):
             self._model, body = rewrite, with_model(body, rewrite)
             changes["content-length"] = str(len(body))
-        self.route = await self._fleet.route(self._model, prefix, self._allowed())
+        with acting_for(self._caller):
+            self.route = await self._fleet.route(self._model, prefix, self._allowed())
         fallbacks = self._fleet.fallbacks(self._model, self.route, self._picker.fallbacks, self._allowed())
         changes[DESTINATION] = ",".join(replica.endpoint for replica in (self.route.replica, *fallbacks))
         buffered = self._request_mode == ext_proc.BUFFERED and self._has_body

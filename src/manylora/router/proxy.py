@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
+from manylora.caller import current_caller
 from manylora.errors import ManyloraError
 from manylora.router.fleet import Fleet, Route
 from manylora.router.inspection import inspect_body
@@ -26,8 +27,12 @@ _NOT_SENT = _HOP_BY_HOP | {b"host", b"content-length", b"expect"}
 _NOT_RETURNED = _HOP_BY_HOP | {b"date", b"server"}
 
 
+class _NotReached(Response):
+    """The failure to connect to a replica. That uses up no attempt, but no replica is tried twice."""
+
+
 class Proxy:
-    """`authorization` replaces each client's own header, if it is given."""
+    """`authorization` replaces each client's own header, if it is given and the client is not a tenant."""
 
     def __init__(self, fleet: Fleet, authorization: str | None) -> None:
         self._fleet = fleet
@@ -47,10 +52,11 @@ class Proxy:
 
     async def _relay(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         tried: list[Replica] = []
+        attempts = 0
         failure: Response | None = None
         try:
             model, prefix = inspect_body(body)
-            while len(tried) < _ATTEMPTS:
+            while attempts < _ATTEMPTS:
                 route = await self._fleet.route(model, prefix, lambda replica: replica not in tried)
                 self._fleet.events["retry"] += failure is not None
                 try:
@@ -59,9 +65,8 @@ class Proxy:
                     self._fleet.release(route)
                 if failure is None:
                     return
-                # One that could not be reached is ejected, and does not use up an attempt.
-                if route.replica.up:
-                    tried.append(route.replica)
+                tried.append(route.replica)
+                attempts += not isinstance(failure, _NotReached)
         except ManyloraError as error:
             failure = failure or response_for(error)
         assert failure is not None
@@ -94,8 +99,8 @@ class Proxy:
             message = f"Replica {replica.url} failed: {describe(error)}."
             if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
                 self._fleet.eject(replica, describe(error))
-            else:
-                replica.suspect.set()
+                return _NotReached(json.dumps(error_body(502, message)), 502, media_type="application/json")
+            replica.suspect.set()
             if not started:
                 return error_response(502, message)
             if not streaming:
@@ -105,10 +110,11 @@ class Proxy:
         return None
 
     def _request(self, replica: Replica, scope: Scope, body: bytes) -> "aiohttp.client._RequestContextManager":
-        replaced = _NOT_SENT | {b"authorization"} if self._authorization else _NOT_SENT
+        lent = None if current_caller().rights else self._authorization
+        replaced = _NOT_SENT | {b"authorization", b"x-api-key"} if lent else _NOT_SENT
         headers = [(k.decode("latin-1"), v.decode(errors="replace")) for k, v in _without(scope["headers"], replaced)]
-        if self._authorization:
-            headers.append(("authorization", self._authorization))
+        if lent:
+            headers.append(("authorization", lent))
         target = scope["raw_path"].decode("latin-1").removeprefix(scope.get("root_path", ""))
         query = f"?{scope['query_string'].decode('latin-1')}" if scope["query_string"] else ""
         url = URL(f"{replica.url}/{target.removeprefix('/')}{query}", encoded=True)

@@ -118,9 +118,14 @@ class Replica:
         if models.status != 200:
             raise Unavailable(f"/v1/models answers {models.status}")
         try:
-            return read_listing(models.body, adapters.body if adapters.status == 200 else None)
+            listing = read_listing(models.body, adapters.body if adapters.status == 200 else None)
         except ValueError as error:
             raise Unavailable(f"its list of models is unreadable ({error})") from None
+        if listing.partial:
+            raise Unavailable("--replica-api-key is a tenant's key there; give one of the replica's --api-key")
+        if listing.tenants and not self._settings.tenants:  # The router's own lists would show one tenant another's.
+            raise Unavailable("it has --tenants; give the router the same file")
+        return listing
 
     async def post(
         self, path: str, body: bytes | AsyncIterator[bytes], headers: Mapping[str, str] | None = None

@@ -68,6 +68,10 @@ class Listing:
     """Its /v1/models, by id."""
     native: bool = False
     """Whether it is a manylora replica."""
+    tenants: bool = False
+    """Whether it has --tenants."""
+    partial: bool = False
+    """Whether it took the router's key for a tenant's."""
 
 
 class _Models(msgspec.Struct):
@@ -78,6 +82,8 @@ class _Adapters(msgspec.Struct):
     base_models: list[str]
     data: list[Entry]
     on_demand: bool = False
+    tenants: bool = False
+    tenant: str | None = None
 
 
 def read_gauges(text: str, *, native: bool) -> Gauges:
@@ -114,7 +120,8 @@ def read_listing(models: bytes, adapters: bytes | None) -> Listing:
     if detail is not None:
         # A failed swap may be listed beside the version that still serves.
         entries = {entry.id: entry for entry in sorted(detail.data, key=lambda entry: entry.usable)}
-        return Listing(frozenset(detail.base_models), entries, detail.on_demand, cards, native=True)
+        bases = frozenset(detail.base_models)
+        return Listing(bases, entries, detail.on_demand, cards, True, detail.tenants, detail.tenant is not None)
     entries = {name: Entry(name, card.get("root")) for name, card in cards.items() if card.get("parent")}
     return Listing(frozenset(cards.keys() - entries.keys()), entries, cards=cards)
 

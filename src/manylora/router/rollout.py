@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from manylora.caller import current_caller
 from manylora.errors import RequestError
 from manylora.router.archive import Archive, upload_path
 from manylora.router.replica import Answer, Replica, Unavailable
@@ -70,6 +71,7 @@ class Rollout:
     ) -> Answer:
         """Load or unload a name on every replica that is up. A load's files are in `archive`, if they were uploaded."""
         name = fields["lora_name"]
+        current_caller().check_change(name, bool(fields.get("pinned")))
         await self._wait_for_turn(name)
         self._changing[name] = asyncio.Event()
         try:

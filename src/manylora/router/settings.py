@@ -21,6 +21,8 @@ class FleetSettings:
     max_imbalance: float = 0.65
     assume_on_demand: bool = False
     max_adapter_bytes: int = EngineConfig.max_adapter_bytes
+    tenants: bool = False
+    """Whether the router has --tenants."""
 
     def __post_init__(self) -> None:
         for name in ("scrape_interval", "listing_interval", "max_replica_queue", "max_imbalance"):

@@ -7,6 +7,7 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from manylora.caller import current_caller
 from manylora.router.fleet import Fleet
 
 _ROWS = 200
@@ -18,6 +19,9 @@ def merged_models(fleet: Fleet) -> dict[str, Any]:
     for replica in fleet.replicas.values():
         if replica.up:
             cards |= {name: card for name, card in replica.listing.cards.items() if name not in replica.owed}
+    if (caller := current_caller()).rights:
+        shown = [name for name in cards if name in fleet.directory.bases or caller.sees(name)]
+        cards = {name: {**cards[name], "root": name} for name in shown}
     return dict(sorted(cards.items(), key=lambda item: item[0] not in fleet.directory.bases))
 
 

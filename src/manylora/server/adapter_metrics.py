@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from prometheus_client.core import Metric
 
 from manylora.api.async_llm import AsyncLLM
+from manylora.caller import current_caller
 from manylora.catalog.versions import Version
 from manylora.frontend.outputs import RequestMetrics
 from manylora.server.series import Histogram, Labels, family, histograms
@@ -88,6 +89,8 @@ class AdapterMetrics:
 
     def _series_of(self, name: str) -> _Series:
         now = time.monotonic()
+        if name == OTHERS:
+            return self._others
         if name not in self._series:
             if len(self._series) >= MAX_NAMED_SERIES:
                 if now - next(iter(self._series.values())).used_at < _IDLE_SECONDS:
@@ -99,7 +102,9 @@ class AdapterMetrics:
         return self._series[name]
 
     def _traffic(self, key: Labels) -> Iterator[Metric]:
-        every = [*self._series.values(), self._others]
+        caller = current_caller()
+        every = [series for name, series in self._series.items() if caller.sees(name)]
+        every += [] if caller.rights else [self._others]
         for name, summary in (
             ("requests", "Sequences that have ended."),
             ("errors", "Sequences that have failed."),

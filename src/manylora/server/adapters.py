@@ -6,10 +6,11 @@ import contextlib
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
 
+from manylora.caller import current_caller
 from manylora.catalog.versions import Version
 from manylora.server.identity import ADAPTER_HEADER, format_identity
 from manylora.server.route import json_response
-from manylora.server.schemas import LoadRequest, Object, UnloadRequest
+from manylora.server.schemas import ClearRequest, LoadRequest, Object, UnloadRequest
 from manylora.server.service import Service, service_of
 from manylora.server.uploads import from_thread, read_pieces
 from manylora.sources.upload import Upload
@@ -33,9 +34,12 @@ async def show_model(name: str, request: Request) -> Response:
 async def list_adapters(request: Request) -> Response:
     """Each adapter's digest, rank, targets, tier, traffic and last error."""
     service = service_of(request)
-    engine = service.engine
+    engine, caller = service.engine, current_caller()
     entries = [_entry(service, status.name) | _details(status) for status in engine.catalog.statuses()]
-    entries += [_entry(service, name) | {"last_error": error} for name, error in engine.catalog.failures().items()]
+    entries += [
+        _entry(service, name) | {"last_error": caller.redact(error)}
+        for name, error in engine.catalog.failures().items()
+    ]
     content = {
         "object": "list",
         "base_models": service.base_names,
@@ -44,6 +48,8 @@ async def list_adapters(request: Request) -> Response:
         "runtime_loading": service.allow_runtime_lora,
         "device_bytes": engine.stats.adapter_bytes,
         "device_budget": engine.info.adapter_memory,
+        "tenants": bool(caller.tenant),
+        "tenant": caller.tenant if caller.rights else None,
         "data": entries,
     }
     return json_response(content)
@@ -82,6 +88,12 @@ async def unload(body: UnloadRequest, request: Request) -> Response:
     return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
 
+async def clear_errors(body: ClearRequest, request: Request) -> Response:
+    """Forget the last error of one name, or of all."""
+    service_of(request).engine.catalog.clear_errors(body.lora_name)
+    return PlainTextResponse("Success.")
+
+
 def allowing_changes(request: Request) -> Service:
     if not (service := service_of(request)).allow_runtime_lora:
         raise HTTPException(403, "Loading, unloading and pausing are off. Start the server with --allow-runtime-lora.")
@@ -99,7 +111,7 @@ def _card(service: Service, name: str, status: Version | None = None) -> Object:
         "object": "model",
         "created": int(status.loaded_at if status else service.metrics.started_at),
         "owned_by": "manylora",
-        "root": status.source if status else service.engine.args.model,
+        "root": name if current_caller().rights else status.source if status else service.engine.args.model,
         "parent": service.base_names[0] if status else None,
         "max_model_len": None if status else service.engine.max_model_len,
         "permission": [],
@@ -121,15 +133,16 @@ def _entry(service: Service, name: str) -> Object:
 
 
 def _details(status: Version) -> Object:
+    caller = current_caller()
     return {
         "origin": status.via,
-        "source": status.source,
+        "source": None if caller.rights else status.source,
         "digest": status.adapter.ref.digest,
         "rank": status.adapter.rank,
         "bytes": status.adapter.nbytes,
         "tier": status.tier,
         "targets": status.adapter.targets,
         "pinned": status.pinned,
-        "warnings": status.adapter.warnings,
-        "last_error": status.last_error,
+        "warnings": [caller.redact(warning) for warning in status.adapter.warnings],
+        "last_error": status.last_error and caller.redact(status.last_error),
     }

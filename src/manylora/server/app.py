@@ -57,6 +57,7 @@ def _add_routes(router: APIRouter) -> None:
         ("POST", "/v1/unload_lora_adapter", adapters.unload),
         ("PUT", "/v1/adapters/{name:path}", adapters.upload),
         *trainers.ROUTES,
+        ("POST", "/v1/clear_adapter_errors", adapters.clear_errors),
         *(("GET", path, health) for path in ("/health", "/ping")),
         ("GET", "/version", show_version),
     ]

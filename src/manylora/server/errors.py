@@ -6,17 +6,24 @@ from typing import Any
 
 from starlette.responses import Response
 
+from manylora.caller import current_caller
 from manylora.errors import (
     AdapterError,
     EngineDeadError,
+    ForbiddenError,
     NotFoundError,
     NumericalError,
     OverloadedError,
     RequestError,
     SourceError,
+    UnauthorizedError,
+    UnavailableError,
 )
 
 _STATUSES: dict[type[Exception], int] = {
+    UnavailableError: 503,
+    UnauthorizedError: 401,
+    ForbiddenError: 403,
     NotFoundError: 404,
     RequestError: 400,
     AdapterError: 400,
@@ -33,11 +40,11 @@ def status_of(error: BaseException) -> int:
 
 def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
     kind = HTTPStatus(status).phrase.title().replace(" ", "").removesuffix("Error") + "Error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+    return {"error": {"message": current_caller().redact(message), "type": kind, "param": param, "code": status}}
 
 
 def error_response(status: int, message: str, param: str | None = None) -> Response:
-    headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(status)
+    headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}.get(status)
     return Response(json.dumps(error_body(status, message, param)), status, headers, "application/json")
 
 

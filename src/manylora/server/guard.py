@@ -1,44 +1,60 @@
-"""What every request passes before any route sees it: the API key, then the limits on its body."""
+"""What every request passes before any route sees it: the gate, then the limits on its body."""
 
 import asyncio
-import hmac
-from collections.abc import Collection
+import contextlib
+from collections.abc import Callable, Collection
 
 import numpy as np
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from manylora.server.errors import error_response
+from manylora.caller import acting_for, current_caller
+from manylora.errors import ManyloraError
+from manylora.server.errors import error_response, response_for
+from manylora.server.gate import OPEN_PATHS, Gate
 from manylora.server.settings import HttpSettings
 from manylora.server.uploads import impatient, is_upload
+from manylora.turns import Turns
 
 MAX_NESTING = 64
-OPEN_PATHS = frozenset({"/health", "/ping", "/metrics", "/", "/page.css", "/page.js"})
+MAX_VALUES = 3_000_000
+MAX_OBJECTS = 500_000
+"""Strings, lists and objects, each of which costs the event loop many times what a number does."""
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_INLINE_BYTES = 2**18
+_PIECE_BYTES = 2**20
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_STEPS = bytes.maketrans(b"[{]},", b"\x01\x01\xff\xff\x00")
 
 
 class _Refusal(Exception):
     """Holds a status and a message."""
 
 
-def is_authorized(header: bytes, keys: Collection[str]) -> bool:
-    """Whether an Authorization header holds one of the keys. With no keys, everyone is."""
-    scheme, _, given = header.partition(b" ")
-    matches = any(hmac.compare_digest(given.strip(), key.strip().encode()) for key in keys)
-    return not keys or (scheme.lower() == b"bearer" and matches)
-
-
-def nests_too_deep(body: bytes) -> bool:
-    """Whether JSON text nests past the limit, found in linear time and without parsing it."""
-    if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
-        return False
+def shape_problem(body: bytes) -> str | None:
+    """Why JSON text is too deep or has too many parts, found in linear time and without parsing it."""
+    if len(body) < MAX_OBJECTS and body.count(b"[") + body.count(b"{") <= MAX_NESTING:
+        return None
     marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _NOT_STRUCTURE)
-    steps = np.frombuffer(marks, np.int8)
-    quotes = steps == ord('"')
-    outside_strings = ~(np.logical_xor.accumulate(quotes) | quotes)
-    # The depth passes the limit long before a byte could wrap around upwards.
-    return bool(steps[outside_strings].cumsum(dtype=np.int8).max(initial=0) > MAX_NESTING)
+    depth, values, objects, in_string = 0, 0, 0.0, False
+    for start in range(0, len(marks), _PIECE_BYTES):
+        piece = np.frombuffer(marks[start : start + _PIECE_BYTES], np.int8)
+        quotes = piece == ord('"')
+        inside = np.logical_xor.accumulate(quotes) ^ in_string
+        steps = piece[~(inside | quotes)]
+        if depth + steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
+            return f"The JSON body nests more than {MAX_NESTING} levels deep."
+        depth, in_string = depth + int(steps.sum()), inside[-1]
+        values += int(np.count_nonzero(steps == 0))
+        objects += int(np.count_nonzero(steps == 1)) + np.count_nonzero(quotes) / 2
+        if objects > MAX_OBJECTS:
+            return f"The JSON body has over {MAX_OBJECTS:,} strings, lists and objects. Split the request."
+        if values > MAX_VALUES:
+            return f"The JSON body has over {MAX_VALUES:,} values. Split the request."
+    return None
+
+
+def headers_of(scope: Scope) -> dict[str, str]:
+    return {name.decode("latin-1"): value.decode(errors="replace") for name, value in scope["headers"]}
 
 
 class Guard:
@@ -47,37 +63,30 @@ class Guard:
     def __init__(self, app: ASGIApp, settings: HttpSettings, open_paths: Collection[str] = OPEN_PATHS) -> None:
         self._app = app
         self._settings = settings
-        self._open_paths = open_paths
-        self._pending = 0
+        self._gate = Gate(settings, open_paths)
+        # One at a time, so that large bodies also reach the event loop one at a time.
+        self._inspections = Turns("manylora-bodies", threads=1, each=1)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        # Reads are never shed: health checks and scrapes matter most under load.
-        weight = scope["method"] not in ("GET", "HEAD")
-        self._pending += weight
-        try:
+        method, headers = scope["method"], headers_of(scope)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        with contextlib.ExitStack() as admitted, contextlib.ExitStack() as acting:
             try:
-                self._check_head(scope, weight)
-                body = await self._read(receive) if weight and not is_upload(scope) else b""
+                caller = admitted.enter_context(self._gate.admit(method, path, headers))
+                acting.enter_context(acting_for(caller))
+                send = _before_last(send, admitted.close) if caller.rights else send
+                self._check_size(0 if is_upload(scope) else int(headers.get("content-length", 0)))
+                body = b"" if method in ("GET", "HEAD") or is_upload(scope) else await self._read(receive)
+            except ManyloraError as error:
+                return await response_for(error)(scope, receive, send)
             except _Refusal as refusal:
                 return await error_response(*refusal.args)(scope, receive, send)
             if is_upload(scope):
                 await self._app(scope, impatient(receive, self._settings.client_timeout), send)
             elif body is not None:
                 await self._app(scope, _replay(body, receive), send)
-        finally:
-            self._pending -= weight
-
-    def _check_head(self, scope: Scope, counts: bool) -> None:
-        headers = dict(scope["headers"])
-        is_open = not counts and scope["path"].removeprefix(scope.get("root_path", "")) in self._open_paths
-        if not (is_open or is_authorized(headers.get(b"authorization", b""), self._settings.api_keys)):
-            raise _Refusal(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
-        if not is_upload(scope):
-            self._check_size(int(headers.get(b"content-length", 0)))
-        if counts and self._pending > (limit := self._settings.max_pending_requests):
-            raise _Refusal(429, f"{limit} requests are pending, the most that --max-pending-requests allows. Retry.")
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._settings.max_body_bytes):
@@ -98,9 +107,25 @@ class Guard:
         except TimeoutError:
             seconds = self._settings.client_timeout
             raise _Refusal(408, f"The body did not arrive within {seconds:g} s (--client-timeout).") from None
-        if nests_too_deep(whole := bytes(body)):
-            raise _Refusal(400, f"The JSON body nests more than {MAX_NESTING} levels deep.")
+        whole = bytes(body)
+        if len(whole) < _INLINE_BYTES:
+            problem = shape_problem(whole)
+        else:
+            problem = await self._inspections.run(current_caller().flow, shape_problem, whole)
+        if problem:
+            raise _Refusal(400, problem)
         return whole
+
+
+def _before_last(send: Send, finish: Callable[[], None]) -> Send:
+    """A tenant at its cap may send its next request as soon as it has the whole answer."""
+
+    async def finishing(message: Message) -> None:
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            finish()
+        await send(message)
+
+    return finishing
 
 
 def _replay(body: bytes, receive: Receive) -> Receive:

@@ -17,10 +17,12 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from manylora.errors import ConfigError
+from manylora.server.errors import error_response
 from manylora.server.guard import Guard
 from manylora.server.settings import HttpSettings
 
 MAX_HEAD_BYTES = 64 * 2**10
+_LONG_HEAD = f"The request line and headers are over {MAX_HEAD_BYTES} bytes."
 _CLOSING_SECONDS = 1
 _KEEP_ALIVE_SECONDS = 75  # Longer than most clients' pools, so that they close first and never race us.
 
@@ -28,11 +30,12 @@ logger = logging.getLogger(__name__)
 
 
 class Listener:
-    """Takes the port and reads the certificate at once, so that a mistake shows before a model loads."""
+    """Takes the port and reads its files at once, so that a mistake shows before a model loads."""
 
     def __init__(self, settings: HttpSettings) -> None:
         self._settings = settings
         self._app: ASGIApp | None = None
+        self._guarded: ASGIApp = Guard(self._call_app, settings)
         self._server = _Server(_configure(self._dispatch, settings))
         self._socket = _bind(settings)
 
@@ -49,10 +52,10 @@ class Listener:
         `cut_off` is called when their time is up, so that the app can answer them before they are cancelled.
         """
         self._server.cut_off = cut_off
-        self._app = Guard(app, self._settings)
+        self._app = app
         if origins := self._settings.allowed_origins:
-            self._app = CORSMiddleware(
-                self._app, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
+            self._guarded = CORSMiddleware(
+                self._guarded, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
             )
         with self._socket:
             try:
@@ -66,10 +69,17 @@ class Listener:
         self._server.should_exit = True
 
     async def _dispatch(self, scope: Any, receive: Any, send: Any) -> None:
-        assert self._app is not None
+        # The connection stops a head that never ends. One that came whole in its last read is measured here.
+        head = len(scope["raw_path"]) + len(scope["query_string"])
+        if head + sum([len(name) + len(value) + 4 for name, value in scope["headers"]]) > MAX_HEAD_BYTES:
+            return await error_response(400, _LONG_HEAD)(scope, receive, send)
         # uvicorn puts the root before every path, but not every proxy has stripped it.
         if (root := scope["root_path"]) and scope["path"].startswith(f"{root}{root}/"):
             scope |= {"path": scope["path"][len(root) :], "raw_path": scope["raw_path"][len(root) :]}
+        await self._guarded(scope, receive, send)
+
+    async def _call_app(self, scope: Any, receive: Any, send: Any) -> None:
+        assert self._app is not None
         await self._app(scope, receive, send)
 
 
@@ -118,7 +128,7 @@ class _Connection(HttpToolsProtocol):
         if between_requests and self.cycle is cycle and self._head_bytes is not None:
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response(f"The request line and headers are over {MAX_HEAD_BYTES} bytes.")
+                self.send_400_response(_LONG_HEAD)
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None

@@ -1,18 +1,22 @@
 """GET /metrics: the engine's load and latency under vLLM's names, then the series for each adapter."""
 
+import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from prometheus_client import generate_latest
 from prometheus_client.core import HistogramMetricFamily, Metric
 
 from manylora.api.async_llm import AsyncLLM
+from manylora.caller import current_caller
 from manylora.config import PAGE_TOKENS
 from manylora.frontend.outputs import RequestMetrics
 from manylora.server.adapter_metrics import AdapterMetrics
 from manylora.server.series import Histogram, Labels, family, histograms
+from manylora.server.usage import Usage
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SCRAPE_SHARE = 0.02
@@ -44,17 +48,23 @@ class _Collector(NamedTuple):
         return self.metrics
 
 
+@dataclass
+class _Details:
+    text: bytes = b""
+    paid_until: float = -math.inf
+
+
 class Metrics:
     """Observes an engine: pass it as `observer` when the engine is built."""
 
     def __init__(self) -> None:
         self.started_at = time.time()
         self.adapters = AdapterMetrics()
+        self._usage = Usage()
         self._histograms = {name: Histogram(bounds) for name, (bounds, _) in _HISTOGRAMS.items()}
         self._finished = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self._cached_tokens = 0
-        self._details = b""
-        self._paid_until = time.monotonic() - _BURST_SECONDS
+        self._details: dict[str, _Details] = defaultdict(_Details)  # by who may see them
 
     def on_step(self, token_gaps: list[float]) -> None:
         for gap, times in Counter(token_gaps).items():
@@ -63,6 +73,7 @@ class Metrics:
     def on_finish(self, metrics: RequestMetrics) -> None:
         self._finished[metrics.finish_reason or "abort"] += 1
         self.adapters.on_finish(metrics)
+        self._usage.on_finish(metrics)
         if metrics.choice == 0:
             self._cached_tokens += metrics.cached_tokens
         if metrics.finish_reason in ("stop", "length"):
@@ -72,13 +83,16 @@ class Metrics:
     def render(self, engine: AsyncLLM, model_name: str) -> bytes:
         """Gateways scrape every 50 ms. The load is always fresh; the rest is reused if it takes over 2% of a core."""
         key = {"model_name": model_name, "engine": "0"}
-        if (now := time.monotonic()) >= self._paid_until:
+        caller = current_caller()
+        details = self._details[caller.tenant]
+        if (now := time.monotonic()) >= details.paid_until:
             start = time.thread_time()
             times = [histograms(f"vllm:{n}", _HISTOGRAMS[n][1], [(key, each)]) for n, each in self._histograms.items()]
-            self._details = generate_latest(_Collector([*times, *self.adapters.collect(engine, key)]))
+            named = [*self.adapters.collect(engine, key), *self._usage.collect(caller)]
+            details.text = generate_latest(_Collector(times + named))
             rest = min((time.thread_time() - start) / _SCRAPE_SHARE, 1)
-            self._paid_until = max(self._paid_until, now - _BURST_SECONDS) + rest
-        return generate_latest(_Collector(self._load(engine, key))) + self._details
+            details.paid_until = max(details.paid_until, now - _BURST_SECONDS) + rest
+        return generate_latest(_Collector(self._load(engine, key))) + details.text
 
     def _load(self, engine: AsyncLLM, key: Labels) -> Iterator[Metric]:
         stats = engine.stats

@@ -321,6 +321,10 @@ class DetokenizeRequest(Addressed):
     tokens: TokenIds
 
 
+class ClearRequest(Body):
+    lora_name: Name | None = Field(None, description="absent means every name")
+
+
 class UnloadRequest(Body):
     lora_name: Name = Field(min_length=1)
 

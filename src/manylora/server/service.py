@@ -6,8 +6,12 @@ from dataclasses import dataclass, field
 from fastapi import Request
 
 from manylora.api.async_llm import AsyncLLM
+from manylora.caller import current_caller
 from manylora.errors import OverloadedError
 from manylora.server.metrics import Metrics
+
+RESERVED_SEQUENCES = 4096
+"""A tenant may have this many even while others fill the queue."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +33,10 @@ class Service:
         return list(self.engine.args.served_model_name or ())
 
     def check_room(self, sequences: int) -> None:
-        if self.engine.unfinished + sequences > self.max_pending_sequences:
+        if self.engine.unfinished + sequences <= self.max_pending_sequences:
+            return
+        tenant = current_caller().tenant
+        if not tenant or self.engine.unfinished_of(tenant) + sequences > RESERVED_SEQUENCES:
             raise OverloadedError(
                 f"The queue holds at most {self.max_pending_sequences} sequences, and is full. Retry."
             )

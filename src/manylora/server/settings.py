@@ -18,6 +18,7 @@ class HttpSettings:
     uds: str | None = None
     root_path: str = ""
     api_keys: tuple[str, ...] = field(default=(), repr=False)
+    tenants: str | None = None
     allowed_origins: tuple[str, ...] = ()
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
@@ -41,8 +42,14 @@ class HttpSettings:
             raise ConfigError(f"--shutdown-timeout is {self.shutdown_timeout}; use 0 or more seconds.")
         if not all(key.strip() for key in self.api_keys):
             raise ConfigError("--api-key is empty. Give a key, or leave the flag out to serve without one.")
+        if self.tenants is not None and not self.tenants.strip():
+            raise ConfigError("--tenants is empty. Give a file, or leave the flag out to serve without tenants.")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
             raise ConfigError("The --ssl flags need --ssl-certfile; without it the server would speak plain HTTP.")
+
+    @property
+    def checks_keys(self) -> bool:
+        return bool(self.api_keys or self.tenants)
 
     @classmethod
     def add_flags(cls, parser: argparse.ArgumentParser) -> None:
@@ -64,6 +71,7 @@ class HttpSettings:
             metavar="KEY",
             help=f"require one of these bearer tokens (default: ${_KEY_VARIABLES[0]} or ${_KEY_VARIABLES[1]})",
         )
+        add("tenants", str, "FILE", "a YAML file that gives keys their own adapters, weight and limits")
         group.add_argument("--allowed-origins", nargs="+", metavar="ORIGIN", help="web origins that may call the API")
         add("ssl-certfile", str, "FILE", "serve HTTPS with this certificate")
         add("ssl-keyfile", str, "FILE", "the certificate's private key")
