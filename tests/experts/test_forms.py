@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from copy import deepcopy
 
 import pytest
 import torch
 import triton
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from manylora.adapters.mix import Part, mix_adapters
 from manylora.cli import main
@@ -130,6 +133,38 @@ def test_a_weighted_mix_adds_each_experts_updates(moe, trained):
         assert torch.allclose(updates(mixed, site), wanted, atol=1e-5)
     shared = mix_adapters("mix", [Part("tinker", loaded["tinker"], 0.5)] * 2)
     assert len(shared.changes[f"{LAYER}.gate_proj"].a) == shared.rank == 2 * expert_forms.RANK
+
+
+def test_gpt_oss_in_mxfp4(moe, trained, tmp_path):
+    """Against transformers' own unpacking."""
+    folder, generator = shutil.copytree(moe("gpt-oss"), tmp_path / "base"), torch.Generator().manual_seed(0)
+    tensors, reference = load_file(folder / "model.safetensors"), deepcopy(trained("gpt-oss", "packed").reference)
+    for key in [key for key in tensors if key.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        count, inputs, outputs = tensors.pop(key).shape
+        blocks = torch.randint(256, (count, outputs, inputs // 32, 16), generator=generator).byte()
+        scales = torch.randint(121, 124, blocks.shape[:3], generator=generator).byte()
+        tensors |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
+        module, _, parameter = key.rpartition(".")
+        weight = getattr(reference.get_submodule(PREFIX + module).get_base_layer(), parameter)
+        weight.data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    with Driver(folder, dtype="float32", **ON_GPU) as driver:
+        adapter = driver.load(trained("gpt-oss", "packed").folder)
+        [answer] = driver.generate([(random_prompt(24, 0), adapter)], max_tokens=3, prompt_logprobs=0)
+    assert answer.largest_gap(reference) < 1e-4 < 0.1 < answer.gap(trained("gpt-oss", "packed").reference)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3.5-moe"])
+def test_checkpoints_with_experts_single_or_fused(moe, family, tmp_path):
+    model = open_base(moe(family), "generate")
+    for single in True, False:
+        model.save_pretrained(folder := tmp_path / str(single), save_original_format=single)
+        assert any(".experts.0." in key for key in load_file(folder / "model.safetensors")) == single
+        with Driver(folder, device="cpu") as driver:
+            [answer] = driver.generate([(random_prompt(9, 0), None)], max_tokens=1, prompt_logprobs=0)
+        assert answer.largest_gap(model) < 1e-4
 
 
 def _without(ending):

@@ -111,12 +111,13 @@ class Writer:
     def keep(self, path, a, b):
         self.tensors |= {f"{PREFIX}{path}.lora_A.weight": a, f"{PREFIX}{path}.lora_B.weight": b}
 
-    def dense(self, path, stored_as):
-        outputs, inputs = self.model.get_submodule(path).weight.shape
+    def dense(self, path, stored_as, rows=slice(None)):
+        outputs, inputs = self.model.get_submodule(path).weight[rows].shape
         a, b = torch.randn(RANK, inputs) * 0.1, torch.randn(outputs, RANK) * 0.1
         for model in self.model, self.no_experts:
             module = model.get_submodule(path)
-            module.weight = torch.nn.Parameter(module.weight.data + ALPHA / RANK * b @ a)
+            module.weight = torch.nn.Parameter(module.weight.data.clone())  # a head may be tied
+            module.weight.data[rows] += ALPHA / RANK * b @ a
         self.keep(stored_as, a, b)
 
     def matrices(self, module, part):
@@ -190,6 +191,12 @@ def tinker(base, folder, seed=0):
     attention = "attn" if writer.model.config.model_type == "gpt_oss" else "self_attn"
     for path in [name for name, _ in writer.model.named_modules() if name.endswith("self_attn.o_proj")]:
         writer.dense(path, spell(path).replace("self_attn", attention))
+    for path, module in writer.model.named_modules():
+        if path.endswith(".linear_attn"):
+            widths, first = {"q": module.key_dim, "k": module.key_dim, "v": module.value_dim}, 0
+            for part, width in widths.items():
+                writer.dense(f"{path}.in_proj_qkv", f"{spell(path)}.in_proj_{part}", slice(first, first + width))
+                first += width
     writer.dense("lm_head", "model.unembed_tokens")
     return writer.save(folder, target_modules="all-linear")
 

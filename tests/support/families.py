@@ -143,6 +143,21 @@ FAMILIES = {
     "gemma4-small-text": Family("gemma4_text", _GEMMA4_SMALL, _QV, "embed_tokens_per_layer", tasks=("embed",)),
     "gemma4-large": Family("gemma4_text", _GEMMA4_LARGE, ["k_proj"], norm="k_norm", tasks=("generate",)),
     "gemma4-unified": _with_tower("gemma4_unified", _GEMMA4_LARGE, None),
+    "qwen3.5-moe": _with_tower(
+        "qwen3_5_moe", _QWEN3_5 | _ROUTED | {"num_experts": 5, "shared_expert_intermediate_size": 24}, _QWEN_VISION
+    ),
+    "gemma4-moe": _with_tower(
+        "gemma4",
+        _GEMMA4_LARGE | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 40},
+        None,
+    )._replace(norm="post_feedforward_layernorm_2"),
+    # As in the real model, each expert's last matrix is square.
+    "gpt-oss": Family(
+        "gpt_oss",
+        _DECODER | _WINDOW | {"head_dim": 16, "intermediate_size": 64, "num_local_experts": 5},
+        _QV,
+        tasks=("generate",),
+    ),
     "phi3": Family("phi3", _DECODER | {"sliding_window": 8}, ["qkv_proj"]),
     "phi3-longrope": Family(
         "phi3",
@@ -166,7 +181,7 @@ FAMILIES = {
         ("classify",),
     ),
 }
-MIXTURES = ["qwen3-moe", "mixtral"]
+MIXTURES = ["qwen3-moe", "mixtral", "qwen3.5-moe", "gemma4-moe", "gpt-oss"]
 CASES = [(name, task) for name, family in FAMILIES.items() for task in family.tasks]
 
 
@@ -182,6 +197,8 @@ def save_base(name, task, folder, auto_class=None, **overrides):
         for key, tensor in model.state_dict().items():
             if key.endswith("layer_scalar"):
                 tensor.uniform_(0.5, 1.5)
+            if key.endswith("gate_up_proj_bias"):  # so that gpt-oss's activation clamps
+                tensor[:, ::7] += 7
             if key.endswith("A_log"):  # as trained, some heads remember for long
                 tensor.copy_(torch.linspace(-5, 1, len(tensor)))
     model.save_pretrained(folder)

@@ -9,7 +9,7 @@ from torch import Tensor
 from manylora.adapters.sites import EXPERT_PARTS, Change, Site
 from manylora.errors import ConfigError
 from manylora.kernels.formats import Matrix
-from manylora.kernels.interface import ExpertWeights, Routing, SharedExpert, Weight
+from manylora.kernels.interface import ExpertWeights, Product, Routing, SharedExpert, Weight
 from manylora.kernels.table import Entry, Field
 from manylora.layers.batch import Batch
 from manylora.layers.checkpoint import Checkpoint
@@ -107,6 +107,14 @@ class Experts(Layer):
     def forward(self, x: Tensor, routing: Routing, batch: Batch, shared: SharedExpert | None = None) -> Tensor:
         """`shared` has this rank's part of the shared expert's output, so that one collective sums both."""
         return self._ranks.sum(batch.kernels.experts(x, routing, self.weights, shared))
+
+    def beside(self, x: Tensor, routing: Routing, dense: Product, batch: Batch) -> tuple[Tensor, Tensor | Product]:
+        """The experts' output and a dense layer's, of which `dense` is this rank's term. One collective sums both."""
+        routed = batch.kernels.experts(x, routing, self.weights, None)
+        if self._ranks.size == 1:
+            return routed, dense
+        both = self._ranks.sum(torch.stack([routed, dense.total()]))
+        return both[0], both[1]
 
 
 def _arrange(stack: list[list[Matrix]], context: LoadContext) -> list[Weight]:

@@ -100,8 +100,12 @@ class Linear(Layer):
         return entry
 
     def forward(self, x: Tensor, batch: Batch) -> Product:
-        out = batch.kernels.linear(x, self.weights)
+        out = self.unsummed(x, batch)
         return Product(self._ranks.sum(out.total())) if self._summed else out
+
+    def unsummed(self, x: Tensor, batch: Batch) -> Product:
+        """This rank's term of a row split, for a caller that has a collective to share."""
+        return batch.kernels.linear(x, self.weights)
 
 
 def _factor(change: Change, weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,21 @@ import torch
 from torch import Tensor, nn
 
 from manylora.errors import ConfigError
-from manylora.layers import Activation, Attention, Batch, Embedding, Heads, Linear, Product, RMSNorm, Rotary, Vector
+from manylora.kernels.interface import Routing
+from manylora.layers import (
+    Activation,
+    Attention,
+    Batch,
+    Embedding,
+    Experts,
+    Heads,
+    Linear,
+    Product,
+    RMSNorm,
+    Rotary,
+    Router,
+    Vector,
+)
 from manylora.models.llama import FeedForward, Llama, Traits
 from manylora.models.model import require
 from manylora.protocol import Task
@@ -74,6 +88,38 @@ class Block(nn.Module):
         return self.mlp(hidden, batch)
 
 
+class ScaledRouter(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.scale = RMSNorm(config.hidden_size, config.rms_norm_eps)  # see Gemma4.rename
+        self.proj = Router(config.hidden_size, config.num_experts, config.top_k_experts)
+        self.per_expert_scale = Vector(config.num_experts)
+
+    def forward(self, x: Tensor, batch: Batch) -> Routing:
+        experts, shares = self.proj.choose(self.scale(x, batch).mul_(x.shape[1] ** -0.5), batch)
+        return Routing(experts, shares * self.per_expert_scale.values[experts])
+
+
+class BlockWithExperts(Block):
+    """The experts work beside the feed-forward layer, with norms of their own."""
+
+    def __init__(self, config: Any, traits: Traits, attention: SelfAttention) -> None:
+        super().__init__(config, traits, attention)
+        width, eps = config.hidden_size, config.rms_norm_eps
+        self.router, self.pre_feedforward_layernorm_2 = ScaledRouter(config), RMSNorm(width, eps)
+        self.experts = Experts(
+            config.num_experts, config.top_k_experts, width, config.moe_intermediate_size, traits.activation
+        )
+        self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2 = RMSNorm(width, eps), RMSNorm(width, eps)
+
+    def _feed_forward(self, hidden: Tensor, residual: Tensor, batch: Batch) -> Product:
+        x, routing = self.pre_feedforward_layernorm_2(residual, batch), self.router(residual, batch)
+        routed, dense = self.experts.beside(x, routing, self.mlp.unsummed(hidden, batch), batch)
+        return Product(
+            self.post_feedforward_layernorm_1(dense, batch), self.post_feedforward_layernorm_2(routed, batch)
+        )
+
+
 class Stack(nn.Module):
     def __init__(self, config: Any, traits: Traits, block: type[Block]) -> None:
         super().__init__()
@@ -129,11 +175,14 @@ class Gemma4(Llama):
             if isinstance(module, SelfAttention) and module.k_norm is None:
                 self.unused += tuple(f"{path}.{name}" for name in ("k_proj", "v_proj", "k_norm"))
 
+    def rename(self, key: str) -> str | None:
+        """A router's scale is its norm's weight, but for a constant factor."""
+        return super().rename(f"{key}.weight" if key.endswith(".router.scale") else key)
+
     def _traits(self, config: Any) -> Traits:
         require(config, is_causal=True)
         bias, cap = config.attention_bias, config.final_logit_softcapping
         return Traits(activation=config.hidden_activation, qkv_bias=bias, output_bias=bias, logit_cap=cap)
 
     def _stack(self, config: Any, traits: Traits) -> nn.Module:
-        require(config, enable_moe_block=False)
-        return Stack(config, traits, Block)
+        return Stack(config, traits, BlockWithExperts if getattr(config, "enable_moe_block", False) else Block)

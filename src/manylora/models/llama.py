@@ -7,7 +7,19 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from manylora.errors import ConfigError
-from manylora.layers import Activation, Attention, Batch, Embedding, Heads, Linear, Product, RMSNorm, Rotary, split
+from manylora.layers import (
+    Activation,
+    Attention,
+    Batch,
+    Embedding,
+    Heads,
+    Linear,
+    Product,
+    RMSNorm,
+    Rotary,
+    Vector,
+    split,
+)
 from manylora.models import multimodal
 from manylora.models.decoder import Decoder
 from manylora.models.model import FastPath
@@ -35,6 +47,7 @@ class Traits:
     """Of the layers that `layer_types` marks as sliding, or of all if the config has no such list."""
     scales_queries: bool = False
     gated_attention: bool = False
+    sinks: bool = False
     linear_attention: Callable[[Any], nn.Module] | None = None
     """Makes the layers that `layer_types` marks so."""
     mlp_multiple: int = 1
@@ -57,6 +70,7 @@ class SelfAttention(nn.Module):
         )
         if traits.head_norms:
             self.q_norm, self.k_norm = _norm(heads.size, config, traits), _norm(heads.size, config, traits)
+        self.sinks = Vector(replace(heads, size=1).query) if traits.sinks else None
         self.attention = Attention(
             heads,
             rotary=rotary,
@@ -66,6 +80,7 @@ class SelfAttention(nn.Module):
             reach=traits.window - traits.causal if sliding and traits.window else None,
             soft_cap=traits.attention_cap,
             norms=(self.q_norm, self.k_norm) if traits.head_norms else None,
+            sinks=self.sinks,
             gated=traits.gated_attention,
         )
         self.o_proj = Linear(query, config.hidden_size, bias=traits.output_bias)
@@ -75,9 +90,9 @@ class SelfAttention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: Any, traits: Traits) -> None:
+    def __init__(self, config: Any, traits: Traits, width: int | None = None) -> None:
         super().__init__()
-        inner = split(config.intermediate_size * traits.mlp_multiple)
+        inner = split(width or config.intermediate_size * traits.mlp_multiple)
         parts = {"gate_proj": inner, "up_proj": inner}
         self.gate_up_proj = Linear(config.hidden_size, inner + inner if traits.fused else parts, bias=traits.mlp_bias)
         self.activation = Activation(traits.activation, gated=True)
@@ -85,6 +100,9 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Product:
         return self.down_proj(self.activation(self.gate_up_proj(x, batch), batch), batch)
+
+    def unsummed(self, x: Tensor, batch: Batch) -> Product:
+        return self.down_proj.unsummed(self.activation(self.gate_up_proj(x, batch), batch), batch)
 
 
 class Block(nn.Module):

@@ -1,13 +1,15 @@
 """Llama's layers with a mixture of experts in place of the feed-forward layer."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
-from manylora.layers import Batch, Experts, Router
+from manylora.kernels.interface import SharedExpert
+from manylora.layers import Batch, Experts, Linear, Router
 from manylora.models.llama import FeedForward, Llama, Traits
-from manylora.models.model import FastPath
+from manylora.models.qwen3_5 import Qwen3_5
 
 _MIXTRAL_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
@@ -23,6 +25,17 @@ class Mixture(nn.Module):
         return self.experts(x, self.gate.choose(x, batch), batch)
 
 
+class MixtureWithSharedExpert(Mixture):
+    def __init__(self, config: Any, traits: Traits, layer: int) -> None:
+        super().__init__(config, config.num_experts, config.moe_intermediate_size)
+        self.shared_expert = FeedForward(config, traits, config.shared_expert_intermediate_size)
+        self.shared_expert_gate = Linear(config.hidden_size, 1, quantize=False)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        shared = SharedExpert(self.shared_expert.unsummed(x, batch), self.shared_expert_gate(x, batch))
+        return self.experts(x, self.gate.choose(x, batch), batch, shared)
+
+
 def _qwen3_layer(config: Any, traits: Traits, layer: int) -> nn.Module:
     if layer in config.mlp_only_layers or not config.num_experts or (layer + 1) % config.decoder_sparse_step:
         return FeedForward(config, traits)
@@ -35,7 +48,6 @@ def _mixtral_layer(config: Any, traits: Traits, layer: int) -> nn.Module:
 
 class Qwen3Moe(Llama):
     model_type = "qwen3_moe"
-    fast_paths = FastPath.MIXED_HEADS
 
     def _traits(self, config: Any) -> Traits:
         return Traits(
@@ -48,9 +60,15 @@ class Qwen3Moe(Llama):
         )
 
 
+class Qwen3_5Moe(Qwen3_5):
+    model_type = "qwen3_5_moe_text"
+
+    def _traits(self, config: Any) -> Traits:
+        return replace(super()._traits(config), mlp=MixtureWithSharedExpert)
+
+
 class Mixtral(Llama):
     model_type = "mixtral"
-    fast_paths = FastPath.MIXED_HEADS
 
     def _traits(self, config: Any) -> Traits:
         return Traits(activation=config.hidden_act, window=config.sliding_window, mlp=_mixtral_layer)

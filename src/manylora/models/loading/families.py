@@ -12,11 +12,12 @@ from manylora.models.distilbert import DistilBert
 from manylora.models.gemma import Gemma, Gemma2, Gemma3
 from manylora.models.gemma4 import Gemma4
 from manylora.models.gpt2 import GPT2
+from manylora.models.gpt_oss import GptOss
 from manylora.models.llama import Llama
 from manylora.models.mistral import Mistral
 from manylora.models.model import Model
 from manylora.models.modernbert import ModernBert
-from manylora.models.moe import Mixtral, Qwen3Moe
+from manylora.models.moe import Mixtral, Qwen3_5Moe, Qwen3Moe
 from manylora.models.phi3 import Phi3
 from manylora.models.qwen import Qwen2, Qwen3
 from manylora.models.qwen3_5 import Qwen3_5
@@ -39,7 +40,10 @@ _FAMILIES: Mapping[str, type[Model]] = MappingProxyType(
         "Qwen3_5Text": Qwen3_5,
         "Qwen3": Qwen3,
         "Qwen3Moe": Qwen3Moe,
+        "Qwen3_5Moe": Qwen3_5Moe,
+        "Qwen3_5MoeText": Qwen3_5Moe,
         "Mixtral": Mixtral,
+        "GptOss": GptOss,
         "Gemma": Gemma,
         "Gemma2": Gemma2,
         "Gemma3": Gemma3,
@@ -65,7 +69,7 @@ _BY_MODEL_TYPE: Mapping[str | None, type[Model]] = MappingProxyType(
     | dict.fromkeys(["qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"], Qwen2)
     | dict.fromkeys(["qwen3_vl", "qwen3_vl_text"], Qwen3)
     | dict.fromkeys(["gemma4", "gemma4_unified", "gemma4_unified_text"], Gemma4)
-    | {"gemma3": Gemma3, "qwen3_5": Qwen3_5}
+    | {"gemma3": Gemma3, "qwen3_5": Qwen3_5, "qwen3_5_moe": Qwen3_5Moe}
 )
 
 _ENDINGS: Mapping[str, Task | None] = MappingProxyType(

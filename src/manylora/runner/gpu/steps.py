@@ -32,7 +32,9 @@ class Steps:
             arena, self.attentions, self._most_spans, model.task == "generate", bool(self.deltas)
         )
         self.geometry = self.workspace.geometry._replace(
-            fuses=model.allows(FastPath.FUSED_PRODUCT) and matmul.suits(self.linears, self.workspace),
+            fuses=model.allows(FastPath.FUSED_PRODUCT)
+            and not self.experts
+            and matmul.suits(self.linears, self.workspace),
             firsts=self._most_spans if model.narrows else 0,
         )
 
