@@ -60,6 +60,8 @@ class Adapter:
     labels: tuple[str, ...] = ()
     dimensions: int = 0
     """The width of its embeddings; 0 for other tasks."""
+    invocation: tuple[int, ...] = ()
+    """An aLoRA applies from the last occurrence of these tokens in the prompt. Without one, it does not apply."""
     warnings: tuple[str, ...] = ()
     """Repairs made to read it, and anything else that its owner should know."""
 

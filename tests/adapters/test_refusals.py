@@ -144,7 +144,7 @@ def test_damaged_tensors(folder, base, name):
         ("init_lora_weights", "lora_ga", ["LoRA-GA"]),
         ("init_lora_weights", "loftq", ["LoftQ"]),
         ("init_lora_weights", "novel", ["unknown"]),
-        ("alora_invocation_tokens", [5, 6], ["aLoRA"]),
+        ("alora_invocation_tokens", [5, 6], ["aLoRA", "CAUSAL_LM"]),
         ("layer_replication", [[0, 2], [1, 2]], ["adds layers"]),
         ("use_bdlora", {"nblocks": 2}, ["block-diagonal"]),
         ("kasa_config", {"beta": 0.1}, ["KaSA"]),
@@ -182,7 +182,7 @@ def test_every_field_of_lora_config_is_accounted_for_and_documented(request):
     [
         (peft.LoraConfig(init_lora_weights="pissa"), "PiSSA"),
         (peft.LoraConfig(init_lora_weights="olora"), "OLoRA"),
-        (peft.LoraConfig(alora_invocation_tokens=[5], task_type="CAUSAL_LM"), "aLoRA"),
+        (peft.LoraConfig(alora_invocation_tokens=[5], task_type="CAUSAL_LM", trainable_token_indices=[7]), "aLoRA"),
         (peft.LoraConfig(layer_replication=[(0, 2), (1, 2)]), "layer_replication"),
         (peft.IA3Config(), "IA3"),
         (peft.LoHaConfig(target_modules=["q_proj"]), "LOHA"),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from manylora.adapters import vocabulary
+from manylora.adapters.activated import read_invocation
 from manylora.adapters.choices import choose_sites
 from manylora.adapters.experts import read_experts, take_experts, without_experts
 from manylora.adapters.factors import add_factors
@@ -51,6 +52,7 @@ def load_adapter(files: Mapping[str, bytes], base: Base, name: str) -> AdapterWe
     labels = read_labels(changes, files, base, findings)
     add_factors(changes, settings, choices, placed, base, findings)
     changes |= read_experts(experts, settings, findings)
+    invocation = read_invocation(settings, changes, base, vocab_size, findings)
     if findings.refused:
         raise findings.error()
 
@@ -63,6 +65,7 @@ def load_adapter(files: Mapping[str, bytes], base: Base, name: str) -> AdapterWe
         rank=max((change.rank for change in changes.values()), default=0),
         vocab_size=vocab_size,
         labels=labels,
+        invocation=invocation,
         warnings=findings.warnings,
         files={path: data for path, data in files.items() if not path.startswith(consumed)},
     )

@@ -38,6 +38,8 @@ def mix_adapters(name: str, parts: Sequence[Part]) -> AdapterWeights:
             for field, extra in _EXTRAS.items():
                 if getattr(change, field) is not None:
                     findings.refuse(subject, f"{extra}. {_MERGE}")
+        if part.weights.invocation != first.weights.invocation:
+            findings.refuse(subject, f"it and {first.name!r} do not have the same aLoRA invocation. Leave one out.")
         if _pooling_files(part.weights.files) != _pooling_files(first.weights.files):
             findings.refuse(
                 subject, f"its pooling or label files differ from those of {first.name!r}. Make them equal."
@@ -50,6 +52,7 @@ def mix_adapters(name: str, parts: Sequence[Part]) -> AdapterWeights:
         rank=max((change.rank for change in changes.values()), default=0),
         vocab_size=first.weights.vocab_size,
         labels=first.weights.labels,
+        invocation=first.weights.invocation,
         warnings=tuple(f"{part.name}: {warning}" for part in parts for warning in part.weights.warnings),
         files=first.weights.files,
     )

@@ -39,6 +39,7 @@ class Settings:
     peft_version: str | None = None
     b_layouts: Mapping[str, str | None] = field(default_factory=dict)
     """By the experts' parameter. Absent means PEFT's order, and None that it is unknown."""
+    alora_invocation_tokens: list[int] | None = None
 
 
 _Test = Callable[[Any], bool]
@@ -96,6 +97,7 @@ APPLIED: Mapping[str, tuple[_Test, str]] = MappingProxyType(
         ),
         "ensure_weight_tying": _FLAG,
         "task_type": (_is_text, "a string"),
+        "alora_invocation_tokens": (_list_of(_is_index), "a list of token ids"),
     }
 )
 
@@ -134,8 +136,6 @@ HARMLESS = frozenset(
 MERGE = "Merge it with PEFT's merge_and_unload() and serve the result as a base model."
 REFUSED: Mapping[str, str] = MappingProxyType(
     {
-        "alora_invocation_tokens": "aLoRA applies only after its invocation tokens, which is not implemented. "
-        "Train a plain LoRA, or run this one with PEFT.",
         "arrow_config": "Arrow routes each token among several adapters, which is not implemented. "
         "Serve its adapters one by one.",
         "enable_lora": f"PEFT before 0.3 stored fused layers in a form that is not implemented. {MERGE}",

@@ -101,6 +101,8 @@ class AdapterWeights:
     vocab_size: int
     labels: tuple[str, ...] = ()
     """Its classifier's label names, when it has a head or names of its own."""
+    invocation: tuple[int, ...] = ()
+    """An aLoRA's tokens."""
     warnings: tuple[str, ...] = ()
     files: Mapping[str, bytes] = field(default_factory=dict)
     """The folder's other digested files, such as sentence-transformers modules, by relative path."""

@@ -23,7 +23,7 @@ class Admission(enum.Enum):
     ADMITTED = enum.auto()
     FULL = enum.auto()
     LATER = enum.auto()
-    """A running sequence is about to take a snapshot that this one can start from."""
+    """A running sequence is about to compute a prefix, or take a snapshot, that this one can start from."""
 
 
 @dataclass
@@ -72,6 +72,8 @@ class Cache:
         while self._states and hit and self._states.find(sequence.page_hash(hit - 1)) is None:
             hit = self._longest_hit(sequence, hit - 1) if self._windowed else hit - 1
         if self._promised and not self._promised.isdisjoint(map(sequence.page_hash, range(hit, fork))):
+            return Admission.LATER
+        if fork < min(reusable, sequence.adapter_from // PAGE_TOKENS) and self._is_on_its_way(sequence, fork):
             return Admission.LATER
 
         start = hit * PAGE_TOKENS
@@ -141,6 +143,11 @@ class Cache:
         for pages in self._all:
             pages.forget(hashes)
 
+    def _is_on_its_way(self, sequence: Sequence, page: int) -> bool:
+        """Whether a running prompt has yet to compute this page. aLoRAs on one conversation then share one prefill."""
+        coming = (other for other in self._leases if other.published <= page < other.prompt_length // PAGE_TOKENS)
+        return any(other.page_hash(page) == sequence.page_hash(page) for other in coming)
+
     def _longest_hit(self, sequence: Sequence, hit: int) -> int:
         """The most pages, up to `hit`, after which every pool has all that the next token attends to."""
         while True:
@@ -170,6 +177,8 @@ class Cache:
         self._states.release(snapshot)
         last = sequence.published
         near_end = (sequence.prompt_length - _TEMPLATE_TAIL) // PAGE_TOKENS
+        if sequence.adapter_from:  # other aLoRAs share only what comes before
+            near_end = min(near_end, sequence.adapter_from // PAGE_TOKENS)
         for pages in (min(fork, near_end), near_end) if self.reuses_prefixes else ():
             if pages - last >= _SNAPSHOT_PAGES and (key := sequence.page_hash(pages - 1)) not in self._promised:
                 lease.snapshots.append(last := pages)

@@ -126,6 +126,8 @@ class Scheduler:
 
     def _add_span(self, spans: list[tuple[Sequence, int]], sequence: Sequence, budget: int) -> int:
         count = min(sequence.length, sequence.covered, sequence.launched + budget) - sequence.launched
+        if sequence.launched < sequence.adapter_from:  # a span has one adapter
+            count = min(count, sequence.adapter_from - sequence.launched)
         spans.append((sequence, count))
         if sequence.launched + count >= (sequence.published + 1) * PAGE_TOKENS:
             self.cache.publish(sequence, sequence.launched + count)
@@ -165,7 +167,9 @@ class Scheduler:
     def _launch(self, spans: list[tuple[Sequence, int]]) -> Step:
         by_adapter: dict[str | None, list[tuple[Sequence, int]]] = {}
         for span in spans:
-            by_adapter.setdefault(span[0].digest, []).append(span)
+            sequence = span[0]
+            digest = sequence.digest if sequence.launched >= sequence.adapter_from else None
+            by_adapter.setdefault(digest, []).append(span)
         digests = sorted(by_adapter, key=lambda digest: self.residency.offset(digest) if digest else -1)
         spans = [span for digest in digests for span in by_adapter[digest]]
         starts = [sequence.launched for sequence, _ in spans]
@@ -275,4 +279,5 @@ def _scoring(sequence: Sequence, start: int, stop: int, first: int) -> Scoring |
     targets = np.array(sequence.tokens[known + 1 : min(stop + 1, sequence.prompt_length)], np.int32)
     sequence.unscored -= len(targets)
     top = sequence.sampling.prompt_logprobs or 0
-    return Scoring(first + known - start, targets, top, sequence.digest) if len(targets) else None
+    digest = sequence.digest if start >= sequence.adapter_from else None
+    return Scoring(first + known - start, targets, top, digest) if len(targets) else None

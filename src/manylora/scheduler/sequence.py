@@ -54,6 +54,10 @@ class Sequence:
         self.length = len(self.tokens)
         self.prompt_length = self.length - request.generated
         self.limit = self.prompt_length + max(1, sampling.max_tokens)
+        self.adapter_from = (
+            self._find(request.adapter.invocation) if request.adapter and request.adapter.invocation else 0
+        )
+        """Earlier positions are the base model's."""
         self.launched = 0
         """Tokens whose keys and values a launched step computes."""
         self.unscored = 0 if sampling.prompt_logprobs is None else self.length - 1
@@ -78,6 +82,14 @@ class Sequence:
         self._reported = self.length
         self._hashes: list[bytes] = []
 
+    def _find(self, invocation: tuple[int, ...]) -> int:
+        """Where it last starts in the prompt, or else the end of the sequence."""
+        prompt, wanted = self.tokens[: self.prompt_length].tobytes(), array("I", invocation).tobytes()
+        size, at = self.tokens.itemsize, prompt.rfind(wanted)
+        while at > 0 and at % size:  # these bytes straddle tokens
+            at = prompt.rfind(wanted, 0, at + len(wanted) - 1)
+        return self.limit if at < 0 else at // size
+
     # Lists that may be as long as the vocabulary become arrays once, not at every step.
 
     @cached_property
@@ -96,10 +108,12 @@ class Sequence:
         return np.packbits(np.bincount(tokens) > 0, bitorder="little")
 
     def page_hash(self, index: int) -> bytes:
-        """Names a full page by the adapter's content and every token up to its end."""
+        """Names a full page by every token up to its end, and by the adapter's content if that reaches into it."""
         hashes = self._hashes
         while (page := len(hashes)) <= index:
-            before = hashes[-1] if hashes else ascii((self.digest, self.request.cache_salt)).encode()
+            before = hashes[-1] if hashes else ascii(self.request.cache_salt).encode()
+            if self.digest and page == self.adapter_from // PAGE_TOKENS:
+                before = hashlib.sha256(before + f"{self.digest} {self.adapter_from}".encode()).digest()
             hashes.append(hashlib.sha256(before + self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]).digest())
         return hashes[index]
 

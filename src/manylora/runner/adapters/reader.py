@@ -72,6 +72,7 @@ class Reader:
             vocab_size=weights.vocab_size,
             labels=weights.labels,
             dimensions=settings.dimensions if settings else 0,
+            invocation=weights.invocation,
             warnings=weights.warnings,
         )
         return Packed(adapter, buffer, layout)
