@@ -45,3 +45,8 @@ def archive(folder, name="."):
     with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as tar:
         tar.add(folder, name)
     return data.getvalue()
+
+
+def reward_length(completions, **_):
+    """For a trainer's process, which must be able to import it."""
+    return [float(sum(str(completion).encode()) % 7) for completion in completions]

@@ -1,5 +1,6 @@
 """Two replicas on an existing two-node cluster, whose nodes see neither the base, the adapters nor our code."""
 
+import json
 import os
 import shutil
 import signal
@@ -10,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from safetensors.torch import load_file
 
 from manylora import LLM, LoRARequest, ModelRegistry, SamplingParams
 from manylora.errors import AdapterError
@@ -19,6 +21,7 @@ from tests.support.adapter_kinds import edit_config
 from tests.support.engine import random_prompt
 from tests.support.isolation import in_namespaces
 from tests.support.ray_cluster import ReplicaLog, two_nodes
+from tests.support.rollouts import SCORED, output_gap
 from tests.support.server import wait_until
 from tests.support.tiny import largest_gap, mean_gap, reference_logprobs, reference_model
 
@@ -84,6 +87,23 @@ def test_a_swap_and_an_unload_reach_both_replicas(fleet):
         edit_config(Path(lora.lora_path), lora_alpha=alpha)
         check_answers(fleet, [lora], count=24)  # too many tokens for one replica
     fleet.llm.llm_engine.remove_lora(7)
+    wait_until(lambda: not in_namespaces() or list(copies().values()) == [3, 3])
+
+
+def test_pushed_tensors_and_their_mix_reach_both_replicas(fleet):
+    engine, folder = fleet.llm.llm_engine, Path(fleet.loras[1].lora_path)
+    tensors = {name: tensor * 0.5 for name, tensor in load_file(folder / "adapter_model.safetensors").items()}
+    pushed = engine.add_lora_from_tensors(
+        "pushed", 30, tensors, json.loads((folder / "adapter_config.json").read_text())
+    )
+    whole = engine.add_lora_mix("whole", 31, {pushed: 4})
+    engine.remove_lora(30)
+    prompts = [random_prompt(100 + number, number) for number in range(24)]  # too many tokens for one replica
+    reference = reference_model(fleet.base, folder)
+    outputs = fleet.llm.generate(prompts, SCORED, lora_request=whole, use_tqdm=False)
+    assert max(output_gap(output, reference) for output in outputs) < 1e-4
+    assert not in_namespaces() or list(copies().values()) == [4, 4]
+    engine.remove_lora(31)
     wait_until(lambda: not in_namespaces() or list(copies().values()) == [3, 3])
 
 

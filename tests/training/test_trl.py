@@ -1,0 +1,72 @@
+"""TRL's own client and rollout process against a server. TRL is not a dependency: install it to run this."""
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from tests.support.rollouts import processed_logits, reward_length
+from tests.support.tiny import byte_tokenizer, largest_gap, perturb, reference_model
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("cut", [{}, {"top_k": 20, "top_p": 0.9}])
+def test_start_up_checks_two_syncs_and_rollouts(sampler, tiny_llama, tiny_adapters, tmp_path, base, cut, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    trl = pytest.importorskip("trl.trainer.async_grpo_trainer")
+    from accelerate import Accelerator
+    from datasets import Dataset
+
+    settings = {"temperature": 0.7, **cut}
+    config = trl.AsyncGRPOConfig(
+        output_dir=str(tmp_path),
+        vllm_server_base_url=sampler.url,
+        num_generations=4,
+        max_completion_length=12,
+        max_concurrent_rollouts=4,
+        max_staleness=0,
+        use_cpu=True,
+        bf16=False,
+        **settings,
+    )
+    accelerator, name = Accelerator(cpu=True), f"trl{len(cut)}"
+    model = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(tiny_llama), tiny_adapters["a"], is_trainable=True
+    )
+    client = trl.AsyncVLLMClient(sampler.url, timeout=60)
+    client.wait_for_server_ready()
+    assert trl.select_adapter_sync(client.get_server_info(), model, config)
+    assert (client.get_dtype(), client.get_max_model_len()) == ("torch.float32", 512)
+    worker = trl.AsyncRolloutWorker(
+        config,
+        model_name="base",
+        dataset=Dataset.from_dict({"prompt": [[{"role": "user", "content": "Hello"}]] * 8}),
+        reward_funcs=[reward_length],
+        processing_class=byte_tokenizer(),
+        eos_token_ids=[2],
+        lora_name=name,
+    )
+    try:
+        for version in 1, 2:
+            perturb(model)
+            client.pause()
+            trl.save_lora_adapter(model, accelerator, "default", folder := str(tmp_path / f"{name}-v{version}"))
+            client.load_lora_adapter(f"{name}-v{version}", folder)
+            client.resume()
+            worker.update_model_version(version)
+            if version == 1:
+                worker.start()
+            while (sample := worker.rollout_buffer.get(timeout=300)).model_version < version:
+                pass
+            tokens, count = sample.input_ids.tolist(), int(sample.completion_mask.sum())
+            chosen = torch.tensor(tokens[-count:])[:, None]
+            wanted, wrong = (
+                processed_logits(each, tokens, count, **settings).log_softmax(1).gather(1, chosen)[:, 0]
+                for each in (reference_model(tiny_llama, folder), base)
+            )
+            assert largest_gap(sample.old_log_probs[-count:], wanted) < 1e-4 < 0.1 < largest_gap(wrong, wanted)
+        client.unload_lora_adapter(f"{name}-v1")
+        assert sampler.http.get(f"/v1/models/{name}-v1").status_code == 404
+    finally:
+        worker.stop()
