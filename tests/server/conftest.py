@@ -7,7 +7,7 @@ from tests.support.tiny import CHAT_TEMPLATE, reference_model
 
 TOOL_TEMPLATE = (
     "{% if tools %}Call {{ tools | map(attribute='function.name') | join(' or ') }} "
-    "inside <tool_call></tool_call>.{% endif %}" + CHAT_TEMPLATE
+    "inside <tool_call></tool_call>.{% endif %}" + CHAT_TEMPLATE.replace("</s>", "{{ message.tool_calls or '' }}</s>")
 )
 
 

@@ -147,8 +147,8 @@ def test_a_disconnect_frees_the_request(server, stream):
     ("flags", "cause"),
     [
         (["--quantization", "gguf"], "quantization"),
-        (["--reasoning-parser", "qwen3"], "--reasoning-parser"),
-        (["--tool-call-parser", "mistral"], "mistral"),
+        (["--reasoning-parser", "seed_oss"], "reasoning parser 'seed_oss'"),
+        (["--tool-call-parser", "jamba"], "jamba"),
         (["--lora-modules", "./nameless"], "NAME=PATH"),
         (["--lora-modules", "a=x", "a=y"], "two paths"),
         (["--lora-modules", '{"name": "a"'], "not valid JSON"),

@@ -114,7 +114,7 @@ def test_bodies_that_are_not_json_objects(server, body):
 
 def test_wrong_type_route_method_task_and_key(server):
     assert "Content-Type" in refusal(server.http.post("/v1/completions", content=json.dumps({"prompt": "x"})))
-    assert "/v1/responses" in refusal(server.post("/v1/responses"), 404)
+    assert "/v1/assistants" in refusal(server.post("/v1/assistants"), 404)
     refusal(server.http.get("/v1/completions"), 405)
     assert "--runner" in refusal(server.post("/v1/embeddings", input="x"))
     assert "--runner" in refusal(server.post("/rerank", query="x", documents=["y"]))

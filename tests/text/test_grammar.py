@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from manylora.errors import RequestError
-from manylora.text.grammar import MAX_GRAMMAR_CHARACTERS, Matchers, compile_grammar
-from manylora.text.tools import forced_schema
+from manylora.text.grammar import MAX_GRAMMAR_CHARACTERS, MAX_PROPERTIES, Matchers, compile_grammar
 
 pydantic = pytest.importorskip("pydantic")  # absent where only the GPU tests run
 
@@ -60,13 +59,14 @@ def test_a_structural_tag_constrains_only_its_inside(allowed_after):
     assert allowed_after("Sure. <f=add>twelve", "structural_tag", tag) is None
 
 
-def test_forced_tool_calls_follow_each_tools_schema(allowed_after):
-    tools = [{"function": {"name": "save", "parameters": Person.model_json_schema()}}, {"function": {"name": "ping"}}]
-    save, ping = '{"name": "save", "arguments": {"home": {"city": "x"}}}', '{"name": "ping", "arguments": {}}'
-    assert allowed_after(f"[{save}, {ping}]", "json", forced_schema(tools)) == STOPS
-    assert allowed_after(f"[{save}, {ping}]", "json", forced_schema(tools, parallel=False)) is None
-    assert allowed_after(f"[{save}]", "json", forced_schema(tools, "ping")) is None
-    assert allowed_after('[{"name": "save", "arguments": {"home": 1', "json", forced_schema(tools)) is None
+def test_long_lists_of_choices_and_properties_are_followed_to_the_end(allowed_after):
+    assert allowed_after("item 4321", "choice", [f"item {number}" for number in range(5000)]) == STOPS
+    schema = {"type": "object", "properties": {f"p{number}": {"type": "string"} for number in range(MAX_PROPERTIES)}}
+    for text in "{", '{"p0": "a", ', '{"p0": "a", "p', '{"p0": "a", "p999": "b"}':
+        assert 0 < len(allowed_after(text, "json", schema)) < 49152
+    schema["properties"]["more"] = {}
+    with pytest.raises(RequestError, match="1,001 properties"):
+        allowed_after("", "json", {"items": schema})
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from manylora.server.settings import HttpSettings
 from manylora.settings.args import AsyncEngineArgs
 from manylora.settings.flags import FlexibleArgumentParser, add_flag
 from manylora.sources.mix import mix_spec
+from manylora.text.replies.formats import TOOL_FORMATS, named_tools
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +26,7 @@ _NEEDLESS_SWITCHES = (
 )
 _NEEDLESS_VALUES = ("api_server_count", "allowed_methods", "allowed_headers")
 _UNSUPPORTED = {
-    "reasoning_parser": "a model's reasoning stays in `content`",
-    "tool_parser_plugin": "the Hermes and Llama 3 formats are built in",
+    "tool_parser_plugin": f"use --tool-call-parser {TOOL_FORMATS}",
     "response_role": "replies have the role assistant",
     "middleware": "put a proxy in front",
 }
@@ -92,16 +92,14 @@ def add_answer_flags(group: Any) -> None:
     )
     add_flag(group, "trust_request_chat_template", type=bool, help="let a request bring its own chat template")
     add_flag(group, "return_tokens_as_token_ids", type=bool, help="write tokens in logprobs as token_id:N")
-    add_flag(group, "tool_call_parser", metavar="FORMAT", help="hermes or llama3_json (default: as the template shows)")
+    add_flag(group, "tool_call_parser", metavar="FORMAT", help=f"{TOOL_FORMATS} (default: as the template shows)")
 
 
 def answer_options(args: argparse.Namespace) -> dict[str, Any]:
-    from manylora.text.tools import tool_format
-
     return {
         "trust_request_chat_template": bool(args.trust_request_chat_template),
         "return_tokens_as_token_ids": bool(args.return_tokens_as_token_ids),
-        "tool_format": tool_format(args.tool_call_parser) if args.tool_call_parser else None,
+        "tool_format": named_tools(args.tool_call_parser).name if args.tool_call_parser else None,
     }
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from manylora.errors import RequestError
+from manylora.frontend import replies
 from manylora.frontend.params import PoolingParams, SamplingParams, check_integer
 from manylora.frontend.target import Target
 from manylora.frontend.tracker import Entry
@@ -26,10 +27,11 @@ _TO_DO = {
 
 async def check_entries(entries: list[Entry]) -> list[Sampling | Pooling]:
     """The engine's parameters for each entry. Each distinct pair of target and parameters is checked once."""
-    distinct = {(id(entry.target), id(entry.params)): entry for entry in entries}
+    keys = [(id(entry.target), id(entry.params), _reasoning_state(entry)) for entry in entries]
+    distinct = dict(zip(keys, entries, strict=True))
 
-    def check_params() -> dict[tuple[int, int], tuple[Any, Sampling | Pooling]]:
-        return {key: _check_params(entry.target, copy.copy(entry.params)) for key, entry in distinct.items()}
+    def check_params() -> dict[Any, tuple[Any, Sampling | Pooling]]:
+        return {key: _check_params(entry.target, copy.copy(entry.params), key[2]) for key, entry in distinct.items()}
 
     slow = any(
         isinstance(params := entry.params, SamplingParams)
@@ -39,9 +41,9 @@ async def check_entries(entries: list[Entry]) -> list[Sampling | Pooling]:
     checked = await asyncio.to_thread(check_params) if slow else check_params()
     prompts: dict[Target, list[list[int]]] = {entry.target: [] for entry in distinct.values()}
     found = []
-    for entry in entries:
+    for key, entry in zip(keys, entries, strict=True):
         prompts[entry.target].append(entry.prompt.token_ids)
-        entry.params, ours = checked[id(entry.target), id(entry.params)]  # a copy, which the caller cannot change
+        entry.params, ours = checked[key]  # a copy, which the caller cannot change
         found.append(ours)
         if type(entry.priority) is not int or entry.priority:
             check_integer("priority", entry.priority)
@@ -52,8 +54,17 @@ async def check_entries(entries: list[Entry]) -> list[Sampling | Pooling]:
     return found
 
 
-def _check_params(target: Target, params: Any) -> tuple[Any, Sampling | Pooling]:
+def _reasoning_state(entry: Entry) -> str | None:
+    if not replies.waits_for_reasoning(entry.target, entry.params):
+        return None
+    entry.target.check_token_ids(entry.prompt.token_ids, "prompt")
+    return replies.reasoning_state(entry.target, entry.prompt.token_ids)
+
+
+def _check_params(target: Target, params: Any, reasoning: str | None) -> tuple[Any, Sampling | Pooling]:
     if isinstance(params, SamplingParams):
+        if reasoning is not None:
+            params = replies.after_reasoning(target, params, reasoning)
         return params, sampling_for(target, params)
     if isinstance(params, PoolingParams):
         return params, pooling_for(target, params)

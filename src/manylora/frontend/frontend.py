@@ -30,6 +30,7 @@ from manylora.sources import DiskCache, fetch_model
 from manylora.text.chat import ChatOptions, read_template
 from manylora.text.profile import TextProfile, TextProfiles
 from manylora.text.prompts import Prompt, Text, TokenizeOptions
+from manylora.text.replies.formats import named_reasoning
 from manylora.text.sandbox import TemplateSandbox
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class Frontend:
     ) -> None:
         """`offline` is for callers that wait only for whole batches: the channel to an engine on one device."""
         self.args = args = engine_args.resolved()
+        named_reasoning(args.reasoning_parser or "auto")
         self._jobs: set[Job] = set()
         self._pause = Pause()
         self._base_names = list(args.served_model_name or ())

@@ -13,7 +13,7 @@ from manylora.errors import RequestError
 from manylora.frontend.params import LoRARequest
 from manylora.protocol import ModelInfo
 from manylora.settings.args import EngineArgs
-from manylora.text import chat
+from manylora.text import chat, omissions
 from manylora.text.chat import ChatOptions
 from manylora.text.profile import TextProfile
 from manylora.text.prompts import Prompt, PromptEncoder, Text, TokenizeOptions, need_tokenizer
@@ -133,7 +133,7 @@ class Target:
         template: ChatOptions | None = None,
         options: TokenizeOptions | None = None,
     ) -> list[Prompt]:
-        tokenizer = need_tokenizer(self.text, "A chat", "messages")
+        need_tokenizer(self.text, "A chat", "messages")
         template, options = template or ChatOptions(), options or TokenizeOptions()
         template = replace(
             template,
@@ -144,12 +144,31 @@ class Target:
         encoder = self._encoder(replace(options, add_special_tokens=bool(options.add_special_tokens)))
         if not conversations:
             return []
-        if template.chat_template or self.text.own_templates:
-            arguments = await asyncio.to_thread(chat.template_arguments, tokenizer, conversations, template)
-            return await _beside_loop(encoder.singles, await asyncio.wrap_future(self.sandbox.render(arguments)))
-        return await asyncio.to_thread(
-            lambda: encoder.singles(chat.render(chat.template_arguments(tokenizer, conversations, template)))
-        )
+        texts = await self._render(conversations, template)
+        return await _beside_loop(encoder.singles, texts)
+
+    async def _render(self, conversations: Sequence[Sequence[chat.Message]], template: ChatOptions) -> list[str]:
+        """Refuses a conversation of which the template leaves a message out."""
+        sandboxed = bool(template.chat_template or self.text.own_templates)
+
+        def prepare() -> tuple[dict[str, Any], list[str]]:
+            arguments = chat.template_arguments(self.tokenizer, conversations, template)
+            return arguments, [] if sandboxed else chat.render(arguments)
+
+        async def render(arguments: dict[str, Any]) -> list[str]:
+            if sandboxed:
+                return await asyncio.wrap_future(self.sandbox.render(arguments))
+            return await asyncio.to_thread(chat.render, arguments)
+
+        arguments, texts = await asyncio.to_thread(prepare)
+        texts = texts or await render(arguments)
+        for probe in omissions.probes(arguments["conversation"], texts):
+            try:
+                [text] = await render(arguments | {"conversation": [probe]})
+            except RequestError:  # it reads the content, and the probe's is not what it expects
+                continue
+            omissions.check(probe, text)
+        return texts
 
     def _encoder(self, options: TokenizeOptions | None) -> PromptEncoder:
         return PromptEncoder(self.text, options or TokenizeOptions(), self.max_model_len, self.generates)

@@ -1,5 +1,6 @@
 """The table of routes, and how their failures become answers."""
 
+import json
 from collections.abc import Callable, Coroutine
 from importlib.metadata import version
 from importlib.resources import files
@@ -10,8 +11,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from manylora.errors import ManyloraError
-from manylora.server import adapters, chat, completions, pooling, tokens, trainers
-from manylora.server.errors import error_response, response_for
+from manylora.server import adapters, chat, completions, messages, pooling, responses, tokens, trainers
+from manylora.server.errors import error_response, for_anthropic, response_for
 from manylora.server.metrics import CONTENT_TYPE
 from manylora.server.route import Route, json_response
 from manylora.server.schemas import describe_invalid
@@ -43,6 +44,9 @@ def _add_routes(router: APIRouter) -> None:
         ("GET", "/metrics", metrics),
         ("POST", "/v1/chat/completions", chat.chat),
         ("POST", "/v1/completions", completions.complete),
+        ("POST", "/v1/responses", responses.respond),
+        ("POST", "/v1/messages", messages.create),
+        ("POST", "/v1/messages/count_tokens", messages.count_tokens),
         ("POST", "/v1/embeddings", pooling.embed),
         ("POST", "/classify", pooling.classify),
         *(("POST", path, pooling.score) for path in ("/score", "/v1/score")),
@@ -98,11 +102,15 @@ def _static(name: str, media_type: str) -> Callable[[], Coroutine[Any, Any, Resp
 
 
 async def _refused(request: Request, error: Exception) -> Response:
-    return response_for(error)
+    response = response_for(error)
+    if "/v1/messages" in request.scope["path"]:
+        response.body = json.dumps(for_anthropic(json.loads(bytes(response.body)))).encode()
+        response.headers["content-length"] = str(len(response.body))
+    return response
 
 
 async def _invalid(request: Request, error: Any) -> Response:
-    return response_for(describe_invalid(error.errors()))
+    return await _refused(request, describe_invalid(error.errors()))
 
 
 async def _not_routed(request: Request, error: Any) -> Response:

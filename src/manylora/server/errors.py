@@ -50,3 +50,10 @@ def error_response(status: int, message: str, param: str | None = None) -> Respo
 
 def response_for(error: BaseException) -> Response:
     return error_response(status_of(error), str(error), getattr(error, "param", None))
+
+
+def for_anthropic(body: dict[str, Any]) -> dict[str, Any]:
+    """The same error as Anthropic's clients read it."""
+    error = body["error"]
+    kinds = {400: "invalid_request_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+    return {"type": "error", "error": error | {"type": kinds.get(error["code"], "api_error")}}

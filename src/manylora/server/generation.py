@@ -2,16 +2,18 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
+import msgspec
 from fastapi import Request, Response
 
-from manylora.errors import RequestError
+from manylora.errors import ManyloraError, RequestError
 from manylora.frontend.checks import check_task
 from manylora.frontend.outputs import CompletionOutput, Logprob, RequestOutput
 from manylora.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from manylora.frontend.target import Target
+from manylora.server.errors import error_body, status_of
 from manylora.server.route import EventStream, identity_of, json_response
 from manylora.server.schemas import MAX_SEQUENCES, Generation, Object, Sampled
 from manylora.server.service import answer_id, service_of
@@ -68,12 +70,13 @@ def prompt_logprobs(output: RequestOutput) -> list[dict[int, Object] | None]:
     ]
 
 
-class Answer(ABC):
-    """Submits a request and writes its answer, whole or in chunks. Subclasses write the choices."""
+class Envelope(ABC):
+    """Submits a request, counts its tokens, and sends its answer whole or as events."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    ending = b"data: [DONE]\n\n"
 
     def __init__(self, request: Request, body: Generation, model: Target) -> None:
         self._service = service_of(request)
@@ -106,14 +109,52 @@ class Answer(ABC):
             return EventStream(job, self)
         with job:
             outputs: list[Any] = await job.results()
+        return json_response(self.whole(outputs), identity_of(outputs[0]))
+
+    @abstractmethod
+    def whole(self, outputs: list[RequestOutput]) -> Object: ...
+
+    @abstractmethod
+    def chunks(self, outputs: list[RequestOutput]) -> Iterator[Object]: ...
+
+    @abstractmethod
+    def last_chunks(self) -> list[Object]: ...
+
+    def failure(self, error: ManyloraError) -> Object:
+        """The last chunk of a stream that breaks off."""
+        return error_body(status_of(error), str(error))
+
+    def encode(self, chunks: Iterable[Object]) -> bytes:
+        return b"".join([b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks])
+
+    def about_prompt(self, output: RequestOutput) -> Object:
+        """Fields for the top level of the answer, or of its first chunk."""
+        return {}
+
+    def generated_count(self, output: RequestOutput) -> int:
+        return sum([len(completion.token_ids) for completion in output.outputs])
+
+    def _count(self, output: RequestOutput) -> Object:
+        self._completion_tokens += self.generated_count(output)
+        if output.index in self._started:
+            return {}
+        self._started.add(output.index)
+        self._head["system_fingerprint"] = identity_of(output)
+        self._prompt_tokens += len(output.prompt_token_ids)
+        self._cached_tokens += output.num_cached_tokens
+        return self.about_prompt(output)
+
+
+class Answer(Envelope):
+    """An answer that is a list of choices. Subclasses write them."""
+
+    def whole(self, outputs: list[RequestOutput]) -> Object:
         extras: Object = {}
         choices = []
         for output in outputs:
             extras = self._count(output)
             choices += [self.choice(output, completion) for completion in output.outputs]
-        return json_response(
-            self._head | {"choices": choices, "usage": self._usage()} | extras, identity_of(outputs[0])
-        )
+        return self._head | {"choices": choices, "usage": self._usage()} | extras
 
     def chunks(self, outputs: list[RequestOutput]) -> Iterator[Object]:
         for output in outputs:
@@ -136,29 +177,12 @@ class Answer(ABC):
     def deltas(self, output: RequestOutput, completion: CompletionOutput) -> list[Object]:
         """What is new in one choice of a stream, as one choice for each chunk."""
 
-    def about_prompt(self, output: RequestOutput) -> Object:
-        """Fields for the top level of the answer, or of its first chunk."""
-        return {}
-
-    def generated_count(self, output: RequestOutput) -> int:
-        return sum([len(completion.token_ids) for completion in output.outputs])
-
     def token_name(self, token: int, logprob: Logprob | None = None) -> str:
         if self._tokens_as_ids or self._service.engine.args.skip_tokenizer_init:
             return f"token_id:{token}"
         if logprob is not None and logprob.decoded_token is not None:
             return logprob.decoded_token
         return self._model.tokenizer.token_text(token)
-
-    def _count(self, output: RequestOutput) -> Object:
-        self._completion_tokens += self.generated_count(output)
-        if output.index in self._started:
-            return {}
-        self._started.add(output.index)
-        self._head["system_fingerprint"] = identity_of(output)
-        self._prompt_tokens += len(output.prompt_token_ids)
-        self._cached_tokens += output.num_cached_tokens
-        return self.about_prompt(output)
 
     def _usage(self) -> Object:
         return {

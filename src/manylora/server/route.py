@@ -12,7 +12,6 @@ from starlette.types import Message, Receive, Scope, Send
 
 from manylora.errors import ManyloraError
 from manylora.frontend.job import Job
-from manylora.server.errors import error_body, status_of
 from manylora.server.identity import ADAPTER_HEADER, format_identity
 
 
@@ -82,9 +81,15 @@ def json_response(content: Any, identity: str | None = None) -> Response:
 
 
 class Chunks(Protocol):
+    ending: bytes
+
     def chunks(self, outputs: list[Any]) -> Iterable[Any]: ...
 
     def last_chunks(self) -> Iterable[Any]: ...
+
+    def failure(self, error: ManyloraError) -> Any: ...
+
+    def encode(self, chunks: Iterable[Any]) -> bytes: ...
 
 
 class EventStream(Response):
@@ -113,15 +118,11 @@ class EventStream(Response):
                         self.headers[ADAPTER_HEADER] = identity_of(outputs[0])
                         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
                         started = True
-                    if events := _events(self._writer.chunks(outputs)):
+                    if events := self._writer.encode(self._writer.chunks(outputs)):
                         await send({"type": "http.response.body", "body": events, "more_body": True})
                 last = self._writer.last_chunks()
             except ManyloraError as error:
                 if not started:
                     raise
-                last = [error_body(status_of(error), str(error))]
-        await send({"type": "http.response.body", "body": _events(last) + b"data: [DONE]\n\n"})
-
-
-def _events(chunks: Iterable[Any]) -> bytes:
-    return b"".join([b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks])
+                last = [self._writer.failure(error)]
+        await send({"type": "http.response.body", "body": self._writer.encode(last) + self._writer.ending})

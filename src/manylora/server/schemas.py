@@ -107,9 +107,19 @@ class Tool(Body):
     function: Function
 
 
+class ToolSubset(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)]
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
 ToolChoice = Annotated[
-    Literal["none", "auto", "required"] | Tool,
-    _either('"none", "auto", "required" or {"type": "function", "function": {"name": ...}}'),
+    Literal["none", "auto", "required"] | Tool | AllowedTools,
+    _either('"none", "auto", "required", {"type": "function", "function": {"name": ...}} or allowed_tools'),
 ]
 
 
@@ -243,6 +253,7 @@ class ChatRequest(Generation, TemplateFields):
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: Name | None = None
+    include_reasoning: bool = True
     add_special_tokens: bool = False
 
 

@@ -59,6 +59,9 @@ class EngineArgs:
     chat_template: str | None = _setting(None, str, "a Jinja file, or its text, in place of the base model's template")
     chat_template_content_format: str = _setting("auto", str, "give templates content as auto, string or openai")
     default_chat_template_kwargs: dict[str, Any] | None = _setting(None, parse_object, "JSON variables for templates")
+    reasoning_parser: str | None = _setting(
+        None, str, "keep reasoning apart from the answer: auto (as the chat template shows), qwen3, deepseek_r1, ..."
+    )
     generation_config: str = _setting(
         "auto", str, "sampling defaults: auto (the model's file), vllm (neutral values) or a folder"
     )

@@ -1,9 +1,11 @@
 """OpenAI-style messages to a prompt's text, through a chat template."""
 
 import functools
+import hashlib
 import inspect
 import json
 import re
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +21,10 @@ _RESERVED = frozenset(
     return_tensors return_dict return_assistant_tokens_mask tokenizer_kwargs sanitize_control_tokens""".split()  # noqa: SIM905
 )
 _LOOPS_OVER_CONTENT = re.compile(r"for\s+\w+\s+in\s+\w+(\.content\b|\[['\"]content['\"]\])")
+_NEEDS_SHORT_IDS = re.compile(r"\[TOOL_CALLS\]|length\s*!=\s*9\b")
+_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+_READS_THINKING = re.compile(r"\.thinking\b|\[['\"]thinking['\"]\]")
+_MEDIA = re.compile("image|video|audio|file|document")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +69,7 @@ def template_arguments(tokenizer: Tokenizer, conversations: Sequence[Any], optio
     variables = dict(options.chat_template_kwargs or {})
     if reserved := sorted(_RESERVED & variables.keys()):
         raise RequestError(f"chat_template_kwargs cannot set {', '.join(reserved)}.", "chat_template_kwargs")
-    template = _choose(tokenizer, options)
+    template = choose_template(tokenizer, options.chat_template, bool(options.tools))
     as_parts = options.content_format == "openai" or (
         options.content_format != "string" and bool(_LOOPS_OVER_CONTENT.search(template))
     )
@@ -72,7 +78,7 @@ def template_arguments(tokenizer: Tokenizer, conversations: Sequence[Any], optio
         "add_generation_prompt": options.add_generation_prompt,
         "continue_final_message": options.continue_final_message,
         **variables,
-        "conversation": [_conversation(messages, as_parts) for messages in conversations],
+        "conversation": [_conversation(messages, template, as_parts) for messages in conversations],
         "tools": [_tool(tool) for tool in options.tools] if options.tools else None,
         "documents": list(options.documents) if options.documents else None,
         "chat_template": template,
@@ -98,17 +104,27 @@ def renderer() -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=Backend(BPE()))
 
 
-def _choose(tokenizer: Tokenizer, options: ChatOptions) -> str:
-    if options.chat_template:
-        if options.chat_template not in tokenizer.templates and not _is_jinja(options.chat_template):
+def choose_template(tokenizer: Tokenizer, given: str | None, has_tools: bool) -> str:
+    """`given` is a template's text, or the name of one of the tokenizer's."""
+    if given:
+        if given not in tokenizer.templates and not _is_jinja(given):
             raise RequestError(
                 "chat_template holds no Jinja, so it would ignore the messages; give a template's text, not its file.",
                 "chat_template",
             )
-        return tokenizer.templates.get(options.chat_template, options.chat_template)
-    if template := (options.tools and tokenizer.templates.get("tool_use")) or tokenizer.chat_template:
+        return tokenizer.templates.get(given, given)
+    if template := (has_tools and tokenizer.templates.get("tool_use")) or tokenizer.chat_template:
         return template
     raise RequestError("The model has no chat template; give one with --chat-template or chat_template=.", "messages")
+
+
+def new_call_id(template: str) -> str:
+    """One that the template takes on the next turn. Mistral's insist on nine letters and digits."""
+    return uuid.uuid4().hex[-9:] if _NEEDS_SHORT_IDS.search(template) else f"call_{uuid.uuid4().hex[:24]}"
+
+
+def text_of(message: Message) -> str:
+    return "\n".join(_texts(message))
 
 
 def _tool(tool: Any) -> Any:
@@ -119,23 +135,60 @@ def _tool(tool: Any) -> Any:
     return tool
 
 
-def _conversation(messages: Any, as_parts: bool) -> list[dict[str, Any]]:
+def _conversation(messages: Any, template: str, as_parts: bool) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("A conversation must be a list of one or more messages.", "messages")
-    return [_message(message, as_parts) for message in messages]
+    conversation = [_message(message) for message in messages]
+    if any(message["role"] == "developer" for message in conversation) and not re.search("developer['\"]", template):
+        conversation = _as_system(conversation)
+    for message in conversation:
+        texts = message["content"]
+        message["content"] = [{"type": "text", "text": text} for text in texts] if as_parts else "\n".join(texts)
+        if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
+            # gpt-oss's template refuses a call that comes with both.
+            if _READS_THINKING.search(template) and not (any(texts) and "tool_calls" in message):
+                message.setdefault("thinking", reasoning)
+    if any("tool_calls" in message for message in conversation) and _NEEDS_SHORT_IDS.search(template):
+        _shorten_ids(conversation)
+    return conversation
 
 
-def _message(message: Any, as_parts: bool) -> dict[str, Any]:
+def _message(message: Any) -> dict[str, Any]:
+    """A copy whose content is a list of texts."""
     message = message.model_dump() if hasattr(message, "model_dump") else message
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError("Each message must be an object with a role.", "messages")
-    content = message.get("content")
-    texts = [] if content is None else [_text(part) for part in (content if isinstance(content, list) else [content])]
     plain = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
-    plain["content"] = [{"type": "text", "text": text} for text in texts] if as_parts else "\n".join(texts)
+    plain["content"] = _texts(message)
     if calls := message.get("tool_calls"):
         plain["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list | tuple) else [calls])]
     return plain
+
+
+def _as_system(conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For a template without the role `developer`. Many take only one system message, so neighbours are joined."""
+    joined: list[dict[str, Any]] = []
+    for message in conversation:
+        message["role"] = "system" if message["role"] == "developer" else message["role"]
+        if joined and joined[-1]["role"] == message["role"] == "system":
+            joined[-1]["content"] += message["content"]
+        else:
+            joined.append(message)
+    return joined
+
+
+def _shorten_ids(conversation: list[dict[str, Any]]) -> None:
+    """A client may have its ids from elsewhere. A call and its result get the same new one."""
+    for message in conversation:
+        for holder, key in [(message, "tool_call_id"), *((call, "id") for call in message.get("tool_calls", ()))]:
+            if key in holder and not _SHORT_ID.fullmatch(given := str(holder[key])):
+                holder[key] = hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
+
+
+def _texts(message: Message) -> list[str]:
+    content = message.get("content")
+    return [] if content is None else [_text(part) for part in (content if isinstance(content, list) else [content])]
 
 
 def _text(part: Any) -> str:
@@ -146,6 +199,11 @@ def _text(part: Any) -> str:
         text := part.get("refusal" if kind == "refusal" else "text"), str
     ):
         return text
+    names = [kind, *part] if isinstance(part, Mapping) else [kind]
+    if medium := next((name for name in names if isinstance(name, str) and _MEDIA.search(name)), None):
+        raise RequestError(
+            f"The base model is served as text only, so a message cannot hold {medium[:50]!r}. Send text.", "messages"
+        )
     raise RequestError(f"Only text content is supported, but a {kind!r} part has no text.", "messages")
 
 

@@ -13,6 +13,10 @@ from manylora.protocol import Grammar
 from manylora.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 2**18
+MAX_PROPERTIES = 1000
+"""Of one object in a schema."""
+# llguidance's defaults stop in mid-answer at 2,000 alternatives. These fit any list within the limits above.
+_PARSER_LIMITS: Any = {"max_items_in_row": 100_000, "step_max_items": 2_000_000, "step_lexer_fuel": 2_000_000}
 _PARAM = "structured_outputs"
 
 
@@ -20,6 +24,10 @@ def compile_grammar(
     tokenizer: Tokenizer, kind: str, value: Any, *, compact: bool = False, whitespace_pattern: str | None = None
 ) -> Grammar:
     """`kind` is a field of StructuredOutputsParams."""
+    return Grammar(compile_source(tokenizer, kind, value, compact, whitespace_pattern), tokenizer.vocabulary.folder())
+
+
+def compile_source(tokenizer: Tokenizer, kind: str, value: Any, compact: bool, whitespace_pattern: str | None) -> str:
     try:
         if hasattr(value, "model_json_schema"):
             value = value.model_json_schema()
@@ -34,9 +42,35 @@ def compile_grammar(
             source = _checked(_tagged(json.loads(text), set(tokenizer.vocabulary.added_tokens.values())))
         else:
             source = _source(kind, text, compact, whitespace_pattern)
+    except RequestError:
+        raise
     except (ValueError, TypeError, RecursionError) as error:
         raise RequestError(f"The structured output's {kind} cannot be used: {_brief(error)}", _PARAM) from None
-    return Grammar(source, tokenizer.vocabulary.folder())
+    return source
+
+
+def as_rule(source: str) -> str:
+    """A compiled grammar as the body of a rule in another."""
+    if source.startswith("{"):
+        [grammar] = json.loads(source)["grammars"]
+        if (schema := grammar.get("json_schema")) is not None:
+            return f"%json {json.dumps(schema)}"
+        source = grammar["lark_grammar"]
+    return f"%lark {{\n{source}\n}}"
+
+
+def check_schema_size(schema: Any) -> None:
+    """The work for each token grows with the square of an object's optional properties."""
+    pending = [schema]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, dict):
+            if isinstance(properties := part.get("properties"), dict) and len(properties) > MAX_PROPERTIES:
+                message = f"A schema has an object of {len(properties):,} properties; the limit is {MAX_PROPERTIES:,}."
+                raise RequestError(f"{message} Nest them in several objects.", _PARAM)
+            pending += part.values()
+        elif isinstance(part, list):
+            pending += part
 
 
 @functools.lru_cache(64)
@@ -44,10 +78,12 @@ def _source(kind: str, text: str, compact: bool, whitespace_pattern: str | None)
     from llguidance import LLMatcher, grammar_from
 
     if kind == "choice":
-        return _checked("start: " + " | ".join(json.dumps(item, ensure_ascii=False) for item in json.loads(text)))
+        choices = " | ".join(json.dumps(item, ensure_ascii=False) for item in json.loads(text))
+        return _checked(f"start: CHOICE\nCHOICE: {choices}")  # one lexeme, however many they are
     if kind in ("regex", "grammar"):
         return _checked(grammar_from(kind, text))  # type: ignore[arg-type]
     schema = {"type": "object"} if kind == "json_object" else json.loads(text)
+    check_schema_size(schema)
     options: Any = {"whitespace_flexible": not compact}
     if whitespace_pattern:
         options["whitespace_pattern"] = whitespace_pattern
@@ -120,14 +156,14 @@ class Matchers:
         self._opening = threading.Lock()
 
     def start(self, grammar: Grammar, vocab_size: int, stop_token_ids: frozenset[int]) -> Matcher:
-        from llguidance import LLMatcher
+        from llguidance import LLMatcher, LLParserLimits
 
         try:
             with self._opening:
                 tokenizer = self._tokenizer(grammar.tokenizer, vocab_size)
         except (OSError, ValueError) as error:
             raise RequestError(f"Structured output cannot use this tokenizer: {_brief(error)}", _PARAM) from None
-        matcher = LLMatcher(tokenizer, grammar.source, log_level=0)
+        matcher = LLMatcher(tokenizer, grammar.source, log_level=0, limits=LLParserLimits(**_PARSER_LIMITS))
         if matcher.is_error():
             raise RequestError(f"The structured output cannot be used: {_brief(matcher.get_error())}", _PARAM)
         return Matcher(matcher, tokenizer.eos_token, vocab_size, stop_token_ids)

@@ -66,7 +66,9 @@ class Vocabulary:
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend
-        self.added_tokens = {index: token.content for index, token in backend.get_added_tokens_decoder().items()}
+        added = backend.get_added_tokens_decoder()
+        self.added_tokens = {index: token.content for index, token in added.items()}
+        self.special_ids = frozenset(index for index, token in added.items() if token.special)
         self.token_bytes = functools.lru_cache(2**16)(functools.partial(_token_bytes, backend, self.added_tokens))
         self._saved: tempfile.TemporaryDirectory[str] | None = None
         self._saving = threading.Lock()

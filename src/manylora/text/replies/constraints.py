@@ -1,0 +1,229 @@
+"""The Lark grammar of a whole reply: free reasoning, and then an answer or calls that are held to their schemas."""
+
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from manylora.text.grammar import check_schema_size
+from manylora.text.replies import formats
+from manylora.text.replies.parser import ReplyFormat
+from manylora.text.replies.schemas import rebased, resolved, types_of
+from manylora.text.tokenizer import Vocabulary
+
+_TEXT = "/(?s:.*)/"
+_GAP = r"/\n{0,2}/"
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_REMARKS = frozenset({"title", "description", "default", "examples", "nullable", "$schema", "$defs", "definitions"})
+_GEMMA_QUOTE = '<|"|>'
+_MAX_RULES_FOR_A_TOOL = 2000
+_MAX_DEPTH = 12
+
+
+class _Inexpressible(Exception):
+    """The format's own syntax cannot be held to this schema, so the arguments are written as JSON."""
+
+
+class ReplyGrammar:
+    def __init__(self, vocabulary: Vocabulary, format: ReplyFormat) -> None:
+        self._format = format
+        # llguidance matches these by id alone, and never as text.
+        self._tokens = {
+            text: index
+            for index, text in vocabulary.added_tokens.items()
+            if text.startswith("<") or index in vocabulary.special_ids
+        }
+        self._rules: list[str] = []
+        self._lazy: dict[str, str] = {}
+        self._root: Mapping[str, Any] = {}
+        self._lenient = False
+        self._most_rules = 0
+
+    def write(self, *, answer: str | None, calls: bool, forced: bool, strict: Collection[str], reasons: bool) -> str:
+        """`answer` is the body of a rule for the text of an answer, or None if that is free."""
+        reasoning, tools = self._format.reasoning, self._format.calls
+        options = []
+        if not forced:
+            free = r"/\s*([^{\s](?s:.*))?/" if tools is formats.LLAMA else _TEXT
+            options.append(f"{self._literal(reasoning.answer_opens)} {self._rule(answer or free)}")
+        if calls:
+            options.append(self._calls(forced, strict, after_text=not forced and answer is None))
+        lead = ""
+        if reasons:
+            after = self._literal("<|start|>assistant") if reasoning is formats.HARMONY else _GAP
+            rest = f"{self._until(reasoning.close)} {after}"
+            lead = rest if self._format.opened else f"({self._literal(reasoning.open)} {rest})?"
+        return "\n".join([f"start: {lead} ({' | '.join(options)})", *self._rules])
+
+    def _calls(self, forced: bool, strict: Collection[str], after_text: bool) -> str:
+        format, literal = self._format.calls, self._literal
+        assert format
+        forms = []
+        for name, schema in self._format.tools.items():
+            self._root = {"type": "object", **(schema or _NO_ARGUMENTS)}
+            check_schema_size(self._root)
+            self._lenient = not forced and name not in strict
+            self._most_rules = len(self._rules) + _MAX_RULES_FOR_A_TOOL
+            forms.append(self._forms(format, name))
+        call, *others = (self._rule(" | ".join(alternatives)) for alternatives in zip(*forms, strict=True))
+        if format is formats.GPT_OSS:
+            preamble = f"{literal('<|channel|>commentary<|message|>')} {self._until('<|end|>')}"
+            return f"({preamble} {literal('<|start|>assistant')})? {call}" if after_text else call
+        if format is formats.LLAMA:
+            return f"({literal('<|python_tag|>')})? {self._repeated(call, '/; ?/')}"
+        if format is formats.JSON_LIST:
+            return f'{literal(self._format.reasoning.answer_opens)} "[" {self._repeated(call, "/, ?/")} "]"'
+        first = self._until(format.open) if after_text else literal(format.open)
+        if format is formats.MISTRAL:
+            listed = self._repeated(others[0], "/, ?/")
+            return rf'{first} ({self._repeated(call, literal(format.open))} | / ?\[/ {listed} "]")'
+        return f"{first} {self._repeated(f'{call} {literal(format.close)}', f'{_GAP} {literal(format.open)}')}"
+
+    def _forms(self, format: formats.ToolFormat, name: str) -> list[str]:
+        """One call within its markers. Mistral has two ways to write it."""
+        literal = self._literal
+        if format is formats.XML:
+            opening, closing = literal(f"\n<function={name}>\n"), literal("</function>\n")
+            try:
+                return [f"{opening} {self._xml_arguments()} {closing}"]
+            except _Inexpressible:
+                return [rf'{opening} {self._json(self._root)} "\n" {closing}']
+        if format is formats.GEMMA:
+            try:
+                return [f"{literal(f'call:{name}')} {self._gemma_value(self._root, 0)}"]
+            except _Inexpressible:
+                return [f"{literal(f'call:{name}')} {self._json(self._root)}"]
+        arguments = self._json(self._root)
+        if format is formats.GPT_OSS:
+            channel, recipient = literal("<|channel|>commentary"), literal(f" to=functions.{name}")
+            kind = f'(" "? {literal("<|constrain|>json")} | " json")?'
+            return [f"({channel} {recipient} | {recipient} {channel}) {kind} {literal('<|message|>')} {arguments}"]
+        key = "parameters" if format is formats.LLAMA else "arguments"
+        head = json.dumps(f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": ', ensure_ascii=False)
+        whole = f'{head} {arguments} "}}"'
+        if format is formats.MISTRAL:
+            return [f"{literal(name)} ({literal('[ARGS]')})? {arguments}", whole]
+        return [rf'"\n"? {whole} "\n"?' if format is formats.HERMES else whole]
+
+    def _xml_arguments(self) -> str:
+        parts = []
+        for key, schema, required in self._properties(self._root):
+            part = f'{self._literal(f"<parameter={key}>")} "\\n" {self._xml_value(schema)} "\\n"'
+            parts.append(part if required else f"({part})?")
+        return " ".join(parts)
+
+    def _xml_value(self, schema: Any) -> str:
+        """With its closing tag."""
+        types, end = types_of(schema, self._root), self._literal("\n</parameter>")
+        if types == {"boolean"} and _has_only(resolved(schema, self._root), "type"):
+            return f"/[Tt]rue|[Ff]alse/ {end}"
+        if types and "string" not in types:
+            return f"{self._json(schema)} {end}"
+        options = []
+        for branch in self._branches(schema):
+            if values := _values(branch):
+                options += [self._literal(v if isinstance(v, str) else json.dumps(v)) + f" {end}" for v in values]
+            elif _has_only(branch, "type") and branch.get("type", "string") == "string":
+                options.append(self._until("</parameter>"))
+            elif branch.get("type") in (None, "string"):
+                raise _Inexpressible
+            else:
+                options.append(f"{self._json(branch)} {end}")
+        return f"({' | '.join(options)})"
+
+    def _gemma_value(self, schema: Any, depth: int) -> str:
+        if depth > _MAX_DEPTH or len(self._rules) > self._most_rules:
+            raise _Inexpressible
+        return self._rule(" | ".join(self._gemma_branch(branch, depth + 1) for branch in self._branches(schema)))
+
+    def _gemma_branch(self, schema: Mapping[str, Any], depth: int) -> str:
+        quote, kind = self._literal(_GEMMA_QUOTE), schema.get("type")
+        if values := _values(schema):
+            spelt = (_GEMMA_QUOTE + v + _GEMMA_QUOTE if isinstance(v, str) else json.dumps(v) for v in values)
+            return " | ".join(map(self._literal, spelt))
+        if kind in ("integer", "number", "boolean", "null"):
+            return self._json(schema)
+        if kind == "string" and _has_only(schema, "type"):
+            return f"{quote} {self._until(_GEMMA_QUOTE)}"
+        if kind == "array" and _has_only(schema, "type", "items"):
+            item = self._gemma_value(schema.get("items"), depth)
+            return f'"[" ({item} ("," {item})*)? "]"'
+        if kind != "object":
+            raise _Inexpressible
+        # Gemma sorts its keys. From the last key back: the members when one came before, and when none did.
+        later = first = self._rule('""')
+        for key, member, required in sorted(self._properties(schema), key=lambda each: each[0].lower(), reverse=True):
+            if not key.replace("-", "_").isidentifier():
+                raise _Inexpressible
+            pair = f"{self._literal(key + ':')} {self._gemma_value(member, depth)} {later}"
+            first = self._rule(pair if required else f"{pair} | {first}")
+            later = self._rule(f'"," {pair}' if required else f'"," {pair} | {later}')
+        return f'"{{" {first} "}}"'
+
+    def _properties(self, schema: Mapping[str, Any]) -> list[tuple[str, Any, bool]]:
+        """Each key with its schema, and whether it is required."""
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        if not (
+            _has_only(schema, "type", "properties", "required", "additionalProperties")
+            and isinstance(properties, Mapping)
+            and isinstance(required, list)
+            and all(isinstance(key, str) and key in properties for key in required)
+            and (properties or schema.get("additionalProperties") is False)
+        ):
+            raise _Inexpressible
+        return [(key, member, key in required) for key, member in properties.items()]
+
+    def _branches(self, schema: Any) -> list[Mapping[str, Any]]:
+        """The alternatives that a schema allows, each of one type."""
+        if not isinstance(schema, Mapping) or ("$ref" in schema and not _has_only(schema, "$ref")):
+            raise _Inexpressible
+        schema = resolved(schema, self._root)
+        if isinstance(branches := schema.get("anyOf"), list) and branches and _has_only(schema, "anyOf"):
+            return [resolved(branch, self._root) for branch in branches]
+        if isinstance(kinds := schema.get("type"), list) and kinds and not _values(schema):
+            return [{**schema, "type": kind} for kind in kinds]
+        return [schema]
+
+    def _json(self, schema: Mapping[str, Any]) -> str:
+        if schema is not self._root and '"$ref"' in json.dumps(schema):
+            schema = {**rebased(schema, "tool"), "$defs": {"tool": rebased(self._root, "tool")}}
+        return self._rule("%json " + json.dumps({**schema, "x-guidance": _SPACING | {"lenient": self._lenient}}))
+
+    def _repeated(self, item: str, separator: str) -> str:
+        return f"{item} ({separator} {item})*" if self._format.parallel else item
+
+    def _literal(self, text: str) -> str:
+        parts = [""]
+        for piece in formats.MARKER.split(text):
+            if piece in self._tokens:
+                parts += [f"<[{self._tokens[piece]}]>", ""]
+            else:
+                parts[-1] += piece
+        return " ".join(
+            part if index % 2 else json.dumps(part, ensure_ascii=False) for index, part in enumerate(parts) if part
+        )
+
+    def _until(self, marker: str) -> str:
+        """Any text, and then the marker."""
+        if marker in self._tokens:
+            return f"{_TEXT} {self._literal(marker)}"
+        if marker not in self._lazy:
+            self._lazy[marker] = self._rule(f"{_TEXT} {self._literal(marker)}", "[lazy]")
+        return self._lazy[marker]
+
+    def _rule(self, body: str, attributes: str = "") -> str:
+        name = f"rule{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {body}")
+        return name
+
+
+def _has_only(schema: Mapping[str, Any], *keywords: str) -> bool:
+    return schema.keys() <= _REMARKS.union(keywords)
+
+
+def _values(schema: Mapping[str, Any]) -> list[Any]:
+    """The few scalars that a schema allows, if that is all that it says."""
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    if not isinstance(values, list) or not _has_only(schema, "type", "const", "enum"):
+        return []
+    return [] if any(isinstance(value, list | dict) for value in values) else values

@@ -1,0 +1,80 @@
+"""A place in text that is still arriving. Its methods are generators, which pause until they have enough."""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Write = Callable[[str], object]
+
+_SPACE = re.compile(r"\s*")
+
+
+class CutOff(Exception):
+    """The text has ended, and more was needed."""
+
+
+class Cursor:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.at = 0
+        self.ended = False
+
+    def wait(self) -> Reading[None]:
+        if self.ended:
+            raise CutOff
+        yield
+
+    def advance(self, pattern: re.Pattern[str]) -> str:
+        """Take what the pattern matches of the text so far. It must be able to match nothing."""
+        match = pattern.match(self.text, self.at)
+        assert match
+        self.at = match.end()
+        return match[0]
+
+    def run(self, pattern: re.Pattern[str]) -> Reading[str]:
+        """Take a whole run of one class of characters."""
+        found = self.advance(pattern)
+        while self.at == len(self.text):
+            yield from self.wait()
+            found += self.advance(pattern)
+        return found
+
+    def peek(self) -> Reading[str]:
+        """The next character that is not white space."""
+        yield from self.run(_SPACE)
+        return self.text[self.at]
+
+    def take(self, literal: str, after_space: bool = True) -> Reading[bool]:
+        """Take the literal if it comes next."""
+        if after_space:
+            yield from self.peek()
+        while not self.text.startswith(literal, self.at):
+            if not literal.startswith(self.text[self.at : self.at + len(literal)]):
+                return False
+            yield from self.wait()
+        self.at += len(literal)
+        return True
+
+    def until(self, markers: tuple[str, ...], write: Write) -> Reading[None]:
+        """Write the text before the first marker as it comes, and take the marker."""
+        longest = max(map(len, markers))
+        while True:
+            found = [(start, marker) for marker in markers if (start := self.text.find(marker, self.at)) >= 0]
+            if found:
+                start, marker = min(found)
+                write(self.text[self.at : start])
+                self.at = start + len(marker)
+                return
+            safe = max(self.at, len(self.text) - longest + 1)
+            while not any(marker.startswith(self.text[safe:]) for marker in markers):
+                safe += 1
+            write(self.text[self.at : safe])
+            self.at = safe
+            yield from self.wait()
+
+    def before(self, *markers: str) -> Reading[str]:
+        parts: list[str] = []
+        yield from self.until(markers, parts.append)
+        return "".join(parts)

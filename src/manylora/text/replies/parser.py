@@ -1,0 +1,164 @@
+"""Splits one sequence's text into reasoning, content and tool calls. The result does not depend on how it is cut up."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from manylora.text.replies.calls import CallReader
+from manylora.text.replies.formats import HARMONY, LLAMA, THINK, ReasoningFormat, ToolFormat
+
+Kind = Literal["reasoning", "content", "call", "arguments"]
+
+_CHANNEL = r"(?:<\|start\|>assistant)?<\|channel\|>"
+_HEADER = r"(?:(?!<\|message\|>).){0,200}"
+_HARMONY_FIELDS = {
+    "reasoning": {
+        "open_pattern": rf"{_CHANNEL}analysis(?! to=functions){_HEADER}<\|message\|>",
+        "close": "<|end|>",
+    },
+    "content": {
+        "close_pattern": rf"{_CHANNEL}(?:final|commentary)(?! to=functions){_HEADER}<\|message\|>"
+        rf"|<\|(?:start|channel)\|>{_HEADER}\Z|<\|(?:end|return)\|>"
+    },
+}
+_HARMONY_CALL = rf"(?:\A|<\|start\|>assistant|{_CHANNEL}\w+) to=functions\."
+
+
+class Piece(NamedTuple):
+    kind: Kind
+    text: str
+    """For a call, the tool's name. Its arguments follow."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyFormat:
+    """What to expect of the replies to one prompt."""
+
+    reasoning: ReasoningFormat = THINK
+    splits: bool = False
+    """Reasoning is taken out of the content. Either way, no call is read in it."""
+    opened: bool = False
+    """The prompt ends within the reasoning."""
+    calls: ToolFormat | None = None
+    tools: Mapping[str, Any] = field(default_factory=dict)
+    """The schema of each tool that may be called."""
+    parallel: bool = True
+
+
+class ReplyParser:
+    """transformers' ResponseParser finds the regions. A `CallReader` takes over from it for the length of a call."""
+
+    def __init__(self, format: ReplyFormat) -> None:
+        self._format = format
+        self._pieces: list[Piece] = []
+        self._reader: CallReader | None = None
+        self._regions = self._start(fresh=True)
+        self._last: Kind = "content"
+        self._space = ""
+        """Held back, since space that borders on another kind of piece is markup."""
+        self._trims = False
+        self._began: set[Kind] = set()
+        self.calls = 0
+        self._passed_over = False
+        if format.opened:
+            self._regions.feed(f"{format.reasoning.open} ")
+            self._trims = format.splits
+
+    def feed(self, text: str, final: bool = False) -> list[Piece]:
+        rest: str | None = text
+        while rest is not None:
+            rest = self._read_call(self._reader, rest, final) if self._reader else self._read_regions(rest, final)
+        if final and self._last == "content":
+            self._add("content", self._space)
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def _start(self, fresh: bool) -> Any:
+        """`fresh`: no content has come since the start or the last call."""
+        from transformers.utils.chat_parsing import ResponseParser
+
+        reasoning, calls = self._format.reasoning, self._format.calls
+        fields: dict[str, Any] = {"content": {}}
+        if reasoning is HARMONY:
+            fields |= _HARMONY_FIELDS
+        else:
+            # In the midst of an answer the tags are text. The first field by name wins a tie.
+            fields["verbatim"] = {"open": reasoning.open, "close": reasoning.close}
+            if fresh and self._format.splits:
+                fields["reasoning"] = {"open_pattern": rf"\A\s*{re.escape(reasoning.open)}", "close": reasoning.close}
+        if calls and calls.name == "openai":
+            fields["call"] = {"open_pattern": _HARMONY_CALL}
+        elif calls and not calls.is_bare:
+            fields["call"] = {"open": calls.open}
+        elif calls and fresh:
+            start = rf"(?:\A|(?<={re.escape(reasoning.answer_opens or reasoning.close)}))\s*"
+            tag = r"(?:<\|python_tag\|>\s*)?" if calls is LLAMA else ""
+            fields["call"] = {"open_pattern": start + tag + re.escape(calls.open)}
+        return ResponseParser({"start_anchor": "unused", "fields": fields}, prefix="")
+
+    def _read_regions(self, text: str, final: bool) -> str | None:
+        """The text after a call's opening marker, if one came."""
+        events = self._regions.feed(text)
+        written = len(events)
+        if final:
+            events += self._regions.finalize()[1]
+        reasoning = self._format.reasoning
+        for index, event in enumerate(events):
+            match event["field"], event["type"]:
+                case "call", _:
+                    assert self._format.calls
+                    self._reader = CallReader(self._format.calls, self._format.tools, self._call, self._arguments)
+                    return "".join(later.get("text", "") for later in events[index:])
+                case "reasoning", "region_chunk":
+                    self._text("reasoning", event["text"])
+                case "reasoning", _:
+                    self._space, self._trims = "", True
+                case _, "region_chunk":
+                    self._text("content", event["text"])
+                case "verbatim", "region_open":
+                    self._text("content", reasoning.open)
+                case "verbatim", "region_close" if index < written or index < len(events) - 1:
+                    self._text("content", reasoning.close)
+        return None
+
+    def _read_call(self, reader: CallReader, text: str, final: bool) -> str | None:
+        """The text after the call, if it has ended."""
+        assert self._format.calls
+        if (rest := reader.feed(text, final)) is None:
+            return None
+        self._reader = None
+        self._regions = self._start(fresh=bool(reader.calls) and not self._format.calls.is_bare)
+        if reader.calls or not rest:
+            self._space, self._trims = "", True
+            return rest
+        self._text("content", self._format.calls.open)
+        return rest.removeprefix(self._format.calls.open)
+
+    def _text(self, kind: Kind, text: str) -> None:
+        text = (self._space + text).lstrip() if self._trims else self._space + text
+        shown = text.rstrip()
+        self._space = text[len(shown) :]
+        if shown:
+            if self._trims and kind in self._began:
+                shown = "\n" + shown
+            self._began.add(kind)
+            self._trims = False
+            self._last = kind
+            self._add(kind, shown)
+
+    def _call(self, name: str) -> None:
+        self._passed_over = bool(self.calls) and not self._format.parallel
+        if not self._passed_over:
+            self.calls += 1
+            self._pieces.append(Piece("call", name))
+
+    def _arguments(self, text: str) -> None:
+        if not self._passed_over:
+            self._add("arguments", text)
+
+    def _add(self, kind: Kind, text: str) -> None:
+        if self._pieces and self._pieces[-1].kind == kind:
+            text = self._pieces.pop().text + text
+        if text:
+            self._pieces.append(Piece(kind, text))
