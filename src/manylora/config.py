@@ -28,6 +28,7 @@ _CHOICES = {
     "runner": ("auto", "generate", "pooling"),
     "convert": ("auto", "none", "embed", "classify"),
     "dtype": ("auto", "float32", "bfloat16", "float16"),
+    "model_impl": ("auto", "vllm", "transformers"),
     "load_format": ("auto", "safetensors", "dummy"),
     "quantization": (None, *AT_LOAD, "awq", "gptq", "compressed-tensors", "modelopt", "mxfp4"),
 }
@@ -55,6 +56,8 @@ class EngineConfig:
     architectures: Mapping[str, str | type] = field(default_factory=dict)
     """Registered architectures: a class, or "module:Class"."""
     trust_remote_code: bool = False
+    model_impl: str = "auto"
+    """`transformers` for its code even where a built-in family fits; `vllm`, as vLLM has it, for never."""
     load_format: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None

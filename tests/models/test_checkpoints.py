@@ -179,7 +179,13 @@ def test_a_language_model_that_pools_is_an_embedder(tmp_path):
 @pytest.mark.parametrize(
     ("name", "architecture", "fields", "settings", "message"),
     [
-        ("llama", "MixtralForCausalLM", {}, {}, "MixtralForCausalLM is unknown. Known: LlamaForCausalLM.*GPT2LMHead"),
+        (
+            "llama",
+            "AcmeForCausalLM",
+            {"model_type": "acme"},
+            {},
+            "AcmeForCausalLM is unknown. Known: LlamaForCausalLM.*GPT2LMHead",
+        ),
         ("llama", None, {"model_type": "t5"}, {}, "t5 is unknown"),
         ("llama", None, {"model_type": None}, {}, "must name its model_type"),
         ("llama", None, {"architectures": "LlamaForCausalLM"}, {}, "use a list"),

@@ -44,9 +44,10 @@ class Head(Layer):
         tied_to: Embedding | None = None,
         soft_cap: float | None = None,
         optional: bool = False,
+        multiplier: float = 1.0,
     ) -> None:
         super().__init__()
-        self.optional = optional
+        self.optional, self._multiplier = optional, multiplier
         self.outputs = outputs
         self._inputs, self._has_bias, self.resizes, self._soft_cap = inputs, bias, resizes, soft_cap
         self._tied: tuple[Embedding, ...] = (tied_to,) if tied_to else ()  # so that it is not taken for a child module
@@ -163,6 +164,7 @@ class Head(Layer):
 
     def _finish(self, out: Tensor, bias: Tensor | None) -> Tensor:
         out = out if bias is None else out + bias
+        out = out if self._multiplier == 1 else out * self._multiplier
         return out if self._soft_cap is None else torch.tanh(out / self._soft_cap) * self._soft_cap
 
 

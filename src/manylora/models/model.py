@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from manylora.errors import ConfigError
 from manylora.kernels.interface import HeadAdapter
 from manylora.layers import Batch, Head
+from manylora.layers.layer import LoadContext
 from manylora.protocol import Task
 
 _BUFFER = re.compile(r"(rotary_emb\.\w*inv_freq|embeddings\.(position|token_type)_ids|\.attn\.(masked_)?bias)$")
@@ -64,6 +65,9 @@ class Model(nn.Module):
     def classify(self, pooled: Tensor, adapter: HeadAdapter) -> Tensor:
         """The logits of pooled rows that share an adapter."""
         raise NotImplementedError
+
+    def check(self, context: LoadContext) -> None:
+        """Called once the weights are loaded. Raise ConfigError if the model cannot be served so."""
 
     def rename(self, key: str) -> str | None:
         """The name here of a checkpoint's tensor, or None if it has no use."""

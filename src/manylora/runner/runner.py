@@ -69,6 +69,7 @@ class Runner:
             blueprint, sites, base = self._survey()
             times.append(time.monotonic())
             sites.load(self._context)
+            self._model.check(self._context)
             self._pooler = self._start_pooler()
             times.append(time.monotonic())
             budgets = self._divide_memory(len(sites.sites))

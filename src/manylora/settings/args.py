@@ -47,6 +47,7 @@ class EngineArgs:
     pooler_config: dict[str, Any] | None = _setting(
         None, parse_object, 'JSON, such as {"pooling_type": "MEAN"}', "--override-pooler-config"
     )
+    model_impl: str = _setting("auto", str, "auto, transformers for its own code, or vllm for built-in families only")
     load_format: str = _setting("auto", str, "auto, safetensors, or dummy for random weights")
     dtype: Any = _setting("auto", str, "auto, float32, bfloat16 or float16")
     quantization: str | None = _setting(None, str, "fp8 or bitsandbytes: quantize a 16-bit base as it loads", "-q")

@@ -43,7 +43,6 @@ UNSUPPORTED: Mapping[str, tuple[Any, str]] = MappingProxyType(
         "cpu_offload_gb": (0, "use tensor_parallel_size for a model that does not fit"),
         "tokenizer_mode": ("auto", "tokenizers come from transformers"),
         "config_format": ("auto", "configs come from transformers"),
-        "model_impl": ("auto", "register other architectures with ModelRegistry"),
         "logits_processors": (None, "use logit_bias, allowed_token_ids or structured output"),
         "structured_outputs_config": (None, "set whitespace options in each request's structured_outputs"),
         "kv_transfer_config": (None, "each replica keeps its own KV cache"),

@@ -58,7 +58,7 @@ def build(settings: EngineConfig) -> Blueprint:
     fields = configs.override(stored, settings.hf_overrides)
     configs.check_fields(fields, folder)
     scheme = read_scheme(settings, fields, stored)
-    architecture, family = find_family(fields, settings.architectures)
+    architecture, family = find_family(fields, settings)
     config = configs.make_config(fields, family, settings)
     if is_built_in(family):
         configs.check_overrides(settings.hf_overrides, stored, config)

@@ -11,6 +11,7 @@ from manylora.models.bert import Bert
 from manylora.models.distilbert import DistilBert
 from manylora.models.gemma import Gemma, Gemma2, Gemma3
 from manylora.models.gemma4 import Gemma4
+from manylora.models.generic.decoder import TransformersDecoder
 from manylora.models.gpt2 import GPT2
 from manylora.models.gpt_oss import GptOss
 from manylora.models.llama import Llama
@@ -92,22 +93,45 @@ def _ending(architecture: str) -> str:
     return next((ending for ending in _ENDINGS if architecture.endswith(ending)), "")
 
 
-def find_family(fields: Mapping[str, Any], registered: Mapping[str, str | type]) -> tuple[str, type[Model]]:
+def find_family(fields: Mapping[str, Any], settings: EngineConfig) -> tuple[str, type[Model]]:
     """The architecture's name and its class, from the fields of config.json."""
+    names, registered = fields.get("architectures") or [], settings.architectures
+    if settings.model_impl != "transformers" and (found := _own_family(fields, registered)):
+        return found
+    if settings.model_impl != "vllm" and (name := _causal_class(fields.get("model_type"))):
+        if names and _ENDINGS.get(_ending(names[0]), "generate") != "generate" and settings.runner != "generate":
+            raise ConfigError(
+                f"{names[0]} does not generate, and only built-in families can embed or classify. Serve another "
+                "model, or add this one with ModelRegistry.register_model."
+            )
+        return name, TransformersDecoder
+    known = [*registered, *dict.fromkeys(map(_usual_name, _FAMILIES.values()))]
+    cause = "--model-impl vllm rules out transformers' code"
+    if settings.model_impl != "vllm":
+        cause = f"the installed transformers has no decoder of type {fields.get('model_type')!r}"
+    raise ConfigError(
+        f"The architecture {', '.join(names) or fields.get('model_type')} is unknown. Known: {', '.join(known)}, and "
+        f"their other heads; {cause}. Add one with ModelRegistry.register_model."
+    )
+
+
+def _own_family(fields: Mapping[str, Any], registered: Mapping[str, str | type]) -> tuple[str, type[Model]] | None:
     names, by_type = fields.get("architectures") or [], _BY_MODEL_TYPE.get(fields.get("model_type"))
+    text = fields.get("text_config")
+    text_type = str(text.get("model_type") or "") if isinstance(text, dict) else ""
+    fits = not by_type or not text_type or _BY_MODEL_TYPE.get(text_type) is by_type  # a tower may sit on any decoder
     for name in names:
         if name in registered:
             return name, _import(name, registered[name])
-        if (ending := _ending(name)) and (family := _FAMILIES.get(name.removesuffix(ending))):
+        if fits and (ending := _ending(name)) and (family := _FAMILIES.get(name.removesuffix(ending))):
             return name, by_type or family  # where the two disagree, transformers follows model_type
-    if by_type and not names:
-        return _usual_name(by_type), by_type
-    raise ConfigError(
-        f"The architecture {', '.join(names) or fields.get('model_type')} is unknown. "
-        f"Known: {', '.join([*registered, *dict.fromkeys(map(_usual_name, _FAMILIES.values()))])}, and their other "
-        "heads. Add one with ModelRegistry.register_model, or, if it computes what a known one does, pass "
-        """--hf-overrides '{"architectures": ["THAT_NAME"]}'."""
-    )
+    return (_usual_name(by_type), by_type) if fits and by_type and not names else None
+
+
+def _causal_class(model_type: str | None) -> str | None:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type or "")
 
 
 def _usual_name(family: type[Model]) -> str:
@@ -134,7 +158,7 @@ def _import(name: str, target: Any) -> type[Model]:
 
 
 def is_built_in(family: type[Model]) -> bool:
-    return family in _BY_MODEL_TYPE.values()
+    return family in (*_BY_MODEL_TYPE.values(), TransformersDecoder)
 
 
 def choose_task(

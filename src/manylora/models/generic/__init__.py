@@ -1,0 +1,1 @@
+"""Any other decoder: transformers' own model, with our layers in place of its products, norms and attention."""
