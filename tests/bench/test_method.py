@@ -41,7 +41,7 @@ def test_the_shapes_have_the_sizes_of_the_real_models(subjects, tmp_path):
     assert (2 * len(moe.targets), moe.adapter_parameters(16) * 2 / 2**30) == (37_248, pytest.approx(1.57, abs=0.01))
     assert moe.routed.touched(1) == 8 / 128 and moe.routed.touched(64) == pytest.approx(0.984, abs=0.001)
     assert bert.layer_parameters == 12 * 12 * 768**2
-    assert large.cache_width * large.itemsize == 128 * 1024
+    assert [mixers.kept_bytes for mixers in large.mixers.values()] == [128 * 1024]
     assert large.adapter_bytes(WORKLOADS["ranks"].batch.adapters) / GIB == pytest.approx(1.84, abs=0.005)
 
 
@@ -133,3 +133,11 @@ def test_a_chart_refuses_what_it_cannot_show(changes, flags, message, tmp_path, 
     (tmp_path / "b.json").write_text(json.dumps(made_up_record() | changes))
     assert main(["bench", "chart", "a.json", "b.json", *flags]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_the_hybrid_shapes_have_their_published_sizes(tmp_path):
+    gemma, qwen = (open_subject(name, tmp_path, "cpu", "bfloat16") for name in ("gemma-4-31b", "qwen3.5-9b"))
+    assert {kind.reach: own.kept_bytes // 1024 for kind, own in gemma.mixers.items()} == {1023: 800, None: 80}
+    assert {kind.recurrent: own.kept_bytes for kind, own in qwen.mixers.items()} == {True: 48 * 2**20, False: 32 * 1024}
+    assert round((gemma.layer_parameters + gemma.head_parameters) / 1e9) == 31
+    assert round((qwen.layer_parameters + 2 * qwen.head_parameters) / 1e9) == 9

@@ -72,10 +72,29 @@ def least_seconds(subject: Subject, batch: Batch, rates: Rates) -> tuple[float, 
             _weight_bytes(subject, lengths, adapters),
             _weight_bytes(subject, [1] * len(lengths), adapters),
         )
-        per_pair = subject.attention_width * (2 if batch.output_tokens else 4)  # a causal mask halves it
-        arithmetic = sum(n * flops + n * n * per_pair for n, flops in zip(lengths, per_token, strict=True))
+        arithmetic = sum(n * flops + _mixing(subject, n, batch) for n, flops in zip(lengths, per_token, strict=True))
         prefill += max(prompts / rates.read_bytes_per_second, (arithmetic + head) / rates.matrix_flops)
-        cache = (sum(lengths) + len(lengths) * batch.output_tokens / 2) * subject.cache_width * subject.itemsize
+        cache = sum(_state_bytes(subject, n + batch.output_tokens / 2) for n in lengths)
         step = max((weights + cache) / rates.read_bytes_per_second, (sum(per_token) + head) / rates.matrix_flops)
         steps += step * max(batch.output_tokens - 1, 0)
     return prefill, steps
+
+
+def _mixing(subject: Subject, tokens: int, batch: Batch) -> float:
+    """The operations by which a prompt's tokens reach each other."""
+    total = 0.0
+    for kind, mixers in subject.mixers.items():
+        if kind.recurrent:  # the state is read for the key and for the query, and written
+            total += 6 * tokens * mixers.width
+        else:
+            unseen = 0 if kind.reach is None else max(tokens - kind.reach, 0)
+            total += (tokens**2 - unseen**2) * mixers.width * (2 if batch.output_tokens else 4)  # causal: half
+    return total
+
+
+def _state_bytes(subject: Subject, length: float) -> float:
+    """What a step reads of a sequence's cache, and reads and writes of its recurrent state."""
+    return sum(
+        mixers.kept_bytes * (2 if kind.recurrent else min(length, kind.reach or length))
+        for kind, mixers in subject.mixers.items()
+    )

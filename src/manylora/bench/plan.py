@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from manylora.bench.subject import Subject
 from manylora.bench.workloads import MAX_RUNNING, Batch, Workload
+from manylora.config import PAGE_TOKENS
+from manylora.scheduler.plan import TYPICAL_LENGTH
 
 OURS, VLLM, VLLM_DUAL, PEFT, SENTENCE_TRANSFORMERS = "manylora", "vllm", "vllm-dual", "peft", "sentence-transformers"
 _GIB = 2**30
@@ -59,9 +61,15 @@ class Session:
     @property
     def cache_bytes(self) -> int:
         """A KV cache that never makes a request wait."""
-        batches = [case.batch for case in self.cases]
-        tokens = max(min(len(b.lengths), MAX_RUNNING) * (max(b.lengths) + b.output_tokens + 16) for b in batches)
-        return int(1.15 * max(tokens, self.max_length)) * self.subject.cache_width * self.subject.itemsize
+        typical, kinds = min(self.max_length, TYPICAL_LENGTH), self.subject.mixers
+        loads = [(min(len(b.lengths), MAX_RUNNING), max(b.lengths) + b.output_tokens + 16) for *_, b in self.cases]
+        sequences = max(  # of the typical length, by which the engine divides the cache among its pools
+            count * kind.pages_for(length) / kind.pages_for(typical)
+            for count, length in [*loads, (1, self.max_length)]
+            for kind in kinds
+        )
+        page_bytes = {kind: own.kept_bytes * (1 if kind.recurrent else PAGE_TOKENS) for kind, own in kinds.items()}
+        return int(1.15 * sequences * sum(kind.pages_for(typical) * size for kind, size in page_bytes.items()))
 
     @property
     def adapter_bytes(self) -> int:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from manylora.bench.workloads import AdapterId
 from manylora.config import EngineConfig
 from manylora.errors import ConfigError
+from manylora.scheduler.plan import Pool
 
 _FOLDER_FORMAT = 1
 _STORED_DTYPES = {"float32": ("F32", 4), "bfloat16": ("BF16", 2), "float16": ("F16", 2)}
@@ -52,6 +53,17 @@ _QWEN3_MOE = _LLAMA | {
     "head_dim": 128,
     "norm_topk_prob": True,
 }
+_QWEN3_5 = {"architectures": ["Qwen3_5ForCausalLM"], "num_key_value_heads": 4, "torch_dtype": "bfloat16"}
+_GEMMA4 = {
+    "architectures": ["Gemma4ForCausalLM"],
+    "num_key_value_heads": 16,
+    "num_global_key_value_heads": 4,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "sliding_window": 1024,
+    "final_logit_softcapping": 30.0,
+    "torch_dtype": "bfloat16",
+}
 _BERT = {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "score"}, "max_position_embeddings": 512}
 SHAPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
     {
@@ -59,6 +71,8 @@ SHAPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
         "llama-3.2-1b": _LLAMA | _shape("llama", 2048, 8192, 16, 32, 128256) | {"tie_word_embeddings": True},
         "bert-base": _BERT | _shape("bert", 768, 3072, 12, 12, 30522),
         "qwen3-30b-a3b": _QWEN3_MOE | _shape("qwen3_moe", 2048, 6144, 48, 32, 151936) | _experts(128, 8, 768),
+        "qwen3.5-9b": _QWEN3_5 | _shape("qwen3_5_text", 4096, 12288, 32, 16, 248320),
+        "gemma-4-31b": _GEMMA4 | _shape("gemma4_text", 5376, 21504, 60, 32, 262144),
         "tiny": _LLAMA | _shape("llama", 128, 192, 2, 2, 512) | {"num_key_value_heads": 1},
         "tiny-moe": _QWEN3_MOE | _shape("qwen3_moe", 128, 192, 2, 4, 512) | _experts(8, 2, 64),
         "tiny-bert": _BERT | _shape("bert", 128, 192, 2, 2, 512),
@@ -80,6 +94,15 @@ class Routed(NamedTuple):
         return 1 - (1 - self.top / self.experts) ** tokens
 
 
+class Mixers(NamedTuple):
+    """Attention layers of one reach, or the recurrent layers. Sizes are summed over them."""
+
+    width: int
+    """Of the queries; or the values in a state."""
+    kept_bytes: int
+    """For each token; or for each sequence."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Subject:
     name: str
@@ -94,10 +117,8 @@ class Subject:
     """In the matrices of the layers, which every token passes through."""
     routed: Routed
     head_parameters: int
-    attention_width: int
-    """Query heads times their size, summed over the layers."""
-    cache_width: int
-    """Values that one token leaves in the KV cache."""
+    mixers: Mapping[Pool, Mixers]
+    """By the kind of pool that they keep their state in."""
     targets: Mapping[str, tuple[int, int]]
     """The inputs and outputs of each module that the adapters target."""
     saved: Mapping[str, tuple[int, ...]]
@@ -164,8 +185,6 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
         parameters = sum(site.experts * site.inputs * site.outputs for site in sites)
         sides = sum(site.experts * (site.inputs + site.outputs) for site in sites)
         routed = Routed(stack.count, stack.top, parameters, sides)
-    heads = config.num_attention_heads
-    head_width = config.num_hidden_layers * (getattr(config, "head_dim", None) or config.hidden_size // heads)
     fingerprint = hashlib.sha256(repr((_FOLDER_FORMAT, targets, saved, dtype)).encode()).hexdigest()[:12]
     return Subject(
         name=name,
@@ -179,13 +198,31 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
         layer_parameters=sum(site.inputs * site.outputs for site in layers),
         routed=routed,
         head_parameters=sum(site.inputs * site.outputs for site in sites if site.kind == "head"),
-        attention_width=head_width * heads,
-        cache_width=2 * head_width * (getattr(config, "num_key_value_heads", None) or heads) * (task == "generate"),
+        mixers=_mixers(blueprint.model, _STORED_DTYPES[dtype][1]),
         targets=targets,
         saved=saved,
         transposed=any(site.transposed for site in layers),
         adapter_root=scratch / f"adapters-{fingerprint}",
     )
+
+
+def _mixers(model: Any, itemsize: int) -> dict[Pool, Mixers]:
+    from manylora.layers import Attention
+    from manylora.layers.delta import GatedDelta
+
+    sums: dict[Pool, Mixers] = {}
+    for layer in model.modules():
+        if isinstance(layer, Attention):
+            kind, width = Pool(0, layer.reach), layer.heads.query.whole
+            kept = 2 * layer.heads.key_value.whole * itemsize * layer.stores
+        elif isinstance(layer, GatedDelta):
+            kind, width = Pool(0, recurrent=True), layer.heads.query.whole * layer.value_size
+            kept = 4 * width
+        else:
+            continue
+        before = sums.get(kind, Mixers(0, 0))
+        sums[kind] = Mixers(before.width + width, before.kept_bytes + kept * (model.task == "generate"))
+    return sums
 
 
 def write_adapters(subject: Subject, adapters: Collection[AdapterId]) -> int:

@@ -128,12 +128,14 @@ GPU_WORKLOADS = (
     ),
 )
 LARGE_WORKLOADS = (
+    Workload("qwen3.5-mixed", "as mixed, with recurrent layers", "qwen3.5-9b", _MIXED),
+    Workload("gemma4-mixed", "as mixed, with windows and heads of 512", "gemma-4-31b", _MIXED),
     Workload("moe-solo", "1 request, rank 16 on every expert", _MOE, Batch((512,), _adapters(16, 1), 128)),
     Workload(
         "moe-mixed", "64 requests, 8 adapters on every expert", _MOE, replace(_MIXED, adapters=_adapters(16, 8) * 8)
     ),
 )
-"""They need most of an 80 GB card, so they run only when named."""
+"""Other families' shapes. Some need most of a large card, so they run only when named."""
 CPU_WORKLOADS = (
     Workload("cpu-solo", "1 stream, rank 16", _SMOL, Batch((64,), _adapters(16, 1), 32)),
     Workload("cpu-mixed", "16 streams, 8 adapters", _SMOL, Batch((64,) * 16, _adapters(16, 8) * 2, 32)),

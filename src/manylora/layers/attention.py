@@ -42,23 +42,24 @@ class Attention(Layer):
         shares: "Attention | None" = None,
     ) -> None:
         super().__init__()
-        self._heads, self._rotary, self._causal, self._gated = heads, rotary, causal, gated
-        self._scale, self._reach, self._soft_cap = scale or heads.size**-0.5, reach, soft_cap
+        self.heads, self._rotary, self._causal, self._gated = heads, rotary, causal, gated
+        self._scale, self.reach, self._soft_cap = scale or heads.size**-0.5, reach, soft_cap
         self._norms, self._norms_values = norms, norms_values
+        self.stores = shares is None
         self._borrowed = sinks, shares  # in a tuple, so that they are not taken for child modules
 
     def sites(self, path: str) -> Sequence[Site]:
         return ()
 
     def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
-        heads, (sinks, shares), self._dtype = self._heads, self._borrowed, context.dtype
+        heads, sinks, self._dtype = self.heads, self._borrowed[0], context.dtype
         self.weights = AttentionWeights(
             heads=heads.query.local(context.ranks) // heads.size,
             kv_heads=heads.key_value.local(context.ranks) // heads.size,
             head_size=heads.size,
             scale=self._scale,
             causal=self._causal,
-            reach=self._reach if self._reach is not None and self._reach < context.max_positions else None,
+            reach=self.reach if self.reach is not None and self.reach < context.max_positions else None,
             soft_cap=self._soft_cap,
             rotary=self._rotary.table(context) if self._rotary else None,
             query_gain=self._rotary.query_gain(context) if self._rotary else None,
@@ -67,7 +68,7 @@ class Attention(Layer):
             norms_values=self._norms_values,
             sinks=sinks.values if sinks else None,
             gated=self._gated,
-            stores=shares is None,
+            stores=self.stores,
         )
 
     def state(self) -> State:

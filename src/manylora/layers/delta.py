@@ -26,7 +26,7 @@ class GatedDelta(Layer):
         self, heads: Heads, value_size: int, convolution: Vector, log_rates: Vector, time_bias: Vector, norm: RMSNorm
     ) -> None:
         super().__init__()
-        self._heads, self._value_size = heads, value_size
+        self.heads, self.value_size = heads, value_size
         self._borrowed = convolution, log_rates, time_bias, norm
         if any(size < 16 or size.bit_count() > 1 for size in (heads.size, value_size)):
             raise ConfigError(
@@ -38,12 +38,12 @@ class GatedDelta(Layer):
         return ()
 
     def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
-        heads, (convolution, log_rates, time_bias, norm) = self._heads, self._borrowed
+        heads, (convolution, log_rates, time_bias, norm) = self.heads, self._borrowed
         self.weights = DeltaWeights(
             heads=heads.query.local(context.ranks) // heads.size,
             key_heads=heads.key_value.local(context.ranks) // heads.size,
             key_size=heads.size,
-            value_size=self._value_size,
+            value_size=self.value_size,
             convolution=convolution.values.flatten(1).T.contiguous(),
             rates=-log_rates.values.exp(),
             time_bias=time_bias.values,

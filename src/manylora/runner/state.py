@@ -12,11 +12,9 @@ from manylora.layers.layer import Layer
 from manylora.layers.state import Paged, Recurrent, Shared
 from manylora.runner.copies import upload
 from manylora.runner.memory import Buffer
-from manylora.scheduler.plan import CacheChanges, Pool
+from manylora.scheduler.plan import TYPICAL_LENGTH, CacheChanges, Pool
 
 _MAX_PAGES = 2**20
-_TYPICAL_LENGTH = 4096
-"""Memory is divided among the pools so that sequences of this length fill them all at once."""
 
 
 class _Group(NamedTuple):
@@ -42,7 +40,7 @@ class StateMemory:
 
     def divide(self, nbytes: int, whole_length: bool = False) -> tuple[Pool, ...]:
         """With `whole_length`, room for the longest sequence comes before room for many."""
-        length = min(self._length, _TYPICAL_LENGTH)
+        length = min(self._length, TYPICAL_LENGTH)
         pools = self._divide(nbytes, length)
         if whole_length and longest_sequence(pools) < self._length:
             pools = self._divide(nbytes, self._length)

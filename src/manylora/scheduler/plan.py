@@ -10,6 +10,8 @@ import numpy as np
 from manylora.config import PAGE_TOKENS
 from manylora.protocol import Adapter, Logprobs, Pooling
 
+TYPICAL_LENGTH = 4096
+"""Memory is divided among the pools so that sequences of this length fill them all at once."""
 LAST_SAMPLED = -1
 """In place of a token id: the one that the request sampled last, which only the device knows yet."""
 NOT_FINITE = -1

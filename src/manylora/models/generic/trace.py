@@ -1,4 +1,4 @@
-"""What a transformers model does, learnt from one pass on the meta device, where it can read no value and costs nothing."""
+"""What a transformers model does, learnt from one pass on the meta device, where it can read no value."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
