@@ -16,7 +16,7 @@ from tests.support.adapter_kinds import Kind, build, edit_config, edit_tensors, 
 from tests.support.encoders import save_bert, save_embedder_adapter
 from tests.support.families import save_trained
 from tests.support.server import serve
-from tests.support.tiny import perturb, reference_logprobs, reference_model
+from tests.support.tiny import perturb, reference_logprobs, reference_model, save_adapter
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +45,12 @@ def assert_agrees(report):
     assert report["verdict"] == "ok", report
     assert report["gaps"]["peft"] < 1e-4
     assert report["gaps"]["base"] is None or report["gaps"]["base"] > 0.01
+
+
+def test_an_alora_is_checked_with_its_invocation(check, tiny_llama, tmp_path):
+    assert_agrees(
+        check(tiny_llama, save_adapter(tiny_llama, tmp_path, alora_invocation_tokens=[1, 0], task_type="CAUSAL_LM"))
+    )
 
 
 def test_the_report_for_people(base, rslora, capsys):

@@ -75,6 +75,8 @@ class _Reference:
     """The base in transformers. If `adapted`, with the adapter's vocabulary, labels and pooling, ready for PEFT."""
 
     _model: Any
+    _activates = False
+    """Only PEFT's own wrapper looks for an aLoRA's invocation."""
 
     def __init__(self, case: Case, scratch: Path, device: str, loading: dict[str, Any], adapted: bool) -> None:
         self._case, task = case, case.base.task
@@ -114,6 +116,7 @@ class _Reference:
         from peft import PeftModel
 
         self.peft = PeftModel.from_pretrained(self._model, folder).eval()  # changes the model in place
+        self._activates = bool(self._case.weights.invocation)
         return self
 
     def answer(self, probes: Probes) -> Answers:
@@ -131,7 +134,7 @@ class _Reference:
         if not known:
             return np.empty(0)
         ids = torch.tensor(known, device=self._model.device)
-        logits = self._model(input_ids=ids[None]).logits[0, :-1].float()
+        logits = (self.peft if self._activates else self._model)(input_ids=ids[None]).logits[0, :-1].float()
         return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].cpu().numpy()
 
     def _logits(self, query: str | None, text: str) -> np.ndarray:

@@ -41,7 +41,7 @@ def fleet(tiny_llama, tiny_adapters, tmp_path_factory):
         (private / "house_model.py").write_text(HOUSE_MODEL)
         sys.path.insert(0, str(private))
         ModelRegistry.register_model("HouseLlama", "house_model:HouseLlama")
-        with LLM(base, data_parallel_size=2, ray_address=address, **SETTINGS) as llm:
+        with LLM(base, data_parallel_size=2, ray_address=address, download_dir=private / "cache", **SETTINGS) as llm:
             yield SimpleNamespace(llm=llm, base=base, loras=loras, log=log, private=private, remove_node=remove_node)
 
 
@@ -102,7 +102,7 @@ def test_pushed_tensors_and_their_mix_reach_both_replicas(fleet):
     reference = reference_model(fleet.base, folder)
     outputs = fleet.llm.generate(prompts, SCORED, lora_request=whole, use_tqdm=False)
     assert max(output_gap(output, reference) for output in outputs) < 1e-4
-    assert not in_namespaces() or list(copies().values()) == [4, 4]
+    assert not in_namespaces() or list(copies().values()) == [5, 5]  # the part, and the mix's copy of it
     engine.remove_lora(31)
     wait_until(lambda: not in_namespaces() or list(copies().values()) == [3, 3])
 
