@@ -50,14 +50,24 @@ def _assembly(kind: str, dtype: torch.dtype, tile: int) -> str:
     return f"{{ .reg .b32 a, b, index, choice, low, high; {'; '.join(lines)}; }}"
 
 
+_TABLES = tl.constexpr(dict(TABLES))
+_PTX = tl.constexpr(
+    {
+        (kind, dtype == torch.bfloat16): [_assembly(kind, dtype, tile) for tile in range(4)]
+        for kind in ("int4", *TABLES)
+        for dtype in (torch.bfloat16, torch.float16)
+    }
+)
+
+
 @triton.constexpr_function
 def _ptx(kind, dtype, tile):
-    return _assembly(kind, torch.bfloat16 if dtype.is_bf16() else torch.float16, tile)
+    return _PTX.value[kind, dtype.is_bf16()][tile]
 
 
 @triton.constexpr_function
 def _value(kind, code):
-    return TABLES[kind][code]
+    return _TABLES.value[kind][code]
 
 
 @triton.jit
@@ -81,7 +91,7 @@ def _weights(words, scales, DTYPE: tl.constexpr, KIND: tl.constexpr, INDEX: tl.c
     elif tl.float32 != DTYPE:
         offsets = -zeros - (128 if tl.bfloat16 == DTYPE else 1024)
         operands = [words, scales.to(DTYPE), offsets.to(DTYPE)]
-        out = tl.inline_asm_elementwise(_ptx(KIND, DTYPE, INDEX), "=r,r,r,r", operands, DTYPE, True, 2)
+        out = tl.inline_asm_elementwise(_ptx(KIND, DTYPE, INDEX), "=r,r,r,r", operands, operands[1].dtype, True, 2)
     else:
         codes = (words >> 4 * INDEX) & 15
         values = codes.to(tl.float32) - zeros

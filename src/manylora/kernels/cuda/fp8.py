@@ -59,7 +59,7 @@ class Fp8:
         launch(round_rows, (len(x),), x.contiguous(), *rounded, x.shape[1], columns, num_warps=row_warps(columns))
         return self.multiply(rounded, bias, launch)
 
-    def multiply(self, x: Rounded, bias: Tensor | None, launch: Launch) -> Tensor:
+    def multiply(self, x: Rounded, bias: Tensor | None, launch: Launch = launch) -> Tensor:
         (outputs, inputs), tokens, in_blocks = self.shape, len(x.codes), len(self.scales) > 1
         if tokens > _MOST_TOKENS and self.card.capability == 90 and self.dtype == torch.bfloat16 and not in_blocks:
             return torch._scaled_mm(x.codes, self.codes.T, x.scales, self.scales, bias, out_dtype=self.dtype)
