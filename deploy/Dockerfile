@@ -17,6 +17,9 @@ ENV HF_HOME=/cache/huggingface \
     MANYLORA_CACHE_DIR=/cache/manylora \
     TRITON_CACHE_DIR=/cache/triton \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and leaves finding it to the image.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin
 
 EXPOSE 8000
 ENTRYPOINT ["manylora"]

@@ -22,6 +22,7 @@ spec:
         args:
           model: Qwen/Qwen2.5-7B-Instruct
           adapter_source: s3://YOUR-BUCKET/adapters
+          device: cuda # fail, rather than run on the CPU, if the driver is missing or too old
           num_replicas: 2
           tensor_parallel_size: 1
   rayClusterConfig:

@@ -46,6 +46,7 @@ spec:
           args:
             - serve
             - $(MODEL)
+            - --device=cuda # fail, rather than run on the CPU, if the driver is missing or too old
             - --adapter-source=$(ADAPTER_SOURCE)
             - --allow-runtime-lora
             - --host=0.0.0.0

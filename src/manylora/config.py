@@ -30,6 +30,7 @@ _CHOICES = {
     "dtype": ("auto", "float32", "bfloat16", "float16"),
     "model_impl": ("auto", "vllm", "transformers"),
     "load_format": ("auto", "safetensors", "dummy"),
+    "kv_cache_dtype": ("auto", "fp8"),
     "quantization": (None, *AT_LOAD, "awq", "gptq", "compressed-tensors", "modelopt", "mxfp4"),
 }
 _POSITIVE = (
@@ -61,6 +62,7 @@ class EngineConfig:
     load_format: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None
+    kv_cache_dtype: str = "auto"
     device: str = "auto"
     seed: int = 0
     max_model_len: int | None = None

@@ -31,9 +31,7 @@ def test_needless_flags_cost_one_line(caplog):
     assert line.endswith("enable_lora, fully_sharded_loras, max_lora_rank, max_loras, swap_space.")
 
 
-@pytest.mark.parametrize(
-    "flag", ["--cpu-offload-gb 4", "--kv-cache-dtype fp8", "--lora-target-modules qkv_proj o_proj"]
-)
+@pytest.mark.parametrize("flag", ["--cpu-offload-gb 4", "--lora-target-modules qkv_proj o_proj"])
 def test_flags_that_would_change_results_are_refused_by_name(flag):
     with pytest.raises(ConfigError, match=flag.split()[0]):
         parse(flag)

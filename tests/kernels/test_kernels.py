@@ -205,7 +205,9 @@ def test_expansion_inside_the_activation(bench, widths, gated):
     counts = [70, 380, 1, 65, 2]
     kernels, naive = bench.kernels(counts, [None, adapter(8, 16), adapter(0, 3), adapter(40, 5), adapter(2, 0)])
     x, weight = bench.random(sum(counts), 64), bench.random(sum(widths), 64, std=0.1)
-    reference = naive.activate(naive.linear(x.float(), LinearWeights(weight.float(), None, 1, widths)), "silu", gated)
+    reference = naive.activate(
+        naive.linear(x.float(), LinearWeights(Dense(weight.float()), None, 1, widths)), "silu", gated
+    )
     bench.check(
         kernels.activate(kernels.linear(x, LinearWeights(Dense(weight), None, 1, widths)), "silu", gated), reference
     )
@@ -238,7 +240,7 @@ def test_fused_product(bench, monkeypatch, widths, activation, gated):
     bias = None if gated else bench.random(sum(widths))
 
     def run(kernels, x, weight, bias):
-        product = kernels.linear(x, LinearWeights(weight, bias, 1, widths))
+        product = kernels.linear(x, LinearWeights(Dense(weight), bias, 1, widths))
         return kernels.activate(product, activation, gated) if activation else product.total()
 
     kernels, naive = bench.kernels(counts, adapters, fuses=True)

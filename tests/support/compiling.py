@@ -4,7 +4,8 @@ Run it as `python -m tests.support.compiling CARD FOLDER...`, without TRITON_INT
 memory, and fails if the card has less. Weights are random, so a folder needs only its config.json.
 """
 
-import sys
+import argparse
+import json
 from unittest import mock
 
 import torch
@@ -46,11 +47,16 @@ class OfflineCompiler:
 @torch.inference_mode()
 def compile_model(folder, compiler, **settings):
     sizes = {"max_num_seqs": 16, "max_model_len": 128, "kv_cache_memory_bytes": 2**26, "adapter_memory": 2**20}
-    config = EngineConfig(model=str(folder), load_format="dummy", **{"dtype": "bfloat16"} | sizes | settings)
+    config = EngineConfig(
+        model=str(folder), load_format="dummy", **{"dtype": "bfloat16", "device": "cpu"} | sizes | settings
+    )
     with (
         mock.patch.dict("os.environ", MANYLORA_KERNELS="triton"),
         mock.patch.object(workspace, "read_card", lambda _: compiler.card),
         mock.patch("torch.nn.functional.linear", lambda x, weight, bias=None: x.new_empty(len(x), len(weight))),
+        mock.patch(
+            "torch._scaled_mm", lambda x, w, *_, out_dtype, **__: torch.empty(len(x), w.shape[1], dtype=out_dtype)
+        ),
     ):
         runner = Runner(config, Ranks(), lambda _: None)
         runner.backend._launch_every_kernel(compiler)
@@ -58,6 +64,11 @@ def compile_model(folder, compiler, **settings):
 
 
 if __name__ == "__main__":
-    compiler = OfflineCompiler(CARDS[sys.argv[1]])
-    for folder in sys.argv[2:]:
-        compile_model(folder, compiler)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("card", choices=CARDS)
+    parser.add_argument("folders", nargs="+")
+    parser.add_argument("--settings", type=json.loads, default={}, help="JSON for EngineConfig")
+    args = parser.parse_args()
+    compiler = OfflineCompiler(CARDS[args.card])
+    for folder in args.folders:
+        compile_model(folder, compiler, **args.settings)

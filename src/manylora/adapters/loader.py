@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from manylora.adapters import vocabulary
 from manylora.adapters.activated import read_invocation
 from manylora.adapters.choices import choose_sites
+from manylora.adapters.documents import read_document
 from manylora.adapters.experts import read_experts, take_experts, without_experts
 from manylora.adapters.factors import add_factors
 from manylora.adapters.findings import Findings
 from manylora.adapters.keys import place
 from manylora.adapters.labels import read_labels
+from manylora.adapters.quantization import check_quantization
 from manylora.adapters.replacements import replacements
 from manylora.adapters.settings import CONFIG_FILE, Settings, read_settings
 from manylora.adapters.sites import AdapterWeights, Base, Change
@@ -38,6 +40,7 @@ def load_adapter(files: Mapping[str, bytes], base: Base, name: str) -> AdapterWe
     settings, tensors = respell(settings, tensors, findings)
     tensors, experts = take_experts(tensors, base, findings)
     base = without_experts(base)
+    check_quantization(read_document(files, CONFIG_FILE, findings) or {}, base, findings)
     placed = place(tensors, base, findings)
     if not placed.roles and not any(layer.pairs for layer in experts):
         findings.refuse(weights_file, "none of its tensors applies to this base model, so it would change nothing.")

@@ -127,7 +127,7 @@ HARMLESS = frozenset(
         "fan_in_fan_out",
         "modules_to_tie",
         "target_modules_to_tie",
-        # Without effect on an unquantized base.
+        # Without effect but on a GPTQ base, where `check_quantization` refuses them.
         "qalora_group_size",
         "use_qalora",
     }

@@ -51,8 +51,15 @@ class Base:
     """The prefix of the backbone's sites, such as "model" or "bert": transformers' base_model_prefix."""
     unused: tuple[str, ...] = ()
     """Modules that the transformers class may have but that do not affect this task, such as an embedder's pooler."""
+    quantization: str = ""
+    """Such as "bitsandbytes", or empty."""
+    rescaled: bool = False
+    """Its layers' inputs are not those of the model that it was quantized from."""
     read: Callable[[str], Tensor]
-    """A base tensor by "<site>.weight" or "<site>.bias": whole, on the CPU, laid out as in the checkpoint."""
+    """A base tensor by "<site>.weight" or "<site>.bias": whole, on the CPU, with the values that are served.
+
+    It is laid out as in an unquantized checkpoint.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,18 @@ ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = MappingProxyType(
 )
 
 
+def to_cache(x: Tensor, cache: Tensor) -> Tensor:
+    """See `AttentionWeights.caches_fp8`."""
+    if cache.dtype != torch.uint8:
+        return x
+    largest = torch.finfo(torch.float8_e4m3fn).max
+    return x.clamp(-largest, largest).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def from_cache(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return (x.view(torch.float8_e4m3fn) if x.dtype == torch.uint8 else x).to(dtype)
+
+
 def normalise(x: Tensor, weight: Tensor, bias: Tensor | None, norm: NormWeights) -> Tensor:
     if norm.centered:
         return F.layer_norm(x.float(), weight.shape, weight, bias, norm.eps).to(x.dtype)

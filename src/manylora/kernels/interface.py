@@ -125,6 +125,11 @@ class AttentionWeights:
     page_table: Tensor | None = None
     """[rows, pages]. Its entries behind the reach may be stale."""
 
+    @property
+    def caches_fp8(self) -> bool:
+        """A cache of uint8 holds e4m3, unscaled. Queries then see every key as it is stored, even their own."""
+        return self.cache is not None and self.cache.dtype == torch.uint8
+
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaWeights:

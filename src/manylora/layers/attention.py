@@ -52,7 +52,7 @@ class Attention(Layer):
         return ()
 
     def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
-        heads, sinks, self._dtype = self.heads, self._borrowed[0], context.dtype
+        heads, sinks, self._dtype = self.heads, self._borrowed[0], context.cache_dtype or context.dtype
         self.weights = AttentionWeights(
             heads=heads.query.local(context.ranks) // heads.size,
             kv_heads=heads.key_value.local(context.ranks) // heads.size,

@@ -37,6 +37,8 @@ class LoadContext:
     ranks: Ranks
     max_positions: int
     matmul: Matmul
+    cache_dtype: torch.dtype | None = None
+    """Of keys and values, if it is not the model's."""
     expanded: Counter[str] = field(default_factory=Counter)
     """By kind of code, the bytes that quantized weights take where they could not stay packed."""
 

@@ -19,7 +19,7 @@ class FastPath(enum.Flag):
     """What a family promises about its own code, so that the engine may take a shortcut."""
 
     FUSED_PRODUCT = enum.auto()
-    """It leaves a `Linear`'s input as it is until the output has been used."""
+    """It never changes a `Linear`'s input in place."""
     MIXED_HEADS = enum.auto()
     """`classify` only passes its adapter on to layers, so the rows may have different ones."""
     FIRST_TOKENS = enum.auto()

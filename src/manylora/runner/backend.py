@@ -31,8 +31,8 @@ class Backend(Protocol):
     """Launches return before their work is done, so the host can plan the next step meanwhile."""
     matmul: Matmul
 
-    def step_tokens(self, generates: bool) -> int:
-        """The default size of the largest step."""
+    def step_tokens(self, model: Model, dtype: torch.dtype, spare: int) -> int:
+        """The default size of the largest step, where the weights leave `spare` bytes."""
 
     def working_bytes(self, model: Model, rows: Rows, limits: Limits, empty_arena: Tensor) -> int:
         """The device memory to set aside for the largest step."""

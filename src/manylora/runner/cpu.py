@@ -22,7 +22,7 @@ class CpuBackend:
     matmul = Matmul(product.arrange, product.in_float32)
     sample = staticmethod(sample)
 
-    def step_tokens(self, generates: bool) -> int:
+    def step_tokens(self, model: Model, dtype: torch.dtype, spare: int) -> int:
         return 1024
 
     def working_bytes(self, model: Model, rows: Rows, limits: Limits, empty_arena: Tensor) -> int:

@@ -14,6 +14,8 @@ from manylora.errors import ConfigError
 
 GIB = 2**30
 _ADAPTER_SHARE = 0.2
+_DRIVER_BYTES = GIB
+"""Kept free for CUDA graphs and kernels. Like the context, they lie outside what --gpu-memory-utilization counts."""
 _CPU_KV_BYTES = 4 * GIB
 
 
@@ -53,22 +55,29 @@ def host_memory() -> int:
     return limit
 
 
+def spare(config: EngineConfig, device: torch.device) -> int:
+    """The bytes that the engine may still take."""
+    if device.type == "cpu":
+        return max(host_memory() // config.tensor_parallel_size - psutil.Process().memory_info().rss, 0)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free - _DRIVER_BYTES, int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(device))
+
+
 def divide(config: EngineConfig, device: torch.device, working: int, cached: bool) -> Budgets:
     """Share out what the weights and `working` bytes for a step leave. `cached`: the task has a KV cache."""
-    host = config.host_adapter_memory
+    host, left = config.host_adapter_memory, spare(config, device)
     if device.type == "cpu":
-        left = max(host_memory() // config.tensor_parallel_size - psutil.Process().memory_info().rss, 0)
         kv_cache = config.kv_cache_memory_bytes or min(_CPU_KV_BYTES, left // 4)
         return Budgets(kv_cache * cached, config.adapter_memory or left // 4, GIB // 4 if host is None else host)
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(device)
-    left = min(free, allowed) - working
+    left -= working
     adapters = config.adapter_memory or int(left * _ADAPTER_SHARE)
     kv_cache = (config.kv_cache_memory_bytes or left - adapters) * cached
+    free = torch.cuda.mem_get_info(device)[0] - _DRIVER_BYTES
     if adapters <= 0 or kv_cache < 0 or adapters + kv_cache > free - working:
         raise ConfigError(
             f"The GPU has {max(left, 0) / GIB:.1f} GiB left after the weights and a step's work, too little for the "
-            "KV cache and adapters. Free the GPU, raise --gpu-memory-utilization or --tensor-parallel-size, or lower "
-            "--adapter-memory, --kv-cache-memory-bytes or --max-num-batched-tokens."
+            "KV cache and adapters. Free the GPU, use --quantization, raise --gpu-memory-utilization or "
+            "--tensor-parallel-size, or lower --adapter-memory, --kv-cache-memory-bytes or --max-num-batched-tokens."
         )
     return Budgets(kv_cache, adapters, host_memory() // (4 * config.tensor_parallel_size) if host is None else host)

@@ -90,7 +90,10 @@ class Runner:
         config, blueprint = self._config, models.build(self._config)
         self._model = blueprint.model
         dtype = choose_dtype(config, self.device, self._model.config)
-        self._context = LoadContext(self.device, dtype, self._ranks, blueprint.max_model_len, self.backend.matmul)
+        cache_dtype = torch.uint8 if config.kv_cache_dtype == "fp8" else None
+        self._context = LoadContext(
+            self.device, dtype, self._ranks, blueprint.max_model_len, self.backend.matmul, cache_dtype
+        )
         if config.load_format == "dummy":
             return blueprint, *blueprint.survey(RandomCheckpoint(config.seed, self.device, dtype))
         return blueprint, *blueprint.survey(FileCheckpoint(Path(config.model), self._model.rename))
@@ -108,7 +111,8 @@ class Runner:
         rows, length = config.max_num_seqs, context.max_positions
         zeros = partial(torch.zeros, dtype=torch.int32, device=self.device)
         self._rows = Rows(zeros(rows))
-        tokens = config.max_num_batched_tokens or self.backend.step_tokens(generates)
+        spare = self._ranks.least(memory.spare(config, self.device), self.device)
+        tokens = config.max_num_batched_tokens or self.backend.step_tokens(self._model, context.dtype, spare)
         limits = Limits(
             rows=rows, step_tokens=tokens if generates else max(tokens, length), length=length, generates=generates
         )

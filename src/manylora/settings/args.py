@@ -51,6 +51,7 @@ class EngineArgs:
     load_format: str = _setting("auto", str, "auto, safetensors, or dummy for random weights")
     dtype: Any = _setting("auto", str, "auto, float32, bfloat16 or float16")
     quantization: str | None = _setting(None, str, "fp8 or bitsandbytes: quantize a 16-bit base as it loads", "-q")
+    kv_cache_dtype: str = _setting("auto", str, "auto (the model's dtype), or fp8 for twice the tokens")
     device: str = _setting("auto", str, "auto, cpu or cuda")
     seed: int | None = _setting(0, int, "seeds the requests that bring no seed")
 
@@ -151,6 +152,8 @@ class EngineArgs:
             raise ConfigError("return_sampling_mask needs --logprobs-mode processed_logprobs, which it goes with.")
         if args.data_parallel_size < 1 or args.max_logprobs < -1:
             raise ConfigError("data_parallel_size must be 1 or more, and max_logprobs -1 or more.")
+        same_type = _dtype(args.kv_cache_dtype.lower()) == args.dtype
+        args.kv_cache_dtype = "auto" if same_type else args.kv_cache_dtype.lower().removesuffix("_e4m3")
         args.engine_config(args.model)
         return args
 
@@ -164,7 +167,7 @@ class EngineArgs:
         given = {name: value for name, value in vars(self).items() if name in _FOREIGN and value is not None}
         for name in given.keys() & UNSUPPORTED.keys():
             neutral, cure = UNSUPPORTED[name]
-            if name in ("lora_dtype", "kv_cache_dtype") and _dtype(given[name]) == _dtype(self.dtype):
+            if name == "lora_dtype" and _dtype(given[name]) == _dtype(self.dtype):
                 continue
             if given[name] != neutral and str(given[name]).lower() != str(neutral).lower():
                 flag = name.replace("_", "-")

@@ -28,7 +28,6 @@ NEEDLESS_VALUES = frozenset(
 
 UNSUPPORTED: Mapping[str, tuple[Any, str]] = MappingProxyType(
     {
-        "kv_cache_dtype": ("auto", "the KV cache has the model's dtype"),
         "lora_dtype": ("auto", "adapters compute in the model's dtype"),
         "lora_target_modules": (None, "an adapter is always applied whole"),
         "long_lora_scaling_factors": (None, "set the RoPE scaling with hf_overrides"),

@@ -7,7 +7,7 @@ from torch import Tensor
 from manylora.kernels.cpu import delta, experts
 from manylora.kernels.cpu.attention import Attender, rotate
 from manylora.kernels.cpu.lora import add_lora, find_runs
-from manylora.kernels.functional import ACTIVATIONS, normalise
+from manylora.kernels.functional import ACTIVATIONS, normalise, to_cache
 from manylora.kernels.interface import (
     Activation,
     AttentionWeights,
@@ -108,7 +108,7 @@ class CpuKernels:
         if weights.query_gain is not None:
             query *= weights.query_gain[self._positions, None, None]
         if weights.cache is not None and weights.stores:
-            weights.cache.index_copy_(1, self._attender(weights).written, _halves(key_value))
+            weights.cache.index_copy_(1, self._attender(weights).written, to_cache(_halves(key_value), weights.cache))
         return heads
 
     def attend(self, heads: Tensor, weights: AttentionWeights) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from manylora.config import PAGE_TOKENS
 from manylora.kernels.cpu.decode import DecodeBatch, softmax
+from manylora.kernels.functional import from_cache
 from manylora.kernels.interface import AttentionWeights, Spans
 
 _GATHERED_TOKENS = 16384
@@ -85,11 +86,11 @@ class Attender:
         for batch in self._decodes:
             batch.attend(query, weights, out)
         for index, span in enumerate(self._prefills):
-            if span.whole and key_value is not None:
+            if span.whole and key_value is not None and not weights.caches_fp8:
                 key, value = key_value[:, span.tokens]
             else:
                 assert weights.cache is not None and span.slots is not None
-                key, value = (half.index_select(0, span.slots) for half in weights.cache)
+                key, value = (from_cache(half.index_select(0, span.slots), query.dtype) for half in weights.cache)
             own, key, value, target = (
                 each.transpose(0, 1)[None] for each in (query[span.tokens], key, value, out[span.tokens])
             )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from manylora.kernels.functional import from_cache
 from manylora.kernels.interface import AttentionWeights
 
 
@@ -42,15 +43,20 @@ class DecodeBatch:
         keys, values = weights.cache.flatten(1, 2).unbind()
         # The heads that share a key stand in for queries, so that it is read once.
         grouped = query[self._tokens].reshape(-1, weights.heads // weights.kv_heads, size).float()
-        key = keys.index_select(0, reading.keys).view(grouped.shape[0], -1, size).float().mT
+        key = from_cache(keys.index_select(0, reading.keys), torch.float32).view(grouped.shape[0], -1, size).mT
         if weights.soft_cap is None:
             scores = torch.baddbmm(reading.mask, grouped, key, alpha=weights.scale)
         else:
             scores = (torch.bmm(grouped, key) * (weights.scale / weights.soft_cap)).tanh_()
             scores = torch.add(reading.mask, scores, alpha=weights.soft_cap)
         sinks = None if weights.sinks is None else weights.sinks[:, None]
-        shares = softmax(scores.view(len(self._slots), weights.heads, -1), sinks).view(-1).to(values.dtype)
-        mixed = torch.embedding_bag(values, reading.values, reading.bags, per_sample_weights=shares)[0]
+        shares = softmax(scores.view(len(self._slots), weights.heads, -1), sinks)
+        if weights.caches_fp8:
+            value = from_cache(values.index_select(0, reading.keys), torch.float32).view(grouped.shape[0], -1, size)
+            mixed = torch.bmm(shares.view_as(scores), value).to(out.dtype)
+        else:
+            shares = shares.view(-1).to(values.dtype)
+            mixed = torch.embedding_bag(values, reading.values, reading.bags, per_sample_weights=shares)[0]
         out[self._tokens] = mixed.view(-1, weights.heads, size)
 
     def _plan(self, heads: int, kv_heads: int) -> _Reading:

@@ -7,6 +7,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from manylora.kernels.cuda import experts, fused
+from manylora.kernels.cuda.fp8 import row_warps
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.cuda.mixers import Mixers
 from manylora.kernels.cuda.products import Products
@@ -67,10 +68,11 @@ class TritonKernels:
         total = torch.empty_like(base) if keep and (residual is not None or x.delta is not None) else None
         self._launch(
             fused.norm, (base.numel() // base.shape[-1],),
-            out, total, base, x.delta, None if residual is None else residual.contiguous(), weights.weight,
+            out, *self._products.rounded_copy(out), total, base, x.delta,
+            None if residual is None else residual.contiguous(), weights.weight,
             weights.bias, self._workspace.arena, self._adapters, weights.site, weights.eps, base.shape[-1],
             base[0].numel() // base.shape[-1], weights.centered, columns,
-            num_warps=min(16, max(1, columns // 512)),
+            num_warps=row_warps(columns),
         )  # fmt: skip
         return out, base if total is None else total
 
@@ -78,8 +80,13 @@ class TritonKernels:
         width = x.base.shape[1] // (1 + gated)
         out = x.base.new_empty(len(x.base), width)
         if not self._products.activate(out, x.pending, activation, gated):
-            grid = (len(out) * cdiv(width, _COLUMNS),)
-            self._launch(fused.activate, grid, out, x.settled(), x.delta, width, activation, gated, _COLUMNS)
+            codes, scales = self._products.rounded_copy(out)
+            columns, warps = (_COLUMNS, 4) if codes is None else (next_power_of_2(width), row_warps(width))
+            self._launch(
+                fused.activate, (len(out) * cdiv(width, columns),),
+                out, codes, scales, x.settled(), x.delta, width, activation, gated, columns,
+                num_warps=warps,
+            )  # fmt: skip
         return out
 
     def route(self, logits: Product, top: int, normalise: bool) -> Routing:

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from manylora.config import PAGE_TOKENS
+from manylora.kernels.cuda import e4m3
 from manylora.kernels.cuda.entries import DECODE, PREFILL, load_item
 from manylora.kernels.cuda.values import tanh
 
@@ -39,6 +40,7 @@ def _accumulate(
             k, v = tl.load(keys + at, mask, 0.0), tl.load(values + at, mask, 0.0)
         else:
             k, v = tl.load(keys + at), tl.load(values + at)
+        k, v = e4m3.from_cache(k, q), e4m3.from_cache(v, q)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         gain = scale * LOG2_E
         if SOFT_CAP is not None:

@@ -32,6 +32,7 @@ def prepare(attentions: Sequence[AttentionWeights], tokens: int, like: Tensor) -
     first = attentions[0]
     kinds = {(a.heads, a.kv_heads, a.head_size, a.causal, a.reach, a.soft_cap) for a in attentions}
     suits = kinds == {(first.heads, first.kv_heads, first.head_size, True, None, None)} and like.itemsize == 2
+    suits = suits and not first.caches_fp8
     if not suits or tokens < LONG_PROMPT or torch.cuda.get_device_capability(like.device) < (9, 0):
         return 0
     lengths = range(LONG_PROMPT, min(tokens, _LONGEST) + 1, LONG_GRAIN)

@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from manylora.kernels.cuda import e4m3
 from manylora.kernels.formats import TABLES
 
 CHUNK, TILE = tl.constexpr(128), tl.constexpr(32)
@@ -71,13 +72,6 @@ def _value(kind, code):
 
 
 @triton.jit
-def from_e4m3(codes):
-    """Float16, from the low bytes of integers. Cards before Ada have no FP8 type."""
-    wide = codes.to(tl.int16)
-    return (((wide & 0x7F) << 7) | ((wide & 0x80) << 8)).to(tl.float16, bitcast=True) * 256
-
-
-@triton.jit
 def _weights(words, scales, DTYPE: tl.constexpr, KIND: tl.constexpr, INDEX: tl.constexpr):
     """Tile INDEX of a chunk."""
     zeros = tl.zeros_like(scales)
@@ -85,7 +79,7 @@ def _weights(words, scales, DTYPE: tl.constexpr, KIND: tl.constexpr, INDEX: tl.c
         bits = scales.to(tl.int32, bitcast=True)
         scales, zeros = (bits & -256).to(tl.float32, bitcast=True), (bits & 255).to(tl.float32)
     if KIND == "e4m3":
-        out = (from_e4m3(words >> INDEX % 2 * 8).to(tl.float32) * scales).to(DTYPE)
+        out = (e4m3.decode(words >> INDEX % 2 * 8).to(tl.float32) * scales).to(DTYPE)
     elif KIND == "int8":
         out = ((((words >> INDEX % 2 * 8) & 255).to(tl.float32) - zeros) * scales).to(DTYPE)
     elif tl.float32 != DTYPE:

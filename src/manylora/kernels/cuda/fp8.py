@@ -12,13 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from manylora.kernels.cuda import tiling
+from manylora.kernels.cuda import e4m3, tiling
 from manylora.kernels.cuda.tiling import Tiling, find_tile, finish
 from manylora.kernels.cuda.workspace import Card
-from manylora.kernels.formats import Codes, rounding
+from manylora.kernels.formats import Codes
 from manylora.kernels.interface import Launch, launch
 
-E4M3_MAX = tl.constexpr(rounding.E4M3_MAX)
 _BLOCK = 128
 _TILINGS = (
     Tiling(16, 64, 4, 4, 2, 256),
@@ -28,7 +27,8 @@ _TILINGS = (
 )
 _MOST_TOKENS = 256
 """Beyond this, on Hopper, PyTorch's product is the faster. In small steps it is no faster than one in 16 bits."""
-_LONGEST_ROW = 2**15
+LONGEST_ROW = 2**15
+"""One program rounds a row."""
 
 
 class Rounded(NamedTuple):
@@ -82,8 +82,8 @@ def pack(codes: Codes, dtype: torch.dtype, card: Card) -> Fp8 | None:
     """None if this matrix must multiply in 16 bits."""
     outputs, inputs = codes.shape
     in_blocks = codes.scales.shape[1] > 1
-    suits = codes.rounds_inputs and card.capability >= 89 and dtype.itemsize == 2
-    if not suits or outputs % 16 or inputs % 16 or inputs > _LONGEST_ROW:
+    suits = codes.rounds_inputs and card.has_fp8 and dtype.itemsize == 2
+    if not suits or outputs % 16 or inputs % 16 or inputs > LONGEST_ROW:
         return None
     if in_blocks and not torch.equal(codes.groups, torch.arange(inputs) // _BLOCK):
         return None
@@ -97,23 +97,15 @@ def pack(codes: Codes, dtype: torch.dtype, card: Card) -> Fp8 | None:
     )
 
 
-def row_warps(columns: int) -> int:
-    return min(16, max(1, columns // 512))
-
-
-@triton.jit
-def store_rounded(codes, scales, x, token, n, width):
-    """x is a token's whole row, with zeros beyond it."""
-    x = x.to(tl.float32)
-    largest = tl.maximum(tl.max(tl.abs(x)), 1e-30)
-    tl.store(scales + token, largest / E4M3_MAX)
-    tl.store(codes + token * width + n, (x * (E4M3_MAX / largest)).to(tl.float8e4nv), n < width)
+def row_warps(width: int) -> int:
+    """For a program that holds a whole row."""
+    return min(16, max(1, triton.next_power_of_2(width) // 512))
 
 
 @triton.jit
 def round_rows(x, codes, scales, width, COLUMNS: tl.constexpr):
     token, n = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
-    store_rounded(codes, scales, tl.load(x + token * width + n, n < width, 0.0), token, n, width)
+    e4m3.store_rounded(codes, scales, tl.load(x + token * width + n, n < width, 0.0), token, n, width)
 
 
 @triton.jit(do_not_specialize=["tokens"])

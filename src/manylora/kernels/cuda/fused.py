@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from manylora.config import PAGE_TOKENS
+from manylora.kernels.cuda import e4m3
 from manylora.kernels.cuda.entries import BIAS, INDEX, RANK, ROWS, SCALE, A, B, find_entry, find_floats, find_tensor
 from manylora.kernels.cuda.values import activation, load_product
 
@@ -50,7 +51,7 @@ def norm_tensor(base, arena, adapters, token, site, FIELD: tl.constexpr, n, insi
 
 @triton.jit(do_not_specialize=["site"])
 def norm(
-    out, total, base, delta, residual, weight, bias, arena, adapters, site, eps, width,
+    out, codes, scales, total, base, delta, residual, weight, bias, arena, adapters, site, eps, width,
     EACH: tl.constexpr, CENTERED: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A token has EACH vectors."""
@@ -68,10 +69,12 @@ def norm(
     if bias is not None:
         x += norm_tensor(bias, arena, adapters, token, site, BIAS, n, inside)
     tl.store(out + at, x, inside)
+    if codes is not None:
+        e4m3.store_rounded(codes, scales, x.to(out.dtype.element_ty), token, n, width)
 
 
 @triton.jit
-def activate(out, base, delta, width, KIND: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr):
+def activate(out, codes, scales, base, delta, width, KIND: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr):
     blocks = tl.cdiv(width, COLUMNS)
     token = (tl.program_id(0) // blocks).to(tl.int64)
     n = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
@@ -80,6 +83,8 @@ def activate(out, base, delta, width, KIND: tl.constexpr, GATED: tl.constexpr, C
     if GATED:
         x *= load_product(base, delta, at + width, n < width)
     tl.store(out + token * width + n, x, n < width)
+    if codes is not None:
+        e4m3.store_rounded(codes, scales, x.to(out.dtype.element_ty), token, n, width)
 
 
 @triton.jit(do_not_specialize=["query_site", "key_site"])
@@ -131,7 +136,7 @@ def prepare_heads(
     if keys is not None and KV_HEADS > 0:
         page = tl.load(page_table + row * table_width + position // PAGE, row >= 0, 0).to(tl.int64)
         slot = ((page * PAGE + position % PAGE) * KV_HEADS + (head - FIRST_KEY) % KV_HEADS) * SIZE
-        cached = mask & (row >= 0)
+        cached, low, high = mask & (row >= 0), e4m3.to_cache(low, keys), e4m3.to_cache(high, keys)
         tl.store(keys + slot + low_at, low, cached & is_key)
         tl.store(keys + slot + high_at, high, cached & is_key)
         tl.store(values + slot + low_at, low, cached & is_value)

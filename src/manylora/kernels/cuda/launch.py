@@ -25,13 +25,23 @@ class Compiler:
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         variant = kernel.__name__, *map(_specialisation, kernel.params, args), *options.values()
-        if variant not in self._variants:  # reading `run` also builds the launcher, with the C compiler
-            self._variants[variant] = self._pool.submit(lambda: kernel.warmup(*args, grid=grid, **options).run)
+        if variant not in self._variants:
+            self._variants[variant] = self._pool.submit(_compile, kernel, grid, args, options)
 
     def wait(self) -> None:
         self._pool.shutdown()
         for future in self._variants.values():
             future.result()
+
+
+def _compile(kernel: Any, grid: tuple[int, ...], args: tuple, options: dict[str, Any]) -> None:
+    """The launcher is built, which takes the C compiler, and then left in Triton's cache for the first launch to load.
+
+    All launchers are extension modules of one name. Loading one for the second time overwrites the last that was
+    loaded, so a thread that kept its launcher could get another kernel's.
+    """
+    compiled = kernel.warmup(*args, grid=grid, **options)
+    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 
 def _specialisation(parameter: Any, argument: Any) -> Any:

@@ -42,7 +42,7 @@ class Mixers:
         self._launch(
             fused.prepare_heads, (len(heads), cdiv(heads.shape[1] // weights.head_size, block)),
             heads, qkv.delta, self._step.positions, self._step.rows, weights.rotary, weights.query_gain,
-            *_cache(weights), *norms, self._workspace.arena, self._adapters if query else None, *sites,
+            *self._cache(weights), *norms, self._workspace.arena, self._adapters if query else None, *sites,
             weights.heads, weights.kv_heads * weights.stores, weights.head_size,
             0 if weights.rotary is None else weights.rotary.shape[2], weights.gated, weights.norms_values, block, pairs,
         )  # fmt: skip
@@ -51,7 +51,7 @@ class Mixers:
     def attend(self, heads: Tensor, weights: AttentionWeights) -> Tensor:
         workspace, capacity, size = self._workspace, self._capacity, weights.head_size
         out, tiles = heads.new_empty(len(heads), weights.heads * size), workspace.tiles[size]
-        tensors = out, heads, *_cache(weights), weights.sinks, weights.scale
+        tensors = out, heads, *self._cache(weights), weights.sinks, weights.scale
         shape = heads.shape[1], weights.heads, weights.kv_heads, size, padded(size), weights.gated
         for token, count in self._cudnn:
             out[token : token + count] = cudnn.attend(heads[token : token + count], weights)
@@ -73,6 +73,13 @@ class Mixers:
                 num_warps=tiles.decode_warps, num_stages=tiles.stages,
             )  # fmt: skip
         return out
+
+    def _cache(self, weights: AttentionWeights) -> tuple[Any, ...]:
+        cache = weights.cache
+        if cache is not None and weights.caches_fp8 and self._workspace.card.has_fp8:
+            cache = cache.view(torch.float8_e4m3fn)
+        keys, values = (None, None) if cache is None else cache.unbind()
+        return keys, values, *_table(weights.page_table)
 
     def recur(self, x: Product, weights: DeltaWeights) -> Tensor:
         capacity, step, base, heads = self._capacity, self._step, x.settled(), weights.heads
@@ -113,8 +120,3 @@ class Mixers:
 
 def _table(page_table: Tensor | None) -> tuple[Tensor | None, int]:
     return page_table, 0 if page_table is None else page_table.shape[1]
-
-
-def _cache(weights: AttentionWeights) -> tuple[Any, ...]:
-    keys, values = (None, None) if weights.cache is None else weights.cache.unbind()
-    return keys, values, *_table(weights.page_table)

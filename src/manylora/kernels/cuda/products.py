@@ -9,6 +9,7 @@ from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from manylora.kernels.cuda import lora, matmul
+from manylora.kernels.cuda.fp8 import LONGEST_ROW, Fp8, Rounded
 from manylora.kernels.cuda.launch import Launch
 from manylora.kernels.cuda.work import FUSED_ROWS, MOST_SPLITS, SMALL_STEP, Capacity, LoraMode, Sections, tile_rows
 from manylora.kernels.cuda.workspace import Workspace
@@ -36,10 +37,24 @@ class Products:
         self._small, self._extras = capacity.tokens <= SMALL_STEP, capacity.mode == LoraMode.EXTRAS
         self._tuning = _FUSED if capacity.mode == LoraMode.FUSED else _SMALL if self._small else _LARGE
         self._rows = tile_rows(capacity.mode, capacity.tokens, capacity.prefills > 0)
+        self._rounded: tuple[Tensor, Rounded] | None = None
+
+    def rounded_copy(self, x: Tensor) -> Rounded | tuple[None, None]:
+        """Where the kernel that writes x should also put it in FP8, if anywhere. That saves the product a launch."""
+        if not self._workspace.rounds_early or x.ndim != 2 or x.shape[1] > LONGEST_ROW:
+            return None, None
+        self._rounded = x, Rounded.empty_like(x)
+        return self._rounded[1]
+
+    def _base(self, x: Tensor, weights: LinearWeights) -> Tensor:
+        ready, self._rounded = self._rounded, None
+        if ready and ready[0] is x and isinstance(weights.weight, Fp8):
+            return weights.weight.multiply(ready[1], weights.bias, self._launch)
+        return weights.weight.matmul(x, weights.bias, self._launch)
 
     def linear(self, x: Tensor, weights: LinearWeights) -> Product:
         if not self._capacity.mode:
-            return Product(weights.weight.matmul(x, weights.bias, self._launch))
+            return Product(self._base(x, weights))
         x = x.contiguous()
         scratch = self._workspace.scratch
         if not self._small or self._capacity.scratch > len(scratch):
@@ -57,7 +72,7 @@ class Products:
             self._shrink(x, scratch, weights)
             if delta is not None:
                 self.expand(delta, scratch, weights, add=False)
-        y = weights.weight.matmul(x, weights.bias, self._launch)
+        y = self._base(x, weights)
         if side:
             main.wait_stream(side)
         if delta is not None:

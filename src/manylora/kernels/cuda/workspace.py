@@ -28,6 +28,10 @@ class Card(NamedTuple):
     def has_large_memory(self) -> bool:
         return self.shared_memory >= 160_000
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
 
 def read_card(device: torch.device) -> Card:
     if device.type != "cuda":  # the interpreter
@@ -63,6 +67,8 @@ class Workspace:
     ) -> None:
         device = arena.device
         self.arena, self.card = arena, read_card(device)
+        self.rounds_early = False
+        """Norms and activations also give their output in FP8, for the product that follows."""
         self.side = torch.cuda.Stream(device, priority=-1) if arena.is_cuda else None
         sizes, kv_heads = {layer.head_size for layer in attentions}, [layer.kv_heads for layer in attentions] or [1]
         self.tiles = {size: choose_tiles(padded(size) * arena.itemsize, self.card) for size in sizes}

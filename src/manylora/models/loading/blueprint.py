@@ -48,6 +48,8 @@ class Blueprint:
             sites=sites.sites,
             backbone=model.backbone,
             unused=model.unused,
+            quantization=self.scheme.name,
+            rescaled=self.scheme.rescaled,
             read=sites.read,
         )
 

@@ -80,7 +80,12 @@ class Arena:
         self._residents: dict[str, Resident] = {}
         self._origins: dict[str, dict[AdapterRef, None]] = {}
         """By digest, each place that it was loaded from."""
-        setup = None if self.tensor.is_cuda else partial(_work_alone, torch.get_num_threads())
+        # A thread that names no GPU opens a context on the first.
+        setup = (
+            partial(torch.cuda.set_device, device)
+            if self.tensor.is_cuda
+            else partial(_work_alone, torch.get_num_threads())
+        )
         self._readers = ThreadPoolExecutor(_READERS, "adapter-read", setup)
         self._uploaders = ThreadPoolExecutor(_UPLOADERS, "adapter-upload", setup)
         self._lanes: queue.SimpleQueue[_Lane] = queue.SimpleQueue()

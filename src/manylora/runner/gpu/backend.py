@@ -15,6 +15,7 @@ from manylora.kernels.cuda.sampling import sample
 from manylora.kernels.cuda.work import FUSED_TOKENS, SMALL_STEP, LoraMode, Work, lora_mode
 from manylora.kernels.formats import Codes, Dense
 from manylora.kernels.interface import Group, Knob, Mix, Spans, Weight
+from manylora.layers import Linear
 from manylora.layers.layer import Matmul
 from manylora.models.model import FastPath, Model
 from manylora.runner.backend import Rows
@@ -23,7 +24,8 @@ from manylora.runner.gpu import graphs
 from manylora.runner.gpu.steps import Steps
 from manylora.scheduler.plan import Limits
 
-_GRAPH_BYTES = 2**30
+_STEP_SHARE = 1 / 16
+"""Of the memory that the weights leave, what one step's tensors may take. Twice that is then set aside."""
 
 
 def _in_float32(x: Tensor, weight: Tensor) -> Tensor:
@@ -45,8 +47,13 @@ class GpuBackend:
         self._graphs: dict[tuple[LoraMode, bool], list[graphs.Graph]] = {}
         self.replays = 0
 
-    def step_tokens(self, generates: bool) -> int:
-        return 16384 if generates else 32768
+    def step_tokens(self, model: Model, dtype: torch.dtype, spare: int) -> int:
+        # A token holds the most around the widest product: its input and output, their activation and the residual.
+        widest = max(sum(layer.weights.weight.shape) for layer in model.modules() if isinstance(layer, Linear))
+        tokens = 16384 if model.task == "generate" else 32768
+        while tokens > 1024 and tokens * 2 * widest * dtype.itemsize > _STEP_SHARE * spare:
+            tokens //= 2
+        return tokens
 
     def working_bytes(self, model: Model, rows: Rows, limits: Limits, empty_arena: Tensor) -> int:
         before = torch.cuda.memory_allocated(self.device)
@@ -59,7 +66,7 @@ class GpuBackend:
         graphed = 0 if self._eager else min(graphs.prefill_sizes(self._steps)[-1] / limits.step_tokens, 1.25)
         del self._steps
         torch.cuda.empty_cache()
-        return math.ceil((1.5 + graphed) * peak) + _GRAPH_BYTES  # steps of many sizes fragment the allocator's blocks
+        return math.ceil((1.5 + graphed) * peak)  # steps of many sizes fragment the allocator's blocks
 
     def start(self, model: Model, rows: Rows, limits: Limits, arena: Tensor) -> None:
         self._steps = Steps(model, rows, arena)

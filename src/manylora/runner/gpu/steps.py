@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from manylora.kernels.cuda import TritonKernels, matmul
+from manylora.kernels.cuda.fp8 import Fp8
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.cuda.work import FUSED_TOKENS, PARTS, Capacity, LoraMode
 from manylora.kernels.cuda.workspace import SCRATCH, Workspace
@@ -31,6 +32,8 @@ class Steps:
         self.workspace = Workspace(
             arena, self.attentions, self._most_spans, model.task == "generate", bool(self.deltas)
         )
+        in_fp8 = any(isinstance(linear.weight, Fp8) for linear in self.linears)
+        self.workspace.rounds_early = in_fp8 and model.allows(FastPath.FUSED_PRODUCT)
         self.geometry = self.workspace.geometry._replace(
             fuses=model.allows(FastPath.FUSED_PRODUCT)
             and not self.experts

@@ -1,0 +1,130 @@
+"""Times the quantized products over many tilings, beside PyTorch's, on Llama-3.1-8B's four shapes. Needs a GPU.
+
+    python benchmarks/quantized_products.py [--compile PART PARTS]
+
+Each figure is the microseconds of one product in a CUDA graph, over weights that together overflow the cache. A
+tiling's line gives them for each number of programs. With --compile, a share of the kernels is only compiled, so that
+several processes can fill Triton's cache beforehand.
+"""
+
+import argparse
+from dataclasses import replace
+
+import torch
+
+from manylora.kernels.cuda import fp8, packed
+from manylora.kernels.cuda.tiling import Tiling
+from manylora.kernels.cuda.workspace import read_card
+from manylora.kernels.formats import Dense
+from manylora.kernels.formats.rounding import to_bitsandbytes, to_fp8, to_groups
+
+SHAPES = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
+LAYERS, COPIES, PROGRAMS = 32, 12, (1, 2, 3, 4, 6, 8)
+# For each number of tokens: rows, columns, warps, stages, and for FP8 the step.
+PACKED = {
+    1: [(16, 64, 4, 3), (16, 64, 4, 5), (16, 128, 4, 3), (16, 128, 8, 4), (16, 32, 2, 4), (16, 256, 8, 3)],
+    32: [(32, 64, 4, 4), (32, 128, 4, 3)],
+    64: [(64, 64, 4, 3), (64, 128, 4, 3), (64, 128, 8, 4), (64, 256, 8, 3)],
+    256: [(64, 128, 4, 3), (128, 128, 8, 3), (128, 64, 4, 3)],
+}
+FP8 = {
+    1: [(16, 64, 4, 4, 256), (16, 64, 4, 6, 128), (16, 128, 4, 4, 128), (16, 32, 2, 4, 256), (16, 64, 4, 3, 512)],
+    64: [(64, 64, 4, 4, 128), (64, 64, 4, 4, 256), (64, 64, 4, 6, 128), (64, 128, 8, 4, 128), (64, 128, 8, 4, 256)],
+    128: [(64, 64, 4, 4, 128), (64, 128, 8, 4, 128), (128, 64, 4, 4, 128), (128, 128, 8, 4, 128)],
+    256: [(64, 128, 8, 4, 128), (128, 64, 4, 4, 128), (128, 128, 8, 4, 128)],
+}
+TRIALS = [
+    (name, tokens, Tiling(*tiles[:4], 1, *tiles[4:]))
+    for name, table in (("fp8", FP8), ("int4", PACKED), ("nf4", PACKED))
+    for tokens, tilings in table.items()
+    for tiles in tilings
+]
+
+
+def random(*shape):
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def quantized(name, matrix):
+    card = read_card(matrix.device)
+    if name == "fp8":
+        return fp8.pack(to_fp8(matrix), matrix.dtype, card)
+    return packed.pack(to_bitsandbytes(matrix) if name == "nf4" else to_groups(matrix, name, 128), matrix.dtype, card)
+
+
+def copies(name, shape):
+    if name == "bf16":
+        return [Dense(random(*shape)) for _ in range(COPIES)]
+    weight, tensor = quantized(name, random(*shape)), "codes" if name == "fp8" else "words"
+    return [
+        replace(weight, scales=weight.scales.clone(), **{tensor: getattr(weight, tensor).clone()})
+        for _ in range(COPIES)
+    ]
+
+
+def product(weight, tokens):
+    """For FP8, without the rounding of its input, which norms and activations do on the way."""
+    x = random(tokens, weight.shape[1])
+    if not isinstance(weight, fp8.Fp8):
+        return lambda weight: weight.matmul(x)
+    rounded = fp8.Rounded(x.to(torch.float8_e4m3fn), torch.ones(tokens, 1, device="cuda"))
+    return lambda weight: weight.multiply(rounded, None)
+
+
+def microseconds(call, weights):
+    call(weights[0])
+    graph, (start, end) = torch.cuda.CUDAGraph(), (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph.capture_begin()
+    for weight in weights:
+        call(weight)
+    graph.capture_end()
+    graph.replay()
+    start.record()
+    graph.replay()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return 1000 * start.elapsed_time(end) / (2 * len(weights))
+
+
+def report(label, times):
+    cells = " | ".join(" ".join(f"{time:5.1f}" for time in own) for own in times)
+    print(f"{label:38}{LAYERS * sum(map(min, times)) / 1000:7.2f} ms  {cells}", flush=True)
+
+
+def torch_product(weight, tokens, rowwise):
+    x, one = random(tokens, weight.shape[1]).to(torch.float8_e4m3fn), torch.ones((), device="cuda")
+    rows = torch.ones(tokens, 1, device="cuda")
+    return lambda w: torch._scaled_mm(x, w.codes.T, *((rows, w.scales) if rowwise else (one, one)), out_dtype=w.dtype)
+
+
+def main():
+    weights = {name: [copies(name, shape) for shape in SHAPES.values()] for name in ("bf16", "fp8", "int4", "nf4")}
+    print(torch.cuda.get_device_name(), "; all layers at their best, then", " | ".join(SHAPES))
+    for tokens in 1, 16, 64, 128, 256, 512, 4096:
+        some = slice(2 if tokens > 512 else COPIES)
+        for name, sets in weights.items():
+            report(f"{name} {tokens}", [[microseconds(product(own[0], tokens), own[some])] for own in sets])
+        for rowwise in False, True:
+            times = [[microseconds(torch_product(own[0], tokens, rowwise), own[some])] for own in weights["fp8"]]
+            report(f"_scaled_mm {'rowwise' if rowwise else 'one scale'} {tokens}", times)
+    for name, tokens, tiles in TRIALS:
+        times = []
+        for own in weights[name]:
+            call, tilings = product(own[0], tokens), [[tiles._replace(programs=count)] for count in PROGRAMS]
+            times.append([microseconds(call, [replace(w, tilings=tiling) for w in own]) for tiling in tilings])
+        report(f"{name} {tokens} {(*tiles[:4], tiles.step)}", times)
+
+
+def compile_part(part, parts):
+    for name, tokens, tiles in TRIALS[part::parts]:
+        weight = replace(quantized(name, random(512, 1024)), tilings=[tiles])
+        product(weight, tokens)(weight)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--compile", type=int, nargs=2, metavar=("PART", "PARTS"))
+    share = parser.parse_args().compile
+    with torch.inference_mode(), torch.cuda.stream(torch.cuda.Stream()):
+        compile_part(*share) if share else main()

@@ -1,0 +1,46 @@
+"""Whether an adapter was trained on a base quantized as this one is. Its files hold only hints of that."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from manylora.adapters.findings import Findings
+from manylora.adapters.sites import Base
+
+_HINTS = (
+    ("awq", "awq"),
+    ("gptq", "gptq"),
+    ("bnb|nf4|loftq", "bitsandbytes"),
+    ("fp8", "fp8"),
+    ("nvfp4", "nvfp4"),
+    ("mxfp4", "mxfp4"),
+    ("w4a16|int4", "int4"),
+    ("w8a8|w8a16|int8", "int8"),
+)
+_INTEGERS = {"awq", "gptq", "int4", "int8"}
+"""A name may give the method where the config gives the type, or the reverse."""
+
+
+def check_quantization(config: Mapping[str, Any], base: Base, findings: Findings) -> None:
+    served, origin = base.quantization, config.get("base_model_name_or_path")
+    if config.get("use_qalora") and served == "gptq":
+        findings.refuse("use_qalora = true", "QA-LoRA pools its inputs, which is not implemented. Train a plain LoRA.")
+    words = re.split(r"[^a-z0-9]+", origin.lower()) if isinstance(origin, str) else []
+    hint = next((name for pattern, name in _HINTS if any(re.fullmatch(pattern, word) for word in words)), None)
+    subject = f"base_model_name_or_path = {json.dumps(origin)}"
+    either_name = {hint, served} <= _INTEGERS and bool({hint, served} & {"int4", "int8"})
+    if hint and hint != served and not either_name:
+        cure = "Serve that checkpoint" + (", or pass --quantization bitsandbytes" if hint == "bitsandbytes" else "")
+        findings.warn(
+            subject,
+            f"this suggests training on a base quantized with {hint}, but this one is "
+            f"{f'quantized with {served}' if served else 'not quantized'}, so the output will differ. {cure}.",
+        )
+    if base.rescaled and not (hint == served or either_name):
+        findings.warn(
+            subject,
+            "this base was rescaled before it was quantized, as AWQ and SmoothQuant do, so its layers see other inputs "
+            "than the original's. Unless the adapter was trained on this checkpoint, its output will differ. "
+            "Serve it on the original, with --quantization if that is too large.",
+        )
