@@ -96,8 +96,7 @@ def module_targets(settings: Settings, paths: Collection[str], linear: Collectio
 
 
 def parameter_targets(settings: Settings, paths: Collection[str]) -> set[str]:
-    wanted = set(settings.target_parameters)
-    return {path for path in paths if wanted and not wanted.isdisjoint(tails(path))}
+    return _ending_in(settings.target_parameters, paths)
 
 
 def choose_loras(settings: Settings, targets: Collection[str], patterns: Patterns) -> dict[str, Lora]:
@@ -120,8 +119,14 @@ def _named(field: str, value: str | Collection[str] | None, paths: Collection[st
     """A string is an expression over the whole path; a list holds dotted tails."""
     if isinstance(value, str):
         return set(patterns.search(field, value, paths))
-    wanted = set(value or ())
-    return {path for path in paths if wanted and not wanted.isdisjoint(tails(path))}
+    return _ending_in(value or (), paths)
+
+
+def _ending_in(names: Collection[str], paths: Collection[str]) -> set[str]:
+    """Single experts make tens of thousands of paths, so the usual name of one part is tried first."""
+    if not (wanted := set(names)):
+        return set()
+    return {path for path in paths if path.rpartition(".")[2] in wanted or not wanted.isdisjoint(tails(path))}
 
 
 def _targets(settings: Settings, paths: Collection[str], patterns: Patterns) -> set[str]:

@@ -27,7 +27,7 @@ def respell(
 ) -> tuple[Settings, dict[str, Tensor]]:
     renamed = dict(tensors)
     for old, new in _FORMER:
-        if any(f".{old}." in key for key in renamed):
+        if any(old in key for key in renamed):
             renamed = _rename(renamed, f".{old}.", f".{new}.", findings)
             fields = {name: _replace(getattr(settings, name), old, new) for name in _PATH_FIELDS}
             settings = replace(settings, **fields)

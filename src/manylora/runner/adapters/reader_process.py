@@ -4,6 +4,7 @@ Reading an adapter takes tens of milliseconds of Python. On a thread, that delay
 """
 
 import contextlib
+import gc
 import io
 import logging
 import os
@@ -130,6 +131,7 @@ def _serve(connection: Connection) -> None:
         reader = pickle.loads(connection.recv_bytes())
     except Exception as error:
         return connection.send(repr(error))
+    gc.freeze()  # or an adapter of many tensors has the collector walk all of PyTorch, time after time
     connection.send(None)
     doorbell = socket.socket(fileno=os.dup(connection.fileno()))
     while callers := socket.recv_fds(doorbell, 1, 1)[1]:

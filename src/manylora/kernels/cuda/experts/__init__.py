@@ -47,8 +47,9 @@ TILINGS = (
 
 
 def choose_tiling(weights: ExpertWeights, tokens: int, itemsize: int) -> Tiling:
-    tiling = next(each for each in TILINGS if tokens * weights.top <= each.load * weights.count)
-    return min(tiling, TILINGS[2]) if itemsize > 2 else tiling  # float32 does without the matrix units
+    if itemsize > 2:  # float32 does without the matrix units, and large tiles would spill
+        return TILINGS[1]
+    return next(each for each in TILINGS if tokens * weights.top <= each.load * weights.count)
 
 
 def step_sizes(weights: ExpertWeights) -> set[int]:
