@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from triton.runtime.errors import OutOfResources
+from triton import TritonError
 
 from manylora.kernels import table
 from manylora.kernels.cuda import experts
@@ -122,7 +122,7 @@ def trials(tokens):
 
 
 def compile_trial(trial):
-    with contextlib.suppress(OutOfResources):
+    with contextlib.suppress(TritonError):
         prepare(*trial, timed=False)[0]()
 
 
@@ -134,7 +134,8 @@ def main(sizes):
         for label, tiling, adapted in trials(tokens):
             try:
                 line = f"{microseconds(calls := prepare(tokens, tiling, adapted)):8.1f}  {label}"
-            except OutOfResources:
+            except TritonError as error:
+                print(f"{label}: {error!r:.100}")
                 continue
             if label.startswith("in use"):
                 skewed = microseconds(prepare(tokens, tiling, adapted, skew=1.0))

@@ -93,6 +93,8 @@ class _Reference:
             tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         else:
             auto: Any = transformers.AutoModelForCausalLM
+            if any(".language_model." in name for name in case.base.sites):  # for some, the class above has no tower
+                auto = transformers.AutoModelForImageTextToText
             if task == "classify":
                 auto = transformers.AutoModelForSequenceClassification
                 if adapted and case.label_count != len(case.blueprint.labels):
