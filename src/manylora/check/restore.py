@@ -45,7 +45,8 @@ def write_folders(case: Case, root: Path, notes: list[str]) -> tuple[Path, Path 
     has_head = any(
         case.base.sites[name].resizes == "labels" and "weight" in roles for name, roles in placed.roles.items()
     )
-    if not has_head or config.get("task_type") != "SEQ_CLS":
+    is_classifier = has_head and config.get("task_type") == "SEQ_CLS"
+    if not is_classifier and not case.weights.invocation:  # PEFT activates an aLoRA only under its task type
         config["task_type"] = None
     as_stored = _write(root / "stored", config, stored)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from manylora.cli.serve import Parser, add_answer_flags, answer_options, lora_modules
+from manylora.cli.serve import ModelParser, add_answer_flags, answer_options, lora_modules
 from manylora.config import EngineConfig
 from manylora.errors import ConfigError, SourceError
 from manylora.settings.args import AsyncEngineArgs
@@ -74,13 +74,11 @@ def _answer(args: argparse.Namespace, ledger: "Ledger", modules: dict[str, str])
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = Parser(
-        prog="manylora run-batch",
-        usage="manylora run-batch MODEL -i INPUT.jsonl -o OUTPUT.jsonl [--lora-modules NAME=PATH ...] [options]",
-        description="Answer a file in OpenAI's batch format. After a stop, the same command resumes.",
-        allow_abbrev=False,
+    parser = ModelParser(
+        "run-batch",
+        "-i INPUT.jsonl -o OUTPUT.jsonl [--lora-modules NAME=PATH ...]",
+        "Answer a file in OpenAI's batch format. After a stop, the same command resumes.",
     )
-    parser.add_argument("base", nargs="?", metavar="MODEL", help="a folder, a Hub id or an s3:// URL")
     group = parser.add_argument_group("batch")
     group.add_argument("-i", "--input-file", required=True, metavar="FILE", help="one request a line")
     group.add_argument(

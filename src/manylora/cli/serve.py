@@ -55,20 +55,22 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-class Parser(FlexibleArgumentParser):
+class ModelParser(FlexibleArgumentParser):
+    def __init__(self, command: str, flags: str, description: str) -> None:
+        super().__init__(f"manylora {command}", f"%(prog)s MODEL {flags} [options]", description, allow_abbrev=False)
+        self.add_argument("base", nargs="?", metavar="MODEL", help="a folder, a Hub id or an s3:// URL")
+
     def error(self, message: str) -> Any:
         """Without the usage, which is longer than a screen."""
         self.exit(2, f"{self.prog}: {message}\nSee `{self.prog} --help`.\n")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = Parser(
-        prog="manylora serve",
-        usage="manylora serve MODEL [--lora-modules NAME=PATH ...] [--config FILE.yaml] [options]",
-        description="Serve a base model and its LoRA adapters. A request picks an adapter by its `model` field.",
-        allow_abbrev=False,
+    parser = ModelParser(
+        "serve",
+        "[--lora-modules NAME=PATH ...] [--config FILE.yaml]",
+        "Serve a base model and its LoRA adapters. A request picks an adapter by its `model` field.",
     )
-    parser.add_argument("base", nargs="?", metavar="MODEL", help="a folder, a Hub id or an s3:// URL")
     group = parser.add_argument_group("serving")
     add_answer_flags(group)
     add_flag(group, "allow_runtime_lora", type=bool, help="let clients load, upload and unload adapters, and pause")
