@@ -145,6 +145,7 @@ def test_cross_encoder_here_and_on_a_server(check, tmp_path):
         assert_agrees(check(*remote))
         report = check(*remote, "--model", "retail")
         assert report["verdict"] == "differs" and "other files" in report["notes"][0]
+        assert "other files" in report["summary"]
         report = check(*remote, "--model", base)
         assert report["verdict"] == "ignored" and "base model" in report["notes"][0]
         assert "--model" in check(*remote, "--model", "unknown")["summary"]

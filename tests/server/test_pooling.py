@@ -94,6 +94,12 @@ async def test_scores_rankings_and_classes(tmp_path):
         assert paired == pytest.approx(expected["shop"][:, 0], abs=1e-3)
 
         options = {"api_key": "none", "base_url": str(http.base_url), "httpx_client": http}
+        long = {"model": "shop", "query": QUERY, "documents": [DOCUMENTS[1] * 200]}
+        whole, cut, asked = [
+            await http.post(path, json=long | more)
+            for path, more in (("/v1/rerank", {}), ("/v2/rerank", {}), ("/v1/rerank", {"truncate_prompt_tokens": -1}))
+        ]
+        assert whole.status_code == 400 and cut.json()["results"] == asked.json()["results"]
         for client in (cohere.AsyncClientV2(**options), cohere.AsyncClient(**options)):
             ranked = await client.rerank(model="shop", query=QUERY, documents=DOCUMENTS, top_n=2)
             best = np.argsort(-expected["shop"][:, 0])[:2]

@@ -22,6 +22,10 @@ NOT_TARGETED = (
     "the config does not target this module (see target_modules, exclude_modules, layers_to_transform and "
     "modules_to_save), so PEFT would drop it. Use the config saved with it."
 )
+_UNDECLARED_DORA = (
+    "a DoRA magnitude, but use_dora is not set, as in torchtune's export, which leaves the field out. "
+    'If it was trained with DoRA, add "use_dora": true to adapter_config.json.'
+)
 _LOST_TIE = (
     "ensure_weight_tying took the head out of target_modules, and with this embedding's name PEFT would not tie it "
     'again. Add "lm_head" to target_modules.'
@@ -91,7 +95,9 @@ def _check(site: Site, roles: Roles, shapes: dict[str, tuple[int, ...]], finding
         findings.refuse(f"{site.name}.{role}", f"missing, though {reason}. {DAMAGED}")
     for role, stored in roles.items():
         shape = tuple(stored.tensor.shape)
-        if role not in shapes:
+        if role == _MAGNITUDE and role not in shapes:
+            findings.refuse(stored.key, _UNDECLARED_DORA)
+        elif role not in shapes:
             reason = f"{fields[role]} is not set" if role in fields else "this kind of module has no such tensor"
             findings.refuse(stored.key, f"the config does not explain it: {reason}. {DAMAGED}")
         elif shape != shapes[role]:
@@ -117,6 +123,10 @@ def _why_misshapen(site: Site, role: str, shape: tuple[int, ...], wanted: tuple[
 
 def _with_factors(site: Site, change: Change, roles: Roles, lora: Lora, base: Base, findings: Findings) -> Change:
     a, b = (roles[role] for role in (_EMBEDDING_PAIR if site.kind == "embedding" else _PAIR))
+    if not lora.scaling and b.tensor.any():
+        findings.refuse(
+            site.name, "alpha_pattern gives it 0, which erases a trained update. Give the alpha of training."
+        )
     change = replace(change, a=a.tensor, b=times(b.tensor, lora.scaling))
     if _BIAS in roles:
         bias = roles[_BIAS].tensor.float() * lora.scaling

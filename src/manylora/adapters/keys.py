@@ -24,6 +24,10 @@ _ADAPTER_ENDING = re.compile(
 )
 _MODULE_ENDING = re.compile(r"(?P<wrapped>(?:\.token_adapter)?\.base_layer)?\.(?P<parameter>weight|bias)$")
 _SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)(\.[^.]+)?(?=\.|$)")
+_WRAPPED_TWICE = re.compile(r"\.(original_module|modules_to_save)\.(default\.)?lora_[AB]\.")
+_TOWER = re.compile(
+    r"((vision|audio)_(tower|model|encoder|adapter)|visual|embed_(vision|audio)|(multi_modal|mm)_projector)\."
+)
 _WITHOUT_EFFECT = re.compile(
     r"\.(lora_velora_embed|lora_monteclora_sampler|trainable_tokens_original)(\.|$)"
     r"|\.(rotary_emb\.inv_freq|embeddings\.(position|token_type)_ids|attn\.(masked_)?bias)$"
@@ -77,6 +81,13 @@ class SiteFinder:
 
 
 def place(tensors: Mapping[str, Tensor], base: Base, findings: Findings) -> Placed:
+    if twice := [key for key in tensors if _WRAPPED_TWICE.search(key)]:
+        findings.refuse(
+            twice[0],
+            "PEFT before 0.13 wrapped this head twice, with LoRA and as a module to save, because target_modules "
+            '(or "all-linear") took it in. Train with a later PEFT, or leave the head out of target_modules.',
+        )
+        raise findings.error()  # whatever else is wrong with the head follows from this
     sites = SiteFinder(base)
     roles: defaultdict[str, dict[str, Stored]] = defaultdict(dict)
     prefixes: Counter[str] = Counter()
@@ -89,7 +100,9 @@ def place(tensors: Mapping[str, Tensor], base: Base, findings: Findings) -> Plac
         readings = list(_readings(path))
         found = next(((site, *reading) for reading in readings if (site := sites.find(reading[0]))), None)
         if found is None:
-            if sites.is_unused(path):
+            if _TOWER.match(sites.inner(path)):
+                findings.warn(key, "left out: it belongs to a tower for images or sound, and only text is served.")
+            elif sites.is_unused(path):
                 findings.warn(key, f"left out: that module has no part in the task {base.task!r}.")
             else:
                 findings.refuse(key, _why_unplaced(path, bool(readings), base))
@@ -168,6 +181,10 @@ def _why_unplaced(path: str, known_form: bool, base: Base) -> str:
         return "not a tensor of a PEFT LoRA adapter. Was it saved by another method? Save with PEFT's save_pretrained."
     if parts & {"score", "classifier"} and base.task != "classify":
         return f"a classification head, but the base is served to {base.task}. Start it with --convert classify."
+    if "score" in parts and "lm_head" in base.sites:
+        return (
+            "a classification head, but the base scores by its logits for yes and no. Serve a plain base to classify."
+        )
     return (
         f"the served {base.architecture} has no such module, so the adapter was trained on a different base model. "
         "Serve it on that one."

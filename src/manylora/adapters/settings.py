@@ -189,6 +189,13 @@ def read_settings(files: Mapping[str, bytes], findings: Findings) -> Settings | 
                 f"from {CONFIG_FILE} if it has no effect on inference.",
             )
     version = _inside(config, "peft_version")
+    if values.get("lora_alpha") == 0:
+        findings.refuse(
+            "lora_alpha = 0",
+            "this erases the update, so the base would answer. verl's merger writes it when it lacks the value. "
+            f"Put the alpha of training into {CONFIG_FILE}.",
+        )
+        usable = False
     return Settings(**values, peft_version=version and str(version), b_layouts=_b_layouts(config)) if usable else None
 
 

@@ -18,8 +18,13 @@ _FORMER = (
 )
 _PATH_FIELDS = "target_modules", "exclude_modules", "modules_to_save", "rank_pattern", "alpha_pattern"
 _QKV = "in_proj_qkv"
-_TINKERS = re.compile(r"\.(experts\.w[123]|unembed_tokens|in_proj_q|attn\.[qkvo]_proj)\.lora_A\.weight$")
-_TINKERS_NAMES = ((".attn.", ".self_attn."), (f"{PEFT_PREFIX}model.unembed_tokens.", f"{PEFT_PREFIX}lm_head."))
+_TINKERS = re.compile(
+    r"\.(experts\.w[123]|unembed_tokens|model\.model\.lm_head|in_proj_q|attn\.[qkvo]_proj)\.lora_A\.weight$"
+)
+_TINKERS_NAMES = (
+    (".attn.", ".self_attn."),
+    *((f"{PEFT_PREFIX}model.{head}.", f"{PEFT_PREFIX}lm_head.") for head in ("unembed_tokens", "lm_head")),
+)
 
 
 def respell(

@@ -5,7 +5,8 @@ tokenizer.json is searched, not parsed: it has megabytes, and the parser would h
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from manylora.adapters.documents import read_document
 from manylora.adapters.findings import Findings
@@ -14,16 +15,49 @@ from manylora.adapters.vocabulary import SAVE_EMBEDDINGS
 _ADDED_TOKENS = re.compile(rb'"added_tokens"\s*:\s*(\[.*?\])\s*,\s*"\w+"\s*:', re.DOTALL)
 _MERGES = re.compile(rb'"merges"\s*:\s*\[')
 _LAST_ID = re.compile(rb'"\s*:\s*(\d{1,10})\s*\}[\s},]*\Z')
-# The base's own tokenizer often has these without a row: Gemma 3's image token, a pad token added to Llama 2.
-_NEVER_IN_TEXT = re.compile(r"<image_soft_token>|[<\[]\|?pad\|?[>\]]", re.IGNORECASE)
+_NEVER_IN_TEXT = "<image_soft_token>"
+"""Gemma 3's own tokenizer has it without a row."""
+_USUAL_PAD = re.compile(r"[<\[]\|?pad\|?[>\]]", re.IGNORECASE)
+
+Files = Callable[[str], bytes | None]
+
+
+def declared_pad(files: Files) -> str | None:
+    for name in "tokenizer_config.json", "special_tokens_map.json":
+        token = _object(files(name)).get("pad_token")
+        if isinstance(token := token.get("content") if isinstance(token, dict) else token, str):
+            return token
+    return None
+
+
+def find_token(files: Files, text: str) -> int | None:
+    """The id of an added token."""
+    listed = _object(files("tokenizer_config.json")).get("added_tokens_decoder")
+    for index, token in listed.items() if isinstance(listed, dict) else ():
+        if isinstance(token, dict) and token.get("content") == text and index.isdecimal():
+            return int(index)
+    found = {name: data for name in ("tokenizer.json", "added_tokens.json") if (data := files(name))}
+    ids = (index for _, token, index in _highest_tokens(found, Findings("")) if token == text)
+    return next((index for index in ids if isinstance(index, int)), None)
+
+
+def _object(data: bytes | None) -> dict[str, Any]:
+    """Empty for a damaged file, which is refused where the tokenizer is opened."""
+    try:
+        value = json.loads(data or b"{}")
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
 
 
 def check_tokenizer(files: Mapping[str, bytes], size: int, findings: Findings) -> None:
+    """A pad token often has no row, being masked in training. Its spelling counts only if none is declared."""
+    pad = declared_pad(files.get)
     for file, token, index in _highest_tokens(files, findings):
         if not (isinstance(index, int) and index >= size > 0):
             continue
         subject = f"{token} (id {index} in {file})"
-        if _NEVER_IN_TEXT.fullmatch(token):
+        if token in (pad, _NEVER_IN_TEXT) or (pad is None and _USUAL_PAD.fullmatch(token)):
             findings.warn(subject, "has no embedding, so a prompt that holds it is refused.")
         else:
             findings.refuse(

@@ -368,6 +368,8 @@ class Catalog(Generic[T]):
         logger.info(
             "Loaded adapter %r: rank %d, %d bytes, %s", key[0], adapter.rank, adapter.nbytes, adapter.ref.digest
         )
+        for warning in adapter.warnings:
+            logger.warning("Adapter %r: %s", key[0], warning)
         return new
 
     async def _move_pin(self, old: Version[T] | None, new: Version[T], pinned: bool) -> None:

@@ -7,12 +7,14 @@ from typing import Any
 
 from manylora import models
 from manylora.adapters import AdapterWeights, Base, load_adapter
+from manylora.errors import AdapterError
 from manylora.layers.checkpoint import FileCheckpoint
 from manylora.protocol import AdapterRef
 from manylora.registry import ModelRegistry
 from manylora.settings.args import EngineArgs
 from manylora.sources import fetch_model, read_adapter
 from manylora.text.profile import TextProfiles
+from manylora.text.sentences import Sentences
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,7 @@ class Case:
     weights: AdapterWeights
     tokenizer: Any
     """The adapter's if it has one, as transformers loads it."""
+    sentences: Sentences
 
     @property
     def base_vocab_size(self) -> int:
@@ -47,6 +50,8 @@ def open_case(args: EngineArgs, ref: AdapterRef) -> Case:
     weights = load_adapter(files, base, ref.name)
     text = TextProfiles(folder, folder, trust_remote_code=args.trust_remote_code).for_adapter(ref.name, files)
     assert text.tokenizer
+    if base.task != "generate" and (problem := text.sentences.problem()):
+        raise AdapterError(f"The adapter {ref.name!r} is refused:", [problem])
     return Case(
         args=args,
         folder=folder,
@@ -56,4 +61,5 @@ def open_case(args: EngineArgs, ref: AdapterRef) -> Case:
         files=files,
         weights=weights,
         tokenizer=text.tokenizer.hf,
+        sentences=text.sentences,
     )

@@ -17,8 +17,10 @@ from manylora.check.case import Case
 from manylora.check.probes import Answers, Probes
 from manylora.check.restore import stored_tensors, write_folders
 from manylora.errors import ConfigError
-from manylora.models.recipe import MODES
-from manylora.protocol import Task
+from manylora.models import Decoder
+from manylora.models.label_tokens import OVERRIDES, read_logit_score
+from manylora.models.padding import own_pad_id
+from manylora.models.recipe import MODES, folder_files
 
 
 @dataclass
@@ -32,8 +34,9 @@ class References:
     notes: list[str] = field(default_factory=list)
 
 
-def require_libraries(task: Task) -> None:
-    for library in ("peft", "sentence_transformers")[: 2 if task == "embed" else 1]:
+def require_libraries(case: Case) -> None:
+    by_sentences = case.base.task == "embed" or (case.base.task == "classify" and case.sentences.messages)
+    for library in ("peft", "sentence_transformers")[: 2 if by_sentences else 1]:
         if importlib.util.find_spec(library) is None:
             raise ConfigError(f"The comparison needs {library}. Install it with: pip install 'manylora[check]'")
 
@@ -81,7 +84,10 @@ class _Reference:
     def __init__(self, case: Case, scratch: Path, device: str, loading: dict[str, Any], adapted: bool) -> None:
         self._case, task = case, case.base.task
         trust: dict[str, Any] = {"trust_remote_code": case.args.trust_remote_code}
-        overrides = {name: value for name, value in (case.args.hf_overrides or {}).items() if name != "architectures"}
+        given = case.args.hf_overrides or {}
+        overrides = {name: value for name, value in given.items() if name not in ("architectures", *OVERRIDES)}
+        own_files = (case.weights.files if adapted else {}).get
+        self._tokens = read_logit_score(own_files) or case.blueprint.model.label_tokens
         if task == "embed":
             from sentence_transformers import SentenceTransformer
 
@@ -95,12 +101,22 @@ class _Reference:
             auto: Any = transformers.AutoModelForCausalLM
             if any(".language_model." in name for name in case.base.sites):  # for some, the class above has no tower
                 auto = transformers.AutoModelForImageTextToText
-            if task == "classify":
+            if task == "classify" and not self._tokens:
                 auto = transformers.AutoModelForSequenceClassification
                 if adapted and case.label_count != len(case.blueprint.labels):
                     overrides = {name: value for name, value in overrides.items() if "label" not in name}
                     overrides |= {"num_labels": case.label_count, "ignore_mismatched_sizes": True}
             self._model = auto.from_pretrained(case.folder, **loading, **trust, **overrides).to(device)
+            if task == "classify" and not self._tokens and isinstance(case.blueprint.model, Decoder):
+                config = self._model.config.get_text_config()
+                config.pad_token_id = own_pad_id(own_files, folder_files(case.folder), config.pad_token_id)
+            if task == "classify" and case.sentences.messages:
+                from sentence_transformers import CrossEncoder
+
+                _lay_out(
+                    case, scratch, {name: data for name, data in case.weights.files.items() if name != "config.json"}
+                )
+                self._renderer = CrossEncoder(str(scratch), device="cpu", **trust)
         self._vocab_size = case.weights.vocab_size if adapted else case.base_vocab_size
         if self._vocab_size != case.base_vocab_size:
             self._resize()
@@ -142,10 +158,18 @@ class _Reference:
     def _logits(self, query: str | None, text: str) -> np.ndarray:
         texts, tokenizer = (text,) if query is None else (query, text), self._case.tokenizer
         longest = min(self._case.blueprint.max_model_len, tokenizer.model_max_length)
-        inputs = tokenizer(*texts, truncation=True, max_length=longest, return_tensors="pt")
+        if self._case.sentences.messages:
+            renderer = self._renderer
+            renderer.tokenizer.pad_token = renderer.tokenizer.pad_token or renderer.tokenizer.eos_token
+            prompt = renderer.prompts.get(renderer.default_prompt_name or "")
+            features = renderer.preprocess([text if query is None else (query, text)], prompt=prompt)
+            inputs = transformers.BatchEncoding({"input_ids": features["input_ids"]})
+        else:
+            inputs = tokenizer(*texts, truncation=True, max_length=longest, return_tensors="pt")
         if inputs["input_ids"].max() >= self._vocab_size:
             return np.empty(0)
-        return self._model(**inputs.to(self._model.device)).logits[0].float().cpu().numpy()
+        logits = self._model(**inputs.to(self._model.device)).logits.float()
+        return (self._tokens.read(logits[:, -1]) if self._tokens else logits)[0].cpu().numpy()
 
 
 def _lay_out_embedder(case: Case, folder: Path, adapted: bool) -> None:
@@ -161,6 +185,10 @@ def _lay_out_embedder(case: Case, folder: Path, adapted: bool) -> None:
         pooling: dict[str, Any] = {switch: mode == model.pooling for mode, switch in MODES.items()}
         pooling["word_embedding_dimension"] = model.config.hidden_size
         own |= {"modules.json": json.dumps(modules).encode(), "1_Pooling/config.json": json.dumps(pooling).encode()}
+    _lay_out(case, folder, own)
+
+
+def _lay_out(case: Case, folder: Path, own: dict[str, bytes]) -> None:
     for name, data in own.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)

@@ -39,7 +39,8 @@ def check(
         report.digest = ref.digest
         case = open_case(args, ref)
         _describe(report, case)
-        require_libraries(task := case.base.task)
+        require_libraries(case)
+        task = case.base.task
         probes = make_probes(case, prompts, query)
         measured = server.ask(case, probes) if server else ask_engine(case, probes)
     except AdapterError as error:
@@ -57,9 +58,11 @@ def check(
     }
     report.notes = [*measured.notes, *references.notes, *_notes_on_peft(case, references, tolerance)]
     report.verdict, report.summary = judge(task, measured.answers, references, tolerance)
-    if report.verdict == "ok" and measured.other_files:
+    if measured.other_digest:
         report.verdict = "differs"
-        report.summary = "the answers are near PEFT's, but the server has other files, such as an earlier checkpoint."
+        report.summary = "the server has other files under this name, such as an earlier checkpoint or another adapter."
+    elif report.verdict == "ok" and measured.says_base:
+        report.verdict, report.summary = "ignored", "the server says that its base model answered."
     return report
 
 

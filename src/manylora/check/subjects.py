@@ -27,8 +27,9 @@ class Measured:
     answers: Answers
     dtype: str
     notes: list[str] = field(default_factory=list)
-    other_files: bool = False
-    """The server says that it answered with something other than this adapter."""
+    other_digest: bool = False
+    says_base: bool = False
+    """What a server says that it answered with, if not with this adapter."""
 
 
 def ask_engine(case: Case, probes: Probes) -> Measured:
@@ -76,7 +77,8 @@ class Server:
                 "on /v1/completions, or vLLM's /v1/embeddings, /classify or /score."
             ) from None
         notes = self._notes(case)
-        return Measured(probes, list(answers), case.args.dtype, notes, other_files=bool(notes))
+        says_base = self._identity is not None and parse_identity(self._identity) is None
+        return Measured(probes, list(answers), case.args.dtype, notes, bool(notes) and not says_base, says_base)
 
     def _complete(self, prompt: list[int]) -> tuple[list[int], np.ndarray]:
         options = {"max_tokens": NEW_TOKENS, "temperature": 0, "echo": True, "logprobs": 1, "return_token_ids": True}

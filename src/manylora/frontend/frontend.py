@@ -83,6 +83,8 @@ class Frontend:
             if problem := _defaults_problem(self._profiles.base):
                 raise ConfigError(f"The model's sampling defaults cannot be used: {problem}")
             self.info = self._client.channel.wait_ready()
+            if self.info.task != "generate" and (problem := self._profiles.base.sentences.problem()):
+                raise ConfigError(f"{args.model} cannot be served. {problem}")
             undo.pop_all()
         self.base = Target(args, self.info, self._profiles.base, TemplateSandbox())
         self._owner: int | None = os.getpid()
@@ -253,7 +255,7 @@ class Frontend:
         priority: int = 0,
         cache_salt: str = "",
     ) -> list[PoolingRequestOutput]:
-        """A cross-encoder's score for each pair, or the cosine of an embedder's two vectors."""
+        """A cross-encoder's score for each pair, or the similarity of an embedder's two vectors."""
         queries, options = paired(queries, documents), options or TokenizeOptions()
         params = replace(params or PoolingParams(), task=None)
         if self.info.task != "embed":
@@ -272,7 +274,8 @@ class Frontend:
             return results
         found = dict(zip(distinct, results, strict=True))
         pairs = zip(sides[: len(queries)], sides[len(queries) :], strict=True)
-        return [_cosine(index, found[query], found[document]) for index, (query, document) in enumerate(pairs)]
+        measure = target.text.sentences.similarity
+        return [_similarity(index, found[one], found[other], measure) for index, (one, other) in enumerate(pairs)]
 
     def _enter(self) -> None:
         self._client.enter()
@@ -296,6 +299,8 @@ class Frontend:
         profile = self._profiles.for_adapter(ref.name, files)
         if problem := _defaults_problem(profile):
             raise AdapterError(f"The sampling defaults of adapter {ref.name!r} cannot be used: {problem}")
+        if self.info.task != "generate" and (problem := profile.sentences.problem()):
+            raise AdapterError(f"The adapter {ref.name!r} is refused:", [problem])
         return profile
 
 
@@ -316,12 +321,17 @@ def _defaults_problem(profile: TextProfile) -> str | None:
     return None
 
 
-def _cosine(index: int, query: PoolingRequestOutput, document: PoolingRequestOutput) -> PoolingRequestOutput:
+def _similarity(
+    index: int, query: PoolingRequestOutput, document: PoolingRequestOutput, measure: str
+) -> PoolingRequestOutput:
     left, right = query.outputs.data, document.outputs.data
-    cosine = left @ right / max(np.linalg.norm(left) * np.linalg.norm(right), 1e-12)
+    if measure in ("euclidean", "manhattan"):
+        score = -np.linalg.norm(left - right, 2 if measure == "euclidean" else 1)
+    else:
+        score = left @ right / (1 if measure == "dot" else max(np.linalg.norm(left) * np.linalg.norm(right), 1e-12))
     return replace(
         document,
         index=index,
         prompt_token_ids=query.prompt_token_ids + document.prompt_token_ids,
-        outputs=PoolingOutput(np.array([cosine], np.float32)),
+        outputs=PoolingOutput(np.array([score], np.float32)),
     )

@@ -97,7 +97,16 @@ class Target:
             raise RequestError(message, param)
 
     async def tokenize(self, prompts: Sequence[Text], options: TokenizeOptions | None = None) -> list[Prompt]:
-        return await _beside_loop(self._encoder(options).singles, prompts)
+        if self.generates or not self.text.sentences.messages:
+            return await _beside_loop(self._encoder(options).singles, prompts)
+        conversations = [[{"role": "user", "content": text}] for text in prompts if isinstance(text, str)]
+        rendered = iter(await self.tokenize_chats(conversations, ChatOptions(add_generation_prompt=False), options))
+        given = iter(self._encoder(options).singles([ids for ids in prompts if not isinstance(ids, str)]))
+        return [next(rendered if isinstance(prompt, str) else given) for prompt in prompts]
+
+    @property
+    def renders_pairs(self) -> bool:
+        return bool(self.args.chat_template or self.text.sentences.messages)
 
     async def tokenize_pairs(
         self,
@@ -108,7 +117,7 @@ class Target:
     ) -> list[Prompt]:
         """With a template, each pair is rendered as two messages, whose roles are "query" and "document"."""
         options = options or TokenizeOptions()
-        if not (template and template.chat_template) and not self.args.chat_template:
+        if not (template and template.chat_template) and not self.renders_pairs:
             return await _beside_loop(self._encoder(options).pairs, queries, documents)
         queries, documents = await self.shorten(queries, documents, options)
         conversations = [
@@ -135,6 +144,9 @@ class Target:
     ) -> list[Prompt]:
         need_tokenizer(self.text, "A chat", "messages")
         template, options = template or ChatOptions(), options or TokenizeOptions()
+        own = None if self.generates else self.text.sentences.messages
+        if own:
+            template = _over(own, template, options.prompt_name)
         template = replace(
             template,
             chat_template_kwargs=(self.args.default_chat_template_kwargs or {})
@@ -144,10 +156,19 @@ class Target:
         encoder = self._encoder(replace(options, add_special_tokens=bool(options.add_special_tokens)))
         if not conversations:
             return []
-        texts = await self._render(conversations, template)
-        return await _beside_loop(encoder.singles, texts)
+        if self.generates or (encoder.instruction and not own):
+            return await _beside_loop(encoder.singles, await self._render(conversations, template))
+        system = own and ((template.chat_template_kwargs or {}).get("instruction") or encoder.instruction)
+        if system:
+            conversations = [[{"role": "system", "content": system}, *messages] for messages in conversations]
+        outlines = chat.outlines(conversations[0]) if encoder.cuts_text and self.text.sentences.restores_suffix else []
+        texts = await self._render([*conversations, *outlines], template, first_checked=1 if system else 0)
+        count = len(conversations)
+        return await _beside_loop(encoder.rendered, texts[:count], texts[count:])
 
-    async def _render(self, conversations: Sequence[Sequence[chat.Message]], template: ChatOptions) -> list[str]:
+    async def _render(
+        self, conversations: Sequence[Sequence[chat.Message]], template: ChatOptions, first_checked: int = 0
+    ) -> list[str]:
         """Refuses a conversation of which the template leaves a message out."""
         sandboxed = bool(template.chat_template or self.text.own_templates)
 
@@ -167,11 +188,25 @@ class Target:
                 [text] = await render(arguments | {"conversation": [probe]})
             except RequestError:  # it reads the content, and the probe's is not what it expects
                 continue
-            omissions.check(probe, text)
+            omissions.check(probe, text, first_checked)
         return texts
 
     def _encoder(self, options: TokenizeOptions | None) -> PromptEncoder:
         return PromptEncoder(self.text, options or TokenizeOptions(), self.max_model_len, self.generates)
+
+
+def _over(own: ChatOptions, asked: ChatOptions, prompt_name: str | None) -> ChatOptions:
+    """A request's options over a sentence-transformers folder's. `encode_query` tells the template its task."""
+    task = {"task": prompt_name} if prompt_name in ("query", "document") else {}
+    return replace(
+        own,
+        chat_template=asked.chat_template or own.chat_template,
+        add_generation_prompt=asked.add_generation_prompt or own.add_generation_prompt,
+        continue_final_message=asked.continue_final_message or own.continue_final_message,
+        tools=asked.tools or own.tools,
+        documents=asked.documents or own.documents,
+        chat_template_kwargs={**task, **(own.chat_template_kwargs or {}), **(asked.chat_template_kwargs or {})},
+    )
 
 
 async def _beside_loop(work: Callable[..., T], *batches: Sequence[Text]) -> T:

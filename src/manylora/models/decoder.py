@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from manylora.errors import ConfigError
@@ -35,12 +34,7 @@ class Decoder(Model):
             self.unused += ("lm_head",)
 
     def forward(self, batch: Batch) -> Tensor:
-        hidden = getattr(self, self.backbone)(batch)
-        if self.task != "classify" or self.config.pad_token_id is None:
-            return hidden
-        # transformers scores the last token that is not the pad token, which is often also the end token.
-        counts = (batch.token_ids != self.config.pad_token_id) | (batch.positions == 0)
-        return hidden[(torch.arange(len(hidden), device=hidden.device) * counts).cummax(0).values]
+        return getattr(self, self.backbone)(batch)
 
     def classify(self, pooled: Tensor, adapter: HeadAdapter) -> Tensor:
         return self.score(pooled, adapter)

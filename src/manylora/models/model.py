@@ -10,6 +10,7 @@ from manylora.errors import ConfigError
 from manylora.kernels.interface import HeadAdapter
 from manylora.layers import Batch, Head
 from manylora.layers.layer import LoadContext
+from manylora.models.recipe import LabelTokens
 from manylora.protocol import Task
 
 _BUFFER = re.compile(r"(rotary_emb\.\w*inv_freq|embeddings\.(position|token_type)_ids|\.attn\.(masked_)?bias)$")
@@ -49,6 +50,8 @@ class Model(nn.Module):
         self.max_positions: int = config.max_position_embeddings
         self.pooling = "cls" if task == "classify" else "mean"
         """How an input's hidden states become one row, unless a folder or a setting says otherwise."""
+        self.label_tokens: LabelTokens | None = None
+        """Set on a model that was built to generate, and classifies by these logits."""
         self.unused: tuple[str, ...] = ()
         """Modules that do not affect this task, in checkpoints and in adapters."""
 

@@ -55,6 +55,23 @@ class Step(NamedTuple):
     residual: Literal["none", "plain", "projected"] = "none"
 
 
+class LabelTokens(NamedTuple):
+    ids: tuple[int, ...]
+    """One for each label."""
+    against: int | None = None
+    """Its logit is taken from theirs."""
+
+    def read(self, logits: Tensor) -> Tensor:
+        """Slices, since a list of indices would wait for the device."""
+        chosen = torch.stack([logits[:, token] for token in self.ids], 1)
+        return chosen if self.against is None else chosen - logits[:, self.against, None]
+
+    def check(self, vocab_size: int) -> None:
+        for token in (*self.ids, self.against or 0):
+            if type(token) is not int or not 0 <= token < vocab_size:
+                raise RecipeError(f"The token to score by is {token!r}; it must be an id below {vocab_size}.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     modes: tuple[str, ...]
@@ -68,6 +85,10 @@ class Recipe:
     activation: str | None = None
     """Comes last, unless a request says otherwise: "normalize", "probabilities", "Sigmoid", "Tanh" or None."""
     multi_label: bool = False
+    label_tokens: LabelTokens | None = None
+    """The logits come from the vocabulary's head."""
+    pad_token_id: int | None = None
+    """A decoder's classifier reads the last token that is not this one."""
 
 
 def folder_files(folder: Path) -> Files:
@@ -141,7 +162,15 @@ def _module_config(files: Files, path: str, required: bool = True) -> dict[str, 
     return config
 
 
+def check_known(config: Mapping[str, Any], path: str, *known: str) -> None:
+    for name in config.keys() - {*known, "module_input_name", "module_output_name"}:
+        if config[name]:
+            raise RecipeError(f"{path} sets {name!r:.100}, which is not implemented. Remove it if it has no effect.")
+
+
 def _pooling(config: Mapping[str, Any], path: str, width: int) -> Recipe:
+    widths = "embedding_dimension", "word_embedding_dimension"
+    check_known(config, path, "pooling_mode", "include_prompt", *widths, *MODES.values())
     named = config.get("pooling_mode", [mode for mode, switch in MODES.items() if config.get(switch)] or "mean")
     modes = tuple(map(str, named if isinstance(named, list) and named else [named]))
     if unknown := [mode for mode in modes if mode not in MODES]:
@@ -157,6 +186,8 @@ def _step(files: Files, kind: str, path: str, width: int) -> tuple[Step, dict[st
             f"modules.json has {kind} after Pooling; only Dense, LayerNorm and Normalize are implemented."
         )
     config = _module_config(files, path, required=kind != "Normalize")
+    dense = "in_features", "out_features", "bias", "activation_function", "use_residual"
+    check_known(config, path, *{"Dense": dense, "LayerNorm": ("dimension",)}.get(kind, ()))
     if kind == "Normalize":
         return Step("normalize"), {}
     if kind == "LayerNorm":

@@ -19,7 +19,9 @@ from manylora.kernels.interface import Group, Mix, Spans
 from manylora.kernels.table import Resident
 from manylora.layers import Head
 from manylora.layers.layer import LoadContext
-from manylora.models import Model
+from manylora.models import Decoder, Model
+from manylora.models.label_tokens import read_logit_score
+from manylora.models.padding import own_pad_id
 from manylora.models.recipe import (
     ACTIVATIONS,
     MODES,
@@ -47,6 +49,8 @@ class Pooler:
         self._untrained = [name for name, layer in model.named_modules() if getattr(layer, "untrained", False)]
         self._labels = [layer for layer in model.modules() if isinstance(layer, Head) and layer.resizes == "labels"]
         self._overrides = {name: value for name, value in settings.pooler_config.items() if value is not None}
+        self._skips_pads = isinstance(model, Decoder) and model.task == "classify" and not model.label_tokens
+        self._base_files = folder_files(Path(settings.model))
         try:
             recipe, tensors = self._read_base(Path(settings.model))
         except RecipeError as error:
@@ -67,7 +71,11 @@ class Pooler:
         return Recipe(modes=(model.pooling,), dimensions=model.config.hidden_size, activation="normalize"), {}
 
     def _plain_classifier(self) -> Recipe:
-        return Recipe(modes=(self._model.pooling,), activation="probabilities")
+        model = self._model
+        pad = model.config.pad_token_id if self._skips_pads else None
+        return Recipe(
+            modes=(model.pooling,), activation="probabilities", label_tokens=model.label_tokens, pad_token_id=pad
+        )
 
     def prepare(self, weights: AdapterWeights) -> tuple[dict[str, Tensor], Recipe]:
         """An adapter's tensors that belong to no site, and its recipe: its folder's, or else the base's."""
@@ -78,7 +86,13 @@ class Pooler:
                     return {}, self._recipe
                 recipe, tensors = read_embedder(files, config.hidden_size)
                 return tensors, replace(recipe, own_tensors=True)
-            if modules := list_modules(files):
+            if tokens := read_logit_score(files):
+                if not self._model.label_tokens:
+                    raise RecipeError(
+                        "modules.json has LogitScore, but the base is served with a classification head. Serve it with "
+                        """--hf-overrides '{"classifier_from_token": ["no", "yes"], "method": "from_2_way_softmax"}'."""
+                    )
+            elif modules := list_modules(files):
                 raise RecipeError(
                     f"modules.json has {modules[0][0]} after the Transformer, but the base is served as a "
                     "classifier. Serve an embedder's adapter with --convert embed."
@@ -86,6 +100,10 @@ class Pooler:
             inherited = self._recipe
             if len(weights.labels) not in (0, config.num_labels):  # the base's activation is for another problem
                 inherited = _override(self._plain_classifier(), self._overrides)
+            if tokens := tokens or inherited.label_tokens:
+                tokens.check(weights.vocab_size)
+            pad = own_pad_id(files, self._base_files, config.pad_token_id) if self._skips_pads else None
+            inherited = replace(inherited, label_tokens=tokens, pad_token_id=pad)
             return {}, read_classifier(files, read_json(files, "config.json"), inherited)
         except RecipeError as error:
             raise AdapterError("The adapter's pooling settings cannot be applied.", [str(error)]) from None
@@ -104,7 +122,7 @@ class Pooler:
             raise RequestError(f"dimensions is {dimensions}; {cure}.", "dimensions")
 
     def pool(
-        self, hidden: Tensor, spans: Spans, params: Sequence[Pooling], mix: Mix | None
+        self, hidden: Tensor, spans: Spans, token_ids: np.ndarray, params: Sequence[Pooling], mix: Mix | None
     ) -> Callable[[], list[np.ndarray]]:
         """Launch the work without waiting for the device. The result waits, and gives one vector a span."""
         spans = spans.firsts if self._model.narrows else spans
@@ -115,7 +133,10 @@ class Pooler:
                 skipped[first:stop] = [own.prompt_length for own in params[first:stop]]
         skipped = np.minimum(skipped, spans.counts - 1)
         modes = sorted({mode for recipe in recipes for mode in recipe.modes})
-        pooled = {mode: self._reduce(hidden, spans, skipped, mode) for mode in modes}
+        lasts = _last_rows(spans, token_ids, recipes)
+        pooled = {mode: self._reduce(hidden, spans, skipped, lasts, mode) for mode in modes}
+        if self._model.label_tokens:
+            pooled, mix = {mode: self._model.lm_head.mixed(x, spans.groups) for mode, x in pooled.items()}, None
         blocks = self._at_once(pooled[modes[0]], mix) if mix else self._in_turn(pooled, spans.groups, recipes)
         members = [params[first:stop] for _, first, stop in spans.groups]
         return lambda: [vector for group in zip(blocks(), recipes, members, strict=True) for vector in _finish(*group)]
@@ -143,10 +164,10 @@ class Pooler:
         arrival = download(torch.cat([result.flatten() for result in results]).float())
         return lambda: np.split(arrival(), ends[:-1])
 
-    def _reduce(self, hidden: Tensor, spans: Spans, skipped: np.ndarray, mode: str) -> Tensor:
+    def _reduce(self, hidden: Tensor, spans: Spans, skipped: np.ndarray, lasts: np.ndarray, mode: str) -> Tensor:
         """One row a span. Each reads its own tokens only: a product with a mask would spread a stranger's NaN."""
         if mode in ("cls", "lasttoken"):
-            rows = spans.bounds[:-1] + skipped if mode == "cls" else spans.bounds[1:] - 1
+            rows = spans.bounds[:-1] + skipped if mode == "cls" else lasts
             return hidden.index_select(0, upload(rows, self._device)).float()
         counts = spans.counts - skipped
         tokens = np.flatnonzero(spans.positions >= np.repeat(skipped, spans.counts))
@@ -160,11 +181,24 @@ class Pooler:
         return F.embedding_bag(*bags, mode="sum", per_sample_weights=upload(shares, self._device))
 
     def _project(self, x: Tensor, recipe: Recipe, adapter: Resident | None) -> Tensor:
+        if recipe.label_tokens:
+            return recipe.label_tokens.read(x)
         if self._model.task == "classify":
             return self._model.classify(x, adapter)
         for step in recipe.steps:
             x = _apply(step, x, adapter.attachment if adapter and recipe.own_tensors else self._tensors.__getitem__)
         return x
+
+
+def _last_rows(spans: Spans, token_ids: np.ndarray, recipes: Sequence[Recipe]) -> np.ndarray:
+    """transformers scores the last token that is not the pad token, which is often also the end token."""
+    rows = spans.bounds[1:] - 1
+    for (_, first, stop), recipe in zip(spans.groups, recipes, strict=True):
+        if (pad := recipe.pad_token_id) is not None:
+            for span in first + np.flatnonzero(token_ids[rows[first:stop]] == pad):
+                start = spans.bounds[span]
+                rows[span] = start + np.flatnonzero(token_ids[start : rows[span]] != pad).max(initial=0)
+    return rows
 
 
 def _apply(step: Step, x: Tensor, tensor: Callable[[str], Tensor]) -> Tensor:

@@ -191,7 +191,9 @@ class Runner:
                 for p, count in zip(plan.pooling, plan.counts, strict=True)
             ]
             hidden = self.backend.run(spans, plan.token_ids, spans.positions >= np.repeat(seconds, plan.counts))
-            return Forward(pooled=self._pooler.pool(hidden, spans, plan.pooling, self.backend.heads(groups)))
+            return Forward(
+                pooled=self._pooler.pool(hidden, spans, plan.token_ids, plan.pooling, self.backend.heads(groups))
+            )
         self._state.apply(plan.cache)
         hidden = self.backend.run(spans, plan.token_ids, None)
         prompt_logprobs = tuple(self._score(hidden, scoring) for scoring in plan.scorings)

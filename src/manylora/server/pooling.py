@@ -17,6 +17,8 @@ from manylora.server.schemas import ClassifyRequest, EmbeddingRequest, Object, R
 from manylora.server.service import answer_id, service_of
 from manylora.text.chat import ChatOptions
 
+_COHERE_TOKENS_PER_DOC = 4096
+
 
 async def embed(body: EmbeddingRequest, request: Request) -> Response:
     """One vector for each input."""
@@ -57,6 +59,13 @@ async def rerank(body: RerankRequest, request: Request) -> Response:
     return _answer(request, request_id, outputs, {"results": results})
 
 
+async def rerank_as_cohere(body: RerankRequest, request: Request) -> Response:
+    """As /rerank, but a document that is too long is cut."""
+    cuts = {"max_tokens_per_doc": _COHERE_TOKENS_PER_DOC, "truncate_prompt_tokens": -1}
+    unset = {name: value for name, value in cuts.items() if name not in body.model_fields_set}
+    return await rerank(body.model_copy(update=unset), request)
+
+
 async def _pool(request: Request, body: ClassifyRequest, params: PoolingParams, request_id: str) -> list[Any]:
     engine = service_of(request).engine
     with await engine.resolve(body.model) as model:
@@ -76,13 +85,12 @@ async def _score(
     service_of(request).check_room(len(documents))
     params = PoolingParams(use_activation=body.use_activation)
     variables = body.chat_template_kwargs | ({"instruction": body.instruction} if body.instruction else {})
-    if variables and not (engine.args.chat_template and engine.info.task == "classify"):
-        field = "instruction" if body.instruction else "chat_template_kwargs"
-        raise RequestError(
-            f"{field} needs a cross-encoder served with --chat-template; or write it into the query.", field
-        )
     template = ChatOptions(add_generation_prompt=False, chat_template_kwargs=variables)
     with await engine.resolve(body.model) as model:
+        if variables and not (model.renders_pairs and engine.info.task == "classify"):
+            field = "instruction" if body.instruction else "chat_template_kwargs"
+            message = f"{field} needs a cross-encoder with a template, its own or --chat-template."
+            raise RequestError(f"{message} Or write it into the query.", field)
         return await engine.score(
             model,
             queries,

@@ -299,7 +299,7 @@ class Scored(Pooled):
         "max_chunks_per_doc": "use max_tokens_per_doc",
     }
 
-    instruction: str | None = Field(None, description="a variable for the server's --chat-template")
+    instruction: str | None = Field(None, description="for a cross-encoder's template")
     chat_template_kwargs: Object = {}
     max_tokens_per_query: int = Field(0, ge=0)
     max_tokens_per_doc: int = Field(0, ge=0)

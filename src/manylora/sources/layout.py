@@ -20,6 +20,10 @@ VOCABULARY_FILES = frozenset(
 TOKENIZER_FILES = tuple(
     sorted({*VOCABULARY_FILES, "added_tokens.json", "merges.txt", "special_tokens_map.json", "tokenizer_config.json"})
 )
+TRANSFORMER_CONFIGS = tuple(
+    f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta")
+)
+"""sentence-transformers' settings for the backbone. Only bases are old enough to have any but the first."""
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
 _SETTINGS = (
     *TOKENIZER_FILES,
@@ -92,7 +96,11 @@ def adapter_files(tree: Tree, folder: str) -> list[str]:
 def model_files(tree: Tree, weights: bool) -> list[str]:
     """The files needed to serve a base model, weights last, in one format only."""
     files = tree.list("").files
-    names = ["config.json", *_settings(tree, "", ConfigError), *_matching(files, "*.py", "*.tiktoken")]
+    names = [
+        "config.json",
+        *_settings(tree, "", ConfigError),
+        *_matching(files, "*.py", "*.tiktoken", *TRANSFORMER_CONFIGS[1:]),
+    ]
     if not weights:
         return names
     chosen = _first(_MODEL_WEIGHTS, files) or _matching(files, "*.safetensors")

@@ -123,6 +123,14 @@ def new_call_id(template: str) -> str:
     return uuid.uuid4().hex[-9:] if _NEEDS_SHORT_IDS.search(template) else f"call_{uuid.uuid4().hex[:24]}"
 
 
+def outlines(messages: Sequence[Message]) -> list[list[Message]]:
+    """The conversation twice, with other words in all but the system's messages. They end alike only in markup."""
+    return [
+        [message if message.get("role") == "system" else {**message, "content": filler} for message in messages]
+        for filler in ("0", "1 2 3 4")
+    ]
+
+
 def text_of(message: Message) -> str:
     return "\n".join(_texts(message))
 

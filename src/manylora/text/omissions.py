@@ -26,8 +26,9 @@ def probes(conversations: Sequence[Conversation], texts: Sequence[str]) -> list[
     return [[_marked(message, index) for index, message in enumerate(messages)] for messages in doubtful.values()]
 
 
-def check(probe: Conversation, text: str) -> None:
-    for index, message in enumerate(probe):
+def check(probe: Conversation, text: str, first: int = 0) -> None:
+    """Of the messages from the `first` on."""
+    for index, message in enumerate(probe[first:], first):
         role = message["role"][:50]
         if "tool_calls" in message:  # many templates put the calls in place of the content
             if _CALL.format(index) not in text:

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from manylora.errors import AdapterError, ConfigError
-from manylora.sources.layout import TOKENIZER_FILES, VOCABULARY_FILES
+from manylora.sources.layout import TOKENIZER_FILES, TRANSFORMER_CONFIGS, VOCABULARY_FILES
+from manylora.text.sentences import Sentences, read_sentences
 from manylora.text.tokenizer import Tokenizer, Vocabulary, open_tokenizer
 
 _SETTINGS_FILES = (
@@ -22,8 +23,9 @@ _SETTINGS_FILES = (
     "generation_config.json",
     "modules.json",
     "config_sentence_transformers.json",
-    "sentence_bert_config.json",
+    *TRANSFORMER_CONFIGS,
 )
+_VOCABULARY_PARTS = VOCABULARY_FILES | {"merges.txt"}
 _SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 Files = Mapping[str, bytes]
@@ -43,6 +45,7 @@ class TextProfile:
     default_prompt: str = ""
     max_length: int | None = None
     lower_case: bool = False
+    sentences: Sentences = field(default_factory=Sentences)
 
 
 class TextProfiles:
@@ -124,10 +127,14 @@ class TextProfiles:
         inherited = _read(self._tokenizer_folder, TOKENIZER_FILES)
         if own.items() <= inherited.items():
             return base.hf
-        if own.keys() & VOCABULARY_FILES:
+        parts = {name: data for name, data in own.items() if name in _VOCABULARY_PARTS}
+        if parts.items() <= inherited.items():  # the base's tokenizer.json has the same vocabulary, converted
+            parts = {}
+        else:
             keeps_settings = "tokenizer_config.json" not in own
             inherited = {name: data for name, data in inherited.items() if keeps_settings and "config" in name}
         hf = _open_files({**inherited, **own, **_read(self._model, ["config.json"])})
+        _check_read(hf, parts)
         _apply_older_files(hf, own)
         if not self._vocabularies:
             self._vocabularies[_identity(base.hf)] = base.vocabulary
@@ -189,6 +196,17 @@ def _open_files(files: Files) -> Any:
         return open_tokenizer(Path(folder))
 
 
+def _check_read(hf: Any, parts: Files) -> None:
+    """transformers passes over a file that the tokenizer's class does not know, and gives an empty vocabulary."""
+    if not parts or "tokenizer.json" in parts:
+        return
+    known = {"tekken.json", "tokenizer.model", *hf.vocab_files_names.values()}
+    if unread := sorted(parts.keys() - known):
+        raise ValueError(f"{type(hf).__name__} does not read {', '.join(unread)}")
+    if parts.keys() == {"merges.txt"}:
+        raise ValueError("merges.txt is there without its vocab.json")
+
+
 def _apply_older_files(hf: Any, own: Files) -> None:
     """transformers passes over these two files when the base's tokenizer_config.json lists its added tokens."""
     for token, token_id in sorted(_object(own, "added_tokens.json").items(), key=lambda item: item[1]):
@@ -196,10 +214,25 @@ def _apply_older_files(hf: Any, own: Files) -> None:
             hf.add_tokens([token])
         if (found := hf.backend_tokenizer.token_to_id(token)) != token_id:
             raise ValueError(f"added_tokens.json gives {token!r} the id {token_id}, but the tokenizer gives {found}")
+    if "tokenizer.json" not in own:  # transformers lets the base's tokenizer.json overrule these
+        for name, value in _object(own, "tokenizer_config.json").items():
+            if name in ("add_bos_token", "add_eos_token") and isinstance(value, bool):
+                _frame_with(hf, name, value)
     if "tokenizer_config.json" not in own:
         for role, token in _object(own, "special_tokens_map.json").items():
             if role.endswith("_token") and token:
                 hf.add_special_tokens({role: token["content"] if isinstance(token, dict) else token})
+
+
+def _frame_with(hf: Any, switch: str, wanted: bool) -> None:
+    """Setting either switch rebuilds the frame from both, so the other is first read from the frame as it is."""
+    ids = hf.backend_tokenizer.encode("").ids
+    now = {"add_bos_token": ids[:1] == [hf.bos_token_id], "add_eos_token": ids[-1:] == [hf.eos_token_id]}
+    if ids == [hf.bos_token_id]:
+        now["add_eos_token"] = False
+    if now[switch] != wanted:
+        for name, value in (now | {switch: wanted}).items():
+            setattr(hf, name, value)
 
 
 def _templates(files: Files) -> dict[str, str]:
@@ -237,20 +270,6 @@ def _sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _sentence_settings(files: Files) -> dict[str, Any]:
-    model, module = _object(files, "config_sentence_transformers.json"), _object(files, "sentence_bert_config.json")
-    prompts, default = model.get("prompts") or {}, model.get("default_prompt_name")
-    if not isinstance(prompts, dict) or not all(isinstance(prompt, str | None) for prompt in prompts.values()):
-        raise ValueError("prompts in config_sentence_transformers.json must map names to text")
-    if default is not None and default not in prompts:
-        raise ValueError(f"default_prompt_name is {default!r}, which is not among the prompts")
-    settings = {
-        "prompts": {name: prompt or "" for name, prompt in prompts.items()},
-        "default_prompt": prompts.get(default) or "",
-        "lower_case": bool(module.get("do_lower_case")),
-    }
-    length = module.get("max_seq_length") or _object(files, "tokenizer_config.json").get("model_max_length")
-    if length is None:
-        return settings
-    if not isinstance(length, int | float) or not length >= 1:
-        raise ValueError(f"the maximum length is {length!r}, not a positive number")
-    return settings | {"max_length": int(min(length, 2**31))}
+    module = next(filter(None, (_object(files, name) for name in TRANSFORMER_CONFIGS)), {})
+    model, tokenizer = _object(files, "config_sentence_transformers.json"), _object(files, "tokenizer_config.json")
+    return read_sentences(model, module, tokenizer)

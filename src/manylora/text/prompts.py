@@ -1,7 +1,9 @@
 """Texts and pairs of texts to token ids, with special tokens and truncation."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from manylora.errors import RequestError
@@ -58,8 +60,11 @@ class PromptEncoder:
     def __init__(self, profile: TextProfile, options: TokenizeOptions, max_length: int, generates: bool) -> None:
         self._profile = profile
         self._options = options
-        self._framed = options.add_special_tokens is not False
-        self._cuts_left = options.truncation_side == "left" if options.truncation_side else generates
+        framed = options.add_special_tokens
+        self._framed = (generates or profile.sentences.add_special_tokens) if framed is None else framed
+        self._lowers = profile.lower_case and not generates
+        usual = generates or (profile.tokenizer is not None and profile.tokenizer.hf.truncation_side == "left")
+        self._cuts_left = options.truncation_side == "left" if options.truncation_side else usual
         self._max_characters = max(2**20, 32 * max_length)
         self._keep = options.truncate_prompt_tokens
         if self._keep == -1:
@@ -73,15 +78,39 @@ class PromptEncoder:
         if name is not None and name not in profile.prompts:
             known = ", ".join(profile.prompts) or "none"
             raise RequestError(f"The model has no prompt named {name!r}; it has: {known}.", "prompt_name")
-        self._instruction = profile.prompts[name] if name is not None else "" if generates else profile.default_prompt
+        self.instruction = profile.prompts[name] if name is not None else "" if generates else profile.default_prompt
+        if length := profile.sentences.lengths.get(name or ""):
+            self._keep = min(self._keep or max_length, length)
+
+    @property
+    def cuts_text(self) -> bool:
+        """Inputs may be cut, and not by a side that the request chose."""
+        return bool(self._keep) and not self._options.truncation_side
+
+    def rendered(self, texts: Sequence[str], outlines: Sequence[str] = ()) -> list[Prompt]:
+        """Chats that hold their instruction already. One that is cut keeps the end that two `outlines` share."""
+        suffix: list[int] = []
+        if outlines:
+            first, second = self._encode(outlines, "")
+            shared = sum(takewhile(bool, map(operator.eq, reversed(first), reversed(second))))
+            suffix = first[len(first) - shared :] if shared < min(len(first), len(second)) else []
+        frame = self._profile.tokenizer.single_frame if self._profile.tokenizer and self._framed else _NO_FRAME
+        prompts = []
+        for text, token_ids in zip(texts, self._encode(texts, ""), strict=True):
+            prompt = self._single(token_ids, frame, text, 0)
+            if suffix and not frame.after and len(prompt.token_ids) < len(token_ids):
+                kept = suffix[-len(prompt.token_ids) :]
+                prompt.token_ids[-len(kept) :] = kept
+            prompts.append(prompt)
+        return prompts
 
     def singles(self, items: Sequence[Text]) -> list[Prompt]:
-        encoded = self._encode(items, self._instruction)
+        encoded = self._encode(items, self.instruction)
         frame, length = _NO_FRAME, 0
         if self._profile.tokenizer and self._framed:
             frame = self._profile.tokenizer.single_frame
-        if self._instruction and self._profile.tokenizer:
-            length = len(self._encode([""], self._instruction)[0]) + len(frame.before)
+        if self.instruction and self._profile.tokenizer:
+            length = len(self._encode([""], self.instruction)[0]) + len(frame.before)
         return [
             self._single(token_ids, frame, item, length) if isinstance(item, str) else Prompt(self._cut(token_ids))
             for item, token_ids in zip(items, encoded, strict=True)
@@ -93,7 +122,7 @@ class PromptEncoder:
             frame = tokenizer.pair_frame
             if not self._framed:
                 frame = _NO_FRAME if frame.second_segment is None else _PLAIN_PAIR
-        firsts, seconds = self._encode(queries, self._instruction), self._encode(documents, "")
+        firsts, seconds = self._encode(queries, self.instruction), self._encode(documents, "")
         return [self._pair(first, second, frame) for first, second in zip(firsts, seconds, strict=True)]
 
     def shorten(self, items: Sequence[Text], most: int) -> list[Text]:
@@ -129,7 +158,7 @@ class PromptEncoder:
                 text.encode()
             except UnicodeEncodeError:
                 raise RequestError("A text holds half of a surrogate pair; send valid Unicode.", "prompt") from None
-        return text.lower() if self._profile.lower_case else text
+        return need_tokenizer(self._profile, "Text").vocabulary.lower(text) if self._lowers else text
 
     def _cut(self, token_ids: list[int], reserved: int = 0) -> list[int]:
         if not self._keep or len(token_ids) + reserved <= self._keep:
@@ -159,7 +188,10 @@ class PromptEncoder:
         second = second[: self._options.max_tokens_per_doc or None]
         if self._keep and not self._options.truncation_side and len(first) + len(second) + frame.size > self._keep:
             first_length, second_length = _longest_first(len(first), len(second), self._room(frame.size))
-            first, second = first[:first_length], second[:second_length]
+            if self._cuts_left:
+                first, second = first[len(first) - first_length :], second[len(second) - second_length :]
+            else:
+                first, second = first[:first_length], second[:second_length]
         framed = frame.before + first + frame.between + second + frame.after
         kept = self._cut(framed)
         if frame.second_segment is None:

@@ -39,6 +39,8 @@ def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     declared = settings.get("tokenizer_class")
     direct = (model.get("model_type"), declared) in DIRECT_CLASSES and "auto_map" not in settings
     loader = getattr(transformers, declared if direct else "AutoTokenizer")
+    if (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists():
+        loader = transformers.TokenizersBackend  # the class that a folder names would rebuild it as SentencePiece
     hf = loader.from_pretrained(folder, trust_remote_code=trust_remote_code, local_files_only=True)
     if not hasattr(hf, "backend_tokenizer"):
         raise ValueError(f"{type(hf).__name__} is written in Python; save one with a tokenizer.json")
@@ -72,6 +74,16 @@ class Vocabulary:
         self.token_bytes = functools.lru_cache(2**16)(functools.partial(_token_bytes, backend, self.added_tokens))
         self._saved: tempfile.TemporaryDirectory[str] | None = None
         self._saving = threading.Lock()
+
+    def lower(self, text: str) -> str:
+        """Special tokens keep their case, as they do under a normalizer."""
+        parts = self._capitalized.split(text)
+        return "".join(part if index % 2 else part.lower() for index, part in enumerate(parts))
+
+    @functools.cached_property
+    def _capitalized(self) -> re.Pattern[str]:
+        tokens = [token for index in self.special_ids if (token := self.added_tokens[index]) != token.lower()]
+        return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
 
     def folder(self) -> str:
         """A private copy for the engine's grammar matchers, since an adapter's own folder may change."""

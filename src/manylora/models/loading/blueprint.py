@@ -3,19 +3,22 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from manylora.adapters.sites import Base
 from manylora.config import EngineConfig
+from manylora.errors import ConfigError
 from manylora.layers.checkpoint import Checkpoint, Tensors
 from manylora.layers.schemes import Scheme
 from manylora.layers.sitemap import SiteMap
+from manylora.models.label_tokens import OVERRIDES, find_label_tokens
 from manylora.models.loading import configs
-from manylora.models.loading.families import choose_task, find_family, is_built_in
+from manylora.models.loading.families import choose_task, find_family, is_built_in, is_own_type
 from manylora.models.loading.quantization import read_scheme
 from manylora.models.model import Model
-from manylora.models.recipe import describes_embedder
+from manylora.models.recipe import LabelTokens, RecipeError, describes_embedder
 
 logger = logging.getLogger(__name__)
 
@@ -63,12 +66,21 @@ def build(settings: EngineConfig) -> Blueprint:
     architecture, family = find_family(fields, settings)
     config = configs.make_config(fields, family, settings)
     if is_built_in(family):
-        configs.check_overrides(settings.hf_overrides, stored, config)
+        configs.check_overrides(settings.hf_overrides, {**stored, **dict.fromkeys(OVERRIDES)}, config)
+        if not is_own_type(family, stored.get("model_type")):
+            configs.check_borrowed(stored, fields, family)
     # A registered name may say nothing about the task, where the one that it overrides does.
     names = [architecture, *map(str, stored.get("architectures") or [])]
-    task = choose_task(settings, family, names, pools=describes_embedder(folder), labelled="id2label" in fields)
-    model = family(config, task)
-    labels = [str(label) for _, label in sorted(config.id2label.items())] if model.task == "classify" else []
+    if tokens := _label_tokens(settings, fields, stored, config):
+        if "generate" not in family.tasks:
+            raise ConfigError(f"{architecture} has no logits over its vocabulary to score by. Serve a causal model.")
+        model = family(config, "generate")
+        model.task, model.pooling, model.label_tokens = "classify", "lasttoken", tokens
+        labels = [f"LABEL_{index}" for index in range(len(tokens.ids))]
+    else:
+        task = choose_task(settings, family, names, pools=describes_embedder(folder), labelled="id2label" in fields)
+        model = family(config, task)
+        labels = [str(label) for _, label in sorted(config.id2label.items())] if model.task == "classify" else []
     return Blueprint(
         model,
         architecture,
@@ -77,3 +89,16 @@ def build(settings: EngineConfig) -> Blueprint:
         tuple(labels),
         scheme,
     )
+
+
+def _label_tokens(
+    settings: EngineConfig, fields: dict[str, Any], stored: dict[str, Any], config: Any
+) -> LabelTokens | None:
+    if settings.runner == "generate" or settings.convert == "embed":
+        return None
+    try:
+        if tokens := find_label_tokens(Path(settings.model), fields, stored):
+            tokens.check(config.get_text_config().vocab_size)
+    except RecipeError as error:
+        raise ConfigError(f"{settings.model} cannot be served: {error}") from None
+    return tokens

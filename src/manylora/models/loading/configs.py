@@ -3,6 +3,7 @@
 import difflib
 import json
 import logging
+import re
 from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
@@ -27,6 +28,11 @@ _WITHOUT_DEFAULT = (
     "torch_dtype",
 )
 """Fields that overrides may set although no config class lists them."""
+_WITHOUT_EFFECT = re.compile(
+    r"^_|^auto_map$|^quantization|^classifier_from_token$|^method$|_reranker$|_token_ids?$|_version$|dropout|_pdrop$"
+    r"|^initializer_|^gradient_checkpointing$|^tokenizer_class$|^unsloth_|^use_cache$"
+)
+"""Fields that no forward pass reads."""
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 
 
@@ -110,6 +116,32 @@ def check_overrides(overrides: Mapping[str, Any], stored: Mapping[str, Any], con
         raise ConfigError(
             f"--hf-overrides sets {name}, which is not a field of a {config.model_type} config. "
             + (f"Did you mean {near[0]}?" if near else "Remove it.")
+        )
+
+
+def check_borrowed(stored: Mapping[str, Any], fields: Mapping[str, Any], family: type[Model]) -> None:
+    """Refuse to serve one model type by another's family, if it has settings that the family would pass over."""
+    from transformers import CONFIG_MAPPING
+
+    own_type = str(stored.get("model_type"))
+    overridden = any(stored.get(name) != fields.get(name) for name in ("architectures", "model_type"))
+    if not overridden and own_type not in CONFIG_MAPPING:  # its publisher says that it is of this family
+        return
+    defaults = CONFIG_MAPPING[own_type]().to_dict() if own_type in CONFIG_MAPPING else {}
+    theirs = CONFIG_MAPPING[str(family.model_type)]()
+    known = {*theirs.to_dict(), *theirs.attribute_map, *_WITHOUT_DEFAULT}
+    settings = defaults | dict(fields)
+    if isinstance(text := settings.get("text_config"), dict):
+        settings = text
+    ignored = [
+        name
+        for name, value in settings.items()
+        if name not in known and value is not None and value is not False and not _WITHOUT_EFFECT.search(name)
+    ]
+    if ignored:
+        raise ConfigError(
+            f"A {own_type} model would be served as {family.model_type}, which ignores {', '.join(sorted(ignored))}. "
+            "Leave `architectures` as it was published; if those settings change nothing, override each with null."
         )
 
 

@@ -161,6 +161,10 @@ def is_built_in(family: type[Model]) -> bool:
     return family in (*_BY_MODEL_TYPE.values(), TransformersDecoder)
 
 
+def is_own_type(family: type[Model], model_type: Any) -> bool:
+    return _BY_MODEL_TYPE.get(str(model_type)) is family
+
+
 def choose_task(
     settings: EngineConfig, family: type[Model], names: Sequence[str], *, pools: bool, labelled: bool
 ) -> Task:
