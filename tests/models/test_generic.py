@@ -96,6 +96,7 @@ def test_it_can_be_asked_for_and_accounts_for_every_tensor(tiny_llama, tiny_adap
     ("model_type", "settings", "message"),
     [
         ("mamba", {}, "it needs Mamba layers"),
+        ("nemotron_h", {}, "it needs Mamba layers"),
         ("minicpm3", {}, "it needs latent attention"),
         ("bloom", {}, "it needs attention .*of its own"),
         ("granite", {"model_impl": "vllm"}, "granite is unknown.*--model-impl vllm rules out"),
@@ -106,6 +107,12 @@ def test_a_refusal_names_the_missing_part(model_type, settings, message, tmp_pat
     shrunk_config(model_type).save_pretrained(tmp_path)
     with pytest.raises(ConfigError, match=message):
         models.build(EngineConfig(model=str(tmp_path), **settings))
+
+
+@pytest.mark.slow
+def test_tensor_parallelism_is_refused_by_name(tiny_llama):
+    with pytest.raises(ConfigError, match="tensor parallelism needs a built-in family"):
+        Driver(tiny_llama, device="cpu", model_impl="transformers", tensor_parallel_size=2)
 
 
 def test_the_proof_catches_a_model_that_ignores_our_positions(tmp_path, monkeypatch):

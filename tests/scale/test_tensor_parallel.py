@@ -61,10 +61,14 @@ def check_against_one_rank(kinds, root, ranks, **overrides):
         assert mean_gap(logprobs_of(several)[:23], logprobs_of(unadapted)[:23]) > 0.005, kind
 
 
+QUICK_FAMILIES = [(name, "generate") for name in ("llama", "phi3", "gpt2", "qwen3.5", "gemma4-small", "qwen3-moe")]
+QUICK_FAMILIES += [("bert", "classify"), ("modernbert", "embed")]
+
+
 @forked
 @pytest.mark.parametrize(
     ("name", "task"),
-    [quick_if(task == "generate" or name in ("bert", "modernbert"), name, task) for name, task in CASES],
+    [quick_if((name, task) in QUICK_FAMILIES, name, task) for name, task in CASES],
 )
 def test_every_family(name, task, tmp_path):
     case = build_case(name, task, tmp_path)

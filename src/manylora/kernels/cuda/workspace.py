@@ -53,9 +53,9 @@ class Tiles(NamedTuple):
 
 def choose_tiles(head_bytes: int, card: Card) -> Tiles:
     if head_bytes <= 256:
-        return Tiles(64, 64, 4, 3, 64, 2) if card.has_large_memory else Tiles(64, 64, 4, 2, 64, 4)
+        return Tiles(64, 64, 4, 3, 32, 2) if card.has_large_memory else Tiles(64, 64, 4, 2, 64, 4)
     if head_bytes <= 512:
-        return Tiles(64, 64, 4, 2, 64, 4) if card.has_large_memory else Tiles(32, 32, 4, 2, 32, 4)
+        return Tiles(64, 32, 4, 3, 32, 4) if card.has_large_memory else Tiles(32, 32, 4, 2, 32, 4)
     if head_bytes <= 1024:
         return Tiles(32, 32, 4, 2, 32, 4) if card.has_large_memory else Tiles(16, 16, 4, 2, 16, 4)
     return Tiles(16, 16, 4, 1, 16, 4)

@@ -51,6 +51,8 @@ class TransformersDecoder(Model):
         vocabulary, head = model.get_input_embeddings(), model.get_output_embeddings()
         if type(head) is not nn.Linear or dict(model.named_children()).get("lm_head") != head:
             raise Unservable("a head that is more than one linear layer named lm_head")
+        if head.out_features != len(vocabulary.weight):
+            raise Unservable("a head and an embedding with different vocabularies")
         if model.config is not self.config:
             self._drop_towers(model, found)
         ours: dict[nn.Module, Any] = {head: HeadStandIn()}

@@ -97,7 +97,7 @@ def trace(model: Any, length: int) -> Trace:
         for hook in hooks:
             hook.remove()
         for module in model.modules():
-            del module.attend
+            vars(module).pop("attend", None)
     if not found.attention:
         raise Unservable("attention of its own, beside transformers' interface")
     found.logit_scale, found.logit_cap = _fit_logits(ramp, logits)

@@ -38,12 +38,17 @@ _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads
 
 def read_object(path: Path) -> dict[str, Any]:
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(path.read_bytes(), object_hook=_with_infinities)
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"{path} cannot be read as JSON ({error}). Mend it, or download it again.") from None
     if not isinstance(fields, dict):
         raise ConfigError(f"{path} must hold a JSON object. Mend it, or download it again.")
     return fields
+
+
+def _with_infinities(fields: dict[str, Any]) -> Any:
+    """transformers writes them as {"__float__": "Infinity"}."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
 
 
 def read_fields(folder: Path) -> dict[str, Any]:
@@ -83,13 +88,14 @@ def check_fields(fields: Mapping[str, Any], folder: Path) -> None:
 def make_config(fields: Mapping[str, Any], family: type[Model], settings: EngineConfig) -> Any:
     try:
         config = _config_class(fields, family, settings).from_dict(deepcopy(dict(fields)))
+        text = config.get_text_config()
     except Exception as error:  # transformers' validation raises many kinds
         raise ConfigError(
             f"The config of {settings.model} is not valid: {' '.join(str(error).split())} "
             "Mend config.json or --hf-overrides."
         ) from error
     for name in _SIZES:
-        if not isinstance(size := getattr(config.get_text_config(), name, 1), int) or size < 1:
+        if not isinstance(size := vars(text).get(text.attribute_map.get(name, name), 1), int) or size < 1:
             raise ConfigError(f"{name} is {size!r} in the config of {settings.model}; it must be 1 or more.")
     return config
 
