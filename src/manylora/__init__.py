@@ -1,10 +1,10 @@
 """One base model, thousands of LoRA adapters. Names are imported on first use, so that `import manylora` is instant."""
 
-import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
 from manylora.compat import VllmPaths, find
+from manylora.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from manylora.api.async_llm import AsyncLLM
@@ -67,8 +67,6 @@ sys.meta_path.append(VllmPaths())
 
 
 def __getattr__(name: str) -> Any:
-    if name == "__version__":
-        return importlib.import_module("importlib.metadata").version(__name__)
     return find(__name__, name)
 
 

@@ -4,9 +4,9 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
-from importlib.metadata import PackageNotFoundError, version
 
 from manylora.errors import ManyloraError
+from manylora.version import __version__
 
 _COMMANDS = {
     "serve": "serve a base model and its adapters over an OpenAI-compatible API",
@@ -19,13 +19,6 @@ _COMMANDS = {
 }
 
 
-def _version() -> str:
-    try:
-        return version("manylora")
-    except PackageNotFoundError:
-        return "unknown (not installed)"
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="manylora",
@@ -33,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         epilog="commands:\n" + "\n".join(f"  {name:11}{summary}" for name, summary in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=_version())
+    parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see `manylora COMMAND --help`")
     arguments = list(sys.argv[1:] if argv is None else argv)
     command = parser.parse_args(arguments[:1]).command

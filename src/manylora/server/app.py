@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Coroutine
-from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
 
@@ -17,6 +16,7 @@ from manylora.server.metrics import CONTENT_TYPE
 from manylora.server.route import Route, json_response
 from manylora.server.schemas import describe_invalid
 from manylora.server.service import Service, service_of
+from manylora.version import __version__
 
 _PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'",
@@ -28,7 +28,7 @@ _PAGE_HEADERS = {
 def create_app(service: Service) -> FastAPI:
     """The app expects to run behind `Guard`, as `Listener.serve` arranges."""
     # FastAPI's documentation pages fetch their scripts from outside.
-    app = FastAPI(title="manylora", version=version("manylora"), docs_url=None, redoc_url=None)
+    app = FastAPI(title="manylora", version=__version__, docs_url=None, redoc_url=None)
     app.state.service = service
     app.router.route_class = Route
     _add_routes(app.router)
