@@ -35,6 +35,14 @@ def assert_same(ours, expected):
     assert torch.equal(ours.buffer.view(torch.uint8), expected.buffer.view(torch.uint8))
 
 
+def test_several_threads_read_the_same_bytes(tiny_llama, tiny_adapters, monkeypatch):
+    reader, ref = make_reader(tiny_llama), identify("a", tiny_adapters["a"])
+    expected = reader.read(ref)
+    monkeypatch.setattr("manylora.kernels.table._BYTES_PER_THREAD", 100)
+    reader.threads = 7
+    assert_same(reader.read(ref), expected)
+
+
 def test_the_process_reads_like_a_thread_until_it_dies(tiny_llama, tmp_path, monkeypatch, caplog):
     reader = make_reader(tiny_llama)
     process = ReaderProcess()

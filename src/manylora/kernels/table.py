@@ -8,7 +8,8 @@ import contextlib
 import dataclasses
 import math
 import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -19,6 +20,7 @@ from torch import Tensor
 
 BLOCK = 128
 """Elements of the model's dtype in a block."""
+_BYTES_PER_THREAD = 2**23
 
 
 class Field(IntEnum):
@@ -84,8 +86,19 @@ def blank_memory(nbytes: int) -> mmap.mmap:
     return memory
 
 
+def in_shares(work: Callable[[slice], object], count: int, nbytes: int, threads: int) -> None:
+    """Do `work` on even shares of `count` items, on several threads if their `nbytes` repay starting them."""
+    threads = min(threads, nbytes // _BYTES_PER_THREAD)
+    if threads < 2:
+        work(slice(0, count))
+        return
+    shares = [slice(count * index // threads, count * (index + 1) // threads) for index in range(threads)]
+    with ThreadPoolExecutor(threads, "adapter-copy") as pool:
+        list(pool.map(work, shares))
+
+
 def pack(
-    entries: Mapping[int, Entry], attachments: Mapping[str, Tensor], sites: int, dtype: torch.dtype
+    entries: Mapping[int, Entry], attachments: Mapping[str, Tensor], sites: int, dtype: torch.dtype, threads: int = 1
 ) -> tuple[Tensor, np.ndarray, dict[str, tuple[int, tuple[int, ...]]]]:
     """Lay an adapter out in one host buffer. Returns it, its table, and where the attachments are."""
     table = np.zeros((sites, ENTRY), np.int32)
@@ -107,8 +120,14 @@ def pack(
         table[site, field] = value if isinstance(value, int) else place(value, _OWN_DTYPE.get(field, dtype))
     attached = {name: (place(tensor, torch.float32), tuple(tensor.shape)) for name, tensor in attachments.items()}
     buffer = torch.frombuffer(blank_memory(end * BLOCK * dtype.itemsize), dtype=dtype)
-    for block, tensor, item in placed:
-        _view(buffer, block, tensor.shape, item).copy_(tensor)
+    copies = [(_view(buffer, block, tensor.shape, item), tensor) for block, tensor, item in placed]
+
+    @torch.inference_mode()
+    def copy(share: slice) -> None:
+        for target, source in copies[share]:
+            target.copy_(source)
+
+    in_shares(copy, len(copies), buffer.nbytes, threads)
     return buffer, table, attached
 
 

@@ -60,7 +60,12 @@ class SiteMap:
         return open_tensor(self._checkpoint, self.sites[site], tensor)[:].to("cpu", copy=True)
 
     def pack(
-        self, changes: Mapping[str, Change], attachments: Mapping[str, Tensor], settings: Any, dtype: torch.dtype
+        self,
+        changes: Mapping[str, Change],
+        attachments: Mapping[str, Tensor],
+        settings: Any,
+        dtype: torch.dtype,
+        threads: int = 1,
     ) -> tuple[Tensor, Layout]:
         entries, rank, extras = {}, 0, False
         for name, change in changes.items():
@@ -69,7 +74,7 @@ class SiteMap:
             if (kind := self.sites[name].kind) == "linear":
                 rank = max(rank, int(entry.get(Field.RANK, 0)))
             extras |= kind not in ("head", "experts") and (kind != "linear" or not entry.keys() <= _PLAIN_LORA)
-        buffer, rows, attached = table.pack(entries, attachments, len(self.sites), dtype)
+        buffer, rows, attached = table.pack(entries, attachments, len(self.sites), dtype, threads)
         experts = any(self.sites[name].experts for name in changes)
         return buffer, Layout(
             table=rows,

@@ -13,7 +13,7 @@ from manylora.adapters.mix import Part, mix_adapters
 from manylora.adapters.sites import AdapterWeights, Base
 from manylora.config import MAX_RANK
 from manylora.errors import AdapterError, ConfigError
-from manylora.kernels.table import Layout, blank_memory
+from manylora.kernels.table import Layout, blank_memory, in_shares
 from manylora.layers.sitemap import SiteMap
 from manylora.protocol import Adapter, AdapterRef
 from manylora.sources.identity import reading
@@ -27,16 +27,10 @@ class Packed(NamedTuple):
     layout: Layout
 
 
-def _read_file(path: Path) -> bytes:
-    if path.name != "adapter_model.safetensors" or not (size := path.stat().st_size):
-        return path.read_bytes()
-    copy = blank_memory(size)
-    with path.open("rb") as file:
-        file.readinto(copy)
-    return cast(bytes, copy)
-
-
 class Reader:
+    threads = 1
+    """For copying one large adapter. Beside a CPU's steps, no core is spare."""
+
     def __init__(self, base: Base, sites: SiteMap, dtype: torch.dtype, max_bytes: int, prepare: Prepare | None) -> None:
         self._base, self._sites, self._dtype, self._max_bytes, self._prepare = base, sites, dtype, max_bytes, prepare
 
@@ -49,16 +43,29 @@ class Reader:
             return self._pack(ref, mix_adapters(ref.name, parts))
 
     def _load(self, ref: AdapterRef, verifying: contextlib.ExitStack) -> AdapterWeights:
-        files = verifying.enter_context(reading(ref, self._max_bytes, _read_file))
+        files = verifying.enter_context(reading(ref, self._max_bytes, self._read_file))
         try:
             return load_adapter(files, self._base, ref.name)
         except ConfigError as error:
             raise AdapterError(f"Adapter {ref.name!r} needs the base model's own files. {error}") from None
 
+    def _read_file(self, path: Path) -> bytes:
+        if path.name != "adapter_model.safetensors" or not (size := path.stat().st_size):
+            return path.read_bytes()
+        copy = blank_memory(size)
+
+        def read(share: slice) -> None:
+            with path.open("rb") as file:
+                file.seek(share.start)
+                file.readinto(memoryview(copy)[share])
+
+        in_shares(read, size, size, self.threads)
+        return cast(bytes, copy)
+
     def _pack(self, ref: AdapterRef, weights: AdapterWeights) -> Packed:
         attachments, settings = self._prepare(weights) if self._prepare else ({}, None)
         self._check_range(ref, weights)
-        buffer, layout = self._sites.pack(weights.changes, attachments, settings, self._dtype)
+        buffer, layout = self._sites.pack(weights.changes, attachments, settings, self._dtype, self.threads)
         if layout.rank > MAX_RANK:
             raise AdapterError(
                 f"Adapter {ref.name!r} has a layer of rank {layout.rank:,}, and a step has room for {MAX_RANK:,}. "

@@ -28,6 +28,7 @@ from manylora.runner.adapters.reader import Packed, Reader
 logger = logging.getLogger(__name__)
 
 _START_SECONDS = 60
+_THREADS = 8
 
 
 class _WithoutWeights(cloudpickle.Pickler):
@@ -131,6 +132,7 @@ def _serve(connection: Connection) -> None:
         reader = pickle.loads(connection.recv_bytes())
     except Exception as error:
         return connection.send(repr(error))
+    reader.threads = min(_THREADS, (os.cpu_count() or 1) // 2)
     gc.freeze()  # or an adapter of many tensors has the collector walk all of PyTorch, time after time
     connection.send(None)
     doorbell = socket.socket(fileno=os.dup(connection.fileno()))
