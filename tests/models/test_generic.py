@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from manylora import AdapterError, ConfigError, models
@@ -24,6 +25,7 @@ TRIED = {
     "smollm3": {},
     "glm4": {},
     "gpt_neox": {},
+    "olmoe": {},
     "opt": {"init_std": 0.1},
 }
 
@@ -125,6 +127,29 @@ def test_the_proof_catches_a_model_that_ignores_our_positions(tmp_path, monkeypa
         Driver(base, device="cpu")
 
 
+def with_experts(model, targets):
+    """Routed experts and routers are parameters to PEFT."""
+    parents = [name.rpartition(".")[0] for name, module in model.named_modules() if hasattr(module, "has_gate")]
+    if parents:  # PEFT cannot load these beside routed experts: it doubles their rank, or takes a router for a Linear
+        targets = [name for name in targets if not name.endswith(("gate_proj", "up_proj", "down_proj", ".router"))]
+    parameters = [
+        name
+        for name, tensor in model.named_parameters()
+        if name.rsplit(".", 2)[0] in parents
+        and not name.endswith("proj.weight")
+        and name.rpartition(".")[0] not in targets
+        and tensor.ndim > 1
+    ]
+    return {"target_modules": targets, "target_parameters": [name for name in parameters if "bias" not in name] or None}
+
+
+def test_experts_and_their_router_take_adapters(tmp_path):
+    assert try_model_type("glm4_moe", tmp_path)
+    assert {"gate.lora_A.weight", "experts.lora_A.weight"} < {
+        key.partition("mlp.")[2] for key in load_file(tmp_path / "adapter/adapter_model.safetensors")
+    }
+
+
 def try_model_type(model_type, root):
     """Whether it is served. It must then match PEFT."""
     try:
@@ -143,7 +168,7 @@ def try_model_type(model_type, root):
         plain = open_base(base, "generate")
         linear = (torch.nn.Linear, transformers.pytorch_utils.Conv1D)
         targets = [name for name, module in plain.named_modules() if isinstance(module, linear) and name != "lm_head"]
-        adapted = save_trained(base, "generate", root / "adapter", 0, r=4, target_modules=targets)
+        adapted = save_trained(base, "generate", root / "adapter", 0, r=4, **with_experts(plain, targets))
         case = Case(model_type, "generate", base, {None: plain, root / "adapter": adapted})
         work = [(random_prompt(41, 1), folder and driver.load(folder)) for folder in case.references]
         check(driver.generate(work, prompt_logprobs=0), case.references, case, 1e-4, 1e-3)

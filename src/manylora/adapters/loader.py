@@ -37,7 +37,7 @@ def load_adapter(files: Mapping[str, bytes], base: Base, name: str) -> AdapterWe
     if settings is None or tensors is None:
         raise findings.error()
     _check_task(settings, files, base, findings)
-    settings, tensors = respell(settings, tensors, findings)
+    settings, tensors = respell(settings, tensors, base, findings)
     tensors, experts = take_experts(tensors, base, findings)
     base = without_experts(base)
     check_quantization(read_document(files, CONFIG_FILE, findings) or {}, base, findings)

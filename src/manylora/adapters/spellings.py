@@ -11,6 +11,7 @@ from torch import Tensor
 from manylora.adapters.findings import Findings
 from manylora.adapters.keys import PEFT_PREFIX
 from manylora.adapters.settings import Settings
+from manylora.adapters.sites import Base
 
 _FORMER = (
     ("block_sparse_moe", "mlp"),  # Mixtral in transformers 4
@@ -28,11 +29,11 @@ _TINKERS_NAMES = (
 
 
 def respell(
-    settings: Settings, tensors: Mapping[str, Tensor], findings: Findings
+    settings: Settings, tensors: Mapping[str, Tensor], base: Base, findings: Findings
 ) -> tuple[Settings, dict[str, Tensor]]:
     renamed = dict(tensors)
     for old, new in _FORMER:
-        if any(old in key for key in renamed):
+        if any(old in key for key in renamed) and not any(old in name for name in base.sites):
             renamed = _rename(renamed, f".{old}.", f".{new}.", findings)
             fields = {name: _replace(getattr(settings, name), old, new) for name in _PATH_FIELDS}
             settings = replace(settings, **fields)

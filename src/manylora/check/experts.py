@@ -14,13 +14,12 @@ from manylora.adapters.keys import PEFT_PREFIX
 from manylora.adapters.settings import Settings
 from manylora.adapters.sites import EXPERT_PARTS
 from manylora.check.case import Case
-from manylora.layers import Router
 
 
 def routers(case: Case) -> list[str]:
-    """Those that the adapter has LoRA on."""
-    modules, changes = case.blueprint.model.named_modules(), case.weights.changes
-    return [name for name, each in modules if isinstance(each, Router) and changes.get(name, Change()).a is not None]
+    """Those that have plain LoRA. They are the linear layers that are never quantized."""
+    plain = [name for name, change in case.weights.changes.items() if change.a is not None and change.scale is None]
+    return [name for name in plain if case.base.sites[name].kind == "linear" and not case.base.sites[name].quantizes]
 
 
 def in_peft_form(case: Case, layers: Sequence[StoredExperts], settings: Settings) -> bool:

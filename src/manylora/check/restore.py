@@ -35,7 +35,7 @@ def write_folders(case: Case, root: Path, notes: list[str]) -> tuple[Path, Path 
     findings = Findings(case.ref.name)
     settings = read_settings(case.files, findings)
     assert settings
-    settings, spelled = respell(settings, stored, findings)
+    settings, spelled = respell(settings, stored, case.base, findings)
     dense, layers = take_experts(spelled, case.base, findings)
     placed = place(dense, without_experts(case.base), findings)
     # Only the fields that affect inference: megatron_core, for one, names a module that PEFT would import.

@@ -14,6 +14,8 @@ from manylora.layers.layer import LoadContext
 from manylora.layers.parallel import Width
 from manylora.layers.weights import read_matrix, share
 
+_MIXTRALS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+
 
 def read_stack(
     checkpoint: Checkpoint, sites: Sequence[Site], outputs: Width, inputs: Width, context: LoadContext
@@ -28,7 +30,7 @@ def read_stack(
         ]
     with checkpoint.many_reads():
         return [
-            [read_matrix(checkpoint, _single(site, expert), outputs, inputs, context) for site in sites]
+            [read_matrix(checkpoint, _single(checkpoint, site, expert), outputs, inputs, context) for site in sites]
             for expert in range(sites[0].experts)
         ]
 
@@ -40,8 +42,10 @@ def halves(site: Site) -> tuple[slice, slice]:
     return slice(0, site.outputs), slice(site.outputs, None)
 
 
-def _single(site: Site, expert: int) -> Site:
+def _single(checkpoint: Checkpoint, site: Site, expert: int) -> Site:
     path, _, part = site.name.rpartition(".")
+    if checkpoint.has(f"{path}.{expert}.{_MIXTRALS[part]}.weight"):
+        part = _MIXTRALS[part]
     return replace(site, name=f"{path}.{expert}.{part}", kind="linear", experts=0, transposed=False, bias=False)
 
 

@@ -1,6 +1,5 @@
 """Llama's layers with a mixture of experts in place of the feed-forward layer."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +9,6 @@ from manylora.kernels.interface import SharedExpert
 from manylora.layers import Batch, Experts, Linear, Router
 from manylora.models.llama import FeedForward, Llama, Traits
 from manylora.models.qwen3_5 import Qwen3_5
-
-_MIXTRAL_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 class Mixture(nn.Module):
@@ -74,5 +71,4 @@ class Mixtral(Llama):
         return Traits(activation=config.hidden_act, window=config.sliding_window, mlp=_mixtral_layer)
 
     def rename(self, key: str) -> str | None:
-        key = re.sub(r"(?<=\.)w[123](?=\.)", lambda found: _MIXTRAL_PARTS[found[0]], key)
         return super().rename(key.replace(".block_sparse_moe.", ".mlp."))

@@ -24,7 +24,7 @@ def mix(
     adapted: Sequence[tuple[Resident, slice]],
 ) -> Tensor:
     """`adapted` has the adapters that change experts, and their rows of x."""
-    chosen = routing.experts.flatten().numpy()
+    chosen = routing.experts.flatten().cpu().numpy()
     order = np.argsort(chosen, kind="stable")  # so an adapter's pairs stay together within each expert's
     tokens, counts = order // weights.top, np.bincount(chosen, minlength=weights.count)
     groups = [(expert, count) for expert, count in enumerate(counts.tolist()) if count]

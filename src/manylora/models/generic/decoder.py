@@ -13,6 +13,7 @@ from manylora.kernels.interface import Spans
 from manylora.layers import Attention, Batch, Head
 from manylora.layers.layer import LoadContext
 from manylora.models.generic import trace
+from manylora.models.generic.experts import ExpertsStandIn, adopt_routers, prepare_experts, refuse_other_layouts
 from manylora.models.generic.stand_ins import AttentionStandIn, Binding, HeadStandIn, OtherTensors, stand_in
 from manylora.models.generic.trace import Unservable
 from manylora.models.model import Model
@@ -35,17 +36,18 @@ class TransformersDecoder(Model):
             for module in model.modules():
                 if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
                     module.rope_type = "default"  # it keeps its first frequencies; `check` makes sure that they suffice
+            experts = prepare_experts(model)
             found = trace.trace(model, max(length or 0, trace.TOKENS))
             for (module, name), buffer in buffers.items():
                 setattr(module, name, buffer)
             if not length or length < 0:
                 raise Unservable("max_position_embeddings in its config")
             super().__init__(text, task)
-            self._adopt(model, found)
+            self._adopt(model, found, experts)
         except Unservable as missing:
             raise _refusal(config, f"it needs {missing}") from missing.__cause__
 
-    def _adopt(self, model: Any, found: trace.Trace) -> None:
+    def _adopt(self, model: Any, found: trace.Trace, experts: dict[nn.Module, ExpertsStandIn]) -> None:
         self._theirs, self._binding, self._renamings = (model,), Binding(), _renamings(model)
         self.backbone = model.base_model_prefix  # type: ignore[misc]
         vocabulary, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -55,7 +57,7 @@ class TransformersDecoder(Model):
             raise Unservable("a head and an embedding with different vocabularies")
         if model.config is not self.config:
             self._drop_towers(model, found)
-        ours: dict[nn.Module, Any] = {head: HeadStandIn()}
+        ours: dict[nn.Module, Any] = {head: HeadStandIn(), **experts, **adopt_routers(model, experts)}
         for module, shapes in found.inputs.items():
             if module not in ours and (layer := stand_in(module, shapes, module is vocabulary)):
                 ours[module] = layer
@@ -174,7 +176,8 @@ def _renamings(model: Any) -> list[Any]:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming
 
-    return [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    refuse_other_layouts(conversions := get_model_conversion_mapping(model))
+    return [each for each in conversions if isinstance(each, WeightRenaming)]
 
 
 def _refusal(config: Any, cause: str) -> ConfigError:

@@ -25,7 +25,6 @@ _MISSING_PARTS = {
     "Recurrent": "recurrent layers",
     "Indexer": "sparse attention with an indexer",
     "Conv1d": "convolutions over tokens",
-    "Experts": "its kind of experts",
 }
 """By a word in a module's class name."""
 

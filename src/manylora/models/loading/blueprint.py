@@ -67,7 +67,7 @@ def build(settings: EngineConfig) -> Blueprint:
     config = configs.make_config(fields, family, settings)
     if is_built_in(family):
         configs.check_overrides(settings.hf_overrides, {**stored, **dict.fromkeys(OVERRIDES)}, config)
-        if not is_own_type(family, stored.get("model_type")):
+        if family.model_type and not is_own_type(family, stored.get("model_type")):
             configs.check_borrowed(stored, fields, family)
     # A registered name may say nothing about the task, where the one that it overrides does.
     names = [architecture, *map(str, stored.get("architectures") or [])]
