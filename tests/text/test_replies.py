@@ -109,6 +109,7 @@ def test_arguments_stream_and_a_cut_off_call_stays_out_of_the_content(name):
         ("hermes", 'See <tool_call>{"name": "other", "arguments": {}}</tool_call> now', None, []),
         ("hermes", "The <tool_call> tag, or <tool", None, []),
         ("qwen3_xml", write_call("qwen3_xml", "say", {"text": "1", "code": None}), "", [{"text": "1", "code": None}]),
+        ("qwen3_xml", write_call("qwen3_xml", "say", {"to": "[{'age': 1}]"}), "", [{"to": [{"age": 1}]}]),
         ("qwen3_xml", write_call("qwen3_xml", "other", {"a": 1}), None, []),
         ("mistral", f'[TOOL_CALLS] [{PING}, {{"name": "say", "arguments": {{}}, "id": "a"}}]', "", [{}, {}]),
         ("mistral", "[TOOL_CALLS]ping[CALL_ID]abcdefghi[ARGS]{}[TOOL_CALLS]ping{}", "", [{}, {}]),
@@ -202,6 +203,7 @@ def test_a_grammar_takes_the_formats_own_syntax_and_only_valid_calls(tokenizer, 
     assert accepts(tokenizer, format, write_reply(name, "Hm.", content, good))
     assert accepts(tokenizer, format, write_reply(name, "Hm.", "Only text.", []))
     assert accepts(tokenizer, format, write_reply(name, "", "", good), forced=True)
+    assert name != "qwen3_xml" or accepts(tokenizer, format, write_reply(name, "", "", good) + "\n")  # Nemotron
     assert not accepts(tokenizer, format, write_reply(name, "Hm.", "Only text.", []), forced=True)
     for bad in ("say", {"times": 1}), ("say", {"text": "", "times": 100}), ("pin", {"code": "x"}), ("other", {}):
         assert not accepts(tokenizer, format, write_reply(name, "", content, [bad]))
@@ -232,5 +234,5 @@ def test_whatever_a_forced_grammar_allows_is_read_as_valid_calls(tokenizer, name
 def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced(tokenizer):
     format = reply_format("hermes", tools={"f": closed(a={"type": "array", "uniqueItems": True})})
     assert accepts(tokenizer, format, write_call("hermes", "f", {"a": [1]}), strict=())
-    with pytest.raises(RequestError, match="uniqueItems"):
+    with pytest.raises(RequestError, match=r"tool 'f' .*uniqueItems"):
         start(tokenizer, format, strict=["f"])

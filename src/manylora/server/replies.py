@@ -164,7 +164,7 @@ def _without_reasoning(target: Target, params: SamplingParams, format: ReplyForm
             "Leave it out; include_reasoning=false hides the reasoning.",
             "reasoning_effort",
         )
-    return replace(params, bad_words=[*(params.bad_words or ()), format.reasoning.open])
+    return replace(params, bad_words=[*(params.bad_words or ()), formats.MARKER.findall(format.reasoning.open)[0]])
 
 
 def _showing_markers(

@@ -42,8 +42,6 @@ def compile_source(tokenizer: Tokenizer, kind: str, value: Any, compact: bool, w
             source = _checked(_tagged(json.loads(text), set(tokenizer.vocabulary.added_tokens.values())))
         else:
             source = _source(kind, text, compact, whitespace_pattern)
-    except RequestError:
-        raise
     except (ValueError, TypeError, RecursionError) as error:
         raise RequestError(f"The structured output's {kind} cannot be used: {_brief(error)}", _PARAM) from None
     return source
@@ -59,15 +57,23 @@ def as_rule(source: str) -> str:
     return f"%lark {{\n{source}\n}}"
 
 
-def check_schema_size(schema: Any) -> None:
+def schema_problem(schema: Any) -> str | None:
+    """Why a JSON schema cannot be enforced, if it cannot."""
+    try:
+        _source("json", json.dumps(schema), True, None)
+    except (ValueError, RecursionError) as error:
+        return _brief(error)
+    return None
+
+
+def _check_size(schema: Any) -> None:
     """The work for each token grows with the square of an object's optional properties."""
     pending = [schema]
     while pending:
         part = pending.pop()
         if isinstance(part, dict):
             if isinstance(properties := part.get("properties"), dict) and len(properties) > MAX_PROPERTIES:
-                message = f"A schema has an object of {len(properties):,} properties; the limit is {MAX_PROPERTIES:,}."
-                raise RequestError(f"{message} Nest them in several objects.", _PARAM)
+                raise ValueError(f"an object has {len(properties):,} properties, and the limit is {MAX_PROPERTIES:,}")
             pending += part.values()
         elif isinstance(part, list):
             pending += part
@@ -83,7 +89,7 @@ def _source(kind: str, text: str, compact: bool, whitespace_pattern: str | None)
     if kind in ("regex", "grammar"):
         return _checked(grammar_from(kind, text))  # type: ignore[arg-type]
     schema = {"type": "object"} if kind == "json_object" else json.loads(text)
-    check_schema_size(schema)
+    _check_size(schema)
     options: Any = {"whitespace_flexible": not compact}
     if whitespace_pattern:
         options["whitespace_pattern"] = whitespace_pattern

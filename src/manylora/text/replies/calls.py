@@ -3,6 +3,7 @@
 transformers' ResponseParser gives a call only once it is whole, and ends it at a closing tag within a string.
 """
 
+import ast
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -265,7 +266,15 @@ def _typed(text: str, types: set[str]) -> str:
     try:
         value = _parsed(_PYTHON_WORDS.get(text.strip(), text))
     except _Malformed:
-        return _json(text)
+        return _python_value(text) if types & {"array", "object"} and "string" not in types else _json(text)
     kind = type_name(value)
     fits = "string" not in types or kind in types or (kind == "integer" and "number" in types)
     return _json(value if fits and kind != "string" else text)
+
+
+def _python_value(text: str) -> str:
+    """Qwen3-Coder's first template printed lists and objects as Python does."""
+    try:
+        return _json(ast.literal_eval(text.strip()))
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return _json(text)

@@ -4,7 +4,8 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from manylora.text.grammar import check_schema_size
+from manylora.errors import RequestError
+from manylora.text.grammar import MAX_GRAMMAR_CHARACTERS, schema_problem
 from manylora.text.replies import formats
 from manylora.text.replies.parser import ReplyFormat
 from manylora.text.replies.schemas import rebased, resolved, types_of
@@ -36,7 +37,6 @@ class ReplyGrammar:
         self._rules: list[str] = []
         self._lazy: dict[str, str] = {}
         self._root: Mapping[str, Any] = {}
-        self._lenient = False
         self._most_rules = 0
 
     def write(self, *, answer: str | None, calls: bool, forced: bool, strict: Collection[str], reasons: bool) -> str:
@@ -58,11 +58,16 @@ class ReplyGrammar:
     def _calls(self, forced: bool, strict: Collection[str], after_text: bool) -> str:
         format, literal = self._format.calls, self._literal
         assert format
+        if len(json.dumps(list(self._format.tools.values()))) > MAX_GRAMMAR_CHARACTERS:
+            message = f"The tools' schemas are over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters; send fewer."
+            raise RequestError(message, "tools")
         forms = []
         for name, schema in self._format.tools.items():
             self._root = {"type": "object", **(schema or _NO_ARGUMENTS)}
-            check_schema_size(self._root)
-            self._lenient = not forced and name not in strict
+            if problem := schema_problem(self._root):
+                if forced or name in strict:
+                    raise RequestError(f"The tool {name[:100]!r} cannot be held to its schema: {problem}", "tools")
+                self._root = {"type": "object"}
             self._most_rules = len(self._rules) + _MAX_RULES_FOR_A_TOOL
             forms.append(self._forms(format, name))
         call, *others = (self._rule(" | ".join(alternatives)) for alternatives in zip(*forms, strict=True))
@@ -77,7 +82,7 @@ class ReplyGrammar:
         if format is formats.MISTRAL:
             listed = self._repeated(others[0], "/, ?/")
             return rf'{first} ({self._repeated(call, literal(format.open))} | / ?\[/ {listed} "]")'
-        return f"{first} {self._repeated(f'{call} {literal(format.close)}', f'{_GAP} {literal(format.open)}')}"
+        return f"{first} {self._repeated(f'{call} {literal(format.close)} {_GAP}', literal(format.open))}"
 
     def _forms(self, format: formats.ToolFormat, name: str) -> list[str]:
         """One call within its markers. Mistral has two ways to write it."""
@@ -187,7 +192,7 @@ class ReplyGrammar:
     def _json(self, schema: Mapping[str, Any]) -> str:
         if schema is not self._root and '"$ref"' in json.dumps(schema):
             schema = {**rebased(schema, "tool"), "$defs": {"tool": rebased(self._root, "tool")}}
-        return self._rule("%json " + json.dumps({**schema, "x-guidance": _SPACING | {"lenient": self._lenient}}))
+        return self._rule("%json " + json.dumps({**schema, "x-guidance": _SPACING}))
 
     def _repeated(self, item: str, separator: str) -> str:
         return f"{item} ({separator} {item})*" if self._format.parallel else item
