@@ -15,7 +15,8 @@ NEEDLESS_SWITCHES = frozenset(
     """enable_lora fully_sharded_loras enable_lora_bias enable_lora_embedding_modules specialize_active_lora
     enable_tower_connector_lora enable_mixed_moe_lora_format enable_moe_shared_loras enable_chunked_prefill
     async_scheduling disable_custom_all_reduce disable_async_output_proc disable_cascade_attn use_v2_block_manager
-    disable_log_requests use_tqdm_on_load worker_use_ray engine_use_ray enable_sleep_mode""".split()  # noqa: SIM905
+    disable_log_requests use_tqdm_on_load worker_use_ray engine_use_ray enable_sleep_mode
+    language_model_only""".split()  # noqa: SIM905
 )
 NEEDLESS_VALUES = frozenset(
     """max_loras max_lora_rank max_cpu_loras max_lora_cls_labels max_expert_lora_rank lora_extra_vocab_size
