@@ -8,10 +8,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 from peft import LoraConfig
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from transformers import PreTrainedTokenizerFast
 
 from manylora import LLM, LoRARequest
 from manylora.cli import main
 from manylora.sources import identify
+from tests.support import quantized
 from tests.support.adapter_kinds import Kind, build, edit_config, edit_tensors, save_base
 from tests.support.encoders import save_bert, save_embedder_adapter
 from tests.support.families import save_trained
@@ -205,3 +209,17 @@ def test_a_server_that_is_not_running(base, rslora, check):
         reserved.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{reserved.getsockname()[1]}"
         assert "cannot be reached" in check(base, rslora.folder, "--url", url)["summary"]
+
+
+def test_a_base_that_is_quantized_as_it_loads(base, rslora, check):
+    report = check(base, rslora.folder, "--quantization", "bitsandbytes")
+    assert_agrees(report)
+    assert "bitsandbytes weights" in report["notes"][0]
+
+
+def test_a_quantized_checkpoint(check, tmp_path):
+    shutil.copytree(quantized.CHECKPOINTS / "gptq-desc-act", folder := tmp_path / "base")
+    letters = Tokenizer(BPE({letter: index for index, letter in enumerate("abcdefghijklmnopqrstuvwxyz ")}, []))
+    PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder)
+    adapter = quantized.save_adapter(tmp_path / "adapter", use_dora=True)
+    assert_agrees(check(folder, adapter, "--prompt", "the tenant pays"))

@@ -14,6 +14,7 @@ import torch
 import transformers
 
 from manylora.check.case import Case
+from manylora.check.expanded import expand_base
 from manylora.check.probes import Answers, Probes
 from manylora.check.restore import stored_tensors, write_folders
 from manylora.errors import ConfigError
@@ -46,6 +47,11 @@ def ask_references(case: Case, probes: Probes, device: str, dtype: str) -> Refer
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         root = Path(scratch)
+        if quantization := case.base.quantization:
+            case = expand_base(case, root / "base", getattr(torch, dtype))
+            found.notes.append(f"PEFT ran on the values of the base's {quantization} weights, expanded to {dtype}.")
+        if quantization == "fp8":
+            found.notes.append("In 16 bits, a GPU may also round activations to FP8, which widens the gap to PEFT.")
         folder, as_stored = write_folders(case, root, found.notes)
         loading = {"dtype": getattr(torch, dtype), "attn_implementation": "eager"}
 

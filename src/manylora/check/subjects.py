@@ -17,7 +17,16 @@ from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
 from manylora.server.identity import ADAPTER_HEADER, parse_identity
 
 _TIMEOUT_SECONDS = 600
-_ENGINE_SETTINGS = ("runner", "convert", "hf_overrides", "trust_remote_code", "dtype", "device", "max_adapter_bytes")
+_ENGINE_SETTINGS = (
+    "runner",
+    "convert",
+    "hf_overrides",
+    "trust_remote_code",
+    "dtype",
+    "quantization",
+    "device",
+    "max_adapter_bytes",
+)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ _ENGINE_FLAGS = (
     "hf_overrides",
     "trust_remote_code",
     "dtype",
+    "quantization",
     "device",
     "max_adapter_bytes",
 )
@@ -86,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("as for manylora serve").add_argument
     add("--dtype", help="with --url, the server's: float32 tightens the tolerance")
+    add("--quantization", "-q")
     add("--device")
     add("--revision")
     add("--runner")

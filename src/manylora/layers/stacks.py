@@ -26,11 +26,11 @@ def read_stack(
     if checkpoint.has(name) or checkpoint.has(f"{name}_blocks"):
         return [
             [share(matrix, outputs, inputs, context) for matrix in _divide(whole, sites)]
-            for whole in _fused(checkpoint, name, sites, context.device)
+            for whole in read_fused(checkpoint, name, sites, context.device)
         ]
     with checkpoint.many_reads():
         return [
-            [read_matrix(checkpoint, _single(checkpoint, site, expert), outputs, inputs, context) for site in sites]
+            [read_matrix(checkpoint, single(checkpoint, site, expert), outputs, inputs, context) for site in sites]
             for expert in range(sites[0].experts)
         ]
 
@@ -42,7 +42,7 @@ def halves(site: Site) -> tuple[slice, slice]:
     return slice(0, site.outputs), slice(site.outputs, None)
 
 
-def _single(checkpoint: Checkpoint, site: Site, expert: int) -> Site:
+def single(checkpoint: Checkpoint, site: Site, expert: int) -> Site:
     path, _, part = site.name.rpartition(".")
     if checkpoint.has(f"{path}.{expert}.{_MIXTRALS[part]}.weight"):
         part = _MIXTRALS[part]
@@ -57,7 +57,7 @@ def _divide(whole: Matrix, sites: Sequence[Site]) -> list[Matrix]:
     return [whole[rows] for rows in halves(sites[0])]
 
 
-def _fused(checkpoint: Checkpoint, name: str, sites: Sequence[Site], device: torch.device) -> Iterator[Matrix]:
+def read_fused(checkpoint: Checkpoint, name: str, sites: Sequence[Site], device: torch.device) -> Iterator[Matrix]:
     count, outputs, inputs = sites[0].experts, len(sites) * sites[0].outputs, sites[0].inputs
     if not checkpoint.has(name):  # gpt-oss's MXFP4
         blocks = _bytes(checkpoint, f"{name}_blocks", (count, outputs, inputs // 32, 16)).to(device)
