@@ -119,6 +119,13 @@ def test_check(moe, trained, family, form, capsys):
     assert rewritten == (not form.startswith(("packed", "gate-up", "down")))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", MIXTURES)
+def test_check_on_quantized_experts(moe, trained, family):
+    folder = trained(family, "packed").folder
+    assert main(["check", str(moe(family)), str(folder), "--quantization", "bitsandbytes", "--device", "cpu"]) == 0
+
+
 def test_a_weighted_mix_adds_each_experts_updates(moe, trained):
     base = survey(moe("qwen3-moe"))
 
@@ -154,6 +161,7 @@ def test_gpt_oss_in_mxfp4(moe, trained, tmp_path):
         adapter = driver.load(trained("gpt-oss", "packed").folder)
         [answer] = driver.generate([(random_prompt(24, 0), adapter)], max_tokens=3, prompt_logprobs=0)
     assert answer.largest_gap(reference) < 1e-4 < 0.1 < answer.gap(trained("gpt-oss", "packed").reference)
+    assert main(["check", str(folder), str(trained("gpt-oss", "packed").folder), "--device", "cpu"]) == 0
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3.5-moe"])

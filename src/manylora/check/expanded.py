@@ -1,5 +1,6 @@
 """A quantized base written out with the values that it is served with, so that PEFT needs no format's library."""
 
+import copy
 import json
 import re
 from collections.abc import Iterator
@@ -37,7 +38,9 @@ def expand_base(case: Case, folder: Path, dtype: torch.dtype) -> Case:
     for entry in case.folder.iterdir():
         if not (folder / entry.name).exists() and entry.suffix != ".safetensors":
             (folder / entry.name).symlink_to(entry.absolute())
-    return replace(case, folder=folder, args=type(case.args)(**vars(case.args) | {"hf_overrides": overrides}))
+    args = copy.copy(case.args)
+    args.hf_overrides = overrides
+    return replace(case, folder=folder, args=args)
 
 
 def _shards(tensors: Iterator[tuple[str, Tensor]], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
