@@ -19,23 +19,20 @@ from manylora.kernels.formats import Dense
 from manylora.kernels.formats.rounding import to_bitsandbytes, to_fp8, to_groups
 
 SHAPES = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
-LAYERS, COPIES, PROGRAMS = 32, 12, (1, 2, 3, 4, 6, 8)
+LAYERS, COPIES, PROGRAMS = 32, 12, (0.5, 1, 2, 3, 4, 8)
 # For each number of tokens: rows, columns, warps, stages, and for FP8 the step.
 PACKED = {
-    1: [(16, 64, 4, 3), (16, 64, 4, 5), (16, 128, 4, 3), (16, 128, 8, 4), (16, 32, 2, 4), (16, 256, 8, 3)],
-    32: [(32, 64, 4, 4), (32, 128, 4, 3)],
-    64: [(64, 64, 4, 3), (64, 128, 4, 3), (64, 128, 8, 4), (64, 256, 8, 3)],
-    256: [(64, 128, 4, 3), (128, 128, 8, 3), (128, 64, 4, 3)],
+    1: [(16, 128, 4, 3), (16, 128, 4, 2), (16, 128, 4, 4), (16, 64, 2, 3), (16, 64, 4, 3)],
+    64: [(64, 128, 4, 3), (64, 128, 4, 4), (32, 128, 4, 3)],
 }
 FP8 = {
-    1: [(16, 64, 4, 4, 256), (16, 64, 4, 6, 128), (16, 128, 4, 4, 128), (16, 32, 2, 4, 256), (16, 64, 4, 3, 512)],
-    64: [(64, 64, 4, 4, 128), (64, 64, 4, 4, 256), (64, 64, 4, 6, 128), (64, 128, 8, 4, 128), (64, 128, 8, 4, 256)],
-    128: [(64, 64, 4, 4, 128), (64, 128, 8, 4, 128), (128, 64, 4, 4, 128), (128, 128, 8, 4, 128)],
-    256: [(64, 128, 8, 4, 128), (128, 64, 4, 4, 128), (128, 128, 8, 4, 128)],
+    1: [(16, 64, 4, 4, 256), (16, 64, 4, 5, 256), (16, 64, 4, 8, 128), (16, 32, 2, 6, 256)],
+    64: [(64, 64, 4, 6, 128), (64, 64, 4, 8, 128), (32, 64, 4, 8, 128), (32, 64, 4, 4, 256), (32, 64, 4, 6, 256)],
 }
+BLOCKS = {4096: [(128, 128, 8, 3, 128), (128, 128, 8, 5, 128), (128, 64, 4, 4, 128), (64, 128, 4, 4, 128)]}
 TRIALS = [
     (name, tokens, Tiling(*tiles[:4], 1, *tiles[4:]))
-    for name, table in (("fp8", FP8), ("int4", PACKED), ("nf4", PACKED))
+    for name, table in (("fp8", FP8), ("fp8 blocks", BLOCKS), ("int4", PACKED), ("nf4", PACKED))
     for tokens, tilings in table.items()
     for tiles in tilings
 ]
@@ -49,13 +46,15 @@ def quantized(name, matrix):
     card = read_card(matrix.device)
     if name == "fp8":
         return fp8.pack(to_fp8(matrix), matrix.dtype, card)
+    if name == "fp8 blocks":
+        return fp8.pack(replace(to_groups(matrix, "e4m3", 128), rounds_inputs=True), matrix.dtype, card)
     return packed.pack(to_bitsandbytes(matrix) if name == "nf4" else to_groups(matrix, name, 128), matrix.dtype, card)
 
 
 def copies(name, shape):
     if name == "bf16":
         return [Dense(random(*shape)) for _ in range(COPIES)]
-    weight, tensor = quantized(name, random(*shape)), "codes" if name == "fp8" else "words"
+    weight, tensor = quantized(name, random(*shape)), "codes" if "fp8" in name else "words"
     return [
         replace(weight, scales=weight.scales.clone(), **{tensor: getattr(weight, tensor).clone()})
         for _ in range(COPIES)
@@ -98,10 +97,13 @@ def torch_product(weight, tokens, rowwise):
     return lambda w: torch._scaled_mm(x, w.codes.T, *((rows, w.scales) if rowwise else (one, one)), out_dtype=w.dtype)
 
 
-def main():
-    weights = {name: [copies(name, shape) for shape in SHAPES.values()] for name in ("bf16", "fp8", "int4", "nf4")}
+def main(sizes=(1, 16, 64, 128, 256, 512, 4096)):
+    weights = {
+        name: [copies(name, shape) for shape in SHAPES.values()]
+        for name in ("bf16", "fp8", "fp8 blocks", "int4", "nf4")
+    }
     print(torch.cuda.get_device_name(), "; all layers at their best, then", " | ".join(SHAPES))
-    for tokens in 1, 16, 64, 128, 256, 512, 4096:
+    for tokens in sizes:
         some = slice(2 if tokens > 512 else COPIES)
         for name, sets in weights.items():
             report(f"{name} {tokens}", [[microseconds(product(own[0], tokens), own[some])] for own in sets])
@@ -111,7 +113,10 @@ def main():
     for name, tokens, tiles in TRIALS:
         times = []
         for own in weights[name]:
-            call, tilings = product(own[0], tokens), [[tiles._replace(programs=count)] for count in PROGRAMS]
+            call, tilings = (
+                product(own[0], tokens),
+                [[tiles._replace(programs=count)] for count in PROGRAMS[: 1 if tokens > 512 else None]],
+            )
             times.append([microseconds(call, [replace(w, tilings=tiling) for w in own]) for tiling in tilings])
         report(f"{name} {tokens} {(*tiles[:4], tiles.step)}", times)
 

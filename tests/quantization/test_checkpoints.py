@@ -112,7 +112,7 @@ def test_graph_replay(name, adapters):
         found, kinds = gaps(driver, adapters, name), formats(driver)
         print(name, driver.engine.info.dtype, [kind.__name__ for kind in kinds], found.mean(), found.max())
         assert driver.engine._runner.backend.replays and (kinds == {Dense}) == ("nvfp4" in name)
-    tolerance = 0.15 if Fp8 in kinds else 0.025
+    tolerance = 0.08 if Fp8 in kinds else 0.015
     assert found.mean() < tolerance and found.max() < SPREAD * tolerance
 
 
@@ -123,7 +123,7 @@ def test_the_paths_of_an_ampere_card(name, adapters, monkeypatch):
     with Driver(CHECKPOINTS / name, **SMALL) as driver:
         found = gaps(driver, adapters, name)
         assert Fp8 not in formats(driver)
-    assert found.mean() < 0.025 and found.max() < SPREAD * 0.025
+    assert found.mean() < 0.015 and found.max() < SPREAD * 0.015
 
 
 def gptq_zeros_less_one(tensors):

@@ -56,10 +56,10 @@ def _shards(tensors: Iterator[tuple[str, Tensor]], dtype: torch.dtype) -> Iterat
 def _tensors(case: Case) -> Iterator[tuple[str, Tensor]]:
     """Under the keys that an unquantized checkpoint would have."""
     rename, sites = case.blueprint.model.rename, dict(case.base.sites)
-    for site in case.base.sites.values():
-        sites |= {own.name: own for own in (single(site, expert) for expert in range(site.experts))}
     stored = FileCheckpoint(case.folder, lambda key: key)
     checkpoint, keys = Checkpoint(FileCheckpoint(case.folder, rename), case.blueprint.scheme), sorted(stored.unread())
+    for site in case.base.sites.values():
+        sites |= {own.name: own for own in (single(checkpoint, site, expert) for expert in range(site.experts))}
     for key in keys:
         if found := _MATRIX.fullmatch(key):
             if own := sites.get((rename(f"{found[1]}.weight") or "").removesuffix(".weight")):

@@ -22,7 +22,22 @@ def _both_halves(value: float, dtype: torch.dtype) -> str:
     return hex(0x10001 * int(torch.tensor(value, dtype=dtype).view(torch.uint16)))
 
 
-def _assembly(kind: str, dtype: torch.dtype, tile: int) -> str:
+def _look_up(kind: str, dtype: torch.dtype) -> list[str]:
+    """PTX from the four codes in `a` to the `low` and `high` bytes of their values.
+
+    prmt looks four codes up in eight bytes, so each takes two lookups and a choice.
+    """
+    planes = torch.tensor(TABLES[kind], dtype=dtype).view(torch.uint8).view(16, 2).T.contiguous()
+    lines = ["and.b32 index, a, 0x7777", "shr.u32 a, a, 1", "lop3.b32 choice, a, 0x4444, 0x3210, 0xea"]
+    lines += ["mov.u32 zero, %lanemask_lt", "shr.u32 zero, zero, 31"]  # ptxas would load constants anew at each use
+    for plane, table in zip(("low", "high"), planes.view(torch.uint32).tolist(), strict=True):
+        for half, (first, second) in zip("ab", (table[:2], table[2:]), strict=True):
+            lines += [f"xor.b32 {half}, zero, {first:#x}", f"prmt.b32 {half}, {half}, {second:#x}, index"]
+        lines.append(f"prmt.b32 {plane}, a, b, choice")
+    return lines
+
+
+def _assembly(kind: str, dtype: torch.dtype, tile: int, shuffles: bool) -> str:
     """PTX from two words ($1), their scales ($2) and their offsets ($3) to the two weights of a tile ($0)."""
     fma = "fma.rn.bf16x2" if dtype == torch.bfloat16 else "fma.rn.f16x2"
     if kind == "int4":  # in the last bits of a power of two whose last bit is worth 1, a code is a number already
@@ -32,29 +47,22 @@ def _assembly(kind: str, dtype: torch.dtype, tile: int) -> str:
             f"mov.b32 b, {_both_halves(1, dtype)}",
             f"{fma} a, a, b, $3",
         ]
-    else:  # prmt looks four codes up in eight bytes, so each byte of the values takes two lookups and a choice
-        planes = torch.tensor(TABLES[kind], dtype=dtype).view(torch.uint8).view(16, 2).T.contiguous()
-        lines = [
-            f"prmt.b32 a, $1, 0, {'0x20' if tile < 2 else '0x31'}",
-            "and.b32 index, a, 0x7777",
-            "shr.u32 a, a, 1",
-            "lop3.b32 choice, a, 0x4444, 0x3210, 0xea",
-        ]
-        for plane, table in zip(("low", "high"), planes.view(torch.uint32).tolist(), strict=True):
-            lines += [
-                f"prmt.b32 a, {table[0]:#x}, {table[1]:#x}, index",
-                f"prmt.b32 b, {table[2]:#x}, {table[3]:#x}, index",
-                f"prmt.b32 {plane}, a, b, choice",
-            ]
+    elif shuffles:  # each lane of the warp holds the value of one code, and the others fetch it from there
+        lines = ["mov.u32 a, %laneid", *_look_up(kind, dtype), "prmt.b32 low, low, high, 0x40"]
+        for half, shift in ("a", 4 * tile), ("b", 16 + 4 * tile):
+            lines += [f"shr.u32 {half}, $1, {shift}", f"shfl.sync.idx.b32 {half}, low, {half}, 31, 0xffffffff"]
+        lines.append("prmt.b32 a, a, b, 0x5410")
+    else:
+        lines = [f"prmt.b32 a, $1, 0, {'0x20' if tile < 2 else '0x31'}", *_look_up(kind, dtype)]
         lines.append(f"prmt.b32 a, low, high, {'0x7351' if tile % 2 else '0x6240'}")
     lines += ["mov.b32 b, 0x80008000", f"{fma} $0, a, $2, b"]
-    return f"{{ .reg .b32 a, b, index, choice, low, high; {'; '.join(lines)}; }}"
+    return f"{{ .reg .b32 a, b, index, choice, low, high, zero; {'; '.join(lines)}; }}"
 
 
 _TABLES = tl.constexpr(dict(TABLES))
 _PTX = tl.constexpr(
     {
-        (kind, dtype == torch.bfloat16): [_assembly(kind, dtype, tile) for tile in range(4)]
+        (kind, dtype == torch.bfloat16): [_assembly(kind, dtype, tile, shuffles=tile >= 2) for tile in range(4)]
         for kind in ("int4", *TABLES)
         for dtype in (torch.bfloat16, torch.float16)
     }

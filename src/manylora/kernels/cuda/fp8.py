@@ -20,12 +20,12 @@ from manylora.kernels.interface import Launch, launch
 
 _BLOCK = 128
 _TILINGS = (
-    Tiling(16, 64, 4, 4, 2, 256),
-    Tiling(32, 64, 4, 4, 2, 256),
-    Tiling(64, 64, 4, 4, 2, 128),
+    Tiling(16, 64, 4, 4, 1, 256),
+    Tiling(32, 64, 4, 4, 1, 256),
+    Tiling(64, 64, 4, 6, 1, 128),
     Tiling(128, 128, 8, 3, 1, 128),
 )
-_MOST_TOKENS = 256
+_MOST_TOKENS = 64
 """Beyond this, on Hopper, PyTorch's product is the faster. In small steps it is no faster than one in 16 bits."""
 LONGEST_ROW = 2**15
 """One program rounds a row."""

@@ -17,7 +17,7 @@ from manylora.kernels.cuda.workspace import Card
 from manylora.kernels.formats import Codes, Kind
 from manylora.kernels.interface import Launch, launch
 
-_TILINGS = (Tiling(16, 64, 4, 4, 4), Tiling(32, 64, 4, 4, 4), Tiling(64, 128, 4, 3, 2))
+_TILINGS = (Tiling(16, 128, 4, 3, 4), Tiling(32, 128, 4, 3, 2), Tiling(64, 128, 4, 3, 2))
 _FLOAT32_TILINGS = (Tiling(16, 32, 4, 2, 4),)
 _MOST_TOKENS = 256
 _EXPANDED_ROWS = 32

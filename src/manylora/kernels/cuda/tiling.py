@@ -38,7 +38,7 @@ def divide(tiling: Tiling, y: Tensor, inputs: int, processors: int) -> tuple[tup
     tiles = triton.cdiv(len(y), tiling.rows) * triton.cdiv(y.shape[1], tiling.columns)
     steps = triton.cdiv(inputs, tiling.step)
     wanted = int(tiling.programs * processors / tiles) if tiles <= _MOST_SPLIT_TILES else 1
-    splits = max(1, min(MOST_SPLITS, steps // 2, wanted))
+    splits = max(1, min(MOST_SPLITS, 8 * steps // tiling.rows, wanted))  # more rows are more to add up
     sums = splits * tiles * tiling.rows * tiling.columns if splits > 1 else 4
     return (tiles, splits), y.new_empty(sums, dtype=torch.float32)
 

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,6 +39,18 @@ def _pack(codes: Codes, dtype: torch.dtype, stacked: bool) -> Weight | None:
     return (None if stacked else fp8.pack(codes, dtype, card)) or packed.pack(codes, dtype, card)
 
 
+def _pack_apart(stream: torch.cuda.Stream, codes: Codes, dtype: torch.dtype, stacked: bool) -> Weight | None:
+    """Weights left between the temporaries of packing would pin their blocks. Another stream has blocks of its own."""
+    weight: Any = _pack(codes, dtype, stacked)
+    if weight is None:
+        return None
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        copies = {name: value.clone() for name, value in vars(weight).items() if isinstance(value, Tensor)}
+    stream.synchronize()
+    return replace(weight, **copies)
+
+
 class GpuBackend:
     asynchronous = True
     matmul = Matmul(Tensor.contiguous, _in_float32, _pack, grouped=True)
@@ -46,6 +60,8 @@ class GpuBackend:
         self.device, self._eager = device, eager
         self._graphs: dict[tuple[LoraMode, bool], list[graphs.Graph]] = {}
         self.replays = 0
+        if device.type == "cuda":
+            self.matmul = self.matmul._replace(pack=partial(_pack_apart, torch.cuda.Stream(device)))
 
     def step_tokens(self, model: Model, dtype: torch.dtype, spare: int) -> int:
         # A token holds the most around the widest product: its input and output, their activation and the residual.
