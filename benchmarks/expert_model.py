@@ -10,6 +10,7 @@ import asyncio
 import sys
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,12 @@ def record_routing():
     return seen
 
 
+def seconds(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
 def kernel_milliseconds(work):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         work()
@@ -61,13 +68,15 @@ def profile(subject, settings):
             def run(tokens, requests=requests):
                 llm.generate(prompts, greedy(tokens), lora_request=requests, use_tqdm=False)
 
-            run(STEPS)
+            first, prefill_seconds, whole_seconds = (seconds(partial(run, n)) for n in (1, 1, 1 + STEPS))
             used = [len(chosen.unique()) for chosen in seen.values()]
             even = subject.routed.touched(len(prompts)) * subject.routed.experts
             print(f"\n{'Adapters' if requests else 'No adapter'}: a step uses {np.mean(used):.1f} experts a layer,")
             print(f"from {min(used)} to {max(used)}. Even routing would use {even:.1f} of {subject.routed.experts}.")
+            step = 1000 * (whole_seconds - prefill_seconds) / STEPS
+            print(f"First pass {first:.1f} s. Prefill {1000 * prefill_seconds:.0f} ms, step {step:.2f} ms.", flush=True)
             if subject.device != "cpu":
-                prefill, whole = (kernel_milliseconds(lambda n=n: run(n)) for n in (1, 1 + STEPS))
+                prefill, whole = (kernel_milliseconds(partial(run, n)) for n in (1, 1 + STEPS))
                 print("prefill ms  step ms  kernel")
                 for name, total in whole.most_common(18):
                     print(f"{prefill[name]:10.1f} {(total - prefill[name]) / STEPS:8.3f}  {name}")

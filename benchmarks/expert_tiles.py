@@ -29,27 +29,19 @@ COUNT, TOP, HIDDEN, WIDTH, RANK, ADAPTERS = 128, 8, 2048, 768, 16, 8
 PROCESSES = 10
 
 
-def both_ways(*tiles):
-    return [Tile(*tile, swap=swap) for tile in tiles for swap in (False, True)]
-
-
 PRODUCTS = (
-    [*both_ways((16, 64, 512, 4, 4), (16, 128, 256, 4, 5)), Tile(16, 32, 512, 2, 5), Tile(16, 32, 512, 4, 4)],
-    both_ways((16, 128, 256, 4, 3), (16, 128, 128, 4, 4), (16, 64, 256, 4, 3), (16, 256, 128, 4, 3)),
-    [*both_ways((64, 128, 128, 4, 4), (64, 256, 128, 4, 3)), Tile(32, 128, 128, 4, 4, True)],
-    [*both_ways((128, 256, 128, 8, 4), (128, 128, 128, 4, 3)), Tile(128, 256, 128, 8, 3), Tile(128, 128, 128, 8, 3)],
+    [Tile(16, 64, 512, 4, 4), Tile(16, 128, 256, 4, 5)],
+    [Tile(16, 64, 256, 4, 3), Tile(16, 128, 256, 4, 4)],
+    [Tile(64, 256, 128, 4, 3), Tile(32, 128, 128, 4, 4)],
+    [Tile(128, 128, 128, 4, 3), Tile(128, 128, 128, 8, 3), Tile(128, 256, 128, 8, 3)],
 )
 UPDATES = (
-    [Tile(16, 256, 1024, 8, 3, lanes=4), Tile(16, 128, 256, 4, 5, lanes=4)],
-    [
-        *(Tile(16, 128, 256, 4, 4, lanes=lanes) for lanes in (1, 4, 8)),
-        Tile(16, 256, 512, 8, 3, lanes=4),
-        Tile(16, 64, 128, 1, 5, lanes=4),
-        Tile(16, 128, 256, 2, 3, lanes=4),
-    ],
-    [Tile(16, 128, 256, 2, 3, lanes=2), Tile(64, 128, 256, 4, 3, lanes=4)],
-    [Tile(128, 64, 128, 4, 3), Tile(64, 64, 128, 4, 4), Tile(32, 128, 256, 2, 3)],
+    [Tile(16, 128, 256, 4, 7, lanes=4)],
+    [Tile(16, 64, 128, 1, 5, lanes=4), Tile(16, 64, 128, 2, 6, lanes=4), Tile(16, 64, 128, 1, 8, lanes=8)],
+    [Tile(16, 64, 128, 1, 5, lanes=2)],
+    [],
 )
+SHRINKS = [Tile(128, 32, 128, 4, 4), Tile(64, 32, 128, 4, 4), Tile(32, 32, 256, 2, 3)]
 
 
 def random(*shape, device="cuda"):
@@ -79,9 +71,9 @@ def prepare(tokens, tiling, adapted, skew=0.0, timed=True):
     weights, workspace, blocks = layer(timed)
     torch.manual_seed(0)
     rows, x = torch.zeros(tokens, dtype=torch.int32, device="cuda"), random(tokens, HIDDEN) * 50
-    adapters = ((torch.arange(tokens, device="cuda") * ADAPTERS // tokens + 1) * blocks).int() if adapted else None
+    adapters = ((torch.arange(tokens, device="cuda") * ADAPTERS // tokens + 1) * blocks).int()
     with mock.patch.object(experts, "choose_tiling", lambda *_: tiling):
-        mixture = experts.Mixture(workspace, weights, rows, adapters, launch)
+        mixture = experts.Mixture(workspace, weights, rows, experts.Adapters(adapters, RANK) if adapted else None, launch)
     logits = torch.randn(16 if tokens < 16 else 2, tokens, COUNT, device="cuda") + skew * torch.randn(COUNT).cuda()
     return [partial(mixture.run, x, experts.route(Product(each), TOP, True, launch), None) for each in logits]
 
@@ -114,11 +106,12 @@ def trials(tokens):
     tiling = experts.choose_tiling(SimpleNamespace(count=COUNT, top=TOP), tokens, 2)
     index = experts.TILINGS.index(tiling)
     yield "in use", tiling, False
-    for name in "gate_up", "down":
-        yield from ((f"{name} {tuple(tile)}", tiling._replace(**{name: tile}), False) for tile in PRODUCTS[index])
     yield "in use, adapters", tiling, True
-    yield f"adapters, beside={not tiling.beside}", tiling._replace(beside=not tiling.beside), True
-    yield from ((f"update {tuple(tile)}", tiling._replace(update=tile), True) for tile in UPDATES[index])
+    if tiling.shrink:
+        yield "adapters, as in a graph", tiling._replace(shrink=None), True
+    others = {"gate_up": PRODUCTS[index], "down": PRODUCTS[index], "update": UPDATES[index]}
+    for name, tiles in (others | {"shrink": SHRINKS if tiling.shrink else []}).items():
+        yield from ((f"adapters, {name} {tuple(tile)}", tiling._replace(**{name: tile}), True) for tile in tiles)
 
 
 def compile_trial(trial):

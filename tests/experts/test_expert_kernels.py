@@ -47,7 +47,7 @@ CASES = {
     "prefill": ((70, 1, 2, 2, 60), 3),
 }
 if ON_GPU:
-    CASES |= {"long": ((900, 1, 300, 2000, 33), 3), "skewed-decoding": ((9, 9, 9, 9, 9), 1)}
+    CASES |= {"long-in-a-graph": ((900, 1, 300, 2000, 33), 3), "long": ((900, 1, 300, 2000, 33), 3), "skewed-decoding": ((9, 9, 9, 9, 9), 1)}
 
 
 @pytest.mark.parametrize("adapted", [True, False])
@@ -79,6 +79,8 @@ def test_experts(bench, case, adapted):  # noqa: F811
 
     reference = naive.experts(x.float(), routing, theirs, share(shared and floats(*shared)))
     routing = Routing(routing.experts.int(), routing.shares)
+    if "graph" in case and adapted:
+        kernels._expert_adapters = kernels._expert_adapters._replace(rank=0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(experts, "choose_tiling", lambda *_: experts.TILINGS[tiling])
         bench.check(out := kernels.experts(x, routing, ours, share(shared)), reference)

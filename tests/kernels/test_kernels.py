@@ -64,7 +64,7 @@ class Bench:
                 rank = int(rows[:, Field.RANK].max())
                 layout = Layout(table=rows, key=rows.tobytes(), rank=rank, extras=extras, attachments={}, settings=None)
                 if any(Field.INDEX in entry and Field.ROWS not in entry for entry in (entries or {}).values()):
-                    layout = replace(layout, rank=0, extras=False, experts=True)
+                    layout = replace(layout, rank=0, extras=False, expert_rank=rank)
                 placed.append(entries and (sum(map(len, buffers)) // BLOCK, layout))
                 buffers.append(buffer)
             arena = torch.cat(buffers).to(self.device)

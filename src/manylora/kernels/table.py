@@ -73,8 +73,8 @@ class Layout:
     """Float32 tensors that belong to no site: their block and shape."""
     settings: Any
     """Whatever the pooler keeps about the adapter."""
-    experts: bool = False
-    """It changes routed experts."""
+    expert_rank: int = 0
+    """The largest on routed experts."""
 
 
 def blank_memory(nbytes: int) -> mmap.mmap:

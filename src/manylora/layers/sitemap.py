@@ -75,7 +75,6 @@ class SiteMap:
                 rank = max(rank, int(entry.get(Field.RANK, 0)))
             extras |= kind not in ("head", "experts") and (kind != "linear" or not entry.keys() <= _PLAIN_LORA)
         buffer, rows, attached = table.pack(entries, attachments, len(self.sites), dtype, threads)
-        experts = any(self.sites[name].experts for name in changes)
         return buffer, Layout(
             table=rows,
             key=rows.tobytes(),
@@ -83,5 +82,5 @@ class SiteMap:
             extras=extras,
             attachments=attached,
             settings=settings,
-            experts=experts,
+            expert_rank=max((change.rank for change in changes.values() if change.slices is not None), default=0),
         )

@@ -33,7 +33,7 @@ class CpuKernels:
         adapted = [(g.adapter, slice(bounds[g.first], bounds[g.stop])) for g in spans.groups if g.adapter]
         self._runs = find_runs(adapted)
         self._extras = [(adapter, rows) for adapter, rows in adapted if adapter.layout.extras]
-        self._on_experts = [(adapter, rows) for adapter, rows in adapted if adapter.layout.experts]
+        self._on_experts = [(adapter, rows) for adapter, rows in adapted if adapter.layout.expert_rank]
 
     def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor:
         table, site = weights.weight, weights.site

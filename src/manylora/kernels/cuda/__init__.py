@@ -39,7 +39,9 @@ class TritonKernels:
         self._workspace, self._launch = workspace, launch
         self.sections = sections = capacity.split(buffer)
         self._adapters = sections.adapters if capacity.mode == LoraMode.EXTRAS else None
-        self._expert_adapters = sections.expert_adapters if capacity.mode in EXPERT_MODES else None
+        self._expert_adapters = None
+        if capacity.mode in EXPERT_MODES:
+            self._expert_adapters = experts.Adapters(sections.expert_adapters, capacity.expert_rank)
         self._products = Products(workspace, capacity, sections, launch)
         mixers = Mixers(workspace, capacity, sections, cudnn, launch)
         self.store, self.attend, self.recur = mixers.store, mixers.attend, mixers.recur

@@ -156,6 +156,8 @@ class Capacity:
     scratch: int
     firsts: "Capacity | None" = None
     """For the spans' first tokens, as a step of their own whose token ids are their places in this one."""
+    expert_rank: int = 0
+    """The largest on experts, in a step that runs outside graphs. It allows a quicker way, and limits no graph."""
 
     @cached_property
     def _slices(self) -> list[slice]:
@@ -215,8 +217,9 @@ class Work:
         if geometry.firsts:
             self._firsts = Work(spans.firsts, geometry._replace(fuses=False, firsts=0), min(tokens, geometry.firsts))
         firsts = self._firsts.needs if self._firsts else None
+        expert_rank = max((adapter.layout.expert_rank for adapter, _, _ in spans.groups if adapter), default=0)
         self.needs: Capacity = Capacity(
-            mode, tokens, decodes, prefills, chunks, prompts, self._counts.items, scratch, firsts
+            mode, tokens, decodes, prefills, chunks, prompts, self._counts.items, scratch, firsts, expert_rank
         )
 
     def write(self, buffer: np.ndarray, capacity: Capacity, ids: np.ndarray, token_types: np.ndarray | None) -> None:
@@ -230,7 +233,7 @@ class Work:
             adapters, _, bounds = _groups(spans)
             sections.adapters[:tokens] = np.repeat(adapters, np.diff(bounds))
         if self.needs.mode in EXPERT_MODES:
-            starts = [adapter.start if adapter and adapter.layout.experts else 0 for adapter, _, _ in spans.groups]
+            starts = [adapter.start if adapter and adapter.layout.expert_rank else 0 for adapter, _, _ in spans.groups]
             sections.expert_adapters[:tokens] = np.repeat(starts, np.diff(_groups(spans)[2]))
         _put(sections.decodes, self._decodes)
         _put(sections.prefills, self._prefills)
@@ -246,7 +249,7 @@ def lora_mode(spans: Spans, geometry: Geometry) -> LoraMode:
     layouts = [adapter.layout for adapter, _, _ in spans.groups if adapter]
     if any(layout.extras for layout in layouts):
         return LoraMode.EXTRAS
-    if any(layout.experts for layout in layouts):
+    if any(layout.expert_rank for layout in layouts):
         return LoraMode.EXPERTS
     if not any(layout.rank for layout in layouts):
         return LoraMode.NONE

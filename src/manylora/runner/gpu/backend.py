@@ -110,6 +110,8 @@ class GpuBackend:
             sizes = (FUSED_TOKENS,) if mode == LoraMode.FUSED else (SMALL_STEP, SMALL_STEP + 1, *tilings)
             for capacity in steps.capacities(mode, sizes, prefill=True) + steps.capacities(mode, (1,), prefill=False):
                 hidden = steps.run_idle(capacity, launch)
+        for capacity in steps.capacities(LoraMode.EXPERTS, list(tilings), prefill=True):
+            steps.run_idle(replace(capacity, expert_rank=1), launch)
         if mix := self.heads([Group(None, 0, 1)], launch):
             steps.model.classify(hidden[:1].float(), mix)
 

@@ -1,7 +1,5 @@
 """A layer of experts: which kernels run, in what tiles, and on which stream."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -24,7 +22,6 @@ class Tile(NamedTuple):
     step_bytes: int
     warps: int
     stages: int
-    swap: bool = False
     lanes: int = 1
 
 
@@ -34,16 +31,27 @@ class Tiling(NamedTuple):
     gate_up: Tile
     down: Tile
     update: Tile
-    beside: bool
-    """The products wait for memory, so the adapters' part is computed beside them."""
+    shrink: Tile | None = None
 
 
+# Chosen with benchmarks/expert_tiles.py on an H100.
 TILINGS = (
-    Tiling(0.25, Tile(16, 64, 512, 4, 4), Tile(16, 64, 512, 4, 3), Tile(16, 256, 512, 4, 4, lanes=4), True),
-    Tiling(12, Tile(16, 128, 256, 4, 3), Tile(16, 128, 256, 4, 3), Tile(16, 256, 512, 4, 3, lanes=4), True),
-    Tiling(64, Tile(64, 128, 128, 4, 4), Tile(64, 128, 128, 4, 4), Tile(32, 128, 256, 4, 3, lanes=2), True),
-    Tiling(2**31, Tile(128, 256, 128, 8, 4), Tile(128, 256, 128, 8, 3), Tile(64, 128, 256, 4, 3), False),
+    Tiling(0.25, Tile(16, 64, 512, 4, 4), Tile(16, 128, 256, 4, 5), Tile(16, 128, 256, 4, 5, lanes=4)),
+    Tiling(12, Tile(16, 128, 256, 4, 3), Tile(16, 128, 256, 4, 3), Tile(16, 128, 256, 4, 4, lanes=4)),
+    Tiling(64, Tile(64, 128, 128, 4, 4), Tile(64, 128, 128, 4, 4), Tile(16, 128, 256, 2, 3, lanes=2)),
+    Tiling(
+        2**31, Tile(128, 256, 128, 8, 4), Tile(128, 256, 128, 8, 4), Tile(32, 128, 256, 2, 3), Tile(64, 32, 256, 4, 3)
+    ),
 )
+
+
+class Adapters(NamedTuple):
+    """Those of a step that change experts."""
+
+    starts: Tensor
+    """Each token's in the arena, or 0."""
+    rank: int = 0
+    """The largest. It is unknown, and 0, in a graph."""
 
 
 def choose_tiling(weights: ExpertWeights, tokens: int, itemsize: int) -> Tiling:
@@ -70,28 +78,38 @@ def route(logits: Product, top: int, normalise: bool, launch: Launch) -> Routing
 
 
 class Mixture:
-    """One layer in one step. `adapters` names each token's adapter, and is None if none of them changes experts."""
+    """One layer in one step."""
 
     def __init__(
-        self, workspace: Workspace, weights: ExpertWeights, rows: Tensor, adapters: Tensor | None, launch: Launch
+        self, workspace: Workspace, weights: ExpertWeights, rows: Tensor, adapters: Adapters | None, launch: Launch
     ) -> None:
         self._workspace, self._weights, self._launch = workspace, weights, launch
-        self._rows, self._adapters, self._tokens = rows, adapters, len(rows)
+        self._rows, self._tokens = rows, len(rows)
         self._tiling = choose_tiling(weights, len(rows), workspace.arena.itemsize)
         self._counts, self._pairs = rows.new_empty(weights.count), rows.new_empty(weights.count, len(rows))
         self._shape = weights.count, next_power_of_2(weights.count), weights.top
+        self._dense = isinstance(weights.gate_up[0], Dense) and isinstance(weights.down[0], Dense)
+        self._adapters = adapters.starts if adapters else None
+        self._ranks = 0
+        """If the products add the adapters' part themselves: the room that each pair has for it."""
+        if adapters and self._dense and self._tiling.shrink:
+            self._ranks = adapters.rank + -adapters.rank % lora.NARROW.value
 
     def run(self, x: Tensor, chosen: Routing, shared: SharedExpert | None) -> Tensor:
         weights, x = self._weights, x.contiguous()
         self._list(chosen.experts)
-        inner = self._gate_up(x)
-        y, update = self._beside(partial(self._multiply, inner, down=True), inner, down=True)
+        if self._dense and (self._adapters is None or self._ranks):
+            inner = self._multiply(x, down=False, gated=True)
+            y, update = self._multiply(inner, down=True), None
+        else:
+            inner = self._gate(*self._multiply_and_update(x, down=False))
+            y, update = self._multiply_and_update(inner, down=True)
         out, width = torch.empty_like(x), x.shape[1]
         parts = [tensor for part in shared for tensor in (part.settled(), part.delta)] if shared else [None] * 4
-        columns = min(_COLUMNS, next_power_of_2(width))
+        columns, adapters = min(_COLUMNS, next_power_of_2(width)), None if update is None else self._adapters
         self._launch(
             products.combine, (self._tokens, cdiv(width, columns)),
-            out, y, update, self._adapters, chosen.shares, self._rows, *parts, weights.top, width, columns,
+            out, y, update, adapters, chosen.shares, self._rows, *parts, weights.top, width, columns,
         )  # fmt: skip
         return out
 
@@ -104,37 +122,30 @@ class Mixture:
             num_warps=warps,
         )  # fmt: skip
 
-    def _gate_up(self, x: Tensor) -> Tensor:
+    def _gate(self, y: Tensor, update: Tensor | None) -> Tensor:
         weights = self._weights
-        if isinstance(weights.gate_up[0], Dense) and self._adapters is None:
-            return self._multiply(x, down=False, gated=True)
-        if isinstance(weights.gate_up[0], Dense) and not self._tiling.beside:
-            earlier = self._update(x, self._new(x, 2 * weights.width), down=False)
-            return self._multiply(x, down=False, gated=True, update=earlier)
-        y, update = self._beside(partial(self._multiply, x, down=False), x, down=False)
-        out, columns = self._new(x, weights.width), min(_COLUMNS, next_power_of_2(weights.width))
+        out, columns = self._new(y, weights.width), min(_COLUMNS, next_power_of_2(weights.width))
         self._launch(
             products.gate, (len(out), cdiv(weights.width, columns)),
             out, y, update, self._adapters, weights.top, weights.width, weights.activation, weights.clamp, columns,
         )  # fmt: skip
         return out
 
-    def _beside(self, product: Callable[[], Tensor], x: Tensor, down: bool) -> tuple[Tensor, Tensor | None]:
-        """The product, and the adapters' part of it from the side stream."""
+    def _multiply_and_update(self, x: Tensor, down: bool) -> tuple[Tensor, Tensor | None]:
+        """The base product, and the adapters' part of it from the side stream."""
         if self._adapters is None:
-            return product(), None
-        side = self._workspace.side if self._tiling.beside else None
-        update = self._new(x, self._outputs(down))
+            return self._multiply(x, down), None
+        side, update = self._workspace.side, self._new(x, self._outputs(down))
         if side:
             side.wait_stream(main := torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            self._update(x, update, down)
-        y = product()
+            self._update(update, x, down)
+        y = self._multiply(x, down)
         if side:
             main.wait_stream(side)
         return y, update
 
-    def _multiply(self, x: Tensor, down: bool, gated: bool = False, update: Tensor | None = None) -> Tensor:
+    def _multiply(self, x: Tensor, down: bool, gated: bool = False) -> Tensor:
         weights, outputs = self._weights, self._outputs(down)
         tile = self._tiling.down if down else self._tiling.gate_up
         [matrix], bias = (weights.down, weights.down_bias) if down else (weights.gate_up, weights.gate_up_bias)
@@ -142,11 +153,12 @@ class Mixture:
         if isinstance(matrix, Packed):
             return self._multiply_packed(out, matrix.gather(x), matrix, bias, down)
         assert isinstance(matrix, Dense)
+        adapters = (self._shrink(x, down), self._workspace.arena, self._adapters) if self._ranks else [None] * 3
         self._launch(
             products.multiply, (self._most_tiles(tile.rows) * cdiv(out.shape[1], columns),),
-            out, x, matrix.tensor, bias, update, None if update is None else self._adapters, self._counts, self._pairs,
-            self._tokens, *self._shape, not down, x.shape[1], outputs, weights.activation if gated else None,
-            weights.clamp if gated else None, tile.rows, columns, tile.step_bytes // x.itemsize, tile.swap,
+            out, x, matrix.tensor, bias, *adapters, self._counts, self._pairs, self._site(down), self._tokens,
+            self._ranks, *self._shape, not down, x.shape[1], outputs, weights.activation if gated else None,
+            weights.clamp if gated else None, tile.rows, columns, tile.step_bytes // x.itemsize,
             num_warps=tile.warps, num_stages=self._stages(tile, tile.rows + tile.columns),
         )  # fmt: skip
         return out
@@ -162,17 +174,31 @@ class Mixture:
         )  # fmt: skip
         return out
 
-    def _update(self, x: Tensor, out: Tensor, down: bool) -> Tensor:
-        tile, (site, parts) = self._tiling.update, (2, 1) if down else (0, 2)
+    def _update(self, out: Tensor, x: Tensor, down: bool) -> None:
+        tile, parts = self._tiling.update, 1 if down else 2
         self._launch(
             lora.update, (self._most_tiles(tile.rows) * parts * tile.lanes,),
-            out, x, self._workspace.arena, self._adapters, self._counts, self._pairs, self._weights.site + site,
-            self._tokens, *self._shape, not down, x.shape[1], out.shape[1] // parts, parts,
-            tile.rows, tile.step_bytes // x.itemsize, tile.columns * 2 // x.itemsize,
-            self._stages(tile, tile.rows + 64), tile.lanes,
+            out, x, self._workspace.arena, self._adapters, self._counts, self._pairs, self._site(down), self._tokens,
+            *self._shape, not down, x.shape[1], out.shape[1] // parts, parts, tile.rows, tile.step_bytes // x.itemsize,
+            tile.columns * 2 // x.itemsize, self._stages(tile, tile.rows + lora.WIDE.value), tile.lanes,
+            num_warps=tile.warps, num_stages=1,
+        )  # fmt: skip
+
+    def _shrink(self, x: Tensor, down: bool) -> Tensor:
+        tile, parts = self._tiling.shrink, 1 if down else 2
+        assert tile
+        out = self._new(x, parts * self._ranks)
+        self._launch(
+            lora.shrink, (self._most_tiles(tile.rows),),
+            out, x, self._workspace.arena, self._adapters, self._counts, self._pairs, self._site(down), self._tokens,
+            self._ranks, *self._shape, not down, x.shape[1], parts, tile.rows, tile.step_bytes // x.itemsize,
+            self._stages(tile, tile.rows + tile.columns),
             num_warps=tile.warps, num_stages=1,
         )  # fmt: skip
         return out
+
+    def _site(self, down: bool) -> int:
+        return self._weights.site + 2 * down
 
     def _outputs(self, down: bool) -> int:
         return self._weights.hidden if down else 2 * self._weights.width

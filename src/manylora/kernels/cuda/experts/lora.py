@@ -1,6 +1,8 @@
-"""The adapters' part of the experts' products. It reads only the slices of A and B that a tile's pairs use.
+"""The adapters' part of the experts' products. Kernels read only the slices of A and B that a tile's pairs use.
 
-The product of low rank stays in registers, so no buffer grows with the rank, and one graph serves any.
+`update` does it whole, beside the base product. The product of low rank stays in its registers, so no buffer grows
+with the rank, and one graph serves any. In the largest steps, writing and reading that update costs more than
+computing it: there `shrink` stops at low rank, and the base product finishes with `add_expansion`.
 """
 
 import triton
@@ -9,8 +11,35 @@ import triton.language as tl
 from manylora.kernels.cuda.entries import INDEX, A, B, find_entry, find_tensor
 from manylora.kernels.cuda.experts.routing import find_tile, load_tile
 
-_NARROW, _WIDE = tl.constexpr(16), tl.constexpr(64)
+NARROW, WIDE = tl.constexpr(16), tl.constexpr(64)
 """Ranks that are taken at once."""
+
+
+@triton.jit
+def _find_slices(arena, adapter, site, expert, INPUTS: tl.constexpr, WIDTH: tl.constexpr):
+    """An expert's rank, and its rows of A and B."""
+    entry = find_entry(arena, adapter, site)
+    index = tl.load(entry + INDEX)
+    slices = find_tensor(arena, adapter, index).to(tl.pointer_type(tl.int32)) + expert * 3
+    a = find_tensor(arena, adapter, tl.load(entry + A)) + tl.load(slices + 1, index > 0, 0).to(tl.int64) * INPUTS
+    b = find_tensor(arena, adapter, tl.load(entry + B)) + tl.load(slices + 2, index > 0, 0).to(tl.int64) * WIDTH
+    return tl.load(slices, index > 0, 0), a, b
+
+
+@triton.jit
+def _next_adapter(owners, adapter):
+    return tl.max(tl.where(owners < adapter, owners, 0))
+
+
+@triton.jit
+def _shrink(source, own, rows, used, INPUTS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr):
+    """The source's rows `own`, times those of A's `rows` that are `used`."""
+    total = tl.zeros((own.shape[0], rows.shape[0]), tl.float32)
+    for start in tl.range(0, INPUTS, STEP, num_stages=STAGES):
+        k = start + tl.arange(0, STEP)[None, :]
+        xs = tl.load(source + k, own & (k < INPUTS), 0.0)
+        total = tl.dot(xs, tl.load(rows + k, used & (k < INPUTS), 0.0).T, total, input_precision="ieee")
+    return total
 
 
 @triton.jit
@@ -21,12 +50,7 @@ def _pass(
 ):  # fmt: skip
     """target = source A^T B for the first RANKS ranks, in the rows `own`. Unless `adds` is None, those keep theirs."""
     r = tl.arange(0, RANKS)[:, None]
-    total = tl.zeros((own.shape[0], RANKS), tl.float32)
-    for start in tl.range(0, INPUTS, STEP, num_stages=STAGES):
-        k = start + tl.arange(0, STEP)[None, :]
-        xs = tl.load(source + k, own & (k < INPUTS) & (rank > 0), 0.0)
-        total = tl.dot(xs, tl.load(a + r * INPUTS + k, (r < rank) & (k < INPUTS), 0.0).T, total, input_precision="ieee")
-    low = total.to(target.dtype.element_ty)
+    low = _shrink(source, own & (rank > 0), a + r * INPUTS, r < rank, INPUTS, STEP, STAGES).to(target.dtype.element_ty)
     for start in tl.range(0, WIDTH, COLUMNS, num_stages=STAGES):
         n = start + tl.arange(0, COLUMNS)[None, :]
         update = tl.dot(low, tl.load(b + r * WIDTH + n, (r < rank) & (n < WIDTH), 0.0), input_precision="ieee")
@@ -55,23 +79,63 @@ def update(
     adapter, turn = tl.max(owners), tl.zeros((), tl.int32)
     while adapter > 0:
         if turn % LANES == lane:
-            entry = find_entry(arena, adapter, site + part)
-            index = tl.load(entry + INDEX)
-            slices = find_tensor(arena, adapter, index).to(tl.pointer_type(tl.int32)) + expert * 3
-            rank = tl.load(slices, index > 0, 0)
-            a = (
-                find_tensor(arena, adapter, tl.load(entry + A))
-                + tl.load(slices + 1, index > 0, 0).to(tl.int64) * INPUTS
-            )
-            b = find_tensor(arena, adapter, tl.load(entry + B)) + tl.load(slices + 2, index > 0, 0).to(tl.int64) * WIDTH
+            rank, a, b = _find_slices(arena, adapter, site + part, expert, INPUTS, WIDTH)
             own = (owners == adapter)[:, None]
-            if rank <= _NARROW:
-                _pass(target, source, own, a, b, rank, None, INPUTS, WIDTH, _NARROW, STEP, COLUMNS, STAGES)
+            if rank <= NARROW:
+                _pass(target, source, own, a, b, rank, None, INPUTS, WIDTH, NARROW, STEP, COLUMNS, STAGES)
             else:
-                for low in range(0, rank, _WIDE):
+                for low in range(0, rank, WIDE):
                     _pass(
                         target, source, own, a + low * INPUTS, b + low * WIDTH, rank - low, own & (low > 0),
-                        INPUTS, WIDTH, _WIDE, STEP // 2, COLUMNS // 2, STAGES,
+                        INPUTS, WIDTH, WIDE, STEP // 2, COLUMNS // 2, STAGES,
                     )  # fmt: skip
                     tl.debug_barrier()  # the next pass reads what other threads wrote
-        adapter, turn = tl.max(tl.where(owners < adapter, owners, 0)), turn + 1
+        adapter, turn = _next_adapter(owners, adapter), turn + 1
+
+
+@triton.jit(do_not_specialize=["site", "tokens"])
+def shrink(
+    out, x, arena, adapters, counts, pairs, site, tokens, ranks,
+    EXPERTS: tl.constexpr, PADDED: tl.constexpr, TOP: tl.constexpr, BY_TOKEN: tl.constexpr,
+    INPUTS: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """out [pairs, PARTS, ranks] = x A^T. The gate and up share one pass over x for every NARROW ranks."""
+    expert, first = find_tile(counts, tl.program_id(0), EXPERTS, PADDED, ROWS)
+    if expert >= EXPERTS:
+        return
+    pair, real = load_tile(counts, pairs, tokens, expert, first, ROWS)
+    source = x + (pair // TOP if BY_TOKEN else pair)[:, None] * INPUTS
+    part, r = tl.arange(0, PARTS * NARROW) // NARROW, tl.arange(0, PARTS * NARROW) % NARROW
+    target = out + (pair[:, None] * PARTS + part[None, :]) * ranks + r[None, :]
+    owners = tl.load(adapters + pair // TOP, real, 0)
+    adapter = tl.max(owners)
+    while adapter > 0:
+        rank, a, _ = _find_slices(arena, adapter, site + part, expert, INPUTS, 0)
+        own = (owners == adapter)[:, None]
+        for low in range(0, tl.max(rank), NARROW):
+            rows, used = (a + (low + r) * INPUTS)[:, None], (low + r < rank)[:, None]
+            tl.store(target + low, _shrink(source, own, rows, used, INPUTS, STEP, STAGES), own)
+        adapter = _next_adapter(owners, adapter)
+
+
+@triton.jit
+def _expand(total, shrunk, own, arena, adapter, site, expert, n, WIDTH: tl.constexpr):
+    rank, _, b = _find_slices(arena, adapter, site, expert, 0, WIDTH)
+    for low in tl.range(0, rank, NARROW, num_stages=1):
+        r = low + tl.arange(0, NARROW)
+        rows = tl.load(b + r[:, None] * WIDTH + n[None, :], (r < rank)[:, None] & (n < WIDTH)[None, :], 0.0)
+        total = tl.dot(tl.load(shrunk + r[None, :], own, 0.0), rows, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def add_expansion(total, up, shrunk, ranks, owners, arena, site, expert, n, WIDTH: tl.constexpr, GATED: tl.constexpr):
+    """A tile of the base product, and of up's if GATED, plus what `shrink` left for its rows times their B."""
+    adapter = tl.max(owners)
+    while adapter > 0:
+        own = (owners == adapter)[:, None]
+        total = _expand(total, shrunk, own, arena, adapter, site, expert, n, WIDTH)
+        if GATED:
+            up = _expand(up, shrunk + ranks, own, arena, adapter, site + 1, expert, n, WIDTH)
+        adapter = _next_adapter(owners, adapter)
+    return total, up

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from manylora.kernels.cuda import dequantize
+from manylora.kernels.cuda.experts.lora import add_expansion
 from manylora.kernels.cuda.experts.routing import find_tile, load_tile
 from manylora.kernels.cuda.values import activation, load_product
 
@@ -29,36 +30,23 @@ def _load_weights(weight, rows, k, INPUTS: tl.constexpr, STEP: tl.constexpr):
 
 
 @triton.jit
-def _dot(xs, ws, total, SWAP: tl.constexpr):
-    if SWAP:
-        return tl.dot(ws, xs.T, total, input_precision="ieee")
-    else:
-        return tl.dot(xs, ws.T, total, input_precision="ieee")
+def _with_bias(total, bias, rows):
+    return total if bias is None else total + tl.load(bias + rows)[None, :]
 
 
-@triton.jit
-def _finish(total, bias, rows, update, at, adapted, SWAP: tl.constexpr):
-    if SWAP:
-        total = total.T
-    if bias is not None:
-        total += tl.load(bias + rows)[None, :]
-    if update is not None:
-        total += tl.load(update + at, adapted, 0.0)
-    return total
-
-
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["site", "tokens"])
 def multiply(
-    out, x, weight, bias, update, adapters, counts, pairs, tokens,
+    out, x, weight, bias, shrunk, arena, adapters, counts, pairs, site, tokens, ranks,
     EXPERTS: tl.constexpr, PADDED: tl.constexpr, TOP: tl.constexpr, BY_TOKEN: tl.constexpr,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, KIND: tl.constexpr, CLAMP: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, SWAP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """out = x W^T + bias + update, with each pair's own expert. With KIND, the first half then gates the second.
+    """out = x W^T + bias + shrunk B, with each pair's own expert. With KIND, the first half then gates the second.
 
-    x has a row for each token if BY_TOKEN. With SWAP the product is formed transposed, which suits a tile of few rows.
+    x has a row for each token if BY_TOKEN.
     """
-    WIDTH: tl.constexpr = OUTPUTS if KIND is None else OUTPUTS // 2
+    GATED: tl.constexpr = KIND is not None
+    WIDTH: tl.constexpr = OUTPUTS // (1 + GATED)
     BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     expert, first = find_tile(counts, tl.program_id(0) // BLOCKS, EXPERTS, PADDED, ROWS)
     if expert >= EXPERTS:
@@ -67,23 +55,21 @@ def multiply(
     source = x + (pair // TOP if BY_TOKEN else pair)[:, None] * INPUTS
     n = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
     rows = expert.to(tl.int64) * OUTPUTS + n % WIDTH
-    total = tl.zeros((COLUMNS, ROWS) if SWAP else (ROWS, COLUMNS), tl.float32)
-    up = tl.zeros_like(total)
+    total, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, INPUTS, STEP):
         k = start + tl.arange(0, STEP)
         xs = tl.load(source + k[None, :], real[:, None] & (k < INPUTS)[None, :], 0.0)
-        total = _dot(xs, _load_weights(weight, rows, k, INPUTS, STEP), total, SWAP)
-        if KIND is not None:
-            up = _dot(xs, _load_weights(weight, rows + WIDTH, k, INPUTS, STEP), up, SWAP)
+        total = tl.dot(xs, _load_weights(weight, rows, k, INPUTS, STEP).T, total, input_precision="ieee")
+        if GATED:
+            up = tl.dot(xs, _load_weights(weight, rows + WIDTH, k, INPUTS, STEP).T, up, input_precision="ieee")
 
-    inside = real[:, None] & (n < WIDTH)[None, :]
-    at, adapted = pair[:, None] * OUTPUTS + n[None, :], inside
-    if update is not None:
-        adapted &= (tl.load(adapters + pair // TOP) != 0)[:, None]
-    total = _finish(total, bias, rows, update, at, adapted, SWAP)
-    if KIND is not None:
-        total = _gated(total, _finish(up, bias, rows + WIDTH, update, at + WIDTH, adapted, SWAP), KIND, CLAMP)
-    tl.store(out + pair[:, None] * WIDTH + n[None, :], total, inside)
+    if shrunk is not None:
+        owners, lows = tl.load(adapters + pair // TOP, real, 0), shrunk + pair[:, None] * (1 + GATED) * ranks
+        total, up = add_expansion(total, up, lows, ranks, owners, arena, site, expert, n, WIDTH, GATED)
+    total = _with_bias(total, bias, rows)
+    if GATED:
+        total = _gated(total, _with_bias(up, bias, rows + WIDTH), KIND, CLAMP)
+    tl.store(out + pair[:, None] * WIDTH + n[None, :], total, real[:, None] & (n < WIDTH)[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -102,7 +88,7 @@ def multiply_packed(
     n = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
     rows, chunks = expert * OUTPUTS + n % OUTPUTS, tl.cdiv(inputs, dequantize.CHUNK)
     total = dequantize.multiply(source, real, words, scales, rows, 0, chunks, inputs, all_outputs, KIND, GROUP, STAGES)
-    total = _finish(total, bias, rows, None, None, None, True)
+    total = _with_bias(total.T, bias, rows)
     tl.store(out + pair[:, None] * OUTPUTS + n[None, :], total, real[:, None] & (n < OUTPUTS)[None, :])
 
 
