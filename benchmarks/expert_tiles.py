@@ -73,7 +73,9 @@ def prepare(tokens, tiling, adapted, skew=0.0, timed=True):
     rows, x = torch.zeros(tokens, dtype=torch.int32, device="cuda"), random(tokens, HIDDEN) * 50
     adapters = ((torch.arange(tokens, device="cuda") * ADAPTERS // tokens + 1) * blocks).int()
     with mock.patch.object(experts, "choose_tiling", lambda *_: tiling):
-        mixture = experts.Mixture(workspace, weights, rows, experts.Adapters(adapters, RANK) if adapted else None, launch)
+        mixture = experts.Mixture(
+            workspace, weights, rows, experts.Adapters(adapters, RANK) if adapted else None, launch
+        )
     logits = torch.randn(16 if tokens < 16 else 2, tokens, COUNT, device="cuda") + skew * torch.randn(COUNT).cuda()
     return [partial(mixture.run, x, experts.route(Product(each), TOP, True, launch), None) for each in logits]
 

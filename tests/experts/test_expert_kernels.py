@@ -47,7 +47,11 @@ CASES = {
     "prefill": ((70, 1, 2, 2, 60), 3),
 }
 if ON_GPU:
-    CASES |= {"long-in-a-graph": ((900, 1, 300, 2000, 33), 3), "long": ((900, 1, 300, 2000, 33), 3), "skewed-decoding": ((9, 9, 9, 9, 9), 1)}
+    CASES |= {
+        "long-in-a-graph": ((900, 1, 300, 2000, 33), 3),
+        "long": ((900, 1, 300, 2000, 33), 3),
+        "skewed-decoding": ((9, 9, 9, 9, 9), 1),
+    }
 
 
 @pytest.mark.parametrize("adapted", [True, False])

@@ -11,6 +11,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from manylora.adapters import load_adapter
 from manylora.adapters.mix import Part, mix_adapters
 from manylora.cli import main
 from manylora.errors import AdapterError
@@ -173,6 +174,14 @@ def test_checkpoints_with_experts_single_or_fused(moe, family, tmp_path):
         with Driver(folder, device="cpu") as driver:
             [answer] = driver.generate([(random_prompt(9, 0), None)], max_tokens=1, prompt_logprobs=0)
         assert answer.largest_gap(model) < 1e-4
+
+
+def test_threads_read_the_same(moe, trained):
+    base = survey(moe("qwen3-moe"))
+    for form in FEW:
+        files = {path.name: path.read_bytes() for path in trained("qwen3-moe", form).folder.iterdir()}
+        alone, shared = (load_adapter(files, base, form, threads).changes for threads in (1, 3))
+        assert list(alone) == list(shared) and all(torch.equal(alone[site].b, shared[site].b) for site in alone)
 
 
 def _without(ending):

@@ -5,10 +5,13 @@ Single: an ordinary pair for each expert, from transformers 4 and from Unsloth's
 Stacked: Tinker's tensors with a leading dimension for the expert, which is 1 for a factor that they all share.
 """
 
+import operator
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import MappingProxyType
 
 import torch
@@ -44,6 +47,8 @@ _MISSING = "the config targets it, but the file has no tensors for it."
 
 Pair = dict[str, Stored]
 """By "A" and "B"."""
+Reading = tuple[str, Callable[[], Change]]
+"""A module's or parameter's name, and what builds its change once everything has been checked."""
 
 
 @dataclass
@@ -102,19 +107,27 @@ def _empty_layer(name: str, base: Base) -> StoredExperts:
     return StoredExperts(path, {part: base.sites[f"{path}.{part}"] for part in EXPERT_PARTS})
 
 
-def read_experts(layers: Sequence[StoredExperts], settings: Settings, findings: Findings) -> dict[str, Change]:
-    """The changes at the experts' sites. Those of a refused adapter are incomplete."""
+def read_experts(
+    layers: Sequence[StoredExperts], settings: Settings, findings: Findings, threads: int = 1
+) -> dict[str, Change]:
+    """The changes at the experts' sites, or none if the adapter is refused."""
     patterns, changes = Patterns(findings), dict[str, Change]()
     modules = _module_loras(layers, settings, patterns)
     parameters = [f"{layer.path}.{name}" for layer in layers for name in packed.PARAMETERS]
     loras = choose_loras(settings, parameter_targets(settings, parameters), patterns)
+    found = []
     for layer in layers:
         _check_pairs(layer, findings)
-        found = [*_read_packed(layer, loras, settings, findings), *_read_modules(layer, modules, findings)]
-        for name, change in found:
-            for part, own in zip(_PARTS[name], _divide(change, name, layer), strict=True):
-                if changes.setdefault(layer.sites[part].name, own) is not own:
-                    findings.refuse(f"{layer.path}.{part}", f"stored in two forms at once. {DAMAGED}")
+        own = [*_read_packed(layer, loras, settings, findings), *_read_modules(layer, modules, findings)]
+        found += [(layer, name, build) for name, build in own]
+    if findings.refused:
+        return {}
+    with ThreadPoolExecutor(threads, "adapter-stack") as pool:  # the copies take a second for each GiB
+        built = list((pool.map if threads > 1 else map)(operator.call, [build for _, _, build in found]))
+    for (layer, name, _), change in zip(found, built, strict=True):
+        for part, own_change in zip(_PARTS[name], _divide(change, name, layer), strict=True):
+            if changes.setdefault(layer.sites[part].name, own_change) is not own_change:
+                findings.refuse(f"{layer.path}.{part}", f"stored in two forms at once. {DAMAGED}")
     return changes
 
 
@@ -136,7 +149,7 @@ def _divide(change: Change, name: str, layer: StoredExperts) -> Sequence[Change]
 
 def _read_packed(
     layer: StoredExperts, loras: Mapping[str, Lora], settings: Settings, findings: Findings
-) -> list[tuple[str, Change]]:
+) -> list[Reading]:
     """Keys omit the parameter. PEFT wraps them in their order, so the last is outermost."""
     names = [name for name in packed.PARAMETERS if f"{layer.path}.{name}" in loras]
     wanted = {".base_layer" * depth: name for depth, name in enumerate(reversed(names))}
@@ -156,7 +169,11 @@ def _read_packed(
         for pair in [layer.pairs[module]]
     ]
     factors = packed.unpack(matrices, layer.sites[_DOWN].transposed, settings, findings)
-    return [(name, _stacked(a, b, loras[f"{layer.path}.{name}"], layer.count)) for name, (a, b) in factors.items()]
+
+    def build(name: str) -> Change:
+        return _stacked(*factors[name](), loras[f"{layer.path}.{name}"], layer.count)
+
+    return [(name, partial(build, name)) for name in factors]
 
 
 def _stacked(a: Tensor, b: Tensor, lora: Lora, count: int) -> Change:
@@ -182,8 +199,8 @@ def _module_loras(layers: Sequence[StoredExperts], settings: Settings, patterns:
     return found
 
 
-def _read_modules(layer: StoredExperts, modules: Mapping[str, dict], findings: Findings) -> list[tuple[str, Change]]:
-    changes, unexplained = [], {module for module in layer.pairs if module.replace(".base_layer", "")}
+def _read_modules(layer: StoredExperts, modules: Mapping[str, dict], findings: Findings) -> list[Reading]:
+    changes, unexplained = list[Reading](), {module for module in layer.pairs if module.replace(".base_layer", "")}
     for kind, by_layer in modules.items():
         name, pairs = kind.replace(".{}", "")[1:], {}
         for expert, lora in sorted(by_layer[layer.path].items()):
@@ -192,8 +209,9 @@ def _read_modules(layer: StoredExperts, modules: Mapping[str, dict], findings: F
                 findings.refuse(layer.path + module, f"{_MISSING} {DAMAGED}")
             elif _fits(layer.pairs[module], lora.rank, layer.shape(name), 0 if "{}" in kind else layer.count, findings):
                 pairs[expert] = layer.pairs[module]["A"].tensor, layer.pairs[module]["B"].tensor.mT, lora
-        if pairs and not findings.refused:
-            changes.append((name, _singles(pairs, layer.count) if "{}" in kind else _stacked(*pairs[0], layer.count)))
+        if pairs:
+            build = partial(_singles, pairs) if "{}" in kind else partial(_stacked, *pairs[0])
+            changes.append((name, partial(build, layer.count)))
     for module in sorted(unexplained):
         numbers = [int(number) for number in re.findall(r"\.(\d{1,9})", module)]
         beyond = max(numbers, default=0) >= layer.count

@@ -22,7 +22,7 @@ from manylora.adapters.tokenizer import check_tokenizer
 _SCALE_NOISE = 1e-5
 
 
-def load_adapter(files: Mapping[str, bytes], base: Base, name: str) -> AdapterWeights:
+def load_adapter(files: Mapping[str, bytes], base: Base, name: str, threads: int = 1) -> AdapterWeights:
     """Check a PEFT LoRA folder against `base`, or raise one AdapterError that lists every problem.
 
     `files` maps relative paths to contents. The result's tensors may be views of them, and must not be written to.
@@ -54,7 +54,7 @@ def load_adapter(files: Mapping[str, bytes], base: Base, name: str) -> AdapterWe
     check_tokenizer(files, vocab_size, findings)
     labels = read_labels(changes, files, base, findings)
     add_factors(changes, settings, choices, placed, base, findings)
-    changes |= read_experts(experts, settings, findings)
+    changes |= read_experts(experts, settings, findings, threads)
     invocation = read_invocation(settings, changes, base, vocab_size, findings)
     if findings.refused:
         raise findings.error()

@@ -5,7 +5,8 @@ reveal unless the matrix is square. And Unsloth once trained B's columns in anot
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -48,25 +49,23 @@ class Packed(NamedTuple):
 
 def unpack(
     layer: Sequence[Packed], transposed: bool, settings: Settings, findings: Findings
-) -> dict[str, tuple[Tensor, Tensor]]:
-    """A [E, rank, inputs] and B [E, rank, outputs] by parameter, or nothing if the layer is refused."""
+) -> dict[str, Callable[[], tuple[Tensor, Tensor]]]:
+    """What gives A [E, rank, inputs] and B [E, rank, outputs], by parameter. Nothing if the layer is refused."""
     if not layer or (swapped := _is_swapped(layer, transposed, settings, findings)) is None:
         return {}
-    factors = {}
-    for parameter, a, b, rank, experts, _, _ in layer:
-        layout = settings.b_layouts.get(parameter, B_LAYOUTS[0])
-        if layout not in B_LAYOUTS and rank > 1:
-            findings.refuse(b.key, _UNKNOWN_ORDER)
-        if findings.refused:
-            continue
-        columns = b.tensor.flatten(1).T.contiguous()  # PyTorch is quick at this, and slow at one permutation of three
-        if layout == "rank_major":
-            right = columns.view(rank, experts, -1).transpose(0, 1)
-        else:
-            right = columns.view(experts, rank, -1)
-        left = a.tensor.reshape(experts, rank, -1)
-        factors[parameter] = (right, left) if swapped else (left, right)
-    return factors
+    layouts = {each.parameter: settings.b_layouts.get(each.parameter, B_LAYOUTS[0]) for each in layer}
+    for each in layer:
+        if layouts[each.parameter] not in B_LAYOUTS and each.rank > 1:
+            findings.refuse(each.b.key, _UNKNOWN_ORDER)
+    return {each.parameter: partial(_factors, each, swapped, layouts[each.parameter] == B_LAYOUTS[0]) for each in layer}
+
+
+def _factors(matrix: Packed, swapped: bool, rank_major: bool) -> tuple[Tensor, Tensor]:
+    experts, rank = matrix.experts, matrix.rank
+    columns = matrix.b.tensor.flatten(1).T.contiguous()  # PyTorch is quick at this, and slow at a permutation of three
+    right = columns.view(rank, experts, -1).transpose(0, 1) if rank_major else columns.view(experts, rank, -1)
+    left = matrix.a.tensor.reshape(experts, rank, -1)
+    return (right, left) if swapped else (left, right)
 
 
 def _is_swapped(layer: Sequence[Packed], transposed: bool, settings: Settings, findings: Findings) -> bool | None:

@@ -45,7 +45,7 @@ class Reader:
     def _load(self, ref: AdapterRef, verifying: contextlib.ExitStack) -> AdapterWeights:
         files = verifying.enter_context(reading(ref, self._max_bytes, self._read_file))
         try:
-            return load_adapter(files, self._base, ref.name)
+            return load_adapter(files, self._base, ref.name, self.threads)
         except ConfigError as error:
             raise AdapterError(f"Adapter {ref.name!r} needs the base model's own files. {error}") from None
 

@@ -29,6 +29,9 @@ from manylora.scheduler.plan import Limits
 _STEP_SHARE = 1 / 16
 """Of the memory that the weights leave, what one step's tensors may take. Twice that is then set aside."""
 
+_EXPERT_RANK = 256
+"""Memory is set aside for a largest step with this rank on experts."""
+
 
 def _in_float32(x: Tensor, weight: Tensor) -> Tensor:
     return x @ weight.T if x.dtype == torch.float32 else torch.mm(x, weight.T, out_dtype=torch.float32)
@@ -77,9 +80,10 @@ class GpuBackend:
         self._warm_up(limits)
         torch.cuda.reset_peak_memory_stats(self.device)
         mode = LoraMode.EXPERTS if self._steps.experts else LoraMode.LORA
-        self._steps.run_idle(self._steps.capacity(mode, limits.step_tokens, prefill=True))
-        peak = torch.cuda.max_memory_allocated(self.device) - before
         graphed = 0 if self._eager else min(graphs.prefill_sizes(self._steps)[-1] / limits.step_tokens, 1.25)
+        largest = self._steps.capacity(mode, limits.step_tokens, prefill=True)
+        self._steps.run_idle(largest if graphed >= 0.5 else replace(largest, expert_rank=_EXPERT_RANK))
+        peak = torch.cuda.max_memory_allocated(self.device) - before
         del self._steps
         torch.cuda.empty_cache()
         return math.ceil((1.5 + graphed) * peak)  # steps of many sizes fragment the allocator's blocks
