@@ -26,7 +26,7 @@ def read_scheme(settings: EngineConfig, fields: Mapping[str, Any], stored: Mappi
         config, is_stored = override(described | {"quant_method": "modelopt"}, config or {}), True
     wanted = settings.quantization
     if settings.load_format == "dummy":  # random weights can take any format
-        return replace(choose_scheme(config, bool(config), wanted), at_load=True, read=None)
+        return replace(choose_scheme(config, bool(config), wanted), at_load=True, read=None, rescaled=False)
     scheme, recipe = choose_scheme(config, is_stored and bool(config), wanted), folder / "recipe.yaml"
     if is_stored and recipe.is_file() and any(name in recipe.read_bytes() for name in _RESCALERS):
         return replace(scheme, rescaled=True)
