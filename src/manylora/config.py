@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from manylora.errors import ConfigError
 
@@ -44,6 +44,18 @@ _POSITIVE = (
 )
 
 
+class Speculation(NamedTuple):
+    method: str
+    """`ngram` guesses from the request's own tokens, and `suffix` also from its adapter's earlier answers."""
+    tokens: int
+    """The most guesses for a request in a step."""
+    shortest: int
+    longest: int
+    """How many of the request's last tokens must match, and how many are compared."""
+    factor: float = 1.0
+    """For `suffix`: guesses for each token that matched."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """What one replica's engine needs. `None` and "auto" leave the choice to the engine."""
@@ -77,6 +89,7 @@ class EngineConfig:
     max_adapter_bytes: int = 16 * 2**30
     """The largest weights file that the loader opens."""
     enable_prefix_caching: bool = True
+    speculation: Speculation | None = None
     enforce_eager: bool = False
     tensor_parallel_size: int = 1
     overlap: bool | None = None

@@ -183,6 +183,8 @@ class Stats(NamedTuple):
     prefix_hits: int = 0
     steps: int = 0
     step_tokens: int = 0
+    guessed: int = 0
+    accepted: int = 0
 
 
 # Commands, from the front end. One with a `call` number is answered by a Reply with that number.

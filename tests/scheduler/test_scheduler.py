@@ -35,9 +35,9 @@ def expected_tokens(request):
 class FakeEngine:
     """The engine's loop over a fake device, with a step in flight and uploads that take their time."""
 
-    def __init__(self, limits, rng, overlap=True, broken=(), fair=True):
+    def __init__(self, limits, rng, overlap=True, broken=(), fair=True, speculation=None):
         self.scheduler, self.limits, self.rng, self.overlap, self.broken = (
-            Scheduler(limits, fair=fair),
+            Scheduler(limits, fair=fair, speculation=speculation),
             limits,
             rng,
             overlap,
@@ -59,9 +59,9 @@ class FakeEngine:
         launched = step and (step, self.forward(step.plan))
         if self.in_flight:
             scheduler.commit(*self.in_flight)
-        if launched and not self.overlap:
+        self.in_flight = launched if launched and self.overlap and not step.drafts else None
+        if launched and not self.in_flight:
             scheduler.commit(*launched)
-        self.in_flight = launched if self.overlap else None
         for update in scheduler.take_updates():
             assert update.request_id not in self.finished
             self.tokens.setdefault(update.request_id, []).extend(update.token_ids)
@@ -93,7 +93,8 @@ class FakeEngine:
 
     def forward(self, plan):
         assert len(plan.token_ids) <= self.limits.step_tokens
-        assert len(set(plan.rows)) == len(plan.rows)
+        assert len(set(zip(plan.rows, plan.starts, strict=True))) == len(plan.rows) <= self.limits.rows
+        assert len(set(plan.rows)) == len(plan.rows) or set(plan.counts) == {1}
         self.page_table |= plan.cache.pages
         for source, target in plan.cache.copies:
             self.states[target] = self.states[source]
@@ -154,15 +155,16 @@ POOLS = {
 }
 
 
-def random_run(seed, kind):
+def random_run(seed, kind, speculation=None):
     rng = random.Random(seed)
     limits = Limits(
-        rows=rng.choice([1, 3, 8]),
+        rows=rng.choice([1, 3, 8]) * (4 if speculation else 1),
         step_tokens=rng.choice([5, 24, 200]),
         pools=tuple(POOLS[kind](rng)),
         adapter_bytes=24,
+        cheap_tokens=32,
     )
-    engine = FakeEngine(limits, rng, overlap=seed % 3 > 0, broken={"a0"}, fair=seed % 4 > 0)
+    engine = FakeEngine(limits, rng, overlap=seed % 3 > 0, broken={"a0"}, fair=seed % 4 > 0, speculation=speculation)
     scheduler, residency = engine.scheduler, engine.scheduler.residency
     adapters = [adapter(f"a{index}", rng.randint(1, 12)) for index in range(10)]
     stems = [rng.choices(range(VOCABULARY), k=40) for _ in range(2)]
@@ -215,7 +217,7 @@ def random_run(seed, kind):
     stats = scheduler.stats()
     assert (stats.running, stats.waiting, stats.kv_usage, stats.adapter_bytes) == (0, 0, 0, 0)
     assert not engine.extents
-    return stats.preemptions, stats.prefix_hits, engine.moves
+    return stats.preemptions, stats.prefix_hits, stats.accepted if speculation else engine.moves
 
 
 @pytest.mark.parametrize("kind", POOLS)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 
-from manylora.config import EngineConfig
+from manylora.config import EngineConfig, Speculation
 from manylora.errors import AdapterError, ConfigError, ManyloraError, RequestError
 from manylora.layers.parallel import Ranks
 from manylora.protocol import (
@@ -35,9 +35,10 @@ from manylora.protocol import (
     Update,
 )
 from manylora.runner.runner import Runner
-from manylora.scheduler.plan import Evict, Result, Upload
-from manylora.scheduler.scheduler import Scheduler, Step
+from manylora.scheduler.plan import Evict, Limits, Result, Upload
+from manylora.scheduler.scheduler import Scheduler
 from manylora.scheduler.sequence import Constraint, Matcher
+from manylora.scheduler.step import Step
 
 if TYPE_CHECKING:
     from manylora.text.grammar import Matchers
@@ -62,7 +63,8 @@ class Engine:
             ) from None
         self.info = self._runner.info
         self._overlap = self._runner.backend.asynchronous if config.overlap is None else config.overlap
-        self._scheduler = Scheduler(self._runner.limits, config.seed, fair=config.online)
+        limits = self._runner.limits
+        self._scheduler = Scheduler(limits, config.seed, config.online, _speculation(config, limits))
         self._compiler = ThreadPoolExecutor(1, "grammar")
         self._compiling: dict[str, Request] = {}
         self._pinning: dict[str, list[int]] = {}  # by digest, the calls that wait for its upload
@@ -102,7 +104,7 @@ class Engine:
                     scheduler.commit(in_flight[0], in_flight[1]())
                     self._report()
                 in_flight = (step, runner.finish(forward, step.ending)) if step and forward else None
-                if in_flight and not self._overlap:
+                if in_flight and (not self._overlap or in_flight[0].drafts):
                     scheduler.commit(in_flight[0], in_flight[1]())
                     in_flight = None
                 busy |= self._report()
@@ -242,6 +244,13 @@ class Engine:
         if self._scheduler.residency.is_ready(digest):
             return "device"
         return "host" if self._runner.arena.has_host_copy(digest) else "disk"
+
+
+def _speculation(config: EngineConfig, limits: Limits) -> Speculation | None:
+    if config.speculation and any(pool.recurrent for pool in limits.pools):
+        logger.warning("--speculative-config is not used: a recurrent layer's state cannot take back a wrong guess.")
+        return None
+    return config.speculation if limits.generates else None
 
 
 def _refusal(ref: AdapterRef, error: BaseException) -> ManyloraError:

@@ -30,6 +30,7 @@ class Backend(Protocol):
     asynchronous: bool
     """Launches return before their work is done, so the host can plan the next step meanwhile."""
     matmul: Matmul
+    cheap_tokens: int
 
     def step_tokens(self, model: Model, dtype: torch.dtype, spare: int) -> int:
         """The default size of the largest step, where the weights leave `spare` bytes."""

@@ -19,6 +19,7 @@ from manylora.scheduler.plan import Limits
 class CpuBackend:
     device = torch.device("cpu")
     asynchronous = False
+    cheap_tokens = 16
     matmul = Matmul(product.arrange, product.in_float32)
     sample = staticmethod(sample)
 

@@ -53,6 +53,8 @@ class Forward:
     logits: Tensor | None = None
     prompt_logprobs: tuple[list[Callable[[], list[Logprobs]]], ...] = ()
     pooled: Callable[[], list[np.ndarray]] = list
+    positions: np.ndarray | None = None
+    """Of the tokens to choose."""
 
 
 class Runner:
@@ -128,7 +130,12 @@ class Runner:
         if generates:
             limits = replace(limits, pools=self._state.divide(budgets.kv_cache, bool(config.max_model_len)))
             self._state.allocate(limits.pools)
-        self.limits = replace(limits, adapter_bytes=budgets.adapters, prefix_caching=config.enable_prefix_caching)
+        self.limits = replace(
+            limits,
+            adapter_bytes=budgets.adapters,
+            cheap_tokens=self.backend.cheap_tokens,
+            prefix_caching=config.enable_prefix_caching,
+        )
         return budgets
 
     def _start_reader(
@@ -204,7 +211,7 @@ class Runner:
             kept = np.searchsorted(plan.ending, [0, *(group.stop for group in groups)]).tolist()
             groups = [Group(g.adapter, a, b) for g, a, b in zip(groups, kept, kept[1:], strict=False) if a < b]
         logits = self._model.lm_head.mixed(hidden if len(hidden) == len(last) else hidden[last], groups)
-        return Forward(rows, logits.contiguous(), prompt_logprobs)
+        return Forward(rows, logits.contiguous(), prompt_logprobs, positions=(plan.starts + plan.counts)[plan.ending])
 
     def _score(self, hidden: Tensor, scoring: Scoring) -> list[Callable[[], list[Logprobs]]]:
         head, adapter = self._model.lm_head, self.arena.resident(scoring.digest) if scoring.digest else None
@@ -221,9 +228,9 @@ class Runner:
         """Choose the tokens. Only the first rank has the sequences; the others pass none, and get its tokens."""
         tokens: Callable[[], np.ndarray] = lambda: np.empty(0)  # noqa: E731
         logprobs: Callable[[], dict[int, list[Logprobs]]] = dict
-        if forward.logits is not None and forward.rows is not None:
+        if forward.logits is not None and forward.rows is not None and forward.positions is not None:
             if sequences:
-                chosen, logprobs = sample(forward.logits, sequences, self.backend.sample)
+                chosen, logprobs = sample(forward.logits, sequences, forward.positions, self.backend.sample)
             else:
                 chosen = torch.empty_like(forward.rows, dtype=torch.int32)
             tokens = download(self._ranks.share(chosen))

@@ -19,7 +19,7 @@ _Rows = list[tuple[int, Sequence]]
 
 
 def sample(
-    logits: Tensor, sequences: list[Sequence], pick: Callable[[Tensor, Tensor], Tensor]
+    logits: Tensor, sequences: list[Sequence], positions: np.ndarray, pick: Callable[[Tensor, Tensor], Tensor]
 ) -> tuple[Tensor, Callable[[], dict[int, list[Logprobs]]]]:
     """The tokens, on the device, and a way to wait for their logprobs. Overwrites `logits`."""
     rows = [
@@ -31,7 +31,7 @@ def sample(
         _bias(logits, rows)
         _penalise(logits, rows)
         _mask(logits, rows)
-    knobs = _knobs(sequences)
+    knobs = _knobs(sequences, positions)
     for report in reports:
         knobs[report.cut_rows, Knob.LOWEST] = 1
     tokens = pick(logits, on_device := upload(knobs, logits.device))
@@ -39,7 +39,7 @@ def sample(
     return tokens, lambda: {row: [entry] for wait in waits for row, entry in wait()}
 
 
-def _knobs(sequences: list[Sequence]) -> np.ndarray:
+def _knobs(sequences: list[Sequence], positions: np.ndarray) -> np.ndarray:
     knobs = np.zeros((len(sequences), len(Knob)), np.float32)
     if rows := [row for row, sequence in enumerate(sequences) if sequence.sampling.temperature > 0]:
         drawn = [sequences[row] for row in rows]
@@ -48,8 +48,7 @@ def _knobs(sequences: list[Sequence]) -> np.ndarray:
         ]
         # A draw depends on the seed and the position alone, whatever else is in the batch.
         seeds = _mix(np.array([sequence.seed for sequence in drawn], np.uint64))
-        positions = np.array([len(each.tokens) for each in drawn], np.uint64)
-        knobs[rows, Knob.DRAW] = (_mix(seeds + positions) >> 40) / 2**24
+        knobs[rows, Knob.DRAW] = (_mix(seeds + positions[rows].astype(np.uint64)) >> 40) / 2**24
     return knobs
 
 

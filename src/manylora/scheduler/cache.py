@@ -109,13 +109,17 @@ class Cache:
                 pages.release(own[:behind])
                 del own[:behind]
                 lease.firsts[table] += behind
-            for index in range(lease.firsts[table] + len(own), self._end(pool, sequence, sequence.launched)):
-                if not pages.free:
-                    return False
-                own.append(pages.take())
-                self._changes.pages[table, lease.row, index] = own[-1]
+            if not self._add_pages(lease, table, self._end(pool, sequence, sequence.launched)):
+                return False
         self._cover(sequence, lease)
         return True
+
+    def reserve(self, sequence: Sequence, stop: int) -> int:
+        """Add free pages for guesses up to a position. Returns how far they may go."""
+        lease, tables = self._leases[sequence], range(len(self._pools))
+        if all(self._add_pages(lease, table, math.ceil(stop / PAGE_TOKENS)) for table in tables):
+            return stop
+        return sequence.launched
 
     def publish(self, sequence: Sequence, computed: int) -> None:
         """Offer full pages at once: a step writes each layer's keys before any of its spans reads them."""
@@ -161,6 +165,15 @@ class Cache:
     def _end(self, pool: Pool, sequence: Sequence, start: int) -> int:
         """The pages up to which a span from `start` is provided for. Only windows need not hold the whole prompt."""
         return math.ceil((min(sequence.length, start + self._chunk) if pool.slides else sequence.length) / PAGE_TOKENS)
+
+    def _add_pages(self, lease: _Lease, table: int, end: int) -> bool:
+        pages, own = self._pages[table], lease.pages[table]
+        for index in range(lease.firsts[table] + len(own), end):
+            if not pages.free:
+                return False
+            own.append(pages.take())
+            self._changes.pages[table, lease.row, index] = own[-1]
+        return True
 
     def _cover(self, sequence: Sequence, lease: _Lease) -> None:
         ends = [first + len(own) for first, own in zip(lease.firsts, lease.pages, strict=True)]

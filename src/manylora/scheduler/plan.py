@@ -69,6 +69,8 @@ class Limits:
     """False for pooling, where each input runs whole in one step and nothing is kept."""
     pools: tuple[Pool, ...] = ()
     """A recurrent one comes last."""
+    cheap_tokens: int = 0
+    """A decoding step of this many tokens takes little longer than one of a single token."""
     adapter_bytes: int = 0
     prefix_caching: bool = True
 

@@ -8,11 +8,10 @@ import itertools
 import math
 import random
 import time
-from dataclasses import dataclass
 
 import numpy as np
 
-from manylora.config import PAGE_TOKENS
+from manylora.config import PAGE_TOKENS, Speculation
 from manylora.errors import ManyloraError, NumericalError
 from manylora.protocol import FinishReason, Pooling, Request, Stats, Update
 from manylora.scheduler.cache import Admission, Cache
@@ -21,18 +20,16 @@ from manylora.scheduler.plan import LAST_SAMPLED, NOT_FINITE, Limits, Plan, Resu
 from manylora.scheduler.queue import Queue
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.sequence import Constraint, Sequence
-
-
-@dataclass(frozen=True)
-class Step:
-    plan: Plan
-    ending: list[Sequence]
-    scored: list[Sequence]
+from manylora.scheduler.speculation import Speculator
+from manylora.scheduler.step import Step
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, seed: int = 0, fair: bool = False) -> None:
+    def __init__(
+        self, limits: Limits, seed: int = 0, fair: bool = False, speculation: Speculation | None = None
+    ) -> None:
         self.cache = Cache(limits)
+        self._speculator = Speculator(speculation, limits, self.cache) if speculation else None
         self.residency = Residency(limits.adapter_bytes)
         self._limits = limits
         self._seeds = random.Random(seed)
@@ -75,6 +72,8 @@ class Scheduler:
             prefix_hits=self._prefix_hits,
             steps=self._steps,
             step_tokens=self._step_tokens,
+            guessed=self._speculator.guessed if self._speculator else 0,
+            accepted=self._speculator.accepted if self._speculator else 0,
         )
 
     def plan(self) -> Step | None:
@@ -97,7 +96,8 @@ class Scheduler:
         if not spans:
             return None
         queue.charge(spans)
-        return self._launch(spans)
+        step = self._launch(spans)
+        return self._speculator.widen(step) if self._speculator else step
 
     def _continue(self, sequences: list[Sequence], spans: list[tuple[Sequence, int]]) -> int:
         """Decoding goes first, and then the prompts of the least served. Returns what is left of the step's tokens."""
@@ -215,8 +215,12 @@ class Scheduler:
         for sequence, pooled in zip(step.ending, result.pooled, strict=False):
             if not sequence.finished:
                 self._finish(sequence, "stop", pooled) if np.isfinite(pooled).all() else self._overflow(sequence)
-        for index, tokens in enumerate(result.tokens):
+        places = (
+            self._speculator.verify(step, result) if self._speculator and step.drafts else range(len(result.tokens))
+        )
+        for index in places:
             if not (sequence := step.ending[index]).finished:
+                tokens = result.tokens[index]
                 if sequence.logprobs is not None and sequence.sampling.max_tokens and tokens[0] != NOT_FINITE:
                     sequence.logprobs += result.logprobs[index]
                 self._extend(sequence, tokens)
@@ -264,6 +268,8 @@ class Scheduler:
             if not error:
                 self.cache.publish(sequence, sequence.launched)
             self._vacate(sequence)
+        if self._speculator:
+            self._speculator.finish(sequence)
         self._queue.remove(sequence)
         self._updates.append(sequence.report(reason, pooled, error))
 

@@ -105,6 +105,8 @@ class Metrics:
             ("generation_tokens_total", engine.generation_tokens_total, "Tokens generated."),
             ("prefix_cache_queries_total", stats.prefix_queries, "Tokens looked up in the prefix cache."),
             ("prefix_cache_hits_total", stats.prefix_hits, "Tokens found in the prefix cache."),
+            ("spec_decode_num_draft_tokens_total", stats.guessed, "Tokens guessed by speculative decoding."),
+            ("spec_decode_num_accepted_tokens_total", stats.accepted, "Guessed tokens that were right."),
             ("num_preemptions_total", stats.preemptions, "Sequences put back in the queue for lack of KV cache."),
         )
         for name, value, summary in values:

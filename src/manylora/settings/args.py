@@ -15,6 +15,7 @@ from manylora.config import EngineConfig
 from manylora.errors import ConfigError
 from manylora.protocol import LogprobsMode
 from manylora.settings.flags import NEEDLESS_SWITCHES, NEEDLESS_VALUES, UNSUPPORTED, add_flag, parse_object, parse_size
+from manylora.settings.speculation import read_speculation
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +69,9 @@ class EngineArgs:
         "auto", str, "sampling defaults: auto (the model's file), vllm (neutral values) or a folder"
     )
     override_generation_config: dict[str, Any] | None = _setting(None, parse_object, "JSON sampling defaults")
+    speculative_config: dict[str, Any] | None = _setting(
+        None, parse_object, 'JSON such as {"method": "suffix"}: guess tokens from earlier ones', "-sc"
+    )
     max_logprobs: int = _setting(20, int, "the most top logprobs that a request may ask for; -1 for no limit")
     logprobs_mode: Any = _setting("raw_logprobs", str, f"what logprobs hold: {', '.join(get_args(LogprobsMode))}")
     return_sampling_mask: bool = _setting(False, bool, "also give the tokens that each token was drawn among")
@@ -155,12 +159,15 @@ class EngineArgs:
         same_type = _dtype(args.kv_cache_dtype.lower()) == args.dtype
         args.kv_cache_dtype = "auto" if same_type else args.kv_cache_dtype.lower().removesuffix("_e4m3")
         args.engine_config(args.model)
+        if unused := read_speculation(args.speculative_config)[1]:
+            logger.warning(unused)
         return args
 
     def engine_config(self, folder: str, architectures: dict[str, Any] | None = None) -> EngineConfig:
         """The engine's part of resolved settings, for the model now in `folder`."""
         given = {setting.name: getattr(self, setting.name, None) for setting in fields(EngineConfig)}
         given |= {"model": folder, "architectures": architectures}
+        given["speculation"] = read_speculation(self.speculative_config)[0]
         return EngineConfig(**{name: value for name, value in given.items() if value is not None})
 
     def _account_for_foreign_settings(self) -> None:
@@ -183,7 +190,6 @@ class AsyncEngineArgs(EngineArgs):
 _LISTS = ("lora_target_modules", "cuda_graph_sizes", "logits_processors")
 _SHORT_FLAGS = {
     "pipeline_parallel_size": ("-pp",),
-    "speculative_config": ("-sc",),
     "compilation_config": ("-cc", "-O"),
 }
 _DTYPES = {"half": "float16", "float": "float32"}

@@ -23,7 +23,7 @@ NEEDLESS_VALUES = frozenset(
     lora_split_k_reduction swap_space block_size guided_decoding_backend distributed_executor_backend
     data_parallel_backend compilation_config max_seq_len_to_capture cuda_graph_sizes num_scheduler_steps
     scheduling_policy preemption_mode prefix_caching_hash_algo max_parallel_loading_workers tokenizer_pool_size
-    speculative_config attention_backend max_log_len""".split()  # noqa: SIM905
+    attention_backend max_log_len""".split()  # noqa: SIM905
 )
 """Accepted and unused: none of them changes a result."""
 

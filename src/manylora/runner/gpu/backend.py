@@ -56,6 +56,7 @@ def _pack_apart(stream: torch.cuda.Stream, codes: Codes, dtype: torch.dtype, sta
 
 class GpuBackend:
     asynchronous = True
+    cheap_tokens = 96
     matmul = Matmul(Tensor.contiguous, _in_float32, _pack, grouped=True)
     sample = staticmethod(sample)
 

@@ -1,0 +1,67 @@
+"""Where guesses come from, and that no guess, right or wrong, changes an answer or leaks a page."""
+
+import random
+
+import pytest
+
+from manylora.config import Speculation
+from manylora.protocol import Request, Sampling
+from manylora.scheduler.drafts import Drafter
+from manylora.scheduler.plan import Limits, Pool
+from manylora.scheduler.sequence import Sequence
+from tests.scheduler.test_scheduler import FakeEngine, adapter, next_token, random_run
+
+NGRAM, SUFFIX = Speculation("ngram", 6, 2, 4), Speculation("suffix", 6, 2, 8, 2.0)
+
+
+def sequence(prompt, answer=(), chosen=None, **owner):
+    made = Sequence(Request(id="", token_ids=prompt, params=Sampling(max_tokens=9), adapter=chosen, **owner), 0, 0)
+    made.tokens.extend(answer)
+    return made
+
+
+@pytest.mark.parametrize(
+    ("tokens", "guesses"),
+    [
+        ([2, 3, 9, 1, 2, 3, 4, 5, 6, 7, 1, 2, 3], [4, 5, 6]),
+        ([1, 2, 3, 9, 8, 3], []),
+        ([256, 512, 0, 7, 1, 2], []),  # the bytes of 1, 2 lie across the first three tokens
+        ([5], []),
+    ],
+)
+def test_the_longest_match_in_the_request_gives_the_guesses(tokens, guesses):
+    assert Drafter(NGRAM).draft(sequence(tokens), 3) == guesses
+
+
+def test_earlier_answers_serve_their_own_adapter_tenant_and_salt_only():
+    drafter, own = Drafter(SUFFIX), {"chosen": adapter("a", 1), "tenant": "t", "cache_salt": "s"}
+    drafter.remember(sequence([1, 2, 3], [4, 5, 6, 7, 8], **own))
+    assert drafter.draft(sequence([9, 2, 3], **own), 6) == [4, 5, 6, 7]
+    assert drafter.draft(sequence([9, 3], [4, 5, 6], **own), 6) == [7, 8]
+    for other in {"chosen": None}, {"chosen": adapter("b", 1)}, {"tenant": "u"}, {"cache_salt": ""}:
+        assert drafter.draft(sequence([9, 2, 3], **own | other), 6) == []
+
+
+@pytest.mark.parametrize("kind", ["full", "both"])
+def test_random_runs_with_guesses_that_are_often_right(kind, monkeypatch):
+    rng = random.Random(0)
+
+    def draft(_, sequence, most):
+        tokens = sequence.tokens.tolist()
+        for _ in range(most):
+            tokens.append(next_token(sequence.digest, tokens) if rng.random() < 0.8 else 1)
+        return tokens[len(sequence.tokens) :]
+
+    monkeypatch.setattr(Drafter, "draft", draft)
+    preemptions, hits, accepted = map(sum, zip(*(random_run(seed, kind, SUFFIX) for seed in range(16)), strict=True))
+    assert min(preemptions, hits) > 10 and accepted > 500
+
+
+def test_guesses_that_always_fail_become_rare(monkeypatch):
+    monkeypatch.setattr(Drafter, "draft", lambda _, sequence, most: [99] * most)
+    limits = Limits(rows=8, step_tokens=64, pools=(Pool(64),), cheap_tokens=8)
+    engine = FakeEngine(limits, random.Random(0), speculation=NGRAM)
+    engine.scheduler.add(Request(id="a", token_ids=[1], params=Sampling(max_tokens=600), adapter=None))
+    while not engine.finished:
+        engine.turn()
+    assert 0 < engine.scheduler.stats().guessed < 30
