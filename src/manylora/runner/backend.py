@@ -11,7 +11,7 @@ from torch import Tensor
 from manylora.kernels.interface import Group, Mix, Spans
 from manylora.layers.layer import Matmul
 from manylora.models.model import Model
-from manylora.scheduler.plan import Limits
+from manylora.scheduler.plan import Limits, Pace
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,9 @@ class Backend(Protocol):
 
     def start(self, model: Model, rows: Rows, limits: Limits, arena: Tensor) -> None:
         """Get ready to run steps."""
+
+    def pace(self) -> Pace | None:
+        """Once started. None if its steps are short enough for streams as they are."""
 
     def run(self, spans: Spans, token_ids: np.ndarray, token_types: np.ndarray | None) -> Tensor:
         """Launch the model. The hidden states are valid until the next run."""

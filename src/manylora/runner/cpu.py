@@ -32,6 +32,9 @@ class CpuBackend:
     def start(self, model: Model, rows: Rows, limits: Limits, arena: Tensor) -> None:
         self._model, self._rows = model, rows
 
+    def pace(self) -> None:
+        return None
+
     def run(self, spans: Spans, token_ids: np.ndarray, token_types: np.ndarray | None) -> Tensor:
         types = np.zeros_like(token_ids) if token_types is None else token_types
         columns = token_ids, spans.positions, types, np.repeat(spans.rows, spans.counts)

@@ -58,6 +58,8 @@ class Forward:
 
 
 class Runner:
+    limits: Limits
+
     @torch.inference_mode()
     def __init__(self, config: EngineConfig, ranks: Ranks, on_host_evict: Callable[[str], None]) -> None:
         self._config, self._ranks = config, ranks
@@ -82,6 +84,8 @@ class Runner:
             )
             self._opened.callback(self.arena.close)
             self.backend.start(self._model, self._rows, self.limits, self.arena.tensor)
+            if config.online and not config.max_num_batched_tokens:
+                self.limits = replace(self.limits, pace=self.backend.pace())
             if process:
                 process.wait_ready()
             seconds = np.diff([*times, time.monotonic()])

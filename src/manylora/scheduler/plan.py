@@ -48,6 +48,15 @@ class Pool(NamedTuple):
         return math.ceil((length if self.reach is None else min(length, self.reach + 3 * PAGE_TOKENS)) / PAGE_TOKENS)
 
 
+class Pace(NamedTuple):
+    """The prompt work that keeps running streams waiting for about a tenth of a second."""
+
+    tokens: float
+    """At the start of a prompt."""
+    context: float
+    """The position at which a token costs twice as much."""
+
+
 class CacheChanges(NamedTuple):
     """What to do before a step."""
 
@@ -69,6 +78,7 @@ class Limits:
     """False for pooling, where each input runs whole in one step and nothing is kept."""
     pools: tuple[Pool, ...] = ()
     """A recurrent one comes last."""
+    pace: Pace | None = None
     cheap_tokens: int = 0
     """A decoding step of this many tokens takes little longer than one of a single token."""
     adapter_bytes: int = 0

@@ -14,6 +14,7 @@ import numpy as np
 from manylora.config import PAGE_TOKENS, Speculation
 from manylora.errors import ManyloraError, NumericalError
 from manylora.protocol import FinishReason, Pooling, Request, Stats, Update
+from manylora.scheduler.budget import Budget
 from manylora.scheduler.cache import Admission, Cache
 from manylora.scheduler.flow import service_after
 from manylora.scheduler.plan import LAST_SAMPLED, NOT_FINITE, Limits, Plan, Result, Scoring
@@ -99,39 +100,42 @@ class Scheduler:
         step = self._launch(spans)
         return self._speculator.widen(step) if self._speculator else step
 
-    def _continue(self, sequences: list[Sequence], spans: list[tuple[Sequence, int]]) -> int:
-        """Decoding goes first, and then the prompts of the least served. Returns what is left of the step's tokens."""
-        budget, prompts = self._limits.step_tokens, []
+    def _continue(self, sequences: list[Sequence], spans: list[tuple[Sequence, int]]) -> Budget:
+        """Decoding goes first, and then the prompts of the least served. Returns what is left of the step."""
+        tokens, prompts = self._limits.step_tokens, []
         for sequence in sequences:
             if sequence.length == sequence.limit:
                 continue
             if sequence.length - sequence.launched > 1:
                 prompts.append(sequence)
-            elif budget:
-                budget -= 1
+            elif tokens:
+                tokens -= 1
                 spans.append((sequence, 1))
                 if sequence.length >= (sequence.published + 1) * PAGE_TOKENS:
                     self.cache.publish(sequence, sequence.length)
+        budget = Budget(tokens)
+        if self._limits.pace and any(sequence.request.stream for sequence, _ in spans):
+            budget.keep(self._limits.pace)
         for sequence in sorted(prompts, key=service_after):
             if budget:
-                budget -= self._add_span(spans, sequence, budget)
+                self._add_span(spans, sequence, budget)
         return budget
 
-    def _admit(self, spans: list[tuple[Sequence, int]], budget: int) -> None:
+    def _admit(self, spans: list[tuple[Sequence, int]], budget: Budget) -> None:
         for sequence in self._queue.ready() if self._rows and budget else ():
-            if budget < (1 if self._limits.generates else sequence.length) or self._start(sequence) is Admission.FULL:
+            fits = budget and (self._limits.generates or sequence.length <= budget.tokens)
+            if not fits or self._start(sequence) is Admission.FULL:
                 break
             if sequence.row >= 0:
-                budget -= self._add_span(spans, sequence, budget)
+                self._add_span(spans, sequence, budget)
 
-    def _add_span(self, spans: list[tuple[Sequence, int]], sequence: Sequence, budget: int) -> int:
-        count = min(sequence.length, sequence.covered, sequence.launched + budget) - sequence.launched
+    def _add_span(self, spans: list[tuple[Sequence, int]], sequence: Sequence, budget: Budget) -> None:
+        count = min(sequence.length, sequence.covered) - sequence.launched
         if sequence.launched < sequence.adapter_from:  # a span has one adapter
             count = min(count, sequence.adapter_from - sequence.launched)
-        spans.append((sequence, count))
+        spans.append((sequence, count := budget.take(count, sequence.launched)))
         if sequence.launched + count >= (sequence.published + 1) * PAGE_TOKENS:
             self.cache.publish(sequence, sequence.launched + count)
-        return count
 
     def _claim(self, sequence: Sequence) -> bool:
         while len(self._queue.running) >= self._limits.step_tokens or self._start(sequence) is Admission.FULL:

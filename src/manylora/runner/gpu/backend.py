@@ -23,8 +23,9 @@ from manylora.models.model import FastPath, Model
 from manylora.runner.backend import Rows
 from manylora.runner.copies import upload
 from manylora.runner.gpu import graphs
+from manylora.runner.gpu.pace import measure_pace
 from manylora.runner.gpu.steps import Steps
-from manylora.scheduler.plan import Limits
+from manylora.scheduler.plan import Limits, Pace
 
 _STEP_SHARE = 1 / 16
 """Of the memory that the weights leave, what one step's tensors may take. Twice that is then set aside."""
@@ -94,6 +95,9 @@ class GpuBackend:
         self._warm_up(limits)
         if not self._eager:
             self._graphs = graphs.capture(self._steps, limits)
+
+    def pace(self) -> Pace | None:
+        return measure_pace(self._steps) if self.asynchronous else None
 
     def _warm_up(self, limits: Limits) -> None:
         """Compile every kernel that a step can need, many at once, and then launch each."""

@@ -28,10 +28,7 @@ class Graph(NamedTuple):
 
 def prefill_sizes(steps: Steps) -> tuple[int, ...]:
     """The sizes of the graphs for steps that have a prefill."""
-    routed = sum(3 * layer.top * layer.hidden * layer.width for layer in steps.experts)
-    layer_weights = (sum(linear.weight.shape.numel() for linear in steps.linears) + routed) / len(
-        steps.attentions + steps.deltas
-    )
+    layer_weights = steps.weights_per_token / len(steps.attentions + steps.deltas)
     return (*_PREFILL_SIZES, *(size for size in _LARGE_SIZES if size * layer_weights <= _LAUNCH_BOUND))
 
 

@@ -29,6 +29,8 @@ class Steps:
         self.deltas = [layer.weights for layer in model.modules() if isinstance(layer, GatedDelta)]
         self.linears = [layer.weights for layer in model.modules() if isinstance(layer, Linear)]
         self.experts = [layer.weights for layer in model.modules() if isinstance(layer, Experts)]
+        routed = sum(3 * layer.top * layer.hidden * layer.width for layer in self.experts)
+        self.weights_per_token = routed + sum(linear.weight.shape.numel() for linear in self.linears)
         self.workspace = Workspace(
             arena, self.attentions, self._most_spans, model.task == "generate", bool(self.deltas)
         )

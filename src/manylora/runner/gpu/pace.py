@@ -1,0 +1,27 @@
+"""How much of a prompt a step may take while streams wait for their next token."""
+
+import torch
+
+from manylora.runner.gpu.steps import Steps
+from manylora.scheduler.plan import Pace
+
+_SECONDS = 0.075
+"""At the rate of a bare product on a cool card. Adapters, norms and the streams' own tokens add about a third."""
+_ATTENTION_COST = 2
+"""The paged kernel multiplies at half that rate."""
+_FEWEST_TOKENS = 512
+_SIDE, _PRODUCTS = 4096, 8
+
+
+def measure_pace(steps: Steps) -> Pace:
+    square = steps.workspace.arena.new_empty(_SIDE, _SIDE).normal_()
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for event in start, stop:
+        for _ in range(_PRODUCTS):
+            torch.mm(square, square)
+        event.record()
+    stop.synchronize()
+    per_second = _PRODUCTS * _SIDE**3 / (start.elapsed_time(stop) / 1000)
+    per_token = steps.weights_per_token
+    per_key = 2 * _ATTENTION_COST * sum(each.heads * each.head_size for each in steps.attentions if each.reach is None)
+    return Pace(max(_SECONDS * per_second / per_token, _FEWEST_TOKENS), per_token / per_key if per_key else 2**30)
