@@ -94,6 +94,8 @@ class EngineConfig:
     tensor_parallel_size: int = 1
     overlap: bool | None = None
     """Launch a step before the last is committed. By default on a GPU, which then never waits for the host."""
+    hang_timeout: float = 30.0
+    """Seconds without progress after which a child process counts as hung."""
     online: bool = False
     """Callers wait on every step, as a server's do. On a GPU, adapters are then read in another process."""
 
@@ -109,6 +111,8 @@ class EngineConfig:
                 raise ConfigError(f"{name} is {value!r}; use a whole number of 1 or more.")
         if self.host_adapter_memory is not None and self.host_adapter_memory < 0:
             raise ConfigError(f"host_adapter_memory is {self.host_adapter_memory}; use 0 or more bytes.")
+        if not self.hang_timeout >= 1:
+            raise ConfigError(f"hang_timeout is {self.hang_timeout}; use 1 or more seconds, or inf for no limit.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ConfigError(f"gpu_memory_utilization is {self.gpu_memory_utilization}; use a fraction in (0, 1].")
 

@@ -1,16 +1,24 @@
 """Child processes: how one is started and tuned, what is sent to it, and how its end is described."""
 
+import contextlib
 import ctypes
 import os
 import pickle
 import signal
 import subprocess
 import sys
+import threading
 import traceback
+from collections import deque
+from collections.abc import Iterator
 from multiprocessing.connection import Connection, Pipe
+
+import psutil
 
 from manylora.errors import ManyloraError
 
+LOOK_SECONDS = 0.5
+_WORKING_SHARE = 0.02
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
@@ -26,6 +34,39 @@ def start_module(module: str) -> tuple[subprocess.Popen[bytes], Connection]:
             start_new_session=True,
         )
     return process, ours
+
+
+class Stall:
+    """Tells a process that is stopped or deadlocked from one that is slow, which still uses the CPU."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._used: deque[float] = deque()
+
+    def has_lasted(self, seconds: float) -> bool:
+        """Call it every LOOK_SECONDS. Time is counted in looks, so that a pause of the whole machine is no stall."""
+        with contextlib.suppress(psutil.Error):  # its end is noticed elsewhere
+            self._used.append(sum(psutil.Process(self._pid).cpu_times()[:2]))
+        if len(self._used) <= max(seconds / LOOK_SECONDS, 1):
+            return False
+        return self._used[-1] - self._used.popleft() < _WORKING_SHARE * seconds
+
+
+@contextlib.contextmanager
+def killed_if_stalled(process: subprocess.Popen[bytes], seconds: float) -> Iterator[None]:
+    """For a block that waits for the process: it then gets the end of the connection."""
+    done, stall = threading.Event(), Stall(process.pid)
+
+    def watch() -> None:
+        while not done.wait(LOOK_SECONDS):
+            if stall.has_lasted(seconds):
+                return process.kill()
+
+    threading.Thread(target=watch, name="manylora-watchdog", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def portable(error: BaseException) -> BaseException:

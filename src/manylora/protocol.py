@@ -225,11 +225,15 @@ class ResetPrefixCache(NamedTuple):
     call: int
 
 
+class Ping(NamedTuple):
+    """The step loop answers with a Progress."""
+
+
 class Shutdown(NamedTuple):
     pass
 
 
-Command = Submit | Abort | LoadAdapter | PinAdapter | DropAdapter | ResetPrefixCache | Shutdown
+Command = Submit | Abort | LoadAdapter | PinAdapter | DropAdapter | ResetPrefixCache | Ping | Shutdown
 
 
 # Events, from the engine.

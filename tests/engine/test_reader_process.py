@@ -1,6 +1,7 @@
 """Adapters that another process reads are the same bytes, refusals included, and its death loses nothing."""
 
 import shutil
+import signal
 import threading
 
 import pytest
@@ -43,9 +44,9 @@ def test_several_threads_read_the_same_bytes(tiny_llama, tiny_adapters, monkeypa
     assert_same(reader.read(ref), expected)
 
 
-def test_the_process_reads_like_a_thread_until_it_dies(tiny_llama, tmp_path, monkeypatch, caplog):
+def test_the_process_reads_like_a_thread_and_is_started_again(tiny_llama, tmp_path, monkeypatch, caplog):
     reader = make_reader(tiny_llama)
-    process = ReaderProcess()
+    process = ReaderProcess(hang_timeout=2)
     process.adopt(reader)
     try:
         refs = [identify(name, build(name, tiny_llama, tmp_path / name).folder) for name in FEATURES]
@@ -60,10 +61,10 @@ def test_the_process_reads_like_a_thread_until_it_dies(tiny_llama, tmp_path, mon
             with pytest.raises(AdapterError, match="cut off") as refusal:
                 process.read(identify("damaged", damaged.parent))
             assert refusal.value.problems
-        process._process.kill()
-        assert_same(process.read(refs[0]), expected[0])
-        process._watcher.join()
-        assert "may delay streams" in caplog.text
+            (first := process._child.process).send_signal(signal.SIGSTOP)
+            assert_same(process.read(refs[0]), expected[0])
+            assert first.poll() == -signal.SIGKILL
+            assert "Starting another" in caplog.text
     finally:
         process.close()
 
@@ -81,8 +82,9 @@ def test_a_model_that_cannot_be_copied_is_read_on_the_thread(tiny_llama, tiny_ad
 
 def test_a_start_that_fails_early_ends_the_process():
     process = ReaderProcess()
+    child = process._child.process
     process.close()
-    assert process._process.poll() is not None
+    assert child.poll() is not None
 
 
 @pytest.mark.gpu

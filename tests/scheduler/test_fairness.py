@@ -2,12 +2,14 @@
 
 import itertools
 import random
+import sys
 
 import pytest
 
 from manylora.protocol import Request, Sampling
 from manylora.scheduler.plan import Limits, Pool
 from manylora.scheduler.queue import PATIENCE
+from manylora.scheduler.residency import Residency
 from tests.scheduler.test_scheduler import FakeEngine, adapter, expected_tokens, turns
 
 HOG, QUIET = adapter("hog", 4), adapter("quiet", 4)
@@ -132,3 +134,38 @@ def test_a_full_cache_preempts_the_least_urgent_and_not_the_latest():
     assert list(engine.finished) == [urgent]
     turns(engine, 60)
     assert engine.tokens[idle] == expected_tokens(engine.requests[idle])
+
+
+def test_a_tenant_cannot_keep_another_out_of_the_arena():
+    engine = Engine(adapter_bytes=16)
+    names = [engine.send(max_tokens=300, tenant="hog", adapter=adapter(f"h{n % 4}", 4))[0] for n in range(64)]
+    turns(engine, 30)
+    assert not engine.scheduler.residency.is_ready("quiet")
+    assert engine.steps_to_first_token(*engine.send(tenant="quiet", adapter=adapter("large", 8))) < 15
+    turns(engine, 20)
+    assert engine.scheduler.stats().running == 16
+    for name in engine.tokens.keys() & names:
+        assert engine.tokens[name] == expected_tokens(engine.requests[name])[: len(engine.tokens[name])]
+
+
+def test_placing_an_adapter_takes_no_more_work_among_thousands():
+    def lines_to_place(resident):
+        rng, lines = random.Random(0), itertools.count()
+        adapters = [adapter(str(number), rng.choice([4, 4, 8])) for number in range(resident + 200)]
+        residency = Residency(sum(each.nbytes for each in adapters[:resident]))
+
+        def count(*_):
+            next(lines)
+            return count
+
+        for number, each in enumerate(adapters):
+            sys.settrace(count if number >= resident else None)
+            try:
+                assert residency.hold(each)
+            finally:
+                sys.settrace(None)
+            residency.arrived(each.ref.digest)
+            residency.release(each.ref.digest)
+        return next(lines)
+
+    assert lines_to_place(10_000) < 2 * lines_to_place(100)

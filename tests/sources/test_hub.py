@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+import types
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -10,8 +11,11 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
-from manylora.errors import AdapterError, ConfigError, NotFoundError, SourceError
+from manylora.catalog import rechecks
+from manylora.catalog.catalog import Catalog
+from manylora.errors import AdapterError, ConfigError, NotFoundError, SourceError, UnavailableError
 from manylora.sources import fetch_adapter, fetch_model
+from tests.sources.test_catalog import Engine
 from tests.support.folders import adapter_contents, files_in, write
 
 MODEL = {"config.json": "{}", "tokenizer.json": "{}", "model.safetensors": "weights"}
@@ -23,6 +27,9 @@ class Handler(BaseHTTPRequestHandler):
         listing = parts[0] == "api"
         repo = "/".join(parts[2:4] if listing else parts[:2])
         revision = (parts[5:] or ["main"])[0] if listing else parts[3]
+        self.server.calls += 1
+        if self.server.fault:
+            return self.answer(self.server.fault, {})
         if repo == "org/gated":
             return self.answer(403, {"X-Error-Code": "GatedRepo"})
         if repo not in self.server.repos:
@@ -35,7 +42,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(200, {}, json.dumps(tree))
         if listing:
             siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
-            return self.answer(200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings}))
+            return self.answer(200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings[:1000]}))
         name = "/".join(parts[4:])
         if name in self.server.broken:
             return self.answer(400, {})
@@ -58,7 +65,7 @@ class Handler(BaseHTTPRequestHandler):
 class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.repos, self.broken = {}, set()
+        self.repos, self.broken, self.fault, self.calls = {}, set(), None, 0
 
     def push(self, repo, files, branch="main"):
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
@@ -235,3 +242,55 @@ def test_the_cache_stands_in_when_the_hub_is_down(hub, caplog):
     hub.server_close()
     assert fetch_model("org/base") == folder
     assert "cached copy" in caplog.text
+
+
+def test_a_repository_of_over_a_thousand_files_is_listed_in_full(hub):
+    files = adapter_contents() | {f"logs/{number}": "" for number in range(1100)} | {"chat_template.jinja": "last"}
+    hub.push("org/long", files)
+    assert (fetch_adapter("org/long") / "chat_template.jinja").read_text() == "last"
+
+
+@pytest.fixture
+def catalog():
+    made = Catalog(Engine(), lambda ref, files: None, base_names=["base"])
+    yield made
+    made.close()
+
+
+@pytest.mark.parametrize(("status", "cause"), [(429, "rate limit"), (503, "just now")])
+async def test_a_swap_fails_while_the_hub_cannot_say_what_is_new(hub, catalog, status, cause):
+    hub.push("org/sql", adapter_contents("old"))
+    old = await catalog.load("sql", "org/sql")
+    (await catalog.acquire("label", "org/sql")).release()
+    hub.push("org/sql", adapter_contents("new"))
+    hub.fault = status
+    for attempt in (
+        lambda: catalog.load("sql", "org/sql", inplace=True),
+        lambda: catalog.acquire("label", "org/sql", refresh=True),
+        lambda: catalog.load("never-cached", "org/other"),
+    ):
+        with pytest.raises(UnavailableError, match=cause):
+            await attempt()
+    assert catalog.status("sql") is old
+    hub.fault = None
+    assert (await catalog.load("sql", "org/sql", inplace=True)).adapter.ref.digest != old.adapter.ref.digest
+
+
+async def test_busy_adapters_are_rechecked_in_turn_within_the_hubs_quota(hub, catalog, monkeypatch):
+    clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(rechecks, "time", clock)
+    commit = hub.push("org/sql", adapter_contents("old"))
+    keys = [("fixed", f"org/sql@{commit}"), *((str(number), "org/sql") for number in range(50))]
+
+    async def digests():
+        return [(await catalog.acquire(*key)).adapter.ref.digest for key in keys]
+
+    [old] = set(await digests())
+    hub.push("org/sql", adapter_contents("new"))
+    fetch_adapter("org/sql")
+    hub.calls = 0
+    for _ in range(100):
+        clock.now += 3
+        latest = await digests()
+    assert hub.calls <= 100 + 50  # and one for each reload
+    assert latest[0] == old and old not in latest[1:]

@@ -13,14 +13,16 @@ from typing import Generic, TypeVar
 from manylora.caller import current_caller
 from manylora.catalog.names import name_problem, unknown_name
 from manylora.catalog.origins import Fetched
+from manylora.catalog.rechecks import Rechecks, Saves
 from manylora.catalog.versions import AdapterEngine, Version, Versions
-from manylora.errors import AdapterError, ManyloraError, NotFoundError, RequestError, SourceError
+from manylora.errors import AdapterError, ManyloraError, NotFoundError, RequestError, SourceError, UnavailableError
 from manylora.protocol import AdapterRef, TierChanged
 from manylora.sources import DiskCache
 from manylora.sources.fetch import Fetcher, Spec
 from manylora.sources.identity import MAX_BYTES
 from manylora.sources.mix import MIX, parse_mix
 from manylora.sources.roots import AdapterRoots
+from manylora.sources.s3 import MissingBucketError
 from manylora.sources.upload import UPLOAD, Upload
 
 logger = logging.getLogger(__name__)
@@ -36,7 +38,6 @@ _REFUSED_SWAP = "This version still serves. Its replacement was not loaded:"
 _MAX_FAILURES = 256
 _MAX_PATHS = 16384
 _MAX_IDS = 256
-_REMOTE_CHECK_SECONDS = 30.0
 
 
 class Catalog(Generic[T]):
@@ -55,6 +56,7 @@ class Catalog(Generic[T]):
         max_adapter_bytes: int = MAX_BYTES,
         cache: DiskCache | None = None,
         token: str | bool | None = None,
+        keep_files: bool = False,
         same_text: Callable[[T, T], bool] = operator.eq,
     ) -> None:
         self._same_text = same_text
@@ -62,12 +64,12 @@ class Catalog(Generic[T]):
         """Told the name, the seconds and any error of each load that found something to read."""
         self._base_names = tuple(base_names)
         self._roots = AdapterRoots(sources)
-        self._versions = Versions(engine, prepare, Fetcher(cache, token), max_adapter_bytes)
+        self._versions = Versions(engine, prepare, Fetcher(cache, token), max_adapter_bytes, keep_files)
         self._named: dict[_Key, Version[T]] = {}
         self._by_path: OrderedDict[_Key, Version[T]] = OrderedDict()
         self._ids: dict[_Key, deque[int]] = {}
         """vLLM's integer ids are only labels: the latest that each path was given."""
-        self._trusted_until: dict[_Key, float] = {}
+        self._rechecks, self._saves = Rechecks(), Saves()
         self._mixing: set[str] = set()
         self._failures: dict[str, str] = {}
         self._last_turn: dict[_Key, asyncio.Task] = {}
@@ -99,8 +101,8 @@ class Catalog(Generic[T]):
             if source == UPLOAD:
                 raise RequestError(f"Upload the files of {name!r} with PUT /v1/adapters/NAME.", "lora_path")
             if within:
-                await asyncio.to_thread(within.check_spec, source)
-            return await self._versions.open(name, source, within)
+                await self._versions.run(within.check_spec, source)
+            return await self._versions.open(name, source, within, fresh=name in self)
 
         return await self._install((name, None), open_spec, inplace, pinned, via)
 
@@ -159,9 +161,15 @@ class Catalog(Generic[T]):
             raise await self._not_found(name)
         if path is not None:
             if refresh:
-                self._trusted_until.pop(key, None)
-            if time.monotonic() >= self._trusted_until.get(key, 0.0):
+                self._rechecks.forget(key)
+            if self._rechecks.is_due(key):
                 await self._check(key)
+        elif self._saves.is_due(name):
+            self._saves.looking(name, (saved := self._named[key]).origin)
+            if saved.origin.remote:  # no request for a loaded adapter waits for a bucket
+                self._take_turn((name, saved.source), partial(self._follow_save, saved))
+            else:
+                await self._follow_save(saved)
         while (version := self._table(key).get(key)) is None or not version.origin.has_files:
             if not await self._check(key):
                 raise await self._not_found(name)
@@ -217,6 +225,10 @@ class Catalog(Generic[T]):
             if name in (None, version.name):
                 version.last_error = None
 
+    def fail_downloads(self, error: ManyloraError) -> None:
+        """End the wait of every load from S3 or the Hub."""
+        self._versions.fail_downloads(error)
+
     def close(self) -> None:
         self._versions.close()
 
@@ -241,6 +253,8 @@ class Catalog(Generic[T]):
                 )
             version = await self._replace(key, opening(), pinned, asked=True)
             version.via = via
+            if path is None:
+                self._saves.forget(name)
             self._versions.settle(version)
             return version
 
@@ -319,30 +333,49 @@ class Catalog(Generic[T]):
             if not (version and has_files and await self._is_current(key, version)):
                 await self._replace(key, self._versions.open(name, path))
                 self._trim_paths()
-            if self._by_path[key].origin.remote:
-                self._trusted_until[key] = time.monotonic() + _REMOTE_CHECK_SECONDS
+            self._rechecks.checked(key, self._by_path[key].origin)
         elif version is None:
             await self._load_on_demand(name)
         elif not has_files:
             await self._replace(key, self._versions.reopen(version))
 
+    async def _follow_save(self, version: Version[T]) -> None:
+        """Read a checkpoint again if its trainer has added to it."""
+        key = version.name, None
+
+        async def work() -> None:
+            if self._named.get(key) is version:
+                await self._replace(key, self._versions.open(version.name, version.source, self._roots))
+
+        if await self._versions.has_grown(version):
+            await asyncio.shield(self._take_turn(key, work))
+        else:
+            self._saves.unchanged(version.name)
+
     async def _is_current(self, key: _Key, version: Version[T]) -> bool:
         try:
             return await self._versions.is_current(version)
         except SourceError as error:
-            if key not in self._trusted_until:
+            if key not in self._rechecks:
                 raise
             logger.warning("Still serving the loaded version of %r: %s", key[0], error)
             return True
 
     async def _load_on_demand(self, name: str) -> None:
-        if self._roots and not name_problem(name, self._base_names):
-            for spec in await asyncio.to_thread(self._roots.candidates, name):
-                try:
-                    await self._replace((name, None), self._versions.open(name, spec, self._roots))
-                    return
-                except NotFoundError as error:
-                    logger.debug("%s", error)
+        if not self._roots or name_problem(name, self._base_names):
+            return
+        missing = None
+        for spec in await self._versions.run(self._roots.candidates, name):
+            try:
+                version = await self._replace((name, None), self._versions.open(name, spec, self._roots))
+                return self._saves.watch(name, version.origin)
+            except NotFoundError as error:
+                missing = error if isinstance(error, MissingBucketError) else missing
+                logger.debug("%s", error)
+        if missing:
+            failure = UnavailableError(f"The model {name!r} cannot be looked for in --adapter-source. {missing}")
+            self._note_failure((name, None), failure, asked=False)
+            raise failure
 
     async def _replace(
         self, key: _Key, opening: Awaitable[Version[T]], pinned: bool | None = None, asked: bool = False
@@ -395,7 +428,9 @@ class Catalog(Generic[T]):
                 del self._failures[next(iter(self._failures))]
 
     def _forget(self, key: _Key) -> Version[T]:
-        self._trusted_until.pop(key, None)
+        self._rechecks.forget(key)
+        if key[1] is None:
+            self._saves.forget(key[0])
         self._ids.pop(key, None)
         return self._table(key).pop(key)
 
@@ -415,7 +450,7 @@ class Catalog(Generic[T]):
             names = [key[0] for key in keys] + self._roots.local_names()
             return unknown_name(name, list(filter(current_caller().sees, names)), self._base_names)
 
-        return NotFoundError(await asyncio.to_thread(describe))
+        return NotFoundError(await self._versions.run(describe))
 
 
 def _visible(versions: Iterable[Version[T]]) -> list[Version[T]]:

@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
+from manylora.errors import AdapterError, NotFoundError
 from manylora.sources.fetch import Fetcher
 from manylora.sources.identity import stamp
 
@@ -30,29 +31,50 @@ class Origin:
 class Fetched(Origin):
     """A folder: the user's own, or a download from the Hub or S3. Methods that return something block."""
 
-    def __init__(self, source: str, folder: Path, fetcher: Fetcher, max_bytes: int) -> None:
+    def __init__(self, source: str, folder: Path, fetcher: Fetcher, max_bytes: int, kept: bool = False) -> None:
+        """`kept`: the disk cache holds the files for as long as they are loaded, whatever becomes of the source."""
         super().__init__(source)
         self.folder, self._fetcher, self._max_bytes = folder, fetcher, max_bytes
+        self._kept = kept
         self.stamp = 0
+        self.sizes: dict[str, int] = {}
+        self.written_at = 0.0
 
     def is_current(self) -> bool:
         """Whether the source still holds the files that were read. Nothing is hashed."""
-        folder = self._fetcher.adapter(self.source, self._max_bytes, quiet=True)
+        try:
+            folder = self._fetcher.adapter(self.source, self._max_bytes, quiet=True, fresh=True)
+        except (NotFoundError, AdapterError):
+            if self._kept:
+                return True
+            raise
         try:
             return stamp(folder) == self.stamp
         finally:
             self._fetcher.cache.release(folder)
+
+    def has_grown(self) -> bool:
+        """Whether the save that was read has gone on: the same weights, with more or longer files beside them."""
+        try:
+            now = self._fetcher.sizes(self.source if self.remote else Path(self.source))
+        except (NotFoundError, AdapterError):
+            return False
+        *_, (weights, size) = self.sizes.items()
+        none_shrank = all(now.get(name, -1) >= size for name, size in self.sizes.items())
+        return now != self.sizes and none_shrank and now[weights] == size
 
     def regain_files(self) -> bool:
         """Hold the files in the disk cache again. False if they have been evicted."""
         return self._fetcher.cache.reacquire(self.folder)
 
     def rest(self, threads: Executor) -> None:
+        if not self._kept:
+            self.close(threads)
+
+    def close(self, threads: Executor) -> None:
         if self.has_files and self._fetcher.cache.owns(self.folder):
             self.has_files = False
             threads.submit(self._fetcher.cache.release, self.folder)
-
-    close = rest
 
 
 class Uploaded(Origin):

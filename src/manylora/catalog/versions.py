@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import contextvars
+import functools
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -11,15 +11,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
+from manylora.caller import current_caller
 from manylora.catalog.origins import Fetched, Mixed, Origin, Uploaded
-from manylora.errors import AdapterError, NotFoundError, SourceError
+from manylora.errors import FilesGoneError, NotFoundError, UnavailableError
 from manylora.protocol import Adapter, AdapterRef, Tier
 from manylora.sources.fetch import Fetcher
-from manylora.sources.identity import stamp, survey
+from manylora.sources.identity import changed_while_read, file_sizes, stamp, survey
 from manylora.sources.mix import identify_mix
 from manylora.sources.roots import AdapterRoots
 from manylora.sources.s3 import is_s3
 from manylora.sources.upload import UPLOAD, Upload
+from manylora.turns import Turns
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -100,30 +102,37 @@ class Versions(Generic[T]):
         prepare: Callable[[AdapterRef, Mapping[str, bytes]], T],
         fetcher: Fetcher,
         max_bytes: int,
+        keep_files: bool = False,
     ) -> None:
+        self._keep_files = keep_files
         self._engine, self._prepare, self._fetcher, self._max_bytes = engine, prepare, fetcher, max_bytes
         self._cache = fetcher.cache
         self._weights: dict[str, _Weights] = {}
         self._resident: dict[str, _Weights] = {}
-        # Slow downloads must not fill the loop's own threads, which also tokenize.
-        self._threads = ThreadPoolExecutor(16, thread_name_prefix="manylora-adapters")
+        # A silent store must hold up neither local adapters nor another store, and no tenant another.
+        self._downloads = Turns("manylora-downloads", threads=64, each=16)
+        self._reads = Turns("manylora-adapters", threads=24, each=16)
+        self._threads = ThreadPoolExecutor(2, thread_name_prefix="manylora-cleanup")
         self._looker = ThreadPoolExecutor(1, thread_name_prefix="manylora-folders")
         self._closed = False
 
-    async def open(self, name: str, spec: str, within: AdapterRoots | None = None) -> Version[T]:
-        """Fetch, identify and load what is at `spec` now."""
+    async def open(self, name: str, spec: str, within: AdapterRoots | None = None, fresh: bool = False) -> Version[T]:
+        """Fetch, identify and load what is at `spec` now. With `fresh`, the Hub's cache does not stand in for it."""
         started = time.monotonic()
         # A Path is never taken for a Hub id, as a relative one that names no folder would be.
         place = Path(spec) if within and not is_s3(spec) else spec
-        folder = await self._run(self._fetcher.adapter, place, self._max_bytes)
-        origin = Fetched(spec, folder, self._fetcher, self._max_bytes)
-        return await self._load(origin, self._run(self._read, name, origin, within), started)
+        fetch = functools.partial(self._fetcher.adapter, place, self._max_bytes, fresh=fresh)
+        remote = is_s3(spec) or (not within and not await self.run(os.path.isdir, os.path.expanduser(spec)))
+        folder = await (self._download(spec, fetch) if remote else self.run(fetch))
+        origin = Fetched(spec, folder, self._fetcher, self._max_bytes, self._keep_files)
+        origin.remote = remote
+        return await self._load(origin, self.run(self._read, name, origin, within), started)
 
     async def receive(self, name: str, fill: Callable[[Upload], None]) -> Version[T]:
         """Load the files that `fill` writes. It has a thread to itself, since it may wait for a client."""
         started = time.monotonic()
         with self._writing():
-            upload = Upload(await self._run(self._cache.private_folder), self._max_bytes)
+            upload = Upload(await self.run(self._cache.private_folder), self._max_bytes)
 
         def read() -> tuple[AdapterRef, T]:
             with self._writing():
@@ -162,12 +171,22 @@ class Versions(Generic[T]):
             await asyncio.wait([found := asyncio.wrap_future(look)], timeout=_TURN_SECONDS)
             if not look.cancel():  # or else it was still behind a slow one
                 return await found
-        return await asyncio.to_thread(origin.is_current)
+        return await self._look(origin, origin.is_current)
+
+    async def has_grown(self, version: Version[T]) -> bool:
+        return isinstance(origin := version.origin, Fetched) and await self._look(origin, origin.has_grown)
+
+    async def run(self, work: Callable[..., R], *arguments: Any) -> R:
+        """For work on local files."""
+        return await self._reads.run(current_caller().flow, work, *arguments)
+
+    def fail_downloads(self, error: Exception) -> None:
+        self._downloads.fail(error)
 
     async def has_files(self, version: Version[T]) -> bool:
         """Hold its files in the disk cache again, if they were let go. False if they have been evicted."""
         if isinstance(origin := version.origin, Fetched) and not origin.has_files:
-            origin.has_files = await asyncio.to_thread(origin.regain_files)
+            origin.has_files = await self.run(origin.regain_files)
         return origin.has_files
 
     async def reopen(self, old: Version[T]) -> Version[T]:
@@ -177,10 +196,12 @@ class Versions(Generic[T]):
         try:
             version = await self.open(ref.name, old.source)
         except NotFoundError as error:
-            raise AdapterError(f"The files of adapter {ref.name!r} have vanished from {old.source}. {cure}") from error
+            raise FilesGoneError(
+                f"The files of adapter {ref.name!r} have vanished from {old.source}. {cure}"
+            ) from error
         if version.adapter.ref.digest != ref.digest:
             self.unname(version)
-            raise AdapterError(
+            raise FilesGoneError(
                 f"The files of adapter {ref.name!r} in {old.source} have changed since it was loaded. {cure}"
             )
         version.via = old.via
@@ -230,6 +251,7 @@ class Versions(Generic[T]):
 
     def close(self) -> None:
         self._closed = True
+        self.fail_downloads(UnavailableError("The engine was shut down."))
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._looker.shutdown(wait=False)
         self._cache.close()
@@ -263,11 +285,15 @@ class Versions(Generic[T]):
         folder = origin.folder
         if within and not self._cache.owns(folder):
             within.check_files(folder)
-        origin.stamp, origin.remote = stamp(folder), not os.path.isdir(os.path.expanduser(origin.source))
-        ref, small_files = survey(name, folder, self._max_bytes)
+        origin.stamp, origin.sizes = stamp(folder), file_sizes(folder)
+        with contextlib.suppress(OSError):  # reading it explains why
+            origin.written_at = folder.stat().st_ctime
+        if self._keep_files and not origin.remote:
+            origin.folder = self._fetcher.copy(folder, self._max_bytes)
+        ref, small_files = survey(name, origin.folder, self._max_bytes)
         text = self._prepare(ref, small_files)
-        if stamp(folder) != origin.stamp:
-            raise AdapterError(f"The files in {folder} changed while they were read. Try again once they are written.")
+        if origin.folder == folder and stamp(folder) != origin.stamp:
+            raise changed_while_read(folder)
         return ref, text
 
     @contextlib.contextmanager
@@ -275,7 +301,7 @@ class Versions(Generic[T]):
         try:
             yield
         except OSError as error:
-            raise SourceError(
+            raise UnavailableError(
                 f"Cannot keep the upload in the disk cache: {error.strerror}. "
                 "Free some space, or choose another folder with --download-dir or MANYLORA_CACHE_DIR."
             ) from error
@@ -295,5 +321,8 @@ class Versions(Generic[T]):
             if not self._closed:
                 self._engine.drop_adapter(digest)
 
-    async def _run(self, work: Callable[..., R], *arguments: Any) -> R:
-        return await asyncio.wrap_future(self._threads.submit(contextvars.copy_context().run, work, *arguments))
+    async def _look(self, origin: Fetched, look: Callable[[], R]) -> R:
+        return await (self._download(origin.source, look) if origin.remote else self.run(look))
+
+    async def _download(self, spec: str, work: Callable[[], R]) -> R:
+        return await self._downloads.run((current_caller().flow, is_s3(spec)), work)

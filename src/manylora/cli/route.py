@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import contextlib
-import logging
 import os
 import resource
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 
 import uvloop
 
+from manylora.cli.logs import log_to_stderr
 from manylora.errors import ConfigError
 from manylora.router import discovery
 from manylora.router.app import Router
@@ -28,8 +28,7 @@ _METRICS_PORT = 9090
 
 def main(argv: Sequence[str]) -> int:
     args = _parser().parse_args(argv)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("manylora").setLevel(logging.INFO)
+    log_to_stderr()
     picker = _picker_settings(args)
     if args.port is None:
         args.port = _METRICS_PORT if picker else HttpSettings.port

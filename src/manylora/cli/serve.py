@@ -4,9 +4,11 @@ import argparse
 import json
 import logging
 import os
+import threading
 from collections.abc import Sequence
 from typing import Any
 
+from manylora.cli.logs import log_to_stderr
 from manylora.errors import ConfigError
 from manylora.server.settings import HttpSettings
 from manylora.settings.args import AsyncEngineArgs
@@ -16,6 +18,7 @@ from manylora.text.replies.formats import TOOL_FORMATS, named_tools
 
 logger = logging.getLogger(__name__)
 
+_EXIT_SECONDS = 3
 _NEEDLESS_SWITCHES = (
     "enable_auto_tool_choice",
     "enable_prompt_tokens_details",
@@ -34,8 +37,7 @@ _UNSUPPORTED = {
 
 def main(argv: Sequence[str]) -> int:
     args = _parser().parse_args(argv)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%m-%d %H:%M:%S")
-    logging.getLogger("manylora").setLevel(logging.INFO)
+    log_to_stderr()
     _account_for_foreign_flags(args)
     args.model = args.base or args.model
     modules = lora_modules(args.lora_modules or ())
@@ -52,6 +54,10 @@ def main(argv: Sequence[str]) -> int:
         allow_runtime_lora=updating if args.allow_runtime_lora is None else args.allow_runtime_lora,
         **answer_options(args),
     )
+    # Python waits at its exit for the threads of boto3 and huggingface_hub, whose downloads cannot be called off.
+    deadline = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+    deadline.daemon = True
+    deadline.start()
     return 0
 
 

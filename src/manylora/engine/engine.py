@@ -2,8 +2,9 @@
 
 import logging
 import queue
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, cast
 
@@ -22,6 +23,7 @@ from manylora.protocol import (
     FinishReason,
     LoadAdapter,
     PinAdapter,
+    Ping,
     Progress,
     Reply,
     Request,
@@ -39,6 +41,7 @@ from manylora.scheduler.plan import Evict, Limits, Result, Upload
 from manylora.scheduler.scheduler import Scheduler
 from manylora.scheduler.sequence import Constraint, Matcher
 from manylora.scheduler.step import Step
+from manylora.turns import Turns
 
 if TYPE_CHECKING:
     from manylora.text.grammar import Matchers
@@ -46,6 +49,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _INTAKE = 256
+_SLOW_GRAMMAR_SECONDS = 0.02
 
 
 class Engine:
@@ -65,8 +69,8 @@ class Engine:
         self._overlap = self._runner.backend.asynchronous if config.overlap is None else config.overlap
         limits = self._runner.limits
         self._scheduler = Scheduler(limits, config.seed, config.online, _speculation(config, limits))
-        self._compiler = ThreadPoolExecutor(1, "grammar")
-        self._compiling: dict[str, Request] = {}
+        self._compiler = Turns("manylora-grammars", threads=4, each=1)
+        self._compiling: dict[str, tuple[Request, Future[Matcher]]] = {}
         self._pinning: dict[str, list[int]] = {}  # by digest, the calls that wait for its upload
         self._turned_away: list[Update] = []
         self._stats = Stats()
@@ -109,7 +113,8 @@ class Engine:
                     in_flight = None
                 busy |= self._report()
         finally:
-            self._compiler.shutdown(cancel_futures=True)
+            for _, matcher in self._compiling.values():
+                matcher.cancel()
             runner.close()
 
     def _read_inbox(self, wait: bool) -> bool:
@@ -135,6 +140,8 @@ class Engine:
                 case ResetPrefixCache(call):
                     self._scheduler.cache.forget()
                     self._emit(Reply(call))
+                case Ping():
+                    self._emit(Progress([], self._stats))
                 case _:
                     message()
         return True
@@ -158,8 +165,9 @@ class Engine:
             return self._turn_away(request, "error", error)
         if isinstance(params := request.params, Sampling) and params.grammar:
             size = request.adapter.vocab_size if request.adapter else self.info.vocab_size
-            self._compiling[request.id] = request
-            matcher = self._compiler.submit(self._start_matcher, request, params, size)
+            owner = request.tenant or request.fairness_id or (request.adapter and request.adapter.ref.digest)
+            matcher = self._compiler.submit(owner, _start_matcher, self._matchers, request, size)
+            self._compiling[request.id] = request, matcher
             self._then(matcher, partial(self._compiled, request, size))
         else:
             self._scheduler.add(request)
@@ -170,15 +178,8 @@ class Engine:
 
         return Matchers()
 
-    def _start_matcher(self, request: Request, params: Sampling, vocab_size: int) -> Matcher:
-        assert params.grammar
-        matcher = self._matchers.start(params.grammar, vocab_size, params.stop_token_ids)
-        for token in request.token_ids[len(request.token_ids) - request.generated :]:
-            matcher.accept(token)
-        return matcher
-
     def _compiled(self, request: Request, vocab_size: int, matcher: Future[Matcher]) -> None:
-        if self._compiling.get(request.id) is not request:
+        if self._compiling.get(request.id, (None, None))[1] is not matcher:
             return
         del self._compiling[request.id]
         if error := matcher.exception():
@@ -187,7 +188,9 @@ class Engine:
             self._scheduler.add(request, Constraint(matcher.result(), vocab_size))
 
     def _abort(self, request_id: str) -> None:
-        if request := self._compiling.pop(request_id, None):
+        if request_id in self._compiling:
+            request, matcher = self._compiling.pop(request_id)
+            matcher.cancel()
             self._turn_away(request, "abort")
         self._scheduler.abort(request_id)
 
@@ -251,6 +254,19 @@ def _speculation(config: EngineConfig, limits: Limits) -> Speculation | None:
         logger.warning("--speculative-config is not used: a recurrent layer's state cannot take back a wrong guess.")
         return None
     return config.speculation if limits.generates else None
+
+
+def _start_matcher(matchers: "Matchers", request: Request, vocab_size: int) -> Matcher:
+    params = request.params
+    assert isinstance(params, Sampling) and params.grammar
+    started = time.thread_time()
+    matcher = matchers.start(params.grammar, vocab_size, params.stop_token_ids)
+    for token in request.token_ids[len(request.token_ids) - request.generated :]:
+        matcher.accept(token)
+    # Compiling holds the interpreter's lock. Steps get as long again before this owner's next grammar.
+    if (seconds := time.thread_time() - started) > _SLOW_GRAMMAR_SECONDS:
+        time.sleep(min(seconds, 0.5))
+    return matcher
 
 
 def _refusal(ref: AdapterRef, error: BaseException) -> ManyloraError:

@@ -18,14 +18,17 @@ import cloudpickle
 
 from manylora.config import EngineConfig, PoolConfig
 from manylora.errors import ConfigError, EngineDeadError
-from manylora.ipc import describe_exit, start_module
-from manylora.protocol import Command, Event, ModelInfo, Shutdown
+from manylora.ipc import LOOK_SECONDS, Stall, describe_exit, start_module
+from manylora.protocol import Command, Event, ModelInfo, Ping, Shutdown
 from manylora.settings.args import EngineArgs
 
 Deliver = Callable[[Event | BaseException], None]
 """Takes each event, from any thread, and at the last the exception that stopped the engine, if one did."""
 
 _EXIT_SECONDS = 10
+_ENGINE = "manylora.engine.process"
+_SPIN_TIMEOUTS = 10
+"""A process that waits for a hung GPU keeps using the CPU, but no step there takes this many hang timeouts."""
 
 
 class Channel(Protocol):
@@ -46,7 +49,7 @@ ChannelFactory = Callable[[EngineConfig, Deliver], Channel]
 class ProcessChannel:
     """An engine in a child process, which ends when this one does."""
 
-    def __init__(self, config: EngineConfig, deliver: Deliver, module: str = "manylora.engine.process") -> None:
+    def __init__(self, config: EngineConfig, deliver: Deliver, module: str = _ENGINE) -> None:
         self._ready: Future[ModelInfo] = Future()
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         # cloudpickle carries a class that the child cannot import, such as an architecture in __main__.
@@ -54,8 +57,14 @@ class ProcessChannel:
         self.process, self._connection = start_module(module)
         self._writer = threading.Thread(target=self._write, name="manylora-commands", daemon=True)
         self._reader = threading.Thread(target=self._read, args=[deliver], name="manylora-events", daemon=True)
+        self._heard, self._ended = threading.Event(), threading.Event()
+        self._hang: EngineDeadError | None = None
         self._writer.start()
         self._reader.start()
+        if module == _ENGINE:  # each replica on Ray has a channel, and so a watchdog, of its own
+            threading.Thread(
+                target=self._watch, args=[config.hang_timeout], name="manylora-watchdog", daemon=True
+            ).start()
 
     def wait_ready(self) -> ModelInfo:
         return self._ready.result()
@@ -77,6 +86,25 @@ class ProcessChannel:
             self.process.kill()
             return self.process.wait()
 
+    def _watch(self, timeout: float) -> None:
+        """End an engine that neither answers nor computes."""
+        silence, stall = 0.0, Stall(self.process.pid)
+        while not self._ended.wait(LOOK_SECONDS):
+            if self._heard.is_set() or not self._ready.done() or self._ready.exception():
+                self._heard.clear()
+                silence, stall = 0.0, Stall(self.process.pid)
+                continue
+            if not silence:
+                self.send(Ping())
+            silence += LOOK_SECONDS
+            spins = self._ready.result().device != "cpu" and silence > _SPIN_TIMEOUTS * timeout
+            if stall.has_lasted(timeout) or spins:
+                self._hang = EngineDeadError(
+                    f"The engine made no progress for {silence:.0f} s, and was ended. "
+                    "If it was merely paused, as by a debugger, raise --hang-timeout."
+                )
+                return self.process.kill()
+
     def _write(self) -> None:
         with contextlib.suppress(OSError):  # the reader reports why
             while (message := self._outbox.get()) is not None:
@@ -84,12 +112,13 @@ class ProcessChannel:
 
     def _read(self, deliver: Deliver) -> None:
         try:
-            cause = self._relay(deliver)
+            cause: BaseException = self._relay(deliver)
         except (EOFError, OSError):
-            cause = EngineDeadError(f"The engine's process {describe_exit(self._reap(_EXIT_SECONDS))}.")
+            cause = self._hang or EngineDeadError(f"The engine's process {describe_exit(self._reap(_EXIT_SECONDS))}.")
         except Exception as error:
             cause = error
         (deliver if self._ready.done() else self._ready.set_exception)(cause)
+        self._ended.set()
         self._outbox.put(None)
         self._reap(_EXIT_SECONDS)
         self._writer.join()
@@ -102,6 +131,7 @@ class ProcessChannel:
             elif isinstance(message, logging.LogRecord):
                 logging.getLogger(message.name).handle(message)
             else:
+                self._heard.set()
                 deliver(message)
         return message
 

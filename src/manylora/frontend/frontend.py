@@ -69,6 +69,7 @@ class Frontend:
                 max_adapter_bytes=config.max_adapter_bytes,
                 cache=cache,
                 token=args.hf_token,
+                keep_files=args.keep_adapter_files,
                 same_text=_same_text,
             )
             self._client.on_tier = self.catalog.on_tier

@@ -68,7 +68,7 @@ class Runner:
         with contextlib.ExitStack() as self._opened:
             process = None
             if config.online and self.backend.asynchronous:  # first, so that it starts while the model loads
-                process = self._opened.enter_context(contextlib.closing(ReaderProcess()))
+                process = self._opened.enter_context(contextlib.closing(ReaderProcess(config.hang_timeout)))
             times = [time.monotonic()]
             blueprint, sites, base = self._survey()
             times.append(time.monotonic())

@@ -37,6 +37,7 @@ class Queue:
         self._waiting: OrderedDict[Sequence, int] = OrderedDict()  # since which step
         self._priorities: Counter[int] = Counter()
         self._warm = self._steps = self._starts_since_promotion = self._express_credit = 0
+        self._shut_out: Sequence | None = None  # of a tenant that has nothing running, for lack of adapter memory
         self._weights = 0.0
         self._now = 0.0
         """The service of a flow that has had its fair share. An idle flow saves up no credit beyond it."""
@@ -102,6 +103,7 @@ class Queue:
         """Fetch the adapters of the next in line, a batch ahead. Returns those whose adapter can never fit."""
         starving = not self._residency.place_pins()
         self._age()
+        self._shut_out = None
         if self._warm == len(self._waiting):
             return []
         refused = []
@@ -122,6 +124,8 @@ class Queue:
                 if starving and not self._residency.is_held_by_pin(adapter.ref.digest):
                     continue
                 if not self._residency.hold(adapter):
+                    if not blocked and sequence.flow.is_tenant and not (sequence.flow.running or sequence.flow.warm):
+                        self._shut_out = sequence
                     sequence.waited += not blocked
                     starving = sequence.waited > PATIENCE
                     blocked.add((sequence.digest,))
@@ -130,6 +134,27 @@ class Queue:
         if self._warm >= self._limits.rows > len(self.running):
             self._pass_uploads(starving)
         return refused
+
+    def arena_victims(self) -> list[Sequence]:
+        """The running sequences of one of the adapters with which a tenant keeps another out of the arena."""
+        claim = self._shut_out
+        if claim is None or (largest := self._largest()) is None or not self._crowds(largest, claim.flow):
+            return []
+        own = [each for each in self.running if each.flow is largest and each.digest]
+        own = [each for each in own if not self._residency.is_held_by_pin(each.digest or "")]
+        if len({each.digest for each in own}) < 2:
+            return []
+        claim.waited = PATIENCE + 1  # so that nothing passes it and takes the room back
+        for sequence in list(largest.warm):
+            self.cool(sequence)
+        digest = max(own, key=ORDER).digest
+        return [each for each in own if each.digest == digest and each.length < each.limit]
+
+    def cool(self, sequence: Sequence) -> None:
+        """A waiting sequence lets go of its adapter."""
+        self._set_warm(sequence, False)
+        if sequence.digest:
+            self._residency.release(sequence.digest)
 
     def ready(self) -> Iterator[Sequence]:
         """The waiting sequences whose adapters are on the device, in the order in which they should start."""

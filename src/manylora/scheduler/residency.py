@@ -1,12 +1,17 @@
 """Which adapters are in the device's arena, and where. Each takes its own size."""
 
-from bisect import insort
+from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
+from operator import attrgetter
 
 from manylora.errors import AdapterError
 from manylora.protocol import Adapter
 from manylora.scheduler.plan import Evict, Move, Transfer, Upload
+
+_OFFSET = attrgetter("offset")
+_NEIGHBOURS = 32
+"""How far from the largest gap the search for adapters to slide together begins."""
 
 
 @dataclass
@@ -25,6 +30,7 @@ class Residency:
         self._held = 0
         self._extents: dict[str, _Extent] = {}
         self._by_offset: list[_Extent] = []
+        self._gaps = [(capacity, 0)] if capacity else []  # sizes and offsets, in order
         self._idle: OrderedDict[str, None] = OrderedDict()
         self._pinned: dict[str, Adapter] = {}
         self._unplaced_pins: set[str] = set()
@@ -148,7 +154,10 @@ class Residency:
     def _evict(self, digest: str, forget: bool) -> None:
         if extent := self._extents.pop(digest, None):
             del self._idle[digest]
-            self._by_offset = [other for other in self._by_offset if other is not extent]
+            index = self._index(extent.offset)
+            self._unlist_gaps(index, index + 1)
+            del self._by_offset[index]
+            self._list_gaps(index, index)
             self.used -= extent.size
         self._transfers.append(Evict(digest, forget))
 
@@ -161,35 +170,66 @@ class Residency:
         if (offset := self._open_gap(size)) is None:
             return False
         self._extents[adapter.ref.digest] = extent = _Extent(adapter.ref.digest, offset, size)
-        insort(self._by_offset, extent, key=lambda other: other.offset)
+        self._unlist_gaps(index := self._index(offset), index)
+        self._by_offset.insert(index, extent)
+        self._list_gaps(index, index + 1)
         self.used += size
         self._held += size
         self._transfers.append(Upload(adapter, offset))
         return True
 
-    def _open_gap(self, size: int) -> int | None:
-        """Join neighbouring gaps by sliding the fewest bytes down. None while uploads stand in the way."""
+    def _index(self, offset: int) -> int:
+        return bisect_left(self._by_offset, offset, key=_OFFSET)
+
+    def _gap(self, index: int) -> tuple[int, int]:
+        """The size and offset of the free space before the extent at this index, or after the last."""
         extents = self._by_offset
-        gap_starts = [0, *(extent.offset + extent.size for extent in extents)]
-        gap_stops = [*(extent.offset for extent in extents), self.capacity]
-        best: tuple[int, int, int] | None = None
-        first = moved = 0
-        for last, stop in enumerate(gap_stops):
-            if last and extents[last - 1].ready:
-                moved += extents[last - 1].size
-            else:
-                first, moved = last, 0
-            while stop - gap_starts[first] - moved >= size:
-                if not moved:
-                    return gap_starts[first]
-                best = min(best or (moved, first, last), (moved, first, last))
-                moved -= extents[first].size
-                first += 1
-        if best is None:
-            return None
-        offset = gap_starts[best[1]]
-        for extent in extents[best[1] : best[2]]:
+        start = extents[index - 1].offset + extents[index - 1].size if index else 0
+        return (extents[index].offset if index < len(extents) else self.capacity) - start, start
+
+    def _list_gaps(self, first: int, last: int) -> None:
+        for gap in map(self._gap, range(first, last + 1)):
+            if gap[0]:
+                insort(self._gaps, gap)
+
+    def _unlist_gaps(self, first: int, last: int) -> None:
+        for gap in map(self._gap, range(first, last + 1)):
+            if gap[0]:
+                del self._gaps[bisect_left(self._gaps, gap)]
+
+    def _open_gap(self, size: int) -> int | None:
+        """The smallest gap that fits, or else gaps joined by sliding adapters down. None while uploads are between."""
+        if (fitting := bisect_left(self._gaps, (size, 0))) < len(self._gaps):
+            return self._gaps[fitting][1]
+        middle, reach, count = self._index(self._gaps[-1][1]), _NEIGHBOURS, len(self._by_offset)
+        while (run := self._cheapest_run(size, max(middle - reach, 0), min(middle + reach, count))) is None:
+            if reach >= count:
+                return None
+            reach *= 4
+        first, last = run
+        offset = self._gap(first)[1]
+        self._unlist_gaps(first, last)
+        for extent in self._by_offset[first:last]:
             extent.offset = offset
             self._transfers.append(Move(extent.digest, offset))
             offset += extent.size
+        self._list_gaps(first, last)
         return offset
+
+    def _cheapest_run(self, size: int, start: int, stop: int) -> tuple[int, int] | None:
+        """The first and last of neighbouring gaps that add up to `size` with the fewest bytes between them."""
+        extents = self._by_offset
+        best: tuple[int, int, int] | None = None
+        first, free, moved = start, 0, 0
+        for last in range(start, stop + 1):
+            if last > start and extents[last - 1].ready:
+                moved += extents[last - 1].size
+            else:
+                first, free, moved = last, 0, 0
+            free += self._gap(last)[0]
+            while free >= size:
+                best = min(best or (moved, first, last), (moved, first, last))
+                free -= self._gap(first)[0]
+                moved -= extents[first].size
+                first += 1
+        return best and best[1:]

@@ -82,6 +82,9 @@ class Scheduler:
         queue = self._queue
         for sequence, error in queue.warm_up():
             self._finish(sequence, "error", error=error)
+        for sequence in queue.arena_victims():
+            self._preempt(sequence)
+            queue.cool(sequence)
         # Claims are listed first: one that this plan preempts has a token in flight, and cannot start again yet.
         claims = queue.claims() if self._limits.generates else []
         preemptions = self._preemptions

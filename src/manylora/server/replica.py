@@ -63,11 +63,16 @@ async def serve(service: Service, listener: Listener, modules: Mapping[str, tupl
     if not engine.args.disable_log_stats:
         tasks.append(asyncio.create_task(_log_stats(engine)))
     try:
-        await listener.serve(app, cut_off=lambda: engine.fail_requests(EngineDeadError(_CUT_OFF)))
+        await listener.serve(app, cut_off=lambda: _cut_off(engine))
     finally:
         for task in tasks:
             task.cancel()
     await engine.check_health()
+
+
+def _cut_off(engine: AsyncLLM) -> None:
+    engine.fail_requests(error := EngineDeadError(_CUT_OFF))
+    engine.catalog.fail_downloads(error)
 
 
 async def _load(engine: AsyncLLM, name: str, path: str, pinned: bool) -> None:

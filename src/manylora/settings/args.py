@@ -79,6 +79,7 @@ class EngineArgs:
     adapter_source: str | list[str] | None = _setting(
         None, str, "folders or s3:// prefixes whose adapters are served by name, on first use", many=True
     )
+    keep_adapter_files: bool = _setting(False, bool, "keep a copy of each loaded adapter's files in the disk cache")
     adapter_memory: int | str | None = _setting(None, parse_size, "device memory for adapters, such as 2GiB")
     host_adapter_memory: int | str | None = _setting(None, parse_size, "host memory for adapters kept ready")
     max_adapter_bytes: int | str = _setting(EngineConfig.max_adapter_bytes, parse_size, "the largest adapter accepted")
@@ -94,6 +95,9 @@ class EngineArgs:
     data_parallel_size: int = _setting(1, int, "replicas of the engine, on Ray", "-dp")
     ray_address: str | None = _setting(None, str, "the Ray cluster for those replicas")
 
+    hang_timeout: float = _setting(
+        EngineConfig.hang_timeout, float, "seconds after which a still engine counts as hung"
+    )
     enable_log_requests: bool = _setting(False, bool, "log each request, with its prompt")
     disable_log_stats: bool = _setting(False, bool, "do not log throughput")
 

@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from manylora.errors import ConfigError, SourceError
+from manylora.errors import ConfigError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class DiskCache:
         except OSError as error:
             if _is_whole(entry, size):  # A cache mounted read-only still serves what it has.
                 return entry
-            raise SourceError(
+            raise UnavailableError(
                 f"Cannot write to the cache in {self.root}: {error.strerror}. "
                 "Free some space, or choose another folder with --download-dir or MANYLORA_CACHE_DIR."
             ) from error

@@ -2,13 +2,14 @@
 
 import logging
 import os
+import shutil
 from pathlib import Path
 from posixpath import join
 
 from manylora.errors import ConfigError, NotFoundError, SourceError
 from manylora.sources.cache import DiskCache
 from manylora.sources.hub import HubSpec, HubTree
-from manylora.sources.identity import MAX_BYTES, check_size
+from manylora.sources.identity import MAX_BYTES, changed_while_read, check_size, file_sizes, stamp
 from manylora.sources.layout import adapter_files, check_model, find_adapter, model_files
 from manylora.sources.s3 import S3Client, S3Tree, is_s3
 from manylora.sources.tree import LocalTree, Tree
@@ -56,15 +57,37 @@ class Fetcher:
         self._token = token
         self._s3 = S3Client()
 
-    def adapter(self, spec: Spec, max_bytes: int = MAX_BYTES, *, quiet: bool = False) -> Path:
+    def adapter(self, spec: Spec, max_bytes: int = MAX_BYTES, *, quiet: bool = False, fresh: bool = False) -> Path:
         """A folder from S3 is safe from eviction until `cache.release(folder)`, or the end of the process."""
-        tree = self.open(spec)
+        tree = self.open(spec, fresh=fresh)
         folder = find_adapter(tree)
         if folder and not quiet:
             logger.info("%s has no adapter at its top; using the only one below it, in %s.", tree, folder)
         return download_adapter(tree, folder, max_bytes)
 
-    def open(self, spec: Spec, revision: str | None = None) -> Tree:
+    def sizes(self, spec: Spec) -> dict[str, int]:
+        """Of the adapter's files as they are now, with nothing downloaded."""
+        folder = find_adapter(tree := self.open(spec))
+        names = adapter_files(tree, folder)
+        if isinstance(tree, LocalTree):
+            return file_sizes(tree.fetch(folder, names))
+        return {name: tree.size(join(folder, name)) for name in names}
+
+    def copy(self, folder: Path, max_bytes: int) -> Path:
+        """A copy of a local adapter in the cache, held as a download is."""
+        mark, sizes = stamp(folder), file_sizes(folder)
+        check_size(folder, list(sizes.values()), max_bytes)
+
+        def fill(target: Path) -> None:
+            for name in sizes:
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(folder / name, target / name)
+            if stamp(folder) != mark:
+                raise changed_while_read(folder)
+
+        return self.cache.acquire(f"copy of {folder}: {mark}", sum(sizes.values()), fill)
+
+    def open(self, spec: Spec, revision: str | None = None, *, fresh: bool = False) -> Tree:
         text = os.fspath(spec)
         if is_s3(text):
             return S3Tree(text, self._s3, self.cache)
@@ -82,4 +105,4 @@ class Fetcher:
             )
         if revision and hub.revision and revision != hub.revision:
             raise ConfigError(f"{text} names one revision and --revision another, {revision!r}. Give only one.")
-        return HubTree(hub._replace(revision=hub.revision or revision), self._token)
+        return HubTree(hub._replace(revision=hub.revision or revision), self._token, fresh)

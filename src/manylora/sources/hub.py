@@ -12,7 +12,7 @@ from pathlib import Path
 from posixpath import basename, join
 from typing import NamedTuple
 
-from manylora.errors import ManyloraError, NotFoundError, SourceError
+from manylora.errors import ManyloraError, NotFoundError, SourceError, UnavailableError
 from manylora.sources.layout import ADAPTER_CONFIG
 from manylora.sources.tree import Listing, is_plain
 
@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 _SPEC = re.compile(r"(?:hf://)?(\w[\w.-]*(?:/\w[\w.-]*)?)(?:/([^@]+?))?/?(?:@(.+))?", re.ASCII)
 _LISTING_SECONDS = 30
+_LISTED_IN_FULL = 1000
+"""A repository's summary may stop at about this many files."""
 _LISTINGS = "trees", "manylora-v1"
 """Folders of a repository's cache whose COMMIT.json lists its files: huggingface_hub's, and that of manylora 0.1."""
 
@@ -36,25 +38,35 @@ class HubSpec(NamedTuple):
             return None
         return cls(match[1], match[2] or "", match[3])
 
+    @property
+    def names_a_commit(self) -> bool:
+        return bool(re.fullmatch("[0-9a-f]{40}", self.revision or ""))
+
     def __str__(self) -> str:
         return join(self.repo, self.subfolder).rstrip("/") + (f"@{self.revision}" if self.revision else "")
 
 
 class HubTree:
-    """One commit of a repository; or, when the Hub is out of reach, as much of it as the cache holds."""
+    """One commit of a repository; or, when the Hub is out of reach, as much of it as the cache holds.
 
-    def __init__(self, spec: HubSpec, token: str | bool | None) -> None:
-        from huggingface_hub import HfApi, constants
+    With `fresh`, the caller wants the branch as it is now, for which the cache cannot stand in.
+    """
+
+    def __init__(self, spec: HubSpec, token: str | bool | None, fresh: bool = False) -> None:
+        from huggingface_hub import HfApi, RepoFile, constants
 
         self._spec, self._token = spec, token
         self._storage = Path(constants.HF_HUB_CACHE, "models--" + spec.repo.replace("/", "--"))
         try:
-            info = HfApi(token=token).model_info(
-                spec.repo, revision=spec.revision, files_metadata=True, timeout=_LISTING_SECONDS
-            )
+            api = HfApi(token=token)
+            info = api.model_info(spec.repo, revision=spec.revision, files_metadata=True, timeout=_LISTING_SECONDS)
+            sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+            if len(sizes) >= _LISTED_IN_FULL:
+                entries = api.list_repo_tree(spec.repo, recursive=True, revision=info.sha)
+                sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
         except Exception as error:  # The HTTP library, and so the type of its errors, differs between releases.
             self._online = False
-            self._commit = self._fall_back(error)
+            self._commit = self._fall_back(error, fresh)
             self._snapshot = snapshot = self._storage / "snapshots" / self._commit
             self._sizes = {file.relative_to(snapshot).as_posix(): 0 for file in snapshot.rglob("*") if file.is_file()}
             recorded = self._recorded_files()
@@ -67,7 +79,7 @@ class HubTree:
             self._online = self._knows_all_files = True
             self._commit = str(info.sha)
             self._snapshot = self._storage / "snapshots" / self._commit
-            self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+            self._sizes = sizes
         self._files: dict[str, set[str]] = defaultdict(set)
         self._folders: dict[str, set[str]] = defaultdict(set)
         for path in filter(is_plain, self._sizes):
@@ -143,7 +155,7 @@ class HubTree:
         ref = self._storage / "refs" / (self._spec.revision or "main")
         return ref.read_text().strip() if os.path.isfile(ref) else self._spec.revision
 
-    def _fall_back(self, error: Exception) -> str:
+    def _fall_back(self, error: Exception, fresh: bool) -> str:
         from huggingface_hub import errors
 
         commit = self._cached_commit()
@@ -151,6 +163,8 @@ class HubTree:
         if not commit or not cached or isinstance(error, errors.RevisionNotFoundError):
             raise self._explain(error) from error
         if not isinstance(error, errors.OfflineModeIsEnabled):
+            if fresh and commit != self._spec.revision:
+                raise self._explain(error) from error
             logger.warning("Using the cached copy of %s, as the Hub did not answer for it: %s", self._spec, error)
         return commit
 
@@ -159,6 +173,8 @@ class HubTree:
 
         repo = self._spec.repo
         neither = f"There is no folder {str(self._spec)!r}, and"
+        if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
+            error = error.__cause__
         match error:
             case errors.GatedRepoError():
                 return SourceError(f"{repo} is gated. Accept its terms on the Hub, and set HF_TOKEN.")
@@ -172,4 +188,9 @@ class HubTree:
                     "Check the name, or run `manylora pull` on it while online."
                 )
         cause = " ".join(str(error).split())
-        return SourceError(f"{neither} fetching {repo} from the Hub failed. Check the name and the network: {cause}")
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status == 429:
+            return UnavailableError(f"The Hub's rate limit keeps {repo} from being fetched. Retry, or set HF_TOKEN.")
+        if status is None or status >= 500:
+            return UnavailableError(f"{repo} cannot be fetched from the Hub just now. Retry: {cause}")
+        return SourceError(f"{neither} the Hub refuses to give {repo}. Check the name and HF_TOKEN: {cause}")

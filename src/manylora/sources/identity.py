@@ -4,13 +4,14 @@ import contextlib
 import hashlib
 import os
 import stat
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from manylora.config import EngineConfig
-from manylora.errors import AdapterError, SourceError
+from manylora.errors import AdapterError, FilesGoneError, SourceError
 from manylora.protocol import AdapterRef
 from manylora.sources.layout import WEIGHT_SUFFIXES, adapter_files
 from manylora.sources.tree import LocalTree, Tree, unreadable
@@ -56,7 +57,7 @@ def reading(ref: AdapterRef, max_bytes: int, read: Callable[[Path], bytes]) -> I
     try:
         files = {path: read(folder / path) for path in _checked_files(folder, max_bytes)}
     except (OSError, AdapterError, SourceError) as error:
-        raise AdapterError(
+        raise FilesGoneError(
             f"The files of adapter {ref.name!r} have vanished or changed since it was loaded. {cure}", [str(error)]
         ) from error
     with ThreadPoolExecutor(1, "adapter-hash") as hasher:
@@ -65,7 +66,7 @@ def reading(ref: AdapterRef, max_bytes: int, read: Callable[[Path], bytes]) -> I
             yield files
         finally:
             if _digest(hashes.result()) != ref.digest:
-                raise AdapterError(
+                raise FilesGoneError(
                     f"The files of adapter {ref.name!r} in {folder} have changed since it was loaded. {cure}"
                 )
 
@@ -83,6 +84,18 @@ def stamp(folder: Path) -> int:
         time.sleep((tick - age) / _SECOND)
     marks = [(path, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for path, file in files.items()]
     return hash((folder, *marks))
+
+
+def changed_while_read(folder: Path) -> FilesGoneError:
+    return FilesGoneError(f"The files in {folder} changed while they were read. Try again once they are written.")
+
+
+def file_sizes(folder: Path) -> dict[str, int]:
+    """Of the adapter's files, weights last."""
+    try:
+        return {path: (folder / path).stat().st_size for path in _checked_files(folder, sys.maxsize)}
+    except OSError as error:
+        raise unreadable(error) from error
 
 
 def check_size(place: Tree | Path, sizes: Sequence[int], max_bytes: int) -> None:

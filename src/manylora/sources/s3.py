@@ -3,6 +3,7 @@
 import functools
 import logging
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from pathlib import Path
 from posixpath import join
 from typing import Any, NamedTuple
 
-from manylora.errors import NotFoundError, SourceError
+from manylora.errors import NotFoundError, SourceError, UnavailableError
 from manylora.sources.cache import DiskCache
 from manylora.sources.tree import Listing, is_plain, unreadable
 
@@ -18,6 +19,15 @@ logger = logging.getLogger(__name__)
 
 _PART_BYTES = 32 * 2**20
 _STREAMS = 8
+_SILENT_SECONDS = 10
+_ATTEMPTS = 3
+_PAUSE_SECONDS = 5
+"""After an outage is seen, calls fail at once for this long, so that a queue of loads does not wait it out in turn."""
+_THROTTLED = ("SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded", "RequestTimeout")
+
+
+class MissingBucketError(NotFoundError):
+    pass
 
 
 def is_s3(spec: str) -> bool:
@@ -30,6 +40,7 @@ class S3Client:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._client: Any = None
+        self._outage, self._paused_until = "", 0.0
 
     @contextmanager
     def reaching(self, url: str) -> Iterator[Any]:
@@ -39,10 +50,17 @@ class S3Client:
             from botocore import config, exceptions
         except ImportError as error:
             raise SourceError(f"Reading {url} needs boto3: pip install 'manylora[s3]'") from error
+        if time.monotonic() < self._paused_until:
+            raise _unavailable(url, self._outage)
         try:
             with self._lock:
                 if self._client is None:
-                    settings = config.Config(max_pool_connections=8 * _STREAMS, connect_timeout=10)
+                    settings = config.Config(
+                        max_pool_connections=8 * _STREAMS,
+                        connect_timeout=_SILENT_SECONDS,
+                        read_timeout=_SILENT_SECONDS,
+                        retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
+                    )
                     self._client = boto3.Session().client("s3", config=settings)
                 client = self._client
             yield client
@@ -57,14 +75,31 @@ class S3Client:
         except exceptions.ClientError as error:
             code = error.response.get("Error", {}).get("Code")
             if code == "NoSuchBucket":
-                raise NotFoundError(f"The bucket of {url} does not exist. Check its name and the endpoint.") from error
+                raise MissingBucketError(
+                    f"The bucket of {url} does not exist. Check its name and the endpoint."
+                ) from error
             if code in ("PreconditionFailed", "NoSuchKey"):
-                raise SourceError(f"{url} changed during the download. Try again once the upload is done.") from error
+                raise UnavailableError(
+                    f"{url} changed during the download. Try again once the upload is done."
+                ) from error
+            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            if status == 429 or status >= 500 or code in _THROTTLED:
+                raise _unavailable(url, f"it answers {status} {code}") from error
             raise SourceError(f"Cannot read {url}, which needs s3:ListBucket and s3:GetObject: {error}") from error
+        except (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError) as error:
+            if isinstance(error, exceptions.ConnectTimeoutError | exceptions.ReadTimeoutError):
+                self._outage = f"it has been silent for {_SILENT_SECONDS} s at a time"
+                self._paused_until = time.monotonic() + _PAUSE_SECONDS
+                raise _unavailable(url, self._outage) from error
+            raise _unavailable(url, f"the connection failed ({type(error).__name__})") from error
         except exceptions.BotoCoreError as error:
             raise SourceError(f"Cannot read {url}. Check the address, the AWS settings and the network: {error}") from (
                 error
             )
+
+
+def _unavailable(url: str, cause: str) -> UnavailableError:
+    return UnavailableError(f"S3 cannot serve {url} just now: {cause}. Retry, or check the endpoint and the network.")
 
 
 class _Object(NamedTuple):

@@ -1,11 +1,15 @@
 """One view of a folder, a Hub repository and an S3 prefix, so that files are chosen by the same rules in all three."""
 
+import errno
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from manylora.errors import SourceError
+from manylora.errors import SourceError, UnavailableError
+
+_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+"""Failures of a mount or of the machine, and not of the file."""
 
 
 class Listing(NamedTuple):
@@ -76,6 +80,8 @@ class LocalTree:
 
 
 def unreadable(error: OSError) -> SourceError:
+    if error.errno in _PASSING:
+        return UnavailableError(f"Cannot read {error.filename} just now: {error.strerror}. Retry.")
     return SourceError(f"Cannot read {error.filename}: {error.strerror}. Check the file and its permissions.")
 
 

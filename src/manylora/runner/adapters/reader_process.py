@@ -18,8 +18,9 @@ from typing import Any
 import cloudpickle
 import torch
 
-from manylora.errors import AdapterError
-from manylora.ipc import start_module
+from manylora.config import EngineConfig
+from manylora.errors import UnavailableError
+from manylora.ipc import describe_exit, killed_if_stalled, portable, start_module
 from manylora.kernels.table import blank_memory
 from manylora.layers import Rotary
 from manylora.protocol import AdapterRef
@@ -41,69 +42,109 @@ class _WithoutWeights(cloudpickle.Pickler):
 
 
 class ReaderProcess:
-    """Start it early, so that it imports PyTorch while the model loads. Should it fail, `read`'s caller reads."""
+    """Start it early, so that it imports PyTorch while the model loads.
 
-    def __init__(self) -> None:
-        self._ready = self._closed = False
-        self._started = threading.Event()
-        self._watcher: threading.Thread | None = None
-        self._process, self._connection = start_module(__name__)
-        self._doorbell = socket.socket(fileno=os.dup(self._connection.fileno()))
+    It is started again if it dies or hangs. If it cannot start at all, `read`'s caller reads.
+    """
+
+    def __init__(self, hang_timeout: float = EngineConfig.hang_timeout) -> None:
+        self._hang_timeout = hang_timeout
+        self._setup = b""
+        self._changing = threading.Lock()
+        self._child: _Child | None = _Child()
 
     def adopt(self, reader: Reader) -> None:
         self._reader, setup = reader, io.BytesIO()
         try:
             _WithoutWeights(setup).dump(reader)
         except Exception as error:  # a registered architecture may hold anything
-            self._give_up(error)
-        self._watcher = threading.Thread(target=self._watch, args=[setup.getvalue()], daemon=True)
-        self._watcher.start()
+            return self._give_up(error)
+        self._setup = setup.getvalue()
+        assert self._child
+        self._child.set_up(self._setup)
 
     def wait_ready(self) -> bool:
-        self._started.wait(_START_SECONDS)
-        return self._ready
+        return self._ready_child() is not None
 
     def read(self, ref: AdapterRef) -> Packed:
-        """Any thread may call it."""
-        if self._ready:
-            with contextlib.suppress(EOFError, OSError):
-                return self._ask(ref)
-        return self._reader.read(ref)
+        """Any thread may call it. A read that is cut short is tried once more, as another may have been the cause."""
+        ending = ""
+        for _ in range(2):
+            if (child := self._ready_child()) is None:
+                return self._reader.read(ref)
+            with contextlib.suppress(EOFError, OSError), killed_if_stalled(child.process, self._hang_timeout):
+                return child.ask(ref)
+            self._restart(child)
+            ending = describe_exit(child.process.wait())
+        raise UnavailableError(
+            f"The process that read adapter {ref.name!r} {ending}, twice. Try it in `manylora check`."
+        )
 
     def close(self) -> None:
-        self._closed = True
-        self._process.kill()
-        self._process.wait()
-        if self._watcher:
-            self._watcher.join()
+        with self._changing:
+            child, self._child = self._child, None
+        if child:
+            child.close()
+
+    def _ready_child(self) -> "_Child | None":
+        if (child := self._child) and (problem := child.problem()):
+            self._give_up(problem)
+            return None
+        return child
+
+    def _restart(self, child: "_Child") -> None:
+        with self._changing:
+            if child is self._child:
+                child.close()
+                logger.warning(
+                    "The process that reads adapters %s. Starting another.", describe_exit(child.process.wait())
+                )
+                self._child = _Child()
+                self._child.set_up(self._setup)
+
+    def _give_up(self, cause: object) -> None:
+        if self._child:
+            logger.warning("The process that reads adapters failed (%s), so loading one may delay streams.", cause)
+        self.close()
+
+
+class _Child:
+    def __init__(self) -> None:
+        self.process, self._connection = start_module(__name__)
+        self._doorbell = socket.socket(fileno=os.dup(self._connection.fileno()))
+        self._problem: str | None = "it did not start"
+        self._starting: threading.Thread | None = None
+
+    def set_up(self, setup: bytes) -> None:
+        def start() -> None:
+            with contextlib.suppress(EOFError, OSError):
+                self._connection.send_bytes(setup)
+                self._problem = self._connection.recv()
+
+        self._starting = threading.Thread(target=start, daemon=True)
+        self._starting.start()
+
+    def problem(self) -> str | None:
+        """Waits for it to start."""
+        if self._starting:
+            self._starting.join(_START_SECONDS)
+        return self._problem
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.problem()
         self._doorbell.close()
         self._connection.close()
 
-    def _watch(self, setup: bytes) -> None:
-        cause = None
-        with contextlib.suppress(EOFError, OSError):
-            self._connection.send_bytes(setup)
-            while (cause := self._connection.recv()) is None:
-                self._ready = True
-                self._started.set()
-        self._give_up(cause or "it ended")
-        self._process.wait()
-
-    def _give_up(self, cause: object) -> None:
-        if not self._closed:
-            logger.warning("The process that reads adapters failed (%s), so loading one may delay streams.", cause)
-        self._ready, self._closed = False, True
-        self._started.set()
-        self._process.kill()
-
-    def _ask(self, ref: AdapterRef) -> Packed:
+    def ask(self, ref: AdapterRef) -> Packed:
         """Each read has a socket of its own, so that they run side by side."""
         ours, theirs = socket.socketpair()
         with ours, Connection(os.dup(ours.fileno())) as connection:
             with theirs:
                 socket.send_fds(self._doorbell, [b"."], [theirs.fileno()])
             connection.send(ref)
-            if isinstance(answer := connection.recv(), AdapterError):
+            if isinstance(answer := connection.recv(), BaseException):
                 raise answer
             adapter, dtype, layout = answer
             rest = memoryview(memory := blank_memory(adapter.nbytes))
@@ -115,12 +156,11 @@ class ReaderProcess:
 
 
 def _answer(reader: Reader, caller: socket.socket) -> None:
-    # After any other error the caller reads for itself, and so raises it with its traceback.
     with caller, Connection(os.dup(caller.fileno())) as connection, contextlib.suppress(Exception):
         try:
             adapter, buffer, layout = reader.read(connection.recv())
-        except AdapterError as error:
-            return connection.send(error)
+        except BaseException as error:
+            return connection.send(portable(error))
         connection.send((adapter, buffer.dtype, layout))
         caller.sendall(buffer.view(torch.uint8).numpy().data)
 
