@@ -142,20 +142,22 @@ async def test_unloading_frees_the_memory_when_the_last_request_ends(engine, fle
 
 
 async def test_after_eviction_changed_or_vanished_files_fail_and_the_rest_go_on(engine, fleet):
-    seeds = {"changed": 4, "vanished": 5, "twin-of-vanished": 5, "intact": 6}
+    seeds = {"changed": 4, "vanished": 5, "deleted-twin": 6, "intact": 6}
     for name, seed in seeds.items():
         fleet.write(name, seed)
         await ask(engine, name)
     await crowd_out(engine, fleet)
     assert {engine.catalog.status(name).tier for name in seeds} == {"disk"}
     fleet.write("changed", 7)
-    shutil.rmtree(fleet.root / "vanished")
+    for name in "vanished", "deleted-twin":
+        shutil.rmtree(fleet.root / name)
     for name in ["changed", "vanished"] * 2:
         with pytest.raises(AdapterError, match=f"'{name}'.*{name}"):
             await ask(engine, name)
         assert name in engine.catalog.status(name).last_error
     await engine.catalog.load("changed", fleet.root / "changed", inplace=True)
-    for name in ["intact", "twin-of-vanished", "changed"]:
+    assert gap(await ask(engine, "deleted-twin"), fleet.reference(fleet.root / "intact")) < 1e-3
+    for name in ["intact", "changed"]:
         assert gap(await ask(engine, name), fleet.reference(fleet.root / name)) < 1e-3
 
 

@@ -3,6 +3,8 @@ import json
 
 import pytest
 
+from manylora.router.proxy import Proxy
+from manylora.server.errors import error_response
 from tests.support.replicas import FakeReplica, eventually, router_for, running
 
 NEVER = {"scrape_interval": 600, "listing_interval": 600}
@@ -228,3 +230,19 @@ async def test_many_streams_at_once_leave_no_load_behind(pair):
         responses = await asyncio.gather(*(router.complete("a", stream=True) for _ in range(60)))
         assert {response.status for response in responses} == {200}
         await eventually(lambda: not any(router.fleet.placement.load(replica.url) for replica in pair))
+
+
+async def test_retries_end_though_each_failure_ejects_a_replica_that_then_returns(monkeypatch):
+    async with running(*(FakeReplica("a") for _ in range(5))) as replicas, router_for(replicas) as router:
+        attempts = []
+
+        async def fail(self, route, *_):
+            attempts.append(route.replica)
+            router.fleet.eject(route.replica, "a test")
+            await eventually(lambda: all(each.up for each in router.fleet.replicas.values()))
+            route.replica.up = False
+            return error_response(503, "gone")
+
+        monkeypatch.setattr(Proxy, "_attempt", fail)
+        assert (await router.complete("a")).status == 503
+        assert len(attempts) == len(set(attempts)) == 3

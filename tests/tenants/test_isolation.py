@@ -128,6 +128,7 @@ def test_every_route_is_the_operators_or_checks_the_name(site):
         path = re.sub("{.*}", "beta/secret", route)
         for method in map(str.upper, methods):
             given = change if "adapter" in path else pair if re.search("rank|score", path) else body
+            given = {"model": "beta/secret", "input": "Hi"} if "responses" in path else given
             answer = acme.request(method, path, params={"model": "beta/secret"}, json=given)
             statuses[method, route] = answer.status_code
             if answer.status_code == 200:

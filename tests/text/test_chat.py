@@ -1,3 +1,6 @@
+import asyncio
+import signal
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -18,7 +21,7 @@ def arguments(real):
 
 @pytest.fixture(scope="module")
 def sandbox():
-    sandbox = TemplateSandbox()
+    sandbox = TemplateSandbox(hang_timeout=6)
     yield sandbox
     sandbox.close()
 
@@ -30,7 +33,11 @@ def test_both_renderers_match_transformers(real, arguments, sandbox, continues):
     theirs = AutoTokenizer.from_pretrained(real("byte-level")[0]).apply_chat_template(
         messages, tokenize=False, **options
     )
-    assert render(arguments(messages, **options)) == sandbox.render(arguments(messages, **options)).result() == [theirs]
+    assert (
+        render(arguments(messages, **options))
+        == asyncio.run(sandbox.render(arguments(messages, **options)))
+        == [theirs]
+    )
 
 
 def test_openai_messages_take_the_shape_that_the_template_reads(arguments):
@@ -74,15 +81,27 @@ def test_mistakes_are_request_errors(arguments, given, cause):
 )
 def test_the_sandbox_stops_a_runaway_template_and_carries_on(arguments, sandbox, template, cause):
     with pytest.raises(RequestError, match=cause):
-        sandbox.render(arguments(chat_template=template)).result()
-    assert sandbox.render(arguments(chat_template="{{ 1 + 1 }}")).result() == ["2"]
+        asyncio.run(sandbox.render(arguments(chat_template=template)))
+    assert asyncio.run(sandbox.render(arguments(chat_template="{{ 1 + 1 }}"))) == ["2"]
 
 
-def test_the_sandbox_restarts_after_its_process_ends(arguments, sandbox):
-    sandbox.render(arguments()).result()
-    sandbox._worker[0].kill()
-    sandbox._worker[0].wait()
-    assert sandbox.render(arguments()).result() == render(arguments())
+async def test_looping_templates_wait_for_one_another_and_others_do_not(arguments, sandbox):
+    looping = arguments(chat_template="{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}")
+    await sandbox.render(arguments())
+    loops = [asyncio.create_task(sandbox.render(looping, owner)) for owner in range(4) for _ in range(8)]
+    await asyncio.sleep(0)
+    assert await sandbox.render(arguments(), "quiet") == render(arguments())
+    assert sum(map(len, sandbox._lanes[0].turns._queues.values())) >= len(loops) - 6  # one turn each, at most
+    for task in loops:
+        task.cancel()
+
+
+def test_the_sandbox_restarts_after_its_process_hangs(arguments, sandbox):
+    asyncio.run(sandbox.render(arguments()))
+    (process := sandbox._lanes[0]._worker[0]).send_signal(signal.SIGSTOP)
+    long = arguments([{"role": "user", "content": "more than a pipe holds " * 50_000}])
+    assert asyncio.run(sandbox.render(long)) == render(long)
+    assert process.poll() == -signal.SIGKILL
 
 
 def test_the_template_setting_is_a_file_or_jinja(tmp_path):

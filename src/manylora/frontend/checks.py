@@ -1,6 +1,5 @@
 """A caller's parameters, checked against one target and turned into the engine's."""
 
-import asyncio
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
@@ -38,7 +37,7 @@ async def check_entries(entries: list[Entry]) -> list[Sampling | Pooling]:
         and (params.structured_outputs or params.guided_decoding or params.bad_words)
         for entry in distinct.values()
     )
-    checked = await asyncio.to_thread(check_params) if slow else check_params()
+    checked = await entries[0].target.run(check_params) if slow else check_params()
     prompts: dict[Target, list[list[int]]] = {entry.target: [] for entry in distinct.values()}
     found = []
     for key, entry in zip(keys, entries, strict=True):
@@ -82,13 +81,7 @@ def check_prompts(target: Target, prompts: list[list[int]]) -> None:
     target.check_id_lists(prompts, "prompt")
     if not all(prompts):
         raise RequestError("A prompt has no tokens; give at least one.", "prompt")
-    if (longest := max(map(len, prompts))) > target.max_model_len - target.generates:
-        room = ", with its output" if target.generates else ""
-        raise RequestError(
-            f"A prompt has {longest} tokens, but the model's maximum context length is {target.max_model_len} tokens"
-            f"{room}. Shorten it, or set truncate_prompt_tokens (-1 keeps as much as fits).",
-            "prompt",
-        )
+    target.check_length(max(map(len, prompts)))
 
 
 def paired(queries: Sequence[Any], documents: Sequence[Any]) -> Sequence[Any]:

@@ -32,8 +32,11 @@ from manylora.text.profile import TextProfile, TextProfiles
 from manylora.text.prompts import Prompt, Text, TokenizeOptions
 from manylora.text.replies.formats import named_reasoning
 from manylora.text.sandbox import TemplateSandbox
+from manylora.turns import Turns
 
 logger = logging.getLogger(__name__)
+
+_TEXT_THREADS = min(32, (os.cpu_count() or 1) + 4)
 
 
 class Frontend:
@@ -87,7 +90,8 @@ class Frontend:
             if self.info.task != "generate" and (problem := self._profiles.base.sentences.problem()):
                 raise ConfigError(f"{args.model} cannot be served. {problem}")
             undo.pop_all()
-        self.base = Target(args, self.info, self._profiles.base, TemplateSandbox())
+        threads = Turns("manylora-text", _TEXT_THREADS, each=_TEXT_THREADS // 3)
+        self.base = Target(args, self.info, self._profiles.base, TemplateSandbox(config.hang_timeout), threads)
         self._owner: int | None = os.getpid()
         atexit.register(self.shutdown)
 

@@ -39,6 +39,8 @@ class Job:
         self._aborted = False
         self._waiter: asyncio.Future[None] | None = None
         self._wakes_for_news = False
+        self._allowance: tuple[int, ManyloraError] | None = None
+        self._updates = 0
         now = time.time()
         for index, (entry, params) in enumerate(zip(entries, checked, strict=True)):
             if isinstance(params, Pooling):
@@ -64,6 +66,8 @@ class Job:
     async def __anext__(self) -> list[Any]:
         """An output for each prompt that has news."""
         await self._wait(for_news=True)
+        if self._pending_prompt_logprobs:
+            await self._name_prompt_logprobs()
         if not self._news:
             raise StopAsyncIteration
         news, self._news = self._news, {}
@@ -85,6 +89,7 @@ class Job:
         """The whole output of each prompt, in order."""
         with self:
             await self._wait(for_news=False)
+        await self._name_prompt_logprobs()
         return [self._output(index, whole=True) for index in range(len(self._groups))]
 
     def abort(self) -> None:
@@ -100,8 +105,15 @@ class Job:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
+    def allow_tokens(self, count: int, error: ManyloraError) -> None:
+        """Fail with this error once the sequences have together generated more, a token at a time."""
+        self._allowance = count, error
+
     def note(self, tracker: Tracker, error: ManyloraError | None) -> None:
         index = tracker.index
+        if self._allowance:
+            self._updates += 1
+            error = error or (self._allowance[1] if self._updates > self._allowance[0] else None)
         if error:
             if isinstance(error, AdapterError) and (version := tracker.entry.target.version):
                 version.last_error = str(error)
@@ -192,6 +204,11 @@ class Job:
         if self.error:
             raise self.error
 
+    async def _name_prompt_logprobs(self) -> None:
+        firsts = [self._groups[index][0] for index in self._pending_prompt_logprobs]
+        while unnamed := [tracker for tracker in firsts if tracker.unnamed is not None]:
+            await unnamed[0].entry.target.run(_name_all, unnamed)
+
     def _output(self, index: int, whole: bool) -> RequestOutput | PoolingRequestOutput:
         group = self._groups[index]
         first = group[0]
@@ -218,3 +235,8 @@ class Job:
             outputs=[choice.read(delta) for choice in group if choice.has_news or not delta],
             **shared,
         )
+
+
+def _name_all(trackers: list[TextTracker]) -> None:
+    for tracker in trackers:
+        tracker.name_prompt_logprobs()

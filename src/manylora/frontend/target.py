@@ -1,13 +1,14 @@
 """The base model, or the base with one version of an adapter: what a request is tokenized for and runs on."""
 
-import asyncio
+import functools
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from manylora.caller import current_caller
 from manylora.catalog.catalog import Version
 from manylora.errors import RequestError
 from manylora.frontend.params import LoRARequest
@@ -19,11 +20,13 @@ from manylora.text.profile import TextProfile
 from manylora.text.prompts import Prompt, PromptEncoder, Text, TokenizeOptions, need_tokenizer
 from manylora.text.sandbox import TemplateSandbox
 from manylora.text.tokenizer import Tokenizer
+from manylora.turns import Turns
 
 T = TypeVar("T")
 
 _INLINE_CHARACTERS = 500
 """Less text than this is tokenized sooner than a thread wakes up."""
+_TURN_CHARACTERS = 2**19
 
 
 class Target:
@@ -35,9 +38,11 @@ class Target:
         info: ModelInfo,
         text: TextProfile,
         sandbox: TemplateSandbox,
+        threads: Turns,
         version: Version[TextProfile] | None = None,
     ) -> None:
         self.args, self.info, self.text, self.sandbox, self.version = args, info, text, sandbox, version
+        self._threads = threads
         self.lora_request: LoRARequest | None = None
         self.adapter = adapter = version.adapter if version else None
         self.name = adapter.ref.name if adapter else None
@@ -51,7 +56,7 @@ class Target:
         self._held = version is not None
 
     def with_adapter(self, version: Version[TextProfile], request: LoRARequest | None = None) -> "Target":
-        target = Target(self.args, self.info, version.text, self.sandbox, version)
+        target = Target(self.args, self.info, version.text, self.sandbox, self._threads, version)
         target.lora_request = request
         return target
 
@@ -96,9 +101,22 @@ class Target:
                 message += f" The tokenizer has it as {token!r}, but no embedding was saved for it."
             raise RequestError(message, param)
 
+    def check_length(self, longest: int) -> None:
+        if longest > self.max_model_len - self.generates:
+            room = ", with its output" if self.generates else ""
+            raise RequestError(
+                f"A prompt has {longest} tokens, but the model's maximum context length is {self.max_model_len} tokens"
+                f"{room}. Shorten it, or set truncate_prompt_tokens (-1 keeps as much as fits).",
+                "prompt",
+            )
+
+    async def run(self, work: Callable[..., T], *arguments: Any, **options: Any) -> T:
+        """Do a request's work off the event loop, in its caller's turn."""
+        return await self._threads.run(self._owner, functools.partial(work, *arguments, **options))
+
     async def tokenize(self, prompts: Sequence[Text], options: TokenizeOptions | None = None) -> list[Prompt]:
         if self.generates or not self.text.sentences.messages:
-            return await _beside_loop(self._encoder(options).singles, prompts)
+            return await self._in_pieces(self._encoder(options).singles, prompts)
         conversations = [[{"role": "user", "content": text}] for text in prompts if isinstance(text, str)]
         rendered = iter(await self.tokenize_chats(conversations, ChatOptions(add_generation_prompt=False), options))
         given = iter(self._encoder(options).singles([ids for ids in prompts if not isinstance(ids, str)]))
@@ -118,7 +136,9 @@ class Target:
         """With a template, each pair is rendered as two messages, whose roles are "query" and "document"."""
         options = options or TokenizeOptions()
         if not (template and template.chat_template) and not self.renders_pairs:
-            return await _beside_loop(self._encoder(options).pairs, queries, documents)
+            # One long query is tokenized once for all its documents, but uncut it would be copied for each.
+            weighed = [documents] if options.truncate_prompt_tokens else None
+            return await self._in_pieces(self._encoder(options).pairs, queries, documents, weighed=weighed)
         queries, documents = await self.shorten(queries, documents, options)
         conversations = [
             [{"role": "query", "content": query}, {"role": "document", "content": document}]
@@ -132,8 +152,8 @@ class Target:
         """Apply the limits on tokens for each query and document."""
         shorten = self._encoder(options).shorten
         return (
-            await _beside_loop(lambda texts: shorten(texts, options.max_tokens_per_query), queries),
-            await _beside_loop(lambda texts: shorten(texts, options.max_tokens_per_doc), documents),
+            await self._beside_loop(lambda texts: shorten(texts, options.max_tokens_per_query), queries),
+            await self._in_pieces(lambda texts: shorten(texts, options.max_tokens_per_doc), documents),
         )
 
     async def tokenize_chats(
@@ -157,14 +177,14 @@ class Target:
         if not conversations:
             return []
         if self.generates or (encoder.instruction and not own):
-            return await _beside_loop(encoder.singles, await self._render(conversations, template))
+            return await self._in_pieces(encoder.singles, await self._render(conversations, template))
         system = own and ((template.chat_template_kwargs or {}).get("instruction") or encoder.instruction)
         if system:
             conversations = [[{"role": "system", "content": system}, *messages] for messages in conversations]
         outlines = chat.outlines(conversations[0]) if encoder.cuts_text and self.text.sentences.restores_suffix else []
         texts = await self._render([*conversations, *outlines], template, first_checked=1 if system else 0)
         count = len(conversations)
-        return await _beside_loop(encoder.rendered, texts[:count], texts[count:])
+        return await self._in_pieces(lambda piece: encoder.rendered(piece, texts[count:]), texts[:count])
 
     async def _render(
         self, conversations: Sequence[Sequence[chat.Message]], template: ChatOptions, first_checked: int = 0
@@ -178,10 +198,10 @@ class Target:
 
         async def render(arguments: dict[str, Any]) -> list[str]:
             if sandboxed:
-                return await asyncio.wrap_future(self.sandbox.render(arguments))
-            return await asyncio.to_thread(chat.render, arguments)
+                return await self.sandbox.render(arguments, self._owner)
+            return await self.run(chat.render, arguments)
 
-        arguments, texts = await asyncio.to_thread(prepare)
+        arguments, texts = await self.run(prepare)
         texts = texts or await render(arguments)
         for probe in omissions.probes(arguments["conversation"], texts):
             try:
@@ -193,6 +213,35 @@ class Target:
 
     def _encoder(self, options: TokenizeOptions | None) -> PromptEncoder:
         return PromptEncoder(self.text, options or TokenizeOptions(), self.max_model_len, self.generates)
+
+    @property
+    def _owner(self) -> Hashable:
+        return current_caller().flow or (self.digest,)
+
+    async def _beside_loop(self, work: Callable[..., T], *batches: Sequence[Text]) -> T:
+        characters = sum(len(item) for batch in batches for item in batch if isinstance(item, str))
+        return work(*batches) if characters < _INLINE_CHARACTERS else await self.run(work, *batches)
+
+    async def _in_pieces(
+        self, work: Callable[..., list[T]], *batches: Sequence[Text], weighed: Sequence[Sequence[Text]] | None = None
+    ) -> list[T]:
+        """Each piece is a turn of its own, and none follows one that has given a prompt that is too long."""
+        results: list[T] = []
+        last: list[T] = []
+        for piece in _pieces(weighed or batches):
+            self.check_length(max([len(each.token_ids) for each in last if isinstance(each, Prompt)], default=0))
+            results += (last := await self._beside_loop(work, *(batch[piece] for batch in batches)))
+        return results
+
+
+def _pieces(batches: Sequence[Sequence[Text]]) -> Iterator[slice]:
+    start = characters = 0
+    for index, texts in enumerate(zip(*batches, strict=True)):
+        if characters >= _TURN_CHARACTERS:
+            yield slice(start, index)
+            start, characters = index, 0
+        characters += sum(map(len, texts))
+    yield slice(start, None)
 
 
 def _over(own: ChatOptions, asked: ChatOptions, prompt_name: str | None) -> ChatOptions:
@@ -207,8 +256,3 @@ def _over(own: ChatOptions, asked: ChatOptions, prompt_name: str | None) -> Chat
         documents=asked.documents or own.documents,
         chat_template_kwargs={**task, **(own.chat_template_kwargs or {}), **(asked.chat_template_kwargs or {})},
     )
-
-
-async def _beside_loop(work: Callable[..., T], *batches: Sequence[Text]) -> T:
-    characters = sum(len(item) for batch in batches for item in batch if isinstance(item, str))
-    return work(*batches) if characters < _INLINE_CHARACTERS else await asyncio.to_thread(work, *batches)

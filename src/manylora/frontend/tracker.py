@@ -98,6 +98,7 @@ class TextTracker(Tracker):
         "_total",
         "has_news",
         "prompt_logprobs",
+        "unnamed",
     )
 
     def __init__(self, listener: Listener, index: int, entry: Entry, metrics: RequestMetrics, streams: bool) -> None:
@@ -118,6 +119,14 @@ class TextTracker(Tracker):
         self._read_tokens = self._read_pieces = 0
         self.has_news = False
         self.prompt_logprobs: list[PositionLogprobs | None] | None = None
+        self.unnamed: list[Logprobs] | None = None
+        """The prompt's logprobs as the engine gave them, until `name_prompt_logprobs`."""
+
+    def name_prompt_logprobs(self) -> None:
+        """This takes seconds for a long prompt, so any thread may call it."""
+        if (unnamed := self.unnamed) is not None:
+            self.prompt_logprobs = [None, *map(self._position, self.entry.prompt.token_ids[1:], unnamed)]
+            self.unnamed = None
 
     def read(self, delta: bool) -> CompletionOutput:
         """Everything so far, or what has come since the last read."""
@@ -173,7 +182,7 @@ class TextTracker(Tracker):
         if tokenizer and self._params.detokenize:
             self._detokenizer = Detokenizer(tokenizer, prompt, self._params.skip_special_tokens)
         if update.prompt_logprobs is not None:
-            self.prompt_logprobs = [None, *map(self._position, prompt[1:], update.prompt_logprobs)]
+            self.unnamed = update.prompt_logprobs
 
     def _scan(self, tokens: list[int], final: bool) -> int | None:
         """Add text token by token. If a stop string turns up, return how many of the tokens were used."""

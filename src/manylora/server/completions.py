@@ -34,6 +34,7 @@ class _Completion(Answer):
     def __init__(self, request: Request, body: CompletionRequest, model: Target) -> None:
         super().__init__(request, body, model)
         self._body = body
+        self.repeats_prompt = body.echo or body.return_token_ids or body.prompt_logprobs is not None
         self.only_echoes = body.echo and body.max_tokens == 0
         self._offsets: dict[int, int] = {}
         """How much text each choice has had."""

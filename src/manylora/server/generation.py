@@ -15,10 +15,14 @@ from manylora.frontend.params import RequestOutputKind, SamplingParams, Structur
 from manylora.frontend.target import Target
 from manylora.server.errors import error_body, status_of
 from manylora.server.route import EventStream, identity_of, json_response
-from manylora.server.schemas import MAX_SEQUENCES, Generation, Object, Sampled
+from manylora.server.schemas import MAX_ALLOWED_TOKENS, MAX_ANSWER_LOGPROBS, MAX_SEQUENCES, Generation, Object, Sampled
 from manylora.server.service import answer_id, service_of
 from manylora.text.prompts import Prompt
 
+_INLINE_LOGPROBS = 8192
+"""An answer or event with more is written off the event loop."""
+_TOKENS_PER_LOGPROB = 8
+"""Plain tokens that cost as much to write as one logprob."""
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 _GUIDED = ("json", "regex", "choice", "grammar")
 
@@ -77,6 +81,8 @@ class Envelope(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     ending = b"data: [DONE]\n\n"
+    repeats_prompt = False
+    """Whether each choice has a copy of its prompt, or of its logprobs."""
 
     def __init__(self, request: Request, body: Generation, model: Target) -> None:
         self._service = service_of(request)
@@ -89,6 +95,7 @@ class Envelope(ABC):
             "created": int(time.time()),
             "model": model.name or self._service.base_names[0],
         }
+        self._per_token = self._per_prompt_token = 0.0  # what each costs to write, in logprobs
         self._started: set[int] = set()
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
@@ -96,6 +103,7 @@ class Envelope(ABC):
         body = self._generation
         if len(prompts) * body.n > MAX_SEQUENCES:
             raise RequestError(f"{len(prompts)} prompts times n={body.n} is over {MAX_SEQUENCES}; send fewer.", "n")
+        self._check_size(prompts, params)
         self._service.check_room(len(prompts) * body.n)
         job = await self._service.engine.submit(
             self._model,
@@ -105,11 +113,23 @@ class Envelope(ABC):
             priority=body.priority,
             cache_salt=body.cache_salt,
         )
+        if params.logprobs is not None:
+            cure = "Ask for fewer logprobs, tokens or choices in one request."
+            too_many = RequestError(f"The answer has passed {MAX_ANSWER_LOGPROBS:,} logprobs. {cure}", "logprobs")
+            job.allow_tokens(MAX_ANSWER_LOGPROBS // (params.logprobs + 1), too_many)
         if body.stream:
             return EventStream(job, self)
         with job:
             outputs: list[Any] = await job.results()
-        return json_response(self.whole(outputs), identity_of(outputs[0]))
+
+        def write() -> Response:
+            return json_response(self.whole(outputs), identity_of(outputs[0]))
+
+        return await self._model.run(write) if self._is_large(outputs) else write()
+
+    async def events(self, outputs: list[RequestOutput]) -> bytes:
+        chunks = self.chunks(outputs)
+        return await self._model.run(self.encode, chunks) if self._is_large(outputs) else self.encode(chunks)
 
     @abstractmethod
     def whole(self, outputs: list[RequestOutput]) -> Object: ...
@@ -134,6 +154,30 @@ class Envelope(ABC):
     def generated_count(self, output: RequestOutput) -> int:
         return sum([len(completion.token_ids) for completion in output.outputs])
 
+    def _check_size(self, prompts: list[Prompt], params: SamplingParams) -> None:
+        copies = params.n if self.repeats_prompt else 1
+        self._per_token = 1 / _TOKENS_PER_LOGPROB if params.logprobs is None else params.logprobs + 1
+        self._per_prompt_token = copies / _TOKENS_PER_LOGPROB
+        if params.prompt_logprobs is not None:
+            self._per_prompt_token = copies * (params.prompt_logprobs + 1)
+        if self._per_prompt_token * sum([len(prompt.token_ids) for prompt in prompts]) > MAX_ANSWER_LOGPROBS:
+            raise RequestError(
+                f"The answer would hold over {MAX_ANSWER_LOGPROBS:,} logprobs of its prompts, or "
+                f"{_TOKENS_PER_LOGPROB} times as many of their tokens. Ask for fewer logprobs, prompts or choices."
+            )
+        if len(params.allowed_token_ids or ()) * len(prompts) * params.n > MAX_ALLOWED_TOKENS:
+            message = f"allowed_token_ids times the number of sequences is over {MAX_ALLOWED_TOKENS:,}; send fewer."
+            raise RequestError(message, "allowed_token_ids")
+
+    def _is_large(self, outputs: list[RequestOutput]) -> bool:
+        size = 0.0
+        for output in outputs:
+            for completion in output.outputs:
+                size += len(completion.token_ids) * self._per_token
+            if self.repeats_prompt or output.index not in self._started:
+                size += len(output.prompt_token_ids) * self._per_prompt_token
+        return size > _INLINE_LOGPROBS
+
     def _count(self, output: RequestOutput) -> Object:
         self._completion_tokens += self.generated_count(output)
         if output.index in self._started:
@@ -153,7 +197,8 @@ class Answer(Envelope):
         choices = []
         for output in outputs:
             extras = self._count(output)
-            choices += [self.choice(output, completion) for completion in output.outputs]
+            # One at a time, so that no call holds the interpreter's lock for the whole of a large answer.
+            choices += [msgspec.Raw(msgspec.json.encode(self.choice(output, each))) for each in output.outputs]
         return self._head | {"choices": choices, "usage": self._usage()} | extras
 
     def chunks(self, outputs: list[RequestOutput]) -> Iterator[Object]:

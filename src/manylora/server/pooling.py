@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 from fastapi import Request, Response
 
@@ -18,14 +19,21 @@ from manylora.server.service import answer_id, service_of
 from manylora.text.chat import ChatOptions
 
 _COHERE_TOKENS_PER_DOC = 4096
+_INLINE_NUMBERS = 2**17
 
 
 async def embed(body: EmbeddingRequest, request: Request) -> Response:
     """One vector for each input."""
     params = PoolingParams(task="embed", use_activation=body.use_activation, dimensions=body.dimensions)
     outputs = await _pool(request, body, params, request_id := answer_id("embd", request, body.request_id))
-    data = [{"object": "embedding", "embedding": _encoded(output.outputs.data, body)} for output in outputs]
-    return _listing(request, request_id, outputs, data)
+
+    def write() -> Response:
+        vectors = (msgspec.json.encode(_encoded(output.outputs.data, body)) for output in outputs)
+        data = [{"object": "embedding", "embedding": msgspec.Raw(vector)} for vector in vectors]
+        return _listing(request, request_id, outputs, data)
+
+    is_large = len(outputs) * outputs[0].outputs.data.size > _INLINE_NUMBERS
+    return await service_of(request).engine.base.run(write) if is_large else write()
 
 
 async def classify(body: ClassifyRequest, request: Request) -> Response:

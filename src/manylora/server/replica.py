@@ -83,8 +83,9 @@ async def _load(engine: AsyncLLM, name: str, path: str, pinned: bool) -> None:
 
 
 async def _stop_after_death(engine: AsyncLLM, listener: Listener) -> None:
-    engine.fail_requests(await engine.wait_dead())  # those that a pause holds, too
-    logger.error("The engine has died; shutting down.")
+    engine.fail_requests(death := await engine.wait_dead())  # those that a pause holds, too
+    engine.catalog.fail_downloads(death)
+    logger.error("The engine has died; shutting down. %s", death)
     await asyncio.sleep(_LINGER_SECONDS)
     listener.stop()
 

@@ -1,6 +1,5 @@
 """The one chat path: from a request to its prompt, its sampling, and the format that its reply is read in."""
 
-import asyncio
 import logging
 from dataclasses import replace
 from typing import NamedTuple
@@ -103,7 +102,7 @@ async def prepare_turn(request: Request, target: Target, body: ChatRequest, want
     wants_json = structured is not None and structured.constraint()[0] in ("json", "json_object")
     holds_calls = bool(functions) and (forced or bool(strict) or narrowed or wants_json)
     if holds_calls or (structured and (format.splits or target.args.reasoning_parser)):
-        params = await asyncio.to_thread(
+        params = await target.run(
             constrain, target, params, format, reasons=may_reason, calls=holds_calls, forced=forced, strict=strict
         )
     if not (format.splits or format.calls):

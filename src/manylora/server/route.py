@@ -83,7 +83,7 @@ def json_response(content: Any, identity: str | None = None) -> Response:
 class Chunks(Protocol):
     ending: bytes
 
-    def chunks(self, outputs: list[Any]) -> Iterable[Any]: ...
+    async def events(self, outputs: list[Any]) -> bytes: ...
 
     def last_chunks(self) -> Iterable[Any]: ...
 
@@ -118,7 +118,7 @@ class EventStream(Response):
                         self.headers[ADAPTER_HEADER] = identity_of(outputs[0])
                         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
                         started = True
-                    if events := self._writer.encode(self._writer.chunks(outputs)):
+                    if events := await self._writer.events(outputs):
                         await send({"type": "http.response.body", "body": events, "more_body": True})
                 last = self._writer.last_chunks()
             except ManyloraError as error:

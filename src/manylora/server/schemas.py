@@ -13,6 +13,12 @@ MAX_PROMPTS = 2048
 MAX_N = 128
 MAX_SEQUENCES = 4096
 """Prompts times `n`."""
+MAX_ANSWER_LOGPROBS = 2**22
+"""In the prompts of an answer, and again in what it generates."""
+MAX_ALLOWED_TOKENS = 2**22
+"""allowed_token_ids times sequences."""
+MAX_DETOKENIZED = 2**19
+MAX_STOP_TOKENS = 16_384
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_LOGIT_BIASES = 16_384
@@ -187,7 +193,7 @@ class Sampled(Body):
     repetition_penalty: float | None = None
     seed: int | None = None
     stop: Stops | None = None
-    stop_token_ids: TokenIds | None = None
+    stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_TOKENS)] | None = None
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     min_tokens: int = 0

@@ -2,10 +2,11 @@
 
 from fastapi import Request, Response
 
+from manylora.errors import RequestError
 from manylora.server.identity import format_identity
 from manylora.server.inputs import tokenize_either
 from manylora.server.route import json_response
-from manylora.server.schemas import DetokenizeRequest, Name, TokenizeRequest
+from manylora.server.schemas import MAX_DETOKENIZED, DetokenizeRequest, Name, TokenizeRequest
 from manylora.server.service import service_of
 
 
@@ -14,11 +15,12 @@ async def tokenize(body: TokenizeRequest, request: Request) -> Response:
     with await service_of(request).engine.resolve(body.model, runs=False) as model:
         [prompt] = await tokenize_either(request, model, body, "prompt", body.messages, replying=True)
         ids = prompt.token_ids
+        spell = model.tokenizer.hf.convert_ids_to_tokens
         content = {
             "count": len(ids),
             "max_model_len": model.max_model_len,
             "tokens": ids,
-            "token_strs": model.tokenizer.hf.convert_ids_to_tokens(ids) if body.return_token_strs else None,
+            "token_strs": await model.run(spell, ids) if body.return_token_strs else None,
         }
         return json_response(content, format_identity(model.name, model.digest))
 
@@ -26,8 +28,11 @@ async def tokenize(body: TokenizeRequest, request: Request) -> Response:
 async def detokenize(body: DetokenizeRequest, request: Request) -> Response:
     """The text of token ids, special tokens included."""
     with await service_of(request).engine.resolve(body.model, runs=False) as model:
+        if len(body.tokens) > (limit := max(MAX_DETOKENIZED, model.max_model_len)):
+            raise RequestError(f"tokens has {len(body.tokens):,} ids, and the limit is {limit:,}; split it.", "tokens")
         model.check_token_ids(body.tokens, "tokens")
-        return json_response({"prompt": model.tokenizer.decode(body.tokens)}, format_identity(model.name, model.digest))
+        text = await model.run(model.tokenizer.decode, body.tokens)
+        return json_response({"prompt": text}, format_identity(model.name, model.digest))
 
 
 async def tokenizer_info(request: Request, model: Name = "") -> Response:

@@ -17,6 +17,7 @@ MAX_PROPERTIES = 1000
 """Of one object in a schema."""
 # llguidance's defaults stop in mid-answer at 2,000 alternatives. These fit any list within the limits above.
 _PARSER_LIMITS: Any = {"max_items_in_row": 100_000, "step_max_items": 2_000_000, "step_lexer_fuel": 2_000_000}
+_COMPILED_GRAMMARS = 16
 _PARAM = "structured_outputs"
 
 
@@ -155,13 +156,19 @@ class Matcher:
 
 
 class Matchers:
-    """Starts matchers, from any thread, and keeps the token tries of recent tokenizers."""
+    """Starts matchers, from any thread. It keeps recent grammars compiled, and recent tokenizers' tries."""
 
     def __init__(self) -> None:
         self._tokenizer = functools.lru_cache(8)(_open_tokenizer)
+        self._compiled = functools.lru_cache(_COMPILED_GRAMMARS)(self._compile)
         self._opening = threading.Lock()
 
     def start(self, grammar: Grammar, vocab_size: int, stop_token_ids: frozenset[int]) -> Matcher:
+        compiled, end_token, copying = self._compiled(grammar, vocab_size)
+        with copying:
+            return Matcher(compiled.deep_copy(), end_token, vocab_size, stop_token_ids)
+
+    def _compile(self, grammar: Grammar, vocab_size: int) -> tuple[Any, int, Any]:
         from llguidance import LLMatcher, LLParserLimits
 
         try:
@@ -172,7 +179,8 @@ class Matchers:
         matcher = LLMatcher(tokenizer, grammar.source, log_level=0, limits=LLParserLimits(**_PARSER_LIMITS))
         if matcher.is_error():
             raise RequestError(f"The structured output cannot be used: {_brief(matcher.get_error())}", _PARAM)
-        return Matcher(matcher, tokenizer.eos_token, vocab_size, stop_token_ids)
+        matcher.compute_bitmask()  # the costliest, which each copy then has ready
+        return matcher, tokenizer.eos_token, threading.Lock()
 
 
 def _open_tokenizer(folder: str, vocab_size: int) -> Any:

@@ -9,57 +9,94 @@ import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Hashable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
-from manylora.errors import RequestError
-from manylora.ipc import start_module
+from manylora.config import EngineConfig
+from manylora.errors import RequestError, UnavailableError
+from manylora.ipc import describe_exit, killed_if_stalled, start_module
 from manylora.text.chat import render, renderer
+from manylora.turns import Turns
 
 CPU_SECONDS = 1.0
 """For each conversation."""
+QUICK_SECONDS = 0.2
 MEMORY_BYTES = 2**29
 EXTRA_CHARACTERS = 2**20
 """How much a conversation's text may exceed twice the size of its input."""
 
 
 class TemplateSandbox:
-    """The process starts on first use, and again after a template has brought it down."""
+    """Each conversation gets a short turn in one process, and starts over in a second if that was not enough.
 
-    def __init__(self) -> None:
-        self._queue = ThreadPoolExecutor(1, thread_name_prefix="manylora-templates")
-        self._worker: tuple[subprocess.Popen[bytes], Connection] | None = None
+    So templates that loop wait for one another, and not the others for them.
+    """
 
-    def render(self, arguments: Mapping[str, Any]) -> Future[list[str]]:
-        return self._queue.submit(self._render, arguments)
+    def __init__(self, hang_timeout: float = EngineConfig.hang_timeout) -> None:
+        self._lanes = [_Lane(seconds, hang_timeout / 3) for seconds in (QUICK_SECONDS, CPU_SECONDS)]
+
+    async def render(self, arguments: Mapping[str, Any], owner: Hashable = None) -> list[str]:
+        return [await self._render({**arguments, "conversation": [chat]}, owner) for chat in arguments["conversation"]]
 
     def close(self) -> None:
-        self._queue.shutdown(cancel_futures=True)
-        self._stop()
+        for lane in self._lanes:
+            lane.close()
 
-    def _render(self, arguments: Mapping[str, Any]) -> list[str]:
-        return [self._render_one({**arguments, "conversation": [chat]}) for chat in arguments["conversation"]]
+    async def _render(self, arguments: Mapping[str, Any], owner: Hashable) -> str:
+        for lane in self._lanes:
+            if (text := await lane.turns.run(owner, lane.render, arguments)) is not None:
+                return text
+        raise RequestError(f"The chat template ran for more than {CPU_SECONDS:g} s.", "messages")
 
-    def _render_one(self, arguments: Mapping[str, Any]) -> str:
+
+class _Lane:
+    """Its process starts on first use, and again after it has died or hung."""
+
+    def __init__(self, cpu_seconds: float, hang_timeout: float) -> None:
+        self.turns = Turns("manylora-templates", threads=1, each=1)
+        self._cpu_seconds, self._hang_timeout = cpu_seconds, hang_timeout
+        self._worker: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._closed = False
+
+    def render(self, arguments: Mapping[str, Any]) -> str | None:
+        """None if the time ran out."""
         try:
             request = pickle.dumps(arguments)
         except Exception as error:
             raise RequestError(f"Messages, tools and variables must be plain data: {error}", "messages") from None
+        answer = self._exchange(request)
+        if answer == -signal.SIGKILL and not self._closed:  # not by a limit of ours, so the template is not to blame
+            answer = self._exchange(request)
+        if answer == -signal.SIGKILL:
+            raise UnavailableError(f"The process that renders chat templates {describe_exit(answer)}. Retry.")
+        if isinstance(answer, int) and answer != -signal.SIGVTALRM:
+            raise RequestError("The chat template took too much time or memory.", "messages")
+        if isinstance(answer, RequestError):
+            raise answer
+        return answer if isinstance(answer, str) else None
+
+    def close(self) -> None:
+        self._closed = True
+        self.turns.fail(UnavailableError("The engine was shut down."))
+        if worker := self._worker:
+            worker[0].kill()
+            worker[0].wait()
+
+    def _exchange(self, request: bytes) -> Any:
+        """The process's answer, or else its exit status."""
         if self._worker is None or self._worker[0].poll() is not None:
             self._stop()
             self._worker = start_module("manylora.text.sandbox")
-        connection = self._worker[1]
+        process, connection = self._worker
         try:
-            connection.send_bytes(request)
-            answer = connection.recv()
+            with killed_if_stalled(process, self._hang_timeout):
+                connection.send(self._cpu_seconds)
+                connection.send_bytes(request)
+                return connection.recv()
         except (EOFError, OSError):
             self._stop()
-            answer = RequestError("The chat template took too much time or memory.", "messages")
-        if isinstance(answer, RequestError):
-            raise answer
-        return answer
+            return process.returncode
 
     def _stop(self) -> None:
         if self._worker:
@@ -78,18 +115,18 @@ def _interrupt(*_: Any) -> None:
     raise _OutOfTime
 
 
-def _answer(request: bytes) -> str | RequestError:
+def _answer(seconds: float, request: bytes) -> str | RequestError | None:
     try:
         # The first timer stops Python code. The second ends the process, should a call into C outlast the first.
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-        signal.setitimer(signal.ITIMER_VIRTUAL, 2 * CPU_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 2 * seconds)
         try:
             [text] = render(pickle.loads(request))
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     except _OutOfTime:
-        return RequestError(f"The chat template ran for more than {CPU_SECONDS:g} s.", "messages")
+        return None
     except RequestError as error:
         return error
     if len(text) > 2 * len(request) + EXTRA_CHARACTERS:
@@ -109,7 +146,7 @@ def _main() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     with contextlib.suppress(EOFError, OSError):
         while True:
-            connection.send(_answer(connection.recv_bytes()))
+            connection.send(_answer(connection.recv(), connection.recv_bytes()))
 
 
 if __name__ == "__main__":

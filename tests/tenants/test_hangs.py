@@ -1,0 +1,35 @@
+"""An engine that is stopped counts as hung. One that is slow, or idle, does not."""
+
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from manylora import ipc
+from tests.support.server import serve, wait_until
+
+
+def test_a_stall_is_counted_in_looks_and_work_is_not_one(monkeypatch):
+    used = [0.0]
+    monkeypatch.setattr(psutil.Process, "cpu_times", lambda _: (used[0], 0.0))
+    looks, stall = round(30 / ipc.LOOK_SECONDS), ipc.Stall(psutil.Process().pid)
+    for _ in range(10 * looks):  # a long step that gets a twentieth of a core
+        used[0] += ipc.LOOK_SECONDS / 20
+        assert not stall.has_lasted(30)
+    assert [stall.has_lasted(30) for _ in range(looks)][-1]
+
+
+def test_a_stopped_engine_fails_its_requests_and_its_health(tiny_llama):
+    with serve(tiny_llama, "--hang-timeout", "3") as server, ThreadPoolExecutor() as pool:
+        [engine] = [child for child in server.descendants() if "manylora.engine.process" in child.cmdline()]
+        # Idle for longer than the timeout, it still answers.
+        time.sleep(4)
+        assert server.post("/v1/completions", prompt="Hi", max_tokens=1).status_code == 200
+        engine.send_signal(signal.SIGSTOP)
+        waiting = pool.submit(server.post, "/v1/completions", prompt="Hi")
+        health = wait_until(lambda: (answer := server.http.get("/health")).status_code == 503 and answer)
+        assert "no progress" in health.text and "--hang-timeout" in health.text
+        assert waiting.result().status_code == 503
+        assert server.process.wait(60) == 1
+        assert not engine.is_running()

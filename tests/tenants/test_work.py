@@ -1,0 +1,178 @@
+"""Requests that are small to send and large to serve: each is bounded, or done off the event loop and only once."""
+
+import asyncio
+import json
+import logging
+import socket
+import threading
+from urllib.parse import urlsplit
+
+import httpx
+import llguidance
+import pytest
+
+from manylora import AsyncEngineArgs, AsyncLLM
+from manylora.caller import Caller, acting_for
+from manylora.cli.logs import OneLine
+from manylora.engine.thread import ThreadChannel
+from manylora.errors import OverloadedError
+from manylora.frontend.outputs import RequestMetrics
+from manylora.frontend.tracker import TextTracker
+from manylora.server import generation
+from manylora.server.adapter_metrics import OTHERS, AdapterMetrics
+from manylora.server.app import create_app
+from manylora.server.guard import Guard
+from manylora.server.metrics import Metrics
+from manylora.server.service import RESERVED_SEQUENCES, Service
+from manylora.server.settings import HttpSettings
+from manylora.text.tokenizer import Tokenizer
+from manylora.turns import Turns
+from tests.support.replicas import eventually
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_llama):
+    with AsyncLLM(AsyncEngineArgs(tiny_llama), observer=Metrics(), channel=ThreadChannel) as started:
+        yield started
+
+
+@pytest.fixture
+async def post(engine):
+    app = Guard(create_app(Service(engine=engine, metrics=Metrics())), HttpSettings())
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test") as client:
+
+        async def post(path="/v1/completions", raw=None, **body):
+            return await client.post(
+                path, content=raw or json.dumps(body), headers={"content-type": "application/json"}
+            )
+
+        yield post
+
+
+def calls_of(monkeypatch, owner, name):
+    """The thread and the arguments of each call."""
+    calls, original = [], getattr(owner, name)
+
+    def recorded(*arguments, **options):
+        calls.append((threading.current_thread(), arguments))
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, recorded)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "item", "count", "cause"),
+    [
+        ("/v1/completions", "ignored", b"[]", 11_000_000, "strings, lists and objects"),
+        ("/v1/completions", "ignored", b'"a"', 600_000, "strings, lists and objects"),
+        ("/v1/completions", "prompt", b"1", 16_000_000, "values"),
+        ("/detokenize", "tokens", b"1", 10_000_000, "values"),
+    ],
+)
+async def test_a_body_of_millions_of_parts_is_never_parsed(post, monkeypatch, path, field, item, count, cause):
+    parsed = calls_of(monkeypatch, generation.msgspec.json, "decode")
+    answer = await post(path, b'{"%b":[%b]}' % (field.encode(), ((item + b",") * count)[:-1]))
+    assert (answer.status_code, cause in answer.text, parsed) == (400, True, [])
+
+
+async def test_brackets_in_a_long_text_are_not_parts_and_detokenize_has_a_limit(post):
+    assert (await post(prompt="Hi", max_tokens=1, ignored='[]\\",{' * 700_000)).status_code == 200
+    assert "524,288" in (await post("/detokenize", tokens=[1] * 600_000)).text
+
+
+async def test_too_long_is_known_after_the_first_of_many_long_texts(post, monkeypatch):
+    encoded = calls_of(monkeypatch, Tokenizer, "encode")
+    answer = await post(prompt=[f"{number} " + "a" * 600_000 for number in range(31)])
+    assert "maximum context length" in answer.text
+    assert [len(texts) for _, (_, texts) in encoded] == [1]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_large_answer_is_written_off_the_loop_and_a_huge_one_refused(post, engine, monkeypatch, stream):
+    ask = {"prompt": [5] * 400, "echo": True, "logprobs": 20, "max_tokens": 1, "stream": stream}
+    steps = engine.stats.steps
+    answer = await post(**ask | {"prompt": [[5] * 400] * 5, "n": 128})
+    assert (answer.status_code, "4,194,304 logprobs" in answer.text, engine.stats.steps) == (400, True, steps)
+    written = calls_of(monkeypatch, generation.Answer, "token_name")
+    named = calls_of(monkeypatch, TextTracker, "name_prompt_logprobs")
+    assert (await post(**ask, n=2)).text.count("token_logprobs") == 2
+    assert named and len(written) > 2 * 399 * 20
+    assert threading.current_thread() not in {thread for thread, _ in written + named}
+
+
+async def test_generated_logprobs_have_a_limit_too(post, monkeypatch):
+    monkeypatch.setattr(generation, "MAX_ANSWER_LOGPROBS", 100)
+    ask = {"prompt": "Hi", "n": 2, "logprobs": 4, "ignore_eos": True}
+    assert (await post(**ask, max_tokens=10)).status_code == 200
+    assert "passed 100 logprobs" in (await post(**ask, max_tokens=11)).text
+
+
+async def test_a_grammar_is_compiled_once_and_not_at_all_for_a_client_that_left(post, engine, monkeypatch):
+    compiled, real, go_on = [], llguidance.LLMatcher, threading.Event()
+
+    class Counted:
+        validate_grammar, grammar_from_json_schema = real.validate_grammar, real.grammar_from_json_schema
+
+        def __new__(cls, tokenizer, source, **options):
+            compiled.append(source)
+            if "slow" in source:
+                go_on.wait(120)
+            return real(tokenizer, source, **options)
+
+    monkeypatch.setattr(llguidance, "LLMatcher", Counted)
+    values = [f"v{number}" for number in range(2000)]
+    answer = await post(prompt="Hi", n=64, guided_json={"enum": values})
+    assert {json.loads(choice["text"]) for choice in answer.json()["choices"]} <= set(values)
+    assert len(compiled) == 1
+    left = [asyncio.create_task(post(prompt="Hi", n=8, guided_choice=[f"slow {n}"])) for n in range(4)]
+    await eventually(lambda: engine.unfinished == 32 and len(compiled) == 2)
+    for task in left:
+        task.cancel()
+    await engine.drain()
+    go_on.set()
+    assert (await post(prompt="Hi", guided_choice=["yes", "no"])).json()["choices"][0]["text"] in ("yes", "no")
+    assert len(compiled) == 3
+
+
+def test_owners_take_turns_on_threads():
+    turns, order, go_on = Turns("test", threads=1, each=1), [], threading.Event()
+    turns.submit("hog", go_on.wait)
+    backlog = [turns.submit("hog", order.append, "hog") for _ in range(50)]
+    turns.submit("quiet", order.append, "quiet")
+    go_on.set()
+    backlog[-1].result()
+    assert order.index("quiet") <= 1
+
+
+def test_a_tenant_keeps_some_of_the_queue_when_another_fills_it(engine, monkeypatch):
+    monkeypatch.setattr(engine, "unfinished_of", {"hog": RESERVED_SEQUENCES, "quiet": 0}.get)
+    service = Service(engine=engine, metrics=Metrics(), max_pending_sequences=0)
+    with acting_for(Caller(tenant="quiet")):
+        service.check_room(8)
+    with acting_for(Caller(tenant="hog")), pytest.raises(OverloadedError):
+        service.check_room(8)
+
+
+@pytest.mark.parametrize(("size", "status"), [(60_000, b"200"), (70_000, b"400")])
+def test_a_head_that_comes_in_one_piece_is_measured_too(site, size, status):
+    with socket.create_connection(("127.0.0.1", urlsplit(site.server.url).port)) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nhost: x\r\nx-pad: %b\r\n\r\n" % (b"a" * size))
+        assert connection.recv(12).endswith(status)
+
+
+def test_an_adapter_named_like_the_rest_adds_no_second_series():
+    metrics = AdapterMetrics()
+    metrics.on_finish(RequestMetrics(adapter_name=OTHERS, prompt_tokens=3, arrival_time=0))
+    assert [(each.labels, each.value) for each in next(metrics._traffic({})).samples] == [({"adapter_name": OTHERS}, 1)]
+
+
+def test_only_a_record_starts_a_line_of_the_log(site):
+    path = f"{site.root}/x\nforged line"
+    site.server.post("/v1/load_lora_adapter", lora_name="newline", lora_path=path)
+    (site.root / "acme/x\nforged too").mkdir()
+    site.server.post("/v1/load_lora_adapter", lora_name="newline", lora_path=f"{site.root}/acme/x\nforged too")
+    assert "\\nforged too" in site.server.log() and "\nforged" not in site.server.log()
+    error = OSError(path)
+    record = logging.makeLogRecord({"msg": path, "exc_info": (OSError, error, None)})
+    assert "\nforged" not in OneLine().format(record)
