@@ -30,6 +30,7 @@ _BROADCAST = frozenset(
 _PAGE = {
     "": ("manylora.router", "index.html", "text/html"),
     "/page.js": ("manylora.router", "page.js", "text/javascript"),
+    "/common.js": ("manylora.server", "common.js", "text/javascript"),
     "/page.css": ("manylora.server", "page.css", "text/css"),
 }
 _PAGE_HEADERS = {"content-security-policy": "default-src 'self'; img-src data:", "x-content-type-options": "nosniff"}
@@ -108,7 +109,8 @@ class Router:
         if path == "/metrics":
             return Response(generate_latest(self._registry), headers={"content-type": CONTENT_TYPE_LATEST})
         if path == "/v1/placement":
-            return _json(overview(self._fleet, parse_qs(query.decode("latin-1")).get("name", [""])[0]))
+            wanted = parse_qs(query.decode("latin-1")).get("name", [""])[0]
+            return _json(overview(self._fleet, wanted) | {"relays": self._proxy is not None})
         if path in _PAGE:
             package, name, kind = _PAGE[path]
             return Response((files(package) / "static" / name).read_bytes(), headers=_PAGE_HEADERS, media_type=kind)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
@@ -72,6 +73,10 @@ class Listing:
     """Whether it has --tenants."""
     partial: bool = False
     """Whether it took the router's key for a tenant's."""
+
+    @cached_property
+    def errors(self) -> dict[str, str]:
+        return {name: entry.last_error for name, entry in self.adapters.items() if entry.last_error}
 
 
 class _Models(msgspec.Struct):

@@ -26,14 +26,21 @@ def merged_models(fleet: Fleet) -> dict[str, Any]:
 
 
 def overview(fleet: Fleet, wanted: str = "") -> dict[str, Any]:
-    """The replicas, and the adapters whose names contain `wanted`: the disputed and the most widely held first."""
+    """The replicas, and the adapters whose names contain `wanted`: those with problems, then the most widely held."""
     holders: dict[str, list[str]] = {}
+    errors: dict[str, dict[str, list[str]]] = {}
     for replica in fleet.replicas.values():
         for name in replica.resident:
             holders.setdefault(name, []).append(replica.url)
+        for name, error in replica.listing.errors.items() if replica.up else ():
+            errors.setdefault(name, {}).setdefault(error, []).append(replica.url)
     conflicts = fleet.conflicts()
     names = sorted(name for name in fleet.directory.adapters.keys() | holders.keys() if wanted.lower() in name.lower())
-    shown = nlargest(_ROWS, names, key=lambda name: (name in conflicts, len(holders.get(name, ()))))
+    troubled = [name for name in names if name in conflicts or name in errors]
+    others = [name for name in names if name not in conflicts and name not in errors]
+    # By name, so that rows keep their places as the traffic moves.
+    shown = troubled[: 5 * _ROWS] + sorted(nlargest(_ROWS, others, key=lambda name: len(holders.get(name, ()))))
+    refused = errors.keys() - fleet.directory.working.keys()
     return {
         "hit_rate": fleet.hit_rate if fleet.events["hit"] + fleet.events["miss"] else None,
         "replicas": [
@@ -55,7 +62,9 @@ def overview(fleet: Fleet, wanted: str = "") -> dict[str, Any]:
         "adapters": [
             {
                 "id": name,
-                "set": fleet.replica_set(name),
+                "set": [] if name in refused else fleet.replica_set(name),
+                "refused": name in refused,
+                "errors": errors.get(name, {}),
                 "resident": holders.get(name, []),
                 "conflict": conflicts.get(name),
             }

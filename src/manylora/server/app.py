@@ -73,6 +73,7 @@ def _add_routes(router: APIRouter) -> None:
         ("/", "index.html", "text/html"),
         ("/page.css", "page.css", "text/css"),
         ("/page.js", "page.js", "text/javascript"),
+        ("/common.js", "common.js", "text/javascript"),
     ):
         router.add_api_route(path, _static(name, media_type), include_in_schema=False)
 

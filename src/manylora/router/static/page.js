@@ -1,62 +1,49 @@
-// Names and warnings come from replicas, so they enter the page only as text.
+import { $, call, clearErrorsOnClick, element, fill, poll, setText } from "./common.js";
 
-const byId = (id) => document.getElementById(id);
 const brief = (url) => url.replace(/^http:\/\//, "");
-const drawn = {};
-
-function node(tag, className, ...content) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...content);
-  return made;
-}
-
-const cell = (className, ...content) => node("td", className, ...content);
-const chips = (urls, kind) => urls.flatMap((url) => [node("span", `tier ${kind}`, brief(url)), " "]);
+const cell = (className, ...content) => element("td", className, ...content);
+const chips = (urls, kind) => urls.flatMap((url) => [element("span", `tier ${kind}`, brief(url)), " "]);
 
 function replicaRow(replica) {
   const state = !replica.up ? "down" : replica.behind ? `${replica.behind} behind` : "up";
   const resident = `${replica.residency === "estimated" ? "about " : ""}${replica.resident}`;
   const numbers = [replica.running ?? "?", replica.waiting ?? "?", replica.requests, replica.up ? resident : "?"];
-  const cells = numbers.map((value) => cell("number", value));
-  const warnings = cell("bad", replica.warnings.join("\n"));
-  return node("tr", "", cell("", brief(replica.url)), cell(state === "up" ? "good" : "bad", state), ...cells, warnings);
+  return element(
+    "tr",
+    "",
+    cell("name", brief(replica.url)),
+    cell(state === "up" ? "good" : "bad", state),
+    ...numbers.map((value) => cell("number", value)),
+    cell("notes bad", replica.warnings.join("\n")),
+  );
 }
 
-function adapterRow({ id, set, resident, conflict }) {
+function adapterRow({ id, set, resident, conflict, refused, errors }) {
   const sides = Object.entries(conflict ?? {}).map(([digest, urls]) => `${digest.slice(0, 12)} on ${urls.map(brief).join(", ")}`);
-  const versions = cell("bad", conflict ? `Replicas disagree:\n${sides.join("\n")}` : "");
-  return node("tr", "", cell("", id), cell("", ...chips(set, "host")), cell("", ...chips(resident, "device")), versions);
+  const problems = Object.entries(errors).map(([message, urls]) => `${urls.map(brief).join(", ")}: ${message}`);
+  if (conflict) problems.unshift("Replicas disagree:", ...sides);
+  return element(
+    "tr",
+    "",
+    cell("name", id),
+    refused ? cell("", element("span", "tier", "not loaded")) : cell("", ...chips(set, "host")),
+    cell("", ...chips(resident, "device")),
+    cell("notes bad", problems.join("\n")),
+  );
 }
 
-// Redrawing an unchanged table would drop the reader's selection.
-function fill(id, rows, draw) {
-  const text = JSON.stringify(rows);
-  if (drawn[id] !== text) byId(id).replaceChildren(...rows.map(draw));
-  drawn[id] = text;
-}
-
-async function update() {
-  const key = sessionStorage.getItem("key");
-  const query = new URLSearchParams({ name: byId("filter").value });
-  const response = await fetch(`v1/placement?${query}`, { headers: key ? { authorization: `Bearer ${key}` } : {} });
-  byId("login").hidden = response.status !== 401;
-  if (!response.ok) return ["bad", response.status === 401 ? "needs a key" : `error ${response.status}`];
-  const { replicas, adapters, adapter_count: total, hit_rate: hitRate } = await response.json();
-  fill("replicas", replicas, replicaRow);
-  fill("adapters", adapters, adapterRow);
-  byId("summary").textContent = hitRate === null ? "no adapter requests yet" : `hit rate ${(100 * hitRate).toFixed(1)}%`;
-  byId("shown").textContent = adapters.length < total ? `${adapters.length} of ${total}; filter to find the others` : total;
+async function update(signal) {
+  const query = new URLSearchParams({ name: $("filter").value });
+  const response = await call(`v1/placement?${query}`, undefined, signal);
+  const { replicas, adapters, adapter_count: total, hit_rate: hitRate, relays } = await response.json();
+  fill($("replicas"), replicas, (replica) => replica.url, replicaRow);
+  fill($("adapters"), adapters, (adapter) => adapter.id, adapterRow);
+  $("clear").hidden = !relays || !adapters.some((adapter) => Object.keys(adapter.errors).length);
+  setText($("summary"), hitRate === null ? "no adapter requests yet" : `hit rate ${(100 * hitRate).toFixed(1)}%`);
+  setText($("shown"), adapters.length < total ? `${adapters.length} of ${total}; filter to find the others` : total);
   const up = replicas.filter((replica) => replica.up).length;
   return [up && up === replicas.length ? "good" : "bad", `${up} of ${replicas.length} replicas up`];
 }
 
-byId("login").onsubmit = (event) => {
-  event.preventDefault();
-  sessionStorage.setItem("key", byId("key").value.trim().replace(/[^\x20-\x7e]/g, ""));
-};
-
-for (;;) {
-  [byId("status").className, byId("status").textContent] = await update().catch(() => ["bad", "unreachable"]);
-  await new Promise((resume) => setTimeout(resume, 1000));
-}
+clearErrorsOnClick($("clear"));
+poll(update);

@@ -1,21 +1,16 @@
-// Everything that comes from the server is put into the page as text, never as markup.
+import { $, call, clearErrorsOnClick, element, fill, poll, setText } from "./common.js";
 
-const POINTS = 120;
+const WINDOW_SECONDS = 120;
 const ROWS = 200;
-const $ = (id) => document.getElementById(id);
+// A browser opens six connections to one server. The dashboard needs one, and a request beyond them would wait unseen.
+const STREAMS = 4;
 const count = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, notation: "compact" }).format;
 
 const chosen = new Set();
 let listing = null;
-let drawn = "";
+let busiest = new Set();
 let previous = null;
 let sending = null;
-
-function element(tag, className, ...children) {
-  const node = Object.assign(document.createElement(tag), { className });
-  node.append(...children);
-  return node;
-}
 
 function shape(tag, attributes, ...children) {
   const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -31,26 +26,21 @@ function size(bytes) {
 
 const short = (digest) => digest.replace(/^.*:/, "").slice(0, 12);
 
-async function call(path, body, signal) {
-  const key = sessionStorage.getItem("key");
-  const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal });
-  if (response.status === 401) $("login").hidden = false;
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
-}
-
 // Plots
 
 class Plot {
   constructor(id, ...names) {
     this.series = names.map((name) => ({ name, values: [] }));
+    this.times = [];
     this.body = $(id).appendChild(element("div", ""));
     this.add(...names.map(() => NaN));
   }
 
   add(...values) {
-    this.series.forEach((series, i) => (series.values = [...series.values.slice(1 - POINTS), values[i]]));
+    const now = Date.now() / 1000;
+    this.times.push(now);
+    this.series.forEach((series, i) => series.values.push(values[i]));
+    while (this.times[0] < now - WINDOW_SECONDS) [this.times, ...this.series.map((s) => s.values)].forEach((list) => list.shift());
     const highest = Math.max(1, ...this.series.flatMap((series) => series.values).filter(Number.isFinite));
     const step = 2 * 10 ** Math.floor(Math.log10(highest));
     const top = Math.ceil(highest / step) * step;
@@ -61,7 +51,7 @@ class Plot {
     ]);
     const lines = this.series.map(({ values }, index) => {
       const moves = values.map((value, i) => {
-        const point = `${358 - (324 * (values.length - 1 - i)) / (POINTS - 1)} ${y(value)}`;
+        const point = `${358 - (324 * (now - this.times[i])) / WINDOW_SECONDS} ${y(value)}`;
         return Number.isFinite(value) ? (Number.isFinite(values[i - 1]) ? `L${point}` : `M${point}h0`) : "";
       });
       return shape("path", { class: `series-${index}`, d: moves.join("") });
@@ -71,8 +61,9 @@ class Plot {
       shape("text", { x: 358, y: 114, "text-anchor": "end" }, "now"),
     ];
     const legend = this.series.map(({ name, values }, index) => {
-      const last = values.findLast(Number.isFinite);
-      return element("span", `series-${index}`, `${name} ${last === undefined ? "–" : count(last)}`);
+      const last = values.findLastIndex(Number.isFinite);
+      const age = last < values.length - 1 ? ` (${Math.round(now - this.times[last])} s ago)` : "";
+      return element("span", `series-${index}`, `${name} ${last < 0 ? "–" : count(values[last]) + age}`);
     });
     const picture = shape("svg", { viewBox: "0 0 360 118", role: "img" }, ...grid, ...lines, ...times);
     this.body.replaceChildren(element("div", "row", ...legend), picture);
@@ -94,6 +85,11 @@ function plot(metrics) {
   previous = now;
 }
 
+function plotNothing() {
+  for (const each of [throughput, latency, load]) each.add(NaN, NaN);
+  previous = null;
+}
+
 // Adapters
 
 function adapterRow(adapter) {
@@ -106,73 +102,72 @@ function adapterRow(adapter) {
     "tr",
     "",
     element("td", "", box),
-    element("td", "", adapter.id),
+    element("td", "name", adapter.id),
     element("td", "", element("span", `tier ${adapter.tier}`, tier)),
     ...numbers.map((value) => element("td", "number", value)),
     element("td", "", element("code", "", short(adapter.digest ?? ""))),
-    element("td", adapter.last_error ? "bad" : "quiet", adapter.last_error ?? adapter.targets.join(", ")),
+    element(
+      "td",
+      "notes",
+      element("div", "quiet", adapter.targets.join(", ")),
+      ...adapter.warnings.map((warning) => element("div", "warn", warning)),
+      element("div", "bad", adapter.last_error ?? ""),
+    ),
   );
 }
 
-function showAdapters() {
+function showAdapters(rank = true) {
   if (!listing) return;
   const wanted = $("filter").value.toLowerCase();
   const matches = listing.data.filter((adapter) => adapter.id.toLowerCase().includes(wanted));
-  if (matches.length > ROWS) matches.sort((a, b) => b.requests - a.requests);
-  const shown = matches.slice(0, ROWS);
-  if (drawn !== (drawn = JSON.stringify(shown))) $("adapters").replaceChildren(...shown.map(adapterRow));
+  if (rank || matches.length <= ROWS) {
+    const ranked = matches.toSorted((a, b) => b.warnings.length - a.warnings.length || b.requests - a.requests);
+    busiest = new Set(ranked.slice(0, ROWS).map((adapter) => adapter.id));
+  }
+  const failed = matches.filter((adapter) => adapter.last_error);
+  const others = matches.filter(({ id, last_error }) => !last_error && (busiest.has(id) || chosen.has(id)));
+  fill($("adapters"), [...failed, ...others], (adapter) => adapter.id, adapterRow);
+  const loaded = listing.data.filter((adapter) => adapter.digest).length;
   const resident = listing.data.filter((adapter) => adapter.tier === "device").length;
-  $("summary").textContent =
-    `${listing.data.length} known, ${resident} on the device, ` +
-    `in ${size(listing.device_bytes)} of ${size(listing.device_budget)}`;
-  $("more").textContent = !listing.data.length
-    ? "None yet. Name adapters with --lora-modules, or serve a folder of them with --adapter-source."
-    : matches.length > ROWS
-      ? `The busiest ${ROWS} of ${matches.length}. Filter to find the others.`
-      : "";
+  const refused = listing.data.length > loaded ? `; ${listing.data.length - loaded} not loaded` : "";
+  const memory = `${size(listing.device_bytes)} of ${size(listing.device_budget)}`;
+  setText($("summary"), `${loaded} loaded, ${resident} on the device, in ${memory}${refused}`);
+  $("clear").hidden = !listing.data.some((adapter) => adapter.last_error);
+  const hidden = matches.length - failed.length - others.length;
+  const none = "None yet. Name adapters with --lora-modules, or serve a folder of them with --adapter-source.";
+  setText($("more"), !listing.data.length ? none : hidden ? `${hidden} quieter ones are not shown. Filter to find them.` : "");
 }
 
 function showTask() {
   const kind = listing.task === "generate" ? "generate" : "pooling";
   for (const node of document.querySelectorAll("[data-for]")) node.hidden = node.dataset.for !== kind;
-  $("prompt-label").textContent = kind === "generate" ? "Prompt" : "Query";
+  setText($("prompt-label"), kind === "generate" ? "Prompt" : "Query");
   $("unlisted").hidden = !listing.on_demand;
-  $("base").textContent = listing.base_models[0];
+  setText($("base"), listing.base_models[0] + (listing.tenant ? `, as ${listing.tenant}` : ""));
 }
 
-function showStatus(text, className) {
-  Object.assign($("status"), { textContent: text, className });
-}
-
-async function refresh() {
-  try {
-    plot(await (await call("metrics")).text());
-    if (!$("login").hidden) return showStatus("needs a key", "bad");
-    listing = await (await call("v1/adapters")).json();
-    showTask();
-    showAdapters();
-    showStatus("serving", "good");
-  } catch (error) {
-    showStatus(error instanceof TypeError ? "unreachable" : error.message, "bad");
-  } finally {
-    setTimeout(refresh, 1000);
-  }
+async function refresh(signal) {
+  await call("health", undefined, signal);
+  listing = await (await call("v1/adapters", undefined, signal)).json();
+  plot(await (await call("metrics", undefined, signal)).text());
+  showTask();
+  showAdapters(!$("adapters").matches(":hover")); // rows stay put under the pointer
+  return ["good", "serving"];
 }
 
 // Playground
 
-async function generate(model, output, signal) {
-  const prompt = $("prompt").value;
-  const chat = $("chat").checked;
+async function generate(model, { prompt, chat, maxTokens, temperature }, output, signal) {
   const body = {
     model,
     stream: true,
-    max_tokens: $("max-tokens").valueAsNumber,
-    temperature: $("temperature").valueAsNumber,
+    max_tokens: maxTokens,
+    temperature,
     ...(chat ? { messages: [{ role: "user", content: prompt }] } : { prompt }),
   };
   const response = await call(chat ? "v1/chat/completions" : "v1/completions", body, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let reason = null;
   for (let rest = "", part; !(part = await reader.read()).done; ) {
     const events = (rest + part.value).split("\n\n");
     rest = events.pop();
@@ -180,14 +175,16 @@ async function generate(model, output, signal) {
       const { error, choices } = JSON.parse(event.slice("data: ".length));
       if (error) throw new Error(error.message);
       output.append(choices[0].text ?? choices[0].delta.content ?? "");
+      const thought = choices[0].delta?.reasoning ?? choices[0].delta?.reasoning_content;
+      if (thought) output.append(element("span", "quiet", thought));
+      reason = choices[0].finish_reason ?? reason;
     }
   }
-  return response;
+  if (!reason) throw new Error("The answer broke off.");
+  return { response, cut: { length: "cut at the token limit", abort: "cut short by the server" }[reason] };
 }
 
-async function pool(model, output, signal) {
-  const query = $("prompt").value;
-  const documents = $("documents").value.split("\n").filter((line) => line.trim());
+async function pool(model, { prompt: query, documents }, output, signal) {
   const path = documents.length ? "rerank" : listing.task === "embed" ? "v1/embeddings" : "classify";
   const response = await call(path, documents.length ? { model, query, documents } : { model, input: query }, signal);
   const { results, data } = await response.json();
@@ -197,41 +194,49 @@ async function pool(model, output, signal) {
     : data[0].embedding
       ? `${fixed(data[0].embedding.slice(0, 8))} … (${data[0].embedding.length} dimensions)`
       : `${data[0].label ?? ""}\n${fixed(data[0].probs)}`;
-  return response;
+  return { response };
 }
 
-async function answer(model, title, signal) {
+// Adds a card, and returns the function that fills it.
+function card(model, title, input, signal) {
   const output = element("pre", "");
-  const footer = element("p", "quiet", "…");
+  const footer = element("p", "quiet", "not sent yet");
   $("answers").append(element("article", "panel", element("h3", "", title), output, footer));
-  const start = performance.now();
-  try {
-    const response = await (listing.task === "generate" ? generate : pool)(model, output, signal);
-    const digest = response.headers.get("x-manylora-adapter").split("@")[1];
-    footer.textContent = `${digest ? short(digest) : "no adapter"} · ${Math.round(performance.now() - start)} ms`;
-  } catch (error) {
-    Object.assign(footer, { textContent: error.message, className: "bad" });
-  }
+  return async () => {
+    const start = performance.now();
+    footer.textContent = "…";
+    try {
+      const { response, cut } = await (listing.task === "generate" ? generate : pool)(model, input, output, signal);
+      const digest = response.headers.get("x-manylora-adapter").split("@")[1];
+      footer.textContent = `${digest ? short(digest) : "no adapter"} · ${Math.round(performance.now() - start)} ms`;
+      if (cut) footer.append(" · ", element("span", "warn", cut));
+    } catch (error) {
+      Object.assign(footer, { textContent: error.message, className: "bad" });
+    }
+  };
 }
 
 $("playground").onsubmit = (event) => {
   event.preventDefault();
   if (!listing) return;
   sending?.abort();
-  sending = new AbortController();
+  const { signal } = (sending = new AbortController());
+  const input = {
+    prompt: $("prompt").value,
+    chat: $("chat").checked,
+    maxTokens: $("max-tokens").valueAsNumber,
+    temperature: $("temperature").valueAsNumber,
+    documents: $("documents").value.split("\n").filter((line) => line.trim()),
+  };
   $("answers").replaceChildren();
-  answer(listing.base_models[0], "Base model", sending.signal);
   const listed = listing.data.map((adapter) => adapter.id).filter((name) => chosen.has(name));
   const typed = $("names").value.split(",").map((name) => name.trim()).filter(Boolean);
-  for (const name of new Set([...listed, ...typed])) answer(name, name, sending.signal);
+  const waiting = [card(listing.base_models[0], "Base model", input, signal)];
+  for (const name of new Set([...listed, ...typed])) waiting.push(card(name, name, input, signal));
+  const sendNext = () => signal.aborted || waiting.shift()?.().then(sendNext);
+  for (let stream = 0; stream < STREAMS; stream++) sendNext();
 };
 
-$("login").onsubmit = (event) => {
-  event.preventDefault();
-  // A header holds only ASCII; anything else would fail every later request before it is sent.
-  sessionStorage.setItem("key", $("key").value.replace(/[^ -~]/g, ""));
-  $("login").hidden = true;
-};
-
-$("filter").oninput = showAdapters;
-refresh();
+$("filter").oninput = () => showAdapters();
+clearErrorsOnClick($("clear"));
+poll(refresh, plotNothing);
