@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         NumericalError,
         RequestError,
         SourceError,
+        UnavailableError,
     )
     from manylora.frontend.outputs import CompletionOutput, Logprob, PoolingOutput, PoolingRequestOutput, RequestOutput
     from manylora.frontend.params import (
@@ -61,6 +62,7 @@ __all__ = [
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "UnavailableError",
 ]
 
 sys.meta_path.append(VllmPaths())

@@ -50,6 +50,8 @@ class Caller:
     rights: Rights | None = None
     """None: it may do everything."""
     fairness_id: str = ""
+    is_quiet: bool = False
+    """A tenant with few requests unfinished, which is not turned away because others have filled a queue."""
 
     @property
     def flow(self) -> str:

@@ -18,7 +18,7 @@ _HOMES = MappingProxyType(
         "frontend.params": "LoRARequest PoolingParams RequestOutputKind SamplingParams StructuredOutputsParams",
         "compat": "random_uuid",
         "errors": "AdapterError ConfigError EngineDeadError ManyloraError NotFoundError NumericalError RequestError "
-        "SourceError",
+        "SourceError UnavailableError",
         "registry": "ModelRegistry",
     }
 )

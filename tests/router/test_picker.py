@@ -25,14 +25,17 @@ async def pair():
         yield replicas
 
 
-def picking(fleet, keys=(), **settings):
-    http = HttpSettings(api_keys=keys, shutdown_timeout=0, max_body_bytes=6 * 2**20)
+def picking(fleet, keys=(), tenants=None, **settings):
+    http = HttpSettings(api_keys=keys, tenants=tenants, shutdown_timeout=0, max_body_bytes=6 * 2**20)
     return serve_picker(fleet, http, PickerSettings(grpc_port=0, grpc_health_port=0, **settings))
 
 
 @contextlib.asynccontextmanager
-async def gateway(replicas, folder, adapt, *, keys=(), fallbacks=0, **settings):
-    async with fleet_of(replicas, **settings) as fleet, picking(fleet, keys, fallback_endpoints=fallbacks) as port:
+async def gateway(replicas, folder, adapt, *, keys=(), tenants=None, fallbacks=0, **settings):
+    async with (
+        fleet_of(replicas, **settings) as fleet,
+        picking(fleet, keys, tenants, fallback_endpoints=fallbacks) as port,
+    ):
         adapt(config := EnvoyConfig(port, [replica.port for replica in replicas]))
         with contextlib.ExitStack() as stack:
             url = await asyncio.to_thread(stack.enter_context, run_envoy(config, folder))
@@ -178,3 +181,17 @@ async def test_health_over_a_certificate_that_is_renewed(pair, tmp_path):
             await eventually(lambda: serving("readiness"))
             renew()
             assert await serving(ext_proc.SERVICE) and await serving("")
+
+
+async def test_a_tenant_reaches_only_its_own_adapters(pair, tmp_path):
+    (file := tmp_path / "tenants.yaml").write_text("one: {keys: key, adapters: left}")
+    async with gateway(pair, tmp_path, EnvoyConfig.route_by_header, tenants=str(file)) as envoy:
+        assert (await envoy.complete("left")).status == 401
+        envoy.http.headers["x-api-key"] = "key"
+        assert [(await envoy.complete(name)).status for name in ("left", "right")] == [200, 404]
+        assert (await envoy.complete("left", {"x-llm-d-model-name-rewrite": "right"})).status == 404
+        assert (await envoy.load("right", "/anywhere", load_inplace=True)).status == 403
+        assert [(card["id"], card["root"]) for card in (await envoy.get("/v1/models"))["data"]] == [
+            ("base",) * 2,
+            ("left",) * 2,
+        ]

@@ -246,3 +246,17 @@ async def test_retries_end_though_each_failure_ejects_a_replica_that_then_return
         monkeypatch.setattr(Proxy, "_attempt", fail)
         assert (await router.complete("a")).status == 503
         assert len(attempts) == len(set(attempts)) == 3
+
+
+async def test_a_tenant_is_not_shed_for_anothers_queue_nor_told_of_its_prompts(tmp_path):
+    (file := tmp_path / "tenants.yaml").write_text("one: {keys: one, adapters: a}\ntwo: {keys: two}")
+    async with running(FakeReplica("a"), FakeReplica("a")) as pair, router_for(pair, tenants=str(file)) as router:
+        for replica in pair:
+            replica.waiting = 2048
+        await eventually(lambda: all(router.knows(replica).gauges.waiting == 2048 for replica in pair))
+        answers = [
+            await router.complete("base", {"x-api-key": key}, prompt="long " * 999) for key in ("one", "one", "two")
+        ]
+        assert [answer.status for answer in answers] == [200] * 3
+        assert ["reason=prefix" in answer.headers["x-manylora-route"] for answer in answers] == [False, True, False]
+        assert [(await router.complete("a", {"x-api-key": key})).status for key in ("one", "two")] == [200, 404]

@@ -213,10 +213,10 @@ async def fleet_of(replicas, **settings):
 
 
 @contextlib.asynccontextmanager
-async def router_for(replicas, keys=(), **settings):
-    listener = Listener(HttpSettings(port=0, api_keys=keys, shutdown_timeout=1))
+async def router_for(replicas, keys=(), tenants=None, **settings):
+    listener = Listener(HttpSettings(port=0, api_keys=keys, tenants=tenants, shutdown_timeout=1))
     async with fleet_of(replicas, **settings) as fleet:
-        serving = asyncio.create_task(listener.serve(Router(fleet, guarded=bool(keys))))
+        serving = asyncio.create_task(listener.serve(Router(fleet, guarded=bool(keys or tenants))))
         await asyncio.sleep(0)
         try:
             async with aiohttp.ClientSession(listener.url, headers={"content-type": "application/json"}) as session:

@@ -9,9 +9,9 @@ import pytest
 
 
 class Bucket:
-    def __init__(self, client):
+    def __init__(self, client, name=None):
         self.client = client
-        self.name = f"bucket-{uuid.uuid4().hex[:12]}"
+        self.name = name or f"bucket-{uuid.uuid4().hex[:12]}"
         client.create_bucket(Bucket=self.name)
 
     def url(self, prefix):

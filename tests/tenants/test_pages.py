@@ -137,6 +137,7 @@ def test_traffic_drops_no_click_focus_or_selection(site):
     with logged_in(site.server.url) as page:
         box, digest = page.get_by_label("Try acme/one"), row(page, "acme/one").locator("code")
         before = row(page, "acme/one").text_content()
+        after_a_poll(page)
         box.hover()
         page.mouse.down()
         traffic()

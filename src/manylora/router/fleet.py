@@ -114,7 +114,8 @@ class Fleet:
         """Take a replica for a request, until `release`. Raises the error that the client should get."""
         if model and model not in self.directory.bases and not current_caller().sees(model):
             raise self._refusal(None, lambda replica: False, allowed, shown=model)
-        serves, replicas, limit = self._serves(model), self.replicas, self.settings.max_replica_queue
+        serves, replicas = self._serves(model), self.replicas
+        limit = math.inf if current_caller().is_quiet else self.settings.max_replica_queue
 
         def eligible(url: str) -> bool:
             replica = replicas[url]

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import msgspec
 
+from manylora.caller import current_caller
 from manylora.errors import RequestError
 from manylora.placement import prefix_marks
 
@@ -22,7 +23,7 @@ _DECODER = msgspec.json.Decoder(_Head)
 
 
 def inspect_body(body: bytes) -> tuple[str | None, list[int]]:
-    """The model's name, and the marks of the prompt's prefixes."""
+    """The model's name, and the marks of the prompt's prefixes, which are a tenant's own."""
     if not body:
         return None, []
     try:
@@ -31,7 +32,8 @@ def inspect_body(body: bytes) -> tuple[str | None, list[int]]:
         raise RequestError(f"The body must be a JSON object whose `model` is a name: {error}.", "model") from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
-    return head.model, prefix_marks(bytes(memoryview(head.messages or head.prompt or head.token_ids)[:_LONGEST_PREFIX]))
+    prompt = bytes(memoryview(head.messages or head.prompt or head.token_ids)[:_LONGEST_PREFIX])
+    return head.model, prefix_marks(current_caller().tenant.encode() + prompt)
 
 
 def with_model(body: bytes, model: str) -> bytes:

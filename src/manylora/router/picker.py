@@ -121,7 +121,8 @@ class _Exchange:
             answer = await self._picker.router.answer(method, self._path.rstrip("/"), body, key, query)
         if answer:
             raise _Refusal(answer)
-        self._model, prefix = inspect_body(body)
+        with acting_for(self._caller):
+            self._model, prefix = inspect_body(body)
         changes = {}
         if body and (rewrite := next(filter(None, map(self._headers.get, _REWRITES)), None)):
             self._model, body = rewrite, with_model(body, rewrite)

@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 
 from manylora.caller import Caller, Rights
 from manylora.errors import ForbiddenError, OverloadedError, UnauthorizedError
@@ -62,6 +63,8 @@ class Gate:
         elif caller.rights and not is_for_tenants(method, path):
             raise ForbiddenError(f"{method} {path[:200]} is not a route for tenants. It needs a key from --api-key.")
         if not reads:  # Reads are never shed: health checks and scrapes matter most under load.
+            if caller.tenant and self._pending_of[caller.tenant] < RESERVED_REQUESTS:
+                caller = replace(caller, is_quiet=True)
             self._check_room(caller)
         self._pending += not reads
         self._pending_of[caller.tenant] += not reads
@@ -83,7 +86,7 @@ class Gate:
         own = self._pending_of[caller.tenant]
         if caller.rights and (cap := caller.rights.max_requests) is not None and own >= cap:
             raise OverloadedError(f"This key may have {cap} requests unfinished, and has that many. Retry.")
-        if self._pending >= self._limit and not (caller.tenant and own < RESERVED_REQUESTS):
+        if self._pending >= self._limit and not caller.is_quiet:
             raise OverloadedError(
                 f"{self._limit} requests are pending, the most that --max-pending-requests allows. Retry."
             )

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 import yaml
@@ -23,7 +23,7 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True):
     adapters: _Text | list[_Text] = []
     load: _Text | list[_Text] = []
     load_from: _Text | list[_Text] = []
-    pin: Literal["true", "yes", "on", "false", "no", "off"] = "false"
+    pin: str = "false"
     weight: Annotated[float, msgspec.Meta(ge=0.001, le=1000)] = 1.0
     max_requests: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
@@ -93,8 +93,6 @@ def _read(path: str) -> dict[bytes, Caller]:
 def _tenant(name: str, settings: Any) -> tuple[Caller, list[str]]:
     if not name.strip() or not name.isprintable() or name.startswith("("):
         raise ValueError("a name must be printable text that does not start with a bracket")
-    if isinstance(settings, dict) and isinstance(settings.get("pin"), str):
-        settings = settings | {"pin": settings["pin"].lower()}
     entry = msgspec.convert(settings, _Entry, strict=False)
     keys, adapters, load = _listed(entry.keys), _listed(entry.adapters), _listed(entry.load)
     if not all(key.strip() and key.isascii() and key.isprintable() for key in keys):
@@ -103,11 +101,13 @@ def _tenant(name: str, settings: Any) -> tuple[Caller, list[str]]:
         raise ValueError(f"no adapter's name has a comma, so write {wrong[0]!r} as a list, in square brackets")
     if isinstance(entry.load, str) and entry.load.lower() in _SWITCHES:
         load = adapters if _SWITCHES[entry.load.lower()] else []
+    if entry.pin.lower() not in _SWITCHES:
+        raise ValueError(f"pin is {entry.pin!r}; write true or false")
     rights = Rights(
         adapters=Names(adapters),
         load=Names(load),
         load_from=tuple(_listed(entry.load_from)),
-        pin=_SWITCHES[entry.pin],
+        pin=_SWITCHES[entry.pin.lower()],
         max_requests=entry.max_requests,
     )
     return Caller(tenant=name, weight=entry.weight, rights=rights), keys

@@ -61,12 +61,13 @@ class Plot {
       shape("text", { x: 358, y: 114, "text-anchor": "end" }, "now"),
     ];
     const legend = this.series.map(({ name, values }, index) => {
-      const last = values.findLastIndex(Number.isFinite);
-      const age = last < values.length - 1 ? ` (${Math.round(now - this.times[last])} s ago)` : "";
-      return element("span", `series-${index}`, `${name} ${last < 0 ? "–" : count(values[last]) + age}`);
+      const last = values.findLast(Number.isFinite);
+      return element("span", `series-${index}`, `${name} ${last === undefined ? "–" : count(last)}`);
     });
+    const age = now - this.times[this.series[0].values.findLastIndex(Number.isFinite)];
+    if (age > 0) legend.push(element("span", "quiet", `${Math.round(age)} s ago`));
     const picture = shape("svg", { viewBox: "0 0 360 118", role: "img" }, ...grid, ...lines, ...times);
-    this.body.replaceChildren(element("div", "row", ...legend), picture);
+    this.body.replaceChildren(element("div", "legend", ...legend), picture);
   }
 }
 
