@@ -10,7 +10,7 @@ from manylora.kernels.cuda.workspace import read_card
 from manylora.kernels.formats import Dense, e2m1_blocks
 from manylora.kernels.interface import ExpertWeights, Product, Routing, SharedExpert
 from manylora.kernels.table import Field
-from tests.kernels.test_kernels import ON_GPU, bench, floats  # noqa: F401
+from tests.kernels.test_kernels import ON_GPU, Bench, bench, floats  # noqa: F401
 
 COUNT, TOP, HIDDEN, WIDTH = (24, 4, 1056, 352) if ON_GPU else (3, 2, 96, 32)
 
@@ -117,6 +117,17 @@ def test_packed_experts(bench, tokens, tiling, monkeypatch):  # noqa: F811
     monkeypatch.setattr(experts, "choose_tiling", lambda *_: experts.TILINGS[tiling])
     out = kernels.experts(x, Routing(routing.experts.int(), routing.shares), ours, None)
     bench.check(out, naive.experts(x.float(), routing, theirs, None))
+
+
+def test_adapters_that_leave_experts_alone_launch_nothing_there():
+    bench, launched = Bench("cpu", torch.float32), []  # noqa: F811
+    elsewhere = {0: {Field.RANK: 2, Field.A: torch.ones(2, HIDDEN), Field.B: torch.ones(2, HIDDEN)}}
+    for adapter in elsewhere, make_adapter(bench, [2]):
+        kernels, _ = bench.kernels((2,), [adapter])
+        kernels._launch = lambda kernel, *_, **__: launched[-1].append(kernel.__name__)
+        launched.append([])
+        kernels.experts(torch.ones(2, HIDDEN), Routing(*torch.zeros(2, 2, TOP)), make_weights(bench)[0], None)
+    assert launched[0] == ["list_pairs", "multiply", "multiply", "combine"] and launched[1].count("update") == 2
 
 
 @pytest.mark.parametrize("normalise", [True, False])

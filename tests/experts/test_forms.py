@@ -184,6 +184,41 @@ def test_threads_read_the_same(moe, trained):
         assert list(alone) == list(shared) and all(torch.equal(alone[site].b, shared[site].b) for site in alone)
 
 
+def test_experts_in_fp8_blocks(moe, trained, tmp_path):
+    """As Qwen's FP8 checkpoints have them, against the same weights expanded."""
+    stored, expanded = (shutil.copytree(moe("qwen3-moe"), tmp_path / name) for name in ("stored", "expanded"))
+    tensors = load_file(stored / "model.safetensors")
+    values = dict(tensors)
+    for key in [key for key in tensors if ".experts." in key]:
+        rows, columns = tensors[key].shape
+        scales = torch.rand(-(-rows // 32), -(-columns // 32)) / 100 + 0.005
+        each = scales.repeat_interleave(32, 0).repeat_interleave(32, 1)[:rows, :columns]
+        tensors |= {key: (tensors[key] / each).to(torch.float8_e4m3fn), f"{key}_scale_inv": scales}
+        values[key] = tensors[key].float() * each
+    save_file(tensors, stored / "model.safetensors")
+    save_file(values, expanded / "model.safetensors")
+    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
+    config = json.loads((stored / "config.json").read_text()) | {"quantization_config": scheme}
+    (stored / "config.json").write_text(json.dumps(config))
+    packed = trained("qwen3-moe", "packed")
+    with Driver(stored, dtype="float32", **ON_GPU) as driver:
+        [answer] = driver.generate(
+            [(random_prompt(24, 0), driver.load(packed.folder))], max_tokens=3, prompt_logprobs=0
+        )
+    assert answer.largest_gap(reference_model(expanded, packed.folder)) < 1e-4 < answer.gap(packed.reference)
+
+
+def test_quantizing_at_load_reaches_experts_and_spares_routers(moe, tmp_path):
+    model, loaded = open_base(moe("mixtral"), "generate"), []
+    for single in True, False:
+        model.save_pretrained(folder := tmp_path / str(single), save_original_format=single)
+        with Driver(folder, device="cpu", quantization="bitsandbytes") as driver:
+            loaded.append(driver.engine._runner._model.model.layers[0].mlp)
+    ours, theirs = [mlp.experts.weights.gate_up[1].dense() for mlp in loaded], model.model.layers[0].mlp
+    assert torch.equal(*ours) and 0.03 < (ours[0] - theirs.experts.gate_up_proj[1]).norm() / ours[0].norm() < 0.15
+    assert torch.equal(loaded[0].gate.weights.weight.dense(), theirs.gate.weight)
+
+
 def _without(ending):
     return lambda folder: edit_tensors(folder, lambda ts: {k: t for k, t in ts.items() if ending not in k})
 

@@ -8,7 +8,7 @@ import torch
 from manylora.kernels.cuda.work import LoraMode, lora_mode
 from manylora.runner.gpu import backend
 from tests.support.engine import Driver
-from tests.support.families import CASES, FAMILIES, build_case
+from tests.support.families import CASES, FAMILIES, MIXTURES, build_case
 from tests.support.tiny import SPREAD
 
 BFLOAT16 = {"generate": 0.15, "classify": 0.03, "embed": 0.05}
@@ -34,7 +34,9 @@ def test_matches_peft_in_bfloat16(name, task, tmp_path):
     sizes = {"max_num_seqs": 16, "max_num_batched_tokens": 256, "kv_cache_memory_bytes": 2**24, "adapter_memory": 2**24}
     with Driver(case.base, device="cuda", dtype="bfloat16", **sizes) as driver:
         for gaps in case.measure(driver):
-            assert gaps.to_own < BFLOAT16[task] and gaps.largest < SPREAD * BFLOAT16[task], gaps
+            assert gaps.to_own < BFLOAT16[task], gaps
+            # A near tie between experts falls either way, which is no rounding error. tests/experts has their bound.
+            assert name in MIXTURES or gaps.largest < SPREAD * BFLOAT16[task], gaps
             assert gaps.adapter is None or gaps.to_base > 3 * gaps.to_own, gaps
 
 

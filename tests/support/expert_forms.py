@@ -17,6 +17,7 @@ from tests.support.tiny import perturb
 PREFIX = "base_model.model."
 RANK, ALPHA = 3, 5
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
+_TINKERS_DENSE = ("self_attn.o_proj", ".gate_proj", ".up_proj", ".down_proj")
 
 
 @dataclass(frozen=True)
@@ -189,7 +190,7 @@ def tinker(base, folder, seed=0):
             weights += ALPHA / RANK * b @ a
             writer.keep(f"{spell(path)}.{name}", a, b)
     attention = "attn" if writer.model.config.model_type == "gpt_oss" else "self_attn"
-    for path in [name for name, _ in writer.model.named_modules() if name.endswith("self_attn.o_proj")]:
+    for path in [name for name, _ in writer.model.named_modules() if name.endswith(_TINKERS_DENSE)]:
         writer.dense(path, spell(path).replace("self_attn", attention))
     for path, module in writer.model.named_modules():
         if path.endswith(".linear_attn"):

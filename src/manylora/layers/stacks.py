@@ -25,7 +25,7 @@ def read_stack(
     name = f"{path}.gate_up_proj" if len(sites) == 2 else sites[0].name
     if checkpoint.has(name) or checkpoint.has(f"{name}_blocks"):
         return [
-            [share(matrix, outputs, inputs, context) for matrix in _divide(whole, sites)]
+            [share(matrix, outputs, inputs, context) for matrix in _divide(checkpoint, whole, sites)]
             for whole in read_fused(checkpoint, name, sites, context.device)
         ]
     with checkpoint.many_reads():
@@ -49,12 +49,11 @@ def single(checkpoint: Checkpoint, site: Site, expert: int) -> Site:
     return replace(site, name=f"{path}.{expert}.{part}", kind="linear", experts=0, transposed=False, bias=False)
 
 
-def _divide(whole: Matrix, sites: Sequence[Site]) -> list[Matrix]:
-    if len(sites) == 1:
-        return [whole]
+def _divide(checkpoint: Checkpoint, whole: Matrix, sites: Sequence[Site]) -> list[Matrix]:
+    parts = halves(sites[0]) if len(sites) == 2 else [slice(None)]
     if isinstance(whole, Codes):
-        return [whole.rows(torch.arange(len(whole))[rows]) for rows in halves(sites[0])]
-    return [whole[rows] for rows in halves(sites[0])]
+        return [whole.rows(torch.arange(len(whole))[rows]) for rows in parts]
+    return [checkpoint.quantize(site.name, whole[rows]) for site, rows in zip(sites, parts, strict=True)]
 
 
 def read_fused(checkpoint: Checkpoint, name: str, sites: Sequence[Site], device: torch.device) -> Iterator[Matrix]:
@@ -67,7 +66,7 @@ def read_fused(checkpoint: Checkpoint, name: str, sites: Sequence[Site], device:
         stack = checkpoint.open(name, (count, inputs, outputs))[:].to(device).mT
     else:
         stack = checkpoint.open(name, (count, outputs, inputs))[:].to(device)
-    return (checkpoint.quantize(name, matrix) for matrix in stack)
+    return iter(stack)
 
 
 def _bytes(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from manylora.kernels.interface import SharedExpert
 from manylora.layers import Batch, Experts, Linear, Router
 from manylora.models.llama import FeedForward, Llama, Traits
+from manylora.models.qwen import Qwen3
 from manylora.models.qwen3_5 import Qwen3_5
 
 
@@ -43,18 +44,11 @@ def _mixtral_layer(config: Any, traits: Traits, layer: int) -> nn.Module:
     return Mixture(config, config.num_local_experts, config.intermediate_size)
 
 
-class Qwen3Moe(Llama):
+class Qwen3Moe(Qwen3):
     model_type = "qwen3_moe"
 
     def _traits(self, config: Any) -> Traits:
-        return Traits(
-            activation=config.hidden_act,
-            qkv_bias=config.attention_bias,
-            output_bias=config.attention_bias,
-            head_norms=True,
-            window=config.sliding_window,
-            mlp=_qwen3_layer,
-        )
+        return replace(super()._traits(config), mlp=_qwen3_layer)
 
 
 class Qwen3_5Moe(Qwen3_5):
