@@ -119,7 +119,9 @@ def main(command, scratch, shape=WORKLOAD.model):
     if command == "profile":
         profile(subject, settings)
     else:
-        asyncio.run(load(subject, settings))
+        asyncio.run(
+            load(subject, settings | {"max_num_seqs": 2, "max_num_batched_tokens": 16})
+        )  # few graphs to capture
 
 
 if __name__ == "__main__":
