@@ -1,12 +1,14 @@
 """How long a quiet tenant waits for its first token, beside a tenant that sends the costliest requests we know.
 
-    python benchmarks/noisy_neighbour.py [--samples 100] [--step-tokens 512] [FLAGS OF manylora serve]
+    python benchmarks/noisy_neighbour.py [--samples 100] [--step-tokens 256] [FLAGS OF manylora serve]
 
 The noisy tenant runs in a process of its own, and sends each kind of request again a second after its last answer.
+The engine gets the first half of the cores, and the front end and both clients the rest.
 """
 
 import argparse
 import asyncio
+import itertools
 import json
 import multiprocessing
 import os
@@ -24,6 +26,7 @@ from pathlib import Path
 
 import aiohttp
 import numpy as np
+import psutil
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERS = Path(__file__).parents[1] / "examples/adapters"
@@ -119,19 +122,35 @@ async def first_token_ms(client, prompt, **fields):
 
 
 async def sample(client, rng, count):
-    times = []
+    """The p50 and p99 of the milliseconds to a first token, and of the steps that ended meanwhile, its own included."""
+    times, steps = [], []
     for _ in range(count):
-        await asyncio.sleep(rng.uniform(0, 0.5))
+        await asyncio.sleep(rng.uniform(0, 1))
+        before = await count_steps(client)
         times.append(await first_token_ms(client, tokens(rng, PROMPT_TOKENS)))
-    return np.percentile(times, [50, 99])
+        steps.append(await count_steps(client) - before)
+    return (
+        "p50 {:.0f} ms, p99 {:.0f} ms".format(*np.percentile(times, [50, 99])),
+        np.percentile(times, 99),
+        Counter(steps),
+    )
 
 
-async def watch_health(client, waits):
+async def watch(client, waits, steps):
+    """How long /health takes, and when the engine's count of steps goes up."""
+    last = None
     while True:
         start = time.perf_counter()
         async with client.get("/health"):
             waits.append(1000 * (time.perf_counter() - start))
-        await asyncio.sleep(0.1)
+        if last != (last := await count_steps(client)):
+            steps.append((time.perf_counter(), last))
+        await asyncio.sleep(0.05)
+
+
+async def count_steps(client):
+    async with client.get("/metrics") as answer:
+        return float(re.search(r"iteration_tokens_total_count.* (\S+)", await answer.text())[1])
 
 
 async def measure(url, samples, step_tokens):
@@ -139,30 +158,30 @@ async def measure(url, samples, step_tokens):
     async with session(url, "quiet") as client:
         await sample(client, rng, 3)
         idle = await sample(client, rng, samples)
-        plain = statistics.median([await first_token_ms(client, tokens(rng, step_tokens)) for _ in range(5)])
-        scored = [await first_token_ms(client, tokens(rng, step_tokens), prompt_logprobs=20) for _ in range(5)]
+        alone = statistics.median([await first_token_ms(client, tokens(rng, step_tokens)) for _ in range(5)])
         noisy = context.Process(target=run_noisy, args=[url, stop := context.Event()])
         noisy.start()
         try:
             await asyncio.sleep(5)
-            health = asyncio.create_task(watch_health(client, waits := []))
+            health = asyncio.create_task(watch(client, waits := [], ends := []))
             beside = await sample(client, rng, samples)
             health.cancel()
         finally:
             stop.set()
             noisy.join()
-    full = statistics.median(scored)
-    print(f"First token, idle: p50 {idle[0]:.0f} ms, p99 {idle[1]:.0f} ms")
-    print(f"A full step of {step_tokens} tokens: {plain:.0f} ms, and {full:.0f} ms with prompt logprobs")
-    print(f"Beside the noisy tenant: p50 {beside[0]:.0f} ms, p99 {beside[1]:.0f} ms")
-    print(f"Twice the idle p99 and a full step: {2 * idle[1] + plain:.0f} ms, or {2 * idle[1] + full:.0f} ms")
+    lengths = [1000 * (t1 - t0) / (n1 - n0) for (t0, n0), (t1, n1) in itertools.pairwise(ends)]
+    full = np.percentile(lengths, 99)
+    print(f"First token, idle: {idle[0]}")
+    print(f"Beside the noisy tenant: {beside[0]}; requests by the steps that they took: {dict(beside[2])}")
+    print(f"A full step: {alone:.0f} ms for one prompt alone; in the noise, p99 {full:.0f} ms of {len(lengths)} steps")
+    print(f"Twice the idle p99 and a full step in the noise: {2 * idle[1] + full:.0f} ms")
     print(f"/health meanwhile: p99 {np.percentile(waits, 99):.0f} ms, longest {max(waits):.0f} ms")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--samples", type=int, default=100)
-    parser.add_argument("--step-tokens", type=int, default=512)
+    parser.add_argument("--step-tokens", type=int, default=256)
     args, flags = parser.parse_known_args()
     # The bucket is a socket that takes connections and never answers.
     with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as silent:
@@ -176,7 +195,10 @@ def main():
         environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
         environment |= {"AWS_ACCESS_KEY_ID": "none", "AWS_SECRET_ACCESS_KEY": "none", "AWS_DEFAULT_REGION": "us-east-1"}
         environment |= {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{silent.getsockname()[1]}"}
-        environment |= {"AWS_EC2_METADATA_DISABLED": "true"}
+        cores = sorted(os.sched_getaffinity(0))
+        engines, others = cores[: max(len(cores) // 2, 1)], cores[len(cores) // 2 :]
+        os.sched_setaffinity(0, others)
+        environment |= {"AWS_EC2_METADATA_DISABLED": "true", "OMP_NUM_THREADS": str(len(engines))}
         command = [
             sys.executable,
             "-m",
@@ -195,6 +217,9 @@ def main():
                 while not (listening := re.search(r"Listening on (\S+)\n", log.read_text())):
                     assert server.poll() is None, log.read_text()
                     time.sleep(0.2)
+                [engine] = psutil.Process(server.pid).children()
+                for thread in engine.threads():
+                    os.sched_setaffinity(thread.id, engines)
                 asyncio.run(measure(listening[1], args.samples, args.step_tokens))
             finally:
                 server.terminate()

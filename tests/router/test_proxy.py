@@ -260,3 +260,15 @@ async def test_a_tenant_is_not_shed_for_anothers_queue_nor_told_of_its_prompts(t
         assert [answer.status for answer in answers] == [200] * 3
         assert ["reason=prefix" in answer.headers["x-manylora-route"] for answer in answers] == [False, True, False]
         assert [(await router.complete("a", {"x-api-key": key})).status for key in ("one", "two")] == [200, 404]
+
+
+@pytest.mark.parametrize("retryable", [False, True])
+async def test_a_replica_that_once_failed_to_load_a_name_is_asked_again(retryable):
+    async with running(FakeReplica(on_demand=["x"]), FakeReplica(on_demand=["x"])) as (failed, holder):
+        failed.refused = [{"id": "x", "last_error": "The disk was full.", "retryable": retryable}]
+        holder.adapters["x"], holder.fault = ("/source/x", "source"), 503
+        async with router_for([failed, holder]) as router:
+            assert (await router.complete("x")).status == (200 if retryable else 503)
+            await holder.stop()
+            await eventually(lambda: not router.knows(holder).up)
+            assert (await router.answer("x"))["port"] == failed.port

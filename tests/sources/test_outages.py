@@ -7,6 +7,7 @@ import socket
 
 import pytest
 
+from manylora.caller import Caller, acting_for
 from manylora.catalog import rechecks
 from manylora.errors import AdapterError, NotFoundError, UnavailableError
 from manylora.protocol import TierChanged
@@ -59,6 +60,7 @@ async def test_outages_are_worth_a_retry_and_name_their_cause(make, s3, tmp_path
         with pytest.raises(UnavailableError) as raised:
             await catalog.acquire("a")
         assert (status_of(raised.value), catalog.failures()) == (503, {"a": str(raised.value)})
+        assert catalog.failure_may_pass("a")
         return str(raised.value)
 
     def full(*_):
@@ -142,3 +144,16 @@ async def test_unloading_twice_does_not_suggest_the_same_name(make, tmp_path):
     with pytest.raises(NotFoundError, match="nothing to unload") as raised:
         await make(sources=[tmp_path]).unload("sql")
     assert "Did you mean" not in str(raised.value)
+
+
+async def test_a_tenants_load_waits_for_few_of_anothers(make, engine, tmp_path):
+    catalog, folder = make(), write_adapter(tmp_path / "a")
+    engine.open.clear()
+    with acting_for(Caller(tenant="hog")):
+        loads = [asyncio.create_task(catalog.load(f"hog-{number}", folder)) for number in range(20)]
+    with acting_for(Caller(tenant="quiet")):
+        loads.append(asyncio.create_task(catalog.load("quiet", folder)))
+    await eventually(lambda: sum(each.loading for each in catalog._versions._weights.values()) == 21)
+    assert engine.loads == 4 + 1
+    engine.open.set()
+    await asyncio.gather(*loads)

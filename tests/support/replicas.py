@@ -37,6 +37,8 @@ class FakeReplica:
         self.fault = None
         """A status to answer with, "drop" (after the head), "cut" (after a chunk) or "hang" (on every route)."""
         self.refuses_loads = False
+        self.refused = []
+        """More entries for /v1/adapters."""
         self.files = {}
         """What it finds at a path, where that is not the path itself. None: nothing."""
         self.proceed = asyncio.Event()
@@ -104,7 +106,9 @@ class FakeReplica:
             | {"last_error": self.errors.get(n)}
             for n, (path, how) in self.adapters.items()
         ]
-        return web.json_response({"base_models": ["base"], "on_demand": bool(self.on_demand), "data": data})
+        return web.json_response(
+            {"base_models": ["base"], "on_demand": bool(self.on_demand), "data": data + self.refused}
+        )
 
     async def _load(self, request):
         body = await request.json()

@@ -3,6 +3,7 @@ import shutil
 import httpx
 import pytest
 
+from tests.support.s3 import s3_server  # noqa: F401
 from tests.support.server import serve
 
 TENANTS = """

@@ -1,10 +1,12 @@
 """An engine that is stopped counts as hung. One that is slow, or idle, does not."""
 
 import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from manylora import ipc
 from tests.support.server import serve, wait_until
@@ -33,3 +35,17 @@ def test_a_stopped_engine_fails_its_requests_and_its_health(tiny_llama):
         assert waiting.result().status_code == 503
         assert server.process.wait(60) == 1
         assert not engine.is_running()
+
+
+@pytest.mark.slow
+def test_sigterm_stops_a_server_that_waits_for_a_silent_store(tiny_llama, s3_server):
+    with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor() as pool:
+        endpoint = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        with serve(
+            tiny_llama, "--adapter-source", "s3://bucket/all", "--shutdown-timeout", "1", env=endpoint
+        ) as server:
+            waiting = pool.submit(server.post, "/v1/completions", model="cold", prompt="Hi")
+            with silent.accept()[0]:
+                server.process.terminate()
+                assert (waiting.result().status_code, "is stopping" in waiting.result().text) == (503, True)
+                assert server.process.wait(60) == 0

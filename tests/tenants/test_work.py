@@ -18,7 +18,7 @@ from manylora.engine.thread import ThreadChannel
 from manylora.errors import OverloadedError
 from manylora.frontend.outputs import RequestMetrics
 from manylora.frontend.tracker import TextTracker
-from manylora.server import generation
+from manylora.server import generation, guard
 from manylora.server.adapter_metrics import OTHERS, AdapterMetrics
 from manylora.server.app import create_app
 from manylora.server.guard import Guard
@@ -79,6 +79,15 @@ async def test_a_body_of_millions_of_parts_is_never_parsed(post, monkeypatch, pa
 async def test_brackets_in_a_long_text_are_not_parts_and_detokenize_has_a_limit(post):
     assert (await post(prompt="Hi", max_tokens=1, ignored='[]\\",{' * 700_000)).status_code == 200
     assert "524,288" in (await post("/detokenize", tokens=[1] * 600_000)).text
+
+
+@pytest.mark.parametrize("piece_bytes", [1, 2, 3, 7])
+def test_escapes_are_followed_from_one_piece_of_a_body_to_the_next(monkeypatch, piece_bytes):
+    monkeypatch.setattr(guard, "_PIECE_BYTES", piece_bytes)
+    text = '\\"[\\\\"{' * 80 + "\\"
+    for depth in guard.MAX_NESTING, guard.MAX_NESTING + 1:
+        body = f"[{json.dumps(text)}," + "[" * (depth - 1) + "]" * depth
+        assert bool(guard.shape_problem(body.encode())) == (depth > guard.MAX_NESTING)
 
 
 async def test_too_long_is_known_after_the_first_of_many_long_texts(post, monkeypatch):

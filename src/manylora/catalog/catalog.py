@@ -8,7 +8,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from manylora.caller import current_caller
 from manylora.catalog.names import name_problem, unknown_name
@@ -38,6 +38,11 @@ _REFUSED_SWAP = "This version still serves. Its replacement was not loaded:"
 _MAX_FAILURES = 256
 _MAX_PATHS = 16384
 _MAX_IDS = 256
+
+
+class _Failure(NamedTuple):
+    message: str
+    may_pass: bool
 
 
 class Catalog(Generic[T]):
@@ -71,7 +76,7 @@ class Catalog(Generic[T]):
         """vLLM's integer ids are only labels: the latest that each path was given."""
         self._rechecks, self._saves = Rechecks(), Saves()
         self._mixing: set[str] = set()
-        self._failures: dict[str, str] = {}
+        self._failures: dict[str, _Failure] = {}
         self._last_turn: dict[_Key, asyncio.Task] = {}
         self._next_check: dict[_Key, asyncio.Task] = {}
 
@@ -214,7 +219,11 @@ class Catalog(Generic[T]):
 
     def failures(self) -> Mapping[str, str]:
         """Why each of the latest names that could not be loaded was refused."""
-        return {name: error for name, error in self._failures.items() if current_caller().sees(name)}
+        return {name: each.message for name, each in self._failures.items() if current_caller().sees(name)}
+
+    def failure_may_pass(self, name: str) -> bool:
+        """Whether it was an outage, and not the adapter, that kept the name from loading."""
+        return self._failures[name].may_pass
 
     def clear_errors(self, name: str | None = None) -> None:
         """Of one name, or of all."""
@@ -417,13 +426,15 @@ class Catalog(Generic[T]):
     def _note_failure(self, key: _Key, error: ManyloraError, asked: bool) -> None:
         name, path = key
         version = self._table(key).get(key)
-        if path is None and (asked or str(error) != (version.last_error if version else self._failures.get(name))):
+        failure = _Failure(str(error), isinstance(error, UnavailableError))
+        is_news = version.last_error != failure.message if version else self._failures.get(name) != failure
+        if path is None and (asked or is_news):
             logger.warning("Adapter %r was not loaded: %s", name, error)
         if version:
             version.last_error = f"{_REFUSED_SWAP} {error}" if asked else str(error)
         elif path is None:
             self._failures.pop(name, None)
-            self._failures[name] = str(error)
+            self._failures[name] = failure
             if len(self._failures) > _MAX_FAILURES:
                 del self._failures[next(iter(self._failures))]
 

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _TURN_SECONDS = 0.1
+_TENANT_LOADS = 4
+"""In the engine at once. It reads in the order of arrival, so these are all that another tenant's load waits for."""
 
 
 class AdapterEngine(Protocol):
@@ -114,6 +117,7 @@ class Versions(Generic[T]):
         self._reads = Turns("manylora-adapters", threads=24, each=16)
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="manylora-cleanup")
         self._looker = ThreadPoolExecutor(1, thread_name_prefix="manylora-folders")
+        self._tenant_loads: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_TENANT_LOADS))
         self._closed = False
 
     async def open(self, name: str, spec: str, within: AdapterRoots | None = None, fresh: bool = False) -> Version[T]:
@@ -263,7 +267,7 @@ class Versions(Generic[T]):
             weights.loading += 1  # Unloading another name meanwhile must not drop these weights.
             try:
                 version = Version(
-                    adapter=await self._engine.load_adapter(ref),
+                    adapter=await self._load_in_turn(ref),
                     text=text,
                     weights=weights,
                     origin=origin,
@@ -280,6 +284,11 @@ class Versions(Generic[T]):
             raise
         self._note_residency(ref.digest)
         return version
+
+    async def _load_in_turn(self, ref: AdapterRef) -> Adapter:
+        tenant = current_caller().tenant
+        async with self._tenant_loads[tenant] if tenant else contextlib.nullcontext():
+            return await self._engine.load_adapter(ref)
 
     def _read(self, name: str, origin: Fetched, within: AdapterRoots | None) -> tuple[AdapterRef, T]:
         folder = origin.folder

@@ -202,6 +202,7 @@ class Fleet:
         # Only the router that made a swap knows who refused it. The others go by the digests.
         latest = self.rollout.latest_digest(model) if model in self.directory.disputed else None
         versions = (latest, None) if self.directory.has_version(model, latest) else None
+        replicas = self.replicas.values() if model in self.directory.working else ()
 
         def serves(replica: Replica) -> bool:
             if model in replica.owed or model in replica.lacks:
@@ -211,8 +212,10 @@ class Fleet:
                 return (findable or entry.explicit) and (versions is None or entry.digest in versions)
             if not replica.listing.native:
                 return assumed
-            # With no working copy anywhere, the replica that refused it is the one that can say why.
-            return findable and (replica.listing.on_demand if entry is None else model not in self.directory.working)
+            if entry is None or (entry.retryable and replica.listing.on_demand):
+                return findable and replica.listing.on_demand
+            # With no working copy that is up, the replica that refused it is the one that can say why.
+            return findable and not any(other.up and other.listing.has_working(model) for other in replicas)
 
         return serves
 

@@ -43,6 +43,8 @@ class Entry(msgspec.Struct, frozen=True):
     """startup, runtime or source. vLLM does not say."""
     last_error: str | None = None
     pinned: bool = False
+    retryable: bool = False
+    """An outage kept it from loading, which says nothing about the next try."""
 
     @property
     def usable(self) -> bool:
@@ -73,6 +75,9 @@ class Listing:
     """Whether it has --tenants."""
     partial: bool = False
     """Whether it took the router's key for a tenant's."""
+
+    def has_working(self, name: str) -> bool:
+        return name in self.adapters and self.adapters[name].usable
 
     @cached_property
     def errors(self) -> dict[str, str]:

@@ -36,10 +36,9 @@ async def list_adapters(request: Request) -> Response:
     service = service_of(request)
     engine, caller = service.engine, current_caller()
     entries = [_entry(service, status.name) | _details(status) for status in engine.catalog.statuses()]
-    entries += [
-        _entry(service, name) | {"last_error": caller.redact(error)}
-        for name, error in engine.catalog.failures().items()
-    ]
+    for name, error in engine.catalog.failures().items():
+        failure = {"last_error": caller.redact(error), "retryable": engine.catalog.failure_may_pass(name)}
+        entries.append(_entry(service, name) | failure)
     content = {
         "object": "list",
         "base_models": service.base_names,

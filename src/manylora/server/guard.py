@@ -34,10 +34,13 @@ def shape_problem(body: bytes) -> str | None:
     """Why JSON text is too deep or has too many parts, found in linear time and without parsing it."""
     if len(body) < MAX_OBJECTS and body.count(b"[") + body.count(b"{") <= MAX_NESTING:
         return None
-    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _NOT_STRUCTURE)
-    depth, values, objects, in_string = 0, 0, 0.0, False
-    for start in range(0, len(marks), _PIECE_BYTES):
-        piece = np.frombuffer(marks[start : start + _PIECE_BYTES], np.int8)
+    depth, values, objects, in_string, escaped = 0, 0, 0.0, False, False
+    for start in range(0, len(body), _PIECE_BYTES):  # in pieces, so that no call holds the interpreter's lock for long
+        text = body[start + escaped : start + _PIECE_BYTES].replace(b"\\\\", b"")
+        escaped = text.endswith(b"\\")
+        piece = np.frombuffer(text.replace(b'\\"', b"").translate(_STEPS, _NOT_STRUCTURE), np.int8)
+        if not piece.size:
+            continue
         quotes = piece == ord('"')
         inside = np.logical_xor.accumulate(quotes) ^ in_string
         steps = piece[~(inside | quotes)]

@@ -172,7 +172,9 @@ class Traffic:
 
     def refused(self, answer, allowed):
         assert answer.status_code in allowed, answer.text
-        self.causes[answer.status_code, answer.json()["error"]["message"][:70]] += 1
+        message = answer.json()["error"]["message"]
+        assert "No replica" not in message or "swapped" in message, "the first replica is up, and has the source"
+        self.causes[answer.status_code, message[:70]] += 1
         return "refused"
 
 
