@@ -117,6 +117,19 @@ def test_tensor_parallelism_is_refused_by_name(tiny_llama):
         Driver(tiny_llama, device="cpu", model_impl="transformers", tensor_parallel_size=2)
 
 
+def test_a_model_with_code_of_its_own_is_not_taken_for_its_types_class(tiny_llama):
+    own = {"architectures": ["AcmeForCausalLM"], "auto_map": {"AutoModelForCausalLM": "acme.AcmeForCausalLM"}}
+    with pytest.raises(ConfigError, match="AcmeForCausalLM comes with code of its own"):
+        models.build(EngineConfig(model=str(tiny_llama), hf_overrides=own))
+
+
+def test_half_precision_and_an_fp8_cache_leave_the_routers_bias_in_float32(tmp_path):
+    with Driver(save_shrunk("glm4_moe", tmp_path), device="cpu", dtype="bfloat16", kv_cache_dtype="fp8") as driver:
+        buffers = dict(driver.engine._runner._model.named_buffers())
+        assert {each.dtype for name, each in buffers.items() if "correction_bias" in name} == {torch.float32}
+        assert driver.generate([(random_prompt(20, 0), None)])[0].last.finish_reason == "length"
+
+
 def test_the_proof_catches_a_model_that_ignores_our_positions(tmp_path, monkeypatch):
     base, rotary = save_shrunk("granite", tmp_path), transformers.models.granite.modeling_granite.GraniteRotaryEmbedding
     forward = rotary.forward

@@ -42,11 +42,20 @@ def test_qwen3_5_without_a_tower_takes_an_adapter_from_the_class_with_one(tmp_pa
     assert_matches(tmp_path / "text", tmp_path / "adapter", reference, open_base(whole, "generate"))
 
 
-def test_gemma4_passes_over_the_keys_that_sharing_layers_store(tmp_path):
+def test_gemma4_passes_over_its_towers_and_the_keys_that_sharing_layers_store(tmp_path):
     base = save_base("gemma4-small", "generate", tmp_path / "base")
     reference = save_trained(base, "generate", tmp_path / "adapter", 0, target_modules="all-linear")
     plain, layer = open_base(base, "generate"), "model.language_model.layers.3.self_attn"
     edit(base, lambda tensors: tensors | {f"{layer}.{name}.weight": torch.ones(4) for name in ("k_proj", "k_norm")})
+    edit(base, lambda tensors: tensors | {"model.vision_embedder.pos_embedding": torch.ones(4)})
+    assert_matches(base, tmp_path / "adapter", reference, plain)
+
+
+def test_the_generic_path_passes_over_what_transformers_does(tmp_path):
+    base = save_shrunk("gpt_neox", tmp_path / "base")
+    reference = save_trained(base, "generate", tmp_path / "adapter", 0, target_modules="all-linear")
+    plain = open_base(base, "generate")
+    edit(base, lambda tensors: tensors | {"gpt_neox.layers.0.attention.masked_bias": torch.ones(())})
     assert_matches(base, tmp_path / "adapter", reference, plain)
 
 

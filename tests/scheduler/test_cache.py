@@ -37,6 +37,19 @@ def test_a_window_needs_only_its_own_pages_however_long_the_sequence():
     assert engine.scheduler.stats().preemptions == 0
 
 
+def test_long_prompts_share_a_small_window_pool_in_shorter_spans():
+    engine = start((Pool(400), Pool(60, reach=63)), step_tokens=2048)
+    for seed in range(3):
+        engine.scheduler.add(
+            Request(id=str(seed), token_ids=prompt(900, seed), params=Sampling(max_tokens=9), adapter=None)
+        )
+    engine.turn()
+    assert engine.scheduler.stats().running > 1
+    while len(engine.finished) < 3:
+        engine.turn()
+    assert engine.scheduler.stats().preemptions == 0
+
+
 def test_a_prefix_is_reused_only_where_the_window_is_still_cached():
     engine = start((Pool(100), Pool(12, reach=31)), step_tokens=32)
     answer(engine, [long := prompt(400)])

@@ -26,7 +26,7 @@ _MODULE_ENDING = re.compile(r"(?P<wrapped>(?:\.token_adapter)?\.base_layer)?\.(?
 _SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)(\.[^.]+)?(?=\.|$)")
 _WRAPPED_TWICE = re.compile(r"\.(original_module|modules_to_save)\.(default\.)?lora_[AB]\.")
 _TOWER = re.compile(
-    r"((vision|audio)_(tower|model|encoder|adapter)|visual|embed_(vision|audio)|(multi_modal|mm)_projector)\."
+    r"((vision|audio)_(tower|model|encoder|embedder|adapter)|visual|embed_(vision|audio)|(multi_modal|mm)_projector)\."
 )
 _WITHOUT_EFFECT = re.compile(
     r"\.(lora_velora_embed|lora_monteclora_sampler|trainable_tokens_original)(\.|$)"

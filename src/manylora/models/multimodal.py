@@ -7,7 +7,15 @@ from torch import Tensor, nn
 
 from manylora.layers import Batch
 
-TOWERS = ("vision_tower", "multi_modal_projector", "visual", "audio_tower", "embed_vision", "embed_audio")
+TOWERS = (
+    "vision_tower",
+    "multi_modal_projector",
+    "visual",
+    "vision_embedder",
+    "audio_tower",
+    "embed_vision",
+    "embed_audio",
+)
 _OUTER_SETTINGS = ("tie_word_embeddings", "id2label", "label2id", "problem_type")
 _OUTER_MODULES = re.compile(r"^(model\.|language_model\.)+")
 

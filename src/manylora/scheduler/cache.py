@@ -15,6 +15,8 @@ from manylora.scheduler.sequence import Sequence
 
 _SNAPSHOT_PAGES = 4
 """The least that a snapshot must save, and the distance between those of an answer."""
+_SHORTEST_SPAN = 256
+"""In a crowded window pool, a prompt goes on in spans this short before it waits or preempts."""
 _TEMPLATE_TAIL = 8
 """Chat templates often write a prompt's last tokens differently once the answer is history."""
 
@@ -163,8 +165,9 @@ class Cache:
                 return hit
 
     def _end(self, pool: Pool, sequence: Sequence, start: int) -> int:
-        """The pages up to which a span from `start` is provided for. Only windows need not hold the whole prompt."""
-        return math.ceil((min(sequence.length, start + self._chunk) if pool.slides else sequence.length) / PAGE_TOKENS)
+        """The pages that a span from `start` must have. Only windows need not hold the whole prompt."""
+        stop = start + min(self._chunk, _SHORTEST_SPAN) if pool.slides else sequence.length
+        return math.ceil(min(stop, sequence.length) / PAGE_TOKENS)
 
     def _add_pages(self, lease: _Lease, table: int, end: int) -> bool:
         pages, own = self._pages[table], lease.pages[table]
@@ -176,6 +179,9 @@ class Cache:
         return True
 
     def _cover(self, sequence: Sequence, lease: _Lease) -> None:
+        wanted = math.ceil(min(sequence.launched + self._chunk, sequence.length) / PAGE_TOKENS)
+        for table, pages in enumerate(self._pages) if self._windowed else ():  # half of what is free is left to others
+            self._add_pages(lease, table, min(wanted, lease.firsts[table] + len(lease.pages[table]) + pages.free // 2))
         ends = [first + len(own) for first, own in zip(lease.firsts, lease.pages, strict=True)]
         covered = min([*ends, *lease.snapshots, math.ceil(sequence.length / PAGE_TOKENS)]) * PAGE_TOKENS
         # After a prompt, `grow` is due at once, so that the windows give back what only the prompt needed.

@@ -111,7 +111,7 @@ def _read(module: Module, declared: Sequence[_Declared], scale: str) -> Codes:
     stored = module.get("weight") if stored is None else stored
     scales = module.read(scale)
     scales = module.get("weight_scale") if scales is None else scales
-    for unused in "weight_shape", "input_scale", "input_zero_point", "input_global_scale":
+    for unused in "weight_shape", "input_scale", "activation_scale", "input_zero_point", "input_global_scale":
         module.read(unused)  # activations are scaled token by token, or stay in 16 bits
     for how in declared:
         if _holds(stored, how, outputs, inputs) and (block := _block(scales, how, outputs, inputs)):

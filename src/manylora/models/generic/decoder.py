@@ -1,4 +1,5 @@
 import logging
+import re
 from copy import deepcopy
 from typing import Any
 
@@ -49,6 +50,9 @@ class TransformersDecoder(Model):
 
     def _adopt(self, model: Any, found: trace.Trace, experts: dict[nn.Module, ExpertsStandIn]) -> None:
         self._theirs, self._binding, self._renamings = (model,), Binding(), _renamings(model)
+        # Such as a drafter's layer. The same pattern may name a real layer of a deeper model.
+        self._ignored = [*(model._keys_to_ignore_on_load_unexpected or ())]
+        self._owners = tuple({name.rpartition(".")[0] + "." for name in model.state_dict()})
         self.backbone = model.base_model_prefix  # type: ignore[misc]
         vocabulary, head = model.get_input_embeddings(), model.get_output_embeddings()
         if type(head) is not nn.Linear or dict(model.named_children()).get("lm_head") != head:
@@ -90,7 +94,10 @@ class TransformersDecoder(Model):
     def rename(self, key: str) -> str | None:
         from transformers.core_model_loading import rename_source_key
 
-        return super().rename(rename_source_key(key, self._renamings, [])[0])
+        name = rename_source_key(key, self._renamings, [])[0]
+        if not name.startswith(self._owners) and any(re.search(each, name) for each in self._ignored):
+            return None
+        return super().rename(name)
 
     def forward(self, batch: Batch) -> Tensor:
         return self._run(batch, batch.positions)

@@ -1,6 +1,7 @@
 """Our layers, as transformers' code calls its own: without the batch, which they find in their model's `Binding`."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +52,7 @@ class NormStandIn(Norm):
 
 class AttentionStandIn(Attention):
     binding: Binding
+    weight: Tensor
 
     def __init__(self, call: AttentionCall) -> None:
         heads = Heads(call.heads, call.kv_heads, call.size)
@@ -58,7 +60,7 @@ class AttentionStandIn(Attention):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         batch: Batch = self.binding.batch
-        qkv = torch.cat([heads[0].transpose(0, 1).to(self._dtype) for heads in (query, key, value)], 1)
+        qkv = torch.cat([heads[0].transpose(0, 1).to(self.weight.dtype) for heads in (query, key, value)], 1)
         return super().forward(Product(qkv.flatten(1)), batch).view(1, len(qkv), query.shape[1], -1), None
 
 
@@ -78,6 +80,7 @@ class OtherTensors(Layer):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._places = []
+        self._in_float32 = ["freq", *(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
         for path, module in model.named_modules():
             learnt = dict(module.named_parameters(recurse=False))
             for name, tensor in (learnt | dict(module.named_buffers(recurse=False))).items():
@@ -97,8 +100,8 @@ class OtherTensors(Layer):
                 tensor = checkpoint.open(key, tuple(tensor.shape))[...]
             elif (stored := checkpoint.stored(key)) is not None:
                 tensor = stored
-            exact = "freq" in name or not tensor.is_floating_point()
-            setattr(module, name, context.put(tensor, tensor.dtype if exact else None))
+            dtype = torch.float32 if any(re.search(word, key) for word in self._in_float32) else context.dtype
+            setattr(module, name, context.put(tensor, dtype if tensor.is_floating_point() else tensor.dtype))
         self._places = []  # the process that reads adapters gets a copy of every layer
 
 

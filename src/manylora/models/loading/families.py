@@ -104,6 +104,11 @@ def find_family(fields: Mapping[str, Any], settings: EngineConfig) -> tuple[str,
                 f"{names[0]} does not generate, and only built-in families can embed or classify. Serve another "
                 "model, or add this one with ModelRegistry.register_model."
             )
+        if names and names[0] != name and fields.get("auto_map") and settings.model_impl == "auto":
+            raise ConfigError(
+                f"{names[0]} comes with code of its own, which is not run. Add it with ModelRegistry.register_model, "
+                f"or, if it computes just what transformers' {name} does, pass --model-impl transformers."
+            )
         return name, TransformersDecoder
     known = [*registered, *dict.fromkeys(map(_usual_name, _FAMILIES.values()))]
     cause = "--model-impl vllm rules out transformers' code"

@@ -5,8 +5,8 @@ import torch
 from manylora.runner.gpu.steps import Steps
 from manylora.scheduler.plan import Pace
 
-_SECONDS = 0.075
-"""At the rate of a bare product on a cool card. Adapters, norms and the streams' own tokens add about a third."""
+_SECONDS = 0.05
+"""At the rate of a bare product on a cool card. Adapters, norms and the streams' own tokens nearly double it."""
 _ATTENTION_COST = 2
 """The paged kernel multiplies at half that rate."""
 _FEWEST_TOKENS = 512
