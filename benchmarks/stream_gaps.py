@@ -44,9 +44,8 @@ async def measure(engine, adapters):
     for stream in streams:
         stream.cancel()
     gaps = np.concatenate([np.diff([moment for moment in times if moment > start - 0.1]) for times in arrivals]) * 1e3
-    print(
-        f"Gap between a stream's tokens, ms: median {np.median(gaps):.0f}, p90 {np.percentile(gaps, 90):.0f}, largest {gaps.max():.0f}"
-    )
+    median, p90, largest = np.percentile(gaps, [50, 90, 100])
+    print(f"Gap between a stream's tokens, ms: median {median:.0f}, p90 {p90:.0f}, largest {largest:.0f}")
 
 
 def main():
