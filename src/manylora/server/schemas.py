@@ -347,8 +347,6 @@ class UnloadRequest(Body):
 
 
 class LoadRequest(UnloadRequest):
-    lacking = {"is_3d_lora_weight": "only dense models are served"}
-
     lora_path: Name = ""
     mix: Object | None = Field(None, description="in place of lora_path: loaded adapters' names, with their weights")
     load_inplace: bool = False

@@ -39,7 +39,7 @@ UNSUPPORTED: Mapping[str, tuple[Any, str]] = MappingProxyType(
         "limit_mm_per_prompt": (None, "only text models are served"),
         "enable_prompt_embeds": (False, "prompts are text or token ids"),
         "pipeline_parallel_size": (1, "use tensor_parallel_size"),
-        "enable_expert_parallel": (False, "only dense models are served"),
+        "enable_expert_parallel": (False, "use tensor_parallel_size"),
         "cpu_offload_gb": (0, "use tensor_parallel_size for a model that does not fit"),
         "tokenizer_mode": ("auto", "tokenizers come from transformers"),
         "config_format": ("auto", "configs come from transformers"),
