@@ -62,25 +62,35 @@ def test_a_gpu_that_torch_cannot_use_is_reported(cuda, cause, tmp_path, monkeypa
     assert not choose("auto")
 
 
-LLAMA = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "num_hidden_layers": 1,
-    "vocab_size": 512,
-    "hidden_size": 512,
-    "intermediate_size": 1024,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "head_dim": 128,
-}
-FP8 = {"quant_method": "fp8"}
+def shape(model_type, architecture, head_dim=128, layers=1, **fields):
+    """Few layers and narrow ones, but real heads: those decide a kernel's shared memory."""
+    sizes = {"vocab_size": 512, "hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": layers}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": head_dim}
+    return {"model_type": model_type, "architectures": [architecture]} | sizes | heads | fields
+
+
+def quantized(method, **fields):
+    return {"hf_overrides": {"quantization_config": {"quant_method": method} | fields}}
+
+
+LLAMA = shape("llama", "LlamaForCausalLM")
+EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "shared_expert_intermediate_size": 256}
+WINDOWED = {"layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64}
 MODELS = {
-    "fp8": (LLAMA | {"quantization_config": FP8}, {"kv_cache_dtype": "fp8"}),
-    "fp8 blocks": (LLAMA | {"quantization_config": FP8 | {"weight_block_size": [128, 128]}, "head_dim": 64}, {}),
-    "awq": (LLAMA | {"quantization_config": {"quant_method": "awq", "group_size": 32}}, {"dtype": "float16"}),
-    "gptq 8": (LLAMA | {"quantization_config": {"quant_method": "gptq", "bits": 8, "group_size": 32}}, {}),
-    "nf4": (LLAMA | {"head_dim": 256}, {"quantization": "bitsandbytes", "kv_cache_dtype": "fp8"}),
-    "float32": (LLAMA | {"head_dim": 256}, {"quantization": "bitsandbytes", "dtype": "float32"}),
+    "fp8": (LLAMA, {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
+    "awq-float16": (LLAMA, quantized("awq", group_size=32) | {"dtype": "float16"}),
+    "int8-float32": (LLAMA | {"head_dim": 256}, quantized("gptq", bits=8, group_size=32) | {"dtype": "float32"}),
+    "experts": (shape("qwen3_moe", "Qwen3MoeForCausalLM", **EXPERTS), {}),
+    "hybrid-blocks": (
+        shape("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", 256, 2, **EXPERTS, **HYBRID),
+        quantized("fp8", weight_block_size=[128, 128]),
+    ),
+    "gemma4-nf4": (
+        shape("gemma4_text", "Gemma4ForCausalLM", 256, **WINDOWED, vocab_size_per_layer_input=512),
+        {"quantization": "bitsandbytes", "kv_cache_dtype": "fp8"},
+    ),
+    "gpt-oss": (shape("gpt_oss", "GptOssForCausalLM", 64, **WINDOWED, num_local_experts=16), quantized("mxfp4")),
     "bert": ({"model_type": "bert", "architectures": ["BertForSequenceClassification"], "num_hidden_layers": 1}, {}),
 }
 
@@ -89,8 +99,8 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_compiles_within_shared_memory(card, name, tmp_path):
-    config, settings = MODELS[name]
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    fields, settings = MODELS[name]
+    (tmp_path / "config.json").write_text(json.dumps(fields))
     root = Path(__file__).parents[2]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([str(root / "src"), *filter(None, [os.environ.get("PYTHONPATH")])])
