@@ -20,18 +20,18 @@ from manylora.kernels.formats.rounding import to_bitsandbytes, to_fp8, to_groups
 
 SHAPES = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 LAYERS, COPIES, PROGRAMS = 32, 12, (0.5, 1, 2, 3, 4, 8)
-# For each number of tokens: rows, columns, warps, stages, and for FP8 the step.
+# For each number of tokens: rows, columns, warps and stages.
 PACKED = {
     1: [(16, 128, 4, 3), (16, 128, 4, 2), (16, 128, 4, 4), (16, 64, 2, 3), (16, 64, 4, 3)],
     64: [(64, 128, 4, 3), (64, 128, 4, 4), (32, 128, 4, 3)],
 }
 FP8 = {
-    1: [(16, 64, 4, 4, 256), (16, 64, 4, 5, 256), (16, 64, 4, 8, 128), (16, 32, 2, 6, 256)],
-    64: [(64, 64, 4, 6, 128), (64, 64, 4, 8, 128), (32, 64, 4, 8, 128), (32, 64, 4, 4, 256), (32, 64, 4, 6, 256)],
+    1: [(16, 64, 4, 8), (16, 64, 4, 6), (16, 128, 4, 4)],
+    64: [(64, 64, 4, 6), (64, 64, 4, 8), (32, 64, 4, 8)],
 }
-BLOCKS = {4096: [(128, 128, 8, 3, 128), (128, 128, 8, 5, 128), (128, 64, 4, 4, 128), (64, 128, 4, 4, 128)]}
+BLOCKS = {4096: [(128, 128, 8, 3), (128, 128, 8, 5), (128, 64, 4, 4)]}
 TRIALS = [
-    (name, tokens, Tiling(*tiles[:4], 1, *tiles[4:]))
+    (name, tokens, Tiling(*tiles, programs=1))
     for name, table in (("fp8", FP8), ("fp8 blocks", BLOCKS), ("int4", PACKED), ("nf4", PACKED))
     for tokens, tilings in table.items()
     for tiles in tilings
@@ -97,13 +97,13 @@ def torch_product(weight, tokens, rowwise):
     return lambda w: torch._scaled_mm(x, w.codes.T, *((rows, w.scales) if rowwise else (one, one)), out_dtype=w.dtype)
 
 
-def main(sizes=(1, 16, 64, 128, 256, 512, 4096)):
+def main():
     weights = {
         name: [copies(name, shape) for shape in SHAPES.values()]
         for name in ("bf16", "fp8", "fp8 blocks", "int4", "nf4")
     }
     print(torch.cuda.get_device_name(), "; all layers at their best, then", " | ".join(SHAPES))
-    for tokens in sizes:
+    for tokens in 1, 16, 64, 128, 256, 512, 4096:
         some = slice(2 if tokens > 512 else COPIES)
         for name, sets in weights.items():
             report(f"{name} {tokens}", [[microseconds(product(own[0], tokens), own[some])] for own in sets])
@@ -118,7 +118,7 @@ def main(sizes=(1, 16, 64, 128, 256, 512, 4096)):
                 [[tiles._replace(programs=count)] for count in PROGRAMS[: 1 if tokens > 512 else None]],
             )
             times.append([microseconds(call, [replace(w, tilings=tiling) for w in own]) for tiling in tilings])
-        report(f"{name} {tokens} {(*tiles[:4], tiles.step)}", times)
+        report(f"{name} {tokens} {tiles[:4]}", times)
 
 
 def compile_part(part, parts):

@@ -13,8 +13,12 @@ import torch
 
 from manylora.config import EngineConfig
 from manylora.errors import ConfigError
+from manylora.kernels.formats import Dense
+from manylora.kernels.interface import LinearWeights
+from manylora.layers import Linear
 from manylora.layers.parallel import Ranks
 from manylora.runner import device
+from manylora.runner.gpu.backend import GpuBackend
 from tests.support.compiling import CARDS
 
 
@@ -60,6 +64,15 @@ def test_a_gpu_that_torch_cannot_use_is_reported(cuda, cause, tmp_path, monkeypa
         choose("cuda")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert not choose("auto")
+
+
+@pytest.mark.parametrize(("spare_gib", "tokens"), [(0.5, 1024), (4.5, 2048), (13.8, 4096), (56, 16384), (110, 16384)])
+def test_the_step_follows_the_memory_that_the_weights_leave(spare_gib, tokens):
+    """With Qwen3-8B's widest product: on an L4 in 16 and in 4 bits, on an H100 and on an H200."""
+    layer = Linear(4096, 24576)
+    layer.weights = LinearWeights(Dense(torch.empty(24576, 4096, device="meta")), None, 0, (24576,))
+    model = SimpleNamespace(task="generate", modules=lambda: [layer])
+    assert GpuBackend(torch.device("cpu"), True).step_tokens(model, torch.bfloat16, int(spare_gib * 2**30)) == tokens
 
 
 def shape(model_type, architecture, head_dim=128, layers=1, **fields):

@@ -71,6 +71,11 @@ def test_matches_its_library(name, adapters):
         assert gaps(driver, adapters, name).max() < 1e-4
 
 
+def test_under_transformers_own_code(adapters):
+    with Driver(CHECKPOINTS / "awq", model_impl="transformers", device="cpu", **SMALL) as driver:
+        assert gaps(driver, adapters, "awq").max() < 1e-4
+
+
 @pytest.mark.parametrize(("name", "settings"), [("nf4", SKIPPED), ("fp4", FP4)])
 def test_quantizing_at_load_gives_what_bitsandbytes_gives(name, settings, base, adapters):
     overrides = {"quantization_config": settings}

@@ -11,7 +11,7 @@ from manylora.kernels.cuda.fp8 import row_warps
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.cuda.mixers import Mixers
 from manylora.kernels.cuda.products import Products
-from manylora.kernels.cuda.work import EXPERT_MODES, Capacity, LoraMode
+from manylora.kernels.cuda.work import EXPERT_MODES, SMALL_STEP, Capacity, LoraMode
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import (
     Activation,
@@ -82,7 +82,8 @@ class TritonKernels:
         width = x.base.shape[1] // (1 + gated)
         out = x.base.new_empty(len(x.base), width)
         if not self._products.activate(out, x.pending, activation, gated):
-            codes, scales = self._products.rounded_copy(out)
+            # Rounding takes one program for the whole row, which is slow where rows are few.
+            codes, scales = self._products.rounded_copy(out) if len(out) > SMALL_STEP else (None, None)
             columns, warps = (_COLUMNS, 4) if codes is None else (next_power_of_2(width), row_warps(width))
             self._launch(
                 fused.activate, (len(out) * cdiv(width, columns),),

@@ -22,22 +22,16 @@ def _both_halves(value: float, dtype: torch.dtype) -> str:
     return hex(0x10001 * int(torch.tensor(value, dtype=dtype).view(torch.uint16)))
 
 
-def _look_up(kind: str, dtype: torch.dtype) -> list[str]:
-    """PTX from the four codes in `a` to the `low` and `high` bytes of their values.
-
-    prmt looks four codes up in eight bytes, so each takes two lookups and a choice.
-    """
-    planes = torch.tensor(TABLES[kind], dtype=dtype).view(torch.uint8).view(16, 2).T.contiguous()
-    lines = ["and.b32 index, a, 0x7777", "shr.u32 a, a, 1", "lop3.b32 choice, a, 0x4444, 0x3210, 0xea"]
-    lines += ["mov.u32 zero, %lanemask_lt", "shr.u32 zero, zero, 31"]  # ptxas would load constants anew at each use
-    for plane, table in zip(("low", "high"), planes.view(torch.uint32).tolist(), strict=True):
-        for half, (first, second) in zip("ab", (table[:2], table[2:]), strict=True):
-            lines += [f"xor.b32 {half}, zero, {first:#x}", f"prmt.b32 {half}, {half}, {second:#x}, index"]
-        lines.append(f"prmt.b32 {plane}, a, b, choice")
-    return lines
+def _lanes_value(kind: str, dtype: torch.dtype) -> list[str]:
+    """PTX that puts the value of the code `lane % 16` in `own`."""
+    pairs = torch.tensor(TABLES[kind], dtype=dtype).view(torch.uint32).tolist()
+    lines = ["mov.u32 a, %laneid", "bfe.u32 b, a, 1, 3", "mov.b32 own, 0"]
+    for index, pair in enumerate(pairs):
+        lines += [f"setp.eq.u32 found, b, {index}", f"selp.b32 own, {pair:#x}, own, found"]
+    return [*lines, "and.b32 a, a, 1", "shl.b32 a, a, 4", "shr.u32 own, own, a"]
 
 
-def _assembly(kind: str, dtype: torch.dtype, tile: int, shuffles: bool) -> str:
+def _assembly(kind: str, dtype: torch.dtype, tile: int) -> str:
     """PTX from two words ($1), their scales ($2) and their offsets ($3) to the two weights of a tile ($0)."""
     fma = "fma.rn.bf16x2" if dtype == torch.bfloat16 else "fma.rn.f16x2"
     if kind == "int4":  # in the last bits of a power of two whose last bit is worth 1, a code is a number already
@@ -47,22 +41,19 @@ def _assembly(kind: str, dtype: torch.dtype, tile: int, shuffles: bool) -> str:
             f"mov.b32 b, {_both_halves(1, dtype)}",
             f"{fma} a, a, b, $3",
         ]
-    elif shuffles:  # each lane of the warp holds the value of one code, and the others fetch it from there
-        lines = ["mov.u32 a, %laneid", *_look_up(kind, dtype), "prmt.b32 low, low, high, 0x40"]
+    else:  # each lane of the warp holds the value of one code, and the others fetch it from there
+        lines = _lanes_value(kind, dtype)
         for half, shift in ("a", 4 * tile), ("b", 16 + 4 * tile):
-            lines += [f"shr.u32 {half}, $1, {shift}", f"shfl.sync.idx.b32 {half}, low, {half}, 31, 0xffffffff"]
+            lines += [f"shr.u32 {half}, $1, {shift}", f"shfl.sync.idx.b32 {half}, own, {half}, 31, 0xffffffff"]
         lines.append("prmt.b32 a, a, b, 0x5410")
-    else:
-        lines = [f"prmt.b32 a, $1, 0, {'0x20' if tile < 2 else '0x31'}", *_look_up(kind, dtype)]
-        lines.append(f"prmt.b32 a, low, high, {'0x7351' if tile % 2 else '0x6240'}")
     lines += ["mov.b32 b, 0x80008000", f"{fma} $0, a, $2, b"]
-    return f"{{ .reg .b32 a, b, index, choice, low, high, zero; {'; '.join(lines)}; }}"
+    return f"{{ .reg .b32 a, b, own; .reg .pred found; {'; '.join(lines)}; }}"
 
 
 _TABLES = tl.constexpr(dict(TABLES))
 _PTX = tl.constexpr(
     {
-        (kind, dtype == torch.bfloat16): [_assembly(kind, dtype, tile, shuffles=tile >= 2) for tile in range(4)]
+        (kind, dtype == torch.bfloat16): [_assembly(kind, dtype, tile) for tile in range(4)]
         for kind in ("int4", *TABLES)
         for dtype in (torch.bfloat16, torch.float16)
     }

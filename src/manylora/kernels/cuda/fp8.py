@@ -18,13 +18,7 @@ from manylora.kernels.cuda.workspace import Card
 from manylora.kernels.formats import Codes
 from manylora.kernels.interface import Launch, launch
 
-_BLOCK = 128
-_TILINGS = (
-    Tiling(16, 64, 4, 4, 1, 256),
-    Tiling(32, 64, 4, 4, 1, 256),
-    Tiling(64, 64, 4, 6, 1, 128),
-    Tiling(128, 128, 8, 3, 1, 128),
-)
+_TILINGS = (Tiling(16, 64, 4, 8, 1), Tiling(32, 64, 4, 6, 1), Tiling(64, 64, 4, 6, 1), Tiling(128, 128, 8, 3, 1))
 _MOST_TOKENS = 64
 """Beyond this, on Hopper, PyTorch's product is the faster. In small steps it is no faster than one in 16 bits."""
 LONGEST_ROW = 2**15
@@ -68,13 +62,13 @@ class Fp8:
         launch(
             fp8_product, grid,
             y, *x, self.codes, self.scales, bias, partials, self.arrivals, tokens, inputs, outputs, in_blocks,
-            tiles.rows, tiles.columns, tiles.step,
-            num_warps=tiles.warps, num_stages=tiles.stages,
+            tiles.rows, tiles.columns, tiling.STEP, tiles.stages,
+            num_warps=tiles.warps,
         )  # fmt: skip
         return y
 
     def dense(self) -> Tensor:
-        groups = torch.arange(self.shape[1]) // _BLOCK * (len(self.scales) > 1)
+        groups = torch.arange(self.shape[1]) // tiling.STEP * (len(self.scales) > 1)
         return Codes("e4m3", self.codes.view(torch.uint8), self.scales.T, groups).values().to(self.dtype)
 
 
@@ -85,7 +79,7 @@ def pack(codes: Codes, dtype: torch.dtype, card: Card) -> Fp8 | None:
     suits = codes.rounds_inputs and card.has_fp8 and dtype.itemsize == 2
     if not suits or outputs % 16 or inputs % 16 or inputs > LONGEST_ROW:
         return None
-    if in_blocks and not torch.equal(codes.groups, torch.arange(inputs) // _BLOCK):
+    if in_blocks and not torch.equal(codes.groups, torch.arange(inputs) // tiling.STEP):
         return None
     return Fp8(
         dtype=dtype,
@@ -93,7 +87,7 @@ def pack(codes: Codes, dtype: torch.dtype, card: Card) -> Fp8 | None:
         scales=codes.scales.T.flatten().contiguous().view(-1, outputs),
         arrivals=tiling.new_arrivals(codes.codes.device),
         card=card,
-        tilings=[tiles._replace(step=_BLOCK) for tiles in _TILINGS] if in_blocks else _TILINGS,
+        tilings=_TILINGS,
     )
 
 
@@ -125,6 +119,7 @@ def fp8_product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """The weights are the left operand, of which Hopper wants 64 rows, so a tile can have as few as 16 tokens."""
     m, n, first, stop = find_tile(tokens, outputs, tl.cdiv(inputs, STEP), ROWS, COLUMNS)
@@ -134,7 +129,7 @@ def fp8_product(
     if not IN_BLOCKS:
         gains *= tl.load(scales + within)[:, None]
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
-    for step in range(first, stop):
+    for step in tl.range(first, stop, num_stages=STAGES):  # so named, it also fetches the blocks' scales ahead
         k = step * STEP + tl.arange(0, STEP)
         w = tl.load(weights + k[None, :], (k < inputs)[None, :], 0.0)
         xs = tl.load(rows + k[:, None], real[None, :] & (k < inputs)[:, None], 0.0)

@@ -14,10 +14,12 @@ from manylora.kernels.cuda import tiling
 from manylora.kernels.cuda.dequantize import CHUNK, TILE, load_chunk, multiply
 from manylora.kernels.cuda.tiling import Tiling, find_tile, finish
 from manylora.kernels.cuda.workspace import Card
-from manylora.kernels.formats import Codes, Kind
+from manylora.kernels.formats import TABLES, Codes, Kind
 from manylora.kernels.interface import Launch, launch
 
 _TILINGS = (Tiling(16, 128, 4, 3, 4), Tiling(32, 128, 4, 3, 2), Tiling(64, 128, 4, 3, 2))
+_TABLE_TILINGS = (Tiling(16, 128, 4, 3, 8), *_TILINGS[1:])
+"""Looking codes up keeps processors busy, so smaller jobs pay: they spread more evenly."""
 _FLOAT32_TILINGS = (Tiling(16, 32, 4, 2, 4),)
 _MOST_TOKENS = 256
 _EXPANDED_ROWS = 32
@@ -104,7 +106,7 @@ def pack(codes: Codes, dtype: torch.dtype, card: Card) -> Packed | None:
         order=None if in_place else torch.from_numpy(order).clamp(min=0).to(device, torch.int32),
         arrivals=tiling.new_arrivals(device),
         processors=card.processors,
-        tilings=_FLOAT32_TILINGS if dtype == torch.float32 else _TILINGS,
+        tilings=_FLOAT32_TILINGS if dtype == torch.float32 else _TABLE_TILINGS if codes.kind in TABLES else _TILINGS,
     )
 
 

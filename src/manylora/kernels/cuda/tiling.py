@@ -11,6 +11,8 @@ from torch import Tensor
 MOST_SPLITS = 8
 ROWS = (16, 32, 64, 128)
 """The tokens in a tile. Each is a kernel to compile."""
+STEP = 128
+"""The inputs that one turn of a product's loop reads."""
 _MOST_SPLIT_TILES = 2048
 
 
@@ -21,8 +23,6 @@ class Tiling(NamedTuple):
     stages: int
     programs: float
     """For each multiprocessor. The inputs are split until there are that many."""
-    step: int = 128
-    """The inputs that one turn of the loop reads."""
 
 
 def choose(tilings: Sequence[Tiling], tokens: int) -> Tiling:
@@ -36,7 +36,7 @@ def new_arrivals(device: torch.device) -> Tensor:
 def divide(tiling: Tiling, y: Tensor, inputs: int, processors: int) -> tuple[tuple[int, int], Tensor]:
     """The grid, as tiles by splits, and memory for the splits' sums."""
     tiles = triton.cdiv(len(y), tiling.rows) * triton.cdiv(y.shape[1], tiling.columns)
-    steps = triton.cdiv(inputs, tiling.step)
+    steps = triton.cdiv(inputs, STEP)
     wanted = int(tiling.programs * processors / tiles) if tiles <= _MOST_SPLIT_TILES else 1
     splits = max(1, min(MOST_SPLITS, 8 * steps // tiling.rows, wanted))  # more rows are more to add up
     sums = splits * tiles * tiling.rows * tiling.columns if splits > 1 else 4

@@ -70,7 +70,7 @@ def _in_blocks(values: Tensor, table: Tensor, block: int) -> tuple[Tensor, Tenso
 
 def _nearest(values: Tensor, table: Tensor) -> Tensor:
     ordered, order = table.to(values.device).sort(stable=True)
-    places = torch.bucketize(values, (ordered[:-1] + ordered[1:]) / 2, out_int32=True)
+    places = torch.bucketize(values.contiguous(), (ordered[:-1] + ordered[1:]) / 2, out_int32=True)
     return order.to(torch.uint8)[places]
 
 
