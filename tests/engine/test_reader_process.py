@@ -2,8 +2,10 @@
 
 import shutil
 import signal
+import socket
 import threading
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ from manylora.config import EngineConfig
 from manylora.layers.checkpoint import FileCheckpoint
 from manylora.layers.layer import LoadContext
 from manylora.layers.parallel import Ranks
+from manylora.runner.adapters import reader_process
 from manylora.runner.adapters.reader import Reader
 from manylora.runner.adapters.reader_process import ReaderProcess
 from manylora.runner.cpu import CpuBackend
@@ -34,6 +37,19 @@ def assert_same(ours, expected):
     assert ours.adapter == expected.adapter and ours.layout.key == expected.layout.key
     assert ours.buffer.dtype == expected.buffer.dtype
     assert torch.equal(ours.buffer.view(torch.uint8), expected.buffer.view(torch.uint8))
+
+
+@pytest.mark.parametrize("size", [3, 1001, 2**25 + 1])
+def test_bytes_cross_the_sockets_in_order(size):
+    data, arrived = np.random.default_rng(0).bytes(size), bytearray(size)
+    ours, theirs = zip(*(socket.socketpair() for _ in range(4)), strict=True)
+    sender = threading.Thread(target=reader_process._transfer, args=[socket.socket.sendall, theirs, memoryview(data)])
+    sender.start()
+    reader_process._transfer(reader_process._receive, ours, memoryview(arrived))
+    sender.join()
+    for each in ours + theirs:
+        each.close()
+    assert arrived == data
 
 
 def test_several_threads_read_the_same_bytes(tiny_llama, tiny_adapters, monkeypatch):

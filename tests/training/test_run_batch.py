@@ -101,13 +101,13 @@ def test_a_bad_line_is_that_lines_error(llm, tiny_adapters, tmp_path):
         (line("streams", "b", prompt="Hi", stream=True), "cannot stream"),
         (line("hot", "b", prompt="Hi", temperature=-1), "temperature"),
         (line("unknown", "nobody"), "does not exist"),
-        (line("lost", "lost"), "no folder"),
+        (line("missing", "missing"), "no folder"),
         (line("loop", "loop"), "part of itself"),
         (line(7, ""), None),
     ]
     text = "\r\n".join(text for text, _ in cases) + "\r\n\r\n"
     (tmp_path / "in.jsonl").write_bytes(codecs.BOM_UTF8 + text.encode())
-    results = run(llm, tmp_path, {"b": str(tiny_adapters["b"]), "lost": "/no/such/folder", "loop": "mix:loop=1"})
+    results = run(llm, tmp_path, {"b": str(tiny_adapters["b"]), "missing": "/no/such/folder", "loop": "mix:loop=1"})
     assert [each["custom_id"] for each in results[:4]] == ["chat", None, "bare", "chat"]
     for (_, cause), result in zip(cases, results, strict=True):
         assert (result["response"]["status_code"] == 200) == (result["error"] is None) == (cause is None)

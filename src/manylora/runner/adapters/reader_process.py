@@ -7,11 +7,13 @@ import contextlib
 import gc
 import io
 import logging
+import math
 import os
 import pickle
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -21,7 +23,7 @@ import torch
 from manylora.config import EngineConfig
 from manylora.errors import UnavailableError
 from manylora.ipc import describe_exit, killed_if_stalled, portable, start_module
-from manylora.kernels.table import blank_memory
+from manylora.kernels.table import blank_memory, in_shares
 from manylora.layers import Rotary
 from manylora.protocol import AdapterRef
 from manylora.runner.adapters.reader import Packed, Reader
@@ -30,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 _START_SECONDS = 60
 _THREADS = 8
+_LANES = 4
 
 
 class _WithoutWeights(cloudpickle.Pickler):
@@ -138,31 +141,50 @@ class _Child:
         self._connection.close()
 
     def ask(self, ref: AdapterRef) -> Packed:
-        """Each read has a socket of its own, so that they run side by side."""
-        ours, theirs = socket.socketpair()
-        with ours, Connection(os.dup(ours.fileno())) as connection:
-            with theirs:
-                socket.send_fds(self._doorbell, [b"."], [theirs.fileno()])
+        """Each read has sockets of its own, so that they run side by side."""
+        with contextlib.ExitStack() as opened:
+            with contextlib.ExitStack() as sent:
+                pairs = [socket.socketpair() for _ in range(_LANES)]
+                lanes = [opened.enter_context(ours) for ours, _ in pairs]
+                socket.send_fds(self._doorbell, [b"."], [sent.enter_context(theirs).fileno() for _, theirs in pairs])
+            connection = opened.enter_context(Connection(os.dup(lanes[0].fileno())))
             connection.send(ref)
             if isinstance(answer := connection.recv(), BaseException):
                 raise answer
             adapter, dtype, layout = answer
-            rest = memoryview(memory := blank_memory(adapter.nbytes))
-            while rest:
-                if not (count := ours.recv_into(rest, 0, socket.MSG_WAITALL)):
-                    raise EOFError
-                rest = rest[count:]
+            _transfer(_receive, lanes, memoryview(memory := blank_memory(adapter.nbytes)))
         return Packed(adapter, torch.frombuffer(memory, dtype=dtype), layout)
 
 
-def _answer(reader: Reader, caller: socket.socket) -> None:
-    with caller, Connection(os.dup(caller.fileno())) as connection, contextlib.suppress(Exception):
+def _transfer(move: Callable[[socket.socket, memoryview], None], lanes: list[socket.socket], data: memoryview) -> None:
+    """Each socket carries one part. A large adapter's go at once, since one socket is slower than memory."""
+    size = math.ceil(len(data) / len(lanes))
+    parts = [(lane, data[index * size : (index + 1) * size]) for index, lane in enumerate(lanes)]
+
+    def move_parts(share: slice) -> None:
+        for lane, part in parts[share]:
+            move(lane, part)
+
+    in_shares(move_parts, len(parts), len(data), len(parts))
+
+
+def _receive(lane: socket.socket, rest: memoryview) -> None:
+    while rest:
+        if not (count := lane.recv_into(rest, 0, socket.MSG_WAITALL)):
+            raise EOFError
+        rest = rest[count:]
+
+
+def _answer(reader: Reader, descriptors: list[int]) -> None:
+    with contextlib.ExitStack() as opened, contextlib.suppress(Exception):
+        lanes = [opened.enter_context(socket.socket(fileno=each)) for each in descriptors]
+        connection = opened.enter_context(Connection(os.dup(descriptors[0])))
         try:
             adapter, buffer, layout = reader.read(connection.recv())
         except BaseException as error:
             return connection.send(portable(error))
         connection.send((adapter, buffer.dtype, layout))
-        caller.sendall(buffer.view(torch.uint8).numpy().data)
+        _transfer(socket.socket.sendall, lanes, buffer.view(torch.uint8).numpy().data)
 
 
 def _serve(connection: Connection) -> None:
@@ -176,8 +198,8 @@ def _serve(connection: Connection) -> None:
     gc.freeze()  # or an adapter of many tensors has the collector walk all of PyTorch, time after time
     connection.send(None)
     doorbell = socket.socket(fileno=os.dup(connection.fileno()))
-    while callers := socket.recv_fds(doorbell, 1, 1)[1]:
-        threading.Thread(target=_answer, args=[reader, socket.socket(fileno=callers[0])], daemon=True).start()
+    while callers := socket.recv_fds(doorbell, 1, _LANES)[1]:
+        threading.Thread(target=_answer, args=[reader, callers], daemon=True).start()
 
 
 if __name__ == "__main__":
