@@ -6,9 +6,11 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from manylora.config import EngineConfig
 from manylora.errors import AdapterError, FilesGoneError, SourceError
@@ -18,6 +20,7 @@ from manylora.sources.tree import LocalTree, Tree, unreadable
 
 MAX_BYTES = EngineConfig.max_adapter_bytes
 _SECOND = 10**9
+_PIECE_BYTES = 4 * 2**20
 
 
 def identify(name: str, folder: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> AdapterRef:
@@ -34,13 +37,27 @@ def survey(
         for path in _checked_files(folder, max_bytes):
             with open(folder / path, "rb") as file:
                 if path.endswith(WEIGHT_SUFFIXES):
-                    hashes[path] = (known or {}).get(folder / path) or hashlib.file_digest(file, "sha256").hexdigest()
+                    hashes[path] = (known or {}).get(folder / path) or hash_pieces(
+                        iter(partial(file.read, _PIECE_BYTES), b"")
+                    )
                 else:
                     kept[path] = file.read()
                     hashes[path] = hashlib.sha256(kept[path]).hexdigest()
     except OSError as error:
         raise unreadable(error) from error
     return AdapterRef(name, _digest(hashes), str(folder)), kept
+
+
+def hash_pieces(pieces: Iterable[bytes | memoryview], write: Callable[[Any], object] = len) -> str:
+    """The SHA-256 of a file. One thread only hashes, while this one passes each piece to `write` and gets the next."""
+    sha = hashlib.sha256()
+    with ThreadPoolExecutor(1, "manylora-hash") as hasher:
+        hashing = hasher.submit(sha.update, b"")
+        for piece in pieces:
+            hashing.result()
+            hashing = hasher.submit(sha.update, piece)
+            write(piece)
+    return sha.hexdigest()
 
 
 def read_adapter(ref: AdapterRef, max_bytes: int = MAX_BYTES) -> dict[str, bytes]:

@@ -1,16 +1,14 @@
 """An adapter whose files are handed over, not fetched. They are kept in a private folder, and read like any other."""
 
-import hashlib
 import tarfile
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from posixpath import normpath
 from typing import Any, cast
 
 from manylora.errors import AdapterError, RequestError
 from manylora.protocol import AdapterRef
-from manylora.sources.identity import check_size, survey
+from manylora.sources.identity import check_size, hash_pieces, survey
 from manylora.sources.layout import adapter_files, find_adapter
 from manylora.sources.tree import LocalTree, is_plain
 
@@ -41,18 +39,13 @@ class Upload:
             raise RequestError(f"{name[:200]!r} is not a short path inside the adapter's folder.")
         self._bytes += size
         check_size(_Tree(self.folder), [self._bytes], self._max_bytes)
-        path, sha = self.folder / name, hashlib.sha256()
+        path = self.folder / name
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with open(path, "xb") as file, ThreadPoolExecutor(1, "manylora-hash") as hasher:
-                hashing = hasher.submit(sha.update, b"")
-                for piece in pieces:
-                    hashing.result()
-                    hashing = hasher.submit(sha.update, piece)
-                    file.write(piece)
+            with open(path, "xb") as file:
+                self._hashes[path] = hash_pieces(pieces, file.write)
         except (FileExistsError, NotADirectoryError):
             raise RequestError(f"The upload holds {name!r} twice, or as both a file and a folder.") from None
-        self._hashes[path] = sha.hexdigest()
 
     def unpack(self, pieces: Iterable[bytes]) -> None:
         """Add the files of a tar archive, as it arrives."""
