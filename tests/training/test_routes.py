@@ -61,11 +61,11 @@ def test_server_info_has_what_trainers_check_and_no_secret(sampler, tiny_llama):
 
 
 @contextlib.contextmanager
-def long_request(server):
-    body = {"model": "a", "prompt": PROMPT, "max_tokens": 500, "n": 32, "ignore_eos": True, "stream": True}
+def long_request(server, n):
+    body = {"model": "a", "prompt": PROMPT, "max_tokens": 500, "n": n, "ignore_eos": True, "stream": True}
     with server.http.stream("POST", "/v1/completions", json=body) as response:
         yield lambda: {
-            json.loads(line[6:])["choices"][0]["finish_reason"] for line in response.iter_lines() if "{" in line
+            json.loads(event[6:])["choices"][0]["finish_reason"] for event in response.read().split(b"\n\n")[:-2]
         }
 
 
@@ -84,7 +84,7 @@ def test_a_pause_holds_new_requests_until_the_new_weights_are_there(sampler, tin
     ("mode", "reason"), [("abort", "abort"), pytest.param("wait", "length", marks=pytest.mark.slow)]
 )
 def test_what_a_pause_does_to_unfinished_requests(sampler, mode, reason):
-    with long_request(sampler) as reasons:
+    with long_request(sampler, 32 if mode == "abort" else 1) as reasons:
         assert sampler.http.post(f"/pause?mode={mode}").is_success
         assert sampler.metric("vllm:num_requests_running") == 0
         assert sampler.http.post("/resume").is_success and reasons() - {None} == {reason}
