@@ -13,7 +13,7 @@ from torch import Tensor
 
 from manylora.adapters.sites import Site
 from manylora.check.case import Case
-from manylora.kernels.formats import Codes
+from manylora.kernels.formats import Codes, Matrix
 from manylora.layers.checkpoint import Checkpoint, FileCheckpoint
 from manylora.layers.layer import open_tensor
 from manylora.layers.stacks import read_fused, single
@@ -65,13 +65,18 @@ def _tensors(case: Case) -> Iterator[tuple[str, Tensor]]:
             if own := sites.get((rename(f"{found[1]}.weight") or "").removesuffix(".weight")):
                 yield f"{found[1]}.weight", open_tensor(checkpoint, own, "weight")[:].clone()
         elif parts := _fused_sites(name := (rename(key) or "").removesuffix("_blocks"), sites):
-            matrices = read_fused(checkpoint, name, parts, torch.device("cpu"))
-            stack = torch.stack([each.values() if isinstance(each, Codes) else each for each in matrices])
+            experts = read_fused(checkpoint, name, parts, torch.device("cpu"))
+            stack = torch.stack([_joined(matrices, parts[0].interleaved) for matrices in experts])
             yield key.removesuffix("_blocks"), stack.mT if parts[0].transposed else stack
     left = checkpoint.unread()
     for key in keys:
         if rename(key) in left and (tensor := stored.stored(key)) is not None:
             yield key, tensor
+
+
+def _joined(matrices: list[Matrix], interleaved: bool) -> Tensor:
+    values = [each.values() if isinstance(each, Codes) else each for each in matrices]
+    return torch.stack(values, int(interleaved)).flatten(0, 1)
 
 
 def _fused_sites(name: str, sites: dict[str, Site]) -> list[Site]:

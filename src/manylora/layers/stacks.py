@@ -25,8 +25,8 @@ def read_stack(
     name = f"{path}.gate_up_proj" if len(sites) == 2 else sites[0].name
     if checkpoint.has(name) or checkpoint.has(f"{name}_blocks"):
         return [
-            [share(matrix, outputs, inputs, context) for matrix in _divide(checkpoint, whole, sites)]
-            for whole in read_fused(checkpoint, name, sites, context.device)
+            [share(matrix, outputs, inputs, context) for matrix in expert]
+            for expert in read_fused(checkpoint, name, sites, context.device)
         ]
     with checkpoint.many_reads():
         return [
@@ -56,7 +56,14 @@ def _divide(checkpoint: Checkpoint, whole: Matrix, sites: Sequence[Site]) -> lis
     return [checkpoint.quantize(site.name, whole[rows]) for site, rows in zip(sites, parts, strict=True)]
 
 
-def read_fused(checkpoint: Checkpoint, name: str, sites: Sequence[Site], device: torch.device) -> Iterator[Matrix]:
+def read_fused(
+    checkpoint: Checkpoint, name: str, sites: Sequence[Site], device: torch.device
+) -> Iterator[list[Matrix]]:
+    """Each expert's whole matrices at those sites, quantized as single ones would be."""
+    return (_divide(checkpoint, whole, sites) for whole in _stored(checkpoint, name, sites, device))
+
+
+def _stored(checkpoint: Checkpoint, name: str, sites: Sequence[Site], device: torch.device) -> Iterator[Matrix]:
     count, outputs, inputs = sites[0].experts, len(sites) * sites[0].outputs, sites[0].inputs
     if not checkpoint.has(name):  # gpt-oss's MXFP4
         blocks = _bytes(checkpoint, f"{name}_blocks", (count, outputs, inputs // 32, 16)).to(device)
