@@ -8,9 +8,10 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from manylora.caller import current_caller
+from manylora.catalog.failures import Failures
 from manylora.catalog.names import name_problem, unknown_name
 from manylora.catalog.origins import Fetched
 from manylora.catalog.rechecks import Rechecks, Saves
@@ -34,15 +35,8 @@ Hold = Callable[[], Awaitable[Version[T]]]
 _Key = tuple[str, str | None]
 """A name, and the path if the request gave one."""
 
-_REFUSED_SWAP = "This version still serves. Its replacement was not loaded:"
-_MAX_FAILURES = 256
 _MAX_PATHS = 16384
 _MAX_IDS = 256
-
-
-class _Failure(NamedTuple):
-    message: str
-    may_pass: bool
 
 
 class Catalog(Generic[T]):
@@ -76,7 +70,7 @@ class Catalog(Generic[T]):
         """vLLM's integer ids are only labels: the latest that each path was given."""
         self._rechecks, self._saves = Rechecks(), Saves()
         self._mixing: set[str] = set()
-        self._failures: dict[str, _Failure] = {}
+        self._failures = Failures()
         self._last_turn: dict[_Key, asyncio.Task] = {}
         self._next_check: dict[_Key, asyncio.Task] = {}
 
@@ -219,17 +213,17 @@ class Catalog(Generic[T]):
 
     def failures(self) -> Mapping[str, str]:
         """Why each of the latest names that could not be loaded was refused."""
-        return {name: each.message for name, each in self._failures.items() if current_caller().sees(name)}
+        return self._failures.messages()
 
     def failure_may_pass(self, name: str) -> bool:
         """Whether it was an outage, and not the adapter, that kept the name from loading."""
-        return self._failures[name].may_pass
+        return self._failures.may_pass(name)
 
     def clear_errors(self, name: str | None = None) -> None:
         """Of one name, or of all."""
         for refused in self.failures():
             if name in (None, refused):
-                del self._failures[refused]
+                self._failures.forget(refused)
         for version in self.statuses():
             if name in (None, version.name):
                 version.last_error = None
@@ -401,7 +395,7 @@ class Catalog(Generic[T]):
                     self.on_load(key[0], time.monotonic() - started, error)
             raise
         self._table(key)[key] = new
-        self._failures.pop(key[0], None)
+        self._failures.forget(key[0])
         if old:
             self._versions.unname(old)
         if self.on_load:
@@ -425,18 +419,10 @@ class Catalog(Generic[T]):
 
     def _note_failure(self, key: _Key, error: ManyloraError, asked: bool) -> None:
         name, path = key
-        version = self._table(key).get(key)
-        failure = _Failure(str(error), isinstance(error, UnavailableError))
-        is_news = version.last_error != failure.message if version else self._failures.get(name) != failure
-        if path is None and (asked or is_news):
-            logger.warning("Adapter %r was not loaded: %s", name, error)
-        if version:
-            version.last_error = f"{_REFUSED_SWAP} {error}" if asked else str(error)
-        elif path is None:
-            self._failures.pop(name, None)
-            self._failures[name] = failure
-            if len(self._failures) > _MAX_FAILURES:
-                del self._failures[next(iter(self._failures))]
+        if path is None:  # With a path, the caller is a program, which gets the error raised.
+            self._failures.note(name, self._named.get(key), error, asked)
+        elif version := self._by_path.get(key):
+            version.last_error = str(error)
 
     def _forget(self, key: _Key) -> Version[T]:
         self._rechecks.forget(key)
