@@ -12,6 +12,8 @@ from manylora.adapters import load_adapter
 from manylora.config import EngineConfig
 from manylora.errors import AdapterError
 from manylora.layers.checkpoint import FileCheckpoint
+from manylora.sources.layout import model_files
+from manylora.sources.tree import LocalTree
 from tests.support.quantized import CHECKPOINTS, make_base, save_adapter
 
 
@@ -79,3 +81,9 @@ def test_a_saved_module_is_compared_with_the_weights_that_are_served(tmp_path):
     assert site not in load(files, survey(tmp_path / "base")).changes
     change = load(files, survey(tmp_path / "base", quantization="bitsandbytes")).changes[site]
     assert torch.equal(change.weight, original.get_submodule(site).weight)
+
+
+def test_a_download_brings_the_files_that_describe_the_quantization(tmp_path):
+    for name in "config.json", "model.safetensors", "hf_quant_config.json", "recipe.yaml":
+        (tmp_path / name).write_text("{}")
+    assert {"hf_quant_config.json", "recipe.yaml"} <= set(model_files(LocalTree(tmp_path), weights=False))

@@ -99,7 +99,7 @@ def model_files(tree: Tree, weights: bool) -> list[str]:
     names = [
         "config.json",
         *_settings(tree, "", ConfigError),
-        *_matching(files, "*.py", "*.tiktoken", *TRANSFORMER_CONFIGS[1:]),
+        *_matching(files, "*.py", "*.tiktoken", "hf_quant_config.json", "recipe.yaml", *TRANSFORMER_CONFIGS[1:]),
     ]
     if not weights:
         return names
