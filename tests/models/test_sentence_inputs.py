@@ -166,6 +166,7 @@ def test_a_reranker_scores_by_its_logits_for_yes_and_no(yes_no, ranks):
     assert np.abs(np.diff(expected, axis=0)).max(1).min() > 0.02
 
 
+@pytest.mark.slow
 def test_vllms_overrides_make_a_reranker_of_a_causal_model(causal, yes_no):
     overrides = {"architectures": ["LlamaForSequenceClassification"], "classifier_from_token": ["no", "yes"]}
     with LLM(causal, runner="pooling", hf_overrides=overrides | {"is_original_qwen3_reranker": True}, **SIZES) as llm:

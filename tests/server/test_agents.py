@@ -218,6 +218,7 @@ def test_constraints_start_after_the_reasoning_in_python_too(thinker):
 
 
 @pytest.mark.parametrize("name", CITIES)
+@pytest.mark.slow
 def test_strict_and_allowed_tools_overrule_the_model(server, name):
     rome = FUNCTION | {"parameters": SCHEMA | {"properties": {"city": {"const": "Rome"}}}}
     for strict, city in (False, CITIES[name]), (True, "Rome"):
@@ -236,6 +237,7 @@ def test_a_schema_for_the_answer_leaves_room_for_a_call(server):
 
 
 @pytest.mark.parametrize("format", OTHER_FORMATS)
+@pytest.mark.slow
 def test_the_format_follows_the_adapters_template_and_its_ids_fit(server, format):
     openers = marker_tokenizer().convert_tokens_to_ids(["<|channel>", "[THINK]"])
     asked = {"model": format, "logit_bias": dict.fromkeys(openers, -100), "extra_body": {"bad_words": ["<|channel|>a"]}}

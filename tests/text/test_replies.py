@@ -166,7 +166,11 @@ def test_formats_by_name_and_from_a_template():
             named("jamba")
 
 
-@pytest.fixture(scope="module", params=[marker_tokenizer, byte_tokenizer], ids=["tokens", "text"])
+@pytest.fixture(
+    scope="module",
+    params=[marker_tokenizer, pytest.param(byte_tokenizer, marks=pytest.mark.slow)],
+    ids=["tokens", "text"],
+)
 def tokenizer(request, tmp_path_factory):
     request.param().save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
     return TextProfiles(folder, folder).base.tokenizer
