@@ -67,8 +67,10 @@ def test_on_the_cpu(model_type, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("model_type", TRIED)
 def test_through_graphs(model_type, tmp_path):
+    """Mixtures run in float32, since in half precision a near tie between two experts falls either way."""
     case = build_case(model_type, tmp_path)
-    steps, replays = check_a_hard_life(case, 0.02, SPREAD * 0.02, device="cuda", dtype="float16")
+    dtype, mean = ("float32", 1e-3) if "moe" in model_type else ("float16", 0.02)
+    steps, replays = check_a_hard_life(case, mean, SPREAD * mean, device="cuda", dtype=dtype)
     assert replays == steps
 
 

@@ -97,7 +97,9 @@ class ScaledRouter(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Routing:
         experts, shares = self.proj.choose(self.scale(x, batch).mul_(x.shape[1] ** -0.5), batch)
-        return Routing(experts, shares * self.per_expert_scale.values[experts])
+        scales = self.per_expert_scale.values
+        # While the kernels are only being compiled, `experts` is never written.
+        return Routing(experts, shares * scales[experts.clamp(0, len(scales) - 1)])
 
 
 class BlockWithExperts(Block):
