@@ -95,7 +95,11 @@ def serve(subject, folder, scratch):
         port = free.getsockname()[1]
     flags = f"--port {port} --device {subject.device} --dtype {subject.dtype} --load-format dummy --skip-tokenizer-init"
     flags += " --max-model-len 1024 --max-num-batched-tokens 1024 --max-num-seqs 64 --allow-runtime-lora"
-    flags += " --kv-cache-memory-bytes 16MiB" if subject.device == "cpu" else ""
+    flags += (
+        " --kv-cache-memory-bytes 16MiB"
+        if subject.device == "cpu"
+        else " --kv-cache-memory-bytes 8GiB --adapter-memory 2GiB"
+    )
     command = [sys.executable, "-m", "manylora", "serve", subject.folder, *flags.split(), "--download-dir", scratch]
     with open(scratch / "log", "w") as log:
         server = psutil.Popen([*command, "--lora-modules", f"policy={folder}"], stderr=log, stdout=subprocess.DEVNULL)
