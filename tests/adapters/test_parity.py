@@ -116,6 +116,10 @@ def test_transposed_layers(tmp_path):
 @pytest.mark.parametrize("name", [*FORMS, "plain", "grown-saved", "dora-vocabulary"])
 def test_each_repair_is_reported_and_nothing_else(untied, built, name):
     warnings, repair = load(built["untied"][name].folder, survey(untied)).warnings, KINDS[name].repair
+    if name == "unsloth":  # its base's name shows that it was trained on a quantized one
+        [warning] = warnings
+        assert "bnb-4bit" in warning and "repaired" not in warning
+        return
     assert any("repaired" in line and repair in line for line in warnings) if repair else not warnings
 
 

@@ -17,7 +17,13 @@ ON_GPU = [(name, "generate" if "generate" in family.tasks else family.tasks[-1])
 ON_GPU += [("bert", "embed"), ("qwen3", "embed"), ("gemma2", "classify")]
 
 
-@pytest.mark.parametrize(("name", "task"), CASES)
+def quick_or_slow(name, task):
+    """Decoders share their heads, so a few stand for all in the quick suite."""
+    quick = (name, task) in ON_GPU or "generate" not in FAMILIES[name].tasks or name in ("llama", "gpt2", "qwen3.5-text")
+    return pytest.param(name, task, marks=() if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "task"), [quick_or_slow(*case) for case in CASES])
 def test_matches_peft(name, task, tmp_path):
     case = build_case(name, task, tmp_path)
     with Driver(case.base, device="cpu", max_num_batched_tokens=128) as driver:

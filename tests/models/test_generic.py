@@ -121,7 +121,7 @@ def test_tensor_parallelism_is_refused_by_name(tiny_llama):
 
 def test_a_model_with_code_of_its_own_is_not_taken_for_its_types_class(tiny_llama):
     own = {"architectures": ["AcmeForCausalLM"], "auto_map": {"AutoModelForCausalLM": "acme.AcmeForCausalLM"}}
-    with pytest.raises(ConfigError, match="AcmeForCausalLM comes with code of its own"):
+    with pytest.raises(ConfigError, match="AcmeForCausalLM is unknown, and a checkpoint's own code is not run"):
         models.build(EngineConfig(model=str(tiny_llama), hf_overrides=own))
 
 

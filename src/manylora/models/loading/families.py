@@ -104,9 +104,10 @@ def find_family(fields: Mapping[str, Any], settings: EngineConfig) -> tuple[str,
                 f"{names[0]} does not generate, and only built-in families can embed or classify. Serve another "
                 "model, or add this one with ModelRegistry.register_model."
             )
-        if names and names[0] != name and fields.get("auto_map") and settings.model_impl == "auto":
+        if names and settings.model_impl == "auto" and not _is_in_transformers(names[0]):
             raise ConfigError(
-                f"{names[0]} comes with code of its own, which is not run. Add it with ModelRegistry.register_model, "
+                f"The architecture {names[0]} is unknown, and a checkpoint's own code is not run. Add it with "
+                "ModelRegistry.register_model, "
                 f"or, if it computes just what transformers' {name} does, pass --model-impl transformers."
             )
         return name, TransformersDecoder
@@ -131,6 +132,12 @@ def _own_family(fields: Mapping[str, Any], registered: Mapping[str, str | type])
         if fits and (ending := _ending(name)) and (family := _FAMILIES.get(name.removesuffix(ending))):
             return name, by_type or family  # where the two disagree, transformers follows model_type
     return (_usual_name(by_type), by_type) if fits and by_type and not names else None
+
+
+def _is_in_transformers(architecture: str) -> bool:
+    import transformers
+
+    return architecture in dir(transformers)
 
 
 def _causal_class(model_type: str | None) -> str | None:
