@@ -105,7 +105,7 @@ def trace(model: Any, length: int) -> Trace:
 
 def _refuse_known_parts(model: Any) -> None:
     names = {type(module).__name__ for module in model.get_decoder().modules()}
-    if getattr(model.config, "kv_lora_rank", None):
+    if vars(model.config).get("kv_lora_rank"):
         raise Unservable("latent attention")
     for word, part in _MISSING_PARTS.items():
         if any(word in name for name in names):
