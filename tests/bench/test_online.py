@@ -24,6 +24,7 @@ def server(tiny_llama, tiny_adapters):
         yield server
 
 
+@pytest.mark.slow
 def test_a_sweep_reports_each_rate_adapter_and_rank(server, tmp_path, capsys):
     before = server.metric("vllm:generation_tokens_total")
     flags = ["--api-key", KEY, "--rates", "50", "unlimited", "--requests", "12", "-o", str(tmp_path / "a.json")]

@@ -156,6 +156,7 @@ def test_cross_encoder_here_and_on_a_server(check, tmp_path):
 
 
 @pytest.mark.parametrize(("task", "head"), [("embed", {}), ("classify", {"num_labels": 3})])
+@pytest.mark.slow
 def test_embeddings_and_classes_on_a_server(check, tmp_path, task, head):
     base = save_bert(tmp_path / "base", task, **head)
     save_trained(base, task, tmp_path / "legal", 0)

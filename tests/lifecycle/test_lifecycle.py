@@ -239,6 +239,7 @@ async def test_a_lora_request_follows_the_files_and_not_its_id(engine, fleet):
     await engine.remove_lora(1)
 
 
+@pytest.mark.slow
 async def test_2000_adapters_through_a_budget_of_20(engine, fleet, size):
     names = [fleet.write(f"tenant-{index}", 1000 + index).name for index in range(2000)]
     rng = random.Random(0)

@@ -48,6 +48,7 @@ def port_of(server):
     return int(server.url.rpartition(":")[2])
 
 
+@pytest.mark.slow
 def test_adapters_keep_their_text_through_a_death_and_a_restart(tiny_llama, tiny_adapters, texts, tmp_path):
     flags = tiny_llama, "--served-model-name", "base", "--allow-runtime-lora", *lora_modules({"a": tiny_adapters["a"]})
     with contextlib.ExitStack() as stack:

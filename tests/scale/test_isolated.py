@@ -15,7 +15,7 @@ listens_widely = pytest.mark.skipif(not has_namespaces(), reason="Ray Serve list
 @pytest.mark.parametrize(
     ("name", "marks"),
     [
-        ("two_nodes", "not slow"),
+        pytest.param("two_nodes", "not slow", marks=slow),
         ("evaluation", "not slow"),
         pytest.param("two_nodes", "slow", marks=slow),
         pytest.param("evaluation", "slow", marks=slow),

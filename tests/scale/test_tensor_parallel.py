@@ -138,6 +138,7 @@ def check_llm(base, adapter, tolerance, **settings):
     assert not psutil.wait_procs(processes, 60)[1]
 
 
+@pytest.mark.slow
 def test_llm_starts_real_ranks_on_loopback_and_leaves_none(tiny_llama, tiny_adapters):
     check_llm(tiny_llama, tiny_adapters["a"], 1e-4, device="cpu")
 

@@ -64,6 +64,7 @@ def test_a_vllm_command_starts_as_typed_and_sigterm_drains_it(tiny_llama, tiny_a
         assert "Traceback" not in server.log()
 
 
+@pytest.mark.slow
 def test_a_config_file_with_tls_and_then_the_engines_death(tiny_llama, tiny_adapters, tmp_path):
     request = (
         "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem -subj /CN=test"
