@@ -1,9 +1,11 @@
 """One OpenAI-compatible server: what it serves, and the timing of a streamed request."""
 
+import contextlib
 import json
+import resource
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -28,6 +30,23 @@ class Timing:
     last: float = 0.0
     tokens: int = 0
     error: str | None = None
+    choices: int = 1
+    token_ids: list[int] = field(default_factory=list)
+    longest_gap: float = 0.0
+
+    def note(self, token_ids: list[int] | None) -> None:
+        """A chunk has come. If it does not name its tokens, it counts as one."""
+        now = time.perf_counter()
+        self.longest_gap = max(self.longest_gap, now - (self.last or now))
+        self.first, self.last = self.first or now, now
+        self.tokens += 1 if token_ids is None else len(token_ids)
+        self.token_ids += token_ids or ()
+
+
+def allow_many_sockets() -> None:
+    """A burst has a socket for each request."""
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
 def api_root(url: str) -> str:
@@ -103,9 +122,19 @@ class Client:
         return timing
 
 
+async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """Those that are not empty. aiohttp's own reader is slower, and refuses a line that echoes a long prompt."""
+    rest = b""
+    async for chunk in response.content.iter_any():
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in filter(None, lines):
+            yield line
+    yield rest
+
+
 async def _read_events(response: aiohttp.ClientResponse, timing: Timing) -> None:
     counted, finished = None, False
-    async for line in response.content:
+    async for line in _lines(response):
         if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
             continue
         event = _object(data)
@@ -117,16 +146,14 @@ async def _read_events(response: aiohttp.ClientResponse, timing: Timing) -> None
             delta = choice.get("delta") or {}
             if "role" in delta and not delta.get("content") and not finished:
                 continue  # a chat's opening chunk may come before any token
-            timing.last = time.perf_counter()
-            timing.first = timing.first or timing.last
-            timing.tokens += 1
+            timing.note(choice.get("token_ids"))
     if not finished:
         raise ValueError("the stream ended without a finish reason")
     timing.tokens = counted or timing.tokens
 
 
 def _object(data: bytes) -> dict[str, Any]:
-    if not isinstance(value := json.loads(data), dict):
+    if not isinstance(value := json.loads(data.decode()), dict):
         raise ValueError("the answer is not a JSON object")
     return value
 

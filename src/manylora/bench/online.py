@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import resource
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from manylora.bench import report
-from manylora.bench.client import Client, Timing
+from manylora.bench.client import Client, Timing, allow_many_sockets
 from manylora.bench.record import Record, save
 from manylora.bench.workloads import BASE, MIXED, zipf
 from manylora.errors import ConfigError
@@ -54,8 +53,7 @@ def arrivals(rng: np.random.Generator, rate: float, count: int) -> list[float]:
 
 
 async def sweep(options: Options, record: Record) -> None:
-    with contextlib.suppress(ValueError, OSError):  # a burst has a socket for each request
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_sockets()
     async with aiohttp.ClientSession(
         # Fresh connections: one that the server closed while it was idle would count as the server's failure.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -161,7 +159,7 @@ def summarize_stage(timings: Sequence[Timing], ranks: Mapping[str, int] | None) 
 
 def _summarize(timings: Sequence[Timing], seconds: float) -> Record:
     done = [timing for timing in timings if not timing.error]
-    streamed = [timing for timing in done if timing.tokens > 1 and timing.last > timing.first]
+    streamed = [timing for timing in done if timing.tokens > timing.choices and timing.last > timing.first]
     tokens = sum(timing.tokens for timing in done)
     return {
         "requests": len(timings),
@@ -170,7 +168,7 @@ def _summarize(timings: Sequence[Timing], seconds: float) -> Record:
         "tokens_per_second": tokens / seconds if done else 0.0,
         "requests_per_second": len(done) / seconds if done else 0.0,
         "ttft_ms": _percentiles([1000 * (t.first - t.arrival) for t in done]),
-        "tpot_ms": _percentiles([1000 * (t.last - t.first) / (t.tokens - 1) for t in streamed]),
+        "tpot_ms": _percentiles([1000 * (t.last - t.first) / (t.tokens / t.choices - 1) for t in streamed]),
         "request_tokens_per_second": _percentiles([t.tokens / (t.last - t.arrival) for t in done], slow_end=1),
     }
 

@@ -69,7 +69,7 @@ def load(path: Path) -> Record:
         record = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"{path} cannot be read ({error}). Give a JSON file that `manylora bench` wrote.") from None
-    if not isinstance(record, dict) or record.get("kind") not in ("offline", "online"):
+    if not isinstance(record, dict) or record.get("kind") not in ("offline", "online", "traffic"):
         raise ConfigError(f"{path} does not hold results. Give a JSON file that `manylora bench` wrote.")
     if record.get("format") != FORMAT:
         raise ConfigError(f"{path} has format {record.get('format')!r}, not {FORMAT}. Use the version that wrote it.")

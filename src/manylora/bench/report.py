@@ -16,6 +16,7 @@ _FIGURES = {
 }
 _LATENCIES = {"ttft_ms": "TTFT {} ms", "tpot_ms": "TPOT {} ms", "request_tokens_per_second": "each {} tokens/s"}
 _NOTABLE_LAG_MS = 20
+_BUSY_CLIENT = 0.9
 
 
 def number(value: float) -> str:
@@ -103,15 +104,33 @@ def stage_lines(result: Record) -> list[str]:
     if len(adapters := {name: own for name, own in result.get("adapters", {}).items() if own["ttft_ms"]}) > 1:
         slowest = max(adapters, key=lambda name: adapters[name]["ttft_ms"]["p99"])
         lines.append(f"  slowest adapter, {slowest}: {_load_figures(adapters[slowest])}")
-    lines += [f"  {count} FAILED: {error}" for error, count in result["errors"].items()]
+    lines += _failures(result)
     if result["rate"] and (lag := result["client_lag_ms"]) > _NOTABLE_LAG_MS:
         lines.append(f"  This client sent requests up to {number(lag)} ms late, and TTFT includes that.")
     return lines
 
 
+def traffic_lines(system: str, result: Record) -> list[str]:
+    parts = [f"{result['seconds']:.2f} s", f"{number(result['tokens_per_second'])} tokens/s", *_latencies(result)]
+    parts.append(f"longest gap {number(result['longest_gap_ms'])} ms")
+    lines = [f"{result['workload']}, {system}, {result['case']}: {'; '.join(parts)}", *_failures(result)]
+    if system == OURS and result["client_busy"] > _BUSY_CLIENT:
+        lines.append(f"  This client was busy {result['client_busy']:.0%} of the time, so it may be the limit.")
+    return lines
+
+
+def _failures(result: Record) -> list[str]:
+    return [f"  {count} FAILED: {error}" for error, count in result["errors"].items()]
+
+
 def _load_figures(figures: Record) -> str:
     parts = [f"{figures['requests'] - figures['failed']} answered", f"{number(figures['tokens_per_second'])} tokens/s"]
-    for name, template in _LATENCIES.items():
-        if values := figures[name]:
-            parts.append(template.format(f"p50 {number(values['p50'])}, p99 {number(values['p99'])}"))
-    return "; ".join(parts)
+    return "; ".join([*parts, *_latencies(figures)])
+
+
+def _latencies(figures: Record) -> list[str]:
+    return [
+        template.format(f"p50 {number(values['p50'])}, p99 {number(values['p99'])}")
+        for name, template in _LATENCIES.items()
+        if (values := figures.get(name))
+    ]

@@ -47,6 +47,14 @@ _LLAMA = {
     "tie_word_embeddings": False,
     "torch_dtype": "bfloat16",
 }
+_QWEN3 = _LLAMA | {
+    "architectures": ["Qwen3ForCausalLM"],
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1e6,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+}
 _QWEN3_MOE = _LLAMA | {
     "architectures": ["Qwen3MoeForCausalLM"],
     "num_key_value_heads": 4,
@@ -69,6 +77,7 @@ SHAPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
     {
         "llama-3.1-8b": _LLAMA | _shape("llama", 4096, 14336, 32, 32, 128256),
         "llama-3.2-1b": _LLAMA | _shape("llama", 2048, 8192, 16, 32, 128256) | {"tie_word_embeddings": True},
+        "qwen3-4b": _QWEN3 | _shape("qwen3", 2560, 9728, 36, 32, 151936),
         "bert-base": _BERT | _shape("bert", 768, 3072, 12, 12, 30522),
         "qwen3-30b-a3b": _QWEN3_MOE | _shape("qwen3_moe", 2048, 6144, 48, 32, 151936) | _experts(128, 8, 768),
         "qwen3.5-9b": _QWEN3_5 | _shape("qwen3_5_text", 4096, 12288, 32, 16, 248320),

@@ -70,21 +70,13 @@ class Worker:
         self._idle = True
         if error:
             self.broken |= not self.alive or error.startswith("EngineDeadError")  # vLLM's has that name too
-            tail = self._log.read_text(errors="replace")[-_LOG_TAIL:].strip()
-            raise WorkerError(f"{error}\nThe end of {self._log}:\n{tail}" if tail else error)
+            raise WorkerError(error + log_tail(self._log))
         return value
-
-    def _family(self) -> list[psutil.Process]:
-        with contextlib.suppress(psutil.Error):
-            if self.alive:
-                process = psutil.Process(self._process.pid)
-                return [process, *process.children(recursive=True)]
-        return []
 
     def peak_memory(self) -> int:
         """Resident host memory, summed over the process and its children."""
         total = 0
-        for process in self._family():
+        for process in process_family(self._process):
             with contextlib.suppress(psutil.Error, OSError):
                 status = Path(f"/proc/{process.pid}/status")
                 peak = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
@@ -92,17 +84,35 @@ class Worker:
         return total
 
     def close(self) -> None:
-        family = self._family()
+        family = process_family(self._process)
         self.connection.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS if self._idle else 0)
-        for process in family:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        self._process.wait()
-        deadline = time.monotonic() + _EXIT_SECONDS  # the next engine needs their device memory
-        while any(map(_is_running, family)) and time.monotonic() < deadline:
-            time.sleep(0.05)
+        end_family(self._process, family, patient=self._idle)
+
+
+def log_tail(log: Path) -> str:
+    tail = log.read_text(errors="replace")[-_LOG_TAIL:].strip()
+    return tail and f"\nThe end of {log}:\n{tail}"
+
+
+def process_family(child: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    with contextlib.suppress(psutil.Error):
+        if child.poll() is None:
+            process = psutil.Process(child.pid)
+            return [process, *process.children(recursive=True)]
+    return []
+
+
+def end_family(child: subprocess.Popen[bytes], family: list[psutil.Process], patient: bool) -> None:
+    """Kill what is left of a child that was asked to exit."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(_EXIT_SECONDS if patient else 0)
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    child.wait()
+    deadline = time.monotonic() + _EXIT_SECONDS  # the next engine needs their device memory
+    while any(map(_is_running, family)) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def _is_running(process: psutil.Process) -> bool:

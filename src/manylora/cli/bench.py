@@ -6,14 +6,16 @@ import contextlib
 import math
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from manylora.bench import chart, offline
 from manylora.bench.record import Record, load, new_record
 from manylora.bench.subject import SHAPES
+from manylora.bench.traffic import workloads as traffic
 from manylora.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS
 from manylora.errors import ConfigError
 from manylora.settings.args import EngineArgs
@@ -25,6 +27,7 @@ def main(argv: Sequence[str]) -> int:
     modes = parser.add_subparsers(dest="mode", required=True)
     _add_offline(modes)
     _add_online(modes)
+    _add_traffic(modes)
     _add_chart(modes)
     args = parser.parse_args(argv)
     return args.run(args, argv)
@@ -73,13 +76,47 @@ def _finish(args: argparse.Namespace, record: Record) -> None:
         print(f"The chart is in {path}.")
 
 
+def _listing(workloads: Sequence[Any]) -> str:
+    lines = "\n".join(f"  {workload.name:14}{workload.summary}" for workload in workloads)
+    return f"workloads:\n{lines}\n\nbuilt-in shapes, with random weights:\n  {', '.join(SHAPES)}"
+
+
+def _named(names: Sequence[str], workloads: Sequence[Any]) -> list[Any]:
+    known = {workload.name: workload for workload in workloads}
+    if unknown := [name for name in names if name not in known]:
+        raise ConfigError(f"There is no workload {unknown[0]!r}; use {', '.join(known)}.")
+    return [known[name] for name in names]
+
+
+def _add_engine(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--dtype", default="auto", choices=("auto", "float32", "bfloat16", "float16"))
+    add("--engine-args", default="{}", metavar="JSON", help="more settings, named as for manylora.LLM")
+    add("--no-baseline", action="store_true", help="leave out the cases without adapters")
+    add("--scratch", type=Path, metavar="DIR", help="keep the adapters and logs here, for later runs too")
+
+
+def _engine_settings(args: argparse.Namespace) -> dict[str, Any]:
+    settings = parse_object(args.engine_args)
+    if fixed := sorted(settings.keys() & {"model", "device", "dtype"}):
+        raise ConfigError(f"--engine-args has {fixed[0]}; set it with --{fixed[0]}, which the limits and peers follow.")
+    return settings
+
+
+@contextlib.contextmanager
+def _scratch(args: argparse.Namespace) -> Iterator[Path]:
+    holder = contextlib.nullcontext(args.scratch) if args.scratch else tempfile.TemporaryDirectory(prefix="manylora-")
+    with holder as scratch:
+        yield Path(scratch).resolve()
+
+
 def _add_offline(modes: argparse._SubParsersAction) -> None:
-    listing = "\n".join(f"  {workload.name:12}{workload.summary}" for workload in WORKLOADS)
     parser = modes.add_parser(
         "offline",
         help="run named workloads through the Python API",
         description="Run named workloads through the Python API, with and without adapters.",
-        epilog=f"workloads:\n{listing}\n\nbuilt-in shapes, with random weights:\n  {', '.join(SHAPES)}",
+        epilog=_listing(WORKLOADS),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.set_defaults(run=_run_offline)
@@ -90,42 +127,32 @@ def _add_offline(modes: argparse._SubParsersAction) -> None:
     add("--model", help="a shape, folder or Hub id in place of the workloads' generator")
     add("--reranker", help="a shape, folder or Hub id in place of the workloads' reranker")
     add("--peer", choices=("peft", "vllm"), action="append", default=[], help="time this too; may be repeated")
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    add("--dtype", default="auto", choices=("auto", "float32", "bfloat16", "float16"))
-    add("--engine-args", default="{}", metavar="JSON", help="more settings for manylora.LLM")
+    _add_engine(parser)
     add("--repeats", type=_count, metavar="N", help="timed passes of each case (default: 1 to 5, by workload)")
     add("--short-warmup", action="store_true", help="warm up on a few tokens of each adapter, not on a whole pass")
-    add("--no-baseline", action="store_true", help="leave out the cases without adapters")
     add("--no-peer-baseline", action="store_true", help="leave them out for peers only")
     add("--start-together", action="store_true", help="start as many engines at once as the GPU holds")
     add("--max-requests", type=_count, metavar="N", help="cut each workload down to this many requests")
     add("--max-prompt-tokens", type=_count, metavar="N", help="cut each prompt down")
     add("--max-output-tokens", type=_count, metavar="N", help="cut each output down")
-    add("--scratch", type=Path, metavar="DIR", help="keep the adapters and logs here, for later runs too")
     _add_outputs(parser, "bench-offline.json")
 
 
 def _run_offline(args: argparse.Namespace, argv: Sequence[str]) -> int:
-    known = {workload.name: workload for workload in WORKLOADS}
-    if unknown := [name for name in args.workloads if name not in known]:
-        raise ConfigError(f"There is no workload {unknown[0]!r}; use {', '.join(known)}.")
+    chosen = _named(list(dict.fromkeys(args.workloads)), WORKLOADS)
     _check_outputs(args)
-    settings = parse_object(args.engine_args)
-    if fixed := sorted(settings.keys() & {"model", "device", "dtype"}):
-        raise ConfigError(f"--engine-args has {fixed[0]}; set it with --{fixed[0]}, which the limits and peers follow.")
+    settings = _engine_settings(args)
     EngineArgs("any", **settings).resolved()
     device = offline.resolve_device(args.device)
-    chosen = [known[name] for name in dict.fromkeys(args.workloads)]
     workloads = []
     for workload in chosen or (CPU_WORKLOADS if device == "cpu" else GPU_WORKLOADS):
         model = (args.model if workload.batch.output_tokens else args.reranker) or workload.model
         workload = workload.limited(args.max_requests, args.max_prompt_tokens, args.max_output_tokens)
         workloads.append(replace(workload, model=model))
     record = new_record("offline", argv)
-    holder = contextlib.nullcontext(args.scratch) if args.scratch else tempfile.TemporaryDirectory(prefix="manylora-")
-    with holder as scratch:
+    with _scratch(args) as scratch:
         options = offline.Options(
-            scratch=Path(scratch).resolve(),
+            scratch=scratch,
             output=args.output,
             device=device,
             dtype=args.dtype,
@@ -206,6 +233,52 @@ def _run_online(args: argparse.Namespace, argv: Sequence[str]) -> int:
     record = new_record("online", argv) | {"card": args.card}
     asyncio.run(online.sweep(options, record))
     _finish(args, record)
+    return 1 if any(result["failed"] for result in record["results"]) else 0
+
+
+def _add_traffic(modes: argparse._SubParsersAction) -> None:
+    parser = modes.add_parser(
+        "traffic",
+        help="start a server and send it named workloads like real traffic",
+        description="Start a server with 48 adapters, and time named workloads over HTTP, with and without them.",
+        epilog=_listing(traffic.WORKLOADS),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.set_defaults(run=_run_traffic, chart=None)
+    add = parser.add_argument
+    add("workloads", nargs="*", metavar="WORKLOAD", help="may be repeated (default: all but penalties and stalls)")
+    add("--model", default="qwen3-4b", help="a shape, folder or Hub id (default: %(default)s)")
+    systems = "manylora", "vllm", "vllm-base"
+    add("--system", default="manylora", choices=systems, help="vllm runs with adapters, and vllm-base without")
+    _add_engine(parser)
+    add("--shrink", type=_count, default=1, metavar="N", help="so many times fewer requests and tokens, for a trial")
+    add("--output", "-o", type=Path, default=Path("bench-traffic.json"), metavar="JSON", help="default: %(default)s")
+
+
+def _run_traffic(args: argparse.Namespace, argv: Sequence[str]) -> int:
+    from manylora.bench.traffic import run
+
+    workloads = _named(args.workloads, traffic.WORKLOADS) or [each for each in traffic.WORKLOADS if each.default]
+    _check_outputs(args)
+    settings = _engine_settings(args)
+    if args.system == "manylora":
+        EngineArgs("any", **settings).resolved()
+    record = new_record("traffic", argv)
+    with _scratch(args) as scratch:
+        options = run.Options(
+            workloads=workloads,
+            model=args.model,
+            scratch=scratch,
+            output=args.output,
+            system=args.system,
+            device=args.device,
+            dtype=args.dtype,
+            baseline=not args.no_baseline,
+            shrink=args.shrink,
+            engine_settings=settings,
+        )
+        run.run(options, record)
+    print(f"The results are in {args.output}.")
     return 1 if any(result["failed"] for result in record["results"]) else 0
 
 
