@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from manylora.errors import RequestError
-from manylora.text.grammar import MAX_GRAMMAR_CHARACTERS, MAX_PROPERTIES, Matchers, compile_grammar
+from manylora.text.grammar import MAX_GRAMMAR_CHARACTERS, MAX_PROPERTIES, Matchers, compile_grammar, fill_masks
 
 pydantic = pytest.importorskip("pydantic")  # absent where only the GPU tests run
 
@@ -19,10 +19,20 @@ class Person(pydantic.BaseModel):
     home: Address
 
 
+def allowed(matchers):
+    fill_masks(matchers, masks := np.full((len(matchers), matchers[0].words), -1, np.int32))
+    return [set(np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist()) for row in masks]
+
+
 @pytest.fixture(scope="module")
-def allowed_after(real):
+def matchers():
+    return Matchers()
+
+
+@pytest.fixture(scope="module")
+def allowed_after(real, matchers):
     """The tokens that may follow a text, or None if the grammar does not allow that text."""
-    tokenizer, matchers = real("byte-level")[1].tokenizer, Matchers()
+    tokenizer = real("byte-level")[1].tokenizer
 
     def allowed_after(text, kind, value, **options):
         matcher = matchers.start(compile_grammar(tokenizer, kind, value, **options), SIZE, STOPS)
@@ -31,8 +41,7 @@ def allowed_after(real):
                 matcher.accept(token)
         except RequestError:
             return None
-        matcher.fill(row := np.full(SIZE // 32 + 5, -1, np.int32))
-        return set(np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist())
+        return allowed([matcher])[0]
 
     return allowed_after
 
@@ -89,11 +98,14 @@ def test_a_bad_grammar_is_refused_in_the_front_end(real, kind, value):
         compile_grammar(real("byte-level")[1].tokenizer, kind, value)
 
 
-def test_a_dead_end_is_an_error_and_never_an_empty_mask(real):
+def test_a_dead_end_is_an_error_and_never_an_empty_mask(real, matchers):
     tokenizer = real("byte-level")[1].tokenizer
     [[only]] = tokenizer.encode(["7"])
-    matcher = Matchers().start(compile_grammar(tokenizer, "regex", "7"), SIZE, frozenset({only}))
-    matcher.fill(row := np.zeros(SIZE // 32 + 1, np.int32))
-    assert row.any()
+    grammar = compile_grammar(tokenizer, "regex", "7")
+    fresh, matcher, done, other = (matchers.start(grammar, SIZE, frozenset({stop})) for stop in (31, only, 31, 63))
+    done.accept(only)
+    other.accept(only)
+    assert allowed([fresh, matcher, done, other]) == [{only}, set(range(SIZE)), {31}, {63}]
+    fresh.accept(only)
     with pytest.raises(RequestError, match="cannot continue"):
         matcher.accept(only)

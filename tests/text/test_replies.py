@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from manylora.errors import ConfigError, RequestError
-from manylora.text.grammar import Matchers, compile_grammar
+from manylora.text.grammar import Matchers, compile_grammar, fill_masks
 from manylora.text.profile import TextProfiles
 from manylora.text.replies import formats
 from manylora.text.replies.constraints import ReplyGrammar
@@ -187,7 +187,7 @@ def start(tokenizer, format, **settings):
 
 
 def allowed(matcher):
-    matcher.fill(row := np.zeros(16, np.int32))
+    fill_masks([matcher], row := np.zeros((1, matcher.words), np.int32))
     return np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist()
 
 

@@ -39,7 +39,7 @@ from manylora.protocol import (
 from manylora.runner.runner import Runner
 from manylora.scheduler.plan import Evict, Limits, Result, Upload
 from manylora.scheduler.scheduler import Scheduler
-from manylora.scheduler.sequence import Constraint, Matcher
+from manylora.scheduler.sequence import Matcher
 from manylora.scheduler.step import Step
 from manylora.turns import Turns
 
@@ -168,7 +168,7 @@ class Engine:
             owner = request.tenant or request.fairness_id or (request.adapter and request.adapter.ref.digest)
             matcher = self._compiler.submit(owner, _start_matcher, self._matchers, request, size)
             self._compiling[request.id] = request, matcher
-            self._then(matcher, partial(self._compiled, request, size))
+            self._then(matcher, partial(self._compiled, request))
         else:
             self._scheduler.add(request)
 
@@ -178,14 +178,14 @@ class Engine:
 
         return Matchers()
 
-    def _compiled(self, request: Request, vocab_size: int, matcher: Future[Matcher]) -> None:
+    def _compiled(self, request: Request, matcher: Future[Matcher]) -> None:
         if self._compiling.get(request.id, (None, None))[1] is not matcher:
             return
         del self._compiling[request.id]
         if error := matcher.exception():
             self._turn_away(request, "error", RequestError(f"The output format cannot be enforced: {error}"))
         else:
-            self._scheduler.add(request, Constraint(matcher.result(), vocab_size))
+            self._scheduler.add(request, matcher.result())
 
     def _abort(self, request_id: str) -> None:
         if request_id in self._compiling:

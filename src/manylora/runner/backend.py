@@ -49,5 +49,7 @@ class Backend(Protocol):
 
     def sample(self, logits: Tensor, knobs: Tensor) -> Tensor: ...
 
+    def mask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None: ...
+
     def heads(self, groups: Sequence[Group]) -> Mix | None:
         """Every row's own classifier in one launch, or None if heads must take one adapter at a time."""

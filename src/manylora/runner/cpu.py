@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from manylora.kernels.cpu import CpuKernels, product
-from manylora.kernels.cpu.sampling import sample
+from manylora.kernels.cpu.sampling import mask, sample
 from manylora.kernels.interface import Group, Spans
 from manylora.layers import Batch
 from manylora.layers.layer import Matmul
@@ -22,6 +22,7 @@ class CpuBackend:
     cheap_tokens = 16
     matmul = Matmul(product.arrange, product.in_float32)
     sample = staticmethod(sample)
+    mask = staticmethod(mask)
 
     def step_tokens(self, model: Model, dtype: torch.dtype, spare: int) -> int:
         return 1024

@@ -234,7 +234,7 @@ class Runner:
         logprobs: Callable[[], dict[int, list[Logprobs]]] = dict
         if forward.logits is not None and forward.rows is not None and forward.positions is not None:
             if sequences:
-                chosen, logprobs = sample(forward.logits, sequences, forward.positions, self.backend.sample)
+                chosen, logprobs = sample(forward.logits, sequences, forward.positions, self.backend)
             else:
                 chosen = torch.empty_like(forward.rows, dtype=torch.int32)
             tokens = download(self._ranks.share(chosen))

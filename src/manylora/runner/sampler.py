@@ -2,8 +2,9 @@
 
 import math
 from array import array
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,15 +12,17 @@ from torch import Tensor
 
 from manylora.kernels.interface import Knob
 from manylora.protocol import Logprobs
+from manylora.runner.backend import Backend
 from manylora.runner.copies import upload
 from manylora.runner.logprobs import Report, by_mode
 from manylora.scheduler.sequence import Sequence
+from manylora.text.grammar import Matcher, fill_masks
 
 _Rows = list[tuple[int, Sequence]]
 
 
 def sample(
-    logits: Tensor, sequences: list[Sequence], positions: np.ndarray, pick: Callable[[Tensor, Tensor], Tensor]
+    logits: Tensor, sequences: list[Sequence], positions: np.ndarray, backend: Backend
 ) -> tuple[Tensor, Callable[[], dict[int, list[Logprobs]]]]:
     """The tokens, on the device, and a way to wait for their logprobs. Overwrites `logits`."""
     rows = [
@@ -30,11 +33,11 @@ def sample(
     if rows:
         _bias(logits, rows)
         _penalise(logits, rows)
-        _mask(logits, rows)
+        _mask(logits, rows, backend)
     knobs = _knobs(sequences, positions)
     for report in reports:
         knobs[report.cut_rows, Knob.LOWEST] = 1
-    tokens = pick(logits, on_device := upload(knobs, logits.device))
+    tokens = backend.sample(logits, on_device := upload(knobs, logits.device))
     waits = [report.launch(logits, tokens, on_device) for report in reports]
     return tokens, lambda: {row: [entry] for wait in waits for row, entry in wait()}
 
@@ -120,21 +123,23 @@ def _penalise(logits: Tensor, rows: _Rows) -> None:
         flat.index_add_(0, places, -frequency)
 
 
-def _mask(logits: Tensor, rows: _Rows) -> None:
+def _mask(logits: Tensor, rows: _Rows, backend: Backend) -> None:
     """Keep only what a grammar and a list of allowed tokens permit."""
-    rows = [(row, each) for row, each in rows if each.constraint or each.sampling.allowed_token_ids is not None]
-    if not rows:
-        return
-    width = logits.shape[1]
-    words = np.zeros((len(rows), math.ceil(width / 32)), np.int32)
-    for mask, (_, sequence) in zip(words, rows, strict=True):
-        if sequence.constraint:
-            sequence.constraint.matcher.fill(mask[: math.ceil(sequence.constraint.vocab_size / 32)])
-        if sequence.sampling.allowed_token_ids is not None:
-            listed = np.zeros_like(mask)
-            listed.view(np.uint8)[: len(sequence.allowed_tokens)] = sequence.allowed_tokens
-            mask[:] = mask & listed if sequence.constraint else listed
-    shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
-    permitted = (upload(words.view(np.uint8), logits.device)[:, :, None] >> shifts & 1).flatten(1)[:, :width]
-    masked = upload(np.array([row for row, _ in rows]), logits.device)
-    logits[masked] = logits[masked].masked_fill_(permitted == 0, -torch.inf)
+
+    def apply(chosen: Iterable[int], masks: Tensor) -> None:
+        places = upload(np.fromiter(chosen, np.int32), logits.device)
+        backend.mask(logits, places, masks.to(logits.device, non_blocking=True))
+
+    staged = partial(torch.empty, dtype=torch.int32, pin_memory=logits.is_cuda)
+    by_words: dict[int, dict[int, Matcher]] = {}  # adapters may have vocabularies of their own
+    for row, sequence in rows:
+        if matcher := cast(Matcher | None, sequence.matcher):
+            by_words.setdefault(matcher.words, {})[row] = matcher
+    for words, matchers in by_words.items():
+        fill_masks(list(matchers.values()), (masks := staged(len(matchers), words)).numpy())
+        apply(matchers, masks)
+    if lists := {row: each.allowed_tokens for row, each in rows if each.sampling.allowed_token_ids is not None}:
+        masks = staged(len(lists), math.ceil(max(map(len, lists.values())) / 4))
+        for mask, listed in zip(masks.numpy().view(np.uint8), lists.values(), strict=True):
+            mask[: len(listed)], mask[len(listed) :] = listed, 0
+        apply(lists, masks)

@@ -20,7 +20,7 @@ from manylora.scheduler.flow import service_after
 from manylora.scheduler.plan import LAST_SAMPLED, NOT_FINITE, Limits, Plan, Result, Scoring
 from manylora.scheduler.queue import Queue
 from manylora.scheduler.residency import Residency
-from manylora.scheduler.sequence import Constraint, Sequence
+from manylora.scheduler.sequence import Matcher, Sequence
 from manylora.scheduler.speculation import Speculator
 from manylora.scheduler.step import Step
 
@@ -41,9 +41,9 @@ class Scheduler:
         self._updates: list[Update] = []
         self._preemptions = self._prefix_queries = self._prefix_hits = self._steps = self._step_tokens = 0
 
-    def add(self, request: Request, constraint: Constraint | None = None) -> None:
+    def add(self, request: Request, matcher: Matcher | None = None) -> None:
         self._sequences[request.id] = sequence = Sequence(request, next(self._arrivals), self._seeds.getrandbits(64))
-        sequence.constraint = constraint
+        sequence.matcher = matcher
         self._queue.add(sequence)
 
     def __contains__(self, request_id: str) -> bool:
@@ -244,9 +244,9 @@ class Scheduler:
                 return self._finish(sequence, "stop")
             if len(sequence.tokens) == sequence.limit:
                 return self._finish(sequence, "length")
-            if sequence.constraint:
+            if sequence.matcher:
                 try:
-                    sequence.constraint.matcher.accept(token)
+                    sequence.matcher.accept(token)
                 except ManyloraError as error:
                     return self._finish(sequence, "error", error=error)
         if sequence.request.stream:

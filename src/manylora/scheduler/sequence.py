@@ -2,7 +2,7 @@ import hashlib
 import time
 from array import array
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -15,16 +15,9 @@ _POOLING = Sampling(max_tokens=1)
 
 
 class Matcher(Protocol):
-    def fill(self, bitmask_row: np.ndarray) -> None: ...
+    """A grammar's state."""
 
     def accept(self, token: int) -> None: ...
-
-
-class Constraint(NamedTuple):
-    """A grammar's state, over the request's own vocabulary."""
-
-    matcher: Matcher
-    vocab_size: int
 
 
 class Sequence:
@@ -40,7 +33,7 @@ class Sequence:
         self.order = (request.priority, arrival)
         """Waiting may improve the priority."""
         self.seed = (seed if sampling.seed is None else sampling.seed) % 2**64
-        self.constraint: Constraint | None = None
+        self.matcher: Matcher | None = None
         self.shapes_logits = bool(
             sampling.logit_bias
             or sampling.min_tokens

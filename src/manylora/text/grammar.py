@@ -2,7 +2,9 @@
 
 import functools
 import json
+import os
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ MAX_PROPERTIES = 1000
 # llguidance's defaults stop in mid-answer at 2,000 alternatives. These fit any list within the limits above.
 _PARSER_LIMITS: Any = {"max_items_in_row": 100_000, "step_max_items": 2_000_000, "step_lexer_fuel": 2_000_000}
 _COMPILED_GRAMMARS = 16
+_MASK_THREADS = 4
 _PARAM = "structured_outputs"
 
 
@@ -127,46 +130,75 @@ def _brief(problem: object) -> str:
     return str(problem).strip()[:500]
 
 
+class _Ends:
+    """Corrections to llguidance's masks, which know neither a request's stop tokens nor the model's vocabulary."""
+
+    def __init__(self, end_token: int, vocab_size: int, stop_token_ids: frozenset[int]) -> None:
+        size = max(vocab_size, end_token + 1)
+        self.stop_token_ids = stop_token_ids
+        self.valid = _bitmask(slice(vocab_size), size)
+        stops = _bitmask([stop for stop in stop_token_ids if stop < vocab_size], size)
+        text = _bitmask(slice(min(end_token, vocab_size)), size) & ~stops
+        self._columns = np.flatnonzero(~text)  # a few words of thousands
+        self._text, self._stops = text[self._columns], stops[self._columns]
+
+    def correct(self, masks: np.ndarray, rows: list[int], may_end: list[bool]) -> None:
+        places = np.array(rows)[:, None], self._columns
+        masks[places] = masks[places] & self._text | np.outer(may_end, self._stops)
+
+
 class Matcher:
     """One sequence's place in its grammar."""
 
-    def __init__(self, matcher: Any, end_token: int, vocab_size: int, stop_token_ids: frozenset[int]) -> None:
-        self._matcher = matcher
-        self._stop_token_ids = stop_token_ids
+    def __init__(self, matcher: Any, ends: _Ends, executor: Any) -> None:
+        self._matcher, self._ends, self._executor = matcher, ends, executor
         self._stuck = False
-        self._valid = _bitmask(slice(vocab_size), vocab_size)
-        self._stops = _bitmask([stop for stop in stop_token_ids if stop < vocab_size], vocab_size)
-        self._text = _bitmask(slice(min(end_token, vocab_size)), vocab_size) & ~self._stops
-
-    def fill(self, bitmask_row: np.ndarray) -> None:
-        """Set the bit of each token that may come next. Some bit is always set; `accept` reports a dead end."""
-        words = len(self._valid)
-        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[:words] & self._text
-        if self._matcher.is_accepting():
-            allowed |= self._stops
-        self._stuck = self._matcher.is_error() or not allowed.any()
-        bitmask_row[:words] = self._valid if self._stuck else allowed
-        bitmask_row[words:] = 0
+        self.words = len(ends.valid)
+        """The length of its mask, in int32."""
 
     def accept(self, token: int) -> None:
-        is_stop = token in self._stop_token_ids
+        is_stop = token in self._ends.stop_token_ids
         if self._stuck or not (self._matcher.is_accepting() if is_stop else self._matcher.consume_token(token)):
             cause = _brief(self._matcher.get_error()).partition("\n")[0] or "it allows none of the tokens left to it"
             raise RequestError(f"The structured output cannot continue: {cause}", _PARAM)
+
+
+def fill_masks(matchers: Sequence[Matcher], masks: np.ndarray) -> None:
+    """Set the bit of each token that may come next, in a row for each. They must have the same number of words.
+
+    Some bit of a row is always set; `accept` reports a dead end.
+    """
+    from llguidance.numpy import fill_next_token_bitmask_par
+
+    states = [matcher._matcher for matcher in matchers]
+    fill_next_token_bitmask_par(matchers[0]._executor, [(state, row) for row, state in enumerate(states)], masks)
+    alike: dict[_Ends, list[int]] = {}
+    for row, matcher in enumerate(matchers):
+        alike.setdefault(matcher._ends, []).append(row)
+    for ends, rows in alike.items():
+        ends.correct(masks, rows, [states[row].is_accepting() for row in rows])
+    has_any = np.any(masks.view(bool), 1)  # among booleans, it stops at the first
+    for row, matcher in enumerate(matchers):
+        if not has_any[row] or states[row].is_error():
+            matcher._stuck, masks[row] = True, matcher._ends.valid
 
 
 class Matchers:
     """Starts matchers, from any thread. It keeps recent grammars compiled, and recent tokenizers' tries."""
 
     def __init__(self) -> None:
+        from llguidance import LLExecutor
+
         self._tokenizer = functools.lru_cache(8)(_open_tokenizer)
         self._compiled = functools.lru_cache(_COMPILED_GRAMMARS)(self._compile)
+        self._ends = functools.lru_cache(_COMPILED_GRAMMARS)(_Ends)
         self._opening = threading.Lock()
+        self._executor = LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
 
     def start(self, grammar: Grammar, vocab_size: int, stop_token_ids: frozenset[int]) -> Matcher:
         compiled, end_token, copying = self._compiled(grammar, vocab_size)
         with copying:
-            return Matcher(compiled.deep_copy(), end_token, vocab_size, stop_token_ids)
+            return Matcher(compiled.deep_copy(), self._ends(end_token, vocab_size, stop_token_ids), self._executor)
 
     def _compile(self, grammar: Grammar, vocab_size: int) -> tuple[Any, int, Any]:
         from llguidance import LLMatcher, LLParserLimits

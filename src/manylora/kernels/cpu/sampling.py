@@ -1,3 +1,4 @@
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,13 @@ def sample(logits: Tensor, knobs: Tensor) -> Tensor:
         total = mass.double().cumsum(1)
         tokens[rows] = torch.searchsorted(total, draw * total[:, -1:], right=True)[:, 0]
     return torch.where(usable, tokens, -1).int()
+
+
+def mask(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+    """Leave each of these rows only the tokens whose bit is set in its int32 words. Tokens past the words have none."""
+    for row, words in zip(rows.tolist(), masks.numpy(), strict=True):
+        bits = np.unpackbits(words.view(np.uint8), count=logits.shape[1], bitorder="little")
+        logits[row].masked_fill_(torch.from_numpy(bits == 0), -torch.inf)
 
 
 def _cut_off(mass: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from manylora.kernels.cpu.product import in_float32
 from manylora.kernels.cuda import cudnn, experts, fp8, heads, packed, tiling, workspace
 from manylora.kernels.cuda.launch import Compiler, Launch, launch
+from manylora.kernels.cuda.masks import mask
 from manylora.kernels.cuda.sampling import sample
 from manylora.kernels.cuda.work import FUSED_TOKENS, SMALL_STEP, LoraMode, Work, lora_mode
 from manylora.kernels.formats import Codes, Dense
@@ -60,6 +61,7 @@ class GpuBackend:
     cheap_tokens = 96
     matmul = Matmul(Tensor.contiguous, _in_float32, _pack, grouped=True)
     sample = staticmethod(sample)
+    mask = staticmethod(mask)
 
     def __init__(self, device: torch.device, eager: bool) -> None:
         self.device, self._eager = device, eager
@@ -111,6 +113,8 @@ class GpuBackend:
     def _launch_every_kernel(self, launch: Launch) -> None:
         steps = self._steps
         sample(torch.zeros(1, 16, device=self.device), torch.zeros(1, len(Knob), device=self.device), launch)
+        words = torch.zeros(1, 1, dtype=torch.int32, device=self.device)
+        mask(torch.zeros(1, 16, device=self.device), words[0], words, launch)
         if not all(isinstance(linear.weight, Dense) for linear in steps.linears):
             for capacity in steps.capacities(LoraMode.NONE, tiling.ROWS, prefill=True):
                 steps.run_idle(capacity, launch)
