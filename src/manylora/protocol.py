@@ -31,6 +31,9 @@ class ModelInfo:
     kv_pages: int
     adapter_memory: int
     host_adapter_memory: int
+    step_tokens: int = 0
+    step_inputs: int = 0
+    """The most sequences in a step."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,7 @@ class Pooling:
     """How many leading tokens are an instruction, which some pooling configs leave out."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)  # not frozen, which would make one three times as slow to build
 class Request:
     id: str
     """Unique among unfinished requests."""
@@ -192,6 +195,8 @@ class Stats(NamedTuple):
 
 class Submit(NamedTuple):
     requests: Sequence[Request]
+    more: bool = False
+    """Another follows as soon as these are launched."""
 
 
 class Abort(NamedTuple):

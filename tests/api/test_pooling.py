@@ -9,6 +9,9 @@ from transformers import AutoModel, AutoModelForSequenceClassification, BertConf
 
 from manylora import LLM, AsyncEngineArgs, AsyncLLM, LoRARequest, PoolingParams, RequestError
 from manylora.engine.thread import ThreadChannel
+from manylora.errors import NotFoundError
+from manylora.runner.cpu import CpuBackend
+from manylora.runner.runner import Runner
 from tests.support.tiny import reference_model, save_adapter
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghij"]
@@ -85,6 +88,30 @@ def test_an_embedder_embeds_and_scores_by_cosine(embedder):
         assert short.outputs.data == pytest.approx(query[:4] / np.linalg.norm(query[:4]), abs=1e-4)
         scores = llm.score("a b", ["c d e", "a b", "a b"], lora_request=[lora, None, lora])
         assert [output.outputs.score for output in scores] == pytest.approx([query @ document, 1, 1], abs=1e-4)
+
+
+def test_a_large_call_runs_in_full_steps_adapter_by_adapter_and_keeps_its_order(embedder, monkeypatch, tmp_path):
+    steps, forward = [], Runner.forward
+    monkeypatch.setattr(Runner, "forward", lambda runner, plan: steps.append(plan) or forward(runner, plan))
+    monkeypatch.setattr(CpuBackend, "asynchronous", True)  # each step is planned while the last is in flight
+    lora, texts = LoRARequest("a", 1, embedder[1]), ["a b c d e f g h", "b", "c d"]
+    loras = [lora, None] * 150
+    with LLM(embedder[0], device="cpu", max_num_seqs=20, max_num_batched_tokens=128) as llm:
+        alone = {(text, own): llm.embed(text, lora_request=own)[0] for text in texts for own in loras[:2]}
+        for prompts, inputs_a_step in (texts * 100, 20), (texts[:1] * 300, 12):
+            steps.clear()
+            outputs = llm.embed(prompts, lora_request=loras)
+            for index, (output, key) in enumerate(zip(outputs, zip(prompts, loras, strict=True), strict=True)):
+                assert output.index == index and output.adapter_digest == alone[key].adapter_digest
+                assert np.allclose(output.outputs.data, alone[key].outputs.data, atol=1e-5)
+            assert [len(plan.rows) for plan in steps] == [inputs_a_step] * (300 // inputs_a_step)
+            assert sum(len(plan.groups) for plan in steps) == len(steps) + 1
+
+        with pytest.raises(RequestError, match="truncate_prompt_tokens"):
+            llm.embed([*texts * 100, "a " * 40], lora_request=lora)
+        with pytest.raises(NotFoundError):
+            llm.embed(["a"] * 301, lora_request=[*loras, LoRARequest("gone", 2, tmp_path / "gone")])
+        assert llm.embed([]) == [] and len(llm.embed(texts, lora_request=lora)) == 3
 
 
 def test_an_adapters_sentence_transformers_prompts_and_length(embedder, tmp_path):

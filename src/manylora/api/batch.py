@@ -1,11 +1,11 @@
 """Runs a whole call together, whatever its mix of adapters."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
 
-from manylora.frontend.checks import check_task
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.job import Job
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
@@ -17,50 +17,120 @@ T = TypeVar("T")
 Work = Callable[[Target, list[int]], Awaitable[list[T]]]
 """Makes a result for each of the given positions of a call, all of which have this target."""
 
-_FIRST_PART = 256
-_LAUNCH_SECONDS = 0.01
-"""After each part of a call, the engine's thread has the GIL to itself for this long, to launch steps."""
+
+class Targets:
+    """A target for each position of a call, held to the end of the block. Distinct adapters load side by side."""
+
+    def __init__(self, frontend: Frontend, requests: Sequence[LoRARequest | None]) -> None:
+        self._frontend = frontend
+        self._keys = list(map(id, requests))
+        self._requests = dict(zip(self._keys, requests, strict=True))
+        first: dict[Any, int] = {}
+        same = {key: first.setdefault(_identity(request), key) for key, request in self._requests.items()}
+        if len(first) < len(same):
+            self._keys = [same[key] for key in self._keys]
+            self._requests = {key: self._requests[key] for key in first.values()}
+        self._openings: dict[int, asyncio.Task[Target]] = {}
+        self._error: BaseException | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for opening in self._openings.values():
+            if not opening.cancel() and not opening.cancelled() and not opening.exception():
+                opening.result().release()
+
+    def grouped(self) -> list[int]:
+        """Every position, with those of one adapter together."""
+        return [index for share in self._shares(range(len(self._keys))).values() for index in share]
+
+    def open_all(self) -> None:
+        """Without waiting. The next `map` raises the error of any that has failed."""
+        for key in self._requests:
+            self._open(key)
+
+    async def map(self, work: Work[T], positions: Sequence[int]) -> list[T]:
+        """Do each target's share of these positions in one go, and put the results back in order."""
+        if self._error:
+            raise self._error
+        shares = self._shares(positions)
+        if pending := [opening for key in shares if not (opening := self._open(key)).done()]:
+            await asyncio.gather(*pending)
+        targets = [self._openings[key].result() for key in shares]
+        done = await gather_or_cancel(list(map(work, targets, shares.values())))
+        results: dict[int, T] = {}
+        for indices, share in zip(shares.values(), done, strict=True):
+            results.update(zip(indices, share, strict=True))
+        return [results[index] for index in positions]
+
+    def _shares(self, positions: Iterable[int]) -> dict[int, list[int]]:
+        shares = defaultdict(list)
+        for index in positions:
+            shares[self._keys[index]].append(index)
+        return shares
+
+    def _open(self, key: int) -> asyncio.Task[Target]:
+        if key not in self._openings:
+            self._openings[key] = asyncio.create_task(self._frontend.open(self._requests[key]))
+            self._openings[key].add_done_callback(self._note_error)
+        return self._openings[key]
+
+    def _note_error(self, opening: asyncio.Task[Target]) -> None:
+        if not opening.cancelled():
+            self._error = self._error or opening.exception()
 
 
-async def run(
-    frontend: Frontend,
-    tokenize: Work[Prompt],
-    task: str | None,
-    loras: Sequence[LoRARequest | None],
-    params: Sequence[Any],
-    priorities: Sequence[int],
-    salts: Sequence[str],
-    jobs: list[Job],
-) -> list[Any]:
-    """`jobs` is filled as they start, for a progress bar to read."""
-    check_task(await frontend.resolve(None), task)
-    parts = [range(len(loras))] if task == "generate" else _growing_parts(len(loras))
-    with contextlib.ExitStack() as running:  # an error in one part aborts the others
-        async with _open_all(frontend, loras) as targets:
-            defaults = {
-                target: SamplingParams(**target.sampling_defaults) if target.generates else PoolingParams()
-                for target in set(targets)
-            }
-            params = [defaults[target] if own is None else own for target, own in zip(targets, params, strict=True)]
-            for part in parts:
-                if jobs:
-                    await asyncio.sleep(_LAUNCH_SECONDS)
-                prompts = await _by_target(targets, tokenize, part)
-                entries = [
-                    Entry(targets[at], prompt, params[at], priorities[at], salts[at])
-                    for at, prompt in zip(part, prompts, strict=True)
-                ]
-                jobs.append(running.enter_context(await frontend.start(entries, "", streams=False)))
-        return [result for job in jobs for result in await job.results()]
+def _identity(request: LoRARequest | None) -> object:
+    if isinstance(request, LoRARequest):
+        return request.lora_name, request.lora_int_id, request.lora_path, request.load_inplace
+    return id(request)
+
+
+@dataclass
+class Call:
+    """The arguments of a call, with an item for each prompt."""
+
+    tokenize: Work[Prompt]
+    loras: Sequence[LoRARequest | None]
+    params: Sequence[Any]
+    priorities: Sequence[int]
+    salts: Sequence[str]
+    """`tokenize` may fill them in."""
+    jobs: list[Job] = field(default_factory=list)
+    """Those that have started, and whose results have not been collected."""
+    collected: int = 0
+
+    @property
+    def finished(self) -> int:
+        """For a progress bar, which reads it from another thread."""
+        return self.collected + sum(job.finished_prompts for job in self.jobs.copy())
+
+    async def entries(self, target: Target, indices: list[int]) -> list[Entry]:
+        default = SamplingParams(**target.sampling_defaults) if target.generates else PoolingParams()
+        params, priorities, salts = self.params, self.priorities, self.salts
+        return [
+            Entry(target, prompt, default if params[at] is None else params[at], priorities[at], salts[at])
+            for at, prompt in zip(indices, await self.tokenize(target, indices), strict=True)
+        ]
+
+
+async def generate(frontend: Frontend, call: Call) -> list[Any]:
+    async with Targets(frontend, call.loras) as targets:
+        entries = await targets.map(call.entries, range(len(call.loras)))
+        call.jobs.append(job := await frontend.start(entries, "", streams=False))
+    return await job.results()
 
 
 async def for_each(frontend: Frontend, work: Work[T], loras: Sequence[LoRARequest | None]) -> list[T]:
-    async with _open_all(frontend, loras) as targets:
-        return await _by_target(targets, work, range(len(targets)))
+    async with Targets(frontend, loras) as targets:
+        return await targets.map(work, range(len(loras)))
 
 
 async def gather_or_cancel(coroutines: Sequence[Any]) -> list[Any]:
     """Like `asyncio.gather`, but the first error cancels the others."""
+    if len(coroutines) == 1:
+        return [await coroutines[0]]
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(coroutine) for coroutine in coroutines]
@@ -69,45 +139,3 @@ async def gather_or_cancel(coroutines: Sequence[Any]) -> list[Any]:
     else:
         return [task.result() for task in tasks]
     raise first
-
-
-@contextlib.asynccontextmanager
-async def _open_all(frontend: Frontend, requests: Sequence[LoRARequest | None]) -> AsyncIterator[list[Target]]:
-    """A target for each request. Distinct adapters load side by side."""
-    keys = [
-        (each.lora_name, each.lora_int_id, each.lora_path, each.load_inplace)
-        if isinstance(each, LoRARequest)
-        else id(each)
-        for each in requests
-    ]
-    targets: dict[Any, Target] = {}
-
-    async def open_one(key: Any, request: LoRARequest | None) -> None:
-        targets[key] = await frontend.open(request)
-
-    try:
-        await gather_or_cancel([open_one(*item) for item in dict(zip(keys, requests, strict=True)).items()])
-        yield [targets[key] for key in keys]
-    finally:
-        for target in targets.values():
-            target.release()
-
-
-async def _by_target(targets: Sequence[Target], work: Work[T], positions: range) -> list[T]:
-    """Do each target's share of these positions in one go, and put the results back in order."""
-    shares: dict[Target, list[int]] = {}
-    for index in positions:
-        shares.setdefault(targets[index], []).append(index)
-    results: dict[int, T] = {}
-    done = await gather_or_cancel([work(target, indices) for target, indices in shares.items()])
-    for indices, share in zip(shares.values(), done, strict=True):
-        results.update(zip(indices, share, strict=True))
-    return [results[index] for index in positions]
-
-
-def _growing_parts(count: int) -> Iterator[range]:
-    """The device works on a pooling call's first inputs while the later ones are tokenized and checked."""
-    stop = 0
-    while (start := stop) < count:
-        stop = min(count, start + max(_FIRST_PART, start // 4))
-        yield range(start, stop)

@@ -43,13 +43,13 @@ class Input(NamedTuple):
         return Prompt(prompt.token_ids, self.text, start if (start or 0) < len(prompt.token_ids) else None)
 
 
-def read_inputs(prompts: Any) -> list[Input]:
+def list_prompts(prompts: Any) -> list[Any]:
     """One prompt, or a sequence of them."""
     prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
     if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
-        return [read_input(prompts)]
+        return [prompts]
     prompts = list(prompts)
-    return [read_input(prompts)] if prompts and isinstance(prompts[0], Integral) else list(map(read_input, prompts))
+    return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
 
 
 def read_input(prompt: Any) -> Input:

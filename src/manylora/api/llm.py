@@ -6,14 +6,13 @@ import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Self
 
-from manylora.api import batch
-from manylora.api.inputs import PromptType, per_prompt, read_inputs, tokenize_inputs, tokenize_options
+from manylora.api import batch, feed
+from manylora.api.inputs import PromptType, list_prompts, per_prompt, read_input, tokenize_inputs, tokenize_options
 from manylora.api.llm_engine import LLMEngine
 from manylora.api.loop import Loop
 from manylora.errors import RequestError
 from manylora.frontend.channel import ChannelFactory
-from manylora.frontend.checks import paired
-from manylora.frontend.job import Job
+from manylora.frontend.checks import check_task, paired
 from manylora.frontend.outputs import PoolingRequestOutput, RequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
 from manylora.frontend.target import Target
@@ -149,8 +148,8 @@ class LLM:
         chat_template: str | None = None,
     ) -> list[PoolingRequestOutput]:
         """Score one query, or a query each, against documents: with a cross-encoder, or by an embedder's cosine."""
-        documents = [each.content for each in read_inputs(data_2)]
-        queries = paired([each.content for each in read_inputs(data_1)], documents)
+        documents = [read_input(each).content for each in list_prompts(data_2)]
+        queries = paired([read_input(each).content for each in list_prompts(data_1)], documents)
         options = tokenize_options(tokenization_kwargs)
         template = ChatOptions(chat_template=chat_template, add_generation_prompt=False)
 
@@ -185,12 +184,16 @@ class LLM:
     def _complete(
         self, task: str | None, prompts: Any, params: Any, loras: Loras, given: Options, bar: Bar, priority: Any = None
     ) -> list[Any]:
-        inputs, options = read_inputs(prompts), tokenize_options(given)
+        prompts, options = list_prompts(prompts), tokenize_options(given)
+        salts = [""] * len(prompts)
 
         def tokenize(target: Target, indices: list[int]) -> Awaitable[list[Prompt]]:
-            return tokenize_inputs(target, [inputs[index] for index in indices], options)
+            inputs = [read_input(prompts[index]) for index in indices]
+            for index, each in zip(indices, inputs, strict=True):
+                salts[index] = each.cache_salt
+            return tokenize_inputs(target, inputs, options)
 
-        return self._run(tokenize, task, [each.cache_salt for each in inputs], params, loras, bar, priority)
+        return self._run(tokenize, task, salts, params, loras, bar, priority)
 
     def _run(
         self,
@@ -203,23 +206,28 @@ class LLM:
         priority: Any = None,
     ) -> list[Any]:
         count = len(salts)
-        jobs: list[Job] = []
-        columns = (
+        call = batch.Call(
+            tokenize,
             per_prompt(loras, count, "lora_request"),
             per_prompt(params, count, "sampling_params" if task == "generate" else "pooling_params"),
             per_prompt(priority or 0, count, "priority"),
+            salts,
         )
-        work = batch.run(self._engine, tokenize, task, *columns, salts, jobs)
+
+        async def run() -> list[Any]:
+            check_task(await self._engine.resolve(None), task)
+            return await (batch.generate if task == "generate" else feed.pool)(self._engine, call)
+
         if not bar:
-            return self._numbered(self._loop.call(work))
+            return self._numbered(self._loop.call(run()))
         from tqdm.auto import tqdm
 
         with (bar if callable(bar) else tqdm)(total=count, desc="Processed prompts", dynamic_ncols=True) as shown:
 
             def advance() -> None:
-                shown.update(sum(job.finished_prompts for job in jobs) - shown.n)
+                shown.update(max(call.finished - shown.n, 0))
 
-            results = self._loop.call(work, advance)
+            results = self._loop.call(run(), advance)
             advance()
         return self._numbered(results)
 

@@ -50,6 +50,8 @@ logger = logging.getLogger(__name__)
 
 _INTAKE = 256
 _SLOW_GRAMMAR_SECONDS = 0.02
+_MORE_SECONDS = 0.05
+"""How long a step's results may wait for inputs that were announced."""
 
 
 class Engine:
@@ -74,6 +76,7 @@ class Engine:
         self._pinning: dict[str, list[int]] = {}  # by digest, the calls that wait for its upload
         self._turned_away: list[Update] = []
         self._stats = Stats()
+        self._more_is_coming = False
 
     def _start_runner(self, config: EngineConfig) -> Runner:
         def on_host_evict(digest: str) -> None:
@@ -89,7 +92,7 @@ class Engine:
     def send(self, command: Command) -> None:
         if isinstance(command, Submit):  # in parts, so that the device starts while the rest is taken in
             for start in range(0, len(command.requests), _INTAKE):
-                self._inbox.put(Submit(command.requests[start : start + _INTAKE]))
+                self._inbox.put(command._replace(requests=command.requests[start : start + _INTAKE]))
         else:
             self._inbox.put(command)
 
@@ -97,32 +100,43 @@ class Engine:
         """Serve until Shutdown."""
         scheduler, runner = self._scheduler, self._runner
         in_flight: tuple[Step, Callable[[], Result]] | None = None
-        busy = False
+        patience: float | None = None
         try:
-            while self._read_inbox(wait=not busy):
+            while self._read_inbox(patience):
                 step = scheduler.plan()
                 self._transfer()
+                if in_flight and not step and self._more_is_coming:  # queue it behind the step in flight
+                    patience, self._more_is_coming = _MORE_SECONDS, False
+                    continue
                 forward = runner.forward(step.plan) if step else None
                 busy = bool(step or in_flight)
                 if in_flight:  # the device has the next pass to work on meanwhile
+                    if self._more_is_coming:  # and the caller, who waits to hear of this launch, its next inputs
+                        self._report()
                     scheduler.commit(in_flight[0], in_flight[1]())
                     self._report()
                 in_flight = (step, runner.finish(forward, step.ending)) if step and forward else None
                 if in_flight and (not self._overlap or in_flight[0].drafts):
                     scheduler.commit(in_flight[0], in_flight[1]())
                     in_flight = None
-                busy |= self._report()
+                patience = 0 if self._report() or busy else None
         finally:
             for _, matcher in self._compiling.values():
                 matcher.cancel()
             runner.close()
 
-    def _read_inbox(self, wait: bool) -> bool:
-        for _ in range(max(wait, self._inbox.qsize())):
-            match message := self._inbox.get():
+    def _read_inbox(self, patience: float | None) -> bool:
+        """Handle what has come, after waiting this many seconds for a first message. False on Shutdown."""
+        for _ in range(max(patience != 0, self._inbox.qsize())):
+            try:
+                message = self._inbox.get(timeout=patience)
+            except queue.Empty:
+                break
+            match message:
                 case Shutdown():
                     return False
-                case Submit(requests):
+                case Submit(requests, more):
+                    self._more_is_coming = more
                     for request in requests:
                         self._submit(request)
                     if len(requests) == _INTAKE and not (self._online and self._stats.running):

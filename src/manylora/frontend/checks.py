@@ -38,18 +38,18 @@ async def check_entries(entries: list[Entry]) -> list[Sampling | Pooling]:
         for entry in distinct.values()
     )
     checked = await entries[0].target.run(check_params) if slow else check_params()
-    prompts: dict[Target, list[list[int]]] = {entry.target: [] for entry in distinct.values()}
+    shares: dict[Target, list[Entry]] = {entry.target: [] for entry in distinct.values()}
     found = []
     for key, entry in zip(keys, entries, strict=True):
-        prompts[entry.target].append(entry.prompt.token_ids)
+        shares[entry.target].append(entry)
         entry.params, ours = checked[key]  # a copy, which the caller cannot change
         found.append(ours)
         if type(entry.priority) is not int or entry.priority:
             check_integer("priority", entry.priority)
         if entry.cache_salt and not (isinstance(entry.cache_salt, str) and entry.cache_salt.isprintable()):
             raise RequestError("cache_salt must be printable text.", "cache_salt")
-    for target, token_ids in prompts.items():
-        check_prompts(target, token_ids)
+    for target, share in shares.items():
+        _check_prompts(target, share)
     return found
 
 
@@ -77,8 +77,10 @@ def check_task(target: Target, task: str | None) -> None:
         raise RequestError(f"This model {_CAN_DO[target.info.task]}, and cannot {_TO_DO[wanted]}.", "model")
 
 
-def check_prompts(target: Target, prompts: list[list[int]]) -> None:
-    target.check_id_lists(prompts, "prompt")
+def _check_prompts(target: Target, entries: list[Entry]) -> None:
+    prompts = target.pack_ids([entry.prompt.token_ids for entry in entries], "prompt")
+    for entry, packed in zip(entries, prompts, strict=True):
+        entry.packed = packed
     if not all(prompts):
         raise RequestError("A prompt has no tokens; give at least one.", "prompt")
     target.check_length(max(map(len, prompts)))

@@ -76,21 +76,21 @@ class EngineClient:
         if self.death:
             raise EngineDeadError(*self.death.args) from self.death.__cause__
 
-    def submit(self, requests: Sequence[Request], trackers: Sequence[Tracker]) -> None:
+    def submit(self, requests: Sequence[Request], trackers: Sequence[Tracker], more: bool) -> None:
         self.enter()
         self.check_alive()
-        self.channel.send(Submit(requests))
+        self.channel.send(Submit(requests, more))
         self.trackers.update(zip([request.id for request in requests], trackers, strict=True))
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
         """The condition is tested after each batch of events."""
         done = self.enter().create_future()
-        if not condition():
-            self._watchers[done] = condition
-            try:
+        self._watchers[done] = condition  # first, or the channel's thread might change the stats and wake nobody
+        try:
+            if not condition():
                 await done
-            finally:
-                del self._watchers[done]
+        finally:
+            del self._watchers[done]
 
     async def load_adapter(self, ref: AdapterRef) -> Adapter:
         return await self._call(LoadAdapter, ref)
@@ -124,7 +124,8 @@ class EngineClient:
             self.death = self.death or _as_death(event)
         elif isinstance(event, Progress) and not event.updates:
             self.stats = event.stats
-            return
+            if not self._watchers:
+                return
         else:
             self.stats = event.stats if isinstance(event, Progress) else self.stats
             self._inbox.append(event)

@@ -62,7 +62,10 @@ class Frontend:
             weights = args.load_format != "dummy"
             self.folder = fetch_model(args.model, args.revision, weights=weights, token=args.hf_token, cache=cache)
             config = replace(args.engine_config(str(self.folder), ModelRegistry.registered()), online=not offline)
-            self._client = EngineClient(config, channel or choose_channel(args, offline or ProcessChannel), observer)
+            channel = channel or choose_channel(args, offline or ProcessChannel)
+            self.shares_lock = channel is offline
+            """Whether the engine runs in this process, and so competes for the interpreter's lock."""
+            self._client = EngineClient(config, channel, observer)
             undo.callback(self._client.close)
             self.catalog: Catalog[TextProfile] = Catalog(
                 self._client,
@@ -234,11 +237,11 @@ class Frontend:
             [Entry(target, each, params, priority, cache_salt or "") for each in prompts], request_id
         )
 
-    async def start(self, entries: list[Entry], request_id: str, *, streams: bool = True) -> Job:
+    async def start(self, entries: list[Entry], request_id: str, *, streams: bool = True, more: bool = False) -> Job:
         """As `submit`, for prompts that each have their own target and parameters."""
         checked = await check_entries(entries)
         await self._pause.wait()
-        job = Job(self._client, entries, checked, request_id, self._jobs.discard, streams=streams)
+        job = Job(self._client, entries, checked, request_id, self._jobs.discard, streams=streams, more=more)
         if entries:
             self._jobs.add(job)
         if self.args.enable_log_requests:

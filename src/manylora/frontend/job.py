@@ -27,6 +27,7 @@ class Job:
         on_done: Callable[["Job"], None],
         *,
         streams: bool = True,
+        more: bool = False,
     ) -> None:
         self.request_id = request_id
         self.finished_prompts = 0
@@ -48,7 +49,7 @@ class Job:
             else:
                 self._add_choices(index, entry, params, now, streams)
         self._unfinished = list(map(len, self._groups))
-        client.submit(self._requests, [tracker for group in self._groups for tracker in group])
+        client.submit(self._requests, [tracker for group in self._groups for tracker in group], more)
         self._versions = [target.version.retain() for target in {entry.target for entry in entries} if target.version]
         self._pending_prompt_logprobs = {
             index for index, entry in enumerate(entries) if getattr(entry.params, "prompt_logprobs", None) is not None
@@ -169,7 +170,7 @@ class Job:
         caller = self.caller
         request = Request(
             id=str(next(self._client.numbers)),
-            token_ids=entry.prompt.token_ids,
+            token_ids=entry.packed,
             params=params,
             adapter=entry.target.adapter,
             stream=streams,

@@ -84,22 +84,25 @@ class Target:
         return defaults
 
     def check_token_ids(self, token_ids: Iterable[int], param: str) -> None:
-        self.check_id_lists([list(token_ids)], param)
+        self.pack_ids([list(token_ids)], param)
 
-    def check_id_lists(self, lists: Iterable[list[int]], param: str) -> None:
-        flat = array("L")  # the quickest type to fill, and it turns away negative numbers
+    def pack_ids(self, lists: Iterable[list[int]], param: str) -> list["array[int]"]:
+        """Checked, and in the form that the engine keeps."""
+        packed = []
         try:
             for token_ids in lists:
-                flat.fromlist(token_ids)
+                packed.append(own := array("I"))  # unsigned: quicker to fill, and it turns away negative numbers
+                own.fromlist(token_ids)
         except (TypeError, OverflowError):
             raise RequestError(f"{param} must hold token ids, from 0 to {self.vocab_size - 1}.", param) from None
-        ids = np.asarray(flat)
+        ids = np.frombuffer(b"".join(packed), np.uint32)
         if ids.size and (wrong := int(ids.max())) >= self.vocab_size:
             owner = f"adapter {self.name!r}" if self.name else "the model"
             message = f"Token id {wrong} in {param} is outside the vocabulary of {owner} (0 to {self.vocab_size - 1})."
             if self.text.tokenizer and (token := self.text.tokenizer.vocabulary.added_tokens.get(wrong)):
                 message += f" The tokenizer has it as {token!r}, but no embedding was saved for it."
             raise RequestError(message, param)
+        return packed
 
     def check_length(self, longest: int) -> None:
         if longest > self.max_model_len - self.generates:

@@ -1,5 +1,6 @@
 """One sequence on the caller's side: what the engine has produced for it, as tokens, text and logprobs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -25,6 +26,8 @@ class Entry:
     params: SamplingParams | PoolingParams
     priority: int = 0
     cache_salt: str = ""
+    packed: Sequence[int] = ()
+    """The prompt's ids as an array, once they are checked."""
 
 
 class Listener(Protocol):

@@ -164,6 +164,8 @@ class Runner:
             kv_pages=self.limits.pools[0].pages if self.limits.pools else 0,
             adapter_memory=budgets.adapters,
             host_adapter_memory=budgets.host_adapters,
+            step_tokens=self.limits.step_tokens,
+            step_inputs=self.limits.rows,
         )
 
     def close(self) -> None:
@@ -197,11 +199,7 @@ class Runner:
             first = stop
         spans = Spans(plan.rows, plan.starts, plan.counts, groups)
         if self._pooler:
-            seconds = [
-                count if (at := p.second_segment) is None else at
-                for p, count in zip(plan.pooling, plan.counts, strict=True)
-            ]
-            hidden = self.backend.run(spans, plan.token_ids, spans.positions >= np.repeat(seconds, plan.counts))
+            hidden = self.backend.run(spans, plan.token_ids, _token_types(plan))
             return Forward(
                 pooled=self._pooler.pool(hidden, spans, plan.token_ids, plan.pooling, self.backend.heads(groups))
             )
@@ -246,6 +244,16 @@ class Runner:
             prompt_logprobs=[[entry for wait in chunks for entry in wait()] for chunks in prompt_logprobs],
             pooled=pooled(),
         )
+
+
+def _token_types(plan: Plan) -> np.ndarray | None:
+    seconds = [params.second_segment for params in plan.pooling]
+    if all(at is None for at in seconds):
+        return None
+    firsts = np.minimum(
+        [count if at is None else at for at, count in zip(seconds, plan.counts, strict=True)], plan.counts
+    )
+    return np.repeat(np.tile([False, True], len(firsts)), np.column_stack([firsts, plan.counts - firsts]).ravel())
 
 
 def _fitting_length(config: EngineConfig, wanted: int, room: float) -> int:

@@ -20,11 +20,14 @@ class Line(list["Sequence"]):
     tokens = 0
 
     def add(self, sequence: "Sequence") -> None:
-        insort(self, sequence, key=ORDER)
+        if self and sequence.order < self[-1].order:
+            insort(self, sequence, key=ORDER)
+        else:
+            self.append(sequence)
         self.tokens += sequence.prompt_length
 
     def discard(self, sequence: "Sequence") -> None:
-        del self[bisect_left(self, sequence.order, key=ORDER)]
+        del self[0 if self[0] is sequence else bisect_left(self, sequence.order, key=ORDER)]
         self.tokens -= sequence.prompt_length
 
 

@@ -119,6 +119,7 @@ class Result:
     logprobs: Mapping[int, list[Logprobs]] = field(default_factory=dict)
     prompt_logprobs: Sequence[list[Logprobs]] = ()
     pooled: Sequence[np.ndarray] = ()
+    """One that has overflowed is NaN throughout."""
 
 
 class Upload(NamedTuple):

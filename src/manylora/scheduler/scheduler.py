@@ -38,6 +38,8 @@ class Scheduler:
         self._sequences: dict[str, Sequence] = {}
         self._queue = Queue(limits, self.residency, fair)
         self._rows = list(reversed(range(limits.rows)))
+        if not limits.generates:  # pooling keeps nothing in a row, so the step in flight takes none from the next
+            self._rows *= 2
         self._updates: list[Update] = []
         self._preemptions = self._prefix_queries = self._prefix_hits = self._steps = self._step_tokens = 0
 
@@ -126,8 +128,8 @@ class Scheduler:
 
     def _admit(self, spans: list[tuple[Sequence, int]], budget: Budget) -> None:
         for sequence in self._queue.ready() if self._rows and budget else ():
-            fits = budget and (self._limits.generates or sequence.length <= budget.tokens)
-            if not fits or self._start(sequence) is Admission.FULL:
+            fits = self._limits.generates or (sequence.length <= budget.tokens and len(spans) < self._limits.rows)
+            if not (budget and fits) or self._start(sequence) is Admission.FULL:
                 break
             if sequence.row >= 0:
                 self._add_span(spans, sequence, budget)
@@ -181,13 +183,14 @@ class Scheduler:
         spans = [span for digest in digests for span in by_adapter[digest]]
         starts = [sequence.launched for sequence, _ in spans]
         token_ids = np.full(sum(count for _, count in spans), LAST_SAMPLED, np.int32)
+        places = token_ids.view(np.uint32).data  # quicker to fill than the array itself
         ending, scored, scorings, first = [], [], [], 0
         for index, (sequence, count) in enumerate(spans):
             start = sequence.launched
             sequence.launched = stop = start + count
             if start < len(sequence.tokens):
                 known = sequence.tokens[start:stop]
-                token_ids[first : first + len(known)] = known
+                places[first : first + len(known)] = known
                 if sequence.unscored and (scoring := _scoring(sequence, start, stop, first)):
                     scored.append(sequence)
                     scorings.append(scoring)
@@ -221,7 +224,7 @@ class Scheduler:
                 self._overflow(sequence)
         for sequence, pooled in zip(step.ending, result.pooled, strict=False):
             if not sequence.finished:
-                self._finish(sequence, "stop", pooled) if np.isfinite(pooled).all() else self._overflow(sequence)
+                self._finish(sequence, "stop", pooled) if math.isfinite(pooled[0]) else self._overflow(sequence)
         places = (
             self._speculator.verify(step, result) if self._speculator and step.drafts else range(len(result.tokens))
         )
