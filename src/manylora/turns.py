@@ -34,6 +34,7 @@ class Turns:
         self._queues: dict[Hashable, deque[_Work]] = {}
         self._busy: Counter[Hashable] = Counter()
         self._resting_until: OrderedDict[Hashable, float] = OrderedDict()
+        self._barred_until: dict[Hashable, float] = {}
         self._unfinished: set[Future[Any]] = set()
         self._threads = 0
 
@@ -53,6 +54,14 @@ class Turns:
     async def run(self, owner: Hashable, work: Callable[..., R], *arguments: Any) -> R:
         return await asyncio.wrap_future(self.submit(owner, work, *arguments))
 
+    def bar(self, owner: Hashable, seconds: float) -> None:
+        """Start none of this owner's work for so long, even on an idle thread."""
+        with self._changed:
+            now = time.monotonic()
+            self._barred_until = {each: until for each, until in self._barred_until.items() if until > now}
+            self._barred_until[owner] = now + seconds
+            self._changed.notify()
+
     def fail(self, error: BaseException) -> None:
         """Give this error to all who wait. Work under way runs on, and its result is dropped."""
         with self._changed:
@@ -67,9 +76,12 @@ class Turns:
 
     def _serve_one(self) -> bool:
         with self._changed:
-            if not (owners := self._changed.wait_for(self._eligible, _IDLE_SECONDS)):
-                self._threads -= 1
-                return False
+            while not (owners := self._eligible(now := time.monotonic())):
+                bars = [self._barred_until[each] - now for each in self._queues if each in self._barred_until]
+                patience = min([seconds for seconds in bars if seconds > 0], default=_IDLE_SECONDS)
+                if not self._changed.wait(patience) and not self._queues:
+                    self._threads -= 1
+                    return False
             owner = min(owners, key=lambda each: max(self._queues[each][0].queued_at, self._resting_until.get(each, 0)))
             future, call, _ = self._queues[owner].popleft()
             if not self._queues[owner]:
@@ -89,8 +101,10 @@ class Turns:
         del future, error  # the error's traceback holds this frame
         return True
 
-    def _eligible(self) -> list[Hashable]:
-        return [owner for owner in self._queues if self._busy[owner] < self._each]
+    def _eligible(self, now: float) -> list[Hashable]:
+        return [
+            each for each in self._queues if self._busy[each] < self._each and self._barred_until.get(each, 0) <= now
+        ]
 
     def _finish(self, owner: Hashable, future: Future[Any], start: float) -> None:
         with self._changed:

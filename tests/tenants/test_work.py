@@ -5,11 +5,13 @@ import json
 import logging
 import socket
 import threading
+import time
 from urllib.parse import urlsplit
 
 import httpx
 import llguidance
 import pytest
+from starlette.responses import Response
 
 from manylora import AsyncEngineArgs, AsyncLLM
 from manylora.caller import Caller, acting_for
@@ -90,11 +92,45 @@ def test_escapes_are_followed_from_one_piece_of_a_body_to_the_next(monkeypatch, 
         assert bool(guard.shape_problem(body.encode())) == (depth > guard.MAX_NESTING)
 
 
-async def test_too_long_is_known_after_the_first_of_many_long_texts(post, monkeypatch):
+async def test_a_body_is_inspected_as_it_arrives_and_only_up_to_its_problem(post, monkeypatch):
+    async def arriving(item):
+        yield b'{"prompt":"Hi","max_tokens":1,"ignored":['
+        for _ in range(40):
+            yield item * (2**18 // len(item))
+        yield b"0]}"
+
+    inspected = calls_of(monkeypatch, guard._Shape, "problem")
+    assert "strings, lists and objects" in (await post(raw=arriving(b"[],"))).text
+    assert sum(len(piece) for _, (_, piece) in inspected) < 3 * 2**20
+    assert (await post(raw=arriving(b'"%b",' % (b"[" * 1000)))).status_code == 200
+    assert max(len(piece) for _, (_, piece) in inspected) < 2 * 2**20
+    assert threading.current_thread() not in {thread for thread, _ in inspected}
+
+
+async def test_the_wait_for_an_inspection_is_not_the_clients_delay(monkeypatch):
+    async def arriving():
+        for _ in range(2):
+            yield b" " * guard._PIECE_BYTES
+
+    monkeypatch.setattr(guard._Shape, "problem", lambda *_: time.sleep(0.05))
+    app = Guard(Response(), HttpSettings(client_timeout=0.01))
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test") as client:
+        assert (await client.post("/", content=arriving())).status_code == 200
+
+
+async def test_too_long_is_known_from_the_start_of_the_first_of_many_long_texts(post, monkeypatch):
     encoded = calls_of(monkeypatch, Tokenizer, "encode")
     answer = await post(prompt=[f"{number} " + "a" * 600_000 for number in range(31)])
     assert "maximum context length" in answer.text
-    assert [len(texts) for _, (_, texts) in encoded] == [1]
+    assert sum(len(text) for _, (_, texts) in encoded for text in texts) < 20_000
+
+
+async def test_a_text_that_is_too_long_to_run_can_still_be_counted_or_cut(post):
+    text = "a" * 40_000
+    assert (await post("/tokenize", prompt=text)).json()["count"] == len(text)
+    counted = await post("/v1/messages/count_tokens", messages=[{"role": "user", "content": text}])
+    assert counted.json()["input_tokens"] > len(text)
+    assert (await post(prompt=text, max_tokens=1, truncate_prompt_tokens=9)).json()["usage"]["prompt_tokens"] == 9
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -152,6 +188,17 @@ def test_owners_take_turns_on_threads():
     go_on.set()
     backlog[-1].result()
     assert order.index("quiet") <= 1
+
+
+def test_a_barred_owner_leaves_the_thread_idle_until_the_bar_ends():
+    turns = Turns("test", threads=1, each=1)
+    turns.bar("hog", 1000)
+    barred = turns.submit("hog", int)
+    for _ in range(3):
+        turns.submit("quiet", int).result()
+    assert not barred.done()
+    turns.bar("hog", 0.01)
+    assert barred.result(60) == 0
 
 
 def test_a_tenant_keeps_some_of_the_queue_when_another_fills_it(engine, monkeypatch):

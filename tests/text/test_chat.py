@@ -81,8 +81,22 @@ def test_mistakes_are_request_errors(arguments, given, cause):
 )
 def test_the_sandbox_stops_a_runaway_template_and_carries_on(arguments, sandbox, template, cause):
     with pytest.raises(RequestError, match=cause):
-        asyncio.run(sandbox.render(arguments(chat_template=template)))
+        asyncio.run(sandbox.render(arguments(chat_template=template), template))
     assert asyncio.run(sandbox.render(arguments(chat_template="{{ 1 + 1 }}"))) == ["2"]
+
+
+async def test_after_a_loop_its_owner_gets_short_turns_but_no_long_one(arguments, sandbox, monkeypatch):
+    quick, slow = sandbox._lanes
+    monkeypatch.setattr("manylora.text.sandbox._BAR", 1000)
+    monkeypatch.setattr(quick, "render", lambda given: "quick" if given.get("easy") else None)
+    monkeypatch.setattr(slow, "render", lambda given: None if given.get("loops") else "slow")
+    with pytest.raises(RequestError, match="more than 1 s"):
+        await sandbox.render(arguments() | {"loops": True}, "hog")
+    barred = asyncio.create_task(sandbox.render(arguments(), "hog"))
+    for _ in range(3):
+        assert await sandbox.render(arguments() | {"easy": True}, "hog") == ["quick"]
+        assert await sandbox.render(arguments(), "quiet") == ["slow"]
+    assert barred.cancel()
 
 
 async def test_looping_templates_wait_for_one_another_and_others_do_not(arguments, sandbox):

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import copy
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -95,6 +96,8 @@ class Frontend:
             undo.pop_all()
         threads = Turns("manylora-text", _TEXT_THREADS, each=_TEXT_THREADS // 3)
         self.base = Target(args, self.info, self._profiles.base, TemplateSandbox(config.hang_timeout), threads)
+        self._counting_base = copy.copy(self.base)
+        self._counting_base.runs = False
         self._owner: int | None = os.getpid()
         atexit.register(self.shutdown)
 
@@ -202,9 +205,10 @@ class Frontend:
         self._enter()
         if runs:
             await self._pause.wait()
+        base = self.base if runs else self._counting_base
         if not name or name in self._base_names:
-            return self.base
-        return self.base.with_adapter(await self.catalog.acquire(name))
+            return base
+        return base.with_adapter(await self.catalog.acquire(name))
 
     async def open(self, request: LoRARequest | None, *, runs: bool = True) -> Target:
         """As `resolve`, for the version that lies at a request's path now."""
@@ -215,7 +219,7 @@ class Frontend:
         self._enter()
         if runs:
             await self._pause.wait()
-        return self.base.with_adapter(await self._hold(request), request)
+        return (self.base if runs else self._counting_base).with_adapter(await self._hold(request), request)
 
     async def submit(
         self,

@@ -17,7 +17,7 @@ from manylora.settings.args import EngineArgs
 from manylora.text import chat, omissions
 from manylora.text.chat import ChatOptions
 from manylora.text.profile import TextProfile
-from manylora.text.prompts import Prompt, PromptEncoder, Text, TokenizeOptions, need_tokenizer
+from manylora.text.prompts import Prompt, PromptEncoder, Text, TokenizeOptions, need_tokenizer, too_long
 from manylora.text.sandbox import TemplateSandbox
 from manylora.text.tokenizer import Tokenizer
 from manylora.turns import Turns
@@ -54,10 +54,12 @@ class Target:
         if text.max_length and not self.generates:
             self.max_model_len = min(self.max_model_len, text.max_length)
         self._held = version is not None
+        self.runs = True
+        """False if its texts are only tokenized, and so may be longer than the model takes."""
 
     def with_adapter(self, version: Version[TextProfile], request: LoRARequest | None = None) -> "Target":
         target = Target(self.args, self.info, version.text, self.sandbox, self._threads, version)
-        target.lora_request = request
+        target.lora_request, target.runs = request, self.runs
         return target
 
     def __enter__(self) -> Self:
@@ -106,12 +108,7 @@ class Target:
 
     def check_length(self, longest: int) -> None:
         if longest > self.max_model_len - self.generates:
-            room = ", with its output" if self.generates else ""
-            raise RequestError(
-                f"A prompt has {longest} tokens, but the model's maximum context length is {self.max_model_len} tokens"
-                f"{room}. Shorten it, or set truncate_prompt_tokens (-1 keeps as much as fits).",
-                "prompt",
-            )
+            raise too_long(longest, self.max_model_len, ", with its output" if self.generates else "")
 
     async def run(self, work: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Do a request's work off the event loop, in its caller's turn."""
@@ -215,7 +212,7 @@ class Target:
         return texts
 
     def _encoder(self, options: TokenizeOptions | None) -> PromptEncoder:
-        return PromptEncoder(self.text, options or TokenizeOptions(), self.max_model_len, self.generates)
+        return PromptEncoder(self.text, options or TokenizeOptions(), self.max_model_len, self.generates, self.runs)
 
     @property
     def _owner(self) -> Hashable:

@@ -21,7 +21,7 @@ from manylora.frontend.outputs import RequestOutput
 from manylora.frontend.params import RequestOutputKind, SamplingParams
 from manylora.frontend.target import Target
 from manylora.text.chat import ChatOptions
-from manylora.text.prompts import Prompt
+from manylora.text.prompts import Prompt, TokenizeOptions
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -156,7 +156,8 @@ class ManyloraLM(TemplateLM):
             continue_final_message=not add_generation_prompt,
             chat_template_kwargs=self._template_args,
         )
-        return self._wait(self._model.tokenize_chats([chat_history], options))[0].text or ""
+        cut = TokenizeOptions(truncate_prompt_tokens=-1)  # the text stays whole, and is not refused for its length
+        return self._wait(self._model.tokenize_chats([chat_history], options, cut))[0].text or ""
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:

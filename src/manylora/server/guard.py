@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Collection
+import time
+from collections.abc import AsyncIterator, Callable, Collection
 
 import numpy as np
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from manylora.caller import acting_for, current_caller
@@ -30,30 +32,48 @@ class _Refusal(Exception):
     """Holds a status and a message."""
 
 
+class _Shape:
+    """Finds JSON text that is too deep or has too many parts, as it arrives, in linear time and without parsing it."""
+
+    def __init__(self) -> None:
+        self._depth, self._values, self._objects, self._in_string, self._escaped = 0, 0, 0.0, False, False
+
+    def problem(self, more: bytes) -> str | None:
+        # In pieces, so that no call holds the interpreter's lock for long.
+        pieces = (more[start : start + _PIECE_BYTES] for start in range(0, len(more), _PIECE_BYTES))
+        return next(filter(None, map(self._read, pieces)), None)
+
+    def _read(self, text: bytes) -> str | None:
+        text = text[self._escaped :]
+        self._escaped = False
+        if b"\\" in text:
+            text = text.replace(b"\\\\", b"")
+            self._escaped = text.endswith(b"\\")
+            text = text.replace(b'\\"', b"")
+        if self._in_string and b'"' not in text:
+            return None
+        piece = np.frombuffer(text.translate(_STEPS, _NOT_STRUCTURE), np.int8)
+        if not piece.size:
+            return None
+        quotes = piece == ord('"')
+        inside = np.logical_xor.accumulate(quotes) ^ self._in_string
+        steps = piece[~(inside | quotes)]
+        if self._depth + steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
+            return f"The JSON body nests more than {MAX_NESTING} levels deep."
+        self._depth, self._in_string = self._depth + int(steps.sum()), inside[-1]
+        self._values += int(np.count_nonzero(steps == 0))
+        self._objects += int(np.count_nonzero(steps == 1)) + np.count_nonzero(quotes) / 2
+        if self._objects > MAX_OBJECTS:
+            return f"The JSON body has over {MAX_OBJECTS:,} strings, lists and objects. Split the request."
+        if self._values > MAX_VALUES:
+            return f"The JSON body has over {MAX_VALUES:,} values. Split the request."
+        return None
+
+
 def shape_problem(body: bytes) -> str | None:
-    """Why JSON text is too deep or has too many parts, found in linear time and without parsing it."""
     if len(body) < MAX_OBJECTS and body.count(b"[") + body.count(b"{") <= MAX_NESTING:
         return None
-    depth, values, objects, in_string, escaped = 0, 0, 0.0, False, False
-    for start in range(0, len(body), _PIECE_BYTES):  # in pieces, so that no call holds the interpreter's lock for long
-        text = body[start + escaped : start + _PIECE_BYTES].replace(b"\\\\", b"")
-        escaped = text.endswith(b"\\")
-        piece = np.frombuffer(text.replace(b'\\"', b"").translate(_STEPS, _NOT_STRUCTURE), np.int8)
-        if not piece.size:
-            continue
-        quotes = piece == ord('"')
-        inside = np.logical_xor.accumulate(quotes) ^ in_string
-        steps = piece[~(inside | quotes)]
-        if depth + steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
-            return f"The JSON body nests more than {MAX_NESTING} levels deep."
-        depth, in_string = depth + int(steps.sum()), inside[-1]
-        values += int(np.count_nonzero(steps == 0))
-        objects += int(np.count_nonzero(steps == 1)) + np.count_nonzero(quotes) / 2
-        if objects > MAX_OBJECTS:
-            return f"The JSON body has over {MAX_OBJECTS:,} strings, lists and objects. Split the request."
-        if values > MAX_VALUES:
-            return f"The JSON body has over {MAX_VALUES:,} values. Split the request."
-    return None
+    return _Shape().problem(body)
 
 
 def headers_of(scope: Scope) -> dict[str, str]:
@@ -96,28 +116,42 @@ class Guard:
             raise _Refusal(413, f"The body is over {limit} bytes. Split the request, or raise --max-body-bytes.")
 
     async def _read(self, receive: Receive) -> bytes | None:
-        """The body, or None if the client left."""
-        body = bytearray()
+        """The body, or None if the client left. Nothing more is kept or inspected of one that has a problem."""
+        inspections, flow, shape = self._inspections, current_caller().flow, _Shape()
+        pieces: list[bytes] = []
+        problem = None
         try:
-            async with asyncio.timeout(self._settings.client_timeout):
-                while (message := await receive())["type"] == "http.request":
-                    body += message.get("body", b"")
-                    self._check_size(len(body))
-                    if not message.get("more_body"):
-                        break
-                else:
-                    return None
-        except TimeoutError:
-            seconds = self._settings.client_timeout
-            raise _Refusal(408, f"The body did not arrive within {seconds:g} s (--client-timeout).") from None
-        whole = bytes(body)
-        if len(whole) < _INLINE_BYTES:
-            problem = shape_problem(whole)
-        else:
-            problem = await self._inspections.run(current_caller().flow, shape_problem, whole)
+            async for piece in self._pieces(receive):
+                if not problem:
+                    pieces.append(piece)
+                    if len(pieces) == 1 and len(piece) < _INLINE_BYTES:  # so it is the whole body
+                        problem = shape_problem(piece)
+                    else:
+                        problem = await inspections.run(flow, shape.problem, piece)
+        except ClientDisconnect:
+            return None
         if problem:
             raise _Refusal(400, problem)
-        return whole
+        return pieces[0] if len(pieces) == 1 else await inspections.run(flow, b"".join, pieces)
+
+    async def _pieces(self, receive: Receive) -> AsyncIterator[bytes]:
+        """The body as it arrives. Only the wait for the client counts towards its timeout."""
+        patience, size, more = self._settings.client_timeout, 0, True
+        while more:
+            chunks, end, start = [], size + _PIECE_BYTES, time.monotonic()
+            try:
+                async with asyncio.timeout(patience):
+                    while more and size < end:
+                        if (message := await receive())["type"] != "http.request":
+                            raise ClientDisconnect
+                        chunks.append(message.get("body", b""))
+                        size, more = size + len(chunks[-1]), message.get("more_body", False)
+                        self._check_size(size)
+            except TimeoutError:
+                seconds = self._settings.client_timeout
+                raise _Refusal(408, f"The body did not arrive within {seconds:g} s (--client-timeout).") from None
+            patience -= time.monotonic() - start
+            yield b"".join(chunks)
 
 
 def _before_last(send: Send, finish: Callable[[], None]) -> Send:

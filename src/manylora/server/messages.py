@@ -65,7 +65,7 @@ async def create(body: MessagesRequest, request: Request) -> Response:
 async def count_tokens(body: MessagesRequest, request: Request) -> Response:
     """The length of the prompt that /v1/messages would make."""
     chat = _as_chat(body)
-    with await service_of(request).engine.resolve(body.model) as model:
+    with await service_of(request).engine.resolve(body.model, runs=False) as model:
         prompt = await tokenize_turn(request, model, chat)
         return json_response({"input_tokens": len(prompt.token_ids)}, format_identity(model.name, model.digest))
 

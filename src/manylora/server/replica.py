@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 _CUT_OFF = "The server is stopping, and this request did not finish within --shutdown-timeout. Retry."
 _STATS_SECONDS = 10
+_SWITCH_SECONDS = 5e-4
+"""After each system call, the event loop waits this long for a thread that writes a large answer."""
 _LINGER_SECONDS = 2
 """How long a replica whose engine has died still answers 503, so that probes and callers can read the cause."""
 
@@ -39,6 +42,7 @@ def run(
     metrics = Metrics()
     engine = AsyncLLM.from_engine_args(args, observer=metrics, channel=channel)
     gc.freeze()  # Otherwise each full collection walks all that start-up imported, and every stream waits for it.
+    sys.setswitchinterval(_SWITCH_SECONDS)
     try:
         uvloop.run(serve(Service(engine=engine, metrics=metrics, **options), listener, modules))
     finally:

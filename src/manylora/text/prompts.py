@@ -12,6 +12,9 @@ from manylora.text.tokenizer import Frame, Tokenizer
 
 Text = str | list[int]
 
+_FEWEST_PROBED = 2**14
+_CUT_TOKENS = 256
+"""A word that is cut off may have this many more tokens than the whole of it."""
 _NO_FRAME = Frame([], [], [])
 _PLAIN_PAIR = Frame([], [], [], second_segment=0)
 
@@ -48,6 +51,14 @@ class TokenizeOptions:
                 raise RequestError(f"{name} is {value!r}; use 0 for no limit, or a number of tokens.", name)
 
 
+def too_long(count: object, most: int, room: str = "") -> RequestError:
+    return RequestError(
+        f"A prompt has {count} tokens, but the model's maximum context length is {most} tokens{room}. "
+        "Shorten it, or set truncate_prompt_tokens (-1 keeps as much as fits).",
+        "prompt",
+    )
+
+
 def need_tokenizer(profile: TextProfile, purpose: str, param: str | None = None) -> Tokenizer:
     if profile.tokenizer is None:
         raise RequestError(f"{purpose} needs a tokenizer, but the engine was started with skip_tokenizer_init.", param)
@@ -57,7 +68,10 @@ def need_tokenizer(profile: TextProfile, purpose: str, param: str | None = None)
 class PromptEncoder:
     """One call's options, applied to one model's texts. Token ids pass through, and are only ever cut."""
 
-    def __init__(self, profile: TextProfile, options: TokenizeOptions, max_length: int, generates: bool) -> None:
+    def __init__(
+        self, profile: TextProfile, options: TokenizeOptions, max_length: int, generates: bool, must_fit: bool = False
+    ) -> None:
+        """`must_fit`: they are to be run, and not only counted."""
         self._profile = profile
         self._options = options
         framed = options.add_special_tokens
@@ -81,6 +95,8 @@ class PromptEncoder:
         self.instruction = profile.prompts[name] if name is not None else "" if generates else profile.default_prompt
         if length := profile.sentences.lengths.get(name or ""):
             self._keep = min(self._keep or max_length, length)
+        is_cut = self._keep or options.max_tokens_per_query or options.max_tokens_per_doc
+        self._most_tokens = max_length if must_fit and not is_cut else None
 
     @property
     def cuts_text(self) -> bool:
@@ -140,9 +156,20 @@ class PromptEncoder:
         if not texts:
             return list(items)  # type: ignore[arg-type]
         tokenizer = need_tokenizer(self._profile, "A text prompt", "prompt")
-        encoded = tokenizer.encode([self._prepare(instruction + text) for text in texts])
+        prepared = [self._prepare(instruction + text) for text in texts]
+        self._check_start(max(prepared, key=len), tokenizer)
+        encoded = tokenizer.encode(prepared)
         by_text = dict(zip(texts, encoded, strict=True))
         return [by_text[item] if isinstance(item, str) else item for item in items]
+
+    def _check_start(self, text: str, tokenizer: Tokenizer) -> None:
+        """Refuse a text whose start alone is too long, without tokenizing the rest."""
+        most = self._most_tokens
+        if not most or len(text) <= 2 * (start := max(8 * most, _FEWEST_PROBED)):
+            return
+        count = len(tokenizer.encode([text[:start]])[0]) - _CUT_TOKENS
+        if count > most:
+            raise too_long(f"over {count}", most)
 
     def _prepare(self, text: str) -> str:
         if len(text) > self._max_characters:

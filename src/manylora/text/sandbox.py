@@ -22,6 +22,8 @@ from manylora.turns import Turns
 CPU_SECONDS = 1.0
 """For each conversation."""
 QUICK_SECONDS = 0.2
+_BAR = 4
+"""Who has used up the limit waits this many times as long for another long turn: loops must not take a whole core."""
 MEMORY_BYTES = 2**29
 EXTRA_CHARACTERS = 2**20
 """How much a conversation's text may exceed twice the size of its input."""
@@ -44,10 +46,16 @@ class TemplateSandbox:
             lane.close()
 
     async def _render(self, arguments: Mapping[str, Any], owner: Hashable) -> str:
-        for lane in self._lanes:
-            if (text := await lane.turns.run(owner, lane.render, arguments)) is not None:
-                return text
-        raise RequestError(f"The chat template ran for more than {CPU_SECONDS:g} s.", "messages")
+        quick, slow = self._lanes
+
+        def last_try() -> str:
+            if (text := slow.render(arguments)) is None:
+                slow.turns.bar(owner, _BAR * CPU_SECONDS)
+                raise RequestError(f"The chat template ran for more than {CPU_SECONDS:g} s.", "messages")
+            return text
+
+        text = await quick.turns.run(owner, quick.render, arguments)
+        return await slow.turns.run(owner, last_try) if text is None else text
 
 
 class _Lane:
