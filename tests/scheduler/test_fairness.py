@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from manylora.protocol import Request, Sampling
-from manylora.scheduler.plan import Limits, Pool
+from manylora.scheduler.plan import Limits, Pace, Pool
 from manylora.scheduler.queue import PATIENCE
 from manylora.scheduler.residency import Residency
 from tests.scheduler.test_scheduler import FakeEngine, adapter, expected_tokens, turns
@@ -169,3 +169,49 @@ def test_placing_an_adapter_takes_no_more_work_among_thousands():
         return next(lines)
 
     assert lines_to_place(10_000) < 2 * lines_to_place(100)
+
+
+NOISE = {
+    "rows": [{"count": 900, "max_tokens": 50}],
+    "prompts": [{"count": 60, "prompt": 300}],
+    "none-left-running": [{"count": 900, "prompt": 16, "max_tokens": 1}],
+    "two-tenants": [{"count": 900, "max_tokens": 50}, {"count": 60, "prompt": 100, "tenant": "second"}],
+}
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("noise", NOISE)
+def test_each_return_of_a_quiet_tenant_waits_only_for_the_step_under_way(noise, overlap):
+    engine = Engine(pace=Pace(16, 1000)) if overlap else Engine()
+    engine.overlap = overlap
+    engine.steps_to_first_token(*engine.send(max_tokens=1, tenant="quiet"))
+    for flood in NOISE[noise]:
+        engine.send(**{"tenant": "hog"} | flood)
+    for pause in [7, 8, 9] * 4:
+        turns(engine, pause)
+        assert not engine.in_flight or len(engine.in_flight[0].plan.token_ids) < 8
+        engine.plans.clear()
+        engine.steps_to_first_token(*engine.send(prompt=12, max_tokens=1, tenant="quiet"))
+        assert len(engine.plans[0].token_ids) == 12 and len(engine.plans) <= 1 + overlap
+
+
+def test_a_quiet_tenants_steps_earn_the_noisy_one_no_credit():
+    engine = Engine()
+    hog = engine.send(900, tenant="hog")
+    for _ in range(50):
+        turns(engine, 5)
+        engine.steps_to_first_token(*engine.send(prompt=16, max_tokens=1, tenant="quiet"))
+    turns(engine, 2)
+    before, quiet = engine.generated(hog), engine.send(200, tenant="quiet")
+    turns(engine, 60)
+    assert (engine.generated(hog) - before) / engine.generated(quiet) == pytest.approx(1, rel=0.2)
+
+
+@pytest.mark.parametrize(("flow", "pace"), [("fairness_id", Pace(16, 1000)), ("tenant", Pace(1000, 1000))])
+def test_steps_stay_queued_without_tenants_and_when_they_are_short(flow, pace):
+    engine = Engine(pace=pace)
+    engine.steps_to_first_token(*engine.send(max_tokens=1, **{flow: "quiet"}))
+    engine.send(60, prompt=300, **{flow: "hog"})
+    for _ in range(20):
+        engine.turn()
+        assert engine.in_flight

@@ -59,7 +59,7 @@ class FakeEngine:
         launched = step and (step, self.forward(step.plan))
         if self.in_flight:
             scheduler.commit(*self.in_flight)
-        self.in_flight = launched if launched and self.overlap and not step.drafts else None
+        self.in_flight = launched if launched and self.overlap and not scheduler.runs_alone(step) else None
         if launched and not self.in_flight:
             scheduler.commit(*launched)
         for update in scheduler.take_updates():

@@ -116,7 +116,7 @@ class Engine:
                     scheduler.commit(in_flight[0], in_flight[1]())
                     self._report()
                 in_flight = (step, runner.finish(forward, step.ending)) if step and forward else None
-                if in_flight and (not self._overlap or in_flight[0].drafts):
+                if in_flight and (not self._overlap or scheduler.runs_alone(in_flight[0])):
                     scheduler.commit(in_flight[0], in_flight[1]())
                     in_flight = None
                 patience = 0 if self._report() or busy else None

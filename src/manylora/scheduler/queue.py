@@ -24,6 +24,8 @@ _DOMINANT_SHARE = 1 / 8
 """Of the running sequences. An adapter that holds fewer keeps them: in a varied batch, rows come free soon enough."""
 _EXPRESS_BURST = 4
 _MAX_DEBTS = 16_384
+_RETURN_STEPS = 16_384
+"""For how long a tenant that has finished is expected back."""
 
 
 class Queue:
@@ -38,6 +40,7 @@ class Queue:
         self._priorities: Counter[int] = Counter()
         self._warm = self._steps = self._starts_since_promotion = self._express_credit = 0
         self._shut_out: Sequence | None = None  # of a tenant that has nothing running, for lack of adapter memory
+        self._idle_tenants: OrderedDict[object, int] = OrderedDict()  # since which step
         self._weights = 0.0
         self._now = 0.0
         """The service of a flow that has had its fair share. An idle flow saves up no credit beyond it."""
@@ -50,6 +53,7 @@ class Queue:
         key = (request.tenant or request.fairness_id or (sequence.digest,)) if self._fair else None
         if (flow := self._flows.get(key)) is None:
             flow = self._flows[key] = Flow(key, bool(request.tenant), 0, self._debts.pop(key, 0.0))
+            self._idle_tenants.pop(key, None)
         self._weights += request.weight - flow.weight
         flow.weight, sequence.flow = request.weight, flow
         if not flow.cold and not flow.warm:
@@ -69,6 +73,8 @@ class Queue:
         if not (flow.running or flow.cold or flow.warm):
             del self._flows[flow.key]
             self._weights -= flow.weight
+            if flow.is_tenant:
+                self._idle_tenants[flow.key] = self._steps
             if not self._flows or len(self._debts) >= _MAX_DEBTS:
                 self._debts.clear()
             if self._flows and flow.served > self._now:
@@ -91,7 +97,11 @@ class Queue:
         for sequence, count in spans:
             sequence.flow.served += count / sequence.flow.weight
             tokens += count
-        self._now += tokens / self._weights
+        now = self._now + tokens / self._weights
+        if spans[0][0].flow.is_tenant:
+            # After a step of one tenant's own, it would stay ahead of the rest, and newcomers would start in debt.
+            now = min(now, max(sequence.flow.served for sequence, _ in spans))
+        self._now = max(self._now, now)
         self._steps += 1
         self._express_credit = min(self._express_credit + tokens, _EXPRESS_BURST * self._express_price)
 
@@ -163,12 +173,16 @@ class Queue:
 
     def claims(self) -> list[Sequence]:
         """The next sequence of each flow that is crowded out. It starts ahead of the rest, if need be in their rows."""
-        if len(self._flows) < 2 or not self._warm or (largest := self._largest()) is None:
+        if len(self._flows) < 2 or not self._warm:
             return []
-        crowded = [flow for flow in self._flows.values() if flow.warm and self._crowds(largest, flow)]
+        largest, waiting = self._largest(), (flow for flow in self._flows.values() if flow.warm)
+        if largest:
+            crowded = [flow for flow in waiting if self._crowds(largest, flow)]
+        else:  # a backlog of requests for one token each has none running between steps
+            crowded = [] if self.running else list(filter(self._is_quiet, waiting))
         heads = [head for flow in crowded if (head := next(filter(self._has_adapter, flow.warm), None))]
-        heads.sort(key=lambda head: (head.flow.band(head), head.flow.served, head.order))
-        best = 0 if largest.is_tenant else min(self._priorities)
+        heads.sort(key=lambda head: (head.flow.band(head), not self._is_quiet(head.flow), head.flow.served, head.order))
+        best = min(self._priorities) if largest and not largest.is_tenant else 0
         claims, tokens = [], 0
         for head in heads:
             if head.flow.band(head) > best or tokens > self._limits.step_tokens // 2:
@@ -177,16 +191,28 @@ class Queue:
             tokens += head.length
         return claims
 
-    def take_express(self, started: list[Sequence]) -> bool:
-        """Whether these claims get a step to themselves, which spares a quiet tenant the wait for a full one.
+    def take_express(self, started: list[Sequence]) -> list[Sequence]:
+        """Those of these claims that get a step to themselves, which spares a quiet tenant the wait for a full one.
 
         Such a step leaves the device nearly idle, so the steps before it must have paid for it.
         """
-        quiet = all(each.flow.is_tenant and each.flow.running == 1 for each in started)
-        small = sum(each.length - each.launched for each in started) <= self._limits.step_tokens // 4
-        if express := bool(started) and quiet and small and self._express_credit >= self._express_price:
-            self._express_credit -= self._express_price
+        if self._express_credit < self._express_price:
+            return []
+        express, room = [], self._limits.step_tokens // 4
+        for sequence in started:
+            flow, tokens = sequence.flow, sequence.length - sequence.launched
+            if flow.is_tenant and flow.running == 1 and not (flow.warm or flow.cold) and tokens <= room:
+                express.append(sequence)
+                room -= tokens
+        self._express_credit -= self._express_price if express else 0
         return express
+
+    def expects_quiet_tenant(self) -> bool:
+        """Whether a tenant has been served lately that has nothing unfinished now."""
+        idle = self._idle_tenants
+        while idle and self._steps - next(iter(idle.values())) > _RETURN_STEPS:
+            idle.popitem(last=False)
+        return bool(idle)
 
     def victim_for(self, claim: Sequence) -> Sequence | None:
         """A running sequence that should give its row and pages to a claim."""
@@ -212,7 +238,13 @@ class Queue:
         return flow if flow.running > least else None
 
     def _crowds(self, largest: Flow, flow: Flow) -> bool:
-        return _CLAIM_RATIO * flow.share < largest.share and flow.served <= largest.served + 1
+        is_due = flow.served <= largest.served + 1 or self._is_quiet(flow)
+        return is_due and _CLAIM_RATIO * flow.share < largest.share
+
+    def _is_quiet(self, flow: Flow) -> bool:
+        """A tenant with one sequence, which waits, and that has had no more than its share."""
+        is_alone = flow.is_tenant and not flow.running and len(flow.warm) + len(flow.cold) == 1
+        return is_alone and flow.served <= self._now + 1
 
     def _cold_lines(self) -> list[tuple[Line, float]]:
         return [(flow.cold, flow.served + flow.warm.tokens / flow.weight) for flow in self._flows.values() if flow.cold]

@@ -24,6 +24,9 @@ from manylora.scheduler.sequence import Matcher, Sequence
 from manylora.scheduler.speculation import Speculator
 from manylora.scheduler.step import Step
 
+_LONG_STEP = 4096
+"""In tokens, where the device's pace has not been measured."""
+
 
 class Scheduler:
     def __init__(
@@ -96,7 +99,7 @@ class Scheduler:
         started = [sequence for sequence in started if sequence.row >= 0]
         express = queue.take_express(started)
         spans: list[tuple[Sequence, int]] = []
-        budget = self._continue(started if express else queue.running, spans)
+        budget = self._continue(express or queue.running, spans)
         if preemptions == self._preemptions and not express:
             self._admit(spans, budget)
         if not spans:
@@ -104,6 +107,20 @@ class Scheduler:
         queue.charge(spans)
         step = self._launch(spans)
         return self._speculator.widen(step) if self._speculator else step
+
+    def runs_alone(self, step: Step) -> bool:
+        """Whether the next step must not be planned until this one has ended.
+
+        Behind a long step, a second would double a quiet tenant's wait, and planning takes little beside it.
+        """
+        if step.drafts:
+            return True
+        if not self._queue.expects_quiet_tenant():
+            return False
+        if (pace := self._limits.pace) is None:
+            return len(step.plan.token_ids) >= _LONG_STEP
+        starts, counts = step.plan.starts, step.plan.counts
+        return bool(counts @ (1 + (starts + counts / 2) / pace.context) >= pace.tokens / 2)
 
     def _continue(self, sequences: list[Sequence], spans: list[tuple[Sequence, int]]) -> Budget:
         """Decoding goes first, and then the prompts of the least served. Returns what is left of the step."""
