@@ -8,8 +8,9 @@ The engine gets the first half of the cores, and the front end and both clients 
 
 import argparse
 import asyncio
-import itertools
+import importlib.util
 import json
+import math
 import multiprocessing
 import os
 import random
@@ -29,6 +30,20 @@ import numpy as np
 import psutil
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHAPE = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "vocab_size": 49152,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+    "torch_dtype": "bfloat16",
+}
+HAS_S3 = importlib.util.find_spec("boto3") is not None
 ADAPTERS = Path(__file__).parents[1] / "examples/adapters"
 TENANTS = "quiet: {keys: quiet, adapters: quiet}\nnoisy: {keys: noisy, adapters: noisy*}\n"
 LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
@@ -72,7 +87,7 @@ def noise(rng):
     for number in range(4):
         looping = fixed(body(model=f"noisy-loop-{number}", messages=hello))
         kinds[f"looping template {number}"] = "/v1/chat/completions", looping, None
-    for number in range(16):
+    for number in range(16 if HAS_S3 else 0):
         kinds[f"cold name {number}"] = complete, fixed(body(model=f"noisy-cold-{number}", prompt="Hi")), None
     return kinds
 
@@ -121,68 +136,92 @@ async def first_token_ms(client, prompt, **fields):
     return elapsed
 
 
-async def sample(client, rng, count):
-    """The p50 and p99 of the milliseconds to a first token, and of the steps that ended meanwhile, its own included."""
-    times, steps = [], []
-    for _ in range(count):
-        await asyncio.sleep(rng.uniform(0, 1))
-        before = await count_steps(client)
+async def sample(client, rng, count, pause, seconds=math.inf):
+    """For each request: the milliseconds to its first token, and the steps that ended meanwhile, its own included."""
+    times, steps, deadline = [], [], time.monotonic() + seconds
+    while len(times) < count and time.monotonic() < deadline:
+        await asyncio.sleep(rng.uniform(0, pause))
+        before, _ = await scrape(client)
         times.append(await first_token_ms(client, tokens(rng, PROMPT_TOKENS)))
-        steps.append(await count_steps(client) - before)
-    return (
-        "p50 {:.0f} ms, p99 {:.0f} ms".format(*np.percentile(times, [50, 99])),
-        np.percentile(times, 99),
-        Counter(steps),
-    )
+        steps.append((await scrape(client))[0] - before)
+    return times, steps
 
 
-async def watch(client, waits, steps):
-    """How long /health takes, and when the engine's count of steps goes up."""
-    last = None
+def summary(times):
+    p50, p99 = np.percentile(times, [50, 99])
+    return f"p50 {p50:.0f} ms, p99 {p99:.0f} ms, longest {max(times):.0f} ms, of {len(times)}"
+
+
+async def watch(client, waits, lengths):
+    """How long /health takes, and how long the steps take while the engine has work, both in milliseconds."""
+    last, since = (await scrape(client))[0], None
     while True:
         start = time.perf_counter()
         async with client.get("/health"):
             waits.append(1000 * (time.perf_counter() - start))
-        if last != (last := await count_steps(client)):
-            steps.append((time.perf_counter(), last))
+        (steps, is_busy), now = await scrape(client), time.perf_counter()
+        if steps > last:
+            lengths += [1000 * (now - since) / (steps - last)] if since else []
+            last, since = steps, now
+        since = since if is_busy else None
         await asyncio.sleep(0.05)
 
 
-async def count_steps(client):
+async def scrape(client):
+    """How many steps the engine has made, and whether it has any request."""
     async with client.get("/metrics") as answer:
-        return float(re.search(r"iteration_tokens_total_count.* (\S+)", await answer.text())[1])
+        text = await answer.text()
+    names = "iteration_tokens_total_count", "num_requests_running", "num_requests_waiting"
+    steps, running, waiting = (float(re.search(rf"(?m)^vllm:{name}\b.* (\S+)", text)[1]) for name in names)
+    return int(steps), running + waiting > 0
 
 
-async def measure(url, samples, step_tokens):
+async def measure(url, args):
     rng, context = random.Random(1), multiprocessing.get_context("spawn")
     async with session(url, "quiet") as client:
-        await sample(client, rng, 3)
-        idle = await sample(client, rng, samples)
-        alone = statistics.median([await first_token_ms(client, tokens(rng, step_tokens)) for _ in range(5)])
+        await sample(client, rng, 3, 0)
+        idle, _ = await sample(client, rng, args.samples, args.pause / 10, args.seconds / 4)
+        print(f"First token, idle: {summary(idle)}", flush=True)
+        alone = statistics.median([await first_token_ms(client, tokens(rng, args.step_tokens)) for _ in range(5)])
         noisy = context.Process(target=run_noisy, args=[url, stop := context.Event()])
         noisy.start()
         try:
             await asyncio.sleep(5)
-            health = asyncio.create_task(watch(client, waits := [], ends := []))
-            beside = await sample(client, rng, samples)
+            health = asyncio.create_task(watch(client, waits := [], lengths := []))
+            beside, steps = await sample(client, rng, args.samples, args.pause, args.seconds)
             health.cancel()
         finally:
             stop.set()
             noisy.join()
-    lengths = [1000 * (t1 - t0) / (n1 - n0) for (t0, n0), (t1, n1) in itertools.pairwise(ends)]
-    full = np.percentile(lengths, 99)
-    print(f"First token, idle: {idle[0]}")
-    print(f"Beside the noisy tenant: {beside[0]}; requests by the steps that they took: {dict(beside[2])}")
-    print(f"A full step: {alone:.0f} ms for one prompt alone; in the noise, p99 {full:.0f} ms of {len(lengths)} steps")
-    print(f"Twice the idle p99 and a full step in the noise: {2 * idle[1] + full:.0f} ms")
-    print(f"/health meanwhile: p99 {np.percentile(waits, 99):.0f} ms, longest {max(waits):.0f} ms")
+    bound = 2 * np.percentile(idle, 99) + np.percentile(lengths or [alone], 99)
+    verdict = "met" if np.percentile(beside, 99) <= bound else "missed"
+    print(f"First token, in the noise: {summary(beside)}")
+    print(f"Those requests by the steps that they took: {dict(sorted(Counter(steps).items()))}")
+    print(f"A full step: {alone:.0f} ms for one prompt alone; in the noise, {summary(lengths or [alone])}")
+    print(f"Twice the idle p99 and the p99 of a step in the noise: {bound:.0f} ms, {verdict}")
+    print(f"/health meanwhile: {summary(waits)}")
+
+
+def random_model(folder):
+    """The arguments of manylora serve that name it."""
+    from manylora.bench.traffic.vocabulary import write_tokenizer
+
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(SHAPE))
+    write_tokenizer(folder, SHAPE["vocab_size"], SHAPE["model_type"])
+    return [str(folder), "--load-format", "dummy"]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("--samples", type=int, default=100)
     parser.add_argument("--step-tokens", type=int, default=256)
+    parser.add_argument("--pause", type=float, default=1, help="the most seconds between the quiet tenant's requests")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="end the noise after this long, samples or not")
+    parser.add_argument("--random-weights", action="store_true", help="of the same shape, so that it needs no network")
     args, flags = parser.parse_known_args()
+    if not HAS_S3:
+        print("boto3 is not installed, so the noise lacks the names in a silent bucket.")
     # The bucket is a socket that takes connections and never answers.
     with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as silent:
         source, log = Path(folder, "source"), Path(folder, "log")
@@ -199,28 +238,21 @@ def main():
         engines, others = cores[: max(len(cores) // 2, 1)], cores[len(cores) // 2 :]
         os.sched_setaffinity(0, others)
         environment |= {"AWS_EC2_METADATA_DISABLED": "true", "OMP_NUM_THREADS": str(len(engines))}
-        command = [
-            sys.executable,
-            "-m",
-            "manylora",
-            "serve",
-            MODEL,
-            "--port",
-            "0",
-            "--tenants",
-            f"{folder}/tenants.yaml",
-        ]
-        command += ["--adapter-source", str(source), "s3://silent/adapters", "--shutdown-timeout", "0"]
+        model = random_model(Path(folder, "model")) if args.random_weights else [MODEL]
+        command = [sys.executable, "-m", "manylora", "serve", *model, "--port", "0", "--shutdown-timeout", "0"]
+        command += ["--tenants", f"{folder}/tenants.yaml", "--adapter-source", str(source)]
+        command += ["s3://silent/adapters"] if HAS_S3 else []
         command += ["--max-num-batched-tokens", str(args.step_tokens), *flags]
         with log.open("w") as output, subprocess.Popen(command, stderr=output, env=environment) as server:
             try:
                 while not (listening := re.search(r"Listening on (\S+)\n", log.read_text())):
                     assert server.poll() is None, log.read_text()
                     time.sleep(0.2)
-                [engine] = psutil.Process(server.pid).children()
+                children = psutil.Process(server.pid).children()
+                [engine] = [child for child in children if "manylora.engine.process" in child.cmdline()]
                 for thread in engine.threads():
                     os.sched_setaffinity(thread.id, engines)
-                asyncio.run(measure(listening[1], args.samples, args.step_tokens))
+                asyncio.run(measure(listening[1], args))
             finally:
                 server.terminate()
 
