@@ -1,11 +1,15 @@
 """Tensors from the bytes of a weights file. They may be views of those bytes: never write to one."""
 
 import io
+import itertools
 import json
 import math
+import operator
 import zipfile
 from collections.abc import Mapping
+from functools import cache
 from types import MappingProxyType, SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +35,7 @@ _DTYPES = MappingProxyType(
         "BOOL": torch.bool,
     }
 )
+_COMPUTABLE = (torch.float32, torch.float16, torch.bfloat16)
 _UNGATHERED = (
     "A DeepSpeed ZeRO-3 or FSDP run saves this when its shards are not gathered. Gather the weights "
     "(zero_to_fp32.py, or a full state dict) and save again."
@@ -39,6 +44,16 @@ _UNGATHERED = (
 
 class _UnreadableError(Exception):
     pass
+
+
+class _Span(NamedTuple):
+    """Where a tensor lies in a safetensors file."""
+
+    key: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    start: int
+    end: int
 
 
 def find_file(files: Mapping[str, bytes], stem: str) -> str | None:
@@ -50,7 +65,7 @@ def read_tensors(name: str, data: bytes, findings: Findings) -> dict[str, Tensor
     try:
         if data[:64].startswith(b"version https://git-lfs"):
             raise _UnreadableError("a Git LFS pointer, not the weights. Run `git lfs pull`.")
-        tensors = _view_safetensors(data) if name.endswith(".safetensors") else _unpickle(data)
+        tensors, runs = _view_safetensors(data) if name.endswith(".safetensors") else (_unpickle(data), [])
         if not tensors:
             raise _UnreadableError(f"empty: it holds no tensors. {_UNGATHERED}")
     except _UnreadableError as error:
@@ -60,6 +75,8 @@ def read_tensors(name: str, data: bytes, findings: Findings) -> dict[str, Tensor
         for key in empty:
             findings.refuse(key, f"empty, with no elements. {_UNGATHERED}")
         return None
+    if runs and all(run.dtype in _COMPUTABLE and is_finite(run) for run in runs):
+        return tensors
     tensors = {key: _computable(tensor) for key, tensor in tensors.items()}
     for key, tensor in tensors.items():
         if not is_finite(tensor):
@@ -78,28 +95,49 @@ def _computable(tensor: Tensor) -> Tensor:
     return tensor.bfloat16() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
 
 
-def _view_safetensors(data: bytes) -> dict[str, Tensor]:
-    """The safetensors library would copy every tensor while holding the GIL, which stalls the step loop."""
-    start = 8 + int.from_bytes(data[:8], "little")
+def _view_safetensors(data: bytes) -> tuple[dict[str, Tensor], list[Tensor]]:
+    """The tensors, and each run of neighbours of one dtype as a whole, which is far quicker to check than its parts.
+
+    The safetensors library would copy every tensor while holding the GIL, which stalls the step loop.
+    """
+    tensors, runs, strides = {}, [], cache(_strides)
     try:
-        if start > min(len(data), MAX_DOCUMENT_BYTES):
-            raise ValueError(f"no whole header in its {len(data)} bytes")
-        header = json.loads(data[8:start])
-        header.pop("__metadata__", None)
-        tensors, position, memory = {}, start, _as_writable(data)
-        for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
-            end = position + math.prod(map(int, shape)) * dtype.itemsize
-            if entry["data_offsets"] != [position - start, end - start] or min(shape, default=0) < 0:
-                raise ValueError(f"the offsets of {key[:200]} do not fit its shape")
-            if end > len(data):
-                raise ValueError(f"it ends at byte {len(data)}, before the end of {key[:200]}")
-            tensors[key], position = _view(memory[position:end], position, dtype).view(shape), end
-        if position != len(data):
-            raise ValueError(f"{len(data) - position} bytes follow its last tensor")
+        spans, memory = _read_header(data), _as_writable(data)
+        for dtype, group in itertools.groupby(spans, lambda span: span.dtype):
+            neighbours = list(group)
+            first = neighbours[0].start
+            runs.append(run := _view(memory[first : neighbours[-1].end], first, dtype))
+            for key, _, shape, start, _ in neighbours:
+                tensors[key] = run.as_strided(shape, strides(shape), (start - first) // dtype.itemsize)
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
         raise _UnreadableError(f"cut off or damaged ({error!s:.300}). Copy or download it again.") from None
-    return tensors
+    return tensors, runs
+
+
+def _read_header(data: bytes) -> list[_Span]:
+    """In the order of the file, which they fill exactly."""
+    start = 8 + int.from_bytes(data[:8], "little")
+    if start > min(len(data), MAX_DOCUMENT_BYTES):
+        raise ValueError(f"no whole header in its {len(data)} bytes")
+    header = json.loads(data[8:start])
+    header.pop("__metadata__", None)
+    spans, position = [], start
+    for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        dtype, shape = _DTYPES[entry["dtype"]], tuple(map(operator.index, entry["shape"]))
+        end = position + math.prod(shape) * dtype.itemsize
+        if entry["data_offsets"] != [position - start, end - start] or (shape and min(shape) < 0):
+            raise ValueError(f"the offsets of {key[:200]} do not fit its shape")
+        if end > len(data):
+            raise ValueError(f"it ends at byte {len(data)}, before the end of {key[:200]}")
+        spans.append(_Span(key, dtype, shape, position, end))
+        position = end
+    if position != len(data):
+        raise ValueError(f"{len(data) - position} bytes follow its last tensor")
+    return spans
+
+
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[::-1][: len(shape)]
 
 
 def _as_writable(data: bytes) -> memoryview:
