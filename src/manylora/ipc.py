@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection, Pipe
 
 import psutil
@@ -39,23 +39,23 @@ def start_module(module: str) -> tuple[subprocess.Popen[bytes], Connection]:
 class Stall:
     """Tells a process that is stopped or deadlocked from one that is slow, which still uses the CPU."""
 
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
+    def __init__(self, *pids: int) -> None:
+        self._pids = pids
         self._used: deque[float] = deque()
 
     def has_lasted(self, seconds: float) -> bool:
         """Call it every LOOK_SECONDS. Time is counted in looks, so that a pause of the whole machine is no stall."""
         with contextlib.suppress(psutil.Error):  # its end is noticed elsewhere
-            self._used.append(sum(psutil.Process(self._pid).cpu_times()[:2]))
+            self._used.append(sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in self._pids))
         if len(self._used) <= max(seconds / LOOK_SECONDS, 1):
             return False
         return self._used[-1] - self._used.popleft() < _WORKING_SHARE * seconds
 
 
 @contextlib.contextmanager
-def killed_if_stalled(process: subprocess.Popen[bytes], seconds: float) -> Iterator[None]:
-    """For a block that waits for the process: it then gets the end of the connection."""
-    done, stall = threading.Event(), Stall(process.pid)
+def killed_if_stalled(process: subprocess.Popen[bytes], seconds: float, workers: Iterable[int] = ()) -> Iterator[None]:
+    """For a block that waits for the process: it then gets the end of the connection. Its `workers` count."""
+    done, stall = threading.Event(), Stall(process.pid, *workers)
 
     def watch() -> None:
         while not done.wait(LOOK_SECONDS):

@@ -1,16 +1,20 @@
 """Adapters that another process reads are the same bytes, refusals included, and its death loses nothing."""
 
+import contextlib
 import shutil
 import signal
 import socket
 import threading
+import time
+from dataclasses import replace
 
-import numpy as np
+import psutil
 import pytest
 import torch
 
 from manylora import AdapterError, models
 from manylora.config import EngineConfig
+from manylora.errors import FilesGoneError
 from manylora.layers.checkpoint import FileCheckpoint
 from manylora.layers.layer import LoadContext
 from manylora.layers.parallel import Ranks
@@ -39,30 +43,72 @@ def assert_same(ours, expected):
     assert torch.equal(ours.buffer.view(torch.uint8), expected.buffer.view(torch.uint8))
 
 
-@pytest.mark.parametrize("size", [3, 1001, 2**25 + 1])
-def test_bytes_cross_the_sockets_in_order(size):
-    data, arrived = np.random.default_rng(0).bytes(size), bytearray(size)
-    ours, theirs = zip(*(socket.socketpair() for _ in range(4)), strict=True)
-    sender = threading.Thread(target=reader_process._transfer, args=[socket.socket.sendall, theirs, memoryview(data)])
-    sender.start()
-    reader_process._transfer(reader_process._receive, ours, memoryview(arrived))
-    sender.join()
-    for each in ours + theirs:
-        each.close()
-    assert arrived == data
+def has_ended(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        deadline = time.monotonic() + 30
+        while process.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+    return True
 
 
-def test_several_threads_read_the_same_bytes(tiny_llama, tiny_adapters, monkeypatch):
+def ask(reader, ref, threads):
+    """As a worker answers, but on a thread."""
+    child = object.__new__(reader_process._Child)
+    child._doorbell, doorbell = socket.socketpair()
+    worker = threading.Thread(target=lambda: reader_process._read(reader, socket.recv_fds(doorbell, 1, 9)[1]))
+    worker.start()
+    with child._doorbell, doorbell:
+        try:
+            return child.ask(ref, threads, reader.dtype)
+        finally:
+            worker.join()
+
+
+@pytest.mark.parametrize("threads", [1, 3, 8])
+def test_any_number_of_threads_and_lanes_give_the_same_bytes(tiny_llama, tiny_adapters, monkeypatch, threads):
     reader, ref = make_reader(tiny_llama), identify("a", tiny_adapters["a"])
     expected = reader.read(ref)
-    monkeypatch.setattr("manylora.kernels.table._BYTES_PER_THREAD", 100)
-    reader.threads = 7
-    assert_same(reader.read(ref), expected)
+    monkeypatch.setattr("manylora.runner.adapters.reader.BYTES_PER_THREAD", 100)
+    monkeypatch.setattr("manylora.kernels.table._RUN_BYTES", 3000)
+    assert_same(ask(reader, ref, threads), expected)
+    assert_same(ask(reader, replace(ref, digest=""), threads), expected)
+
+
+def test_what_was_sent_is_refused_if_packing_or_the_digest_fails(tiny_llama, tiny_adapters, monkeypatch):
+    reader, ref = make_reader(tiny_llama), identify("a", tiny_adapters["a"])
+    monkeypatch.setattr("manylora.kernels.table._RUN_BYTES", 3000)
+    with pytest.raises(FilesGoneError, match="have changed"):
+        ask(reader, replace(ref, digest="0" * 64), 2)
+    monkeypatch.setattr("manylora.kernels.table._copy", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        ask(reader, ref, 2)
+
+
+def test_reads_begin_in_order_as_their_files_fit():
+    traffic, begun = reader_process._Traffic(10), []
+
+    def read(size):
+        with traffic.entered(size):
+            begun.append(size)
+
+    large, small = (threading.Thread(target=read, args=[size]) for size in (11, 1))
+    with traffic.entered(6), traffic.entered(3) as count:
+        large.start()
+        while not traffic._door.locked():
+            time.sleep(0.001)
+        small.start()
+        small.join(0.02)
+        assert count == 2 and not begun
+    large.join()
+    small.join()
+    assert begun == [11, 1]
 
 
 def test_the_process_reads_like_a_thread_and_is_started_again(tiny_llama, tmp_path, monkeypatch, caplog):
     reader = make_reader(tiny_llama)
-    process = ReaderProcess(hang_timeout=2)
+    process = ReaderProcess(hang_timeout=1)
     process.adopt(reader)
     try:
         refs = [identify(name, build(name, tiny_llama, tmp_path / name).folder) for name in FEATURES]
@@ -77,10 +123,16 @@ def test_the_process_reads_like_a_thread_and_is_started_again(tiny_llama, tmp_pa
             with pytest.raises(AdapterError, match="cut off") as refusal:
                 process.read(identify("damaged", damaged.parent))
             assert refusal.value.problems
-            (first := process._child.process).send_signal(signal.SIGSTOP)
+            first, workers = process._child.process, list(map(psutil.Process, process._child.workers))
+            for worker in workers:
+                worker.suspend()
             assert_same(process.read(refs[0]), expected[0])
             assert first.poll() == -signal.SIGKILL
             assert "Starting another" in caplog.text
+            assert all(map(has_ended, workers))
+            second, (worker, *others) = process._child.process, map(psutil.Process, process._child.workers)
+            worker.terminate()
+            assert second.wait() == -signal.SIGTERM and all(map(has_ended, others))
     finally:
         process.close()
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from types import MappingProxyType
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,7 +26,7 @@ from manylora.adapters.keys import PEFT_PREFIX, WRAPPER, SiteFinder, Stored
 from manylora.adapters.patterns import Patterns
 from manylora.adapters.replacements import DAMAGED, WRONG_BASE
 from manylora.adapters.settings import MERGE, Settings
-from manylora.adapters.sites import EXPERT_PARTS, Base, Change, Site
+from manylora.adapters.sites import EXPERT_PARTS, Base, Change, Pieces, Site
 
 _GATE, _UP, _DOWN = EXPERT_PARTS
 _PARTS: Mapping[str, tuple[str, ...]] = MappingProxyType(
@@ -142,6 +143,7 @@ def _divide(change: Change, name: str, layer: StoredExperts) -> Sequence[Change]
     """Where the gate and up were trained as one, they keep one A."""
     if len(_PARTS[name]) == 1:
         return [change]
+    change = change.joined()
     assert change.b is not None
     halves = (change.b[::2], change.b[1::2]) if layer.sites[_GATE].interleaved else change.b.chunk(2)
     return [replace(change, b=half) for half in halves]
@@ -203,15 +205,18 @@ def _read_modules(layer: StoredExperts, modules: Mapping[str, dict], findings: F
     changes, unexplained = list[Reading](), {module for module in layer.pairs if module.replace(".base_layer", "")}
     for kind, by_layer in modules.items():
         name, pairs = kind.replace(".{}", "")[1:], {}
+        shape, stack = layer.shape(name), 0 if "{}" in kind else layer.count
         for expert, lora in sorted(by_layer[layer.path].items()):
             unexplained.discard(module := kind.format(expert))
             if module not in layer.pairs:
                 findings.refuse(layer.path + module, f"{_MISSING} {DAMAGED}")
-            elif _fits(layer.pairs[module], lora.rank, layer.shape(name), 0 if "{}" in kind else layer.count, findings):
-                pairs[expert] = layer.pairs[module]["A"].tensor, layer.pairs[module]["B"].tensor.mT, lora
-        if pairs:
-            build = partial(_singles, pairs) if "{}" in kind else partial(_stacked, *pairs[0])
-            changes.append((name, partial(build, layer.count)))
+            elif _fits(pair := layer.pairs[module], lora.rank, shape, stack, findings):
+                pairs[expert] = pair["A"].tensor, pair["B"].tensor, lora
+        if pairs and stack:
+            a, b, lora = pairs[0]
+            changes.append((name, partial(_stacked, a, b.mT, lora, stack)))
+        elif pairs:
+            changes.append((name, partial(_singles, pairs, layer.count)))
     for module in sorted(unexplained):
         numbers = [int(number) for number in re.findall(r"\.(\d{1,9})", module)]
         beyond = max(numbers, default=0) >= layer.count
@@ -226,7 +231,7 @@ def _fits(pair: Pair, rank: int, shape: tuple[int, int], stack: int, findings: F
     fitting = 0
     for side, stored in pair.items():
         wanted = (rank, shape[1]) if side == "A" else (shape[0], rank)
-        if stored.tensor.shape[-2:] == wanted and stored.tensor.shape[:-2] in leads:
+        if stored.tensor.shape in [lead + wanted for lead in leads]:
             fitting += 1
         else:
             findings.refuse(f"{stored} for {[*leads[0], *wanted]}", packed.MISSHAPEN)
@@ -235,8 +240,16 @@ def _fits(pair: Pair, rank: int, shape: tuple[int, int], stack: int, findings: F
 
 def _singles(pairs: Mapping[int, tuple[Tensor, Tensor, Lora]], count: int) -> Change:
     """Each expert keeps its own rank, and one that was left alone takes no room."""
-    ranks = torch.tensor([pairs[expert][2].rank if expert in pairs else 0 for expert in range(count)])
-    starts = ranks.cumsum(0) - ranks
-    a = torch.cat([a for a, _, _ in pairs.values()])
-    b = torch.cat([times(b, lora.scaling) for _, b, lora in pairs.values()])
-    return Change(a=a, b=b.T, slices=torch.stack([ranks, starts, starts], 1).int())
+    ranks = [pairs[expert][2].rank if expert in pairs else 0 for expert in range(count)]
+    slices = np.empty((count, 3), np.int32)
+    slices[:, 0] = ranks
+    slices[:, 1] = slices[:, 2] = np.cumsum(ranks) - ranks
+    a, b, loras = zip(*pairs.values(), strict=True)
+    pieces = Pieces(partial(torch.cat, a), partial(_join_b, b, loras), sum(ranks))
+    return Change(pieces=pieces, slices=torch.from_numpy(slices))
+
+
+def _join_b(b: Sequence[Tensor], loras: Sequence[Lora]) -> Tensor:
+    if len(set(loras)) == 1:  # in a few calls, since threads hand the GIL over at each
+        return times(torch.stack(tuple(b)), loras[0].scaling).mT.flatten(0, 1)
+    return torch.cat([times(each.mT, lora.scaling) for each, lora in zip(b, loras, strict=True)])

@@ -22,10 +22,13 @@ from manylora.adapters.tokenizer import check_tokenizer
 _SCALE_NOISE = 1e-5
 
 
-def load_adapter(files: Mapping[str, bytes], base: Base, name: str, threads: int = 1) -> AdapterWeights:
+def load_adapter(
+    files: Mapping[str, bytes], base: Base, name: str, threads: int = 1, *, join: bool = True
+) -> AdapterWeights:
     """Check a PEFT LoRA folder against `base`, or raise one AdapterError that lists every problem.
 
     `files` maps relative paths to contents. The result's tensors may be views of them, and must not be written to.
+    Without `join`, a change may have `pieces`.
     """
     findings = Findings(name)
     settings = read_settings(files, findings)
@@ -54,7 +57,8 @@ def load_adapter(files: Mapping[str, bytes], base: Base, name: str, threads: int
     check_tokenizer(files, vocab_size, findings)
     labels = read_labels(changes, files, base, findings)
     add_factors(changes, settings, choices, placed, base, findings)
-    changes |= read_experts(experts, settings, findings, threads)
+    for site, change in read_experts(experts, settings, findings, threads).items():
+        changes[site] = change.joined() if join else change
     invocation = read_invocation(settings, changes, base, vocab_size, findings)
     if findings.refused:
         raise findings.error()
@@ -92,4 +96,5 @@ def _has_effect(change: Change) -> bool:
         return True
     if change.scale is not None and bool((change.scale - 1).abs().max() > _SCALE_NOISE):
         return True
+    change = change.joined()
     return change.a is not None and change.b is not None and bool(change.b.any() and change.a.any())

@@ -1,8 +1,8 @@
 """What a model offers to adapters, and what an adapter does to it. Shapes are whole, whatever the sharding."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -62,6 +62,16 @@ class Base:
     """
 
 
+class Pieces(NamedTuple):
+    """What joins the factors of experts that are stored one by one. Joined all at once, they would be another copy."""
+
+    a: Callable[[], Tensor]
+    """[rows, inputs]"""
+    b: Callable[[], Tensor]
+    """[rows, outputs], with the LoRA scaling folded in."""
+    rows: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Change:
     """What an adapter does to one site. Tensors are on the CPU, in any float dtype; None leaves the base's.
@@ -91,6 +101,11 @@ class Change:
     """Without `weight`: the base's matrix is cut or extended to this many rows. `row_ids` covers every new one."""
     slices: Tensor | None = None
     """[experts, 3]: each one's rank, its first row of `a` and its first column of `b`. Experts may share either."""
+    pieces: Pieces | None = None
+    """Stands for `a` and `b`, if the loader was asked not to join them."""
+
+    def joined(self) -> "Change":
+        return replace(self, a=self.pieces.a(), b=self.pieces.b().T, pieces=None) if self.pieces else self
 
     @property
     def rank(self) -> int:

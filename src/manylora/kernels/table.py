@@ -9,10 +9,9 @@ import dataclasses
 import math
 import mmap
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ from torch import Tensor
 
 BLOCK = 128
 """Elements of the model's dtype in a block."""
-_BYTES_PER_THREAD = 2**23
+_RUN_BYTES = 4 * 2**20
 
 
 class Field(IntEnum):
@@ -36,8 +35,15 @@ class Field(IntEnum):
     # For experts, A and B have COUNT and SIZE rows. INDEX has each expert's rank, and its first row in each.
 
 
+class Deferred(NamedTuple):
+    """A tensor that is made only when its turn comes to be written."""
+
+    shape: tuple[int, ...]
+    make: Callable[[], Tensor]
+
+
 ENTRY = len(Field)
-Entry = Mapping[Field, Tensor | int]
+Entry = Mapping[Field, Tensor | Deferred | int]
 _OWN_DTYPE = {Field.SCALE: torch.float32, Field.BIAS: torch.float32, Field.INDEX: torch.int32}
 
 
@@ -86,49 +92,78 @@ def blank_memory(nbytes: int) -> mmap.mmap:
     return memory
 
 
-def in_shares(work: Callable[[slice], object], count: int, nbytes: int, threads: int) -> None:
-    """Do `work` on even shares of `count` items, on several threads if their `nbytes` repay starting them."""
-    threads = min(threads, nbytes // _BYTES_PER_THREAD)
-    if threads < 2:
-        work(slice(0, count))
-        return
-    shares = [slice(count * index // threads, count * (index + 1) // threads) for index in range(threads)]
-    with ThreadPoolExecutor(threads, "adapter-copy") as pool:
-        list(pool.map(work, shares))
+class Run(NamedTuple):
+    """Neighbouring tensors of a packed adapter: a few megabytes that can be written on their own."""
+
+    start: int
+    stop: int
+    """Both in bytes."""
+    tensors: list[tuple[int, Tensor | Deferred, torch.dtype]]
+    """Each with its first byte, and the dtype that it is given."""
+
+    @torch.inference_mode()
+    def write(self, memory: memoryview) -> None:
+        """Fill the start of `memory`, padding included."""
+        ends = [start for start, _, _ in self.tensors[1:]] + [self.stop]
+        for (start, source, dtype), end in zip(self.tensors, ends, strict=True):
+            own, size = memory[start - self.start : end - self.start], math.prod(source.shape) * dtype.itemsize
+            own[size:] = bytes(len(own) - size)
+            if size:
+                tensor = source.make() if isinstance(source, Deferred) else source
+                _copy(tensor, torch.frombuffer(own[:size], dtype=dtype).view(source.shape))
+
+
+def _copy(source: Tensor, target: Tensor) -> None:
+    if source.is_contiguous():
+        target.copy_(source)
+    else:  # PyTorch has a special path for transposing a matrix, which is three times slower at these shapes
+        target[None].copy_(source.to(target.dtype)[None])
+
+
+class Packing:
+    """Where each tensor of an adapter goes. Nothing has been copied yet."""
+
+    def __init__(
+        self, entries: Mapping[int, Entry], attachments: Mapping[str, Tensor], sites: int, dtype: torch.dtype
+    ) -> None:
+        self.dtype, self.table = dtype, np.zeros((sites, ENTRY), np.int32)
+        self.runs: list[Run] = []
+        self.nbytes = 0
+        self._blocks: dict[tuple[int, torch.dtype], int] = {}
+        self._place(torch.from_numpy(self.table), torch.int32)
+        # Field by field, so that the A of parts that share an input lie end to end.
+        for field, site in sorted((field, site) for site, entry in entries.items() for field in entry):
+            value, item = entries[site][field], _OWN_DTYPE.get(field, dtype)
+            self.table[site, field] = value if isinstance(value, int) else self._place(value, item)
+        self.attachments = {
+            name: (self._place(tensor, torch.float32), tuple(tensor.shape)) for name, tensor in attachments.items()
+        }
+
+    def write(self) -> Tensor:
+        memory = memoryview(blank_memory(self.nbytes))
+        for run in self.runs:
+            run.write(memory[run.start :])
+        return torch.frombuffer(memory, dtype=self.dtype)
+
+    def _place(self, tensor: Tensor | Deferred, item: torch.dtype) -> int:
+        """Its first block. Sites may share a tensor."""
+        if (id(tensor), item) not in self._blocks:
+            start, block_bytes = self.nbytes, BLOCK * self.dtype.itemsize
+            self._blocks[id(tensor), item] = start // block_bytes
+            self.nbytes += _blocks(math.prod(tensor.shape), item, self.dtype) * block_bytes
+            has_room = self.runs and self.nbytes - self.runs[-1].start <= _RUN_BYTES
+            run = self.runs.pop() if has_room else Run(start, start, [])
+            run.tensors.append((start, tensor, item))
+            self.runs.append(run._replace(stop=self.nbytes))
+        return self._blocks[id(tensor), item]
 
 
 def pack(
-    entries: Mapping[int, Entry], attachments: Mapping[str, Tensor], sites: int, dtype: torch.dtype, threads: int = 1
+    entries: Mapping[int, Entry], attachments: Mapping[str, Tensor], sites: int, dtype: torch.dtype
 ) -> tuple[Tensor, np.ndarray, dict[str, tuple[int, tuple[int, ...]]]]:
     """Lay an adapter out in one host buffer. Returns it, its table, and where the attachments are."""
-    table = np.zeros((sites, ENTRY), np.int32)
-    end = table_blocks(sites, dtype)
-    placed = [(0, torch.from_numpy(table), torch.int32)]
-    starts: dict[tuple[int, torch.dtype], int] = {}
-
-    def place(tensor: Tensor, item: torch.dtype) -> int:
-        nonlocal end
-        if (id(tensor), item) not in starts:  # sites may share a tensor
-            starts[id(tensor), item] = end
-            placed.append((end, tensor, item))
-            end += _blocks(tensor.numel(), item, dtype)
-        return starts[id(tensor), item]
-
-    # Field by field, so that the A of parts that share an input lie end to end.
-    for field, site in sorted((field, site) for site, entry in entries.items() for field in entry):
-        value = entries[site][field]
-        table[site, field] = value if isinstance(value, int) else place(value, _OWN_DTYPE.get(field, dtype))
-    attached = {name: (place(tensor, torch.float32), tuple(tensor.shape)) for name, tensor in attachments.items()}
-    buffer = torch.frombuffer(blank_memory(end * BLOCK * dtype.itemsize), dtype=dtype)
-    copies = [(_view(buffer, block, tensor.shape, item), tensor) for block, tensor, item in placed]
-
-    @torch.inference_mode()
-    def copy(share: slice) -> None:
-        for target, source in copies[share]:
-            target.copy_(source)
-
-    in_shares(copy, len(copies), buffer.nbytes, threads)
-    return buffer, table, attached
+    packing = Packing(entries, attachments, sites, dtype)
+    return packing.write(), packing.table, packing.attachments
 
 
 @dataclass(frozen=True)

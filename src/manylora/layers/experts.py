@@ -1,6 +1,7 @@
 """A mixture of experts: the router that chooses among them, and the stack of their feed-forward layers."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from manylora.adapters.sites import EXPERT_PARTS, Change, Site
 from manylora.errors import ConfigError
 from manylora.kernels.formats import Matrix
 from manylora.kernels.interface import ExpertWeights, Product, Routing, SharedExpert, Weight
-from manylora.kernels.table import Entry, Field
+from manylora.kernels.table import Deferred, Entry, Field
 from manylora.layers.batch import Batch
 from manylora.layers.checkpoint import Checkpoint
 from manylora.layers.layer import Layer, LoadContext
@@ -95,14 +96,27 @@ class Experts(Layer):
         )
 
     def pack(self, part: int, change: Change) -> Entry:
-        assert change.a is not None and change.b is not None and change.slices is not None
-        a, b = change.a, change.b.T
-        if EXPERT_PARTS[part] == "down_proj":
-            a = self._width.take(a, 1, self._ranks)
+        a: Tensor | Deferred
+        b: Tensor | Deferred
+        if pieces := change.pieces:
+            a, b = (Deferred((pieces.rows, self._hidden), join) for join in (pieces.a, pieces.b))
         else:
-            b = self._width.take(b, 1, self._ranks)
-        sizes = {Field.RANK: change.rank, Field.COUNT: len(a), Field.SIZE: len(b)}
+            assert change.a is not None and change.b is not None
+            a, b = change.a, change.b.T
+        if EXPERT_PARTS[part] == "down_proj":
+            a = self._share(a)
+        else:
+            b = self._share(b)
+        assert change.slices is not None
+        sizes = {Field.RANK: change.rank, Field.COUNT: a.shape[0], Field.SIZE: b.shape[0]}
         return {Field.A: a, Field.B: b, Field.INDEX: change.slices, **sizes}
+
+    def _share(self, factor: Tensor | Deferred) -> Tensor | Deferred:
+        """This rank's columns of a factor that is as wide as an expert."""
+        take = partial(self._width.take, dim=1, ranks=self._ranks)
+        if isinstance(factor, Deferred):
+            return Deferred((factor.shape[0], self._width.local(self._ranks)), lambda: take(factor.make()))
+        return take(factor)
 
     def forward(self, x: Tensor, routing: Routing, batch: Batch, shared: SharedExpert | None = None) -> Tensor:
         """`shared` has this rank's part of the shared expert's output, so that one collective sums both."""

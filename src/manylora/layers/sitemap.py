@@ -3,15 +3,14 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from manylora.adapters.sites import Change, Site
 from manylora.errors import ConfigError
-from manylora.kernels import table
-from manylora.kernels.table import Field, Layout
+from manylora.kernels.table import Field, Layout, Packing
 from manylora.layers.checkpoint import Checkpoint
 from manylora.layers.layer import Layer, LoadContext, open_tensor
 
@@ -60,27 +59,22 @@ class SiteMap:
         return open_tensor(self._checkpoint, self.sites[site], tensor)[:].to("cpu", copy=True)
 
     def pack(
-        self,
-        changes: Mapping[str, Change],
-        attachments: Mapping[str, Tensor],
-        settings: Any,
-        dtype: torch.dtype,
-        threads: int = 1,
-    ) -> tuple[Tensor, Layout]:
+        self, changes: Mapping[str, Change], attachments: Mapping[str, Tensor], settings: Any, dtype: torch.dtype
+    ) -> tuple[Packing, Layout]:
         entries, rank, extras = {}, 0, False
         for name, change in changes.items():
             index, layer, part = self._places[name]
             entries[index] = entry = layer.pack(part, change)
             if (kind := self.sites[name].kind) == "linear":
-                rank = max(rank, int(entry.get(Field.RANK, 0)))
+                rank = max(rank, cast(int, entry.get(Field.RANK, 0)))
             extras |= kind not in ("head", "experts") and (kind != "linear" or not entry.keys() <= _PLAIN_LORA)
-        buffer, rows, attached = table.pack(entries, attachments, len(self.sites), dtype, threads)
-        return buffer, Layout(
-            table=rows,
-            key=rows.tobytes(),
+        packing = Packing(entries, attachments, len(self.sites), dtype)
+        return packing, Layout(
+            table=packing.table,
+            key=packing.table.tobytes(),
             rank=rank,
             extras=extras,
-            attachments=attached,
+            attachments=packing.attachments,
             settings=settings,
             expert_rank=max((change.rank for change in changes.values() if change.slices is not None), default=0),
         )

@@ -27,7 +27,7 @@ from manylora.models import FastPath
 from manylora.protocol import Adapter, AdapterRef, Logprobs, ModelInfo, Request, Sampling
 from manylora.runner import memory
 from manylora.runner.adapters.arena import Arena
-from manylora.runner.adapters.reader import Packed, Reader
+from manylora.runner.adapters.reader import Reader
 from manylora.runner.adapters.reader_process import ReaderProcess
 from manylora.runner.backend import Rows
 from manylora.runner.copies import download, upload
@@ -68,7 +68,7 @@ class Runner:
         with contextlib.ExitStack() as self._opened:
             process = None
             if config.online and self.backend.asynchronous:  # first, so that it starts while the model loads
-                process = self._opened.enter_context(contextlib.closing(ReaderProcess(config.hang_timeout)))
+                process = self._opened.enter_context(contextlib.closing(ReaderProcess(config.hang_timeout, ranks.size)))
             times = [time.monotonic()]
             blueprint, sites, base = self._survey()
             times.append(time.monotonic())
@@ -142,14 +142,12 @@ class Runner:
         )
         return budgets
 
-    def _start_reader(
-        self, base: Base, sites: SiteMap, process: ReaderProcess | None
-    ) -> Callable[[AdapterRef], Packed]:
+    def _start_reader(self, base: Base, sites: SiteMap, process: ReaderProcess | None) -> Reader | ReaderProcess:
         prepare = self._pooler.prepare if self._pooler else None
         reader = Reader(base, sites, self._context.dtype, self._config.max_adapter_bytes, prepare)
         if process:
             process.adopt(reader)
-        return (process or reader).read
+        return process or reader
 
     def _describe(self, blueprint: models.Blueprint, base: Base, budgets: memory.Budgets) -> ModelInfo:
         return ModelInfo(

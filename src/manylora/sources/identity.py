@@ -7,7 +7,7 @@ import stat
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,7 @@ def survey(
                     hashes[path] = hashlib.sha256(kept[path]).hexdigest()
     except OSError as error:
         raise unreadable(error) from error
-    return AdapterRef(name, _digest(hashes), str(folder)), kept
+    return AdapterRef(name, digest_of(hashes), str(folder)), kept
 
 
 def hash_pieces(pieces: Iterable[bytes | memoryview], write: Callable[[Any], object] = len) -> str:
@@ -62,27 +62,34 @@ def hash_pieces(pieces: Iterable[bytes | memoryview], write: Callable[[Any], obj
 
 def read_adapter(ref: AdapterRef, max_bytes: int = MAX_BYTES) -> dict[str, bytes]:
     """The very bytes that `ref.digest` covers, by relative path. They are copied, so later writes cannot reach them."""
-    with reading(ref, max_bytes, Path.read_bytes) as files:
+    with reading(ref, max_bytes, Path.read_bytes) as (files, _):
         return files
 
 
 @contextlib.contextmanager
-def reading(ref: AdapterRef, max_bytes: int, read: Callable[[Path], bytes]) -> Iterator[dict[str, bytes]]:
-    """As `read_adapter`, but the files are hashed while the block works on them, and refused when it ends."""
+def reading(
+    ref: AdapterRef, max_bytes: int, read: Callable[[Path], bytes]
+) -> Iterator[tuple[dict[str, bytes], Future[dict[str, str]]]]:
+    """As `read_adapter`, but the files are hashed while the block works on them, and refused when it ends.
+
+    A `ref` with no digest yet stands for whatever lies there. The hashes, by relative path, then say what that was.
+    """
     folder = Path(ref.path)
     cure = "Put the files back, or load the adapter again (load_inplace) to serve what is there now."
     try:
         files = {path: read(folder / path) for path in _checked_files(folder, max_bytes)}
     except (OSError, AdapterError, SourceError) as error:
+        if not ref.digest:
+            raise unreadable(error) if isinstance(error, OSError) else error from None
         raise FilesGoneError(
             f"The files of adapter {ref.name!r} have vanished or changed since it was loaded. {cure}", [str(error)]
         ) from error
     with ThreadPoolExecutor(1, "adapter-hash") as hasher:
         hashes = hasher.submit(lambda: {path: hashlib.sha256(data).hexdigest() for path, data in files.items()})
         try:
-            yield files
+            yield files, hashes
         finally:
-            if _digest(hashes.result()) != ref.digest:
+            if ref.digest and digest_of(hashes.result()) != ref.digest:
                 raise FilesGoneError(
                     f"The files of adapter {ref.name!r} in {folder} have changed since it was loaded. {cure}"
                 )
@@ -133,6 +140,6 @@ def _checked_files(folder: Path, max_bytes: int) -> list[str]:
     return paths
 
 
-def _digest(hashes: Mapping[str, str]) -> str:
+def digest_of(hashes: Mapping[str, str]) -> str:
     """Clients keep digests, so this must not change: SHA-256 of what `sha256sum` prints for the sorted files."""
     return hashlib.sha256(os.fsencode("".join(f"{hashes[path]}  {path}\n" for path in sorted(hashes)))).hexdigest()

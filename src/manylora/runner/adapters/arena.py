@@ -3,7 +3,7 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -16,11 +16,11 @@ from manylora.kernels.table import BLOCK, Resident, table_blocks
 from manylora.layers.layer import LoadContext
 from manylora.protocol import Adapter, AdapterRef
 from manylora.runner.adapters.host import HostTier
-from manylora.runner.adapters.reader import Packed
+from manylora.runner.adapters.reader import Packed, Reader
+from manylora.runner.adapters.reader_process import ReaderProcess
 from manylora.runner.memory import Budgets, Buffer
 from manylora.scheduler.plan import Evict, Move, Transfer, Upload
 
-_READERS = 2  # each takes a core, or competes with the step for the GIL
 _UPLOADERS = 4
 _MAX_ORIGINS = 1024
 _STAGE_BYTES = 8 * 2**20
@@ -64,14 +64,14 @@ def _work_alone(default_threads: int) -> None:
 class Arena:
     def __init__(
         self,
-        read: Callable[[AdapterRef], Packed],
+        reader: Reader | ReaderProcess,
         budgets: Budgets,
         sites: int,
         context: LoadContext,
         on_host_evict: Callable[[str], None],
     ) -> None:
         dtype, device = context.dtype, context.device
-        self._read, self._block_bytes = read, BLOCK * dtype.itemsize
+        self._reader, self._block_bytes = reader, BLOCK * dtype.itemsize
         self._reserved = table_blocks(sites, dtype)
         self._buffer = Buffer(self._reserved * self._block_bytes + budgets.adapters, dtype, device, huge_pages=True)
         self.tensor = self._buffer.tensor
@@ -86,7 +86,7 @@ class Arena:
             if self.tensor.is_cuda
             else partial(_work_alone, torch.get_num_threads())
         )
-        self._readers = ThreadPoolExecutor(_READERS, "adapter-read", setup)
+        self._readers = ThreadPoolExecutor(reader.at_once, "adapter-read", setup)
         self._uploaders = ThreadPoolExecutor(_UPLOADERS, "adapter-upload", setup)
         self._lanes: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
         for _ in range(_UPLOADERS * self.tensor.is_cuda):
@@ -97,13 +97,18 @@ class Arena:
         self._uploaders.shutdown(cancel_futures=True)
 
     def read(self, ref: AdapterRef) -> Future[Adapter]:
-        def read() -> Adapter:
-            adapter = self._packed(ref).adapter
-            origins = self._origins.setdefault(ref.digest, {})
-            origins[ref] = None
-            if len(origins) > _MAX_ORIGINS:  # the same files, pushed again and again
-                origins.pop(next(iter(tuple(origins))), None)
-            return replace(adapter, ref=ref)
+        if packed := self._host.get(ref.digest):  # so it need not wait behind others' reads
+            done: Future[Adapter] = Future()
+            done.set_result(self._accept(ref, packed))
+            return done
+        return self._readers.submit(lambda: self._accept(ref, self._packed(ref)))
+
+    def read_ahead(self, name: str, folder: str) -> Future[Mapping[str, str]]:
+        """Keep what lies in the folder on the host, under its own digest, and give the hashes of its files."""
+
+        def read() -> Mapping[str, str]:
+            self._host.put(packed := self._reader.read(AdapterRef(name, "", folder)))
+            return packed.hashes
 
         return self._readers.submit(read)
 
@@ -129,9 +134,16 @@ class Arena:
     def _start(self, offset: int) -> int:
         return self._reserved + offset // self._block_bytes
 
+    def _accept(self, ref: AdapterRef, packed: Packed) -> Adapter:
+        origins = self._origins.setdefault(ref.digest, {})
+        origins[ref] = None
+        if len(origins) > _MAX_ORIGINS:  # the same files, pushed again and again
+            origins.pop(next(iter(tuple(origins))), None)
+        return replace(packed.adapter, ref=ref)
+
     def _packed(self, ref: AdapterRef) -> Packed:
         if not (packed := self._host.get(ref.digest)):
-            self._host.put(packed := self._read(ref))
+            self._host.put(packed := self._reader.read(ref))
         return packed
 
     def _from_any_origin(self, ref: AdapterRef) -> Packed:
@@ -147,7 +159,7 @@ class Arena:
 
     @torch.inference_mode()
     def _upload(self, adapter: Adapter, start: int, after: torch.cuda.Event | None) -> None:
-        _, buffer, layout = self._from_any_origin(adapter.ref)
+        _, buffer, layout, _ = self._from_any_origin(adapter.ref)
         target = self.tensor[start * BLOCK : start * BLOCK + len(buffer)]
         if after is None:
             target.copy_(buffer)

@@ -1,38 +1,49 @@
-"""A copy of the reader in a process of its own, as `python -m manylora.runner.adapters.reader_process FD`.
+"""Copies of the reader in processes of their own, as `python -m manylora.runner.adapters.reader_process FD`.
 
-Reading an adapter takes tens of milliseconds of Python. On a thread, that delays a GPU's steps by as much.
+Reading an adapter takes tens of milliseconds of Python. On a thread, that delays a GPU's steps by as much. The process
+imports PyTorch and then forks its workers, so they share that memory. Each reads one adapter at a time, and sends it
+over while it packs it: memory that is touched for the first time costs more than the copying does.
 """
 
 import contextlib
+import ctypes
 import gc
 import io
 import logging
-import math
 import os
 import pickle
+import signal
 import socket
+import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
+from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 import cloudpickle
 import torch
+from torch import Tensor
 
 from manylora.config import EngineConfig
-from manylora.errors import UnavailableError
+from manylora.errors import ManyloraError, UnavailableError
 from manylora.ipc import describe_exit, killed_if_stalled, portable, start_module
-from manylora.kernels.table import blank_memory, in_shares
+from manylora.kernels.table import Packing, blank_memory
 from manylora.layers import Rotary
 from manylora.protocol import AdapterRef
-from manylora.runner.adapters.reader import Packed, Reader
+from manylora.runner.adapters.reader import BYTES_PER_THREAD, Packed, Reader, side_by_side
+from manylora.runner.memory import host_memory
+from manylora.sources.identity import file_sizes
 
 logger = logging.getLogger(__name__)
 
 _START_SECONDS = 60
-_THREADS = 8
-_LANES = 4
+_EXIT_SECONDS = 1
+_MAX_WORKERS = 16
+_MAX_THREADS = 8
+_PR_SET_PDEATHSIG = 1
 
 
 class _WithoutWeights(cloudpickle.Pickler):
@@ -44,22 +55,48 @@ class _WithoutWeights(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-class ReaderProcess:
-    """Start it early, so that it imports PyTorch while the model loads.
+class _Traffic:
+    """The reads under way. Each holds a copy of its files, so they begin in order as their bytes fit in a budget."""
 
-    It is started again if it dies or hangs. If it cannot start at all, `read`'s caller reads.
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._sizes: list[int] = []
+        self._door, self._changed = threading.Lock(), threading.Condition()
+
+    @contextlib.contextmanager
+    def entered(self, size: int) -> Iterator[int]:
+        """Gives how many there are, with this one."""
+        with self._door, self._changed:
+            self._changed.wait_for(lambda: not self._sizes or sum(self._sizes) + size <= self._budget)
+            self._sizes.append(size)
+            count = len(self._sizes)
+        try:
+            yield count
+        finally:
+            with self._changed:
+                self._sizes.remove(size)
+                self._changed.notify()
+
+
+class ReaderProcess:
+    """Start it early, so that it imports PyTorch while the model loads. `ranks` of them share the machine's cores.
+
+    It is started again if it or a worker dies or hangs. If it cannot start at all, `read`'s caller reads.
     """
 
-    def __init__(self, hang_timeout: float = EngineConfig.hang_timeout) -> None:
+    def __init__(self, hang_timeout: float = EngineConfig.hang_timeout, ranks: int = 1) -> None:
         self._hang_timeout = hang_timeout
+        self._cores = max(1, len(os.sched_getaffinity(0)) * 3 // 4 // ranks)  # the rest are for steps and HTTP
+        self.at_once = min(max(self._cores, Reader.at_once), _MAX_WORKERS)
+        self._traffic = _Traffic(host_memory() // (8 * ranks))
         self._setup = b""
-        self._changing = threading.Lock()
+        self._changing, self._on_threads = threading.Lock(), threading.Semaphore(Reader.at_once)
         self._child: _Child | None = _Child()
 
     def adopt(self, reader: Reader) -> None:
         self._reader, setup = reader, io.BytesIO()
         try:
-            _WithoutWeights(setup).dump(reader)
+            _WithoutWeights(setup).dump((reader, self.at_once))
         except Exception as error:  # a registered architecture may hold anything
             return self._give_up(error)
         self._setup = setup.getvalue()
@@ -70,24 +107,31 @@ class ReaderProcess:
         return self._ready_child() is not None
 
     def read(self, ref: AdapterRef) -> Packed:
-        """Any thread may call it. A read that is cut short is tried once more, as another may have been the cause."""
-        ending = ""
-        for _ in range(2):
-            if (child := self._ready_child()) is None:
-                return self._reader.read(ref)
-            with contextlib.suppress(EOFError, OSError), killed_if_stalled(child.process, self._hang_timeout):
-                return child.ask(ref)
-            self._restart(child)
-            ending = describe_exit(child.process.wait())
-        raise UnavailableError(
-            f"The process that read adapter {ref.name!r} {ending}, twice. Try it in `manylora check`."
-        )
+        """Any thread may call it."""
+        with self._traffic.entered(size := _file_bytes(ref)) as reads:
+            return self._read(ref, max(1, min(self._cores // reads, size // BYTES_PER_THREAD, _MAX_THREADS)))
 
     def close(self) -> None:
         with self._changing:
             child, self._child = self._child, None
         if child:
             child.close()
+
+    def _read(self, ref: AdapterRef, threads: int) -> Packed:
+        """A read that is cut short is tried once more, as another may have been the cause."""
+        ending = ""
+        for _ in range(2):
+            if (child := self._ready_child()) is None:
+                with self._on_threads:
+                    return self._reader.read(ref)
+            watched = killed_if_stalled(child.process, self._hang_timeout, child.workers)
+            with contextlib.suppress(EOFError, OSError), watched:
+                return child.ask(ref, threads, self._reader.dtype)
+            self._restart(child)
+            ending = describe_exit(child.process.wait())
+        raise UnavailableError(
+            f"The process that read adapter {ref.name!r} {ending}, twice. Try it in `manylora check`."
+        )
 
     def _ready_child(self) -> "_Child | None":
         if (child := self._child) and (problem := child.problem()):
@@ -98,6 +142,8 @@ class ReaderProcess:
     def _restart(self, child: "_Child") -> None:
         with self._changing:
             if child is self._child:
+                with contextlib.suppress(subprocess.TimeoutExpired):  # it is about to end as its worker did
+                    child.process.wait(_EXIT_SECONDS)
                 child.close()
                 logger.warning(
                     "The process that reads adapters %s. Starting another.", describe_exit(child.process.wait())
@@ -116,13 +162,14 @@ class _Child:
         self.process, self._connection = start_module(__name__)
         self._doorbell = socket.socket(fileno=os.dup(self._connection.fileno()))
         self._problem: str | None = "it did not start"
+        self.workers: list[int] = []
         self._starting: threading.Thread | None = None
 
     def set_up(self, setup: bytes) -> None:
         def start() -> None:
             with contextlib.suppress(EOFError, OSError):
                 self._connection.send_bytes(setup)
-                self._problem = self._connection.recv()
+                self._problem, self.workers = self._connection.recv()
 
         self._starting = threading.Thread(target=start, daemon=True)
         self._starting.start()
@@ -140,66 +187,106 @@ class _Child:
         self._doorbell.close()
         self._connection.close()
 
-    def ask(self, ref: AdapterRef) -> Packed:
-        """Each read has sockets of its own, so that they run side by side."""
+    def ask(self, ref: AdapterRef, threads: int, dtype: torch.dtype) -> Packed:
+        """Any idle worker takes the read's sockets: one for messages, and a lane for each thread's bytes."""
         with contextlib.ExitStack() as opened:
             with contextlib.ExitStack() as sent:
-                pairs = [socket.socketpair() for _ in range(_LANES)]
-                lanes = [opened.enter_context(ours) for ours, _ in pairs]
+                pairs = [socket.socketpair() for _ in range(1 + threads)]
+                first, *lanes = [opened.enter_context(ours) for ours, _ in pairs]
                 socket.send_fds(self._doorbell, [b"."], [sent.enter_context(theirs).fileno() for _, theirs in pairs])
-            connection = opened.enter_context(Connection(os.dup(lanes[0].fileno())))
+            connection = opened.enter_context(Connection(first.detach()))
             connection.send(ref)
-            if isinstance(answer := connection.recv(), BaseException):
-                raise answer
-            adapter, dtype, layout = answer
-            _transfer(_receive, lanes, memoryview(memory := blank_memory(adapter.nbytes)))
-        return Packed(adapter, torch.frombuffer(memory, dtype=dtype), layout)
-
-
-def _transfer(move: Callable[[socket.socket, memoryview], None], lanes: list[socket.socket], data: memoryview) -> None:
-    """Each socket carries one part. A large adapter's go at once, since one socket is slower than memory."""
-    size = math.ceil(len(data) / len(lanes))
-    parts = [(lane, data[index * size : (index + 1) * size]) for index, lane in enumerate(lanes)]
-
-    def move_parts(share: slice) -> None:
-        for lane, part in parts[share]:
-            move(lane, part)
-
-    in_shares(move_parts, len(parts), len(data), len(parts))
-
-
-def _receive(lane: socket.socket, rest: memoryview) -> None:
-    while rest:
-        if not (count := lane.recv_into(rest, 0, socket.MSG_WAITALL)):
+            memory = _receive(lanes, _answer(connection))
+            adapter, layout, hashes = _answer(connection)
+        if memory is None:
             raise EOFError
-        rest = rest[count:]
+        return Packed(adapter, torch.frombuffer(memory, dtype=dtype), layout, hashes)
 
 
-def _answer(reader: Reader, descriptors: list[int]) -> None:
-    with contextlib.ExitStack() as opened, contextlib.suppress(Exception):
-        lanes = [opened.enter_context(socket.socket(fileno=each)) for each in descriptors]
-        connection = opened.enter_context(Connection(os.dup(descriptors[0])))
+def _file_bytes(ref: AdapterRef) -> int:
+    try:
+        return sum(sum(file_sizes(Path(each.path)).values()) for each, _ in ref.parts or [(ref, 1)])
+    except (ManyloraError, OSError):  # reading it explains why
+        return 0
+
+
+def _answer(connection: Connection) -> Any:
+    if isinstance(answer := connection.recv(), BaseException):
+        raise answer
+    return answer
+
+
+def _receive(lanes: list[socket.socket], runs: list[tuple[int, int]]) -> memoryview | None:
+    """None if the worker stopped short. Its next message says why."""
+    memory = memoryview(blank_memory(runs[-1][1]))
+
+    def receive(lane: int) -> None:
+        with lanes[lane]:
+            for start, stop in runs[lane :: len(lanes)]:
+                while start < stop:
+                    if not (count := lanes[lane].recv_into(memory[start:stop], 0, socket.MSG_WAITALL)):
+                        raise EOFError
+                    start += count
+
+    with contextlib.suppress(EOFError):
+        side_by_side(receive, len(lanes))
+        return memory
+    return None
+
+
+def _send(connection: Connection, lanes: list[socket.socket], packing: Packing) -> Tensor:
+    """The lanes take the runs in turn. Nothing is kept."""
+    connection.send([(run.start, run.stop) for run in packing.runs])
+
+    def send(lane: int) -> None:
+        runs = packing.runs[lane :: len(lanes)]
+        scratch = memoryview(blank_memory(max([1, *(run.stop - run.start for run in runs)])))
+        with lanes[lane]:
+            for run in runs:
+                run.write(scratch)
+                lanes[lane].sendall(scratch[: run.stop - run.start])
+
+    side_by_side(send, len(lanes))
+    return torch.empty(0)
+
+
+def _read(reader: Reader, descriptors: list[int]) -> None:
+    with contextlib.ExitStack() as opened, contextlib.suppress(OSError):  # the engine has given up on it
+        connection = opened.enter_context(Connection(descriptors[0]))
+        lanes = [opened.enter_context(socket.socket(fileno=each)) for each in descriptors[1:]]
         try:
-            adapter, buffer, layout = reader.read(connection.recv())
+            adapter, _, layout, hashes = reader.read(connection.recv(), len(lanes), partial(_send, connection, lanes))
         except BaseException as error:
             return connection.send(portable(error))
-        connection.send((adapter, buffer.dtype, layout))
-        _transfer(socket.socket.sendall, lanes, buffer.view(torch.uint8).numpy().data)
+        connection.send((adapter, layout, hashes))
+
+
+def _work(reader: Reader, doorbell: socket.socket) -> NoReturn:
+    try:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        gc.disable()  # during a read, it would walk an adapter's many tensors time after time
+        while descriptors := socket.recv_fds(doorbell, 1, 1 + _MAX_THREADS)[1]:
+            _read(reader, descriptors)
+            gc.collect()
+    finally:
+        os._exit(1 if sys.exception() else 0)
 
 
 def _serve(connection: Connection) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
     try:
-        reader = pickle.loads(connection.recv_bytes())
+        reader, count = pickle.loads(connection.recv_bytes())
     except Exception as error:
-        return connection.send(repr(error))
-    reader.threads = min(_THREADS, (os.cpu_count() or 1) // 2)
-    gc.freeze()  # or an adapter of many tensors has the collector walk all of PyTorch, time after time
-    connection.send(None)
+        return connection.send((repr(error), []))
+    gc.freeze()  # or each worker's collector would write to the pages that they share
     doorbell = socket.socket(fileno=os.dup(connection.fileno()))
-    while callers := socket.recv_fds(doorbell, 1, _LANES)[1]:
-        threading.Thread(target=_answer, args=[reader, callers], daemon=True).start()
+    workers = [os.fork() or _work(reader, doorbell) for _ in range(count)]
+    connection.send((None, workers))
+    # End as the first worker to end did, which ends the others.
+    if (code := os.waitstatus_to_exitcode(os.wait()[1])) < 0:
+        signal.raise_signal(-code)
+    os._exit(abs(code))
 
 
 if __name__ == "__main__":
