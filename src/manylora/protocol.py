@@ -212,6 +212,14 @@ class LoadAdapter(NamedTuple):
     ref: AdapterRef
 
 
+class ReadAhead(NamedTuple):
+    """Read a folder whose digest is not known yet, for the LoadAdapter that follows. The reply holds its hashes."""
+
+    call: int
+    name: str
+    folder: str
+
+
 class PinAdapter(NamedTuple):
     """Keep an adapter on the device, or stop doing so."""
 
@@ -238,7 +246,7 @@ class Shutdown(NamedTuple):
     pass
 
 
-Command = Submit | Abort | LoadAdapter | PinAdapter | DropAdapter | ResetPrefixCache | Ping | Shutdown
+Command = Submit | Abort | LoadAdapter | ReadAhead | PinAdapter | DropAdapter | ResetPrefixCache | Ping | Shutdown
 
 
 # Events, from the engine.
@@ -253,7 +261,7 @@ class Progress(NamedTuple):
 
 class Reply(NamedTuple):
     call: int
-    value: Adapter | None = None
+    value: Adapter | Mapping[str, str] | None = None
     error: ManyloraError | None = None
 
 

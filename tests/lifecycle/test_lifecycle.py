@@ -129,6 +129,27 @@ async def test_a_swap_spares_a_running_request_and_reuses_no_prefix(engine, flee
     assert min(gap(before, new, mean_gap), gap(after, old, mean_gap)) > 0.05
 
 
+async def test_what_the_engine_read_ahead_is_served_with_no_second_read(engine, fleet, monkeypatch):
+    """As on a GPU."""
+    digest = identify("ahead", folder := fleet.write("ahead", 5)).digest
+    load_adapter, weights = engine._client.load_adapter, folder / "adapter_model.safetensors"
+
+    async def load_without_files(ref):
+        weights.write_bytes(weights.read_bytes()[:-9])
+        return await load_adapter(ref)
+
+    reference = fleet.reference(folder)
+    monkeypatch.setattr(engine._client, "load_adapter", load_without_files)
+    engine.catalog.hash_in_engine(engine._client.read_ahead, engine.info.host_adapter_memory)
+    try:
+        answer = await ask(engine, "ahead")
+        with pytest.raises(AdapterError, match="cut off"):
+            await engine.catalog.load("damaged", folder)
+    finally:
+        engine.catalog.hash_in_engine(engine._client.read_ahead, 0)
+    assert answer.adapter_digest == digest and gap(answer, reference) < 1e-3
+
+
 async def test_unloading_frees_the_memory_when_the_last_request_ends(engine, fleet, size):
     await engine.catalog.load("gone", folder := fleet.write("original", 3))
     running = await start(engine, "gone", 200)

@@ -1,10 +1,12 @@
 import asyncio
 import dataclasses
 import gc
+import hashlib
 import os
 import shutil
 import threading
 import weakref
+from pathlib import Path
 
 import pytest
 
@@ -12,9 +14,9 @@ from manylora.catalog import catalog as catalog_module
 from manylora.catalog import versions
 from manylora.catalog.catalog import Catalog
 from manylora.catalog.names import unknown_name
-from manylora.errors import AdapterError, ConfigError, NotFoundError, RequestError
+from manylora.errors import AdapterError, ConfigError, FilesGoneError, NotFoundError, RequestError
 from manylora.protocol import Adapter, TierChanged
-from manylora.sources import DiskCache, read_adapter
+from manylora.sources import DiskCache, identify, identity, read_adapter
 from tests.support.folders import write_adapter
 
 
@@ -34,6 +36,15 @@ class Engine:
         self.weights[ref.digest] = weights
         await self.open.wait()
         return Adapter(ref=ref, nbytes=len(weights), rank=1, targets=(), vocab_size=1)
+
+    async def read_ahead(self, name, folder):
+        files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+        hashes = {path: hashlib.sha256(data).hexdigest() for path, data in files.items()}
+        await self.open.wait()
+        if (weights := files["adapter_model.safetensors"].decode()) == "bad":
+            raise AdapterError("The tensors are cut off.")
+        self.weights[identity.digest_of(hashes)] = weights
+        return hashes
 
     async def pin_adapter(self, adapter, pinned):
         weights = self.weights[adapter.ref.digest]
@@ -380,7 +391,7 @@ async def test_a_stalled_folder_does_not_hold_up_the_others(make, tmp_path, monk
     catalog, folders = make(), {name: write_adapter(tmp_path / name) for name in ("stalled", "fine")}
     for name, folder in folders.items():
         (await catalog.acquire(name, folder)).release()
-    stalling, mounted, stamp = threading.Event(), threading.Event(), versions.stamp
+    stalling, mounted, stamp = threading.Event(), threading.Event(), identity.stamp
 
     def slow_stamp(folder):
         if folder.name == "stalled":
@@ -395,3 +406,28 @@ async def test_a_stalled_folder_does_not_hold_up_the_others(make, tmp_path, monk
     assert not stalled.done()
     mounted.set()
     assert (await stalled).adapter.ref.name == "stalled"
+
+
+async def test_only_the_engine_hashes_weights_that_it_can_keep(make, engine, tmp_path, monkeypatch):
+    small, large = write_adapter(tmp_path / "small", "small"), write_adapter(tmp_path / "large", "large" * 1000)
+    digests, hashed, hash_pieces = [identify("", each).digest for each in (small, large)], [], identity.hash_pieces
+    monkeypatch.setattr(identity, "hash_pieces", lambda pieces: hashed.append(1) or hash_pieces(pieces))
+    (catalog := make()).hash_in_engine(engine.read_ahead, 1000)
+    assert (await catalog.load("small", small)).adapter.ref.digest == digests[0] and not hashed
+    assert (await catalog.load("large", large)).adapter.ref.digest == digests[1] and hashed
+    with pytest.raises(AdapterError, match="cut off"):
+        await catalog.load("bad", write_adapter(tmp_path / "bad", "bad"))
+
+
+@pytest.mark.parametrize("weights", ["half", "bad"])
+async def test_a_save_that_goes_on_during_a_read_ahead_is_refused_and_dropped(make, engine, tmp_path, weights):
+    async def overtaken(name, folder):
+        try:
+            return await engine.read_ahead(name, folder)
+        finally:
+            write_adapter(tmp_path, "the whole")
+
+    (catalog := make()).hash_in_engine(overtaken, 1000)
+    with pytest.raises(FilesGoneError, match="changed while they were read"):
+        await catalog.load("a", write_adapter(tmp_path, weights))
+    assert not engine.held()

@@ -15,7 +15,7 @@ from manylora.catalog.failures import Failures
 from manylora.catalog.names import name_problem, unknown_name
 from manylora.catalog.origins import Fetched
 from manylora.catalog.rechecks import Rechecks, Saves
-from manylora.catalog.versions import AdapterEngine, Version, Versions
+from manylora.catalog.versions import AdapterEngine, HashInEngine, Version, Versions
 from manylora.errors import AdapterError, ManyloraError, NotFoundError, RequestError, SourceError, UnavailableError
 from manylora.protocol import AdapterRef, TierChanged
 from manylora.sources import DiskCache
@@ -193,6 +193,10 @@ class Catalog(Generic[T]):
         unused = [self.unload(*key) for key in keys if not self._ids[key]]
         await asyncio.gather(*unused, return_exceptions=True)  # one may be trimmed before its turn
         return bool(keys)
+
+    def hash_in_engine(self, read_ahead: HashInEngine, max_bytes: int) -> None:
+        """Leave hashing the weights to the engine's own read. It can keep `max_bytes` until they are loaded."""
+        self._versions.read_ahead, self._versions.ahead_bytes = read_ahead, max_bytes
 
     def on_tier(self, event: TierChanged) -> None:
         self._versions.set_tier(event.digest, event.tier)

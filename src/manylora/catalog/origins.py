@@ -1,5 +1,6 @@
 """Where a version's content comes from, and what must be kept so that the engine can read it again."""
 
+import contextlib
 import shutil
 from collections.abc import Callable, Collection
 from concurrent.futures import Executor
@@ -8,7 +9,8 @@ from typing import Any
 
 from manylora.errors import AdapterError, NotFoundError
 from manylora.sources.fetch import Fetcher
-from manylora.sources.identity import stamp
+from manylora.sources.identity import changed_while_read, file_sizes, stamp
+from manylora.sources.roots import AdapterRoots
 
 
 class Origin:
@@ -17,6 +19,8 @@ class Origin:
     remote = False
     has_files = True
     """False while the disk cache is free to evict them."""
+    was_read_ahead = False
+    """The engine has read it already, so its load need not queue again."""
 
     def __init__(self, source: str) -> None:
         self.source = source
@@ -29,7 +33,7 @@ class Origin:
 
 
 class Fetched(Origin):
-    """A folder: the user's own, or a download from the Hub or S3. Methods that return something block."""
+    """A folder: the user's own, or a download from the Hub or S3. Methods block, but for `rest` and `close`."""
 
     def __init__(self, source: str, folder: Path, fetcher: Fetcher, max_bytes: int, kept: bool = False) -> None:
         """`kept`: the disk cache holds the files for as long as they are loaded, whatever becomes of the source."""
@@ -39,6 +43,25 @@ class Fetched(Origin):
         self.stamp = 0
         self.sizes: dict[str, int] = {}
         self.written_at = 0.0
+
+    def open(self, within: AdapterRoots | None) -> Path:
+        """Note how the files are before they are read. Returns where to read them."""
+        if within and not self._fetcher.cache.owns(self.folder):
+            within.check_files(self.folder)
+        self.stamp, self.sizes = stamp(self.folder), file_sizes(self.folder)
+        with contextlib.suppress(OSError):  # reading it explains why
+            self.written_at = self.folder.stat().st_ctime
+        if self._is_copy:
+            self.folder = self._fetcher.copy(self.folder, self._max_bytes)
+        return self.folder.absolute()
+
+    def check_unchanged(self) -> None:
+        if not self._is_copy and stamp(self.folder) != self.stamp:
+            raise changed_while_read(self.folder)
+
+    @property
+    def _is_copy(self) -> bool:
+        return self._kept and not self.remote
 
     def is_current(self) -> bool:
         """Whether the source still holds the files that were read. Nothing is hashed."""

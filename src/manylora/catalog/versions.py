@@ -14,10 +14,10 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from manylora.caller import current_caller
 from manylora.catalog.origins import Fetched, Mixed, Origin, Uploaded
-from manylora.errors import FilesGoneError, NotFoundError, UnavailableError
+from manylora.errors import AdapterError, FilesGoneError, ManyloraError, NotFoundError, UnavailableError
 from manylora.protocol import Adapter, AdapterRef, Tier
 from manylora.sources.fetch import Fetcher
-from manylora.sources.identity import changed_while_read, file_sizes, stamp, survey
+from manylora.sources.identity import digest_of, survey
 from manylora.sources.mix import identify_mix
 from manylora.sources.roots import AdapterRoots
 from manylora.sources.s3 import is_s3
@@ -26,6 +26,9 @@ from manylora.turns import Turns
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+HashInEngine = Callable[[str, str], Awaitable[Mapping[str, str]]]
+"""Has the engine read a name's folder. Gives the hashes of what it read, by relative path."""
 
 _TURN_SECONDS = 0.1
 _TENANT_LOADS = 4
@@ -107,6 +110,8 @@ class Versions(Generic[T]):
         max_bytes: int,
         keep_files: bool = False,
     ) -> None:
+        self.read_ahead: HashInEngine | None = None
+        self.ahead_bytes = 0
         self._keep_files = keep_files
         self._engine, self._prepare, self._fetcher, self._max_bytes = engine, prepare, fetcher, max_bytes
         self._cache = fetcher.cache
@@ -130,7 +135,7 @@ class Versions(Generic[T]):
         folder = await (self._download(spec, fetch) if remote else self.run(fetch))
         origin = Fetched(spec, folder, self._fetcher, self._max_bytes, self._keep_files)
         origin.remote = remote
-        return await self._load(origin, self.run(self._read, name, origin, within), started)
+        return await self._load(origin, self._identify(name, origin, within), started)
 
     async def receive(self, name: str, fill: Callable[[Upload], None]) -> Version[T]:
         """Load the files that `fill` writes. It has a thread to itself, since it may wait for a client."""
@@ -266,8 +271,10 @@ class Versions(Generic[T]):
             weights = self._weights.setdefault(ref.digest, _Weights())
             weights.loading += 1  # Unloading another name meanwhile must not drop these weights.
             try:
+                async with contextlib.nullcontext() if origin.was_read_ahead else self._tenant_turn():
+                    adapter = await self._engine.load_adapter(ref)
                 version = Version(
-                    adapter=await self._load_in_turn(ref),
+                    adapter=adapter,
                     text=text,
                     weights=weights,
                     origin=origin,
@@ -285,24 +292,33 @@ class Versions(Generic[T]):
         self._note_residency(ref.digest)
         return version
 
-    async def _load_in_turn(self, ref: AdapterRef) -> Adapter:
+    def _tenant_turn(self) -> contextlib.AbstractAsyncContextManager[None]:
         tenant = current_caller().tenant
-        async with self._tenant_loads[tenant] if tenant else contextlib.nullcontext():
-            return await self._engine.load_adapter(ref)
+        return self._tenant_loads[tenant] if tenant else contextlib.nullcontext()
 
-    def _read(self, name: str, origin: Fetched, within: AdapterRoots | None) -> tuple[AdapterRef, T]:
-        folder = origin.folder
-        if within and not self._cache.owns(folder):
-            within.check_files(folder)
-        origin.stamp, origin.sizes = stamp(folder), file_sizes(folder)
-        with contextlib.suppress(OSError):  # reading it explains why
-            origin.written_at = folder.stat().st_ctime
-        if self._keep_files and not origin.remote:
-            origin.folder = self._fetcher.copy(folder, self._max_bytes)
-        ref, small_files = survey(name, origin.folder, self._max_bytes)
+    async def _identify(self, name: str, origin: Fetched, within: AdapterRoots | None) -> tuple[AdapterRef, T]:
+        """Hashing is most of a load, so an engine that can keep what it reads is the only one to hash the weights."""
+        folder = await self.run(origin.open, within)
+        if not self.read_ahead or sum(origin.sizes.values()) > self.ahead_bytes:
+            return await self.run(self._survey, name, origin, {})
+        try:
+            async with self._tenant_turn():
+                hashes = await self.read_ahead(name, str(folder))
+        except AdapterError:
+            await self.run(origin.check_unchanged)  # a save that is still being written is not a damaged one
+            raise
+        origin.was_read_ahead = True
+        try:
+            return await self.run(self._survey, name, origin, {folder / path: each for path, each in hashes.items()})
+        except ManyloraError:
+            if (digest := digest_of(hashes)) not in self._weights and not self._closed:
+                self._engine.drop_adapter(digest)
+            raise
+
+    def _survey(self, name: str, origin: Fetched, known: Mapping[Path, str]) -> tuple[AdapterRef, T]:
+        ref, small_files = survey(name, origin.folder, self._max_bytes, known)
         text = self._prepare(ref, small_files)
-        if origin.folder == folder and stamp(folder) != origin.stamp:
-            raise changed_while_read(folder)
+        origin.check_unchanged()
         return ref, text
 
     @contextlib.contextmanager

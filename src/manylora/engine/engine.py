@@ -25,6 +25,7 @@ from manylora.protocol import (
     PinAdapter,
     Ping,
     Progress,
+    ReadAhead,
     Reply,
     Request,
     ResetPrefixCache,
@@ -147,6 +148,8 @@ class Engine:
                 case LoadAdapter(call, ref):
                     self._scheduler.residency.keep(ref.digest)
                     self._then(self._runner.read(ref), partial(self._loaded, call, ref))
+                case ReadAhead(call, name, folder):
+                    self._then(self._runner.arena.read_ahead(name, folder), partial(self._hashed, call, name))
                 case PinAdapter(call, adapter, pinned):
                     self._pin(call, adapter, pinned)
                 case DropAdapter(digest):
@@ -218,10 +221,14 @@ class Engine:
             residency.check_fits(adapter := read.result())
         except BaseException as error:  # whatever a file does to the loader, a Rust panic too, only it is refused
             residency.drop(ref.digest) if self._tier(ref.digest) == "host" else None
-            return self._emit(Reply(call, error=_refusal(ref, error)))
+            return self._emit(Reply(call, error=_refusal(ref.name, error)))
         residency.offer(adapter)
         self._emit(Reply(call, adapter))
         self._report_tier(ref.digest)
+
+    def _hashed(self, call: int, name: str, read: Future) -> None:
+        error = read.exception()
+        self._emit(Reply(call, error=_refusal(name, error)) if error else Reply(call, read.result()))
 
     def _pin(self, call: int, adapter: Adapter, pinned: bool) -> None:
         residency = self._scheduler.residency
@@ -247,7 +254,7 @@ class Engine:
         if error := upload.exception():
             if pins:
                 self._scheduler.residency.unpin(ref.digest)
-            self._scheduler.fail_adapter(ref.digest, refusal := _refusal(ref, error))
+            self._scheduler.fail_adapter(ref.digest, refusal := _refusal(ref.name, error))
         else:
             self._scheduler.residency.arrived(ref.digest)
             self._report_tier(ref.digest)
@@ -283,8 +290,8 @@ def _start_matcher(matchers: "Matchers", request: Request, vocab_size: int) -> M
     return matcher
 
 
-def _refusal(ref: AdapterRef, error: BaseException) -> ManyloraError:
+def _refusal(name: str, error: BaseException) -> ManyloraError:
     if isinstance(error, ManyloraError):
         return error
-    logger.error("Reading adapter %r failed", ref.name, exc_info=error)
-    return AdapterError(f"Adapter {ref.name!r} could not be read: {error!r}. Check it with `manylora check`.")
+    logger.error("Reading adapter %r failed", name, exc_info=error)
+    return AdapterError(f"Adapter {name!r} could not be read: {error!r}. Check it with `manylora check`.")

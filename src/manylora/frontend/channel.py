@@ -144,6 +144,10 @@ def choose_channel(args: EngineArgs, single: ChannelFactory) -> ChannelFactory:
     return ProcessChannel if args.tensor_parallel_size > 1 else single
 
 
+def is_one_device(args: EngineArgs) -> bool:
+    return args.data_parallel_size == args.tensor_parallel_size == 1 and not args.ray_address
+
+
 def open_pool(config: EngineConfig, deliver: Deliver, *, size: int, address: str | None = None) -> Channel:
     """Replicas on Ray: at `address`, or else where this process has joined, at RAY_ADDRESS, or on a new local one."""
     if importlib.util.find_spec("ray") is None:

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from manylora.config import EngineConfig
@@ -23,6 +23,7 @@ from manylora.protocol import (
     LoadAdapter,
     PinAdapter,
     Progress,
+    ReadAhead,
     Reply,
     Request,
     ResetPrefixCache,
@@ -94,6 +95,9 @@ class EngineClient:
 
     async def load_adapter(self, ref: AdapterRef) -> Adapter:
         return await self._call(LoadAdapter, ref)
+
+    async def read_ahead(self, name: str, folder: str) -> Mapping[str, str]:
+        return await self._call(ReadAhead, name, folder)
 
     async def pin_adapter(self, adapter: Adapter, pinned: bool) -> None:
         await self._call(PinAdapter, adapter, pinned)

@@ -15,7 +15,7 @@ import numpy as np
 from manylora.catalog.catalog import Catalog
 from manylora.catalog.versions import Version
 from manylora.errors import AdapterError, ConfigError, EngineDeadError, ManyloraError, RequestError
-from manylora.frontend.channel import ChannelFactory, ProcessChannel, choose_channel
+from manylora.frontend.channel import ChannelFactory, ProcessChannel, choose_channel, is_one_device
 from manylora.frontend.checks import check_entries, check_task, paired
 from manylora.frontend.client import EngineClient, Observer
 from manylora.frontend.job import Job
@@ -63,6 +63,7 @@ class Frontend:
             weights = args.load_format != "dummy"
             self.folder = fetch_model(args.model, args.revision, weights=weights, token=args.hf_token, cache=cache)
             config = replace(args.engine_config(str(self.folder), ModelRegistry.registered()), online=not offline)
+            one_engine = not channel and is_one_device(args)
             channel = channel or choose_channel(args, offline or ProcessChannel)
             self.shares_lock = channel is offline
             """Whether the engine runs in this process, and so competes for the interpreter's lock."""
@@ -91,6 +92,8 @@ class Frontend:
             if problem := _defaults_problem(self._profiles.base):
                 raise ConfigError(f"The model's sampling defaults cannot be used: {problem}")
             self.info = self._client.channel.wait_ready()
+            if one_engine and self.info.device == "cuda":  # a CPU has no room to keep what it reads ahead
+                self.catalog.hash_in_engine(self._client.read_ahead, self.info.host_adapter_memory)
             if self.info.task != "generate" and (problem := self._profiles.base.sentences.problem()):
                 raise ConfigError(f"{args.model} cannot be served. {problem}")
             undo.pop_all()
