@@ -1,4 +1,8 @@
-"""The sampling kernel: one program a row, and no sort. Cut-offs are found by bisection."""
+"""The sampling kernel: one program a row, and no sort.
+
+A cut-off is found by passes over the row, each of which tries one floor. A pass also leaves each lane's nearest token
+to that floor in registers. Few tokens near the floor share a lane, so these give a close guess for the next pass.
+"""
 
 import torch
 import triton
@@ -10,6 +14,8 @@ from manylora.kernels.interface import Knob
 
 _COLUMNS = 8192
 _KNOBS = tl.constexpr(len(Knob))
+_GUESSES = tl.constexpr(6)
+"""After this many passes every other one bisects, which bounds the time of any row."""
 
 
 @triton.jit
@@ -21,11 +27,12 @@ def _masses(row, start, width, peak, temperature, COLUMNS: tl.constexpr):
 
 @triton.jit
 def _total(row, width, peak, temperature, floor, COLUMNS: tl.constexpr):
-    total = tl.zeros((COLUMNS,), tl.float32)
+    """The mass from `floor` up, and each lane's largest."""
+    total, largest = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
     for start in range(0, width, COLUMNS):
         mass = _masses(row, start, width, peak, temperature, COLUMNS)
-        total += tl.where(mass >= floor, mass, 0.0)
-    return tl.sum(total)
+        total, largest = total + tl.where(mass >= floor, mass, 0.0), tl.maximum(largest, mass)
+    return tl.sum(total), largest
 
 
 @triton.jit
@@ -39,27 +46,68 @@ def _lowest_kept(row, width, peak, temperature, floor, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _cut_off(row, width, peak, temperature, low, need, BY_COUNT: tl.constexpr, COLUMNS: tl.constexpr):
-    """The highest floor, from `low` up, that keeps `need` tokens or that much mass."""
-    high = tl.full((), 1.0, tl.float32)
+def _weights(mass, chosen, BY_COUNT: tl.constexpr):
+    return tl.where(chosen, 1.0 if BY_COUNT else mass, 0.0)
+
+
+@triton.jit
+def _bits(mass):
+    """Positive floats order as their bits do, so halving a range of these halves the range of exponents first."""
+    return mass.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _guess(masses, rest, low, high, need, BY_COUNT: tl.constexpr):
+    """The cut-off if each lane had only this one mass, and `rest` above it. It is out of range if none fits."""
+    fits, too_high = _bits(low) - 1, _bits(high) + 2
+    both = rest + _weights(masses, masses > 0, BY_COUNT)
+    while fits + 1 < too_high:
+        middle = (fits + too_high) // 2
+        enough = tl.sum(tl.where(_bits(masses) >= middle, both, rest)) >= need
+        fits, too_high = tl.where(enough, middle, fits), tl.where(enough, too_high, middle)
+    return fits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _guess_by_tail(row, width, peak, temperature, low, tail, COLUMNS: tl.constexpr):
+    """The cut-off that drops this much mass, going by a sample. What is dropped is small, so it samples well."""
+    blocks = tl.cdiv(width, COLUMNS)
+    masses = _masses(row, tl.arange(0, COLUMNS) // 32 % blocks * COLUMNS, width, peak, temperature, COLUMNS)
+    need = tl.sum(_weights(masses, masses >= low, False)) - tail / blocks
+    return _guess(masses, 0.0, low, tl.full((), 1.0, tl.float32), need, False)
+
+
+@triton.jit
+def _cut_off(row, width, peak, temperature, low, total, need, guess, BY_COUNT: tl.constexpr, COLUMNS: tl.constexpr):
+    """The highest floor, from `low` up, that keeps `need` tokens or that much mass; and how much it keeps.
+
+    `total` is what `low` keeps. Guesses change only how many passes this takes, since every sum has the same order.
+    """
+    high, passes = tl.full((), 1.0, tl.float32), 0
     while low < high:
-        # Positive floats order as their bits do, so this halves the range of exponents first.
-        middle = ((low.to(tl.int32, bitcast=True) + high.to(tl.int32, bitcast=True)) // 2).to(tl.float32, bitcast=True)
-        kept = tl.zeros((COLUMNS,), tl.float32)
-        above, below = kept + high, kept + low
+        middle = ((_bits(low) + _bits(high)) // 2).to(tl.float32, bitcast=True)
+        trusted = (low <= guess) & (guess <= high) & ((passes < _GUESSES) | (passes % 2 == 1))
+        floor = tl.where(trusted, guess, middle)
+        over, reached = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
+        above, below = over + 2, over
         for start in range(0, width, COLUMNS):
             mass = _masses(row, start, width, peak, temperature, COLUMNS)
-            over = mass > middle
-            kept += tl.where(over, 1.0 if BY_COUNT else mass, 0.0)
-            above, below = (
-                tl.where(over, tl.minimum(above, mass), above),
-                tl.where(over, below, tl.maximum(below, mass)),
-            )
-        if tl.sum(kept) >= need:
-            low = tl.min(above)
+            over += _weights(mass, mass > floor, BY_COUNT)
+            reached += _weights(mass, mass >= floor, BY_COUNT)
+            above = tl.where(mass > floor, tl.minimum(above, mass), above)
+            below = tl.where(mass >= floor, below, tl.maximum(below, mass))
+        over_sum, reached_sum = tl.sum(over), tl.sum(reached)
+        if over_sum >= need:
+            low, total = tl.min(above), over_sum
+            nearest, rest = tl.where(above < 2, above, 0.0), over - _weights(above, above < 2, BY_COUNT)
         else:
-            high = tl.max(below)
-    return low
+            high, nearest, rest = tl.max(below), below, reached
+            if reached_sum >= need:
+                low, total = floor, reached_sum
+        if low < high:
+            guess = _guess(nearest, rest, low, high, need, BY_COUNT)
+        passes += 1
+    return low, total
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -78,16 +126,22 @@ def _sample(tokens, logits, knobs, width, COLUMNS: tl.constexpr):
     if tl.abs(peak) == float("inf"):
         token = -1
     elif temperature > 0:
-        floor = tl.maximum(tl.load(knob + 3), 1e-37)
+        floor, one = tl.maximum(tl.load(knob + 3), 1e-37), tl.full((), 1.0, tl.float32)
         if top_k > 0:
-            floor = _cut_off(row, width, peak, temperature, floor, top_k, True, COLUMNS)
+            guess = _guess(tl.exp((peaks - peak) / temperature), 0.0, floor, one, top_k, True)
+            floor, _ = _cut_off(row, width, peak, temperature, floor, top_k, top_k, guess, True, COLUMNS)
+        total, largest = _total(row, width, peak, temperature, floor, COLUMNS)
         if top_p < 1:
-            need = top_p * _total(row, width, peak, temperature, floor, COLUMNS)
-            floor = _cut_off(row, width, peak, temperature, floor, need, False, COLUMNS)
+            need = top_p * total
+            if tl.sum(_weights(largest, largest >= floor, False)) >= need:
+                guess = _guess(largest, 0.0, floor, one, need, False)
+            else:
+                guess = _guess_by_tail(row, width, peak, temperature, floor, total - need, COLUMNS)
+            floor, total = _cut_off(row, width, peak, temperature, floor, total, need, guess, False, COLUMNS)
         if wants_lowest != 0:
             tl.store(knob + 5, _lowest_kept(row, width, peak, temperature, floor, COLUMNS))
         # If rounding leaves the draw past the end, the likeliest token stands.
-        left = tl.load(knob + 4) * _total(row, width, peak, temperature, floor, COLUMNS)
+        left = tl.load(knob + 4) * total
         for start in range(0, width, COLUMNS):
             if left >= 0:
                 mass = _masses(row, start, width, peak, temperature, COLUMNS)
