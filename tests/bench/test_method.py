@@ -32,6 +32,13 @@ def sessions_for(subjects, names, *peers):
     return plan_sessions(workloads, subjects, peers, baseline=True, peer_baseline=True, settings={})
 
 
+def test_each_system_gets_only_its_own_settings(subjects):
+    changes = {"settings": {"seed": 1}, "vllm_settings": {"seed": 2}}
+    plan = plan_sessions([WORKLOADS["mixed"]], subjects, ["vllm", "peft"], baseline=True, peer_baseline=True, **changes)
+    seeds = {session.system: session.settings.get("seed") for session in plan}
+    assert seeds == {"manylora": 1, "vllm": 2, "vllm-dual": 2, "peft": None}
+
+
 def test_the_shapes_have_the_sizes_of_the_real_models(subjects, tmp_path):
     large, small, bert = subjects.values()
     assert large.layer_parameters + 2 * large.head_parameters == pytest.approx(8.03e9, rel=1e-3)

@@ -33,6 +33,7 @@ class Options:
     peer_baseline: bool = True
     start_together: bool = False
     engine_settings: Mapping[str, Any] = field(default_factory=dict)
+    vllm_settings: Mapping[str, Any] = field(default_factory=dict)
 
 
 def resolve_device(name: str) -> str:
@@ -63,6 +64,7 @@ class OfflineRun:
             baseline=options.baseline,
             peer_baseline=options.peer_baseline,
             settings=options.engine_settings,
+            vllm_settings=options.vllm_settings,
         )
         free_bytes = self._free_device_bytes()
         while sessions:

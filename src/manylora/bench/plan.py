@@ -100,14 +100,16 @@ def plan_sessions(
     baseline: bool,
     peer_baseline: bool,
     settings: Mapping[str, Any],
+    vllm_settings: Mapping[str, Any] | None = None,
 ) -> list[Session]:
     """Ours come first. Cases share an engine whenever that changes none of their figures."""
     sessions: dict[tuple, Session] = {}
+    changes = {OURS: settings, VLLM: vllm_settings}
     for family in (OURS, *peers):
         for workload in workloads:
             for name, batch in workload.cases(baseline and (family == OURS or peer_baseline)).items():
                 for system, *kind in _engines(family, workload, batch):
-                    blank = Session(system, subjects[workload.model], settings=settings if system == OURS else {})
+                    blank = Session(system, subjects[workload.model], settings=changes.get(family) or {})
                     sessions.setdefault((system, workload.model, *kind), blank).cases.append(
                         Case(workload, name, batch)
                     )

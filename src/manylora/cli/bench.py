@@ -127,6 +127,7 @@ def _add_offline(modes: argparse._SubParsersAction) -> None:
     add("--model", help="a shape, folder or Hub id in place of the workloads' generator")
     add("--reranker", help="a shape, folder or Hub id in place of the workloads' reranker")
     add("--peer", choices=("peft", "vllm"), action="append", default=[], help="time this too; may be repeated")
+    add("--vllm-args", default="{}", metavar="JSON", help="more settings for --peer vllm, named as for vllm.LLM")
     _add_engine(parser)
     add("--repeats", type=_count, metavar="N", help="timed passes of each case (default: 1 to 5, by workload)")
     add("--short-warmup", action="store_true", help="warm up on a few tokens of each adapter, not on a whole pass")
@@ -163,6 +164,7 @@ def _run_offline(args: argparse.Namespace, argv: Sequence[str]) -> int:
             peer_baseline=not args.no_peer_baseline,
             start_together=args.start_together,
             engine_settings=settings,
+            vllm_settings=parse_object(args.vllm_args),
         )
         offline.OfflineRun(options, record).run(workloads)
     _finish(args, record)

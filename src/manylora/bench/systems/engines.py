@@ -112,4 +112,4 @@ class Vllm(_Engine):
                 "max_loras": session.resident or session.max_adapters,
                 "max_cpu_loras": max(session.max_adapters, session.resident or 0),
             }
-        super().__init__(session, vllm, VllmRequest, settings)
+        super().__init__(session, vllm, VllmRequest, settings | dict(session.settings))
