@@ -258,6 +258,22 @@ class Progress(NamedTuple):
     updates: list[Update]
     stats: Stats
 
+    def __reduce__(self) -> tuple:
+        """Named tuples take ten times as long to pickle as plain ones, and there is one for each token."""
+        rows = [
+            (request_id, digest, tokens, reason, None if logprobs is None else [*map(tuple, logprobs)], rest)
+            for request_id, digest, tokens, reason, logprobs, *rest in self.updates
+        ]
+        return _unpickle_progress, (rows, self.stats)
+
+
+def _unpickle_progress(rows: list[tuple], stats: Stats) -> Progress:
+    updates = [
+        Update(request_id, digest, tokens, reason, logprobs and [*map(Logprobs._make, logprobs)], *rest)
+        for request_id, digest, tokens, reason, logprobs, rest in rows
+    ]
+    return Progress(updates, stats)
+
 
 class Reply(NamedTuple):
     call: int

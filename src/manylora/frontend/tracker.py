@@ -135,13 +135,15 @@ class TextTracker(Tracker):
         """Everything so far, or what has come since the last read."""
         tokens, pieces = (self._read_tokens, self._read_pieces) if delta else (0, 0)
         self._read_tokens, self._read_pieces, self.has_news = len(self._token_ids), len(self._pieces), False
-        has_logprobs = self._params.logprobs is not None
+        logprobs = None if self._params.logprobs is None else self._logprobs.copy()
+        if delta:  # or the garbage collector would walk those of every running stream
+            self._logprobs.clear()
         return CompletionOutput(
             self.metrics.choice,
             "".join(self._pieces[pieces:]),
             self._token_ids[tokens:],
-            self._total if has_logprobs else None,
-            self._logprobs[tokens:] if has_logprobs else None,
+            None if logprobs is None else self._total,
+            logprobs,
             self.metrics.finish_reason,
             self._stop_reason,
             SamplingMask([mask.tolist() for mask in self._masks[tokens:]]) if self._masks else None,

@@ -15,13 +15,14 @@ class Detokenizer:
     tokenizers' DecodeStream works the same way, but cannot give up the bytes of an unfinished character at the end.
     """
 
-    __slots__ = ("_context", "_context_text", "_decode", "_skip_special", "_unread")
+    __slots__ = ("_context", "_context_text", "_decode", "_needs_context", "_skip_special", "_unread")
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
         self._decode = tokenizer.vocabulary.backend.decode
         self._skip_special = skip_special_tokens
         self._unread: list[int] = []
-        self._context = list(prompt[-_CONTEXT_TOKENS:])
+        self._needs_context = not tokenizer.vocabulary.decodes_alone
+        self._context = list(prompt[-_CONTEXT_TOKENS:]) if self._needs_context else []
         self._context_text = self._decode(self._context, skip_special_tokens)
         while "\ufffd" in self._context_text:
             del self._context[0]
@@ -34,6 +35,8 @@ class Detokenizer:
             self._unread = unread
             return ""
         self._unread = []
+        if not self._needs_context:
+            return text
         if text == self._context_text:
             return ""
         follows = text.startswith(self._context_text)  # a stray byte token garbles the byte tokens before it

@@ -72,6 +72,8 @@ class Vocabulary:
         self.added_tokens = {index: token.content for index, token in added.items()}
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         self.token_bytes = functools.lru_cache(2**16)(functools.partial(_token_bytes, backend, self.added_tokens))
+        self.decodes_alone = type(backend.decoder).__name__ == "ByteLevel"
+        """Whether the text of whole characters is the same after any other tokens."""
         self._saved: tempfile.TemporaryDirectory[str] | None = None
         self._saving = threading.Lock()
 
