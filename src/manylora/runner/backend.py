@@ -51,5 +51,7 @@ class Backend(Protocol):
 
     def mask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None: ...
 
+    def standings(self, logits: Tensor, tokens: Tensor) -> Tensor: ...
+
     def heads(self, groups: Sequence[Group]) -> Mix | None:
         """Every row's own classifier in one launch, or None if heads must take one adapter at a time."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from manylora.kernels.cpu import CpuKernels, product
-from manylora.kernels.cpu.sampling import mask, sample
+from manylora.kernels.cpu.sampling import mask, sample, standings
 from manylora.kernels.interface import Group, Spans
 from manylora.layers import Batch
 from manylora.layers.layer import Matmul
@@ -23,6 +23,7 @@ class CpuBackend:
     matmul = Matmul(product.arrange, product.in_float32)
     sample = staticmethod(sample)
     mask = staticmethod(mask)
+    standings = staticmethod(standings)
 
     def step_tokens(self, model: Model, dtype: torch.dtype, spare: int) -> int:
         return 1024

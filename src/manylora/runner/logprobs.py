@@ -8,23 +8,31 @@ from torch import Tensor
 
 from manylora.kernels.interface import Knob
 from manylora.protocol import Logprobs, Sampling
+from manylora.runner.backend import Backend
 from manylora.runner.copies import download, upload
 
 
-def describe(logprobs: Tensor, tokens: Tensor, tops: Sequence[int]) -> Callable[[], list[Logprobs]]:
+def describe(
+    logits: Tensor, tokens: Tensor, tops: Sequence[int], backend: Backend, normalise: bool = True
+) -> Callable[[], list[Logprobs]]:
     """Each row's token, with as many of the likeliest as `tops` says. The result waits for the device."""
-    chosen = logprobs.gather(1, tokens.long().clamp(min=0)[:, None])
-    ranks = (logprobs > chosen).sum(1, keepdim=True) + 1
-    best = logprobs.topk(min(max(tops), logprobs.shape[1]))
-    values, ids = download(torch.cat([chosen, best.values], 1)), download(torch.cat([ranks, best.indices], 1))
+    standings = download(backend.standings(logits, tokens))
+    best = [download(part) for part in logits.topk(min(max(tops), logits.shape[1]))] if any(tops) else []
 
+    @np.errstate(invalid="ignore")  # an overflow gives NaN, which the scheduler reports
     def wait() -> list[Logprobs]:
-        rows = []
-        for row_values, row_ids, top in zip(values().tolist(), ids().tolist(), tops, strict=True):
-            # Past a request's own vocabulary, the batch is padded with minus infinity.
-            stop = 1 + min(top, len(row_ids) - 1 - row_values[1:].count(-torch.inf))
-            rows.append(Logprobs(row_values[0], row_ids[0], row_ids[1:stop], row_values[1:stop]))
-        return rows
+        own, rank, peak, log_mass = standings().T
+        if not normalise:
+            peak = log_mass = np.zeros_like(own)
+        values, ranks = (own - peak - log_mass).tolist(), rank.astype(int).tolist()
+        entries = [Logprobs(value, place, [], []) for value, place in zip(values, ranks, strict=True)]
+        if best:
+            top_values, top_ids = (best[0]() - peak[:, None] - log_mass[:, None]).tolist(), best[1]().tolist()
+            for entry, row_values, row_ids, top in zip(entries, top_values, top_ids, tops, strict=True):
+                # Past a request's own vocabulary, the batch is padded with minus infinity.
+                count = min(top, len(row_ids) - row_values.count(-torch.inf))
+                entry.top_ids[:], entry.top_logprobs[:] = row_ids[:count], row_values[:count]
+        return entries
 
     return wait
 
@@ -42,20 +50,23 @@ def by_mode(asking: Asking) -> Iterable[Asking]:
 class Report:
     """For rows of a step that ask for the same kind of values. Make it before their logits are changed."""
 
-    def __init__(self, asking: Asking, logits: Tensor) -> None:
+    def __init__(self, asking: Asking, logits: Tensor, will_change: bool) -> None:
         self._rows, self._samplings = [row for row, _ in asking], [sampling for _, sampling in asking]
         self._mode = self._samplings[0].logprobs_mode
-        self._places = upload(np.array(self._rows), logits.device)
-        self._raw = logits[self._places] if self._mode.startswith("raw") else None
+        is_raw = self._mode.startswith("raw")
+        needs_no_copy = is_raw and len(asking) == len(logits) and not will_change
+        self._places = slice(None) if needs_no_copy else upload(np.array(self._rows), logits.device)
+        self._raw = logits[self._places] if is_raw else None
         self.cut_rows = [] if self._raw is not None else [row for row, sampling in asking if sampling.is_cut]
         """Those whose cut-off the sampling kernel must tell."""
 
-    def launch(self, logits: Tensor, tokens: Tensor, knobs: Tensor) -> Callable[[], Iterable[tuple[int, Logprobs]]]:
+    def launch(
+        self, logits: Tensor, tokens: Tensor, knobs: Tensor, backend: Backend
+    ) -> Callable[[], Iterable[tuple[int, Logprobs]]]:
         values = self._processed(logits[self._places], knobs[self._places]) if self._raw is None else self._raw
         masks = _finite_columns(values) if self._samplings[0].sampling_mask else None
-        if self._mode.endswith("logprobs"):
-            values = values.log_softmax(1)
-        described = describe(values, tokens[self._places], [sampling.logprobs or 0 for sampling in self._samplings])
+        tops = [sampling.logprobs or 0 for sampling in self._samplings]
+        described = describe(values, tokens[self._places], tops, backend, self._mode.endswith("logprobs"))
 
         def wait() -> Iterable[tuple[int, Logprobs]]:
             entries = described()

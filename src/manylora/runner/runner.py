@@ -219,7 +219,7 @@ class Runner:
         states = hidden[scoring.first : scoring.first + len(scoring.targets)].split(size)
         targets = upload(scoring.targets, self.device).split(size)
         return [
-            describe(head(rows, adapter).log_softmax(1), tokens, [scoring.top] * len(rows))
+            describe(head(rows, adapter).contiguous(), tokens, [scoring.top] * len(rows), self.backend)
             for rows, tokens in zip(states, targets, strict=True)
         ]
 

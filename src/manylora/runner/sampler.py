@@ -4,6 +4,8 @@ import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
+from operator import attrgetter
 from typing import Any, cast
 
 import numpy as np
@@ -19,6 +21,7 @@ from manylora.scheduler.sequence import Sequence
 from manylora.text.grammar import Matcher, fill_masks
 
 _Rows = list[tuple[int, Sequence]]
+_SETTINGS = attrgetter("temperature", "top_k", "top_p", "min_p")
 
 
 def sample(
@@ -29,7 +32,7 @@ def sample(
         (row, sequence) for row, sequence in enumerate(sequences) if sequence.shapes_logits and not sequence.finished
     ]
     asking = [(row, each.sampling) for row, each in enumerate(sequences) if each.sampling.logprobs is not None]
-    reports = [Report(group, logits) for group in by_mode(asking)]
+    reports = [Report(group, logits, will_change=bool(rows)) for group in by_mode(asking)]
     if rows:
         _bias(logits, rows)
         _penalise(logits, rows)
@@ -38,7 +41,7 @@ def sample(
     for report in reports:
         knobs[report.cut_rows, Knob.LOWEST] = 1
     tokens = backend.sample(logits, on_device := upload(knobs, logits.device))
-    waits = [report.launch(logits, tokens, on_device) for report in reports]
+    waits = [report.launch(logits, tokens, on_device, backend) for report in reports]
     return tokens, lambda: {row: [entry] for wait in waits for row, entry in wait()}
 
 
@@ -46,9 +49,8 @@ def _knobs(sequences: list[Sequence], positions: np.ndarray) -> np.ndarray:
     knobs = np.zeros((len(sequences), len(Knob)), np.float32)
     if rows := [row for row, sequence in enumerate(sequences) if sequence.sampling.temperature > 0]:
         drawn = [sequences[row] for row in rows]
-        knobs[rows, : Knob.DRAW] = [
-            (s.temperature, s.top_k, s.top_p, s.min_p) for s in (each.sampling for each in drawn)
-        ]
+        values = chain.from_iterable(map(_SETTINGS, [sequence.sampling for sequence in drawn]))
+        knobs[rows, : Knob.DRAW] = np.fromiter(values, np.float32).reshape(len(rows), -1)
         # A draw depends on the seed and the position alone, whatever else is in the batch.
         seeds = _mix(np.array([sequence.seed for sequence in drawn], np.uint64))
         knobs[rows, Knob.DRAW] = (_mix(seeds + positions[rows].astype(np.uint64)) >> 40) / 2**24

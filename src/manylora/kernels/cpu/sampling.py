@@ -33,6 +33,13 @@ def mask(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         logits[row].masked_fill_(torch.from_numpy(bits == 0), -torch.inf)
 
 
+def standings(logits: Tensor, tokens: Tensor) -> Tensor:
+    """For each row: its token's logit and rank, the peak, and the log of the total mass relative to the peak's."""
+    own = logits.gather(1, tokens.long().clamp(min=0)[:, None])
+    rank = (logits > own).sum(1) + 1
+    return torch.stack([own[:, 0], rank.float(), logits.amax(1), -logits.log_softmax(1).amax(1)], 1)
+
+
 def _cut_off(mass: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     top_k = torch.where(top_k > 0, top_k, mass.shape[1]).clamp(max=mass.shape[1])
     ranked = mass.topk(int(top_k.max())).values

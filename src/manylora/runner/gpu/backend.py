@@ -15,6 +15,7 @@ from manylora.kernels.cuda import cudnn, experts, fp8, heads, packed, tiling, wo
 from manylora.kernels.cuda.launch import Compiler, Launch, launch
 from manylora.kernels.cuda.masks import mask
 from manylora.kernels.cuda.sampling import sample
+from manylora.kernels.cuda.standings import standings
 from manylora.kernels.cuda.work import FUSED_TOKENS, SMALL_STEP, LoraMode, Work, lora_mode
 from manylora.kernels.formats import Codes, Dense
 from manylora.kernels.interface import Group, Knob, Mix, Spans, Weight
@@ -62,6 +63,7 @@ class GpuBackend:
     matmul = Matmul(Tensor.contiguous, _in_float32, _pack, grouped=True)
     sample = staticmethod(sample)
     mask = staticmethod(mask)
+    standings = staticmethod(standings)
 
     def __init__(self, device: torch.device, eager: bool) -> None:
         self.device, self._eager = device, eager
@@ -115,6 +117,7 @@ class GpuBackend:
         sample(torch.zeros(1, 16, device=self.device), torch.zeros(1, len(Knob), device=self.device), launch)
         words = torch.zeros(1, 1, dtype=torch.int32, device=self.device)
         mask(torch.zeros(1, 16, device=self.device), words[0], words, launch)
+        standings(torch.zeros(1, 16, device=self.device), words[0], launch)
         if not all(isinstance(linear.weight, Dense) for linear in steps.linears):
             for capacity in steps.capacities(LoraMode.NONE, tiling.ROWS, prefill=True):
                 steps.run_idle(capacity, launch)
