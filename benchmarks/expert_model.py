@@ -111,7 +111,7 @@ async def load(subject, settings):
 def main(command, scratch, shape=WORKLOAD.model):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     subject = open_subject(shape, Path(scratch), device, "auto")
-    write_adapters(subject, BATCH.loaded)
+    write_adapters(subject, BATCH.loaded if command == "profile" else BATCH.loaded[:2])
     settings = our_settings(Session(OURS, subject, [Case(WORKLOAD, MIXED, BATCH)])) | {
         "max_num_seqs": 64,
         "max_num_batched_tokens": 16384,
