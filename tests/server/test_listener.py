@@ -5,9 +5,11 @@ import asyncio
 import contextlib
 import json
 import random
+import socket
 
 import httpx
 import pytest
+import uvloop
 from starlette.responses import Response, StreamingResponse
 
 from manylora.errors import ConfigError
@@ -42,6 +44,27 @@ async def raw(client, data):
         yield reader
     finally:
         writer.transport.abort()
+
+
+def test_a_burst_of_connections_is_taken_in_a_few_turns_of_the_loop():
+    async def count_turns():
+        served, turns = [], 0
+
+        async def app(*call):
+            served.append(await echo(*call))
+
+        async with listening(app) as client:
+            await client.get("/")
+            with contextlib.ExitStack() as opened:
+                for _ in range(100):
+                    connection = socket.create_connection((client.base_url.host, client.base_url.port))
+                    opened.enter_context(connection).sendall(b"GET / HTTP/1.1\r\nhost: x\r\n\r\n")
+                while len(served) <= 100 and turns < 1000:
+                    turns += 1
+                    await asyncio.sleep(0)
+        return turns
+
+    assert uvloop.run(count_turns()) < 20
 
 
 async def test_the_key_guards_all_but_the_open_pages():

@@ -24,6 +24,8 @@ from manylora.server.settings import HttpSettings
 MAX_HEAD_BYTES = 64 * 2**10
 _LONG_HEAD = f"The request line and headers are over {MAX_HEAD_BYTES} bytes."
 _CLOSING_SECONDS = 1
+_ACCEPTS_PER_TURN = 32
+"""uvloop accepts one connection for each listening descriptor in a turn of the loop, and a busy turn lasts a step."""
 _KEEP_ALIVE_SECONDS = 75  # Longer than most clients' pools, so that they close first and never race us.
 
 logger = logging.getLogger(__name__)
@@ -57,13 +59,14 @@ class Listener:
             self._guarded = CORSMiddleware(
                 self._guarded, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
             )
-        with self._socket:
+        with self._socket, contextlib.ExitStack() as opened:
             try:
                 self._socket.listen(self._server.config.backlog)
             except OSError as error:
                 raise ConfigError(f"Cannot listen on {self.url}: {error.strerror}. Choose another --port.") from None
             logger.info("Listening on %s", self.url)
-            await self._server.serve([self._socket])
+            copies = [opened.enter_context(self._socket.dup()) for _ in range(_ACCEPTS_PER_TURN - 1)]
+            await self._server.serve([self._socket, *copies])
 
     def stop(self) -> None:
         self._server.should_exit = True
