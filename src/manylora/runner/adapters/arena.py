@@ -87,7 +87,8 @@ class Arena:
             else partial(_work_alone, torch.get_num_threads())
         )
         self._readers = ThreadPoolExecutor(reader.at_once, "adapter-read", setup)
-        self._uploaders = ThreadPoolExecutor(_UPLOADERS, "adapter-upload", setup)
+        # An upload reads the files again if the host's copy has gone.
+        self._uploaders = ThreadPoolExecutor(max(_UPLOADERS, reader.at_once), "adapter-upload", setup)
         self._lanes: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
         for _ in range(_UPLOADERS * self.tensor.is_cuda):
             self._lanes.put(_Lane(device))
