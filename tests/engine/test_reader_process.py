@@ -1,12 +1,15 @@
 """Adapters that another process reads are the same bytes, refusals included, and its death loses nothing."""
 
 import contextlib
+import os
 import shutil
 import signal
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,10 +17,11 @@ import torch
 
 from manylora import AdapterError, models
 from manylora.config import EngineConfig
-from manylora.errors import FilesGoneError
+from manylora.errors import FilesGoneError, UnavailableError
 from manylora.layers.checkpoint import FileCheckpoint
 from manylora.layers.layer import LoadContext
 from manylora.layers.parallel import Ranks
+from manylora.protocol import AdapterRef
 from manylora.runner.adapters import reader_process
 from manylora.runner.adapters.reader import Reader
 from manylora.runner.adapters.reader_process import ReaderProcess
@@ -104,6 +108,55 @@ def test_reads_begin_in_order_as_their_files_fit():
     large.join()
     small.join()
     assert begun == [11, 1]
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 64),
+        ({"cpu.max": "max 100000"}, 64),
+        ({"cpu.max": "850000 100000"}, 8),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "50000"}, 4),
+    ],
+)
+def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files, cores):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(reader_process, "_CGROUP", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
+    assert reader_process._usable_cores() == cores
+
+
+def test_an_adapter_that_kills_its_worker_fails_no_other_read(monkeypatch):
+    names = ["fatal", "a", "b", "c"]
+    together, children = threading.Barrier(len(names)), []
+
+    class Child:
+        process, workers = SimpleNamespace(pid=os.getpid(), wait=lambda *_: -signal.SIGKILL), []
+        set_up = problem = close = lambda *_: None
+
+        def __init__(self):
+            self.died = threading.Event()
+            children.append(self)
+
+        def ask(self, ref, *_):
+            if self is children[0]:
+                together.wait(30)
+            if ref.name == "fatal":
+                self.died.set()
+            if self.died.wait(30 if self is children[0] else 0.02):
+                raise EOFError
+            return ref.name
+
+    monkeypatch.setattr(reader_process, "_Child", Child)
+    (process := ReaderProcess()).adopt(SimpleNamespace(dtype=None))
+    with ThreadPoolExecutor(len(names)) as pool:
+        fatal, *others = [pool.submit(process.read, AdapterRef(name, "", "missing")) for name in names]
+    assert [read.result() for read in others] == names[1:]
+    with pytest.raises(UnavailableError, match=r"'fatal' was killed.*twice"):
+        fatal.result()
 
 
 def test_the_process_reads_like_a_thread_and_is_started_again(tiny_llama, tmp_path, monkeypatch, caplog):

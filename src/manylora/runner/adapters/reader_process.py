@@ -44,6 +44,7 @@ _EXIT_SECONDS = 1
 _MAX_WORKERS = 16
 _MAX_THREADS = 8
 _PR_SET_PDEATHSIG = 1
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 class _WithoutWeights(cloudpickle.Pickler):
@@ -86,7 +87,7 @@ class ReaderProcess:
 
     def __init__(self, hang_timeout: float = EngineConfig.hang_timeout, ranks: int = 1) -> None:
         self._hang_timeout = hang_timeout
-        self._cores = max(1, len(os.sched_getaffinity(0)) * 3 // 4 // ranks)  # the rest are for steps and HTTP
+        self._cores = max(1, _usable_cores() * 3 // 4 // ranks)  # the rest are for steps and HTTP
         self.at_once = min(max(self._cores, Reader.at_once), _MAX_WORKERS)
         self._traffic = _Traffic(host_memory() // (8 * ranks))
         self._setup = b""
@@ -107,31 +108,28 @@ class ReaderProcess:
         return self._ready_child() is not None
 
     def read(self, ref: AdapterRef) -> Packed:
-        """Any thread may call it."""
-        with self._traffic.entered(size := _file_bytes(ref)) as reads:
-            return self._read(ref, max(1, min(self._cores // reads, size // BYTES_PER_THREAD, _MAX_THREADS)))
+        """Any thread may call it. A read that is cut short is tried again alone, as another may have been the cause."""
+        size, ending = _file_bytes(ref), ""
+        for claim in size, sys.maxsize:
+            with self._traffic.entered(claim) as reads:
+                if (child := self._ready_child()) is None:
+                    with self._on_threads:
+                        return self._reader.read(ref)
+                threads = max(1, min(self._cores // reads, size // BYTES_PER_THREAD, _MAX_THREADS))
+                watched = killed_if_stalled(child.process, self._hang_timeout, child.workers)
+                with contextlib.suppress(EOFError, OSError), watched:
+                    return child.ask(ref, threads, self._reader.dtype)
+                self._restart(child)
+                ending = describe_exit(child.process.wait())
+        raise UnavailableError(
+            f"The process that read adapter {ref.name!r} {ending}, twice. Try it in `manylora check`."
+        )
 
     def close(self) -> None:
         with self._changing:
             child, self._child = self._child, None
         if child:
             child.close()
-
-    def _read(self, ref: AdapterRef, threads: int) -> Packed:
-        """A read that is cut short is tried once more, as another may have been the cause."""
-        ending = ""
-        for _ in range(2):
-            if (child := self._ready_child()) is None:
-                with self._on_threads:
-                    return self._reader.read(ref)
-            watched = killed_if_stalled(child.process, self._hang_timeout, child.workers)
-            with contextlib.suppress(EOFError, OSError), watched:
-                return child.ask(ref, threads, self._reader.dtype)
-            self._restart(child)
-            ending = describe_exit(child.process.wait())
-        raise UnavailableError(
-            f"The process that read adapter {ref.name!r} {ending}, twice. Try it in `manylora check`."
-        )
 
     def _ready_child(self) -> "_Child | None":
         if (child := self._child) and (problem := child.problem()):
@@ -201,6 +199,17 @@ class _Child:
         if memory is None:
             raise EOFError
         return Packed(adapter, torch.frombuffer(memory, dtype=dtype), layout, hashes)
+
+
+def _usable_cores() -> int:
+    """A container that passes its quota is paused as a whole, steps included."""
+    cores = len(os.sched_getaffinity(0))
+    for files in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
+        with contextlib.suppress(OSError):
+            quota, period = " ".join((_CGROUP / file).read_text() for file in files).split()
+            if quota.isdigit():
+                cores = min(cores, int(quota) // int(period))
+    return cores
 
 
 def _file_bytes(ref: AdapterRef) -> int:
