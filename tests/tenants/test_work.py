@@ -6,6 +6,7 @@ import logging
 import socket
 import threading
 import time
+from itertools import accumulate
 from urllib.parse import urlsplit
 
 import httpx
@@ -141,8 +142,11 @@ async def test_a_large_answer_is_written_off_the_loop_and_a_huge_one_refused(pos
     assert (answer.status_code, "4,194,304 logprobs" in answer.text, engine.stats.steps) == (400, True, steps)
     written = calls_of(monkeypatch, generation.Answer, "token_name")
     named = calls_of(monkeypatch, TextTracker, "name_prompt_logprobs")
-    assert (await post(**ask, n=2)).text.count("token_logprobs") == 2
-    assert named and len(written) > 2 * 399 * 20
+    lines = [line.removeprefix("data: ") for line in (await post(**ask, n=3)).text.splitlines() if "{" in line]
+    tables = [choice["logprobs"] for line in lines for choice in json.loads(line)["choices"]]
+    assert [len(table["top_logprobs"]) for table in tables] == [401] * 3
+    assert all(table["text_offset"] == [0, *accumulate(map(len, table["tokens"][:-1]))] for table in tables)
+    assert named and 399 * 20 < len(written) < 2 * 399 * 20, "the choices share their prompt's table"
     assert threading.current_thread() not in {thread for thread, _ in written + named}
 
 

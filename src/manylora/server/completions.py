@@ -40,6 +40,8 @@ class _Completion(Answer):
         """How much text each choice has had."""
         self._prompts: dict[int, RequestOutput] = {}
         """Each prompt's first output, which alone has its logprobs."""
+        self._echoes: dict[int, Object] = {}
+        """The table of each prompt's logprobs, which its choices share."""
 
     def generated_count(self, output: RequestOutput) -> int:
         return 0 if self.only_echoes else super().generated_count(output)
@@ -59,20 +61,23 @@ class _Completion(Answer):
             "finish_reason": completion.finish_reason,
             "stop_reason": completion.stop_reason,
         }
-        tokens = completion.token_ids
-        positions: Sequence[PositionLogprobs | None] = completion.logprobs or []
+        echo: Object = {}
         if index not in self._offsets:
             self._offsets[index] = 0
             first = self._prompts.setdefault(output.index, output)
             if body.echo:
                 choice["text"] = self._prompt_text(first) + completion.text
-                tokens, positions = first.prompt_token_ids + tokens, [*(first.prompt_logprobs or ()), *positions]
+            if body.echo and body.logprobs is not None:
+                echo = self._echo(first)
+                self._offsets[index] = sum(map(len, echo["tokens"]))
             if body.prompt_logprobs is not None:
                 choice["prompt_logprobs"] = prompt_logprobs(first)
             if body.return_token_ids:
                 choice["prompt_token_ids"] = first.prompt_token_ids
         if body.logprobs is not None:
-            choice["logprobs"] = self._logprobs(index, tokens, positions)
+            table = self._logprobs(self._offsets[index], completion.token_ids, completion.logprobs or [])
+            self._offsets[index] += sum(map(len, table["tokens"]))
+            choice["logprobs"] = {name: echo.get(name, []) + column for name, column in table.items()}
         if body.return_token_ids:
             choice["token_ids"] = completion.token_ids
         return choice
@@ -82,15 +87,20 @@ class _Completion(Answer):
             return output.prompt or ""
         return self._model.tokenizer.decode(output.prompt_token_ids)
 
-    def _logprobs(self, index: int, tokens: list[int], positions: Sequence[PositionLogprobs | None]) -> Object:
+    def _echo(self, output: RequestOutput) -> Object:
+        if output.index not in self._echoes:
+            self._echoes[output.index] = self._logprobs(0, output.prompt_token_ids, output.prompt_logprobs or [])
+        return self._echoes[output.index]
+
+    def _logprobs(self, offset: int, tokens: list[int], positions: Sequence[PositionLogprobs | None]) -> Object:
         table: Object = {"text_offset": [], "token_logprobs": [], "tokens": [], "top_logprobs": []}
         for token, position in zip(tokens, positions, strict=True):
             name = self.token_name(token, position[token] if position else None)
-            table["text_offset"].append(self._offsets[index])
+            table["text_offset"].append(offset)
             table["tokens"].append(name)
             table["token_logprobs"].append(finite(position[token]) if position else None)
             table["top_logprobs"].append(self._top(position) if position else None)
-            self._offsets[index] += len(name)
+            offset += len(name)
         return table
 
     def _top(self, position: PositionLogprobs) -> dict[str, float]:
