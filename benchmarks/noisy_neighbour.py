@@ -1,9 +1,9 @@
 """How long a quiet tenant waits for its first token, beside a tenant that sends the costliest requests we know.
 
-    python benchmarks/noisy_neighbour.py [--samples 100] [--step-tokens 256] [FLAGS OF manylora serve]
+    python benchmarks/noisy_neighbour.py [--samples 100] [--step-tokens 256] [--shape NAME] [FLAGS OF manylora serve]
 
 The noisy tenant runs in a process of its own, and sends each kind of request again a second after its last answer.
-The engine gets the first half of the cores, and the front end and both clients the rest.
+Of up to 16 cores, the engine gets the first half, and the front end and both clients the rest.
 """
 
 import argparse
@@ -30,7 +30,7 @@ import numpy as np
 import psutil
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SHAPE = {
+SMOL_SHAPE = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
     "hidden_size": 576,
@@ -66,8 +66,8 @@ def noise(rng):
     def huge(field, item, count):
         return fixed(b'{"model":"noisy","%b":[%b]}' % (field, ((item + b",") * count)[:-1]))
 
-    def echo(n):
-        return lambda: body(prompt=tokens(rng, 2000), n=n, echo=True, logprobs=20, max_tokens=1)
+    def echo(n):  # urgent, or it would wait behind the tenant's 2,048 sequences until the end
+        return lambda: body(prompt=tokens(rng, 2000), n=n, echo=True, logprobs=20, max_tokens=1, priority=-1)
 
     def enum():
         return body(prompt="Pick", n=64, guided_json={"enum": [f"{rng.getrandbits(28):x}" for _ in range(20_000)]})
@@ -152,7 +152,7 @@ def summary(times):
     return f"p50 {p50:.0f} ms, p99 {p99:.0f} ms, longest {max(times):.0f} ms, of {len(times)}"
 
 
-async def watch(client, waits, lengths):
+async def watch(client, interval, waits, lengths):
     """How long /health takes, and how long the steps take while the engine has work, both in milliseconds."""
     last, since = (await scrape(client))[0], None
     while True:
@@ -164,7 +164,7 @@ async def watch(client, waits, lengths):
             lengths += [1000 * (now - since) / (steps - last)] if since else []
             last, since = steps, now
         since = since if is_busy else None
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(interval)
 
 
 async def scrape(client):
@@ -187,7 +187,8 @@ async def measure(url, args):
         noisy.start()
         try:
             await asyncio.sleep(5)
-            health = asyncio.create_task(watch(client, waits := [], lengths := []))
+            interval = np.clip(alone / 20, 5, 50) / 1000  # a step's length is known to within this
+            health = asyncio.create_task(watch(client, interval, waits := [], lengths := []))
             beside, steps = await sample(client, rng, args.samples, args.pause, args.seconds)
             health.cancel()
         finally:
@@ -202,14 +203,19 @@ async def measure(url, args):
     print(f"/health meanwhile: {summary(waits)}")
 
 
-def random_model(folder):
-    """The arguments of manylora serve that name it."""
+def random_model(folder, shape):
+    """The arguments of manylora serve that name it, and the folders of two adapters for it."""
+    from manylora.bench.subject import SHAPES, open_subject, write_adapters
     from manylora.bench.traffic.vocabulary import write_tokenizer
+    from manylora.bench.workloads import AdapterId
 
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(SHAPE))
-    write_tokenizer(folder, SHAPE["vocab_size"], SHAPE["model_type"])
-    return [str(folder), "--load-format", "dummy"]
+    config = {"smollm2-135m": SMOL_SHAPE, **SHAPES}[shape]
+    (base := folder / "model").mkdir()
+    (base / "config.json").write_text(json.dumps(config))
+    write_tokenizer(base, config["vocab_size"], config["model_type"])
+    subject, adapters = open_subject(str(base), folder, "cpu", "bfloat16"), [AdapterId(8, n) for n in range(2)]
+    write_adapters(subject, adapters)
+    return [str(base), "--load-format", "dummy"], *map(subject.adapter_folder, adapters)
 
 
 def main():
@@ -218,27 +224,29 @@ def main():
     parser.add_argument("--step-tokens", type=int, default=256)
     parser.add_argument("--pause", type=float, default=1, help="the most seconds between the quiet tenant's requests")
     parser.add_argument("--seconds", type=float, default=math.inf, help="end the noise after this long, samples or not")
-    parser.add_argument("--random-weights", action="store_true", help="of the same shape, so that it needs no network")
+    shapes = "smollm2-135m", "llama-3.2-1b", "qwen3-4b", "llama-3.1-8b"
+    parser.add_argument("--shape", choices=shapes, help="a model with random weights, which needs no network")
     args, flags = parser.parse_known_args()
     if not HAS_S3:
         print("boto3 is not installed, so the noise lacks the names in a silent bucket.")
     # The bucket is a socket that takes connections and never answers.
     with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as silent:
         source, log = Path(folder, "source"), Path(folder, "log")
-        shutil.copytree(ADAPTERS / "sql", source / "quiet")
+        real = [MODEL], ADAPTERS / "sql", ADAPTERS / "json"
+        model, quiet, noisy = random_model(Path(folder), args.shape) if args.shape else real
+        shutil.copytree(quiet, source / "quiet")
         for name in "noisy", *(f"noisy-loop-{number}" for number in range(4)):
-            shutil.copytree(ADAPTERS / "json", source / name)
+            shutil.copytree(noisy, source / name)
             if "loop" in name:
                 (source / name / "chat_template.jinja").write_text(LOOP + name)
         Path(folder, "tenants.yaml").write_text(TENANTS)
         environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
         environment |= {"AWS_ACCESS_KEY_ID": "none", "AWS_SECRET_ACCESS_KEY": "none", "AWS_DEFAULT_REGION": "us-east-1"}
         environment |= {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{silent.getsockname()[1]}"}
-        cores = sorted(os.sched_getaffinity(0))
+        cores = sorted(os.sched_getaffinity(0))[:16]
         engines, others = cores[: max(len(cores) // 2, 1)], cores[len(cores) // 2 :]
         os.sched_setaffinity(0, others)
         environment |= {"AWS_EC2_METADATA_DISABLED": "true", "OMP_NUM_THREADS": str(len(engines))}
-        model = random_model(Path(folder, "model")) if args.random_weights else [MODEL]
         command = [sys.executable, "-m", "manylora", "serve", *model, "--port", "0", "--shutdown-timeout", "0"]
         command += ["--tenants", f"{folder}/tenants.yaml", "--adapter-source", str(source)]
         command += ["s3://silent/adapters"] if HAS_S3 else []
