@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from manylora.protocol import Request, Sampling
-from manylora.scheduler.plan import Limits, Pace, Pool
+from manylora.protocol import Pooling, Request, Sampling
+from manylora.scheduler.plan import Limits, Pace, Pool, Result
 from manylora.scheduler.queue import PATIENCE
 from manylora.scheduler.residency import Residency
+from manylora.scheduler.scheduler import Scheduler
 from tests.scheduler.test_scheduler import FakeEngine, adapter, expected_tokens, turns
 
 HOG, QUIET = adapter("hog", 4), adapter("quiet", 4)
@@ -74,6 +75,49 @@ def test_a_flood_delays_another_flow_by_no_step(flows, limits, flood):
     assert engine.steps_to_first_token(name) == idle
     turns(engine, 8)
     assert engine.tokens[name] == expected_tokens(engine.requests[name])
+
+
+def test_a_tenant_with_a_stream_under_way_does_not_wait_out_a_long_prompt():
+    engine = Engine()
+    engine.send(max_tokens=200, tenant="quiet")
+    idle = engine.steps_to_first_token(*engine.send(prompt=20, max_tokens=1, tenant="quiet"))
+    [long] = engine.send(prompt=1500, tenant="hog")
+    turns(engine, 3)
+    assert engine.steps_to_first_token(*engine.send(prompt=20, tenant="quiet")) == idle
+
+    def keep_asking():
+        engine.send(2, prompt=30, max_tokens=1, tenant="quiet")
+
+    assert engine.steps_to_first_token(long, keep_asking) < 2.2 * 1500 / 64
+
+
+@pytest.mark.parametrize("flows", FLOWS)
+def test_decoding_that_fills_every_step_leaves_room_for_anothers_prompt(flows):
+    hog, quiet = FLOWS[flows]
+    engine = Engine(rows=64)
+    names = engine.send(100, prompt=1, max_tokens=40, **hog)
+    turns(engine, 4)
+    names += engine.send(prompt=90, **quiet)
+    assert engine.steps_to_first_token(names[-1]) <= 6
+    turns(engine, 100)
+    assert all(engine.tokens[name] == expected_tokens(engine.requests[name]) for name in names)
+
+
+@pytest.mark.parametrize("flow", ["tenant", "fairness_id"])
+def test_a_backlog_of_embeddings_delays_anothers_by_no_step(flow):
+    scheduler = Scheduler(Limits(rows=16, step_tokens=64, generates=False), fair=True)
+
+    def send(name, owner):
+        scheduler.add(Request(id=name, token_ids=[1] * 20, params=Pooling(), adapter=None, **{flow: owner}))
+
+    for number in range(100):
+        send(str(number), "hog")
+    for number in range(10):
+        send(f"quiet-{number}", "quiet")
+        for _ in range(2):
+            step = scheduler.plan()
+            scheduler.commit(step, Result(pooled=[[0.0]] * len(step.ending)))
+            assert f"quiet-{number}" not in scheduler
 
 
 def test_a_quiet_tenants_prompt_gets_a_step_to_itself_but_not_at_every_step():

@@ -9,7 +9,7 @@ from itertools import islice
 from operator import attrgetter
 
 from manylora.errors import AdapterError
-from manylora.scheduler.flow import ORDER, Flow, Line, in_turn
+from manylora.scheduler.flow import ORDER, Flow, Line, in_turn, service_after
 from manylora.scheduler.plan import Limits
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.sequence import Sequence
@@ -177,7 +177,8 @@ class Queue:
             return []
         largest, waiting = self._largest(), (flow for flow in self._flows.values() if flow.warm)
         if largest:
-            crowded = [flow for flow in waiting if self._crowds(largest, flow)]
+            slowest = max(self._prompts(), key=service_after, default=None) if largest.is_tenant else None
+            crowded = [flow for flow in waiting if self._crowds(largest, flow) or (slowest and _passes(flow, slowest))]
         else:  # a backlog of requests for one token each has none running between steps
             crowded = [] if self.running else list(filter(self._is_quiet, waiting))
         heads = [head for flow in crowded if (head := next(filter(self._has_adapter, flow.warm), None))]
@@ -207,6 +208,14 @@ class Queue:
         self._express_credit -= self._express_price if express else 0
         return express
 
+    def reserved_tokens(self) -> int:
+        """What decoding must leave of a step that it nearly fills, for the prompts of flows that it crowds out."""
+        half = self._limits.step_tokens // 2
+        if len(self.running) <= half or len(self._flows) < 2 or (largest := self._largest()) is None:
+            return 0
+        crowded = (each for each in self._prompts() if self._crowds(largest, each.flow))
+        return min(sum(each.length - each.launched for each in crowded), half)
+
     def expects_quiet_tenant(self) -> bool:
         """Whether a tenant has been served lately that has nothing unfinished now."""
         idle = self._idle_tenants
@@ -231,6 +240,9 @@ class Queue:
     @property
     def _express_price(self) -> int:
         return min(4 * self._limits.rows, self._limits.step_tokens)
+
+    def _prompts(self) -> list[Sequence]:
+        return [each for each in self.running if each.length - each.launched > 1]
 
     def _largest(self) -> Flow | None:
         flow = max(self._flows.values(), key=attrgetter("share"))
@@ -305,6 +317,11 @@ class Queue:
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         sequence.flow.running -= 1
+
+
+def _passes(flow: Flow, prompt: Sequence) -> bool:
+    """Whether a flow's next prompt is due before the end of another's, which would otherwise take every step."""
+    return flow is not prompt.flow and service_after(flow.warm[0]) < service_after(prompt)
 
 
 def _line(sequence: Sequence) -> Line:

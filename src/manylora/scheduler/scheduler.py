@@ -99,7 +99,7 @@ class Scheduler:
         started = [sequence for sequence in started if sequence.row >= 0]
         express = queue.take_express(started)
         spans: list[tuple[Sequence, int]] = []
-        budget = self._continue(express or queue.running, spans)
+        budget = self._continue(express or queue.running, spans, queue.reserved_tokens())
         if preemptions == self._preemptions and not express:
             self._admit(spans, budget)
         if not spans:
@@ -122,7 +122,7 @@ class Scheduler:
         starts, counts = step.plan.starts, step.plan.counts
         return bool(counts @ (1 + (starts + counts / 2) / pace.context) >= pace.tokens / 2)
 
-    def _continue(self, sequences: list[Sequence], spans: list[tuple[Sequence, int]]) -> Budget:
+    def _continue(self, sequences: list[Sequence], spans: list[tuple[Sequence, int]], reserved: int) -> Budget:
         """Decoding goes first, and then the prompts of the least served. Returns what is left of the step."""
         tokens, prompts = self._limits.step_tokens, []
         for sequence in sequences:
@@ -130,7 +130,7 @@ class Scheduler:
                 continue
             if sequence.length - sequence.launched > 1:
                 prompts.append(sequence)
-            elif tokens:
+            elif tokens > reserved:
                 tokens -= 1
                 spans.append((sequence, 1))
                 if sequence.length >= (sequence.published + 1) * PAGE_TOKENS:
