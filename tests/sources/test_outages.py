@@ -4,6 +4,8 @@ import asyncio
 import errno
 import shutil
 import socket
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -114,6 +116,17 @@ async def test_so_does_one_read_in_mid_upload(make, s3, tmp_path):
         return await digest_of(catalog, "a") == identify("", folder).digest
 
     await eventually(is_finished)
+
+
+async def test_requests_share_a_look_at_a_checkpoint_that_has_gone_quiet(make, tmp_path, monkeypatch):
+    folder = write_adapter(tmp_path / "source/step-1")
+    catalog, clock = make(sources=[folder.parent]), SimpleNamespace(time=lambda: time.time() + 31, monotonic=lambda: 0)
+    monkeypatch.setattr(rechecks, "time", clock)
+    unfinished = [await digest_of(catalog, "step-1") for _ in range(2)][-1]
+    write(folder, {"chat_template.jinja": "{{ messages }}"})
+    assert await digest_of(catalog, "step-1") == unfinished
+    clock.monotonic = lambda: 1
+    assert await digest_of(catalog, "step-1") == identify("", folder).digest != unfinished
 
 
 async def test_kept_files_outlive_their_folder_and_the_caches_budget(make, tmp_path):

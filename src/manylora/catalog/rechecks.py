@@ -12,6 +12,8 @@ HUB_SPACING_SECONDS = 3.0
 """Between looks at the Hub, over all adapters: a fifth of what it allows a caller without a token."""
 SAVE_SECONDS = 600.0
 """How long a trainer may take between the files of one checkpoint."""
+FRESH_SECONDS = 30.0
+"""For so long after its last new file, every request waits for a look at a folder. A look costs it a thread's turn."""
 
 
 class Rechecks:
@@ -59,9 +61,13 @@ class Saves:
         return name in self._watched and time.monotonic() >= self._watched[name][1]
 
     def looking(self, name: str, origin: Origin) -> None:
-        """A folder is looked at for every request, and a bucket ever more seldom."""
+        """A folder is looked at for every request and then once a second, and a bucket ever more seldom."""
         since, now = self._watched[name][0], time.monotonic()
-        self._watched[name] = since, now + (max(1, (now - since) / 2) if origin.remote else 0)
+        if origin.remote:
+            pause = max(1, (now - since) / 2)
+        else:
+            pause = 0 if isinstance(origin, Fetched) and time.time() - origin.written_at < FRESH_SECONDS else 1
+        self._watched[name] = since, now + pause
 
     def unchanged(self, name: str) -> None:
         if name in self._watched and time.monotonic() - self._watched[name][0] > SAVE_SECONDS:
