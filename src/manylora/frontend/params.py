@@ -11,6 +11,7 @@ from manylora.errors import RequestError
 
 _INT64 = 2**63
 _FLOAT32 = 3e38
+_INTEGERS, _NUMBERS = (int, Integral), (float, int, Real)  # the abstract types alone are slow to test
 
 
 class RequestOutputKind(enum.Enum):
@@ -22,7 +23,7 @@ class RequestOutputKind(enum.Enum):
 
 
 def check_integer(name: str, value: Any, low: int = -_INT64, high: int = _INT64 - 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
         raise RequestError(f"{name} is {value!r}; use a whole number.", name)
     if int(value) < low:
         raise RequestError(f"{name} is {value}; use {low} or more.", name)
@@ -31,7 +32,7 @@ def check_integer(name: str, value: Any, low: int = -_INT64, high: int = _INT64 
 
 
 def _check_number(name: str, value: Any, low: float, high: float, *, above: bool = False) -> None:
-    if not isinstance(value, Real) or not low <= value <= high or (above and value == low):  # type: ignore[operator]
+    if not isinstance(value, _NUMBERS) or not low <= value <= high or (above and value == low):  # type: ignore[operator]
         lower = f"above {low:g}" if above else f"of at least {low:g}"
         upper = f" and at most {high:g}" if high < _FLOAT32 else ""
         raise RequestError(f"{name} is {value!r}; use a finite number {lower}{upper}.", name)

@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 _CUT_OFF = "The server is stopping, and this request did not finish within --shutdown-timeout. Retry."
 _STATS_SECONDS = 10
+_YOUNG_OBJECTS = 10_000
+"""More than a step's outputs, which are freed before the garbage collector need look at them."""
 _SWITCH_SECONDS = 5e-4
 """After each system call, the event loop waits this long for a thread that writes a large answer."""
 _LINGER_SECONDS = 2
@@ -42,6 +44,7 @@ def run(
     metrics = Metrics()
     engine = AsyncLLM.from_engine_args(args, observer=metrics, channel=channel)
     gc.freeze()  # Otherwise each full collection walks all that start-up imported, and every stream waits for it.
+    gc.set_threshold(_YOUNG_OBJECTS)
     sys.setswitchinterval(_SWITCH_SECONDS)
     try:
         uvloop.run(serve(Service(engine=engine, metrics=metrics, **options), listener, modules))

@@ -231,7 +231,7 @@ class Generation(Inference, Sampled):
     max_tokens: int | None = None
     echo: bool = False
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)  # a default would be deep-copied
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | None = None
