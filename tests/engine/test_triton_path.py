@@ -1,9 +1,13 @@
 """The whole engine on the Triton kernels: interpreted on a CPU, and through graph replay on a GPU."""
 
+from unittest import mock
+
 import pytest
 import torch
 import triton
 
+from manylora.kernels.cuda import cudnn
+from manylora.layers import Batch
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import build_case
 from tests.support.tiny import SPREAD, reference_model, save_adapter, save_llama
@@ -17,7 +21,10 @@ def test_interpreted(tiny_llama, tiny_adapters, monkeypatch):
     folders = [None, *tiny_adapters.values()]
     with Driver(tiny_llama, max_num_batched_tokens=20) as driver:
         work = [(random_prompt(7, seed), folder and driver.load(folder)) for seed, folder in enumerate(folders)]
-        answers = driver.generate(work, max_tokens=2, prompt_logprobs=0)
+        work[0] += ({"prompt_logprobs": 0},)
+        with mock.patch.object(Batch, "narrow", autospec=True, side_effect=Batch.narrow) as narrow:
+            answers = driver.generate(work, max_tokens=2)
+    assert narrow.call_count == 1  # the first step must keep every token, for their logprobs
     for answer, folder in zip(answers, folders, strict=True):
         assert answer.largest_gap(reference_model(tiny_llama, folder)) < 1e-4
         assert not folder or answer.gap(reference_model(tiny_llama)) > 0.01
@@ -70,13 +77,14 @@ def test_graph_replay_as_the_mix_changes(tmp_path, monkeypatch, head_size, dtype
     ]
     references = [reference_model(base, folder).cuda() for folder in folders]
     compiled = []
-    with Driver(base, dtype=dtype, **SMALL) as driver:
+    with Driver(base, dtype=dtype, **SMALL | {"max_num_seqs": 96}) as driver:
         monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"]))
         adapters = [folder and driver.load(folder) for folder in folders]
         backend = driver.engine._runner.backend
         mixes = [
             ([3], 30),
             ([0, 1, 2, 3, 4] * 8, 20),
+            ([1, 4] * 36, 5),
             ([0], 30),
             ([2, 1], 300),
             ([4, 3, 0], 1500),
@@ -96,6 +104,20 @@ def test_graph_replay_as_the_mix_changes(tmp_path, monkeypatch, head_size, dtype
                 assert answer.largest_gap(references[index]) < SPREAD * tolerance
                 assert index == 0 or answer.gap(references[0]) > 0.15
     assert compiled == []
+
+
+@pytest.mark.gpu
+def test_a_long_prompt_in_several_steps(tmp_path):
+    shape = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "max_position_embeddings": 14_000}
+    base = save_llama(tmp_path / "base", initializer_range=0.04, **shape)
+    folder = save_adapter(base, tmp_path / "adapter", seed=1, strength=0.05, r=16, target_modules="all-linear")
+    with Driver(base, dtype="bfloat16", max_num_batched_tokens=4500, **SMALL) as driver:
+        work = [(random_prompt(13_000, 0), driver.load(folder)), (random_prompt(9, 1), None)]
+        with mock.patch.object(cudnn, "_attend", side_effect=cudnn._attend) as attend:
+            answer, _ = driver.generate(work, max_tokens=24, temperature=1.0)
+    if torch.cuda.get_device_capability() >= (9, 0):
+        assert {call.kwargs["causal"] for call in attend.call_args_list} == {True, False}
+    assert answer.gap(reference_model(base, folder).cuda()) < 0.05 < 0.15 < answer.gap(reference_model(base).cuda())
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ import torch
 from manylora.kernels import table
 from manylora.kernels.cpu import CpuKernels
 from manylora.kernels.cpu.sampling import sample as cpu_sample
-from manylora.kernels.cuda import TritonKernels
+from manylora.kernels.cuda import TritonKernels, cudnn
 from manylora.kernels.cuda.sampling import sample
 from manylora.kernels.cuda.work import LoraMode, Work
 from manylora.kernels.cuda.workspace import Workspace
@@ -47,7 +47,7 @@ class Bench:
     """The kernels under test beside the naive ones, which work in float32 on the same rounded inputs."""
 
     def __init__(self, device, dtype, triton=True):
-        self.device, self.dtype, self.triton = device, dtype, triton
+        self.device, self.dtype, self.triton, self.longest_cudnn = device, dtype, triton, (0, 0)
 
     def random(self, *shape, std=1.0):
         return (torch.randn(*shape, device=self.device) * std).to(self.dtype)
@@ -86,12 +86,12 @@ class Bench:
         if not self.triton:
             return CpuKernels(spans[0], torch.from_numpy(spans[0].positions)), naive
         space = Workspace(arena, [attention or attention_weights()], len(counts), paged or max(counts) == 1, True)
-        work = Work(spans[0], space.geometry._replace(fuses=fuses), sum(counts))
+        work = Work(spans[0], space.geometry._replace(fuses=fuses, longest_cudnn=self.longest_cudnn), sum(counts))
         assert (work.needs.mode == LoraMode.FUSED) == fuses
         buffer = np.empty(work.needs.size, np.int32)
         work.write(buffer, work.needs, np.zeros(sum(counts)), None)
         space.scratch.fill_(torch.nan)
-        return TritonKernels(space, work.needs, torch.from_numpy(buffer).to(self.device)), naive
+        return TritonKernels(space, work.needs, torch.from_numpy(buffer).to(self.device), work.cudnn), naive
 
     def check(self, ours, reference, roundings=1):
         errors = (ours.float() - reference).norm(dim=-1) / reference.norm(dim=-1).clamp(min=1e-3)
@@ -320,6 +320,37 @@ def test_attend(bench, name):
     check_attention(
         bench, counts, starts if ATTENTIONS[name].get("paged", True) else [0] * len(counts), 0, **ATTENTIONS[name]
     )
+
+
+@pytest.mark.parametrize("paged", [True, False])
+def test_attention_goes_on_from_cudnn(bench, monkeypatch, paged):
+    if not bench.triton or (ON_GPU and torch.cuda.get_device_capability() < (9, 0)):
+        pytest.skip("only from Hopper on")
+    grain, attend, seen = 1024 if ON_GPU else 64, cudnn._attend, []
+
+    def stand_in(queries, keys, values, scale, causal):
+        seen.append((len(keys) // grain, causal))
+        if ON_GPU:
+            return attend(queries, keys, values, scale, causal)
+        keys, values = (each.repeat_interleave(2, 1) for each in (keys, values))
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) * scale
+        scores += torch.full_like(scores, -torch.inf).triu(1 if causal else len(keys))
+        return torch.einsum("hqk,khd->qhd", scores.softmax(2), values), scores.logsumexp(2).T
+
+    monkeypatch.setattr(cudnn, "_attend", stand_in)
+    monkeypatch.setattr(cudnn, "suits", cudnn.suits if ON_GPU else lambda *_: True)
+    lengths = range(grain, 9 * grain, grain)
+    for name, value in {
+        "work.GRAIN": grain,
+        "cudnn.GRAIN": grain,
+        "work.OPENINGS": lengths,
+        "work.PREFIXES": lengths,
+    }.items():
+        monkeypatch.setattr(f"manylora.kernels.cuda.{name}", value)
+    bench.longest_cudnn = grain, 2 * grain
+    counts, starts = [3, 2 * grain + 5, *[2 * grain] * paged], [7 * paged, 0, *[2 * grain + 20] * paged]
+    check_attention(bench, counts, starts, 0, paged, head_size=128 if ON_GPU else 16)
+    assert seen == [(1, True), (1, False), *[(2, False)] * 2 * paged] * (1 + ON_GPU)
 
 
 @pytest.mark.gpu

@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from manylora.kernels.cuda import fp8, packed
+from manylora.kernels.cuda import dense, fp8, packed
 from manylora.kernels.cuda.workspace import read_card
 from manylora.kernels.formats import Codes
 from manylora.kernels.formats.rounding import to_fp8, to_groups
+from manylora.kernels.interface import launch
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -80,6 +81,17 @@ def test_every_e4m3_code_decodes_without_the_type():
     every = torch.tensor([code for code in range(256) if code & 127 != 127] + [0, 0], dtype=torch.uint8, device=DEVICE)
     codes = Codes("e4m3", every.view(2, 128), torch.ones(2, 1, device=DEVICE), torch.zeros(128, dtype=torch.long))
     assert torch.equal(packed.pack(codes, torch.float32, CARD).dense(), codes.values())
+
+
+@pytest.mark.parametrize("dtype", HALF if ON_GPU else [torch.float16])
+def test_dense(dtype):
+    if ON_GPU and not CARD.overlaps:
+        pytest.skip("needs Hopper")
+    weight, bias = random(OUTPUTS, INPUTS).to(dtype), random(OUTPUTS).to(dtype)
+    for count in TOKENS[:6]:
+        plan = dense.plan(x := random(count, INPUTS).to(dtype), weight, bias, CARD._replace(capability=90))
+        assert plan.grid[1] > 1
+        assert error(plan.product(launch).total(), x.float() @ weight.float().T + bias) < ERROR[dtype], count
 
 
 def fp8_weight(in_blocks, dtype):

@@ -244,7 +244,7 @@ class Kernels(Protocol):
 
     @property
     def firsts(self) -> "tuple[Tensor, Kernels] | None":
-        """If only each span's first token is pooled: where those are, and the kernels for them alone."""
+        """If only one token of each span is read (the first to pool, the last to sample): their places and kernels."""
 
     def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor: ...
 

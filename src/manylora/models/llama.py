@@ -114,10 +114,12 @@ class Block(nn.Module):
         self.post_attention_layernorm = _norm(config.hidden_size, config, traits)
         self.mlp = traits.mlp(config, traits, layer) if traits.mlp else FeedForward(config, traits)
 
-    def forward(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor | Product, Tensor]:
+    def mix(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         hidden, residual = self.input_layernorm.add(x, residual, batch)
-        hidden, residual = self.post_attention_layernorm.add(getattr(self, self._mixer)(hidden, batch), residual, batch)
-        return self.mlp(hidden, batch), residual
+        return self.post_attention_layernorm.add(getattr(self, self._mixer)(hidden, batch), residual, batch)
+
+    def feed_forward(self, x: Tensor, batch: Batch) -> Tensor | Product:
+        return self.mlp(x, batch)
 
 
 class BlockWithOutputNorms(Block):
@@ -126,11 +128,13 @@ class BlockWithOutputNorms(Block):
         self.pre_feedforward_layernorm = _norm(config.hidden_size, config, traits)
         self.post_feedforward_layernorm = _norm(config.hidden_size, config, traits)
 
-    def forward(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor | Product, Tensor]:
+    def mix(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         hidden, residual = self.input_layernorm.add(x, residual, batch)
         hidden = self.post_attention_layernorm(getattr(self, self._mixer)(hidden, batch), batch)
-        hidden, residual = self.pre_feedforward_layernorm.add(hidden, residual, batch)
-        return self.post_feedforward_layernorm(self.mlp(hidden, batch), batch), residual
+        return self.pre_feedforward_layernorm.add(hidden, residual, batch)
+
+    def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.post_feedforward_layernorm(self.mlp(x, batch), batch)
 
 
 class Stack(nn.Module):
@@ -160,14 +164,17 @@ class Stack(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         x, residual = self.embed_tokens(batch.token_ids, batch), None
-        for block in self.layers:
-            x, residual = block(x, residual, batch)
+        for block in (blocks := cast(list[Block], list(self.layers))):
+            hidden, residual = block.mix(x, residual, batch)
+            if block is blocks[-1] and batch.kernels.firsts:
+                batch, (hidden, residual) = batch.narrow(hidden, residual)
+            x = block.feed_forward(hidden, batch)
         return self.norm(x, batch, residual)
 
 
 class Llama(Decoder):
     model_type = "llama"
-    fast_paths = FastPath.FUSED_PRODUCT | FastPath.MIXED_HEADS
+    fast_paths = FastPath.FUSED_PRODUCT | FastPath.MIXED_HEADS | FastPath.LAST_TOKENS
 
     def __init__(self, config: Any, task: Task) -> None:
         whole, config = config, multimodal.text_config(config)

@@ -25,6 +25,8 @@ class FastPath(enum.Flag):
     """`classify` only passes its adapter on to layers, so the rows may have different ones."""
     FIRST_TOKENS = enum.auto()
     """`forward` calls `Batch.narrow` when the kernels offer it, and nothing later reads another token."""
+    LAST_TOKENS = enum.auto()
+    """When it generates, it may do the same, and then gives only each span's last token."""
 
 
 class Model(nn.Module):

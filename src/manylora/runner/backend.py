@@ -44,8 +44,11 @@ class Backend(Protocol):
     def pace(self) -> Pace | None:
         """Once started. None if its steps are short enough for streams as they are."""
 
-    def run(self, spans: Spans, token_ids: np.ndarray, token_types: np.ndarray | None) -> Tensor:
-        """Launch the model. The hidden states are valid until the next run."""
+    def run(self, spans: Spans, token_ids: np.ndarray, token_types: np.ndarray | None, lasts: bool = False) -> Tensor:
+        """Launch the model. The hidden states are valid until the next run.
+
+        With `lasts`, it may give only each span's last token.
+        """
 
     def sample(self, logits: Tensor, knobs: Tensor) -> Tensor: ...
 

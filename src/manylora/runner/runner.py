@@ -202,11 +202,12 @@ class Runner:
                 pooled=self._pooler.pool(hidden, spans, plan.token_ids, plan.pooling, self.backend.heads(groups))
             )
         self._state.apply(plan.cache)
-        hidden = self.backend.run(spans, plan.token_ids, None)
+        hidden = self.backend.run(spans, plan.token_ids, None, lasts=not plan.scorings)
         prompt_logprobs = tuple(self._score(hidden, scoring) for scoring in plan.scorings)
         if not len(plan.ending):
             return Forward(prompt_logprobs=prompt_logprobs)
-        rows, last = upload(np.stack([plan.rows[plan.ending], spans.bounds[plan.ending + 1] - 1]), self.device)
+        places = plan.ending if len(hidden) == len(plan.rows) else spans.bounds[plan.ending + 1] - 1
+        rows, last = upload(np.stack([plan.rows[plan.ending], places]), self.device)
         if len(plan.ending) < len(plan.rows):
             kept = np.searchsorted(plan.ending, [0, *(group.stop for group in groups)]).tolist()
             groups = [Group(g.adapter, a, b) for g, a, b in zip(groups, kept, kept[1:], strict=False) if a < b]

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from manylora.kernels.cuda import experts, fused
+from manylora.kernels.cuda import experts, fused, overlap
 from manylora.kernels.cuda.fp8 import row_warps
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.cuda.mixers import Mixers
 from manylora.kernels.cuda.products import Products
-from manylora.kernels.cuda.work import EXPERT_MODES, SMALL_STEP, Capacity, LoraMode
+from manylora.kernels.cuda.tiling import terms_of
+from manylora.kernels.cuda.work import EXPERT_MODES, SMALL_STEP, Capacity, LoraMode, Prefix
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import (
     Activation,
@@ -33,11 +34,17 @@ class TritonKernels:
         workspace: Workspace,
         capacity: Capacity,
         buffer: Tensor,
-        cudnn: Sequence[tuple[int, int]] = (),
+        cudnn: Sequence[Prefix] = (),
         launch: Launch = launch,
     ) -> None:
-        self._workspace, self._launch = workspace, launch
         self.sections = sections = capacity.split(buffer)
+        self.firsts: tuple[Tensor, TritonKernels] | None = None
+        if capacity.firsts:
+            inner = TritonKernels(workspace, capacity.firsts, sections.firsts, launch=launch)
+            self.firsts = inner.sections.token_ids, inner
+        if workspace.card.overlaps:
+            launch = overlap.early(launch)
+        self._workspace, self._launch = workspace, launch
         self._adapters = sections.adapters if capacity.mode == LoraMode.EXTRAS else None
         self._expert_adapters = None
         if capacity.mode in EXPERT_MODES:
@@ -45,10 +52,6 @@ class TritonKernels:
         self._products = Products(workspace, capacity, sections, launch)
         mixers = Mixers(workspace, capacity, sections, cudnn, launch)
         self.store, self.attend, self.recur = mixers.store, mixers.attend, mixers.recur
-        self.firsts: tuple[Tensor, TritonKernels] | None = None
-        if capacity.firsts:
-            inner = TritonKernels(workspace, capacity.firsts, sections.firsts, launch=launch)
-            self.firsts = inner.sections.token_ids, inner
 
     def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor:
         table, site, first, adds_adapter, multiplier = weights
@@ -65,12 +68,13 @@ class TritonKernels:
         return self._products.linear(x, weights)
 
     def norm(self, x: Product, residual: Tensor | None, weights: NormWeights, keep: bool) -> tuple[Tensor, Tensor]:
-        base = x.settled().contiguous()
+        terms = tuple(term.contiguous() for term in terms_of(x))
+        base = terms[0]
         out, columns = torch.empty_like(base), next_power_of_2(base.shape[-1])
-        total = torch.empty_like(base) if keep and (residual is not None or x.delta is not None) else None
+        total = torch.empty_like(base) if keep and (residual is not None or len(terms) > 1) else None
         self._launch(
             fused.norm, (base.numel() // base.shape[-1],),
-            out, *self._products.rounded_copy(out), total, base, x.delta,
+            out, *self._products.rounded_copy(out), total, terms,
             None if residual is None else residual.contiguous(), weights.weight,
             weights.bias, self._workspace.arena, self._adapters, weights.site, weights.eps, base.shape[-1],
             base[0].numel() // base.shape[-1], weights.centered, columns,
@@ -87,7 +91,7 @@ class TritonKernels:
             columns, warps = (_COLUMNS, 4) if codes is None else (next_power_of_2(width), row_warps(width))
             self._launch(
                 fused.activate, (len(out) * cdiv(width, columns),),
-                out, codes, scales, x.settled(), x.delta, width, activation, gated, columns,
+                out, codes, scales, terms_of(x), width, activation, gated, columns,
                 num_warps=warps,
             )  # fmt: skip
         return out

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from manylora.config import PAGE_TOKENS
-from manylora.kernels.cuda import e4m3
+from manylora.kernels.cuda import e4m3, overlap
 from manylora.kernels.cuda.entries import DECODE, PREFILL, load_item
 from manylora.kernels.cuda.values import tanh
 
@@ -80,23 +80,32 @@ def _finish(target, acc, row_sum, queries, mask, SIZE: tl.constexpr, GATED: tl.c
     tl.store(target, y, mask)
 
 
+@overlap.waits
 @triton.jit
 def prefill(
-    out, qkv, keys, values, page_table, table_width, sinks, scale, tiles,
+    out, qkv, keys, values, page_table, table_width, sinks, scale, tiles, seeds,
     WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     GATED: tl.constexpr, CAUSAL: tl.constexpr, REACH: tl.constexpr, SOFT_CAP: tl.constexpr, PARTS: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """One head of one of the PARTS of a listed tile. Without a cache, keys and values are read from the span itself."""
+    """One head of one of the PARTS of a listed tile. Without a cache, keys and values are read from the span itself.
+
+    If the tile has `seen` keys, `out` already holds the attention over those, and `seeds` the log of its denominator.
+    If they reach into the tile itself, it is finished.
+    """
+    overlap.admit_next()
     head, skipped = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS % PARTS * QUERIES
     tile = load_item(tiles, tl.program_id(0) // (HEADS * PARTS), PREFILL)
     token, position = tile.token.to(tl.int64) + skipped, tile.position + skipped
     size = tl.minimum(tile.size - skipped, QUERIES)
-    if size <= 0:
+    seen = 0 if seeds is None else tile.seen
+    if (size <= 0) | (seen > position):
+        overlap.leave()
         return
     m, d = tl.arange(0, QUERIES)[:, None], tl.arange(0, PADDED)[None, :]
     mask = (m < size) & (d < SIZE)
     queries = qkv + token * WIDTH + head * (1 + GATED) * SIZE + m * WIDTH + d
+    overlap.wait()
     q = tl.load(queries, mask, 0.0)
     kv_head = head // (HEADS // KV_HEADS) * SIZE
     STRIDE: tl.constexpr = WIDTH if keys is None else KV_HEADS * SIZE
@@ -108,11 +117,16 @@ def prefill(
 
     row_max, row_sum = _start(sinks, head, head >= 0, QUERIES)
     acc = tl.zeros((QUERIES, PADDED), tl.float32)
+    target = out + (token * HEADS + head) * SIZE
+    if seeds is not None and seen > 0:
+        acc = tl.load(target + m * HEADS * SIZE + d, mask, 0.0).to(tl.float32)
+        row_max = tl.load(seeds + (token + tl.arange(0, QUERIES)) * HEADS + head) * LOG2_E
+        row_sum += 1
     stop = position + size if CAUSAL else tile.length
     if REACH is None:
         oldest, start = 0, (position if CAUSAL else tile.length) // KEYS * KEYS
         row_max, row_sum, acc = _accumulate(
-            q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, oldest, 0, start, position + m, scale,
+            q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, oldest, seen, start, position + m, scale,
             False, CAUSAL, REACH, SOFT_CAP, SIZE, KEYS,
         )  # fmt: skip
     else:
@@ -122,9 +136,10 @@ def prefill(
         q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, oldest, start, stop, position + m, scale,
         True, CAUSAL, REACH, SOFT_CAP, SIZE, KEYS,
     )  # fmt: skip
-    _finish(out + (token * HEADS + head) * SIZE + m * HEADS * SIZE + d, acc, row_sum, queries, mask, SIZE, GATED)
+    _finish(target + m * HEADS * SIZE + d, acc, row_sum, queries, mask, SIZE, GATED)
 
 
+@overlap.waits
 @triton.jit
 def decode(
     out, qkv, keys, values, page_table, table_width, sinks, scale, items, partials, arrivals,
@@ -133,10 +148,12 @@ def decode(
     QUERIES: tl.constexpr, KEYS: tl.constexpr, MERGED: tl.constexpr,
 ):  # fmt: skip
     """The heads that share one KV head, over one split of a context. The last split to finish merges them all."""
+    overlap.admit_next()
     kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     item = load_item(items, index, DECODE)
     token, position, split, splits = item.token.to(tl.int64), item.position, item.split, item.splits
     if splits == 0:
+        overlap.leave()
         return
     GROUP: tl.constexpr = HEADS // KV_HEADS
     g, d = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
@@ -146,11 +163,13 @@ def decode(
     oldest = 0 if REACH is None else tl.maximum(position - REACH, 0)
     share = tl.cdiv(tl.cdiv(position + 1 - oldest // KEYS * KEYS, splits), KEYS) * KEYS
     start = oldest // KEYS * KEYS + split * share
+    stop, pages = tl.minimum(start + share, position + 1), page_table + item.row * table_width
+    overlap.wait()
     row_max, row_sum = _start(sinks, kv_head * GROUP + g, (g < GROUP) & (split == 0), QUERIES)
     row_max, row_sum, acc = _accumulate(
         tl.load(queries, mask, 0.0), row_max, row_sum, tl.zeros((QUERIES, PADDED), tl.float32), keys + kv_head * SIZE,
-        values + kv_head * SIZE, KV_HEADS * SIZE, page_table + item.row * table_width, oldest, start,
-        tl.minimum(start + share, position + 1), position, scale, True, False, REACH, SOFT_CAP, SIZE, KEYS,
+        values + kv_head * SIZE, KV_HEADS * SIZE, pages, oldest, start, stop, position, scale,
+        True, False, REACH, SOFT_CAP, SIZE, KEYS,
     )  # fmt: skip
     target = out + (token * HEADS + kv_head * GROUP) * SIZE
     if splits == 1:

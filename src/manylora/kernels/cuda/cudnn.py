@@ -1,47 +1,85 @@
-"""cuDNN's attention for the start of a long prompt, where it takes a third less time than the paged kernel."""
+"""cuDNN's attention for most of a long prompt's work, where it is faster than the paged kernel.
+
+It takes the opening of a sequence whole. For later queries it takes the keys that a whole block of them sees, and the
+paged kernel goes on from that result to the remaining keys.
+"""
 
 import logging
-import warnings
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from manylora.kernels.cuda.work import LONG_GRAIN, LONG_PROMPT
+from manylora.config import PAGE_TOKENS
+from manylora.kernels.cuda.work import GRAIN, OPENINGS, PREFIXES, Prefix
+from manylora.kernels.cuda.workspace import Card
 from manylora.kernels.interface import AttentionWeights
 
 logger = logging.getLogger(__name__)
 
-_LONGEST = 16384
+
+def suits(weights: AttentionWeights, card: Card, like: Tensor) -> bool:
+    plain = weights.causal and weights.stores and not weights.gated and not weights.caches_fp8
+    plain = plain and weights.reach is None and weights.soft_cap is None and weights.sinks is None
+    return plain and card.capability >= 90 and like.itemsize == 2
 
 
-def attend(qkv: Tensor, weights: AttentionWeights) -> Tensor:
-    heads = qkv.view(1, len(qkv), -1, weights.head_size).transpose(1, 2)
-    query, key, value = heads.split([weights.heads, weights.kv_heads, weights.kv_heads], 1)
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        out = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=weights.scale, enable_gqa=True)
-    return out[0].transpose(0, 1).flatten(1)
+def seed(out: Tensor, seeds: Tensor, qkv: Tensor, prefix: Prefix, weights: AttentionWeights) -> None:
+    queries, keys, values = _split(qkv, weights)
+    out = out.view(queries.shape)
+    if prefix.opening:
+        own = slice(prefix.token, prefix.token + prefix.opening)
+        out[own] = _attend(queries[own], keys[own], values[own], weights.scale, causal=True)[0]
+    if not prefix.blocks:
+        return
+    longest = prefix.blocks[-1][1]
+    if weights.cache is None or weights.page_table is None:
+        keys, values = (each[prefix.token :][:longest].contiguous() for each in (keys, values))
+    else:
+        pages = weights.page_table[prefix.row, : longest // PAGE_TOKENS]
+        keys, values = (
+            each.unflatten(0, (-1, PAGE_TOKENS)).index_select(0, pages).flatten(0, 1) for each in weights.cache
+        )
+    for token, seen in prefix.blocks:
+        block = slice(token, token + GRAIN)
+        out[block], seeds[block] = _attend(queries[block], keys[:seen], values[:seen], weights.scale, causal=False)
 
 
-def prepare(attentions: Sequence[AttentionWeights], tokens: int, like: Tensor) -> int:
-    """Have cuDNN plan every length now, on the thread that will run steps. Returns the longest, or 0."""
-    if not attentions or any(a.gated or a.sinks is not None or not a.stores for a in attentions):
-        return 0
-    first = attentions[0]
-    kinds = {(a.heads, a.kv_heads, a.head_size, a.causal, a.reach, a.soft_cap) for a in attentions}
-    suits = kinds == {(first.heads, first.kv_heads, first.head_size, True, None, None)} and like.itemsize == 2
-    suits = suits and not first.caches_fp8
-    if not suits or tokens < LONG_PROMPT or torch.cuda.get_device_capability(like.device) < (9, 0):
-        return 0
-    lengths = range(LONG_PROMPT, min(tokens, _LONGEST) + 1, LONG_GRAIN)
-    qkv = like.new_zeros(lengths[-1], (first.heads + 2 * first.kv_heads) * first.head_size)
+def _split(qkv: Tensor, weights: AttentionWeights) -> Sequence[Tensor]:
+    return qkv.view(len(qkv), -1, weights.head_size).split([weights.heads, weights.kv_heads, weights.kv_heads], 1)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal: bool) -> tuple[Tensor, Tensor]:
+    """Tensors are [tokens, heads, size]. The public function does not return the log of softmax's denominator."""
+    batches = (each[None].transpose(1, 2) for each in (queries, keys, values))
+    y, log_sums, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*batches, None, True, 0, causal, scale=scale)
+    return y[0].transpose(0, 1), log_sums.view(queries.shape[1], -1).T
+
+
+def prepare(
+    attentions: Sequence[AttentionWeights], card: Card, step_tokens: int, length: int, like: Tensor
+) -> tuple[int, int]:
+    """Have cuDNN plan every length now, on the thread that will run steps. Returns the most queries and keys."""
+    kinds = {(a.heads, a.kv_heads, a.head_size, a.scale): a for a in attentions if suits(a, card, like)}
+    openings = [tokens for tokens in OPENINGS if tokens <= min(step_tokens, length)]
+    prefixes = [tokens for tokens in PREFIXES if tokens + GRAIN <= length and step_tokens >= 2 * GRAIN]
+    if not kinds:
+        return 0, 0
     try:
-        with warnings.catch_warnings(action="ignore"):
-            for length in lengths:
-                attend(qkv[:length], first)
+        for kind in kinds.values():
+            qkv = like.new_zeros(max(openings, default=GRAIN), (kind.heads + 2 * kind.kv_heads) * kind.head_size)
+            queries, keys, values = _split(qkv, kind)
+            for tokens in openings:
+                _attend(queries[:tokens], keys[:tokens], values[:tokens], kind.scale, causal=True)
+            for tokens in prefixes:
+                keys = like.new_zeros(tokens, kind.kv_heads, kind.head_size)
+                _attend(queries[:GRAIN], keys, keys, kind.scale, causal=False)
     except RuntimeError as error:
-        logger.info("Long prompts use the paged kernel, since cuDNN does not take this model: %s", error)
-        return 0
-    return lengths[-1]
+        logger.info("Long prompts use the paged kernel alone, since cuDNN does not take this model: %s", error)
+        return 0, 0
+    return max(openings, default=0), max(prefixes, default=0)
+
+
+def gathered_bytes(attentions: Sequence[AttentionWeights], card: Card, keys: int, like: Tensor) -> int:
+    widths = (2 * each.kv_heads * each.head_size for each in attentions if suits(each, card, like))
+    return keys * max(widths, default=0) * like.itemsize

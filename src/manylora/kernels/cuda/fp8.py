@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from manylora.kernels.cuda import e4m3, tiling
-from manylora.kernels.cuda.tiling import Tiling, find_tile, finish
+from manylora.kernels.cuda import e4m3, overlap, tiling
+from manylora.kernels.cuda.tiling import Plan, Tiling, find_tile, finish
 from manylora.kernels.cuda.workspace import Card
 from manylora.kernels.formats import Codes
 from manylora.kernels.interface import Launch, launch
@@ -33,6 +33,12 @@ class Rounded(NamedTuple):
     def empty_like(x: Tensor) -> "Rounded":
         return Rounded(x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(len(x), 1, dtype=torch.float32))
 
+    @staticmethod
+    def of(x: Tensor, launch: Launch) -> "Rounded":
+        rounded, columns = Rounded.empty_like(x), triton.next_power_of_2(x.shape[1])
+        launch(round_rows, (len(x),), x.contiguous(), *rounded, x.shape[1], columns, num_warps=row_warps(columns))
+        return rounded
+
 
 @dataclass(frozen=True, kw_only=True)
 class Fp8:
@@ -40,7 +46,6 @@ class Fp8:
     codes: Tensor
     scales: Tensor
     """[1, outputs], or a row for every 128 inputs."""
-    arrivals: Tensor
     card: Card
     tilings: Sequence[Tiling]
 
@@ -49,23 +54,21 @@ class Fp8:
         return self.codes.shape
 
     def matmul(self, x: Tensor, bias: Tensor | None = None, launch: Launch = launch) -> Tensor:
-        rounded, columns = Rounded.empty_like(x), triton.next_power_of_2(x.shape[1])
-        launch(round_rows, (len(x),), x.contiguous(), *rounded, x.shape[1], columns, num_warps=row_warps(columns))
-        return self.multiply(rounded, bias, launch)
+        return self.multiply(Rounded.of(x, launch), bias, launch)
 
     def multiply(self, x: Rounded, bias: Tensor | None, launch: Launch = launch) -> Tensor:
-        (outputs, inputs), tokens, in_blocks = self.shape, len(x.codes), len(self.scales) > 1
-        if tokens > _MOST_TOKENS and self.card.capability == 90 and self.dtype == torch.bfloat16 and not in_blocks:
-            return torch._scaled_mm(x.codes, self.codes.T, x.scales, self.scales, bias, out_dtype=self.dtype)
-        y, tiles = x.codes.new_empty(tokens, outputs, dtype=self.dtype), tiling.choose(self.tilings, tokens)
-        grid, partials = tiling.divide(tiles, y, inputs, self.card.processors)
-        launch(
-            fp8_product, grid,
-            y, *x, self.codes, self.scales, bias, partials, self.arrivals, tokens, inputs, outputs, in_blocks,
-            tiles.rows, tiles.columns, tiling.STEP, tiles.stages,
-            num_warps=tiles.warps,
-        )  # fmt: skip
-        return y
+        if self.plans(len(x.codes)):
+            return self.plan(x, bias).product(launch).total()
+        return torch._scaled_mm(x.codes, self.codes.T, x.scales, self.scales, bias, out_dtype=self.dtype)
+
+    def plans(self, tokens: int) -> bool:
+        in_blocks = len(self.scales) > 1
+        return tokens <= _MOST_TOKENS or self.card.capability != 90 or self.dtype != torch.bfloat16 or in_blocks
+
+    def plan(self, x: Rounded, bias: Tensor | None) -> Plan:
+        arguments = *x, self.codes, self.scales, bias, len(self.scales) > 1
+        tiles = tiling.choose(self.tilings, len(x.codes))
+        return Plan(fp8_product, arguments, x.codes, self.shape[0], self.dtype, tiles, self.card.processors)
 
     def dense(self) -> Tensor:
         groups = torch.arange(self.shape[1]) // tiling.STEP * (len(self.scales) > 1)
@@ -85,7 +88,6 @@ def pack(codes: Codes, dtype: torch.dtype, card: Card) -> Fp8 | None:
         dtype=dtype,
         codes=codes.codes.contiguous().view(torch.float8_e4m3fn),
         scales=codes.scales.T.flatten().contiguous().view(-1, outputs),
-        arrivals=tiling.new_arrivals(codes.codes.device),
         card=card,
         tilings=_TILINGS,
     )
@@ -96,35 +98,26 @@ def row_warps(width: int) -> int:
     return min(16, max(1, triton.next_power_of_2(width) // 512))
 
 
+@overlap.waits
 @triton.jit
 def round_rows(x, codes, scales, width, COLUMNS: tl.constexpr):
     token, n = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    overlap.follow()
     e4m3.store_rounded(codes, scales, tl.load(x + token * width + n, n < width, 0.0), token, n, width)
 
 
+@overlap.waits
 @triton.jit(do_not_specialize=["tokens"])
 def fp8_product(
-    y,
-    x,
-    x_scales,
-    codes,
-    scales,
-    bias,
-    partials,
-    arrivals,
-    tokens,
-    inputs,
-    outputs,
-    IN_BLOCKS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
-    STAGES: tl.constexpr,
-):
+    terms, tokens, inputs, outputs, x, x_scales, codes, scales, bias, IN_BLOCKS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
     """The weights are the left operand, of which Hopper wants 64 rows, so a tile can have as few as 16 tokens."""
-    m, n, first, stop = find_tile(tokens, outputs, tl.cdiv(inputs, STEP), ROWS, COLUMNS)
+    row, column, first, stop = find_tile(tokens, inputs, outputs, ROWS, COLUMNS, STEP)
+    m, n = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)
     within, real = n % outputs, m < tokens
     weights, rows = codes + within.to(tl.int64)[:, None] * inputs, x + m.to(tl.int64)[None, :] * inputs
+    overlap.follow()
     gains = tl.load(x_scales + m, real, 0.0)[None, :]
     if not IN_BLOCKS:
         gains *= tl.load(scales + within)[:, None]
@@ -137,4 +130,4 @@ def fp8_product(
             total += tl.dot(w, xs) * tl.load(scales + step * outputs + within)[:, None]
         else:  # Hopper's own FP8 sums drop bits, so they move to float32 often
             total = tl.dot(w, xs, total, max_num_imprecise_acc=128)
-    finish(y, total * gains, bias, partials, arrivals, m, n, tokens, outputs, ROWS, COLUMNS)
+    finish(terms, total * gains, bias, m, n, tokens, outputs)

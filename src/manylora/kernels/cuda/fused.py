@@ -1,10 +1,10 @@
-"""The steps between products. Each also adds the adapters' part of the product before it."""
+"""The steps between products. Each also adds up the terms of the product before it."""
 
 import triton
 import triton.language as tl
 
 from manylora.config import PAGE_TOKENS
-from manylora.kernels.cuda import e4m3
+from manylora.kernels.cuda import e4m3, overlap
 from manylora.kernels.cuda.entries import BIAS, INDEX, RANK, ROWS, SCALE, A, B, find_entry, find_floats, find_tensor
 from manylora.kernels.cuda.values import activation, load_product
 
@@ -49,18 +49,21 @@ def norm_tensor(base, arena, adapters, token, site, FIELD: tl.constexpr, n, insi
     return values
 
 
+@overlap.waits
 @triton.jit(do_not_specialize=["site"])
 def norm(
-    out, codes, scales, total, base, delta, residual, weight, bias, arena, adapters, site, eps, width,
+    out, codes, scales, total, terms, residual, weight, bias, arena, adapters, site, eps, width,
     EACH: tl.constexpr, CENTERED: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A token has EACH vectors."""
     token, n = tl.program_id(0) // EACH, tl.arange(0, COLUMNS)
     inside, at = n < width, tl.program_id(0).to(tl.int64) * width + n
-    x = load_product(base, delta, at, inside)
+    overlap.admit_next()
+    gain = norm_tensor(weight, arena, adapters, token, site, SCALE, n, inside)
+    overlap.wait()
+    x = load_product(terms, at, inside)
     if residual is not None:
         x += tl.load(residual + at, inside, 0.0)
-    gain = norm_tensor(weight, arena, adapters, token, site, SCALE, n, inside)
     if total is not None:
         tl.store(total + at, x, inside)
     if CENTERED:
@@ -73,28 +76,31 @@ def norm(
         e4m3.store_rounded(codes, scales, x.to(out.dtype.element_ty), token, n, width)
 
 
+@overlap.waits
 @triton.jit
-def activate(out, codes, scales, base, delta, width, KIND: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr):
+def activate(out, codes, scales, terms, width, KIND: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr):
     blocks = tl.cdiv(width, COLUMNS)
     token = (tl.program_id(0) // blocks).to(tl.int64)
     n = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
     at = token * width * (1 + GATED) + n
-    x = activation(load_product(base, delta, at, n < width), KIND)
+    overlap.follow()
+    x = activation(load_product(terms, at, n < width), KIND)
     if GATED:
-        x *= load_product(base, delta, at + width, n < width)
+        x *= load_product(terms, at + width, n < width)
     tl.store(out + token * width + n, x, n < width)
     if codes is not None:
         e4m3.store_rounded(codes, scales, x.to(out.dtype.element_ty), token, n, width)
 
 
+@overlap.waits
 @triton.jit(do_not_specialize=["query_site", "key_site"])
 def prepare_heads(
-    qkv, delta, positions, rows, rotary, query_gain, keys, values, page_table, table_width, query_norm, key_norm,
+    qkv, terms, positions, rows, rotary, query_gain, keys, values, page_table, table_width, query_norm, key_norm,
     arena, adapters, query_site, key_site, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, TURNED: tl.constexpr, GATED: tl.constexpr,
     NORMS_VALUES: tl.constexpr, BLOCK_HEADS: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
-    """Normalise and rotate heads in place, and write keys and values to the cache. TURNED pairs rotate."""
+    """Normalise and rotate heads into qkv, and write keys and values to the cache. TURNED pairs rotate."""
     FIRST_KEY: tl.constexpr = HEADS * (1 + GATED)
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
@@ -111,8 +117,15 @@ def prepare_heads(
     is_key = (head >= FIRST_KEY) & ~is_value
     turns = is_query | is_key
     at = (token * (FIRST_KEY + 2 * KV_HEADS) + head) * SIZE
-    low, high = load_product(qkv, delta, at + low_at, mask), load_product(qkv, delta, at + high_at, mask)
+    overlap.admit_next()
     position, row = tl.load(positions + token), tl.load(rows + token)
+    if TURNED > 0:
+        angles = rotary + position * 2 * TURNED + pair
+        cos, sin = tl.load(angles, pair < TURNED, 1.0), tl.load(angles + TURNED, pair < TURNED, 0.0)
+    if keys is not None and KV_HEADS > 0:
+        page = tl.load(page_table + row * table_width + position // PAGE, row >= 0, 0).to(tl.int64)
+    overlap.wait()
+    low, high = load_product(terms, at + low_at, mask), load_product(terms, at + high_at, mask)
 
     if query_norm is not None:
         inverse = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / SIZE + eps)
@@ -124,8 +137,6 @@ def prepare_heads(
         low *= tl.where(turns, inverse * tl.where(is_query, query_low, key_low), others)
         high *= tl.where(turns, inverse * tl.where(is_query, query_high, key_high), others)
     if TURNED > 0:
-        angles = rotary + position * 2 * TURNED + pair
-        cos, sin = tl.load(angles, pair < TURNED, 1.0), tl.load(angles + TURNED, pair < TURNED, 0.0)
         low, high = tl.where(turns, low * cos - high * sin, low), tl.where(turns, high * cos + low * sin, high)
     if query_gain is not None:
         gain = tl.where(is_query, tl.load(query_gain + position), 1.0)
@@ -134,7 +145,6 @@ def prepare_heads(
     tl.store(qkv + at + low_at, low, mask)
     tl.store(qkv + at + high_at, high, mask)
     if keys is not None and KV_HEADS > 0:
-        page = tl.load(page_table + row * table_width + position // PAGE, row >= 0, 0).to(tl.int64)
         slot = ((page * PAGE + position % PAGE) * KV_HEADS + (head - FIRST_KEY) % KV_HEADS) * SIZE
         cached, low, high = mask & (row >= 0), e4m3.to_cache(low, keys), e4m3.to_cache(high, keys)
         tl.store(keys + slot + low_at, low, cached & is_key)

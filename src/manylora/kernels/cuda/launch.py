@@ -47,6 +47,8 @@ def _compile(kernel: Any, grid: tuple[int, ...], args: tuple, options: dict[str,
 def _specialisation(parameter: Any, argument: Any) -> Any:
     if isinstance(argument, Tensor):
         return argument.dtype
+    if isinstance(argument, tuple) and not parameter.is_constexpr:
+        return tuple(_specialisation(parameter, each) for each in argument)
     if isinstance(argument, TensorDescriptor):
         return argument.base.dtype
     if parameter.is_constexpr or argument is None:

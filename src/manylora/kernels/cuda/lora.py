@@ -8,7 +8,7 @@ sums in a fixed order, so every run gives the same bits.
 import triton
 import triton.language as tl
 
-from manylora.kernels.cuda import work
+from manylora.kernels.cuda import overlap, work
 from manylora.kernels.cuda.entries import (
     BIAS,
     COUNTS,
@@ -27,6 +27,7 @@ from manylora.kernels.cuda.values import activation
 CHUNK, PARTS, SPLITS = tl.constexpr(work.RANK_CHUNK), tl.constexpr(work.PARTS), tl.constexpr(work.MOST_SPLITS)
 
 
+@overlap.waits
 @triton.jit(do_not_specialize=["site", "parts"])
 def shrink(
     x, arena, counts, items, scratch, partials, arrivals, site, parts, inputs, ROWS: tl.constexpr, STEP: tl.constexpr
@@ -36,6 +37,7 @@ def shrink(
     count, splits = listed.items, listed.splits
     share = tl.cdiv(tl.cdiv(inputs, splits), STEP) * STEP
     m, r, k = tl.arange(0, ROWS), tl.arange(0, CHUNK), tl.arange(0, STEP)
+    overlap.follow()
     for job in range(tl.program_id(0), count * parts * splits, tl.num_programs(0)):
         part, split = job % parts, job // parts % splits
         item = load_item(items, job // (parts * splits), LORA)
@@ -117,6 +119,7 @@ def _store(target, update, mask, n, width, arena, adapter, scale, bias, ADD: tl.
     tl.store(target + n, update, mask)
 
 
+@overlap.waits
 @triton.jit(do_not_specialize=["site"])
 def expand(
     y, arena, counts, items, scratch, site, width0, width1, width2, width3,
@@ -128,8 +131,10 @@ def expand(
     blocks = tl.cdiv(width0, COLUMNS) + tl.cdiv(width1, COLUMNS) + tl.cdiv(width2, COLUMNS) + tl.cdiv(width3, COLUMNS)
     outputs = width0 + width1 + width2 + width3
     m, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    overlap.admit_next()
     for job in range(tl.program_id(0), count * lanes, tl.num_programs(0)):
         token, size, adapter, scratch_row, first, stop = _share(items, job, lanes, blocks)
+        overlap.wait()
         real = (m < size)[:, None]
         for part in range(PARTS):
             width = tl.where(part == 0, width0, tl.where(part == 1, width1, tl.where(part == 2, width2, width3)))
@@ -153,6 +158,7 @@ def expand(
                         _store(target, update, real, n, width, arena, adapter, scale, bias, ADD, EXTRAS)
             first -= tl.cdiv(width, COLUMNS)
             stop -= tl.cdiv(width, COLUMNS)
+    overlap.leave()
 
 
 @triton.jit(do_not_specialize=["site"])

@@ -9,7 +9,8 @@ from triton import cdiv, next_power_of_2
 
 from manylora.kernels.cuda import attention, cudnn, delta, fused
 from manylora.kernels.cuda.launch import Launch
-from manylora.kernels.cuda.work import Capacity, LoraMode, Sections
+from manylora.kernels.cuda.tiling import terms_of
+from manylora.kernels.cuda.work import SMALL_STEP, Capacity, LoraMode, Prefix, Sections
 from manylora.kernels.cuda.workspace import Workspace, padded
 from manylora.kernels.interface import AttentionWeights, DeltaWeights, Product
 
@@ -20,20 +21,15 @@ _STATE_LINES = 32
 
 class Mixers:
     def __init__(
-        self, workspace: Workspace, capacity: Capacity, step: Sections, cudnn: Sequence[tuple[int, int]], launch: Launch
+        self, workspace: Workspace, capacity: Capacity, step: Sections, prefixes: Sequence[Prefix], launch: Launch
     ) -> None:
-        self._workspace, self._capacity, self._step, self._cudnn, self._launch = (
-            workspace,
-            capacity,
-            step,
-            cudnn,
-            launch,
-        )
+        self._workspace, self._capacity, self._step = workspace, capacity, step
+        self._prefixes, self._launch = prefixes, launch
         self._adapters = step.adapters if capacity.mode == LoraMode.EXTRAS else None
 
     def store(self, qkv: Product, weights: AttentionWeights) -> Tensor:
-        heads, query, key = qkv.settled(), weights.query_norm, weights.key_norm
-        if qkv.delta is None and weights.rotary is None and weights.cache is None and query is None:
+        terms, heads, query, key = terms_of(qkv), qkv.base, weights.query_norm, weights.key_norm
+        if len(terms) == 1 and weights.rotary is None and weights.cache is None and query is None:
             return heads
         pairs = padded(weights.head_size) // 2
         block = _ROTATED // pairs
@@ -41,7 +37,7 @@ class Mixers:
         sites = (query.site, key.site, query.eps) if query and key else (0, 0, 0.0)
         self._launch(
             fused.prepare_heads, (len(heads), cdiv(heads.shape[1] // weights.head_size, block)),
-            heads, qkv.delta, self._step.positions, self._step.rows, weights.rotary, weights.query_gain,
+            heads, terms, self._step.positions, self._step.rows, weights.rotary, weights.query_gain,
             *self._cache(weights), *norms, self._workspace.arena, self._adapters if query else None, *sites,
             weights.heads, weights.kv_heads * weights.stores, weights.head_size,
             0 if weights.rotary is None else weights.rotary.shape[2], weights.gated, weights.norms_values, block, pairs,
@@ -53,24 +49,28 @@ class Mixers:
         out, tiles = heads.new_empty(len(heads), weights.heads * size), workspace.tiles[size]
         tensors = out, heads, *self._cache(weights), weights.sinks, weights.scale
         shape = heads.shape[1], weights.heads, weights.kv_heads, size, padded(size), weights.gated
-        for token, count in self._cudnn:
-            out[token : token + count] = cudnn.attend(heads[token : token + count], weights)
         if capacity.prefills:
-            parts = workspace.geometry.queries // tiles.queries
+            seeds = None
+            if cudnn.suits(weights, workspace.card, heads):
+                seeds = heads.new_empty(len(heads), weights.heads, dtype=torch.float32)
+                for prefix in self._prefixes:
+                    cudnn.seed(out, seeds, heads, prefix, weights)
+            block = tiles.prefill if capacity.tokens > SMALL_STEP else tiles.short_prefill
+            parts = workspace.geometry.queries // block.queries
             self._launch(
                 attention.prefill, (capacity.prefills * parts * weights.heads,),
-                *tensors, self._step.prefills, *shape, weights.causal, weights.reach, weights.soft_cap, parts,
-                tiles.queries, tiles.keys,
-                num_warps=tiles.warps, num_stages=tiles.stages,
+                *tensors, self._step.prefills, seeds, *shape, weights.causal, weights.reach, weights.soft_cap, parts,
+                block.queries, block.keys,
+                num_warps=block.warps, num_stages=block.stages, maxnreg=block.registers,
             )  # fmt: skip
         if capacity.decodes:
             group = next_power_of_2(weights.heads // weights.kv_heads)
             self._launch(
                 attention.decode, (capacity.decodes * weights.kv_heads,),
                 *tensors, self._step.decodes, workspace.decode_partials, workspace.decode_arrivals, *shape,
-                weights.reach, weights.soft_cap, group, max(16, group), tiles.decode_keys,
+                weights.reach, weights.soft_cap, group, max(tiles.decode.queries, group), tiles.decode.keys,
                 max(1, 4096 // (group * padded(size))),
-                num_warps=tiles.decode_warps, num_stages=tiles.stages,
+                num_warps=tiles.decode.warps, num_stages=tiles.decode.stages,
             )  # fmt: skip
         return out
 
@@ -82,7 +82,7 @@ class Mixers:
         return keys, values, *_table(weights.page_table)
 
     def recur(self, x: Product, weights: DeltaWeights) -> Tensor:
-        capacity, step, base, heads = self._capacity, self._step, x.settled(), weights.heads
+        capacity, step, terms, base, heads = self._capacity, self._step, terms_of(x), x.base, weights.heads
         out, taps = base.new_empty(len(base), heads * weights.value_size), weights.convolution
         pages = 0 if weights.state is None else weights.state.stride(0), *_table(weights.page_table)
         norm = weights.norm.weight, self._workspace.arena, self._adapters, weights.norm.site, weights.norm.eps
@@ -90,7 +90,7 @@ class Mixers:
         if capacity.decodes:
             self._launch(
                 delta.decode, (capacity.decodes * heads,),
-                out, base, x.delta, step.decodes, weights.state, weights.history, *pages, taps, weights.rates,
+                out, terms, step.decodes, weights.state, weights.history, *pages, taps, weights.rates,
                 weights.time_bias, *norm, *shape, len(taps), min(_STATE_LINES, weights.value_size),
                 num_warps=4,
             )  # fmt: skip
@@ -100,18 +100,18 @@ class Mixers:
             log_decays = base.new_empty(len(base), heads, dtype=torch.float32)
             self._launch(
                 delta.convolve, (capacity.chunks * (2 * weights.key_heads + heads),),
-                mixed, base, x.delta, step.chunks, weights.history, *pages, taps, *shape, len(taps), chunk,
+                mixed, terms, step.chunks, weights.history, *pages, taps, *shape, len(taps), chunk,
                 num_warps=8,
             )  # fmt: skip
             self._launch(
                 delta.solve, (capacity.chunks * heads,),
-                matrices, log_decays, mixed, base, x.delta, step.chunks, weights.rates, weights.time_bias, *shape,
+                matrices, log_decays, mixed, terms, step.chunks, weights.rates, weights.time_bias, *shape,
                 chunk, "ieee" if base.dtype == torch.float32 else "tf32",
                 num_warps=4,
             )  # fmt: skip
             self._launch(
                 delta.scan, (capacity.prompts * heads,),
-                out, matrices, log_decays, mixed, base, x.delta, step.prompts, weights.state, weights.history, *pages,
+                out, matrices, log_decays, mixed, terms, step.prompts, weights.state, weights.history, *pages,
                 *norm, *shape, len(taps), chunk,
                 num_warps=8, num_stages=2 if self._workspace.card.has_large_memory else 1,
             )  # fmt: skip

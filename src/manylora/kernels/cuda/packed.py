@@ -10,17 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from manylora.kernels.cuda import tiling
+from manylora.kernels.cuda import overlap, tiling
 from manylora.kernels.cuda.dequantize import CHUNK, TILE, load_chunk, multiply
-from manylora.kernels.cuda.tiling import Tiling, find_tile, finish
+from manylora.kernels.cuda.tiling import Plan, Tiling, find_tile, finish
 from manylora.kernels.cuda.workspace import Card
-from manylora.kernels.formats import TABLES, Codes, Kind
+from manylora.kernels.formats import Codes, Kind
 from manylora.kernels.interface import Launch, launch
 
-_TILINGS = (Tiling(16, 128, 4, 3, 4), Tiling(32, 128, 4, 3, 2), Tiling(64, 128, 4, 3, 2))
-_TABLE_TILINGS = (Tiling(16, 128, 4, 3, 8), *_TILINGS[1:])
-"""Looking codes up keeps processors busy, so smaller jobs pay: they spread more evenly."""
-_FLOAT32_TILINGS = (Tiling(16, 32, 4, 2, 4),)
+_TILINGS = (Tiling(16, 128, 4, 5, 4, 512), Tiling(32, 128, 4, 3, 2, 512), Tiling(64, 128, 8, 3, 2, 512))
+_FLOAT32_TILINGS = (Tiling(16, 32, 4, 2, 4, 128),)
 _MOST_TOKENS = 256
 _EXPANDED_ROWS = 32
 
@@ -38,7 +36,6 @@ class Packed:
     scales: Tensor
     order: Tensor | None
     """The input of each column, if sorting and padding the groups has moved any."""
-    arrivals: Tensor
     processors: int
     tilings: Sequence[Tiling]
 
@@ -51,18 +48,16 @@ class Packed:
         return x.contiguous() if self.order is None else x.index_select(1, self.order)
 
     def matmul(self, x: Tensor, bias: Tensor | None = None, launch: Launch = launch) -> Tensor:
-        x = self.gather(x)
+        if plan := self.plan(x, bias):
+            return plan.product(launch).total()
+        return F.linear(self.gather(x), self._expand(launch), bias)
+
+    def plan(self, x: Tensor, bias: Tensor | None) -> Plan | None:
         if len(x) > _MOST_TOKENS:
-            return F.linear(x, self._expand(launch), bias)
-        y, tiles = x.new_empty(len(x), self.shape[0]), tiling.choose(self.tilings, len(x))
-        grid, partials = tiling.divide(tiles, y, x.shape[1], self.processors)
-        launch(
-            packed_product, grid,
-            y, x, self.words, self.scales, bias, partials, self.arrivals, len(x), x.shape[1], y.shape[1], self.kind,
-            self.group, tiles.rows, tiles.columns, tiles.stages,
-            num_warps=tiles.warps,
-        )  # fmt: skip
-        return y
+            return None
+        x, tiles = self.gather(x), tiling.choose(self.tilings, len(x))
+        arguments = x, self.words, self.scales, bias, self.kind, self.group
+        return Plan(packed_product, arguments, x, self.shape[0], self.dtype, tiles, self.processors)
 
     def dense(self) -> Tensor:
         columns = self._expand(launch)
@@ -104,9 +99,8 @@ def pack(codes: Codes, dtype: torch.dtype, card: Card) -> Packed | None:
         words=tiles.permute(1, 0, 3, 2).contiguous().view(torch.int16).squeeze(3),
         scales=scales.T.contiguous(),
         order=None if in_place else torch.from_numpy(order).clamp(min=0).to(device, torch.int32),
-        arrivals=tiling.new_arrivals(device),
         processors=card.processors,
-        tilings=_FLOAT32_TILINGS if dtype == torch.float32 else _TABLE_TILINGS if codes.kind in TABLES else _TILINGS,
+        tilings=_FLOAT32_TILINGS if dtype == torch.float32 else _TILINGS,
     )
 
 
@@ -120,28 +114,19 @@ def _order(groups: np.ndarray) -> np.ndarray:
     return order
 
 
+@overlap.waits
 @triton.jit(do_not_specialize=["tokens"])
 def packed_product(
-    y,
-    x,
-    words,
-    scales,
-    bias,
-    partials,
-    arrivals,
-    tokens,
-    inputs,
-    outputs,
-    KIND: tl.constexpr,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-):
-    m, n, first, stop = find_tile(tokens, outputs, tl.cdiv(inputs, CHUNK), ROWS, COLUMNS)
+    terms, tokens, inputs, outputs, x, words, scales, bias, KIND: tl.constexpr, GROUP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    tl.static_assert(STEP == CHUNK)
+    row, column, first, stop = find_tile(tokens, inputs, outputs, ROWS, COLUMNS, STEP)
+    m, n = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)
     rows = x + m * inputs
+    overlap.follow()
     total = multiply(rows, m < tokens, words, scales, n % outputs, first, stop, inputs, outputs, KIND, GROUP, STAGES)
-    finish(y, total, bias, partials, arrivals, m, n, tokens, outputs, ROWS, COLUMNS)
+    finish(terms, total, bias, m, n, tokens, outputs)
 
 
 @triton.jit

@@ -8,26 +8,33 @@ from torch import Tensor
 from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from manylora.kernels.cuda import lora, matmul
+from manylora.kernels.cuda import dense, lora, matmul
 from manylora.kernels.cuda.fp8 import LONGEST_ROW, Fp8, Rounded
 from manylora.kernels.cuda.launch import Launch
-from manylora.kernels.cuda.work import FUSED_ROWS, MOST_SPLITS, SMALL_STEP, Capacity, LoraMode, Sections, tile_rows
+from manylora.kernels.cuda.packed import Packed
+from manylora.kernels.cuda.tiling import Plan, product_of
+from manylora.kernels.cuda.work import CROWD, FUSED_ROWS, MOST_SPLITS, SMALL_STEP, Capacity, LoraMode, Sections
 from manylora.kernels.cuda.workspace import Workspace
+from manylora.kernels.formats import Dense
 from manylora.kernels.interface import Activation, LinearWeights, Pending, Product
 
 _STAGES = 3
 
 
 class _Tuning(NamedTuple):
-    step_bytes: int
-    columns: int
+    width: int
+    """The bytes of a row that `shrink` reads in one turn of its loop, or the columns that `expand` writes."""
     warps: int
+    stages: int
     programs: int
     """For each multiprocessor."""
 
 
-_SMALL, _LARGE = _Tuning(512, 128, 2, 8), _Tuning(256, 64, 4, 16)
-_FUSED = _LARGE._replace(step_bytes=128)
+# For shrink, and for expand. In a small step they must fit in the shared memory that the base product leaves.
+_FEW = _Tuning(256, 2, 5, 8), _Tuning(128, 2, 4, 3)
+_SMALL = _FEW[0], _FEW[1]._replace(programs=4)
+_LARGE = _Tuning(256, 2, 4, 16), _Tuning(64, 4, 3, 16)
+_FUSED = _Tuning(128, 4, 3, 16), _LARGE[1]
 
 
 class Products:
@@ -35,8 +42,9 @@ class Products:
         self._workspace, self._capacity, self._launch = workspace, capacity, launch
         self._work = workspace.arena, sections.lora_counts, sections.lora_items
         self._small, self._extras = capacity.tokens <= SMALL_STEP, capacity.mode == LoraMode.EXTRAS
-        self._tuning = _FUSED if capacity.mode == LoraMode.FUSED else _SMALL if self._small else _LARGE
-        self._rows = tile_rows(capacity.mode, capacity.tokens, capacity.prefills > 0)
+        by_size = _FEW if capacity.tokens <= CROWD else _SMALL if self._small else _LARGE
+        self._shrinking, self._expanding = _FUSED if capacity.mode == LoraMode.FUSED else by_size
+        self._rows = capacity.tile_rows
         self._rounded: tuple[Tensor, Rounded] | None = None
 
     def rounded_copy(self, x: Tensor) -> Rounded | tuple[None, None]:
@@ -46,61 +54,83 @@ class Products:
         self._rounded = x, Rounded.empty_like(x)
         return self._rounded[1]
 
-    def _base(self, x: Tensor, weights: LinearWeights) -> Tensor:
+    def _round(self, x: Tensor) -> Rounded:
         ready, self._rounded = self._rounded, None
-        if ready and ready[0] is x and isinstance(weights.weight, Fp8):
-            return weights.weight.multiply(ready[1], weights.bias, self._launch)
+        return ready[1] if ready and ready[0] is x else Rounded.of(x, self._launch)
+
+    def _base(self, x: Tensor, weights: LinearWeights) -> Tensor:
+        if isinstance(weights.weight, Fp8):
+            return weights.weight.multiply(self._round(x), weights.bias, self._launch)
         return weights.weight.matmul(x, weights.bias, self._launch)
+
+    def _plan(self, x: Tensor, weights: LinearWeights) -> Plan | None:
+        """For a product of our own, which can be left in terms."""
+        weight, bias = weights.weight, weights.bias
+        if isinstance(weight, Dense):
+            return dense.plan(x, weight.tensor, bias, self._workspace.card)
+        if isinstance(weight, Fp8):
+            return weight.plan(self._round(x), bias) if weight.plans(len(x)) else None
+        return weight.plan(x, bias) if isinstance(weight, Packed) else None
 
     def linear(self, x: Tensor, weights: LinearWeights) -> Product:
         if not self._capacity.mode:
-            return Product(self._base(x, weights))
+            plan = self._plan(x, weights) if self._small else None
+            return plan.product(self._launch) if plan else Product(self._base(x, weights))
         x = x.contiguous()
         scratch = self._workspace.scratch
         if not self._small or self._capacity.scratch > len(scratch):
             scratch = scratch.new_empty(self._capacity.scratch)
+        if self._small:
+            return self._side_by_side(x, scratch, weights)
+        self._shrink(x, scratch, weights)
         if self._capacity.mode == LoraMode.FUSED:
-            self._shrink(x, scratch, weights)
             y = x.new_empty(len(x), sum(weights.widths))
             return Product(y, pending=Expansion(self, y, scratch, weights, x))
-        # A small step leaves processors idle, so the adapters' part is computed beside the base product.
-        side = self._workspace.side if self._small else None
-        delta = x.new_empty(len(x), sum(weights.widths)) if self._small and not self._extras else None
-        if side:
-            side.wait_stream(main := torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            self._shrink(x, scratch, weights)
-            if delta is not None:
-                self.expand(delta, scratch, weights, add=False)
         y = self._base(x, weights)
-        if side:
-            main.wait_stream(side)
-        if delta is not None:
-            return Product(y, delta)
         if self._extras:
             self.expand(y, scratch, weights, add=True)
             return Product(y)
         return Product(y, pending=Expansion(self, y, scratch, weights))
 
-    def _programs(self, most: int) -> tuple[int]:
-        return (min(self._capacity.lora_items * most, self._tuning.programs * self._workspace.card.processors),)
+    def _side_by_side(self, x: Tensor, scratch: Tensor, weights: LinearWeights) -> Product:
+        """A small step leaves processors idle, so the adapters' part is computed beside the base product."""
+        if side := self._workspace.side:
+            side.wait_stream(main := torch.cuda.current_stream())
+        plan = self._plan(x, weights)
+        terms = plan.new_terms(extra=not self._extras) if plan else x.new_empty(1, len(x), sum(weights.widths))
+        with torch.cuda.stream(side):
+            self._shrink(x, scratch, weights)
+            if not self._extras:
+                self.expand(terms[-1], scratch, weights, add=False)
+        if plan:
+            plan.run(terms, self._launch)
+        product = product_of(terms) if plan else Product(self._base(x, weights), None if self._extras else terms[0])
+        if side:
+            main.wait_stream(side)
+        if self._extras:  # these scale the whole of the base product
+            self.expand(y := product.settled(), scratch, weights, add=True)
+            return Product(y)
+        return product
+
+    def _programs(self, tuning: _Tuning, most: int) -> tuple[int]:
+        return (min(self._capacity.lora_items * most, tuning.programs * self._workspace.card.processors),)
 
     def _shrink(self, x: Tensor, scratch: Tensor, weights: LinearWeights) -> None:
-        workspace, parts = self._workspace, len(weights.widths)
+        workspace, parts, tuning = self._workspace, len(weights.widths), self._shrinking
         self._launch(
-            lora.shrink, self._programs(parts * MOST_SPLITS),
+            lora.shrink, self._programs(tuning, parts * MOST_SPLITS),
             x, *self._work, scratch, workspace.shrink_partials, workspace.shrink_arrivals, weights.site, parts,
-            x.shape[1], self._rows, self._tuning.step_bytes // x.itemsize,
-            num_warps=self._tuning.warps, num_stages=_STAGES,
+            x.shape[1], self._rows, tuning.width // x.itemsize,
+            num_warps=tuning.warps, num_stages=tuning.stages,
         )  # fmt: skip
 
     def expand(self, y: Tensor, scratch: Tensor, weights: LinearWeights, add: bool) -> None:
-        columns = self._tuning.columns
+        tuning = self._expanding
         self._launch(
-            lora.expand, self._programs(sum(cdiv(width, columns) for width in weights.widths)),
+            lora.expand, self._programs(tuning, sum(cdiv(width, tuning.width) for width in weights.widths)),
             y, *self._work, scratch, weights.site, *(*weights.widths, 0, 0, 0)[:4],
-            self._rows, columns, _STAGES, add, self._extras,
-            num_warps=self._tuning.warps, num_stages=1,
+            self._rows, tuning.width, tuning.stages, add, self._extras,
+            num_warps=tuning.warps, num_stages=1,
         )  # fmt: skip
 
     def multiply(self, out: Tensor, pending: "Expansion", activation: Activation | None) -> None:
@@ -121,14 +151,14 @@ class Products:
             if not gated:
                 self.multiply(out, pending, activation)
             return not gated
-        widths, width = pending.weights.widths, out.shape[1]
+        widths, width, tuning = pending.weights.widths, out.shape[1], self._expanding
         if widths not in ((width * (1 + gated),), (width, width)):
             return False
         self._launch(
-            lora.expand_and_activate, self._programs(cdiv(width, self._tuning.columns)),
+            lora.expand_and_activate, self._programs(tuning, cdiv(width, tuning.width)),
             out, pending.y, *self._work, pending.scratch, pending.weights.site, width,
-            activation, gated, len(widths) == 2, self._rows, self._tuning.columns, _STAGES,
-            num_warps=self._tuning.warps, num_stages=1,
+            activation, gated, len(widths) == 2, self._rows, tuning.width, tuning.stages,
+            num_warps=tuning.warps, num_stages=1,
         )  # fmt: skip
         return True
 

@@ -1,19 +1,23 @@
-"""How a product with quantized weights divides among programs, and how their sums come together."""
+"""How a product of our own divides among programs.
+
+A narrow matrix has too few tiles to fill a GPU, so its inputs are split too. Each split writes its own term, and the
+kernel that reads the product adds them up in order, so every run gives the same bits.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-MOST_SPLITS = 8
-ROWS = (16, 32, 64, 128)
-"""The tokens in a tile. Each is a kernel to compile."""
+from manylora.kernels.interface import Launch, Product
+
+_MOST_SPLITS = 8
+SIZES = (16, 32, 64, 128, 192, 256, 384, 512)
+"""Steps that between them have every tiling and number of splits."""
 STEP = 128
-"""The inputs that one turn of a product's loop reads."""
-_MOST_SPLIT_TILES = 2048
 
 
 class Tiling(NamedTuple):
@@ -23,59 +27,90 @@ class Tiling(NamedTuple):
     stages: int
     programs: float
     """For each multiprocessor. The inputs are split until there are that many."""
+    fewest_inputs: int = 2048
+    """For a split, unless half of the multiprocessors would be idle. Short splits are mostly their first loads."""
+    step: int = STEP
+    """The inputs that one turn of the loop reads."""
 
 
 def choose(tilings: Sequence[Tiling], tokens: int) -> Tiling:
     return next((tiling for tiling in tilings if tokens <= tiling.rows), tilings[-1])
 
 
-def new_arrivals(device: torch.device) -> Tensor:
-    return torch.zeros(_MOST_SPLIT_TILES, dtype=torch.int32, device=device)
+class Terms(NamedTuple):
+    """What is pending of a product in several terms. Kernels read them as they are."""
+
+    stack: Tensor
+    out: Tensor
+
+    def add(self) -> None:
+        torch.sum(self.stack, 0, out=self.out)
 
 
-def divide(tiling: Tiling, y: Tensor, inputs: int, processors: int) -> tuple[tuple[int, int], Tensor]:
-    """The grid, as tiles by splits, and memory for the splits' sums."""
-    tiles = triton.cdiv(len(y), tiling.rows) * triton.cdiv(y.shape[1], tiling.columns)
-    steps = triton.cdiv(inputs, STEP)
-    wanted = int(tiling.programs * processors / tiles) if tiles <= _MOST_SPLIT_TILES else 1
-    splits = max(1, min(MOST_SPLITS, 8 * steps // tiling.rows, wanted))  # more rows are more to add up
-    sums = splits * tiles * tiling.rows * tiling.columns if splits > 1 else 4
-    return (tiles, splits), y.new_empty(sums, dtype=torch.float32)
+def product_of(stack: Tensor) -> Product:
+    first = stack[0]
+    return Product(first) if len(stack) == 1 else Product(out := torch.empty_like(first), pending=Terms(stack, out))
+
+
+def terms_of(x: Product) -> tuple[Tensor, ...]:
+    if isinstance(x.pending, Terms):
+        return x.pending.stack.unbind()
+    return (x.settled(),) if x.delta is None else (x.settled(), x.delta)
+
+
+class Plan(NamedTuple):
+    """A product that is ready to launch. Its kernel takes the terms, the sizes, the arguments and the tiling."""
+
+    kernel: Any
+    arguments: tuple
+    x: Tensor
+    outputs: int
+    dtype: torch.dtype
+    tiling: Tiling
+    processors: int
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        (tokens, inputs), tiling, splits = self.x.shape, self.tiling, 1
+        tiles = triton.cdiv(tokens, tiling.rows) * triton.cdiv(self.outputs, tiling.columns)
+        while splits < _MOST_SPLITS:
+            programs, share = 2 * splits * tiles / self.processors, inputs // (2 * splits)
+            if programs > tiling.programs or share < (STEP if programs <= 1 else tiling.fewest_inputs):
+                break
+            splits *= 2
+        return tiles, splits
+
+    def new_terms(self, extra: int = 0) -> Tensor:
+        return self.x.new_empty(self.grid[1] + extra, len(self.x), self.outputs, dtype=self.dtype)
+
+    def run(self, terms: Tensor, launch: Launch) -> None:
+        tiling = self.tiling
+        launch(
+            self.kernel, self.grid,
+            terms, *self.x.shape, self.outputs, *self.arguments,
+            tiling.rows, tiling.columns, tiling.step, tiling.stages,
+            num_warps=tiling.warps,
+        )  # fmt: skip
+
+    def product(self, launch: Launch) -> Product:
+        self.run(terms := self.new_terms(), launch)
+        return product_of(terms)
 
 
 @triton.jit
-def find_tile(tokens, outputs, steps, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """This program's tokens, outputs and steps. Neighbours share their weights and inputs through the cache."""
-    down, across = tl.cdiv(tokens, ROWS), tl.cdiv(outputs, COLUMNS)
+def find_tile(tokens, inputs, outputs, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr):
+    """This program's first token, first output and steps. Neighbours share what they read through the cache."""
+    down, across, steps = tl.cdiv(tokens, ROWS), tl.cdiv(outputs, COLUMNS), tl.cdiv(inputs, STEP)
     row, column = tl.swizzle2d(tl.program_id(0) // across, tl.program_id(0) % across, down, across, 8)
     split, splits = tl.program_id(1), tl.num_programs(1)
-    m, n = row * ROWS + tl.arange(0, ROWS), column * COLUMNS + tl.arange(0, COLUMNS)
-    return m, n, split * steps // splits, (split + 1) * steps // splits
+    return row * ROWS, column * COLUMNS, split * steps // splits, (split + 1) * steps // splits
 
 
 @triton.jit
-def _write(y, total, bias, m, n, tokens, outputs):
+def finish(terms, total, bias, m, n, tokens, outputs):
+    """Write a tile of this split's term, from its transpose."""
+    split = tl.program_id(1)
     if bias is not None:
-        total += tl.load(bias + n, n < outputs, 0.0)[:, None]
-    tl.store(y + m.to(tl.int64)[None, :] * outputs + n[:, None], total, (m < tokens)[None, :] & (n < outputs)[:, None])
-
-
-@triton.jit
-def finish(y, total, bias, partials, arrivals, m, n, tokens, outputs, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Write a tile of y^T. The last of its splits to arrive adds them in order, so every run gives the same bits."""
-    tile, splits = tl.program_id(0), tl.num_programs(1)
-    if splits == 1:
-        _write(y, total, bias, m, n, tokens, outputs)
-    else:
-        real = (m < tokens)[None, :]
-        sums = (
-            partials + (tile * splits * ROWS + tl.arange(0, ROWS)[None, :]) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
-        )
-        tl.store(sums + tl.program_id(1) * ROWS * COLUMNS, total, real)
-        tl.debug_barrier()
-        if tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == splits - 1:
-            tl.store(arrivals + tile, 0)
-            whole = tl.zeros((COLUMNS, ROWS), tl.float32)
-            for split in tl.range(0, splits, loop_unroll_factor=4 if ROWS <= 32 else 1):
-                whole += tl.load(sums + split * ROWS * COLUMNS, real, 0.0, cache_modifier=".cg")
-            _write(y, whole, bias, m, n, tokens, outputs)
+        total += tl.load(bias + n, (n < outputs) & (split == 0), 0.0)[:, None]
+    rows = terms + (split * tokens + m).to(tl.int64) * outputs
+    tl.store(rows[None, :] + n[:, None], total, (m < tokens)[None, :] & (n < outputs)[:, None])

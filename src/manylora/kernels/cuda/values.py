@@ -5,11 +5,11 @@ import triton.language as tl
 
 
 @triton.jit
-def load_product(base, delta, at, mask):
-    """A linear layer's output in float32, with the adapters' part if that is still apart."""
-    x = tl.load(base + at, mask, 0.0).to(tl.float32)
-    if delta is not None:
-        x += tl.load(delta + at, mask, 0.0).to(tl.float32)
+def load_product(terms, at, mask):
+    """A linear layer's output in float32. Its terms are the sums of its splits, and the adapters' part."""
+    x = tl.load(terms[0] + at, mask, 0.0).to(tl.float32)
+    for index in tl.static_range(1, len(terms)):
+        x += tl.load(terms[index] + at, mask, 0.0).to(tl.float32)
     return x
 
 

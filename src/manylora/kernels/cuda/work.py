@@ -17,10 +17,12 @@ ITEM = 8
 SMALL_STEP = 512
 """Up to this many tokens a step is bound by memory and launches, and LoRA runs beside the base product."""
 
-LONG_PROMPT = 4096
-LONG_GRAIN = 1024
-"""cuDNN plans each length anew, so it takes only multiples of this, from the start of a long prompt."""
-LARGE_ROWS, FUSED_ROWS = 64, 128
+GRAIN = 1024
+"""cuDNN plans each shape anew, so it takes only multiples of this many queries, and of twice as many earlier keys."""
+OPENINGS, PREFIXES = range(4 * GRAIN, 16 * GRAIN + 1, GRAIN), range(8 * GRAIN, 32 * GRAIN + 1, 2 * GRAIN)
+"""The lengths that it takes. Shorter ones would not repay its copies and launches."""
+CROWD = 64
+LARGE_ROWS, FUSED_ROWS = 32, 128
 FUSED_TOKENS = 4096
 _FUSED_WASTE = 1.1
 """A fused product pays for whole tiles, so it is for steps that nearly fill them."""
@@ -28,12 +30,14 @@ SHRINK_JOBS = 512
 """Shrink splits its inputs until each part has about this many jobs."""
 
 _LISTS = "decodes", "prefills", "chunks", "prompts", "lora_items"
+_FEW_TOKENS = 32
+"""With more, the jobs of a finely split shrink crowd out the base product that runs beside it."""
 _SMALLEST_SPLIT = 64
 _MOST_KV_SPLITS = 64
 
 
 class LoraMode(enum.IntEnum):
-    """How much adapter work a step has. With its size, this is all that picks a graph."""
+    """How much adapter work a step has. With its size and its `Kind`, this is all that picks a graph."""
 
     NONE = 0
     LORA = 1
@@ -45,6 +49,13 @@ class LoraMode(enum.IntEnum):
 
 
 EXPERT_MODES = LoraMode.EXPERTS, LoraMode.EXTRAS
+
+
+class Kind(enum.Enum):
+    PREFILL = enum.auto()
+    DECODE = enum.auto()
+    CROWDED = enum.auto()
+    """Over CROWD single tokens, of which many share each adapter."""
 
 
 # The kinds of item. On the host a field is a column of the list; in a kernel, it is one item's value.
@@ -61,13 +72,14 @@ class DecodeItem(NamedTuple):
 
 
 class PrefillItem(NamedTuple):
-    """A tile of `size` queries, in a sequence of `length` tokens."""
+    """A tile of `size` queries, in a sequence of `length` tokens, of which the first `seen` are left to cuDNN."""
 
     token: Any
     row: Any
     position: Any
     size: Any
     length: Any
+    seen: Any
 
 
 class ChunkItem(NamedTuple):
@@ -117,6 +129,17 @@ class Sections(NamedTuple):
     firsts: Any
 
 
+class Prefix(NamedTuple):
+    """A span's share for cuDNN."""
+
+    token: int
+    row: int
+    opening: int
+    """The tokens at the start of a sequence that it takes whole."""
+    blocks: list[tuple[int, int]]
+    """For GRAIN queries at a time after those: their first token, and the keys that all of them see."""
+
+
 class Geometry(NamedTuple):
     """What listing needs to know of the model and the device."""
 
@@ -127,19 +150,19 @@ class Geometry(NamedTuple):
     """Enough of them to fill the device."""
     chunk: int = 0
     """Tokens in a chunk, if the model has recurrent layers."""
-    longest_cudnn: int = 0
-    """The most tokens of a long prompt that cuDNN is ready for."""
+    longest_cudnn: tuple[int, int] = (0, 0)
+    """The most queries and keys that cuDNN is ready for."""
     fuses: bool = False
     """The model suits the fused product."""
     firsts: int = 0
-    """The most spans in a step, if the model narrows to their first tokens."""
+    """The most spans in a step, if the model narrows to one token of each."""
 
 
-def tile_rows(mode: LoraMode, tokens: int, prefill: bool) -> int:
-    """Rows in a LoRA tile. While decoding, few rows share an adapter."""
+def tile_rows(mode: LoraMode, tokens: int, kind: Kind) -> int:
+    """Rows in a LoRA tile. Each tile reads its adapter anew, and pays for the rows that it leaves empty."""
     if mode == LoraMode.FUSED:
         return FUSED_ROWS
-    return LARGE_ROWS if tokens > SMALL_STEP else 16 if prefill else 4
+    return LARGE_ROWS if tokens > SMALL_STEP else 4 if kind == Kind.DECODE else 16
 
 
 @dataclass(frozen=True)
@@ -148,6 +171,7 @@ class Capacity:
 
     mode: LoraMode
     tokens: int
+    tile_rows: int
     decodes: int
     prefills: int
     chunks: int
@@ -155,7 +179,7 @@ class Capacity:
     lora_items: int
     scratch: int
     firsts: "Capacity | None" = None
-    """For the spans' first tokens, as a step of their own whose token ids are their places in this one."""
+    """For the one token that is read of each span: a step whose token ids are their places in this one."""
     expert_rank: int = 0
     """The largest on experts, in a step that runs outside graphs. It allows a quicker way, and limits no graph."""
 
@@ -196,30 +220,25 @@ class Work:
     """A step's lists, for a buffer that holds `tokens`."""
 
     def __init__(self, spans: Spans, geometry: Geometry, tokens: int) -> None:
-        self._spans = spans
+        self._spans, self._read = spans, spans.bounds[1:] - 1 if geometry.paged else spans.bounds[:-1]
         single = (spans.counts == 1) & geometry.paged
-        by_cudnn = np.zeros_like(spans.counts)
-        self.cudnn: list[tuple[int, int]] = []
-        """The first token and the length of each stretch that is left to cuDNN."""
-        if tokens >= LONG_PROMPT and geometry.longest_cudnn:
-            long = (spans.starts == 0) & (spans.counts >= LONG_PROMPT)
-            by_cudnn = np.minimum(spans.counts // LONG_GRAIN * LONG_GRAIN, geometry.longest_cudnn) * long
-            self.cudnn = list(zip(spans.bounds[:-1][long].tolist(), by_cudnn[long].tolist(), strict=True))
+        self.cudnn = _prefixes(spans, *geometry.longest_cudnn) if tokens >= 2 * GRAIN else []
         self._decodes = _decodes(spans, np.flatnonzero(single), geometry.decode_items)
-        self._prefills = _prefills(spans, np.flatnonzero(~single), by_cudnn, geometry.queries)
+        self._prefills = _prefills(spans, np.flatnonzero(~single), self.cudnn, geometry.queries)
         recurring = np.flatnonzero(~single & (geometry.chunk > 0))
         self._chunks, self._prompts = _chunks(spans, recurring, geometry.chunk), _chunks(spans, recurring, spans.tokens)
         lists = [len(each.token) for each in (self._decodes, self._prefills, self._chunks, self._prompts)]
         decodes, prefills, chunks, prompts = lists
         mode = lora_mode(spans, geometry)
-        self._lora, self._counts, scratch = _lora(spans, mode, tile_rows(mode, tokens, prefills > 0))
+        rows = tile_rows(mode, tokens, step_kind(spans, geometry))
+        self._lora, self._counts, scratch = _lora(spans, mode, rows)
         self._firsts: Work | None = None
         if geometry.firsts:
             self._firsts = Work(spans.firsts, geometry._replace(fuses=False, firsts=0), min(tokens, geometry.firsts))
         firsts = self._firsts.needs if self._firsts else None
         expert_rank = max((adapter.layout.expert_rank for adapter, _, _ in spans.groups if adapter), default=0)
         self.needs: Capacity = Capacity(
-            mode, tokens, decodes, prefills, chunks, prompts, self._counts.items, scratch, firsts, expert_rank
+            mode, tokens, rows, decodes, prefills, chunks, prompts, self._counts.items, scratch, firsts, expert_rank
         )
 
     def write(self, buffer: np.ndarray, capacity: Capacity, ids: np.ndarray, token_types: np.ndarray | None) -> None:
@@ -242,7 +261,7 @@ class Work:
         _put(sections.lora_items, self._lora)
         _put(sections.lora_counts, self._counts)
         if self._firsts and capacity.firsts:
-            self._firsts.write(sections.firsts, capacity.firsts, spans.bounds[:-1], None)
+            self._firsts.write(sections.firsts, capacity.firsts, self._read, None)
 
 
 def lora_mode(spans: Spans, geometry: Geometry) -> LoraMode:
@@ -258,6 +277,13 @@ def lora_mode(spans: Spans, geometry: Geometry) -> LoraMode:
         if (sizes + -sizes % FUSED_ROWS).sum() <= _FUSED_WASTE * spans.tokens:
             return LoraMode.FUSED
     return LoraMode.LORA
+
+
+def step_kind(spans: Spans, geometry: Geometry) -> Kind:
+    if spans.tokens > len(spans.counts) or not geometry.paged:
+        return Kind.PREFILL
+    crowded = spans.tokens > max(CROWD, 4 * len(spans.groups)) and lora_mode(spans, geometry) == LoraMode.LORA
+    return Kind.CROWDED if crowded else Kind.DECODE
 
 
 def _put(section: np.ndarray, columns: tuple) -> None:
@@ -278,19 +304,44 @@ def _decodes(spans: Spans, chosen: np.ndarray, enough: int) -> DecodeItem:
     lengths = spans.starts[chosen] + 1
     keys_per_split = max(_SMALLEST_SPLIT, lengths.sum() / enough)
     splits = np.clip(np.rint(lengths / keys_per_split).astype(np.int64), 1, _MOST_KV_SPLITS)
-    owners, split = _spread(splits)
-    span = chosen[owners]
+    if splits.sum() > enough:  # a few items too many would run after the others, on an idle device
+        fewer = np.clip((lengths / keys_per_split).astype(np.int64), 1, _MOST_KV_SPLITS)
+        splits = fewer if fewer.sum() <= enough and (lengths / fewer).max() <= 1.5 * keys_per_split else splits
+    order = np.argsort(-lengths // splits, kind="stable")  # the longest go first, to finish together
+    owners, split = _spread(splits := splits[order])
+    span = chosen[order][owners]
     return DecodeItem(spans.bounds[span], spans.rows[span], spans.starts[span], split, splits[owners])
 
 
-def _prefills(spans: Spans, chosen: np.ndarray, skipped: np.ndarray, queries: int) -> PrefillItem:
+def _prefixes(spans: Spans, most_queries: int, most_keys: int) -> list[Prefix]:
+    prefixes = []
+    for span in np.flatnonzero(spans.counts >= GRAIN):
+        token, start, count = (int(each[span]) for each in (spans.bounds, spans.starts, spans.counts))
+        opening = 0 if start else _longest(OPENINGS, min(count, most_queries))
+        offsets = range(opening, count - GRAIN + 1, GRAIN)
+        blocks = [(token + at, keys) for at in offsets if (keys := _longest(PREFIXES, min(start + at, most_keys)))]
+        if opening or blocks:
+            prefixes.append(Prefix(token, int(spans.rows[span]), opening, blocks))
+    return prefixes
+
+
+def _longest(lengths: range, most: int) -> int:
+    return max((length for length in lengths if length <= most), default=0)
+
+
+def _prefills(spans: Spans, chosen: np.ndarray, prefixes: list[Prefix], queries: int) -> PrefillItem:
     if not len(chosen):
         return PrefillItem(*[chosen] * len(PrefillItem._fields))
-    owners, tile = _spread(-((skipped - spans.counts)[chosen] // queries))
+    owners, tile = _spread(-(-spans.counts[chosen] // queries))
     span, tile = chosen[owners][::-1], tile[::-1]  # the longest contexts go first, to finish together
-    offset, starts, counts = skipped[span] + tile * queries, spans.starts[span], spans.counts[span]
+    offset, starts, counts = tile * queries, spans.starts[span], spans.counts[span]
+    token, seen = spans.bounds[span] + offset, np.zeros_like(offset)
+    for prefix in prefixes:
+        seen[(prefix.token <= token) & (token < prefix.token + prefix.opening)] = prefix.opening
+        for first, keys in prefix.blocks:
+            seen[(first <= token) & (token < first + GRAIN)] = keys
     size = np.minimum(counts - offset, queries)
-    return PrefillItem(spans.bounds[span] + offset, spans.rows[span], starts + offset, size, starts + counts)
+    return PrefillItem(token, spans.rows[span], starts + offset, size, starts + counts, seen)
 
 
 def _chunks(spans: Spans, chosen: np.ndarray, tokens: int) -> ChunkItem:
@@ -324,5 +375,5 @@ def _lora(spans: Spans, mode: LoraMode, rows: int) -> tuple[LoraItem, LoraCounts
         order = np.argsort(chunk, kind="stable")
         tile, chunk = tile[order], chunk[order]
     items = LoraItem(token[tile], size[tile], adapters[group[tile]], (stops - size * chunks)[tile], chunk, chunks[tile])
-    splits = min(MOST_SPLITS, max(1, SHRINK_JOBS // len(tile)))
+    splits = min(MOST_SPLITS if spans.tokens <= _FEW_TOKENS else MOST_SPLITS // 2, max(1, SHRINK_JOBS // len(tile)))
     return items, LoraCounts(len(tile), splits, len(token)), int(stops[-1]) * PARTS * RANK_CHUNK

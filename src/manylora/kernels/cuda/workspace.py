@@ -32,6 +32,11 @@ class Card(NamedTuple):
     def has_fp8(self) -> bool:
         return self.capability >= 89
 
+    @property
+    def overlaps(self) -> bool:
+        """Kernels start early; see `overlap`. Later cards could too, but tiles are tuned for this one."""
+        return self.capability == 90
+
 
 def read_card(device: torch.device) -> Card:
     if device.type != "cuda":  # the interpreter
@@ -40,25 +45,40 @@ def read_card(device: torch.device) -> Card:
     return Card(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
-class Tiles(NamedTuple):
-    """How attention is cut for one size of head. A few tiles of keys and values must fit in shared memory."""
-
+class Tile(NamedTuple):
     queries: int
     keys: int
     warps: int
     stages: int
-    decode_keys: int
-    decode_warps: int
+    registers: int | None = None
+    """The most for a thread, where a limit lets two programs share a multiprocessor."""
+
+
+class Tiles(NamedTuple):
+    """How attention is cut for one size of head. A few tiles of keys and values must fit in shared memory."""
+
+    prefill: Tile
+    short_prefill: Tile
+    """For small steps, which large tiles would not spread over the whole GPU."""
+    decode: Tile
 
 
 def choose_tiles(head_bytes: int, card: Card) -> Tiles:
+    if head_bytes == 256 and card.capability == 90:
+        return Tiles(Tile(128, 64, 8, 2, registers=128), Tile(64, 64, 4, 3), Tile(16, 64, 4, 2))
+    large = card.has_large_memory
     if head_bytes <= 256:
-        return Tiles(64, 64, 4, 3, 32, 2) if card.has_large_memory else Tiles(64, 64, 4, 2, 64, 4)
+        prefill, decode = (
+            (Tile(64, 64, 4, 3), Tile(16, 32, 2, 3)) if large else (Tile(64, 64, 4, 2), Tile(16, 64, 4, 2))
+        )
+        return Tiles(prefill, prefill, decode)
     if head_bytes <= 512:
-        return Tiles(64, 32, 4, 3, 32, 4) if card.has_large_memory else Tiles(32, 32, 4, 2, 32, 4)
-    if head_bytes <= 1024:
-        return Tiles(32, 32, 4, 2, 32, 4) if card.has_large_memory else Tiles(16, 16, 4, 2, 16, 4)
-    return Tiles(16, 16, 4, 1, 16, 4)
+        prefill = Tile(64, 32, 4, 3) if large else Tile(32, 32, 4, 2)
+    elif head_bytes <= 1024:
+        prefill = Tile(32, 32, 4, 2) if large else Tile(16, 16, 4, 2)
+    else:
+        prefill = Tile(16, 16, 4, 1)
+    return Tiles(prefill, prefill, prefill._replace(queries=16))
 
 
 class Workspace:
@@ -74,7 +94,7 @@ class Workspace:
         self.tiles = {size: choose_tiles(padded(size) * arena.itemsize, self.card) for size in sizes}
         self.geometry = Geometry(
             paged=paged,
-            queries=max((tiles.queries for tiles in self.tiles.values()), default=64),
+            queries=max((tiles.prefill.queries for tiles in self.tiles.values()), default=64),
             decode_items=cdiv(4 * self.card.processors, median_low(kv_heads)),
             chunk=0 if not recurrent else 64 if arena.itemsize == 2 else 16,
         )

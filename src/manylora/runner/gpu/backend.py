@@ -16,7 +16,7 @@ from manylora.kernels.cuda.launch import Compiler, Launch, launch
 from manylora.kernels.cuda.masks import mask
 from manylora.kernels.cuda.sampling import sample
 from manylora.kernels.cuda.standings import standings
-from manylora.kernels.cuda.work import FUSED_TOKENS, SMALL_STEP, LoraMode, Work, lora_mode
+from manylora.kernels.cuda.work import FUSED_TOKENS, SMALL_STEP, Kind, LoraMode, Work, lora_mode, step_kind
 from manylora.kernels.formats import Codes, Dense
 from manylora.kernels.interface import Group, Knob, Mix, Spans, Weight
 from manylora.layers import Linear
@@ -67,7 +67,7 @@ class GpuBackend:
 
     def __init__(self, device: torch.device, eager: bool) -> None:
         self.device, self._eager = device, eager
-        self._graphs: dict[tuple[LoraMode, bool], list[graphs.Graph]] = {}
+        self._graphs: dict[tuple[LoraMode, Kind], list[graphs.Graph]] = {}
         self.replays = 0
         if device.type == "cuda":
             self.matmul = self.matmul._replace(pack=partial(_pack_apart, torch.cuda.Stream(device)))
@@ -87,16 +87,22 @@ class GpuBackend:
         torch.cuda.reset_peak_memory_stats(self.device)
         mode = LoraMode.EXPERTS if self._steps.experts else LoraMode.LORA
         graphed = 0 if self._eager else min(graphs.prefill_sizes(self._steps)[-1] / limits.step_tokens, 1.25)
-        largest = self._steps.capacity(mode, limits.step_tokens, prefill=True)
+        largest = self._steps.capacity(mode, limits.step_tokens, Kind.PREFILL)
         self._steps.run_idle(largest if graphed >= 0.5 else replace(largest, expert_rank=_EXPERT_RANK))
         peak = torch.cuda.max_memory_allocated(self.device) - before
+        _, keys = self._steps.geometry.longest_cudnn
+        gathered = cudnn.gathered_bytes(self._steps.attentions, self._steps.workspace.card, keys, empty_arena)
         del self._steps
         torch.cuda.empty_cache()
-        return math.ceil((1.5 + graphed) * peak)  # steps of many sizes fragment the allocator's blocks
+        return gathered + math.ceil((1.5 + graphed) * peak)  # steps of many sizes fragment the allocator's blocks
 
     def start(self, model: Model, rows: Rows, limits: Limits, arena: Tensor) -> None:
         self._steps = Steps(model, rows, arena)
         self._warm_up(limits)
+        if limits.generates:  # cuBLAS loads a kernel at its first use, and waits for the whole device to do so
+            hidden = self._steps.run_idle(self._steps.capacity(LoraMode.NONE, 1, Kind.PREFILL))
+            for count in {1, 2, 4, *range(8, limits.rows + 1, 8)}:
+                model.lm_head.mixed(hidden.repeat(count, 1), [])
         if not self._eager:
             self._graphs = graphs.capture(self._steps, limits)
 
@@ -107,7 +113,8 @@ class GpuBackend:
         """Compile every kernel that a step can need, many at once, and then launch each."""
         steps, compiler = self._steps, Compiler(self.device)
         self._launch_every_kernel(compiler)
-        longest = cudnn.prepare(steps.attentions, min(limits.step_tokens, limits.length), steps.workspace.arena)
+        card, arena = steps.workspace.card, steps.workspace.arena
+        longest = cudnn.prepare(steps.attentions, card, limits.step_tokens, limits.length, arena)
         steps.geometry = steps.geometry._replace(longest_cudnn=longest)
         compiler.wait()
         self._launch_every_kernel(launch)
@@ -118,26 +125,28 @@ class GpuBackend:
         words = torch.zeros(1, 1, dtype=torch.int32, device=self.device)
         mask(torch.zeros(1, 16, device=self.device), words[0], words, launch)
         standings(torch.zeros(1, 16, device=self.device), words[0], launch)
-        if not all(isinstance(linear.weight, Dense) for linear in steps.linears):
-            for capacity in steps.capacities(LoraMode.NONE, tiling.ROWS, prefill=True):
-                steps.run_idle(capacity, launch)
+        if steps.workspace.card.overlaps or not all(isinstance(linear.weight, Dense) for linear in steps.linears):
+            for mode in LoraMode.NONE, LoraMode.LORA:
+                for capacity in steps.capacities(mode, tiling.SIZES, Kind.PREFILL):
+                    steps.run_idle(capacity, launch)
         tilings = {size for layer in steps.experts for size in experts.step_sizes(layer)}
         for mode in LoraMode:
             sizes = (FUSED_TOKENS,) if mode == LoraMode.FUSED else (SMALL_STEP, SMALL_STEP + 1, *tilings)
-            for capacity in steps.capacities(mode, sizes, prefill=True) + steps.capacities(mode, (1,), prefill=False):
+            for capacity in steps.capacities(mode, sizes, Kind.PREFILL) + steps.capacities(mode, (1,), Kind.DECODE):
                 hidden = steps.run_idle(capacity, launch)
-        for capacity in steps.capacities(LoraMode.EXPERTS, list(tilings), prefill=True):
+        for capacity in steps.capacities(LoraMode.EXPERTS, list(tilings), Kind.PREFILL):
             steps.run_idle(replace(capacity, expert_rank=1), launch)
         if mix := self.heads([Group(None, 0, 1)], launch):
             steps.model.classify(hidden[:1].float(), mix)
 
-    def run(self, spans: Spans, token_ids: np.ndarray, token_types: np.ndarray | None) -> Tensor:
+    def run(self, spans: Spans, token_ids: np.ndarray, token_types: np.ndarray | None, lasts: bool = False) -> Tensor:
         tokens, geometry = len(token_ids), self._steps.geometry
-        prefill = tokens > len(spans.counts) or not geometry.paged
-        candidates = self._graphs.get((lora_mode(spans, geometry), prefill), ())
+        candidates = self._graphs.get((lora_mode(spans, geometry), step_kind(spans, geometry)), ())
         graph = next((graph for graph in candidates if graph.capacity.tokens >= tokens), None)
-        work = Work(spans, geometry, graph.capacity.tokens if graph else tokens)
-        if graph and (work.cudnn or not graph.capacity.holds(work.needs)):
+        work = Work(spans, geometry, graph.capacity.tokens) if graph else None
+        if not graph or not work or work.cudnn or not graph.capacity.holds(work.needs):
+            if lasts and tokens > len(spans.counts) and self._steps.model.allows(FastPath.LAST_TOKENS):
+                geometry = geometry._replace(firsts=len(spans.counts))
             graph, work = None, Work(spans, geometry, tokens)
         capacity = graph.capacity if graph else work.needs
         staged = torch.empty(capacity.size, dtype=torch.int32, pin_memory=self.asynchronous)

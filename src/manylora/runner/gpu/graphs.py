@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from manylora.kernels.cuda.work import Capacity, LoraMode
+from manylora.kernels.cuda.work import CROWD, Capacity, Kind, LoraMode
 from manylora.runner.gpu.steps import Steps
 from manylora.scheduler.plan import Limits
 
@@ -32,18 +32,19 @@ def prefill_sizes(steps: Steps) -> tuple[int, ...]:
     return (*_PREFILL_SIZES, *(size for size in _LARGE_SIZES if size * layer_weights <= _LAUNCH_BOUND))
 
 
-def capture(steps: Steps, limits: Limits) -> dict[tuple[LoraMode, bool], list[Graph]]:
-    """By LoRA mode and by whether the step has a prefill, smallest first."""
-    sizes = {True: _up_to(prefill_sizes(steps), limits.step_tokens), False: _up_to(_DECODE_SIZES, limits.rows)}
+def capture(steps: Steps, limits: Limits) -> dict[tuple[LoraMode, Kind], list[Graph]]:
+    """By LoRA mode and by the kind of step, smallest first."""
+    prefills, decodes = _up_to(prefill_sizes(steps), limits.step_tokens), _up_to(_DECODE_SIZES, limits.rows)
+    sizes = {Kind.PREFILL: prefills, Kind.DECODE: decodes, Kind.CROWDED: tuple(n for n in decodes if n > CROWD)}
     graphs, pool, stream = {}, torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        row = steps.run_idle(steps.capacity(LoraMode.NONE, 1, prefill=True))  # cuBLAS sets itself up once a stream
-        hidden = row.new_empty(max(sizes[True] + sizes[False]), row.shape[1])
-        for prefill, mode in itertools.product((True, False), LoraMode):
+        row = steps.run_idle(steps.capacity(LoraMode.NONE, 1, Kind.PREFILL))  # cuBLAS sets itself up once a stream
+        hidden = row.new_empty(max(prefills + decodes), row.shape[1])
+        for kind, mode in itertools.product(sizes, LoraMode):
             # The largest goes first, so that the others fit in its memory.
-            capacities = steps.capacities(mode, sizes[prefill][::-1], prefill)
-            graphs[mode, prefill] = [_capture(steps, capacity, pool, hidden) for capacity in capacities][::-1]
+            capacities = steps.capacities(mode, sizes[kind][::-1], kind)
+            graphs[mode, kind] = [_capture(steps, capacity, pool, hidden) for capacity in capacities][::-1]
     torch.cuda.synchronize()
     return graphs
 

@@ -8,7 +8,7 @@ from manylora.scheduler.plan import Pace
 _SECONDS = 0.05
 """At the rate of a bare product on a cool card. Adapters, norms and the streams' own tokens nearly double it."""
 _ATTENTION_COST = 2
-"""The paged kernel multiplies at half that rate."""
+"""The paged kernel multiplies at half that rate, in a step whose last wave of tiles leaves the GPU partly idle."""
 _FEWEST_TOKENS = 512
 _SIDE, _PRODUCTS = 4096, 8
 

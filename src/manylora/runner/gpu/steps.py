@@ -10,7 +10,7 @@ from torch import Tensor
 from manylora.kernels.cuda import TritonKernels, matmul
 from manylora.kernels.cuda.fp8 import Fp8
 from manylora.kernels.cuda.launch import Launch, launch
-from manylora.kernels.cuda.work import FUSED_TOKENS, PARTS, Capacity, LoraMode
+from manylora.kernels.cuda.work import FUSED_TOKENS, PARTS, Capacity, Kind, LoraMode, Prefix, tile_rows
 from manylora.kernels.cuda.workspace import SCRATCH, Workspace
 from manylora.layers import Attention, Batch, Experts, Linear
 from manylora.layers.delta import GatedDelta
@@ -43,9 +43,7 @@ class Steps:
             firsts=self._most_spans if model.narrows else 0,
         )
 
-    def run(
-        self, capacity: Capacity, buffer: Tensor, cudnn: Sequence[tuple[int, int]] = (), launch: Launch = launch
-    ) -> Tensor:
+    def run(self, capacity: Capacity, buffer: Tensor, cudnn: Sequence[Prefix] = (), launch: Launch = launch) -> Tensor:
         kernels = TritonKernels(self.workspace, capacity, buffer, cudnn, launch)
         step = kernels.sections
         return self.model(
@@ -59,24 +57,27 @@ class Steps:
         capacity.clear(buffer := np.empty(capacity.size, np.int32))
         return torch.from_numpy(buffer).to(self.workspace.arena.device)
 
-    def capacities(self, mode: LoraMode, sizes: Sequence[int], prefill: bool) -> list[Capacity]:
+    def capacities(self, mode: LoraMode, sizes: Sequence[int], kind: Kind) -> list[Capacity]:
         """For those of the sizes that a step of this kind can have."""
-        if (not prefill and not self.geometry.paged) or (mode == LoraMode.EXPERTS and not self.experts):
+        if (kind != Kind.PREFILL and not self.geometry.paged) or (mode == LoraMode.EXPERTS and not self.experts):
+            return []
+        if kind == Kind.CROWDED and mode != LoraMode.LORA:
             return []
         if mode == LoraMode.FUSED:
             sizes = [tokens for tokens in sizes if tokens >= FUSED_TOKENS and self.geometry.fuses]
-        return [self.capacity(mode, tokens, prefill) for tokens in sizes]
+        return [self.capacity(mode, tokens, kind) for tokens in sizes]
 
-    def capacity(self, mode: LoraMode, tokens: int, prefill: bool) -> Capacity:
+    def capacity(self, mode: LoraMode, tokens: int, kind: Kind) -> Capacity:
         """Enough for any step of that many tokens, but for the very highest ranks."""
-        capacity = self._own_capacity(mode, tokens, prefill)
+        capacity = self._own_capacity(mode, tokens, kind)
         if not self.geometry.firsts:
             return capacity
         unfused = LoraMode.LORA if mode == LoraMode.FUSED else mode
-        return replace(capacity, firsts=self._own_capacity(unfused, min(tokens, self.geometry.firsts), prefill))
+        return replace(capacity, firsts=self._own_capacity(unfused, min(tokens, self.geometry.firsts), kind))
 
-    def _own_capacity(self, mode: LoraMode, tokens: int, prefill: bool) -> Capacity:
+    def _own_capacity(self, mode: LoraMode, tokens: int, kind: Kind) -> Capacity:
         spans = prompts = min(tokens, self._most_spans)
+        prefill = kind == Kind.PREFILL
         if self.geometry.paged and tokens <= _SMALL_MIXED_STEP:
             prompts = min(spans, _PROMPTS_IN_IT)
         lora_tiles = min(tokens, spans + tokens // 4) if mode else 0
@@ -84,6 +85,7 @@ class Steps:
         return Capacity(
             mode,
             tokens,
+            tile_rows(mode, tokens, kind),
             decodes=self.workspace.most_decodes(spans),
             prefills=prompts + tokens // self.geometry.queries if prefill else 0,
             chunks=prompts + tokens // self.geometry.chunk if recurs else 0,

@@ -8,6 +8,7 @@ from triton import cdiv, next_power_of_2
 
 from manylora.kernels.cuda.experts import lora, products, routing
 from manylora.kernels.cuda.packed import Packed
+from manylora.kernels.cuda.tiling import terms_of
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
 from manylora.kernels.interface import ExpertWeights, Launch, Product, Routing, SharedExpert
@@ -66,12 +67,12 @@ def step_sizes(weights: ExpertWeights) -> set[int]:
 
 
 def route(logits: Product, top: int, normalise: bool, launch: Launch) -> Routing:
-    base = logits.settled()
+    base = logits.base
     tokens, experts = base.shape
     chosen, shares = base.new_empty(tokens, top, dtype=torch.int32), base.new_empty(tokens, top, dtype=torch.float32)
     launch(
         routing.route, (tokens,),
-        chosen, shares, base, logits.delta, experts, top, normalise, next_power_of_2(experts),
+        chosen, shares, terms_of(logits), experts, top, normalise, next_power_of_2(experts),
         num_warps=1,
     )  # fmt: skip
     return Routing(chosen, shares)
@@ -105,7 +106,7 @@ class Mixture:
             inner = self._gate(*self._multiply_and_update(x, down=False))
             y, update = self._multiply_and_update(inner, down=True)
         out, width = torch.empty_like(x), x.shape[1]
-        parts = [tensor for part in shared for tensor in (part.settled(), part.delta)] if shared else [None] * 4
+        parts = map(terms_of, shared) if shared else (None, None)
         columns, adapters = min(_COLUMNS, next_power_of_2(width)), None if update is None else self._adapters
         self._launch(
             products.combine, (self._tokens, cdiv(width, columns)),

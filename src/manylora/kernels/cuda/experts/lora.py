@@ -8,6 +8,7 @@ computing it: there `shrink` stops at low rank, and the base product finishes wi
 import triton
 import triton.language as tl
 
+from manylora.kernels.cuda import overlap
 from manylora.kernels.cuda.entries import INDEX, A, B, find_entry, find_tensor
 from manylora.kernels.cuda.experts.routing import find_tile, load_tile
 
@@ -59,6 +60,7 @@ def _pass(
         tl.store(target + n, update, own & (n < WIDTH))
 
 
+@overlap.waits
 @triton.jit(do_not_specialize=["site", "tokens"])
 def update(
     out, x, arena, adapters, counts, pairs, site, tokens,
@@ -69,6 +71,7 @@ def update(
     """out = x A^T B for the pairs whose token has an adapter. LANES programs take turns at a tile's adapters."""
     job = tl.program_id(0)
     part, lane = job % PARTS, job // PARTS % LANES
+    overlap.follow()
     expert, first = find_tile(counts, job // (PARTS * LANES), EXPERTS, PADDED, ROWS)
     if expert >= EXPERTS:
         return

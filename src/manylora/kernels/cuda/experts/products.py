@@ -7,7 +7,7 @@ whose entry in `adapters` is not 0.
 import triton
 import triton.language as tl
 
-from manylora.kernels.cuda import dequantize
+from manylora.kernels.cuda import dequantize, overlap
 from manylora.kernels.cuda.experts.lora import add_expansion
 from manylora.kernels.cuda.experts.routing import find_tile, load_tile
 from manylora.kernels.cuda.values import activation, load_product
@@ -34,6 +34,7 @@ def _with_bias(total, bias, rows):
     return total if bias is None else total + tl.load(bias + rows)[None, :]
 
 
+@overlap.waits
 @triton.jit(do_not_specialize=["site", "tokens"])
 def multiply(
     out, x, weight, bias, shrunk, arena, adapters, counts, pairs, site, tokens, ranks,
@@ -48,6 +49,7 @@ def multiply(
     GATED: tl.constexpr = KIND is not None
     WIDTH: tl.constexpr = OUTPUTS // (1 + GATED)
     BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    overlap.follow()
     expert, first = find_tile(counts, tl.program_id(0) // BLOCKS, EXPERTS, PADDED, ROWS)
     if expert >= EXPERTS:
         return
@@ -72,6 +74,7 @@ def multiply(
     tl.store(out + pair[:, None] * WIDTH + n[None, :], total, real[:, None] & (n < WIDTH)[None, :])
 
 
+@overlap.waits
 @triton.jit(do_not_specialize=["tokens"])
 def multiply_packed(
     out, x, words, scales, bias, counts, pairs, tokens, inputs, all_outputs,
@@ -80,6 +83,7 @@ def multiply_packed(
 ):  # fmt: skip
     """out = x W^T + bias, for weights in 4 or 8 bits."""
     BLOCKS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    overlap.follow()
     expert, first = find_tile(counts, tl.program_id(0) // BLOCKS, EXPERTS, PADDED, ROWS)
     if expert >= EXPERTS:
         return
@@ -92,6 +96,7 @@ def multiply_packed(
     tl.store(out + pair[:, None] * OUTPUTS + n[None, :], total, real[:, None] & (n < OUTPUTS)[None, :])
 
 
+@overlap.waits
 @triton.jit
 def gate(
     out, y, update, adapters,
@@ -101,6 +106,7 @@ def gate(
     pair = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside, at = n < WIDTH, pair * 2 * WIDTH + n
+    overlap.follow()
     first, second = tl.load(y + at, inside, 0.0).to(tl.float32), tl.load(y + at + WIDTH, inside, 0.0).to(tl.float32)
     if update is not None:
         adapted = inside & (tl.load(adapters + pair // TOP) != 0)
@@ -109,9 +115,10 @@ def gate(
     tl.store(out + pair * WIDTH + n, _gated(first, second, KIND, CLAMP), inside)
 
 
+@overlap.waits
 @triton.jit
 def combine(
-    out, y, update, adapters, shares, rows, shared, shared_delta, logit, logit_delta,
+    out, y, update, adapters, shares, rows, shared, logit,
     TOP: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A token's pairs by their shares, in the order of its choices, and the shared expert by its logit's sigmoid."""
@@ -121,6 +128,7 @@ def combine(
     if update is not None:
         adapted = real & (tl.load(adapters + token) != 0)
     total = tl.zeros((COLUMNS,), tl.float32)
+    overlap.follow()
     for choice in tl.static_range(TOP):
         at = (token * TOP + choice) * WIDTH + n
         value = tl.load(y + at, real, 0.0).to(tl.float32)
@@ -128,6 +136,6 @@ def combine(
             value += tl.load(update + at, adapted, 0.0)
         total += value * tl.load(shares + token * TOP + choice)
     if shared is not None:
-        share = tl.sigmoid(load_product(logit, logit_delta, token + tl.zeros_like(n), real))
-        total += share * load_product(shared, shared_delta, token * WIDTH + n, real)
+        share = tl.sigmoid(load_product(logit, token + tl.zeros_like(n), real))
+        total += share * load_product(shared, token * WIDTH + n, real)
     tl.store(out + token * WIDTH + n, total, n < WIDTH)

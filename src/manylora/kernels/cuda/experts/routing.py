@@ -7,18 +7,21 @@ list of pairs, and `pairs` has the lists, `tokens` apart. A tile is a few neighb
 import triton
 import triton.language as tl
 
+from manylora.kernels.cuda import overlap
 from manylora.kernels.cuda.values import load_product
 
 
+@overlap.waits
 @triton.jit
 def route(
-    chosen, shares, base, delta,
+    chosen, shares, terms,
     EXPERTS: tl.constexpr, TOP: tl.constexpr, NORMALISE: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
     """A token's TOP largest logits, and their shares of the softmax: over them alone if NORMALISE."""
     token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     real = expert < EXPERTS
-    logits = tl.where(real, load_product(base, delta, token * EXPERTS + expert, real), -float("inf"))
+    overlap.follow()
+    logits = tl.where(real, load_product(terms, token * EXPERTS + expert, real), -float("inf"))
     # Even a token that has overflowed must choose distinct experts. Its shares are then NaN.
     left = tl.where(real, tl.where(logits > -1e38, logits, -1e38), -float("inf"))
     place = tl.full((PADDED,), TOP, tl.int32)
@@ -31,11 +34,13 @@ def route(
     tl.store(shares + token * TOP + place, odds / total, place < TOP)
 
 
+@overlap.waits
 @triton.jit(do_not_specialize=["tokens"])
 def list_pairs(counts, pairs, chosen, rows, tokens, TOP: tl.constexpr, PADDED: tl.constexpr, STEP: tl.constexpr):
     """One expert's pairs in the tokens' order, which keeps each adapter's together. Padding takes no expert."""
     expert, choice = tl.program_id(0), tl.arange(0, PADDED)[None, :]
     count = tl.zeros((), tl.int32)
+    overlap.follow()
     for start in range(0, tokens, STEP):
         token = start + tl.arange(0, STEP)
         pair = token[:, None] * TOP + choice

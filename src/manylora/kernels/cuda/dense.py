@@ -1,0 +1,46 @@
+"""Products in 16 bits for small steps on Hopper. Unlike cuBLAS's, they overlap the kernels before and after them."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from manylora.kernels.cuda import overlap, tiling
+from manylora.kernels.cuda.tiling import Plan, Tiling, find_tile, finish
+from manylora.kernels.cuda.workspace import Card
+
+_TILINGS = (
+    Tiling(16, 64, 4, 5, 1.5),
+    Tiling(32, 64, 4, 5, 1.5),
+    Tiling(64, 64, 4, 3, 2),
+    Tiling(128, 128, 8, 4, 1, step=64),
+    Tiling(128, 128, 8, 5, 1, step=64),  # for more tokens than one tile holds
+)
+_MOST_TOKENS = 256
+
+
+def plan(x: Tensor, weight: Tensor, bias: Tensor | None, card: Card) -> Plan | None:
+    if not card.overlaps or len(x) > _MOST_TOKENS or x.itemsize != 2 or x.shape[1] % 8:
+        return None
+    tiles = tiling.choose(_TILINGS, len(x))
+    if not x.is_contiguous() or x.data_ptr() % 16:
+        x = x.clone(memory_format=torch.contiguous_format)
+    rows = TensorDescriptor.from_tensor(x, [tiles.rows, tiles.step])
+    weights = TensorDescriptor.from_tensor(weight, [tiles.columns, tiles.step])
+    return Plan(dense_product, (rows, weights, bias), x, len(weight), x.dtype, tiles, card.processors)
+
+
+@overlap.waits
+@triton.jit(do_not_specialize=["tokens"])
+def dense_product(
+    terms, tokens, inputs, outputs, x, weight, bias,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """x and the weight are tensor descriptors, which give zeros beyond their edges."""
+    row, column, first, stop = find_tile(tokens, inputs, outputs, ROWS, COLUMNS, STEP)
+    total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    overlap.follow()
+    for step in tl.range(first, stop, num_stages=STAGES):
+        total = tl.dot(weight.load([column, step * STEP]), x.load([row, step * STEP]).T, total)
+    finish(terms, total, bias, row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS), tokens, outputs)
