@@ -17,6 +17,7 @@ from manylora.kernels.cuda.tiling import Tiling
 from manylora.kernels.cuda.workspace import read_card
 from manylora.kernels.formats import Dense
 from manylora.kernels.formats.rounding import to_bitsandbytes, to_fp8, to_groups
+from manylora.kernels.interface import launch
 
 SHAPES = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 LAYERS, COPIES, PROGRAMS = 32, 12, (0.5, 1, 2, 3, 4, 8)
@@ -31,7 +32,7 @@ FP8 = {
 }
 BLOCKS = {4096: [(128, 128, 8, 3), (128, 128, 8, 5), (128, 64, 4, 4)]}
 TRIALS = [
-    (name, tokens, Tiling(*tiles, programs=1))
+    (name, tokens, Tiling(*tiles, programs=1, fewest_inputs=512))
     for name, table in (("fp8", FP8), ("fp8 blocks", BLOCKS), ("int4", PACKED), ("nf4", PACKED))
     for tokens, tilings in table.items()
     for tiles in tilings
@@ -62,12 +63,15 @@ def copies(name, shape):
 
 
 def product(weight, tokens):
-    """For FP8, without the rounding of its input, which norms and activations do on the way."""
+    """Without adding up its terms or, for FP8, rounding its input: the kernels around it do that on the way."""
     x = random(tokens, weight.shape[1])
-    if not isinstance(weight, fp8.Fp8):
+    if isinstance(weight, fp8.Fp8):
+        x = fp8.Rounded(x.to(torch.float8_e4m3fn), torch.ones(tokens, 1, device="cuda"))
+        if not weight.plans(tokens):
+            return lambda weight: weight.multiply(x, None)
+    elif isinstance(weight, Dense) or not weight.plan(x, None):
         return lambda weight: weight.matmul(x)
-    rounded = fp8.Rounded(x.to(torch.float8_e4m3fn), torch.ones(tokens, 1, device="cuda"))
-    return lambda weight: weight.multiply(rounded, None)
+    return lambda weight: weight.plan(x, None).product(launch)
 
 
 def microseconds(call, weights):
