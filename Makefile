@@ -19,7 +19,9 @@ install: .venv/installed
 demo: .venv/demo-installed
 	$(BIN)/python examples/demo.py
 
+# Tests start many processes, and each would compile the source again where PYTHONDONTWRITEBYTECODE is set.
 test: lint
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Set before torch and Triton load. Test processes run side by side, and tiny models gain nothing from threads.
@@ -15,6 +16,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """An engine collects garbage when it closes, which would walk all of torch and transformers every time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

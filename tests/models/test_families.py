@@ -18,10 +18,8 @@ ON_GPU += [("bert", "embed"), ("qwen3", "embed"), ("gemma2", "classify")]
 
 
 def quick_or_slow(name, task):
-    """Decoders share their heads, so a few stand for all in the quick suite."""
-    quick = (
-        (name, task) in ON_GPU or "generate" not in FAMILIES[name].tasks or name in ("llama", "gpt2", "qwen3.5-text")
-    )
+    """Decoders share their heads, and so do encoders, so a few stand for all in the quick suite."""
+    quick = (name, task) in ON_GPU or name in ("llama", "qwen3.5-text", "modernbert")
     return pytest.param(name, task, marks=() if quick else pytest.mark.slow)
 
 

@@ -57,6 +57,7 @@ class AcmeInTransformers(BertForSequenceClassification):
         return self.classifier(self.bert.pooler.dense(self.projection(pooled).relu()).tanh())
 
 
+@pytest.mark.slow
 def test_a_search_team_scores_from_s3_with_the_documented_architecture(s3, tmp_path):  # noqa: F811
     """The class lives in the script's __main__, and must reach the engine's own process."""
     base, adapter = tmp_path / "base", tmp_path / "customer"

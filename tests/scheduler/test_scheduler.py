@@ -220,10 +220,13 @@ def random_run(seed, kind, speculation=None):
     return stats.preemptions, stats.prefix_hits, stats.accepted if speculation else engine.moves
 
 
+@pytest.mark.parametrize(
+    "seeds", [range(24), pytest.param(range(24, 120), marks=pytest.mark.slow)], ids=["few", "more"]
+)
 @pytest.mark.parametrize("kind", POOLS)
-def test_random_runs_finish_correctly_and_leak_nothing(kind, monkeypatch):
+def test_random_runs_finish_correctly_and_leak_nothing(kind, seeds, monkeypatch):
     monkeypatch.setattr("manylora.scheduler.cache._SNAPSHOT_PAGES", 1)
-    runs = [random_run(seed, kind) for seed in range(48 if kind == "full" else 24)]
+    runs = [random_run(seed, kind) for seed in seeds]
     preemptions, prefix_hits, moves = map(sum, zip(*runs, strict=True))
     assert min(preemptions, prefix_hits, moves) > 25
 

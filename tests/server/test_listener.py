@@ -67,6 +67,13 @@ def test_a_burst_of_connections_is_taken_in_a_few_turns_of_the_loop():
     assert uvloop.run(count_turns()) < 20
 
 
+@pytest.mark.parametrize(("size", "status"), [(60_000, b"200"), (70_000, b"400")])
+async def test_a_head_that_comes_in_one_piece_is_measured_too(size, status):
+    head = b"GET /health HTTP/1.1\r\nhost: x\r\nx-pad: %b\r\n\r\n" % (b"a" * size)
+    async with listening() as client, raw(client, head) as reader:
+        assert (await reader.readexactly(12)).endswith(status)
+
+
 async def test_the_key_guards_all_but_the_open_pages():
     async with listening(api_keys=("one", "two")) as client:
         for path in ("/health", "/metrics", "/", "/page.js"):

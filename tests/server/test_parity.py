@@ -64,6 +64,7 @@ async def ask(client, name):
     return tokens, choice.logprobs.token_logprobs, answer.usage.prompt_tokens_details.cached_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Already unmerged")  # PEFT, of layers that an adapter does not target
 async def test_ten_adapters_and_the_base_at_once(peft_model):
     model, folder = peft_model

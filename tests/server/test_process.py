@@ -106,9 +106,17 @@ def test_a_config_file_with_tls_and_then_the_engines_death(tiny_llama, tiny_adap
         assert_gone(children)
 
 
-def test_requests_that_outlast_the_drain_get_a_503(tiny_llama):
-    flags = ("--shutdown-timeout", "0", "--max-num-seqs", "1")
+def test_max_new_tokens_caps_every_request_and_those_that_outlast_the_drain_get_a_503(tiny_llama, tmp_path):
+    (tmp_path / "config.yaml").write_text(
+        "override-generation-config: {max_new_tokens: 200}\ndisable-uvicorn-access-log: false\napi-key: 0123\n"
+    )
+    flags = ("--config", tmp_path / "config.yaml", "--shutdown-timeout", "0", "--max-num-seqs", "1")
     with serve(tiny_llama, *flags) as server, ThreadPoolExecutor() as pool:
+        server.api_key, hello = "0123", [{"role": "user", "content": "Hello"}]
+        for asked, given in ((2, 2), (500, 200), (None, 200)):
+            answer = server.post("/v1/chat/completions", messages=hello, max_tokens=asked, ignore_eos=True)
+            assert answer.json()["usage"]["completion_tokens"] == given
+
         with server.http.stream("POST", "/v1/completions", json=LONG | {"stream": True, "n": 100}) as stream:
             waiting = pool.submit(server.post, "/v1/completions", **LONG, n=128)
             wait_until(lambda: server.metric("vllm:num_requests_waiting") > 100)
@@ -119,17 +127,6 @@ def test_requests_that_outlast_the_drain_get_a_503(tiny_llama):
             assert "--shutdown-timeout" in body["error"]["message"]
         assert server.process.wait(120) == 0
         assert "Traceback" not in server.log()
-
-
-def test_max_new_tokens_in_the_flags_caps_every_request(tiny_llama, tmp_path):
-    (tmp_path / "config.yaml").write_text(
-        "override-generation-config: {max_new_tokens: 3}\ndisable-uvicorn-access-log: false\napi-key: 0123\n"
-    )
-    with serve(tiny_llama, "--config", tmp_path / "config.yaml") as server:
-        server.api_key = "0123"
-        for asked, given in ((2, 2), (500, 3), (None, 3)):
-            answer = server.post("/v1/completions", **LONG | {"max_tokens": asked})
-            assert answer.json()["usage"]["completion_tokens"] == given
 
 
 @pytest.mark.parametrize("stream", [False, True])

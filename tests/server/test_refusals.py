@@ -178,6 +178,7 @@ def test_odd_mixes_of_valid_fields_get_an_answer_or_a_refusal(server):
     assert statuses.count(200) > 100
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(server, tmp_path):
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--seed", "0"]
     command += [

@@ -3,11 +3,9 @@
 import asyncio
 import json
 import logging
-import socket
 import threading
 import time
 from itertools import accumulate
-from urllib.parse import urlsplit
 
 import httpx
 import llguidance
@@ -212,13 +210,6 @@ def test_a_tenant_keeps_some_of_the_queue_when_another_fills_it(engine, monkeypa
         service.check_room(8)
     with acting_for(Caller(tenant="hog")), pytest.raises(OverloadedError):
         service.check_room(8)
-
-
-@pytest.mark.parametrize(("size", "status"), [(60_000, b"200"), (70_000, b"400")])
-def test_a_head_that_comes_in_one_piece_is_measured_too(site, size, status):
-    with socket.create_connection(("127.0.0.1", urlsplit(site.server.url).port)) as connection:
-        connection.sendall(b"GET /health HTTP/1.1\r\nhost: x\r\nx-pad: %b\r\n\r\n" % (b"a" * size))
-        assert connection.recv(12).endswith(status)
 
 
 def test_an_adapter_named_like_the_rest_adds_no_second_series():

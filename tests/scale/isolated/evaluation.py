@@ -116,6 +116,7 @@ def test_two_replicas_agree_with_peft(run, wanted, tiny_llama, tiny_adapters):
         backend.shutdown()
 
 
+@pytest.mark.slow
 def test_local_completions_agrees_with_peft(run, wanted, tiny_llama, tiny_adapters):
     with serve(tiny_llama, *lora_modules({"a": tiny_adapters["a"]})) as server:
         arguments = {"model": "a", "base_url": f"{server.url}/v1/completions", "max_length": 512}
