@@ -206,6 +206,8 @@ class TextTracker(Tracker):
         tokenizer = self.entry.target.text.tokenizer
         text = tokenizer.token_text if tokenizer and self._params.detokenize else lambda _: None
         found = {token: Logprob(position.logprob, position.rank, text(token))}
+        if not position.top_ids:
+            return found
         for rank, (top, logprob) in enumerate(zip(position.top_ids, position.top_logprobs, strict=True), 1):
             if top != token:
                 found[top] = Logprob(logprob, rank, text(top))

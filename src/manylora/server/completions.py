@@ -77,7 +77,7 @@ class _Completion(Answer):
         if body.logprobs is not None:
             table = self._logprobs(self._offsets[index], completion.token_ids, completion.logprobs or [])
             self._offsets[index] += sum(map(len, table["tokens"]))
-            choice["logprobs"] = {name: echo.get(name, []) + column for name, column in table.items()}
+            choice["logprobs"] = {name: echo[name] + column for name, column in table.items()} if echo else table
         if body.return_token_ids:
             choice["token_ids"] = completion.token_ids
         return choice
@@ -95,13 +95,17 @@ class _Completion(Answer):
     def _logprobs(self, offset: int, tokens: list[int], positions: Sequence[PositionLogprobs | None]) -> Object:
         table: Object = {"text_offset": [], "token_logprobs": [], "tokens": [], "top_logprobs": []}
         for token, position in zip(tokens, positions, strict=True):
-            name = self.token_name(token, position[token] if position else None)
+            name, logprob, top = self._describe(token, position) if position else (self.token_name(token), None, None)
             table["text_offset"].append(offset)
             table["tokens"].append(name)
-            table["token_logprobs"].append(finite(position[token]) if position else None)
-            table["top_logprobs"].append(self._top(position) if position else None)
+            table["token_logprobs"].append(logprob)
+            table["top_logprobs"].append(top)
             offset += len(name)
         return table
+
+    def _describe(self, token: int, position: PositionLogprobs) -> tuple[str, float, dict[str, float]]:
+        name, logprob = self.token_name(token, position[token]), finite(position[token])
+        return name, logprob, {name: logprob} if len(position) == 1 else self._top(position)
 
     def _top(self, position: PositionLogprobs) -> dict[str, float]:
         """Where two tokens have the same text, the likelier one keeps it."""

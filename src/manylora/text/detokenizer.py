@@ -15,27 +15,30 @@ class Detokenizer:
     tokenizers' DecodeStream works the same way, but cannot give up the bytes of an unfinished character at the end.
     """
 
-    __slots__ = ("_context", "_context_text", "_decode", "_needs_context", "_skip_special", "_unread")
+    __slots__ = ("_context", "_context_text", "_decode", "_skip_special", "_unread", "_vocabulary")
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
         self._decode = tokenizer.vocabulary.backend.decode
         self._skip_special = skip_special_tokens
         self._unread: list[int] = []
-        self._needs_context = not tokenizer.vocabulary.decodes_alone
-        self._context = list(prompt[-_CONTEXT_TOKENS:]) if self._needs_context else []
+        self._vocabulary = tokenizer.vocabulary
+        self._context = [] if self._vocabulary.decodes_alone else list(prompt[-_CONTEXT_TOKENS:])
         self._context_text = self._decode(self._context, skip_special_tokens)
         while "\ufffd" in self._context_text:
             del self._context[0]
             self._context_text = self._decode(self._context, skip_special_tokens)
 
     def feed(self, token_ids: list[int], final: bool = False) -> str:
-        unread = self._unread + token_ids
-        text = self._decode(self._context + unread, self._skip_special)
+        vocabulary, unread = self._vocabulary, self._unread + token_ids
+        if vocabulary.decodes_alone and len(unread) == 1 and unread[0] not in vocabulary.added_tokens:
+            text = vocabulary.token_bytes(unread[0]).decode(errors="replace")  # cached, and shared with logprobs
+        else:
+            text = self._decode(self._context + unread, self._skip_special)
         if not final and text.endswith("\ufffd") and len(unread) < _MAX_UNFINISHED_TOKENS:
             self._unread = unread
             return ""
         self._unread = []
-        if not self._needs_context:
+        if vocabulary.decodes_alone:
             return text
         if text == self._context_text:
             return ""

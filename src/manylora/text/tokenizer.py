@@ -71,9 +71,10 @@ class Vocabulary:
         added = backend.get_added_tokens_decoder()
         self.added_tokens = {index: token.content for index, token in added.items()}
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
-        self.token_bytes = functools.lru_cache(2**16)(functools.partial(_token_bytes, backend, self.added_tokens))
         self.decodes_alone = type(backend.decoder).__name__ == "ByteLevel"
         """Whether the text of whole characters is the same after any other tokens."""
+        spell = functools.partial(_token_bytes, backend, self.added_tokens, self.decodes_alone)
+        self.token_bytes = functools.lru_cache(2**16)(spell)
         self._saved: tempfile.TemporaryDirectory[str] | None = None
         self._saving = threading.Lock()
 
@@ -157,14 +158,16 @@ def _byte_alphabet() -> dict[str, int]:
     return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
 
 
-def _token_bytes(backend: Any, added_tokens: dict[int, str], token_id: int) -> bytes:
+def _token_bytes(backend: Any, added_tokens: dict[int, str], decodes_alone: bool, token_id: int) -> bytes:
     if token_id in added_tokens:
         return added_tokens[token_id].encode()
-    piece, alone = backend.id_to_token(token_id), backend.decode([token_id], False)
-    if "\ufffd" in alone:
+    if "\ufffd" in (alone := backend.decode([token_id], False)):
+        piece = backend.id_to_token(token_id)
         if byte := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", piece):
             return bytes.fromhex(byte[1])
         if all(character in _byte_alphabet() for character in piece):
             return bytes(_byte_alphabet()[character] for character in piece)
+    if decodes_alone:
+        return alone.encode()
     # Decoders drop the space at the start of a text, so read the token's second occurrence.
     return backend.decode([token_id, token_id], False)[len(alone) :].encode()
