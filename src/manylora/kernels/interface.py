@@ -57,6 +57,7 @@ class Product(NamedTuple):
     """A linear layer's output. The operation that follows adds the adapters' part, if it is still apart."""
 
     base: Tensor
+    """While something is pending, it may still be unwritten: read `settled` or `total`."""
     delta: Tensor | None = None
     pending: Pending | None = None
 

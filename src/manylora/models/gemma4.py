@@ -23,7 +23,7 @@ from manylora.layers import (
     Vector,
 )
 from manylora.models.llama import FeedForward, Llama, Traits
-from manylora.models.model import require
+from manylora.models.model import FastPath, require
 from manylora.protocol import Task
 
 
@@ -168,7 +168,7 @@ def _per_layer_width(config: Any) -> int:
 
 class Gemma4(Llama):
     model_type = "gemma4_text"
-    fast_paths = Llama.fast_paths
+    fast_paths = Llama.fast_paths & ~FastPath.LAST_TOKENS
 
     def __init__(self, config: Any, task: Task) -> None:
         super().__init__(config, task)

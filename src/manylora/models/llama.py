@@ -121,6 +121,10 @@ class Block(nn.Module):
     def feed_forward(self, x: Tensor, batch: Batch) -> Tensor | Product:
         return self.mlp(x, batch)
 
+    def forward(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor | Product, Tensor]:
+        hidden, residual = self.mix(x, residual, batch)
+        return self.feed_forward(hidden, batch), residual
+
 
 class BlockWithOutputNorms(Block):
     def __init__(self, config: Any, traits: Traits, attention: nn.Module, layer: int) -> None:
@@ -164,11 +168,14 @@ class Stack(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         x, residual = self.embed_tokens(batch.token_ids, batch), None
-        for block in (blocks := cast(list[Block], list(self.layers))):
-            hidden, residual = block.mix(x, residual, batch)
-            if block is blocks[-1] and batch.kernels.firsts:
-                batch, (hidden, residual) = batch.narrow(hidden, residual)
-            x = block.feed_forward(hidden, batch)
+        *blocks, last = cast(list[Block], self.layers)
+        for block in blocks:
+            x, residual = block(x, residual, batch)
+        if batch.kernels.firsts:
+            batch, (hidden, residual) = batch.narrow(*last.mix(x, residual, batch))
+            x = last.feed_forward(hidden, batch)
+        else:
+            x, residual = last(x, residual, batch)
         return self.norm(x, batch, residual)
 
 

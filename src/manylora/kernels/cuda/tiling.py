@@ -5,6 +5,7 @@ kernel that reads the product adds them up in order, so every run gives the same
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +16,8 @@ from torch import Tensor
 from manylora.kernels.interface import Launch, Product
 
 _MOST_SPLITS = 8
-SIZES = (16, 32, 64, 128, 192, 256, 384, 512)
-"""Steps that between them have every tiling and number of splits."""
+SIZES = (1, 2, 4, 16, 32, 64, 128, 192, 256, 384, 512)
+"""Steps that between them have every tiling, number of splits and alignment of terms."""
 STEP = 128
 
 
@@ -37,14 +38,18 @@ def choose(tilings: Sequence[Tiling], tokens: int) -> Tiling:
     return next((tiling for tiling in tilings if tokens <= tiling.rows), tilings[-1])
 
 
-class Terms(NamedTuple):
+@dataclass
+class Terms:
     """What is pending of a product in several terms. Kernels read them as they are."""
 
     stack: Tensor
     out: Tensor
+    added: bool = False
 
     def add(self) -> None:
-        torch.sum(self.stack, 0, out=self.out)
+        if not self.added:
+            torch.sum(self.stack, 0, out=self.out)
+        self.added = True
 
 
 def product_of(stack: Tensor) -> Product:
@@ -53,7 +58,7 @@ def product_of(stack: Tensor) -> Product:
 
 
 def terms_of(x: Product) -> tuple[Tensor, ...]:
-    if isinstance(x.pending, Terms):
+    if isinstance(x.pending, Terms) and not x.pending.added:
         return x.pending.stack.unbind()
     return (x.settled(),) if x.delta is None else (x.settled(), x.delta)
 

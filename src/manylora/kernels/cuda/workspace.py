@@ -63,10 +63,10 @@ class Tiles(NamedTuple):
     decode: Tile
 
 
-def choose_tiles(head_bytes: int, card: Card) -> Tiles:
-    if head_bytes == 256 and card.capability == 90:
+def choose_tiles(head_size: int, itemsize: int, card: Card) -> Tiles:
+    if (head_size, itemsize, card.capability) == (128, 2, 90):
         return Tiles(Tile(128, 64, 8, 2, registers=128), Tile(64, 64, 4, 3), Tile(16, 64, 4, 2))
-    large = card.has_large_memory
+    head_bytes, large = head_size * itemsize, card.has_large_memory
     if head_bytes <= 256:
         prefill, decode = (
             (Tile(64, 64, 4, 3), Tile(16, 32, 2, 3)) if large else (Tile(64, 64, 4, 2), Tile(16, 64, 4, 2))
@@ -91,7 +91,7 @@ class Workspace:
         """Norms and activations also give their output in FP8, for the product that follows."""
         self.side = torch.cuda.Stream(device, priority=-1) if arena.is_cuda else None
         sizes, kv_heads = {layer.head_size for layer in attentions}, [layer.kv_heads for layer in attentions] or [1]
-        self.tiles = {size: choose_tiles(padded(size) * arena.itemsize, self.card) for size in sizes}
+        self.tiles = {size: choose_tiles(padded(size), arena.itemsize, self.card) for size in sizes}
         self.geometry = Geometry(
             paged=paged,
             queries=max((tiles.prefill.queries for tiles in self.tiles.values()), default=64),

@@ -126,9 +126,12 @@ class GpuBackend:
         mask(torch.zeros(1, 16, device=self.device), words[0], words, launch)
         standings(torch.zeros(1, 16, device=self.device), words[0], launch)
         if steps.workspace.card.overlaps or not all(isinstance(linear.weight, Dense) for linear in steps.linears):
-            for mode in LoraMode.NONE, LoraMode.LORA:
+            for mode in LoraMode.NONE, LoraMode.LORA, LoraMode.EXPERTS:
                 for capacity in steps.capacities(mode, tiling.SIZES, Kind.PREFILL):
                     steps.run_idle(capacity, launch)
+        if steps.geometry.paged and steps.model.allows(FastPath.LAST_TOKENS):
+            one = steps.capacity(LoraMode.NONE, 1, Kind.DECODE)
+            steps.run_idle(replace(one, firsts=one), launch)
         tilings = {size for layer in steps.experts for size in experts.step_sizes(layer)}
         for mode in LoraMode:
             sizes = (FUSED_TOKENS,) if mode == LoraMode.FUSED else (SMALL_STEP, SMALL_STEP + 1, *tilings)
