@@ -112,12 +112,24 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_compiles_within_shared_memory(card, name, tmp_path):
-    fields, settings = MODELS[name]
+    run_offline(card, *MODELS[name], tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fields", "settings"),
+    [(LLAMA, {}), MODELS["fp8"], MODELS["awq-float16"], (MODELS["hybrid-blocks"][0], {}), MODELS["bert"]],
+)
+def test_start_up_launches_every_variant_of_a_kernel(fields, settings, tmp_path):
+    run_offline("sm_90", fields, settings, tmp_path, "--variants")
+
+
+def run_offline(card, fields, settings, tmp_path, *flags):
     (tmp_path / "config.json").write_text(json.dumps(fields))
     root = Path(__file__).parents[2]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([str(root / "src"), *filter(None, [os.environ.get("PYTHONPATH")])])
     command = [sys.executable, "-m", "tests.support.compiling", card, str(tmp_path), "--settings", json.dumps(settings)]
-    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    done = subprocess.run([*command, *flags], cwd=root, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     assert "prefill" in done.stdout

@@ -1,11 +1,14 @@
 """Compiles every kernel that a model's steps launch, for a GPU that is not here.
 
 Run it as `python -m tests.support.compiling CARD FOLDER...`, without TRITON_INTERPRET. It prints each kernel's shared
-memory, and fails if the card has less. Weights are random, so a folder needs only its config.json.
+memory, and fails if the card has less. Weights are random, so a folder needs only its config.json. With --variants it
+compiles nothing, and fails if a step launches a variant that start-up does not.
 """
 
 import argparse
+import itertools
 import json
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -14,7 +17,10 @@ from triton.backends.compiler import GPUTarget
 
 from manylora.config import EngineConfig
 from manylora.kernels.cuda import workspace
+from manylora.kernels.cuda.launch import _specialisation
+from manylora.kernels.cuda.work import Kind, LoraMode
 from manylora.layers.parallel import Ranks
+from manylora.models import FastPath
 from manylora.runner.runner import Runner
 
 CARDS = {
@@ -44,6 +50,28 @@ class OfflineCompiler:
             assert compiled.metadata.shared <= self.card.shared_memory, f"{kernel.__name__} needs too much"
 
 
+class Variants:
+    """Stands in for `launch`."""
+
+    def __init__(self, card):
+        self.card, self.seen = card, set()
+
+    def __call__(self, kernel, grid, *args, **options):
+        terms = [each for argument in args if isinstance(argument, tuple) for each in argument]
+        aligned = [each.data_ptr() % 16 == 0 for each in terms if isinstance(each, torch.Tensor)]
+        self.seen.add((kernel.__name__, *map(_specialisation, kernel.params, args), *aligned, *options.values()))
+
+    def check(self, steps):
+        warmed = set(self.seen)
+        for mode, kind in itertools.product(LoraMode, Kind):
+            for capacity in steps.capacities(mode, (1, 3, 4, 18, 33, 66, 130, 300), kind):
+                steps.run_idle(capacity, self)
+                if kind != Kind.PREFILL and steps.model.allows(FastPath.LAST_TOKENS):
+                    steps.run_idle(replace(steps.capacity(mode, 600, Kind.PREFILL), firsts=capacity), self)
+        assert self.seen == warmed, self.seen - warmed
+        print(*sorted({name for name, *_ in warmed}))
+
+
 @torch.inference_mode()
 def compile_model(folder, compiler, **settings):
     sizes = {"max_num_seqs": 16, "max_model_len": 128, "kv_cache_memory_bytes": 2**26, "adapter_memory": 2**20}
@@ -60,6 +88,8 @@ def compile_model(folder, compiler, **settings):
     ):
         runner = Runner(config, Ranks(), lambda _: None)
         runner.backend._launch_every_kernel(compiler)
+        if isinstance(compiler, Variants):
+            compiler.check(runner.backend._steps)
         runner.close()
 
 
@@ -68,7 +98,8 @@ if __name__ == "__main__":
     parser.add_argument("card", choices=CARDS)
     parser.add_argument("folders", nargs="+")
     parser.add_argument("--settings", type=json.loads, default={}, help="JSON for EngineConfig")
+    parser.add_argument("--variants", action="store_true")
     args = parser.parse_args()
-    compiler = OfflineCompiler(CARDS[args.card])
+    compiler = (Variants if args.variants else OfflineCompiler)(CARDS[args.card])
     for folder in args.folders:
         compile_model(folder, compiler, **args.settings)
