@@ -41,6 +41,7 @@ class Queue:
         self._warm = self._steps = self._starts_since_promotion = self._express_credit = 0
         self._shut_out: Sequence | None = None  # of a tenant that has nothing running, for lack of adapter memory
         self._idle_tenants: OrderedDict[object, int] = OrderedDict()  # since which step
+        self._all_decode = False  # in the last step, so there is no prompt to look for
         self._weights = 0.0
         self._now = 0.0
         """The service of a flow that has had its fair share. An idle flow saves up no credit beyond it."""
@@ -100,9 +101,10 @@ class Queue:
         now = self._now + tokens / self._weights
         if spans[0][0].flow.is_tenant:
             # After a step of one tenant's own, it would stay ahead of the rest, and newcomers would start in debt.
-            now = min(now, max(sequence.flow.served for sequence, _ in spans))
+            now = min(now, max(flow.served for flow in self._flows.values() if flow.running))
         self._now = max(self._now, now)
         self._steps += 1
+        self._all_decode = tokens == len(spans) == len(self.running)
         self._express_credit = min(self._express_credit + tokens, _EXPRESS_BURST * self._express_price)
 
     def awaiting(self, digest: str) -> list[Sequence]:
@@ -177,7 +179,8 @@ class Queue:
             return []
         largest, waiting = self._largest(), (flow for flow in self._flows.values() if flow.warm)
         if largest:
-            slowest = max(self._prompts(), key=service_after, default=None) if largest.is_tenant else None
+            prompts = self._prompts() if largest.is_tenant and not self._all_decode else []
+            slowest = max(prompts, key=service_after, default=None)
             crowded = [flow for flow in waiting if self._crowds(largest, flow) or (slowest and _passes(flow, slowest))]
         else:  # a backlog of requests for one token each has none running between steps
             crowded = [] if self.running else list(filter(self._is_quiet, waiting))
