@@ -128,6 +128,7 @@ def test_a_quiet_tenants_prompt_gets_a_step_to_itself_but_not_at_every_step():
     for step in range(60):
         engine.send(max_tokens=1, tenant=f"quiet-{step}")
         engine.turn()
+        assert engine.scheduler.is_express == (len(engine.plans[-1].token_ids) == 4)
     sizes = [len(plan.token_ids) for plan in engine.plans]
     assert sizes[0] == 4
     assert sizes.count(4) < len(sizes) / 3

@@ -73,6 +73,7 @@ class Engine:
         limits = self._runner.limits
         self._scheduler = Scheduler(limits, config.seed, config.online, _speculation(config, limits))
         self._compiler = Turns("manylora-grammars", threads=4, each=1)
+        self._uncompiled: dict[str, Request] = {}
         self._compiling: dict[str, tuple[Request, Future[Matcher]]] = {}
         self._pinning: dict[str, list[int]] = {}  # by digest, the calls that wait for its upload
         self._turned_away: list[Update] = []
@@ -106,6 +107,8 @@ class Engine:
             while self._read_inbox(patience):
                 step = scheduler.plan()
                 self._transfer()
+                if self._uncompiled and not scheduler.is_express:  # compiling would hold up a quiet tenant's step
+                    self._compile()
                 if in_flight and not step and self._more_is_coming:  # queue it behind the step in flight
                     patience, self._more_is_coming = _MORE_SECONDS, False
                     continue
@@ -181,13 +184,18 @@ class Engine:
         except RequestError as error:
             return self._turn_away(request, "error", error)
         if isinstance(params := request.params, Sampling) and params.grammar:
+            self._uncompiled[request.id] = request
+        else:
+            self._scheduler.add(request)
+
+    def _compile(self) -> None:
+        for request in self._uncompiled.values():
             size = request.adapter.vocab_size if request.adapter else self.info.vocab_size
             owner = request.tenant or request.fairness_id or (request.adapter and request.adapter.ref.digest)
             matcher = self._compiler.submit(owner, _start_matcher, self._matchers, request, size)
             self._compiling[request.id] = request, matcher
             self._then(matcher, partial(self._compiled, request))
-        else:
-            self._scheduler.add(request)
+        self._uncompiled.clear()
 
     @cached_property
     def _matchers(self) -> "Matchers":
@@ -205,7 +213,9 @@ class Engine:
             self._scheduler.add(request, matcher.result())
 
     def _abort(self, request_id: str) -> None:
-        if request_id in self._compiling:
+        if request_id in self._uncompiled:
+            self._turn_away(self._uncompiled.pop(request_id), "abort")
+        elif request_id in self._compiling:
             request, matcher = self._compiling.pop(request_id)
             matcher.cancel()
             self._turn_away(request, "abort")

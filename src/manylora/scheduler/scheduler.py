@@ -43,6 +43,8 @@ class Scheduler:
         self._rows = list(reversed(range(limits.rows)))
         if not limits.generates:  # pooling keeps nothing in a row, so the step in flight takes none from the next
             self._rows *= 2
+        self.is_express = False
+        """Whether the last step planned is a quiet tenant's own."""
         self._updates: list[Update] = []
         self._preemptions = self._prefix_queries = self._prefix_hits = self._steps = self._step_tokens = 0
 
@@ -98,6 +100,7 @@ class Scheduler:
         started = [sequence for sequence in claims if self._claim(sequence)]
         started = [sequence for sequence in started if sequence.row >= 0]
         express = queue.take_express(started)
+        self.is_express = bool(express)
         spans: list[tuple[Sequence, int]] = []
         budget = self._continue(express or queue.running, spans, queue.reserved_tokens())
         if preemptions == self._preemptions and not express:
