@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 from manylora.errors import RequestError
-from manylora.text.grammar import MAX_GRAMMAR_CHARACTERS, MAX_PROPERTIES, Matchers, compile_grammar, fill_masks
+from manylora.text.grammar import (
+    MAX_GRAMMAR_CHARACTERS,
+    MAX_PROPERTIES,
+    Matchers,
+    compile_grammar,
+    fill_masks,
+    is_compiled,
+)
 
 pydantic = pytest.importorskip("pydantic")  # absent where only the GPU tests run
 
@@ -96,6 +103,21 @@ def test_long_lists_of_choices_and_properties_are_followed_to_the_end(allowed_af
 def test_a_bad_grammar_is_refused_in_the_front_end(real, kind, value):
     with pytest.raises(RequestError, match=f"{kind} cannot be used"):
         compile_grammar(real("byte-level")[1].tokenizer, kind, value)
+
+
+def test_only_a_small_grammar_that_is_compiled_needs_no_thread(real, matchers, monkeypatch):
+    monkeypatch.setattr("manylora.text.grammar._QUICK_COPY_SECONDS", 1e9)
+    tokenizer = real("byte-level")[1].tokenizer
+    small, large = ({"enum": [f"known {n}" for n in range(count)]} for count in (3, 3000))
+    assert not is_compiled(tokenizer, "json", small)
+    grammar, _ = (compile_grammar(tokenizer, "json", schema) for schema in (small, large))
+    assert is_compiled(tokenizer, "json", small) and not is_compiled(tokenizer, "json", small, compact=True)
+    assert not is_compiled(tokenizer, "json", large) and not is_compiled(tokenizer, "json", Person)
+    assert not matchers.starts_at_once(grammar, SIZE)
+    matchers.start(grammar, SIZE, STOPS)
+    assert matchers.starts_at_once(grammar, SIZE)
+    monkeypatch.setattr("manylora.text.grammar._QUICK_COPY_SECONDS", 0)
+    assert not matchers.starts_at_once(grammar, SIZE)
 
 
 def test_a_dead_end_is_an_error_and_never_an_empty_mask(real, matchers):

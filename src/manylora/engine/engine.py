@@ -191,6 +191,8 @@ class Engine:
     def _compile(self) -> None:
         for request in self._uncompiled.values():
             size = request.adapter.vocab_size if request.adapter else self.info.vocab_size
+            if not request.generated and self._matchers.starts_at_once(params.grammar, size):
+                return self._scheduler.add(request, self._matchers.start(params.grammar, size, params.stop_token_ids))
             owner = request.tenant or request.fairness_id or (request.adapter and request.adapter.ref.digest)
             matcher = self._compiler.submit(owner, _start_matcher, self._matchers, request, size)
             self._compiling[request.id] = request, matcher

@@ -7,11 +7,11 @@ from typing import Any
 
 from manylora.errors import RequestError
 from manylora.frontend import replies
-from manylora.frontend.params import PoolingParams, SamplingParams, check_integer
+from manylora.frontend.params import PoolingParams, SamplingParams, StructuredOutputsParams, check_integer
 from manylora.frontend.target import Target
 from manylora.frontend.tracker import Entry
 from manylora.protocol import Grammar, Pooling, Sampling
-from manylora.text.grammar import compile_grammar
+from manylora.text.grammar import compile_grammar, is_compiled
 from manylora.text.prompts import need_tokenizer
 
 _GREEDY_BELOW = 1e-5
@@ -32,11 +32,7 @@ async def check_entries(entries: list[Entry]) -> list[Sampling | Pooling]:
     def check_params() -> dict[Any, tuple[Any, Sampling | Pooling]]:
         return {key: _check_params(entry.target, copy.copy(entry.params), key[2]) for key, entry in distinct.items()}
 
-    slow = any(
-        isinstance(params := entry.params, SamplingParams)
-        and (params.structured_outputs or params.guided_decoding or params.bad_words)
-        for entry in distinct.values()
-    )
+    slow = any(_is_slow(entry, reasoning) for (_, _, reasoning), entry in distinct.items())
     checked = await entries[0].target.run(check_params) if slow else check_params()
     shares: dict[Target, list[Entry]] = {entry.target: [] for entry in distinct.values()}
     found = []
@@ -51,6 +47,18 @@ async def check_entries(entries: list[Entry]) -> list[Sampling | Pooling]:
     for target, share in shares.items():
         _check_prompts(target, share)
     return found
+
+
+def _is_slow(entry: Entry, reasoning: str | None) -> bool:
+    if not isinstance(params := entry.params, SamplingParams):
+        return False
+    structured, tokenizer = params.structured_outputs or params.guided_decoding, entry.target.text.tokenizer
+    if params.bad_words or not structured:
+        return bool(params.bad_words)
+    if reasoning is not None or not tokenizer or not isinstance(structured, StructuredOutputsParams):
+        return True
+    compact, pattern = structured.disable_any_whitespace, structured.whitespace_pattern
+    return not is_compiled(tokenizer, *structured.constraint(), compact=compact, whitespace_pattern=pattern)
 
 
 def _reasoning_state(entry: Entry) -> str | None:

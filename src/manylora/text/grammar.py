@@ -1,10 +1,13 @@
 """Structured output through llguidance: the front end compiles a grammar, and the engine follows it token by token."""
 
 import functools
+import itertools
 import json
 import os
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +24,25 @@ MAX_PROPERTIES = 1000
 _PARSER_LIMITS: Any = {"max_items_in_row": 100_000, "step_max_items": 2_000_000, "step_lexer_fuel": 2_000_000}
 _COMPILED_GRAMMARS = 16
 _MASK_THREADS = 4
+_SMALL_SCHEMA = 2000
+"""In names, values and brackets."""
+_QUICK_COPY_SECONDS = 1e-4
 _PARAM = "structured_outputs"
+
+
+class _Recent:
+    """A function's recent results, which can be looked for without computing them."""
+
+    def __init__(self, compute: Callable[..., Any], size: int = 64) -> None:
+        self._compute, self._cell = compute, functools.lru_cache(size)(lambda *_: [])
+
+    def __call__(self, *key: Any) -> Any:
+        if not (cell := self._cell(*key)):
+            cell.append(self._compute(*key))
+        return cell[0]
+
+    def find(self, *key: Any) -> Any:
+        return next(iter(self._cell(*key)), None)
 
 
 def compile_grammar(
@@ -29,6 +50,19 @@ def compile_grammar(
 ) -> Grammar:
     """`kind` is a field of StructuredOutputsParams."""
     return Grammar(compile_source(tokenizer, kind, value, compact, whitespace_pattern), tokenizer.vocabulary.folder())
+
+
+def is_compiled(
+    tokenizer: Tokenizer, kind: str, value: Any, *, compact: bool = False, whitespace_pattern: str | None = None
+) -> bool:
+    """Whether `compile_grammar` would only look it up. That takes less than handing the work to a thread."""
+    try:
+        parts = [value] if isinstance(value, str) else json.JSONEncoder().iterencode(value)
+        text = "".join(itertools.islice(parts, _SMALL_SCHEMA))
+        fits = len(text) + len(whitespace_pattern or "") <= MAX_GRAMMAR_CHARACTERS
+        return fits and tokenizer.vocabulary.is_saved and bool(_source.find(kind, text, compact, whitespace_pattern))
+    except (ValueError, TypeError, RecursionError):
+        return False
 
 
 def compile_source(tokenizer: Tokenizer, kind: str, value: Any, compact: bool, whitespace_pattern: str | None) -> str:
@@ -83,7 +117,7 @@ def _check_size(schema: Any) -> None:
             pending += part
 
 
-@functools.lru_cache(64)
+@_Recent
 def _source(kind: str, text: str, compact: bool, whitespace_pattern: str | None) -> str:
     from llguidance import LLMatcher, grammar_from
 
@@ -183,6 +217,14 @@ def fill_masks(matchers: Sequence[Matcher], masks: np.ndarray) -> None:
             matcher._stuck, masks[row] = True, matcher._ends.valid
 
 
+@dataclass
+class _Compiled:
+    matcher: Any
+    end_token: int
+    copying: threading.Lock = field(default_factory=threading.Lock)
+    copy_seconds: float = float("inf")
+
+
 class Matchers:
     """Starts matchers, from any thread. It keeps recent grammars compiled, and recent tokenizers' tries."""
 
@@ -190,17 +232,24 @@ class Matchers:
         from llguidance import LLExecutor
 
         self._tokenizer = functools.lru_cache(8)(_open_tokenizer)
-        self._compiled = functools.lru_cache(_COMPILED_GRAMMARS)(self._compile)
+        self._compiled = _Recent(self._compile, _COMPILED_GRAMMARS)
         self._ends = functools.lru_cache(_COMPILED_GRAMMARS)(_Ends)
         self._opening = threading.Lock()
         self._executor = LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
 
     def start(self, grammar: Grammar, vocab_size: int, stop_token_ids: frozenset[int]) -> Matcher:
-        compiled, end_token, copying = self._compiled(grammar, vocab_size)
-        with copying:
-            return Matcher(compiled.deep_copy(), self._ends(end_token, vocab_size, stop_token_ids), self._executor)
+        compiled = self._compiled(grammar, vocab_size)
+        with compiled.copying:
+            started = time.perf_counter()
+            copy = compiled.matcher.deep_copy()
+            compiled.copy_seconds = min(compiled.copy_seconds, time.perf_counter() - started)
+        return Matcher(copy, self._ends(compiled.end_token, vocab_size, stop_token_ids), self._executor)
 
-    def _compile(self, grammar: Grammar, vocab_size: int) -> tuple[Any, int, Any]:
+    def starts_at_once(self, grammar: Grammar, vocab_size: int) -> bool:
+        compiled = self._compiled.find(grammar, vocab_size)
+        return compiled is not None and compiled.copy_seconds < _QUICK_COPY_SECONDS
+
+    def _compile(self, grammar: Grammar, vocab_size: int) -> _Compiled:
         from llguidance import LLMatcher, LLParserLimits
 
         try:
@@ -212,7 +261,7 @@ class Matchers:
         if matcher.is_error():
             raise RequestError(f"The structured output cannot be used: {_brief(matcher.get_error())}", _PARAM)
         matcher.compute_bitmask()  # the costliest, which each copy then has ready
-        return matcher, tokenizer.eos_token, threading.Lock()
+        return _Compiled(matcher, tokenizer.eos_token)
 
 
 def _open_tokenizer(folder: str, vocab_size: int) -> Any:

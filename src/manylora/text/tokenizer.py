@@ -88,6 +88,10 @@ class Vocabulary:
         tokens = [token for index in self.special_ids if (token := self.added_tokens[index]) != token.lower()]
         return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
 
+    @property
+    def is_saved(self) -> bool:
+        return self._saved is not None
+
     def folder(self) -> str:
         """A private copy for the engine's grammar matchers, since an adapter's own folder may change."""
         with self._saving:
