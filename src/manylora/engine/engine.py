@@ -183,18 +183,21 @@ class Engine:
             self._runner.check(request)
         except RequestError as error:
             return self._turn_away(request, "error", error)
-        if isinstance(params := request.params, Sampling) and params.grammar:
-            self._uncompiled[request.id] = request
+        if not (isinstance(params := request.params, Sampling) and params.grammar):
+            return self._scheduler.add(request)
+        size = self._vocab_size(request)
+        if not request.generated and self._matchers.starts_at_once(params.grammar, size):
+            self._scheduler.add(request, self._matchers.start(params.grammar, size, params.stop_token_ids))
         else:
-            self._scheduler.add(request)
+            self._uncompiled[request.id] = request
+
+    def _vocab_size(self, request: Request) -> int:
+        return request.adapter.vocab_size if request.adapter else self.info.vocab_size
 
     def _compile(self) -> None:
         for request in self._uncompiled.values():
-            size = request.adapter.vocab_size if request.adapter else self.info.vocab_size
-            if not request.generated and self._matchers.starts_at_once(params.grammar, size):
-                return self._scheduler.add(request, self._matchers.start(params.grammar, size, params.stop_token_ids))
             owner = request.tenant or request.fairness_id or (request.adapter and request.adapter.ref.digest)
-            matcher = self._compiler.submit(owner, _start_matcher, self._matchers, request, size)
+            matcher = self._compiler.submit(owner, _start_matcher, self._matchers, request, self._vocab_size(request))
             self._compiling[request.id] = request, matcher
             self._then(matcher, partial(self._compiled, request))
         self._uncompiled.clear()
