@@ -23,10 +23,10 @@ class Promised(Changed):
 @pytest.mark.parametrize(
     ("family", "expected"),
     [
-        (XLMRoberta, ~FastPath(0)),
+        (XLMRoberta, ~FastPath.LAST_TOKENS),
         (Qwen3, ~FastPath.FIRST_TOKENS),
-        (Gemma4, ~FastPath.FIRST_TOKENS),
-        (Renamed, ~FastPath(0)),
+        (Gemma4, FastPath.FUSED_PRODUCT | FastPath.MIXED_HEADS),
+        (Renamed, ~FastPath.LAST_TOKENS),
         (Changed, FastPath(0)),
         (Promised, FastPath.MIXED_HEADS),
     ],
