@@ -1,5 +1,6 @@
 """The whole engine on the Triton kernels: interpreted on a CPU, and through graph replay on a GPU."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import triton
 
 from manylora.kernels.cuda import cudnn
 from manylora.layers import Batch
+from manylora.runner.gpu.steps import Steps
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import build_case
 from tests.support.tiny import SPREAD, reference_model, save_adapter, save_llama
@@ -118,6 +120,19 @@ def test_a_long_prompt_in_several_steps(tmp_path):
     if torch.cuda.get_device_capability() >= (9, 0):
         assert {call.kwargs["causal"] for call in attend.call_args_list} == {True, False}
     assert answer.gap(reference_model(base, folder).cuda()) < 0.05 < 0.15 < answer.gap(reference_model(base).cuda())
+
+
+@pytest.mark.gpu
+def test_no_garbage_is_collected_during_a_capture(tiny_llama, monkeypatch):
+    seen, run = set(), Steps.run
+
+    def watched(*args, **options):
+        seen.add((torch.cuda.is_current_stream_capturing(), gc.isenabled()))
+        return run(*args, **options)
+
+    monkeypatch.setattr(Steps, "run", watched)
+    with Driver(tiny_llama, dtype="float32", max_num_batched_tokens=50, **SMALL):
+        assert seen == {(False, True), (True, False)} and gc.isenabled()
 
 
 @pytest.mark.gpu

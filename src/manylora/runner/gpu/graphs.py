@@ -1,5 +1,6 @@
 """CUDA graphs, for every step that is small enough to gain by them."""
 
+import gc
 import itertools
 from bisect import bisect_left
 from typing import NamedTuple
@@ -51,12 +52,16 @@ def capture(steps: Steps, limits: Limits) -> dict[tuple[LoraMode, Kind], list[Gr
 
 def _capture(steps: Steps, capacity: Capacity, pool: tuple[int, int], hidden: Tensor) -> Graph:
     graph, buffer = torch.cuda.CUDAGraph(), steps.idle_buffer(capacity)
+    collects = gc.isenabled()
+    gc.disable()  # freeing an earlier engine's graphs would spoil the capture
     graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
     try:
         states = steps.run(capacity, buffer)
         hidden[: len(states)] = states
     finally:
         graph.capture_end()
+        if collects:
+            gc.enable()
     return Graph(graph, capacity, buffer, hidden)
 
 
