@@ -33,7 +33,7 @@ def line(custom_id, model, url="/v1/completions", **body):
 
 
 def results_in(path):
-    return [json.loads(text) for text in path.read_text().splitlines()]
+    return [json.loads(text) for text in path.read_bytes().splitlines()]  # as text, it would split at U+0085 too
 
 
 def gap(result, model):
@@ -128,7 +128,7 @@ def test_a_run_resumes_after_an_outage_and_a_torn_write(llm, tiny_adapters, tmp_
         patch.setattr(llm._engine.catalog, "load", busy)
         assert run(llm, tmp_path, modules) == 3
     journal = tmp_path / "out.jsonl.partial"
-    kept = [json.loads(entry.partition("\t")[2]) for entry in journal.read_text().splitlines()[1:-1]]
+    kept = [json.loads(entry.partition(b"\t")[2]) for entry in journal.read_bytes().splitlines()[1:-1]]
     journal.write_bytes(journal.read_bytes()[:-20])
     (tmp_path / "in.jsonl").write_text(requests + "\n" + line("more", "a"))
     with pytest.raises(ConfigError, match="another input or model"):
@@ -193,7 +193,7 @@ def test_ten_thousand_lines_over_two_hundred_adapters_survive_a_kill(tiny_llama,
     with psutil.Popen(arguments) as first:
         early, middle = memory_after(first, 1500), memory_after(first, 5000)
         first.kill()
-    kept = [json.loads(entry.partition("\t")[2]) for entry in journal.read_text().splitlines()[1:-1]]
+    kept = [json.loads(entry.partition(b"\t")[2]) for entry in journal.read_bytes().splitlines()[1:-1]]
     with psutil.Popen(arguments) as second:
         late = memory_after(second, 9000)
     print(f"MiB in use after 1,500, 5,000 and 9,000 lines: {early >> 20}, {middle >> 20}, {late >> 20}")
