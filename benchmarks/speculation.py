@@ -20,7 +20,7 @@ TASKS = {
     "inventing": ("Here is a list of unusual words:", {"temperature": 1.5, "seed": 0}),
 }
 METHODS = {"none": None, "ngram": {"method": "ngram", "prompt_lookup_min": 2}, "suffix": {"method": "suffix"}}
-TOKENS, ROUNDS = 80, 7
+TOKENS, FEWEST_ROUNDS, SECONDS = 80, 7, 5
 
 
 def main(model="HuggingFaceTB/SmolLM2-135M-Instruct", device="auto"):
@@ -29,7 +29,8 @@ def main(model="HuggingFaceTB/SmolLM2-135M-Instruct", device="auto"):
     for task, (prompt, settings) in TASKS.items():
         params = SamplingParams(max_tokens=TOKENS, ignore_eos=True, **settings)
         seconds, answers = {name: [] for name in engines}, {}
-        for turn in range(ROUNDS):
+        stop, before = time.monotonic() + SECONDS, {name: llm.llm_engine.stats for name, llm in engines.items()}
+        while (turn := len(seconds["none"])) < FEWEST_ROUNDS or time.monotonic() < stop:
             for name, llm in engines.items():  # in turn, so that all meet the same noise
                 fresh = {"prompt": prompt, "cache_salt": str(turn)}  # no round may learn from an earlier one's answer
                 start = time.perf_counter()
@@ -38,7 +39,12 @@ def main(model="HuggingFaceTB/SmolLM2-135M-Instruct", device="auto"):
         plain = statistics.median(seconds["none"])
         for name, times in seconds.items():
             median, same = statistics.median(times), answers[name] == answers["none"]
-            print(f"{task}, {name}: {TOKENS / median:.1f} tokens/s, {plain / median:.2f} times; same answer: {same}")
+            stats = engines[name].llm_engine.stats
+            right, guessed = stats.accepted - before[name].accepted, stats.guessed - before[name].guessed
+            print(
+                f"{task}, {name}: {TOKENS / median:.1f} tokens/s, {plain / median:.3f} times; "
+                f"{right} of {guessed} guesses right in {turn} rounds; same answer: {same}"
+            )
 
 
 if __name__ == "__main__":

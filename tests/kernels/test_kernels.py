@@ -43,6 +43,12 @@ def bench(request):
     return Bench(*request.param)
 
 
+@pytest.fixture
+def low_threshold(monkeypatch):
+    """LoRA adds in place from a size that the interpreter can manage."""
+    monkeypatch.setattr("manylora.kernels.cuda.products.SIDE_BY_SIDE", 512)
+
+
 class Bench:
     """The kernels under test beside the naive ones, which work in float32 on the same rounded inputs."""
 
@@ -115,7 +121,9 @@ def floats(*tensors):
     [(1, 1, 1, 1, 1, 1), (3, 1, 2, 2, 1, 18), (70, 1, 2, 2, 440, 65), *[(9, 1, 2, 2, 3, 4100)] * ON_GPU],
     ids=sum,
 )
-def test_linear(bench, counts, extras):
+def test_linear(bench, counts, extras, request):
+    if not ON_GPU:
+        request.getfixturevalue("low_threshold")
     inputs, widths = (4096, (1024, 528, 256)) if ON_GPU else (280, (40, 24, 20))
 
     def adapter(*ranks):
@@ -190,7 +198,7 @@ def test_activate(bench, activation, gated):
 @pytest.mark.parametrize(
     ("widths", "gated"), [((80, 80), True), ((160,), True), ((72,), False), ((48, 112), True)], ids=str
 )
-def test_expansion_inside_the_activation(bench, widths, gated):
+def test_expansion_inside_the_activation(bench, low_threshold, widths, gated):
     def adapter(*ranks):
         return {
             site: {
@@ -218,7 +226,7 @@ def test_expansion_inside_the_activation(bench, widths, gated):
     [((256, 128, 128), None, False), ((128,), "gelu", False), ((128, 128), "silu", True)],
     ids=str,
 )
-def test_fused_product(bench, monkeypatch, widths, activation, gated):
+def test_fused_product(bench, low_threshold, monkeypatch, widths, activation, gated):
     if ON_GPU and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs Hopper")
     monkeypatch.setattr("manylora.kernels.cuda.work.FUSED_TOKENS", 513)

@@ -15,7 +15,7 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 CARD = read_card(DEVICE)
 OUTPUTS, INPUTS = (1040, 2112) if ON_GPU else (24, 416)
-TOKENS = (1, 16, 17, 50, 100, 256, 700) if ON_GPU else (3,)
+TOKENS = (1, 8, 9, 16, 17, 50, 100, 256, 700) if ON_GPU else (3,)
 ERROR = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
 """Relative to a row's norm: a few roundings of the type."""
 HALF = [pytest.param(dtype, marks=pytest.mark.gpu) for dtype in (torch.bfloat16, torch.float16)]

@@ -31,6 +31,7 @@ CARDS = {
     "sm_100": workspace.Card(100, 148, 232_448),
     "sm_120": workspace.Card(120, 170, 101_376),
 }
+LARGER = (700, 1500, 2560)
 
 
 class OfflineCompiler:
@@ -64,7 +65,9 @@ class Variants:
     def check(self, steps):
         warmed = set(self.seen)
         for mode, kind in itertools.product(LoraMode, Kind):
-            for capacity in steps.capacities(mode, (1, 3, 4, 18, 33, 66, 130, 300), kind):
+            for capacity in steps.capacities(
+                mode, (1, 3, 4, 18, 33, 66, 130, 300, *(LARGER if kind == Kind.PREFILL else ())), kind
+            ):
                 steps.run_idle(capacity, self)
                 if kind != Kind.PREFILL and steps.model.allows(FastPath.LAST_TOKENS):
                     steps.run_idle(replace(steps.capacity(mode, 600, Kind.PREFILL), firsts=capacity), self)
@@ -87,7 +90,7 @@ def compile_model(folder, compiler, **settings):
         ),
     ):
         runner = Runner(config, Ranks(), lambda _: None)
-        runner.backend._launch_every_kernel(compiler)
+        runner.backend._launch_every_kernel(compiler, step_tokens=4096)
         if isinstance(compiler, Variants):
             compiler.check(runner.backend._steps)
         runner.close()

@@ -148,7 +148,6 @@ def decode(
     QUERIES: tl.constexpr, KEYS: tl.constexpr, MERGED: tl.constexpr,
 ):  # fmt: skip
     """The heads that share one KV head, over one split of a context. The last split to finish merges them all."""
-    overlap.admit_next()
     kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     item = load_item(items, index, DECODE)
     token, position, split, splits = item.token.to(tl.int64), item.position, item.split, item.splits
@@ -171,6 +170,7 @@ def decode(
         values + kv_head * SIZE, KV_HEADS * SIZE, pages, oldest, start, stop, position, scale,
         True, False, REACH, SOFT_CAP, SIZE, KEYS,
     )  # fmt: skip
+    overlap.admit_next()
     target = out + (token * HEADS + kv_head * GROUP) * SIZE
     if splits == 1:
         _finish(target + g[:, None] * SIZE + d, acc, row_sum, queries, mask, SIZE, GATED)

@@ -51,6 +51,13 @@ def follow():
 
 
 @triton.jit
+def follow_and_hold():
+    """For a short kernel between products. Admitted sooner, the next one would pile up on the first free processors."""
+    wait()
+    admit_next()
+
+
+@triton.jit
 def leave():
     """For a program that ends without having waited."""
     if tl.program_id(0) == 0:

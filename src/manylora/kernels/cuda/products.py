@@ -13,7 +13,16 @@ from manylora.kernels.cuda.fp8 import LONGEST_ROW, Fp8, Rounded
 from manylora.kernels.cuda.launch import Launch
 from manylora.kernels.cuda.packed import Packed
 from manylora.kernels.cuda.tiling import Plan, product_of
-from manylora.kernels.cuda.work import CROWD, FUSED_ROWS, MOST_SPLITS, SMALL_STEP, Capacity, LoraMode, Sections
+from manylora.kernels.cuda.work import (
+    CROWD,
+    FUSED_ROWS,
+    MOST_SPLITS,
+    SIDE_BY_SIDE,
+    SMALL_STEP,
+    Capacity,
+    LoraMode,
+    Sections,
+)
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
 from manylora.kernels.interface import Activation, LinearWeights, Pending, Product
@@ -41,8 +50,8 @@ class Products:
     def __init__(self, workspace: Workspace, capacity: Capacity, sections: Sections, launch: Launch) -> None:
         self._workspace, self._capacity, self._launch = workspace, capacity, launch
         self._work = workspace.arena, sections.lora_counts, sections.lora_items
-        self._small, self._extras = capacity.tokens <= SMALL_STEP, capacity.mode == LoraMode.EXTRAS
-        by_size = _FEW if capacity.tokens <= CROWD else _SMALL if self._small else _LARGE
+        self._beside, self._extras = capacity.tokens <= SIDE_BY_SIDE, capacity.mode == LoraMode.EXTRAS
+        by_size = _FEW if capacity.tokens <= CROWD else _SMALL if self._beside else _LARGE
         self._shrinking, self._expanding = _FUSED if capacity.mode == LoraMode.FUSED else by_size
         self._rows = capacity.tile_rows
         self._rounded: tuple[Tensor, Rounded] | None = None
@@ -65,6 +74,8 @@ class Products:
 
     def _plan(self, x: Tensor, weights: LinearWeights) -> Plan | None:
         """For a product of our own, which can be left in terms."""
+        if self._capacity.tokens > SMALL_STEP:
+            return None
         weight, bias = weights.weight, weights.bias
         if isinstance(weight, Dense):
             return dense.plan(x, weight.tensor, bias, self._workspace.card)
@@ -74,13 +85,13 @@ class Products:
 
     def linear(self, x: Tensor, weights: LinearWeights) -> Product:
         if not self._capacity.mode:
-            plan = self._plan(x, weights) if self._small else None
+            plan = self._plan(x, weights)
             return plan.product(self._launch) if plan else Product(self._base(x, weights))
         x = x.contiguous()
         scratch = self._workspace.scratch
-        if not self._small or self._capacity.scratch > len(scratch):
+        if not self._beside or self._capacity.scratch > len(scratch):
             scratch = scratch.new_empty(self._capacity.scratch)
-        if self._small:
+        if self._beside:
             return self._side_by_side(x, scratch, weights)
         self._shrink(x, scratch, weights)
         if self._capacity.mode == LoraMode.FUSED:
