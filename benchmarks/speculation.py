@@ -1,8 +1,9 @@
-"""One stream's speed with and without speculative decoding, on a task that copies and on one that does not.
+"""One stream's speed with and without speculative decoding, where guesses are right, absent and wrong.
 
 Usage: python benchmarks/speculation.py [MODEL] [DEVICE]
 """
 
+import random
 import statistics
 import sys
 import time
@@ -15,12 +16,14 @@ PASSAGE = (
     "weekdays only. Visitors who stay for more than a week get a tenth off, and may leave a dinghy in the shed behind "
     "the chandlery. The showers take tokens, which the office and the bakery both sell."
 )
+DIGITS = "".join(random.Random(0).choices("0123456789", k=200))
 TASKS = {
     "copying": (f"Original text:\n{PASSAGE}\n\nThe same text again, word for word:\nThe harbour", {"temperature": 0}),
     "inventing": ("Here is a list of unusual words:", {"temperature": 1.5, "seed": 0}),
+    "misleading": (f"Random digits: {DIGITS}", {"top_k": 10, "seed": 0}),
 }
 METHODS = {"none": None, "ngram": {"method": "ngram", "prompt_lookup_min": 2}, "suffix": {"method": "suffix"}}
-TOKENS, FEWEST_ROUNDS, SECONDS = 80, 7, 5
+TOKENS, FEWEST_ROUNDS, SECONDS = 80, 7, 4
 
 
 def main(model="HuggingFaceTB/SmolLM2-135M-Instruct", device="auto"):

@@ -46,7 +46,7 @@ def bench(request):
 @pytest.fixture
 def low_threshold(monkeypatch):
     """LoRA adds in place from a size that the interpreter can manage."""
-    monkeypatch.setattr("manylora.kernels.cuda.products.SIDE_BY_SIDE", 512)
+    monkeypatch.setattr("manylora.kernels.cuda.workspace._SIDE_BY_SIDE", 512)
 
 
 class Bench:
@@ -328,6 +328,13 @@ def test_attend(bench, name):
     check_attention(
         bench, counts, starts if ATTENTIONS[name].get("paged", True) else [0] * len(counts), 0, **ATTENTIONS[name]
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [{}, {"reach": 150, "sinks": True}], ids=["full", "window"])
+def test_few_sequences_decode_over_long_contexts(shape):
+    starts = [0, 127, 128, 1000, 20_000]
+    check_attention(Bench("cuda", torch.bfloat16), [1] * 5, starts, 0, heads=8, head_size=128, **shape)
 
 
 @pytest.mark.parametrize("paged", [True, False])

@@ -31,7 +31,7 @@ CARDS = {
     "sm_100": workspace.Card(100, 148, 232_448),
     "sm_120": workspace.Card(120, 170, 101_376),
 }
-LARGER = (700, 1500, 2560)
+LARGER = (700, 1500, 1800)
 
 
 class OfflineCompiler:
@@ -90,7 +90,7 @@ def compile_model(folder, compiler, **settings):
         ),
     ):
         runner = Runner(config, Ranks(), lambda _: None)
-        runner.backend._launch_every_kernel(compiler, step_tokens=4096)
+        runner.backend._launch_every_kernel(compiler)
         if isinstance(compiler, Variants):
             compiler.check(runner.backend._steps)
         runner.close()

@@ -170,7 +170,7 @@ def decode(
         values + kv_head * SIZE, KV_HEADS * SIZE, pages, oldest, start, stop, position, scale,
         True, False, REACH, SOFT_CAP, SIZE, KEYS,
     )  # fmt: skip
-    overlap.admit_next()
+    overlap.admit_next()  # only now, for the reason that `wait_then_admit` gives
     target = out + (token * HEADS + kv_head * GROUP) * SIZE
     if splits == 1:
         _finish(target + g[:, None] * SIZE + d, acc, row_sum, queries, mask, SIZE, GATED)

@@ -102,7 +102,7 @@ def row_warps(width: int) -> int:
 @triton.jit
 def round_rows(x, codes, scales, width, COLUMNS: tl.constexpr):
     token, n = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
-    overlap.follow_and_hold()
+    overlap.wait_then_admit()
     e4m3.store_rounded(codes, scales, tl.load(x + token * width + n, n < width, 0.0), token, n, width)
 
 

@@ -59,7 +59,7 @@ def norm(
     token, n = tl.program_id(0) // EACH, tl.arange(0, COLUMNS)
     inside, at = n < width, tl.program_id(0).to(tl.int64) * width + n
     gain = norm_tensor(weight, arena, adapters, token, site, SCALE, n, inside)
-    overlap.follow_and_hold()
+    overlap.wait_then_admit()
     x = load_product(terms, at, inside)
     if residual is not None:
         x += tl.load(residual + at, inside, 0.0)
@@ -82,7 +82,7 @@ def activate(out, codes, scales, terms, width, KIND: tl.constexpr, GATED: tl.con
     token = (tl.program_id(0) // blocks).to(tl.int64)
     n = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
     at = token * width * (1 + GATED) + n
-    overlap.follow_and_hold()
+    overlap.wait_then_admit()
     x = activation(load_product(terms, at, n < width), KIND)
     if GATED:
         x *= load_product(terms, at + width, n < width)
@@ -122,7 +122,7 @@ def prepare_heads(
         cos, sin = tl.load(angles, pair < TURNED, 1.0), tl.load(angles + TURNED, pair < TURNED, 0.0)
     if keys is not None and KV_HEADS > 0:
         page = tl.load(page_table + row * table_width + position // PAGE, row >= 0, 0).to(tl.int64)
-    overlap.follow_and_hold()
+    overlap.wait_then_admit()
     low, high = load_product(terms, at + low_at, mask), load_product(terms, at + high_at, mask)
 
     if query_norm is not None:

@@ -17,6 +17,7 @@ from manylora.kernels.interface import AttentionWeights, DeltaWeights, Product
 _ROTATED = 1024
 """Pairs of values that one program of `prepare_heads` takes."""
 _STATE_LINES = 32
+_FEW_SEQUENCES = 32
 
 
 class Mixers:
@@ -65,12 +66,13 @@ class Mixers:
             )  # fmt: skip
         if capacity.decodes:
             group = next_power_of_2(weights.heads // weights.kv_heads)
+            block = tiles.decode if capacity.tokens > _FEW_SEQUENCES else tiles.long_decode
             self._launch(
                 attention.decode, (capacity.decodes * weights.kv_heads,),
                 *tensors, self._step.decodes, workspace.decode_partials, workspace.decode_arrivals, *shape,
-                weights.reach, weights.soft_cap, group, max(tiles.decode.queries, group), tiles.decode.keys,
+                weights.reach, weights.soft_cap, group, max(block.queries, group), block.keys,
                 max(1, 4096 // (group * padded(size))),
-                num_warps=tiles.decode.warps, num_stages=tiles.decode.stages,
+                num_warps=block.warps, num_stages=block.stages,
             )  # fmt: skip
         return out
 

@@ -51,7 +51,7 @@ def follow():
 
 
 @triton.jit
-def follow_and_hold():
+def wait_then_admit():
     """For a short kernel between products. Admitted sooner, the next one would pile up on the first free processors."""
     wait()
     admit_next()

@@ -18,9 +18,9 @@ from manylora.kernels.formats import Codes, Kind
 from manylora.kernels.interface import Launch, launch
 
 _TILINGS = (
-    Tiling(8, 64, 2, 4, 4, 512),
-    Tiling(16, 128, 4, 5, 4, 512),
-    Tiling(32, 128, 4, 3, 2, 512),
+    Tiling(8, 64, 2, 4, 4, 512),  # two warps avoid Hopper's warpgroup products, each of which is waited for
+    Tiling(16, 64, 2, 4, 4, 512),
+    Tiling(32, 128, 4, 3, 4, 512),
     Tiling(64, 128, 8, 3, 2, 512),
 )
 _FLOAT32_TILINGS = (Tiling(16, 32, 4, 2, 4, 128),)

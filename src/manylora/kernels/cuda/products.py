@@ -13,16 +13,7 @@ from manylora.kernels.cuda.fp8 import LONGEST_ROW, Fp8, Rounded
 from manylora.kernels.cuda.launch import Launch
 from manylora.kernels.cuda.packed import Packed
 from manylora.kernels.cuda.tiling import Plan, product_of
-from manylora.kernels.cuda.work import (
-    CROWD,
-    FUSED_ROWS,
-    MOST_SPLITS,
-    SIDE_BY_SIDE,
-    SMALL_STEP,
-    Capacity,
-    LoraMode,
-    Sections,
-)
+from manylora.kernels.cuda.work import CROWD, FUSED_ROWS, MOST_SPLITS, SMALL_STEP, Capacity, LoraMode, Sections
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
 from manylora.kernels.interface import Activation, LinearWeights, Pending, Product
@@ -50,7 +41,7 @@ class Products:
     def __init__(self, workspace: Workspace, capacity: Capacity, sections: Sections, launch: Launch) -> None:
         self._workspace, self._capacity, self._launch = workspace, capacity, launch
         self._work = workspace.arena, sections.lora_counts, sections.lora_items
-        self._beside, self._extras = capacity.tokens <= SIDE_BY_SIDE, capacity.mode == LoraMode.EXTRAS
+        self._beside, self._extras = capacity.tokens <= workspace.side_by_side, capacity.mode == LoraMode.EXTRAS
         by_size = _FEW if capacity.tokens <= CROWD else _SMALL if self._beside else _LARGE
         self._shrinking, self._expanding = _FUSED if capacity.mode == LoraMode.FUSED else by_size
         self._rows = capacity.tile_rows

@@ -16,8 +16,6 @@ ITEM = 8
 """Integers in a listed item, padded."""
 SMALL_STEP = 512
 """Up to this many tokens a step is bound by memory and launches."""
-SIDE_BY_SIDE = 2048
-"""Up to this many, LoRA gains more by running beside the base product than it loses by writing a term of its own."""
 
 GRAIN = 1024
 """cuDNN plans each shape anew, so it takes only multiples of this many queries, and of twice as many earlier keys."""

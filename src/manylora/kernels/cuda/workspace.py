@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from manylora.kernels.cuda.work import FUSED_ROWS, PARTS, RANK_CHUNK, SHRINK_JOBS, Geometry
+from manylora.kernels.cuda.work import FUSED_ROWS, PARTS, RANK_CHUNK, SHRINK_JOBS, SMALL_STEP, Geometry
 from manylora.kernels.interface import AttentionWeights
 
 SCRATCH = 2**22
 """Elements of LoRA scratch that graphs share. A step that needs more runs outside them."""
+_SIDE_BY_SIDE = 1536
+"""Up to this many tokens, LoRA gains more by running beside the base product than it loses by writing its own term."""
 
 
 def padded(head_size: int) -> int:
@@ -61,24 +63,27 @@ class Tiles(NamedTuple):
     short_prefill: Tile
     """For small steps, which large tiles would not spread over the whole GPU."""
     decode: Tile
+    long_decode: Tile
+    """For few sequences. Their steps take long only if their contexts are long."""
 
 
 def choose_tiles(head_size: int, itemsize: int, card: Card) -> Tiles:
     if (head_size, itemsize, card.capability) == (128, 2, 90):
-        return Tiles(Tile(128, 64, 8, 2, registers=128), Tile(64, 64, 4, 3), Tile(16, 64, 4, 2))
+        return Tiles(Tile(128, 64, 8, 2, registers=128), Tile(64, 64, 4, 3), Tile(16, 64, 4, 2), Tile(16, 128, 4, 2))
     head_bytes, large = head_size * itemsize, card.has_large_memory
     if head_bytes <= 256:
         prefill, decode = (
             (Tile(64, 64, 4, 3), Tile(16, 32, 2, 3)) if large else (Tile(64, 64, 4, 2), Tile(16, 64, 4, 2))
         )
-        return Tiles(prefill, prefill, decode)
+        return Tiles(prefill, prefill, decode, decode)
     if head_bytes <= 512:
         prefill = Tile(64, 32, 4, 3) if large else Tile(32, 32, 4, 2)
     elif head_bytes <= 1024:
         prefill = Tile(32, 32, 4, 2) if large else Tile(16, 16, 4, 2)
     else:
         prefill = Tile(16, 16, 4, 1)
-    return Tiles(prefill, prefill, prefill._replace(queries=16))
+    decode = prefill._replace(queries=16)
+    return Tiles(prefill, prefill, decode, decode)
 
 
 class Workspace:
@@ -90,6 +95,7 @@ class Workspace:
         self.rounds_early = False
         """Norms and activations also give their output in FP8, for the product that follows."""
         self.side = torch.cuda.Stream(device, priority=-1) if arena.is_cuda else None
+        self.side_by_side = _SIDE_BY_SIDE
         sizes, kv_heads = {layer.head_size for layer in attentions}, [layer.kv_heads for layer in attentions] or [1]
         self.tiles = {size: choose_tiles(padded(size), arena.itemsize, self.card) for size in sizes}
         self.geometry = Geometry(
@@ -106,6 +112,10 @@ class Workspace:
         self.shrink_partials = torch.empty(SHRINK_JOBS * PARTS * FUSED_ROWS * RANK_CHUNK, device=device)
         self.shrink_arrivals = torch.zeros(SHRINK_JOBS * PARTS, dtype=torch.int32, device=device)
         self.scratch = arena.new_empty(SCRATCH)
+
+    def fit(self, step_tokens: int) -> None:
+        """Side by side, a token takes twice the memory, so such steps must be well short of the largest."""
+        self.side_by_side = min(max(step_tokens // 4, SMALL_STEP), _SIDE_BY_SIDE)
 
     def most_decodes(self, rows: int) -> int:
         return rows + self.geometry.decode_items if self.geometry.paged else 0

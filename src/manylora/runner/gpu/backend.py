@@ -16,16 +16,7 @@ from manylora.kernels.cuda.launch import Compiler, Launch, launch
 from manylora.kernels.cuda.masks import mask
 from manylora.kernels.cuda.sampling import sample
 from manylora.kernels.cuda.standings import standings
-from manylora.kernels.cuda.work import (
-    FUSED_TOKENS,
-    SIDE_BY_SIDE,
-    SMALL_STEP,
-    Kind,
-    LoraMode,
-    Work,
-    lora_mode,
-    step_kind,
-)
+from manylora.kernels.cuda.work import FUSED_TOKENS, SMALL_STEP, Kind, LoraMode, Work, lora_mode, step_kind
 from manylora.kernels.formats import Codes, Dense
 from manylora.kernels.interface import Group, Knob, Mix, Spans, Weight
 from manylora.layers import Linear
@@ -121,14 +112,15 @@ class GpuBackend:
     def _warm_up(self, limits: Limits) -> None:
         """Compile every kernel that a step can need, many at once, and then launch each."""
         steps, compiler = self._steps, Compiler(self.device)
-        self._launch_every_kernel(compiler, limits.step_tokens)
+        steps.workspace.fit(limits.step_tokens)
+        self._launch_every_kernel(compiler)
         card, arena = steps.workspace.card, steps.workspace.arena
         longest = cudnn.prepare(steps.attentions, card, limits.step_tokens, limits.length, arena)
         steps.geometry = steps.geometry._replace(longest_cudnn=longest)
         compiler.wait()
-        self._launch_every_kernel(launch, limits.step_tokens)
+        self._launch_every_kernel(launch)
 
-    def _launch_every_kernel(self, launch: Launch, step_tokens: int) -> None:
+    def _launch_every_kernel(self, launch: Launch) -> None:
         steps = self._steps
         sample(torch.zeros(1, 16, device=self.device), torch.zeros(1, len(Knob), device=self.device), launch)
         words = torch.zeros(1, 1, dtype=torch.int32, device=self.device)
@@ -142,9 +134,9 @@ class GpuBackend:
             one = steps.capacity(LoraMode.NONE, 1, Kind.DECODE)
             steps.run_idle(replace(one, firsts=one), launch)
         tilings = {size for layer in steps.experts for size in experts.step_sizes(layer)}
-        large = [SIDE_BY_SIDE + 1] if step_tokens > SIDE_BY_SIDE else []
+        unfused = SMALL_STEP, SMALL_STEP + 1, steps.workspace.side_by_side + 1, *tilings
         for mode in LoraMode:
-            sizes = (FUSED_TOKENS,) if mode == LoraMode.FUSED else (SMALL_STEP, SMALL_STEP + 1, *large, *tilings)
+            sizes = (FUSED_TOKENS,) if mode == LoraMode.FUSED else unfused
             for capacity in steps.capacities(mode, sizes, Kind.PREFILL) + steps.capacities(mode, (1,), Kind.DECODE):
                 hidden = steps.run_idle(capacity, launch)
         for capacity in steps.capacities(LoraMode.EXPERTS, list(tilings), Kind.PREFILL):
