@@ -26,6 +26,7 @@ from manylora.kernels.formats import Dense
 from manylora.kernels.formats.rounding import to_fp8
 
 MODULES = (heapq, pickle, random, smtplib, timeit, tempfile, difflib, statistics)
+SIZES = {"max_model_len": 1024, "max_num_seqs": 8, "kv_cache_memory_bytes": 2**28, "adapter_memory": 2**20}
 SETTINGS = {
     "the default dtype": {},
     "FP8 weights": {"quantization": "fp8"},
@@ -42,7 +43,7 @@ def with_fp8_inputs(weight, x, bias=None):
 def score(model, **settings):
     """Each token's logprob, and the likeliest token in its place."""
     texts = [" ".join(module.__doc__.split())[:900] for module in MODULES]
-    with LLM(model, max_model_len=1024, kv_cache_memory_bytes=2**28, max_num_seqs=8, **settings) as llm:
+    with LLM(model, **SIZES, **settings) as llm:
         outputs = llm.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=1), use_tqdm=False)
     places = [pair for out in outputs for pair in zip(out.prompt_token_ids[1:], out.prompt_logprobs[1:], strict=True)]
     tops = [min(found, key=lambda token: found[token].rank) for _, found in places]
