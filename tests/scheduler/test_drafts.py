@@ -65,3 +65,24 @@ def test_guesses_that_always_fail_become_rare(monkeypatch):
     while not engine.finished:
         engine.turn()
     assert 0 < engine.scheduler.stats().guessed < 30
+
+
+def test_searches_that_find_nothing_become_rare_until_one_finds_something(monkeypatch):
+    searched_at = []
+
+    def draft(_, sequence, most):
+        tokens = sequence.tokens.tolist()
+        searched_at.append(length := len(tokens))
+        for _ in range(most if length >= 400 else 0):
+            tokens.append(next_token(sequence.digest, tokens))
+        return tokens[length:]
+
+    monkeypatch.setattr(Drafter, "draft", draft)
+    limits = Limits(rows=8, step_tokens=64, pools=(Pool(64),), cheap_tokens=8)
+    engine = FakeEngine(limits, random.Random(0), speculation=NGRAM)
+    engine.scheduler.add(Request(id="a", token_ids=[1], params=Sampling(max_tokens=600), adapter=None))
+    while not engine.finished:
+        engine.turn()
+    assert sum(length < 400 for length in searched_at) < 80
+    assert min(length for length in searched_at if length >= 400) < 408
+    assert engine.scheduler.stats().accepted > 150

@@ -19,6 +19,8 @@ from manylora.scheduler.step import Step
 _FIRST_GUESSES = 3
 _LONGEST_PAUSE = 64
 """In steps. Guesses that fail then cost about one step in a hundred."""
+_SEARCHES_EACH_PAUSE, _LONGEST_SEARCH_PAUSE = 4, 7
+"""Searches that find nothing grow rarer too: on a small model, the host's time is the step's."""
 
 
 class Speculator:
@@ -26,7 +28,7 @@ class Speculator:
         self._most, self._cache, self._drafter = settings.tokens, cache, Drafter(settings)
         self._spans = min(limits.cheap_tokens, limits.rows, limits.step_tokens)
         self._lengths: dict[Sequence, int] = {}
-        self._pause = self._paused = 0
+        self._pause = self._paused = self._fruitless = 0
         self.guessed = self.accepted = 0
 
     def widen(self, step: Step) -> Step:
@@ -38,7 +40,9 @@ class Speculator:
             self._paused -= 1
             return step
         drafts = [self._draft(sequence, self._spans // len(sequences) - 1) for sequence in sequences]
-        if not any(drafts):
+        self._fruitless = 0 if any(drafts) else self._fruitless + 1
+        if self._fruitless:
+            self._paused = min(self._fruitless // _SEARCHES_EACH_PAUSE, _LONGEST_SEARCH_PAUSE)
             return step
         plan.cache.pages.update(self._cache.take_changes().pages)
         sizes = np.array([1 + len(draft) for draft in drafts])
