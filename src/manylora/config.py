@@ -74,6 +74,8 @@ class EngineConfig:
     load_format: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None
+    quantize_experts: bool = False
+    """bitsandbytes leaves experts in 16 bits, as transformers does, unless this is set."""
     kv_cache_dtype: str = "auto"
     device: str = "auto"
     seed: int = 0

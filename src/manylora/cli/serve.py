@@ -8,13 +8,13 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from manylora.chat.replies.formats import TOOL_FORMATS, named_tools
 from manylora.cli.logs import log_to_stderr
 from manylora.errors import ConfigError
 from manylora.server.settings import HttpSettings
 from manylora.settings.args import AsyncEngineArgs
 from manylora.settings.flags import FlexibleArgumentParser, add_flag
 from manylora.sources.mix import mix_spec
-from manylora.text.replies.formats import TOOL_FORMATS, named_tools
 
 logger = logging.getLogger(__name__)
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from manylora.catalog.catalog import Catalog
 from manylora.catalog.versions import Version
+from manylora.chat.replies.formats import named_reasoning
 from manylora.errors import AdapterError, ConfigError, EngineDeadError, ManyloraError, RequestError
 from manylora.frontend.channel import ChannelFactory, ProcessChannel, choose_channel, is_one_device
 from manylora.frontend.checks import check_entries, check_task, paired
@@ -31,7 +32,6 @@ from manylora.sources import DiskCache, fetch_model
 from manylora.text.chat import ChatOptions, read_template
 from manylora.text.profile import TextProfile, TextProfiles
 from manylora.text.prompts import Prompt, Text, TokenizeOptions
-from manylora.text.replies.formats import named_reasoning
 from manylora.text.sandbox import TemplateSandbox
 from manylora.turns import Turns
 

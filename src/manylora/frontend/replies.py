@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from manylora.chat.replies import formats
+from manylora.chat.replies.constraints import ReplyGrammar
+from manylora.chat.replies.parser import ReplyFormat
 from manylora.frontend.params import SamplingParams, StructuredOutputsParams
 from manylora.frontend.target import Target
 from manylora.text.grammar import as_rule, compile_source
-from manylora.text.replies import formats
-from manylora.text.replies.constraints import ReplyGrammar
-from manylora.text.replies.parser import ReplyFormat
 
 _TAIL_TOKENS = 32
 

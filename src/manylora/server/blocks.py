@@ -10,6 +10,7 @@ import msgspec
 from fastapi import Request
 from pydantic import ValidationError
 
+from manylora.chat.replies.parser import Kind
 from manylora.errors import RequestError
 from manylora.frontend.outputs import CompletionOutput, RequestOutput
 from manylora.frontend.target import Target
@@ -17,7 +18,6 @@ from manylora.server.generation import Envelope
 from manylora.server.replies import ReplyReader, Turn
 from manylora.server.schemas import ChatRequest, Generation, Inference, Object, Sampled, describe_invalid
 from manylora.text.chat import new_call_id
-from manylora.text.replies.parser import Kind
 
 
 class Translated(Inference, Sampled):

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from fastapi import Request
 
+from manylora.chat.replies import formats
+from manylora.chat.replies.parser import Piece, ReplyFormat, ReplyParser
 from manylora.errors import RequestError
 from manylora.frontend.params import SamplingParams
 from manylora.frontend.replies import constrain, is_configured_for, prompt_tail, reasoning_format
@@ -16,8 +18,6 @@ from manylora.server.schemas import AllowedTools, ChatRequest, Function, Object,
 from manylora.server.service import service_of
 from manylora.text.chat import choose_template, text_of
 from manylora.text.prompts import Prompt
-from manylora.text.replies import formats
-from manylora.text.replies.parser import Piece, ReplyFormat, ReplyParser
 
 logger = logging.getLogger(__name__)
 

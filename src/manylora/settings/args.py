@@ -52,6 +52,7 @@ class EngineArgs:
     load_format: str = _setting("auto", str, "auto, safetensors, or dummy for random weights")
     dtype: Any = _setting("auto", str, "auto, float32, bfloat16 or float16")
     quantization: str | None = _setting(None, str, "fp8 or bitsandbytes: quantize a 16-bit base as it loads", "-q")
+    quantize_experts: bool = _setting(False, bool, "with bitsandbytes, also round a mixture's experts to 4 bits")
     kv_cache_dtype: str = _setting("auto", str, "auto (the model's dtype), or fp8 for twice the tokens")
     device: str = _setting("auto", str, "auto, cpu or cuda")
     seed: int | None = _setting(0, int, "seeds the requests that bring no seed")
@@ -63,7 +64,7 @@ class EngineArgs:
     chat_template_content_format: str = _setting("auto", str, "give templates content as auto, string or openai")
     default_chat_template_kwargs: dict[str, Any] | None = _setting(None, parse_object, "JSON variables for templates")
     reasoning_parser: str | None = _setting(
-        None, str, "keep reasoning apart from the answer: auto (as the chat template shows), qwen3, deepseek_r1, ..."
+        None, str, "the format of reasoning: auto (as the chat template shows), none, qwen3, deepseek_r1, ..."
     )
     generation_config: str = _setting(
         "auto", str, "sampling defaults: auto (the model's file), vllm (neutral values) or a folder"

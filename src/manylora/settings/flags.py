@@ -15,8 +15,7 @@ NEEDLESS_SWITCHES = frozenset(
     """enable_lora fully_sharded_loras enable_lora_bias enable_lora_embedding_modules specialize_active_lora
     enable_tower_connector_lora enable_mixed_moe_lora_format enable_moe_shared_loras enable_chunked_prefill
     async_scheduling disable_custom_all_reduce disable_async_output_proc disable_cascade_attn use_v2_block_manager
-    disable_log_requests use_tqdm_on_load worker_use_ray engine_use_ray enable_sleep_mode
-    language_model_only""".split()  # noqa: SIM905
+    disable_log_requests use_tqdm_on_load worker_use_ray engine_use_ray language_model_only""".split()  # noqa: SIM905
 )
 NEEDLESS_VALUES = frozenset(
     """max_loras max_lora_rank max_cpu_loras max_lora_cls_labels max_expert_lora_rank lora_extra_vocab_size
@@ -45,6 +44,7 @@ UNSUPPORTED: Mapping[str, tuple[Any, str]] = MappingProxyType(
         "config_format": ("auto", "configs come from transformers"),
         "logits_processors": (None, "use logit_bias, allowed_token_ids or structured output"),
         "structured_outputs_config": (None, "set whitespace options in each request's structured_outputs"),
+        "enable_sleep_mode": (False, "the engine keeps its memory, so give the trainer a GPU of its own"),
         "kv_transfer_config": (None, "each replica keeps its own KV cache"),
     }
 )

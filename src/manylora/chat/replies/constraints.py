@@ -4,11 +4,11 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from manylora.chat.replies import formats
+from manylora.chat.replies.parser import ReplyFormat
+from manylora.chat.replies.schemas import rebased, resolved, types_of
 from manylora.errors import RequestError
 from manylora.text.grammar import MAX_GRAMMAR_CHARACTERS, schema_problem
-from manylora.text.replies import formats
-from manylora.text.replies.parser import ReplyFormat
-from manylora.text.replies.schemas import rebased, resolved, types_of
 from manylora.text.tokenizer import Vocabulary
 
 _TEXT = "/(?s:.*)/"

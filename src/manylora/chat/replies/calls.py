@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from manylora.text.replies import formats
-from manylora.text.replies.cursor import Cursor, CutOff, Reading, Write
-from manylora.text.replies.schemas import resolved, type_name, types_of
+from manylora.chat.replies import formats
+from manylora.chat.replies.cursor import Cursor, CutOff, Reading, Write
+from manylora.chat.replies.schemas import resolved, type_name, types_of
 
 _GEMMA_QUOTE = '<|"|>'
 _NAME = re.compile(r"[^\s<>\[\]{}]*")

@@ -6,12 +6,12 @@ import random
 import numpy as np
 import pytest
 
+from manylora.chat.replies import formats
+from manylora.chat.replies.constraints import ReplyGrammar
+from manylora.chat.replies.parser import ReplyFormat, ReplyParser
 from manylora.errors import ConfigError, RequestError
 from manylora.text.grammar import Matchers, compile_grammar, fill_masks
 from manylora.text.profile import TextProfiles
-from manylora.text.replies import formats
-from manylora.text.replies.constraints import ReplyGrammar
-from manylora.text.replies.parser import ReplyFormat, ReplyParser
 from tests.support.chat_formats import TEMPLATES, marker_tokenizer, write_call, write_reply
 from tests.support.tiny import byte_tokenizer
 

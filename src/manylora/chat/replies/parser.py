@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from manylora.text.replies.calls import CallReader
-from manylora.text.replies.formats import HARMONY, LLAMA, THINK, ReasoningFormat, ToolFormat
+from manylora.chat.replies.calls import CallReader
+from manylora.chat.replies.formats import HARMONY, LLAMA, THINK, ReasoningFormat, ToolFormat
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
