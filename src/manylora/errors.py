@@ -39,6 +39,10 @@ class RequestError(ManyloraError, ValueError):
         self.param = param
 
 
+class ContextLengthError(RequestError):
+    """A prompt that does not fit in the model's context."""
+
+
 class AdapterError(ManyloraError, ValueError):
     """An adapter that cannot give the output it was trained to give, with every problem found."""
 

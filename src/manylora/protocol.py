@@ -69,14 +69,32 @@ class Adapter:
     """Repairs made to read it, and anything else that its owner should know."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ThinkingBudget:
+    """A limit on the tokens of a reply's reasoning, and the markers of that reasoning."""
+
+    tokens: int
+    open: str
+    close: str
+    answer_opens: str
+    """If a format marks its answer, reasoning may open until then. Otherwise only at the start."""
+    opened: bool
+    """The prompt ends within the reasoning."""
+    closing: tuple[int, ...]
+    """The tokens that are forced once the budget is spent."""
+    closing_again: tuple[int, ...]
+    """The tokens that are forced if the model then opens its reasoning anew."""
+
+
 @dataclass(frozen=True)
 class Grammar:
     """A constraint on generated tokens, already validated by the front end."""
 
     source: str
-    """An llguidance grammar."""
+    """An llguidance grammar. Empty if the thinking budget is the only constraint."""
     tokenizer: str
     """The local folder of the request's tokenizer."""
+    thinking: ThinkingBudget | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from manylora.errors import RequestError
-from manylora.frontend import replies
+from manylora.frontend import replies, thinking
 from manylora.frontend.params import PoolingParams, SamplingParams, StructuredOutputsParams, check_integer
 from manylora.frontend.target import Target
 from manylora.frontend.tracker import Entry
-from manylora.protocol import Grammar, Pooling, Sampling
+from manylora.protocol import Grammar, Pooling, Sampling, ThinkingBudget
 from manylora.text.grammar import compile_grammar, is_compiled
 from manylora.text.prompts import need_tokenizer
 
@@ -26,13 +26,13 @@ _TO_DO = {
 
 async def check_entries(entries: list[Entry]) -> list[Sampling | Pooling]:
     """The engine's parameters for each entry. Each distinct pair of target and parameters is checked once."""
-    keys = [(id(entry.target), id(entry.params), _reasoning_state(entry)) for entry in entries]
+    keys = [(id(entry.target), id(entry.params), _reasoning_state(entry), _budget(entry)) for entry in entries]
     distinct = dict(zip(keys, entries, strict=True))
 
     def check_params() -> dict[Any, tuple[Any, Sampling | Pooling]]:
-        return {key: _check_params(entry.target, copy.copy(entry.params), key[2]) for key, entry in distinct.items()}
+        return {key: _check_params(entry.target, copy.copy(entry.params), *key[2:]) for key, entry in distinct.items()}
 
-    slow = any(_is_slow(entry, reasoning) for (_, _, reasoning), entry in distinct.items())
+    slow = any(_is_slow(entry, reasoning) for (_, _, reasoning, _), entry in distinct.items())
     checked = await entries[0].target.run(check_params) if slow else check_params()
     shares: dict[Target, list[Entry]] = {entry.target: [] for entry in distinct.values()}
     found = []
@@ -53,6 +53,8 @@ def _is_slow(entry: Entry, reasoning: str | None) -> bool:
     if not isinstance(params := entry.params, SamplingParams):
         return False
     structured, tokenizer = params.structured_outputs or params.guided_decoding, entry.target.text.tokenizer
+    if thinking.has_budget(params) and tokenizer and not tokenizer.vocabulary.is_saved:
+        return True
     if params.bad_words or not structured:
         return bool(params.bad_words)
     if reasoning is not None or not tokenizer or not isinstance(structured, StructuredOutputsParams):
@@ -68,11 +70,20 @@ def _reasoning_state(entry: Entry) -> str | None:
     return replies.reasoning_state(entry.target, entry.prompt.token_ids)
 
 
-def _check_params(target: Target, params: Any, reasoning: str | None) -> tuple[Any, Sampling | Pooling]:
+def _budget(entry: Entry) -> ThinkingBudget | None:
+    if not thinking.has_budget(entry.params):
+        return None
+    assert isinstance(entry.params, SamplingParams)
+    return thinking.budget_for(entry.target, entry.params, entry.prompt.token_ids)
+
+
+def _check_params(
+    target: Target, params: Any, reasoning: str | None, budget: ThinkingBudget | None
+) -> tuple[Any, Sampling | Pooling]:
     if isinstance(params, SamplingParams):
         if reasoning is not None:
             params = replies.after_reasoning(target, params, reasoning)
-        return params, sampling_for(target, params)
+        return params, sampling_for(target, params, budget)
     if isinstance(params, PoolingParams):
         return params, pooling_for(target, params)
     raise RequestError(f"Expected SamplingParams or PoolingParams, not {type(params).__name__}.")
@@ -113,7 +124,7 @@ def pooling_for(target: Target, params: PoolingParams) -> Pooling:
     return Pooling(use_activation=params.use_activation, dimensions=params.dimensions)
 
 
-def sampling_for(target: Target, params: SamplingParams) -> Sampling:
+def sampling_for(target: Target, params: SamplingParams, budget: ThinkingBudget | None = None) -> Sampling:
     """For the first choice, before `max_tokens` is cut to fit a prompt."""
     params.check()
     check_task(target, "generate")
@@ -128,6 +139,9 @@ def sampling_for(target: Target, params: SamplingParams) -> Sampling:
     if grammar or not params.ignore_eos:  # a finished grammar leaves nothing else to say
         eos = target.text.eos_token_ids.union(target.info.eos_token_ids)
         stops += tuple(token for token in eos if 0 <= token < target.vocab_size)
+    if budget:
+        source = grammar.source if grammar else ""
+        grammar = Grammar(source, target.tokenizer.vocabulary.folder(), budget)
     sampling = Sampling(
         max_tokens=int(params.max_tokens or target.max_model_len),
         min_tokens=int(params.min_tokens),
@@ -153,6 +167,8 @@ def sampling_for(target: Target, params: SamplingParams) -> Sampling:
     if params.stop:
         need_tokenizer(target.text, "A stop string", "stop")
     _check_some_token_is_left(target, sampling)
+    if budget:
+        _check_reasoning_can_close(sampling, budget)
     return sampling
 
 
@@ -196,6 +212,22 @@ def _grammar(target: Target, params: SamplingParams) -> Grammar | None:
         *structured.constraint(),
         compact=structured.disable_any_whitespace,
         whitespace_pattern=structured.whitespace_pattern,
+    )
+
+
+def _check_reasoning_can_close(sampling: Sampling, budget: ThinkingBudget) -> None:
+    closing = set(budget.closing_again)
+    if sampling.allowed_token_ids and not closing.issubset(sampling.allowed_token_ids):
+        obstacle = "allowed_token_ids"
+    elif any(word[-1] in closing and closing.issuperset(word) for word in sampling.bad_words):
+        obstacle = "bad_words"
+    elif sampling.min_tokens and closing & sampling.stop_token_ids:
+        obstacle = "min_tokens"
+    else:
+        return
+    raise RequestError(
+        f"thinking_token_budget closes the reasoning with {budget.close}, which {obstacle} rules out; drop one.",
+        obstacle,
     )
 
 

@@ -3,10 +3,11 @@
 import copy
 import enum
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Self
 
+from manylora.chat.replies.parser import ReplyFormat
 from manylora.errors import RequestError
 
 _INT64 = 2**63
@@ -63,7 +64,7 @@ class StructuredOutputsParams:
 
     def constraint(self) -> tuple[str, Any]:
         """The name and value of the one field that is set."""
-        kinds = [field.name for field in fields(self)[:6]]
+        kinds = [each.name for each in fields(self)[:6]]
         given = [kind for kind in kinds if getattr(self, kind) is not None and getattr(self, kind) is not False]
         if len(given) != 1:
             raise RequestError(
@@ -108,6 +109,10 @@ class SamplingParams:
     extra_args: dict[str, Any] | None = None
     skip_sampling_mask: bool = False
     """Leave it out, though the engine has `return_sampling_mask`."""
+    thinking_token_budget: int | None = None
+    """Reasoning is closed after this many tokens, and the answer follows. None or -1: no limit."""
+    reply_format: ReplyFormat | None = field(default=None, repr=False)
+    """Set by a chat, which knows better than its prompt shows how the reply will reason."""
 
     def __post_init__(self) -> None:
         self.check()
@@ -138,6 +143,8 @@ class SamplingParams:
         for name, low in (("seed", -_INT64), ("max_tokens", 1), ("logprobs", 0), ("prompt_logprobs", 0)):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), low)
+        if self.thinking_token_budget is not None:
+            check_integer("thinking_token_budget", self.thinking_token_budget, -1)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens is {self.min_tokens}, above max_tokens ({self.max_tokens}).", "min_tokens")
         if self.stop is not None:

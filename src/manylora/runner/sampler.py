@@ -135,7 +135,8 @@ def _mask(logits: Tensor, rows: _Rows, backend: Backend) -> None:
     staged = partial(torch.empty, dtype=torch.int32, pin_memory=logits.is_cuda)
     by_words: dict[int, dict[int, Matcher]] = {}  # adapters may have vocabularies of their own
     for row, sequence in rows:
-        if matcher := cast(Matcher | None, sequence.matcher):
+        matcher = cast(Matcher | None, sequence.matcher)
+        if matcher and matcher.needs_mask:
             by_words.setdefault(matcher.words, {})[row] = matcher
     for words, matchers in by_words.items():
         fill_masks(list(matchers.values()), (masks := staged(len(matchers), words)).numpy())

@@ -15,7 +15,10 @@ _POOLING = Sampling(max_tokens=1)
 
 
 class Matcher(Protocol):
-    """A grammar's state."""
+    """The state of a grammar or a thinking budget."""
+
+    @property
+    def num_free_tokens(self) -> int: ...
 
     def accept(self, token: int) -> None: ...
 
@@ -34,13 +37,13 @@ class Sequence:
         """Waiting may improve the priority."""
         self.seed = (seed if sampling.seed is None else sampling.seed) % 2**64
         self.matcher: Matcher | None = None
-        self.shapes_logits = bool(
-            sampling.logit_bias
-            or sampling.min_tokens
+        self._reads_history = bool(
+            sampling.min_tokens
             or sampling.bad_words
-            or sampling.grammar
-            or sampling.allowed_token_ids is not None
             or (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) != (1, 0, 0)
+        )
+        self.shapes_logits = bool(
+            self._reads_history or sampling.logit_bias or sampling.grammar or sampling.allowed_token_ids is not None
         )
 
         self.tokens = array("I", request.token_ids)  # unsigned, because that converts twice as fast
@@ -82,6 +85,13 @@ class Sequence:
         while at > 0 and at % size:  # these bytes straddle tokens
             at = prompt.rfind(wanted, 0, at + len(wanted) - 1)
         return self.limit if at < 0 else at // size
+
+    @property
+    def num_free_tokens(self) -> int:
+        """How many tokens can be sampled after `tokens` without knowing the ones between."""
+        if self._reads_history:
+            return 0
+        return self.matcher.num_free_tokens if self.matcher else self.limit
 
     # Lists that may be as long as the vocabulary become arrays once, not at every step.
 

@@ -86,10 +86,16 @@ class Speculator:
         self._drafter.remember(sequence)
 
     def _draft(self, sequence: Sequence, room: int) -> list[int]:
-        """Grammars and penalties depend on the tokens before, so their requests take no guesses."""
-        most = min(self._most, room, self._lengths.get(sequence, _FIRST_GUESSES), sequence.limit - sequence.length)
-        if sequence.shapes_logits or most < 1:
-            return []
+        """Masks and penalties depend on the tokens before, so guesses stop short of them."""
         in_flight = sequence.launched - len(sequence.tokens)  # a token that only the device knows is guessed too
+        most = min(
+            self._most,
+            room,
+            self._lengths.get(sequence, _FIRST_GUESSES),
+            sequence.limit - sequence.length,
+            sequence.num_free_tokens - in_flight - 1,
+        )
+        if most < 1:
+            return []
         draft = self._drafter.draft(sequence, most + in_flight)[in_flight:]
         return draft[: self._cache.reserve(sequence, sequence.launched + len(draft)) - sequence.launched]

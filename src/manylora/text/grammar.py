@@ -15,6 +15,7 @@ import numpy as np
 
 from manylora.errors import RequestError
 from manylora.protocol import Grammar
+from manylora.text.thinking import Thinking
 from manylora.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 2**18
@@ -182,18 +183,41 @@ class _Ends:
 
 
 class Matcher:
-    """One sequence's place in its grammar."""
+    """One sequence's place in its grammar, in its thinking budget, or in both."""
 
-    def __init__(self, matcher: Any, ends: _Ends, executor: Any) -> None:
-        self._matcher, self._ends, self._executor = matcher, ends, executor
+    def __init__(self, parser: Any, thinking: Thinking | None, ends: _Ends, executor: Any) -> None:
+        self._parser = parser
+        """llguidance's matcher, or None without a grammar."""
+        self._thinking = thinking
+        self._ends = ends
+        self._executor = executor
         self._stuck = False
         self.words = len(ends.valid)
         """The length of its mask, in int32."""
 
+    @property
+    def needs_mask(self) -> bool:
+        return self._parser is not None or self._forced_token is not None
+
+    @property
+    def num_free_tokens(self) -> int:
+        """How many of the next tokens are sure to need no mask."""
+        if self._parser is None and self._thinking:
+            return self._thinking.num_free_tokens
+        return 0
+
+    @property
+    def _forced_token(self) -> int | None:
+        return self._thinking.forced_token if self._thinking else None
+
     def accept(self, token: int) -> None:
+        if self._thinking:
+            self._thinking.accept(token)
+        if self._parser is None:
+            return
         is_stop = token in self._ends.stop_token_ids
-        if self._stuck or not (self._matcher.is_accepting() if is_stop else self._matcher.consume_token(token)):
-            cause = _brief(self._matcher.get_error()).partition("\n")[0] or "it allows none of the tokens left to it"
+        if self._stuck or not (self._parser.is_accepting() if is_stop else self._parser.consume_token(token)):
+            cause = _brief(self._parser.get_error()).partition("\n")[0] or "it allows none of the tokens left to it"
             raise RequestError(f"The structured output cannot continue: {cause}", _PARAM)
 
 
@@ -202,27 +226,56 @@ def fill_masks(matchers: Sequence[Matcher], masks: np.ndarray) -> None:
 
     Some bit of a row is always set; `accept` reports a dead end.
     """
+    with_grammar = {row: each for row, each in enumerate(matchers) if each._parser is not None}
+    if with_grammar:
+        _fill_from_grammars(with_grammar, masks)
+    for row, matcher in enumerate(matchers):
+        if row not in with_grammar:
+            masks[row] = matcher._ends.valid
+        forced = matcher._forced_token
+        if forced is not None:
+            _keep_only(forced, masks[row].view(np.uint8))
+
+
+def _fill_from_grammars(matchers: dict[int, Matcher], masks: np.ndarray) -> None:
     from llguidance.numpy import fill_next_token_bitmask_par
 
-    states = [matcher._matcher for matcher in matchers]
-    fill_next_token_bitmask_par(matchers[0]._executor, [(state, row) for row, state in enumerate(states)], masks)
+    executor = next(iter(matchers.values()))._executor
+    parsers = [(matcher._parser, row) for row, matcher in matchers.items()]
+    fill_next_token_bitmask_par(executor, parsers, masks)
     alike: dict[_Ends, list[int]] = {}
-    for row, matcher in enumerate(matchers):
+    for row, matcher in matchers.items():
         alike.setdefault(matcher._ends, []).append(row)
     for ends, rows in alike.items():
-        ends.correct(masks, rows, [states[row].is_accepting() for row in rows])
+        ends.correct(masks, rows, [matchers[row]._parser.is_accepting() for row in rows])
     has_any = np.any(masks.view(bool), 1)  # among booleans, it stops at the first
-    for row, matcher in enumerate(matchers):
-        if not has_any[row] or states[row].is_error():
-            matcher._stuck, masks[row] = True, matcher._ends.valid
+    for row, matcher in matchers.items():
+        if not has_any[row] or matcher._parser.is_error():
+            matcher._stuck = True
+            masks[row] = matcher._ends.valid
+
+
+def _keep_only(token: int, mask: np.ndarray) -> None:
+    """A token that the grammar rules out, as within a character, waits for a later step."""
+    byte, bit = divmod(token, 8)
+    if mask[byte] & (1 << bit):
+        mask[:] = 0
+        mask[byte] = 1 << bit
 
 
 @dataclass
 class _Compiled:
-    matcher: Any
-    end_token: int
+    parser: Any
+    tokenizer: Any
     copying: threading.Lock = field(default_factory=threading.Lock)
     copy_seconds: float = float("inf")
+
+    def copy_parser(self) -> Any:
+        with self.copying:
+            started = time.perf_counter()
+            copy = None if self.parser is None else self.parser.deep_copy()
+            self.copy_seconds = min(self.copy_seconds, time.perf_counter() - started)
+        return copy
 
 
 class Matchers:
@@ -238,30 +291,32 @@ class Matchers:
         self._executor = LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
 
     def start(self, grammar: Grammar, vocab_size: int, stop_token_ids: frozenset[int]) -> Matcher:
-        compiled = self._compiled(grammar, vocab_size)
-        with compiled.copying:
-            started = time.perf_counter()
-            copy = compiled.matcher.deep_copy()
-            compiled.copy_seconds = min(compiled.copy_seconds, time.perf_counter() - started)
-        return Matcher(copy, self._ends(compiled.end_token, vocab_size, stop_token_ids), self._executor)
+        compiled = self._compiled(grammar.source, grammar.tokenizer, vocab_size)
+        thinking = None
+        if grammar.thinking:
+            thinking = Thinking(grammar.thinking, compiled.tokenizer.decode_bytes)
+        ends = self._ends(compiled.tokenizer.eos_token, vocab_size, stop_token_ids)
+        return Matcher(compiled.copy_parser(), thinking, ends, self._executor)
 
     def starts_at_once(self, grammar: Grammar, vocab_size: int) -> bool:
-        compiled = self._compiled.find(grammar, vocab_size)
+        compiled = self._compiled.find(grammar.source, grammar.tokenizer, vocab_size)
         return compiled is not None and compiled.copy_seconds < _QUICK_COPY_SECONDS
 
-    def _compile(self, grammar: Grammar, vocab_size: int) -> _Compiled:
+    def _compile(self, source: str, folder: str, vocab_size: int) -> _Compiled:
         from llguidance import LLMatcher, LLParserLimits
 
         try:
             with self._opening:
-                tokenizer = self._tokenizer(grammar.tokenizer, vocab_size)
+                tokenizer = self._tokenizer(folder, vocab_size)
         except (OSError, ValueError) as error:
             raise RequestError(f"Structured output cannot use this tokenizer: {_brief(error)}", _PARAM) from None
-        matcher = LLMatcher(tokenizer, grammar.source, log_level=0, limits=LLParserLimits(**_PARSER_LIMITS))
-        if matcher.is_error():
-            raise RequestError(f"The structured output cannot be used: {_brief(matcher.get_error())}", _PARAM)
-        matcher.compute_bitmask()  # the costliest, which each copy then has ready
-        return _Compiled(matcher, tokenizer.eos_token)
+        if not source:
+            return _Compiled(None, tokenizer)
+        parser = LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(**_PARSER_LIMITS))
+        if parser.is_error():
+            raise RequestError(f"The structured output cannot be used: {_brief(parser.get_error())}", _PARAM)
+        parser.compute_bitmask()  # the costliest, which each copy then has ready
+        return _Compiled(parser, tokenizer)
 
 
 def _open_tokenizer(folder: str, vocab_size: int) -> Any:

@@ -50,7 +50,7 @@ class ReplyGrammar:
             options.append(self._calls(forced, strict, after_text=not forced and answer is None))
         lead = ""
         if reasons:
-            after = self._literal("<|start|>assistant") if reasoning is formats.HARMONY else _GAP
+            after = self._literal(reasoning.next_part_opens) or _GAP
             rest = f"{self._until(reasoning.close)} {after}"
             lead = rest if self._format.opened else f"({self._literal(reasoning.open)} {rest})?"
         return "\n".join([f"start: {lead} ({' | '.join(options)})", *self._rules])

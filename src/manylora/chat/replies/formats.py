@@ -13,12 +13,19 @@ class ReasoningFormat(NamedTuple):
     close: str
     answer_opens: str = ""
     """What comes before an answer that is not a call."""
+    next_part_opens: str = ""
+    """What follows the closing marker, whether an answer or a call comes next."""
 
 
 THINK = ReasoningFormat("<think>", "</think>")
 GEMMA_THOUGHT = ReasoningFormat("<|channel>thought", "<channel|>")
 MISTRAL_THINK = ReasoningFormat("[THINK]", "[/THINK]")
-HARMONY = ReasoningFormat("<|channel|>analysis<|message|>", "<|end|>", "<|channel|>final<|message|>")
+HARMONY = ReasoningFormat(
+    open="<|channel|>analysis<|message|>",
+    close="<|end|>",
+    answer_opens="<|channel|>final<|message|>",
+    next_part_opens="<|start|>assistant",
+)
 """gpt-oss wraps every part of a reply in a channel, so its replies are always parsed."""
 
 
@@ -43,6 +50,9 @@ LLAMA = ToolFormat("llama3_json", "{", "", ("<|python_tag|>",))
 JSON_LIST = ToolFormat("list", "[")
 """What a forced call is held to when the template shows no format."""
 
+NO_PARSER = "none"
+"""As the reasoning parser's name: reasoning stays in the content."""
+
 _REASONING_NAMES: Mapping[str, ReasoningFormat] = MappingProxyType(
     {
         **dict.fromkeys(("deepseek_r1", "deepseek_v3", "glm45", "minimax_m2", "nemotron_v3", "olmo3", "qwen3"), THINK),
@@ -62,9 +72,10 @@ MARKER = re.compile(r"(<[^<>]*>|\[[A-Z_/]+\])")
 
 
 def named_reasoning(name: str) -> ReasoningFormat | None:
-    """None for `auto`."""
-    if name != "auto" and name not in _REASONING_NAMES:
-        raise ConfigError(f"The reasoning parser {name!r} is not supported; use auto, {', '.join(_REASONING_NAMES)}.")
+    """None for `auto` and `none`, which name no format."""
+    names = ["auto", NO_PARSER, *_REASONING_NAMES]
+    if name not in names:
+        raise ConfigError(f"The reasoning parser {name!r} is not supported; use {', '.join(names)}.")
     return _REASONING_NAMES.get(name)
 
 
