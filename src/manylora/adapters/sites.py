@@ -33,7 +33,11 @@ class Site:
     untrained: bool = False
     """The base has no weights here, so an adapter must bring them."""
     quantizes: bool = True
-    """--quantization applies to it."""
+    """False for the gates of a mixture, which --quantization fp8 leaves alone."""
+    is_linear_module: bool = True
+    """transformers has it as an nn.Linear or a Conv1D, which bitsandbytes rounds. Most routers are bare parameters."""
+    offset: float = 0.0
+    """A norm multiplies by its weight plus this: 1 for Gemma."""
     experts: int = 0
     """How many the site stands for. `inputs` and `outputs` are each one's."""
     interleaved: bool = False

@@ -41,6 +41,7 @@ _FAMILIES: Mapping[str, type[Model]] = MappingProxyType(
         "Qwen3_5Text": Qwen3_5,
         "Qwen3": Qwen3,
         "Qwen3Moe": Qwen3Moe,
+        "Qwen3VLMoe": Qwen3Moe,
         "Qwen3_5Moe": Qwen3_5Moe,
         "Qwen3_5MoeText": Qwen3_5Moe,
         "Mixtral": Mixtral,
@@ -69,6 +70,7 @@ _BY_MODEL_TYPE: Mapping[str | None, type[Model]] = MappingProxyType(
     | dict.fromkeys(["mistral3", "ministral", "ministral3"], Mistral)
     | dict.fromkeys(["qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"], Qwen2)
     | dict.fromkeys(["qwen3_vl", "qwen3_vl_text"], Qwen3)
+    | dict.fromkeys(["qwen3_vl_moe", "qwen3_vl_moe_text"], Qwen3Moe)
     | dict.fromkeys(["gemma4", "gemma4_unified", "gemma4_unified_text"], Gemma4)
     | {"gemma3": Gemma3, "qwen3_5": Qwen3_5, "qwen3_5_moe": Qwen3_5Moe}
 )
