@@ -1,15 +1,13 @@
 """The real huggingface_hub client against a small Hub on loopback."""
 
-import hashlib
+# ruff: noqa: F811
+
 import json
-import threading
 import types
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import constants, hf_hub_download, scan_cache_dir
+from huggingface_hub import constants, errors, hf_hub_download, scan_cache_dir
 
 from manylora.catalog import rechecks
 from manylora.catalog.catalog import Catalog
@@ -17,80 +15,9 @@ from manylora.errors import AdapterError, ConfigError, NotFoundError, SourceErro
 from manylora.sources import fetch_adapter, fetch_model
 from tests.sources.test_catalog import Engine
 from tests.support.folders import adapter_contents, files_in, write
+from tests.support.hub import go_offline, hub  # noqa: F401
 
 MODEL = {"config.json": "{}", "tokenizer.json": "{}", "model.safetensors": "weights"}
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        parts = [unquote(part) for part in urlsplit(self.path).path.split("/")[1:]]
-        listing = parts[0] == "api"
-        repo = "/".join(parts[2:4] if listing else parts[:2])
-        revision = (parts[5:] or ["main"])[0] if listing else parts[3]
-        self.server.calls += 1
-        if self.server.fault:
-            return self.answer(self.server.fault, {})
-        if repo == "org/gated":
-            return self.answer(403, {"X-Error-Code": "GatedRepo"})
-        if repo not in self.server.repos:
-            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
-        if revision not in self.server.repos[repo]:
-            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
-        commit, files = self.server.repos[repo][revision]
-        if listing and parts[4:5] == ["tree"]:
-            tree = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
-            return self.answer(200, {}, json.dumps(tree))
-        if listing:
-            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
-            return self.answer(200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings[:1000]}))
-        name = "/".join(parts[4:])
-        if name in self.server.broken:
-            return self.answer(400, {})
-        self.answer(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[name].encode()).hexdigest()}, files[name])
-
-    do_HEAD = do_GET
-
-    def answer(self, status, headers, body=""):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body.encode())
-
-    def log_message(self, *arguments):
-        pass
-
-
-class Hub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.repos, self.broken, self.fault, self.calls = {}, set(), None, 0
-
-    def push(self, repo, files, branch="main"):
-        commit = hashlib.sha1(repr(files).encode()).hexdigest()
-        self.repos.setdefault(repo, {}).update(dict.fromkeys([branch, commit], (commit, files)))
-        return commit
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with Hub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        yield server
-        server.shutdown()
-
-
-@pytest.fixture
-def go_offline(monkeypatch):
-    return lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
 
 def test_only_the_files_needed_are_fetched(hub):
@@ -165,13 +92,27 @@ def test_offline_from_a_cache_filled_file_by_file_as_transformers_does(hub, go_o
         fetch_model("org/other")
 
 
-def test_offline_warns_of_an_adapter_that_peft_may_have_fetched_in_part(hub, go_offline, caplog):
+def test_offline_refuses_an_adapter_that_peft_may_have_fetched_in_part(hub, go_offline):
     hub.push("org/sql", adapter_contents() | {"chat_template.jinja": "template"})
     for name in adapter_contents():
         folder = Path(hf_hub_download("org/sql", name)).parent
+    hub.fault = 503
+    with pytest.raises(SourceError, match=r"only the files that PEFT downloads.*manylora pull"):
+        fetch_adapter("org/sql")
+    go_offline()
+    with pytest.raises(SourceError, match=str(folder)):
+        fetch_adapter("org/sql")
+    assert fetch_adapter(str(folder)) == folder
+
+
+def test_offline_serves_an_adapter_that_transformers_found_to_have_no_tokenizer(hub, go_offline):
+    hub.push("org/sql", adapter_contents())
+    for name in adapter_contents():
+        folder = Path(hf_hub_download("org/sql", name)).parent
+    with pytest.raises(errors.EntryNotFoundError):
+        hf_hub_download("org/sql", "tokenizer_config.json")
     go_offline()
     assert fetch_adapter("org/sql") == folder
-    assert "manylora pull" in caplog.text
 
 
 def test_offline_serves_a_plain_adapter_that_was_fetched_whole(hub, go_offline, caplog):

@@ -13,7 +13,7 @@ from posixpath import basename, join
 from typing import NamedTuple
 
 from manylora.errors import ManyloraError, NotFoundError, SourceError, UnavailableError
-from manylora.sources.layout import ADAPTER_CONFIG
+from manylora.sources.layout import ADAPTER_CONFIG, TOKENIZER_FILES
 from manylora.sources.tree import Listing, is_plain
 
 logger = logging.getLogger(__name__)
@@ -112,11 +112,11 @@ class HubTree:
                     f"{self} has an adapter in {folder}, but its repository may have others. "
                     f"Run `manylora pull` on it while online, or give the folder {local} to serve that as it is."
                 )
-            if all(name.startswith("adapter_") for name in names):  # it then answers as PEFT does from this cache
-                logger.warning(
-                    "%s has only the files that PEFT downloads. If its repository has a tokenizer or a chat template, "
-                    "the base's will be used in their place: run `manylora pull` on it while online.",
-                    self,
+            if not self._knows_tokenizer(names):
+                raise SourceError(
+                    f"{self} has only the files that PEFT downloads, and its repository may also have a tokenizer or "
+                    "a chat template. Run `manylora pull` on it while online, or, if it has none, give the folder "
+                    f"{local} to serve that as it is."
                 )
         paths = [join(folder, name) for name in names]
         self._download(paths)
@@ -124,6 +124,11 @@ class HubTree:
         if self._online and self._cached_commit() != self._commit:
             self._ask_library(paths, self._spec.revision)
         return local
+
+    def _knows_tokenizer(self, names: Sequence[str]) -> bool:
+        """Whether transformers has fetched the tokenizer and its template, or has noted that there is none."""
+        absent = self._storage / ".no_exist" / self._commit / self._full("tokenizer_config.json")
+        return any(name in TOKENIZER_FILES for name in names) or absent.exists()
 
     def _full(self, path: str) -> str:
         return join(self._spec.subfolder, path).rstrip("/")
