@@ -18,6 +18,7 @@ from manylora.adapters.sites import AdapterWeights, Base, Change
 from manylora.adapters.spellings import respell
 from manylora.adapters.tensors import find_file, read_tensors
 from manylora.adapters.tokenizer import check_tokenizer
+from manylora.adapters.trained_class import check_trained_class
 
 _SCALE_NOISE = 1e-5
 
@@ -43,7 +44,9 @@ def load_adapter(
     settings, tensors = respell(settings, tensors, base, findings)
     tensors, experts = take_experts(tensors, base, findings)
     base = without_experts(base)
-    check_quantization(read_document(files, CONFIG_FILE, findings) or {}, base, findings)
+    config = read_document(files, CONFIG_FILE, findings) or {}
+    check_quantization(config, base, findings)
+    check_trained_class(config, base, findings)
     placed = place(tensors, base, findings)
     if not placed.roles and not any(layer.pairs for layer in experts):
         findings.refuse(weights_file, "none of its tensors applies to this base model, so it would change nothing.")

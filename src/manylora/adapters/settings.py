@@ -103,8 +103,9 @@ APPLIED: Mapping[str, tuple[_Test, str]] = MappingProxyType(
 
 HARMLESS = frozenset(
     {
-        # Hints.
+        # Compared with the base, in `check_trained_class`.
         "auto_mapping",
+        # Hints.
         "base_model_name_or_path",
         "peft_version",
         "revision",

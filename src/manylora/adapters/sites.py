@@ -55,6 +55,8 @@ class Base:
     """The prefix of the backbone's sites, such as "model" or "bert": transformers' base_model_prefix."""
     unused: tuple[str, ...] = ()
     """Modules that the transformers class may have but that do not affect this task, such as an embedder's pooler."""
+    classes: frozenset[str] | None = None
+    """Classes outside transformers that compute what this model does. None if the operator registered its code."""
     quantization: str = ""
     """Such as "bitsandbytes", or empty."""
     rescaled: bool = False

@@ -16,6 +16,7 @@ from manylora.layers.sitemap import SiteMap
 from manylora.models.label_tokens import OVERRIDES, find_label_tokens
 from manylora.models.loading import configs
 from manylora.models.loading.families import choose_task, find_family, is_built_in, is_own_type
+from manylora.models.loading.own_code import check_auto_map, served_classes
 from manylora.models.loading.quantization import read_scheme
 from manylora.models.model import Model
 from manylora.models.recipe import LabelTokens, RecipeError, describes_embedder
@@ -33,6 +34,7 @@ class Blueprint:
     eos_token_ids: tuple[int, ...]
     labels: tuple[str, ...]
     scheme: Scheme
+    classes: frozenset[str] | None
 
     def survey(self, tensors: Tensors) -> tuple[SiteMap, Base]:
         """The model's sites, and its description for the adapter loader."""
@@ -50,7 +52,8 @@ class Blueprint:
             task=model.task,
             sites=sites.sites,
             backbone=model.backbone,
-            unused=model.unused,
+            unused=(*model.unused, *_draft_modules(model)),
+            classes=self.classes,
             quantization=self.scheme.name,
             rescaled=self.scheme.rescaled,
             read=sites.read,
@@ -81,6 +84,11 @@ def build(settings: EngineConfig) -> Blueprint:
         task = choose_task(settings, family, names, pools=describes_embedder(folder), labelled="id2label" in fields)
         model = family(config, task)
         labels = [str(label) for _, label in sorted(config.id2label.items())] if model.task == "classify" else []
+    classes = None
+    if is_built_in(family) and architecture not in settings.architectures:
+        classes = served_classes(stored, model)
+        if settings.model_impl != "transformers":
+            check_auto_map(fields, model)
     return Blueprint(
         model,
         architecture,
@@ -88,7 +96,15 @@ def build(settings: EngineConfig) -> Blueprint:
         configs.end_tokens(folder, config, model.config),
         tuple(labels),
         scheme,
+        classes,
     )
+
+
+def _draft_modules(model: Model) -> list[str]:
+    """Those that predict further tokens for speculation, and so never change the output."""
+    first = getattr(model.config, "num_hidden_layers", 0)
+    count = getattr(model.config, "num_nextn_predict_layers", None) or 0
+    return ["mtp", *(f"{model.backbone}.layers.{first + index}" for index in range(count))]
 
 
 def _label_tokens(
