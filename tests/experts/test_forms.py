@@ -245,6 +245,10 @@ REFUSALS = {
     "dora": ("single", _adding(f"{LAYER}.0.up_proj.lora_magnitude_vector", 40), ["plain LoRA only"]),
     "whole-weight": ("packed", _adding(f"{LAYER}.down_proj", 6, 64, 40), ["whole weight"]),
     "fewer-experts": ("tinker", _adding(f"{LAYER}.w1.lora_B.weight", 4, 40, 3), ["[6, 40, 3]"]),
+    "block-lost-layer": ("block", _without("1.mlp.experts"), ["layers.1", "no tensors"]),
+    "block-lost-expert": ("block-of-singles", _without("experts.3.up_proj"), ["experts.3.up_proj", "no tensors"]),
+    "block-other-rank": ("block", _setting(r=5), ["wrong shape"]),
+    "nothing-names-them": ("packed", _setting(target_parameters=None), ["target_parameters"]),
     "excluded": ("single", _setting(exclude_modules=["0.up_proj"]), ["experts.0.up_proj", "does not target"]),
 }
 
@@ -256,6 +260,18 @@ def test_refusals(moe, trained, tmp_path, name):
     with pytest.raises(AdapterError) as caught:
         load(folder, survey(moe("qwen3-moe")))
     assert all(word in str(caught.value) for word in words), caught.value
+
+
+def test_lora_on_the_draft_head_is_left_out(moe, trained, tmp_path):
+    original, base = trained("qwen3.5-moe", "packed").folder, survey(moe("qwen3.5-moe"))
+    folder = shutil.copytree(original, tmp_path / "mine")
+    for module in "mtp.fc", "mtp.layers.0.self_attn.q_proj", "mtp.layers.0.mlp.experts":
+        _adding(f"{module}.lora_A.weight", 3, 64)(folder)
+        _adding(f"{module}.lora_B.weight", 64, 3)(folder)
+    with_head, without = load(folder, base), load(original, base)
+    assert with_head.changes.keys() == without.changes.keys()
+    assert all(torch.equal(change.b, without.changes[site].b) for site, change in with_head.changes.items())
+    assert any("mtp" in warning and "left out" in warning for warning in with_head.warnings)
 
 
 def test_a_square_matrix_is_read_by_its_neighbour_or_the_version(tmp_path):

@@ -102,6 +102,41 @@ def _unflatten(folder, count):
     _edit_pairs(folder, lambda a, b: (a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count))))
 
 
+def _name_the_block(folder, count):
+    """prime-rl's config."""
+    edit_config(folder, target_modules=["q_proj", "experts"], target_parameters=None)
+
+
+def _merge_as_verl(folder, count):
+    """It writes a new config, whose targets are the last names in the keys."""
+    targets = sorted({key.split(".")[-3] for key in load_file(folder / WEIGHTS)})
+    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": ALPHA, "target_modules": targets}
+    (folder / CONFIG).write_text(json.dumps(config))
+
+
+def _nest_in_reverse(folder, count):
+    """axolotl wrapped quantized parameters in the order of their names."""
+
+    def moved(key):
+        if ".experts.base_layer." in key:
+            return key.replace(".experts.base_layer.", ".experts.")
+        return key.replace(".experts.", ".experts.base_layer.")
+
+    edit_tensors(folder, lambda tensors: {moved(key): tensor for key, tensor in tensors.items()})
+
+
+def _name_the_halves(folder, count):
+    edit_config(folder, target_parameters=[f"experts.{part}_proj" for part in ("gate", "up", "down")])
+
+
+def single_by_block(base, folder, seed=0):
+    """prime-rl's default: a pair for each expert, and a config that names only their block."""
+    trained = single(base, folder, seed)
+    keys = [key for key in load_file(folder / WEIGHTS) if ".experts." not in key]
+    edit_config(folder, target_modules=["experts", *{key.removeprefix(PREFIX).split(".lora_")[0] for key in keys}])
+    return trained
+
+
 class Writer:
     """Draws factors, merges each into a transformers model by LoRA's definition, and keeps them to be saved."""
 
@@ -219,6 +254,14 @@ FORMS = {
     "single-uneven": lambda base, folder, seed=0: single(base, folder, seed, uneven=True),
     "numbered-last": numbered_last,
     "tinker": tinker,
+    "block": _packed(alter=_name_the_block),
+    "block-of-one-matrix": _packed(target_parameters=BOTH[:1], alter=_name_the_block),
+    "block-of-singles": single_by_block,
+    "verl": _packed(
+        rank_pattern={"gate_up_proj": 2 * RANK}, alpha_pattern={"gate_up_proj": 2 * ALPHA}, alter=_merge_as_verl
+    ),
+    "reversed": _packed(alter=_nest_in_reverse),
+    "halves": _packed(alter=_name_the_halves),
 }
 
 

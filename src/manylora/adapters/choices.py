@@ -92,7 +92,11 @@ def _choose(
 def module_targets(settings: Settings, paths: Collection[str], linear: Collection[str], patterns: Patterns) -> set[str]:
     """Those of the modules that get LoRA. `linear` has the ones that "all-linear" means."""
     targets = set(linear) if _is_all_linear(settings) else _targets(settings, paths, patterns)
-    return targets - _named("exclude_modules", settings.exclude_modules, paths, patterns)
+    return without_excluded(settings, targets, patterns)
+
+
+def without_excluded(settings: Settings, paths: Collection[str], patterns: Patterns) -> set[str]:
+    return set(paths) - _named("exclude_modules", settings.exclude_modules, paths, patterns)
 
 
 def parameter_targets(settings: Settings, paths: Collection[str]) -> set[str]:

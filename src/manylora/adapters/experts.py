@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from manylora.adapters import packed
-from manylora.adapters.choices import Lora, choose_loras, module_targets, parameter_targets
+from manylora.adapters.choices import Lora, choose_loras, module_targets, parameter_targets, without_excluded
 from manylora.adapters.factors import NOT_TARGETED, times
 from manylora.adapters.findings import Findings
 from manylora.adapters.keys import PEFT_PREFIX, WRAPPER, SiteFinder, Stored
@@ -29,6 +29,7 @@ from manylora.adapters.settings import MERGE, Settings
 from manylora.adapters.sites import EXPERT_PARTS, Base, Change, Pieces, Site
 
 _GATE, _UP, _DOWN = EXPERT_PARTS
+_GATE_UP = "gate_up_proj"
 _PARTS: Mapping[str, tuple[str, ...]] = MappingProxyType(
     {
         **dict.fromkeys(("gate_proj", "w1"), (_GATE,)),
@@ -69,6 +70,17 @@ class StoredExperts:
     def shape(self, name: str) -> tuple[int, int]:
         """The outputs and inputs of one expert's module of that name."""
         return sum(self.sites[part].outputs for part in _PARTS[name]), self.sites[_PARTS[name][0]].inputs
+
+    def packed_parameters(self) -> dict[str, Pair]:
+        """The packed pairs, by the parameter that their shapes fit."""
+        found = {}
+        for module, pair in self.pairs.items():
+            if module.replace(".base_layer", "") or len(pair) < 2:
+                continue
+            for name in packed.PARAMETERS:
+                if packed.has_sides(pair["A"].tensor, pair["B"].tensor, self.shape(name)):
+                    found[name] = pair
+        return found
 
 
 def without_experts(base: Base) -> Base:
@@ -113,14 +125,21 @@ def read_experts(
 ) -> dict[str, Change]:
     """The changes at the experts' sites, or none if the adapter is refused."""
     patterns, changes = Patterns(findings), dict[str, Change]()
+    settings = name_matrices(layers, settings, patterns)
     modules = _module_loras(layers, settings, patterns)
     parameters = [f"{layer.path}.{name}" for layer in layers for name in packed.PARAMETERS]
     loras = choose_loras(settings, parameter_targets(settings, parameters), patterns)
     found = []
+    all_packed = []
     for layer in layers:
         _check_pairs(layer, findings)
-        own = [*_read_packed(layer, loras, settings, findings), *_read_modules(layer, modules, findings)]
+        matrices = _find_packed(layer, loras, findings)
+        all_packed += matrices
+        own = _read_packed(layer, matrices, loras, settings, findings)
+        own += _read_modules(layer, modules, findings)
         found += [(layer, name, build) for name, build in own]
+    if not findings.refused:
+        packed.check_order(all_packed, settings, findings)
     if findings.refused:
         return {}
     with ThreadPoolExecutor(threads, "adapter-stack") as pool:  # the copies take a second for each GiB
@@ -130,6 +149,53 @@ def read_experts(
             if changes.setdefault(layer.sites[part].name, own_change) is not own_change:
                 findings.refuse(f"{layer.path}.{part}", f"stored in two forms at once. {DAMAGED}")
     return changes
+
+
+def name_matrices(layers: Sequence[StoredExperts], settings: Settings, patterns: Patterns) -> Settings:
+    """Settings whose target_parameters name the packed matrices, where the config only implies them.
+
+    prime-rl and verl name the block of experts in target_modules, and axolotl may name the gate and up apart.
+    """
+    stored = {name for layer in layers for name in layer.packed_parameters()}
+    if not stored:
+        return settings
+    parameters = [f"{layer.path}.{name}" for layer in layers for name in sorted(stored)]
+    halves = [f"{layer.path}.{name}" for layer in layers for name in (_GATE, _UP)]
+    implied = {_parameter_of(path) for path in parameter_targets(settings, halves)}
+    if not implied and not parameter_targets(settings, parameters):
+        blocks = _targeted_blocks(layers, settings, patterns)
+        implied = {path for path in parameters if path.rpartition(".")[0] in blocks}
+        modules = [*parameters, *halves]
+        implied.update(map(_parameter_of, module_targets(settings, modules, modules, patterns)))
+    implied.intersection_update(parameters)
+    if not implied:
+        return settings
+    settings = replace(settings, target_parameters=[*settings.target_parameters, *sorted(implied)])
+    return _with_fused_rank(layers, settings)
+
+
+def _parameter_of(path: str) -> str:
+    block, _, name = path.rpartition(".")
+    return f"{block}.{_GATE_UP}" if name in (_GATE, _UP) else path
+
+
+def _targeted_blocks(layers: Sequence[StoredExperts], settings: Settings, patterns: Patterns) -> set[str]:
+    return module_targets(settings, [layer.path for layer in layers], (), patterns)
+
+
+def _with_fused_rank(layers: Sequence[StoredExperts], settings: Settings) -> Settings:
+    """PEFT doubles rank and alpha where it fuses the gate and up, in patterns that verl does not save."""
+    if settings.rank_pattern or settings.alpha_pattern or settings.use_rslora:
+        return settings
+    for layer in layers:
+        pair = layer.packed_parameters().get(_GATE_UP)
+        if pair and pair["A"].tensor.shape[:-1].numel() == 2 * settings.r * layer.count:
+            return replace(
+                settings,
+                rank_pattern={_GATE_UP: 2 * settings.r},
+                alpha_pattern={_GATE_UP: 2 * settings.lora_alpha},
+            )
+    return settings
 
 
 def _check_pairs(layer: StoredExperts, findings: Findings) -> None:
@@ -149,9 +215,7 @@ def _divide(change: Change, name: str, layer: StoredExperts) -> Sequence[Change]
     return [replace(change, b=half) for half in halves]
 
 
-def _read_packed(
-    layer: StoredExperts, loras: Mapping[str, Lora], settings: Settings, findings: Findings
-) -> list[Reading]:
+def _find_packed(layer: StoredExperts, loras: Mapping[str, Lora], findings: Findings) -> list[packed.Packed]:
     """Keys omit the parameter. PEFT wraps them in their order, so the last is outermost."""
     names = [name for name in packed.PARAMETERS if f"{layer.path}.{name}" in loras]
     wanted = {".base_layer" * depth: name for depth, name in enumerate(reversed(names))}
@@ -165,11 +229,22 @@ def _read_packed(
         findings.refuse(f"{layer.path}.{wanted[missing[0]]}", f"{_MISSING} {DAMAGED}")
     if stored != wanted.keys() or any(len(layer.pairs[module]) < 2 for module in stored):
         return []
-    matrices = [
+    pairs = layer.packed_parameters()  # axolotl has wrapped quantized experts in the other order
+    if pairs.keys() != set(names):
+        pairs = {name: layer.pairs[module] for module, name in wanted.items()}
+    return [
         packed.Packed(name, pair["A"], pair["B"], loras[f"{layer.path}.{name}"].rank, layer.count, *layer.shape(name))
-        for module, name in wanted.items()
-        for pair in [layer.pairs[module]]
+        for name, pair in pairs.items()
     ]
+
+
+def _read_packed(
+    layer: StoredExperts,
+    matrices: Sequence[packed.Packed],
+    loras: Mapping[str, Lora],
+    settings: Settings,
+    findings: Findings,
+) -> list[Reading]:
     factors = packed.unpack(matrices, layer.sites[_DOWN].transposed, settings, findings)
 
     def build(name: str) -> Change:
@@ -195,7 +270,11 @@ def _module_loras(layers: Sequence[StoredExperts], settings: Settings, patterns:
         for expert in range(layer.count if "{}" in kind else 1)
     }
     found: dict[str, dict] = {kind: defaultdict(dict) for kind in sorted(kinds - {""})}
-    for path, lora in choose_loras(settings, module_targets(settings, places, places, patterns), patterns).items():
+    targets = module_targets(settings, places, places, patterns)
+    if blocks := _targeted_blocks(layers, settings, patterns):
+        within = [path for path, (_, block, _) in places.items() if block in blocks]
+        targets |= without_excluded(settings, within, patterns)
+    for path, lora in choose_loras(settings, targets, patterns).items():
         kind, layer_path, expert = places[path]
         found[kind][layer_path][expert] = lora
     return found

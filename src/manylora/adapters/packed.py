@@ -1,7 +1,7 @@
 """PEFT's target_parameters on a stack of E experts: A is [E * rank, inputs], and B is [outputs, rank * E].
 
 Trainers differ in two ways that keys do not show. Some versions of PEFT swap inputs and outputs, which the shapes
-reveal unless the matrix is square. And Unsloth once trained B's columns in another order, which nothing reveals.
+reveal unless the matrix is square. And Unsloth once trained B's columns in another order: see `column_order`.
 """
 
 import re
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from manylora.adapters.column_order import contradicts
 from manylora.adapters.findings import Findings
 from manylora.adapters.keys import Stored
 from manylora.adapters.settings import B_LAYOUTS, CONFIG_FILE, Settings
@@ -29,6 +30,12 @@ _UNKNOWN_ORDER = (
     f'{CONFIG_FILE}: "grouped_by_expert" for the default of Unsloth 2026.9.5 and earlier, or "rank_major", which is '
     "PEFT's order, if it ran with UNSLOTH_MOE_LORA_MERGED=1 or is later."
 )
+_OTHER_ORDER = (
+    "the columns of B are alike in groups that are not the experts of PEFT's order, as when Unsloth "
+    f'2026.9.5 or earlier trained it. Add "lora_B_layout": "grouped_by_expert" to {CONFIG_FILE}, or '
+    '"rank_major" if you know that it has PEFT\'s order.'
+)
+_DOUBTFUL_ORDER = "the values of B suggest the other order than lora_B_layout states. Check that field."
 
 
 class Packed(NamedTuple):
@@ -45,6 +52,27 @@ class Packed(NamedTuple):
         flat = (self.experts * self.rank, inputs), (outputs, self.rank * self.experts)
         unflattened = (self.experts, self.rank, inputs), (outputs, self.rank, self.experts)  # by Megatron-Bridge
         return (self.a.tensor.shape, self.b.tensor.shape) in (flat, unflattened)
+
+
+def has_sides(a: Tensor, b: Tensor, shape: tuple[int, int]) -> bool:
+    """Whether the factors are for a matrix of that shape, at any rank and swapped or not."""
+    return sorted(a.shape[-1:] + b.shape[:1]) == sorted(shape)
+
+
+def check_order(matrices: Sequence[Packed], settings: Settings, findings: Findings) -> None:
+    """Compare the order that is assumed, or stated, with B's values in all layers together."""
+    for parameter in PARAMETERS:
+        own = [each for each in matrices if each.parameter == parameter]
+        if not own:
+            continue
+        stated = settings.b_layouts.get(parameter)
+        flat = [each.b.tensor.flatten(1) for each in own if each.experts == own[0].experts]
+        if not contradicts(flat, own[0].experts, rank_major=stated != "grouped_by_expert"):
+            continue
+        if stated:
+            findings.warn(own[0].b.key, _DOUBTFUL_ORDER)
+        else:
+            findings.refuse(own[0].b.key, _OTHER_ORDER)
 
 
 def unpack(

@@ -8,9 +8,10 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from manylora.adapters.experts import take_experts, without_experts
+from manylora.adapters.experts import name_matrices, take_experts, without_experts
 from manylora.adapters.findings import Findings
 from manylora.adapters.keys import PEFT_PREFIX, Placed, Roles, place, without_wrappers
+from manylora.adapters.patterns import Patterns
 from manylora.adapters.settings import APPLIED, CONFIG_FILE, read_settings
 from manylora.adapters.spellings import respell
 from manylora.adapters.tensors import find_file, read_tensors
@@ -55,6 +56,7 @@ def write_folders(case: Case, root: Path, notes: list[str]) -> tuple[Path, Path 
         paths = {name: name for name in paths}
     moved = placed.doubled or any(placed.trained_names.get(name) != paths[name] for name in placed.roles)
     foreign = spelled.keys() != stored.keys() or not in_peft_form(case, layers, settings)
+    foreign |= name_matrices(layers, settings, Patterns(findings)) != settings
     if foreign:
         notes.append(_REWRITTEN)
     moved |= foreign or any(
