@@ -41,24 +41,32 @@ def reply_format(name, **settings):
     return ReplyFormat(**{"reasoning": reasoning, "splits": True, "calls": calls, "tools": TOOLS} | settings)
 
 
-def read(format, pieces):
+def read(format, pieces, cut=False):
     """The reasoning, the content, and each call's name and text."""
     parser, texts, calls = ReplyParser(format), {"reasoning": "", "content": ""}, []
     for index, piece in enumerate(pieces, 1):
-        for kind, text in parser.feed(piece, final=index == len(pieces)):
+        for kind, text in parser.feed(piece, final=index == len(pieces), cut=cut):
             if kind == "call":
                 calls.append([text, ""])
             elif kind == "arguments":
                 calls[-1][1] += text
             else:
                 texts[kind] += text
+    assert parser.has_unfinished_call == any(finished(text) is None for _, text in calls)
     return texts["reasoning"], texts["content"], calls
+
+
+def finished(arguments):
+    try:
+        return json.loads(arguments)
+    except ValueError:
+        return None
 
 
 def parse(format, text):
     reasoning, content, calls = whole = read(format, [text])
     assert read(format, [*text, ""]) == whole
-    return reasoning, content, [(name, json.loads(arguments)) for name, arguments in calls]
+    return reasoning, content, [(name, finished(arguments)) for name, arguments in calls]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -82,7 +90,7 @@ def test_a_call_within_reasoning_is_no_call(name, splits):
     opened = text.removeprefix(format.reasoning.open)
     assert parse(reply_format(name, splits=splits, opened=True), opened)[2] == [("ping", {})]
     assert parse(format, "Well. " + before) == ("", "Well. " + before, [])
-    assert parse(format, before.removesuffix(format.reasoning.close))[2] == []
+    assert parse(format, before.removesuffix(format.reasoning.close) + "Or not.")[2] == []
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

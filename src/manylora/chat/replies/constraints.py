@@ -7,6 +7,7 @@ from typing import Any
 from manylora.chat.replies import formats
 from manylora.chat.replies.parser import ReplyFormat
 from manylora.chat.replies.schemas import rebased, resolved, types_of
+from manylora.chat.replies.values import GEMMA_QUOTE
 from manylora.errors import RequestError
 from manylora.text.grammar import MAX_GRAMMAR_CHARACTERS, schema_problem
 from manylora.text.tokenizer import Vocabulary
@@ -16,7 +17,6 @@ _GAP = r"/\n{0,2}/"
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _REMARKS = frozenset({"title", "description", "default", "examples", "nullable", "$schema", "$defs", "definitions"})
-_GEMMA_QUOTE = '<|"|>'
 _MAX_RULES_FOR_A_TOOL = 2000
 _MAX_DEPTH = 12
 
@@ -142,14 +142,14 @@ class ReplyGrammar:
         return self._rule(" | ".join(self._gemma_branch(branch, depth + 1) for branch in self._branches(schema)))
 
     def _gemma_branch(self, schema: Mapping[str, Any], depth: int) -> str:
-        quote, kind = self._literal(_GEMMA_QUOTE), schema.get("type")
+        quote, kind = self._literal(GEMMA_QUOTE), schema.get("type")
         if values := _values(schema):
-            spelt = (_GEMMA_QUOTE + v + _GEMMA_QUOTE if isinstance(v, str) else json.dumps(v) for v in values)
+            spelt = (GEMMA_QUOTE + v + GEMMA_QUOTE if isinstance(v, str) else json.dumps(v) for v in values)
             return " | ".join(map(self._literal, spelt))
         if kind in ("integer", "number", "boolean", "null"):
             return self._json(schema)
         if kind == "string" and _has_only(schema, "type"):
-            return f"{quote} {self._until(_GEMMA_QUOTE)}"
+            return f"{quote} {self._until(GEMMA_QUOTE)}"
         if kind == "array" and _has_only(schema, "type", "items"):
             item = self._gemma_value(schema.get("items"), depth)
             return f'"[" ({item} ("," {item})*)? "]"'

@@ -15,6 +15,10 @@ class CutOff(Exception):
     """The text has ended, and more was needed."""
 
 
+class Malformed(Exception):
+    """The text is not what was expected, or could be read in more than one way."""
+
+
 class Cursor:
     def __init__(self, text: str) -> None:
         self.text = text
@@ -40,6 +44,45 @@ class Cursor:
             yield from self.wait()
             found += self.advance(pattern)
         return found
+
+    def copy(self, pattern: re.Pattern[str], write: Write) -> Reading[None]:
+        """Write a whole run of one class of characters as it comes."""
+        write(self.advance(pattern))
+        while self.at == len(self.text):
+            yield from self.wait()
+            write(self.advance(pattern))
+
+    def character(self) -> Reading[str]:
+        while self.at == len(self.text):
+            yield from self.wait()
+        self.at += 1
+        return self.text[self.at - 1]
+
+    def is_at_end(self) -> Reading[bool]:
+        """Whether the text ends with nothing more but white space. Nothing is taken."""
+        place = self.at
+        try:
+            yield from self.peek()
+        except CutOff:
+            return True
+        finally:
+            self.at = place
+        return False
+
+    def sees(self, *literals: str, after_space: bool = True) -> Reading[bool]:
+        """Whether one of the literals comes next. Nothing is taken."""
+        place = self.at
+        try:
+            for literal in literals:
+                if (yield from self.take(literal, after_space)):
+                    return True
+        finally:
+            self.at = place
+        return False
+
+    def expect(self, literal: str) -> Reading[None]:
+        if not (yield from self.take(literal)):
+            raise Malformed
 
     def peek(self) -> Reading[str]:
         """The next character that is not white space."""

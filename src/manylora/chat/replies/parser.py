@@ -1,12 +1,15 @@
 """Splits one sequence's text into reasoning, content and tool calls. The result does not depend on how it is cut up."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from manylora.chat.replies.calls import CallReader
-from manylora.chat.replies.formats import HARMONY, LLAMA, THINK, ReasoningFormat, ToolFormat
+from manylora.chat.replies.formats import HARMONY, LLAMA, THINK, XML, ReasoningFormat, ToolFormat
+from manylora.chat.replies.parameters import FUNCTION_OPEN
+from manylora.chat.replies.trailing import TrailingCalls
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
@@ -37,13 +40,15 @@ class ReplyFormat:
 
     reasoning: ReasoningFormat = THINK
     splits: bool = False
-    """Reasoning is taken out of the content. Either way, no call is read in it."""
+    """Reasoning is taken out of the content. Either way, a call in it counts only if the reply ends there."""
     opened: bool = False
     """The prompt ends within the reasoning."""
     calls: ToolFormat | None = None
     tools: Mapping[str, Any] = field(default_factory=dict)
     """The schema of each tool that may be called."""
     parallel: bool = True
+    needs_call_tag: bool = False
+    """A `<function=` without `<tool_call>` before it is only text."""
 
 
 class ReplyParser:
@@ -60,12 +65,20 @@ class ReplyParser:
         self._trims = False
         self._began: set[Kind] = set()
         self.calls = 0
+        """How many have been announced."""
+        self.has_unfinished_call = False
+        """One of them was cut off or is damaged, so that its arguments are not whole JSON."""
         self._passed_over = False
+        self._trailing: TrailingCalls | None = None
+        self._is_cut = False
         if format.opened:
             self._regions.feed(f"{format.reasoning.open} ")
+            self._enter_reasoning("reasoning" if format.splits else "content")
             self._trims = format.splits
 
-    def feed(self, text: str, final: bool = False) -> list[Piece]:
+    def feed(self, text: str, final: bool = False, cut: bool = False) -> list[Piece]:
+        """`cut`: the reply was ended by a limit, and not by the model."""
+        self._is_cut = cut
         rest: str | None = text
         while rest is not None:
             rest = self._read_call(self._reader, rest, final) if self._reader else self._read_regions(rest, final)
@@ -91,6 +104,8 @@ class ReplyParser:
             fields["call"] = {"open_pattern": _HARMONY_CALL}
         elif calls and not calls.is_bare:
             fields["call"] = {"open": calls.open}
+            if calls is XML and not self._format.needs_call_tag:
+                fields["function"] = {"open": FUNCTION_OPEN}
         elif calls and fresh:
             start = rf"(?:\A|(?<={re.escape(reasoning.answer_opens or reasoning.close)}))\s*"
             tag = r"(?:<\|python_tag\|>\s*)?" if calls is LLAMA else ""
@@ -103,37 +118,72 @@ class ReplyParser:
         written = len(events)
         if final:
             events += self._regions.finalize()[1]
-        reasoning = self._format.reasoning
         for index, event in enumerate(events):
+            # `finalize` closes the last region even if its marker never came.
+            is_unclosed = index >= written and index == len(events) - 1
             match event["field"], event["type"]:
-                case "call", _:
-                    assert self._format.calls
-                    self._reader = CallReader(self._format.calls, self._format.tools, self._call, self._arguments)
+                case "call" | "function" as name, _:
+                    self._enter_call(FUNCTION_OPEN if name == "function" else "")
                     return "".join(later.get("text", "") for later in events[index:])
+                case "reasoning" | "verbatim", "region_chunk" if self._trailing:
+                    self._trailing.feed(event["text"])
                 case "reasoning", "region_chunk":
                     self._text("reasoning", event["text"])
-                case "reasoning", _:
-                    self._space, self._trims = "", True
                 case _, "region_chunk":
                     self._text("content", event["text"])
+                case "reasoning", "region_open":
+                    self._start_trimming()
+                    self._enter_reasoning("reasoning")
                 case "verbatim", "region_open":
-                    self._text("content", reasoning.open)
-                case "verbatim", "region_close" if index < written or index < len(events) - 1:
-                    self._text("content", reasoning.close)
+                    self._text("content", self._format.reasoning.open)
+                    self._enter_reasoning("content")
+                case "reasoning" | "verbatim" as name, "region_close":
+                    calls = self._leave_reasoning(ends_reply=is_unclosed and not self._is_cut)
+                    if calls:
+                        self._regions = self._start(fresh=False)
+                        return calls
+                    if name == "reasoning":
+                        self._start_trimming()
+                    elif not is_unclosed:
+                        self._text("content", self._format.reasoning.close)
         return None
+
+    def _enter_reasoning(self, kind: Kind) -> None:
+        calls = self._format.calls
+        if calls and not calls.is_bare and self._format.reasoning is not HARMONY:
+            write = functools.partial(self._text, kind)
+            self._trailing = TrailingCalls(calls, self._format.tools, write)
+
+    def _leave_reasoning(self, ends_reply: bool) -> str:
+        """The text of the calls that the reply ends with, if it does."""
+        calls = self._trailing.end(ends_reply) if self._trailing else ""
+        self._trailing = None
+        return calls
+
+    def _enter_call(self, opening: str) -> None:
+        format = self._format
+        assert format.calls
+        self._reader = CallReader(format.calls, format.tools, self._call, self._arguments, opening)
 
     def _read_call(self, reader: CallReader, text: str, final: bool) -> str | None:
         """The text after the call, if it has ended."""
         assert self._format.calls
-        if (rest := reader.feed(text, final)) is None:
+        rest = reader.feed(text, final)
+        if rest is None:
             return None
+        if reader.unfinished and not self._passed_over:
+            self.has_unfinished_call = True
         self._reader = None
         self._regions = self._start(fresh=bool(reader.calls) and not self._format.calls.is_bare)
         if reader.calls or not rest:
-            self._space, self._trims = "", True
+            self._start_trimming()
             return rest
-        self._text("content", self._format.calls.open)
-        return rest.removeprefix(self._format.calls.open)
+        self._text("content", reader.opening)
+        return rest.removeprefix(reader.opening)
+
+    def _start_trimming(self) -> None:
+        self._space = ""
+        self._trims = True
 
     def _text(self, kind: Kind, text: str) -> None:
         text = (self._space + text).lstrip() if self._trims else self._space + text

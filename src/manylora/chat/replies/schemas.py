@@ -24,6 +24,12 @@ def resolved(schema: Any, root: Any) -> Mapping[str, Any]:
     return {}
 
 
+def member_schema(schema: Any, key: str, root: Any) -> Any:
+    """The schema of one member of an object, or None."""
+    properties = resolved(schema, root).get("properties")
+    return properties.get(key) if isinstance(properties, Mapping) else None
+
+
 def types_of(schema: Any, root: Any) -> set[str]:
     """The JSON types that a schema allows. Empty if it does not say."""
     types: set[str] = set()
