@@ -43,9 +43,9 @@ def start(thinker, *flags):
 
 @pytest.fixture(scope="module")
 def server(thinker):
-    """A router in front of a replica that has --reasoning-parser."""
+    """A router in front of a replica that reads reasoning as its templates show it."""
     with (
-        start(thinker, "--reasoning-parser", "qwen3", "--tool-call-parser", "hermes") as replica,
+        start(thinker, "--tool-call-parser", "hermes") as replica,
         serve("--replica", replica.url, command=("-m", "manylora", "route")) as router,
     ):
         wait_until(lambda: router.http.get("/health").is_success)
@@ -54,7 +54,7 @@ def server(thinker):
 
 @pytest.fixture(scope="module")
 def plain(thinker):
-    with start(thinker) as replica:
+    with start(thinker, "--reasoning-parser", "none") as replica:
         yield replica
 
 
@@ -174,7 +174,7 @@ def test_a_call_within_reasoning_is_not_returned(server, stream):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
-def test_without_the_flag_reasoning_stays_in_the_content_and_the_log_says_so_once(plain, stream):
+def test_with_no_parser_reasoning_stays_in_the_content(plain, stream):
     message = chat(plain, stream, messages=[{"role": "user", "content": MUSING}]).message
     assert (message.content, message.tool_calls) == (f"<think>\n{DAYDREAM}\n</think>\n\nNo.", None)
     message = chat(plain, stream, model="tuned").message
@@ -184,7 +184,6 @@ def test_without_the_flag_reasoning_stays_in_the_content_and_the_log_says_so_onc
     for name in CITIES:
         assert chat(plain, stream, model=name, extra_body={"guided_choice": ["yes"]}).message.content == "yes"
         assert len(chat(plain, stream, model=name, tool_choice=TOOLS[0]).message.tool_calls) == 1
-    assert plain.log().count("--reasoning-parser") == 1
 
 
 def test_reasoning_can_be_hidden_or_turned_off(server):
@@ -211,7 +210,7 @@ def test_constraints_start_after_the_reasoning(server, name):
 def test_constraints_start_after_the_reasoning_in_python_too(thinker):
     params = SamplingParams(temperature=0, max_tokens=60, structured_outputs=StructuredOutputsParams(choice=["yes"]))
     loras = [None, LoRARequest("tuned", 1, str(thinker[1]["tuned"]))]
-    with LLM(thinker[0], reasoning_parser="auto") as llm:
+    with LLM(thinker[0]) as llm:
         outputs = llm.chat([ASKED, ASKED], params, tools=TOOLS, lora_request=loras)
     thought = f"{THOUGHTS[0]}\n</think>\n\nyes"
     assert [output.outputs[0].text for output in outputs] == [f"<think>\n{thought}", thought]
@@ -274,6 +273,7 @@ def test_a_developer_is_heard_and_a_dropped_message_is_refused(server, name):
     assert refusal.status_code == 400 and "message 1, whose role is 'sytem'" in refusal.text
 
 
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 IMAGE = {"role": "user", "content": [{"type": "image", "source": {}}]}
 
 
@@ -284,7 +284,11 @@ IMAGE = {"role": "user", "content": [{"type": "image", "source": {}}]}
         ("responses", {"conversation": "conv_1"}, "conversation is not supported"),
         ("responses", {"store": True}, "stores no conversation"),
         ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
-        ("responses", {"tools": [{"type": "web_search"}]}, "'web_search' is not supported"),
+        ("responses", {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "hosted tool"),
+        ("responses", {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "hosted tool"),
+        ("responses", {"tools": [{"type": "local_shell"}]}, "'local_shell' is not supported"),
+        ("messages", {"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "hosted tool"),
+        ("messages", {"tools": [SEARCH], "tool_choice": {"type": "any"}}, "hosted tool"),
         ("responses", {"tools": [{"type": "function"}]}, "name"),
         ("responses", {"input": [{"type": "function_call"}]}, "call_id"),
         ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "served as text only"),

@@ -17,9 +17,10 @@ from manylora.frontend.outputs import PoolingRequestOutput, RequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
 from manylora.frontend.target import Target
 from manylora.settings.args import EngineArgs
-from manylora.text.chat import ChatOptions, Message
+from manylora.text.chat import ChatOptions
 from manylora.text.prompts import Prompt
 
+Message = Mapping[str, Any]
 Prompts = PromptType | Sequence[PromptType]
 Loras = LoRARequest | Sequence[LoRARequest | None] | None
 Samplings = SamplingParams | Sequence[SamplingParams] | None

@@ -49,7 +49,7 @@ async def check_entries(entries: list[Entry]) -> list[Sampling | Pooling]:
     return found
 
 
-def _is_slow(entry: Entry, reasoning: str | None) -> bool:
+def _is_slow(entry: Entry, reasoning: replies.ReasoningState | None) -> bool:
     if not isinstance(params := entry.params, SamplingParams):
         return False
     structured, tokenizer = params.structured_outputs or params.guided_decoding, entry.target.text.tokenizer
@@ -63,11 +63,8 @@ def _is_slow(entry: Entry, reasoning: str | None) -> bool:
     return not is_compiled(tokenizer, *structured.constraint(), compact=compact, whitespace_pattern=pattern)
 
 
-def _reasoning_state(entry: Entry) -> str | None:
-    if not replies.waits_for_reasoning(entry.target, entry.params):
-        return None
-    entry.target.check_token_ids(entry.prompt.token_ids, "prompt")
-    return replies.reasoning_state(entry.target, entry.prompt.token_ids)
+def _reasoning_state(entry: Entry) -> replies.ReasoningState | None:
+    return replies.reasoning_state(entry.target, entry.params, entry.prompt)
 
 
 def _budget(entry: Entry) -> ThinkingBudget | None:
@@ -78,7 +75,7 @@ def _budget(entry: Entry) -> ThinkingBudget | None:
 
 
 def _check_params(
-    target: Target, params: Any, reasoning: str | None, budget: ThinkingBudget | None
+    target: Target, params: Any, reasoning: replies.ReasoningState | None, budget: ThinkingBudget | None
 ) -> tuple[Any, Sampling | Pooling]:
     if isinstance(params, SamplingParams):
         if reasoning is not None:

@@ -15,6 +15,8 @@ import numpy as np
 from manylora.catalog.catalog import Catalog
 from manylora.catalog.versions import Version
 from manylora.chat.replies.formats import named_reasoning
+from manylora.chat.sandbox import TemplateSandbox
+from manylora.chat.template import read_template
 from manylora.errors import AdapterError, ConfigError, EngineDeadError, ManyloraError, RequestError
 from manylora.frontend.channel import ChannelFactory, ProcessChannel, choose_channel, is_one_device
 from manylora.frontend.checks import check_entries, check_task, paired
@@ -29,10 +31,9 @@ from manylora.protocol import AdapterRef, Stats
 from manylora.registry import ModelRegistry
 from manylora.settings.args import EngineArgs
 from manylora.sources import DiskCache, fetch_model
-from manylora.text.chat import ChatOptions, read_template
+from manylora.text.chat import ChatOptions
 from manylora.text.profile import TextProfile, TextProfiles
 from manylora.text.prompts import Prompt, Text, TokenizeOptions
-from manylora.text.sandbox import TemplateSandbox
 from manylora.turns import Turns
 
 logger = logging.getLogger(__name__)

@@ -133,7 +133,7 @@ class Job:
             waiter.set_result(None)
 
     def _add_pooling(self, index: int, entry: Entry, params: Pooling, now: float) -> None:
-        token_ids, _, second_segment, prompt_length = entry.prompt
+        token_ids, _, second_segment, prompt_length, _ = entry.prompt
         if second_segment is not None or prompt_length:
             parts: dict[str, Any] = {"second_segment": second_segment, "prompt_length": prompt_length}
             params = Pooling(**vars(params) | parts)  # quicker than `replace`

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import NamedTuple
 
 from manylora.chat.replies import formats
 from manylora.chat.replies.constraints import ReplyGrammar
@@ -9,12 +10,16 @@ from manylora.chat.replies.parser import ReplyFormat
 from manylora.frontend.params import SamplingParams, StructuredOutputsParams
 from manylora.frontend.target import Target
 from manylora.text.grammar import as_rule, compile_source
+from manylora.text.prompts import Prompt
 
 _TAIL_TOKENS = 32
 
 
-class _WholeReply(StructuredOutputsParams):
-    """A grammar that already has room for the reasoning."""
+class ReasoningState(NamedTuple):
+    """How the reply to a prompt may reason."""
+
+    format: formats.ReasoningFormat
+    opened: bool
 
 
 def is_configured_for(target: Target, template: str) -> bool:
@@ -49,27 +54,31 @@ def constrain(
         answer = as_rule(compile_source(tokenizer, *structured.constraint(), *spacing))
     grammar = ReplyGrammar(tokenizer.vocabulary, format)
     source = grammar.write(answer=answer, calls=calls, forced=forced, strict=strict, reasons=reasons)
-    return replace(params, structured_outputs=_WholeReply(grammar=source), guided_decoding=None)
+    return replace(params, structured_outputs=StructuredOutputsParams(grammar=source), guided_decoding=None)
 
 
-def waits_for_reasoning(target: Target, params: object) -> bool:
-    """Whether `after_reasoning` has to change these parameters."""
-    if not (target.args.reasoning_parser and isinstance(params, SamplingParams)):
-        return False
+def reasoning_state(target: Target, params: object, prompt: Prompt) -> ReasoningState | None:
+    """The reasoning that a request's constraint has to wait for, if any."""
+    if not isinstance(params, SamplingParams) or params.reply_format:  # a prepared chat has its grammar
+        return None
+    parser = target.args.reasoning_parser
     structured = params.structured_outputs or params.guided_decoding
-    return isinstance(structured, StructuredOutputsParams) and not isinstance(structured, _WholeReply)
+    if parser == formats.NO_PARSER or not isinstance(structured, StructuredOutputsParams):
+        return None
+    tokenizer = target.text.tokenizer
+    format = tokenizer and reasoning_format(target, prompt.template or tokenizer.chat_template or "")
+    if not format:
+        return None
+    target.check_token_ids(prompt.token_ids, "prompt")
+    tail = prompt_tail(target, prompt.token_ids)
+    opened = tail.endswith(format.open)
+    # Plain text is no turn of a chat, so nothing suggests that reasoning comes next.
+    expects_reasoning = opened or prompt.template or parser
+    if not expects_reasoning or tail.endswith(format.close):
+        return None
+    return ReasoningState(format, opened)
 
 
-def reasoning_state(target: Target, token_ids: list[int]) -> str:
-    """The marker that a prompt ends with, if it opens or closes the reasoning."""
-    reasoning = reasoning_format(target, target.tokenizer.chat_template or "")
-    tail = prompt_tail(target, token_ids)
-    return next(filter(tail.endswith, reasoning[:2]), "") if reasoning else ""
-
-
-def after_reasoning(target: Target, params: SamplingParams, state: str) -> SamplingParams:
-    """For a prompt that came without its messages."""
-    reasoning = reasoning_format(target, target.tokenizer.chat_template or "")
-    if reasoning is None or state == reasoning.close:
-        return params
-    return constrain(target, params, ReplyFormat(reasoning=reasoning, opened=state == reasoning.open), reasons=True)
+def after_reasoning(target: Target, params: SamplingParams, state: ReasoningState) -> SamplingParams:
+    format = ReplyFormat(reasoning=state.format, opened=state.opened)
+    return constrain(target, params, format, reasons=True)

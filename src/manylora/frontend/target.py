@@ -2,7 +2,7 @@
 
 import functools
 from array import array
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
@@ -10,19 +10,22 @@ import numpy as np
 
 from manylora.caller import current_caller
 from manylora.catalog.catalog import Version
+from manylora.chat.conversation import Conversation, Message, read_conversation
+from manylora.chat.render import RenderTask, render, render_task
+from manylora.chat.sandbox import TemplateSandbox
 from manylora.errors import RequestError
 from manylora.frontend.params import LoRARequest
 from manylora.protocol import ModelInfo
 from manylora.settings.args import EngineArgs
-from manylora.text import chat, omissions
 from manylora.text.chat import ChatOptions
 from manylora.text.profile import TextProfile
 from manylora.text.prompts import Prompt, PromptEncoder, Text, TokenizeOptions, need_tokenizer, too_long
-from manylora.text.sandbox import TemplateSandbox
 from manylora.text.tokenizer import Tokenizer
 from manylora.turns import Turns
 
 T = TypeVar("T")
+Chat = Conversation | Sequence[Mapping[str, Any]]
+"""A conversation, or its messages as Chat Completions and transformers have them."""
 
 _INLINE_CHARACTERS = 500
 """Less text than this is tokenized sooner than a thread wakes up."""
@@ -158,58 +161,52 @@ class Target:
 
     async def tokenize_chats(
         self,
-        conversations: Sequence[Sequence[chat.Message]],
+        chats: Sequence[Chat],
         template: ChatOptions | None = None,
         options: TokenizeOptions | None = None,
     ) -> list[Prompt]:
+        """The one way from conversations to tokens, for every route and method."""
         need_tokenizer(self.text, "A chat", "messages")
-        template, options = template or ChatOptions(), options or TokenizeOptions()
+        template = template or ChatOptions()
+        options = options or TokenizeOptions()
         own = None if self.generates else self.text.sentences.messages
         if own:
             template = _over(own, template, options.prompt_name)
-        template = replace(
-            template,
-            chat_template_kwargs=(self.args.default_chat_template_kwargs or {})
-            | {**(template.chat_template_kwargs or {})},
-            content_format=template.content_format or self.args.chat_template_content_format,
-        )
+        if not template.content_format:
+            template = replace(template, content_format=self.args.chat_template_content_format)
         encoder = self._encoder(replace(options, add_special_tokens=bool(options.add_special_tokens)))
-        if not conversations:
+        if not chats:
             return []
-        if self.generates or (encoder.instruction and not own):
-            return await self._in_pieces(encoder.singles, await self._render(conversations, template))
-        system = own and ((template.chat_template_kwargs or {}).get("instruction") or encoder.instruction)
-        if system:
-            conversations = [[{"role": "system", "content": system}, *messages] for messages in conversations]
-        outlines = chat.outlines(conversations[0]) if encoder.cuts_text and self.text.sentences.restores_suffix else []
-        texts = await self._render([*conversations, *outlines], template, first_checked=1 if system else 0)
-        count = len(conversations)
-        return await self._in_pieces(lambda piece: encoder.rendered(piece, texts[count:]), texts[:count])
-
-    async def _render(
-        self, conversations: Sequence[Sequence[chat.Message]], template: ChatOptions, first_checked: int = 0
-    ) -> list[str]:
-        """Refuses a conversation of which the template leaves a message out."""
         sandboxed = bool(template.chat_template or self.text.own_templates)
+        tasks = await self.run(self._render_tasks, chats, template)
 
-        def prepare() -> tuple[dict[str, Any], list[str]]:
-            arguments = chat.template_arguments(self.tokenizer, conversations, template)
-            return arguments, [] if sandboxed else chat.render(arguments)
+        if self.generates or (encoder.instruction and not own):
+            prompts = await self._in_pieces(encoder.singles, await self._render(tasks, sandboxed))
+            return [each._replace(template=task.template) for each, task in zip(prompts, tasks, strict=True)]
 
-        async def render(arguments: dict[str, Any]) -> list[str]:
-            if sandboxed:
-                return await self.sandbox.render(arguments, self._owner)
-            return await self.run(chat.render, arguments)
+        variables = {**tasks[0].defaults, **tasks[0].variables}
+        system = own and (variables.get("instruction") or encoder.instruction)
+        if system:
+            tasks = await self.run(lambda: [_with_instruction(task, system) for task in tasks])
+        outlines = []
+        if encoder.cuts_text and self.text.sentences.restores_suffix:
+            outlines = await self._render(await self.run(_outlines, tasks[0]), sandboxed)
+        texts = await self._render(tasks, sandboxed)
+        return await self._in_pieces(lambda piece: encoder.rendered(piece, outlines), texts)
 
-        arguments, texts = await self.run(prepare)
-        texts = texts or await render(arguments)
-        for probe in omissions.probes(arguments["conversation"], texts):
-            try:
-                [text] = await render(arguments | {"conversation": [probe]})
-            except RequestError:  # it reads the content, and the probe's is not what it expects
-                continue
-            omissions.check(probe, text, first_checked)
-        return texts
+    def _render_tasks(self, chats: Sequence[Chat], options: ChatOptions) -> list[RenderTask]:
+        defaults = self.args.default_chat_template_kwargs
+        tasks = []
+        for chat in chats:
+            if not isinstance(chat, Conversation):
+                chat = read_conversation(chat, options.tools)
+            tasks.append(render_task(self.tokenizer, chat, options, defaults))
+        return tasks
+
+    async def _render(self, tasks: Sequence[RenderTask], sandboxed: bool) -> list[str]:
+        if sandboxed:
+            return [await self.sandbox.render(task, self._owner) for task in tasks]
+        return await self.run(lambda: [render(task) for task in tasks])
 
     def _encoder(self, options: TokenizeOptions | None) -> PromptEncoder:
         return PromptEncoder(self.text, options or TokenizeOptions(), self.max_model_len, self.generates, self.runs)
@@ -242,6 +239,24 @@ def _pieces(batches: Sequence[Sequence[Text]]) -> Iterator[slice]:
             start, characters = index, 0
         characters += sum(map(len, texts))
     yield slice(start, None)
+
+
+def _with_instruction(task: RenderTask, instruction: str) -> RenderTask:
+    """sentence-transformers gives its prompt as a system message, which a template may ignore."""
+    messages = [Message("system", instruction, origin="the instruction"), *task.conversation.messages]
+    return replace(task, conversation=task.conversation._replace(messages=messages), optional_messages=1)
+
+
+def _outlines(task: RenderTask) -> list[RenderTask]:
+    """The chat twice, with other words in all but the system's messages. They end alike only in markup."""
+    outlines = []
+    for filler in ("0", "1 2 3 4"):
+        messages = [
+            message if message.role == "system" else replace(message, content=filler)
+            for message in task.conversation.messages
+        ]
+        outlines.append(replace(task, conversation=task.conversation._replace(messages=messages)))
+    return outlines
 
 
 def _over(own: ChatOptions, asked: ChatOptions, prompt_name: str | None) -> ChatOptions:

@@ -4,36 +4,52 @@ import json
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 from fastapi import Request
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 
 from manylora.chat.replies.parser import Kind
 from manylora.errors import RequestError
+from manylora.frontend.chat import PreparedChat
 from manylora.frontend.outputs import CompletionOutput, RequestOutput
 from manylora.frontend.target import Target
 from manylora.server.generation import Envelope
-from manylora.server.replies import ReplyReader, Turn
-from manylora.server.schemas import ChatRequest, Generation, Inference, Object, Sampled, describe_invalid
-from manylora.text.chat import new_call_id
+from manylora.server.schemas import ChatSettings, Generation, Inference, Object, Sampled, describe_invalid
+
+_ONLY_IN_CHAT = ("chat_template", "documents", "continue_final_message", "logprobs", "echo")
+_GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag")
 
 
 class Translated(Inference, Sampled):
-    """A request that becomes a chat request. It takes vLLM's further fields for sampling as they are."""
+    """A request that becomes a chat. It takes vLLM's further fields for sampling as they are."""
 
-    lacking = Generation.lacking | {"n": "send several requests", "prompt_logprobs": "use /v1/chat/completions"}
-    neutral = Generation.neutral | {"n": 1}
+    lacking = {
+        **Generation.lacking,
+        **dict.fromkeys(_ONLY_IN_CHAT, "use /v1/chat/completions"),
+        **dict.fromkeys(_GUIDED, "use `structured_outputs`"),
+    }
+    neutral = Generation.neutral
+    synonyms = Generation.synonyms
 
     stream: bool = False
     chat_template_kwargs: Object = {}
     structured_outputs: Object | None = None
 
-    def as_chat(self, **fields: Any) -> ChatRequest:
+    @model_validator(mode="after")
+    def _refuse_what_has_no_place_in_the_answer(self) -> Self:
+        if self.n > 1:
+            raise RequestError("n is not supported; send several requests.", "n")
+        if self.prompt_logprobs:
+            raise RequestError("prompt_logprobs is not supported; use /v1/chat/completions.", "prompt_logprobs")
+        return self
+
+    def settings(self, **fields: Any) -> ChatSettings:
         shared = {name: getattr(self, name) for name in self.model_fields_set & Translated.model_fields.keys()}
+        given = {name: value for name, value in fields.items() if value is not None}
         try:
-            return ChatRequest.model_validate(shared | {key: v for key, v in fields.items() if v is not None})
+            return ChatSettings.model_validate(shared | given)
         except ValidationError as error:
             raise describe_invalid([{**each, "loc": ("body", *each["loc"])} for each in error.errors()]) from None
 
@@ -43,10 +59,6 @@ def member(holder: Any, key: str, kind: Any, param: str) -> Any:
     if not isinstance(holder, dict) or not isinstance(value := holder.get(key), kind):
         raise RequestError(f"An item of {param} lacks `{key}`, or has it in a wrong type.", param)
     return value
-
-
-def tool_call(call_id: str, name: str, arguments: Any) -> Object:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 @dataclass
@@ -75,10 +87,10 @@ class BlockAnswer(Envelope):
 
     ending = b""
 
-    def __init__(self, request: Request, body: ChatRequest, model: Target, turn: Turn) -> None:
+    def __init__(self, request: Request, body: ChatSettings, model: Target, chat: PreparedChat) -> None:
         super().__init__(request, body, model)
-        self._template = turn.template
-        self._reader = ReplyReader(model, turn, body.include_reasoning)
+        self._chat = chat
+        self._reader = chat.reader()
         self._blocks: list[Block] = []
         self._last: CompletionOutput | None = None
 
@@ -102,12 +114,12 @@ class BlockAnswer(Envelope):
             if kind == "call" or (kind != "arguments" and not (blocks and blocks[-1].kind == kind)):
                 if blocks:
                     yield from self.close(blocks[-1])
-                call = (text, new_call_id(self._template)) if kind == "call" else ("", "")
+                call = (text, self._chat.new_call_id()) if kind == "call" else ("", "")
                 blocks.append(Block(kind, len(blocks), *call))
                 yield from self.open(blocks[-1])
             if kind != "call":
                 blocks[-1].parts.append(text)
-                yield self.delta(blocks[-1], text)
+                yield from self.delta(blocks[-1], text)
 
     def last_chunks(self) -> list[Object]:
         return [*(self.close(self._blocks[-1]) if self._blocks else ()), *self.end()]
@@ -125,7 +137,7 @@ class BlockAnswer(Envelope):
     def open(self, block: Block) -> Iterable[Object]: ...
 
     @abstractmethod
-    def delta(self, block: Block, text: str) -> Object: ...
+    def delta(self, block: Block, text: str) -> Iterable[Object]: ...
 
     @abstractmethod
     def close(self, block: Block) -> Iterable[Object]: ...

@@ -2,20 +2,23 @@
 
 from fastapi import Request, Response
 
+from manylora.chat.conversation import Message
+from manylora.frontend.chat import PreparedChat, ReplyReader
 from manylora.frontend.outputs import CompletionOutput, Logprob, RequestOutput
 from manylora.frontend.target import Target
 from manylora.server.generation import Answer, finite, prompt_logprobs
-from manylora.server.replies import ReplyReader, Turn, prepare_turn
+from manylora.server.inputs import conversation_of, prepare
 from manylora.server.schemas import ChatRequest, Object, Tool
 from manylora.server.service import service_of
-from manylora.text.chat import new_call_id, text_of
 
 
 async def chat(body: ChatRequest, request: Request) -> Response:
     """Answer a conversation, with the adapter named in `model` and its own chat template."""
     with await service_of(request).engine.resolve(body.model) as model:
-        turn = await prepare_turn(request, model, body)
-        return await _Chat(request, body, model, turn).respond([turn.prompt], turn.params)
+        conversation = await conversation_of(model, body, body.messages)
+        prepared = await prepare(request, model, body, conversation)
+        answer = _Chat(request, body, model, prepared, conversation.messages[-1])
+        return await answer.respond([prepared.prompt], prepared.params)
 
 
 class _Chat(Answer):
@@ -23,15 +26,14 @@ class _Chat(Answer):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, request: Request, body: ChatRequest, model: Target, turn: Turn) -> None:
+    def __init__(self, request: Request, body: ChatRequest, model: Target, chat: PreparedChat, last: Message) -> None:
         super().__init__(request, body, model)
         self._body = body
-        self._turn = turn
+        self._chat = chat
         self._readers: dict[int, ReplyReader] = {}
-        last = body.messages[-1]
         continues = body.continue_final_message or body.add_generation_prompt is False
-        self._role = last.get("role", "assistant") if continues else "assistant"
-        self._echo = text_of(last) if body.echo and last.get("role") == self._role else ""
+        self._role = last.role if continues else "assistant"
+        self._echo = last.text if body.echo and last.role == self._role else ""
 
     def about_prompt(self, output: RequestOutput) -> Object:
         fields: Object = {}
@@ -50,7 +52,7 @@ class _Chat(Answer):
             "content": None if (calls or "reasoning" in parts) and not content.strip() else content,
             "refusal": None,
         }
-        if self._turn.format and self._turn.format.splits:
+        if self._chat.format and self._chat.format.splits:
             message["reasoning"] = parts.get("reasoning")
         if calls:
             message["tool_calls"] = calls
@@ -68,7 +70,7 @@ class _Chat(Answer):
         return choices
 
     def _begin(self, completion: CompletionOutput) -> ReplyReader:
-        reader = self._readers[completion.index] = ReplyReader(self._model, self._turn, self._body.include_reasoning)
+        reader = self._readers[completion.index] = self._chat.reader()
         return reader
 
     def _read(self, reader: ReplyReader, completion: CompletionOutput) -> tuple[Object, Object]:
@@ -79,7 +81,7 @@ class _Chat(Answer):
         for kind, text in reader.read(completion.text, completion.token_ids, final=reason is not None):
             if kind == "call":
                 index += 1
-                call_id, function = new_call_id(self._turn.template), {"name": text, "arguments": ""}
+                call_id, function = self._chat.new_call_id(), {"name": text, "arguments": ""}
                 calls.append({"index": index, "id": call_id, "type": "function", "function": function})
             elif kind != "arguments":
                 parts[kind] = parts.get(kind, "") + text

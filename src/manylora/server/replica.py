@@ -16,7 +16,6 @@ from manylora.frontend.channel import ChannelFactory
 from manylora.server.app import create_app
 from manylora.server.listener import Listener
 from manylora.server.metrics import Metrics
-from manylora.server.replies import hint_at_reasoning
 from manylora.server.service import Service
 from manylora.settings.args import AsyncEngineArgs
 from manylora.sources.mix import MIX
@@ -65,7 +64,6 @@ async def serve(service: Service, listener: Listener, modules: Mapping[str, tupl
         "Serving %s (%s, %s on %s, up to %d tokens); adapters loaded: %d",
         *(service.base_names[0], info.task, info.dtype, info.device, engine.max_model_len, len(modules)),
     )
-    hint_at_reasoning(engine.base)
     tasks = [asyncio.create_task(_stop_after_death(engine, listener))]
     if not engine.args.disable_log_stats:
         tasks.append(asyncio.create_task(_log_stats(engine)))

@@ -2,145 +2,49 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Literal
+from typing import Any
 
 from fastapi import Request, Response
-from pydantic import Field
 
-from manylora.errors import ManyloraError, RequestError
+from manylora.errors import ManyloraError
+from manylora.frontend.chat import PreparedChat
 from manylora.frontend.target import Target
-from manylora.server.blocks import Block, BlockAnswer, Translated, member, tool_call
-from manylora.server.replies import Turn, prepare_turn
-from manylora.server.schemas import MAX_MESSAGES, MAX_TOOLS, Body, ChatRequest, Name, Object
+from manylora.server.blocks import Block, BlockAnswer
+from manylora.server.inputs import prepare
+from manylora.server.responses_input import ResponsesRequest, translate
+from manylora.server.responses_tools import CUSTOM_INPUT, Toolbox
+from manylora.server.schemas import ChatSettings, Object
 from manylora.server.service import service_of
-from manylora.text.chat import text_of
 
-_STATELESS = "the server stores no conversation, so send all of its items in `input`"
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p", "truncation"}
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 _TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text"}
 
 
-class Reasoning(Body):
-    effort: Name | None = None
-
-
-class TextOptions(Body):
-    lacking = {"verbosity": "say it in the prompt"}
-    neutral = {"verbosity": "medium"}
-
-    format: Object = {"type": "text"}
-
-
-class ResponsesRequest(Translated):
-    lacking = (
-        Translated.lacking
-        | dict.fromkeys(("previous_response_id", "conversation", "store", "background", "prompt"), _STATELESS)
-        | {"top_logprobs": "use /v1/chat/completions", "context_management": "shorten the input"}
-    )
-
-    input: str | Annotated[list[Object], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
-    instructions: str | None = None
-    max_output_tokens: int | None = None
-    tools: Annotated[list[Object], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
-    tool_choice: str | Object = "auto"
-    parallel_tool_calls: bool = True
-    reasoning: Reasoning | None = None
-    text: TextOptions = TextOptions()
-    truncation: Literal["auto", "disabled"] = "disabled"
-    include: Annotated[list[str], Field(fail_fast=True)] = []
-    metadata: Object = {}
-
-
 async def respond(body: ResponsesRequest, request: Request) -> Response:
     """Answer in the form of OpenAI's Responses API. Nothing is stored."""
-    chat = _as_chat(body)
     with await service_of(request).engine.resolve(body.model) as model:
-        turn = await prepare_turn(request, model, chat, wants_reasoning=body.reasoning is not None)
-        return await _Response(request, chat, model, turn, body).respond([turn.prompt], turn.params)
-
-
-def _as_chat(body: ResponsesRequest) -> ChatRequest:
-    if "message.output_text.logprobs" in body.include:
-        raise RequestError("include cannot ask for logprobs here; use /v1/chat/completions.", "include")
-    format = body.text.format
-    return body.as_chat(
-        messages=_messages(body),
-        max_tokens=body.max_output_tokens,
-        tools=[_tool(tool, "tools") for tool in body.tools],
-        tool_choice=_tool_choice(body.tool_choice),
-        parallel_tool_calls=body.parallel_tool_calls,
-        reasoning_effort=body.reasoning and body.reasoning.effort,
-        response_format={"type": format.get("type"), "json_schema": format if "schema" in format else None},
-        truncate_prompt_tokens=-1 if body.truncation == "auto" else None,
-    )
-
-
-def _tool(tool: Object, param: str) -> Object:
-    if (kind := member(tool, "type", str, param)) != "function":
-        raise RequestError(f"The tool {kind[:50]!r} is not supported: the server runs none. Use a function.", param)
-    return {"type": "function", "function": tool}
-
-
-def _tool_choice(choice: str | Object) -> str | Object:
-    if isinstance(choice, str):
-        return choice
-    if choice.get("type") != "allowed_tools":
-        return _tool(choice, "tool_choice")
-    tools = [_tool(tool, "tool_choice") for tool in member(choice, "tools", list, "tool_choice")]
-    return {"type": "allowed_tools", "allowed_tools": {"mode": choice.get("mode"), "tools": tools}}
-
-
-def _messages(body: ResponsesRequest) -> list[Object]:
-    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    opening = list(itertools.takewhile(lambda item: item.get("role") in ("system", "developer"), items))
-    # Templates take one set of instructions, at the start.
-    instructions = "\n\n".join(filter(None, [body.instructions, *map(text_of, opening)]))
-    messages: list[Object] = [{"role": "system", "content": instructions}] if instructions else []
-    for item in items[len(opening) :]:
-        _add(messages, _message(item))
-    return messages
-
-
-def _message(item: Object) -> Object:
-    match item.get("type") or "message":
-        case "message":
-            return {"role": member(item, "role", str, "input"), "content": item.get("content")}
-        case "reasoning":
-            parts = item.get("content") or item.get("summary") or []
-            texts = [member(part, "text", str, "input") for part in (parts if isinstance(parts, list) else [parts])]
-            return {"role": "assistant", "reasoning": "\n".join(texts)}
-        case "function_call":
-            call = tool_call(*(member(item, key, str, "input") for key in ("call_id", "name", "arguments")))
-            return {"role": "assistant", "tool_calls": [call]}
-        case "function_call_output":
-            output = member(item, "output", str | list, "input")
-            return {"role": "tool", "tool_call_id": member(item, "call_id", str, "input"), "content": output}
-        case "item_reference":
-            raise RequestError(f"An item_reference is not supported; {_STATELESS}.", "input")
-        case other:
-            raise RequestError(f"An item of the type {str(other)[:50]!r} is not supported in input.", "input")
-
-
-def _add(messages: list[Object], message: Object) -> None:
-    """One turn of the assistant comes as several items: its reasoning, its text, and each call."""
-    last = messages[-1] if messages else {}
-    if not last.get("role") == message["role"] == "assistant":
-        messages.append(message)
-    elif "tool_calls" in message:
-        last.setdefault("tool_calls", []).extend(message["tool_calls"])
-    elif last.keys() & message.keys() == {"role"}:
-        last |= message
-    else:
-        messages.append(message)
+        settings, conversation, toolbox = await model.run(translate, body)
+        chat = await prepare(request, model, settings, conversation, wants_reasoning=body.reasoning is not None)
+        answer = _Response(request, settings, model, chat, body, toolbox)
+        return await answer.respond([chat.prompt], chat.params)
 
 
 class _Response(BlockAnswer):
     id_prefix = "resp"
     whole_object = chunk_object = "response"
 
-    def __init__(self, request: Request, chat: ChatRequest, model: Target, turn: Turn, body: ResponsesRequest) -> None:
-        super().__init__(request, chat, model, turn)
+    def __init__(
+        self,
+        request: Request,
+        settings: ChatSettings,
+        model: Target,
+        chat: PreparedChat,
+        body: ResponsesRequest,
+        toolbox: Toolbox,
+    ) -> None:
+        super().__init__(request, settings, model, chat)
+        self._tools = toolbox.tools
         self._body = body
         self._numbers = itertools.count()
 
@@ -153,7 +57,7 @@ class _Response(BlockAnswer):
             "output": [self._item(block) for block in self._blocks],
             "usage": {
                 "input_tokens": self._prompt_tokens,
-                "input_tokens_details": {"cached_tokens": self._cached_tokens},
+                "input_tokens_details": {"cached_tokens": self._cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": self._completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": min(len(reasoning), self._completion_tokens)},
                 "total_tokens": self._prompt_tokens + self._completion_tokens,
@@ -172,14 +76,15 @@ class _Response(BlockAnswer):
         if block.kind != "call":
             yield self._event(block, "content_part.added", part=_part(block))
 
-    def delta(self, block: Block, text: str) -> Object:
-        if block.kind == "call":
-            return self._event(block, "function_call_arguments.delta", delta=text)
-        return self._event(block, f"{_TEXT_TYPES[block.kind]}.delta", delta=text, logprobs=[])
+    def delta(self, block: Block, text: str) -> Iterator[Object]:
+        if block.kind != "call":
+            yield self._event(block, f"{_TEXT_TYPES[block.kind]}.delta", delta=text, logprobs=[])
+        elif self._tools[block.name].kind == "function":
+            yield self._event(block, "function_call_arguments.delta", delta=text)
 
     def close(self, block: Block) -> Iterator[Object]:
         if block.kind == "call":
-            yield self._event(block, "function_call_arguments.done", name=block.name, arguments=block.text)
+            yield from self._close_call(block)
         else:
             yield self._event(block, f"{_TEXT_TYPES[block.kind]}.done", text=block.text, logprobs=[])
             yield self._event(block, "content_part.done", part=_part(block))
@@ -216,16 +121,36 @@ class _Response(BlockAnswer):
         is_cut = block is self._blocks[-1] and self._last.finish_reason not in (None, "stop")
         item: Object = {"id": self._id(block), "status": "incomplete" if is_cut else "completed"}
         if block.kind == "call":
-            item["status"] = "incomplete" if block.arguments() is None else "completed"
-            return item | {
-                "type": "function_call",
-                "call_id": block.call_id,
-                "name": block.name,
-                "arguments": block.text,
-            }
+            return item | self._call(block)
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+
+    def _call(self, block: Block) -> Object:
+        """A call, in the form of the tool that the function stands for."""
+        tool = self._tools[block.name]
+        arguments = block.arguments()
+        status = "incomplete" if arguments is None else "completed"
+        item: Object = {"call_id": block.call_id, "status": status}
+        if tool.kind == "tool_search":
+            return item | {"type": "tool_search_call", "execution": "client", "arguments": arguments or {}}
+        item["name"] = tool.name
+        if tool.namespace:
+            item["namespace"] = tool.namespace
+        if tool.kind == "function":
+            return item | {"type": "function_call", "arguments": block.text}
+        text = (arguments or {}).get(CUSTOM_INPUT)
+        if not isinstance(text, str):
+            return item | {"type": "custom_tool_call", "input": "", "status": "incomplete"}
+        return item | {"type": "custom_tool_call", "input": text}
+
+    def _close_call(self, block: Block) -> Iterator[Object]:
+        item = self._call(block)
+        if item["type"] == "function_call":
+            yield self._event(block, "function_call_arguments.done", name=item["name"], arguments=block.text)
+        elif item["type"] == "custom_tool_call":
+            yield self._event(block, "custom_tool_call_input.delta", delta=item["input"])
+            yield self._event(block, "custom_tool_call_input.done", input=item["input"])
 
     def _event(self, block: Block, name: str, /, **fields: Any) -> Object:
         place = {"item_id": self._id(block), "output_index": block.index, "content_index": 0}

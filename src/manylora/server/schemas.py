@@ -1,12 +1,13 @@
 """Request bodies: their shapes and their limits. `SamplingParams` and the engine's front end check the values."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AliasChoices, BaseModel, Field, StrictInt, ValidationError, WrapValidator, model_validator
+from pydantic import AliasChoices, Field, PrivateAttr, StrictInt, ValidationError, WrapValidator, model_validator
 from pydantic_core import PydanticCustomError
 
 from manylora.errors import RequestError
+from manylora.server.fields import ADAPTER_FIELDS, Body
 from manylora.sources.mix import mix_spec
 
 MAX_PROMPTS = 2048
@@ -57,38 +58,26 @@ Texts = Annotated[str | Batch[str], _either(f"text, or a list of 1 to {MAX_PROMP
 Stops = Annotated[Phrase | Phrases, _either(f"up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters")]
 Schema = Annotated[str | Object, _either("an object, or its JSON text")]
 
-_SCALE_FIELDS = ("lora_scale", "lora_weight", "lora_strength", "adapter_scale", "adapter_weight")
-_ADAPTER_FIELDS = dict.fromkeys(
-    ("lora_request", "lora_name", "lora_path", "lora", "adapter_id", "adapter_name", "adapter"),
-    "put the adapter's name in `model`",
-) | dict.fromkeys(
-    (*_SCALE_FIELDS, "adapters", "loras", "lora_adapters", "lora_weights", "merged_adapters", "adapter_weights", "mix"),
-    'load a mix, such as {"lora_name": "blend", "mix": {"sql": 0.7}} at /v1/load_lora_adapter, and put it in `model`',
+MAX_TOKENS_NAMES = (
+    *("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"),
+    *("max_tokens_to_sample", "max_gen_len", "n_predict", "num_predict"),
 )
-
-
-class Body(BaseModel):
-    """A null field counts as absent. Unknown fields are ignored, but for those that would change the answer."""
-
-    lacking: ClassVar[Mapping[str, str]] = {}
-    """Fields that are refused when set, with what to do instead."""
-    neutral: ClassVar[Mapping[str, Any]] = {}
-    """The value at which such a field does nothing, where that is not empty, zero or false."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _screen(cls, body: Any) -> Any:
-        if not isinstance(body, dict):
-            return body
-        for name in cls.lacking.keys() & body.keys():
-            is_set = body[name] not in (None, 1) if name in _SCALE_FIELDS else body[name]  # a scale of 0 is not neutral
-            if is_set and body[name] != cls.neutral.get(name):
-                raise RequestError(f"{name} is not supported; {cls.lacking[name]}.", name)
-        return {name: value for name, value in body.items() if value is not None}
+_OTHER_SAMPLERS = (
+    *("typical_p", "tfs_z", "top_a", "mirostat", "mirostat_mode"),
+    *("dry_multiplier", "xtc_probability", "no_repeat_ngram_size"),
+)
+_SAMPLING_SYNONYMS = {
+    **dict.fromkeys(MAX_TOKENS_NAMES, "max_tokens"),
+    "min_new_tokens": "min_tokens",
+    "stop_sequences": "stop",
+    "stop_strings": "stop",
+    "repeat_penalty": "repetition_penalty",
+    "random_seed": "seed",
+}
 
 
 class Addressed(Body):
-    lacking = _ADAPTER_FIELDS
+    lacking = ADAPTER_FIELDS
 
     model: Name = Field("", description="an adapter's name or the base model's; empty means the base model")
 
@@ -111,6 +100,20 @@ class Function(Body):
 class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
+    _sent: Object = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_as_sent(cls, sent: Any, validate: Callable[[Any], Self]) -> Self:
+        tool = validate(sent)
+        if isinstance(sent, dict):
+            tool._sent = sent
+        return tool
+
+    @property
+    def definition(self) -> Object:
+        """What the template gets: every member, in the order in which it was sent."""
+        return self._sent if "type" in self._sent else {"type": self.type, **self._sent}
 
 
 class ToolSubset(Body):
@@ -138,6 +141,7 @@ class TemplateFields(Body):
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: Object = {}
+    reasoning_effort: Name | None = None
 
 
 class StreamOptions(Body):
@@ -203,10 +207,11 @@ class Sampled(Body):
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     prompt_logprobs: int | None = None
+    thinking_token_budget: int | None = None
 
 
 class Generation(Inference, Sampled):
-    lacking = _ADAPTER_FIELDS | {
+    lacking = ADAPTER_FIELDS | {
         "use_beam_search": "sample with `n`",
         "length_penalty": "it belongs to beam search",
         "best_of": "use `n` with `logprobs` and choose",
@@ -221,12 +226,26 @@ class Generation(Inference, Sampled):
         "web_search_options": "the server reaches no search engine",
         "functions": "use `tools`",
         "function_call": "use `tool_choice`",
-        "thinking_token_budget": "use max_tokens",
         "repetition_detection": "use a penalty or max_tokens",
         "logprob_token_ids": "ask for the top logprobs",
         "verbosity": "say it in the prompt",
+        "do_sample": "use temperature=0",
+        "num_beams": "sample with `n`",
+        "num_return_sequences": "use `n`",
+        **dict.fromkeys(("regex", "grammar", "ebnf", "json_schema", "format"), "use `structured_outputs`"),
+        **dict.fromkeys(
+            ("sampling_params", "generation_config", "parameters", "options"), "put its members in the body itself"
+        ),
+        **dict.fromkeys(_OTHER_SAMPLERS, "use top_p, top_k, min_p or a penalty"),
+        **dict.fromkeys(("enable_thinking", "think"), "use `chat_template_kwargs.enable_thinking` in a chat"),
+        **dict.fromkeys(("thinking_budget", "reasoning_budget"), "use `thinking_token_budget`"),
     }
-    neutral = {"length_penalty": 1, "best_of": 1, "modalities": ["text"], "verbosity": "medium"}
+    neutral = {
+        **dict.fromkeys(("length_penalty", "best_of", "num_beams", "num_return_sequences", "typical_p", "tfs_z"), 1),
+        "modalities": ["text"],
+        "verbosity": "medium",
+    }
+    synonyms = _SAMPLING_SYNONYMS
 
     max_tokens: int | None = None
     echo: bool = False
@@ -245,26 +264,39 @@ class Generation(Inference, Sampled):
 
 
 class CompletionRequest(Generation):
+    lacking = Generation.lacking | dict.fromkeys(("system", "tools"), "use /v1/chat/completions")
+
     prompt: Prompts
     max_tokens: int | None = 16
     logprobs: int | None = None
     add_special_tokens: bool = True
 
 
-class ChatRequest(Generation, TemplateFields):
-    messages: Messages
+class ChatSettings(Generation, TemplateFields):
+    """All of a chat request but its messages. The other APIs translate to it."""
+
+    lacking = {
+        **Generation.lacking,
+        **dict.fromkeys(("system", "system_prompt", "instructions"), "send a message with the role `system`"),
+        **dict.fromkeys(("reasoning", "thinking"), "use `reasoning_effort` or `thinking_token_budget`"),
+        **dict.fromkeys(("output_config", "output_format"), "use `response_format` or `reasoning_effort`"),
+    }
+
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool = True
-    reasoning_effort: Name | None = None
     include_reasoning: bool = True
     add_special_tokens: bool = False
 
 
+class ChatRequest(ChatSettings):
+    messages: Messages
+
+
 class Pooled(Inference):
-    lacking = _ADAPTER_FIELDS | {
+    lacking = ADAPTER_FIELDS | {
         "normalize": "use use_activation",
         "softmax": "use use_activation",
         "activation": "use use_activation",
@@ -272,18 +304,10 @@ class Pooled(Inference):
         "mm_processor_kwargs": "only text is served",
     }
     neutral = {"padding": "do_not_pad"}
+    synonyms = {"output_dimension": "dimensions", "output_dimensionality": "dimensions"}
 
     use_activation: bool | None = None
     add_special_tokens: bool | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_switched_off_activation(cls, body: Any) -> Any:
-        """These older names do something when false, too."""
-        for name in ("normalize", "softmax", "activation"):
-            if isinstance(body, dict) and body.get(name) is False:
-                raise RequestError(f"{name} is not supported; {cls.lacking[name]}.", name)
-        return body
 
 
 class ClassifyRequest(Pooled, TemplateFields):
@@ -317,10 +341,14 @@ class ScoreRequest(Scored):
 
 
 class Document(Body):
+    checks_spelling = False  # its other members are the user's data
+
     text: str
 
 
 class RerankRequest(Scored):
+    synonyms = {"top_k": "top_n"}
+
     query: str
     documents: Batch[Annotated[str | Document, _either('text, or an object with "text"')]]
     top_n: int = Field(0, ge=0)

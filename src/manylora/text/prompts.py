@@ -25,6 +25,8 @@ class Prompt(NamedTuple):
     second_segment: int | None = None
     prompt_length: int = 0
     """How many leading tokens are a sentence-transformers prompt."""
+    template: str | None = None
+    """The chat template that wrote the prompt, if one did."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ _OUTPUTS = {
 }
 """By transformer_task: what is read from the model, and its name from then on."""
 _SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
-_CONTENT_FORMATS = {"flat": "string", "structured": "openai", "auto": "auto"}
+_CONTENT_FORMATS = {"flat": "string", "structured": "openai", "auto": "inferred"}
 # The first three are applied to the pooled output, by the engine.
 _HARMLESS_IN_MODEL = ("activation_fn", "truncate_dim", "model_type", "__version__", "keep_in_fp32_modules")
 _HARMLESS_IN_LOADING = ("attn_implementation", "dtype", "torch_dtype", "device_map", "trust_remote_code", "use_cache")

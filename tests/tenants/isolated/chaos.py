@@ -83,7 +83,7 @@ class Fleet:
         await paused(self.s3, 40)
 
     async def sandboxes_stopped(self, number=signal.SIGSTOP):
-        for sandbox in self.children(0, "manylora.text.sandbox") + self.children(1, "manylora.text.sandbox"):
+        for sandbox in self.children(0, "manylora.chat.sandbox") + self.children(1, "manylora.chat.sandbox"):
             sandbox.send_signal(number)
         await asyncio.sleep(15)
 

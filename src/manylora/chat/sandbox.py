@@ -1,4 +1,4 @@
-"""Renders the templates that come with adapters and requests, in a process with limits on time and memory.
+"""Probes and renders the templates that come with adapters and requests, in a process with limits on time and memory.
 
 Jinja's sandbox keeps a template from reaching Python, but not from looping forever or building a huge string.
 """
@@ -9,18 +9,19 @@ import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from multiprocessing.connection import Connection
 from typing import Any
 
+from manylora.chat.render import RenderTask, render
+from manylora.chat.template import renderer
 from manylora.config import EngineConfig
 from manylora.errors import RequestError, UnavailableError
 from manylora.ipc import describe_exit, killed_if_stalled, start_module
-from manylora.text.chat import render, renderer
 from manylora.turns import Turns
 
 CPU_SECONDS = 1.0
-"""For each conversation."""
+"""For each conversation, with the probes that it is the first to need."""
 QUICK_SECONDS = 0.2
 _BAR = 4
 """Who has used up the limit waits this many times as long for another long turn: loops must not take a whole core."""
@@ -38,23 +39,20 @@ class TemplateSandbox:
     def __init__(self, hang_timeout: float = EngineConfig.hang_timeout) -> None:
         self._lanes = [_Lane(seconds, hang_timeout / 3) for seconds in (QUICK_SECONDS, CPU_SECONDS)]
 
-    async def render(self, arguments: Mapping[str, Any], owner: Hashable = None) -> list[str]:
-        return [await self._render({**arguments, "conversation": [chat]}, owner) for chat in arguments["conversation"]]
-
     def close(self) -> None:
         for lane in self._lanes:
             lane.close()
 
-    async def _render(self, arguments: Mapping[str, Any], owner: Hashable) -> str:
+    async def render(self, task: RenderTask, owner: Hashable = None) -> str:
         quick, slow = self._lanes
 
         def last_try() -> str:
-            if (text := slow.render(arguments)) is None:
+            if (text := slow.render(task)) is None:
                 slow.turns.bar(owner, _BAR * CPU_SECONDS)
                 raise RequestError(f"The chat template ran for more than {CPU_SECONDS:g} s.", "messages")
             return text
 
-        text = await quick.turns.run(owner, quick.render, arguments)
+        text = await quick.turns.run(owner, quick.render, task)
         return await slow.turns.run(owner, last_try) if text is None else text
 
 
@@ -67,10 +65,10 @@ class _Lane:
         self._worker: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._closed = False
 
-    def render(self, arguments: Mapping[str, Any]) -> str | None:
+    def render(self, task: RenderTask) -> str | None:
         """None if the time ran out."""
         try:
-            request = pickle.dumps(arguments)
+            request = pickle.dumps(task)
         except Exception as error:
             raise RequestError(f"Messages, tools and variables must be plain data: {error}", "messages") from None
         answer = self._exchange(request)
@@ -95,7 +93,7 @@ class _Lane:
         """The process's answer, or else its exit status."""
         if self._worker is None or self._worker[0].poll() is not None:
             self._stop()
-            self._worker = start_module("manylora.text.sandbox")
+            self._worker = start_module("manylora.chat.sandbox")
         process, connection = self._worker
         try:
             with killed_if_stalled(process, self._hang_timeout):
@@ -129,7 +127,7 @@ def _answer(seconds: float, request: bytes) -> str | RequestError | None:
         signal.setitimer(signal.ITIMER_PROF, seconds)
         signal.setitimer(signal.ITIMER_VIRTUAL, 2 * seconds)
         try:
-            [text] = render(pickle.loads(request))
+            text = render(pickle.loads(request))
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
