@@ -55,7 +55,7 @@ def variables_for_effort(effort: str, template: Template) -> Object:
         return {"enable_thinking": False, "thinking": False}
     if effort in EFFORTS:
         level = EFFORTS.index(effort)
-        nearest = sorted(EFFORTS[::-1], key=lambda other: abs(EFFORTS.index(other) - level))
+        nearest = sorted(EFFORTS, key=lambda other: abs(EFFORTS.index(other) - level - 0.1))  # a tie goes up
         effort = next(filter(template.takes_effort, nearest), effort)
     return effort_variables(effort)
 

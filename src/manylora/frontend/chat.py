@@ -10,6 +10,7 @@ from manylora.chat.replies.parser import Piece, ReplyFormat, ReplyParser
 from manylora.chat.template import new_call_id
 from manylora.errors import RequestError
 from manylora.frontend import replies
+from manylora.frontend.outputs import CompletionOutput
 from manylora.frontend.params import SamplingParams
 from manylora.frontend.target import Target
 from manylora.text.chat import ChatOptions
@@ -64,13 +65,19 @@ class ReplyReader:
         self._parser = ReplyParser(chat.format) if chat.format else None
         self.reasoning: list[str] = []
         self.calls = 0
+        self.finish_reason: str | None = None
+        """The engine's, but "length" after a call that is not finished: clients then do not run it."""
 
-    def read(self, text: str, token_ids: list[int], final: bool) -> list[Piece]:
+    def read(self, completion: CompletionOutput) -> list[Piece]:
+        text = completion.text
+        self.finish_reason = completion.finish_reason
         if self._parser is None:
             return [Piece("content", text)] if text else []
-        for token in self._chat.hidden.intersection(token_ids):
+        for token in self._chat.hidden.intersection(completion.token_ids):
             text = text.replace(self._chat.tokenizer.token_text(token), "")
-        pieces = self._parser.feed(text, final)
+        pieces = self._parser.feed(text, completion.finished(), cut=self.finish_reason != "stop")
+        if self.finish_reason == "stop" and self._parser.has_unfinished_call:
+            self.finish_reason = "length"
         self.reasoning += [piece.text for piece in pieces if piece.kind == "reasoning"]
         self.calls = self._parser.calls
         if self._chat.include_reasoning:
@@ -96,6 +103,7 @@ async def prepare_chat(
     reasoning = known or formats.THINK
     tail = replies.prompt_tail(target, prompt.token_ids)
     continues = template.continue_final_message and _is_open(conversation, prompt, reasoning)
+    holds_calls = _holds_calls(params, reply)
     format = ReplyFormat(
         reasoning=reasoning,
         splits=_splits(target, known, reply),
@@ -103,6 +111,7 @@ async def prepare_chat(
         calls=_call_format(target, prompt.template or "", reply) if reply.tools else None,
         tools=reply.tools,
         parallel=reply.parallel,
+        needs_call_tag=holds_calls or target.info.architecture.startswith("Qwen4"),
     )
 
     may_reason = format.opened or (known is not None and not tail.endswith(reasoning.close))
@@ -117,7 +126,6 @@ async def prepare_chat(
     budget = params.thinking_token_budget if may_reason else None
     params = replace(params, reply_format=format, thinking_token_budget=budget)
 
-    holds_calls = _holds_calls(params, reply)
     if holds_calls or (structured and format.splits):
         params = await target.run(
             replies.constrain,

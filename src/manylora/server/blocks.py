@@ -110,7 +110,7 @@ class BlockAnswer(Envelope):
 
     def _read(self, completion: CompletionOutput) -> Iterator[Object]:
         blocks = self._blocks
-        for kind, text in self._reader.read(completion.text, completion.token_ids, completion.finished()):
+        for kind, text in self._reader.read(completion):
             if kind == "call" or (kind != "arguments" and not (blocks and blocks[-1].kind == kind)):
                 if blocks:
                     yield from self.close(blocks[-1])

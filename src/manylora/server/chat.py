@@ -75,10 +75,11 @@ class _Chat(Answer):
 
     def _read(self, reader: ReplyReader, completion: CompletionOutput) -> tuple[Object, Object]:
         """What is new, in the fields of a delta, and the choice that goes around it."""
-        body, reason, index = self._body, completion.finish_reason, reader.calls - 1
+        body = self._body
+        index = reader.calls - 1
         parts: Object = {}
         calls: list[Object] = []
-        for kind, text in reader.read(completion.text, completion.token_ids, final=reason is not None):
+        for kind, text in reader.read(completion):
             if kind == "call":
                 index += 1
                 call_id, function = self._chat.new_call_id(), {"name": text, "arguments": ""}
@@ -91,6 +92,7 @@ class _Chat(Answer):
                 calls.append({"index": index, "function": {"arguments": text}})
         if calls:
             parts["tool_calls"] = calls
+        reason = reader.finish_reason
         if reason == "stop" and reader.calls and not isinstance(body.tool_choice, Tool):
             reason = "tool_calls"
         choice: Object = {

@@ -110,7 +110,7 @@ class _Message(BlockAnswer):
     def _stop(self) -> Object:
         assert self._last
         sequence = self._last.stop_reason if isinstance(self._last.stop_reason, str) else None
-        if self._last.finish_reason != "stop":
+        if self._reader.finish_reason != "stop":
             reason = "max_tokens"
         elif sequence:
             reason = "stop_sequence"

@@ -49,11 +49,10 @@ class _Response(BlockAnswer):
         self._numbers = itertools.count()
 
     def result(self) -> Object:
-        assert self._last
-        is_cut = self._last.finish_reason != "stop"
+        is_cut = self._reader.finish_reason != "stop"
         [reasoning] = self._model.tokenizer.encode(["".join(self._reader.reasoning)])
         return self._envelope("incomplete" if is_cut else "completed") | {
-            "incomplete_details": {"reason": "max_output_tokens"} if self._last.finish_reason == "length" else None,
+            "incomplete_details": {"reason": "max_output_tokens"} if self._reader.finish_reason == "length" else None,
             "output": [self._item(block) for block in self._blocks],
             "usage": {
                 "input_tokens": self._prompt_tokens,
@@ -117,8 +116,7 @@ class _Response(BlockAnswer):
         return f"{_ID_PREFIXES[block.kind]}_{block.index}_{self._head['id']}"
 
     def _item(self, block: Block) -> Object:
-        assert self._last
-        is_cut = block is self._blocks[-1] and self._last.finish_reason not in (None, "stop")
+        is_cut = block is self._blocks[-1] and self._reader.finish_reason not in (None, "stop")
         item: Object = {"id": self._id(block), "status": "incomplete" if is_cut else "completed"}
         if block.kind == "call":
             return item | self._call(block)
