@@ -184,6 +184,24 @@ def test_norm(bench, centered, summed):
         bench.check(ours, theirs)
 
 
+@pytest.mark.parametrize("scaled", [False, True])
+def test_norm_onto_a_residual(bench, scaled):
+    width = 200
+    kernels, naive = bench.kernels([2, 3], [None, {1: {Field.SCALE: torch.randn(width)}}])
+    weights = NormWeights(bench.random(width).float(), None, 1, 1e-5, False)
+    x, delta, residual = (bench.random(5, width) for _ in range(3))
+    scale = torch.tensor([0.7], device=bench.device) if scaled else None
+    reference = naive.norm_onto(Product(*floats(x, delta)), residual.float(), weights, scale)
+    bench.check(kernels.norm_onto(Product(x, delta), residual, weights, scale), reference)
+
+
+def test_activate_times_some_columns_of_a_wider_tensor(bench):
+    kernels, naive = bench.kernels([3])
+    x, times = bench.random(3, 48, std=3), bench.random(3, 144)[:, 48:96]
+    reference = naive.activate(Product(x.float()), "gelu_tanh", False, times.float())
+    bench.check(kernels.activate(Product(x), "gelu_tanh", False, times), reference)
+
+
 @pytest.mark.parametrize(
     ("activation", "gated"), [("silu", True), ("gelu", False), ("gelu_tanh", True), ("relu", False)]
 )

@@ -67,9 +67,12 @@ class ReferenceKernels:
                 out[rows] = unit[rows] * weight + _or(adapter.tensor(weights.site, Field.BIAS, total.shape[-1]), 0)
         return out, total
 
-    def activate(self, x, activation, gated):
+    def norm_onto(self, x, residual, weights, scale):
+        return (self.norm(x, None, weights, False)[0] + residual) * _or(scale, 1)
+
+    def activate(self, x, activation, gated, times=None):
         gate, up = x.total().chunk(2, 1) if gated else (x.total(), 1)
-        return ACTIVATIONS[activation](gate) * up
+        return ACTIVATIONS[activation](gate) * up * _or(times, 1)
 
     def route(self, logits, top, normalise):
         shares, chosen = logits.total().softmax(1).topk(top)

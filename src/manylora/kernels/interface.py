@@ -254,7 +254,11 @@ class Kernels(Protocol):
     def norm(self, x: Product, residual: Tensor | None, weights: NormWeights, keep: bool) -> tuple[Tensor, Tensor]:
         """The norm of x + residual, and that sum if `keep` is set."""
 
-    def activate(self, x: Product, activation: Activation, gated: bool) -> Tensor: ...
+    def norm_onto(self, x: Product, residual: Tensor, weights: NormWeights, scale: Tensor | None) -> Tensor:
+        """(The norm of x, plus the residual) times `scale`, which holds one number."""
+
+    def activate(self, x: Product, activation: Activation, gated: bool, times: Tensor | None = None) -> Tensor:
+        """The activation of x, multiplied element by element with `times`."""
 
     def route(self, logits: Product, top: int, normalise: bool) -> Routing: ...
 

@@ -24,8 +24,17 @@ from manylora.layers.weights import make_weight
 class Router(Linear):
     """Chooses each token's `top` experts by a softmax. With `normalise`, the chosen ones' shares add up to 1."""
 
-    def __init__(self, hidden: int, experts: int, top: int, *, normalise: bool = True, bias: bool = False) -> None:
-        super().__init__(hidden, experts, bias=bias, quantize=False)
+    def __init__(
+        self,
+        hidden: int,
+        experts: int,
+        top: int,
+        *,
+        normalise: bool = True,
+        bias: bool = False,
+        is_linear_module: bool = False,
+    ) -> None:
+        super().__init__(hidden, experts, bias=bias, quantize=False, is_linear_module=is_linear_module)
         if not 0 < top <= experts:
             raise ConfigError(f"config.json routes each token to {top} of {experts} experts. Mend it.")
         self._top, self._normalise = top, normalise

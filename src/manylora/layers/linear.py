@@ -36,7 +36,8 @@ class Linear(Layer):
 
     `outputs` is a width, or the widths of several parts by name, which are siblings of this layer in the
     checkpoint. Split outputs make a column split. Split inputs make a row split, whose results are summed.
-    Without `quantize`, as for a router, --quantization leaves it alone.
+    Without `quantize`, as for a router, --quantization fp8 leaves it alone. bitsandbytes leaves it alone unless
+    it `is_linear_module`: an nn.Linear or a Conv1D in transformers.
     """
 
     def __init__(
@@ -47,8 +48,10 @@ class Linear(Layer):
         bias: bool = False,
         transposed: bool = False,
         quantize: bool = True,
+        is_linear_module: bool = True,
     ) -> None:
         super().__init__()
+        self._is_linear_module = is_linear_module
         self._inputs = Width.of(inputs)
         self._names = list(outputs) if isinstance(outputs, Mapping) else None
         self._outputs = [Width.of(width) for width in (outputs.values() if isinstance(outputs, Mapping) else [outputs])]
@@ -59,9 +62,17 @@ class Linear(Layer):
     def sites(self, path: str) -> Sequence[Site]:
         parent = path[: path.rfind(".") + 1]
         names = [parent + name for name in self._names] if self._names else [path]
-        shared = {"inputs": self._inputs.whole, "bias": self._has_bias, "transposed": self._transposed}
         return [
-            Site(name=name, kind="linear", outputs=width.whole, quantizes=self._quantizes, **shared)  # type: ignore[arg-type]
+            Site(
+                name=name,
+                kind="linear",
+                inputs=self._inputs.whole,
+                outputs=width.whole,
+                bias=self._has_bias,
+                transposed=self._transposed,
+                quantizes=self._quantizes,
+                is_linear_module=self._is_linear_module,
+            )
             for name, width in zip(names, self._outputs, strict=True)
         ]
 
@@ -131,8 +142,9 @@ class Activation(nn.Module):
         super().__init__()
         self._activation, self._gated = find_activation(name), gated
 
-    def forward(self, x: Product, batch: Batch) -> Tensor:
-        return batch.kernels.activate(x, self._activation, self._gated)
+    def forward(self, x: Product, batch: Batch, times: Tensor | None = None) -> Tensor:
+        """`times` multiplies the result, element by element."""
+        return batch.kernels.activate(x, self._activation, self._gated, times)
 
     def outside(self, x: Tensor) -> Tensor:
         """The activation of pooled rows, for use between heads."""

@@ -13,8 +13,11 @@ from manylora.layers.layer import Layer, LoadContext, open_tensor, present
 
 
 class Norm(Layer):
-    def __init__(self, width: int, eps: float, centered: bool, bias: bool, offset: float) -> None:
+    def __init__(
+        self, width: int, eps: float, centered: bool, bias: bool, offset: float, multiplier: float = 1.0
+    ) -> None:
         super().__init__()
+        self._multiplier = multiplier
         self._width, self._eps, self._centered, self._has_bias, self._offset = width, eps, centered, bias, offset
 
     def sites(self, path: str) -> Sequence[Site]:
@@ -28,7 +31,7 @@ class Norm(Layer):
 
         self.untrained, self._weight = sites[0].untrained, read("weight")
         self._bias = read("bias") if self._has_bias else None
-        weight = context.put(self._weight + self._offset, torch.float32)
+        weight = context.put(self._gain(self._weight), torch.float32)
         bias = None if self._bias is None else context.put(self._bias, torch.float32)
         self.weights = NormWeights(weight, bias, first, self._eps, self._centered)
 
@@ -36,15 +39,22 @@ class Norm(Layer):
         """Both tensors or neither, so that kernels make one choice."""
         weight = self._weight if change.weight is None else change.weight.float()
         bias = self._bias if change.bias is None else change.bias
-        return present({Field.SCALE: weight + self._offset, Field.BIAS: bias})
+        return present({Field.SCALE: self._gain(weight), Field.BIAS: bias})
+
+    def _gain(self, weight: Tensor) -> Tensor:
+        return (weight + self._offset) * self._multiplier
 
     def forward(self, x: Tensor | Product, batch: Batch, residual: Tensor | None = None) -> Tensor:
         """The norm of x + residual."""
-        return batch.kernels.norm(x if isinstance(x, Product) else Product(x), residual, self.weights, False)[0]
+        return batch.kernels.norm(_as_product(x), residual, self.weights, False)[0]
 
     def add(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         """The norm of x + residual, and that sum: the next residual."""
-        return batch.kernels.norm(x if isinstance(x, Product) else Product(x), residual, self.weights, True)
+        return batch.kernels.norm(_as_product(x), residual, self.weights, True)
+
+    def onto(self, x: Tensor | Product, residual: Tensor, batch: Batch, scale: Tensor | None = None) -> Tensor:
+        """The residual plus the norm of x. `scale` holds one number, which multiplies that sum."""
+        return batch.kernels.norm_onto(_as_product(x), residual, self.weights, scale)
 
     def each(self, x: Tensor, batch: Batch) -> Tensor:
         """The norm of each stretch of this layer's width in a token's x."""
@@ -62,11 +72,15 @@ class Norm(Layer):
         return normalise(x, weight, adapter.tensor(self.weights.site, Field.BIAS, self._width), self.weights)
 
 
-class RMSNorm(Norm):
-    """`offset` is added to the stored weight: 1 for Gemma."""
+def _as_product(x: Tensor | Product) -> Product:
+    return x if isinstance(x, Product) else Product(x)
 
-    def __init__(self, width: int, eps: float, *, offset: float = 0.0) -> None:
-        super().__init__(width, eps, centered=False, bias=False, offset=offset)
+
+class RMSNorm(Norm):
+    """`offset` is added to the stored weight: 1 for Gemma. `multiplier` scales the result."""
+
+    def __init__(self, width: int, eps: float, *, offset: float = 0.0, multiplier: float = 1.0) -> None:
+        super().__init__(width, eps, centered=False, bias=False, offset=offset, multiplier=multiplier)
 
 
 class LayerNorm(Norm):

@@ -77,12 +77,14 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, own_input: Tensor | None, stored: dict[str, Tensor], batch: Batch) -> Tensor:
         attended = self.post_attention_layernorm(self.self_attn(self.input_layernorm(x, batch), stored, batch), batch)
-        hidden, x = self.pre_feedforward_layernorm.add(attended, x, batch)
-        x = self.post_feedforward_layernorm(self._feed_forward(hidden, x, batch), batch).add_(x)
-        if own_input is not None:
-            gated = self.activation(self.per_layer_input_gate(x, batch), batch).mul_(own_input)
-            x = self.post_per_layer_input_norm(self.per_layer_projection(gated, batch), batch).add_(x)
-        return x.mul_(self.layer_scalar.values)
+        normed, x = self.pre_feedforward_layernorm.add(attended, x, batch)
+        hidden = self._feed_forward(normed, x, batch)
+        if own_input is None:
+            return self.post_feedforward_layernorm.onto(hidden, x, batch, scale=self.layer_scalar.values)
+        x = self.post_feedforward_layernorm.onto(hidden, x, batch)
+        gated = self.activation(self.per_layer_input_gate(x, batch), batch, times=own_input)
+        hidden = self.per_layer_projection(gated, batch)
+        return self.post_per_layer_input_norm.onto(hidden, x, batch, scale=self.layer_scalar.values)
 
     def _feed_forward(self, hidden: Tensor, residual: Tensor, batch: Batch) -> Tensor | Product:
         return self.mlp(hidden, batch)
@@ -91,12 +93,13 @@ class Block(nn.Module):
 class ScaledRouter(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.scale = RMSNorm(config.hidden_size, config.rms_norm_eps)  # see Gemma4.rename
-        self.proj = Router(config.hidden_size, config.num_experts, config.top_k_experts)
+        width = config.hidden_size
+        self.scale = RMSNorm(width, config.rms_norm_eps, multiplier=width**-0.5)  # see Gemma4.rename
+        self.proj = Router(width, config.num_experts, config.top_k_experts, is_linear_module=True)
         self.per_expert_scale = Vector(config.num_experts)
 
     def forward(self, x: Tensor, batch: Batch) -> Routing:
-        experts, shares = self.proj.choose(self.scale(x, batch).mul_(x.shape[1] ** -0.5), batch)
+        experts, shares = self.proj.choose(self.scale(x, batch), batch)
         scales = self.per_expert_scale.values
         # While the kernels are only being compiled, `experts` is never written.
         return Routing(experts, shares * scales[experts.clamp(0, len(scales) - 1)])

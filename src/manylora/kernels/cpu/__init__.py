@@ -79,11 +79,22 @@ class CpuKernels:
                 out[rows] = normalise(total[rows], weight, bias, weights)
         return out, total
 
-    def activate(self, x: Product, activation: Activation, gated: bool) -> Tensor:
-        if not gated:
-            return ACTIVATIONS[activation](x.total())
-        gate, up = x.total().chunk(2, 1)
-        return ACTIVATIONS[activation](gate).mul_(up)
+    def norm_onto(self, x: Product, residual: Tensor, weights: NormWeights, scale: Tensor | None) -> Tensor:
+        out, _ = self.norm(x, None, weights, keep=False)
+        out.add_(residual)
+        if scale is not None:
+            out.mul_(scale)
+        return out
+
+    def activate(self, x: Product, activation: Activation, gated: bool, times: Tensor | None = None) -> Tensor:
+        if gated:
+            gate, up = x.total().chunk(2, 1)
+            out = ACTIVATIONS[activation](gate).mul_(up)
+        else:
+            out = ACTIVATIONS[activation](x.total())
+        if times is not None:
+            out.mul_(times)
+        return out
 
     def route(self, logits: Product, top: int, normalise: bool) -> Routing:
         return experts.route(logits.total(), top, normalise)

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from manylora.kernels.cuda import experts, fused, overlap
-from manylora.kernels.cuda.fp8 import row_warps
+from manylora.kernels.cuda.fp8 import row_warps, with_fp8_copy
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.cuda.mixers import Mixers
 from manylora.kernels.cuda.products import Products
@@ -68,33 +68,56 @@ class TritonKernels:
         return self._products.linear(x, weights)
 
     def norm(self, x: Product, residual: Tensor | None, weights: NormWeights, keep: bool) -> tuple[Tensor, Tensor]:
-        terms = tuple(term.contiguous() for term in terms_of(x))
-        base = terms[0]
-        out, columns = torch.empty_like(base), next_power_of_2(base.shape[-1])
-        total = torch.empty_like(base) if keep and (residual is not None or len(terms) > 1) else None
+        terms = _contiguous_terms(x)
+        total = None
+        if keep and (residual is not None or len(terms) > 1):
+            total = torch.empty_like(terms[0])
+        out = self._norm(terms, weights, residual=residual, total=total)
+        return out, terms[0] if total is None else total
+
+    def norm_onto(self, x: Product, residual: Tensor, weights: NormWeights, scale: Tensor | None) -> Tensor:
+        return self._norm(_contiguous_terms(x), weights, onto=residual, scale=scale)
+
+    def _norm(
+        self,
+        terms: tuple[Tensor, ...],
+        weights: NormWeights,
+        *,
+        residual: Tensor | None = None,
+        total: Tensor | None = None,
+        onto: Tensor | None = None,
+        scale: Tensor | None = None,
+    ) -> Tensor:
+        out = torch.empty_like(terms[0])
+        width = out.shape[-1]
+        columns = next_power_of_2(width)
+        codes, scales = self._products.rounded_copy(out)
         self._launch(
-            fused.norm, (base.numel() // base.shape[-1],),
-            out, *self._products.rounded_copy(out), total, terms,
-            None if residual is None else residual.contiguous(), weights.weight,
-            weights.bias, self._workspace.arena, self._adapters, weights.site, weights.eps, base.shape[-1],
-            base[0].numel() // base.shape[-1], weights.centered, columns,
+            fused.norm, (out.numel() // width,),
+            out, codes, scales, total, terms, _contiguous(residual), _contiguous(onto), scale,
+            weights.weight, weights.bias, self._workspace.arena, self._adapters, weights.site, weights.eps, width,
+            out[0].numel() // width, weights.centered, columns,
             num_warps=row_warps(columns),
         )  # fmt: skip
-        return out, base if total is None else total
+        return with_fp8_copy(out, codes, scales)
 
-    def activate(self, x: Product, activation: Activation, gated: bool) -> Tensor:
+    def activate(self, x: Product, activation: Activation, gated: bool, times: Tensor | None = None) -> Tensor:
         width = x.base.shape[1] // (1 + gated)
         out = x.base.new_empty(len(x.base), width)
-        if not self._products.activate(out, x.pending, activation, gated):
-            # Rounding takes one program for the whole row, which is slow where rows are few.
-            codes, scales = self._products.rounded_copy(out) if len(out) > SMALL_STEP else (None, None)
-            columns, warps = (_COLUMNS, 4) if codes is None else (next_power_of_2(width), row_warps(width))
-            self._launch(
-                fused.activate, (len(out) * cdiv(width, columns),),
-                out, codes, scales, terms_of(x), width, activation, gated, columns,
-                num_warps=warps,
-            )  # fmt: skip
-        return out
+        if times is None and self._products.activate(out, x.pending, activation, gated):
+            return out
+        if times is not None and times.stride(1) != 1:
+            times = times.contiguous()
+        times_stride = None if times is None else times.stride(0)
+        # Rounding takes one program for the whole row, which is slow where rows are few.
+        codes, scales = self._products.rounded_copy(out) if len(out) > SMALL_STEP else (None, None)
+        columns, warps = (_COLUMNS, 4) if codes is None else (next_power_of_2(width), row_warps(width))
+        self._launch(
+            fused.activate, (len(out) * cdiv(width, columns),),
+            out, codes, scales, terms_of(x), times, times_stride, width, activation, gated, columns,
+            num_warps=warps,
+        )  # fmt: skip
+        return with_fp8_copy(out, codes, scales)
 
     def route(self, logits: Product, top: int, normalise: bool) -> Routing:
         return experts.route(logits, top, normalise, self._launch)
@@ -102,3 +125,11 @@ class TritonKernels:
     def experts(self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None) -> Tensor:
         mixture = experts.Mixture(self._workspace, weights, self.sections.rows, self._expert_adapters, self._launch)
         return mixture.run(x, routing, shared)
+
+
+def _contiguous_terms(x: Product) -> tuple[Tensor, ...]:
+    return tuple(term.contiguous() for term in terms_of(x))
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

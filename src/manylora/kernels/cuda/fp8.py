@@ -5,12 +5,13 @@ Each token has a scale of its own, and is rounded alike in a step of any size, s
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from manylora.kernels.cuda import e4m3, overlap, tiling
 from manylora.kernels.cuda.tiling import Plan, Tiling, find_tile, finish
@@ -38,6 +39,43 @@ class Rounded(NamedTuple):
         rounded, columns = Rounded.empty_like(x), triton.next_power_of_2(x.shape[1])
         launch(round_rows, (len(x),), x.contiguous(), *rounded, x.shape[1], columns, num_warps=row_warps(columns))
         return rounded
+
+
+class WithFp8Copy(Tensor):
+    """A kernel's output, together with the same values in FP8. That saves the next product a launch.
+
+    Models use it as any tensor. Every PyTorch operation on it drops the copy, since the operation may change
+    the values or give out a view of them. So only a linear layer that is handed it untouched sees the copy.
+    """
+
+    tensor: Tensor
+    rounded: Rounded | None
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, cls._drop_copy, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def _drop_copy(self) -> Tensor:
+        self.rounded = None
+        return self.tensor
+
+
+def with_fp8_copy(tensor: Tensor, codes: Tensor | None, scales: Tensor | None) -> Tensor:
+    """The tensor with that copy, or the tensor itself if no copy was made."""
+    if codes is None or scales is None:
+        return tensor
+    both = tensor.as_subclass(WithFp8Copy)
+    both.tensor = tensor
+    both.rounded = Rounded(codes, scales)
+    return both
+
+
+def split_fp8_copy(x: Tensor) -> tuple[Tensor, Rounded | None]:
+    """The plain tensor, and its copy in FP8 if it still has one."""
+    if isinstance(x, WithFp8Copy):
+        return x.tensor, x.rounded
+    return x, None
 
 
 @dataclass(frozen=True, kw_only=True)

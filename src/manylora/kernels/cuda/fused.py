@@ -52,10 +52,10 @@ def norm_tensor(base, arena, adapters, token, site, FIELD: tl.constexpr, n, insi
 @overlap.waits
 @triton.jit(do_not_specialize=["site"])
 def norm(
-    out, codes, scales, total, terms, residual, weight, bias, arena, adapters, site, eps, width,
+    out, codes, scales, total, terms, residual, onto, scale, weight, bias, arena, adapters, site, eps, width,
     EACH: tl.constexpr, CENTERED: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A token has EACH vectors."""
+    """out = (norm(terms + residual) + onto) * scale. A token has EACH vectors."""
     token, n = tl.program_id(0) // EACH, tl.arange(0, COLUMNS)
     inside, at = n < width, tl.program_id(0).to(tl.int64) * width + n
     gain = norm_tensor(weight, arena, adapters, token, site, SCALE, n, inside)
@@ -70,6 +70,10 @@ def norm(
     x *= tl.rsqrt(tl.sum(x * x) / width + eps) * gain
     if bias is not None:
         x += norm_tensor(bias, arena, adapters, token, site, BIAS, n, inside)
+    if onto is not None:
+        x += tl.load(onto + at, inside, 0.0)
+    if scale is not None:
+        x *= tl.load(scale)
     tl.store(out + at, x, inside)
     if codes is not None:
         e4m3.store_rounded(codes, scales, x.to(out.dtype.element_ty), token, n, width)
@@ -77,7 +81,10 @@ def norm(
 
 @overlap.waits
 @triton.jit
-def activate(out, codes, scales, terms, width, KIND: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr):
+def activate(
+    out, codes, scales, terms, times, times_stride, width,
+    KIND: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
     blocks = tl.cdiv(width, COLUMNS)
     token = (tl.program_id(0) // blocks).to(tl.int64)
     n = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
@@ -86,6 +93,8 @@ def activate(out, codes, scales, terms, width, KIND: tl.constexpr, GATED: tl.con
     x = activation(load_product(terms, at, n < width), KIND)
     if GATED:
         x *= load_product(terms, at + width, n < width)
+    if times is not None:
+        x *= tl.load(times + token * times_stride + n, n < width, 0.0)
     tl.store(out + token * width + n, x, n < width)
     if codes is not None:
         e4m3.store_rounded(codes, scales, x.to(out.dtype.element_ty), token, n, width)

@@ -9,7 +9,7 @@ from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from manylora.kernels.cuda import dense, lora, matmul
-from manylora.kernels.cuda.fp8 import LONGEST_ROW, Fp8, Rounded
+from manylora.kernels.cuda.fp8 import LONGEST_ROW, Fp8, Rounded, split_fp8_copy
 from manylora.kernels.cuda.launch import Launch
 from manylora.kernels.cuda.packed import Packed
 from manylora.kernels.cuda.tiling import Plan, product_of
@@ -45,60 +45,55 @@ class Products:
         by_size = _FEW if capacity.tokens <= CROWD else _SMALL if self._beside else _LARGE
         self._shrinking, self._expanding = _FUSED if capacity.mode == LoraMode.FUSED else by_size
         self._rows = capacity.tile_rows
-        self._rounded: tuple[Tensor, Rounded] | None = None
 
     def rounded_copy(self, x: Tensor) -> Rounded | tuple[None, None]:
         """Where the kernel that writes x should also put it in FP8, if anywhere. That saves the product a launch."""
         if not self._workspace.rounds_early or x.ndim != 2 or x.shape[1] > LONGEST_ROW:
             return None, None
-        self._rounded = x, Rounded.empty_like(x)
-        return self._rounded[1]
+        return Rounded.empty_like(x)
 
-    def _round(self, x: Tensor) -> Rounded:
-        ready, self._rounded = self._rounded, None
-        return ready[1] if ready and ready[0] is x else Rounded.of(x, self._launch)
-
-    def _base(self, x: Tensor, weights: LinearWeights) -> Tensor:
+    def _base(self, x: Tensor, rounded: Rounded | None, weights: LinearWeights) -> Tensor:
         if isinstance(weights.weight, Fp8):
-            return weights.weight.multiply(self._round(x), weights.bias, self._launch)
+            return weights.weight.multiply(rounded or Rounded.of(x, self._launch), weights.bias, self._launch)
         return weights.weight.matmul(x, weights.bias, self._launch)
 
-    def _plan(self, x: Tensor, weights: LinearWeights) -> Plan | None:
+    def _plan(self, x: Tensor, rounded: Rounded | None, weights: LinearWeights) -> Plan | None:
         """For a product of our own, which can be left in terms."""
         if self._capacity.tokens > SMALL_STEP:
             return None
         weight, bias = weights.weight, weights.bias
         if isinstance(weight, Dense):
             return dense.plan(x, weight.tensor, bias, self._workspace.card)
-        if isinstance(weight, Fp8):
-            return weight.plan(self._round(x), bias) if weight.plans(len(x)) else None
+        if isinstance(weight, Fp8) and weight.plans(len(x)):
+            return weight.plan(rounded or Rounded.of(x, self._launch), bias)
         return weight.plan(x, bias) if isinstance(weight, Packed) else None
 
     def linear(self, x: Tensor, weights: LinearWeights) -> Product:
+        x, rounded = split_fp8_copy(x)
         if not self._capacity.mode:
-            plan = self._plan(x, weights)
-            return plan.product(self._launch) if plan else Product(self._base(x, weights))
+            plan = self._plan(x, rounded, weights)
+            return plan.product(self._launch) if plan else Product(self._base(x, rounded, weights))
         x = x.contiguous()
         scratch = self._workspace.scratch
         if not self._beside or self._capacity.scratch > len(scratch):
             scratch = scratch.new_empty(self._capacity.scratch)
         if self._beside:
-            return self._side_by_side(x, scratch, weights)
+            return self._side_by_side(x, rounded, scratch, weights)
         self._shrink(x, scratch, weights)
         if self._capacity.mode == LoraMode.FUSED:
             y = x.new_empty(len(x), sum(weights.widths))
             return Product(y, pending=Expansion(self, y, scratch, weights, x))
-        y = self._base(x, weights)
+        y = self._base(x, rounded, weights)
         if self._extras:
             self.expand(y, scratch, weights, add=True)
             return Product(y)
         return Product(y, pending=Expansion(self, y, scratch, weights))
 
-    def _side_by_side(self, x: Tensor, scratch: Tensor, weights: LinearWeights) -> Product:
+    def _side_by_side(self, x: Tensor, rounded: Rounded | None, scratch: Tensor, weights: LinearWeights) -> Product:
         """A small step leaves processors idle, so the adapters' part is computed beside the base product."""
         if side := self._workspace.side:
             side.wait_stream(main := torch.cuda.current_stream())
-        plan = self._plan(x, weights)
+        plan = self._plan(x, rounded, weights)
         terms = plan.new_terms(extra=not self._extras) if plan else x.new_empty(1, len(x), sum(weights.widths))
         with torch.cuda.stream(side):
             self._shrink(x, scratch, weights)
@@ -106,7 +101,9 @@ class Products:
                 self.expand(terms[-1], scratch, weights, add=False)
         if plan:
             plan.run(terms, self._launch)
-        product = product_of(terms) if plan else Product(self._base(x, weights), None if self._extras else terms[0])
+            product = product_of(terms)
+        else:
+            product = Product(self._base(x, rounded, weights), None if self._extras else terms[0])
         if side:
             main.wait_stream(side)
         if self._extras:  # these scale the whole of the base product

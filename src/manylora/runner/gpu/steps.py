@@ -34,8 +34,7 @@ class Steps:
         self.workspace = Workspace(
             arena, self.attentions, self._most_spans, model.task == "generate", bool(self.deltas)
         )
-        in_fp8 = any(isinstance(linear.weight, Fp8) for linear in self.linears)
-        self.workspace.rounds_early = in_fp8 and model.allows(FastPath.FUSED_PRODUCT)
+        self.workspace.rounds_early = any(isinstance(linear.weight, Fp8) for linear in self.linears)
         self.geometry = self.workspace.geometry._replace(
             fuses=model.allows(FastPath.FUSED_PRODUCT)
             and not self.experts
