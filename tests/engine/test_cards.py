@@ -103,6 +103,11 @@ MODELS = {
         shape("gemma4_text", "Gemma4ForCausalLM", 256, **WINDOWED, vocab_size_per_layer_input=512),
         {"quantization": "bitsandbytes", "kv_cache_dtype": "fp8"},
     ),
+    "gemma4-fp8": (
+        shape("gemma4_text", "Gemma4ForCausalLM", 256, **WINDOWED, vocab_size_per_layer_input=512),
+        {"quantization": "fp8"},
+    ),
+    "nvfp4": (shape("qwen3_moe", "Qwen3MoeForCausalLM", **EXPERTS), quantized("modelopt", quant_algo="NVFP4")),
     "gpt-oss": (shape("gpt_oss", "GptOssForCausalLM", 64, **WINDOWED, num_local_experts=16), quantized("mxfp4")),
     "bert": ({"model_type": "bert", "architectures": ["BertForSequenceClassification"], "num_hidden_layers": 1}, {}),
 }
@@ -118,7 +123,7 @@ def test_every_kernel_compiles_within_shared_memory(card, name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "settings"),
-    [(LLAMA, {}), MODELS["fp8"], MODELS["awq-float16"], (MODELS["hybrid-blocks"][0], {}), MODELS["bert"]],
+    [(LLAMA, {}), (MODELS["hybrid-blocks"][0], {}), *map(MODELS.get, ["fp8", "gemma4-fp8", "awq-float16", "bert"])],
 )
 def test_start_up_launches_every_variant_of_a_kernel(fields, settings, tmp_path):
     run_offline("sm_90", fields, settings, tmp_path, "--variants")

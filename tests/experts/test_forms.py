@@ -212,7 +212,7 @@ def test_quantizing_at_load_reaches_experts_and_spares_routers(moe, tmp_path):
     model, loaded = open_base(moe("mixtral"), "generate"), []
     for single in True, False:
         model.save_pretrained(folder := tmp_path / str(single), save_original_format=single)
-        with Driver(folder, device="cpu", quantization="bitsandbytes") as driver:
+        with Driver(folder, device="cpu", quantization="bitsandbytes", quantize_experts=True) as driver:
             loaded.append(driver.engine._runner._model.model.layers[0].mlp)
     ours, theirs = [mlp.experts.weights.gate_up[1].dense() for mlp in loaded], model.model.layers[0].mlp
     assert torch.equal(*ours) and 0.03 < (ours[0] - theirs.experts.gate_up_proj[1]).norm() / ours[0].norm() < 0.15

@@ -21,6 +21,15 @@ from tests.support.tiny import SPREAD, save_adapter
 TRIED = {
     "granite": {"embedding_multiplier": 3.0, "logits_scaling": 0.7, "attention_multiplier": 0.2},
     "cohere2": {"logit_scale": 2.0},
+    # As Granite 4.0 Micro: a hybrid type, but only attention.
+    "granitemoehybrid": {
+        "layer_types": ["attention"] * 4,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "position_embedding_type": "rope",
+        "mamba_n_heads": 8,
+        "mamba_d_head": 16,
+    },
     "olmo3": {},
     "smollm3": {},
     "glm4": {},
@@ -58,7 +67,8 @@ def build_case(model_type, root):
 
 
 @pytest.mark.parametrize(
-    "model_type", [name if name == "cohere2" else pytest.param(name, marks=pytest.mark.slow) for name in TRIED]
+    "model_type",
+    [name if name in ("cohere2", "granitemoehybrid") else pytest.param(name, marks=pytest.mark.slow) for name in TRIED],
 )
 def test_on_the_cpu(model_type, tmp_path):
     check_a_hard_life(build_case(model_type, tmp_path), 1e-4, 1e-4, device="cpu")

@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -18,13 +19,15 @@ from manylora.layers.parallel import Ranks
 from manylora.runner.runner import Runner
 from tests.support.compiling import CARDS
 from tests.support.engine import Driver
+from tests.support.families import open_base, save_base
+from tests.support.formats import FORMATS, fp8_by_channel, gptq, nvfp4, write_quantized
 from tests.support.quantized import CHECKPOINTS, TOKENS, make_base, save_adapter, stored_logprobs
 from tests.support.ranks import forked_ranks  # noqa: F401
-from tests.support.tiny import SPREAD
+from tests.support.tiny import SPREAD, reference_model
 
 NAMES = sorted(folder.name for folder in CHECKPOINTS.iterdir())
 SMALL = {"kv_cache_memory_bytes": 2**20, "adapter_memory": 2**20, "max_num_seqs": 4, "max_num_batched_tokens": 64}
-SKIPPED = {"llm_int8_skip_modules": ["model.layers.0.self_attn.k_proj"]}
+SKIPPED = {"llm_int8_skip_modules": ["lm_head", "model.layers.0.self_attn.k_proj"]}
 FP4 = {"bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": False}
 
 
@@ -106,7 +109,7 @@ def test_stays_packed_under_the_interpreter(name, adapters, monkeypatch, caplog)
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
     with caplog.at_level(logging.INFO), Driver(CHECKPOINTS / name, **SMALL) as driver:
         assert gaps(driver, {"lora": adapters["lora"]}, name).max() < 1e-4
-        assert (formats(driver) == {Dense}) == ("expanded" in caplog.text) == ("nvfp4" in name)
+        assert formats(driver) != {Dense} and "expanded" not in caplog.text
 
 
 @pytest.mark.gpu
@@ -116,7 +119,7 @@ def test_graph_replay(name, adapters):
     with Driver(CHECKPOINTS / name, **SMALL) as driver:
         found, kinds = gaps(driver, adapters, name), formats(driver)
         print(name, driver.engine.info.dtype, [kind.__name__ for kind in kinds], found.mean(), found.max())
-        assert driver.engine._runner.backend.replays and (kinds == {Dense}) == ("nvfp4" in name)
+        assert driver.engine._runner.backend.replays and kinds != {Dense}
     tolerance = 0.08 if Fp8 in kinds else 0.015
     assert found.mean() < tolerance and found.max() < SPREAD * tolerance
 
@@ -129,6 +132,10 @@ def test_the_paths_of_an_ampere_card(name, adapters, monkeypatch):
         found = gaps(driver, adapters, name)
         assert Fp8 not in formats(driver)
     assert found.mean() < 0.015 and found.max() < SPREAD * 0.015
+
+
+def group(**weights):
+    return {"config_groups": {"group_0": {"weights": {"num_bits": 4, "group_size": 32} | weights}}}
 
 
 def gptq_zeros_less_one(tensors):
@@ -162,7 +169,11 @@ def with_cache_scales(tensors):
     [
         ("gptq-v2-asym", gptq_zeros_less_one, {"checkpoint_format": None, "format": None}),
         ("fp4", stored_as_floats, {"bnb_4bit_quant_storage": "bfloat16"}),
-        ("modelopt-fp8", with_cache_scales, {}),
+        ("modelopt-fp8", with_cache_scales, {"quant_method": None, "kv_cache_scheme": "FP8"}),
+        ("ct-w4a16", with_cache_scales, {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}),
+        ("ct-w4a16-asym", None, group(symmetric=True)),
+        ("gptq-v2-asym", None, {"sym": True}),
+        ("nf4", None, {"quant_method": None}),
         (
             "ct-nvfp4",
             as_modelopt_nvfp4,
@@ -181,18 +192,50 @@ def test_older_modelopt_keeps_its_config_in_a_file_of_its_own(adapters, tmp_path
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
     described = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": described}), "utf-8-sig")
-    with pytest.raises(ConfigError, match=r"kv_cache_quant_algo.*--hf-overrides") as refusal:
-        start(tmp_path)
-    with Driver(tmp_path, hf_overrides=json.loads(str(refusal.value).split("'")[1]), device="cpu", **SMALL) as driver:
+    with Driver(tmp_path, device="cpu", **SMALL) as driver:
         assert gaps(driver, adapters, "modelopt-fp8").max() < 1e-4
+
+
+MIXED = {
+    "quant_method": "modelopt",
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {"a": {"quant_algo": "FP8"}, "b": {"quant_algo": "W4A16_NVFP4", "group_size": 16}},
+}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
+
+
+@pytest.mark.parametrize(
+    ("quantizers", "config"),
+    [
+        ({"q_proj": fp8_by_channel, "v_proj": nvfp4, "mlp": nvfp4}, MIXED),
+        ({"mlp": partial(gptq, stored_zero=8)}, GPTQ | {"dynamic": {"lm_head": {}, "-:.*attn.*": {}}}),
+        ({"mlp": partial(gptq, stored_zero=7)}, GPTQ | {"checkpoint_format": "gptq_v2"}),
+        (
+            {"gate_proj": partial(gptq, bits=8), "down_proj": partial(gptq, size=64), "proj": gptq},
+            GPTQ | {"dynamic": {"+:.*gate_proj": {"bits": 8}, ".*down_proj": {"group_size": 64}}},
+        ),
+    ],
+)
+def test_the_tensors_show_each_modules_form(quantizers, config, adapters, tmp_path):
+    make_base().save_pretrained(base := tmp_path / "base")
+    with Driver(write_quantized(base, tmp_path / "stored", quantizers, config), device="cpu", **SMALL) as driver:
+        [answer] = driver.generate([(TOKENS, driver.load(adapters["dora"]))], max_tokens=1, prompt_logprobs=0)
+    assert answer.largest_gap(reference_model(base, adapters["dora"])) < 1e-4 < 0.1 < answer.gap(reference_model(base))
+
+
+def test_the_config_may_lie_with_the_language_models_settings(tmp_path):
+    base = save_base("qwen3-vl", "generate", tmp_path / "base")
+    stored = write_quantized(base, tmp_path / "stored", *FORMATS["fp8"])
+    config = json.loads((stored / "config.json").read_text())
+    config["text_config"]["quantization_config"] = config.pop("quantization_config")
+    (stored / "config.json").write_text(json.dumps(config))
+    with Driver(stored, device="cpu", **SMALL) as driver:
+        [answer] = driver.generate([(TOKENS, None)], max_tokens=1, prompt_logprobs=0)
+    assert answer.largest_gap(open_base(base, "generate")) < 1e-4
 
 
 def start(folder, **settings):
     Runner(EngineConfig(model=str(folder), device="cpu", **SMALL | settings), Ranks(), lambda _: None).close()
-
-
-def group(**weights):
-    return {"config_groups": {"group_0": {"weights": {"num_bits": 4, "group_size": 32} | weights}}}
 
 
 @pytest.mark.parametrize(
@@ -203,19 +246,20 @@ def group(**weights):
         ("awq", None, {"group_size": 16}, r"q_proj does not agree.*scales has shape \[2, 64\], not \[4, 64\]"),
         ("awq", None, {"group_size": "32"}, "group_size.*whole number"),
         ("gptq-desc-act", None, {"bits": 3}, "bits is 3"),
-        ("gptq-desc-act", None, {"dynamic": {"-:.*mlp.*": {}}}, "dynamic is"),
+        ("gptq-desc-act", None, {"dynamic": {".*mlp.*": {"adapter": {"rank": 8}}}}, r"dynamic\..*adapter is"),
         ("gptq-desc-act", None, {"rotation": "hadamard"}, "rotation is"),
         ("gptq-desc-act", None, {"checkpoint_format": "marlin"}, "checkpoint_format is"),
         ("gptq-desc-act", lambda t: t["model.layers.0.mlp.up_proj.g_idx"].add_(1), {}, "up_proj.*g_idx"),
         ("ct-w4a16", None, {"transform_config": {"config_groups": {"u": {}}}}, "transform_config is"),
         ("ct-w4a16", None, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config is"),
-        ("ct-w4a16", None, {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme is"),
         ("ct-w4a16", None, group(num_bits=5), r"config_groups\.group_0\.weights\.num_bits is 5"),
         ("ct-w4a16", None, group(group_size=64), "in any declared form"),
-        ("ct-w4a16-asym", None, group(), "does not explain.*weight_zero_point"),
+        ("ct-w4a16", None, group(symmetric=False), "and no weight_zero_point"),
         ("fp8-blocks", None, {"fmt": "e5m2"}, "fmt is"),
         ("fp8-blocks", lambda t: t.pop("model.layers.0.mlp.up_proj.weight_scale_inv"), {}, "up_proj.*has no weight_s"),
         ("modelopt-fp8", None, {"quant_algo": "W4A8_AWQ"}, "quant_algo is"),
+        ("modelopt-fp8", None, MIXED | {"quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}}}, r"a\.quant_algo is"),
+        ("gptq-desc-act", None, {"bits": 8}, r"qweight has shape \[8, 64\], not \[16, 64\]"),
         ("nf4", None, {"load_in_8bit": True}, "load_in_8bit is true"),
         ("nf4", lambda t: t["model.layers.0.mlp.up_proj.weight.quant_map"].neg_(), {}, "quant_map is not that of nf4"),
     ],

@@ -50,13 +50,26 @@ def check(weight, codes, dtype, tokens=TOKENS):
 @pytest.mark.parametrize("dtype", [torch.float32, *HALF])
 @pytest.mark.parametrize(
     ("kind", "size"),
-    [("int4", 128), ("int8", INPUTS), ("e4m3", 128), ("e2m1", 32), *[("nf4", 64), ("fp4", 64)] * ON_GPU],
+    [
+        ("int4", 128),
+        ("int8", INPUTS),
+        ("e4m3", 128),
+        ("e2m1", 32),
+        ("e2m1", 16),
+        ("int4", 16),
+        *[("nf4", 64), ("fp4", 64)] * ON_GPU,
+    ],
 )
 def test_packed(kind, size, dtype):
     codes = random_codes(kind, size)
     weight = packed.pack(codes, dtype, CARD)
     assert weight.order is None and weight.group == min(size, 128)
-    check(weight, codes, dtype, TOKENS if kind in ("int4", "nf4") else (TOKENS[0], TOKENS[-1]))
+    check(
+        weight,
+        codes,
+        dtype,
+        TOKENS if (kind, size) in (("int4", 128), ("nf4", 64), ("e2m1", 16)) else (TOKENS[0], TOKENS[-1]),
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF[0]])
@@ -74,7 +87,7 @@ def test_groups_in_any_order_and_cut_anywhere(kind, dtype):
 
 
 def test_groups_too_small_for_a_tile_are_not_packed():
-    assert packed.pack(random_codes("e2m1", 16), torch.float32, CARD) is None
+    assert packed.pack(random_codes("e2m1", 8), torch.float32, CARD) is None
 
 
 def test_every_e4m3_code_decodes_without_the_type():
@@ -125,3 +138,24 @@ def test_no_token_changes_the_fp8_rounding_of_another():
     )
     for count in TOKENS:
         assert error(weight.matmul(x[:count])[:1], alone) < 0.004
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x.add_(1),
+        lambda x: x[0].zero_(),
+        lambda x: x.__setitem__(0, 1),
+        lambda x: torch.neg(x + 1, out=x),
+        lambda x: torch.cat([x, x]),
+        lambda x: x.numpy(),
+    ],
+)
+def test_any_operation_drops_a_tensors_fp8_copy(use):
+    tensor = torch.ones(2, 16)
+    rounded = fp8.Rounded.empty_like(tensor)
+    x = fp8.with_fp8_copy(tensor, *rounded)
+    assert fp8.split_fp8_copy(x)[1].codes is rounded.codes
+    assert not isinstance(use(x), fp8.WithFp8Copy)
+    plain, copy = fp8.split_fp8_copy(x)
+    assert plain is tensor and copy is None

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoTokenizer
 
 from manylora import LLM, LoRARequest, SamplingParams
+from tests.support.qlora import open_in_nf4
 from tests.support.tiny import largest_gap, mean_gap, reference_logprobs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -16,7 +17,8 @@ HELD_OUT = "A REQUEST NAMES ITS ADAPTER ONCE, AND KEEPS THAT VERSION TO THE END,
 @pytest.mark.slow
 @pytest.mark.parametrize("double", [False, True])
 def test_matches_peft(double, tmp_path, monkeypatch):
-    bitsandbytes = pytest.importorskip("bitsandbytes")
+    import bitsandbytes
+
     quantize = bitsandbytes.functional.quantize_blockwise
 
     def to_nearest(scales, blocksize):
@@ -26,13 +28,7 @@ def test_matches_peft(double, tmp_path, monkeypatch):
 
     monkeypatch.setattr(bitsandbytes.functional, "quantize_blockwise", to_nearest)
     settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": double}
-    config = BitsAndBytesConfig(load_in_4bit=True, **settings)
-    model = torch.nn.Module.float(
-        AutoModelForCausalLM.from_pretrained(MODEL, quantization_config=config, device_map="cpu")
-    )
-    for layer in model.modules():
-        if isinstance(layer, bitsandbytes.nn.Linear4bit):
-            layer.compute_dtype = layer.weight.quant_state.dtype = torch.float32
+    model = open_in_nf4(MODEL, bnb_4bit_use_double_quant=double)
     torch.manual_seed(0)
     model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
     tokenizer = AutoTokenizer.from_pretrained(MODEL)

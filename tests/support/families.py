@@ -137,6 +137,11 @@ FAMILIES = {
         _DECODER | {"head_dim": 16, "rope_parameters": _INTERLEAVED_ROPE},
         _QWEN_VISION | {"deepstack_visual_indexes": [0]},
     ),
+    "qwen3-vl-moe": _with_tower(
+        "qwen3_vl_moe",
+        _DECODER | _ROUTED | {"head_dim": 16, "num_experts": 6, "rope_parameters": _INTERLEAVED_ROPE},
+        _QWEN_VISION | {"deepstack_visual_indexes": [0]},
+    ),
     "qwen3.5": _with_tower("qwen3_5", _QWEN3_5, _QWEN_VISION)._replace(targets=_DELTA_TARGETS, norm="linear_attn.norm"),
     "qwen3.5-text": Family("qwen3_5_text", _QWEN3_5, _DELTA_TARGETS, norm="q_norm"),
     "gemma4-small": _with_tower("gemma4", _GEMMA4_SMALL, None)._replace(norm="per_layer_projection_norm"),
@@ -185,12 +190,12 @@ MIXTURES = ["qwen3-moe", "mixtral", "qwen3.5-moe", "gemma4-moe", "gpt-oss"]
 CASES = [(name, task) for name, family in FAMILIES.items() for task in family.tasks]
 
 
-def save_base(name, task, folder, auto_class=None, **overrides):
+def save_base(name, task, folder, model_class=None, **overrides):
     """Norms and biases are moved too: at their initial ones and zeros, dropping them would go unnoticed."""
     family = FAMILIES[name]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family.model_type, **deepcopy(family.settings) | overrides)
-    model = (auto_class or _auto_class(config, task)).from_config(config)
+    model = (model_class or auto_class(config, task)).from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * (0.1 if parameter.dim() == 1 else 0.02))
@@ -205,15 +210,15 @@ def save_base(name, task, folder, auto_class=None, **overrides):
     return Path(folder)
 
 
-def _auto_class(config, task):
+def auto_class(config, task):
     towered = any(family.tower for family in FAMILIES.values() if family.model_type == config.model_type)
     return transformers.AutoModelForImageTextToText if towered and task == "generate" else AUTO_CLASSES[task]
 
 
 def open_base(base, task, labels=None):
     head = {"num_labels": labels, "ignore_mismatched_sizes": True} if labels else {}
-    auto_class = _auto_class(transformers.AutoConfig.from_pretrained(base), task)
-    return auto_class.from_pretrained(base, dtype=torch.float32, attn_implementation="eager", **head).eval()
+    model_class = auto_class(transformers.AutoConfig.from_pretrained(base), task)
+    return model_class.from_pretrained(base, dtype=torch.float32, attn_implementation="eager", **head).eval()
 
 
 def save_trained(base, task, folder, seed, labels=None, **lora_config):
@@ -287,7 +292,11 @@ class Case:
 
 
 def build_case(name, task, root, **overrides):
-    family, base = FAMILIES[name], save_base(name, task, root / "base", **overrides)
+    return add_adapters(name, task, save_base(name, task, root / "base", **overrides), root)
+
+
+def add_adapters(name, task, base, root):
+    family = FAMILIES[name]
     # Before 0.22, PEFT's "all-linear" also takes DistilBERT's pre_classifier, and then cannot save it.
     every_linear = r".*\.(\w+_lin|lin\d)" if name == "distilbert" else "all-linear"
     adapters = {

@@ -16,11 +16,13 @@ from manylora.check.case import Case
 from manylora.kernels.formats import Codes, Matrix
 from manylora.layers.checkpoint import Checkpoint, FileCheckpoint
 from manylora.layers.layer import open_tensor
-from manylora.layers.stacks import read_fused, single
+from manylora.layers.stacks import fused_name, read_biases, read_fused, single
 from manylora.models.loading.configs import read_fields
 
 _SHARD_BYTES = 2**30
 _MATRIX = re.compile(r"(.*)\.(weight|qweight|weight_packed)")
+_FUSED_SUFFIX = re.compile(r"(_blocks|s\.0\.weight)$")
+"""What follows the name of a stack of experts in MXFP4, or in the first of Unsloth's modules."""
 
 
 def expand_base(case: Case, folder: Path, dtype: torch.dtype) -> Case:
@@ -32,7 +34,7 @@ def expand_base(case: Case, folder: Path, dtype: torch.dtype) -> Case:
         index |= dict.fromkeys(shard, name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
     fields, overrides = read_fields(case.folder), dict(case.args.hf_overrides or {})
-    for each in fields, overrides:
+    for each in fields, fields.get("text_config") or {}, overrides:
         each.pop("quantization_config", None)
     (folder / "config.json").write_text(json.dumps(fields))
     for entry in case.folder.iterdir():
@@ -61,17 +63,32 @@ def _tensors(case: Case) -> Iterator[tuple[str, Tensor]]:
     for site in case.base.sites.values():
         sites |= {own.name: own for own in (single(checkpoint, site, expert) for expert in range(site.experts))}
     for key in keys:
-        if found := _MATRIX.fullmatch(key):
-            if own := sites.get((rename(f"{found[1]}.weight") or "").removesuffix(".weight")):
-                yield f"{found[1]}.weight", open_tensor(checkpoint, own, "weight")[:].clone()
-        elif parts := _fused_sites(name := (rename(key) or "").removesuffix("_blocks"), sites):
-            experts = read_fused(checkpoint, name, parts, torch.device("cpu"))
-            stack = torch.stack([_joined(matrices, parts[0].interleaved) for matrices in experts])
-            yield key.removesuffix("_blocks"), stack.mT if parts[0].transposed else stack
+        matrix = _MATRIX.fullmatch(key)
+        site_name = (rename(f"{matrix[1]}.weight") or "").removesuffix(".weight") if matrix else ""
+        if matrix and site_name in sites:
+            yield _usual_key(f"{matrix[1]}.weight"), open_tensor(checkpoint, sites[site_name], "weight")[:].clone()
+            continue
+        fused_key = _FUSED_SUFFIX.sub("", key)
+        parts = _fused_sites(rename(fused_key) or "", sites)
+        if parts:
+            yield fused_key, _expanded_stack(checkpoint, parts)
+            if parts[0].bias:
+                yield f"{fused_key}_bias", read_biases(checkpoint, parts)
     left = checkpoint.unread()
     for key in keys:
         if rename(key) in left and (tensor := stored.stored(key)) is not None:
-            yield key, tensor
+            yield _usual_key(key), tensor
+
+
+def _usual_key(key: str) -> str:
+    """transformers does not know the name that Unsloth's 4-bit gpt-oss has for its routers."""
+    return key.replace(".router.linear.", ".router.")
+
+
+def _expanded_stack(checkpoint: Checkpoint, parts: list[Site]) -> Tensor:
+    experts = read_fused(checkpoint, fused_name(parts), parts, torch.device("cpu"))
+    stack = torch.stack([_joined(matrices, parts[0].interleaved) for matrices in experts])
+    return stack.mT if parts[0].transposed else stack
 
 
 def _joined(matrices: list[Matrix], interleaved: bool) -> Tensor:

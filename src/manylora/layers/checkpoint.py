@@ -13,12 +13,23 @@ from torch import Tensor
 
 from manylora.adapters.sites import Site
 from manylora.errors import ConfigError
-from manylora.kernels.formats import Codes, Matrix
-from manylora.layers.schemes import Module, Scheme
+from manylora.kernels.formats import Codes
+from manylora.layers.schemes import Module, Quantizer, Scheme
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _CPU = torch.device("cpu")
-_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
+_CACHE_SCALES = (
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".q_scale",
+    ".prob_scale",
+    ".k_zero_point",
+    ".v_zero_point",
+    ".k_proj.output_scale",
+    ".v_proj.output_scale",
+)
+"""A calibrated KV cache's tensors, which ours does not use."""
 
 
 class Tensors(Protocol):
@@ -45,6 +56,7 @@ class Checkpoint:
     def __init__(self, tensors: Tensors, scheme: Scheme) -> None:
         self._tensors, self.scheme = tensors, scheme
         self.open, self.stored, self.many_reads = tensors.open, tensors.stored, tensors.many_reads
+        self.is_plain = tensors.is_plain
 
     def has(self, name: str) -> bool:
         """A quantized weight counts, whatever it is called."""
@@ -62,10 +74,11 @@ class Checkpoint:
         """A site's whole weight, if it is quantized. Its rows are the outputs, or an embedding's tokens."""
         name, shape = site.tied_to or site.name, _stored_shape(site)
         if self.scheme.at_load:
-            if not site.quantizes or self.scheme.skips(site) or not self.scheme.quantize:
+            quantize = self.quantizer(site)
+            if quantize is None:
                 return None
             weight = self.weight(site)[:].to(device)
-            return self.scheme.quantize(weight.T if site.transposed else weight)
+            return quantize(weight.T if site.transposed else weight)
         if not self.scheme.read or self._tensors.is_plain(f"{name}.weight", shape):
             return None
 
@@ -79,12 +92,11 @@ class Checkpoint:
             raise module.damaged("it has a bias, which the model lacks")
         return self.scheme.read(module)
 
-    def quantize(self, name: str, matrix: Tensor) -> Matrix:
-        """What --quantization makes of a matrix that is no site's whole weight, such as one expert's in a stack."""
-        site = Site(name=name, kind="linear", outputs=matrix.shape[0], inputs=matrix.shape[1])
-        if self.scheme.at_load and self.scheme.quantize and not self.scheme.skips(site):
-            return self.scheme.quantize(matrix)
-        return matrix
+    def quantizer(self, site: Site) -> Quantizer | None:
+        """How the site's weight is quantized as it loads, if it is."""
+        if not self.scheme.at_load or not self.scheme.quantizer or site.tied_to:
+            return None
+        return self.scheme.quantizer(site)
 
 
 def _stored_shape(site: Site) -> tuple[int, int]:

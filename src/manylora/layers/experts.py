@@ -17,7 +17,7 @@ from manylora.layers.checkpoint import Checkpoint
 from manylora.layers.layer import Layer, LoadContext
 from manylora.layers.linear import Linear, find_activation
 from manylora.layers.parallel import Width, split
-from manylora.layers.stacks import halves, read_stack
+from manylora.layers.stacks import halves, read_biases, read_stack
 from manylora.layers.weights import make_weight
 
 
@@ -83,12 +83,11 @@ class Experts(Layer):
         hidden, width = Width.of(self._hidden), self._width
         gate_up_bias = down_bias = None
         if self._has_bias:
-            path = sites[0].name.rpartition(".")[0]
-            stored = checkpoint.open(f"{path}.gate_up_proj_bias", (self.count, 2 * width.whole))[:]
+            stored = read_biases(checkpoint, sites[:2])
             gate_up_bias = context.put(
                 torch.cat([width.take(stored[:, part], 1, ranks) for part in halves(sites[0])], 1)
             )
-            stored = checkpoint.open(f"{path}.down_proj_bias", (self.count, self._hidden))[:]
+            stored = read_biases(checkpoint, sites[2:])
             down_bias = context.put(stored) if ranks.rank == 0 else None
         self.weights = ExpertWeights(
             count=self.count,

@@ -21,7 +21,8 @@ class Norm(Layer):
         self._width, self._eps, self._centered, self._has_bias, self._offset = width, eps, centered, bias, offset
 
     def sites(self, path: str) -> Sequence[Site]:
-        return [Site(name=path, kind="norm", inputs=self._width, outputs=self._width, bias=self._has_bias)]
+        width = self._width
+        return [Site(name=path, kind="norm", inputs=width, outputs=width, bias=self._has_bias, offset=self._offset)]
 
     def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
         def read(tensor: str) -> Tensor:

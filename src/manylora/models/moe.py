@@ -37,7 +37,8 @@ class MixtureWithSharedExpert(Mixture):
 def _qwen3_layer(config: Any, traits: Traits, layer: int) -> nn.Module:
     if layer in config.mlp_only_layers or not config.num_experts or (layer + 1) % config.decoder_sparse_step:
         return FeedForward(config, traits)
-    return Mixture(config, config.num_experts, config.moe_intermediate_size, config.norm_topk_prob)
+    normalise = config.model_type == "qwen3_vl_moe_text" or config.norm_topk_prob
+    return Mixture(config, config.num_experts, config.moe_intermediate_size, normalise)
 
 
 def _mixtral_layer(config: Any, traits: Traits, layer: int) -> nn.Module:
@@ -45,6 +46,8 @@ def _mixtral_layer(config: Any, traits: Traits, layer: int) -> nn.Module:
 
 
 class Qwen3Moe(Qwen3):
+    """Also the text of Qwen3-VL's mixtures."""
+
     model_type = "qwen3_moe"
 
     def _traits(self, config: Any) -> Traits:

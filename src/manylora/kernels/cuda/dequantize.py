@@ -6,6 +6,8 @@ they become, so Triton loads them straight into the layout of the product's left
 
     words   int16 [chunks, outputs, 32]; for 8-bit codes, [2 * chunks, outputs, 32]
     scales  float32 [groups, outputs]; an integer's zero point takes the place of the scale's last eight bits
+
+A group is one, two or four tiles, or half of one. Four-bit floats in such halves have scales in the model's dtype.
 """
 
 import torch
@@ -96,6 +98,13 @@ def _weights(words, scales, DTYPE: tl.constexpr, KIND: tl.constexpr, INDEX: tl.c
 
 
 @triton.jit
+def _scales_of_halves(scales, outputs):
+    """A scale for each weight of a tile whose halves are two groups."""
+    in_first_half = tl.arange(0, TILE)[None, :] < TILE // 2
+    return tl.where(in_first_half, tl.load(scales)[:, None], tl.load(scales + outputs)[:, None])
+
+
+@triton.jit
 def load_chunk(words, scales, n, chunk, outputs, DTYPE: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr):
     """The four tiles of a chunk, for the rows n."""
     plane, at = outputs.to(tl.int64) * TILE, words + n.to(tl.int64)[:, None] * TILE + tl.arange(0, TILE)[None, :]
@@ -105,15 +114,21 @@ def load_chunk(words, scales, n, chunk, outputs, DTYPE: tl.constexpr, KIND: tl.c
         first = tl.load(at + chunk * plane)
         second = first
     own = scales + chunk * (CHUNK // GROUP) * outputs + n
-    scale0 = tl.load(own)
-    scale1 = tl.load(own + outputs) if GROUP == TILE else scale0
-    scale2 = tl.load(own + 2 * TILE // GROUP * outputs) if GROUP < CHUNK else scale0
-    scale3 = tl.load(own + 3 * outputs) if GROUP == TILE else scale2
+    if GROUP < TILE:
+        scale0 = _scales_of_halves(own, outputs)
+        scale1 = _scales_of_halves(own + 2 * outputs, outputs)
+        scale2 = _scales_of_halves(own + 4 * outputs, outputs)
+        scale3 = _scales_of_halves(own + 6 * outputs, outputs)
+    else:
+        scale0 = tl.load(own)[:, None]
+        scale1 = tl.load(own + outputs)[:, None] if GROUP == TILE else scale0
+        scale2 = tl.load(own + 2 * TILE // GROUP * outputs)[:, None] if GROUP < CHUNK else scale0
+        scale3 = tl.load(own + 3 * outputs)[:, None] if GROUP == TILE else scale2
     return (
-        _weights(first, scale0[:, None], DTYPE, KIND, 0),
-        _weights(first, scale1[:, None], DTYPE, KIND, 1),
-        _weights(second, scale2[:, None], DTYPE, KIND, 2),
-        _weights(second, scale3[:, None], DTYPE, KIND, 3),
+        _weights(first, scale0, DTYPE, KIND, 0),
+        _weights(first, scale1, DTYPE, KIND, 1),
+        _weights(second, scale2, DTYPE, KIND, 2),
+        _weights(second, scale3, DTYPE, KIND, 3),
     )
 
 

@@ -26,6 +26,8 @@ _TILINGS = (
 _FLOAT32_TILINGS = (Tiling(16, 32, 4, 2, 4, 128),)
 _MOST_TOKENS = 256
 _EXPANDED_ROWS = 32
+_GROUP_SIZES = (128, 64, 32, 16)
+_HALF_TILE = TILE.value // 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +38,7 @@ class Packed:
     dtype: torch.dtype
     kind: Kind
     group: int
-    """The inputs that share a scale: 32, 64 or 128."""
+    """The inputs that share a scale: 16, 32, 64 or 128."""
     words: Tensor
     scales: Tensor
     order: Tensor | None
@@ -87,11 +89,13 @@ def pack(codes: Codes, dtype: torch.dtype, card: Card) -> Packed | None:
     if not in_place or len(padded) > inputs:
         codes = codes.columns(torch.from_numpy(padded))
     groups = codes.groups
-    group = next(size for size in (128, 64, 32) if torch.equal(groups[::size].repeat_interleave(size), groups))
+    group = next(size for size in _GROUP_SIZES if torch.equal(groups[::size].repeat_interleave(size), groups))
     chosen = groups[::group].to(device)
     scales = codes.scales.index_select(1, chosen)
     if codes.zeros is not None:
         scales = (scales.view(torch.int32) + 128 & -256 | codes.zeros.index_select(1, chosen)).view(torch.float32)
+    elif group == _HALF_TILE and codes.kind != "e4m3":
+        scales = scales.to(dtype)  # the kernel rounds them so in any case, and NVFP4 has many
 
     tiles = codes.codes.reshape(outputs, -1, 2, TILE.value)
     if codes.kind not in ("e4m3", "int8"):
@@ -110,9 +114,9 @@ def pack(codes: Codes, dtype: torch.dtype, card: Card) -> Packed | None:
 
 
 def _order(groups: np.ndarray) -> np.ndarray:
-    """The inputs group by group, each group filled up to whole tiles with -1."""
+    """The inputs group by group, each group filled up with -1 to whole tiles, or to half of one if all are small."""
     counts = np.bincount(groups)
-    padding = -counts % TILE.value
+    padding = -counts % (TILE.value if counts.max() > _HALF_TILE else _HALF_TILE)
     inputs = np.argsort(groups, kind="stable")
     order = np.full((counts + padding).sum(), -1)
     order[np.arange(len(groups)) + (np.cumsum(padding) - padding)[groups[inputs]]] = inputs

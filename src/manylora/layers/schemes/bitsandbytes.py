@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -10,7 +9,9 @@ import torch
 from manylora.adapters.sites import Site
 from manylora.kernels.formats import TABLES, Codes, nibbles
 from manylora.kernels.formats.rounding import from_blocks, from_nested, to_bitsandbytes
-from manylora.layers.schemes.scheme import Fields, Module, Scheme
+from manylora.layers.schemes import names
+from manylora.layers.schemes.names import ModuleNames
+from manylora.layers.schemes.scheme import Fields, Module, Quantizer, Scheme
 
 _HARMLESS = (
     "_load_in_4bit",
@@ -22,21 +23,41 @@ _HARMLESS = (
 )
 
 
-def bitsandbytes(fields: Fields) -> Scheme:
+def bitsandbytes(fields: Fields, round_experts: bool = False) -> Scheme:
     """The fields only steer quantizing at load: a stored module describes itself."""
     kind = fields.choice("bnb_4bit_quant_type", ("nf4", "fp4"), "nf4")
     double = fields.choice("bnb_4bit_use_double_quant", (True, False), True)
-    skipped = fields.names("llm_int8_skip_modules")
+    skipped = _skip_list(fields)
     fields.choice("load_in_8bit", (False,), False)
     fields.finish(_HARMLESS)
     quantize = partial(to_bitsandbytes, kind=kind, double=double)
-    return Scheme(name="bitsandbytes", read=_read, quantize=quantize, skips=partial(_skips, skipped))
+    quantizer = partial(_quantizer, quantize, skipped, round_experts)
+    return Scheme(name="bitsandbytes", read=_read, quantizer=quantizer)
 
 
-def _skips(skipped: Sequence[str], site: Site) -> bool:
-    """transformers quantizes every linear module but the last."""
-    is_inner = site.kind == "linear" or (site.kind == "head" and not site.resizes)
-    return not is_inner or any(f".{name}." in f".{site.name}." for name in skipped)
+def _skip_list(fields: Fields) -> ModuleNames | None:
+    """None for transformers' default. A list of the experts alone asks for no more than that."""
+    if not fields.has("llm_int8_skip_modules"):
+        return None
+    entries = fields.names("llm_int8_skip_modules")
+    return None if entries == ["experts"] else names.as_in_transformers(entries)
+
+
+def _quantizer(quantize: Quantizer, skipped: ModuleNames | None, round_experts: bool, site: Site) -> Quantizer | None:
+    """Chooses the modules that transformers rounds for `load_in_4bit`."""
+    is_skipped = _is_skipped_by_default(site) if skipped is None else site.name in skipped
+    if is_skipped:
+        return None
+    if site.kind == "experts":
+        return quantize if round_experts else None
+    if site.kind in ("linear", "head") and site.is_linear_module:
+        return quantize
+    return None
+
+
+def _is_skipped_by_default(site: Site) -> bool:
+    """transformers skips the head over the vocabulary, and a last layer whose last parameter is its weight."""
+    return site.resizes == "vocabulary" or (site.resizes == "labels" and not site.bias)
 
 
 def _read(module: Module) -> Codes:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,6 +11,13 @@ from torch import Tensor
 from manylora.adapters.sites import Site
 from manylora.errors import ConfigError
 from manylora.kernels.formats import Codes
+from manylora.layers.schemes.names import ModuleNames
+
+Quantizer = Callable[[Tensor], Codes]
+"""Rounds a matrix into a format, with no calibration."""
+
+_CACHE_FIELDS = ("kv_cache_scheme", "kv_cache_quant_algo")
+"""They offer scales for a KV cache in 8 bits, and leave the weights alone. --kv-cache-dtype chooses our cache."""
 
 
 class Module(NamedTuple):
@@ -29,6 +37,18 @@ class Module(NamedTuple):
             raise self.damaged(f"its {tensor} has shape {list(found.shape)}, not {list(shape)}")
         return found
 
+    def first_of(self, tensor: str, other: str) -> Tensor:
+        """A tensor that has either name."""
+        found = self.read(tensor)
+        return self.get(other) if found is None else found
+
+    def groups(self, tensor: str, count: int) -> Tensor:
+        """The group of each input, from a tensor that lists them."""
+        groups = self.get(tensor, self.inputs).long().cpu()
+        if groups.min() < 0 or groups.max() >= count:
+            raise self.damaged(f"its {tensor} names groups outside its {count}")
+        return groups
+
     def damaged(self, cause: str) -> ConfigError:
         return ConfigError(
             f"{self.name} does not agree with quantization_config: {cause}. "
@@ -38,20 +58,34 @@ class Module(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Scheme:
-    """Which modules are quantized is decided by their tensors, not by the config's lists of names."""
+    """In a quantized checkpoint, the tensors decide which modules are quantized, not the config's lists of names."""
 
     name: str = ""
     """Such as "awq". Empty for a base that is not quantized."""
     read: Callable[[Module], Codes] | None = None
     """For a module that has no floating-point `weight`."""
-    quantize: Callable[[Tensor], Codes] | None = None
-    """Into this format, with no calibration."""
     at_load: bool = False
     """Floating-point weights are quantized as they are read."""
-    skips: Callable[[Site], bool] = lambda site: site.kind != "linear"
-    """What is left alone then."""
+    quantizer: Callable[[Site], Quantizer | None] | None = None
+    """How each site is quantized then, by the config's lists of names. It gives None for one that is left alone."""
     rescaled: bool = False
     """Layers' inputs were rescaled before rounding, so they are not the original model's."""
+
+
+def is_inner_matrix(site: Site) -> bool:
+    """Whether quantizers take the site unless told otherwise. They leave heads, embeddings and routers alone."""
+    return site.kind in ("linear", "experts") and site.quantizes
+
+
+def all_but(skipped: ModuleNames, quantizer: Quantizer) -> partial[Quantizer | None]:
+    """A `Scheme.quantizer` that treats all sites alike, but for those that are skipped."""
+    return partial(_unless_skipped, skipped, quantizer)
+
+
+def _unless_skipped(skipped: ModuleNames, quantizer: Quantizer, site: Site) -> Quantizer | None:
+    if not is_inner_matrix(site) or site.name in skipped:
+        return None
+    return quantizer
 
 
 class Fields:
@@ -86,6 +120,9 @@ class Fields:
             raise self.refusal(name, value, "It must be two whole numbers, such as [128, 128].")
         return value[0], value[1]
 
+    def has(self, name: str) -> bool:
+        return self._left.get(name) is not None
+
     def names(self, name: str) -> list[str]:
         value = self._left.pop(name, None) or []
         if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
@@ -96,18 +133,15 @@ class Fields:
         value = self._left.pop(name, None)
         return Fields(value, f"{self._path}.{name}") if value else None
 
-    def children(self) -> list["Fields"]:
-        return [child for name in list(self._left) if (child := self.child(name))]
+    def children(self) -> dict[str, "Fields"]:
+        """Every field that is left and is not null. Each must be an object."""
+        names = [name for name in self._left if self.has(name)]
+        return {name: Fields(self._left.pop(name), f"{self._path}.{name}") for name in names}
 
     def finish(self, harmless: Collection[str] = ()) -> None:
         for name, value in self._left.items():
-            if value and name not in harmless:
-                without = json.dumps({"quantization_config": {name: None}})
-                cache = f"To serve it with our own KV cache types, pass --hf-overrides '{without}'."
-                raise self.refusal(name, value, cache if name.startswith("kv_cache") else _ANOTHER)
+            if value and name not in harmless and name not in _CACHE_FIELDS:
+                raise self.refusal(name, value, "Serve a checkpoint that was quantized without it.")
 
     def refusal(self, name: str, value: Any, cure: str) -> ConfigError:
         return ConfigError(f"{self._path}.{name} is {json.dumps(value):.200}, which is not implemented. {cure}")
-
-
-_ANOTHER = "Serve a checkpoint that was quantized without it."

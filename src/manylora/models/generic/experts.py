@@ -111,7 +111,8 @@ def adopt_routers(model: nn.Module, experts: dict[nn.Module, ExpertsStandIn]) ->
             weight = dict(module.named_parameters(recurse=False)).get("weight")
             if type(module) is not nn.Linear and weight is not None and weight.ndim == 2 and len(weight) in counts:
                 del module.weight
-                module.product = product = RouterProduct(weight.shape[1], len(weight), quantize=False)
+                product = RouterProduct(weight.shape[1], len(weight), quantize=False, is_linear_module=False)
+                module.product = product
                 module.weight, products[product] = RouterWeight(product), product  # type: ignore[assignment]
     return products  # type: ignore[return-value]
 

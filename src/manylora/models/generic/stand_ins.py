@@ -113,7 +113,9 @@ def stand_in(module: Any, shapes: set[torch.Size | None], is_vocabulary: bool) -
             raise Unservable("linear layers that take anything but one row a token")
         transposed = not isinstance(module, nn.Linear)
         outputs, inputs = module.weight.shape[:: -1 if transposed else 1]
-        return LinearStandIn(inputs, outputs, bias=module.bias is not None, transposed=transposed)
+        is_linear_module = type(module).__name__ != "FalconLinear"
+        bias = module.bias is not None
+        return LinearStandIn(inputs, outputs, bias=bias, transposed=transposed, is_linear_module=is_linear_module)
     if shape and shape.numel() == TOKENS and (type(module) is nn.Embedding or hasattr(module, "embed_scale")):
         scale = float(getattr(module, "embed_scale", 1.0))
         return EmbeddingStandIn(*module.weight.shape, vocabulary=is_vocabulary, multiplier=scale)

@@ -57,6 +57,21 @@ class MaskRule(NamedTuple):
     sees: Callable[..., Tensor]
 
 
+class NoPadding(Tensor):
+    """An attention mask of ones, which says so without a read from the device.
+
+    Hybrid models ask whether the mask is all ones, for their recurrent layers, even if a checkpoint has none.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __hash__ = Tensor.__hash__
+
+    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
+        if isinstance(other, int) and other == 1:
+            return torch.ones(self.shape, dtype=torch.bool, device="cpu")
+        return super().__eq__(other)
+
+
 def register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -67,7 +82,8 @@ def register() -> None:
 def call(model: nn.Module, token_ids: Tensor, positions: Tensor | None) -> Any:
     """One row of tokens, with no cache of transformers' own."""
     ids, position_ids = token_ids.long()[None], None if positions is None else positions.long()[None]
-    return model(input_ids=ids, position_ids=position_ids, attention_mask=torch.ones_like(ids), use_cache=False)
+    mask = torch.ones_like(ids).as_subclass(NoPadding)  # without one, transformers searches the positions on the host
+    return model(input_ids=ids, position_ids=position_ids, attention_mask=mask, use_cache=False)
 
 
 def trace(model: Any, length: int) -> Trace:

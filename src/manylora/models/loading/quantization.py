@@ -15,19 +15,39 @@ _RESCALERS = (b"AWQModifier", b"SmoothQuantModifier")
 
 def read_scheme(settings: EngineConfig, fields: Mapping[str, Any], stored: Mapping[str, Any]) -> Scheme:
     """`fields` are the `stored` ones of config.json after their overrides."""
-    folder, config = Path(settings.model), fields.get("quantization_config")
-    is_stored = bool(stored.get("quantization_config"))
+    folder = Path(settings.model)
+    config = _quantization_config(fields)
+    is_stored = bool(_quantization_config(stored))
     if fields.get("quantization") and not is_stored:
         raise ConfigError(f"{folder} is quantized for MLX, which is not implemented. Serve the model it was made from.")
-    if not is_stored and (path := folder / "hf_quant_config.json").exists():  # from older ModelOpt
-        described = read_object(path).get("quantization")
-        if not isinstance(described, dict) or not isinstance(config or {}, dict):
-            raise ConfigError(f'{path} must hold an object named "quantization". Mend it, or download it again.')
-        config, is_stored = override(described | {"quant_method": "modelopt"}, config or {}), True
-    wanted = settings.quantization
-    if settings.load_format == "dummy":  # random weights can take any format
-        return replace(choose_scheme(config, bool(config), wanted), at_load=True, read=None, rescaled=False)
-    scheme, recipe = choose_scheme(config, is_stored and bool(config), wanted), folder / "recipe.yaml"
-    if is_stored and recipe.is_file() and any(name in recipe.read_bytes() for name in _RESCALERS):
+    if not is_stored and (folder / "hf_quant_config.json").exists():
+        config = _older_modelopt_config(folder / "hf_quant_config.json", overrides=config or {})
+        is_stored = True
+    is_dummy = settings.load_format == "dummy"
+    describes_weights = bool(config) and (is_stored or is_dummy)  # random weights can take any format
+    scheme = choose_scheme(config, describes_weights, settings.quantization, settings.quantize_experts)
+    if is_dummy:
+        scheme = replace(scheme, at_load=True, read=None, rescaled=False)
+    if settings.quantize_experts and not (scheme.at_load and scheme.name):
+        raise ConfigError(
+            "--quantize-experts needs a 16-bit base and --quantization bitsandbytes. Add that flag, or drop this one."
+        )
+    recipe = folder / "recipe.yaml"
+    if scheme.read and is_stored and recipe.is_file() and any(name in recipe.read_bytes() for name in _RESCALERS):
         return replace(scheme, rescaled=True)
     return scheme
+
+
+def _quantization_config(fields: Mapping[str, Any]) -> Any:
+    """A model with towers may keep it with its language model's settings."""
+    text = fields.get("text_config")
+    if "quantization_config" not in fields and isinstance(text, Mapping):
+        return text.get("quantization_config")
+    return fields.get("quantization_config")
+
+
+def _older_modelopt_config(path: Path, overrides: Any) -> dict[str, Any]:
+    described = read_object(path).get("quantization")
+    if not isinstance(described, dict) or not isinstance(overrides, dict):
+        raise ConfigError(f'{path} must hold an object named "quantization". Mend it, or download it again.')
+    return override(described | {"quant_method": "modelopt"}, overrides)
