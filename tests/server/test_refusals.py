@@ -16,7 +16,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def refusal(answer, status=400):
     assert answer.status_code == status, answer.text
     error = answer.json()["error"]
-    assert error["code"] == status
+    is_overflow = "maximum context length" in error["message"]
+    assert error["code"] == ("context_length_exceeded" if is_overflow else status)
     return f"{error['param']} {error['message']}"
 
 

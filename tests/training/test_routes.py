@@ -10,7 +10,9 @@ import shutil
 import tarfile
 
 import pytest
+from packaging.version import Version
 
+from manylora import ConfigError, EngineArgs, __version__
 from manylora.sources import identify
 from tests.support.engine import random_prompt
 from tests.support.rollouts import archive, processed_logits
@@ -49,6 +51,17 @@ def test_tokens_in_and_out_with_logprobs_and_masks(sampler, policy):
     chunks = [json.loads(event[6:])["choices"][0] for event in events.text.split("\n\n")[:-2]]
     assert [mask for chunk in chunks for mask in chunk["sampling_mask"]] == choices[0]["sampling_mask"]
     assert sampler.post("/inference/v1/generate", token_ids=[10**6]).status_code == 400
+
+
+def test_the_version_is_the_level_of_vllms_api_with_our_own_beside_it(sampler):
+    answer = sampler.http.get("/version").json()
+    assert Version(answer["version"]) >= Version("0.28.0")  # below this, TRL asks for no mask
+    assert answer["manylora_version"] == __version__
+
+
+def test_sleep_mode_is_refused_with_its_cure():
+    with pytest.raises(ConfigError, match=r"enable.sleep.mode.*a GPU of its own"):
+        EngineArgs("base", enable_sleep_mode=True).resolved()
 
 
 def test_server_info_has_what_trainers_check_and_no_secret(sampler, tiny_llama):

@@ -1,4 +1,4 @@
-"""TRL's own client and rollout process against a server. TRL is not a dependency: install it to run this."""
+"""TRL's own client and rollout process against a server."""
 
 import pytest
 import torch
@@ -14,9 +14,9 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("cut", [{}, {"top_k": 20, "top_p": 0.9}])
 def test_start_up_checks_two_syncs_and_rollouts(sampler, tiny_llama, tiny_adapters, tmp_path, base, cut, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    trl = pytest.importorskip("trl.trainer.async_grpo_trainer")
     from accelerate import Accelerator
     from datasets import Dataset
+    from trl.trainer import async_grpo_trainer as trl
 
     settings = {"temperature": 0.7, **cut}
     config = trl.AsyncGRPOConfig(
@@ -61,6 +61,10 @@ def test_start_up_checks_two_syncs_and_rollouts(sampler, tiny_llama, tiny_adapte
                 pass
             tokens, count = sample.input_ids.tolist(), int(sample.completion_mask.sum())
             chosen = torch.tensor(tokens[-count:])[:, None]
+            if cut:  # the trainer normalises over the sets that came with the tokens
+                kept = processed_logits(reference_model(tiny_llama, folder), tokens, count, **settings).isfinite()
+                assert sample.sampling_mask_counts[-count:].tolist() == kept.sum(1).tolist()
+                assert sorted(sample.sampling_mask.tolist()) == sorted(kept.nonzero()[:, 1].tolist())
             wanted, wrong = (
                 processed_logits(each, tokens, count, **settings).log_softmax(1).gather(1, chosen)[:, 0]
                 for each in (reference_model(tiny_llama, folder), base)
@@ -70,3 +74,23 @@ def test_start_up_checks_two_syncs_and_rollouts(sampler, tiny_llama, tiny_adapte
         assert sampler.http.get(f"/v1/models/{name}-v1").status_code == 404
     finally:
         worker.stop()
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_client_of_grpo_trainer_syncs_an_adapter_and_samples(sampler, tiny_adapters, policy, masked, monkeypatch):
+    from trl.generation import vllm_client, vllm_generation
+
+    monkeypatch.setattr(vllm_client, "is_vllm_available", lambda **_: True)  # only NCCL needs it
+    client = vllm_client.VLLMClient(base_url=sampler.url)
+    assert vllm_generation.select_adapter_sync(client.get_server_info(), policy, max_staleness=0)
+    client.model = "trl-policy-v1"
+    client.unload_lora_adapter(client.model)
+    client.load_lora_adapter(client.model, str(tiny_adapters["a"]))
+    settings = {"temperature": 0.7, "top_k": 20}
+    output = client.generate([[5, 6, 7]], n=2, max_tokens=6, return_sampling_mask=masked, **settings)
+    client.unload_lora_adapter(client.model)
+    assert len(output["completion_ids"]) == 2
+    for tokens, logprobs in zip(output["completion_ids"], output["logprobs"], strict=True):
+        wanted = processed_logits(policy, [5, 6, 7, *tokens], len(tokens), **settings).log_softmax(1)
+        chosen = wanted.gather(1, torch.tensor(tokens)[:, None])[:, 0]
+        assert largest_gap([each[0] for each in logprobs], chosen) < 1e-4

@@ -236,11 +236,6 @@ class Frontend:
         cache_salt: str = "",
     ) -> Job:
         """Submit all of the prompts, or raise and submit none."""
-        if isinstance(params, SamplingParams) and target.generates and (params.max_tokens or 0) > target.max_model_len:
-            raise RequestError(
-                f"max_tokens is {params.max_tokens}, but the model's maximum context length is {target.max_model_len}.",
-                "max_tokens",
-            )
         return await self.start(
             [Entry(target, each, params, priority, cache_salt or "") for each in prompts], request_id
         )

@@ -15,7 +15,7 @@ from manylora.router.ext_proc import ProcessingResponse
 from manylora.router.fleet import Allowed, Fleet, Route
 from manylora.router.inspection import inspect_body, with_model
 from manylora.router.proxy import ROUTE_HEADER
-from manylora.server.errors import error_response, response_for
+from manylora.server.errors import ErrorResponse, error_response, response_for
 from manylora.server.gate import Gate, key_in
 from manylora.server.settings import HttpSettings
 
@@ -45,9 +45,9 @@ class Picker:
                 for reply in await exchange.handle(message):
                     yield reply
         except _Refusal as refusal:
-            yield _immediate(refusal.args[0])
+            yield exchange.answer_with(refusal.args[0])
         except ManyloraError as error:
-            yield _immediate(response_for(error))
+            yield exchange.answer_with(response_for(error))
         finally:
             exchange.admitted.close()
             if exchange.route is not None:
@@ -90,6 +90,11 @@ class _Exchange:
             return list(_pieces(kind, message.response_body.body, message.response_body.end_of_stream))
         held = await self._dispatch(trailers=True) if kind == "request_trailers" and self.route is None else []
         return [*held, ProcessingResponse(**{kind: {}})] if kind else []
+
+    def answer_with(self, response: Response) -> Any:
+        if isinstance(response, ErrorResponse):
+            response.word_for(self._path)
+        return _immediate(response)
 
     async def _on_request_headers(self, message: Any) -> list[Any]:
         self._headers, self._has_body = _headers(message), not message.end_of_stream

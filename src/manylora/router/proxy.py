@@ -1,7 +1,6 @@
 """Relays one request to a replica and streams its answer back."""
 
 import asyncio
-import json
 from collections.abc import Iterable
 
 import aiohttp
@@ -11,10 +10,11 @@ from yarl import URL
 
 from manylora.caller import current_caller
 from manylora.errors import ManyloraError
+from manylora.router.events import EventRelay
 from manylora.router.fleet import Fleet, Route
 from manylora.router.inspection import inspect_body
 from manylora.router.replica import Replica, describe
-from manylora.server.errors import error_body, error_response, response_for
+from manylora.server.errors import ErrorResponse, error_body, error_response, path_of, response_for
 
 ROUTE_HEADER = "x-manylora-route"
 
@@ -27,7 +27,7 @@ _NOT_SENT = _HOP_BY_HOP | {b"host", b"content-length", b"expect"}
 _NOT_RETURNED = _HOP_BY_HOP | {b"date", b"server"}
 
 
-class _NotReached(Response):
+class _NotReached(ErrorResponse):
     """The failure to connect to a replica. That uses up no attempt, but no replica is tried twice."""
 
 
@@ -74,7 +74,9 @@ class Proxy:
 
     async def _attempt(self, route: Route, scope: Scope, body: bytes, send: Send) -> Response | None:
         """None once the client has had the answer. Otherwise nothing was sent, and this is the failure."""
-        replica, started, streaming = route.replica, False, False
+        replica = route.replica
+        started = False
+        events: EventRelay | None = None
         try:
             async with asyncio.timeout(None) as exchange:
                 replica.exchanges.add(exchange)
@@ -89,23 +91,28 @@ class Proxy:
                         headers = _without(upstream.raw_headers, _NOT_RETURNED)
                         headers.append((ROUTE_HEADER.encode(), self._fleet.record(route, upstream.status).encode()))
                         await send({"type": "http.response.start", "status": upstream.status, "headers": headers})
-                        started, streaming = True, upstream.content_type == "text/event-stream"
+                        started = True
+                        if _is_event_stream(upstream):
+                            events = EventRelay(path_of(scope))
                         while not upstream.content.at_eof():
-                            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                            part = events.whole_events(chunk) if events else chunk
+                            await send({"type": "http.response.body", "body": part, "more_body": True})
                             chunk = await upstream.content.readany()
+                        if events:
+                            chunk = events.held + chunk
                 finally:
                     replica.exchanges.discard(exchange)
         except (aiohttp.ClientError, OSError) as error:
             message = f"Replica {replica.url} failed: {describe(error)}."
             if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
                 self._fleet.eject(replica, describe(error))
-                return _NotReached(json.dumps(error_body(502, message)), 502, media_type="application/json")
+                return _NotReached(502, error_body(502, message))
             replica.suspect.set()
             if not started:
                 return error_response(502, message)
-            if not streaming:
+            if not events:
                 return None  # Left unfinished, the connection closes short of its length.
-            chunk = f"\n\ndata: {json.dumps(error_body(502, message))}\n\n".encode()
+            chunk = events.error_event(502, message)
         await send({"type": "http.response.body", "body": chunk})
         return None
 
@@ -121,6 +128,11 @@ class Proxy:
         return self._fleet.session.request(
             scope["method"], url, data=body or None, headers=headers, allow_redirects=False
         )
+
+
+def _is_event_stream(upstream: aiohttp.ClientResponse) -> bool:
+    """A compressed one can be neither read nor added to."""
+    return upstream.content_type == "text/event-stream" and "content-encoding" not in upstream.headers
 
 
 def _without(headers: Iterable[tuple[bytes, bytes]], names: frozenset[bytes]) -> list[tuple[bytes, bytes]]:

@@ -1,6 +1,5 @@
 """The table of routes, and how their failures become answers."""
 
-import json
 from collections.abc import Callable, Coroutine
 from importlib.resources import files
 from typing import Any
@@ -11,12 +10,12 @@ from starlette.exceptions import HTTPException
 
 from manylora.errors import ManyloraError
 from manylora.server import adapters, chat, completions, messages, pooling, responses, tokens, trainers
-from manylora.server.errors import error_response, for_anthropic, response_for
+from manylora.server.errors import error_response, response_for
 from manylora.server.metrics import CONTENT_TYPE
 from manylora.server.route import Route, json_response
 from manylora.server.schemas import describe_invalid
 from manylora.server.service import Service, service_of
-from manylora.version import __version__
+from manylora.version import VLLM_API_VERSION, __version__
 
 _PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'",
@@ -91,7 +90,8 @@ async def metrics(request: Request) -> Response:
 
 
 async def show_version(request: Request) -> Response:
-    return json_response({"version": request.app.version})
+    """`version` is the level of vLLM's API that is spoken, from which trainers choose features."""
+    return json_response({"version": VLLM_API_VERSION, "manylora_version": __version__})
 
 
 def _static(name: str, media_type: str) -> Callable[[], Coroutine[Any, Any, Response]]:
@@ -104,11 +104,7 @@ def _static(name: str, media_type: str) -> Callable[[], Coroutine[Any, Any, Resp
 
 
 async def _refused(request: Request, error: Exception) -> Response:
-    response = response_for(error)
-    if "/v1/messages" in request.scope["path"]:
-        response.body = json.dumps(for_anthropic(json.loads(bytes(response.body)))).encode()
-        response.headers["content-length"] = str(len(response.body))
-    return response
+    return response_for(error)
 
 
 async def _invalid(request: Request, error: Any) -> Response:

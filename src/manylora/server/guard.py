@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from manylora.caller import acting_for, current_caller
 from manylora.errors import ManyloraError
-from manylora.server.errors import error_response, response_for
+from manylora.server.errors import error_response, path_of, response_for
 from manylora.server.gate import OPEN_PATHS, Gate
 from manylora.server.settings import HttpSettings
 from manylora.server.uploads import impatient, is_upload
@@ -94,7 +94,7 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         method, headers = scope["method"], headers_of(scope)
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = path_of(scope)
         with contextlib.ExitStack() as admitted, contextlib.ExitStack() as acting:
             try:
                 caller = admitted.enter_context(self._gate.admit(method, path, headers))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
-from manylora.errors import RequestError
+from manylora.errors import ContextLengthError, RequestError
 from manylora.text.profile import TextProfile
 from manylora.text.tokenizer import Frame, Tokenizer
 
@@ -53,9 +53,11 @@ class TokenizeOptions:
                 raise RequestError(f"{name} is {value!r}; use 0 for no limit, or a number of tokens.", name)
 
 
-def too_long(count: object, most: int, room: str = "") -> RequestError:
-    return RequestError(
-        f"A prompt has {count} tokens, but the model's maximum context length is {most} tokens{room}. "
+def too_long(count: object, most: int, room: str = "") -> ContextLengthError:
+    # LiteLLM and LangChain know an overflow by these words.
+    return ContextLengthError(
+        f"This model's maximum context length is {most} tokens{room}, "
+        f"and the prompt is too long: it has {count} tokens. "
         "Shorten it, or set truncate_prompt_tokens (-1 keeps as much as fits).",
         "prompt",
     )
@@ -81,6 +83,7 @@ class PromptEncoder:
         self._lowers = profile.lower_case and not generates
         usual = generates or (profile.tokenizer is not None and profile.tokenizer.hf.truncation_side == "left")
         self._cuts_left = options.truncation_side == "left" if options.truncation_side else usual
+        self._max_length = max_length
         self._max_characters = max(2**20, 32 * max_length)
         self._keep = options.truncate_prompt_tokens
         if self._keep == -1:
@@ -176,9 +179,10 @@ class PromptEncoder:
     def _prepare(self, text: str) -> str:
         if len(text) > self._max_characters:
             if not self._keep:
-                raise RequestError(
-                    f"A text has {len(text):,} characters, and the limit is {self._max_characters:,}; "
-                    "shorten it, or set truncate_prompt_tokens.",
+                raise ContextLengthError(
+                    f"This model's maximum context length is {self._max_length} tokens, and the "
+                    f"prompt is too long: it has {len(text):,} characters. "
+                    "Shorten it, or set truncate_prompt_tokens.",
                     "prompt",
                 )
             text = text[-self._max_characters :] if self._cuts_left else text[: self._max_characters]
