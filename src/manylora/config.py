@@ -57,6 +57,31 @@ class Speculation(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Scales:
+    """What AWQ or SmoothQuant multiplied the original's tensors by.
+
+    Each value is float32, by site: one scale for each channel, or for each expert's channels.
+    """
+
+    inputs: dict[str, bytes] = field(default_factory=dict, repr=False)
+    """Of a matrix's columns."""
+    outputs: dict[str, bytes] = field(default_factory=dict, repr=False)
+    """Of a matrix's rows or a norm's weight, and of their biases. NaN where a norm is zero."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rescaling:
+    """A base whose channels were, or may have been, rescaled before it was quantized."""
+
+    names: tuple[str, ...]
+    """What an adapter that was trained on this very base would call it."""
+    original: str | None
+    scales: Scales | None = None
+    problem: str = ""
+    """Why there are no scales."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """What one replica's engine needs. `None` and "auto" leave the choice to the engine."""
 
@@ -76,6 +101,8 @@ class EngineConfig:
     quantization: str | None = None
     quantize_experts: bool = False
     """bitsandbytes leaves experts in 16 bits, as transformers does, unless this is set."""
+    rescaling: Rescaling | None = None
+    """Found by the front end, so that all ranks and replicas have the same."""
     kv_cache_dtype: str = "auto"
     device: str = "auto"
     seed: int = 0

@@ -43,8 +43,7 @@ def load(files, base, **fields):
         ("nf4", "Qwen/Qwen2.5-7B-GPTQ-Int4", ["with gptq, but this one is quantized with bitsandbytes"]),
         ("ct-w4a16", "acme/Llama-quantized.w4a16", []),
         ("awq", "Qwen/Qwen3-8B-AWQ", []),
-        ("awq", None, ["rescaled"]),
-        ("awq", "Qwen/Qwen3-8B-FP8", ["with fp8", "rescaled"]),
+        ("awq", "Qwen/Qwen3-8B-FP8", ["with fp8"]),
     ],
 )
 def test_warnings(name, origin, warnings, files, tmp_path):
@@ -52,14 +51,6 @@ def test_warnings(name, origin, warnings, files, tmp_path):
         make_base().save_pretrained(tmp_path)
     found = load(files, survey(CHECKPOINTS / name if name else tmp_path), base_model_name_or_path=origin).warnings
     assert len(found) == len(warnings) and all(map(re.search, warnings, found)), found
-
-
-def test_a_recipe_shows_that_compressed_tensors_were_rescaled(files, tmp_path):
-    for path in (CHECKPOINTS / "ct-int8").iterdir():
-        (tmp_path / path.name).symlink_to(path)
-    assert not load(files, survey(tmp_path)).warnings
-    (tmp_path / "recipe.yaml").write_text("stage:\n  modifiers:\n    SmoothQuantModifier: {}\n")
-    assert "rescaled" in load(files, survey(tmp_path)).warnings[0]
 
 
 def test_qalora_is_refused_where_peft_would_apply_it(files):

@@ -11,8 +11,9 @@ from manylora.adapters.factors import add_factors
 from manylora.adapters.findings import Findings
 from manylora.adapters.keys import place
 from manylora.adapters.labels import read_labels
-from manylora.adapters.quantization import check_quantization
+from manylora.adapters.quantization import check_quantization, scales_to_fold
 from manylora.adapters.replacements import replacements
+from manylora.adapters.rescaled import SiteScales, fold_scales, without_scales
 from manylora.adapters.settings import CONFIG_FILE, Settings, read_settings
 from manylora.adapters.sites import AdapterWeights, Base, Change
 from manylora.adapters.spellings import respell
@@ -41,12 +42,17 @@ def load_adapter(
     if settings is None or tensors is None:
         raise findings.error()
     _check_task(settings, files, base, findings)
-    settings, tensors = respell(settings, tensors, base, findings)
-    tensors, experts = take_experts(tensors, base, findings)
-    base = without_experts(base)
     config = read_document(files, CONFIG_FILE, findings) or {}
     check_quantization(config, base, findings)
     check_trained_class(config, base, findings)
+    all_sites = base.sites
+    scales = None
+    if stored_scales := scales_to_fold(config, base, findings):
+        scales = SiteScales(stored_scales, base)
+        base = without_scales(base, scales)
+    settings, tensors = respell(settings, tensors, base, findings)
+    tensors, experts = take_experts(tensors, base, findings)
+    base = without_experts(base)
     placed = place(tensors, base, findings)
     if not placed.roles and not any(layer.pairs for layer in experts):
         findings.refuse(weights_file, "none of its tensors applies to this base model, so it would change nothing.")
@@ -63,10 +69,12 @@ def load_adapter(
     for site, change in read_experts(experts, settings, findings, threads).items():
         changes[site] = change.joined() if join else change
     invocation = read_invocation(settings, changes, base, vocab_size, findings)
+    changes = {site: change for site, change in changes.items() if any(v is not None for v in vars(change).values())}
+    if scales and not findings.refused:
+        changes = fold_scales(changes, all_sites, scales, findings)
     if findings.refused:
         raise findings.error()
 
-    changes = {site: change for site, change in changes.items() if any(v is not None for v in vars(change).values())}
     if not any(map(_has_effect, changes.values())):
         findings.warn(weights_file, "the update is all zero, so this adapter changes nothing. Was it saved untrained?")
     consumed = (CONFIG_FILE, "adapter_model.", "new_embeddings.", "value_head.")
@@ -76,6 +84,7 @@ def load_adapter(
         vocab_size=vocab_size,
         labels=labels,
         invocation=invocation,
+        is_folded=scales is not None,
         warnings=findings.warnings,
         files={path: data for path, data in files.items() if not path.startswith(consumed)},
     )

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from manylora.config import Rescaling
 from manylora.protocol import Task
 
 EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
@@ -59,8 +60,8 @@ class Base:
     """Classes outside transformers that compute what this model does. None if the operator registered its code."""
     quantization: str = ""
     """Such as "bitsandbytes", or empty."""
-    rescaled: bool = False
-    """Its layers' inputs are not those of the model that it was quantized from."""
+    rescaling: Rescaling | None = None
+    """Set if its layers' inputs are not, or may not be, those of the model that it was quantized from."""
     read: Callable[[str], Tensor]
     """A base tensor by "<site>.weight" or "<site>.bias": whole, on the CPU, with the values that are served.
 
@@ -131,6 +132,8 @@ class AdapterWeights:
     """Its classifier's label names, when it has a head or names of its own."""
     invocation: tuple[int, ...] = ()
     """An aLoRA's tokens."""
+    is_folded: bool = False
+    """The scales of a rescaled base are in its changes."""
     warnings: tuple[str, ...] = ()
     files: Mapping[str, bytes] = field(default_factory=dict)
     """The folder's other digested files, such as sentence-transformers modules, by relative path."""

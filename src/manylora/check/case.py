@@ -1,18 +1,20 @@
 """The base and the adapter under check, read as the engine reads them but without loading the model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from manylora import models
 from manylora.adapters import AdapterWeights, Base, load_adapter
+from manylora.adapters.rescaled import SiteScales, without_scales
 from manylora.errors import AdapterError
+from manylora.frontend.rescaling import with_rescaling
 from manylora.layers.checkpoint import FileCheckpoint
 from manylora.protocol import AdapterRef
 from manylora.registry import ModelRegistry
 from manylora.settings.args import EngineArgs
-from manylora.sources import fetch_model, read_adapter
+from manylora.sources import DiskCache, fetch_model, read_adapter
 from manylora.text.profile import TextProfiles
 from manylora.text.sentences import Sentences
 
@@ -27,6 +29,8 @@ class Case:
     ref: AdapterRef
     files: Mapping[str, bytes]
     weights: AdapterWeights
+    scales: SiteScales | None
+    """Set if the engine folds them into the adapter. `base` and `weights` are without them."""
     tokenizer: Any
     """The adapter's if it has one, as transformers loads it."""
     sentences: Sentences
@@ -44,10 +48,17 @@ class Case:
 def open_case(args: EngineArgs, ref: AdapterRef) -> Case:
     """Raises AdapterError if the adapter is refused."""
     folder = fetch_model(args.model, args.revision)
-    blueprint = models.build(args.engine_config(str(folder), ModelRegistry.registered()))
+    config = args.engine_config(str(folder), ModelRegistry.registered())
+    blueprint = models.build(with_rescaling(config, args, DiskCache()))
     _, base = blueprint.survey(FileCheckpoint(folder, blueprint.model.rename))
     files = read_adapter(ref, int(args.max_adapter_bytes))
     weights = load_adapter(files, base, ref.name)
+    scales = None
+    if weights.is_folded:  # PEFT is given the adapter as it is, and the base without its scales
+        assert base.rescaling and base.rescaling.scales
+        scales = SiteScales(base.rescaling.scales, base)
+        base = without_scales(base, scales)
+        weights = replace(load_adapter(files, base, ref.name), warnings=weights.warnings)
     text = TextProfiles(folder, folder, trust_remote_code=args.trust_remote_code).for_adapter(ref.name, files)
     assert text.tokenizer
     if base.task != "generate" and (problem := text.sentences.problem()):
@@ -60,6 +71,7 @@ def open_case(args: EngineArgs, ref: AdapterRef) -> Case:
         ref=ref,
         files=files,
         weights=weights,
+        scales=scales,
         tokenizer=text.tokenizer.hf,
         sentences=text.sentences,
     )

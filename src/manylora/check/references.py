@@ -17,6 +17,7 @@ from manylora.check.case import Case
 from manylora.check.expanded import expand_base
 from manylora.check.probes import Answers, Probes
 from manylora.check.restore import stored_tensors, write_folders
+from manylora.check.unscaled import remove_scales
 from manylora.errors import ConfigError
 from manylora.models import Decoder
 from manylora.models.label_tokens import OVERRIDES, read_logit_score
@@ -47,8 +48,13 @@ def ask_references(case: Case, probes: Probes, device: str, dtype: str) -> Refer
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         root = Path(scratch)
-        if quantization := case.base.quantization:
+        quantization = case.base.quantization
+        if quantization or case.scales:
             case = expand_base(case, root / "base", getattr(torch, dtype))
+        if case.scales:
+            remove_scales(case, case.scales)
+            found.notes.append("The base's scales are folded into the adapter. PEFT ran on the base without them.")
+        if quantization:
             found.notes.append(f"PEFT ran on the values of the base's {quantization} weights, expanded to {dtype}.")
         if quantization == "fp8":
             found.notes.append("In 16 bits, a GPU may also round activations to FP8, which widens the gap to PEFT.")

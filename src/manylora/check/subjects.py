@@ -24,6 +24,9 @@ _ENGINE_SETTINGS = (
     "trust_remote_code",
     "dtype",
     "quantization",
+    "quantize_experts",
+    "original_model",
+    "ignore_rescaling",
     "device",
     "max_adapter_bytes",
 )
@@ -46,7 +49,7 @@ def ask_engine(case: Case, probes: Probes) -> Measured:
     if probes.token_ids:
         settings["max_model_len"] = max(map(len, probes.token_ids)) + NEW_TOKENS
     shared: dict[str, Any] = {"lora_request": LoRARequest(case.ref.name, 1, case.ref.path), "use_tqdm": False}
-    with LLM(case.folder, max_num_seqs=8, **settings) as llm:
+    with LLM(case.args.model, revision=case.args.revision, max_num_seqs=8, **settings) as llm:
         dtype = llm.llm_engine.info.dtype
         if case.base.task != "generate":
             raw = PoolingParams(use_activation=False if case.base.task == "classify" else None)

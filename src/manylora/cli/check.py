@@ -19,6 +19,9 @@ _ENGINE_FLAGS = (
     "trust_remote_code",
     "dtype",
     "quantization",
+    "quantize_experts",
+    "original_model",
+    "ignore_rescaling",
     "device",
     "max_adapter_bytes",
 )
@@ -88,6 +91,9 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("as for manylora serve").add_argument
     add("--dtype", help="with --url, the server's: float32 tightens the tolerance")
     add("--quantization", "-q")
+    add("--quantize-experts", action="store_true")
+    add("--original-model")
+    add("--ignore-rescaling", action="store_true")
     add("--device")
     add("--revision")
     add("--runner")

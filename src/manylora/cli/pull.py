@@ -7,7 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from posixpath import join
 
+from manylora.config import EngineConfig
 from manylora.errors import ManyloraError, NotFoundError
+from manylora.frontend.rescaling import with_rescaling
+from manylora.settings.args import EngineArgs
 from manylora.settings.flags import parse_size
 from manylora.sources import DiskCache, identify
 from manylora.sources.fetch import Fetcher, download_adapter, download_model
@@ -45,7 +48,11 @@ def main(argv: Sequence[str]) -> int:
         tree = fetcher.open(spec)
         files = tree.list("").files
         if "config.json" in files and ADAPTER_CONFIG not in files:
-            return f"{spec}\t{download_model(tree, not args.no_weights)}"
+            folder = download_model(tree, not args.no_weights)
+            if not args.no_weights:  # so that a rescaled base starts without its original
+                settings = EngineArgs(spec)
+                with_rescaling(EngineConfig(model=str(folder)), settings, cache)
+            return f"{spec}\t{folder}"
         return adapter(tree, find_adapter(tree))
 
     def jobs() -> Iterator[Callable[[], str]]:

@@ -25,6 +25,7 @@ from manylora.frontend.job import Job
 from manylora.frontend.outputs import PoolingOutput, PoolingRequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
 from manylora.frontend.pause import Pause
+from manylora.frontend.rescaling import with_rescaling
 from manylora.frontend.target import Target
 from manylora.frontend.tracker import Entry
 from manylora.protocol import AdapterRef, Stats
@@ -64,6 +65,7 @@ class Frontend:
             weights = args.load_format != "dummy"
             self.folder = fetch_model(args.model, args.revision, weights=weights, token=args.hf_token, cache=cache)
             config = replace(args.engine_config(str(self.folder), ModelRegistry.registered()), online=not offline)
+            self.config = config = with_rescaling(config, args, cache)
             one_engine = not channel and is_one_device(args)
             channel = channel or choose_channel(args, offline or ProcessChannel)
             self.shares_lock = channel is offline

@@ -53,6 +53,10 @@ class EngineArgs:
     dtype: Any = _setting("auto", str, "auto, float32, bfloat16 or float16")
     quantization: str | None = _setting(None, str, "fp8 or bitsandbytes: quantize a 16-bit base as it loads", "-q")
     quantize_experts: bool = _setting(False, bool, "with bitsandbytes, also round a mixture's experts to 4 bits")
+    original_model: str | None = _setting(
+        None, str, "what an AWQ or SmoothQuant base was made from (default: as its model card says)"
+    )
+    ignore_rescaling: bool = _setting(False, bool, "serve adapters on such a base as they are, without its scales")
     kv_cache_dtype: str = _setting("auto", str, "auto (the model's dtype), or fp8 for twice the tokens")
     device: str = _setting("auto", str, "auto, cpu or cuda")
     seed: int | None = _setting(0, int, "seeds the requests that bring no seed")
@@ -159,6 +163,8 @@ class EngineArgs:
             raise ConfigError(f"logprobs_mode is {args.logprobs_mode!r}; use one of {', '.join(modes)}.")
         if args.return_sampling_mask and not args.logprobs_mode.startswith("processed"):
             raise ConfigError("return_sampling_mask needs --logprobs-mode processed_logprobs, which it goes with.")
+        if args.original_model and args.ignore_rescaling:
+            raise ConfigError("--ignore-rescaling leaves --original-model unused. Give one of them.")
         if args.data_parallel_size < 1 or args.max_logprobs < -1:
             raise ConfigError("data_parallel_size must be 1 or more, and max_logprobs -1 or more.")
         same_type = _dtype(args.kv_cache_dtype.lower()) == args.dtype

@@ -8,18 +8,20 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path
 from posixpath import basename, join
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from manylora.errors import ManyloraError, NotFoundError, SourceError, UnavailableError
 from manylora.sources.layout import ADAPTER_CONFIG, TOKENIZER_FILES
-from manylora.sources.tree import Listing, is_plain
+from manylora.sources.tree import Listing, LocalTree, is_plain
 
 logger = logging.getLogger(__name__)
 
 _SPEC = re.compile(r"(?:hf://)?(\w[\w.-]*(?:/\w[\w.-]*)?)(?:/([^@]+?))?/?(?:@(.+))?", re.ASCII)
 _LISTING_SECONDS = 30
+_RANGE_RETRIES = 2
 _LISTED_IN_FULL = 1000
 """A repository's summary may stop at about this many files."""
 _LISTINGS = "trees", "manylora-v1"
@@ -100,6 +102,27 @@ class HubTree:
     def read(self, path: str) -> bytes:
         self._download([path])
         return (self._snapshot / self._full(path)).read_bytes()
+
+    def read_range(self, path: str, start: int, stop: int) -> bytes:
+        if not (self._snapshot / self._full(path)).is_file():
+            data = self._request_range(path, start, stop) if self._online else None
+            if data is not None:
+                return data
+            self._download([path])  # from a mirror that sends only whole files
+        return LocalTree(self._snapshot).read_range(self._full(path), start, stop)
+
+    def _request_range(self, path: str, start: int, stop: int) -> bytes | None:
+        from huggingface_hub import hf_hub_url, utils
+
+        url = hf_hub_url(self._spec.repo, self._full(path), revision=self._commit)
+        headers = utils.build_hf_headers(token=self._token) | {"Range": f"bytes={start}-{stop - 1}"}
+        options: dict[str, Any] = {"headers": headers, "timeout": _LISTING_SECONDS, "follow_redirects": True}
+        try:
+            with utils.http_stream_backoff("GET", url, max_retries=_RANGE_RETRIES, **options) as response:
+                utils.hf_raise_for_status(response)
+                return response.read() if response.status_code == HTTPStatus.PARTIAL_CONTENT else None
+        except Exception as error:
+            raise self._explain(error) from error
 
     def size(self, path: str) -> int:
         return self._sizes[self._full(path)]

@@ -13,6 +13,7 @@ from manylora.errors import AdapterError, ConfigError, ManyloraError
 from manylora.sources.tree import Tree, is_plain
 
 ADAPTER_CONFIG = "adapter_config.json"
+MODEL_CARD = "README.md"
 VOCABULARY_FILES = frozenset(
     """sentencepiece.bpe.model spiece.model spm.model tekken.json tokenizer.json tokenizer.model vocab.json
     vocab.txt""".split()  # noqa: SIM905
@@ -101,6 +102,8 @@ def model_files(tree: Tree, weights: bool) -> list[str]:
         *_settings(tree, "", ConfigError),
         *_matching(files, "*.py", "*.tiktoken", "hf_quant_config.json", "recipe.yaml", *TRANSFORMER_CONFIGS[1:]),
     ]
+    if MODEL_CARD in files and quantization_config(tree):  # it names the original
+        names.append(MODEL_CARD)
     if not weights:
         return names
     chosen = _first(_MODEL_WEIGHTS, files) or _matching(files, "*.safetensors")
@@ -109,6 +112,20 @@ def model_files(tree: Tree, weights: bool) -> list[str]:
     if chosen[0].endswith(".json"):
         chosen += _shards(tree, chosen[0])
     return names + chosen
+
+
+def quantization_config(tree: Tree) -> dict[str, Any]:
+    """Empty for a base that is not quantized, or whose files cannot say."""
+    config = _json(tree, "config.json")
+    places = [config]
+    if isinstance(config, dict):
+        places.append(config.get("text_config"))
+    for place in places:
+        if isinstance(place, dict) and isinstance(place.get("quantization_config"), dict):
+            return place["quantization_config"]
+    if "hf_quant_config.json" in tree.list("").files:  # from older ModelOpt
+        return {"quant_method": "modelopt", "quantization": _json(tree, "hf_quant_config.json")}
+    return {}
 
 
 def check_model(tree: Tree) -> None:

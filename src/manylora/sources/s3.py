@@ -132,6 +132,10 @@ class S3Tree:
         with self._client.reaching(self._url) as client:
             return self._get(client, path).read()
 
+    def read_range(self, path: str, start: int, stop: int) -> bytes:
+        with self._client.reaching(self._url) as client:
+            return self._get(client, path, Range=f"bytes={start}-{stop - 1}").read()
+
     def size(self, path: str) -> int:
         return self._objects[path].size
 

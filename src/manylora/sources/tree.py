@@ -27,6 +27,9 @@ class Tree(Protocol):
 
     def read(self, path: str) -> bytes: ...
 
+    def read_range(self, path: str, start: int, stop: int) -> bytes:
+        """Those bytes of a file, without fetching the rest. Fewer if the file ends sooner."""
+
     def size(self, path: str) -> int:
         """0 if the source does not say."""
 
@@ -69,6 +72,14 @@ class LocalTree:
         file = self._root / path
         try:
             return file.read_bytes() if file.is_file() else b""
+        except OSError as error:
+            raise unreadable(error) from error
+
+    def read_range(self, path: str, start: int, stop: int) -> bytes:
+        try:
+            with open(self._root / path, "rb") as file:
+                file.seek(start)
+                return file.read(stop - start)
         except OSError as error:
             raise unreadable(error) from error
 

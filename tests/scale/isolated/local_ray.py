@@ -12,6 +12,7 @@ import pytest
 from manylora import LLM, LoRARequest, SamplingParams
 from manylora.errors import ConfigError
 from tests.support.engine import random_prompt
+from tests.support.rescaled import save_rescaled
 from tests.support.server import lora_modules, serve, wait_until
 from tests.support.tiny import largest_gap, mean_gap, reference_logprobs, reference_model
 
@@ -36,6 +37,18 @@ for output in llm.generate(["one", "two"], SamplingParams(temperature=0, max_tok
 
 def gone(processes):
     return not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in processes)
+
+
+def test_replicas_fold_the_scales_of_a_rescaled_base(tiny_llama, tiny_adapters, tmp_path):
+    base = save_rescaled(tiny_llama, tmp_path / "smooth")
+    prompts = [random_prompt(30, number) for number in range(8)]
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    with LLM(base, original_model=tiny_llama, data_parallel_size=2) as llm:
+        outputs = llm.generate(prompts, params, lora_request=LoRARequest("a", 1, tiny_adapters["a"]))
+    trained = reference_model(tiny_llama, tiny_adapters["a"])
+    for prompt, output in zip(prompts, outputs, strict=True):
+        ours = [output.prompt_logprobs[at][token].logprob for at, token in enumerate(prompt) if at]
+        assert largest_gap(ours, reference_logprobs(trained, prompt)) < 2e-4
 
 
 def test_a_local_ray_stays_on_loopback_and_ends_with_the_llm(tiny_llama, tiny_adapters):

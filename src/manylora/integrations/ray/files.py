@@ -1,17 +1,14 @@
 """The files that a worker may lack: the base model, and the code of registered architectures."""
 
-import hashlib
 import importlib.util
-import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from manylora.errors import SourceError
+from manylora.sources.fingerprint import fingerprint_files
 from manylora.sources.layout import model_files
 from manylora.sources.tree import LocalTree
-
-_SAMPLES = 16
-_SAMPLE_BYTES = 2**16
 
 
 def base_files(folder: Path, weights: bool) -> list[str]:
@@ -20,17 +17,10 @@ def base_files(folder: Path, weights: bool) -> list[str]:
 
 def fingerprint(folder: Path, names: list[str]) -> str | None:
     """Tells copies of a model from other models without reading them whole. None if a file cannot be read."""
-    digest = hashlib.sha256()
     try:
-        for name in names:
-            with open(folder / name, "rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                digest.update(f"{name} {size}".encode())
-                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                    digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
-    except OSError:
+        return fingerprint_files(folder, names)
+    except SourceError:
         return None
-    return digest.hexdigest()
 
 
 def architecture_sources(architectures: Mapping[str, str | type]) -> dict[str, bytes]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from manylora.adapters.sites import Base
-from manylora.config import EngineConfig
+from manylora.config import EngineConfig, Rescaling
 from manylora.errors import ConfigError
 from manylora.layers.checkpoint import Checkpoint, Tensors
 from manylora.layers.schemes import Scheme
@@ -35,6 +35,7 @@ class Blueprint:
     labels: tuple[str, ...]
     scheme: Scheme
     classes: frozenset[str] | None
+    rescaling: Rescaling | None
 
     def survey(self, tensors: Tensors) -> tuple[SiteMap, Base]:
         """The model's sites, and its description for the adapter loader."""
@@ -55,7 +56,7 @@ class Blueprint:
             unused=(*model.unused, *_draft_modules(model)),
             classes=self.classes,
             quantization=self.scheme.name,
-            rescaled=self.scheme.rescaled,
+            rescaling=self.rescaling,
             read=sites.read,
         )
 
@@ -97,6 +98,7 @@ def build(settings: EngineConfig) -> Blueprint:
         tuple(labels),
         scheme,
         classes,
+        settings.rescaling,
     )
 
 

@@ -1,0 +1,107 @@
+"""Finds out, before the engine starts, whether AWQ or SmoothQuant rescaled the base, and by what."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import cloudpickle
+
+from manylora.config import EngineConfig, Rescaling
+from manylora.errors import ConfigError, NotFoundError, SourceError, UnavailableError
+from manylora.ipc import describe_exit, start_module
+from manylora.settings.args import EngineArgs
+from manylora.sources import DiskCache
+from manylora.sources.comparisons import Comparison, keep_comparison, read_comparison
+from manylora.sources.fingerprint import base_fingerprint
+from manylora.sources.provenance import card_original, may_hide_rescaling, rescaling_evidence
+
+logger = logging.getLogger(__name__)
+
+
+def with_rescaling(config: EngineConfig, args: EngineArgs, cache: DiskCache) -> EngineConfig:
+    """Raises only if --original-model is of no use. Otherwise the base starts, and adapters may be refused."""
+    if args.ignore_rescaling or config.load_format == "dummy":
+        return config
+    if args.original_model:
+        rescaling = _from_flag(config, args, args.original_model, cache)
+    else:
+        rescaling = _from_card(config, args, cache)
+    if rescaling and rescaling.scales:
+        logger.info("The base was rescaled. Its scales are folded into adapters trained on %s.", rescaling.original)
+    elif rescaling:
+        logger.warning("Adapters from the base's original are refused without --original-model: %s", rescaling.problem)
+    return replace(config, rescaling=rescaling)
+
+
+def _from_flag(config: EngineConfig, args: EngineArgs, original: str, cache: DiskCache) -> Rescaling | None:
+    fingerprint = base_fingerprint(Path(config.model))
+    comparison = read_comparison(cache.root, fingerprint)
+    if comparison is None or comparison.original != original or comparison.mismatch:
+        comparison = _compare_in_child(config, original, args.hf_token)
+        if comparison.mismatch:
+            raise ConfigError(
+                f"--original-model is {original}, but {args.model} was not made from it: {comparison.mismatch}. "
+                "Give the model, and the revision, that was quantized."
+            )
+        keep_comparison(cache.root, fingerprint, comparison)
+    if not comparison.is_rescaled:
+        return None
+    return Rescaling(names=(args.model, config.model), original=original, scales=comparison.scales)
+
+
+def _from_card(config: EngineConfig, args: EngineArgs, cache: DiskCache) -> Rescaling | None:
+    folder = Path(config.model)
+    evidence = rescaling_evidence(folder)
+    if not evidence and not may_hide_rescaling(folder):
+        return None
+    names = (args.model, config.model)
+    declared = f"this base was rescaled before it was quantized ({evidence})"
+    fingerprint = base_fingerprint(folder)
+    comparison = read_comparison(cache.root, fingerprint)
+
+    if comparison is None or comparison.mismatch:
+        original = None
+        try:
+            original = card_original(folder)
+            if original is None:
+                problem = f"{declared}, and no model card names its original."
+                return Rescaling(names=names, original=None, problem=problem) if evidence else None
+            if comparison is None or comparison.original != original:
+                comparison = _compare_in_child(config, original, args.hf_token)
+                keep_comparison(cache.root, fingerprint, comparison)
+        except (ConfigError, NotFoundError, SourceError) as error:
+            if evidence:
+                problem = f"{declared}, and its original cannot be read. {error}"
+            elif isinstance(error, UnavailableError):  # the next start must not give other answers
+                problem = f"only its original can show whether this base was rescaled, and that cannot be read. {error}"
+            else:
+                logger.warning("The base is taken to be plainly rounded, as its original cannot be read. %s", error)
+                return None
+            return Rescaling(names=names, original=original, problem=problem)
+
+    if comparison.mismatch and (evidence or comparison.is_rescaled):
+        problem = (
+            f"this base was rescaled before it was quantized, and was not made from {comparison.original}, "
+            f"which its model card names: {comparison.mismatch}."
+        )
+        return Rescaling(names=names, original=comparison.original, problem=problem)
+    if not comparison.is_rescaled:
+        return None
+    return Rescaling(names=names, original=comparison.original, scales=comparison.scales)
+
+
+def _compare_in_child(config: EngineConfig, original: str, token: str | bool | None) -> Comparison:
+    logger.info("Comparing the base with %s, to see how it was rescaled. This is done once.", original)
+    process, connection = start_module("manylora.models.rescaling.recover")
+    try:
+        with connection:
+            connection.send_bytes(cloudpickle.dumps((config, original, token)))
+            answer = connection.recv()
+    except (EOFError, OSError):
+        raise UnavailableError(f"The process that read {original} {describe_exit(process.wait())}.") from None
+    finally:
+        process.kill()
+        process.wait()
+    if isinstance(answer, BaseException):
+        raise answer
+    return answer

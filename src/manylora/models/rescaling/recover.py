@@ -1,0 +1,121 @@
+"""Compares a base with its original, as `python -m manylora.models.rescaling.recover FD`.
+
+It runs in a process of its own, since the front end does not import PyTorch.
+"""
+
+import contextlib
+import os
+import pickle
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from torch import Tensor
+
+from manylora.adapters.sites import Base, Site
+from manylora.config import EngineConfig, Scales
+from manylora.errors import SourceError
+from manylora.ipc import portable
+from manylora.kernels.formats import Codes
+from manylora.layers.checkpoint import Checkpoint, FileCheckpoint
+from manylora.models.loading.blueprint import build
+from manylora.models.rescaling import served
+from manylora.models.rescaling.block import Block
+from manylora.models.rescaling.fit import fit_rows, is_cast_of, spread
+from manylora.models.rescaling.original import MismatchError, Original
+from manylora.sources.comparisons import Comparison
+from manylora.sources.fetch import Fetcher
+from manylora.sources.tree import Tree
+
+_BLOCK = re.compile(r".*?\.\d+\.")
+_THREADS = 4
+_PROBED_TOKENS = range(256, 320)
+"""Common tokens, past the special ones, which any further training moves."""
+_MAX_EMBEDDING_ERROR = 0.3
+_BEYOND_TRAINING = 0.1
+"""Fine-tuning does not spread the scales so far."""
+
+
+def compare(config: EngineConfig, original: str, token: str | bool | None) -> Comparison:
+    fetcher = Fetcher(token=token)
+    try:
+        return _compare(config, original, fetcher.open(original))
+    except SourceError:
+        fetcher.open(original, fresh=True)  # if the Hub's cache stood in for it, this raises the outage
+        raise
+
+
+def _compare(config: EngineConfig, name: str, tree: Tree) -> Comparison:
+    blueprint = build(replace(config, quantization=None, quantize_experts=False))
+    tensors = FileCheckpoint(Path(config.model), blueprint.model.rename)
+    _, base = blueprint.survey(tensors)
+    checkpoint = Checkpoint(tensors, blueprint.scheme)
+    original = Original(tree, blueprint.model.rename)
+
+    blocks: defaultdict[str, list[Site]] = defaultdict(list)
+    for site in base.sites.values():
+        match = _BLOCK.match(site.name)
+        if match:
+            blocks[match[0]].append(site)
+    inputs: dict[str, Tensor] = {}
+    outputs: dict[str, Tensor] = {}
+    try:
+        with checkpoint.many_reads(), ThreadPoolExecutor(_THREADS) as pool:
+            for block in pool.map(partial(Block, checkpoint=checkpoint, original=original), blocks.values()):
+                inputs |= block.inputs
+                outputs |= block.outputs
+        _check_untouched(base, checkpoint, original)
+    except MismatchError as error:
+        is_rescaled = any(spread(scales) > _BEYOND_TRAINING for scales in inputs.values())
+        return Comparison(original=name, mismatch=str(error), is_rescaled=is_rescaled)
+    scales = Scales(inputs=_as_bytes(inputs), outputs=_as_bytes(outputs))
+    return Comparison(original=name, scales=scales, is_rescaled=bool(inputs))
+
+
+def _check_untouched(base: Base, checkpoint: Checkpoint, original: Original) -> None:
+    """What rescaling leaves alone tells the original from its relatives, whose matrices are within rounding of it."""
+    for site in base.sites.values():
+        if _BLOCK.match(site.name) or site.untrained:
+            continue
+        name = f"{site.name}.weight"
+        is_same = True
+        if site.kind == "norm":
+            is_same = is_cast_of(base.read(name).float(), original.vector(name, site.outputs))
+        elif site.kind == "embedding" and site.resizes:
+            is_same = _has_same_embeddings(site, checkpoint, original)
+        if not is_same:
+            raise MismatchError(f"{name} differs, which rescaling leaves alone")
+
+
+def _has_same_embeddings(site: Site, checkpoint: Checkpoint, original: Original) -> bool:
+    stop = min(_PROBED_TOKENS.stop, site.inputs)
+    start = max(0, stop - len(_PROBED_TOKENS))
+    matrix = next(served.matrices(checkpoint, site))
+    ours = served.rows(matrix, start, stop)
+    theirs = original.embeddings(site, start, stop)
+    if isinstance(matrix, Codes):
+        return fit_rows(ours, theirs, ours.new_ones(1)).error < _MAX_EMBEDDING_ERROR
+    return is_cast_of(ours, theirs)
+
+
+def _as_bytes(scales: Mapping[str, Tensor]) -> dict[str, bytes]:
+    return {name: each.numpy().astype("<f4").tobytes() for name, each in scales.items()}
+
+
+def _serve(connection: Connection) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    try:
+        connection.send(compare(*pickle.loads(connection.recv_bytes())))
+    except Exception as error:
+        connection.send(portable(error))
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(OSError):  # the front end has gone
+        _serve(Connection(int(sys.argv[1])))
