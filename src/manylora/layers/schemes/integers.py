@@ -102,7 +102,7 @@ def awq(fields: Fields) -> Scheme:
     skipped = names.as_in_awq(fields.names("modules_to_not_convert"))
     fields.finish(_HARMLESS)
     quantizer = all_but(skipped, partial(to_groups, kind="int4", size=size or 128))
-    return Scheme(name="awq", read=partial(_read_awq, size=size), quantizer=quantizer, rescaled=True)
+    return Scheme(name="awq", read=partial(_read_awq, size=size), quantizer=quantizer)
 
 
 def _words(module: Module, tensor: str, *shape: int) -> Tensor:

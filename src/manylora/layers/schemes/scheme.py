@@ -68,8 +68,6 @@ class Scheme:
     """Floating-point weights are quantized as they are read."""
     quantizer: Callable[[Site], Quantizer | None] | None = None
     """How each site is quantized then, by the config's lists of names. It gives None for one that is left alone."""
-    rescaled: bool = False
-    """Layers' inputs were rescaled before rounding, so they are not the original model's."""
 
 
 def is_inner_matrix(site: Site) -> bool:

@@ -10,8 +10,6 @@ from manylora.errors import ConfigError
 from manylora.layers.schemes import Scheme, choose_scheme
 from manylora.models.loading.configs import override, read_object
 
-_RESCALERS = (b"AWQModifier", b"SmoothQuantModifier")
-
 
 def read_scheme(settings: EngineConfig, fields: Mapping[str, Any], stored: Mapping[str, Any]) -> Scheme:
     """`fields` are the `stored` ones of config.json after their overrides."""
@@ -27,14 +25,11 @@ def read_scheme(settings: EngineConfig, fields: Mapping[str, Any], stored: Mappi
     describes_weights = bool(config) and (is_stored or is_dummy)  # random weights can take any format
     scheme = choose_scheme(config, describes_weights, settings.quantization, settings.quantize_experts)
     if is_dummy:
-        scheme = replace(scheme, at_load=True, read=None, rescaled=False)
+        scheme = replace(scheme, at_load=True, read=None)
     if settings.quantize_experts and not (scheme.at_load and scheme.name):
         raise ConfigError(
             "--quantize-experts needs a 16-bit base and --quantization bitsandbytes. Add that flag, or drop this one."
         )
-    recipe = folder / "recipe.yaml"
-    if scheme.read and is_stored and recipe.is_file() and any(name in recipe.read_bytes() for name in _RESCALERS):
-        return replace(scheme, rescaled=True)
     return scheme
 
 
