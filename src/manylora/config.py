@@ -21,6 +21,7 @@ _QUANTIZATION_NAMES = {
     "fp8_per_channel": "fp8",
     "fp8_per_tensor": "fp8",
     "modelopt_fp4": "modelopt",
+    "modelopt_mixed": "modelopt",
 }
 """vLLM's, where they differ from ours."""
 

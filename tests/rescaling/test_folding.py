@@ -129,7 +129,7 @@ def test_the_reader_process_folds_as_the_engine_does(tiny_llama, tiny_adapters, 
 
 def test_a_rounded_base_through_the_flag(tiny_llama, tiny_adapters, rescaled_llama, tmp_path):
     """With the real child process, beside a mix and an adapter that was trained on the rescaled base."""
-    base = save_rounded(rescaled_llama, tmp_path / "int8" / rescaled_llama.name)
+    base = save_rounded(rescaled_llama, tmp_path / "copy" / rescaled_llama.name)
     own = save_adapter(rescaled_llama, tmp_path / "own")
     first = LoRARequest("a", 1, str(tiny_adapters["a"]))
     trained = reference_logprobs(reference_model(tiny_llama, tiny_adapters["a"]), PROMPT)

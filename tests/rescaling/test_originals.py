@@ -192,6 +192,8 @@ def test_a_name_that_fits_both_is_refused(tiny_adapters, declared, tmp_path):
     rescaling = Rescaling(names=("/int4/tiny",), original="/bf16/tiny", scales=Scales())
     with pytest.raises(AdapterError, match="fits both"):
         load(folder, survey(declared, rescaling=rescaling))
+    with pytest.raises(AdapterError, match="--original-model"):
+        load(folder, survey(declared, rescaling=Rescaling(names=("/int4/tiny",), original=None)))
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,8 @@ _INTEGERS = {"awq", "gptq", "int4", "int8"}
 """A name may give the method where the config gives the type, or the reverse."""
 _RESCALING_WORDS = frozenset({"awq", "smoothquant"})
 _CACHED_REPOSITORY = re.compile(r"models--([^/]+)/snapshots/")
+_SAME_LAST_PART = 1
+_SAME_NAME = 2
 _OUTPUT_DIFFERS = "its output will differ."
 
 
@@ -51,6 +53,9 @@ def scales_to_fold(config: Mapping[str, Any], base: Base, findings: Findings) ->
     name = origin if isinstance(origin, str) else ""
     to_base = max(_likeness(name, own) for own in rescaling.names)
     to_original = _likeness(name, rescaling.original or "")
+    is_such_a_checkpoint = _names_such_a_checkpoint(name, base.quantization)
+    if to_base == _SAME_LAST_PART and not rescaling.original and not is_such_a_checkpoint:
+        to_base = 0  # /int4/llama is no copy of /bf16/llama
     if to_base > to_original:
         return None
     if to_base == to_original > 0:
@@ -60,7 +65,7 @@ def scales_to_fold(config: Mapping[str, Any], base: Base, findings: Findings) ->
             "Set it to the one that the adapter was trained on.",
         )
         return None
-    if not to_original and _names_such_a_checkpoint(name, base.quantization):
+    if not to_original and is_such_a_checkpoint:
         findings.warn(subject, f"taken to be this rescaled base. If it is another checkpoint, {_OUTPUT_DIFFERS}")
         return None
     if rescaling.scales:
@@ -92,14 +97,16 @@ def _names_such_a_checkpoint(name: str, served: str) -> bool:
 
 
 def _likeness(first: str, second: str) -> int:
-    """2 for the same name, 1 for the same last part, as a copy in another folder has, and otherwise 0."""
+    """How surely two names are one model's. A relative path counts as the same as one that ends in it."""
     first = _model_name(first)
     second = _model_name(second)
     if not first or not second:
         return 0
-    if first == second:
-        return 2
-    return int(first.rpartition("/")[2] == second.rpartition("/")[2])
+    if first == second or first.endswith(f"/{second}") or second.endswith(f"/{first}"):
+        return _SAME_NAME
+    if first.rpartition("/")[2] == second.rpartition("/")[2]:
+        return _SAME_LAST_PART
+    return 0
 
 
 def _model_name(text: str) -> str:
