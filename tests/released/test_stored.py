@@ -1,5 +1,6 @@
 """What users stored with 0.1.0 opens unchanged. The files in `stored/` were written by that release."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from huggingface_hub import constants
 
 from manylora import LLM, LoRARequest, SamplingParams, SourceError, cli
 from manylora.sources import fetch_adapter
+from manylora.sources.fingerprint import fingerprint_files
 from tests.support.folders import files_in
 from tests.support.s3 import s3_server  # noqa: F401
 
@@ -43,6 +45,25 @@ def test_the_listing_in_the_hubs_cache_shows_offline_whether_an_adapter_is_whole
     (folder / "chat_template.jinja").unlink()
     with pytest.raises(SourceError, match=r"chat_template\.jinja"):
         fetch_adapter("org/a")
+
+
+def test_a_partial_batch_resumes(tiny_llama, tmp_path, monkeypatch):
+    """It holds the first two of three results, and the second and the third are of one adapter."""
+    monkeypatch.chdir(shutil.copytree(STORED / "run-batch", tmp_path / "run"))
+    shutil.copytree(tiny_llama, "base")
+    kept = [entry.partition(b"\t")[2] for entry in Path("out.jsonl.partial").read_bytes().splitlines()[1:]]
+    flags = ["-i", "in.jsonl", "-o", "out.jsonl", "--lora-modules", "sql=sql", "--device", "cpu"]
+    assert cli.main(["run-batch", "base", *flags]) == 0
+    *resumed, last = Path("out.jsonl").read_bytes().splitlines()
+    assert resumed == kept
+    assert json.loads(last)["adapter_digest"] == json.loads(kept[1])["adapter_digest"]
+
+
+def test_a_bases_fingerprint_stays_the_same():
+    """Partial batches, lm-eval's caches and kept scales hold it."""
+    names = ["adapter_config.json", "adapter_model.safetensors"]
+    recorded = "8a3476925f6689e1219b38ceb42ea9b3101a0663e312f85b63a44c426be53aee"
+    assert fingerprint_files(STORED / "run-batch/sql", names) == recorded
 
 
 @pytest.mark.parametrize("name", ["bench-offline.json", "bench-online.json"])

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import json
 import random
+import shutil
 import subprocess
 import sys
 
@@ -13,10 +14,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from manylora import ConfigError
+from manylora import LLM, ConfigError
+from manylora.batch import lines
 from manylora.batch.ledger import Ledger
 from manylora.batch.run import Batch
 from manylora.errors import OverloadedError
+from manylora.frontend.identity import describe_engine
 from manylora.server.app import create_app
 from manylora.server.metrics import Metrics
 from manylora.server.service import Service
@@ -137,6 +140,67 @@ def test_a_run_resumes_after_an_outage_and_a_torn_write(llm, tiny_adapters, tmp_
     results = run(llm, tmp_path, modules)
     assert [each["custom_id"] for each in results] == [f"r{at}" for at in range(9)]
     assert len(kept) == 5 and all(each in results for each in kept) and loads.total() == 4 and not journal.exists()
+
+
+def stop_after(count):
+    results = []
+
+    def on_result():
+        results.append(None)
+        if len(results) >= count:
+            raise ConfigError("Stopped.")
+
+    return on_result
+
+
+def test_a_run_does_not_resume_with_another_version_of_an_adapter(llm, tiny_adapters, tmp_path):
+    (tmp_path / "in.jsonl").write_text("\n".join(line(f"r{at}", "changing") for at in range(20)))
+
+    def attempt(version, on_result=lambda: None):
+        try:
+            return run(llm, tmp_path, {"changing": str(tiny_adapters[version])}, on_result)
+        finally:
+            if "changing" in llm._engine.catalog:
+                llm._loop.call(llm._engine.catalog.unload("changing"))
+
+    with pytest.raises(ConfigError, match="Stopped"):
+        attempt("a", stop_after(2))
+    kept = (tmp_path / "out.jsonl.partial").read_bytes()
+    with pytest.raises(ConfigError, match=r"results of 'changing' from the adapter with digest \w+, but"):
+        attempt("b")
+    assert (tmp_path / "out.jsonl.partial").read_bytes() == kept
+    assert {each["adapter_digest"] for each in attempt("a")} == {identify("a", tiny_adapters["a"]).digest}
+
+
+def test_a_run_does_not_resume_with_other_weights_or_settings(tiny_llama, tmp_path):
+    base = shutil.copytree(tiny_llama, tmp_path / "base")
+    (tmp_path / "in.jsonl").write_text(line("one", "") + "\n" + line("two", ""))
+
+    def bind(**settings):
+        with LLM(base, device="cpu", kv_cache_memory_bytes=2**24, **settings) as engine:
+            description = describe_engine(engine._engine)
+        with contextlib.closing(Ledger(tmp_path / "in.jsonl", tmp_path / "out.jsonl", "base")) as ledger:
+            ledger.bind(description)
+            if not ledger.done:
+                ledger.record(1, lines.result("one", 200, b"{}"))
+
+    bind()
+    bind(max_num_seqs=3, enforce_eager=True)
+    with pytest.raises(ConfigError, match='quantization was not set and is now "fp8"'):
+        bind(quantization="fp8")
+    tensors = load_file(base / "model.safetensors")
+    tensors["model.layers.1.self_attn.v_proj.weight"] *= 1.01
+    save_file({name: each.clone() for name, each in tensors.items()}, base / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ConfigError, match="the base model's files have changed"):
+        bind()
+
+
+def test_a_partial_file_from_a_later_release_is_left_alone(tmp_path):
+    (tmp_path / "in.jsonl").write_text(line("a", "a"))
+    (tmp_path / "out.partial").write_text(header := '{"input_sha256": "", "model": "", "format": 3}\n')
+    with pytest.raises(ConfigError, match="later release"):
+        Ledger(tmp_path / "in.jsonl", tmp_path / "out", "model")
+    assert (tmp_path / "out.partial").read_text() == header
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """Which lines there are and which are done. Nothing in memory grows with the batch.
 
 Each result is appended to OUTPUT.partial as it comes, after its line's number and a tab. That file's first line says
-which input and model it belongs to. When all are there, they are copied to OUTPUT in the input's order.
+which input and model it belongs to, and since format 2 a line that starts with "settings" says what computed them.
+When all are there, they are copied to OUTPUT in the input's order.
 """
 
 import codecs
@@ -9,24 +10,32 @@ import contextlib
 import fcntl
 import hashlib
 import json
+import logging
 import os
 import sqlite3
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
 from manylora.batch import lines
 from manylora.errors import ConfigError, RequestError
+from manylora.frontend.identity import differences
 
+logger = logging.getLogger(__name__)
+
+_FORMAT = 2
+"""A first line with no format is of format 1."""
+_SETTINGS = b"settings"
 _PAGE = 256
 _SCHEMA = """
 CREATE TABLE lines (number INTEGER PRIMARY KEY, start INTEGER, size INTEGER, model TEXT, first INTEGER, crc INTEGER);
 CREATE INDEX by_model ON lines (model, number);
 CREATE TABLE ids (custom_id BLOB PRIMARY KEY, number INTEGER) WITHOUT ROWID;
 CREATE TABLE results (number INTEGER PRIMARY KEY, start INTEGER, size INTEGER);
+CREATE TABLE versions (model TEXT PRIMARY KEY, digest TEXT) WITHOUT ROWID;
 """
 _PENDING = "FROM lines WHERE number NOT IN (SELECT number FROM results)"
 
@@ -40,25 +49,57 @@ class Pending(NamedTuple):
 
 class _Outcome(msgspec.Struct):
     error: msgspec.Raw
+    adapter_digest: str | None = None
+
+    @property
+    def is_error(self) -> bool:
+        return bytes(self.error) != b"null"
+
+
+class _Header(msgspec.Struct):
+    input_sha256: str
+    model: str
+    format: int = 1
 
 
 class Ledger:
     def __init__(self, source: Path, output: Path, model: str) -> None:
         self.total = self.done = self.failed = 0
         self._source_path, self._output = source, output
+        self._settings: dict[str, Any] | None = None
         self.journal_path = output.with_name(f"{output.name}.partial")
         _check_paths(source, output, self.journal_path)
         with contextlib.ExitStack() as self._opened:
             self._index = self._opened.enter_context(contextlib.closing(sqlite3.connect("")))  # in a temporary file
             self._index.executescript(_SCHEMA)
             self._source = self._opened.enter_context(open(source, "rb"))
-            header = {"input_sha256": self._scan(), "model": model}
+            header = _Header(self._scan(), model, _FORMAT)
             self._journal = self._opened.enter_context(open(self.journal_path, "a+b"))
-            self._resume(json.dumps(header).encode() + b"\n")
+            self._resume(header)
             self._opened = self._opened.pop_all()
 
     def close(self) -> None:
         self._opened.close()
+
+    def bind(self, settings: Mapping[str, Any]) -> None:
+        """Note what computes the results, or refuse to add to those of another base or other settings."""
+        if self._settings is not None and self.done:
+            changed = differences(self._settings, settings)
+            if changed:
+                raise ConfigError(
+                    f"{self.journal_path} holds results that this run would not give: {changed}. "
+                    "Resume as it was started, or delete that file to start again."
+                )
+            return
+        if self.done:
+            logger.warning(
+                "%s is from a release that did not note the base's files or the settings. They are taken to be "
+                "the same as now.",
+                self.journal_path,
+            )
+        self._settings = dict(settings)
+        self._journal.write(b"%b\t%b\n" % (_SETTINGS, msgspec.json.encode(settings)))
+        self._journal.flush()
 
     def models(self) -> Iterator[str]:
         """Those that have lines to do."""
@@ -80,6 +121,7 @@ class Ledger:
                 yield Pending(number, text, first)
 
     def record(self, number: int, result: bytes) -> None:
+        self._check_version(number, msgspec.json.decode(result, type=_Outcome))
         self._journal.write(b"%d\t%b\n" % (number, result))
         self._journal.flush()
         self._note(number, result + b"\n", self._journal.tell())
@@ -116,14 +158,15 @@ class Ledger:
         self._source.seek(0)
         return hashlib.file_digest(self._source, "sha256").hexdigest()
 
-    def _resume(self, header: bytes) -> None:
+    def _resume(self, header: _Header) -> None:
         journal = self._journal
         try:
             fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ConfigError(f"Another run is writing {self._output}. Stop it, or choose another output.") from None
         journal.seek(0)
-        if (found := journal.readline()) != header:
+        found = journal.readline()
+        if not self._continues(found, header):
             if journal.read(1):
                 owner = found[:300].decode(errors="replace").strip()
                 raise ConfigError(
@@ -131,23 +174,55 @@ class Ledger:
                     "Resume with those, or delete it to start again."
                 )
             journal.truncate(0)
-            journal.write(header)
+            journal.write(json.dumps(msgspec.structs.asdict(header)).encode() + b"\n")
             journal.flush()
             return
         end = journal.tell()
         with contextlib.suppress(ValueError, msgspec.DecodeError):  # from a line that was cut off, all is done again
             while (entry := journal.readline()).endswith(b"\n"):
                 number, _, result = entry.partition(b"\t")
-                self._note(int(number), result, journal.tell())
+                if number == _SETTINGS:
+                    self._settings = msgspec.json.decode(result, type=dict)
+                else:
+                    self._note(int(number), result, journal.tell())
                 end = journal.tell()
         journal.truncate(end)
         journal.seek(end)
 
+    def _continues(self, first_line: bytes, header: _Header) -> bool:
+        try:
+            found = msgspec.convert(json.loads(first_line), _Header)
+        except (ValueError, RecursionError, msgspec.ValidationError):
+            return False
+        if found.format > _FORMAT:
+            raise ConfigError(f"{self.journal_path} is from a later release of manylora. Resume with that one.")
+        is_same = found.input_sha256 == header.input_sha256 and found.model == header.model
+        return is_same and first_line.endswith(b"\n")
+
+    def _check_version(self, number: int, outcome: _Outcome) -> None:
+        """One name stands for one version throughout the output."""
+        query = "SELECT model, digest FROM lines JOIN versions USING (model) WHERE number = ?"
+        known = self._index.execute(query, [number]).fetchone()
+        if known is None or outcome.is_error or known[1] == outcome.adapter_digest:
+            return
+        name, digest = known
+        raise ConfigError(
+            f"{self.journal_path} holds results of {name!r} from {_version(digest)}, but that name is now "
+            f"{_version(outcome.adapter_digest)}. Put its files back, or delete that file to start again."
+        )
+
     def _note(self, number: int, result: bytes, end: int) -> None:
-        failed = bytes(msgspec.json.decode(result, type=_Outcome).error) != b"null"
+        outcome = msgspec.json.decode(result, type=_Outcome)
+        if not outcome.is_error:
+            query = "INSERT OR REPLACE INTO versions SELECT model, ? FROM lines WHERE number = ?"
+            self._index.execute(query, [outcome.adapter_digest, number])
         self._index.execute("INSERT INTO results VALUES (?, ?, ?)", [number, end - len(result), len(result)])
         self.done += 1
-        self.failed += failed
+        self.failed += outcome.is_error
+
+
+def _version(digest: str | None) -> str:
+    return f"the adapter with digest {digest[:12]}" if digest else "the base model"
 
 
 def _bounded_lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:

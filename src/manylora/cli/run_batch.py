@@ -49,6 +49,7 @@ def _answer(args: argparse.Namespace, ledger: "Ledger", modules: dict[str, str])
 
     from manylora.api.async_llm import AsyncLLM
     from manylora.batch.run import Batch
+    from manylora.frontend.identity import describe_engine
     from manylora.server.app import create_app
     from manylora.server.guard import Guard
     from manylora.server.metrics import Metrics
@@ -58,6 +59,7 @@ def _answer(args: argparse.Namespace, ledger: "Ledger", modules: dict[str, str])
     options = answer_options(args)
     window = 2 * (args.max_num_seqs or EngineConfig.max_num_seqs) * args.data_parallel_size
     with AsyncLLM.from_engine_args(AsyncEngineArgs.from_cli_args(args)) as engine:
+        ledger.bind(describe_engine(engine) | {name: value for name, value in options.items() if value})
         service = Service(engine=engine, metrics=Metrics(), max_pending_sequences=sys.maxsize, **options)
         batch = Batch(
             engine, Guard(create_app(service), HttpSettings(max_pending_requests=window)), ledger, modules, window

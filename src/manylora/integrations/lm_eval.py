@@ -1,6 +1,9 @@
 """The lm-eval backend `manylora`. Importing this module registers it."""
 
 import copy
+import hashlib
+import json
+import logging
 import random
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import fields
@@ -17,18 +20,24 @@ from tqdm.auto import tqdm
 from manylora.api.batch import gather_or_cancel
 from manylora.api.llm import LLM
 from manylora.errors import AdapterError, ConfigError, RequestError
+from manylora.frontend.identity import describe_engine, differences
 from manylora.frontend.outputs import RequestOutput
 from manylora.frontend.params import RequestOutputKind, SamplingParams
 from manylora.frontend.target import Target
 from manylora.text.chat import ChatOptions
 from manylora.text.prompts import Prompt, TokenizeOptions
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 R = TypeVar("R")
 
 _IN_FLIGHT = 1024
 """Requests for each replica at a time: enough to fill its batches, without holding every logprob of a task."""
-_CACHE_OWNER = "manylora-owner-v1"
+_CACHE_MARK = "manylora"
+_CACHE_FORMAT = 2
+_FORMAT_1_MARK = "manylora-owner-v1"
+"""It holds only the base's name and the adapter's digest."""
 
 
 @register_model("manylora")
@@ -81,6 +90,7 @@ class ManyloraLM(TemplateLM):
         try:
             if self._engine.info.task != "generate":
                 raise ConfigError(f"lm-eval needs a model that generates, but {pretrained} is a pooling model.")
+            self._engine_description = describe_engine(self._engine)
             self._use(lora_local_path)
         except BaseException:
             self.shutdown()
@@ -117,14 +127,8 @@ class ManyloraLM(TemplateLM):
 
     def set_cache_hook(self, cache_hook: CacheHook) -> None:
         """lm-eval's cache knows nothing of models, so it would answer for an adapter with the base's results."""
-        owner = f"{self._engine.args.model} with adapter {self._model.digest or 'none'}"
-        if (cache := cache_hook.dbdict) is not None:
-            if cache and cache.get(_CACHE_OWNER) != owner:
-                raise ConfigError(
-                    f"The --use_cache file holds the answers of {cache.get(_CACHE_OWNER, 'another backend')}, "
-                    f"not of {owner}. Give each model and adapter a cache of its own."
-                )
-            cache[_CACHE_OWNER] = owner
+        if cache_hook.dbdict is not None:
+            self._claim(cache_hook.dbdict)
         super().set_cache_hook(cache_hook)
 
     @property
@@ -143,7 +147,8 @@ class ManyloraLM(TemplateLM):
     @property
     def tokenizer_name(self) -> str:
         """Keys lm-eval's cache of rendered prompts. An adapter may have its own template."""
-        return f"{self._engine.args.model}-{self._model.digest}".replace("/", "__")
+        settings = hashlib.sha256(json.dumps(self._describe(), sort_keys=True).encode()).hexdigest()
+        return f"{self._engine.args.model}-{settings}".replace("/", "__")
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         if isinstance(chat_template, str):
@@ -181,6 +186,45 @@ class ManyloraLM(TemplateLM):
         self, requests: list[Any], disable_tqdm: bool = False, **_: Any
     ) -> list[tuple[float, bool]]:
         return self._map(self._score, requests, "Scoring", disable_tqdm)
+
+    def _describe(self) -> dict[str, Any]:
+        """All that decides the answers."""
+        own = {
+            "adapter": self._model.digest,
+            "max_length": self.max_length,
+            "max_model_len": self._model.max_model_len,
+            "max_gen_toks": self._max_gen_toks,
+            "add_bos_token": self._add_bos_token,
+            "prefix_token_id": self._prefix_token_id,
+            "truncation_side": self._truncation_side,
+            "think_end_token": self._think_end,
+            "chat_template_args": self._template_args,
+            "seed": self._seed,
+        }
+        return self._engine_description | json.loads(json.dumps(own, default=str))
+
+    def _claim(self, cache: Any) -> None:
+        """Mark lm-eval's cache as this model's, unless it holds another's answers."""
+        description = self._describe()
+        name = f"{self._engine.args.model} with adapter {self._model.digest or 'none'}"
+        cure = "Give each model, adapter and choice of settings a cache of its own."
+        mark = cache.get(_CACHE_MARK)
+        if mark is not None:
+            if mark["format"] > _CACHE_FORMAT:
+                raise ConfigError("The --use_cache file is from a later release of manylora. Use that one.")
+            changed = differences(mark["settings"], description)
+            if changed:
+                raise ConfigError(f"The --use_cache file holds other answers than this run's: {changed}. {cure}")
+            return
+        if cache:
+            owner = cache.get(_FORMAT_1_MARK, "another backend")
+            if owner != name:
+                raise ConfigError(f"The --use_cache file holds the answers of {owner}, not of {name}. {cure}")
+            logger.warning(
+                "The --use_cache file is from a release that did not note the settings, such as quantization. "
+                "They are taken to be this run's: delete the file if they were not."
+            )
+        cache[_CACHE_MARK] = {"format": _CACHE_FORMAT, "settings": description}
 
     def _use(self, path: str | None) -> None:
         async def open_model() -> Target:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -16,6 +17,7 @@ from manylora.integrations.lm_eval import ManyloraLM
 from manylora.sources import identify
 from tests.support.adapter_kinds import edit_tensors
 from tests.support.server import lora_modules, serve
+from tests.support.tiny import save_llama
 
 DOCS = [
     {"question": f"What is {n} and {n + 3}? " * (1 + n), "choices": [str(2 * n + 3), "none", "a lot more"], "label": 0}
@@ -137,8 +139,60 @@ def test_a_cache_never_answers_for_another_adapter(base, tiny_adapters, tmp_path
     request = Instance("loglikelihood", {}, ("One and one is", " two"), 0)
     first = CachingLM(base.with_adapter(None), str(tmp_path / "cache")).loglikelihood([request])
     assert CachingLM(base.with_adapter(None), str(tmp_path / "cache")).loglikelihood([request]) == first
-    with pytest.raises(ConfigError, match="with adapter none, not of"):
+    with pytest.raises(ConfigError, match="adapter was null and is now"):
         CachingLM(base.with_adapter(tiny_adapters["a"]), str(tmp_path / "cache"))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"quantization": "bitsandbytes"},
+        {"max_length": 8},
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in (
+                {"dtype": "bfloat16"},
+                {"kv_cache_dtype": "fp8"},
+                {"hf_overrides": {"rms_norm_eps": 0.1}},
+                {"override_generation_config": {"repetition_penalty": 2.0}},
+                {"add_bos_token": False},
+                {"prefix_token_id": 9},
+                {"max_gen_toks": 3},
+                {"chat_template_args": {"style": "short"}},
+            )
+        ),
+    ],
+)
+def test_a_cache_never_answers_for_other_settings(base, tiny_llama, tmp_path, setting):
+    request = Instance("loglikelihood", {}, ("One and one is", " two"), 0)
+    CachingLM(base.with_adapter(None), str(tmp_path / "cache")).loglikelihood([request])
+    other = ManyloraLM(str(tiny_llama), **setting)
+    try:
+        with pytest.raises(ConfigError, match=f"{next(iter(setting))} was"):
+            CachingLM(other, str(tmp_path / "cache"))
+        assert other.tokenizer_name != base.with_adapter(None).tokenizer_name
+    finally:
+        other.shutdown()
+
+
+def test_the_cache_of_0_1_0_opens_and_is_then_marked(tiny_llama, tmp_path, monkeypatch):
+    """That release wrote the stored file, with one score, for a base named `base`."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copyfile(Path(__file__).parents[2] / "released/stored/lm-eval-cache.db", "cache")
+    save_llama("base", seed=1)  # other weights, so that the score can only come from the file
+    request = Instance("loglikelihood", {}, ("One and one is", " two"), 0)
+    backend = ManyloraLM("base")
+    try:
+        assert CachingLM(backend, "cache").loglikelihood([request]) == [(-20.66328716278076, False)]
+    finally:
+        backend.shutdown()
+    save_llama("base", seed=2)
+    backend = ManyloraLM("base")
+    try:
+        with pytest.raises(ConfigError, match="the base model's files have changed"):
+            CachingLM(backend, "cache")
+    finally:
+        backend.shutdown()
 
 
 def test_sampling_varies_by_request_and_repeats_by_run(base):
