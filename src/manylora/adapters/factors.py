@@ -113,7 +113,7 @@ def _why_misshapen(site: Site, role: str, shape: tuple[int, ...], wanted: tuple[
             return "its rank disagrees with r or rank_pattern, so its scale is unknown. Use the config saved with it."
         if shape == wanted[::-1]:
             return "transposed, which PEFT never stores. Convert the adapter again."
-        if site.resizes == "vocabulary" and outer == (site.kind == "embedding"):
+        if site.has_token_rows and outer == (site.kind == "embedding"):
             return (
                 "made for another size of vocabulary, whose embeddings are not in the file. If the base model is "
                 "right, save again with save_pretrained(..., save_embedding_layers=True)."

@@ -18,6 +18,7 @@ from manylora.adapters.settings import CONFIG_FILE, Settings, read_settings
 from manylora.adapters.sites import AdapterWeights, Base, Change
 from manylora.adapters.spellings import respell
 from manylora.adapters.tensors import find_file, read_tensors
+from manylora.adapters.token_tables import resize_token_tables
 from manylora.adapters.tokenizer import check_tokenizer
 from manylora.adapters.trained_class import check_trained_class
 
@@ -63,6 +64,7 @@ def load_adapter(
     vocabulary.add_new_embeddings(changes, files, base, findings)
     vocabulary.add_trained_tokens(changes, choices, placed, base, findings)
     vocab_size = vocabulary.settle_size(changes, base, findings)
+    resize_token_tables(changes, vocab_size, choices, placed, base, findings)
     check_tokenizer(files, vocab_size, findings)
     labels = read_labels(changes, files, base, findings)
     add_factors(changes, settings, choices, placed, base, findings)

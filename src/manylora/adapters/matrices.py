@@ -43,6 +43,13 @@ def same(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and not len(differing_rows(first, second))
 
 
+def mean_row(matrix: Tensor) -> Tensor:
+    total = torch.zeros(matrix.shape[1])
+    for rows in _blocks(*matrix.shape):
+        total += matrix[rows].float().sum(0)
+    return total / len(matrix)
+
+
 def with_rows(change: Change, ids: Tensor, rows: Tensor) -> Change:
     """`rows` written over whatever `change` has at `ids`."""
     if change.row_ids is not None and change.rows is not None:

@@ -148,7 +148,7 @@ def _own_weight(site: Site, weight: Tensor, change: Change, base: Base) -> Chang
         ids = differing_rows(weight, base_weight(base, site))
         if not len(ids) and len(weight) == height(site):
             return change
-        if site.resizes == "vocabulary" and 2 * len(ids) <= len(weight):
+        if site.has_token_rows and 2 * len(ids) <= len(weight):
             change = replace(change, size=None if len(weight) == height(site) else len(weight))
             return replace(change, row_ids=ids, rows=weight[ids]) if len(ids) else change
     return replace(change, weight=weight)

@@ -27,8 +27,11 @@ class Site:
     bias: bool = False
     transposed: bool = False
     """The checkpoint stores the weight as [inputs, outputs], like GPT-2's Conv1D."""
-    resizes: Literal["vocabulary", "labels"] | None = None
-    """What an adapter changes by bringing this weight with another number of rows."""
+    resizes: Literal["vocabulary", "token_table", "labels"] | None = None
+    """What an adapter changes by bringing this weight with another number of rows.
+
+    A token table is a further embedding that grows with the vocabulary, such as Gemma 4's per-layer one.
+    """
     tied_to: str | None = None
     """The embedding whose weight this head shares."""
     untrained: bool = False
@@ -43,6 +46,10 @@ class Site:
     """How many the site stands for. `inputs` and `outputs` are each one's."""
     interleaved: bool = False
     """Where the experts' gate and up are one matrix, their rows alternate."""
+
+    @property
+    def has_token_rows(self) -> bool:
+        return self.resizes in ("vocabulary", "token_table")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -77,7 +77,7 @@ def add_trained_tokens(
             findings.refuse(f"{rows} for {[len(ids), width(site)]}", f"disagrees with the indices. {DAMAGED}")
         elif len(set(ids)) != len(ids):
             findings.refuse(subject, "names a token twice, so its row is undefined. Train with distinct ids.")
-        elif new_ids and (change.weight is not None or site.resizes != "vocabulary" or max(ids) >= size + len(new_ids)):
+        elif new_ids and (change.weight is not None or not site.has_token_rows or max(ids) >= size + len(new_ids)):
             findings.refuse(subject, f"id {max(ids)} is past the {size} rows that are known. {SAVE_EMBEDDINGS}")
         else:
             resized = replace(change, size=size + len(new_ids)) if new_ids else change

@@ -136,6 +136,11 @@ class _Reference:
 
     def _resize(self) -> None:
         self._model.resize_token_embeddings(self._vocab_size, mean_resizing=False)
+        tables = tuple(site.name for site in self._case.base.sites.values() if site.resizes == "token_table")
+        for name, module in self._model.named_modules():
+            if name and any(f".{table}".endswith(f".{name}") for table in tables):
+                known = self._case.base_vocab_size
+                module.weight[known:] = module.weight[:known].float().mean(0)  # unless the adapter brings these rows
         added = stored_tensors(self._case, "new_embeddings")
         sides = {"input": self._model.get_input_embeddings(), "output": self._model.get_output_embeddings()}
         for name, side in sides.items():

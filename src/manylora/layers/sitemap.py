@@ -1,6 +1,7 @@
 """A model's layers and their sites, in table order. Base loading and adapter packing both go through it."""
 
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
@@ -17,6 +18,17 @@ from manylora.layers.layer import Layer, LoadContext, open_tensor
 logger = logging.getLogger(__name__)
 
 _PLAIN_LORA = {Field.RANK, Field.A, Field.B}
+_NOT_BY_TOKEN = re.compile(r"pos|wpe|token_type")
+
+
+def _with_token_tables(sites: dict[str, Site]) -> dict[str, Site]:
+    """Marks the further embeddings that have a row for each token."""
+    embeddings = [site for site in sites.values() if site.kind == "embedding"]
+    vocab_sizes = {site.inputs for site in embeddings if site.resizes}
+    for site in embeddings:
+        if not site.resizes and site.inputs in vocab_sizes and not _NOT_BY_TOKEN.search(site.name):
+            sites[site.name] = replace(site, resizes="token_table")
+    return sites
 
 
 class SiteMap:
@@ -32,7 +44,7 @@ class SiteMap:
             if isinstance(layer, Layer):
                 missing = layer.optional and not checkpoint.has(f"{path}.weight")
                 self._layers.append((layer, [replace(site, untrained=missing) for site in layer.sites(path)]))
-        self.sites = {site.name: site for _, sites in self._layers for site in sites}
+        self.sites = _with_token_tables({site.name: site for _, sites in self._layers for site in sites})
         owners = [(layer, part) for layer, sites in self._layers for part in range(len(sites))]
         self._places = {name: (index, *owners[index]) for index, name in enumerate(self.sites)}
 
