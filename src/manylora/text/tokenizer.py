@@ -29,7 +29,7 @@ DIRECT_CLASSES = frozenset(
 
 
 def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
-    """What `AutoTokenizer.from_pretrained(folder)` gives, with padding and truncation off."""
+    """What `AutoTokenizer.from_pretrained(folder)` gives without mistral-common, with padding and truncation off."""
     import transformers
 
     def read(name: str) -> Any:
@@ -41,12 +41,21 @@ def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     loader = getattr(transformers, declared if direct else "AutoTokenizer")
     if (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists():
         loader = transformers.TokenizersBackend  # the class that a folder names would rebuild it as SentencePiece
+    elif not direct and "auto_map" not in settings and _is_mistrals(model.get("model_type"), declared):
+        loader = transformers.TokenizersBackend
     hf = loader.from_pretrained(folder, trust_remote_code=trust_remote_code, local_files_only=True)
     if not hasattr(hf, "backend_tokenizer"):
         raise ValueError(f"{type(hf).__name__} is written in Python; save one with a tokenizer.json")
     hf.backend_tokenizer.no_padding()
     hf.backend_tokenizer.no_truncation()
     return hf
+
+
+def _is_mistrals(model_type: str | None, declared: str | None) -> bool:
+    """Whether AutoTokenizer may choose mistral-common, which has no Rust backend and no template."""
+    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
+
+    return "MistralCommonBackend" in (declared, TOKENIZER_MAPPING_NAMES.get(model_type or ""))
 
 
 class Frame(NamedTuple):
