@@ -95,9 +95,10 @@ async def test_scores_rankings_and_classes(tmp_path):
 
         options = {"api_key": "none", "base_url": str(http.base_url), "httpx_client": http}
         long = {"model": "shop", "query": QUERY, "documents": [DOCUMENTS[1] * 200]}
+        truncated = {"truncate_prompt_tokens": -1}
         whole, cut, asked = [
             await http.post(path, json=long | more)
-            for path, more in (("/v1/rerank", {}), ("/v2/rerank", {}), ("/v1/rerank", {"truncate_prompt_tokens": -1}))
+            for path, more in (("/v1/rerank", {}), ("/v2/rerank", truncated), ("/v1/rerank", truncated))
         ]
         assert whole.status_code == 400 and cut.json()["results"] == asked.json()["results"]
         for client in (cohere.AsyncClientV2(**options), cohere.AsyncClient(**options)):
@@ -192,3 +193,26 @@ async def test_an_embedder_states_the_length_and_the_task_that_it_takes():
         assert (await client.post("/v1/embeddings", json={"input": [1037] * 256})).status_code == 200
         chat = await client.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "Hello"}]})
         assert "cannot generate text" in chat.text
+
+
+@pytest.mark.parametrize("model", [RERANKER, pytest.param(EMBEDDER, marks=pytest.mark.slow)])
+async def test_a_long_document_is_ranked_by_its_best_chunk(model):
+    filler, answer = "The committee met on Tuesday. ", DOCUMENTS[1]
+    async with in_process(model, {}) as http:
+
+        async def scores(documents, path="/v2/rerank", query=QUERY, **fields):
+            reply = await http.post(path, json={"query": query, "documents": documents, **fields})
+            results = sorted(reply.json()["results"], key=lambda result: result["index"])
+            return [result["relevance_score"] for result in results]
+
+        # In the second, the answer lies across the end of the first chunk.
+        late, astride, without, short = await scores(
+            [filler * 100 + answer, filler * 82 + answer + filler * 9, filler * 100, answer]
+        )
+        margin = 2 if model == RERANKER else 0.05
+        assert late > without + margin and astride > without + margin
+        assert [short] == pytest.approx(await scores([answer], "/v1/rerank"), abs=1e-3)
+        unread = await scores([filler * 100 + answer], max_tokens_per_doc=600)
+        assert unread == pytest.approx([without], abs=1e-3)
+        late, without = await scores([filler * 50 + answer, filler * 50], query=f"{QUERY} " * 90)
+        assert late > without + margin / 5
