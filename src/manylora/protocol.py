@@ -116,6 +116,8 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed_token_ids: tuple[int, ...] | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
+    suppressed_tokens: tuple[int, ...] = ()
+    """Never generated. Most requests to one model have the same, which the sampler bans at once."""
     grammar: Grammar | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None

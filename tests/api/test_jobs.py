@@ -12,7 +12,6 @@ from manylora import (
     AsyncLLM,
     EngineDeadError,
     ManyloraError,
-    RequestError,
     RequestOutputKind,
     SamplingParams,
 )
@@ -156,8 +155,8 @@ async def test_extreme_values_reach_the_engine_within_its_range(engine, script):
     first, second = (request.params for request in script.requests)
     assert (first.temperature, first.top_k, first.logit_bias, first.max_tokens) == (0, 0, {7: 100}, 62)
     assert np.float32(first.top_p) > 0 <= first.seed < second.seed
-    with pytest.raises(RequestError, match="max_tokens is 65"):
-        await submit(engine, SamplingParams(max_tokens=65))
+    await submit(engine, SamplingParams(max_tokens=2**62))
+    assert script.requests[-1].params.max_tokens == 62
 
 
 async def test_an_adapter_with_impossible_sampling_defaults_is_refused_at_load(engine, tiny_adapters, tmp_path):

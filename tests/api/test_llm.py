@@ -197,7 +197,7 @@ def test_the_context_bounds_prompts_and_outputs(llm):
     [clamped] = llm.generate([[5] * 250], params)[0].outputs
     assert (len(clamped.token_ids), clamped.finish_reason) == (6, "length")
     long = "x" * 300 + "end"
-    with pytest.raises(RequestError, match=r"303 tokens.*256.*truncate_prompt_tokens"):
+    with pytest.raises(RequestError, match=r"256 tokens.*303 tokens.*truncate_prompt_tokens"):
         llm.generate(long)
     [output] = llm.generate(long, params, tokenization_kwargs={"truncate_prompt_tokens": -1})
     assert output.prompt_token_ids == TOKENIZER.encode(long)[-255:]

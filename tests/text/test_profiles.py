@@ -1,10 +1,13 @@
 """What an adapter's own files change, and what they share with the base."""
 
+import base64
 import gc
 import json
 import weakref
 
 import pytest
+from transformers import AutoTokenizer
+from transformers.utils.import_utils import is_mistral_common_available
 
 from manylora.errors import AdapterError, ConfigError
 from manylora.text.profile import TextProfiles
@@ -102,11 +105,52 @@ def test_sampling_defaults_come_from_the_base_then_the_adapter_then_the_flags(tm
     assert TextProfiles(tmp_path, None, generation_config="vllm").for_adapter("own", own).sampling_defaults == {}
     with pytest.raises(ConfigError, match="generation_config"):
         TextProfiles(tmp_path, None, generation_config="elsewhere")
-    with pytest.raises(ConfigError, match="presence_penalty"):
-        TextProfiles(tmp_path, None, generation_overrides={"presence_penalty": 1})
+    with pytest.raises(ConfigError, match="cannot set temprature"):
+        TextProfiles(tmp_path, None, generation_overrides={"temprature": 1})
 
 
 def test_a_base_without_a_tokenizer_says_what_to_do(tmp_path, tiny_llama):
     with pytest.raises(ConfigError, match="--skip-tokenizer-init"):
         TextProfiles(tmp_path, tmp_path)
     assert TextProfiles(tmp_path, tiny_llama).base.tokenizer.chat_template == CHAT_TEMPLATE
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "mistral3", "ministral3", "mixtral"])
+@pytest.mark.parametrize("declared", ["LlamaTokenizer", "TokenizersBackend", "MistralCommonBackend"])
+def test_mistrals_folders_open_though_mistral_common_is_installed(tmp_path, model_type, declared):
+    """They hold a tekken.json beside their tokenizer.json."""
+    tokenizer = byte_tokenizer()
+    tokenizer.save_pretrained(tmp_path)
+    settings = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    tekken = {
+        "config": {
+            "pattern": r"\S+|\s+",
+            "num_vocab_tokens": 256,
+            "default_vocab_size": 356,
+            "default_num_special_tokens": 100,
+            "version": "v7",
+        },
+        "vocab": [
+            {"rank": byte, "token_bytes": base64.b64encode(bytes([byte])).decode(), "token_str": None}
+            for byte in range(256)
+        ],
+    }
+    files = {
+        "config.json": {"model_type": model_type},
+        "tokenizer_config.json": settings | {"tokenizer_class": declared},
+        "tekken.json": tekken,
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    if is_mistral_common_available():  # transformers passes over an old release of it
+        assert type(AutoTokenizer.from_pretrained(tmp_path)).__name__ == "MistralCommonBackend"
+
+    profiles = TextProfiles(tmp_path, tmp_path)
+    assert profiles.base.tokenizer.encode(["a é"]) == [tokenizer.encode("a é")]
+    assert profiles.base.tokenizer.chat_template == CHAT_TEMPLATE
+    tokenizer.add_tokens(["<new>"])
+    own = {
+        "tokenizer.json": tokenizer.backend_tokenizer.to_str().encode(),
+        "tekken.json": (tmp_path / "tekken.json").read_bytes(),
+    }
+    assert profiles.for_adapter("own", own).tokenizer.encode(["a<new>"]) == [tokenizer.encode("a<new>")]

@@ -218,3 +218,16 @@ def test_changes_need_the_permission_to_load(tiny_llama, tiny_adapters):
         for path in "/pause", "/resume", "/reset_prefix_cache", "/load_lora_adapter", "/skyrl/v1/load_lora_adapter":
             assert server.post(path, lora_name="a", lora_path=str(tiny_adapters["a"])).status_code == 403
         assert server.http.put("/v1/adapters/a", content=archive(tiny_adapters["a"])).status_code == 403
+
+
+def test_rollouts_take_nothing_from_a_generation_config(sampler, tiny_adapters, tmp_path):
+    folder = shutil.copytree(tiny_adapters["a"], tmp_path / "shaped")
+    config = {"do_sample": False, "top_k": 2, "repetition_penalty": 2, "max_new_tokens": 1}
+    config["suppress_tokens"] = list(range(3, 200))
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    sampler.post("/v1/load_lora_adapter", lora_name="shaped", lora_path=str(folder))
+    plain, shaped = (generate(sampler, name, logprobs=0).json()["choices"] for name in ("a", "shaped"))
+    completion = sampler.post("/v1/completions", model="shaped", prompt=PROMPT, max_tokens=5, return_token_ids=True)
+    sampler.post("/v1/unload_lora_adapter", lora_name="shaped")
+    assert shaped[0]["token_ids"] == plain[0]["token_ids"] != completion.json()["choices"][0]["token_ids"]
+    assert shaped[0]["sampling_mask"] is None

@@ -26,7 +26,13 @@ _TO_DO = {
 
 async def check_entries(entries: list[Entry]) -> list[Sampling | Pooling]:
     """The engine's parameters for each entry. Each distinct pair of target and parameters is checked once."""
-    keys = [(id(entry.target), id(entry.params), _reasoning_state(entry), _budget(entry)) for entry in entries]
+    budgets: list[ThinkingBudget | None] = [None] * len(entries)
+    if any(thinking.has_budget(entry.params) for entry in entries):  # this may decode the prompts
+        budgets = await entries[0].target.run(lambda: list(map(_budget, entries)))
+    keys = [
+        (id(entry.target), id(entry.params), _reasoning_state(entry), budget)
+        for entry, budget in zip(entries, budgets, strict=True)
+    ]
     distinct = dict(zip(keys, entries, strict=True))
 
     def check_params() -> dict[Any, tuple[Any, Sampling | Pooling]]:
@@ -159,6 +165,9 @@ def sampling_for(target: Target, params: SamplingParams, budget: ThinkingBudget 
         prompt_logprobs=params.prompt_logprobs,
         logprobs_mode=target.args.logprobs_mode,
     )
+    suppressed = _suppressed_tokens(target, params, sampling)
+    if suppressed:
+        sampling = replace(sampling, suppressed_tokens=suppressed)
     if target.args.return_sampling_mask and sampling.is_cut and not params.skip_sampling_mask:
         sampling = replace(sampling, sampling_mask=True, logprobs=sampling.logprobs or 0)
     if params.stop:
@@ -186,6 +195,16 @@ def _logit_bias(target: Target, params: SamplingParams) -> dict[int, float]:
     target.check_token_ids(tokens, "logit_bias")
     biases = (float(min(max(bias, -_MAX_BIAS), _MAX_BIAS)) for bias in params.logit_bias.values())
     return dict(zip(map(int, tokens), biases, strict=True))
+
+
+def _suppressed_tokens(target: Target, params: SamplingParams, sampling: Sampling) -> tuple[int, ...]:
+    """A request may ask for a token that the generation config suppresses."""
+    if params.suppress_tokens is not None:
+        return _token_ids(target, params.suppress_tokens, "suppress_tokens")
+    suppressed = target.text.generation.suppressed_tokens
+    if not suppressed or sampling.allowed_token_ids:
+        return ()
+    return tuple(token for token in suppressed if token < target.vocab_size and sampling.logit_bias.get(token, 0) <= 0)
 
 
 def _bad_words(target: Target, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
@@ -218,6 +237,8 @@ def _check_reasoning_can_close(sampling: Sampling, budget: ThinkingBudget) -> No
         obstacle = "allowed_token_ids"
     elif any(word[-1] in closing and closing.issuperset(word) for word in sampling.bad_words):
         obstacle = "bad_words"
+    elif closing.intersection(sampling.suppressed_tokens):
+        obstacle = "suppress_tokens"
     elif sampling.min_tokens and closing & sampling.stop_token_ids:
         obstacle = "min_tokens"
     else:
@@ -230,11 +251,13 @@ def _check_reasoning_can_close(sampling: Sampling, budget: ThinkingBudget) -> No
 
 def _check_some_token_is_left(target: Target, sampling: Sampling) -> None:
     banned = {word[-1] for word in sampling.bad_words}.union(sampling.stop_token_ids if sampling.min_tokens else ())
+    banned.update(sampling.suppressed_tokens)
     if (
         banned.issuperset(sampling.allowed_token_ids)
         if sampling.allowed_token_ids
         else len(banned) >= target.vocab_size
     ):
         raise RequestError(
-            "allowed_token_ids, bad_words and min_tokens together may leave no token to choose.", "allowed_token_ids"
+            "allowed_token_ids, bad_words, suppress_tokens and min_tokens together may leave no token to choose.",
+            "allowed_token_ids",
         )

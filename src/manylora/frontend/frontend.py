@@ -92,9 +92,9 @@ class Frontend:
                 generation_overrides=args.override_generation_config,
                 trust_remote_code=args.trust_remote_code,
             )
-            if problem := _defaults_problem(self._profiles.base):
-                raise ConfigError(f"The model's sampling defaults cannot be used: {problem}")
             self.info = self._client.channel.wait_ready()
+            if self.info.task == "generate" and (problem := _defaults_problem(self._profiles.base)):
+                raise ConfigError(f"The model's sampling defaults cannot be used: {problem}")
             if one_engine and self.info.device == "cuda":  # a CPU has no room to keep what it reads ahead
                 self.catalog.hash_in_engine(self._client.read_ahead, self.info.host_adapter_memory)
             if self.info.task != "generate" and (problem := self._profiles.base.sentences.problem()):
@@ -310,7 +310,7 @@ class Frontend:
 
     def _prepare(self, ref: AdapterRef, files: Mapping[str, bytes]) -> TextProfile:
         profile = self._profiles.for_adapter(ref.name, files)
-        if problem := _defaults_problem(profile):
+        if self.info.task == "generate" and (problem := _defaults_problem(profile)):
             raise AdapterError(f"The sampling defaults of adapter {ref.name!r} cannot be used: {problem}")
         if self.info.task != "generate" and (problem := profile.sentences.problem()):
             raise AdapterError(f"The adapter {ref.name!r} is refused:", [problem])
@@ -327,6 +327,12 @@ def _same_text(first: TextProfile, second: TextProfile) -> bool:
 
 
 def _defaults_problem(profile: TextProfile) -> str | None:
+    if profile.generation.problems:
+        return (
+            f"{'; '.join(profile.generation.problems)}. Take that out of generation_config.json, "
+            "set it to null with --override-generation-config, "
+            "or pass over the file with --generation-config vllm."
+        )
     try:
         SamplingParams(**profile.sampling_defaults)
     except RequestError as error:

@@ -106,6 +106,8 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
+    suppress_tokens: list[int] | None = None
+    """Token ids that are never generated. None: those of the model's generation config."""
     extra_args: dict[str, Any] | None = None
     skip_sampling_mask: bool = False
     """Leave it out, though the engine has `return_sampling_mask`."""
@@ -153,7 +155,7 @@ class SamplingParams:
             raise RequestError("Stop strings need text; set detokenize=True or use stop_token_ids.", "stop")
         if self.bad_words is not None:
             _check_strings("bad_words", self.bad_words)
-        for name in ("stop_token_ids", "allowed_token_ids"):
+        for name in ("stop_token_ids", "allowed_token_ids", "suppress_tokens"):
             if not isinstance(getattr(self, name), list | tuple | set | frozenset | range | None):
                 raise RequestError(f"{name} must be a list of token ids.", name)
         if self.allowed_token_ids is not None and not self.allowed_token_ids:

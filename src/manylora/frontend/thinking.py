@@ -20,6 +20,7 @@ def has_budget(params: object) -> bool:
 
 def budget_for(target: Target, params: SamplingParams, prompt: Sequence[int]) -> ThinkingBudget | None:
     """None if the model has no reasoning to limit."""
+    params.check()
     assert params.thinking_token_budget is not None
     tokenizer = need_tokenizer(target.text, _PARAM, _PARAM)
     reply = params.reply_format or _format_after(target, prompt)

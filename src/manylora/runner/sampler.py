@@ -32,7 +32,11 @@ def sample(
         (row, sequence) for row, sequence in enumerate(sequences) if sequence.shapes_logits and not sequence.finished
     ]
     asking = [(row, each.sampling) for row, each in enumerate(sequences) if each.sampling.logprobs is not None]
-    reports = [Report(group, logits, will_change=bool(rows)) for group in by_mode(asking)]
+    suppressing = _by_suppressed_tokens(sequences)
+    will_change = bool(rows or suppressing)
+    reports = [Report(group, logits, will_change=will_change) for group in by_mode(asking)]
+    if suppressing:
+        _suppress(logits, suppressing)
     if rows:
         _bias(logits, rows)
         _penalise(logits, rows)
@@ -63,6 +67,24 @@ def _mix(x: np.ndarray) -> np.ndarray:
     x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> 31)
+
+
+def _by_suppressed_tokens(sequences: list[Sequence]) -> dict[bytes, list[int]]:
+    groups: dict[bytes, list[int]] = {}
+    for row, sequence in enumerate(sequences):
+        if sequence.suppressed:
+            groups.setdefault(sequence.suppressed, []).append(row)
+    return groups
+
+
+def _suppress(logits: Tensor, groups: dict[bytes, list[int]]) -> None:
+    """A model may suppress tokens in every request, so this takes one launch for the whole batch."""
+    width = logits.shape[1]
+    places = []
+    for suppressed, rows in groups.items():
+        tokens = np.frombuffer(suppressed, np.int64)
+        places.append(np.add.outer(np.array(rows) * width, tokens[tokens < width]).ravel())
+    logits.view(-1).index_fill_(0, upload(np.concatenate(places), logits.device), -math.inf)
 
 
 def _bias(logits: Tensor, rows: _Rows) -> None:

@@ -46,6 +46,9 @@ class Sequence:
             self._reads_history or sampling.logit_bias or sampling.grammar or sampling.allowed_token_ids is not None
         )
 
+        self.suppressed = array("q", sampling.suppressed_tokens).tobytes() if sampling.suppressed_tokens else b""
+        """As int64. Bytes keep their hash, so that rows are grouped by them cheaply."""
+
         self.tokens = array("I", request.token_ids)  # unsigned, because that converts twice as fast
         self.length = len(self.tokens)
         self.prompt_length = self.length - request.generated

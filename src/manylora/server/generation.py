@@ -27,17 +27,21 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 _GUIDED = ("json", "regex", "choice", "grammar")
 
 
-def sampling_params(body: Generation, model: Target, **settled: Any) -> SamplingParams:
-    """The request's values over the model's defaults."""
+def sampling_params(
+    body: Generation, model: Target, *, defaults: Object | None = None, **settled: Any
+) -> SamplingParams:
+    """The request's values over the defaults, which are the model's unless they are given."""
     check_task(model, "generate")
     given = {name: getattr(body, name) for name in body.model_fields_set & Sampled.model_fields.keys()}
     if body.stop == "":
         del given["stop"]
     kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
-    values = {"max_tokens": None, **model.sampling_defaults, **given, "structured_outputs": _constraint(body)}
+    if defaults is None:
+        defaults = model.sampling_defaults
+    values = {"max_tokens": None, **defaults, **given, "structured_outputs": _constraint(body)}
     values |= {name: value for name, value in settled.items() if value is not None}
     if limit := model.text.max_tokens_limit:
-        values["max_tokens"] = min(values["max_tokens"], limit)
+        values["max_tokens"] = limit if values["max_tokens"] is None else min(values["max_tokens"], limit)
     return SamplingParams(**values, output_kind=kind, skip_sampling_mask=True)
 
 

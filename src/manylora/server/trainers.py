@@ -48,7 +48,9 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
     envelope = body.model_dump(include={"request_id", "priority", "cache_salt", "stream"})
     asked = body.sampling_params.model_copy(update=envelope | {"stream_options": body.stream_options})
     with await service_of(request).engine.resolve(body.model) as target:
-        params = sampling_params(asked, target, max_tokens=asked.max_tokens, logprobs=asked.logprobs)
+        # A trainer's ratios are right only if it knows all that shaped the distribution.
+        neutral: Object = {"suppress_tokens": []}
+        params = sampling_params(asked, target, defaults=neutral, max_tokens=asked.max_tokens, logprobs=asked.logprobs)
         params.detokenize, params.skip_sampling_mask = bool(params.stop), False
         prompts = await target.tokenize([body.token_ids], tokenize_options(body))
         return await _Tokens(request, asked, target).respond(prompts, params)

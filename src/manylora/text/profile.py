@@ -12,6 +12,7 @@ from typing import Any
 
 from manylora.errors import AdapterError, ConfigError
 from manylora.sources.layout import TOKENIZER_FILES, TRANSFORMER_CONFIGS, VOCABULARY_FILES
+from manylora.text.generation_config import APPLIED, REFUSED, GenerationSettings, read_generation
 from manylora.text.sentences import Sentences, read_sentences
 from manylora.text.tokenizer import Tokenizer, Vocabulary, open_tokenizer
 
@@ -26,7 +27,6 @@ _SETTINGS_FILES = (
     *TRANSFORMER_CONFIGS,
 )
 _VOCABULARY_PARTS = VOCABULARY_FILES | {"merges.txt"}
-_SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 Files = Mapping[str, bytes]
 
@@ -38,7 +38,7 @@ class TextProfile:
     """The templates came with an adapter, so they run in the sandbox."""
     eos_token_ids: frozenset[int] = frozenset()
     """Beside those of the base model's config."""
-    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    generation: GenerationSettings = field(default_factory=GenerationSettings)
     max_tokens_limit: int | None = None
     """`max_new_tokens` from the engine's settings, which a request to the server cannot raise."""
     prompts: Mapping[str, str] = field(default_factory=dict)
@@ -46,6 +46,10 @@ class TextProfile:
     max_length: int | None = None
     lower_case: bool = False
     sentences: Sentences = field(default_factory=Sentences)
+
+    @property
+    def sampling_defaults(self) -> Mapping[str, Any]:
+        return self.generation.sampling_defaults
 
 
 class TextProfiles:
@@ -67,11 +71,13 @@ class TextProfiles:
         self._loading = threading.Lock()
         self._by_files: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
         self._vocabularies: weakref.WeakValueDictionary[bytes, Vocabulary] = weakref.WeakValueDictionary()
-        if unknown := sorted(set(generation_overrides or ()) - {*_SAMPLING_FIELDS, "max_new_tokens"}):
-            known = ", ".join(_SAMPLING_FIELDS)
-            raise ConfigError(f"override_generation_config cannot set {unknown[0]}; it takes {known}, max_new_tokens.")
+        self._overrides = generation_overrides or {}
+        unknown = sorted(self._overrides.keys() - APPLIED - REFUSED.keys())
+        if unknown:
+            known = ", ".join(sorted(APPLIED))
+            raise ConfigError(f"override_generation_config cannot set {unknown[0]}; it takes {known}.")
         try:
-            self._overrides = _chosen_defaults(generation_config) | _sampling_defaults(generation_overrides or {})
+            self._base_generation = _chosen_generation(generation_config, model)
             self._templates = _templates(_read(tokenizer, _SETTINGS_FILES)) if tokenizer else {}
             base = TextProfile(tokenizer=self._open_base(tokenizer, chat_template, trust_remote_code))
             self.base = self._with_settings(base, _read(model, _SETTINGS_FILES))
@@ -149,12 +155,18 @@ class TextProfiles:
         eos = [*(eos if isinstance(eos, list) else [eos]), profile.tokenizer and profile.tokenizer.hf.eos_token_id]
         if not all(token is None or (isinstance(token, int) and token >= 0) for token in eos):
             raise ValueError("eos_token_id in generation_config.json must be a token id or a list of them")
-        from_file = _sampling_defaults(generation) if self._uses_file_defaults else {}
+        eos_token_ids = profile.eos_token_ids.union(eos) - {None}
+        configs = [self._base_generation]
+        limit = self._overrides.get("max_new_tokens")
+        if self._uses_file_defaults:
+            configs.append(generation)
+        elif limit is None:
+            limit = self._base_generation.get("max_new_tokens")
         changed = replace(
             profile,
-            eos_token_ids=profile.eos_token_ids.union(eos) - {None},
-            sampling_defaults={**profile.sampling_defaults, **from_file, **self._overrides},
-            max_tokens_limit=self._overrides.get("max_tokens"),
+            eos_token_ids=eos_token_ids,
+            generation=read_generation(configs, self._overrides, eos_token_ids),
+            max_tokens_limit=limit,
             **(_sentence_settings(files) if "modules.json" in files else {}),
         )
         return profile if changed == profile else changed
@@ -250,23 +262,14 @@ def _templates(files: Files) -> dict[str, str]:
     return {name: template.replace("\r\n", "\n") for name, template in templates.items() if template.strip()}
 
 
-def _chosen_defaults(generation_config: str) -> dict[str, Any]:
-    if generation_config in ("auto", "vllm"):
+def _chosen_generation(choice: str, model: Path) -> dict[str, Any]:
+    """The generation config that --generation-config names."""
+    if choice == "vllm":
         return {}
-    if not (files := _read(Path(generation_config), ["generation_config.json"])):
-        raise ConfigError(
-            f"generation_config is {generation_config!r}; use auto, vllm or a folder with a generation_config.json."
-        )
-    return _sampling_defaults(_object(files, "generation_config.json"))
-
-
-def _sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = {name: generation.get(name) for name in _SAMPLING_FIELDS}
-    defaults["max_tokens"] = generation.get("max_new_tokens")
-    for name, value in defaults.items():
-        if not isinstance(value, int | float | None):
-            raise ValueError(f"{name} in the generation config is {value!r}, not a number")
-    return {name: value for name, value in defaults.items() if value is not None}
+    files = _read(model if choice == "auto" else Path(choice), ["generation_config.json"])
+    if not files and choice != "auto":
+        raise ConfigError(f"generation_config is {choice!r}; use auto, vllm or a folder with a generation_config.json.")
+    return _object(files, "generation_config.json")
 
 
 def _sentence_settings(files: Files) -> dict[str, Any]:
