@@ -7,7 +7,8 @@ they become, so Triton loads them straight into the layout of the product's left
     words   int16 [chunks, outputs, 32]; for 8-bit codes, [2 * chunks, outputs, 32]
     scales  float32 [groups, outputs]; an integer's zero point takes the place of the scale's last eight bits
 
-A group is one, two or four tiles, or half of one. Four-bit floats in such halves have scales in the model's dtype.
+A group is one, two or four tiles, or half of one. In that case `scales` is [tiles, outputs], and each of its integers
+holds two scales: in the model's dtype for 4-bit floats, and otherwise in float32.
 """
 
 import torch
@@ -97,33 +98,43 @@ def _weights(words, scales, DTYPE: tl.constexpr, KIND: tl.constexpr, INDEX: tl.c
     return out
 
 
-@triton.jit
-def _scales_of_halves(scales, outputs):
-    """A scale for each weight of a tile whose halves are two groups."""
-    in_first_half = tl.arange(0, TILE)[None, :] < TILE // 2
-    return tl.where(in_first_half, tl.load(scales)[:, None], tl.load(scales + outputs)[:, None])
+@triton.constexpr_function
+def part_width(group):
+    """The columns of a tile that share a scale, and so are expanded together."""
+    return min(group, TILE.value)
 
 
 @triton.jit
-def load_chunk(words, scales, n, chunk, outputs, DTYPE: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr):
-    """The four tiles of a chunk, for the rows n."""
-    plane, at = outputs.to(tl.int64) * TILE, words + n.to(tl.int64)[:, None] * TILE + tl.arange(0, TILE)[None, :]
+def _load_scales(scales, DTYPE: tl.constexpr, GROUP: tl.constexpr, PART: tl.constexpr):
+    stored = tl.load(scales)
+    if GROUP >= TILE:
+        out = stored
+    elif stored.dtype == tl.int32:
+        out = (stored >> 16 * PART).to(tl.int16).to(DTYPE, bitcast=True)
+    else:
+        out = (stored >> 32 * PART).to(tl.int32).to(tl.float32, bitcast=True)
+    return out[:, None]
+
+
+@triton.jit
+def load_chunk(
+    words, scales, n, chunk, outputs, DTYPE: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, PART: tl.constexpr
+):
+    """The four tiles of a chunk, for the rows n. If a tile has two groups, only each one's half number PART."""
+    WIDTH: tl.constexpr = part_width(GROUP)
+    plane = outputs.to(tl.int64) * TILE
+    at = words + n.to(tl.int64)[:, None] * TILE + PART * WIDTH + tl.arange(0, WIDTH)[None, :]
     if KIND == "e4m3" or KIND == "int8":
         first, second = tl.load(at + 2 * chunk * plane), tl.load(at + (2 * chunk + 1) * plane)
     else:
         first = tl.load(at + chunk * plane)
         second = first
-    own = scales + chunk * (CHUNK // GROUP) * outputs + n
-    if GROUP < TILE:
-        scale0 = _scales_of_halves(own, outputs)
-        scale1 = _scales_of_halves(own + 2 * outputs, outputs)
-        scale2 = _scales_of_halves(own + 4 * outputs, outputs)
-        scale3 = _scales_of_halves(own + 6 * outputs, outputs)
-    else:
-        scale0 = tl.load(own)[:, None]
-        scale1 = tl.load(own + outputs)[:, None] if GROUP == TILE else scale0
-        scale2 = tl.load(own + 2 * TILE // GROUP * outputs)[:, None] if GROUP < CHUNK else scale0
-        scale3 = tl.load(own + 3 * outputs)[:, None] if GROUP == TILE else scale2
+    TILES: tl.constexpr = GROUP // WIDTH  # that share a row of `scales`
+    own = scales + chunk * (4 // TILES) * outputs + n
+    scale0 = _load_scales(own, DTYPE, GROUP, PART)
+    scale1 = _load_scales(own + outputs, DTYPE, GROUP, PART) if TILES == 1 else scale0
+    scale2 = _load_scales(own + 2 // TILES * outputs, DTYPE, GROUP, PART) if TILES < 4 else scale0
+    scale3 = _load_scales(own + 3 * outputs, DTYPE, GROUP, PART) if TILES == 1 else scale2
     return (
         _weights(first, scale0, DTYPE, KIND, 0),
         _weights(first, scale1, DTYPE, KIND, 1),
@@ -149,10 +160,12 @@ def multiply(
 ):
     """W[n] x^T in float32, over the chunks from first to stop. `rows` point at x's, and n must be within W."""
     total = tl.zeros((n.shape[0], rows.shape[0]), tl.float32)
+    WIDTH: tl.constexpr = part_width(GROUP)
     for chunk in tl.range(first, stop, num_stages=STAGES):
-        tiles = load_chunk(words, scales, n, chunk, outputs, rows.dtype.element_ty, KIND, GROUP)
-        for index in tl.static_range(4):
-            k = chunk * CHUNK + index * TILE + tl.arange(0, TILE)[:, None]
-            x = tl.load(rows[None, :] + k, real[None, :] & (k < inputs), 0.0)
-            total = tl.dot(tiles[index], x, total, input_precision="ieee")
+        for part in tl.static_range(TILE // WIDTH):
+            tiles = load_chunk(words, scales, n, chunk, outputs, rows.dtype.element_ty, KIND, GROUP, part)
+            for index in tl.static_range(4):
+                k = chunk * CHUNK + index * TILE + part * WIDTH + tl.arange(0, WIDTH)[:, None]
+                x = tl.load(rows[None, :] + k, real[None, :] & (k < inputs), 0.0)
+                total = tl.dot(tiles[index], x, total, input_precision="ieee")
     return total

@@ -11,10 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from manylora.kernels.cuda import overlap, tiling
-from manylora.kernels.cuda.dequantize import CHUNK, TILE, load_chunk, multiply
+from manylora.kernels.cuda.dequantize import CHUNK, TILE, load_chunk, multiply, part_width
 from manylora.kernels.cuda.tiling import Plan, Tiling, find_tile, finish
 from manylora.kernels.cuda.workspace import Card
-from manylora.kernels.formats import Codes, Kind
+from manylora.kernels.formats import TABLES, Codes, Kind
 from manylora.kernels.interface import Launch, launch
 
 _TILINGS = (
@@ -48,7 +48,7 @@ class Packed:
 
     @property
     def chunks(self) -> int:
-        return len(self.scales) * self.group // CHUNK.value
+        return len(self.scales) * max(self.group, TILE.value) // CHUNK.value
 
     def gather(self, x: Tensor) -> Tensor:
         """x as the kernels read it."""
@@ -94,8 +94,8 @@ def pack(codes: Codes, dtype: torch.dtype, card: Card) -> Packed | None:
     scales = codes.scales.index_select(1, chosen)
     if codes.zeros is not None:
         scales = (scales.view(torch.int32) + 128 & -256 | codes.zeros.index_select(1, chosen)).view(torch.float32)
-    elif group == _HALF_TILE and codes.kind != "e4m3":
-        scales = scales.to(dtype)  # the kernel rounds them so in any case, and NVFP4 has many
+    if group == _HALF_TILE:
+        scales = _in_pairs(scales, codes.kind, dtype)
 
     tiles = codes.codes.reshape(outputs, -1, 2, TILE.value)
     if codes.kind not in ("e4m3", "int8"):
@@ -111,6 +111,13 @@ def pack(codes: Codes, dtype: torch.dtype, card: Card) -> Packed | None:
         processors=card.processors,
         tilings=_FLOAT32_TILINGS if dtype == torch.float32 else _TILINGS,
     )
+
+
+def _in_pairs(scales: Tensor, kind: Kind, dtype: torch.dtype) -> Tensor:
+    """The scales of each tile's two halves as one integer, since Triton fetches nothing under 32 bits ahead."""
+    if kind in TABLES:
+        scales = scales.to(dtype)  # the kernel rounds them so in any case, and NVFP4 has many
+    return scales.contiguous().view(torch.int32 if scales.itemsize == 2 else torch.int64)
 
 
 def _order(groups: np.ndarray) -> np.ndarray:
@@ -141,7 +148,9 @@ def packed_product(
 @triton.jit
 def unpack(out, words, scales, inputs, outputs, KIND: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr):
     n, chunk = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
-    tiles = load_chunk(words, scales, n % outputs, chunk, outputs, out.dtype.element_ty, KIND, GROUP)
-    for index in tl.static_range(4):
-        k = chunk * CHUNK + index * TILE + tl.arange(0, TILE)[None, :]
-        tl.store(out + n.to(tl.int64)[:, None] * inputs + k, tiles[index], (n < outputs)[:, None] & (k < inputs))
+    WIDTH: tl.constexpr = part_width(GROUP)
+    for part in tl.static_range(TILE // WIDTH):
+        tiles = load_chunk(words, scales, n % outputs, chunk, outputs, out.dtype.element_ty, KIND, GROUP, part)
+        for index in tl.static_range(4):
+            k = chunk * CHUNK + index * TILE + part * WIDTH + tl.arange(0, WIDTH)[None, :]
+            tl.store(out + n.to(tl.int64)[:, None] * inputs + k, tiles[index], (n < outputs)[:, None] & (k < inputs))
