@@ -86,7 +86,7 @@ class Client:
             answer = await self._get(f"{self._root.removesuffix('/v1')}/version")
         except _FAILURES:
             return None
-        return answer.get("version")
+        return answer.get("manylora_version") or answer.get("version")
 
     async def _get(self, url: str) -> dict[str, Any]:
         async with self._http.get(url, allow_redirects=False) as response:
