@@ -17,6 +17,7 @@ from manylora.sources import DiskCache, fetch_model
 from manylora.sources.provenance import card_original, rescaling_evidence
 from tests.support.adapter_kinds import edit_config, load, survey
 from tests.support.hub import go_offline, hub  # noqa: F401
+from tests.support.quantized import CHECKPOINTS, make_base
 from tests.support.rescaled import save_rescaled, save_rounded, write_card
 from tests.support.s3 import s3_server  # noqa: F401
 from tests.support.tiny import save_llama
@@ -108,6 +109,12 @@ def test_plain_rounding_is_served_as_it_is(hub, tiny_llama, tmp_path, bits):
     assert find(write_card(base, "org/original")) is None
     hub.fault = 503
     assert find(base) is None
+
+
+def test_of_the_checkpoints_that_libraries_wrote_only_awq_is_rescaled(tmp_path):
+    make_base().save_pretrained(tmp_path / "original")
+    found = {folder.name: find(folder, original_model=tmp_path / "original") for folder in CHECKPOINTS.iterdir()}
+    assert [name for name, rescaling in found.items() if rescaling] == ["awq"]
 
 
 def test_a_recipe_without_rescaling_or_a_16_bit_base_asks_nobody(hub, tiny_llama, tmp_path):

@@ -62,7 +62,7 @@ def describe_engine(engine: Frontend) -> dict[str, Any]:
         description["rescaling"] = "refused"
     for setting in fields(args):
         value = getattr(args, setting.name)
-        if setting.name in _COVERED or setting.name in _WITHOUT_EFFECT or value == setting.default:
+        if setting.name in _COVERED or setting.name in _WITHOUT_EFFECT or value in (setting.default, {}):
             continue
         description[setting.name] = _content(value) if setting.name in _PATH_SETTINGS else value
     return json.loads(json.dumps(description, default=str))
