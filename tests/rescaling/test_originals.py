@@ -117,11 +117,13 @@ def test_of_the_checkpoints_that_libraries_wrote_only_awq_is_rescaled(tmp_path):
     assert [name for name, rescaling in found.items() if rescaling] == ["awq"]
 
 
-def test_a_recipe_without_rescaling_or_a_16_bit_base_asks_nobody(hub, tiny_llama, tmp_path):
+def test_a_base_whose_files_rule_rescaling_out_asks_nobody(hub, tiny_llama, tmp_path):
     base = write_card(save_rounded(tiny_llama, tmp_path / "plain"), "org/original")
     (base / "recipe.yaml").write_text("stage:\n  modifiers:\n    GPTQModifier: {}\n")
     assert find(base) is None
     assert find(write_card(shutil.copytree(tiny_llama, tmp_path / "tuned"), "org/original")) is None
+    for name in "gptq-desc-act", "fp8-blocks", "nf4", "modelopt-fp8":
+        assert find(write_card(shutil.copytree(CHECKPOINTS / name, tmp_path / name), "org/original")) is None
     assert hub.calls == 0
 
 

@@ -32,9 +32,9 @@ def rescaling_evidence(folder: Path) -> str | None:
 
 
 def may_hide_rescaling(folder: Path) -> bool:
-    """Whether it is in a format that tools write after any method, with no recipe to say which."""
+    """Whether it is in the format that llm-compressor writes after any method, with no recipe to say which."""
     method = _method(quantization_config(LocalTree(folder)))
-    return method in ("gptq", "compressed-tensors") and not (folder / _RECIPE).is_file()
+    return method == "compressed-tensors" and not (folder / _RECIPE).is_file()
 
 
 def _method(config: dict[str, object]) -> str:
