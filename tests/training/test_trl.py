@@ -11,6 +11,14 @@ from tests.support.tiny import byte_tokenizer, largest_gap, perturb, reference_m
 pytestmark = pytest.mark.slow
 
 
+def next_sample(worker, version):
+    """The buffer also holds older samples, and the numbers of groups that were dropped as stale."""
+    while True:
+        item = worker.rollout_buffer.get(timeout=300)
+        if not isinstance(item, int) and item.model_version >= version:
+            return item
+
+
 @pytest.mark.parametrize("cut", [{}, {"top_k": 20, "top_p": 0.9}])
 def test_start_up_checks_two_syncs_and_rollouts(sampler, tiny_llama, tiny_adapters, tmp_path, base, cut, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -57,8 +65,7 @@ def test_start_up_checks_two_syncs_and_rollouts(sampler, tiny_llama, tiny_adapte
             worker.update_model_version(version)
             if version == 1:
                 worker.start()
-            while (sample := worker.rollout_buffer.get(timeout=300)).model_version < version:
-                pass
+            sample = next_sample(worker, version)
             tokens, count = sample.input_ids.tolist(), int(sample.completion_mask.sum())
             chosen = torch.tensor(tokens[-count:])[:, None]
             if cut:  # the trainer normalises over the sets that came with the tokens
