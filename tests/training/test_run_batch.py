@@ -195,6 +195,14 @@ def test_a_run_does_not_resume_with_other_weights_or_settings(tiny_llama, tmp_pa
         bind()
 
 
+def test_a_partial_file_without_results_does_not_hold_up_another_input(tmp_path):
+    for custom_id in "first", "second":
+        (tmp_path / "in.jsonl").write_text(line(custom_id, ""))
+        with contextlib.closing(Ledger(tmp_path / "in.jsonl", tmp_path / "out", "base")) as ledger:
+            ledger.bind({"dtype": "float32"})
+    assert len((tmp_path / "out.partial").read_bytes().splitlines()) == 2
+
+
 def test_a_partial_file_from_a_later_release_is_left_alone(tmp_path):
     (tmp_path / "in.jsonl").write_text(line("a", "a"))
     (tmp_path / "out.partial").write_text(header := '{"input_sha256": "", "model": "", "format": 3}\n')

@@ -167,7 +167,8 @@ class Ledger:
         journal.seek(0)
         found = journal.readline()
         if not self._continues(found, header):
-            if journal.read(1):
+            has_results = any(not entry.startswith(_SETTINGS) for entry in journal)
+            if has_results:
                 owner = found[:300].decode(errors="replace").strip()
                 raise ConfigError(
                     f"{self.journal_path} holds results for another input or model: {owner}. "
