@@ -79,7 +79,11 @@ class Rescaling:
     original: str | None
     scales: Scales | None = None
     problem: str = ""
-    """Why there are no scales."""
+    """Why there are no scales. Tenants read it, so it has no path or model's name."""
+    detail: str = ""
+    """More of the problem, for the operator alone."""
+    is_outage: bool = False
+    """The problem may pass."""
 
 
 @dataclass(frozen=True, kw_only=True)

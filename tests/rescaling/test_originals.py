@@ -15,11 +15,12 @@ from manylora.frontend.rescaling import with_rescaling
 from manylora.settings.args import EngineArgs
 from manylora.sources import DiskCache, fetch_model
 from manylora.sources.provenance import card_original, rescaling_evidence
+from manylora.sources.tree import LocalTree
 from tests.support.adapter_kinds import edit_config, load, survey
 from tests.support.hub import go_offline, hub  # noqa: F401
 from tests.support.quantized import CHECKPOINTS, make_base
 from tests.support.rescaled import save_rescaled, save_rounded, write_card
-from tests.support.s3 import s3_server  # noqa: F401
+from tests.support.s3 import Bucket, s3_server  # noqa: F401
 from tests.support.tiny import save_llama
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -91,7 +92,7 @@ def test_a_base_that_does_not_say_so_is_found_out_and_an_outage_changes_no_answe
 ):
     hub.push("org/original", contents(tiny_llama))
     hub.fault = 503
-    with pytest.raises(AdapterError, match=r"just now.*--original-model.*--ignore-rescaling"):
+    with pytest.raises(AdapterError, match=r"could not be reached.*--original-model.*--ignore-rescaling"):
         load(tiny_adapters["a"], survey(undeclared, rescaling=find(undeclared)))
     hub.fault = None
     found = find(undeclared)
@@ -132,7 +133,7 @@ def test_without_an_original_both_cures_are_given(hub, tiny_adapters, declared, 
     with pytest.raises(AdapterError, match=r"rescaled.*AWQModifier.*--original-model.*--ignore-rescaling"):
         load(tiny_adapters["a"], survey(declared, rescaling=find(declared)))
     assert find(declared, ignore_rescaling=True) is None
-    assert "gated" in find(write_card(declared, "org/gated")).problem
+    assert "gated" in find(write_card(declared, "org/gated")).detail
     with pytest.raises(ConfigError, match="Give one of them"):
         find(declared, ignore_rescaling=True, original_model="org/original")
 
@@ -195,6 +196,91 @@ def test_the_name_in_an_adapter_decides_whether_it_is_folded(origin, outcome, ti
     assert any("taken to be" in warning for warning in weights.warnings) == outcome.endswith("warning")
 
 
+@pytest.mark.parametrize(
+    ("base", "original", "origin", "is_folded"),
+    [
+        ("Tiny", "org/Tiny", "org/Tiny", True),
+        ("/awq/org/Tiny", "org/Tiny", "org/Tiny", True),
+        ("org/Tiny@awq", "org/Tiny", "org/Tiny", True),
+        ("org/Tiny@awq", "org/Tiny", "org/Tiny@awq", False),
+        ("Tiny", "/models/bf16", "org/Tiny", True),
+        ("/awq/Tiny", "/models/bf16", "org/Tiny", True),
+        ("/models/small", "/models/bf16", "small", False),
+        ("/models/Tiny-AWQ", "/models/bf16", "org/Tiny-AWQ", False),
+        ("acme/Tiny-W4A16", "org/Tiny", "org/Tiny-GPTQ-Int8", True),
+    ],
+)
+def test_names_of_folders_and_branches(base, original, origin, is_folded, tiny_adapters, declared, tmp_path):
+    folder = shutil.copytree(tiny_adapters["b"], tmp_path / "mine")
+    edit_config(folder, base_model_name_or_path=origin)
+    names = [base]
+    if "@" in base:
+        names.append("/hub/models--org--Tiny/snapshots/0abc")
+    rescaling = Rescaling(names=tuple(names), original=original, scales=Scales())
+    assert load(folder, survey(declared, rescaling=rescaling)).is_folded == is_folded
+
+
+@pytest.mark.parametrize(("base", "original"), [("Tiny", None), ("/awq/Tiny", "org/Tiny-Base")])
+def test_a_folder_with_the_originals_name_does_not_hide_a_refusal(base, original, tiny_adapters, declared, tmp_path):
+    folder = shutil.copytree(tiny_adapters["b"], tmp_path / "mine")
+    edit_config(folder, base_model_name_or_path="org/Tiny")
+    rescaling = Rescaling(names=(base,), original=original)
+    with pytest.raises(AdapterError, match="--original-model"):
+        load(folder, survey(declared, rescaling=rescaling))
+
+
+def test_an_adapters_owner_is_not_told_where_the_models_are(tiny_llama, tiny_adapters, declared, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(tiny_adapters["b"], tmp_path / "mine")
+    edit_config(folder, base_model_name_or_path="tiny")
+
+    def told(rescaling):
+        try:
+            return " ".join(load(folder, survey(declared, rescaling=rescaling)).warnings)
+        except AdapterError as error:
+            return str(error)
+
+    save_llama(tmp_path / "secret/other", seed=1)
+    (tmp_path / "secret/empty").mkdir()
+    cases = [
+        Rescaling(names=("secret/a",), original="secret/b", scales=Scales()),
+        Rescaling(names=("secret/a/tiny",), original="secret/b/tiny", scales=Scales()),
+        find(write_card(declared, "secret/other")),
+        find(write_card(declared, "secret/empty")),
+    ]
+    for rescaling in cases:
+        assert "rescaled" in told(rescaling)
+        assert "secret" not in told(rescaling)
+
+
+def test_a_revision_is_part_of_the_bases_name(tiny_llama, declared):
+    assert find(declared, revision="awq", original_model=tiny_llama).names[0] == f"{declared}@awq"
+
+
+def test_a_start_with_fewer_layers_leaves_no_partial_scales(tiny_llama, declared):
+    write_card(declared, tiny_llama)
+    find(declared, hf_overrides={"num_hidden_layers": 1})
+    assert len(find(declared).scales.inputs) == 14
+
+
+def test_pull_fails_if_an_outage_keeps_it_from_the_scales(hub, tiny_llama, undeclared):
+    hub.push("org/original", contents(tiny_llama))
+    hub.fault = 503
+    assert cli.main(["pull", str(undeclared)]) == 1
+    hub.fault = None
+    assert cli.main(["pull", str(undeclared)]) == 0
+
+
+def test_the_card_of_a_base_in_s3_is_no_part_of_its_download(s3_server, tiny_llama, declared):
+    """So a copy that was cached without it is reused, and a new card costs no second download."""
+    bucket = Bucket(s3_server)
+    url = bucket.upload(declared, "small")
+    cached = fetch_model(url)
+    bucket.put("small/README.md", (write_card(declared, tiny_llama) / "README.md").read_bytes())
+    assert fetch_model(url) == cached
+    assert find(url).scales
+
+
 def test_a_name_that_fits_both_is_refused(tiny_adapters, declared, tmp_path):
     folder = shutil.copytree(tiny_adapters["b"], tmp_path / "mine")
     edit_config(folder, base_model_name_or_path="/data/tiny")
@@ -235,10 +321,10 @@ def test_ways_of_saying_so(files, word, tmp_path):
 )
 def test_cards(card, original, tmp_path):
     (tmp_path / "README.md").write_bytes(card)
-    assert card_original(tmp_path) == original
+    assert card_original(LocalTree(tmp_path)) == original
 
 
 @pytest.mark.parametrize(("card", "cause"), [("---\n".encode("utf-16"), "not UTF-8"), (b"---\na: [\n---\n", "YAML")])
 def test_a_card_that_cannot_be_read_is_named_as_the_cause(card, cause, declared):
     (declared / "README.md").write_bytes(card)
-    assert cause in find(declared).problem
+    assert cause in find(declared).detail

@@ -11,7 +11,8 @@ from manylora.adapters.factors import add_factors
 from manylora.adapters.findings import Findings
 from manylora.adapters.keys import place
 from manylora.adapters.labels import read_labels
-from manylora.adapters.quantization import check_quantization, scales_to_fold
+from manylora.adapters.origin import scales_to_fold
+from manylora.adapters.quantization import check_quantization
 from manylora.adapters.replacements import replacements
 from manylora.adapters.rescaled import SiteScales, fold_scales, without_scales
 from manylora.adapters.settings import CONFIG_FILE, Settings, read_settings

@@ -5,10 +5,11 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from posixpath import join
 
 from manylora.config import EngineConfig
-from manylora.errors import ManyloraError, NotFoundError
+from manylora.errors import ManyloraError, NotFoundError, UnavailableError
 from manylora.frontend.rescaling import with_rescaling
 from manylora.settings.args import EngineArgs
 from manylora.settings.flags import parse_size
@@ -50,8 +51,7 @@ def main(argv: Sequence[str]) -> int:
         if "config.json" in files and ADAPTER_CONFIG not in files:
             folder = download_model(tree, not args.no_weights)
             if not args.no_weights:  # so that a rescaled base starts without its original
-                settings = EngineArgs(spec)
-                with_rescaling(EngineConfig(model=str(folder)), settings, cache)
+                _recover_scales(spec, folder, cache)
             return f"{spec}\t{folder}"
         return adapter(tree, find_adapter(tree))
 
@@ -75,3 +75,9 @@ def main(argv: Sequence[str]) -> int:
         pool.shutdown(cancel_futures=True)
         cache.close()
     return int(failed)
+
+
+def _recover_scales(spec: str, folder: Path, cache: DiskCache) -> None:
+    rescaling = with_rescaling(EngineConfig(model=str(folder)), EngineArgs(spec), cache).rescaling
+    if rescaling and rescaling.is_outage:
+        raise UnavailableError(f"{spec} cannot be compared with its original. {rescaling.detail}")

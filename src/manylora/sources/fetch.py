@@ -10,7 +10,7 @@ from manylora.errors import ConfigError, NotFoundError, SourceError
 from manylora.sources.cache import DiskCache
 from manylora.sources.hub import HubSpec, HubTree
 from manylora.sources.identity import MAX_BYTES, changed_while_read, check_size, file_sizes, stamp
-from manylora.sources.layout import adapter_files, check_model, find_adapter, model_files
+from manylora.sources.layout import MODEL_CARD, adapter_files, check_model, find_adapter, model_files
 from manylora.sources.s3 import S3Client, S3Tree, is_s3
 from manylora.sources.tree import LocalTree, Tree
 
@@ -40,7 +40,12 @@ def fetch_adapter(
 
 def download_model(tree: Tree, weights: bool) -> Path:
     check_model(tree)
-    return tree.fetch("", () if isinstance(tree, LocalTree) else model_files(tree, weights))
+    if isinstance(tree, LocalTree):
+        return tree.fetch("", ())
+    names = model_files(tree, weights)
+    if isinstance(tree, S3Tree):  # it is cached as a whole, so a new card would bring the weights again
+        names = [name for name in names if name != MODEL_CARD]
+    return tree.fetch("", names)
 
 
 def download_adapter(tree: Tree, folder: str, max_bytes: int) -> Path:

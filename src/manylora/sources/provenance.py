@@ -8,12 +8,12 @@ import yaml
 
 from manylora.errors import ConfigError
 from manylora.sources.layout import MODEL_CARD, quantization_config
-from manylora.sources.tree import LocalTree, unreadable
+from manylora.sources.tree import LocalTree, Tree
 
 _RECIPE = "recipe.yaml"
 _RESCALING_MODIFIER = re.compile(rb"(AWQ|SmoothQuant|LogarithmicEqualization|SpinQuant)Modifier")
 _MODELOPT_ALGORITHM = re.compile(r'"quant_algo": "(\w*(?:AWQ|_SQ|SMOOTHQUANT)\w*)"', re.IGNORECASE)
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---\s*$", re.DOTALL | re.MULTILINE)
+_FRONT_MATTER = re.compile(r"\s*---[ \t\r]*\n(.*?)^---\s*$", re.DOTALL | re.MULTILINE)
 
 
 def rescaling_evidence(folder: Path) -> str | None:
@@ -41,16 +41,13 @@ def _method(config: dict[str, object]) -> str:
     return str(config.get("quant_method")).lower()
 
 
-def card_original(folder: Path) -> str | None:
+def card_original(tree: Tree) -> str | None:
     """The one model that the card says this one was quantized from. Raises ConfigError if it cannot be read."""
-    path = folder / MODEL_CARD
-    if not path.is_file():
+    if MODEL_CARD not in tree.list("").files:
         return None
     try:
-        front_matter = _FRONT_MATTER.match(path.read_text(encoding="utf-8-sig"))
+        front_matter = _FRONT_MATTER.match(tree.read(MODEL_CARD).decode("utf-8-sig"))
         fields = yaml.safe_load(front_matter[1]) if front_matter else None
-    except OSError as error:
-        raise unreadable(error) from error
     except UnicodeError:
         raise ConfigError(f"Its model card, {MODEL_CARD}, is not UTF-8. Save it as that.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:

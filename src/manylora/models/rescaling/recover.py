@@ -15,6 +15,7 @@ from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -34,6 +35,7 @@ from manylora.sources.fetch import Fetcher
 from manylora.sources.tree import Tree
 
 _BLOCK = re.compile(r".*?\.\d+\.")
+_DEPTH_FIELDS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "layer_types")
 _THREADS = 4
 _PROBED_TOKENS = range(256, 320)
 """Common tokens, past the special ones, which any further training moves."""
@@ -52,7 +54,8 @@ def compare(config: EngineConfig, original: str, token: str | bool | None) -> Co
 
 
 def _compare(config: EngineConfig, name: str, tree: Tree) -> Comparison:
-    blueprint = build(replace(config, quantization=None, quantize_experts=False))
+    overrides = _without_depth(config.hf_overrides)
+    blueprint = build(replace(config, hf_overrides=overrides, quantization=None, quantize_experts=False))
     tensors = FileCheckpoint(Path(config.model), blueprint.model.rename)
     _, base = blueprint.survey(tensors)
     checkpoint = Checkpoint(tensors, blueprint.scheme)
@@ -76,6 +79,17 @@ def _compare(config: EngineConfig, name: str, tree: Tree) -> Comparison:
         return Comparison(original=name, mismatch=str(error), is_rescaled=is_rescaled)
     scales = Scales(inputs=_as_bytes(inputs), outputs=_as_bytes(outputs))
     return Comparison(original=name, scales=scales, is_rescaled=bool(inputs))
+
+
+def _without_depth(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The result is kept for every later start, so it must cover the layers that this one cuts off."""
+    kept = {}
+    for name, value in overrides.items():
+        if name == "text_config" and isinstance(value, Mapping):
+            kept[name] = _without_depth(value)
+        elif name not in _DEPTH_FIELDS:
+            kept[name] = value
+    return kept
 
 
 def _check_untouched(base: Base, checkpoint: Checkpoint, original: Original) -> None:
