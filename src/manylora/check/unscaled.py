@@ -9,14 +9,14 @@ from torch import Tensor
 from manylora.adapters.rescaled import SiteScales
 from manylora.adapters.sites import Site
 from manylora.check.case import Case
-from manylora.layers.stacks import halves
+from manylora.layers.stacks import MIXTRAL_NAMES, halves
 
 _SINGLE_EXPERT = re.compile(r"(.*)\.(\d+)\.(\w+)")
-_MIXTRAL_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_MIXTRAL_PARTS = {stored: part for part, stored in MIXTRAL_NAMES.items()}
 
 
 def remove_scales(case: Case, scales: SiteScales) -> None:
-    """`case.folder` is what `expand_base` wrote."""
+    """Rewrite the weights that `expand_base` put in `case.folder`, without the scales."""
     for path in case.folder.glob("*.safetensors"):
         tensors = {}
         for key, tensor in load_file(path).items():
@@ -48,7 +48,7 @@ def _unscaled(name: str, tensor: Tensor, case: Case, scales: SiteScales) -> Tens
 
 
 def _unscale_stack(site: Site, parameter: str, stack: Tensor, rows: slice, scales: SiteScales) -> None:
-    """In place, at those rows of each expert."""
+    """Take the scales out of those rows of each expert, in place."""
     if parameter == "weight" and site.transposed:
         stack = stack.mT
     upright = replace(site, transposed=False)

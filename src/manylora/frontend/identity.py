@@ -49,7 +49,10 @@ _PATH_SETTINGS = ("tokenizer", "chat_template", "generation_config")
 
 
 def describe_engine(engine: Frontend) -> dict[str, Any]:
-    """As plain JSON. Settings at their defaults are left out, so that a new one does not void older files."""
+    """Describe the base and the settings that decide its answers, as plain JSON.
+
+    Settings at their defaults are left out, so that a new one does not void older files.
+    """
     args = engine.args
     description: dict[str, Any] = {
         "base": base_fingerprint(engine.folder, weights=args.load_format != "dummy"),
@@ -69,7 +72,7 @@ def describe_engine(engine: Frontend) -> dict[str, Any]:
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """In words, or empty if there are none."""
+    """Say in words how two descriptions differ. The text is empty if they are equal."""
     found = []
     for name in sorted(before.keys() | now.keys()):
         if before.get(name) == now.get(name):
@@ -86,7 +89,7 @@ def _shown(description: Mapping[str, Any], name: str) -> str:
 
 
 def _content(setting: str) -> str:
-    """What a file or folder holds may change under one name."""
+    """Describe a file or folder by its contents, which may change under one name."""
     path = Path(os.path.expanduser(setting))
     if os.path.isfile(path):
         return f"a file with the hash {fingerprint_files(path.parent, [path.name])[:16]}"

@@ -21,7 +21,10 @@ logger = logging.getLogger(__name__)
 
 
 def with_rescaling(config: EngineConfig, args: EngineArgs, cache: DiskCache) -> EngineConfig:
-    """Raises only if --original-model is of no use. Otherwise the base starts, and adapters may be refused."""
+    """Add to the config how the base was rescaled, if it was.
+
+    Raises only if --original-model is of no use. Otherwise adapters may be refused later.
+    """
     if args.ignore_rescaling or config.load_format == "dummy":
         return config
     if args.original_model:

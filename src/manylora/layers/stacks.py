@@ -20,7 +20,7 @@ from manylora.layers.parallel import Width
 from manylora.layers.schemes import Module
 from manylora.layers.weights import read_matrix, share
 
-_MIXTRALS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 def read_stack(
@@ -73,8 +73,8 @@ def halves(site: Site) -> tuple[slice, slice]:
 def single(checkpoint: Checkpoint, site: Site, expert: int) -> Site:
     """The site of one expert's matrix, in a checkpoint that stores them one by one."""
     path, _, part = site.name.rpartition(".")
-    if checkpoint.has(f"{path}.{expert}.{_MIXTRALS[part]}.weight"):
-        part = _MIXTRALS[part]
+    if checkpoint.has(f"{path}.{expert}.{MIXTRAL_NAMES[part]}.weight"):
+        part = MIXTRAL_NAMES[part]
     return replace(site, name=f"{path}.{expert}.{part}", experts=0, transposed=False, bias=False)
 
 

@@ -25,7 +25,7 @@ class Comparison:
 
 
 def read_comparison(root: Path, fingerprint: str) -> Comparison | None:
-    """None if none was kept, or if it is damaged."""
+    """The comparison that was kept for a base. None if there is none, or if it is damaged."""
     try:
         return msgspec.msgpack.decode(_path(root, fingerprint).read_bytes(), type=Comparison)
     except (OSError, msgspec.DecodeError):

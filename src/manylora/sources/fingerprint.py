@@ -15,7 +15,7 @@ _MAX_HEADER_BYTES = 100 * 2**20
 
 
 def base_fingerprint(folder: Path, weights: bool = True) -> str:
-    """Covers the files that affect the output. It is stored in users' files, so it must not change."""
+    """Hash the files that affect the output. Users' files store it, so it must not change."""
     names = [name for name in model_files(LocalTree(folder), weights) if name != MODEL_CARD]
     return fingerprint_files(folder, names)
 

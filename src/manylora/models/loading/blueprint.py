@@ -103,7 +103,7 @@ def build(settings: EngineConfig) -> Blueprint:
 
 
 def _draft_modules(model: Model) -> list[str]:
-    """Those that predict further tokens for speculation, and so never change the output."""
+    """The modules that only draft tokens for speculation, and so never change the output."""
     first = getattr(model.config, "num_hidden_layers", 0)
     count = getattr(model.config, "num_nextn_predict_layers", None) or 0
     return ["mtp", *(f"{model.backbone}.layers.{first + index}" for index in range(count))]

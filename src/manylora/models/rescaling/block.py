@@ -45,7 +45,10 @@ class _Link(NamedTuple):
 
 
 class Block:
-    """`inputs` and `outputs` hold the scales by site, as [experts or 1, channels]. Raises MismatchError."""
+    """Recovers one block's scales, or raises MismatchError.
+
+    `inputs` and `outputs` hold them by site, as [experts or 1, channels].
+    """
 
     def __init__(self, sites: Sequence[Site], checkpoint: Checkpoint, original: Original) -> None:
         self._checkpoint = checkpoint

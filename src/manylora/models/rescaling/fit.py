@@ -20,7 +20,7 @@ class RowFit(NamedTuple):
 
 
 def fit_rows(rounded: Tensor, original: Tensor, columns: Tensor) -> RowFit:
-    """Columns whose scale is NaN take no part."""
+    """Find each row's scale by least squares. Columns whose scale is NaN take no part."""
     if columns.isnan().any():
         rounded = rounded * ~columns.isnan()
         columns = columns.nan_to_num(0.0)

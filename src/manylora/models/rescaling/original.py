@@ -10,14 +10,13 @@ from torch import Tensor
 
 from manylora.adapters.sites import Site
 from manylora.errors import SourceError
-from manylora.layers.stacks import halves
+from manylora.layers.stacks import MIXTRAL_NAMES, halves
 from manylora.sources.tree import Tree
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100 * 2**20
 _DTYPES = MappingProxyType({"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16})
-_MIXTRAL_NAMES = MappingProxyType({"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"})
 
 
 class MismatchError(Exception):
@@ -32,7 +31,7 @@ class _Stored(NamedTuple):
 
 
 class Original:
-    """`rename` gives each key's name in the served model."""
+    """Reads parts of the original's weights. `rename` gives each key's name in the served model."""
 
     def __init__(self, tree: Tree, rename: Callable[[str], str | None]) -> None:
         self._tree = tree
@@ -50,7 +49,7 @@ class Original:
         return self._rows(self._find(name, (width,)), 0, 1)[0]
 
     def embeddings(self, site: Site, start: int, stop: int) -> Tensor:
-        """The two may have been padded to different sizes."""
+        """Rows of an embedding, which the original may have padded to another size."""
         name = f"{site.name}.weight"
         rows = self._find(name).shape[0]
         stored = self._find(name, (max(rows, stop), site.outputs))
@@ -68,7 +67,7 @@ class Original:
 
     def _expert_matrix(self, site: Site, expert: int, start: int) -> Tensor:
         path, _, part = site.name.rpartition(".")
-        for spelling in part, _MIXTRAL_NAMES[part]:
+        for spelling in part, MIXTRAL_NAMES[part]:
             name = f"{path}.{expert}.{spelling}.weight"
             if name in self._tensors:
                 return self._rows(self._find(name, (site.outputs, site.inputs)), start, site.outputs)
@@ -99,7 +98,7 @@ class Original:
         return stored
 
     def _rows(self, stored: _Stored, start: int, stop: int) -> Tensor:
-        """In float32. All dimensions but the last count as rows."""
+        """Read rows in float32. All dimensions but the last count as rows."""
         dtype = _DTYPES[stored.dtype]
         row_bytes = stored.shape[-1] * dtype.itemsize
         data = self._read(stored.file, stored.start + start * row_bytes, (stop - start) * row_bytes)

@@ -24,7 +24,7 @@ def matrices(checkpoint: Checkpoint, site: Site) -> Iterator[Matrix]:
 
 
 def rows(matrix: Matrix, start: int, stop: int) -> Tensor:
-    """In float32."""
+    """The values of those rows, in float32."""
     if isinstance(matrix, Codes):
         return matrix.rows(torch.arange(start, stop)).values().float()
     return matrix[start:stop].float()
