@@ -41,7 +41,7 @@ def scales_to_fold(config: Mapping[str, Any], base: Base, findings: Findings) ->
     to_base = max(_match(name, own) for own in rescaling.names)
     if to_base == _Match.LAST_PART and not to_original:
         # A quantized copy is often kept in a folder with its original's name.
-        is_distinctive = sounds_rescaled or _extends_original(name, rescaling)
+        is_distinctive = sounds_rescaled or _is_copy_of_base(name, rescaling)
         if not is_distinctive:
             to_base = _Match.NONE
 
@@ -93,11 +93,14 @@ def _sounds_rescaled(name: str, served_format: str) -> bool:
     return is_same_format(hint, served_format)
 
 
-def _extends_original(name: str, rescaling: Rescaling) -> bool:
-    """Whether the name is a verified original's with something added, as Llama-small is."""
+def _is_copy_of_base(name: str, rescaling: Rescaling) -> bool:
+    """Whether a name that ends as the base's does is told apart from the verified original's."""
     if not rescaling.scales or not rescaling.original:
         return False
-    return _last_part(rescaling.original) in _last_part(name)
+    is_folder = name.startswith(("/", ".", "~")) and not _CACHED_REPOSITORY.search(name)
+    if is_folder:
+        return True
+    return _last_part(rescaling.original) in _last_part(name)  # as Llama is in Llama-small
 
 
 def _match(origin: str, known: str) -> _Match:
