@@ -196,6 +196,33 @@ def test_reasoning_can_be_hidden_or_turned_off(server):
     assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "reasoning_effort")
 
 
+def test_a_budget_closes_the_reasoning_in_each_api(server, claude):
+    cut = THOUGHTS[0][:2]
+    budget = {"thinking_token_budget": len(cut)}
+    assert chat(server, model="tuned", extra_body=budget).message.reasoning == cut
+    asked = {"model": "tuned", "input": QUESTION, "tools": [{"type": "function", **FUNCTION}], "max_output_tokens": 20}
+    assert server.client.responses.create(**asked, extra_body=budget).output[0].content[0].text == cut
+    thinking = {"type": "enabled", "budget_tokens": len(cut)}
+    tools = [{"name": "weather", "input_schema": SCHEMA}]
+    message = claude.messages.create(model="tuned", messages=ASKED, tools=tools, thinking=thinking, max_tokens=20)
+    assert message.content[0].thinking == cut
+    prompt = f"weather<s>u{QUESTION}</s><s>a<think>\n"
+    completion = server.client.completions.create(model="tuned", prompt=prompt, extra_body=budget)
+    assert completion.choices[0].text.startswith(f"{cut}</think>")
+
+
+def test_thinking_that_cannot_be_turned_off_is_closed_at_once(server):
+    opening = marker_tokenizer().convert_tokens_to_ids("<|channel|>")
+    asked = {"messages": ASKED, "max_tokens": 30, "thinking": {"type": "disabled"}, "logit_bias": {opening: 5}}
+    answer = server.post("/v1/messages", model="openai", **asked)
+    assert answer.status_code == 200 and "thinking" not in [block["type"] for block in answer.json()["content"]]
+
+
+def test_a_constraint_on_plain_text_starts_at_once(server):
+    asked = {"prompt": f"weather<s>u{QUESTION}</s><s>a", "guided_choice": ["yes"]}
+    assert server.post("/v1/completions", **asked).json()["choices"][0]["text"] == "yes"
+
+
 @pytest.mark.parametrize("name", CITIES)
 def test_constraints_start_after_the_reasoning(server, name):
     chosen = {"model": name, "extra_body": {"guided_choice": ["yes", "no"]}}

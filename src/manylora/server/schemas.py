@@ -154,6 +154,8 @@ class JsonSchema(Body):
 
 
 class ResponseFormat(Body):
+    lacking = {"schema": 'use {"type": "json_schema", "json_schema": {"schema": ...}}'}
+
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchema | None = None
     structures: list[Any] | None = None
@@ -232,7 +234,9 @@ class Generation(Inference, Sampled):
         "do_sample": "use temperature=0",
         "num_beams": "sample with `n`",
         "num_return_sequences": "use `n`",
-        **dict.fromkeys(("regex", "grammar", "ebnf", "json_schema", "format"), "use `structured_outputs`"),
+        **dict.fromkeys(
+            ("regex", "grammar", "ebnf", "json_schema", "format", "guided_decoding"), "use `structured_outputs`"
+        ),
         **dict.fromkeys(
             ("sampling_params", "generation_config", "parameters", "options"), "put its members in the body itself"
         ),

@@ -75,6 +75,7 @@ def codex(server, model, home, *settings):
         + f"""
         model = "{model}"
         model_provider = "manylora"
+        model_context_window = 131072
 
         [model_providers.manylora]
         name = "manylora"
@@ -93,6 +94,7 @@ def claude(server, model, home):
     servers = {"mcpServers": {"shop": {"command": sys.executable, "args": ["-P", mcp_shop.__file__]}}}
     arguments = ["-p", QUESTION, "--mcp-config", json.dumps(servers), "--allowedTools", PRICE]
     environment = {"ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_AUTH_TOKEN": "dummy", "ANTHROPIC_MODEL": model}
+    environment["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = "131072"
     return run("claude", arguments, home, **environment)
 
 
