@@ -26,11 +26,11 @@ WORD = re.compile(r"w\d{3}x")
 class Writer:
     """Writes a conversation as transformers takes it. Each text is a word that occurs once."""
 
-    def __init__(self, seed, api):
+    def __init__(self, seed, api, has_tools):
         self.random = random.Random(seed)
         self.api = api
         self.numbers = itertools.count()
-        self.has_tools = self.chance(0.6)
+        self.has_tools = has_tools
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -204,7 +204,7 @@ def check(tokenizer, name, seeds):
     source = TEMPLATES[name].read_text()
     outcomes = set()
     for seed, api in itertools.product(seeds, APIS):
-        writer = Writer(f"{name} {seed} {api}", api)
+        writer = Writer(f"{name} {seed} {api}", api, has_tools=seed % 3 > 0)
         messages = writer.messages()
         tools = writer.tools()
         try:

@@ -99,8 +99,8 @@ def test_the_sandbox_stops_a_runaway_template_and_carries_on(task, sandbox, temp
 async def test_after_a_loop_its_owner_gets_short_turns_but_no_long_one(task, sandbox, monkeypatch):
     quick, slow = sandbox._lanes
     monkeypatch.setattr("manylora.chat.sandbox._BAR", 1000)
-    monkeypatch.setattr(quick, "render", lambda given: "quick" if given.variables.get("easy") else None)
-    monkeypatch.setattr(slow, "render", lambda given: None if given.variables.get("loops") else "slow")
+    monkeypatch.setattr(quick, "render", lambda given, _: "quick" if given.variables.get("easy") else None)
+    monkeypatch.setattr(slow, "render", lambda given, _: None if given.variables.get("loops") else "slow")
     with pytest.raises(RequestError, match="more than 1 s"):
         await sandbox.render(task(chat_template_kwargs={"loops": True}), "hog")
     barred = asyncio.create_task(sandbox.render(task(), "hog"))
@@ -119,6 +119,13 @@ async def test_looping_templates_wait_for_one_another_and_others_do_not(task, sa
     assert sum(map(len, sandbox._lanes[0].turns._queues.values())) >= len(loops) - 6  # one turn each, at most
     for each in loops:
         each.cancel()
+
+
+async def test_a_long_chat_gets_more_time_up_to_a_limit(task, sandbox, monkeypatch):
+    quick, slow = sandbox._lanes
+    monkeypatch.setattr(quick, "render", lambda *_: None)
+    monkeypatch.setattr(slow, "render", lambda _, seconds: seconds)
+    assert [await sandbox.render(task(HELLO * count), "long") for count in (1, 400, 10_000)] == [1, 3, 4]
 
 
 def test_the_sandbox_restarts_after_its_process_hangs(task, sandbox):

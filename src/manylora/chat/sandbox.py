@@ -22,6 +22,9 @@ from manylora.turns import Turns
 
 CPU_SECONDS = 1.0
 """For each conversation, with the probes that it is the first to need."""
+_MESSAGES_PER_EXTRA_SECOND = 200
+_MOST_EXTRA_SECONDS = 3
+"""A chat may be rendered four times, and some published templates take time in the square of its length."""
 QUICK_SECONDS = 0.2
 _BAR = 4
 """Who has used up the limit waits this many times as long for another long turn: loops must not take a whole core."""
@@ -37,7 +40,7 @@ class TemplateSandbox:
     """
 
     def __init__(self, hang_timeout: float = EngineConfig.hang_timeout) -> None:
-        self._lanes = [_Lane(seconds, hang_timeout / 3) for seconds in (QUICK_SECONDS, CPU_SECONDS)]
+        self._lanes = [_Lane(hang_timeout / 3), _Lane(hang_timeout / 3)]
 
     def close(self) -> None:
         for lane in self._lanes:
@@ -45,35 +48,38 @@ class TemplateSandbox:
 
     async def render(self, task: RenderTask, owner: Hashable = None) -> str:
         quick, slow = self._lanes
+        extra = len(task.conversation.messages) // _MESSAGES_PER_EXTRA_SECOND
+        seconds = CPU_SECONDS + min(extra, _MOST_EXTRA_SECONDS)
 
         def last_try() -> str:
-            if (text := slow.render(task)) is None:
-                slow.turns.bar(owner, _BAR * CPU_SECONDS)
-                raise RequestError(f"The chat template ran for more than {CPU_SECONDS:g} s.", "messages")
+            text = slow.render(task, seconds)
+            if text is None:
+                slow.turns.bar(owner, _BAR * seconds)
+                raise RequestError(f"The chat template ran for more than {seconds:g} s.", "messages")
             return text
 
-        text = await quick.turns.run(owner, quick.render, task)
+        text = await quick.turns.run(owner, quick.render, task, QUICK_SECONDS)
         return await slow.turns.run(owner, last_try) if text is None else text
 
 
 class _Lane:
     """Its process starts on first use, and again after it has died or hung."""
 
-    def __init__(self, cpu_seconds: float, hang_timeout: float) -> None:
+    def __init__(self, hang_timeout: float) -> None:
         self.turns = Turns("manylora-templates", threads=1, each=1)
-        self._cpu_seconds, self._hang_timeout = cpu_seconds, hang_timeout
+        self._hang_timeout = hang_timeout
         self._worker: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._closed = False
 
-    def render(self, task: RenderTask) -> str | None:
+    def render(self, task: RenderTask, cpu_seconds: float) -> str | None:
         """None if the time ran out."""
         try:
             request = pickle.dumps(task)
         except Exception as error:
             raise RequestError(f"Messages, tools and variables must be plain data: {error}", "messages") from None
-        answer = self._exchange(request)
+        answer = self._exchange(request, cpu_seconds)
         if answer == -signal.SIGKILL and not self._closed:  # not by a limit of ours, so the template is not to blame
-            answer = self._exchange(request)
+            answer = self._exchange(request, cpu_seconds)
         if answer == -signal.SIGKILL:
             raise UnavailableError(f"The process that renders chat templates {describe_exit(answer)}. Retry.")
         if isinstance(answer, int) and answer != -signal.SIGVTALRM:
@@ -89,7 +95,7 @@ class _Lane:
             worker[0].kill()
             worker[0].wait()
 
-    def _exchange(self, request: bytes) -> Any:
+    def _exchange(self, request: bytes, cpu_seconds: float) -> Any:
         """The process's answer, or else its exit status."""
         if self._worker is None or self._worker[0].poll() is not None:
             self._stop()
@@ -97,7 +103,7 @@ class _Lane:
         process, connection = self._worker
         try:
             with killed_if_stalled(process, self._hang_timeout):
-                connection.send(self._cpu_seconds)
+                connection.send(cpu_seconds)
                 connection.send_bytes(request)
                 return connection.recv()
         except (EOFError, OSError):
