@@ -149,8 +149,11 @@ class Template:
     def _shows_call(self, content: Content, arguments: Any) -> bool:
         call = Message("assistant", content, calls=[Call("look", arguments, _ID)])
         text = self._try([self._sample("user"), call]) or ""
-        prints_content = str(content) in ("None", "[]") and text.count(str(content)) > self._plain.count(str(content))
-        return _ARGUMENTS["key"] in text and not prints_content
+        if _ARGUMENTS["key"] not in text:
+            return False
+        # Some templates print an absent text as Python does.
+        printed = str(content)
+        return not printed or text.count(printed) <= self._plain.count(printed)
 
     @functools.cached_property
     def _plain(self) -> str:
