@@ -218,6 +218,16 @@ def test_thinking_that_cannot_be_turned_off_is_closed_at_once(server):
     assert answer.status_code == 200 and "thinking" not in [block["type"] for block in answer.json()["content"]]
 
 
+def test_do_sample_overrules_a_greedy_default_and_a_temperature(server):
+    def texts(**fields):
+        evened = dict.fromkeys(marker_tokenizer().encode("abcdefgh"), 100)
+        answer = server.post("/v1/completions", prompt="zq", n=8, seed=1, logit_bias=evened, **fields)
+        return {choice["text"] for choice in answer.json()["choices"]}
+
+    assert len(texts()) == 1 < len(texts(do_sample=True))
+    assert texts(do_sample=False, temperature=1) == texts()
+
+
 def test_a_constraint_on_plain_text_starts_at_once(server):
     asked = {"prompt": f"weather<s>u{QUESTION}</s><s>a", "guided_choice": ["yes"]}
     assert server.post("/v1/completions", **asked).json()["choices"][0]["text"] == "yes"

@@ -58,7 +58,6 @@ def test_no_other_way_to_name_an_adapter_gets_the_base_model(kind):
     [
         ({"temprature": 0}, "`temperature`"),
         ({"topP": 0.5}, "`top_p`"),
-        ({"do_sample": False}, "temperature=0"),
         ({"enable_thinking": False}, "chat_template_kwargs"),
         ({"regex": "yes|no"}, "structured_outputs"),
         ({"sampling_params": {"max_tokens": 2}}, "in the body itself"),

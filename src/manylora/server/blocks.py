@@ -33,6 +33,7 @@ class Translated(Inference, Sampled):
     neutral = Generation.neutral
     synonyms = Generation.synonyms
 
+    do_sample: bool | None = None
     stream: bool = False
     chat_template_kwargs: Object = {}
     structured_outputs: Object | None = None

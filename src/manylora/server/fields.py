@@ -35,7 +35,6 @@ ADAPTER_FIELDS = {
 _ZERO_COUNTS: Mapping[str, tuple[Any, ...]] = {
     **dict.fromkeys(_SCALES, (1,)),
     **dict.fromkeys(("normalize", "softmax", "activation", "enable_thinking", "think"), ()),
-    "do_sample": (True,),
 }
 """Fields that do something when they are zero or false, with the values at which they do not."""
 

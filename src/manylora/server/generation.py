@@ -40,6 +40,10 @@ def sampling_params(
         defaults = model.sampling_defaults
     values = {"max_tokens": None, **defaults, **given, "structured_outputs": _constraint(body)}
     values |= {name: value for name, value in settled.items() if value is not None}
+    if body.do_sample is False:
+        values["temperature"] = 0.0
+    elif body.do_sample and body.temperature is None and not values.get("temperature"):
+        values["temperature"] = 1.0  # the model's default is greedy
     if limit := model.text.max_tokens_limit:
         values["max_tokens"] = limit if values["max_tokens"] is None else min(values["max_tokens"], limit)
     return SamplingParams(**values, output_kind=kind, skip_sampling_mask=True)

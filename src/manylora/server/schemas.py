@@ -231,7 +231,6 @@ class Generation(Inference, Sampled):
         "repetition_detection": "use a penalty or max_tokens",
         "logprob_token_ids": "ask for the top logprobs",
         "verbosity": "say it in the prompt",
-        "do_sample": "use temperature=0",
         "num_beams": "sample with `n`",
         "num_return_sequences": "use `n`",
         **dict.fromkeys(
@@ -251,6 +250,7 @@ class Generation(Inference, Sampled):
     }
     synonyms = _SAMPLING_SYNONYMS
 
+    do_sample: bool | None = None
     max_tokens: int | None = None
     echo: bool = False
     stream: bool = False
