@@ -8,6 +8,9 @@ from manylora.chat.replies.calls import CallReader
 from manylora.chat.replies.cursor import Cursor, CutOff, Reading, Write
 from manylora.chat.replies.formats import ToolFormat
 
+_MAX_REREADS = 8
+"""A model in a loop may open calls without end, and each would be read to the end of the reply."""
+
 
 class TrailingCalls:
     """Passes reasoning on, but holds calls back until other text shows that they were quoted."""
@@ -20,6 +23,8 @@ class TrailingCalls:
         self._held_from: int | None = None
         self._has_calls = False
         """All that is held is finished calls."""
+        self._rereads = 0
+        """How often an unfinished call was searched for a sound one that begins within it."""
         self._reading = self._read()
 
     def feed(self, text: str) -> None:
@@ -62,10 +67,12 @@ class TrailingCalls:
             if rest is not None:
                 break
             yield
-        if not reader.calls or reader.unfinished:
-            return False
-        cursor.at = fed - len(rest)
-        return True
+        is_sound = reader.calls > 0 and not reader.unfinished
+        if reader.unfinished:
+            self._rereads += 1
+        if is_sound or self._rereads > _MAX_REREADS:
+            cursor.at = max(cursor.at, fed - len(rest))
+        return is_sound
 
 
 def _ignore(text: str) -> None:
