@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from manylora.chat.replies.cursor import Cursor
 from manylora.chat.replies.parser import ReplyParser
 from tests.chat.test_replies import finished, parse, read, reply_format
 from tests.support.chat_formats import TEMPLATES, write_call, write_reply
@@ -59,11 +60,27 @@ def test_qwens_tags_when_some_are_missing(text, meant):
         "Write <parameter=code> here.",
         XML_FILE,
         f"As in:\n{QUOTED}\nOK",
+        "As in:\n" + '<tool_call>\n{"name": "a"}\n</tool_call>\n' * 2 + "OK",
     ],
 )
 def test_qwens_tags_within_a_value(value):
     meant = {"text": value, "times": 1}
     assert arguments_in("qwen3_xml", write_call("qwen3_xml", "say", meant)) == [meant]
+
+
+def test_a_limit_that_falls_after_a_quoted_tag_leaves_the_call_unfinished():
+    [(_, arguments)] = read(reply_format("qwen3_xml"), [f"{OPEN}<function>\n1\n</function>\n"], cut=True)[2]
+    assert finished(arguments) is None
+
+
+@pytest.mark.parametrize("prose", ["Done.", "\n\n**Done**", '\n1. I said "a".'])
+@pytest.mark.parametrize("name", ["mistral", "llama3_json"])
+def test_prose_may_follow_a_call_that_has_no_closing_tag(name, prose):
+    format = reply_format(name)
+    text = write_call(name, "say", {"text": "a"}) + prose
+    assert parse(format, text) == ("", prose.strip(), [("say", {"text": "a"})])
+    [(_, arguments)] = read(format, [text], cut=True)[2]
+    assert finished(arguments) is None
 
 
 def test_a_function_without_its_opening_tag():
@@ -93,6 +110,10 @@ def test_a_function_without_its_opening_tag():
         ('{"text": "a", "text": "b"}', None),
         ('{"text": "a" "times": 2}', None),
         ("{text:hello, world}", None),
+        ('{"text": undefined}', None),
+        ('{"text": a + b}', None),
+        ('{"text": "a", /* twice */ times: 2}', None),
+        ('{"text": "a", times: 2}', {"text": "a", "times": 2}),
         ("{times:2*3}", None),
         ("{times:1e999}", None),
         ('{text:<|"|>a,code:<|"|>}<|"|>}', None),
@@ -133,6 +154,22 @@ def test_calls_count_when_the_reply_ends_with_them_in_unclosed_reasoning(name):
     assert parse(format, calls + format.reasoning.close) == (calls, "", [])
     assert read(format, [calls], cut=True) == (calls, "", [])
     assert ReplyParser(format).feed(f"{quoted} more")[0].text == f"{quoted} more"
+
+
+def test_reasoning_that_opens_calls_without_end_is_read_in_linear_time(monkeypatch):
+    take = Cursor.take
+    steps = []
+
+    def counted(*args, **kwargs):
+        steps[-1] += 1
+        return take(*args, **kwargs)
+
+    monkeypatch.setattr(Cursor, "take", counted)
+    for repeats in 50, 200:
+        steps.append(0)
+        text = OPEN * repeats
+        assert parse(reply_format("qwen3_xml", opened=True), text) == (text.strip(), "", [])
+    assert steps[1] < 5 * steps[0]
 
 
 MARKUP = re.compile(r"""<\|"\|>|<[^<>\n]*>\n?|\[[A-Z_]+\]|[{}\[\]":]|,(?! y)""")

@@ -58,10 +58,11 @@ class CallReader:
         """The last call has been announced, and has not yet proved sound."""
         self._reading = self._read()
 
-    def feed(self, text: str, final: bool) -> str | None:
+    def feed(self, text: str, final: bool, cut: bool = False) -> str | None:
         """None until the calls are over; then the text that belongs to none of them."""
         self._cursor.text += text
         self._cursor.ended = final
+        self._cursor.is_cut = cut
         try:
             next(self._reading)
         except StopIteration:
@@ -127,9 +128,24 @@ class CallReader:
             is_over = yield from self._sees_end(after_line_break="\n" in space)
         except CutOff:
             return
-        if not is_over:
+        if not is_over and not (yield from self._sees_only_prose()):
             raise Malformed
         cursor.at = place
+
+    def _sees_only_prose(self) -> Reading[bool]:
+        """In a format with no closing tag, arguments that went on would have another brace."""
+        cursor = self._cursor
+        if self._format.close or (yield from cursor.sees(",", '"', "'")):
+            return False
+        place = cursor.at
+        stops = ("}", self.opening) if self._is_tagged else ("}",)
+        try:
+            yield from cursor.before(*stops)
+            return cursor.text[cursor.at - 1] != "}"
+        except CutOff:
+            return not cursor.is_cut
+        finally:
+            cursor.at = place
 
     def _sees_end(self, after_line_break: bool) -> Reading[bool]:
         cursor = self._cursor

@@ -24,6 +24,8 @@ class Cursor:
         self.text = text
         self.at = 0
         self.ended = False
+        self.is_cut = False
+        """A limit ended the text, so the model may have had more to say."""
 
     def wait(self) -> Reading[None]:
         if self.ended:

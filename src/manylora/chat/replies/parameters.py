@@ -71,6 +71,8 @@ class _Value:
         self._quoted_parameters = 0
         """How many `<parameter=KEY>` are open within it, as in a text about this format."""
         self._in_quoted_function = False
+        self._quoted_calls = 0
+        """How many `<tool_call>` are open within it."""
         self._elements = 0
         """How many `<parameter>` or `<parameter ...>` are open within it, as in an XML file."""
 
@@ -102,8 +104,12 @@ class _Value:
         elif (yield from cursor.take(FUNCTION_OPEN, after_space=False)):
             ends = False
             self._in_quoted_function |= starts_line
+        elif (yield from cursor.take(XML.open, after_space=False)):
+            ends = False
+            self._quoted_calls += 1
         elif (yield from cursor.take(XML.close, after_space=False)):
-            ends = starts_line and (yield from self._is_after_call())
+            ends = starts_line and not self._quoted_calls and (yield from self._is_after_call())
+            self._quoted_calls = max(self._quoted_calls - 1, 0)
         else:
             ends = False
             if (yield from cursor.take("<parameter", after_space=False)):
@@ -155,7 +161,7 @@ class _Value:
 
     def _is_after_call(self) -> Reading[bool]:
         if (yield from self._cursor.is_at_end()):
-            return True
+            return not self._cursor.is_cut
         return (yield from self._cursor.sees(XML.close, XML.open, FUNCTION_OPEN))
 
     def _check_unclosed(self, text: str) -> None:

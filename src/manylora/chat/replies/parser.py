@@ -168,7 +168,7 @@ class ReplyParser:
     def _read_call(self, reader: CallReader, text: str, final: bool) -> str | None:
         """The text after the call, if it has ended."""
         assert self._format.calls
-        rest = reader.feed(text, final)
+        rest = reader.feed(text, final, self._is_cut)
         if rest is None:
             return None
         if reader.unfinished and not self._passed_over:

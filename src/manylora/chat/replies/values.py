@@ -50,6 +50,8 @@ class ValueReader:
         self._write = write
         self._root = schema
         self.has_inner_object = False
+        self._quotes_keys = False
+        """The model writes JSON or Python, in which bare text is code or a comment."""
 
     def read(self) -> Reading[None]:
         yield from self._value(self._root, depth=0)
@@ -77,8 +79,13 @@ class ValueReader:
         yield from cursor.expect("{")
         self._write("{")
         while not (yield from cursor.take("}")):
+            is_quoted = yield from cursor.sees('"', "'")
             key = yield from read_key(cursor)
             if key in keys:
+                raise Malformed
+            if is_quoted:
+                self._quotes_keys = True
+            elif self._quotes_keys and not key.isidentifier():
                 raise Malformed
             separator = ", " if keys else ""
             self._write(f"{separator}{to_json(key)}: ")
@@ -110,6 +117,8 @@ class ValueReader:
         if _LITERAL.fullmatch(literal):
             from_json(literal)  # a number may be out of range
             self._write(literal)
+        elif self._quotes_keys:
+            raise Malformed
         elif word and types_of(schema, self._root) - {"null"} == {"string"}:
             self._write(to_json(word))
         else:
