@@ -13,7 +13,7 @@ from manylora.frontend.checks import check_task
 from manylora.frontend.outputs import CompletionOutput, Logprob, RequestOutput
 from manylora.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from manylora.frontend.target import Target
-from manylora.server.errors import error_body, status_of
+from manylora.server.errors import body_for
 from manylora.server.route import EventStream, identity_of, json_response
 from manylora.server.schemas import MAX_ALLOWED_TOKENS, MAX_ANSWER_LOGPROBS, MAX_SEQUENCES, Generation, Object, Sampled
 from manylora.server.service import answer_id, service_of
@@ -150,7 +150,7 @@ class Envelope(ABC):
 
     def failure(self, error: ManyloraError) -> Object:
         """The last chunk of a stream that breaks off."""
-        return error_body(status_of(error), str(error))
+        return body_for(error)
 
     def encode(self, chunks: Iterable[Object]) -> bytes:
         return b"".join([b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks])
