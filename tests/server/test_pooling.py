@@ -216,3 +216,12 @@ async def test_a_long_document_is_ranked_by_its_best_chunk(model):
         assert unread == pytest.approx([without], abs=1e-3)
         late, without = await scores([filler * 50 + answer, filler * 50], query=f"{QUERY} " * 90)
         assert late > without + margin / 5
+
+
+async def test_chunks_that_cannot_be_scored_are_refused(monkeypatch):
+    monkeypatch.setattr("manylora.frontend.chunks._MAX_CHUNKS", 3)
+    body = {"query": QUERY, "documents": ["The committee met on Tuesday. " * 100]}
+    async with in_process(RERANKER, {}) as http:
+        assert (await http.post("/v2/rerank", json=body)).status_code == 200
+        reply = await http.post("/v2/rerank", json=body | {"documents": body["documents"] * 2})
+        assert reply.status_code == 400 and "max_tokens_per_doc" in reply.text

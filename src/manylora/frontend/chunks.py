@@ -9,6 +9,8 @@ from manylora.text.prompts import TokenizeOptions
 from manylora.text.tokenizer import Tokenizer
 
 _MAX_CHARACTERS = 2**20
+_MAX_CHUNKS = 2**16
+"""No more would fit in the server's queue, however often the client tried."""
 _OVERLAP_TOKENS = 64
 """A sentence that one chunk cuts is whole in the next."""
 _SLACK_TOKENS = 4
@@ -67,6 +69,11 @@ async def chunk_documents(
         chunks.queries += [own_query] * len(texts)
         chunks.texts += texts
         chunks.documents += [index] * len(texts)
+        if len(chunks.texts) > _MAX_CHUNKS:
+            raise RequestError(
+                f"The documents make more than {_MAX_CHUNKS:,} chunks; send fewer, or lower max_tokens_per_doc.",
+                "documents",
+            )
     return chunks
 
 
