@@ -84,3 +84,25 @@ def test_nested_objects_and_loads_are_checked_too():
     assert "json_schema" in refusal(schemas.ChatRequest, chat | {"response_format": format})
     assert "`pinned`" in refusal(schemas.LoadRequest, {"lora_name": "a", "lora_path": "a", "pined": True})
     assert "unknown fields" in refusal(schemas.ChatRequest, chat | {f"x{n}": n for n in range(400)})
+
+
+def test_what_coding_agents_send_unasked_is_taken():
+    assert ResponsesRequest.model_validate({"input": "Hello", "text": {"verbosity": "low"}}).input == "Hello"
+    assert MessagesRequest.model_validate({"messages": HELLO, "speed": "fast"}).seed is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "module", "name"),
+    [
+        (schemas.ChatRequest, "openai.types.chat.completion_create_params", "CompletionCreateParamsBase"),
+        (schemas.CompletionRequest, "openai.types.completion_create_params", "CompletionCreateParamsBase"),
+        (schemas.EmbeddingRequest, "openai.types.embedding_create_params", "EmbeddingCreateParams"),
+        (ResponsesRequest, "openai.types.responses.response_create_params", "ResponseCreateParamsBase"),
+        (MessagesRequest, "anthropic.types.beta.message_create_params", "MessageCreateParamsBase"),
+    ],
+)
+def test_no_field_of_an_sdk_is_taken_for_a_misspelling(kind, module, name):
+    fields = getattr(pytest.importorskip(module), name).__annotations__
+    others = fields.keys() - kind.model_fields.keys() - kind.lacking.keys() - kind.synonyms.keys()
+    assert others
+    assert kind.model_validate(BODIES[kind] | dict.fromkeys(others, "a")) == kind.model_validate(BODIES[kind])

@@ -57,6 +57,8 @@ class MessagesRequest(Translated):
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: Object | None = None
+    speed: Name | None = None
+    """Anthropic's fast mode, which changes no answer. It is no misspelling of `seed`."""
 
 
 def signature_of(thinking: str) -> str:

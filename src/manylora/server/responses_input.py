@@ -22,10 +22,9 @@ class Reasoning(Body):
 
 
 class TextOptions(Body):
-    lacking = {"verbosity": "say it in the prompt"}
-    neutral = {"verbosity": "medium"}
-
     format: Object = {"type": "text"}
+    verbosity: Name | None = None
+    """A hint that no template reads. Codex sends it unasked, so it cannot be refused."""
 
 
 class ResponsesRequest(Translated):

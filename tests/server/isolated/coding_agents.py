@@ -150,6 +150,5 @@ def test_codex_with_a_custom_tool_and_a_search_for_tools(server, script, check_l
         ("+bolts", write_reply("qwen3_xml", "Load it.", "", [("tool_search", {"query": "price"})])),
         *price_steps("qwen3_xml", mcp_shop.ITEM),
     )
-    settings = ('model_verbosity = "medium"', 'sandbox_mode = "workspace-write"')
-    check_loop(codex(server, KNOWN_TO_CODEX, tmp_path, *settings), turns=5)
+    check_loop(codex(server, KNOWN_TO_CODEX, tmp_path, 'sandbox_mode = "workspace-write"'), turns=5)
     assert (tmp_path / "note.txt").read_text() == "bolts\n"
