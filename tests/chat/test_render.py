@@ -69,7 +69,7 @@ def test_openai_messages_take_the_shape_that_the_template_reads(task):
         ({"chat_template": "./template.jinja"}, "holds no Jinja"),
         ({"messages": ["hello"]}, "with a role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]}, "not JSON"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"function": "f"}]}]}, "with a function"),
         ({"continue_final_message": True}, "add_generation_prompt"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "cannot set chat_template"),
         ({"chat_template": "{{ raise_exception('roles must alternate') }}"}, "roles must alternate"),

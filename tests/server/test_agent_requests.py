@@ -130,6 +130,16 @@ def test_a_cut_off_call_can_be_sent_back(server, script):
     assert '{"item": "bo' in script.prompts()[-1]
 
 
+def test_a_cut_off_call_can_be_sent_back_in_a_chat(server, script):
+    says(script)
+    call = {"id": "a", "type": "function", "function": {"name": "price", "arguments": '{"item": "nu'}}
+    result = {"role": "tool", "tool_call_id": "a", "content": "That was no JSON."}
+    messages = [*ASKED, {"role": "assistant", "tool_calls": [call]}, result]
+    answer = server.client.chat.completions.create(model="base", messages=messages)
+    assert answer.choices[0].message.content == "Yes."
+    assert '{"item": "nu' in script.prompts()[-1]
+
+
 def test_a_tool_keeps_all_its_members_in_their_order(server):
     tool = {"function": {"return": {"type": "integer"}, "parameters": SCHEMA, "name": "price"}, "type": "function"}
     tokens = server.post("/tokenize", messages=ASKED, tools=[tool]).json()["tokens"]

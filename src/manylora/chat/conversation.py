@@ -13,6 +13,9 @@ Object = dict[str, Any]
 Content = str | list[Object] | None
 """A string, or text parts in the form {"type": "text", "text": ...}."""
 
+INVALID_JSON = "invalid_json"
+"""The one argument of a past call whose own arguments cannot be read."""
+
 _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 _READ_KEYS = ("role", "content", "tool_calls", "tool_call_id", *_REASONING_KEYS)
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
@@ -130,6 +133,14 @@ def read_part(part: Any, param: str = "messages") -> Object:
     raise RequestError(f"Only text is supported, but a {kind!r:.50} part has no text.", param)
 
 
+def read_arguments(text: str) -> Any:
+    """An agent keeps a call that was cut off in its history, and could not go on if that were refused."""
+    try:
+        return json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        return {INVALID_JSON: text}
+
+
 def _read_message(message: Any, origin: str) -> Message:
     if hasattr(message, "model_dump"):
         message = message.model_dump()
@@ -158,15 +169,10 @@ def _read_call(call: Any, origin: str) -> Call:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping):
         raise RequestError(f"Each tool call of {origin} must be an object with a function.", "messages")
-    name = function.get("name", "")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            problem = f"The arguments of the call of {name!r:.100} in {origin} are not JSON."
-            raise RequestError(problem, "messages") from None
-    return Call(name, arguments, _read_id(call.get("id"), origin), call)
+        arguments = read_arguments(arguments)
+    return Call(function.get("name", ""), arguments, _read_id(call.get("id"), origin), call)
 
 
 def _read_id(call_id: Any, origin: str) -> Any:

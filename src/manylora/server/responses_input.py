@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from manylora.chat.conversation import Call, Conversation, Message, joined, read_content
+from manylora.chat.conversation import INVALID_JSON, Call, Conversation, Message, joined, read_arguments, read_content
 from manylora.errors import RequestError
 from manylora.server.blocks import Translated, member
 from manylora.server.responses_tools import CUSTOM_INPUT, SEARCH, Toolbox, flat_name
@@ -125,9 +125,7 @@ def _call(item: Object) -> Call:
     if item["type"] == "custom_tool_call":
         return Call(name, {CUSTOM_INPUT: member(item, "input", str, "input")}, call_id)
     text = member(item, "arguments", str, "input")
-    try:
-        arguments = json.loads(text or "{}")
-    except (ValueError, RecursionError):
-        arguments = None
-    # An agent keeps a call that was cut off in its history, and could never go on if that were refused.
-    return Call(name, arguments if isinstance(arguments, dict) else {"invalid_json": text}, call_id)
+    arguments = read_arguments(text)
+    if not isinstance(arguments, dict):
+        arguments = {INVALID_JSON: text}
+    return Call(name, arguments, call_id)
