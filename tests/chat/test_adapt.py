@@ -55,6 +55,22 @@ def test_results_stand_in_the_order_of_their_calls(prompt, name):
     assert ordered.index("90 cents") < ordered.index("70 left")
 
 
+@pytest.mark.parametrize("name", ["qwen3", "gptoss"])
+@pytest.mark.parametrize(
+    ("names", "ids"),
+    [
+        (["price", "stock"], [None, "stock"]),
+        (["price", "stock"], ["other", "stock"]),
+        (["price", "stock", "price"], ["price", "stock", "price"]),
+    ],
+)
+def test_a_result_whose_id_does_not_tell_its_call_keeps_its_position(prompt, name, names, ids):
+    results = [result(call_id, f"Result {number}.") for number, call_id in enumerate(ids)]
+    text = prompt(name, ASK, called(*names), *results)
+    places = [text.index(each["content"]) for each in results]
+    assert places == sorted(places)
+
+
 def test_gpt_oss_gets_each_call_with_its_own_result(prompt):
     apart = prompt("gptoss", ASK, called("price"), PRICE, called("stock"), STOCK)
     assert prompt("gptoss", ASK, called("price", "stock"), PRICE, STOCK) == apart

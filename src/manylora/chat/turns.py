@@ -3,7 +3,7 @@
 No rule drops a text, a call or a result, and each applies only if the template's probes ask for it.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -16,16 +16,25 @@ _INSTRUCTING = ("system", "developer")
 
 
 def results_in_order(messages: Sequence[Message]) -> list[Message]:
-    """Each result follows the turn that holds its call, in the order of that turn's calls."""
+    """Each result follows the turn that holds its call, in the order of that turn's calls.
+
+    A result whose id names no call, or several, keeps its position.
+    """
     places: dict[Any, tuple[int, int]] = {}
     keys = []
+    turn = 0
     for index, message in enumerate(messages):
-        key = (index, 0)
-        if message.role == "tool" and message.call_id is not None:
-            key = places.get(message.call_id, key)
-        keys.append(key)
+        if message.role == "tool":
+            keys.append(places.get(message.call_id, (turn, index - turn)))
+            continue
+        turn = index
+        keys.append((turn, 0))
+        counts = Counter(call.id for call in message.calls)
         for number, call in enumerate(message.calls, 1):
-            places[call.id] = (index, number)
+            if call.id is not None and counts[call.id] == 1:
+                places[call.id] = (turn, number)
+            else:
+                places.pop(call.id, None)
     order = sorted(range(len(messages)), key=keys.__getitem__)
     return [messages[index] for index in order]
 
