@@ -117,6 +117,14 @@ def test_turns_are_joined_and_placed(prompt, name, sent, same_as):
     assert prompt(name, *sent) == prompt(name, *same_as)
 
 
+@pytest.mark.parametrize("name", ["mistral_v2", "mistral_medium_3_5", "smolvlm", "llava_next"])
+def test_an_empty_reply_is_continued_and_not_the_message_before_it(prompt, name):
+    options = {"continue_final_message": True, "add_generation_prompt": False}
+    begun = prompt(name, ASK, ASK, said("assistant", "Well"), **options)
+    empty = prompt(name, ASK, ASK, said("assistant", ""), **options)
+    assert empty.rstrip() == begun.removesuffix("Well").rstrip()
+
+
 def test_a_string_stays_one_where_only_other_roles_have_their_parts_walked(prompt):
     parts = [{"type": "text", "text": "90"}, {"type": "text", "text": "cents"}]
     for content, shown in ("90 cents", "90 cents"), (parts, "90\ncents"):

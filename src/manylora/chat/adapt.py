@@ -31,8 +31,13 @@ _PLACES = {
 """Where each kind of message is tried: the turns of a probe, and its position among them."""
 
 
-def adapt(conversation: Conversation, template: Template, content_format: str) -> Iterator[Conversation]:
-    """The forms to try: the turns as they were sent, and then rearranged, if any rule applies."""
+def adapt(
+    conversation: Conversation, template: Template, content_format: str, *, continues: bool
+) -> Iterator[Conversation]:
+    """The forms to try: the turns as they were sent, and then rearranged, if any rule applies.
+
+    `continues` says that the model goes on with the last message.
+    """
     if content_format == "inferred":
         content_format = "openai" if _LOOPS_OVER_CONTENT.search(template.source) else "string"
     tools = [_tool(tool, template) for tool in conversation.tools]
@@ -44,7 +49,7 @@ def adapt(conversation: Conversation, template: Template, content_format: str) -
         messages = ordered
     yield Conversation(_spelt(messages, template, content_format), tools)
 
-    turns = rearranged(ordered, template)
+    turns = rearranged(ordered, template, continues)
     if turns != messages:
         yield Conversation(_spelt(turns, template, content_format), tools)
 
@@ -102,7 +107,7 @@ def _content(message: Message, index: int, template: Template, content_format: s
         forms = template.empty_contents
         return content if content in forms else next(iter(forms), "")
     if not content:
-        return ""
+        return [text_part("")] if template.needs_parts else ""
 
     place = message.role
     if message.calls:

@@ -69,7 +69,8 @@ def render(task: RenderTask) -> str:
     template = template_for(task.template)
     effort = variables_for_effort(task.effort, template) if task.effort else {}
     variables = {**task.defaults, **effort, **task.variables}
-    for conversation in adapt(task.conversation, template, task.content_format):
+    continues = bool(variables.get("continue_final_message"))
+    for conversation in adapt(task.conversation, template, task.content_format, continues=continues):
         try:
             text = template.render(conversation, variables)
         except TemplateFailure as error:

@@ -39,9 +39,9 @@ def results_in_order(messages: Sequence[Message]) -> list[Message]:
     return [messages[index] for index in order]
 
 
-def rearranged(messages: list[Message], template: Template) -> list[Message]:
+def rearranged(messages: list[Message], template: Template, continues: bool) -> list[Message]:
+    messages = _without_empty_turns(messages, template, continues)
     for rule in (
-        _without_empty_turns,
         _place_first_instructions,
         _place_late_instructions,
         _join_user_to_result,
@@ -55,9 +55,11 @@ def rearranged(messages: list[Message], template: Template) -> list[Message]:
     return messages
 
 
-def _without_empty_turns(messages: list[Message], template: Template) -> list[Message]:
-    """A reply that was cut off in its reasoning comes back with no text."""
-    kept = [each for each in messages if each.role != "assistant" or each.text or each.calls]
+def _without_empty_turns(messages: list[Message], template: Template, continues: bool) -> list[Message]:
+    """A reply that was cut off in its reasoning comes back with no text. One to continue stays."""
+    end = len(messages) - 1 if continues else len(messages)
+    kept = [each for each in messages[:end] if each.role != "assistant" or each.text or each.calls]
+    kept += messages[end:]
     if not kept or len(kept) == len(messages) or template.takes("user", "empty", "user"):
         return messages
     return kept
