@@ -122,6 +122,16 @@ def test_namespaces_and_custom_tools_go_there_and_back(server, script, stream):
     assert server.log().count("hosted tool web_search") == 1
 
 
+def test_a_small_request_cannot_repeat_a_large_part_of_itself(server):
+    tools = [{"name": "price", "description": "In cents. " * 100, "defer_loading": True}, {"name": "find"}]
+    messages = [{"role": "user", "content": [{"type": "tool_reference", "tool_name": "price"}] * 50}]
+    counted = server.post("/v1/messages/count_tokens", tools=tools, messages=messages)
+    assert 1000 < counted.json()["input_tokens"] < 5000
+    namespace = {"type": "namespace", "name": "n" * 1000, "tools": [{"type": "function", "name": "f"}] * 50}
+    refused = server.post("/v1/responses", input="Hello", tools=[namespace])
+    assert refused.status_code == 400 and "namespace's name" in refused.text
+
+
 def test_a_cut_off_call_can_be_sent_back(server, script):
     says(script)
     call = {"type": "function_call", "call_id": "a", "name": "price", "arguments": '{"item": "bo'}

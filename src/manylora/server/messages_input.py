@@ -61,6 +61,22 @@ class MessagesRequest(Translated):
     """Anthropic's fast mode, which changes no answer. It is no misspelling of `seed`."""
 
 
+class _References:
+    """The text of each `tool_reference`. A definition is shown once, however often it is named."""
+
+    def __init__(self, tools: Mapping[str, Object]) -> None:
+        self._tools = tools
+        self._shown: set[str] = set()
+
+    def text(self, name: str) -> str:
+        if name not in self._tools:  # its MCP server may have gone since
+            return f"The tool {name} is no longer available."
+        if name in self._shown:
+            return f"The tool {name} is defined above.\n"
+        self._shown.add(name)
+        return json.dumps(self._tools[name], ensure_ascii=False) + "\n"
+
+
 def signature_of(thinking: str) -> str:
     """Carries omitted thinking to the next turn, since clients send a signature back. It is no secret."""
     return _SIGNED + base64.b64encode(thinking.encode()).decode()
@@ -68,9 +84,10 @@ def signature_of(thinking: str) -> str:
 
 def translate(body: MessagesRequest) -> tuple[ChatSettings, Conversation]:
     tools = _tools(body)
+    references = _References(tools)
     messages = list(_system(body.system))
     for index, message in enumerate(body.messages):
-        messages += _messages(message, f"message {index}", tools)
+        messages += _messages(message, f"message {index}", references)
 
     thinking = body.thinking
     is_off = thinking is not None and thinking.type == "disabled"
@@ -141,7 +158,7 @@ def _without_billing(text: str) -> str:
     return text.partition("\n")[2] if text.startswith(_BILLING) else text
 
 
-def _messages(message: Object, origin: str, tools: Mapping[str, Object]) -> Iterator[Message]:
+def _messages(message: Object, origin: str, references: _References) -> Iterator[Message]:
     """Each tool's result is a message of its own in a conversation."""
     role = member(message, "role", str, "messages")
     content = member(message, "content", str | list, "messages")
@@ -164,9 +181,9 @@ def _messages(message: Object, origin: str, tools: Mapping[str, Object]) -> Iter
                 calls.append(Call(name, member(block, "input", dict, "messages"), call_id))
             case "tool_result":
                 call_id = member(block, "tool_use_id", str, "messages")
-                results.append(Message("tool", _result(block, tools), call_id=call_id, origin=origin))
+                results.append(Message("tool", _result(block, references), call_id=call_id, origin=origin))
             case _:
-                parts.append(_part(block, tools))
+                parts.append(_part(block, references))
     yield from results
     if parts or thoughts or calls or not results:
         yield Message(role, parts or "", "\n".join(filter(None, thoughts)), calls, origin=origin)
@@ -184,19 +201,16 @@ def _thought(block: Object) -> str:
         raise RequestError(problem, "messages") from None
 
 
-def _result(block: Object, tools: Mapping[str, Object]) -> Content:
+def _result(block: Object, references: _References) -> Content:
     content = block.get("content") or ""
     prefix = "Error: " if block.get("is_error") else ""
     if isinstance(content, str):
         return prefix + content
-    parts = [_part(part, tools) for part in (content if isinstance(content, list) else [content])]
+    parts = [_part(part, references) for part in (content if isinstance(content, list) else [content])]
     return [text_part(prefix + parts[0]["text"]), *parts[1:]]
 
 
-def _part(block: Any, tools: Mapping[str, Object]) -> Object:
+def _part(block: Any, references: _References) -> Object:
     if not isinstance(block, dict) or block.get("type") != "tool_reference":
         return text_part(read_part(block)["text"])
-    name = member(block, "tool_name", str, "messages")
-    if name not in tools:  # its MCP server may have gone since
-        return text_part(f"The tool {name} is no longer available.")
-    return text_part(json.dumps(tools[name], ensure_ascii=False) + "\n")
+    return text_part(references.text(member(block, "tool_name", str, "messages")))

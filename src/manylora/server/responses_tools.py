@@ -12,6 +12,7 @@ CUSTOM_INPUT = "input"
 """The one argument of the function that stands for a custom tool."""
 SEARCH = "tool_search"
 
+_MAX_NAMESPACE_LENGTH = 256
 _NOT_FOR_THE_MODEL = ("type", "format", "execution", "defer_loading")
 
 
@@ -40,6 +41,10 @@ class Toolbox:
                 definitions += self._add_one(tool, None, None)
                 continue
             namespace = member(tool, "name", str, "tools")
+            if len(namespace) > _MAX_NAMESPACE_LENGTH:  # each of its tools repeats it
+                raise RequestError(
+                    f"A namespace's name has over {_MAX_NAMESPACE_LENGTH} characters; shorten it.", "tools"
+                )
             about = tool.get("description")
             for inner in member(tool, "tools", list, "tools"):
                 definitions += self._add_one(inner, namespace, about)
