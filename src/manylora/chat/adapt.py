@@ -60,7 +60,8 @@ def variables_for_effort(effort: str, template: Template) -> Object:
         return {"enable_thinking": False, "thinking": False}
     if effort in EFFORTS:
         level = EFFORTS.index(effort)
-        nearest = sorted(EFFORTS, key=lambda other: abs(EFFORTS.index(other) - level - 0.1))  # a tie goes up
+        highest_first = reversed(EFFORTS)  # the sort is stable, so a tie goes to the higher
+        nearest = sorted(highest_first, key=lambda other: abs(EFFORTS.index(other) - level))
         effort = next(filter(template.takes_effort, nearest), effort)
     return effort_variables(effort)
 
@@ -102,7 +103,9 @@ def _content(message: Message, index: int, template: Template, content_format: s
     if content_format == "string":
         return message.text
     if content_format == "openai":
-        return [text_part(content)] if isinstance(content, str) else content or []
+        if isinstance(content, str):
+            return [text_part(content)]
+        return content or []
     if message.calls and not message.text:
         forms = template.empty_contents
         return content if content in forms else next(iter(forms), "")

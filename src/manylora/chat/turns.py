@@ -83,7 +83,7 @@ def _place_first_instructions(messages: list[Message], template: Template) -> li
 
 
 def _place_late_instructions(messages: list[Message], template: Template) -> list[Message]:
-    """They stay where they are, so that earlier turns stay in the prefix cache."""
+    """Late instructions stay where they are, so that earlier turns stay in the prefix cache."""
     count = _count_opening(messages)
     groups = [[message] for message in messages[:count]]
     is_open = False  # the last group is instructions that the user's next message joins
@@ -171,7 +171,7 @@ def _place_text_of_calls(messages: list[Message], template: Template) -> list[Me
 
 
 def _one_text_a_round(messages: list[Message]) -> Iterator[Message]:
-    """For a template that takes one text of the assistant between two turns of the user."""
+    """Join the assistant's texts between two turns of the user, where a template takes only one."""
     for _, group in groupby(messages, lambda message: message.role in ("assistant", "tool")):
         run = list(group)
         text = paragraphs(message.text for message in run if message.role == "assistant")

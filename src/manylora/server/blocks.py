@@ -57,7 +57,8 @@ class Translated(Inference, Sampled):
 
 def member(holder: Any, key: str, kind: Any, param: str) -> Any:
     """A member that an object within a request must have."""
-    if not isinstance(holder, dict) or not isinstance(value := holder.get(key), kind):
+    value = holder.get(key) if isinstance(holder, dict) else None
+    if not isinstance(value, kind):
         raise RequestError(f"An item of {param} lacks `{key}`, or has it in a wrong type.", param)
     return value
 
@@ -72,11 +73,11 @@ class Block:
 
     @property
     def text(self) -> str:
-        """A call's is its arguments."""
+        """The block's text, which for a call is its arguments."""
         return "".join(self.parts)
 
     def arguments(self) -> Object | None:
-        """None if the call was cut off."""
+        """A call's parsed arguments, or None if it was cut off."""
         try:
             return json.loads(self.text)
         except (ValueError, RecursionError):
@@ -112,15 +113,19 @@ class BlockAnswer(Envelope):
     def _read(self, completion: CompletionOutput) -> Iterator[Object]:
         blocks = self._blocks
         for kind, text in self._reader.read(completion):
-            if kind == "call" or (kind != "arguments" and not (blocks and blocks[-1].kind == kind)):
-                if blocks:
-                    yield from self.close(blocks[-1])
-                call = (text, self._chat.new_call_id()) if kind == "call" else ("", "")
-                blocks.append(Block(kind, len(blocks), *call))
-                yield from self.open(blocks[-1])
-            if kind != "call":
-                blocks[-1].parts.append(text)
-                yield from self.delta(blocks[-1], text)
+            if kind == "call":
+                yield from self._start(Block(kind, len(blocks), text, self._chat.new_call_id()))
+                continue
+            if kind != "arguments" and (not blocks or blocks[-1].kind != kind):
+                yield from self._start(Block(kind, len(blocks)))
+            blocks[-1].parts.append(text)
+            yield from self.delta(blocks[-1], text)
+
+    def _start(self, block: Block) -> Iterator[Object]:
+        if self._blocks:
+            yield from self.close(self._blocks[-1])
+        self._blocks.append(block)
+        yield from self.open(block)
 
     def last_chunks(self) -> list[Object]:
         return [*(self.close(self._blocks[-1]) if self._blocks else ()), *self.end()]

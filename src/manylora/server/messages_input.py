@@ -143,7 +143,7 @@ def _deferred(body: MessagesRequest) -> set[str]:
 
 
 def _system(system: str | list[Object]) -> Iterator[Message]:
-    """Claude Code opens it with billing data, which changes, and would defeat the prefix cache."""
+    """The system prompt without Claude Code's billing line, which would defeat the prefix cache."""
     content = read_content(system, "system")
     if isinstance(content, list):
         texts = [_without_billing(part["text"]) for part in content]

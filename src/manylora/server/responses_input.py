@@ -90,8 +90,10 @@ def _continues(turn: Sequence[Message], item: Message) -> bool:
     last = turn[-1]
     if not last.role == item.role == "assistant":
         return False
-    is_second_answer = bool(item.text and last.text) and len(turn) <= 2 and not turn[0].calls
-    return not is_second_answer and not (item.reasoning and last.text)
+    if not last.text:
+        return True
+    is_second_answer = bool(item.text) and len(turn) <= 2 and not turn[0].calls
+    return not (is_second_answer or item.reasoning)
 
 
 def _message(item: Object, origin: str, toolbox: Toolbox) -> Message:
