@@ -77,10 +77,10 @@ class FakeChannel:
 
 
 def server(engine_connection, report):
-    from manylora.server.listener import Listener
-    from manylora.server.replica import run
-    from manylora.server.settings import HttpSettings
-    from manylora.settings.args import AsyncEngineArgs
+    from manylora.config.args import AsyncEngineArgs
+    from manylora.http.listener import Listener
+    from manylora.http.settings import HttpSettings
+    from manylora.server.lifecycle import run
 
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})

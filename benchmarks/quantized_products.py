@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import torch
 
-from manylora.kernels.cuda import fp8, packed
+from manylora.kernels.cuda.quantized import fp8, packed
 from manylora.kernels.cuda.tiling import Tiling
 from manylora.kernels.cuda.workspace import read_card
 from manylora.kernels.formats import Dense

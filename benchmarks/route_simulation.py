@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from manylora.placement import Placement
+from manylora.placement.policy import Placement
 from manylora.protocol import Adapter, AdapterRef, Request, Sampling
 from manylora.router.settings import FleetSettings
 from manylora.scheduler.plan import Evict, Pool, Upload

@@ -19,7 +19,7 @@ import torch
 from manylora import LLM, LoRARequest, SamplingParams
 from manylora.bench.subject import open_subject, write_adapters
 from manylora.bench.workloads import AdapterId
-from manylora.config import PAGE_TOKENS, EngineConfig
+from manylora.config.engine import PAGE_TOKENS, EngineConfig
 
 GIB = 2**30
 CARD = 22 * GIB

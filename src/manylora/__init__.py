@@ -3,7 +3,7 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-from manylora.compat import VllmPaths, find
+from manylora.api.compat import VllmPaths, find
 from manylora.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from manylora.api.inputs import TextPrompt, TokensPrompt
     from manylora.api.llm import LLM
     from manylora.api.llm_engine import LLMEngine
+    from manylora.config.architectures import ModelRegistry
+    from manylora.config.args import AsyncEngineArgs, EngineArgs
     from manylora.errors import (
         AdapterError,
         ConfigError,
@@ -31,8 +33,6 @@ if TYPE_CHECKING:
         SamplingParams,
         StructuredOutputsParams,
     )
-    from manylora.registry import ModelRegistry
-    from manylora.settings.args import AsyncEngineArgs, EngineArgs
 
 __all__ = [
     "LLM",

@@ -15,7 +15,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BertTokenizer, GPT2Tokenizer
 
 from manylora import LLM, LoRARequest, SamplingParams
-from manylora.adapters import load_adapter, patterns, settings
+from manylora.adapters import load_adapter
+from manylora.adapters.config import patterns, settings
 from manylora.errors import AdapterError
 from tests.support import families
 from tests.support.adapter_kinds import (

@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, BertConf
 from manylora import LLM, AsyncEngineArgs, AsyncLLM, LoRARequest, PoolingParams, RequestError
 from manylora.engine.thread import ThreadChannel
 from manylora.errors import NotFoundError
-from manylora.runner.cpu import CpuBackend
+from manylora.runner.backends.cpu import CpuBackend
 from manylora.runner.runner import Runner
 from tests.support.tiny import reference_model, save_adapter
 

@@ -11,8 +11,9 @@ import pytest
 from manylora.chat.conversation import read_conversation
 from manylora.chat.render import render, render_task
 from manylora.errors import RequestError
-from manylora.server import messages_input, responses_input
-from manylora.server.schemas import ChatRequest
+from manylora.server.routes.anthropic import messages_input
+from manylora.server.routes.openai import responses_input
+from manylora.server.routes.schemas import ChatRequest
 from manylora.text.chat import ChatOptions
 from manylora.text.tokenizer import Tokenizer, Vocabulary
 from tests.support.published_templates import published_templates

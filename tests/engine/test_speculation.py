@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from manylora import ConfigError, EngineArgs
-from manylora.config import Speculation
+from manylora.config.engine import Speculation
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import save_base
 from tests.support.tiny import reference_model

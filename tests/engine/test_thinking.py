@@ -9,7 +9,7 @@ from manylora import LLM, RequestError, SamplingParams
 from manylora.chat.replies import formats
 from manylora.chat.replies.constraints import ReplyGrammar
 from manylora.chat.replies.parser import ReplyFormat
-from manylora.config import Speculation
+from manylora.config.engine import Speculation
 from manylora.frontend.params import StructuredOutputsParams
 from manylora.protocol import Grammar, ThinkingBudget
 from manylora.text.grammar import Matchers, fill_masks

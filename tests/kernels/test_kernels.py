@@ -9,8 +9,9 @@ import torch
 from manylora.kernels import table
 from manylora.kernels.cpu import CpuKernels
 from manylora.kernels.cpu.sampling import sample as cpu_sample
-from manylora.kernels.cuda import TritonKernels, cudnn
-from manylora.kernels.cuda.sampling import sample
+from manylora.kernels.cuda import TritonKernels
+from manylora.kernels.cuda.attention import cudnn
+from manylora.kernels.cuda.sampling.sample import sample
 from manylora.kernels.cuda.work import LoraMode, Work
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
@@ -375,7 +376,7 @@ def test_attention_goes_on_from_cudnn(bench, monkeypatch, paged):
     lengths = range(grain, 9 * grain, grain)
     for name, value in {
         "work.GRAIN": grain,
-        "cudnn.GRAIN": grain,
+        "attention.cudnn.GRAIN": grain,
         "work.OPENINGS": lengths,
         "work.PREFIXES": lengths,
     }.items():

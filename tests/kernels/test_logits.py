@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from manylora.kernels.cpu import sampling as cpu
-from manylora.kernels.cuda import sampling
-from manylora.kernels.cuda.masks import mask
-from manylora.kernels.cuda.standings import standings
+from manylora.kernels.cuda.sampling import sample as sampling
+from manylora.kernels.cuda.sampling.logprob_stats import standings
+from manylora.kernels.cuda.sampling.masks import mask
 
 WITHOUT_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton compiles for the GPU here")
 

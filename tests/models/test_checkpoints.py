@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from manylora.config import EngineConfig
+from manylora.config.engine import EngineConfig
 from manylora.errors import AdapterError, ConfigError, RequestError
 from manylora.models import Bert, build
 from manylora.protocol import Pooling

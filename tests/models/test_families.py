@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from manylora.kernels.cuda.work import LoraMode, lora_mode
-from manylora.runner.gpu import backend
+from manylora.runner.backends.cuda import backend
 from tests.support.engine import Driver
 from tests.support.families import CASES, FAMILIES, MIXTURES, build_case
 from tests.support.tiny import SPREAD

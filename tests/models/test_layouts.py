@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from manylora.cli import main
-from tests.models.test_generic import save_shrunk
+from tests.models.test_transformers import save_shrunk
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import open_base, save_base, save_trained
 from tests.support.tiny import byte_tokenizer, perturb

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification, BertTokenizer
 
 from manylora import ModelRegistry
-from manylora.config import EngineConfig
+from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError
 from manylora.layers import Activation, Embedding, Linear
 from manylora.models import Bert, Model, build
@@ -58,7 +58,7 @@ class AcmeInTransformers(BertForSequenceClassification):
 
 
 @pytest.mark.slow
-def test_a_search_team_scores_from_s3_with_the_documented_architecture(s3, tmp_path):  # noqa: F811
+def test_a_search_team_scores_from_s3_with_the_documented_architecture(s3, tmp_path):
     """The class lives in the script's __main__, and must reach the engine's own process."""
     base, adapter = tmp_path / "base", tmp_path / "customer"
     words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(" ".join([QUERY, *DOCUMENTS]).split()))]

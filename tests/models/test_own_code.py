@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import LlamaModel
 
 from manylora import LLM, AdapterError, ConfigError, LoRARequest, models
-from manylora.config import EngineConfig
+from manylora.config.engine import EngineConfig
 from tests.support.adapter_kinds import edit_config, load, survey
 from tests.support.families import save_base
 

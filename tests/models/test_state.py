@@ -69,7 +69,7 @@ def test_through_graphs(name, tmp_path):
 @pytest.mark.parametrize("name", slow(STATEFUL + LONG_TAIL))
 def test_interpreted(name, tmp_path, monkeypatch):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
-    monkeypatch.setattr("manylora.scheduler.cache._SNAPSHOT_PAGES", 1)
+    monkeypatch.setattr("manylora.scheduler.cache.manager._SNAPSHOT_PAGES", 1)
     case = build_case(name, "generate", tmp_path)
     folders = [None, *list(case.references)[1::2]]
     case.references.pop(list(case.references)[2])

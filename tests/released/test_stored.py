@@ -26,7 +26,7 @@ def pull(capsys, *arguments):
     return Path(folder), digest
 
 
-def test_a_download_in_the_disk_cache_is_reused(s3_server, tmp_path, capsys):  # noqa: F811
+def test_a_download_in_the_disk_cache_is_reused(s3_server, tmp_path, capsys):
     cache = shutil.copytree(STORED / "disk-cache", tmp_path / "cache")
     [entry] = (cache / "v1/entries").iterdir()
     inode = entry.stat().st_ino

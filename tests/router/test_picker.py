@@ -8,11 +8,11 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from manylora.errors import ConfigError
-from manylora.router import ext_proc
+from manylora.http.settings import HttpSettings
+from manylora.router.envoy import ext_proc
+from manylora.router.envoy.gateway import self_signed, serve_picker
 from manylora.router.fleet import Fleet
-from manylora.router.gateway import self_signed, serve_picker
 from manylora.router.settings import FleetSettings, PickerSettings
-from manylora.server.settings import HttpSettings
 from tests.support.envoy import DESTINATION, EnvoyConfig, run_envoy
 from tests.support.replicas import Client, FakeReplica, eventually, fleet_of, running
 

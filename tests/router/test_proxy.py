@@ -3,8 +3,8 @@ import json
 
 import pytest
 
+from manylora.http.errors import error_response
 from manylora.router.proxy import Proxy
-from manylora.server.errors import error_response
 from tests.support.replicas import FakeReplica, eventually, router_for, running
 
 NEVER = {"scrape_interval": 600, "listing_interval": 600}

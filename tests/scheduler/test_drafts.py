@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from manylora.config import Speculation
+from manylora.config.engine import Speculation
 from manylora.protocol import Request, Sampling
-from manylora.scheduler.drafts import Drafter
+from manylora.scheduler.drafts.lookup import Drafter
 from manylora.scheduler.plan import Limits, Pool
 from manylora.scheduler.sequence import Sequence
 from tests.scheduler.test_scheduler import FakeEngine, adapter, next_token, random_run

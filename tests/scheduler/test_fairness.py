@@ -8,7 +8,7 @@ import pytest
 
 from manylora.protocol import Pooling, Request, Sampling
 from manylora.scheduler.plan import Limits, Pace, Pool, Result
-from manylora.scheduler.queue import PATIENCE
+from manylora.scheduler.policy.queue import PATIENCE
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.scheduler import Scheduler
 from tests.scheduler.test_scheduler import FakeEngine, adapter, expected_tokens, turns

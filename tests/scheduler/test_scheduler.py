@@ -5,11 +5,11 @@ import zlib
 
 import pytest
 
-from manylora.config import PAGE_TOKENS
+from manylora.config.engine import PAGE_TOKENS
 from manylora.errors import AdapterError
 from manylora.protocol import Adapter, AdapterRef, Logprobs, Request, Sampling
 from manylora.scheduler.plan import LAST_SAMPLED, Evict, Limits, Move, Pool, Result, Upload
-from manylora.scheduler.queue import PATIENCE
+from manylora.scheduler.policy.queue import PATIENCE
 from manylora.scheduler.scheduler import Scheduler
 
 VOCABULARY = 20
@@ -225,7 +225,7 @@ def random_run(seed, kind, speculation=None):
 )
 @pytest.mark.parametrize("kind", POOLS)
 def test_random_runs_finish_correctly_and_leak_nothing(kind, seeds, monkeypatch):
-    monkeypatch.setattr("manylora.scheduler.cache._SNAPSHOT_PAGES", 1)
+    monkeypatch.setattr("manylora.scheduler.cache.manager._SNAPSHOT_PAGES", 1)
     runs = [random_run(seed, kind) for seed in seeds]
     preemptions, prefix_hits, moves = map(sum, zip(*runs, strict=True))
     assert min(preemptions, prefix_hits, moves) > 25

@@ -8,8 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
 from manylora.frontend.outputs import RequestMetrics
-from manylora.server.adapter_metrics import MAX_NAMED_SERIES, OTHERS, AdapterMetrics
-from manylora.server.identity import ADAPTER_HEADER, parse_identity
+from manylora.http.identity import ADAPTER_HEADER, parse_identity
+from manylora.server.metrics.adapters import MAX_NAMED_SERIES, OTHERS, AdapterMetrics
 from manylora.sources import identify
 from tests.support.server import wait_until
 from tests.support.tiny import largest_gap, reference_logprobs

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from manylora import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
-from manylora.server.identity import ADAPTER_HEADER
+from manylora.http.identity import ADAPTER_HEADER
 from manylora.sources import identify
 from tests.support.chat_formats import TEMPLATES, marker_tokenizer
 from tests.support.server import lora_modules, serve, wait_until

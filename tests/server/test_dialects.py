@@ -11,9 +11,9 @@ import pytest
 from aiohttp import web
 from starlette.responses import Response
 
+from manylora.http.guard import Guard
+from manylora.http.settings import HttpSettings
 from manylora.router.events import EventRelay
-from manylora.server.guard import Guard
-from manylora.server.settings import HttpSettings
 from tests.support.replicas import FakeReplica, router_for, running
 
 HELLO = [{"role": "user", "content": "Hi"}]

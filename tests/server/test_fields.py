@@ -3,10 +3,10 @@
 import pytest
 from pydantic import ValidationError
 
-from manylora.server import schemas
-from manylora.server.messages_input import MessagesRequest
-from manylora.server.responses_input import ResponsesRequest
-from manylora.server.trainers import GenerateRequest
+from manylora.server.routes import schemas
+from manylora.server.routes.anthropic.messages_input import MessagesRequest
+from manylora.server.routes.openai.responses_input import ResponsesRequest
+from manylora.server.routes.trainers import GenerateRequest
 
 HELLO = [{"role": "user", "content": "Hello"}]
 GENERATING = {

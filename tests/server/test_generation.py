@@ -8,7 +8,7 @@ import pydantic
 import pytest
 import torch
 
-from manylora.server.identity import ADAPTER_HEADER
+from manylora.http.identity import ADAPTER_HEADER
 from manylora.sources import identify
 from tests.support.tiny import byte_tokenizer, largest_gap, mean_gap, reference_logprobs
 

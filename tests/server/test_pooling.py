@@ -14,14 +14,14 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from manylora.api.async_llm import AsyncLLM
+from manylora.config.args import AsyncEngineArgs
 from manylora.engine.thread import ThreadChannel
-from manylora.server import replica
-from manylora.server.identity import ADAPTER_HEADER
-from manylora.server.listener import Listener
-from manylora.server.metrics import Metrics
+from manylora.http.identity import ADAPTER_HEADER
+from manylora.http.listener import Listener
+from manylora.http.settings import HttpSettings
+from manylora.server import lifecycle as replica
+from manylora.server.metrics.engine import Metrics
 from manylora.server.service import Service
-from manylora.server.settings import HttpSettings
-from manylora.settings.args import AsyncEngineArgs
 from tests.support.tiny import perturb
 
 RERANKER, EMBEDDER = "cross-encoder/ms-marco-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2"

@@ -8,7 +8,7 @@ import sys
 import httpx
 import pytest
 
-from manylora.server import schemas
+from manylora.server.routes import schemas
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

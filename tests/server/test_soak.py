@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 
-from manylora.server.identity import ADAPTER_HEADER, parse_identity
+from manylora.http.identity import ADAPTER_HEADER, parse_identity
 from manylora.sources import identify
 from tests.support.server import serve, wait_until
 from tests.support.tiny import reference_model, save_adapter

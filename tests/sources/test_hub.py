@@ -1,7 +1,5 @@
 """The real huggingface_hub client against a small Hub on loopback."""
 
-# ruff: noqa: F811
-
 import json
 import types
 from pathlib import Path
@@ -13,7 +11,7 @@ from manylora.catalog import rechecks
 from manylora.catalog.catalog import Catalog
 from manylora.errors import AdapterError, ConfigError, NotFoundError, SourceError, UnavailableError
 from manylora.sources import fetch_adapter, fetch_model
-from tests.sources.test_catalog import Engine
+from tests.catalog.test_catalog import Engine
 from tests.support.folders import adapter_contents, files_in, write
 from tests.support.hub import go_offline, hub  # noqa: F401
 

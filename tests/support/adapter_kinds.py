@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM
 
 from manylora import models
 from manylora.adapters import load_adapter
-from manylora.config import EngineConfig
-from manylora.layers.checkpoint import FileCheckpoint
+from manylora.config.engine import EngineConfig
 from manylora.sources import fetch_adapter, identify, read_adapter
+from manylora.weights.checkpoint import FileCheckpoint
 from tests.support.tiny import byte_tokenizer, perturb, reference_logprobs, save_llama
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"

@@ -15,13 +15,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from manylora.config import EngineConfig
+from manylora.config.engine import EngineConfig
 from manylora.kernels.cuda import workspace
 from manylora.kernels.cuda.launch import _specialisation
 from manylora.kernels.cuda.work import Kind, LoraMode
-from manylora.layers.parallel import Ranks
 from manylora.models import FastPath
 from manylora.runner.runner import Runner
+from manylora.weights.sharding import Ranks
 
 CARDS = {
     "sm_80": workspace.Card(80, 108, 166_912),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from manylora.config import EngineConfig
+from manylora.config.engine import EngineConfig
 from manylora.engine.engine import Engine
 from manylora.protocol import LoadAdapter, Progress, Reply, Request, Sampling, Shutdown, Submit
 from manylora.sources import identify

@@ -1,6 +1,6 @@
 """Any tiny model, written again in a quantized format, beside a 16-bit copy that has the same values.
 
-The layouts are those that tests/quantization/test_checkpoints.py checks against each format's own library.
+The layouts are those that tests/weights/quantization/test_checkpoints.py checks against each format's own library.
 """
 
 import json

@@ -7,7 +7,7 @@ import subprocess
 
 import httpx
 
-from manylora.router.gateway import self_signed
+from manylora.router.envoy.gateway import self_signed
 from tests.support.server import wait_until
 
 GROUP = "inference.networking.k8s.io"

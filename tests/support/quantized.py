@@ -1,4 +1,4 @@
-"""The tiny model behind the quantized checkpoints in tests/quantization/checkpoints, and adapters for it.
+"""The tiny model behind the quantized checkpoints in tests/weights/quantization/checkpoints, and adapters for it.
 
 Values come from NumPy's frozen generator, so that they stay those that the stored logprobs were computed with.
 """
@@ -12,7 +12,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
-CHECKPOINTS = Path(__file__).parents[1] / "quantization" / "checkpoints"
+CHECKPOINTS = Path(__file__).parents[1] / "weights/quantization/checkpoints"
 TOKENS = np.random.RandomState(0).randint(3, 32, 20).tolist()
 
 

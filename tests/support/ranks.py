@@ -7,7 +7,7 @@ import pytest
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _PRELOADED = [
-    "manylora.engine.parallel.leader",
+    "manylora.engine.tensor_parallel.leader",
     "transformers.models.llama.configuration_llama",
     "transformers.models.auto.configuration_auto",
     "transformers.modeling_rope_utils",
@@ -16,7 +16,7 @@ _PRELOADED = [
 
 
 def _follow(connection, environment):
-    from manylora.engine.parallel import rank
+    from manylora.engine.tensor_parallel import rank
 
     os.environ.update(environment)
     rank.main(connection)
@@ -39,7 +39,7 @@ def forked_ranks(monkeypatch):
     started = []
 
     def start_module(module):
-        assert module == "manylora.engine.parallel.rank"
+        assert module == "manylora.engine.tensor_parallel.rank"
         ours, theirs = multiprocessing.Pipe()
         with theirs:
             process = _CONTEXT.Process(target=_follow, args=[theirs, dict(os.environ)], daemon=True)
@@ -48,5 +48,5 @@ def forked_ranks(monkeypatch):
         return started[-1], ours
 
     _CONTEXT.set_forkserver_preload(_PRELOADED)
-    monkeypatch.setattr("manylora.engine.parallel.followers.start_module", start_module)
+    monkeypatch.setattr("manylora.engine.tensor_parallel.followers.start_module", start_module)
     return started

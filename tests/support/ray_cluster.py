@@ -1,4 +1,4 @@
-"""Ray clusters on loopback, for tests under tests/scale/isolated/."""
+"""Ray clusters on loopback, for tests under tests/e2e/isolated/."""
 
 import contextlib
 import logging

@@ -9,11 +9,11 @@ import time
 import aiohttp
 from aiohttp import web
 
+from manylora.http.listener import Listener
+from manylora.http.settings import HttpSettings
 from manylora.router.app import Router
 from manylora.router.fleet import Fleet
 from manylora.router.settings import FleetSettings
-from manylora.server.listener import Listener
-from manylora.server.settings import HttpSettings
 
 
 async def eventually(condition, seconds=60):

@@ -8,7 +8,7 @@ import torch
 from transformers import GenerationConfig
 
 from manylora import LLM, AdapterError, ConfigError, LoRARequest, SamplingParams
-from manylora.config import Speculation
+from manylora.config.engine import Speculation
 from manylora.text.generation_config import APPLIED, HARMLESS, REFUSED, read_generation
 from manylora.text.profile import TextProfiles
 from tests.support.engine import Driver, random_prompt

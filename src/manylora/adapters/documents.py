@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from manylora.adapters.findings import Findings
+from manylora.adapters.diagnostics import Findings
 
 MAX_DOCUMENT_BYTES = 16 * 2**20
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from manylora.adapters.findings import Findings
-from manylora.adapters.sites import Base
+from manylora.adapters.diagnostics import Findings
+from manylora.weights.sites import Base
 
 PEFT_PREFIX = "base_model.model."
 

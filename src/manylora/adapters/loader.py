@@ -2,26 +2,26 @@
 
 from collections.abc import Mapping
 
-from manylora.adapters import vocabulary
-from manylora.adapters.activated import read_invocation
-from manylora.adapters.choices import choose_sites
+from manylora.adapters.config.activated import read_invocation
+from manylora.adapters.config.choices import choose_sites
+from manylora.adapters.config.quantization import check_quantization
+from manylora.adapters.config.settings import CONFIG_FILE, Settings, read_settings
+from manylora.adapters.config.spellings import respell
+from manylora.adapters.config.trained_class import check_trained_class
+from manylora.adapters.diagnostics import Findings
 from manylora.adapters.documents import read_document
-from manylora.adapters.experts import read_experts, take_experts, without_experts
-from manylora.adapters.factors import add_factors
-from manylora.adapters.findings import Findings
+from manylora.adapters.experts.forms import read_experts, take_experts, without_experts
 from manylora.adapters.keys import place
-from manylora.adapters.labels import read_labels
 from manylora.adapters.origin import scales_to_fold
-from manylora.adapters.quantization import check_quantization
-from manylora.adapters.replacements import replacements
-from manylora.adapters.rescaled import SiteScales, fold_scales, without_scales
-from manylora.adapters.settings import CONFIG_FILE, Settings, read_settings
-from manylora.adapters.sites import AdapterWeights, Base, Change
-from manylora.adapters.spellings import respell
-from manylora.adapters.tensors import find_file, read_tensors
-from manylora.adapters.token_tables import resize_token_tables
-from manylora.adapters.tokenizer import check_tokenizer
-from manylora.adapters.trained_class import check_trained_class
+from manylora.adapters.tensors.factors import add_factors
+from manylora.adapters.tensors.files import find_file, read_tensors
+from manylora.adapters.tensors.labels import read_labels
+from manylora.adapters.tensors.replacements import replacements
+from manylora.adapters.tensors.rescaled import SiteScales, fold_scales, without_scales
+from manylora.adapters.vocabulary import rows as vocabulary
+from manylora.adapters.vocabulary.token_tables import resize_token_tables
+from manylora.adapters.vocabulary.tokenizer import check_tokenizer
+from manylora.weights.sites import AdapterWeights, Base, Change
 
 _SCALE_NOISE = 1e-5
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from manylora.adapters.findings import Findings
-from manylora.adapters.sites import AdapterWeights, Change
+from manylora.adapters.diagnostics import Findings
 from manylora.sources.layout import TOKENIZER_FILES
+from manylora.weights.sites import AdapterWeights, Change
 
 _MERGE = "Only plain LoRA can be summed or scaled. Leave it out of the mix."
 _EXTRAS = {

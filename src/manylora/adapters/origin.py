@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any
 
-from manylora.adapters.findings import Findings
-from manylora.adapters.quantization import format_hint, is_same_format, name_words
-from manylora.adapters.sites import Base
-from manylora.config import Rescaling, Scales
+from manylora.adapters.config.quantization import format_hint, is_same_format, name_words
+from manylora.adapters.diagnostics import Findings
+from manylora.config.engine import Rescaling, Scales
+from manylora.weights.sites import Base
 
 _RESCALING_WORDS = frozenset({"awq", "smoothquant"})
 _CACHED_REPOSITORY = re.compile(r"models--([^/]+)/snapshots/([^/]*)")

@@ -10,15 +10,15 @@ from typing import Any, Self
 
 from manylora.api.inputs import PromptType, read_input, tokenize_inputs, tokenize_options
 from manylora.api.tensors import write_adapter
+from manylora.config.args import EngineArgs
+from manylora.engine.channel import ChannelFactory
 from manylora.errors import ConfigError, RequestError
-from manylora.frontend.channel import ChannelFactory
 from manylora.frontend.client import Observer
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.job import Job
+from manylora.frontend.output_state import Entry
 from manylora.frontend.outputs import PoolingRequestOutput, RequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
-from manylora.frontend.tracker import Entry
-from manylora.settings.args import EngineArgs
 from manylora.sources.mix import MIX, check_weight
 from manylora.sources.upload import UPLOAD
 

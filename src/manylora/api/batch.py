@@ -8,9 +8,9 @@ from typing import Any, Self, TypeVar
 
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.job import Job
+from manylora.frontend.model_handle import Target
+from manylora.frontend.output_state import Entry
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
-from manylora.frontend.target import Target
-from manylora.frontend.tracker import Entry
 from manylora.text.prompts import Prompt
 
 T = TypeVar("T")

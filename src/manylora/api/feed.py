@@ -8,7 +8,7 @@ from typing import Any
 
 from manylora.api.batch import Call, Targets
 from manylora.frontend.frontend import Frontend
-from manylora.frontend.tracker import Entry
+from manylora.frontend.output_state import Entry
 
 _CHUNK = 128
 """Inputs that are tokenized together."""

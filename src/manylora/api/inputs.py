@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from manylora.errors import RequestError
-from manylora.frontend.target import Target
+from manylora.frontend.model_handle import Target
 from manylora.text.prompts import Prompt, Text, TokenizeOptions
 
 

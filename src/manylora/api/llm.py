@@ -10,13 +10,13 @@ from manylora.api import batch, feed
 from manylora.api.inputs import PromptType, list_prompts, per_prompt, read_input, tokenize_inputs, tokenize_options
 from manylora.api.llm_engine import LLMEngine
 from manylora.api.loop import Loop
+from manylora.config.args import EngineArgs
+from manylora.engine.channel import ChannelFactory
 from manylora.errors import RequestError
-from manylora.frontend.channel import ChannelFactory
 from manylora.frontend.checks import check_task, paired
+from manylora.frontend.model_handle import Target
 from manylora.frontend.outputs import PoolingRequestOutput, RequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
-from manylora.frontend.target import Target
-from manylora.settings.args import EngineArgs
 from manylora.text.chat import ChatOptions
 from manylora.text.prompts import Prompt
 

@@ -6,11 +6,11 @@ from typing import Any, Self
 from manylora.api.async_llm import ModelConfig, refuse_stat_loggers
 from manylora.api.inputs import PromptType
 from manylora.api.loop import Loop
+from manylora.config.args import EngineArgs
 from manylora.errors import RequestError
 from manylora.frontend.job import Job
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
 from manylora.protocol import ModelInfo, Stats
-from manylora.settings.args import EngineArgs
 
 
 class LLMEngine:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from manylora.api.async_llm import AsyncLLM
+from manylora.config.args import EngineArgs
+from manylora.engine.channel import ChannelFactory
 from manylora.engine.thread import ThreadChannel
 from manylora.errors import EngineDeadError
-from manylora.frontend.channel import ChannelFactory
-from manylora.settings.args import EngineArgs
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from manylora.errors import RequestError
-from manylora.server.identity import parse_identity
+from manylora.http.identity import parse_identity
 
 MAX_LINE_BYTES = 32 * 2**20
 URLS = (

@@ -12,8 +12,8 @@ from manylora.batch import lines
 from manylora.batch.ledger import Ledger, Pending
 from manylora.errors import ManyloraError, RequestError
 from manylora.frontend.frontend import Frontend
-from manylora.server.errors import error_body, status_of
-from manylora.server.identity import ADAPTER_HEADER
+from manylora.http.errors import error_body, status_of
+from manylora.http.identity import ADAPTER_HEADER
 from manylora.sources.mix import MIX, parse_mix
 
 logger = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from manylora.bench.record import Record, save
 from manylora.bench.subject import Subject, open_subject, write_adapters
 from manylora.bench.worker import Worker, WorkerError
 from manylora.bench.workloads import Workload
-from manylora.config import EngineConfig
+from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError, ManyloraError
 
 
@@ -37,8 +37,8 @@ class Options:
 
 
 def resolve_device(name: str) -> str:
-    from manylora.layers.parallel import Ranks
     from manylora.runner.device import choose_device
+    from manylora.weights.sharding import Ranks
 
     return str(choose_device(EngineConfig(model="", device=name), Ranks()))
 

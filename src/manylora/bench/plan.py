@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from manylora.bench.subject import Subject
 from manylora.bench.workloads import MAX_RUNNING, Batch, Workload
-from manylora.config import PAGE_TOKENS
+from manylora.config.engine import PAGE_TOKENS
 from manylora.scheduler.plan import TYPICAL_LENGTH
 
 OURS, VLLM, VLLM_DUAL, PEFT, SENTENCE_TRANSFORMERS = "manylora", "vllm", "vllm-dual", "peft", "sentence-transformers"

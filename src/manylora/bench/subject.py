@@ -15,7 +15,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from manylora.bench.workloads import AdapterId
-from manylora.config import EngineConfig
+from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError
 from manylora.scheduler.plan import Pool
 
@@ -158,9 +158,9 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
 
     from manylora import models
     from manylora.layers import Experts, Router
-    from manylora.layers.checkpoint import RandomCheckpoint
     from manylora.runner.device import choose_dtype
     from manylora.sources import fetch_model
+    from manylora.weights.checkpoint import RandomCheckpoint
 
     if name in SHAPES:
         (folder := scratch / name).mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Generic, TypeVar
 
-from manylora.caller import current_caller
 from manylora.catalog.failures import Failures
 from manylora.catalog.names import name_problem, unknown_name
 from manylora.catalog.origins import Fetched
@@ -25,6 +24,7 @@ from manylora.sources.mix import MIX, parse_mix
 from manylora.sources.roots import AdapterRoots
 from manylora.sources.s3 import MissingBucketError
 from manylora.sources.upload import UPLOAD, Upload
+from manylora.tenancy.caller import current_caller
 
 logger = logging.getLogger(__name__)
 

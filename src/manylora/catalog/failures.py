@@ -3,9 +3,9 @@
 import logging
 from typing import NamedTuple
 
-from manylora.caller import current_caller
 from manylora.catalog.versions import Version
 from manylora.errors import ManyloraError, UnavailableError
+from manylora.tenancy.caller import current_caller
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
-from manylora.caller import current_caller
 from manylora.catalog.origins import Fetched, Mixed, Origin, Uploaded
+from manylora.concurrency.fair_executor import Turns
 from manylora.errors import AdapterError, FilesGoneError, ManyloraError, NotFoundError, UnavailableError
 from manylora.protocol import Adapter, AdapterRef, Tier
 from manylora.sources.fetch import Fetcher
@@ -22,7 +22,7 @@ from manylora.sources.mix import identify_mix
 from manylora.sources.roots import AdapterRoots
 from manylora.sources.s3 import is_s3
 from manylora.sources.upload import UPLOAD, Upload
-from manylora.turns import Turns
+from manylora.tenancy.caller import current_caller
 
 T = TypeVar("T")
 R = TypeVar("R")

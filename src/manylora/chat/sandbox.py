@@ -15,10 +15,10 @@ from typing import Any
 
 from manylora.chat.render import RenderTask, render
 from manylora.chat.template import renderer
-from manylora.config import EngineConfig
+from manylora.concurrency.fair_executor import Turns
+from manylora.concurrency.processes import describe_exit, killed_if_stalled, start_module
+from manylora.config.engine import EngineConfig
 from manylora.errors import RequestError, UnavailableError
-from manylora.ipc import describe_exit, killed_if_stalled, start_module
-from manylora.turns import Turns
 
 CPU_SECONDS = 1.0
 """For each conversation, with the probes that it is the first to need."""

@@ -7,16 +7,16 @@ from typing import Any
 
 from manylora import models
 from manylora.adapters import AdapterWeights, Base, load_adapter
-from manylora.adapters.rescaled import SiteScales, without_scales
+from manylora.adapters.tensors.rescaled import SiteScales, without_scales
+from manylora.config.architectures import ModelRegistry
+from manylora.config.args import EngineArgs
 from manylora.errors import AdapterError
 from manylora.frontend.rescaling import with_rescaling
-from manylora.layers.checkpoint import FileCheckpoint
 from manylora.protocol import AdapterRef
-from manylora.registry import ModelRegistry
-from manylora.settings.args import EngineArgs
 from manylora.sources import DiskCache, fetch_model, read_adapter
 from manylora.text.profile import TextProfiles
 from manylora.text.sentences import Sentences
+from manylora.weights.checkpoint import FileCheckpoint
 
 
 @dataclass(frozen=True, kw_only=True)

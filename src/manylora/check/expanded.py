@@ -11,13 +11,13 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from manylora.adapters.sites import Site
 from manylora.check.case import Case
 from manylora.kernels.formats import Codes, Matrix
-from manylora.layers.checkpoint import Checkpoint, FileCheckpoint
 from manylora.layers.layer import open_tensor
-from manylora.layers.stacks import fused_name, read_biases, read_fused, single
 from manylora.models.loading.configs import read_fields
+from manylora.weights.checkpoint import Checkpoint, FileCheckpoint
+from manylora.weights.sites import Site
+from manylora.weights.stacks import fused_name, read_biases, read_fused, single
 
 _SHARD_BYTES = 2**30
 _MATRIX = re.compile(r"(.*)\.(weight|qweight|weight_packed)")

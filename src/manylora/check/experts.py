@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from manylora.adapters import Change
-from manylora.adapters.experts import StoredExperts
+from manylora.adapters.config.settings import Settings
+from manylora.adapters.experts.forms import StoredExperts
 from manylora.adapters.keys import PEFT_PREFIX
-from manylora.adapters.settings import Settings
-from manylora.adapters.sites import EXPERT_PARTS
 from manylora.check.case import Case
+from manylora.weights.sites import EXPERT_PARTS
 
 
 def routers(case: Case) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from manylora.adapters.choices import vocabulary_sites
+from manylora.adapters.config.choices import vocabulary_sites
 from manylora.check.case import Case
 from manylora.errors import RequestError
 from manylora.protocol import Task

@@ -20,9 +20,9 @@ from manylora.check.restore import stored_tensors, write_folders
 from manylora.check.unscaled import remove_scales
 from manylora.errors import ConfigError
 from manylora.models import Decoder
-from manylora.models.label_tokens import OVERRIDES, read_logit_score
-from manylora.models.padding import own_pad_id
-from manylora.models.recipe import MODES, folder_files
+from manylora.models.families.padding import own_pad_id
+from manylora.models.pooling.label_tokens import OVERRIDES, read_logit_score
+from manylora.models.pooling.recipe import MODES, folder_files
 
 
 @dataclass

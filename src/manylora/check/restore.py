@@ -8,13 +8,13 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from manylora.adapters.experts import name_matrices, take_experts, without_experts
-from manylora.adapters.findings import Findings
+from manylora.adapters.config.patterns import Patterns
+from manylora.adapters.config.settings import APPLIED, CONFIG_FILE, read_settings
+from manylora.adapters.config.spellings import respell
+from manylora.adapters.diagnostics import Findings
+from manylora.adapters.experts.forms import name_matrices, take_experts, without_experts
 from manylora.adapters.keys import PEFT_PREFIX, Placed, Roles, place, without_wrappers
-from manylora.adapters.patterns import Patterns
-from manylora.adapters.settings import APPLIED, CONFIG_FILE, read_settings
-from manylora.adapters.spellings import respell
-from manylora.adapters.tensors import find_file, read_tensors
+from manylora.adapters.tensors.files import find_file, read_tensors
 from manylora.check.case import Case
 from manylora.check.experts import add_parameters, in_peft_form
 

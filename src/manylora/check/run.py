@@ -11,9 +11,9 @@ from manylora.check.probes import Answers, distance, make_probes
 from manylora.check.references import References, ask_references, require_libraries
 from manylora.check.report import Report, Verdict, describe
 from manylora.check.subjects import Server, ask_engine
+from manylora.config.args import EngineArgs
 from manylora.errors import AdapterError
 from manylora.protocol import Task
-from manylora.settings.args import EngineArgs
 from manylora.sources import fetch_adapter, identify
 
 _FLOAT32_TOLERANCE = 0.001

@@ -14,7 +14,7 @@ from manylora.check.case import Case
 from manylora.check.probes import NEW_TOKENS, Answers, Probes
 from manylora.errors import ConfigError, SourceError
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
-from manylora.server.identity import ADAPTER_HEADER, parse_identity
+from manylora.http.identity import ADAPTER_HEADER, parse_identity
 
 _TIMEOUT_SECONDS = 600
 _ENGINE_SETTINGS = (

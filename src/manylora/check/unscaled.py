@@ -6,10 +6,10 @@ from dataclasses import replace
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from manylora.adapters.rescaled import SiteScales
-from manylora.adapters.sites import Site
+from manylora.adapters.tensors.rescaled import SiteScales
 from manylora.check.case import Case
-from manylora.layers.stacks import MIXTRAL_NAMES, halves
+from manylora.weights.sites import Site
+from manylora.weights.stacks import MIXTRAL_NAMES, halves
 
 _SINGLE_EXPERT = re.compile(r"(.*)\.(\d+)\.(\w+)")
 _MIXTRAL_PARTS = {stored: part for part, stored in MIXTRAL_NAMES.items()}

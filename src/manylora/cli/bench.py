@@ -17,9 +17,9 @@ from manylora.bench.record import Record, load, new_record
 from manylora.bench.subject import SHAPES
 from manylora.bench.traffic import workloads as traffic
 from manylora.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS
+from manylora.config.args import EngineArgs
+from manylora.config.flags import parse_object
 from manylora.errors import ConfigError
-from manylora.settings.args import EngineArgs
-from manylora.settings.flags import parse_object
 
 
 def main(argv: Sequence[str]) -> int:

@@ -7,9 +7,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from manylora.config.args import EngineArgs
+from manylora.config.flags import parse_object
 from manylora.errors import ManyloraError
-from manylora.settings.args import EngineArgs
-from manylora.settings.flags import parse_object
 
 _ENGINE_FLAGS = (
     "revision",

@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from posixpath import join
 
-from manylora.config import EngineConfig
+from manylora.config.args import EngineArgs
+from manylora.config.engine import EngineConfig
+from manylora.config.flags import parse_size
 from manylora.errors import ManyloraError, NotFoundError, UnavailableError
 from manylora.frontend.rescaling import with_rescaling
-from manylora.settings.args import EngineArgs
-from manylora.settings.flags import parse_size
 from manylora.sources import DiskCache, identify
 from manylora.sources.fetch import Fetcher, download_adapter, download_model
 from manylora.sources.identity import MAX_BYTES

@@ -12,15 +12,15 @@ from typing import Any
 import uvloop
 
 from manylora.cli.logs import log_to_stderr
+from manylora.config.flags import FlexibleArgumentParser, parse_size
 from manylora.errors import ConfigError
-from manylora.router import discovery
+from manylora.http.listener import Listener
+from manylora.http.settings import HttpSettings
 from manylora.router.app import Router
+from manylora.router.discovery import sources as discovery
+from manylora.router.discovery.kubernetes import POOL_GROUPS, Cluster, Selection
 from manylora.router.fleet import Fleet
-from manylora.router.kubernetes import POOL_GROUPS, Cluster, Selection
 from manylora.router.settings import FleetSettings, PickerSettings
-from manylora.server.listener import Listener
-from manylora.server.settings import HttpSettings
-from manylora.settings.flags import FlexibleArgumentParser, parse_size
 
 _KEY_VARIABLE = "MANYLORA_REPLICA_API_KEY"
 _METRICS_PORT = 9090
@@ -73,7 +73,7 @@ async def _run(
 
 def _import_picker() -> Callable[..., Any]:
     try:
-        from manylora.router.gateway import serve_picker
+        from manylora.router.envoy.gateway import serve_picker
     except ImportError as error:
         raise ConfigError(f"--picker needs {error.name}. Run: pip install 'manylora[gateway]'") from None
     return serve_picker

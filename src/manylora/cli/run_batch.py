@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from manylora.cli.serve import ModelParser, add_answer_flags, answer_options, lora_modules
-from manylora.config import EngineConfig
+from manylora.config.args import AsyncEngineArgs
+from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError, SourceError
-from manylora.settings.args import AsyncEngineArgs
 
 if TYPE_CHECKING:
     from manylora.batch.ledger import Ledger
@@ -50,11 +50,11 @@ def _answer(args: argparse.Namespace, ledger: "Ledger", modules: dict[str, str])
     from manylora.api.async_llm import AsyncLLM
     from manylora.batch.run import Batch
     from manylora.frontend.identity import describe_engine
+    from manylora.http.guard import Guard
+    from manylora.http.settings import HttpSettings
     from manylora.server.app import create_app
-    from manylora.server.guard import Guard
-    from manylora.server.metrics import Metrics
+    from manylora.server.metrics.engine import Metrics
     from manylora.server.service import Service
-    from manylora.server.settings import HttpSettings
 
     options = answer_options(args)
     window = 2 * (args.max_num_seqs or EngineConfig.max_num_seqs) * args.data_parallel_size

@@ -10,10 +10,10 @@ from typing import Any
 
 from manylora.chat.replies.formats import TOOL_FORMATS, named_tools
 from manylora.cli.logs import log_to_stderr
+from manylora.config.args import AsyncEngineArgs
+from manylora.config.flags import FlexibleArgumentParser, add_flag
 from manylora.errors import ConfigError
-from manylora.server.settings import HttpSettings
-from manylora.settings.args import AsyncEngineArgs
-from manylora.settings.flags import FlexibleArgumentParser, add_flag
+from manylora.http.settings import HttpSettings
 from manylora.sources.mix import mix_spec
 
 logger = logging.getLogger(__name__)
@@ -43,8 +43,8 @@ def main(argv: Sequence[str]) -> int:
     modules = lora_modules(args.lora_modules or ())
 
     # Imported here so that --help and mistakes in the flags answer at once.
-    from manylora.server.listener import Listener
-    from manylora.server.replica import run
+    from manylora.http.listener import Listener
+    from manylora.server.lifecycle import run
 
     updating = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true")
     run(

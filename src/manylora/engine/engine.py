@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 
-from manylora.config import EngineConfig, Speculation
+from manylora.concurrency.fair_executor import Turns
+from manylora.config.engine import EngineConfig, Speculation
 from manylora.errors import AdapterError, ConfigError, ManyloraError, RequestError
-from manylora.layers.parallel import Ranks
 from manylora.protocol import (
     Abort,
     Adapter,
@@ -42,7 +42,7 @@ from manylora.scheduler.plan import Evict, Limits, Result, Upload
 from manylora.scheduler.scheduler import Scheduler
 from manylora.scheduler.sequence import Matcher
 from manylora.scheduler.step import Step
-from manylora.turns import Turns
+from manylora.weights.sharding import Ranks
 
 if TYPE_CHECKING:
     from manylora.text.grammar import Matchers
@@ -86,7 +86,7 @@ class Engine:
 
         if config.tensor_parallel_size == 1:
             return Runner(config, Ranks(), on_host_evict)
-        from manylora.engine.parallel.leader import Leader
+        from manylora.engine.tensor_parallel.leader import Leader
 
         # Should this thread hang with the ranks, the failure goes out as a last event: a host takes exceptions too.
         return Leader(config, on_host_evict, self._inbox.put, cast(Callable[[BaseException], None], self._emit))

@@ -19,8 +19,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
-from manylora.config import EngineConfig
-from manylora.ipc import keep_step_memory, portable
+from manylora.concurrency.processes import keep_step_memory, portable
+from manylora.config.engine import EngineConfig
 from manylora.protocol import Event, Shutdown
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from manylora.config import EngineConfig
+from manylora.config.engine import EngineConfig
 from manylora.protocol import Command, Event, ModelInfo, Shutdown
 
 

@@ -10,9 +10,9 @@ from manylora.chat.replies.parser import Piece, ReplyFormat, ReplyParser
 from manylora.chat.template import new_call_id
 from manylora.errors import RequestError
 from manylora.frontend import replies
+from manylora.frontend.model_handle import Target
 from manylora.frontend.outputs import CompletionOutput
 from manylora.frontend.params import SamplingParams
-from manylora.frontend.target import Target
 from manylora.text.chat import ChatOptions
 from manylora.text.prompts import Prompt, TokenizeOptions
 from manylora.text.tokenizer import Tokenizer

@@ -7,9 +7,9 @@ from typing import Any
 
 from manylora.errors import RequestError
 from manylora.frontend import replies, thinking
+from manylora.frontend.model_handle import Target
+from manylora.frontend.output_state import Entry
 from manylora.frontend.params import PoolingParams, SamplingParams, StructuredOutputsParams, check_integer
-from manylora.frontend.target import Target
-from manylora.frontend.tracker import Entry
 from manylora.protocol import Grammar, Pooling, Sampling, ThinkingBudget
 from manylora.text.grammar import compile_grammar, is_compiled
 from manylora.text.prompts import need_tokenizer

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from manylora.errors import RequestError
-from manylora.frontend.target import Target
+from manylora.frontend.model_handle import Target
 from manylora.text.chat import ChatOptions
 from manylora.text.prompts import TokenizeOptions
 from manylora.text.tokenizer import Tokenizer

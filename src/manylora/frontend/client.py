@@ -8,11 +8,11 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from manylora.config import EngineConfig
+from manylora.config.engine import EngineConfig
+from manylora.engine.channel import ChannelFactory
 from manylora.errors import EngineDeadError
-from manylora.frontend.channel import ChannelFactory
+from manylora.frontend.output_state import Tracker
 from manylora.frontend.outputs import RequestMetrics
-from manylora.frontend.tracker import Tracker
 from manylora.protocol import (
     Abort,
     Adapter,

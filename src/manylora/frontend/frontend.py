@@ -17,25 +17,25 @@ from manylora.catalog.versions import Version
 from manylora.chat.replies.formats import named_reasoning
 from manylora.chat.sandbox import TemplateSandbox
 from manylora.chat.template import read_template
+from manylora.concurrency.fair_executor import Turns
+from manylora.config.architectures import ModelRegistry
+from manylora.config.args import EngineArgs
+from manylora.engine.channel import ChannelFactory, ProcessChannel, choose_channel, is_one_device
 from manylora.errors import AdapterError, ConfigError, EngineDeadError, ManyloraError, RequestError
-from manylora.frontend.channel import ChannelFactory, ProcessChannel, choose_channel, is_one_device
 from manylora.frontend.checks import check_entries, check_task, paired
 from manylora.frontend.client import EngineClient, Observer
 from manylora.frontend.job import Job
+from manylora.frontend.model_handle import Target
+from manylora.frontend.output_state import Entry
 from manylora.frontend.outputs import PoolingOutput, PoolingRequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
 from manylora.frontend.pause import Pause
 from manylora.frontend.rescaling import with_rescaling
-from manylora.frontend.target import Target
-from manylora.frontend.tracker import Entry
 from manylora.protocol import AdapterRef, Stats
-from manylora.registry import ModelRegistry
-from manylora.settings.args import EngineArgs
 from manylora.sources import DiskCache, fetch_model
 from manylora.text.chat import ChatOptions
 from manylora.text.profile import TextProfile, TextProfiles
 from manylora.text.prompts import Prompt, Text, TokenizeOptions
-from manylora.turns import Turns
 
 logger = logging.getLogger(__name__)
 

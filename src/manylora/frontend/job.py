@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
-from manylora.caller import current_caller
 from manylora.errors import AdapterError, ManyloraError
 from manylora.frontend.client import EngineClient
+from manylora.frontend.output_state import Entry, TextTracker, Tracker
 from manylora.frontend.outputs import PoolingOutput, PoolingRequestOutput, RequestMetrics, RequestOutput
 from manylora.frontend.params import RequestOutputKind, SamplingParams
-from manylora.frontend.tracker import Entry, TextTracker, Tracker
 from manylora.protocol import Abort, Pooling, Request, Sampling
+from manylora.tenancy.caller import current_caller
 
 
 class Job:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from manylora.chat.replies import formats
 from manylora.chat.replies.constraints import ReplyGrammar
 from manylora.chat.replies.parser import ReplyFormat
+from manylora.frontend.model_handle import Target
 from manylora.frontend.params import SamplingParams, StructuredOutputsParams
-from manylora.frontend.target import Target
 from manylora.text.grammar import as_rule, compile_source
 from manylora.text.prompts import Prompt
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import cloudpickle
 
-from manylora.config import EngineConfig, Rescaling
+from manylora.concurrency.processes import describe_exit, start_module
+from manylora.config.args import EngineArgs
+from manylora.config.engine import EngineConfig, Rescaling
 from manylora.errors import ConfigError, NotFoundError, SourceError, UnavailableError
-from manylora.ipc import describe_exit, start_module
-from manylora.settings.args import EngineArgs
 from manylora.sources import DiskCache
 from manylora.sources.comparisons import Comparison, keep_comparison, read_comparison
 from manylora.sources.fetch import Fetcher

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from manylora.chat.replies import formats
 from manylora.chat.replies.parser import ReplyFormat
 from manylora.errors import RequestError
+from manylora.frontend.model_handle import Target
 from manylora.frontend.params import SamplingParams
-from manylora.frontend.target import Target
 from manylora.protocol import ThinkingBudget
 from manylora.text.prompts import need_tokenizer
 from manylora.text.tokenizer import Tokenizer

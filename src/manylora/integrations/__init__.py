@@ -1,1 +1,1 @@
-"""Ways in for other tools: Ray and lm-eval. Each needs its own extra."""
+"""The backend for lm-eval, and the table of several adapters that `manylora eval` prints."""

@@ -21,9 +21,9 @@ from manylora.api.batch import gather_or_cancel
 from manylora.api.llm import LLM
 from manylora.errors import AdapterError, ConfigError, RequestError
 from manylora.frontend.identity import describe_engine, differences
+from manylora.frontend.model_handle import Target
 from manylora.frontend.outputs import RequestOutput
 from manylora.frontend.params import RequestOutputKind, SamplingParams
-from manylora.frontend.target import Target
 from manylora.text.chat import ChatOptions
 from manylora.text.prompts import Prompt, TokenizeOptions
 

@@ -8,9 +8,9 @@ from manylora.layers.experts import Experts, Router
 from manylora.layers.head import Head
 from manylora.layers.linear import Activation, Linear
 from manylora.layers.norm import LayerNorm, RMSNorm
-from manylora.layers.parallel import Heads, split
 from manylora.layers.rotary import Rotary
 from manylora.layers.vector import Vector
+from manylora.weights.sharding import Heads, split
 
 __all__ = [
     "Activation",

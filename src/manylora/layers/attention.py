@@ -4,16 +4,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from manylora.adapters.sites import Site
 from manylora.kernels.interface import AttentionWeights, Product
 from manylora.layers.batch import Batch
-from manylora.layers.checkpoint import Checkpoint
-from manylora.layers.layer import Layer, LoadContext
+from manylora.layers.layer import Layer
 from manylora.layers.norm import RMSNorm
-from manylora.layers.parallel import Heads
 from manylora.layers.rotary import Rotary
 from manylora.layers.state import Paged, Shared, State
 from manylora.layers.vector import Vector
+from manylora.weights.checkpoint import Checkpoint
+from manylora.weights.context import LoadContext
+from manylora.weights.sharding import Heads
+from manylora.weights.sites import Site
 
 
 class Attention(Layer):

@@ -3,16 +3,17 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from manylora.adapters.sites import Site
 from manylora.errors import ConfigError
 from manylora.kernels.interface import DeltaWeights, Product
 from manylora.layers.batch import Batch
-from manylora.layers.checkpoint import Checkpoint
-from manylora.layers.layer import Layer, LoadContext
+from manylora.layers.layer import Layer
 from manylora.layers.norm import RMSNorm
-from manylora.layers.parallel import Heads
 from manylora.layers.state import Recurrent, State
 from manylora.layers.vector import Vector
+from manylora.weights.checkpoint import Checkpoint
+from manylora.weights.context import LoadContext
+from manylora.weights.sharding import Heads
+from manylora.weights.sites import Site
 
 
 class GatedDelta(Layer):

@@ -3,13 +3,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from manylora.adapters.sites import Change, Site
 from manylora.kernels.interface import EmbeddingWeights
 from manylora.kernels.table import Entry, Field
 from manylora.layers.batch import Batch
-from manylora.layers.checkpoint import Checkpoint
-from manylora.layers.layer import Layer, LoadContext, open_tensor, present, replaced_rows, scaled_b
-from manylora.layers.parallel import Ranks, split
+from manylora.layers.layer import Layer, open_tensor, present, replaced_rows, scaled_b
+from manylora.weights.checkpoint import Checkpoint
+from manylora.weights.context import LoadContext
+from manylora.weights.sharding import Ranks, split
+from manylora.weights.sites import Change, Site
 
 
 class Embedding(Layer):

@@ -7,18 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manylora.adapters.sites import EXPERT_PARTS, Change, Site
 from manylora.errors import ConfigError
 from manylora.kernels.formats import Matrix
 from manylora.kernels.interface import ExpertWeights, Product, Routing, SharedExpert, Weight
 from manylora.kernels.table import Deferred, Entry, Field
 from manylora.layers.batch import Batch
-from manylora.layers.checkpoint import Checkpoint
-from manylora.layers.layer import Layer, LoadContext
+from manylora.layers.layer import Layer
 from manylora.layers.linear import Linear, find_activation
-from manylora.layers.parallel import Width, split
-from manylora.layers.stacks import halves, read_biases, read_stack
-from manylora.layers.weights import make_weight
+from manylora.weights.checkpoint import Checkpoint
+from manylora.weights.context import LoadContext
+from manylora.weights.matrices import make_weight
+from manylora.weights.sharding import Width, split
+from manylora.weights.sites import EXPERT_PARTS, Change, Site
+from manylora.weights.stacks import halves, read_biases, read_stack
 
 
 class Router(Linear):

@@ -8,15 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manylora.adapters.sites import Change, Site
 from manylora.kernels.formats import Dense
 from manylora.kernels.interface import Group, HeadAdapter, LinearWeights, Mix
 from manylora.kernels.table import Entry, Field, Resident
-from manylora.layers.checkpoint import Checkpoint
 from manylora.layers.embedding import Embedding
-from manylora.layers.layer import Layer, LoadContext, open_tensor, present, replaced_rows, scaled_b
-from manylora.layers.parallel import Ranks, Width, split
-from manylora.layers.weights import expand, read_matrix
+from manylora.layers.layer import Layer, open_tensor, present, replaced_rows, scaled_b
+from manylora.weights.checkpoint import Checkpoint
+from manylora.weights.context import LoadContext
+from manylora.weights.matrices import expand, read_matrix
+from manylora.weights.sharding import Ranks, Width, split
+from manylora.weights.sites import Change, Site
 
 
 class _Own(NamedTuple):

@@ -1,50 +1,15 @@
 """What every layer with weights does: declare its sites, load the base's tensors, and pack an adapter's."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from manylora.adapters.sites import Change, Site
-from manylora.kernels.formats import Codes
-from manylora.kernels.interface import Weight
 from manylora.kernels.table import Entry, Field
-from manylora.layers.checkpoint import Checkpoint
-from manylora.layers.parallel import Ranks
 from manylora.layers.state import State
-
-
-class Matmul(NamedTuple):
-    """A backend's plain products."""
-
-    arrange: Callable[[Tensor], Tensor]
-    """A weight in the order that the backend reads fastest."""
-    in_float32: Callable[[Tensor, Tensor], Tensor]
-    """x W^T, for heads."""
-    pack: Callable[[Codes, torch.dtype, bool], Weight | None] | None = None
-    """A quantized matrix in a form that its kernels read, if they can. The flag is `make_weight`'s `stacked`."""
-    grouped: bool = False
-    """It multiplies by a stack of experts in one launch, and wants them as one matrix."""
-
-
-@dataclass(frozen=True)
-class LoadContext:
-    device: torch.device
-    dtype: torch.dtype
-    ranks: Ranks
-    max_positions: int
-    matmul: Matmul
-    cache_dtype: torch.dtype | None = None
-    """Of keys and values, if it is not the model's."""
-    expanded: Counter[str] = field(default_factory=Counter)
-    """By kind of code, the bytes that quantized weights take where they could not stay packed."""
-
-    def put(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """A contiguous copy, so that nothing keeps pointing into a file."""
-        return torch.empty(tensor.shape, device=self.device, dtype=dtype or self.dtype).copy_(tensor)
+from manylora.weights.checkpoint import Checkpoint
+from manylora.weights.context import LoadContext
+from manylora.weights.sites import Change, Site
 
 
 class Layer(nn.Module):

@@ -6,16 +6,17 @@ from types import MappingProxyType
 import torch
 from torch import Tensor, nn
 
-from manylora.adapters.sites import Change, Site
 from manylora.errors import ConfigError
 from manylora.kernels import functional, interface
 from manylora.kernels.interface import LinearWeights, Product
 from manylora.kernels.table import Entry, Field
 from manylora.layers.batch import Batch
-from manylora.layers.checkpoint import Checkpoint
-from manylora.layers.layer import Layer, LoadContext, open_tensor, scaled_b
-from manylora.layers.parallel import Width
-from manylora.layers.weights import make_weight, read_matrix
+from manylora.layers.layer import Layer, open_tensor, scaled_b
+from manylora.weights.checkpoint import Checkpoint
+from manylora.weights.context import LoadContext
+from manylora.weights.matrices import make_weight, read_matrix
+from manylora.weights.sharding import Width
+from manylora.weights.sites import Change, Site
 
 _MAX_PARTS = 4
 _ACTIVATIONS: Mapping[str, interface.Activation] = MappingProxyType(

@@ -3,13 +3,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from manylora.adapters.sites import Change, Site
 from manylora.kernels.functional import normalise
 from manylora.kernels.interface import HeadAdapter, Mix, NormWeights, Product
 from manylora.kernels.table import Entry, Field
 from manylora.layers.batch import Batch
-from manylora.layers.checkpoint import Checkpoint
-from manylora.layers.layer import Layer, LoadContext, open_tensor, present
+from manylora.layers.layer import Layer, open_tensor, present
+from manylora.weights.checkpoint import Checkpoint
+from manylora.weights.context import LoadContext
+from manylora.weights.sites import Change, Site
 
 
 class Norm(Layer):

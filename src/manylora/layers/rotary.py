@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from manylora.errors import ConfigError
-from manylora.layers.layer import LoadContext
+from manylora.weights.context import LoadContext
 
 
 class Rotary:

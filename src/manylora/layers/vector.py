@@ -2,10 +2,11 @@ from collections.abc import Sequence
 
 import torch
 
-from manylora.adapters.sites import Site
-from manylora.layers.checkpoint import Checkpoint
-from manylora.layers.layer import Layer, LoadContext
-from manylora.layers.parallel import Width
+from manylora.layers.layer import Layer
+from manylora.weights.checkpoint import Checkpoint
+from manylora.weights.context import LoadContext
+from manylora.weights.sharding import Width
+from manylora.weights.sites import Site
 
 
 class Vector(Layer):

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from manylora.errors import ConfigError
 from manylora.kernels.interface import HeadAdapter
 from manylora.layers import Batch, Head
-from manylora.layers.layer import LoadContext
-from manylora.models.recipe import LabelTokens
+from manylora.models.pooling.recipe import LabelTokens
 from manylora.protocol import Task
+from manylora.weights.context import LoadContext
 
 _BUFFER = re.compile(r"(rotary_emb\.\w*inv_freq|embeddings\.(position|token_type)_ids|\.attn\.(masked_)?bias)$")
 

@@ -10,19 +10,19 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from manylora.caller import current_caller
 from manylora.errors import ManyloraError
+from manylora.http.admission import key_in
+from manylora.http.errors import error_response, response_for
+from manylora.http.guard import headers_of
+from manylora.http.identity import ADAPTER_HEADER
+from manylora.http.uploads import UPLOAD_PREFIX, is_upload, read_pieces
 from manylora.router.archive import Archive, upload_fields
 from manylora.router.fleet import Fleet
 from manylora.router.proxy import Proxy
 from manylora.router.replica import Answer
 from manylora.router.rollout import IN_PLACE_PATHS, LOAD_PATH, UNLOAD_PATH
 from manylora.router.status import FleetCollector, merged_models, overview
-from manylora.server.errors import error_response, response_for
-from manylora.server.gate import key_in
-from manylora.server.guard import headers_of
-from manylora.server.identity import ADAPTER_HEADER
-from manylora.server.uploads import UPLOAD_PREFIX, is_upload, read_pieces
+from manylora.tenancy.caller import current_caller
 
 _BROADCAST = frozenset(
     {LOAD_PATH, UNLOAD_PATH, *IN_PLACE_PATHS, "/reset_prefix_cache", "/pause", "/resume", "/v1/clear_adapter_errors"}
@@ -30,8 +30,8 @@ _BROADCAST = frozenset(
 _PAGE = {
     "": ("manylora.router", "index.html", "text/html"),
     "/page.js": ("manylora.router", "page.js", "text/javascript"),
-    "/common.js": ("manylora.server", "common.js", "text/javascript"),
-    "/page.css": ("manylora.server", "page.css", "text/css"),
+    "/common.js": ("manylora.http", "common.js", "text/javascript"),
+    "/page.css": ("manylora.http", "page.css", "text/css"),
 }
 _PAGE_HEADERS = {"content-security-policy": "default-src 'self'; img-src data:", "x-content-type-options": "nosniff"}
 

@@ -3,7 +3,7 @@
 import json
 import re
 
-from manylora.server.errors import Dialect, dialect_of, error_body, for_anthropic, for_responses
+from manylora.http.errors import Dialect, dialect_of, error_body, for_anthropic, for_responses
 
 _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d+)')
 

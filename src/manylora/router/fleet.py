@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 import aiohttp
 
-from manylora.caller import current_caller
 from manylora.errors import ConfigError, EngineDeadError, NotFoundError, OverloadedError
-from manylora.placement import Choice, Placement
+from manylora.placement.policy import Choice, Placement
 from manylora.router.directory import Directory
 from manylora.router.replica import CONNECT_SECONDS, Replica, Silent, Unavailable
 from manylora.router.reports import Listing
 from manylora.router.rollout import Rollout
 from manylora.router.settings import FleetSettings
+from manylora.tenancy.caller import current_caller
 
 Allowed = Callable[[Replica], bool]
 

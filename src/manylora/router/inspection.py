@@ -5,9 +5,9 @@ from typing import Annotated
 
 import msgspec
 
-from manylora.caller import current_caller
 from manylora.errors import RequestError
-from manylora.placement import prefix_marks
+from manylora.placement.policy import prefix_marks
+from manylora.tenancy.caller import current_caller
 
 _LONGEST_PREFIX = 2**17
 

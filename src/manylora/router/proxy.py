@@ -8,13 +8,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
-from manylora.caller import current_caller
 from manylora.errors import ManyloraError
+from manylora.http.errors import ErrorResponse, error_body, error_response, path_of, response_for
 from manylora.router.events import EventRelay
 from manylora.router.fleet import Fleet, Route
 from manylora.router.inspection import inspect_body
 from manylora.router.replica import Replica, describe
-from manylora.server.errors import ErrorResponse, error_body, error_response, path_of, response_for
+from manylora.tenancy.caller import current_caller
 
 ROUTE_HEADER = "x-manylora-route"
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import aiohttp
 from yarl import URL
 
+from manylora.http.identity import ADAPTER_HEADER
 from manylora.router.reports import Gauges, Listing, read_gauges, read_listing
 from manylora.router.settings import FleetSettings
-from manylora.server.identity import ADAPTER_HEADER
 
 CONNECT_SECONDS = 3.0
 _ASSUMED_SLOTS = 8

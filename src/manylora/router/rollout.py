@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from manylora.caller import current_caller
 from manylora.errors import RequestError
+from manylora.http.errors import error_body
 from manylora.router.archive import Archive, upload_path
 from manylora.router.replica import Answer, Replica, Unavailable
 from manylora.router.reports import Entry, Listing
-from manylora.server.errors import error_body
 from manylora.sources.mix import mix_spec
+from manylora.tenancy.caller import current_caller
 
 LOAD_PATH = "/v1/load_lora_adapter"
 UNLOAD_PATH = "/v1/unload_lora_adapter"

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from manylora.config import EngineConfig
+from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError
 
 

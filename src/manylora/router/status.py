@@ -7,8 +7,8 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from manylora.caller import current_caller
 from manylora.router.fleet import Fleet
+from manylora.tenancy.caller import current_caller
 
 _ROWS = 200
 

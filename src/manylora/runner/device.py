@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from manylora.config import EngineConfig
+from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError
-from manylora.layers.parallel import Ranks
-from manylora.runner.backend import Backend
-from manylora.runner.cpu import CpuBackend
+from manylora.runner.backends.cpu import CpuBackend
+from manylora.runner.backends.interface import Backend
+from manylora.weights.sharding import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -83,6 +83,6 @@ def choose_dtype(config: EngineConfig, device: torch.device, model_config: Any) 
 def choose_backend(config: EngineConfig, device: torch.device) -> Backend:
     if device.type == "cpu" and os.environ.get("MANYLORA_KERNELS") != "triton":
         return CpuBackend()
-    from manylora.runner.gpu.backend import GpuBackend, InterpretedBackend
+    from manylora.runner.backends.cuda.backend import GpuBackend, InterpretedBackend
 
     return (GpuBackend if device.type == "cuda" else InterpretedBackend)(device, config.enforce_eager)

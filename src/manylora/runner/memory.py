@@ -9,7 +9,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from manylora.config import EngineConfig
+from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError
 
 GIB = 2**30

@@ -14,30 +14,30 @@ import torch
 from torch import Tensor
 
 from manylora import models
-from manylora.adapters.sites import Base
-from manylora.config import EngineConfig
+from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError, RequestError
 from manylora.kernels.interface import Group, Spans
 from manylora.kernels.table import BLOCK, table_blocks
-from manylora.layers.checkpoint import FileCheckpoint, RandomCheckpoint
-from manylora.layers.layer import LoadContext
-from manylora.layers.parallel import Ranks
-from manylora.layers.sitemap import SiteMap
 from manylora.models import FastPath
+from manylora.models.loading.sitemap import SiteMap
 from manylora.protocol import Adapter, AdapterRef, Logprobs, ModelInfo, Request, Sampling
 from manylora.runner import memory
 from manylora.runner.adapters.arena import Arena
 from manylora.runner.adapters.reader import Reader
 from manylora.runner.adapters.reader_process import ReaderProcess
-from manylora.runner.backend import Rows
+from manylora.runner.backends.interface import Rows
 from manylora.runner.copies import download, upload
 from manylora.runner.device import choose_backend, choose_device, choose_dtype
-from manylora.runner.logprobs import describe
-from manylora.runner.pooling import Pooler
-from manylora.runner.sampler import sample
 from manylora.runner.state import StateMemory, longest_sequence
+from manylora.runner.tasks.logprobs import describe
+from manylora.runner.tasks.pooling import Pooler
+from manylora.runner.tasks.sampler import sample
 from manylora.scheduler.plan import Limits, Plan, Result, Scoring, Transfer
 from manylora.scheduler.sequence import Sequence
+from manylora.weights.checkpoint import FileCheckpoint, RandomCheckpoint
+from manylora.weights.context import LoadContext
+from manylora.weights.sharding import Ranks
+from manylora.weights.sites import Base
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from manylora.config import PAGE_TOKENS
+from manylora.config.engine import PAGE_TOKENS
 from manylora.layers.layer import Layer
 from manylora.layers.state import Paged, Recurrent, Shared
 from manylora.runner.copies import upload

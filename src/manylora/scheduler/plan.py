@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from manylora.config import PAGE_TOKENS
+from manylora.config.engine import PAGE_TOKENS
 from manylora.protocol import Adapter, Logprobs, Pooling
 
 TYPICAL_LENGTH = 4096

@@ -11,17 +11,17 @@ import time
 
 import numpy as np
 
-from manylora.config import PAGE_TOKENS, Speculation
+from manylora.config.engine import PAGE_TOKENS, Speculation
 from manylora.errors import ManyloraError, NumericalError
 from manylora.protocol import FinishReason, Pooling, Request, Stats, Update
 from manylora.scheduler.budget import Budget
-from manylora.scheduler.cache import Admission, Cache
-from manylora.scheduler.flow import service_after
+from manylora.scheduler.cache.manager import Admission, Cache
+from manylora.scheduler.drafts.speculator import Speculator
+from manylora.scheduler.fair_queue import service_after
 from manylora.scheduler.plan import LAST_SAMPLED, NOT_FINITE, Limits, Plan, Result, Scoring
-from manylora.scheduler.queue import Queue
+from manylora.scheduler.policy.queue import Queue
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.sequence import Matcher, Sequence
-from manylora.scheduler.speculation import Speculator
 from manylora.scheduler.step import Step
 
 _LONG_STEP = 4096

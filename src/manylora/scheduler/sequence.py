@@ -6,10 +6,10 @@ from typing import Protocol
 
 import numpy as np
 
-from manylora.config import PAGE_TOKENS
+from manylora.config.engine import PAGE_TOKENS
 from manylora.errors import ManyloraError
 from manylora.protocol import FinishReason, Logprobs, Request, Sampling, Update
-from manylora.scheduler.flow import Flow
+from manylora.scheduler.fair_queue import Flow
 
 _POOLING = Sampling(max_tokens=1)
 

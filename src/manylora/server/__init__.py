@@ -1,1 +1,1 @@
-"""The HTTP front end. `errors`, `guard`, `identity`, `listener` and `settings` also serve the router."""
+"""The HTTP server: its routes, its metrics, and its life from start to drain."""

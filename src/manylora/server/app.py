@@ -9,11 +9,13 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from manylora.errors import ManyloraError
-from manylora.server import adapters, chat, completions, messages, pooling, responses, tokens, trainers
-from manylora.server.errors import error_response, response_for
-from manylora.server.metrics import CONTENT_TYPE
-from manylora.server.route import Route, json_response
-from manylora.server.schemas import describe_invalid
+from manylora.http.errors import error_response, response_for
+from manylora.server.metrics.engine import CONTENT_TYPE
+from manylora.server.routes import adapters, pooling, tokenize, trainers
+from manylora.server.routes.anthropic import messages
+from manylora.server.routes.openai import chat, completions, responses
+from manylora.server.routes.route import Route, json_response
+from manylora.server.routes.schemas import describe_invalid
 from manylora.server.service import Service, service_of
 from manylora.version import VLLM_API_VERSION, __version__
 
@@ -51,9 +53,9 @@ def _add_routes(router: APIRouter) -> None:
         *(("POST", path, pooling.score) for path in ("/score", "/v1/score")),
         *(("POST", path, pooling.rerank) for path in ("/rerank", "/v1/rerank")),
         ("POST", "/v2/rerank", pooling.rerank_as_cohere),
-        ("POST", "/tokenize", tokens.tokenize),
-        ("POST", "/detokenize", tokens.detokenize),
-        ("GET", "/tokenizer_info", tokens.tokenizer_info),
+        ("POST", "/tokenize", tokenize.tokenize),
+        ("POST", "/detokenize", tokenize.detokenize),
+        ("GET", "/tokenizer_info", tokenize.tokenizer_info),
         ("GET", "/v1/models", adapters.list_models),
         ("GET", "/v1/models/{name:path}", adapters.show_model),
         ("GET", "/v1/adapters", adapters.list_adapters),
@@ -95,7 +97,7 @@ async def show_version(request: Request) -> Response:
 
 
 def _static(name: str, media_type: str) -> Callable[[], Coroutine[Any, Any, Response]]:
-    content = (files(__package__) / "static" / name).read_bytes()
+    content = (files("manylora.http") / "static" / name).read_bytes()
 
     async def send_file() -> Response:
         return Response(content, headers=_PAGE_HEADERS, media_type=media_type)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from fastapi import Request
 
 from manylora.api.async_llm import AsyncLLM
-from manylora.caller import current_caller
 from manylora.errors import OverloadedError
-from manylora.server.metrics import Metrics
+from manylora.server.metrics.engine import Metrics
+from manylora.tenancy.caller import current_caller
 
 RESERVED_SEQUENCES = 4096
 """A tenant may have this many even while others fill the queue."""

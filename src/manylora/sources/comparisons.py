@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from manylora.config import Scales
+from manylora.config.engine import Scales
 
 logger = logging.getLogger(__name__)
 

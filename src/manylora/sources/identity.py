@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from manylora.config import EngineConfig
+from manylora.config.engine import EngineConfig
 from manylora.errors import AdapterError, FilesGoneError, SourceError
 from manylora.protocol import AdapterRef
 from manylora.sources.layout import WEIGHT_SUFFIXES, adapter_files

@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from manylora.caller import current_caller
 from manylora.errors import ConfigError, ForbiddenError, RequestError
 from manylora.sources.layout import adapter_files
 from manylora.sources.s3 import is_s3
 from manylora.sources.tree import LocalTree, is_plain
+from manylora.tenancy.caller import current_caller
 
 
 class AdapterRoots:

@@ -13,8 +13,8 @@ from manylora.bench.plan import Session
 from manylora.bench.systems.engines import lora_id, lora_request, our_settings
 from manylora.bench.systems.system import System
 from manylora.bench.workloads import AdapterId, Batch
+from manylora.config.args import AsyncEngineArgs
 from manylora.frontend.params import RequestOutputKind, SamplingParams
-from manylora.settings.args import AsyncEngineArgs
 
 _CONCURRENT_LOADS = 4
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manylora.config import PAGE_TOKENS
+from manylora.config.engine import PAGE_TOKENS
 from manylora.kernels.cpu.decode import DecodeBatch, softmax
 from manylora.kernels.functional import from_cache
 from manylora.kernels.interface import AttentionWeights, Spans

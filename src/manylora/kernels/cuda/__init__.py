@@ -7,10 +7,10 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from manylora.kernels.cuda import experts, fused, overlap
-from manylora.kernels.cuda.fp8 import row_warps, with_fp8_copy
 from manylora.kernels.cuda.launch import Launch, launch
+from manylora.kernels.cuda.linear.launcher import Products
 from manylora.kernels.cuda.mixers import Mixers
-from manylora.kernels.cuda.products import Products
+from manylora.kernels.cuda.quantized.fp8 import row_warps, with_fp8_copy
 from manylora.kernels.cuda.tiling import terms_of
 from manylora.kernels.cuda.work import EXPERT_MODES, SMALL_STEP, Capacity, LoraMode, Prefix
 from manylora.kernels.cuda.workspace import Workspace

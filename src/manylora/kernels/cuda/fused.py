@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from manylora.config import PAGE_TOKENS
+from manylora.config.engine import PAGE_TOKENS
 from manylora.kernels.cuda import e4m3, overlap
 from manylora.kernels.cuda.entries import BIAS, INDEX, RANK, ROWS, SCALE, A, B, find_entry, find_floats, find_tensor
 from manylora.kernels.cuda.values import activation, load_product

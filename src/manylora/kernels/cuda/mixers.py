@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from manylora.kernels.cuda import attention, cudnn, delta, fused
+from manylora.kernels.cuda import fused
+from manylora.kernels.cuda.attention import cudnn, paged
+from manylora.kernels.cuda.gated_delta import rule as delta
 from manylora.kernels.cuda.launch import Launch
 from manylora.kernels.cuda.tiling import terms_of
 from manylora.kernels.cuda.work import SMALL_STEP, Capacity, LoraMode, Prefix, Sections
@@ -59,7 +61,7 @@ class Mixers:
             block = tiles.prefill if capacity.tokens > SMALL_STEP else tiles.short_prefill
             parts = workspace.geometry.queries // block.queries
             self._launch(
-                attention.prefill, (capacity.prefills * parts * weights.heads,),
+                paged.prefill, (capacity.prefills * parts * weights.heads,),
                 *tensors, self._step.prefills, seeds, *shape, weights.causal, weights.reach, weights.soft_cap, parts,
                 block.queries, block.keys,
                 num_warps=block.warps, num_stages=block.stages, maxnreg=block.registers,
@@ -68,7 +70,7 @@ class Mixers:
             group = next_power_of_2(weights.heads // weights.kv_heads)
             block = tiles.decode if capacity.tokens > _FEW_SEQUENCES else tiles.long_decode
             self._launch(
-                attention.decode, (capacity.decodes * weights.kv_heads,),
+                paged.decode, (capacity.decodes * weights.kv_heads,),
                 *tensors, self._step.decodes, workspace.decode_partials, workspace.decode_arrivals, *shape,
                 weights.reach, weights.soft_cap, group, max(block.queries, group), block.keys,
                 max(1, 4096 // (group * padded(size))),

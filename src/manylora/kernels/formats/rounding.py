@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manylora.kernels.formats.codes import TABLES, Codes, Kind
+from manylora.kernels.formats.quantized import TABLES, Codes, Kind
 
 E4M3_MAX = 448.0
 _TINY = 1e-30

@@ -9,7 +9,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from manylora.config import EngineConfig
+from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError
 from manylora.models.model import Model
 

@@ -5,24 +5,24 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from manylora.config import EngineConfig
+from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError
-from manylora.models.bert import Bert
-from manylora.models.distilbert import DistilBert
-from manylora.models.gemma import Gemma, Gemma2, Gemma3
-from manylora.models.gemma4 import Gemma4
-from manylora.models.generic.decoder import TransformersDecoder
-from manylora.models.gpt2 import GPT2
-from manylora.models.gpt_oss import GptOss
-from manylora.models.llama import Llama
-from manylora.models.mistral import Mistral
+from manylora.models.families.bert import Bert
+from manylora.models.families.distilbert import DistilBert
+from manylora.models.families.gemma import Gemma, Gemma2, Gemma3
+from manylora.models.families.gemma4 import Gemma4
+from manylora.models.families.gpt2 import GPT2
+from manylora.models.families.gpt_oss import GptOss
+from manylora.models.families.llama import Llama
+from manylora.models.families.mistral import Mistral
+from manylora.models.families.modernbert import ModernBert
+from manylora.models.families.moe import Mixtral, Qwen3_5Moe, Qwen3Moe
+from manylora.models.families.phi3 import Phi3
+from manylora.models.families.qwen import Qwen2, Qwen3
+from manylora.models.families.qwen3_5 import Qwen3_5
+from manylora.models.families.roberta import Roberta, XLMRoberta
 from manylora.models.model import Model
-from manylora.models.modernbert import ModernBert
-from manylora.models.moe import Mixtral, Qwen3_5Moe, Qwen3Moe
-from manylora.models.phi3 import Phi3
-from manylora.models.qwen import Qwen2, Qwen3
-from manylora.models.qwen3_5 import Qwen3_5
-from manylora.models.roberta import Roberta, XLMRoberta
+from manylora.models.transformers.decoder import TransformersDecoder
 from manylora.protocol import Task
 
 _FAMILIES: Mapping[str, type[Model]] = MappingProxyType(

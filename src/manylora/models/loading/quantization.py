@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from manylora.config import EngineConfig
+from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError
-from manylora.layers.schemes import Scheme, choose_scheme
 from manylora.models.loading.configs import override, read_object
+from manylora.weights.quantization import Scheme, choose_scheme
 
 
 def read_scheme(settings: EngineConfig, fields: Mapping[str, Any], stored: Mapping[str, Any]) -> Scheme:

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from manylora.adapters.sites import Site
-from manylora.layers.checkpoint import Checkpoint
 from manylora.models.rescaling import served
 from manylora.models.rescaling.fit import RowFit, fit_rows, is_cast_of, spread
 from manylora.models.rescaling.original import MismatchError, Original
+from manylora.weights.checkpoint import Checkpoint
+from manylora.weights.sites import Site
 
 _PROBED_ROWS = 32
 _PROBED_EXPERTS = 4

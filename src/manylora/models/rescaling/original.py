@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from manylora.adapters.sites import Site
 from manylora.errors import SourceError
-from manylora.layers.stacks import MIXTRAL_NAMES, halves
 from manylora.sources.tree import Tree
+from manylora.weights.sites import Site
+from manylora.weights.stacks import MIXTRAL_NAMES, halves
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

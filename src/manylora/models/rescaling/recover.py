@@ -19,13 +19,11 @@ from typing import Any
 
 from torch import Tensor
 
-from manylora.adapters.sites import Base, Site
-from manylora.config import EngineConfig, Scales
+from manylora.concurrency.processes import portable
+from manylora.config.engine import EngineConfig, Scales
 from manylora.errors import SourceError
-from manylora.ipc import portable
 from manylora.kernels.formats import Codes
-from manylora.layers.checkpoint import Checkpoint, FileCheckpoint
-from manylora.models.loading.blueprint import build
+from manylora.models.loading.spec import build
 from manylora.models.rescaling import served
 from manylora.models.rescaling.block import Block
 from manylora.models.rescaling.fit import fit_rows, is_cast_of, spread
@@ -33,6 +31,8 @@ from manylora.models.rescaling.original import MismatchError, Original
 from manylora.sources.comparisons import Comparison
 from manylora.sources.fetch import Fetcher
 from manylora.sources.tree import Tree
+from manylora.weights.checkpoint import Checkpoint, FileCheckpoint
+from manylora.weights.sites import Base, Site
 
 _BLOCK = re.compile(r".*?\.\d+\.")
 _DEPTH_FIELDS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "layer_types")

@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from manylora.adapters.sites import Site
 from manylora.kernels.formats import Codes, Matrix
-from manylora.layers.checkpoint import Checkpoint
-from manylora.layers.stacks import read_fused, single
+from manylora.weights.checkpoint import Checkpoint
+from manylora.weights.sites import Site
+from manylora.weights.stacks import read_fused, single
 
 
 def matrices(checkpoint: Checkpoint, site: Site) -> Iterator[Matrix]:

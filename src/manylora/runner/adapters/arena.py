@@ -13,13 +13,13 @@ from torch import Tensor
 
 from manylora.errors import ManyloraError
 from manylora.kernels.table import BLOCK, Resident, table_blocks
-from manylora.layers.layer import LoadContext
 from manylora.protocol import Adapter, AdapterRef
 from manylora.runner.adapters.host import HostTier
 from manylora.runner.adapters.reader import Packed, Reader
 from manylora.runner.adapters.reader_process import ReaderProcess
 from manylora.runner.memory import Budgets, Buffer
 from manylora.scheduler.plan import Evict, Move, Transfer, Upload
+from manylora.weights.context import LoadContext
 
 _UPLOADERS = 4
 _MAX_ORIGINS = 1024

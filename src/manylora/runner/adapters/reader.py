@@ -13,13 +13,13 @@ from torch import Tensor
 
 from manylora.adapters import load_adapter
 from manylora.adapters.mix import Part, mix_adapters
-from manylora.adapters.sites import AdapterWeights, Base
-from manylora.config import MAX_RANK
+from manylora.config.engine import MAX_RANK
 from manylora.errors import AdapterError, ConfigError
 from manylora.kernels.table import Layout, Packing, blank_memory
-from manylora.layers.sitemap import SiteMap
+from manylora.models.loading.sitemap import SiteMap
 from manylora.protocol import Adapter, AdapterRef
 from manylora.sources.identity import changed_while_read, digest_of, reading
+from manylora.weights.sites import AdapterWeights, Base
 
 BYTES_PER_THREAD = 8 * 2**20
 

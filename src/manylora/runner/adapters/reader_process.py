@@ -27,9 +27,9 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from manylora.config import EngineConfig
+from manylora.concurrency.processes import describe_exit, killed_if_stalled, portable, start_module
+from manylora.config.engine import EngineConfig
 from manylora.errors import ManyloraError, UnavailableError
-from manylora.ipc import describe_exit, killed_if_stalled, portable, start_module
 from manylora.kernels.table import Packing, blank_memory
 from manylora.layers import Rotary
 from manylora.protocol import AdapterRef

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from manylora.kernels.cuda.experts import lora, products, routing
-from manylora.kernels.cuda.packed import Packed
+from manylora.kernels.cuda.quantized.packed import Packed
 from manylora.kernels.cuda.tiling import terms_of
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense

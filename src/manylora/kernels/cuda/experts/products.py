@@ -7,9 +7,10 @@ whose entry in `adapters` is not 0.
 import triton
 import triton.language as tl
 
-from manylora.kernels.cuda import dequantize, overlap
+from manylora.kernels.cuda import overlap
 from manylora.kernels.cuda.experts.lora import add_expansion
 from manylora.kernels.cuda.experts.routing import find_tile, load_tile
+from manylora.kernels.cuda.quantized import dequantize
 from manylora.kernels.cuda.values import activation, load_product
 
 

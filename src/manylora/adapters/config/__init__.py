@@ -1,0 +1,1 @@
+"""What adapter_config.json says, and whether it can be applied."""

@@ -1,0 +1,1 @@
+"""Adapters that add tokens or train their embeddings."""

@@ -1,0 +1,1 @@
+"""Child processes, and threads that serve their callers in turn."""

@@ -1,0 +1,123 @@
+"""Errors as HTTP answers, in the body that each route's clients read."""
+
+import enum
+import json
+from http import HTTPStatus
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from manylora.errors import (
+    AdapterError,
+    ContextLengthError,
+    EngineDeadError,
+    ForbiddenError,
+    NotFoundError,
+    NumericalError,
+    OverloadedError,
+    RequestError,
+    SourceError,
+    UnauthorizedError,
+    UnavailableError,
+)
+from manylora.tenancy.caller import current_caller
+
+_STATUSES: dict[type[Exception], int] = {
+    UnavailableError: 503,
+    UnauthorizedError: 401,
+    ForbiddenError: 403,
+    NotFoundError: 404,
+    RequestError: 400,
+    AdapterError: 400,
+    SourceError: 400,
+    NumericalError: 400,  # The same request would overflow again, so a client should not retry it.
+    OverloadedError: 429,
+    EngineDeadError: 503,
+}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+_CONTEXT_LENGTH_CODE = "context_length_exceeded"
+
+
+class Dialect(enum.Enum):
+    OPENAI = enum.auto()
+    RESPONSES = enum.auto()
+    """OpenAI's bodies, but named events."""
+    ANTHROPIC = enum.auto()
+
+
+def dialect_of(path: str) -> Dialect:
+    """`path` is without the root path."""
+    if f"{path}/".startswith("/v1/messages/"):
+        return Dialect.ANTHROPIC
+    if f"{path}/".startswith("/v1/responses/"):
+        return Dialect.RESPONSES
+    return Dialect.OPENAI
+
+
+def path_of(scope: Scope) -> str:
+    return scope["path"].removeprefix(scope.get("root_path", ""))
+
+
+def status_of(error: BaseException) -> int:
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+
+
+def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
+    kind = HTTPStatus(status).phrase.title().replace(" ", "").removesuffix("Error") + "Error"
+    return {"error": {"message": current_caller().redact(message), "type": kind, "param": param, "code": status}}
+
+
+def body_for(error: BaseException) -> dict[str, Any]:
+    body = error_body(status_of(error), str(error), getattr(error, "param", None))
+    if isinstance(error, ContextLengthError):
+        body["error"]["code"] = _CONTEXT_LENGTH_CODE
+    return body
+
+
+def for_anthropic(body: dict[str, Any]) -> dict[str, Any]:
+    """The same error as Anthropic's clients read it."""
+    error = body["error"]
+    status = 400 if error["code"] == _CONTEXT_LENGTH_CODE else error["code"]
+    usual = "invalid_request_error" if status < 500 else "api_error"
+    return {"type": "error", "error": error | {"type": _ANTHROPIC_TYPES.get(status, usual)}}
+
+
+def for_responses(body: dict[str, Any]) -> dict[str, Any]:
+    """The same error as an event of the Responses API. OpenAI's SDK raises on its `error`."""
+    error = body["error"]
+    return body | {"type": "error", "code": error["type"], "message": error["message"]}
+
+
+class ErrorResponse(Response):
+    """Takes the dialect of the route that it answers, wherever the error arose."""
+
+    def __init__(self, status: int, content: dict[str, Any]) -> None:
+        super().__init__(json.dumps(content), status, _HEADERS.get(status), "application/json")
+        self._content = content
+
+    def word_for(self, path: str) -> None:
+        if dialect_of(path) is Dialect.ANTHROPIC:
+            self.body = json.dumps(for_anthropic(self._content)).encode()
+            self.headers["content-length"] = str(len(self.body))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.word_for(path_of(scope))
+        await super().__call__(scope, receive, send)
+
+
+def error_response(status: int, message: str, param: str | None = None) -> ErrorResponse:
+    return ErrorResponse(status, error_body(status, message, param))
+
+
+def response_for(error: BaseException) -> ErrorResponse:
+    return ErrorResponse(status_of(error), body_for(error))

@@ -1,0 +1,215 @@
+"""Paged attention: `decode` for spans of one token, split along the context, and `prefill` for longer ones."""
+
+import triton
+import triton.language as tl
+
+from manylora.config.engine import PAGE_TOKENS
+from manylora.kernels.cuda import e4m3, overlap
+from manylora.kernels.cuda.entries import DECODE, PREFILL, load_item
+from manylora.kernels.cuda.values import tanh
+
+PAGE = tl.constexpr(PAGE_TOKENS)
+LOG2_E = tl.constexpr(1.4426950408889634)
+FLOOR = tl.constexpr(-1e30)  # a finite start for the running maximum: rows with no key yet stay free of NaN
+
+
+@triton.jit
+def _accumulate(
+    q, row_max, row_sum, acc, keys, values, stride, pages, oldest, start, stop, position, scale,
+    MASKED: tl.constexpr, CAUSAL: tl.constexpr, REACH: tl.constexpr, SOFT_CAP: tl.constexpr,
+    SIZE: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Online softmax over the keys from start to stop. Unless MASKED, every query sees all of them.
+
+    Pages before the `oldest` key may be another sequence's, and a mask on the scores would not hide a NaN there.
+    """
+    d = tl.arange(0, q.shape[1])[None, :]
+    for first in range(start, stop, KEYS):
+        n = tl.multiple_of(first, PAGE) + tl.arange(0, KEYS)
+        if pages is None:
+            slot = n
+        elif MASKED:
+            slot = tl.load(pages + n // PAGE, n < stop, 0) * PAGE + n % PAGE
+        else:
+            slot = tl.load(pages + n // PAGE) * PAGE + n % PAGE
+        at = slot.to(tl.int64)[:, None] * stride + d
+        if MASKED or q.shape[1] != SIZE:
+            mask = (n < stop)[:, None] & (d < SIZE)
+            if REACH is not None:
+                mask &= (n >= oldest)[:, None]
+            k, v = tl.load(keys + at, mask, 0.0), tl.load(values + at, mask, 0.0)
+        else:
+            k, v = tl.load(keys + at), tl.load(values + at)
+        k, v = e4m3.from_cache(k, q), e4m3.from_cache(v, q)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        gain = scale * LOG2_E
+        if SOFT_CAP is not None:
+            scores, gain = tanh(scores * (scale / SOFT_CAP)), SOFT_CAP * LOG2_E
+        if MASKED:
+            distance = position - n[None, :]
+            seen = n[None, :] < stop
+            if CAUSAL:
+                seen &= distance >= 0
+            if REACH is not None:
+                seen &= tl.abs(distance) <= REACH
+            scores = tl.where(seen, scores, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * gain)
+        weights = tl.exp2(scores * gain - new_max[:, None])
+        decay = tl.exp2(row_max - new_max)
+        row_sum = row_sum * decay + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+        row_max = new_max
+    return row_max, row_sum, acc
+
+
+@triton.jit
+def _start(sinks, heads, real, ROWS: tl.constexpr):
+    """The running maximum and sum before any key. A sink counts as a key whose value is zero."""
+    row_max, row_sum = tl.full((ROWS,), FLOOR, tl.float32), tl.zeros((ROWS,), tl.float32)
+    if sinks is not None:
+        row_max = tl.where(real, tl.load(sinks + heads, real, 0.0) * LOG2_E, row_max)
+        row_sum = tl.where(real, 1.0, row_sum)
+    return row_max, row_sum
+
+
+@triton.jit
+def _finish(target, acc, row_sum, queries, mask, SIZE: tl.constexpr, GATED: tl.constexpr):
+    y = acc / row_sum[:, None]
+    if GATED:
+        y *= tl.sigmoid(tl.load(queries + SIZE, mask, 0.0).to(tl.float32))
+    tl.store(target, y, mask)
+
+
+@overlap.waits
+@triton.jit
+def prefill(
+    out, qkv, keys, values, page_table, table_width, sinks, scale, tiles, seeds,
+    WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    GATED: tl.constexpr, CAUSAL: tl.constexpr, REACH: tl.constexpr, SOFT_CAP: tl.constexpr, PARTS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """One head of one of the PARTS of a listed tile. Without a cache, keys and values are read from the span itself.
+
+    If the tile has `seen` keys, `out` already holds the attention over those, and `seeds` the log of its denominator.
+    If they reach into the tile itself, it is finished.
+    """
+    overlap.admit_next()
+    head, skipped = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS % PARTS * QUERIES
+    tile = load_item(tiles, tl.program_id(0) // (HEADS * PARTS), PREFILL)
+    token, position = tile.token.to(tl.int64) + skipped, tile.position + skipped
+    size = tl.minimum(tile.size - skipped, QUERIES)
+    seen = 0 if seeds is None else tile.seen
+    if (size <= 0) | (seen > position):
+        overlap.leave()
+        return
+    m, d = tl.arange(0, QUERIES)[:, None], tl.arange(0, PADDED)[None, :]
+    mask = (m < size) & (d < SIZE)
+    queries = qkv + token * WIDTH + head * (1 + GATED) * SIZE + m * WIDTH + d
+    overlap.wait()
+    q = tl.load(queries, mask, 0.0)
+    kv_head = head // (HEADS // KV_HEADS) * SIZE
+    STRIDE: tl.constexpr = WIDTH if keys is None else KV_HEADS * SIZE
+    if keys is None:
+        own_keys = qkv + (token - position) * WIDTH + HEADS * (1 + GATED) * SIZE + kv_head
+        own_values, pages = own_keys + KV_HEADS * SIZE, None
+    else:
+        own_keys, own_values, pages = keys + kv_head, values + kv_head, page_table + tile.row * table_width
+
+    row_max, row_sum = _start(sinks, head, head >= 0, QUERIES)
+    acc = tl.zeros((QUERIES, PADDED), tl.float32)
+    target = out + (token * HEADS + head) * SIZE
+    if seeds is not None and seen > 0:
+        acc = tl.load(target + m * HEADS * SIZE + d, mask, 0.0).to(tl.float32)
+        row_max = tl.load(seeds + (token + tl.arange(0, QUERIES)) * HEADS + head) * LOG2_E
+        row_sum += 1
+    stop = position + size if CAUSAL else tile.length
+    if REACH is None:
+        oldest, start = 0, (position if CAUSAL else tile.length) // KEYS * KEYS
+        row_max, row_sum, acc = _accumulate(
+            q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, oldest, seen, start, position + m, scale,
+            False, CAUSAL, REACH, SOFT_CAP, SIZE, KEYS,
+        )  # fmt: skip
+    else:
+        oldest = tl.maximum(position - REACH, 0)
+        start, stop = oldest // KEYS * KEYS, tl.minimum(stop, position + size + REACH)
+    row_max, row_sum, acc = _accumulate(
+        q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, oldest, start, stop, position + m, scale,
+        True, CAUSAL, REACH, SOFT_CAP, SIZE, KEYS,
+    )  # fmt: skip
+    _finish(target + m * HEADS * SIZE + d, acc, row_sum, queries, mask, SIZE, GATED)
+
+
+@overlap.waits
+@triton.jit
+def decode(
+    out, qkv, keys, values, page_table, table_width, sinks, scale, items, partials, arrivals,
+    WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    GATED: tl.constexpr, REACH: tl.constexpr, SOFT_CAP: tl.constexpr, GROUP_PADDED: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, MERGED: tl.constexpr,
+):  # fmt: skip
+    """The heads that share one KV head, over one split of a context. The last split to finish merges them all."""
+    kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    item = load_item(items, index, DECODE)
+    token, position, split, splits = item.token.to(tl.int64), item.position, item.split, item.splits
+    if splits == 0:
+        overlap.leave()
+        return
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    g, d = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
+    mask = (g < GROUP)[:, None] & (d < SIZE)
+    first_query = qkv + token * WIDTH + kv_head * GROUP * (1 + GATED) * SIZE
+    queries = first_query + g[:, None] * (1 + GATED) * SIZE + d
+    oldest = 0 if REACH is None else tl.maximum(position - REACH, 0)
+    share = tl.cdiv(tl.cdiv(position + 1 - oldest // KEYS * KEYS, splits), KEYS) * KEYS
+    start = oldest // KEYS * KEYS + split * share
+    stop, pages = tl.minimum(start + share, position + 1), page_table + item.row * table_width
+    overlap.wait()
+    row_max, row_sum = _start(sinks, kv_head * GROUP + g, (g < GROUP) & (split == 0), QUERIES)
+    row_max, row_sum, acc = _accumulate(
+        tl.load(queries, mask, 0.0), row_max, row_sum, tl.zeros((QUERIES, PADDED), tl.float32), keys + kv_head * SIZE,
+        values + kv_head * SIZE, KV_HEADS * SIZE, pages, oldest, start, stop, position, scale,
+        True, False, REACH, SOFT_CAP, SIZE, KEYS,
+    )  # fmt: skip
+    overlap.admit_next()  # only now, for the reason that `wait_then_admit` gives
+    target = out + (token * HEADS + kv_head * GROUP) * SIZE
+    if splits == 1:
+        _finish(target + g[:, None] * SIZE + d, acc, row_sum, queries, mask, SIZE, GATED)
+    else:
+        RECORD: tl.constexpr = PADDED + 16
+        first = (index - split) * KV_HEADS + kv_head
+        own = partials + ((first + split * KV_HEADS) * GROUP + g) * RECORD
+        tl.store(own[:, None] + d, acc, (g < GROUP)[:, None])
+        tl.store(own + PADDED, row_max, g < GROUP)
+        tl.store(own + PADDED + 1, row_sum, g < GROUP)
+        tl.debug_barrier()
+        if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == splits - 1:
+            tl.store(arrivals + first, 0)
+            records = partials + first * GROUP * RECORD
+            _merge(target, first_query, records, splits, KV_HEADS, GROUP, GROUP_PADDED, SIZE, PADDED, GATED, MERGED)
+
+
+@triton.jit
+def _merge(
+    target, first_query, partials, splits,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, GROUP_PADDED: tl.constexpr, SIZE: tl.constexpr,
+    PADDED: tl.constexpr, GATED: tl.constexpr, MERGED: tl.constexpr,
+):  # fmt: skip
+    RECORD: tl.constexpr = PADDED + 16
+    g, d = tl.arange(0, GROUP_PADDED), tl.arange(0, PADDED)
+    row_max, row_sum = tl.full((GROUP_PADDED,), FLOOR, tl.float32), tl.zeros((GROUP_PADDED,), tl.float32)
+    acc = tl.zeros((GROUP_PADDED, PADDED), tl.float32)
+    for first in range(0, splits, MERGED):
+        p = first + tl.arange(0, MERGED)[:, None]
+        records, real = partials + (p * KV_HEADS * GROUP + g[None, :]) * RECORD, (p < splits) & (g < GROUP)[None, :]
+        # Other programs wrote these, so they must come from the shared cache.
+        maxima = tl.load(records + PADDED, real, FLOOR, cache_modifier=".cg")
+        sums = tl.load(records + PADDED + 1, real, 0.0, cache_modifier=".cg")
+        accs = tl.load(records[:, :, None] + d[None, None, :], real[:, :, None], 0.0, cache_modifier=".cg")
+        new_max = tl.maximum(row_max, tl.max(maxima, 0))
+        decay, weights = tl.exp2(row_max - new_max), tl.exp2(maxima - new_max[None, :])
+        row_sum = row_sum * decay + tl.sum(sums * weights, 0)
+        acc = acc * decay[:, None] + tl.sum(accs * weights[:, :, None], 0)
+        row_max = new_max
+    mask = (g < GROUP)[:, None] & (d < SIZE)[None, :]
+    queries = first_query + g[:, None] * (1 + GATED) * SIZE + d[None, :]
+    _finish(target + g[:, None] * SIZE + d[None, :], acc, row_sum, queries, mask, SIZE, GATED)

@@ -1,0 +1,1 @@
+"""Linear layers: the base's product, and when the adapters' part runs beside it."""

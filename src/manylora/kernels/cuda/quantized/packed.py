@@ -1,0 +1,156 @@
+"""Weights that stay in 4 or 8 bits and multiply in 16. Large steps expand one matrix at a time, and call cuBLAS."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from manylora.kernels.cuda import overlap, tiling
+from manylora.kernels.cuda.quantized.dequantize import CHUNK, TILE, load_chunk, multiply, part_width
+from manylora.kernels.cuda.tiling import Plan, Tiling, find_tile, finish
+from manylora.kernels.cuda.workspace import Card
+from manylora.kernels.formats import TABLES, Codes, Kind
+from manylora.kernels.interface import Launch, launch
+
+_TILINGS = (
+    Tiling(8, 64, 2, 4, 4, 512),  # two warps avoid Hopper's warpgroup products, each of which is waited for
+    Tiling(16, 64, 2, 4, 4, 512),
+    Tiling(32, 128, 4, 3, 4, 512),
+    Tiling(64, 128, 8, 3, 2, 512),
+)
+_FLOAT32_TILINGS = (Tiling(16, 32, 4, 2, 4, 128),)
+_MOST_TOKENS = 256
+_EXPANDED_ROWS = 32
+_GROUP_SIZES = (128, 64, 32, 16)
+_HALF_TILE = TILE.value // 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packed:
+    """See `dequantize` for the layout."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    kind: Kind
+    group: int
+    """The inputs that share a scale: 16, 32, 64 or 128."""
+    words: Tensor
+    scales: Tensor
+    order: Tensor | None
+    """The input of each column, if sorting and padding the groups has moved any."""
+    processors: int
+    tilings: Sequence[Tiling]
+
+    @property
+    def chunks(self) -> int:
+        return len(self.scales) * max(self.group, TILE.value) // CHUNK.value
+
+    def gather(self, x: Tensor) -> Tensor:
+        """x as the kernels read it."""
+        return x.contiguous() if self.order is None else x.index_select(1, self.order)
+
+    def matmul(self, x: Tensor, bias: Tensor | None = None, launch: Launch = launch) -> Tensor:
+        if plan := self.plan(x, bias):
+            return plan.product(launch).total()
+        return F.linear(self.gather(x), self._expand(launch), bias)
+
+    def plan(self, x: Tensor, bias: Tensor | None) -> Plan | None:
+        if len(x) > _MOST_TOKENS:
+            return None
+        x, tiles = self.gather(x), tiling.choose(self.tilings, len(x))
+        arguments = x, self.words, self.scales, bias, self.kind, self.group
+        return Plan(packed_product, arguments, x, self.shape[0], self.dtype, tiles, self.processors)
+
+    def dense(self) -> Tensor:
+        columns = self._expand(launch)
+        return columns if self.order is None else columns.new_zeros(self.shape).index_add_(1, self.order, columns)
+
+    def _expand(self, launch: Launch) -> Tensor:
+        outputs, inputs = self.shape[0], self.shape[1] if self.order is None else len(self.order)
+        out = self.words.new_empty(outputs, inputs, dtype=self.dtype)
+        grid = triton.cdiv(outputs, _EXPANDED_ROWS), self.chunks
+        launch(unpack, grid, out, self.words, self.scales, inputs, outputs, self.kind, self.group, _EXPANDED_ROWS)
+        return out
+
+
+def pack(codes: Codes, dtype: torch.dtype, card: Card) -> Packed | None:
+    """None if the groups are too small to fill tiles."""
+    (outputs, inputs), device = codes.shape, codes.codes.device
+    order = _order(codes.groups.numpy())
+    if len(order) >= 2 * inputs and codes.scales.shape[1] > 1:
+        return None
+    in_place = len(order) - inputs < TILE.value and np.array_equal(order[:inputs], np.arange(inputs))
+    padded = np.pad(order, (0, -len(order) % CHUNK.value), constant_values=-1)
+    if not in_place or len(padded) > inputs:
+        codes = codes.columns(torch.from_numpy(padded))
+    groups = codes.groups
+    group = next(size for size in _GROUP_SIZES if torch.equal(groups[::size].repeat_interleave(size), groups))
+    chosen = groups[::group].to(device)
+    scales = codes.scales.index_select(1, chosen)
+    if codes.zeros is not None:
+        scales = (scales.view(torch.int32) + 128 & -256 | codes.zeros.index_select(1, chosen)).view(torch.float32)
+    if group == _HALF_TILE:
+        scales = _in_pairs(scales, codes.kind, dtype)
+
+    tiles = codes.codes.reshape(outputs, -1, 2, TILE.value)
+    if codes.kind not in ("e4m3", "int8"):
+        tiles = (tiles[:, :, 0] | tiles[:, :, 1] << 4).view(outputs, -1, 2, TILE.value)
+    return Packed(
+        shape=torch.Size((outputs, inputs)),
+        dtype=dtype,
+        kind=codes.kind,
+        group=group,
+        words=tiles.permute(1, 0, 3, 2).contiguous().view(torch.int16).squeeze(3),
+        scales=scales.T.contiguous(),
+        order=None if in_place else torch.from_numpy(order).clamp(min=0).to(device, torch.int32),
+        processors=card.processors,
+        tilings=_FLOAT32_TILINGS if dtype == torch.float32 else _TILINGS,
+    )
+
+
+def _in_pairs(scales: Tensor, kind: Kind, dtype: torch.dtype) -> Tensor:
+    """The scales of each tile's two halves as one integer, since Triton fetches nothing under 32 bits ahead."""
+    if kind in TABLES:
+        scales = scales.to(dtype)  # the kernel rounds them so in any case, and NVFP4 has many
+    return scales.contiguous().view(torch.int32 if scales.itemsize == 2 else torch.int64)
+
+
+def _order(groups: np.ndarray) -> np.ndarray:
+    """The inputs group by group, each group filled up with -1 to whole tiles, or to half of one if all are small."""
+    counts = np.bincount(groups)
+    padding = -counts % (TILE.value if counts.max() > _HALF_TILE else _HALF_TILE)
+    inputs = np.argsort(groups, kind="stable")
+    order = np.full((counts + padding).sum(), -1)
+    order[np.arange(len(groups)) + (np.cumsum(padding) - padding)[groups[inputs]]] = inputs
+    return order
+
+
+@overlap.waits
+@triton.jit(do_not_specialize=["tokens"])
+def packed_product(
+    terms, tokens, inputs, outputs, x, words, scales, bias, KIND: tl.constexpr, GROUP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    tl.static_assert(STEP == CHUNK)
+    row, column, first, stop = find_tile(tokens, inputs, outputs, ROWS, COLUMNS, STEP)
+    m, n = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)
+    rows = x + m * inputs
+    overlap.follow()
+    total = multiply(rows, m < tokens, words, scales, n % outputs, first, stop, inputs, outputs, KIND, GROUP, STAGES)
+    finish(terms, total, bias, m, n, tokens, outputs)
+
+
+@triton.jit
+def unpack(out, words, scales, inputs, outputs, KIND: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    n, chunk = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    WIDTH: tl.constexpr = part_width(GROUP)
+    for part in tl.static_range(TILE // WIDTH):
+        tiles = load_chunk(words, scales, n % outputs, chunk, outputs, out.dtype.element_ty, KIND, GROUP, part)
+        for index in tl.static_range(4):
+            k = chunk * CHUNK + index * TILE + part * WIDTH + tl.arange(0, WIDTH)[None, :]
+            tl.store(out + n.to(tl.int64)[:, None] * inputs + k, tiles[index], (n < outputs)[:, None] & (k < inputs))

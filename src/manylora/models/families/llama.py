@@ -1,0 +1,206 @@
+"""Llama, and through `Traits` the families that differ from it in details."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from torch import Tensor, nn
+
+from manylora.errors import ConfigError
+from manylora.layers import (
+    Activation,
+    Attention,
+    Batch,
+    Embedding,
+    Heads,
+    Linear,
+    Product,
+    RMSNorm,
+    Rotary,
+    Vector,
+    split,
+)
+from manylora.models.decoder import Decoder
+from manylora.models.families import multimodal
+from manylora.models.model import FastPath
+from manylora.protocol import Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    activation: str
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    fused: bool = False
+    """The checkpoint has qkv_proj and gate_up_proj in place of their parts."""
+    head_norms: bool = False
+    output_norms: bool = False
+    """Attention and the feed-forward layer have a norm after them as well as before."""
+    norm_offset: float = 0.0
+    embedding_multiplier: float = 1.0
+    attention_scale: float | None = None
+    attention_cap: float | None = None
+    logit_cap: float | None = None
+    causal: bool = True
+    window: int | None = None
+    """Of the layers that `layer_types` marks as sliding, or of all if the config has no such list."""
+    scales_queries: bool = False
+    gated_attention: bool = False
+    sinks: bool = False
+    linear_attention: Callable[[Any], nn.Module] | None = None
+    """Makes the layers that `layer_types` marks so."""
+    mlp_multiple: int = 1
+    mlp: "Callable[[Any, Traits, int], nn.Module] | None" = None
+    """Makes the feed-forward layer of the block with that number, in place of the usual one."""
+
+
+def _norm(width: int, config: Any, traits: Traits) -> RMSNorm:
+    return RMSNorm(width, config.rms_norm_eps, offset=traits.norm_offset)
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, config: Any, traits: Traits, heads: Heads, rotary: Rotary, sliding: bool) -> None:
+        super().__init__()
+        query, key_value = heads.query, heads.key_value
+        gated = replace(heads, size=2 * heads.size).query
+        parts = {"q_proj": gated if traits.gated_attention else query, "k_proj": key_value, "v_proj": key_value}
+        self.qkv_proj = Linear(
+            config.hidden_size, query + key_value + key_value if traits.fused else parts, bias=traits.qkv_bias
+        )
+        if traits.head_norms:
+            self.q_norm, self.k_norm = _norm(heads.size, config, traits), _norm(heads.size, config, traits)
+        self.sinks = Vector(replace(heads, size=1).query) if traits.sinks else None
+        self.attention = Attention(
+            heads,
+            rotary=rotary,
+            causal=traits.causal,
+            scale=traits.attention_scale,
+            # A causal window counts the token itself; a bidirectional one is a distance.
+            reach=traits.window - traits.causal if sliding and traits.window else None,
+            soft_cap=traits.attention_cap,
+            norms=(self.q_norm, self.k_norm) if traits.head_norms else None,
+            sinks=self.sinks,
+            gated=traits.gated_attention,
+        )
+        self.o_proj = Linear(query, config.hidden_size, bias=traits.output_bias)
+
+    def forward(self, x: Tensor, batch: Batch) -> Product:
+        return self.o_proj(self.attention(self.qkv_proj(x, batch), batch), batch)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: Any, traits: Traits, width: int | None = None) -> None:
+        super().__init__()
+        inner = split(width or config.intermediate_size * traits.mlp_multiple)
+        parts = {"gate_proj": inner, "up_proj": inner}
+        self.gate_up_proj = Linear(config.hidden_size, inner + inner if traits.fused else parts, bias=traits.mlp_bias)
+        self.activation = Activation(traits.activation, gated=True)
+        self.down_proj = Linear(inner, config.hidden_size, bias=traits.mlp_bias)
+
+    def forward(self, x: Tensor, batch: Batch) -> Product:
+        return self.down_proj(self.activation(self.gate_up_proj(x, batch), batch), batch)
+
+    def unsummed(self, x: Tensor, batch: Batch) -> Product:
+        return self.down_proj.unsummed(self.activation(self.gate_up_proj(x, batch), batch), batch)
+
+
+class Block(nn.Module):
+    def __init__(self, config: Any, traits: Traits, attention: nn.Module, layer: int) -> None:
+        super().__init__()
+        self.input_layernorm = _norm(config.hidden_size, config, traits)
+        self._mixer = "self_attn" if isinstance(attention, SelfAttention) else "linear_attn"
+        self.add_module(self._mixer, attention)
+        self.post_attention_layernorm = _norm(config.hidden_size, config, traits)
+        self.mlp = traits.mlp(config, traits, layer) if traits.mlp else FeedForward(config, traits)
+
+    def mix(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        hidden, residual = self.input_layernorm.add(x, residual, batch)
+        return self.post_attention_layernorm.add(getattr(self, self._mixer)(hidden, batch), residual, batch)
+
+    def feed_forward(self, x: Tensor, batch: Batch) -> Tensor | Product:
+        return self.mlp(x, batch)
+
+    def forward(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor | Product, Tensor]:
+        hidden, residual = self.mix(x, residual, batch)
+        return self.feed_forward(hidden, batch), residual
+
+
+class BlockWithOutputNorms(Block):
+    def __init__(self, config: Any, traits: Traits, attention: nn.Module, layer: int) -> None:
+        super().__init__(config, traits, attention, layer)
+        self.pre_feedforward_layernorm = _norm(config.hidden_size, config, traits)
+        self.post_feedforward_layernorm = _norm(config.hidden_size, config, traits)
+
+    def mix(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        hidden, residual = self.input_layernorm.add(x, residual, batch)
+        hidden = self.post_attention_layernorm(getattr(self, self._mixer)(hidden, batch), batch)
+        return self.pre_feedforward_layernorm.add(hidden, residual, batch)
+
+    def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.post_feedforward_layernorm(self.mlp(x, batch), batch)
+
+
+class Stack(nn.Module):
+    def __init__(self, config: Any, traits: Traits) -> None:
+        super().__init__()
+        width, count = config.hidden_size, config.num_attention_heads
+        heads = Heads(count, config.num_key_value_heads, getattr(config, "head_dim", None) or width // count)
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        if unknown := set(kinds) - {
+            "sliding_attention",
+            "full_attention",
+            traits.linear_attention and "linear_attention",
+        }:
+            raise ConfigError(f"config.json has layer_types that are not implemented: {', '.join(sorted(unknown))}.")
+        shared = Rotary(config, heads.size, scales_queries=traits.scales_queries)
+        rotaries = {k: Rotary(config, heads.size, k) if k in config.rope_parameters else shared for k in set(kinds)}
+        block = BlockWithOutputNorms if traits.output_norms else Block
+        self.embed_tokens = Embedding(config.vocab_size, width, vocabulary=True, multiplier=traits.embedding_multiplier)
+        self.layers = nn.ModuleList()
+        for layer, kind in enumerate(kinds[: config.num_hidden_layers]):
+            if traits.linear_attention and kind == "linear_attention":
+                mixer = traits.linear_attention(config)
+            else:
+                mixer = SelfAttention(config, traits, heads, rotaries[kind], kind == "sliding_attention")
+            self.layers.append(block(config, traits, mixer, layer))
+        self.norm = _norm(width, config, traits)
+
+    def forward(self, batch: Batch) -> Tensor:
+        x, residual = self.embed_tokens(batch.token_ids, batch), None
+        *blocks, last = cast(list[Block], self.layers)
+        for block in blocks:
+            x, residual = block(x, residual, batch)
+        if batch.kernels.firsts:
+            batch, (hidden, residual) = batch.narrow(*last.mix(x, residual, batch))
+            x = last.feed_forward(hidden, batch)
+        else:
+            x, residual = last(x, residual, batch)
+        return self.norm(x, batch, residual)
+
+
+class Llama(Decoder):
+    model_type = "llama"
+    fast_paths = FastPath.FUSED_PRODUCT | FastPath.MIXED_HEADS | FastPath.LAST_TOKENS
+
+    def __init__(self, config: Any, task: Task) -> None:
+        whole, config = config, multimodal.text_config(config)
+        traits = self._traits(config)
+        if getattr(config, "is_causal", None) is False:
+            traits = replace(traits, causal=False)
+        super().__init__(config, task, causal=traits.causal)
+        stack = self._stack(config, traits)
+        self.model = stack if whole is config else multimodal.LanguageModel(stack)
+        self.unused += tuple(f"model.{tower}" for tower in multimodal.TOWERS)
+        # Of Gemma 3's classes in transformers, the one with a tower leaves the logits uncapped.
+        self.add_head(cast(Embedding, stack.embed_tokens), None if whole.model_type == "gemma3" else traits.logit_cap)
+
+    def rename(self, key: str) -> str | None:
+        return super().rename(multimodal.rename(key, self.model))
+
+    def _traits(self, config: Any) -> Traits:
+        bias = config.attention_bias
+        return Traits(activation=config.hidden_act, qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias)
+
+    def _stack(self, config: Any, traits: Traits) -> nn.Module:
+        return Stack(config, traits)

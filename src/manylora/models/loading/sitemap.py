@@ -1,0 +1,93 @@
+"""A model's layers and their sites, in table order. Base loading and adapter packing both go through it."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from manylora.errors import ConfigError
+from manylora.kernels.table import Field, Layout, Packing
+from manylora.layers.layer import Layer, open_tensor
+from manylora.weights.checkpoint import Checkpoint
+from manylora.weights.context import LoadContext
+from manylora.weights.sites import Change, Site
+
+logger = logging.getLogger(__name__)
+
+_PLAIN_LORA = {Field.RANK, Field.A, Field.B}
+_NOT_BY_TOKEN = re.compile(r"pos|wpe|token_type")
+
+
+def _with_token_tables(sites: dict[str, Site]) -> dict[str, Site]:
+    """Marks the further embeddings that have a row for each token."""
+    embeddings = [site for site in sites.values() if site.kind == "embedding"]
+    vocab_sizes = {site.inputs for site in embeddings if site.resizes}
+    for site in embeddings:
+        if not site.resizes and site.inputs in vocab_sizes and not _NOT_BY_TOKEN.search(site.name):
+            sites[site.name] = replace(site, resizes="token_table")
+    return sites
+
+
+class SiteMap:
+    def __init__(self, model: nn.Module, checkpoint: Checkpoint) -> None:
+        if foreign := [name for name, _ in model.named_parameters()]:
+            raise ConfigError(
+                f"{type(model).__name__} has parameters outside manylora's layers ({', '.join(foreign[:3])}), "
+                "which neither the checkpoint nor adapters would reach. Build it from manylora.layers."
+            )
+        self._checkpoint = checkpoint
+        self._layers: list[tuple[Layer, list[Site]]] = []
+        for path, layer in model.named_modules():
+            if isinstance(layer, Layer):
+                missing = layer.optional and not checkpoint.has(f"{path}.weight")
+                self._layers.append((layer, [replace(site, untrained=missing) for site in layer.sites(path)]))
+        self.sites = _with_token_tables({site.name: site for _, sites in self._layers for site in sites})
+        owners = [(layer, part) for layer, sites in self._layers for part in range(len(sites))]
+        self._places = {name: (index, *owners[index]) for index, name in enumerate(self.sites)}
+
+    def load(self, context: LoadContext) -> None:
+        """Give every layer its weights, and account for every tensor of the checkpoint."""
+        first = 0
+        for layer, sites in self._layers:
+            layer.load(sites, first, self._checkpoint, context)
+            first += len(sites)
+        tied = {f"{site.name}.weight" for site in self.sites.values() if site.tied_to}
+        if left := sorted(set(self._checkpoint.unread()) - tied):
+            raise ConfigError(
+                f"The checkpoint has {len(left)} tensors that its config does not explain, such as "
+                f"{', '.join(left[:3])}. Check that config.json belongs to these weights."
+            )
+        for kind, nbytes in context.expanded.items():
+            logger.info(
+                "Weights in %s are expanded to %s, and take %.2f GiB: no kernel here reads them packed.",
+                *(kind, str(context.dtype).removeprefix("torch."), nbytes / 2**30),
+            )
+
+    def read(self, name: str) -> Tensor:
+        site, _, tensor = name.rpartition(".")
+        return open_tensor(self._checkpoint, self.sites[site], tensor)[:].to("cpu", copy=True)
+
+    def pack(
+        self, changes: Mapping[str, Change], attachments: Mapping[str, Tensor], settings: Any, dtype: torch.dtype
+    ) -> tuple[Packing, Layout]:
+        entries, rank, extras = {}, 0, False
+        for name, change in changes.items():
+            index, layer, part = self._places[name]
+            entries[index] = entry = layer.pack(part, change)
+            if (kind := self.sites[name].kind) == "linear":
+                rank = max(rank, cast(int, entry.get(Field.RANK, 0)))
+            extras |= kind not in ("head", "experts") and (kind != "linear" or not entry.keys() <= _PLAIN_LORA)
+        packing = Packing(entries, attachments, len(self.sites), dtype)
+        return packing, Layout(
+            table=packing.table,
+            key=packing.table.tobytes(),
+            rank=rank,
+            extras=extras,
+            attachments=packing.attachments,
+            settings=settings,
+            expert_rank=max((change.rank for change in changes.values() if change.slices is not None), default=0),
+        )

@@ -1,0 +1,1 @@
+"""What a folder says about turning hidden states into embeddings and scores."""

@@ -1,0 +1,1 @@
+"""The router as Envoy's endpoint picker."""

@@ -1,0 +1,222 @@
+"""Envoy's endpoint picker: one ext_proc stream for each HTTP request, answered with the replica to send it to."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from starlette.responses import Response
+
+from manylora.errors import ManyloraError
+from manylora.http.admission import Gate, key_in
+from manylora.http.errors import ErrorResponse, error_response, response_for
+from manylora.http.settings import HttpSettings
+from manylora.router.app import Router
+from manylora.router.envoy import ext_proc
+from manylora.router.envoy.ext_proc import ProcessingResponse
+from manylora.router.fleet import Allowed, Fleet, Route
+from manylora.router.inspection import inspect_body, with_model
+from manylora.router.proxy import ROUTE_HEADER
+from manylora.tenancy.caller import Caller, acting_for
+
+DESTINATION = "x-gateway-destination-endpoint"
+
+_REWRITES = ("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite")
+_PIECE_BYTES = 62_000  # Some proxies take no more than 64 KB in one message.
+
+
+class _Refusal(Exception):
+    """Holds the Response that Envoy should give in a replica's place."""
+
+
+class Picker:
+    def __init__(self, fleet: Fleet, http: HttpSettings, fallbacks: int) -> None:
+        self.fleet = fleet
+        self.http = http
+        self.fallbacks = fallbacks
+        self.router = Router(fleet, guarded=http.checks_keys)
+        self.gate = Gate(http)
+
+    async def process(self, messages: AsyncIterator[Any], context: Any) -> AsyncIterator[Any]:
+        """The gRPC handler. Envoy ends the stream when the response ends or the client leaves."""
+        exchange = _Exchange(self)
+        try:
+            async for message in messages:
+                for reply in await exchange.handle(message):
+                    yield reply
+        except _Refusal as refusal:
+            yield exchange.answer_with(refusal.args[0])
+        except ManyloraError as error:
+            yield exchange.answer_with(response_for(error))
+        finally:
+            exchange.admitted.close()
+            if exchange.route is not None:
+                self.fleet.release(exchange.route)
+
+
+class _Exchange:
+    """The state of one HTTP request."""
+
+    def __init__(self, picker: Picker) -> None:
+        self.route: Route | None = None
+        self.admitted = contextlib.ExitStack()
+        self._caller = Caller()
+        self._picker = picker
+        self._fleet = picker.fleet
+        # An Envoy too old to state its modes is taken to use the one that the protocol requires.
+        self._request_mode = self._response_mode = ext_proc.FULL_DUPLEX_STREAMED
+        self._headers: dict[str, str] = {}
+        self._has_body = False
+        self._body = bytearray()
+        self._model: str | None = None
+        self._subset: set[str] | None = None
+
+    async def handle(self, message: Any) -> list[Any]:
+        kind = message.WhichOneof("kind")
+        if message.HasField("protocol_config"):
+            config = message.protocol_config
+            self._request_mode, self._response_mode = config.request_body_mode, config.response_body_mode
+        if (hint := _metadata(message, "envoy.lb.subset_hint", f"{DESTINATION}-subset")) is not None:
+            self._subset = set(hint)
+        if kind == "request_headers":
+            return await self._on_request_headers(message.request_headers)
+        if kind == "request_body":
+            self._body += message.request_body.body
+            self._check_size(len(self._body))
+            return await self._dispatch(trailers=False) if message.request_body.end_of_stream else []
+        if kind == "response_headers":
+            return [self._on_response_headers(message)]
+        if kind == "response_body" and self._response_mode == ext_proc.FULL_DUPLEX_STREAMED:
+            return list(_pieces(kind, message.response_body.body, message.response_body.end_of_stream))
+        held = await self._dispatch(trailers=True) if kind == "request_trailers" and self.route is None else []
+        return [*held, ProcessingResponse(**{kind: {}})] if kind else []
+
+    def answer_with(self, response: Response) -> Any:
+        if isinstance(response, ErrorResponse):
+            response.word_for(self._path)
+        return _immediate(response)
+
+    async def _on_request_headers(self, message: Any) -> list[Any]:
+        self._headers, self._has_body = _headers(message), not message.end_of_stream
+        admission = self._picker.gate.admit(self._headers.get(":method", ""), self._path, self._headers)
+        self._caller = self.admitted.enter_context(admission)
+        if message.end_of_stream:
+            return await self._dispatch(trailers=False)
+        if self._request_mode == ext_proc.FULL_DUPLEX_STREAMED:
+            return []
+        if self._request_mode == ext_proc.BUFFERED:  # Envoy holds the request until the body's reply.
+            return [ProcessingResponse(request_headers={})]
+        cure = "Set request_body_mode to FULL_DUPLEX_STREAMED in Envoy's ext_proc filter."
+        raise _Refusal(error_response(500, f"The picker must read `model` before the request goes on. {cure}"))
+
+    @property
+    def _path(self) -> str:
+        return unquote(self._headers.get(":path", "").partition("?")[0])
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._picker.http.max_body_bytes):
+            raise _Refusal(error_response(413, f"The body is over {limit} bytes, the picker's --max-body-bytes."))
+
+    async def _dispatch(self, *, trailers: bool) -> list[Any]:
+        """The request is whole: choose, and send Envoy the headers and the body that it has been holding back."""
+        body, self._body = bytes(self._body), bytearray()
+        method, key = self._headers.get(":method", ""), key_in(self._headers)
+        query = self._headers.get(":path", "").partition("?")[2]
+        with acting_for(self._caller):
+            answer = await self._picker.router.answer(method, self._path.rstrip("/"), body, key, query)
+        if answer:
+            raise _Refusal(answer)
+        with acting_for(self._caller):
+            self._model, prefix = inspect_body(body)
+        changes = {}
+        if body and (rewrite := next(filter(None, map(self._headers.get, _REWRITES)), None)):
+            self._model, body = rewrite, with_model(body, rewrite)
+            changes["content-length"] = str(len(body))
+        with acting_for(self._caller):
+            self.route = await self._fleet.route(self._model, prefix, self._allowed())
+        fallbacks = self._fleet.fallbacks(self._model, self.route, self._picker.fallbacks, self._allowed())
+        changes[DESTINATION] = ",".join(replica.endpoint for replica in (self.route.replica, *fallbacks))
+        buffered = self._request_mode == ext_proc.BUFFERED and self._has_body
+        reply = ProcessingResponse()
+        response = (reply.request_body if buffered else reply.request_headers).response
+        response.clear_route_cache = True
+        _set_headers(response.header_mutation, changes)
+        reply.dynamic_metadata.update({"envoy.lb": {DESTINATION: changes[DESTINATION]}})
+        if buffered and "content-length" in changes:
+            response.body_mutation.body = body
+        if buffered or not self._has_body:
+            return [reply]
+        return [reply, *_pieces("request_body", body, not trailers)]
+
+    def _allowed(self) -> Allowed | None:
+        if (subset := self._subset) is None:
+            return None
+        return lambda replica: replica.endpoint in subset or replica.host in subset
+
+    def _on_response_headers(self, message: Any) -> Any:
+        reply = ProcessingResponse(response_headers={})
+        if self.route is None:
+            return reply
+        served = _metadata(message, "envoy.lb", f"{DESTINATION}-served")
+        status = int(_headers(message.response_headers).get(":status", 200))
+        if served and self.route.replica.endpoint not in served:
+            self._move(served)
+            if status < 400 and self._fleet.is_stale(self._model, served):
+                cause = f"Envoy fell back on {served[0]}, which is not up to date on {self._model!r}. Retry."
+                raise _Refusal(error_response(503, cause))
+        if status in (502, 503):
+            self.route.replica.suspect.set()
+        elif status == 404:
+            self._fleet.note_missing(self.route)
+        explanation = {ROUTE_HEADER: self._fleet.record(self.route, status)}
+        _set_headers(reply.response_headers.response.header_mutation, explanation)
+        return reply
+
+    def _move(self, served: list[str]) -> None:
+        """Envoy has fallen back on another replica, so the request counts there."""
+        assert self.route is not None
+        self.route.replica.suspect.set()
+        self._fleet.events["retry"] += 1
+        try:
+            moved = self._fleet.choose(self._model, allowed=lambda replica: replica.endpoint in served)
+        except ManyloraError:
+            return
+        self._fleet.release(self.route)
+        self.route = moved
+
+
+def _headers(message: Any) -> dict[str, str]:
+    return {
+        item.key.lower(): (item.raw_value or item.value).decode(errors="replace") for item in message.headers.headers
+    }
+
+
+def _set_headers(mutation: Any, headers: Mapping[str, str]) -> None:
+    for key, value in headers.items():
+        mutation.set_headers.add(header={"key": key, "raw_value": value.encode()}, append_action=ext_proc.OVERWRITE)
+
+
+def _metadata(message: Any, namespace: str, key: str) -> list[str] | None:
+    """The endpoints under a key, which gateways write as a list or as one string with commas."""
+    for entry in message.metadata_context.filter_metadata:
+        if entry.key == namespace and key in entry.value.fields:
+            value = entry.value.fields[key]
+            texts = [item.string_value for item in value.list_value.values] or [value.string_value]
+            return [part.strip() for text in texts for part in text.split(",") if part.strip()]
+    return None
+
+
+def _pieces(kind: str, body: bytes, last: bool) -> Iterator[Any]:
+    for start in range(0, len(body) or 1, _PIECE_BYTES):
+        reply = ProcessingResponse()
+        piece = getattr(reply, kind).response.body_mutation.streamed_response
+        piece.body = body[start : start + _PIECE_BYTES]
+        piece.end_of_stream = last and start + _PIECE_BYTES >= len(body)
+        yield reply
+
+
+def _immediate(response: Response) -> Any:
+    reply = ProcessingResponse(immediate_response={"status": {"code": response.status_code}, "body": response.body})
+    headers = {name: value for name, value in response.headers.items() if name != "content-length"}
+    _set_headers(reply.immediate_response.headers, headers)
+    return reply

@@ -1,0 +1,69 @@
+"""CUDA graphs, for every step that is small enough to gain by them."""
+
+import gc
+import itertools
+from bisect import bisect_left
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from manylora.kernels.cuda.work import CROWD, Capacity, Kind, LoraMode
+from manylora.runner.backends.cuda.steps import Steps
+from manylora.scheduler.plan import Limits
+
+_DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+_PREFILL_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 1024)
+_LARGE_SIZES = tuple(quarters << power for power in range(8, 13) for quarters in (5, 6, 7, 8))
+_LAUNCH_BOUND = 2**38
+"""Multiplications in a layer, up to which a GPU can finish it sooner than the host launches its kernels."""
+
+
+class Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    capacity: Capacity
+    buffer: Tensor
+    hidden: Tensor
+    """Shared by all graphs."""
+
+
+def prefill_sizes(steps: Steps) -> tuple[int, ...]:
+    """The sizes of the graphs for steps that have a prefill."""
+    layer_weights = steps.weights_per_token / len(steps.attentions + steps.deltas)
+    return (*_PREFILL_SIZES, *(size for size in _LARGE_SIZES if size * layer_weights <= _LAUNCH_BOUND))
+
+
+def capture(steps: Steps, limits: Limits) -> dict[tuple[LoraMode, Kind], list[Graph]]:
+    """By LoRA mode and by the kind of step, smallest first."""
+    prefills, decodes = _up_to(prefill_sizes(steps), limits.step_tokens), _up_to(_DECODE_SIZES, limits.rows)
+    sizes = {Kind.PREFILL: prefills, Kind.DECODE: decodes, Kind.CROWDED: tuple(n for n in decodes if n > CROWD)}
+    graphs, pool, stream = {}, torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        row = steps.run_idle(steps.capacity(LoraMode.NONE, 1, Kind.PREFILL))  # cuBLAS sets itself up once a stream
+        hidden = row.new_empty(max(prefills + decodes), row.shape[1])
+        for kind, mode in itertools.product(sizes, LoraMode):
+            # The largest goes first, so that the others fit in its memory.
+            capacities = steps.capacities(mode, sizes[kind][::-1], kind)
+            graphs[mode, kind] = [_capture(steps, capacity, pool, hidden) for capacity in capacities][::-1]
+    torch.cuda.synchronize()
+    return graphs
+
+
+def _capture(steps: Steps, capacity: Capacity, pool: tuple[int, int], hidden: Tensor) -> Graph:
+    graph, buffer = torch.cuda.CUDAGraph(), steps.idle_buffer(capacity)
+    collects = gc.isenabled()
+    gc.disable()  # freeing an earlier engine's graphs would spoil the capture
+    graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+    try:
+        states = steps.run(capacity, buffer)
+        hidden[: len(states)] = states
+    finally:
+        graph.capture_end()
+        if collects:
+            gc.enable()
+    return Graph(graph, capacity, buffer, hidden)
+
+
+def _up_to(sizes: tuple[int, ...], most: int) -> tuple[int, ...]:
+    return sizes[: bisect_left(sizes, most) + 1]

@@ -1,0 +1,1 @@
+"""What is made of a step's hidden states: tokens, or embeddings and scores."""

@@ -1,0 +1,1 @@
+"""The pages that sequences hold, and the prefix cache."""

@@ -1,0 +1,1 @@
+"""Which request starts next, and which one gives way."""

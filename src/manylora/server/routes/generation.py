@@ -1,0 +1,253 @@
+"""What completions and chat share: a request's sampling, and the envelope around its choices."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
+
+import msgspec
+from fastapi import Request, Response
+
+from manylora.errors import ManyloraError, RequestError
+from manylora.frontend.checks import check_task
+from manylora.frontend.model_handle import Target
+from manylora.frontend.outputs import CompletionOutput, Logprob, RequestOutput
+from manylora.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from manylora.http.errors import body_for
+from manylora.server.routes.route import EventStream, identity_of, json_response
+from manylora.server.routes.schemas import (
+    MAX_ALLOWED_TOKENS,
+    MAX_ANSWER_LOGPROBS,
+    MAX_SEQUENCES,
+    Generation,
+    Object,
+    Sampled,
+)
+from manylora.server.service import answer_id, service_of
+from manylora.text.prompts import Prompt
+
+_INLINE_LOGPROBS = 8192
+"""An answer or event with more is written off the event loop."""
+_TOKENS_PER_LOGPROB = 8
+"""Plain tokens that cost as much to write as one logprob."""
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+_GUIDED = ("json", "regex", "choice", "grammar")
+
+
+def sampling_params(
+    body: Generation, model: Target, *, defaults: Object | None = None, **settled: Any
+) -> SamplingParams:
+    """The request's values over the defaults, which are the model's unless they are given."""
+    check_task(model, "generate")
+    given = {name: getattr(body, name) for name in body.model_fields_set & Sampled.model_fields.keys()}
+    if body.stop == "":
+        del given["stop"]
+    kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
+    if defaults is None:
+        defaults = model.sampling_defaults
+    values = {"max_tokens": None, **defaults, **given, "structured_outputs": _constraint(body)}
+    values |= {name: value for name, value in settled.items() if value is not None}
+    if body.do_sample is False:
+        values["temperature"] = 0.0
+    elif body.do_sample and body.temperature is None and not values.get("temperature"):
+        values["temperature"] = 1.0  # the model's default is greedy
+    if limit := model.text.max_tokens_limit:
+        values["max_tokens"] = limit if values["max_tokens"] is None else min(values["max_tokens"], limit)
+    return SamplingParams(**values, output_kind=kind, skip_sampling_mask=True)
+
+
+def _constraint(body: Generation) -> StructuredOutputsParams | None:
+    """Gathers every way to ask for one, so that two which conflict are refused."""
+    asked = [(kind, getattr(body, f"guided_{kind}")) for kind in (*_GUIDED, "whitespace_pattern")]
+    asked.append(("structural_tag", body.structural_tag))
+    if body.structured_outputs:
+        asked += body.structured_outputs.model_dump(by_alias=True, exclude_defaults=True).items()
+    if (wanted := body.response_format) and wanted.type != "text":
+        if wanted.type == "json_object":
+            asked.append(("json_object", True))
+        elif wanted.type == "structural_tag":
+            asked.append(("structural_tag", wanted.model_dump(exclude_none=True)))
+        elif wanted.json_schema:
+            asked.append(("json", wanted.json_schema.schema_))
+        else:
+            raise RequestError('response_format needs "json_schema": {"schema": {...}}.', "response_format")
+    settings: Object = {}
+    for name, value in asked:
+        if value is not None and settings.setdefault(name, value) != value:
+            raise RequestError(f"The request has two different {name} constraints; keep one.", "structured_outputs")
+    return StructuredOutputsParams(**settings) if settings else None
+
+
+def finite(logprob: Logprob) -> float:
+    return max(logprob.logprob, _LOWEST_LOGPROB)
+
+
+def prompt_logprobs(output: RequestOutput) -> list[dict[int, Object] | None]:
+    return [
+        position and {token: entry._asdict() | {"logprob": finite(entry)} for token, entry in position.items()}  # type: ignore[misc]
+        for position in output.prompt_logprobs or ()
+    ]
+
+
+class Envelope(ABC):
+    """Submits a request, counts its tokens, and sends its answer whole or as events."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    ending = b"data: [DONE]\n\n"
+    repeats_prompt = False
+    """Whether each choice has a copy of its prompt, or of its logprobs."""
+
+    def __init__(self, request: Request, body: Generation, model: Target) -> None:
+        self._service = service_of(request)
+        self._generation = body
+        self._model = model
+        self._tokens_as_ids = body.return_tokens_as_token_ids or self._service.return_tokens_as_token_ids
+        self._head = {
+            "id": answer_id(self.id_prefix, request, body.request_id),
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model.name or self._service.base_names[0],
+        }
+        self._per_token = self._per_prompt_token = 0.0  # what each costs to write, in logprobs
+        self._started: set[int] = set()
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+
+    async def respond(self, prompts: list[Prompt], params: SamplingParams) -> Response:
+        body = self._generation
+        if len(prompts) * body.n > MAX_SEQUENCES:
+            raise RequestError(f"{len(prompts)} prompts times n={body.n} is over {MAX_SEQUENCES}; send fewer.", "n")
+        self._check_size(prompts, params)
+        self._service.check_room(len(prompts) * body.n)
+        job = await self._service.engine.submit(
+            self._model,
+            prompts,
+            params,
+            request_id=str(self._head["id"]),
+            priority=body.priority,
+            cache_salt=body.cache_salt,
+        )
+        if params.logprobs is not None:
+            cure = "Ask for fewer logprobs, tokens or choices in one request."
+            too_many = RequestError(f"The answer has passed {MAX_ANSWER_LOGPROBS:,} logprobs. {cure}", "logprobs")
+            job.allow_tokens(MAX_ANSWER_LOGPROBS // (params.logprobs + 1), too_many)
+        if body.stream:
+            return EventStream(job, self)
+        with job:
+            outputs: list[Any] = await job.results()
+
+        def write() -> Response:
+            return json_response(self.whole(outputs), identity_of(outputs[0]))
+
+        return await self._model.run(write) if self._is_large(outputs) else write()
+
+    async def events(self, outputs: list[RequestOutput]) -> bytes:
+        chunks = self.chunks(outputs)
+        return await self._model.run(self.encode, chunks) if self._is_large(outputs) else self.encode(chunks)
+
+    @abstractmethod
+    def whole(self, outputs: list[RequestOutput]) -> Object: ...
+
+    @abstractmethod
+    def chunks(self, outputs: list[RequestOutput]) -> Iterator[Object]: ...
+
+    @abstractmethod
+    def last_chunks(self) -> list[Object]: ...
+
+    def failure(self, error: ManyloraError) -> Object:
+        """The last chunk of a stream that breaks off."""
+        return body_for(error)
+
+    def encode(self, chunks: Iterable[Object]) -> bytes:
+        return b"".join([b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks])
+
+    def about_prompt(self, output: RequestOutput) -> Object:
+        """Fields for the top level of the answer, or of its first chunk."""
+        return {}
+
+    def generated_count(self, output: RequestOutput) -> int:
+        return sum([len(completion.token_ids) for completion in output.outputs])
+
+    def _check_size(self, prompts: list[Prompt], params: SamplingParams) -> None:
+        copies = params.n if self.repeats_prompt else 1
+        self._per_token = 1 / _TOKENS_PER_LOGPROB if params.logprobs is None else params.logprobs + 1
+        self._per_prompt_token = copies / _TOKENS_PER_LOGPROB
+        if params.prompt_logprobs is not None:
+            self._per_prompt_token = copies * (params.prompt_logprobs + 1)
+        if self._per_prompt_token * sum([len(prompt.token_ids) for prompt in prompts]) > MAX_ANSWER_LOGPROBS:
+            raise RequestError(
+                f"The answer would hold over {MAX_ANSWER_LOGPROBS:,} logprobs of its prompts, or "
+                f"{_TOKENS_PER_LOGPROB} times as many of their tokens. Ask for fewer logprobs, prompts or choices."
+            )
+        if len(params.allowed_token_ids or ()) * len(prompts) * params.n > MAX_ALLOWED_TOKENS:
+            message = f"allowed_token_ids times the number of sequences is over {MAX_ALLOWED_TOKENS:,}; send fewer."
+            raise RequestError(message, "allowed_token_ids")
+
+    def _is_large(self, outputs: list[RequestOutput]) -> bool:
+        size = 0.0
+        for output in outputs:
+            for completion in output.outputs:
+                size += len(completion.token_ids) * self._per_token
+            if self.repeats_prompt or output.index not in self._started:
+                size += len(output.prompt_token_ids) * self._per_prompt_token
+        return size > _INLINE_LOGPROBS
+
+    def _count(self, output: RequestOutput) -> Object:
+        self._completion_tokens += self.generated_count(output)
+        if output.index in self._started:
+            return {}
+        self._started.add(output.index)
+        self._head["system_fingerprint"] = identity_of(output)
+        self._prompt_tokens += len(output.prompt_token_ids)
+        self._cached_tokens += output.num_cached_tokens
+        return self.about_prompt(output)
+
+
+class Answer(Envelope):
+    """An answer that is a list of choices. Subclasses write them."""
+
+    def whole(self, outputs: list[RequestOutput]) -> Object:
+        extras: Object = {}
+        choices = []
+        for output in outputs:
+            extras = self._count(output)
+            # One at a time, so that no call holds the interpreter's lock for the whole of a large answer.
+            choices += [msgspec.Raw(msgspec.json.encode(self.choice(output, each))) for each in output.outputs]
+        return self._head | {"choices": choices, "usage": self._usage()} | extras
+
+    def chunks(self, outputs: list[RequestOutput]) -> Iterator[Object]:
+        for output in outputs:
+            extras = self._count(output)
+            if self._generation.stream_options.continuous_usage_stats:
+                extras["usage"] = self._usage()
+            for completion in output.outputs:
+                for choice in self.deltas(output, completion):
+                    yield {**self._head, "choices": [choice], **extras}
+
+    def last_chunks(self) -> list[Object]:
+        wanted = self._generation.stream_options.include_usage
+        return [self._head | {"choices": [], "usage": self._usage()}] if wanted else []
+
+    @abstractmethod
+    def choice(self, output: RequestOutput, completion: CompletionOutput) -> Object:
+        """One choice of a whole answer."""
+
+    @abstractmethod
+    def deltas(self, output: RequestOutput, completion: CompletionOutput) -> list[Object]:
+        """What is new in one choice of a stream, as one choice for each chunk."""
+
+    def token_name(self, token: int, logprob: Logprob | None = None) -> str:
+        if self._tokens_as_ids or self._service.engine.args.skip_tokenizer_init:
+            return f"token_id:{token}"
+        if logprob is not None and logprob.decoded_token is not None:
+            return logprob.decoded_token
+        return self._model.tokenizer.token_text(token)
+
+    def _usage(self) -> Object:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }

@@ -1,0 +1,169 @@
+"""Embeddings, classes, scores and rankings."""
+
+import base64
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from fastapi import Request, Response
+
+from manylora.errors import RequestError
+from manylora.frontend.chunks import Chunks, chunk_documents
+from manylora.frontend.model_handle import Target
+from manylora.frontend.outputs import PoolingRequestOutput
+from manylora.frontend.params import PoolingParams
+from manylora.server.routes.inputs import as_batch, tokenize_either, tokenize_options
+from manylora.server.routes.route import identity_of, json_response
+from manylora.server.routes.schemas import (
+    ClassifyRequest,
+    EmbeddingRequest,
+    Object,
+    RerankRequest,
+    Scored,
+    ScoreRequest,
+)
+from manylora.server.service import answer_id, service_of
+from manylora.text.chat import ChatOptions
+from manylora.text.prompts import TokenizeOptions
+
+_COHERE_TOKENS_PER_DOC = 4096
+_INLINE_NUMBERS = 2**17
+
+
+async def embed(body: EmbeddingRequest, request: Request) -> Response:
+    """One vector for each input."""
+    params = PoolingParams(task="embed", use_activation=body.use_activation, dimensions=body.dimensions)
+    outputs = await _pool(request, body, params, request_id := answer_id("embd", request, body.request_id))
+
+    def write() -> Response:
+        vectors = (msgspec.json.encode(_encoded(output.outputs.data, body)) for output in outputs)
+        data = [{"object": "embedding", "embedding": msgspec.Raw(vector)} for vector in vectors]
+        return _listing(request, request_id, outputs, data)
+
+    is_large = len(outputs) * outputs[0].outputs.data.size > _INLINE_NUMBERS
+    return await service_of(request).engine.base.run(write) if is_large else write()
+
+
+async def classify(body: ClassifyRequest, request: Request) -> Response:
+    """Each input's class probabilities, from the adapter's own head and labels if it has them."""
+    params = PoolingParams(task="classify", use_activation=body.use_activation)
+    outputs = await _pool(request, body, params, request_id := answer_id("classify", request, body.request_id))
+    results = [output.outputs for output in outputs]
+    data = [{"label": result.label, "probs": result.probs, "num_classes": result.num_classes} for result in results]
+    return _listing(request, request_id, outputs, data)
+
+
+async def score(body: ScoreRequest, request: Request) -> Response:
+    """Score one text against one or many, or many in pairs."""
+    request_id = answer_id("score", request, body.request_id)
+    queries = as_batch(body.text_1)
+    documents = as_batch(body.text_2)
+    with await service_of(request).engine.resolve(body.model) as model:
+        outputs = await _score(request, body, model, queries, documents, tokenize_options(body), request_id)
+    return _listing(request, request_id, outputs, [{"object": "score", "score": o.outputs.score} for o in outputs])
+
+
+async def rerank(body: RerankRequest, request: Request) -> Response:
+    """Order documents by their score against a query, best first."""
+    return await _rerank(body, request, in_chunks=False)
+
+
+async def rerank_as_cohere(body: RerankRequest, request: Request) -> Response:
+    """As /rerank, but a document that is too long is scored in chunks, by the best of them."""
+    if "max_tokens_per_doc" not in body.model_fields_set:
+        body = body.model_copy(update={"max_tokens_per_doc": _COHERE_TOKENS_PER_DOC})
+    return await _rerank(body, request, in_chunks=body.truncate_prompt_tokens is None)
+
+
+async def _rerank(body: RerankRequest, request: Request, in_chunks: bool) -> Response:
+    texts = [document if isinstance(document, str) else document.text for document in body.documents]
+    request_id = answer_id("rerank", request, body.request_id)
+    with await service_of(request).engine.resolve(body.model) as model:
+        options = tokenize_options(body)
+        chunks = Chunks(options, [body.query], texts, list(range(len(texts))))
+        if in_chunks and not model.generates:
+            chunks = await chunk_documents(model, body.query, texts, options, _template(body, model))
+        outputs = await _score(request, body, model, chunks.queries, chunks.texts, chunks.options, request_id)
+    labels = outputs[0].outputs.num_classes
+    if labels != 1:
+        raise RequestError(f"This model's head has {labels} labels, so no one score to rank by; use /score.", "model")
+    scores = [-math.inf] * len(texts)
+    for document, output in zip(chunks.documents, outputs, strict=True):
+        scores[document] = max(scores[document], output.outputs.data.item())
+    results: list[Object] = [{"index": i, "relevance_score": score} for i, score in enumerate(scores)]
+    results = sorted(results, key=lambda result: -result["relevance_score"])[: body.top_n or None]
+    if body.return_documents:
+        results = [result | {"document": {"text": texts[result["index"]]}} for result in results]
+    return _answer(request, request_id, outputs, {"results": results})
+
+
+async def _pool(request: Request, body: ClassifyRequest, params: PoolingParams, request_id: str) -> list[Any]:
+    engine = service_of(request).engine
+    with await engine.resolve(body.model) as model:
+        prompts = await tokenize_either(request, model, body, "input", body.messages, replying=False)
+        service_of(request).check_room(len(prompts))
+        job = await engine.submit(
+            model, prompts, params, request_id=request_id, priority=body.priority, cache_salt=body.cache_salt
+        )
+        with job:
+            return await job.results()
+
+
+async def _score(
+    request: Request,
+    body: Scored,
+    model: Target,
+    queries: list[str],
+    documents: list[str],
+    options: TokenizeOptions,
+    request_id: str,
+) -> list[PoolingRequestOutput]:
+    service = service_of(request)
+    service.check_room(len(documents))
+    return await service.engine.score(
+        model,
+        queries,
+        documents,
+        PoolingParams(use_activation=body.use_activation),
+        options,
+        template=_template(body, model),
+        request_id=request_id,
+        priority=body.priority,
+        cache_salt=body.cache_salt,
+    )
+
+
+def _template(body: Scored, model: Target) -> ChatOptions:
+    variables = body.chat_template_kwargs | ({"instruction": body.instruction} if body.instruction else {})
+    if variables and not (model.renders_pairs and model.info.task == "classify"):
+        field = "instruction" if body.instruction else "chat_template_kwargs"
+        message = f"{field} needs a cross-encoder with a template, its own or --chat-template."
+        raise RequestError(f"{message} Or write it into the query.", field)
+    return ChatOptions(add_generation_prompt=False, chat_template_kwargs=variables)
+
+
+def _encoded(vector: np.ndarray, body: EmbeddingRequest) -> list[float] | str:
+    if body.encoding_format == "float":
+        return vector.tolist()
+    dtype = np.dtype(body.embed_dtype).newbyteorder(body.endianness)
+    return base64.b64encode(vector.astype(dtype).tobytes()).decode()
+
+
+def _listing(request: Request, request_id: str, outputs: Sequence[PoolingRequestOutput], data: list[Any]) -> Response:
+    numbered = [{"index": index, **item} for index, item in enumerate(data)]
+    return _answer(request, request_id, outputs, {"object": "list", "data": numbered})
+
+
+def _answer(request: Request, request_id: str, outputs: Sequence[PoolingRequestOutput], content: Object) -> Response:
+    tokens = sum(len(output.prompt_token_ids) for output in outputs)
+    head = {
+        "id": request_id,
+        "created": int(time.time()),
+        "model": outputs[0].adapter_name or service_of(request).base_names[0],
+        "system_fingerprint": identity_of(outputs[0]),
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
+    return json_response(head | content, identity_of(outputs[0]))

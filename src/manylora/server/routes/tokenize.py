@@ -1,0 +1,48 @@
+"""The tokenizer's routes. Each uses the adapter's own tokenizer and template, if it has them."""
+
+from fastapi import Request, Response
+
+from manylora.errors import RequestError
+from manylora.http.identity import format_identity
+from manylora.server.routes.inputs import tokenize_either
+from manylora.server.routes.route import json_response
+from manylora.server.routes.schemas import MAX_DETOKENIZED, DetokenizeRequest, Name, TokenizeRequest
+from manylora.server.service import service_of
+
+
+async def tokenize(body: TokenizeRequest, request: Request) -> Response:
+    """The token ids of a prompt or a conversation."""
+    with await service_of(request).engine.resolve(body.model, runs=False) as model:
+        [prompt] = await tokenize_either(request, model, body, "prompt", body.messages, replying=True)
+        ids = prompt.token_ids
+        spell = model.tokenizer.hf.convert_ids_to_tokens
+        content = {
+            "count": len(ids),
+            "max_model_len": model.max_model_len,
+            "tokens": ids,
+            "token_strs": await model.run(spell, ids) if body.return_token_strs else None,
+        }
+        return json_response(content, format_identity(model.name, model.digest))
+
+
+async def detokenize(body: DetokenizeRequest, request: Request) -> Response:
+    """The text of token ids, special tokens included."""
+    with await service_of(request).engine.resolve(body.model, runs=False) as model:
+        if len(body.tokens) > (limit := max(MAX_DETOKENIZED, model.max_model_len)):
+            raise RequestError(f"tokens has {len(body.tokens):,} ids, and the limit is {limit:,}; split it.", "tokens")
+        model.check_token_ids(body.tokens, "tokens")
+        text = await model.run(model.tokenizer.decode, body.tokens)
+        return json_response({"prompt": text}, format_identity(model.name, model.digest))
+
+
+async def tokenizer_info(request: Request, model: Name = "") -> Response:
+    """The special tokens and the chat template."""
+    with await service_of(request).engine.resolve(model, runs=False) as found:
+        tokenizer = found.tokenizer
+        content = {
+            **{name: getattr(tokenizer.hf, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")},
+            "tokenizer_class": type(tokenizer.hf).__name__,
+            "model_max_length": found.max_model_len,
+            "chat_template": tokenizer.chat_template,
+        }
+        return json_response(content, format_identity(found.name, found.digest))

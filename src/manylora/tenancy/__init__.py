@@ -1,0 +1,1 @@
+"""Who is calling, and the file that lists the tenants."""

@@ -1,0 +1,68 @@
+"""From a checkpoint's matrices to the weight that a layer multiplies by, in whatever format they are."""
+
+from collections.abc import Sequence
+
+import torch
+
+from manylora.kernels.formats import Codes, Dense, Joined, Matrix
+from manylora.kernels.interface import Weight
+from manylora.weights.checkpoint import Checkpoint
+from manylora.weights.context import LoadContext
+from manylora.weights.sharding import Width
+from manylora.weights.sites import Site
+
+
+def read_matrix(checkpoint: Checkpoint, site: Site, outputs: Width, inputs: Width, context: LoadContext) -> Matrix:
+    """This rank's share of a site's weight, as [outputs, inputs] on the device."""
+    if (codes := checkpoint.codes(site, context.device)) is not None:
+        return share(codes, outputs, inputs, context)
+    width, dim = (inputs, 1) if inputs.divided else (outputs, 0)
+    weight = width.take(checkpoint.weight(site), dim ^ site.transposed, context.ranks)
+    return context.put(weight.T if site.transposed else weight)
+
+
+def share(matrix: Matrix, outputs: Width, inputs: Width, context: LoadContext) -> Matrix:
+    """This rank's share of a whole matrix. Codes keep their scales, so a cut may fall inside a group."""
+    width, dim = (inputs, 1) if inputs.divided else (outputs, 0)
+    if not isinstance(matrix, Codes):
+        return context.put(width.take(matrix, dim, context.ranks))
+    if context.ranks.size == 1 or not width.divided:
+        return matrix
+    index = width.take(torch.arange(1, width.whole + 1), 0, context.ranks) - 1  # padding becomes -1
+    return matrix.columns(index) if dim else matrix.rows(index)
+
+
+def make_weight(matrices: Sequence[Matrix], context: LoadContext, stacked: bool = False) -> Weight:
+    """The matrices, one above the other. If `stacked`, as one `Dense` or `Packed` that other kernels can read."""
+    runs = [[matrices[0]]]
+    for matrix in matrices[1:]:
+        if _are_alike(runs[-1][0], matrix):
+            runs[-1].append(matrix)
+        else:
+            runs.append([matrix])
+    if len(runs) == 1:
+        return _in_one_format(runs[0], context, stacked)
+    if stacked or not context.matmul.pack:
+        return expand(matrices, context)
+    return Joined([_in_one_format(run, context, stacked) for run in runs])
+
+
+def _are_alike(first: Matrix, second: Matrix) -> bool:
+    if isinstance(first, Codes) and isinstance(second, Codes):
+        return first.is_like(second)
+    return not isinstance(first, Codes) and not isinstance(second, Codes)
+
+
+def _in_one_format(matrices: Sequence[Matrix], context: LoadContext, stacked: bool) -> Weight:
+    parts = [matrix for matrix in matrices if isinstance(matrix, Codes)]
+    packed = context.matmul.pack(Codes.join(parts), context.dtype, stacked) if parts and context.matmul.pack else None
+    return packed or expand(matrices, context)
+
+
+def expand(matrices: Sequence[Matrix], context: LoadContext) -> Dense:
+    """The matrices, one above the other, in the model's dtype."""
+    for matrix in matrices:
+        if isinstance(matrix, Codes):
+            context.expanded[matrix.kind] += matrix.shape.numel() * context.dtype.itemsize
+    parts = [context.put(matrix.values()) if isinstance(matrix, Codes) else matrix for matrix in matrices]
+    return Dense(context.matmul.arrange(torch.cat(parts) if len(parts) > 1 else parts[0]))

@@ -1,0 +1,55 @@
+"""The ways in which a base may be quantized: in its checkpoint, or as it loads."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+from manylora.config.engine import AT_LOAD
+from manylora.errors import ConfigError
+from manylora.weights.quantization import bitsandbytes, compressed_tensors, fp8, integers, modelopt
+from manylora.weights.quantization.config import Fields, Module, Quantizer, Scheme
+
+__all__ = ["Module", "Quantizer", "Scheme", "choose_scheme"]
+
+_METHODS: Mapping[str, Callable[[Fields], Scheme]] = MappingProxyType(
+    {
+        "awq": integers.awq,
+        "bitsandbytes": bitsandbytes.bitsandbytes,
+        "compressed-tensors": compressed_tensors.compressed_tensors,
+        "fp8": fp8.fp8,
+        "gptq": integers.gptq,
+        "modelopt": modelopt.modelopt,
+        "mxfp4": fp8.mxfp4,
+    }
+)
+
+
+def choose_scheme(config: Any, stored: bool, wanted: str | None, round_experts: bool = False) -> Scheme:
+    """From quantization_config and --quantization. Unless the config is `stored`, it only adds to the flag."""
+    if not config and not wanted:
+        return Scheme()
+    fields = Fields(config or {})
+    method = fields.choice("quant_method", list(_METHODS), _implied_method(fields) if stored else wanted)
+    if not stored and method not in AT_LOAD:
+        raise ConfigError(
+            f"The base is not quantized, and {method} needs a checkpoint that is. Serve such a checkpoint, or "
+            f"quantize this one as it loads with --quantization {' or '.join(AT_LOAD)}."
+        )
+    read_fields = _METHODS[method]
+    if method == "bitsandbytes":
+        read_fields = partial(bitsandbytes.bitsandbytes, round_experts=round_experts)
+    scheme = read_fields(fields)
+    if wanted not in (None, method, scheme.name):
+        raise ConfigError(f"--quantization is {wanted}, but the base is quantized with {method}. Leave the flag out.")
+    return replace(scheme, at_load=not stored)
+
+
+def _implied_method(fields: Fields) -> str | None:
+    """Older versions of these two libraries wrote no quant_method."""
+    if fields.has("quant_algo"):
+        return "modelopt"
+    if fields.has("load_in_4bit"):
+        return "bitsandbytes"
+    return None

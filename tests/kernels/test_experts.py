@@ -1,0 +1,143 @@
+"""The experts' kernels against their definition: the CPU's, and the Triton ones interpreted or on a GPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from manylora.kernels.cuda import experts
+from manylora.kernels.cuda.quantized import packed
+from manylora.kernels.cuda.workspace import read_card
+from manylora.kernels.formats import Dense, e2m1_blocks
+from manylora.kernels.interface import ExpertWeights, Product, Routing, SharedExpert
+from manylora.kernels.table import Field
+from tests.kernels.test_kernels import ON_GPU, Bench, bench, floats  # noqa: F401
+
+COUNT, TOP, HIDDEN, WIDTH = (24, 4, 1056, 352) if ON_GPU else (3, 2, 96, 32)
+
+
+def make_weights(bench, **changes):
+    gate_up = bench.random(COUNT, 2 * WIDTH, HIDDEN, std=HIDDEN**-0.5)
+    down = bench.random(COUNT, HIDDEN, WIDTH, std=WIDTH**-0.5)
+    sizes = {"count": COUNT, "top": TOP, "hidden": HIDDEN, "width": WIDTH, "site": 1, "activation": "silu"}
+    theirs = ExpertWeights(gate_up=gate_up.float(), down=down.float(), **sizes | changes)
+    stacks = {"gate_up": gate_up, "down": down}
+    return replace(
+        theirs, **{k: list(map(Dense, [v.flatten(0, 1)] if bench.triton else v)) for k, v in stacks.items()}
+    ), theirs
+
+
+def make_adapter(bench, ranks, parts=(0, 1, 2), shared=False):
+    """Experts take the ranks in turn. With `shared`, they have one factor on the hidden side."""
+    ranks, entries = torch.tensor((ranks * COUNT)[:COUNT]), {}
+    starts = ranks.cumsum(0) - ranks
+    for part in parts:
+        inputs, outputs = (WIDTH, HIDDEN) if part == 2 else (HIDDEN, WIDTH)
+        slices = torch.stack([ranks, starts * (not shared or part == 2), starts * (not shared or part < 2)], 1)
+        rows = (slices[:, 1:] + ranks[:, None]).amax(0).tolist()
+        a, b = bench.random(rows[0], inputs, std=inputs**-0.5), bench.random(rows[1], outputs, std=ranks.max() ** -0.5)
+        sizes = {Field.RANK: int(ranks.max()), Field.COUNT: rows[0], Field.SIZE: rows[1]}
+        entries[1 + part] = {Field.A: a, Field.B: b, Field.INDEX: slices, **sizes}
+    return entries
+
+
+CASES = {
+    "one": ((1,), 0),
+    "decoding": ((1, 1, 2, 1, 1), 1),
+    "skewed": ((30, 3, 1, 12, 2), 2),
+    "prefill": ((70, 1, 2, 2, 60), 3),
+}
+if ON_GPU:
+    CASES |= {
+        "long-in-a-graph": ((900, 1, 300, 2000, 33), 3),
+        "long": ((900, 1, 300, 2000, 33), 3),
+        "skewed-decoding": ((9, 9, 9, 9, 9), 1),
+    }
+
+
+@pytest.mark.parametrize("adapted", [True, False])
+@pytest.mark.parametrize("case", CASES)
+def test_experts(bench, case, adapted):
+    counts, tiling = CASES[case]
+    if bench.triton and not ON_GPU and not adapted and case != "decoding":
+        pytest.skip("the interpreter is slow")
+    tokens, extras = sum(counts), {}
+    if case in ("decoding", "prefill"):
+        extras = {"gate_up_bias": bench.random(COUNT, 2 * WIDTH), "down_bias": bench.random(COUNT, HIDDEN)}
+        extras["clamp"] = 1.5, 1.702
+    adapters = [
+        make_adapter(bench, [16]),
+        None,
+        make_adapter(bench, [5], shared=True),
+        make_adapter(bench, [70, 0, 17], parts=(1, 2)),
+        make_adapter(bench, [1], parts=(0,)),
+    ]
+    kernels, naive = bench.kernels(counts, adapters[: len(counts)] if adapted else None)
+    ours, theirs = make_weights(bench, **extras)
+    x, logits = bench.random(tokens, HIDDEN), torch.randn(tokens, COUNT, device=bench.device)
+    logits[:, :TOP] += 9 * ("skewed" in case)
+    routing = naive.route(Product(logits), TOP, True)
+    shared = [bench.random(tokens, width) for width in (HIDDEN, HIDDEN, 1, 1)] if case == "skewed" else None
+
+    def share(tensors):
+        return SharedExpert(Product(*tensors[:2]), Product(*tensors[2:])) if tensors else None
+
+    reference = naive.experts(x.float(), routing, theirs, share(shared and floats(*shared)))
+    routing = Routing(routing.experts.int(), routing.shares)
+    if "graph" in case and adapted:
+        kernels._expert_adapters = kernels._expert_adapters._replace(rank=0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(experts, "choose_tiling", lambda *_: experts.TILINGS[tiling])
+        bench.check(out := kernels.experts(x, routing, ours, share(shared)), reference)
+        if ON_GPU:
+            assert all(torch.equal(kernels.experts(x, routing, ours, share(shared)), out) for _ in range(5))
+    if adapted:
+        plain = bench.kernels(counts)[1].experts(x.float(), routing, theirs, share(shared and floats(*shared)))
+        assert (reference - plain)[: counts[0]].norm(dim=1).min() > 0.3
+
+
+@pytest.mark.parametrize(("tokens", "tiling"), [(5, 1), *[(700, 3)] * ON_GPU])
+def test_packed_experts(bench, tokens, tiling, monkeypatch):
+    if not bench.triton:
+        pytest.skip("a CPU expands quantized weights")
+
+    def mxfp4(outputs, inputs):
+        shapes = (256, 0, (COUNT * outputs, inputs // 2)), (124, 120, (COUNT * outputs, inputs // 32))
+        return e2m1_blocks(
+            *(torch.randint(low, high, shape, device=bench.device).byte() for high, low, shape in shapes)
+        )
+
+    codes = {"gate_up": mxfp4(2 * WIDTH, HIDDEN), "down": mxfp4(HIDDEN, WIDTH)}
+    _, theirs = make_weights(bench, down_bias=bench.random(COUNT, HIDDEN))
+    theirs = replace(theirs, **{name: each.values().unflatten(0, (COUNT, -1)) for name, each in codes.items()})
+    card = read_card(torch.device(bench.device))
+    ours = replace(theirs, **{name: [packed.pack(each, bench.dtype, card)] for name, each in codes.items()})
+    kernels, naive = bench.kernels((tokens, 1), [make_adapter(bench, [4]), None])
+    x = bench.random(tokens + 1, HIDDEN)
+    routing = naive.route(Product(torch.randn(len(x), COUNT, device=bench.device)), TOP, True)
+    monkeypatch.setattr(experts, "choose_tiling", lambda *_: experts.TILINGS[tiling])
+    out = kernels.experts(x, Routing(routing.experts.int(), routing.shares), ours, None)
+    bench.check(out, naive.experts(x.float(), routing, theirs, None))
+
+
+def test_adapters_that_leave_experts_alone_launch_nothing_there():
+    bench, launched = Bench("cpu", torch.float32), []
+    elsewhere = {0: {Field.RANK: 2, Field.A: torch.ones(2, HIDDEN), Field.B: torch.ones(2, HIDDEN)}}
+    for adapter in elsewhere, make_adapter(bench, [2]):
+        kernels, _ = bench.kernels((2,), [adapter])
+        kernels._launch = lambda kernel, *_, **__: launched[-1].append(kernel.__name__)
+        launched.append([])
+        kernels.experts(torch.ones(2, HIDDEN), Routing(*torch.zeros(2, 2, TOP)), make_weights(bench)[0], None)
+    assert launched[0] == ["list_pairs", "multiply", "multiply", "combine"] and launched[1].count("update") == 2
+
+
+@pytest.mark.parametrize("normalise", [True, False])
+def test_route(bench, normalise):
+    kernels, naive = bench.kernels((4,))
+    logits = Product(*(torch.randn(4, 100, device=bench.device) for _ in range(2)))
+    logits.base[3] = torch.nan
+    ours, theirs = kernels.route(logits, 6, normalise), naive.route(logits, 6, normalise)
+    assert ours.experts[:3].tolist() == theirs.experts[:3].tolist()
+    assert torch.allclose(ours.shares[:3], theirs.shares[:3], atol=1e-6)
+    overflowed = set(ours.experts[3].tolist())
+    assert len(overflowed) == 6 and overflowed < set(range(100)) and ours.shares[3].isnan().all()
