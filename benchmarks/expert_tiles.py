@@ -20,9 +20,9 @@ from triton import TritonError
 from manylora.kernels import table
 from manylora.kernels.cuda import experts
 from manylora.kernels.cuda.experts import Tile
-from manylora.kernels.cuda.workspace import read_card
+from manylora.kernels.cuda.workspace import read_device_info
 from manylora.kernels.formats import Dense
-from manylora.kernels.interface import ExpertWeights, Product, launch
+from manylora.kernels.interface import ExpertWeights, LinearOutput, launch
 from manylora.kernels.table import BLOCK, Field
 
 COUNT, TOP, HIDDEN, WIDTH, RANK, ADAPTERS = 128, 8, 2048, 768, 16, 8
@@ -59,7 +59,7 @@ def layer(timed):
         for site, (a, b) in sides.items()
     }
     adapter = table.pack(entries, {}, 3, torch.bfloat16)[0].cuda()
-    side, card = torch.cuda.Stream(priority=-1), read_card(adapter.device)
+    side, card = torch.cuda.Stream(priority=-1), read_device_info(adapter.device)
     workspace = SimpleNamespace(arena=adapter.repeat(ADAPTERS + 1), side=side, card=card)
     matrices = {"gate_up": [Dense(random(COUNT * 2 * WIDTH, HIDDEN))], "down": [Dense(random(COUNT * HIDDEN, WIDTH))]}
     weights = ExpertWeights(count=COUNT, top=TOP, hidden=HIDDEN, width=WIDTH, site=0, activation="silu", **matrices)
@@ -77,7 +77,7 @@ def prepare(tokens, tiling, adapted, skew=0.0, timed=True):
             workspace, weights, rows, experts.Adapters(adapters, RANK) if adapted else None, launch
         )
     logits = torch.randn(16 if tokens < 16 else 2, tokens, COUNT, device="cuda") + skew * torch.randn(COUNT).cuda()
-    return [partial(mixture.run, x, experts.route(Product(each), TOP, True, launch), None) for each in logits]
+    return [partial(mixture.run, x, experts.route(LinearOutput(each), TOP, True, launch), None) for each in logits]
 
 
 def microseconds(calls):

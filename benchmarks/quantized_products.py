@@ -14,7 +14,7 @@ import torch
 
 from manylora.kernels.cuda.quantized import fp8, packed
 from manylora.kernels.cuda.tiling import Tiling
-from manylora.kernels.cuda.workspace import read_card
+from manylora.kernels.cuda.workspace import read_device_info
 from manylora.kernels.formats import Dense
 from manylora.kernels.formats.rounding import to_bitsandbytes, to_fp8, to_groups
 from manylora.kernels.interface import launch
@@ -44,7 +44,7 @@ def random(*shape):
 
 
 def quantized(name, matrix):
-    card = read_card(matrix.device)
+    card = read_device_info(matrix.device)
     if name == "fp8":
         return fp8.pack(to_fp8(matrix), matrix.dtype, card)
     if name == "fp8 blocks":
@@ -66,7 +66,7 @@ def product(weight, tokens):
     """Without adding up its terms or, for FP8, rounding its input: the kernels around it do that on the way."""
     x = random(tokens, weight.shape[1])
     if isinstance(weight, fp8.Fp8):
-        x = fp8.Rounded(x.to(torch.float8_e4m3fn), torch.ones(tokens, 1, device="cuda"))
+        x = fp8.Fp8Activations(x.to(torch.float8_e4m3fn), torch.ones(tokens, 1, device="cuda"))
         if not weight.plans(tokens):
             return lambda weight: weight.multiply(x, None)
     elif isinstance(weight, Dense) or not weight.plan(x, None):

@@ -23,8 +23,8 @@ def files(tmp_path_factory):
 
 
 def survey(folder, **settings):
-    blueprint = models.build(EngineConfig(model=str(folder), **settings))
-    return blueprint.survey(FileCheckpoint(folder, blueprint.model.rename))[1]
+    model_spec = models.build(EngineConfig(model=str(folder), **settings))
+    return model_spec.survey(FileCheckpoint(folder, model_spec.model.rename))[1]
 
 
 def load(files, base, **fields):

@@ -144,7 +144,7 @@ def test_a_chart_refuses_what_it_cannot_show(changes, flags, message, tmp_path, 
 
 def test_the_hybrid_shapes_have_their_published_sizes(tmp_path):
     gemma, qwen = (open_subject(name, tmp_path, "cpu", "bfloat16") for name in ("gemma-4-31b", "qwen3.5-9b"))
-    assert {kind.reach: own.kept_bytes // 1024 for kind, own in gemma.mixers.items()} == {1023: 800, None: 80}
+    assert {kind.window: own.kept_bytes // 1024 for kind, own in gemma.mixers.items()} == {1023: 800, None: 80}
     assert {kind.recurrent: own.kept_bytes for kind, own in qwen.mixers.items()} == {True: 48 * 2**20, False: 32 * 1024}
     assert round((gemma.layer_parameters + gemma.head_parameters) / 1e9) == 31
     assert round((qwen.layer_parameters + 2 * qwen.head_parameters) / 1e9) == 9

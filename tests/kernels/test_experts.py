@@ -7,9 +7,9 @@ import torch
 
 from manylora.kernels.cuda import experts
 from manylora.kernels.cuda.quantized import packed
-from manylora.kernels.cuda.workspace import read_card
+from manylora.kernels.cuda.workspace import read_device_info
 from manylora.kernels.formats import Dense, e2m1_blocks
-from manylora.kernels.interface import ExpertWeights, Product, Routing, SharedExpert
+from manylora.kernels.interface import ExpertWeights, LinearOutput, Routing, SharedExpert
 from manylora.kernels.table import Field
 from tests.kernels.test_kernels import ON_GPU, Bench, bench, floats  # noqa: F401
 
@@ -76,11 +76,11 @@ def test_experts(bench, case, adapted):
     ours, theirs = make_weights(bench, **extras)
     x, logits = bench.random(tokens, HIDDEN), torch.randn(tokens, COUNT, device=bench.device)
     logits[:, :TOP] += 9 * ("skewed" in case)
-    routing = naive.route(Product(logits), TOP, True)
+    routing = naive.route(LinearOutput(logits), TOP, True)
     shared = [bench.random(tokens, width) for width in (HIDDEN, HIDDEN, 1, 1)] if case == "skewed" else None
 
     def share(tensors):
-        return SharedExpert(Product(*tensors[:2]), Product(*tensors[2:])) if tensors else None
+        return SharedExpert(LinearOutput(*tensors[:2]), LinearOutput(*tensors[2:])) if tensors else None
 
     reference = naive.experts(x.float(), routing, theirs, share(shared and floats(*shared)))
     routing = Routing(routing.experts.int(), routing.shares)
@@ -110,11 +110,11 @@ def test_packed_experts(bench, tokens, tiling, monkeypatch):
     codes = {"gate_up": mxfp4(2 * WIDTH, HIDDEN), "down": mxfp4(HIDDEN, WIDTH)}
     _, theirs = make_weights(bench, down_bias=bench.random(COUNT, HIDDEN))
     theirs = replace(theirs, **{name: each.values().unflatten(0, (COUNT, -1)) for name, each in codes.items()})
-    card = read_card(torch.device(bench.device))
+    card = read_device_info(torch.device(bench.device))
     ours = replace(theirs, **{name: [packed.pack(each, bench.dtype, card)] for name, each in codes.items()})
     kernels, naive = bench.kernels((tokens, 1), [make_adapter(bench, [4]), None])
     x = bench.random(tokens + 1, HIDDEN)
-    routing = naive.route(Product(torch.randn(len(x), COUNT, device=bench.device)), TOP, True)
+    routing = naive.route(LinearOutput(torch.randn(len(x), COUNT, device=bench.device)), TOP, True)
     monkeypatch.setattr(experts, "choose_tiling", lambda *_: experts.TILINGS[tiling])
     out = kernels.experts(x, Routing(routing.experts.int(), routing.shares), ours, None)
     bench.check(out, naive.experts(x.float(), routing, theirs, None))
@@ -134,7 +134,7 @@ def test_adapters_that_leave_experts_alone_launch_nothing_there():
 @pytest.mark.parametrize("normalise", [True, False])
 def test_route(bench, normalise):
     kernels, naive = bench.kernels((4,))
-    logits = Product(*(torch.randn(4, 100, device=bench.device) for _ in range(2)))
+    logits = LinearOutput(*(torch.randn(4, 100, device=bench.device) for _ in range(2)))
     logits.base[3] = torch.nan
     ours, theirs = kernels.route(logits, 6, normalise), naive.route(logits, 6, normalise)
     assert ours.experts[:3].tolist() == theirs.experts[:3].tolist()

@@ -41,7 +41,7 @@ def test_attends_to_rounded_keys_however_a_prompt_is_cut(where, tiny_llama, tiny
     if where == "interpreted":
         monkeypatch.setenv("MANYLORA_KERNELS", "triton")
     if where in CARDS:
-        monkeypatch.setattr(workspace, "read_card", lambda _: CARDS[where])
+        monkeypatch.setattr(workspace, "read_device_info", lambda _: CARDS[where])
     device = "cpu" if where in ("cpu", "interpreted") else "cuda"
     with Driver(tiny_llama, kv_cache_dtype="fp8", device=device, max_num_batched_tokens=16, **SMALL) as driver:
         assert driver.engine.info.kv_pages * 16 == 2**18 // (2 * 2 * 2 * 16)  # a byte for each value

@@ -20,9 +20,9 @@ from manylora.kernels.interface import (
     DeltaWeights,
     EmbeddingWeights,
     Group,
+    LinearOutput,
     LinearWeights,
     NormWeights,
-    Product,
     Spans,
 )
 from manylora.kernels.table import BLOCK, Field, Layout, Resident
@@ -107,7 +107,7 @@ class Bench:
 
 def attention_weights(**changes):
     plain = AttentionWeights(
-        heads=4, kv_heads=2, head_size=16, scale=0.25, causal=True, reach=None, soft_cap=None, rotary=None
+        heads=4, kv_heads=2, head_size=16, scale=0.25, causal=True, window=None, soft_cap=None, rotary=None
     )
     return replace(plain, **changes)
 
@@ -180,8 +180,8 @@ def test_norm(bench, centered, summed):
     weight, bias = floats(bench.random(width), bench.random(width) if centered else None)
     weights = NormWeights(weight, bias, 1, 1e-5, centered)
     x, delta, residual = (bench.random(6, width) if summed or not index else None for index in range(3))
-    reference = naive.norm(Product(*floats(x, delta)), *floats(residual), weights, True)
-    for ours, theirs in zip(kernels.norm(Product(x, delta), residual, weights, True), reference, strict=True):
+    reference = naive.norm(LinearOutput(*floats(x, delta)), *floats(residual), weights, True)
+    for ours, theirs in zip(kernels.norm(LinearOutput(x, delta), residual, weights, True), reference, strict=True):
         bench.check(ours, theirs)
 
 
@@ -192,15 +192,15 @@ def test_norm_onto_a_residual(bench, scaled):
     weights = NormWeights(bench.random(width).float(), None, 1, 1e-5, False)
     x, delta, residual = (bench.random(5, width) for _ in range(3))
     scale = torch.tensor([0.7], device=bench.device) if scaled else None
-    reference = naive.norm_onto(Product(*floats(x, delta)), residual.float(), weights, scale)
-    bench.check(kernels.norm_onto(Product(x, delta), residual, weights, scale), reference)
+    reference = naive.norm_onto(LinearOutput(*floats(x, delta)), residual.float(), weights, scale)
+    bench.check(kernels.norm_onto(LinearOutput(x, delta), residual, weights, scale), reference)
 
 
 def test_activate_times_some_columns_of_a_wider_tensor(bench):
     kernels, naive = bench.kernels([3])
     x, times = bench.random(3, 48, std=3), bench.random(3, 144)[:, 48:96]
-    reference = naive.activate(Product(x.float()), "gelu_tanh", False, times.float())
-    bench.check(kernels.activate(Product(x), "gelu_tanh", False, times), reference)
+    reference = naive.activate(LinearOutput(x.float()), "gelu_tanh", False, times.float())
+    bench.check(kernels.activate(LinearOutput(x), "gelu_tanh", False, times), reference)
 
 
 @pytest.mark.parametrize(
@@ -208,9 +208,10 @@ def test_activate_times_some_columns_of_a_wider_tensor(bench):
 )
 def test_activate(bench, activation, gated):
     kernels, naive = bench.kernels([3])
-    x = Product(bench.random(3, 2200, std=3), bench.random(3, 2200))
+    x = LinearOutput(bench.random(3, 2200, std=3), bench.random(3, 2200))
     bench.check(
-        kernels.activate(x, activation, gated), naive.activate(Product(*floats(x.base, x.delta)), activation, gated)
+        kernels.activate(x, activation, gated),
+        naive.activate(LinearOutput(*floats(x.base, x.delta)), activation, gated),
     )
 
 
@@ -279,7 +280,7 @@ def test_fused_product(bench, low_threshold, monkeypatch, widths, activation, ga
 
 ATTENTIONS = {
     "grouped": {"heads": 6, "kv_heads": 2, "head_size": 128 if ON_GPU else 16},
-    "window": {"head_size": 256 if ON_GPU else 16, "reach": 70, "soft_cap": 5.0, "normed": True},
+    "window": {"head_size": 256 if ON_GPU else 16, "window": 70, "soft_cap": 5.0, "normed": True},
     "partial rotary": {"heads": 2, "head_size": 96 if ON_GPU else 24, "turned": 9},
     "no rotary": {"heads": 2, "head_size": 64 if ON_GPU else 16, "turned": 0},
     "gated, with sinks": {
@@ -289,7 +290,7 @@ ATTENTIONS = {
         "sinks": True,
         "turned": 4,
     },
-    "shared": {"head_size": 512 if ON_GPU else 16, "stores": False, "normed": True, "reach": 20},
+    "shared": {"head_size": 512 if ON_GPU else 16, "stores": False, "normed": True, "window": 20},
     "values normed": {
         "heads": 8,
         "kv_heads": 1,
@@ -298,7 +299,7 @@ ATTENTIONS = {
         "norms_values": True,
     },
     "encoder": {"heads": 2, "head_size": 32, "causal": False, "turned": 0, "paged": False},
-    "local encoder": {"heads": 2, "head_size": 64 if ON_GPU else 16, "causal": False, "reach": 8, "paged": False},
+    "local encoder": {"heads": 2, "head_size": 64 if ON_GPU else 16, "causal": False, "window": 8, "paged": False},
 }
 
 
@@ -323,7 +324,7 @@ def check_attention(bench, counts, starts, pages, paged=True, turned=None, norme
         small = torch.full((2, used * 16, weights.kv_heads, size), torch.nan, device=bench.device)
         for row, (start, count) in enumerate(zip(starts[::-1], counts[::-1], strict=True)):
             slots = (page_table[row, :, None] * 16 + torch.arange(16, device=bench.device)).flatten()
-            slots = slots[max(start - (weights.reach or start), 0) : start + (0 if weights.stores else count)]
+            slots = slots[max(start - (weights.window or start), 0) : start + (0 if weights.stores else count)]
             small[:, slots] = bench.random(2, len(slots), weights.kv_heads, size).float()
         cache = torch.empty(2, max(pages, used) * 16, *small.shape[2:], dtype=bench.dtype, device=bench.device)
         cache[:, -used * 16 :] = small
@@ -331,10 +332,12 @@ def check_attention(bench, counts, starts, pages, paged=True, turned=None, norme
         weights = replace(weights, cache=cache, page_table=page_table + max(pages - used, 0))
     kernels, naive = bench.kernels(counts, adapters, starts, weights, paged)
     width = (weights.heads * (1 + weights.gated) + 2 * weights.kv_heads * weights.stores) * size
-    qkv = Product(bench.random(sum(counts), width), bench.random(sum(counts), width))
-    expected = naive.attend(naive.store(Product(*floats(qkv.base, qkv.delta)), reference), reference)
+    qkv = LinearOutput(bench.random(sum(counts), width), bench.random(sum(counts), width))
+    expected = naive.attend(naive.store(LinearOutput(*floats(qkv.base, qkv.delta)), reference), reference)
     for _ in range(2 if ON_GPU else 1):
-        bench.check(kernels.attend(kernels.store(Product(qkv.base.clone(), qkv.delta), weights), weights), expected)
+        bench.check(
+            kernels.attend(kernels.store(LinearOutput(qkv.base.clone(), qkv.delta), weights), weights), expected
+        )
     if paged:
         bench.check(cache[:, -used * 16 :].nan_to_num(), small.nan_to_num())
 
@@ -350,7 +353,7 @@ def test_attend(bench, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [{}, {"reach": 150, "sinks": True}], ids=["full", "window"])
+@pytest.mark.parametrize("shape", [{}, {"window": 150, "sinks": True}], ids=["full", "window"])
 def test_few_sequences_decode_over_long_contexts(shape):
     starts = [0, 127, 128, 1000, 20_000]
     check_attention(Bench("cuda", torch.bfloat16), [1] * 5, starts, 0, heads=8, head_size=128, **shape)
@@ -407,7 +410,7 @@ def test_recur(bench, kept):
     adapters = [{index % 2: {Field.SCALE: torch.randn(value)}} for index in range(len(lengths))]
     base, delta = (bench.random(sum(lengths), channels + heads * (value + 2)) for _ in range(2))
     base[:, :channels] += 2  # alike keys are the hard case for the triangular system
-    expected = bench.kernels(lengths, adapters)[1].recur(Product(*floats(base, delta)), weights)
+    expected = bench.kernels(lengths, adapters)[1].recur(LinearOutput(*floats(base, delta)), weights)
     if kept:
         pages = torch.full((5, heads * value * key + 4 * channels), torch.nan, device=bench.device)
         state, history = pages[:, 4 * channels :].view(5, heads, value, key), pages[:, : 4 * channels].view(5, 4, -1)
@@ -417,7 +420,7 @@ def test_recur(bench, kept):
     for counts in steps:
         tokens = np.concatenate([np.arange(first, first + n) for first, n in zip(firsts + starts, counts, strict=True)])
         kernels, _ = bench.kernels(counts, adapters, starts.tolist(), paged=kept)
-        bench.check(kernels.recur(Product(base[tokens], delta[tokens]), weights), expected[tokens], 3)
+        bench.check(kernels.recur(LinearOutput(base[tokens], delta[tokens]), weights), expected[tokens], 3)
         starts += counts
 
 

@@ -8,7 +8,7 @@ import torch
 
 from manylora.kernels.cpu import sampling as cpu
 from manylora.kernels.cuda.sampling import sample as sampling
-from manylora.kernels.cuda.sampling.logprob_stats import standings
+from manylora.kernels.cuda.sampling.logprob_stats import logprob_stats
 from manylora.kernels.cuda.sampling.masks import mask
 
 WITHOUT_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton compiles for the GPU here")
@@ -39,7 +39,7 @@ def test_only_tokens_whose_bit_is_set_are_kept(apply, device, width, spare_words
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@versions(cpu.standings, standings)
+@versions(cpu.logprob_stats, logprob_stats)
 def test_standings_give_each_tokens_logprob_and_rank(apply, device, width):
     logits = torch.randn(6, width, generator=torch.Generator().manual_seed(0)) * 4
     logits[1] += 3000

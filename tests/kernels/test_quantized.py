@@ -1,4 +1,4 @@
-"""Products with packed weights against their definition: under the interpreter in float32, or on a GPU."""
+"""LinearLauncher with packed weights against their definition: under the interpreter in float32, or on a GPU."""
 
 from dataclasses import replace
 
@@ -7,14 +7,14 @@ import torch
 
 from manylora.kernels.cuda.linear import dense
 from manylora.kernels.cuda.quantized import fp8, packed
-from manylora.kernels.cuda.workspace import read_card
-from manylora.kernels.formats import Codes
+from manylora.kernels.cuda.workspace import read_device_info
+from manylora.kernels.formats import QuantizedMatrix
 from manylora.kernels.formats.rounding import to_fp8, to_groups
 from manylora.kernels.interface import launch
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-CARD = read_card(DEVICE)
+CARD = read_device_info(DEVICE)
 OUTPUTS, INPUTS = (1040, 2112) if ON_GPU else (24, 416)
 TOKENS = (1, 8, 9, 16, 17, 50, 100, 256, 700) if ON_GPU else (3,)
 ERROR = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
@@ -93,7 +93,9 @@ def test_groups_too_small_for_a_tile_are_not_packed():
 
 def test_every_e4m3_code_decodes_without_the_type():
     every = torch.tensor([code for code in range(256) if code & 127 != 127] + [0, 0], dtype=torch.uint8, device=DEVICE)
-    codes = Codes("e4m3", every.view(2, 128), torch.ones(2, 1, device=DEVICE), torch.zeros(128, dtype=torch.long))
+    codes = QuantizedMatrix(
+        "e4m3", every.view(2, 128), torch.ones(2, 1, device=DEVICE), torch.zeros(128, dtype=torch.long)
+    )
     assert torch.equal(packed.pack(codes, torch.float32, CARD).dense(), codes.values())
 
 
@@ -124,7 +126,7 @@ def test_fp8(in_blocks, dtype):
     assert error(weight.dense(), values) < ERROR[dtype]
     for count in TOKENS:
         x = to_fp8(random(count, INPUTS) * random(count, 1))
-        rounded = fp8.Rounded(x.codes.view(torch.float8_e4m3fn), x.scales)
+        rounded = fp8.Fp8Activations(x.codes.view(torch.float8_e4m3fn), x.scales)
         assert error(weight.multiply(rounded, bias), x.values() @ values.T + bias) < ERROR[dtype], count
 
 
@@ -154,7 +156,7 @@ def test_no_token_changes_the_fp8_rounding_of_another():
 )
 def test_any_operation_drops_a_tensors_fp8_copy(use):
     tensor = torch.ones(2, 16)
-    rounded = fp8.Rounded.empty_like(tensor)
+    rounded = fp8.Fp8Activations.empty_like(tensor)
     x = fp8.with_fp8_copy(tensor, *rounded)
     assert fp8.split_fp8_copy(x)[1].codes is rounded.codes
     assert not isinstance(use(x), fp8.WithFp8Copy)

@@ -33,10 +33,10 @@ from tests.support.tiny import reference_model
 
 
 def make_reader(folder):
-    blueprint = models.build(EngineConfig(model=str(folder)))
-    sites, base = blueprint.survey(FileCheckpoint(folder, blueprint.model.rename))
+    model_spec = models.build(EngineConfig(model=str(folder)))
+    sites, base = model_spec.survey(FileCheckpoint(folder, model_spec.model.rename))
     sites.load(
-        LoadContext(torch.device("cpu"), torch.bfloat16, Ranks(1, 2), blueprint.max_model_len, CpuBackend.matmul)
+        LoadContext(torch.device("cpu"), torch.bfloat16, Ranks(1, 2), model_spec.max_model_len, CpuBackend.matmul)
     )
     return Reader(base, sites, torch.bfloat16, 2**30, None)
 

@@ -32,13 +32,13 @@ def answer(engine, prompts, max_tokens=3, chosen=None):
 
 
 def test_a_window_needs_only_its_own_pages_however_long_the_sequence():
-    engine = start((Pool(60), Pool(7, reach=31)))
+    engine = start((Pool(60), Pool(7, window=31)))
     answer(engine, [prompt(700)], max_tokens=200)
     assert engine.scheduler.stats().preemptions == 0
 
 
 def test_long_prompts_share_a_small_window_pool_in_shorter_spans():
-    engine = start((Pool(400), Pool(60, reach=63)), step_tokens=2048)
+    engine = start((Pool(400), Pool(60, window=63)), step_tokens=2048)
     for seed in range(3):
         engine.scheduler.add(
             Request(id=str(seed), token_ids=prompt(900, seed), params=Sampling(max_tokens=9), adapter=None)
@@ -51,7 +51,7 @@ def test_long_prompts_share_a_small_window_pool_in_shorter_spans():
 
 
 def test_a_prefix_is_reused_only_where_the_window_is_still_cached():
-    engine = start((Pool(100), Pool(12, reach=31)), step_tokens=32)
+    engine = start((Pool(100), Pool(12, window=31)), step_tokens=32)
     answer(engine, [long := prompt(400)])
     assert answer(engine, [long])[0] == [384]
     assert answer(engine, [long[:100]])[0] == [0]

@@ -59,7 +59,7 @@ def test_random_runs_with_guesses_that_are_often_right(kind, monkeypatch):
 
 def test_guesses_that_always_fail_become_rare(monkeypatch):
     monkeypatch.setattr(Drafter, "draft", lambda _, sequence, most: [99] * most)
-    limits = Limits(rows=8, step_tokens=64, pools=(Pool(64),), cheap_tokens=8)
+    limits = Limits(rows=8, step_tokens=64, pools=(Pool(64),), max_speculative_batch=8)
     engine = FakeEngine(limits, random.Random(0), speculation=NGRAM)
     engine.scheduler.add(Request(id="a", token_ids=[1], params=Sampling(max_tokens=600), adapter=None))
     while not engine.finished:
@@ -78,7 +78,7 @@ def test_searches_that_find_nothing_become_rare_until_one_finds_something(monkey
         return tokens[length:]
 
     monkeypatch.setattr(Drafter, "draft", draft)
-    limits = Limits(rows=8, step_tokens=64, pools=(Pool(64),), cheap_tokens=8)
+    limits = Limits(rows=8, step_tokens=64, pools=(Pool(64),), max_speculative_batch=8)
     engine = FakeEngine(limits, random.Random(0), speculation=NGRAM)
     engine.scheduler.add(Request(id="a", token_ids=[1], params=Sampling(max_tokens=600), adapter=None))
     while not engine.finished:

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from manylora.protocol import Pooling, Request, Sampling
-from manylora.scheduler.plan import Limits, Pace, Pool, Result
+from manylora.scheduler.plan import Limits, Pool, PrefillBudget, Result
 from manylora.scheduler.policy.queue import PATIENCE
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.scheduler import Scheduler
@@ -227,7 +227,7 @@ NOISE = {
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("noise", NOISE)
 def test_each_return_of_a_quiet_tenant_waits_only_for_the_step_under_way(noise, overlap):
-    engine = Engine(pace=Pace(16, 1000)) if overlap else Engine()
+    engine = Engine(pace=PrefillBudget(16, 1000)) if overlap else Engine()
     engine.overlap = overlap
     engine.steps_to_first_token(*engine.send(max_tokens=1, tenant="quiet"))
     for flood in NOISE[noise]:
@@ -252,7 +252,9 @@ def test_a_quiet_tenants_steps_earn_the_noisy_one_no_credit():
     assert (engine.generated(hog) - before) / engine.generated(quiet) == pytest.approx(1, rel=0.2)
 
 
-@pytest.mark.parametrize(("flow", "pace"), [("fairness_id", Pace(16, 1000)), ("tenant", Pace(1000, 1000))])
+@pytest.mark.parametrize(
+    ("flow", "pace"), [("fairness_id", PrefillBudget(16, 1000)), ("tenant", PrefillBudget(1000, 1000))]
+)
 def test_steps_stay_queued_without_tenants_and_when_they_are_short(flow, pace):
     engine = Engine(pace=pace)
     engine.steps_to_first_token(*engine.send(max_tokens=1, **{flow: "quiet"}))

@@ -5,12 +5,14 @@ import random
 import pytest
 
 from manylora.protocol import Request, Sampling
-from manylora.scheduler.plan import Limits, Pace, Pool
+from manylora.scheduler.plan import Limits, Pool, PrefillBudget
 from tests.scheduler.test_scheduler import FakeEngine, expected_tokens
 
 
 def prompt_spans(stream):
-    engine = FakeEngine(Limits(rows=4, step_tokens=256, pools=(Pool(99),), pace=Pace(50, 200)), random.Random(0))
+    engine = FakeEngine(
+        Limits(rows=4, step_tokens=256, pools=(Pool(99),), pace=PrefillBudget(50, 200)), random.Random(0)
+    )
     spans, forward = [], engine.forward
     engine.forward = lambda plan: spans.extend(zip(plan.starts, plan.counts, strict=True)) or forward(plan)
     engine.scheduler.add(Request(id="a", token_ids=[1], params=Sampling(max_tokens=60), adapter=None, stream=stream))

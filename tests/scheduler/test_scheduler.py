@@ -142,7 +142,7 @@ class FakeEngine:
             assert len(histories[span]) == position + 2
         for span, history in () if pool.recurrent else histories.items():
             start = plan.starts[span]
-            for at in range(max(start - (pool.reach or start), 0), len(history) - 1):
+            for at in range(max(start - (pool.window or start), 0), len(history) - 1):
                 assert self.cache[slot(span, at)] == history[: at + 2]
         return histories
 
@@ -162,7 +162,7 @@ def random_run(seed, kind, speculation=None):
         step_tokens=rng.choice([5, 24, 200]),
         pools=tuple(POOLS[kind](rng)),
         adapter_bytes=24,
-        cheap_tokens=32,
+        max_speculative_batch=32,
     )
     engine = FakeEngine(limits, rng, overlap=seed % 3 > 0, broken={"a0"}, fair=seed % 4 > 0, speculation=speculation)
     scheduler, residency = engine.scheduler, engine.scheduler.residency

@@ -290,8 +290,8 @@ def build(kind, base, folder, seed=0):
 
 def survey(base, **settings):
     """The loader's view of a base folder."""
-    blueprint = models.build(EngineConfig(model=str(base), **settings))
-    return blueprint.survey(FileCheckpoint(base, blueprint.model.rename))[1]
+    model_spec = models.build(EngineConfig(model=str(base), **settings))
+    return model_spec.survey(FileCheckpoint(base, model_spec.model.rename))[1]
 
 
 def load(folder, base):

@@ -24,12 +24,12 @@ from manylora.runner.runner import Runner
 from manylora.weights.sharding import Ranks
 
 CARDS = {
-    "sm_80": workspace.Card(80, 108, 166_912),
-    "sm_86": workspace.Card(86, 72, 101_376),
-    "sm_89": workspace.Card(89, 58, 101_376),
-    "sm_90": workspace.Card(90, 132, 232_448),
-    "sm_100": workspace.Card(100, 148, 232_448),
-    "sm_120": workspace.Card(120, 170, 101_376),
+    "sm_80": workspace.DeviceInfo(80, 108, 166_912),
+    "sm_86": workspace.DeviceInfo(86, 72, 101_376),
+    "sm_89": workspace.DeviceInfo(89, 58, 101_376),
+    "sm_90": workspace.DeviceInfo(90, 132, 232_448),
+    "sm_100": workspace.DeviceInfo(100, 148, 232_448),
+    "sm_120": workspace.DeviceInfo(120, 170, 101_376),
 }
 LARGER = (700, 1500, 1800)
 
@@ -83,7 +83,7 @@ def compile_model(folder, compiler, **settings):
     )
     with (
         mock.patch.dict("os.environ", MANYLORA_KERNELS="triton"),
-        mock.patch.object(workspace, "read_card", lambda _: compiler.card),
+        mock.patch.object(workspace, "read_device_info", lambda _: compiler.card),
         mock.patch("torch.nn.functional.linear", lambda x, weight, bias=None: x.new_empty(len(x), len(weight))),
         mock.patch(
             "torch._scaled_mm", lambda x, w, *_, out_dtype, **__: torch.empty(len(x), w.shape[1], dtype=out_dtype)

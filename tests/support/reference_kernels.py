@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from manylora.kernels.interface import Product, Routing
+from manylora.kernels.interface import LinearOutput, Routing
 from manylora.kernels.table import Field
 
 ACTIVATIONS = {
@@ -55,7 +55,7 @@ class ReferenceKernels:
                 if rank:
                     a, b = adapter.tensor(site, Field.A, rank, x.shape[1]), adapter.tensor(site, Field.B, rank, width)
                     part += x[rows] @ a.T @ b
-        return Product(y)
+        return LinearOutput(y)
 
     def norm(self, x, residual, weights, keep):
         total = x.total() + _or(residual, 0)
@@ -119,7 +119,7 @@ class ReferenceKernels:
         query, gate, key, value = self._parts(heads, weights)
         parts = []
         for row, start, tokens in self._spans():
-            oldest = max(start - _or(weights.reach, start), 0)
+            oldest = max(start - _or(weights.window, start), 0)
             positions = torch.arange(oldest, start + len(query[tokens]), device=query.device)
             if weights.cache is None:
                 context = torch.stack([key[tokens], value[tokens]])
@@ -130,7 +130,7 @@ class ReferenceKernels:
             if weights.soft_cap:
                 scores = (scores / weights.soft_cap).tanh() * weights.soft_cap
             distance = positions[start - oldest :, None] - positions
-            hidden = (distance.abs() > _or(weights.reach, len(positions))) | ((distance < 0) & weights.causal)
+            hidden = (distance.abs() > _or(weights.window, len(positions))) | ((distance < 0) & weights.causal)
             sinks = _or(weights.sinks, scores.new_full((weights.heads,), -torch.inf))[:, None, None]
             scores = torch.cat([scores.masked_fill(hidden, -torch.inf), sinks.expand(-1, len(distance), 1)], 2)
             parts.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :-1], values))
@@ -154,7 +154,7 @@ class ReferenceKernels:
                 state = state * (weights.rates * F.softplus(a + weights.time_bias)).exp()[:, None, None]
                 state = state + b.sigmoid()[:, None, None] * (column[2 * keys :].view(heads, -1, 1) - state @ k) @ k.mT
                 out.append((state @ q)[:, :, 0] / weights.key_size**0.5)
-        return self.norm(Product(torch.stack(out)), None, weights.norm, False)[0].flatten(1) * F.silu(gate)
+        return self.norm(LinearOutput(torch.stack(out)), None, weights.norm, False)[0].flatten(1) * F.silu(gate)
 
     def _spans(self):
         bounds = self.spans.bounds.tolist()
@@ -167,7 +167,7 @@ class ReferenceKernels:
         return queries[..., :size], queries[..., size:], key, value
 
     def _prepare(self, heads, norm, weights):
-        heads = self.norm(Product(heads), None, norm, False)[0] if norm else heads
+        heads = self.norm(LinearOutput(heads), None, norm, False)[0] if norm else heads
         if weights.rotary is None:
             return heads
         cos, sin = weights.rotary[self.spans.positions, :, None].unbind(1)

@@ -14,7 +14,7 @@ from starlette.responses import Response
 
 from manylora import AsyncEngineArgs, AsyncLLM
 from manylora.cli.logs import OneLine
-from manylora.concurrency.fair_executor import Turns
+from manylora.concurrency.fair_executor import FairExecutor
 from manylora.engine import engine as engine_module
 from manylora.engine.thread import ThreadChannel
 from manylora.errors import OverloadedError
@@ -200,7 +200,7 @@ async def test_no_grammar_starts_to_compile_in_a_quiet_tenants_step(post, engine
 
 
 def test_owners_take_turns_on_threads():
-    turns, order, go_on = Turns("test", threads=1, each=1), [], threading.Event()
+    turns, order, go_on = FairExecutor("test", threads=1, each=1), [], threading.Event()
     turns.submit("hog", go_on.wait)
     backlog = [turns.submit("hog", order.append, "hog") for _ in range(50)]
     turns.submit("quiet", order.append, "quiet")
@@ -210,7 +210,7 @@ def test_owners_take_turns_on_threads():
 
 
 def test_a_barred_owner_leaves_the_thread_idle_until_the_bar_ends():
-    turns = Turns("test", threads=1, each=1)
+    turns = FairExecutor("test", threads=1, each=1)
     turns.bar("hog", 1000)
     barred = turns.submit("hog", int)
     for _ in range(3):

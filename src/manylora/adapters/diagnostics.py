@@ -8,7 +8,7 @@ _SUBJECTS_SHOWN = 3
 _SUBJECT_LENGTH = 240
 
 
-class Findings:
+class Diagnostics:
     """Subjects (tensors, fields, files) grouped by what is said of them."""
 
     def __init__(self, adapter: str) -> None:

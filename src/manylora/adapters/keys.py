@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.weights.sites import Base
 
 PEFT_PREFIX = "base_model.model."
@@ -80,14 +80,14 @@ class SiteFinder:
         return f"{self.inner(path)}.".startswith(self._unused)
 
 
-def place(tensors: Mapping[str, Tensor], base: Base, findings: Findings) -> Placed:
+def place(tensors: Mapping[str, Tensor], base: Base, diagnostics: Diagnostics) -> Placed:
     if twice := [key for key in tensors if _WRAPPED_TWICE.search(key)]:
-        findings.refuse(
+        diagnostics.refuse(
             twice[0],
             "PEFT before 0.13 wrapped this head twice, with LoRA and as a module to save, because target_modules "
             '(or "all-linear") took it in. Train with a later PEFT, or leave the head out of target_modules.',
         )
-        raise findings.error()  # whatever else is wrong with the head follows from this
+        raise diagnostics.error()  # whatever else is wrong with the head follows from this
     sites = SiteFinder(base)
     roles: defaultdict[str, dict[str, Stored]] = defaultdict(dict)
     prefixes: Counter[str] = Counter()
@@ -101,43 +101,43 @@ def place(tensors: Mapping[str, Tensor], base: Base, findings: Findings) -> Plac
         found = next(((site, *reading) for reading in readings if (site := sites.find(reading[0]))), None)
         if found is None:
             if _TOWER.match(sites.inner(path)):
-                findings.warn(key, "left out: it belongs to a tower for images or sound, and only text is served.")
+                diagnostics.warn(key, "left out: it belongs to a tower for images or sound, and only text is served.")
             elif sites.is_unused(path):
-                findings.warn(key, f"left out: that module has no part in the task {base.task!r}.")
+                diagnostics.warn(key, f"left out: that module has no part in the task {base.task!r}.")
             else:
-                findings.refuse(key, _why_unplaced(path, bool(readings), base))
+                diagnostics.refuse(key, _why_unplaced(path, bool(readings), base))
             continue
         site, module, role, adapter = found
         if not tensor.is_floating_point():
-            findings.refuse(f"{key} ({tensor.dtype})", "not floating point. Save the adapter unquantized.")
+            diagnostics.refuse(f"{key} ({tensor.dtype})", "not floating point. Save the adapter unquantized.")
             tensor = tensor.float()
         if other := roles[site].get(role):
-            findings.refuse(f"{other.key} and {key}", "two tensors for one place. Save one adapter in each folder.")
+            diagnostics.refuse(f"{other.key} and {key}", "two tensors for one place. Save one adapter in each folder.")
         roles[site][role] = Stored(key, tensor)
 
         if unwrapped != key:
-            findings.warn(key, "repaired: removed the name of a torch.compile, FSDP or checkpointing wrapper.")
+            diagnostics.warn(key, "repaired: removed the name of a torch.compile, FSDP or checkpointing wrapper.")
         if adapter:
             adapters.add(adapter)
-            findings.warn(key, "repaired: removed the adapter's name, which a raw state dict has.")
+            diagnostics.warn(key, "repaired: removed the adapter's name, which a raw state dict has.")
         # An embedder is trained as the bare backbone, so that prefix is no repair.
         if path == unwrapped or not (module == site or (base.task == "embed" and module == sites.inner(site))):
-            findings.warn(f"{key} as {site}", "repaired: read under the served model's prefix.")
+            diagnostics.warn(f"{key} as {site}", "repaired: read under the served model's prefix.")
         if site.startswith(f"{base.backbone}.") or base.task == "embed":
             prefixes[module.removesuffix(sites.inner(site)).replace(PEFT_PREFIX, "")] += 1
     if len(adapters) > 1:
-        findings.refuse(", ".join(sorted(adapters)), "several adapters in one file. Save each with save_pretrained.")
+        diagnostics.refuse(", ".join(sorted(adapters)), "several adapters in one file. Save each with save_pretrained.")
     return Placed(dict(roles), _trained_names(base, sites, prefixes), any(PEFT_PREFIX * 2 in key for key in tensors))
 
 
-def without_wrappers(field: str, value: Any, findings: Findings) -> Any:
+def without_wrappers(field: str, value: Any, diagnostics: Diagnostics) -> Any:
     """A field of the config. Its paths have the wrappers' names too if the model was wrapped before PEFT saw it."""
     if isinstance(value, list):
-        return [without_wrappers(field, item, findings) for item in value]
+        return [without_wrappers(field, item, diagnostics) for item in value]
     if isinstance(value, dict):
-        return {without_wrappers(field, key, findings): item for key, item in value.items()}
+        return {without_wrappers(field, key, diagnostics): item for key, item in value.items()}
     if isinstance(value, str) and _WRAPPER_IN_PATTERN.search(value):
-        findings.warn(field, "repaired: removed a torch.compile, FSDP or checkpointing wrapper from its paths.")
+        diagnostics.warn(field, "repaired: removed a torch.compile, FSDP or checkpointing wrapper from its paths.")
         return _WRAPPER_IN_PATTERN.sub("", value)
     return value
 

@@ -8,7 +8,7 @@ from manylora.adapters.config.quantization import check_quantization
 from manylora.adapters.config.settings import CONFIG_FILE, Settings, read_settings
 from manylora.adapters.config.spellings import respell
 from manylora.adapters.config.trained_class import check_trained_class
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.documents import read_document
 from manylora.adapters.experts.forms import read_experts, take_experts, without_experts
 from manylora.adapters.keys import place
@@ -34,52 +34,54 @@ def load_adapter(
     `files` maps relative paths to contents. The result's tensors may be views of them, and must not be written to.
     Without `join`, a change may have `pieces`.
     """
-    findings = Findings(name)
-    settings = read_settings(files, findings)
+    diagnostics = Diagnostics(name)
+    settings = read_settings(files, diagnostics)
     weights_file = find_file(files, "adapter_model")
     if weights_file is None:
-        findings.refuse("adapter_model.safetensors", "missing. Give the folder that PEFT's save_pretrained wrote.")
-        raise findings.error()
-    tensors = read_tensors(weights_file, files[weights_file], findings)
+        diagnostics.refuse("adapter_model.safetensors", "missing. Give the folder that PEFT's save_pretrained wrote.")
+        raise diagnostics.error()
+    tensors = read_tensors(weights_file, files[weights_file], diagnostics)
     if settings is None or tensors is None:
-        raise findings.error()
-    _check_task(settings, files, base, findings)
-    config = read_document(files, CONFIG_FILE, findings) or {}
-    check_quantization(config, base, findings)
-    check_trained_class(config, base, findings)
+        raise diagnostics.error()
+    _check_task(settings, files, base, diagnostics)
+    config = read_document(files, CONFIG_FILE, diagnostics) or {}
+    check_quantization(config, base, diagnostics)
+    check_trained_class(config, base, diagnostics)
     all_sites = base.sites
     scales = None
-    if stored_scales := scales_to_fold(config, base, findings):
+    if stored_scales := scales_to_fold(config, base, diagnostics):
         scales = SiteScales(stored_scales, base)
         base = without_scales(base, scales)
-    settings, tensors = respell(settings, tensors, base, findings)
-    tensors, experts = take_experts(tensors, base, findings)
+    settings, tensors = respell(settings, tensors, base, diagnostics)
+    tensors, experts = take_experts(tensors, base, diagnostics)
     base = without_experts(base)
-    placed = place(tensors, base, findings)
+    placed = place(tensors, base, diagnostics)
     if not placed.roles and not any(layer.pairs for layer in experts):
-        findings.refuse(weights_file, "none of its tensors applies to this base model, so it would change nothing.")
-        raise findings.error()
+        diagnostics.refuse(weights_file, "none of its tensors applies to this base model, so it would change nothing.")
+        raise diagnostics.error()
 
-    choices = choose_sites(settings, placed, base, findings)
-    changes = replacements(settings, choices, placed, base, findings)
-    vocabulary.add_new_embeddings(changes, files, base, findings)
-    vocabulary.add_trained_tokens(changes, choices, placed, base, findings)
-    vocab_size = vocabulary.settle_size(changes, base, findings)
-    resize_token_tables(changes, vocab_size, choices, placed, base, findings)
-    check_tokenizer(files, vocab_size, findings)
-    labels = read_labels(changes, files, base, findings)
-    add_factors(changes, settings, choices, placed, base, findings)
-    for site, change in read_experts(experts, settings, findings, threads).items():
+    choices = choose_sites(settings, placed, base, diagnostics)
+    changes = replacements(settings, choices, placed, base, diagnostics)
+    vocabulary.add_new_embeddings(changes, files, base, diagnostics)
+    vocabulary.add_trained_tokens(changes, choices, placed, base, diagnostics)
+    vocab_size = vocabulary.settle_size(changes, base, diagnostics)
+    resize_token_tables(changes, vocab_size, choices, placed, base, diagnostics)
+    check_tokenizer(files, vocab_size, diagnostics)
+    labels = read_labels(changes, files, base, diagnostics)
+    add_factors(changes, settings, choices, placed, base, diagnostics)
+    for site, change in read_experts(experts, settings, diagnostics, threads).items():
         changes[site] = change.joined() if join else change
-    invocation = read_invocation(settings, changes, base, vocab_size, findings)
+    invocation = read_invocation(settings, changes, base, vocab_size, diagnostics)
     changes = {site: change for site, change in changes.items() if any(v is not None for v in vars(change).values())}
-    if scales and not findings.refused:
-        changes = fold_scales(changes, all_sites, scales, findings)
-    if findings.refused:
-        raise findings.error()
+    if scales and not diagnostics.refused:
+        changes = fold_scales(changes, all_sites, scales, diagnostics)
+    if diagnostics.refused:
+        raise diagnostics.error()
 
     if not any(map(_has_effect, changes.values())):
-        findings.warn(weights_file, "the update is all zero, so this adapter changes nothing. Was it saved untrained?")
+        diagnostics.warn(
+            weights_file, "the update is all zero, so this adapter changes nothing. Was it saved untrained?"
+        )
     consumed = (CONFIG_FILE, "adapter_model.", "new_embeddings.", "value_head.")
     return AdapterWeights(
         changes=changes,
@@ -88,22 +90,22 @@ def load_adapter(
         labels=labels,
         invocation=invocation,
         is_folded=scales is not None,
-        warnings=findings.warnings,
+        warnings=diagnostics.warnings,
         files={path: data for path, data in files.items() if not path.startswith(consumed)},
     )
 
 
-def _check_task(settings: Settings, files: Mapping[str, bytes], base: Base, findings: Findings) -> None:
+def _check_task(settings: Settings, files: Mapping[str, bytes], base: Base, diagnostics: Diagnostics) -> None:
     """Heads that would fit, or be passed over, and yet mean something else."""
     if settings.task_type in ("TOKEN_CLS", "QUESTION_ANS") and base.task == "classify":
-        findings.refuse(
+        diagnostics.refuse(
             f'task_type = "{settings.task_type}"', "its head scores each token, not a whole input. Run it with PEFT."
         )
     if value_head := find_file(files, "value_head"):
         if base.task == "classify":
-            findings.refuse(value_head, 'a separate reward head is not implemented. Train with task_type="SEQ_CLS".')
+            diagnostics.refuse(value_head, 'a separate reward head is not implemented. Train with task_type="SEQ_CLS".')
         else:
-            findings.warn(value_head, f"left out: a value head has no part in the task {base.task!r}.")
+            diagnostics.warn(value_head, f"left out: a value head has no part in the task {base.task!r}.")
 
 
 def _has_effect(change: Change) -> bool:

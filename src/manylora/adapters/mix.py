@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.sources.layout import TOKENIZER_FILES
 from manylora.weights.sites import AdapterWeights, Change
 
@@ -29,7 +29,7 @@ class Part(NamedTuple):
 
 
 def mix_adapters(name: str, parts: Sequence[Part]) -> AdapterWeights:
-    findings, first = Findings(name), parts[0]
+    diagnostics, first = Diagnostics(name), parts[0]
     sites: dict[str, list[tuple[Change, float]]] = {}
     for part in parts:
         subject = f"its part {part.name!r}"
@@ -37,15 +37,15 @@ def mix_adapters(name: str, parts: Sequence[Part]) -> AdapterWeights:
             sites.setdefault(site, []).append((change, part.factor))
             for field, extra in _EXTRAS.items():
                 if getattr(change, field) is not None:
-                    findings.refuse(subject, f"{extra}. {_MERGE}")
+                    diagnostics.refuse(subject, f"{extra}. {_MERGE}")
         if part.weights.invocation != first.weights.invocation:
-            findings.refuse(subject, f"it and {first.name!r} do not have the same aLoRA invocation. Leave one out.")
+            diagnostics.refuse(subject, f"it and {first.name!r} do not have the same aLoRA invocation. Leave one out.")
         if _pooling_files(part.weights.files) != _pooling_files(first.weights.files):
-            findings.refuse(
+            diagnostics.refuse(
                 subject, f"its pooling or label files differ from those of {first.name!r}. Make them equal."
             )
-    if findings.refused:
-        raise findings.error()
+    if diagnostics.refused:
+        raise diagnostics.error()
     changes = {site: _concatenate(terms) for site, terms in sites.items()}
     return AdapterWeights(
         changes=changes,

@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import Any
 
 from manylora.adapters.config.quantization import format_hint, is_same_format, name_words
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.config.engine import Rescaling, Scales
 from manylora.weights.sites import Base
 
@@ -28,7 +28,7 @@ class _Match(IntEnum):
     IDENTICAL = 3
 
 
-def scales_to_fold(config: Mapping[str, Any], base: Base, findings: Findings) -> Scales | None:
+def scales_to_fold(config: Mapping[str, Any], base: Base, diagnostics: Diagnostics) -> Scales | None:
     """The base's scales, if the adapter was trained without them. Its name is never opened."""
     rescaling = base.rescaling
     if rescaling is None:
@@ -48,35 +48,35 @@ def scales_to_fold(config: Mapping[str, Any], base: Base, findings: Findings) ->
     if to_base > to_original:
         return None
     if to_base and to_base == to_original:
-        findings.refuse(
+        diagnostics.refuse(
             subject,
             "this fits both the rescaled base and its original. Set it to the full name of the "
             "one that the adapter was trained on.",
         )
         return None
     if sounds_rescaled and not to_original:
-        findings.warn(
+        diagnostics.warn(
             subject,
             "taken to be this rescaled base. If it is another checkpoint, its output will differ.",
         )
         return None
     if rescaling.scales:
         if not to_original:
-            findings.warn(
+            diagnostics.warn(
                 subject,
                 "taken to be the base's original, so the base's scales are folded in. If the "
                 "adapter was trained on the rescaled base itself, set the field to that one's name.",
             )
         return rescaling.scales
     if name or rescaling.original:
-        findings.refuse(
+        diagnostics.refuse(
             subject,
             f"{rescaling.problem} An adapter from the original would see other inputs than in "
             "training. Start with --original-model and the 16-bit model, so that the scales are "
             "folded in, or with --ignore-rescaling to serve adapters as they are.",
         )
     else:
-        findings.warn(
+        diagnostics.warn(
             subject,
             f"{rescaling.problem} Unless the adapter was trained on this base, its output will differ.",
         )

@@ -8,13 +8,13 @@ from typing import Any, Self, TypeVar
 
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.job import Job
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.output_state import Entry
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
 from manylora.text.prompts import Prompt
 
 T = TypeVar("T")
-Work = Callable[[Target, list[int]], Awaitable[list[T]]]
+Work = Callable[[ModelHandle, list[int]], Awaitable[list[T]]]
 """Makes a result for each of the given positions of a call, all of which have this target."""
 
 
@@ -30,7 +30,7 @@ class Targets:
         if len(first) < len(same):
             self._keys = [same[key] for key in self._keys]
             self._requests = {key: self._requests[key] for key in first.values()}
-        self._openings: dict[int, asyncio.Task[Target]] = {}
+        self._openings: dict[int, asyncio.Task[ModelHandle]] = {}
         self._error: BaseException | None = None
 
     async def __aenter__(self) -> Self:
@@ -70,13 +70,13 @@ class Targets:
             shares[self._keys[index]].append(index)
         return shares
 
-    def _open(self, key: int) -> asyncio.Task[Target]:
+    def _open(self, key: int) -> asyncio.Task[ModelHandle]:
         if key not in self._openings:
             self._openings[key] = asyncio.create_task(self._frontend.open(self._requests[key]))
             self._openings[key].add_done_callback(self._note_error)
         return self._openings[key]
 
-    def _note_error(self, opening: asyncio.Task[Target]) -> None:
+    def _note_error(self, opening: asyncio.Task[ModelHandle]) -> None:
         if not opening.cancelled():
             self._error = self._error or opening.exception()
 
@@ -106,7 +106,7 @@ class Call:
         """For a progress bar, which reads it from another thread."""
         return self.collected + sum(job.finished_prompts for job in self.jobs.copy())
 
-    async def entries(self, target: Target, indices: list[int]) -> list[Entry]:
+    async def entries(self, target: ModelHandle, indices: list[int]) -> list[Entry]:
         default = SamplingParams(**target.sampling_defaults) if target.generates else PoolingParams()
         params, priorities, salts = self.params, self.priorities, self.salts
         return [

@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from manylora.errors import RequestError
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.text.prompts import Prompt, Text, TokenizeOptions
 
 
@@ -94,7 +94,7 @@ def per_prompt(value: Any, count: int, name: str) -> Sequence[Any]:
     return value
 
 
-async def tokenize_inputs(target: Target, inputs: Sequence[Input], options: TokenizeOptions) -> list[Prompt]:
+async def tokenize_inputs(target: ModelHandle, inputs: Sequence[Input], options: TokenizeOptions) -> list[Prompt]:
     prompts = await target.tokenize([each.content for each in inputs], options)
     cut_left = options.truncation_side == "left"
     return [each.complete(prompt, cut_left) for each, prompt in zip(inputs, prompts, strict=True)]

@@ -14,7 +14,7 @@ from manylora.config.args import EngineArgs
 from manylora.engine.channel import ChannelFactory
 from manylora.errors import RequestError
 from manylora.frontend.checks import check_task, paired
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import PoolingRequestOutput, RequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
 from manylora.text.chat import ChatOptions
@@ -94,7 +94,7 @@ class LLM:
             chat_template_kwargs=chat_template_kwargs,
         )
 
-        def tokenize(target: Target, indices: list[int]) -> Awaitable[list[Prompt]]:
+        def tokenize(target: ModelHandle, indices: list[int]) -> Awaitable[list[Prompt]]:
             return target.tokenize_chats([conversations[index] for index in indices], template, options)
 
         salts = [""] * len(conversations)
@@ -157,10 +157,10 @@ class LLM:
         def pairs(indices: list[int]) -> tuple[list[Any], list[Any]]:
             return [queries[index] for index in indices], [documents[index] for index in indices]
 
-        def tokenize(target: Target, indices: list[int]) -> Awaitable[list[Prompt]]:
+        def tokenize(target: ModelHandle, indices: list[int]) -> Awaitable[list[Prompt]]:
             return target.tokenize_pairs(*pairs(indices), options, template)
 
-        def cosines(target: Target, indices: list[int]) -> Awaitable[list[PoolingRequestOutput]]:
+        def cosines(target: ModelHandle, indices: list[int]) -> Awaitable[list[PoolingRequestOutput]]:
             return self._engine.score(target, *pairs(indices), pooling_params, options)
 
         if self._engine.info.task != "embed":
@@ -188,7 +188,7 @@ class LLM:
         prompts, options = list_prompts(prompts), tokenize_options(given)
         salts = [""] * len(prompts)
 
-        def tokenize(target: Target, indices: list[int]) -> Awaitable[list[Prompt]]:
+        def tokenize(target: ModelHandle, indices: list[int]) -> Awaitable[list[Prompt]]:
             inputs = [read_input(prompts[index]) for index in indices]
             for index, each in zip(indices, inputs, strict=True):
                 salts[index] = each.cache_salt

@@ -87,7 +87,7 @@ def _mixing(subject: Subject, tokens: int, batch: Batch) -> float:
         if kind.recurrent:  # the state is read for the key and for the query, and written
             total += 6 * tokens * mixers.width
         else:
-            unseen = 0 if kind.reach is None else max(tokens - kind.reach, 0)
+            unseen = 0 if kind.window is None else max(tokens - kind.window, 0)
             total += (tokens**2 - unseen**2) * mixers.width * (2 if batch.output_tokens else 4)  # causal: half
     return total
 
@@ -95,6 +95,6 @@ def _mixing(subject: Subject, tokens: int, batch: Batch) -> float:
 def _state_bytes(subject: Subject, length: float) -> float:
     """What a step reads of a sequence's cache, and reads and writes of its recurrent state."""
     return sum(
-        mixers.kept_bytes * (2 if kind.recurrent else min(length, kind.reach or length))
+        mixers.kept_bytes * (2 if kind.recurrent else min(length, kind.window or length))
         for kind, mixers in subject.mixers.items()
     )

@@ -170,13 +170,13 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
     else:
         folder = fetch_model(name)
     settings = EngineConfig(model=str(folder), dtype=dtype)
-    blueprint = models.build(settings)
-    config, task = blueprint.model.config, blueprint.model.task
+    model_spec = models.build(settings)
+    config, task = model_spec.model.config, model_spec.model.task
     dtype = str(choose_dtype(settings, torch.device(device), config)).removeprefix("torch.")
-    sites = list(blueprint.survey(RandomCheckpoint(0, torch.device("cpu"), torch.float32))[1].sites.values())
+    sites = list(model_spec.survey(RandomCheckpoint(0, torch.device("cpu"), torch.float32))[1].sites.values())
 
     layers = [site for site in sites if site.kind == "linear"]
-    modules = dict(blueprint.model.named_modules())
+    modules = dict(model_spec.model.named_modules())
     short_names = {site.name.rpartition(".")[2] for site in layers if not isinstance(modules.get(site.name), Router)}
     classifiers = {site.name.partition(".")[0] for site in sites if site.resizes == "labels"}
     targets, saved = dict[str, tuple[int, int]](), dict[str, tuple[int, ...]]()
@@ -202,12 +202,12 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
         device=device,
         dtype=dtype,
         task=task,
-        max_length=blueprint.max_model_len,
+        max_length=model_spec.max_model_len,
         vocab_size=config.vocab_size,
         layer_parameters=sum(site.inputs * site.outputs for site in layers),
         routed=routed,
         head_parameters=sum(site.inputs * site.outputs for site in sites if site.kind == "head"),
-        mixers=_mixers(blueprint.model, _STORED_DTYPES[dtype][1]),
+        mixers=_mixers(model_spec.model, _STORED_DTYPES[dtype][1]),
         targets=targets,
         saved=saved,
         transposed=any(site.transposed for site in layers),
@@ -222,7 +222,7 @@ def _mixers(model: Any, itemsize: int) -> dict[Pool, Mixers]:
     sums: dict[Pool, Mixers] = {}
     for layer in model.modules():
         if isinstance(layer, Attention):
-            kind, width = Pool(0, layer.reach), layer.heads.query.whole
+            kind, width = Pool(0, layer.window), layer.heads.query.whole
             kept = 2 * layer.heads.key_value.whole * itemsize * layer.stores
         elif isinstance(layer, GatedDelta):
             kind, width = Pool(0, recurrent=True), layer.heads.query.whole * layer.value_size

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 from manylora.catalog.origins import Fetched, Mixed, Origin, Uploaded
-from manylora.concurrency.fair_executor import Turns
+from manylora.concurrency.fair_executor import FairExecutor
 from manylora.errors import AdapterError, FilesGoneError, ManyloraError, NotFoundError, UnavailableError
 from manylora.protocol import Adapter, AdapterRef, Tier
 from manylora.sources.fetch import Fetcher
@@ -118,8 +118,8 @@ class Versions(Generic[T]):
         self._weights: dict[str, _Weights] = {}
         self._resident: dict[str, _Weights] = {}
         # A silent store must hold up neither local adapters nor another store, and no tenant another.
-        self._downloads = Turns("manylora-downloads", threads=64, each=16)
-        self._reads = Turns("manylora-adapters", threads=24, each=16)
+        self._downloads = FairExecutor("manylora-downloads", threads=64, each=16)
+        self._reads = FairExecutor("manylora-adapters", threads=24, each=16)
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="manylora-cleanup")
         self._looker = ThreadPoolExecutor(1, thread_name_prefix="manylora-folders")
         self._tenant_loads: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_TENANT_LOADS))

@@ -15,7 +15,7 @@ from typing import Any
 
 from manylora.chat.render import RenderTask, render
 from manylora.chat.template import renderer
-from manylora.concurrency.fair_executor import Turns
+from manylora.concurrency.fair_executor import FairExecutor
 from manylora.concurrency.processes import describe_exit, killed_if_stalled, start_module
 from manylora.config.engine import EngineConfig
 from manylora.errors import RequestError, UnavailableError
@@ -66,7 +66,7 @@ class _Lane:
     """Its process starts on first use, and again after it has died or hung."""
 
     def __init__(self, hang_timeout: float) -> None:
-        self.turns = Turns("manylora-templates", threads=1, each=1)
+        self.turns = FairExecutor("manylora-templates", threads=1, each=1)
         self._hang_timeout = hang_timeout
         self._worker: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._closed = False

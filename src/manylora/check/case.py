@@ -24,7 +24,7 @@ class Case:
     args: EngineArgs
     folder: Path
     """The base's."""
-    blueprint: models.Blueprint
+    model_spec: models.ModelSpec
     base: Base
     ref: AdapterRef
     files: Mapping[str, bytes]
@@ -42,15 +42,15 @@ class Case:
 
     @property
     def label_count(self) -> int:
-        return len(self.weights.labels or self.blueprint.labels)
+        return len(self.weights.labels or self.model_spec.labels)
 
 
 def open_case(args: EngineArgs, ref: AdapterRef) -> Case:
     """Raises AdapterError if the adapter is refused."""
     folder = fetch_model(args.model, args.revision)
     config = args.engine_config(str(folder), ModelRegistry.registered())
-    blueprint = models.build(with_rescaling(config, args, DiskCache()))
-    _, base = blueprint.survey(FileCheckpoint(folder, blueprint.model.rename))
+    model_spec = models.build(with_rescaling(config, args, DiskCache()))
+    _, base = model_spec.survey(FileCheckpoint(folder, model_spec.model.rename))
     files = read_adapter(ref, int(args.max_adapter_bytes))
     weights = load_adapter(files, base, ref.name)
     scales = None
@@ -66,7 +66,7 @@ def open_case(args: EngineArgs, ref: AdapterRef) -> Case:
     return Case(
         args=args,
         folder=folder,
-        blueprint=blueprint,
+        model_spec=model_spec,
         base=base,
         ref=ref,
         files=files,

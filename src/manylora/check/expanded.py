@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from manylora.check.case import Case
-from manylora.kernels.formats import Codes, Matrix
+from manylora.kernels.formats import Matrix, QuantizedMatrix
 from manylora.layers.layer import open_tensor
 from manylora.models.loading.configs import read_fields
 from manylora.weights.checkpoint import Checkpoint, FileCheckpoint
@@ -57,9 +57,12 @@ def _shards(tensors: Iterator[tuple[str, Tensor]], dtype: torch.dtype) -> Iterat
 
 def _tensors(case: Case) -> Iterator[tuple[str, Tensor]]:
     """Under the keys that an unquantized checkpoint would have."""
-    rename, sites = case.blueprint.model.rename, dict(case.base.sites)
+    rename, sites = case.model_spec.model.rename, dict(case.base.sites)
     stored = FileCheckpoint(case.folder, lambda key: key)
-    checkpoint, keys = Checkpoint(FileCheckpoint(case.folder, rename), case.blueprint.scheme), sorted(stored.unread())
+    checkpoint, keys = (
+        Checkpoint(FileCheckpoint(case.folder, rename), case.model_spec.quant_config),
+        sorted(stored.unread()),
+    )
     for site in case.base.sites.values():
         sites |= {own.name: own for own in (single(checkpoint, site, expert) for expert in range(site.experts))}
     for key in keys:
@@ -92,7 +95,7 @@ def _expanded_stack(checkpoint: Checkpoint, parts: list[Site]) -> Tensor:
 
 
 def _joined(matrices: list[Matrix], interleaved: bool) -> Tensor:
-    values = [each.values() if isinstance(each, Codes) else each for each in matrices]
+    values = [each.values() if isinstance(each, QuantizedMatrix) else each for each in matrices]
     return torch.stack(values, int(interleaved)).flatten(0, 1)
 
 

@@ -40,9 +40,9 @@ def make_probes(case: Case, prompts: Sequence[str], query: str | None) -> Probes
     if query is not None and case.base.task != "classify":
         raise RequestError(f"--query is for cross-encoders, and this base is served to {case.base.task}. Remove it.")
     if case.base.task != "generate":
-        is_cross_encoder = case.label_count == 1 and not hasattr(case.blueprint.model, "score")
+        is_cross_encoder = case.label_count == 1 and not hasattr(case.model_spec.model, "score")
         return Probes(texts, _SAMPLE_QUERY if query is None and is_cross_encoder else query)
-    room = case.blueprint.max_model_len - NEW_TOKENS
+    room = case.model_spec.max_model_len - NEW_TOKENS
     token_ids = [case.tokenizer(text)["input_ids"][:room] for text in texts]
     if not all(token_ids):
         raise RequestError("A prompt has no tokens. Give some text.")

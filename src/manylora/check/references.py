@@ -99,7 +99,7 @@ class _Reference:
         given = case.args.hf_overrides or {}
         overrides = {name: value for name, value in given.items() if name not in ("architectures", *OVERRIDES)}
         own_files = (case.weights.files if adapted else {}).get
-        self._tokens = read_logit_score(own_files) or case.blueprint.model.label_tokens
+        self._tokens = read_logit_score(own_files) or case.model_spec.model.label_tokens
         if task == "embed":
             from sentence_transformers import SentenceTransformer
 
@@ -115,11 +115,11 @@ class _Reference:
                 auto = transformers.AutoModelForImageTextToText
             if task == "classify" and not self._tokens:
                 auto = transformers.AutoModelForSequenceClassification
-                if adapted and case.label_count != len(case.blueprint.labels):
+                if adapted and case.label_count != len(case.model_spec.labels):
                     overrides = {name: value for name, value in overrides.items() if "label" not in name}
                     overrides |= {"num_labels": case.label_count, "ignore_mismatched_sizes": True}
             self._model = auto.from_pretrained(case.folder, **loading, **trust, **overrides).to(device)
-            if task == "classify" and not self._tokens and isinstance(case.blueprint.model, Decoder):
+            if task == "classify" and not self._tokens and isinstance(case.model_spec.model, Decoder):
                 config = self._model.config.get_text_config()
                 config.pad_token_id = own_pad_id(own_files, folder_files(case.folder), config.pad_token_id)
             if task == "classify" and case.sentences.messages:
@@ -174,7 +174,7 @@ class _Reference:
 
     def _logits(self, query: str | None, text: str) -> np.ndarray:
         texts, tokenizer = (text,) if query is None else (query, text), self._case.tokenizer
-        longest = min(self._case.blueprint.max_model_len, tokenizer.model_max_length)
+        longest = min(self._case.model_spec.max_model_len, tokenizer.model_max_length)
         if self._case.sentences.messages:
             renderer = self._renderer
             renderer.tokenizer.pad_token = renderer.tokenizer.pad_token or renderer.tokenizer.eos_token
@@ -198,7 +198,7 @@ def _lay_out_embedder(case: Case, folder: Path, adapted: bool) -> None:
             {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
             for index, (kind, path) in enumerate(paths.items())
         ]
-        model = case.blueprint.model
+        model = case.model_spec.model
         pooling: dict[str, Any] = {switch: mode == model.pooling for mode, switch in MODES.items()}
         pooling["word_embedding_dimension"] = model.config.hidden_size
         own |= {"modules.json": json.dumps(modules).encode(), "1_Pooling/config.json": json.dumps(pooling).encode()}

@@ -11,7 +11,7 @@ from torch import Tensor
 from manylora.adapters.config.patterns import Patterns
 from manylora.adapters.config.settings import APPLIED, CONFIG_FILE, read_settings
 from manylora.adapters.config.spellings import respell
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.experts.forms import name_matrices, take_experts, without_experts
 from manylora.adapters.keys import PEFT_PREFIX, Placed, Roles, place, without_wrappers
 from manylora.adapters.tensors.files import find_file, read_tensors
@@ -27,21 +27,21 @@ _REWRITTEN = (
 
 def stored_tensors(case: Case, stem: str) -> dict[str, Tensor]:
     name = find_file(case.files, stem)
-    return (read_tensors(name, case.files[name], Findings(case.ref.name)) or {}) if name else {}
+    return (read_tensors(name, case.files[name], Diagnostics(case.ref.name)) or {}) if name else {}
 
 
 def write_folders(case: Case, root: Path, notes: list[str]) -> tuple[Path, Path | None]:
     """The folder for PEFT to read, and, if its keys had to be changed, one with the keys as stored."""
     stored = stored_tensors(case, "adapter_model")
-    findings = Findings(case.ref.name)
-    settings = read_settings(case.files, findings)
+    diagnostics = Diagnostics(case.ref.name)
+    settings = read_settings(case.files, diagnostics)
     assert settings
-    settings, spelled = respell(settings, stored, case.base, findings)
-    dense, layers = take_experts(spelled, case.base, findings)
-    placed = place(dense, without_experts(case.base), findings)
+    settings, spelled = respell(settings, stored, case.base, diagnostics)
+    dense, layers = take_experts(spelled, case.base, diagnostics)
+    placed = place(dense, without_experts(case.base), diagnostics)
     # Only the fields that affect inference: megatron_core, for one, names a module that PEFT would import.
     config = {name: value for name, value in json.loads(case.files[CONFIG_FILE]).items() if name in APPLIED}
-    config = {name: without_wrappers(name, value, findings) for name, value in config.items() if value is not None}
+    config = {name: without_wrappers(name, value, diagnostics) for name, value in config.items() if value is not None}
     config["peft_type"] = "LORA"
     has_head = any(
         case.base.sites[name].resizes == "labels" and "weight" in roles for name, roles in placed.roles.items()
@@ -56,7 +56,7 @@ def write_folders(case: Case, root: Path, notes: list[str]) -> tuple[Path, Path 
         paths = {name: name for name in paths}
     moved = placed.doubled or any(placed.trained_names.get(name) != paths[name] for name in placed.roles)
     foreign = spelled.keys() != stored.keys() or not in_peft_form(case, layers, settings)
-    foreign |= name_matrices(layers, settings, Patterns(findings)) != settings
+    foreign |= name_matrices(layers, settings, Patterns(diagnostics)) != settings
     if foreign:
         notes.append(_REWRITTEN)
     moved |= foreign or any(

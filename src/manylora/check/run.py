@@ -72,7 +72,7 @@ def _describe(report: Report, case: Case) -> None:
     report.task, report.rank, report.vocab_size = case.base.task, weights.rank, weights.vocab_size
     report.bytes = sum(map(len, case.files.values()))
     report.parameters = sum(p.numel() for p in parts if isinstance(p, torch.Tensor) and p.is_floating_point())
-    report.labels = list(weights.labels or case.blueprint.labels)
+    report.labels = list(weights.labels or case.model_spec.labels)
     report.placed = {name: describe(weights.changes[name]) for name in case.base.sites if name in weights.changes}
     report.warnings = list(weights.warnings)
 

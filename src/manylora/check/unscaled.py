@@ -20,7 +20,7 @@ def remove_scales(case: Case, scales: SiteScales) -> None:
     for path in case.folder.glob("*.safetensors"):
         tensors = {}
         for key, tensor in load_file(path).items():
-            name = case.blueprint.model.rename(key) or ""
+            name = case.model_spec.model.rename(key) or ""
             tensors[key] = _unscaled(name, tensor.clone(), case, scales).to(tensor.dtype).contiguous()
         path.unlink()
         save_file(tensors, path, {"format": "pt"})

@@ -25,7 +25,7 @@ class _Work(NamedTuple):
     queued_at: float
 
 
-class Turns:
+class FairExecutor:
     """An owner uses at most `each` of the threads. They end when idle, and never keep the process from exiting."""
 
     def __init__(self, name: str, threads: int, each: int) -> None:

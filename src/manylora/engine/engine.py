@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 
-from manylora.concurrency.fair_executor import Turns
+from manylora.concurrency.fair_executor import FairExecutor
 from manylora.config.engine import EngineConfig, Speculation
 from manylora.errors import AdapterError, ConfigError, ManyloraError, RequestError
 from manylora.protocol import (
@@ -72,7 +72,7 @@ class Engine:
         self._overlap = self._runner.backend.asynchronous if config.overlap is None else config.overlap
         limits = self._runner.limits
         self._scheduler = Scheduler(limits, config.seed, config.online, _speculation(config, limits))
-        self._compiler = Turns("manylora-grammars", threads=4, each=1)
+        self._compiler = FairExecutor("manylora-grammars", threads=4, each=1)
         self._uncompiled: dict[str, Request] = {}
         self._compiling: dict[str, tuple[Request, Future[Matcher]]] = {}
         self._pinning: dict[str, list[int]] = {}  # by digest, the calls that wait for its upload

@@ -10,7 +10,7 @@ from manylora.chat.replies.parser import Piece, ReplyFormat, ReplyParser
 from manylora.chat.template import new_call_id
 from manylora.errors import RequestError
 from manylora.frontend import replies
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import CompletionOutput
 from manylora.frontend.params import SamplingParams
 from manylora.text.chat import ChatOptions
@@ -86,7 +86,7 @@ class ReplyReader:
 
 
 async def prepare_chat(
-    target: Target,
+    target: ModelHandle,
     conversation: Conversation,
     params: SamplingParams,
     *,
@@ -143,7 +143,7 @@ async def prepare_chat(
     return _showing_markers(replace(chat, format=format, include_reasoning=reply.include_reasoning))
 
 
-def _splits(target: Target, known: formats.ReasoningFormat | None, reply: ReplyOptions) -> bool:
+def _splits(target: ModelHandle, known: formats.ReasoningFormat | None, reply: ReplyOptions) -> bool:
     """Whether reasoning is taken out of the content."""
     if known is formats.HARMONY or reply.wants_reasoning or not reply.include_reasoning:
         return True
@@ -158,7 +158,7 @@ def _holds_calls(params: SamplingParams, reply: ReplyOptions) -> bool:
     return bool(reply.tools and (reply.forced or reply.strict or reply.narrowed or wants_json))
 
 
-def _call_format(target: Target, template: str, reply: ReplyOptions) -> formats.ToolFormat:
+def _call_format(target: ModelHandle, template: str, reply: ReplyOptions) -> formats.ToolFormat:
     shown = formats.shown_tools(template)
     named = formats.named_tools(reply.tool_format) if reply.tool_format else None
     found = (named or shown) if replies.is_configured_for(target, template) else (shown or named)

@@ -7,7 +7,7 @@ from typing import Any
 
 from manylora.errors import RequestError
 from manylora.frontend import replies, thinking
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.output_state import Entry
 from manylora.frontend.params import PoolingParams, SamplingParams, StructuredOutputsParams, check_integer
 from manylora.protocol import Grammar, Pooling, Sampling, ThinkingBudget
@@ -40,7 +40,7 @@ async def check_entries(entries: list[Entry]) -> list[Sampling | Pooling]:
 
     slow = any(_is_slow(entry, reasoning) for (_, _, reasoning, _), entry in distinct.items())
     checked = await entries[0].target.run(check_params) if slow else check_params()
-    shares: dict[Target, list[Entry]] = {entry.target: [] for entry in distinct.values()}
+    shares: dict[ModelHandle, list[Entry]] = {entry.target: [] for entry in distinct.values()}
     found = []
     for key, entry in zip(keys, entries, strict=True):
         shares[entry.target].append(entry)
@@ -81,7 +81,7 @@ def _budget(entry: Entry) -> ThinkingBudget | None:
 
 
 def _check_params(
-    target: Target, params: Any, reasoning: replies.ReasoningState | None, budget: ThinkingBudget | None
+    target: ModelHandle, params: Any, reasoning: replies.ReasoningState | None, budget: ThinkingBudget | None
 ) -> tuple[Any, Sampling | Pooling]:
     if isinstance(params, SamplingParams):
         if reasoning is not None:
@@ -92,14 +92,14 @@ def _check_params(
     raise RequestError(f"Expected SamplingParams or PoolingParams, not {type(params).__name__}.")
 
 
-def check_task(target: Target, task: str | None) -> None:
+def check_task(target: ModelHandle, task: str | None) -> None:
     """None stands for any pooling task."""
     wanted = "classify" if task == "score" else task or ("embed" if target.generates else target.info.task)
     if wanted != target.info.task:
         raise RequestError(f"This model {_CAN_DO[target.info.task]}, and cannot {_TO_DO[wanted]}.", "model")
 
 
-def _check_prompts(target: Target, entries: list[Entry]) -> None:
+def _check_prompts(target: ModelHandle, entries: list[Entry]) -> None:
     prompts = target.pack_ids([entry.prompt.token_ids for entry in entries], "prompt")
     for entry, packed in zip(entries, prompts, strict=True):
         entry.packed = packed
@@ -119,7 +119,7 @@ def paired(queries: Sequence[Any], documents: Sequence[Any]) -> Sequence[Any]:
     return queries if len(queries) == len(documents) else [queries[0]] * len(documents)
 
 
-def pooling_for(target: Target, params: PoolingParams) -> Pooling:
+def pooling_for(target: ModelHandle, params: PoolingParams) -> Pooling:
     params.check()
     check_task(target, params.task)
     if params.dimensions is not None and target.info.task != "embed":
@@ -127,7 +127,7 @@ def pooling_for(target: Target, params: PoolingParams) -> Pooling:
     return Pooling(use_activation=params.use_activation, dimensions=params.dimensions)
 
 
-def sampling_for(target: Target, params: SamplingParams, budget: ThinkingBudget | None = None) -> Sampling:
+def sampling_for(target: ModelHandle, params: SamplingParams, budget: ThinkingBudget | None = None) -> Sampling:
     """For the first choice, before `max_tokens` is cut to fit a prompt."""
     params.check()
     check_task(target, "generate")
@@ -178,14 +178,14 @@ def sampling_for(target: Target, params: SamplingParams, budget: ThinkingBudget 
     return sampling
 
 
-def _token_ids(target: Target, given: list[int] | None, param: str) -> tuple[int, ...]:
+def _token_ids(target: ModelHandle, given: list[int] | None, param: str) -> tuple[int, ...]:
     if given is None:
         return ()
     target.check_token_ids(given, param)
     return tuple(dict.fromkeys(map(int, given)))
 
 
-def _logit_bias(target: Target, params: SamplingParams) -> dict[int, float]:
+def _logit_bias(target: ModelHandle, params: SamplingParams) -> dict[int, float]:
     if not params.logit_bias:
         return {}
     try:
@@ -197,7 +197,7 @@ def _logit_bias(target: Target, params: SamplingParams) -> dict[int, float]:
     return dict(zip(map(int, tokens), biases, strict=True))
 
 
-def _suppressed_tokens(target: Target, params: SamplingParams, sampling: Sampling) -> tuple[int, ...]:
+def _suppressed_tokens(target: ModelHandle, params: SamplingParams, sampling: Sampling) -> tuple[int, ...]:
     """A request may ask for a token that the generation config suppresses."""
     if params.suppress_tokens is not None:
         return _token_ids(target, params.suppress_tokens, "suppress_tokens")
@@ -207,7 +207,7 @@ def _suppressed_tokens(target: Target, params: SamplingParams, sampling: Samplin
     return tuple(token for token in suppressed if token < target.vocab_size and sampling.logit_bias.get(token, 0) <= 0)
 
 
-def _bad_words(target: Target, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
+def _bad_words(target: ModelHandle, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
     """Each word at the start of a text, and after a space."""
     if not params.bad_words:
         return ()
@@ -217,7 +217,7 @@ def _bad_words(target: Target, params: SamplingParams) -> tuple[tuple[int, ...],
     return tuple(dict.fromkeys(ids for ids in spellings if ids and max(ids) < target.vocab_size))
 
 
-def _grammar(target: Target, params: SamplingParams) -> Grammar | None:
+def _grammar(target: ModelHandle, params: SamplingParams) -> Grammar | None:
     if not (structured := params.structured_outputs or params.guided_decoding):
         return None
     for name in ("min_tokens", "allowed_token_ids"):
@@ -249,7 +249,7 @@ def _check_reasoning_can_close(sampling: Sampling, budget: ThinkingBudget) -> No
     )
 
 
-def _check_some_token_is_left(target: Target, sampling: Sampling) -> None:
+def _check_some_token_is_left(target: ModelHandle, sampling: Sampling) -> None:
     banned = {word[-1] for word in sampling.bad_words}.union(sampling.stop_token_ids if sampling.min_tokens else ())
     banned.update(sampling.suppressed_tokens)
     if (

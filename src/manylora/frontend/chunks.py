@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from manylora.errors import RequestError
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.text.chat import ChatOptions
 from manylora.text.prompts import TokenizeOptions
 from manylora.text.tokenizer import Tokenizer
@@ -29,7 +29,7 @@ class Chunks:
 
 
 async def chunk_documents(
-    target: Target,
+    target: ModelHandle,
     query: str,
     documents: list[str],
     options: TokenizeOptions,
@@ -77,14 +77,14 @@ async def chunk_documents(
     return chunks
 
 
-def _most_query_tokens(target: Target, options: TokenizeOptions) -> int:
+def _most_query_tokens(target: ModelHandle, options: TokenizeOptions) -> int:
     if target.info.task == "embed":  # it embeds the query by itself
         return options.max_tokens_per_query
     half = target.max_model_len // 2
     return min(options.max_tokens_per_query or half, half)
 
 
-async def _room_beside(target: Target, query: str, options: TokenizeOptions, template: ChatOptions) -> int:
+async def _room_beside(target: ModelHandle, query: str, options: TokenizeOptions, template: ChatOptions) -> int:
     """How many tokens are left for a document."""
     if target.info.task == "embed":
         [prompt] = await target.tokenize([""], options)

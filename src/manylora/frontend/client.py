@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from manylora.config.engine import EngineConfig
 from manylora.engine.channel import ChannelFactory
 from manylora.errors import EngineDeadError
-from manylora.frontend.output_state import Tracker
+from manylora.frontend.output_state import OutputState
 from manylora.frontend.outputs import RequestMetrics
 from manylora.protocol import (
     Abort,
@@ -54,7 +54,7 @@ class EngineClient:
         self.death: EngineDeadError | None = None
         self.prompt_tokens = 0
         self.generated_tokens = 0
-        self.trackers: dict[str, Tracker] = {}
+        self.trackers: dict[str, OutputState] = {}
         self.numbers = itertools.count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._watchers: dict[asyncio.Future[None], Callable[[], object]] = {}
@@ -77,7 +77,7 @@ class EngineClient:
         if self.death:
             raise EngineDeadError(*self.death.args) from self.death.__cause__
 
-    def submit(self, requests: Sequence[Request], trackers: Sequence[Tracker], more: bool) -> None:
+    def submit(self, requests: Sequence[Request], trackers: Sequence[OutputState], more: bool) -> None:
         self.enter()
         self.check_alive()
         self.channel.send(Submit(requests, more))

@@ -17,7 +17,7 @@ from manylora.catalog.versions import Version
 from manylora.chat.replies.formats import named_reasoning
 from manylora.chat.sandbox import TemplateSandbox
 from manylora.chat.template import read_template
-from manylora.concurrency.fair_executor import Turns
+from manylora.concurrency.fair_executor import FairExecutor
 from manylora.config.architectures import ModelRegistry
 from manylora.config.args import EngineArgs
 from manylora.engine.channel import ChannelFactory, ProcessChannel, choose_channel, is_one_device
@@ -25,7 +25,7 @@ from manylora.errors import AdapterError, ConfigError, EngineDeadError, Manylora
 from manylora.frontend.checks import check_entries, check_task, paired
 from manylora.frontend.client import EngineClient, Observer
 from manylora.frontend.job import Job
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.output_state import Entry
 from manylora.frontend.outputs import PoolingOutput, PoolingRequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
@@ -100,8 +100,8 @@ class Frontend:
             if self.info.task != "generate" and (problem := self._profiles.base.sentences.problem()):
                 raise ConfigError(f"{args.model} cannot be served. {problem}")
             undo.pop_all()
-        threads = Turns("manylora-text", _TEXT_THREADS, each=_TEXT_THREADS // 3)
-        self.base = Target(args, self.info, self._profiles.base, TemplateSandbox(config.hang_timeout), threads)
+        threads = FairExecutor("manylora-text", _TEXT_THREADS, each=_TEXT_THREADS // 3)
+        self.base = ModelHandle(args, self.info, self._profiles.base, TemplateSandbox(config.hang_timeout), threads)
         self._counting_base = copy.copy(self.base)
         self._counting_base.runs = False
         self._owner: int | None = os.getpid()
@@ -203,7 +203,7 @@ class Frontend:
             self.base.sandbox.close()
             self.catalog.close()
 
-    async def resolve(self, name: str | None, *, runs: bool = True) -> Target:
+    async def resolve(self, name: str | None, *, runs: bool = True) -> ModelHandle:
         """The version that a served name points to now. Release it when the request has been submitted.
 
         A request that `runs` the model waits for the end of a pause, and so gets the version that it brought.
@@ -216,7 +216,7 @@ class Frontend:
             return base
         return base.with_adapter(await self.catalog.acquire(name))
 
-    async def open(self, request: LoRARequest | None, *, runs: bool = True) -> Target:
+    async def open(self, request: LoRARequest | None, *, runs: bool = True) -> ModelHandle:
         """As `resolve`, for the version that lies at a request's path now."""
         if request is None:
             return await self.resolve(None, runs=runs)
@@ -229,7 +229,7 @@ class Frontend:
 
     async def submit(
         self,
-        target: Target,
+        target: ModelHandle,
         prompts: Sequence[Prompt],
         params: SamplingParams | PoolingParams,
         *,
@@ -257,7 +257,7 @@ class Frontend:
 
     async def score(
         self,
-        target: Target,
+        target: ModelHandle,
         queries: Sequence[Text],
         documents: Sequence[Text],
         params: PoolingParams | None = None,

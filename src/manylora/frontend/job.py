@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from manylora.errors import AdapterError, ManyloraError
 from manylora.frontend.client import EngineClient
-from manylora.frontend.output_state import Entry, TextTracker, Tracker
+from manylora.frontend.output_state import Entry, OutputState, TextTracker
 from manylora.frontend.outputs import PoolingOutput, PoolingRequestOutput, RequestMetrics, RequestOutput
 from manylora.frontend.params import RequestOutputKind, SamplingParams
 from manylora.protocol import Abort, Pooling, Request, Sampling
@@ -110,7 +110,7 @@ class Job:
         """Fail with this error once the sequences have together generated more, a token at a time."""
         self._allowance = count, error
 
-    def note(self, tracker: Tracker, error: ManyloraError | None) -> None:
+    def note(self, tracker: OutputState, error: ManyloraError | None) -> None:
         index = tracker.index
         if self._allowance:
             self._updates += 1
@@ -140,7 +140,7 @@ class Job:
         metrics = RequestMetrics(
             adapter_name=entry.target.name, tenant=self.caller.tenant, prompt_tokens=len(token_ids), arrival_time=now
         )
-        self._groups.append([Tracker(self, index, entry, metrics)])
+        self._groups.append([OutputState(self, index, entry, metrics)])
         self._add_request(entry, params, False)
 
     def _add_choices(self, index: int, entry: Entry, first: Sampling, now: float, streams: bool) -> None:
@@ -183,7 +183,7 @@ class Job:
         )
         self._requests.append(request)
 
-    def _is_readable(self, tracker: Tracker) -> bool:
+    def _is_readable(self, tracker: OutputState) -> bool:
         """A prompt's logprobs come with its first choice, and belong in its first output."""
         if getattr(tracker.entry.params, "output_kind", None) is RequestOutputKind.FINAL_ONLY:
             return False

@@ -12,7 +12,7 @@ from manylora.catalog.catalog import Version
 from manylora.chat.conversation import Conversation, Message, read_conversation
 from manylora.chat.render import RenderTask, render, render_task
 from manylora.chat.sandbox import TemplateSandbox
-from manylora.concurrency.fair_executor import Turns
+from manylora.concurrency.fair_executor import FairExecutor
 from manylora.config.args import EngineArgs
 from manylora.errors import RequestError
 from manylora.frontend.params import LoRARequest
@@ -32,7 +32,7 @@ _INLINE_CHARACTERS = 500
 _TURN_CHARACTERS = 2**19
 
 
-class Target:
+class ModelHandle:
     """Holds its version until `release`, or the end of a `with` block. Jobs keep holds of their own."""
 
     def __init__(
@@ -41,7 +41,7 @@ class Target:
         info: ModelInfo,
         text: TextProfile,
         sandbox: TemplateSandbox,
-        threads: Turns,
+        threads: FairExecutor,
         version: Version[TextProfile] | None = None,
     ) -> None:
         self.args, self.info, self.text, self.sandbox, self.version = args, info, text, sandbox, version
@@ -60,8 +60,8 @@ class Target:
         self.runs = True
         """False if its texts are only tokenized, and so may be longer than the model takes."""
 
-    def with_adapter(self, version: Version[TextProfile], request: LoRARequest | None = None) -> "Target":
-        target = Target(self.args, self.info, version.text, self.sandbox, self._threads, version)
+    def with_adapter(self, version: Version[TextProfile], request: LoRARequest | None = None) -> "ModelHandle":
+        target = ModelHandle(self.args, self.info, version.text, self.sandbox, self._threads, version)
         target.lora_request, target.runs = request, self.runs
         return target
 

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from manylora.errors import ManyloraError, RequestError
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import CompletionOutput, Logprob, PositionLogprobs, RequestMetrics, SamplingMask
 from manylora.frontend.params import PoolingParams, SamplingParams
 from manylora.protocol import FinishReason, Logprobs, Update
@@ -21,7 +21,7 @@ MAX_MASK_TOKENS = 2**23
 class Entry:
     """One prompt of a call."""
 
-    target: Target
+    target: ModelHandle
     prompt: Prompt
     params: SamplingParams | PoolingParams
     priority: int = 0
@@ -31,11 +31,11 @@ class Entry:
 
 
 class Listener(Protocol):
-    def note(self, tracker: "Tracker", error: ManyloraError | None) -> None:
+    def note(self, tracker: "OutputState", error: ManyloraError | None) -> None:
         """The sequence has news."""
 
 
-class Tracker:
+class OutputState:
     """A pooling request, and the part that generation has in common with it."""
 
     __slots__ = ("entry", "index", "listener", "metrics", "pooled")
@@ -84,7 +84,7 @@ class Tracker:
         listener.note(self, error)
 
 
-class TextTracker(Tracker):
+class TextTracker(OutputState):
     __slots__ = (
         "_detokenizer",
         "_logprobs",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from manylora.chat.replies import formats
 from manylora.chat.replies.constraints import ReplyGrammar
 from manylora.chat.replies.parser import ReplyFormat
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.params import SamplingParams, StructuredOutputsParams
 from manylora.text.grammar import as_rule, compile_source
 from manylora.text.prompts import Prompt
@@ -22,23 +22,23 @@ class ReasoningState(NamedTuple):
     opened: bool
 
 
-def is_configured_for(target: Target, template: str) -> bool:
+def is_configured_for(target: ModelHandle, template: str) -> bool:
     """The flags describe the base's template. Any other speaks for itself first."""
     return not target.text.own_templates and template == (target.tokenizer.chat_template or "")
 
 
-def reasoning_format(target: Target, template: str) -> formats.ReasoningFormat | None:
+def reasoning_format(target: ModelHandle, template: str) -> formats.ReasoningFormat | None:
     shown = formats.shown_reasoning(template)
     named = formats.named_reasoning(target.args.reasoning_parser or "auto")
     return (named or shown) if is_configured_for(target, template) else (shown or named)
 
 
-def prompt_tail(target: Target, token_ids: list[int]) -> str:
+def prompt_tail(target: ModelHandle, token_ids: list[int]) -> str:
     return target.tokenizer.decode(token_ids[-_TAIL_TOKENS:]).rstrip()
 
 
 def constrain(
-    target: Target,
+    target: ModelHandle,
     params: SamplingParams,
     format: ReplyFormat,
     *,
@@ -57,7 +57,7 @@ def constrain(
     return replace(params, structured_outputs=StructuredOutputsParams(grammar=source), guided_decoding=None)
 
 
-def reasoning_state(target: Target, params: object, prompt: Prompt) -> ReasoningState | None:
+def reasoning_state(target: ModelHandle, params: object, prompt: Prompt) -> ReasoningState | None:
     """The reasoning that a request's constraint has to wait for, if any."""
     if not isinstance(params, SamplingParams) or params.reply_format:  # a prepared chat has its grammar
         return None
@@ -79,6 +79,6 @@ def reasoning_state(target: Target, params: object, prompt: Prompt) -> Reasoning
     return ReasoningState(format, opened)
 
 
-def after_reasoning(target: Target, params: SamplingParams, state: ReasoningState) -> SamplingParams:
+def after_reasoning(target: ModelHandle, params: SamplingParams, state: ReasoningState) -> SamplingParams:
     format = ReplyFormat(reasoning=state.format, opened=state.opened)
     return constrain(target, params, format, reasons=True)

@@ -1,11 +1,11 @@
-"""Turns `thinking_token_budget` into the markers and tokens that the engine enforces it with."""
+"""FairExecutor `thinking_token_budget` into the markers and tokens that the engine enforces it with."""
 
 from collections.abc import Sequence
 
 from manylora.chat.replies import formats
 from manylora.chat.replies.parser import ReplyFormat
 from manylora.errors import RequestError
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.params import SamplingParams
 from manylora.protocol import ThinkingBudget
 from manylora.text.prompts import need_tokenizer
@@ -18,7 +18,7 @@ def has_budget(params: object) -> bool:
     return isinstance(params, SamplingParams) and params.thinking_token_budget not in (None, -1)
 
 
-def budget_for(target: Target, params: SamplingParams, prompt: Sequence[int]) -> ThinkingBudget | None:
+def budget_for(target: ModelHandle, params: SamplingParams, prompt: Sequence[int]) -> ThinkingBudget | None:
     """None if the model has no reasoning to limit."""
     params.check()
     assert params.thinking_token_budget is not None
@@ -44,7 +44,7 @@ def budget_for(target: Target, params: SamplingParams, prompt: Sequence[int]) ->
     )
 
 
-def _format_after(target: Target, prompt: Sequence[int]) -> ReplyFormat | None:
+def _format_after(target: ModelHandle, prompt: Sequence[int]) -> ReplyFormat | None:
     """The format of the reply to a prompt that came without its messages."""
     parser = target.args.reasoning_parser or "auto"
     if parser == formats.NO_PARSER:

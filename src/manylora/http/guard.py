@@ -9,7 +9,7 @@ import numpy as np
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from manylora.concurrency.fair_executor import Turns
+from manylora.concurrency.fair_executor import FairExecutor
 from manylora.errors import ManyloraError
 from manylora.http.admission import OPEN_PATHS, Gate
 from manylora.http.errors import error_response, path_of, response_for
@@ -88,7 +88,7 @@ class Guard:
         self._settings = settings
         self._gate = Gate(settings, open_paths)
         # One at a time, so that large bodies also reach the event loop one at a time.
-        self._inspections = Turns("manylora-bodies", threads=1, each=1)
+        self._inspections = FairExecutor("manylora-bodies", threads=1, each=1)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

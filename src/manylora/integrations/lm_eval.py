@@ -21,7 +21,7 @@ from manylora.api.batch import gather_or_cancel
 from manylora.api.llm import LLM
 from manylora.errors import AdapterError, ConfigError, RequestError
 from manylora.frontend.identity import describe_engine, differences
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import RequestOutput
 from manylora.frontend.params import RequestOutputKind, SamplingParams
 from manylora.text.chat import ChatOptions
@@ -85,7 +85,7 @@ class ManyloraLM(TemplateLM):
         self._seed = seed
         settings.setdefault("max_num_seqs", max_batch_size)
         self._llm = LLM(str(pretrained), **settings)
-        # Below LLM, a Target holds one version of an adapter, where a LoRARequest would follow rewritten files.
+        # Below LLM, a ModelHandle holds one version of an adapter, where a LoRARequest would follow rewritten files.
         self._engine, self._wait = self._llm._engine, self._llm._loop.call
         try:
             if self._engine.info.task != "generate":
@@ -227,7 +227,7 @@ class ManyloraLM(TemplateLM):
         cache[_CACHE_MARK] = {"format": _CACHE_FORMAT, "settings": description}
 
     def _use(self, path: str | None) -> None:
-        async def open_model() -> Target:
+        async def open_model() -> ModelHandle:
             if not path:
                 return await self._engine.resolve(None)
             name = f"adapter-{len(self._engine.catalog)}"

@@ -37,7 +37,7 @@ class Weight(Protocol):
         """Its values, in the model's dtype."""
 
 
-class Knob(IntEnum):
+class SamplingColumn(IntEnum):
     """The columns of a row's settings for the sampling kernel."""
 
     TEMPERATURE = 0
@@ -53,7 +53,7 @@ class Pending(Protocol):
         """Add to the product in place, unless that is done."""
 
 
-class Product(NamedTuple):
+class LinearOutput(NamedTuple):
     """A linear layer's output. The operation that follows adds the adapters' part, if it is still apart."""
 
     base: Tensor
@@ -105,7 +105,7 @@ class AttentionWeights:
     head_size: int
     scale: float
     causal: bool
-    reach: int | None
+    window: int | None
     """The furthest distance at which a query sees a key."""
     soft_cap: float | None
     rotary: Tensor | None
@@ -187,8 +187,8 @@ class Routing(NamedTuple):
 class SharedExpert(NamedTuple):
     """An expert that every token takes, times the sigmoid of `logit`."""
 
-    output: Product
-    logit: Product
+    output: LinearOutput
+    logit: LinearOutput
 
 
 class Group(NamedTuple):
@@ -249,24 +249,24 @@ class Kernels(Protocol):
 
     def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor: ...
 
-    def linear(self, x: Tensor, weights: LinearWeights) -> Product: ...
+    def linear(self, x: Tensor, weights: LinearWeights) -> LinearOutput: ...
 
-    def norm(self, x: Product, residual: Tensor | None, weights: NormWeights, keep: bool) -> tuple[Tensor, Tensor]:
+    def norm(self, x: LinearOutput, residual: Tensor | None, weights: NormWeights, keep: bool) -> tuple[Tensor, Tensor]:
         """The norm of x + residual, and that sum if `keep` is set."""
 
-    def norm_onto(self, x: Product, residual: Tensor, weights: NormWeights, scale: Tensor | None) -> Tensor:
+    def norm_onto(self, x: LinearOutput, residual: Tensor, weights: NormWeights, scale: Tensor | None) -> Tensor:
         """(The norm of x, plus the residual) times `scale`, which holds one number."""
 
-    def activate(self, x: Product, activation: Activation, gated: bool, times: Tensor | None = None) -> Tensor:
+    def activate(self, x: LinearOutput, activation: Activation, gated: bool, times: Tensor | None = None) -> Tensor:
         """The activation of x, multiplied element by element with `times`."""
 
-    def route(self, logits: Product, top: int, normalise: bool) -> Routing: ...
+    def route(self, logits: LinearOutput, top: int, normalise: bool) -> Routing: ...
 
     def experts(self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None) -> Tensor: ...
 
-    def store(self, qkv: Product, weights: AttentionWeights) -> Tensor:
+    def store(self, qkv: LinearOutput, weights: AttentionWeights) -> Tensor:
         """Normalise and rotate the heads, which may overwrite `qkv`, and write keys and values to the cache."""
 
     def attend(self, heads: Tensor, weights: AttentionWeights) -> Tensor: ...
 
-    def recur(self, x: Product, weights: DeltaWeights) -> Tensor: ...
+    def recur(self, x: LinearOutput, weights: DeltaWeights) -> Tensor: ...

@@ -1,6 +1,6 @@
 """The layers that models are built from. A model made of them gets adapters and tensor parallelism unasked."""
 
-from manylora.kernels.interface import Product
+from manylora.kernels.interface import LinearOutput
 from manylora.layers.attention import Attention
 from manylora.layers.batch import Batch
 from manylora.layers.embedding import Embedding
@@ -22,7 +22,7 @@ __all__ = [
     "Heads",
     "LayerNorm",
     "Linear",
-    "Product",
+    "LinearOutput",
     "RMSNorm",
     "Rotary",
     "Router",

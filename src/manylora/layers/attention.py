@@ -4,7 +4,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from manylora.kernels.interface import AttentionWeights, Product
+from manylora.kernels.interface import AttentionWeights, LinearOutput
 from manylora.layers.batch import Batch
 from manylora.layers.layer import Layer
 from manylora.layers.norm import RMSNorm
@@ -20,7 +20,7 @@ from manylora.weights.sites import Site
 class Attention(Layer):
     """From a fused query, key and value product to the input of the output projection.
 
-    With `reach`, a token sees only those at most that far away. `norms` are for each head's query and key, before
+    With `window`, a token sees only those at most that far away. `norms` are for each head's query and key, before
     the rotation, and `norms_values` gives values such a norm without weights. `sinks` has a logit for each head that
     only enters softmax's denominator. These layers must also be attributes of the parent module, assigned before
     this one. If `gated`, each query is followed by a gate of its size, whose sigmoid multiplies the head's output.
@@ -34,7 +34,7 @@ class Attention(Layer):
         rotary: Rotary | None = None,
         causal: bool = True,
         scale: float | None = None,
-        reach: int | None = None,
+        window: int | None = None,
         soft_cap: float | None = None,
         norms: tuple[RMSNorm, RMSNorm] | None = None,
         norms_values: bool = False,
@@ -44,7 +44,7 @@ class Attention(Layer):
     ) -> None:
         super().__init__()
         self.heads, self._rotary, self._causal, self._gated = heads, rotary, causal, gated
-        self._scale, self.reach, self._soft_cap = scale or heads.size**-0.5, reach, soft_cap
+        self._scale, self.window, self._soft_cap = scale or heads.size**-0.5, window, soft_cap
         self._norms, self._norms_values = norms, norms_values
         self.stores = shares is None
         self._borrowed = sinks, shares  # in a tuple, so that they are not taken for child modules
@@ -60,7 +60,7 @@ class Attention(Layer):
             head_size=heads.size,
             scale=self._scale,
             causal=self._causal,
-            reach=self.reach if self.reach is not None and self.reach < context.max_positions else None,
+            window=self.window if self.window is not None and self.window < context.max_positions else None,
             soft_cap=self._soft_cap,
             rotary=self._rotary.table(context) if self._rotary else None,
             query_gain=self._rotary.query_gain(context) if self._rotary else None,
@@ -75,15 +75,15 @@ class Attention(Layer):
     def state(self) -> State:
         if shares := self._borrowed[1]:
             return Shared(shares)
-        return Paged((self.weights.kv_heads, self.weights.head_size), self._dtype, self.weights.reach)
+        return Paged((self.weights.kv_heads, self.weights.head_size), self._dtype, self.weights.window)
 
     def use_state(self, tensors: Sequence[Tensor], page_table: Tensor) -> None:
         self.weights = replace(self.weights, cache=tensors[0], page_table=page_table)
 
-    def forward(self, qkv: Product, batch: Batch) -> Tensor:
+    def forward(self, qkv: LinearOutput, batch: Batch) -> Tensor:
         return self.attend(self.store(qkv, batch), batch)
 
-    def store(self, qkv: Product, batch: Batch) -> Tensor:
+    def store(self, qkv: LinearOutput, batch: Batch) -> Tensor:
         """The heads, normalised and rotated. The keys and values also go to the cache, if there is one."""
         return batch.kernels.store(qkv, self.weights)
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from manylora.errors import ConfigError
-from manylora.kernels.interface import DeltaWeights, Product
+from manylora.kernels.interface import DeltaWeights, LinearOutput
 from manylora.layers.batch import Batch
 from manylora.layers.layer import Layer
 from manylora.layers.norm import RMSNorm
@@ -58,5 +58,5 @@ class GatedDelta(Layer):
     def use_state(self, tensors: Sequence[Tensor], page_table: Tensor) -> None:
         self.weights = replace(self.weights, state=tensors[0], history=tensors[1], page_table=page_table)
 
-    def forward(self, x: Product, batch: Batch) -> Tensor:
+    def forward(self, x: LinearOutput, batch: Batch) -> Tensor:
         return batch.kernels.recur(x, self.weights)

@@ -51,4 +51,4 @@ class Embedding(Layer):
         return entry
 
     def forward(self, ids: Tensor, batch: Batch) -> Tensor:
-        return self._ranks.sum(batch.kernels.embed(ids, self.weights))
+        return self._ranks.all_reduce(batch.kernels.embed(ids, self.weights))

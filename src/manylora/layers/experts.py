@@ -9,7 +9,7 @@ from torch import Tensor
 
 from manylora.errors import ConfigError
 from manylora.kernels.formats import Matrix
-from manylora.kernels.interface import ExpertWeights, Product, Routing, SharedExpert, Weight
+from manylora.kernels.interface import ExpertWeights, LinearOutput, Routing, SharedExpert, Weight
 from manylora.kernels.table import Deferred, Entry, Field
 from manylora.layers.batch import Batch
 from manylora.layers.layer import Layer
@@ -129,14 +129,16 @@ class Experts(Layer):
 
     def forward(self, x: Tensor, routing: Routing, batch: Batch, shared: SharedExpert | None = None) -> Tensor:
         """`shared` has this rank's part of the shared expert's output, so that one collective sums both."""
-        return self._ranks.sum(batch.kernels.experts(x, routing, self.weights, shared))
+        return self._ranks.all_reduce(batch.kernels.experts(x, routing, self.weights, shared))
 
-    def beside(self, x: Tensor, routing: Routing, dense: Product, batch: Batch) -> tuple[Tensor, Tensor | Product]:
+    def beside(
+        self, x: Tensor, routing: Routing, dense: LinearOutput, batch: Batch
+    ) -> tuple[Tensor, Tensor | LinearOutput]:
         """The experts' output and a dense layer's, of which `dense` is this rank's term. One collective sums both."""
         routed = batch.kernels.experts(x, routing, self.weights, None)
         if self._ranks.size == 1:
             return routed, dense
-        both = self._ranks.sum(torch.stack([routed, dense.total()]))
+        both = self._ranks.all_reduce(torch.stack([routed, dense.total()]))
         return both[0], both[1]
 
 

@@ -129,7 +129,7 @@ class Head(Layer):
         return self._finish(mix.project(x, weights, max(map(self.size, adapters))), None)
 
     def _base(self, x: Tensor) -> Tensor:
-        out = self._ranks.join_columns(self._product(x, self._weight))
+        out = self._ranks.all_gather(self._product(x, self._weight))
         return out if out.shape[1] == self.outputs else out[:, : self.outputs]
 
     def _own(self, adapter: Resident | None) -> _Own | None:

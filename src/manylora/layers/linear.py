@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from manylora.errors import ConfigError
 from manylora.kernels import functional, interface
-from manylora.kernels.interface import LinearWeights, Product
+from manylora.kernels.interface import LinearOutput, LinearWeights
 from manylora.kernels.table import Entry, Field
 from manylora.layers.batch import Batch
 from manylora.layers.layer import Layer, open_tensor, scaled_b
@@ -111,11 +111,11 @@ class Linear(Layer):
             entry[Field.BIAS] = outputs.take(shift * self._adds_bias, 0, ranks)
         return entry
 
-    def forward(self, x: Tensor, batch: Batch) -> Product:
+    def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
         out = self.unsummed(x, batch)
-        return Product(self._ranks.sum(out.total())) if self._summed else out
+        return LinearOutput(self._ranks.all_reduce(out.total())) if self._summed else out
 
-    def unsummed(self, x: Tensor, batch: Batch) -> Product:
+    def unsummed(self, x: Tensor, batch: Batch) -> LinearOutput:
         """This rank's term of a row split, for a caller that has a collective to share."""
         return batch.kernels.linear(x, self.weights)
 
@@ -143,7 +143,7 @@ class Activation(nn.Module):
         super().__init__()
         self._activation, self._gated = find_activation(name), gated
 
-    def forward(self, x: Product, batch: Batch, times: Tensor | None = None) -> Tensor:
+    def forward(self, x: LinearOutput, batch: Batch, times: Tensor | None = None) -> Tensor:
         """`times` multiplies the result, element by element."""
         return batch.kernels.activate(x, self._activation, self._gated, times)
 

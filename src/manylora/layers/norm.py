@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from manylora.kernels.functional import normalise
-from manylora.kernels.interface import HeadAdapter, Mix, NormWeights, Product
+from manylora.kernels.interface import HeadAdapter, LinearOutput, Mix, NormWeights
 from manylora.kernels.table import Entry, Field
 from manylora.layers.batch import Batch
 from manylora.layers.layer import Layer, open_tensor, present
@@ -46,17 +46,17 @@ class Norm(Layer):
     def _gain(self, weight: Tensor) -> Tensor:
         return (weight + self._offset) * self._multiplier
 
-    def forward(self, x: Tensor | Product, batch: Batch, residual: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor | LinearOutput, batch: Batch, residual: Tensor | None = None) -> Tensor:
         """The norm of x + residual."""
-        return batch.kernels.norm(_as_product(x), residual, self.weights, False)[0]
+        return batch.kernels.norm(_as_output(x), residual, self.weights, False)[0]
 
-    def add(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+    def add(self, x: Tensor | LinearOutput, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         """The norm of x + residual, and that sum: the next residual."""
-        return batch.kernels.norm(_as_product(x), residual, self.weights, True)
+        return batch.kernels.norm(_as_output(x), residual, self.weights, True)
 
-    def onto(self, x: Tensor | Product, residual: Tensor, batch: Batch, scale: Tensor | None = None) -> Tensor:
+    def onto(self, x: Tensor | LinearOutput, residual: Tensor, batch: Batch, scale: Tensor | None = None) -> Tensor:
         """The residual plus the norm of x. `scale` holds one number, which multiplies that sum."""
-        return batch.kernels.norm_onto(_as_product(x), residual, self.weights, scale)
+        return batch.kernels.norm_onto(_as_output(x), residual, self.weights, scale)
 
     def each(self, x: Tensor, batch: Batch) -> Tensor:
         """The norm of each stretch of this layer's width in a token's x."""
@@ -74,8 +74,8 @@ class Norm(Layer):
         return normalise(x, weight, adapter.tensor(self.weights.site, Field.BIAS, self._width), self.weights)
 
 
-def _as_product(x: Tensor | Product) -> Product:
-    return x if isinstance(x, Product) else Product(x)
+def _as_output(x: Tensor | LinearOutput) -> LinearOutput:
+    return x if isinstance(x, LinearOutput) else LinearOutput(x)
 
 
 class RMSNorm(Norm):

@@ -7,11 +7,11 @@ from torch import nn
 
 
 class Paged(NamedTuple):
-    """A key and a value of this shape for each token. With `reach`, only the latest tokens' are needed."""
+    """A key and a value of this shape for each token. With `window`, only the latest tokens' are needed."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    reach: int | None
+    window: int | None
 
 
 class Recurrent(NamedTuple):

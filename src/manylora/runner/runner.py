@@ -70,7 +70,7 @@ class Runner:
             if config.online and self.backend.asynchronous:  # first, so that it starts while the model loads
                 process = self._opened.enter_context(contextlib.closing(ReaderProcess(config.hang_timeout, ranks.size)))
             times = [time.monotonic()]
-            blueprint, sites, base = self._survey()
+            model_spec, sites, base = self._survey()
             times.append(time.monotonic())
             sites.load(self._context)
             self._model.check(self._context)
@@ -78,7 +78,7 @@ class Runner:
             times.append(time.monotonic())
             budgets = self._divide_memory(len(sites.sites))
             times.append(time.monotonic())
-            self.info = self._describe(blueprint, base, budgets)
+            self.info = self._describe(model_spec, base, budgets)
             self.arena = Arena(
                 self._start_reader(base, sites, process), budgets, len(sites.sites), self._context, on_host_evict
             )
@@ -92,17 +92,17 @@ class Runner:
             logger.info("Seconds to start: config %.1f, weights %.1f, kernels %.1f, caches and graphs %.1f", *seconds)
             self._opened = self._opened.pop_all()
 
-    def _survey(self) -> tuple[models.Blueprint, SiteMap, Base]:
-        config, blueprint = self._config, models.build(self._config)
-        self._model = blueprint.model
+    def _survey(self) -> tuple[models.ModelSpec, SiteMap, Base]:
+        config, model_spec = self._config, models.build(self._config)
+        self._model = model_spec.model
         dtype = choose_dtype(config, self.device, self._model.config)
         cache_dtype = torch.uint8 if config.kv_cache_dtype == "fp8" else None
         self._context = LoadContext(
-            self.device, dtype, self._ranks, blueprint.max_model_len, self.backend.matmul, cache_dtype
+            self.device, dtype, self._ranks, model_spec.max_model_len, self.backend.matmul, cache_dtype
         )
         if config.load_format == "dummy":
-            return blueprint, *blueprint.survey(RandomCheckpoint(config.seed, self.device, dtype))
-        return blueprint, *blueprint.survey(FileCheckpoint(Path(config.model), self._model.rename))
+            return model_spec, *model_spec.survey(RandomCheckpoint(config.seed, self.device, dtype))
+        return model_spec, *model_spec.survey(FileCheckpoint(Path(config.model), self._model.rename))
 
     def _start_pooler(self) -> Pooler | None:
         if self._model.task == "generate":
@@ -137,7 +137,7 @@ class Runner:
         self.limits = replace(
             limits,
             adapter_bytes=budgets.adapters,
-            cheap_tokens=self.backend.cheap_tokens,
+            max_speculative_batch=self.backend.max_speculative_batch,
             prefix_caching=config.enable_prefix_caching,
         )
         return budgets
@@ -149,16 +149,16 @@ class Runner:
             process.adopt(reader)
         return process or reader
 
-    def _describe(self, blueprint: models.Blueprint, base: Base, budgets: memory.Budgets) -> ModelInfo:
+    def _describe(self, model_spec: models.ModelSpec, base: Base, budgets: memory.Budgets) -> ModelInfo:
         return ModelInfo(
-            architecture=blueprint.architecture,
+            architecture=model_spec.architecture,
             task=self._model.task,
             device=self.device.type,
             dtype=str(self._context.dtype).removeprefix("torch."),
-            max_model_len=_fitting_length(self._config, blueprint.max_model_len, longest_sequence(self.limits.pools)),
+            max_model_len=_fitting_length(self._config, model_spec.max_model_len, longest_sequence(self.limits.pools)),
             vocab_size=next(site.inputs for site in base.sites.values() if site.resizes == "vocabulary"),
-            eos_token_ids=blueprint.eos_token_ids,
-            labels=blueprint.labels,
+            eos_token_ids=model_spec.eos_token_ids,
+            labels=model_spec.labels,
             kv_pages=self.limits.pools[0].pages if self.limits.pools else 0,
             adapter_memory=budgets.adapters,
             host_adapter_memory=budgets.host_adapters,
@@ -234,7 +234,7 @@ class Runner:
                 chosen, logprobs = sample(forward.logits, sequences, forward.positions, self.backend)
             else:
                 chosen = torch.empty_like(forward.rows, dtype=torch.int32)
-            tokens = download(self._ranks.share(chosen))
+            tokens = download(self._ranks.broadcast(chosen))
             self._rows.last_sampled[forward.rows] = chosen.clamp(min=0)
         prompt_logprobs, pooled = forward.prompt_logprobs, forward.pooled
         return lambda: Result(

@@ -32,9 +32,9 @@ class StateMemory:
         members: dict[Pool, list[Layer]] = {}
         for layer, state in self._declared.items():
             if not isinstance(state, Shared):
-                kind = Pool(0, state.reach) if isinstance(state, Paged) else Pool(0, recurrent=True)
+                kind = Pool(0, state.window) if isinstance(state, Paged) else Pool(0, recurrent=True)
                 members.setdefault(kind, []).append(layer)
-        kinds = sorted(members, key=lambda kind: (kind.recurrent, kind.reach is not None))
+        kinds = sorted(members, key=lambda kind: (kind.recurrent, kind.window is not None))
         self._groups = [_Group(kind, members[kind], sum(map(self._page_bytes, members[kind]))) for kind in kinds]
         self._tables = torch.zeros(len(kinds), rows, math.ceil(length / PAGE_TOKENS), dtype=torch.int32, device=device)
 

@@ -1,6 +1,6 @@
 import math
 
-from manylora.scheduler.plan import Pace
+from manylora.scheduler.plan import PrefillBudget
 
 
 class Budget:
@@ -13,7 +13,7 @@ class Budget:
     def __bool__(self) -> bool:
         return self.tokens > 0 and self._time > 0
 
-    def keep(self, pace: Pace) -> None:
+    def keep(self, pace: PrefillBudget) -> None:
         self._time, self._context = pace
 
     def take(self, wanted: int, position: int) -> int:

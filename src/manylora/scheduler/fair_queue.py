@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 ORDER = attrgetter("order")
 
 
-class Line(list["Sequence"]):
+class RequestQueue(list["Sequence"]):
     """Waiting sequences, the most urgent first."""
 
     tokens = 0
@@ -32,14 +32,14 @@ class Line(list["Sequence"]):
 
 
 @dataclass(eq=False, slots=True)
-class Flow:
+class FairQueue:
     key: object = None
     is_tenant: bool = False
     weight: float = 1.0
     served: float = 0.0
     """Tokens computed for it, divided by its weight."""
-    cold: Line = field(default_factory=Line)
-    warm: Line = field(default_factory=Line)
+    cold: RequestQueue = field(default_factory=RequestQueue)
+    warm: RequestQueue = field(default_factory=RequestQueue)
     """These hold their adapters, which may still be on the way."""
     running: int = 0
 
@@ -58,7 +58,7 @@ def service_after(sequence: "Sequence") -> float:
     return sequence.flow.served + (sequence.length - sequence.launched) / sequence.flow.weight
 
 
-def in_turn(lines: Iterable[tuple[Line, float]], wanted: Callable[["Sequence"], bool]) -> Iterator["Sequence"]:
+def in_turn(lines: Iterable[tuple[RequestQueue, float]], wanted: Callable[["Sequence"], bool]) -> Iterator["Sequence"]:
     """Merge lines, each given with its flow's service so far, as if every sequence were served when it is yielded.
 
     A line ends at its first sequence that is not wanted. The caller may take the yielded sequence out of its line.

@@ -22,7 +22,7 @@ class Pool(NamedTuple):
     """The pages of a group of like layers."""
 
     pages: int
-    reach: int | None = None
+    window: int | None = None
     """How far back its layers attend."""
     recurrent: bool = False
     """A page is one sequence's whole state."""
@@ -30,25 +30,25 @@ class Pool(NamedTuple):
     @property
     def longest_span(self) -> int:
         """What fits beside a window. Either end may take up part of a page."""
-        return (self.pages - 2) * PAGE_TOKENS - (self.reach or 0)
+        return (self.pages - 2) * PAGE_TOKENS - (self.window or 0)
 
     @property
     def slides(self) -> bool:
         """It holds a whole window, and so a sequence of any length."""
-        return self.reach is not None and self.longest_span >= PAGE_TOKENS
+        return self.window is not None and self.longest_span >= PAGE_TOKENS
 
     def first_page(self, position: int) -> int:
         """The oldest that a token at this position attends to."""
-        return 0 if self.reach is None else max(position - self.reach, 0) // PAGE_TOKENS
+        return 0 if self.window is None else max(position - self.window, 0) // PAGE_TOKENS
 
     def pages_for(self, length: int) -> int:
         """What one sequence needs. A recurrent one also counts a snapshot."""
         if self.recurrent:
             return 2
-        return math.ceil((length if self.reach is None else min(length, self.reach + 3 * PAGE_TOKENS)) / PAGE_TOKENS)
+        return math.ceil((length if self.window is None else min(length, self.window + 3 * PAGE_TOKENS)) / PAGE_TOKENS)
 
 
-class Pace(NamedTuple):
+class PrefillBudget(NamedTuple):
     """The prompt work that keeps running streams waiting for about a tenth of a second."""
 
     tokens: float
@@ -78,8 +78,8 @@ class Limits:
     """False for pooling, where each input runs whole in one step and nothing is kept."""
     pools: tuple[Pool, ...] = ()
     """A recurrent one comes last."""
-    pace: Pace | None = None
-    cheap_tokens: int = 0
+    pace: PrefillBudget | None = None
+    max_speculative_batch: int = 0
     """A decoding step of this many tokens takes little longer than one of a single token."""
     adapter_bytes: int = 0
     prefix_caching: bool = True

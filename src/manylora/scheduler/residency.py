@@ -201,11 +201,11 @@ class Residency:
         """The smallest gap that fits, or else gaps joined by sliding adapters down. None while uploads are between."""
         if (fitting := bisect_left(self._gaps, (size, 0))) < len(self._gaps):
             return self._gaps[fitting][1]
-        middle, reach, count = self._index(self._gaps[-1][1]), _NEIGHBOURS, len(self._by_offset)
-        while (run := self._cheapest_run(size, max(middle - reach, 0), min(middle + reach, count))) is None:
-            if reach >= count:
+        middle, window, count = self._index(self._gaps[-1][1]), _NEIGHBOURS, len(self._by_offset)
+        while (run := self._cheapest_run(size, max(middle - window, 0), min(middle + window, count))) is None:
+            if window >= count:
                 return None
-            reach *= 4
+            window *= 4
         first, last = run
         offset = self._gap(first)[1]
         self._unlist_gaps(first, last)

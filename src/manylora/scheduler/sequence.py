@@ -9,7 +9,7 @@ import numpy as np
 from manylora.config.engine import PAGE_TOKENS
 from manylora.errors import ManyloraError
 from manylora.protocol import FinishReason, Logprobs, Request, Sampling, Update
-from manylora.scheduler.fair_queue import Flow
+from manylora.scheduler.fair_queue import FairQueue
 
 _POOLING = Sampling(max_tokens=1)
 
@@ -26,7 +26,7 @@ class Matcher(Protocol):
 class Sequence:
     """A request's progress. `tokens` is confirmed; `length` and `launched` also count the steps in flight."""
 
-    flow: Flow
+    flow: FairQueue
     """Set by the queue."""
 
     def __init__(self, request: Request, arrival: int, seed: int) -> None:

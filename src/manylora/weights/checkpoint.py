@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from manylora.errors import ConfigError
-from manylora.kernels.formats import Codes
-from manylora.weights.quantization import Module, Quantizer, Scheme
+from manylora.kernels.formats import QuantizedMatrix
+from manylora.weights.quantization import Module, QuantConfig, Quantizer
 from manylora.weights.sites import Site
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
@@ -53,33 +53,35 @@ class Tensors(Protocol):
 class Checkpoint:
     """Tensors, and the scheme by which the matrices among them are quantized."""
 
-    def __init__(self, tensors: Tensors, scheme: Scheme) -> None:
-        self._tensors, self.scheme = tensors, scheme
+    def __init__(self, tensors: Tensors, quant_config: QuantConfig) -> None:
+        self._tensors, self.quant_config = tensors, quant_config
         self.open, self.stored, self.many_reads = tensors.open, tensors.stored, tensors.many_reads
         self.is_plain = tensors.is_plain
 
     def has(self, name: str) -> bool:
         """A quantized weight counts, whatever it is called."""
-        packed = (f"{name}_packed", f"{name.removesuffix('weight')}qweight") if self.scheme.read else ()
+        packed = (f"{name}_packed", f"{name.removesuffix('weight')}qweight") if self.quant_config.read else ()
         return any(map(self._tensors.has, (name, *packed)))
 
     def unread(self) -> Collection[str]:
-        return {name for name in self._tensors.unread() if not (self.scheme.name and name.endswith(_CACHE_SCALES))}
+        return {
+            name for name in self._tensors.unread() if not (self.quant_config.name and name.endswith(_CACHE_SCALES))
+        }
 
     def weight(self, site: Site) -> Any:
         """As `open`, for a site without codes."""
         return self.open(f"{site.tied_to or site.name}.weight", _stored_shape(site))
 
-    def codes(self, site: Site, device: torch.device = _CPU) -> Codes | None:
+    def codes(self, site: Site, device: torch.device = _CPU) -> QuantizedMatrix | None:
         """A site's whole weight, if it is quantized. Its rows are the outputs, or an embedding's tokens."""
         name, shape = site.tied_to or site.name, _stored_shape(site)
-        if self.scheme.at_load:
+        if self.quant_config.at_load:
             quantize = self.quantizer(site)
             if quantize is None:
                 return None
             weight = self.weight(site)[:].to(device)
             return quantize(weight.T if site.transposed else weight)
-        if not self.scheme.read or self._tensors.is_plain(f"{name}.weight", shape):
+        if not self.quant_config.read or self._tensors.is_plain(f"{name}.weight", shape):
             return None
 
         def read(tensor: str) -> Tensor | None:
@@ -90,13 +92,13 @@ class Checkpoint:
         module = Module(name, rows, columns, read)
         if not site.bias and (bias := read("bias")) is not None and bias.any():  # AutoGPTQ stores zeros for none
             raise module.damaged("it has a bias, which the model lacks")
-        return self.scheme.read(module)
+        return self.quant_config.read(module)
 
     def quantizer(self, site: Site) -> Quantizer | None:
         """How the site's weight is quantized as it loads, if it is."""
-        if not self.scheme.at_load or not self.scheme.quantizer or site.tied_to:
+        if not self.quant_config.at_load or not self.quant_config.quantizer or site.tied_to:
             return None
-        return self.scheme.quantizer(site)
+        return self.quant_config.quantizer(site)
 
 
 def _stored_shape(site: Site) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from manylora.kernels.formats import Codes
+from manylora.kernels.formats import QuantizedMatrix
 from manylora.kernels.interface import Weight
 from manylora.weights.sharding import Ranks
 
@@ -20,7 +20,7 @@ class Matmul(NamedTuple):
     """A weight in the order that the backend reads fastest."""
     in_float32: Callable[[Tensor, Tensor], Tensor]
     """x W^T, for heads."""
-    pack: Callable[[Codes, torch.dtype, bool], Weight | None] | None = None
+    pack: Callable[[QuantizedMatrix, torch.dtype, bool], Weight | None] | None = None
     """A quantized matrix in a form that its kernels read, if they can. The flag is `make_weight`'s `stacked`."""
     grouped: bool = False
     """It multiplies by a stack of experts in one launch, and wants them as one matrix."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from manylora.kernels.formats import Codes, Dense, Joined, Matrix
+from manylora.kernels.formats import Dense, Joined, Matrix, QuantizedMatrix
 from manylora.kernels.interface import Weight
 from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
@@ -22,9 +22,9 @@ def read_matrix(checkpoint: Checkpoint, site: Site, outputs: Width, inputs: Widt
 
 
 def share(matrix: Matrix, outputs: Width, inputs: Width, context: LoadContext) -> Matrix:
-    """This rank's share of a whole matrix. Codes keep their scales, so a cut may fall inside a group."""
+    """This rank's share of a whole matrix. QuantizedMatrix keep their scales, so a cut may fall inside a group."""
     width, dim = (inputs, 1) if inputs.divided else (outputs, 0)
-    if not isinstance(matrix, Codes):
+    if not isinstance(matrix, QuantizedMatrix):
         return context.put(width.take(matrix, dim, context.ranks))
     if context.ranks.size == 1 or not width.divided:
         return matrix
@@ -48,21 +48,25 @@ def make_weight(matrices: Sequence[Matrix], context: LoadContext, stacked: bool 
 
 
 def _are_alike(first: Matrix, second: Matrix) -> bool:
-    if isinstance(first, Codes) and isinstance(second, Codes):
+    if isinstance(first, QuantizedMatrix) and isinstance(second, QuantizedMatrix):
         return first.is_like(second)
-    return not isinstance(first, Codes) and not isinstance(second, Codes)
+    return not isinstance(first, QuantizedMatrix) and not isinstance(second, QuantizedMatrix)
 
 
 def _in_one_format(matrices: Sequence[Matrix], context: LoadContext, stacked: bool) -> Weight:
-    parts = [matrix for matrix in matrices if isinstance(matrix, Codes)]
-    packed = context.matmul.pack(Codes.join(parts), context.dtype, stacked) if parts and context.matmul.pack else None
+    parts = [matrix for matrix in matrices if isinstance(matrix, QuantizedMatrix)]
+    packed = (
+        context.matmul.pack(QuantizedMatrix.join(parts), context.dtype, stacked)
+        if parts and context.matmul.pack
+        else None
+    )
     return packed or expand(matrices, context)
 
 
 def expand(matrices: Sequence[Matrix], context: LoadContext) -> Dense:
     """The matrices, one above the other, in the model's dtype."""
     for matrix in matrices:
-        if isinstance(matrix, Codes):
+        if isinstance(matrix, QuantizedMatrix):
             context.expanded[matrix.kind] += matrix.shape.numel() * context.dtype.itemsize
-    parts = [context.put(matrix.values()) if isinstance(matrix, Codes) else matrix for matrix in matrices]
+    parts = [context.put(matrix.values()) if isinstance(matrix, QuantizedMatrix) else matrix for matrix in matrices]
     return Dense(context.matmul.arrange(torch.cat(parts) if len(parts) > 1 else parts[0]))

@@ -19,19 +19,19 @@ class Ranks:
     rank: int = 0
     size: int = 1
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(x)
         return x
 
-    def join_columns(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         if self.size == 1:
             return x
         parts = [torch.empty_like(x) for _ in range(self.size)]
         dist.all_gather(parts, x)
         return torch.cat(parts, 1)
 
-    def share(self, x: Tensor) -> Tensor:
+    def broadcast(self, x: Tensor) -> Tensor:
         """Overwrite x with the first rank's."""
         if self.size > 1:
             dist.broadcast(x, 0)

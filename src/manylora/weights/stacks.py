@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from manylora.errors import ConfigError
-from manylora.kernels.formats import Codes, Matrix, e2m1_blocks
+from manylora.kernels.formats import Matrix, QuantizedMatrix, e2m1_blocks
 from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
 from manylora.weights.matrices import read_matrix, share
@@ -88,7 +88,7 @@ def read_fused(
     for whole in _stored(checkpoint, fused, device):
         matrices: list[Matrix] = []
         for rows, quantize in zip(parts, quantizers, strict=True):
-            if isinstance(whole, Codes):
+            if isinstance(whole, QuantizedMatrix):
                 matrices.append(whole.rows(torch.arange(len(whole))[rows]))
             elif quantize:
                 matrices.append(quantize(whole[rows]))
@@ -106,7 +106,7 @@ def _stored(checkpoint: Checkpoint, fused: Site, device: torch.device) -> Iterat
     if not checkpoint.has(fused.name):
         read = _from_modules if _has_modules(checkpoint, fused.name) else _from_mxfp4
         return read(checkpoint, fused, device)
-    if checkpoint.scheme.read and checkpoint.has(f"{fused.name}_scale_inv"):
+    if checkpoint.quant_config.read and checkpoint.has(f"{fused.name}_scale_inv"):
         return _from_fp8(checkpoint, fused, device)
     shape = (fused.experts, fused.outputs, fused.inputs)
     transposed_shape = (fused.experts, fused.inputs, fused.outputs)
@@ -135,7 +135,7 @@ def _from_fp8(checkpoint: Checkpoint, fused: Site, device: torch.device) -> Iter
     weights = checkpoint.stored(fused.name)
     scales = checkpoint.stored(f"{fused.name}_scale_inv")
     checkpoint.stored(f"{fused.name}_activation_scale")  # passed over: experts' activations stay in 16 bits
-    assert weights is not None and scales is not None and checkpoint.scheme.read
+    assert weights is not None and scales is not None and checkpoint.quant_config.read
     if any(tensor.ndim != 3 or len(tensor) != fused.experts for tensor in (weights, scales)):
         raise ConfigError(
             f"{fused.name} is {list(weights.shape)} with scales {list(scales.shape)}, but config.json implies a "
@@ -146,7 +146,7 @@ def _from_fp8(checkpoint: Checkpoint, fused: Site, device: torch.device) -> Iter
         scales = scales.mT
     for weight, scale in zip(weights.to(device), scales.to(device), strict=True):
         tensors = {"weight": weight.contiguous(), "weight_scale_inv": scale}
-        yield checkpoint.scheme.read(Module(fused.name, fused.outputs, fused.inputs, tensors.get))
+        yield checkpoint.quant_config.read(Module(fused.name, fused.outputs, fused.inputs, tensors.get))
 
 
 def _bytes(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Tensor:

@@ -127,7 +127,7 @@ def test_graph_replay(name, adapters):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["ct-fp8-channel", "nf4"])
 def test_the_paths_of_an_ampere_card(name, adapters, monkeypatch):
-    monkeypatch.setattr(workspace, "read_card", lambda _: CARDS["sm_86"])
+    monkeypatch.setattr(workspace, "read_device_info", lambda _: CARDS["sm_86"])
     with Driver(CHECKPOINTS / name, **SMALL) as driver:
         found = gaps(driver, adapters, name)
         assert Fp8 not in formats(driver)

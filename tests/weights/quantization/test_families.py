@@ -212,7 +212,7 @@ def test_through_graphs_and_with_each_shortcut_off(name, form, tmp_path):
 )
 def test_the_fp8_copy_changes_nothing_under_the_interpreter(name, tmp_path, monkeypatch):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
-    monkeypatch.setattr(workspace, "read_card", lambda _: workspace.Card(89, 4, 0))
+    monkeypatch.setattr(workspace, "read_device_info", lambda _: workspace.DeviceInfo(89, 4, 0))
     name, implementation = ("llama", "transformers") if name == TRANSFORMERS else (name, "auto")
     task = FAMILIES[name].tasks[0]
     settings = {"dtype": "float16", "quantization": "fp8", "model_impl": implementation}

@@ -23,10 +23,10 @@ from tests.support.tiny import perturb
 
 def quantized_sites(folder, **settings):
     """The kind of code at each site that has one."""
-    blueprint = models.build(EngineConfig(model=str(folder), **settings))
+    model_spec = models.build(EngineConfig(model=str(folder), **settings))
     tensors = RandomCheckpoint(0, torch.device("cpu"), torch.float32)
-    sites, _ = blueprint.survey(tensors)
-    checkpoint = Checkpoint(tensors, blueprint.scheme)
+    sites, _ = model_spec.survey(tensors)
+    checkpoint = Checkpoint(tensors, model_spec.quant_config)
     quantizers = {name: checkpoint.quantizer(site) for name, site in sites.sites.items()}
     return {name: quantize(torch.ones(2, 128)).kind for name, quantize in quantizers.items() if quantize}
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from manylora.adapters.config.patterns import Patterns, tails
 from manylora.adapters.config.settings import Settings
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.keys import PEFT_PREFIX, Placed
 from manylora.weights.sites import Base, Site
 
@@ -44,9 +44,9 @@ def vocabulary_sites(base: Base) -> tuple[Site | None, Site | None]:
     return by_kind.get("embedding"), by_kind.get("head")
 
 
-def choose_sites(settings: Settings, placed: Placed, base: Base, findings: Findings) -> SiteChoices:
+def choose_sites(settings: Settings, placed: Placed, base: Base, diagnostics: Diagnostics) -> SiteChoices:
     """The config names modules as the keys do, unless a tool has renamed the keys since."""
-    patterns = Patterns(findings)
+    patterns = Patterns(diagnostics)
     namings = [placed.trained_names, {name: name for name in base.sites}]
     if namings[0] == namings[1]:
         namings.pop()

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 import regex
 
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 
 MAX_PATTERN_SECONDS = 2.0
 MAX_PATTERN_LENGTH = 20_000
@@ -18,8 +18,8 @@ _COUNTED_REPEAT = re.compile(r"\{\s*(\d[\d\s]*)")
 class Patterns:
     """Runs one adapter's expressions under one budget of CPU time. Raises AdapterError."""
 
-    def __init__(self, findings: Findings) -> None:
-        self._findings = findings
+    def __init__(self, diagnostics: Diagnostics) -> None:
+        self._findings = diagnostics
         self._seconds_left = MAX_PATTERN_SECONDS
 
     def search(

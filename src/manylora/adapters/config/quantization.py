@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.weights.sites import Base
 
 _HINTS = (
@@ -22,15 +22,17 @@ _INTEGERS = {"awq", "gptq", "int4", "int8"}
 """A name may give the method where the config gives the type, or the reverse."""
 
 
-def check_quantization(config: Mapping[str, Any], base: Base, findings: Findings) -> None:
+def check_quantization(config: Mapping[str, Any], base: Base, diagnostics: Diagnostics) -> None:
     served, origin = base.quantization, config.get("base_model_name_or_path")
     if config.get("use_qalora") and served == "gptq":
-        findings.refuse("use_qalora = true", "QA-LoRA pools its inputs, which is not implemented. Train a plain LoRA.")
+        diagnostics.refuse(
+            "use_qalora = true", "QA-LoRA pools its inputs, which is not implemented. Train a plain LoRA."
+        )
     hint = format_hint(name_words(origin)) if isinstance(origin, str) else None
     subject = f"base_model_name_or_path = {json.dumps(origin)}"
     if hint and not is_same_format(hint, served):
         cure = "Serve that checkpoint" + (", or pass --quantization bitsandbytes" if hint == "bitsandbytes" else "")
-        findings.warn(
+        diagnostics.warn(
             subject,
             f"this suggests training on a base quantized with {hint}, but this one is "
             f"{f'quantized with {served}' if served else 'not quantized'}, so the output will differ. {cure}.",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.documents import read_document
 from manylora.adapters.keys import without_wrappers
 
@@ -156,12 +156,12 @@ _CONVERTIBLE_INITS = (
 )
 
 
-def read_settings(files: Mapping[str, bytes], findings: Findings) -> Settings | None:
+def read_settings(files: Mapping[str, bytes], diagnostics: Diagnostics) -> Settings | None:
     """None if the config is refused, and so cannot be compared with the tensors."""
     if CONFIG_FILE not in files:
-        findings.refuse(CONFIG_FILE, "missing. Give the folder that PEFT's save_pretrained wrote.")
-    config = read_document(files, CONFIG_FILE, findings)
-    if config is None or not _is_lora(config, findings):
+        diagnostics.refuse(CONFIG_FILE, "missing. Give the folder that PEFT's save_pretrained wrote.")
+    config = read_document(files, CONFIG_FILE, diagnostics)
+    if config is None or not _is_lora(config, diagnostics):
         return None
     values, usable = {}, True
     for name, value in config.items():
@@ -169,29 +169,29 @@ def read_settings(files: Mapping[str, bytes], findings: Findings) -> Settings | 
         if name in APPLIED:
             test, expected = APPLIED[name]
             if test(value):
-                values[name] = without_wrappers(name, value, findings)
+                values[name] = without_wrappers(name, value, diagnostics)
             elif value is not None or name in ("r", "lora_alpha"):
-                findings.refuse(subject, f"must be {expected}. Mend {CONFIG_FILE}.")
+                diagnostics.refuse(subject, f"must be {expected}. Mend {CONFIG_FILE}.")
                 usable = False
         elif name == "init_lora_weights":
-            _check_init(subject, value, findings)
+            _check_init(subject, value, diagnostics)
         elif name == "lora_B_layout":
             if value not in (None, *B_LAYOUTS):
-                findings.refuse(subject, f'must be "{B_LAYOUTS[0]}" or "{B_LAYOUTS[1]}". Mend {CONFIG_FILE}.')
+                diagnostics.refuse(subject, f'must be "{B_LAYOUTS[0]}" or "{B_LAYOUTS[1]}". Mend {CONFIG_FILE}.')
         elif name in HARMLESS or name == "peft_type" or name.startswith("unsloth_") or not value:
             continue
         elif name in REFUSED:
-            findings.refuse(subject, REFUSED[name])
+            diagnostics.refuse(subject, REFUSED[name])
             usable = False
         else:
-            findings.refuse(
+            diagnostics.refuse(
                 subject,
                 "an unknown field that is set, and so may change the output. Upgrade manylora, or remove the field "
                 f"from {CONFIG_FILE} if it has no effect on inference.",
             )
     version = _inside(config, "peft_version")
     if values.get("lora_alpha") == 0:
-        findings.refuse(
+        diagnostics.refuse(
             "lora_alpha = 0",
             "this erases the update, so the base would answer. verl's merger writes it when it lacks the value. "
             f"Put the alpha of training into {CONFIG_FILE}.",
@@ -217,39 +217,39 @@ def _inside(value: Any, *keys: str) -> Any:
     return value
 
 
-def _is_lora(config: Mapping[str, Any], findings: Findings) -> bool:
+def _is_lora(config: Mapping[str, Any], diagnostics: Diagnostics) -> bool:
     method = config.get("peft_type")
     if isinstance(method, str) and method.upper() == "LORA":
         return True
     if method is not None:
-        findings.refuse(f"peft_type = {json.dumps(method)}", f"only LORA adapters can be served. {MERGE}")
+        diagnostics.refuse(f"peft_type = {json.dumps(method)}", f"only LORA adapters can be served. {MERGE}")
     elif "lora_parameters" in config:
-        findings.refuse("lora_parameters", "this is mlx-lm's format. Convert the adapter to PEFT's, or fuse it.")
+        diagnostics.refuse("lora_parameters", "this is mlx-lm's format. Convert the adapter to PEFT's, or fuse it.")
     elif "r" in config and "lora_alpha" in config:
-        findings.warn("peft_type", "repaired: missing, and taken to be LORA.")
+        diagnostics.warn("peft_type", "repaired: missing, and taken to be LORA.")
         return True
     else:
-        findings.refuse("peft_type", f"missing, so {CONFIG_FILE} is not PEFT's. Save with PEFT's save_pretrained.")
+        diagnostics.refuse("peft_type", f"missing, so {CONFIG_FILE} is not PEFT's. Save with PEFT's save_pretrained.")
     return False
 
 
-def _check_init(subject: str, value: Any, findings: Findings) -> None:
+def _check_init(subject: str, value: Any, diagnostics: Diagnostics) -> None:
     init = value.lower() if isinstance(value, str) else value
     if init in _HARMLESS_INITS:
         return
     if method := next((method for prefix, method in _CONVERTIBLE_INITS if str(init).startswith(prefix)), None):
-        findings.refuse(
+        diagnostics.refuse(
             subject,
             f"an unconverted {method} adapter was trained on changed base weights. Convert it to plain LoRA with "
             "save_pretrained(..., path_initial_model_for_weight_conversion=...); LLaMA-Factory writes that to "
             "pissa_converted/. If the served base is already the changed one, set the field to true.",
         )
     elif init == "loftq":
-        findings.refuse(
+        diagnostics.refuse(
             subject,
             "LoftQ replaces the base weights with quantized ones. Serve those as the base and set the field to true.",
         )
     else:
-        findings.refuse(
+        diagnostics.refuse(
             subject, "an unknown initialisation, which may have changed the base weights. If not, set it to true."
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from manylora.adapters.config.settings import Settings
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.keys import PEFT_PREFIX
 from manylora.weights.sites import Base
 
@@ -29,19 +29,19 @@ _TINKERS_NAMES = (
 
 
 def respell(
-    settings: Settings, tensors: Mapping[str, Tensor], base: Base, findings: Findings
+    settings: Settings, tensors: Mapping[str, Tensor], base: Base, diagnostics: Diagnostics
 ) -> tuple[Settings, dict[str, Tensor]]:
     renamed = dict(tensors)
     for old, new in _FORMER:
         if any(old in key for key in renamed) and not any(old in name for name in base.sites):
-            renamed = _rename(renamed, f".{old}.", f".{new}.", findings)
+            renamed = _rename(renamed, f".{old}.", f".{new}.", diagnostics)
             fields = {name: _replace(getattr(settings, name), old, new) for name in _PATH_FIELDS}
             settings = replace(settings, **fields)
     by_tinker = settings.target_modules == "all-linear" and any(map(_TINKERS.search, renamed))
     settings, renamed = _join_qkv(settings, renamed)
     if by_tinker:
         for old, new in _TINKERS_NAMES:
-            renamed = _rename(renamed, old, new, findings)
+            renamed = _rename(renamed, old, new, diagnostics)
         # Tinker writes "all-linear" whichever of attention, experts and head it trained.
         paths = [key.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for key in renamed]
         settings = replace(settings, target_modules=sorted(set(paths)))
@@ -69,10 +69,10 @@ def _join_qkv(settings: Settings, tensors: dict[str, Tensor]) -> tuple[Settings,
     ), joined
 
 
-def _rename(tensors: Mapping[str, Tensor], old: str, new: str, findings: Findings) -> dict[str, Tensor]:
+def _rename(tensors: Mapping[str, Tensor], old: str, new: str, diagnostics: Diagnostics) -> dict[str, Tensor]:
     for key in tensors:
         if old in key and key.replace(old, new) in tensors:
-            findings.refuse(key, "two tensors for one place. Save one adapter in each folder.")
+            diagnostics.refuse(key, "two tensors for one place. Save one adapter in each folder.")
     return {key.replace(old, new): tensor for key, tensor in tensors.items()}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from manylora.adapters.config.settings import CONFIG_FILE
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.weights.sites import Base
 
 _FAITHFUL_LIBRARIES = frozenset(
@@ -13,7 +13,7 @@ _FAITHFUL_LIBRARIES = frozenset(
 """Their classes are transformers' models, or wrap one and leave its output alone."""
 
 
-def check_trained_class(config: Mapping[str, Any], base: Base, findings: Findings) -> None:
+def check_trained_class(config: Mapping[str, Any], base: Base, diagnostics: Diagnostics) -> None:
     mapping = config.get("auto_mapping")
     if base.classes is None or not isinstance(mapping, dict):
         return
@@ -24,7 +24,7 @@ def check_trained_class(config: Mapping[str, Any], base: Base, findings: Finding
     library = module.partition(".")[0]
     if name in base.classes or library in _FAITHFUL_LIBRARIES or library.startswith("unsloth"):
         return
-    findings.refuse(
+    diagnostics.refuse(
         f"auto_mapping names {module}.{name}",
         f"the adapter was trained through that class, whose code is not run, and the served {base.architecture} may "
         "compute something else. Add it with ModelRegistry.register_model. If it only makes attention bidirectional, "

@@ -21,7 +21,7 @@ from torch import Tensor
 from manylora.adapters.config.choices import Lora, choose_loras, module_targets, parameter_targets, without_excluded
 from manylora.adapters.config.patterns import Patterns
 from manylora.adapters.config.settings import MERGE, Settings
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.experts import packed
 from manylora.adapters.keys import PEFT_PREFIX, WRAPPER, SiteFinder, Stored
 from manylora.adapters.tensors.factors import NOT_TARGETED, times
@@ -88,7 +88,7 @@ def without_experts(base: Base) -> Base:
 
 
 def take_experts(
-    tensors: Mapping[str, Tensor], base: Base, findings: Findings
+    tensors: Mapping[str, Tensor], base: Base, diagnostics: Diagnostics
 ) -> tuple[dict[str, Tensor], list[StoredExperts]]:
     """The other tensors, and every layer of experts with those that belong to it."""
     names = [name for name, site in base.sites.items() if site.experts and name.endswith(f".{_DOWN}")]
@@ -107,11 +107,11 @@ def take_experts(
         if not found or (layer := owners[parent]) is None:
             rest[key] = tensor
         elif not (match := _FACTOR.fullmatch("." + WRAPPER.sub("", ending))):
-            findings.refuse(key, f"experts take plain LoRA only, with no DoRA, bias or whole weight. {MERGE}")
+            diagnostics.refuse(key, f"experts take plain LoRA only, with no DoRA, bias or whole weight. {MERGE}")
         elif not tensor.is_floating_point():
-            findings.refuse(f"{key} ({tensor.dtype})", "not floating point. Save the adapter unquantized.")
+            diagnostics.refuse(f"{key} ({tensor.dtype})", "not floating point. Save the adapter unquantized.")
         elif (other := layer.pairs[match["module"]].setdefault(match["side"], Stored(key, tensor))).key != key:
-            findings.refuse(f"{other.key} and {key}", "two tensors for one place. Save one adapter in each folder.")
+            diagnostics.refuse(f"{other.key} and {key}", "two tensors for one place. Save one adapter in each folder.")
     return rest, list(layers.values())
 
 
@@ -121,10 +121,10 @@ def _empty_layer(name: str, base: Base) -> StoredExperts:
 
 
 def read_experts(
-    layers: Sequence[StoredExperts], settings: Settings, findings: Findings, threads: int = 1
+    layers: Sequence[StoredExperts], settings: Settings, diagnostics: Diagnostics, threads: int = 1
 ) -> dict[str, Change]:
     """The changes at the experts' sites, or none if the adapter is refused."""
-    patterns, changes = Patterns(findings), dict[str, Change]()
+    patterns, changes = Patterns(diagnostics), dict[str, Change]()
     settings = name_matrices(layers, settings, patterns)
     modules = _module_loras(layers, settings, patterns)
     parameters = [f"{layer.path}.{name}" for layer in layers for name in packed.PARAMETERS]
@@ -132,22 +132,22 @@ def read_experts(
     found = []
     all_packed = []
     for layer in layers:
-        _check_pairs(layer, findings)
-        matrices = _find_packed(layer, loras, findings)
+        _check_pairs(layer, diagnostics)
+        matrices = _find_packed(layer, loras, diagnostics)
         all_packed += matrices
-        own = _read_packed(layer, matrices, loras, settings, findings)
-        own += _read_modules(layer, modules, findings)
+        own = _read_packed(layer, matrices, loras, settings, diagnostics)
+        own += _read_modules(layer, modules, diagnostics)
         found += [(layer, name, build) for name, build in own]
-    if not findings.refused:
-        packed.check_order(all_packed, settings, findings)
-    if findings.refused:
+    if not diagnostics.refused:
+        packed.check_order(all_packed, settings, diagnostics)
+    if diagnostics.refused:
         return {}
     with ThreadPoolExecutor(threads, "adapter-stack") as pool:  # the copies take a second for each GiB
         built = list((pool.map if threads > 1 else map)(operator.call, [build for _, _, build in found]))
     for (layer, name, _), change in zip(found, built, strict=True):
         for part, own_change in zip(_PARTS[name], _divide(change, name, layer), strict=True):
             if changes.setdefault(layer.sites[part].name, own_change) is not own_change:
-                findings.refuse(f"{layer.path}.{part}", f"stored in two forms at once. {DAMAGED}")
+                diagnostics.refuse(f"{layer.path}.{part}", f"stored in two forms at once. {DAMAGED}")
     return changes
 
 
@@ -198,11 +198,11 @@ def _with_fused_rank(layers: Sequence[StoredExperts], settings: Settings) -> Set
     return settings
 
 
-def _check_pairs(layer: StoredExperts, findings: Findings) -> None:
+def _check_pairs(layer: StoredExperts, diagnostics: Diagnostics) -> None:
     for module, pair in layer.pairs.items():
         for side in {"A", "B"} - pair.keys():
             subject = f"{layer.path}{module}.lora_{side}.weight"
-            findings.refuse(subject, f"missing, though the rest of its LoRA is there. {DAMAGED}")
+            diagnostics.refuse(subject, f"missing, though the rest of its LoRA is there. {DAMAGED}")
 
 
 def _divide(change: Change, name: str, layer: StoredExperts) -> Sequence[Change]:
@@ -215,18 +215,18 @@ def _divide(change: Change, name: str, layer: StoredExperts) -> Sequence[Change]
     return [replace(change, b=half) for half in halves]
 
 
-def _find_packed(layer: StoredExperts, loras: Mapping[str, Lora], findings: Findings) -> list[packed.Packed]:
+def _find_packed(layer: StoredExperts, loras: Mapping[str, Lora], diagnostics: Diagnostics) -> list[packed.Packed]:
     """Keys omit the parameter. PEFT wraps them in their order, so the last is outermost."""
     names = [name for name in packed.PARAMETERS if f"{layer.path}.{name}" in loras]
     wanted = {".base_layer" * depth: name for depth, name in enumerate(reversed(names))}
     stored = {module for module in layer.pairs if not module.replace(".base_layer", "")}
     for module in sorted(stored - wanted.keys()):
         cause = "target_parameters does not name it, so PEFT would drop it. Use the config saved with it."
-        findings.refuse(next(iter(layer.pairs[module].values())).key, cause)
+        diagnostics.refuse(next(iter(layer.pairs[module].values())).key, cause)
     if not stored and layer.pairs:  # another form, under a config that PEFT has converted
         return []
     if missing := sorted(wanted.keys() - stored):
-        findings.refuse(f"{layer.path}.{wanted[missing[0]]}", f"{_MISSING} {DAMAGED}")
+        diagnostics.refuse(f"{layer.path}.{wanted[missing[0]]}", f"{_MISSING} {DAMAGED}")
     if stored != wanted.keys() or any(len(layer.pairs[module]) < 2 for module in stored):
         return []
     pairs = layer.packed_parameters()  # axolotl has wrapped quantized experts in the other order
@@ -243,9 +243,9 @@ def _read_packed(
     matrices: Sequence[packed.Packed],
     loras: Mapping[str, Lora],
     settings: Settings,
-    findings: Findings,
+    diagnostics: Diagnostics,
 ) -> list[Reading]:
-    factors = packed.unpack(matrices, layer.sites[_DOWN].transposed, settings, findings)
+    factors = packed.unpack(matrices, layer.sites[_DOWN].transposed, settings, diagnostics)
 
     def build(name: str) -> Change:
         return _stacked(*factors[name](), loras[f"{layer.path}.{name}"], layer.count)
@@ -280,7 +280,7 @@ def _module_loras(layers: Sequence[StoredExperts], settings: Settings, patterns:
     return found
 
 
-def _read_modules(layer: StoredExperts, modules: Mapping[str, dict], findings: Findings) -> list[Reading]:
+def _read_modules(layer: StoredExperts, modules: Mapping[str, dict], diagnostics: Diagnostics) -> list[Reading]:
     changes, unexplained = list[Reading](), {module for module in layer.pairs if module.replace(".base_layer", "")}
     for kind, by_layer in modules.items():
         name, pairs = kind.replace(".{}", "")[1:], {}
@@ -288,8 +288,8 @@ def _read_modules(layer: StoredExperts, modules: Mapping[str, dict], findings: F
         for expert, lora in sorted(by_layer[layer.path].items()):
             unexplained.discard(module := kind.format(expert))
             if module not in layer.pairs:
-                findings.refuse(layer.path + module, f"{_MISSING} {DAMAGED}")
-            elif _fits(pair := layer.pairs[module], lora.rank, shape, stack, findings):
+                diagnostics.refuse(layer.path + module, f"{_MISSING} {DAMAGED}")
+            elif _fits(pair := layer.pairs[module], lora.rank, shape, stack, diagnostics):
                 pairs[expert] = pair["A"].tensor, pair["B"].tensor, lora
         if pairs and stack:
             a, b, lora = pairs[0]
@@ -300,11 +300,11 @@ def _read_modules(layer: StoredExperts, modules: Mapping[str, dict], findings: F
         numbers = [int(number) for number in re.findall(r"\.(\d{1,9})", module)]
         beyond = max(numbers, default=0) >= layer.count
         cause = f"the base has only {layer.count} experts. {WRONG_BASE}" if beyond else NOT_TARGETED
-        findings.refuse(next(iter(layer.pairs[module].values())).key, cause)
+        diagnostics.refuse(next(iter(layer.pairs[module].values())).key, cause)
     return changes
 
 
-def _fits(pair: Pair, rank: int, shape: tuple[int, int], stack: int, findings: Findings) -> bool:
+def _fits(pair: Pair, rank: int, shape: tuple[int, int], stack: int, diagnostics: Diagnostics) -> bool:
     """`stack` is the number of experts that the tensors are for, or 0 for one expert's."""
     leads = [(stack,), (1,)] if stack else [()]
     fitting = 0
@@ -313,7 +313,7 @@ def _fits(pair: Pair, rank: int, shape: tuple[int, int], stack: int, findings: F
         if stored.tensor.shape in [lead + wanted for lead in leads]:
             fitting += 1
         else:
-            findings.refuse(f"{stored} for {[*leads[0], *wanted]}", packed.MISSHAPEN)
+            diagnostics.refuse(f"{stored} for {[*leads[0], *wanted]}", packed.MISSHAPEN)
     return fitting == 2
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from manylora.adapters.config.settings import B_LAYOUTS, CONFIG_FILE, Settings
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.experts.column_order import contradicts
 from manylora.adapters.keys import Stored
 
@@ -59,7 +59,7 @@ def has_sides(a: Tensor, b: Tensor, shape: tuple[int, int]) -> bool:
     return sorted(a.shape[-1:] + b.shape[:1]) == sorted(shape)
 
 
-def check_order(matrices: Sequence[Packed], settings: Settings, findings: Findings) -> None:
+def check_order(matrices: Sequence[Packed], settings: Settings, diagnostics: Diagnostics) -> None:
     """Compare the order that is assumed, or stated, with B's values in all layers together."""
     for parameter in PARAMETERS:
         own = [each for each in matrices if each.parameter == parameter]
@@ -70,21 +70,21 @@ def check_order(matrices: Sequence[Packed], settings: Settings, findings: Findin
         if not contradicts(flat, own[0].experts, rank_major=stated != "grouped_by_expert"):
             continue
         if stated:
-            findings.warn(own[0].b.key, _DOUBTFUL_ORDER)
+            diagnostics.warn(own[0].b.key, _DOUBTFUL_ORDER)
         else:
-            findings.refuse(own[0].b.key, _OTHER_ORDER)
+            diagnostics.refuse(own[0].b.key, _OTHER_ORDER)
 
 
 def unpack(
-    layer: Sequence[Packed], transposed: bool, settings: Settings, findings: Findings
+    layer: Sequence[Packed], transposed: bool, settings: Settings, diagnostics: Diagnostics
 ) -> dict[str, Callable[[], tuple[Tensor, Tensor]]]:
     """What gives A [E, rank, inputs] and B [E, rank, outputs], by parameter. Nothing if the layer is refused."""
-    if not layer or (swapped := _is_swapped(layer, transposed, settings, findings)) is None:
+    if not layer or (swapped := _is_swapped(layer, transposed, settings, diagnostics)) is None:
         return {}
     layouts = {each.parameter: settings.b_layouts.get(each.parameter, B_LAYOUTS[0]) for each in layer}
     for each in layer:
         if layouts[each.parameter] not in B_LAYOUTS and each.rank > 1:
-            findings.refuse(each.b.key, _UNKNOWN_ORDER)
+            diagnostics.refuse(each.b.key, _UNKNOWN_ORDER)
     return {each.parameter: partial(_factors, each, swapped, layouts[each.parameter] == B_LAYOUTS[0]) for each in layer}
 
 
@@ -96,7 +96,7 @@ def _factors(matrix: Packed, swapped: bool, rank_major: bool) -> tuple[Tensor, T
     return (right, left) if swapped else (left, right)
 
 
-def _is_swapped(layer: Sequence[Packed], transposed: bool, settings: Settings, findings: Findings) -> bool | None:
+def _is_swapped(layer: Sequence[Packed], transposed: bool, settings: Settings, diagnostics: Diagnostics) -> bool | None:
     """One PEFT wrote the whole layer, so any matrix that is not square decides for all."""
     possible = [swapped for swapped in (False, True) if all(each.fits(swapped) for each in layer)]
     if len(possible) == 1:
@@ -104,11 +104,11 @@ def _is_swapped(layer: Sequence[Packed], transposed: bool, settings: Settings, f
     if not possible:
         for each in [each for each in layer if not each.fits(False)]:
             wanted = [each.experts * each.rank, each.inputs], [each.outputs, each.rank * each.experts]
-            findings.refuse(f"{each.a} and B {list(each.b.tensor.shape)} for {wanted[0]} and {wanted[1]}", MISSHAPEN)
+            diagnostics.refuse(f"{each.a} and B {list(each.b.tensor.shape)} for {wanted[0]} and {wanted[1]}", MISSHAPEN)
         return None
     match = re.fullmatch(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})(.*)", settings.peft_version or "")
     version = tuple(map(int, match.groups()[:3])) if match else None
     if not match or version is None or (match[4] and (0, 18, 1) <= version <= (0, 19, 1)):  # between two releases
-        findings.refuse(layer[0].a.key, _UNKNOWN_SIDES)
+        diagnostics.refuse(layer[0].a.key, _UNKNOWN_SIDES)
         return None
     return version == (0, 19, 0) or (version < (0, 19, 0) and not transposed)

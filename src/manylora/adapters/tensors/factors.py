@@ -8,7 +8,7 @@ from torch import Tensor
 
 from manylora.adapters.config.choices import Lora, SiteChoices, vocabulary_sites
 from manylora.adapters.config.settings import Settings
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.keys import Placed, Roles, Stored
 from manylora.adapters.tensors.files import is_finite
 from manylora.adapters.tensors.matrices import changed_height, dora_norms, same
@@ -33,32 +33,37 @@ _LOST_TIE = (
 
 
 def add_factors(
-    changes: dict[str, Change], settings: Settings, choices: SiteChoices, placed: Placed, base: Base, findings: Findings
+    changes: dict[str, Change],
+    settings: Settings,
+    choices: SiteChoices,
+    placed: Placed,
+    base: Base,
+    diagnostics: Diagnostics,
 ) -> None:
     stored = {
         name: {role: tensor for role, tensor in roles.items() if role.startswith("lora_")}
         for name, roles in placed.roles.items()
     }
     if choices.mirrored:
-        _mirror(stored, base, findings)
+        _mirror(stored, base, diagnostics)
     for name, site in base.sites.items():
         roles, lora, change = stored.get(name, {}), choices.loras.get(name), changes.get(name, Change())
         if lora is None:
             for key, _ in roles.values():
-                findings.refuse(key, _LOST_TIE if site.tied_to and settings.ensure_weight_tying else NOT_TARGETED)
+                diagnostics.refuse(key, _LOST_TIE if site.tied_to and settings.ensure_weight_tying else NOT_TARGETED)
         elif roles:
-            _check(site, roles, _shapes(site, change, lora, settings), findings)
-            if not findings.refused:
-                changes[name] = _with_factors(site, change, roles, lora, base, findings)
+            _check(site, roles, _shapes(site, change, lora, settings), diagnostics)
+            if not diagnostics.refused:
+                changes[name] = _with_factors(site, change, roles, lora, base, diagnostics)
         elif lora.required:
-            findings.refuse(
+            diagnostics.refuse(
                 name,
                 "in target_modules, but the file has no tensors for it. The adapter was trained on a different base "
                 "model, or the file is incomplete. If it was left out on purpose, list it in exclude_modules.",
             )
 
 
-def _mirror(stored: dict[str, dict[str, Stored]], base: Base, findings: Findings) -> None:
+def _mirror(stored: dict[str, dict[str, Stored]], base: Base, diagnostics: Diagnostics) -> None:
     """The head's factors are the embedding's, swapped and transposed."""
     embedding, head = vocabulary_sites(base)
     assert embedding and head
@@ -67,7 +72,7 @@ def _mirror(stored: dict[str, dict[str, Stored]], base: Base, findings: Findings
         if source and source.tensor.ndim == 2:
             own = stored.setdefault(head.name, {}).setdefault(role, Stored(source.key, source.tensor.T))
             if not same(own.tensor, source.tensor.T):
-                findings.refuse(
+                diagnostics.refuse(
                     f"{own.key} and {source.key}",
                     "these differ, but ensure_weight_tying makes them one: the tie broke in training. Set it to "
                     "false, and list both modules in target_modules.",
@@ -88,20 +93,20 @@ def _shapes(site: Site, change: Change, lora: Lora, settings: Settings) -> dict[
     return shapes
 
 
-def _check(site: Site, roles: Roles, shapes: dict[str, tuple[int, ...]], findings: Findings) -> None:
+def _check(site: Site, roles: Roles, shapes: dict[str, tuple[int, ...]], diagnostics: Diagnostics) -> None:
     fields = {_BIAS: "lora_bias", _MAGNITUDE: "use_dora"}
     for role in sorted(shapes.keys() - roles.keys()):
         reason = f"{fields[role]} is set" if role in fields else "the rest of its LoRA is there"
-        findings.refuse(f"{site.name}.{role}", f"missing, though {reason}. {DAMAGED}")
+        diagnostics.refuse(f"{site.name}.{role}", f"missing, though {reason}. {DAMAGED}")
     for role, stored in roles.items():
         shape = tuple(stored.tensor.shape)
         if role == _MAGNITUDE and role not in shapes:
-            findings.refuse(stored.key, _UNDECLARED_DORA)
+            diagnostics.refuse(stored.key, _UNDECLARED_DORA)
         elif role not in shapes:
             reason = f"{fields[role]} is not set" if role in fields else "this kind of module has no such tensor"
-            findings.refuse(stored.key, f"the config does not explain it: {reason}. {DAMAGED}")
+            diagnostics.refuse(stored.key, f"the config does not explain it: {reason}. {DAMAGED}")
         elif shape != shapes[role]:
-            findings.refuse(f"{stored} for {list(shapes[role])}", _why_misshapen(site, role, shape, shapes[role]))
+            diagnostics.refuse(f"{stored} for {list(shapes[role])}", _why_misshapen(site, role, shape, shapes[role]))
 
 
 def _why_misshapen(site: Site, role: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> str:
@@ -121,10 +126,10 @@ def _why_misshapen(site: Site, role: str, shape: tuple[int, ...], wanted: tuple[
     return f"the wrong shape for this base. {WRONG_BASE}"
 
 
-def _with_factors(site: Site, change: Change, roles: Roles, lora: Lora, base: Base, findings: Findings) -> Change:
+def _with_factors(site: Site, change: Change, roles: Roles, lora: Lora, base: Base, diagnostics: Diagnostics) -> Change:
     a, b = (roles[role] for role in (_EMBEDDING_PAIR if site.kind == "embedding" else _PAIR))
     if not lora.scaling and b.tensor.any():
-        findings.refuse(
+        diagnostics.refuse(
             site.name, "alpha_pattern gives it 0, which erases a trained update. Give the alpha of training."
         )
     change = replace(change, a=a.tensor, b=times(b.tensor, lora.scaling))
@@ -136,7 +141,9 @@ def _with_factors(site: Site, change: Change, roles: Roles, lora: Lora, base: Ba
     if _MAGNITUDE in roles:
         scale = roles[_MAGNITUDE].tensor.float() / dora_norms(base, site, change)
         if not is_finite(scale):
-            findings.refuse(roles[_MAGNITUDE].key, "DoRA divides by a norm that is zero here. Train without use_dora.")
+            diagnostics.refuse(
+                roles[_MAGNITUDE].key, "DoRA divides by a norm that is zero here. Train without use_dora."
+            )
         change = replace(change, scale=scale)
     return change
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.documents import MAX_DOCUMENT_BYTES
 
 SUFFIXES = (".safetensors", ".bin", ".pt")
@@ -60,7 +60,7 @@ def find_file(files: Mapping[str, bytes], stem: str) -> str | None:
     return next((stem + suffix for suffix in SUFFIXES if stem + suffix in files), None)
 
 
-def read_tensors(name: str, data: bytes, findings: Findings) -> dict[str, Tensor] | None:
+def read_tensors(name: str, data: bytes, diagnostics: Diagnostics) -> dict[str, Tensor] | None:
     """None if the file, or any tensor's shape, is refused."""
     try:
         if data[:64].startswith(b"version https://git-lfs"):
@@ -69,18 +69,20 @@ def read_tensors(name: str, data: bytes, findings: Findings) -> dict[str, Tensor
         if not tensors:
             raise _UnreadableError(f"empty: it holds no tensors. {_UNGATHERED}")
     except _UnreadableError as error:
-        findings.refuse(name, str(error))
+        diagnostics.refuse(name, str(error))
         return None
     if empty := [key for key, tensor in tensors.items() if not tensor.numel()]:
         for key in empty:
-            findings.refuse(key, f"empty, with no elements. {_UNGATHERED}")
+            diagnostics.refuse(key, f"empty, with no elements. {_UNGATHERED}")
         return None
     if runs and all(run.dtype in _COMPUTABLE and is_finite(run) for run in runs):
         return tensors
     tensors = {key: _computable(tensor) for key, tensor in tensors.items()}
     for key, tensor in tensors.items():
         if not is_finite(tensor):
-            findings.refuse(key, "holds non-finite values (NaN or Inf): training diverged. Use an earlier checkpoint.")
+            diagnostics.refuse(
+                key, "holds non-finite values (NaN or Inf): training diverged. Use an earlier checkpoint."
+            )
     return tensors
 
 

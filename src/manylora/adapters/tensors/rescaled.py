@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.keys import SiteFinder
 from manylora.config.engine import Scales
 from manylora.weights.sites import Base, Change, Site
@@ -71,7 +71,7 @@ def _read_unscaled(read: Callable[[str], Tensor], sites: Mapping[str, Site], sca
 
 
 def fold_scales(
-    changes: Mapping[str, Change], sites: Mapping[str, Site], scales: SiteScales, findings: Findings
+    changes: Mapping[str, Change], sites: Mapping[str, Site], scales: SiteScales, diagnostics: Diagnostics
 ) -> dict[str, Change]:
     """The changes that do on the rescaled base what these do on its original."""
     folded = dict(changes)
@@ -86,7 +86,7 @@ def fold_scales(
         elif site.kind == "norm":
             assert outputs is not None
             if outputs.isnan().any():
-                findings.refuse(name, _UNKNOWN_SCALE)
+                diagnostics.refuse(name, _UNKNOWN_SCALE)
             folded[name] = _fold_norm(change, outputs[0], site.offset)
         else:
             folded[name] = _fold_linear(change, inputs, outputs)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from manylora.adapters.config.choices import SiteChoices, vocabulary_sites
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.keys import Placed
 from manylora.adapters.tensors.files import find_file, read_tensors
 from manylora.adapters.tensors.matrices import changed_height, height, width, with_rows
@@ -19,21 +19,23 @@ SAVE_EMBEDDINGS = (
 )
 
 
-def add_new_embeddings(changes: dict[str, Change], files: Mapping[str, bytes], base: Base, findings: Findings) -> None:
+def add_new_embeddings(
+    changes: dict[str, Change], files: Mapping[str, bytes], base: Base, diagnostics: Diagnostics
+) -> None:
     """The rows of added tokens, in the separate file that early vLLM read."""
     name = find_file(files, "new_embeddings")
-    if name is None or (tensors := read_tensors(name, files[name], findings)) is None:
+    if name is None or (tensors := read_tensors(name, files[name], diagnostics)) is None:
         return
     embedding, head = vocabulary_sites(base)
     inputs, outputs = tensors.pop("input_embeddings", None), tensors.pop("output_embeddings", None)
     if tensors or inputs is None:
-        findings.refuse(name, f"should hold input_embeddings and output_embeddings only. {SAVE_EMBEDDINGS}")
+        diagnostics.refuse(name, f"should hold input_embeddings and output_embeddings only. {SAVE_EMBEDDINGS}")
         return
     for site, rows in ((embedding, inputs), (head, inputs if outputs is None and head and head.tied_to else outputs)):
         if site is None or rows is None:
             continue
         if rows.shape[1:] != (width(site),) or not rows.is_floating_point():
-            findings.refuse(name, f"its rows are not {width(site)} floats each, as the base's are. {WRONG_BASE}")
+            diagnostics.refuse(name, f"its rows are not {width(site)} floats each, as the base's are. {WRONG_BASE}")
             continue
         change, size = changes.get(site.name, Change()), height(site) + len(rows)
         if changed_height(site, change) == height(site) and change.weight is None:
@@ -45,11 +47,13 @@ def add_new_embeddings(changes: dict[str, Change], files: Mapping[str, bytes], b
             or changed_height(site, change) != size
             or not torch.allclose(own[-len(rows) :].float(), rows.float(), rtol=2**-7, atol=1e-6)
         ):
-            findings.refuse(name, "disagrees with the matrix in the adapter's weights. Remove it: PEFT never reads it.")
+            diagnostics.refuse(
+                name, "disagrees with the matrix in the adapter's weights. Remove it: PEFT never reads it."
+            )
 
 
 def add_trained_tokens(
-    changes: dict[str, Change], choices: SiteChoices, placed: Placed, base: Base, findings: Findings
+    changes: dict[str, Change], choices: SiteChoices, placed: Placed, base: Base, diagnostics: Diagnostics
 ) -> None:
     """PEFT calls these rows a delta, but they replace the base's."""
     stored = {name: roles[_TOKEN_ROWS] for name, roles in placed.roles.items() if _TOKEN_ROWS in roles}
@@ -60,7 +64,7 @@ def add_trained_tokens(
         if token_ids[head.name] == ids and embedding.name in stored:
             stored[head.name] = stored[embedding.name]
     for name in stored.keys() - token_ids.keys():
-        findings.refuse(stored[name].key, f"trainable_token_indices does not name its module. {DAMAGED}")
+        diagnostics.refuse(stored[name].key, f"trainable_token_indices does not name its module. {DAMAGED}")
     for name, ids in token_ids.items():
         site, change, rows = base.sites[name], changes.get(name, Change()), stored.get(name)
         size = changed_height(site, change)
@@ -70,21 +74,23 @@ def add_trained_tokens(
             name in choices.loras and name in choices.token_ids
         )  # a head that only follows the embedding may have one
         if site.kind not in ("embedding", "head") or has_lora or name in choices.saved:
-            findings.refuse(subject, "only for an embedding or a head that has no LoRA and is not saved. Train again.")
+            diagnostics.refuse(
+                subject, "only for an embedding or a head that has no LoRA and is not saved. Train again."
+            )
         elif rows is None:
-            findings.refuse(f"{name}.{_TOKEN_ROWS}", f"missing, though trainable_token_indices is set. {DAMAGED}")
+            diagnostics.refuse(f"{name}.{_TOKEN_ROWS}", f"missing, though trainable_token_indices is set. {DAMAGED}")
         elif rows.tensor.shape != (len(ids), width(site)):
-            findings.refuse(f"{rows} for {[len(ids), width(site)]}", f"disagrees with the indices. {DAMAGED}")
+            diagnostics.refuse(f"{rows} for {[len(ids), width(site)]}", f"disagrees with the indices. {DAMAGED}")
         elif len(set(ids)) != len(ids):
-            findings.refuse(subject, "names a token twice, so its row is undefined. Train with distinct ids.")
+            diagnostics.refuse(subject, "names a token twice, so its row is undefined. Train with distinct ids.")
         elif new_ids and (change.weight is not None or not site.has_token_rows or max(ids) >= size + len(new_ids)):
-            findings.refuse(subject, f"id {max(ids)} is past the {size} rows that are known. {SAVE_EMBEDDINGS}")
+            diagnostics.refuse(subject, f"id {max(ids)} is past the {size} rows that are known. {SAVE_EMBEDDINGS}")
         else:
             resized = replace(change, size=size + len(new_ids)) if new_ids else change
             changes[name] = with_rows(resized, torch.tensor(ids), rows.tensor)
 
 
-def settle_size(changes: dict[str, Change], base: Base, findings: Findings) -> int:
+def settle_size(changes: dict[str, Change], base: Base, diagnostics: Diagnostics) -> int:
     """The one size of the vocabulary. A side that was not stored can be cut to it, but not extended."""
     sites = [site for site in vocabulary_sites(base) if site]
     if not sites:
@@ -98,7 +104,7 @@ def settle_size(changes: dict[str, Change], base: Base, findings: Findings) -> i
         if size < sizes[site] == height(site) and change.weight is None and change.rows is None and not site.bias:
             changes[site.name] = replace(change, size=size)
         else:
-            findings.refuse(
+            diagnostics.refuse(
                 f"{site.name}.weight",
                 f"has {sizes[site]} rows, but the adapter's vocabulary is {size}. {SAVE_EMBEDDINGS}",
             )

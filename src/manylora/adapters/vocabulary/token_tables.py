@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from manylora.adapters.config.choices import SiteChoices, vocabulary_sites
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.keys import Placed
 from manylora.adapters.tensors.matrices import base_weight, changed_height, height, mean_row, with_rows
 from manylora.weights.sites import Base, Change, Site
@@ -15,7 +15,7 @@ _MEAN_TOLERANCE = 0.01
 
 
 def resize_token_tables(
-    changes: dict[str, Change], size: int, choices: SiteChoices, placed: Placed, base: Base, findings: Findings
+    changes: dict[str, Change], size: int, choices: SiteChoices, placed: Placed, base: Base, diagnostics: Diagnostics
 ) -> None:
     """Give each table the adapter's `size`, with the rows that training had."""
     for site in base.sites.values():
@@ -27,7 +27,7 @@ def resize_token_tables(
             continue
         is_stored = change.weight is not None or rows != height(site)
         if is_stored:
-            findings.refuse(
+            diagnostics.refuse(
                 f"{site.name}.weight",
                 f"has {rows} rows, but the adapter's vocabulary is {size}. Save it with the embedding and the head.",
             )
@@ -37,7 +37,7 @@ def resize_token_tables(
         elif _was_resized_with_means(choices, placed, base):
             changes[site.name] = _with_mean_rows(site, change, size, base)
         else:
-            findings.refuse(
+            diagnostics.refuse(
                 site.name,
                 "the adapter adds tokens, but their rows of this table are in no file, and nothing shows how they "
                 f'were initialised. Add "{site.name.rpartition(".")[2]}" to modules_to_save, and save it again.',

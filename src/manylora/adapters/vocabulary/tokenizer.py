@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from manylora.adapters.diagnostics import Findings
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.documents import read_document
 from manylora.adapters.vocabulary.rows import SAVE_EMBEDDINGS
 
@@ -37,7 +37,7 @@ def find_token(files: Files, text: str) -> int | None:
         if isinstance(token, dict) and token.get("content") == text and index.isdecimal():
             return int(index)
     found = {name: data for name in ("tokenizer.json", "added_tokens.json") if (data := files(name))}
-    ids = (index for _, token, index in _highest_tokens(found, Findings("")) if token == text)
+    ids = (index for _, token, index in _highest_tokens(found, Diagnostics("")) if token == text)
     return next((index for index in ids if isinstance(index, int)), None)
 
 
@@ -50,34 +50,34 @@ def _object(data: bytes | None) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def check_tokenizer(files: Mapping[str, bytes], size: int, findings: Findings) -> None:
+def check_tokenizer(files: Mapping[str, bytes], size: int, diagnostics: Diagnostics) -> None:
     """A pad token often has no row, being masked in training. Its spelling counts only if none is declared."""
     pad = declared_pad(files.get)
-    for file, token, index in _highest_tokens(files, findings):
+    for file, token, index in _highest_tokens(files, diagnostics):
         if not (isinstance(index, int) and index >= size > 0):
             continue
         subject = f"{token} (id {index} in {file})"
         if token in (pad, _NEVER_IN_TEXT) or (pad is None and _USUAL_PAD.fullmatch(token)):
-            findings.warn(subject, "has no embedding, so a prompt that holds it is refused.")
+            diagnostics.warn(subject, "has no embedding, so a prompt that holds it is refused.")
         else:
-            findings.refuse(
+            diagnostics.refuse(
                 subject,
                 f"the adapter's tokenizer has tokens past its {size} embeddings. {SAVE_EMBEDDINGS} If the tokens "
                 "were never used, remove the tokenizer's files.",
             )
 
 
-def _highest_tokens(files: Mapping[str, bytes], findings: Findings) -> Iterator[tuple[str, str, object]]:
+def _highest_tokens(files: Mapping[str, bytes], diagnostics: Diagnostics) -> Iterator[tuple[str, str, object]]:
     """The file, the text and the id of each added token, and of the last of the others."""
     if (data := files.get("tokenizer.json")) is None:
-        for token, index in (read_document(files, "added_tokens.json", findings) or {}).items():
+        for token, index in (read_document(files, "added_tokens.json", diagnostics) or {}).items():
             yield "added_tokens.json", token, index
         return
     if found := _ADDED_TOKENS.match(data, max(data.find(b'"added_tokens"'), 0)):
         try:
             yield from [("tokenizer.json", str(token["content"]), token["id"]) for token in json.loads(found[1])]
         except (ValueError, LookupError, TypeError, RecursionError):
-            findings.refuse("tokenizer.json", "its added_tokens are damaged. Save the tokenizer again.")
+            diagnostics.refuse("tokenizer.json", "its added_tokens are damaged. Save the tokenizer again.")
     # The vocabulary is written in the order of its ids, just before the merges or the end of the file.
     end = merges.start() if (merges := _MERGES.search(data)) else len(data)
     if last := _LAST_ID.search(data[max(end - 100, 0) : end]):

@@ -14,9 +14,9 @@ from manylora.kernels.interface import (
     DeltaWeights,
     EmbeddingWeights,
     ExpertWeights,
+    LinearOutput,
     LinearWeights,
     NormWeights,
-    Product,
     Routing,
     SharedExpert,
     Spans,
@@ -55,7 +55,7 @@ class CpuKernels:
                 own.addmm_(a[tokens], b)
         return out if weights.multiplier == 1 else out * weights.multiplier
 
-    def linear(self, x: Tensor, weights: LinearWeights) -> Product:
+    def linear(self, x: Tensor, weights: LinearWeights) -> LinearOutput:
         y = weights.weight.matmul(x, weights.bias)
         column = 0
         for site, width in enumerate(weights.widths, weights.site):
@@ -67,9 +67,9 @@ class CpuKernels:
             column += width
         for run in self._runs:
             add_lora(run, weights.site, weights.widths, x, y)
-        return Product(y)
+        return LinearOutput(y)
 
-    def norm(self, x: Product, residual: Tensor | None, weights: NormWeights, keep: bool) -> tuple[Tensor, Tensor]:
+    def norm(self, x: LinearOutput, residual: Tensor | None, weights: NormWeights, keep: bool) -> tuple[Tensor, Tensor]:
         total = x.total() if residual is None else x.total() + residual
         out = normalise(total, weights.weight, weights.bias, weights)
         for adapter, rows in self._extras:
@@ -79,14 +79,14 @@ class CpuKernels:
                 out[rows] = normalise(total[rows], weight, bias, weights)
         return out, total
 
-    def norm_onto(self, x: Product, residual: Tensor, weights: NormWeights, scale: Tensor | None) -> Tensor:
+    def norm_onto(self, x: LinearOutput, residual: Tensor, weights: NormWeights, scale: Tensor | None) -> Tensor:
         out, _ = self.norm(x, None, weights, keep=False)
         out.add_(residual)
         if scale is not None:
             out.mul_(scale)
         return out
 
-    def activate(self, x: Product, activation: Activation, gated: bool, times: Tensor | None = None) -> Tensor:
+    def activate(self, x: LinearOutput, activation: Activation, gated: bool, times: Tensor | None = None) -> Tensor:
         if gated:
             gate, up = x.total().chunk(2, 1)
             out = ACTIVATIONS[activation](gate).mul_(up)
@@ -96,19 +96,19 @@ class CpuKernels:
             out.mul_(times)
         return out
 
-    def route(self, logits: Product, top: int, normalise: bool) -> Routing:
+    def route(self, logits: LinearOutput, top: int, normalise: bool) -> Routing:
         return experts.route(logits.total(), top, normalise)
 
     def experts(self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None) -> Tensor:
         return experts.mix(x, routing, weights, shared, self._on_experts)
 
-    def store(self, qkv: Product, weights: AttentionWeights) -> Tensor:
+    def store(self, qkv: LinearOutput, weights: AttentionWeights) -> Tensor:
         heads = qkv.total()
         query, _, key_value = _parts(heads, weights)
         key, value = key_value.chunk(2, 1)
         for part, norm in (query, weights.query_norm), (key, weights.key_norm):
             if norm:
-                part.copy_(self.norm(Product(part), None, norm, False)[0])
+                part.copy_(self.norm(LinearOutput(part), None, norm, False)[0])
         if weights.norms_values and weights.key_norm:
             value.copy_(torch.rms_norm(value.float(), value.shape[2:], None, weights.key_norm.eps))
         if weights.rotary is not None:
@@ -127,15 +127,15 @@ class CpuKernels:
         out = self._attender(weights).attend(query, _halves(key_value) if key_value.shape[1] else None, weights)
         return (out if gate is None else out.mul_(gate.sigmoid())).flatten(1)
 
-    def recur(self, x: Product, weights: DeltaWeights) -> Tensor:
+    def recur(self, x: LinearOutput, weights: DeltaWeights) -> Tensor:
         out, gate = delta.recur(x.total(), self._spans, weights)
-        return (self.norm(Product(out), None, weights.norm, False)[0] * F.silu(gate)).flatten(1).to(x.base.dtype)
+        return (self.norm(LinearOutput(out), None, weights.norm, False)[0] * F.silu(gate)).flatten(1).to(x.base.dtype)
 
     def _attender(self, weights: AttentionWeights) -> Attender:
         """Layers of one reach share a page table."""
-        if weights.reach not in self._attenders:
-            self._attenders[weights.reach] = Attender(self._spans, weights.page_table, weights.reach)
-        return self._attenders[weights.reach]
+        if weights.window not in self._attenders:
+            self._attenders[weights.window] = Attender(self._spans, weights.page_table, weights.window)
+        return self._attenders[weights.window]
 
 
 def _parts(heads: Tensor, weights: AttentionWeights) -> tuple[Tensor, Tensor | None, Tensor]:

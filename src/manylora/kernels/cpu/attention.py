@@ -40,9 +40,9 @@ def rotate(heads: Tensor, angles: Tensor) -> None:
 class Attender:
     """Works out once a step which slots the layers of one reach write and read."""
 
-    def __init__(self, spans: Spans, page_table: Tensor | None, reach: int | None) -> None:
+    def __init__(self, spans: Spans, page_table: Tensor | None, window: int | None) -> None:
         self._spans, self._page_table = spans, page_table
-        self._oldest = np.zeros_like(spans.starts) if reach is None else np.maximum(spans.starts - reach, 0)
+        self._oldest = np.zeros_like(spans.starts) if window is None else np.maximum(spans.starts - window, 0)
         self._masks: dict[tuple[int, int], Tensor] = {}
         single = (spans.counts == 1) & (page_table is not None)
         self._decodes = list(self._batch_decodes(np.flatnonzero(single)))
@@ -94,7 +94,7 @@ class Attender:
             own, key, value, target = (
                 each.transpose(0, 1)[None] for each in (query[span.tokens], key, value, out[span.tokens])
             )
-            if span.whole and weights.reach is None and weights.soft_cap is None and weights.sinks is None:
+            if span.whole and weights.window is None and weights.soft_cap is None and weights.sinks is None:
                 target.copy_(_attend(own, key, value, None, weights.causal, weights))
                 continue
             for block, seen in _blocks(own.shape[2], key.shape[2], weights):
@@ -107,19 +107,19 @@ class Attender:
     def _mask(self, index: int, queries: slice, keys: slice, weights: AttentionWeights, device: torch.device) -> Tensor:
         if (name := (index, queries.start)) not in self._masks:
             at, others = self._prefills[index].positions[None, None, queries, None], torch.arange(keys.start, keys.stop)
-            reach = keys.stop if weights.reach is None else weights.reach
-            seen = (others >= at - reach) & (others <= (at if weights.causal else at + reach))
+            window = keys.stop if weights.window is None else weights.window
+            seen = (others >= at - window) & (others <= (at if weights.causal else at + window))
             self._masks[name] = seen.to(device)
         return self._masks[name]
 
 
 def _blocks(queries: int, keys: int, weights: AttentionWeights) -> Iterator[tuple[slice, slice]]:
     """Blocks of a span's queries, which are its context's last tokens, and the keys that each can see."""
-    reach, before = keys if weights.reach is None else weights.reach, keys - queries
+    window, before = keys if weights.window is None else weights.window, keys - queries
     for first in range(0, queries, _MASKED_QUERIES):
         stop = min(first + _MASKED_QUERIES, queries)
-        last_key = before + stop + (0 if weights.causal else reach)
-        yield slice(first, stop), slice(max(0, before + first - reach), min(keys, last_key))
+        last_key = before + stop + (0 if weights.causal else window)
+        yield slice(first, stop), slice(max(0, before + first - window), min(keys, last_key))
 
 
 def _attend(

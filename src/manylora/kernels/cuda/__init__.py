@@ -8,19 +8,19 @@ from triton import cdiv, next_power_of_2
 
 from manylora.kernels.cuda import experts, fused, overlap
 from manylora.kernels.cuda.launch import Launch, launch
-from manylora.kernels.cuda.linear.launcher import Products
+from manylora.kernels.cuda.linear.launcher import LinearLauncher
 from manylora.kernels.cuda.mixers import Mixers
 from manylora.kernels.cuda.quantized.fp8 import row_warps, with_fp8_copy
-from manylora.kernels.cuda.tiling import terms_of
+from manylora.kernels.cuda.tiling import partials_of
 from manylora.kernels.cuda.work import EXPERT_MODES, SMALL_STEP, Capacity, LoraMode, Prefix
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import (
     Activation,
     EmbeddingWeights,
     ExpertWeights,
+    LinearOutput,
     LinearWeights,
     NormWeights,
-    Product,
     Routing,
     SharedExpert,
 )
@@ -49,7 +49,7 @@ class TritonKernels:
         self._expert_adapters = None
         if capacity.mode in EXPERT_MODES:
             self._expert_adapters = experts.Adapters(sections.expert_adapters, capacity.expert_rank)
-        self._products = Products(workspace, capacity, sections, launch)
+        self._products = LinearLauncher(workspace, capacity, sections, launch)
         mixers = Mixers(workspace, capacity, sections, cudnn, launch)
         self.store, self.attend, self.recur = mixers.store, mixers.attend, mixers.recur
 
@@ -64,23 +64,23 @@ class TritonKernels:
         )  # fmt: skip
         return out
 
-    def linear(self, x: Tensor, weights: LinearWeights) -> Product:
+    def linear(self, x: Tensor, weights: LinearWeights) -> LinearOutput:
         return self._products.linear(x, weights)
 
-    def norm(self, x: Product, residual: Tensor | None, weights: NormWeights, keep: bool) -> tuple[Tensor, Tensor]:
-        terms = _contiguous_terms(x)
+    def norm(self, x: LinearOutput, residual: Tensor | None, weights: NormWeights, keep: bool) -> tuple[Tensor, Tensor]:
+        partials = _contiguous_partials(x)
         total = None
-        if keep and (residual is not None or len(terms) > 1):
-            total = torch.empty_like(terms[0])
-        out = self._norm(terms, weights, residual=residual, total=total)
-        return out, terms[0] if total is None else total
+        if keep and (residual is not None or len(partials) > 1):
+            total = torch.empty_like(partials[0])
+        out = self._norm(partials, weights, residual=residual, total=total)
+        return out, partials[0] if total is None else total
 
-    def norm_onto(self, x: Product, residual: Tensor, weights: NormWeights, scale: Tensor | None) -> Tensor:
-        return self._norm(_contiguous_terms(x), weights, onto=residual, scale=scale)
+    def norm_onto(self, x: LinearOutput, residual: Tensor, weights: NormWeights, scale: Tensor | None) -> Tensor:
+        return self._norm(_contiguous_partials(x), weights, onto=residual, scale=scale)
 
     def _norm(
         self,
-        terms: tuple[Tensor, ...],
+        partials: tuple[Tensor, ...],
         weights: NormWeights,
         *,
         residual: Tensor | None = None,
@@ -88,20 +88,20 @@ class TritonKernels:
         onto: Tensor | None = None,
         scale: Tensor | None = None,
     ) -> Tensor:
-        out = torch.empty_like(terms[0])
+        out = torch.empty_like(partials[0])
         width = out.shape[-1]
         columns = next_power_of_2(width)
         codes, scales = self._products.rounded_copy(out)
         self._launch(
             fused.norm, (out.numel() // width,),
-            out, codes, scales, total, terms, _contiguous(residual), _contiguous(onto), scale,
+            out, codes, scales, total, partials, _contiguous(residual), _contiguous(onto), scale,
             weights.weight, weights.bias, self._workspace.arena, self._adapters, weights.site, weights.eps, width,
             out[0].numel() // width, weights.centered, columns,
             num_warps=row_warps(columns),
         )  # fmt: skip
         return with_fp8_copy(out, codes, scales)
 
-    def activate(self, x: Product, activation: Activation, gated: bool, times: Tensor | None = None) -> Tensor:
+    def activate(self, x: LinearOutput, activation: Activation, gated: bool, times: Tensor | None = None) -> Tensor:
         width = x.base.shape[1] // (1 + gated)
         out = x.base.new_empty(len(x.base), width)
         if times is None and self._products.activate(out, x.pending, activation, gated):
@@ -114,12 +114,12 @@ class TritonKernels:
         columns, warps = (_COLUMNS, 4) if codes is None else (next_power_of_2(width), row_warps(width))
         self._launch(
             fused.activate, (len(out) * cdiv(width, columns),),
-            out, codes, scales, terms_of(x), times, times_stride, width, activation, gated, columns,
+            out, codes, scales, partials_of(x), times, times_stride, width, activation, gated, columns,
             num_warps=warps,
         )  # fmt: skip
         return with_fp8_copy(out, codes, scales)
 
-    def route(self, logits: Product, top: int, normalise: bool) -> Routing:
+    def route(self, logits: LinearOutput, top: int, normalise: bool) -> Routing:
         return experts.route(logits, top, normalise, self._launch)
 
     def experts(self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None) -> Tensor:
@@ -127,8 +127,8 @@ class TritonKernels:
         return mixture.run(x, routing, shared)
 
 
-def _contiguous_terms(x: Product) -> tuple[Tensor, ...]:
-    return tuple(term.contiguous() for term in terms_of(x))
+def _contiguous_partials(x: LinearOutput) -> tuple[Tensor, ...]:
+    return tuple(term.contiguous() for term in partials_of(x))
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:

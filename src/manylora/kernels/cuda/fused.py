@@ -52,7 +52,7 @@ def norm_tensor(base, arena, adapters, token, site, FIELD: tl.constexpr, n, insi
 @overlap.waits
 @triton.jit(do_not_specialize=["site"])
 def norm(
-    out, codes, scales, total, terms, residual, onto, scale, weight, bias, arena, adapters, site, eps, width,
+    out, codes, scales, total, partials, residual, onto, scale, weight, bias, arena, adapters, site, eps, width,
     EACH: tl.constexpr, CENTERED: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """out = (norm(terms + residual) + onto) * scale. A token has EACH vectors."""
@@ -60,7 +60,7 @@ def norm(
     inside, at = n < width, tl.program_id(0).to(tl.int64) * width + n
     gain = norm_tensor(weight, arena, adapters, token, site, SCALE, n, inside)
     overlap.wait_then_admit()
-    x = load_product(terms, at, inside)
+    x = load_product(partials, at, inside)
     if residual is not None:
         x += tl.load(residual + at, inside, 0.0)
     if total is not None:
@@ -82,7 +82,7 @@ def norm(
 @overlap.waits
 @triton.jit
 def activate(
-    out, codes, scales, terms, times, times_stride, width,
+    out, codes, scales, partials, times, times_stride, width,
     KIND: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     blocks = tl.cdiv(width, COLUMNS)
@@ -90,9 +90,9 @@ def activate(
     n = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
     at = token * width * (1 + GATED) + n
     overlap.wait_then_admit()
-    x = activation(load_product(terms, at, n < width), KIND)
+    x = activation(load_product(partials, at, n < width), KIND)
     if GATED:
-        x *= load_product(terms, at + width, n < width)
+        x *= load_product(partials, at + width, n < width)
     if times is not None:
         x *= tl.load(times + token * times_stride + n, n < width, 0.0)
     tl.store(out + token * width + n, x, n < width)
@@ -103,7 +103,7 @@ def activate(
 @overlap.waits
 @triton.jit(do_not_specialize=["query_site", "key_site"])
 def prepare_heads(
-    qkv, terms, positions, rows, rotary, query_gain, keys, values, page_table, table_width, query_norm, key_norm,
+    qkv, partials, positions, rows, rotary, query_gain, keys, values, page_table, table_width, query_norm, key_norm,
     arena, adapters, query_site, key_site, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, TURNED: tl.constexpr, GATED: tl.constexpr,
     NORMS_VALUES: tl.constexpr, BLOCK_HEADS: tl.constexpr, PAIRS: tl.constexpr,
@@ -132,7 +132,7 @@ def prepare_heads(
     if keys is not None and KV_HEADS > 0:
         page = tl.load(page_table + row * table_width + position // PAGE, row >= 0, 0).to(tl.int64)
     overlap.wait_then_admit()
-    low, high = load_product(terms, at + low_at, mask), load_product(terms, at + high_at, mask)
+    low, high = load_product(partials, at + low_at, mask), load_product(partials, at + high_at, mask)
 
     if query_norm is not None:
         inverse = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / SIZE + eps)

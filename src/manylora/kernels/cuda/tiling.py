@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from manylora.kernels.interface import Launch, Product
+from manylora.kernels.interface import Launch, LinearOutput
 
 _MOST_SPLITS = 8
 SIZES = (1, 2, 4, 16, 32, 64, 128, 192, 256, 384, 512)
@@ -39,7 +39,7 @@ def choose(tilings: Sequence[Tiling], tokens: int) -> Tiling:
 
 
 @dataclass
-class Terms:
+class Partials:
     """What is pending of a product in several terms. Kernels read them as they are."""
 
     stack: Tensor
@@ -52,13 +52,17 @@ class Terms:
         self.added = True
 
 
-def product_of(stack: Tensor) -> Product:
+def output_of(stack: Tensor) -> LinearOutput:
     first = stack[0]
-    return Product(first) if len(stack) == 1 else Product(out := torch.empty_like(first), pending=Terms(stack, out))
+    return (
+        LinearOutput(first)
+        if len(stack) == 1
+        else LinearOutput(out := torch.empty_like(first), pending=Partials(stack, out))
+    )
 
 
-def terms_of(x: Product) -> tuple[Tensor, ...]:
-    if isinstance(x.pending, Terms) and not x.pending.added:
+def partials_of(x: LinearOutput) -> tuple[Tensor, ...]:
+    if isinstance(x.pending, Partials) and not x.pending.added:
         return x.pending.stack.unbind()
     return (x.settled(),) if x.delta is None else (x.settled(), x.delta)
 
@@ -85,21 +89,21 @@ class Plan(NamedTuple):
             splits *= 2
         return tiles, splits
 
-    def new_terms(self, extra: int = 0) -> Tensor:
+    def new_partials(self, extra: int = 0) -> Tensor:
         return self.x.new_empty(self.grid[1] + extra, len(self.x), self.outputs, dtype=self.dtype)
 
-    def run(self, terms: Tensor, launch: Launch) -> None:
+    def run(self, partials: Tensor, launch: Launch) -> None:
         tiling = self.tiling
         launch(
             self.kernel, self.grid,
-            terms, *self.x.shape, self.outputs, *self.arguments,
+            partials, *self.x.shape, self.outputs, *self.arguments,
             tiling.rows, tiling.columns, tiling.step, tiling.stages,
             num_warps=tiling.warps,
         )  # fmt: skip
 
-    def product(self, launch: Launch) -> Product:
-        self.run(terms := self.new_terms(), launch)
-        return product_of(terms)
+    def product(self, launch: Launch) -> LinearOutput:
+        self.run(partials := self.new_partials(), launch)
+        return output_of(partials)
 
 
 @triton.jit
@@ -112,10 +116,10 @@ def find_tile(tokens, inputs, outputs, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 
 
 @triton.jit
-def finish(terms, total, bias, m, n, tokens, outputs):
+def finish(partials, total, bias, m, n, tokens, outputs):
     """Write a tile of this split's term, from its transpose."""
     split = tl.program_id(1)
     if bias is not None:
         total += tl.load(bias + n, (n < outputs) & (split == 0), 0.0)[:, None]
-    rows = terms + (split * tokens + m).to(tl.int64) * outputs
+    rows = partials + (split * tokens + m).to(tl.int64) * outputs
     tl.store(rows[None, :] + n[:, None], total, (m < tokens)[None, :] & (n < outputs)[:, None])

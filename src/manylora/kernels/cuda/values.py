@@ -5,11 +5,11 @@ import triton.language as tl
 
 
 @triton.jit
-def load_product(terms, at, mask):
+def load_product(partials, at, mask):
     """A linear layer's output in float32. Its terms are the sums of its splits, and the adapters' part."""
-    x = tl.load(terms[0] + at, mask, 0.0).to(tl.float32)
-    for index in tl.static_range(1, len(terms)):
-        x += tl.load(terms[index] + at, mask, 0.0).to(tl.float32)
+    x = tl.load(partials[0] + at, mask, 0.0).to(tl.float32)
+    for index in tl.static_range(1, len(partials)):
+        x += tl.load(partials[index] + at, mask, 0.0).to(tl.float32)
     return x
 
 

@@ -21,7 +21,7 @@ def padded(head_size: int) -> int:
     return max(16, next_power_of_2(head_size))
 
 
-class Card(NamedTuple):
+class DeviceInfo(NamedTuple):
     capability: int
     processors: int
     shared_memory: int
@@ -40,11 +40,11 @@ class Card(NamedTuple):
         return self.capability == 90
 
 
-def read_card(device: torch.device) -> Card:
+def read_device_info(device: torch.device) -> DeviceInfo:
     if device.type != "cuda":  # the interpreter
-        return Card(0, 4, 0)
+        return DeviceInfo(0, 4, 0)
     card: Any = torch.cuda.get_device_properties(device)
-    return Card(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+    return DeviceInfo(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
 class Tile(NamedTuple):
@@ -67,7 +67,7 @@ class Tiles(NamedTuple):
     """For few sequences. Their steps take long only if their contexts are long."""
 
 
-def choose_tiles(head_size: int, itemsize: int, card: Card) -> Tiles:
+def choose_tiles(head_size: int, itemsize: int, card: DeviceInfo) -> Tiles:
     if (head_size, itemsize, card.capability) == (128, 2, 90):
         return Tiles(Tile(128, 64, 8, 2, registers=128), Tile(64, 64, 4, 3), Tile(16, 64, 4, 2), Tile(16, 128, 4, 2))
     head_bytes, large = head_size * itemsize, card.has_large_memory
@@ -91,7 +91,7 @@ class Workspace:
         self, arena: Tensor, attentions: Sequence[AttentionWeights], rows: int, paged: bool, recurrent: bool = False
     ) -> None:
         device = arena.device
-        self.arena, self.card = arena, read_card(device)
+        self.arena, self.card = arena, read_device_info(device)
         self.rounds_early = False
         """Norms and activations also give their output in FP8, for the product that follows."""
         self.side = torch.cuda.Stream(device, priority=-1) if arena.is_cuda else None

@@ -26,7 +26,7 @@ TABLES: Mapping[str, tuple[float, ...]] = MappingProxyType(
 
 
 @dataclass(frozen=True)
-class Codes:
+class QuantizedMatrix:
     """W[n, k] = (the value of codes[n, k] - zeros[n, g]) * scales[n, g], where g = groups[k]."""
 
     kind: Kind
@@ -59,13 +59,13 @@ class Codes:
             values = torch.tensor(TABLES[self.kind], device=self.codes.device)[self.codes.int()]
         return values.mul_(self.scales.index_select(1, groups))
 
-    def rows(self, index: Tensor) -> "Codes":
+    def rows(self, index: Tensor) -> "QuantizedMatrix":
         """Those outputs, with zeros where the index is -1."""
         real, index = (index >= 0).to(self.codes.device), index.clamp(min=0).to(self.codes.device)
         zeros = None if self.zeros is None else self.zeros[index]
         return replace(self, codes=self.codes[index], scales=self.scales[index] * real[:, None], zeros=zeros)
 
-    def columns(self, index: Tensor) -> "Codes":
+    def columns(self, index: Tensor) -> "QuantizedMatrix":
         """Those inputs, with zeros where the index is -1. Such a column joins the group of the one before it."""
         device, real = self.codes.device, index >= 0
         source = index[(torch.arange(len(index)) * real).cummax(0).values].clamp(min=0)
@@ -79,20 +79,20 @@ class Codes:
             codes[:, blanks] = TABLES[self.kind].index(0) if self.kind in TABLES else 0
         return replace(self, codes=codes, scales=self.scales.index_select(1, used), groups=groups, zeros=zeros)
 
-    def is_like(self, other: "Codes") -> bool:
+    def is_like(self, other: "QuantizedMatrix") -> bool:
         """The two can be one matrix."""
         same_kind = (self.kind, self.rounds_inputs) == (other.kind, other.rounds_inputs)
         return same_kind and self.scales.shape[1] == other.scales.shape[1] and torch.equal(self.groups, other.groups)
 
     @staticmethod
-    def join(parts: Sequence["Codes"]) -> "Codes":
+    def join(parts: Sequence["QuantizedMatrix"]) -> "QuantizedMatrix":
         """Parts that are alike, one above the other."""
         zeros = [part.zeros for part in parts if part.zeros is not None]
         codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
         return replace(parts[0], codes=codes, scales=scales, zeros=torch.cat(zeros) if zeros else None)
 
 
-Matrix = Tensor | Codes
+Matrix = Tensor | QuantizedMatrix
 
 
 def nibbles(packed: Tensor, high_first: bool = False) -> Tensor:
@@ -101,7 +101,7 @@ def nibbles(packed: Tensor, high_first: bool = False) -> Tensor:
     return torch.stack(halves[::-1] if high_first else halves, -1).flatten(-2)
 
 
-def e2m1_blocks(packed: Tensor, exponents: Tensor) -> Codes:
+def e2m1_blocks(packed: Tensor, exponents: Tensor) -> QuantizedMatrix:
     """MXFP4: uint8 [outputs, inputs / 2], and a power of two for every 32 inputs, biased by 127."""
     codes = nibbles(packed)
-    return Codes("e2m1", codes, torch.exp2(exponents.float() - 127), torch.arange(codes.shape[1]) // 32)
+    return QuantizedMatrix("e2m1", codes, torch.exp2(exponents.float() - 127), torch.arange(codes.shape[1]) // 32)

@@ -6,21 +6,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manylora.kernels.formats.quantized import TABLES, Codes, Kind
+from manylora.kernels.formats.quantized import TABLES, Kind, QuantizedMatrix
 
 E4M3_MAX = 448.0
 _TINY = 1e-30
 _BLOCK, _NESTED_BLOCK = 64, 256
 
 
-def to_fp8(weight: Tensor, rounds_inputs: bool = True) -> Codes:
+def to_fp8(weight: Tensor, rounds_inputs: bool = True) -> QuantizedMatrix:
     """One scale for each output."""
     scales = weight.abs().amax(1, keepdim=True).float().clamp(min=_TINY) / E4M3_MAX
     codes = (weight / scales).to(torch.float8_e4m3fn).view(torch.uint8)
-    return Codes("e4m3", codes, scales, torch.zeros(weight.shape[1], dtype=torch.long), rounds_inputs=rounds_inputs)
+    return QuantizedMatrix(
+        "e4m3", codes, scales, torch.zeros(weight.shape[1], dtype=torch.long), rounds_inputs=rounds_inputs
+    )
 
 
-def to_groups(weight: Tensor, kind: Kind, size: int) -> Codes:
+def to_groups(weight: Tensor, kind: Kind, size: int) -> QuantizedMatrix:
     """Symmetric, with one scale for every `size` inputs."""
     inputs = weight.shape[1]
     blocks = F.pad(weight.float(), (0, -inputs % size)).unflatten(1, (-1, size))
@@ -35,10 +37,10 @@ def to_groups(weight: Tensor, kind: Kind, size: int) -> Codes:
         middle = 8 if kind == "int4" else 128
         scales, zeros = largest / (middle - 1), torch.full_like(largest[..., 0], middle, dtype=torch.uint8)
         codes = (blocks / scales + middle).round().to(torch.uint8)
-    return Codes(kind, codes.flatten(1)[:, :inputs], scales[..., 0], torch.arange(inputs) // size, zeros)
+    return QuantizedMatrix(kind, codes.flatten(1)[:, :inputs], scales[..., 0], torch.arange(inputs) // size, zeros)
 
 
-def to_bitsandbytes(weight: Tensor, kind: Kind = "nf4", double: bool = True) -> Codes:
+def to_bitsandbytes(weight: Tensor, kind: Kind = "nf4", double: bool = True) -> QuantizedMatrix:
     """The codes and the scales that bitsandbytes gives. With `double`, the scales are rounded to 8 bits in turn."""
     codes, scales = _in_blocks(weight.flatten(), torch.tensor(TABLES[kind]), _BLOCK)
     if double:
@@ -52,12 +54,12 @@ def from_nested(stored: Tensor, table: Tensor, scales: Tensor, block: int, offse
     return table[stored.int()] * scales.repeat_interleave(block)[: len(stored)] + offset
 
 
-def from_blocks(kind: Kind, codes: Tensor, scales: Tensor, block: int) -> Codes:
+def from_blocks(kind: Kind, codes: Tensor, scales: Tensor, block: int) -> QuantizedMatrix:
     """bitsandbytes' blocks run on from one row into the next."""
     outputs, inputs = codes.shape
     size = math.gcd(inputs, block)
     scales = scales.repeat_interleave(block // size)[: codes.numel() // size].view(outputs, -1)
-    return Codes(kind, codes, scales, torch.arange(inputs) // size)
+    return QuantizedMatrix(kind, codes, scales, torch.arange(inputs) // size)
 
 
 def _in_blocks(values: Tensor, table: Tensor, block: int) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from manylora.kernels.interface import HeadAdapter
-from manylora.layers import Activation, Attention, Batch, Embedding, Head, Heads, LayerNorm, Linear, Product, split
+from manylora.layers import Activation, Attention, Batch, Embedding, Head, Heads, LayerNorm, Linear, LinearOutput, split
 from manylora.models.model import FastPath, Model
 from manylora.protocol import Task
 
@@ -31,7 +31,7 @@ class SelfAttention(nn.Module):
         self.attention = Attention(heads, causal=False)
         self.out_lin = Linear(heads.query, config.dim, bias=True)
 
-    def forward(self, x: Tensor, batch: Batch) -> Product:
+    def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
         return self.out_lin(self.attention(self.qkv(x, batch), batch), batch)
 
 
@@ -43,7 +43,7 @@ class FeedForward(nn.Module):
         self.activation = Activation(config.activation)
         self.lin2 = Linear(inner, config.dim, bias=True)
 
-    def forward(self, x: Tensor, batch: Batch) -> Product:
+    def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
         return self.lin2(self.activation(self.lin1(x, batch), batch), batch)
 
 

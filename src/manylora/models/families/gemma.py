@@ -21,7 +21,7 @@ def _later_traits(config: Any) -> Traits:
         output_norms=True,
         attention_scale=config.query_pre_attn_scalar**-0.5,
         logit_cap=config.final_logit_softcapping,
-        window=config.sliding_window,
+        sliding_window=config.sliding_window,
     )
 
 
@@ -50,4 +50,4 @@ class Gemma3(Llama):
             return traits
         # The config class halves the stored window, and in some versions of transformers adds one.
         added = type(config)(use_bidirectional_attention=True, sliding_window=2).sliding_window - 1
-        return replace(traits, causal=False, window=config.sliding_window - added)
+        return replace(traits, causal=False, sliding_window=config.sliding_window - added)

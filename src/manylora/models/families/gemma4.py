@@ -16,7 +16,7 @@ from manylora.layers import (
     Experts,
     Heads,
     Linear,
-    Product,
+    LinearOutput,
     RMSNorm,
     Rotary,
     Router,
@@ -44,19 +44,19 @@ class SelfAttention(nn.Module):
             heads,
             rotary=rotary,
             scale=1.0,
-            reach=config.sliding_window - 1 if sliding else None,
+            window=config.sliding_window - 1 if sliding else None,
             norms=(self.q_norm, self.k_norm or self.q_norm),
             norms_values=True,
             shares=shares,
         )
         self.o_proj = Linear(heads.query, config.hidden_size, bias=traits.output_bias)
 
-    def forward(self, x: Tensor, stored: dict[str, Tensor], batch: Batch) -> Product:
+    def forward(self, x: Tensor, stored: dict[str, Tensor], batch: Batch) -> LinearOutput:
         """`stored` has the heads of the latest layer of each kind that has keys of its own."""
         qkv, weights = self.qkv_proj(x, batch), self.attention.weights
         if self._keys_as_values:
             both = qkv.total()
-            qkv = Product(torch.cat([both, both[:, weights.heads * weights.head_size :]], 1))
+            qkv = LinearOutput(torch.cat([both, both[:, weights.heads * weights.head_size :]], 1))
         heads = self.attention.store(qkv, batch)
         if weights.stores:
             stored[self._kind] = heads
@@ -86,7 +86,7 @@ class Block(nn.Module):
         hidden = self.per_layer_projection(gated, batch)
         return self.post_per_layer_input_norm.onto(hidden, x, batch, scale=self.layer_scalar.values)
 
-    def _feed_forward(self, hidden: Tensor, residual: Tensor, batch: Batch) -> Tensor | Product:
+    def _feed_forward(self, hidden: Tensor, residual: Tensor, batch: Batch) -> Tensor | LinearOutput:
         return self.mlp(hidden, batch)
 
 
@@ -117,10 +117,10 @@ class BlockWithExperts(Block):
         )
         self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2 = RMSNorm(width, eps), RMSNorm(width, eps)
 
-    def _feed_forward(self, hidden: Tensor, residual: Tensor, batch: Batch) -> Product:
+    def _feed_forward(self, hidden: Tensor, residual: Tensor, batch: Batch) -> LinearOutput:
         x, routing = self.pre_feedforward_layernorm_2(residual, batch), self.router(residual, batch)
         routed, dense = self.experts.beside(x, routing, self.mlp.unsummed(hidden, batch), batch)
-        return Product(
+        return LinearOutput(
             self.post_feedforward_layernorm_1(dense, batch), self.post_feedforward_layernorm_2(routed, batch)
         )
 

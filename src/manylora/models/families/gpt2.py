@@ -3,7 +3,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from manylora.layers import Activation, Attention, Batch, Embedding, Heads, LayerNorm, Linear, Product, split
+from manylora.layers import Activation, Attention, Batch, Embedding, Heads, LayerNorm, Linear, LinearOutput, split
 from manylora.models.decoder import Decoder
 from manylora.models.model import FastPath, require
 from manylora.protocol import Task
@@ -20,7 +20,7 @@ class SelfAttention(nn.Module):
         self.attention = Attention(heads, scale=scale / depth if config.scale_attn_by_inverse_layer_idx else scale)
         self.c_proj = _conv1d(heads.query, config.n_embd)
 
-    def forward(self, x: Tensor, batch: Batch) -> Product:
+    def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
         return self.c_proj(self.attention(self.c_attn(x, batch), batch), batch)
 
 
@@ -32,7 +32,7 @@ class FeedForward(nn.Module):
         self.activation = Activation(config.activation_function)
         self.c_proj = _conv1d(inner, config.n_embd)
 
-    def forward(self, x: Tensor, batch: Batch) -> Product:
+    def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
         return self.c_proj(self.activation(self.c_fc(x, batch), batch), batch)
 
 
@@ -44,7 +44,7 @@ class Block(nn.Module):
         self.ln_2 = LayerNorm(config.n_embd, config.layer_norm_epsilon)
         self.mlp = FeedForward(config)
 
-    def forward(self, x: Tensor | Product, residual: Tensor, batch: Batch) -> tuple[Product, Tensor]:
+    def forward(self, x: Tensor | LinearOutput, residual: Tensor, batch: Batch) -> tuple[LinearOutput, Tensor]:
         hidden, residual = self.ln_1.add(x, residual, batch)
         hidden, residual = self.ln_2.add(self.attn(hidden, batch), residual, batch)
         return self.mlp(hidden, batch), residual

@@ -29,7 +29,9 @@ class GptOss(Llama):
 
     def _traits(self, config: Any) -> Traits:
         bias, window = config.attention_bias, config.sliding_window
-        return Traits(activation="silu", qkv_bias=bias, output_bias=bias, window=window, sinks=True, mlp=Mixture)
+        return Traits(
+            activation="silu", qkv_bias=bias, output_bias=bias, sliding_window=window, sinks=True, mlp=Mixture
+        )
 
     def rename(self, key: str) -> str | None:
         """Unsloth's 4-bit checkpoints keep each router's weights in a linear module inside it."""

@@ -14,7 +14,7 @@ from manylora.layers import (
     Embedding,
     Heads,
     Linear,
-    Product,
+    LinearOutput,
     RMSNorm,
     Rotary,
     Vector,
@@ -43,7 +43,7 @@ class Traits:
     attention_cap: float | None = None
     logit_cap: float | None = None
     causal: bool = True
-    window: int | None = None
+    sliding_window: int | None = None
     """Of the layers that `layer_types` marks as sliding, or of all if the config has no such list."""
     scales_queries: bool = False
     gated_attention: bool = False
@@ -77,7 +77,7 @@ class SelfAttention(nn.Module):
             causal=traits.causal,
             scale=traits.attention_scale,
             # A causal window counts the token itself; a bidirectional one is a distance.
-            reach=traits.window - traits.causal if sliding and traits.window else None,
+            window=traits.sliding_window - traits.causal if sliding and traits.sliding_window else None,
             soft_cap=traits.attention_cap,
             norms=(self.q_norm, self.k_norm) if traits.head_norms else None,
             sinks=self.sinks,
@@ -85,7 +85,7 @@ class SelfAttention(nn.Module):
         )
         self.o_proj = Linear(query, config.hidden_size, bias=traits.output_bias)
 
-    def forward(self, x: Tensor, batch: Batch) -> Product:
+    def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
         return self.o_proj(self.attention(self.qkv_proj(x, batch), batch), batch)
 
 
@@ -98,10 +98,10 @@ class FeedForward(nn.Module):
         self.activation = Activation(traits.activation, gated=True)
         self.down_proj = Linear(inner, config.hidden_size, bias=traits.mlp_bias)
 
-    def forward(self, x: Tensor, batch: Batch) -> Product:
+    def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
         return self.down_proj(self.activation(self.gate_up_proj(x, batch), batch), batch)
 
-    def unsummed(self, x: Tensor, batch: Batch) -> Product:
+    def unsummed(self, x: Tensor, batch: Batch) -> LinearOutput:
         return self.down_proj.unsummed(self.activation(self.gate_up_proj(x, batch), batch), batch)
 
 
@@ -114,14 +114,16 @@ class Block(nn.Module):
         self.post_attention_layernorm = _norm(config.hidden_size, config, traits)
         self.mlp = traits.mlp(config, traits, layer) if traits.mlp else FeedForward(config, traits)
 
-    def mix(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+    def mix(self, x: Tensor | LinearOutput, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         hidden, residual = self.input_layernorm.add(x, residual, batch)
         return self.post_attention_layernorm.add(getattr(self, self._mixer)(hidden, batch), residual, batch)
 
-    def feed_forward(self, x: Tensor, batch: Batch) -> Tensor | Product:
+    def feed_forward(self, x: Tensor, batch: Batch) -> Tensor | LinearOutput:
         return self.mlp(x, batch)
 
-    def forward(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor | Product, Tensor]:
+    def forward(
+        self, x: Tensor | LinearOutput, residual: Tensor | None, batch: Batch
+    ) -> tuple[Tensor | LinearOutput, Tensor]:
         hidden, residual = self.mix(x, residual, batch)
         return self.feed_forward(hidden, batch), residual
 
@@ -132,7 +134,7 @@ class BlockWithOutputNorms(Block):
         self.pre_feedforward_layernorm = _norm(config.hidden_size, config, traits)
         self.post_feedforward_layernorm = _norm(config.hidden_size, config, traits)
 
-    def mix(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+    def mix(self, x: Tensor | LinearOutput, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         hidden, residual = self.input_layernorm.add(x, residual, batch)
         hidden = self.post_attention_layernorm(getattr(self, self._mixer)(hidden, batch), batch)
         return self.pre_feedforward_layernorm.add(hidden, residual, batch)

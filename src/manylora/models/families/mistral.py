@@ -10,5 +10,7 @@ class Mistral(Llama):
 
     def _traits(self, config: Any) -> Traits:
         return Traits(
-            activation=config.hidden_act, window=config.sliding_window, scales_queries=config.model_type == "ministral3"
+            activation=config.hidden_act,
+            sliding_window=config.sliding_window,
+            scales_queries=config.model_type == "ministral3",
         )

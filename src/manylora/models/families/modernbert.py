@@ -12,7 +12,7 @@ from manylora.layers import (
     Heads,
     LayerNorm,
     Linear,
-    Product,
+    LinearOutput,
     Rotary,
     split,
 )
@@ -40,11 +40,11 @@ class SelfAttention(nn.Module):
         self.Wqkv = Linear(
             config.hidden_size, heads.query + heads.key_value + heads.key_value, bias=config.attention_bias
         )
-        reach = config.local_attention // 2 if sliding else None
-        self.attention = Attention(heads, rotary=rotary, causal=False, reach=reach)
+        window = config.local_attention // 2 if sliding else None
+        self.attention = Attention(heads, rotary=rotary, causal=False, window=window)
         self.Wo = Linear(heads.query, config.hidden_size, bias=config.attention_bias)
 
-    def forward(self, x: Tensor, batch: Batch) -> Product:
+    def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
         return self.Wo(self.attention(self.Wqkv(x, batch), batch), batch)
 
 
@@ -56,7 +56,7 @@ class FeedForward(nn.Module):
         self.activation = Activation(config.hidden_activation, gated=True)
         self.Wo = Linear(inner, config.hidden_size, bias=config.mlp_bias)
 
-    def forward(self, x: Tensor, batch: Batch) -> Product:
+    def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
         return self.Wo(self.activation(self.Wi(x, batch), batch), batch)
 
 
@@ -68,7 +68,7 @@ class Block(nn.Module):
         self.mlp_norm = _norm(config)
         self.mlp = FeedForward(config)
 
-    def forward(self, x: Tensor | Product, residual: Tensor | None, batch: Batch) -> tuple[Product, Tensor]:
+    def forward(self, x: Tensor | LinearOutput, residual: Tensor | None, batch: Batch) -> tuple[LinearOutput, Tensor]:
         hidden, skipped = self.attn_norm.add(x, residual, batch) if self.attn_norm else (x, x)
         assert isinstance(skipped, Tensor)
         hidden, residual = self.mlp_norm.add(self.attn(hidden, batch), skipped, batch)

@@ -65,7 +65,7 @@ class Mixtral(Llama):
     model_type = "mixtral"
 
     def _traits(self, config: Any) -> Traits:
-        return Traits(activation=config.hidden_act, window=config.sliding_window, mlp=_mixtral_layer)
+        return Traits(activation=config.hidden_act, sliding_window=config.sliding_window, mlp=_mixtral_layer)
 
     def rename(self, key: str) -> str | None:
         return super().rename(key.replace(".block_sparse_moe.", ".mlp."))

@@ -9,7 +9,7 @@ class Qwen2(Llama):
     model_type = "qwen2"
 
     def _traits(self, config: Any) -> Traits:
-        return Traits(activation=config.hidden_act, qkv_bias=True, window=config.sliding_window)
+        return Traits(activation=config.hidden_act, qkv_bias=True, sliding_window=config.sliding_window)
 
 
 class Qwen3(Llama):
@@ -21,5 +21,5 @@ class Qwen3(Llama):
             qkv_bias=config.attention_bias,
             output_bias=config.attention_bias,
             head_norms=True,
-            window=getattr(config, "sliding_window", None),
+            sliding_window=getattr(config, "sliding_window", None),
         )

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from manylora.layers import Batch, Heads, Linear, Product, RMSNorm, Vector
+from manylora.layers import Batch, Heads, Linear, LinearOutput, RMSNorm, Vector
 from manylora.layers.delta import GatedDelta
 from manylora.models.families.llama import Llama, Traits
 from manylora.models.model import require
@@ -25,7 +25,7 @@ class GatedDeltaNet(nn.Module):
         self.delta = GatedDelta(heads, value_size, self.conv1d, self.A_log, self.dt_bias, self.norm)
         self.out_proj = Linear(values, config.hidden_size)
 
-    def forward(self, x: Tensor, batch: Batch) -> Product:
+    def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
         return self.out_proj(self.delta(self.in_proj(x, batch), batch), batch)
 
 

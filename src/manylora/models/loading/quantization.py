@@ -8,10 +8,10 @@ from typing import Any
 from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError
 from manylora.models.loading.configs import override, read_object
-from manylora.weights.quantization import Scheme, choose_scheme
+from manylora.weights.quantization import QuantConfig, choose_quant_config
 
 
-def read_scheme(settings: EngineConfig, fields: Mapping[str, Any], stored: Mapping[str, Any]) -> Scheme:
+def read_quant_config(settings: EngineConfig, fields: Mapping[str, Any], stored: Mapping[str, Any]) -> QuantConfig:
     """`fields` are the `stored` ones of config.json after their overrides."""
     folder = Path(settings.model)
     config = _quantization_config(fields)
@@ -23,14 +23,14 @@ def read_scheme(settings: EngineConfig, fields: Mapping[str, Any], stored: Mappi
         is_stored = True
     is_dummy = settings.load_format == "dummy"
     describes_weights = bool(config) and (is_stored or is_dummy)  # random weights can take any format
-    scheme = choose_scheme(config, describes_weights, settings.quantization, settings.quantize_experts)
+    quant_config = choose_quant_config(config, describes_weights, settings.quantization, settings.quantize_experts)
     if is_dummy:
-        scheme = replace(scheme, at_load=True, read=None)
-    if settings.quantize_experts and not (scheme.at_load and scheme.name):
+        quant_config = replace(quant_config, at_load=True, read=None)
+    if settings.quantize_experts and not (quant_config.at_load and quant_config.name):
         raise ConfigError(
             "--quantize-experts needs a 16-bit base and --quantization bitsandbytes. Add that flag, or drop this one."
         )
-    return scheme
+    return quant_config
 
 
 def _quantization_config(fields: Mapping[str, Any]) -> Any:

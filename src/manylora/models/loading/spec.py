@@ -12,20 +12,20 @@ from manylora.errors import ConfigError
 from manylora.models.loading import configs
 from manylora.models.loading.families import choose_task, find_family, is_built_in, is_own_type
 from manylora.models.loading.own_code import check_auto_map, served_classes
-from manylora.models.loading.quantization import read_scheme
+from manylora.models.loading.quantization import read_quant_config
 from manylora.models.loading.sitemap import SiteMap
 from manylora.models.model import Model
 from manylora.models.pooling.label_tokens import OVERRIDES, find_label_tokens
 from manylora.models.pooling.recipe import LabelTokens, RecipeError, describes_embedder
 from manylora.weights.checkpoint import Checkpoint, Tensors
-from manylora.weights.quantization import Scheme
+from manylora.weights.quantization import QuantConfig
 from manylora.weights.sites import Base
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     """A model without its weights, and what its folder says about it."""
 
     model: Model
@@ -33,13 +33,13 @@ class Blueprint:
     max_model_len: int
     eos_token_ids: tuple[int, ...]
     labels: tuple[str, ...]
-    scheme: Scheme
+    quant_config: QuantConfig
     classes: frozenset[str] | None
     rescaling: Rescaling | None
 
     def survey(self, tensors: Tensors) -> tuple[SiteMap, Base]:
         """The model's sites, and its description for the adapter loader."""
-        model, checkpoint = self.model, Checkpoint(tensors, self.scheme)
+        model, checkpoint = self.model, Checkpoint(tensors, self.quant_config)
         sites = SiteMap(model, checkpoint)
         head = sites.sites.get("lm_head")
         if head and head.tied_to and "lm_head.weight" in checkpoint.unread():
@@ -55,18 +55,18 @@ class Blueprint:
             backbone=model.backbone,
             unused=(*model.unused, *_draft_modules(model)),
             classes=self.classes,
-            quantization=self.scheme.name,
+            quantization=self.quant_config.name,
             rescaling=self.rescaling,
             read=sites.read,
         )
 
 
-def build(settings: EngineConfig) -> Blueprint:
+def build(settings: EngineConfig) -> ModelSpec:
     folder = Path(settings.model)
     stored = configs.read_fields(folder)
     fields = configs.override(stored, settings.hf_overrides)
     configs.check_fields(fields, folder)
-    scheme = read_scheme(settings, fields, stored)
+    quant_config = read_quant_config(settings, fields, stored)
     architecture, family = find_family(fields, settings)
     config = configs.make_config(fields, family, settings)
     if is_built_in(family):
@@ -90,13 +90,13 @@ def build(settings: EngineConfig) -> Blueprint:
         classes = served_classes(stored, model)
         if settings.model_impl != "transformers":
             check_auto_map(fields, model)
-    return Blueprint(
+    return ModelSpec(
         model,
         architecture,
         configs.choose_length(model, settings.max_model_len),
         configs.end_tokens(folder, config, model.config),
         tuple(labels),
-        scheme,
+        quant_config,
         classes,
         settings.rescaling,
     )

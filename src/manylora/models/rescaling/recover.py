@@ -22,7 +22,7 @@ from torch import Tensor
 from manylora.concurrency.processes import portable
 from manylora.config.engine import EngineConfig, Scales
 from manylora.errors import SourceError
-from manylora.kernels.formats import Codes
+from manylora.kernels.formats import QuantizedMatrix
 from manylora.models.loading.spec import build
 from manylora.models.rescaling import served
 from manylora.models.rescaling.block import Block
@@ -55,11 +55,11 @@ def compare(config: EngineConfig, original: str, token: str | bool | None) -> Co
 
 def _compare(config: EngineConfig, name: str, tree: Tree) -> Comparison:
     overrides = _without_depth(config.hf_overrides)
-    blueprint = build(replace(config, hf_overrides=overrides, quantization=None, quantize_experts=False))
-    tensors = FileCheckpoint(Path(config.model), blueprint.model.rename)
-    _, base = blueprint.survey(tensors)
-    checkpoint = Checkpoint(tensors, blueprint.scheme)
-    original = Original(tree, blueprint.model.rename)
+    model_spec = build(replace(config, hf_overrides=overrides, quantization=None, quantize_experts=False))
+    tensors = FileCheckpoint(Path(config.model), model_spec.model.rename)
+    _, base = model_spec.survey(tensors)
+    checkpoint = Checkpoint(tensors, model_spec.quant_config)
+    original = Original(tree, model_spec.model.rename)
 
     blocks: defaultdict[str, list[Site]] = defaultdict(list)
     for site in base.sites.values():
@@ -113,7 +113,7 @@ def _has_same_embeddings(site: Site, checkpoint: Checkpoint, original: Original)
     matrix = next(served.matrices(checkpoint, site))
     ours = served.rows(matrix, start, stop)
     theirs = original.embeddings(site, start, stop)
-    if isinstance(matrix, Codes):
+    if isinstance(matrix, QuantizedMatrix):
         return fit_rows(ours, theirs, ours.new_ones(1)).error < _MAX_EMBEDDING_ERROR
     return is_cast_of(ours, theirs)
 

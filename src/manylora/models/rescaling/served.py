@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from manylora.kernels.formats import Codes, Matrix
+from manylora.kernels.formats import Matrix, QuantizedMatrix
 from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.sites import Site
 from manylora.weights.stacks import read_fused, single
@@ -25,7 +25,7 @@ def matrices(checkpoint: Checkpoint, site: Site) -> Iterator[Matrix]:
 
 def rows(matrix: Matrix, start: int, stop: int) -> Tensor:
     """The values of those rows, in float32."""
-    if isinstance(matrix, Codes):
+    if isinstance(matrix, QuantizedMatrix):
         return matrix.rows(torch.arange(start, stop)).values().float()
     return matrix[start:stop].float()
 

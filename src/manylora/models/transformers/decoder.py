@@ -14,8 +14,19 @@ from manylora.kernels.interface import Spans
 from manylora.layers import Attention, Batch, Head
 from manylora.models.model import Model
 from manylora.models.transformers import trace
-from manylora.models.transformers.experts import ExpertsStandIn, adopt_routers, prepare_experts, refuse_other_layouts
-from manylora.models.transformers.layers import AttentionStandIn, Binding, HeadStandIn, OtherTensors, stand_in
+from manylora.models.transformers.experts import (
+    TransformersExperts,
+    adopt_routers,
+    prepare_experts,
+    refuse_other_layouts,
+)
+from manylora.models.transformers.layers import (
+    Binding,
+    OtherTensors,
+    TransformersAttention,
+    TransformersHead,
+    replacement_for,
+)
 from manylora.models.transformers.trace import Unservable
 from manylora.protocol import Task
 from manylora.weights.context import LoadContext
@@ -48,7 +59,7 @@ class TransformersDecoder(Model):
         except Unservable as missing:
             raise _refusal(config, f"it needs {missing}") from missing.__cause__
 
-    def _adopt(self, model: Any, found: trace.Trace, experts: dict[nn.Module, ExpertsStandIn]) -> None:
+    def _adopt(self, model: Any, found: trace.Trace, experts: dict[nn.Module, TransformersExperts]) -> None:
         self._theirs, self._binding, self._renamings = (model,), Binding(), _renamings(model)
         # Such as a drafter's layer. The same pattern may name a real layer of a deeper model.
         self._ignored = [*(model._keys_to_ignore_on_load_unexpected or ())]
@@ -61,16 +72,16 @@ class TransformersDecoder(Model):
             raise Unservable("a head and an embedding with different vocabularies")
         if model.config is not self.config:
             self._drop_towers(model, found)
-        ours: dict[nn.Module, Any] = {head: HeadStandIn(), **experts, **adopt_routers(model, experts)}
+        ours: dict[nn.Module, Any] = {head: TransformersHead(), **experts, **adopt_routers(model, experts)}
         for module, shapes in found.inputs.items():
-            if module not in ours and (layer := stand_in(module, shapes, module is vocabulary)):
+            if module not in ours and (layer := replacement_for(module, shapes, module is vocabulary)):
                 ours[module] = layer
         for parent in list(model.modules()):
             parent._modules.update({name: ours[child] for name, child in parent._modules.items() if child in ours})
         for module, call in found.attention.items():
-            module.attend = ours[module] = AttentionStandIn(call)
-        self._stand_ins = list(ours.values())
-        for layer in self._stand_ins:
+            module.attend = ours[module] = TransformersAttention(call)
+        self._replacements = list(ours.values())
+        for layer in self._replacements:
             layer.binding = self._binding
         self._modules.update({name: child for name, child in model.named_children() if name != "lm_head"})
         self.lm_head = Head(
@@ -135,7 +146,7 @@ class TransformersDecoder(Model):
         generator = torch.Generator().manual_seed(0)
         ids = torch.randint(self.lm_head.outputs // 2, (2, length), generator=generator).to(device) + 3
         like = context.put(torch.empty(0))
-        for layer in self._stand_ins:
+        for layer in self._replacements:
             layer.weight = like  # some code asks a weight for its dtype
             if isinstance(layer, Attention):
                 cache = like.new_empty(2, 2 * PAGE_TOKENS, layer.weights.kv_heads, layer.weights.head_size)

@@ -13,14 +13,14 @@ from manylora.kernels.formats import Dense
 from manylora.kernels.functional import ACTIVATIONS
 from manylora.kernels.interface import Routing
 from manylora.layers import Experts
-from manylora.models.transformers.layers import Binding, LinearStandIn
+from manylora.models.transformers.layers import Binding, TransformersLinear
 from manylora.models.transformers.trace import TOKENS, Unservable
 from manylora.weights.sites import Site
 
 _NAMES = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_pytorch_tanh", "relu": "relu"}
 
 
-class ExpertsStandIn(Experts):
+class TransformersExperts(Experts):
     binding: Binding
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:  # type: ignore[override]
@@ -33,7 +33,7 @@ class ExpertsStandIn(Experts):
         return kernels.experts(x, Routing(chosen.int().contiguous(), shares.float().contiguous()), weights, None)
 
 
-class RouterProduct(LinearStandIn):
+class RouterProduct(TransformersLinear):
     """A child of the router, whose `weight` it stands for."""
 
     def sites(self, path: str) -> Sequence[Site]:
@@ -64,23 +64,23 @@ class RouterWeight:
         return logits + bias[0] if bias and bias[0] is not None else logits
 
 
-def prepare_experts(model: nn.Module) -> dict[nn.Module, ExpertsStandIn]:
+def prepare_experts(model: nn.Module) -> dict[nn.Module, TransformersExperts]:
     """Each layer of experts gets its stand-in when the model is traced, since only a call shows how many are taken."""
-    ours: dict[nn.Module, ExpertsStandIn] = {}
+    ours: dict[nn.Module, TransformersExperts] = {}
     for module in model.modules():
         if hasattr(module, "has_gate"):
 
             def record(*args: Tensor, module: Any = module, **options: Any) -> Tensor:
                 if options or len(args) != 3 or module in ours or any(each.shape[:-1] != (TOKENS,) for each in args):
                     raise Unservable("to call its experts in a way of its own")
-                ours[module] = _stand_in(module, args[1].shape[1])
+                ours[module] = _replacement_for(module, args[1].shape[1])
                 return torch.empty_like(args[0])
 
             module.forward = record
     return ours
 
 
-def _stand_in(module: Any, top: int) -> ExpertsStandIn:
+def _replacement_for(module: Any, top: int) -> TransformersExperts:
     own = {name for name, _ in module.named_parameters()} - {"gate_up_proj_bias", "down_proj_bias"}
     if own != {"gate_up_proj", "down_proj"} or getattr(module, "has_post_expert_norm", False):
         raise Unservable("experts that have no gate, or more than their three matrices")
@@ -88,7 +88,7 @@ def _stand_in(module: Any, top: int) -> ExpertsStandIn:
     hidden, width = sides[::-1] if module.is_transposed else sides
     interleaved = not getattr(module, "is_concatenated", True)
     layout = {"bias": module.has_bias, "transposed": module.is_transposed, "interleaved": interleaved}
-    return ExpertsStandIn(count, top, hidden, width, _activation(module, width, interleaved), **layout)
+    return TransformersExperts(count, top, hidden, width, _activation(module, width, interleaved), **layout)
 
 
 def _activation(module: Any, width: int, interleaved: bool) -> str:
@@ -102,7 +102,7 @@ def _activation(module: Any, width: int, interleaved: bool) -> str:
     raise Unservable("its experts' own kind of activation")
 
 
-def adopt_routers(model: nn.Module, experts: dict[nn.Module, ExpertsStandIn]) -> dict[nn.Module, RouterProduct]:
+def adopt_routers(model: nn.Module, experts: dict[nn.Module, TransformersExperts]) -> dict[nn.Module, RouterProduct]:
     """A router is a module beside a layer of experts with a row of weights for each. Call it after the trace."""
     products = {}
     for parent in list(model.modules()):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from manylora.kernels.functional import normalise
-from manylora.kernels.interface import NormWeights, Product
+from manylora.kernels.interface import LinearOutput, NormWeights
 from manylora.layers import Attention, Batch, Embedding, Heads, Linear
 from manylora.layers.layer import Layer
 from manylora.layers.norm import Norm
@@ -29,21 +29,21 @@ class Binding:
     """What reached the head."""
 
 
-class LinearStandIn(Linear):
+class TransformersLinear(Linear):
     binding: Binding
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(x.reshape(-1, x.shape[-1]), self.binding.batch).total().unflatten(0, x.shape[:-1])
 
 
-class EmbeddingStandIn(Embedding):
+class TransformersEmbedding(Embedding):
     binding: Binding
 
     def forward(self, ids: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(ids.flatten(), self.binding.batch).unflatten(0, ids.shape)
 
 
-class NormStandIn(Norm):
+class TransformersNorm(Norm):
     binding: Binding
     token_axis: int
 
@@ -51,21 +51,21 @@ class NormStandIn(Norm):
         return super().forward(x.movedim(self.token_axis, 0), self.binding.batch).movedim(0, self.token_axis)
 
 
-class AttentionStandIn(Attention):
+class TransformersAttention(Attention):
     binding: Binding
     weight: Tensor
 
     def __init__(self, call: AttentionCall) -> None:
         heads = Heads(call.heads, call.kv_heads, call.size)
-        super().__init__(heads, scale=call.scale, reach=call.reach, soft_cap=call.soft_cap)
+        super().__init__(heads, scale=call.scale, window=call.window, soft_cap=call.soft_cap)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         batch: Batch = self.binding.batch
         qkv = torch.cat([heads[0].transpose(0, 1).to(self.weight.dtype) for heads in (query, key, value)], 1)
-        return super().forward(Product(qkv.flatten(1)), batch).view(1, len(qkv), query.shape[1], -1), None
+        return super().forward(LinearOutput(qkv.flatten(1)), batch).view(1, len(qkv), query.shape[1], -1), None
 
 
-class HeadStandIn(nn.Module):
+class TransformersHead(nn.Module):
     """Keeps the hidden states: the engine applies the real head to the rows that it needs."""
 
     binding: Binding
@@ -106,7 +106,7 @@ class OtherTensors(Layer):
         self._places = []  # the process that reads adapters gets a copy of every layer
 
 
-def stand_in(module: Any, shapes: set[torch.Size | None], is_vocabulary: bool) -> Any:
+def replacement_for(module: Any, shapes: set[torch.Size | None], is_vocabulary: bool) -> Any:
     """Our layer for a module that was given inputs of these shapes, or None if it is to stay as it is."""
     shape = next(iter(shapes)) if len(shapes) == 1 else None
     if type(module) is nn.Linear or type(module).__name__ in ("Conv1D", "FalconLinear"):
@@ -116,10 +116,10 @@ def stand_in(module: Any, shapes: set[torch.Size | None], is_vocabulary: bool) -
         outputs, inputs = module.weight.shape[:: -1 if transposed else 1]
         is_linear_module = type(module).__name__ != "FalconLinear"
         bias = module.bias is not None
-        return LinearStandIn(inputs, outputs, bias=bias, transposed=transposed, is_linear_module=is_linear_module)
+        return TransformersLinear(inputs, outputs, bias=bias, transposed=transposed, is_linear_module=is_linear_module)
     if shape and shape.numel() == TOKENS and (type(module) is nn.Embedding or hasattr(module, "embed_scale")):
         scale = float(getattr(module, "embed_scale", 1.0))
-        return EmbeddingStandIn(*module.weight.shape, vocabulary=is_vocabulary, multiplier=scale)
+        return TransformersEmbedding(*module.weight.shape, vocabulary=is_vocabulary, multiplier=scale)
     if is_vocabulary:
         raise Unservable(f"its own kind of embedding, {type(module).__name__}")
     if shape and TOKENS in shape[:-1] and (norm := _norm(module, shape[-1])):
@@ -128,7 +128,7 @@ def stand_in(module: Any, shapes: set[torch.Size | None], is_vocabulary: bool) -
     return None
 
 
-def _norm(module: nn.Module, width: int) -> NormStandIn | None:
+def _norm(module: nn.Module, width: int) -> TransformersNorm | None:
     """Norms have a class for every model, so they are known by what they compute."""
     shapes = {name: tuple(tensor.shape) for name, tensor in module.named_parameters()}
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
@@ -141,5 +141,5 @@ def _norm(module: nn.Module, width: int) -> NormStandIn | None:
     for centered, offset in itertools.product((False, True), (0.0, 1.0)):
         weights = NormWeights(tensors["weight"] + offset, tensors.get("bias"), 0, eps, centered)
         if torch.allclose(normalise(x, weights.weight, weights.bias, weights), theirs, 1e-4, 1e-4):
-            return NormStandIn(width, eps, centered, "bias" in tensors, offset)
+            return TransformersNorm(width, eps, centered, "bias" in tensors, offset)
     return None

@@ -38,7 +38,7 @@ class AttentionCall(NamedTuple):
     kv_heads: int
     size: int
     scale: float | None
-    reach: int | None
+    window: int | None
     soft_cap: float | None
 
 
@@ -140,22 +140,22 @@ def _record_attention(
     if module in found.attention:
         raise Unservable("to attend more than once in a layer")
     shape = query.shape[1], key.shape[1], key.shape[3]
-    found.attention[module] = AttentionCall(*shape, scaling, _reach(attention_mask, length), softcap)
+    found.attention[module] = AttentionCall(*shape, scaling, _window(attention_mask, length), softcap)
     return query.transpose(1, 2).contiguous(), None
 
 
-def _reach(mask: Any, length: int) -> int | None:
+def _window(mask: Any, length: int) -> int | None:
     if not isinstance(mask, MaskRule):
         raise Unservable("an attention mask of its own making")
     keys, zero = torch.arange(length), torch.zeros((), dtype=torch.long)
     queries = torch.tensor([0, length // 3, length // 2 + 1, length - 2, length - 1])[:, None]
     seen = mask.sees(zero, zero, queries, keys[None]).expand(len(queries), length)
-    reach = int(seen[-1].sum()) - 1
+    window = int(seen[-1].sum()) - 1
     if seen[0, 1]:
         raise Unservable("bidirectional attention")
-    if not torch.equal(seen, (keys <= queries) & (keys >= queries - reach)):
+    if not torch.equal(seen, (keys <= queries) & (keys >= queries - window)):
         raise Unservable("attention in chunks, or under another mask than a causal or sliding one")
-    return reach if reach < length - 1 else None
+    return window if window < length - 1 else None
 
 
 def _fit_logits(ramp: Tensor, logits: Tensor) -> tuple[float, float | None]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from manylora.kernels.cpu import CpuKernels, product
-from manylora.kernels.cpu.sampling import mask, sample, standings
+from manylora.kernels.cpu.sampling import logprob_stats, mask, sample
 from manylora.kernels.interface import Group, Spans
 from manylora.layers import Batch
 from manylora.models.model import Model
@@ -19,11 +19,11 @@ from manylora.weights.context import Matmul
 class CpuBackend:
     device = torch.device("cpu")
     asynchronous = False
-    cheap_tokens = 16
+    max_speculative_batch = 16
     matmul = Matmul(product.arrange, product.in_float32)
     sample = staticmethod(sample)
     mask = staticmethod(mask)
-    standings = staticmethod(standings)
+    logprob_stats = staticmethod(logprob_stats)
 
     def step_tokens(self, model: Model, dtype: torch.dtype, spare: int) -> int:
         return 1024

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from manylora.kernels.interface import Group, Mix, Spans
 from manylora.models.model import Model
-from manylora.scheduler.plan import Limits, Pace
+from manylora.scheduler.plan import Limits, PrefillBudget
 from manylora.weights.context import Matmul
 
 
@@ -30,7 +30,7 @@ class Backend(Protocol):
     asynchronous: bool
     """Launches return before their work is done, so the host can plan the next step meanwhile."""
     matmul: Matmul
-    cheap_tokens: int
+    max_speculative_batch: int
 
     def step_tokens(self, model: Model, dtype: torch.dtype, spare: int) -> int:
         """The default size of the largest step, where the weights leave `spare` bytes."""
@@ -41,7 +41,7 @@ class Backend(Protocol):
     def start(self, model: Model, rows: Rows, limits: Limits, arena: Tensor) -> None:
         """Get ready to run steps."""
 
-    def pace(self) -> Pace | None:
+    def pace(self) -> PrefillBudget | None:
         """Once started. None if its steps are short enough for streams as they are."""
 
     def run(self, spans: Spans, token_ids: np.ndarray, token_types: np.ndarray | None, lasts: bool = False) -> Tensor:
@@ -54,7 +54,7 @@ class Backend(Protocol):
 
     def mask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None: ...
 
-    def standings(self, logits: Tensor, tokens: Tensor) -> Tensor: ...
+    def logprob_stats(self, logits: Tensor, tokens: Tensor) -> Tensor: ...
 
     def heads(self, groups: Sequence[Group]) -> Mix | None:
         """Every row's own classifier in one launch, or None if heads must take one adapter at a time."""

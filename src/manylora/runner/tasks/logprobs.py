@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.kernels.interface import Knob
+from manylora.kernels.interface import SamplingColumn
 from manylora.protocol import Logprobs, Sampling
 from manylora.runner.backends.interface import Backend
 from manylora.runner.copies import download, upload
@@ -16,12 +16,12 @@ def describe(
     logits: Tensor, tokens: Tensor, tops: Sequence[int], backend: Backend, normalise: bool = True
 ) -> Callable[[], list[Logprobs]]:
     """Each row's token, with as many of the likeliest as `tops` says. The result waits for the device."""
-    standings = download(backend.standings(logits, tokens))
+    logprob_stats = download(backend.logprob_stats(logits, tokens))
     best = [download(part) for part in logits.topk(min(max(tops), logits.shape[1]))] if any(tops) else []
 
     @np.errstate(invalid="ignore")  # an overflow gives NaN, which the scheduler reports
     def wait() -> list[Logprobs]:
-        own, rank, peak, log_mass = standings().T
+        own, rank, peak, log_mass = logprob_stats().T
         if not normalise:
             peak = log_mass = np.zeros_like(own)
         values, ranks = (own - peak - log_mass).tolist(), rank.astype(int).tolist()
@@ -80,8 +80,8 @@ class Report:
         """A greedy row has no temperature and no cut-off, as in vLLM."""
         if self.cut_rows:
             is_cut = upload(np.array([[sampling.is_cut] for sampling in self._samplings]), logits.device)
-            logits.masked_fill_(is_cut & (logits < knobs[:, Knob.LOWEST, None]), -torch.inf)
-        temperature = knobs[:, Knob.TEMPERATURE, None]
+            logits.masked_fill_(is_cut & (logits < knobs[:, SamplingColumn.LOWEST, None]), -torch.inf)
+        temperature = knobs[:, SamplingColumn.TEMPERATURE, None]
         return logits.div_(torch.where(temperature > 0, temperature, 1))
 
 

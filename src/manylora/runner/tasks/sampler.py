@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.kernels.interface import Knob
+from manylora.kernels.interface import SamplingColumn
 from manylora.protocol import Logprobs
 from manylora.runner.backends.interface import Backend
 from manylora.runner.copies import upload
@@ -43,21 +43,21 @@ def sample(
         _mask(logits, rows, backend)
     knobs = _knobs(sequences, positions)
     for report in reports:
-        knobs[report.cut_rows, Knob.LOWEST] = 1
+        knobs[report.cut_rows, SamplingColumn.LOWEST] = 1
     tokens = backend.sample(logits, on_device := upload(knobs, logits.device))
     waits = [report.launch(logits, tokens, on_device, backend) for report in reports]
     return tokens, lambda: {row: [entry] for wait in waits for row, entry in wait()}
 
 
 def _knobs(sequences: list[Sequence], positions: np.ndarray) -> np.ndarray:
-    knobs = np.zeros((len(sequences), len(Knob)), np.float32)
+    knobs = np.zeros((len(sequences), len(SamplingColumn)), np.float32)
     if rows := [row for row, sequence in enumerate(sequences) if sequence.sampling.temperature > 0]:
         drawn = [sequences[row] for row in rows]
         values = chain.from_iterable(map(_SETTINGS, [sequence.sampling for sequence in drawn]))
-        knobs[rows, : Knob.DRAW] = np.fromiter(values, np.float32).reshape(len(rows), -1)
+        knobs[rows, : SamplingColumn.DRAW] = np.fromiter(values, np.float32).reshape(len(rows), -1)
         # A draw depends on the seed and the position alone, whatever else is in the batch.
         seeds = _mix(np.array([sequence.seed for sequence in drawn], np.uint64))
-        knobs[rows, Knob.DRAW] = (_mix(seeds + positions[rows].astype(np.uint64)) >> 40) / 2**24
+        knobs[rows, SamplingColumn.DRAW] = (_mix(seeds + positions[rows].astype(np.uint64)) >> 40) / 2**24
     return knobs
 
 

@@ -49,7 +49,7 @@ class Cache:
         self._states = next((Pages(pool.pages) for pool in limits.pools if pool.recurrent), None)
         self._all = [*self._pages, *filter(None, [self._states])]
         self._chunk = min([limits.step_tokens, *(pool.longest_span for pool in self._pools if pool.slides)])
-        self._windowed = any(pool.reach is not None for pool in self._pools)
+        self._windowed = any(pool.window is not None for pool in self._pools)
         self.reuses_prefixes = limits.prefix_caching and limits.generates
         self._leases: dict[Sequence, _Lease] = {}
         self._promised: set[bytes] = set()

@@ -26,7 +26,7 @@ _SEARCHES_EACH_PAUSE, _LONGEST_SEARCH_PAUSE = 4, 7
 class Speculator:
     def __init__(self, settings: Speculation, limits: Limits, cache: Cache) -> None:
         self._most, self._cache, self._drafter = settings.tokens, cache, Drafter(settings)
-        self._spans = min(limits.cheap_tokens, limits.rows, limits.step_tokens)
+        self._spans = min(limits.max_speculative_batch, limits.rows, limits.step_tokens)
         self._lengths: dict[Sequence, int] = {}
         self._pause = self._paused = self._fruitless = 0
         self.guessed = self.accepted = 0

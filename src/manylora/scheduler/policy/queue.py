@@ -9,7 +9,7 @@ from itertools import islice
 from operator import attrgetter
 
 from manylora.errors import AdapterError
-from manylora.scheduler.fair_queue import ORDER, Flow, Line, in_turn, service_after
+from manylora.scheduler.fair_queue import ORDER, FairQueue, RequestQueue, in_turn, service_after
 from manylora.scheduler.plan import Limits
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.sequence import Sequence
@@ -34,7 +34,7 @@ class Queue:
     def __init__(self, limits: Limits, residency: Residency, fair: bool) -> None:
         self.running: list[Sequence] = []
         self._limits, self._residency, self._fair = limits, residency, fair
-        self._flows: dict[object, Flow] = {}
+        self._flows: dict[object, FairQueue] = {}
         self._debts: dict[object, float] = {}  # what idle flows had been served
         self._waiting: OrderedDict[Sequence, int] = OrderedDict()  # since which step
         self._priorities: Counter[int] = Counter()
@@ -53,7 +53,7 @@ class Queue:
         request = sequence.request
         key = (request.tenant or request.fairness_id or (sequence.digest,)) if self._fair else None
         if (flow := self._flows.get(key)) is None:
-            flow = self._flows[key] = Flow(key, bool(request.tenant), 0, self._debts.pop(key, 0.0))
+            flow = self._flows[key] = FairQueue(key, bool(request.tenant), 0, self._debts.pop(key, 0.0))
             self._idle_tenants.pop(key, None)
         self._weights += request.weight - flow.weight
         flow.weight, sequence.flow = request.weight, flow
@@ -247,21 +247,21 @@ class Queue:
     def _prompts(self) -> list[Sequence]:
         return [each for each in self.running if each.length - each.launched > 1]
 
-    def _largest(self) -> Flow | None:
+    def _largest(self) -> FairQueue | None:
         flow = max(self._flows.values(), key=attrgetter("share"))
         least = 0 if flow.is_tenant else _DOMINANT_SHARE * len(self.running)
         return flow if flow.running > least else None
 
-    def _crowds(self, largest: Flow, flow: Flow) -> bool:
+    def _crowds(self, largest: FairQueue, flow: FairQueue) -> bool:
         is_due = flow.served <= largest.served + 1 or self._is_quiet(flow)
         return is_due and _CLAIM_RATIO * flow.share < largest.share
 
-    def _is_quiet(self, flow: Flow) -> bool:
+    def _is_quiet(self, flow: FairQueue) -> bool:
         """A tenant with one sequence, which waits, and that has had no more than its share."""
         is_alone = flow.is_tenant and not flow.running and len(flow.warm) + len(flow.cold) == 1
         return is_alone and flow.served <= self._now + 1
 
-    def _cold_lines(self) -> list[tuple[Line, float]]:
+    def _cold_lines(self) -> list[tuple[RequestQueue, float]]:
         return [(flow.cold, flow.served + flow.warm.tokens / flow.weight) for flow in self._flows.values() if flow.cold]
 
     def _may_warm(self, sequence: Sequence) -> bool:
@@ -322,10 +322,10 @@ class Queue:
         sequence.flow.running -= 1
 
 
-def _passes(flow: Flow, prompt: Sequence) -> bool:
+def _passes(flow: FairQueue, prompt: Sequence) -> bool:
     """Whether a flow's next prompt is due before the end of another's, which would otherwise take every step."""
     return flow is not prompt.flow and service_after(flow.warm[0]) < service_after(prompt)
 
 
-def _line(sequence: Sequence) -> Line:
+def _line(sequence: Sequence) -> RequestQueue:
     return sequence.flow.warm if sequence.warm else sequence.flow.cold

@@ -13,9 +13,9 @@ from pydantic import ValidationError, model_validator
 from manylora.chat.replies.parser import Kind
 from manylora.errors import RequestError
 from manylora.frontend.chat import PreparedChat
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import CompletionOutput, RequestOutput
-from manylora.server.routes.generation import Envelope
+from manylora.server.routes.generation import ResponseWriter
 from manylora.server.routes.schemas import ChatSettings, Generation, Inference, Object, Sampled, describe_invalid
 
 _ONLY_IN_CHAT = ("chat_template", "documents", "continue_final_message", "logprobs", "echo")
@@ -84,12 +84,12 @@ class Block:
             return None
 
 
-class BlockAnswer(Envelope):
+class BlockAnswer(ResponseWriter):
     """A whole answer is the last state of the same reading that a stream reports step by step."""
 
     ending = b""
 
-    def __init__(self, request: Request, body: ChatSettings, model: Target, chat: PreparedChat) -> None:
+    def __init__(self, request: Request, body: ChatSettings, model: ModelHandle, chat: PreparedChat) -> None:
         super().__init__(request, body, model)
         self._chat = chat
         self._reader = chat.reader()

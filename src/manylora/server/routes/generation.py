@@ -10,7 +10,7 @@ from fastapi import Request, Response
 
 from manylora.errors import ManyloraError, RequestError
 from manylora.frontend.checks import check_task
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import CompletionOutput, Logprob, RequestOutput
 from manylora.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from manylora.http.errors import body_for
@@ -35,7 +35,7 @@ _GUIDED = ("json", "regex", "choice", "grammar")
 
 
 def sampling_params(
-    body: Generation, model: Target, *, defaults: Object | None = None, **settled: Any
+    body: Generation, model: ModelHandle, *, defaults: Object | None = None, **settled: Any
 ) -> SamplingParams:
     """The request's values over the defaults, which are the model's unless they are given."""
     check_task(model, "generate")
@@ -89,7 +89,7 @@ def prompt_logprobs(output: RequestOutput) -> list[dict[int, Object] | None]:
     ]
 
 
-class Envelope(ABC):
+class ResponseWriter(ABC):
     """Submits a request, counts its tokens, and sends its answer whole or as events."""
 
     id_prefix: ClassVar[str]
@@ -99,7 +99,7 @@ class Envelope(ABC):
     repeats_prompt = False
     """Whether each choice has a copy of its prompt, or of its logprobs."""
 
-    def __init__(self, request: Request, body: Generation, model: Target) -> None:
+    def __init__(self, request: Request, body: Generation, model: ModelHandle) -> None:
         self._service = service_of(request)
         self._generation = body
         self._model = model
@@ -204,7 +204,7 @@ class Envelope(ABC):
         return self.about_prompt(output)
 
 
-class Answer(Envelope):
+class Answer(ResponseWriter):
     """An answer that is a list of choices. Subclasses write them."""
 
     def whole(self, outputs: list[RequestOutput]) -> Object:

@@ -7,7 +7,7 @@ from fastapi import Request
 from manylora.chat.conversation import Conversation, read_conversation
 from manylora.errors import RequestError
 from manylora.frontend.chat import PreparedChat, ReplyOptions, prepare_chat
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.server.routes.generation import sampling_params
 from manylora.server.routes.schemas import AllowedTools, Body, ChatSettings, Function, Object, TemplateFields, Tool
 from manylora.server.service import service_of
@@ -33,7 +33,7 @@ def tokenize_options(body: Body) -> TokenizeOptions:
     return TokenizeOptions(**{name: getattr(body, name) for name in body.model_fields_set & set(_TOKENIZE_FIELDS)})
 
 
-async def conversation_of(model: Target, body: TemplateFields, messages: list[Object]) -> Conversation:
+async def conversation_of(model: ModelHandle, body: TemplateFields, messages: list[Object]) -> Conversation:
     return await model.run(read_conversation, messages, [tool.definition for tool in body.tools or ()])
 
 
@@ -56,7 +56,13 @@ def chat_options(request: Request, body: TemplateFields, *, replying: bool = Tru
 
 
 async def tokenize_either(
-    request: Request, model: Target, body: TemplateFields, field: str, messages: list[Object] | None, *, replying: bool
+    request: Request,
+    model: ModelHandle,
+    body: TemplateFields,
+    field: str,
+    messages: list[Object] | None,
+    *,
+    replying: bool,
 ) -> list[Prompt]:
     """For a body that has either `messages` or plain prompts under the name `field`."""
     prompts = getattr(body, field)
@@ -71,7 +77,7 @@ async def tokenize_either(
 
 async def prepare(
     request: Request,
-    model: Target,
+    model: ModelHandle,
     body: ChatSettings,
     conversation: Conversation,
     *,

@@ -12,7 +12,7 @@ from fastapi import Request, Response
 
 from manylora.errors import RequestError
 from manylora.frontend.chunks import Chunks, chunk_documents
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import PoolingRequestOutput
 from manylora.frontend.params import PoolingParams
 from manylora.server.routes.inputs import as_batch, tokenize_either, tokenize_options
@@ -115,7 +115,7 @@ async def _pool(request: Request, body: ClassifyRequest, params: PoolingParams, 
 async def _score(
     request: Request,
     body: Scored,
-    model: Target,
+    model: ModelHandle,
     queries: list[str],
     documents: list[str],
     options: TokenizeOptions,
@@ -136,7 +136,7 @@ async def _score(
     )
 
 
-def _template(body: Scored, model: Target) -> ChatOptions:
+def _template(body: Scored, model: ModelHandle) -> ChatOptions:
     variables = body.chat_template_kwargs | ({"instruction": body.instruction} if body.instruction else {})
     if variables and not (model.renders_pairs and model.info.task == "classify"):
         field = "instruction" if body.instruction else "chat_template_kwargs"

@@ -8,7 +8,7 @@ from pydantic import model_validator
 
 from manylora.config.engine import MAX_RANK
 from manylora.errors import RequestError
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import CompletionOutput, Logprob, RequestOutput
 from manylora.server.routes import adapters
 from manylora.server.routes.generation import Answer, finite, prompt_logprobs, sampling_params
@@ -68,7 +68,7 @@ class _Tokens(Answer):
     id_prefix = "generate"
     whole_object = chunk_object = "generate"
 
-    def __init__(self, request: Request, body: TokenSampling, target: Target) -> None:
+    def __init__(self, request: Request, body: TokenSampling, target: ModelHandle) -> None:
         super().__init__(request, body, target)
         self._body = body
 

@@ -9,11 +9,11 @@ from typing import Any
 from manylora.config.engine import AT_LOAD
 from manylora.errors import ConfigError
 from manylora.weights.quantization import bitsandbytes, compressed_tensors, fp8, integers, modelopt
-from manylora.weights.quantization.config import Fields, Module, Quantizer, Scheme
+from manylora.weights.quantization.config import Fields, Module, QuantConfig, Quantizer
 
-__all__ = ["Module", "Quantizer", "Scheme", "choose_scheme"]
+__all__ = ["Module", "QuantConfig", "Quantizer", "choose_quant_config"]
 
-_METHODS: Mapping[str, Callable[[Fields], Scheme]] = MappingProxyType(
+_METHODS: Mapping[str, Callable[[Fields], QuantConfig]] = MappingProxyType(
     {
         "awq": integers.awq,
         "bitsandbytes": bitsandbytes.bitsandbytes,
@@ -26,10 +26,10 @@ _METHODS: Mapping[str, Callable[[Fields], Scheme]] = MappingProxyType(
 )
 
 
-def choose_scheme(config: Any, stored: bool, wanted: str | None, round_experts: bool = False) -> Scheme:
+def choose_quant_config(config: Any, stored: bool, wanted: str | None, round_experts: bool = False) -> QuantConfig:
     """From quantization_config and --quantization. Unless the config is `stored`, it only adds to the flag."""
     if not config and not wanted:
-        return Scheme()
+        return QuantConfig()
     fields = Fields(config or {})
     method = fields.choice("quant_method", list(_METHODS), _implied_method(fields) if stored else wanted)
     if not stored and method not in AT_LOAD:
@@ -40,10 +40,10 @@ def choose_scheme(config: Any, stored: bool, wanted: str | None, round_experts: 
     read_fields = _METHODS[method]
     if method == "bitsandbytes":
         read_fields = partial(bitsandbytes.bitsandbytes, round_experts=round_experts)
-    scheme = read_fields(fields)
-    if wanted not in (None, method, scheme.name):
+    quant_config = read_fields(fields)
+    if wanted not in (None, method, quant_config.name):
         raise ConfigError(f"--quantization is {wanted}, but the base is quantized with {method}. Leave the flag out.")
-    return replace(scheme, at_load=not stored)
+    return replace(quant_config, at_load=not stored)
 
 
 def _implied_method(fields: Fields) -> str | None:

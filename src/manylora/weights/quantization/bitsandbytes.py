@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from manylora.kernels.formats import TABLES, Codes, nibbles
+from manylora.kernels.formats import TABLES, QuantizedMatrix, nibbles
 from manylora.kernels.formats.rounding import from_blocks, from_nested, to_bitsandbytes
 from manylora.weights.quantization import names
-from manylora.weights.quantization.config import Fields, Module, Quantizer, Scheme
+from manylora.weights.quantization.config import Fields, Module, QuantConfig, Quantizer
 from manylora.weights.quantization.names import ModuleNames
 from manylora.weights.sites import Site
 
@@ -23,7 +23,7 @@ _HARMLESS = (
 )
 
 
-def bitsandbytes(fields: Fields, round_experts: bool = False) -> Scheme:
+def bitsandbytes(fields: Fields, round_experts: bool = False) -> QuantConfig:
     """The fields only steer quantizing at load: a stored module describes itself."""
     kind = fields.choice("bnb_4bit_quant_type", ("nf4", "fp4"), "nf4")
     double = fields.choice("bnb_4bit_use_double_quant", (True, False), True)
@@ -32,7 +32,7 @@ def bitsandbytes(fields: Fields, round_experts: bool = False) -> Scheme:
     fields.finish(_HARMLESS)
     quantize = partial(to_bitsandbytes, kind=kind, double=double)
     quantizer = partial(_quantizer, quantize, skipped, round_experts)
-    return Scheme(name="bitsandbytes", read=_read, quantizer=quantizer)
+    return QuantConfig(name="bitsandbytes", read=_read, quantizer=quantizer)
 
 
 def _skip_list(fields: Fields) -> ModuleNames | None:
@@ -60,7 +60,7 @@ def _is_skipped_by_default(site: Site) -> bool:
     return site.resizes == "vocabulary" or (site.resizes == "labels" and not site.bias)
 
 
-def _read(module: Module) -> Codes:
+def _read(module: Module) -> QuantizedMatrix:
     for kind in "nf4", "fp4":
         if (described := module.read(f"weight.quant_state.bitsandbytes__{kind}")) is not None:
             break

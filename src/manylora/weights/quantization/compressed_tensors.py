@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from manylora.kernels.formats import Kind
 from manylora.weights.quantization import names
-from manylora.weights.quantization.config import Fields, Quantizer, Scheme, is_inner_matrix
+from manylora.weights.quantization.config import Fields, QuantConfig, Quantizer, is_inner_matrix
 from manylora.weights.quantization.integers import integer_kind
 from manylora.weights.quantization.names import ModuleNames
 from manylora.weights.quantization.scaled import Form, read_scaled
@@ -29,7 +29,7 @@ class _Group(NamedTuple):
     targets: ModuleNames
 
 
-def compressed_tensors(fields: Fields) -> Scheme:
+def compressed_tensors(fields: Fields) -> QuantConfig:
     fields.choice("format", _FORMATS)
     fields.choice("quantization_status", ("compressed", "frozen"), "compressed")
     skipped = names.as_in_compressed_tensors(fields.names("ignore"))
@@ -38,7 +38,7 @@ def compressed_tensors(fields: Fields) -> Scheme:
     fields.finish(("global_compression_ratio", "version"))
     if not groups:
         raise fields.refusal("config_groups", {}, "It must say how the weights are quantized.")
-    return Scheme(
+    return QuantConfig(
         name=_name(groups[0].form),
         read=partial(read_scaled, forms=[group.form for group in groups]),
         quantizer=partial(_quantizer, groups, skipped),

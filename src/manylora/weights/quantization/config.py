@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from manylora.errors import ConfigError
-from manylora.kernels.formats import Codes
+from manylora.kernels.formats import QuantizedMatrix
 from manylora.weights.quantization.names import ModuleNames
 from manylora.weights.sites import Site
 
-Quantizer = Callable[[Tensor], Codes]
+Quantizer = Callable[[Tensor], QuantizedMatrix]
 """Rounds a matrix into a format, with no calibration."""
 
 _CACHE_FIELDS = ("kv_cache_scheme", "kv_cache_quant_algo")
@@ -57,12 +57,12 @@ class Module(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scheme:
+class QuantConfig:
     """In a quantized checkpoint, the tensors decide which modules are quantized, not the config's lists of names."""
 
     name: str = ""
     """Such as "awq". Empty for a base that is not quantized."""
-    read: Callable[[Module], Codes] | None = None
+    read: Callable[[Module], QuantizedMatrix] | None = None
     """For a module that has no floating-point `weight`."""
     at_load: bool = False
     """Floating-point weights are quantized as they are read."""
@@ -76,7 +76,7 @@ def is_inner_matrix(site: Site) -> bool:
 
 
 def all_but(skipped: ModuleNames, quantizer: Quantizer) -> partial[Quantizer | None]:
-    """A `Scheme.quantizer` that treats all sites alike, but for those that are skipped."""
+    """A `QuantConfig.quantizer` that treats all sites alike, but for those that are skipped."""
     return partial(_unless_skipped, skipped, quantizer)
 
 

@@ -3,12 +3,12 @@
 from functools import partial
 
 from manylora.weights.quantization import names
-from manylora.weights.quantization.config import Fields, Quantizer, Scheme, all_but
+from manylora.weights.quantization.config import Fields, QuantConfig, Quantizer, all_but
 from manylora.weights.quantization.scaled import Form, read_scaled
 from manylora.weights.sites import Site
 
 
-def fp8(fields: Fields) -> Scheme:
+def fp8(fields: Fields) -> QuantConfig:
     form = Form("e4m3", fields.block("weight_block_size"), rounds_inputs=True)
     skipped = fields.names("modules_to_not_convert") + fields.names("ignored_layers")
     fields.choice("activation_scheme", ("dynamic", "static"), "dynamic")
@@ -16,17 +16,17 @@ def fp8(fields: Fields) -> Scheme:
     fields.choice("scale_fmt", ("float", "ue8m0"), "float")
     fields.choice("expert_dtype", ("fp8",), "fp8")
     fields.finish(("dequantize", "modules_to_convert"))
-    return Scheme(
+    return QuantConfig(
         name="fp8",
         read=partial(read_scaled, forms=[form]),
         quantizer=all_but(names.as_in_transformers(skipped), form.quantize),
     )
 
 
-def mxfp4(fields: Fields) -> Scheme:
+def mxfp4(fields: Fields) -> QuantConfig:
     """Only experts are stored so, and their layer reads them."""
     fields.finish(("dequantize", "modules_to_not_convert"))
-    return Scheme(name="mxfp4", quantizer=_experts_in_mxfp4)
+    return QuantConfig(name="mxfp4", quantizer=_experts_in_mxfp4)
 
 
 def _experts_in_mxfp4(site: Site) -> Quantizer | None:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from manylora.kernels.formats import Codes, Kind
+from manylora.kernels.formats import Kind, QuantizedMatrix
 from manylora.kernels.formats.rounding import to_groups
 from manylora.weights.quantization import names
-from manylora.weights.quantization.config import Fields, Module, Quantizer, Scheme, all_but, is_inner_matrix
+from manylora.weights.quantization.config import Fields, Module, QuantConfig, Quantizer, all_but, is_inner_matrix
 from manylora.weights.quantization.names import ModuleNames
 from manylora.weights.sites import Site
 
@@ -51,7 +51,7 @@ class _Rule(NamedTuple):
     """None for modules that stay in 16 bits."""
 
 
-def gptq(fields: Fields) -> Scheme:
+def gptq(fields: Fields) -> QuantConfig:
     bits = fields.choice("bits", _GPTQ_BITS)
     default = _GptqForm(bits, fields.size("group_size"), fields.choice("sym", (True, False), True))
     layouts = ("gptq", "gptq_v2")
@@ -61,7 +61,7 @@ def gptq(fields: Fields) -> Scheme:
     rules += _dynamic_rules(fields, default)
     fields.finish(_HARMLESS)
     forms = [default, *(rule.form for rule in rules if rule.form)]
-    return Scheme(
+    return QuantConfig(
         name="gptq",
         read=partial(_read_gptq, forms=forms, zeros_less_one=layout == "gptq"),
         quantizer=partial(_gptq_quantizer, rules, default),
@@ -93,7 +93,7 @@ def _gptq_quantizer(rules: Sequence[_Rule], default: _GptqForm, site: Site) -> Q
     return partial(to_groups, kind=integer_kind(form.bits), size=form.group_size or site.inputs)
 
 
-def awq(fields: Fields) -> Scheme:
+def awq(fields: Fields) -> QuantConfig:
     fields.choice("bits", (4,), 4)
     size = fields.size("group_size")
     for name in "version", "format", "checkpoint_format":
@@ -102,7 +102,7 @@ def awq(fields: Fields) -> Scheme:
     skipped = names.as_in_awq(fields.names("modules_to_not_convert"))
     fields.finish(_HARMLESS)
     quantizer = all_but(skipped, partial(to_groups, kind="int4", size=size or 128))
-    return Scheme(name="awq", read=partial(_read_awq, size=size), quantizer=quantizer)
+    return QuantConfig(name="awq", read=partial(_read_awq, size=size), quantizer=quantizer)
 
 
 def _words(module: Module, tensor: str, *shape: int) -> Tensor:
@@ -111,7 +111,7 @@ def _words(module: Module, tensor: str, *shape: int) -> Tensor:
     return words
 
 
-def _read_gptq(module: Module, forms: Sequence[_GptqForm], zeros_less_one: bool) -> Codes:
+def _read_gptq(module: Module, forms: Sequence[_GptqForm], zeros_less_one: bool) -> QuantizedMatrix:
     outputs, inputs = module.outputs, module.inputs
     shapes = module.get("qweight").shape[:1], module.get("scales").shape[:1]
     fitting = [form for form in forms if _first_dimensions(form, inputs) == shapes]
@@ -138,7 +138,7 @@ def _read_gptq(module: Module, forms: Sequence[_GptqForm], zeros_less_one: bool)
         # The one was taken from the whole word, so a zero of 0 borrowed from its neighbour.
         one_in_each_code = (2**32 - 1) // (2**bits - 1)
         zeros = unpack(stored + one_in_each_code, bits)[:, :outputs]
-    return Codes(integer_kind(bits), codes, scales.T, groups, zeros.T)
+    return QuantizedMatrix(integer_kind(bits), codes, scales.T, groups, zeros.T)
 
 
 def _first_dimensions(form: _GptqForm, inputs: int) -> tuple[tuple[int], tuple[int]]:
@@ -148,7 +148,7 @@ def _first_dimensions(form: _GptqForm, inputs: int) -> tuple[tuple[int], tuple[i
     return (words,), (groups,)
 
 
-def _read_awq(module: Module, size: int | None) -> Codes:
+def _read_awq(module: Module, size: int | None) -> QuantizedMatrix:
     outputs, inputs = module.outputs, module.inputs
     count = math.ceil(inputs / (size or inputs))
 
@@ -157,4 +157,4 @@ def _read_awq(module: Module, size: int | None) -> Codes:
         return shuffled.view(rows, -1, 8)[..., _AWQ_ORDER].flatten(1)[:, :outputs].T.contiguous()
 
     scales, groups = module.get("scales", count, outputs).float(), torch.arange(inputs) // (size or inputs)
-    return Codes("int4", read("qweight", inputs), scales.T, groups, read("qzeros", count))
+    return QuantizedMatrix("int4", read("qweight", inputs), scales.T, groups, read("qzeros", count))

@@ -5,7 +5,7 @@ from functools import partial
 from types import MappingProxyType
 
 from manylora.weights.quantization import names
-from manylora.weights.quantization.config import Fields, Quantizer, Scheme, all_but
+from manylora.weights.quantization.config import Fields, QuantConfig, Quantizer, all_but
 from manylora.weights.quantization.scaled import Form, read_scaled
 from manylora.weights.sites import Site
 
@@ -17,7 +17,7 @@ _FORMS: Mapping[str, Form] = MappingProxyType(
 _MIXED = "mixed_precision"
 
 
-def modelopt(fields: Fields) -> Scheme:
+def modelopt(fields: Fields) -> QuantConfig:
     algorithm = fields.choice("quant_algo", [*_FORMS, _MIXED])
     skipped = fields.names("exclude_modules") + fields.names("ignore")
     layers = _listed_layers(fields)
@@ -28,7 +28,7 @@ def modelopt(fields: Fields) -> Scheme:
     else:
         used = {_FORMS[algorithm]}
         quantizer = all_but(names.as_in_modelopt(skipped), _FORMS[algorithm].quantize)
-    return Scheme(
+    return QuantConfig(
         name="nvfp4" if _NVFP4 in used else "fp8",
         read=partial(read_scaled, forms=[_FP8, _NVFP4]),
         quantizer=quantizer,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from manylora.kernels.formats import Codes, Kind, e2m1_blocks, nibbles
+from manylora.kernels.formats import Kind, QuantizedMatrix, e2m1_blocks, nibbles
 from manylora.kernels.formats.rounding import to_fp8, to_groups
 from manylora.weights.quantization.config import Module
 from manylora.weights.quantization.integers import unpack
@@ -27,14 +27,14 @@ class Form:
     symmetric: bool = True
     rounds_inputs: bool = False
 
-    def quantize(self, weight: Tensor) -> Codes:
+    def quantize(self, weight: Tensor) -> QuantizedMatrix:
         if self.kind == "e4m3" and not self.block:
             return to_fp8(weight, self.rounds_inputs)
         codes = to_groups(weight, self.kind, self.block[1] if self.block else weight.shape[1])
         return replace(codes, rounds_inputs=self.rounds_inputs)
 
 
-def read_scaled(module: Module, forms: Sequence[Form]) -> Codes:
+def read_scaled(module: Module, forms: Sequence[Form]) -> QuantizedMatrix:
     stored = module.first_of("weight_packed", "weight")
     scales = module.first_of("weight_scale_inv", "weight_scale")  # both multiply
     points = module.read("weight_zero_point")
@@ -50,9 +50,9 @@ def read_scaled(module: Module, forms: Sequence[Form]) -> Codes:
     scales = _for_each_output(scales.float(), block[0], module.outputs)
     groups = torch.arange(module.inputs) // block[1]
     if form.kind == "e4m3":
-        return Codes("e4m3", stored.view(torch.uint8), scales, groups, rounds_inputs=form.rounds_inputs)
+        return QuantizedMatrix("e4m3", stored.view(torch.uint8), scales, groups, rounds_inputs=form.rounds_inputs)
     if form.kind == "e2m1":
-        return Codes("e2m1", nibbles(stored), _with_global_scale(module, scales), groups)
+        return QuantizedMatrix("e2m1", nibbles(stored), _with_global_scale(module, scales), groups)
     if module.read("weight_g_idx") is not None:
         groups = module.groups("weight_g_idx", scales.shape[1])
     if points is None:
@@ -60,7 +60,7 @@ def read_scaled(module: Module, forms: Sequence[Form]) -> Codes:
     else:
         zeros = _unsigned(points.T if points.ndim == 2 else points, form.bits, module.outputs).T
         zeros = _for_each_output(zeros, block[0], module.outputs)
-    return Codes(form.kind, _unsigned(stored, form.bits, module.inputs), scales, groups, zeros)
+    return QuantizedMatrix(form.kind, _unsigned(stored, form.bits, module.inputs), scales, groups, zeros)
 
 
 def _find_form(

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from manylora.config.engine import PAGE_TOKENS
 from manylora.kernels.cuda.work import GRAIN, OPENINGS, PREFIXES, Prefix
-from manylora.kernels.cuda.workspace import Card
+from manylora.kernels.cuda.workspace import DeviceInfo
 from manylora.kernels.interface import AttentionWeights
 
 logger = logging.getLogger(__name__)
 
 
-def suits(weights: AttentionWeights, card: Card, like: Tensor) -> bool:
+def suits(weights: AttentionWeights, card: DeviceInfo, like: Tensor) -> bool:
     plain = weights.causal and weights.stores and not weights.gated and not weights.caches_fp8
-    plain = plain and weights.reach is None and weights.soft_cap is None and weights.sinks is None
+    plain = plain and weights.window is None and weights.soft_cap is None and weights.sinks is None
     return plain and card.capability >= 90 and like.itemsize == 2
 
 
@@ -57,7 +57,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal:
 
 
 def prepare(
-    attentions: Sequence[AttentionWeights], card: Card, step_tokens: int, length: int, like: Tensor
+    attentions: Sequence[AttentionWeights], card: DeviceInfo, step_tokens: int, length: int, like: Tensor
 ) -> tuple[int, int]:
     """Have cuDNN plan every length now, on the thread that will run steps. Returns the most queries and keys."""
     kinds = {(a.heads, a.kv_heads, a.head_size, a.scale): a for a in attentions if suits(a, card, like)}
@@ -80,6 +80,6 @@ def prepare(
     return max(openings, default=0), max(prefixes, default=0)
 
 
-def gathered_bytes(attentions: Sequence[AttentionWeights], card: Card, keys: int, like: Tensor) -> int:
+def gathered_bytes(attentions: Sequence[AttentionWeights], card: DeviceInfo, keys: int, like: Tensor) -> int:
     widths = (2 * each.kv_heads * each.head_size for each in attentions if suits(each, card, like))
     return keys * max(widths, default=0) * like.itemsize

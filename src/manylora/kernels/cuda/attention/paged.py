@@ -16,7 +16,7 @@ FLOOR = tl.constexpr(-1e30)  # a finite start for the running maximum: rows with
 @triton.jit
 def _accumulate(
     q, row_max, row_sum, acc, keys, values, stride, pages, oldest, start, stop, position, scale,
-    MASKED: tl.constexpr, CAUSAL: tl.constexpr, REACH: tl.constexpr, SOFT_CAP: tl.constexpr,
+    MASKED: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr,
     SIZE: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Online softmax over the keys from start to stop. Unless MASKED, every query sees all of them.
@@ -35,7 +35,7 @@ def _accumulate(
         at = slot.to(tl.int64)[:, None] * stride + d
         if MASKED or q.shape[1] != SIZE:
             mask = (n < stop)[:, None] & (d < SIZE)
-            if REACH is not None:
+            if WINDOW is not None:
                 mask &= (n >= oldest)[:, None]
             k, v = tl.load(keys + at, mask, 0.0), tl.load(values + at, mask, 0.0)
         else:
@@ -50,8 +50,8 @@ def _accumulate(
             seen = n[None, :] < stop
             if CAUSAL:
                 seen &= distance >= 0
-            if REACH is not None:
-                seen &= tl.abs(distance) <= REACH
+            if WINDOW is not None:
+                seen &= tl.abs(distance) <= WINDOW
             scores = tl.where(seen, scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1) * gain)
         weights = tl.exp2(scores * gain - new_max[:, None])
@@ -85,7 +85,7 @@ def _finish(target, acc, row_sum, queries, mask, SIZE: tl.constexpr, GATED: tl.c
 def prefill(
     out, qkv, keys, values, page_table, table_width, sinks, scale, tiles, seeds,
     WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    GATED: tl.constexpr, CAUSAL: tl.constexpr, REACH: tl.constexpr, SOFT_CAP: tl.constexpr, PARTS: tl.constexpr,
+    GATED: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr, PARTS: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """One head of one of the PARTS of a listed tile. Without a cache, keys and values are read from the span itself.
@@ -123,18 +123,18 @@ def prefill(
         row_max = tl.load(seeds + (token + tl.arange(0, QUERIES)) * HEADS + head) * LOG2_E
         row_sum += 1
     stop = position + size if CAUSAL else tile.length
-    if REACH is None:
+    if WINDOW is None:
         oldest, start = 0, (position if CAUSAL else tile.length) // KEYS * KEYS
         row_max, row_sum, acc = _accumulate(
             q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, oldest, seen, start, position + m, scale,
-            False, CAUSAL, REACH, SOFT_CAP, SIZE, KEYS,
+            False, CAUSAL, WINDOW, SOFT_CAP, SIZE, KEYS,
         )  # fmt: skip
     else:
-        oldest = tl.maximum(position - REACH, 0)
-        start, stop = oldest // KEYS * KEYS, tl.minimum(stop, position + size + REACH)
+        oldest = tl.maximum(position - WINDOW, 0)
+        start, stop = oldest // KEYS * KEYS, tl.minimum(stop, position + size + WINDOW)
     row_max, row_sum, acc = _accumulate(
         q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, oldest, start, stop, position + m, scale,
-        True, CAUSAL, REACH, SOFT_CAP, SIZE, KEYS,
+        True, CAUSAL, WINDOW, SOFT_CAP, SIZE, KEYS,
     )  # fmt: skip
     _finish(target + m * HEADS * SIZE + d, acc, row_sum, queries, mask, SIZE, GATED)
 
@@ -144,7 +144,7 @@ def prefill(
 def decode(
     out, qkv, keys, values, page_table, table_width, sinks, scale, items, partials, arrivals,
     WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    GATED: tl.constexpr, REACH: tl.constexpr, SOFT_CAP: tl.constexpr, GROUP_PADDED: tl.constexpr,
+    GATED: tl.constexpr, WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr, GROUP_PADDED: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, MERGED: tl.constexpr,
 ):  # fmt: skip
     """The heads that share one KV head, over one split of a context. The last split to finish merges them all."""
@@ -159,7 +159,7 @@ def decode(
     mask = (g < GROUP)[:, None] & (d < SIZE)
     first_query = qkv + token * WIDTH + kv_head * GROUP * (1 + GATED) * SIZE
     queries = first_query + g[:, None] * (1 + GATED) * SIZE + d
-    oldest = 0 if REACH is None else tl.maximum(position - REACH, 0)
+    oldest = 0 if WINDOW is None else tl.maximum(position - WINDOW, 0)
     share = tl.cdiv(tl.cdiv(position + 1 - oldest // KEYS * KEYS, splits), KEYS) * KEYS
     start = oldest // KEYS * KEYS + split * share
     stop, pages = tl.minimum(start + share, position + 1), page_table + item.row * table_width
@@ -168,7 +168,7 @@ def decode(
     row_max, row_sum, acc = _accumulate(
         tl.load(queries, mask, 0.0), row_max, row_sum, tl.zeros((QUERIES, PADDED), tl.float32), keys + kv_head * SIZE,
         values + kv_head * SIZE, KV_HEADS * SIZE, pages, oldest, start, stop, position, scale,
-        True, False, REACH, SOFT_CAP, SIZE, KEYS,
+        True, False, WINDOW, SOFT_CAP, SIZE, KEYS,
     )  # fmt: skip
     overlap.admit_next()  # only now, for the reason that `wait_then_admit` gives
     target = out + (token * HEADS + kv_head * GROUP) * SIZE

@@ -8,10 +8,10 @@ from triton import cdiv, next_power_of_2
 
 from manylora.kernels.cuda.experts import lora, products, routing
 from manylora.kernels.cuda.quantized.packed import Packed
-from manylora.kernels.cuda.tiling import terms_of
+from manylora.kernels.cuda.tiling import partials_of
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
-from manylora.kernels.interface import ExpertWeights, Launch, Product, Routing, SharedExpert
+from manylora.kernels.interface import ExpertWeights, Launch, LinearOutput, Routing, SharedExpert
 
 _COLUMNS = 1024
 
@@ -66,13 +66,13 @@ def step_sizes(weights: ExpertWeights) -> set[int]:
     return {1, *(int(tiling.load * weights.count / weights.top) + 1 for tiling in TILINGS[:-1])}
 
 
-def route(logits: Product, top: int, normalise: bool, launch: Launch) -> Routing:
+def route(logits: LinearOutput, top: int, normalise: bool, launch: Launch) -> Routing:
     base = logits.base
     tokens, experts = base.shape
     chosen, shares = base.new_empty(tokens, top, dtype=torch.int32), base.new_empty(tokens, top, dtype=torch.float32)
     launch(
         routing.route, (tokens,),
-        chosen, shares, terms_of(logits), experts, top, normalise, next_power_of_2(experts),
+        chosen, shares, partials_of(logits), experts, top, normalise, next_power_of_2(experts),
         num_warps=1,
     )  # fmt: skip
     return Routing(chosen, shares)
@@ -106,7 +106,7 @@ class Mixture:
             inner = self._gate(*self._multiply_and_update(x, down=False))
             y, update = self._multiply_and_update(inner, down=True)
         out, width = torch.empty_like(x), x.shape[1]
-        parts = map(terms_of, shared) if shared else (None, None)
+        parts = map(partials_of, shared) if shared else (None, None)
         columns, adapters = min(_COLUMNS, next_power_of_2(width)), None if update is None else self._adapters
         self._launch(
             products.combine, (self._tokens, cdiv(width, columns)),

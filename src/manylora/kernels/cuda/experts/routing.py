@@ -14,14 +14,14 @@ from manylora.kernels.cuda.values import load_product
 @overlap.waits
 @triton.jit
 def route(
-    chosen, shares, terms,
+    chosen, shares, partials,
     EXPERTS: tl.constexpr, TOP: tl.constexpr, NORMALISE: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
     """A token's TOP largest logits, and their shares of the softmax: over them alone if NORMALISE."""
     token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     real = expert < EXPERTS
     overlap.follow()
-    logits = tl.where(real, load_product(terms, token * EXPERTS + expert, real), -float("inf"))
+    logits = tl.where(real, load_product(partials, token * EXPERTS + expert, real), -float("inf"))
     # Even a token that has overflowed must choose distinct experts. Its shares are then NaN.
     left = tl.where(real, tl.where(logits > -1e38, logits, -1e38), -float("inf"))
     place = tl.full((PADDED,), TOP, tl.int32)

@@ -18,18 +18,18 @@ def _unit(x):
 
 
 @triton.jit
-def _gates(terms, at, mask, rates, time_bias, head, HEADS: tl.constexpr):
+def _gates(partials, at, mask, rates, time_bias, head, HEADS: tl.constexpr):
     """How much a token writes, and the logarithm of the state's decay before it. Both are 0 outside the mask."""
-    write = tl.sigmoid(load_product(terms, at + head, mask))
-    time = load_product(terms, at + HEADS + head, mask) + tl.load(time_bias + head)
+    write = tl.sigmoid(load_product(partials, at + head, mask))
+    time = load_product(partials, at + HEADS + head, mask) + tl.load(time_bias + head)
     softplus = tl.maximum(time, 0.0) + tl.log(1 + tl.exp(-tl.abs(time)))
     return tl.where(mask, write, 0.0), tl.where(mask, tl.load(rates + head) * softplus, 0.0)
 
 
 @triton.jit
-def _convolve_token(terms, at, taps, history, position, n, CHANNELS: tl.constexpr, TAPS: tl.constexpr):
+def _convolve_token(partials, at, taps, history, position, n, CHANNELS: tl.constexpr, TAPS: tl.constexpr):
     """Heads that share a key all store the same input, in the one place of the history that none of them reads."""
-    x = load_product(terms, at + n, n >= 0)
+    x = load_product(partials, at + n, n >= 0)
     y = x * tl.load(taps + (TAPS - 1) * CHANNELS + n)
     for back in tl.static_range(1, TAPS):
         earlier = tl.load(history + (position + TAPS - back) % TAPS * CHANNELS + n, position >= back, 0.0)
@@ -40,7 +40,7 @@ def _convolve_token(terms, at, taps, history, position, n, CHANNELS: tl.constexp
 
 @triton.jit(do_not_specialize=["site"])
 def decode(
-    out, terms, items, states, histories, page_stride, page_table, table_width, taps, rates, time_bias,
+    out, partials, items, states, histories, page_stride, page_table, table_width, taps, rates, time_bias,
     norm, arena, adapters, site, eps,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, TAPS: tl.constexpr,
     LINES: tl.constexpr,
@@ -55,15 +55,15 @@ def decode(
     page = tl.load(page_table + item.row * table_width).to(tl.int64) * page_stride
     history, d = histories + page, tl.arange(0, KEY)
     channel = head // (HEADS // KEY_HEADS) * KEY + d
-    q = _unit(_convolve_token(terms, at, taps, history, position, channel, CHANNELS, TAPS)) * KEY**-0.5
-    k = _unit(_convolve_token(terms, at, taps, history, position, channel + KEY_HEADS * KEY, CHANNELS, TAPS))
-    write, log_decay = _gates(terms, at + CHANNELS + HEADS * VALUE, head >= 0, rates, time_bias, head, HEADS)
+    q = _unit(_convolve_token(partials, at, taps, history, position, channel, CHANNELS, TAPS)) * KEY**-0.5
+    k = _unit(_convolve_token(partials, at, taps, history, position, channel + KEY_HEADS * KEY, CHANNELS, TAPS))
+    write, log_decay = _gates(partials, at + CHANNELS + HEADS * VALUE, head >= 0, rates, time_bias, head, HEADS)
 
     block, line = tl.arange(0, VALUE // LINES)[:, None], tl.arange(0, LINES)
     n = block * LINES + line[None, :]
     channels = 2 * KEY_HEADS * KEY + head * VALUE + n
-    values = _convolve_token(terms, at, taps, history, position, channels, CHANNELS, TAPS)
-    gate = activation(load_product(terms, at + CHANNELS + head * VALUE + n, n >= 0), "silu")
+    values = _convolve_token(partials, at, taps, history, position, channels, CHANNELS, TAPS)
+    gate = activation(load_product(partials, at + CHANNELS + head * VALUE + n, n >= 0), "silu")
     gate *= norm_tensor(norm, arena, adapters, token, site, SCALE, n, n >= 0)
     y = tl.zeros((VALUE // LINES, LINES), tl.float32)
     for index in range(VALUE // LINES):
@@ -78,14 +78,14 @@ def decode(
 
 @triton.jit
 def _convolve_chunk(
-    terms, taps, history, item, n, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr,
+    partials, taps, history, item, n, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr,
     CHUNK: tl.constexpr,
 ):  # fmt: skip
     m = tl.arange(0, CHUNK)[:, None]
     y = tl.zeros((CHUNK, n.shape[1]), tl.float32)
     for back in tl.static_range(TAPS):
         in_span = item.offset + m >= back
-        x = load_product(terms, (item.token.to(tl.int64) + m - back) * WIDTH + n, in_span & (m < item.size))
+        x = load_product(partials, (item.token.to(tl.int64) + m - back) * WIDTH + n, in_span & (m < item.size))
         if history is not None and back > 0:  # noqa: SIM102 (this one is decided when compiling)
             if item.offset < back:
                 position = item.position + m - back
@@ -96,7 +96,7 @@ def _convolve_chunk(
 
 @triton.jit
 def convolve(
-    mixed, terms, items, histories, page_stride, page_table, table_width, taps,
+    mixed, partials, items, histories, page_stride, page_table, table_width, taps,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, TAPS: tl.constexpr,
     CHUNK: tl.constexpr,
 ):  # fmt: skip
@@ -114,17 +114,17 @@ def convolve(
     target = mixed + (item.token.to(tl.int64) + m) * CHANNELS
     if head < 2 * KEY_HEADS:
         d = head * KEY + tl.arange(0, KEY)[None, :]
-        unit = _unit(_convolve_chunk(terms, taps, history, item, d, CHANNELS, WIDTH, TAPS, CHUNK))
+        unit = _unit(_convolve_chunk(partials, taps, history, item, d, CHANNELS, WIDTH, TAPS, CHUNK))
         tl.store(target + d, unit * tl.where(head < KEY_HEADS, KEY**-0.5, 1.0), m < item.size)
     else:
         n = 2 * KEY_HEADS * KEY + (head - 2 * KEY_HEADS) * VALUE + tl.arange(0, VALUE)[None, :]
-        values = _convolve_chunk(terms, taps, history, item, n, CHANNELS, WIDTH, TAPS, CHUNK)
+        values = _convolve_chunk(partials, taps, history, item, n, CHANNELS, WIDTH, TAPS, CHUNK)
         tl.store(target + n, values, m < item.size)
 
 
 @triton.jit
 def solve(
-    matrices, log_decays, mixed, terms, items, rates, time_bias,
+    matrices, log_decays, mixed, partials, items, rates, time_bias,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -136,7 +136,7 @@ def solve(
     m = tl.arange(0, CHUNK)
     i, j, tokens, real = m[:, None], m[None, :], item.token.to(tl.int64) + m, m < item.size
     at = (tokens + 1) * (CHANNELS + HEADS * VALUE + 2 * HEADS) - 2 * HEADS
-    write, log_decay = _gates(terms, at, real, rates, time_bias, head, HEADS)
+    write, log_decay = _gates(partials, at, real, rates, time_bias, head, HEADS)
     since_start = tl.cumsum(log_decay, 0)
     tl.store(log_decays + tokens * HEADS + head, since_start, real)
     between = tl.where(i >= j, tl.exp(tl.minimum(since_start[:, None] - since_start[None, :], 0.0)), 0.0)
@@ -157,16 +157,16 @@ def solve(
 
 
 @triton.jit
-def _remember(history, terms, item, n, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr):
+def _remember(history, partials, item, n, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr):
     for back in tl.static_range(1, TAPS):
         if item.size >= back:
-            x = load_product(terms, (item.token.to(tl.int64) + item.size - back) * WIDTH + n, n >= 0)
+            x = load_product(partials, (item.token.to(tl.int64) + item.size - back) * WIDTH + n, n >= 0)
             tl.store(history + (item.position + item.size - back) % TAPS * CHANNELS + n, x)
 
 
 @triton.jit(do_not_specialize=["site"])
 def scan(
-    out, matrices, log_decays, mixed, terms, items, states, histories, page_stride, page_table, table_width,
+    out, matrices, log_decays, mixed, partials, items, states, histories, page_stride, page_table, table_width,
     norm, arena, adapters, site, eps,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, TAPS: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -184,9 +184,9 @@ def scan(
         page = tl.load(page_table + item.row * table_width).to(tl.int64) * page_stride
         places = states + page + (head * VALUE + n[None, :]) * KEY + d[:, None]
         state = tl.load(places, item.position > 0, 0.0)
-        _remember(histories + page, terms, item, query_at, CHANNELS, WIDTH, TAPS)
-        _remember(histories + page, terms, item, query_at + KEY_HEADS * KEY, CHANNELS, WIDTH, TAPS)
-        _remember(histories + page, terms, item, value_at, CHANNELS, WIDTH, TAPS)
+        _remember(histories + page, partials, item, query_at, CHANNELS, WIDTH, TAPS)
+        _remember(histories + page, partials, item, query_at + KEY_HEADS * KEY, CHANNELS, WIDTH, TAPS)
+        _remember(histories + page, partials, item, value_at, CHANNELS, WIDTH, TAPS)
     gain = norm_tensor(norm, arena, adapters, item.token, site, SCALE, n, n >= 0)
     for start in range(0, item.size, CHUNK):
         token, real = item.token.to(tl.int64) + start, (start + m < item.size)[:, None]
@@ -206,7 +206,7 @@ def scan(
         lasting = (written * tl.exp(to_end - since_start)[:, None]).to(k.dtype)
         state = tl.dot(tl.trans(k), lasting, state * tl.exp(to_end), input_precision="ieee")
 
-        gate = load_product(terms, token * WIDTH + CHANNELS + head * VALUE + (m[:, None] * WIDTH + n[None, :]), real)
+        gate = load_product(partials, token * WIDTH + CHANNELS + head * VALUE + (m[:, None] * WIDTH + n[None, :]), real)
         y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / VALUE + eps) * gain[None, :] * activation(gate, "silu")
         tl.store(out + (token * HEADS + head) * VALUE + m[:, None] * HEADS * VALUE + n[None, :], y, real)
     if states is not None:

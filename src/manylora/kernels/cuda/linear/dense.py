@@ -1,4 +1,4 @@
-"""Products in 16 bits for small steps on Hopper. Unlike cuBLAS's, they overlap the kernels before and after them."""
+"""LinearLauncher in 16 bits for small steps on Hopper. Unlike cuBLAS's, they overlap the kernels before and after them."""
 
 import torch
 import triton
@@ -8,7 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from manylora.kernels.cuda import overlap, tiling
 from manylora.kernels.cuda.tiling import Plan, Tiling, find_tile, finish
-from manylora.kernels.cuda.workspace import Card
+from manylora.kernels.cuda.workspace import DeviceInfo
 
 _TILINGS = (
     Tiling(16, 64, 4, 5, 1.5),
@@ -20,7 +20,7 @@ _TILINGS = (
 _MOST_TOKENS = 256
 
 
-def plan(x: Tensor, weight: Tensor, bias: Tensor | None, card: Card) -> Plan | None:
+def plan(x: Tensor, weight: Tensor, bias: Tensor | None, card: DeviceInfo) -> Plan | None:
     if not card.overlaps or len(x) > _MOST_TOKENS or x.itemsize != 2 or x.shape[1] % 8:
         return None
     tiles = tiling.choose(_TILINGS, len(x))
@@ -34,7 +34,7 @@ def plan(x: Tensor, weight: Tensor, bias: Tensor | None, card: Card) -> Plan | N
 @overlap.waits
 @triton.jit(do_not_specialize=["tokens"])
 def dense_product(
-    terms, tokens, inputs, outputs, x, weight, bias,
+    partials, tokens, inputs, outputs, x, weight, bias,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """x and the weight are tensor descriptors, which give zeros beyond their edges."""
@@ -43,4 +43,4 @@ def dense_product(
     overlap.follow()
     for step in tl.range(first, stop, num_stages=STAGES):
         total = tl.dot(weight.load([column, step * STEP]), x.load([row, step * STEP]).T, total)
-    finish(terms, total, bias, row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS), tokens, outputs)
+    finish(partials, total, bias, row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS), tokens, outputs)

@@ -11,13 +11,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from manylora.kernels.cuda.launch import Launch
 from manylora.kernels.cuda.linear import dense, fused_lora
 from manylora.kernels.cuda.lora import products as lora
-from manylora.kernels.cuda.quantized.fp8 import LONGEST_ROW, Fp8, Rounded, split_fp8_copy
+from manylora.kernels.cuda.quantized.fp8 import LONGEST_ROW, Fp8, Fp8Activations, split_fp8_copy
 from manylora.kernels.cuda.quantized.packed import Packed
-from manylora.kernels.cuda.tiling import Plan, product_of
+from manylora.kernels.cuda.tiling import Plan, output_of
 from manylora.kernels.cuda.work import CROWD, FUSED_ROWS, MOST_SPLITS, SMALL_STEP, Capacity, LoraMode, Sections
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
-from manylora.kernels.interface import Activation, LinearWeights, Pending, Product
+from manylora.kernels.interface import Activation, LinearOutput, LinearWeights, Pending
 
 _STAGES = 3
 
@@ -38,7 +38,7 @@ _LARGE = _Tuning(256, 2, 4, 16), _Tuning(64, 4, 3, 16)
 _FUSED = _Tuning(128, 4, 3, 16), _LARGE[1]
 
 
-class Products:
+class LinearLauncher:
     def __init__(self, workspace: Workspace, capacity: Capacity, sections: Sections, launch: Launch) -> None:
         self._workspace, self._capacity, self._launch = workspace, capacity, launch
         self._work = workspace.arena, sections.lora_counts, sections.lora_items
@@ -47,18 +47,18 @@ class Products:
         self._shrinking, self._expanding = _FUSED if capacity.mode == LoraMode.FUSED else by_size
         self._rows = capacity.tile_rows
 
-    def rounded_copy(self, x: Tensor) -> Rounded | tuple[None, None]:
+    def rounded_copy(self, x: Tensor) -> Fp8Activations | tuple[None, None]:
         """Where the kernel that writes x should also put it in FP8, if anywhere. That saves the product a launch."""
         if not self._workspace.rounds_early or x.ndim != 2 or x.shape[1] > LONGEST_ROW:
             return None, None
-        return Rounded.empty_like(x)
+        return Fp8Activations.empty_like(x)
 
-    def _base(self, x: Tensor, rounded: Rounded | None, weights: LinearWeights) -> Tensor:
+    def _base(self, x: Tensor, rounded: Fp8Activations | None, weights: LinearWeights) -> Tensor:
         if isinstance(weights.weight, Fp8):
-            return weights.weight.multiply(rounded or Rounded.of(x, self._launch), weights.bias, self._launch)
+            return weights.weight.multiply(rounded or Fp8Activations.of(x, self._launch), weights.bias, self._launch)
         return weights.weight.matmul(x, weights.bias, self._launch)
 
-    def _plan(self, x: Tensor, rounded: Rounded | None, weights: LinearWeights) -> Plan | None:
+    def _plan(self, x: Tensor, rounded: Fp8Activations | None, weights: LinearWeights) -> Plan | None:
         """For a product of our own, which can be left in terms."""
         if self._capacity.tokens > SMALL_STEP:
             return None
@@ -66,14 +66,14 @@ class Products:
         if isinstance(weight, Dense):
             return dense.plan(x, weight.tensor, bias, self._workspace.card)
         if isinstance(weight, Fp8) and weight.plans(len(x)):
-            return weight.plan(rounded or Rounded.of(x, self._launch), bias)
+            return weight.plan(rounded or Fp8Activations.of(x, self._launch), bias)
         return weight.plan(x, bias) if isinstance(weight, Packed) else None
 
-    def linear(self, x: Tensor, weights: LinearWeights) -> Product:
+    def linear(self, x: Tensor, weights: LinearWeights) -> LinearOutput:
         x, rounded = split_fp8_copy(x)
         if not self._capacity.mode:
             plan = self._plan(x, rounded, weights)
-            return plan.product(self._launch) if plan else Product(self._base(x, rounded, weights))
+            return plan.product(self._launch) if plan else LinearOutput(self._base(x, rounded, weights))
         x = x.contiguous()
         scratch = self._workspace.scratch
         if not self._beside or self._capacity.scratch > len(scratch):
@@ -83,33 +83,35 @@ class Products:
         self._shrink(x, scratch, weights)
         if self._capacity.mode == LoraMode.FUSED:
             y = x.new_empty(len(x), sum(weights.widths))
-            return Product(y, pending=Expansion(self, y, scratch, weights, x))
+            return LinearOutput(y, pending=Expansion(self, y, scratch, weights, x))
         y = self._base(x, rounded, weights)
         if self._extras:
             self.expand(y, scratch, weights, add=True)
-            return Product(y)
-        return Product(y, pending=Expansion(self, y, scratch, weights))
+            return LinearOutput(y)
+        return LinearOutput(y, pending=Expansion(self, y, scratch, weights))
 
-    def _side_by_side(self, x: Tensor, rounded: Rounded | None, scratch: Tensor, weights: LinearWeights) -> Product:
+    def _side_by_side(
+        self, x: Tensor, rounded: Fp8Activations | None, scratch: Tensor, weights: LinearWeights
+    ) -> LinearOutput:
         """A small step leaves processors idle, so the adapters' part is computed beside the base product."""
         if side := self._workspace.side:
             side.wait_stream(main := torch.cuda.current_stream())
         plan = self._plan(x, rounded, weights)
-        terms = plan.new_terms(extra=not self._extras) if plan else x.new_empty(1, len(x), sum(weights.widths))
+        partials = plan.new_partials(extra=not self._extras) if plan else x.new_empty(1, len(x), sum(weights.widths))
         with torch.cuda.stream(side):
             self._shrink(x, scratch, weights)
             if not self._extras:
-                self.expand(terms[-1], scratch, weights, add=False)
+                self.expand(partials[-1], scratch, weights, add=False)
         if plan:
-            plan.run(terms, self._launch)
-            product = product_of(terms)
+            plan.run(partials, self._launch)
+            product = output_of(partials)
         else:
-            product = Product(self._base(x, rounded, weights), None if self._extras else terms[0])
+            product = LinearOutput(self._base(x, rounded, weights), None if self._extras else partials[0])
         if side:
             main.wait_stream(side)
         if self._extras:  # these scale the whole of the base product
             self.expand(y := product.settled(), scratch, weights, add=True)
-            return Product(y)
+            return LinearOutput(y)
         return product
 
     def _programs(self, tuning: _Tuning, most: int) -> tuple[int]:
@@ -169,7 +171,7 @@ class Products:
 class Expansion:
     """The adapters' part of a large step's product, still at low rank."""
 
-    products: Products
+    products: LinearLauncher
     y: Tensor
     scratch: Tensor
     weights: LinearWeights

@@ -1,1 +1,1 @@
-"""Products with quantized weights."""
+"""LinearLauncher with quantized weights."""

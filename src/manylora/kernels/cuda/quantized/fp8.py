@@ -1,4 +1,4 @@
-"""Products in FP8, on cards from Ada on.
+"""LinearLauncher in FP8, on cards from Ada on.
 
 Each token has a scale of its own, and is rounded alike in a step of any size, so no request changes another's rounding.
 """
@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 
 from manylora.kernels.cuda import e4m3, overlap, tiling
 from manylora.kernels.cuda.tiling import Plan, Tiling, find_tile, finish
-from manylora.kernels.cuda.workspace import Card
-from manylora.kernels.formats import Codes
+from manylora.kernels.cuda.workspace import DeviceInfo
+from manylora.kernels.formats import QuantizedMatrix
 from manylora.kernels.interface import Launch, launch
 
 _TILINGS = (Tiling(16, 64, 4, 8, 1), Tiling(32, 64, 4, 6, 1), Tiling(64, 64, 4, 6, 1), Tiling(128, 128, 8, 3, 1))
@@ -26,17 +26,19 @@ LONGEST_ROW = 2**15
 """One program rounds a row."""
 
 
-class Rounded(NamedTuple):
+class Fp8Activations(NamedTuple):
     codes: Tensor
     scales: Tensor
 
     @staticmethod
-    def empty_like(x: Tensor) -> "Rounded":
-        return Rounded(x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(len(x), 1, dtype=torch.float32))
+    def empty_like(x: Tensor) -> "Fp8Activations":
+        return Fp8Activations(
+            x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(len(x), 1, dtype=torch.float32)
+        )
 
     @staticmethod
-    def of(x: Tensor, launch: Launch) -> "Rounded":
-        rounded, columns = Rounded.empty_like(x), triton.next_power_of_2(x.shape[1])
+    def of(x: Tensor, launch: Launch) -> "Fp8Activations":
+        rounded, columns = Fp8Activations.empty_like(x), triton.next_power_of_2(x.shape[1])
         launch(round_rows, (len(x),), x.contiguous(), *rounded, x.shape[1], columns, num_warps=row_warps(columns))
         return rounded
 
@@ -49,7 +51,7 @@ class WithFp8Copy(Tensor):
     """
 
     tensor: Tensor
-    rounded: Rounded | None
+    rounded: Fp8Activations | None
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -67,11 +69,11 @@ def with_fp8_copy(tensor: Tensor, codes: Tensor | None, scales: Tensor | None) -
         return tensor
     both = tensor.as_subclass(WithFp8Copy)
     both.tensor = tensor
-    both.rounded = Rounded(codes, scales)
+    both.rounded = Fp8Activations(codes, scales)
     return both
 
 
-def split_fp8_copy(x: Tensor) -> tuple[Tensor, Rounded | None]:
+def split_fp8_copy(x: Tensor) -> tuple[Tensor, Fp8Activations | None]:
     """The plain tensor, and its copy in FP8 if it still has one."""
     if isinstance(x, WithFp8Copy):
         return x.tensor, x.rounded
@@ -84,7 +86,7 @@ class Fp8:
     codes: Tensor
     scales: Tensor
     """[1, outputs], or a row for every 128 inputs."""
-    card: Card
+    card: DeviceInfo
     tilings: Sequence[Tiling]
 
     @property
@@ -92,9 +94,9 @@ class Fp8:
         return self.codes.shape
 
     def matmul(self, x: Tensor, bias: Tensor | None = None, launch: Launch = launch) -> Tensor:
-        return self.multiply(Rounded.of(x, launch), bias, launch)
+        return self.multiply(Fp8Activations.of(x, launch), bias, launch)
 
-    def multiply(self, x: Rounded, bias: Tensor | None, launch: Launch = launch) -> Tensor:
+    def multiply(self, x: Fp8Activations, bias: Tensor | None, launch: Launch = launch) -> Tensor:
         if self.plans(len(x.codes)):
             return self.plan(x, bias).product(launch).total()
         return torch._scaled_mm(x.codes, self.codes.T, x.scales, self.scales, bias, out_dtype=self.dtype)
@@ -103,17 +105,17 @@ class Fp8:
         in_blocks = len(self.scales) > 1
         return tokens <= _MOST_TOKENS or self.card.capability != 90 or self.dtype != torch.bfloat16 or in_blocks
 
-    def plan(self, x: Rounded, bias: Tensor | None) -> Plan:
+    def plan(self, x: Fp8Activations, bias: Tensor | None) -> Plan:
         arguments = *x, self.codes, self.scales, bias, len(self.scales) > 1
         tiles = tiling.choose(self.tilings, len(x.codes))
         return Plan(fp8_product, arguments, x.codes, self.shape[0], self.dtype, tiles, self.card.processors)
 
     def dense(self) -> Tensor:
         groups = torch.arange(self.shape[1]) // tiling.STEP * (len(self.scales) > 1)
-        return Codes("e4m3", self.codes.view(torch.uint8), self.scales.T, groups).values().to(self.dtype)
+        return QuantizedMatrix("e4m3", self.codes.view(torch.uint8), self.scales.T, groups).values().to(self.dtype)
 
 
-def pack(codes: Codes, dtype: torch.dtype, card: Card) -> Fp8 | None:
+def pack(codes: QuantizedMatrix, dtype: torch.dtype, card: DeviceInfo) -> Fp8 | None:
     """None if this matrix must multiply in 16 bits."""
     outputs, inputs = codes.shape
     in_blocks = codes.scales.shape[1] > 1
@@ -147,7 +149,7 @@ def round_rows(x, codes, scales, width, COLUMNS: tl.constexpr):
 @overlap.waits
 @triton.jit(do_not_specialize=["tokens"])
 def fp8_product(
-    terms, tokens, inputs, outputs, x, x_scales, codes, scales, bias, IN_BLOCKS: tl.constexpr,
+    partials, tokens, inputs, outputs, x, x_scales, codes, scales, bias, IN_BLOCKS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """The weights are the left operand, of which Hopper wants 64 rows, so a tile can have as few as 16 tokens."""
@@ -168,4 +170,4 @@ def fp8_product(
             total += tl.dot(w, xs) * tl.load(scales + step * outputs + within)[:, None]
         else:  # Hopper's own FP8 sums drop bits, so they move to float32 often
             total = tl.dot(w, xs, total, max_num_imprecise_acc=128)
-    finish(terms, total * gains, bias, m, n, tokens, outputs)
+    finish(partials, total * gains, bias, m, n, tokens, outputs)

@@ -13,8 +13,8 @@ from torch import Tensor
 from manylora.kernels.cuda import overlap, tiling
 from manylora.kernels.cuda.quantized.dequantize import CHUNK, TILE, load_chunk, multiply, part_width
 from manylora.kernels.cuda.tiling import Plan, Tiling, find_tile, finish
-from manylora.kernels.cuda.workspace import Card
-from manylora.kernels.formats import TABLES, Codes, Kind
+from manylora.kernels.cuda.workspace import DeviceInfo
+from manylora.kernels.formats import TABLES, Kind, QuantizedMatrix
 from manylora.kernels.interface import Launch, launch
 
 _TILINGS = (
@@ -78,7 +78,7 @@ class Packed:
         return out
 
 
-def pack(codes: Codes, dtype: torch.dtype, card: Card) -> Packed | None:
+def pack(codes: QuantizedMatrix, dtype: torch.dtype, card: DeviceInfo) -> Packed | None:
     """None if the groups are too small to fill tiles."""
     (outputs, inputs), device = codes.shape, codes.codes.device
     order = _order(codes.groups.numpy())
@@ -133,7 +133,7 @@ def _order(groups: np.ndarray) -> np.ndarray:
 @overlap.waits
 @triton.jit(do_not_specialize=["tokens"])
 def packed_product(
-    terms, tokens, inputs, outputs, x, words, scales, bias, KIND: tl.constexpr, GROUP: tl.constexpr,
+    partials, tokens, inputs, outputs, x, words, scales, bias, KIND: tl.constexpr, GROUP: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     tl.static_assert(STEP == CHUNK)
@@ -142,7 +142,7 @@ def packed_product(
     rows = x + m * inputs
     overlap.follow()
     total = multiply(rows, m < tokens, words, scales, n % outputs, first, stop, inputs, outputs, KIND, GROUP, STAGES)
-    finish(terms, total, bias, m, n, tokens, outputs)
+    finish(partials, total, bias, m, n, tokens, outputs)
 
 
 @triton.jit

@@ -27,7 +27,7 @@ def _standings(out, logits, tokens, width, COLUMNS: tl.constexpr):
     tl.store(out + 4 * index + 3, tl.log(tl.sum(masses)))
 
 
-def standings(logits: Tensor, tokens: Tensor, launch: Launch = launch) -> Tensor:
+def logprob_stats(logits: Tensor, tokens: Tensor, launch: Launch = launch) -> Tensor:
     """See the CPU's version."""
     out = logits.new_empty(len(logits), 4)
     launch(_standings, (len(logits),), out, logits, tokens, logits.shape[1], _COLUMNS, num_warps=16)

@@ -10,10 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from manylora.kernels.cuda.launch import Launch, launch
-from manylora.kernels.interface import Knob
+from manylora.kernels.interface import SamplingColumn
 
 _COLUMNS = 8192
-_KNOBS = tl.constexpr(len(Knob))
+_KNOBS = tl.constexpr(len(SamplingColumn))
 _GUESSES = tl.constexpr(6)
 """After this many passes every other one bisects, which bounds the time of any row."""
 

@@ -16,20 +16,20 @@ from manylora.kernels.cuda.attention import cudnn
 from manylora.kernels.cuda.launch import Compiler, Launch, launch
 from manylora.kernels.cuda.lora import heads
 from manylora.kernels.cuda.quantized import fp8, packed
-from manylora.kernels.cuda.sampling.logprob_stats import standings
+from manylora.kernels.cuda.sampling.logprob_stats import logprob_stats
 from manylora.kernels.cuda.sampling.masks import mask
 from manylora.kernels.cuda.sampling.sample import sample
 from manylora.kernels.cuda.work import FUSED_TOKENS, SMALL_STEP, Kind, LoraMode, Work, lora_mode, step_kind
-from manylora.kernels.formats import Codes, Dense
-from manylora.kernels.interface import Group, Knob, Mix, Spans, Weight
+from manylora.kernels.formats import Dense, QuantizedMatrix
+from manylora.kernels.interface import Group, Mix, SamplingColumn, Spans, Weight
 from manylora.layers import Linear
 from manylora.models.model import FastPath, Model
 from manylora.runner.backends.cuda import graphs
-from manylora.runner.backends.cuda.prefill_budget import measure_pace
+from manylora.runner.backends.cuda.prefill_budget import measure_prefill_budget
 from manylora.runner.backends.cuda.steps import Steps
 from manylora.runner.backends.interface import Rows
 from manylora.runner.copies import upload
-from manylora.scheduler.plan import Limits, Pace
+from manylora.scheduler.plan import Limits, PrefillBudget
 from manylora.weights.context import Matmul
 
 _STEP_SHARE = 1 / 16
@@ -43,12 +43,12 @@ def _in_float32(x: Tensor, weight: Tensor) -> Tensor:
     return x @ weight.T if x.dtype == torch.float32 else torch.mm(x, weight.T, out_dtype=torch.float32)
 
 
-def _pack(codes: Codes, dtype: torch.dtype, stacked: bool) -> Weight | None:
-    card = workspace.read_card(codes.codes.device)
+def _pack(codes: QuantizedMatrix, dtype: torch.dtype, stacked: bool) -> Weight | None:
+    card = workspace.read_device_info(codes.codes.device)
     return (None if stacked else fp8.pack(codes, dtype, card)) or packed.pack(codes, dtype, card)
 
 
-def _pack_apart(stream: torch.cuda.Stream, codes: Codes, dtype: torch.dtype, stacked: bool) -> Weight | None:
+def _pack_apart(stream: torch.cuda.Stream, codes: QuantizedMatrix, dtype: torch.dtype, stacked: bool) -> Weight | None:
     """Weights left between the temporaries of packing would pin their blocks. Another stream has blocks of its own."""
     weight: Any = _pack(codes, dtype, stacked)
     if weight is None:
@@ -62,11 +62,11 @@ def _pack_apart(stream: torch.cuda.Stream, codes: Codes, dtype: torch.dtype, sta
 
 class GpuBackend:
     asynchronous = True
-    cheap_tokens = 96
+    max_speculative_batch = 96
     matmul = Matmul(Tensor.contiguous, _in_float32, _pack, grouped=True)
     sample = staticmethod(sample)
     mask = staticmethod(mask)
-    standings = staticmethod(standings)
+    logprob_stats = staticmethod(logprob_stats)
 
     def __init__(self, device: torch.device, eager: bool) -> None:
         self.device, self._eager = device, eager
@@ -109,8 +109,8 @@ class GpuBackend:
         if not self._eager:
             self._graphs = graphs.capture(self._steps, limits)
 
-    def pace(self) -> Pace | None:
-        return measure_pace(self._steps) if self.asynchronous else None
+    def pace(self) -> PrefillBudget | None:
+        return measure_prefill_budget(self._steps) if self.asynchronous else None
 
     def _warm_up(self, limits: Limits) -> None:
         """Compile every kernel that a step can need, many at once, and then launch each."""
@@ -125,10 +125,10 @@ class GpuBackend:
 
     def _launch_every_kernel(self, launch: Launch) -> None:
         steps = self._steps
-        sample(torch.zeros(1, 16, device=self.device), torch.zeros(1, len(Knob), device=self.device), launch)
+        sample(torch.zeros(1, 16, device=self.device), torch.zeros(1, len(SamplingColumn), device=self.device), launch)
         words = torch.zeros(1, 1, dtype=torch.int32, device=self.device)
         mask(torch.zeros(1, 16, device=self.device), words[0], words, launch)
-        standings(torch.zeros(1, 16, device=self.device), words[0], launch)
+        logprob_stats(torch.zeros(1, 16, device=self.device), words[0], launch)
         if steps.workspace.card.overlaps or not all(isinstance(linear.weight, Dense) for linear in steps.linears):
             for mode in LoraMode.NONE, LoraMode.LORA, LoraMode.EXPERTS:
                 for capacity in steps.capacities(mode, tiling.SIZES, Kind.PREFILL):

@@ -7,7 +7,7 @@ from fastapi import Request, Response
 
 from manylora.errors import ManyloraError, UnavailableError
 from manylora.frontend.chat import PreparedChat
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import RequestOutput
 from manylora.http.errors import for_anthropic
 from manylora.http.identity import format_identity
@@ -52,7 +52,7 @@ class _Message(BlockAnswer):
     whole_object = chunk_object = "message"
 
     def __init__(
-        self, request: Request, settings: ChatSettings, model: Target, chat: PreparedChat, omits_thinking: bool
+        self, request: Request, settings: ChatSettings, model: ModelHandle, chat: PreparedChat, omits_thinking: bool
     ) -> None:
         super().__init__(request, settings, model, chat)
         self._omits_thinking = omits_thinking

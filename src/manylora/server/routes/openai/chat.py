@@ -4,7 +4,7 @@ from fastapi import Request, Response
 
 from manylora.chat.conversation import Message
 from manylora.frontend.chat import PreparedChat, ReplyReader
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import CompletionOutput, Logprob, RequestOutput
 from manylora.server.routes.generation import Answer, finite, prompt_logprobs
 from manylora.server.routes.inputs import conversation_of, prepare
@@ -26,7 +26,9 @@ class _Chat(Answer):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, request: Request, body: ChatRequest, model: Target, chat: PreparedChat, last: Message) -> None:
+    def __init__(
+        self, request: Request, body: ChatRequest, model: ModelHandle, chat: PreparedChat, last: Message
+    ) -> None:
         super().__init__(request, body, model)
         self._body = body
         self._chat = chat

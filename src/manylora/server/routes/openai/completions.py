@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fastapi import Request, Response
 
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import CompletionOutput, PositionLogprobs, RequestOutput
 from manylora.server.routes.generation import Answer, finite, prompt_logprobs, sampling_params
 from manylora.server.routes.inputs import as_batch, tokenize_options
@@ -31,7 +31,7 @@ class _Completion(Answer):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, request: Request, body: CompletionRequest, model: Target) -> None:
+    def __init__(self, request: Request, body: CompletionRequest, model: ModelHandle) -> None:
         super().__init__(request, body, model)
         self._body = body
         self.repeats_prompt = body.echo or body.return_token_ids or body.prompt_logprobs is not None

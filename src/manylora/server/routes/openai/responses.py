@@ -8,7 +8,7 @@ from fastapi import Request, Response
 
 from manylora.errors import ManyloraError
 from manylora.frontend.chat import PreparedChat
-from manylora.frontend.model_handle import Target
+from manylora.frontend.model_handle import ModelHandle
 from manylora.server.routes.blocks import Block, BlockAnswer
 from manylora.server.routes.inputs import prepare
 from manylora.server.routes.openai.responses_input import ResponsesRequest, translate
@@ -38,7 +38,7 @@ class _Response(BlockAnswer):
         self,
         request: Request,
         settings: ChatSettings,
-        model: Target,
+        model: ModelHandle,
         chat: PreparedChat,
         body: ResponsesRequest,
         toolbox: Toolbox,
