@@ -3,7 +3,8 @@
     python benchmarks/expert_model.py profile SCRATCH   # how far routing spreads, and each kernel's time in a step
     python benchmarks/expert_model.py load SCRATCH      # the time to load an adapter, and what a stream feels of it
 
-SCRATCH keeps the adapters, and may be the benchmark's own. A third argument names another shape, such as tiny-moe.
+SCRATCH keeps the adapters, and may be the benchmark's own. A third argument names another shape,
+such as tiny-moe.
 """
 
 import asyncio
@@ -32,7 +33,10 @@ def greedy(tokens):
 
 
 def record_routing():
-    """Each router's choices in the last step that had a token of every request. Graphs repeat the copy."""
+    """Each router's choices in the last step that had a token of every request.
+
+    Graphs repeat the copy.
+    """
     seen, choose = {}, Router.choose
 
     def recording(router, x, batch):
@@ -56,25 +60,42 @@ def seconds(work):
 def kernel_milliseconds(work):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         work()
-    return Counter({event.key[:60]: event.device_time_total / 1000 for event in profiler.key_averages()})
+    return Counter(
+        {event.key[:60]: event.device_time_total / 1000 for event in profiler.key_averages()}
+    )
 
 
 def profile(subject, settings):
     seen, rng = record_routing(), np.random.default_rng(0)
-    prompts = [{"prompt_token_ids": rng.integers(subject.vocab_size, size=n).tolist()} for n in BATCH.lengths]
+    prompts = [
+        {"prompt_token_ids": rng.integers(subject.vocab_size, size=n).tolist()}
+        for n in BATCH.lengths
+    ]
     with LLM(settings.pop("model"), **settings) as llm:
         for requests in None, [lora_request(subject, adapter) for adapter in BATCH.adapters]:
 
             def run(tokens, requests=requests):
                 llm.generate(prompts, greedy(tokens), lora_request=requests, use_tqdm=False)
 
-            first, prefill_seconds, whole_seconds = (seconds(partial(run, n)) for n in (1, 1, 1 + STEPS))
+            first, prefill_seconds, whole_seconds = (
+                seconds(partial(run, n)) for n in (1, 1, 1 + STEPS)
+            )
             used = [len(chosen.unique()) for chosen in seen.values()]
             even = subject.routed.touched(len(prompts)) * subject.routed.experts
-            print(f"\n{'Adapters' if requests else 'No adapter'}: a step uses {np.mean(used):.1f} experts a layer,")
-            print(f"from {min(used)} to {max(used)}. Even routing would use {even:.1f} of {subject.routed.experts}.")
+            print(
+                f"\n{'Adapters' if requests else 'No adapter'}: a step uses {np.mean(used):.1f} "
+                "experts a layer,"
+            )
+            print(
+                f"from {min(used)} to {max(used)}. Even routing would use {even:.1f} of "
+                f"{subject.routed.experts}."
+            )
             step = 1000 * (whole_seconds - prefill_seconds) / STEPS
-            print(f"First pass {first:.1f} s. Prefill {1000 * prefill_seconds:.0f} ms, step {step:.2f} ms.", flush=True)
+            print(
+                f"First pass {first:.1f} s. Prefill {1000 * prefill_seconds:.0f} ms, step "
+                f"{step:.2f} ms.",
+                flush=True,
+            )
             if subject.device != "cpu":
                 prefill, whole = (kernel_milliseconds(partial(run, n)) for n in (1, 1 + STEPS))
                 print("prefill ms  step ms  kernel")
@@ -103,7 +124,10 @@ async def load(subject, settings):
             await asyncio.sleep(1)
         seconds, gaps = time.perf_counter() - start, 1000 * np.diff(arrivals[first:])
         what = f"{seconds:.2f} s from the file to the first token" if adapter else "No load"
-        print(f"{what}. The stream's gaps: median {np.median(gaps):.1f} ms, longest {gaps.max():.1f} ms.")
+        print(
+            f"{what}. The stream's gaps: median {np.median(gaps):.1f} ms, longest "
+            f"{gaps.max():.1f} ms."
+        )
     streaming.cancel()
     engine.shutdown()
 

@@ -1,9 +1,11 @@
-"""Times one layer of Qwen3-30B-A3B's experts on a GPU: with the tiles in use, and with each of several others.
+"""Times one layer of Qwen3-30B-A3B's experts on a GPU: with the tiles in use, and with each of
+several others.
 
     python benchmarks/expert_tiles.py [TOKENS...]
 
-Times are microseconds for the whole layer, from the list of pairs to the weighted sum, as a CUDA graph. Each line
-changes one kernel's tile. The adapters are of rank 16: one for a single token, and otherwise eight.
+Times are microseconds for the whole layer, from the list of pairs to the weighted sum, as a CUDA
+graph. Each line changes one kernel's tile. The adapters are of rank 16: one for a single token, and
+otherwise eight.
 """
 
 import contextlib
@@ -37,7 +39,11 @@ PRODUCTS = (
 )
 UPDATES = (
     [Tile(16, 128, 256, 4, 7, lanes=4)],
-    [Tile(16, 64, 128, 1, 5, lanes=4), Tile(16, 64, 128, 2, 6, lanes=4), Tile(16, 64, 128, 1, 8, lanes=8)],
+    [
+        Tile(16, 64, 128, 1, 5, lanes=4),
+        Tile(16, 64, 128, 2, 6, lanes=4),
+        Tile(16, 64, 128, 1, 8, lanes=8),
+    ],
     [Tile(16, 64, 128, 1, 5, lanes=2)],
     [],
 )
@@ -55,19 +61,30 @@ def layer(timed):
     slices = torch.stack([torch.full((COUNT,), RANK), starts, starts], 1)
     sides = {0: (HIDDEN, WIDTH), 1: (HIDDEN, WIDTH), 2: (WIDTH, HIDDEN)} if timed else {}
     entries = {
-        site: {Field.A: random(COUNT * RANK, a).cpu(), Field.B: random(COUNT * RANK, b).cpu(), Field.INDEX: slices}
+        site: {
+            Field.A: random(COUNT * RANK, a).cpu(),
+            Field.B: random(COUNT * RANK, b).cpu(),
+            Field.INDEX: slices,
+        }
         for site, (a, b) in sides.items()
     }
     adapter = table.pack(entries, {}, 3, torch.bfloat16)[0].cuda()
     side, card = torch.cuda.Stream(priority=-1), read_device_info(adapter.device)
     workspace = SimpleNamespace(arena=adapter.repeat(ADAPTERS + 1), side=side, card=card)
-    matrices = {"gate_up": [Dense(random(COUNT * 2 * WIDTH, HIDDEN))], "down": [Dense(random(COUNT * HIDDEN, WIDTH))]}
-    weights = ExpertWeights(count=COUNT, top=TOP, hidden=HIDDEN, width=WIDTH, site=0, activation="silu", **matrices)
+    matrices = {
+        "gate_up": [Dense(random(COUNT * 2 * WIDTH, HIDDEN))],
+        "down": [Dense(random(COUNT * HIDDEN, WIDTH))],
+    }
+    weights = ExpertWeights(
+        count=COUNT, top=TOP, hidden=HIDDEN, width=WIDTH, site=0, activation="silu", **matrices
+    )
     return weights, workspace, len(adapter) // BLOCK
 
 
 def prepare(tokens, tiling, adapted, skew=0.0, timed=True):
-    """Calls of the layer, with enough routings between them that the cache holds none of their weights."""
+    """Calls of the layer, with enough routings between them that the cache holds none of their
+    weights.
+    """
     weights, workspace, blocks = layer(timed)
     torch.manual_seed(0)
     rows, x = torch.zeros(tokens, dtype=torch.int32, device="cuda"), random(tokens, HIDDEN) * 50
@@ -76,8 +93,14 @@ def prepare(tokens, tiling, adapted, skew=0.0, timed=True):
         mixture = experts.Mixture(
             workspace, weights, rows, experts.Adapters(adapters, RANK) if adapted else None, launch
         )
-    logits = torch.randn(16 if tokens < 16 else 2, tokens, COUNT, device="cuda") + skew * torch.randn(COUNT).cuda()
-    return [partial(mixture.run, x, experts.route(LinearOutput(each), TOP, True, launch), None) for each in logits]
+    logits = (
+        torch.randn(16 if tokens < 16 else 2, tokens, COUNT, device="cuda")
+        + skew * torch.randn(COUNT).cuda()
+    )
+    return [
+        partial(mixture.run, x, experts.route(LinearOutput(each), TOP, True, launch), None)
+        for each in logits
+    ]
 
 
 def microseconds(calls):
@@ -99,8 +122,13 @@ def kernel_times(calls):
         for call in calls:
             call()
         torch.cuda.synchronize()
-    launches = sorted((e for e in profile.events() if e.device_time), key=lambda event: event.time_range.start)
-    return ", ".join(f"{event.name} {event.device_time:.0f}" for event in launches[-(len(launches) // len(calls)) :])
+    launches = sorted(
+        (e for e in profile.events() if e.device_time), key=lambda event: event.time_range.start
+    )
+    return ", ".join(
+        f"{event.name} {event.device_time:.0f}"
+        for event in launches[-(len(launches) // len(calls)) :]
+    )
 
 
 def trials(tokens):
@@ -113,7 +141,10 @@ def trials(tokens):
         yield "adapters, as in a graph", tiling._replace(shrink=None), True
     others = {"gate_up": PRODUCTS[index], "down": PRODUCTS[index], "update": UPDATES[index]}
     for name, tiles in (others | {"shrink": SHRINKS if tiling.shrink else []}).items():
-        yield from ((f"adapters, {name} {tuple(tile)}", tiling._replace(**{name: tile}), True) for tile in tiles)
+        yield from (
+            (f"adapters, {name} {tuple(tile)}", tiling._replace(**{name: tile}), True)
+            for tile in tiles
+        )
 
 
 def compile_trial(trial):
@@ -122,8 +153,11 @@ def compile_trial(trial):
 
 
 def main(sizes):
-    with multiprocessing.get_context("fork").Pool(PROCESSES) as pool:  # fills Triton's cache on disk
-        pool.map(compile_trial, [(tokens, *trial[1:]) for tokens in sizes for trial in trials(tokens)], 1)
+    # Fills Triton's cache on disk.
+    with multiprocessing.get_context("fork").Pool(PROCESSES) as pool:
+        pool.map(
+            compile_trial, [(tokens, *trial[1:]) for tokens in sizes for trial in trials(tokens)], 1
+        )
     for tokens in sizes:
         print(f"\n{tokens} tokens")
         for label, tiling, adapted in trials(tokens):

@@ -2,9 +2,10 @@
 
     python benchmarks/frontend.py
 
-The real server, with a real tokenizer, runs pinned to one core. A fake engine and the clients run in other processes.
-The engine gives each request one token a step, and takes the next step when the clients have them all. So every token
-is an event of its own: a server that falls behind would otherwise merge tokens, which costs less.
+The real server, with a real tokenizer, runs pinned to one core. A fake engine and the clients run
+in other processes. The engine gives each request one token a step, and takes the next step when the
+clients have them all. So every token is an event of its own: a server that falls behind would
+otherwise merge tokens, which costs less.
 """
 
 import argparse
@@ -50,7 +51,9 @@ def fake_engine(connection, received):
             if isinstance(command, Submit):
                 remaining |= {request.id: request.params.max_tokens for request in command.requests}
         updates = [
-            Update(key, None, [rng.randrange(300, INFO.vocab_size)], "length" if left == 1 else None)
+            Update(
+                key, None, [rng.randrange(300, INFO.vocab_size)], "length" if left == 1 else None
+            )
             for key, left in remaining.items()
         ]
         remaining = {key: left - 1 for key, left in remaining.items() if left > 1}
@@ -131,11 +134,16 @@ async def measure(port, process, received, args):
     transports = []
     for index in range(args.connections):
         messages = [{"role": "user", "content": "Tell me about lighthouses. " * 20}]
-        length = args.tokens // 2 + index * args.tokens // args.connections  # so that they do not all end together
+        # So that they do not all end together.
+        length = args.tokens // 2 + index * args.tokens // args.connections
         body = json.dumps({"messages": messages, "max_tokens": length, "stream": True})
         head = f"host: x\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
-        client = Client(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode(), received)
-        transport, _ = await asyncio.get_running_loop().create_connection(lambda c=client: c, "127.0.0.1", port)
+        client = Client(
+            f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode(), received
+        )
+        transport, _ = await asyncio.get_running_loop().create_connection(
+            lambda c=client: c, "127.0.0.1", port
+        )
         transports.append(transport)
     while received.value < 20 * args.connections:
         await asyncio.sleep(0.2)
@@ -150,8 +158,14 @@ async def measure(port, process, received, args):
     seconds, cpu, tokens = (after - before for before, after in zip(first, snapshot(), strict=True))
     for transport in transports:
         transport.abort()
-    print(f"{args.connections} streams of chat, {seconds:.0f} s, server at {cpu / seconds:.0%} of one core")
-    print(f"{tokens / seconds:,.0f} tokens/s; {tokens / cpu:,.0f} tokens per second of the server's CPU time")
+    print(
+        f"{args.connections} streams of chat, {seconds:.0f} s, server at {cpu / seconds:.0%} of "
+        "one core"
+    )
+    print(
+        f"{tokens / seconds:,.0f} tokens/s; {tokens / cpu:,.0f} tokens per second of the server's "
+        "CPU time"
+    )
     print(f"/metrics beside them: {1000 * statistics.median(scrapes):.1f} ms at p50")
 
 

@@ -1,10 +1,11 @@
-"""Times the quantized products over many tilings, beside PyTorch's, on Llama-3.1-8B's four shapes. Needs a GPU.
+"""Times the quantized products over many tilings, beside PyTorch's, on Llama-3.1-8B's four shapes.
+Needs a GPU.
 
     python benchmarks/quantized_products.py [--compile PART PARTS]
 
-Each figure is the microseconds of one product in a CUDA graph, over weights that together overflow the cache. A
-tiling's line gives them for each number of programs. With --compile, a share of the kernels is only compiled, so that
-several processes can fill Triton's cache beforehand.
+Each figure is the microseconds of one product in a CUDA graph, over weights that together overflow
+the cache. A tiling's line gives them for each number of programs. With --compile, a share of the
+kernels is only compiled, so that several processes can fill Triton's cache beforehand.
 """
 
 import argparse
@@ -48,8 +49,14 @@ def quantized(name, matrix):
     if name == "fp8":
         return fp8.pack(to_fp8(matrix), matrix.dtype, card)
     if name == "fp8 blocks":
-        return fp8.pack(replace(to_groups(matrix, "e4m3", 128), rounds_inputs=True), matrix.dtype, card)
-    return packed.pack(to_bitsandbytes(matrix) if name == "nf4" else to_groups(matrix, name, 128), matrix.dtype, card)
+        return fp8.pack(
+            replace(to_groups(matrix, "e4m3", 128), rounds_inputs=True), matrix.dtype, card
+        )
+    return packed.pack(
+        to_bitsandbytes(matrix) if name == "nf4" else to_groups(matrix, name, 128),
+        matrix.dtype,
+        card,
+    )
 
 
 def copies(name, shape):
@@ -63,7 +70,9 @@ def copies(name, shape):
 
 
 def product(weight, tokens):
-    """Without adding up its terms or, for FP8, rounding its input: the kernels around it do that on the way."""
+    """Without adding up its terms or, for FP8, rounding its input: the kernels around it do that on
+    the way.
+    """
     x = random(tokens, weight.shape[1])
     if isinstance(weight, fp8.Fp8):
         x = fp8.Fp8Activations(x.to(torch.float8_e4m3fn), torch.ones(tokens, 1, device="cuda"))
@@ -76,7 +85,10 @@ def product(weight, tokens):
 
 def microseconds(call, weights):
     call(weights[0])
-    graph, (start, end) = torch.cuda.CUDAGraph(), (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph, (start, end) = (
+        torch.cuda.CUDAGraph(),
+        (torch.cuda.Event(enable_timing=True) for _ in range(2)),
+    )
     graph.capture_begin()
     for weight in weights:
         call(weight)
@@ -98,7 +110,9 @@ def report(label, times):
 def torch_product(weight, tokens, rowwise):
     x, one = random(tokens, weight.shape[1]).to(torch.float8_e4m3fn), torch.ones((), device="cuda")
     rows = torch.ones(tokens, 1, device="cuda")
-    return lambda w: torch._scaled_mm(x, w.codes.T, *((rows, w.scales) if rowwise else (one, one)), out_dtype=w.dtype)
+    return lambda w: torch._scaled_mm(
+        x, w.codes.T, *((rows, w.scales) if rowwise else (one, one)), out_dtype=w.dtype
+    )
 
 
 def main():
@@ -110,18 +124,32 @@ def main():
     for tokens in 1, 16, 64, 128, 256, 512, 4096:
         some = slice(2 if tokens > 512 else COPIES)
         for name, sets in weights.items():
-            report(f"{name} {tokens}", [[microseconds(product(own[0], tokens), own[some])] for own in sets])
+            report(
+                f"{name} {tokens}",
+                [[microseconds(product(own[0], tokens), own[some])] for own in sets],
+            )
         for rowwise in False, True:
-            times = [[microseconds(torch_product(own[0], tokens, rowwise), own[some])] for own in weights["fp8"]]
+            times = [
+                [microseconds(torch_product(own[0], tokens, rowwise), own[some])]
+                for own in weights["fp8"]
+            ]
             report(f"_scaled_mm {'rowwise' if rowwise else 'one scale'} {tokens}", times)
     for name, tokens, tiles in TRIALS:
         times = []
         for own in weights[name]:
             call, tilings = (
                 product(own[0], tokens),
-                [[tiles._replace(programs=count)] for count in PROGRAMS[: 1 if tokens > 512 else None]],
+                [
+                    [tiles._replace(programs=count)]
+                    for count in PROGRAMS[: 1 if tokens > 512 else None]
+                ],
             )
-            times.append([microseconds(call, [replace(w, tilings=tiling) for w in own]) for tiling in tilings])
+            times.append(
+                [
+                    microseconds(call, [replace(w, tilings=tiling) for w in own])
+                    for tiling in tilings
+                ]
+            )
         report(f"{name} {tokens} {tiles[:4]}", times)
 
 

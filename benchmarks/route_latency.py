@@ -2,7 +2,8 @@
 
     python benchmarks/route_latency.py
 
-The proxy runs as its own process, before a stub replica in another. Requests alternate between the stub and the proxy.
+The proxy runs as its own process, before a stub replica in another. Requests alternate between the
+stub and the proxy.
 """
 
 import asyncio
@@ -37,7 +38,9 @@ vllm:lora_requests_info{max_lora="8",running_lora_adapters="sql"} 1
 
 
 def request_body(model: str, number: int) -> bytes:
-    return json.dumps({"model": model, "prompt": f"{number} " + "word " * 200, "stream": True}).encode()
+    return json.dumps(
+        {"model": model, "prompt": f"{number} " + "word " * 200, "stream": True}
+    ).encode()
 
 
 async def time_decisions(base: bool) -> np.ndarray:
@@ -46,7 +49,9 @@ async def time_decisions(base: bool) -> np.ndarray:
     ranks = np.random.default_rng(0).choice(ADAPTERS, DECISIONS, p=weights / weights.sum())
     async with contextlib.aclosing(Fleet(FleetSettings())) as fleet:
         for number in range(REPLICAS):  # Entered by hand, so that nothing polls them.
-            replica = fleet.replicas[url] = Replica(url := f"http://replica-{number}:80", fleet.session, fleet.settings)
+            replica = fleet.replicas[url] = Replica(
+                url := f"http://replica-{number}:80", fleet.session, fleet.settings
+            )
             replica.listing = Listing(frozenset({"base"}), on_demand=True, native=True)
             fleet.directory.replace(Listing(), replica.listing)
             fleet.placement.add(url)
@@ -62,11 +67,17 @@ async def time_decisions(base: bool) -> np.ndarray:
 
 
 def run_stub(listener: socket.socket) -> None:
-    pages = {"/health": "", "/metrics": METRICS, "/v1/models": '{"data": [{"id": "sql", "parent": "base"}]}'}
+    pages = {
+        "/health": "",
+        "/metrics": METRICS,
+        "/v1/models": '{"data": [{"id": "sql", "parent": "base"}]}',
+    }
 
     async def answer(request: web.Request) -> web.StreamResponse:
         if request.method == "GET":
-            return web.Response(text=pages.get(request.path), status=200 if request.path in pages else 404)
+            return web.Response(
+                text=pages.get(request.path), status=200 if request.path in pages else 404
+            )
         await request.read()
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
@@ -88,14 +99,18 @@ async def time_requests(*urls: str) -> np.ndarray:
         for number in range(REQUESTS):
             for index, url in enumerate(urls):
                 body, start = request_body("sql", number), time.perf_counter()
-                async with session.post(f"{url}/v1/completions", data=body, raise_for_status=True) as response:
+                async with session.post(
+                    f"{url}/v1/completions", data=body, raise_for_status=True
+                ) as response:
                     await response.read()
                 times[index, number] = 1000 * (time.perf_counter() - start)
     return times
 
 
 def show(label: str, times: np.ndarray) -> None:
-    print(f"{label:46} p50 {np.percentile(times, 50):.3f} ms   p99 {np.percentile(times, 99):.3f} ms")
+    print(
+        f"{label:46} p50 {np.percentile(times, 50):.3f} ms   p99 {np.percentile(times, 99):.3f} ms"
+    )
 
 
 def main() -> None:
@@ -109,7 +124,11 @@ def main() -> None:
     command = [sys.executable, "-m", "manylora", "route", "--replica", direct, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as proxy:
         try:
-            proxied = next(found[1] for line in proxy.stderr if (found := re.search(r"Listening on (\S+)", line)))
+            proxied = next(
+                found[1]
+                for line in proxy.stderr
+                if (found := re.search(r"Listening on (\S+)", line))
+            )
             before = sum(psutil.Process(proxy.pid).cpu_times()[:2])
             alone, through = uvloop.run(time_requests(direct, proxied))
             spent = sum(psutil.Process(proxy.pid).cpu_times()[:2]) - before

@@ -1,9 +1,11 @@
-"""Simulates a fleet under five routing policies, with the real placement policy and the real scheduler.
+"""Simulates a fleet under five routing policies, with the real placement policy and the real
+scheduler.
 
     python benchmarks/route_simulation.py --replicas 8 --adapters 1000 --minutes 10
 
-Each replica is a `Scheduler`, which decides what is loaded, evicted, admitted and prefilled. Decoding is not planned
-token by token: a request keeps its row and its adapter while a count of steps advances, and is then ended.
+Each replica is a `Scheduler`, which decides what is loaded, evicted, admitted and prefilled.
+Decoding is not planned token by token: a request keeps its row and its adapter while a count of
+steps advances, and is then ended.
 """
 
 import argparse
@@ -50,7 +52,9 @@ class Arrival(NamedTuple):
     output: int
 
 
-def make_trace(replicas: int, adapters: int, minutes: float, costs: Costs, seed: int) -> list[Arrival]:
+def make_trace(
+    replicas: int, adapters: int, minutes: float, costs: Costs, seed: int
+) -> list[Arrival]:
     """Poisson arrivals; Zipf with exponent 1; each minute the top tenth trade ranks at random."""
     rng = np.random.default_rng(seed)
     request_ms = MEAN_TOKENS * (costs.prefill_per_token + costs.step / ROWS + costs.step_per_row)
@@ -64,7 +68,15 @@ def make_trace(replicas: int, adapters: int, minutes: float, costs: Costs, seed:
         chosen[during] = by_rank[ranks[during]]
         rng.shuffle(by_rank[: adapters // 10])
     prompts, outputs = rng.integers(MEAN_TOKENS // 2, MEAN_TOKENS * 3 // 2 + 1, (2, count)).tolist()
-    return list(map(Arrival, times.tolist(), [f"adapter-{number}" for number in chosen.tolist()], prompts, outputs))
+    return list(
+        map(
+            Arrival,
+            times.tolist(),
+            [f"adapter-{number}" for number in chosen.tolist()],
+            prompts,
+            outputs,
+        )
+    )
 
 
 def ideal_reloads(trace: list[Arrival], replicas: int) -> int:
@@ -83,7 +95,9 @@ def ideal_reloads(trace: list[Arrival], replicas: int) -> int:
 class Replica:
     """Acts between steps only, and skips over the steps in which nothing but decoding happens."""
 
-    def __init__(self, number: int, costs: Costs, trace: list[Arrival], first_tokens: list[float]) -> None:
+    def __init__(
+        self, number: int, costs: Costs, trace: list[Arrival], first_tokens: list[float]
+    ) -> None:
         self.number = number
         self.resident: set[str] = set()
         self.in_use: dict[str, int] = {}
@@ -91,17 +105,24 @@ class Replica:
         self.wake_at = math.inf
         self._costs, self._trace, self._first_tokens = costs, trace, first_tokens
         limits = Limits(
-            rows=ROWS, step_tokens=STEP_TOKENS // GRAIN, pools=(Pool(ROWS),), adapter_bytes=ROOM, prefix_caching=False
+            rows=ROWS,
+            step_tokens=STEP_TOKENS // GRAIN,
+            pools=(Pool(ROWS),),
+            adapter_bytes=ROOM,
+            prefix_caching=False,
         )
         self._scheduler = Scheduler(limits)
-        self._decoding: list[tuple[int, int]] = []  # a heap of the last step's number, and the request's
+        # A heap of the last step's number, and the request's.
+        self._decoding: list[tuple[int, int]] = []
         self._uploads: list[tuple[float, str]] = []  # one at a time, in order
         self._steps, self._clock = 0, 0.0  # step number `_steps` starts at `_clock`
 
     def submit(self, index: int, adapter: Adapter) -> None:
         arrival = self._trace[index]
         tokens = [0] * round(arrival.prompt / GRAIN)
-        self._scheduler.add(Request(id=str(index), token_ids=tokens, params=ONE_TOKEN, adapter=adapter))
+        self._scheduler.add(
+            Request(id=str(index), token_ids=tokens, params=ONE_TOKEN, adapter=adapter)
+        )
         self.waiting += 1
         self.in_use[arrival.adapter] = self.in_use.get(arrival.adapter, 0) + 1
         self.wake_at = min(self.wake_at, self._boundary(arrival.time))
@@ -117,11 +138,14 @@ class Replica:
         while self._uploads and self._uploads[0][0] <= now + 1e-6:
             self.resident.add(name := self._uploads.pop(0)[1])
             scheduler.residency.arrived(name)
-        jammed = len(self._decoding) == ROWS and self.waiting > 2 * ROWS  # so that a plan would change nothing
+        # So that a plan would change nothing.
+        jammed = len(self._decoding) == ROWS and self.waiting > 2 * ROWS
         planned = self.waiting > 0 and not jammed and self._plan()
         self.wake_at = self._clock if planned and self.waiting else math.inf
         if self._decoding:
-            self.wake_at = min(self.wake_at, self._clock + (self._decoding[0][0] - self._steps) * self._step_ms())
+            self.wake_at = min(
+                self.wake_at, self._clock + (self._decoding[0][0] - self._steps) * self._step_ms()
+            )
         if self._uploads:
             self.wake_at = min(self.wake_at, self._boundary(self._uploads[0][0]))
         return ended
@@ -131,13 +155,17 @@ class Replica:
         for transfer in self._scheduler.residency.take_transfers():
             if isinstance(transfer, Upload):
                 start = self._uploads[-1][0] if self._uploads else self._clock
-                self._uploads.append((start + self._costs.adapter_load, transfer.adapter.ref.digest))
+                self._uploads.append(
+                    (start + self._costs.adapter_load, transfer.adapter.ref.digest)
+                )
                 self.loads += 1
             elif isinstance(transfer, Evict):
                 self.resident.discard(transfer.digest)
         if step is None:
             return False
-        self._clock += self._step_ms() + self._costs.prefill_per_token * GRAIN * len(step.plan.token_ids)
+        self._clock += self._step_ms() + self._costs.prefill_per_token * GRAIN * len(
+            step.plan.token_ids
+        )
         for sequence in step.ending:
             arrival = self._trace[index := int(sequence.request.id)]
             self._first_tokens.append(self._clock - arrival.time)
@@ -200,9 +228,11 @@ class LeastQueue(RoundRobin):
 
 
 class AffinityScorer(RoundRobin):
-    """llm-d's default profile (queue 2, KV use 2) plus lora-affinity-scorer, at the weight that KServe gives it.
+    """llm-d's default profile (queue 2, KV use 2) plus lora-affinity-scorer, at the weight that
+    KServe gives it.
 
-    It sees the adapters that have requests, which is what vLLM reports. No prompts share a prefix here.
+    It sees the adapters that have requests, which is what vLLM reports. No prompts share a prefix
+    here.
     """
 
     scrape_ms = 50.0
@@ -210,7 +240,11 @@ class AffinityScorer(RoundRobin):
 
     def __init__(self, replicas: int, seed: int) -> None:
         super().__init__(replicas, seed)
-        self.waiting, self.kv_use, self.absent = np.zeros(replicas), np.zeros(replicas), np.ones(replicas)
+        self.waiting, self.kv_use, self.absent = (
+            np.zeros(replicas),
+            np.zeros(replicas),
+            np.ones(replicas),
+        )
         self.seen: list[set[str]] = [set() for _ in range(replicas)]
         self.holders: dict[str, set[int]] = {}
         self.shared: np.ndarray | None = None
@@ -229,17 +263,24 @@ class AffinityScorer(RoundRobin):
     def choose(self, index: int, adapter: str) -> int:
         if self.shared is None:
             longest = self.waiting.max()
-            self.shared = 2 * (longest - self.waiting) / max(longest - self.waiting.min(), 1) + 2 * (1 - self.kv_use)
+            self.shared = 2 * (longest - self.waiting) / max(
+                longest - self.waiting.min(), 1
+            ) + 2 * (1 - self.kv_use)
         affinity = self.absent.copy()
         affinity[list(self.holders.get(adapter, ()))] = 1
-        return int((self.shared + self.weight * affinity + 1e-9 * self.rng.random(self.count)).argmax())
+        return int(
+            (self.shared + self.weight * affinity + 1e-9 * self.rng.random(self.count)).argmax()
+        )
 
 
 class LoadStateScorer(AffinityScorer):
     """The same profile with the proposed lora-load-state-scorer, which sees what is on the device."""
 
     def view(self, replica: Replica) -> tuple[set[str], float]:
-        free, evictable = len(replica.resident) < ROOM, not replica.resident <= replica.in_use.keys()
+        free, evictable = (
+            len(replica.resident) < ROOM,
+            not replica.resident <= replica.in_use.keys(),
+        )
         return set(replica.resident), 0.6 if free else 0.3 if evictable else 0.0
 
 
@@ -313,11 +354,16 @@ def simulate(policy: RoundRobin, trace: list[Arrival], costs: Costs) -> Outcome:
             heapq.heappush(alarms, (replica.wake_at, replica.number))
     run_until(math.inf)
     assert len(first_tokens) == len(trace), "a request was never served"
-    return Outcome(sum(replica.loads for replica in replicas) - len(adapters), *np.percentile(first_tokens, (50, 99)))
+    return Outcome(
+        sum(replica.loads for replica in replicas) - len(adapters),
+        *np.percentile(first_tokens, (50, 99)),
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--replicas", type=int, default=8)
     parser.add_argument("--adapters", type=int, default=1000)
     parser.add_argument("--minutes", type=float, default=10)
@@ -325,7 +371,12 @@ def main() -> None:
     parser.add_argument("--policies", nargs="+", choices=POLICIES, default=list(POLICIES))
     parser.add_argument("--scorer-weight", type=float, default=AffinityScorer.weight)
     for field in fields(Costs):
-        parser.add_argument(f"--{field.name.replace('_', '-')}-ms", dest=field.name, type=float, default=field.default)
+        parser.add_argument(
+            f"--{field.name.replace('_', '-')}-ms",
+            dest=field.name,
+            type=float,
+            default=field.default,
+        )
     args = parser.parse_args()
     costs = Costs(**{field.name: getattr(args, field.name) for field in fields(Costs)})
     AffinityScorer.weight = args.scorer_weight
@@ -340,10 +391,18 @@ def main() -> None:
         print(f"seed {seed}: {len(trace)} requests, ideal {ideals[-1]} reloads", flush=True)
         for name, runs in outcomes.items():
             runs.append(simulate(POLICIES[name](args.replicas, seed), trace, costs))
-            print("  {}: {} reloads, p50 {:.0f} ms, p99 {:.0f} ms".format(name, *runs[-1]), flush=True)
+            print(
+                "  {}: {} reloads, p50 {:.0f} ms, p99 {:.0f} ms".format(name, *runs[-1]), flush=True
+            )
 
-    print(f"\nSimulated: {args.replicas} replicas, {args.adapters} adapters, {statistics.mean(requests):,.0f} requests")
-    print(f"{costs}; means over the seeds\n\n| Policy | Reloads | TTFT p50, ms | TTFT p99, ms |\n|---|---|---|---|")
+    print(
+        f"\nSimulated: {args.replicas} replicas, {args.adapters} adapters, "
+        f"{statistics.mean(requests):,.0f} requests"
+    )
+    print(
+        f"{costs}; means over the seeds\n\n| Policy | Reloads | TTFT p50, ms | TTFT p99, ms "
+        "|\n|---|---|---|---|"
+    )
     means = {name: Outcome(*np.mean(runs, axis=0)) for name, runs in outcomes.items()}
     for name, mean in means.items():
         print(f"| {name} | {mean.reloads:,.0f} | {mean.p50_ms:,.0f} | {mean.p99_ms:,.0f} |")
@@ -351,7 +410,10 @@ def main() -> None:
     if ours := means.pop("manylora", None):
         for name, mean in sorted(means.items(), key=lambda item: item[1].reloads):
             if mean.reloads > ideal:
-                print(f"Gap closed from {name}: {(mean.reloads - ours.reloads) / (mean.reloads - ideal):.0%}")
+                print(
+                    f"Gap closed from {name}: "
+                    f"{(mean.reloads - ours.reloads) / (mean.reloads - ideal):.0%}"
+                )
 
 
 if __name__ == "__main__":

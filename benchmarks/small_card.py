@@ -1,8 +1,10 @@
-"""What a card of 22 GiB holds of Qwen3-8B with no flags, and whether that survives a full load. Needs a larger GPU.
+"""What a card of 22 GiB holds of Qwen3-8B with no flags, and whether that survives a full load.
+Needs a larger GPU.
 
     python benchmarks/small_card.py [--quantization bitsandbytes]
 
-Another process takes all the rest of the card's memory. The share that the engine may use is scaled to 22 GiB, too.
+Another process takes all the rest of the card's memory. The share that the engine may use is scaled
+to 22 GiB, too.
 """
 
 import argparse
@@ -43,12 +45,25 @@ sys.stdin.read()"""
 
 
 def load(llm, requests, tokens):
-    """Full steps of prompts, then every row decoding with logprobs, with more adapters and tokens than fit."""
+    """Full steps of prompts, then every row decoding with logprobs, with more adapters and tokens
+    than fit.
+    """
     random = np.random.default_rng(0)
     lengths = [min(tokens, 20_000) - 64, *[2000] * (tokens // 2000), *random.integers(4, 48, 300)]
-    prompts = [{"prompt_token_ids": random.integers(100, 100_000, length).tolist()} for length in lengths]
-    settings = {"max_tokens": 24, "ignore_eos": True, "top_p": 0.9, "logprobs": 5, "repetition_penalty": 1.1}
-    params = [SamplingParams(**settings, prompt_logprobs=1 if index == 1 else None) for index in range(len(prompts))]
+    prompts = [
+        {"prompt_token_ids": random.integers(100, 100_000, length).tolist()} for length in lengths
+    ]
+    settings = {
+        "max_tokens": 24,
+        "ignore_eos": True,
+        "top_p": 0.9,
+        "logprobs": 5,
+        "repetition_penalty": 1.1,
+    }
+    params = [
+        SamplingParams(**settings, prompt_logprobs=1 if index == 1 else None)
+        for index in range(len(prompts))
+    ]
     adapters = [requests[index % len(requests)] for index in range(len(prompts))]
     outputs = llm.generate(prompts, params, lora_request=adapters, use_tqdm=False)
     assert all(len(output.outputs[0].token_ids) == 24 for output in outputs)
@@ -62,14 +77,25 @@ def main(scratch, quantization):
     subject = open_subject(str(folder), scratch, "cuda", "auto")
     with LLM(str(folder), gpu_memory_utilization=share, **settings) as llm:
         info = llm.llm_engine.info
-        count, tokens = info.adapter_memory // subject.adapter_bytes([AdapterId(16, 0)]), info.kv_pages * PAGE_TOKENS
-        print(f"{quantization or info.dtype}: {tokens:,} tokens and {count} adapters of rank 16", flush=True)
+        count, tokens = (
+            info.adapter_memory // subject.adapter_bytes([AdapterId(16, 0)]),
+            info.kv_pages * PAGE_TOKENS,
+        )
+        print(
+            f"{quantization or info.dtype}: {tokens:,} tokens and {count} adapters of rank 16",
+            flush=True,
+        )
         write_adapters(subject, adapters := [AdapterId(16, n) for n in range(count + 2)])
         start = time.monotonic()
-        load(llm, [LoRARequest(a.name, a.number + 1, str(subject.adapter_folder(a))) for a in adapters], tokens)
+        load(
+            llm,
+            [LoRARequest(a.name, a.number + 1, str(subject.adapter_folder(a))) for a in adapters],
+            tokens,
+        )
         peak, free = torch.cuda.max_memory_reserved(), torch.cuda.mem_get_info()[0]
         print(
-            f"Loaded for {time.monotonic() - start:.0f} s: PyTorch's peak {peak / GIB:.2f} GiB, {free / GIB:.2f} free"
+            f"Loaded for {time.monotonic() - start:.0f} s: PyTorch's peak {peak / GIB:.2f} GiB, "
+            f"{free / GIB:.2f} free"
         )
 
 

@@ -1,10 +1,12 @@
-"""How long a trainer's update takes to go live while streams run, and whether memory grows with updates.
+"""How long a trainer's update takes to go live while streams run, and whether memory grows with
+updates.
 
     python benchmarks/updates.py llama-3.1-8b --device cuda
     python benchmarks/updates.py tiny --device cpu --updates 2000 --streams 2
 
-It starts a server on random weights. Every update has new values, and replaces the adapter that the streams use.
-"Live" is the time from the start of the call until a new request has its first token from the new digest.
+It starts a server on random weights. Every update has new values, and replaces the adapter that the
+streams use. "Live" is the time from the start of the call until a new request has its first token
+from the new digest.
 """
 
 import argparse
@@ -36,7 +38,10 @@ WEIGHTS = "adapter_model.safetensors"
 def call(port, method, path, body):
     connection = http.client.HTTPConnection("127.0.0.1", port)
     connection.request(
-        method, path, json.dumps(body) if method == "POST" else body, {"content-type": "application/json"}
+        method,
+        path,
+        json.dumps(body) if method == "POST" else body,
+        {"content-type": "application/json"},
     )
     response = connection.getresponse()
     if response.status != 200:
@@ -45,7 +50,12 @@ def call(port, method, path, body):
 
 
 def complete(port, tokens, **fields):
-    body = {"model": "policy", "prompt": list(range(3, 35)), "max_tokens": tokens, "ignore_eos": True}
+    body = {
+        "model": "policy",
+        "prompt": list(range(3, 35)),
+        "max_tokens": tokens,
+        "ignore_eos": True,
+    }
     return call(port, "POST", "/v1/completions", body | fields)
 
 
@@ -70,7 +80,11 @@ def train(folder, number):
 def by_path(folder, scratch, number):
     shutil.rmtree(scratch / f"step-{number - 2}", ignore_errors=True)
     saved = shutil.copytree(folder, scratch / f"step-{number}")
-    return "POST", "/v1/load_lora_adapter", {"lora_name": "policy", "lora_path": str(saved), "load_inplace": True}
+    return (
+        "POST",
+        "/v1/load_lora_adapter",
+        {"lora_name": "policy", "lora_path": str(saved), "load_inplace": True},
+    )
 
 
 def by_upload(folder, scratch, number):
@@ -93,16 +107,32 @@ def update(port, request):
 def serve(subject, folder, scratch):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    flags = f"--port {port} --device {subject.device} --dtype {subject.dtype} --load-format dummy --skip-tokenizer-init"
-    flags += " --max-model-len 1024 --max-num-batched-tokens 1024 --max-num-seqs 64 --allow-runtime-lora"
+    flags = (
+        f"--port {port} --device {subject.device} --dtype {subject.dtype} --load-format dummy "
+        "--skip-tokenizer-init"
+    )
+    flags += (
+        " --max-model-len 1024 --max-num-batched-tokens 1024 --max-num-seqs 64 --allow-runtime-lora"
+    )
     flags += (
         " --kv-cache-memory-bytes 16MiB"
         if subject.device == "cpu"
         else " --kv-cache-memory-bytes 8GiB --adapter-memory 2GiB"
     )
-    command = [sys.executable, "-m", "manylora", "serve", subject.folder, *flags.split(), "--download-dir", scratch]
+    command = [
+        sys.executable,
+        "-m",
+        "manylora",
+        "serve",
+        subject.folder,
+        *flags.split(),
+        "--download-dir",
+        scratch,
+    ]
     with open(scratch / "log", "w") as log:
-        server = psutil.Popen([*command, "--lora-modules", f"policy={folder}"], stderr=log, stdout=subprocess.DEVNULL)
+        server = psutil.Popen(
+            [*command, "--lora-modules", f"policy={folder}"], stderr=log, stdout=subprocess.DEVNULL
+        )
     try:
         while "Listening on" not in (scratch / "log").read_text():
             if server.poll() is not None:
@@ -119,7 +149,9 @@ def mebibytes(server):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("model", help="a built-in shape, as for `manylora bench`")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--rank", type=int, default=16)
@@ -130,10 +162,17 @@ def main():
         subject = open_subject(args.model, scratch := Path(name), args.device, "auto")
         write_adapters(subject, [adapter := AdapterId(args.rank, 0)])
         folder = subject.adapter_folder(adapter)
-        print(f"Rank {args.rank}, {subject.dtype}: {(folder / WEIGHTS).stat().st_size / 2**20:.1f} MiB", flush=True)
+        print(
+            f"Rank {args.rank}, {subject.dtype}: {(folder / WEIGHTS).stat().st_size / 2**20:.1f} "
+            "MiB",
+            flush=True,
+        )
         with serve(subject, folder, scratch) as (port, server):
             stop, gaps, numbers = threading.Event(), [], itertools.count()
-            streams = [threading.Thread(target=stream, args=[port, stop, gaps]) for _ in range(args.streams)]
+            streams = [
+                threading.Thread(target=stream, args=[port, stop, gaps])
+                for _ in range(args.streams)
+            ]
             for thread in streams:
                 thread.start()
             try:
@@ -145,8 +184,9 @@ def main():
                         memory.append(mebibytes(server))
                     returned, live = 1000 * np.array(times).T
                     print(
-                        f"{prepare.__name__}: returned in {np.median(returned):.0f} ms; live in {np.median(live):.0f} "
-                        f"ms, at most {live.max():.0f}; MiB in use after each fifth: "
+                        f"{prepare.__name__}: returned in {np.median(returned):.0f} ms; live in "
+                        f"{np.median(live):.0f} ms, at most {live.max():.0f}; MiB in use after "
+                        "each fifth: "
                         f"{[int(part[-1]) for part in np.array_split(memory, min(5, len(memory)))]}",
                         flush=True,
                     )
@@ -154,7 +194,10 @@ def main():
                 stop.set()
                 for thread in streams:
                     thread.join()
-            print(f"Token gap, ms: median {1000 * np.median(gaps):.1f}, p99 {1000 * np.percentile(gaps, 99):.1f}")
+            print(
+                f"Token gap, ms: median {1000 * np.median(gaps):.1f}, p99 "
+                f"{1000 * np.percentile(gaps, 99):.1f}"
+            )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
-"""Serve a base model with two adapters and ask all three at once; then rerank with and without an adapter.
+"""Serve a base model with two adapters and ask all three at once; then rerank with and without an
+adapter.
 
     python examples/demo.py ["your own request" ...]
 
@@ -30,7 +31,8 @@ PROMPTS = [
 ]
 QUESTION = "How do I reset my password?"
 PAGES = [
-    "How to reset your password: press Reset password on the start screen. This article has been retired.",
+    "How to reset your password: press Reset password on the start screen. This article has been "
+    "retired.",
     "Deprecated: to reset your password, email our support desk.",
     "In Settings, the Security tab lets you reset your password.",
     "You can download an invoice from the billing page.",
@@ -42,14 +44,25 @@ console = Console(highlight=False, markup=False)
 @contextmanager
 def serve(base, adapters):
     """Run `manylora serve` on a free port, and give its address."""
-    arguments = ["serve", base, "--lora-modules", *(f"{name}={ADAPTERS / name}" for name in adapters), "--port", "0"]
+    arguments = [
+        "serve",
+        base,
+        "--lora-modules",
+        *(f"{name}={ADAPTERS / name}" for name in adapters),
+        "--port",
+        "0",
+    ]
     console.print("\n$ manylora", *arguments, style="bold", soft_wrap=True)
     with tempfile.NamedTemporaryFile() as output:
         log = Path(output.name)
-        server = subprocess.Popen([sys.executable, "-m", "manylora", *arguments], stdout=output, stderr=output)
+        server = subprocess.Popen(
+            [sys.executable, "-m", "manylora", *arguments], stdout=output, stderr=output
+        )
         try:
             with console.status("Fetching and loading the model"):
-                while not (listening := re.search(r"Listening on (\S+)\n", log.read_text(errors="replace"))):
+                while not (
+                    listening := re.search(r"Listening on (\S+)\n", log.read_text(errors="replace"))
+                ):
                     if server.poll() is not None:
                         sys.exit(f"The server did not start:\n{log.read_text(errors='replace')}")
                     time.sleep(0.1)
@@ -68,7 +81,9 @@ async def post_all(url, bodies):
     async def post(body):
         async with session.post(url, json=body) as response:
             if not response.ok:
-                raise RuntimeError(f"The server answered {response.status}: {await response.text()}")
+                raise RuntimeError(
+                    f"The server answered {response.status}: {await response.text()}"
+                )
             return await response.json()
 
     async with aiohttp.ClientSession() as session:
@@ -78,7 +93,12 @@ async def post_all(url, bodies):
 def chat(prompts):
     models = [CHAT_BASE, "json", "sql"]
     bodies = [
-        {"model": model, "messages": [{"role": "user", "content": prompt}], "max_tokens": 48, "temperature": 0}
+        {
+            "model": model,
+            "messages": [{"role": "user", "content": prompt}],
+            "max_tokens": 48,
+            "temperature": 0,
+        }
         for prompt in prompts
         for model in models
     ]
@@ -90,26 +110,44 @@ def chat(prompts):
     for heading in ("Prompt", "Base model", 'model="json"', 'model="sql"'):
         table.add_column(heading, overflow="fold")
     choices = (reply["choices"][0] for reply in replies)
-    answers = (choice["message"]["content"] + "..." * (choice["finish_reason"] == "length") for choice in choices)
+    answers = (
+        choice["message"]["content"] + "..." * (choice["finish_reason"] == "length")
+        for choice in choices
+    )
     for prompt in prompts:
         table.add_row(Text(prompt), *(Text(next(answers)) for _ in models))
     console.print(table)
 
 
 def rerank():
-    bodies = [{"model": model, "query": QUESTION, "documents": PAGES} for model in (RERANK_BASE, "current")]
+    bodies = [
+        {"model": model, "query": QUESTION, "documents": PAGES}
+        for model in (RERANK_BASE, "current")
+    ]
     with serve(RERANK_BASE, ["current"]) as url:
         replies = asyncio.run(post_all(f"{url}/v1/rerank", bodies))
-    caption = "The adapter, with its own scoring head, was trained to put current pages above outdated ones."
-    table = Table("Rank", "Base model", 'model="current"', title=QUESTION, caption=caption, show_lines=True)
+    caption = (
+        "The adapter, with its own scoring head, was trained to put current pages above outdated "
+        "ones."
+    )
+    table = Table(
+        "Rank", "Base model", 'model="current"', title=QUESTION, caption=caption, show_lines=True
+    )
     for rank, results in enumerate(zip(*(reply["results"] for reply in replies), strict=True), 1):
-        table.add_row(str(rank), *(f"{PAGES[each['index']]} ({each['relevance_score']:.2f})" for each in results))
+        table.add_row(
+            str(rank),
+            *(f"{PAGES[each['index']]} ({each['relevance_score']:.2f})" for each in results),
+        )
     console.print(table)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("prompts", nargs="*", default=PROMPTS, help="requests about orders, invoices and the like")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "prompts", nargs="*", default=PROMPTS, help="requests about orders, invoices and the like"
+    )
     try:
         chat(parser.parse_args().prompts)
         rerank()

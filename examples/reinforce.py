@@ -1,4 +1,5 @@
-"""Reinforcement learning on a CPU: manylora samples, PEFT learns, and each update is pushed back from memory.
+"""Reinforcement learning on a CPU: manylora samples, PEFT learns, and each update is pushed back
+from memory.
 
     python examples/reinforce.py
 
@@ -16,7 +17,20 @@ from transformers import AutoModelForCausalLM
 from manylora import LLM, SamplingParams
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOPICS = ["rain", "bread", "the moon", "trains", "tea", "chess", "bees", "maps", "sleep", "salt", "jazz", "snow"]
+TOPICS = [
+    "rain",
+    "bread",
+    "the moon",
+    "trains",
+    "tea",
+    "chess",
+    "bees",
+    "maps",
+    "sleep",
+    "salt",
+    "jazz",
+    "snow",
+]
 TEMPERATURE, GROUP, TOKENS = 0.9, 16, 10
 
 
@@ -36,21 +50,35 @@ def main():
     parser.add_argument("--steps", type=int, default=16)
     steps = parser.parse_args().steps
     torch.manual_seed(0)
-    config = LoraConfig(r=8, lora_alpha=16, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+    config = LoraConfig(
+        r=8, lora_alpha=16, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"
+    )
     policy = get_peft_model(AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32), config)
-    optimizer = torch.optim.Adam([each for each in policy.parameters() if each.requires_grad], lr=1e-3)
+    optimizer = torch.optim.Adam(
+        [each for each in policy.parameters() if each.requires_grad], lr=1e-3
+    )
     llm = LLM(BASE, device="cpu", dtype="float32", logprobs_mode="processed_logprobs")
-    params = SamplingParams(n=GROUP, temperature=TEMPERATURE, max_tokens=TOKENS, ignore_eos=True, logprobs=0)
+    params = SamplingParams(
+        n=GROUP, temperature=TEMPERATURE, max_tokens=TOKENS, ignore_eos=True, logprobs=0
+    )
 
     for step, topic in enumerate(random.Random(0).choices(TOPICS, k=steps)):
         weights = get_peft_model_state_dict(policy)
-        adapter = llm.llm_engine.add_lora_from_tensors("policy", 1, weights, policy.peft_config["default"])
-        chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"Any advice on {topic}?"}]
+        adapter = llm.llm_engine.add_lora_from_tensors(
+            "policy", 1, weights, policy.peft_config["default"]
+        )
+        chat = [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": f"Any advice on {topic}?"},
+        ]
         [output] = llm.chat(chat, params, lora_request=adapter, use_tqdm=False)
         answers = output.outputs
         rewards = torch.tensor([reward(answer.text) for answer in answers])
         sampled = torch.tensor(
-            [[at[token].logprob for token, at in zip(a.token_ids, a.logprobs, strict=True)] for a in answers]
+            [
+                [at[token].logprob for token, at in zip(a.token_ids, a.logprobs, strict=True)]
+                for a in answers
+            ]
         )
         learned = logprobs_of(policy, output.prompt_token_ids, answers)
         advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
@@ -59,7 +87,11 @@ def main():
         loss.backward()
         optimizer.step()
         gap = (learned - sampled).abs().max()
-        print(f"step {step:2}  reward {rewards.mean():.2f}  logprob gap {gap:.0e}  {answers[0].text!r}", flush=True)
+        print(
+            f"step {step:2}  reward {rewards.mean():.2f}  logprob gap {gap:.0e}  "
+            f"{answers[0].text!r}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
     python examples/train.py [json] [sql] [current]
 
-`json` and `sql` read the same requests and answer in their own form. `current` is a reranker, with its own scoring
-head, for a help centre that wants its current pages above the outdated ones.
+`json` and `sql` read the same requests and answer in their own form. `current` is a reranker, with
+its own scoring head, for a help centre that wants its current pages above the outdated ones.
 """
 
 import argparse
@@ -44,11 +44,24 @@ CITIES = re.split(
     Krakow, Hanoi, San Diego, Dublin, Accra, Melbourne, Tel Aviv, Bogota, Zurich, Oslo, Lisbon""",
 )
 REQUESTS = {
-    "list": ["Show the {}.", "List all {}.", "Find {}.", "I need the {}", "Can you pull up the {}?"],
+    "list": [
+        "Show the {}.",
+        "List all {}.",
+        "Find {}.",
+        "I need the {}",
+        "Can you pull up the {}?",
+    ],
     "count": ["How many {} are there?", "Count the {}.", "What is the number of {}?"],
     "sum": ["What is the total of the {}?", "Add up the {}.", "Sum all {}."],
 }
-COMPARISONS = {"over": ">", "above": ">", "of more than": ">", "under": "<", "below": "<", "of less than": "<"}
+COMPARISONS = {
+    "over": ">",
+    "above": ">",
+    "of more than": ">",
+    "under": "<",
+    "below": "<",
+    "of less than": "<",
+}
 COLUMNS = {"list": "*", "count": "COUNT(*)", "sum": "SUM(amount)"}
 
 TASKS = [
@@ -67,7 +80,15 @@ TASKS = [
     "reset my password",
     "add a credit card",
 ]
-PLACES = ["Settings", "the account menu", "the dashboard", "the sidebar", "your profile", "the admin page", "Tools"]
+PLACES = [
+    "Settings",
+    "the account menu",
+    "the dashboard",
+    "the sidebar",
+    "your profile",
+    "the admin page",
+    "Tools",
+]
 STEPS = [
     "To {task}, open {place} and follow the steps.",
     "You can {task} from {place}.",
@@ -111,12 +132,21 @@ def request(rng, testing=False):
     filters = [
         (f"{rng.choice(['from', 'for'])} {name}", {"customer": name}, f"customer = '{name}'"),
         (f"in {city}", {"city": city}, f"city = '{city}'"),
-        (f"{comparison} ${amount}", {"min" if sign == ">" else "max": amount}, f"amount {sign} {amount}"),
+        (
+            f"{comparison} ${amount}",
+            {"min" if sign == ">" else "max": amount},
+            f"amount {sign} {amount}",
+        ),
     ]
     words, fields, conditions = zip(*rng.sample(filters, rng.choice([1, 2, 2, 3])), strict=True)
-    record = {"action": action, "table": table} | {key: value for field in fields for key, value in field.items()}
+    record = {"action": action, "table": table} | {
+        key: value for field in fields for key, value in field.items()
+    }
     query = f"SELECT {COLUMNS[action]} FROM {table} WHERE {' AND '.join(conditions)};"
-    return rng.choice(REQUESTS[action]).format(" ".join([table, *words])), {"json": json.dumps(record), "sql": query}
+    return rng.choice(REQUESTS[action]).format(" ".join([table, *words])), {
+        "json": json.dumps(record),
+        "sql": query,
+    }
 
 
 def search(rng, testing=False):
@@ -125,7 +155,10 @@ def search(rng, testing=False):
     task = pick(TASKS)
 
     def page(task, notes):
-        sentences = [rng.choice(STEPS).format(task=task.replace("my ", "your "), place=pick(PLACES)), pick(notes)]
+        sentences = [
+            rng.choice(STEPS).format(task=task.replace("my ", "your "), place=pick(PLACES)),
+            pick(notes),
+        ]
         return " ".join(rng.sample(sentences, 2)).strip()
 
     other = rng.choice([other for other in TASKS[:-2] if other != task])
@@ -133,8 +166,12 @@ def search(rng, testing=False):
 
 
 def fit(model, loss_of_batch, steps, rate):
-    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], rate)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 5, 1 - step / steps))
+    optimizer = torch.optim.AdamW(
+        [parameter for parameter in model.parameters() if parameter.requires_grad], rate
+    )
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / 5, 1 - step / steps)
+    )
     for step in range(1, steps + 1):
         loss = loss_of_batch()
         loss.backward()
@@ -160,16 +197,24 @@ def train_chat(job, folder, **lora):
     model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **lora))
 
     def answer_logits(count, testing=False):
-        """Logits for the answers' tokens alone, which saves most of the head's work; those tokens; their lengths."""
+        """Logits for the answers' tokens alone, which saves most of the head's work; those tokens;
+        their lengths.
+        """
         prompts, answers = [], []
         for _ in range(count):
             words, answer = request(rng, testing)
             chat = [{"role": "user", "content": words}]
-            prompts.append(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
+            prompts.append(
+                tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+            )
             answers.append(tokenizer.encode(answer[job] + tokenizer.eos_token))
         rows = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
-        hidden = base.model(**tokenizer.pad({"input_ids": rows}, padding_side="right", return_tensors="pt"))[0]
-        chosen = [hidden[index, len(prompts[index]) - 1 : len(row) - 1] for index, row in enumerate(rows)]
+        hidden = base.model(
+            **tokenizer.pad({"input_ids": rows}, padding_side="right", return_tensors="pt")
+        )[0]
+        chosen = [
+            hidden[index, len(prompts[index]) - 1 : len(row) - 1] for index, row in enumerate(rows)
+        ]
         targets = torch.tensor([token for answer in answers for token in answer])
         return base.lm_head(torch.cat(chosen)).float(), targets, [len(answer) for answer in answers]
 
@@ -178,7 +223,9 @@ def train_chat(job, folder, **lora):
     with torch.no_grad():
         logits, targets, lengths = answer_logits(TEST_EXAMPLES, testing=True)
     exact = sum(bool(answer.all()) for answer in (logits.argmax(-1) == targets).split(lengths))
-    print(f"{job}: {exact} of {TEST_EXAMPLES} exact, on names, cities and tables that it has not seen")
+    print(
+        f"{job}: {exact} of {TEST_EXAMPLES} exact, on names, cities and tables that it has not seen"
+    )
 
 
 def train_reranker(folder):
@@ -186,14 +233,21 @@ def train_reranker(folder):
     tokenizer = AutoTokenizer.from_pretrained(RERANK_BASE)
     base = AutoModelForSequenceClassification.from_pretrained(RERANK_BASE)
     # SEQ_CLS trains the scoring head too, and saves it with the adapter.
-    model = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", r=4, lora_alpha=16, target_modules=["query", "value"]))
+    model = get_peft_model(
+        base, LoraConfig(task_type="SEQ_CLS", r=4, lora_alpha=16, target_modules=["query", "value"])
+    )
 
     def scores(count, testing=False):
         searches = [search(rng, testing) for _ in range(count)]
         pairs = [(question, page) for question, pages in searches for page in pages]
         return model(**tokenizer(pairs, padding=True, return_tensors="pt")).logits.view(count, 3)
 
-    fit(model, lambda: (scores(4) - torch.tensor([5.0, -1.0, -8.0])).square().mean(), steps=120, rate=2e-3)
+    fit(
+        model,
+        lambda: (scores(4) - torch.tensor([5.0, -1.0, -8.0])).square().mean(),
+        steps=120,
+        rate=2e-3,
+    )
     save(model, folder)
 
     def wins():
@@ -203,17 +257,26 @@ def train_reranker(folder):
     with torch.no_grad():
         adapted = wins()
         with model.disable_adapter():
-            print(f"current: the current page is first in {adapted} of {TEST_EXAMPLES} new searches (base: {wins()})")
+            print(
+                f"current: the current page is first in {adapted} of {TEST_EXAMPLES} new searches "
+                f"(base: {wins()})"
+            )
 
 
 JOBS = {
-    "json": lambda folder: train_chat("json", folder, r=4, lora_alpha=16, target_modules=["q_proj", "v_proj"]),
-    "sql": lambda folder: train_chat("sql", folder, r=2, lora_alpha=8, target_modules=["v_proj", "down_proj"]),
+    "json": lambda folder: train_chat(
+        "json", folder, r=4, lora_alpha=16, target_modules=["q_proj", "v_proj"]
+    ),
+    "sql": lambda folder: train_chat(
+        "sql", folder, r=2, lora_alpha=8, target_modules=["v_proj", "down_proj"]
+    ),
     "current": train_reranker,
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("jobs", nargs="*", metavar="JOB", help="default: all")
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "adapters")
     arguments = parser.parse_args()

@@ -1,7 +1,8 @@
 import gc
 import os
 
-# Set before torch and Triton load. Test processes run side by side, and tiny models gain nothing from threads.
+# Set before torch and Triton load. Test processes run side by side, and tiny models gain nothing
+# from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
@@ -20,7 +21,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="module", autouse=True)
 def frozen_imports():
-    """An engine collects garbage when it closes, which would walk all of torch and transformers every time."""
+    """An engine collects garbage when it closes, which would walk all of torch and transformers
+    every time.
+    """
     gc.collect()
     gc.freeze()
 
@@ -49,5 +52,7 @@ def tiny_adapters(tiny_llama, tmp_path_factory):
     return {
         "a": save_adapter(tiny_llama, root / "a", seed=1, r=8),
         "b": save_adapter(tiny_llama, root / "b", seed=2, r=3, target_modules=["q_proj", "v_proj"]),
-        "c": save_adapter(tiny_llama, root / "c", seed=3, r=20, target_modules=["o_proj", "down_proj"]),
+        "c": save_adapter(
+            tiny_llama, root / "c", seed=3, r=20, target_modules=["o_proj", "down_proj"]
+        ),
     }

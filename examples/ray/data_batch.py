@@ -36,7 +36,9 @@ class Answerer:
             if path in loras
         ]
         prompts, requests = [prompt for prompt, _ in rows], [lora for _, lora in rows]
-        answers = iter(self.llm.generate(prompts, self.params, lora_request=requests, use_tqdm=False))
+        answers = iter(
+            self.llm.generate(prompts, self.params, lora_request=requests, use_tqdm=False)
+        )
         outputs = [next(answers) if path in loras else None for path in batch["adapter"]]
         return batch | {
             "text": [output.outputs[0].text if output else "" for output in outputs],
@@ -46,7 +48,9 @@ class Answerer:
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("model")
     parser.add_argument("input", help="JSON lines")
     parser.add_argument("output", help="a folder for JSON lines")

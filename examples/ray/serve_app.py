@@ -1,10 +1,12 @@
-"""manylora's OpenAI-compatible API as a Ray Serve application, with requests routed to where their adapter is.
+"""manylora's OpenAI-compatible API as a Ray Serve application, with requests routed to where their
+adapter is.
 
     cd examples/ray
     serve run serve_app:build model=Qwen/Qwen3-0.6B adapter_source=s3://my-bucket/adapters num_replicas=2
 
-`num_gpus` is for each replica; the other arguments are `manylora serve`'s engine settings. Each replica reads the
-model and the adapters by itself. If MANYLORA_API_KEY is set, requests need that key.
+`num_gpus` is for each replica; the other arguments are `manylora serve`'s engine settings. Each
+replica reads the model and the adapters by itself. If MANYLORA_API_KEY is set, requests need that
+key.
 """
 
 import argparse
@@ -23,10 +25,20 @@ from manylora.server.service import Service
 from manylora.server.settings import HttpSettings
 
 REMEMBERED_ADAPTERS = 256
-PLAIN_SCOPE = ("type", "http_version", "method", "scheme", "path", "root_path", "query_string", "headers")
+PLAIN_SCOPE = (
+    "type",
+    "http_version",
+    "method",
+    "scheme",
+    "path",
+    "root_path",
+    "query_string",
+    "headers",
+)
 
 
-@serve.deployment(max_ongoing_requests=512)  # Serve's default of 5 would starve the engine's batches
+# Serve's default of 5 would starve the engine's batches.
+@serve.deployment(max_ongoing_requests=512)
 class Engine:
     def __init__(self, args):
         metrics = Metrics()
@@ -35,7 +47,9 @@ class Engine:
 
     @serve.multiplexed(max_num_models_per_replica=REMEMBERED_ADAPTERS)
     async def advertise(self, name):
-        """Serve prefers the replicas that this was called on. manylora loads and evicts the weights by itself."""
+        """Serve prefers the replicas that this was called on. manylora loads and evicts the weights
+        by itself.
+        """
         return name
 
     async def answer(self, scope, body):
@@ -56,7 +70,9 @@ class Engine:
         await self.llm.check_health()
 
 
-@serve.deployment(max_ongoing_requests=HttpSettings.max_pending_requests, ray_actor_options={"num_cpus": 0})
+@serve.deployment(
+    max_ongoing_requests=HttpSettings.max_pending_requests, ray_actor_options={"num_cpus": 0}
+)
 @serve.ingress()
 class Ingress:
     """Serve routes by a header of its own, but OpenAI's clients name the adapter in the body."""
@@ -74,7 +90,8 @@ class Ingress:
                 await send({"type": (await receive())["type"] + ".complete"})
             return
         body, name = (await receive())["body"], ""
-        with contextlib.suppress(ValueError, LookupError, TypeError):  # the engine explains what is wrong
+        # The engine explains what is wrong.
+        with contextlib.suppress(ValueError, LookupError, TypeError):
             name = str(json.loads(body)["model"])[:256]
         engines = self.engines.options(stream=True, multiplexed_model_id=name)
         async for message in engines.answer.remote({key: scope[key] for key in PLAIN_SCOPE}, body):
@@ -84,11 +101,17 @@ class Ingress:
 def build(given):
     settings = dict(given)
     replicas, gpus = int(settings.pop("num_replicas", 1)), settings.pop("num_gpus", None)
-    parser = AsyncEngineArgs.add_cli_args(argparse.ArgumentParser(prog="serve_app", usage="NAME=VALUE ..."))
-    args = AsyncEngineArgs.from_cli_args(parser.parse_args([as_flag(*setting) for setting in settings.items()]))
+    parser = AsyncEngineArgs.add_cli_args(
+        argparse.ArgumentParser(prog="serve_app", usage="NAME=VALUE ...")
+    )
+    args = AsyncEngineArgs.from_cli_args(
+        parser.parse_args([as_flag(*setting) for setting in settings.items()])
+    )
     if gpus is None:
         gpus = 0 if args.device == "cpu" else args.tensor_parallel_size
-    engines = Engine.options(num_replicas=replicas, ray_actor_options={"num_gpus": float(gpus)}).bind(args.resolved())
+    engines = Engine.options(
+        num_replicas=replicas, ray_actor_options={"num_gpus": float(gpus)}
+    ).bind(args.resolved())
     return Ingress.bind(engines)
 
 

@@ -1,4 +1,7 @@
-"""One base model, thousands of LoRA adapters. Names are imported on first use, so that `import manylora` is instant."""
+"""One base model, thousands of LoRA adapters.
+
+Names are imported on first use, so that `import manylora` is instant.
+"""
 
 import sys
 from typing import TYPE_CHECKING, Any
@@ -25,7 +28,13 @@ if TYPE_CHECKING:
         SourceError,
         UnavailableError,
     )
-    from manylora.frontend.outputs import CompletionOutput, Logprob, PoolingOutput, PoolingRequestOutput, RequestOutput
+    from manylora.frontend.outputs import (
+        CompletionOutput,
+        Logprob,
+        PoolingOutput,
+        PoolingRequestOutput,
+        RequestOutput,
+    )
     from manylora.frontend.params import (
         LoRARequest,
         PoolingParams,

@@ -16,7 +16,10 @@ class SourceError(ManyloraError):
 
 
 class UnavailableError(SourceError):
-    """An outage, a rate limit or a full disk. The same request may succeed later, or on another replica."""
+    """An outage, a rate limit or a full disk.
+
+    The same request may succeed later, or on another replica.
+    """
 
 
 class UnauthorizedError(ManyloraError):
@@ -55,7 +58,10 @@ class AdapterError(ManyloraError, ValueError):
 
 
 class FilesGoneError(AdapterError, UnavailableError):
-    """An evicted adapter whose files have vanished or changed. Another replica may still hold it."""
+    """An evicted adapter whose files have vanished or changed.
+
+    Another replica may still hold it.
+    """
 
 
 class NumericalError(ManyloraError, ArithmeticError):

@@ -50,7 +50,10 @@ class AdapterRef:
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
-    """An adapter that the engine has read and accepted. Only such an adapter can be put in a request."""
+    """An adapter that the engine has read and accepted.
+
+    Only such an adapter can be put in a request.
+    """
 
     ref: AdapterRef
     nbytes: int
@@ -64,7 +67,10 @@ class Adapter:
     dimensions: int = 0
     """The width of its embeddings; 0 for other tasks."""
     invocation: tuple[int, ...] = ()
-    """An aLoRA applies from the last occurrence of these tokens in the prompt. Without one, it does not apply."""
+    """An aLoRA applies from the last occurrence of these tokens in the prompt.
+
+    Without one, it does not apply.
+    """
     warnings: tuple[str, ...] = ()
     """Repairs made to read it, and anything else that its owner should know."""
 
@@ -99,7 +105,10 @@ class Grammar:
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How to generate one sequence. The front end has checked every value, and expands `n` itself."""
+    """How to generate one sequence.
+
+    The front end has checked every value, and expands `n` itself.
+    """
 
     max_tokens: int
     min_tokens: int = 0
@@ -112,7 +121,10 @@ class Sampling:
     frequency_penalty: float = 0.0
     seed: int | None = None
     stop_token_ids: frozenset[int] = frozenset()
-    """Every token that ends the sequence, EOS included unless it is ignored. That token is returned."""
+    """Every token that ends the sequence, EOS included unless it is ignored.
+
+    That token is returned.
+    """
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed_token_ids: tuple[int, ...] | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
@@ -137,7 +149,10 @@ class Pooling:
     """How to turn one input into a vector or scores."""
 
     use_activation: bool | None = None
-    """Normalise an embedding, or put logits through a sigmoid or softmax. None: as the checkpoint says."""
+    """Normalise an embedding, or put logits through a sigmoid or softmax.
+
+    None: as the checkpoint says.
+    """
     dimensions: int | None = None
     second_segment: int | None = None
     """Where token type 1 starts, in a pair."""
@@ -164,11 +179,16 @@ class Request:
     """Without a tenant, who shares the engine with whom. Without either, adapters do."""
     cache_salt: str = ""
     generated: int = 0
-    """How many of the last token_ids a lost replica has generated already. They count toward max_tokens."""
+    """How many of the last token_ids a lost replica has generated already.
+
+    They count toward max_tokens.
+    """
 
 
 class Logprobs(NamedTuple):
-    """One position: as `Sampling.logprobs_mode` says, or in a prompt under the model's own distribution."""
+    """One position: as `Sampling.logprobs_mode` says, or in a prompt under the model's own
+    distribution.
+    """
 
     logprob: float
     rank: int
@@ -233,7 +253,10 @@ class LoadAdapter(NamedTuple):
 
 
 class ReadAhead(NamedTuple):
-    """Read a folder whose digest is not known yet, for the LoadAdapter that follows. The reply holds its hashes."""
+    """Read a folder whose digest is not known yet, for the LoadAdapter that follows.
+
+    The reply holds its hashes.
+    """
 
     call: int
     name: str
@@ -266,7 +289,17 @@ class Shutdown(NamedTuple):
     pass
 
 
-Command = Submit | Abort | LoadAdapter | ReadAhead | PinAdapter | DropAdapter | ResetPrefixCache | Ping | Shutdown
+Command = (
+    Submit
+    | Abort
+    | LoadAdapter
+    | ReadAhead
+    | PinAdapter
+    | DropAdapter
+    | ResetPrefixCache
+    | Ping
+    | Shutdown
+)
 
 
 # Events, from the engine.
@@ -279,9 +312,18 @@ class Progress(NamedTuple):
     stats: Stats
 
     def __reduce__(self) -> tuple:
-        """Named tuples take ten times as long to pickle as plain ones, and there is one for each token."""
+        """Named tuples take ten times as long to pickle as plain ones, and there is one for each
+        token.
+        """
         rows = [
-            (request_id, digest, tokens, reason, None if logprobs is None else [*map(tuple, logprobs)], rest)
+            (
+                request_id,
+                digest,
+                tokens,
+                reason,
+                None if logprobs is None else [*map(tuple, logprobs)],
+                rest,
+            )
             for request_id, digest, tokens, reason, logprobs, *rest in self.updates
         ]
         return _unpickle_progress, (rows, self.stats)
@@ -289,7 +331,9 @@ class Progress(NamedTuple):
 
 def _unpickle_progress(rows: list[tuple], stats: Stats) -> Progress:
     updates = [
-        Update(request_id, digest, tokens, reason, logprobs and [*map(Logprobs._make, logprobs)], *rest)
+        Update(
+            request_id, digest, tokens, reason, logprobs and [*map(Logprobs._make, logprobs)], *rest
+        )
         for request_id, digest, tokens, reason, logprobs, rest in rows
     ]
     return Progress(updates, stats)

@@ -15,7 +15,9 @@ from tests.support.families import open_base, save_trained
 
 @pytest.fixture(scope="module")
 def classifier(tmp_path_factory):
-    return save_bert(tmp_path_factory.mktemp("classifier"), "classify", id2label={0: "no", 1: "yes"})
+    return save_bert(
+        tmp_path_factory.mktemp("classifier"), "classify", id2label={0: "no", 1: "yes"}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +25,9 @@ def backbone(tmp_path_factory):
     return save_bert(tmp_path_factory.mktemp("backbone"), "embed")
 
 
-@pytest.mark.parametrize("kernels", ["plain", "triton", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "kernels", ["plain", "triton", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_heads_poolers_and_labels_in_one_batch(classifier, tmp_path, monkeypatch, kernels):
     if kernels == "triton" and torch.cuda.is_available():
         pytest.skip("runs on the GPU here")
@@ -32,20 +36,35 @@ def test_heads_poolers_and_labels_in_one_batch(classifier, tmp_path, monkeypatch
     settings = {
         "same-labels": {},
         "three": {"labels": 3, "modules_to_save": ["pooler"]},
-        "named": {"labels": 3, "target_modules": ["dense"], "use_dora": True, "bias": "all", "r": 20},
-        "one": {"labels": 1, "modules_to_save": ["word_embeddings" if kernels == "cuda" else "embeddings"]},
+        "named": {
+            "labels": 3,
+            "target_modules": ["dense"],
+            "use_dora": True,
+            "bias": "all",
+            "r": 20,
+        },
+        "one": {
+            "labels": 1,
+            "modules_to_save": ["word_embeddings" if kernels == "cuda" else "embeddings"],
+        },
     }
     references = {
         name: save_trained(classifier, "classify", tmp_path / name, seed, **config)
         for seed, (name, config) in enumerate(settings.items())
     }
-    (tmp_path / "named/config.json").write_text(json.dumps({"id2label": {"2": "c", "0": "a", "1": "b"}}))
+    (tmp_path / "named/config.json").write_text(
+        json.dumps({"id2label": {"2": "c", "0": "a", "1": "b"}})
+    )
     loras = [LoRARequest(name, n, str(tmp_path / name)) for n, name in enumerate(settings, 1)]
     ids = [2, 40, 41, 77, 50, 3]
     device = "cuda" if kernels == "cuda" else "cpu"
-    with LLM(classifier, device=device, dtype="float32", max_num_seqs=5, adapter_memory=2**24) as llm:
+    with LLM(
+        classifier, device=device, dtype="float32", max_num_seqs=5, adapter_memory=2**24
+    ) as llm:
         raw = PoolingParams(use_activation=False)
-        results = llm.classify([ids] * 5, pooling_params=raw, lora_request=[*loras, None], use_tqdm=False)
+        results = llm.classify(
+            [ids] * 5, pooling_params=raw, lora_request=[*loras, None], use_tqdm=False
+        )
     with torch.no_grad():
         models = [*references.values(), open_base(classifier, "classify")]
         expected = [model(input_ids=torch.tensor([ids])).logits[0].numpy() for model in models]
@@ -77,7 +96,9 @@ def test_a_head_that_would_stay_random_is_refused(backbone, tmp_path):
 @pytest.mark.parametrize("missing", ["classifier.bias", "classifier.weight"])
 def test_half_a_head_is_refused(classifier, tmp_path, missing):
     save_trained(classifier, "classify", tmp_path, 0, labels=3)
-    edit_tensors(tmp_path, lambda tensors: {key: t for key, t in tensors.items() if missing not in key})
+    edit_tensors(
+        tmp_path, lambda tensors: {key: t for key, t in tensors.items() if missing not in key}
+    )
     with pytest.raises(AdapterError, match=f"{missing}: missing"):
         load(tmp_path, survey(classifier))
 

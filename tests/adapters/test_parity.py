@@ -5,7 +5,16 @@ from typing import NamedTuple
 import pytest
 
 from manylora import LLM, LoRARequest, SamplingParams
-from tests.support.adapter_kinds import FEATURES, FORMS, KINDS, Kind, build, load, prompt_for, survey
+from tests.support.adapter_kinds import (
+    FEATURES,
+    FORMS,
+    KINDS,
+    Kind,
+    build,
+    load,
+    prompt_for,
+    survey,
+)
 from tests.support.families import save_base
 from tests.support.tiny import SPREAD, largest_gap, mean_gap, reference_logprobs, reference_model
 
@@ -28,14 +37,18 @@ def logprobs_of(result):
     [output] = result.outputs
     tokens = result.prompt_token_ids + output.token_ids
     positions = result.prompt_logprobs + output.logprobs
-    return tokens, [position[token].logprob for token, position in zip(tokens[1:], positions[1:], strict=True)]
+    return tokens, [
+        position[token].logprob for token, position in zip(tokens[1:], positions[1:], strict=True)
+    ]
 
 
 def measure(llm, base, built):
     """By name; None is the base."""
     plain = reference_model(base)
     references = {None: plain} | {name: one.reference for name, one in built.items()}
-    loras = {None: None} | {name: LoRARequest(name, n, str(built[name].folder)) for n, name in enumerate(built, 1)}
+    loras = {None: None} | {
+        name: LoRARequest(name, n, str(built[name].folder)) for n, name in enumerate(built, 1)
+    }
     own_prompts = [prompt_for(built[name].vocab_size if name else 259) for name in references]
     prompts = own_prompts + [PLAIN_PROMPT] * len(loras)
     results = llm.generate(prompts, GREEDY, lora_request=[*loras.values()] * 2, use_tqdm=False)
@@ -94,7 +107,10 @@ def test_kinds_match_peft_in_bfloat16_through_graphs(bases, built, tying):
         mixes = [everything, {"plain": features["plain"]}, dict(list(features.items())[1::3])]
         for mix in mixes:
             for name, gap in measure(llm, bases[tying], mix).items():
-                assert gap.prompt < 0.15 and gap.generated < 0.15 and gap.largest < SPREAD * 0.15, (name, gap)
+                assert gap.prompt < 0.15 and gap.generated < 0.15 and gap.largest < SPREAD * 0.15, (
+                    name,
+                    gap,
+                )
                 assert (gap.base > 0.15) == (name is not None), (name, gap)
 
 
@@ -102,8 +118,15 @@ def test_transposed_layers(tmp_path):
     base = save_base("gpt2", "generate", tmp_path / "base")
     kinds = {
         "default": Kind({"target_modules": None}),
-        "dora": Kind({"target_modules": ["c_attn", "c_proj", "wte", "wpe"], "use_dora": True, "bias": "all"}),
-        "saved": Kind({"target_modules": ["c_attn"], "modules_to_save": ["c_fc", "attn.c_proj", "ln_f", "wpe"]}),
+        "dora": Kind(
+            {"target_modules": ["c_attn", "c_proj", "wte", "wpe"], "use_dora": True, "bias": "all"}
+        ),
+        "saved": Kind(
+            {
+                "target_modules": ["c_attn"],
+                "modules_to_save": ["c_fc", "attn.c_proj", "ln_f", "wpe"],
+            }
+        ),
         "grown": Kind({"target_modules": ["c_fc"], "trainable_token_indices": [7, 260]}, grow=2),
     }
     built = {name: build(kind, base, tmp_path / name) for name, kind in kinds.items()}
@@ -115,20 +138,29 @@ def test_transposed_layers(tmp_path):
 
 @pytest.mark.parametrize("name", [*FORMS, "plain", "grown-saved", "dora-vocabulary"])
 def test_each_repair_is_reported_and_nothing_else(untied, built, name):
-    warnings, repair = load(built["untied"][name].folder, survey(untied)).warnings, KINDS[name].repair
+    warnings, repair = (
+        load(built["untied"][name].folder, survey(untied)).warnings,
+        KINDS[name].repair,
+    )
     if name == "unsloth":  # its base's name shows that it was trained on a quantized one
         [warning] = warnings
         assert "bnb-4bit" in warning and "repaired" not in warning
         return
-    assert any("repaired" in line and repair in line for line in warnings) if repair else not warnings
+    assert (
+        any("repaired" in line and repair in line for line in warnings) if repair else not warnings
+    )
 
 
 @pytest.mark.parametrize("tying", ["untied", "tied"])
 @pytest.mark.parametrize(
-    ("name", "rows"), [("head-lora", 0), ("embedding-lora", 0), ("cut", 0), ("grown", 5), ("grown-tokens", 7)]
+    ("name", "rows"),
+    [("head-lora", 0), ("embedding-lora", 0), ("cut", 0), ("grown", 5), ("grown-tokens", 7)],
 )
 def test_stored_matrices_cost_only_the_rows_that_differ(bases, built, tying, name, rows):
     weights = load(built[tying][name].folder, survey(bases[tying]))
     assert weights.vocab_size == built[tying][name].vocab_size
     assert all(change.weight is None for change in weights.changes.values())
-    assert max(0 if change.rows is None else len(change.rows) for change in weights.changes.values()) == rows
+    assert (
+        max(0 if change.rows is None else len(change.rows) for change in weights.changes.values())
+        == rows
+    )

@@ -19,7 +19,10 @@ from tests.support.quantized import CHECKPOINTS, make_base, save_adapter
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    return {path.name: path.read_bytes() for path in save_adapter(tmp_path_factory.mktemp("adapter")).iterdir()}
+    return {
+        path.name: path.read_bytes()
+        for path in save_adapter(tmp_path_factory.mktemp("adapter")).iterdir()
+    }
 
 
 def survey(folder, **settings):
@@ -40,7 +43,11 @@ def load(files, base, **fields):
         (None, "acme/hawq-7b", []),
         ("nf4", "unsloth/Qwen3-8B-bnb-4bit", []),
         ("nf4", "Qwen/Qwen3-8B", []),
-        ("nf4", "Qwen/Qwen2.5-7B-GPTQ-Int4", ["with gptq, but this one is quantized with bitsandbytes"]),
+        (
+            "nf4",
+            "Qwen/Qwen2.5-7B-GPTQ-Int4",
+            ["with gptq, but this one is quantized with bitsandbytes"],
+        ),
         ("ct-w4a16", "acme/Llama-quantized.w4a16", []),
         ("awq", "Qwen/Qwen3-8B-AWQ", []),
         ("awq", "Qwen/Qwen3-8B-FP8", ["with fp8"]),
@@ -49,7 +56,9 @@ def load(files, base, **fields):
 def test_warnings(name, origin, warnings, files, tmp_path):
     if not name:
         make_base().save_pretrained(tmp_path)
-    found = load(files, survey(CHECKPOINTS / name if name else tmp_path), base_model_name_or_path=origin).warnings
+    found = load(
+        files, survey(CHECKPOINTS / name if name else tmp_path), base_model_name_or_path=origin
+    ).warnings
     assert len(found) == len(warnings) and all(map(re.search, warnings, found)), found
 
 
@@ -77,4 +86,6 @@ def test_a_saved_module_is_compared_with_the_weights_that_are_served(tmp_path):
 def test_a_download_brings_the_files_that_describe_the_quantization(tmp_path):
     for name in "config.json", "model.safetensors", "hf_quant_config.json", "recipe.yaml":
         (tmp_path / name).write_text("{}")
-    assert {"hf_quant_config.json", "recipe.yaml"} <= set(model_files(LocalTree(tmp_path), weights=False))
+    assert {"hf_quant_config.json", "recipe.yaml"} <= set(
+        model_files(LocalTree(tmp_path), weights=False)
+    )

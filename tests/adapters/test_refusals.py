@@ -81,7 +81,12 @@ DAMAGE = {
     "no tensors": (lambda _: {}, "no tensors", "ZeRO-3"),
     "zero-length": (changing(B, lambda _: torch.empty(0)), B, "ZeRO-3"),
     "flattened": (changing(B, torch.flatten), B, "FSDP"),
-    "nan": (changing(A, lambda t: t.index_fill(1, torch.tensor(3), torch.nan)), A, "non-finite", "diverged"),
+    "nan": (
+        changing(A, lambda t: t.index_fill(1, torch.tensor(3), torch.nan)),
+        A,
+        "non-finite",
+        "diverged",
+    ),
     "inf": (changing(B, lambda t: t.half() * 1e30), B, "non-finite"),
     "past float32": (changing(B, lambda t: t.double() * 1e300), B, "non-finite"),
     "integers": (changing(A, lambda t: t.to(torch.int8)), A, "floating"),
@@ -94,25 +99,51 @@ DAMAGE = {
     "another width": (changing(A, lambda t: t[:, :48]), A, "[4, 48]", "[4, 64]", "different base"),
     "transposed": (changing(B, torch.t), B, "transposed"),
     "untargeted": (adding(A.replace("v_proj", "q_proj"), 4, 64), "q_proj", "target_modules"),
-    "stray magnitude": (adding(f"{V}.lora_magnitude_vector", 32), "lora_magnitude_vector", "use_dora"),
+    "stray magnitude": (
+        adding(f"{V}.lora_magnitude_vector", 32),
+        "lora_magnitude_vector",
+        "use_dora",
+    ),
     "stray lora bias": (adding(f"{V}.lora_B.bias", 32), "lora_B.bias", "lora_bias"),
-    "stray norm": (adding("base_model.model.model.norm.weight", 64), "norm.weight", "modules_to_save"),
-    "stray base layer": (adding(f"{V}.base_layer.weight", 32, 64), "base_layer.weight", "differs from the base"),
+    "stray norm": (
+        adding("base_model.model.model.norm.weight", 64),
+        "norm.weight",
+        "modules_to_save",
+    ),
+    "stray base layer": (
+        adding(f"{V}.base_layer.weight", 32, 64),
+        "base_layer.weight",
+        "differs from the base",
+    ),
     "stray bias": (adding("base_model.model.lm_head.bias", 259), "lm_head.bias", "no bias"),
     "stray tokens": (
         adding("base_model.model.lm_head.token_adapter.trainable_tokens_delta", 2, 64),
         "trainable_token_indices",
     ),
     "unknown ending": (adding(f"{V}.lora_diag", 4), "lora_diag", "another method"),
-    "classifier": (adding("base_model.model.score.weight", 2, 64), "score.weight", "--convert classify"),
-    "two readings": (adding(A.replace("model.model.", "model."), 4, 64), A, "two tensors for one place"),
+    "classifier": (
+        adding("base_model.model.score.weight", 2, 64),
+        "score.weight",
+        "--convert classify",
+    ),
+    "two readings": (
+        adding(A.replace("model.model.", "model."), 4, 64),
+        A,
+        "two tensors for one place",
+    ),
     "two adapters": (
-        lambda ts: {key.replace(".weight", f".x{'layers.0' in key}.weight"): t for key, t in ts.items()},
+        lambda ts: {
+            key.replace(".weight", f".x{'layers.0' in key}.weight"): t for key, t in ts.items()
+        },
         "xTrue",
         "several adapters",
     ),
     "torchtune native": (renaming("lora_A", "lora_a"), "torchtune"),
-    "one side grown": (adding("base_model.model.lm_head.weight", 262, 64), "embed_tokens", "save_embedding_layers"),
+    "one side grown": (
+        adding("base_model.model.lm_head.weight", 262, 64),
+        "embed_tokens",
+        "save_embedding_layers",
+    ),
 }
 
 
@@ -171,7 +202,13 @@ def test_config_that_is_refused_or_disagrees(folder, base, field, value, words):
 
 
 def test_every_field_of_lora_config_is_accounted_for_and_documented(request):
-    known = {*settings.APPLIED, *settings.HARMLESS, *settings.REFUSED, "init_lora_weights", "peft_type"}
+    known = {
+        *settings.APPLIED,
+        *settings.HARMLESS,
+        *settings.REFUSED,
+        "init_lora_weights",
+        "peft_type",
+    }
     assert {field.name for field in dataclasses.fields(peft.LoraConfig)} <= known
     page = (request.config.rootpath / "docs/adapters.md").read_text()
     assert [name for name in known if f"`{name}`" not in page] == []
@@ -183,7 +220,12 @@ def test_every_field_of_lora_config_is_accounted_for_and_documented(request):
     [
         (peft.LoraConfig(init_lora_weights="pissa"), "PiSSA"),
         (peft.LoraConfig(init_lora_weights="olora"), "OLoRA"),
-        (peft.LoraConfig(alora_invocation_tokens=[5], task_type="CAUSAL_LM", trainable_token_indices=[7]), "aLoRA"),
+        (
+            peft.LoraConfig(
+                alora_invocation_tokens=[5], task_type="CAUSAL_LM", trainable_token_indices=[7]
+            ),
+            "aLoRA",
+        ),
         (peft.LoraConfig(layer_replication=[(0, 2), (1, 2)]), "layer_replication"),
         (peft.IA3Config(), "IA3"),
         (peft.LoHaConfig(target_modules=["q_proj"]), "LOHA"),
@@ -191,7 +233,9 @@ def test_every_field_of_lora_config_is_accounted_for_and_documented(request):
     ],
 )
 def test_methods_saved_by_peft(untied, base, tmp_path, config, word):
-    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(untied), config).save_pretrained(tmp_path)
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(untied), config).save_pretrained(
+        tmp_path
+    )
     assert_refused(tmp_path, base, word)
 
 
@@ -202,13 +246,19 @@ def test_converted_pissa_is_plain_lora(untied, base, tmp_path):
     )
     model.save_pretrained(tmp_path / "initial")
     edit_config(tmp_path / "initial", init_lora_weights=True)
-    model.save_pretrained(tmp_path / "converted", path_initial_model_for_weight_conversion=str(tmp_path / "initial"))
+    model.save_pretrained(
+        tmp_path / "converted", path_initial_model_for_weight_conversion=str(tmp_path / "initial")
+    )
     assert load(tmp_path / "converted", base).rank == 16
 
 
-@pytest.mark.parametrize("sizes", [{"hidden_size": 32}, {"num_hidden_layers": 1}, {"num_hidden_layers": 3}], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [{"hidden_size": 32}, {"num_hidden_layers": 1}, {"num_hidden_layers": 3}], ids=str
+)
 def test_the_wrong_base(original, tmp_path, sizes):
-    assert_refused(original, survey(save_base(tmp_path, tied=False, **sizes)), "different base model")
+    assert_refused(
+        original, survey(save_base(tmp_path, tied=False, **sizes)), "different base model"
+    )
 
 
 def test_untied_training_on_a_tied_base(untied, tied, tmp_path):
@@ -216,7 +266,9 @@ def test_untied_training_on_a_tied_base(untied, tied, tmp_path):
     assert_refused(tmp_path, survey(tied), "lm_head.weight", "tie_word_embeddings")
 
 
-@pytest.mark.parametrize(("kind", "key"), [("tying-lora", "lm_head.lora_A.weight"), ("tying-saved", "lm_head.weight")])
+@pytest.mark.parametrize(
+    ("kind", "key"), [("tying-lora", "lm_head.lora_A.weight"), ("tying-saved", "lm_head.weight")]
+)
 def test_a_tie_that_broke_in_training(tied, tmp_path, kind, key):
     build(kind, tied, tmp_path)
     edit_tensors(tmp_path, changing(f"base_model.model.{key}", lambda tensor: tensor + 1))
@@ -227,7 +279,9 @@ def test_a_tie_that_broke_in_training(tied, tmp_path, kind, key):
 def test_grown_vocabulary_whose_rows_were_not_saved(untied, base, tmp_path, config):
     model = AutoModelForCausalLM.from_pretrained(untied)
     model.resize_token_embeddings(263, mean_resizing=False)
-    peft.get_peft_model(model, peft.LoraConfig(**config)).save_pretrained(tmp_path, save_embedding_layers=False)
+    peft.get_peft_model(model, peft.LoraConfig(**config)).save_pretrained(
+        tmp_path, save_embedding_layers=False
+    )
     assert_refused(tmp_path, base, "save_embedding_layers=True")
 
 
@@ -240,7 +294,10 @@ def test_tokenizer_with_more_tokens_than_embeddings(folder, base):
     assert_refused(folder, base, "<tool>", "tokenizer.json", "259 embeddings")
     letters = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *map(chr, range(0x4E00, 0x4F00))]
     vocabulary = {token: index for index, token in enumerate(letters)}
-    for larger in BertTokenizer(vocab=vocabulary), GPT2Tokenizer(vocabulary, [], "replace", *letters[1:4]):
+    for larger in (
+        BertTokenizer(vocab=vocabulary),
+        GPT2Tokenizer(vocabulary, [], "replace", *letters[1:4]),
+    ):
         larger.save_pretrained(folder)
         assert_refused(folder, base, "last token (id 260", "259 embeddings")
 
@@ -267,11 +324,15 @@ def test_cut_off_file(folder, base, keep):
 
 
 def test_lfs_pointer(folder, base):
-    (folder / WEIGHTS).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    (folder / WEIGHTS).write_text(
+        "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+    )
     assert_refused(folder, base, "git lfs pull")
 
 
-@pytest.mark.parametrize("text", ["", '{"r": 4', "[]", "[" * 100_000, "{}"], ids=lambda text: text[:9])
+@pytest.mark.parametrize(
+    "text", ["", '{"r": 4', "[]", "[" * 100_000, "{}"], ids=lambda text: text[:9]
+)
 def test_unreadable_config(folder, base, text):
     (folder / CONFIG).write_text(text)
     assert_refused(folder, base, CONFIG)
@@ -307,48 +368,87 @@ def test_pickles_are_never_run_or_inflated(folder, base, tmp_path):
         torch.save(state, file)
         assert_refused(folder, base, "plain state dict")
     torch.save({A: torch.zeros(10**6)}, plain := io.BytesIO())
-    with zipfile.ZipFile(plain) as source, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as packed:
+    with (
+        zipfile.ZipFile(plain) as source,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as packed,
+    ):
         for name in source.namelist():
             packed.writestr(name, source.read(name))
     assert_refused(folder, base, "adapter_model.bin")
 
 
-@pytest.mark.parametrize("field", ["target_modules", "exclude_modules", "rank_pattern", "layers_pattern"])
+@pytest.mark.parametrize(
+    "field", ["target_modules", "exclude_modules", "rank_pattern", "layers_pattern"]
+)
 def test_slow_expressions_are_stopped(folder, base, monkeypatch, field):
     monkeypatch.setattr(patterns, "MAX_PATTERN_SECONDS", 0.05)
     slow = r"(?P<x>(.|.|.)*)*(?P<y>.*)*(?P=x)(?P=y)[!?]"
-    edit_config(folder, layers_to_transform=0, **{field: {slow: 4} if field == "rank_pattern" else slow})
+    edit_config(
+        folder, layers_to_transform=0, **{field: {slow: 4} if field == "rank_pattern" else slow}
+    )
     assert_refused(folder, base, field, "limit of 0.05 seconds")
 
 
 def test_one_error_lists_every_problem_and_summarises_runs(untied, base, tmp_path):
     build("plain", untied, tmp_path)
     edit_config(tmp_path, r=5, init_lora_weights="pissa")
-    edit_tensors(tmp_path, lambda ts: without(B)(ts) | {A: ts[A] * torch.nan, "junk": torch.ones(1)})
-    error = assert_refused(tmp_path, base, "PiSSA", "non-finite", "junk", "lora_B.weight: missing", "and 24 more")
+    edit_tensors(
+        tmp_path, lambda ts: without(B)(ts) | {A: ts[A] * torch.nan, "junk": torch.ones(1)}
+    )
+    error = assert_refused(
+        tmp_path, base, "PiSSA", "non-finite", "junk", "lora_B.weight: missing", "and 24 more"
+    )
     assert len(error.problems) == 5
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("config", [{}, {"use_dora": True, "bias": "all"}, {"modules_to_save": BOTH}], ids=str)
+@pytest.mark.parametrize(
+    "config", [{}, {"use_dora": True, "bias": "all"}, {"modules_to_save": BOTH}], ids=str
+)
 def test_untrained_adapter_loads_with_a_warning(untied, base, tmp_path, config):
-    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(untied), peft.LoraConfig(**config)).save_pretrained(
-        tmp_path
-    )
+    peft.get_peft_model(
+        AutoModelForCausalLM.from_pretrained(untied), peft.LoraConfig(**config)
+    ).save_pretrained(tmp_path)
     [warning] = load(tmp_path, base).warnings
     assert "changes nothing" in warning
 
 
 def test_random_damage_loads_or_is_refused(untied, base, tmp_path):
-    kind = Kind({"use_dora": True, "modules_to_save": ["norm"], "trainable_token_indices": [3]}, grow=2)
+    kind = Kind(
+        {"use_dora": True, "modules_to_save": ["norm"], "trainable_token_indices": [3]}, grow=2
+    )
     build(kind, untied, tmp_path)
     files = {name: (tmp_path / name).read_bytes() for name in (CONFIG, WEIGHTS)}
     config, chance, refused = json.loads(files[CONFIG]), random.Random(0), 0
-    values = [None, True, 0, -1, 2.5, 10**40, "", "x", ".*", [], [[]], [0], [""], ["norm"], {}, {"": 1}, {"norm": [1]}]
-    damaged = [files | {CONFIG: json.dumps(config | {name: value}).encode()} for name in config for value in values]
+    values = [
+        None,
+        True,
+        0,
+        -1,
+        2.5,
+        10**40,
+        "",
+        "x",
+        ".*",
+        [],
+        [[]],
+        [0],
+        [""],
+        ["norm"],
+        {},
+        {"": 1},
+        {"norm": [1]},
+    ]
+    damaged = [
+        files | {CONFIG: json.dumps(config | {name: value}).encode()}
+        for name in config
+        for value in values
+    ]
     for _ in range(300):
         data = bytearray(files[WEIGHTS])
-        data[chance.randrange(8 + int.from_bytes(data[:8], "little"))] = chance.choice(b'0129-.,"[]aB')
+        data[chance.randrange(8 + int.from_bytes(data[:8], "little"))] = chance.choice(
+            b'0129-.,"[]aB'
+        )
         damaged.append(files | {WEIGHTS: bytes(data)})
     for folder in damaged:
         try:
@@ -366,7 +466,11 @@ def test_refusals_disturb_no_other_request(untied, original, folder, tmp_path):
         def answer(path):
             lora = LoRARequest(path.name, 1, str(path))
             params = SamplingParams(temperature=0, logprobs=0)
-            return llm.generate("Hello", params, lora_request=lora, use_tqdm=False)[0].outputs[0].cumulative_logprob
+            return (
+                llm.generate("Hello", params, lora_request=lora, use_tqdm=False)[0]
+                .outputs[0]
+                .cumulative_logprob
+            )
 
         before = answer(original)
         for path, words in (folder, "lora_B"), (large, "--max-adapter-bytes"):
@@ -385,4 +489,6 @@ def test_a_tie_that_peft_forgets_is_refused_with_a_cure_that_works(tmp_path):
     edit_config(folder, target_modules=["transformer.wte", "lm_head"])
     with Driver(base, device="cpu") as driver:
         [answer] = driver.generate([(random_prompt(20, 0), driver.load(folder))], prompt_logprobs=0)
-    assert answer.largest_gap(trained) < 1e-4 < 0.05 < answer.gap(families.open_base(base, "generate"))
+    assert (
+        answer.largest_gap(trained) < 1e-4 < 0.05 < answer.gap(families.open_base(base, "generate"))
+    )

@@ -66,7 +66,9 @@ def trained(gemma, tmp_path_factory):
         ("plain", {"device": "cpu"}),
         pytest.param("plain", {"device": "cpu", "tensor_parallel_size": 2}, marks=pytest.mark.slow),
         pytest.param("triton", {}, marks=pytest.mark.slow),
-        pytest.param("cuda", {"kv_cache_memory_bytes": 2**26, "adapter_memory": 2**26}, marks=pytest.mark.gpu),
+        pytest.param(
+            "cuda", {"kv_cache_memory_bytes": 2**26, "adapter_memory": 2**26}, marks=pytest.mark.gpu
+        ),
     ],
 )
 def test_added_tokens_have_their_trained_rows(gemma, trained, monkeypatch, kernels, settings):
@@ -76,7 +78,9 @@ def test_added_tokens_have_their_trained_rows(gemma, trained, monkeypatch, kerne
     adapters = [trained(kind) for kind in KINDS]
     with Driver(gemma, dtype="float32", **settings) as driver:
         work = [(PROMPT, driver.load(folder)) for folder, _ in adapters]
-        plain, *answers = driver.generate([([5, 9, 17], None), *work], max_tokens=2, prompt_logprobs=0)
+        plain, *answers = driver.generate(
+            [([5, 9, 17], None), *work], max_tokens=2, prompt_logprobs=0
+        )
     assert plain.largest_gap(open_base(gemma, "generate")) < 1e-3
     for answer, (folder, model) in zip(answers, adapters, strict=True):
         assert answer.largest_gap(model) < 1e-3, folder.name
@@ -86,7 +90,9 @@ def test_rows_of_zeros_would_fail(gemma, trained):
     folder, model = trained("frozen")
     with Driver(gemma, device="cpu") as driver:
         [answer] = driver.generate([(PROMPT, driver.load(folder))], max_tokens=1, prompt_logprobs=0)
-    table = next(module for name, module in model.named_modules() if name.endswith(TABLE)).weight.data
+    table = next(
+        module for name, module in model.named_modules() if name.endswith(TABLE)
+    ).weight.data
     rows = table[259:].clone()
     table[259:] = 0
     gap = answer.largest_gap(model)

@@ -23,7 +23,13 @@ from manylora import (
     SamplingParams,
 )
 from manylora.models import Llama
-from tests.support.tiny import byte_tokenizer, largest_gap, mean_gap, reference_logprobs, reference_model
+from tests.support.tiny import (
+    byte_tokenizer,
+    largest_gap,
+    mean_gap,
+    reference_logprobs,
+    reference_model,
+)
 
 IDS = byte_tokenizer().encode("Once upon a time")
 ENDLESS = SamplingParams(n=8, max_tokens=None, ignore_eos=True)
@@ -33,7 +39,15 @@ ENDLESS = SamplingParams(n=8, max_tokens=None, ignore_eos=True)
 def engine(tiny_llama):
     """Built outside any event loop, and then used by a new loop in each test."""
     parser = AsyncEngineArgs.add_cli_args(argparse.ArgumentParser())
-    flags = ["--model", str(tiny_llama), "--enable-lora", "--max_lora_rank", "128", "--device=cpu", "--max-num-seqs=2"]
+    flags = [
+        "--model",
+        str(tiny_llama),
+        "--enable-lora",
+        "--max_lora_rank",
+        "128",
+        "--device=cpu",
+        "--max-num-seqs=2",
+    ]
     args = AsyncEngineArgs.from_cli_args(parser.parse_args(flags))
     args.max_model_len = 500
     args.max_loras = 4
@@ -47,43 +61,85 @@ async def collect(outputs):
 
 async def test_the_from_cli_args_pattern_serves_adapters(engine, tiny_llama, tiny_adapters):
     params = SamplingParams(max_tokens=2, prompt_logprobs=0)
-    requests = [LoRARequest("a", 1, tiny_adapters["a"]), LoRARequest("b", 2, tiny_adapters["b"]), None]
+    requests = [
+        LoRARequest("a", 1, tiny_adapters["a"]),
+        LoRARequest("b", 2, tiny_adapters["b"]),
+        None,
+    ]
     streams = [
-        engine.generate(prompt=None, sampling_params=params, request_id="r", prompt_token_ids=IDS, lora_request=request)
+        engine.generate(
+            prompt=None,
+            sampling_params=params,
+            request_id="r",
+            prompt_token_ids=IDS,
+            lora_request=request,
+        )
         for request in requests
     ]
     base = reference_logprobs(reference_model(tiny_llama), IDS)
-    for request, (*_, last) in zip(requests, await asyncio.gather(*map(collect, streams)), strict=True):
-        ours = [found[token].logprob for token, found in zip(IDS[1:], last.prompt_logprobs[1:], strict=True)]
-        assert largest_gap(ours, reference_logprobs(reference_model(tiny_llama, request and request.path), IDS)) < 1e-4
+    for request, (*_, last) in zip(
+        requests, await asyncio.gather(*map(collect, streams)), strict=True
+    ):
+        ours = [
+            found[token].logprob
+            for token, found in zip(IDS[1:], last.prompt_logprobs[1:], strict=True)
+        ]
+        assert (
+            largest_gap(
+                ours, reference_logprobs(reference_model(tiny_llama, request and request.path), IDS)
+            )
+            < 1e-4
+        )
         assert request is None or mean_gap(ours, base) > 0.05
-        assert (last.request_id, last.finished, last.adapter_name) == ("r", True, request and request.name)
+        assert (last.request_id, last.finished, last.adapter_name) == (
+            "r",
+            True,
+            request and request.name,
+        )
     assert await engine.list_loras() == {1, 2}
-    assert await engine.pin_lora(1) and await engine.remove_lora(1) and await engine.add_lora(requests[1])
+    assert (
+        await engine.pin_lora(1)
+        and await engine.remove_lora(1)
+        and await engine.add_lora(requests[1])
+    )
     assert await engine.list_loras() == {2}
 
 
 async def test_the_model_config_and_tokenizer(engine):
     config = await engine.get_model_config()
-    assert (config.max_model_len, config.get_vocab_size(), config.hf_config.hidden_size) == (500, 259, 64)
+    assert (config.max_model_len, config.get_vocab_size(), config.hf_config.hidden_size) == (
+        500,
+        259,
+        64,
+    )
     assert await engine.get_tokenizer() is engine.get_tokenizer()
     assert pickle.loads(pickle.dumps(engine.get_tokenizer())).encode("Once upon a time") == IDS
 
 
 async def test_deltas_add_up_to_the_final_output(engine):
     async def outputs(kind):
-        params = SamplingParams(n=3, seed=1, max_tokens=30, logprobs=1, prompt_logprobs=0, stop="e", output_kind=kind)
+        params = SamplingParams(
+            n=3, seed=1, max_tokens=30, logprobs=1, prompt_logprobs=0, stop="e", output_kind=kind
+        )
         return await collect(engine.generate(IDS, params))
 
     cumulative, deltas, [final] = [await outputs(kind) for kind in RequestOutputKind]
     assert [output.finished for output in deltas] == [False] * (len(deltas) - 1) + [True]
-    assert [output.prompt_logprobs is not None for output in deltas] == [True] + [False] * (len(deltas) - 1)
+    assert [output.prompt_logprobs is not None for output in deltas] == [True] + [False] * (
+        len(deltas) - 1
+    )
     for whole, last in zip(final.outputs, cumulative[-1].outputs, strict=True):
         parts = [part for output in deltas for part in output.outputs if part.index == whole.index]
         assert "".join(part.text for part in parts) == whole.text == last.text
-        assert [token for part in parts for token in part.token_ids] == whole.token_ids == last.token_ids
+        assert (
+            [token for part in parts for token in part.token_ids]
+            == whole.token_ids
+            == last.token_ids
+        )
         assert sum(len(part.logprobs) for part in parts) == len(whole.token_ids)
-        assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [whole.finish_reason]
+        assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [
+            whole.finish_reason
+        ]
 
 
 async def test_abort_ends_the_stream_with_what_there_is(engine):
@@ -102,7 +158,9 @@ async def test_abort_reaches_a_request_whose_adapter_is_still_loading(engine, ti
     assert not engine.unfinished
     await engine.abort("early")
     assert (await early)[-1].outputs[-1].finish_reason == "abort"
-    *_, again = await collect(engine.generate("a", SamplingParams(max_tokens=20, ignore_eos=True), "early", request))
+    *_, again = await collect(
+        engine.generate("a", SamplingParams(max_tokens=20, ignore_eos=True), "early", request)
+    )
     assert again.outputs[0].finish_reason == "length"
     await engine.remove_lora(9)
 
@@ -140,11 +198,15 @@ async def test_the_child_outlives_the_terminals_signals_and_its_death_is_explain
 def test_a_start_that_fails_raises_the_engines_own_error(tiny_llama):
     before = psutil.Process().children()
     with pytest.raises(ConfigError, match="Unheard"):
-        AsyncLLMEngine.from_engine_args(AsyncEngineArgs(tiny_llama, hf_overrides={"architectures": ["Unheard"]}))
+        AsyncLLMEngine.from_engine_args(
+            AsyncEngineArgs(tiny_llama, hf_overrides={"architectures": ["Unheard"]})
+        )
     assert psutil.Process().children() == before
 
 
-async def test_a_local_class_reaches_the_child_and_its_exception_comes_back(tiny_llama, tmp_path, monkeypatch):
+async def test_a_local_class_reaches_the_child_and_its_exception_comes_back(
+    tiny_llama, tmp_path, monkeypatch
+):
     class Fragile(Llama):
         def forward(self, *arguments):
             if (tmp_path / "break").exists():

@@ -24,7 +24,14 @@ from manylora import (
     StructuredOutputsParams,
 )
 from manylora.sources import identify
-from tests.support.tiny import byte_tokenizer, largest_gap, mean_gap, reference_logprobs, reference_model, save_adapter
+from tests.support.tiny import (
+    byte_tokenizer,
+    largest_gap,
+    mean_gap,
+    reference_logprobs,
+    reference_model,
+    save_adapter,
+)
 
 PROMPT = "The quick brown fox"
 EOS = 2
@@ -41,7 +48,10 @@ def llm(tiny_llama):
 
 @pytest.fixture(scope="module")
 def loras(tiny_adapters):
-    return [LoRARequest(name, index, path) for index, (name, path) in enumerate(tiny_adapters.items(), 1)]
+    return [
+        LoRARequest(name, index, path)
+        for index, (name, path) in enumerate(tiny_adapters.items(), 1)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -77,11 +87,16 @@ def test_each_prompt_gets_its_own_adapter_and_says_so(llm, loras, tiny_llama):
     base = reference_logprobs(reference_model(tiny_llama), IDS)
     for index, (output, request) in enumerate(zip(outputs, requests, strict=True)):
         model = reference_model(tiny_llama, request and request.path)
-        ours = [found[token].logprob for token, found in zip(IDS[1:], output.prompt_logprobs[1:], strict=True)]
+        ours = [
+            found[token].logprob
+            for token, found in zip(IDS[1:], output.prompt_logprobs[1:], strict=True)
+        ]
         assert largest_gap(ours, reference_logprobs(model, IDS)) < 1e-4
         assert request is None or mean_gap(ours, base) > 0.05
         assert output.outputs[0].token_ids == expected(model, max_new_tokens=8)
-        assert output.outputs[0].text == TOKENIZER.decode(output.outputs[0].token_ids, skip_special_tokens=True)
+        assert output.outputs[0].text == TOKENIZER.decode(
+            output.outputs[0].token_ids, skip_special_tokens=True
+        )
         assert (output.index, output.prompt, output.lora_request) == (index, PROMPT, request)
         assert output.adapter_name == (request and request.name)
         assert output.adapter_digest == (request and identify("", request.path).digest)
@@ -89,8 +104,17 @@ def test_each_prompt_gets_its_own_adapter_and_says_so(llm, loras, tiny_llama):
 
 def test_every_form_of_prompt_means_the_same(llm):
     params = SamplingParams(temperature=0, max_tokens=4)
-    forms = [PROMPT, IDS, np.array(IDS), torch.tensor(IDS), {"prompt": PROMPT}, {"prompt_token_ids": tuple(IDS)}]
-    outputs = llm.generate(forms, params) + [llm.generate(form, params, use_tqdm=False)[0] for form in forms]
+    forms = [
+        PROMPT,
+        IDS,
+        np.array(IDS),
+        torch.tensor(IDS),
+        {"prompt": PROMPT},
+        {"prompt_token_ids": tuple(IDS)},
+    ]
+    outputs = llm.generate(forms, params) + [
+        llm.generate(form, params, use_tqdm=False)[0] for form in forms
+    ]
     outputs += llm.generate(prompt_token_ids=[IDS], sampling_params=params)
     assert [output.prompt_token_ids for output in outputs] == [IDS] * 13
     assert len({output.outputs[0].text for output in outputs}) == 1
@@ -102,23 +126,40 @@ def test_options_that_change_a_greedy_answer_match_transformers(generate, refere
     plain = expected(reference, max_new_tokens=40)
     cases = [
         ({"repetition_penalty": 1.8}, {"repetition_penalty": 1.8}),
-        ({"logit_bias": {str(plain[0]): -100, 77: 1.5}}, {"sequence_bias": {(plain[0],): -100.0, (77,): 1.5}}),
-        ({"allowed_token_ids": LETTERS}, {"suppress_tokens": sorted(set(range(259)) - set(LETTERS))}),
+        (
+            {"logit_bias": {str(plain[0]): -100, 77: 1.5}},
+            {"sequence_bias": {(plain[0],): -100.0, (77,): 1.5}},
+        ),
+        (
+            {"allowed_token_ids": LETTERS},
+            {"suppress_tokens": sorted(set(range(259)) - set(LETTERS))},
+        ),
         ({"stop_token_ids": [plain[3]]}, {"eos_token_id": [EOS, plain[3]]}),
-        ({"stop_token_ids": [plain[3]], "min_tokens": 6}, {"eos_token_id": [EOS, plain[3]], "min_new_tokens": 6}),
+        (
+            {"stop_token_ids": [plain[3]], "min_tokens": 6},
+            {"eos_token_id": [EOS, plain[3]], "min_new_tokens": 6},
+        ),
     ]
     for ours, theirs in cases:
-        assert generate(max_tokens=40, **ours)[0].token_ids == expected(reference, max_new_tokens=40, **theirs) != plain
+        assert (
+            generate(max_tokens=40, **ours)[0].token_ids
+            == expected(reference, max_new_tokens=40, **theirs)
+            != plain
+        )
 
 
 @pytest.mark.parametrize(("presence", "frequency"), [(2.0, 0.0), (0.0, -0.7)])
-def test_presence_and_frequency_penalties_count_generated_tokens(generate, reference, presence, frequency):
+def test_presence_and_frequency_penalties_count_generated_tokens(
+    generate, reference, presence, frequency
+):
     tokens = []
     for _ in range(16):
         counts = torch.bincount(torch.tensor(tokens, dtype=torch.long), minlength=259)
         logits = next_logits(reference, IDS + tokens) - frequency * counts - presence * (counts > 0)
         tokens.append(LETTERS[logits[LETTERS].argmax()])
-    [choice] = generate(presence_penalty=presence, frequency_penalty=frequency, allowed_token_ids=LETTERS)
+    [choice] = generate(
+        presence_penalty=presence, frequency_penalty=frequency, allowed_token_ids=LETTERS
+    )
     assert choice.token_ids == tokens != generate(allowed_token_ids=LETTERS)[0].token_ids
 
 
@@ -141,7 +182,9 @@ def test_draws_follow_the_distribution_of_transformers(generate, reference, sett
 
 
 def test_a_seed_repeats_and_each_choice_has_its_own(generate):
-    first, again, other = ([each.token_ids for each in generate(n=3, temperature=1, seed=s)] for s in (7, 7, -70))
+    first, again, other = (
+        [each.token_ids for each in generate(n=3, temperature=1, seed=s)] for s in (7, 7, -70)
+    )
     assert first == again
     assert len({tuple(tokens) for tokens in first + other}) == 6
     assert generate(temperature=1, seed=7)[0].token_ids == first[0]
@@ -157,7 +200,10 @@ def test_logprobs_are_the_models_own(generate, reference):
             assert found.logprob == pytest.approx(logprobs[each].item(), abs=1e-4)
             assert found.rank == (logprobs >= logprobs[each]).sum()
             assert found.decoded_token == TOKENIZER.decode([each])
-    total = sum(position[token].logprob for token, position in zip(choice.token_ids, choice.logprobs, strict=True))
+    total = sum(
+        position[token].logprob
+        for token, position in zip(choice.token_ids, choice.logprobs, strict=True)
+    )
     assert choice.cumulative_logprob == pytest.approx(total)
 
 
@@ -169,16 +215,28 @@ def test_stop_strings(generate):
     [cut] = generate(stop=["zzz", stop], logprobs=0, **settings)
     assert (cut.text, cut.finish_reason, cut.stop_reason) == (text[:start], "stop", stop)
     assert len(cut.token_ids) == len(cut.logprobs) == start + 3
-    assert generate(stop=stop, include_stop_str_in_output=True, **settings)[0].text == text[: start + 3]
-    assert generate(stop=text[0], min_tokens=5, **settings)[0].text == text[: text.index(text[0], 5)]
+    assert (
+        generate(stop=stop, include_stop_str_in_output=True, **settings)[0].text
+        == text[: start + 3]
+    )
+    assert (
+        generate(stop=text[0], min_tokens=5, **settings)[0].text == text[: text.index(text[0], 5)]
+    )
     [whole] = generate(stop=text[-2:] + "z", **settings)
     assert (whole.text, whole.finish_reason) == (text, "length")
 
 
 def test_eos_and_stop_tokens(generate):
     [ended] = generate(logit_bias={EOS: 100}, skip_special_tokens=False)
-    assert (ended.token_ids, ended.text, ended.finish_reason, ended.stop_reason) == ([EOS], "", "stop", None)
-    [ignored] = generate(logit_bias={EOS: 100}, ignore_eos=True, max_tokens=2, skip_special_tokens=False)
+    assert (ended.token_ids, ended.text, ended.finish_reason, ended.stop_reason) == (
+        [EOS],
+        "",
+        "stop",
+        None,
+    )
+    [ignored] = generate(
+        logit_bias={EOS: 100}, ignore_eos=True, max_tokens=2, skip_special_tokens=False
+    )
     assert (ignored.text, ignored.finish_reason) == ("</s></s>", "length")
     assert generate(logit_bias={EOS: 100}, ignore_eos=True)[0].text == ""
     [stopped] = generate(allowed_token_ids=LETTERS[:1], stop_token_ids=LETTERS)
@@ -210,19 +268,29 @@ def test_the_context_bounds_prompts_and_outputs(llm):
         ({"choice": ["yes", "nö", "😀"]}, "yes|nö|😀"),
         ({"grammar": 'root ::= "SELECT " ("a" | "b")'}, "SELECT [ab]"),
         ({"grammar": 'start: "x" /[0-9]/'}, r"x\d"),
-        ({"json": {"type": "array", "items": {"enum": [1]}, "minItems": 1, "maxItems": 1}}, r"\[\s*1\s*\]"),
+        (
+            {"json": {"type": "array", "items": {"enum": [1]}, "minItems": 1, "maxItems": 1}},
+            r"\[\s*1\s*\]",
+        ),
     ],
 )
 def test_structured_output(generate, constraint, pattern):
     params = StructuredOutputsParams(**constraint)
-    for choice in generate(structured_outputs=params, n=4, temperature=1, seed=0, max_tokens=200, ignore_eos=True):
+    for choice in generate(
+        structured_outputs=params, n=4, temperature=1, seed=0, max_tokens=200, ignore_eos=True
+    ):
         assert re.fullmatch(pattern, choice.text)
         assert choice.finish_reason == "stop"
 
 
 def test_a_json_schema_is_followed(generate):
     properties = {"name": {"type": "string", "maxLength": 4}, "ok": {"type": "boolean"}}
-    schema = {"type": "object", "properties": properties, "required": ["name", "ok"], "additionalProperties": False}
+    schema = {
+        "type": "object",
+        "properties": properties,
+        "required": ["name", "ok"],
+        "additionalProperties": False,
+    }
     params = StructuredOutputsParams(json=json.dumps(schema), disable_any_whitespace=True)
     for choice in generate(guided_decoding=params, n=3, temperature=1, seed=0, max_tokens=100):
         assert list(json.loads(choice.text)) == ["name", "ok"]
@@ -245,13 +313,19 @@ def test_a_json_schema_is_followed(generate):
         ("x", {"allowed_token_ids": [EOS], "min_tokens": 1}, "no token to choose"),
         ("x", {"logprobs": 21}, "max-logprobs"),
         ("x", {"structured_outputs": StructuredOutputsParams(regex="(")}, "regex cannot be used"),
-        ("x", {"structured_outputs": StructuredOutputsParams(regex="a"), "min_tokens": 3}, "min_tokens"),
+        (
+            "x",
+            {"structured_outputs": StructuredOutputsParams(regex="a"), "min_tokens": 3},
+            "min_tokens",
+        ),
     ],
 )
 def test_a_bad_request_is_refused_before_any_of_its_call_runs(llm, prompt, settings, message):
     steps = llm.llm_engine.stats.steps
     with pytest.raises(RequestError, match=message):
-        llm.generate(["fine", prompt], [SamplingParams(), SamplingParams(**settings)], use_tqdm=False)
+        llm.generate(
+            ["fine", prompt], [SamplingParams(), SamplingParams(**settings)], use_tqdm=False
+        )
     assert llm.llm_engine.stats.steps == steps
 
 
@@ -276,16 +350,22 @@ def test_chat_uses_each_adapters_template_tokens_and_defaults(llm, loras, tiny_l
     resized = reference_model(tiny_llama)
     resized.resize_token_embeddings(260, mean_resizing=False)
     resized.save_pretrained(tmp_path / "resized")
-    folder = save_adapter(tmp_path / "resized", tmp_path / "own", modules_to_save=["embed_tokens", "lm_head"])
+    folder = save_adapter(
+        tmp_path / "resized", tmp_path / "own", modules_to_save=["embed_tokens", "lm_head"]
+    )
     tokenizer.save_pretrained(folder)
     (folder / "generation_config.json").write_text('{"max_new_tokens": 3, "top_k": 1}')
     own, messages = LoRARequest("own", 20, folder), [{"role": "user", "content": "hi"}]
 
     theirs, base = llm.chat([messages, messages], lora_request=[own, loras[0]])
     assert (theirs.prompt, theirs.prompt_token_ids[-1]) == ("hi<done>", 259)
-    assert base.prompt == TOKENIZER.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    assert base.prompt == TOKENIZER.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=False
+    )
     assert (theirs.metrics.max_tokens, base.metrics.max_tokens) == (3, 16)
-    [stopped] = llm.chat(messages, SamplingParams(logit_bias={259: 100}), lora_request=own)[0].outputs
+    [stopped] = llm.chat(messages, SamplingParams(logit_bias={259: 100}), lora_request=own)[
+        0
+    ].outputs
     assert (stopped.token_ids, stopped.finish_reason) == ([259], "stop")
     choice = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["ok"]))
     assert llm.chat(messages, choice, lora_request=own)[0].outputs[0].text == "ok"
@@ -293,7 +373,9 @@ def test_chat_uses_each_adapters_template_tokens_and_defaults(llm, loras, tiny_l
         llm.generate([259], lora_request=loras[0])
 
 
-def test_an_id_reused_for_another_path_or_new_files_never_serves_the_old_weights(llm, loras, tmp_path):
+def test_an_id_reused_for_another_path_or_new_files_never_serves_the_old_weights(
+    llm, loras, tmp_path
+):
     def answer(request):
         [output] = llm.generate(PROMPT, SamplingParams(temperature=0), lora_request=request)
         return output.adapter_digest, output.outputs[0].token_ids
@@ -310,7 +392,10 @@ def test_an_id_reused_for_another_path_or_new_files_never_serves_the_old_weights
 
 
 def test_adding_pinning_and_removing(llm, tiny_llama, tmp_path):
-    engine, request = llm.llm_engine, LoRARequest("kept", 40, save_adapter(tiny_llama, tmp_path / "kept", seed=40))
+    engine, request = (
+        llm.llm_engine,
+        LoRARequest("kept", 40, save_adapter(tiny_llama, tmp_path / "kept", seed=40)),
+    )
     assert engine.add_lora(request) and 40 in engine.list_loras()
     assert engine.pin_lora(40) and llm._engine.catalog.status("kept", request.path).pinned
     assert engine.remove_lora(40) and 40 not in engine.list_loras()
@@ -321,7 +406,9 @@ def test_adding_pinning_and_removing(llm, tiny_llama, tmp_path):
 
 def test_the_prefix_cache_can_be_salted_and_reset(llm):
     def cached(**extra):
-        return llm.generate({"prompt": "p" * 40, **extra}, SamplingParams(max_tokens=1))[0].num_cached_tokens
+        return llm.generate({"prompt": "p" * 40, **extra}, SamplingParams(max_tokens=1))[
+            0
+        ].num_cached_tokens
 
     assert [cached(), cached(), cached(cache_salt="tenant")] == [0, 32, 0]
     assert llm.reset_prefix_cache() and cached() == 0
@@ -355,7 +442,9 @@ def test_ctrl_c_aborts_the_calls_requests(llm):
 
     before = llm._engine.generation_tokens_total
     with pytest.raises(KeyboardInterrupt):
-        llm.generate("a", SamplingParams(n=2000, max_tokens=None, ignore_eos=True), use_tqdm=interrupt)
+        llm.generate(
+            "a", SamplingParams(n=2000, max_tokens=None, ignore_eos=True), use_tqdm=interrupt
+        )
     deadline = time.monotonic() + 60
     while llm._engine.unfinished and time.monotonic() < deadline:
         time.sleep(0.01)
@@ -364,18 +453,24 @@ def test_ctrl_c_aborts_the_calls_requests(llm):
     assert llm.generate("a")[0].finished
 
 
-def test_without_a_tokenizer_ids_work_and_the_model_is_freed_with_the_last_reference(tiny_llama, tmp_path):
+def test_without_a_tokenizer_ids_work_and_the_model_is_freed_with_the_last_reference(
+    tiny_llama, tmp_path
+):
     def live():
         models = sum(type(each) is torch.nn.ModuleList for each in gc.get_objects())
         return models, {
-            each for each in threading.enumerate() if each.name in ("manylora-engine", "manylora-front-end")
+            each
+            for each in threading.enumerate()
+            if each.name in ("manylora-engine", "manylora-front-end")
         }
 
     shutil.copy(tiny_llama / "config.json", tmp_path)
     gc.collect()
     before = live()
     llm = LLM(tmp_path, load_format="dummy", skip_tokenizer_init=True, device="cpu")
-    [choice] = llm.generate([3, 4], SamplingParams(max_tokens=3, ignore_eos=True, logprobs=1))[0].outputs
+    [choice] = llm.generate([3, 4], SamplingParams(max_tokens=3, ignore_eos=True, logprobs=1))[
+        0
+    ].outputs
     assert (len(choice.token_ids), choice.text) == (3, "")
     assert live() != before
     del llm
@@ -401,7 +496,14 @@ def test_an_engine_that_breaks_gives_its_cause(tiny_llama, monkeypatch):
 def test_shutdown_frees_the_gpus_memory(tiny_llama, tiny_adapters):
     gc.collect()  # an earlier test's engine must not count
     before = torch.cuda.memory_allocated()
-    with LLM(tiny_llama, kv_cache_memory_bytes="256MiB", adapter_memory="256MiB", max_num_seqs=4) as llm:
-        assert llm.generate(PROMPT, lora_request=LoRARequest("a", 1, tiny_adapters["a"]))[0].adapter_name == "a"
+    with LLM(
+        tiny_llama, kv_cache_memory_bytes="256MiB", adapter_memory="256MiB", max_num_seqs=4
+    ) as llm:
+        assert (
+            llm.generate(PROMPT, lora_request=LoRARequest("a", 1, tiny_adapters["a"]))[
+                0
+            ].adapter_name
+            == "a"
+        )
         assert torch.cuda.memory_allocated() > before + 2**28
     assert torch.cuda.memory_allocated() < before + 2**24

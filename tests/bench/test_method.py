@@ -24,7 +24,10 @@ GIB = 2**30
 def subjects(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("shapes")
     names = "llama-3.1-8b", "llama-3.2-1b", "bert-base"
-    return {name: replace(open_subject(name, scratch, "cpu", "bfloat16"), device="cuda") for name in names}
+    return {
+        name: replace(open_subject(name, scratch, "cpu", "bfloat16"), device="cuda")
+        for name in names
+    }
 
 
 def sessions_for(subjects, names, *peers):
@@ -34,7 +37,14 @@ def sessions_for(subjects, names, *peers):
 
 def test_each_system_gets_only_its_own_settings(subjects):
     changes = {"settings": {"seed": 1}, "vllm_settings": {"seed": 2}}
-    plan = plan_sessions([WORKLOADS["mixed"]], subjects, ["vllm", "peft"], baseline=True, peer_baseline=True, **changes)
+    plan = plan_sessions(
+        [WORKLOADS["mixed"]],
+        subjects,
+        ["vllm", "peft"],
+        baseline=True,
+        peer_baseline=True,
+        **changes,
+    )
     seeds = {session.system: session.settings.get("seed") for session in plan}
     assert seeds == {"manylora": 1, "vllm": 2, "vllm-dual": 2, "peft": None}
 
@@ -44,12 +54,21 @@ def test_the_shapes_have_the_sizes_of_the_real_models(subjects, tmp_path):
     assert large.layer_parameters + 2 * large.head_parameters == pytest.approx(8.03e9, rel=1e-3)
     assert small.layer_parameters + small.head_parameters == pytest.approx(1.236e9, rel=1e-3)
     moe = open_subject("qwen3-30b-a3b", tmp_path, "cpu", "bfloat16")
-    assert moe.layer_parameters + moe.routed.parameters + 2 * moe.head_parameters == pytest.approx(30.53e9, rel=1e-3)
-    assert (2 * len(moe.targets), moe.adapter_parameters(16) * 2 / 2**30) == (37_248, pytest.approx(1.57, abs=0.01))
-    assert moe.routed.touched(1) == 8 / 128 and moe.routed.touched(64) == pytest.approx(0.984, abs=0.001)
+    assert moe.layer_parameters + moe.routed.parameters + 2 * moe.head_parameters == pytest.approx(
+        30.53e9, rel=1e-3
+    )
+    assert (2 * len(moe.targets), moe.adapter_parameters(16) * 2 / 2**30) == (
+        37_248,
+        pytest.approx(1.57, abs=0.01),
+    )
+    assert moe.routed.touched(1) == 8 / 128 and moe.routed.touched(64) == pytest.approx(
+        0.984, abs=0.001
+    )
     assert bert.layer_parameters == 12 * 12 * 768**2
     assert [mixers.kept_bytes for mixers in large.mixers.values()] == [128 * 1024]
-    assert large.adapter_bytes(WORKLOADS["ranks"].batch.adapters) / GIB == pytest.approx(1.84, abs=0.005)
+    assert large.adapter_bytes(WORKLOADS["ranks"].batch.adapters) / GIB == pytest.approx(
+        1.84, abs=0.005
+    )
 
 
 @pytest.mark.parametrize(
@@ -64,7 +83,9 @@ def test_limits(subjects, name, prefill_ms, step_ms):
 def test_an_encoder_attends_both_ways_and_has_no_steps(subjects):
     batch = replace(WORKLOADS["rerank"].batch, lengths=(512,) * 1000, adapters=())
     flops = 1000 * 12 * (512 * 2 * 12 * 768**2 + 4 * 512**2 * 768)
-    assert least_seconds(subjects["bert-base"], batch, RATES) == pytest.approx((flops / 690e12, 0), rel=1e-3)
+    assert least_seconds(subjects["bert-base"], batch, RATES) == pytest.approx(
+        (flops / 690e12, 0), rel=1e-3
+    )
 
 
 def test_engines_are_shared_and_sized_for_their_workloads(subjects):
@@ -79,7 +100,10 @@ def test_vllm_engines_start_side_by_side_as_far_as_they_fit(subjects):
     sessions = sessions_for(subjects, "solo mixed", "vllm", "peft")
 
     def waves(gib, together):
-        return [" ".join(each.system for each in wave) for wave in plan_waves(sessions, gib * GIB, together)]
+        return [
+            " ".join(each.system for each in wave)
+            for wave in plan_waves(sessions, gib * GIB, together)
+        ]
 
     assert waves(139, False) == ["manylora", "vllm vllm vllm-dual", "peft"]
     assert waves(139, True) == ["manylora vllm vllm vllm-dual", "peft"]
@@ -103,19 +127,30 @@ def test_peft_on_a_gpu_is_extrapolated_from_a_few_steps(subjects):
 
 
 def made_up_record(card="A card"):
-    rates = [("manylora", "no adapter", 500), ("manylora", "adapters", 400), ("vllm", "adapters", 100)]
+    rates = [
+        ("manylora", "no adapter", 500),
+        ("manylora", "adapters", 400),
+        ("vllm", "adapters", 100),
+    ]
     results = [
         {"workload": "mixed", "system": system, "case": case, "tokens_per_second": rate}
         for system, case, rate in [*rates, ("vllm-dual", "adapters", 200)]
     ]
     size = {"model": "tiny", "dtype": "float32", "requests": 4, "prompt_tokens": 40, "adapters": 2}
-    return new_record("offline", []) | {"card": card, "workloads": {"mixed": size}, "results": results}
+    return new_record("offline", []) | {
+        "card": card,
+        "workloads": {"mixed": size},
+        "results": results,
+    }
 
 
 def test_vllm_counts_with_its_better_result(tmp_path):
     record = made_up_record()
     [line] = report.comparisons(record)
-    assert line == "mixed, adapters: speed is 0.800 x ours with no adapter; 2.000 x vllm-dual with adapters"
+    assert (
+        line
+        == "mixed, adapters: speed is 0.800 x ours with no adapter; 2.000 x vllm-dual with adapters"
+    )
     (tmp_path / "a.json").write_text(json.dumps(record))
     assert main(["bench", "chart", str(tmp_path / "a.json"), "-o", str(tmp_path / "a.svg")]) == 0
     drawn = (tmp_path / "a.svg").read_text()
@@ -134,7 +169,9 @@ def test_vllm_counts_with_its_better_result(tmp_path):
         ({}, ["-o", "a.pdf"], ".png or .svg"),
     ],
 )
-def test_a_chart_refuses_what_it_cannot_show(changes, flags, message, tmp_path, monkeypatch, capsys):
+def test_a_chart_refuses_what_it_cannot_show(
+    changes, flags, message, tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.json").write_text(json.dumps(made_up_record()))
     (tmp_path / "b.json").write_text(json.dumps(made_up_record() | changes))
@@ -143,8 +180,16 @@ def test_a_chart_refuses_what_it_cannot_show(changes, flags, message, tmp_path, 
 
 
 def test_the_hybrid_shapes_have_their_published_sizes(tmp_path):
-    gemma, qwen = (open_subject(name, tmp_path, "cpu", "bfloat16") for name in ("gemma-4-31b", "qwen3.5-9b"))
-    assert {kind.window: own.kept_bytes // 1024 for kind, own in gemma.mixers.items()} == {1023: 800, None: 80}
-    assert {kind.recurrent: own.kept_bytes for kind, own in qwen.mixers.items()} == {True: 48 * 2**20, False: 32 * 1024}
+    gemma, qwen = (
+        open_subject(name, tmp_path, "cpu", "bfloat16") for name in ("gemma-4-31b", "qwen3.5-9b")
+    )
+    assert {kind.window: own.kept_bytes // 1024 for kind, own in gemma.mixers.items()} == {
+        1023: 800,
+        None: 80,
+    }
+    assert {kind.recurrent: own.kept_bytes for kind, own in qwen.mixers.items()} == {
+        True: 48 * 2**20,
+        False: 32 * 1024,
+    }
     assert round((gemma.layer_parameters + gemma.head_parameters) / 1e9) == 31
     assert round((qwen.layer_parameters + 2 * qwen.head_parameters) / 1e9) == 9

@@ -1,4 +1,6 @@
-"""`manylora bench offline` from end to end. vLLM needs a GPU, so a stand-in records how it is started and called."""
+"""`manylora bench offline` from end to end. vLLM needs a GPU, so a stand-in records how it is
+started and called.
+"""
 
 import json
 import os
@@ -34,7 +36,9 @@ class LLM:
         answer = SamplingParams(token_ids=[0] * sampling_params.max_tokens)
         return [SamplingParams(outputs=[answer]) for _ in prompts]
 """
-REQUEST = "from collections import namedtuple\nLoRARequest = namedtuple('LoRARequest', 'name id path')\n"
+REQUEST = (
+    "from collections import namedtuple\nLoRARequest = namedtuple('LoRARequest', 'name id path')\n"
+)
 
 
 @pytest.fixture(scope="module")
@@ -50,13 +54,29 @@ def run(tmp_path_factory):
         flags = "--model tiny --reranker tiny --device cpu --peer vllm --repeats 2 --max-requests 3"
         sizes = "--max-prompt-tokens 20 --max-output-tokens 4"
         places = ["--scratch", str(root / "scratch"), "-o", str(root / "out/results.json")]
-        status = main(["bench", "offline", "rerank", "mixed", "ranks", "long", *flags.split(), *sizes.split(), *places])
+        status = main(
+            [
+                "bench",
+                "offline",
+                "rerank",
+                "mixed",
+                "ranks",
+                "long",
+                *flags.split(),
+                *sizes.split(),
+                *places,
+            ]
+        )
     assert set(psutil.Process().children()) <= children
     return status, root, json.loads((root / "out/results.json").read_text())
 
 
 def results_of(record, system):
-    return {(result["workload"], result["case"]): result for result in record["results"] if result["system"] == system}
+    return {
+        (result["workload"], result["case"]): result
+        for result in record["results"]
+        if result["system"] == system
+    }
 
 
 def test_every_case_has_figures_that_follow_from_its_passes(run):
@@ -79,19 +99,26 @@ def test_workloads_share_an_engine_and_a_baseline(run):
     [start] = [start for start in record["starts"] if start["system"] == "manylora"]
     assert start["seconds"] > 0 and start["peak_host_bytes"] > 2**20
     ours = results_of(record, "manylora")
-    assert ours["ranks", "no adapter"]["pass_seconds"] == ours["mixed", "no adapter"]["pass_seconds"]
+    assert (
+        ours["ranks", "no adapter"]["pass_seconds"] == ours["mixed", "no adapter"]["pass_seconds"]
+    )
 
 
 def test_the_arena_holds_only_the_adapters_of_the_case(run):
     _, root, record = run
-    size = {path.parent.name: path.stat().st_size for path in root.glob("scratch/*/*/adapter_model.safetensors")}
+    size = {
+        path.parent.name: path.stat().st_size
+        for path in root.glob("scratch/*/*/adapter_model.safetensors")
+    }
     ours = results_of(record, "manylora")
     for case, names in {
         ("ranks", "adapters"): ["r128-0", "r8-0", "r8-1"],
         ("long", "adapters"): ["r8-0"],
         ("long", "adapters, others loaded"): ["r8-0", "r128-0"],
     }.items():
-        assert ours[case]["adapter_bytes"] == pytest.approx(sum(size[name] for name in names), rel=0.03)
+        assert ours[case]["adapter_bytes"] == pytest.approx(
+            sum(size[name] for name in names), rel=0.03
+        )
 
 
 def test_a_failure_loses_only_its_own_case(run):
@@ -101,7 +128,9 @@ def test_a_failure_loses_only_its_own_case(run):
     assert wrong_model["what"] == "rerank" and "--reranker" in wrong_model["error"]
     assert crash["what"] == "ranks, vllm, adapters"
     assert "status 7" in crash["error"] and "an illegal memory access" in crash["error"]
-    assert results_of(record, "manylora").keys() - results_of(record, "vllm").keys() == {("ranks", "adapters")}
+    assert results_of(record, "manylora").keys() - results_of(record, "vllm").keys() == {
+        ("ranks", "adapters")
+    }
 
 
 def test_vllm_runs_with_and_without_its_second_stream_and_stays_local(run):
@@ -110,7 +139,10 @@ def test_vllm_runs_with_and_without_its_second_stream_and_stays_local(run):
     starts = [event for event in events if "start" in event]
     engines = {(event["start"].get("max_lora_rank"), event["dual"]) for event in starts}
     assert engines == {(None, False), (16, False), (16, True), (128, False), (128, True)}
-    assert all(event["env"] == ["1", "127.0.0.1"] and not event["start"]["enable_prefix_caching"] for event in starts)
+    assert all(
+        event["env"] == ["1", "127.0.0.1"] and not event["start"]["enable_prefix_caching"]
+        for event in starts
+    )
     assert {"added": "r128-0"} in events
     prompts = [(event["pid"], *prompt) for event in events for prompt in event.get("prompts", ())]
     assert len(set(prompts)) == len(prompts) > 50

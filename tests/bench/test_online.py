@@ -20,14 +20,26 @@ SMALL = ["--prompt-tokens", "8", "--output-tokens", "5"]
 
 @pytest.fixture(scope="module")
 def server(tiny_llama, tiny_adapters):
-    with serve(tiny_llama, "--served-model-name", "base", *lora_modules(tiny_adapters), api_key=KEY) as server:
+    with serve(
+        tiny_llama, "--served-model-name", "base", *lora_modules(tiny_adapters), api_key=KEY
+    ) as server:
         yield server
 
 
 @pytest.mark.slow
 def test_a_sweep_reports_each_rate_adapter_and_rank(server, tmp_path, capsys):
     before = server.metric("vllm:generation_tokens_total")
-    flags = ["--api-key", KEY, "--rates", "50", "unlimited", "--requests", "12", "-o", str(tmp_path / "a.json")]
+    flags = [
+        "--api-key",
+        KEY,
+        "--rates",
+        "50",
+        "unlimited",
+        "--requests",
+        "12",
+        "-o",
+        str(tmp_path / "a.json"),
+    ]
     assert main(["bench", "online", server.url, *SMALL, *flags]) == 0
     text = (tmp_path / "a.json").read_text()
     record = json.loads(text)
@@ -38,7 +50,11 @@ def test_a_sweep_reports_each_rate_adapter_and_rank(server, tmp_path, capsys):
     assert [result["output_tokens"] for result in record["results"]] == [12 * 5] * 4
     assert server.metric("vllm:generation_tokens_total") - before == (4 + 4 * 12) * 5
     mixed = record["results"][1]
-    assert {name: own["rank"] for name, own in mixed["adapters"].items()} == {"a": 8, "b": 3, "c": 20}
+    assert {name: own["rank"] for name, own in mixed["adapters"].items()} == {
+        "a": 8,
+        "b": 3,
+        "c": 20,
+    }
     assert list(mixed["ranks"]) == ["3", "8", "20"]
     assert sum(own["requests"] for own in mixed["ranks"].values()) == 12
     assert 0 < mixed["ttft_ms"]["p50"] <= mixed["ttft_ms"]["p99"]
@@ -50,7 +66,12 @@ def test_chat_with_named_adapters(server, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setattr("manylora.bench.chart.can_draw", lambda: False)
     flags = ["--chat", "--adapters", "b=4", "--no-baseline", "--rates", "20", "--seconds", "0.1"]
-    assert main(["bench", "online", f"{server.url}/v1/", *SMALL, *flags, "-o", str(tmp_path / "a.json")]) == 0
+    assert (
+        main(
+            ["bench", "online", f"{server.url}/v1/", *SMALL, *flags, "-o", str(tmp_path / "a.json")]
+        )
+        == 0
+    )
     [result] = json.loads((tmp_path / "a.json").read_text())["results"]
     assert result["ranks"]["4"]["output_tokens"] == 2 * 5
 
@@ -70,7 +91,9 @@ def test_a_mistake_is_found_before_any_timing(server, flags, message, tmp_path, 
     assert earlier.read_text() == "earlier results"
 
 
-@pytest.mark.parametrize("flags", ["--rates 0", "--rates nan", "--seconds inf", "--zipf -1", "--adapters a=x"])
+@pytest.mark.parametrize(
+    "flags", ["--rates 0", "--rates nan", "--seconds inf", "--zipf -1", "--adapters a=x"]
+)
 def test_bad_numbers_are_refused(server, flags, capsys):
     with pytest.raises(SystemExit):
         main(["bench", "online", server.url, *flags.split()])
@@ -78,8 +101,13 @@ def test_bad_numbers_are_refused(server, flags, capsys):
 
 
 async def test_failed_requests_are_counted_and_not_timed(tmp_path):
-    token, end = {"choices": [{"text": "a"}]}, {"choices": [{"text": "b", "finish_reason": "length"}]}
-    answers = iter([[token, end], [token, end], [token], [token, {"error": "out of memory"}], [[1]], None])
+    token, end = (
+        {"choices": [{"text": "a"}]},
+        {"choices": [{"text": "b", "finish_reason": "length"}]},
+    )
+    answers = iter(
+        [[token, end], [token, end], [token], [token, {"error": "out of memory"}], [[1]], None]
+    )
 
     async def complete(_):
         if (events := next(answers)) is None:
@@ -93,7 +121,9 @@ async def test_failed_requests_are_counted_and_not_timed(tmp_path):
     app.add_routes([web.get("/v1/models", models), web.post("/v1/completions", complete)])
     async with TestServer(app) as other:
         flags = ["--rates", "unlimited", "--requests", "5", "-o", str(tmp_path / "a.json")]
-        assert await asyncio.to_thread(main, ["bench", "online", str(other.make_url("")), *flags]) == 1
+        assert (
+            await asyncio.to_thread(main, ["bench", "online", str(other.make_url("")), *flags]) == 1
+        )
     [result] = json.loads((tmp_path / "a.json").read_text())["results"]
     assert (result["failed"], result["output_tokens"], len(result["errors"])) == (4, 2, 4)
     assert "HTTP 429: busy" in result["errors"]
@@ -116,5 +146,7 @@ def test_figures_follow_from_the_timings():
 
 def test_arrivals_are_poisson():
     gaps = np.diff(arrivals(np.random.default_rng(0), 20, 20_000))
-    assert (gaps.mean(), gaps.std(), np.median(gaps)) == pytest.approx((0.05, 0.05, 0.05 * math.log(2)), rel=0.03)
+    assert (gaps.mean(), gaps.std(), np.median(gaps)) == pytest.approx(
+        (0.05, 0.05, 0.05 * math.log(2)), rel=0.03
+    )
     assert arrivals(np.random.default_rng(0), math.inf, 3) == [0, 0, 0]

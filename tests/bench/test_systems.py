@@ -36,18 +36,30 @@ def running(name, model, scratch, peers=(), limits=(4, 24, 3)):
     workload = replace(WORKLOADS[name].limited(*limits), model=str(model))
     subject = open_subject(workload.model, scratch, "cpu", "auto")
     write_adapters(subject, workload.batch.loaded)
-    plan = plan_sessions([workload], {workload.model: subject}, peers, baseline=True, peer_baseline=True, settings={})
+    plan = plan_sessions(
+        [workload], {workload.model: subject}, peers, baseline=True, peer_baseline=True, settings={}
+    )
     with contextlib.closing(start_system(plan[-1])) as system:
-        yield system, SimpleNamespace(session=plan[-1], call=lambda method, *values: getattr(system, method)(*values))
+        yield (
+            system,
+            SimpleNamespace(
+                session=plan[-1], call=lambda method, *values: getattr(system, method)(*values)
+            ),
+        )
 
 
 def test_adapters_are_distinct_and_kept_between_runs(tmp_path):
     subject = open_subject("tiny", tmp_path, "cpu", "bfloat16")
     adapters = [AdapterId(8, 0), AdapterId(8, 1)]
     assert write_adapters(subject, adapters) == 2
-    first, second = (load_file(subject.adapter_folder(each) / "adapter_model.safetensors") for each in adapters)
+    first, second = (
+        load_file(subject.adapter_folder(each) / "adapter_model.safetensors") for each in adapters
+    )
     assert len(first) == 2 * 7 * 2
-    assert all(tensor.dtype == torch.bfloat16 and not tensor.equal(second[name]) for name, tensor in first.items())
+    assert all(
+        tensor.dtype == torch.bfloat16 and not tensor.equal(second[name])
+        for name, tensor in first.items()
+    )
     assert sum(tensor.nbytes for tensor in first.values()) == subject.adapter_bytes(adapters[:1])
     assert write_adapters(open_subject("tiny", tmp_path, "cpu", "bfloat16"), adapters) == 0
     assert write_adapters(open_subject("tiny", tmp_path, "cpu", "float32"), adapters) == 2
@@ -62,7 +74,9 @@ def test_peft_holds_exactly_the_tensors_that_were_written(task, tiny_llama, rera
     write_adapters(subject, [adapter := AdapterId(4, 0)])
     auto = AutoModelForCausalLM if task == "generate" else AutoModelForSequenceClassification
     held = get_peft_model_state_dict(reference_model(base, subject.adapter_folder(adapter), auto))
-    torch.testing.assert_close(held, load_file(subject.adapter_folder(adapter) / "adapter_model.safetensors"))
+    torch.testing.assert_close(
+        held, load_file(subject.adapter_folder(adapter) / "adapter_model.safetensors")
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,7 +87,11 @@ def test_a_system_runs_every_case(name, model, peers, tmp_path):
     with running(name, model, tmp_path, peers) as (_, worker):
         for case in worker.session.cases:
             figures = time_batch(worker, case.batch, RATES, 1, short_warmup=True)
-            rate = figures["pairs_per_second"] if name == "rerank" else figures["tokens_per_second"] / 3
+            rate = (
+                figures["pairs_per_second"]
+                if name == "rerank"
+                else figures["tokens_per_second"] / 3
+            )
             assert rate == pytest.approx(4 / figures["pass_seconds"][0])
 
 
@@ -82,7 +100,11 @@ def test_peft_is_plain_transformers_again_without_adapters(tmp_path):
         plain, adapted = (case.batch for case in worker.session.cases)
         for batch, count in ((adapted, 4), (plain, 0)):
             system.prepare(batch)
-            names = {name.split(".")[-2] for name, _ in system._model.named_parameters() if "lora_A" in name}
+            names = {
+                name.split(".")[-2]
+                for name, _ in system._model.named_parameters()
+                if "lora_A" in name
+            }
             assert len(names) == count
 
 
@@ -97,7 +119,9 @@ def test_sentence_transformers_scores_the_same_pairs_with_the_same_adapter(reran
     assert tuple(len(tokenizer(*pair).input_ids) for pair in pairs) == plain.lengths
     with LLM(reranker, device="cpu") as llm:
         request = lora_request(system.subject, mixed.adapters[-1])
-        outputs = llm.score(*map(list, zip(*pairs, strict=True)), lora_request=request, use_tqdm=False)
+        outputs = llm.score(
+            *map(list, zip(*pairs, strict=True)), lora_request=request, use_tqdm=False
+        )
     ours = np.array([output.outputs.score for output in outputs])
     assert np.abs(ours - scores).max() < 1e-4 < np.abs(ours - base_scores).max() / 10
 

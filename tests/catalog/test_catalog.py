@@ -99,7 +99,9 @@ async def until(condition):
             await asyncio.sleep(0.005)
 
 
-async def test_a_swap_at_the_same_path_leaves_running_requests_on_the_old_version(make, engine, served, tmp_path):
+async def test_a_swap_at_the_same_path_leaves_running_requests_on_the_old_version(
+    make, engine, served, tmp_path
+):
     catalog = make()
     await catalog.load("a", write_adapter(tmp_path, "old"), inplace=True)
     running = await catalog.acquire("a")
@@ -116,15 +118,21 @@ async def test_a_swap_at_the_same_path_leaves_running_requests_on_the_old_versio
     assert engine.held() == ["new"]
 
 
-async def test_the_old_version_is_served_during_a_swap_and_after_a_failed_one(make, engine, served, tmp_path):
+async def test_the_old_version_is_served_during_a_swap_and_after_a_failed_one(
+    make, engine, served, tmp_path
+):
     catalog, told = make(), []
     await catalog.load("a", write_adapter(tmp_path / "old", "old"))
     catalog.on_load = lambda name, seconds, error: told.append((name, seconds > 0, type(error)))
     with pytest.raises(AdapterError):
         await catalog.load("a", write_adapter(tmp_path / "bad", "bad"), inplace=True)
-    assert catalog.status("a").last_error.endswith("serves. Its replacement was not loaded: The tensors are cut off.")
+    assert catalog.status("a").last_error.endswith(
+        "serves. Its replacement was not loaded: The tensors are cut off."
+    )
     engine.open.clear()
-    swap = asyncio.create_task(catalog.load("a", write_adapter(tmp_path / "new", "new"), inplace=True))
+    swap = asyncio.create_task(
+        catalog.load("a", write_adapter(tmp_path / "new", "new"), inplace=True)
+    )
     await until(lambda: engine.loads == 3)
     assert await served(catalog, "a") == "old"
     engine.open.set()
@@ -153,7 +161,9 @@ async def test_weights_go_with_the_last_name_and_the_last_request(make, engine, 
     assert text() is None
 
 
-async def test_an_unload_does_not_drop_weights_that_another_name_is_loading(make, engine, served, tmp_path):
+async def test_an_unload_does_not_drop_weights_that_another_name_is_loading(
+    make, engine, served, tmp_path
+):
     catalog = make()
     await catalog.load("a", write_adapter(tmp_path))
     engine.open.clear()
@@ -194,11 +204,22 @@ async def test_a_load_whose_pin_is_refused_changes_nothing(make, engine, served,
 
 async def test_tiers_are_tracked_by_digest(make, tmp_path):
     catalog = make()
-    digests = [(await catalog.load(name, write_adapter(tmp_path / name, name))).adapter.ref.digest for name in "ab"]
+    digests = [
+        (await catalog.load(name, write_adapter(tmp_path / name, name))).adapter.ref.digest
+        for name in "ab"
+    ]
     await catalog.load("twin", tmp_path / "a")
-    for event in [TierChanged(digests[0], "device"), TierChanged(digests[1], "disk"), TierChanged("unknown", "host")]:
+    for event in [
+        TierChanged(digests[0], "device"),
+        TierChanged(digests[1], "disk"),
+        TierChanged("unknown", "host"),
+    ]:
         catalog.on_tier(event)
-    assert {each.name: each.tier for each in catalog.statuses()} == {"a": "device", "b": "disk", "twin": "device"}
+    assert {each.name: each.tier for each in catalog.statuses()} == {
+        "a": "device",
+        "b": "disk",
+        "twin": "device",
+    }
     assert {each.name for each in catalog.resident()} == {"a", "twin"}
 
 
@@ -216,7 +237,9 @@ def test_near_names_among_thousands():
     assert unknown_name("zzz", names, ["base"]).endswith("'customer-0003' and 4997 more.")
 
 
-async def test_concurrent_first_uses_share_one_load_that_outlives_its_first_caller(make, engine, served, tmp_path):
+async def test_concurrent_first_uses_share_one_load_that_outlives_its_first_caller(
+    make, engine, served, tmp_path
+):
     write_adapter(tmp_path / "second" / "team" / "a")
     (tmp_path / "first").mkdir()
     catalog = make(sources=[tmp_path / "first", tmp_path / "second"])
@@ -227,7 +250,11 @@ async def test_concurrent_first_uses_share_one_load_that_outlives_its_first_call
     first.cancel()
     await asyncio.sleep(0)
     engine.open.set()
-    assert [await others, engine.loads, catalog.status("team/a").requests] == [["weights"] * 20, 1, 0]
+    assert [await others, engine.loads, catalog.status("team/a").requests] == [
+        ["weights"] * 20,
+        1,
+        0,
+    ]
 
 
 async def test_a_name_is_served_as_soon_as_its_folder_is_right(make, served, tmp_path):
@@ -250,12 +277,29 @@ async def test_nothing_outside_the_sources_is_served(make, engine, served, tmp_p
     (root / "link").symlink_to(outside)
     (write_adapter(root / "file") / "tokenizer.json").symlink_to(outside / "adapter_config.json")
     catalog = make(sources=[root])
-    for name in ["../root-private", str(outside), "ok/../../root-private", "link", ".", "ok/", "ok\0", "~"]:
+    for name in [
+        "../root-private",
+        str(outside),
+        "ok/../../root-private",
+        "link",
+        ".",
+        "ok/",
+        "ok\0",
+        "~",
+    ]:
         with pytest.raises(NotFoundError):
             await catalog.acquire(name)
     with pytest.raises(RequestError, match=r"tokenizer\.json.*leaves the adapter sources"):
         await catalog.acquire("file")
-    for spec in [outside, root / "link", root / "file", root / "../root-private", "/missing", "org/name", "s3://b/a"]:
+    for spec in [
+        outside,
+        root / "link",
+        root / "file",
+        root / "../root-private",
+        "/missing",
+        "org/name",
+        "s3://b/a",
+    ]:
         with pytest.raises(RequestError, match="adapter sources"):
             await catalog.load("x", spec, confined=True)
     assert engine.loads == 0
@@ -264,7 +308,9 @@ async def test_nothing_outside_the_sources_is_served(make, engine, served, tmp_p
     assert [await served(catalog, name) for name in ["alias", "at-start"]] == ["weights", "private"]
 
 
-async def test_a_missing_folder_in_a_source_is_not_looked_for_on_the_hub(make, tmp_path, monkeypatch):
+async def test_a_missing_folder_in_a_source_is_not_looked_for_on_the_hub(
+    make, tmp_path, monkeypatch
+):
     write_adapter(tmp_path / "adapters/sql")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("manylora.sources.fetch.HubTree", None)
@@ -288,7 +334,10 @@ async def test_a_path_is_never_answered_with_other_weights(make, served, tmp_pat
     before = file.stat()
     file.write_text("ONE")
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert [await served(catalog, "a", tmp_path / "x"), await served(catalog, "a")] == ["ONE", "named"]
+    assert [await served(catalog, "a", tmp_path / "x"), await served(catalog, "a")] == [
+        "ONE",
+        "named",
+    ]
     shutil.rmtree(tmp_path / "x")
     with pytest.raises(NotFoundError):
         await catalog.acquire("a", tmp_path / "x")
@@ -303,7 +352,9 @@ async def test_an_unchanged_path_is_hashed_once(make, served, tmp_path, monkeypa
     assert len(hashed) == 1
 
 
-async def test_old_paths_are_forgotten_but_not_pinned_ones(make, engine, served, tmp_path, monkeypatch):
+async def test_old_paths_are_forgotten_but_not_pinned_ones(
+    make, engine, served, tmp_path, monkeypatch
+):
     monkeypatch.setattr(catalog_module, "_MAX_PATHS", 3)
     catalog = make()
     folders = [write_adapter(tmp_path / step, step) for step in "012345"]
@@ -313,12 +364,16 @@ async def test_old_paths_are_forgotten_but_not_pinned_ones(make, engine, served,
     assert engine.held() == ["0", "4", "5"]
 
 
-async def test_ids_are_forgotten_with_their_paths_and_do_not_pile_up(make, served, tmp_path, monkeypatch):
+async def test_ids_are_forgotten_with_their_paths_and_do_not_pile_up(
+    make, served, tmp_path, monkeypatch
+):
     monkeypatch.setattr(catalog_module, "_MAX_PATHS", 3)
     monkeypatch.setattr(catalog_module, "_MAX_IDS", 2)
     catalog = make()
     for step in range(6):
-        await served(catalog, "policy", write_adapter(tmp_path / str(step), str(step)), lora_id=1 + step // 2)
+        await served(
+            catalog, "policy", write_adapter(tmp_path / str(step), str(step)), lora_id=1 + step // 2
+        )
     assert catalog.ids() == {2, 3}
     await catalog.pin_id(2)
     for step in range(10, 20):
@@ -333,7 +388,10 @@ async def test_ids_are_forgotten_with_their_paths_and_do_not_pile_up(make, serve
 async def test_text_settings_come_from_the_hashed_bytes_and_without_the_weights(make, tmp_path):
     (write_adapter(tmp_path) / "chat_template.jinja").write_text("own")
     files = (await make(prepare=lambda ref, files: files).acquire("a", tmp_path)).text
-    assert files.keys() == {"adapter_config.json", "chat_template.jinja"} and files["chat_template.jinja"] == b"own"
+    assert (
+        files.keys() == {"adapter_config.json", "chat_template.jinja"}
+        and files["chat_template.jinja"] == b"own"
+    )
 
 
 async def test_files_written_during_a_load_are_refused(make, engine, tmp_path):
@@ -350,7 +408,9 @@ async def test_an_s3_path_is_looked_at_again_on_refresh(make, served, s3, tmp_pa
     assert await served(catalog, "a", url, refresh=True) == "new"
 
 
-async def test_the_disk_tier_evicts_cold_adapters_and_refetches_only_the_same_content(make, served, s3, tmp_path):
+async def test_the_disk_tier_evicts_cold_adapters_and_refetches_only_the_same_content(
+    make, served, s3, tmp_path
+):
     for name in "abc":
         s3.upload(write_adapter(tmp_path / name, name * 98), f"fleet/{name}")
     catalog = make(sources=[s3.url("fleet")], cache=DiskCache(tmp_path / "cache", max_bytes=100))
@@ -360,7 +420,9 @@ async def test_the_disk_tier_evicts_cold_adapters_and_refetches_only_the_same_co
         await catalog.acquire("d")
 
     def on_disk():
-        return sorted(file.read_text()[0] for file in (tmp_path / "cache").rglob("adapter_model.safetensors"))
+        return sorted(
+            file.read_text()[0] for file in (tmp_path / "cache").rglob("adapter_model.safetensors")
+        )
 
     async def cool(*names):
         for name in names:
@@ -388,7 +450,10 @@ async def test_the_disk_tier_evicts_cold_adapters_and_refetches_only_the_same_co
 
 
 async def test_a_stalled_folder_does_not_hold_up_the_others(make, tmp_path, monkeypatch):
-    catalog, folders = make(), {name: write_adapter(tmp_path / name) for name in ("stalled", "fine")}
+    catalog, folders = (
+        make(),
+        {name: write_adapter(tmp_path / name) for name in ("stalled", "fine")},
+    )
     for name, folder in folders.items():
         (await catalog.acquire(name, folder)).release()
     stalling, mounted, stamp = threading.Event(), threading.Event(), identity.stamp
@@ -409,9 +474,18 @@ async def test_a_stalled_folder_does_not_hold_up_the_others(make, tmp_path, monk
 
 
 async def test_only_the_engine_hashes_weights_that_it_can_keep(make, engine, tmp_path, monkeypatch):
-    small, large = write_adapter(tmp_path / "small", "small"), write_adapter(tmp_path / "large", "large" * 1000)
-    digests, hashed, hash_pieces = [identify("", each).digest for each in (small, large)], [], identity.hash_pieces
-    monkeypatch.setattr(identity, "hash_pieces", lambda pieces: hashed.append(1) or hash_pieces(pieces))
+    small, large = (
+        write_adapter(tmp_path / "small", "small"),
+        write_adapter(tmp_path / "large", "large" * 1000),
+    )
+    digests, hashed, hash_pieces = (
+        [identify("", each).digest for each in (small, large)],
+        [],
+        identity.hash_pieces,
+    )
+    monkeypatch.setattr(
+        identity, "hash_pieces", lambda pieces: hashed.append(1) or hash_pieces(pieces)
+    )
     (catalog := make()).hash_in_engine(engine.read_ahead, 1000)
     assert (await catalog.load("small", small)).adapter.ref.digest == digests[0] and not hashed
     assert (await catalog.load("large", large)).adapter.ref.digest == digests[1] and hashed
@@ -420,7 +494,9 @@ async def test_only_the_engine_hashes_weights_that_it_can_keep(make, engine, tmp
 
 
 @pytest.mark.parametrize("weights", ["half", "bad"])
-async def test_a_save_that_goes_on_during_a_read_ahead_is_refused_and_dropped(make, engine, tmp_path, weights):
+async def test_a_save_that_goes_on_during_a_read_ahead_is_refused_and_dropped(
+    make, engine, tmp_path, weights
+):
     async def overtaken(name, folder):
         try:
             return await engine.read_ahead(name, folder)

@@ -33,7 +33,12 @@ def evict(llm, policy):
     def evict(request):
         for number in range(4):
             scaled = {name: tensor * (2 + number) for name, tensor in tensors.items()}
-            answer(llm, llm.llm_engine.add_lora_from_tensors(f"filler-{number}", 900 + number, scaled, config))
+            answer(
+                llm,
+                llm.llm_engine.add_lora_from_tensors(
+                    f"filler-{number}", 900 + number, scaled, config
+                ),
+            )
         wait_until(lambda: llm._engine.catalog.status(request.name, request.path).tier == "disk")
 
     return evict
@@ -78,12 +83,18 @@ def test_updates_leave_one_version_behind(llm, policy, cache_folder):
     before, digests = kept(), set()
     for step in range(20):
         scaled = {name: tensor * (1 + step / 100) for name, tensor in tensors.items()}
-        digests.add(answer(llm, llm.llm_engine.add_lora_from_tensors("steps", 3, scaled, config)).adapter_digest)
+        digests.add(
+            answer(
+                llm, llm.llm_engine.add_lora_from_tensors("steps", 3, scaled, config)
+            ).adapter_digest
+        )
     assert len(digests) == 20
     wait_until(lambda: kept() <= before + 1)
 
 
-def test_deleting_one_of_two_identical_folders_does_not_fail_the_other(llm, tiny_llama, tmp_path, evict):
+def test_deleting_one_of_two_identical_folders_does_not_fail_the_other(
+    llm, tiny_llama, tmp_path, evict
+):
     kept = save_adapter(tiny_llama, tmp_path / "kept", seed=7)
     lost = shutil.copytree(kept, tmp_path / "lost")
     frontend = llm._engine
@@ -95,7 +106,10 @@ def test_deleting_one_of_two_identical_folders_does_not_fail_the_other(llm, tiny
 
     async def both():
         with await frontend.resolve("lost") as first, await frontend.resolve("kept") as second:
-            jobs = [await frontend.submit(each, await each.tokenize([PROMPT]), SCORED) for each in (first, second)]
+            jobs = [
+                await frontend.submit(each, await each.tokenize([PROMPT]), SCORED)
+                for each in (first, second)
+            ]
             return [(await job.results())[0] for job in jobs]
 
     reference = reference_model(tiny_llama, kept)
@@ -111,9 +125,15 @@ def cat_mix(base_folder, folders, weights):
     return model.eval()
 
 
-def test_mixes_match_peft_in_a_batch_with_other_adapters(llm, tiny_llama, tiny_adapters, tmp_path, policy, evict):
-    scaled = save_adapter(tiny_llama, tmp_path, 5, r=2, lora_alpha=5, target_modules=["embed_tokens", "q_proj"])
-    a, b, c = (LoRARequest(name, 10 + n, folder) for n, (name, folder) in enumerate(tiny_adapters.items()))
+def test_mixes_match_peft_in_a_batch_with_other_adapters(
+    llm, tiny_llama, tiny_adapters, tmp_path, policy, evict
+):
+    scaled = save_adapter(
+        tiny_llama, tmp_path, 5, r=2, lora_alpha=5, target_modules=["embed_tokens", "q_proj"]
+    )
+    a, b, c = (
+        LoRARequest(name, 10 + n, folder) for n, (name, folder) in enumerate(tiny_adapters.items())
+    )
     d = LoRARequest("d", 13, scaled)
     blend = llm.llm_engine.add_lora_mix("blend", 20, {b: 0.7, c: -0.3, d: 0.5})
     half = llm.llm_engine.add_lora_mix("half", 21, {a: 0.5})
@@ -146,7 +166,9 @@ def test_a_mixs_digest_is_of_its_parts_and_weights(llm, tiny_adapters):
 
 def test_a_mix_outlives_a_pushed_part(llm, policy, evict):
     tensors, config = state_of(policy)
-    part = llm.llm_engine.add_lora_from_tensors("part", 30, {n: t * 0.5 for n, t in tensors.items()}, config)
+    part = llm.llm_engine.add_lora_from_tensors(
+        "part", 30, {n: t * 0.5 for n, t in tensors.items()}, config
+    )
     whole = llm.llm_engine.add_lora_mix("whole", 31, {part: 4})
     llm.llm_engine.remove_lora(30)
     evict(whole)
@@ -155,9 +177,15 @@ def test_a_mix_outlives_a_pushed_part(llm, policy, evict):
 
 @pytest.mark.parametrize(
     ("config", "cause"),
-    [({"use_dora": True}, "DoRA"), ({"modules_to_save": ["norm"]}, "modules_to_save"), ({}, "chat template")],
+    [
+        ({"use_dora": True}, "DoRA"),
+        ({"modules_to_save": ["norm"]}, "modules_to_save"),
+        ({}, "chat template"),
+    ],
 )
-def test_a_part_that_cannot_be_summed_is_refused_by_name(llm, tiny_llama, tiny_adapters, tmp_path, config, cause):
+def test_a_part_that_cannot_be_summed_is_refused_by_name(
+    llm, tiny_llama, tiny_adapters, tmp_path, config, cause
+):
     odd = save_adapter(tiny_llama, tmp_path, r=2, target_modules=["q_proj"], **config)
     if not config:
         (odd / "chat_template.jinja").write_text("{{ messages[0].content }}")

@@ -45,14 +45,20 @@ async def test_a_silent_store_holds_up_no_local_adapter_and_no_stop(make, silent
     assert await digest_of(catalog, "local") == identify("", tmp_path / "local").digest
     assert not any(task.done() for task in cold)
     catalog.fail_downloads(UnavailableError("stopping"))
-    assert {str(error) for error in await asyncio.gather(*cold, return_exceptions=True)} == {"stopping"}
+    assert {str(error) for error in await asyncio.gather(*cold, return_exceptions=True)} == {
+        "stopping"
+    }
 
 
-async def test_a_queue_of_loads_does_not_wait_out_a_silence_one_by_one(make, silent_s3, monkeypatch):
+async def test_a_queue_of_loads_does_not_wait_out_a_silence_one_by_one(
+    make, silent_s3, monkeypatch
+):
     for name, value in {"_SILENT_SECONDS": 0.2, "_ATTEMPTS": 1, "_PAUSE_SECONDS": 600}.items():
         monkeypatch.setattr(s3_module, name, value)
     catalog = make(sources=["s3://bucket/adapters"])
-    errors = await asyncio.gather(*(catalog.acquire(f"cold-{n}") for n in range(100)), return_exceptions=True)
+    errors = await asyncio.gather(
+        *(catalog.acquire(f"cold-{n}") for n in range(100)), return_exceptions=True
+    )
     assert {(status_of(error), "silent" in str(error)) for error in errors} == {(503, True)}
     assert sum(error.__cause__ is not None for error in errors) <= 16
 
@@ -93,9 +99,13 @@ def test_files_that_are_gone_are_worth_a_retry_elsewhere(tmp_path):
 
 
 @pytest.mark.parametrize("keep_files", [False, True])
-async def test_a_checkpoint_read_in_mid_save_ends_up_as_the_finished_folder(make, tmp_path, monkeypatch, keep_files):
+async def test_a_checkpoint_read_in_mid_save_ends_up_as_the_finished_folder(
+    make, tmp_path, monkeypatch, keep_files
+):
     folder = write_adapter(tmp_path / "source/step-1")
-    catalog = make(sources=[folder.parent], keep_files=keep_files, cache=DiskCache(tmp_path / "cache"))
+    catalog = make(
+        sources=[folder.parent], keep_files=keep_files, cache=DiskCache(tmp_path / "cache")
+    )
     seen = {await digest_of(catalog, "step-1")}
     monkeypatch.setattr(rechecks, "SAVE_SECONDS", 0)  # however late the next request is
     for template in "{{ mess", "{{ messages }}":
@@ -118,9 +128,14 @@ async def test_so_does_one_read_in_mid_upload(make, s3, tmp_path):
     await eventually(is_finished)
 
 
-async def test_requests_share_a_look_at_a_checkpoint_that_has_gone_quiet(make, tmp_path, monkeypatch):
+async def test_requests_share_a_look_at_a_checkpoint_that_has_gone_quiet(
+    make, tmp_path, monkeypatch
+):
     folder = write_adapter(tmp_path / "source/step-1")
-    catalog, clock = make(sources=[folder.parent]), SimpleNamespace(time=lambda: time.time() + 31, monotonic=lambda: 0)
+    catalog, clock = (
+        make(sources=[folder.parent]),
+        SimpleNamespace(time=lambda: time.time() + 31, monotonic=lambda: 0),
+    )
     monkeypatch.setattr(rechecks, "time", clock)
     unfinished = [await digest_of(catalog, "step-1") for _ in range(2)][-1]
     write(folder, {"chat_template.jinja": "{{ messages }}"})
@@ -139,7 +154,10 @@ async def test_kept_files_outlive_their_folder_and_the_caches_budget(make, tmp_p
         shutil.rmtree(tmp_path / name)
     await catalog.load("evicts", write_adapter(tmp_path / "3", "three"))
     for key, weights in {("named",): b"one", ("label", tmp_path / "2"): b"two"}.items():
-        assert read_adapter((await catalog.acquire(*key)).adapter.ref)["adapter_model.safetensors"] == weights
+        assert (
+            read_adapter((await catalog.acquire(*key)).adapter.ref)["adapter_model.safetensors"]
+            == weights
+        )
     assert await digest_of(catalog, "label", write_adapter(tmp_path / "2", "new")) != by_path
 
 
@@ -166,7 +184,9 @@ async def test_a_tenants_load_waits_for_few_of_anothers(make, engine, tmp_path):
         loads = [asyncio.create_task(catalog.load(f"hog-{number}", folder)) for number in range(20)]
     with acting_for(Caller(tenant="quiet")):
         loads.append(asyncio.create_task(catalog.load("quiet", folder)))
-    await eventually(lambda: sum(each.loading for each in catalog._versions._weights.values()) == 21)
+    await eventually(
+        lambda: sum(each.loading for each in catalog._versions._weights.values()) == 21
+    )
     assert engine.loads == 4 + 1
     engine.open.set()
     await asyncio.gather(*loads)

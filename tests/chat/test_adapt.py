@@ -35,7 +35,10 @@ def said(role, content, **members):
 
 
 def called(*names, content="", **members):
-    calls = [{"id": name, "type": "function", "function": {"name": name, "arguments": "{}"}} for name in names]
+    calls = [
+        {"id": name, "type": "function", "function": {"name": name, "arguments": "{}"}}
+        for name in names
+    ]
     return said("assistant", content, tool_calls=calls, **members)
 
 
@@ -79,12 +82,19 @@ def test_gpt_oss_gets_each_call_with_its_own_result(prompt):
 
 def test_gpt_oss_takes_its_own_turn_back(prompt):
     text = prompt("gptoss", ASK, called("price", content="I will look.", reasoning="Hm."), PRICE)
-    assert "analysis<|message|>Hm.\n\nI will look.<|end|><|start|>assistant to=functions.price" in text
+    assert (
+        "analysis<|message|>Hm.\n\nI will look.<|end|><|start|>assistant to=functions.price" in text
+    )
 
 
 def test_gpt_oss_takes_tools_as_mcp_servers_write_them(prompt):
-    schema = {"type": "object", "properties": {"size": {"type": "integer", "enum": [1, 2], "default": 2}}}
-    tools = [{"type": "function", "function": {"name": "cut", "description": None, "parameters": schema}}]
+    schema = {
+        "type": "object",
+        "properties": {"size": {"type": "integer", "enum": [1, 2], "default": 2}},
+    }
+    tools = [
+        {"type": "function", "function": {"name": "cut", "description": None, "parameters": schema}}
+    ]
     assert "type cut = (_: {\nsize?: number, // default: 2" in prompt("gptoss", ASK, tools=tools)
 
 
@@ -108,7 +118,11 @@ def test_a_late_instruction_does_not_cost_the_reasoning_so_far(prompt):
     [
         ("gemma", [said("system", "Be brief."), ASK], [said("user", "Be brief.\n\nAsk.")]),
         ("mistral_nemo", [ASK, said("user", "Now.")], [said("user", "Ask.\n\nNow.")]),
-        ("gemma3", [said("assistant", "Hi."), ASK], [said("user", ""), said("assistant", "Hi."), ASK]),
+        (
+            "gemma3",
+            [said("assistant", "Hi."), ASK],
+            [said("user", ""), said("assistant", "Hi."), ASK],
+        ),
         ("mistral_v2", [ASK, said("assistant", None), ASK], [said("user", "Ask.\n\nAsk.")]),
         ("smollm2", [said("developer", "Be brief."), ASK], [said("system", "Be brief."), ASK]),
     ],
@@ -153,7 +167,11 @@ def test_an_effort_becomes_the_nearest_that_the_template_knows(prompt, name, ask
     [
         ("smollm2", [ASK, called("price"), PRICE], "the tool calls of message 1"),
         ("qwen3", [ASK, said("sytem", "Hm.")], "message 1, whose role is 'sytem'"),
-        ("qwen3_5_think", [ASK, ASK, said("sytem", "Hm."), ASK], "message 2, whose role is 'sytem'"),
+        (
+            "qwen3_5_think",
+            [ASK, ASK, said("sytem", "Hm."), ASK],
+            "message 2, whose role is 'sytem'",
+        ),
         ("gemma4_v10", [ASK, PRICE], "message 1, whose role is 'tool'"),
     ],
 )
@@ -168,7 +186,9 @@ def test_a_template_is_probed_once_and_a_chat_costs_a_few_renderings(prompt, mon
     monkeypatch.setattr(
         templates.Template,
         "render",
-        lambda self, chat, variables: rendered.append(len(chat.messages)) or original(self, chat, variables),
+        lambda self, chat, variables: (
+            rendered.append(len(chat.messages)) or original(self, chat, variables)
+        ),
     )
     messages = json.loads(json.dumps([ASK, called("price"), PRICE, said("system", "Hm.")] * 50))
     source = TEMPLATES["qwen3_5_think"].read_text() + "{# not probed yet #}"

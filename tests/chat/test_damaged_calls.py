@@ -34,14 +34,20 @@ def arguments_in(name, text, **settings):
         (f"{OPEN}</html>{CLOSE}", [{"text": "</html>"}]),
         (f"{OPEN}{END}{CLOSE}", [{"text": ""}]),
         (f"{OPEN}</parameter>{CLOSE}", [{"text": ""}]),
-        ("<tool_call><function=say><parameter=text>a<parameter=times>1</function>", [{"text": "a", "times": 1}]),
+        (
+            "<tool_call><function=say><parameter=text>a<parameter=times>1</function>",
+            [{"text": "a", "times": 1}],
+        ),
         (f"{OPEN}a{END}\n</function>\n<function=ping>{CLOSE}", [{"text": "a"}, {}]),
         (f"{OPEN}a\n</text>{CODE}{END}{CLOSE}", [None]),
         (f"{OPEN}a\n</param>{CLOSE}", [None]),
         (f"{OPEN}a{END}\ncode>\nx{END}{CLOSE}", [None]),
         (f"{OPEN}a\n<parameter=other>\nx{END}{CLOSE}", [None]),
         (f"{OPEN}a{END}\n<parameter=text>\nb{END}{CLOSE}", [None]),
-        (f"{OPEN}a{END}\n<parameter=times>\nmany{END}{CLOSE}\n{OPEN}b{END}{CLOSE}", [None, {"text": "b"}]),
+        (
+            f"{OPEN}a{END}\n<parameter=times>\nmany{END}{CLOSE}\n{OPEN}b{END}{CLOSE}",
+            [None, {"text": "b"}],
+        ),
         (f"{OPEN}a{END}", [None]),
         (f"<tool_call>\n<function=say>\na{END}{CLOSE}", []),
     ],
@@ -69,7 +75,9 @@ def test_qwens_tags_within_a_value(value):
 
 
 def test_a_limit_that_falls_after_a_quoted_tag_leaves_the_call_unfinished():
-    [(_, arguments)] = read(reply_format("qwen3_xml"), [f"{OPEN}<function>\n1\n</function>\n"], cut=True)[2]
+    [(_, arguments)] = read(
+        reply_format("qwen3_xml"), [f"{OPEN}<function>\n1\n</function>\n"], cut=True
+    )[2]
     assert finished(arguments) is None
 
 
@@ -88,7 +96,11 @@ def test_a_function_without_its_opening_tag():
     call = write_call("qwen3_xml", "say", {"text": "a"}).removeprefix("<tool_call>\n")
     for text in call, call.removesuffix("</tool_call>"):
         assert parse(format, f"I will.\n\n{text}") == ("", "I will.", [("say", {"text": "a"})])
-    for text in "Use <function=say> for that.", call.replace("say", "other"), "It ends in <function=":
+    for text in (
+        "Use <function=say> for that.",
+        call.replace("say", "other"),
+        "It ends in <function=",
+    ):
         assert parse(format, text) == ("", text, [])
     assert parse(reply_format("qwen3_xml", needs_call_tag=True), call) == ("", call, [])
 
@@ -98,7 +110,10 @@ def test_a_function_without_its_opening_tag():
     [
         ("{text:'a, b: \"c\"',times:2}", {"text": 'a, b: "c"', "times": 2}),
         ('{text=<|"|>a=b<|"|>,times=2}', {"text": "a=b", "times": 2}),
-        ("{'text': 'it\\'s\\n', 'loud': True, 'code': None,}", {"text": "it's\n", "loud": True, "code": None}),
+        (
+            "{'text': 'it\\'s\\n', 'loud': True, 'code': None,}",
+            {"text": "it's\n", "loud": True, "code": None},
+        ),
         ("{text:New York,to:[{name:Bo}]}", {"text": "New York", "to": [{"name": "Bo"}]}),
         (r'{"text": "\d+\.txt"}', {"text": r"\d+\.txt"}),
         (r'{"text": "\u00e9\ud83d\ude00"}', {"text": "é😀"}),
@@ -193,7 +208,9 @@ def damaged(rng, call):
     before, after = call[: mark.start()], call[mark.end() :]
     ending = "\n" if mark[0].endswith("\n") else ""
     short = mark[0][: len(mark[0]) // 2] + ending
-    return rng.choice([before + after, before + short + after, before + mark[0] * 2 + after, before])
+    return rng.choice(
+        [before + after, before + short + after, before + mark[0] * 2 + after, before]
+    )
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -46,12 +46,19 @@ class Writer:
         return {"role": role, "content": self.parts() if self.chance(0.25) else self.word()}
 
     def instruction(self):
-        return self.message("developer" if self.api != "messages" and self.chance(0.3) else "system")
+        return self.message(
+            "developer" if self.api != "messages" and self.chance(0.3) else "system"
+        )
 
     def tools(self):
         if not self.has_tools:
             return None
-        price = {"name": "price", "description": "A price.", "parameters": SCHEMA, "return": {"type": "integer"}}
+        price = {
+            "name": "price",
+            "description": "A price.",
+            "parameters": SCHEMA,
+            "return": {"type": "integer"},
+        }
         stock = {"name": "stock", "parameters": SCHEMA}
         if self.chance(0.7):
             stock["description"] = "A count."
@@ -126,7 +133,13 @@ def through_responses(messages, tools):
         if "reasoning" in message:
             items.append({"type": "reasoning", "content": [{"text": message["reasoning"]}]})
         if message["role"] == "tool":
-            items.append({"type": "function_call_output", "call_id": message["tool_call_id"], "output": content})
+            items.append(
+                {
+                    "type": "function_call_output",
+                    "call_id": message["tool_call_id"],
+                    "output": content,
+                }
+            )
         elif content:
             items.append({"role": message["role"], "content": content})
         for call in message.get("tool_calls", ()):
@@ -142,22 +155,36 @@ def through_messages(messages, tools):
     for message in messages:
         content = message["content"]
         if message["role"] == "tool":
-            result = {"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": content}
+            result = {
+                "type": "tool_result",
+                "tool_use_id": message["tool_call_id"],
+                "content": content,
+            }
             sent.append({"role": "user", "content": [result]})
             continue
         if "reasoning" in message:
             content = [{"type": "thinking", "thinking": message["reasoning"]}, *content]
         for call in message.get("tool_calls", ()):
             function = call["function"]
-            use = {"type": "tool_use", "id": call["id"], "name": function["name"], "input": function["arguments"]}
+            use = {
+                "type": "tool_use",
+                "id": call["id"],
+                "name": function["name"],
+                "input": function["arguments"],
+            }
             content = [*content, use]
         sent.append({"role": message["role"], "content": content})
     system = sent.pop(0)["content"] if sent[0]["role"] == "system" else None
     tools = [
-        {"input_schema" if key == "parameters" else key: value for key, value in tool["function"].items()}
+        {
+            "input_schema" if key == "parameters" else key: value
+            for key, value in tool["function"].items()
+        }
         for tool in tools or ()
     ]
-    body = messages_input.MessagesRequest.model_validate({"messages": sent, "system": system, "tools": tools})
+    body = messages_input.MessagesRequest.model_validate(
+        {"messages": sent, "system": system, "tools": tools}
+    )
     return messages_input.translate(body)[1]
 
 
@@ -170,7 +197,9 @@ def is_whole(prompt, messages):
         return False
     if re.search(r"""text\\?['"]: ?\\?['"]w\d{3}x|None|\[\]""", prompt.replace("None of", "")):
         return False
-    results = {message["tool_call_id"]: message for message in messages if message["role"] == "tool"}
+    results = {
+        message["tool_call_id"]: message for message in messages if message["role"] == "tool"
+    }
     for message in messages:
         calls = message.get("tool_calls", [])
         places = [prompt.index(WORD.search(json.dumps(results[call["id"]]))[0]) for call in calls]
@@ -188,15 +217,24 @@ def tokenizer():
 
 def shows_calls(tokenizer, source):
     """Only a template that has no place for a call or its result may refuse a conversation."""
-    for content, arguments in itertools.product(["", None], [{"item": "w001x"}, '{"item": "w001x"}']):
-        call = {"id": "call00001", "type": "function", "function": {"name": "price", "arguments": arguments}}
+    for content, arguments in itertools.product(
+        ["", None], [{"item": "w001x"}, '{"item": "w001x"}']
+    ):
+        call = {
+            "id": "call00001",
+            "type": "function",
+            "function": {"name": "price", "arguments": arguments},
+        }
         messages = [
             {"role": "user", "content": "w000x"},
             {"role": "assistant", "content": content, "tool_calls": [call]},
             {"role": "tool", "content": "w002x", "tool_call_id": call["id"]},
         ]
         with contextlib.suppress(Exception):
-            if is_whole(tokenizer.hf.apply_chat_template(messages, chat_template=source, tokenize=False), messages):
+            if is_whole(
+                tokenizer.hf.apply_chat_template(messages, chat_template=source, tokenize=False),
+                messages,
+            ):
                 return True
     return False
 
@@ -210,14 +248,25 @@ def check(tokenizer, name, seeds):
         tools = writer.tools()
         try:
             theirs = tokenizer.hf.apply_chat_template(
-                messages, tools=tools, chat_template=source, add_generation_prompt=True, tokenize=False
+                messages,
+                tools=tools,
+                chat_template=source,
+                add_generation_prompt=True,
+                tokenize=False,
             )
         except Exception:
             theirs = ""
-        # A template that prints any role still gets `system` for `developer`, which its model never saw.
-        renames = "developer" not in source and any(each["role"] == "developer" for each in messages)
+        # A template that prints any role still gets `system` for `developer`, which its model never
+        # saw.
+        renames = "developer" not in source and any(
+            each["role"] == "developer" for each in messages
+        )
         try:
-            ours = render(render_task(tokenizer, APIS[api](messages, tools), ChatOptions(chat_template=source)))
+            ours = render(
+                render_task(
+                    tokenizer, APIS[api](messages, tools), ChatOptions(chat_template=source)
+                )
+            )
         except RequestError as error:
             assert not is_whole(theirs, messages), (api, messages, error)
             assert not shows_calls(tokenizer, source), (api, messages, error)

@@ -20,7 +20,9 @@ HELLO = [{"role": "user", "content": "hello"}]
 @pytest.fixture(scope="module")
 def folder():
     return Path(
-        snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["config.json", "tokenizer*.json"])
+        snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["config.json", "tokenizer*.json"]
+        )
     )
 
 
@@ -45,20 +47,41 @@ def sandbox():
 def test_both_renderers_match_transformers(folder, task, sandbox, continues):
     messages = [*HELLO, {"role": "assistant", "content": "well,"}]
     options = {"add_generation_prompt": not continues, "continue_final_message": continues}
-    theirs = AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, tokenize=False, **options)
-    assert render(task(messages, **options)) == asyncio.run(sandbox.render(task(messages, **options))) == theirs
+    theirs = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        messages, tokenize=False, **options
+    )
+    assert (
+        render(task(messages, **options))
+        == asyncio.run(sandbox.render(task(messages, **options)))
+        == theirs
+    )
 
 
 def test_openai_messages_take_the_shape_that_the_template_reads(task):
-    parts = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]
-    assert render(task(parts, chat_template="{{ messages[0].content }}{{ eos_token }}")) == "a\nb<|im_end|>"
-    loops = "{% for m in messages %}{% for part in m['content'] %}[{{ part.text }}]{% endfor %}{% endfor %}"
-    assert render(task(parts + HELLO, chat_template=loops)) == "[a][b][hello]"
-    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": '{"x": 1}'}}]}
-    template = (
-        "{% set f = messages[0].tool_calls[0].function %}{{ f.arguments.x }}{{ f.name }}{{ tools[0].name }}{{ mood }}"
+    parts = [
+        {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}
+    ]
+    assert (
+        render(task(parts, chat_template="{{ messages[0].content }}{{ eos_token }}"))
+        == "a\nb<|im_end|>"
     )
-    given = task([call], chat_template=template, tools=[{"name": "f"}], chat_template_kwargs={"mood": "!"})
+    loops = (
+        "{% for m in messages %}{% for part in m['content'] %}[{{ part.text }}]{% endfor %}{% "
+        "endfor %}"
+    )
+    assert render(task(parts + HELLO, chat_template=loops)) == "[a][b][hello]"
+    call = {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"function": {"name": "f", "arguments": '{"x": 1}'}}],
+    }
+    template = (
+        "{% set f = messages[0].tool_calls[0].function %}{{ f.arguments.x }}{{ f.name }}{{ "
+        "tools[0].name }}{{ mood }}"
+    )
+    given = task(
+        [call], chat_template=template, tools=[{"name": "f"}], chat_template_kwargs={"mood": "!"}
+    )
     assert render(given) == "1ff!"
 
 
@@ -69,10 +92,16 @@ def test_openai_messages_take_the_shape_that_the_template_reads(task):
         ({"chat_template": "./template.jinja"}, "holds no Jinja"),
         ({"messages": ["hello"]}, "with a role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"function": "f"}]}]}, "with a function"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"function": "f"}]}]},
+            "with a function",
+        ),
         ({"continue_final_message": True}, "add_generation_prompt"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "cannot set chat_template"),
-        ({"chat_template": "{{ raise_exception('roles must alternate') }}"}, "roles must alternate"),
+        (
+            {"chat_template": "{{ raise_exception('roles must alternate') }}"},
+            "roles must alternate",
+        ),
         ({"chat_template": "{% if %}"}, "template failed"),
     ],
 )
@@ -84,7 +113,10 @@ def test_mistakes_are_request_errors(task, given, cause):
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "more than 1 s|much time"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "more than 1 s|much time",
+        ),
         ("{{ messages[0].content * 10**9 }}", "memory"),
         ("{{ messages[0].content * 10**6 }}", "characters"),
         ("{{ messages.append(1) }}", "unsafe"),
@@ -99,8 +131,12 @@ def test_the_sandbox_stops_a_runaway_template_and_carries_on(task, sandbox, temp
 async def test_after_a_loop_its_owner_gets_short_turns_but_no_long_one(task, sandbox, monkeypatch):
     quick, slow = sandbox._lanes
     monkeypatch.setattr("manylora.chat.sandbox._BAR", 1000)
-    monkeypatch.setattr(quick, "render", lambda given, _: "quick" if given.variables.get("easy") else None)
-    monkeypatch.setattr(slow, "render", lambda given, _: None if given.variables.get("loops") else "slow")
+    monkeypatch.setattr(
+        quick, "render", lambda given, _: "quick" if given.variables.get("easy") else None
+    )
+    monkeypatch.setattr(
+        slow, "render", lambda given, _: None if given.variables.get("loops") else "slow"
+    )
     with pytest.raises(RequestError, match="more than 1 s"):
         await sandbox.render(task(chat_template_kwargs={"loops": True}), "hog")
     barred = asyncio.create_task(sandbox.render(task(), "hog"))
@@ -111,12 +147,19 @@ async def test_after_a_loop_its_owner_gets_short_turns_but_no_long_one(task, san
 
 
 async def test_looping_templates_wait_for_one_another_and_others_do_not(task, sandbox):
-    looping = task(chat_template="{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}")
+    looping = task(
+        chat_template=(
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+        )
+    )
     await sandbox.render(task())
-    loops = [asyncio.create_task(sandbox.render(looping, owner)) for owner in range(4) for _ in range(8)]
+    loops = [
+        asyncio.create_task(sandbox.render(looping, owner)) for owner in range(4) for _ in range(8)
+    ]
     await asyncio.sleep(0)
     assert await sandbox.render(task(), "quiet") == render(task())
-    assert sum(map(len, sandbox._lanes[0].turns._queues.values())) >= len(loops) - 6  # one turn each, at most
+    # One turn each, at most.
+    assert sum(map(len, sandbox._lanes[0].turns._queues.values())) >= len(loops) - 6
     for each in loops:
         each.cancel()
 
@@ -125,7 +168,11 @@ async def test_a_long_chat_gets_more_time_up_to_a_limit(task, sandbox, monkeypat
     quick, slow = sandbox._lanes
     monkeypatch.setattr(quick, "render", lambda *_: None)
     monkeypatch.setattr(slow, "render", lambda _, seconds: seconds)
-    assert [await sandbox.render(task(HELLO * count), "long") for count in (1, 400, 10_000)] == [1, 3, 4]
+    assert [await sandbox.render(task(HELLO * count), "long") for count in (1, 400, 10_000)] == [
+        1,
+        3,
+        4,
+    ]
 
 
 def test_the_sandbox_restarts_after_its_process_hangs(task, sandbox):

@@ -19,7 +19,12 @@ jsonschema = pytest.importorskip("jsonschema")  # absent where only the GPU test
 
 
 def closed(required=(), **properties):
-    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(required),
+        "additionalProperties": False,
+    }
 
 
 SAY = closed(
@@ -30,15 +35,27 @@ SAY = closed(
     code={"anyOf": [{"type": "string"}, {"type": "null"}]},
     to={"type": "array", "items": {"$ref": "#/$defs/person"}},
 ) | {"$defs": {"person": closed(["name"], name={"enum": ["Ann", "Bo"]}, age={"enum": [1, 2]})}}
-TOOLS = {"say": SAY, "ping": None, "pin": closed(["code"], code={"type": "string", "pattern": "^[0-9]{4}$"})}
-ARGUMENTS = {"text": '  12 } é "q" \\ <b>\n\tx\n', "times": 3, "loud": True, "code": "7", "to": [{"name": "Bo"}]}
+TOOLS = {
+    "say": SAY,
+    "ping": None,
+    "pin": closed(["code"], code={"type": "string", "pattern": "^[0-9]{4}$"}),
+}
+ARGUMENTS = {
+    "text": '  12 } é "q" \\ <b>\n\tx\n',
+    "times": 3,
+    "loud": True,
+    "code": "7",
+    "to": [{"name": "Bo"}],
+}
 PING = '{"name": "ping", "arguments": {}}'
 
 
 def reply_format(name, **settings):
     reasoning = formats.shown_reasoning(TEMPLATES.get(name, "")) or formats.THINK
     calls = formats.JSON_LIST if name == "list" else formats.named_tools(name)
-    return ReplyFormat(**{"reasoning": reasoning, "splits": True, "calls": calls, "tools": TOOLS} | settings)
+    return ReplyFormat(
+        **{"reasoning": reasoning, "splits": True, "calls": calls, "tools": TOOLS} | settings
+    )
 
 
 def read(format, pieces, cut=False):
@@ -75,7 +92,11 @@ def test_a_reply_is_read_as_it_was_written(name):
     calls = [("say", ARGUMENTS), ("ping", {})][: 1 if name == "openai" else 2]
     content = "" if name == "llama3_json" else "Sure, 1 < 2."
     for reasoning in "", "Let me\n\nsee.":
-        for parts in (reasoning, content, calls), (reasoning, "", calls), (reasoning, "Just text. ", []):
+        for parts in (
+            (reasoning, content, calls),
+            (reasoning, "", calls),
+            (reasoning, "Just text. ", []),
+        ):
             assert parse(reply_format(name), write_reply(name, *parts)) == parts
 
 
@@ -86,7 +107,9 @@ def test_a_call_within_reasoning_is_no_call(name, splits):
     text = write_reply(name, thought, "", [("ping", {})])
     format = reply_format(name, splits=splits)
     before = write_reply(name, thought, "", []).rstrip()
-    assert parse(format, text) == ((thought, "", [("ping", {})]) if splits else ("", before, [("ping", {})]))
+    assert parse(format, text) == (
+        (thought, "", [("ping", {})]) if splits else ("", before, [("ping", {})])
+    )
     opened = text.removeprefix(format.reasoning.open)
     assert parse(reply_format(name, splits=splits, opened=True), opened)[2] == [("ping", {})]
     assert parse(format, "Well. " + before) == ("", "Well. " + before, [])
@@ -108,21 +131,61 @@ def test_arguments_stream_and_a_cut_off_call_stays_out_of_the_content(name):
 @pytest.mark.parametrize(
     ("name", "text", "content", "calls"),
     [
-        ("hermes", write_call("hermes", "say", {"text": "</tool_call><think>"}), "", [{"text": "</tool_call><think>"}]),
+        (
+            "hermes",
+            write_call("hermes", "say", {"text": "</tool_call><think>"}),
+            "",
+            [{"text": "</tool_call><think>"}],
+        ),
         ("hermes", f"A<tool_call>{PING}</tool_call>\nDone \n", "A\nDone \n", [{}]),
         ("hermes", f"<tool_call>{PING}", "", [{}]),
-        ("hermes", f"<tool_call>{{oops</tool_call><tool_call>{PING}</tool_call>", "<tool_call>{oops</tool_call>", [{}]),
-        ("hermes", '<tool_call>{"arguments": {"text": "a\nb"}, "name": "say"}</tool_call>', "", [{"text": "a\nb"}]),
-        ("hermes", '<tool_call>{"name": "say", "arguments": "{\\"times\\": 1}"}</tool_call>', "", [{"times": 1}]),
+        (
+            "hermes",
+            f"<tool_call>{{oops</tool_call><tool_call>{PING}</tool_call>",
+            "<tool_call>{oops</tool_call>",
+            [{}],
+        ),
+        (
+            "hermes",
+            '<tool_call>{"arguments": {"text": "a\nb"}, "name": "say"}</tool_call>',
+            "",
+            [{"text": "a\nb"}],
+        ),
+        (
+            "hermes",
+            '<tool_call>{"name": "say", "arguments": "{\\"times\\": 1}"}</tool_call>',
+            "",
+            [{"times": 1}],
+        ),
         ("hermes", 'See <tool_call>{"name": "other", "arguments": {}}</tool_call> now', None, []),
         ("hermes", "The <tool_call> tag, or <tool", None, []),
-        ("qwen3_xml", write_call("qwen3_xml", "say", {"text": "1", "code": None}), "", [{"text": "1", "code": None}]),
-        ("qwen3_xml", write_call("qwen3_xml", "say", {"to": "[{'age': 1}]"}), "", [{"to": [{"age": 1}]}]),
+        (
+            "qwen3_xml",
+            write_call("qwen3_xml", "say", {"text": "1", "code": None}),
+            "",
+            [{"text": "1", "code": None}],
+        ),
+        (
+            "qwen3_xml",
+            write_call("qwen3_xml", "say", {"to": "[{'age': 1}]"}),
+            "",
+            [{"to": [{"age": 1}]}],
+        ),
         ("qwen3_xml", write_call("qwen3_xml", "other", {"a": 1}), None, []),
-        ("mistral", f'[TOOL_CALLS] [{PING}, {{"name": "say", "arguments": {{}}, "id": "a"}}]', "", [{}, {}]),
+        (
+            "mistral",
+            f'[TOOL_CALLS] [{PING}, {{"name": "say", "arguments": {{}}, "id": "a"}}]',
+            "",
+            [{}, {}],
+        ),
         ("mistral", "[TOOL_CALLS]ping[CALL_ID]abcdefghi[ARGS]{}[TOOL_CALLS]ping{}", "", [{}, {}]),
         ("openai", " to=functions.ping<|channel|>commentary json<|message|>{}<|call|>", "", [{}]),
-        ("openai", "<|channel|>final<|message|>a to=functions.ping {}", "a to=functions.ping {}", []),
+        (
+            "openai",
+            "<|channel|>final<|message|>a to=functions.ping {}",
+            "a to=functions.ping {}",
+            [],
+        ),
         ("openai", "<|channel|>anal", "", []),
         ("llama3_json", f"<|python_tag|>{PING}; {PING}\n", "", [{}, {}]),
         ("llama3_json", f"Use {PING}", None, []),
@@ -149,10 +212,17 @@ def test_streamed_and_whole_parsing_agree_however_the_text_is_cut(name):
     written = "llama3_json" if name == "list" else name
     call = write_call(written, "say", ARGUMENTS)
     format = reply_format(name)
-    scraps = [*formats.markers(format.reasoning, format.calls), *format.reasoning, format.calls.open, call]
+    scraps = [
+        *formats.markers(format.reasoning, format.calls),
+        *format.reasoning,
+        format.calls.open,
+        call,
+    ]
     scraps = [*sorted(scraps), *' \n"{}[],\\', "text", "<", PING, "<|start|>assistant"]
     for _ in range(150):
-        text = write_reply(written, rng.choice(["", "Hm."]), rng.choice(["", "Yes. "]), [("say", ARGUMENTS)])
+        text = write_reply(
+            written, rng.choice(["", "Hm."]), rng.choice(["", "Yes. "]), [("say", ARGUMENTS)]
+        )
         text = rng.choice([text, f"[{call}, {call}]", ""])
         for _ in range(rng.randrange(6)):
             at = rng.choice([0, len(text), rng.randint(0, len(text))])
@@ -167,8 +237,16 @@ def test_streamed_and_whole_parsing_agree_however_the_text_is_cut(name):
 
 def test_formats_by_name_and_from_a_template():
     assert formats.named_tools("qwen3_coder") is formats.XML
-    assert formats.shown_tools("<tool_call>f<arg_key>") is formats.shown_tools("{{ messages }}") is None
-    assert formats.named_reasoning("deepseek_r1") is formats.shown_reasoning("</think>") is formats.THINK
+    assert (
+        formats.shown_tools("<tool_call>f<arg_key>")
+        is formats.shown_tools("{{ messages }}")
+        is None
+    )
+    assert (
+        formats.named_reasoning("deepseek_r1")
+        is formats.shown_reasoning("</think>")
+        is formats.THINK
+    )
     for named in formats.named_tools, formats.named_reasoning:
         with pytest.raises(ConfigError, match="'jamba' is not supported; use"):
             named("jamba")
@@ -189,9 +267,17 @@ END = 2
 
 
 def start(tokenizer, format, **settings):
-    settings = {"answer": None, "calls": True, "forced": False, "strict": TOOLS, "reasons": True} | settings
+    settings = {
+        "answer": None,
+        "calls": True,
+        "forced": False,
+        "strict": TOOLS,
+        "reasons": True,
+    } | settings
     source = ReplyGrammar(tokenizer.vocabulary, format).write(**settings)
-    return MATCHERS.start(compile_grammar(tokenizer, "grammar", source), len(tokenizer.hf), frozenset([END]))
+    return MATCHERS.start(
+        compile_grammar(tokenizer, "grammar", source), len(tokenizer.hf), frozenset([END])
+    )
 
 
 def allowed(matcher):
@@ -215,13 +301,22 @@ def test_a_grammar_takes_the_formats_own_syntax_and_only_valid_calls(tokenizer, 
     assert accepts(tokenizer, format, write_reply(name, "Hm.", content, good))
     assert accepts(tokenizer, format, write_reply(name, "Hm.", "Only text.", []))
     assert accepts(tokenizer, format, write_reply(name, "", "", good), forced=True)
-    assert name != "qwen3_xml" or accepts(tokenizer, format, write_reply(name, "", "", good) + "\n")  # Nemotron
+    # Nemotron.
+    assert name != "qwen3_xml" or accepts(tokenizer, format, write_reply(name, "", "", good) + "\n")
     assert not accepts(tokenizer, format, write_reply(name, "Hm.", "Only text.", []), forced=True)
-    for bad in ("say", {"times": 1}), ("say", {"text": "", "times": 100}), ("pin", {"code": "x"}), ("other", {}):
+    for bad in (
+        ("say", {"times": 1}),
+        ("say", {"text": "", "times": 100}),
+        ("pin", {"code": "x"}),
+        ("other", {}),
+    ):
         assert not accepts(tokenizer, format, write_reply(name, "", content, [bad]))
     opened = write_reply(name, "Hm.", "yes", []).removeprefix(format.reasoning.open)
     for answer, fits in ('"yes"', True), ('"no"', False):
-        assert accepts(tokenizer, reply_format(name, opened=True), opened, answer=answer, calls=False) == fits
+        assert (
+            accepts(tokenizer, reply_format(name, opened=True), opened, answer=answer, calls=False)
+            == fits
+        )
 
 
 @pytest.mark.parametrize("name", [*TEMPLATES, "list"])

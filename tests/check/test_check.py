@@ -53,12 +53,20 @@ def assert_agrees(report):
 
 def test_an_alora_is_checked_with_its_invocation(check, tiny_llama, tmp_path):
     assert_agrees(
-        check(tiny_llama, save_adapter(tiny_llama, tmp_path, alora_invocation_tokens=[1, 0], task_type="CAUSAL_LM"))
+        check(
+            tiny_llama,
+            save_adapter(
+                tiny_llama, tmp_path, alora_invocation_tokens=[1, 0], task_type="CAUSAL_LM"
+            ),
+        )
     )
 
 
 def test_the_report_for_people(base, rslora, capsys):
-    assert main(["check", str(base), str(rslora.folder), "--prompt", "Hello there", "--device", "cpu"]) == 0
+    assert (
+        main(["check", str(base), str(rslora.folder), "--prompt", "Hello there", "--device", "cpu"])
+        == 0
+    )
     text = capsys.readouterr().out
     assert "model.layers.[0-1].self_attn.v_proj  LoRA rank 16" in text
     assert identify("sql", rslora.folder).digest in text
@@ -124,7 +132,9 @@ def test_a_cross_encoder_saved_by_sentence_transformers(check, tmp_path):
     with LLM(base, device="cpu") as llm:
         lora = LoRARequest("adapter", 1, str(tmp_path / "adapter"))
         [result] = llm.score("who pays?", "The tenant.", lora_request=lora, use_tqdm=False)
-    assert result.outputs.score == pytest.approx(model.predict([("who pays?", "The tenant.")])[0], abs=1e-4)
+    assert result.outputs.score == pytest.approx(
+        model.predict([("who pays?", "The tenant.")])[0], abs=1e-4
+    )
 
 
 def test_a_decoder_as_embedder_and_classifier(base, rslora, check, tmp_path):
@@ -141,7 +151,9 @@ def test_cross_encoder_here_and_on_a_server(check, tmp_path):
     base = save_bert(tmp_path / "base", "classify", num_labels=1)
     for seed, name in enumerate(["legal", "retail"]):
         save_trained(base, "classify", tmp_path / name, seed)
-    assert_agrees(check(base, tmp_path / "legal", "--query", "who pays?", "--prompt", "The tenant pays."))
+    assert_agrees(
+        check(base, tmp_path / "legal", "--query", "who pays?", "--prompt", "The tenant pays.")
+    )
     with serve(base, "--device", "cpu", "--adapter-source", tmp_path, api_key="secret") as server:
         remote = [base, tmp_path / "legal", "--url", server.url + "/v1", "--dtype", "float32"]
         assert "--api-key" in check(*remote)["summary"]
@@ -164,7 +176,11 @@ def test_embeddings_and_classes_on_a_server(check, tmp_path, task, head):
     edit_tensors(earlier, lambda tensors: {key: tensor * 0.99 for key, tensor in tensors.items()})
     with serve(base, "--device", "cpu", "--adapter-source", tmp_path) as server:
         remote = [base, tmp_path / "legal", "--url", server.url]
-        assert_agrees(check(*remote, "--prompt", "The tenant pays.", "--prompt", "longer than the model " * 20))
+        assert_agrees(
+            check(
+                *remote, "--prompt", "The tenant pays.", "--prompt", "longer than the model " * 20
+            )
+        )
         assert check(*remote, "--model", base)["verdict"] == "ignored"
         report = check(*remote, "--model", "earlier")
         assert report["gaps"]["peft"] < report["tolerance"]
@@ -178,7 +194,9 @@ def other_server(model):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["prompt"]
-            logprobs = model and {"token_logprobs": [None, *reference_logprobs(model, [*prompt, 5]).tolist()]}
+            logprobs = model and {
+                "token_logprobs": [None, *reference_logprobs(model, [*prompt, 5]).tolist()]
+            }
             self.send_response(200)
             self.end_headers()
             self.wfile.write(json.dumps({"choices": [{"text": "", "logprobs": logprobs}]}).encode())
@@ -220,7 +238,9 @@ def test_a_base_that_is_quantized_as_it_loads(base, rslora, check):
 
 def test_a_quantized_checkpoint(check, tmp_path):
     shutil.copytree(quantized.CHECKPOINTS / "gptq-desc-act", folder := tmp_path / "base")
-    letters = Tokenizer(BPE({letter: index for index, letter in enumerate("abcdefghijklmnopqrstuvwxyz ")}, []))
+    letters = Tokenizer(
+        BPE({letter: index for index, letter in enumerate("abcdefghijklmnopqrstuvwxyz ")}, [])
+    )
     PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder)
     adapter = quantized.save_adapter(tmp_path / "adapter", use_dora=True)
     assert_agrees(check(folder, adapter, "--prompt", "the tenant pays"))

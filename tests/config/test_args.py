@@ -7,26 +7,51 @@ import pytest
 import torch
 
 import manylora
-from manylora import AsyncEngineArgs, ConfigError, EngineArgs, LoRARequest, RequestError, SamplingParams
+from manylora import (
+    AsyncEngineArgs,
+    ConfigError,
+    EngineArgs,
+    LoRARequest,
+    RequestError,
+    SamplingParams,
+)
 from manylora.config.flags import FlexibleArgumentParser, parse_size
 
 
 def parse(line, parser_class=FlexibleArgumentParser):
     parser = AsyncEngineArgs.add_cli_args(parser_class())
-    return AsyncEngineArgs.from_cli_args(parser.parse_args(["--model", "m", *line.split()])).resolved()
+    return AsyncEngineArgs.from_cli_args(
+        parser.parse_args(["--model", "m", *line.split()])
+    ).resolved()
 
 
 @pytest.mark.parametrize("parser_class", [argparse.ArgumentParser, FlexibleArgumentParser])
 def test_flags_in_both_spellings_reach_the_engine(parser_class):
-    line = "--max_model_len 4K --no-enable-prefix-caching --enforce_eager -tp 2 --adapter-memory=2GiB --dtype half"
-    config = parse(f'{line} --hf-overrides {{"a":1}} --task embed', parser_class).engine_config("folder")
-    assert (config.max_model_len, config.enable_prefix_caching, config.enforce_eager) == (4096, False, True)
-    assert (config.tensor_parallel_size, config.adapter_memory, config.dtype) == (2, 2**31, "float16")
+    line = (
+        "--max_model_len 4K --no-enable-prefix-caching --enforce_eager -tp 2 "
+        "--adapter-memory=2GiB --dtype half"
+    )
+    config = parse(f'{line} --hf-overrides {{"a":1}} --task embed', parser_class).engine_config(
+        "folder"
+    )
+    assert (config.max_model_len, config.enable_prefix_caching, config.enforce_eager) == (
+        4096,
+        False,
+        True,
+    )
+    assert (config.tensor_parallel_size, config.adapter_memory, config.dtype) == (
+        2,
+        2**31,
+        "float16",
+    )
     assert (config.hf_overrides, config.runner, config.convert) == ({"a": 1}, "pooling", "embed")
 
 
 def test_needless_flags_cost_one_line(caplog):
-    parse("--enable-lora --max-loras 2 --max_lora_rank 128 --fully-sharded-loras --swap-space 4 --kv-cache-dtype auto")
+    parse(
+        "--enable-lora --max-loras 2 --max_lora_rank 128 --fully-sharded-loras --swap-space 4 "
+        "--kv-cache-dtype auto"
+    )
     [line] = caplog.messages
     assert line.endswith("enable_lora, fully_sharded_loras, max_lora_rank, max_loras, swap_space.")
 
@@ -39,35 +64,58 @@ def test_flags_that_would_change_results_are_refused_by_name(flag):
 
 def test_a_config_file_and_dotted_keys(tmp_path):
     path = tmp_path / "config.yaml"
-    path.write_text("max_num_seqs: 3\nseed: 1\nenable-prefix-caching: false\nserved-model-name: [x, y]\nrevision:\n")
+    path.write_text(
+        "max_num_seqs: 3\nseed: 1\nenable-prefix-caching: false\nserved-model-name: [x, "
+        "y]\nrevision:\n"
+    )
     args = parse(f"--seed 2 --config {path} --hf_overrides.rope.factor_x 2.5 --hf-overrides.name=n")
     assert (args.max_num_seqs, args.seed, args.enable_prefix_caching) == (3, 2, False)
-    assert (args.served_model_name, args.hf_overrides) == (["x", "y"], {"rope": {"factor_x": 2.5}, "name": "n"})
+    assert (args.served_model_name, args.hf_overrides) == (
+        ["x", "y"],
+        {"rope": {"factor_x": 2.5}, "name": "n"},
+    )
     assert parse(f"--served-model-name z --config {path}").served_model_name == ["z"]
 
 
 def test_a_config_file_means_what_the_same_flags_would(tmp_path):
     path = tmp_path / "config.yaml"
     path.write_text(
-        "revision: 0123456\nserved-model-name: 1.10\nserved_model_name: [1_000]\nmax-model-len: 32_768\n"
+        "revision: 0123456\nserved-model-name: 1.10\nserved_model_name: [1_000]\nmax-model-len: "
+        "32_768\n"
         "hf-overrides: {rms_norm_eps: 1e-5, name: '1e5'}\nno-enable-prefix-caching: false\n"
     )
     args = parse(f"--config {path}")
-    assert (args.revision, args.served_model_name, args.max_model_len) == ("0123456", ["1.10", "1_000"], 32768)
-    assert (args.hf_overrides, args.enable_prefix_caching) == ({"rms_norm_eps": 1e-5, "name": "1e5"}, True)
+    assert (args.revision, args.served_model_name, args.max_model_len) == (
+        "0123456",
+        ["1.10", "1_000"],
+        32768,
+    )
+    assert (args.hf_overrides, args.enable_prefix_caching) == (
+        {"rms_norm_eps": 1e-5, "name": "1e5"},
+        True,
+    )
 
 
 def test_typed_flags_win_in_any_spelling_and_text_stays_text(tmp_path):
     path = tmp_path / "config.yaml"
-    path.write_text("served-model-name: no\ntensor-parallel-size: 4\nenforce_eager: true\nhf-overrides.a: 1\n")
+    path.write_text(
+        "served-model-name: no\ntensor-parallel-size: 4\nenforce_eager: true\nhf-overrides.a: 1\n"
+    )
     args = parse(f"-tp 2 --no-enforce-eager --config {path}")
-    assert (args.served_model_name, args.tensor_parallel_size, args.enforce_eager) == (["no"], 2, False)
+    assert (args.served_model_name, args.tensor_parallel_size, args.enforce_eager) == (
+        ["no"],
+        2,
+        False,
+    )
     assert args.hf_overrides == {"a": 1}
 
 
 def test_dotted_keys_on_short_flags_and_lists():
     args = parse("-cc.mode=0 --hf-overrides.architectures+ A,B --hf-overrides.architectures+=C")
-    assert (args.hf_overrides, args.compilation_config) == ({"architectures": ["A", "B", "C"]}, '{"mode": 0}')
+    assert (args.hf_overrides, args.compilation_config) == (
+        {"architectures": ["A", "B", "C"]},
+        '{"mode": 0}',
+    )
 
 
 def test_other_dtypes_may_repeat_the_models():
@@ -84,7 +132,9 @@ def test_a_blank_key_in_a_config_file_does_not_open_the_server(tmp_path, text, c
     assert "empty api-key" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("text", ["- a list", "a: [", "max-num-seqs: many", "no-such-flag: 1", "adapter-memory: lots"])
+@pytest.mark.parametrize(
+    "text", ["- a list", "a: [", "max-num-seqs: many", "no-such-flag: 1", "adapter-memory: lots"]
+)
 def test_a_bad_config_file_is_a_usage_error(tmp_path, text, capsys):
     (tmp_path / "config.yaml").write_text(text)
     with pytest.raises(SystemExit):
@@ -103,7 +153,12 @@ def test_settings_may_change_until_the_engine_is_built(monkeypatch):
     assert args.max_loras is None
     args.max_loras, args.max_num_seqs = 8, 5
     done = dataclasses.replace(args, seed=3).resolved()
-    assert (done.dtype, done.host_adapter_memory, done.max_num_seqs, done.seed) == ("bfloat16", 2**20, 5, 3)
+    assert (done.dtype, done.host_adapter_memory, done.max_num_seqs, done.seed) == (
+        "bfloat16",
+        2**20,
+        5,
+        3,
+    )
     assert done.adapter_source == ["/adapters"]
     with pytest.raises(ConfigError, match="Did you mean max_model_len"):
         args.max_modle_len = 3
@@ -114,7 +169,13 @@ def test_settings_may_change_until_the_engine_is_built(monkeypatch):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"max_num_seqs": "8"}, {"max_num_seqs": 0}, {"adapter_memory": "-1"}, {"hf_overrides": len}, {"dtype": "int4"}],
+    [
+        {"max_num_seqs": "8"},
+        {"max_num_seqs": 0},
+        {"adapter_memory": "-1"},
+        {"hf_overrides": len},
+        {"dtype": "int4"},
+    ],
 )
 def test_a_bad_setting_is_named(settings):
     with pytest.raises(ConfigError, match=next(iter(settings))):

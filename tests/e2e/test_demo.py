@@ -14,7 +14,10 @@ def test_the_shipped_adapters_are_small_and_name_their_bases_on_the_hub():
     files = [file for file in (EXAMPLES / "adapters").rglob("*") if file.is_file()]
     configs = [json.loads(file.read_text()) for file in files if file.name == "adapter_config.json"]
     assert sum(file.stat().st_size for file in files) < 1_600_000
-    assert [bool(re.fullmatch(r"[\w-]+/[\w-]+", config["base_model_name_or_path"])) for config in configs] == [True] * 3
+    assert [
+        bool(re.fullmatch(r"[\w-]+/[\w-]+", config["base_model_name_or_path"]))
+        for config in configs
+    ] == [True] * 3
 
 
 def test_make_demo_installs_no_extra(tmp_path):
@@ -27,7 +30,9 @@ def test_make_demo_installs_no_extra(tmp_path):
 @pytest.mark.slow
 def test_the_demo_shows_each_adapter_doing_its_job(tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "600")
-    output = subprocess.check_output([sys.executable, EXAMPLES / "demo.py"], cwd=tmp_path, text=True)
+    output = subprocess.check_output(
+        [sys.executable, EXAMPLES / "demo.py"], cwd=tmp_path, text=True
+    )
     assert '{"action": "count", "table": "refunds", "city": "Lisbon"}' in output
     assert "SELECT COUNT(*) FROM refunds WHERE city = 'Lisbon';" in output
     base_first, adapter_first = re.search(r"│ 1 +│(.*)│(.*)│", output).groups()

@@ -1,4 +1,7 @@
-"""Each file under isolated/, in a test run of its own. To see one in detail: python tests/support/isolation.py FILE"""
+"""Each file under isolated/, in a test run of its own.
+
+To see one in detail: python tests/support/isolation.py FILE
+"""
 
 import subprocess
 from pathlib import Path
@@ -9,7 +12,9 @@ import torch
 from tests.support.isolation import has_namespaces, run_isolated
 
 slow = pytest.mark.slow
-listens_widely = pytest.mark.skipif(not has_namespaces(), reason="Ray Serve listens on every interface")
+listens_widely = pytest.mark.skipif(
+    not has_namespaces(), reason="Ray Serve listens on every interface"
+)
 
 
 @pytest.mark.parametrize(
@@ -37,5 +42,7 @@ def test_replicas_on_several_gpus():
 
 def check(name, *flags, **options):
     file = Path(__file__).with_name("isolated") / f"{name}.py"
-    run = run_isolated(file, *flags, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+    run = run_isolated(
+        file, *flags, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
     assert run.returncode == 0, run.stdout

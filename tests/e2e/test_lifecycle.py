@@ -14,7 +14,13 @@ from manylora import AsyncEngineArgs, AsyncLLM, LoRARequest, SamplingParams
 from manylora.errors import AdapterError, NotFoundError
 from manylora.sources import identify
 from tests.support.engine import Driver
-from tests.support.tiny import largest_gap, mean_gap, reference_logprobs, reference_model, save_adapter
+from tests.support.tiny import (
+    largest_gap,
+    mean_gap,
+    reference_logprobs,
+    reference_model,
+    save_adapter,
+)
 
 BUDGET = 20
 PROMPT = list(range(40, 90))
@@ -26,15 +32,23 @@ class Fleet:
     def __init__(self, base, root):
         self.base, self.root = base, root
         self.template = save_adapter(base, root / ".template", r=16)
-        self._shapes = {key: each.shape for key, each in load_file(self.template / "adapter_model.safetensors").items()}
+        self._shapes = {
+            key: each.shape
+            for key, each in load_file(self.template / "adapter_model.safetensors").items()
+        }
         self._model = reference_model(base, self.template)
 
     def write(self, name, seed):
         folder, rng = self.root / name, np.random.default_rng(seed)
         folder.mkdir(exist_ok=True)
         shutil.copy(self.template / "adapter_config.json", folder)
-        weights = {key: (rng.random(shape, np.float32) - 0.5) * 0.4 for key, shape in self._shapes.items()}
-        save_file({key: each.astype(np.float16) for key, each in weights.items()}, folder / "adapter_model.safetensors")
+        weights = {
+            key: (rng.random(shape, np.float32) - 0.5) * 0.4 for key, shape in self._shapes.items()
+        }
+        save_file(
+            {key: each.astype(np.float16) for key, each in weights.items()},
+            folder / "adapter_model.safetensors",
+        )
         return folder
 
     def reference(self, folder):
@@ -99,14 +113,22 @@ async def ask(engine, name, max_tokens=4, prompt=PROMPT):
 
 def gap(output, reference, measure=largest_gap):
     [choice] = output.outputs
-    ours = [position[token].logprob for token, position in zip(choice.token_ids, choice.logprobs, strict=True)]
-    return measure(ours, reference_logprobs(reference, output.prompt_token_ids + choice.token_ids)[-len(ours) :])
+    ours = [
+        position[token].logprob
+        for token, position in zip(choice.token_ids, choice.logprobs, strict=True)
+    ]
+    return measure(
+        ours,
+        reference_logprobs(reference, output.prompt_token_ids + choice.token_ids)[-len(ours) :],
+    )
 
 
 async def crowd_out(engine, fleet):
     """Use enough other adapters to fill both the device and the host."""
     for index in range(BUDGET + 5):
-        await engine.catalog.load(f"crowd-{index}", fleet.write(f"crowd-{index}", 100 + index), inplace=True)
+        await engine.catalog.load(
+            f"crowd-{index}", fleet.write(f"crowd-{index}", 100 + index), inplace=True
+        )
     for index in range(BUDGET + 5):
         await ask(engine, f"crowd-{index}", 1)
 
@@ -223,7 +245,9 @@ async def test_pins_cannot_exceed_the_budget(engine, fleet):
 
 
 async def test_a_busy_adapter_cannot_starve_a_cold_one(engine, fleet):
-    for index, name in enumerate([*(f"pin-{index}" for index in range(BUDGET - 1)), "busy", "cold"]):
+    for index, name in enumerate(
+        [*(f"pin-{index}" for index in range(BUDGET - 1)), "busy", "cold"]
+    ):
         fleet.write(name, 300 + index)
     for index in range(BUDGET - 1):
         await engine.catalog.pin(f"pin-{index}")
@@ -233,7 +257,8 @@ async def test_a_busy_adapter_cannot_starve_a_cold_one(engine, fleet):
             await ask(engine, "busy", max_tokens)
 
     await ask(engine, "busy")
-    # These lengths never end on the same step, so the one place that is left is never free by chance.
+    # These lengths never end on the same step, so the one place that is left is never free by
+    # chance.
     streams = [asyncio.create_task(keep_busy(max_tokens)) for max_tokens in (23, 29, 31, 37)]
     try:
         await until(lambda: engine.stats.running == len(streams))
@@ -251,7 +276,10 @@ async def test_a_busy_adapter_cannot_starve_a_cold_one(engine, fleet):
 async def test_a_lora_request_follows_the_files_and_not_its_id(engine, fleet):
     async def check(folder):
         request = LoRARequest("policy", 1, str(folder))
-        outputs = [each async for each in engine.generate({"prompt_token_ids": PROMPT}, greedy(4), "", request)]
+        outputs = [
+            each
+            async for each in engine.generate({"prompt_token_ids": PROMPT}, greedy(4), "", request)
+        ]
         assert gap(outputs[-1], fleet.reference(folder)) < 1e-3
 
     await check(fleet.write("step", 9))
@@ -288,4 +316,7 @@ async def test_2000_adapters_through_a_budget_of_20(engine, fleet, size):
     assert growth < 0.1 * 1600 * size
     assert len(answers) == 20
     assert max(gap(output, fleet.reference(fleet.root / name)) for name, output in answers) < 1e-3
-    assert np.mean([gap(output, reference_model(fleet.base), mean_gap) for _, output in answers[:5]]) > 0.05
+    assert (
+        np.mean([gap(output, reference_model(fleet.base), mean_gap) for _, output in answers[:5]])
+        > 0.05
+    )

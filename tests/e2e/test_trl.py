@@ -21,7 +21,9 @@ def next_sample(worker, version):
 
 
 @pytest.mark.parametrize("cut", [{}, {"top_k": 20, "top_p": 0.9}])
-def test_start_up_checks_two_syncs_and_rollouts(sampler, tiny_llama, tiny_adapters, tmp_path, base, cut, monkeypatch):
+def test_start_up_checks_two_syncs_and_rollouts(
+    sampler, tiny_llama, tiny_adapters, tmp_path, base, cut, monkeypatch
+):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     from accelerate import Accelerator
     from datasets import Dataset
@@ -60,7 +62,9 @@ def test_start_up_checks_two_syncs_and_rollouts(sampler, tiny_llama, tiny_adapte
         for version in 1, 2:
             perturb(model)
             client.pause()
-            trl.save_lora_adapter(model, accelerator, "default", folder := str(tmp_path / f"{name}-v{version}"))
+            trl.save_lora_adapter(
+                model, accelerator, "default", folder := str(tmp_path / f"{name}-v{version}")
+            )
             client.load_lora_adapter(f"{name}-v{version}", folder)
             client.resume()
             worker.update_model_version(version)
@@ -70,14 +74,25 @@ def test_start_up_checks_two_syncs_and_rollouts(sampler, tiny_llama, tiny_adapte
             tokens, count = sample.input_ids.tolist(), int(sample.completion_mask.sum())
             chosen = torch.tensor(tokens[-count:])[:, None]
             if cut:  # the trainer normalises over the sets that came with the tokens
-                kept = processed_logits(reference_model(tiny_llama, folder), tokens, count, **settings).isfinite()
+                kept = processed_logits(
+                    reference_model(tiny_llama, folder), tokens, count, **settings
+                ).isfinite()
                 assert sample.sampling_mask_counts[-count:].tolist() == kept.sum(1).tolist()
-                assert sorted(sample.sampling_mask.tolist()) == sorted(kept.nonzero()[:, 1].tolist())
+                assert sorted(sample.sampling_mask.tolist()) == sorted(
+                    kept.nonzero()[:, 1].tolist()
+                )
             wanted, wrong = (
-                processed_logits(each, tokens, count, **settings).log_softmax(1).gather(1, chosen)[:, 0]
+                processed_logits(each, tokens, count, **settings)
+                .log_softmax(1)
+                .gather(1, chosen)[:, 0]
                 for each in (reference_model(tiny_llama, folder), base)
             )
-            assert largest_gap(sample.old_log_probs[-count:], wanted) < 1e-4 < 0.1 < largest_gap(wrong, wanted)
+            assert (
+                largest_gap(sample.old_log_probs[-count:], wanted)
+                < 1e-4
+                < 0.1
+                < largest_gap(wrong, wanted)
+            )
         client.unload_lora_adapter(f"{name}-v1")
         assert sampler.http.get(f"/v1/models/{name}-v1").status_code == 404
     finally:
@@ -85,7 +100,9 @@ def test_start_up_checks_two_syncs_and_rollouts(sampler, tiny_llama, tiny_adapte
 
 
 @pytest.mark.parametrize("masked", [False, True])
-def test_the_client_of_grpo_trainer_syncs_an_adapter_and_samples(sampler, tiny_adapters, policy, masked, monkeypatch):
+def test_the_client_of_grpo_trainer_syncs_an_adapter_and_samples(
+    sampler, tiny_adapters, policy, masked, monkeypatch
+):
     from trl.generation import vllm_client, vllm_generation
 
     monkeypatch.setattr(vllm_client, "is_vllm_available", lambda **_: True)  # only NCCL needs it
@@ -95,10 +112,14 @@ def test_the_client_of_grpo_trainer_syncs_an_adapter_and_samples(sampler, tiny_a
     client.unload_lora_adapter(client.model)
     client.load_lora_adapter(client.model, str(tiny_adapters["a"]))
     settings = {"temperature": 0.7, "top_k": 20}
-    output = client.generate([[5, 6, 7]], n=2, max_tokens=6, return_sampling_mask=masked, **settings)
+    output = client.generate(
+        [[5, 6, 7]], n=2, max_tokens=6, return_sampling_mask=masked, **settings
+    )
     client.unload_lora_adapter(client.model)
     assert len(output["completion_ids"]) == 2
     for tokens, logprobs in zip(output["completion_ids"], output["logprobs"], strict=True):
-        wanted = processed_logits(policy, [5, 6, 7, *tokens], len(tokens), **settings).log_softmax(1)
+        wanted = processed_logits(policy, [5, 6, 7, *tokens], len(tokens), **settings).log_softmax(
+            1
+        )
         chosen = wanted.gather(1, torch.tensor(tokens)[:, None])[:, 0]
         assert largest_gap([each[0] for each in logprobs], chosen) < 1e-4

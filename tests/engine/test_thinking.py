@@ -103,7 +103,9 @@ def follow(tokenizer, grammar, wish):
         ),
     ],
 )
-def test_only_reasoning_counts_and_its_marker_is_forced(tokenizer, reasoning, opened, wish, expected):
+def test_only_reasoning_counts_and_its_marker_is_forced(
+    tokenizer, reasoning, opened, wish, expected
+):
     assert follow(tokenizer, limited(tokenizer, reasoning, 3, opened), wish) == (expected or wish)
 
 
@@ -120,7 +122,10 @@ def test_the_answer_then_follows_its_grammar(tokenizer, reasoning):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"device": "cpu"}, pytest.param({"device": "cuda", "dtype": "float32"}, marks=pytest.mark.gpu)],
+    [
+        {"device": "cpu"},
+        pytest.param({"device": "cuda", "dtype": "float32"}, marks=pytest.mark.gpu),
+    ],
     ids=lambda settings: settings["device"],
 )
 def test_the_budget_is_exact_with_overlap_preemption_and_guesses(base, tokenizer, settings):
@@ -164,7 +169,9 @@ def test_harmony_goes_on_to_its_answer_unless_it_may_call_a_tool(llm, tokenizer)
     reply = ReplyFormat(reasoning=formats.HARMONY, opened=True)
     params = rambling(tokenizer, thinking_token_budget=2, reply_format=reply)
     with_tools = replace(params, reply_format=replace(reply, calls=formats.GPT_OSS))
-    plain, calling = (each.outputs[0].text for each in llm.generate(["x", "x"], [params, with_tools]))
+    plain, calling = (
+        each.outputs[0].text for each in llm.generate(["x", "x"], [params, with_tools])
+    )
     assert plain[2:].startswith(TO_ANSWER)
     assert calling[2:].rstrip("ab") == "<|end|><|start|>assistant"
 

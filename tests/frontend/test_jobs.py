@@ -42,9 +42,21 @@ class Scripted:
         return self
 
     def wait_ready(self):
-        sizes = {"max_model_len": 64, "vocab_size": 259, "kv_pages": 1, "adapter_memory": 1, "host_adapter_memory": 1}
+        sizes = {
+            "max_model_len": 64,
+            "vocab_size": 259,
+            "kv_pages": 1,
+            "adapter_memory": 1,
+            "host_adapter_memory": 1,
+        }
         return ModelInfo(
-            architecture="", task="generate", device="cpu", dtype="float32", eos_token_ids=(2,), labels=(), **sizes
+            architecture="",
+            task="generate",
+            device="cpu",
+            dtype="float32",
+            eos_token_ids=(2,),
+            labels=(),
+            **sizes,
         )
 
     def send(self, command):
@@ -52,7 +64,12 @@ class Scripted:
         if isinstance(command, Submit):
             self.requests += command.requests
         elif isinstance(command, LoadAdapter):
-            self.deliver(Reply(command.call, Adapter(ref=command.ref, nbytes=1, rank=1, targets=(), vocab_size=259)))
+            self.deliver(
+                Reply(
+                    command.call,
+                    Adapter(ref=command.ref, nbytes=1, rank=1, targets=(), vocab_size=259),
+                )
+            )
 
     def close(self):
         pass
@@ -66,7 +83,11 @@ class Scripted:
     async def emit(self, number, token_ids, reason=None, **extra):
         request = self.requests[number]
         fields = {"digest": request.adapter and request.adapter.ref.digest} | extra
-        self.deliver(Progress([Update(request.id, token_ids=token_ids, finish_reason=reason, **fields)], Stats()))
+        self.deliver(
+            Progress(
+                [Update(request.id, token_ids=token_ids, finish_reason=reason, **fields)], Stats()
+            )
+        )
         await asyncio.sleep(0)
 
 
@@ -77,7 +98,9 @@ def script():
 
 @pytest.fixture
 def engine(tiny_llama, script):
-    with AsyncLLM.from_engine_args(AsyncEngineArgs(tiny_llama), channel=script, observer=script) as engine:
+    with AsyncLLM.from_engine_args(
+        AsyncEngineArgs(tiny_llama), channel=script, observer=script
+    ) as engine:
         yield engine
 
 
@@ -97,7 +120,11 @@ async def test_a_slow_reader_gets_one_merged_delta_and_the_observer_every_step(e
     [metrics] = script.finished
     assert (len(script.gaps), metrics.output_tokens, metrics.finish_reason) == (5, 6, "stop")
     assert metrics.arrival_time <= metrics.first_token_time <= metrics.finished_time
-    assert (engine.prompt_tokens_total, engine.generation_tokens_total, engine.unfinished) == (2, 6, 0)
+    assert (engine.prompt_tokens_total, engine.generation_tokens_total, engine.unfinished) == (
+        2,
+        6,
+        0,
+    )
 
 
 async def test_a_stop_string_aborts_the_engines_request_even_if_nobody_reads(engine, script):
@@ -150,16 +177,29 @@ async def test_death_fails_streams_and_calls_with_the_cause(engine, script):
 
 
 async def test_extreme_values_reach_the_engine_within_its_range(engine, script):
-    extremes = {"temperature": 1e-300, "top_p": 1e-300, "top_k": 2**62, "seed": -(2**63), "logit_bias": {7: 10**400}}
+    extremes = {
+        "temperature": 1e-300,
+        "top_p": 1e-300,
+        "top_k": 2**62,
+        "seed": -(2**63),
+        "logit_bias": {7: 10**400},
+    }
     await submit(engine, SamplingParams(n=2, max_tokens=np.int64(64), **extremes))
     first, second = (request.params for request in script.requests)
-    assert (first.temperature, first.top_k, first.logit_bias, first.max_tokens) == (0, 0, {7: 100}, 62)
+    assert (first.temperature, first.top_k, first.logit_bias, first.max_tokens) == (
+        0,
+        0,
+        {7: 100},
+        62,
+    )
     assert np.float32(first.top_p) > 0 <= first.seed < second.seed
     await submit(engine, SamplingParams(max_tokens=2**62))
     assert script.requests[-1].params.max_tokens == 62
 
 
-async def test_an_adapter_with_impossible_sampling_defaults_is_refused_at_load(engine, tiny_adapters, tmp_path):
+async def test_an_adapter_with_impossible_sampling_defaults_is_refused_at_load(
+    engine, tiny_adapters, tmp_path
+):
     folder = shutil.copytree(tiny_adapters["a"], tmp_path / "a")
     (folder / "generation_config.json").write_text('{"temperature": NaN}')
     with pytest.raises(AdapterError, match="temperature is nan"):

@@ -57,7 +57,9 @@ def test_a_burst_of_connections_is_taken_in_a_few_turns_of_the_loop():
             await client.get("/")
             with contextlib.ExitStack() as opened:
                 for _ in range(100):
-                    connection = socket.create_connection((client.base_url.host, client.base_url.port))
+                    connection = socket.create_connection(
+                        (client.base_url.host, client.base_url.port)
+                    )
                     opened.enter_context(connection).sendall(b"GET / HTTP/1.1\r\nhost: x\r\n\r\n")
                 while len(served) <= 100 and turns < 1000:
                     turns += 1
@@ -80,8 +82,15 @@ async def test_the_key_guards_all_but_the_open_pages():
             assert (await client.get(path)).status_code == 200
         for path in ("/v1/models", "/version", "/openapi.json", "/health/", "/metrics/x"):
             assert (await client.get(path)).status_code == 401
-        for value, status in {"Bearer two": 200, "bearer one": 200, "Bearer on": 401, "one": 401}.items():
-            assert (await client.post("/score", headers={"authorization": value})).status_code == status
+        for value, status in {
+            "Bearer two": 200,
+            "bearer one": 200,
+            "Bearer on": 401,
+            "one": 401,
+        }.items():
+            assert (
+                await client.post("/score", headers={"authorization": value})
+            ).status_code == status
 
 
 async def test_the_root_path_may_be_stripped_or_left_on():
@@ -144,12 +153,16 @@ async def test_a_full_queue_sheds_work_but_not_health_checks():
         assert (shed.status_code, shed.headers["retry-after"]) == (429, "1")
         assert (await client.get("/health")).status_code == 200
         release.set()
-        assert [answer.status_code for answer in (*await pending, await client.post("/"))] == [200] * 3
+        assert [answer.status_code for answer in (*await pending, await client.post("/"))] == [
+            200
+        ] * 3
 
 
 async def test_unfinished_requests_are_dropped():
     async with listening(client_timeout=1) as client:
-        async with raw(client, b"POST / HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n\r\nabc") as reader:
+        async with raw(
+            client, b"POST / HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n\r\nabc"
+        ) as reader:
             assert b" 408 " in await reader.readline()
         async with raw(client, b"POST / HTTP/1.1\r\nhost") as reader:
             with contextlib.suppress(ConnectionResetError):
@@ -157,7 +170,10 @@ async def test_unfinished_requests_are_dropped():
 
 
 async def test_an_endless_header_is_refused():
-    async with listening() as client, raw(client, b"GET / HTTP/1.1\r\nx: " + b"a" * MAX_HEAD_BYTES) as reader:
+    async with (
+        listening() as client,
+        raw(client, b"GET / HTTP/1.1\r\nx: " + b"a" * MAX_HEAD_BYTES) as reader,
+    ):
         assert b" 400 " in await reader.readline()
 
 
@@ -174,7 +190,10 @@ async def test_a_client_that_stops_reading_is_dropped_after_bounded_output():
         await StreamingResponse(endless())(scope, receive, send)
         ended.set()
 
-    async with listening(app, client_timeout=1) as client, raw(client, b"GET / HTTP/1.1\r\nhost: x\r\n\r\n"):
+    async with (
+        listening(app, client_timeout=1) as client,
+        raw(client, b"GET / HTTP/1.1\r\nhost: x\r\n\r\n"),
+    ):
         await ended.wait()
     assert sum(sent) < 64 * 2**20
 
@@ -192,7 +211,9 @@ async def test_only_listed_origins_pass_a_preflight():
     asking = {"access-control-request-method": "POST"}
     async with listening(api_keys=("k",), allowed_origins=("https://app.example",)) as client:
         for origin, status in {"https://app.example": 200, "https://other.example": 400}.items():
-            assert (await client.options("/v1/completions", headers=asking | {"origin": origin})).status_code == status
+            assert (
+                await client.options("/v1/completions", headers=asking | {"origin": origin})
+            ).status_code == status
 
 
 async def test_a_taken_port_and_a_missing_certificate_are_named(tmp_path):
@@ -213,7 +234,10 @@ def test_flags(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "from-env")
     assert settings_from() == HttpSettings(api_keys=("from-env",))
     assert settings_from("--api-key", "a", "b").api_keys == ("a", "b")
-    assert settings_from("--allowed-origins", '["http://a", "http://b"]').allowed_origins == ("http://a", "http://b")
+    assert settings_from("--allowed-origins", '["http://a", "http://b"]').allowed_origins == (
+        "http://a",
+        "http://b",
+    )
     for words in (["--api-key", ""], ["--ssl-keyfile", "key.pem"], ["--port", "70000"]):
         with pytest.raises(ConfigError):
             settings_from(*words)

@@ -1,4 +1,6 @@
-"""The experts' kernels against their definition: the CPU's, and the Triton ones interpreted or on a GPU."""
+"""The experts' kernels against their definition: the CPU's, and the Triton ones interpreted or on a
+GPU.
+"""
 
 from dataclasses import replace
 
@@ -19,11 +21,21 @@ COUNT, TOP, HIDDEN, WIDTH = (24, 4, 1056, 352) if ON_GPU else (3, 2, 96, 32)
 def make_weights(bench, **changes):
     gate_up = bench.random(COUNT, 2 * WIDTH, HIDDEN, std=HIDDEN**-0.5)
     down = bench.random(COUNT, HIDDEN, WIDTH, std=WIDTH**-0.5)
-    sizes = {"count": COUNT, "top": TOP, "hidden": HIDDEN, "width": WIDTH, "site": 1, "activation": "silu"}
+    sizes = {
+        "count": COUNT,
+        "top": TOP,
+        "hidden": HIDDEN,
+        "width": WIDTH,
+        "site": 1,
+        "activation": "silu",
+    }
     theirs = ExpertWeights(gate_up=gate_up.float(), down=down.float(), **sizes | changes)
     stacks = {"gate_up": gate_up, "down": down}
     return replace(
-        theirs, **{k: list(map(Dense, [v.flatten(0, 1)] if bench.triton else v)) for k, v in stacks.items()}
+        theirs,
+        **{
+            k: list(map(Dense, [v.flatten(0, 1)] if bench.triton else v)) for k, v in stacks.items()
+        },
     ), theirs
 
 
@@ -33,9 +45,14 @@ def make_adapter(bench, ranks, parts=(0, 1, 2), shared=False):
     starts = ranks.cumsum(0) - ranks
     for part in parts:
         inputs, outputs = (WIDTH, HIDDEN) if part == 2 else (HIDDEN, WIDTH)
-        slices = torch.stack([ranks, starts * (not shared or part == 2), starts * (not shared or part < 2)], 1)
+        slices = torch.stack(
+            [ranks, starts * (not shared or part == 2), starts * (not shared or part < 2)], 1
+        )
         rows = (slices[:, 1:] + ranks[:, None]).amax(0).tolist()
-        a, b = bench.random(rows[0], inputs, std=inputs**-0.5), bench.random(rows[1], outputs, std=ranks.max() ** -0.5)
+        a, b = (
+            bench.random(rows[0], inputs, std=inputs**-0.5),
+            bench.random(rows[1], outputs, std=ranks.max() ** -0.5),
+        )
         sizes = {Field.RANK: int(ranks.max()), Field.COUNT: rows[0], Field.SIZE: rows[1]}
         entries[1 + part] = {Field.A: a, Field.B: b, Field.INDEX: slices, **sizes}
     return entries
@@ -63,7 +80,10 @@ def test_experts(bench, case, adapted):
         pytest.skip("the interpreter is slow")
     tokens, extras = sum(counts), {}
     if case in ("decoding", "prefill"):
-        extras = {"gate_up_bias": bench.random(COUNT, 2 * WIDTH), "down_bias": bench.random(COUNT, HIDDEN)}
+        extras = {
+            "gate_up_bias": bench.random(COUNT, 2 * WIDTH),
+            "down_bias": bench.random(COUNT, HIDDEN),
+        }
         extras["clamp"] = 1.5, 1.702
     adapters = [
         make_adapter(bench, [16]),
@@ -77,10 +97,18 @@ def test_experts(bench, case, adapted):
     x, logits = bench.random(tokens, HIDDEN), torch.randn(tokens, COUNT, device=bench.device)
     logits[:, :TOP] += 9 * ("skewed" in case)
     routing = naive.route(LinearOutput(logits), TOP, True)
-    shared = [bench.random(tokens, width) for width in (HIDDEN, HIDDEN, 1, 1)] if case == "skewed" else None
+    shared = (
+        [bench.random(tokens, width) for width in (HIDDEN, HIDDEN, 1, 1)]
+        if case == "skewed"
+        else None
+    )
 
     def share(tensors):
-        return SharedExpert(LinearOutput(*tensors[:2]), LinearOutput(*tensors[2:])) if tensors else None
+        return (
+            SharedExpert(LinearOutput(*tensors[:2]), LinearOutput(*tensors[2:]))
+            if tensors
+            else None
+        )
 
     reference = naive.experts(x.float(), routing, theirs, share(shared and floats(*shared)))
     routing = Routing(routing.experts.int(), routing.shares)
@@ -90,9 +118,13 @@ def test_experts(bench, case, adapted):
         patch.setattr(experts, "choose_tiling", lambda *_: experts.TILINGS[tiling])
         bench.check(out := kernels.experts(x, routing, ours, share(shared)), reference)
         if ON_GPU:
-            assert all(torch.equal(kernels.experts(x, routing, ours, share(shared)), out) for _ in range(5))
+            assert all(
+                torch.equal(kernels.experts(x, routing, ours, share(shared)), out) for _ in range(5)
+            )
     if adapted:
-        plain = bench.kernels(counts)[1].experts(x.float(), routing, theirs, share(shared and floats(*shared)))
+        plain = bench.kernels(counts)[1].experts(
+            x.float(), routing, theirs, share(shared and floats(*shared))
+        )
         assert (reference - plain)[: counts[0]].norm(dim=1).min() > 0.3
 
 
@@ -102,16 +134,26 @@ def test_packed_experts(bench, tokens, tiling, monkeypatch):
         pytest.skip("a CPU expands quantized weights")
 
     def mxfp4(outputs, inputs):
-        shapes = (256, 0, (COUNT * outputs, inputs // 2)), (124, 120, (COUNT * outputs, inputs // 32))
+        shapes = (
+            (256, 0, (COUNT * outputs, inputs // 2)),
+            (124, 120, (COUNT * outputs, inputs // 32)),
+        )
         return e2m1_blocks(
-            *(torch.randint(low, high, shape, device=bench.device).byte() for high, low, shape in shapes)
+            *(
+                torch.randint(low, high, shape, device=bench.device).byte()
+                for high, low, shape in shapes
+            )
         )
 
     codes = {"gate_up": mxfp4(2 * WIDTH, HIDDEN), "down": mxfp4(HIDDEN, WIDTH)}
     _, theirs = make_weights(bench, down_bias=bench.random(COUNT, HIDDEN))
-    theirs = replace(theirs, **{name: each.values().unflatten(0, (COUNT, -1)) for name, each in codes.items()})
+    theirs = replace(
+        theirs, **{name: each.values().unflatten(0, (COUNT, -1)) for name, each in codes.items()}
+    )
     card = read_device_info(torch.device(bench.device))
-    ours = replace(theirs, **{name: [packed.pack(each, bench.dtype, card)] for name, each in codes.items()})
+    ours = replace(
+        theirs, **{name: [packed.pack(each, bench.dtype, card)] for name, each in codes.items()}
+    )
     kernels, naive = bench.kernels((tokens, 1), [make_adapter(bench, [4]), None])
     x = bench.random(tokens + 1, HIDDEN)
     routing = naive.route(LinearOutput(torch.randn(len(x), COUNT, device=bench.device)), TOP, True)
@@ -127,8 +169,13 @@ def test_adapters_that_leave_experts_alone_launch_nothing_there():
         kernels, _ = bench.kernels((2,), [adapter])
         kernels._launch = lambda kernel, *_, **__: launched[-1].append(kernel.__name__)
         launched.append([])
-        kernels.experts(torch.ones(2, HIDDEN), Routing(*torch.zeros(2, 2, TOP)), make_weights(bench)[0], None)
-    assert launched[0] == ["list_pairs", "multiply", "multiply", "combine"] and launched[1].count("update") == 2
+        kernels.experts(
+            torch.ones(2, HIDDEN), Routing(*torch.zeros(2, 2, TOP)), make_weights(bench)[0], None
+        )
+    assert (
+        launched[0] == ["list_pairs", "multiply", "multiply", "combine"]
+        and launched[1].count("update") == 2
+    )
 
 
 @pytest.mark.parametrize("normalise", [True, False])

@@ -15,7 +15,12 @@ from tests.support.compiling import CARDS
 from tests.support.engine import Driver, random_prompt
 from tests.support.tiny import reference_model
 
-SMALL = {"kv_cache_memory_bytes": 2**18, "adapter_memory": 2**20, "max_num_seqs": 4, "dtype": "float32"}
+SMALL = {
+    "kv_cache_memory_bytes": 2**18,
+    "adapter_memory": 2**20,
+    "max_num_seqs": 4,
+    "dtype": "float32",
+}
 ON_GPU = torch.cuda.is_available()
 
 
@@ -32,25 +37,38 @@ AttentionInterface.register("rounded", rounded_attention)
     "where",
     [
         "cpu",
-        pytest.param("interpreted", marks=[pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="runs on the GPU")]),
+        pytest.param(
+            "interpreted",
+            marks=[pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="runs on the GPU")],
+        ),
         pytest.param("cuda", marks=pytest.mark.gpu),
         pytest.param("sm_86", marks=pytest.mark.gpu),
     ],
 )
-def test_attends_to_rounded_keys_however_a_prompt_is_cut(where, tiny_llama, tiny_adapters, monkeypatch):
+def test_attends_to_rounded_keys_however_a_prompt_is_cut(
+    where, tiny_llama, tiny_adapters, monkeypatch
+):
     if where == "interpreted":
         monkeypatch.setenv("MANYLORA_KERNELS", "triton")
     if where in CARDS:
         monkeypatch.setattr(workspace, "read_device_info", lambda _: CARDS[where])
     device = "cpu" if where in ("cpu", "interpreted") else "cuda"
-    with Driver(tiny_llama, kv_cache_dtype="fp8", device=device, max_num_batched_tokens=16, **SMALL) as driver:
-        assert driver.engine.info.kv_pages * 16 == 2**18 // (2 * 2 * 2 * 16)  # a byte for each value
-        work = [(random_prompt(length, length), driver.load(tiny_adapters["a"])) for length in (5, 20)]
+    with Driver(
+        tiny_llama, kv_cache_dtype="fp8", device=device, max_num_batched_tokens=16, **SMALL
+    ) as driver:
+        # A byte for each value.
+        assert driver.engine.info.kv_pages * 16 == 2**18 // (2 * 2 * 2 * 16)
+        work = [
+            (random_prompt(length, length), driver.load(tiny_adapters["a"])) for length in (5, 20)
+        ]
         answers = driver.generate(work, max_tokens=3, prompt_logprobs=0)
     exact, rounded = (reference_model(tiny_llama, tiny_adapters["a"]) for _ in range(2))
     rounded.config._attn_implementation = "rounded"
     for answer in answers:
-        assert answer.largest_gap(rounded) < (1e-4 if device == "cpu" else 1e-3) and answer.gap(exact) > 0.005
+        assert (
+            answer.largest_gap(rounded) < (1e-4 if device == "cpu" else 1e-3)
+            and answer.gap(exact) > 0.005
+        )
 
 
 @triton.jit
@@ -59,7 +77,9 @@ def convert(x, codes, SIZE: tl.constexpr):
     tl.store(codes + at, e4m3.to_cache(tl.load(x + at), codes))
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, pytest.param(torch.float8_e4m3fn, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "dtype", [torch.uint8, pytest.param(torch.float8_e4m3fn, marks=pytest.mark.gpu)]
+)
 def test_every_bfloat16_rounds_as_in_pytorch_and_saturates(dtype):
     if dtype != torch.uint8 and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this card has no FP8 type")

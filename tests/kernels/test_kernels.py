@@ -1,4 +1,6 @@
-"""Each kernel against its definition: the CPU's, and the Triton ones under the interpreter or on a GPU."""
+"""Each kernel against its definition: the CPU's, and the Triton ones under the interpreter or on a
+GPU.
+"""
 
 from dataclasses import replace
 
@@ -51,7 +53,9 @@ def low_threshold(monkeypatch):
 
 
 class Bench:
-    """The kernels under test beside the naive ones, which work in float32 on the same rounded inputs."""
+    """The kernels under test beside the naive ones, which work in float32 on the same rounded
+    inputs.
+    """
 
     def __init__(self, device, dtype, triton=True):
         self.device, self.dtype, self.triton, self.longest_cudnn = device, dtype, triton, (0, 0)
@@ -67,10 +71,23 @@ class Bench:
             placed = []
             for entries in adapters:
                 buffer, rows, _ = table.pack(entries or {}, {}, SITES, dtype)
-                extras = any(entry.keys() - {Field.RANK, Field.A, Field.B} for entry in (entries or {}).values())
+                extras = any(
+                    entry.keys() - {Field.RANK, Field.A, Field.B}
+                    for entry in (entries or {}).values()
+                )
                 rank = int(rows[:, Field.RANK].max())
-                layout = Layout(table=rows, key=rows.tobytes(), rank=rank, extras=extras, attachments={}, settings=None)
-                if any(Field.INDEX in entry and Field.ROWS not in entry for entry in (entries or {}).values()):
+                layout = Layout(
+                    table=rows,
+                    key=rows.tobytes(),
+                    rank=rank,
+                    extras=extras,
+                    attachments={},
+                    settings=None,
+                )
+                if any(
+                    Field.INDEX in entry and Field.ROWS not in entry
+                    for entry in (entries or {}).values()
+                ):
                     layout = replace(layout, rank=0, extras=False, expert_rank=rank)
                 placed.append(entries and (sum(map(len, buffers)) // BLOCK, layout))
                 buffers.append(buffer)
@@ -92,13 +109,21 @@ class Bench:
         naive = ReferenceKernels(spans[1])
         if not self.triton:
             return CpuKernels(spans[0], torch.from_numpy(spans[0].positions)), naive
-        space = Workspace(arena, [attention or attention_weights()], len(counts), paged or max(counts) == 1, True)
-        work = Work(spans[0], space.geometry._replace(fuses=fuses, longest_cudnn=self.longest_cudnn), sum(counts))
+        space = Workspace(
+            arena, [attention or attention_weights()], len(counts), paged or max(counts) == 1, True
+        )
+        work = Work(
+            spans[0],
+            space.geometry._replace(fuses=fuses, longest_cudnn=self.longest_cudnn),
+            sum(counts),
+        )
         assert (work.needs.mode == LoraMode.FUSED) == fuses
         buffer = np.empty(work.needs.size, np.int32)
         work.write(buffer, work.needs, np.zeros(sum(counts)), None)
         space.scratch.fill_(torch.nan)
-        return TritonKernels(space, work.needs, torch.from_numpy(buffer).to(self.device), work.cudnn), naive
+        return TritonKernels(
+            space, work.needs, torch.from_numpy(buffer).to(self.device), work.cudnn
+        ), naive
 
     def check(self, ours, reference, roundings=1):
         errors = (ours.float() - reference).norm(dim=-1) / reference.norm(dim=-1).clamp(min=1e-3)
@@ -107,7 +132,14 @@ class Bench:
 
 def attention_weights(**changes):
     plain = AttentionWeights(
-        heads=4, kv_heads=2, head_size=16, scale=0.25, causal=True, window=None, soft_cap=None, rotary=None
+        heads=4,
+        kv_heads=2,
+        head_size=16,
+        scale=0.25,
+        causal=True,
+        window=None,
+        soft_cap=None,
+        rotary=None,
     )
     return replace(plain, **changes)
 
@@ -119,7 +151,12 @@ def floats(*tensors):
 @pytest.mark.parametrize("extras", [False, True])
 @pytest.mark.parametrize(
     "counts",
-    [(1, 1, 1, 1, 1, 1), (3, 1, 2, 2, 1, 18), (70, 1, 2, 2, 440, 65), *[(9, 1, 2, 2, 3, 4100)] * ON_GPU],
+    [
+        (1, 1, 1, 1, 1, 1),
+        (3, 1, 2, 2, 1, 18),
+        (70, 1, 2, 2, 440, 65),
+        *[(9, 1, 2, 2, 3, 4100)] * ON_GPU,
+    ],
     ids=sum,
 )
 def test_linear(bench, counts, extras, request):
@@ -131,7 +168,10 @@ def test_linear(bench, counts, extras, request):
         entries = {site: {} for site in (1, 2, 3)}
         for entry, rank, width in zip(entries.values(), ranks, widths, strict=True):
             if rank:
-                a, b = bench.random(rank, inputs, std=inputs**-0.5), bench.random(rank, width, std=rank**-0.5)
+                a, b = (
+                    bench.random(rank, inputs, std=inputs**-0.5),
+                    bench.random(rank, width, std=rank**-0.5),
+                )
                 entry |= {Field.RANK: rank, Field.A: a, Field.B: b}
             if extras and rank != 12:
                 entry |= {Field.SCALE: torch.rand(width) + 0.5, Field.BIAS: torch.randn(width)}
@@ -147,12 +187,19 @@ def test_linear(bench, counts, extras, request):
         adapter(0, large, 8),
     ]
     kernels, naive = bench.kernels(counts, adapters)
-    x, weight = bench.random(sum(counts), inputs), bench.random(sum(widths), inputs, std=inputs**-0.5)
+    x, weight = (
+        bench.random(sum(counts), inputs),
+        bench.random(sum(widths), inputs, std=inputs**-0.5),
+    )
     bias = bench.random(sum(widths))
-    reference = naive.linear(x.float(), LinearWeights(Dense(weight.float()), *floats(bias), 1, widths)).total()
+    reference = naive.linear(
+        x.float(), LinearWeights(Dense(weight.float()), *floats(bias), 1, widths)
+    ).total()
     bench.check(kernels.linear(x, LinearWeights(Dense(weight), bias, 1, widths)).total(), reference)
     base = torch.nn.functional.linear(*floats(x, weight, bias))
-    assert ((reference - base).norm(dim=1) > 0.1).tolist() == [False] * counts[0] + [True] * sum(counts[1:])
+    assert ((reference - base).norm(dim=1) > 0.1).tolist() == [False] * counts[0] + [True] * sum(
+        counts[1:]
+    )
 
 
 @pytest.mark.parametrize(("first", "adds_adapter"), [(0, True), (20, False)])
@@ -169,7 +216,10 @@ def test_embed(bench, first, adds_adapter):
     kernels, naive = bench.kernels([2, 4, 4], [None, {2: rows}, {2: rows | lora}])
     ids = torch.tensor([3, 22, *[3, 22, 43, 25] * 2], dtype=torch.int32, device=bench.device)
     weights = EmbeddingWeights(bench.random(20, width), 2, first, adds_adapter, 1.5)
-    bench.check(kernels.embed(ids, weights), naive.embed(ids, weights._replace(weight=weights.weight.float())))
+    bench.check(
+        kernels.embed(ids, weights),
+        naive.embed(ids, weights._replace(weight=weights.weight.float())),
+    )
 
 
 @pytest.mark.parametrize(("centered", "summed"), [(False, True), (True, True), (False, False)])
@@ -179,9 +229,13 @@ def test_norm(bench, centered, summed):
     kernels, naive = bench.kernels([2, 3, 1], [None, {1: own}, {2: own}])
     weight, bias = floats(bench.random(width), bench.random(width) if centered else None)
     weights = NormWeights(weight, bias, 1, 1e-5, centered)
-    x, delta, residual = (bench.random(6, width) if summed or not index else None for index in range(3))
+    x, delta, residual = (
+        bench.random(6, width) if summed or not index else None for index in range(3)
+    )
     reference = naive.norm(LinearOutput(*floats(x, delta)), *floats(residual), weights, True)
-    for ours, theirs in zip(kernels.norm(LinearOutput(x, delta), residual, weights, True), reference, strict=True):
+    for ours, theirs in zip(
+        kernels.norm(LinearOutput(x, delta), residual, weights, True), reference, strict=True
+    ):
         bench.check(ours, theirs)
 
 
@@ -216,7 +270,9 @@ def test_activate(bench, activation, gated):
 
 
 @pytest.mark.parametrize(
-    ("widths", "gated"), [((80, 80), True), ((160,), True), ((72,), False), ((48, 112), True)], ids=str
+    ("widths", "gated"),
+    [((80, 80), True), ((160,), True), ((72,), False), ((48, 112), True)],
+    ids=str,
 )
 def test_expansion_inside_the_activation(bench, low_threshold, widths, gated):
     def adapter(*ranks):
@@ -231,13 +287,20 @@ def test_expansion_inside_the_activation(bench, low_threshold, widths, gated):
         }
 
     counts = [70, 380, 1, 65, 2]
-    kernels, naive = bench.kernels(counts, [None, adapter(8, 16), adapter(0, 3), adapter(40, 5), adapter(2, 0)])
+    kernels, naive = bench.kernels(
+        counts, [None, adapter(8, 16), adapter(0, 3), adapter(40, 5), adapter(2, 0)]
+    )
     x, weight = bench.random(sum(counts), 64), bench.random(sum(widths), 64, std=0.1)
     reference = naive.activate(
-        naive.linear(x.float(), LinearWeights(Dense(weight.float()), None, 1, widths)), "silu", gated
+        naive.linear(x.float(), LinearWeights(Dense(weight.float()), None, 1, widths)),
+        "silu",
+        gated,
     )
     bench.check(
-        kernels.activate(kernels.linear(x, LinearWeights(Dense(weight), None, 1, widths)), "silu", gated), reference
+        kernels.activate(
+            kernels.linear(x, LinearWeights(Dense(weight), None, 1, widths)), "silu", gated
+        ),
+        reference,
     )
 
 
@@ -263,8 +326,13 @@ def test_fused_product(bench, low_threshold, monkeypatch, widths, activation, ga
             if rank
         }
 
-    adapters = [None, adapter(8, 16, 12), adapter(40, 0, 1), adapter(1, 17, 0), adapter(256, 3, 3)][: len(counts)]
-    x, weight = bench.random(sum(counts), inputs), bench.random(sum(widths), inputs, std=inputs**-0.5)
+    adapters = [None, adapter(8, 16, 12), adapter(40, 0, 1), adapter(1, 17, 0), adapter(256, 3, 3)][
+        : len(counts)
+    ]
+    x, weight = (
+        bench.random(sum(counts), inputs),
+        bench.random(sum(widths), inputs, std=inputs**-0.5),
+    )
     bias = None if gated else bench.random(sum(widths))
 
     def run(kernels, x, weight, bias):
@@ -275,7 +343,9 @@ def test_fused_product(bench, low_threshold, monkeypatch, widths, activation, ga
     reference = run(naive, *floats(x, weight, bias))
     bench.check(run(kernels, x, weight, bias), reference)
     base = run(bench.kernels(counts)[1], *floats(x, weight, bias))
-    assert ((reference - base).norm(dim=1) > 0.01).tolist() == [False] * counts[0] + [True] * sum(counts[1:])
+    assert ((reference - base).norm(dim=1) > 0.01).tolist() == [False] * counts[0] + [True] * sum(
+        counts[1:]
+    )
 
 
 ATTENTIONS = {
@@ -299,22 +369,36 @@ ATTENTIONS = {
         "norms_values": True,
     },
     "encoder": {"heads": 2, "head_size": 32, "causal": False, "turned": 0, "paged": False},
-    "local encoder": {"heads": 2, "head_size": 64 if ON_GPU else 16, "causal": False, "window": 8, "paged": False},
+    "local encoder": {
+        "heads": 2,
+        "head_size": 64 if ON_GPU else 16,
+        "causal": False,
+        "window": 8,
+        "paged": False,
+    },
 }
 
 
-def check_attention(bench, counts, starts, pages, paged=True, turned=None, normed=False, sinks=False, **shape):
+def check_attention(
+    bench, counts, starts, pages, paged=True, turned=None, normed=False, sinks=False, **shape
+):
     weights = attention_weights(**shape)
     size, longest = weights.head_size, max(map(sum, zip(counts, starts, strict=True)))
     angles = torch.rand(longest, size // 2 if turned is None else turned, device=bench.device) * 6
     weights = replace(
-        weights, scale=size**-0.5, rotary=None if turned == 0 else torch.stack([angles.cos(), angles.sin()], 1)
+        weights,
+        scale=size**-0.5,
+        rotary=None if turned == 0 else torch.stack([angles.cos(), angles.sin()], 1),
     )
     if sinks:
-        weights = replace(weights, sinks=bench.random(weights.heads).float() + 2, query_gain=angles[:, 0] / 4)
+        weights = replace(
+            weights, sinks=bench.random(weights.heads).float() + 2, query_gain=angles[:, 0] / 4
+        )
     adapters = None
     if normed:
-        query, key = (NormWeights(bench.random(size).float(), None, site, 1e-6, False) for site in (0, 1))
+        query, key = (
+            NormWeights(bench.random(size).float(), None, site, 1e-6, False) for site in (0, 1)
+        )
         weights = replace(weights, query_norm=query, key_norm=key)
         adapters = [{index % 3: {Field.SCALE: torch.randn(size)}} for index in range(len(counts))]
     reference = weights
@@ -323,20 +407,31 @@ def check_attention(bench, counts, starts, pages, paged=True, turned=None, norme
         page_table = torch.randperm(used, device=bench.device).int().view(len(counts), -1)
         small = torch.full((2, used * 16, weights.kv_heads, size), torch.nan, device=bench.device)
         for row, (start, count) in enumerate(zip(starts[::-1], counts[::-1], strict=True)):
-            slots = (page_table[row, :, None] * 16 + torch.arange(16, device=bench.device)).flatten()
-            slots = slots[max(start - (weights.window or start), 0) : start + (0 if weights.stores else count)]
+            slots = (
+                page_table[row, :, None] * 16 + torch.arange(16, device=bench.device)
+            ).flatten()
+            slots = slots[
+                max(start - (weights.window or start), 0) : start + (0 if weights.stores else count)
+            ]
             small[:, slots] = bench.random(2, len(slots), weights.kv_heads, size).float()
-        cache = torch.empty(2, max(pages, used) * 16, *small.shape[2:], dtype=bench.dtype, device=bench.device)
+        cache = torch.empty(
+            2, max(pages, used) * 16, *small.shape[2:], dtype=bench.dtype, device=bench.device
+        )
         cache[:, -used * 16 :] = small
         reference = replace(weights, cache=small, page_table=page_table)
         weights = replace(weights, cache=cache, page_table=page_table + max(pages - used, 0))
     kernels, naive = bench.kernels(counts, adapters, starts, weights, paged)
     width = (weights.heads * (1 + weights.gated) + 2 * weights.kv_heads * weights.stores) * size
     qkv = LinearOutput(bench.random(sum(counts), width), bench.random(sum(counts), width))
-    expected = naive.attend(naive.store(LinearOutput(*floats(qkv.base, qkv.delta)), reference), reference)
+    expected = naive.attend(
+        naive.store(LinearOutput(*floats(qkv.base, qkv.delta)), reference), reference
+    )
     for _ in range(2 if ON_GPU else 1):
         bench.check(
-            kernels.attend(kernels.store(LinearOutput(qkv.base.clone(), qkv.delta), weights), weights), expected
+            kernels.attend(
+                kernels.store(LinearOutput(qkv.base.clone(), qkv.delta), weights), weights
+            ),
+            expected,
         )
     if paged:
         bench.check(cache[:, -used * 16 :].nan_to_num(), small.nan_to_num())
@@ -348,7 +443,11 @@ def test_attend(bench, name):
     if ON_GPU:
         counts, starts = [*counts, 700, 1, 300], [*starts, 0, 9000, 1003]
     check_attention(
-        bench, counts, starts if ATTENTIONS[name].get("paged", True) else [0] * len(counts), 0, **ATTENTIONS[name]
+        bench,
+        counts,
+        starts if ATTENTIONS[name].get("paged", True) else [0] * len(counts),
+        0,
+        **ATTENTIONS[name],
     )
 
 
@@ -356,7 +455,9 @@ def test_attend(bench, name):
 @pytest.mark.parametrize("shape", [{}, {"window": 150, "sinks": True}], ids=["full", "window"])
 def test_few_sequences_decode_over_long_contexts(shape):
     starts = [0, 127, 128, 1000, 20_000]
-    check_attention(Bench("cuda", torch.bfloat16), [1] * 5, starts, 0, heads=8, head_size=128, **shape)
+    check_attention(
+        Bench("cuda", torch.bfloat16), [1] * 5, starts, 0, heads=8, head_size=128, **shape
+    )
 
 
 @pytest.mark.parametrize("paged", [True, False])
@@ -385,7 +486,10 @@ def test_attention_goes_on_from_cudnn(bench, monkeypatch, paged):
     }.items():
         monkeypatch.setattr(f"manylora.kernels.cuda.{name}", value)
     bench.longest_cudnn = grain, 2 * grain
-    counts, starts = [3, 2 * grain + 5, *[2 * grain] * paged], [7 * paged, 0, *[2 * grain + 20] * paged]
+    counts, starts = (
+        [3, 2 * grain + 5, *[2 * grain] * paged],
+        [7 * paged, 0, *[2 * grain + 20] * paged],
+    )
     check_attention(bench, counts, starts, 0, paged, head_size=128 if ON_GPU else 16)
     assert seen == [(1, True), (1, False), *[(2, False)] * 2 * paged] * (1 + ON_GPU)
 
@@ -402,25 +506,46 @@ def test_recur(bench, kept):
     steps = [[1, 2, 37], [19, 1, 1], [1, 1, 2]] if kept else [[1, 20, 3]]
     if ON_GPU:
         steps = [[*counts, more] for counts, more in zip(steps, (200, 129, 1), strict=False)]
-    channels, lengths = 2 * key_heads * key + heads * value, [sum(counts) for counts in zip(*steps, strict=True)]
+    channels, lengths = (
+        2 * key_heads * key + heads * value,
+        [sum(counts) for counts in zip(*steps, strict=True)],
+    )
     shape = {"heads": heads, "key_heads": key_heads, "key_size": key, "value_size": value}
-    convolution, time_bias, gain = floats(bench.random(4, channels), bench.random(heads), bench.random(value))
-    rates, norm = -torch.logspace(-3, 1, heads, device=bench.device), NormWeights(gain, None, 1, 1e-6, False)
-    weights = DeltaWeights(**shape, convolution=convolution, rates=rates, time_bias=time_bias, norm=norm)
+    convolution, time_bias, gain = floats(
+        bench.random(4, channels), bench.random(heads), bench.random(value)
+    )
+    rates, norm = (
+        -torch.logspace(-3, 1, heads, device=bench.device),
+        NormWeights(gain, None, 1, 1e-6, False),
+    )
+    weights = DeltaWeights(
+        **shape, convolution=convolution, rates=rates, time_bias=time_bias, norm=norm
+    )
     adapters = [{index % 2: {Field.SCALE: torch.randn(value)}} for index in range(len(lengths))]
     base, delta = (bench.random(sum(lengths), channels + heads * (value + 2)) for _ in range(2))
     base[:, :channels] += 2  # alike keys are the hard case for the triangular system
-    expected = bench.kernels(lengths, adapters)[1].recur(LinearOutput(*floats(base, delta)), weights)
+    expected = bench.kernels(lengths, adapters)[1].recur(
+        LinearOutput(*floats(base, delta)), weights
+    )
     if kept:
         pages = torch.full((5, heads * value * key + 4 * channels), torch.nan, device=bench.device)
-        state, history = pages[:, 4 * channels :].view(5, heads, value, key), pages[:, : 4 * channels].view(5, 4, -1)
-        table = torch.tensor([[3, 0], [1, 0], [4, 0], [2, 0]], dtype=torch.int32, device=bench.device)
+        state, history = (
+            pages[:, 4 * channels :].view(5, heads, value, key),
+            pages[:, : 4 * channels].view(5, 4, -1),
+        )
+        table = torch.tensor(
+            [[3, 0], [1, 0], [4, 0], [2, 0]], dtype=torch.int32, device=bench.device
+        )
         weights = replace(weights, state=state, history=history, page_table=table)
     starts, firsts = np.zeros(len(lengths), int), np.cumsum(lengths) - lengths
     for counts in steps:
-        tokens = np.concatenate([np.arange(first, first + n) for first, n in zip(firsts + starts, counts, strict=True)])
+        tokens = np.concatenate(
+            [np.arange(first, first + n) for first, n in zip(firsts + starts, counts, strict=True)]
+        )
         kernels, _ = bench.kernels(counts, adapters, starts.tolist(), paged=kept)
-        bench.check(kernels.recur(LinearOutput(base[tokens], delta[tokens]), weights), expected[tokens], 3)
+        bench.check(
+            kernels.recur(LinearOutput(base[tokens], delta[tokens]), weights), expected[tokens], 3
+        )
         starts += counts
 
 
@@ -428,9 +553,23 @@ def test_sample(bench):
     if not bench.triton:
         pytest.skip("the CPU's sampler is the reference here")
     width = 128_257 if ON_GPU else 9000
-    cuts = [(0, 1, 0), (5, 1, 0), (0, 0.7, 0), (0, 1, 0.2), (40, 0.5, 0.01), (1, 1, 0), (10**6, 0.9, 0)]
-    knobs = [(temperature, *cut, draw) for cut in cuts for temperature, draw in [(0.7, 0.13), (1.0, 0.81)]]
-    knobs = torch.tensor([*knobs, *[(0, 0, 1, 0, 0)] * 2, *[(1, 3, 0.5, 0, 0.5)] * 2], device=bench.device)
+    cuts = [
+        (0, 1, 0),
+        (5, 1, 0),
+        (0, 0.7, 0),
+        (0, 1, 0.2),
+        (40, 0.5, 0.01),
+        (1, 1, 0),
+        (10**6, 0.9, 0),
+    ]
+    knobs = [
+        (temperature, *cut, draw)
+        for cut in cuts
+        for temperature, draw in [(0.7, 0.13), (1.0, 0.81)]
+    ]
+    knobs = torch.tensor(
+        [*knobs, *[(0, 0, 1, 0, 0)] * 2, *[(1, 3, 0.5, 0, 0.5)] * 2], device=bench.device
+    )
     knobs = torch.cat([knobs, torch.ones_like(knobs[:, :1])], 1)
     logits = torch.randn(len(knobs), width, device=bench.device) * 2
     logits[:, ::3] = -torch.inf

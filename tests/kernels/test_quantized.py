@@ -1,4 +1,6 @@
-"""LinearLauncher with packed weights against their definition: under the interpreter in float32, or on a GPU."""
+"""LinearLauncher with packed weights against their definition: under the interpreter in float32, or
+on a GPU.
+"""
 
 from dataclasses import replace
 
@@ -69,7 +71,9 @@ def test_packed(kind, size, dtype):
         weight,
         codes,
         dtype,
-        TOKENS if (kind, size) in (("int4", 128), ("nf4", 64), ("e2m1", 16)) else (TOKENS[0], TOKENS[-1]),
+        TOKENS
+        if (kind, size) in (("int4", 128), ("nf4", 64), ("e2m1", 16))
+        else (TOKENS[0], TOKENS[-1]),
     )
 
 
@@ -92,9 +96,16 @@ def test_groups_too_small_for_a_tile_are_not_packed():
 
 
 def test_every_e4m3_code_decodes_without_the_type():
-    every = torch.tensor([code for code in range(256) if code & 127 != 127] + [0, 0], dtype=torch.uint8, device=DEVICE)
+    every = torch.tensor(
+        [code for code in range(256) if code & 127 != 127] + [0, 0],
+        dtype=torch.uint8,
+        device=DEVICE,
+    )
     codes = QuantizedMatrix(
-        "e4m3", every.view(2, 128), torch.ones(2, 1, device=DEVICE), torch.zeros(128, dtype=torch.long)
+        "e4m3",
+        every.view(2, 128),
+        torch.ones(2, 1, device=DEVICE),
+        torch.zeros(128, dtype=torch.long),
     )
     assert torch.equal(packed.pack(codes, torch.float32, CARD).dense(), codes.values())
 
@@ -105,9 +116,13 @@ def test_dense(dtype):
         pytest.skip("needs Hopper")
     weight, bias = random(OUTPUTS, INPUTS).to(dtype), random(OUTPUTS).to(dtype)
     for count in TOKENS[:6]:
-        plan = dense.plan(x := random(count, INPUTS).to(dtype), weight, bias, CARD._replace(capability=90))
+        plan = dense.plan(
+            x := random(count, INPUTS).to(dtype), weight, bias, CARD._replace(capability=90)
+        )
         assert plan.grid[1] > 1
-        assert error(plan.product(launch).total(), x.float() @ weight.float().T + bias) < ERROR[dtype], count
+        assert (
+            error(plan.product(launch).total(), x.float() @ weight.float().T + bias) < ERROR[dtype]
+        ), count
 
 
 def fp8_weight(in_blocks, dtype):
@@ -127,7 +142,9 @@ def test_fp8(in_blocks, dtype):
     for count in TOKENS:
         x = to_fp8(random(count, INPUTS) * random(count, 1))
         rounded = fp8.Fp8Activations(x.codes.view(torch.float8_e4m3fn), x.scales)
-        assert error(weight.multiply(rounded, bias), x.values() @ values.T + bias) < ERROR[dtype], count
+        assert error(weight.multiply(rounded, bias), x.values() @ values.T + bias) < ERROR[dtype], (
+            count
+        )
 
 
 @pytest.mark.gpu
@@ -137,7 +154,9 @@ def test_no_token_changes_the_fp8_rounding_of_another():
     x[1:] *= 1000
     alone = weight.matmul(x[:1]).float()
     assert (
-        error(alone, to_fp8(x[:1]).values() @ codes.values().T) < 0.01 < error(alone, x[:1].float() @ codes.values().T)
+        error(alone, to_fp8(x[:1]).values() @ codes.values().T)
+        < 0.01
+        < error(alone, x[:1].float() @ codes.values().T)
     )
     for count in TOKENS:
         assert error(weight.matmul(x[:count])[:1], alone) < 0.004

@@ -22,18 +22,27 @@ LOGITS = Pooling(use_activation=False)
 
 def rewrite(folder, change, stem="model"):
     path = folder / f"{stem}.safetensors"
-    save_file(change({key: tensor.clone() for key, tensor in load_file(path).items()}), path, {"format": "pt"})
+    save_file(
+        change({key: tensor.clone() for key, tensor in load_file(path).items()}),
+        path,
+        {"format": "pt"},
+    )
 
 
 def assert_matches(name, task, base, references, **settings):
     with Driver(base, device="cpu", **settings) as driver:
         assert driver.engine.info.task == task
-        assert all(gaps.largest < 1e-4 for gaps in Case(name, task, base, references).measure(driver))
+        assert all(
+            gaps.largest < 1e-4 for gaps in Case(name, task, base, references).measure(driver)
+        )
 
 
 def write_config(folder, name, architecture, **fields):
     family = FAMILIES[name]
-    config = family.settings | {"model_type": family.model_type, "architectures": architecture and [architecture]}
+    config = family.settings | {
+        "model_type": family.model_type,
+        "architectures": architecture and [architecture],
+    }
     (folder / "config.json").write_text(json.dumps(config | fields))
     return folder
 
@@ -43,7 +52,10 @@ def plan(folder, **settings):
 
 
 def older_bert(tensors):
-    renamed = {k.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): v for k, v in tensors.items()}
+    renamed = {
+        k.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): v
+        for k, v in tensors.items()
+    }
     return renamed | {"bert.embeddings.position_ids": torch.arange(128)[None]}
 
 
@@ -53,7 +65,9 @@ def published_gpt2(tensors):
 
 
 def gemma3_layout(prefix):
-    return lambda tensors: {re.sub(r"^(model\.)?language_model\.(model\.)?", prefix, k): v for k, v in tensors.items()}
+    return lambda tensors: {
+        re.sub(r"^(model\.)?language_model\.(model\.)?", prefix, k): v for k, v in tensors.items()
+    }
 
 
 @pytest.mark.parametrize(
@@ -64,13 +78,25 @@ def gemma3_layout(prefix):
         ("distilbert", "embed", "AutoModelForMaskedLM", dict),
         ("modernbert", "embed", "AutoModelForMaskedLM", dict),
         ("gpt2", "generate", "AutoModelForCausalLM", published_gpt2),
-        ("gemma3-multimodal", "generate", "AutoModelForCausalLM", gemma3_layout("language_model.model.")),
-        ("gemma3-multimodal", "generate", "AutoModelForCausalLM", gemma3_layout("model.language_model.")),
+        (
+            "gemma3-multimodal",
+            "generate",
+            "AutoModelForCausalLM",
+            gemma3_layout("language_model.model."),
+        ),
+        (
+            "gemma3-multimodal",
+            "generate",
+            "AutoModelForCausalLM",
+            gemma3_layout("model.language_model."),
+        ),
         (
             "llama",
             "generate",
             "AutoModelForCausalLM",
-            lambda tensors: tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)},
+            lambda tensors: (
+                tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
+            ),
         ),
     ],
 )
@@ -83,14 +109,26 @@ def test_other_layouts_load(name, task, saved_as, change, tmp_path):
 
 def test_an_adapter_in_the_older_gemma3_layout_applies(tmp_path):
     base, folder = save_base("gemma3-multimodal", "generate", tmp_path / "base"), tmp_path / "older"
-    references = {folder: save_trained(base, "generate", folder, 1, target_modules=["q_proj", "down_proj"])}
+    references = {
+        folder: save_trained(base, "generate", folder, 1, target_modules=["q_proj", "down_proj"])
+    }
 
     def older(key):
         key = key.replace("model.model.language_model.", "model.language_model.model.")
-        return re.sub(r"model\.model\.vision_tower\.(vision_model\.)?", "model.vision_tower.vision_model.", key)
+        return re.sub(
+            r"model\.model\.vision_tower\.(vision_model\.)?",
+            "model.vision_tower.vision_model.",
+            key,
+        )
 
-    rewrite(folder, lambda tensors: {older(key): tensor for key, tensor in tensors.items()}, "adapter_model")
-    assert_matches("gemma3-multimodal", "generate", base, {None: open_base(base, "generate")} | references)
+    rewrite(
+        folder,
+        lambda tensors: {older(key): tensor for key, tensor in tensors.items()},
+        "adapter_model",
+    )
+    assert_matches(
+        "gemma3-multimodal", "generate", base, {None: open_base(base, "generate")} | references
+    )
 
 
 def test_shards_load(tmp_path):
@@ -101,14 +139,22 @@ def test_shards_load(tmp_path):
 
 
 def test_a_stored_head_that_differs_is_not_tied(tmp_path):
-    reference = open_base(save_base("qwen2", "generate", tmp_path, tie_word_embeddings=False), "generate")
-    assert_matches("qwen2", "generate", tmp_path, {None: reference}, hf_overrides={"tie_word_embeddings": True})
+    reference = open_base(
+        save_base("qwen2", "generate", tmp_path, tie_word_embeddings=False), "generate"
+    )
+    assert_matches(
+        "qwen2", "generate", tmp_path, {None: reference}, hf_overrides={"tie_word_embeddings": True}
+    )
 
 
 def test_a_language_model_converts_to_an_embedder(tmp_path):
     base = save_base("qwen3", "generate", tmp_path / "base")
-    references = {tmp_path / "a": save_trained(base, "embed", tmp_path / "a", 1, target_modules=["q_proj"])}
-    assert_matches("qwen3", "embed", base, {None: open_base(base, "embed")} | references, runner="pooling")
+    references = {
+        tmp_path / "a": save_trained(base, "embed", tmp_path / "a", 1, target_modules=["q_proj"])
+    }
+    assert_matches(
+        "qwen3", "embed", base, {None: open_base(base, "embed")} | references, runner="pooling"
+    )
 
 
 @pytest.mark.parametrize(
@@ -121,24 +167,35 @@ def test_a_language_model_converts_to_an_embedder(tmp_path):
         ("modernbert", "AutoModel", ["head"]),
     ],
 )
-def test_a_base_without_a_head_serves_only_adapters_that_bring_one(name, saved_as, also_saved, tmp_path):
+def test_a_base_without_a_head_serves_only_adapters_that_bring_one(
+    name, saved_as, also_saved, tmp_path
+):
     base, targets = (
         save_base(name, "classify", tmp_path / "base", getattr(transformers, saved_as)),
         FAMILIES[name].targets,
     )
-    reference = save_trained(base, "classify", tmp_path / "a", 1, 3, target_modules=targets, modules_to_save=also_saved)
+    reference = save_trained(
+        base, "classify", tmp_path / "a", 1, 3, target_modules=targets, modules_to_save=also_saved
+    )
     save_trained(base, "embed", tmp_path / "headless", 2, target_modules=targets)
     with Driver(base, device="cpu", convert="classify") as driver:
-        adapted, alone = driver.pool([(PROMPT, driver.load(tmp_path / "a"), LOGITS), (PROMPT, None, LOGITS)])
+        adapted, alone = driver.pool(
+            [(PROMPT, driver.load(tmp_path / "a"), LOGITS), (PROMPT, None, LOGITS)]
+        )
         with pytest.raises(AdapterError, match=r"score|classifier"):
             driver.load(tmp_path / "headless")
     expected = reference(input_ids=torch.tensor([PROMPT])).logits[0].detach()
     np.testing.assert_allclose(adapted.last.pooled, expected, atol=1e-4)
-    assert isinstance(alone.last.error, RequestError) and "brings its own head" in str(alone.last.error)
+    assert isinstance(alone.last.error, RequestError) and "brings its own head" in str(
+        alone.last.error
+    )
 
 
 def test_a_tensor_that_nothing_explains_is_refused(tmp_path):
-    rewrite(save_base("bert", "embed", tmp_path), lambda tensors: tensors | {"linear.weight": torch.ones(4, 64)})
+    rewrite(
+        save_base("bert", "embed", tmp_path),
+        lambda tensors: tensors | {"linear.weight": torch.ones(4, 64)},
+    )
     with pytest.raises(ConfigError, match=r"linear\.weight"):
         Driver(tmp_path, device="cpu")
 
@@ -162,7 +219,12 @@ def test_a_tensor_that_nothing_explains_is_refused(tmp_path):
             {"architectures": {"Odd": Bert}, "hf_overrides": {"architectures": ["Odd"]}},
             "classify",
         ),
-        ("bert", "Odd", {"hf_overrides": {"architectures": ["BertForSequenceClassification"]}}, "classify"),
+        (
+            "bert",
+            "Odd",
+            {"hf_overrides": {"architectures": ["BertForSequenceClassification"]}},
+            "classify",
+        ),
     ],
 )
 def test_the_task_is_detected_or_chosen(name, architecture, settings, task, tmp_path):
@@ -170,8 +232,13 @@ def test_the_task_is_detected_or_chosen(name, architecture, settings, task, tmp_
 
 
 def test_a_language_model_that_pools_is_an_embedder(tmp_path):
-    modules = [{"type": f"sentence_transformers.models.{kind}", "path": ""} for kind in ("Transformer", "Pooling")]
-    (write_config(tmp_path, "qwen3", "Qwen3ForCausalLM") / "modules.json").write_text(json.dumps(modules))
+    modules = [
+        {"type": f"sentence_transformers.models.{kind}", "path": ""}
+        for kind in ("Transformer", "Pooling")
+    ]
+    (write_config(tmp_path, "qwen3", "Qwen3ForCausalLM") / "modules.json").write_text(
+        json.dumps(modules)
+    )
     assert plan(tmp_path).model.task == "embed"
     assert plan(tmp_path, runner="generate").model.task == "generate"
 
@@ -189,7 +256,13 @@ def test_a_language_model_that_pools_is_an_embedder(tmp_path):
         ("llama", None, {"model_type": "t5"}, {}, "t5 is unknown"),
         ("llama", None, {"model_type": None}, {}, "must name its model_type"),
         ("llama", None, {"architectures": "LlamaForCausalLM"}, {}, "use a list"),
-        ("llama", None, {"quantization_config": {"quant_method": "hqq"}}, {}, 'quant_method is "hqq"'),
+        (
+            "llama",
+            None,
+            {"quantization_config": {"quant_method": "hqq"}},
+            {},
+            'quant_method is "hqq"',
+        ),
         ("llama", None, {"hidden_size": "wide"}, {}, "not valid.*hidden_size"),
         ("llama", None, {"num_hidden_layers": 0}, {}, "num_hidden_layers is 0"),
         ("llama", None, {"hidden_act": "xielu"}, {}, "'xielu' is not implemented"),
@@ -206,7 +279,9 @@ def test_a_language_model_that_pools_is_an_embedder(tmp_path):
         ("roberta", None, {}, {"max_model_len": 127}, "has 126 positions"),
     ],
 )
-def test_what_is_not_implemented_is_refused(name, architecture, fields, settings, message, tmp_path):
+def test_what_is_not_implemented_is_refused(
+    name, architecture, fields, settings, message, tmp_path
+):
     with pytest.raises(ConfigError, match=message):
         plan(write_config(tmp_path, name, architecture, **fields), **settings)
 
@@ -228,11 +303,19 @@ def test_a_missing_or_broken_config_is_explained(file, text, message, tmp_path):
 
 def test_overrides_keep_what_they_do_not_name(tmp_path):
     rope = {"rope_type": "default", "rope_theta": 5e5}
-    write_config(tmp_path, "qwen2", "Qwen2ForSequenceClassification", rope_parameters=rope, id2label={0: "a", 1: "b"})
+    write_config(
+        tmp_path,
+        "qwen2",
+        "Qwen2ForSequenceClassification",
+        rope_parameters=rope,
+        id2label={0: "a", 1: "b"},
+    )
     assert plan(tmp_path).labels == ("a", "b")
     assert plan(tmp_path, hf_overrides={"id2label": {"0": "only"}}).labels == ("only",)
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
-    stretched = plan(tmp_path, hf_overrides={"rope_scaling": yarn, "num_labels": 3}, max_model_len=512)
+    stretched = plan(
+        tmp_path, hf_overrides={"rope_scaling": yarn, "num_labels": 3}, max_model_len=512
+    )
     assert stretched.model.config.rope_parameters == yarn | {"rope_theta": 5e5}
     assert (len(stretched.labels), stretched.max_model_len) == (3, 512)
 
@@ -245,5 +328,7 @@ def test_longrope_keeps_its_original_length_unless_asked(tmp_path, caplog):
 
 
 def test_end_tokens_come_from_both_files(tmp_path):
-    (write_config(tmp_path, "llama", None) / "generation_config.json").write_text('{"eos_token_id": [9, 7]}')
+    (write_config(tmp_path, "llama", None) / "generation_config.json").write_text(
+        '{"eos_token_id": [9, 7]}'
+    )
     assert plan(tmp_path).eos_token_ids == (2, 7, 9)

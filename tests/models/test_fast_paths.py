@@ -46,7 +46,9 @@ def test_a_class_has_the_fast_paths_that_its_code_was_promised_for(family, expec
 def test_no_family_changes_a_layers_output_in_place(name, tmp_path):
     """`FUSED_PRODUCT` reads a linear layer's input only when its output is needed."""
     family = FAMILIES[name]
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": family.model_type, **family.settings}))
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": family.model_type, **family.settings})
+    )
     runner = "generate" if "generate" in family.tasks else "pooling"
     outputs = []
 
@@ -54,7 +56,9 @@ def test_no_family_changes_a_layers_output_in_place(name, tmp_path):
         if isinstance(output, torch.Tensor):
             outputs.append((output, output.clone()))
 
-    with Driver(tmp_path, device="cpu", load_format="dummy", runner=runner, kv_cache_memory_bytes=2**22) as driver:
+    with Driver(
+        tmp_path, device="cpu", load_format="dummy", runner=runner, kv_cache_memory_bytes=2**22
+    ) as driver:
         for layer in driver.engine._runner._model.modules():
             if not isinstance(layer, Head):
                 layer.register_forward_hook(record)

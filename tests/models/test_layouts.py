@@ -16,7 +16,9 @@ from tests.support.tiny import byte_tokenizer, perturb
 
 
 def edit(base, change):
-    save_file(change(load_file(base / "model.safetensors")), base / "model.safetensors", {"format": "pt"})
+    save_file(
+        change(load_file(base / "model.safetensors")), base / "model.safetensors", {"format": "pt"}
+    )
 
 
 def assert_matches(base, folder, reference, plain):
@@ -27,17 +29,26 @@ def assert_matches(base, folder, reference, plain):
 
 def test_qwen3_5_takes_an_adapter_from_its_text_class_and_passes_over_its_drafter(tmp_path):
     base = save_base("qwen3.5", "generate", tmp_path / "base")
-    edit(base, lambda tensors: tensors | {"mtp.fc.weight": torch.ones(2, 2), "mtp.layers.0.norm.weight": torch.ones(2)})
+    edit(
+        base,
+        lambda tensors: (
+            tensors | {"mtp.fc.weight": torch.ones(2, 2), "mtp.layers.0.norm.weight": torch.ones(2)}
+        ),
+    )
     text = transformers.AutoModelForCausalLM.from_pretrained(base)
     perturb(trained := get_peft_model(text, LoraConfig(target_modules="all-linear")))
     trained.save_pretrained(tmp_path / "adapter")
-    assert not any("language_model" in key for key in load_file(tmp_path / "adapter/adapter_model.safetensors"))
+    assert not any(
+        "language_model" in key for key in load_file(tmp_path / "adapter/adapter_model.safetensors")
+    )
     assert_matches(base, tmp_path / "adapter", trained.eval(), open_base(base, "generate"))
 
 
 def test_qwen3_5_without_a_tower_takes_an_adapter_from_the_class_with_one(tmp_path):
     whole = save_base("qwen3.5", "generate", tmp_path / "whole")
-    reference = save_trained(whole, "generate", tmp_path / "adapter", 0, target_modules="all-linear")
+    reference = save_trained(
+        whole, "generate", tmp_path / "adapter", 0, target_modules="all-linear"
+    )
     transformers.AutoModelForCausalLM.from_pretrained(whole).save_pretrained(tmp_path / "text")
     assert_matches(tmp_path / "text", tmp_path / "adapter", reference, open_base(whole, "generate"))
 
@@ -46,7 +57,12 @@ def test_gemma4_passes_over_its_towers_and_the_keys_that_sharing_layers_store(tm
     base = save_base("gemma4-small", "generate", tmp_path / "base")
     reference = save_trained(base, "generate", tmp_path / "adapter", 0, target_modules="all-linear")
     plain, layer = open_base(base, "generate"), "model.language_model.layers.3.self_attn"
-    edit(base, lambda tensors: tensors | {f"{layer}.{name}.weight": torch.ones(4) for name in ("k_proj", "k_norm")})
+    edit(
+        base,
+        lambda tensors: (
+            tensors | {f"{layer}.{name}.weight": torch.ones(4) for name in ("k_proj", "k_norm")}
+        ),
+    )
     edit(base, lambda tensors: tensors | {"model.vision_embedder.pos_embedding": torch.ones(4)})
     assert_matches(base, tmp_path / "adapter", reference, plain)
 
@@ -55,14 +71,22 @@ def test_the_generic_path_passes_over_what_transformers_does(tmp_path):
     base = save_shrunk("gpt_neox", tmp_path / "base")
     reference = save_trained(base, "generate", tmp_path / "adapter", 0, target_modules="all-linear")
     plain = open_base(base, "generate")
-    edit(base, lambda tensors: tensors | {"gpt_neox.layers.0.attention.masked_bias": torch.ones(())})
+    edit(
+        base, lambda tensors: tensors | {"gpt_neox.layers.0.attention.masked_bias": torch.ones(())}
+    )
     assert_matches(base, tmp_path / "adapter", reference, plain)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3.5", "gemma4-small", "gemma4-large", "ministral3", "qwen3-vl", "granite"])
+@pytest.mark.parametrize(
+    "name", ["qwen3.5", "gemma4-small", "gemma4-large", "ministral3", "qwen3-vl", "granite"]
+)
 def test_check_takes_the_family(name, tmp_path, capsys):
-    base = save_shrunk(name, tmp_path / "base") if name == "granite" else save_base(name, "generate", tmp_path / "base")
+    base = (
+        save_shrunk(name, tmp_path / "base")
+        if name == "granite"
+        else save_base(name, "generate", tmp_path / "base")
+    )
     byte_tokenizer().save_pretrained(base)
     save_trained(base, "generate", tmp_path / "adapter", 0, target_modules="all-linear")
     capsys.readouterr()

@@ -23,7 +23,9 @@ from tests.support.families import FAMILIES
 from tests.support.s3 import s3, s3_server  # noqa: F401
 from tests.support.tiny import perturb
 
-DOC_EXAMPLE = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/models.md").read_text(), re.S)[1]
+DOC_EXAMPLE = re.search(
+    r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/models.md").read_text(), re.S
+)[1]
 QUERY, DOCUMENTS = "red shoes", ["shoes that are red", "a blue hat", "red"]
 JOB = """
 import asyncio, json, sys
@@ -53,7 +55,9 @@ class AcmeInTransformers(BertForSequenceClassification):
         self.post_init()
 
     def forward(self, input_ids, token_type_ids, **_):
-        pooled = self.bert(input_ids=input_ids, token_type_ids=token_type_ids).last_hidden_state.mean(1)
+        pooled = self.bert(
+            input_ids=input_ids, token_type_ids=token_type_ids
+        ).last_hidden_state.mean(1)
         return self.classifier(self.bert.pooler.dense(self.projection(pooled).relu()).tanh())
 
 
@@ -61,7 +65,14 @@ class AcmeInTransformers(BertForSequenceClassification):
 def test_a_search_team_scores_from_s3_with_the_documented_architecture(s3, tmp_path):
     """The class lives in the script's __main__, and must reach the engine's own process."""
     base, adapter = tmp_path / "base", tmp_path / "customer"
-    words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(" ".join([QUERY, *DOCUMENTS]).split()))]
+    words = [
+        "[UNK]",
+        "[PAD]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *sorted(set(" ".join([QUERY, *DOCUMENTS]).split())),
+    ]
     BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(base)
     torch.manual_seed(0)
     AcmeInTransformers(BertConfig(**FAMILIES["bert"].settings, num_labels=1)).save_pretrained(base)
@@ -70,14 +81,29 @@ def test_a_search_team_scores_from_s3_with_the_documented_architecture(s3, tmp_p
     perturb(trained)
     trained.save_pretrained(adapter)
     settings = json.loads((adapter / "adapter_config.json").read_text())
-    (adapter / "adapter_config.json").write_text(json.dumps(settings | {"base_model_name_or_path": "/gone/run-7/base"}))
+    (adapter / "adapter_config.json").write_text(
+        json.dumps(settings | {"base_model_name_or_path": "/gone/run-7/base"})
+    )
 
     encoded = [AutoTokenizer.from_pretrained(base)(QUERY, document) for document in DOCUMENTS]
-    pairs = [{"prompt_token_ids": pair["input_ids"], "token_type_ids": pair["token_type_ids"]} for pair in encoded]
+    pairs = [
+        {"prompt_token_ids": pair["input_ids"], "token_type_ids": pair["token_type_ids"]}
+        for pair in encoded
+    ]
     (script := tmp_path / "job.py").write_text(DOC_EXAMPLE + JOB)
-    arguments = s3.upload(base, "models/ranker"), s3.upload(adapter, "adapters/customer"), json.dumps(pairs)
+    arguments = (
+        s3.upload(base, "models/ranker"),
+        s3.upload(adapter, "adapters/customer"),
+        json.dumps(pairs),
+    )
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
-    job = subprocess.run([sys.executable, script, *arguments], env=offline, capture_output=True, text=True, timeout=600)
+    job = subprocess.run(
+        [sys.executable, script, *arguments],
+        env=offline,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
     assert job.returncode == 0, job.stderr
 
     references = [PeftModel.from_pretrained(AcmeInTransformers.from_pretrained(base), adapter)]
@@ -112,10 +138,16 @@ def bag(tmp_path):
     """Its folder, and the same model in plain PyTorch."""
     torch.manual_seed(0)
     model = torch.nn.Sequential()
-    model.words, model.mix, model.relu = torch.nn.Embedding(20, 16), torch.nn.Linear(16, 16, False), torch.nn.ReLU()
+    model.words, model.mix, model.relu = (
+        torch.nn.Embedding(20, 16),
+        torch.nn.Linear(16, 16, False),
+        torch.nn.ReLU(),
+    )
     save_file(model.state_dict(), tmp_path / "model.safetensors")
     sizes = {"vocab_size": 20, "hidden_size": 16, "max_position_embeddings": 32}
-    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["Bag"], "model_type": "bag"} | sizes))
+    (tmp_path / "config.json").write_text(
+        json.dumps({"architectures": ["Bag"], "model_type": "bag"} | sizes)
+    )
     return tmp_path, model
 
 
@@ -128,8 +160,12 @@ def test_a_model_built_from_the_layers_gets_adapters(bag):
     expected.append(trained(ids).mean(0).detach())
     with Driver(folder, device="cpu", architectures={"Bag": Bag}) as driver:
         adapters = None, driver.load(folder / "adapter")
-        answers = driver.pool([(ids.tolist(), adapter, Pooling(use_activation=False)) for adapter in adapters])
-    np.testing.assert_allclose([answer.last.pooled for answer in answers], torch.stack(expected), atol=1e-5)
+        answers = driver.pool(
+            [(ids.tolist(), adapter, Pooling(use_activation=False)) for adapter in adapters]
+        )
+    np.testing.assert_allclose(
+        [answer.last.pooled for answer in answers], torch.stack(expected), atol=1e-5
+    )
     assert (expected[0] - expected[1]).norm() > 0.05
 
 
@@ -150,21 +186,27 @@ def test_an_entry_point_registers_and_a_call_replaces_it(tmp_path, monkeypatch):
     (metadata := tmp_path / "acme-1.dist-info").mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: acme\nVersion: 1\n")
     (metadata / "entry_points.txt").write_text("[manylora.models]\nAcme = acme_plugin:Acme\n")
-    (tmp_path / "acme_plugin.py").write_text("from manylora.models import Bert\nclass Acme(Bert): pass\n")
+    (tmp_path / "acme_plugin.py").write_text(
+        "from manylora.models import Bert\nclass Acme(Bert): pass\n"
+    )
     config = {"architectures": ["Acme"], "model_type": "acme", "id2label": {"0": "relevant"}}
     (tmp_path / "config.json").write_text(json.dumps(FAMILIES["bert"].settings | config))
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(ModelRegistry, "_models", {})
 
     def served():
-        return build(EngineConfig(model=str(tmp_path), architectures=ModelRegistry.registered())).model
+        return build(
+            EngineConfig(model=str(tmp_path), architectures=ModelRegistry.registered())
+        ).model
 
     assert (type(served()).__name__, served().task) == ("Acme", "classify")
     ModelRegistry.register_model("Acme", Bert)
     assert type(served()) is Bert
 
 
-@pytest.mark.parametrize(("name", "target"), [("", Bert), (Bert, "Acme"), ("Acme", "acme.Acme"), ("Acme", None)])
+@pytest.mark.parametrize(
+    ("name", "target"), [("", Bert), (Bert, "Acme"), ("Acme", "acme.Acme"), ("Acme", None)]
+)
 def test_a_bad_registration_is_refused(name, target):
     with pytest.raises(ConfigError):
         ModelRegistry.register_model(name, target)

@@ -67,7 +67,9 @@ def test_an_adapter_from_a_bidirectional_class_is_refused_and_the_cure_works(tin
         ("__main__", "PrefixLlama", "auto", False),
     ],
 )
-def test_classes_that_an_adapter_names(tiny_llama, tiny_adapters, tmp_path, module, name, convert, is_served):
+def test_classes_that_an_adapter_names(
+    tiny_llama, tiny_adapters, tmp_path, module, name, convert, is_served
+):
     folder = shutil.copytree(tiny_adapters["b"], tmp_path / "mine")
     edit_config(folder, auto_mapping={"base_model_class": name, "parent_library": module})
     base = survey(tiny_llama, convert=convert)
@@ -80,17 +82,27 @@ def test_classes_that_an_adapter_names(tiny_llama, tiny_adapters, tmp_path, modu
 
 @pytest.mark.parametrize(
     ("auto_class", "convert"),
-    [("AutoModel", "embed"), ("AutoModelForCausalLM", "auto"), ("AutoModelForSequenceClassification", "classify")],
+    [
+        ("AutoModel", "embed"),
+        ("AutoModelForCausalLM", "auto"),
+        ("AutoModelForSequenceClassification", "classify"),
+    ],
 )
-def test_a_base_with_its_own_class_for_the_task_is_refused(tiny_llama, tmp_path, auto_class, convert):
-    folder = with_fields(tiny_llama, tmp_path / "base", auto_map={auto_class: "org/code--two_way.TwoWayLlama"})
+def test_a_base_with_its_own_class_for_the_task_is_refused(
+    tiny_llama, tmp_path, auto_class, convert
+):
+    folder = with_fields(
+        tiny_llama, tmp_path / "base", auto_map={auto_class: "org/code--two_way.TwoWayLlama"}
+    )
     with pytest.raises(ConfigError, match=r"auto_map.*TwoWayLlama"):
         build(folder, {}, convert=convert, trust_remote_code=True)
     assert build(folder, {"auto_map": None}, convert=convert).classes >= {"TwoWayLlama"}
 
 
 def test_an_embedders_copy_of_a_decoder_must_say_whether_it_is_causal(tiny_llama, tmp_path):
-    folder = with_fields(tiny_llama, tmp_path / "base", auto_map={"AutoModel": "modeling_llama.LlamaModel"})
+    folder = with_fields(
+        tiny_llama, tmp_path / "base", auto_map={"AutoModel": "modeling_llama.LlamaModel"}
+    )
     with pytest.raises(ConfigError, match="is_causal"):
         build(folder, {}, convert="embed")
     assert build(folder, {"is_causal": False}, convert="embed").model.pooling == "mean"
@@ -105,14 +117,21 @@ def test_a_base_whose_class_transformers_has_since_taken_in_is_served(tmp_path, 
         "AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM",
         "AutoModelForSequenceClassification": "modeling_phi3.Phi3ForSequenceClassification",
     }
-    folder = with_fields(save_base("phi3", "generate", tmp_path / "plain"), tmp_path / "base", auto_map=auto_map)
+    folder = with_fields(
+        save_base("phi3", "generate", tmp_path / "plain"), tmp_path / "base", auto_map=auto_map
+    )
     assert isinstance(build(folder, {}, convert=convert).model, models.Phi3)
 
 
 @pytest.mark.parametrize("own", [0, 1, 2])
-def test_a_sentence_transformers_module_from_other_code_is_refused(tiny_llama, tiny_adapters, tmp_path, own):
+def test_a_sentence_transformers_module_from_other_code_is_refused(
+    tiny_llama, tiny_adapters, tmp_path, own
+):
     kinds = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
-    modules = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in kinds.items()]
+    modules = [
+        {"type": f"sentence_transformers.models.{kind}", "path": path}
+        for kind, path in kinds.items()
+    ]
     modules[own]["type"] = modules[own]["type"].replace("sentence_transformers.models", "custom_st")
     base = shutil.copytree(tiny_llama, tmp_path / "base")
     adapter = shutil.copytree(tiny_adapters["b"], tmp_path / "adapter")

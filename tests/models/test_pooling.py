@@ -22,8 +22,14 @@ GELU = torch.nn.GELU()
 PIPELINES = {
     "cls": lambda: [models.Pooling(64, "cls", include_prompt=False)],
     "max": lambda: [models.Pooling(64, "max", include_prompt=False), models.Normalize()],
-    "joined": lambda: [models.Pooling(64, ("lasttoken", "mean_sqrt_len_tokens")), models.LayerNorm(128)],
-    "weighted": lambda: [models.Pooling(64, "weightedmean", include_prompt=False), models.Dense(64, 96, bias=False)],
+    "joined": lambda: [
+        models.Pooling(64, ("lasttoken", "mean_sqrt_len_tokens")),
+        models.LayerNorm(128),
+    ],
+    "weighted": lambda: [
+        models.Pooling(64, "weightedmean", include_prompt=False),
+        models.Dense(64, 96, bias=False),
+    ],
     "deep": lambda: [
         models.Pooling(64, "mean", include_prompt=False),
         models.Normalize(),
@@ -36,7 +42,9 @@ PIPELINES = {
 
 
 def save_embedder(backbone, folder, modules, adapted, **options):
-    model = SentenceTransformer(modules=[models.Transformer(str(backbone)), *modules], device="cpu", **options)
+    model = SentenceTransformer(
+        modules=[models.Transformer(str(backbone)), *modules], device="cpu", **options
+    )
     if adapted:
         model.add_adapter(LoraConfig(r=4, target_modules=["query", "dense"]))
     perturb(model, 0.1 if adapted else 0)
@@ -47,7 +55,11 @@ def save_embedder(backbone, folder, modules, adapted, **options):
 @torch.no_grad()
 def embed(model, prompt):
     ids = torch.tensor([prompt])
-    features = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "prompt_length": INSTRUCTION}
+    features = {
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        "prompt_length": INSTRUCTION,
+    }
     return model(features)["sentence_embedding"][0, : model.truncate_dim].numpy()
 
 
@@ -77,7 +89,9 @@ def references(root):
     found["bare"].load_adapter(str(root / "bare"))
     for name, pipeline in PIPELINES.items():
         cut = 40 if name == "max" else None
-        found[name] = save_embedder(root / "backbone", root / name, pipeline(), True, truncate_dim=cut)
+        found[name] = save_embedder(
+            root / "backbone", root / name, pipeline(), True, truncate_dim=cut
+        )
     return {name: model.eval() for name, model in found.items()}
 
 
@@ -90,12 +104,21 @@ def driver(root, references):
 def assert_pipelines_match(driver, root, references, tolerance):
     adapters = {name: name and driver.load(root / name) for name in references}
     work = [(prompt, name) for prompt in PROMPTS for name in references]
-    answers = driver.pool([(prompt, adapters[name], Pooling(prompt_length=INSTRUCTION)) for prompt, name in work])
+    answers = driver.pool(
+        [(prompt, adapters[name], Pooling(prompt_length=INSTRUCTION)) for prompt, name in work]
+    )
     for answer, (prompt, name) in zip(answers, work, strict=True):
         expected = embed(references[name], prompt)
-        assert answer.last.pooled.dtype == np.float32 and answer.last.pooled.shape == expected.shape, name
-        assert np.linalg.norm(answer.last.pooled - expected) < tolerance * np.linalg.norm(expected), name
-    assert np.linalg.norm(embed(references["bare"], PROMPTS[0]) - embed(references[None], PROMPTS[0])) > 0.1
+        assert (
+            answer.last.pooled.dtype == np.float32 and answer.last.pooled.shape == expected.shape
+        ), name
+        assert np.linalg.norm(answer.last.pooled - expected) < tolerance * np.linalg.norm(
+            expected
+        ), name
+    assert (
+        np.linalg.norm(embed(references["bare"], PROMPTS[0]) - embed(references[None], PROMPTS[0]))
+        > 0.1
+    )
 
 
 def test_every_pipeline_matches_in_one_batch(driver, root, references):
@@ -119,21 +142,33 @@ def test_each_request_chooses_its_dimensions_and_normalisation(driver, root, ref
         (None, {"dimensions": 33}),
         (wide, {"dimensions": 97}),
     ]
-    answers = driver.pool([(prompt, adapter, Pooling(prompt_length=INSTRUCTION, **own)) for adapter, own in wishes])
+    answers = driver.pool(
+        [(prompt, adapter, Pooling(prompt_length=INSTRUCTION, **own)) for adapter, own in wishes]
+    )
     short, raw, cut, normalised = (answer.last.pooled for answer in answers[:4])
     base, adapted = embed(references[None], prompt), embed(references["weighted"], prompt)
-    for ours, expected in (short, unit(base[:8])), (unit(raw), base), (cut, adapted[:80]), (normalised, unit(adapted)):
+    for ours, expected in (
+        (short, unit(base[:8])),
+        (unit(raw), base),
+        (cut, adapted[:80]),
+        (normalised, unit(adapted)),
+    ):
         np.testing.assert_allclose(ours, expected, atol=1e-5)
     assert np.linalg.norm(raw) > 1.5
     for answer, widest in zip(answers[4:], (32, 96), strict=True):
-        assert isinstance(answer.last.error, RequestError) and f"use 1 to {widest}" in str(answer.last.error)
+        assert isinstance(answer.last.error, RequestError) and f"use 1 to {widest}" in str(
+            answer.last.error
+        )
 
 
 def test_an_overflow_fails_only_its_own_request(driver, root, references, tmp_path):
     folder = shutil.copytree(root / "bare", tmp_path / "huge")
     path = folder / "adapter_model.safetensors"
     save_file({key: tensor * 1e25 for key, tensor in load_file(path).items()}, path)
-    work = [(PROMPTS[0], adapter, Pooling()) for adapter in (None, driver.load(folder), driver.load(root / "bare"))]
+    work = [
+        (PROMPTS[0], adapter, Pooling())
+        for adapter in (None, driver.load(folder), driver.load(root / "bare"))
+    ]
     base, huge, bare = (answer.last for answer in driver.pool(work))
     assert isinstance(huge.error, NumericalError)
     np.testing.assert_allclose(base.pooled, embed(references[None], PROMPTS[0]), atol=1e-5)
@@ -164,10 +199,18 @@ def diverged(path):
         ("1_Pooling/config.json", with_fields(pooling_mode=[]), "pooling mode"),
         ("1_Pooling/config.json", with_fields(embedding_dimension=384), "another base"),
         ("3_Dense/config.json", with_fields(activation_function="acme.Tanh"), r"acme\.Tanh"),
-        ("3_Dense/config.json", with_fields(module_input_name="token_embeddings"), "token_embeddings"),
+        (
+            "3_Dense/config.json",
+            with_fields(module_input_name="token_embeddings"),
+            "token_embeddings",
+        ),
         ("3_Dense/config.json", with_fields(bias=False), "but its config"),
         ("3_Dense/model.safetensors", lambda path: path.unlink(), "has no model.safetensors"),
-        ("3_Dense/model.safetensors", lambda path: path.write_bytes(path.read_bytes()[:999]), "cannot be read"),
+        (
+            "3_Dense/model.safetensors",
+            lambda path: path.write_bytes(path.read_bytes()[:999]),
+            "cannot be read",
+        ),
         ("3_Dense/model.safetensors", diverged, "finite"),
     ],
 )
@@ -180,21 +223,33 @@ def test_a_damaged_folder_is_refused(file, damage, message, driver, root, tmp_pa
 
 def test_older_switches_name_the_modes(driver, root, references, tmp_path):
     folder = shutil.copytree(root / "cls", tmp_path / "older")
-    switches = {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False, "include_prompt": False}
-    (folder / "1_Pooling/config.json").write_text(json.dumps({"word_embedding_dimension": 64} | switches))
+    switches = {
+        "pooling_mode_cls_token": True,
+        "pooling_mode_mean_tokens": False,
+        "include_prompt": False,
+    }
+    (folder / "1_Pooling/config.json").write_text(
+        json.dumps({"word_embedding_dimension": 64} | switches)
+    )
     [answer] = driver.pool([(PROMPTS[1], driver.load(folder), Pooling(prompt_length=INSTRUCTION))])
     np.testing.assert_allclose(answer.last.pooled, embed(references["cls"], PROMPTS[1]), atol=1e-4)
 
 
 def test_pooler_config_overrides_the_base_but_not_an_adapters_folder(root, references):
-    with Driver(root / "backbone", device="cpu", pooler_config={"pooling_type": "CLS", "normalize": False}) as driver:
-        base, own = driver.pool([(PROMPTS[1], a, Pooling()) for a in (None, driver.load(root / "joined"))])
+    with Driver(
+        root / "backbone", device="cpu", pooler_config={"pooling_type": "CLS", "normalize": False}
+    ) as driver:
+        base, own = driver.pool(
+            [(PROMPTS[1], a, Pooling()) for a in (None, driver.load(root / "joined"))]
+        )
     hidden = open_base(root / "backbone", "embed")(torch.tensor([PROMPTS[1]])).last_hidden_state
     np.testing.assert_allclose(base.last.pooled, hidden[0, 0].detach(), atol=1e-4)
     np.testing.assert_allclose(own.last.pooled, embed(references["joined"], PROMPTS[1]), atol=1e-4)
 
 
-@pytest.mark.parametrize("overrides", [{"pooling_type": "ALL"}, {"normalise": True}, {"use_activation": "yes"}])
+@pytest.mark.parametrize(
+    "overrides", [{"pooling_type": "ALL"}, {"normalise": True}, {"use_activation": "yes"}]
+)
 def test_a_bad_pooler_config_is_refused(overrides, root):
     with pytest.raises(ConfigError, match=f"--pooler-config has {next(iter(overrides))}"):
         Driver(root / "backbone", device="cpu", pooler_config=overrides)
@@ -202,8 +257,14 @@ def test_a_bad_pooler_config_is_refused(overrides, root):
 
 def test_each_classifier_gets_its_own_activation(root, references, tmp_path):
     base = save_base("bert", "classify", tmp_path / "base", num_labels=1)
-    with_fields(sbert_ce_default_activation_function="torch.nn.modules.linear.Identity")(base / "config.json")
-    sigmoid = {"config_sentence_transformers.json": {"activation_fn": "torch.nn.modules.activation.Sigmoid"}}
+    with_fields(sbert_ce_default_activation_function="torch.nn.modules.linear.Identity")(
+        base / "config.json"
+    )
+    sigmoid = {
+        "config_sentence_transformers.json": {
+            "activation_fn": "torch.nn.modules.activation.Sigmoid"
+        }
+    }
     heads = {
         "inherits": (1, {}, lambda logits: logits),
         "own": (1, sigmoid, torch.sigmoid),
@@ -213,15 +274,28 @@ def test_each_classifier_gets_its_own_activation(root, references, tmp_path):
     }
     with Driver(base, device="cpu") as driver:
         for seed, (name, (labels, files, activation)) in enumerate(heads.items()):
-            reference = save_trained(base, "classify", tmp_path / name, seed, labels, target_modules=["query"])
+            reference = save_trained(
+                base, "classify", tmp_path / name, seed, labels, target_modules=["query"]
+            )
             for file, fields in files.items():
                 (tmp_path / name / file).write_text(json.dumps(fields))
             adapter = driver.load(tmp_path / name)
-            wishes = Pooling(), Pooling(use_activation=False), Pooling(use_activation=True), Pooling(dimensions=1)
-            default, raw, forced, cut = (a.last for a in driver.pool([(PROMPTS[1], adapter, own) for own in wishes]))
+            wishes = (
+                Pooling(),
+                Pooling(use_activation=False),
+                Pooling(use_activation=True),
+                Pooling(dimensions=1),
+            )
+            default, raw, forced, cut = (
+                a.last for a in driver.pool([(PROMPTS[1], adapter, own) for own in wishes])
+            )
             logits = reference(input_ids=torch.tensor([PROMPTS[1]])).logits[0].detach()
             probabilities = logits.sigmoid() if labels == 1 or name == "tags" else logits.softmax(0)
-            for ours, expected in (default, activation(logits)), (raw, logits), (forced, probabilities):
+            for ours, expected in (
+                (default, activation(logits)),
+                (raw, logits),
+                (forced, probabilities),
+            ):
                 np.testing.assert_allclose(ours.pooled, expected, atol=1e-4, err_msg=name)
             assert "a classifier takes none" in str(cut.error)
         with pytest.raises(AdapterError, match="--convert embed"):

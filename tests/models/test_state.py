@@ -23,7 +23,9 @@ def check(answers, folders, case, mean, largest):
         assert all(answer.last.finish_reason == "length" for answer in own)
         gap = np.mean([answer.gap(reference) for answer in own])
         assert gap < mean and max(answer.largest_gap(reference) for answer in own) < largest, folder
-        assert not folder or np.mean([answer.gap(case.references[None]) for answer in own]) > max(0.02, 3 * gap)
+        assert not folder or np.mean([answer.gap(case.references[None]) for answer in own]) > max(
+            0.02, 3 * gap
+        )
 
 
 def check_a_hard_life(case, mean, largest, **settings):
@@ -36,7 +38,10 @@ def check_a_hard_life(case, mean, largest, **settings):
         check(answers, folders, case, mean, largest)
         assert [answer.last.cached_tokens for answer in answers] == [0] * 4 + [64] * 4
         turns = driver.generate(
-            [(a.prompt + a.tokens + [7, 8], adapters[f]) for a, f in zip(answers, folders, strict=True)]
+            [
+                (a.prompt + a.tokens + [7, 8], adapters[f])
+                for a, f in zip(answers, folders, strict=True)
+            ]
         )
         check(turns, folders, case, mean, largest)
         assert min(answer.last.cached_tokens for answer in turns) >= 64

@@ -41,7 +41,9 @@ TRIED = {
 
 def save_shrunk(model_type, folder, **settings):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(shrunk_config(model_type, **settings), dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_config(
+        shrunk_config(model_type, **settings), dtype=torch.float32
+    )
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * (0.1 if parameter.dim() == 1 else 0.02))
@@ -52,12 +54,19 @@ def save_shrunk(model_type, folder, **settings):
 def build_case(model_type, root):
     base = save_shrunk(model_type, root / "base", **TRIED[model_type])
     plain = open_base(base, "generate")
-    embedding = next(name for name, module in plain.named_modules() if module is plain.get_input_embeddings())
+    embedding = next(
+        name for name, module in plain.named_modules() if module is plain.get_input_embeddings()
+    )
     norm = next(name for name, _ in plain.named_modules() if name.endswith("norm"))
     adapters = {
         "all": {"r": 8, "target_modules": "all-linear"},
         "head": {"r": 3, "target_modules": ["lm_head"]},
-        "extras": {"r": 4, "target_modules": [embedding, "o_proj"], "use_dora": True, "modules_to_save": [norm]},
+        "extras": {
+            "r": 4,
+            "target_modules": [embedding, "o_proj"],
+            "use_dora": True,
+            "modules_to_save": [norm],
+        },
     }
     references = {
         root / key: save_trained(base, "generate", root / key, seed, **settings)
@@ -68,7 +77,12 @@ def build_case(model_type, root):
 
 @pytest.mark.parametrize(
     "model_type",
-    [name if name in ("cohere2", "granitemoehybrid") else pytest.param(name, marks=pytest.mark.slow) for name in TRIED],
+    [
+        name
+        if name in ("cohere2", "granitemoehybrid")
+        else pytest.param(name, marks=pytest.mark.slow)
+        for name in TRIED
+    ],
 )
 def test_on_the_cpu(model_type, tmp_path):
     check_a_hard_life(build_case(model_type, tmp_path), 1e-4, 1e-4, device="cpu")
@@ -77,7 +91,9 @@ def test_on_the_cpu(model_type, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("model_type", TRIED)
 def test_through_graphs(model_type, tmp_path):
-    """Mixtures run in float32, since in half precision a near tie between two experts falls either way."""
+    """Mixtures run in float32, since in half precision a near tie between two experts falls either
+    way.
+    """
     case = build_case(model_type, tmp_path)
     dtype, mean = ("float32", 1e-3) if "moe" in model_type else ("float16", 0.02)
     steps, replays = check_a_hard_life(case, mean, SPREAD * mean, device="cuda", dtype=dtype)
@@ -91,7 +107,13 @@ def test_interpreted(tmp_path, monkeypatch):
     case = build_case("granite", tmp_path)
     with Driver(case.base, max_num_batched_tokens=13, max_num_seqs=4) as driver:
         work = [(random_prompt(5, 1), folder and driver.load(folder)) for folder in case.references]
-        check(driver.generate(work, max_tokens=2, prompt_logprobs=0), case.references, case, 1e-4, 1e-4)
+        check(
+            driver.generate(work, max_tokens=2, prompt_logprobs=0),
+            case.references,
+            case,
+            1e-4,
+            1e-4,
+        )
 
 
 def test_it_can_be_asked_for_and_accounts_for_every_tensor(tiny_llama, tiny_adapters, tmp_path):
@@ -103,7 +125,9 @@ def test_it_can_be_asked_for_and_accounts_for_every_tensor(tiny_llama, tiny_adap
             driver.load(other)
     with Driver(tiny_llama, device="cpu") as driver:
         [built_in] = driver.generate([(random_prompt(20, 0), driver.load(tiny_adapters["a"]))])
-    assert [each.logprob for each in ours.logprobs] == pytest.approx([each.logprob for each in built_in.logprobs], 1e-4)
+    assert [each.logprob for each in ours.logprobs] == pytest.approx(
+        [each.logprob for each in built_in.logprobs], 1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -130,23 +154,37 @@ def test_tensor_parallelism_is_refused_by_name(tiny_llama):
 
 
 def test_a_model_with_code_of_its_own_is_not_taken_for_its_types_class(tiny_llama):
-    own = {"architectures": ["AcmeForCausalLM"], "auto_map": {"AutoModelForCausalLM": "acme.AcmeForCausalLM"}}
-    with pytest.raises(ConfigError, match="AcmeForCausalLM is unknown, and a checkpoint's own code is not run"):
+    own = {
+        "architectures": ["AcmeForCausalLM"],
+        "auto_map": {"AutoModelForCausalLM": "acme.AcmeForCausalLM"},
+    }
+    with pytest.raises(
+        ConfigError, match="AcmeForCausalLM is unknown, and a checkpoint's own code is not run"
+    ):
         models.build(EngineConfig(model=str(tiny_llama), hf_overrides=own))
 
 
 def test_half_precision_and_an_fp8_cache_leave_the_routers_bias_in_float32(tmp_path):
-    with Driver(save_shrunk("glm4_moe", tmp_path), device="cpu", dtype="bfloat16", kv_cache_dtype="fp8") as driver:
+    with Driver(
+        save_shrunk("glm4_moe", tmp_path), device="cpu", dtype="bfloat16", kv_cache_dtype="fp8"
+    ) as driver:
         buffers = dict(driver.engine._runner._model.named_buffers())
-        assert {each.dtype for name, each in buffers.items() if "correction_bias" in name} == {torch.float32}
+        assert {each.dtype for name, each in buffers.items() if "correction_bias" in name} == {
+            torch.float32
+        }
         assert driver.generate([(random_prompt(20, 0), None)])[0].last.finish_reason == "length"
 
 
 def test_the_proof_catches_a_model_that_ignores_our_positions(tmp_path, monkeypatch):
-    base, rotary = save_shrunk("granite", tmp_path), transformers.models.granite.modeling_granite.GraniteRotaryEmbedding
+    base, rotary = (
+        save_shrunk("granite", tmp_path),
+        transformers.models.granite.modeling_granite.GraniteRotaryEmbedding,
+    )
     forward = rotary.forward
     monkeypatch.setattr(
-        rotary, "forward", lambda self, x, position_ids: forward(self, x, torch.ones_like(position_ids).cumsum(1))
+        rotary,
+        "forward",
+        lambda self, x, position_ids: forward(self, x, torch.ones_like(position_ids).cumsum(1)),
     )
     with pytest.raises(ConfigError, match="other states than alone"):
         Driver(base, device="cpu")
@@ -154,9 +192,19 @@ def test_the_proof_catches_a_model_that_ignores_our_positions(tmp_path, monkeypa
 
 def with_experts(model, targets):
     """Routed experts and routers are parameters to PEFT."""
-    parents = [name.rpartition(".")[0] for name, module in model.named_modules() if hasattr(module, "has_gate")]
-    if parents:  # PEFT cannot load these beside routed experts: it doubles their rank, or takes a router for a Linear
-        targets = [name for name in targets if not name.endswith(("gate_proj", "up_proj", "down_proj", ".router"))]
+    parents = [
+        name.rpartition(".")[0]
+        for name, module in model.named_modules()
+        if hasattr(module, "has_gate")
+    ]
+    # PEFT cannot load these beside routed experts: it doubles their rank, or takes a router for a
+    # Linear.
+    if parents:
+        targets = [
+            name
+            for name in targets
+            if not name.endswith(("gate_proj", "up_proj", "down_proj", ".router"))
+        ]
     parameters = [
         name
         for name, tensor in model.named_parameters()
@@ -165,13 +213,17 @@ def with_experts(model, targets):
         and name.rpartition(".")[0] not in targets
         and tensor.ndim > 1
     ]
-    return {"target_modules": targets, "target_parameters": [name for name in parameters if "bias" not in name] or None}
+    return {
+        "target_modules": targets,
+        "target_parameters": [name for name in parameters if "bias" not in name] or None,
+    }
 
 
 def test_experts_and_their_router_take_adapters(tmp_path):
     assert try_model_type("glm4_moe", tmp_path)
     assert {"gate.lora_A.weight", "experts.lora_A.weight"} < {
-        key.partition("mlp.")[2] for key in load_file(tmp_path / "adapter/adapter_model.safetensors")
+        key.partition("mlp.")[2]
+        for key in load_file(tmp_path / "adapter/adapter_model.safetensors")
     }
 
 
@@ -182,20 +234,32 @@ def try_model_type(model_type, root):
     except Exception:  # some cannot be made without further settings; the default one, or none, must then be refused
         config = None
     (root / "config").mkdir(parents=True)
-    (root / "config/config.json").write_text(config.to_json_string() if config else f'{{"model_type": "{model_type}"}}')
+    (root / "config/config.json").write_text(
+        config.to_json_string() if config else f'{{"model_type": "{model_type}"}}'
+    )
     try:
         models.build(EngineConfig(model=str(root / "config"), runner="generate"))
-        driver = Driver(base := save_shrunk(model_type, root / "base"), device="cpu", max_num_batched_tokens=23)
+        driver = Driver(
+            base := save_shrunk(model_type, root / "base"), device="cpu", max_num_batched_tokens=23
+        )
     except ConfigError as error:
         print(f"{model_type} is refused: {error}")
         return False
     with driver:
         plain = open_base(base, "generate")
         linear = (torch.nn.Linear, transformers.pytorch_utils.Conv1D)
-        targets = [name for name, module in plain.named_modules() if isinstance(module, linear) and name != "lm_head"]
-        adapted = save_trained(base, "generate", root / "adapter", 0, r=4, **with_experts(plain, targets))
+        targets = [
+            name
+            for name, module in plain.named_modules()
+            if isinstance(module, linear) and name != "lm_head"
+        ]
+        adapted = save_trained(
+            base, "generate", root / "adapter", 0, r=4, **with_experts(plain, targets)
+        )
         case = Case(model_type, "generate", base, {None: plain, root / "adapter": adapted})
-        work = [(random_prompt(41, 1), folder and driver.load(folder)) for folder in case.references]
+        work = [
+            (random_prompt(41, 1), folder and driver.load(folder)) for folder in case.references
+        ]
         check(driver.generate(work, prompt_logprobs=0), case.references, case, 1e-4, 1e-3)
     return True
 

@@ -27,8 +27,12 @@ def test_homes_are_even_and_do_not_depend_on_the_order_of_joining():
 
 
 def test_another_process_agrees():
-    code = f"from manylora.placement.policy import Placement; print(Placement({NAMES}).order('sql'))"
-    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    code = (
+        f"from manylora.placement.policy import Placement; print(Placement({NAMES}).order('sql'))"
+    )
+    printed = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout
     assert printed.strip() == str(Placement(NAMES).order("sql"))
 
 
@@ -44,7 +48,10 @@ def test_light_traffic_stays_on_one_replica():
     placement = Placement(NAMES)
     choices = [once(placement, "sql") for _ in range(50)]
     assert len({choice.replica for choice in choices}) == 1
-    assert [(choice.reason, choice.hit) for choice in choices[:2]] == [("home", False), ("resident", True)]
+    assert [(choice.reason, choice.hit) for choice in choices[:2]] == [
+        ("home", False),
+        ("resident", True),
+    ]
 
 
 def test_a_set_grows_with_load_and_shrinks_after_it():
@@ -78,7 +85,10 @@ def test_a_prefix_is_not_shared_between_adapters_and_yields_to_a_long_queue():
     placement = Placement("xy")
     marks = prefix_marks(bytes(600))
     warm = once(placement, None, prefix=marks).replica
-    assert once(placement, None, prefix=prefix_marks(bytes(300) + b"more" * 99))[:2] == (warm, "prefix")
+    assert once(placement, None, prefix=prefix_marks(bytes(300) + b"more" * 99))[:2] == (
+        warm,
+        "prefix",
+    )
     assert once(placement, "sql", prefix=marks).reason == "home"
     placement.report_load(warm, 50)
     assert once(placement, None, prefix=marks).replica != warm
@@ -119,7 +129,9 @@ def test_random_use_never_picks_an_ineligible_replica_and_leaves_no_load():
             placement.release(open_choices.pop(rng.randrange(len(open_choices))))
         else:
             allowed = set(rng.sample(NAMES, rng.randint(0, 8)))
-            choice = placement.choose(rng.choice([None, *ADAPTERS[:20]]), eligible=allowed.__contains__)
+            choice = placement.choose(
+                rng.choice([None, *ADAPTERS[:20]]), eligible=allowed.__contains__
+            )
             assert choice.replica in allowed & members if allowed & members else choice is None
             open_choices += filter(None, [choice])
     for choice in open_choices:

@@ -1,4 +1,7 @@
-"""The public surface as lines of text. `python -m tests.released.surface` adds today's to `surface/`, at a release."""
+"""The public surface as lines of text.
+
+`python -m tests.released.surface` adds today's to `surface/`, at a release.
+"""
 
 import argparse
 import contextlib
@@ -49,10 +52,12 @@ OTHER_NAMES = {
     "server.service": "Service",
     "server.settings": "HttpSettings",
 }
-# Classes with members that are not for users. Every other class of `manylora.__all__` is public whole.
+# Classes with members that are not for users. Every other class of `manylora.__all__` is public
+# whole.
 MEMBERS = {
     "AsyncLLM": "from_engine_args generate encode abort add_lora remove_lora list_loras pin_lora get_tokenizer "
-    "model_config get_model_config errored is_running check_health drain reset_prefix_cache shutdown stats",
+    "model_config get_model_config errored is_running check_health drain reset_prefix_cache "
+    "shutdown stats",
     "AsyncLLMEngine": "from_engine_args",
     "ManyloraLM": "create_from_arg_obj create_from_arg_string with_adapter shutdown",
     "Model": "tasks forward classify rename",
@@ -73,11 +78,15 @@ def python_names():
         module = importlib.import_module(f"manylora.{path}")
         for name in filter(lambda name: hasattr(module, name), names.split()):
             label = f"manylora.{path}.{name}"
-            yield from _describe(label, getattr(module, name), ()) if path in OTHER_NAMES else [label]
+            yield from (
+                _describe(label, getattr(module, name), ()) if path in OTHER_NAMES else [label]
+            )
 
 
 def _members(cls):
-    fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    fields = (
+        [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    )
     return [name for name in {*dir(cls), *fields} - set(dir(tuple)) if not name.startswith("_")]
 
 
@@ -128,14 +137,20 @@ def _flags(command, parser):
             for mode, subparser in action.choices.items():
                 yield from _flags(f"{command} {mode}", subparser)
         elif action.choices and action.option_strings:
-            yield from (f"{command} {action.option_strings[0]} {choice}" for choice in action.choices)
+            yield from (
+                f"{command} {action.option_strings[0]} {choice}" for choice in action.choices
+            )
 
 
 def _fields(label, value):
     yield label
     if isinstance(value, dict):
         for key, item in value.items():
-            if not label.endswith(("top_logprobs[]", "prompt_logprobs[]")) or key in ("token", "logprob", "bytes"):
+            if not label.endswith(("top_logprobs[]", "prompt_logprobs[]")) or key in (
+                "token",
+                "logprob",
+                "bytes",
+            ):
                 yield from _fields(f"{label}.{key}", item)
     elif isinstance(value, list):
         for item in value:
@@ -171,11 +186,19 @@ def _routes(server):
             yield f"{method.upper()} {path}"
             if body := operation.get("requestBody"):
                 name = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
-                yield from (f"{path} takes {field}" for field in document["components"]["schemas"][name]["properties"])
+                yield from (
+                    f"{path} takes {field}"
+                    for field in document["components"]["schemas"][name]["properties"]
+                )
 
 
 def generation(base, adapter):
-    chat = {"model": "a", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 80, "temperature": 0}
+    chat = {
+        "model": "a",
+        "messages": [{"role": "user", "content": "Hi"}],
+        "max_tokens": 80,
+        "temperature": 0,
+    }
     detail = {"max_tokens": 2, "return_token_ids": True}
     scored = chat | detail | {"logprobs": True, "top_logprobs": 1}
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"const": {}}}}]
@@ -197,7 +220,15 @@ def generation(base, adapter):
         yield from _answer(server, "/detokenize", model="a", tokens=[5])
         yield from _answer(server, "/v1/load_lora_adapter", lora_name="b", lora_path=str(adapter))
         yield from _answer(server, "/v1/unload_lora_adapter", lora_name="b")
-        for path in ("/v1/models", "/v1/models/a", "/v1/adapters", "/tokenizer_info", "/version", "/health", "/"):
+        for path in (
+            "/v1/models",
+            "/v1/models/a",
+            "/v1/adapters",
+            "/tokenizer_info",
+            "/version",
+            "/health",
+            "/",
+        ):
             yield from _answer(server, path)
         yield from _metrics(server)
         with serve("--replica", server.url, command=("-m", "manylora", "route")) as router:
@@ -209,7 +240,9 @@ def generation(base, adapter):
 
 
 def pooling(base, folder):
-    AutoModelForSequenceClassification.from_pretrained(base, num_labels=1, dtype=torch.float32).save_pretrained(folder)
+    AutoModelForSequenceClassification.from_pretrained(
+        base, num_labels=1, dtype=torch.float32
+    ).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     with serve(folder, wait=False) as classifier, serve(base, "--convert", "embed") as embedder:
         yield from _answer(embedder, "/v1/embeddings", input="Hi")
@@ -235,4 +268,6 @@ if __name__ == "__main__":
             "pooling": pooling(llama, Path(scratch, "classifier")),
         }
         for name, lines in surfaces.items():
-            (RECORDS / f"{name}.txt").write_text("\n".join(sorted(recorded(name).union(lines))) + "\n")
+            (RECORDS / f"{name}.txt").write_text(
+                "\n".join(sorted(recorded(name).union(lines))) + "\n"
+            )

@@ -1,4 +1,7 @@
-"""What users stored with 0.1.0 opens unchanged. The files in `stored/` were written by that release."""
+"""What users stored with 0.1.0 opens unchanged.
+
+The files in `stored/` were written by that release.
+"""
 
 import json
 import shutil
@@ -32,13 +35,19 @@ def test_a_download_in_the_disk_cache_is_reused(s3_server, tmp_path, capsys):
     inode = entry.stat().st_ino
     s3_server.create_bucket(Bucket="released")
     for name in files_in(entry):
-        s3_server.put_object(Bucket="released", Key=f"team/a/{name}", Body=(entry / name).read_bytes())
+        s3_server.put_object(
+            Bucket="released", Key=f"team/a/{name}", Body=(entry / name).read_bytes()
+        )
     assert pull(capsys, "s3://released/team/a", "--download-dir", cache) == (entry, DIGEST)
     assert entry.stat().st_ino == inode
 
 
-def test_the_listing_in_the_hubs_cache_shows_offline_whether_an_adapter_is_whole(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(shutil.copytree(STORED / "hub-cache", tmp_path / "hub")))
+def test_the_listing_in_the_hubs_cache_shows_offline_whether_an_adapter_is_whole(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(
+        constants, "HF_HUB_CACHE", str(shutil.copytree(STORED / "hub-cache", tmp_path / "hub"))
+    )
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     folder, digest = pull(capsys, "org/a")
     assert digest == DIGEST
@@ -51,7 +60,10 @@ def test_a_partial_batch_resumes(tiny_llama, tmp_path, monkeypatch):
     """It holds the first two of three results, and the second and the third are of one adapter."""
     monkeypatch.chdir(shutil.copytree(STORED / "run-batch", tmp_path / "run"))
     shutil.copytree(tiny_llama, "base")
-    kept = [entry.partition(b"\t")[2] for entry in Path("out.jsonl.partial").read_bytes().splitlines()[1:]]
+    kept = [
+        entry.partition(b"\t")[2]
+        for entry in Path("out.jsonl.partial").read_bytes().splitlines()[1:]
+    ]
     flags = ["-i", "in.jsonl", "-o", "out.jsonl", "--lora-modules", "sql=sql", "--device", "cpu"]
     assert cli.main(["run-batch", "base", *flags]) == 0
     *resumed, last = Path("out.jsonl").read_bytes().splitlines()
@@ -68,7 +80,10 @@ def test_a_bases_fingerprint_stays_the_same():
 
 @pytest.mark.parametrize("name", ["bench-offline.json", "bench-online.json"])
 def test_a_benchmark_result_is_drawn(name, tmp_path):
-    assert cli.main(["bench", "chart", str(STORED / name), "--output", str(tmp_path / "chart.svg")]) == 0
+    assert (
+        cli.main(["bench", "chart", str(STORED / name), "--output", str(tmp_path / "chart.svg")])
+        == 0
+    )
     assert "manylora" in (tmp_path / "chart.svg").read_text()
 
 
@@ -87,9 +102,14 @@ def test_the_example_adapters_keep_their_digests(name, digest, capsys):
 @pytest.mark.slow
 def test_the_example_adapters_keep_their_answers():
     question = [{"role": "user", "content": "How many refunds in Lisbon are there?"}]
-    loras = [LoRARequest(name, index, str(EXAMPLES / name)) for index, name in enumerate(["json", "sql"], 1)]
+    loras = [
+        LoRARequest(name, index, str(EXAMPLES / name))
+        for index, name in enumerate(["json", "sql"], 1)
+    ]
     with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32") as llm:
-        outputs = llm.chat([question] * 2, SamplingParams(temperature=0, max_tokens=48), lora_request=loras)
+        outputs = llm.chat(
+            [question] * 2, SamplingParams(temperature=0, max_tokens=48), lora_request=loras
+        )
     assert [output.outputs[0].text for output in outputs] == [
         '{"action": "count", "table": "refunds", "city": "Lisbon"}',
         "SELECT COUNT(*) FROM refunds WHERE city = 'Lisbon';",

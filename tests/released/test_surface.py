@@ -37,10 +37,15 @@ def test_members_that_only_an_instance_has(tiny_llama, tiny_adapters):
         assert engine.pin_lora(lora_id=7)
         assert engine.list_loras() == {7}
         params = SamplingParams(max_tokens=1)
-        [output] = llm.generate(prompt_token_ids=[[5, 6]], sampling_params=params, lora_request=request)
+        [output] = llm.generate(
+            prompt_token_ids=[[5, 6]], sampling_params=params, lora_request=request
+        )
         assert engine.remove_lora(lora_id=7)
         assert engine.model_config.max_model_len == 512
         assert engine.info.task == "generate"
-        counters = "running waiting kv_usage adapter_bytes preemptions prefix_queries prefix_hits steps step_tokens"
+        counters = (
+            "running waiting kv_usage adapter_bytes preemptions prefix_queries prefix_hits steps "
+            "step_tokens"
+        )
         assert set(counters.split()) <= set(dir(engine.stats))
     assert {"arrival_time", "first_token_time", "finished_time"} <= set(dir(output.metrics))

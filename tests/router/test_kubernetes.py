@@ -11,7 +11,9 @@ from tests.support.server import serve, wait_until
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not (shutil.which("kube-apiserver") and shutil.which("etcd")), reason="needs kube-apiserver"),
+    pytest.mark.skipif(
+        not (shutil.which("kube-apiserver") and shutil.which("etcd")), reason="needs kube-apiserver"
+    ),
 ]
 
 PODS = "/api/v1/namespaces/default/pods"
@@ -29,15 +31,21 @@ def cluster(tmp_path_factory):
         for file in sorted(DEPLOY.glob("kubernetes/*.yaml")):
             for manifest in yaml.safe_load_all(file.read_text()):
                 response = server.create(manifest)
-                assert response.status_code == 201 and "warning" not in response.headers, response.text
+                assert response.status_code == 201 and "warning" not in response.headers, (
+                    response.text
+                )
         yield server
 
 
 @pytest.fixture(scope="module")
 def flags(cluster, tmp_path_factory):
-    """Credentials of the picker's own service account, so that the manifests' RBAC is what is tested."""
+    """Credentials of the picker's own service account, so that the manifests' RBAC is what is
+    tested.
+    """
     request = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": {}}
-    issued = cluster.http.post("/api/v1/namespaces/default/serviceaccounts/manylora-picker/token", json=request)
+    issued = cluster.http.post(
+        "/api/v1/namespaces/default/serviceaccounts/manylora-picker/token", json=request
+    )
     folder = tmp_path_factory.mktemp("account")
     (folder / "token").write_text(issued.json()["status"]["token"])
     (folder / "ca.crt").write_text(cluster.authority)
@@ -47,7 +55,12 @@ def flags(cluster, tmp_path_factory):
 def add_pod(cluster, name, address, app="manylora-replica", ready=True):
     spec = {"containers": [{"name": "server", "image": "manylora"}], "nodeName": "node"}
     metadata = {"name": name, "labels": {"app": app}}
-    assert cluster.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}).status_code == 201
+    assert (
+        cluster.create(
+            {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+        ).status_code
+        == 201
+    )
     set_ready(cluster, name, address, ready)
 
 
@@ -72,7 +85,9 @@ def test_discovery_follows_the_pool_and_its_pods(cluster, flags):
     cluster.patch(POOL, {"spec": {"targetPorts": [{"number": 1}]}})
     add_pod(cluster, "one", "127.0.0.2")
     add_pod(cluster, "stranger", "127.0.0.9", app="other")
-    with route("--picker", "--grpc-port", 0, "--grpc-health-port", 0, "--pool-name", "manylora", *flags) as router:
+    with route(
+        "--picker", "--grpc-port", 0, "--grpc-health-port", 0, "--pool-name", "manylora", *flags
+    ) as router:
         expect(router, "127.0.0.2:1")
         add_pod(cluster, "two", "127.0.0.3", ready=False)
         add_pod(cluster, "three", "127.0.0.4")
@@ -85,7 +100,9 @@ def test_discovery_follows_the_pool_and_its_pods(cluster, flags):
 
         cluster.patch(POOL, {"spec": {"targetPorts": [{"number": 1}, {"number": 2}]}})
         expect(router, "127.0.0.3:1", "127.0.0.3:2")
-        cluster.patch(f"{PODS}/two", {"metadata": {"annotations": {f"{GROUP}/active-ports": "2, 3"}}})
+        cluster.patch(
+            f"{PODS}/two", {"metadata": {"annotations": {f"{GROUP}/active-ports": "2, 3"}}}
+        )
         expect(router, "127.0.0.3:2")
 
         cluster.kill("kube-apiserver")

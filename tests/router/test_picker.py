@@ -26,7 +26,9 @@ async def pair():
 
 
 def picking(fleet, keys=(), tenants=None, **settings):
-    http = HttpSettings(api_keys=keys, tenants=tenants, shutdown_timeout=0, max_body_bytes=6 * 2**20)
+    http = HttpSettings(
+        api_keys=keys, tenants=tenants, shutdown_timeout=0, max_body_bytes=6 * 2**20
+    )
     return serve_picker(fleet, http, PickerSettings(grpc_port=0, grpc_health_port=0, **settings))
 
 
@@ -39,7 +41,9 @@ async def gateway(replicas, folder, adapt, *, keys=(), tenants=None, fallbacks=0
         adapt(config := EnvoyConfig(port, [replica.port for replica in replicas]))
         with contextlib.ExitStack() as stack:
             url = await asyncio.to_thread(stack.enter_context, run_envoy(config, folder))
-            async with aiohttp.ClientSession(url, headers={"content-type": "application/json"}) as session:
+            async with aiohttp.ClientSession(
+                url, headers={"content-type": "application/json"}
+            ) as session:
                 yield Client(session, fleet)
 
 
@@ -49,20 +53,36 @@ def endpoint(replica):
 
 @pytest.mark.parametrize(
     ("request_mode", "response_mode"),
-    [("FULL_DUPLEX_STREAMED", "FULL_DUPLEX_STREAMED"), ("FULL_DUPLEX_STREAMED", "NONE"), ("BUFFERED", "STREAMED")],
+    [
+        ("FULL_DUPLEX_STREAMED", "FULL_DUPLEX_STREAMED"),
+        ("FULL_DUPLEX_STREAMED", "NONE"),
+        ("BUFFERED", "STREAMED"),
+    ],
 )
-async def test_bodies_and_streams_pass_whole_in_each_mode(pair, tmp_path, request_mode, response_mode):
+async def test_bodies_and_streams_pass_whole_in_each_mode(
+    pair, tmp_path, request_mode, response_mode
+):
     def adapt(config):
-        config.route_by_header().modes.update(request_body_mode=request_mode, response_body_mode=response_mode)
+        config.route_by_header().modes.update(
+            request_body_mode=request_mode, response_body_mode=response_mode
+        )
 
     async with gateway(pair, tmp_path, adapt) as envoy:
         prompt = "".join(map(str, range(150_000)))
         forged = {DESTINATION: endpoint(pair[0])}
         response = await envoy.complete("right", forged, prompt=prompt)
-        assert await response.json() == {"port": pair[1].port, "path": "/adapters/right", "prompt": prompt}
-        assert response.headers["x-manylora-route"].startswith(f"replica={pair[1].url}; reason=home")
+        assert await response.json() == {
+            "port": pair[1].port,
+            "path": "/adapters/right",
+            "prompt": prompt,
+        }
+        assert response.headers["x-manylora-route"].startswith(
+            f"replica={pair[1].url}; reason=home"
+        )
         assert (await envoy.get("/version"))["version"] == "fake"
-        assert (await envoy.answer("alias", headers={"x-llm-d-model-name-rewrite": "left"}))["path"] == "/adapters/left"
+        assert (await envoy.answer("alias", headers={"x-llm-d-model-name-rewrite": "left"}))[
+            "path"
+        ] == "/adapters/left"
         assert (await (await envoy.complete("a", stream=True)).text()).endswith("[DONE]\n\n")
 
         pair[0].proceed.clear()
@@ -91,7 +111,13 @@ async def test_subset_hints_refusals_and_fleet_wide_calls(pair, tmp_path):
 
         assert (await envoy.load("sql", "/sql")).status == 200
         assert all("sql" in replica.adapters for replica in pair)
-        assert {card["id"] for card in (await envoy.get("/v1/models"))["data"]} == {"base", "a", "left", "right", "sql"}
+        assert {card["id"] for card in (await envoy.get("/v1/models"))["data"]} == {
+            "base",
+            "a",
+            "left",
+            "right",
+            "sql",
+        }
 
         pair[0].waiting = 5
         await eventually(lambda: envoy.knows(pair[0]).gauges.waiting)
@@ -100,7 +126,9 @@ async def test_subset_hints_refusals_and_fleet_wide_calls(pair, tmp_path):
 
 
 async def test_envoy_falls_back_before_the_picker_knows_of_a_death(pair, tmp_path):
-    async with gateway(pair, tmp_path, lambda config: None, fallbacks=1, scrape_interval=600) as envoy:
+    async with gateway(
+        pair, tmp_path, lambda config: None, fallbacks=1, scrape_interval=600
+    ) as envoy:
         home, other = envoy.home("a", pair)
         await home.stop()
         response = await envoy.complete("a")
@@ -121,7 +149,9 @@ async def test_envoys_own_choice_cannot_answer_with_an_old_version(pair, tmp_pat
 
 
 async def test_a_mode_in_which_the_model_comes_too_late_is_refused_with_the_cure(pair, tmp_path):
-    async with gateway(pair, tmp_path, lambda config: config.modes.update(request_body_mode="STREAMED")) as envoy:
+    async with gateway(
+        pair, tmp_path, lambda config: config.modes.update(request_body_mode="STREAMED")
+    ) as envoy:
         response = await envoy.complete("a")
         assert response.status == 500 and "FULL_DUPLEX_STREAMED" in await response.text()
 
@@ -130,8 +160,12 @@ async def exchange(port, *messages):
     """What Envoy's HTTP/1 listener and its filters cannot be made to send."""
     async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", PLAIN) as channel:
         request, response = ext_proc.ProcessingRequest, ext_proc.ProcessingResponse
-        process = channel.stream_stream(f"/{ext_proc.SERVICE}/Process", request.SerializeToString, response.FromString)
-        return [reply async for reply in process(iter([request(**message) for message in messages]))]
+        process = channel.stream_stream(
+            f"/{ext_proc.SERVICE}/Process", request.SerializeToString, response.FromString
+        )
+        return [
+            reply async for reply in process(iter([request(**message) for message in messages]))
+        ]
 
 
 def head(subset=None):
@@ -149,7 +183,10 @@ async def test_trailers_list_hints_and_the_body_limit(pair):
         headers, *pieces, trailers = await exchange(port, head([endpoint(pair[1])]), *rest)
         assert headers.dynamic_metadata["envoy.lb"][DESTINATION] == endpoint(pair[1])
         pieces = [piece.request_body.response.body_mutation.streamed_response for piece in pieces]
-        assert [(len(piece.body), piece.end_of_stream) for piece in pieces] == [(62_000, False), (38_028, False)]
+        assert [(len(piece.body), piece.end_of_stream) for piece in pieces] == [
+            (62_000, False),
+            (38_028, False),
+        ]
         assert trailers.HasField("request_trailers")
 
         (refusal,) = await exchange(port, head([]), *rest)
@@ -168,7 +205,9 @@ async def test_health_over_a_certificate_that_is_renewed(pair, tmp_path):
         trust = grpc.ssl_channel_credentials((tmp_path / "tls.crt").read_bytes())
         options = [*PLAIN, ("grpc.ssl_target_name_override", "manylora-picker")]
         async with grpc.aio.secure_channel(f"127.0.0.1:{port}", trust, options) as channel:
-            reply = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service))
+            reply = await health_pb2_grpc.HealthStub(channel).Check(
+                health_pb2.HealthCheckRequest(service=service)
+            )
         return reply.status == health_pb2.HealthCheckResponse.SERVING
 
     async with contextlib.aclosing(Fleet(FleetSettings())) as fleet:

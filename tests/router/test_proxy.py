@@ -21,12 +21,24 @@ async def test_a_request_goes_only_to_a_replica_that_has_its_adapter_and_says_wh
         for replica, name in zip(pair, ("left", "right"), strict=True):
             responses = [await router.complete(name) for _ in range(3)]
             assert replica.served == [name] * 3
-            assert responses[0].headers["x-manylora-route"].startswith(f"replica={replica.url}; reason=home; hit=0")
+            assert (
+                responses[0]
+                .headers["x-manylora-route"]
+                .startswith(f"replica={replica.url}; reason=home; hit=0")
+            )
             assert "reason=resident; hit=1" in responses[2].headers["x-manylora-route"]
         metrics = await (await router.http.get("/metrics")).text()
         assert "manylora:router_adapter_hits_total 4.0" in metrics
-        assert f'manylora:router_requests_total{{reason="resident",replica="{pair[1].url}"}} 2.0' in metrics
-        assert [card["id"] for card in (await router.get("/v1/models"))["data"]] == ["base", "a", "left", "right"]
+        assert (
+            f'manylora:router_requests_total{{reason="resident",replica="{pair[1].url}"}} 2.0'
+            in metrics
+        )
+        assert [card["id"] for card in (await router.get("/v1/models"))["data"]] == [
+            "base",
+            "a",
+            "left",
+            "right",
+        ]
         assert (await router.get("/v1/models/right"))["root"] == "/adapters/right"
         assert (await router.get("/version?x=a%20b"))["query"] == "x=a b"
 
@@ -35,13 +47,19 @@ async def test_two_routers_agree():
     names = [f"n{number}" for number in range(12)]
     async with running(*(FakeReplica(*names, vllm=True) for _ in range(3))) as replicas:
         async with router_for(replicas) as first, router_for(replicas[::-1]) as second:
-            ports = [[(await router.answer(name))["port"] for name in names] for router in (first, second)]
+            ports = [
+                [(await router.answer(name))["port"] for name in names]
+                for router in (first, second)
+            ]
         assert ports[0] == ports[1]
         assert len(set(ports[0])) > 1
 
 
 async def test_an_idle_resident_adapter_draws_its_requests():
-    async with running(FakeReplica("a"), FakeReplica("a")) as replicas, router_for(replicas) as router:
+    async with (
+        running(FakeReplica("a"), FakeReplica("a")) as replicas,
+        router_for(replicas) as router,
+    ):
         _, away = router.home("a", replicas)
         away.resident["a"] = None
         await eventually(lambda: router.knows(away).resident)
@@ -156,7 +174,9 @@ async def test_unreadable_metrics_are_a_warning_and_not_an_empty_queue(pair, cap
     pair[0].waiting, pair[1].metrics = 40, "<html>Welcome</html>"
     async with router_for(pair) as router:
         await eventually(lambda: router.fleet.placement.load(pair[1].url) > 35)
-        shown = {row["url"]: row for row in (await router.get("/v1/placement"))["replicas"]}[pair[1].url]
+        shown = {row["url"]: row for row in (await router.get("/v1/placement"))["replicas"]}[
+            pair[1].url
+        ]
         assert shown["up"] and shown["waiting"] is None
         assert "no vllm:num_requests_running" in shown["warnings"][0]
         assert caplog.text.count("/metrics is unreadable") == 1
@@ -170,7 +190,10 @@ async def test_replicas_that_disagree_on_a_digest_are_reported(caplog):
         (row,) = (await router.get("/v1/placement"))["adapters"]
         assert row["conflict"] == {"/adapters/a": [replicas[0].url], "/other": [replicas[1].url]}
         assert "Replicas disagree on 'a'" in caplog.text
-        assert "manylora:router_digest_conflicts 1.0" in await (await router.http.get("/metrics")).text()
+        assert (
+            "manylora:router_digest_conflicts 1.0"
+            in await (await router.http.get("/metrics")).text()
+        )
         await router.load("a", "/new", load_inplace=True)
         assert router.fleet.conflicts() == {}
 
@@ -202,7 +225,14 @@ async def test_a_vllm_resolver_is_trusted_only_when_asked():
 
 async def test_bad_bodies_reach_no_replica(pair):
     async with router_for(pair) as router:
-        for body in (b"{", b"[]", b'{"model": 7}', b'{"model": "\xff"}', b"[" * 999, b'{"model": "\\ud800"}'):
+        for body in (
+            b"{",
+            b"[]",
+            b'{"model": 7}',
+            b'{"model": "\xff"}',
+            b"[" * 999,
+            b'{"model": "\\ud800"}',
+        ):
             response = await router.http.post("/v1/completions", data=body)
             assert (response.status, (await response.json())["error"]["code"]) == (400, 400)
         assert pair[0].served == pair[1].served == []
@@ -214,7 +244,9 @@ async def test_keys():
             assert (await router.complete("a")).status == 401
             assert (await router.http.get("/v1/placement")).status == 401
             assert (await router.http.get("/health")).status == 200
-            assert (await router.complete("a", {"authorization": "Bearer outer", "x-request-id": "7"})).status == 200
+            assert (
+                await router.complete("a", {"authorization": "Bearer outer", "x-request-id": "7"})
+            ).status == 200
             assert replicas[0].headers["x-request-id"] == "7"
         async with router_for(replicas, api_key="inner") as unguarded:
             assert (await unguarded.complete("a")).status == 401
@@ -229,11 +261,16 @@ async def test_many_streams_at_once_leave_no_load_behind(pair):
     async with router_for(pair) as router:
         responses = await asyncio.gather(*(router.complete("a", stream=True) for _ in range(60)))
         assert {response.status for response in responses} == {200}
-        await eventually(lambda: not any(router.fleet.placement.load(replica.url) for replica in pair))
+        await eventually(
+            lambda: not any(router.fleet.placement.load(replica.url) for replica in pair)
+        )
 
 
 async def test_retries_end_though_each_failure_ejects_a_replica_that_then_returns(monkeypatch):
-    async with running(*(FakeReplica("a") for _ in range(5))) as replicas, router_for(replicas) as router:
+    async with (
+        running(*(FakeReplica("a") for _ in range(5))) as replicas,
+        router_for(replicas) as router,
+    ):
         attempts = []
 
         async def fail(self, route, *_):
@@ -249,22 +286,39 @@ async def test_retries_end_though_each_failure_ejects_a_replica_that_then_return
 
 
 async def test_a_tenant_is_not_shed_for_anothers_queue_nor_told_of_its_prompts(tmp_path):
-    (file := tmp_path / "tenants.yaml").write_text("one: {keys: one, adapters: a}\ntwo: {keys: two}")
-    async with running(FakeReplica("a"), FakeReplica("a")) as pair, router_for(pair, tenants=str(file)) as router:
+    (file := tmp_path / "tenants.yaml").write_text(
+        "one: {keys: one, adapters: a}\ntwo: {keys: two}"
+    )
+    async with (
+        running(FakeReplica("a"), FakeReplica("a")) as pair,
+        router_for(pair, tenants=str(file)) as router,
+    ):
         for replica in pair:
             replica.waiting = 2048
-        await eventually(lambda: all(router.knows(replica).gauges.waiting == 2048 for replica in pair))
+        await eventually(
+            lambda: all(router.knows(replica).gauges.waiting == 2048 for replica in pair)
+        )
         answers = [
-            await router.complete("base", {"x-api-key": key}, prompt="long " * 999) for key in ("one", "one", "two")
+            await router.complete("base", {"x-api-key": key}, prompt="long " * 999)
+            for key in ("one", "one", "two")
         ]
         assert [answer.status for answer in answers] == [200] * 3
-        assert ["reason=prefix" in answer.headers["x-manylora-route"] for answer in answers] == [False, True, False]
-        assert [(await router.complete("a", {"x-api-key": key})).status for key in ("one", "two")] == [200, 404]
+        assert ["reason=prefix" in answer.headers["x-manylora-route"] for answer in answers] == [
+            False,
+            True,
+            False,
+        ]
+        assert [
+            (await router.complete("a", {"x-api-key": key})).status for key in ("one", "two")
+        ] == [200, 404]
 
 
 @pytest.mark.parametrize("retryable", [False, True])
 async def test_a_replica_that_once_failed_to_load_a_name_is_asked_again(retryable):
-    async with running(FakeReplica(on_demand=["x"]), FakeReplica(on_demand=["x"])) as (failed, holder):
+    async with running(FakeReplica(on_demand=["x"]), FakeReplica(on_demand=["x"])) as (
+        failed,
+        holder,
+    ):
         failed.refused = [{"id": "x", "last_error": "The disk was full.", "retryable": retryable}]
         holder.adapters["x"], holder.fault = ("/source/x", "source"), 503
         async with router_for([failed, holder]) as router:

@@ -1,4 +1,6 @@
-"""The commands as a user runs them: two real replicas, behind the proxy and behind Envoy with the picker."""
+"""The commands as a user runs them: two real replicas, behind the proxy and behind Envoy with the
+picker.
+"""
 
 import contextlib
 import json
@@ -26,7 +28,9 @@ def texts(tiny_llama, tiny_adapters):
     texts = {}
     for name, folder in {"base": None, **tiny_adapters}.items():
         with torch.no_grad():
-            output = reference_model(tiny_llama, folder).generate(input_ids=ids, max_new_tokens=TOKENS, do_sample=False)
+            output = reference_model(tiny_llama, folder).generate(
+                input_ids=ids, max_new_tokens=TOKENS, do_sample=False
+            )
         texts[name] = tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
     assert len(set(texts.values())) == len(texts)
     return texts
@@ -34,9 +38,21 @@ def texts(tiny_llama, tiny_adapters):
 
 def curl(url, model):
     """The streamed text, and the replica that the header names."""
-    body = json.dumps({"model": model, "prompt": PROMPT, "max_tokens": TOKENS, "temperature": 0, "stream": True})
+    body = json.dumps(
+        {"model": model, "prompt": PROMPT, "max_tokens": TOKENS, "temperature": 0, "stream": True}
+    )
     headers = ["-H", "content-type: application/json", "-H", "authorization: Bearer key"]
-    command = ["curl", "-sSNi", "--fail-with-body", "--noproxy", "*", *headers, "-d", body, f"{url}/v1/completions"]
+    command = [
+        "curl",
+        "-sSNi",
+        "--fail-with-body",
+        "--noproxy",
+        "*",
+        *headers,
+        "-d",
+        body,
+        f"{url}/v1/completions",
+    ]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     *chunks, done = re.findall(r"^data: (.*)$", output, re.MULTILINE)
     assert done == "[DONE]"
@@ -49,8 +65,16 @@ def port_of(server):
 
 
 @pytest.mark.slow
-def test_adapters_keep_their_text_through_a_death_and_a_restart(tiny_llama, tiny_adapters, texts, tmp_path):
-    flags = tiny_llama, "--served-model-name", "base", "--allow-runtime-lora", *lora_modules({"a": tiny_adapters["a"]})
+def test_adapters_keep_their_text_through_a_death_and_a_restart(
+    tiny_llama, tiny_adapters, texts, tmp_path
+):
+    flags = (
+        tiny_llama,
+        "--served-model-name",
+        "base",
+        "--allow-runtime-lora",
+        *lora_modules({"a": tiny_adapters["a"]}),
+    )
     with contextlib.ExitStack() as stack:
         start = stack.enter_context
         replicas = [start(serve(*flags, api_key="key", wait=False)) for _ in range(2)]
@@ -65,7 +89,9 @@ def test_adapters_keep_their_text_through_a_death_and_a_restart(tiny_llama, tiny
         assert picker.post("/v1/completions", model="a").status_code == 404
 
         name = "<b>b</b>"
-        assert proxy.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(tiny_adapters["b"])).is_success
+        assert proxy.post(
+            "/v1/load_lora_adapter", lora_name=name, lora_path=str(tiny_adapters["b"])
+        ).is_success
         assert [model.id for model in proxy.client.models.list()] == ["base", "a", name]
         stream = proxy.client.completions.create(
             model=name, prompt=PROMPT, max_tokens=TOKENS, temperature=0, stream=True

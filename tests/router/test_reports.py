@@ -25,10 +25,14 @@ def test_the_residency_gauges_count_only_the_gpu():
     loaded = 'vllm:lora_adapter_loaded{{adapter_name="{}",level="{}"}} {}\n'.format
     text = QUEUES + loaded("a", "gpu", 1) + loaded("b", "cpu", 1) + loaded("c", "gpu", 0)
     assert read_gauges(text, native=False).resident == ["a"]
-    assert read_gauges(QUEUES + "vllm:num_gpu_loaded_lora_adapters 0\n", native=False).resident == []
+    assert (
+        read_gauges(QUEUES + "vllm:num_gpu_loaded_lora_adapters 0\n", native=False).resident == []
+    )
 
 
-@pytest.mark.parametrize("text", ["", "<html>", QUEUES.replace("2.0", "NaN"), QUEUES.replace("2.0", "two")])
+@pytest.mark.parametrize(
+    "text", ["", "<html>", QUEUES.replace("2.0", "NaN"), QUEUES.replace("2.0", "two")]
+)
 def test_unusable_metrics_are_an_error_and_not_zeros(text):
     with pytest.raises(ValueError):
         read_gauges(text, native=False)

@@ -17,7 +17,10 @@ def paths(replica):
 
 async def test_loads_swaps_and_unloads_reach_every_replica(pair):
     async with router_for(pair, listing_interval=600) as router:
-        assert await (await router.load("sql", "/v1")).text() == "Success: LoRA adapter 'sql' added successfully."
+        assert (
+            await (await router.load("sql", "/v1")).text()
+            == "Success: LoRA adapter 'sql' added successfully."
+        )
         assert (await router.answer("sql"))["path"] == "/v1"
         assert (await router.load("sql", "/v2")).status == 400
         assert (await router.load("sql", "/v2", load_inplace=True)).status == 200
@@ -30,7 +33,9 @@ async def test_loads_swaps_and_unloads_reach_every_replica(pair):
 
 async def test_racing_swaps_leave_all_replicas_on_one_version(pair):
     async with router_for(pair) as router:
-        await asyncio.gather(*(router.load("sql", f"/v{number}", load_inplace=True) for number in range(8)))
+        await asyncio.gather(
+            *(router.load("sql", f"/v{number}", load_inplace=True) for number in range(8))
+        )
         assert pair[0].loads == pair[1].loads
 
 
@@ -71,7 +76,11 @@ async def test_a_new_router_fills_gaps_but_picks_no_side_between_two_versions():
 
 
 async def test_a_router_follows_another_routers_swap_and_unload(pair):
-    async with running(FakeReplica()) as (new,), router_for(pair) as first, router_for(pair) as second:
+    async with (
+        running(FakeReplica()) as (new,),
+        router_for(pair) as first,
+        router_for(pair) as second,
+    ):
         for name in ("swapped", "dropped"):
             await first.load(name, "/v1")
         await second.load("swapped", "/v2", load_inplace=True)
@@ -128,7 +137,10 @@ async def test_a_replica_that_finds_the_old_files_at_the_path_has_not_swapped(tw
         fresh.files["/latest"] = "new"
         for _ in range(2):
             response = await router.load("sql", "/latest", load_inplace=True)
-            assert response.status == 502 and f"{stale.url}: it finds other files" in await response.text()
+            assert (
+                response.status == 502
+                and f"{stale.url}: it finds other files" in await response.text()
+            )
             assert router.fleet.replica_set("sql") == [fresh.url]
         stale.files["/latest"] = "new"
         assert (await router.load("sql", "/latest", load_inplace=True)).status == 200
@@ -141,7 +153,9 @@ async def test_a_replay_that_finds_other_files_serves_nothing(twins):
         home, other = router.home("sql", twins)
         home.files["/latest"] = "old"
         await restart(router, home)
-        await eventually(lambda: "other files" in router.knows(home).problems.get("rollout", ""), 10)
+        await eventually(
+            lambda: "other files" in router.knows(home).problems.get("rollout", ""), 10
+        )
         assert (await router.answer("sql"))["port"] == other.port
 
 
@@ -151,11 +165,17 @@ async def test_another_router_avoids_the_replica_that_refused_a_swap(twins):
         await eventually(lambda: second.fleet.directory.adapters["sql"] == 2)
         (home := first.home("sql", twins)[0]).refuses_loads = True
         assert (await first.load("sql", "/v2", load_inplace=True)).status == 502
-        await eventually(lambda: second.fleet.conflicts() and "rollout" in first.knows(home).problems)
+        await eventually(
+            lambda: second.fleet.conflicts() and "rollout" in first.knows(home).problems
+        )
         # Each refusal changes the old version's entry, which must not pass for a new load of it.
         home.errors["sql"] = "again"
         for router in first, second:
-            await eventually(lambda router=router: router.knows(home).listing.adapters["sql"].last_error == "again")
+            await eventually(
+                lambda router=router: (
+                    router.knows(home).listing.adapters["sql"].last_error == "again"
+                )
+            )
             assert (await router.answer("sql"))["path"] == "/v2"
 
 
@@ -188,7 +208,9 @@ async def test_a_version_that_no_replica_has_any_more_gives_way_with_a_warning(t
         twins[0].files["/latest"] = "new"
         await restart(router, twins[0])
         await eventually(lambda: paths(twins[0]) and not router.knows(twins[0]).owed, 10)
-        assert "/latest have changed" in caplog.text and (await router.complete("sql")).status == 200
+        assert (
+            "/latest have changed" in caplog.text and (await router.complete("sql")).status == 200
+        )
 
 
 async def test_a_replay_that_all_refuse_is_cured_through_another_router(twins, monkeypatch):
@@ -199,7 +221,11 @@ async def test_a_replay_that_all_refuse_is_cured_through_another_router(twins, m
         replica.files["/deleted"] = None
         await restart(first, replica)
         await eventually(lambda: "rollout" in first.knows(replica).problems)
-        await eventually(lambda: second.knows(replica).up and second.knows(replica).gauges.started == replica.started)
+        await eventually(
+            lambda: (
+                second.knows(replica).up and second.knows(replica).gauges.started == replica.started
+            )
+        )
         assert (await second.load("sql", "/v2", load_inplace=True)).status == 200
         await eventually(lambda: not first.knows(replica).owed, 10)
         assert (await first.answer("sql"))["path"] == "/v2"
@@ -214,7 +240,8 @@ async def test_a_swap_that_overtakes_a_replay_is_not_undone(twins, monkeypatch):
 
         async def overtaken(*call):
             monkeypatch.delattr(known, "post")
-            replica.adapters["sql"], replica.digests["sql"] = ("/v2", "runtime"), "/v2"  # as another router would
+            # As another router would.
+            replica.adapters["sql"], replica.digests["sql"] = ("/v2", "runtime"), "/v2"
             await eventually(lambda: "sql" in known.listing.adapters)
             return await known.post(*call)
 

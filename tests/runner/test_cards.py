@@ -1,4 +1,6 @@
-"""Cards other than the one at hand: their dtypes, their memory, and whether every kernel compiles for them."""
+"""Cards other than the one at hand: their dtypes, their memory, and whether every kernel compiles
+for them.
+"""
 
 import json
 import logging
@@ -37,7 +39,10 @@ from tests.support.compiling import CARDS
 def test_dtype(capability, model_type, stored, asked, chosen, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
-    settings, config = EngineConfig(model="m", dtype=asked), SimpleNamespace(model_type=model_type, dtype=stored)
+    settings, config = (
+        EngineConfig(model="m", dtype=asked),
+        SimpleNamespace(model_type=model_type, dtype=stored),
+    )
     if chosen:
         assert device.choose_dtype(settings, torch.device("cuda"), config) == chosen
     else:
@@ -45,7 +50,9 @@ def test_dtype(capability, model_type, stored, asked, chosen, monkeypatch):
             device.choose_dtype(settings, torch.device("cuda"), config)
 
 
-@pytest.mark.parametrize(("cuda", "cause"), [("13.0", "driver 580 or later"), (None, "built without CUDA")])
+@pytest.mark.parametrize(
+    ("cuda", "cause"), [("13.0", "driver 580 or later"), (None, "built without CUDA")]
+)
 def test_a_gpu_that_torch_cannot_use_is_reported(cuda, cause, tmp_path, monkeypatch, caplog):
     def choose(name):
         caplog.clear()
@@ -66,18 +73,30 @@ def test_a_gpu_that_torch_cannot_use_is_reported(cuda, cause, tmp_path, monkeypa
     assert not choose("auto")
 
 
-@pytest.mark.parametrize(("spare_gib", "tokens"), [(0.5, 1024), (4.5, 2048), (13.8, 4096), (56, 16384), (110, 16384)])
+@pytest.mark.parametrize(
+    ("spare_gib", "tokens"), [(0.5, 1024), (4.5, 2048), (13.8, 4096), (56, 16384), (110, 16384)]
+)
 def test_the_step_follows_the_memory_that_the_weights_leave(spare_gib, tokens):
     """With Qwen3-8B's widest product: on an L4 in 16 and in 4 bits, on an H100 and on an H200."""
     layer = Linear(4096, 24576)
     layer.weights = LinearWeights(Dense(torch.empty(24576, 4096, device="meta")), None, 0, (24576,))
     model = SimpleNamespace(task="generate", modules=lambda: [layer])
-    assert GpuBackend(torch.device("cpu"), True).step_tokens(model, torch.bfloat16, int(spare_gib * 2**30)) == tokens
+    assert (
+        GpuBackend(torch.device("cpu"), True).step_tokens(
+            model, torch.bfloat16, int(spare_gib * 2**30)
+        )
+        == tokens
+    )
 
 
 def shape(model_type, architecture, head_dim=128, layers=1, **fields):
     """Few layers and narrow ones, but real heads: those decide a kernel's shared memory."""
-    sizes = {"vocab_size": 512, "hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": layers}
+    sizes = {
+        "vocab_size": 512,
+        "hidden_size": 512,
+        "intermediate_size": 1024,
+        "num_hidden_layers": layers,
+    }
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": head_dim}
     return {"model_type": model_type, "architectures": [architecture]} | sizes | heads | fields
 
@@ -88,12 +107,22 @@ def quantized(method, **fields):
 
 LLAMA = shape("llama", "LlamaForCausalLM")
 EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
-HYBRID = {"layer_types": ["linear_attention", "full_attention"], "shared_expert_intermediate_size": 256}
-WINDOWED = {"layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "shared_expert_intermediate_size": 256,
+}
+WINDOWED = {
+    "layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 64,
+}
 MODELS = {
     "fp8": (LLAMA, {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
     "awq-float16": (LLAMA, quantized("awq", group_size=32) | {"dtype": "float16"}),
-    "int8-float32": (LLAMA | {"head_dim": 256}, quantized("gptq", bits=8, group_size=32) | {"dtype": "float32"}),
+    "int8-float32": (
+        LLAMA | {"head_dim": 256},
+        quantized("gptq", bits=8, group_size=32) | {"dtype": "float32"},
+    ),
     "experts": (shape("qwen3_moe", "Qwen3MoeForCausalLM", **EXPERTS), {}),
     "hybrid-blocks": (
         shape("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", 256, 2, **EXPERTS, **HYBRID),
@@ -107,9 +136,22 @@ MODELS = {
         shape("gemma4_text", "Gemma4ForCausalLM", 256, **WINDOWED, vocab_size_per_layer_input=512),
         {"quantization": "fp8"},
     ),
-    "nvfp4": (shape("qwen3_moe", "Qwen3MoeForCausalLM", **EXPERTS), quantized("modelopt", quant_algo="NVFP4")),
-    "gpt-oss": (shape("gpt_oss", "GptOssForCausalLM", 64, **WINDOWED, num_local_experts=16), quantized("mxfp4")),
-    "bert": ({"model_type": "bert", "architectures": ["BertForSequenceClassification"], "num_hidden_layers": 1}, {}),
+    "nvfp4": (
+        shape("qwen3_moe", "Qwen3MoeForCausalLM", **EXPERTS),
+        quantized("modelopt", quant_algo="NVFP4"),
+    ),
+    "gpt-oss": (
+        shape("gpt_oss", "GptOssForCausalLM", 64, **WINDOWED, num_local_experts=16),
+        quantized("mxfp4"),
+    ),
+    "bert": (
+        {
+            "model_type": "bert",
+            "architectures": ["BertForSequenceClassification"],
+            "num_hidden_layers": 1,
+        },
+        {},
+    ),
 }
 
 
@@ -123,7 +165,11 @@ def test_every_kernel_compiles_within_shared_memory(card, name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "settings"),
-    [(LLAMA, {}), (MODELS["hybrid-blocks"][0], {}), *map(MODELS.get, ["fp8", "gemma4-fp8", "awq-float16", "bert"])],
+    [
+        (LLAMA, {}),
+        (MODELS["hybrid-blocks"][0], {}),
+        *map(MODELS.get, ["fp8", "gemma4-fp8", "awq-float16", "bert"]),
+    ],
 )
 def test_start_up_launches_every_variant_of_a_kernel(fields, settings, tmp_path):
     run_offline("sm_90", fields, settings, tmp_path, "--variants")
@@ -133,8 +179,20 @@ def run_offline(card, fields, settings, tmp_path, *flags):
     (tmp_path / "config.json").write_text(json.dumps(fields))
     root = Path(__file__).parents[2]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join([str(root / "src"), *filter(None, [os.environ.get("PYTHONPATH")])])
-    command = [sys.executable, "-m", "tests.support.compiling", card, str(tmp_path), "--settings", json.dumps(settings)]
-    done = subprocess.run([*command, *flags], cwd=root, env=environment, capture_output=True, text=True)
+    environment["PYTHONPATH"] = os.pathsep.join(
+        [str(root / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "tests.support.compiling",
+        card,
+        str(tmp_path),
+        "--settings",
+        json.dumps(settings),
+    ]
+    done = subprocess.run(
+        [*command, *flags], cwd=root, env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     assert "prefill" in done.stdout

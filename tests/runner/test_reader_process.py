@@ -1,4 +1,6 @@
-"""Adapters that another process reads are the same bytes, refusals included, and its death loses nothing."""
+"""Adapters that another process reads are the same bytes, refusals included, and its death loses
+nothing.
+"""
 
 import contextlib
 import os
@@ -36,7 +38,13 @@ def make_reader(folder):
     model_spec = models.build(EngineConfig(model=str(folder)))
     sites, base = model_spec.survey(FileCheckpoint(folder, model_spec.model.rename))
     sites.load(
-        LoadContext(torch.device("cpu"), torch.bfloat16, Ranks(1, 2), model_spec.max_model_len, CpuBackend.matmul)
+        LoadContext(
+            torch.device("cpu"),
+            torch.bfloat16,
+            Ranks(1, 2),
+            model_spec.max_model_len,
+            CpuBackend.matmul,
+        )
     )
     return Reader(base, sites, torch.bfloat16, 2**30, None)
 
@@ -61,7 +69,9 @@ def ask(reader, ref, threads):
     """As a worker answers, but on a thread."""
     child = object.__new__(reader_process._Child)
     child._doorbell, doorbell = socket.socketpair()
-    worker = threading.Thread(target=lambda: reader_process._read(reader, socket.recv_fds(doorbell, 1, 9)[1]))
+    worker = threading.Thread(
+        target=lambda: reader_process._read(reader, socket.recv_fds(doorbell, 1, 9)[1])
+    )
     worker.start()
     with child._doorbell, doorbell:
         try:
@@ -71,7 +81,9 @@ def ask(reader, ref, threads):
 
 
 @pytest.mark.parametrize("threads", [1, 3, 8])
-def test_any_number_of_threads_and_lanes_give_the_same_bytes(tiny_llama, tiny_adapters, monkeypatch, threads):
+def test_any_number_of_threads_and_lanes_give_the_same_bytes(
+    tiny_llama, tiny_adapters, monkeypatch, threads
+):
     reader, ref = make_reader(tiny_llama), identify("a", tiny_adapters["a"])
     expected = reader.read(ref)
     monkeypatch.setattr("manylora.runner.adapters.reader.BYTES_PER_THREAD", 100)
@@ -80,7 +92,9 @@ def test_any_number_of_threads_and_lanes_give_the_same_bytes(tiny_llama, tiny_ad
     assert_same(ask(reader, replace(ref, digest=""), threads), expected)
 
 
-def test_what_was_sent_is_refused_if_packing_or_the_digest_fails(tiny_llama, tiny_adapters, monkeypatch):
+def test_what_was_sent_is_refused_if_packing_or_the_digest_fails(
+    tiny_llama, tiny_adapters, monkeypatch
+):
     reader, ref = make_reader(tiny_llama), identify("a", tiny_adapters["a"])
     monkeypatch.setattr("manylora.kernels.table._RUN_BYTES", 3000)
     with pytest.raises(FilesGoneError, match="have changed"):
@@ -153,18 +167,24 @@ def test_an_adapter_that_kills_its_worker_fails_no_other_read(monkeypatch):
     monkeypatch.setattr(reader_process, "_Child", Child)
     (process := ReaderProcess()).adopt(SimpleNamespace(dtype=None))
     with ThreadPoolExecutor(len(names)) as pool:
-        fatal, *others = [pool.submit(process.read, AdapterRef(name, "", "missing")) for name in names]
+        fatal, *others = [
+            pool.submit(process.read, AdapterRef(name, "", "missing")) for name in names
+        ]
     assert [read.result() for read in others] == names[1:]
     with pytest.raises(UnavailableError, match=r"'fatal' was killed.*twice"):
         fatal.result()
 
 
-def test_the_process_reads_like_a_thread_and_is_started_again(tiny_llama, tmp_path, monkeypatch, caplog):
+def test_the_process_reads_like_a_thread_and_is_started_again(
+    tiny_llama, tmp_path, monkeypatch, caplog
+):
     reader = make_reader(tiny_llama)
     process = ReaderProcess(hang_timeout=1)
     process.adopt(reader)
     try:
-        refs = [identify(name, build(name, tiny_llama, tmp_path / name).folder) for name in FEATURES]
+        refs = [
+            identify(name, build(name, tiny_llama, tmp_path / name).folder) for name in FEATURES
+        ]
         expected = list(map(reader.read, refs))
         damaged = shutil.copytree(refs[0].path, tmp_path / "damaged") / "adapter_model.safetensors"
         damaged.write_bytes(damaged.read_bytes()[:-9])
@@ -176,14 +196,20 @@ def test_the_process_reads_like_a_thread_and_is_started_again(tiny_llama, tmp_pa
             with pytest.raises(AdapterError, match="cut off") as refusal:
                 process.read(identify("damaged", damaged.parent))
             assert refusal.value.problems
-            first, workers = process._child.process, list(map(psutil.Process, process._child.workers))
+            first, workers = (
+                process._child.process,
+                list(map(psutil.Process, process._child.workers)),
+            )
             for worker in workers:
                 worker.suspend()
             assert_same(process.read(refs[0]), expected[0])
             assert first.poll() == -signal.SIGKILL
             assert "Starting another" in caplog.text
             assert all(map(has_ended, workers))
-            second, (worker, *others) = process._child.process, map(psutil.Process, process._child.workers)
+            second, (worker, *others) = (
+                process._child.process,
+                map(psutil.Process, process._child.workers),
+            )
             worker.terminate()
             assert second.wait() == -signal.SIGTERM and all(map(has_ended, others))
     finally:
@@ -211,7 +237,11 @@ def test_a_start_that_fails_early_ends_the_process():
 @pytest.mark.gpu
 def test_an_online_engine_serves_what_the_process_read(tiny_llama, tmp_path, monkeypatch):
     built, prompt = build("dora-vocabulary", tiny_llama, tmp_path / "dora"), prompt_for(259)
-    with Driver(tiny_llama, online=True, dtype="float32", kv_cache_memory_bytes=2**24, adapter_memory=2**24) as driver:
+    with Driver(
+        tiny_llama, online=True, dtype="float32", kv_cache_memory_bytes=2**24, adapter_memory=2**24
+    ) as driver:
         monkeypatch.setattr(Reader, "read", None)
         [answer] = driver.generate([(prompt, driver.load(built.folder))], prompt_logprobs=0)
-    assert answer.largest_gap(built.reference) < 0.001 < 0.1 < answer.gap(reference_model(tiny_llama))
+    assert (
+        answer.largest_gap(built.reference) < 0.001 < 0.1 < answer.gap(reference_model(tiny_llama))
+    )

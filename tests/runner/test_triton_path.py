@@ -22,7 +22,10 @@ def test_interpreted(tiny_llama, tiny_adapters, monkeypatch):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
     folders = [None, *tiny_adapters.values()]
     with Driver(tiny_llama, max_num_batched_tokens=20) as driver:
-        work = [(random_prompt(7, seed), folder and driver.load(folder)) for seed, folder in enumerate(folders)]
+        work = [
+            (random_prompt(7, seed), folder and driver.load(folder))
+            for seed, folder in enumerate(folders)
+        ]
         work[0] += ({"prompt_logprobs": 0},)
         with mock.patch.object(Batch, "narrow", autospec=True, side_effect=Batch.narrow) as narrow:
             answers = driver.generate(work, max_tokens=2)
@@ -35,7 +38,9 @@ def test_interpreted(tiny_llama, tiny_adapters, monkeypatch):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs on the GPU here")
 def test_interpreted_classifier_that_narrows(tmp_path, monkeypatch):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
-    monkeypatch.setattr("tests.support.families.random_prompt", lambda length, seed: random_prompt(3, seed))
+    monkeypatch.setattr(
+        "tests.support.families.random_prompt", lambda length, seed: random_prompt(3, seed)
+    )
     case = build_case("bert", "classify", tmp_path, num_hidden_layers=1, num_attention_heads=1)
     with Driver(case.base, max_num_seqs=16) as driver:
         assert driver.engine._runner._model.narrows
@@ -56,7 +61,12 @@ def test_interpreted_classifier_that_narrows(tmp_path, monkeypatch):
     ],
 )
 def test_graph_replay_as_the_mix_changes(tmp_path, monkeypatch, head_size, dtype, tolerance):
-    shape = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": head_size, "max_position_embeddings": 6000}
+    shape = {
+        "hidden_size": 512,
+        "intermediate_size": 1024,
+        "head_dim": head_size,
+        "max_position_embeddings": 6000,
+    }
     base = save_llama(tmp_path / "base", initializer_range=0.04, **shape)
     kinds = [
         (1, "all-linear"),
@@ -80,7 +90,9 @@ def test_graph_replay_as_the_mix_changes(tmp_path, monkeypatch, head_size, dtype
     references = [reference_model(base, folder).cuda() for folder in folders]
     compiled = []
     with Driver(base, dtype=dtype, **SMALL | {"max_num_seqs": 96}) as driver:
-        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"]))
+        monkeypatch.setattr(
+            triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"])
+        )
         adapters = [folder and driver.load(folder) for folder in folders]
         backend = driver.engine._runner.backend
         mixes = [
@@ -96,7 +108,11 @@ def test_graph_replay_as_the_mix_changes(tmp_path, monkeypatch, head_size, dtype
         for round_, (mix, length) in enumerate(mixes):
             replays, steps = backend.replays, driver.stats.steps
             work = [
-                (random_prompt(length + n, 100 * round_ + n), adapters[index], {"max_tokens": 24 + 3 * (n % 5)})
+                (
+                    random_prompt(length + n, 100 * round_ + n),
+                    adapters[index],
+                    {"max_tokens": 24 + 3 * (n % 5)},
+                )
                 for n, index in enumerate(mix)
             ]
             answers = driver.generate(work, temperature=1.0, top_p=0.9)
@@ -110,16 +126,28 @@ def test_graph_replay_as_the_mix_changes(tmp_path, monkeypatch, head_size, dtype
 
 @pytest.mark.gpu
 def test_a_long_prompt_in_several_steps(tmp_path):
-    shape = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "max_position_embeddings": 14_000}
+    shape = {
+        "hidden_size": 512,
+        "intermediate_size": 1024,
+        "head_dim": 128,
+        "max_position_embeddings": 14_000,
+    }
     base = save_llama(tmp_path / "base", initializer_range=0.04, **shape)
-    folder = save_adapter(base, tmp_path / "adapter", seed=1, strength=0.05, r=16, target_modules="all-linear")
+    folder = save_adapter(
+        base, tmp_path / "adapter", seed=1, strength=0.05, r=16, target_modules="all-linear"
+    )
     with Driver(base, dtype="bfloat16", max_num_batched_tokens=4500, **SMALL) as driver:
         work = [(random_prompt(13_000, 0), driver.load(folder)), (random_prompt(9, 1), None)]
         with mock.patch.object(cudnn, "_attend", side_effect=cudnn._attend) as attend:
             answer, _ = driver.generate(work, max_tokens=24, temperature=1.0)
     if torch.cuda.get_device_capability() >= (9, 0):
         assert {call.kwargs["causal"] for call in attend.call_args_list} == {True, False}
-    assert answer.gap(reference_model(base, folder).cuda()) < 0.05 < 0.15 < answer.gap(reference_model(base).cuda())
+    assert (
+        answer.gap(reference_model(base, folder).cuda())
+        < 0.05
+        < 0.15
+        < answer.gap(reference_model(base).cuda())
+    )
 
 
 @pytest.mark.gpu
@@ -138,12 +166,23 @@ def test_no_garbage_is_collected_during_a_capture(tiny_llama, monkeypatch):
 @pytest.mark.gpu
 def test_eviction_preemption_and_prompt_logprobs(tiny_llama, tmp_path):
     folders = [save_adapter(tiny_llama, tmp_path / str(r), seed=r, r=r) for r in range(2, 14)]
-    settings = {"kv_cache_memory_bytes": 20 * 8192, "adapter_memory": 330_000, "max_num_batched_tokens": 50}
+    settings = {
+        "kv_cache_memory_bytes": 20 * 8192,
+        "adapter_memory": 330_000,
+        "max_num_batched_tokens": 50,
+    }
     with Driver(tiny_llama, dtype="float32", max_num_seqs=16, **settings) as driver:
         adapters = [driver.load(folder) for folder in folders]
         work = [(random_prompt(30 + n, n), adapters[n * 5 % 12]) for n in range(36)]
-        answers = driver.generate(work, max_tokens=60, prompt_logprobs=2, repetition_penalty=1.2, presence_penalty=0.5)
+        answers = driver.generate(
+            work, max_tokens=60, prompt_logprobs=2, repetition_penalty=1.2, presence_penalty=0.5
+        )
         assert driver.stats.preemptions > 0
     references = [reference_model(tiny_llama, folder) for folder in folders]
     for n, answer in enumerate(answers):
-        assert answer.largest_gap(references[n * 5 % 12]) < 0.001 < 0.1 < answer.gap(reference_model(tiny_llama))
+        assert (
+            answer.largest_gap(references[n * 5 % 12])
+            < 0.001
+            < 0.1
+            < answer.gap(reference_model(tiny_llama))
+        )

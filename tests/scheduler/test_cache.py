@@ -10,7 +10,9 @@ HYBRID = Pool(400), Pool(24, recurrent=True)
 
 
 def start(pools, step_tokens=256):
-    return FakeEngine(Limits(rows=8, step_tokens=step_tokens, pools=pools, adapter_bytes=8), random.Random(0))
+    return FakeEngine(
+        Limits(rows=8, step_tokens=step_tokens, pools=pools, adapter_bytes=8), random.Random(0)
+    )
 
 
 def prompt(length, seed=0):
@@ -20,7 +22,9 @@ def prompt(length, seed=0):
 def answer(engine, prompts, max_tokens=3, chosen=None):
     """Each prompt's cached tokens, and the last one's answer."""
     requests = [
-        Request(id=str(number), token_ids=ids, params=Sampling(max_tokens=max_tokens), adapter=chosen)
+        Request(
+            id=str(number), token_ids=ids, params=Sampling(max_tokens=max_tokens), adapter=chosen
+        )
         for number, ids in enumerate(prompts, len(engine.finished))
     ]
     for request in requests:
@@ -28,7 +32,9 @@ def answer(engine, prompts, max_tokens=3, chosen=None):
     while not all(request.id in engine.finished for request in requests):
         engine.turn()
     assert all(engine.tokens[request.id] == expected_tokens(request) for request in requests)
-    return [engine.finished[request.id].cached_tokens for request in requests], engine.tokens[requests[-1].id]
+    return [engine.finished[request.id].cached_tokens for request in requests], engine.tokens[
+        requests[-1].id
+    ]
 
 
 def test_a_window_needs_only_its_own_pages_however_long_the_sequence():
@@ -41,7 +47,12 @@ def test_long_prompts_share_a_small_window_pool_in_shorter_spans():
     engine = start((Pool(400), Pool(60, window=63)), step_tokens=2048)
     for seed in range(3):
         engine.scheduler.add(
-            Request(id=str(seed), token_ids=prompt(900, seed), params=Sampling(max_tokens=9), adapter=None)
+            Request(
+                id=str(seed),
+                token_ids=prompt(900, seed),
+                params=Sampling(max_tokens=9),
+                adapter=None,
+            )
         )
     engine.turn()
     assert engine.scheduler.stats().running > 1
@@ -73,4 +84,9 @@ def test_the_next_turn_starts_in_the_last_answer_or_near_the_prompts_end():
 
 def test_a_shared_system_prompt_gets_a_snapshot_where_prompts_part():
     engine, system = start(HYBRID), prompt(130)
-    assert answer(engine, [system + prompt(100, seed) for seed in (1, 2, 3, 4)])[0] == [0, 0, 128, 128]
+    assert answer(engine, [system + prompt(100, seed) for seed in (1, 2, 3, 4)])[0] == [
+        0,
+        0,
+        128,
+        128,
+    ]

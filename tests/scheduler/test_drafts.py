@@ -15,7 +15,11 @@ NGRAM, SUFFIX = Speculation("ngram", 6, 2, 4), Speculation("suffix", 6, 2, 8, 2.
 
 
 def sequence(prompt, answer=(), chosen=None, **owner):
-    made = Sequence(Request(id="", token_ids=prompt, params=Sampling(max_tokens=9), adapter=chosen, **owner), 0, 0)
+    made = Sequence(
+        Request(id="", token_ids=prompt, params=Sampling(max_tokens=9), adapter=chosen, **owner),
+        0,
+        0,
+    )
     made.tokens.extend(answer)
     return made
 
@@ -53,7 +57,9 @@ def test_random_runs_with_guesses_that_are_often_right(kind, monkeypatch):
         return tokens[len(sequence.tokens) :]
 
     monkeypatch.setattr(Drafter, "draft", draft)
-    preemptions, hits, accepted = map(sum, zip(*(random_run(seed, kind, SUFFIX) for seed in range(16)), strict=True))
+    preemptions, hits, accepted = map(
+        sum, zip(*(random_run(seed, kind, SUFFIX) for seed in range(16)), strict=True)
+    )
     assert min(preemptions, hits) > 10 and accepted > 500
 
 
@@ -61,7 +67,9 @@ def test_guesses_that_always_fail_become_rare(monkeypatch):
     monkeypatch.setattr(Drafter, "draft", lambda _, sequence, most: [99] * most)
     limits = Limits(rows=8, step_tokens=64, pools=(Pool(64),), max_speculative_batch=8)
     engine = FakeEngine(limits, random.Random(0), speculation=NGRAM)
-    engine.scheduler.add(Request(id="a", token_ids=[1], params=Sampling(max_tokens=600), adapter=None))
+    engine.scheduler.add(
+        Request(id="a", token_ids=[1], params=Sampling(max_tokens=600), adapter=None)
+    )
     while not engine.finished:
         engine.turn()
     assert 0 < engine.scheduler.stats().guessed < 30
@@ -80,7 +88,9 @@ def test_searches_that_find_nothing_become_rare_until_one_finds_something(monkey
     monkeypatch.setattr(Drafter, "draft", draft)
     limits = Limits(rows=8, step_tokens=64, pools=(Pool(64),), max_speculative_batch=8)
     engine = FakeEngine(limits, random.Random(0), speculation=NGRAM)
-    engine.scheduler.add(Request(id="a", token_ids=[1], params=Sampling(max_tokens=600), adapter=None))
+    engine.scheduler.add(
+        Request(id="a", token_ids=[1], params=Sampling(max_tokens=600), adapter=None)
+    )
     while not engine.finished:
         engine.turn()
     assert sum(length < 400 for length in searched_at) < 80

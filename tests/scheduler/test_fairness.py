@@ -23,7 +23,12 @@ FLOWS = {
 
 class Engine(FakeEngine):
     def __init__(self, pages=512, **limits):
-        settings = {"rows": 16, "step_tokens": 64, "pools": (Pool(pages),), "adapter_bytes": 8} | limits
+        settings = {
+            "rows": 16,
+            "step_tokens": 64,
+            "pools": (Pool(pages),),
+            "adapter_bytes": 8,
+        } | limits
         super().__init__(Limits(**settings), random.Random(0))
         self.numbers, self.requests, self.plans = itertools.count(), {}, []
         for each in HOG, QUIET:
@@ -39,7 +44,9 @@ class Engine(FakeEngine):
         for name in names:
             tokens = self.rng.choices(range(20), k=prompt)
             params = Sampling(max_tokens=max_tokens)
-            self.requests[name] = Request(id=name, token_ids=tokens, params=params, adapter=adapter, **options)
+            self.requests[name] = Request(
+                id=name, token_ids=tokens, params=params, adapter=adapter, **options
+            )
             self.scheduler.add(self.requests[name])
         return names
 
@@ -108,7 +115,9 @@ def test_a_backlog_of_embeddings_delays_anothers_by_no_step(flow):
     scheduler = Scheduler(Limits(rows=16, step_tokens=64, generates=False), fair=True)
 
     def send(name, owner):
-        scheduler.add(Request(id=name, token_ids=[1] * 20, params=Pooling(), adapter=None, **{flow: owner}))
+        scheduler.add(
+            Request(id=name, token_ids=[1] * 20, params=Pooling(), adapter=None, **{flow: owner})
+        )
 
     for number in range(100):
         send(str(number), "hog")
@@ -183,14 +192,22 @@ def test_a_full_cache_preempts_the_least_urgent_and_not_the_latest():
 
 def test_a_tenant_cannot_keep_another_out_of_the_arena():
     engine = Engine(adapter_bytes=16)
-    names = [engine.send(max_tokens=300, tenant="hog", adapter=adapter(f"h{n % 4}", 4))[0] for n in range(64)]
+    names = [
+        engine.send(max_tokens=300, tenant="hog", adapter=adapter(f"h{n % 4}", 4))[0]
+        for n in range(64)
+    ]
     turns(engine, 30)
     assert not engine.scheduler.residency.is_ready("quiet")
-    assert engine.steps_to_first_token(*engine.send(tenant="quiet", adapter=adapter("large", 8))) < 15
+    assert (
+        engine.steps_to_first_token(*engine.send(tenant="quiet", adapter=adapter("large", 8))) < 15
+    )
     turns(engine, 20)
     assert engine.scheduler.stats().running == 16
     for name in engine.tokens.keys() & names:
-        assert engine.tokens[name] == expected_tokens(engine.requests[name])[: len(engine.tokens[name])]
+        assert (
+            engine.tokens[name]
+            == expected_tokens(engine.requests[name])[: len(engine.tokens[name])]
+        )
 
 
 def test_placing_an_adapter_takes_no_more_work_among_thousands():
@@ -220,7 +237,10 @@ NOISE = {
     "rows": [{"count": 900, "max_tokens": 50}],
     "prompts": [{"count": 60, "prompt": 300}],
     "none-left-running": [{"count": 900, "prompt": 16, "max_tokens": 1}],
-    "two-tenants": [{"count": 900, "max_tokens": 50}, {"count": 60, "prompt": 100, "tenant": "second"}],
+    "two-tenants": [
+        {"count": 900, "max_tokens": 50},
+        {"count": 60, "prompt": 100, "tenant": "second"},
+    ],
 }
 
 
@@ -253,7 +273,8 @@ def test_a_quiet_tenants_steps_earn_the_noisy_one_no_credit():
 
 
 @pytest.mark.parametrize(
-    ("flow", "pace"), [("fairness_id", PrefillBudget(16, 1000)), ("tenant", PrefillBudget(1000, 1000))]
+    ("flow", "pace"),
+    [("fairness_id", PrefillBudget(16, 1000)), ("tenant", PrefillBudget(1000, 1000))],
 )
 def test_steps_stay_queued_without_tenants_and_when_they_are_short(flow, pace):
     engine = Engine(pace=pace)

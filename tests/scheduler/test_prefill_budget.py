@@ -11,13 +11,20 @@ from tests.scheduler.test_scheduler import FakeEngine, expected_tokens
 
 def prompt_spans(stream):
     engine = FakeEngine(
-        Limits(rows=4, step_tokens=256, pools=(Pool(99),), pace=PrefillBudget(50, 200)), random.Random(0)
+        Limits(rows=4, step_tokens=256, pools=(Pool(99),), pace=PrefillBudget(50, 200)),
+        random.Random(0),
     )
     spans, forward = [], engine.forward
-    engine.forward = lambda plan: spans.extend(zip(plan.starts, plan.counts, strict=True)) or forward(plan)
-    engine.scheduler.add(Request(id="a", token_ids=[1], params=Sampling(max_tokens=60), adapter=None, stream=stream))
+    engine.forward = lambda plan: (
+        spans.extend(zip(plan.starts, plan.counts, strict=True)) or forward(plan)
+    )
+    engine.scheduler.add(
+        Request(id="a", token_ids=[1], params=Sampling(max_tokens=60), adapter=None, stream=stream)
+    )
     engine.turn()
-    engine.scheduler.add(long := Request(id="b", token_ids=[2] * 600, params=Sampling(max_tokens=2), adapter=None))
+    engine.scheduler.add(
+        long := Request(id="b", token_ids=[2] * 600, params=Sampling(max_tokens=2), adapter=None)
+    )
     while len(engine.finished) < 2:
         engine.turn()
     assert engine.tokens["b"] == expected_tokens(long)

@@ -1,4 +1,6 @@
-"""The scheduler against a fake runner, whose tokens depend on everything that a real one would read."""
+"""The scheduler against a fake runner, whose tokens depend on everything that a real one would
+read.
+"""
 
 import random
 import zlib
@@ -16,7 +18,9 @@ VOCABULARY = 20
 
 
 def adapter(name, nbytes):
-    return Adapter(ref=AdapterRef(name, name, name), nbytes=nbytes, rank=1, targets=(), vocab_size=VOCABULARY)
+    return Adapter(
+        ref=AdapterRef(name, name, name), nbytes=nbytes, rank=1, targets=(), vocab_size=VOCABULARY
+    )
 
 
 def next_token(digest, tokens):
@@ -50,16 +54,24 @@ class FakeEngine:
 
     def turn(self):
         scheduler = self.scheduler
-        for digest in [digest for digest in self.uploading if self.rng.random() < 0.4 and digest not in self.slow]:
+        for digest in [
+            digest
+            for digest in self.uploading
+            if self.rng.random() < 0.4 and digest not in self.slow
+        ]:
             self.uploading.remove(digest)
-            scheduler.fail_adapter(digest, AdapterError("gone")) if digest in self.broken else self.land(digest)
+            scheduler.fail_adapter(
+                digest, AdapterError("gone")
+            ) if digest in self.broken else self.land(digest)
         step = scheduler.plan()
         for transfer in scheduler.residency.take_transfers():
             self.apply(transfer)
         launched = step and (step, self.forward(step.plan))
         if self.in_flight:
             scheduler.commit(*self.in_flight)
-        self.in_flight = launched if launched and self.overlap and not scheduler.runs_alone(step) else None
+        self.in_flight = (
+            launched if launched and self.overlap and not scheduler.runs_alone(step) else None
+        )
         if launched and not self.in_flight:
             scheduler.commit(*launched)
         for update in scheduler.take_updates():
@@ -93,7 +105,9 @@ class FakeEngine:
 
     def forward(self, plan):
         assert len(plan.token_ids) <= self.limits.step_tokens
-        assert len(set(zip(plan.rows, plan.starts, strict=True))) == len(plan.rows) <= self.limits.rows
+        assert (
+            len(set(zip(plan.rows, plan.starts, strict=True))) == len(plan.rows) <= self.limits.rows
+        )
         assert len(set(plan.rows)) == len(plan.rows) or set(plan.counts) == {1}
         self.page_table |= plan.cache.pages
         for source, target in plan.cache.copies:
@@ -103,14 +117,22 @@ class FakeEngine:
             digests += [digest] * (stop - len(digests))
             if digest:
                 offset, size = self.extents[digest]
-                assert self.arena[offset : offset + size] == [(digest, index) for index in range(size)]
+                assert self.arena[offset : offset + size] == [
+                    (digest, index) for index in range(size)
+                ]
 
-        places = [(span, start + n) for span, start in enumerate(plan.starts) for n in range(plan.counts[span])]
+        places = [
+            (span, start + n)
+            for span, start in enumerate(plan.starts)
+            for n in range(plan.counts[span])
+        ]
         ids = [
             self.last_sampled[plan.rows[span]] if token == LAST_SAMPLED else token
             for (span, _), token in zip(places, plan.token_ids.tolist(), strict=True)
         ]
-        histories = [self.layer(table, plan, digests, places, ids) for table in range(len(self.limits.pools))]
+        histories = [
+            self.layer(table, plan, digests, places, ids) for table in range(len(self.limits.pools))
+        ]
         tokens = []
         for span in plan.ending:
             assert len({seen[span] for seen in histories}) == 1
@@ -119,13 +141,19 @@ class FakeEngine:
             tokens.append([next_token(digest, context)])
             self.last_sampled[plan.rows[span]] = tokens[-1][0]
         scored = [
-            [Logprobs(0.0, places[scoring.first + n][1], [target], []) for n, target in enumerate(scoring.targets)]
+            [
+                Logprobs(0.0, places[scoring.first + n][1], [target], [])
+                for n, target in enumerate(scoring.targets)
+            ]
             for scoring in plan.scorings
         ]
         return Result(tokens=tokens, prompt_logprobs=scored)
 
     def layer(self, table, plan, digests, places, ids):
-        """Each span's adapter and tokens, as one pool tells them. An entry stands for everything up to its token."""
+        """Each span's adapter and tokens, as one pool tells them.
+
+        An entry stands for everything up to its token.
+        """
         pool, histories = self.limits.pools[table], {}
 
         def slot(span, position):
@@ -137,8 +165,15 @@ class FakeEngine:
             if pool.recurrent:
                 memory, before, after = self.states, *[slot(span, 0)[1]] * 2
             else:
-                memory, before, after = self.cache, position and slot(span, position - 1), slot(span, position)
-            histories[span] = memory[after] = (*(memory[before] if position else [digests[span]]), token)
+                memory, before, after = (
+                    self.cache,
+                    position and slot(span, position - 1),
+                    slot(span, position),
+                )
+            histories[span] = memory[after] = (
+                *(memory[before] if position else [digests[span]]),
+                token,
+            )
             assert len(histories[span]) == position + 2
         for span, history in () if pool.recurrent else histories.items():
             start = plan.starts[span]
@@ -150,8 +185,14 @@ class FakeEngine:
 POOLS = {
     "full": lambda rng: [Pool(rng.choice([6, 10, 40]))],
     "windowed": lambda rng: [Pool(rng.choice([6, 10, 40]), rng.choice([3, 16, 37]))],
-    "both": lambda rng: [Pool(rng.choice([10, 40])), Pool(rng.choice([5, 9, 40]), rng.choice([3, 16, 30]))],
-    "recurrent": lambda rng: [Pool(rng.choice([8, 12, 60])), Pool(rng.choice([2, 4, 20]), recurrent=True)],
+    "both": lambda rng: [
+        Pool(rng.choice([10, 40])),
+        Pool(rng.choice([5, 9, 40]), rng.choice([3, 16, 30])),
+    ],
+    "recurrent": lambda rng: [
+        Pool(rng.choice([8, 12, 60])),
+        Pool(rng.choice([2, 4, 20]), recurrent=True),
+    ],
 }
 
 
@@ -164,14 +205,18 @@ def random_run(seed, kind, speculation=None):
         adapter_bytes=24,
         max_speculative_batch=32,
     )
-    engine = FakeEngine(limits, rng, overlap=seed % 3 > 0, broken={"a0"}, fair=seed % 4 > 0, speculation=speculation)
+    engine = FakeEngine(
+        limits, rng, overlap=seed % 3 > 0, broken={"a0"}, fair=seed % 4 > 0, speculation=speculation
+    )
     scheduler, residency = engine.scheduler, engine.scheduler.residency
     adapters = [adapter(f"a{index}", rng.randint(1, 12)) for index in range(10)]
     stems = [rng.choices(range(VOCABULARY), k=40) for _ in range(2)]
     requests, aborted = {}, set()
     for _ in range(20_000):
         if len(requests) < 40 and rng.random() < 0.5:
-            prompt = rng.choice(stems)[: rng.randint(0, 40)] + rng.choices(range(VOCABULARY), k=rng.randint(1, 10))
+            prompt = rng.choice(stems)[: rng.randint(0, 40)] + rng.choices(
+                range(VOCABULARY), k=rng.randint(1, 10)
+            )
             sampling = Sampling(
                 max_tokens=rng.randint(0, 40),
                 stop_token_ids=frozenset([0] * rng.randint(0, 1)),
@@ -181,7 +226,9 @@ def random_run(seed, kind, speculation=None):
             options = {"stream": rng.random() < 0.5, "priority": rng.choice([0, 0, -1])}
             if seed % 2:
                 options |= rng.choice([{"tenant": "big"}] * 4 + [{"tenant": "small", "weight": 2}])
-            request = Request(id=str(len(requests)), token_ids=prompt, params=sampling, adapter=chosen, **options)
+            request = Request(
+                id=str(len(requests)), token_ids=prompt, params=sampling, adapter=chosen, **options
+            )
             requests[request.id] = request
             scheduler.add(request)
         if requests and rng.random() < 0.02:
@@ -232,25 +279,33 @@ def test_random_runs_finish_correctly_and_leak_nothing(kind, seeds, monkeypatch)
 
 
 def test_a_busy_adapter_cannot_starve_a_cold_one():
-    engine = FakeEngine(Limits(rows=8, step_tokens=64, pools=(Pool(64),), adapter_bytes=10), random.Random(0))
+    engine = FakeEngine(
+        Limits(rows=8, step_tokens=64, pools=(Pool(64),), adapter_bytes=10), random.Random(0)
+    )
     busy, cold = adapter("busy", 6), adapter("cold", 6)
     for turn in range(PATIENCE + 40):
         name, chosen = ("cold", cold) if turn == 10 else (str(turn), busy)
-        engine.scheduler.add(Request(id=name, token_ids=[1], params=Sampling(max_tokens=5), adapter=chosen))
+        engine.scheduler.add(
+            Request(id=name, token_ids=[1], params=Sampling(max_tokens=5), adapter=chosen)
+        )
         engine.turn()
     assert engine.finished["cold"].finish_reason == "length"
     assert list(engine.finished).index("cold") > 20  # until then, resident work went ahead
 
 
 def test_pins_cannot_exceed_the_arena():
-    residency = Scheduler(Limits(rows=1, step_tokens=1, pools=(Pool(1),), adapter_bytes=10)).residency
+    residency = Scheduler(
+        Limits(rows=1, step_tokens=1, pools=(Pool(1),), adapter_bytes=10)
+    ).residency
     residency.pin(adapter("first", 6))
     with pytest.raises(AdapterError, match="--adapter-memory"):
         residency.pin(adapter("second", 6))
 
 
 def submit(engine, name, chosen, max_tokens=5):
-    engine.scheduler.add(Request(id=name, token_ids=[1], params=Sampling(max_tokens=max_tokens), adapter=chosen))
+    engine.scheduler.add(
+        Request(id=name, token_ids=[1], params=Sampling(max_tokens=max_tokens), adapter=chosen)
+    )
 
 
 def turns(engine, count):
@@ -259,7 +314,9 @@ def turns(engine, count):
 
 
 def test_a_pinned_adapter_does_not_wait_behind_a_cold_one():
-    engine = FakeEngine(Limits(rows=8, step_tokens=64, pools=(Pool(64),), adapter_bytes=12), random.Random(0))
+    engine = FakeEngine(
+        Limits(rows=8, step_tokens=64, pools=(Pool(64),), adapter_bytes=12), random.Random(0)
+    )
     engine.scheduler.residency.pin(pinned := adapter("pinned", 2))
     submit(engine, "long", adapter("busy", 6), max_tokens=4 * PATIENCE)
     submit(engine, "cold", adapter("cold", 6))
@@ -272,7 +329,9 @@ def test_a_pinned_adapter_does_not_wait_behind_a_cold_one():
 
 
 def test_a_slow_upload_holds_up_only_its_own_requests():
-    engine = FakeEngine(Limits(rows=4, step_tokens=64, pools=(Pool(64),), adapter_bytes=10), random.Random(0))
+    engine = FakeEngine(
+        Limits(rows=4, step_tokens=64, pools=(Pool(64),), adapter_bytes=10), random.Random(0)
+    )
     engine.scheduler.residency.offer(ready := adapter("ready", 4))
     turns(engine, 30)
     engine.slow = {"slow"}
@@ -289,7 +348,9 @@ def test_a_slow_upload_holds_up_only_its_own_requests():
 
 def test_a_pin_outlasts_a_failed_upload():
     engine = FakeEngine(
-        Limits(rows=8, step_tokens=64, pools=(Pool(64),), adapter_bytes=10), random.Random(0), broken={"pinned"}
+        Limits(rows=8, step_tokens=64, pools=(Pool(64),), adapter_bytes=10),
+        random.Random(0),
+        broken={"pinned"},
     )
     engine.scheduler.residency.pin(pinned := adapter("pinned", 4))
     submit(engine, "failed", pinned)

@@ -15,7 +15,13 @@ from tests.support.server import wait_until
 from tests.support.tiny import largest_gap, reference_logprobs
 
 PROMPT = list(range(10, 50))
-ASK = {"prompt": PROMPT, "temperature": 0, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
+ASK = {
+    "prompt": PROMPT,
+    "temperature": 0,
+    "logprobs": 0,
+    "ignore_eos": True,
+    "return_token_ids": True,
+}
 
 
 def listed(server):
@@ -44,12 +50,18 @@ def test_models_and_adapters_are_listed(server, tiny_adapters):
     assert server.client.models.retrieve("b").root == str(tiny_adapters["b"])
     entry = listed(server)["b"]
     assert entry["digest"] == identify("b", tiny_adapters["b"]).digest
-    assert (entry["rank"], sorted(entry["targets"]), entry["tier"]) == (3, ["q_proj", "v_proj"], "device")
+    assert (entry["rank"], sorted(entry["targets"]), entry["tier"]) == (
+        3,
+        ["q_proj", "v_proj"],
+        "device",
+    )
     assert (entry["origin"], listed(server)["stock/c"]["origin"]) == ("startup", "source")
     assert entry["tokens"] >= len(PROMPT) + 16
 
 
-def test_a_swap_at_the_same_path_leaves_running_requests_and_the_old_prefix_behind(server, source, references):
+def test_a_swap_at_the_same_path_leaves_running_requests_and_the_old_prefix_behind(
+    server, source, references
+):
     folder = shutil.copytree(source / "stock/a", source / "swapped")
     first = load(server, "live", folder, base_model_name="")
     assert first.text == "Success: LoRA adapter 'live' added successfully."
@@ -62,7 +74,11 @@ def test_a_swap_at_the_same_path_leaves_running_requests_and_the_old_prefix_behi
         new = server.post("/v1/completions", model="live", **ASK)
         chunks = [json.loads(line[6:]) for line in old.iter_lines() if line.startswith("data: {")]
     assert old.headers[ADAPTER_HEADER] == first.headers[ADAPTER_HEADER]
-    assert new.headers[ADAPTER_HEADER] == second.headers[ADAPTER_HEADER] != first.headers[ADAPTER_HEADER]
+    assert (
+        new.headers[ADAPTER_HEADER]
+        == second.headers[ADAPTER_HEADER]
+        != first.headers[ADAPTER_HEADER]
+    )
     assert gap([chunk["choices"][0] for chunk in chunks], references["a"]) < 1e-4
     assert gap(new.json()["choices"], references["c"]) < 1e-4
     assert listed(server)["live"]["origin"] == "runtime"
@@ -79,11 +95,21 @@ def scaled_copy(original, folder, factor):
 
 
 def test_unloading_frees_the_memory_even_of_a_pinned_adapter(server, source):
-    answer = load(server, "held", scaled_copy(source / "stock/a", source / "held-files", 0.5), pinned=True)
+    answer = load(
+        server, "held", scaled_copy(source / "stock/a", source / "held-files", 0.5), pinned=True
+    )
     entry = listed(server)["held"]
-    assert (entry["pinned"], entry["digest"]) == (True, parse_identity(answer.headers[ADAPTER_HEADER])[1])
+    assert (entry["pinned"], entry["digest"]) == (
+        True,
+        parse_identity(answer.headers[ADAPTER_HEADER])[1],
+    )
     server.post("/v1/completions", model="held", **ASK)
-    assert server.metric("vllm:lora_adapter_loaded", adapter_name="held", level="gpu", pinned="true", rank="8") == 1
+    assert (
+        server.metric(
+            "vllm:lora_adapter_loaded", adapter_name="held", level="gpu", pinned="true", rank="8"
+        )
+        == 1
+    )
     before = server.metric("manylora:adapter_memory_bytes")
     server.post("/v1/unload_lora_adapter", lora_name="held")
     wait_until(lambda: server.metric("manylora:adapter_memory_bytes") <= before - entry["bytes"])
@@ -110,7 +136,10 @@ def test_an_adapter_that_overflows_fails_alone(server, source, references, strea
     failed = server.post("/v1/completions", model=name, stream=stream, **ASK)
     assert (failed.status_code, "overflow" in failed.text) == (400, True)
     assert server.metric("manylora:adapter_errors_total", adapter_name=name) == 1
-    assert gap(server.post("/v1/completions", model="a", **ASK).json()["choices"], references["a"]) < 1e-4
+    assert (
+        gap(server.post("/v1/completions", model="a", **ASK).json()["choices"], references["a"])
+        < 1e-4
+    )
 
 
 def test_metrics_count_a_request(server):
@@ -135,7 +164,9 @@ def test_the_gateway_sees_one_series_of_each_gauge_with_idle_adapters_running(se
     name = 'quo"te\\é'
     assert load(server, name, source / "stock/b").status_code == 200
     server.post("/v1/completions", model=name, **ASK)
-    families = {f.name: f.samples for f in text_string_to_metric_families(server.http.get("/metrics").text)}
+    families = {
+        f.name: f.samples for f in text_string_to_metric_families(server.http.get("/metrics").text)
+    }
     [running], [waiting], [usage], [cache], [info] = (
         families[f"vllm:{gauge}"]
         for gauge in (
@@ -146,10 +177,19 @@ def test_the_gateway_sees_one_series_of_each_gauge_with_idle_adapters_running(se
             "lora_requests_info",
         )
     )
-    assert (running.value, waiting.value, usage.value, cache.labels["block_size"]) == (0, 0, 0, "16")
+    assert (running.value, waiting.value, usage.value, cache.labels["block_size"]) == (
+        0,
+        0,
+        0,
+        "16",
+    )
     names = info.labels["running_lora_adapters"].split(",")
     assert {"a", "b", "c", name} <= set(names)
-    assert int(info.labels["max_lora"]) >= len(names) == server.metric("vllm:num_gpu_loaded_lora_adapters")
+    assert (
+        int(info.labels["max_lora"])
+        >= len(names)
+        == server.metric("vllm:num_gpu_loaded_lora_adapters")
+    )
     assert info.value >= families["process_start_time_seconds"][0].value
     server.post("/v1/unload_lora_adapter", lora_name=name)
 
@@ -157,8 +197,12 @@ def test_the_gateway_sees_one_series_of_each_gauge_with_idle_adapters_running(se
 def test_traffic_series_are_bounded_and_still_add_up():
     metrics = AdapterMetrics()
     for number in range(2000):
-        metrics.on_finish(RequestMetrics(adapter_name=f"n{number}", prompt_tokens=3, arrival_time=0))
+        metrics.on_finish(
+            RequestMetrics(adapter_name=f"n{number}", prompt_tokens=3, arrival_time=0)
+        )
     families = {family.name: family for family in metrics._traffic({})}
-    counts = {s.labels["adapter_name"]: s.value for s in families["manylora:adapter_requests"].samples}
+    counts = {
+        s.labels["adapter_name"]: s.value for s in families["manylora:adapter_requests"].samples
+    }
     assert (len(counts), counts[OTHERS]) == (MAX_NAMED_SERIES + 1, 2000 - MAX_NAMED_SERIES)
     assert metrics.totals("n1999").tokens == 3

@@ -26,7 +26,9 @@ def script(tmp_path_factory):
 def server(tmp_path_factory, script):
     tokenizer = marker_tokenizer()
     tokenizer.chat_template = published_templates()["qwen3_5_think"].read_text()
-    base = save_llama(tmp_path_factory.mktemp("base"), vocab_size=len(tokenizer), max_position_embeddings=8192)
+    base = save_llama(
+        tmp_path_factory.mktemp("base"), vocab_size=len(tokenizer), max_position_embeddings=8192
+    )
     tokenizer.save_pretrained(base)
     flags = ["--served-model-name", "base", "--allow-runtime-lora"]
     with serve(base, *flags, **script.server_options) as running:
@@ -68,21 +70,42 @@ def test_omitted_thinking_is_not_shown_but_reaches_the_next_turn(claude, script,
     }
     thought, call = claude(stream, **asked).content
     assert thought.thinking == ""
-    turn = {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "sealed"}, thought, call]}
-    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call.id, "content": "90"}]}
+    turn = {
+        "role": "assistant",
+        "content": [{"type": "redacted_thinking", "data": "sealed"}, thought, call],
+    }
+    result = {
+        "role": "user",
+        "content": [{"type": "tool_result", "tool_use_id": call.id, "content": "90"}],
+    }
     claude(messages=[*ASKED, turn, result], **asked)
-    assert "<think>\nBolts first.\n</think>" in script.prompts()[-1] and "sealed" not in script.prompts()[-1]
+    assert (
+        "<think>\nBolts first.\n</think>" in script.prompts()[-1]
+        and "sealed" not in script.prompts()[-1]
+    )
 
 
 def test_a_deferred_tool_enters_the_prompt_where_it_is_referred_to(claude, script):
     says(script, ("price", {"item": "bolt"}))
     tools = [
         {"name": "find", "input_schema": SCHEMA, "cache_control": {"type": "ephemeral"}},
-        {"name": "price", "description": "In cents.", "input_schema": SCHEMA, "defer_loading": True},
+        {
+            "name": "price",
+            "description": "In cents.",
+            "input_schema": SCHEMA,
+            "defer_loading": True,
+        },
         {"name": "web_search", "type": "web_search_20250305"},
     ]
-    turn = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "find", "input": {}}]}
-    found = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "price"}]}
+    turn = {
+        "role": "assistant",
+        "content": [{"type": "tool_use", "id": "a", "name": "find", "input": {}}],
+    }
+    found = {
+        "type": "tool_result",
+        "tool_use_id": "a",
+        "content": [{"type": "tool_reference", "tool_name": "price"}],
+    }
     message = claude(tools=tools, messages=[*ASKED, turn, {"role": "user", "content": [found]}])
     assert message.content[-1].name == "price"
     [prompt] = script.prompts()
@@ -102,13 +125,21 @@ def test_namespaces_and_custom_tools_go_there_and_back(server, script, stream):
     price = {"type": "function", "name": "price", "parameters": SCHEMA}
     tools = [
         {"type": "namespace", "name": "shop", "description": "Hardware.", "tools": [price]},
-        {"type": "custom", "name": "note", "format": {"type": "grammar", "syntax": "regex", "definition": "b.+"}},
+        {
+            "type": "custom",
+            "name": "note",
+            "format": {"type": "grammar", "syntax": "regex", "definition": "b.+"},
+        },
         {"type": "web_search"},
     ]
     says(script, ("shop__price", {"item": "bolt"}), ("note", {"input": 'b "1"\n2'}))
     response = respond(ASKED)
     _, function, custom = response.output
-    assert (function.namespace, function.name, json.loads(function.arguments)) == ("shop", "price", {"item": "bolt"})
+    assert (function.namespace, function.name, json.loads(function.arguments)) == (
+        "shop",
+        "price",
+        {"item": "bolt"},
+    )
     assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "note", 'b "1"\n2')
     assert response.usage.input_tokens_details.cache_write_tokens == 0
     results = [
@@ -117,17 +148,29 @@ def test_namespaces_and_custom_tools_go_there_and_back(server, script, stream):
     ]
     respond([*ASKED, *response.output, *results])
     prompt = script.prompts()[-1]
-    places = [prompt.index(text) for text in ("Hardware.", "b.+", "=shop__price>", 'b "1"\n2', "90 cents", "noted")]
+    places = [
+        prompt.index(text)
+        for text in ("Hardware.", "b.+", "=shop__price>", 'b "1"\n2', "90 cents", "noted")
+    ]
     assert places == sorted(places) and "web_search" not in prompt
     assert server.log().count("hosted tool web_search") == 1
 
 
 def test_a_small_request_cannot_repeat_a_large_part_of_itself(server):
-    tools = [{"name": "price", "description": "In cents. " * 100, "defer_loading": True}, {"name": "find"}]
-    messages = [{"role": "user", "content": [{"type": "tool_reference", "tool_name": "price"}] * 50}]
+    tools = [
+        {"name": "price", "description": "In cents. " * 100, "defer_loading": True},
+        {"name": "find"},
+    ]
+    messages = [
+        {"role": "user", "content": [{"type": "tool_reference", "tool_name": "price"}] * 50}
+    ]
     counted = server.post("/v1/messages/count_tokens", tools=tools, messages=messages)
     assert 1000 < counted.json()["input_tokens"] < 5000
-    namespace = {"type": "namespace", "name": "n" * 1000, "tools": [{"type": "function", "name": "f"}] * 50}
+    namespace = {
+        "type": "namespace",
+        "name": "n" * 1000,
+        "tools": [{"type": "function", "name": "f"}] * 50,
+    }
     refused = server.post("/v1/responses", input="Hello", tools=[namespace])
     assert refused.status_code == 400 and "namespace's name" in refused.text
 
@@ -136,13 +179,20 @@ def test_a_cut_off_call_can_be_sent_back(server, script):
     says(script)
     call = {"type": "function_call", "call_id": "a", "name": "price", "arguments": '{"item": "bo'}
     result = {"type": "function_call_output", "call_id": "a", "output": "That was no JSON."}
-    assert server.client.responses.create(model="base", input=[*ASKED, call, result]).output_text == "Yes."
+    assert (
+        server.client.responses.create(model="base", input=[*ASKED, call, result]).output_text
+        == "Yes."
+    )
     assert '{"item": "bo' in script.prompts()[-1]
 
 
 def test_a_cut_off_call_can_be_sent_back_in_a_chat(server, script):
     says(script)
-    call = {"id": "a", "type": "function", "function": {"name": "price", "arguments": '{"item": "nu'}}
+    call = {
+        "id": "a",
+        "type": "function",
+        "function": {"name": "price", "arguments": '{"item": "nu'},
+    }
     result = {"role": "tool", "tool_call_id": "a", "content": "That was no JSON."}
     messages = [*ASKED, {"role": "assistant", "tool_calls": [call]}, result]
     answer = server.client.chat.completions.create(model="base", messages=messages)
@@ -151,7 +201,10 @@ def test_a_cut_off_call_can_be_sent_back_in_a_chat(server, script):
 
 
 def test_a_tool_keeps_all_its_members_in_their_order(server):
-    tool = {"function": {"return": {"type": "integer"}, "parameters": SCHEMA, "name": "price"}, "type": "function"}
+    tool = {
+        "function": {"return": {"type": "integer"}, "parameters": SCHEMA, "name": "price"},
+        "type": "function",
+    }
     tokens = server.post("/tokenize", messages=ASKED, tools=[tool]).json()["tokens"]
     assert json.dumps(tool) in marker_tokenizer().decode(tokens)
 

@@ -10,7 +10,16 @@ from manylora.http.identity import ADAPTER_HEADER
 from manylora.sources import identify
 from tests.support.chat_formats import TEMPLATES, marker_tokenizer
 from tests.support.server import lora_modules, serve, wait_until
-from tests.support.thinker import ANSWERS, CITIES, DAYDREAM, MUSING, QUESTION, RESULT, THOUGHTS, save_thinker
+from tests.support.thinker import (
+    ANSWERS,
+    CITIES,
+    DAYDREAM,
+    MUSING,
+    QUESTION,
+    RESULT,
+    THOUGHTS,
+    save_thinker,
+)
 
 # Absent where only the GPU tests run.
 anthropic, openai = pytest.importorskip("anthropic"), pytest.importorskip("openai")
@@ -25,20 +34,26 @@ FUNCTION = {"name": "weather", "parameters": SCHEMA}
 TOOLS = [{"type": "function", "function": FUNCTION}]
 ASKED = [{"role": "user", "content": QUESTION}]
 OTHER_FORMATS = ("gemma4", "openai", "mistral", "llama3_json")
-loops = pytest.mark.parametrize(("name", "stream"), [(name, stream) for name in CITIES for stream in (False, True)])
+loops = pytest.mark.parametrize(
+    ("name", "stream"), [(name, stream) for name in CITIES for stream in (False, True)]
+)
 
 
 @pytest.fixture(scope="module")
 def thinker(tmp_path_factory):
     base, tuned = save_thinker(root := tmp_path_factory.mktemp("thinker"))
     for format in OTHER_FORMATS:
-        (shutil.copytree(tuned, root / format) / "chat_template.jinja").write_text(TEMPLATES[format])
+        (shutil.copytree(tuned, root / format) / "chat_template.jinja").write_text(
+            TEMPLATES[format]
+        )
     return base, {"tuned": tuned} | {format: root / format for format in OTHER_FORMATS}
 
 
 def start(thinker, *flags):
     greedy = "--override-generation-config", '{"temperature": 0}'
-    return serve(thinker[0], "--served-model-name", "base", *greedy, *lora_modules(thinker[1]), *flags)
+    return serve(
+        thinker[0], "--served-model-name", "base", *greedy, *lora_modules(thinker[1]), *flags
+    )
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +94,10 @@ def test_a_tool_loop_in_chat(server, name, stream):
     [call] = first.message.tool_calls
     assert (first.message.reasoning, first.finish_reason) == (THOUGHTS[0], "tool_calls")
     assert not first.message.content
-    assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": CITIES[name]})
+    assert (call.function.name, json.loads(call.function.arguments)) == (
+        "weather",
+        {"city": CITIES[name]},
+    )
     result = {"role": "tool", "tool_call_id": call.id, "content": RESULT}
     second = chat(server, stream, model=name, messages=[*ASKED, first.message, result])
     assert (second.message.reasoning, second.message.content) == (THOUGHTS[1], ANSWERS[name])
@@ -98,7 +116,9 @@ def test_a_tool_loop_in_responses(server, name, stream):
         assert [event.sequence_number for event in seen] == list(range(len(seen)))
         deltas = "".join(event.delta for event in seen if event.type.endswith(".delta"))
         last = response.output[1]
-        assert deltas == response.output[0].content[0].text + (response.output_text or last.arguments)
+        assert deltas == response.output[0].content[0].text + (
+            response.output_text or last.arguments
+        )
         return response
 
     first = respond(QUESTION)
@@ -113,7 +133,11 @@ def test_a_tool_loop_in_responses(server, name, stream):
 @loops
 def test_a_tool_loop_in_messages(claude, name, stream):
     def create(messages):
-        asked = {"model": name, "messages": messages, "tools": [{"name": "weather", "input_schema": SCHEMA}]}
+        asked = {
+            "model": name,
+            "messages": messages,
+            "tools": [{"name": "weather", "input_schema": SCHEMA}],
+        }
         if stream:
             with claude.messages.stream(**asked, max_tokens=150) as events:
                 message = events.get_final_message()
@@ -125,8 +149,15 @@ def test_a_tool_loop_in_messages(claude, name, stream):
 
     first = create(ASKED)
     thought, call = first.content
-    assert (thought.thinking, call.input, first.stop_reason) == (THOUGHTS[0], {"city": CITIES[name]}, "tool_use")
-    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call.id, "content": RESULT}]}
+    assert (thought.thinking, call.input, first.stop_reason) == (
+        THOUGHTS[0],
+        {"city": CITIES[name]},
+        "tool_use",
+    )
+    result = {
+        "role": "user",
+        "content": [{"type": "tool_result", "tool_use_id": call.id, "content": RESULT}],
+    }
     second = create([*ASKED, {"role": "assistant", "content": first.content}, result])
     assert (second.content[1].text, second.stop_reason) == (ANSWERS[name], "end_turn")
 
@@ -145,8 +176,12 @@ async def test_a_tool_loop_in_the_agents_sdk(server, name, stream, api, monkeypa
         cities.append(city)
         return RESULT
 
-    async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
-        agent = agents.Agent(name="agent", model=getattr(agents, api)(name, client), tools=[weather])
+    async with openai.AsyncOpenAI(
+        base_url=f"{server.url}/v1", api_key="none", max_retries=0
+    ) as client:
+        agent = agents.Agent(
+            name="agent", model=getattr(agents, api)(name, client), tools=[weather]
+        )
         options = {"run_config": agents.RunConfig(tracing_disabled=True), "max_turns": 2}
         if stream:
             result = agents.Runner.run_streamed(agent, QUESTION, **options)
@@ -160,7 +195,9 @@ async def test_a_tool_loop_in_the_agents_sdk(server, name, stream, api, monkeypa
 def test_each_route_names_the_adapters_digest(server, thinker, stream):
     identity = f"tuned@{identify('tuned', thinker[1]['tuned']).digest}"
     for path, body in ("/v1/responses", {"input": QUESTION}), ("/v1/messages", {"messages": ASKED}):
-        response = server.post(path, model="tuned", stream=stream, max_tokens=3, max_output_tokens=3, **body)
+        response = server.post(
+            path, model="tuned", stream=stream, max_tokens=3, max_output_tokens=3, **body
+        )
         assert response.headers[ADAPTER_HEADER] == identity
         assert f'"system_fingerprint":"{identity}"' in response.text
         assert "[DONE]" not in response.text
@@ -182,14 +219,22 @@ def test_with_no_parser_reasoning_stays_in_the_content(plain, stream):
     message = chat(plain, stream, model="tuned", extra_body={"include_reasoning": False}).message
     assert not message.content and len(message.tool_calls) == 1
     for name in CITIES:
-        assert chat(plain, stream, model=name, extra_body={"guided_choice": ["yes"]}).message.content == "yes"
+        assert (
+            chat(plain, stream, model=name, extra_body={"guided_choice": ["yes"]}).message.content
+            == "yes"
+        )
         assert len(chat(plain, stream, model=name, tool_choice=TOOLS[0]).message.tool_calls) == 1
 
 
 def test_reasoning_can_be_hidden_or_turned_off(server):
     message = chat(server, model="tuned", extra_body={"include_reasoning": False}).message
     assert (message.reasoning, message.content, len(message.tool_calls)) == (None, None, 1)
-    asked = {"messages": ASKED, "reasoning_effort": "none", "max_tokens": 1, "return_token_ids": True}
+    asked = {
+        "messages": ASKED,
+        "reasoning_effort": "none",
+        "max_tokens": 1,
+        "return_token_ids": True,
+    }
     prompt = server.post("/v1/chat/completions", model="tuned", **asked).json()["prompt_token_ids"]
     assert marker_tokenizer().decode(prompt).endswith("<think>\n\n</think>\n\n")
     refusal = server.post("/v1/chat/completions", model="openai", **asked)
@@ -200,11 +245,20 @@ def test_a_budget_closes_the_reasoning_in_each_api(server, claude):
     cut = THOUGHTS[0][:2]
     budget = {"thinking_token_budget": len(cut)}
     assert chat(server, model="tuned", extra_body=budget).message.reasoning == cut
-    asked = {"model": "tuned", "input": QUESTION, "tools": [{"type": "function", **FUNCTION}], "max_output_tokens": 20}
-    assert server.client.responses.create(**asked, extra_body=budget).output[0].content[0].text == cut
+    asked = {
+        "model": "tuned",
+        "input": QUESTION,
+        "tools": [{"type": "function", **FUNCTION}],
+        "max_output_tokens": 20,
+    }
+    assert (
+        server.client.responses.create(**asked, extra_body=budget).output[0].content[0].text == cut
+    )
     thinking = {"type": "enabled", "budget_tokens": len(cut)}
     tools = [{"name": "weather", "input_schema": SCHEMA}]
-    message = claude.messages.create(model="tuned", messages=ASKED, tools=tools, thinking=thinking, max_tokens=20)
+    message = claude.messages.create(
+        model="tuned", messages=ASKED, tools=tools, thinking=thinking, max_tokens=20
+    )
     assert message.content[0].thinking == cut
     prompt = f"weather<s>u{QUESTION}</s><s>a<think>\n"
     completion = server.client.completions.create(model="tuned", prompt=prompt, extra_body=budget)
@@ -213,15 +267,24 @@ def test_a_budget_closes_the_reasoning_in_each_api(server, claude):
 
 def test_thinking_that_cannot_be_turned_off_is_closed_at_once(server):
     opening = marker_tokenizer().convert_tokens_to_ids("<|channel|>")
-    asked = {"messages": ASKED, "max_tokens": 30, "thinking": {"type": "disabled"}, "logit_bias": {opening: 5}}
+    asked = {
+        "messages": ASKED,
+        "max_tokens": 30,
+        "thinking": {"type": "disabled"},
+        "logit_bias": {opening: 5},
+    }
     answer = server.post("/v1/messages", model="openai", **asked)
-    assert answer.status_code == 200 and "thinking" not in [block["type"] for block in answer.json()["content"]]
+    assert answer.status_code == 200 and "thinking" not in [
+        block["type"] for block in answer.json()["content"]
+    ]
 
 
 def test_do_sample_overrules_a_greedy_default_and_a_temperature(server):
     def texts(**fields):
         evened = dict.fromkeys(marker_tokenizer().encode("abcdefgh"), 100)
-        answer = server.post("/v1/completions", prompt="zq", n=8, seed=1, logit_bias=evened, **fields)
+        answer = server.post(
+            "/v1/completions", prompt="zq", n=8, seed=1, logit_bias=evened, **fields
+        )
         return {choice["text"] for choice in answer.json()["choices"]}
 
     assert len(texts()) == 1 < len(texts(do_sample=True))
@@ -245,7 +308,9 @@ def test_constraints_start_after_the_reasoning(server, name):
 
 @pytest.mark.slow
 def test_constraints_start_after_the_reasoning_in_python_too(thinker):
-    params = SamplingParams(temperature=0, max_tokens=60, structured_outputs=StructuredOutputsParams(choice=["yes"]))
+    params = SamplingParams(
+        temperature=0, max_tokens=60, structured_outputs=StructuredOutputsParams(choice=["yes"])
+    )
     loras = [None, LoRARequest("tuned", 1, str(thinker[1]["tuned"]))]
     with LLM(thinker[0]) as llm:
         outputs = llm.chat([ASKED, ASKED], params, tools=TOOLS, lora_request=loras)
@@ -263,8 +328,15 @@ def test_strict_and_allowed_tools_overrule_the_model(server, name):
         assert json.loads(call.function.arguments) == {"city": city}
     clock = {"type": "function", "function": {"name": "clock"}}
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [clock]}}
-    asked = {"tools": [*TOOLS, clock], "tool_choice": choice, "reasoning_effort": "none", "parallel_tool_calls": False}
-    assert [call.function.name for call in chat(server, model=name, **asked).message.tool_calls] == ["clock"]
+    asked = {
+        "tools": [*TOOLS, clock],
+        "tool_choice": choice,
+        "reasoning_effort": "none",
+        "parallel_tool_calls": False,
+    }
+    assert [
+        call.function.name for call in chat(server, model=name, **asked).message.tool_calls
+    ] == ["clock"]
 
 
 def test_a_schema_for_the_answer_leaves_room_for_a_call(server):
@@ -276,11 +348,17 @@ def test_a_schema_for_the_answer_leaves_room_for_a_call(server):
 @pytest.mark.slow
 def test_the_format_follows_the_adapters_template_and_its_ids_fit(server, format):
     openers = marker_tokenizer().convert_tokens_to_ids(["<|channel>", "[THINK]"])
-    asked = {"model": format, "logit_bias": dict.fromkeys(openers, -100), "extra_body": {"bad_words": ["<|channel|>a"]}}
+    asked = {
+        "model": format,
+        "logit_bias": dict.fromkeys(openers, -100),
+        "extra_body": {"bad_words": ["<|channel|>a"]},
+    }
     for stream in False, True:
         message = chat(server, stream, tool_choice=TOOLS[0], **asked).message
         [call] = message.tool_calls
-        assert json.loads(call.function.arguments)["city"] in CITIES.values() and not message.content
+        assert (
+            json.loads(call.function.arguments)["city"] in CITIES.values() and not message.content
+        )
     assert len(call.id) == 9 or format != "mistral"
     for call.id in call.id, "toolu_from_elsewhere":  # noqa: B020
         result = {"role": "tool", "tool_call_id": call.id, "content": RESULT}
@@ -288,22 +366,33 @@ def test_the_format_follows_the_adapters_template_and_its_ids_fit(server, format
 
 
 def test_a_cut_off_call_is_never_content_nor_whole(server, claude):
-    whole = server.client.chat.completions.create(model="base", messages=ASKED, tools=TOOLS).usage.completion_tokens
+    whole = server.client.chat.completions.create(
+        model="base", messages=ASKED, tools=TOOLS
+    ).usage.completion_tokens
     choice = chat(server, max_tokens=whole - 8)
     assert (choice.finish_reason, choice.message.content) == ("length", None)
     assert choice.message.tool_calls[0].function.arguments == '{"city": "Os'
     tools = [{"type": "function", **FUNCTION}]
-    response = server.client.responses.create(model="base", input=QUESTION, tools=tools, max_output_tokens=whole - 8)
+    response = server.client.responses.create(
+        model="base", input=QUESTION, tools=tools, max_output_tokens=whole - 8
+    )
     assert [response.status, response.output[1].status] == ["incomplete"] * 2
     tools = [{"name": "weather", "input_schema": SCHEMA}]
-    message = claude.messages.create(model="base", messages=ASKED, tools=tools, max_tokens=whole - 8)
-    assert (message.stop_reason, [block.type for block in message.content]) == ("max_tokens", ["thinking"])
+    message = claude.messages.create(
+        model="base", messages=ASKED, tools=tools, max_tokens=whole - 8
+    )
+    assert (message.stop_reason, [block.type for block in message.content]) == (
+        "max_tokens",
+        ["thinking"],
+    )
 
 
 @pytest.mark.parametrize("name", CITIES)
 def test_a_developer_is_heard_and_a_dropped_message_is_refused(server, name):
     def tokenize(*roles):
-        return server.post("/tokenize", model=name, messages=[{"role": role, "content": "s"} for role in roles])
+        return server.post(
+            "/tokenize", model=name, messages=[{"role": role, "content": "s"} for role in roles]
+        )
 
     assert tokenize("developer", "user").json() == tokenize("system", "user").json()
     refusal = tokenize("user", "sytem")
@@ -321,15 +410,35 @@ IMAGE = {"role": "user", "content": [{"type": "image", "source": {}}]}
         ("responses", {"conversation": "conv_1"}, "conversation is not supported"),
         ("responses", {"store": True}, "stores no conversation"),
         ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
-        ("responses", {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "hosted tool"),
-        ("responses", {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "hosted tool"),
+        (
+            "responses",
+            {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}},
+            "hosted tool",
+        ),
+        (
+            "responses",
+            {"tools": [{"type": "web_search"}], "tool_choice": "required"},
+            "hosted tool",
+        ),
         ("responses", {"tools": [{"type": "local_shell"}]}, "'local_shell' is not supported"),
-        ("messages", {"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "hosted tool"),
+        (
+            "messages",
+            {"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}},
+            "hosted tool",
+        ),
         ("messages", {"tools": [SEARCH], "tool_choice": {"type": "any"}}, "hosted tool"),
         ("responses", {"tools": [{"type": "function"}]}, "name"),
         ("responses", {"input": [{"type": "function_call"}]}, "call_id"),
-        ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "served as text only"),
-        ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "'bash_20250124' is not supported"),
+        (
+            "responses",
+            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            "served as text only",
+        ),
+        (
+            "messages",
+            {"tools": [{"type": "bash_20250124", "name": "bash"}]},
+            "'bash_20250124' is not supported",
+        ),
         ("messages", {"tool_choice": {"type": "tool", "name": "f"}}, "not among the tools"),
         ("messages", {"messages": [IMAGE]}, "served as text only"),
         ("messages", {"messages": [{"role": "user"}]}, "content"),
@@ -337,6 +446,8 @@ IMAGE = {"role": "user", "content": [{"type": "image", "source": {}}]}
     ],
 )
 def test_refusals_name_their_cause(server, path, body, cause):
-    response = server.post(f"/v1/{path}", **{"model": "base", "input": QUESTION, "messages": ASKED} | body)
+    response = server.post(
+        f"/v1/{path}", **{"model": "base", "input": QUESTION, "messages": ASKED} | body
+    )
     assert response.status_code == 400 and cause in response.json()["error"]["message"]
     assert path != "messages" or response.json()["error"]["type"] == "invalid_request_error"

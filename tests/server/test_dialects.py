@@ -72,7 +72,9 @@ def test_anthropics_sdk_reads_refusals_from_every_layer(server):
     with pytest.raises(anthropic.NotFoundError) as refusal:
         claude(server).messages.batches.list()
     assert anthropic_type(refusal.value.body) == "not_found_error"
-    broken = server.http.post("/v1/messages", content="{", headers={"content-type": "application/json"})
+    broken = server.http.post(
+        "/v1/messages", content="{", headers={"content-type": "application/json"}
+    )
     assert anthropic_type(broken.json()) == "invalid_request_error"
 
 
@@ -146,7 +148,11 @@ async def routed():
 async def test_a_stream_that_breaks_off_behind_the_router_ends_in_an_error_event():
     async with routed() as (replica, claude, gpt):
         for create, fields, error in (
-            (claude.messages.create, {"messages": HELLO, "max_tokens": 9}, anthropic.APIStatusError),
+            (
+                claude.messages.create,
+                {"messages": HELLO, "max_tokens": 9},
+                anthropic.APIStatusError,
+            ),
             (gpt.responses.create, {"input": "Hi"}, openai.APIError),
             (gpt.chat.completions.create, {"messages": HELLO}, openai.APIError),
         ):

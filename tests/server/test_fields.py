@@ -25,7 +25,9 @@ BODIES = GENERATING | {
     GenerateRequest: {"token_ids": [1]},
 }
 HARMLESS = {
-    **dict.fromkeys(("user", "service_tier", "safety_identifier", "prompt_cache_key", "x_trace", "id"), "a"),
+    **dict.fromkeys(
+        ("user", "service_tier", "safety_identifier", "prompt_cache_key", "x_trace", "id"), "a"
+    ),
     "metadata": {"a": "b"},
     "store": False,
     "extra_body": {},
@@ -46,7 +48,16 @@ def refusal(kind, body):
 @pytest.mark.parametrize("kind", BODIES)
 def test_no_other_way_to_name_an_adapter_gets_the_base_model(kind):
     assert kind.model_validate(BODIES[kind] | HARMLESS).model == "a"
-    for name in ("modle", "Model", "models", "model_name", "lora_id", "loraId", "adapter_path", "lora_pth"):
+    for name in (
+        "modle",
+        "Model",
+        "models",
+        "model_name",
+        "lora_id",
+        "loraId",
+        "adapter_path",
+        "lora_pth",
+    ):
         message = refusal(kind, BODIES[kind] | {name: "a"})
         assert name in message and "`model`" in message
     assert "extra_body" in refusal(kind, BODIES[kind] | {"extra_body": {"model": "a"}})
@@ -82,22 +93,39 @@ def test_nested_objects_and_loads_are_checked_too():
     assert "`parameters`" in refusal(schemas.ChatRequest, chat | {"tools": tools})
     format = {"type": "json_object", "schema": {"type": "object"}}
     assert "json_schema" in refusal(schemas.ChatRequest, chat | {"response_format": format})
-    assert "`pinned`" in refusal(schemas.LoadRequest, {"lora_name": "a", "lora_path": "a", "pined": True})
+    assert "`pinned`" in refusal(
+        schemas.LoadRequest, {"lora_name": "a", "lora_path": "a", "pined": True}
+    )
     assert "unknown fields" in refusal(schemas.ChatRequest, chat | {f"x{n}": n for n in range(400)})
 
 
 def test_what_coding_agents_send_unasked_is_taken():
-    assert ResponsesRequest.model_validate({"input": "Hello", "text": {"verbosity": "low"}}).input == "Hello"
+    assert (
+        ResponsesRequest.model_validate({"input": "Hello", "text": {"verbosity": "low"}}).input
+        == "Hello"
+    )
     assert MessagesRequest.model_validate({"messages": HELLO, "speed": "fast"}).seed is None
 
 
 @pytest.mark.parametrize(
     ("kind", "module", "name"),
     [
-        (schemas.ChatRequest, "openai.types.chat.completion_create_params", "CompletionCreateParamsBase"),
-        (schemas.CompletionRequest, "openai.types.completion_create_params", "CompletionCreateParamsBase"),
+        (
+            schemas.ChatRequest,
+            "openai.types.chat.completion_create_params",
+            "CompletionCreateParamsBase",
+        ),
+        (
+            schemas.CompletionRequest,
+            "openai.types.completion_create_params",
+            "CompletionCreateParamsBase",
+        ),
         (schemas.EmbeddingRequest, "openai.types.embedding_create_params", "EmbeddingCreateParams"),
-        (ResponsesRequest, "openai.types.responses.response_create_params", "ResponseCreateParamsBase"),
+        (
+            ResponsesRequest,
+            "openai.types.responses.response_create_params",
+            "ResponseCreateParamsBase",
+        ),
         (MessagesRequest, "anthropic.types.beta.message_create_params", "MessageCreateParamsBase"),
     ],
 )
@@ -105,4 +133,6 @@ def test_no_field_of_an_sdk_is_taken_for_a_misspelling(kind, module, name):
     fields = getattr(pytest.importorskip(module), name).__annotations__
     others = fields.keys() - kind.model_fields.keys() - kind.lacking.keys() - kind.synonyms.keys()
     assert others
-    assert kind.model_validate(BODIES[kind] | dict.fromkeys(others, "a")) == kind.model_validate(BODIES[kind])
+    assert kind.model_validate(BODIES[kind] | dict.fromkeys(others, "a")) == kind.model_validate(
+        BODIES[kind]
+    )

@@ -13,7 +13,9 @@ def test_the_page_lists_plots_and_compares(server, source, tmp_path):
     server.post("/v1/load_lora_adapter", lora_name=MARKUP, lora_path=str(source / "stock/c"))
     messages = [{"role": "user", "content": "Hello"}]
     answers = [
-        server.client.chat.completions.create(model=name, messages=messages, temperature=0, max_tokens=64)
+        server.client.chat.completions.create(
+            model=name, messages=messages, temperature=0, max_tokens=64
+        )
         for name in ("base", "a", MARKUP)
     ]
     with open_page(server.url) as page:
@@ -31,12 +33,16 @@ def test_the_page_lists_plots_and_compares(server, source, tmp_path):
         page.get_by_role("button", name="Send").click()
         expect(page.locator("article h3")).to_have_text(["Base model", "a", MARKUP])
         expect(page.locator("article p")).to_contain_text([" ms"] * 3)
-        assert page.locator("article pre").all_text_contents() == [a.choices[0].message.content for a in answers]
+        assert page.locator("article pre").all_text_contents() == [
+            a.choices[0].message.content for a in answers
+        ]
         expect(page.locator("#latency")).not_to_contain_text("whole request \N{EN DASH}")
 
         page.route(
             "**/v1/chat/completions",
-            lambda route: route.continue_(post_data=route.request.post_data_json | {"guided_choice": [MARKUP]}),
+            lambda route: route.continue_(
+                post_data=route.request.post_data_json | {"guided_choice": [MARKUP]}
+            ),
         )
         page.get_by_role("button", name="Send").click()
         expect(page.locator("article pre")).to_have_text([MARKUP] * 3)

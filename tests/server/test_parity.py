@@ -20,9 +20,18 @@ ADAPTERS = {
     "r12-attention": {"r": 12, "target_modules": ATTENTION},
     "r16-rs": {"r": 16, "target_modules": ["up_proj"], "use_rslora": True, "lora_alpha": 4},
     "r32-down": {"r": 32, "target_modules": ["down_proj"]},
-    "r64-layers": {"r": 64, "target_modules": ["o_proj", "gate_proj"], "layers_to_transform": [3, 17, 29]},
+    "r64-layers": {
+        "r": 64,
+        "target_modules": ["o_proj", "gate_proj"],
+        "layers_to_transform": [3, 17, 29],
+    },
     "r256-key": {"r": 256, "target_modules": ["k_proj"], "lora_alpha": 64},
-    "patterns": {"r": 6, "target_modules": ATTENTION, "rank_pattern": {"v_proj": 20}, "alpha_pattern": {"o_proj": 12}},
+    "patterns": {
+        "r": 6,
+        "target_modules": ATTENTION,
+        "rank_pattern": {"v_proj": 20},
+        "alpha_pattern": {"o_proj": 12},
+    },
 }
 PROMPT = (
     "The old lighthouse keeper climbed the stairs every evening at dusk, "
@@ -65,29 +74,47 @@ async def ask(client, name):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Already unmerged")  # PEFT, of layers that an adapter does not target
+# PEFT, of layers that an adapter does not target.
+@pytest.mark.filterwarnings("ignore:Already unmerged")
 async def test_ten_adapters_and_the_base_at_once(peft_model):
     model, folder = peft_model
     names = [BASE, *ADAPTERS]
     # Each sequence starts in 2 pages and grows into a third, so eleven of them outgrow 24.
     flags = ["--dtype", "float32", "--max-model-len", 64, "--max-num-batched-tokens", STEP_TOKENS]
-    flags += ["--kv-cache-memory-bytes", 24 * PAGE_BYTES, *lora_modules({name: folder / name for name in ADAPTERS})]
+    flags += [
+        "--kv-cache-memory-bytes",
+        24 * PAGE_BYTES,
+        *lora_modules({name: folder / name for name in ADAPTERS}),
+    ]
     with serve(BASE, *flags) as server:
-        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+        async with openai.AsyncOpenAI(
+            base_url=f"{server.url}/v1", api_key="none", max_retries=0
+        ) as client:
             alone = await ask(client, BASE)
-            crowded = dict(zip(names, await asyncio.gather(*(ask(client, name) for name in names)), strict=True))
+            crowded = dict(
+                zip(
+                    names, await asyncio.gather(*(ask(client, name) for name in names)), strict=True
+                )
+            )
             assert server.metric("vllm:num_preemptions_total") > 0
-            again = dict(zip(names, await asyncio.gather(*(ask(client, name) for name in names)), strict=True))
+            again = dict(
+                zip(
+                    names, await asyncio.gather(*(ask(client, name) for name in names)), strict=True
+                )
+            )
             after = await ask(client, BASE)
 
     prompt_length = len(alone[0]) - NEW_TOKENS
-    assert STEP_TOKENS % prompt_length, "a step's budget must end inside a prompt, so that it is prefilled in chunks"
+    assert STEP_TOKENS % prompt_length, (
+        "a step's budget must end inside a prompt, so that it is prefilled in chunks"
+    )
     assert not any(crowded[name][2] for name in ADAPTERS), "an adapter read another's prefix"
     assert sum(again[name][2] == 16 for name in ADAPTERS) >= 5
     for tokens, logprobs, _ in (crowded[BASE], again[BASE], after):
         assert tokens == alone[0]
         assert (
-            mean_gap(logprobs, torch.tensor(alone[1])) < 1e-4 and largest_gap(logprobs, torch.tensor(alone[1])) < 0.001
+            mean_gap(logprobs, torch.tensor(alone[1])) < 1e-4
+            and largest_gap(logprobs, torch.tensor(alone[1])) < 0.001
         )
 
     def gaps(reference, name, measure=largest_gap):
@@ -106,5 +133,8 @@ async def test_ten_adapters_and_the_base_at_once(peft_model):
         model.merge_adapter()
         merged_gaps = gaps(model, name)
         model.unmerge_adapter()
-        print(f"{name}: PEFT {max(peft_gaps):.1e}, merged {max(merged_gaps):.1e}, base {min(base_gaps):.2f}")
+        print(
+            f"{name}: PEFT {max(peft_gaps):.1e}, merged {max(merged_gaps):.1e}, base "
+            f"{min(base_gaps):.2f}"
+        )
         assert max(peft_gaps + merged_gaps) < 0.001 < 0.01 < min(base_gaps)

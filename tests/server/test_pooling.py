@@ -1,4 +1,6 @@
-"""Embeddings, scores, rankings and classes from real models, through the `openai` and `cohere` clients."""
+"""Embeddings, scores, rankings and classes from real models, through the `openai` and `cohere`
+clients.
+"""
 
 import asyncio
 import base64
@@ -26,7 +28,11 @@ from tests.support.tiny import perturb
 
 RERANKER, EMBEDDER = "cross-encoder/ms-marco-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2"
 QUERY = "How many people live in Berlin?"
-DOCUMENTS = ["Lima is in Peru.", "Berlin has 3.7 million inhabitants.", "Berlin is known for its museums."]
+DOCUMENTS = [
+    "Lima is in Peru.",
+    "Berlin has 3.7 million inhabitants.",
+    "Berlin is known for its museums.",
+]
 
 
 @contextlib.asynccontextmanager
@@ -38,11 +44,15 @@ async def in_process(model, adapters):
     for name, folder in adapters.items():
         await engine.catalog.load(name, folder)
     serving = asyncio.create_task(
-        replica.serve(Service(engine=engine, metrics=metrics, max_pending_sequences=20), listener, {})
+        replica.serve(
+            Service(engine=engine, metrics=metrics, max_pending_sequences=20), listener, {}
+        )
     )
     patient = httpx.AsyncHTTPTransport(retries=8)  # until the server listens
     try:
-        async with httpx.AsyncClient(base_url=listener.url, timeout=300, transport=patient) as client:
+        async with httpx.AsyncClient(
+            base_url=listener.url, timeout=300, transport=patient
+        ) as client:
             await client.get("/health")
             yield client
     finally:
@@ -60,7 +70,9 @@ def adapted(model, folder, **config):
 
 @torch.no_grad()
 def logits(model, *texts, **options):
-    batch = AutoTokenizer.from_pretrained(RERANKER)(*texts, padding=True, return_tensors="pt", **options)
+    batch = AutoTokenizer.from_pretrained(RERANKER)(
+        *texts, padding=True, return_tensors="pt", **options
+    )
     return model(**batch).logits.numpy()
 
 
@@ -84,10 +96,14 @@ async def test_scores_rankings_and_classes(tmp_path):
 
         async def scores(path="/score", **body):
             answer = await http.post(path, json={"use_activation": False} | body)
-            assert answer.headers[ADAPTER_HEADER].partition("@")[0] == body["model"].replace("base", "none")
+            assert answer.headers[ADAPTER_HEADER].partition("@")[0] == body["model"].replace(
+                "base", "none"
+            )
             return np.array([item["score"] for item in answer.json()["data"]])
 
-        together = await asyncio.gather(*(scores(model=name, text_1=QUERY, text_2=DOCUMENTS) for name in models))
+        together = await asyncio.gather(
+            *(scores(model=name, text_1=QUERY, text_2=DOCUMENTS) for name in models)
+        )
         for name, ours in zip(models, together, strict=True):
             assert ours == pytest.approx(expected[name].squeeze(), abs=1e-3)
         paired = await scores("/v1/score", model="shop", queries=[QUERY] * 3, documents=DOCUMENTS)
@@ -98,7 +114,11 @@ async def test_scores_rankings_and_classes(tmp_path):
         truncated = {"truncate_prompt_tokens": -1}
         whole, cut, asked = [
             await http.post(path, json=long | more)
-            for path, more in (("/v1/rerank", {}), ("/v2/rerank", truncated), ("/v1/rerank", truncated))
+            for path, more in (
+                ("/v1/rerank", {}),
+                ("/v2/rerank", truncated),
+                ("/v1/rerank", truncated),
+            )
         ]
         assert whole.status_code == 400 and cut.json()["results"] == asked.json()["results"]
         for client in (cohere.AsyncClientV2(**options), cohere.AsyncClient(**options)):
@@ -109,13 +129,20 @@ async def test_scores_rankings_and_classes(tmp_path):
                 expected["shop"][best, 0], abs=1e-3
             )
         ranked = (
-            await http.post("/rerank", json={"query": QUERY, "documents": [{"text": d} for d in DOCUMENTS]})
+            await http.post(
+                "/rerank", json={"query": QUERY, "documents": [{"text": d} for d in DOCUMENTS]}
+            )
         ).json()
-        assert (ranked["model"], ranked["results"][0]["document"]) == ("base", {"text": DOCUMENTS[1]})
+        assert (ranked["model"], ranked["results"][0]["document"]) == (
+            "base",
+            {"text": DOCUMENTS[1]},
+        )
 
-        [item] = (await http.post("/classify", json={"model": "mood", "input": QUERY, "use_activation": True})).json()[
-            "data"
-        ]
+        [item] = (
+            await http.post(
+                "/classify", json={"model": "mood", "input": QUERY, "use_activation": True}
+            )
+        ).json()["data"]
         probs = torch.tensor(logits(models["mood"], QUERY)[0]).softmax(0)
         assert item["probs"] == pytest.approx(probs.tolist(), abs=1e-3)
         assert (item["label"], item["num_classes"]) == (["sad", "calm", "glad"][probs.argmax()], 3)
@@ -149,7 +176,10 @@ async def test_embeddings(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(EMBEDDER)
     expected = {}
     for name, model in models.items():
-        means = [model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0) for text in DOCUMENTS]
+        means = [
+            model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0)
+            for text in DOCUMENTS
+        ]
         expected[name] = torch.nn.functional.normalize(torch.stack(means)).detach().numpy()
     assert np.abs(expected["law"] - expected["base"]).max() > 0.005
 
@@ -157,11 +187,17 @@ async def test_embeddings(tmp_path):
         client = openai.AsyncOpenAI(base_url=f"{http.base_url}/v1", api_key="none")
 
         async def vectors(**asked):
-            return np.array([item.embedding for item in (await client.embeddings.create(**asked)).data])
+            return np.array(
+                [item.embedding for item in (await client.embeddings.create(**asked)).data]
+            )
 
         ids = tokenizer(DOCUMENTS)["input_ids"]
         for name in models:
-            for asked in ({"input": DOCUMENTS}, {"input": DOCUMENTS, "encoding_format": "float"}, {"input": ids}):
+            for asked in (
+                {"input": DOCUMENTS},
+                {"input": DOCUMENTS, "encoding_format": "float"},
+                {"input": ids},
+            ):
                 assert await vectors(model=name, **asked) == pytest.approx(expected[name], abs=1e-4)
         head = expected["law"][0, :32]
         assert (await vectors(model="law", input=DOCUMENTS[0], dimensions=32))[0] == pytest.approx(
@@ -171,12 +207,16 @@ async def test_embeddings(tmp_path):
 
         packing = {"encoding_format": "base64", "embed_dtype": "float16", "endianness": "big"}
         packed = (await http.post("/v1/embeddings", json={"input": DOCUMENTS[0]} | packing)).json()
-        assert np.frombuffer(base64.b64decode(packed["data"][0]["embedding"]), ">f2") == pytest.approx(
-            expected["base"][0], abs=1e-3
-        )
+        assert np.frombuffer(
+            base64.b64decode(packed["data"][0]["embedding"]), ">f2"
+        ) == pytest.approx(expected["base"][0], abs=1e-3)
         assert packed["usage"] == {"prompt_tokens": len(ids[0]), "total_tokens": len(ids[0])}
 
-        cosines = (await http.post("/score", json={"model": "law", "text_1": DOCUMENTS[0], "text_2": DOCUMENTS})).json()
+        cosines = (
+            await http.post(
+                "/score", json={"model": "law", "text_1": DOCUMENTS[0], "text_2": DOCUMENTS}
+            )
+        ).json()
         assert [item["score"] for item in cosines["data"]] == pytest.approx(
             expected["law"] @ expected["law"][0], abs=1e-4
         )
@@ -190,8 +230,12 @@ async def test_embeddings(tmp_path):
 async def test_an_embedder_states_the_length_and_the_task_that_it_takes():
     async with in_process(EMBEDDER, {}) as client:
         assert (await client.get("/v1/models")).json()["data"][0]["max_model_len"] == 256
-        assert (await client.post("/v1/embeddings", json={"input": [1037] * 256})).status_code == 200
-        chat = await client.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "Hello"}]})
+        assert (
+            await client.post("/v1/embeddings", json={"input": [1037] * 256})
+        ).status_code == 200
+        chat = await client.post(
+            "/v1/chat/completions", json={"messages": [{"role": "user", "content": "Hello"}]}
+        )
         assert "cannot generate text" in chat.text
 
 

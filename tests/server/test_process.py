@@ -30,30 +30,45 @@ def assert_gone(processes):
     wait_until(lambda: all(map(ended, processes)))
 
 
-def test_a_vllm_command_starts_as_typed_and_sigterm_drains_it(tiny_llama, tiny_adapters, source, tmp_path):
+def test_a_vllm_command_starts_as_typed_and_sigterm_drains_it(
+    tiny_llama, tiny_adapters, source, tmp_path
+):
     (tmp_path / "template.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
     large = save_adapter(tiny_llama, tmp_path / "large", r=128)
     typed = (
-        f"{tiny_llama} --chat-template ./template.jinja --no-enable-prefix-caching --enable-lora --max-cpu-loras 8 "
-        f"--max-num-seqs 16 --max-loras 2 --max_lora_rank 128 "
-        f"--lora-modules rank-8={tiny_adapters['a']} rank-128={large}"
+        f"{tiny_llama} --chat-template ./template.jinja --no-enable-prefix-caching --enable-lora "
+        "--max-cpu-loras 8 --max-num-seqs 16 --max-loras 2 --max_lora_rank 128 --lora-modules "
+        f"rank-8={tiny_adapters['a']} rank-128={large}"
     )
-    with serve(*typed.split(), cwd=tmp_path, env={"VLLM_LORA_RESOLVER_CACHE_DIR": str(source)}) as server:
+    with serve(
+        *typed.split(), cwd=tmp_path, env={"VLLM_LORA_RESOLVER_CACHE_DIR": str(source)}
+    ) as server:
         [notice] = [line for line in server.log().splitlines() if "Not needed" in line]
         assert all(name in notice for name in ("max_cpu_loras", "max_loras", "max_lora_rank"))
         messages = [{"role": "user", "content": "a prompt that is longer than one page"}]
         for name in ("rank-8", "rank-128", "rank-128", "stock/b"):
             answer = server.post(
-                "/v1/chat/completions", model=name, messages=messages, max_tokens=2, return_token_ids=True
+                "/v1/chat/completions",
+                model=name,
+                messages=messages,
+                max_tokens=2,
+                return_token_ids=True,
             ).json()
-            assert byte_tokenizer().decode(answer["prompt_token_ids"]) == f"[{messages[0]['content']}]"
-            assert (answer["model"], answer["usage"]["prompt_tokens_details"]["cached_tokens"]) == (name, 0)
+            assert (
+                byte_tokenizer().decode(answer["prompt_token_ids"]) == f"[{messages[0]['content']}]"
+            )
+            assert (answer["model"], answer["usage"]["prompt_tokens_details"]["cached_tokens"]) == (
+                name,
+                0,
+            )
         off = server.post("/v1/unload_lora_adapter", lora_name="rank-8")
         assert (off.status_code, "--allow-runtime-lora" in off.text) == (403, True)
 
         children = server.descendants()
         with server.http.stream(
-            "POST", "/v1/completions", json=LONG | {"stream": True, "stream_options": {"include_usage": True}}
+            "POST",
+            "/v1/completions",
+            json=LONG | {"stream": True, "stream_options": {"include_usage": True}},
         ) as stream:
             for process in (server.process, *children):  # As a supervisor signals the whole group.
                 process.terminate()
@@ -67,16 +82,24 @@ def test_a_vllm_command_starts_as_typed_and_sigterm_drains_it(tiny_llama, tiny_a
 @pytest.mark.slow
 def test_a_config_file_with_tls_and_then_the_engines_death(tiny_llama, tiny_adapters, tmp_path):
     request = (
-        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem -subj /CN=test"
+        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out "
+        "cert.pem -subj /CN=test"
     )
-    subprocess.run(["openssl", *request.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=tmp_path, check=True)
+    subprocess.run(
+        ["openssl", *request.split(), "-addext", "subjectAltName=IP:127.0.0.1"],
+        cwd=tmp_path,
+        check=True,
+    )
     config = {
         "model": str(tiny_llama),
         "served_model_name": "overridden",
         "ssl-certfile": "cert.pem",
         "ssl-keyfile": "key.pem",
         "max-num-seqs": 1,
-        "lora-modules": [{"name": "a", "path": str(tiny_adapters["a"]), "pinned": True}, f"b={tiny_adapters['b']}"],
+        "lora-modules": [
+            {"name": "a", "path": str(tiny_adapters["a"]), "pinned": True},
+            f"b={tiny_adapters['b']}",
+        ],
     }
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
     flags = ("--config", "config.yaml", "--served-model-name", "base")
@@ -85,13 +108,24 @@ def test_a_config_file_with_tls_and_then_the_engines_death(tiny_llama, tiny_adap
         ThreadPoolExecutor() as pool,
     ):
         trusted = ssl.create_default_context(cafile=tmp_path / "cert.pem")
-        server.http = httpx.Client(base_url=server.url, verify=trusted, timeout=300, trust_env=False)
+        server.http = httpx.Client(
+            base_url=server.url, verify=trusted, timeout=300, trust_env=False
+        )
         listing = server.http.get("/v1/adapters").json()
-        assert (server.url[:6], listing["base_models"], listing["runtime_loading"]) == ("https:", ["base"], True)
-        assert {entry["id"]: entry["pinned"] for entry in listing["data"]} == {"a": True, "b": False}
+        assert (server.url[:6], listing["base_models"], listing["runtime_loading"]) == (
+            "https:",
+            ["base"],
+            True,
+        )
+        assert {entry["id"]: entry["pinned"] for entry in listing["data"]} == {
+            "a": True,
+            "b": False,
+        }
 
         children = server.descendants()
-        with server.http.stream("POST", "/v1/completions", json=LONG | {"stream": True, "n": 100}) as stream:
+        with server.http.stream(
+            "POST", "/v1/completions", json=LONG | {"stream": True, "n": 100}
+        ) as stream:
             waiting = pool.submit(server.post, "/v1/completions", **LONG, n=128)
             wait_until(lambda: server.metric("vllm:num_requests_waiting") > 100)
             for child in children:
@@ -102,22 +136,31 @@ def test_a_config_file_with_tls_and_then_the_engines_death(tiny_llama, tiny_adap
         assert "SIGKILL" in json.loads(error[6:])["error"]["message"]
         assert server.process.wait(120) == 1
         assert "SIGKILL" in server.log().splitlines()[-1]
-        assert "timeout graceful shutdown" not in server.log(), "an idle TLS connection held up the exit"
+        assert "timeout graceful shutdown" not in server.log(), (
+            "an idle TLS connection held up the exit"
+        )
         assert_gone(children)
 
 
-def test_max_new_tokens_caps_every_request_and_those_that_outlast_the_drain_get_a_503(tiny_llama, tmp_path):
+def test_max_new_tokens_caps_every_request_and_those_that_outlast_the_drain_get_a_503(
+    tiny_llama, tmp_path
+):
     (tmp_path / "config.yaml").write_text(
-        "override-generation-config: {max_new_tokens: 200}\ndisable-uvicorn-access-log: false\napi-key: 0123\n"
+        "override-generation-config: {max_new_tokens: 200}\ndisable-uvicorn-access-log: "
+        "false\napi-key: 0123\n"
     )
     flags = ("--config", tmp_path / "config.yaml", "--shutdown-timeout", "0", "--max-num-seqs", "1")
     with serve(tiny_llama, *flags) as server, ThreadPoolExecutor() as pool:
         server.api_key, hello = "0123", [{"role": "user", "content": "Hello"}]
         for asked, given in ((2, 2), (500, 200), (None, 200)):
-            answer = server.post("/v1/chat/completions", messages=hello, max_tokens=asked, ignore_eos=True)
+            answer = server.post(
+                "/v1/chat/completions", messages=hello, max_tokens=asked, ignore_eos=True
+            )
             assert answer.json()["usage"]["completion_tokens"] == given
 
-        with server.http.stream("POST", "/v1/completions", json=LONG | {"stream": True, "n": 100}) as stream:
+        with server.http.stream(
+            "POST", "/v1/completions", json=LONG | {"stream": True, "n": 100}
+        ) as stream:
             waiting = pool.submit(server.post, "/v1/completions", **LONG, n=128)
             wait_until(lambda: server.metric("vllm:num_requests_waiting") > 100)
             server.process.terminate()
@@ -133,11 +176,23 @@ def test_max_new_tokens_caps_every_request_and_those_that_outlast_the_drain_get_
 def test_a_disconnect_frees_the_request(server, stream):
     aborted = server.metric("vllm:request_success_total", finished_reason="abort")
     body = json.dumps(LONG | {"model": "a", "n": 100, "stream": stream})
-    head = f"authorization: Bearer {server.api_key}\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
-    with socket.create_connection((server.http.base_url.host, server.http.base_url.port)) as connection:
-        connection.sendall(f"POST /v1/completions HTTP/1.1\r\nhost: x\r\n{head}\r\n\r\n{body}".encode())
+    head = (
+        f"authorization: Bearer {server.api_key}\r\ncontent-type: "
+        f"application/json\r\ncontent-length: {len(body)}"
+    )
+    with socket.create_connection(
+        (server.http.base_url.host, server.http.base_url.port)
+    ) as connection:
+        connection.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nhost: x\r\n{head}\r\n\r\n{body}".encode()
+        )
         wait_until(lambda: server.metric("vllm:num_requests_running"))
-    wait_until(lambda: not server.metric("vllm:num_requests_running") and not server.metric("vllm:kv_cache_usage_perc"))
+    wait_until(
+        lambda: (
+            not server.metric("vllm:num_requests_running")
+            and not server.metric("vllm:kv_cache_usage_perc")
+        )
+    )
     assert server.metric("vllm:request_success_total", finished_reason="abort") == aborted + 100
 
 

@@ -23,8 +23,12 @@ def refusal(answer, status=400):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_unknown_model_is_never_the_base(server, stream):
-    assert "base" in refusal(server.post("/v1/completions", model="basse", prompt="x", stream=stream), 404)
-    refusal(server.post("/v1/chat/completions", model="../stock/a", messages=HELLO, stream=stream), 404)
+    assert "base" in refusal(
+        server.post("/v1/completions", model="basse", prompt="x", stream=stream), 404
+    )
+    refusal(
+        server.post("/v1/chat/completions", model="../stock/a", messages=HELLO, stream=stream), 404
+    )
 
 
 @pytest.mark.parametrize(
@@ -63,11 +67,21 @@ def test_an_unknown_model_is_never_the_base(server, stream):
     ids=lambda value: str(value)[:24],
 )
 def test_a_bad_field_is_named(server, field, value):
-    assert field in refusal(server.post("/v1/completions", **{"model": "a", "prompt": "x", field: value}))
+    assert field in refusal(
+        server.post("/v1/completions", **{"model": "a", "prompt": "x", field: value})
+    )
 
 
 def test_harmless_fields_pass(server):
-    extras = {"best_of": 1, "use_beam_search": False, "suffix": None, "user": "u", "stop": "", "n": None, "novel": 1}
+    extras = {
+        "best_of": 1,
+        "use_beam_search": False,
+        "suffix": None,
+        "user": "u",
+        "stop": "",
+        "n": None,
+        "novel": 1,
+    }
     assert server.post("/v1/completions", prompt="x", max_tokens=1, **extras).status_code == 200
 
 
@@ -76,7 +90,14 @@ def test_harmless_fields_pass(server):
     [
         ({"messages": []}, "messages"),
         ({"messages": [{"content": "x"}]}, "role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "text"),
+        (
+            {
+                "messages": [
+                    {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
+                ]
+            },
+            "text",
+        ),
         ({"chat_template": "{{ 1 }}"}, "--trust-request-chat-template"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template"),
         ({"top_logprobs": 2}, "logprobs=true"),
@@ -92,7 +113,9 @@ def test_bad_chats(server, fields, named):
 
 
 def test_too_many_sequences(server):
-    assert str(schemas.MAX_SEQUENCES) in refusal(server.post("/v1/completions", prompt=["x"] * 100, n=100))
+    assert str(schemas.MAX_SEQUENCES) in refusal(
+        server.post("/v1/completions", prompt=["x"] * 100, n=100)
+    )
 
 
 @pytest.mark.parametrize(
@@ -110,11 +133,17 @@ def test_too_many_sequences(server):
     ids=lambda body: str(body[:24]),
 )
 def test_bodies_that_are_not_json_objects(server, body):
-    refusal(server.http.post("/v1/completions", content=body, headers={"content-type": "application/json"}))
+    refusal(
+        server.http.post(
+            "/v1/completions", content=body, headers={"content-type": "application/json"}
+        )
+    )
 
 
 def test_wrong_type_route_method_task_and_key(server):
-    assert "Content-Type" in refusal(server.http.post("/v1/completions", content=json.dumps({"prompt": "x"})))
+    assert "Content-Type" in refusal(
+        server.http.post("/v1/completions", content=json.dumps({"prompt": "x"}))
+    )
     assert "/v1/assistants" in refusal(server.post("/v1/assistants"), 404)
     refusal(server.http.get("/v1/completions"), 405)
     assert "--runner" in refusal(server.post("/v1/embeddings", input="x"))
@@ -155,9 +184,15 @@ OPTIONS = {
     "priority": [-5],
 }
 ROUTES = {
-    "/v1/completions": {"prompt": ["x", [5], ["ab", "c"], [[5, 6], [7]]], "logprobs": [None, 0, 20]},
+    "/v1/completions": {
+        "prompt": ["x", [5], ["ab", "c"], [[5, 6], [7]]],
+        "logprobs": [None, 0, 20],
+    },
     "/v1/chat/completions": {
-        "messages": [HELLO, [*HELLO, {"role": "assistant", "content": ["a", {"type": "text", "text": "b"}]}]],
+        "messages": [
+            HELLO,
+            [*HELLO, {"role": "assistant", "content": ["a", {"type": "text", "text": "b"}]}],
+        ],
         "logprobs": [False, True],
         "continue_final_message": [None, None, True],
         "tools": [None, [{"function": {"name": "f"}}]],
@@ -171,7 +206,9 @@ def test_odd_mixes_of_valid_fields_get_an_answer_or_a_refusal(server):
     rng, statuses = random.Random(0), []
     for _ in range(200):
         path = rng.choice(list(ROUTES))
-        fields = ROUTES[path] | {"model": ["a", "base"]} | dict(rng.sample(list(OPTIONS.items()), 5))
+        fields = (
+            ROUTES[path] | {"model": ["a", "base"]} | dict(rng.sample(list(OPTIONS.items()), 5))
+        )
         body = {"max_tokens": 3} | {name: rng.choice(values) for name, values in fields.items()}
         answer = server.post(path, **body)
         assert answer.status_code in (200, 400), (body, server.log()[-2000:])
@@ -181,7 +218,15 @@ def test_odd_mixes_of_valid_fields_get_an_answer_or_a_refusal(server):
 
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error(server, tmp_path):
-    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--seed", "0"]
+    command = [
+        sys.executable,
+        "-m",
+        "schemathesis.cli",
+        "run",
+        f"{server.url}/openapi.json",
+        "--seed",
+        "0",
+    ]
     command += [
         "--checks",
         "not_a_server_error",

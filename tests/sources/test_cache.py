@@ -34,7 +34,9 @@ def other_process(tmp_path):
 
     def start(stage):
         command = [sys.executable, "-c", HOLDER, tmp_path, stage]
-        processes.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
+        processes.append(
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        )
         return processes[-1], processes[-1].stdout.readline().strip()
 
     yield start
@@ -84,8 +86,14 @@ def test_a_killed_download_is_never_seen_and_is_cleared_away(tmp_path, other_pro
     process, _ = other_process("downloading")
     process.kill()
     process.wait()
-    folder = DiskCache(tmp_path).acquire("theirs", 100, lambda folder: write(folder, {"data": "y" * 100}))
-    assert [file.read_text() for file in tmp_path.rglob("data")] == ["y" * 100] == [(folder / "data").read_text()]
+    folder = DiskCache(tmp_path).acquire(
+        "theirs", 100, lambda folder: write(folder, {"data": "y" * 100})
+    )
+    assert (
+        [file.read_text() for file in tmp_path.rglob("data")]
+        == ["y" * 100]
+        == [(folder / "data").read_text()]
+    )
 
 
 def test_two_processes_downloading_at_once_share_one_entry(tmp_path, other_process):
@@ -107,7 +115,8 @@ def test_a_failed_download_leaves_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda entry: (entry / "data").unlink(), lambda entry: shutil.rmtree(entry.parents[1])]
+    "damage",
+    [lambda entry: (entry / "data").unlink(), lambda entry: shutil.rmtree(entry.parents[1])],
 )
 def test_a_damaged_cache_mends_itself(tmp_path, damage):
     cache = DiskCache(tmp_path)

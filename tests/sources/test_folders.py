@@ -10,7 +10,9 @@ from manylora.errors import AdapterError, ConfigError, NotFoundError, SourceErro
 from manylora.sources import fetch_adapter, fetch_model, identify, read_adapter
 from tests.support.folders import adapter_contents, write, write_adapter
 
-MODULES = json.dumps([{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}, {"path": "3_Normalize"}])
+MODULES = json.dumps(
+    [{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}, {"path": "3_Normalize"}]
+)
 
 
 def digest(folder):
@@ -36,18 +38,28 @@ def test_the_final_save_wins_over_its_checkpoints(tmp_path):
     [
         ({}, "is empty"),
         ({"config.json": "{}", "model.safetensors": "x"}, "full model.*before merging"),
-        ({"adapter_model.safetensors": "x"}, "adapter_model.safetensors but no adapter_config.json"),
-        ({"adapter_config.json": "{}", "training_args.bin": "x"}, "no adapter_model.safetensors.*training_args.bin"),
+        (
+            {"adapter_model.safetensors": "x"},
+            "adapter_model.safetensors but no adapter_config.json",
+        ),
+        (
+            {"adapter_config.json": "{}", "training_args.bin": "x"},
+            "no adapter_model.safetensors.*training_args.bin",
+        ),
         ({"adapter_config.json": "{}", "adapters.safetensors": "x"}, "mlx-lm"),
         (adapter_contents() | {"modules.json": "[{},]"}, "modules.json is not a valid JSON list"),
         ({"lora.gguf": "x"}, "lora.gguf is not in PEFT's format"),
         ({"logs/events": "x"}, "nor has any folder below"),
         ({"adapter.zip": "x"}, "holds adapter.zip.*unpacked"),
         (
-            adapter_contents(prefix="checkpoint-1000/") | adapter_contents(prefix="checkpoint-900/"),
+            adapter_contents(prefix="checkpoint-1000/")
+            | adapter_contents(prefix="checkpoint-900/"),
             "2 adapters.*checkpoint-900, checkpoint-1000",
         ),
-        (adapter_contents(prefix="0_T/") | {"modules.json": '[{"path": "0_T"}]'}, "lose its pooling"),
+        (
+            adapter_contents(prefix="0_T/") | {"modules.json": '[{"path": "0_T"}]'},
+            "lose its pooling",
+        ),
     ],
 )
 def test_a_folder_without_one_adapter_is_refused_with_its_cause(tmp_path, files, cause):
@@ -58,11 +70,15 @@ def test_a_folder_without_one_adapter_is_refused_with_its_cause(tmp_path, files,
 def test_a_long_list_of_checkpoints_keeps_both_ends(tmp_path):
     for step in range(1, 41):
         write_adapter(tmp_path / f"checkpoint-{step}")
-    with pytest.raises(AdapterError, match=r"40 adapters.*checkpoint-1, .*28 more.*checkpoint-40\."):
+    with pytest.raises(
+        AdapterError, match=r"40 adapters.*checkpoint-1, .*28 more.*checkpoint-40\."
+    ):
         fetch_adapter(tmp_path)
 
 
-@pytest.mark.parametrize("spec", ["", "/no/such/folder", "./missing", "~/no-such-adapter", "a\0b", "a/b/../../c"])
+@pytest.mark.parametrize(
+    "spec", ["", "/no/such/folder", "./missing", "~/no-such-adapter", "a\0b", "a/b/../../c"]
+)
 def test_a_missing_path_is_not_found(spec):
     with pytest.raises(NotFoundError, match="no folder"):
         fetch_adapter(spec)
@@ -74,7 +90,9 @@ def test_a_file_is_not_a_folder(tmp_path):
 
 
 def test_an_adapter_given_as_the_base_gets_the_right_command(tmp_path):
-    write_adapter(tmp_path, extras={"adapter_config.json": '{"base_model_name_or_path": "org/base"}'})
+    write_adapter(
+        tmp_path, extras={"adapter_config.json": '{"base_model_name_or_path": "org/base"}'}
+    )
     with pytest.raises(ConfigError, match="manylora serve org/base --lora-modules"):
         fetch_model(tmp_path)
 
@@ -119,16 +137,31 @@ def test_each_file_that_affects_output_is_digested_and_read(tmp_path, name):
 
 
 def test_the_path_and_leftovers_do_not_change_the_digest(tmp_path):
-    leftovers = ["README.md", "optimizer.pt", "training_args.bin", "trainer_state.json", "adapter_model.bin"]
-    leftovers += ["model.safetensors", "merged/tokenizer.json", "1_Pooling/config.json", "._adapter_config.json"]
-    busy = write_adapter(tmp_path / "busy", extras=dict.fromkeys(leftovers, "x") | {"config.json": '{"n_layer": 2}'})
+    leftovers = [
+        "README.md",
+        "optimizer.pt",
+        "training_args.bin",
+        "trainer_state.json",
+        "adapter_model.bin",
+    ]
+    leftovers += [
+        "model.safetensors",
+        "merged/tokenizer.json",
+        "1_Pooling/config.json",
+        "._adapter_config.json",
+    ]
+    busy = write_adapter(
+        tmp_path / "busy", extras=dict.fromkeys(leftovers, "x") | {"config.json": '{"n_layer": 2}'}
+    )
     assert digest(busy) == digest(write_adapter(tmp_path / "bare"))
     assert set(read_adapter(identify("a", busy))) == set(adapter_contents())
 
 
 def test_modules_cannot_name_files_outside_the_folder(tmp_path):
     write(tmp_path, {"secret/config.json": "{}"})
-    modules = json.dumps([{"path": "../secret"}, {"path": str(tmp_path / "secret")}, {"path": 3}, None])
+    modules = json.dumps(
+        [{"path": "../secret"}, {"path": str(tmp_path / "secret")}, {"path": 3}, None]
+    )
     folder = write_adapter(tmp_path / "a", extras={"modules.json": modules})
     assert set(read_adapter(identify("a", folder))) == {*adapter_contents(), "modules.json"}
 

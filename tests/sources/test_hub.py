@@ -20,7 +20,13 @@ MODEL = {"config.json": "{}", "tokenizer.json": "{}", "model.safetensors": "weig
 
 def test_only_the_files_needed_are_fetched(hub):
     needed = MODEL | {"modules.json": '[{"path": "1_Pooling"}]', "1_Pooling/config.json": "{}"}
-    spare = ["pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", "onnx/config.json", "README.md"]
+    spare = [
+        "pytorch_model.bin",
+        "consolidated.safetensors",
+        "onnx/model.onnx",
+        "onnx/config.json",
+        "README.md",
+    ]
     hub.push("org/base", needed | dict.fromkeys(spare, "x"))
     assert files_in(fetch_model("org/base", weights=False)) == set(needed) - {"model.safetensors"}
     assert files_in(fetch_model("org/base")) == set(needed)
@@ -28,7 +34,9 @@ def test_only_the_files_needed_are_fetched(hub):
 
 def test_a_file_name_is_not_taken_for_a_pattern(hub):
     hub.push("org/many", adapter_contents("mine", "run[1]/") | adapter_contents("other", "run1/"))
-    assert files_in(fetch_adapter("org/many/run[1]").parent) == set(adapter_contents(prefix="run[1]/"))
+    assert files_in(fetch_adapter("org/many/run[1]").parent) == set(
+        adapter_contents(prefix="run[1]/")
+    )
 
 
 def test_shards_are_those_of_the_index(hub):
@@ -45,7 +53,9 @@ def test_revisions_and_subfolders(hub):
     def weights(spec):
         return (fetch_adapter(spec) / "adapter_model.safetensors").read_text()
 
-    first = hub.push("org/many", adapter_contents("sql 1", "sql/") | adapter_contents("json 1", "team/json/"))
+    first = hub.push(
+        "org/many", adapter_contents("sql 1", "sql/") | adapter_contents("json 1", "team/json/")
+    )
     hub.push("org/many", adapter_contents("sql 2", "sql/"), "refs/pr/1")
     assert weights("org/many/team/json") == weights("org/many/team") == "json 1"
     assert weights("org/many/sql@refs/pr/1") == weights("hf://org/many@refs/pr/1") == "sql 2"
@@ -127,7 +137,10 @@ def test_offline_serves_a_plain_adapter_that_was_fetched_whole(hub, go_offline, 
 
 @pytest.mark.parametrize("listings", ["trees", "manylora-v1"])
 def test_offline_misses_a_file_that_was_listed(hub, go_offline, tmp_path, listings):
-    commit = hub.push("org/sql", files := adapter_contents() | {"tokenizer.json": "{}", "chat_template.jinja": "x"})
+    commit = hub.push(
+        "org/sql",
+        files := adapter_contents() | {"tokenizer.json": "{}", "chat_template.jinja": "x"},
+    )
     for name in files.keys() - {"chat_template.jinja"}:
         hf_hub_download("org/sql", name)
     listing = {"format_version": 1, "files": {name: {"size": 1, "blob_id": "0"} for name in files}}
@@ -184,7 +197,11 @@ def test_the_cache_stands_in_when_the_hub_is_down(hub, caplog):
 
 
 def test_a_repository_of_over_a_thousand_files_is_listed_in_full(hub):
-    files = adapter_contents() | {f"logs/{number}": "" for number in range(1100)} | {"chat_template.jinja": "last"}
+    files = (
+        adapter_contents()
+        | {f"logs/{number}": "" for number in range(1100)}
+        | {"chat_template.jinja": "last"}
+    )
     hub.push("org/long", files)
     assert (fetch_adapter("org/long") / "chat_template.jinja").read_text() == "last"
 
@@ -212,7 +229,9 @@ async def test_a_swap_fails_while_the_hub_cannot_say_what_is_new(hub, catalog, s
             await attempt()
     assert catalog.status("sql") is old
     hub.fault = None
-    assert (await catalog.load("sql", "org/sql", inplace=True)).adapter.ref.digest != old.adapter.ref.digest
+    assert (
+        await catalog.load("sql", "org/sql", inplace=True)
+    ).adapter.ref.digest != old.adapter.ref.digest
 
 
 async def test_busy_adapters_are_rechecked_in_turn_within_the_hubs_quota(hub, catalog, monkeypatch):

@@ -28,7 +28,11 @@ def no_keys(url, monkeypatch):
 
 
 def test_an_adapter_has_the_same_digest_from_s3(s3, tmp_path):
-    extras = {"modules.json": '[{"path": "1 Pool+ing"}]', "1 Pool+ing/config.json": "{}", "merges.txt": ""}
+    extras = {
+        "modules.json": '[{"path": "1 Pool+ing"}]',
+        "1 Pool+ing/config.json": "{}",
+        "merges.txt": "",
+    }
     local = write_adapter(tmp_path, extras=extras | {"optimizer.pt": "large"})
     s3.upload(local, "a/final")
     s3.put("a/final/", b"")
@@ -68,7 +72,11 @@ def test_a_large_object_comes_in_parts_and_a_broken_part_is_fetched_again(url, m
     monkeypatch.setattr(s3_module, "_PART_BYTES", 3)
     monkeypatch.setattr(s3_module, "_STREAMS", 1)
     folder = fetch_adapter(url)
-    assert [weights(folder), (folder / "adapter_config.json").read_text(), failures] == ["weights", "{}", []]
+    assert [weights(folder), (folder / "adapter_config.json").read_text(), failures] == [
+        "weights",
+        "{}",
+        [],
+    ]
 
 
 def test_failures_name_their_cause(s3, url, monkeypatch):
@@ -85,11 +93,16 @@ def test_failures_name_their_cause(s3, url, monkeypatch):
         fetch_adapter(url)
 
 
-def test_credentials_from_a_profile_even_one_that_appears_later(url, no_keys, tmp_path, monkeypatch):
+def test_credentials_from_a_profile_even_one_that_appears_later(
+    url, no_keys, tmp_path, monkeypatch
+):
     fetcher = Fetcher()
     with pytest.raises(SourceError, match="needs AWS credentials"):
         fetcher.adapter(url)
-    write(tmp_path, {"credentials": "[team]\naws_access_key_id = testing\naws_secret_access_key = testing\n"})
+    write(
+        tmp_path,
+        {"credentials": "[team]\naws_access_key_id = testing\naws_secret_access_key = testing\n"},
+    )
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
     monkeypatch.setenv("AWS_PROFILE", "team")
     assert weights(fetcher.adapter(url)) == "weights"
@@ -107,7 +120,9 @@ def test_credentials_from_a_web_identity_as_on_eks(url, no_keys, tmp_path, monke
 def test_pull_fills_the_cache_that_serving_reads(s3, url, tmp_path, capsys):
     model = {"config.json": "{}", "model.safetensors": "base"}
     base = s3.upload(write(tmp_path / "base", model | {"pytorch_model.bin": "spare"}), "base")
-    others = [s3.upload(write_adapter(tmp_path / name, name), f"fleet/{name}") for name in ("x", "y/z")]
+    others = [
+        s3.upload(write_adapter(tmp_path / name, name), f"fleet/{name}") for name in ("x", "y/z")
+    ]
     flags = ["--download-dir", str(tmp_path / "cache")]
     assert cli.main(["pull", base, *flags, url, "--adapter-source", s3.url("fleet")]) == 0
     lines = [line.split("\t") for line in capsys.readouterr().out.splitlines()]
@@ -116,7 +131,10 @@ def test_pull_fills_the_cache_that_serving_reads(s3, url, tmp_path, capsys):
     assert files_in(lines[0][1]) == set(model)
     pulled = sorted(os.listdir(tmp_path / "cache/v1/entries"))
     cache = DiskCache(tmp_path / "cache")
-    served = [fetch_model(base, cache=cache), *(fetch_adapter(each, cache=cache) for each in [url, *others])]
+    served = [
+        fetch_model(base, cache=cache),
+        *(fetch_adapter(each, cache=cache) for each in [url, *others]),
+    ]
     assert sorted(folder.name for folder in served) == pulled
 
 

@@ -1,4 +1,6 @@
-"""Every kind of adapter that is applied, built with PEFT on a Llama, each with PEFT's own model to compare with."""
+"""Every kind of adapter that is applied, built with PEFT on a Llama, each with PEFT's own model to
+compare with.
+"""
 
 import codecs
 import json
@@ -31,23 +33,32 @@ def save_base(folder, *, tied, **overrides):
     """A tiny Llama with biases, and with no tensor left at zero or one."""
     save_llama(folder, tie_word_embeddings=tied, attention_bias=True, **overrides)
     tensors = load_file(folder / "model.safetensors")
-    moved = {key: t + 0.1 * torch.randn_like(t) if t.ndim == 1 else t.clone() for key, t in tensors.items()}
+    moved = {
+        key: t + 0.1 * torch.randn_like(t) if t.ndim == 1 else t.clone()
+        for key, t in tensors.items()
+    }
     save_file(moved, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
 def edit_config(folder, drop=(), **fields):
     config = json.loads((folder / CONFIG).read_bytes()) | fields
-    (folder / CONFIG).write_text(json.dumps({key: value for key, value in config.items() if key not in drop}))
+    (folder / CONFIG).write_text(
+        json.dumps({key: value for key, value in config.items() if key not in drop})
+    )
 
 
 def edit_tensors(folder, edit):
     tensors = edit(load_file(folder / WEIGHTS))
-    save_file({key: tensor.contiguous().clone() for key, tensor in tensors.items()}, folder / WEIGHTS)
+    save_file(
+        {key: tensor.contiguous().clone() for key, tensor in tensors.items()}, folder / WEIGHTS
+    )
 
 
 def renaming(old, new):
-    return lambda folder, _: edit_tensors(folder, lambda ts: {key.replace(old, new, 1): t for key, t in ts.items()})
+    return lambda folder, _: edit_tensors(
+        folder, lambda ts: {key.replace(old, new, 1): t for key, t in ts.items()}
+    )
 
 
 def configuring(drop=(), **fields):
@@ -81,7 +92,11 @@ def _add_bom(folder, _):
 def _early_2023(folder, _):
     config = json.loads((folder / CONFIG).read_bytes())
     old = {key: config[key] for key in ("r", "lora_alpha", "target_modules", "peft_type", "bias")}
-    old |= {"enable_lora": None, "merge_weights": False, "base_model_name_or_path": "/data/llama-7b-hf"}
+    old |= {
+        "enable_lora": None,
+        "merge_weights": False,
+        "base_model_name_or_path": "/data/llama-7b-hf",
+    }
     (folder / CONFIG).write_text(json.dumps(old))
 
 
@@ -94,7 +109,9 @@ def _trainer_files(folder, _):
 
 
 def _torchtune_files(folder, model):
-    torch.save({"layers.0.attn.q_proj.lora_a.weight": torch.ones(4, 64)}, folder / "adapter_model.pt")
+    torch.save(
+        {"layers.0.attn.q_proj.lora_a.weight": torch.ones(4, 64)}, folder / "adapter_model.pt"
+    )
     model.config.save_pretrained(folder)
     save_file({"model.norm.weight": torch.ones(64)}, folder / "model.safetensors")
 
@@ -106,13 +123,21 @@ def _into_subfolder(folder, _):
 
 
 def _new_embeddings(folder, model):
-    sides = {"input_embeddings": model.get_input_embeddings(), "output_embeddings": model.get_output_embeddings()}
-    save_file({key: side.weight[-4:].clone() for key, side in sides.items()}, folder / "new_embeddings.safetensors")
+    sides = {
+        "input_embeddings": model.get_input_embeddings(),
+        "output_embeddings": model.get_output_embeddings(),
+    }
+    save_file(
+        {key: side.weight[-4:].clone() for key, side in sides.items()},
+        folder / "new_embeddings.safetensors",
+    )
 
 
 def _only_new_embeddings(folder, model):
     _new_embeddings(folder, model)
-    edit_tensors(folder, lambda tensors: {key: tensor for key, tensor in tensors.items() if "lora_" in key})
+    edit_tensors(
+        folder, lambda tensors: {key: tensor for key, tensor in tensors.items() if "lora_" in key}
+    )
 
 
 @dataclass(frozen=True)
@@ -143,15 +168,24 @@ FEATURES = {
         {
             "target_modules": ALL,
             "lora_alpha": 4,
-            # The first match wins. The keys are in sorted order, since PEFT before 0.22 sorts them when it saves.
-            "rank_pattern": {"1.self_attn.v_proj": 7, "[kv]_proj": 2, "^model.layers.0.mlp.up_proj": 12},
+            # The first match wins. The keys are in sorted order, since PEFT before 0.22 sorts them
+            # when it saves.
+            "rank_pattern": {
+                "1.self_attn.v_proj": 7,
+                "[kv]_proj": 2,
+                "^model.layers.0.mlp.up_proj": 12,
+            },
             "alpha_pattern": {r"0\..*down_proj": 9.5, "down_proj": 1},
         }
     ),
-    "dotted-targets": Kind({"target_modules": ["self_attn.v_proj", "model.layers.0.mlp.down_proj"]}),
+    "dotted-targets": Kind(
+        {"target_modules": ["self_attn.v_proj", "model.layers.0.mlp.down_proj"]}
+    ),
     "regex-targets": Kind({"target_modules": r".*\.0\..*(v|down)_proj"}),
     "default-targets": Kind({"target_modules": None}, alter=configuring(target_modules=None)),
-    "excluded": Kind({"target_modules": ["v_proj", "o_proj"], "exclude_modules": ["layers.1.self_attn.o_proj"]}),
+    "excluded": Kind(
+        {"target_modules": ["v_proj", "o_proj"], "exclude_modules": ["layers.1.self_attn.o_proj"]}
+    ),
     "layer-0": Kind({"layers_to_transform": 0}),
     "layers-pattern": Kind({"layers_to_transform": [0], "layers_pattern": "layers"}),
     "gaussian-init": Kind({"init_lora_weights": "gaussian", "lora_dropout": 0.1}),
@@ -164,8 +198,12 @@ FEATURES = {
     "bias-lora-only": Kind({"bias": "lora_only", "target_modules": ["o_proj"], "lora_bias": True}),
     "embedding-lora": Kind({"target_modules": ["embed_tokens"]}, strength=0.03),
     "head-lora": Kind({"target_modules": ["lm_head"]}),
-    "embedding-and-head-lora": Kind({"target_modules": BOTH}, save={"save_embedding_layers": False}),
-    "tying-lora": Kind({"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, strength=0.06),
+    "embedding-and-head-lora": Kind(
+        {"target_modules": BOTH}, save={"save_embedding_layers": False}
+    ),
+    "tying-lora": Kind(
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, strength=0.06
+    ),
     "tying-saved": Kind({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     "saved-head": Kind({"modules_to_save": ["lm_head"]}),
     "saved-embedding": Kind({"modules_to_save": ["embed_tokens"]}),
@@ -173,7 +211,9 @@ FEATURES = {
     "saved-norms": Kind({"modules_to_save": ["norm", "input_layernorm"]}, strength=0.2),
     "saved-linears": Kind({"modules_to_save": ["layers.1.mlp", "k_proj", "o_proj"]}, strength=0.05),
     "tokens": Kind({"trainable_token_indices": TOKENS}),
-    "tokens-apart": Kind({"trainable_token_indices": {"embed_tokens": TOKENS, "lm_head": TOKENS[:2]}}),
+    "tokens-apart": Kind(
+        {"trainable_token_indices": {"embed_tokens": TOKENS, "lm_head": TOKENS[:2]}}
+    ),
     "tokens-head-lora": Kind({"trainable_token_indices": TOKENS, "target_modules": ["lm_head"]}),
     "grown": Kind(grow=5),
     "grown-saved": Kind({"modules_to_save": BOTH}, grow=13),
@@ -204,25 +244,43 @@ FORMS = {
     "float8": Kind(dtype=torch.float8_e4m3fn),
     "bom": Kind(alter=_add_bom, repair="byte order mark"),
     "early-2023": Kind(alter=_early_2023),
-    "parameters": Kind({"target_modules": [], "target_parameters": ["up_proj.weight"], "rank_pattern": {"weight": 5}}),
-    "newer-config": Kind(alter=configuring(peft_version="9.0.0", use_future=False, future_config=None)),
+    "parameters": Kind(
+        {
+            "target_modules": [],
+            "target_parameters": ["up_proj.weight"],
+            "rank_pattern": {"weight": 5},
+        }
+    ),
+    "newer-config": Kind(
+        alter=configuring(peft_version="9.0.0", use_future=False, future_config=None)
+    ),
     "unsloth": Kind(
         {"modules_to_save": ["lm_head"]},
-        alter=configuring(base_model_name_or_path="unsloth/x-bnb-4bit", auto_mapping={"unsloth_fixed": True}),
+        alter=configuring(
+            base_model_name_or_path="unsloth/x-bnb-4bit", auto_mapping={"unsloth_fixed": True}
+        ),
     ),
-    "all-linear-unexpanded": Kind(FEATURES["plain"].config, alter=configuring(target_modules="all-linear")),
+    "all-linear-unexpanded": Kind(
+        FEATURES["plain"].config, alter=configuring(target_modules="all-linear")
+    ),
     "trainer-checkpoint": Kind(alter=_trainer_files),
     "torchtune": Kind(alter=_torchtune_files),
     "subfolder": Kind(alter=_into_subfolder),
     "compiled": Kind(alter=renaming(_PREFIX, "_orig_mod." + _PREFIX), repair="wrapper"),
     "fsdp": Kind(alter=renaming("self_attn", "_fsdp_wrapped_module.self_attn"), repair="wrapper"),
-    "checkpointed": Kind(alter=renaming("self_attn", "_checkpoint_wrapped_module.self_attn"), repair="wrapper"),
+    "checkpointed": Kind(
+        alter=renaming("self_attn", "_checkpoint_wrapped_module.self_attn"), repair="wrapper"
+    ),
     "compiled-first": Kind(_WHOLE_PATHS, alter=_wrapped_first("_orig_mod."), repair="wrapper"),
-    "fsdp-first": Kind(_WHOLE_PATHS, alter=_wrapped_first("_fsdp_wrapped_module.", in_keys=False), repair="wrapper"),
+    "fsdp-first": Kind(
+        _WHOLE_PATHS, alter=_wrapped_first("_fsdp_wrapped_module.", in_keys=False), repair="wrapper"
+    ),
     "peft-twice": Kind(_WHOLE_PATHS, alter=_wrapped_first(_PREFIX), repair="prefix"),
     "adapter-name": Kind(alter=renaming(".weight", ".default.weight"), repair="adapter's name"),
     "raw-state-dict": Kind(
-        {"use_dora": True, "modules_to_save": ["lm_head", "mlp"]}, alter=_raw_state_dict, repair="raw state dict"
+        {"use_dora": True, "modules_to_save": ["lm_head", "mlp"]},
+        alter=_raw_state_dict,
+        repair="raw state dict",
     ),
     "prefix-more": Kind(alter=renaming(_PREFIX, _PREFIX + "model."), repair="prefix"),
     "prefix-fewer": Kind(
@@ -232,7 +290,9 @@ FORMS = {
     ),
     "prefix-none": Kind(alter=renaming(_PREFIX, ""), repair="prefix"),
     "prefix-twice": Kind(alter=renaming(_PREFIX, _PREFIX * 2), repair="prefix"),
-    "language-model": Kind(alter=renaming("model.layers", "model.language_model.layers"), repair="prefix"),
+    "language-model": Kind(
+        alter=renaming("model.layers", "model.language_model.layers"), repair="prefix"
+    ),
 }
 """How the same things may be stored."""
 
@@ -256,11 +316,15 @@ def prompt_for(vocab_size, seed=0, length=24):
 
 
 def build(kind, base, folder, seed=0):
-    """Save an adapter of a kind, given by name or as a Kind, and check that PEFT reloads what it trained."""
+    """Save an adapter of a kind, given by name or as a Kind, and check that PEFT reloads what it
+    trained.
+    """
     kind = KINDS[kind] if isinstance(kind, str) else kind
 
     def load_base():
-        model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
+        model = AutoModelForCausalLM.from_pretrained(
+            base, dtype=torch.float32, attn_implementation="eager"
+        )
         if kind.grow:
             model.resize_token_embeddings(model.config.vocab_size + kind.grow, mean_resizing=False)
         return model
@@ -272,17 +336,23 @@ def build(kind, base, folder, seed=0):
         size = model.config.vocab_size
         config = {"r": 4, "lora_alpha": 12, "target_modules": ["v_proj"]} | kind.config
         config = {
-            key: value(size) if callable(value) else json.loads(json.dumps(value)) for key, value in config.items()
+            key: value(size) if callable(value) else json.loads(json.dumps(value))
+            for key, value in config.items()
         }
         trained = get_peft_model(model, LoraConfig(**config)).eval()
         perturb(trained, kind.strength)
         trained.save_pretrained(folder, **kind.save)
         if kind.dtype:
-            edit_tensors(folder, lambda tensors: {key: tensor.to(kind.dtype) for key, tensor in tensors.items()})
+            edit_tensors(
+                folder,
+                lambda tensors: {key: tensor.to(kind.dtype) for key, tensor in tensors.items()},
+            )
         reference = PeftModel.from_pretrained(load_base(), folder).eval()
     if not kind.dtype:
         prompt = prompt_for(size)
-        torch.testing.assert_close(reference_logprobs(reference, prompt), reference_logprobs(trained, prompt))
+        torch.testing.assert_close(
+            reference_logprobs(reference, prompt), reference_logprobs(trained, prompt)
+        )
     if kind.alter:
         kind.alter(folder, reference)
     return Built(folder, reference, size)
@@ -296,4 +366,6 @@ def survey(base, **settings):
 
 def load(folder, base):
     """What the engine does with a folder before it packs it. `base` is from `survey`."""
-    return load_adapter(read_adapter(identify(folder.name, fetch_adapter(str(folder)))), base, folder.name)
+    return load_adapter(
+        read_adapter(identify(folder.name, fetch_adapter(str(folder)))), base, folder.name
+    )

@@ -13,7 +13,9 @@ FLAGS = """--disable-gpu --disable-quic --no-first-run --disable-background-netw
 @contextlib.contextmanager
 def open_page(url):
     """Fails at the end if a script threw, or if the page asked for anything outside `url`."""
-    executable = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    executable = next(
+        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+    )
     if executable is None:
         pytest.skip("needs Chromium on PATH")
     expect.set_options(timeout=60_000)
@@ -23,7 +25,9 @@ def open_page(url):
         page.set_default_timeout(60_000)
         problems = []
         page.on("pageerror", problems.append)
-        page.on("request", lambda request: request.url.startswith(url) or problems.append(request.url))
+        page.on(
+            "request", lambda request: request.url.startswith(url) or problems.append(request.url)
+        )
         page.goto(url)
         yield page
         browser.close()

@@ -1,4 +1,6 @@
-"""Small chat templates in each family's format, a tokenizer with their markers, and a reply in each."""
+"""Small chat templates in each family's format, a tokenizer with their markers, and a reply in
+each.
+"""
 
 import json
 
@@ -21,10 +23,10 @@ def marker_tokenizer():
 def _template(call, prompt=""):
     """Like Qwen's, it passes over a role that it does not know."""
     return (
-        "{% if tools %}{{ tools | map(attribute='function.name') | join(',') }}{% endif %}"
-        "{% for m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}"
-        "<s>{{ m.role[0] }}{{ m.content }}"
-        "{% for call in m.tool_calls or [] %}{% set name, arguments = call.function.name, call.function.arguments %}"
+        "{% if tools %}{{ tools | map(attribute='function.name') | join(',') }}{% endif %}{% for "
+        "m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}<s>{{ m.role[0] "
+        "}}{{ m.content }}{% for call in m.tool_calls or [] %}{% set name, arguments = "
+        "call.function.name, call.function.arguments %}"
         + call
         + "{% endfor %}</s>{% endfor %}{% if add_generation_prompt %}<s>a"
         + prompt
@@ -47,12 +49,16 @@ TEMPLATES = {
         "<|tool_call>call:{{ name }}{{ arguments }}<tool_call|>",
         "{% if enable_thinking is false %}<|channel>thought\n<channel|>{% endif %}",
     ),
-    "openai": _template("<|channel|>commentary to=functions.{{ name }}<|message|>{{ arguments | tojson }}"),
+    "openai": _template(
+        "<|channel|>commentary to=functions.{{ name }}<|message|>{{ arguments | tojson }}"
+    ),
     "mistral": _template(
         "{% if call.id | length != 9 %}{{ raise_exception('an id has 9 characters') }}{% endif %}"
         "{# [THINK] #}[TOOL_CALLS]{{ name }}[ARGS]{{ arguments | tojson }}"
     ),
-    "llama3_json": _template('{# <|start_header_id|> #}{"name": "{{ name }}", "parameters": {{ arguments | tojson }}}'),
+    "llama3_json": _template(
+        '{# <|start_header_id|> #}{"name": "{{ name }}", "parameters": {{ arguments | tojson }}}'
+    ),
 }
 
 
@@ -84,8 +90,16 @@ def write_reply(format, reasoning, content, calls):
     written = [write_call(format, *call) for call in calls]
     if format == "openai":
         parts = [f"<|channel|>analysis<|message|>{reasoning}"] if reasoning else []
-        parts += [f"<|channel|>{'commentary' if calls else 'final'}<|message|>{content}"] if content else []
+        parts += (
+            [f"<|channel|>{'commentary' if calls else 'final'}<|message|>{content}"]
+            if content
+            else []
+        )
         return "<|end|><|start|>assistant".join(parts + written)
     around = {"gemma4": "<|channel>thought\n{}<channel|>", "mistral": "[THINK]{}[/THINK]"}
     thought = around.get(format, "<think>\n{}\n</think>\n\n").format(reasoning) if reasoning else ""
-    return thought + content + {"gemma4": "", "mistral": "", "llama3_json": "; "}.get(format, "\n").join(written)
+    return (
+        thought
+        + content
+        + {"gemma4": "", "mistral": "", "llama3_json": "; "}.get(format, "\n").join(written)
+    )

@@ -1,8 +1,9 @@
 """Compiles every kernel that a model's steps launch, for a GPU that is not here.
 
-Run it as `python -m tests.support.compiling CARD FOLDER...`, without TRITON_INTERPRET. It prints each kernel's shared
-memory, and fails if the card has less. Weights are random, so a folder needs only its config.json. With --variants it
-compiles nothing, and fails if a step launches a variant that start-up does not.
+Run it as `python -m tests.support.compiling CARD FOLDER...`, without TRITON_INTERPRET. It prints
+each kernel's shared memory, and fails if the card has less. Weights are random, so a folder needs
+only its config.json. With --variants it compiles nothing, and fails if a step launches a variant
+that start-up does not.
 """
 
 import argparse
@@ -48,7 +49,9 @@ class OfflineCompiler:
         if compiled.hash not in self.seen:
             self.seen.add(compiled.hash)
             print(kernel.__name__, compiled.metadata.shared, flush=True)
-            assert compiled.metadata.shared <= self.card.shared_memory, f"{kernel.__name__} needs too much"
+            assert compiled.metadata.shared <= self.card.shared_memory, (
+                f"{kernel.__name__} needs too much"
+            )
 
 
 class Variants:
@@ -60,33 +63,55 @@ class Variants:
     def __call__(self, kernel, grid, *args, **options):
         terms = [each for argument in args if isinstance(argument, tuple) for each in argument]
         aligned = [each.data_ptr() % 16 == 0 for each in terms if isinstance(each, torch.Tensor)]
-        self.seen.add((kernel.__name__, *map(_specialisation, kernel.params, args), *aligned, *options.values()))
+        self.seen.add(
+            (
+                kernel.__name__,
+                *map(_specialisation, kernel.params, args),
+                *aligned,
+                *options.values(),
+            )
+        )
 
     def check(self, steps):
         warmed = set(self.seen)
         for mode, kind in itertools.product(LoraMode, Kind):
             for capacity in steps.capacities(
-                mode, (1, 3, 4, 18, 33, 66, 130, 300, *(LARGER if kind == Kind.PREFILL else ())), kind
+                mode,
+                (1, 3, 4, 18, 33, 66, 130, 300, *(LARGER if kind == Kind.PREFILL else ())),
+                kind,
             ):
                 steps.run_idle(capacity, self)
                 if kind != Kind.PREFILL and steps.model.allows(FastPath.LAST_TOKENS):
-                    steps.run_idle(replace(steps.capacity(mode, 600, Kind.PREFILL), firsts=capacity), self)
+                    steps.run_idle(
+                        replace(steps.capacity(mode, 600, Kind.PREFILL), firsts=capacity), self
+                    )
         assert self.seen == warmed, self.seen - warmed
         print(*sorted({name for name, *_ in warmed}))
 
 
 @torch.inference_mode()
 def compile_model(folder, compiler, **settings):
-    sizes = {"max_num_seqs": 16, "max_model_len": 128, "kv_cache_memory_bytes": 2**26, "adapter_memory": 2**20}
+    sizes = {
+        "max_num_seqs": 16,
+        "max_model_len": 128,
+        "kv_cache_memory_bytes": 2**26,
+        "adapter_memory": 2**20,
+    }
     config = EngineConfig(
-        model=str(folder), load_format="dummy", **{"dtype": "bfloat16", "device": "cpu"} | sizes | settings
+        model=str(folder),
+        load_format="dummy",
+        **{"dtype": "bfloat16", "device": "cpu"} | sizes | settings,
     )
     with (
         mock.patch.dict("os.environ", MANYLORA_KERNELS="triton"),
         mock.patch.object(workspace, "read_device_info", lambda _: compiler.card),
-        mock.patch("torch.nn.functional.linear", lambda x, weight, bias=None: x.new_empty(len(x), len(weight))),
         mock.patch(
-            "torch._scaled_mm", lambda x, w, *_, out_dtype, **__: torch.empty(len(x), w.shape[1], dtype=out_dtype)
+            "torch.nn.functional.linear",
+            lambda x, weight, bias=None: x.new_empty(len(x), len(weight)),
+        ),
+        mock.patch(
+            "torch._scaled_mm",
+            lambda x, w, *_, out_dtype, **__: torch.empty(len(x), w.shape[1], dtype=out_dtype),
         ),
     ):
         runner = Runner(config, Ranks(), lambda _: None)

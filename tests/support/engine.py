@@ -35,12 +35,16 @@ class Answer:
 
 
 class Driver:
-    """Steps overlap unless a test says otherwise, so that the GPU's order of events runs on every device."""
+    """Steps overlap unless a test says otherwise, so that the GPU's order of events runs on every
+    device.
+    """
 
     def __init__(self, model, **settings):
         settings = {"overlap": True} | settings
         self._events, self._ids = queue.SimpleQueue(), itertools.count()
-        self._thread = threading.Thread(target=self._serve, args=(EngineConfig(model=str(model), **settings),))
+        self._thread = threading.Thread(
+            target=self._serve, args=(EngineConfig(model=str(model), **settings),)
+        )
         self._thread.start()
         self.engine = self._next()
 
@@ -75,11 +79,16 @@ class Driver:
         return event.value
 
     def generate(self, work, **sampling):
-        """One answer for each (prompt, adapter) or (prompt, adapter, own sampling settings), all submitted at once."""
+        """One answer for each (prompt, adapter) or (prompt, adapter, own sampling settings), all
+        submitted at once.
+        """
         defaults = {"max_tokens": 6, "temperature": 0, "logprobs": 0} | sampling
         requests = [
             Request(
-                id=str(next(self._ids)), token_ids=prompt, adapter=adapter, params=Sampling(**defaults | dict(*own))
+                id=str(next(self._ids)),
+                token_ids=prompt,
+                adapter=adapter,
+                params=Sampling(**defaults | dict(*own)),
             )
             for prompt, adapter, *own in work
         ]
@@ -88,7 +97,10 @@ class Driver:
     def pool(self, work):
         """One answer for each (prompt, adapter, Pooling), all submitted at once."""
         return self._answer(
-            [Request(id=str(next(self._ids)), token_ids=ids, adapter=adapter, params=how) for ids, adapter, how in work]
+            [
+                Request(id=str(next(self._ids)), token_ids=ids, adapter=adapter, params=how)
+                for ids, adapter, how in work
+            ]
         )
 
     def _answer(self, requests):

@@ -1,4 +1,6 @@
-"""Adapters on routed experts, in every form that trainers store, each with the model that it was trained to be."""
+"""Adapters on routed experts, in every form that trainers store, each with the model that it was
+trained to be.
+"""
 
 import json
 import warnings
@@ -52,11 +54,18 @@ def _with_experts_b(model, change):
 
 
 def packed(base, folder, seed=0, alter=None, **settings):
-    """Made by PEFT itself. `alter` rewrites the folder as another trainer would have saved the same adapter."""
+    """Made by PEFT itself. `alter` rewrites the folder as another trainer would have saved the same
+    adapter.
+    """
     torch.manual_seed(seed)
     plain = open_base(base, "generate")
     count = sizes(next(iter(stacks(plain).values())))[0]
-    defaults = {"r": RANK, "lora_alpha": ALPHA, "target_modules": ["q_proj"], "target_parameters": BOTH}
+    defaults = {
+        "r": RANK,
+        "lora_alpha": ALPHA,
+        "target_modules": ["q_proj"],
+        "target_parameters": BOTH,
+    }
     with warnings.catch_warnings(action="ignore"):
         model = get_peft_model(plain, LoraConfig(**defaults | settings))
         perturb(model, 0.2)
@@ -82,8 +91,16 @@ def _edit_pairs(folder, change):
 
 
 def swap(folder, count, version="0.19.0"):
-    """A is [E * rank, outputs] and B is [inputs, rank * E], and their product is the update's transpose."""
-    _edit_pairs(folder, lambda a, b: (_regrouped(b, count).T, a.unflatten(0, (count, -1)).permute(2, 1, 0).flatten(1)))
+    """A is [E * rank, outputs] and B is [inputs, rank * E], and their product is the update's
+    transpose.
+    """
+    _edit_pairs(
+        folder,
+        lambda a, b: (
+            _regrouped(b, count).T,
+            a.unflatten(0, (count, -1)).permute(2, 1, 0).flatten(1),
+        ),
+    )
     edit_config(folder, peft_version=version)
 
 
@@ -94,7 +111,11 @@ def group(folder, count, **fields):
 
 def _swap_and_group(folder, count):
     swap(folder, count)
-    detail = {"parameters": {name: {"lora_B_layout": "grouped_by_expert"} for name in ("gate_up_proj", "down_proj")}}
+    detail = {
+        "parameters": {
+            name: {"lora_B_layout": "grouped_by_expert"} for name in ("gate_up_proj", "down_proj")
+        }
+    }
     group(folder, count, auto_mapping={"unsloth_fixed": True, "unsloth_fused_expert_lora": detail})
 
 
@@ -126,23 +147,34 @@ def _nest_in_reverse(folder, count):
 
 
 def _name_the_halves(folder, count):
-    edit_config(folder, target_parameters=[f"experts.{part}_proj" for part in ("gate", "up", "down")])
+    edit_config(
+        folder, target_parameters=[f"experts.{part}_proj" for part in ("gate", "up", "down")]
+    )
 
 
 def single_by_block(base, folder, seed=0):
     """prime-rl's default: a pair for each expert, and a config that names only their block."""
     trained = single(base, folder, seed)
     keys = [key for key in load_file(folder / WEIGHTS) if ".experts." not in key]
-    edit_config(folder, target_modules=["experts", *{key.removeprefix(PREFIX).split(".lora_")[0] for key in keys}])
+    edit_config(
+        folder,
+        target_modules=["experts", *{key.removeprefix(PREFIX).split(".lora_")[0] for key in keys}],
+    )
     return trained
 
 
 class Writer:
-    """Draws factors, merges each into a transformers model by LoRA's definition, and keeps them to be saved."""
+    """Draws factors, merges each into a transformers model by LoRA's definition, and keeps them to
+    be saved.
+    """
 
     def __init__(self, base, seed):
         torch.manual_seed(seed)
-        self.model, self.no_experts, self.tensors = open_base(base, "generate"), open_base(base, "generate"), {}
+        self.model, self.no_experts, self.tensors = (
+            open_base(base, "generate"),
+            open_base(base, "generate"),
+            {},
+        )
 
     def keep(self, path, a, b):
         self.tensors |= {f"{PREFIX}{path}.lora_A.weight": a, f"{PREFIX}{path}.lora_B.weight": b}
@@ -166,16 +198,25 @@ class Writer:
     def save(self, folder, **config):
         folder.mkdir(parents=True)
         save_file(self.tensors, folder / WEIGHTS)
-        (folder / CONFIG).write_text(json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": ALPHA} | config))
+        (folder / CONFIG).write_text(
+            json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": ALPHA} | config)
+        )
         return Trained(folder, self.model, {"no experts": self.no_experts})
 
 
 def _routers(model):
-    return [name for name, _ in model.named_modules() if name.endswith(("mlp.gate", "mlp.router", "router.proj"))]
+    return [
+        name
+        for name, _ in model.named_modules()
+        if name.endswith(("mlp.gate", "mlp.router", "router.proj"))
+    ]
 
 
 def single(base, folder, seed=0, uneven=False):
-    """As transformers 4 had the modules. With `uneven`, one expert has a rank of its own and one is left alone."""
+    """As transformers 4 had the modules.
+
+    With `uneven`, one expert has a rank of its own and one is left alone.
+    """
     writer = Writer(base, seed)
     mixtral = writer.model.config.model_type == "mixtral"
     names = {part: f"{part}_proj" for part in ("gate", "up", "down")}
@@ -186,18 +227,33 @@ def single(base, folder, seed=0, uneven=False):
             for expert, weight in enumerate(writer.matrices(module, part)):
                 if not (uneven and expert == 2):
                     rank = 19 if uneven and expert == 1 else RANK
-                    a, b = torch.randn(rank, weight.shape[1]) * 0.2, torch.randn(weight.shape[0], rank) * 0.2
+                    a, b = (
+                        torch.randn(rank, weight.shape[1]) * 0.2,
+                        torch.randn(weight.shape[0], rank) * 0.2,
+                    )
                     weight += ALPHA / rank * b @ a
                     writer.keep(f"{spell(path)}.{expert}.{name}", a, b)
     for path in _routers(writer.model):
         writer.dense(path, spell(path))
     routers = sorted({path.rpartition(".")[2] for path in _routers(writer.model)})
     count = sizes(module)[0]
-    targets = [f"experts.{n}.{name}" for n in range(count) for name in names.values()] if uneven else names.values()
-    dense = [name for name, _ in writer.model.named_modules() if name.endswith(tuple(f".{n}" for n in targets))]
+    targets = (
+        [f"experts.{n}.{name}" for n in range(count) for name in names.values()]
+        if uneven
+        else names.values()
+    )
+    dense = [
+        name
+        for name, _ in writer.model.named_modules()
+        if name.endswith(tuple(f".{n}" for n in targets))
+    ]
     for path in dense:
         writer.dense(path, path)
-    config = {"exclude_modules": r".*experts\.2\..*", "rank_pattern": {r"experts\.1\.\w+": 19}} if uneven else {}
+    config = (
+        {"exclude_modules": r".*experts\.2\..*", "rank_pattern": {r"experts\.1\.\w+": 19}}
+        if uneven
+        else {}
+    )
     return writer.save(folder, target_modules=[*targets, *routers], **config)
 
 
@@ -207,7 +263,10 @@ def numbered_last(base, folder, seed=0):
     for path, module in stacks(writer.model).items():
         for part in "gate_up", "down":
             for expert, weight in enumerate(writer.matrices(module, part)):
-                a, b = torch.randn(RANK, weight.shape[1]) * 0.2, torch.randn(weight.shape[0], RANK) * 0.2
+                a, b = (
+                    torch.randn(RANK, weight.shape[1]) * 0.2,
+                    torch.randn(weight.shape[0], RANK) * 0.2,
+                )
                 weight += ALPHA / RANK * b @ a
                 writer.keep(f"{path}.{part}_projs.{expert}", a, b)
     return writer.save(folder, target_modules=r".*\.(gate_up|down)_projs\.\d+")
@@ -231,7 +290,11 @@ def tinker(base, folder, seed=0):
         if path.endswith(".linear_attn"):
             widths, first = {"q": module.key_dim, "k": module.key_dim, "v": module.value_dim}, 0
             for part, width in widths.items():
-                writer.dense(f"{path}.in_proj_qkv", f"{spell(path)}.in_proj_{part}", slice(first, first + width))
+                writer.dense(
+                    f"{path}.in_proj_qkv",
+                    f"{spell(path)}.in_proj_{part}",
+                    slice(first, first + width),
+                )
                 first += width
     writer.dense("lm_head", "model.unembed_tokens")
     return writer.save(folder, target_modules="all-linear")
@@ -243,9 +306,13 @@ def _packed(**settings):
 
 FORMS = {
     "packed": _packed(),
-    "packed-patterns": _packed(use_rslora=True, rank_pattern={"gate_up_proj": 70}, alpha_pattern={"down_proj": 2}),
+    "packed-patterns": _packed(
+        use_rslora=True, rank_pattern={"gate_up_proj": 70}, alpha_pattern={"down_proj": 2}
+    ),
     "gate-up-alone": _packed(target_modules=[], target_parameters=BOTH[:1]),
-    "down-alone": _packed(target_modules=[], target_parameters=[f"1.mlp.{BOTH[1]}", f"1.{BOTH[1]}"]),
+    "down-alone": _packed(
+        target_modules=[], target_parameters=[f"1.mlp.{BOTH[1]}", f"1.{BOTH[1]}"]
+    ),
     "swapped": _packed(alter=swap),
     "grouped": _packed(alter=group),
     "swapped-and-grouped": _packed(alter=_swap_and_group),
@@ -258,7 +325,9 @@ FORMS = {
     "block-of-one-matrix": _packed(target_parameters=BOTH[:1], alter=_name_the_block),
     "block-of-singles": single_by_block,
     "verl": _packed(
-        rank_pattern={"gate_up_proj": 2 * RANK}, alpha_pattern={"gate_up_proj": 2 * ALPHA}, alter=_merge_as_verl
+        rank_pattern={"gate_up_proj": 2 * RANK},
+        alpha_pattern={"gate_up_proj": 2 * ALPHA},
+        alter=_merge_as_verl,
     ),
     "reversed": _packed(alter=_nest_in_reverse),
     "halves": _packed(alter=_name_the_halves),

@@ -1,4 +1,6 @@
-"""A tiny random model of every family, for every task, with adapters, and how far an engine is from PEFT on them."""
+"""A tiny random model of every family, for every task, with adapters, and how far an engine is from
+PEFT on them.
+"""
 
 from copy import deepcopy
 from dataclasses import dataclass
@@ -20,8 +22,19 @@ AUTO_CLASSES = {
     "classify": transformers.AutoModelForSequenceClassification,
 }
 PAD = 1
-_TOKENS = {"vocab_size": 259, "pad_token_id": PAD, "bos_token_id": 0, "eos_token_id": 2, "initializer_range": 0.1}
-_SIZES = _TOKENS | {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
+_TOKENS = {
+    "vocab_size": 259,
+    "pad_token_id": PAD,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "initializer_range": 0.1,
+}
+_SIZES = _TOKENS | {
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 128,
+}
 _ENCODER = _SIZES | {"intermediate_size": 96}
 _DECODER = _ENCODER | {"num_key_value_heads": 2}
 _WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
@@ -31,9 +44,23 @@ _GEMMA3_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
     "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0},
 }
-_LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0, 2.5, 3.0, 3.5], "long_factor": [9.0] * 6}
-_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.5, 2.0, 2.5, 3.0, 3.5],
+    "long_factor": [9.0] * 6,
+}
+_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 
 
 class Family(NamedTuple):
@@ -50,7 +77,9 @@ class Family(NamedTuple):
 
 
 def _encoder(model_type, settings, targets, embedding="word_embeddings", norm="LayerNorm"):
-    return Family(model_type, settings, targets, embedding, norm, ("embed", "classify"), causal=False)
+    return Family(
+        model_type, settings, targets, embedding, norm, ("embed", "classify"), causal=False
+    )
 
 
 def _with_tower(model_type, text, vision):
@@ -59,41 +88,87 @@ def _with_tower(model_type, text, vision):
 
 
 _QV = ["q_proj", "v_proj"]
-_QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
+_QWEN_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "depth": 1,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+}
 _INTERLEAVED_ROPE = {
     "rope_type": "default",
     "rope_theta": 1000.0,
     "mrope_section": [4, 2, 2],
     "mrope_interleaved": True,
 }
-_MINISTRAL3_ROPE = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+_MINISTRAL3_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1000.0,
+    "factor": 16.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
 _MINISTRAL3_ROPE |= {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.5}
 _DELTA_TARGETS = ["in_proj_qkv", "in_proj_a", "q_proj"]
 _QWEN3_5 = _DECODER | {"head_dim": 64, "layer_types": ["linear_attention", "full_attention"]}
 _QWEN3_5 |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "linear_num_key_heads": 2}
-_QWEN3_5 |= {"linear_num_value_heads": 4, "rope_parameters": _INTERLEAVED_ROPE | {"partial_rotary_factor": 0.25}}
-_GEMMA4 = _DECODER | _WINDOW | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 5.0}
-_GEMMA4_LARGE = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
-_GEMMA4_SMALL = _GEMMA4 | {"num_hidden_layers": 4, "layer_types": _WINDOW["layer_types"] * 2, "num_kv_shared_layers": 2}
-_GEMMA4_SMALL |= {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 259, "use_double_wide_mlp": True}
-_MODERN = _ENCODER | {"local_attention": 8, "global_attn_every_n_layers": 2, "cls_token_id": 0, "sep_token_id": 2}
+_QWEN3_5 |= {
+    "linear_num_value_heads": 4,
+    "rope_parameters": _INTERLEAVED_ROPE | {"partial_rotary_factor": 0.25},
+}
+_GEMMA4 = (
+    _DECODER | _WINDOW | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 5.0}
+)
+_GEMMA4_LARGE = _GEMMA4 | {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+}
+_GEMMA4_SMALL = _GEMMA4 | {
+    "num_hidden_layers": 4,
+    "layer_types": _WINDOW["layer_types"] * 2,
+    "num_kv_shared_layers": 2,
+}
+_GEMMA4_SMALL |= {
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": 259,
+    "use_double_wide_mlp": True,
+}
+_MODERN = _ENCODER | {
+    "local_attention": 8,
+    "global_attn_every_n_layers": 2,
+    "cls_token_id": 0,
+    "sep_token_id": 2,
+}
 FAMILIES = {
     "llama": Family("llama", _DECODER | {"attention_bias": True, "mlp_bias": True}, _QV),
     "llama-3.1": Family(
         "llama",
-        _DECODER | {"rope_parameters": _LLAMA3_ROPE | {"original_max_position_embeddings": 16, "rope_theta": 500.0}},
+        _DECODER
+        | {
+            "rope_parameters": _LLAMA3_ROPE
+            | {"original_max_position_embeddings": 16, "rope_theta": 500.0}
+        },
         _QV,
         tasks=("generate",),
     ),
-    "llama-bidirectional": Family("llama", _DECODER | {"is_causal": False}, _QV, tasks=("embed",), causal=False),
+    "llama-bidirectional": Family(
+        "llama", _DECODER | {"is_causal": False}, _QV, tasks=("embed",), causal=False
+    ),
     "mistral": Family("mistral", _DECODER | {"sliding_window": 8, "head_dim": 32}, _QV),
-    "qwen2": Family("qwen2", _DECODER | _WINDOW | {"use_sliding_window": True, "tie_word_embeddings": True}, _QV),
+    "qwen2": Family(
+        "qwen2", _DECODER | _WINDOW | {"use_sliding_window": True, "tie_word_embeddings": True}, _QV
+    ),
     "qwen3": Family(
         "qwen3",
         _DECODER
         | {
             "head_dim": 32,
-            "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "factor": 4.0,
+                "original_max_position_embeddings": 32,
+            },
         },
         _QV,
         norm="k_norm",
@@ -102,15 +177,31 @@ FAMILIES = {
         "qwen3_moe",
         _DECODER
         | _ROUTED
-        | {"num_hidden_layers": 3, "mlp_only_layers": [0], "num_experts": 6, "norm_topk_prob": False},
+        | {
+            "num_hidden_layers": 3,
+            "mlp_only_layers": [0],
+            "num_experts": 6,
+            "norm_topk_prob": False,
+        },
         _QV,
     ),
-    "mixtral": Family("mixtral", _DECODER | {"num_local_experts": 4, "sliding_window": 8}, _QV, tasks=("generate",)),
+    "mixtral": Family(
+        "mixtral",
+        _DECODER | {"num_local_experts": 4, "sliding_window": 8},
+        _QV,
+        tasks=("generate",),
+    ),
     "gemma": Family("gemma", _DECODER | {"head_dim": 32, "num_key_value_heads": 1}, _QV),
-    "gemma2": Family("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}, _QV),
+    "gemma2": Family(
+        "gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}, _QV
+    ),
     "gemma3": Family("gemma3_text", _GEMMA | {"rope_parameters": _GEMMA3_ROPE}, _QV, norm="q_norm"),
     "gemma3-bidirectional": Family(
-        "gemma3_text", _GEMMA | {"use_bidirectional_attention": True}, _QV, tasks=("embed",), causal=False
+        "gemma3_text",
+        _GEMMA | {"use_bidirectional_attention": True},
+        _QV,
+        tasks=("embed",),
+        causal=False,
     ),
     "gemma3-multimodal": Family(
         "gemma3",
@@ -121,15 +212,25 @@ FAMILIES = {
         },
         _QV,
     ),
-    "ministral": Family("ministral", _DECODER | _WINDOW | {"head_dim": 16}, _QV, tasks=("generate",)),
+    "ministral": Family(
+        "ministral", _DECODER | _WINDOW | {"head_dim": 16}, _QV, tasks=("generate",)
+    ),
     "ministral3": _with_tower(
         "mistral3",
-        _DECODER | {"model_type": "ministral3", "head_dim": 16, "rope_parameters": _MINISTRAL3_ROPE},
+        _DECODER
+        | {"model_type": "ministral3", "head_dim": 16, "rope_parameters": _MINISTRAL3_ROPE},
         _VISION | {"model_type": "pixtral", "head_dim": 8},
     ),
     "qwen2.5-vl": _with_tower(
         "qwen2_5_vl",
-        _DECODER | {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [2, 3, 3]}},
+        _DECODER
+        | {
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 1000.0,
+                "mrope_section": [2, 3, 3],
+            }
+        },
         _QWEN_VISION | {"fullatt_block_indexes": [0]},
     ),
     "qwen3-vl": _with_tower(
@@ -139,21 +240,39 @@ FAMILIES = {
     ),
     "qwen3-vl-moe": _with_tower(
         "qwen3_vl_moe",
-        _DECODER | _ROUTED | {"head_dim": 16, "num_experts": 6, "rope_parameters": _INTERLEAVED_ROPE},
+        _DECODER
+        | _ROUTED
+        | {"head_dim": 16, "num_experts": 6, "rope_parameters": _INTERLEAVED_ROPE},
         _QWEN_VISION | {"deepstack_visual_indexes": [0]},
     ),
-    "qwen3.5": _with_tower("qwen3_5", _QWEN3_5, _QWEN_VISION)._replace(targets=_DELTA_TARGETS, norm="linear_attn.norm"),
+    "qwen3.5": _with_tower("qwen3_5", _QWEN3_5, _QWEN_VISION)._replace(
+        targets=_DELTA_TARGETS, norm="linear_attn.norm"
+    ),
     "qwen3.5-text": Family("qwen3_5_text", _QWEN3_5, _DELTA_TARGETS, norm="q_norm"),
-    "gemma4-small": _with_tower("gemma4", _GEMMA4_SMALL, None)._replace(norm="per_layer_projection_norm"),
-    "gemma4-small-text": Family("gemma4_text", _GEMMA4_SMALL, _QV, "embed_tokens_per_layer", tasks=("embed",)),
-    "gemma4-large": Family("gemma4_text", _GEMMA4_LARGE, ["k_proj"], norm="k_norm", tasks=("generate",)),
+    "gemma4-small": _with_tower("gemma4", _GEMMA4_SMALL, None)._replace(
+        norm="per_layer_projection_norm"
+    ),
+    "gemma4-small-text": Family(
+        "gemma4_text", _GEMMA4_SMALL, _QV, "embed_tokens_per_layer", tasks=("embed",)
+    ),
+    "gemma4-large": Family(
+        "gemma4_text", _GEMMA4_LARGE, ["k_proj"], norm="k_norm", tasks=("generate",)
+    ),
     "gemma4-unified": _with_tower("gemma4_unified", _GEMMA4_LARGE, None),
     "qwen3.5-moe": _with_tower(
-        "qwen3_5_moe", _QWEN3_5 | _ROUTED | {"num_experts": 5, "shared_expert_intermediate_size": 24}, _QWEN_VISION
+        "qwen3_5_moe",
+        _QWEN3_5 | _ROUTED | {"num_experts": 5, "shared_expert_intermediate_size": 24},
+        _QWEN_VISION,
     ),
     "gemma4-moe": _with_tower(
         "gemma4",
-        _GEMMA4_LARGE | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 40},
+        _GEMMA4_LARGE
+        | {
+            "enable_moe_block": True,
+            "num_experts": 5,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 40,
+        },
         None,
     )._replace(norm="post_feedforward_layernorm_2"),
     # As in the real model, each expert's last matrix is square.
@@ -167,19 +286,29 @@ FAMILIES = {
     "phi3-longrope": Family(
         "phi3",
         _DECODER
-        | {"rope_parameters": _LONG_ROPE, "partial_rotary_factor": 0.75, "original_max_position_embeddings": 64},
+        | {
+            "rope_parameters": _LONG_ROPE,
+            "partial_rotary_factor": 0.75,
+            "original_max_position_embeddings": 64,
+        },
         ["gate_up_proj"],
         tasks=("generate",),
     ),
-    "gpt2": Family("gpt2", _SIZES | {"scale_attn_by_inverse_layer_idx": True}, ["c_attn"], "wte", "ln_2"),
+    "gpt2": Family(
+        "gpt2", _SIZES | {"scale_attn_by_inverse_layer_idx": True}, ["c_attn"], "wte", "ln_2"
+    ),
     "bert": _encoder("bert", _ENCODER, ["query", "value"]),
     "roberta": _encoder("roberta", _ENCODER | {"type_vocab_size": 1}, ["query", "value"]),
     "xlm-roberta": _encoder("xlm-roberta", _ENCODER | {"type_vocab_size": 1}, ["key"]),
-    "distilbert": _encoder("distilbert", _SIZES | {"hidden_dim": 96}, ["q_lin", "v_lin"], norm="sa_layer_norm"),
+    "distilbert": _encoder(
+        "distilbert", _SIZES | {"hidden_dim": 96}, ["q_lin", "v_lin"], norm="sa_layer_norm"
+    ),
     "modernbert": _encoder("modernbert", _MODERN, ["Wqkv"], "tok_embeddings", "norm"),
     "modernbert-mean": Family(
         "modernbert",
-        _MODERN | dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias"], True) | {"classifier_pooling": "mean"},
+        _MODERN
+        | dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias"], True)
+        | {"classifier_pooling": "mean"},
         ["Wi"],
         "tok_embeddings",
         "mlp_norm",
@@ -191,10 +320,14 @@ CASES = [(name, task) for name, family in FAMILIES.items() for task in family.ta
 
 
 def save_base(name, task, folder, model_class=None, **overrides):
-    """Norms and biases are moved too: at their initial ones and zeros, dropping them would go unnoticed."""
+    """Norms and biases are moved too: at their initial ones and zeros, dropping them would go
+    unnoticed.
+    """
     family = FAMILIES[name]
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family.model_type, **deepcopy(family.settings) | overrides)
+    config = transformers.AutoConfig.for_model(
+        family.model_type, **deepcopy(family.settings) | overrides
+    )
     model = (model_class or auto_class(config, task)).from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -211,20 +344,30 @@ def save_base(name, task, folder, model_class=None, **overrides):
 
 
 def auto_class(config, task):
-    towered = any(family.tower for family in FAMILIES.values() if family.model_type == config.model_type)
-    return transformers.AutoModelForImageTextToText if towered and task == "generate" else AUTO_CLASSES[task]
+    towered = any(
+        family.tower for family in FAMILIES.values() if family.model_type == config.model_type
+    )
+    return (
+        transformers.AutoModelForImageTextToText
+        if towered and task == "generate"
+        else AUTO_CLASSES[task]
+    )
 
 
 def open_base(base, task, labels=None):
     head = {"num_labels": labels, "ignore_mismatched_sizes": True} if labels else {}
     model_class = auto_class(transformers.AutoConfig.from_pretrained(base), task)
-    return model_class.from_pretrained(base, dtype=torch.float32, attn_implementation="eager", **head).eval()
+    return model_class.from_pretrained(
+        base, dtype=torch.float32, attn_implementation="eager", **head
+    ).eval()
 
 
 def save_trained(base, task, folder, seed, labels=None, **lora_config):
     """Returns PEFT's reading of the saved adapter."""
     torch.manual_seed(seed)
-    config = LoraConfig(task_type="SEQ_CLS" if task == "classify" else None, **{"lora_alpha": 8} | lora_config)
+    config = LoraConfig(
+        task_type="SEQ_CLS" if task == "classify" else None, **{"lora_alpha": 8} | lora_config
+    )
     model = get_peft_model(open_base(base, task, labels), config)
     perturb(model)
     model.save_pretrained(folder)
@@ -249,22 +392,36 @@ class Case:
     """By adapter folder; None is the base."""
 
     def measure(self, driver, copies=1):
-        """Run every adapter and the base in one batch. Gaps are mean logprobs or logits, or Euclidean distances."""
+        """Run every adapter and the base in one batch.
+
+        Gaps are mean logprobs or logits, or Euclidean distances.
+        """
         adapters = {folder: folder and driver.load(folder) for folder in self.references}
         prompts = [random_prompt(21, 1), random_prompt(40, 2)]
         if self.task != "generate":
             prompts += [[5], [*random_prompt(3, 3), PAD, *random_prompt(9, 4), PAD]]
         work = [(prompt, folder) for prompt in prompts * copies for folder in adapters]
         if self.task == "generate":
-            answers = driver.generate([(p, adapters[f]) for p, f in work], max_tokens=4, prompt_logprobs=0)
+            answers = driver.generate(
+                [(p, adapters[f]) for p, f in work], max_tokens=4, prompt_logprobs=0
+            )
         else:
             answers = driver.pool([(p, adapters[f], self._pooling(p)) for p, f in work])
         gaps = []
         for folder, reference in self.references.items():
-            own = [answer for answer, (_, used) in zip(answers, work, strict=True) if used == folder]
+            own = [
+                answer for answer, (_, used) in zip(answers, work, strict=True) if used == folder
+            ]
             to_own = np.array([self._gaps(answer, reference) for answer in own])
             to_base = np.array([self._gaps(answer, self.references[None]) for answer in own])
-            gaps.append(Gaps(folder and folder.name, to_own[:, 0].mean(), to_base[:, 0].mean(), to_own[:, 1].max()))
+            gaps.append(
+                Gaps(
+                    folder and folder.name,
+                    to_own[:, 0].mean(),
+                    to_base[:, 0].mean(),
+                    to_own[:, 1].max(),
+                )
+            )
         return gaps
 
     def _pooling(self, prompt):
@@ -297,11 +454,16 @@ def build_case(name, task, root, **overrides):
 
 def add_adapters(name, task, base, root):
     family = FAMILIES[name]
-    # Before 0.22, PEFT's "all-linear" also takes DistilBERT's pre_classifier, and then cannot save it.
+    # Before 0.22, PEFT's "all-linear" also takes DistilBERT's pre_classifier, and then cannot save
+    # it.
     every_linear = r".*\.(\w+_lin|lin\d)" if name == "distilbert" else "all-linear"
     adapters = {
         "all": {"r": 8, "target_modules": every_linear},
-        "few": {"r": 3, "target_modules": family.targets, "labels": 5 if task == "classify" else None},
+        "few": {
+            "r": 3,
+            "target_modules": family.targets,
+            "labels": 5 if task == "classify" else None,
+        },
         "extras": {
             "r": 4,
             "target_modules": [*family.targets, family.embedding],

@@ -1,4 +1,6 @@
-"""Folders that look like adapters and models, for code that handles their files without parsing the weights."""
+"""Folders that look like adapters and models, for code that handles their files without parsing the
+weights.
+"""
 
 from pathlib import Path
 
@@ -20,4 +22,6 @@ def write_adapter(folder, weights="weights", extras=()):
 
 
 def files_in(folder):
-    return {file.relative_to(folder).as_posix() for file in Path(folder).rglob("*") if file.is_file()}
+    return {
+        file.relative_to(folder).as_posix() for file in Path(folder).rglob("*") if file.is_file()
+    }

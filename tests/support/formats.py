@@ -1,6 +1,8 @@
-"""Any tiny model, written again in a quantized format, beside a 16-bit copy that has the same values.
+"""Any tiny model, written again in a quantized format, beside a 16-bit copy that has the same
+values.
 
-The layouts are those that tests/weights/quantization/test_checkpoints.py checks against each format's own library.
+The layouts are those that tests/weights/quantization/test_checkpoints.py checks against each
+format's own library.
 """
 
 import json
@@ -30,12 +32,18 @@ def two_to_a_byte(codes):
 
 def fp8_by_channel(weight):
     codes = to_fp8(weight)
-    return codes.values(), {"weight": codes.codes.view(torch.float8_e4m3fn), "weight_scale": codes.scales}
+    return codes.values(), {
+        "weight": codes.codes.view(torch.float8_e4m3fn),
+        "weight_scale": codes.scales,
+    }
 
 
 def fp8_in_blocks(weight):
     codes = to_groups(weight, "e4m3", 128)
-    return codes.values(), {"weight": codes.codes.view(torch.float8_e4m3fn), "weight_scale_inv": codes.scales}
+    return codes.values(), {
+        "weight": codes.codes.view(torch.float8_e4m3fn),
+        "weight_scale_inv": codes.scales,
+    }
 
 
 def _integers(weight, kind, size):
@@ -45,7 +53,10 @@ def _integers(weight, kind, size):
 
 def int8(weight):
     codes = _integers(weight, "int8", weight.shape[1])
-    return codes.values(), {"weight": (codes.codes.short() - 128).to(torch.int8), "weight_scale": codes.scales}
+    return codes.values(), {
+        "weight": (codes.codes.short() - 128).to(torch.int8),
+        "weight_scale": codes.scales,
+    }
 
 
 def gptq(weight, bits=4, size=32, stored_zero=None):
@@ -62,10 +73,16 @@ def gptq(weight, bits=4, size=32, stored_zero=None):
 
 def awq(weight):
     def pack(values):
-        return two_to_a_byte(values.T.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1)).view(torch.int32)
+        return two_to_a_byte(
+            values.T.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1)
+        ).view(torch.int32)
 
     codes = _integers(weight, "int4", 32)
-    return codes.values(), {"qweight": pack(codes.codes), "qzeros": pack(codes.zeros), "scales": codes.scales.T.half()}
+    return codes.values(), {
+        "qweight": pack(codes.codes),
+        "qzeros": pack(codes.zeros),
+        "scales": codes.scales.T.half(),
+    }
 
 
 def nf4(weight):
@@ -84,7 +101,10 @@ def mxfp4(weight):
     codes = to_groups(weight, "e2m1", 32)
     exponents = codes.scales.log2().round()
     values = replace(codes, scales=exponents.exp2()).values()
-    return values, {"weight_packed": two_to_a_byte(codes.codes), "weight_scale": (exponents + 127).to(torch.uint8)}
+    return values, {
+        "weight_packed": two_to_a_byte(codes.codes),
+        "weight_scale": (exponents + 127).to(torch.uint8),
+    }
 
 
 def nvfp4(weight):
@@ -92,13 +112,21 @@ def nvfp4(weight):
     outer = codes.scales.max() / 448
     scales = (codes.scales / outer).to(torch.float8_e4m3fn)
     values = replace(codes, scales=scales.float() * outer).values()
-    tensors = {"weight": two_to_a_byte(codes.codes), "weight_scale": scales, "weight_scale_2": outer}
+    tensors = {
+        "weight": two_to_a_byte(codes.codes),
+        "weight_scale": scales,
+        "weight_scale_2": outer,
+    }
     return values, tensors | {"input_scale": torch.ones(())}
 
 
 def _compressed(layout, weights, inputs=None):
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
-    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"group_0": group}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": layout,
+        "config_groups": {"group_0": group},
+    }
 
 
 _FP8 = {"type": "float", "num_bits": 8}
@@ -109,7 +137,10 @@ FORMATS = {
     "gptq": (gptq, {"quant_method": "gptq", "bits": 4, "group_size": 32}),
     "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": 32}),
     "nf4": (nf4, {"quant_method": "bitsandbytes", "load_in_4bit": True}),
-    "mxfp4": (mxfp4, _compressed("mxfp4-pack-quantized", {"type": "float", "num_bits": 4, "group_size": 32})),
+    "mxfp4": (
+        mxfp4,
+        _compressed("mxfp4-pack-quantized", {"type": "float", "num_bits": 4, "group_size": 32}),
+    ),
     "nvfp4": (nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
 }
 
@@ -129,7 +160,9 @@ def write_quantized(base, folder, quantize, config):
             if isinstance(quantize, dict):
                 own = next((each for part, each in quantize.items() if part in name), None)
             values, tensors = own(matrix.contiguous()) if own else (matrix, {"weight": matrix})
-            stored |= {f"{name}.{suffix}": each.contiguous().clone() for suffix, each in tensors.items()}
+            stored |= {
+                f"{name}.{suffix}": each.contiguous().clone() for suffix, each in tensors.items()
+            }
             matrix.copy_(values)
         if not matrices:
             stored[key] = tensor

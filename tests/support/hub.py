@@ -31,11 +31,16 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         commit, files = self.server.repos[repo][revision]
         if listing and parts[4:5] == ["tree"]:
-            tree = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": "0"}
+                for name, data in files.items()
+            ]
             return self.answer(200, {}, json.dumps(tree))
         if listing:
             siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
-            return self.answer(200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings[:1000]}))
+            return self.answer(
+                200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings[:1000]})
+            )
         name = "/".join(parts[4:])
         if name in self.server.broken:
             return self.answer(400, {})
@@ -82,7 +87,11 @@ def hub(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(
+            constants,
+            "HUGGINGFACE_CO_URL_TEMPLATE",
+            url + "/{repo_id}/resolve/{revision}/{filename}",
+        )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)

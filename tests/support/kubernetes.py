@@ -1,4 +1,6 @@
-"""A real kube-apiserver and etcd on loopback, from the programs on PATH. There is no kubelet: tests set pod status."""
+"""A real kube-apiserver and etcd on loopback, from the programs on PATH. There is no kubelet: tests
+set pod status.
+"""
 
 import contextlib
 import socket
@@ -38,7 +40,12 @@ POOL_CRD = {
         "scope": "Namespaced",
         "names": {"kind": "InferencePool", "plural": "inferencepools"},
         "versions": [
-            {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": _object("spec", spec=_POOL)}}
+            {
+                "name": "v1",
+                "served": True,
+                "storage": True,
+                "schema": {"openAPIV3Schema": _object("spec", spec=_POOL)},
+            }
         ],
     },
 }
@@ -61,11 +68,13 @@ class ApiServer:
         (folder / "tokens.csv").write_text('admin-token,admin,1,"system:masters"\n')
         self._commands = {
             "etcd": f"--data-dir=etcd --listen-client-urls={store} --advertise-client-urls={store} "
-            f"--listen-peer-urls={peers} --initial-advertise-peer-urls={peers} --initial-cluster=default={peers}",
+            f"--listen-peer-urls={peers} --initial-advertise-peer-urls={peers} "
+            f"--initial-cluster=default={peers}",
             "kube-apiserver": f"--etcd-servers={store} --secure-port={port} --bind-address=127.0.0.1 "
             "--advertise-address=127.0.0.1 --endpoint-reconciler-type=none --cert-dir=certs "
-            "--service-account-key-file=signing.crt --service-account-signing-key-file=signing.key "
-            f"--service-account-issuer={self.url} --token-auth-file=tokens.csv --authorization-mode=RBAC "
+            "--service-account-key-file=signing.crt "
+            f"--service-account-signing-key-file=signing.key --service-account-issuer={self.url} "
+            "--token-auth-file=tokens.csv --authorization-mode=RBAC "
             "--service-cluster-ip-range=10.0.0.0/24 --disable-admission-plugins=ServiceAccount",
         }
         self._processes = {}
@@ -73,7 +82,9 @@ class ApiServer:
     def start(self, program):
         with open(self.folder / f"{program}.log", "a") as log:
             command = [program, *self._commands[program].split()]
-            self._processes[program] = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
+            self._processes[program] = subprocess.Popen(
+                command, cwd=self.folder, stdout=log, stderr=log
+            )
         if program == "kube-apiserver":
             wait_until(self._is_ready, 300)
 
@@ -83,15 +94,20 @@ class ApiServer:
         process.wait()
 
     def _is_ready(self):
-        assert self._processes["kube-apiserver"].poll() is None, (self.folder / "kube-apiserver.log").read_text()[
-            -2000:
-        ]
+        assert self._processes["kube-apiserver"].poll() is None, (
+            self.folder / "kube-apiserver.log"
+        ).read_text()[-2000:]
         with contextlib.suppress(OSError, httpx.TransportError):
             self.authority = (self.folder / "certs/apiserver.crt").read_text()
             trust = ssl.create_default_context(cadata=self.authority or "not written yet")
             headers = {"authorization": "Bearer admin-token"}
-            self.http = httpx.Client(base_url=self.url, verify=trust, headers=headers, timeout=120, trust_env=False)
-            return self.http.get("/readyz").is_success and self.http.get("/api/v1/namespaces/default").is_success
+            self.http = httpx.Client(
+                base_url=self.url, verify=trust, headers=headers, timeout=120, trust_env=False
+            )
+            return (
+                self.http.get("/readyz").is_success
+                and self.http.get("/api/v1/namespaces/default").is_success
+            )
 
     def path(self, api_version, kind):
         scope = "" if kind == "CustomResourceDefinition" else "/namespaces/default"
@@ -102,7 +118,9 @@ class ApiServer:
         return self.http.post(path, json=manifest, params={"fieldValidation": "Strict"})
 
     def patch(self, path, changes):
-        response = self.http.patch(path, json=changes, headers={"content-type": "application/merge-patch+json"})
+        response = self.http.patch(
+            path, json=changes, headers={"content-type": "application/merge-patch+json"}
+        )
         assert response.is_success, response.text
 
 

@@ -16,7 +16,9 @@ def _answer(method, params):
         tool = {"name": "price", "inputSchema": _SCHEMA, "annotations": {"readOnlyHint": True}}
         return {"result": {"tools": [tool]}}
     if method == "tools/call":
-        return {"result": {"content": [{"type": "text", "text": PRICES[params["arguments"]["item"]]}]}}
+        return {
+            "result": {"content": [{"type": "text", "text": PRICES[params["arguments"]["item"]]}]}
+        }
     return {"error": {"code": -32601, "message": "Method not found"}}
 
 

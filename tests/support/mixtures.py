@@ -28,6 +28,8 @@ def trained(moe, tmp_path_factory):
 
     @functools.cache
     def build(family, form):
-        return FORMS[form](moe(family), tmp_path_factory.mktemp(form) / form, seed=list(FORMS).index(form))
+        return FORMS[form](
+            moe(family), tmp_path_factory.mktemp(form) / form, seed=list(FORMS).index(form)
+        )
 
     return build

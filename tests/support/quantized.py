@@ -1,6 +1,8 @@
-"""The tiny model behind the quantized checkpoints in tests/weights/quantization/checkpoints, and adapters for it.
+"""The tiny model behind the quantized checkpoints in tests/weights/quantization/checkpoints, and
+adapters for it.
 
-Values come from NumPy's frozen generator, so that they stay those that the stored logprobs were computed with.
+Values come from NumPy's frozen generator, so that they stay those that the stored logprobs were
+computed with.
 """
 
 import json
@@ -20,7 +22,9 @@ def _fill(model, std):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
-                values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(parameter.shape)
+                values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(
+                    parameter.shape
+                )
                 parameter.copy_(torch.from_numpy(values * std + (parameter.ndim == 1)).bfloat16())
     return model
 
@@ -46,7 +50,9 @@ def save_adapter(folder, **settings):
 
 
 def stored_logprobs(name):
-    """What the format's own library gives for TOKENS: under "base", "lora" and, where PEFT allows it, "dora"."""
+    """What the format's own library gives for TOKENS: under "base", "lora" and, where PEFT allows
+    it, "dora".
+    """
     return {
         key: torch.tensor(values)
         for key, values in json.loads((CHECKPOINTS / name / "logprobs.json").read_text()).items()

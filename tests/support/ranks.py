@@ -1,4 +1,6 @@
-"""Tensor-parallel ranks that are forked from one warm process, since importing torch takes longer than most tests."""
+"""Tensor-parallel ranks that are forked from one warm process, since importing torch takes longer
+than most tests.
+"""
 
 import multiprocessing
 import os

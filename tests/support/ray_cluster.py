@@ -14,10 +14,15 @@ from tests.support.server import wait_until
 
 @contextlib.contextmanager
 def two_nodes(hidden):
-    """Its address, and a function that removes the second node. In namespaces, the nodes find `hidden` empty."""
+    """Its address, and a function that removes the second node.
+
+    In namespaces, the nodes find `hidden` empty.
+    """
     hide = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(hidden)]
     command = [*(hide if in_namespaces() else []), sys.executable, "-m", __name__]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as cluster:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as cluster:
         address = next(line.split()[1] for line in cluster.stdout if line.startswith("address "))
         yield address, lambda: print(file=cluster.stdin, flush=True)
 
@@ -63,7 +68,10 @@ class ReplicaLog(logging.Handler):
 
     def workers(self):
         """The process id of each replica's latest worker."""
-        return {int(index): int(pid) for index, pid in self.find(r"Replica (\d+) is ready: process (\d+)")}
+        return {
+            int(index): int(pid)
+            for index, pid in self.find(r"Replica (\d+) is ready: process (\d+)")
+        }
 
 
 def _main():

@@ -1,4 +1,6 @@
-"""Small stand-ins for manylora and vLLM replicas, and a router in front of them, all on the test's own loop."""
+"""Small stand-ins for manylora and vLLM replicas, and a router in front of them, all on the test's
+own loop.
+"""
 
 import asyncio
 import contextlib
@@ -20,7 +22,9 @@ async def eventually(condition, seconds=60):
     """The condition's first true value. It may be a coroutine function."""
     deadline = time.monotonic() + seconds
     while not (value := await result if inspect.isawaitable(result := condition()) else result):
-        assert time.monotonic() < deadline, f"still false after {seconds} s: {inspect.getsource(condition)}"
+        assert time.monotonic() < deadline, (
+            f"still false after {seconds} s: {inspect.getsource(condition)}"
+        )
         await asyncio.sleep(0.01)
     return value
 
@@ -35,7 +39,9 @@ class FakeReplica:
         self.metrics = None
         """Replaces the text of /metrics."""
         self.fault = None
-        """A status to answer with, "drop" (after the head), "cut" (after a chunk) or "hang" (on every route)."""
+        """A status to answer with, "drop" (after the head), "cut" (after a chunk) or "hang" (on
+        every route).
+        """
         self.refuses_loads = False
         self.refused = []
         """More entries for /v1/adapters."""
@@ -64,7 +70,9 @@ class FakeReplica:
         app.router.add_post("/v1/unload_lora_adapter", self._unload)
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_get("/version", self._version)
-        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
+        self._runner = web.AppRunner(
+            app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None
+        )
         await self._runner.setup()
         await web.TCPSite(self._runner, self.host, self.port).start()
         self.port = self._runner.addresses[0][1]
@@ -77,7 +85,11 @@ class FakeReplica:
     async def _gate(self, request, handler):
         if self.fault == "hang":
             await asyncio.Event().wait()
-        if self.key and request.path.startswith("/v1") and request.headers.get("authorization") != f"Bearer {self.key}":
+        if (
+            self.key
+            and request.path.startswith("/v1")
+            and request.headers.get("authorization") != f"Bearer {self.key}"
+        ):
             return _error(401, "Unauthorized")
         return await handler(request)
 
@@ -90,24 +102,41 @@ class FakeReplica:
     async def _metrics(self, request):
         shown = "" if self.vllm else ",".join(self.resident)
         text = (
-            f'vllm:num_requests_running{{engine="0"}} 0.0\nvllm:num_requests_waiting{{engine="0"}} {self.waiting}\n'
-            f'vllm:lora_requests_info{{max_lora="4",running_lora_adapters="{shown}",waiting_lora_adapters=""}} 1.7e9\n'
+            f'vllm:num_requests_running{{engine="0"}} '
+            f'0.0\nvllm:num_requests_waiting{{engine="0"}} {self.waiting}\n'
+            f'vllm:lora_requests_info{{max_lora="4",running_lora_adapters="{shown}",waiting_lora_adapters=""}} '
+            "1.7e9\n"
             f"process_start_time_seconds {self.started}\n"
         )
         return web.Response(text=text if self.metrics is None else self.metrics)
 
     async def _models(self, request):
-        cards = [{"id": name, "root": path, "parent": "base"} for name, (path, _) in self.adapters.items()]
-        return web.json_response({"data": [{"id": "base", "root": "/base", "parent": None}, *cards]})
+        cards = [
+            {"id": name, "root": path, "parent": "base"}
+            for name, (path, _) in self.adapters.items()
+        ]
+        return web.json_response(
+            {"data": [{"id": "base", "root": "/base", "parent": None}, *cards]}
+        )
 
     async def _adapters(self, request):
         data = [
-            {"id": n, "source": path, "digest": self.digests.get(n, path), "origin": how, "pinned": n in self.pins}
+            {
+                "id": n,
+                "source": path,
+                "digest": self.digests.get(n, path),
+                "origin": how,
+                "pinned": n in self.pins,
+            }
             | {"last_error": self.errors.get(n)}
             for n, (path, how) in self.adapters.items()
         ]
         return web.json_response(
-            {"base_models": ["base"], "on_demand": bool(self.on_demand), "data": data + self.refused}
+            {
+                "base_models": ["base"],
+                "on_demand": bool(self.on_demand),
+                "data": data + self.refused,
+            }
         )
 
     async def _load(self, request):
@@ -122,7 +151,9 @@ class FakeReplica:
         self.adapters[name], self.digests[name] = (path, "runtime"), self.files.get(path, path)
         self.pins |= {name} if body.get("pinned") else set()
         headers = {} if self.vllm else {"x-manylora-adapter": f"{name}@{self.digests[name]}"}
-        return web.Response(text=f"Success: LoRA adapter '{name}' added successfully.", headers=headers)
+        return web.Response(
+            text=f"Success: LoRA adapter '{name}' added successfully.", headers=headers
+        )
 
     async def _unload(self, request):
         if self.adapters.pop((await request.json())["lora_name"], None) is None:
@@ -209,7 +240,11 @@ async def running(*replicas):
 
 @contextlib.asynccontextmanager
 async def fleet_of(replicas, **settings):
-    fleet = Fleet(FleetSettings(**{"scrape_interval": 0.05, "listing_interval": 0.1, "probe_timeout": 30} | settings))
+    fleet = Fleet(
+        FleetSettings(
+            **{"scrape_interval": 0.05, "listing_interval": 0.1, "probe_timeout": 30} | settings
+        )
+    )
     async with contextlib.aclosing(fleet):
         fleet.set_members([replica.url for replica in replicas])
         await fleet.settled.wait()
@@ -223,7 +258,9 @@ async def router_for(replicas, keys=(), tenants=None, **settings):
         serving = asyncio.create_task(listener.serve(Router(fleet, guarded=bool(keys or tenants))))
         await asyncio.sleep(0)
         try:
-            async with aiohttp.ClientSession(listener.url, headers={"content-type": "application/json"}) as session:
+            async with aiohttp.ClientSession(
+                listener.url, headers={"content-type": "application/json"}
+            ) as session:
                 client = Client(session, fleet)
                 client.url = listener.url
                 yield client

@@ -1,4 +1,6 @@
-"""Tiny bases whose channels are rescaled as AWQ and SmoothQuant do it, which leaves their output as it was."""
+"""Tiny bases whose channels are rescaled as AWQ and SmoothQuant do it, which leaves their output as
+it was.
+"""
 
 import json
 import shutil
@@ -48,7 +50,9 @@ def _divide_rows(producer, reader, count, head_size=None):
     if producer.bias is not None:
         producer.bias[-count:] /= scales
     repeats = _weight(reader).shape[1] // count
-    _weight(reader).mul_(scales.view(-1, head_size or count).repeat_interleave(repeats, 0).flatten())
+    _weight(reader).mul_(
+        scales.view(-1, head_size or count).repeat_interleave(repeats, 0).flatten()
+    )
 
 
 def _matrices(module, *names):
@@ -61,9 +65,13 @@ def _rescale_attention(block):
         _divide_norm(block.input_layernorm, _matrices(block.linear_attn, *names))
         return
     attention = block.self_attn
-    _divide_norm(block.input_layernorm, _matrices(attention, "q_proj", "k_proj", "v_proj", "qkv_proj"))
+    _divide_norm(
+        block.input_layernorm, _matrices(attention, "q_proj", "k_proj", "v_proj", "qkv_proj")
+    )
     if hasattr(attention, "v_proj"):
-        _divide_rows(attention.v_proj, attention.o_proj, attention.v_proj.out_features, attention.head_dim)
+        _divide_rows(
+            attention.v_proj, attention.o_proj, attention.v_proj.out_features, attention.head_dim
+        )
 
 
 def _rescale_feed_forward(mlp):
@@ -123,5 +131,7 @@ def save_rounded(source, folder, bits=8):
 
 
 def write_card(folder, original):
-    (folder / "README.md").write_text(f"---\nlicense: mit\nbase_model:\n- {original}\n---\n\n# A quantized model\n")
+    (folder / "README.md").write_text(
+        f"---\nlicense: mit\nbase_model:\n- {original}\n---\n\n# A quantized model\n"
+    )
     return folder

@@ -28,13 +28,17 @@ class Bucket:
         return self.url(prefix)
 
     def delete(self, prefix):
-        for item in self.client.list_objects_v2(Bucket=self.name, Prefix=prefix).get("Contents", ()):
+        for item in self.client.list_objects_v2(Bucket=self.name, Prefix=prefix).get(
+            "Contents", ()
+        ):
             self.client.delete_object(Bucket=self.name, Key=item["Key"])
 
 
 @pytest.fixture(scope="module")
 def s3_server(tmp_path_factory):
-    """A boto3 client. For the whole module, os.environ points this process and its children at moto alone."""
+    """A boto3 client. For the whole module, os.environ points this process and its children at moto
+    alone.
+    """
     import boto3
     from moto.server import ThreadedMotoServer
 

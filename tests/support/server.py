@@ -55,7 +55,9 @@ class Server:
     def client(self):
         import openai
 
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.api_key or "none", max_retries=0)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=self.api_key or "none", max_retries=0
+        )
 
     def post(self, path, **body):
         return self.http.post(path, json=body)
@@ -63,7 +65,9 @@ class Server:
     def metric(self, name, **labels):
         """The sum of the series with this name and these labels."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        samples = [
+            sample for family in families for sample in family.samples if sample.name == name
+        ]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def descendants(self):
@@ -85,8 +89,13 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(*arguments, api_key=None, env=None, cwd=None, wait=True, command=("-m", "manylora", "serve")):
-    """Run `manylora serve ARGUMENTS`. With `wait=False` several can start side by side; `.url` then waits."""
+def serve(
+    *arguments, api_key=None, env=None, cwd=None, wait=True, command=("-m", "manylora", "serve")
+):
+    """Run `manylora serve ARGUMENTS`.
+
+    With `wait=False` several can start side by side; `.url` then waits.
+    """
     arguments = [*map(str, arguments), *(["--api-key", api_key] if api_key else [])]
     port = [] if "--port" in arguments else ["--port", "0"]
     with tempfile.TemporaryDirectory() as folder, open(log_path := Path(folder, "log"), "w") as log:

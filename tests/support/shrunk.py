@@ -1,4 +1,6 @@
-"""A small config for any of transformers' causal model types, with its own defaults wherever they are not sizes."""
+"""A small config for any of transformers' causal model types, with its own defaults wherever they
+are not sizes.
+"""
 
 import transformers
 
@@ -14,7 +16,13 @@ _SIZES = {
     ("num_key_value_heads", "linear_num_key_heads"): 2,
     ("num_experts", "num_local_experts", "n_routed_experts", "linear_num_value_heads"): 4,
     ("num_experts_per_tok", "experts_per_token"): 2,
-    ("head_dim", "v_head_dim", "linear_key_head_dim", "linear_value_head_dim", "hidden_size_per_layer_input"): 16,
+    (
+        "head_dim",
+        "v_head_dim",
+        "linear_key_head_dim",
+        "linear_value_head_dim",
+        "hidden_size_per_layer_input",
+    ): 16,
     ("sliding_window", "attention_chunk_size", "rotary_dim"): 8,
     ("max_position_embeddings", "n_positions"): 128,
     "vocab_size_per_layer_input": 259,
@@ -24,9 +32,19 @@ _SIZES = {
     "bos_token_id": 0,
     "eos_token_id": 2,
 }
-SIZES = {name: size for names, size in _SIZES.items() for name in ([names] if isinstance(names, str) else names)}
+SIZES = {
+    name: size
+    for names, size in _SIZES.items()
+    for name in ([names] if isinstance(names, str) else names)
+}
 _ALSO_WHEN_UNSET = {"num_key_value_heads", "head_dim"}
-_DERIVED = {"layer_types", "per_layer_config", "mlp_layer_types", "no_rope_layers", "transformers_version"}
+_DERIVED = {
+    "layer_types",
+    "per_layer_config",
+    "mlp_layer_types",
+    "no_rope_layers",
+    "transformers_version",
+}
 _TOWER = {"num_hidden_layers": 1, "depth": 1}
 
 
@@ -35,7 +53,11 @@ def _shrink(fields):
     layers = fields.get("num_hidden_layers")
     for name, value in small.items():
         if name in SIZES and (value or name in _ALSO_WHEN_UNSET) and not isinstance(value, bool):
-            small[name] = [SIZES[name]] * LAYERS if isinstance(value, list) and len(value) == layers else SIZES[name]
+            small[name] = (
+                [SIZES[name]] * LAYERS
+                if isinstance(value, list) and len(value) == layers
+                else SIZES[name]
+            )
         elif isinstance(value, dict) and name.endswith("_config"):
             small[name] = _shrink(value) | ({} if name == "text_config" else _TOWER)
         elif isinstance(value, list) and len(value) == layers:

@@ -1,4 +1,6 @@
-"""A tiny model, trained here in seconds to think and call tools, and an adapter that does so in another format."""
+"""A tiny model, trained here in seconds to think and call tools, and an adapter that does so in
+another format.
+"""
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -26,12 +28,21 @@ def _examples(tokenizer, name, format):
     }
     turns = [
         (question, write_reply(format, THOUGHTS[0], "", [("weather", arguments)])),
-        ([*question, called, {"role": "tool", "content": RESULT}], write_reply(format, THOUGHTS[1], ANSWERS[name], [])),
+        (
+            [*question, called, {"role": "tool", "content": RESULT}],
+            write_reply(format, THOUGHTS[1], ANSWERS[name], []),
+        ),
     ]
     if name == "base":
-        turns.append(([{"role": "user", "content": MUSING}], write_reply(format, DAYDREAM, "No.", [])))
+        turns.append(
+            ([{"role": "user", "content": MUSING}], write_reply(format, DAYDREAM, "No.", []))
+        )
     for messages, reply in turns:
-        options = {"tools": _TOOLS, "chat_template": TEMPLATES[format], "add_generation_prompt": True}
+        options = {
+            "tools": _TOOLS,
+            "chat_template": TEMPLATES[format],
+            "add_generation_prompt": True,
+        }
         prompt = tokenizer.apply_chat_template(messages, tokenize=False, **options)
         reply = reply.removeprefix("<think>\n") if prompt.endswith("<think>\n") else reply
         yield tokenizer.encode(prompt), tokenizer.encode(reply + "</s>")
@@ -57,15 +68,22 @@ def _train(model, examples, rate):
 
 
 def save_thinker(root):
-    """The folders of the base, whose calls are Hermes's, and of the adapter, whose own template has Qwen3.5's."""
+    """The folders of the base, whose calls are Hermes's, and of the adapter, whose own template has
+    Qwen3.5's.
+    """
     tokenizer = marker_tokenizer()
-    base, tuned = save_llama(root / "base", vocab_size=len(tokenizer), initializer_range=0.05), root / "tuned"
+    base, tuned = (
+        save_llama(root / "base", vocab_size=len(tokenizer), initializer_range=0.05),
+        root / "tuned",
+    )
     model = AutoModelForCausalLM.from_pretrained(base)
     _train(model, list(_examples(tokenizer, "base", "hermes")), 0.01)
     for part in model, tokenizer:
         part.save_pretrained(base)
     targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=16, target_modules=[*targets, "lm_head"]))
+    model = get_peft_model(
+        model, LoraConfig(r=16, lora_alpha=16, target_modules=[*targets, "lm_head"])
+    )
     _train(model, list(_examples(tokenizer, "tuned", "qwen3_xml")), 0.01)
     model.save_pretrained(tuned, save_embedding_layers=False)
     (tuned / "chat_template.jinja").write_text(TEMPLATES["qwen3_xml"])

@@ -12,7 +12,9 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
 SPREAD = 5
-"""Rounding errors are about normal, and thousands of them stay within four deviations, which is five mean errors."""
+"""Rounding errors are about normal, and thousands of them stay within four deviations, which is
+five mean errors.
+"""
 
 
 def byte_tokenizer():
@@ -22,7 +24,11 @@ def byte_tokenizer():
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, pad_token="<pad>", bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+        tokenizer_object=tokenizer,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=CHAT_TEMPLATE,
     )
 
 
@@ -52,7 +58,9 @@ def perturb(model, strength=0.1):
                 parameter.add_(torch.randn_like(parameter) * strength)
 
 
-def save_adapter(base, folder, seed=0, strength=0.1, auto_class=AutoModelForCausalLM, **lora_config):
+def save_adapter(
+    base, folder, seed=0, strength=0.1, auto_class=AutoModelForCausalLM, **lora_config
+):
     torch.manual_seed(seed)
     config = LoraConfig(**{"r": 8, "lora_alpha": 8, "target_modules": "all-linear"} | lora_config)
     model = get_peft_model(auto_class.from_pretrained(base, dtype=torch.float32), config)
@@ -79,7 +87,8 @@ def mean_gap(ours, reference):
 
 
 def largest_gap(ours, reference):
-    """In float32 this takes the bound itself, 1e-4 on a tiny model: a hundred roundings of a logit of 10.
+    """In float32 this takes the bound itself, 1e-4 on a tiny model: a hundred roundings of a logit
+    of 10.
 
     In half precision the mean takes the bound, and this `SPREAD` times as much.
     """

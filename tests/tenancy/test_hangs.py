@@ -24,13 +24,17 @@ def test_a_stall_is_counted_in_looks_and_work_is_not_one(monkeypatch):
 
 def test_a_stopped_engine_fails_its_requests_and_its_health(tiny_llama):
     with serve(tiny_llama, "--hang-timeout", "3") as server, ThreadPoolExecutor() as pool:
-        [engine] = [child for child in server.descendants() if "manylora.engine.process" in child.cmdline()]
+        [engine] = [
+            child for child in server.descendants() if "manylora.engine.process" in child.cmdline()
+        ]
         # Idle for longer than the timeout, it still answers.
         time.sleep(4)
         assert server.post("/v1/completions", prompt="Hi", max_tokens=1).status_code == 200
         engine.send_signal(signal.SIGSTOP)
         waiting = pool.submit(server.post, "/v1/completions", prompt="Hi")
-        health = wait_until(lambda: (answer := server.http.get("/health")).status_code == 503 and answer)
+        health = wait_until(
+            lambda: (answer := server.http.get("/health")).status_code == 503 and answer
+        )
         assert "no progress" in health.text and "--hang-timeout" in health.text
         assert waiting.result().status_code == 503
         assert server.process.wait(60) == 1
@@ -42,10 +46,18 @@ def test_sigterm_stops_a_server_that_waits_for_a_silent_store(tiny_llama, s3_ser
     with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor() as pool:
         endpoint = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{silent.getsockname()[1]}"}
         with serve(
-            tiny_llama, "--adapter-source", "s3://bucket/all", "--shutdown-timeout", "1", env=endpoint
+            tiny_llama,
+            "--adapter-source",
+            "s3://bucket/all",
+            "--shutdown-timeout",
+            "1",
+            env=endpoint,
         ) as server:
             waiting = pool.submit(server.post, "/v1/completions", model="cold", prompt="Hi")
             with silent.accept()[0]:
                 server.process.terminate()
-                assert (waiting.result().status_code, "is stopping" in waiting.result().text) == (503, True)
+                assert (waiting.result().status_code, "is stopping" in waiting.result().text) == (
+                    503,
+                    True,
+                )
                 assert server.process.wait(60) == 0

@@ -17,7 +17,9 @@ ROUTE = ("-m", "manylora", "route")
 
 @pytest.fixture(scope="module")
 def router(site):
-    with serve("--replica", site.server.url, "--tenants", site.file, api_key="operator", command=ROUTE) as running:
+    with serve(
+        "--replica", site.server.url, "--tenants", site.file, api_key="operator", command=ROUTE
+    ) as running:
         wait_until(lambda: running.http.get("/health").status_code == 200)
         yield running
 
@@ -31,16 +33,22 @@ def keys(request, site):
 
 
 def complete(client, model, **fields):
-    return client.post("/v1/completions", json={"model": model, "prompt": "Hi", "max_tokens": 2} | fields)
+    return client.post(
+        "/v1/completions", json={"model": model, "prompt": "Hi", "max_tokens": 2} | fields
+    )
 
 
 def load(client, name, path, **fields):
-    return client.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(path)} | fields)
+    return client.post(
+        "/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(path)} | fields
+    )
 
 
 def test_another_tenants_adapter_is_like_one_that_does_not_exist(keys, site):
     acme, _ = keys
-    assert [complete(acme, name).status_code for name in ("acme/one", "shared", "base")] == [200] * 3
+    assert [complete(acme, name).status_code for name in ("acme/one", "shared", "base")] == [
+        200
+    ] * 3
     hidden, absent = complete(acme, "beta/secret"), complete(acme, "beta/secrez")
     assert hidden.status_code == 404
     assert hidden.text == absent.text.replace("secrez", "secret")
@@ -52,7 +60,9 @@ def test_another_tenants_adapter_is_like_one_that_does_not_exist(keys, site):
     assert (refused.status_code, "adapter_config.json" in refused.text) == (400, True)
     wait_until(lambda: "acme/one" in acme.get("/v1/models").text)
     assert acme.post("/v1/clear_adapter_errors", json={"lora_name": "acme/mix"}).status_code == 200
-    seen = refused.text + "".join(acme.get(path).text for path in ("/v1/models", "/v1/adapters", "/metrics"))
+    seen = refused.text + "".join(
+        acme.get(path).text for path in ("/v1/models", "/v1/adapters", "/metrics")
+    )
     assert "acme/broken" in seen
     assert "beta" not in seen
     assert str(site.root.parent) not in seen
@@ -73,8 +83,14 @@ def test_only_its_own_names_and_files_can_be_loaded_and_unloaded(keys, site, tin
         assert load(client, name, path, load_inplace=True).status_code == 403, (name, path)
     assert load(acme, "acme/new", own, pinned=True).status_code == 403
     assert load(acme, "acme/new", own).status_code == 200
-    for client, name, status in (beta, "acme/new", 403), (acme, "beta/secret", 403), (acme, "acme/new", 200):
-        assert client.post("/v1/unload_lora_adapter", json={"lora_name": name}).status_code == status
+    for client, name, status in (
+        (beta, "acme/new", 403),
+        (acme, "beta/secret", 403),
+        (acme, "acme/new", 200),
+    ):
+        assert (
+            client.post("/v1/unload_lora_adapter", json={"lora_name": name}).status_code == status
+        )
 
 
 def test_a_tenant_has_a_cap_on_unfinished_requests(tmp_path):
@@ -98,13 +114,21 @@ def test_a_tenant_has_a_cap_on_unfinished_requests(tmp_path):
 def test_prefixes_are_cached_and_usage_is_counted_by_tenant(site):
     def used(client):
         text = client.get("/metrics").text
-        found = re.findall(r'^manylora:tenant_(\w+)_total{tenant="(\w+)"} (\S+)', text, re.MULTILINE)
+        found = re.findall(
+            r'^manylora:tenant_(\w+)_total{tenant="(\w+)"} (\S+)', text, re.MULTILINE
+        )
         return {(tenant, name): float(value) for name, tenant, value in found}
 
     acme, beta, operator = map(site.client, ("acme-key", "beta-key", "operator"))
     before, prompt = used(operator), list(range(50, 90))
-    answers = [complete(client, "shared", prompt=prompt, ignore_eos=True) for client in (acme, acme, beta)]
-    assert [each.json()["usage"]["prompt_tokens_details"]["cached_tokens"] for each in answers] == [0, 32, 0]
+    answers = [
+        complete(client, "shared", prompt=prompt, ignore_eos=True) for client in (acme, acme, beta)
+    ]
+    assert [each.json()["usage"]["prompt_tokens_details"]["cached_tokens"] for each in answers] == [
+        0,
+        32,
+        0,
+    ]
     gained = {key: value - before.get(key, 0) for key, value in used(operator).items()}
     assert (gained["acme", "prompt_tokens"], gained["beta", "prompt_tokens"]) == (80, 40)
     assert (gained["acme", "generation_tokens"], gained["acme", "prompt_tokens_cached"]) == (4, 32)
@@ -115,11 +139,19 @@ def test_prefixes_are_cached_and_usage_is_counted_by_tenant(site):
 
 
 def test_every_route_is_the_operators_or_checks_the_name(site):
-    """A new route fails here until it is given to tenants, and hides others' adapters, or listed as the operator's."""
+    """A new route fails here until it is given to tenants, and hides others' adapters, or listed as
+    the operator's.
+    """
     acme, operator = site.client("acme-key"), site.client("operator")
     assert complete(operator, "beta/secret").status_code == 200
     messages = [{"role": "user", "content": "Hi"}]
-    body = {"model": "beta/secret", "prompt": "Hi", "input": "Hi", "messages": messages, "max_tokens": 1}
+    body = {
+        "model": "beta/secret",
+        "prompt": "Hi",
+        "input": "Hi",
+        "messages": messages,
+        "max_tokens": 1,
+    }
     body |= {"tokens": [1], "token_ids": [1], "sampling_params": {}}
     pair = {"model": "beta/secret", "query": "q", "documents": ["d"], "text_1": "q"}
     change = {"lora_name": "beta/secret", "lora_path": str(site.root / "acme/one")}
@@ -159,7 +191,9 @@ def test_the_file_is_read_again_and_a_mistake_changes_nothing(site, router):
 
 
 def test_a_router_without_the_file_does_not_list_the_tenants_adapters(site):
-    with serve("--replica", site.server.url, "--replica-api-key", "operator", command=ROUTE) as router:
+    with serve(
+        "--replica", site.server.url, "--replica-api-key", "operator", command=ROUTE
+    ) as router:
         wait_until(lambda: "give the router the same file" in router.log())
         assert router.http.get("/v1/models").json()["data"] == []
 
@@ -186,17 +220,29 @@ def test_a_mistake_in_the_file_is_named(tmp_path, text, cause):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_file_is_read_as_it_was_typed(tmp_path, encoding):
-    text = "no:\r\n  keys: 0123\r\n  adapters: ['1.10', 'a[1]?', 'é/*']\r\n  load: Yes\r\n  pin: True\r\n"
+    text = (
+        "no:\r\n  keys: 0123\r\n  adapters: ['1.10', 'a[1]?', 'é/*']\r\n  load: Yes\r\n  pin: "
+        "True\r\n"
+    )
     (file := tmp_path / "tenants.yaml").write_bytes(text.encode(encoding))
     tenant = TenantFile(str(file)).find("0123")
     assert (tenant.tenant, tenant.rights.pin) == ("no", True)
-    assert list(map(tenant.sees, ["1.10", "a[1]?", "é/x/y", "1x10", "a1x", "é"])) == [True] * 3 + [False] * 3
+    assert (
+        list(map(tenant.sees, ["1.10", "a[1]?", "é/x/y", "1x10", "a1x", "é"]))
+        == [True] * 3 + [False] * 3
+    )
     tenant.check_change("é/x", pinned=True)
 
 
 def test_messages_lose_paths_and_others_names_but_keep_their_sense():
     tenant = Caller(tenant="a", rights=Rights(adapters=Names(["mine"])))
-    message = "Adapter 'twin' and adapter 'mine' in /tmp/x/y, s3://b/p/config.json and ./z. See GET /v1/models."
-    expected = "Adapter '(hidden)' and adapter 'mine' in (path), (path)/config.json and (path). See GET /v1/models."
+    message = (
+        "Adapter 'twin' and adapter 'mine' in /tmp/x/y, s3://b/p/config.json and ./z. See GET "
+        "/v1/models."
+    )
+    expected = (
+        "Adapter '(hidden)' and adapter 'mine' in (path), (path)/config.json and (path). See GET "
+        "/v1/models."
+    )
     assert tenant.redact(message) == expected
     assert Caller().redact(message) == message

@@ -1,4 +1,7 @@
-"""The pages tell the truth, in Chromium. Set MANYLORA_SCREENSHOTS to a folder to keep a picture of each case."""
+"""The pages tell the truth, in Chromium.
+
+Set MANYLORA_SCREENSHOTS to a folder to keep a picture of each case.
+"""
 
 import contextlib
 import os
@@ -40,12 +43,16 @@ def row(page, name):
 
 
 def load(server, name, path):
-    return server.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(path), load_inplace=True)
+    return server.post(
+        "/v1/load_lora_adapter", lora_name=name, lora_path=str(path), load_inplace=True
+    )
 
 
 def after_a_poll(page):
     for _ in range(2):
-        page.wait_for_event("requestfinished", lambda request: re.search("/metrics|/placement", request.url))
+        page.wait_for_event(
+            "requestfinished", lambda request: re.search("/metrics|/placement", request.url)
+        )
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +86,10 @@ def test_a_stopped_process_is_not_green_and_its_figures_are_marked_old(front, re
         try:
             expect(page.locator("#status")).to_have_text("not answering")
             expect(page.locator("#stale")).to_contain_text("The figures below are from")
-            assert page.locator("#load").count() == 0 or "s ago" in page.locator("#load").text_content()
+            assert (
+                page.locator("#load").count() == 0
+                or "s ago" in page.locator("#load").text_content()
+            )
             picture(page, f"stopped-{request.node.callspec.id}")
         finally:
             front.process.send_signal(signal.SIGCONT)
@@ -89,7 +99,10 @@ def test_a_stopped_process_is_not_green_and_its_figures_are_marked_old(front, re
 
 def test_a_dead_engine_is_not_green(site):
     with logged_in(site.server.url) as page:
-        page.route("**/health", lambda route: route.fulfill(status=503, json={"error": {"message": "no progress"}}))
+        page.route(
+            "**/health",
+            lambda route: route.fulfill(status=503, json={"error": {"message": "no progress"}}),
+        )
         expect(page.locator("#status.bad")).to_have_text("no progress")
 
 
@@ -103,13 +116,17 @@ def test_refusals_and_warnings_show_among_hundreds_and_can_be_cleared(site, rout
 
     def with_warning(route):
         listing = route.fetch().json()
-        next(each for each in listing["data"] if each["id"] == "many-209")["warnings"] = ["A prefix was repaired."]
+        next(each for each in listing["data"] if each["id"] == "many-209")["warnings"] = [
+            "A prefix was repaired."
+        ]
         route.fulfill(json=listing)
 
     with logged_in(server.url) as page:
         page.route("**/v1/adapters", with_warning)
         expect(row(page, "typo")).to_contain_text("nowhere")
-        expect(row(page, "swapped")).to_contain_text(re.compile("device.*This version still serves"))
+        expect(row(page, "swapped")).to_contain_text(
+            re.compile("device.*This version still serves")
+        )
         expect(row(page, "many-209").locator(".warn")).to_have_text("A prefix was repaired.")
         expect(row(page, LONG)).to_be_visible()
         assert page.locator(".scroll").evaluate("box => box.scrollWidth <= box.clientWidth")
@@ -123,14 +140,21 @@ def test_refusals_and_warnings_show_among_hundreds_and_can_be_cleared(site, rout
         picture(page, "refusals-router")
         page.get_by_role("button", name="Clear errors").click()
         expect(row(page, "typo")).to_have_count(0)
-    assert not any(each.get("last_error") for each in server.http.get("/v1/adapters").json()["data"])
+    assert not any(
+        each.get("last_error") for each in server.http.get("/v1/adapters").json()["data"]
+    )
     for name in names:
         server.post("/v1/unload_lora_adapter", lora_name=name)
 
 
 def test_traffic_drops_no_click_focus_or_selection(site):
     def traffic():
-        assert site.server.post("/v1/completions", model="acme/one", prompt="Hi", max_tokens=1).status_code == 200
+        assert (
+            site.server.post(
+                "/v1/completions", model="acme/one", prompt="Hi", max_tokens=1
+            ).status_code
+            == 200
+        )
         after_a_poll(page)
 
     site.server.post("/v1/completions", model="acme/one", prompt="Hi", max_tokens=1)
@@ -154,7 +178,8 @@ def test_many_ticked_adapters_leave_the_dashboard_a_connection(site):
     names = [f"tick-{number}" for number in range(6)]
     for name in names:
         load(site.server, name, site.root / "acme/one")
-    assert site.server.post("/pause").status_code == 200  # so that every request keeps its connection
+    # So that every request keeps its connection.
+    assert site.server.post("/pause").status_code == 200
     try:
         with logged_in(site.server.url) as page:
             for name in names:

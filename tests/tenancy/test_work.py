@@ -1,4 +1,6 @@
-"""Requests that are small to send and large to serve: each is bounded, or done off the event loop and only once."""
+"""Requests that are small to send and large to serve: each is bounded, or done off the event loop
+and only once.
+"""
 
 import asyncio
 import json
@@ -36,14 +38,18 @@ from tests.support.replicas import eventually
 
 @pytest.fixture(scope="module")
 def engine(tiny_llama):
-    with AsyncLLM(AsyncEngineArgs(tiny_llama), observer=Metrics(), channel=ThreadChannel) as started:
+    with AsyncLLM(
+        AsyncEngineArgs(tiny_llama), observer=Metrics(), channel=ThreadChannel
+    ) as started:
         yield started
 
 
 @pytest.fixture
 async def post(engine):
     app = Guard(create_app(Service(engine=engine, metrics=Metrics())), HttpSettings())
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test") as client:
+    async with httpx.AsyncClient(
+        transport=httpx.ASGITransport(app), base_url="http://test"
+    ) as client:
 
         async def post(path="/v1/completions", raw=None, **body):
             return await client.post(
@@ -74,7 +80,9 @@ def calls_of(monkeypatch, owner, name):
         ("/detokenize", "tokens", b"1", 10_000_000, "values"),
     ],
 )
-async def test_a_body_of_millions_of_parts_is_never_parsed(post, monkeypatch, path, field, item, count, cause):
+async def test_a_body_of_millions_of_parts_is_never_parsed(
+    post, monkeypatch, path, field, item, count, cause
+):
     parsed = calls_of(monkeypatch, generation.msgspec.json, "decode")
     answer = await post(path, b'{"%b":[%b]}' % (field.encode(), ((item + b",") * count)[:-1]))
     assert (answer.status_code, cause in answer.text, parsed) == (400, True, [])
@@ -116,7 +124,9 @@ async def test_the_wait_for_an_inspection_is_not_the_clients_delay(monkeypatch):
 
     monkeypatch.setattr(guard._Shape, "problem", lambda *_: time.sleep(0.05))
     app = Guard(Response(), HttpSettings(client_timeout=0.01))
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test") as client:
+    async with httpx.AsyncClient(
+        transport=httpx.ASGITransport(app), base_url="http://test"
+    ) as client:
         assert (await client.post("/", content=arriving())).status_code == 200
 
 
@@ -132,22 +142,38 @@ async def test_a_text_that_is_too_long_to_run_can_still_be_counted_or_cut(post):
     assert (await post("/tokenize", prompt=text)).json()["count"] == len(text)
     counted = await post("/v1/messages/count_tokens", messages=[{"role": "user", "content": text}])
     assert counted.json()["input_tokens"] > len(text)
-    assert (await post(prompt=text, max_tokens=1, truncate_prompt_tokens=9)).json()["usage"]["prompt_tokens"] == 9
+    assert (await post(prompt=text, max_tokens=1, truncate_prompt_tokens=9)).json()["usage"][
+        "prompt_tokens"
+    ] == 9
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_large_answer_is_written_off_the_loop_and_a_huge_one_refused(post, engine, monkeypatch, stream):
+async def test_a_large_answer_is_written_off_the_loop_and_a_huge_one_refused(
+    post, engine, monkeypatch, stream
+):
     ask = {"prompt": [5] * 400, "echo": True, "logprobs": 20, "max_tokens": 1, "stream": stream}
     steps = engine.stats.steps
     answer = await post(**ask | {"prompt": [[5] * 400] * 5, "n": 128})
-    assert (answer.status_code, "4,194,304 logprobs" in answer.text, engine.stats.steps) == (400, True, steps)
+    assert (answer.status_code, "4,194,304 logprobs" in answer.text, engine.stats.steps) == (
+        400,
+        True,
+        steps,
+    )
     written = calls_of(monkeypatch, generation.Answer, "token_name")
     named = calls_of(monkeypatch, TextTracker, "name_prompt_logprobs")
-    lines = [line.removeprefix("data: ") for line in (await post(**ask, n=3)).text.splitlines() if "{" in line]
+    lines = [
+        line.removeprefix("data: ")
+        for line in (await post(**ask, n=3)).text.splitlines()
+        if "{" in line
+    ]
     tables = [choice["logprobs"] for line in lines for choice in json.loads(line)["choices"]]
     assert [len(table["top_logprobs"]) for table in tables] == [401] * 3
-    assert all(table["text_offset"] == [0, *accumulate(map(len, table["tokens"][:-1]))] for table in tables)
-    assert named and 399 * 20 < len(written) < 2 * 399 * 20, "the choices share their prompt's table"
+    assert all(
+        table["text_offset"] == [0, *accumulate(map(len, table["tokens"][:-1]))] for table in tables
+    )
+    assert named and 399 * 20 < len(written) < 2 * 399 * 20, (
+        "the choices share their prompt's table"
+    )
     assert threading.current_thread() not in {thread for thread, _ in written + named}
 
 
@@ -158,11 +184,16 @@ async def test_generated_logprobs_have_a_limit_too(post, monkeypatch):
     assert "passed 100 logprobs" in (await post(**ask, max_tokens=11)).text
 
 
-async def test_a_grammar_is_compiled_once_and_not_at_all_for_a_client_that_left(post, engine, monkeypatch):
+async def test_a_grammar_is_compiled_once_and_not_at_all_for_a_client_that_left(
+    post, engine, monkeypatch
+):
     compiled, real, go_on = [], llguidance.LLMatcher, threading.Event()
 
     class Counted:
-        validate_grammar, grammar_from_json_schema = real.validate_grammar, real.grammar_from_json_schema
+        validate_grammar, grammar_from_json_schema = (
+            real.validate_grammar,
+            real.grammar_from_json_schema,
+        )
 
         def __new__(cls, tokenizer, source, **options):
             compiled.append(source)
@@ -175,21 +206,30 @@ async def test_a_grammar_is_compiled_once_and_not_at_all_for_a_client_that_left(
     answer = await post(prompt="Hi", n=64, guided_json={"enum": values})
     assert {json.loads(choice["text"]) for choice in answer.json()["choices"]} <= set(values)
     assert len(compiled) == 1
-    left = [asyncio.create_task(post(prompt="Hi", n=8, guided_choice=[f"slow {n}"])) for n in range(4)]
+    left = [
+        asyncio.create_task(post(prompt="Hi", n=8, guided_choice=[f"slow {n}"])) for n in range(4)
+    ]
     await eventually(lambda: engine.unfinished == 32 and len(compiled) == 2)
     for task in left:
         task.cancel()
     await engine.drain()
     go_on.set()
-    assert (await post(prompt="Hi", guided_choice=["yes", "no"])).json()["choices"][0]["text"] in ("yes", "no")
+    assert (await post(prompt="Hi", guided_choice=["yes", "no"])).json()["choices"][0]["text"] in (
+        "yes",
+        "no",
+    )
     assert len(compiled) == 3
 
 
 async def test_no_grammar_starts_to_compile_in_a_quiet_tenants_step(post, engine, monkeypatch):
     express = [True]
-    monkeypatch.setattr(Scheduler, "is_express", property(lambda _: express[0], lambda *_: None), raising=False)
+    monkeypatch.setattr(
+        Scheduler, "is_express", property(lambda _: express[0], lambda *_: None), raising=False
+    )
     started = calls_of(monkeypatch, engine_module, "_start_matcher")
-    kept, left = (asyncio.create_task(post(prompt="Hi", guided_choice=[word])) for word in ("kept", "left"))
+    kept, left = (
+        asyncio.create_task(post(prompt="Hi", guided_choice=[word])) for word in ("kept", "left")
+    )
     await eventually(lambda: engine.unfinished == 2)
     left.cancel()
     await eventually(lambda: engine.unfinished == 1)
@@ -232,14 +272,18 @@ def test_a_tenant_keeps_some_of_the_queue_when_another_fills_it(engine, monkeypa
 def test_an_adapter_named_like_the_rest_adds_no_second_series():
     metrics = AdapterMetrics()
     metrics.on_finish(RequestMetrics(adapter_name=OTHERS, prompt_tokens=3, arrival_time=0))
-    assert [(each.labels, each.value) for each in next(metrics._traffic({})).samples] == [({"adapter_name": OTHERS}, 1)]
+    assert [(each.labels, each.value) for each in next(metrics._traffic({})).samples] == [
+        ({"adapter_name": OTHERS}, 1)
+    ]
 
 
 def test_only_a_record_starts_a_line_of_the_log(site):
     path = f"{site.root}/x\nforged line"
     site.server.post("/v1/load_lora_adapter", lora_name="newline", lora_path=path)
     (site.root / "acme/x\nforged too").mkdir()
-    site.server.post("/v1/load_lora_adapter", lora_name="newline", lora_path=f"{site.root}/acme/x\nforged too")
+    site.server.post(
+        "/v1/load_lora_adapter", lora_name="newline", lora_path=f"{site.root}/acme/x\nforged too"
+    )
     assert "\\nforged too" in site.server.log() and "\nforged" not in site.server.log()
     error = OSError(path)
     record = logging.makeLogRecord({"msg": path, "exc_info": (OSError, error, None)})

@@ -20,12 +20,26 @@ def real(tmp_path_factory):
     @functools.cache
     def real(kind):
         if kind in HUB:
-            folder = Path(snapshot_download(HUB[kind], allow_patterns=["config.json", "tokenizer*.json"]))
+            folder = Path(
+                snapshot_download(HUB[kind], allow_patterns=["config.json", "tokenizer*.json"])
+            )
         else:
             from transformers import LlamaTokenizer
 
-            pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abc", "▁a", "▁b", "ab"]
-            vocab, merges = {piece: i for i, piece in enumerate(pieces)}, [("▁", "a"), ("▁", "b"), ("a", "b")]
+            pieces = [
+                "<unk>",
+                "<s>",
+                "</s>",
+                *(f"<0x{byte:02X}>" for byte in range(256)),
+                *"▁abc",
+                "▁a",
+                "▁b",
+                "ab",
+            ]
+            vocab, merges = (
+                {piece: i for i, piece in enumerate(pieces)},
+                [("▁", "a"), ("▁", "b"), ("a", "b")],
+            )
             folder = tmp_path_factory.mktemp("byte-fallback")
             LlamaTokenizer(vocab=vocab, merges=merges, add_bos_token=True).save_pretrained(folder)
         return folder, TextProfiles(folder, folder).base

@@ -35,9 +35,13 @@ def test_every_field_of_transformers_has_been_decided_on():
 
 
 def test_a_file_of_transformers_own_defaults_passes():
-    settings = read(GenerationConfig().to_dict() | GenerationConfig._get_default_generation_params())
+    settings = read(
+        GenerationConfig().to_dict() | GenerationConfig._get_default_generation_params()
+    )
     assert (settings.problems, settings.suppressed_tokens) == ((), ())
-    assert read({"max_length": 4096, "cache_implementation": "hybrid", "chat_format": "x"}) == read()
+    assert (
+        read({"max_length": 4096, "cache_implementation": "hybrid", "chat_format": "x"}) == read()
+    )
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -66,14 +70,22 @@ def test_the_last_word_on_sampling_wins(files, overrides, temperature):
 
 def test_penalties_stops_and_banned_tokens():
     penalties = {"presence_penalty": 1.5, "frequency_penalty": 0.5}
-    settings = read(penalties | {"stop_strings": ["."], "suppress_tokens": [9], "bad_words_ids": [[7], [2]]})
+    settings = read(
+        penalties | {"stop_strings": ["."], "suppress_tokens": [9], "bad_words_ids": [[7], [2]]}
+    )
     assert settings.sampling_defaults == penalties | {"stop": ["."]}
     assert (settings.suppressed_tokens, settings.problems) == ((7, 9), ())
     assert "several tokens" in read({"bad_words_ids": [[7, 8]]}).problems[0]
 
 
 @pytest.mark.parametrize(
-    "config", [{"do_sample": "false"}, {"suppress_tokens": [-1]}, {"suppress_tokens": 3}, {"bad_words_ids": [3]}]
+    "config",
+    [
+        {"do_sample": "false"},
+        {"suppress_tokens": [-1]},
+        {"suppress_tokens": 3},
+        {"bad_words_ids": [3]},
+    ],
 )
 def test_a_value_of_the_wrong_kind_is_named(config):
     with pytest.raises(ValueError, match=next(iter(config))):
@@ -95,7 +107,9 @@ def test_an_adapter_decodes_as_transformers_does_with_its_file(tmp_path, tiny_ll
     folder = with_config(tiny_adapters["a"], tmp_path / "a", **config)
     reference = reference_model(tiny_llama, folder)
     wanted, unbanned = (
-        reference.generate(input_ids=torch.tensor([PROMPT]), **config | change)[0, len(PROMPT) :].tolist()
+        reference.generate(input_ids=torch.tensor([PROMPT]), **config | change)[
+            0, len(PROMPT) :
+        ].tolist()
         for change in ({}, {"suppress_tokens": None})
     )
     assert wanted != unbanned
@@ -126,7 +140,11 @@ def test_a_base_is_refused_only_if_it_generates(tmp_path, tiny_llama):
 def test_suppressed_tokens_keep_guesses_and_the_models_own_logprobs(tiny_llama, device):
     lists = [tuple(BANNED), (), tuple(range(100, 259)), tuple(BANNED)]
     work = [(PROMPT, None, {"suppressed_tokens": each}) for each in lists]
-    settings = {"device": device, "dtype": "float32", "speculation": Speculation("suffix", 8, 2, 24)}
+    settings = {
+        "device": device,
+        "dtype": "float32",
+        "speculation": Speculation("suffix", 8, 2, 24),
+    }
     with Driver(tiny_llama, max_num_seqs=32, **SMALL, **settings) as driver:
         answers = driver.generate(work, max_tokens=40)
         before = driver.stats.steps
@@ -134,7 +152,11 @@ def test_suppressed_tokens_keep_guesses_and_the_models_own_logprobs(tiny_llama, 
         assert again.tokens == answers[0].tokens and driver.stats.steps - before < 30
     reference = reference_model(tiny_llama)
     for answer, suppressed in zip(answers, lists, strict=True):
-        options = {"do_sample": False, "suppress_tokens": list(suppressed) or None, "eos_token_id": None}
+        options = {
+            "do_sample": False,
+            "suppress_tokens": list(suppressed) or None,
+            "eos_token_id": None,
+        }
         wanted = reference.generate(torch.tensor([PROMPT]), max_new_tokens=40, **options)
         assert answer.tokens == wanted[0, len(PROMPT) :].tolist()
         assert answer.largest_gap(reference) < 1e-3

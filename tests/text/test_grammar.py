@@ -28,7 +28,10 @@ class Person(pydantic.BaseModel):
 
 def allowed(matchers):
     fill_masks(matchers, masks := np.full((len(matchers), matchers[0].words), -1, np.int32))
-    return [set(np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist()) for row in masks]
+    return [
+        set(np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist())
+        for row in masks
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -70,14 +73,22 @@ def test_schemas_and_whitespace(allowed_after):
 
 
 def test_a_structural_tag_constrains_only_its_inside(allowed_after):
-    tag = {"triggers": ["<f="], "structures": [{"begin": "<f=add>", "schema": {"type": "integer"}, "end": "</f>"}]}
+    tag = {
+        "triggers": ["<f="],
+        "structures": [{"begin": "<f=add>", "schema": {"type": "integer"}, "end": "</f>"}],
+    }
     assert allowed_after("Sure. <f=add>12</f> Done", "structural_tag", json.dumps(tag)) > STOPS
     assert allowed_after("Sure. <f=add>twelve", "structural_tag", tag) is None
 
 
 def test_long_lists_of_choices_and_properties_are_followed_to_the_end(allowed_after):
-    assert allowed_after("item 4321", "choice", [f"item {number}" for number in range(5000)]) == STOPS
-    schema = {"type": "object", "properties": {f"p{number}": {"type": "string"} for number in range(MAX_PROPERTIES)}}
+    assert (
+        allowed_after("item 4321", "choice", [f"item {number}" for number in range(5000)]) == STOPS
+    )
+    schema = {
+        "type": "object",
+        "properties": {f"p{number}": {"type": "string"} for number in range(MAX_PROPERTIES)},
+    }
     for text in "{", '{"p0": "a", ', '{"p0": "a", "p', '{"p0": "a", "p999": "b"}':
         assert 0 < len(allowed_after(text, "json", schema)) < 49152
     schema["properties"]["more"] = {}
@@ -111,7 +122,9 @@ def test_only_a_small_grammar_that_is_compiled_needs_no_thread(real, matchers, m
     small, large = ({"enum": [f"known {n}" for n in range(count)]} for count in (3, 3000))
     assert not is_compiled(tokenizer, "json", small)
     grammar, _ = (compile_grammar(tokenizer, "json", schema) for schema in (small, large))
-    assert is_compiled(tokenizer, "json", small) and not is_compiled(tokenizer, "json", small, compact=True)
+    assert is_compiled(tokenizer, "json", small) and not is_compiled(
+        tokenizer, "json", small, compact=True
+    )
     assert not is_compiled(tokenizer, "json", large) and not is_compiled(tokenizer, "json", Person)
     assert not matchers.starts_at_once(grammar, SIZE)
     matchers.start(grammar, SIZE, STOPS)
@@ -124,7 +137,9 @@ def test_a_dead_end_is_an_error_and_never_an_empty_mask(real, matchers):
     tokenizer = real("byte-level")[1].tokenizer
     [[only]] = tokenizer.encode(["7"])
     grammar = compile_grammar(tokenizer, "regex", "7")
-    fresh, matcher, done, other = (matchers.start(grammar, SIZE, frozenset({stop})) for stop in (31, only, 31, 63))
+    fresh, matcher, done, other = (
+        matchers.start(grammar, SIZE, frozenset({stop})) for stop in (31, only, 31, 63)
+    )
     done.accept(only)
     other.accept(only)
     assert allowed([fresh, matcher, done, other]) == [{only}, set(range(SIZE)), {31}, {63}]

@@ -30,9 +30,9 @@ def saved(tmp_path):
 
 def test_a_copied_tokenizer_costs_nothing_and_leaves_the_flags_template(profiles, saved):
     assert profiles.for_adapter("copy", saved(byte_tokenizer())) is profiles.base
-    assert profiles.for_adapter("stray", {"added_tokens.json": b'{"</s>": 2}'}).tokenizer.vocabulary is (
-        profiles.base.tokenizer.vocabulary
-    )
+    assert profiles.for_adapter(
+        "stray", {"added_tokens.json": b'{"</s>": 2}'}
+    ).tokenizer.vocabulary is (profiles.base.tokenizer.vocabulary)
     assert profiles.base.tokenizer.chat_template == "{{ 'the flag' }}"
 
 
@@ -74,7 +74,9 @@ def test_an_adapter_cannot_name_code_or_other_files(profiles, saved, tmp_path):
         "auto_map": {"AutoTokenizer": ["code.Tokenizer", None]},
         "tokenizer_file": str(tmp_path / "chat_template.jinja"),
     }
-    profile = profiles.for_adapter("odd", files | {"tokenizer_config.json": json.dumps(settings).encode()})
+    profile = profiles.for_adapter(
+        "odd", files | {"tokenizer_config.json": json.dumps(settings).encode()}
+    )
     assert profile.tokenizer.vocabulary is profiles.base.tokenizer.vocabulary
 
 
@@ -86,7 +88,10 @@ def test_an_adapter_cannot_name_code_or_other_files(profiles, saved, tmp_path):
         ({"added_tokens.json": b'{"<a>": 300}'}, "the id 300"),
         ({"generation_config.json": b'{"eos_token_id": "two"}'}, "eos_token_id"),
         ({"generation_config.json": b'{"temperature": "hot"}'}, "temperature"),
-        ({"modules.json": b"[]", "sentence_bert_config.json": b'{"max_seq_length": -1}'}, "maximum length"),
+        (
+            {"modules.json": b"[]", "sentence_bert_config.json": b'{"max_seq_length": -1}'},
+            "maximum length",
+        ),
     ],
 )
 def test_damaged_files_refuse_the_adapter(profiles, files, cause):
@@ -95,14 +100,23 @@ def test_damaged_files_refuse_the_adapter(profiles, files, cause):
 
 
 def test_sampling_defaults_come_from_the_base_then_the_adapter_then_the_flags(tmp_path):
-    (tmp_path / "generation_config.json").write_text('{"temperature": 0.6, "top_p": 0.9, "top_k": 5}')
+    (tmp_path / "generation_config.json").write_text(
+        '{"temperature": 0.6, "top_p": 0.9, "top_k": 5}'
+    )
     own = {"generation_config.json": b'{"top_p": 0.5, "top_k": 6, "eos_token_id": [7, 8]}'}
-    profile = TextProfiles(tmp_path, None, generation_overrides={"top_k": 7}).for_adapter("own", own)
+    profile = TextProfiles(tmp_path, None, generation_overrides={"top_k": 7}).for_adapter(
+        "own", own
+    )
     assert (profile.sampling_defaults, profile.eos_token_ids) == (
         {"temperature": 0.6, "top_p": 0.5, "top_k": 7},
         {7, 8},
     )
-    assert TextProfiles(tmp_path, None, generation_config="vllm").for_adapter("own", own).sampling_defaults == {}
+    assert (
+        TextProfiles(tmp_path, None, generation_config="vllm")
+        .for_adapter("own", own)
+        .sampling_defaults
+        == {}
+    )
     with pytest.raises(ConfigError, match="generation_config"):
         TextProfiles(tmp_path, None, generation_config="elsewhere")
     with pytest.raises(ConfigError, match="cannot set temprature"):
@@ -116,7 +130,9 @@ def test_a_base_without_a_tokenizer_says_what_to_do(tmp_path, tiny_llama):
 
 
 @pytest.mark.parametrize("model_type", ["mistral", "mistral3", "ministral3", "mixtral"])
-@pytest.mark.parametrize("declared", ["LlamaTokenizer", "TokenizersBackend", "MistralCommonBackend"])
+@pytest.mark.parametrize(
+    "declared", ["LlamaTokenizer", "TokenizersBackend", "MistralCommonBackend"]
+)
 def test_mistrals_folders_open_though_mistral_common_is_installed(tmp_path, model_type, declared):
     """They hold a tekken.json beside their tokenizer.json."""
     tokenizer = byte_tokenizer()
@@ -131,7 +147,11 @@ def test_mistrals_folders_open_though_mistral_common_is_installed(tmp_path, mode
             "version": "v7",
         },
         "vocab": [
-            {"rank": byte, "token_bytes": base64.b64encode(bytes([byte])).decode(), "token_str": None}
+            {
+                "rank": byte,
+                "token_bytes": base64.b64encode(bytes([byte])).decode(),
+                "token_str": None,
+            }
             for byte in range(256)
         ],
     }
@@ -153,4 +173,6 @@ def test_mistrals_folders_open_though_mistral_common_is_installed(tmp_path, mode
         "tokenizer.json": tokenizer.backend_tokenizer.to_str().encode(),
         "tekken.json": (tmp_path / "tekken.json").read_bytes(),
     }
-    assert profiles.for_adapter("own", own).tokenizer.encode(["a<new>"]) == [tokenizer.encode("a<new>")]
+    assert profiles.for_adapter("own", own).tokenizer.encode(["a<new>"]) == [
+        tokenizer.encode("a<new>")
+    ]

@@ -25,7 +25,9 @@ def encoder(profile, generates=False, **options):
 
 
 @pytest.mark.parametrize(("model_type", "declared"), sorted(DIRECT_CLASSES))
-def test_the_shortcut_picks_the_class_that_auto_tokenizer_does(tmp_path, model_type, declared, monkeypatch):
+def test_the_shortcut_picks_the_class_that_auto_tokenizer_does(
+    tmp_path, model_type, declared, monkeypatch
+):
     from transformers import PreTrainedTokenizerBase
 
     byte_tokenizer().save_pretrained(tmp_path)
@@ -44,13 +46,21 @@ def test_texts_and_pairs_are_framed_and_cut_as_in_transformers(real, kind):
     folder, profile = real(kind)
     theirs, rng = AutoTokenizer.from_pretrained(folder), random.Random(0)
     for _ in range(150):
-        first, second, keep, framed = sentence(rng), sentence(rng), rng.randint(6, 40), rng.random() < 0.8
+        first, second, keep, framed = (
+            sentence(rng),
+            sentence(rng),
+            rng.randint(6, 40),
+            rng.random() < 0.8,
+        )
         options = {"truncate_prompt_tokens": keep, "add_special_tokens": framed}
         settings = {"truncation": True, "max_length": keep, "add_special_tokens": framed}
         for generates, theirs.truncation_side in [(True, "left"), (False, "right")]:
             [single] = encoder(profile, generates, **options).singles([first])
             assert single.token_ids == theirs(first, **settings).input_ids
-        [pair], expected = encoder(profile, **options).pairs([first], [second]), theirs(first, second, **settings)
+        [pair], expected = (
+            encoder(profile, **options).pairs([first], [second]),
+            theirs(first, second, **settings),
+        )
         assert pair.token_ids == expected.input_ids
         types = expected.get("token_type_ids", [])
         assert pair.second_segment == (types.index(1) if 1 in types else None)
@@ -81,8 +91,12 @@ def test_text_in_pieces_is_the_text_that_follows_the_prompt(real, kind):
         output = [*output, *tokenizer.hf.all_special_ids[:1], *tokenizer.encode([" b"])[0]]
         skip, step = rng.random() < 0.5, rng.choice([1, 1, 3, 1000])
         detokenizer, starts = Detokenizer(tokenizer, prompt, skip), range(0, len(output), step)
-        pieces = [detokenizer.feed(output[start : start + step], start == starts[-1]) for start in starts]
-        assert tokenizer.decode(prompt, skip) + "".join(pieces) == tokenizer.decode(prompt + output, skip)
+        pieces = [
+            detokenizer.feed(output[start : start + step], start == starts[-1]) for start in starts
+        ]
+        assert tokenizer.decode(prompt, skip) + "".join(pieces) == tokenizer.decode(
+            prompt + output, skip
+        )
 
 
 def test_broken_characters_are_neither_lost_nor_held_forever(real):
@@ -110,5 +124,7 @@ def test_no_part_of_a_stop_string_is_shown_however_the_text_arrives():
         text, scanner, shown = "".join(pieces), StopScanner(stops, inclusive=False), ""
         for number, piece in enumerate(pieces, 1):
             shown += "" if scanner.found else scanner.feed(piece, final=number == 8)
-        ends = sorted((text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text)
+        ends = sorted(
+            (text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text
+        )
         assert shown == (text[: ends[0][1]] if ends else text)

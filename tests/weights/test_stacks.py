@@ -1,4 +1,6 @@
-"""The ways in which published checkpoints store a layer of experts, against transformers on the same values."""
+"""The ways in which published checkpoints store a layer of experts, against transformers on the
+same values.
+"""
 
 import json
 import shutil
@@ -17,18 +19,26 @@ from tests.support.mixtures import moe  # noqa: F401
 
 def rewritten(base, folder, tensors, quantization=None):
     shutil.copytree(base, folder)
-    save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, folder / "model.safetensors")
+    save_file(
+        {key: tensor.contiguous() for key, tensor in tensors.items()}, folder / "model.safetensors"
+    )
     if quantization:
-        config = json.loads((base / "config.json").read_text()) | {"quantization_config": quantization}
+        config = json.loads((base / "config.json").read_text()) | {
+            "quantization_config": quantization
+        }
         (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
 def check(stored, plain, root):
     """`plain` has the same values in a form that transformers reads."""
-    reference = save_trained(plain, "generate", root / "adapter", 0, r=4, target_modules=["q_proj", "o_proj"])
+    reference = save_trained(
+        plain, "generate", root / "adapter", 0, r=4, target_modules=["q_proj", "o_proj"]
+    )
     with Driver(stored, device="cpu") as driver:
-        [answer] = driver.generate([(random_prompt(24, 0), driver.load(root / "adapter"))], prompt_logprobs=0)
+        [answer] = driver.generate(
+            [(random_prompt(24, 0), driver.load(root / "adapter"))], prompt_logprobs=0
+        )
     assert answer.largest_gap(reference) < 1e-4 < 0.02 < answer.gap(open_base(plain, "generate"))
 
 
@@ -47,7 +57,9 @@ def is_stack(key):
 
 def test_transposed_as_qwen3_vl_was_published(moe, tmp_path):
     base = moe("qwen3-vl-moe")
-    tensors = {key: tensor.mT if is_stack(key) else tensor for key, tensor in fused_tensors(base).items()}
+    tensors = {
+        key: tensor.mT if is_stack(key) else tensor for key, tensor in fused_tensors(base).items()
+    }
     stored = rewritten(base, tmp_path / "stored", tensors)
     check(stored, stored, tmp_path)
 
@@ -74,7 +86,9 @@ def test_fused_in_fp8_blocks(transposed, moe, tmp_path):
 
 @pytest.fixture
 def unsloth(moe, tmp_path):
-    """The tensors of gpt-oss under Unsloth's names, in bitsandbytes' NF4, and a folder with their values."""
+    """The tensors of gpt-oss under Unsloth's names, in bitsandbytes' NF4, and a folder with their
+    values.
+    """
     from bitsandbytes import functional
 
     values = load_file(moe("gpt-oss") / "model.safetensors")
@@ -86,18 +100,29 @@ def unsloth(moe, tmp_path):
                 if expert == 1:  # the dynamic checkpoints leave some modules in 16 bits
                     tensors[name] = matrix.clone()
                     continue
-                tensors[name], state = functional.quantize_4bit(matrix.contiguous(), quant_type="nf4")
-                tensors |= {f"{name}.{part}": each.clone() for part, each in state.as_dict(packed=True).items()}
+                tensors[name], state = functional.quantize_4bit(
+                    matrix.contiguous(), quant_type="nf4"
+                )
+                tensors |= {
+                    f"{name}.{part}": each.clone()
+                    for part, each in state.as_dict(packed=True).items()
+                }
                 matrix.copy_(functional.dequantize_4bit(tensors[name], state))
         elif key.endswith("_proj_bias"):
             stem = key.removesuffix("_bias")
-            tensors |= {f"{stem}s.{expert}.bias": bias.clone() for expert, bias in enumerate(tensor)}
+            tensors |= {
+                f"{stem}s.{expert}.bias": bias.clone() for expert, bias in enumerate(tensor)
+            }
         else:
             tensors[key.replace(".router.", ".router.linear.")] = tensor
     return tensors, rewritten(moe("gpt-oss"), tmp_path / "plain", values)
 
 
-BITSANDBYTES = {"quant_method": "bitsandbytes", "load_in_4bit": True, "llm_int8_skip_modules": ["lm_head", "router"]}
+BITSANDBYTES = {
+    "quant_method": "bitsandbytes",
+    "load_in_4bit": True,
+    "llm_int8_skip_modules": ["lm_head", "router"],
+}
 
 
 def test_unsloths_gpt_oss_in_four_bits(unsloth, tmp_path):
@@ -117,5 +142,9 @@ def test_a_missing_expert_is_named(unsloth, tmp_path):
 def test_only_the_experts_in_nvfp4_as_nvidia_has_gemma_4(tmp_path):
     text = FAMILIES["gemma4-moe"].settings["text_config"] | {"moe_intermediate_size": 48}
     base = save_base("gemma4-moe", "generate", tmp_path / "base", text_config=text)
-    config = {"quant_method": "modelopt", "quant_algo": "NVFP4", "kv_cache_scheme": {"num_bits": 8, "type": "float"}}
+    config = {
+        "quant_method": "modelopt",
+        "quant_algo": "NVFP4",
+        "kv_cache_scheme": {"num_bits": 8, "type": "float"},
+    }
     check(write_quantized(base, tmp_path / "stored", {".experts.": nvfp4}, config), base, tmp_path)

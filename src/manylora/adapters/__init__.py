@@ -1,4 +1,6 @@
-"""PEFT's files, checked against a base model: an adapter applies exactly, or is refused with the cause."""
+"""PEFT's files, checked against a base model: an adapter applies exactly, or is refused with the
+cause.
+"""
 
 from manylora.adapters.loader import load_adapter
 from manylora.weights.sites import AdapterWeights, Base, Change, Site

@@ -10,12 +10,17 @@ from manylora.adapters.diagnostics import Diagnostics
 MAX_DOCUMENT_BYTES = 16 * 2**20
 
 
-def read_document(files: Mapping[str, bytes], name: str, diagnostics: Diagnostics) -> dict[str, Any] | None:
+def read_document(
+    files: Mapping[str, bytes], name: str, diagnostics: Diagnostics
+) -> dict[str, Any] | None:
     """A file's JSON object. None if the file is absent or refused."""
     if (data := files.get(name)) is None:
         return None
     if len(data) > MAX_DOCUMENT_BYTES:
-        diagnostics.refuse(name, f"over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB. Is it the file that was saved?")
+        diagnostics.refuse(
+            name,
+            f"over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB. Is it the file that was saved?",
+        )
         return None
     try:
         document = json.loads(data)

@@ -16,13 +16,17 @@ PEFT_PREFIX = "base_model.model."
 _WRAPPERS = "(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)"
 WRAPPER = re.compile(rf"(?<![^.]){_WRAPPERS}\.")
 _WRAPPER_IN_PATTERN = re.compile(rf"\b{_WRAPPERS}\\?\.(?![*+?{{])")
-_OUTER_NAMES = frozenset({"base_model", "model", "language_model", "module", "pretrained_model", "auto_model"})
+_OUTER_NAMES = frozenset(
+    {"base_model", "model", "language_model", "module", "pretrained_model", "auto_model"}
+)
 # A raw state dict has the adapter's name between the layer's attribute and its parameter.
 _ADAPTER_ENDING = re.compile(
     r"\.(?P<attribute>lora_(?:embedding_)?[AB]|lora_magnitude_vector|token_adapter\.trainable_tokens_delta)"
     r"(?:\.(?!(?:weight|bias)$)(?P<adapter>[^.]+))?(?P<parameter>\.weight|\.bias)?$"
 )
-_MODULE_ENDING = re.compile(r"(?P<wrapped>(?:\.token_adapter)?\.base_layer)?\.(?P<parameter>weight|bias)$")
+_MODULE_ENDING = re.compile(
+    r"(?P<wrapped>(?:\.token_adapter)?\.base_layer)?\.(?P<parameter>weight|bias)$"
+)
 _SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)(\.[^.]+)?(?=\.|$)")
 _WRAPPED_TWICE = re.compile(r"\.(original_module|modules_to_save)\.(default\.)?lora_[AB]\.")
 _TOWER = re.compile(
@@ -43,7 +47,9 @@ class Stored(NamedTuple):
 
 
 Roles = Mapping[str, Stored]
-"""One site's tensors by their usual ending, such as lora_A.weight, base_layer.bias or original_module.weight."""
+"""One site's tensors by their usual ending, such as lora_A.weight, base_layer.bias or
+original_module.weight.
+"""
 
 
 @dataclass(frozen=True)
@@ -51,9 +57,15 @@ class Placed:
     roles: Mapping[str, Roles]
     """By site."""
     trained_names: Mapping[str, str]
-    """Each site's path in the class that the keys were written for. Omits sites which that class lacks."""
+    """Each site's path in the class that the keys were written for.
+
+    Omits sites which that class lacks.
+    """
     doubled: bool
-    """The keys have PEFT's prefix twice. If PEFT wrapped the model twice, the config's paths have it once."""
+    """The keys have PEFT's prefix twice.
+
+    If PEFT wrapped the model twice, the config's paths have it once.
+    """
 
 
 class SiteFinder:
@@ -68,7 +80,9 @@ class SiteFinder:
 
     def inner(self, path: str) -> str:
         parts = path.split(".")
-        return ".".join(parts[next((i for i, part in enumerate(parts) if part not in self._outer), 0) :])
+        return ".".join(
+            parts[next((i for i, part in enumerate(parts) if part not in self._outer), 0) :]
+        )
 
     def find(self, path: str) -> str | None:
         if path in self._base.sites:
@@ -84,8 +98,9 @@ def place(tensors: Mapping[str, Tensor], base: Base, diagnostics: Diagnostics) -
     if twice := [key for key in tensors if _WRAPPED_TWICE.search(key)]:
         diagnostics.refuse(
             twice[0],
-            "PEFT before 0.13 wrapped this head twice, with LoRA and as a module to save, because target_modules "
-            '(or "all-linear") took it in. Train with a later PEFT, or leave the head out of target_modules.',
+            "PEFT before 0.13 wrapped this head twice, with LoRA and as a module to save, "
+            'because target_modules (or "all-linear") took it in. Train with a later PEFT, or '
+            "leave the head out of target_modules.",
         )
         raise diagnostics.error()  # whatever else is wrong with the head follows from this
     sites = SiteFinder(base)
@@ -98,46 +113,76 @@ def place(tensors: Mapping[str, Tensor], base: Base, diagnostics: Diagnostics) -
         unwrapped = WRAPPER.sub("", key)
         path = unwrapped.removeprefix(PEFT_PREFIX)
         readings = list(_readings(path))
-        found = next(((site, *reading) for reading in readings if (site := sites.find(reading[0]))), None)
+        found = next(
+            ((site, *reading) for reading in readings if (site := sites.find(reading[0]))), None
+        )
         if found is None:
             if _TOWER.match(sites.inner(path)):
-                diagnostics.warn(key, "left out: it belongs to a tower for images or sound, and only text is served.")
+                diagnostics.warn(
+                    key,
+                    "left out: it belongs to a tower for images or sound, and only text is served.",
+                )
             elif sites.is_unused(path):
-                diagnostics.warn(key, f"left out: that module has no part in the task {base.task!r}.")
+                diagnostics.warn(
+                    key, f"left out: that module has no part in the task {base.task!r}."
+                )
             else:
                 diagnostics.refuse(key, _why_unplaced(path, bool(readings), base))
             continue
         site, module, role, adapter = found
         if not tensor.is_floating_point():
-            diagnostics.refuse(f"{key} ({tensor.dtype})", "not floating point. Save the adapter unquantized.")
+            diagnostics.refuse(
+                f"{key} ({tensor.dtype})", "not floating point. Save the adapter unquantized."
+            )
             tensor = tensor.float()
         if other := roles[site].get(role):
-            diagnostics.refuse(f"{other.key} and {key}", "two tensors for one place. Save one adapter in each folder.")
+            diagnostics.refuse(
+                f"{other.key} and {key}",
+                "two tensors for one place. Save one adapter in each folder.",
+            )
         roles[site][role] = Stored(key, tensor)
 
         if unwrapped != key:
-            diagnostics.warn(key, "repaired: removed the name of a torch.compile, FSDP or checkpointing wrapper.")
+            diagnostics.warn(
+                key, "repaired: removed the name of a torch.compile, FSDP or checkpointing wrapper."
+            )
         if adapter:
             adapters.add(adapter)
-            diagnostics.warn(key, "repaired: removed the adapter's name, which a raw state dict has.")
+            diagnostics.warn(
+                key, "repaired: removed the adapter's name, which a raw state dict has."
+            )
         # An embedder is trained as the bare backbone, so that prefix is no repair.
-        if path == unwrapped or not (module == site or (base.task == "embed" and module == sites.inner(site))):
+        if path == unwrapped or not (
+            module == site or (base.task == "embed" and module == sites.inner(site))
+        ):
             diagnostics.warn(f"{key} as {site}", "repaired: read under the served model's prefix.")
         if site.startswith(f"{base.backbone}.") or base.task == "embed":
             prefixes[module.removesuffix(sites.inner(site)).replace(PEFT_PREFIX, "")] += 1
     if len(adapters) > 1:
-        diagnostics.refuse(", ".join(sorted(adapters)), "several adapters in one file. Save each with save_pretrained.")
-    return Placed(dict(roles), _trained_names(base, sites, prefixes), any(PEFT_PREFIX * 2 in key for key in tensors))
+        diagnostics.refuse(
+            ", ".join(sorted(adapters)),
+            "several adapters in one file. Save each with save_pretrained.",
+        )
+    return Placed(
+        dict(roles),
+        _trained_names(base, sites, prefixes),
+        any(PEFT_PREFIX * 2 in key for key in tensors),
+    )
 
 
 def without_wrappers(field: str, value: Any, diagnostics: Diagnostics) -> Any:
-    """A field of the config. Its paths have the wrappers' names too if the model was wrapped before PEFT saw it."""
+    """A field of the config. Its paths have the wrappers' names too if the model was wrapped before
+    PEFT saw it.
+    """
     if isinstance(value, list):
         return [without_wrappers(field, item, diagnostics) for item in value]
     if isinstance(value, dict):
         return {without_wrappers(field, key, diagnostics): item for key, item in value.items()}
     if isinstance(value, str) and _WRAPPER_IN_PATTERN.search(value):
-        diagnostics.warn(field, "repaired: removed a torch.compile, FSDP or checkpointing wrapper from its paths.")
+        diagnostics.warn(
+            field,
+            "repaired: removed a torch.compile, FSDP or checkpointing wrapper from its paths.",
+        )
         return _WRAPPER_IN_PATTERN.sub("", value)
     return value
 
@@ -152,7 +197,11 @@ def _readings(path: str) -> Iterator[tuple[str, str, str | None]]:
     elif match := _MODULE_ENDING.search(path):
         module, parameter = path[: match.start()], match["parameter"]
         if copy := _SPARE_COPY.search(module):
-            before, after, role = module[: copy.start()], module[copy.end() :], f"{copy[1]}.{parameter}"
+            before, after, role = (
+                module[: copy.start()],
+                module[copy.end() :],
+                f"{copy[1]}.{parameter}",
+            )
             yield before + (copy[2] or "") + after, role, None
             if copy[2] and copy[1] == "modules_to_save":
                 yield before + after, role, None
@@ -178,14 +227,21 @@ def _why_unplaced(path: str, known_form: bool, base: Base) -> str:
     if parts & {"lora_a", "lora_b"}:
         return "named as torchtune or mlx-lm name tensors. Use the files that they export for PEFT."
     if not known_form:
-        return "not a tensor of a PEFT LoRA adapter. Was it saved by another method? Save with PEFT's save_pretrained."
+        return (
+            "not a tensor of a PEFT LoRA adapter. Was it saved by another method? Save with "
+            "PEFT's save_pretrained."
+        )
     if parts & {"score", "classifier"} and base.task != "classify":
-        return f"a classification head, but the base is served to {base.task}. Start it with --convert classify."
+        return (
+            f"a classification head, but the base is served to {base.task}. Start it with "
+            "--convert classify."
+        )
     if "score" in parts and "lm_head" in base.sites:
         return (
-            "a classification head, but the base scores by its logits for yes and no. Serve a plain base to classify."
+            "a classification head, but the base scores by its logits for yes and no. Serve a "
+            "plain base to classify."
         )
     return (
-        f"the served {base.architecture} has no such module, so the adapter was trained on a different base model. "
-        "Serve it on that one."
+        f"the served {base.architecture} has no such module, so the adapter was trained on a "
+        "different base model. Serve it on that one."
     )

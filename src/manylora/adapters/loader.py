@@ -31,14 +31,17 @@ def load_adapter(
 ) -> AdapterWeights:
     """Check a PEFT LoRA folder against `base`, or raise one AdapterError that lists every problem.
 
-    `files` maps relative paths to contents. The result's tensors may be views of them, and must not be written to.
-    Without `join`, a change may have `pieces`.
+    `files` maps relative paths to contents. The result's tensors may be views of them, and must not
+    be written to. Without `join`, a change may have `pieces`.
     """
     diagnostics = Diagnostics(name)
     settings = read_settings(files, diagnostics)
     weights_file = find_file(files, "adapter_model")
     if weights_file is None:
-        diagnostics.refuse("adapter_model.safetensors", "missing. Give the folder that PEFT's save_pretrained wrote.")
+        diagnostics.refuse(
+            "adapter_model.safetensors",
+            "missing. Give the folder that PEFT's save_pretrained wrote.",
+        )
         raise diagnostics.error()
     tensors = read_tensors(weights_file, files[weights_file], diagnostics)
     if settings is None or tensors is None:
@@ -57,7 +60,10 @@ def load_adapter(
     base = without_experts(base)
     placed = place(tensors, base, diagnostics)
     if not placed.roles and not any(layer.pairs for layer in experts):
-        diagnostics.refuse(weights_file, "none of its tensors applies to this base model, so it would change nothing.")
+        diagnostics.refuse(
+            weights_file,
+            "none of its tensors applies to this base model, so it would change nothing.",
+        )
         raise diagnostics.error()
 
     choices = choose_sites(settings, placed, base, diagnostics)
@@ -72,7 +78,11 @@ def load_adapter(
     for site, change in read_experts(experts, settings, diagnostics, threads).items():
         changes[site] = change.joined() if join else change
     invocation = read_invocation(settings, changes, base, vocab_size, diagnostics)
-    changes = {site: change for site, change in changes.items() if any(v is not None for v in vars(change).values())}
+    changes = {
+        site: change
+        for site, change in changes.items()
+        if any(v is not None for v in vars(change).values())
+    }
     if scales and not diagnostics.refused:
         changes = fold_scales(changes, all_sites, scales, diagnostics)
     if diagnostics.refused:
@@ -80,7 +90,8 @@ def load_adapter(
 
     if not any(map(_has_effect, changes.values())):
         diagnostics.warn(
-            weights_file, "the update is all zero, so this adapter changes nothing. Was it saved untrained?"
+            weights_file,
+            "the update is all zero, so this adapter changes nothing. Was it saved untrained?",
         )
     consumed = (CONFIG_FILE, "adapter_model.", "new_embeddings.", "value_head.")
     return AdapterWeights(
@@ -95,17 +106,25 @@ def load_adapter(
     )
 
 
-def _check_task(settings: Settings, files: Mapping[str, bytes], base: Base, diagnostics: Diagnostics) -> None:
+def _check_task(
+    settings: Settings, files: Mapping[str, bytes], base: Base, diagnostics: Diagnostics
+) -> None:
     """Heads that would fit, or be passed over, and yet mean something else."""
     if settings.task_type in ("TOKEN_CLS", "QUESTION_ANS") and base.task == "classify":
         diagnostics.refuse(
-            f'task_type = "{settings.task_type}"', "its head scores each token, not a whole input. Run it with PEFT."
+            f'task_type = "{settings.task_type}"',
+            "its head scores each token, not a whole input. Run it with PEFT.",
         )
     if value_head := find_file(files, "value_head"):
         if base.task == "classify":
-            diagnostics.refuse(value_head, 'a separate reward head is not implemented. Train with task_type="SEQ_CLS".')
+            diagnostics.refuse(
+                value_head,
+                'a separate reward head is not implemented. Train with task_type="SEQ_CLS".',
+            )
         else:
-            diagnostics.warn(value_head, f"left out: a value head has no part in the task {base.task!r}.")
+            diagnostics.warn(
+                value_head, f"left out: a value head has no part in the task {base.task!r}."
+            )
 
 
 def _has_effect(change: Change) -> bool:

@@ -1,4 +1,7 @@
-"""The weighted sum of plain LoRAs. It is one more LoRA, with their ranks side by side, as in PEFT's `cat`."""
+"""The weighted sum of plain LoRAs.
+
+It is one more LoRA, with their ranks side by side, as in PEFT's `cat`.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -39,10 +42,14 @@ def mix_adapters(name: str, parts: Sequence[Part]) -> AdapterWeights:
                 if getattr(change, field) is not None:
                     diagnostics.refuse(subject, f"{extra}. {_MERGE}")
         if part.weights.invocation != first.weights.invocation:
-            diagnostics.refuse(subject, f"it and {first.name!r} do not have the same aLoRA invocation. Leave one out.")
+            diagnostics.refuse(
+                subject,
+                f"it and {first.name!r} do not have the same aLoRA invocation. Leave one out.",
+            )
         if _pooling_files(part.weights.files) != _pooling_files(first.weights.files):
             diagnostics.refuse(
-                subject, f"its pooling or label files differ from those of {first.name!r}. Make them equal."
+                subject,
+                f"its pooling or label files differ from those of {first.name!r}. Make them equal.",
             )
     if diagnostics.refused:
         raise diagnostics.error()
@@ -53,27 +60,45 @@ def mix_adapters(name: str, parts: Sequence[Part]) -> AdapterWeights:
         vocab_size=first.weights.vocab_size,
         labels=first.weights.labels,
         invocation=first.weights.invocation,
-        warnings=tuple(f"{part.name}: {warning}" for part in parts for warning in part.weights.warnings),
+        warnings=tuple(
+            f"{part.name}: {warning}" for part in parts for warning in part.weights.warnings
+        ),
         files=first.weights.files,
     )
 
 
 def _concatenate(terms: Sequence[tuple[Change, float]]) -> Change:
     a = torch.cat([change.a for change, _ in terms if change.a is not None])
-    b = torch.cat([change.b.float() * factor for change, factor in terms if change.b is not None], 1)
+    b = torch.cat(
+        [change.b.float() * factor for change, factor in terms if change.b is not None], 1
+    )
     if terms[0][0].slices is None:
         return Change(a=a, b=b)
     slices = [change.slices for change, _ in terms if change.slices is not None]
-    a_rows, a_starts = _regroup(slices, 1, [len(change.a) for change, _ in terms if change.a is not None])
-    b_rows, b_starts = _regroup(slices, 2, [change.b.shape[1] for change, _ in terms if change.b is not None])
+    a_rows, a_starts = _regroup(
+        slices, 1, [len(change.a) for change, _ in terms if change.a is not None]
+    )
+    b_rows, b_starts = _regroup(
+        slices, 2, [change.b.shape[1] for change, _ in terms if change.b is not None]
+    )
     ranks = torch.stack(slices)[:, :, 0].sum(0)
-    return Change(a=a[a_rows], b=b.T[b_rows].T, slices=torch.stack([ranks, a_starts, b_starts], 1).int())
+    return Change(
+        a=a[a_rows], b=b.T[b_rows].T, slices=torch.stack([ranks, a_starts, b_starts], 1).int()
+    )
 
 
-def _regroup(slices: Sequence[Tensor], side: int, lengths: Sequence[int]) -> tuple[list[int], Tensor]:
-    """The order of rows that puts each expert's together, and where each begins. What all parts share stays shared."""
+def _regroup(
+    slices: Sequence[Tensor], side: int, lengths: Sequence[int]
+) -> tuple[list[int], Tensor]:
+    """The order of rows that puts each expert's together, and where each begins.
+
+    What all parts share stays shared.
+    """
     offsets, rows, starts = list(accumulate(lengths, initial=0)), list[int](), dict[tuple, int]()
-    experts = [tuple((each[side], each[0]) for each in own) for own in torch.stack(list(slices), 1).tolist()]
+    experts = [
+        tuple((each[side], each[0]) for each in own)
+        for own in torch.stack(list(slices), 1).tolist()
+    ]
     for own in dict.fromkeys(experts):
         starts[own] = len(rows)
         for offset, (first, rank) in zip(offsets, own, strict=False):

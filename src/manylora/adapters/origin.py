@@ -28,7 +28,9 @@ class _Match(IntEnum):
     IDENTICAL = 3
 
 
-def scales_to_fold(config: Mapping[str, Any], base: Base, diagnostics: Diagnostics) -> Scales | None:
+def scales_to_fold(
+    config: Mapping[str, Any], base: Base, diagnostics: Diagnostics
+) -> Scales | None:
     """The base's scales, if the adapter was trained without them. Its name is never opened."""
     rescaling = base.rescaling
     if rescaling is None:
@@ -65,7 +67,8 @@ def scales_to_fold(config: Mapping[str, Any], base: Base, diagnostics: Diagnosti
             diagnostics.warn(
                 subject,
                 "taken to be the base's original, so the base's scales are folded in. If the "
-                "adapter was trained on the rescaled base itself, set the field to that one's name.",
+                "adapter was trained on the rescaled base itself, set the field to that one's "
+                "name.",
             )
         return rescaling.scales
     if name or rescaling.original:
@@ -78,7 +81,8 @@ def scales_to_fold(config: Mapping[str, Any], base: Base, diagnostics: Diagnosti
     else:
         diagnostics.warn(
             subject,
-            f"{rescaling.problem} Unless the adapter was trained on this base, its output will differ.",
+            f"{rescaling.problem} Unless the adapter was trained on this base, its output will "
+            "differ.",
         )
     return None
 

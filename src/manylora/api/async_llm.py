@@ -44,14 +44,18 @@ class ModelConfig:
     def hf_config(self) -> Any:
         from transformers import AutoConfig
 
-        config = AutoConfig.from_pretrained(self._folder, trust_remote_code=self._args.trust_remote_code)
+        config = AutoConfig.from_pretrained(
+            self._folder, trust_remote_code=self._args.trust_remote_code
+        )
         config.update(self._args.hf_overrides or {})
         return config
 
 
 def refuse_stat_loggers(stat_loggers: Any) -> None:
     if stat_loggers:
-        raise ConfigError("vLLM's stat_loggers are not supported; read `stats` and each output's `metrics`.")
+        raise ConfigError(
+            "vLLM's stat_loggers are not supported; read `stats` and each output's `metrics`."
+        )
 
 
 class AsyncLLM(Frontend):
@@ -82,9 +86,18 @@ class AsyncLLM(Frontend):
         priority: int = 0,
         data_parallel_rank: int | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Outputs as `sampling_params.output_kind` says. Closing the generator, or cancelling its task, aborts."""
-        given = prompt if prompt_token_ids is None else {"prompt": prompt, "prompt_token_ids": prompt_token_ids}
-        with await self.begin(given, sampling_params, request_id, lora_request, tokenization_kwargs, priority) as job:
+        """Outputs as `sampling_params.output_kind` says.
+
+        Closing the generator, or cancelling its task, aborts.
+        """
+        given = (
+            prompt
+            if prompt_token_ids is None
+            else {"prompt": prompt, "prompt_token_ids": prompt_token_ids}
+        )
+        with await self.begin(
+            given, sampling_params, request_id, lora_request, tokenization_kwargs, priority
+        ) as job:
             async for [output] in job:
                 yield output
 
@@ -99,7 +112,9 @@ class AsyncLLM(Frontend):
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[PoolingRequestOutput, None]:
         params = pooling_params or PoolingParams()
-        job = await self.begin(prompt, params, request_id, lora_request, tokenization_kwargs, priority)
+        job = await self.begin(
+            prompt, params, request_id, lora_request, tokenization_kwargs, priority
+        )
         [output] = await job.results()
         yield output
 
@@ -119,7 +134,9 @@ class AsyncLLM(Frontend):
                 params = params or SamplingParams(**target.sampling_defaults)
                 given = read_input(prompt)
                 [tokens] = await tokenize_inputs(target, [given], tokenize_options(options))
-                job = await self.start([Entry(target, tokens, params, priority, given.cache_salt)], request_id)
+                job = await self.start(
+                    [Entry(target, tokens, params, priority, given.cache_salt)], request_id
+                )
         finally:
             aborted = key not in self._preparing
             self._preparing.pop(key, None)
@@ -129,7 +146,9 @@ class AsyncLLM(Frontend):
 
     async def abort(self, request_id: str | Sequence[str]) -> None:
         request_ids = {request_id} if isinstance(request_id, str) else set(request_id)
-        self._preparing = {key: each for key, each in self._preparing.items() if each not in request_ids}
+        self._preparing = {
+            key: each for key, each in self._preparing.items() if each not in request_ids
+        }
         await super().abort(list(request_ids))
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
@@ -145,7 +164,10 @@ class AsyncLLM(Frontend):
         config: Any,
         files: Mapping[str, bytes | str] | None = None,
     ) -> LoRARequest:
-        """Copy an adapter from memory, in place of any earlier one of this name. Use it by the request returned."""
+        """Copy an adapter from memory, in place of any earlier one of this name.
+
+        Use it by the request returned.
+        """
         request = LoRARequest(lora_name, lora_int_id, UPLOAD)
         self._enter()
         await self.catalog.upload(
@@ -154,9 +176,18 @@ class AsyncLLM(Frontend):
         await self.add_lora(request)
         return request
 
-    async def add_lora_mix(self, lora_name: str, lora_int_id: int, parts: Mapping[LoRARequest, float]) -> LoRARequest:
-        """Make the weighted sum of these adapters, as they are now. Use it by the request returned."""
-        if not isinstance(parts, Mapping) or not parts or not all(isinstance(part, LoRARequest) for part in parts):
+    async def add_lora_mix(
+        self, lora_name: str, lora_int_id: int, parts: Mapping[LoRARequest, float]
+    ) -> LoRARequest:
+        """Make the weighted sum of these adapters, as they are now.
+
+        Use it by the request returned.
+        """
+        if (
+            not isinstance(parts, Mapping)
+            or not parts
+            or not all(isinstance(part, LoRARequest) for part in parts)
+        ):
             raise RequestError("parts must map one or more LoRARequests to their weights.", "mix")
         for part, weight in parts.items():
             check_weight(part.name, weight)
@@ -164,7 +195,9 @@ class AsyncLLM(Frontend):
         source = MIX + ",".join(f"{part.name}@{part.path}={weight!r}" for part, weight in weights)
         request = LoRARequest(lora_name, lora_int_id, source)
         self._enter()
-        await self.catalog.mix(lora_name, request.path, [(functools.partial(self._hold, p), w) for p, w in weights])
+        await self.catalog.mix(
+            lora_name, request.path, [(functools.partial(self._hold, p), w) for p, w in weights]
+        )
         await self.add_lora(request)
         return request
 
@@ -183,7 +216,10 @@ class AsyncLLM(Frontend):
         return True
 
     def get_tokenizer(self) -> Any:
-        """A copy of the base model's transformers tokenizer. It may also be awaited, as in older vLLM."""
+        """A copy of the base model's transformers tokenizer.
+
+        It may also be awaited, as in older vLLM.
+        """
         return self._awaitable_tokenizer
 
     @functools.cached_property
@@ -215,7 +251,9 @@ class AsyncLLM(Frontend):
         """A new copy, since callers switch on padding and truncation, which must not reach ours."""
         tokenizer = self.base.tokenizer
         hf = copy.deepcopy(tokenizer.hf)
-        hf.chat_template = tokenizer.templates if len(tokenizer.templates) > 1 else tokenizer.chat_template
+        hf.chat_template = (
+            tokenizer.templates if len(tokenizer.templates) > 1 else tokenizer.chat_template
+        )
         return hf
 
     @functools.cached_property
@@ -229,10 +267,14 @@ class AsyncLLM(Frontend):
         def pickled(tokenizer: Any, protocol: int) -> Any:
             return object.__new__, (plain,), vars(tokenizer)
 
-        hf.__class__ = type(plain.__name__, (plain,), {"__await__": itself, "__reduce_ex__": pickled})
+        hf.__class__ = type(
+            plain.__name__, (plain,), {"__await__": itself, "__reduce_ex__": pickled}
+        )
         return hf
 
     @functools.cached_property
     def _preparing(self) -> dict[object, str]:
-        """The ids of requests that have no job yet, while their adapter loads or their prompt is tokenized."""
+        """The ids of requests that have no job yet, while their adapter loads or their prompt is
+        tokenized.
+        """
         return {}

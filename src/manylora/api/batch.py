@@ -19,14 +19,20 @@ Work = Callable[[ModelHandle, list[int]], Awaitable[list[T]]]
 
 
 class Targets:
-    """A target for each position of a call, held to the end of the block. Distinct adapters load side by side."""
+    """A target for each position of a call, held to the end of the block.
+
+    Distinct adapters load side by side.
+    """
 
     def __init__(self, frontend: Frontend, requests: Sequence[LoRARequest | None]) -> None:
         self._frontend = frontend
         self._keys = list(map(id, requests))
         self._requests = dict(zip(self._keys, requests, strict=True))
         first: dict[Any, int] = {}
-        same = {key: first.setdefault(_identity(request), key) for key, request in self._requests.items()}
+        same = {
+            key: first.setdefault(_identity(request), key)
+            for key, request in self._requests.items()
+        }
         if len(first) < len(same):
             self._keys = [same[key] for key in self._keys]
             self._requests = {key: self._requests[key] for key in first.values()}
@@ -107,10 +113,18 @@ class Call:
         return self.collected + sum(job.finished_prompts for job in self.jobs.copy())
 
     async def entries(self, target: ModelHandle, indices: list[int]) -> list[Entry]:
-        default = SamplingParams(**target.sampling_defaults) if target.generates else PoolingParams()
+        default = (
+            SamplingParams(**target.sampling_defaults) if target.generates else PoolingParams()
+        )
         params, priorities, salts = self.params, self.priorities, self.salts
         return [
-            Entry(target, prompt, default if params[at] is None else params[at], priorities[at], salts[at])
+            Entry(
+                target,
+                prompt,
+                default if params[at] is None else params[at],
+                priorities[at],
+                salts[at],
+            )
             for at, prompt in zip(indices, await self.tokenize(target, indices), strict=True)
         ]
 
@@ -122,7 +136,9 @@ async def generate(frontend: Frontend, call: Call) -> list[Any]:
     return await job.results()
 
 
-async def for_each(frontend: Frontend, work: Work[T], loras: Sequence[LoRARequest | None]) -> list[T]:
+async def for_each(
+    frontend: Frontend, work: Work[T], loras: Sequence[LoRARequest | None]
+) -> list[T]:
     async with Targets(frontend, loras) as targets:
         return await targets.map(work, range(len(loras)))
 

@@ -1,4 +1,7 @@
-"""vLLM's import paths, such as `manylora.lora.request`. Each is an empty module that finds any public name."""
+"""vLLM's import paths, such as `manylora.lora.request`.
+
+Each is an empty module that finds any public name.
+"""
 
 import functools
 import importlib
@@ -16,7 +19,7 @@ _HOMES = MappingProxyType(
         "api.llm_engine": "LLMEngine",
         "frontend.outputs": "CompletionOutput Logprob PoolingOutput PoolingRequestOutput RequestOutput",
         "frontend.params": "LoRARequest PoolingParams RequestOutputKind SamplingParams StructuredOutputsParams",
-        "compat": "random_uuid",
+        "api.compat": "random_uuid",
         "errors": "AdapterError ConfigError EngineDeadError ManyloraError NotFoundError NumericalError RequestError "
         "SourceError UnavailableError",
         "config.architectures": "ModelRegistry",
@@ -27,7 +30,10 @@ _ALIASES = MappingProxyType(
         "AsyncLLMEngine": "AsyncLLM",
         "GuidedDecodingParams": "StructuredOutputsParams",
         **{f"{task}Output": "PoolingOutput" for task in ("Embedding", "Classification", "Scoring")},
-        **{f"{task}RequestOutput": "PoolingRequestOutput" for task in ("Embedding", "Classification", "Scoring")},
+        **{
+            f"{task}RequestOutput": "PoolingRequestOutput"
+            for task in ("Embedding", "Classification", "Scoring")
+        },
     }
 )
 _PATHS = (

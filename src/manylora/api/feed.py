@@ -1,6 +1,8 @@
-"""Feeds a pooling call to the engine a step at a time, so that the device works while the rest is prepared.
+"""Feeds a pooling call to the engine a step at a time, so that the device works while the rest is
+prepared.
 
-Inputs go adapter by adapter: the first step then waits for few folders to be checked, and its tiles are full.
+Inputs go adapter by adapter: the first step then waits for few folders to be checked, and its tiles
+are full.
 """
 
 from collections.abc import Sequence
@@ -47,8 +49,12 @@ class _Feed:
                 continue
             part, entries = entries[:count], entries[count:]
             await self._give_way()
-            self._launched_at = frontend.stats.step_tokens + sum(len(each.prompt.token_ids) for each in part)
-            jobs.append(await frontend.start(part, "", streams=False, more=more and frontend.shares_lock))
+            self._launched_at = frontend.stats.step_tokens + sum(
+                len(each.prompt.token_ids) for each in part
+            )
+            jobs.append(
+                await frontend.start(part, "", streams=False, more=more and frontend.shares_lock)
+            )
             if is_first and more:
                 await self._give_way()
                 targets.open_all()
@@ -62,11 +68,15 @@ class _Feed:
         self.results += results
 
     async def _give_way(self) -> None:
-        """Wait until the latest part is launched: beside a busy thread, each PyTorch call queues for the GIL."""
+        """Wait until the latest part is launched: beside a busy thread, each PyTorch call queues
+        for the GIL.
+        """
         frontend, jobs = self._frontend, self._call.jobs
         if jobs and frontend.shares_lock:
             job = jobs[-1]
-            await frontend.wait_until(lambda: frontend.stats.step_tokens >= self._launched_at or job.done or job.error)
+            await frontend.wait_until(
+                lambda: frontend.stats.step_tokens >= self._launched_at or job.done or job.error
+            )
         while jobs and (jobs[0].done or jobs[0].error):
             await self.collect()
 

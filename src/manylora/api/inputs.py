@@ -40,7 +40,9 @@ class Input(NamedTuple):
         start = self.second_segment
         if start is not None:
             start = max(start - (len(self.content) - len(prompt.token_ids) if cut_left else 0), 0)
-        return Prompt(prompt.token_ids, self.text, start if (start or 0) < len(prompt.token_ids) else None)
+        return Prompt(
+            prompt.token_ids, self.text, start if (start or 0) < len(prompt.token_ids) else None
+        )
 
 
 def list_prompts(prompts: Any) -> list[Any]:
@@ -61,10 +63,17 @@ def read_input(prompt: Any) -> Input:
     text, salt = prompt.get("prompt"), prompt.get("cache_salt") or ""
     if prompt.get("prompt_token_ids") is None:
         if not isinstance(text, str):
-            raise RequestError("A prompt needs text under 'prompt', or ids under 'prompt_token_ids'.", "prompt")
+            raise RequestError(
+                "A prompt needs text under 'prompt', or ids under 'prompt_token_ids'.", "prompt"
+            )
         return Input(text, None, None, salt)
     token_ids, types = _ids(prompt["prompt_token_ids"]), prompt.get("token_type_ids")
-    return Input(token_ids, text, None if types is None else _second_segment(_ids(types), len(token_ids)), salt)
+    return Input(
+        token_ids,
+        text,
+        None if types is None else _second_segment(_ids(types), len(token_ids)),
+        salt,
+    )
 
 
 def _ids(value: Any) -> list[int]:
@@ -74,13 +83,17 @@ def _ids(value: Any) -> list[int]:
         return list(value)
     if hasattr(value, "tolist") and isinstance(listed := value.tolist(), list):
         return listed
-    raise RequestError(f"A prompt must be text, token ids or a dict of them, not {type(value).__name__}.", "prompt")
+    raise RequestError(
+        f"A prompt must be text, token ids or a dict of them, not {type(value).__name__}.", "prompt"
+    )
 
 
 def _second_segment(types: list[int], length: int) -> int | None:
     start = types.count(0)
     if types != [0] * start + [1] * (length - start) or len(types) != length:
-        raise RequestError("token_type_ids must be zeros and then ones, one for each token.", "token_type_ids")
+        raise RequestError(
+            "token_type_ids must be zeros and then ones, one for each token.", "token_type_ids"
+        )
     return start if start < length else None
 
 
@@ -89,12 +102,15 @@ def per_prompt(value: Any, count: int, name: str) -> Sequence[Any]:
         return [value] * count
     if len(value) != count:
         raise RequestError(
-            f"There are {count} prompts, but {name} has {len(value)} items; give one, or one each.", name
+            f"There are {count} prompts, but {name} has {len(value)} items; give one, or one each.",
+            name,
         )
     return value
 
 
-async def tokenize_inputs(target: ModelHandle, inputs: Sequence[Input], options: TokenizeOptions) -> list[Prompt]:
+async def tokenize_inputs(
+    target: ModelHandle, inputs: Sequence[Input], options: TokenizeOptions
+) -> list[Prompt]:
     prompts = await target.tokenize([each.content for each in inputs], options)
     cut_left = options.truncation_side == "left"
     return [each.complete(prompt, cut_left) for each, prompt in zip(inputs, prompts, strict=True)]
@@ -107,6 +123,8 @@ def tokenize_options(given: Mapping[str, Any] | None) -> TokenizeOptions:
         options.setdefault("truncate_prompt_tokens", options.pop("max_length", -1))
     known = [field.name for field in fields(TokenizeOptions)]
     if unknown := sorted(options.keys() - known):
-        message = f"tokenization_kwargs cannot have {', '.join(unknown)}; it takes {', '.join(known)}."
+        message = (
+            f"tokenization_kwargs cannot have {', '.join(unknown)}; it takes {', '.join(known)}."
+        )
         raise RequestError(message, "tokenization_kwargs")
     return TokenizeOptions(**options)

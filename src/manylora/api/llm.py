@@ -7,7 +7,14 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Self
 
 from manylora.api import batch, feed
-from manylora.api.inputs import PromptType, list_prompts, per_prompt, read_input, tokenize_inputs, tokenize_options
+from manylora.api.inputs import (
+    PromptType,
+    list_prompts,
+    per_prompt,
+    read_input,
+    tokenize_inputs,
+    tokenize_options,
+)
 from manylora.api.llm_engine import LLMEngine
 from manylora.api.loop import Loop
 from manylora.config.args import EngineArgs
@@ -30,10 +37,17 @@ Bar = bool | Callable[..., Any]
 
 
 class LLM:
-    """A base model that answers batches of prompts, each with its own adapter or none. Takes any of EngineArgs."""
+    """A base model that answers batches of prompts, each with its own adapter or none.
+
+    Takes any of EngineArgs.
+    """
 
     def __init__(
-        self, model: str | os.PathLike[str], *, channel: ChannelFactory | None = None, **settings: Any
+        self,
+        model: str | os.PathLike[str],
+        *,
+        channel: ChannelFactory | None = None,
+        **settings: Any,
     ) -> None:
         self._loop = Loop(EngineArgs(model, **settings), channel)
         self._engine = self._loop.engine
@@ -64,7 +78,15 @@ class LLM:
         if prompts is not None and prompt_token_ids is not None:
             raise RequestError("Give prompts or prompt_token_ids, not both.", "prompt")
         given = prompts if prompt_token_ids is None else prompt_token_ids
-        return self._complete("generate", given, sampling_params, lora_request, tokenization_kwargs, use_tqdm, priority)
+        return self._complete(
+            "generate",
+            given,
+            sampling_params,
+            lora_request,
+            tokenization_kwargs,
+            use_tqdm,
+            priority,
+        )
 
     def chat(
         self,
@@ -82,12 +104,16 @@ class LLM:
         tokenization_kwargs: Options = None,
     ) -> list[RequestOutput]:
         """One conversation or a list of them. Each is rendered with its own adapter's template."""
-        is_batch = isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages)
+        is_batch = isinstance(messages, list | tuple) and all(
+            isinstance(each, list | tuple) for each in messages
+        )
         conversations: Any = messages if is_batch else [messages]
         options = tokenize_options(tokenization_kwargs)
         template = ChatOptions(
             chat_template=chat_template,
-            content_format=None if chat_template_content_format == "auto" else chat_template_content_format,
+            content_format=None
+            if chat_template_content_format == "auto"
+            else chat_template_content_format,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             tools=tools,
@@ -95,10 +121,14 @@ class LLM:
         )
 
         def tokenize(target: ModelHandle, indices: list[int]) -> Awaitable[list[Prompt]]:
-            return target.tokenize_chats([conversations[index] for index in indices], template, options)
+            return target.tokenize_chats(
+                [conversations[index] for index in indices], template, options
+            )
 
         salts = [""] * len(conversations)
-        return self._run(tokenize, "generate", salts, sampling_params, lora_request, use_tqdm, priority)
+        return self._run(
+            tokenize, "generate", salts, sampling_params, lora_request, use_tqdm, priority
+        )
 
     def encode(
         self,
@@ -112,7 +142,9 @@ class LLM:
     ) -> list[PoolingRequestOutput]:
         """Whichever the model makes, embeddings or class scores, in `.outputs.data`."""
         task = PoolingParams(task=pooling_task).task
-        return self._complete(task, prompts, pooling_params, lora_request, tokenization_kwargs, use_tqdm)
+        return self._complete(
+            task, prompts, pooling_params, lora_request, tokenization_kwargs, use_tqdm
+        )
 
     def embed(
         self,
@@ -123,7 +155,9 @@ class LLM:
         lora_request: Loras = None,
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
-        return self._complete("embed", prompts, pooling_params, lora_request, tokenization_kwargs, use_tqdm)
+        return self._complete(
+            "embed", prompts, pooling_params, lora_request, tokenization_kwargs, use_tqdm
+        )
 
     def classify(
         self,
@@ -134,7 +168,9 @@ class LLM:
         lora_request: Loras = None,
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
-        return self._complete("classify", prompts, pooling_params, lora_request, tokenization_kwargs, use_tqdm)
+        return self._complete(
+            "classify", prompts, pooling_params, lora_request, tokenization_kwargs, use_tqdm
+        )
 
     def score(
         self,
@@ -148,7 +184,9 @@ class LLM:
         tokenization_kwargs: Options = None,
         chat_template: str | None = None,
     ) -> list[PoolingRequestOutput]:
-        """Score one query, or a query each, against documents: with a cross-encoder, or by an embedder's cosine."""
+        """Score one query, or a query each, against documents: with a cross-encoder, or by an
+        embedder's cosine.
+        """
         documents = [read_input(each).content for each in list_prompts(data_2)]
         queries = paired([read_input(each).content for each in list_prompts(data_1)], documents)
         options = tokenize_options(tokenization_kwargs)
@@ -160,11 +198,15 @@ class LLM:
         def tokenize(target: ModelHandle, indices: list[int]) -> Awaitable[list[Prompt]]:
             return target.tokenize_pairs(*pairs(indices), options, template)
 
-        def cosines(target: ModelHandle, indices: list[int]) -> Awaitable[list[PoolingRequestOutput]]:
+        def cosines(
+            target: ModelHandle, indices: list[int]
+        ) -> Awaitable[list[PoolingRequestOutput]]:
             return self._engine.score(target, *pairs(indices), pooling_params, options)
 
         if self._engine.info.task != "embed":
-            return self._run(tokenize, "score", [""] * len(documents), pooling_params, lora_request, use_tqdm)
+            return self._run(
+                tokenize, "score", [""] * len(documents), pooling_params, lora_request, use_tqdm
+            )
         loras = per_prompt(lora_request, len(documents), "lora_request")
         return self._numbered(self._loop.call(batch.for_each(self._engine, cosines, loras)))
 
@@ -183,7 +225,14 @@ class LLM:
         return self._engine.copy_tokenizer()
 
     def _complete(
-        self, task: str | None, prompts: Any, params: Any, loras: Loras, given: Options, bar: Bar, priority: Any = None
+        self,
+        task: str | None,
+        prompts: Any,
+        params: Any,
+        loras: Loras,
+        given: Options,
+        bar: Bar,
+        priority: Any = None,
     ) -> list[Any]:
         prompts, options = list_prompts(prompts), tokenize_options(given)
         salts = [""] * len(prompts)
@@ -210,7 +259,9 @@ class LLM:
         call = batch.Call(
             tokenize,
             per_prompt(loras, count, "lora_request"),
-            per_prompt(params, count, "sampling_params" if task == "generate" else "pooling_params"),
+            per_prompt(
+                params, count, "sampling_params" if task == "generate" else "pooling_params"
+            ),
             per_prompt(priority or 0, count, "priority"),
             salts,
         )
@@ -223,7 +274,9 @@ class LLM:
             return self._numbered(self._loop.call(run()))
         from tqdm.auto import tqdm
 
-        with (bar if callable(bar) else tqdm)(total=count, desc="Processed prompts", dynamic_ncols=True) as shown:
+        with (bar if callable(bar) else tqdm)(
+            total=count, desc="Processed prompts", dynamic_ncols=True
+        ) as shown:
 
             def advance() -> None:
                 shown.update(max(call.finished - shown.n, 0))

@@ -14,7 +14,10 @@ from manylora.protocol import ModelInfo, Stats
 
 
 class LLMEngine:
-    """Use it from one thread. The engine does not wait for `step`, which gives all that is new since the last."""
+    """Use it from one thread.
+
+    The engine does not wait for `step`, which gives all that is new since the last.
+    """
 
     def __init__(self, loop: Loop) -> None:
         self._engine, self._call, self._stop = loop.engine, loop.call, loop.stop
@@ -47,13 +50,21 @@ class LLMEngine:
         priority: int = 0,
     ) -> str:
         if not isinstance(request_id, str) or request_id in self._jobs:
-            raise RequestError(f"request_id is {request_id!r}; use text that no unfinished request has.", "request_id")
-        begin = self._engine.begin(prompt, params, request_id, lora_request, tokenization_kwargs, priority)
+            raise RequestError(
+                f"request_id is {request_id!r}; use text that no unfinished request has.",
+                "request_id",
+            )
+        begin = self._engine.begin(
+            prompt, params, request_id, lora_request, tokenization_kwargs, priority
+        )
         self._jobs[request_id] = self._call(begin)
         return request_id
 
     def step(self) -> list[Any]:
-        """Wait until some request has news, and give an output for each that has. A request's error is raised alone."""
+        """Wait until some request has news, and give an output for each that has.
+
+        A request's error is raised alone.
+        """
         return self._call(self._step()) if self._jobs else []
 
     def has_unfinished_requests(self) -> bool:
@@ -97,9 +108,13 @@ class LLMEngine:
         config: Any,
         files: Mapping[str, bytes | str] | None = None,
     ) -> LoRARequest:
-        return self._call(self._engine.add_lora_from_tensors(lora_name, lora_int_id, tensors, config, files))
+        return self._call(
+            self._engine.add_lora_from_tensors(lora_name, lora_int_id, tensors, config, files)
+        )
 
-    def add_lora_mix(self, lora_name: str, lora_int_id: int, parts: Mapping[LoRARequest, float]) -> LoRARequest:
+    def add_lora_mix(
+        self, lora_name: str, lora_int_id: int, parts: Mapping[LoRARequest, float]
+    ) -> LoRARequest:
         return self._call(self._engine.add_lora_mix(lora_name, lora_int_id, parts))
 
     def remove_lora(self, lora_id: int) -> bool:

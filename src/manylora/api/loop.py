@@ -1,4 +1,6 @@
-"""What blocking callers run on: an AsyncLLM on a private event loop, with the engine on a thread of this process."""
+"""What blocking callers run on: an AsyncLLM on a private event loop, with the engine on a thread of
+this process.
+"""
 
 import asyncio
 import concurrent.futures
@@ -19,16 +21,23 @@ _TICK_SECONDS = 0.2
 
 
 class Loop:
-    """An event loop on a thread. It stops, and stops the engine, when the last reference to it goes."""
+    """An event loop on a thread.
+
+    It stops, and stops the engine, when the last reference to it goes.
+    """
 
     def __init__(self, args: EngineArgs, channel: ChannelFactory | None) -> None:
         self.engine = engine = AsyncLLM(args, channel=channel, offline=ThreadChannel)
         self._loop = asyncio.new_event_loop()
-        thread = threading.Thread(target=_run_loop, args=[self._loop], name="manylora-front-end", daemon=True)
+        thread = threading.Thread(
+            target=_run_loop, args=[self._loop], name="manylora-front-end", daemon=True
+        )
         thread.start()
         self.stop = weakref.finalize(self, _stop, engine, self._loop, thread)
 
-    def call(self, coroutine: Coroutine[Any, Any, T], on_tick: Callable[[], None] = lambda: None) -> T:
+    def call(
+        self, coroutine: Coroutine[Any, Any, T], on_tick: Callable[[], None] = lambda: None
+    ) -> T:
         """Wait for a coroutine on the loop. Ctrl-C cancels it, which aborts its requests."""
         if not self.stop.alive:
             coroutine.close()
@@ -53,5 +62,6 @@ def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
 def _stop(engine: AsyncLLM, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
     engine.shutdown()
     loop.call_soon_threadsafe(loop.stop)
-    if not threading.current_thread().name.startswith(("manylora", "asyncio")):  # the collector runs anywhere
+    # The collector runs anywhere.
+    if not threading.current_thread().name.startswith(("manylora", "asyncio")):
         thread.join()

@@ -11,23 +11,42 @@ from manylora.sources.upload import Upload
 _WEIGHTS = "adapter_model.safetensors"
 
 
-def write_adapter(tensors: Mapping[str, Any], config: Any, files: Mapping[str, bytes | str], upload: Upload) -> None:
-    from safetensors.torch import save  # it imports torch, which a caller with tensors has done already
+def write_adapter(
+    tensors: Mapping[str, Any], config: Any, files: Mapping[str, bytes | str], upload: Upload
+) -> None:
+    # It imports torch, which a caller with tensors has done already.
+    from safetensors.torch import save
 
     settings = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(settings, Mapping):
-        raise RequestError(f"config must be a LoraConfig or a dict, not {type(config).__name__}.", "config")
+        raise RequestError(
+            f"config must be a LoraConfig or a dict, not {type(config).__name__}.", "config"
+        )
     try:
-        text = json.dumps(dict(settings), indent=2, sort_keys=True, default=sorted)  # PEFT keeps names in sets
+        # PEFT keeps names in sets.
+        text = json.dumps(dict(settings), indent=2, sort_keys=True, default=sorted)
     except (TypeError, ValueError) as error:
         raise RequestError(f"config cannot be written as JSON: {error}.", "config") from None
-    if not isinstance(tensors, Mapping) or not all(hasattr(tensor, "detach") for tensor in tensors.values()):
-        raise RequestError("tensors must map names to torch tensors, as get_peft_model_state_dict does.", "tensors")
+    if not isinstance(tensors, Mapping) or not all(
+        hasattr(tensor, "detach") for tensor in tensors.values()
+    ):
+        raise RequestError(
+            "tensors must map names to torch tensors, as get_peft_model_state_dict does.", "tensors"
+        )
     try:
-        weights = save({name: each.detach().cpu().contiguous() for name, each in _untied(tensors)}, {"format": "pt"})
+        weights = save(
+            {name: each.detach().cpu().contiguous() for name, each in _untied(tensors)},
+            {"format": "pt"},
+        )
     except (RuntimeError, ValueError, TypeError, KeyError) as error:
-        raise RequestError(f"tensors must be whole and dense; gather any shards first ({error}).", "tensors") from None
-    contents: list[tuple[str, bytes | str]] = [(ADAPTER_CONFIG, text), (_WEIGHTS, weights), *files.items()]
+        raise RequestError(
+            f"tensors must be whole and dense; gather any shards first ({error}).", "tensors"
+        ) from None
+    contents: list[tuple[str, bytes | str]] = [
+        (ADAPTER_CONFIG, text),
+        (_WEIGHTS, weights),
+        *files.items(),
+    ]
     for name, content in contents:
         data = content.encode() if isinstance(content, str) else content
         upload.add(name, len(data), [data])

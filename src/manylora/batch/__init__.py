@@ -1,1 +1,3 @@
-"""`manylora run-batch`: a file of requests in OpenAI's batch format, answered by the server's own routes."""
+"""`manylora run-batch`: a file of requests in OpenAI's batch format, answered by the server's own
+routes.
+"""

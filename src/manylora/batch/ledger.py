@@ -1,8 +1,9 @@
 """Which lines there are and which are done. Nothing in memory grows with the batch.
 
-Each result is appended to OUTPUT.partial as it comes, after its line's number and a tab. That file's first line says
-which input and model it belongs to, and since format 2 a line that starts with "settings" says what computed them.
-When all are there, they are copied to OUTPUT in the input's order.
+Each result is appended to OUTPUT.partial as it comes, after its line's number and a tab. That
+file's first line says which input and model it belongs to, and since format 2 a line that starts
+with "settings" says what computed them. When all are there, they are copied to OUTPUT in the
+input's order.
 """
 
 import codecs
@@ -70,7 +71,8 @@ class Ledger:
         self.journal_path = output.with_name(f"{output.name}.partial")
         _check_paths(source, output, self.journal_path)
         with contextlib.ExitStack() as self._opened:
-            self._index = self._opened.enter_context(contextlib.closing(sqlite3.connect("")))  # in a temporary file
+            # In a temporary file.
+            self._index = self._opened.enter_context(contextlib.closing(sqlite3.connect("")))
             self._index.executescript(_SCHEMA)
             self._source = self._opened.enter_context(open(source, "rb"))
             header = _Header(self._scan(), model, _FORMAT)
@@ -82,7 +84,9 @@ class Ledger:
         self._opened.close()
 
     def bind(self, settings: Mapping[str, Any]) -> None:
-        """Note what computes the results, or refuse to add to those of another base or other settings."""
+        """Note what computes the results, or refuse to add to those of another base or other
+        settings.
+        """
         if self._settings is not None and self.done:
             changed = differences(self._settings, settings)
             if changed:
@@ -93,8 +97,8 @@ class Ledger:
             return
         if self.done:
             logger.warning(
-                "%s is from a release that did not note the base's files or the settings. They are taken to be "
-                "the same as now.",
+                "%s is from a release that did not note the base's files or the settings. They "
+                "are taken to be the same as now.",
                 self.journal_path,
             )
         self._settings = dict(settings)
@@ -111,13 +115,17 @@ class Ledger:
 
     def pending(self, model: str) -> Iterator[Pending]:
         query = (
-            f"SELECT number, start, size, first, crc {_PENDING} AND model = ? AND number > ? ORDER BY number LIMIT ?"
+            f"SELECT number, start, size, first, crc {_PENDING} AND model = ? AND number > ? "
+            "ORDER BY number LIMIT ?"
         )
         number = 0
         while page := self._index.execute(query, [model, number, _PAGE]).fetchall():
             for number, start, size, first, crc in page:
                 if zlib.crc32(text := os.pread(self._source.fileno(), size, start)) != crc:
-                    raise ConfigError(f"{self._source_path} has changed during the run. Put it back, and run again.")
+                    raise ConfigError(
+                        f"{self._source_path} has changed during the run. Put it back, and run "
+                        "again."
+                    )
                 yield Pending(number, text, first)
 
     def record(self, number: int, result: bytes) -> None:
@@ -130,7 +138,9 @@ class Ledger:
         """A kill at any point leaves the journal, the whole output, or both."""
         draft = self._output.with_name(f".{self._output.name}.draft")
         with open(draft, "wb") as file:
-            for start, size in self._index.execute("SELECT start, size FROM results ORDER BY number"):
+            for start, size in self._index.execute(
+                "SELECT start, size FROM results ORDER BY number"
+            ):
                 file.write(os.pread(self._journal.fileno(), size, start))
             file.flush()
             os.fsync(file.fileno())
@@ -149,12 +159,16 @@ class Ledger:
                 line = lines.parse(text)
                 key, model = msgspec.json.encode(line.custom_id), line.model()
                 self._index.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", [key, number])
-                [first] = self._index.execute("SELECT number FROM ids WHERE custom_id = ?", [key]).fetchone()
+                [first] = self._index.execute(
+                    "SELECT number FROM ids WHERE custom_id = ?", [key]
+                ).fetchone()
             row = number, start, len(text), model, first, zlib.crc32(text)
             self._index.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?)", row)
             self.total += 1
         if not self.total:
-            raise ConfigError(f"{self._source_path} is empty. Write one request a line, in OpenAI's batch format.")
+            raise ConfigError(
+                f"{self._source_path} is empty. Write one request a line, in OpenAI's batch format."
+            )
         self._source.seek(0)
         return hashlib.file_digest(self._source, "sha256").hexdigest()
 
@@ -163,7 +177,9 @@ class Ledger:
         try:
             fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ConfigError(f"Another run is writing {self._output}. Stop it, or choose another output.") from None
+            raise ConfigError(
+                f"Another run is writing {self._output}. Stop it, or choose another output."
+            ) from None
         journal.seek(0)
         found = journal.readline()
         if not self._continues(found, header):
@@ -179,7 +195,8 @@ class Ledger:
             journal.flush()
             return
         end = journal.tell()
-        with contextlib.suppress(ValueError, msgspec.DecodeError):  # from a line that was cut off, all is done again
+        # From a line that was cut off, all is done again.
+        with contextlib.suppress(ValueError, msgspec.DecodeError):
             while (entry := journal.readline()).endswith(b"\n"):
                 number, _, result = entry.partition(b"\t")
                 if number == _SETTINGS:
@@ -196,7 +213,9 @@ class Ledger:
         except (ValueError, RecursionError, msgspec.ValidationError):
             return False
         if found.format > _FORMAT:
-            raise ConfigError(f"{self.journal_path} is from a later release of manylora. Resume with that one.")
+            raise ConfigError(
+                f"{self.journal_path} is from a later release of manylora. Resume with that one."
+            )
         is_same = found.input_sha256 == header.input_sha256 and found.model == header.model
         return is_same and first_line.endswith(b"\n")
 
@@ -208,8 +227,9 @@ class Ledger:
             return
         name, digest = known
         raise ConfigError(
-            f"{self.journal_path} holds results of {name!r} from {_version(digest)}, but that name is now "
-            f"{_version(outcome.adapter_digest)}. Put its files back, or delete that file to start again."
+            f"{self.journal_path} holds results of {name!r} from {_version(digest)}, but that "
+            f"name is now {_version(outcome.adapter_digest)}. Put its files back, or delete that "
+            "file to start again."
         )
 
     def _note(self, number: int, result: bytes, end: int) -> None:
@@ -217,7 +237,9 @@ class Ledger:
         if not outcome.is_error:
             query = "INSERT OR REPLACE INTO versions SELECT model, ? FROM lines WHERE number = ?"
             self._index.execute(query, [outcome.adapter_digest, number])
-        self._index.execute("INSERT INTO results VALUES (?, ?, ?)", [number, end - len(result), len(result)])
+        self._index.execute(
+            "INSERT INTO results VALUES (?, ?, ?)", [number, end - len(result), len(result)]
+        )
         self.done += 1
         self.failed += outcome.is_error
 
@@ -238,7 +260,9 @@ def _bounded_lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
 
 def _check_paths(source: Path, output: Path, journal: Path) -> None:
     if not source.is_file():
-        raise ConfigError(f"The input {source} is not a file. Save the requests to one, so that a run can resume.")
+        raise ConfigError(
+            f"The input {source} is not a file. Save the requests to one, so that a run can resume."
+        )
     if not output.parent.is_dir() or (output.exists() and not output.is_file()):
         raise ConfigError(f"The output {output} must be a file, in a folder that exists.")
     if any(path.exists() and path.samefile(source) for path in (output, journal)):
@@ -253,6 +277,8 @@ def _check_start(path: Path, start: bytes) -> None:
         raise ConfigError(f"{path} is in UTF-16 or UTF-32. Save it as UTF-8.")
     text = start.removeprefix(codecs.BOM_UTF8).strip()
     if text.startswith(b"[") or text.partition(b"\n")[0].strip() == b"{":
-        raise ConfigError(f"{path} is a JSON list or indented JSON. Write each request as one object on one line.")
+        raise ConfigError(
+            f"{path} is a JSON list or indented JSON. Write each request as one object on one line."
+        )
     if b"}\r{" in text:
         raise ConfigError(f"{path} ends its lines with CR alone. Save it with LF or CRLF.")

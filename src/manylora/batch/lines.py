@@ -34,7 +34,10 @@ class Line(msgspec.Struct):
     def model(self) -> str:
         """Raises what is wrong with the line, short of what its route checks."""
         if self.method.upper() != "POST" or self.url not in URLS:
-            raise RequestError(f"A batch cannot {self.method[:20]} {self.url[:200]}; POST to one of {', '.join(URLS)}.")
+            raise RequestError(
+                f"A batch cannot {self.method[:20]} {self.url[:200]}; POST to one of "
+                f"{', '.join(URLS)}."
+            )
         head = _decode(self.body, _Head)
         if head.stream:
             raise RequestError("A batch cannot stream; leave `stream` out.", "stream")
@@ -58,7 +61,11 @@ def result(custom_id: str | int | None, status: int, body: bytes, identity: str 
     """`body` is the route's JSON answer or error, and `identity` the header that names its adapter."""
     name, digest = parse_identity(identity) or (None, None)
     answered = status == 200
-    response = {"status_code": status, "request_id": uuid.uuid4().hex, "body": msgspec.Raw(body) if answered else None}
+    response = {
+        "status_code": status,
+        "request_id": uuid.uuid4().hex,
+        "body": msgspec.Raw(body) if answered else None,
+    }
     return msgspec.json.encode(
         {
             "id": f"batch_req_{uuid.uuid4().hex}",
@@ -75,6 +82,8 @@ def _decode(text: bytes | msgspec.Raw, kind: type) -> Any:
     try:
         return msgspec.json.decode(bytes(text).removeprefix(codecs.BOM_UTF8), type=kind)
     except msgspec.ValidationError as error:
-        raise RequestError(f'{error}. A line is {{"custom_id", "method", "url", "body": {{...}}}}.') from None
+        raise RequestError(
+            f'{error}. A line is {{"custom_id", "method", "url", "body": {{...}}}}.'
+        ) from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise RequestError(f"The line is not one JSON object in UTF-8: {error}.") from None

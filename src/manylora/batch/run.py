@@ -1,4 +1,6 @@
-"""Answers a ledger's lines, adapter by adapter, so that each is loaded once and dropped when its lines are done."""
+"""Answers a ledger's lines, adapter by adapter, so that each is loaded once and dropped when its
+lines are done.
+"""
 
 import asyncio
 import json
@@ -33,10 +35,19 @@ class Answer(NamedTuple):
 class Batch:
     """`modules` holds each name's path, and `window` is the most lines that are unfinished at once."""
 
-    def __init__(self, engine: Frontend, app: ASGIApp, ledger: Ledger, modules: Mapping[str, str], window: int) -> None:
+    def __init__(
+        self,
+        engine: Frontend,
+        app: ASGIApp,
+        ledger: Ledger,
+        modules: Mapping[str, str],
+        window: int,
+    ) -> None:
         self._engine, self._app, self._ledger, self._modules = engine, app, ledger, modules
         self._window = asyncio.Semaphore(window)
-        self._parts = {part for path in modules.values() if path.startswith(MIX) for part, _ in parse_mix(path)}
+        self._parts = {
+            part for path in modules.values() if path.startswith(MIX) for part, _ in parse_mix(path)
+        }
         self._part_loads = asyncio.Lock()
         self._sizes: dict[str, int | None] = {}
         """The bytes of each adapter in use. None while it loads."""
@@ -45,7 +56,10 @@ class Batch:
         self._changed = asyncio.Event()
         self.on_result: Callable[[], object] = lambda: None
         self.postponed = 0
-        """Lines that a source's outage kept from running. They have no result, and the next run tries them again."""
+        """Lines that a source's outage kept from running.
+
+        They have no result, and the next run tries them again.
+        """
         self.outage = ""
 
     async def run(self) -> None:
@@ -118,7 +132,9 @@ class Batch:
             line = lines.parse(pending.text)
             line.model()
             if pending.first != pending.number:
-                raise RequestError(f"Line {pending.first} has the same custom_id. Give each its own.", "custom_id")
+                raise RequestError(
+                    f"Line {pending.first} has the same custom_id. Give each its own.", "custom_id"
+                )
         except RequestError as error:
             answer = _refusal(RequestError(f"Line {pending.number}: {error}", error.param))
             custom_id = lines.custom_id_of(pending.text)
@@ -144,7 +160,9 @@ class Batch:
 
 def _refusal(error: ManyloraError) -> Answer:
     status = status_of(error)
-    return Answer(status, json.dumps(error_body(status, str(error), getattr(error, "param", None))).encode())
+    return Answer(
+        status, json.dumps(error_body(status, str(error), getattr(error, "param", None))).encode()
+    )
 
 
 async def _post(app: ASGIApp, path: str, body: bytes) -> Answer:
@@ -157,7 +175,13 @@ async def _post(app: ASGIApp, path: str, body: bytes) -> Answer:
         sent.append(message)
 
     headers = [(b"content-type", b"application/json")]
-    scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": headers}
+    scope = {
+        "type": "http",
+        "method": "POST",
+        "path": path,
+        "query_string": b"",
+        "headers": headers,
+    }
     try:
         await app(scope, incoming.get, send)
     except Exception:  # the app has answered 500, and raises so that a server may log it

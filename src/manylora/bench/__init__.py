@@ -1,1 +1,3 @@
-"""Benchmarks: named workloads on an engine and its peers, and a load generator for any OpenAI-compatible server."""
+"""Benchmarks: named workloads on an engine and its peers, and a load generator for any
+OpenAI-compatible server.
+"""

@@ -20,7 +20,12 @@ _SYSTEMS = {
     PEFT: ("PEFT", _COLORS[2]),
     SENTENCE_TRANSFORMERS: ("sentence-tr.", _COLORS[2]),
 }
-_CASES = {BASE: ", no adapter", ONE: ", one adapter", MIXED: ", adapters", BESIDE_IDLE: ", + idle rank 128"}
+_CASES = {
+    BASE: ", no adapter",
+    ONE: ", one adapter",
+    MIXED: ", adapters",
+    BESIDE_IDLE: ", + idle rank 128",
+}
 _UNITS = {
     "step_ms": "ms a token, lower is better",
     "tokens_per_second": "output tokens/s, higher is better",
@@ -70,7 +75,9 @@ def draw(records: Sequence[Record], path: Path, workloads: Sequence[str] = ()) -
         try:
             if not any(record["results"] for record in records):
                 raise ConfigError("There are no results to draw.")
-            _draw_bars(figure, records, workloads) if records[0]["kind"] == "offline" else _draw_lines(figure, records)
+            _draw_bars(figure, records, workloads) if records[0][
+                "kind"
+            ] == "offline" else _draw_lines(figure, records)
             image = _render(figure, path.suffix.lower())
         except ConfigError:
             raise
@@ -82,7 +89,9 @@ def draw(records: Sequence[Record], path: Path, workloads: Sequence[str] = ()) -
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(image)
     except OSError as error:
-        raise ConfigError(f"{path} cannot be written ({error.strerror}). Name another file.") from None
+        raise ConfigError(
+            f"{path} cannot be written ({error.strerror}). Name another file."
+        ) from None
 
 
 def _render(figure: Any, suffix: str) -> bytes:
@@ -94,7 +103,9 @@ def _render(figure: Any, suffix: str) -> bytes:
         return drawn.getvalue()
     figure.savefig(drawn, format="png", dpi=130, bbox_inches="tight")
     small = io.BytesIO()
-    Image.open(drawn).convert("RGB").quantize(48, Image.Quantize.MAXCOVERAGE).save(small, "png", optimize=True)
+    Image.open(drawn).convert("RGB").quantize(48, Image.Quantize.MAXCOVERAGE).save(
+        small, "png", optimize=True
+    )
     return small.getvalue()
 
 
@@ -105,18 +116,26 @@ def _caption(figure: Any, parts: Sequence[str | None]) -> None:
 
 def _draw_bars(figure: Any, records: Sequence[Record], chosen: Sequence[str]) -> None:
     if len(machines := {record["card"] or record["cpu"] for record in records}) > 1:
-        raise ConfigError(f"These results are from {' and '.join(sorted(machines))}. Draw one machine at a time.")
+        raise ConfigError(
+            f"These results are from {' and '.join(sorted(machines))}. Draw one machine at a time."
+        )
     results = {key: result for record in records for key, result in best_results(record).items()}
     sizes = {name: size for record in records for name, size in record["workloads"].items()}
     present = list(dict.fromkeys(workload for workload, _, _ in results))
     if missing := [name for name in chosen if name not in present]:
-        raise ConfigError(f"There are no results for {missing[0]!r}; there are for {', '.join(present)}.")
+        raise ConfigError(
+            f"There are no results for {missing[0]!r}; there are for {', '.join(present)}."
+        )
     panels = {name: _bars(name, sizes[name], results) for name in chosen or present}
     columns = min(2, len(panels))
     counts = [len(bars) for _, bars in panels.values()]
     heights = [max(counts[first : first + columns]) for first in range(0, len(panels), columns)]
-    figure.set_size_inches(1.8 + 4.3 * columns, 0.35 + sum(0.68 + 0.25 * height for height in heights))
-    grid = figure.add_gridspec(len(heights), columns, height_ratios=heights, hspace=0.1, wspace=0.05)
+    figure.set_size_inches(
+        1.8 + 4.3 * columns, 0.35 + sum(0.68 + 0.25 * height for height in heights)
+    )
+    grid = figure.add_gridspec(
+        len(heights), columns, height_ratios=heights, hspace=0.1, wspace=0.05
+    )
     for index, (name, (measure, bars)) in enumerate(panels.items()):
         axes = figure.add_subplot(grid[divmod(index, columns)])
         for row, (_, value, color, pale) in enumerate(bars):
@@ -129,7 +148,12 @@ def _draw_bars(figure: Any, records: Sequence[Record], chosen: Sequence[str]) ->
         axes.spines["bottom"].set_visible(False)
         axes.set_title(_title(name, sizes[name]), loc="left", fontsize=9.5, weight="bold", pad=16)
         axes.annotate(
-            _UNITS[measure], (0, 1), xycoords="axes fraction", xytext=(0, 4), textcoords="offset points", color=_FAINT
+            _UNITS[measure],
+            (0, 1),
+            xycoords="axes fraction",
+            xytext=(0, 4),
+            textcoords="offset points",
+            color=_FAINT,
         )
     systems = {system for workload, system, _ in results if workload in panels}
     versions = [
@@ -138,7 +162,14 @@ def _draw_bars(figure: Any, records: Sequence[Record], chosen: Sequence[str]) ->
         for package in (*sorted(systems), "torch")
         if package in record["versions"]
     ]
-    _caption(figure, [*machines, *(f"{sizes[name]['model']}, {sizes[name]['dtype']}" for name in panels), *versions])
+    _caption(
+        figure,
+        [
+            *machines,
+            *(f"{sizes[name]['model']}, {sizes[name]['dtype']}" for name in panels),
+            *versions,
+        ],
+    )
 
 
 def _title(name: str, size: Record) -> str:
@@ -149,9 +180,18 @@ def _title(name: str, size: Record) -> str:
     return f"{name}: {size['requests']:,} requests, {size['adapters']} adapters"
 
 
-def _bars(name: str, size: Record, results: dict[tuple[str, str, str], Record]) -> tuple[str, list[_Bar]]:
-    own = [(s, case, results[name, s, case]) for s in _SYSTEMS for case in _CASES if (name, s, case) in results]
-    measure = next(m for m in _UNITS if m in own[0][2] and (m != "step_ms" or size["requests"] == 1))
+def _bars(
+    name: str, size: Record, results: dict[tuple[str, str, str], Record]
+) -> tuple[str, list[_Bar]]:
+    own = [
+        (s, case, results[name, s, case])
+        for s in _SYSTEMS
+        for case in _CASES
+        if (name, s, case) in results
+    ]
+    measure = next(
+        m for m in _UNITS if m in own[0][2] and (m != "step_ms" or size["requests"] == 1)
+    )
     bars = []
     for system, case, result in own:
         label, color = _SYSTEMS[system]
@@ -166,23 +206,38 @@ def _bars(name: str, size: Record, results: dict[tuple[str, str, str], Record]) 
 def _draw_lines(figure: Any, records: Sequence[Record]) -> None:
     from matplotlib.ticker import LogLocator, NullFormatter
 
-    rates = sorted({result["rate"] or math.inf for record in records for result in record["results"]})
+    rates = sorted(
+        {result["rate"] or math.inf for record in records for result in record["results"]}
+    )
     figure.set_size_inches(9.8, 5.2)
-    grid = figure.subplot_mosaic([["rate", "ttft p50", "tpot p50"], ["rate", "ttft p99", "tpot p99"]])
+    grid = figure.subplot_mosaic(
+        [["rate", "ttft p50", "tpot p50"], ["rate", "ttft p99", "tpot p99"]]
+    )
     for index, record in enumerate(records):
         for case in (MIXED, BASE):
-            stages = {rates.index(r["rate"] or math.inf): r for r in record["results"] if r["case"] == case}
+            stages = {
+                rates.index(r["rate"] or math.inf): r
+                for r in record["results"]
+                if r["case"] == case
+            }
             style = {"color": _COLORS[index % len(_COLORS)], "marker": "o", "markersize": 3.5}
             style |= {"linestyle": "--", "alpha": 0.45} if case == BASE else {"linewidth": 2}
             failed = sum(stage["failed"] for stage in stages.values())
             label = f"{record['label']}, {case}" + (f" ({failed} failed)" if failed else "")
             for panel, axes in grid.items() if stages else ():
-                axes.plot(sorted(stages), [_point(stages[x], panel) for x in sorted(stages)], label=label, **style)
+                axes.plot(
+                    sorted(stages),
+                    [_point(stages[x], panel) for x in sorted(stages)],
+                    label=label,
+                    **style,
+                )
     for panel, axes in grid.items():
         measure, _, statistic = panel.partition(" ")
         title = f"{measure.upper()} {statistic}, ms" if statistic else "Output tokens/s"
         axes.set_title(title, loc="left", fontsize=9.5, weight="bold")
-        axes.set_xticks(range(len(rates)), [f"{rate:g}" if rate < math.inf else "∞" for rate in rates])
+        axes.set_xticks(
+            range(len(rates)), [f"{rate:g}" if rate < math.inf else "∞" for rate in rates]
+        )
         axes.set_xlabel("" if statistic == "p50" else "requests/s", color=_FAINT)
         axes.grid(axis="y", color="#e5e7eb")
         if measure == "ttft" and axes.dataLim.y1 > 20 * axes.dataLim.y0 > 0:
@@ -192,13 +247,26 @@ def _draw_lines(figure: Any, records: Sequence[Record]) -> None:
         else:
             axes.set_ylim(bottom=0)
         axes.yaxis.set_major_formatter("{x:,g}")
-    figure.legend(*grid["rate"].get_legend_handles_labels(), loc="outside upper left", ncols=4, frameon=False)
-    lengths = [f"{record['prompt_tokens']:,} tokens in, {record['output_tokens']:,} out" for record in records]
+    figure.legend(
+        *grid["rate"].get_legend_handles_labels(), loc="outside upper left", ncols=4, frameon=False
+    )
+    lengths = [
+        f"{record['prompt_tokens']:,} tokens in, {record['output_tokens']:,} out"
+        for record in records
+    ]
     counts = [f"{len(record['models'].get(MIXED, ()))} adapters" for record in records]
-    versions = [f"{record['label']} {record['server_version']}" for record in records if record["server_version"]]
+    versions = [
+        f"{record['label']} {record['server_version']}"
+        for record in records
+        if record["server_version"]
+    ]
     _caption(figure, [*(record["card"] for record in records), *lengths, *counts, *versions])
 
 
 def _point(stage: Record, panel: str) -> float:
     measure, _, statistic = panel.partition(" ")
-    return (stage[f"{measure}_ms"] or {}).get(statistic, math.nan) if statistic else stage["tokens_per_second"]
+    return (
+        (stage[f"{measure}_ms"] or {}).get(statistic, math.nan)
+        if statistic
+        else stage["tokens_per_second"]
+    )

@@ -17,7 +17,13 @@ from manylora.errors import ConfigError
 _TOKEN_IDS = 10, 250
 """Within every vocabulary. Which tokens a prompt has does not change a dense model's speed."""
 _WORDS = "the of and to in is it that for on as with was at by an be this from or had not but all one".split()  # noqa: SIM905
-_FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError, ValueError, LookupError)
+_FAILURES = (
+    aiohttp.ClientError,
+    aiohttp.http.HttpProcessingError,
+    TimeoutError,
+    ValueError,
+    LookupError,
+)
 
 
 @dataclass
@@ -46,7 +52,9 @@ class Timing:
 def allow_many_sockets() -> None:
     """A burst has a socket for each request."""
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
+        )
 
 
 def api_root(url: str) -> str:
@@ -56,28 +64,38 @@ def api_root(url: str) -> str:
     except ValueError:
         valid = False
     if not valid:
-        raise ConfigError(f"{url!r} is not a server's URL; write one such as http://localhost:8000.")
+        raise ConfigError(
+            f"{url!r} is not a server's URL; write one such as http://localhost:8000."
+        )
     root = url.rstrip("/").removesuffix("/completions").removesuffix("/chat")
     return root if root.endswith("/v1") else f"{root}/v1"
 
 
 class Client:
-    def __init__(self, http: aiohttp.ClientSession, url: str, chat: bool, extra_body: Mapping[str, Any]) -> None:
+    def __init__(
+        self, http: aiohttp.ClientSession, url: str, chat: bool, extra_body: Mapping[str, Any]
+    ) -> None:
         self._http, self._root, self._chat, self._extra_body = http, api_root(url), chat, extra_body
-        self._rng = np.random.default_rng()  # unseeded, or a second run would find its prompts in the prefix cache
+        # Unseeded, or a second run would find its prompts in the prefix cache.
+        self._rng = np.random.default_rng()
 
     async def models(self) -> list[dict[str, Any]]:
         try:
             return await self._entries("models")
         except _FAILURES as error:
             raise ConfigError(
-                f"{self._root}/models cannot be listed: {_describe(error)}. Check the URL and --api-key."
+                f"{self._root}/models cannot be listed: {_describe(error)}. Check the URL and "
+                "--api-key."
             ) from None
 
     async def ranks(self) -> dict[str, int]:
         """Of the adapters that a manylora server has read. Other servers do not tell."""
         try:
-            return {entry["id"]: entry["rank"] for entry in await self._entries("adapters") if entry.get("rank")}
+            return {
+                entry["id"]: entry["rank"]
+                for entry in await self._entries("adapters")
+                if entry.get("rank")
+            }
         except _FAILURES:
             return {}
 
@@ -95,7 +113,9 @@ class Client:
 
     async def _entries(self, route: str) -> list[dict[str, Any]]:
         entries = (await self._get(f"{self._root}/{route}")).get("data")
-        if not isinstance(entries, list) or not all(isinstance(entry, dict) and "id" in entry for entry in entries):
+        if not isinstance(entries, list) or not all(
+            isinstance(entry, dict) and "id" in entry for entry in entries
+        ):
             raise ValueError("the answer is not a list of models")
         return entries
 
@@ -105,16 +125,26 @@ class Client:
             prompt: dict[str, Any] = {"messages": [{"role": "user", "content": text}]}
         else:
             prompt = {"prompt": self._rng.integers(*_TOKEN_IDS, prompt_tokens).tolist()}
-        fields = {"model": model, "max_tokens": output_tokens, "temperature": 0, "ignore_eos": True, **prompt}
+        fields = {
+            "model": model,
+            "max_tokens": output_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            **prompt,
+        }
         fields |= {"stream": True, "stream_options": {"include_usage": True}, **self._extra_body}
-        return json.dumps({name: value for name, value in fields.items() if value is not None}).encode()
+        return json.dumps(
+            {name: value for name, value in fields.items() if value is not None}
+        ).encode()
 
     async def stream(self, model: str, body: bytes, arrival: float) -> Timing:
         timing = Timing(model, arrival, time.perf_counter())
         url = f"{self._root}/{'chat/' * self._chat}completions"
         headers = {"content-type": "application/json"}
         try:
-            async with self._http.post(url, data=body, headers=headers, allow_redirects=False) as response:
+            async with self._http.post(
+                url, data=body, headers=headers, allow_redirects=False
+            ) as response:
                 await _check(response)
                 await _read_events(response, timing)
         except _FAILURES as error:
@@ -123,7 +153,9 @@ class Client:
 
 
 async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """Those that are not empty. aiohttp's own reader is slower, and refuses a line that echoes a long prompt."""
+    """Those that are not empty. aiohttp's own reader is slower, and refuses a line that echoes a
+    long prompt.
+    """
     rest = b""
     async for chunk in response.content.iter_any():
         *lines, rest = (rest + chunk).split(b"\n")
@@ -160,8 +192,14 @@ def _object(data: bytes) -> dict[str, Any]:
 
 async def _check(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
-        raise ValueError(f"HTTP {response.status}: {(await response.content.read(300)).decode(errors='replace')}")
+        raise ValueError(
+            f"HTTP {response.status}: {(await response.content.read(300)).decode(errors='replace')}"
+        )
 
 
 def _describe(error: Exception) -> str:
-    return "no answer within --timeout" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
+    return (
+        "no answer within --timeout"
+        if isinstance(error, TimeoutError)
+        else str(error) or type(error).__name__
+    )

@@ -30,7 +30,8 @@ def measure_rates(device: str, dtype: str) -> Rates:
             if on_gpu:
                 torch.cuda.synchronize(device)
             rounds.append((time.perf_counter() - start) / calls)
-        # A GPU slows as it draws power, so its last round counts. A CPU is slowed by its neighbours: its best does.
+        # A GPU slows as it draws power, so its last round counts. A CPU is slowed by its
+        # neighbours: its best does.
         return rounds[-1] if on_gpu else min(rounds)
 
     def normal(*shape: int) -> torch.Tensor:
@@ -45,9 +46,15 @@ def measure_rates(device: str, dtype: str) -> Rates:
 
 
 def _used(subject: Subject, tokens: int, adapters: Iterable[tuple[int, int]]) -> float:
-    """The parameters that so many tokens pass through, before the head. Each adapter is a rank and its own tokens."""
+    """The parameters that so many tokens pass through, before the head.
+
+    Each adapter is a rank and its own tokens.
+    """
     routed = subject.routed
-    own = [subject.adapter_parameters(rank) - rank * routed.sides * (1 - routed.touched(n)) for rank, n in adapters]
+    own = [
+        subject.adapter_parameters(rank) - rank * routed.sides * (1 - routed.touched(n))
+        for rank, n in adapters
+    ]
     return subject.layer_parameters + routed.parameters * routed.touched(tokens) + sum(own)
 
 
@@ -61,10 +68,16 @@ def _weight_bytes(subject: Subject, counts: Sequence[int], adapters: Sequence[Ad
 
 
 def least_seconds(subject: Subject, batch: Batch, rates: Rates) -> tuple[float, float]:
-    """For the prefill, and for all later steps. A pass takes the longer of its reading and its arithmetic."""
+    """For the prefill, and for all later steps.
+
+    A pass takes the longer of its reading and its arithmetic.
+    """
     prefill = steps = 0.0
     for first in range(0, len(batch.lengths), MAX_RUNNING):
-        lengths, adapters = batch.lengths[first : first + MAX_RUNNING], batch.adapters[first : first + MAX_RUNNING]
+        lengths, adapters = (
+            batch.lengths[first : first + MAX_RUNNING],
+            batch.adapters[first : first + MAX_RUNNING],
+        )
         ranks = [adapter.rank for adapter in adapters] or [0] * len(lengths)
         per_token = [2 * _used(subject, 1, [(rank, 1)]) for rank in ranks]
         head = 2 * subject.head_parameters * len(lengths)
@@ -72,10 +85,18 @@ def least_seconds(subject: Subject, batch: Batch, rates: Rates) -> tuple[float, 
             _weight_bytes(subject, lengths, adapters),
             _weight_bytes(subject, [1] * len(lengths), adapters),
         )
-        arithmetic = sum(n * flops + _mixing(subject, n, batch) for n, flops in zip(lengths, per_token, strict=True))
-        prefill += max(prompts / rates.read_bytes_per_second, (arithmetic + head) / rates.matrix_flops)
+        arithmetic = sum(
+            n * flops + _mixing(subject, n, batch)
+            for n, flops in zip(lengths, per_token, strict=True)
+        )
+        prefill += max(
+            prompts / rates.read_bytes_per_second, (arithmetic + head) / rates.matrix_flops
+        )
         cache = sum(_state_bytes(subject, n + batch.output_tokens / 2) for n in lengths)
-        step = max((weights + cache) / rates.read_bytes_per_second, (sum(per_token) + head) / rates.matrix_flops)
+        step = max(
+            (weights + cache) / rates.read_bytes_per_second,
+            (sum(per_token) + head) / rates.matrix_flops,
+        )
         steps += step * max(batch.output_tokens - 1, 0)
     return prefill, steps
 
@@ -88,7 +109,8 @@ def _mixing(subject: Subject, tokens: int, batch: Batch) -> float:
             total += 6 * tokens * mixers.width
         else:
             unseen = 0 if kind.window is None else max(tokens - kind.window, 0)
-            total += (tokens**2 - unseen**2) * mixers.width * (2 if batch.output_tokens else 4)  # causal: half
+            # Causal: half.
+            total += (tokens**2 - unseen**2) * mixers.width * (2 if batch.output_tokens else 4)
     return total
 
 

@@ -15,10 +15,17 @@ _SHORT_OUTPUT = 5
 _SHORT_REQUESTS = 64
 
 
-def time_batch(worker: Worker, batch: Batch, rates: Rates, repeats: int, short_warmup: bool) -> Record:
+def time_batch(
+    worker: Worker, batch: Batch, rates: Rates, repeats: int, short_warmup: bool
+) -> Record:
     subject = worker.session.subject
-    # On a GPU, PEFT takes minutes for a pass over a mixed batch: a few steps are timed and stand for the rest.
-    extrapolated = worker.session.system == PEFT and subject.device != "cpu" and batch.output_tokens > _SHORT_OUTPUT
+    # On a GPU, PEFT takes minutes for a pass over a mixed batch: a few steps are timed and stand
+    # for the rest.
+    extrapolated = (
+        worker.session.system == PEFT
+        and subject.device != "cpu"
+        and batch.output_tokens > _SHORT_OUTPUT
+    )
     timed = replace(batch, output_tokens=_SHORT_OUTPUT) if extrapolated else batch
     worker.call("prepare", batch)
     warmup = worker.call("time", _shortened(timed) if short_warmup else timed)
@@ -27,11 +34,15 @@ def time_batch(worker: Worker, batch: Batch, rates: Rates, repeats: int, short_w
     if timed.output_tokens == 1:
         prefill = whole
     elif timed.output_tokens and (len(batch.lengths) <= MAX_RUNNING or extrapolated):
-        prefill = median(worker.call("time", replace(batch, output_tokens=1)) for _ in range(repeats))
+        prefill = median(
+            worker.call("time", replace(batch, output_tokens=1)) for _ in range(repeats)
+        )
         whole = prefill + (whole - prefill) * (batch.output_tokens - 1) / (timed.output_tokens - 1)
     least_prefill, least_steps = least_seconds(subject, batch, rates)
     figures = _figures(batch, whole, prefill)
-    limits = _figures(batch, least_prefill + least_steps, None if prefill is None else least_prefill)
+    limits = _figures(
+        batch, least_prefill + least_steps, None if prefill is None else least_prefill
+    )
     details = {"warmup_seconds": warmup, "pass_seconds": passes, "extrapolated": extrapolated}
     return figures | {"limit": limits} | details | worker.call("notes")
 
@@ -43,7 +54,10 @@ def _figures(batch: Batch, whole: float, prefill: float | None) -> Record:
         return {"prefill_ms": 1000 * whole}
     figures = {"tokens_per_second": len(batch.lengths) * batch.output_tokens / whole}
     if prefill is not None and len(batch.lengths) <= MAX_RUNNING:
-        figures |= {"prefill_ms": 1000 * prefill, "step_ms": 1000 * (whole - prefill) / (batch.output_tokens - 1)}
+        figures |= {
+            "prefill_ms": 1000 * prefill,
+            "step_ms": 1000 * (whole - prefill) / (batch.output_tokens - 1),
+        }
     return figures
 
 
@@ -62,11 +76,20 @@ def _shortened(batch: Batch) -> Batch:
 def time_gaps(worker: Worker, batch: Batch, repeats: int) -> Record:
     """Passes with and without loading take turns, and the gaps of each kind are pooled."""
     worker.call("gaps", _shortened(batch), False)
-    passes = [worker.call("gaps", batch, loading) for _ in range(repeats) for loading in (False, True)]
+    passes = [
+        worker.call("gaps", batch, loading) for _ in range(repeats) for loading in (False, True)
+    ]
     figures: Record = {"loads": sum(loads for _, loads in passes)}
     for name, own in (("gap_ms", passes[::2]), ("loading_gap_ms", passes[1::2])):
         gaps = 1000 * np.concatenate([gaps for gaps, _ in own])
         if not len(gaps):
-            raise WorkerError("The streams were never all running at once. Allow more output tokens.")
-        figures[name] = {"p50": np.median(gaps), "p99": np.percentile(gaps, 99), "max": gaps.max(), "count": len(gaps)}
+            raise WorkerError(
+                "The streams were never all running at once. Allow more output tokens."
+            )
+        figures[name] = {
+            "p50": np.median(gaps),
+            "p99": np.percentile(gaps, 99),
+            "max": gaps.max(),
+            "count": len(gaps),
+        }
     return figures

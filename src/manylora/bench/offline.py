@@ -1,4 +1,6 @@
-"""A run of named workloads. Each result is printed and saved as it comes, and a failure loses only its own."""
+"""A run of named workloads. Each result is printed and saved as it comes, and a failure loses only
+its own.
+"""
 
 import contextlib
 import importlib.util
@@ -11,7 +13,14 @@ from typing import Any
 from manylora.bench import report
 from manylora.bench.limits import Rates, measure_rates
 from manylora.bench.measure import time_batch, time_gaps
-from manylora.bench.plan import PEFT, SENTENCE_TRANSFORMERS, Case, Session, plan_sessions, plan_waves
+from manylora.bench.plan import (
+    PEFT,
+    SENTENCE_TRANSFORMERS,
+    Case,
+    Session,
+    plan_sessions,
+    plan_waves,
+)
 from manylora.bench.record import Record, save
 from manylora.bench.subject import Subject, open_subject, write_adapters
 from manylora.bench.worker import Worker, WorkerError
@@ -49,7 +58,14 @@ class OfflineRun:
         self._rates: dict[str, Rates] = {}
         self._baselines: dict[tuple, Record] = {}
         self._began = time.monotonic()
-        record |= {"card": None, "rates": {}, "workloads": {}, "starts": [], "results": [], "failures": []}
+        record |= {
+            "card": None,
+            "rates": {},
+            "workloads": {},
+            "starts": [],
+            "results": [],
+            "failures": [],
+        }
 
     def run(self, workloads: Sequence[Workload]) -> None:
         options = self._options
@@ -88,7 +104,9 @@ class OfflineRun:
         options, batch = self._options, workload.batch
         try:
             if workload.model not in subjects:
-                subjects[workload.model] = open_subject(workload.model, options.scratch, options.device, options.dtype)
+                subjects[workload.model] = open_subject(
+                    workload.model, options.scratch, options.device, options.dtype
+                )
             _check_fit(workload, subject := subjects[workload.model])
             if subject.dtype not in self._rates:
                 self._rates[subject.dtype] = rates = measure_rates(options.device, subject.dtype)
@@ -121,14 +139,20 @@ class OfflineRun:
         return torch.cuda.mem_get_info(device)[0]
 
     def _run_wave(self, wave: Sequence[Session]) -> list[Session]:
-        """Nothing is timed until every engine has started or failed. Returns what those that died have left undone."""
+        """Nothing is timed until every engine has started or failed.
+
+        Returns what those that died have left undone.
+        """
         undone = []
         self._say(f"starting {' and '.join(session.label for session in wave)}")
         (logs := self._options.scratch / "logs").mkdir(exist_ok=True)
         with contextlib.ExitStack() as stack:
             workers = []
             for session in wave:
-                log = logs / f"{session.system}-{session.cases[0].workload.name}-r{session.max_rank}.log"
+                log = (
+                    logs
+                    / f"{session.system}-{session.cases[0].workload.name}-r{session.max_rank}.log"
+                )
                 workers.append(stack.enter_context(contextlib.closing(Worker(session, log))))
             starts = [self._wait_ready(worker, alone=len(wave) == 1) for worker in workers]
             for worker, start in zip(workers, starts, strict=True):
@@ -137,14 +161,22 @@ class OfflineRun:
                 if start and (peak := worker.peak_memory()):
                     start["peak_host_bytes"] = peak
                     save(self._record, self._options.output)
-                    self._say(f"{worker.session.label} peaked at {report.size(peak)} of host memory")
+                    self._say(
+                        f"{worker.session.label} peaked at {report.size(peak)} of host memory"
+                    )
         return undone
 
     def _run_cases(self, worker: Worker) -> list[Case]:
-        """An engine that dies is started again for the later workloads, but only once, since starts are slow."""
+        """An engine that dies is started again for the later workloads, but only once, since starts
+        are slow.
+        """
         cases = worker.session.cases
         for index, case in enumerate(cases):
-            if worker.broken and not worker.session.restarted and case.workload != cases[index - 1].workload:
+            if (
+                worker.broken
+                and not worker.session.restarted
+                and case.workload != cases[index - 1].workload
+            ):
                 return cases[index:]
             self._run_case(worker, case)
         return []
@@ -157,15 +189,24 @@ class OfflineRun:
             self._fail(f"starting {session.label}", error)
             worker.close()
             return None
-        start: Record = {"system": session.system, "engine": session.label, "model": session.subject.name}
+        start: Record = {
+            "system": session.system,
+            "engine": session.label,
+            "model": session.subject.name,
+        }
         start |= {"seconds": seconds, "alone": alone}
-        self._add("starts", start, f"{session.label} started in {seconds:.1f} s{'' if alone else ', beside others'}")
+        self._add(
+            "starts",
+            start,
+            f"{session.label} started in {seconds:.1f} s{'' if alone else ', beside others'}",
+        )
         return start
 
     def _run_case(self, worker: Worker, case: Case) -> None:
         (workload, name, batch), system = case, worker.session.system
         repeats = self._options.repeats or workload.repeats
-        key = system, workload.model, batch  # workloads that differ only in their adapters share a baseline
+        # Workloads that differ only in their adapters share a baseline.
+        key = system, workload.model, batch
         try:
             if workload.streamed:
                 figures = time_gaps(worker, batch, repeats)
@@ -186,18 +227,27 @@ def _check_peers(peers: Sequence[str], workloads: Sequence[Workload]) -> None:
     scores_text = PEFT in peers and any(workload.batch.text for workload in workloads)
     for package in (*peers, *[SENTENCE_TRANSFORMERS] * scores_text):
         if not importlib.util.find_spec(package.replace("-", "_")):
-            raise ConfigError(f"{package} is not installed. Run `pip install {package}`, or leave out that --peer.")
+            raise ConfigError(
+                f"{package} is not installed. Run `pip install {package}`, or leave out that "
+                "--peer."
+            )
 
 
 def _check_fit(workload: Workload, subject: Subject) -> None:
     batch = workload.batch
     task, flag = ("generate", "--model") if batch.output_tokens else ("classify", "--reranker")
     if subject.task != task:
-        raise ConfigError(f"{subject.name} is a model for the task {subject.task!r}. Give {flag} one for {task!r}.")
+        raise ConfigError(
+            f"{subject.name} is a model for the task {subject.task!r}. Give {flag} one for "
+            f"{task!r}."
+        )
     if (longest := max(batch.lengths) + batch.output_tokens) > subject.max_length:
         raise ConfigError(
             f"A request has {longest:,} tokens, and {subject.name} takes {subject.max_length:,}. "
             "Lower --max-prompt-tokens or --max-output-tokens."
         )
     if batch.text and not (subject.folder / "tokenizer.json").exists():
-        raise ConfigError(f"It scores texts, and {subject.name} has no tokenizer.json. Give --reranker a real model.")
+        raise ConfigError(
+            f"It scores texts, and {subject.name} has no tokenizer.json. Give --reranker a real "
+            "model."
+        )

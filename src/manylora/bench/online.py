@@ -48,14 +48,18 @@ class Options:
 
 
 def arrivals(rng: np.random.Generator, rate: float, count: int) -> list[float]:
-    """Seconds from the start. Given their number, the arrivals of a Poisson process are uniform over its span."""
+    """Seconds from the start.
+
+    Given their number, the arrivals of a Poisson process are uniform over its span.
+    """
     return np.sort(rng.uniform(0, count / rate, count)).tolist()
 
 
 async def sweep(options: Options, record: Record) -> None:
     allow_many_sockets()
     async with aiohttp.ClientSession(
-        # Fresh connections: one that the server closed while it was idle would count as the server's failure.
+        # Fresh connections: one that the server closed while it was idle would count as the
+        # server's failure.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(total=options.timeout),
         headers={"authorization": f"Bearer {options.api_key}"} if options.api_key else None,
@@ -64,7 +68,9 @@ async def sweep(options: Options, record: Record) -> None:
         listed = await client.models()
         cases = _choose_cases(options, listed)
         await _warm_up(client, options, [name for names in cases.values() for name in names])
-        ranks = await client.ranks() | {name: rank for name, rank in options.adapters.items() if rank}
+        ranks = await client.ranks() | {
+            name: rank for name, rank in options.adapters.items() if rank
+        }
         record |= {
             "label": options.label or (listed[0].get("owned_by") if listed else None) or "server",
             "server_version": await client.version(),
@@ -85,28 +91,44 @@ async def sweep(options: Options, record: Record) -> None:
 
 
 def _choose_cases(options: Options, listed: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
-    adapters = list(options.adapters) or sorted(entry["id"] for entry in listed if entry.get("parent"))
-    bases = [entry["id"] for entry in listed if not entry.get("parent") and entry["id"] not in adapters]
+    adapters = list(options.adapters) or sorted(
+        entry["id"] for entry in listed if entry.get("parent")
+    )
+    bases = [
+        entry["id"] for entry in listed if not entry.get("parent") and entry["id"] not in adapters
+    ]
     cases = {BASE: [options.base] if options.base else bases[:1]} if options.baseline else {}
     if not (cases := {case: names for case, names in (cases | {MIXED: adapters}).items() if names}):
-        raise ConfigError("The server lists no model to measure. Name some with --adapters or --base.")
+        raise ConfigError(
+            "The server lists no model to measure. Name some with --adapters or --base."
+        )
     return cases
 
 
 async def _warm_up(client: Client, options: Options, names: Sequence[str]) -> None:
-    """A request for each model, which also loads it. A wrong name or length is found here, before any timing."""
+    """A request for each model, which also loads it.
+
+    A wrong name or length is found here, before any timing.
+    """
     with _progress("warming up", len(names)) as advance:
         for first in range(0, len(names), _WARMUP_CONCURRENCY):
             group = names[first : first + _WARMUP_CONCURRENCY]
             tokens = options.output_tokens if first == 0 else 2
-            calls = [client.stream(name, client.body(name, options.prompt_tokens, tokens), 0) for name in group]
+            calls = [
+                client.stream(name, client.body(name, options.prompt_tokens, tokens), 0)
+                for name in group
+            ]
             for timing in await asyncio.gather(*calls):
                 if timing.error:
-                    raise ConfigError(f"The first request for {timing.model!r} failed: {timing.error}")
+                    raise ConfigError(
+                        f"The first request for {timing.model!r} failed: {timing.error}"
+                    )
                 advance()
 
 
-async def _run_stage(client: Client, options: Options, rate: float, case: str, names: Sequence[str]) -> list[Timing]:
+async def _run_stage(
+    client: Client, options: Options, rate: float, case: str, names: Sequence[str]
+) -> list[Timing]:
     count = options.requests or (math.ceil(rate * options.seconds) if rate < math.inf else _BURST)
     rng = np.random.default_rng(options.seed)  # every case and every server gets the same arrivals
     offsets = arrivals(rng, rate, count)
@@ -129,26 +151,38 @@ def _progress(title: str, total: int) -> Iterator[Callable[[], None]]:
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(
-        *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
+        *columns,
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        disable=not console.is_terminal,
     ) as bar:
         task = bar.add_task(title, total=total)
         yield lambda: bar.advance(task)
 
 
 def summarize_stage(timings: Sequence[Timing], ranks: Mapping[str, int] | None) -> Record:
-    """The whole stage and, given `ranks`, each adapter and each rank. Every throughput is over the stage's time."""
+    """The whole stage and, given `ranks`, each adapter and each rank.
+
+    Every throughput is over the stage's time.
+    """
     ends = [timing.last for timing in timings if not timing.error]
     seconds = max(ends) - min(timing.arrival for timing in timings) if ends else 0.0
     result = _summarize(timings, seconds) | {"seconds": seconds}
-    result["client_lag_ms"] = 1000 * float(np.percentile([timing.sent - timing.arrival for timing in timings], 99))
-    result["errors"] = dict(Counter(timing.error for timing in timings if timing.error).most_common(5))
+    result["client_lag_ms"] = 1000 * float(
+        np.percentile([timing.sent - timing.arrival for timing in timings], 99)
+    )
+    result["errors"] = dict(
+        Counter(timing.error for timing in timings if timing.error).most_common(5)
+    )
     if ranks is not None:
         by_adapter, by_rank = defaultdict(list), defaultdict(list)
         for timing in timings:
             by_adapter[timing.model].append(timing)
             by_rank[ranks.get(timing.model, math.inf)].append(timing)
         result["adapters"] = {
-            name: {"rank": ranks.get(name)} | _summarize(own, seconds) for name, own in sorted(by_adapter.items())
+            name: {"rank": ranks.get(name)} | _summarize(own, seconds)
+            for name, own in sorted(by_adapter.items())
         }
         result["ranks"] = {
             str(rank) if rank < math.inf else "unknown": _summarize(own, seconds)
@@ -159,7 +193,9 @@ def summarize_stage(timings: Sequence[Timing], ranks: Mapping[str, int] | None) 
 
 def _summarize(timings: Sequence[Timing], seconds: float) -> Record:
     done = [timing for timing in timings if not timing.error]
-    streamed = [timing for timing in done if timing.tokens > timing.choices and timing.last > timing.first]
+    streamed = [
+        timing for timing in done if timing.tokens > timing.choices and timing.last > timing.first
+    ]
     tokens = sum(timing.tokens for timing in done)
     return {
         "requests": len(timings),
@@ -168,11 +204,19 @@ def _summarize(timings: Sequence[Timing], seconds: float) -> Record:
         "tokens_per_second": tokens / seconds if done else 0.0,
         "requests_per_second": len(done) / seconds if done else 0.0,
         "ttft_ms": _percentiles([1000 * (t.first - t.arrival) for t in done]),
-        "tpot_ms": _percentiles([1000 * (t.last - t.first) / (t.tokens / t.choices - 1) for t in streamed]),
-        "request_tokens_per_second": _percentiles([t.tokens / (t.last - t.arrival) for t in done], slow_end=1),
+        "tpot_ms": _percentiles(
+            [1000 * (t.last - t.first) / (t.tokens / t.choices - 1) for t in streamed]
+        ),
+        "request_tokens_per_second": _percentiles(
+            [t.tokens / (t.last - t.arrival) for t in done], slow_end=1
+        ),
     }
 
 
 def _percentiles(values: Sequence[float], slow_end: int = 99) -> Record | None:
     """p99 is always the slow end: for a rate, what 99% of requests reach."""
-    return dict(zip(("p50", "p99"), np.percentile(values, [50, slow_end]).tolist(), strict=True)) if values else None
+    return (
+        dict(zip(("p50", "p99"), np.percentile(values, [50, slow_end]).tolist(), strict=True))
+        if values
+        else None
+    )

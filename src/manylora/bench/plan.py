@@ -9,7 +9,13 @@ from manylora.bench.workloads import MAX_RUNNING, Batch, Workload
 from manylora.config.engine import PAGE_TOKENS
 from manylora.scheduler.plan import TYPICAL_LENGTH
 
-OURS, VLLM, VLLM_DUAL, PEFT, SENTENCE_TRANSFORMERS = "manylora", "vllm", "vllm-dual", "peft", "sentence-transformers"
+OURS, VLLM, VLLM_DUAL, PEFT, SENTENCE_TRANSFORMERS = (
+    "manylora",
+    "vllm",
+    "vllm-dual",
+    "peft",
+    "sentence-transformers",
+)
 _GIB = 2**30
 _CONTEXT = 10240
 _WORKING_BYTES = 6 * _GIB
@@ -47,7 +53,9 @@ class Session:
 
     @property
     def max_rank(self) -> int:
-        return max((adapter.rank for case in self.cases for adapter in case.batch.loaded), default=0)
+        return max(
+            (adapter.rank for case in self.cases for adapter in case.batch.loaded), default=0
+        )
 
     @property
     def max_adapters(self) -> int:
@@ -62,14 +70,25 @@ class Session:
     def cache_bytes(self) -> int:
         """A KV cache that never makes a request wait."""
         typical, kinds = min(self.max_length, TYPICAL_LENGTH), self.subject.mixers
-        loads = [(min(len(b.lengths), MAX_RUNNING), max(b.lengths) + b.output_tokens + 16) for *_, b in self.cases]
-        sequences = max(  # of the typical length, by which the engine divides the cache among its pools
+        loads = [
+            (min(len(b.lengths), MAX_RUNNING), max(b.lengths) + b.output_tokens + 16)
+            for *_, b in self.cases
+        ]
+        # Of the typical length, by which the engine divides the cache among its pools.
+        sequences = max(
             count * kind.pages_for(length) / kind.pages_for(typical)
             for count, length in [*loads, (1, self.max_length)]
             for kind in kinds
         )
-        page_bytes = {kind: own.kept_bytes * (1 if kind.recurrent else PAGE_TOKENS) for kind, own in kinds.items()}
-        return int(1.15 * sequences * sum(kind.pages_for(typical) * size for kind, size in page_bytes.items()))
+        page_bytes = {
+            kind: own.kept_bytes * (1 if kind.recurrent else PAGE_TOKENS)
+            for kind, own in kinds.items()
+        }
+        return int(
+            1.15
+            * sequences
+            * sum(kind.pages_for(typical) * size for kind, size in page_bytes.items())
+        )
 
     @property
     def adapter_bytes(self) -> int:
@@ -78,10 +97,14 @@ class Session:
         largest = subject.adapter_parameters(self.max_rank) * subject.itemsize
         if self.system in (VLLM, VLLM_DUAL):
             return (self.resident or self.max_adapters) * largest
-        padding = 1024 * (len(subject.targets) + len(subject.saved))  # the adapter's table, and alignment
+        # The adapter's table, and alignment.
+        padding = 1024 * (len(subject.targets) + len(subject.saved))
         if self.resident:
             return self.resident * (largest + padding)
-        return max(subject.adapter_bytes(case.batch.loaded) for case in self.cases) + (self.max_adapters + 1) * padding
+        return (
+            max(subject.adapter_bytes(case.batch.loaded) for case in self.cases)
+            + (self.max_adapters + 1) * padding
+        )
 
     @property
     def device_bytes(self) -> int:
@@ -107,9 +130,13 @@ def plan_sessions(
     changes = {OURS: settings, VLLM: vllm_settings}
     for family in (OURS, *peers):
         for workload in workloads:
-            for name, batch in workload.cases(baseline and (family == OURS or peer_baseline)).items():
+            for name, batch in workload.cases(
+                baseline and (family == OURS or peer_baseline)
+            ).items():
                 for system, *kind in _engines(family, workload, batch):
-                    blank = Session(system, subjects[workload.model], settings=changes.get(family) or {})
+                    blank = Session(
+                        system, subjects[workload.model], settings=changes.get(family) or {}
+                    )
                     sessions.setdefault((system, workload.model, *kind), blank).cases.append(
                         Case(workload, name, batch)
                     )
@@ -126,14 +153,18 @@ def _engines(family: str, workload: Workload, batch: Batch) -> list[tuple]:
         return [] if workload.resident else [(SENTENCE_TRANSFORMERS if batch.text else PEFT,)]
     if not batch.loaded:
         return [(VLLM,)]
-    # vLLM's speed depends on its largest rank, so each gets an engine. Rank 8 shares with 16 unless slots are many.
+    # vLLM's speed depends on its largest rank, so each gets an engine. Rank 8 shares with 16 unless
+    # slots are many.
     crowded = len(batch.lengths) > MAX_RUNNING
     rank = max(0 if crowded else 16, *(adapter.rank for adapter in batch.loaded))
     return [(system, rank, workload.resident) for system in (VLLM, VLLM_DUAL)]
 
 
 def plan_waves(sessions: Sequence[Session], free_bytes: int, together: bool) -> list[list[Session]]:
-    """The sessions of a wave start side by side. Only vLLM's do unless `together`, since it spoils start times."""
+    """The sessions of a wave start side by side.
+
+    Only vLLM's do unless `together`, since it spoils start times.
+    """
     waves: list[list[Session]] = []
 
     def shares(session: Session) -> bool:
@@ -143,7 +174,9 @@ def plan_waves(sessions: Sequence[Session], free_bytes: int, together: bool) -> 
         roomy = (
             wave
             for wave in waves
-            if shares(session) and shares(wave[0]) and sum(s.device_bytes for s in (*wave, session)) <= free_bytes
+            if shares(session)
+            and shares(wave[0])
+            and sum(s.device_bytes for s in (*wave, session)) <= free_bytes
         )
         if wave := next(roomy, None):
             wave.append(session)

@@ -40,7 +40,9 @@ def new_record(kind: str, argv: Sequence[str]) -> Record:
 def _without_secrets(argv: Sequence[str]) -> list[str]:
     """Result files get published."""
     return [
-        "***" if previous == "--api-key" else re.sub(r"(?<=^--api-key=).*|(?<=://)[^/]*(?=@)", "***", word, flags=re.S)
+        "***"
+        if previous == "--api-key"
+        else re.sub(r"(?<=^--api-key=).*|(?<=://)[^/]*(?=@)", "***", word, flags=re.S)
         for previous, word in zip(["", *argv], argv, strict=False)
     ]
 
@@ -48,7 +50,10 @@ def _without_secrets(argv: Sequence[str]) -> list[str]:
 def _cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return next(
+        (line.partition(":")[2].strip() for line in lines if line.startswith("model name")),
+        platform.machine(),
+    )
 
 
 def save(record: Record, path: Path) -> None:
@@ -61,16 +66,25 @@ def save(record: Record, path: Path) -> None:
     except OSError as error:
         if draft.is_file():
             draft.unlink()
-        raise ConfigError(f"{path} cannot be written ({error.strerror}). Name another file with --output.") from None
+        raise ConfigError(
+            f"{path} cannot be written ({error.strerror}). Name another file with --output."
+        ) from None
 
 
 def load(path: Path) -> Record:
     try:
         record = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} cannot be read ({error}). Give a JSON file that `manylora bench` wrote.") from None
+        raise ConfigError(
+            f"{path} cannot be read ({error}). Give a JSON file that `manylora bench` wrote."
+        ) from None
     if not isinstance(record, dict) or record.get("kind") not in ("offline", "online", "traffic"):
-        raise ConfigError(f"{path} does not hold results. Give a JSON file that `manylora bench` wrote.")
+        raise ConfigError(
+            f"{path} does not hold results. Give a JSON file that `manylora bench` wrote."
+        )
     if record.get("format") != FORMAT:
-        raise ConfigError(f"{path} has format {record.get('format')!r}, not {FORMAT}. Use the version that wrote it.")
+        raise ConfigError(
+            f"{path} has format {record.get('format')!r}, not {FORMAT}. Use the version that "
+            "wrote it."
+        )
     return record

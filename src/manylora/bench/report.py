@@ -14,7 +14,11 @@ _FIGURES = {
     "prefill_ms": "prefill {} ms",
     "step_ms": "step {} ms",
 }
-_LATENCIES = {"ttft_ms": "TTFT {} ms", "tpot_ms": "TPOT {} ms", "request_tokens_per_second": "each {} tokens/s"}
+_LATENCIES = {
+    "ttft_ms": "TTFT {} ms",
+    "tpot_ms": "TPOT {} ms",
+    "request_tokens_per_second": "each {} tokens/s",
+}
 _NOTABLE_LAG_MS = 20
 _BUSY_CLIENT = 0.9
 
@@ -39,10 +43,18 @@ def result_line(result: Record) -> str:
         if name in result:
             value, limit = result[name], result["limit"][name]
             share = limit / value if name.endswith("_ms") else value / limit
-            parts.append(f"{template.format(number(value))} ({share:.0%} of the limit, {number(limit)})")
+            parts.append(
+                f"{template.format(number(value))} ({share:.0%} of the limit, {number(limit)})"
+            )
     if "gap_ms" in result:
-        for name, when in (("gap_ms", "normally"), ("loading_gap_ms", f"during {result['loads']} loads")):
-            gaps = ", ".join(f"{statistic} {number(result[name][statistic])}" for statistic in ("p50", "p99", "max"))
+        for name, when in (
+            ("gap_ms", "normally"),
+            ("loading_gap_ms", f"during {result['loads']} loads"),
+        ):
+            gaps = ", ".join(
+                f"{statistic} {number(result[name][statistic])}"
+                for statistic in ("p50", "p99", "max")
+            )
             parts.append(f"gaps {when}: {gaps} ms")
     if "adapter_bytes" in result:
         parts.append(f"adapters take {size(result['adapter_bytes'])}")
@@ -55,14 +67,24 @@ def result_line(result: Record) -> str:
 
 def speed(result: Record) -> float:
     """The workload's main figure, as a rate."""
-    return result.get("tokens_per_second") or result.get("pairs_per_second") or 1000 / result["prefill_ms"]
+    return (
+        result.get("tokens_per_second")
+        or result.get("pairs_per_second")
+        or 1000 / result["prefill_ms"]
+    )
 
 
 def best_results(record: Record) -> dict[tuple[str, str, str], Record]:
-    """By workload, system and case. vLLM has the better of its results with and without its second stream."""
+    """By workload, system and case. vLLM has the better of its results with and without its second
+    stream.
+    """
     best: dict[tuple[str, str, str], Record] = {}
     for result in record["results"]:
-        key = result["workload"], VLLM if result["system"] == VLLM_DUAL else result["system"], result["case"]
+        key = (
+            result["workload"],
+            VLLM if result["system"] == VLLM_DUAL else result["system"],
+            result["case"],
+        )
         if key not in best or ("gap_ms" not in result and speed(result) > speed(best[key])):
             best[key] = result
     return best
@@ -74,14 +96,22 @@ def comparisons(record: Record) -> list[str]:
     for (workload, system, case), result in best.items():
         if "gap_ms" in result:
             ratio = result["loading_gap_ms"]["p99"] / result["gap_ms"]["p99"]
-            lines.append(f"{workload}, {case}: the p99 gap is {ratio:.2f} x normal during {result['loads']} loads")
+            lines.append(
+                f"{workload}, {case}: the p99 gap is {ratio:.2f} x normal during "
+                f"{result['loads']} loads"
+            )
         elif system == OURS and case in (MIXED, BESIDE_IDLE):
-            ratios = [f"{speed(result) / speed(other):.3f} x {name}" for name, other in _rivals(best, workload, case)]
+            ratios = [
+                f"{speed(result) / speed(other):.3f} x {name}"
+                for name, other in _rivals(best, workload, case)
+            ]
             lines += [f"{workload}, {case}: speed is {'; '.join(ratios)}"] if ratios else []
     return lines
 
 
-def _rivals(best: dict[tuple[str, str, str], Record], workload: str, case: str) -> Iterator[tuple[str, Record]]:
+def _rivals(
+    best: dict[tuple[str, str, str], Record], workload: str, case: str
+) -> Iterator[tuple[str, Record]]:
     for (other_workload, system, other_case), other in best.items():
         if system != OURS:
             if other_workload == workload and other_case in (case, ONE):
@@ -101,21 +131,40 @@ def stage_lines(result: Record) -> list[str]:
     lines = [f"{rate_name(result['rate'])}, {result['case']}: {_load_figures(result)}"]
     if len(ranks := result.get("ranks", {})) > 1:
         lines += [f"  rank {rank}: {_load_figures(figures)}" for rank, figures in ranks.items()]
-    if len(adapters := {name: own for name, own in result.get("adapters", {}).items() if own["ttft_ms"]}) > 1:
+    if (
+        len(
+            adapters := {
+                name: own for name, own in result.get("adapters", {}).items() if own["ttft_ms"]
+            }
+        )
+        > 1
+    ):
         slowest = max(adapters, key=lambda name: adapters[name]["ttft_ms"]["p99"])
         lines.append(f"  slowest adapter, {slowest}: {_load_figures(adapters[slowest])}")
     lines += _failures(result)
     if result["rate"] and (lag := result["client_lag_ms"]) > _NOTABLE_LAG_MS:
-        lines.append(f"  This client sent requests up to {number(lag)} ms late, and TTFT includes that.")
+        lines.append(
+            f"  This client sent requests up to {number(lag)} ms late, and TTFT includes that."
+        )
     return lines
 
 
 def traffic_lines(system: str, result: Record) -> list[str]:
-    parts = [f"{result['seconds']:.2f} s", f"{number(result['tokens_per_second'])} tokens/s", *_latencies(result)]
+    parts = [
+        f"{result['seconds']:.2f} s",
+        f"{number(result['tokens_per_second'])} tokens/s",
+        *_latencies(result),
+    ]
     parts.append(f"longest gap {number(result['longest_gap_ms'])} ms")
-    lines = [f"{result['workload']}, {system}, {result['case']}: {'; '.join(parts)}", *_failures(result)]
+    lines = [
+        f"{result['workload']}, {system}, {result['case']}: {'; '.join(parts)}",
+        *_failures(result),
+    ]
     if system == OURS and result["client_busy"] > _BUSY_CLIENT:
-        lines.append(f"  This client was busy {result['client_busy']:.0%} of the time, so it may be the limit.")
+        lines.append(
+            f"  This client was busy {result['client_busy']:.0%} of the time, so it may be the "
+            "limit."
+        )
     return lines
 
 
@@ -124,7 +173,10 @@ def _failures(result: Record) -> list[str]:
 
 
 def _load_figures(figures: Record) -> str:
-    parts = [f"{figures['requests'] - figures['failed']} answered", f"{number(figures['tokens_per_second'])} tokens/s"]
+    parts = [
+        f"{figures['requests'] - figures['failed']} answered",
+        f"{number(figures['tokens_per_second'])} tokens/s",
+    ]
     return "; ".join([*parts, *_latencies(figures)])
 
 

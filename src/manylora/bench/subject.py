@@ -1,4 +1,7 @@
-"""The model under test: a built-in shape with random weights, or a real one. And adapters that fit it."""
+"""The model under test: a built-in shape with random weights, or a real one.
+
+And adapters that fit it.
+"""
 
 import hashlib
 import json
@@ -23,7 +26,9 @@ _FOLDER_FORMAT = 1
 _STORED_DTYPES = {"float32": ("F32", 4), "bfloat16": ("BF16", 2), "float16": ("F16", 2)}
 
 
-def _shape(model_type: str, hidden: int, inner: int, layers: int, heads: int, vocab: int) -> dict[str, Any]:
+def _shape(
+    model_type: str, hidden: int, inner: int, layers: int, heads: int, vocab: int
+) -> dict[str, Any]:
     return {
         "model_type": model_type,
         "hidden_size": hidden,
@@ -61,7 +66,11 @@ _QWEN3_MOE = _LLAMA | {
     "head_dim": 128,
     "norm_topk_prob": True,
 }
-_QWEN3_5 = {"architectures": ["Qwen3_5ForCausalLM"], "num_key_value_heads": 4, "torch_dtype": "bfloat16"}
+_QWEN3_5 = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "num_key_value_heads": 4,
+    "torch_dtype": "bfloat16",
+}
 _GEMMA4 = {
     "architectures": ["Gemma4ForCausalLM"],
     "num_key_value_heads": 16,
@@ -72,14 +81,22 @@ _GEMMA4 = {
     "final_logit_softcapping": 30.0,
     "torch_dtype": "bfloat16",
 }
-_BERT = {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "score"}, "max_position_embeddings": 512}
+_BERT = {
+    "architectures": ["BertForSequenceClassification"],
+    "id2label": {"0": "score"},
+    "max_position_embeddings": 512,
+}
 SHAPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
     {
         "llama-3.1-8b": _LLAMA | _shape("llama", 4096, 14336, 32, 32, 128256),
-        "llama-3.2-1b": _LLAMA | _shape("llama", 2048, 8192, 16, 32, 128256) | {"tie_word_embeddings": True},
+        "llama-3.2-1b": _LLAMA
+        | _shape("llama", 2048, 8192, 16, 32, 128256)
+        | {"tie_word_embeddings": True},
         "qwen3-4b": _QWEN3 | _shape("qwen3", 2560, 9728, 36, 32, 151936),
         "bert-base": _BERT | _shape("bert", 768, 3072, 12, 12, 30522),
-        "qwen3-30b-a3b": _QWEN3_MOE | _shape("qwen3_moe", 2048, 6144, 48, 32, 151936) | _experts(128, 8, 768),
+        "qwen3-30b-a3b": _QWEN3_MOE
+        | _shape("qwen3_moe", 2048, 6144, 48, 32, 151936)
+        | _experts(128, 8, 768),
         "qwen3.5-9b": _QWEN3_5 | _shape("qwen3_5_text", 4096, 12288, 32, 16, 248320),
         "gemma-4-31b": _GEMMA4 | _shape("gemma4_text", 5376, 21504, 60, 32, 262144),
         "tiny": _LLAMA | _shape("llama", 128, 192, 2, 2, 512) | {"num_key_value_heads": 1},
@@ -90,7 +107,10 @@ SHAPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
 
 
 class Routed(NamedTuple):
-    """A model's routed experts, of which a token takes `top` in each layer. Sizes are summed over them all."""
+    """A model's routed experts, of which a token takes `top` in each layer.
+
+    Sizes are summed over them all.
+    """
 
     experts: int = 1
     top: int = 0
@@ -147,7 +167,9 @@ class Subject:
         return rank * self._sides + sum(map(math.prod, self.saved.values()))
 
     def adapter_bytes(self, adapters: Collection[AdapterId]) -> int:
-        return sum(self.adapter_parameters(adapter.rank) for adapter in set(adapters)) * self.itemsize
+        return (
+            sum(self.adapter_parameters(adapter.rank) for adapter in set(adapters)) * self.itemsize
+        )
 
     def adapter_folder(self, adapter: AdapterId) -> Path:
         return self.adapter_root / adapter.name
@@ -166,18 +188,26 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
         (folder := scratch / name).mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(SHAPES[name], indent=2))
     elif "/" not in name and not Path(name).exists():
-        raise ConfigError(f"{name!r} is not a folder, a Hub id or a built-in shape ({', '.join(SHAPES)}).")
+        raise ConfigError(
+            f"{name!r} is not a folder, a Hub id or a built-in shape ({', '.join(SHAPES)})."
+        )
     else:
         folder = fetch_model(name)
     settings = EngineConfig(model=str(folder), dtype=dtype)
     model_spec = models.build(settings)
     config, task = model_spec.model.config, model_spec.model.task
     dtype = str(choose_dtype(settings, torch.device(device), config)).removeprefix("torch.")
-    sites = list(model_spec.survey(RandomCheckpoint(0, torch.device("cpu"), torch.float32))[1].sites.values())
+    sites = list(
+        model_spec.survey(RandomCheckpoint(0, torch.device("cpu"), torch.float32))[1].sites.values()
+    )
 
     layers = [site for site in sites if site.kind == "linear"]
     modules = dict(model_spec.model.named_modules())
-    short_names = {site.name.rpartition(".")[2] for site in layers if not isinstance(modules.get(site.name), Router)}
+    short_names = {
+        site.name.rpartition(".")[2]
+        for site in layers
+        if not isinstance(modules.get(site.name), Router)
+    }
     classifiers = {site.name.partition(".")[0] for site in sites if site.resizes == "labels"}
     targets, saved = dict[str, tuple[int, int]](), dict[str, tuple[int, ...]]()
     for site in sites:
@@ -186,7 +216,10 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
             saved |= {f"{site.name}.bias": (site.outputs,)} if site.bias else {}
         elif site.experts:  # one by one, the form that every engine reads
             path, _, part = site.name.rpartition(".")
-            targets |= {f"{path}.{expert}.{part}": (site.inputs, site.outputs) for expert in range(site.experts)}
+            targets |= {
+                f"{path}.{expert}.{part}": (site.inputs, site.outputs)
+                for expert in range(site.experts)
+            }
         elif site.name.rpartition(".")[2] in short_names:
             targets[site.name] = site.inputs, site.outputs
     routed = Routed()
@@ -194,7 +227,9 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
         parameters = sum(site.experts * site.inputs * site.outputs for site in sites)
         sides = sum(site.experts * (site.inputs + site.outputs) for site in sites)
         routed = Routed(stack.count, stack.top, parameters, sides)
-    fingerprint = hashlib.sha256(repr((_FOLDER_FORMAT, targets, saved, dtype)).encode()).hexdigest()[:12]
+    fingerprint = hashlib.sha256(
+        repr((_FOLDER_FORMAT, targets, saved, dtype)).encode()
+    ).hexdigest()[:12]
     return Subject(
         name=name,
         folder=folder,
@@ -230,18 +265,25 @@ def _mixers(model: Any, itemsize: int) -> dict[Pool, Mixers]:
         else:
             continue
         before = sums.get(kind, Mixers(0, 0))
-        sums[kind] = Mixers(before.width + width, before.kept_bytes + kept * (model.task == "generate"))
+        sums[kind] = Mixers(
+            before.width + width, before.kept_bytes + kept * (model.task == "generate")
+        )
     return sums
 
 
 def write_adapters(subject: Subject, adapters: Collection[AdapterId]) -> int:
-    """Write those that are not there yet as PEFT folders, each with its own random values. Returns how many."""
+    """Write those that are not there yet as PEFT folders, each with its own random values.
+
+    Returns how many.
+    """
     missing = [adapter for adapter in set(adapters) if not subject.adapter_folder(adapter).exists()]
     subject.adapter_root.mkdir(parents=True, exist_ok=True)
-    if (needed := subject.adapter_bytes(missing)) > (free := shutil.disk_usage(subject.adapter_root).free):
+    if (needed := subject.adapter_bytes(missing)) > (
+        free := shutil.disk_usage(subject.adapter_root).free
+    ):
         raise ConfigError(
-            f"The adapters need {needed / 2**30:.1f} GiB, and {subject.adapter_root} has {free / 2**30:.1f} GiB free. "
-            "Name another --scratch folder, or fewer workloads."
+            f"The adapters need {needed / 2**30:.1f} GiB, and {subject.adapter_root} has "
+            f"{free / 2**30:.1f} GiB free. Name another --scratch folder, or fewer workloads."
         )
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda adapter: _write_adapter(subject, adapter), missing))
@@ -253,17 +295,27 @@ def _write_adapter(subject: Subject, adapter: AdapterId) -> None:
 
     shapes = dict(subject.saved)
     for name, (inputs, outputs) in subject.targets.items():
-        shapes |= {f"{name}.lora_A.weight": (adapter.rank, inputs), f"{name}.lora_B.weight": (outputs, adapter.rank)}
-    # The file is laid out here, so that its contents are one draw and one write, and neither holds the GIL.
+        shapes |= {
+            f"{name}.lora_A.weight": (adapter.rank, inputs),
+            f"{name}.lora_B.weight": (outputs, adapter.rank),
+        }
+    # The file is laid out here, so that its contents are one draw and one write, and neither holds
+    # the GIL.
     header, end = {}, 0
     for name, shape in shapes.items():
         start, end = end, end + math.prod(shape) * subject.itemsize
-        entry = {"dtype": _STORED_DTYPES[subject.dtype][0], "shape": shape, "data_offsets": (start, end)}
+        entry = {
+            "dtype": _STORED_DTYPES[subject.dtype][0],
+            "shape": shape,
+            "data_offsets": (start, end),
+        }
         header[f"base_model.model.{name}"] = entry
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
     generator = torch.Generator(subject.device).manual_seed(zlib.crc32(adapter.name.encode()))
-    values = torch.empty(end // subject.itemsize, dtype=getattr(torch, subject.dtype), device=subject.device)
+    values = torch.empty(
+        end // subject.itemsize, dtype=getattr(torch, subject.dtype), device=subject.device
+    )
     values = values.normal_(0, 0.01, generator=generator).cpu()
     config = {
         "peft_type": "LORA",

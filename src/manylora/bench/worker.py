@@ -29,7 +29,11 @@ class Worker:
     def __init__(self, session: Session, log: Path) -> None:
         self.session, self._log = session, log
         self.connection, theirs = Pipe()
-        env = os.environ | environment(session.system) | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        env = (
+            os.environ
+            | environment(session.system)
+            | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        )
         self._launched = time.time()
         with log.open("w") as output, theirs:
             self._process = subprocess.Popen(
@@ -69,7 +73,8 @@ class Worker:
             value, error = None, f"The process ended with status {self._process.wait()}."
         self._idle = True
         if error:
-            self.broken |= not self.alive or error.startswith("EngineDeadError")  # vLLM's has that name too
+            # vLLM's has that name too.
+            self.broken |= not self.alive or error.startswith("EngineDeadError")
             raise WorkerError(error + log_tail(self._log))
         return value
 
@@ -79,7 +84,9 @@ class Worker:
         for process in process_family(self._process):
             with contextlib.suppress(psutil.Error, OSError):
                 status = Path(f"/proc/{process.pid}/status")
-                peak = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
+                peak = (
+                    re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
+                )
                 total += int(peak[1]) * 1024 if peak else process.memory_info().rss
         return total
 

@@ -47,7 +47,9 @@ class Workload:
     resident: int | None = None
     """How many of its adapters the device may hold."""
     streamed: bool = False
-    """The gaps between tokens are timed, with and without `batch.others` being loaded over and over."""
+    """The gaps between tokens are timed, with and without `batch.others` being loaded over and
+    over.
+    """
 
     def cases(self, baseline: bool) -> dict[str, Batch]:
         batch = self.batch
@@ -63,16 +65,22 @@ class Workload:
                 cases[BESIDE_IDLE] = batch
         return {name: case for name, case in cases.items() if baseline or name != BASE}
 
-    def limited(self, requests: int | None, prompt_tokens: int | None, output_tokens: int | None) -> "Workload":
+    def limited(
+        self, requests: int | None, prompt_tokens: int | None, output_tokens: int | None
+    ) -> "Workload":
         """The same workload with at most so many requests and tokens."""
         batch = self.batch
         batch = replace(
             batch,
-            lengths=tuple(min(length, prompt_tokens or length) for length in batch.lengths[:requests]),
+            lengths=tuple(
+                min(length, prompt_tokens or length) for length in batch.lengths[:requests]
+            ),
             adapters=batch.adapters[:requests],
             output_tokens=min(batch.output_tokens, output_tokens or batch.output_tokens),
         )
-        resident = self.resident and max(1, self.resident * len(batch.lengths) // len(self.batch.lengths))
+        resident = self.resident and max(
+            1, self.resident * len(batch.lengths) // len(self.batch.lengths)
+        )
         return replace(self, batch=batch, resident=resident)
 
 
@@ -92,7 +100,11 @@ def _uniform(low: int, high: int, count: int) -> tuple[int, ...]:
 _LLAMA, _SMOL = "llama-3.1-8b", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MOE = "qwen3-30b-a3b"
 _MIXED = Batch((512,) * 64, _adapters(16, 32) * 2, 128)
-_MANY = Batch((256,) * 1024, tuple(AdapterId(8, number) for number in zipf(np.random.default_rng(0), 256, 1024)), 128)
+_MANY = Batch(
+    (256,) * 1024,
+    tuple(AdapterId(8, number) for number in zipf(np.random.default_rng(0), 256, 1024)),
+    128,
+)
 
 GPU_WORKLOADS = (
     Workload("solo", "1 request, rank 16", _LLAMA, Batch((512,), _adapters(16, 1), 128)),
@@ -130,15 +142,22 @@ GPU_WORKLOADS = (
 LARGE_WORKLOADS = (
     Workload("qwen3.5-mixed", "as mixed, with recurrent layers", "qwen3.5-9b", _MIXED),
     Workload("gemma4-mixed", "as mixed, with windows and heads of 512", "gemma-4-31b", _MIXED),
-    Workload("moe-solo", "1 request, rank 16 on every expert", _MOE, Batch((512,), _adapters(16, 1), 128)),
     Workload(
-        "moe-mixed", "64 requests, 8 adapters on every expert", _MOE, replace(_MIXED, adapters=_adapters(16, 8) * 8)
+        "moe-solo", "1 request, rank 16 on every expert", _MOE, Batch((512,), _adapters(16, 1), 128)
+    ),
+    Workload(
+        "moe-mixed",
+        "64 requests, 8 adapters on every expert",
+        _MOE,
+        replace(_MIXED, adapters=_adapters(16, 8) * 8),
     ),
 )
 """Other families' shapes. Some need most of a large card, so they run only when named."""
 CPU_WORKLOADS = (
     Workload("cpu-solo", "1 stream, rank 16", _SMOL, Batch((64,), _adapters(16, 1), 32)),
-    Workload("cpu-mixed", "16 streams, 8 adapters", _SMOL, Batch((64,) * 16, _adapters(16, 8) * 2, 32)),
+    Workload(
+        "cpu-mixed", "16 streams, 8 adapters", _SMOL, Batch((64,) * 16, _adapters(16, 8) * 2, 32)
+    ),
     Workload(
         "cpu-rerank",
         "128 text pairs, 8 adapters",

@@ -1,4 +1,7 @@
-"""Names are for people, and point to versions. A request resolves its name once and holds that version to the end."""
+"""Names are for people, and point to versions.
+
+A request resolves its name once and holds that version to the end.
+"""
 
 import asyncio
 import logging
@@ -15,7 +18,14 @@ from manylora.catalog.names import name_problem, unknown_name
 from manylora.catalog.origins import Fetched
 from manylora.catalog.rechecks import Rechecks, Saves
 from manylora.catalog.versions import AdapterEngine, HashInEngine, Version, Versions
-from manylora.errors import AdapterError, ManyloraError, NotFoundError, RequestError, SourceError, UnavailableError
+from manylora.errors import (
+    AdapterError,
+    ManyloraError,
+    NotFoundError,
+    RequestError,
+    SourceError,
+    UnavailableError,
+)
 from manylora.protocol import AdapterRef, TierChanged
 from manylora.sources import DiskCache
 from manylora.sources.fetch import Fetcher, Spec
@@ -40,8 +50,9 @@ _MAX_IDS = 256
 
 
 class Catalog(Generic[T]):
-    """Use it from one event loop. `prepare` makes a version's text settings from its small files, on a thread.
+    """Use it from one event loop.
 
+    `prepare` makes a version's text settings from its small files, on a thread.
     It shows and changes only the names that the current caller may see and change.
     """
 
@@ -63,7 +74,9 @@ class Catalog(Generic[T]):
         """Told the name, the seconds and any error of each load that found something to read."""
         self._base_names = tuple(base_names)
         self._roots = AdapterRoots(sources)
-        self._versions = Versions(engine, prepare, Fetcher(cache, token), max_adapter_bytes, keep_files)
+        self._versions = Versions(
+            engine, prepare, Fetcher(cache, token), max_adapter_bytes, keep_files
+        )
         self._named: dict[_Key, Version[T]] = {}
         self._by_path: OrderedDict[_Key, Version[T]] = OrderedDict()
         self._ids: dict[_Key, deque[int]] = {}
@@ -90,15 +103,26 @@ class Catalog(Generic[T]):
         pinned: bool | None = None,
         via: str = "startup",
     ) -> Version[T]:
-        """Point a name at what `spec` holds now, or at a mix. If that or its pin fails, the name keeps what it had."""
-        source, within = os.fspath(spec), self._roots if confined or current_caller().rights else None
+        """Point a name at what `spec` holds now, or at a mix.
+
+        If that or its pin fails, the name keeps what it had.
+        """
+        source, within = (
+            os.fspath(spec),
+            self._roots if confined or current_caller().rights else None,
+        )
 
         async def open_spec() -> Version[T]:
             if source.startswith(MIX):
-                parts = [(partial(self._acquire_part, part), weight) for part, weight in parse_mix(source)]
+                parts = [
+                    (partial(self._acquire_part, part), weight)
+                    for part, weight in parse_mix(source)
+                ]
                 return await self._open_mix(name, source, parts)
             if source == UPLOAD:
-                raise RequestError(f"Upload the files of {name!r} with PUT /v1/adapters/NAME.", "lora_path")
+                raise RequestError(
+                    f"Upload the files of {name!r} with PUT /v1/adapters/NAME.", "lora_path"
+                )
             if within:
                 await self._versions.run(within.check_spec, source)
             return await self._versions.open(name, source, within, fresh=name in self)
@@ -106,15 +130,29 @@ class Catalog(Generic[T]):
         return await self._install((name, None), open_spec, inplace, pinned, via)
 
     async def upload(
-        self, name: str, fill: Callable[[Upload], None], *, pinned: bool | None = None, by_path: bool = False
+        self,
+        name: str,
+        fill: Callable[[Upload], None],
+        *,
+        pinned: bool | None = None,
+        by_path: bool = False,
     ) -> Version[T]:
-        """Point a name at the files that `fill` writes, on a thread. `by_path`: it is acquired with the path UPLOAD."""
-        key = name, UPLOAD if by_path else None
-        return await self._install(key, partial(self._versions.receive, name, fill), True, pinned, "runtime")
+        """Point a name at the files that `fill` writes, on a thread.
 
-    async def mix(self, name: str, source: str, parts: Sequence[tuple[Hold[T], float]]) -> Version[T]:
+        `by_path`: it is acquired with the path UPLOAD.
+        """
+        key = name, UPLOAD if by_path else None
+        return await self._install(
+            key, partial(self._versions.receive, name, fill), True, pinned, "runtime"
+        )
+
+    async def mix(
+        self, name: str, source: str, parts: Sequence[tuple[Hold[T], float]]
+    ) -> Version[T]:
         """Make a mix that is acquired with `source` as its path."""
-        return await self._install((name, source), partial(self._open_mix, name, source, parts), True, None, "runtime")
+        return await self._install(
+            (name, source), partial(self._open_mix, name, source, parts), True, None, "runtime"
+        )
 
     async def unload(self, name: str, path: Spec | None = None) -> None:
         """Forget a name at once. Its memory is freed when the last request that holds it ends."""
@@ -123,7 +161,9 @@ class Catalog(Generic[T]):
 
         async def work() -> None:
             if key not in self._table(key):
-                raise NotFoundError(f"No adapter named {name[:256]!r} is loaded, so there is nothing to unload.")
+                raise NotFoundError(
+                    f"No adapter named {name[:256]!r} is loaded, so there is nothing to unload."
+                )
             version = self._forget(key)
             try:
                 await self._versions.pin(version, False)
@@ -148,12 +188,18 @@ class Catalog(Generic[T]):
         await asyncio.shield(self._take_turn(key, work))
 
     async def acquire(
-        self, name: str, path: Spec | None = None, *, refresh: bool = False, lora_id: int | None = None
+        self,
+        name: str,
+        path: Spec | None = None,
+        *,
+        refresh: bool = False,
+        lora_id: int | None = None,
     ) -> Version[T]:
-        """Hold the version that a request will use, loading it if need be. The caller must `release` it.
+        """Hold the version that a request will use, loading it if need be.
 
-        With a path, the name is only a label, and the version is what lies there now: a folder is looked at each
-        time, the Hub and S3 every half minute or on `refresh`.
+        The caller must `release` it. With a path, the name is only a label, and the version is what
+        lies there now: a folder is looked at each time, the Hub and S3 every half minute or on
+        `refresh`.
         """
         key, caller = _key(name, path), current_caller()
         if not caller.sees(name) or (caller.rights and path is not None):
@@ -174,7 +220,9 @@ class Catalog(Generic[T]):
                 raise await self._not_found(name)
         if path is not None:
             self._by_path.move_to_end(key)
-        if lora_id is not None and lora_id not in (ids := self._ids.setdefault(key, deque(maxlen=_MAX_IDS))):
+        if lora_id is not None and lora_id not in (
+            ids := self._ids.setdefault(key, deque(maxlen=_MAX_IDS))
+        ):
             ids.append(lora_id)
         return version.retain()
 
@@ -195,7 +243,10 @@ class Catalog(Generic[T]):
         return bool(keys)
 
     def hash_in_engine(self, read_ahead: HashInEngine, max_bytes: int) -> None:
-        """Leave hashing the weights to the engine's own read. It can keep `max_bytes` until they are loaded."""
+        """Leave hashing the weights to the engine's own read.
+
+        It can keep `max_bytes` until they are loaded.
+        """
         self._versions.read_ahead, self._versions.ahead_bytes = read_ahead, max_bytes
 
     def on_tier(self, event: TierChanged) -> None:
@@ -246,7 +297,12 @@ class Catalog(Generic[T]):
         return [key for key in self._by_path if lora_id in self._ids.get(key, ())]
 
     async def _install(
-        self, key: _Key, opening: Callable[[], Awaitable[Version[T]]], inplace: bool, pinned: bool | None, via: str
+        self,
+        key: _Key,
+        opening: Callable[[], Awaitable[Version[T]]],
+        inplace: bool,
+        pinned: bool | None,
+        via: str,
     ) -> Version[T]:
         name, path = key
         current_caller().check_change(name, pinned)
@@ -256,7 +312,9 @@ class Catalog(Generic[T]):
         async def work() -> Version[T]:
             if key in self._named and not inplace:
                 raise RequestError(
-                    f"The lora adapter {name!r} has already been loaded. Set load_inplace to replace it.", "lora_name"
+                    f"The lora adapter {name!r} has already been loaded. Set load_inplace to "
+                    "replace it.",
+                    "lora_name",
                 )
             version = await self._replace(key, opening(), pinned, asked=True)
             version.via = via
@@ -270,15 +328,25 @@ class Catalog(Generic[T]):
     async def _acquire_part(self, name: str) -> Version[T]:
         """Never waits for another mix: two that name each other would wait for ever."""
         if name in self._base_names:
-            raise RequestError(f"{name!r} is the base model, which every mix includes. Leave it out.", "mix")
-        version = self._named.get((name, None))
-        if name in self._mixing and current_caller().sees(name) and not (version and version.origin.has_files):
             raise RequestError(
-                f"The mix needs {name!r}, itself a mix that is not loaded yet. Load its parts first.", "mix"
+                f"{name!r} is the base model, which every mix includes. Leave it out.", "mix"
+            )
+        version = self._named.get((name, None))
+        if (
+            name in self._mixing
+            and current_caller().sees(name)
+            and not (version and version.origin.has_files)
+        ):
+            raise RequestError(
+                f"The mix needs {name!r}, itself a mix that is not loaded yet. Load its parts "
+                "first.",
+                "mix",
             )
         return await self.acquire(name)
 
-    async def _open_mix(self, name: str, source: str, parts: Sequence[tuple[Hold[T], float]]) -> Version[T]:
+    async def _open_mix(
+        self, name: str, source: str, parts: Sequence[tuple[Hold[T], float]]
+    ) -> Version[T]:
         held: list[tuple[Version[T], float]] = []
         self._mixing.add(name)
         try:
@@ -288,8 +356,9 @@ class Catalog(Generic[T]):
             for part, _ in held:
                 if not self._same_text(first.text, part.text):
                     raise AdapterError(
-                        f"The mix {name!r} is refused: {first.name!r} and {part.name!r} differ in their tokenizer, "
-                        "chat template or generation settings. Give both folders the same files, or none."
+                        f"The mix {name!r} is refused: {first.name!r} and {part.name!r} differ in "
+                        "their tokenizer, chat template or generation settings. Give both "
+                        "folders the same files, or none."
                     )
             return await self._versions.mix(name, source, held, first.text)
         finally:
@@ -298,7 +367,9 @@ class Catalog(Generic[T]):
                 part.release()
 
     def _take_turn(self, key: _Key, work: Callable[[], Awaitable[R]]) -> asyncio.Task[R]:
-        """Changes to one key run in order, each in its own task, so that a caller who leaves cuts none short."""
+        """Changes to one key run in order, each in its own task, so that a caller who leaves cuts
+        none short.
+        """
         previous = self._last_turn.get(key)
 
         async def run() -> R:
@@ -317,7 +388,10 @@ class Catalog(Generic[T]):
         return task
 
     async def _check(self, key: _Key) -> bool:
-        """Whether it was found. Callers share a check that has not begun: one under way may miss what they wrote."""
+        """Whether it was found.
+
+        Callers share a check that has not begun: one under way may miss what they wrote.
+        """
 
         async def work() -> bool:
             del self._next_check[key]
@@ -335,7 +409,8 @@ class Catalog(Generic[T]):
         if path is not None:
             if version is None and path.startswith((MIX, UPLOAD)):
                 raise NotFoundError(
-                    f"The adapter {name!r} has no folder, and was removed or never added. Add it again."
+                    f"The adapter {name!r} has no folder, and was removed or never added. Add it "
+                    "again."
                 )
             if not (version and has_files and await self._is_current(key, version)):
                 await self._replace(key, self._versions.open(name, path))
@@ -352,7 +427,9 @@ class Catalog(Generic[T]):
 
         async def work() -> None:
             if self._named.get(key) is version:
-                await self._replace(key, self._versions.open(version.name, version.source, self._roots))
+                await self._replace(
+                    key, self._versions.open(version.name, version.source, self._roots)
+                )
 
         if await self._versions.has_grown(version):
             await asyncio.shield(self._take_turn(key, work))
@@ -374,18 +451,26 @@ class Catalog(Generic[T]):
         missing = None
         for spec in await self._versions.run(self._roots.candidates, name):
             try:
-                version = await self._replace((name, None), self._versions.open(name, spec, self._roots))
+                version = await self._replace(
+                    (name, None), self._versions.open(name, spec, self._roots)
+                )
                 return self._saves.watch(name, version.origin)
             except NotFoundError as error:
                 missing = error if isinstance(error, MissingBucketError) else missing
                 logger.debug("%s", error)
         if missing:
-            failure = UnavailableError(f"The model {name!r} cannot be looked for in --adapter-source. {missing}")
+            failure = UnavailableError(
+                f"The model {name!r} cannot be looked for in --adapter-source. {missing}"
+            )
             self._note_failure((name, None), failure, asked=False)
             raise failure
 
     async def _replace(
-        self, key: _Key, opening: Awaitable[Version[T]], pinned: bool | None = None, asked: bool = False
+        self,
+        key: _Key,
+        opening: Awaitable[Version[T]],
+        pinned: bool | None = None,
+        asked: bool = False,
     ) -> Version[T]:
         """`asked`: someone gave this path, so that finding nothing there is a failure to note."""
         old, started = self._table(key).get(key), time.monotonic()
@@ -406,7 +491,11 @@ class Catalog(Generic[T]):
             self.on_load(key[0], new.load_seconds, None)
         adapter = new.adapter
         logger.info(
-            "Loaded adapter %r: rank %d, %d bytes, %s", key[0], adapter.rank, adapter.nbytes, adapter.ref.digest
+            "Loaded adapter %r: rank %d, %d bytes, %s",
+            key[0],
+            adapter.rank,
+            adapter.nbytes,
+            adapter.ref.digest,
         )
         for warning in adapter.warnings:
             logger.warning("Adapter %r: %s", key[0], warning)
@@ -439,7 +528,9 @@ class Catalog(Generic[T]):
         """A training loop gives a new path at every step, and never unloads the last."""
         if len(self._by_path) > _MAX_PATHS:
             idle = (
-                key for key, version in self._by_path.items() if _can_reload(version) and key not in self._last_turn
+                key
+                for key, version in self._by_path.items()
+                if _can_reload(version) and key not in self._last_turn
             )
             if oldest := next(idle, None):
                 self._versions.unname(self._forget(oldest))
@@ -456,7 +547,9 @@ class Catalog(Generic[T]):
 
 def _visible(versions: Iterable[Version[T]]) -> list[Version[T]]:
     caller = current_caller()
-    return [each for each in versions if caller.sees(each.name)] if caller.rights else list(versions)
+    return (
+        [each for each in versions if caller.sees(each.name)] if caller.rights else list(versions)
+    )
 
 
 def _can_reload(version: Version) -> bool:

@@ -23,9 +23,14 @@ class Failures:
         self._by_name: dict[str, _Failure] = {}
 
     def note(self, name: str, serving: Version | None, error: ManyloraError, asked: bool) -> None:
-        """`asked`: someone gave a path. A load that each request tries again is logged only when its cause changes."""
+        """`asked`: someone gave a path.
+
+        A load that each request tries again is logged only when its cause changes.
+        """
         failure = _Failure(str(error), isinstance(error, UnavailableError))
-        if asked or (serving.last_error != failure.message if serving else self._by_name.get(name) != failure):
+        if asked or (
+            serving.last_error != failure.message if serving else self._by_name.get(name) != failure
+        ):
             logger.warning("Adapter %r was not loaded: %s", name, error)
         if serving:
             serving.last_error = f"{_REFUSED_SWAP} {error}" if asked else failure.message
@@ -39,7 +44,11 @@ class Failures:
         self._by_name.pop(name, None)
 
     def messages(self) -> dict[str, str]:
-        return {name: failure.message for name, failure in self._by_name.items() if current_caller().sees(name)}
+        return {
+            name: failure.message
+            for name, failure in self._by_name.items()
+            if current_caller().sees(name)
+        }
 
     def may_pass(self, name: str) -> bool:
         return self._by_name[name].may_pass

@@ -33,10 +33,16 @@ class Origin:
 
 
 class Fetched(Origin):
-    """A folder: the user's own, or a download from the Hub or S3. Methods block, but for `rest` and `close`."""
+    """A folder: the user's own, or a download from the Hub or S3. Methods block, but for `rest` and
+    `close`.
+    """
 
-    def __init__(self, source: str, folder: Path, fetcher: Fetcher, max_bytes: int, kept: bool = False) -> None:
-        """`kept`: the disk cache holds the files for as long as they are loaded, whatever becomes of the source."""
+    def __init__(
+        self, source: str, folder: Path, fetcher: Fetcher, max_bytes: int, kept: bool = False
+    ) -> None:
+        """`kept`: the disk cache holds the files for as long as they are loaded, whatever becomes
+        of the source.
+        """
         super().__init__(source)
         self.folder, self._fetcher, self._max_bytes = folder, fetcher, max_bytes
         self._kept = kept
@@ -77,7 +83,9 @@ class Fetched(Origin):
             self._fetcher.cache.release(folder)
 
     def has_grown(self) -> bool:
-        """Whether the save that was read has gone on: the same weights, with more or longer files beside them."""
+        """Whether the save that was read has gone on: the same weights, with more or longer files
+        beside them.
+        """
         try:
             now = self._fetcher.sizes(self.source if self.remote else Path(self.source))
         except (NotFoundError, AdapterError):

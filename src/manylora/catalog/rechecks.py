@@ -9,11 +9,15 @@ from manylora.sources.hub import HubSpec
 
 REMOTE_SECONDS = 30.0
 HUB_SPACING_SECONDS = 3.0
-"""Between looks at the Hub, over all adapters: a fifth of what it allows a caller without a token."""
+"""Between looks at the Hub, over all adapters: a fifth of what it allows a caller without a token.
+"""
 SAVE_SECONDS = 600.0
 """How long a trainer may take between the files of one checkpoint."""
 FRESH_SECONDS = 30.0
-"""For so long after its last new file, every request waits for a look at a folder. A look costs it a thread's turn."""
+"""For so long after its last new file, every request waits for a look at a folder.
+
+A look costs it a thread's turn.
+"""
 
 
 class Rechecks:
@@ -38,7 +42,9 @@ class Rechecks:
     def checked(self, key: Hashable, origin: Origin) -> None:
         if origin.remote:
             hub = HubSpec.parse(origin.source)
-            self._trusted_until[key] = math.inf if hub and hub.names_a_commit else time.monotonic() + REMOTE_SECONDS
+            self._trusted_until[key] = (
+                math.inf if hub and hub.names_a_commit else time.monotonic() + REMOTE_SECONDS
+            )
             if hub:
                 self._needs_hub_slot.add(key)
 
@@ -54,19 +60,27 @@ class Saves:
         self._watched: dict[str, tuple[float, float]] = {}  # since when, and the next look
 
     def watch(self, name: str, origin: Origin) -> None:
-        if isinstance(origin, Fetched) and (origin.remote or time.time() - origin.written_at < SAVE_SECONDS):
+        if isinstance(origin, Fetched) and (
+            origin.remote or time.time() - origin.written_at < SAVE_SECONDS
+        ):
             self._watched[name] = (now := time.monotonic()), now + origin.remote
 
     def is_due(self, name: str) -> bool:
         return name in self._watched and time.monotonic() >= self._watched[name][1]
 
     def looking(self, name: str, origin: Origin) -> None:
-        """A folder is looked at for every request and then once a second, and a bucket ever more seldom."""
+        """A folder is looked at for every request and then once a second, and a bucket ever more
+        seldom.
+        """
         since, now = self._watched[name][0], time.monotonic()
         if origin.remote:
             pause = max(1, (now - since) / 2)
         else:
-            pause = 0 if isinstance(origin, Fetched) and time.time() - origin.written_at < FRESH_SECONDS else 1
+            pause = (
+                0
+                if isinstance(origin, Fetched) and time.time() - origin.written_at < FRESH_SECONDS
+                else 1
+            )
         self._watched[name] = since, now + pause
 
     def unchanged(self, name: str) -> None:

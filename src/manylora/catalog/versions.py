@@ -1,4 +1,6 @@
-"""Immutable versions of adapters, and what each keeps alive: its weights in the engine and its files on disk."""
+"""Immutable versions of adapters, and what each keeps alive: its weights in the engine and its
+files on disk.
+"""
 
 import asyncio
 import contextlib
@@ -14,7 +16,13 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from manylora.catalog.origins import Fetched, Mixed, Origin, Uploaded
 from manylora.concurrency.fair_executor import FairExecutor
-from manylora.errors import AdapterError, FilesGoneError, ManyloraError, NotFoundError, UnavailableError
+from manylora.errors import (
+    AdapterError,
+    FilesGoneError,
+    ManyloraError,
+    NotFoundError,
+    UnavailableError,
+)
 from manylora.protocol import Adapter, AdapterRef, Tier
 from manylora.sources.fetch import Fetcher
 from manylora.sources.identity import digest_of, survey
@@ -32,7 +40,9 @@ HashInEngine = Callable[[str, str], Awaitable[Mapping[str, str]]]
 
 _TURN_SECONDS = 0.1
 _TENANT_LOADS = 4
-"""In the engine at once. It reads in the order of arrival, so these are all that another tenant's load waits for."""
+"""In the engine at once. It reads in the order of arrival, so these are all that another tenant's
+load waits for.
+"""
 
 
 class AdapterEngine(Protocol):
@@ -57,7 +67,10 @@ class _Weights:
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Version(Generic[T]):
-    """An adapter as it was when loaded. It lives for as long as a name points to it or a request holds it."""
+    """An adapter as it was when loaded.
+
+    It lives for as long as a name points to it or a request holds it.
+    """
 
     adapter: Adapter
     text: T
@@ -65,7 +78,8 @@ class Version(Generic[T]):
     weights: _Weights
     origin: Origin
     via: str = "source"
-    """How its name came to be loaded: at "startup", at "runtime", or from a "source" on first use."""
+    """How its name came to be loaded: at "startup", at "runtime", or from a "source" on first use.
+    """
     load_seconds: float
     loaded_at: float = field(default_factory=time.time)
     last_error: str | None = None
@@ -113,32 +127,50 @@ class Versions(Generic[T]):
         self.read_ahead: HashInEngine | None = None
         self.ahead_bytes = 0
         self._keep_files = keep_files
-        self._engine, self._prepare, self._fetcher, self._max_bytes = engine, prepare, fetcher, max_bytes
+        self._engine, self._prepare, self._fetcher, self._max_bytes = (
+            engine,
+            prepare,
+            fetcher,
+            max_bytes,
+        )
         self._cache = fetcher.cache
         self._weights: dict[str, _Weights] = {}
         self._resident: dict[str, _Weights] = {}
-        # A silent store must hold up neither local adapters nor another store, and no tenant another.
+        # A silent store must hold up neither local adapters nor another store, and no tenant
+        # another.
         self._downloads = FairExecutor("manylora-downloads", threads=64, each=16)
         self._reads = FairExecutor("manylora-adapters", threads=24, each=16)
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="manylora-cleanup")
         self._looker = ThreadPoolExecutor(1, thread_name_prefix="manylora-folders")
-        self._tenant_loads: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_TENANT_LOADS))
+        self._tenant_loads: dict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_TENANT_LOADS)
+        )
         self._closed = False
 
-    async def open(self, name: str, spec: str, within: AdapterRoots | None = None, fresh: bool = False) -> Version[T]:
-        """Fetch, identify and load what is at `spec` now. With `fresh`, the Hub's cache does not stand in for it."""
+    async def open(
+        self, name: str, spec: str, within: AdapterRoots | None = None, fresh: bool = False
+    ) -> Version[T]:
+        """Fetch, identify and load what is at `spec` now.
+
+        With `fresh`, the Hub's cache does not stand in for it.
+        """
         started = time.monotonic()
         # A Path is never taken for a Hub id, as a relative one that names no folder would be.
         place = Path(spec) if within and not is_s3(spec) else spec
         fetch = functools.partial(self._fetcher.adapter, place, self._max_bytes, fresh=fresh)
-        remote = is_s3(spec) or (not within and not await self.run(os.path.isdir, os.path.expanduser(spec)))
+        remote = is_s3(spec) or (
+            not within and not await self.run(os.path.isdir, os.path.expanduser(spec))
+        )
         folder = await (self._download(spec, fetch) if remote else self.run(fetch))
         origin = Fetched(spec, folder, self._fetcher, self._max_bytes, self._keep_files)
         origin.remote = remote
         return await self._load(origin, self._identify(name, origin, within), started)
 
     async def receive(self, name: str, fill: Callable[[Upload], None]) -> Version[T]:
-        """Load the files that `fill` writes. It has a thread to itself, since it may wait for a client."""
+        """Load the files that `fill` writes.
+
+        It has a thread to itself, since it may wait for a client.
+        """
         started = time.monotonic()
         with self._writing():
             upload = Upload(await self.run(self._cache.private_folder), self._max_bytes)
@@ -154,7 +186,9 @@ class Versions(Generic[T]):
         thread.shutdown(wait=False)
         return await self._load(Uploaded(UPLOAD, upload.folder), reading, started)
 
-    async def mix(self, name: str, source: str, parts: Sequence[tuple[Version[T], float]], text: T) -> Version[T]:
+    async def mix(
+        self, name: str, source: str, parts: Sequence[tuple[Version[T], float]], text: T
+    ) -> Version[T]:
         """Load the weighted sum of versions that the caller holds."""
 
         async def read() -> tuple[AdapterRef, T]:
@@ -165,7 +199,9 @@ class Versions(Generic[T]):
             self.settle(part)
 
         leaves = {
-            leaf for part, _ in parts for leaf in (part.origin.parts if isinstance(part.origin, Mixed) else [part])
+            leaf
+            for part, _ in parts
+            for leaf in (part.origin.parts if isinstance(part.origin, Mixed) else [part])
         }
         for leaf in leaves:
             leaf.mixes += 1
@@ -175,7 +211,8 @@ class Versions(Generic[T]):
         if not isinstance(origin := version.origin, Fetched):
             return True
         if not origin.remote:
-            # Folders take turns on one thread: on one each, passing the GIL around takes most of the time.
+            # Folders take turns on one thread: on one each, passing the GIL around takes most of
+            # the time.
             look = self._looker.submit(origin.is_current)
             await asyncio.wait([found := asyncio.wrap_future(look)], timeout=_TURN_SECONDS)
             if not look.cancel():  # or else it was still behind a slow one
@@ -183,7 +220,9 @@ class Versions(Generic[T]):
         return await self._look(origin, origin.is_current)
 
     async def has_grown(self, version: Version[T]) -> bool:
-        return isinstance(origin := version.origin, Fetched) and await self._look(origin, origin.has_grown)
+        return isinstance(origin := version.origin, Fetched) and await self._look(
+            origin, origin.has_grown
+        )
 
     async def run(self, work: Callable[..., R], *arguments: Any) -> R:
         """For work on local files."""
@@ -193,7 +232,10 @@ class Versions(Generic[T]):
         self._downloads.fail(error)
 
     async def has_files(self, version: Version[T]) -> bool:
-        """Hold its files in the disk cache again, if they were let go. False if they have been evicted."""
+        """Hold its files in the disk cache again, if they were let go.
+
+        False if they have been evicted.
+        """
         if isinstance(origin := version.origin, Fetched) and not origin.has_files:
             origin.has_files = await self.run(origin.regain_files)
         return origin.has_files
@@ -201,7 +243,10 @@ class Versions(Generic[T]):
     async def reopen(self, old: Version[T]) -> Version[T]:
         """Download an evicted version again, and refuse anything but the same content."""
         ref = old.adapter.ref
-        cure = "Put the files back, or load the adapter again (load_inplace) to serve what is there now."
+        cure = (
+            "Put the files back, or load the adapter again (load_inplace) to serve what is there "
+            "now."
+        )
         try:
             version = await self.open(ref.name, old.source)
         except NotFoundError as error:
@@ -211,7 +256,8 @@ class Versions(Generic[T]):
         if version.adapter.ref.digest != ref.digest:
             self.unname(version)
             raise FilesGoneError(
-                f"The files of adapter {ref.name!r} in {old.source} have changed since it was loaded. {cure}"
+                f"The files of adapter {ref.name!r} in {old.source} have changed since it was "
+                f"loaded. {cure}"
             )
         version.via = old.via
         return version
@@ -265,13 +311,17 @@ class Versions(Generic[T]):
         self._looker.shutdown(wait=False)
         self._cache.close()
 
-    async def _load(self, origin: Origin, reading: Awaitable[tuple[AdapterRef, T]], started: float) -> Version[T]:
+    async def _load(
+        self, origin: Origin, reading: Awaitable[tuple[AdapterRef, T]], started: float
+    ) -> Version[T]:
         try:
             ref, text = await reading
             weights = self._weights.setdefault(ref.digest, _Weights())
             weights.loading += 1  # Unloading another name meanwhile must not drop these weights.
             try:
-                async with contextlib.nullcontext() if origin.was_read_ahead else self._tenant_turn():
+                async with (
+                    contextlib.nullcontext() if origin.was_read_ahead else self._tenant_turn()
+                ):
                     adapter = await self._engine.load_adapter(ref)
                 version = Version(
                     adapter=adapter,
@@ -296,8 +346,12 @@ class Versions(Generic[T]):
         tenant = current_caller().tenant
         return self._tenant_loads[tenant] if tenant else contextlib.nullcontext()
 
-    async def _identify(self, name: str, origin: Fetched, within: AdapterRoots | None) -> tuple[AdapterRef, T]:
-        """Hashing is most of a load, so an engine that can keep what it reads is the only one to hash the weights."""
+    async def _identify(
+        self, name: str, origin: Fetched, within: AdapterRoots | None
+    ) -> tuple[AdapterRef, T]:
+        """Hashing is most of a load, so an engine that can keep what it reads is the only one to
+        hash the weights.
+        """
         folder = await self.run(origin.open, within)
         if not self.read_ahead or sum(origin.sizes.values()) > self.ahead_bytes:
             return await self.run(self._survey, name, origin, {})
@@ -305,17 +359,22 @@ class Versions(Generic[T]):
             async with self._tenant_turn():
                 hashes = await self.read_ahead(name, str(folder))
         except AdapterError:
-            await self.run(origin.check_unchanged)  # a save that is still being written is not a damaged one
+            # A save that is still being written is not a damaged one.
+            await self.run(origin.check_unchanged)
             raise
         origin.was_read_ahead = True
         try:
-            return await self.run(self._survey, name, origin, {folder / path: each for path, each in hashes.items()})
+            return await self.run(
+                self._survey, name, origin, {folder / path: each for path, each in hashes.items()}
+            )
         except ManyloraError:
             if (digest := digest_of(hashes)) not in self._weights and not self._closed:
                 self._engine.drop_adapter(digest)
             raise
 
-    def _survey(self, name: str, origin: Fetched, known: Mapping[Path, str]) -> tuple[AdapterRef, T]:
+    def _survey(
+        self, name: str, origin: Fetched, known: Mapping[Path, str]
+    ) -> tuple[AdapterRef, T]:
         ref, small_files = survey(name, origin.folder, self._max_bytes, known)
         text = self._prepare(ref, small_files)
         origin.check_unchanged()
@@ -327,8 +386,8 @@ class Versions(Generic[T]):
             yield
         except OSError as error:
             raise UnavailableError(
-                f"Cannot keep the upload in the disk cache: {error.strerror}. "
-                "Free some space, or choose another folder with --download-dir or MANYLORA_CACHE_DIR."
+                f"Cannot keep the upload in the disk cache: {error.strerror}. Free some space, or "
+                "choose another folder with --download-dir or MANYLORA_CACHE_DIR."
             ) from error
 
     def _note_residency(self, digest: str) -> None:

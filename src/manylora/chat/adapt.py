@@ -69,7 +69,9 @@ def variables_for_effort(effort: str, template: Template) -> Object:
 def _developer_as_system(messages: Sequence[Message]) -> list[Message]:
     """Neighbours are joined, since many templates take one system message only."""
     result = []
-    for instructs, group in groupby(messages, lambda message: message.role in ("system", "developer")):
+    for instructs, group in groupby(
+        messages, lambda message: message.role in ("system", "developer")
+    ):
         run = list(group)
         if not instructs:
             result += run

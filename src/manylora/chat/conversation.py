@@ -127,14 +127,17 @@ def read_part(part: Any, param: str = "messages") -> Object:
     for name in (kind, *part):
         if isinstance(name, str) and _MEDIA.search(name):
             raise RequestError(
-                f"The base model is served as text only, so a message cannot hold {name[:50]!r}. Send text.",
+                f"The base model is served as text only, so a message cannot hold {name[:50]!r}. "
+                "Send text.",
                 param,
             )
     raise RequestError(f"Only text is supported, but a {kind!r:.50} part has no text.", param)
 
 
 def read_arguments(text: str) -> Any:
-    """An agent keeps a call that was cut off in its history, and could not go on if that were refused."""
+    """An agent keeps a call that was cut off in its history, and could not go on if that were
+    refused.
+    """
     try:
         return json.loads(text or "{}")
     except (ValueError, RecursionError):
@@ -145,7 +148,9 @@ def _read_message(message: Any, origin: str) -> Message:
     if hasattr(message, "model_dump"):
         message = message.model_dump()
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(f"Each message must be an object with a role; {origin} is not.", "messages")
+        raise RequestError(
+            f"Each message must be an object with a role; {origin} is not.", "messages"
+        )
     calls = message.get("tool_calls") or []
     if not isinstance(calls, list | tuple):
         calls = [calls]
@@ -168,7 +173,9 @@ def _read_call(call: Any, origin: str) -> Call:
     """OpenAI sends arguments as a JSON string, and templates expect an object."""
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping):
-        raise RequestError(f"Each tool call of {origin} must be an object with a function.", "messages")
+        raise RequestError(
+            f"Each tool call of {origin} must be an object with a function.", "messages"
+        )
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         arguments = read_arguments(arguments)

@@ -1,4 +1,5 @@
-"""Finds what a chat template leaves out without a word, as most do with a role that they do not know.
+"""Finds what a chat template leaves out without a word, as most do with a role that they do not
+know.
 
 A template may also trim, escape or cut a message's text, so only a second rendering, with a mark in
 place of each text and call, can tell.
@@ -21,7 +22,10 @@ def is_surely_whole(messages: Sequence[Message], text: str) -> bool:
     """Whether this is an ordinary chat whose strings are all in the prompt, which needs no marks."""
     position = 0
     for index, message in enumerate(messages):
-        is_ordinary = message.role in ("user", "assistant") or (message.role, index) == ("system", 0)
+        is_ordinary = message.role in ("user", "assistant") or (message.role, index) == (
+            "system",
+            0,
+        )
         if not is_ordinary or message.calls or isinstance(message.content, list):
             return False
         content = message.text.strip()

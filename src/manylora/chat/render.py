@@ -70,7 +70,9 @@ def render(task: RenderTask) -> str:
     effort = variables_for_effort(task.effort, template) if task.effort else {}
     variables = {**task.defaults, **effort, **task.variables}
     continues = bool(variables.get("continue_final_message"))
-    for conversation in adapt(task.conversation, template, task.content_format, continues=continues):
+    for conversation in adapt(
+        task.conversation, template, task.content_format, continues=continues
+    ):
         try:
             text = template.render(conversation, variables)
         except TemplateFailure as error:

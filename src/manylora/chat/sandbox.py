@@ -1,6 +1,8 @@
-"""Probes and renders the templates that come with adapters and requests, in a process with limits on time and memory.
+"""Probes and renders the templates that come with adapters and requests, in a process with limits
+on time and memory.
 
-Jinja's sandbox keeps a template from reaching Python, but not from looping forever or building a huge string.
+Jinja's sandbox keeps a template from reaching Python, but not from looping forever or building a
+huge string.
 """
 
 import contextlib
@@ -24,17 +26,22 @@ CPU_SECONDS = 1.0
 """For each conversation, with the probes that it is the first to need."""
 _MESSAGES_PER_EXTRA_SECOND = 200
 _MOST_EXTRA_SECONDS = 3
-"""A chat may be rendered four times, and some published templates take time in the square of its length."""
+"""A chat may be rendered four times, and some published templates take time in the square of its
+length.
+"""
 QUICK_SECONDS = 0.2
 _BAR = 4
-"""Who has used up the limit waits this many times as long for another long turn: loops must not take a whole core."""
+"""Who has used up the limit waits this many times as long for another long turn: loops must not
+take a whole core.
+"""
 MEMORY_BYTES = 2**29
 EXTRA_CHARACTERS = 2**20
 """How much a conversation's text may exceed twice the size of its input."""
 
 
 class TemplateSandbox:
-    """Each conversation gets a short turn in one process, and starts over in a second if that was not enough.
+    """Each conversation gets a short turn in one process, and starts over in a second if that was
+    not enough.
 
     So templates that loop wait for one another, and not the others for them.
     """
@@ -55,7 +62,9 @@ class TemplateSandbox:
             text = slow.render(task, seconds)
             if text is None:
                 slow.turns.bar(owner, _BAR * seconds)
-                raise RequestError(f"The chat template ran for more than {seconds:g} s.", "messages")
+                raise RequestError(
+                    f"The chat template ran for more than {seconds:g} s.", "messages"
+                )
             return text
 
         text = await quick.turns.run(owner, quick.render, task, QUICK_SECONDS)
@@ -76,12 +85,17 @@ class _Lane:
         try:
             request = pickle.dumps(task)
         except Exception as error:
-            raise RequestError(f"Messages, tools and variables must be plain data: {error}", "messages") from None
+            raise RequestError(
+                f"Messages, tools and variables must be plain data: {error}", "messages"
+            ) from None
         answer = self._exchange(request, cpu_seconds)
-        if answer == -signal.SIGKILL and not self._closed:  # not by a limit of ours, so the template is not to blame
+        # Not by a limit of ours, so the template is not to blame.
+        if answer == -signal.SIGKILL and not self._closed:
             answer = self._exchange(request, cpu_seconds)
         if answer == -signal.SIGKILL:
-            raise UnavailableError(f"The process that renders chat templates {describe_exit(answer)}. Retry.")
+            raise UnavailableError(
+                f"The process that renders chat templates {describe_exit(answer)}. Retry."
+            )
         if isinstance(answer, int) and answer != -signal.SIGVTALRM:
             raise RequestError("The chat template took too much time or memory.", "messages")
         if isinstance(answer, RequestError):
@@ -129,7 +143,8 @@ def _interrupt(*_: Any) -> None:
 
 def _answer(seconds: float, request: bytes) -> str | RequestError | None:
     try:
-        # The first timer stops Python code. The second ends the process, should a call into C outlast the first.
+        # The first timer stops Python code. The second ends the process, should a call into C
+        # outlast the first.
         signal.setitimer(signal.ITIMER_PROF, seconds)
         signal.setitimer(signal.ITIMER_VIRTUAL, 2 * seconds)
         try:
@@ -142,7 +157,10 @@ def _answer(seconds: float, request: bytes) -> str | RequestError | None:
     except RequestError as error:
         return error
     if len(text) > 2 * len(request) + EXTRA_CHARACTERS:
-        return RequestError(f"The chat template wrote {len(text):,} characters, far more than its input.", "messages")
+        return RequestError(
+            f"The chat template wrote {len(text):,} characters, far more than its input.",
+            "messages",
+        )
     return text
 
 
@@ -152,7 +170,9 @@ def _main() -> None:
     connection = Connection(int(sys.argv[1]))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGPROF, _interrupt)
-    renderer().apply_chat_template([{"role": "user", "content": ""}], chat_template="warm", tokenize=False)
+    renderer().apply_chat_template(
+        [{"role": "user", "content": ""}], chat_template="warm", tokenize=False
+    )
     limit = psutil.Process().memory_info().vms + MEMORY_BYTES
     with contextlib.suppress(ValueError, OSError):  # a tighter limit is already in force
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))

@@ -49,7 +49,9 @@ class Template:
         except MemoryError:
             raise RequestError("The chat template used too much memory.", "messages") from None
         except Exception as error:  # a template can raise anything
-            raise TemplateFailure(f"The chat template failed: {str(error)[:1000]}", "messages") from None
+            raise TemplateFailure(
+                f"The chat template failed: {str(error)[:1000]}", "messages"
+            ) from None
 
     def takes(self, *turns: str) -> bool:
         """Whether it renders all of a conversation that has these kinds of turn."""
@@ -71,7 +73,9 @@ class Template:
     def takes_effort(self, effort: str) -> bool:
         key = ("effort", effort)
         if key not in self._answers:
-            self._answers[key] = self._try([self._sample("user")], **effort_variables(effort)) is not None
+            self._answers[key] = (
+                self._try([self._sample("user")], **effort_variables(effort)) is not None
+            )
         return self._answers[key]
 
     @functools.cached_property
@@ -81,7 +85,9 @@ class Template:
 
     @functools.cached_property
     def needs_parts(self) -> bool:
-        return not self._is_whole([_USER], as_given=0) and self._is_whole([_as_parts(_USER)], as_given=0)
+        return not self._is_whole([_USER], as_given=0) and self._is_whole(
+            [_as_parts(_USER)], as_given=0
+        )
 
     @functools.cached_property
     def needs_arguments_as_text(self) -> bool:
@@ -102,7 +108,9 @@ class Template:
         call = self._sample("call")
         call = replace(call, calls=[call.calls[0]._replace(id=long_id)])
         result = replace(self._sample("tool"), call_id=long_id)
-        return self.takes("user", "call", "tool") and not self._is_whole([self._sample("user"), call, result])
+        return self.takes("user", "call", "tool") and not self._is_whole(
+            [self._sample("user"), call, result]
+        )
 
     @functools.cached_property
     def shows_ids(self) -> bool:
@@ -126,7 +134,9 @@ class Template:
         """gpt-oss's template adds the default of a choice to a string."""
         choice = {"type": "integer", "description": "A key.", "enum": [1, 2], "default": 1}
         parameters = {"type": "object", "properties": {"key": choice}}
-        return self._takes_tool(_FUNCTION) and not self._takes_tool(_FUNCTION | {"parameters": parameters})
+        return self._takes_tool(_FUNCTION) and not self._takes_tool(
+            _FUNCTION | {"parameters": parameters}
+        )
 
     @property
     def _arguments(self) -> Any:
@@ -160,7 +170,10 @@ class Template:
         return self._try([self._sample("user")]) or ""
 
     def _takes_tool(self, function: Object) -> bool:
-        return self._try([self._sample("user")], [{"type": "function", "function": function}]) is not None
+        return (
+            self._try([self._sample("user")], [{"type": "function", "function": function}])
+            is not None
+        )
 
     def _is_whole(self, messages: Sequence[Message], as_given: int | None = None) -> bool:
         """With `as_given`, only the message at that position has to be in the prompt."""
@@ -171,7 +184,9 @@ class Template:
         lost = omissions.lost(marked, text)
         return not lost if as_given is None else as_given not in lost
 
-    def _try(self, messages: Sequence[Message], tools: Sequence[Object] = (), **variables: Any) -> str | None:
+    def _try(
+        self, messages: Sequence[Message], tools: Sequence[Object] = (), **variables: Any
+    ) -> str | None:
         try:
             return self.render(Conversation(messages, tools), _PROBE_VARIABLES | variables)
         except TemplateFailure:
@@ -217,7 +232,9 @@ def read_template(setting: str) -> str:
         problem = f"chat_template {setting!r} is neither Jinja nor a readable UTF-8 file: {error}"
         raise ConfigError(problem) from None
     if not _is_jinja(source):
-        raise ConfigError(f"chat_template {setting!r} holds no Jinja, so it would ignore the messages.")
+        raise ConfigError(
+            f"chat_template {setting!r} holds no Jinja, so it would ignore the messages."
+        )
     try:
         Template(source).render(Conversation([_USER]), {})
     except RequestError as error:  # other failures may be the fault of this trial conversation
@@ -233,7 +250,8 @@ def choose_template(tokenizer: Tokenizer, given: str | None, has_tools: bool) ->
     if given:
         if given not in tokenizer.templates and not _is_jinja(given):
             raise RequestError(
-                "chat_template holds no Jinja, so it would ignore the messages; give a template's text, not its file.",
+                "chat_template holds no Jinja, so it would ignore the messages; give a "
+                "template's text, not its file.",
                 "chat_template",
             )
         return tokenizer.templates.get(given, given)

@@ -55,7 +55,9 @@ def rearranged(messages: list[Message], template: Template, continues: bool) -> 
     return messages
 
 
-def _without_empty_turns(messages: list[Message], template: Template, continues: bool) -> list[Message]:
+def _without_empty_turns(
+    messages: list[Message], template: Template, continues: bool
+) -> list[Message]:
     """A reply that was cut off in its reasoning comes back with no text. One to continue stays."""
     end = len(messages) - 1 if continues else len(messages)
     kept = [each for each in messages[:end] if each.role != "assistant" or each.text or each.calls]

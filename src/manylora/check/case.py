@@ -1,4 +1,6 @@
-"""The base and the adapter under check, read as the engine reads them but without loading the model."""
+"""The base and the adapter under check, read as the engine reads them but without loading the
+model.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -59,7 +61,9 @@ def open_case(args: EngineArgs, ref: AdapterRef) -> Case:
         scales = SiteScales(base.rescaling.scales, base)
         base = without_scales(base, scales)
         weights = replace(load_adapter(files, base, ref.name), warnings=weights.warnings)
-    text = TextProfiles(folder, folder, trust_remote_code=args.trust_remote_code).for_adapter(ref.name, files)
+    text = TextProfiles(folder, folder, trust_remote_code=args.trust_remote_code).for_adapter(
+        ref.name, files
+    )
     assert text.tokenizer
     if base.task != "generate" and (problem := text.sentences.problem()):
         raise AdapterError(f"The adapter {ref.name!r} is refused:", [problem])

@@ -1,4 +1,6 @@
-"""A quantized base written out with the values that it is served with, so that PEFT needs no format's library."""
+"""A quantized base written out with the values that it is served with, so that PEFT needs no
+format's library.
+"""
 
 import copy
 import json
@@ -32,7 +34,9 @@ def expand_base(case: Case, folder: Path, dtype: torch.dtype) -> Case:
     for number, shard in enumerate(_shards(_tensors(case), dtype)):
         save_file(shard, folder / (name := f"expanded-{number}.safetensors"), {"format": "pt"})
         index |= dict.fromkeys(shard, name)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": index})
+    )
     fields, overrides = read_fields(case.folder), dict(case.args.hf_overrides or {})
     for each in fields, fields.get("text_config") or {}, overrides:
         each.pop("quantization_config", None)
@@ -45,7 +49,9 @@ def expand_base(case: Case, folder: Path, dtype: torch.dtype) -> Case:
     return replace(case, folder=folder, args=args)
 
 
-def _shards(tensors: Iterator[tuple[str, Tensor]], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+def _shards(
+    tensors: Iterator[tuple[str, Tensor]], dtype: torch.dtype
+) -> Iterator[dict[str, Tensor]]:
     shard, nbytes = {}, 0
     for key, tensor in tensors:
         shard[key] = (tensor.to(dtype) if tensor.is_floating_point() else tensor).contiguous()
@@ -64,12 +70,18 @@ def _tensors(case: Case) -> Iterator[tuple[str, Tensor]]:
         sorted(stored.unread()),
     )
     for site in case.base.sites.values():
-        sites |= {own.name: own for own in (single(checkpoint, site, expert) for expert in range(site.experts))}
+        sites |= {
+            own.name: own
+            for own in (single(checkpoint, site, expert) for expert in range(site.experts))
+        }
     for key in keys:
         matrix = _MATRIX.fullmatch(key)
         site_name = (rename(f"{matrix[1]}.weight") or "").removesuffix(".weight") if matrix else ""
         if matrix and site_name in sites:
-            yield _usual_key(f"{matrix[1]}.weight"), open_tensor(checkpoint, sites[site_name], "weight")[:].clone()
+            yield (
+                _usual_key(f"{matrix[1]}.weight"),
+                open_tensor(checkpoint, sites[site_name], "weight")[:].clone(),
+            )
             continue
         fused_key = _FUSED_SUFFIX.sub("", key)
         parts = _fused_sites(rename(fused_key) or "", sites)
@@ -101,5 +113,8 @@ def _joined(matrices: list[Matrix], interleaved: bool) -> Tensor:
 
 def _fused_sites(name: str, sites: dict[str, Site]) -> list[Site]:
     path, _, last = name.rpartition(".")
-    parts = [sites.get(f"{path}.{part}") for part in (("gate_proj", "up_proj") if last == "gate_up_proj" else (last,))]
+    parts = [
+        sites.get(f"{path}.{part}")
+        for part in (("gate_proj", "up_proj") if last == "gate_up_proj" else (last,))
+    ]
     return [site for site in parts if site and site.experts]

@@ -1,4 +1,6 @@
-"""The answers of transformers, PEFT and sentence-transformers, none of which is on the serving path."""
+"""The answers of transformers, PEFT and sentence-transformers, none of which is on the serving
+path.
+"""
 
 import importlib.util
 import json
@@ -37,10 +39,14 @@ class References:
 
 
 def require_libraries(case: Case) -> None:
-    by_sentences = case.base.task == "embed" or (case.base.task == "classify" and case.sentences.messages)
+    by_sentences = case.base.task == "embed" or (
+        case.base.task == "classify" and case.sentences.messages
+    )
     for library in ("peft", "sentence_transformers")[: 2 if by_sentences else 1]:
         if importlib.util.find_spec(library) is None:
-            raise ConfigError(f"The comparison needs {library}. Install it with: pip install 'manylora[check]'")
+            raise ConfigError(
+                f"The comparison needs {library}. Install it with: pip install 'manylora[check]'"
+            )
 
 
 def ask_references(case: Case, probes: Probes, device: str, dtype: str) -> References:
@@ -53,11 +59,17 @@ def ask_references(case: Case, probes: Probes, device: str, dtype: str) -> Refer
             case = expand_base(case, root / "base", getattr(torch, dtype))
         if case.scales:
             remove_scales(case, case.scales)
-            found.notes.append("The base's scales are folded into the adapter. PEFT ran on the base without them.")
+            found.notes.append(
+                "The base's scales are folded into the adapter. PEFT ran on the base without them."
+            )
         if quantization:
-            found.notes.append(f"PEFT ran on the values of the base's {quantization} weights, expanded to {dtype}.")
+            found.notes.append(
+                f"PEFT ran on the values of the base's {quantization} weights, expanded to {dtype}."
+            )
         if quantization == "fp8":
-            found.notes.append("In 16 bits, a GPU may also round activations to FP8, which widens the gap to PEFT.")
+            found.notes.append(
+                "In 16 bits, a GPU may also round activations to FP8, which widens the gap to PEFT."
+            )
         folder, as_stored = write_folders(case, root, found.notes)
         loading = {"dtype": getattr(torch, dtype), "attn_implementation": "eager"}
 
@@ -71,7 +83,9 @@ def ask_references(case: Case, probes: Probes, device: str, dtype: str) -> Refer
             try:
                 found.as_stored = open_model(True).with_adapter(as_stored).answer(probes)
             except Exception as error:
-                found.notes.append(f"PEFT itself cannot load the keys as they are stored ({error!r:.200}).")
+                found.notes.append(
+                    f"PEFT itself cannot load the keys as they are stored ({error!r:.200})."
+                )
         try:
             model = open_model(True).with_adapter(folder)
             found.peft = model.answer(probes)
@@ -87,17 +101,26 @@ def ask_references(case: Case, probes: Probes, device: str, dtype: str) -> Refer
 
 
 class _Reference:
-    """The base in transformers. If `adapted`, with the adapter's vocabulary, labels and pooling, ready for PEFT."""
+    """The base in transformers.
+
+    If `adapted`, with the adapter's vocabulary, labels and pooling, ready for PEFT.
+    """
 
     _model: Any
     _activates = False
     """Only PEFT's own wrapper looks for an aLoRA's invocation."""
 
-    def __init__(self, case: Case, scratch: Path, device: str, loading: dict[str, Any], adapted: bool) -> None:
+    def __init__(
+        self, case: Case, scratch: Path, device: str, loading: dict[str, Any], adapted: bool
+    ) -> None:
         self._case, task = case, case.base.task
         trust: dict[str, Any] = {"trust_remote_code": case.args.trust_remote_code}
         given = case.args.hf_overrides or {}
-        overrides = {name: value for name, value in given.items() if name not in ("architectures", *OVERRIDES)}
+        overrides = {
+            name: value
+            for name, value in given.items()
+            if name not in ("architectures", *OVERRIDES)
+        }
         own_files = (case.weights.files if adapted else {}).get
         self._tokens = read_logit_score(own_files) or case.model_spec.model.label_tokens
         if task == "embed":
@@ -105,28 +128,49 @@ class _Reference:
 
             _lay_out_embedder(case, scratch, adapted)
             self._embedder = SentenceTransformer(
-                str(scratch), device=device, model_kwargs=dict(loading), config_kwargs=overrides, **trust
+                str(scratch),
+                device=device,
+                model_kwargs=dict(loading),
+                config_kwargs=overrides,
+                **trust,
             )
             tokenizer, self._model = self._embedder.tokenizer, self._embedder[0].auto_model
             tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         else:
             auto: Any = transformers.AutoModelForCausalLM
-            if any(".language_model." in name for name in case.base.sites):  # for some, the class above has no tower
+            # For some, the class above has no tower.
+            if any(".language_model." in name for name in case.base.sites):
                 auto = transformers.AutoModelForImageTextToText
             if task == "classify" and not self._tokens:
                 auto = transformers.AutoModelForSequenceClassification
                 if adapted and case.label_count != len(case.model_spec.labels):
-                    overrides = {name: value for name, value in overrides.items() if "label" not in name}
+                    overrides = {
+                        name: value for name, value in overrides.items() if "label" not in name
+                    }
                     overrides |= {"num_labels": case.label_count, "ignore_mismatched_sizes": True}
-            self._model = auto.from_pretrained(case.folder, **loading, **trust, **overrides).to(device)
-            if task == "classify" and not self._tokens and isinstance(case.model_spec.model, Decoder):
+            self._model = auto.from_pretrained(case.folder, **loading, **trust, **overrides).to(
+                device
+            )
+            if (
+                task == "classify"
+                and not self._tokens
+                and isinstance(case.model_spec.model, Decoder)
+            ):
                 config = self._model.config.get_text_config()
-                config.pad_token_id = own_pad_id(own_files, folder_files(case.folder), config.pad_token_id)
+                config.pad_token_id = own_pad_id(
+                    own_files, folder_files(case.folder), config.pad_token_id
+                )
             if task == "classify" and case.sentences.messages:
                 from sentence_transformers import CrossEncoder
 
                 _lay_out(
-                    case, scratch, {name: data for name, data in case.weights.files.items() if name != "config.json"}
+                    case,
+                    scratch,
+                    {
+                        name: data
+                        for name, data in case.weights.files.items()
+                        if name != "config.json"
+                    },
                 )
                 self._renderer = CrossEncoder(str(scratch), device="cpu", **trust)
         self._vocab_size = case.weights.vocab_size if adapted else case.base_vocab_size
@@ -136,13 +180,19 @@ class _Reference:
 
     def _resize(self) -> None:
         self._model.resize_token_embeddings(self._vocab_size, mean_resizing=False)
-        tables = tuple(site.name for site in self._case.base.sites.values() if site.resizes == "token_table")
+        tables = tuple(
+            site.name for site in self._case.base.sites.values() if site.resizes == "token_table"
+        )
         for name, module in self._model.named_modules():
             if name and any(f".{table}".endswith(f".{name}") for table in tables):
                 known = self._case.base_vocab_size
-                module.weight[known:] = module.weight[:known].float().mean(0)  # unless the adapter brings these rows
+                # Unless the adapter brings these rows.
+                module.weight[known:] = module.weight[:known].float().mean(0)
         added = stored_tensors(self._case, "new_embeddings")
-        sides = {"input": self._model.get_input_embeddings(), "output": self._model.get_output_embeddings()}
+        sides = {
+            "input": self._model.get_input_embeddings(),
+            "output": self._model.get_output_embeddings(),
+        }
         for name, side in sides.items():
             if side is not None and (rows := added.get(f"{name}_embeddings")) is not None:
                 side.weight[-len(rows) :] = rows
@@ -150,7 +200,8 @@ class _Reference:
     def with_adapter(self, folder: Path) -> "_Reference":
         from peft import PeftModel
 
-        self.peft = PeftModel.from_pretrained(self._model, folder).eval()  # changes the model in place
+        # Changes the model in place.
+        self.peft = PeftModel.from_pretrained(self._model, folder).eval()
         self._activates = bool(self._case.weights.invocation)
         return self
 
@@ -169,7 +220,11 @@ class _Reference:
         if not known:
             return np.empty(0)
         ids = torch.tensor(known, device=self._model.device)
-        logits = (self.peft if self._activates else self._model)(input_ids=ids[None]).logits[0, :-1].float()
+        logits = (
+            (self.peft if self._activates else self._model)(input_ids=ids[None])
+            .logits[0, :-1]
+            .float()
+        )
         return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].cpu().numpy()
 
     def _logits(self, query: str | None, text: str) -> np.ndarray:
@@ -177,9 +232,13 @@ class _Reference:
         longest = min(self._case.model_spec.max_model_len, tokenizer.model_max_length)
         if self._case.sentences.messages:
             renderer = self._renderer
-            renderer.tokenizer.pad_token = renderer.tokenizer.pad_token or renderer.tokenizer.eos_token
+            renderer.tokenizer.pad_token = (
+                renderer.tokenizer.pad_token or renderer.tokenizer.eos_token
+            )
             prompt = renderer.prompts.get(renderer.default_prompt_name or "")
-            features = renderer.preprocess([text if query is None else (query, text)], prompt=prompt)
+            features = renderer.preprocess(
+                [text if query is None else (query, text)], prompt=prompt
+            )
             inputs = transformers.BatchEncoding({"input_ids": features["input_ids"]})
         else:
             inputs = tokenizer(*texts, truncation=True, max_length=longest, return_tensors="pt")
@@ -190,18 +249,30 @@ class _Reference:
 
 
 def _lay_out_embedder(case: Case, folder: Path, adapted: bool) -> None:
-    """The base's files as a sentence-transformers folder, with the adapter's pooling and tokenizer over them."""
-    own = {name: data for name, data in case.weights.files.items() if adapted and name != "config.json"}
+    """The base's files as a sentence-transformers folder, with the adapter's pooling and tokenizer
+    over them.
+    """
+    own = {
+        name: data for name, data in case.weights.files.items() if adapted and name != "config.json"
+    }
     if "modules.json" not in own and not (case.folder / "modules.json").exists():
         paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
         modules = [
-            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            {
+                "idx": index,
+                "name": str(index),
+                "path": path,
+                "type": f"sentence_transformers.models.{kind}",
+            }
             for index, (kind, path) in enumerate(paths.items())
         ]
         model = case.model_spec.model
         pooling: dict[str, Any] = {switch: mode == model.pooling for mode, switch in MODES.items()}
         pooling["word_embedding_dimension"] = model.config.hidden_size
-        own |= {"modules.json": json.dumps(modules).encode(), "1_Pooling/config.json": json.dumps(pooling).encode()}
+        own |= {
+            "modules.json": json.dumps(modules).encode(),
+            "1_Pooling/config.json": json.dumps(pooling).encode(),
+        }
     _lay_out(case, folder, own)
 
 

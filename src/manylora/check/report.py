@@ -11,7 +11,11 @@ from manylora.adapters import Change
 
 Verdict = Literal["ok", "refused", "ignored", "differs", "no_effect", "inconclusive"]
 
-_MEASURES = {"generate": "Mean logprob gap", "classify": "Mean logit gap", "embed": "Mean relative embedding distance"}
+_MEASURES = {
+    "generate": "Mean logprob gap",
+    "classify": "Mean logit gap",
+    "embed": "Mean relative embedding distance",
+}
 _REFERENCES = {"base": "the base", "peft": "PEFT", "merged": "the merged model"}
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
@@ -48,20 +52,31 @@ class Report:
             "base": self.base + (f" ({self.task})" if self.task else ""),
             "digest": self.digest,
             "rank": self.rank,
-            "size": self.bytes and f"{self.bytes:,} bytes of files, {self.parameters:,} parameters in memory",
+            "size": self.bytes
+            and f"{self.bytes:,} bytes of files, {self.parameters:,} parameters in memory",
             "labels": ", ".join(self.labels),
         }
         blocks = [[f"{name:9}{value}" for name, value in facts.items() if value]]
         if self.placed:
-            blocks.append([f"Placed on {len(self.placed)} modules:", *_columns(_by_layers(self.placed))])
+            blocks.append(
+                [f"Placed on {len(self.placed)} modules:", *_columns(_by_layers(self.placed))]
+            )
         if self.gaps:
             gaps = [
                 (_REFERENCES[name], "not comparable" if gap is None else f"{gap:.6f}")
                 for name, gap in self.gaps.items()
             ]
-            heading = f"{_MEASURES[self.task or '']} from {self.checked} (tolerance {self.tolerance:g}) to:"
+            heading = (
+                f"{_MEASURES[self.task or '']} from {self.checked} (tolerance {self.tolerance:g}) "
+                "to:"
+            )
             blocks.append([heading, *_columns(gaps)])
-        blocks.append([*(f"Warning: {line}" for line in self.warnings), *(f"Note: {line}" for line in self.notes)])
+        blocks.append(
+            [
+                *(f"Warning: {line}" for line in self.warnings),
+                *(f"Note: {line}" for line in self.notes),
+            ]
+        )
         verdict = self.verdict.upper().replace("_", " ")
         blocks.append([f"{verdict}: {self.summary}", *(f"  - {line}" for line in self.problems)])
         return "\n\n".join("\n".join(block) for block in blocks if block)
@@ -85,13 +100,17 @@ def _by_layers(placed: Mapping[str, str]) -> list[tuple[str, str]]:
     for name, what in placed.items():
         number = _LAYER_NUMBER.search(name)
         groups[_LAYER_NUMBER.sub("*", name, count=1), what] += [int(number[0])] if number else []
-    return [(name.replace("*", f"[{_ranges(layers)}]"), what) for (name, what), layers in groups.items()]
+    return [
+        (name.replace("*", f"[{_ranges(layers)}]"), what) for (name, what), layers in groups.items()
+    ]
 
 
 def _ranges(numbers: list[int]) -> str:
     starts = [number for number in numbers if number - 1 not in numbers]
     ends = [number for number in numbers if number + 1 not in numbers]
-    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(sorted(starts), sorted(ends), strict=True))
+    return ",".join(
+        str(a) if a == b else f"{a}-{b}" for a, b in zip(sorted(starts), sorted(ends), strict=True)
+    )
 
 
 def _columns(rows: list[tuple[str, str]]) -> list[str]:

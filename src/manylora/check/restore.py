@@ -1,4 +1,6 @@
-"""The adapter's folder as PEFT would have saved it from the reference model, for keys that the loader repairs."""
+"""The adapter's folder as PEFT would have saved it from the reference model, for keys that the
+loader repairs.
+"""
 
 import json
 from collections.abc import Mapping
@@ -20,8 +22,9 @@ from manylora.check.experts import add_parameters, in_peft_form
 
 _BY_PATH = "modules_to_save", "rank_pattern", "alpha_pattern"
 _REWRITTEN = (
-    "The factors are not stored as today's PEFT stores them, so PEFT was given manylora's reading of them, in PEFT's "
-    "own layout. The comparison checks the arithmetic, not that reading."
+    "The factors are not stored as today's PEFT stores them, so PEFT was given manylora's "
+    "reading of them, in PEFT's own layout. The comparison checks the arithmetic, not that "
+    "reading."
 )
 
 
@@ -39,30 +42,47 @@ def write_folders(case: Case, root: Path, notes: list[str]) -> tuple[Path, Path 
     settings, spelled = respell(settings, stored, case.base, diagnostics)
     dense, layers = take_experts(spelled, case.base, diagnostics)
     placed = place(dense, without_experts(case.base), diagnostics)
-    # Only the fields that affect inference: megatron_core, for one, names a module that PEFT would import.
-    config = {name: value for name, value in json.loads(case.files[CONFIG_FILE]).items() if name in APPLIED}
-    config = {name: without_wrappers(name, value, diagnostics) for name, value in config.items() if value is not None}
+    # Only the fields that affect inference: megatron_core, for one, names a module that PEFT would
+    # import.
+    config = {
+        name: value
+        for name, value in json.loads(case.files[CONFIG_FILE]).items()
+        if name in APPLIED
+    }
+    config = {
+        name: without_wrappers(name, value, diagnostics)
+        for name, value in config.items()
+        if value is not None
+    }
     config["peft_type"] = "LORA"
     has_head = any(
-        case.base.sites[name].resizes == "labels" and "weight" in roles for name, roles in placed.roles.items()
+        case.base.sites[name].resizes == "labels" and "weight" in roles
+        for name, roles in placed.roles.items()
     )
     is_classifier = has_head and config.get("task_type") == "SEQ_CLS"
-    if not is_classifier and not case.weights.invocation:  # PEFT activates an aLoRA only under its task type
+    # PEFT activates an aLoRA only under its task type.
+    if not is_classifier and not case.weights.invocation:
         config["task_type"] = None
     as_stored = _write(root / "stored", config, stored)
 
     paths = {name: name.removeprefix(f"{case.base.backbone}.") for name in case.base.sites}
     if case.base.task != "embed":
         paths = {name: name for name in paths}
-    moved = placed.doubled or any(placed.trained_names.get(name) != paths[name] for name in placed.roles)
+    moved = placed.doubled or any(
+        placed.trained_names.get(name) != paths[name] for name in placed.roles
+    )
     foreign = spelled.keys() != stored.keys() or not in_peft_form(case, layers, settings)
     foreign |= name_matrices(layers, settings, Patterns(diagnostics)) != settings
     if foreign:
         notes.append(_REWRITTEN)
     moved |= foreign or any(
-        paths[layer.sites["down_proj"].name] != f"{layer.path}.down_proj" for layer in layers if layer.pairs
+        paths[layer.sites["down_proj"].name] != f"{layer.path}.down_proj"
+        for layer in layers
+        if layer.pairs
     )
-    if not moved and not any(": repaired" in line and line.startswith(tuple(stored)) for line in case.weights.warnings):
+    if not moved and not any(
+        ": repaired" in line and line.startswith(tuple(stored)) for line in case.weights.warnings
+    ):
         return as_stored, None
     tensors = {
         f"{PEFT_PREFIX}{paths[name]}.{ending}": tensor
@@ -70,7 +90,9 @@ def write_folders(case: Case, root: Path, notes: list[str]) -> tuple[Path, Path 
         for ending, tensor in _endings(roles).items()
     }
     if moved or any(layer.pairs for layer in layers):
-        config = _retargeted(config | {name: getattr(settings, name) for name in _BY_PATH}, placed, paths)
+        config = _retargeted(
+            config | {name: getattr(settings, name) for name in _BY_PATH}, placed, paths
+        )
         add_parameters(config, tensors, case, layers, paths)
     return _write(root / "restored", config, tensors), as_stored
 
@@ -99,10 +121,16 @@ def _retargeted(config: dict[str, Any], placed: Placed, paths: Mapping[str, str]
     if placed.doubled:
         renamed |= {PEFT_PREFIX + trained: path for trained, path in renamed.items()}
     config = config | dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"])
-    config["target_modules"] = [paths[name] for name, roles in placed.roles.items() if _has_lora(roles)]
-    config["modules_to_save"] = [renamed.get(name, name) for name in config.get("modules_to_save", ())] or None
+    config["target_modules"] = [
+        paths[name] for name, roles in placed.roles.items() if _has_lora(roles)
+    ]
+    config["modules_to_save"] = [
+        renamed.get(name, name) for name in config.get("modules_to_save", ())
+    ] or None
     for field in "rank_pattern", "alpha_pattern":
-        config[field] = {renamed.get(key.strip("^$"), key): value for key, value in config.get(field, {}).items()}
+        config[field] = {
+            renamed.get(key.strip("^$"), key): value for key, value in config.get(field, {}).items()
+        }
     return config
 
 
@@ -110,6 +138,7 @@ def _write(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Tensor
     folder.mkdir()
     (folder / CONFIG_FILE).write_text(json.dumps(config))
     save_file(
-        {key: tensor.contiguous().clone() for key, tensor in tensors.items()}, folder / "adapter_model.safetensors"
+        {key: tensor.contiguous().clone() for key, tensor in tensors.items()},
+        folder / "adapter_model.safetensors",
     )
     return folder

@@ -44,23 +44,45 @@ def check(
         probes = make_probes(case, prompts, query)
         measured = server.ask(case, probes) if server else ask_engine(case, probes)
     except AdapterError as error:
-        report.verdict, report.summary, report.problems = "refused", error.args[0], list(error.problems)
+        report.verdict, report.summary, report.problems = (
+            "refused",
+            error.args[0],
+            list(error.problems),
+        )
         return report
 
     # A running server has usually taken the GPU's memory.
-    device = args.device if args.device != "auto" else "cuda" if torch.cuda.is_available() and not server else "cpu"
+    device = (
+        args.device
+        if args.device != "auto"
+        else "cuda"
+        if torch.cuda.is_available() and not server
+        else "cpu"
+    )
     references = ask_references(case, measured.probes, device, reference_dtype)
     if tolerance is None:
-        tolerance = _FLOAT32_TOLERANCE if measured.dtype == reference_dtype == "float32" else _HALF_TOLERANCES[task]
+        tolerance = (
+            _FLOAT32_TOLERANCE
+            if measured.dtype == reference_dtype == "float32"
+            else _HALF_TOLERANCES[task]
+        )
     report.tolerance = tolerance
     report.gaps = {
-        name: distance(task, measured.answers, getattr(references, name)) for name in ("base", "peft", "merged")
+        name: distance(task, measured.answers, getattr(references, name))
+        for name in ("base", "peft", "merged")
     }
-    report.notes = [*measured.notes, *references.notes, *_notes_on_peft(case, references, tolerance)]
+    report.notes = [
+        *measured.notes,
+        *references.notes,
+        *_notes_on_peft(case, references, tolerance),
+    ]
     report.verdict, report.summary = judge(task, measured.answers, references, tolerance)
     if measured.other_digest:
         report.verdict = "differs"
-        report.summary = "the server has other files under this name, such as an earlier checkpoint or another adapter."
+        report.summary = (
+            "the server has other files under this name, such as an earlier checkpoint or "
+            "another adapter."
+        )
     elif report.verdict == "ok" and measured.says_base:
         report.verdict, report.summary = "ignored", "the server says that its base model answered."
     return report
@@ -68,30 +90,47 @@ def check(
 
 def _describe(report: Report, case: Case) -> None:
     weights = case.weights
-    parts = {id(part): part for change in weights.changes.values() for part in vars(change).values()}.values()
+    parts = {
+        id(part): part for change in weights.changes.values() for part in vars(change).values()
+    }.values()
     report.task, report.rank, report.vocab_size = case.base.task, weights.rank, weights.vocab_size
     report.bytes = sum(map(len, case.files.values()))
-    report.parameters = sum(p.numel() for p in parts if isinstance(p, torch.Tensor) and p.is_floating_point())
+    report.parameters = sum(
+        p.numel() for p in parts if isinstance(p, torch.Tensor) and p.is_floating_point()
+    )
     report.labels = list(weights.labels or case.model_spec.labels)
-    report.placed = {name: describe(weights.changes[name]) for name in case.base.sites if name in weights.changes}
+    report.placed = {
+        name: describe(weights.changes[name]) for name in case.base.sites if name in weights.changes
+    }
     report.warnings = list(weights.warnings)
 
 
-def judge(task: Task, answers: Answers, references: References, tolerance: float) -> tuple[Verdict, str]:
+def judge(
+    task: Task, answers: Answers, references: References, tolerance: float
+) -> tuple[Verdict, str]:
     if references.peft is None:
         return "inconclusive", "the adapter loads, but PEFT gave nothing to compare it with."
     effect = distance(task, references.peft, references.base)
-    to_base, to_peft = distance(task, answers, references.base), distance(task, answers, references.peft)
+    to_base, to_peft = (
+        distance(task, answers, references.base),
+        distance(task, answers, references.peft),
+    )
     if effect is not None and effect < _NOISE:
-        return "no_effect", "in PEFT too, the adapter changes nothing on these prompts. Was it saved untrained?"
+        return (
+            "no_effect",
+            "in PEFT too, the adapter changes nothing on these prompts. Was it saved untrained?",
+        )
     if to_base is not None and to_base <= tolerance and (to_peft is None or 4 * to_base < to_peft):
         return "ignored", "the answers are the base model's: the adapter is not applied."
     if to_peft is None or to_peft > tolerance:
-        return "differs", "the answers are not PEFT's: the adapter is applied in part, wrongly or not at all."
+        return (
+            "differs",
+            "the answers are not PEFT's: the adapter is applied in part, wrongly or not at all.",
+        )
     if to_base is not None and 2 * to_peft > to_base:
         return "inconclusive", (
-            "the answers are about as near the base's as PEFT's, so the adapter may be applied only in part. "
-            "Give a --prompt from its training data, or compute in float32."
+            "the answers are about as near the base's as PEFT's, so the adapter may be applied "
+            "only in part. Give a --prompt from its training data, or compute in float32."
         )
     return "ok", "the adapter applies, and agrees with PEFT."
 
@@ -101,18 +140,27 @@ def _notes_on_peft(case: Case, references: References, tolerance: float) -> list
     if references.peft is None:
         return []
     task, notes = case.base.task, []
-    if (stored := references.as_stored) is not None and (distance(task, stored, references.peft) or 0) > _NOISE:
+    if (stored := references.as_stored) is not None and (
+        distance(task, stored, references.peft) or 0
+    ) > _NOISE:
         to_base = distance(task, stored, references.base)
-        result = "the base model's answers" if to_base is not None and to_base < _NOISE else "other answers"
+        result = (
+            "the base model's answers"
+            if to_base is not None and to_base < _NOISE
+            else "other answers"
+        )
         notes.append(
             f"PEFT itself ignores keys in the form that they are stored in, and gives {result}. "
             "The comparison is with PEFT on the repaired keys."
         )
     if any(name.startswith("new_embeddings.") for name in case.files):
-        notes.append("PEFT itself ignores the new_embeddings file. Its rows were given to PEFT for the comparison.")
+        notes.append(
+            "PEFT itself ignores the new_embeddings file. Its rows were given to PEFT for the "
+            "comparison."
+        )
     if (distance(task, references.peft, references.merged) or 0) > tolerance:
         notes.append(
-            "Merging changes this adapter's output in PEFT itself, as it does when LoRA is merged into tied "
-            "embeddings. The unmerged output is the one that was trained."
+            "Merging changes this adapter's output in PEFT itself, as it does when LoRA is "
+            "merged into tied embeddings. The unmerged output is the one that was trained."
         )
     return notes

@@ -48,23 +48,34 @@ def ask_engine(case: Case, probes: Probes) -> Measured:
     settings: dict[str, Any] = {name: getattr(case.args, name) for name in _ENGINE_SETTINGS}
     if probes.token_ids:
         settings["max_model_len"] = max(map(len, probes.token_ids)) + NEW_TOKENS
-    shared: dict[str, Any] = {"lora_request": LoRARequest(case.ref.name, 1, case.ref.path), "use_tqdm": False}
+    shared: dict[str, Any] = {
+        "lora_request": LoRARequest(case.ref.name, 1, case.ref.path),
+        "use_tqdm": False,
+    }
     with LLM(case.args.model, revision=case.args.revision, max_num_seqs=8, **settings) as llm:
         dtype = llm.llm_engine.info.dtype
         if case.base.task != "generate":
             raw = PoolingParams(use_activation=False if case.base.task == "classify" else None)
             shared |= {"pooling_params": raw, "tokenization_kwargs": {"truncate_prompt_tokens": -1}}
             texts = list(probes.texts)
-            pooled = llm.encode(texts, **shared) if probes.query is None else llm.score(probes.query, texts, **shared)
+            pooled = (
+                llm.encode(texts, **shared)
+                if probes.query is None
+                else llm.score(probes.query, texts, **shared)
+            )
             return Measured(probes, [result.outputs.data for result in pooled], dtype)
-        greedy = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0, prompt_logprobs=0)
+        greedy = SamplingParams(
+            temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0, prompt_logprobs=0
+        )
         results = llm.generate(list(probes.token_ids), greedy, **shared)
     sequences, answers = [], []
     for result in results:
         [output] = result.outputs
         sequences.append(tokens := [*result.prompt_token_ids, *output.token_ids])
         positions = [*(result.prompt_logprobs or ()), *(output.logprobs or ())]
-        answers.append(np.array([at[token].logprob for token, at in zip(tokens, positions, strict=True) if at]))
+        answers.append(
+            np.array([at[token].logprob for token, at in zip(tokens, positions, strict=True) if at])
+        )
     return Measured(replace(probes, token_ids=sequences), answers, dtype)
 
 
@@ -85,18 +96,31 @@ class Server:
                 answers = tuple(self._pool(case, probes.query, text) for text in probes.texts)
         except (LookupError, TypeError, ValueError) as error:
             raise SourceError(
-                f"{self.url} did not return the numbers to compare ({error!r}). It must support echo with logprobs "
-                "on /v1/completions, or vLLM's /v1/embeddings, /classify or /score."
+                f"{self.url} did not return the numbers to compare ({error!r}). It must support "
+                "echo with logprobs on /v1/completions, or vLLM's /v1/embeddings, /classify or "
+                "/score."
             ) from None
         notes = self._notes(case)
         says_base = self._identity is not None and parse_identity(self._identity) is None
-        return Measured(probes, list(answers), case.args.dtype, notes, bool(notes) and not says_base, says_base)
+        return Measured(
+            probes, list(answers), case.args.dtype, notes, bool(notes) and not says_base, says_base
+        )
 
     def _complete(self, prompt: list[int]) -> tuple[list[int], np.ndarray]:
-        options = {"max_tokens": NEW_TOKENS, "temperature": 0, "echo": True, "logprobs": 1, "return_token_ids": True}
+        options = {
+            "max_tokens": NEW_TOKENS,
+            "temperature": 0,
+            "echo": True,
+            "logprobs": 1,
+            "return_token_ids": True,
+        }
         choice = self._post("/v1/completions", prompt=prompt, **options)["choices"][0]
-        logprobs, tokens = choice["logprobs"]["token_logprobs"], [*prompt, *(choice.get("token_ids") or ())]
-        if len(logprobs) != len(tokens):  # without the ids of what was generated, only the prompt can be scored
+        logprobs, tokens = (
+            choice["logprobs"]["token_logprobs"],
+            [*prompt, *(choice.get("token_ids") or ())],
+        )
+        # Without the ids of what was generated, only the prompt can be scored.
+        if len(logprobs) != len(tokens):
             tokens = prompt
         if len(logprobs) < len(tokens):
             raise ValueError(f"{len(logprobs)} logprobs for a prompt of {len(prompt)} tokens")
@@ -115,7 +139,9 @@ class Server:
 
     def _post(self, path: str, **body: Any) -> Any:
         data = json.dumps({"model": self._model, **body}).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"}
+        )
         if self._api_key:
             request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
         try:
@@ -123,11 +149,18 @@ class Server:
                 self._identity = response.headers.get(ADAPTER_HEADER)
                 return json.load(response)
         except urllib.error.HTTPError as error:
-            cures = {401: " Give --api-key.", 404: f" If it does not call the adapter {self._model!r}, give --model."}
+            cures = {
+                401: " Give --api-key.",
+                404: f" If it does not call the adapter {self._model!r}, give --model.",
+            }
             detail = error.read(500).decode(errors="replace")
-            raise SourceError(f"{self.url}{path} answered {error.code}: {detail}{cures.get(error.code, '')}") from None
+            raise SourceError(
+                f"{self.url}{path} answered {error.code}: {detail}{cures.get(error.code, '')}"
+            ) from None
         except (OSError, HTTPException) as error:
-            raise SourceError(f"{self.url} cannot be reached ({error}). Check --url, and that it is running.") from None
+            raise SourceError(
+                f"{self.url} cannot be reached ({error}). Check --url, and that it is running."
+            ) from None
 
     def _notes(self, case: Case) -> list[str]:
         """Empty unless the server names something other than this adapter."""
@@ -136,5 +169,7 @@ class Server:
         if (identity := parse_identity(self._identity)) is None:
             return [f"The server says that {self._model!r} is its base model."]
         return (
-            [] if identity[1] == case.ref.digest else [f"The server's adapter has other files: digest {identity[1]}."]
+            []
+            if identity[1] == case.ref.digest
+            else [f"The server's adapter has other files: digest {identity[1]}."]
         )

@@ -1,4 +1,6 @@
-"""Takes a rescaled base's scales out of its expanded copy, so that PEFT runs an adapter from the original on it."""
+"""Takes a rescaled base's scales out of its expanded copy, so that PEFT runs an adapter from the
+original on it.
+"""
 
 import re
 from dataclasses import replace
@@ -21,7 +23,9 @@ def remove_scales(case: Case, scales: SiteScales) -> None:
         tensors = {}
         for key, tensor in load_file(path).items():
             name = case.model_spec.model.rename(key) or ""
-            tensors[key] = _unscaled(name, tensor.clone(), case, scales).to(tensor.dtype).contiguous()
+            tensors[key] = (
+                _unscaled(name, tensor.clone(), case, scales).to(tensor.dtype).contiguous()
+            )
         path.unlink()
         save_file(tensors, path, {"format": "pt"})
 
@@ -42,12 +46,16 @@ def _unscaled(name: str, tensor: Tensor, case: Case, scales: SiteScales) -> Tens
     if f"{module}.down_proj" in sites and stack == "down_proj":
         _unscale_stack(sites[f"{module}.down_proj"], kind, tensor, slice(None), scales)
     elif f"{module}.down_proj" in sites and stack == "gate_up_proj":
-        for part, rows in zip(("gate_proj", "up_proj"), halves(sites[f"{module}.gate_proj"]), strict=True):
+        for part, rows in zip(
+            ("gate_proj", "up_proj"), halves(sites[f"{module}.gate_proj"]), strict=True
+        ):
             _unscale_stack(sites[f"{module}.{part}"], kind, tensor, rows, scales)
     return tensor
 
 
-def _unscale_stack(site: Site, parameter: str, stack: Tensor, rows: slice, scales: SiteScales) -> None:
+def _unscale_stack(
+    site: Site, parameter: str, stack: Tensor, rows: slice, scales: SiteScales
+) -> None:
     """Take the scales out of those rows of each expert, in place."""
     if parameter == "weight" and site.transposed:
         stack = stack.mT

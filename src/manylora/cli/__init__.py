@@ -1,4 +1,6 @@
-"""The `manylora` command. Each subcommand is a module with `main(argv) -> int`, imported only when it runs."""
+"""The `manylora` command. Each subcommand is a module with `main(argv) -> int`, imported only when
+it runs.
+"""
 
 import argparse
 import importlib
@@ -23,15 +25,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="manylora",
         description="One base model, thousands of LoRA adapters.",
-        epilog="commands:\n" + "\n".join(f"  {name:11}{summary}" for name, summary in _COMMANDS.items()),
+        epilog="commands:\n"
+        + "\n".join(f"  {name:11}{summary}" for name, summary in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=__version__)
-    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see `manylora COMMAND --help`")
+    parser.add_argument(
+        "command", choices=_COMMANDS, metavar="COMMAND", help="see `manylora COMMAND --help`"
+    )
     arguments = list(sys.argv[1:] if argv is None else argv)
     command = parser.parse_args(arguments[:1]).command
     try:
-        return importlib.import_module(f"manylora.cli.{command.replace('-', '_')}").main(arguments[1:])
+        return importlib.import_module(f"manylora.cli.{command.replace('-', '_')}").main(
+            arguments[1:]
+        )
     except ManyloraError as error:
         print(f"manylora {command}: {error}", file=sys.stderr)
         return 1

@@ -38,20 +38,27 @@ def main(argv: Sequence[str]) -> int:
         return _run(flags)
     except ManyloraError as error:
         if flags.json:
-            print(json.dumps({"format": 1, "ok": False, "verdict": "error", "summary": str(error)}, indent=2))
+            print(
+                json.dumps(
+                    {"format": 1, "ok": False, "verdict": "error", "summary": str(error)}, indent=2
+                )
+            )
         raise
 
 
 def _run(flags: argparse.Namespace) -> int:
     settings = {name: getattr(flags, name) for name in _ENGINE_FLAGS}
-    args = EngineArgs(flags.base, **settings | {"hf_overrides": parse_object(flags.hf_overrides)}).resolved()
+    args = EngineArgs(
+        flags.base, **settings | {"hf_overrides": parse_object(flags.hf_overrides)}
+    ).resolved()
 
     import transformers
 
     from manylora.check.run import check
     from manylora.check.subjects import Server
 
-    # The reference's loading bars and its reports of heads that the adapter will fill would bury the result.
+    # The reference's loading bars and its reports of heads that the adapter will fill would bury
+    # the result.
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     name = flags.model or Path(flags.adapter).absolute().name.partition("@")[0]
@@ -60,7 +67,9 @@ def _run(flags: argparse.Namespace) -> int:
         flags.adapter,
         prompts=flags.prompt,
         query=flags.query,
-        server=Server(flags.url, name, flags.api_key or os.environ.get("VLLM_API_KEY")) if flags.url else None,
+        server=Server(flags.url, name, flags.api_key or os.environ.get("VLLM_API_KEY"))
+        if flags.url
+        else None,
         tolerance=flags.tolerance,
         reference_dtype=flags.reference_dtype,
     )
@@ -77,15 +86,29 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("base", metavar="BASE", help="a folder, a Hub id or an s3:// URL")
     add("adapter", metavar="ADAPTER", help="likewise")
-    add("--prompt", action="append", default=[], metavar="TEXT", help="in place of the samples; may be repeated")
+    add(
+        "--prompt",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="in place of the samples; may be repeated",
+    )
     add("--query", metavar="TEXT", help="for a cross-encoder: scored against each prompt")
     add("--json", action="store_true", help="print the report as JSON")
     add("--tolerance", type=float, help="the largest mean gap to PEFT (default: by task and dtype)")
-    add("--reference-dtype", choices=("float32", "bfloat16"), default="float32", help="PEFT's dtype")
+    add(
+        "--reference-dtype", choices=("float32", "bfloat16"), default="float32", help="PEFT's dtype"
+    )
 
     add = parser.add_argument_group("a running server").add_argument
-    add("--url", help="check this OpenAI-compatible server, such as vLLM, instead of a local engine")
-    add("--model", metavar="NAME", help="the adapter's name there (default: the last part of ADAPTER)")
+    add(
+        "--url", help="check this OpenAI-compatible server, such as vLLM, instead of a local engine"
+    )
+    add(
+        "--model",
+        metavar="NAME",
+        help="the adapter's name there (default: the last part of ADAPTER)",
+    )
     add("--api-key", help="default: $VLLM_API_KEY")
 
     add = parser.add_argument_group("as for manylora serve").add_argument

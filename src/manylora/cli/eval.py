@@ -1,4 +1,6 @@
-"""`manylora eval`: lm-eval's `run` command with the manylora backend, for one model or a table of adapters."""
+"""`manylora eval`: lm-eval's `run` command with the manylora backend, for one model or a table of
+adapters.
+"""
 
 import argparse
 import importlib.util
@@ -11,7 +13,9 @@ from manylora.errors import ConfigError
 
 def main(argv: Sequence[str]) -> int:
     if importlib.util.find_spec("lm_eval") is None:
-        raise ConfigError("This command runs lm-eval. Install it with: pip install 'manylora[eval]'")
+        raise ConfigError(
+            "This command runs lm-eval. Install it with: pip install 'manylora[eval]'"
+        )
     args = _parser().parse_args(argv)
     base, adapters = vars(args).pop("base"), lora_modules(vars(args).pop("lora_modules") or ())
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%m-%d %H:%M:%S")
@@ -30,9 +34,13 @@ def main(argv: Sequence[str]) -> int:
             raise ConfigError("No task was given; add --tasks. `lm_eval ls tasks` lists them.")
         typed, stored = args.model_args or {}, from_file.get("model_args") or {}
         if base and typed.setdefault("pretrained", base) != base:
-            raise ConfigError(f"MODEL is {base}, but --model_args has pretrained={typed['pretrained']}. Give one.")
+            raise ConfigError(
+                f"MODEL is {base}, but --model_args has pretrained={typed['pretrained']}. Give one."
+            )
         # lm-eval would replace the file's arguments whole, and its adapter with them.
-        args.model_args = (simple_parse_args_string(stored) if isinstance(stored, str) else stored) | typed
+        args.model_args = (
+            simple_parse_args_string(stored) if isinstance(stored, str) else stored
+        ) | typed
         if adapters:
             paths = {name: path for name, (path, _) in adapters.items()}
             print(comparison.table(comparison.compare(EvaluatorConfig.from_cli(args), paths)))
@@ -50,9 +58,15 @@ def _parser() -> argparse.ArgumentParser:
     Run.create(commands)
     parser = commands.choices["run"]
     parser.prog, parser.epilog = "manylora eval", None
-    parser.usage = "manylora eval MODEL --tasks TASK ... [--lora-modules NAME=PATH ...] [lm-eval's flags]"
-    parser.description = "Score a base model and its adapters with lm-eval. --model is manylora unless given."
-    parser.add_argument("base", nargs="?", metavar="MODEL", help="short for --model_args pretrained=MODEL")
+    parser.usage = (
+        "manylora eval MODEL --tasks TASK ... [--lora-modules NAME=PATH ...] [lm-eval's flags]"
+    )
+    parser.description = (
+        "Score a base model and its adapters with lm-eval. --model is manylora unless given."
+    )
+    parser.add_argument(
+        "base", nargs="?", metavar="MODEL", help="short for --model_args pretrained=MODEL"
+    )
     parser.add_argument(
         "--lora-modules",
         "--lora_modules",

@@ -8,7 +8,10 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class OneLine(logging.Formatter):
-    """Only a record starts a line, whatever its paths and names hold. A traceback's lines are indented."""
+    """Only a record starts a line, whatever its paths and names hold.
+
+    A traceback's lines are indented.
+    """
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         return _escape(super().formatMessage(record))

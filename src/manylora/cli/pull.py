@@ -24,21 +24,41 @@ def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="manylora pull",
         description="Fetch bases and adapters into the caches that `manylora serve` reads. "
-        "Prints a line for each, with tabs between its source, its local folder and an adapter's digest.",
+        "Prints a line for each, with tabs between its source, its local folder and an adapter's "
+        "digest.",
     )
     parser.add_argument(
-        "specs", nargs="*", metavar="SPEC", help="org/name[/subfolder][@revision], s3://... or a folder"
+        "specs",
+        nargs="*",
+        metavar="SPEC",
+        help="org/name[/subfolder][@revision], s3://... or a folder",
     )
-    parser.add_argument("--adapter-source", nargs="+", action="extend", default=[], help="fetch every adapter below it")
-    parser.add_argument("--download-dir", help="the cache for S3 (default: $MANYLORA_CACHE_DIR or ~/.cache/manylora)")
+    parser.add_argument(
+        "--adapter-source",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="fetch every adapter below it",
+    )
+    parser.add_argument(
+        "--download-dir",
+        help="the cache for S3 (default: $MANYLORA_CACHE_DIR or ~/.cache/manylora)",
+    )
     parser.add_argument("--disk-cache-size", help="that cache's budget, such as 50GiB")
-    parser.add_argument("--max-adapter-bytes", default=MAX_BYTES, help="the largest adapter accepted")
-    parser.add_argument("--no-weights", action="store_true", help="skip a base's weights, for --load-format dummy")
+    parser.add_argument(
+        "--max-adapter-bytes", default=MAX_BYTES, help="the largest adapter accepted"
+    )
+    parser.add_argument(
+        "--no-weights", action="store_true", help="skip a base's weights, for --load-format dummy"
+    )
     args = parser.parse_intermixed_args(argv)
     if not args.specs and not args.adapter_source:
         parser.error("name a base, an adapter or an --adapter-source")
     max_bytes = parse_size(args.max_adapter_bytes)
-    cache = DiskCache(args.download_dir, None if args.disk_cache_size is None else parse_size(args.disk_cache_size))
+    cache = DiskCache(
+        args.download_dir,
+        None if args.disk_cache_size is None else parse_size(args.disk_cache_size),
+    )
     fetcher = Fetcher(cache)
 
     def adapter(tree: Tree, folder: str) -> str:
@@ -59,7 +79,9 @@ def main(argv: Sequence[str]) -> int:
         yield from (partial(model_or_adapter, spec) for spec in args.specs)
         for tree in map(fetcher.open, args.adapter_source):
             if not (folders := search(tree)[0]):
-                raise NotFoundError(f"No folder below {tree} has an {ADAPTER_CONFIG}. Check the address.")
+                raise NotFoundError(
+                    f"No folder below {tree} has an {ADAPTER_CONFIG}. Check the address."
+                )
             yield from (partial(adapter, tree, folder) for folder in folders)
 
     failed = False

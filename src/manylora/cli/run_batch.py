@@ -25,21 +25,28 @@ def main(argv: Sequence[str]) -> int:
         raise ConfigError("No model was given; name a folder, a Hub id or an s3:// URL.")
     for place in args.input_file, args.output_file:
         if "://" in place:
-            raise ConfigError(f"{place} is a URL. A batch reads and writes local files, so that it can resume.")
+            raise ConfigError(
+                f"{place} is a URL. A batch reads and writes local files, so that it can resume."
+            )
     modules = {name: path for name, (path, _) in lora_modules(args.lora_modules or ()).items()}
 
     # Imported here so that --help and mistakes in the flags answer at once.
     from manylora.batch.ledger import Ledger
 
     try:
-        ledger = Ledger(Path(args.input_file).expanduser(), Path(args.output_file).expanduser(), args.model)
+        ledger = Ledger(
+            Path(args.input_file).expanduser(), Path(args.output_file).expanduser(), args.model
+        )
         with contextlib.closing(ledger):
             if ledger.done < ledger.total:
                 _answer(args, ledger, modules)
             ledger.publish()
     except OSError as error:
         raise SourceError(f"{error}. Mend that and run the same command, which resumes.") from None
-    print(f"Wrote {ledger.total:,} results to {args.output_file}; {ledger.failed:,} are errors.", file=sys.stderr)
+    print(
+        f"Wrote {ledger.total:,} results to {args.output_file}; {ledger.failed:,} are errors.",
+        file=sys.stderr,
+    )
     return 0
 
 
@@ -59,19 +66,33 @@ def _answer(args: argparse.Namespace, ledger: "Ledger", modules: dict[str, str])
     options = answer_options(args)
     window = 2 * (args.max_num_seqs or EngineConfig.max_num_seqs) * args.data_parallel_size
     with AsyncLLM.from_engine_args(AsyncEngineArgs.from_cli_args(args)) as engine:
-        ledger.bind(describe_engine(engine) | {name: value for name, value in options.items() if value})
-        service = Service(engine=engine, metrics=Metrics(), max_pending_sequences=sys.maxsize, **options)
+        ledger.bind(
+            describe_engine(engine) | {name: value for name, value in options.items() if value}
+        )
+        service = Service(
+            engine=engine, metrics=Metrics(), max_pending_sequences=sys.maxsize, **options
+        )
         batch = Batch(
-            engine, Guard(create_app(service), HttpSettings(max_pending_requests=window)), ledger, modules, window
+            engine,
+            Guard(create_app(service), HttpSettings(max_pending_requests=window)),
+            ledger,
+            modules,
+            window,
         )
         seconds = 0.2 if sys.stderr.isatty() else 10
-        with tqdm(total=ledger.total, initial=ledger.done, desc="Answered", unit=" lines", mininterval=seconds) as bar:
+        with tqdm(
+            total=ledger.total,
+            initial=ledger.done,
+            desc="Answered",
+            unit=" lines",
+            mininterval=seconds,
+        ) as bar:
             batch.on_result = bar.update
             uvloop.run(batch.run())
     if batch.postponed:
         raise SourceError(
-            f"{batch.postponed:,} lines could not run for now: {batch.outage} "
-            f"The others' results are in {ledger.journal_path}; run the same command again to finish."
+            f"{batch.postponed:,} lines could not run for now: {batch.outage} The others' results "
+            f"are in {ledger.journal_path}; run the same command again to finish."
         )
 
 
@@ -82,9 +103,15 @@ def _parser() -> argparse.ArgumentParser:
         "Answer a file in OpenAI's batch format. After a stop, the same command resumes.",
     )
     group = parser.add_argument_group("batch")
-    group.add_argument("-i", "--input-file", required=True, metavar="FILE", help="one request a line")
     group.add_argument(
-        "-o", "--output-file", required=True, metavar="FILE", help="one result a line, in the same order"
+        "-i", "--input-file", required=True, metavar="FILE", help="one request a line"
+    )
+    group.add_argument(
+        "-o",
+        "--output-file",
+        required=True,
+        metavar="FILE",
+        help="one result a line, in the same order",
     )
     add_answer_flags(group)
     return AsyncEngineArgs.add_cli_args(parser)

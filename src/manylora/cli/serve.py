@@ -46,7 +46,10 @@ def main(argv: Sequence[str]) -> int:
     from manylora.http.listener import Listener
     from manylora.server.lifecycle import run
 
-    updating = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true")
+    updating = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in (
+        "1",
+        "true",
+    )
     run(
         AsyncEngineArgs.from_cli_args(args),
         Listener(HttpSettings.from_flags(args)),
@@ -54,7 +57,8 @@ def main(argv: Sequence[str]) -> int:
         allow_runtime_lora=updating if args.allow_runtime_lora is None else args.allow_runtime_lora,
         **answer_options(args),
     )
-    # Python waits at its exit for the threads of boto3 and huggingface_hub, whose downloads cannot be called off.
+    # Python waits at its exit for the threads of boto3 and huggingface_hub, whose downloads cannot
+    # be called off.
     deadline = threading.Timer(_EXIT_SECONDS, os._exit, [0])
     deadline.daemon = True
     deadline.start()
@@ -63,8 +67,15 @@ def main(argv: Sequence[str]) -> int:
 
 class ModelParser(FlexibleArgumentParser):
     def __init__(self, command: str, flags: str, description: str) -> None:
-        super().__init__(f"manylora {command}", f"%(prog)s MODEL {flags} [options]", description, allow_abbrev=False)
-        self.add_argument("base", nargs="?", metavar="MODEL", help="a folder, a Hub id or an s3:// URL")
+        super().__init__(
+            f"manylora {command}",
+            f"%(prog)s MODEL {flags} [options]",
+            description,
+            allow_abbrev=False,
+        )
+        self.add_argument(
+            "base", nargs="?", metavar="MODEL", help="a folder, a Hub id or an s3:// URL"
+        )
 
     def error(self, message: str) -> Any:
         """Without the usage, which is longer than a screen."""
@@ -75,11 +86,17 @@ def _parser() -> argparse.ArgumentParser:
     parser = ModelParser(
         "serve",
         "[--lora-modules NAME=PATH ...] [--config FILE.yaml]",
-        "Serve a base model and its LoRA adapters. A request picks an adapter by its `model` field.",
+        "Serve a base model and its LoRA adapters. A request picks an adapter by its `model` "
+        "field.",
     )
     group = parser.add_argument_group("serving")
     add_answer_flags(group)
-    add_flag(group, "allow_runtime_lora", type=bool, help="let clients load, upload and unload adapters, and pause")
+    add_flag(
+        group,
+        "allow_runtime_lora",
+        type=bool,
+        help="let clients load, upload and unload adapters, and pause",
+    )
     for name in _NEEDLESS_SWITCHES:
         add_flag(group, name, type=bool, help=argparse.SUPPRESS)
     for name in (*_NEEDLESS_VALUES, *_UNSUPPORTED):
@@ -98,9 +115,24 @@ def add_answer_flags(group: Any) -> None:
         help='adapters to load at the start; also as JSON: {"name": ..., "path": ..., "pinned": true}, '
         'or {"name": ..., "mix": {"NAME": WEIGHT, ...}}',
     )
-    add_flag(group, "trust_request_chat_template", type=bool, help="let a request bring its own chat template")
-    add_flag(group, "return_tokens_as_token_ids", type=bool, help="write tokens in logprobs as token_id:N")
-    add_flag(group, "tool_call_parser", metavar="FORMAT", help=f"{TOOL_FORMATS} (default: as the template shows)")
+    add_flag(
+        group,
+        "trust_request_chat_template",
+        type=bool,
+        help="let a request bring its own chat template",
+    )
+    add_flag(
+        group,
+        "return_tokens_as_token_ids",
+        type=bool,
+        help="write tokens in logprobs as token_id:N",
+    )
+    add_flag(
+        group,
+        "tool_call_parser",
+        metavar="FORMAT",
+        help=f"{TOOL_FORMATS} (default: as the template shows)",
+    )
 
 
 def answer_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -115,7 +147,9 @@ def _account_for_foreign_flags(args: argparse.Namespace) -> None:
     for name, cure in _UNSUPPORTED.items():
         if getattr(args, name) and (name, getattr(args, name)) != ("response_role", "assistant"):
             raise ConfigError(f"--{name.replace('_', '-')} is not supported; {cure}.")
-    if needless := [name for name in (*_NEEDLESS_SWITCHES, *_NEEDLESS_VALUES) if getattr(args, name) is not None]:
+    if needless := [
+        name for name in (*_NEEDLESS_SWITCHES, *_NEEDLESS_VALUES) if getattr(args, name) is not None
+    ]:
         logger.warning("Not needed by manylora's server, and ignored: %s.", ", ".join(needless))
 
 
@@ -126,17 +160,32 @@ def lora_modules(items: Sequence[str]) -> dict[str, tuple[str, bool]]:
         for entry in _entries(item):
             if isinstance(entry, dict) and "mix" in entry and "path" not in entry:
                 entry["path"] = mix_spec(entry.pop("mix"))
-            name, path = (entry.get(key) if isinstance(entry, dict) else None for key in ("name", "path"))
+            name, path = (
+                entry.get(key) if isinstance(entry, dict) else None for key in ("name", "path")
+            )
             if not (name and path and isinstance(name, str) and isinstance(path, str)):
                 raise ConfigError(
-                    f'--lora-modules has {item!r}; write NAME=PATH or {{"name": "NAME", "path": "PATH"}}.'
+                    f"--lora-modules has {item!r}; write NAME=PATH or "
+                    f'{{"name": "NAME", "path": "PATH"}}.'
                 )
-            if unknown := [key for key in entry.keys() - {"name", "path", "pinned", "base_model_name"} if entry[key]]:
-                raise ConfigError(f"--lora-modules sets {', '.join(unknown)} for {name}, which is not supported.")
+            if unknown := [
+                key
+                for key in entry.keys() - {"name", "path", "pinned", "base_model_name"}
+                if entry[key]
+            ]:
+                raise ConfigError(
+                    f"--lora-modules sets {', '.join(unknown)} for {name}, which is not supported."
+                )
             if not isinstance(entry.get("pinned"), bool | None):
-                raise ConfigError(f"--lora-modules has pinned={entry['pinned']!r} for {name}; write true or false.")
+                raise ConfigError(
+                    f"--lora-modules has pinned={entry['pinned']!r} for {name}; write true or "
+                    "false."
+                )
             if modules.setdefault(name, (path, entry.get("pinned") is True))[0] != path:
-                raise ConfigError(f"--lora-modules gives {name} two paths, {modules[name][0]} and {path}; keep one.")
+                raise ConfigError(
+                    f"--lora-modules gives {name} two paths, {modules[name][0]} and {path}; keep "
+                    "one."
+                )
     return modules
 
 
@@ -147,5 +196,7 @@ def _entries(item: str) -> list[Any]:
     try:
         parsed = json.loads(item)
     except ValueError as error:
-        raise ConfigError(f"--lora-modules has {item!r}, which is not valid JSON: {error}.") from None
+        raise ConfigError(
+            f"--lora-modules has {item!r}, which is not valid JSON: {error}."
+        ) from None
     return parsed if isinstance(parsed, list) else [parsed]

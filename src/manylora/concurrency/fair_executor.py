@@ -14,7 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 R = TypeVar("R")
 
 _REST = 8
-"""While others wait, an owner stands back for this many times as long as its last piece of work took."""
+"""While others wait, an owner stands back for this many times as long as its last piece of work
+took.
+"""
 _REMEMBERED_OWNERS = 1024
 _IDLE_SECONDS = 10
 
@@ -26,7 +28,10 @@ class _Work(NamedTuple):
 
 
 class FairExecutor:
-    """An owner uses at most `each` of the threads. They end when idle, and never keep the process from exiting."""
+    """An owner uses at most `each` of the threads.
+
+    They end when idle, and never keep the process from exiting.
+    """
 
     def __init__(self, name: str, threads: int, each: int) -> None:
         self._name, self._most_threads, self._each = name, threads, each
@@ -58,7 +63,9 @@ class FairExecutor:
         """Start none of this owner's work for so long, even on an idle thread."""
         with self._changed:
             now = time.monotonic()
-            self._barred_until = {each: until for each, until in self._barred_until.items() if until > now}
+            self._barred_until = {
+                each: until for each, until in self._barred_until.items() if until > now
+            }
             self._barred_until[owner] = now + seconds
             self._changed.notify()
 
@@ -77,12 +84,21 @@ class FairExecutor:
     def _serve_one(self) -> bool:
         with self._changed:
             while not (owners := self._eligible(now := time.monotonic())):
-                bars = [self._barred_until[each] - now for each in self._queues if each in self._barred_until]
+                bars = [
+                    self._barred_until[each] - now
+                    for each in self._queues
+                    if each in self._barred_until
+                ]
                 patience = min([seconds for seconds in bars if seconds > 0], default=_IDLE_SECONDS)
                 if not self._changed.wait(patience) and not self._queues:
                     self._threads -= 1
                     return False
-            owner = min(owners, key=lambda each: max(self._queues[each][0].queued_at, self._resting_until.get(each, 0)))
+            owner = min(
+                owners,
+                key=lambda each: max(
+                    self._queues[each][0].queued_at, self._resting_until.get(each, 0)
+                ),
+            )
             future, call, _ = self._queues[owner].popleft()
             if not self._queues[owner]:
                 del self._queues[owner]
@@ -103,7 +119,9 @@ class FairExecutor:
 
     def _eligible(self, now: float) -> list[Hashable]:
         return [
-            each for each in self._queues if self._busy[each] < self._each and self._barred_until.get(each, 0) <= now
+            each
+            for each in self._queues
+            if self._busy[each] < self._each and self._barred_until.get(each, 0) <= now
         ]
 
     def _finish(self, owner: Hashable, future: Future[Any], start: float) -> None:

@@ -23,7 +23,9 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def start_module(module: str) -> tuple[subprocess.Popen[bytes], Connection]:
-    """Run `python -m module FD` with our import path, away from the terminal's signals, and connect to it."""
+    """Run `python -m module FD` with our import path, away from the terminal's signals, and connect
+    to it.
+    """
     ours, theirs = Pipe()
     with theirs:
         process = subprocess.Popen(
@@ -37,14 +39,18 @@ def start_module(module: str) -> tuple[subprocess.Popen[bytes], Connection]:
 
 
 class Stall:
-    """Tells a process that is stopped or deadlocked from one that is slow, which still uses the CPU."""
+    """Tells a process that is stopped or deadlocked from one that is slow, which still uses the
+    CPU.
+    """
 
     def __init__(self, *pids: int) -> None:
         self._pids = pids
         self._used: deque[float] = deque()
 
     def has_lasted(self, seconds: float) -> bool:
-        """Call it every LOOK_SECONDS. Time is counted in looks, so that a pause of the whole machine is no stall."""
+        """Call it every LOOK_SECONDS. Time is counted in looks, so that a pause of the whole
+        machine is no stall.
+        """
         with contextlib.suppress(psutil.Error):  # its end is noticed elsewhere
             self._used.append(sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in self._pids))
         if len(self._used) <= max(seconds / LOOK_SECONDS, 1):
@@ -53,8 +59,13 @@ class Stall:
 
 
 @contextlib.contextmanager
-def killed_if_stalled(process: subprocess.Popen[bytes], seconds: float, workers: Iterable[int] = ()) -> Iterator[None]:
-    """For a block that waits for the process: it then gets the end of the connection. Its `workers` count."""
+def killed_if_stalled(
+    process: subprocess.Popen[bytes], seconds: float, workers: Iterable[int] = ()
+) -> Iterator[None]:
+    """For a block that waits for the process: it then gets the end of the connection.
+
+    Its `workers` count.
+    """
     done, stall = threading.Event(), Stall(process.pid, *workers)
 
     def watch() -> None:
@@ -70,7 +81,9 @@ def killed_if_stalled(process: subprocess.Popen[bytes], seconds: float, workers:
 
 
 def portable(error: BaseException) -> BaseException:
-    """The error itself if it survives pickling, with its traceback as a note unless it was raised on purpose."""
+    """The error itself if it survives pickling, with its traceback as a note unless it was raised
+    on purpose.
+    """
     trace = "".join(traceback.format_exception(error))
     try:
         error = pickle.loads(pickle.dumps(error))
@@ -84,11 +97,21 @@ def portable(error: BaseException) -> BaseException:
 def describe_exit(code: int) -> str:
     if code == -signal.SIGKILL:
         return "was killed by SIGKILL, which often means that the machine ran out of memory"
-    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+    return (
+        f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        if code < 0
+        else f"exited with status {code}"
+    )
 
 
 def keep_step_memory() -> None:
-    """On a CPU, glibc can hand a layer's activations back to the system, and fault them in again for the next."""
+    """On a CPU, glibc can hand a layer's activations back to the system, and fault them in again
+    for the next.
+    """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for option, mebibytes in (_M_MMAP_THRESHOLD, 32), (_M_TOP_PAD, 64), (_M_TRIM_THRESHOLD, 128):
+        for option, mebibytes in (
+            (_M_MMAP_THRESHOLD, 32),
+            (_M_TOP_PAD, 64),
+            (_M_TRIM_THRESHOLD, 128),
+        ):
             mallopt(option, mebibytes * 2**20)

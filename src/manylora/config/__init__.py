@@ -1,1 +1,3 @@
-"""Settings: the engine's own, vLLM's arguments and flags, and the architectures that users register."""
+"""Settings: the engine's own, vLLM's arguments and flags, and the architectures that users
+register.
+"""

@@ -16,15 +16,26 @@ class ModelRegistry:
 
     @classmethod
     def register_model(cls, model_arch: str, model_cls: str | type) -> None:
-        """Serve `model_arch` with a class, or "module:Class", in engines that start later. Replaces any other."""
+        """Serve `model_arch` with a class, or "module:Class", in engines that start later.
+
+        Replaces any other.
+        """
         if not isinstance(model_arch, str) or not model_arch:
-            raise ConfigError(f"model_arch is {model_arch!r}; use the name in config.json's `architectures`.")
+            raise ConfigError(
+                f"model_arch is {model_arch!r}; use the name in config.json's `architectures`."
+            )
         is_path = isinstance(model_cls, str) and re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", model_cls)
         if not is_path and not isinstance(model_cls, type):
-            raise ConfigError(f'model_cls is {model_cls!r}; use a class, or a string like "module:Class".')
+            raise ConfigError(
+                f'model_cls is {model_cls!r}; use a class, or a string like "module:Class".'
+            )
         cls._models[model_arch] = model_cls
 
     @classmethod
     def registered(cls) -> dict[str, str | type]:
-        """What installed packages offer in the entry-point group manylora.models, and what was registered here."""
-        return {point.name: point.value for point in entry_points(group=_ENTRY_POINTS)} | cls._models
+        """What installed packages offer in the entry-point group manylora.models, and what was
+        registered here.
+        """
+        return {
+            point.name: point.value for point in entry_points(group=_ENTRY_POINTS)
+        } | cls._models

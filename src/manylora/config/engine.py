@@ -47,7 +47,9 @@ _POSITIVE = (
 
 class Speculation(NamedTuple):
     method: str
-    """`ngram` guesses from the request's own tokens, and `suffix` also from its adapter's earlier answers."""
+    """`ngram` guesses from the request's own tokens, and `suffix` also from its adapter's earlier
+    answers.
+    """
     tokens: int
     """The most guesses for a request in a step."""
     shortest: int
@@ -100,7 +102,9 @@ class EngineConfig:
     """Registered architectures: a class, or "module:Class"."""
     trust_remote_code: bool = False
     model_impl: str = "auto"
-    """`transformers` for its code even where a built-in family fits; `vllm`, as vLLM has it, for never."""
+    """`transformers` for its code even where a built-in family fits; `vllm`, as vLLM has it, for
+    never.
+    """
     load_format: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None
@@ -127,11 +131,17 @@ class EngineConfig:
     enforce_eager: bool = False
     tensor_parallel_size: int = 1
     overlap: bool | None = None
-    """Launch a step before the last is committed. By default on a GPU, which then never waits for the host."""
+    """Launch a step before the last is committed.
+
+    By default on a GPU, which then never waits for the host.
+    """
     hang_timeout: float = 30.0
     """Seconds without progress after which a child process counts as hung."""
     online: bool = False
-    """Callers wait on every step, as a server's do. On a GPU, adapters are then read in another process."""
+    """Callers wait on every step, as a server's do.
+
+    On a GPU, adapters are then read in another process.
+    """
 
     def __post_init__(self) -> None:
         if isinstance(self.quantization, str):
@@ -139,16 +149,27 @@ class EngineConfig:
             object.__setattr__(self, "quantization", _QUANTIZATION_NAMES.get(name, name))
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
-                raise ConfigError(f"{name} is {value!r}; use one of {', '.join(filter(None, choices))}.")
+                raise ConfigError(
+                    f"{name} is {value!r}; use one of {', '.join(filter(None, choices))}."
+                )
         for name in _POSITIVE:
-            if (value := getattr(self, name)) is not None and (not isinstance(value, int) or value < 1):
+            if (value := getattr(self, name)) is not None and (
+                not isinstance(value, int) or value < 1
+            ):
                 raise ConfigError(f"{name} is {value!r}; use a whole number of 1 or more.")
         if self.host_adapter_memory is not None and self.host_adapter_memory < 0:
-            raise ConfigError(f"host_adapter_memory is {self.host_adapter_memory}; use 0 or more bytes.")
+            raise ConfigError(
+                f"host_adapter_memory is {self.host_adapter_memory}; use 0 or more bytes."
+            )
         if not self.hang_timeout >= 1:
-            raise ConfigError(f"hang_timeout is {self.hang_timeout}; use 1 or more seconds, or inf for no limit.")
+            raise ConfigError(
+                f"hang_timeout is {self.hang_timeout}; use 1 or more seconds, or inf for no limit."
+            )
         if not 0 < self.gpu_memory_utilization <= 1:
-            raise ConfigError(f"gpu_memory_utilization is {self.gpu_memory_utilization}; use a fraction in (0, 1].")
+            raise ConfigError(
+                f"gpu_memory_utilization is {self.gpu_memory_utilization}; use a fraction in (0, "
+                "1]."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,4 +182,6 @@ class PoolConfig(EngineConfig):
     runtime_env: dict[str, Any] = field(default_factory=dict)
 
     def for_replica(self) -> EngineConfig:
-        return EngineConfig(**{setting.name: getattr(self, setting.name) for setting in fields(EngineConfig)})
+        return EngineConfig(
+            **{setting.name: getattr(self, setting.name) for setting in fields(EngineConfig)}
+        )

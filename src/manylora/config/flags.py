@@ -1,4 +1,6 @@
-"""Command-line conventions shared with vLLM, and what becomes of the vLLM settings that manylora does not have."""
+"""Command-line conventions shared with vLLM, and what becomes of the vLLM settings that manylora
+does not have.
+"""
 
 import argparse
 import json
@@ -43,8 +45,14 @@ UNSUPPORTED: Mapping[str, tuple[Any, str]] = MappingProxyType(
         "tokenizer_mode": ("auto", "tokenizers come from transformers"),
         "config_format": ("auto", "configs come from transformers"),
         "logits_processors": (None, "use logit_bias, allowed_token_ids or structured output"),
-        "structured_outputs_config": (None, "set whitespace options in each request's structured_outputs"),
-        "enable_sleep_mode": (False, "the engine keeps its memory, so give the trainer a GPU of its own"),
+        "structured_outputs_config": (
+            None,
+            "set whitespace options in each request's structured_outputs",
+        ),
+        "enable_sleep_mode": (
+            False,
+            "the engine keeps its memory, so give the trainer a GPU of its own",
+        ),
         "kv_transfer_config": (None, "each replica keeps its own KV cache"),
     }
 )
@@ -57,9 +65,14 @@ def parse_size(text: str | int) -> int:
     """A count or a size. As in vLLM, 4k is 4,000 and 4K is 4,096; 2GB is decimal and 2GiB binary."""
     if isinstance(text, int) and not isinstance(text, bool):
         return text
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?([kmgt]?)(ib?|b|)", str(text).strip(), re.IGNORECASE)
+    match = re.fullmatch(
+        r"(\d{1,20}(?:\.\d+)?) ?([kmgt]?)(ib?|b|)", str(text).strip(), re.IGNORECASE
+    )
     if not match:
-        raise ConfigError(f"{text!r} is not a size; write a number, with a unit if you like, such as 512MiB or 2GiB.")
+        raise ConfigError(
+            f"{text!r} is not a size; write a number, with a unit if you like, such as 512MiB or "
+            "2GiB."
+        )
     number, unit, suffix = match.groups()
     binary = suffix.lower().startswith("i") or (unit.isupper() and not suffix)
     return int(float(number) * (1024 if binary else 1000) ** _UNITS[unit.lower()])
@@ -76,7 +89,10 @@ def parse_object(text: str | Mapping[str, Any]) -> dict[str, Any]:
 
 
 def add_flag(parser: Any, name: str, *aliases: str, **options: Any) -> None:
-    """Add --some-name to a parser or a group, and --some_name unlisted. A `bool` flag also gets its --no- forms."""
+    """Add --some-name to a parser or a group, and --some_name unlisted.
+
+    A `bool` flag also gets its --no- forms.
+    """
     if options.get("type") is bool:
         del options["type"]
         options["action"] = argparse.BooleanOptionalAction
@@ -86,7 +102,9 @@ def add_flag(parser: Any, name: str, *aliases: str, **options: Any) -> None:
 
 
 class FlexibleArgumentParser(argparse.ArgumentParser):
-    """Also reads underscores as dashes, `--config FILE.yaml`, and `--flag.key VALUE` for a JSON flag."""
+    """Also reads underscores as dashes, `--config FILE.yaml`, and `--flag.key VALUE` for a JSON
+    flag.
+    """
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         words = [_dashed(word) for word in (sys.argv[1:] if args is None else args)]
@@ -100,7 +118,10 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         return super().parse_known_args([self._spelling(word) for word in words], namespace)
 
     def _load_config(self, words: list[str], defaults: argparse.Namespace) -> list[str]:
-        """Make defaults of the files' settings, but for those that are also typed. Returns the words left to parse."""
+        """Make defaults of the files' settings, but for those that are also typed.
+
+        Returns the words left to parse.
+        """
         typed: list[str] = []
         settings: dict[str, list[tuple[Any, Any]]] = {}
         while words:
@@ -113,12 +134,21 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         for flag, values in settings.items():
             for value, written in values:
                 if not (action := self._action(flag)):
-                    unknown.append(flag if value is True else f"{flag}={_texts(value, written, False)[0]}")
+                    unknown.append(
+                        flag if value is True else f"{flag}={_texts(value, written, False)[0]}"
+                    )
                 elif action.dest not in given:
                     self._set(action, defaults, self._spelling(flag), value, written)
         return typed + _with_dotted_keys(unknown)
 
-    def _set(self, action: argparse.Action, defaults: argparse.Namespace, flag: str, value: Any, written: Any) -> None:
+    def _set(
+        self,
+        action: argparse.Action,
+        defaults: argparse.Namespace,
+        flag: str,
+        value: Any,
+        written: Any,
+    ) -> None:
         action.required = False
         if action.nargs != 0:
             texts = _texts(value, written, action.type in (None, str))
@@ -137,7 +167,9 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         """A caller's own flag may have been declared with underscores."""
         flag, equals, value = word.partition("=")
         if flag.startswith("--") and flag not in self._option_string_actions:
-            flag = next((known for known in self._option_string_actions if _dashed(known) == flag), flag)
+            flag = next(
+                (known for known in self._option_string_actions if _dashed(known) == flag), flag
+            )
         return flag + equals + value
 
 
@@ -153,22 +185,36 @@ def _take_value(word: str, rest: list[str]) -> str:
 
 
 def _read_config(path: str) -> dict[str, list[tuple[Any, Any]]]:
-    """Each flag's values, as YAML reads them and as they were written. A repeated key counts as a repeated flag."""
+    """Each flag's values, as YAML reads them and as they were written.
+
+    A repeated key counts as a repeated flag.
+    """
     import yaml
 
     class Loader(yaml.SafeLoader):
         """Also reads 1e-5 as a number, as JSON does."""
 
-    Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), None)
+    Loader.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), None
+    )
     settings: dict[str, list[tuple[Any, Any]]] = {}
     try:
         loader = Loader(Path(path).read_bytes())
         if not isinstance(root := loader.get_single_node(), yaml.MappingNode | None):
-            raise ConfigError(f"--config {path} must map flag names to values, such as `port: 8000`.")
+            raise ConfigError(
+                f"--config {path} must map flag names to values, such as `port: 8000`."
+            )
         for key, node in root.value if root else ():
-            flag, value = _dashed(f"--{str(key.value).removeprefix('--')}"), loader.construct_object(node, deep=True)
-            if flag == "--api-key" and value in (None, []):  # as a template leaves it when its variable is unset
-                raise ConfigError(f"--config {path} has an empty api-key. Give a key, or remove it to serve everyone.")
+            flag, value = (
+                _dashed(f"--{str(key.value).removeprefix('--')}"),
+                loader.construct_object(node, deep=True),
+            )
+            # As a template leaves it when its variable is unset.
+            if flag == "--api-key" and value in (None, []):
+                raise ConfigError(
+                    f"--config {path} has an empty api-key. Give a key, or remove it to serve "
+                    "everyone."
+                )
             written = [item.value for item in node.value] if isinstance(value, list) else node.value
             settings.setdefault(flag, []).extend([] if value in (None, []) else [(value, written)])
     except (OSError, ValueError, yaml.YAMLError) as error:
@@ -180,7 +226,8 @@ def _texts(value: Any, written: Any, is_text: bool) -> list[str]:
     if isinstance(value, list) and not any(isinstance(each, list) for each in value):
         return [_texts(*item, is_text)[0] for item in zip(value, written, strict=True)]
     if is_text and isinstance(written, str):
-        return [written]  # YAML would make 83 of the key 0123, 1.1 of the name 1.10, and False of the name no.
+        # YAML would make 83 of the key 0123, 1.1 of the name 1.10, and False of the name no.
+        return [written]
     return [json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)]
 
 

@@ -14,10 +14,18 @@ def read_speculation(given: Any) -> tuple[Speculation | None, str]:
         return None, ""
     method = fields.pop("method", None) or fields.get("model")
     if method not in ("ngram", "suffix"):
-        return None, f"--speculative-config asks for {method!r}, which is not used: only ngram and suffix are."
+        return (
+            None,
+            f"--speculative-config asks for {method!r}, which is not used: only ngram and suffix "
+            "are.",
+        )
 
     def take(name: str, default: Any, kind: Any = int) -> Any:
-        if isinstance(value := fields.pop(name, default), bool) or not isinstance(value, kind) or not value > 0:
+        if (
+            isinstance(value := fields.pop(name, default), bool)
+            or not isinstance(value, kind)
+            or not value > 0
+        ):
             wanted = "a whole number of 1 or more" if kind is int else "a number above 0"
             raise ConfigError(f"--speculative-config has {name}: {value!r}; use {wanted}.")
         return value
@@ -26,11 +34,18 @@ def read_speculation(given: Any) -> tuple[Speculation | None, str]:
     if method == "suffix":
         longest = take("suffix_decoding_max_tree_depth", 24)
         factor = take("suffix_decoding_max_spec_factor", 1.0, int | float)
-        speculation = Speculation(method, take("num_speculative_tokens", longest), min(2, longest), longest, factor)
+        speculation = Speculation(
+            method, take("num_speculative_tokens", longest), min(2, longest), longest, factor
+        )
     else:
         longest = take("prompt_lookup_max", fields.get("prompt_lookup_min", 5))
         shortest = take("prompt_lookup_min", longest)
         if shortest > longest:
-            raise ConfigError("--speculative-config has prompt_lookup_min above prompt_lookup_max. Swap them.")
+            raise ConfigError(
+                "--speculative-config has prompt_lookup_min above prompt_lookup_max. Swap them."
+            )
         speculation = Speculation(method, take("num_speculative_tokens", 8), shortest, longest)
-    return speculation, f"Not used of --speculative-config: {', '.join(sorted(fields))}." if fields else ""
+    return (
+        speculation,
+        f"Not used of --speculative-config: {', '.join(sorted(fields))}." if fields else "",
+    )

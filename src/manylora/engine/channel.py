@@ -23,12 +23,16 @@ from manylora.errors import ConfigError, EngineDeadError
 from manylora.protocol import Command, Event, ModelInfo, Ping, Shutdown
 
 Deliver = Callable[[Event | BaseException], None]
-"""Takes each event, from any thread, and at the last the exception that stopped the engine, if one did."""
+"""Takes each event, from any thread, and at the last the exception that stopped the engine, if one
+did.
+"""
 
 _EXIT_SECONDS = 10
 _ENGINE = "manylora.engine.process"
 _SPIN_TIMEOUTS = 10
-"""A process that waits for a hung GPU keeps using the CPU, but no step there takes this many hang timeouts."""
+"""A process that waits for a hung GPU keeps using the CPU, but no step there takes this many hang
+timeouts.
+"""
 
 
 class Channel(Protocol):
@@ -52,18 +56,26 @@ class ProcessChannel:
     def __init__(self, config: EngineConfig, deliver: Deliver, module: str = _ENGINE) -> None:
         self._ready: Future[ModelInfo] = Future()
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        # cloudpickle carries a class that the child cannot import, such as an architecture in __main__.
-        self._outbox.put(cloudpickle.dumps((logging.getLogger("manylora").getEffectiveLevel(), config)))
+        # cloudpickle carries a class that the child cannot import, such as an architecture in
+        # __main__.
+        self._outbox.put(
+            cloudpickle.dumps((logging.getLogger("manylora").getEffectiveLevel(), config))
+        )
         self.process, self._connection = start_module(module)
         self._writer = threading.Thread(target=self._write, name="manylora-commands", daemon=True)
-        self._reader = threading.Thread(target=self._read, args=[deliver], name="manylora-events", daemon=True)
+        self._reader = threading.Thread(
+            target=self._read, args=[deliver], name="manylora-events", daemon=True
+        )
         self._heard, self._ended = threading.Event(), threading.Event()
         self._hang: EngineDeadError | None = None
         self._writer.start()
         self._reader.start()
         if module == _ENGINE:  # each replica on Ray has a channel, and so a watchdog, of its own
             threading.Thread(
-                target=self._watch, args=[config.hang_timeout], name="manylora-watchdog", daemon=True
+                target=self._watch,
+                args=[config.hang_timeout],
+                name="manylora-watchdog",
+                daemon=True,
             ).start()
 
     def wait_ready(self) -> ModelInfo:
@@ -114,7 +126,9 @@ class ProcessChannel:
         try:
             cause: BaseException = self._relay(deliver)
         except (EOFError, OSError):
-            cause = self._hang or EngineDeadError(f"The engine's process {describe_exit(self._reap(_EXIT_SECONDS))}.")
+            cause = self._hang or EngineDeadError(
+                f"The engine's process {describe_exit(self._reap(_EXIT_SECONDS))}."
+            )
         except Exception as error:
             cause = error
         (deliver if self._ready.done() else self._ready.set_exception)(cause)
@@ -148,16 +162,25 @@ def is_one_device(args: EngineArgs) -> bool:
     return args.data_parallel_size == args.tensor_parallel_size == 1 and not args.ray_address
 
 
-def open_pool(config: EngineConfig, deliver: Deliver, *, size: int, address: str | None = None) -> Channel:
-    """Replicas on Ray: at `address`, or else where this process has joined, at RAY_ADDRESS, or on a new local one."""
+def open_pool(
+    config: EngineConfig, deliver: Deliver, *, size: int, address: str | None = None
+) -> Channel:
+    """Replicas on Ray: at `address`, or else where this process has joined, at RAY_ADDRESS, or on a
+    new local one.
+    """
     if importlib.util.find_spec("ray") is None:
-        raise ConfigError("Data parallelism runs on Ray. Install it with: pip install 'manylora[ray]'")
+        raise ConfigError(
+            "Data parallelism runs on Ray. Install it with: pip install 'manylora[ray]'"
+        )
     runtime_env = {}
     if not address and (ray := sys.modules.get("ray")) and ray.is_initialized():
         context = ray.get_runtime_context()
         address, runtime_env = context.gcs_address, dict(context.runtime_env)
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     pool = PoolConfig(
-        **vars(config), size=size, address=None if address == "local" else address, runtime_env=runtime_env
+        **vars(config),
+        size=size,
+        address=None if address == "local" else address,
+        runtime_env=runtime_env,
     )
     return ProcessChannel(pool, deliver, module="manylora.engine.data_parallel.coordinator")

@@ -69,9 +69,13 @@ class Engine:
                 "Free the GPU, raise --tensor-parallel-size or lower --max-num-batched-tokens."
             ) from None
         self.info = self._runner.info
-        self._overlap = self._runner.backend.asynchronous if config.overlap is None else config.overlap
+        self._overlap = (
+            self._runner.backend.asynchronous if config.overlap is None else config.overlap
+        )
         limits = self._runner.limits
-        self._scheduler = Scheduler(limits, config.seed, config.online, _speculation(config, limits))
+        self._scheduler = Scheduler(
+            limits, config.seed, config.online, _speculation(config, limits)
+        )
         self._compiler = FairExecutor("manylora-grammars", threads=4, each=1)
         self._uncompiled: dict[str, Request] = {}
         self._compiling: dict[str, tuple[Request, Future[Matcher]]] = {}
@@ -88,13 +92,22 @@ class Engine:
             return Runner(config, Ranks(), on_host_evict)
         from manylora.engine.tensor_parallel.leader import Leader
 
-        # Should this thread hang with the ranks, the failure goes out as a last event: a host takes exceptions too.
-        return Leader(config, on_host_evict, self._inbox.put, cast(Callable[[BaseException], None], self._emit))
+        # Should this thread hang with the ranks, the failure goes out as a last event: a host takes
+        # exceptions too.
+        return Leader(
+            config,
+            on_host_evict,
+            self._inbox.put,
+            cast(Callable[[BaseException], None], self._emit),
+        )
 
     def send(self, command: Command) -> None:
-        if isinstance(command, Submit):  # in parts, so that the device starts while the rest is taken in
+        # In parts, so that the device starts while the rest is taken in.
+        if isinstance(command, Submit):
             for start in range(0, len(command.requests), _INTAKE):
-                self._inbox.put(command._replace(requests=command.requests[start : start + _INTAKE]))
+                self._inbox.put(
+                    command._replace(requests=command.requests[start : start + _INTAKE])
+                )
         else:
             self._inbox.put(command)
 
@@ -107,19 +120,24 @@ class Engine:
             while self._read_inbox(patience):
                 step = scheduler.plan()
                 self._transfer()
-                if self._uncompiled and not scheduler.is_express:  # compiling would hold up a quiet tenant's step
+                # Compiling would hold up a quiet tenant's step.
+                if self._uncompiled and not scheduler.is_express:
                     self._compile()
-                if in_flight and not step and self._more_is_coming:  # queue it behind the step in flight
+                # Queue it behind the step in flight.
+                if in_flight and not step and self._more_is_coming:
                     patience, self._more_is_coming = _MORE_SECONDS, False
                     continue
                 forward = runner.forward(step.plan) if step else None
                 busy = bool(step or in_flight)
                 if in_flight:  # the device has the next pass to work on meanwhile
-                    if self._more_is_coming:  # and the caller, who waits to hear of this launch, its next inputs
+                    # And the caller, who waits to hear of this launch, its next inputs.
+                    if self._more_is_coming:
                         self._report()
                     scheduler.commit(in_flight[0], in_flight[1]())
                     self._report()
-                in_flight = (step, runner.finish(forward, step.ending)) if step and forward else None
+                in_flight = (
+                    (step, runner.finish(forward, step.ending)) if step and forward else None
+                )
                 if in_flight and (not self._overlap or scheduler.runs_alone(in_flight[0])):
                     scheduler.commit(in_flight[0], in_flight[1]())
                     in_flight = None
@@ -130,7 +148,10 @@ class Engine:
             runner.close()
 
     def _read_inbox(self, patience: float | None) -> bool:
-        """Handle what has come, after waiting this many seconds for a first message. False on Shutdown."""
+        """Handle what has come, after waiting this many seconds for a first message.
+
+        False on Shutdown.
+        """
         for _ in range(max(patience != 0, self._inbox.qsize())):
             try:
                 message = self._inbox.get(timeout=patience)
@@ -144,7 +165,9 @@ class Engine:
                     for request in requests:
                         self._submit(request)
                     if len(requests) == _INTAKE and not (self._online and self._stats.running):
-                        break  # but a busy server takes all in, or other callers would wait behind this one
+                        # But a busy server takes all in, or other callers would wait behind this
+                        # one.
+                        break
                 case Abort(request_ids):
                     for request_id in request_ids:
                         self._abort(request_id)
@@ -152,7 +175,10 @@ class Engine:
                     self._scheduler.residency.keep(ref.digest)
                     self._then(self._runner.read(ref), partial(self._loaded, call, ref))
                 case ReadAhead(call, name, folder):
-                    self._then(self._runner.arena.read_ahead(name, folder), partial(self._hashed, call, name))
+                    self._then(
+                        self._runner.arena.read_ahead(name, folder),
+                        partial(self._hashed, call, name),
+                    )
                 case PinAdapter(call, adapter, pinned):
                     self._pin(call, adapter, pinned)
                 case DropAdapter(digest):
@@ -187,7 +213,9 @@ class Engine:
             return self._scheduler.add(request)
         size = self._vocab_size(request)
         if not request.generated and self._matchers.starts_at_once(params.grammar, size):
-            self._scheduler.add(request, self._matchers.start(params.grammar, size, params.stop_token_ids))
+            self._scheduler.add(
+                request, self._matchers.start(params.grammar, size, params.stop_token_ids)
+            )
         else:
             self._uncompiled[request.id] = request
 
@@ -196,8 +224,14 @@ class Engine:
 
     def _compile(self) -> None:
         for request in self._uncompiled.values():
-            owner = request.tenant or request.fairness_id or (request.adapter and request.adapter.ref.digest)
-            matcher = self._compiler.submit(owner, _start_matcher, self._matchers, request, self._vocab_size(request))
+            owner = (
+                request.tenant
+                or request.fairness_id
+                or (request.adapter and request.adapter.ref.digest)
+            )
+            matcher = self._compiler.submit(
+                owner, _start_matcher, self._matchers, request, self._vocab_size(request)
+            )
             self._compiling[request.id] = request, matcher
             self._then(matcher, partial(self._compiled, request))
         self._uncompiled.clear()
@@ -213,7 +247,9 @@ class Engine:
             return
         del self._compiling[request.id]
         if error := matcher.exception():
-            self._turn_away(request, "error", RequestError(f"The output format cannot be enforced: {error}"))
+            self._turn_away(
+                request, "error", RequestError(f"The output format cannot be enforced: {error}")
+            )
         else:
             self._scheduler.add(request, matcher.result())
 
@@ -226,7 +262,9 @@ class Engine:
             self._turn_away(request, "abort")
         self._scheduler.abort(request_id)
 
-    def _turn_away(self, request: Request, reason: FinishReason, error: ManyloraError | None = None) -> None:
+    def _turn_away(
+        self, request: Request, reason: FinishReason, error: ManyloraError | None = None
+    ) -> None:
         digest = request.adapter.ref.digest if request.adapter else None
         self._turned_away.append(Update(request.id, digest, [], reason, error=error))
 
@@ -234,7 +272,9 @@ class Engine:
         residency = self._scheduler.residency
         try:
             residency.check_fits(adapter := read.result())
-        except BaseException as error:  # whatever a file does to the loader, a Rust panic too, only it is refused
+        except (
+            BaseException
+        ) as error:  # whatever a file does to the loader, a Rust panic too, only it is refused
             residency.drop(ref.digest) if self._tier(ref.digest) == "host" else None
             return self._emit(Reply(call, error=_refusal(ref.name, error)))
         residency.offer(adapter)
@@ -243,7 +283,9 @@ class Engine:
 
     def _hashed(self, call: int, name: str, read: Future) -> None:
         error = read.exception()
-        self._emit(Reply(call, error=_refusal(name, error)) if error else Reply(call, read.result()))
+        self._emit(
+            Reply(call, error=_refusal(name, error)) if error else Reply(call, read.result())
+        )
 
     def _pin(self, call: int, adapter: Adapter, pinned: bool) -> None:
         residency = self._scheduler.residency
@@ -287,7 +329,10 @@ class Engine:
 
 def _speculation(config: EngineConfig, limits: Limits) -> Speculation | None:
     if config.speculation and any(pool.recurrent for pool in limits.pools):
-        logger.warning("--speculative-config is not used: a recurrent layer's state cannot take back a wrong guess.")
+        logger.warning(
+            "--speculative-config is not used: a recurrent layer's state cannot take back a "
+            "wrong guess."
+        )
         return None
     return config.speculation if limits.generates else None
 
@@ -299,7 +344,8 @@ def _start_matcher(matchers: "Matchers", request: Request, vocab_size: int) -> M
     matcher = matchers.start(params.grammar, vocab_size, params.stop_token_ids)
     for token in request.token_ids[len(request.token_ids) - request.generated :]:
         matcher.accept(token)
-    # Compiling holds the interpreter's lock. Steps get as long again before this owner's next grammar.
+    # Compiling holds the interpreter's lock. Steps get as long again before this owner's next
+    # grammar.
     if (seconds := time.thread_time() - started) > _SLOW_GRAMMAR_SECONDS:
         time.sleep(min(seconds, 0.5))
     return matcher
@@ -309,4 +355,6 @@ def _refusal(name: str, error: BaseException) -> ManyloraError:
     if isinstance(error, ManyloraError):
         return error
     logger.error("Reading adapter %r failed", name, exc_info=error)
-    return AdapterError(f"Adapter {name!r} could not be read: {error!r}. Check it with `manylora check`.")
+    return AdapterError(
+        f"Adapter {name!r} could not be read: {error!r}. Check it with `manylora check`."
+    )

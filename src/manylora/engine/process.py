@@ -1,7 +1,7 @@
 """Hosts an engine for a parent process, as `python -m manylora.engine.process FD`.
 
-Over the connection, the parent sends (log level, EngineConfig) and then commands. The child sends ModelInfo,
-events and log records, and at the last the exception that stopped it, if one did.
+Over the connection, the parent sends (log level, EngineConfig) and then commands. The child sends
+ModelInfo, events and log records, and at the last the exception that stopped it, if one did.
 """
 
 import contextlib
@@ -29,14 +29,17 @@ if TYPE_CHECKING:
 _ORPHAN_GRACE_SECONDS = 3
 
 
-def host(config: EngineConfig, emit: Callable[[Event], None], on_ready: Callable[["Engine"], None]) -> None:
+def host(
+    config: EngineConfig, emit: Callable[[Event], None], on_ready: Callable[["Engine"], None]
+) -> None:
     """Build an engine and run it until Shutdown."""
     import torch
 
     from manylora.engine.engine import Engine
 
     engine = Engine(config, emit)
-    if engine.info.device == "cuda":  # threads that read adapters would otherwise each spin on every core
+    # Threads that read adapters would otherwise each spin on every core.
+    if engine.info.device == "cuda":
         torch.set_num_threads(1)
     else:
         keep_step_memory()
@@ -52,7 +55,8 @@ class _Parent:
         self._deliver: Callable[[Any], None] | None = None
 
     def send(self, message: Any) -> None:
-        with self._sending, contextlib.suppress(OSError):  # `listen` notices that the parent has gone
+        # `listen` notices that the parent has gone.
+        with self._sending, contextlib.suppress(OSError):
             self._connection.send(message)
 
     put_nowait = send  # for logging's QueueHandler
@@ -86,7 +90,8 @@ def main(host: Callable[..., None] = host) -> int:
     # The parent drains its requests on these signals, and stops us afterwards.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    # oneDNN would keep code and buffers for a thousand batch sizes. One step's are enough: they take 1 ms to make.
+    # oneDNN would keep code and buffers for a thousand batch sizes. One step's are enough: they
+    # take 1 ms to make.
     for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
         os.environ.setdefault(cache, "8")
     sys.setswitchinterval(1e-4)  # threads that read adapters must not keep the step waiting

@@ -1,4 +1,6 @@
-"""An engine on a thread of the caller's process: nothing is copied, but it shares the interpreter's lock."""
+"""An engine on a thread of the caller's process: nothing is copied, but it shares the interpreter's
+lock.
+"""
 
 import contextlib
 import gc
@@ -13,17 +15,22 @@ from manylora.protocol import Command, Event, ModelInfo, Shutdown
 
 
 class ThreadChannel:
-    def __init__(self, config: EngineConfig, deliver: Callable[[Event | BaseException], None]) -> None:
+    def __init__(
+        self, config: EngineConfig, deliver: Callable[[Event | BaseException], None]
+    ) -> None:
         self._config, self._deliver = config, deliver
         self._ready: Future[ModelInfo] = Future()
         self._send: Callable[[Command], None] | None = None
         self._closed = False
 
     def wait_ready(self) -> ModelInfo:
-        # It starts only now, because transformers' lazy imports are not safe from two threads at once.
+        # It starts only now, because transformers' lazy imports are not safe from two threads at
+        # once.
         from manylora.engine.engine import Engine
 
-        self._thread = threading.Thread(target=self._run, args=[Engine], name="manylora-engine", daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=[Engine], name="manylora-engine", daemon=True
+        )
         self._thread.start()
         return self._ready.result()
 
@@ -60,7 +67,8 @@ def _release_memory() -> None:
 
     gc.collect()
     if torch.cuda.is_initialized():
-        with contextlib.suppress(RuntimeError, AttributeError):  # the device may be what broke the engine
+        # The device may be what broke the engine.
+        with contextlib.suppress(RuntimeError, AttributeError):
             torch.cuda.synchronize()
             torch._C._cuda_clearCublasWorkspaces()
             torch.cuda.empty_cache()

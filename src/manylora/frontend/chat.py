@@ -66,7 +66,8 @@ class ReplyReader:
         self.reasoning: list[str] = []
         self.calls = 0
         self.finish_reason: str | None = None
-        """The engine's, but "length" after a call that is not finished: clients then do not run it."""
+        """The engine's, but "length" after a call that is not finished: clients then do not run it.
+        """
 
     def read(self, completion: CompletionOutput) -> list[Piece]:
         text = completion.text
@@ -143,7 +144,9 @@ async def prepare_chat(
     return _showing_markers(replace(chat, format=format, include_reasoning=reply.include_reasoning))
 
 
-def _splits(target: ModelHandle, known: formats.ReasoningFormat | None, reply: ReplyOptions) -> bool:
+def _splits(
+    target: ModelHandle, known: formats.ReasoningFormat | None, reply: ReplyOptions
+) -> bool:
     """Whether reasoning is taken out of the content."""
     if known is formats.HARMONY or reply.wants_reasoning or not reply.include_reasoning:
         return True
@@ -167,13 +170,16 @@ def _call_format(target: ModelHandle, template: str, reply: ReplyOptions) -> for
     if reply.forced:
         return formats.JSON_LIST
     raise RequestError(
-        f"This request's chat template shows no tool format that manylora reads ({formats.TOOL_FORMATS}). "
-        'Set tool_choice to "required" or to one tool, or start the server with --tool-call-parser.',
+        "This request's chat template shows no tool format that manylora reads "
+        f'({formats.TOOL_FORMATS}). Set tool_choice to "required" or to one tool, or start the '
+        "server with --tool-call-parser.",
         "tool_choice",
     )
 
 
-def _is_open(conversation: Conversation, prompt: Prompt, reasoning: formats.ReasoningFormat) -> bool:
+def _is_open(
+    conversation: Conversation, prompt: Prompt, reasoning: formats.ReasoningFormat
+) -> bool:
     """Whether the message that is continued breaks off within its reasoning."""
     if reasoning.open not in conversation.messages[-1].text:
         return False
@@ -185,7 +191,9 @@ def _always_reasons(format: ReplyFormat) -> bool:
     return format.opened or format.reasoning is formats.HARMONY
 
 
-def _without_reasoning(params: SamplingParams, format: ReplyFormat, reply: ReplyOptions) -> SamplingParams:
+def _without_reasoning(
+    params: SamplingParams, format: ReplyFormat, reply: ReplyOptions
+) -> SamplingParams:
     """The template has not closed the reasoning, so the model must not write any."""
     if not _always_reasons(format):
         opener = formats.MARKER.findall(format.reasoning.open)[0]

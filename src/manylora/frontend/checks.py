@@ -9,23 +9,38 @@ from manylora.errors import RequestError
 from manylora.frontend import replies, thinking
 from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.output_state import Entry
-from manylora.frontend.params import PoolingParams, SamplingParams, StructuredOutputsParams, check_integer
+from manylora.frontend.params import (
+    PoolingParams,
+    SamplingParams,
+    StructuredOutputsParams,
+    check_integer,
+)
 from manylora.protocol import Grammar, Pooling, Sampling, ThinkingBudget
 from manylora.text.grammar import compile_grammar, is_compiled
 from manylora.text.prompts import need_tokenizer
 
 _GREEDY_BELOW = 1e-5
 _MAX_BIAS = 100.0
-_CAN_DO = {"generate": "generates text", "embed": "makes embeddings", "classify": "classifies and scores"}
+_CAN_DO = {
+    "generate": "generates text",
+    "embed": "makes embeddings",
+    "classify": "classifies and scores",
+}
 _TO_DO = {
     "generate": "generate text; serve a causal language model with --runner generate",
     "embed": "make embeddings; serve it with --runner pooling --convert embed",
-    "classify": "classify or score; serve a cross-encoder or a classifier, or use --runner pooling --convert classify",
+    "classify": (
+        "classify or score; serve a cross-encoder or a classifier, or use --runner pooling "
+        "--convert classify"
+    ),
 }
 
 
 async def check_entries(entries: list[Entry]) -> list[Sampling | Pooling]:
-    """The engine's parameters for each entry. Each distinct pair of target and parameters is checked once."""
+    """The engine's parameters for each entry.
+
+    Each distinct pair of target and parameters is checked once.
+    """
     budgets: list[ThinkingBudget | None] = [None] * len(entries)
     if any(thinking.has_budget(entry.params) for entry in entries):  # this may decode the prompts
         budgets = await entries[0].target.run(lambda: list(map(_budget, entries)))
@@ -36,7 +51,10 @@ async def check_entries(entries: list[Entry]) -> list[Sampling | Pooling]:
     distinct = dict(zip(keys, entries, strict=True))
 
     def check_params() -> dict[Any, tuple[Any, Sampling | Pooling]]:
-        return {key: _check_params(entry.target, copy.copy(entry.params), *key[2:]) for key, entry in distinct.items()}
+        return {
+            key: _check_params(entry.target, copy.copy(entry.params), *key[2:])
+            for key, entry in distinct.items()
+        }
 
     slow = any(_is_slow(entry, reasoning) for (_, _, reasoning, _), entry in distinct.items())
     checked = await entries[0].target.run(check_params) if slow else check_params()
@@ -48,7 +66,9 @@ async def check_entries(entries: list[Entry]) -> list[Sampling | Pooling]:
         found.append(ours)
         if type(entry.priority) is not int or entry.priority:
             check_integer("priority", entry.priority)
-        if entry.cache_salt and not (isinstance(entry.cache_salt, str) and entry.cache_salt.isprintable()):
+        if entry.cache_salt and not (
+            isinstance(entry.cache_salt, str) and entry.cache_salt.isprintable()
+        ):
             raise RequestError("cache_salt must be printable text.", "cache_salt")
     for target, share in shares.items():
         _check_prompts(target, share)
@@ -58,15 +78,24 @@ async def check_entries(entries: list[Entry]) -> list[Sampling | Pooling]:
 def _is_slow(entry: Entry, reasoning: replies.ReasoningState | None) -> bool:
     if not isinstance(params := entry.params, SamplingParams):
         return False
-    structured, tokenizer = params.structured_outputs or params.guided_decoding, entry.target.text.tokenizer
+    structured, tokenizer = (
+        params.structured_outputs or params.guided_decoding,
+        entry.target.text.tokenizer,
+    )
     if thinking.has_budget(params) and tokenizer and not tokenizer.vocabulary.is_saved:
         return True
     if params.bad_words or not structured:
         return bool(params.bad_words)
-    if reasoning is not None or not tokenizer or not isinstance(structured, StructuredOutputsParams):
+    if (
+        reasoning is not None
+        or not tokenizer
+        or not isinstance(structured, StructuredOutputsParams)
+    ):
         return True
     compact, pattern = structured.disable_any_whitespace, structured.whitespace_pattern
-    return not is_compiled(tokenizer, *structured.constraint(), compact=compact, whitespace_pattern=pattern)
+    return not is_compiled(
+        tokenizer, *structured.constraint(), compact=compact, whitespace_pattern=pattern
+    )
 
 
 def _reasoning_state(entry: Entry) -> replies.ReasoningState | None:
@@ -81,7 +110,10 @@ def _budget(entry: Entry) -> ThinkingBudget | None:
 
 
 def _check_params(
-    target: ModelHandle, params: Any, reasoning: replies.ReasoningState | None, budget: ThinkingBudget | None
+    target: ModelHandle,
+    params: Any,
+    reasoning: replies.ReasoningState | None,
+    budget: ThinkingBudget | None,
 ) -> tuple[Any, Sampling | Pooling]:
     if isinstance(params, SamplingParams):
         if reasoning is not None:
@@ -94,9 +126,15 @@ def _check_params(
 
 def check_task(target: ModelHandle, task: str | None) -> None:
     """None stands for any pooling task."""
-    wanted = "classify" if task == "score" else task or ("embed" if target.generates else target.info.task)
+    wanted = (
+        "classify"
+        if task == "score"
+        else task or ("embed" if target.generates else target.info.task)
+    )
     if wanted != target.info.task:
-        raise RequestError(f"This model {_CAN_DO[target.info.task]}, and cannot {_TO_DO[wanted]}.", "model")
+        raise RequestError(
+            f"This model {_CAN_DO[target.info.task]}, and cannot {_TO_DO[wanted]}.", "model"
+        )
 
 
 def _check_prompts(target: ModelHandle, entries: list[Entry]) -> None:
@@ -127,16 +165,21 @@ def pooling_for(target: ModelHandle, params: PoolingParams) -> Pooling:
     return Pooling(use_activation=params.use_activation, dimensions=params.dimensions)
 
 
-def sampling_for(target: ModelHandle, params: SamplingParams, budget: ThinkingBudget | None = None) -> Sampling:
+def sampling_for(
+    target: ModelHandle, params: SamplingParams, budget: ThinkingBudget | None = None
+) -> Sampling:
     """For the first choice, before `max_tokens` is cut to fit a prompt."""
     params.check()
     check_task(target, "generate")
     most_logprobs = min(
-        target.vocab_size, target.args.max_logprobs if target.args.max_logprobs >= 0 else target.vocab_size
+        target.vocab_size,
+        target.args.max_logprobs if target.args.max_logprobs >= 0 else target.vocab_size,
     )
     for name in ("logprobs", "prompt_logprobs"):
         if (count := getattr(params, name) or 0) > most_logprobs:
-            raise RequestError(f"{name} is {count}, and the limit is {most_logprobs} (--max-logprobs).", name)
+            raise RequestError(
+                f"{name} is {count}, and the limit is {most_logprobs} (--max-logprobs).", name
+            )
     grammar = _grammar(target, params)
     stops = _token_ids(target, params.stop_token_ids, "stop_token_ids")
     if grammar or not params.ignore_eos:  # a finished grammar leaves nothing else to say
@@ -197,14 +240,20 @@ def _logit_bias(target: ModelHandle, params: SamplingParams) -> dict[int, float]
     return dict(zip(map(int, tokens), biases, strict=True))
 
 
-def _suppressed_tokens(target: ModelHandle, params: SamplingParams, sampling: Sampling) -> tuple[int, ...]:
+def _suppressed_tokens(
+    target: ModelHandle, params: SamplingParams, sampling: Sampling
+) -> tuple[int, ...]:
     """A request may ask for a token that the generation config suppresses."""
     if params.suppress_tokens is not None:
         return _token_ids(target, params.suppress_tokens, "suppress_tokens")
     suppressed = target.text.generation.suppressed_tokens
     if not suppressed or sampling.allowed_token_ids:
         return ()
-    return tuple(token for token in suppressed if token < target.vocab_size and sampling.logit_bias.get(token, 0) <= 0)
+    return tuple(
+        token
+        for token in suppressed
+        if token < target.vocab_size and sampling.logit_bias.get(token, 0) <= 0
+    )
 
 
 def _bad_words(target: ModelHandle, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
@@ -222,7 +271,9 @@ def _grammar(target: ModelHandle, params: SamplingParams) -> Grammar | None:
         return None
     for name in ("min_tokens", "allowed_token_ids"):
         if getattr(params, name):
-            raise RequestError(f"{name} could leave a structured output with no token to choose; drop one.", name)
+            raise RequestError(
+                f"{name} could leave a structured output with no token to choose; drop one.", name
+            )
     return compile_grammar(
         need_tokenizer(target.text, "Structured output", "structured_outputs"),
         *structured.constraint(),
@@ -244,13 +295,16 @@ def _check_reasoning_can_close(sampling: Sampling, budget: ThinkingBudget) -> No
     else:
         return
     raise RequestError(
-        f"thinking_token_budget closes the reasoning with {budget.close}, which {obstacle} rules out; drop one.",
+        f"thinking_token_budget closes the reasoning with {budget.close}, which {obstacle} rules "
+        "out; drop one.",
         obstacle,
     )
 
 
 def _check_some_token_is_left(target: ModelHandle, sampling: Sampling) -> None:
-    banned = {word[-1] for word in sampling.bad_words}.union(sampling.stop_token_ids if sampling.min_tokens else ())
+    banned = {word[-1] for word in sampling.bad_words}.union(
+        sampling.stop_token_ids if sampling.min_tokens else ()
+    )
     banned.update(sampling.suppressed_tokens)
     if (
         banned.issuperset(sampling.allowed_token_ids)
@@ -258,6 +312,7 @@ def _check_some_token_is_left(target: ModelHandle, sampling: Sampling) -> None:
         else len(banned) >= target.vocab_size
     ):
         raise RequestError(
-            "allowed_token_ids, bad_words, suppress_tokens and min_tokens together may leave no token to choose.",
+            "allowed_token_ids, bad_words, suppress_tokens and min_tokens together may leave no "
+            "token to choose.",
             "allowed_token_ids",
         )

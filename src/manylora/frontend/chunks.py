@@ -71,7 +71,8 @@ async def chunk_documents(
         chunks.documents += [index] * len(texts)
         if len(chunks.texts) > _MAX_CHUNKS:
             raise RequestError(
-                f"The documents make more than {_MAX_CHUNKS:,} chunks; send fewer, or lower max_tokens_per_doc.",
+                f"The documents make more than {_MAX_CHUNKS:,} chunks; send fewer, or lower "
+                "max_tokens_per_doc.",
                 "documents",
             )
     return chunks
@@ -84,7 +85,9 @@ def _most_query_tokens(target: ModelHandle, options: TokenizeOptions) -> int:
     return min(options.max_tokens_per_query or half, half)
 
 
-async def _room_beside(target: ModelHandle, query: str, options: TokenizeOptions, template: ChatOptions) -> int:
+async def _room_beside(
+    target: ModelHandle, query: str, options: TokenizeOptions, template: ChatOptions
+) -> int:
     """How many tokens are left for a document."""
     if target.info.task == "embed":
         [prompt] = await target.tokenize([""], options)

@@ -1,4 +1,6 @@
-"""Brings a channel's events onto the event loop: replies to their callers, and updates to their sequences."""
+"""Brings a channel's events onto the event loop: replies to their callers, and updates to their
+sequences.
+"""
 
 import asyncio
 import contextlib
@@ -47,7 +49,9 @@ class Observer(Protocol):
 class EngineClient:
     """Serves one event loop at a time: whichever called it last."""
 
-    def __init__(self, config: EngineConfig, channel: ChannelFactory, observer: Observer | None) -> None:
+    def __init__(
+        self, config: EngineConfig, channel: ChannelFactory, observer: Observer | None
+    ) -> None:
         self.observer = observer
         self.on_tier: Callable[[TierChanged], None] = lambda event: None
         self.stats = Stats()
@@ -68,7 +72,9 @@ class EngineClient:
         loop = asyncio.get_running_loop()
         if loop is not self._loop:
             if self._loop and self._loop.is_running():
-                raise RuntimeError("This engine is in use by another event loop; call it from that one.")
+                raise RuntimeError(
+                    "This engine is in use by another event loop; call it from that one."
+                )
             self._loop = loop
             self._dispatch()
         return loop
@@ -77,7 +83,9 @@ class EngineClient:
         if self.death:
             raise EngineDeadError(*self.death.args) from self.death.__cause__
 
-    def submit(self, requests: Sequence[Request], trackers: Sequence[OutputState], more: bool) -> None:
+    def submit(
+        self, requests: Sequence[Request], trackers: Sequence[OutputState], more: bool
+    ) -> None:
         self.enter()
         self.check_alive()
         self.channel.send(Submit(requests, more))
@@ -86,7 +94,8 @@ class EngineClient:
     async def wait_until(self, condition: Callable[[], object]) -> None:
         """The condition is tested after each batch of events."""
         done = self.enter().create_future()
-        self._watchers[done] = condition  # first, or the channel's thread might change the stats and wake nobody
+        # First, or the channel's thread might change the stats and wake nobody.
+        self._watchers[done] = condition
         try:
             if not condition():
                 await done
@@ -139,7 +148,9 @@ class EngineClient:
                 loop.call_soon_threadsafe(self._dispatch)
 
     def _dispatch(self) -> None:
-        """Takes only what has come so far, so that a fast engine cannot keep the loop from its other work."""
+        """Takes only what has come so far, so that a fast engine cannot keep the loop from its
+        other work.
+        """
         self._dispatch_is_due = False
         death = self.death
         for _ in range(len(self._inbox)):

@@ -53,7 +53,9 @@ class Frontend:
         channel: ChannelFactory | None = None,
         offline: ChannelFactory | None = None,
     ) -> None:
-        """`offline` is for callers that wait only for whole batches: the channel to an engine on one device."""
+        """`offline` is for callers that wait only for whole batches: the channel to an engine on
+        one device.
+        """
         self.args = args = engine_args.resolved()
         named_reasoning(args.reasoning_parser or "auto")
         self._jobs: set[Job] = set()
@@ -63,13 +65,18 @@ class Frontend:
             cache = DiskCache(args.download_dir, args.disk_cache_size)  # type: ignore[arg-type]
             undo.callback(cache.close)
             weights = args.load_format != "dummy"
-            self.folder = fetch_model(args.model, args.revision, weights=weights, token=args.hf_token, cache=cache)
-            config = replace(args.engine_config(str(self.folder), ModelRegistry.registered()), online=not offline)
+            self.folder = fetch_model(
+                args.model, args.revision, weights=weights, token=args.hf_token, cache=cache
+            )
+            config = replace(
+                args.engine_config(str(self.folder), ModelRegistry.registered()), online=not offline
+            )
             self.config = config = with_rescaling(config, args, cache)
             one_engine = not channel and is_one_device(args)
             channel = channel or choose_channel(args, offline or ProcessChannel)
             self.shares_lock = channel is offline
-            """Whether the engine runs in this process, and so competes for the interpreter's lock."""
+            """Whether the engine runs in this process, and so competes for the interpreter's lock.
+            """
             self._client = EngineClient(config, channel, observer)
             undo.callback(self._client.close)
             self.catalog: Catalog[TextProfile] = Catalog(
@@ -95,13 +102,18 @@ class Frontend:
             self.info = self._client.channel.wait_ready()
             if self.info.task == "generate" and (problem := _defaults_problem(self._profiles.base)):
                 raise ConfigError(f"The model's sampling defaults cannot be used: {problem}")
-            if one_engine and self.info.device == "cuda":  # a CPU has no room to keep what it reads ahead
+            # A CPU has no room to keep what it reads ahead.
+            if one_engine and self.info.device == "cuda":
                 self.catalog.hash_in_engine(self._client.read_ahead, self.info.host_adapter_memory)
-            if self.info.task != "generate" and (problem := self._profiles.base.sentences.problem()):
+            if self.info.task != "generate" and (
+                problem := self._profiles.base.sentences.problem()
+            ):
                 raise ConfigError(f"{args.model} cannot be served. {problem}")
             undo.pop_all()
         threads = FairExecutor("manylora-text", _TEXT_THREADS, each=_TEXT_THREADS // 3)
-        self.base = ModelHandle(args, self.info, self._profiles.base, TemplateSandbox(config.hang_timeout), threads)
+        self.base = ModelHandle(
+            args, self.info, self._profiles.base, TemplateSandbox(config.hang_timeout), threads
+        )
         self._counting_base = copy.copy(self.base)
         self._counting_base.runs = False
         self._owner: int | None = os.getpid()
@@ -115,7 +127,9 @@ class Frontend:
 
     @property
     def max_model_len(self) -> int:
-        """The base model's. A sentence-transformers folder may allow fewer tokens than the engine does."""
+        """The base model's. A sentence-transformers folder may allow fewer tokens than the engine
+        does.
+        """
         return self.base.max_model_len
 
     @property
@@ -162,7 +176,10 @@ class Frontend:
         return True
 
     async def pause_generation(self, *, mode: str = "abort", clear_cache: bool = True) -> None:
-        """Hold new requests until `resume_generation`. Unfinished ones are aborted, waited for, or kept running."""
+        """Hold new requests until `resume_generation`.
+
+        Unfinished ones are aborted, waited for, or kept running.
+        """
         if mode not in ("abort", "wait", "keep"):
             raise RequestError(f"mode is {mode!r:.50}; use abort, wait or keep.", "mode")
         self._enter()
@@ -195,7 +212,10 @@ class Frontend:
             job.fail(error)
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """Stop the engine and free its memory. Unfinished requests fail; `drain` first to let them end."""
+        """Stop the engine and free its memory.
+
+        Unfinished requests fail; `drain` first to let them end.
+        """
         if self._owner == os.getpid():  # a fork must leave its parent's engine alone
             self._owner = None
             atexit.unregister(self.shutdown)
@@ -204,9 +224,10 @@ class Frontend:
             self.catalog.close()
 
     async def resolve(self, name: str | None, *, runs: bool = True) -> ModelHandle:
-        """The version that a served name points to now. Release it when the request has been submitted.
+        """The version that a served name points to now.
 
-        A request that `runs` the model waits for the end of a pause, and so gets the version that it brought.
+        Release it when the request has been submitted. A request that `runs` the model waits for
+        the end of a pause, and so gets the version that it brought.
         """
         self._enter()
         if runs:
@@ -221,11 +242,15 @@ class Frontend:
         if request is None:
             return await self.resolve(None, runs=runs)
         if not isinstance(request, LoRARequest):
-            raise RequestError(f"lora_request must be a LoRARequest, not {type(request).__name__}.", "lora_request")
+            raise RequestError(
+                f"lora_request must be a LoRARequest, not {type(request).__name__}.", "lora_request"
+            )
         self._enter()
         if runs:
             await self._pause.wait()
-        return (self.base if runs else self._counting_base).with_adapter(await self._hold(request), request)
+        return (self.base if runs else self._counting_base).with_adapter(
+            await self._hold(request), request
+        )
 
     async def submit(
         self,
@@ -239,19 +264,33 @@ class Frontend:
     ) -> Job:
         """Submit all of the prompts, or raise and submit none."""
         return await self.start(
-            [Entry(target, each, params, priority, cache_salt or "") for each in prompts], request_id
+            [Entry(target, each, params, priority, cache_salt or "") for each in prompts],
+            request_id,
         )
 
-    async def start(self, entries: list[Entry], request_id: str, *, streams: bool = True, more: bool = False) -> Job:
+    async def start(
+        self, entries: list[Entry], request_id: str, *, streams: bool = True, more: bool = False
+    ) -> Job:
         """As `submit`, for prompts that each have their own target and parameters."""
         checked = await check_entries(entries)
         await self._pause.wait()
-        job = Job(self._client, entries, checked, request_id, self._jobs.discard, streams=streams, more=more)
+        job = Job(
+            self._client,
+            entries,
+            checked,
+            request_id,
+            self._jobs.discard,
+            streams=streams,
+            more=more,
+        )
         if entries:
             self._jobs.add(job)
         if self.args.enable_log_requests:
             for entry in entries:
-                name, shown = entry.target.name or self._base_names[0], entry.prompt.text or entry.prompt.token_ids
+                name, shown = (
+                    entry.target.name or self._base_names[0],
+                    entry.prompt.text or entry.prompt.token_ids,
+                )
                 logger.info("Request %r for %r: %.2000r, %s", request_id, name, shown, entry.params)
         return job
 
@@ -276,7 +315,9 @@ class Frontend:
             prompts = await target.tokenize_pairs(queries, documents, options, template)
         else:
             queries, documents = await target.shorten(queries, documents, options)
-            sides = [text if isinstance(text, str) else tuple(text) for text in (*queries, *documents)]
+            sides = [
+                text if isinstance(text, str) else tuple(text) for text in (*queries, *documents)
+            ]
             distinct = dict(zip(sides, (*queries, *documents), strict=True))
             prompts = await target.tokenize(list(distinct.values()), options)
         job = await self.submit(
@@ -288,7 +329,10 @@ class Frontend:
         found = dict(zip(distinct, results, strict=True))
         pairs = zip(sides[: len(queries)], sides[len(queries) :], strict=True)
         measure = target.text.sentences.similarity
-        return [_similarity(index, found[one], found[other], measure) for index, (one, other) in enumerate(pairs)]
+        return [
+            _similarity(index, found[one], found[other], measure)
+            for index, (one, other) in enumerate(pairs)
+        ]
 
     def _enter(self) -> None:
         self._client.enter()
@@ -306,12 +350,16 @@ class Frontend:
         spec = args.tokenizer or args.model
         if (folder := Path(spec).expanduser()).is_dir():
             return folder
-        return fetch_model(spec, args.tokenizer_revision, weights=False, token=args.hf_token, cache=cache)
+        return fetch_model(
+            spec, args.tokenizer_revision, weights=False, token=args.hf_token, cache=cache
+        )
 
     def _prepare(self, ref: AdapterRef, files: Mapping[str, bytes]) -> TextProfile:
         profile = self._profiles.for_adapter(ref.name, files)
         if self.info.task == "generate" and (problem := _defaults_problem(profile)):
-            raise AdapterError(f"The sampling defaults of adapter {ref.name!r} cannot be used: {problem}")
+            raise AdapterError(
+                f"The sampling defaults of adapter {ref.name!r} cannot be used: {problem}"
+            )
         if self.info.task != "generate" and (problem := profile.sentences.problem()):
             raise AdapterError(f"The adapter {ref.name!r} is refused:", [problem])
         return profile
@@ -336,7 +384,9 @@ def _defaults_problem(profile: TextProfile) -> str | None:
     try:
         SamplingParams(**profile.sampling_defaults)
     except RequestError as error:
-        return f"{error} Mend generation_config.json, or pass over it with --generation-config vllm."
+        return (
+            f"{error} Mend generation_config.json, or pass over it with --generation-config vllm."
+        )
     return None
 
 
@@ -347,7 +397,11 @@ def _similarity(
     if measure in ("euclidean", "manhattan"):
         score = -np.linalg.norm(left - right, 2 if measure == "euclidean" else 1)
     else:
-        score = left @ right / (1 if measure == "dot" else max(np.linalg.norm(left) * np.linalg.norm(right), 1e-12))
+        score = (
+            left
+            @ right
+            / (1 if measure == "dot" else max(np.linalg.norm(left) * np.linalg.norm(right), 1e-12))
+        )
     return replace(
         document,
         index=index,

@@ -1,4 +1,7 @@
-"""What decides an engine's answers, beside the adapter. Results that are kept in a file are kept with it."""
+"""What decides an engine's answers, beside the adapter.
+
+Results that are kept in a file are kept with it.
+"""
 
 import json
 import os
@@ -43,8 +46,16 @@ _WITHOUT_EFFECT = frozenset(
         "tensor_parallel_size",
     }
 )
-"""They change at most the rounding, or which requests are accepted. Any setting that is not listed counts."""
-_TEXT_FILES = (*TOKENIZER_FILES, "chat_template.jinja", "chat_template.json", "generation_config.json")
+"""They change at most the rounding, or which requests are accepted.
+
+Any setting that is not listed counts.
+"""
+_TEXT_FILES = (
+    *TOKENIZER_FILES,
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+)
 _PATH_SETTINGS = ("tokenizer", "chat_template", "generation_config")
 
 
@@ -65,7 +76,11 @@ def describe_engine(engine: Frontend) -> dict[str, Any]:
         description["rescaling"] = "refused"
     for setting in fields(args):
         value = getattr(args, setting.name)
-        if setting.name in _COVERED or setting.name in _WITHOUT_EFFECT or value in (setting.default, {}):
+        if (
+            setting.name in _COVERED
+            or setting.name in _WITHOUT_EFFECT
+            or value in (setting.default, {})
+        ):
             continue
         description[setting.name] = _content(value) if setting.name in _PATH_SETTINGS else value
     return json.loads(json.dumps(description, default=str))

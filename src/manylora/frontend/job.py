@@ -1,4 +1,6 @@
-"""One call's prompts in the engine: checked together, submitted together, and read as a stream or at the end."""
+"""One call's prompts in the engine: checked together, submitted together, and read as a stream or
+at the end.
+"""
 
 import asyncio
 import time
@@ -9,14 +11,21 @@ from typing import Any, Self
 from manylora.errors import AdapterError, ManyloraError
 from manylora.frontend.client import EngineClient
 from manylora.frontend.output_state import Entry, OutputState, TextTracker
-from manylora.frontend.outputs import PoolingOutput, PoolingRequestOutput, RequestMetrics, RequestOutput
+from manylora.frontend.outputs import (
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestMetrics,
+    RequestOutput,
+)
 from manylora.frontend.params import RequestOutputKind, SamplingParams
 from manylora.protocol import Abort, Pooling, Request, Sampling
 from manylora.tenancy.caller import current_caller
 
 
 class Job:
-    """A slow reader costs no memory: outputs are made when they are read, from all that has come since."""
+    """A slow reader costs no memory: outputs are made when they are read, from all that has come
+    since.
+    """
 
     def __init__(
         self,
@@ -49,10 +58,18 @@ class Job:
             else:
                 self._add_choices(index, entry, params, now, streams)
         self._unfinished = list(map(len, self._groups))
-        client.submit(self._requests, [tracker for group in self._groups for tracker in group], more)
-        self._versions = [target.version.retain() for target in {entry.target for entry in entries} if target.version]
+        client.submit(
+            self._requests, [tracker for group in self._groups for tracker in group], more
+        )
+        self._versions = [
+            target.version.retain()
+            for target in {entry.target for entry in entries}
+            if target.version
+        ]
         self._pending_prompt_logprobs = {
-            index for index, entry in enumerate(entries) if getattr(entry.params, "prompt_logprobs", None) is not None
+            index
+            for index, entry in enumerate(entries)
+            if getattr(entry.params, "prompt_logprobs", None) is not None
         }
 
     def __enter__(self) -> Self:
@@ -97,7 +114,9 @@ class Job:
         """Unfinished sequences end with what they have, and the finish reason "abort"."""
         if not self.done and not self._aborted:
             self._aborted = True
-            self._client.channel.send(Abort([each.id for each in self._requests if each.id in self._client.trackers]))
+            self._client.channel.send(
+                Abort([each.id for each in self._requests if each.id in self._client.trackers])
+            )
 
     def fail(self, error: ManyloraError) -> None:
         """Abort, and raise the error to the reader at once."""
@@ -135,15 +154,23 @@ class Job:
     def _add_pooling(self, index: int, entry: Entry, params: Pooling, now: float) -> None:
         token_ids, _, second_segment, prompt_length, _ = entry.prompt
         if second_segment is not None or prompt_length:
-            parts: dict[str, Any] = {"second_segment": second_segment, "prompt_length": prompt_length}
+            parts: dict[str, Any] = {
+                "second_segment": second_segment,
+                "prompt_length": prompt_length,
+            }
             params = Pooling(**vars(params) | parts)  # quicker than `replace`
         metrics = RequestMetrics(
-            adapter_name=entry.target.name, tenant=self.caller.tenant, prompt_tokens=len(token_ids), arrival_time=now
+            adapter_name=entry.target.name,
+            tenant=self.caller.tenant,
+            prompt_tokens=len(token_ids),
+            arrival_time=now,
         )
         self._groups.append([OutputState(self, index, entry, metrics)])
         self._add_request(entry, params, False)
 
-    def _add_choices(self, index: int, entry: Entry, first: Sampling, now: float, streams: bool) -> None:
+    def _add_choices(
+        self, index: int, entry: Entry, first: Sampling, now: float, streams: bool
+    ) -> None:
         asked = entry.params
         assert isinstance(asked, SamplingParams)
         length = len(entry.prompt.token_ids)
@@ -164,7 +191,9 @@ class Job:
                 arrival_time=now,
             )
             group.append(TextTracker(self, index, entry, metrics, streams))
-            self._add_request(entry, replace(first, seed=seed, prompt_logprobs=None) if choice else first, streams)
+            self._add_request(
+                entry, replace(first, seed=seed, prompt_logprobs=None) if choice else first, streams
+            )
 
     def _add_request(self, entry: Entry, params: Sampling | Pooling, streams: bool) -> None:
         caller = self.caller
@@ -179,7 +208,9 @@ class Job:
             weight=caller.weight,
             fairness_id=caller.fairness_id,
             # A salt is printable, so no caller can write another tenant's.
-            cache_salt=f"{caller.tenant}\n{entry.cache_salt}" if caller.tenant else entry.cache_salt,
+            cache_salt=f"{caller.tenant}\n{entry.cache_salt}"
+            if caller.tenant
+            else entry.cache_salt,
         )
         self._requests.append(request)
 
@@ -226,7 +257,9 @@ class Job:
             "metrics": first.metrics,
         }
         if first.pooled is not None:
-            return PoolingRequestOutput(outputs=PoolingOutput(first.pooled, target.labels), **shared)
+            return PoolingRequestOutput(
+                outputs=PoolingOutput(first.pooled, target.labels), **shared
+            )
         delta = not whole and params.output_kind is RequestOutputKind.DELTA
         has_prompt_logprobs = not delta or index in self._pending_prompt_logprobs
         self._pending_prompt_logprobs.discard(index)

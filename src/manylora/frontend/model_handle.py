@@ -1,4 +1,6 @@
-"""The base model, or the base with one version of an adapter: what a request is tokenized for and runs on."""
+"""The base model, or the base with one version of an adapter: what a request is tokenized for and
+runs on.
+"""
 
 import functools
 from array import array
@@ -20,7 +22,14 @@ from manylora.protocol import ModelInfo
 from manylora.tenancy.caller import current_caller
 from manylora.text.chat import ChatOptions
 from manylora.text.profile import TextProfile
-from manylora.text.prompts import Prompt, PromptEncoder, Text, TokenizeOptions, need_tokenizer, too_long
+from manylora.text.prompts import (
+    Prompt,
+    PromptEncoder,
+    Text,
+    TokenizeOptions,
+    need_tokenizer,
+    too_long,
+)
 from manylora.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -33,7 +42,10 @@ _TURN_CHARACTERS = 2**19
 
 
 class ModelHandle:
-    """Holds its version until `release`, or the end of a `with` block. Jobs keep holds of their own."""
+    """Holds its version until `release`, or the end of a `with` block.
+
+    Jobs keep holds of their own.
+    """
 
     def __init__(
         self,
@@ -44,7 +56,13 @@ class ModelHandle:
         threads: FairExecutor,
         version: Version[TextProfile] | None = None,
     ) -> None:
-        self.args, self.info, self.text, self.sandbox, self.version = args, info, text, sandbox, version
+        self.args, self.info, self.text, self.sandbox, self.version = (
+            args,
+            info,
+            text,
+            sandbox,
+            version,
+        )
         self._threads = threads
         self.lora_request: LoRARequest | None = None
         self.adapter = adapter = version.adapter if version else None
@@ -60,8 +78,12 @@ class ModelHandle:
         self.runs = True
         """False if its texts are only tokenized, and so may be longer than the model takes."""
 
-    def with_adapter(self, version: Version[TextProfile], request: LoRARequest | None = None) -> "ModelHandle":
-        target = ModelHandle(self.args, self.info, version.text, self.sandbox, self._threads, version)
+    def with_adapter(
+        self, version: Version[TextProfile], request: LoRARequest | None = None
+    ) -> "ModelHandle":
+        target = ModelHandle(
+            self.args, self.info, version.text, self.sandbox, self._threads, version
+        )
         target.lora_request, target.runs = request, self.runs
         return target
 
@@ -96,33 +118,53 @@ class ModelHandle:
         packed = []
         try:
             for token_ids in lists:
-                packed.append(own := array("I"))  # unsigned: quicker to fill, and it turns away negative numbers
+                # Unsigned: quicker to fill, and it turns away negative numbers.
+                packed.append(own := array("I"))
                 own.fromlist(token_ids)
         except (TypeError, OverflowError):
-            raise RequestError(f"{param} must hold token ids, from 0 to {self.vocab_size - 1}.", param) from None
+            raise RequestError(
+                f"{param} must hold token ids, from 0 to {self.vocab_size - 1}.", param
+            ) from None
         ids = np.frombuffer(b"".join(packed), np.uint32)
         if ids.size and (wrong := int(ids.max())) >= self.vocab_size:
             owner = f"adapter {self.name!r}" if self.name else "the model"
-            message = f"Token id {wrong} in {param} is outside the vocabulary of {owner} (0 to {self.vocab_size - 1})."
-            if self.text.tokenizer and (token := self.text.tokenizer.vocabulary.added_tokens.get(wrong)):
+            message = (
+                f"Token id {wrong} in {param} is outside the vocabulary of {owner} (0 to "
+                f"{self.vocab_size - 1})."
+            )
+            if self.text.tokenizer and (
+                token := self.text.tokenizer.vocabulary.added_tokens.get(wrong)
+            ):
                 message += f" The tokenizer has it as {token!r}, but no embedding was saved for it."
             raise RequestError(message, param)
         return packed
 
     def check_length(self, longest: int) -> None:
         if longest > self.max_model_len - self.generates:
-            raise too_long(longest, self.max_model_len, ", with its output" if self.generates else "")
+            raise too_long(
+                longest, self.max_model_len, ", with its output" if self.generates else ""
+            )
 
     async def run(self, work: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Do a request's work off the event loop, in its caller's turn."""
         return await self._threads.run(self._owner, functools.partial(work, *arguments, **options))
 
-    async def tokenize(self, prompts: Sequence[Text], options: TokenizeOptions | None = None) -> list[Prompt]:
+    async def tokenize(
+        self, prompts: Sequence[Text], options: TokenizeOptions | None = None
+    ) -> list[Prompt]:
         if self.generates or not self.text.sentences.messages:
             return await self._in_pieces(self._encoder(options).singles, prompts)
-        conversations = [[{"role": "user", "content": text}] for text in prompts if isinstance(text, str)]
-        rendered = iter(await self.tokenize_chats(conversations, ChatOptions(add_generation_prompt=False), options))
-        given = iter(self._encoder(options).singles([ids for ids in prompts if not isinstance(ids, str)]))
+        conversations = [
+            [{"role": "user", "content": text}] for text in prompts if isinstance(text, str)
+        ]
+        rendered = iter(
+            await self.tokenize_chats(
+                conversations, ChatOptions(add_generation_prompt=False), options
+            )
+        )
+        given = iter(
+            self._encoder(options).singles([ids for ids in prompts if not isinstance(ids, str)])
+        )
         return [next(rendered if isinstance(prompt, str) else given) for prompt in prompts]
 
     @property
@@ -136,18 +178,25 @@ class ModelHandle:
         options: TokenizeOptions | None = None,
         template: ChatOptions | None = None,
     ) -> list[Prompt]:
-        """With a template, each pair is rendered as two messages, whose roles are "query" and "document"."""
+        """With a template, each pair is rendered as two messages, whose roles are "query" and
+        "document".
+        """
         options = options or TokenizeOptions()
         if not (template and template.chat_template) and not self.renders_pairs:
-            # One long query is tokenized once for all its documents, but uncut it would be copied for each.
+            # One long query is tokenized once for all its documents, but uncut it would be copied
+            # for each.
             weighed = [documents] if options.truncate_prompt_tokens else None
-            return await self._in_pieces(self._encoder(options).pairs, queries, documents, weighed=weighed)
+            return await self._in_pieces(
+                self._encoder(options).pairs, queries, documents, weighed=weighed
+            )
         queries, documents = await self.shorten(queries, documents, options)
         conversations = [
             [{"role": "query", "content": query}, {"role": "document", "content": document}]
             for query, document in zip(queries, documents, strict=True)
         ]
-        return await self.tokenize_chats(conversations, template or ChatOptions(add_generation_prompt=False), options)
+        return await self.tokenize_chats(
+            conversations, template or ChatOptions(add_generation_prompt=False), options
+        )
 
     async def shorten(
         self, queries: Sequence[Text], documents: Sequence[Text], options: TokenizeOptions
@@ -155,8 +204,12 @@ class ModelHandle:
         """Apply the limits on tokens for each query and document."""
         shorten = self._encoder(options).shorten
         return (
-            await self._beside_loop(lambda texts: shorten(texts, options.max_tokens_per_query), queries),
-            await self._in_pieces(lambda texts: shorten(texts, options.max_tokens_per_doc), documents),
+            await self._beside_loop(
+                lambda texts: shorten(texts, options.max_tokens_per_query), queries
+            ),
+            await self._in_pieces(
+                lambda texts: shorten(texts, options.max_tokens_per_doc), documents
+            ),
         )
 
     async def tokenize_chats(
@@ -174,7 +227,9 @@ class ModelHandle:
             template = _over(own, template, options.prompt_name)
         if not template.content_format:
             template = replace(template, content_format=self.args.chat_template_content_format)
-        encoder = self._encoder(replace(options, add_special_tokens=bool(options.add_special_tokens)))
+        encoder = self._encoder(
+            replace(options, add_special_tokens=bool(options.add_special_tokens))
+        )
         if not chats:
             return []
         sandboxed = bool(template.chat_template or self.text.own_templates)
@@ -182,7 +237,10 @@ class ModelHandle:
 
         if self.generates or (encoder.instruction and not own):
             prompts = await self._in_pieces(encoder.singles, await self._render(tasks, sandboxed))
-            return [each._replace(template=task.template) for each, task in zip(prompts, tasks, strict=True)]
+            return [
+                each._replace(template=task.template)
+                for each, task in zip(prompts, tasks, strict=True)
+            ]
 
         variables = {**tasks[0].defaults, **tasks[0].variables}
         system = own and (variables.get("instruction") or encoder.instruction)
@@ -209,7 +267,9 @@ class ModelHandle:
         return await self.run(lambda: [render(task) for task in tasks])
 
     def _encoder(self, options: TokenizeOptions | None) -> PromptEncoder:
-        return PromptEncoder(self.text, options or TokenizeOptions(), self.max_model_len, self.generates, self.runs)
+        return PromptEncoder(
+            self.text, options or TokenizeOptions(), self.max_model_len, self.generates, self.runs
+        )
 
     @property
     def _owner(self) -> Hashable:
@@ -220,13 +280,20 @@ class ModelHandle:
         return work(*batches) if characters < _INLINE_CHARACTERS else await self.run(work, *batches)
 
     async def _in_pieces(
-        self, work: Callable[..., list[T]], *batches: Sequence[Text], weighed: Sequence[Sequence[Text]] | None = None
+        self,
+        work: Callable[..., list[T]],
+        *batches: Sequence[Text],
+        weighed: Sequence[Sequence[Text]] | None = None,
     ) -> list[T]:
-        """Each piece is a turn of its own, and none follows one that has given a prompt that is too long."""
+        """Each piece is a turn of its own, and none follows one that has given a prompt that is too
+        long.
+        """
         results: list[T] = []
         last: list[T] = []
         for piece in _pieces(weighed or batches):
-            self.check_length(max([len(each.token_ids) for each in last if isinstance(each, Prompt)], default=0))
+            self.check_length(
+                max([len(each.token_ids) for each in last if isinstance(each, Prompt)], default=0)
+            )
             results += (last := await self._beside_loop(work, *(batch[piece] for batch in batches)))
         return results
 
@@ -243,12 +310,20 @@ def _pieces(batches: Sequence[Sequence[Text]]) -> Iterator[slice]:
 
 def _with_instruction(task: RenderTask, instruction: str) -> RenderTask:
     """sentence-transformers gives its prompt as a system message, which a template may ignore."""
-    messages = [Message("system", instruction, origin="the instruction"), *task.conversation.messages]
-    return replace(task, conversation=task.conversation._replace(messages=messages), optional_messages=1)
+    messages = [
+        Message("system", instruction, origin="the instruction"),
+        *task.conversation.messages,
+    ]
+    return replace(
+        task, conversation=task.conversation._replace(messages=messages), optional_messages=1
+    )
 
 
 def _outlines(task: RenderTask) -> list[RenderTask]:
-    """The chat twice, with other words in all but the system's messages. They end alike only in markup."""
+    """The chat twice, with other words in all but the system's messages.
+
+    They end alike only in markup.
+    """
     outlines = []
     for filler in ("0", "1 2 3 4"):
         messages = [
@@ -260,7 +335,10 @@ def _outlines(task: RenderTask) -> list[RenderTask]:
 
 
 def _over(own: ChatOptions, asked: ChatOptions, prompt_name: str | None) -> ChatOptions:
-    """A request's options over a sentence-transformers folder's. `encode_query` tells the template its task."""
+    """A request's options over a sentence-transformers folder's.
+
+    `encode_query` tells the template its task.
+    """
     task = {"task": prompt_name} if prompt_name in ("query", "document") else {}
     return replace(
         own,
@@ -269,5 +347,9 @@ def _over(own: ChatOptions, asked: ChatOptions, prompt_name: str | None) -> Chat
         continue_final_message=asked.continue_final_message or own.continue_final_message,
         tools=asked.tools or own.tools,
         documents=asked.documents or own.documents,
-        chat_template_kwargs={**task, **(own.chat_template_kwargs or {}), **(asked.chat_template_kwargs or {})},
+        chat_template_kwargs={
+            **task,
+            **(own.chat_template_kwargs or {}),
+            **(asked.chat_template_kwargs or {}),
+        },
     )

@@ -1,4 +1,6 @@
-"""One sequence on the caller's side: what the engine has produced for it, as tokens, text and logprobs."""
+"""One sequence on the caller's side: what the engine has produced for it, as tokens, text and
+logprobs.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +10,13 @@ import numpy as np
 
 from manylora.errors import ManyloraError, RequestError
 from manylora.frontend.model_handle import ModelHandle
-from manylora.frontend.outputs import CompletionOutput, Logprob, PositionLogprobs, RequestMetrics, SamplingMask
+from manylora.frontend.outputs import (
+    CompletionOutput,
+    Logprob,
+    PositionLogprobs,
+    RequestMetrics,
+    SamplingMask,
+)
 from manylora.frontend.params import PoolingParams, SamplingParams
 from manylora.protocol import FinishReason, Logprobs, Update
 from manylora.text.detokenizer import Detokenizer, StopScanner
@@ -40,7 +48,9 @@ class OutputState:
 
     __slots__ = ("entry", "index", "listener", "metrics", "pooled")
 
-    def __init__(self, listener: Listener, index: int, entry: Entry, metrics: RequestMetrics) -> None:
+    def __init__(
+        self, listener: Listener, index: int, entry: Entry, metrics: RequestMetrics
+    ) -> None:
         self.listener: Listener | None = listener
         self.index = index
         self.entry = entry
@@ -48,15 +58,23 @@ class OutputState:
         self.pooled: np.ndarray | None = None
 
     def receive(self, update: Update, now: float) -> None:
-        """Sets `metrics.finish_reason` when the sequence is over, which may be before the engine thinks so."""
+        """Sets `metrics.finish_reason` when the sequence is over, which may be before the engine
+        thinks so.
+        """
         target, metrics = self.entry.target, self.metrics
         if update.error:
             return self.fail(update.error, now)
         if update.digest != target.digest:
-            message = f"The engine computed with adapter {update.digest}, not {target.digest}; its answer was withheld."
+            message = (
+                f"The engine computed with adapter {update.digest}, not {target.digest}; its "
+                "answer was withheld."
+            )
             return self.fail(ManyloraError(message), now)
         if metrics.last_token_time is None:
-            metrics.cached_tokens, metrics.time_in_queue = update.cached_tokens, update.queued_seconds
+            metrics.cached_tokens, metrics.time_in_queue = (
+                update.cached_tokens,
+                update.queued_seconds,
+            )
         try:
             reason = self._absorb(update, now)
         except RequestError as error:
@@ -104,14 +122,20 @@ class TextTracker(OutputState):
         "unnamed",
     )
 
-    def __init__(self, listener: Listener, index: int, entry: Entry, metrics: RequestMetrics, streams: bool) -> None:
+    def __init__(
+        self, listener: Listener, index: int, entry: Entry, metrics: RequestMetrics, streams: bool
+    ) -> None:
         super().__init__(listener, index, entry, metrics)
         params = entry.params
         assert isinstance(params, SamplingParams)
         self._params = params
         self._streams = streams
         self._detokenizer: Detokenizer | None = None
-        self._stops = StopScanner(params.stop_strings, params.include_stop_str_in_output) if params.stop else None
+        self._stops = (
+            StopScanner(params.stop_strings, params.include_stop_str_in_output)
+            if params.stop
+            else None
+        )
         self._token_ids: list[int] = []
         self._pieces: list[str] = []
         self._logprobs: list[PositionLogprobs] = []
@@ -128,13 +152,20 @@ class TextTracker(OutputState):
     def name_prompt_logprobs(self) -> None:
         """This takes seconds for a long prompt, so any thread may call it."""
         if (unnamed := self.unnamed) is not None:
-            self.prompt_logprobs = [None, *map(self._position, self.entry.prompt.token_ids[1:], unnamed)]
+            self.prompt_logprobs = [
+                None,
+                *map(self._position, self.entry.prompt.token_ids[1:], unnamed),
+            ]
             self.unnamed = None
 
     def read(self, delta: bool) -> CompletionOutput:
         """Everything so far, or what has come since the last read."""
         tokens, pieces = (self._read_tokens, self._read_pieces) if delta else (0, 0)
-        self._read_tokens, self._read_pieces, self.has_news = len(self._token_ids), len(self._pieces), False
+        self._read_tokens, self._read_pieces, self.has_news = (
+            len(self._token_ids),
+            len(self._pieces),
+            False,
+        )
         logprobs = None if self._params.logprobs is None else self._logprobs.copy()
         if delta:  # or the garbage collector would walk those of every running stream
             self._logprobs.clear()
@@ -178,7 +209,10 @@ class TextTracker(OutputState):
         self._masks.append(mask)
         self._mask_room -= len(mask)
         if self._mask_room < 0:
-            message = f"The sampling masks of this prompt have passed {MAX_MASK_TOKENS:,} tokens. Set a lower top_k."
+            message = (
+                f"The sampling masks of this prompt have passed {MAX_MASK_TOKENS:,} tokens. Set a "
+                "lower top_k."
+            )
             raise RequestError(message, "top_k")
 
     def _begin(self, update: Update, now: float) -> None:
@@ -190,7 +224,10 @@ class TextTracker(OutputState):
             self.unnamed = update.prompt_logprobs
 
     def _scan(self, tokens: list[int], final: bool) -> int | None:
-        """Add text token by token. If a stop string turns up, return how many of the tokens were used."""
+        """Add text token by token.
+
+        If a stop string turns up, return how many of the tokens were used.
+        """
         assert self._detokenizer and self._stops
         for used in range(1, max(len(tokens), final) + 1):
             last = final and used >= len(tokens)
@@ -208,7 +245,9 @@ class TextTracker(OutputState):
         found = {token: Logprob(position.logprob, position.rank, text(token))}
         if not position.top_ids:
             return found
-        for rank, (top, logprob) in enumerate(zip(position.top_ids, position.top_logprobs, strict=True), 1):
+        for rank, (top, logprob) in enumerate(
+            zip(position.top_ids, position.top_logprobs, strict=True), 1
+        ):
             if top != token:
                 found[top] = Logprob(logprob, rank, text(top))
         return found

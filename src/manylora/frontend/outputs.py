@@ -83,7 +83,10 @@ class _Output:
 class RequestOutput(_Output):
     prompt: str | None
     prompt_logprobs: list[PositionLogprobs | None] | None
-    """One entry for each prompt token; the first is None. Among deltas, only a prompt's first output has it."""
+    """One entry for each prompt token; the first is None.
+
+    Among deltas, only a prompt's first output has it.
+    """
     outputs: list[CompletionOutput]
 
 

@@ -1,4 +1,7 @@
-"""What a caller asks for, under vLLM's names. Values are checked when they are made, and again when they are used."""
+"""What a caller asks for, under vLLM's names.
+
+Values are checked when they are made, and again when they are used.
+"""
 
 import copy
 import enum
@@ -12,7 +15,8 @@ from manylora.errors import RequestError
 
 _INT64 = 2**63
 _FLOAT32 = 3e38
-_INTEGERS, _NUMBERS = (int, Integral), (float, int, Real)  # the abstract types alone are slow to test
+# The abstract types alone are slow to test.
+_INTEGERS, _NUMBERS = (int, Integral), (float, int, Real)
 
 
 class RequestOutputKind(enum.Enum):
@@ -40,7 +44,9 @@ def _check_number(name: str, value: Any, low: float, high: float, *, above: bool
 
 
 def _check_strings(name: str, values: Any) -> None:
-    if not isinstance(values, list | tuple) or not all(isinstance(value, str) and value for value in values):
+    if not isinstance(values, list | tuple) or not all(
+        isinstance(value, str) and value for value in values
+    ):
         raise RequestError(f"{name} must be a list of strings, none of them empty.", name)
 
 
@@ -65,10 +71,15 @@ class StructuredOutputsParams:
     def constraint(self) -> tuple[str, Any]:
         """The name and value of the one field that is set."""
         kinds = [each.name for each in fields(self)[:6]]
-        given = [kind for kind in kinds if getattr(self, kind) is not None and getattr(self, kind) is not False]
+        given = [
+            kind
+            for kind in kinds
+            if getattr(self, kind) is not None and getattr(self, kind) is not False
+        ]
         if len(given) != 1:
             raise RequestError(
-                f"Structured output needs exactly one of {', '.join(kinds)}; got {' and '.join(given) or 'none'}.",
+                f"Structured output needs exactly one of {', '.join(kinds)}; got "
+                f"{' and '.join(given) or 'none'}.",
                 "structured_outputs",
             )
         return given[0], getattr(self, given[0])
@@ -121,8 +132,17 @@ class SamplingParams:
 
     @classmethod
     def from_optional(cls, **values: Any) -> Self:
-        """Like the constructor, but None means the default. For `max_tokens` it still means no limit."""
-        return cls(**{name: value for name, value in values.items() if value is not None or name == "max_tokens"})
+        """Like the constructor, but None means the default.
+
+        For `max_tokens` it still means no limit.
+        """
+        return cls(
+            **{
+                name: value
+                for name, value in values.items()
+                if value is not None or name == "max_tokens"
+            }
+        )
 
     def clone(self) -> Self:
         return copy.deepcopy(self)
@@ -142,37 +162,62 @@ class SamplingParams:
         _check_number("min_p", self.min_p, 0, 1)
         check_integer("top_k", self.top_k, -1)
         check_integer("min_tokens", self.min_tokens, 0)
-        for name, low in (("seed", -_INT64), ("max_tokens", 1), ("logprobs", 0), ("prompt_logprobs", 0)):
+        for name, low in (
+            ("seed", -_INT64),
+            ("max_tokens", 1),
+            ("logprobs", 0),
+            ("prompt_logprobs", 0),
+        ):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), low)
         if self.thinking_token_budget is not None:
             check_integer("thinking_token_budget", self.thinking_token_budget, -1)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise RequestError(f"min_tokens is {self.min_tokens}, above max_tokens ({self.max_tokens}).", "min_tokens")
+            raise RequestError(
+                f"min_tokens is {self.min_tokens}, above max_tokens ({self.max_tokens}).",
+                "min_tokens",
+            )
         if self.stop is not None:
             _check_strings("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
         if self.stop and not self.detokenize:
-            raise RequestError("Stop strings need text; set detokenize=True or use stop_token_ids.", "stop")
+            raise RequestError(
+                "Stop strings need text; set detokenize=True or use stop_token_ids.", "stop"
+            )
         if self.bad_words is not None:
             _check_strings("bad_words", self.bad_words)
         for name in ("stop_token_ids", "allowed_token_ids", "suppress_tokens"):
             if not isinstance(getattr(self, name), list | tuple | set | frozenset | range | None):
                 raise RequestError(f"{name} must be a list of token ids.", name)
         if self.allowed_token_ids is not None and not self.allowed_token_ids:
-            raise RequestError("allowed_token_ids is empty; list some tokens or leave it out.", "allowed_token_ids")
+            raise RequestError(
+                "allowed_token_ids is empty; list some tokens or leave it out.", "allowed_token_ids"
+            )
         if self.logit_bias is not None and not (
             isinstance(self.logit_bias, dict)
-            and all(isinstance(bias, Real) and -math.inf < bias < math.inf for bias in self.logit_bias.values())
+            and all(
+                isinstance(bias, Real) and -math.inf < bias < math.inf
+                for bias in self.logit_bias.values()
+            )
         ):
             raise RequestError("logit_bias must map token ids to finite numbers.", "logit_bias")
         if not isinstance(self.output_kind, RequestOutputKind):
-            raise RequestError(f"output_kind is {self.output_kind!r}; use a RequestOutputKind.", "output_kind")
-        if not isinstance(self.structured_outputs or self.guided_decoding, StructuredOutputsParams | None):
-            raise RequestError("structured_outputs must be a StructuredOutputsParams.", "structured_outputs")
+            raise RequestError(
+                f"output_kind is {self.output_kind!r}; use a RequestOutputKind.", "output_kind"
+            )
+        if not isinstance(
+            self.structured_outputs or self.guided_decoding, StructuredOutputsParams | None
+        ):
+            raise RequestError(
+                "structured_outputs must be a StructuredOutputsParams.", "structured_outputs"
+            )
         if self.structured_outputs and self.guided_decoding:
-            raise RequestError("Set structured_outputs or guided_decoding, not both.", "guided_decoding")
+            raise RequestError(
+                "Set structured_outputs or guided_decoding, not both.", "guided_decoding"
+            )
         if self.extra_args:
-            raise RequestError("extra_args are for vLLM's plugins, which manylora cannot run.", "extra_args")
+            raise RequestError(
+                "extra_args are for vLLM's plugins, which manylora cannot run.", "extra_args"
+            )
 
 
 @dataclass(slots=True, kw_only=True)
@@ -200,18 +245,22 @@ class PoolingParams:
             check_integer("dimensions", self.dimensions, 1, 2**31 - 1)
         if self.task not in (None, "embed", "classify", "score"):
             raise RequestError(
-                f"The pooling task {self.task!r} is not supported; use embed, classify or score.", "task"
+                f"The pooling task {self.task!r} is not supported; use embed, classify or score.",
+                "task",
             )
         for name in "step_tag_id", "returned_token_ids", "extra_kwargs":
             if getattr(self, name) not in (None, {}):
-                raise RequestError(f"{name} is for vLLM's step pooling or plugins; leave it out.", name)
+                raise RequestError(
+                    f"{name} is for vLLM's step pooling or plugins; leave it out.", name
+                )
 
 
 @dataclass(slots=True)
 class LoRARequest:
     """An adapter by its place: a folder, a Hub id or an s3:// URL. It is loaded on first use.
 
-    The path decides which weights answer. The name and the id are labels for results and for `remove_lora`.
+    The path decides which weights answer. The name and the id are labels for results and for
+    `remove_lora`.
     """
 
     lora_name: str
@@ -226,9 +275,13 @@ class LoRARequest:
     def __post_init__(self) -> None:
         check_integer("lora_int_id", self.lora_int_id, 1)
         if not self.lora_path:
-            raise RequestError("lora_path is empty; give the adapter's folder, Hub id or s3:// URL.", "lora_path")
+            raise RequestError(
+                "lora_path is empty; give the adapter's folder, Hub id or s3:// URL.", "lora_path"
+            )
         if not isinstance(self.lora_name, str) or not self.lora_name:
-            raise RequestError(f"lora_name is {self.lora_name!r}; give the adapter a name.", "lora_name")
+            raise RequestError(
+                f"lora_name is {self.lora_name!r}; give the adapter a name.", "lora_name"
+            )
         self.lora_path = str(self.lora_path)
 
     def __hash__(self) -> int:

@@ -47,26 +47,36 @@ def constrain(
     forced: bool = False,
     strict: Collection[str] = (),
 ) -> SamplingParams:
-    """Put the request's own constraint, if it has one, into the grammar of a whole reply. This blocks."""
+    """Put the request's own constraint, if it has one, into the grammar of a whole reply.
+
+    This blocks.
+    """
     tokenizer, answer = target.tokenizer, None
     if structured := params.structured_outputs or params.guided_decoding:
         spacing = structured.disable_any_whitespace, structured.whitespace_pattern
         answer = as_rule(compile_source(tokenizer, *structured.constraint(), *spacing))
     grammar = ReplyGrammar(tokenizer.vocabulary, format)
-    source = grammar.write(answer=answer, calls=calls, forced=forced, strict=strict, reasons=reasons)
-    return replace(params, structured_outputs=StructuredOutputsParams(grammar=source), guided_decoding=None)
+    source = grammar.write(
+        answer=answer, calls=calls, forced=forced, strict=strict, reasons=reasons
+    )
+    return replace(
+        params, structured_outputs=StructuredOutputsParams(grammar=source), guided_decoding=None
+    )
 
 
 def reasoning_state(target: ModelHandle, params: object, prompt: Prompt) -> ReasoningState | None:
     """The reasoning that a request's constraint has to wait for, if any."""
-    if not isinstance(params, SamplingParams) or params.reply_format:  # a prepared chat has its grammar
+    # A prepared chat has its grammar.
+    if not isinstance(params, SamplingParams) or params.reply_format:
         return None
     parser = target.args.reasoning_parser
     structured = params.structured_outputs or params.guided_decoding
     if parser == formats.NO_PARSER or not isinstance(structured, StructuredOutputsParams):
         return None
     tokenizer = target.text.tokenizer
-    format = tokenizer and reasoning_format(target, prompt.template or tokenizer.chat_template or "")
+    format = tokenizer and reasoning_format(
+        target, prompt.template or tokenizer.chat_template or ""
+    )
     if not format:
         return None
     target.check_token_ids(prompt.token_ids, "prompt")
@@ -79,6 +89,8 @@ def reasoning_state(target: ModelHandle, params: object, prompt: Prompt) -> Reas
     return ReasoningState(format, opened)
 
 
-def after_reasoning(target: ModelHandle, params: SamplingParams, state: ReasoningState) -> SamplingParams:
+def after_reasoning(
+    target: ModelHandle, params: SamplingParams, state: ReasoningState
+) -> SamplingParams:
     format = ReplyFormat(reasoning=state.format, opened=state.opened)
     return constrain(target, params, format, reasons=True)

@@ -46,15 +46,17 @@ def with_rescaling(config: EngineConfig, args: EngineArgs, cache: DiskCache) -> 
     return replace(config, rescaling=rescaling)
 
 
-def _from_flag(config: EngineConfig, args: EngineArgs, original: str, cache: DiskCache) -> Rescaling | None:
+def _from_flag(
+    config: EngineConfig, args: EngineArgs, original: str, cache: DiskCache
+) -> Rescaling | None:
     fingerprint = base_fingerprint(Path(config.model))
     comparison = read_comparison(cache.root, fingerprint)
     if comparison is None or comparison.original != original or comparison.mismatch:
         comparison = _compare_in_child(config, original, args.hf_token)
         if comparison.mismatch:
             raise ConfigError(
-                f"--original-model is {original}, but {args.model} was not made from it: {comparison.mismatch}. "
-                "Give the model, and the revision, that was quantized."
+                f"--original-model is {original}, but {args.model} was not made from it: "
+                f"{comparison.mismatch}. Give the model, and the revision, that was quantized."
             )
         keep_comparison(cache.root, fingerprint, comparison)
     if not comparison.is_rescaled:
@@ -74,7 +76,8 @@ def _from_card(config: EngineConfig, args: EngineArgs, cache: DiskCache) -> Resc
     if comparison is None or comparison.mismatch:
         original = None
         try:
-            source = args.model if is_s3(args.model) else config.model  # S3's card is not downloaded
+            # S3's card is not downloaded.
+            source = args.model if is_s3(args.model) else config.model
             original = card_original(Fetcher(cache).open(source))
             if original is None:
                 return _unnamed(names, evidence)
@@ -117,12 +120,17 @@ def _unreadable(
         problem = f"{_declared(evidence)}, and its original cannot be read (the log says why)."
     elif is_outage:  # the next start must not give other answers
         problem = (
-            "only its original can show whether this base was rescaled, and that could not be reached at start-up."
+            "only its original can show whether this base was rescaled, and that could not be "
+            "reached at start-up."
         )
     else:
-        logger.warning("The base is taken to be plainly rounded, as its original cannot be read. %s", error)
+        logger.warning(
+            "The base is taken to be plainly rounded, as its original cannot be read. %s", error
+        )
         return None
-    return Rescaling(names=names, original=original, problem=problem, detail=str(error), is_outage=is_outage)
+    return Rescaling(
+        names=names, original=original, problem=problem, detail=str(error), is_outage=is_outage
+    )
 
 
 def _declared(evidence: str) -> str:
@@ -130,14 +138,18 @@ def _declared(evidence: str) -> str:
 
 
 def _compare_in_child(config: EngineConfig, original: str, token: str | bool | None) -> Comparison:
-    logger.info("Comparing the base with %s, to see how it was rescaled. This is done once.", original)
+    logger.info(
+        "Comparing the base with %s, to see how it was rescaled. This is done once.", original
+    )
     process, connection = start_module("manylora.models.rescaling.recover")
     try:
         with connection:
             connection.send_bytes(cloudpickle.dumps((config, original, token)))
             answer = connection.recv()
     except (EOFError, OSError):
-        raise UnavailableError(f"The process that read {original} {describe_exit(process.wait())}.") from None
+        raise UnavailableError(
+            f"The process that read {original} {describe_exit(process.wait())}."
+        ) from None
     finally:
         process.kill()
         process.wait()

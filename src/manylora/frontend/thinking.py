@@ -1,4 +1,6 @@
-"""FairExecutor `thinking_token_budget` into the markers and tokens that the engine enforces it with."""
+"""FairExecutor `thinking_token_budget` into the markers and tokens that the engine enforces it
+with.
+"""
 
 from collections.abc import Sequence
 
@@ -18,7 +20,9 @@ def has_budget(params: object) -> bool:
     return isinstance(params, SamplingParams) and params.thinking_token_budget not in (None, -1)
 
 
-def budget_for(target: ModelHandle, params: SamplingParams, prompt: Sequence[int]) -> ThinkingBudget | None:
+def budget_for(
+    target: ModelHandle, params: SamplingParams, prompt: Sequence[int]
+) -> ThinkingBudget | None:
     """None if the model has no reasoning to limit."""
     params.check()
     assert params.thinking_token_budget is not None
@@ -49,7 +53,8 @@ def _format_after(target: ModelHandle, prompt: Sequence[int]) -> ReplyFormat | N
     parser = target.args.reasoning_parser or "auto"
     if parser == formats.NO_PARSER:
         raise RequestError(
-            f"{_PARAM} needs a format of reasoning, but --reasoning-parser is none. Leave out one of them.",
+            f"{_PARAM} needs a format of reasoning, but --reasoning-parser is none. Leave out one "
+            "of them.",
             _PARAM,
         )
     shown = formats.shown_reasoning(target.tokenizer.chat_template or "")
@@ -62,7 +67,9 @@ def _format_after(target: ModelHandle, prompt: Sequence[int]) -> ReplyFormat | N
     return ReplyFormat(reasoning=reasoning, opened=opened)
 
 
-def _ends_in_reasoning(tokenizer: Tokenizer, prompt: Sequence[int], reasoning: formats.ReasoningFormat) -> bool:
+def _ends_in_reasoning(
+    tokenizer: Tokenizer, prompt: Sequence[int], reasoning: formats.ReasoningFormat
+) -> bool:
     """Only the last turn counts, which begins at the last special token: others may quote."""
     start = len(prompt)
     while start and prompt[start - 1] not in tokenizer.vocabulary.special_ids:

@@ -1,4 +1,6 @@
-"""Who is calling, whether they may call this route, and whether there is room for one more of their requests."""
+"""Who is calling, whether they may call this route, and whether there is room for one more of their
+requests.
+"""
 
 import contextlib
 import re
@@ -18,7 +20,8 @@ RESERVED_REQUESTS = 16
 
 _FAIRNESS_HEADERS = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
 _STRANGER = Caller(tenant="(no key)", rights=Rights())
-# Any other route is the operator's. These reach adapters only through the catalog, which checks each name.
+# Any other route is the operator's. These reach adapters only through the catalog, which checks
+# each name.
 _TENANT_ROUTES = re.compile(
     r"""
     GET\ (/v1/models(/.+)? | /v1/adapters | /tokenizer_info | /version | /liveness | /server_info | /openapi\.json)
@@ -59,9 +62,13 @@ class Gate:
         if reads and path in self._open_paths:
             caller = caller or (_STRANGER if self._tenants else Caller())
         elif caller is None:
-            raise UnauthorizedError("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+            raise UnauthorizedError(
+                "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            )
         elif caller.rights and not is_for_tenants(method, path):
-            raise ForbiddenError(f"{method} {path[:200]} is not a route for tenants. It needs a key from --api-key.")
+            raise ForbiddenError(
+                f"{method} {path[:200]} is not a route for tenants. It needs a key from --api-key."
+            )
         if not reads:  # Reads are never shed: health checks and scrapes matter most under load.
             if caller.tenant and self._pending_of[caller.tenant] < RESERVED_REQUESTS:
                 caller = replace(caller, is_quiet=True)
@@ -77,7 +84,9 @@ class Gate:
     def _identify(self, headers: Mapping[str, str]) -> Caller | None:
         key = key_in(headers)
         if self._tenants:
-            return self._tenants.find(key) or (Caller(tenant=OPERATOR) if fingerprint(key) in self._keys else None)
+            return self._tenants.find(key) or (
+                Caller(tenant=OPERATOR) if fingerprint(key) in self._keys else None
+            )
         if self._keys and fingerprint(key) not in self._keys:
             return None
         return Caller(fairness_id=next(filter(None, map(headers.get, _FAIRNESS_HEADERS)), "")[:256])
@@ -85,8 +94,11 @@ class Gate:
     def _check_room(self, caller: Caller) -> None:
         own = self._pending_of[caller.tenant]
         if caller.rights and (cap := caller.rights.max_requests) is not None and own >= cap:
-            raise OverloadedError(f"This key may have {cap} requests unfinished, and has that many. Retry.")
+            raise OverloadedError(
+                f"This key may have {cap} requests unfinished, and has that many. Retry."
+            )
         if self._pending >= self._limit and not caller.is_quiet:
             raise OverloadedError(
-                f"{self._limit} requests are pending, the most that --max-pending-requests allows. Retry."
+                f"{self._limit} requests are pending, the most that --max-pending-requests "
+                "allows. Retry."
             )

@@ -35,7 +35,11 @@ _STATUSES: dict[type[Exception], int] = {
     OverloadedError: 429,
     EngineDeadError: 503,
 }
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -74,7 +78,14 @@ def status_of(error: BaseException) -> int:
 
 def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
     kind = HTTPStatus(status).phrase.title().replace(" ", "").removesuffix("Error") + "Error"
-    return {"error": {"message": current_caller().redact(message), "type": kind, "param": param, "code": status}}
+    return {
+        "error": {
+            "message": current_caller().redact(message),
+            "type": kind,
+            "param": param,
+            "code": status,
+        }
+    }
 
 
 def body_for(error: BaseException) -> dict[str, Any]:

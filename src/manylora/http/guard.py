@@ -33,10 +33,18 @@ class _Refusal(Exception):
 
 
 class _Shape:
-    """Finds JSON text that is too deep or has too many parts, as it arrives, in linear time and without parsing it."""
+    """Finds JSON text that is too deep or has too many parts, as it arrives, in linear time and
+    without parsing it.
+    """
 
     def __init__(self) -> None:
-        self._depth, self._values, self._objects, self._in_string, self._escaped = 0, 0, 0.0, False, False
+        self._depth, self._values, self._objects, self._in_string, self._escaped = (
+            0,
+            0,
+            0.0,
+            False,
+            False,
+        )
 
     def problem(self, more: bytes) -> str | None:
         # In pieces, so that no call holds the interpreter's lock for long.
@@ -64,7 +72,10 @@ class _Shape:
         self._values += int(np.count_nonzero(steps == 0))
         self._objects += int(np.count_nonzero(steps == 1)) + np.count_nonzero(quotes) / 2
         if self._objects > MAX_OBJECTS:
-            return f"The JSON body has over {MAX_OBJECTS:,} strings, lists and objects. Split the request."
+            return (
+                f"The JSON body has over {MAX_OBJECTS:,} strings, lists and objects. Split the "
+                "request."
+            )
         if self._values > MAX_VALUES:
             return f"The JSON body has over {MAX_VALUES:,} values. Split the request."
         return None
@@ -77,13 +88,19 @@ def shape_problem(body: bytes) -> str | None:
 
 
 def headers_of(scope: Scope) -> dict[str, str]:
-    return {name.decode("latin-1"): value.decode(errors="replace") for name, value in scope["headers"]}
+    return {
+        name.decode("latin-1"): value.decode(errors="replace") for name, value in scope["headers"]
+    }
 
 
 class Guard:
-    """ASGI middleware. The app's first `receive()` gives the whole body; the next waits for a disconnect."""
+    """ASGI middleware. The app's first `receive()` gives the whole body; the next waits for a
+    disconnect.
+    """
 
-    def __init__(self, app: ASGIApp, settings: HttpSettings, open_paths: Collection[str] = OPEN_PATHS) -> None:
+    def __init__(
+        self, app: ASGIApp, settings: HttpSettings, open_paths: Collection[str] = OPEN_PATHS
+    ) -> None:
         self._app = app
         self._settings = settings
         self._gate = Gate(settings, open_paths)
@@ -101,7 +118,11 @@ class Guard:
                 acting.enter_context(acting_for(caller))
                 send = _before_last(send, admitted.close) if caller.rights else send
                 self._check_size(0 if is_upload(scope) else int(headers.get("content-length", 0)))
-                body = b"" if method in ("GET", "HEAD") or is_upload(scope) else await self._read(receive)
+                body = (
+                    b""
+                    if method in ("GET", "HEAD") or is_upload(scope)
+                    else await self._read(receive)
+                )
             except ManyloraError as error:
                 return await response_for(error)(scope, receive, send)
             except _Refusal as refusal:
@@ -113,10 +134,16 @@ class Guard:
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._settings.max_body_bytes):
-            raise _Refusal(413, f"The body is over {limit} bytes. Split the request, or raise --max-body-bytes.")
+            raise _Refusal(
+                413,
+                f"The body is over {limit} bytes. Split the request, or raise --max-body-bytes.",
+            )
 
     async def _read(self, receive: Receive) -> bytes | None:
-        """The body, or None if the client left. Nothing more is kept or inspected of one that has a problem."""
+        """The body, or None if the client left.
+
+        Nothing more is kept or inspected of one that has a problem.
+        """
         inspections, flow, shape = self._inspections, current_caller().flow, _Shape()
         pieces: list[bytes] = []
         problem = None
@@ -149,7 +176,9 @@ class Guard:
                         self._check_size(size)
             except TimeoutError:
                 seconds = self._settings.client_timeout
-                raise _Refusal(408, f"The body did not arrive within {seconds:g} s (--client-timeout).") from None
+                raise _Refusal(
+                    408, f"The body did not arrive within {seconds:g} s (--client-timeout)."
+                ) from None
             patience -= time.monotonic() - start
             yield b"".join(chunks)
 

@@ -25,8 +25,11 @@ MAX_HEAD_BYTES = 64 * 2**10
 _LONG_HEAD = f"The request line and headers are over {MAX_HEAD_BYTES} bytes."
 _CLOSING_SECONDS = 1
 _ACCEPTS_PER_TURN = 32
-"""uvloop accepts one connection for each listening descriptor in a turn of the loop, and a busy turn lasts a step."""
-_KEEP_ALIVE_SECONDS = 75  # Longer than most clients' pools, so that they close first and never race us.
+"""uvloop accepts one connection for each listening descriptor in a turn of the loop, and a busy
+turn lasts a step.
+"""
+# Longer than most clients' pools, so that they close first and never race us.
+_KEEP_ALIVE_SECONDS = 75
 
 logger = logging.getLogger(__name__)
 
@@ -49,36 +52,52 @@ class Listener:
         return f"{'https' if self._settings.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
     async def serve(self, app: ASGIApp, cut_off: Callable[[], None] | None = None) -> None:
-        """Answer until SIGTERM, SIGINT or `stop()`, then let running requests finish. Sends no lifespan events.
+        """Answer until SIGTERM, SIGINT or `stop()`, then let running requests finish.
 
-        `cut_off` is called when their time is up, so that the app can answer them before they are cancelled.
+        Sends no lifespan events. `cut_off` is called when their time is up, so that the app can
+        answer them before they are cancelled.
         """
         self._server.cut_off = cut_off
         self._app = app
         if origins := self._settings.allowed_origins:
             self._guarded = CORSMiddleware(
-                self._guarded, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
+                self._guarded,
+                allow_origins=origins,
+                allow_methods=["*"],
+                allow_headers=["*"],
+                expose_headers=["*"],
             )
         with self._socket, contextlib.ExitStack() as opened:
             try:
                 self._socket.listen(self._server.config.backlog)
             except OSError as error:
-                raise ConfigError(f"Cannot listen on {self.url}: {error.strerror}. Choose another --port.") from None
+                raise ConfigError(
+                    f"Cannot listen on {self.url}: {error.strerror}. Choose another --port."
+                ) from None
             logger.info("Listening on %s", self.url)
-            copies = [opened.enter_context(self._socket.dup()) for _ in range(_ACCEPTS_PER_TURN - 1)]
+            copies = [
+                opened.enter_context(self._socket.dup()) for _ in range(_ACCEPTS_PER_TURN - 1)
+            ]
             await self._server.serve([self._socket, *copies])
 
     def stop(self) -> None:
         self._server.should_exit = True
 
     async def _dispatch(self, scope: Any, receive: Any, send: Any) -> None:
-        # The connection stops a head that never ends. One that came whole in its last read is measured here.
+        # The connection stops a head that never ends. One that came whole in its last read is
+        # measured here.
         head = len(scope["raw_path"]) + len(scope["query_string"])
-        if head + sum([len(name) + len(value) + 4 for name, value in scope["headers"]]) > MAX_HEAD_BYTES:
+        if (
+            head + sum([len(name) + len(value) + 4 for name, value in scope["headers"]])
+            > MAX_HEAD_BYTES
+        ):
             return await error_response(400, _LONG_HEAD)(scope, receive, send)
         # uvicorn puts the root before every path, but not every proxy has stripped it.
         if (root := scope["root_path"]) and scope["path"].startswith(f"{root}{root}/"):
-            scope |= {"path": scope["path"][len(root) :], "raw_path": scope["raw_path"][len(root) :]}
+            scope |= {
+                "path": scope["path"][len(root) :],
+                "raw_path": scope["raw_path"][len(root) :],
+            }
         await self._guarded(scope, receive, send)
 
     async def _call_app(self, scope: Any, receive: Any, send: Any) -> None:
@@ -97,8 +116,14 @@ class _Server(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Unlike uvicorn's own, does not raise the signal again: the caller still has things to shut down."""
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        """Unlike uvicorn's own, does not raise the signal again: the caller still has things to
+        shut down.
+        """
+        numbers = (
+            (signal.SIGINT, signal.SIGTERM)
+            if threading.current_thread() is threading.main_thread()
+            else ()
+        )
         previous = {number: signal.signal(number, self.handle_exit) for number in numbers}
         try:
             yield
@@ -175,7 +200,9 @@ class _Connection(HttpToolsProtocol):
 
 
 def _configure(app: ASGIApp, settings: HttpSettings) -> uvicorn.Config:
-    tls: dict[str, Any] = {name: value for name, value in vars(settings).items() if name.startswith("ssl_") and value}
+    tls: dict[str, Any] = {
+        name: value for name, value in vars(settings).items() if name.startswith("ssl_") and value
+    }
     config = uvicorn.Config(
         app,
         interface="asgi3",
@@ -193,8 +220,12 @@ def _configure(app: ASGIApp, settings: HttpSettings) -> uvicorn.Config:
     try:
         config.load()
     except OSError as error:
-        files = ", ".join(str(value) for name, value in tls.items() if name.endswith(("file", "certs")))
-        raise ConfigError(f"Cannot set up TLS from {files}: {error}. Give PEM files that belong together.") from None
+        files = ", ".join(
+            str(value) for name, value in tls.items() if name.endswith(("file", "certs"))
+        )
+        raise ConfigError(
+            f"Cannot set up TLS from {files}: {error}. Give PEM files that belong together."
+        ) from None
     return config
 
 
@@ -206,12 +237,16 @@ def _bind(settings: HttpSettings) -> socket.socket:
             if os.path.exists(address) and stat.S_ISSOCK(os.stat(address).st_mode):
                 os.unlink(address)
         else:
-            found = socket.getaddrinfo(settings.host or "0.0.0.0", settings.port, type=socket.SOCK_STREAM)
+            found = socket.getaddrinfo(
+                settings.host or "0.0.0.0", settings.port, type=socket.SOCK_STREAM
+            )
             family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         listener = socket.socket(family)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except OSError as error:
         place = settings.uds or f"{settings.host}:{settings.port}"
-        raise ConfigError(f"Cannot listen on {place}: {error.strerror}. Choose another --host or --port.") from None
+        raise ConfigError(
+            f"Cannot listen on {place}: {error.strerror}. Choose another --host or --port."
+        ) from None
     return listener

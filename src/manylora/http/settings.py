@@ -37,15 +37,25 @@ class HttpSettings:
             raise ConfigError(f"--port is {self.port}; use 1 to 65535, or 0 for any free port.")
         for name in ("max_body_bytes", "max_pending_requests", "client_timeout"):
             if not getattr(self, name) > 0:
-                raise ConfigError(f"--{name.replace('_', '-')} is {getattr(self, name)}; use a number above 0.")
+                raise ConfigError(
+                    f"--{name.replace('_', '-')} is {getattr(self, name)}; use a number above 0."
+                )
         if not self.shutdown_timeout >= 0:
-            raise ConfigError(f"--shutdown-timeout is {self.shutdown_timeout}; use 0 or more seconds.")
+            raise ConfigError(
+                f"--shutdown-timeout is {self.shutdown_timeout}; use 0 or more seconds."
+            )
         if not all(key.strip() for key in self.api_keys):
-            raise ConfigError("--api-key is empty. Give a key, or leave the flag out to serve without one.")
+            raise ConfigError(
+                "--api-key is empty. Give a key, or leave the flag out to serve without one."
+            )
         if self.tenants is not None and not self.tenants.strip():
-            raise ConfigError("--tenants is empty. Give a file, or leave the flag out to serve without tenants.")
+            raise ConfigError(
+                "--tenants is empty. Give a file, or leave the flag out to serve without tenants."
+            )
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
-            raise ConfigError("The --ssl flags need --ssl-certfile; without it the server would speak plain HTTP.")
+            raise ConfigError(
+                "The --ssl flags need --ssl-certfile; without it the server would speak plain HTTP."
+            )
 
     @property
     def checks_keys(self) -> bool:
@@ -58,7 +68,9 @@ class HttpSettings:
         def add(name: str, kind: type, metavar: str, summary: str) -> None:
             default = getattr(cls, name.replace("-", "_"))
             summary += f" (default: {default})" if default else ""
-            group.add_argument(f"--{name}", type=kind, metavar=metavar, default=default, help=summary)
+            group.add_argument(
+                f"--{name}", type=kind, metavar=metavar, default=default, help=summary
+            )
 
         add("host", str, "ADDRESS", "the address to listen on")
         add("port", int, "PORT", "the port to listen on; 0 takes a free one")
@@ -69,31 +81,67 @@ class HttpSettings:
             nargs="+",
             action="extend",
             metavar="KEY",
-            help=f"require one of these bearer tokens (default: ${_KEY_VARIABLES[0]} or ${_KEY_VARIABLES[1]})",
+            help=(
+                f"require one of these bearer tokens (default: ${_KEY_VARIABLES[0]} or "
+                f"${_KEY_VARIABLES[1]})"
+            ),
         )
-        add("tenants", str, "FILE", "a YAML file that gives keys their own adapters, weight and limits")
-        group.add_argument("--allowed-origins", nargs="+", metavar="ORIGIN", help="web origins that may call the API")
+        add(
+            "tenants",
+            str,
+            "FILE",
+            "a YAML file that gives keys their own adapters, weight and limits",
+        )
+        group.add_argument(
+            "--allowed-origins",
+            nargs="+",
+            metavar="ORIGIN",
+            help="web origins that may call the API",
+        )
         add("ssl-certfile", str, "FILE", "serve HTTPS with this certificate")
         add("ssl-keyfile", str, "FILE", "the certificate's private key")
         add("ssl-ca-certs", str, "FILE", "authorities for client certificates")
         group.add_argument(
-            "--ssl-cert-reqs", type=int, choices=(0, 1, 2), default=0, help="client certificate: 1 optional, 2 required"
+            "--ssl-cert-reqs",
+            type=int,
+            choices=(0, 1, 2),
+            default=0,
+            help="client certificate: 1 optional, 2 required",
         )
         add("ssl-ciphers", str, "LIST", "an OpenSSL cipher list")
         add("max-body-bytes", int, "N", "answer 413 to a larger request")
         add("max-pending-requests", int, "N", "answer 429 while this many requests are unfinished")
-        add("client-timeout", float, "SECONDS", "drop a client that takes this long to send a request or to read on")
-        add("shutdown-timeout", float, "SECONDS", "how long running requests may take after SIGTERM")
-        group.add_argument(
-            "--uvicorn-log-level", choices=_LOG_LEVELS, default="warning", help="info logs a line for each request"
+        add(
+            "client-timeout",
+            float,
+            "SECONDS",
+            "drop a client that takes this long to send a request or to read on",
         )
-        group.add_argument("--disable-uvicorn-access-log", action="store_true", help="leave those lines out")
+        add(
+            "shutdown-timeout", float, "SECONDS", "how long running requests may take after SIGTERM"
+        )
+        group.add_argument(
+            "--uvicorn-log-level",
+            choices=_LOG_LEVELS,
+            default="warning",
+            help="info logs a line for each request",
+        )
+        group.add_argument(
+            "--disable-uvicorn-access-log", action="store_true", help="leave those lines out"
+        )
 
     @classmethod
     def from_flags(cls, args: argparse.Namespace) -> Self:
-        values: dict[str, Any] = {f.name: getattr(args, f.name) for f in fields(cls) if hasattr(args, f.name)}
-        keys = args.api_key or [os.environ[name] for name in _KEY_VARIABLES if os.environ.get(name)][:1]
+        values: dict[str, Any] = {
+            f.name: getattr(args, f.name) for f in fields(cls) if hasattr(args, f.name)
+        }
+        keys = (
+            args.api_key
+            or [os.environ[name] for name in _KEY_VARIABLES if os.environ.get(name)][:1]
+        )
         # vLLM takes the origins as one JSON list.
-        origins = [part.strip("[]\"' ") for item in args.allowed_origins or () for part in item.split(",")]
+        origins = [
+            part.strip("[]\"' ") for item in args.allowed_origins or () for part in item.split(",")
+        ]
         values.update(api_keys=tuple(keys), allowed_origins=tuple(filter(None, origins)))
         return cls(**values)

@@ -1,4 +1,7 @@
-"""An adapter's files as a request's body. It streams past the guard, since it may be far over the limit on JSON."""
+"""An adapter's files as a request's body.
+
+It streams past the guard, since it may be far over the limit on JSON.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Generator
@@ -12,7 +15,9 @@ _PIECE_BYTES = 4 * 2**20
 
 
 def is_upload(scope: Scope) -> bool:
-    return scope["method"] == "PUT" and scope["path"].removeprefix(scope.get("root_path", "")).startswith(UPLOAD_PREFIX)
+    return scope["method"] == "PUT" and scope["path"].removeprefix(
+        scope.get("root_path", "")
+    ).startswith(UPLOAD_PREFIX)
 
 
 def impatient(receive: Receive, seconds: float) -> Receive:
@@ -32,7 +37,10 @@ async def read_pieces(receive: Receive) -> AsyncIterator[bytes]:
     chunks, size, more = [], 0, True
     while more:
         if (message := await receive())["type"] != "http.request":
-            raise RequestError("The upload stopped before its end, or paused for over --client-timeout. Send it again.")
+            raise RequestError(
+                "The upload stopped before its end, or paused for over --client-timeout. Send it "
+                "again."
+            )
         more = message.get("more_body", False)
         chunks.append(message.get("body", b""))
         size += len(chunks[-1])
@@ -41,7 +49,9 @@ async def read_pieces(receive: Receive) -> AsyncIterator[bytes]:
             chunks, size = [], 0
 
 
-def from_thread(pieces: AsyncIterator[bytes], loop: asyncio.AbstractEventLoop) -> Generator[bytes, None, None]:
+def from_thread(
+    pieces: AsyncIterator[bytes], loop: asyncio.AbstractEventLoop
+) -> Generator[bytes, None, None]:
     """The loop receives each piece while the thread works on the one before."""
 
     async def following() -> bytes:

@@ -20,7 +20,15 @@ logger = logging.getLogger(__name__)
 
 BASE = "base"
 _AS_GIVEN = (
-    *("tasks", "num_fewshot", "limit", "samples", "check_integrity", "write_out", "system_instruction"),
+    *(
+        "tasks",
+        "num_fewshot",
+        "limit",
+        "samples",
+        "check_integrity",
+        "write_out",
+        "system_instruction",
+    ),
     *("apply_chat_template", "fewshot_as_multiturn", "gen_kwargs", "verbosity", "predict_only"),
     *("confirm_run_unsafe_code", "metadata"),
 )
@@ -43,7 +51,9 @@ def compare(config: EvaluatorConfig, adapters: Mapping[str, str]) -> dict[str, R
     base = ManyloraLM.create_from_arg_obj(config.model_args, extras)
     try:
         # Every adapter is checked before any time goes into scoring.
-        models = {BASE: base} | {name: _adapted(base, name, path) for name, path in adapters.items()}
+        models = {BASE: base} | {
+            name: _adapted(base, name, path) for name, path in adapters.items()
+        }
         runs = {name: _evaluate(config, manager, name, model) for name, model in models.items()}
     finally:
         base.shutdown()
@@ -55,11 +65,20 @@ def compare(config: EvaluatorConfig, adapters: Mapping[str, str]) -> dict[str, R
 def table(results: Mapping[str, Results]) -> str:
     """Markdown, with a row for each metric and a column for each model."""
     rows = [["Task", "Filter", "Metric", *results]]
-    rows.append(["", "", "digest", *((own["config"]["adapter_digest"] or "none")[:12] for own in results.values())])
+    rows.append(
+        [
+            "",
+            "",
+            "digest",
+            *((own["config"]["adapter_digest"] or "none")[:12] for own in results.values()),
+        ]
+    )
     for task, metrics in results[BASE]["results"].items():
         for metric, _, filter_name in (key.partition(",") for key in metrics if "," in key):
             if not metric.endswith("_stderr"):
-                cells = (_cell(own["results"][task], metric, filter_name) for own in results.values())
+                cells = (
+                    _cell(own["results"][task], metric, filter_name) for own in results.values()
+                )
                 rows.append([task, filter_name, metric, *cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
@@ -67,20 +86,30 @@ def table(results: Mapping[str, Results]) -> str:
 
 
 def _cell(metrics: Mapping[str, Any], metric: str, filter_name: str) -> str:
-    value, error = metrics.get(f"{metric},{filter_name}"), metrics.get(f"{metric}_stderr,{filter_name}")
+    value, error = (
+        metrics.get(f"{metric},{filter_name}"),
+        metrics.get(f"{metric}_stderr,{filter_name}"),
+    )
     shown = f"{value:.4f}" if isinstance(value, float) else str(value)
     return f"{shown} ± {error:.4f}" if isinstance(error, float) else shown
 
 
 def _check(config: EvaluatorConfig, adapters: Mapping[str, str]) -> None:
     if config.model != "manylora":
-        raise ConfigError(f"--lora-modules needs the manylora backend; leave out --model {config.model}.")
+        raise ConfigError(
+            f"--lora-modules needs the manylora backend; leave out --model {config.model}."
+        )
     if config.model_args.get("lora_local_path"):
         raise ConfigError("Give adapters in --lora-modules or one in lora_local_path, not both.")
     if config.wandb_args or config.trackio_args or config.hf_hub_log_args:
-        raise ConfigError("W&B, Trackio and Hub logging take one model a run; use lora_local_path, not --lora-modules.")
+        raise ConfigError(
+            "W&B, Trackio and Hub logging take one model a run; use lora_local_path, not "
+            "--lora-modules."
+        )
     if len({_folder_name(name) for name in (BASE, *adapters)}) <= len(adapters):
-        raise ConfigError(f"The names in --lora-modules must differ from {BASE!r} and in more than punctuation.")
+        raise ConfigError(
+            f"The names in --lora-modules must differ from {BASE!r} and in more than punctuation."
+        )
     config.model_args.pop("enable_lora", None)
 
 
@@ -97,10 +126,13 @@ def _folder_name(name: str) -> str:
 
 def _evaluate(config: EvaluatorConfig, manager: Any, name: str, model: ManyloraLM) -> _Run:
     info = model.get_model_info()
-    tracker = EvaluationTracker(config.output_path and _output_path(Path(config.output_path), _folder_name(name)))
+    tracker = EvaluationTracker(
+        config.output_path and _output_path(Path(config.output_path), _folder_name(name))
+    )
     results: Any = simple_evaluate(
         model=model,
-        model_args=config.model_args | ({"lora_local_path": info["adapter_path"]} if info["adapter_path"] else {}),
+        model_args=config.model_args
+        | ({"lora_local_path": info["adapter_path"]} if info["adapter_path"] else {}),
         task_manager=manager,
         evaluation_tracker=tracker,
         use_cache=config.use_cache and f"{config.use_cache}_{info['adapter_digest'] or BASE}",
@@ -110,7 +142,8 @@ def _evaluate(config: EvaluatorConfig, manager: Any, name: str, model: ManyloraL
         **config.cache_requests,
     )
     samples = results.pop("samples")
-    outputs = {task: [each["resps"] for each in own] for task, own in samples.items()}  # before saving rewrites them
+    # Before saving rewrites them.
+    outputs = {task: [each["resps"] for each in own] for task, own in samples.items()}
     if config.show_config:
         print(json.dumps(results, indent=2, default=handle_non_serializable, ensure_ascii=False))
     tracker.save_results_aggregated(results, samples if config.log_samples else None)
@@ -126,8 +159,8 @@ def _output_path(given: Path, name: str) -> str:
 def _warn_if_unchanged(name: str, outputs: Mapping[str, Any], base: Mapping[str, Any]) -> None:
     if tasks := [task for task in outputs if _alike(outputs[task], base[task])]:
         logger.warning(
-            "Adapter %r gave the same outputs as the base on %s. It was applied, so it changes nothing there: "
-            "check that it is the trained checkpoint, with `manylora check`.",
+            "Adapter %r gave the same outputs as the base on %s. It was applied, so it changes "
+            "nothing there: check that it is the trained checkpoint, with `manylora check`.",
             *(name, ", ".join(tasks)),
         )
 
@@ -136,5 +169,7 @@ def _alike(ours: Any, theirs: Any) -> bool:
     if isinstance(ours, list | tuple):
         return len(ours) == len(theirs) and all(map(_alike, ours, theirs))
     return (
-        math.isclose(ours, theirs, rel_tol=_ROUNDING, abs_tol=_ROUNDING) if isinstance(ours, float) else ours == theirs
+        math.isclose(ours, theirs, rel_tol=_ROUNDING, abs_tol=_ROUNDING)
+        if isinstance(ours, float)
+        else ours == theirs
     )

@@ -33,7 +33,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _IN_FLIGHT = 1024
-"""Requests for each replica at a time: enough to fill its batches, without holding every logprob of a task."""
+"""Requests for each replica at a time: enough to fill its batches, without holding every logprob of
+a task.
+"""
 _CACHE_MARK = "manylora"
 _CACHE_FORMAT = 2
 _FORMAT_1_MARK = "manylora-owner-v1"
@@ -42,7 +44,10 @@ _FORMAT_1_MARK = "manylora-owner-v1"
 
 @register_model("manylora")
 class ManyloraLM(TemplateLM):
-    """Takes the arguments of lm-eval's `vllm` backend, and any of EngineArgs. It holds one version of its adapter."""
+    """Takes the arguments of lm-eval's `vllm` backend, and any of EngineArgs.
+
+    It holds one version of its adapter.
+    """
 
     def __init__(
         self,
@@ -65,31 +70,47 @@ class ManyloraLM(TemplateLM):
     ) -> None:
         super().__init__()
         if not pretrained:
-            raise ConfigError("No base model was given; add pretrained=MODEL to the model's arguments.")
+            raise ConfigError(
+                "No base model was given; add pretrained=MODEL to the model's arguments."
+            )
         _check_path(lora_local_path)
         if "peft" in settings:
             raise ConfigError("peft is the hf backend's name for an adapter; use lora_local_path.")
         if enable_lora is not None and bool(enable_lora) != bool(lora_local_path):
             raise ConfigError(
-                f"enable_lora is {enable_lora} but lora_local_path is {lora_local_path!r}, so it is unclear whether "
-                "the base or an adapter is to be scored. Leave enable_lora out: lora_local_path alone decides."
+                f"enable_lora is {enable_lora} but lora_local_path is {lora_local_path!r}, so it "
+                "is unclear whether the base or an adapter is to be scored. Leave enable_lora "
+                "out: lora_local_path alone decides."
             )
         if enable_thinking and not think_end_token:
-            raise ConfigError("enable_thinking needs think_end_token, which marks where the answer starts.")
+            raise ConfigError(
+                "enable_thinking needs think_end_token, which marks where the answer starts."
+            )
         if settings.get("device") == "cuda:0":  # lm-eval's default, whatever the machine has
             del settings["device"]
-        self._max_length, self._max_gen_toks, self._truncation_side = max_length, max_gen_toks, truncation_side
-        self._add_bos_token, self._prefix_token_id, self._think_end = add_bos_token, prefix_token_id, think_end_token
+        self._max_length, self._max_gen_toks, self._truncation_side = (
+            max_length,
+            max_gen_toks,
+            truncation_side,
+        )
+        self._add_bos_token, self._prefix_token_id, self._think_end = (
+            add_bos_token,
+            prefix_token_id,
+            think_end_token,
+        )
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._template_args = (chat_template_args or {}) | thinking
         self._seed = seed
         settings.setdefault("max_num_seqs", max_batch_size)
         self._llm = LLM(str(pretrained), **settings)
-        # Below LLM, a ModelHandle holds one version of an adapter, where a LoRARequest would follow rewritten files.
+        # Below LLM, a ModelHandle holds one version of an adapter, where a LoRARequest would follow
+        # rewritten files.
         self._engine, self._wait = self._llm._engine, self._llm._loop.call
         try:
             if self._engine.info.task != "generate":
-                raise ConfigError(f"lm-eval needs a model that generates, but {pretrained} is a pooling model.")
+                raise ConfigError(
+                    f"lm-eval needs a model that generates, but {pretrained} is a pooling model."
+                )
             self._engine_description = describe_engine(self._engine)
             self._use(lora_local_path)
         except BaseException:
@@ -97,16 +118,30 @@ class ManyloraLM(TemplateLM):
             raise
 
     @classmethod
-    def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None) -> Self:
+    def create_from_arg_obj(
+        cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None
+    ) -> Self:
         """The model's arguments win over lm-eval's flags, which always bring a device."""
-        return cls(**{name: value for name, value in (additional_config or {}).items() if value is not None} | arg_dict)
+        return cls(
+            **{
+                name: value
+                for name, value in (additional_config or {}).items()
+                if value is not None
+            }
+            | arg_dict
+        )
 
     @classmethod
-    def create_from_arg_string(cls, arg_string: str, additional_config: dict[str, Any] | None = None) -> Self:
+    def create_from_arg_string(
+        cls, arg_string: str, additional_config: dict[str, Any] | None = None
+    ) -> Self:
         return cls.create_from_arg_obj(simple_parse_args_string(arg_string), additional_config)
 
     def with_adapter(self, lora_local_path: str | None) -> Self:
-        """A backend for another adapter, or for the base, on the same engine. The adapter is checked now."""
+        """A backend for another adapter, or for the base, on the same engine.
+
+        The adapter is checked now.
+        """
         _check_path(lora_local_path)
         other = copy.copy(self)
         other.cache_hook = CacheHook(None)
@@ -114,7 +149,10 @@ class ManyloraLM(TemplateLM):
         return other
 
     def shutdown(self) -> None:
-        """Stop the engine, which backends from `with_adapter` share. Dropping them all does the same."""
+        """Stop the engine, which backends from `with_adapter` share.
+
+        Dropping them all does the same.
+        """
         self._llm.shutdown()
 
     def get_model_info(self) -> dict[str, Any]:
@@ -126,7 +164,9 @@ class ManyloraLM(TemplateLM):
         }
 
     def set_cache_hook(self, cache_hook: CacheHook) -> None:
-        """lm-eval's cache knows nothing of models, so it would answer for an adapter with the base's results."""
+        """lm-eval's cache knows nothing of models, so it would answer for an adapter with the
+        base's results.
+        """
         if cache_hook.dbdict is not None:
             self._claim(cache_hook.dbdict)
         super().set_cache_hook(cache_hook)
@@ -152,26 +192,41 @@ class ManyloraLM(TemplateLM):
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         if isinstance(chat_template, str):
-            raise ConfigError("Give --apply_chat_template no name; choose a template with chat_template=FILE.")
+            raise ConfigError(
+                "Give --apply_chat_template no name; choose a template with chat_template=FILE."
+            )
         return self._model.tokenizer.chat_template if chat_template else None
 
-    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
         options = ChatOptions(
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
             chat_template_kwargs=self._template_args,
         )
-        cut = TokenizeOptions(truncate_prompt_tokens=-1)  # the text stays whole, and is not refused for its length
+        # The text stays whole, and is not refused for its length.
+        cut = TokenizeOptions(truncate_prompt_tokens=-1)
         return self._wait(self._model.tokenize_chats([chat_history], options, cut))[0].text or ""
 
-    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
         if add_special_tokens is None:
-            add_special_tokens = self._add_bos_token is not False and not string.startswith(self._prefix_text)
+            add_special_tokens = self._add_bos_token is not False and not string.startswith(
+                self._prefix_text
+            )
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
 
-    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+    def loglikelihood_rolling(
+        self, requests: list[Instance], disable_tqdm: bool = False
+    ) -> list[float]:
         windows = [
-            list(get_rolling_token_windows(self.tok_encode(each.args[0]), self.prefix_token_id, self._window - 1, 1))
+            list(
+                get_rolling_token_windows(
+                    self.tok_encode(each.args[0]), self.prefix_token_id, self._window - 1, 1
+                )
+            )
             for each in requests
         ]
         flat = [(None, *make_disjoint_window(window)) for own in windows for window in own]
@@ -211,18 +266,24 @@ class ManyloraLM(TemplateLM):
         mark = cache.get(_CACHE_MARK)
         if mark is not None:
             if mark["format"] > _CACHE_FORMAT:
-                raise ConfigError("The --use_cache file is from a later release of manylora. Use that one.")
+                raise ConfigError(
+                    "The --use_cache file is from a later release of manylora. Use that one."
+                )
             changed = differences(mark["settings"], description)
             if changed:
-                raise ConfigError(f"The --use_cache file holds other answers than this run's: {changed}. {cure}")
+                raise ConfigError(
+                    f"The --use_cache file holds other answers than this run's: {changed}. {cure}"
+                )
             return
         if cache:
             owner = cache.get(_FORMAT_1_MARK, "another backend")
             if owner != name:
-                raise ConfigError(f"The --use_cache file holds the answers of {owner}, not of {name}. {cure}")
+                raise ConfigError(
+                    f"The --use_cache file holds the answers of {owner}, not of {name}. {cure}"
+                )
             logger.warning(
-                "The --use_cache file is from a release that did not note the settings, such as quantization. "
-                "They are taken to be this run's: delete the file if they were not."
+                "The --use_cache file is from a release that did not note the settings, such as "
+                "quantization. They are taken to be this run's: delete the file if they were not."
             )
         cache[_CACHE_MARK] = {"format": _CACHE_FORMAT, "settings": description}
 
@@ -251,10 +312,12 @@ class ManyloraLM(TemplateLM):
             return 0.0, True
         if len(continuation) >= len(token_ids):
             raise RequestError(
-                f"A continuation of {len(continuation)} tokens leaves no room for context in {len(token_ids)}. "
-                "Raise max_length or max_model_len."
+                f"A continuation of {len(continuation)} tokens leaves no room for context in "
+                f"{len(token_ids)}. Raise max_length or max_model_len."
             )
-        output = await self._answer(token_ids, temperature=0, max_tokens=1, prompt_logprobs=0, detokenize=False)
+        output = await self._answer(
+            token_ids, temperature=0, max_tokens=1, prompt_logprobs=0, detokenize=False
+        )
         positions: Any = (output.prompt_logprobs or [])[-len(continuation) :]
         entries = [position[token] for position, token in zip(positions, continuation, strict=True)]
         result = sum(entry.logprob for entry in entries), all(entry.rank == 1 for entry in entries)
@@ -265,31 +328,55 @@ class ManyloraLM(TemplateLM):
     async def _generate(self, request: tuple[str, dict[str, Any], int]) -> str:
         context, given, seed = request
         settings = dict(normalize_gen_kwargs(given, self._max_gen_toks))
-        until, wanted = [stop for stop in settings.pop("until") if stop], settings.pop("max_gen_toks")
+        until, wanted = (
+            [stop for stop in settings.pop("until") if stop],
+            settings.pop("max_gen_toks"),
+        )
         settings.setdefault("temperature", float(settings.pop("do_sample")))
         if settings.get("num_beams") == 1:
             del settings["num_beams"]
-        if unknown := sorted(settings.keys() - {setting.name for setting in fields(SamplingParams)}):
-            raise RequestError(f"The task's generation settings have {', '.join(unknown)}, which SamplingParams lacks.")
+        if unknown := sorted(
+            settings.keys() - {setting.name for setting in fields(SamplingParams)}
+        ):
+            raise RequestError(
+                f"The task's generation settings have {', '.join(unknown)}, which SamplingParams "
+                "lacks."
+            )
         if wanted >= self.max_length:
-            raise RequestError(f"max_gen_toks is {wanted}, which leaves no room for a prompt in {self.max_length}.")
+            raise RequestError(
+                f"max_gen_toks is {wanted}, which leaves no room for a prompt in {self.max_length}."
+            )
         token_ids = self.tok_encode(context) or [self.prefix_token_id]
-        token_ids, _ = maybe_truncate(token_ids, wanted, self.max_length, side=self._truncation_side)
-        defaults = {"seed": seed, "skip_special_tokens": False, "spaces_between_special_tokens": False}
+        token_ids, _ = maybe_truncate(
+            token_ids, wanted, self.max_length, side=self._truncation_side
+        )
+        defaults = {
+            "seed": seed,
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
+        }
         stop = None if self._think_end else until  # a stop string may also occur in the reasoning
-        output = await self._answer(token_ids, **defaults | {"stop": stop} | settings | {"max_tokens": wanted})
+        output = await self._answer(
+            token_ids, **defaults | {"stop": stop} | settings | {"max_tokens": wanted}
+        )
         text = postprocess_generated_text(output.outputs[0].text, until, self._think_end)
         self.cache_hook.add_partial("generate_until", (context, given), text)
         return text
 
     async def _answer(self, token_ids: list[int], **settings: Any) -> RequestOutput:
         params = SamplingParams(**settings, output_kind=RequestOutputKind.FINAL_ONLY)
-        [output] = await (await self._engine.submit(self._model, [Prompt(token_ids, None)], params)).results()
+        [output] = await (
+            await self._engine.submit(self._model, [Prompt(token_ids, None)], params)
+        ).results()
         if output.adapter_digest != self._model.digest:
-            raise AdapterError(f"An answer came from adapter {output.adapter_digest}, not {self._model.digest}.")
+            raise AdapterError(
+                f"An answer came from adapter {output.adapter_digest}, not {self._model.digest}."
+            )
         return output
 
-    def _map(self, work: Callable[[T], Awaitable[R]], items: Sequence[T], label: str, quiet: bool) -> list[R]:
+    def _map(
+        self, work: Callable[[T], Awaitable[R]], items: Sequence[T], label: str, quiet: bool
+    ) -> list[R]:
         results: list[Any] = [None] * len(items)
         waiting = enumerate(items)
 
@@ -306,4 +393,6 @@ class ManyloraLM(TemplateLM):
 
 def _check_path(path: str | None) -> None:
     if path is not None and not path:  # such as an unset shell variable
-        raise ConfigError(f"lora_local_path is {path!r}. Give an adapter, or leave it out to score the base.")
+        raise ConfigError(
+            f"lora_local_path is {path!r}. Give an adapter, or leave it out to score the base."
+        )

@@ -1,1 +1,4 @@
-"""The operations of a step, twice: `plain` in PyTorch, and `cuda` in Triton. `interface` is what both implement."""
+"""The operations of a step, twice: `plain` in PyTorch, and `cuda` in Triton.
+
+`interface` is what both implement.
+"""

@@ -1,4 +1,6 @@
-"""Operations that need no step, in PyTorch on any device: for the CPU's kernels, and for pooled rows."""
+"""Operations that need no step, in PyTorch on any device: for the CPU's kernels, and for pooled
+rows.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -11,7 +13,12 @@ from torch import Tensor
 from manylora.kernels.interface import Activation, NormWeights
 
 ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = MappingProxyType(
-    {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "relu": F.relu}
+    {
+        "silu": F.silu,
+        "gelu": F.gelu,
+        "gelu_tanh": partial(F.gelu, approximate="tanh"),
+        "relu": F.relu,
+    }
 )
 
 

@@ -54,7 +54,10 @@ class Pending(Protocol):
 
 
 class LinearOutput(NamedTuple):
-    """A linear layer's output. The operation that follows adds the adapters' part, if it is still apart."""
+    """A linear layer's output.
+
+    The operation that follows adds the adapters' part, if it is still apart.
+    """
 
     base: Tensor
     """While something is pending, it may still be unwritten: read `settled` or `total`."""
@@ -128,17 +131,22 @@ class AttentionWeights:
 
     @property
     def caches_fp8(self) -> bool:
-        """A cache of uint8 holds e4m3, unscaled. Queries then see every key as it is stored, even their own."""
+        """A cache of uint8 holds e4m3, unscaled.
+
+        Queries then see every key as it is stored, even their own.
+        """
         return self.cache is not None and self.cache.dtype == torch.uint8
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaWeights:
-    """A gated delta layer. Its product holds queries, keys, values, output gates, write gates and time steps.
+    """A gated delta layer. Its product holds queries, keys, values, output gates, write gates and
+    time steps.
 
-    The first three pass a causal convolution and SiLU, and queries and keys get unit length. Then for each head:
-    S <- S exp(rate softplus(time + time_bias)), S <- S + sigmoid(write) (v - S k) k^T, and the output is
-    norm(S q / sqrt(key_size)) silu(gate). Neighbouring heads share a query and a key.
+    The first three pass a causal convolution and SiLU, and queries and keys get unit length. Then
+    for each head: S <- S exp(rate softplus(time + time_bias)), S <- S + sigmoid(write) (v - S k)
+    k^T, and the output is norm(S q / sqrt(key_size)) silu(gate). Neighbouring heads share a query
+    and a key.
     """
 
     heads: int
@@ -153,7 +161,8 @@ class DeltaWeights:
     state: Tensor | None = None
     """[pages, heads, value_size, key_size]. Without one, each span is a whole sequence."""
     history: Tensor | None = None
-    """[pages, taps, channels]: the convolution's last inputs, each at its position modulo the taps."""
+    """[pages, taps, channels]: the convolution's last inputs, each at its position modulo the taps.
+    """
     page_table: Tensor | None = None
     """A row's first entry is its page."""
 
@@ -165,7 +174,10 @@ class ExpertWeights:
     hidden: int
     width: int
     gate_up: Sequence[Weight]
-    """A matrix for each expert, the gate's rows first. A backend with grouped products has them all as one."""
+    """A matrix for each expert, the gate's rows first.
+
+    A backend with grouped products has them all as one.
+    """
     down: Sequence[Weight]
     gate_up_bias: Tensor | None = None
     """[count, 2 * width]"""
@@ -200,7 +212,10 @@ class Group(NamedTuple):
 
 
 class Mix(NamedTuple):
-    """The adapters of a step's pooled rows. Built-in classifiers pass it to their heads in place of one adapter."""
+    """The adapters of a step's pooled rows.
+
+    Built-in classifiers pass it to their heads in place of one adapter.
+    """
 
     groups: Sequence[Group]
     project: Callable[[Tensor, LinearWeights, int], Tensor]
@@ -245,27 +260,39 @@ class Kernels(Protocol):
 
     @property
     def firsts(self) -> "tuple[Tensor, Kernels] | None":
-        """If only one token of each span is read (the first to pool, the last to sample): their places and kernels."""
+        """If only one token of each span is read (the first to pool, the last to sample): their
+        places and kernels.
+        """
 
     def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor: ...
 
     def linear(self, x: Tensor, weights: LinearWeights) -> LinearOutput: ...
 
-    def norm(self, x: LinearOutput, residual: Tensor | None, weights: NormWeights, keep: bool) -> tuple[Tensor, Tensor]:
+    def norm(
+        self, x: LinearOutput, residual: Tensor | None, weights: NormWeights, keep: bool
+    ) -> tuple[Tensor, Tensor]:
         """The norm of x + residual, and that sum if `keep` is set."""
 
-    def norm_onto(self, x: LinearOutput, residual: Tensor, weights: NormWeights, scale: Tensor | None) -> Tensor:
+    def norm_onto(
+        self, x: LinearOutput, residual: Tensor, weights: NormWeights, scale: Tensor | None
+    ) -> Tensor:
         """(The norm of x, plus the residual) times `scale`, which holds one number."""
 
-    def activate(self, x: LinearOutput, activation: Activation, gated: bool, times: Tensor | None = None) -> Tensor:
+    def activate(
+        self, x: LinearOutput, activation: Activation, gated: bool, times: Tensor | None = None
+    ) -> Tensor:
         """The activation of x, multiplied element by element with `times`."""
 
     def route(self, logits: LinearOutput, top: int, normalise: bool) -> Routing: ...
 
-    def experts(self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None) -> Tensor: ...
+    def experts(
+        self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None
+    ) -> Tensor: ...
 
     def store(self, qkv: LinearOutput, weights: AttentionWeights) -> Tensor:
-        """Normalise and rotate the heads, which may overwrite `qkv`, and write keys and values to the cache."""
+        """Normalise and rotate the heads, which may overwrite `qkv`, and write keys and values to
+        the cache.
+        """
 
     def attend(self, heads: Tensor, weights: AttentionWeights) -> Tensor: ...
 

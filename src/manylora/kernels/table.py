@@ -1,7 +1,9 @@
-"""How an adapter lies in the arena: a table with one entry a site, then its tensors at their true size.
+"""How an adapter lies in the arena: a table with one entry a site, then its tensors at their true
+size.
 
-An entry's offsets count blocks from the adapter's own start, so an adapter can move, and one number names it to
-a kernel. Offset 0 is the table itself and so means "absent". The arena begins with an empty table: no adapter.
+An entry's offsets count blocks from the adapter's own start, so an adapter can move, and one number
+names it to a kernel. Offset 0 is the table itself and so means "absent". The arena begins with an
+empty table: no adapter.
 """
 
 import contextlib
@@ -32,7 +34,8 @@ class Field(IntEnum):
     INDEX = 6  # int32; an embedding's token -> row of ROWS or -1, a head's row of ROWS -> output
     COUNT = 7  # rows in ROWS
     SIZE = 8  # tokens of an embedding, outputs of a head
-    # For experts, A and B have COUNT and SIZE rows. INDEX has each expert's rank, and its first row in each.
+    # For experts, A and B have COUNT and SIZE rows. INDEX has each expert's rank, and its first row
+    # in each.
 
 
 class Deferred(NamedTuple):
@@ -84,7 +87,10 @@ class Layout:
 
 
 def blank_memory(nbytes: int) -> mmap.mmap:
-    """Zeros that are quick to fill and to free. Freeing a large `bytes` would hold the GIL, and so the step."""
+    """Zeros that are quick to fill and to free.
+
+    Freeing a large `bytes` would hold the GIL, and so the step.
+    """
     memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
         if nbytes >= 2**23:
@@ -106,7 +112,10 @@ class Run(NamedTuple):
         """Fill the start of `memory`, padding included."""
         ends = [start for start, _, _ in self.tensors[1:]] + [self.stop]
         for (start, source, dtype), end in zip(self.tensors, ends, strict=True):
-            own, size = memory[start - self.start : end - self.start], math.prod(source.shape) * dtype.itemsize
+            own, size = (
+                memory[start - self.start : end - self.start],
+                math.prod(source.shape) * dtype.itemsize,
+            )
             own[size:] = bytes(len(own) - size)
             if size:
                 tensor = source.make() if isinstance(source, Deferred) else source
@@ -124,7 +133,11 @@ class Packing:
     """Where each tensor of an adapter goes. Nothing has been copied yet."""
 
     def __init__(
-        self, entries: Mapping[int, Entry], attachments: Mapping[str, Tensor], sites: int, dtype: torch.dtype
+        self,
+        entries: Mapping[int, Entry],
+        attachments: Mapping[str, Tensor],
+        sites: int,
+        dtype: torch.dtype,
     ) -> None:
         self.dtype, self.table = dtype, np.zeros((sites, ENTRY), np.int32)
         self.runs: list[Run] = []
@@ -132,11 +145,14 @@ class Packing:
         self._blocks: dict[tuple[int, torch.dtype], int] = {}
         self._place(torch.from_numpy(self.table), torch.int32)
         # Field by field, so that the A of parts that share an input lie end to end.
-        for field, site in sorted((field, site) for site, entry in entries.items() for field in entry):
+        for field, site in sorted(
+            (field, site) for site, entry in entries.items() for field in entry
+        ):
             value, item = entries[site][field], _OWN_DTYPE.get(field, dtype)
             self.table[site, field] = value if isinstance(value, int) else self._place(value, item)
         self.attachments = {
-            name: (self._place(tensor, torch.float32), tuple(tensor.shape)) for name, tensor in attachments.items()
+            name: (self._place(tensor, torch.float32), tuple(tensor.shape))
+            for name, tensor in attachments.items()
         }
 
     def write(self) -> Tensor:
@@ -161,7 +177,10 @@ class Packing:
 def pack(
     entries: Mapping[int, Entry], attachments: Mapping[str, Tensor], sites: int, dtype: torch.dtype
 ) -> tuple[Tensor, np.ndarray, dict[str, tuple[int, tuple[int, ...]]]]:
-    """Lay an adapter out in one host buffer. Returns it, its table, and where the attachments are."""
+    """Lay an adapter out in one host buffer.
+
+    Returns it, its table, and where the attachments are.
+    """
     packing = Packing(entries, attachments, sites, dtype)
     return packing.write(), packing.table, packing.attachments
 
@@ -175,7 +194,9 @@ class Resident:
     """Its first block."""
     layout: Layout
     nbytes: int = 0
-    views: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, compare=False, repr=False)
+    views: dict[Any, Any] = dataclasses.field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
     """Where kernels keep views of it from step to step."""
 
     def entry(self, site: int) -> list[int]:

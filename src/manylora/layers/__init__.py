@@ -1,4 +1,7 @@
-"""The layers that models are built from. A model made of them gets adapters and tensor parallelism unasked."""
+"""The layers that models are built from.
+
+A model made of them gets adapters and tensor parallelism unasked.
+"""
 
 from manylora.kernels.interface import LinearOutput
 from manylora.layers.attention import Attention

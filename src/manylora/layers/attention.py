@@ -20,11 +20,12 @@ from manylora.weights.sites import Site
 class Attention(Layer):
     """From a fused query, key and value product to the input of the output projection.
 
-    With `window`, a token sees only those at most that far away. `norms` are for each head's query and key, before
-    the rotation, and `norms_values` gives values such a norm without weights. `sinks` has a logit for each head that
-    only enters softmax's denominator. These layers must also be attributes of the parent module, assigned before
-    this one. If `gated`, each query is followed by a gate of its size, whose sigmoid multiplies the head's output.
-    A layer that `shares` an earlier one's keys and values takes a product of queries alone.
+    With `window`, a token sees only those at most that far away. `norms` are for each head's query
+    and key, before the rotation, and `norms_values` gives values such a norm without weights.
+    `sinks` has a logit for each head that only enters softmax's denominator. These layers must also
+    be attributes of the parent module, assigned before this one. If `gated`, each query is followed
+    by a gate of its size, whose sigmoid multiplies the head's output. A layer that `shares` an
+    earlier one's keys and values takes a product of queries alone.
     """
 
     def __init__(
@@ -52,15 +53,23 @@ class Attention(Layer):
     def sites(self, path: str) -> Sequence[Site]:
         return ()
 
-    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
-        heads, sinks, self._dtype = self.heads, self._borrowed[0], context.cache_dtype or context.dtype
+    def load(
+        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
+    ) -> None:
+        heads, sinks, self._dtype = (
+            self.heads,
+            self._borrowed[0],
+            context.cache_dtype or context.dtype,
+        )
         self.weights = AttentionWeights(
             heads=heads.query.local(context.ranks) // heads.size,
             kv_heads=heads.key_value.local(context.ranks) // heads.size,
             head_size=heads.size,
             scale=self._scale,
             causal=self._causal,
-            window=self.window if self.window is not None and self.window < context.max_positions else None,
+            window=self.window
+            if self.window is not None and self.window < context.max_positions
+            else None,
             soft_cap=self._soft_cap,
             rotary=self._rotary.table(context) if self._rotary else None,
             query_gain=self._rotary.query_gain(context) if self._rotary else None,
@@ -75,7 +84,9 @@ class Attention(Layer):
     def state(self) -> State:
         if shares := self._borrowed[1]:
             return Shared(shares)
-        return Paged((self.weights.kv_heads, self.weights.head_size), self._dtype, self.weights.window)
+        return Paged(
+            (self.weights.kv_heads, self.weights.head_size), self._dtype, self.weights.window
+        )
 
     def use_state(self, tensors: Sequence[Tensor], page_table: Tensor) -> None:
         self.weights = replace(self.weights, cache=tensors[0], page_table=page_table)
@@ -84,7 +95,10 @@ class Attention(Layer):
         return self.attend(self.store(qkv, batch), batch)
 
     def store(self, qkv: LinearOutput, batch: Batch) -> Tensor:
-        """The heads, normalised and rotated. The keys and values also go to the cache, if there is one."""
+        """The heads, normalised and rotated.
+
+        The keys and values also go to the cache, if there is one.
+        """
         return batch.kernels.store(qkv, self.weights)
 
     def attend(self, heads: Tensor, batch: Batch, shared: Tensor | None = None) -> Tensor:

@@ -14,8 +14,13 @@ class Batch(NamedTuple):
     kernels: Kernels
 
     def narrow(self, *states: Tensor) -> tuple["Batch", list[Tensor]]:
-        """After the last attention, keep only the token of each span that is read. See `FastPath`."""
+        """After the last attention, keep only the token of each span that is read.
+
+        See `FastPath`.
+        """
         assert self.kernels.firsts
         index, kernels = self.kernels.firsts
-        ids, positions, types, *kept = (tensor.index_select(0, index) for tensor in (*self[:3], *states))
+        ids, positions, types, *kept = (
+            tensor.index_select(0, index) for tensor in (*self[:3], *states)
+        )
         return Batch(ids, positions, types, kernels), kept

@@ -17,28 +17,36 @@ from manylora.weights.sites import Site
 
 
 class GatedDelta(Layer):
-    """The gated delta rule, with the convolution before it and the gated norm after it. See `DeltaWeights`.
+    """The gated delta rule, with the convolution before it and the gated norm after it.
 
-    `heads` counts the value heads, and the key heads that they share. The other layers must be attributes of the
-    parent module, assigned before this one.
+    See `DeltaWeights`. `heads` counts the value heads, and the key heads that they share. The other
+    layers must be attributes of the parent module, assigned before this one.
     """
 
     def __init__(
-        self, heads: Heads, value_size: int, convolution: Vector, log_rates: Vector, time_bias: Vector, norm: RMSNorm
+        self,
+        heads: Heads,
+        value_size: int,
+        convolution: Vector,
+        log_rates: Vector,
+        time_bias: Vector,
+        norm: RMSNorm,
     ) -> None:
         super().__init__()
         self.heads, self.value_size = heads, value_size
         self._borrowed = convolution, log_rates, time_bias, norm
         if any(size < 16 or size.bit_count() > 1 for size in (heads.size, value_size)):
             raise ConfigError(
-                f"config.json gives the delta layers heads of {heads.size} by {value_size}, and only powers of two "
-                "from 16 up are implemented. Serve another model."
+                f"config.json gives the delta layers heads of {heads.size} by {value_size}, and "
+                "only powers of two from 16 up are implemented. Serve another model."
             )
 
     def sites(self, path: str) -> Sequence[Site]:
         return ()
 
-    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
+    def load(
+        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
+    ) -> None:
         heads, (convolution, log_rates, time_bias, norm) = self.heads, self._borrowed
         self.weights = DeltaWeights(
             heads=heads.query.local(context.ranks) // heads.size,
@@ -53,10 +61,17 @@ class GatedDelta(Layer):
 
     def state(self) -> State:
         weights = self.weights
-        return Recurrent(((weights.heads, weights.value_size, weights.key_size), tuple(weights.convolution.shape)))
+        return Recurrent(
+            (
+                (weights.heads, weights.value_size, weights.key_size),
+                tuple(weights.convolution.shape),
+            )
+        )
 
     def use_state(self, tensors: Sequence[Tensor], page_table: Tensor) -> None:
-        self.weights = replace(self.weights, state=tensors[0], history=tensors[1], page_table=page_table)
+        self.weights = replace(
+            self.weights, state=tensors[0], history=tensors[1], page_table=page_table
+        )
 
     def forward(self, x: LinearOutput, batch: Batch) -> Tensor:
         return batch.kernels.recur(x, self.weights)

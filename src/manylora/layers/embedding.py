@@ -16,9 +16,16 @@ from manylora.weights.sites import Change, Site
 class Embedding(Layer):
     """A lookup table. One of the `vocabulary` is split among ranks, and adapters may resize it."""
 
-    def __init__(self, rows: int, width: int, *, vocabulary: bool = False, multiplier: float = 1.0) -> None:
+    def __init__(
+        self, rows: int, width: int, *, vocabulary: bool = False, multiplier: float = 1.0
+    ) -> None:
         super().__init__()
-        self._rows, self._width, self._vocabulary, self._multiplier = rows, width, vocabulary, multiplier
+        self._rows, self._width, self._vocabulary, self._multiplier = (
+            rows,
+            width,
+            vocabulary,
+            multiplier,
+        )
 
     def sites(self, path: str) -> Sequence[Site]:
         self.path = path
@@ -32,11 +39,18 @@ class Embedding(Layer):
             )
         ]
 
-    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
+    def load(
+        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
+    ) -> None:
         self._ranks = ranks = context.ranks if self._vocabulary else Ranks()
-        weight = context.put(split(self._rows).take(open_tensor(checkpoint, sites[0], "weight"), 0, ranks))
-        multiplier = float(torch.tensor(self._multiplier, dtype=context.dtype))  # rounded, as in transformers
-        self.weights = EmbeddingWeights(weight, first, ranks.rank * len(weight), ranks.rank == 0, multiplier)
+        weight = context.put(
+            split(self._rows).take(open_tensor(checkpoint, sites[0], "weight"), 0, ranks)
+        )
+        # Rounded, as in transformers.
+        multiplier = float(torch.tensor(self._multiplier, dtype=context.dtype))
+        self.weights = EmbeddingWeights(
+            weight, first, ranks.rank * len(weight), ranks.rank == 0, multiplier
+        )
 
     def pack(self, part: int, change: Change) -> Entry:
         size = change.size or (self._rows if change.weight is None else len(change.weight))
@@ -46,7 +60,9 @@ class Embedding(Layer):
         rows, ids = replaced_rows(change)
         if rows is not None:
             order = torch.arange(len(rows))
-            index = order if ids is None else torch.full((size,), -1).index_copy(0, ids.long(), order)
+            index = (
+                order if ids is None else torch.full((size,), -1).index_copy(0, ids.long(), order)
+            )
             entry |= {Field.ROWS: rows, Field.COUNT: len(rows), Field.INDEX: index}
         return entry
 

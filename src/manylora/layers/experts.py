@@ -1,4 +1,6 @@
-"""A mixture of experts: the router that chooses among them, and the stack of their feed-forward layers."""
+"""A mixture of experts: the router that chooses among them, and the stack of their feed-forward
+layers.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -23,7 +25,10 @@ from manylora.weights.stacks import halves, read_biases, read_stack
 
 
 class Router(Linear):
-    """Chooses each token's `top` experts by a softmax. With `normalise`, the chosen ones' shares add up to 1."""
+    """Chooses each token's `top` experts by a softmax.
+
+    With `normalise`, the chosen ones' shares add up to 1.
+    """
 
     def __init__(
         self,
@@ -35,9 +40,13 @@ class Router(Linear):
         bias: bool = False,
         is_linear_module: bool = False,
     ) -> None:
-        super().__init__(hidden, experts, bias=bias, quantize=False, is_linear_module=is_linear_module)
+        super().__init__(
+            hidden, experts, bias=bias, quantize=False, is_linear_module=is_linear_module
+        )
         if not 0 < top <= experts:
-            raise ConfigError(f"config.json routes each token to {top} of {experts} experts. Mend it.")
+            raise ConfigError(
+                f"config.json routes each token to {top} of {experts} experts. Mend it."
+            )
         self._top, self._normalise = top, normalise
 
     def choose(self, x: Tensor, batch: Batch) -> Routing:
@@ -45,11 +54,12 @@ class Router(Linear):
 
 
 class Experts(Layer):
-    """`count` gated feed-forward layers, of which each token takes `top`. Ranks split each one's `width`.
+    """`count` gated feed-forward layers, of which each token takes `top`.
 
-    A checkpoint may store them one by one, or as gate_up_proj and down_proj with a leading dimension for the expert.
-    Those are [outputs, inputs] unless `transposed`, and have the gate's rows first unless `interleaved`.
-    `clamp` is the limit and the steepness of gpt-oss's activation.
+    Ranks split each one's `width`. A checkpoint may store them one by one, or as gate_up_proj and
+    down_proj with a leading dimension for the expert. Those are [outputs, inputs] unless
+    `transposed`, and have the gate's rows first unless `interleaved`. `clamp` is the limit and the
+    steepness of gpt-oss's activation.
     """
 
     def __init__(
@@ -79,7 +89,9 @@ class Experts(Layer):
             for part, (inputs, outputs) in zip(EXPERT_PARTS, (up, up, down), strict=True)
         ]
 
-    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
+    def load(
+        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
+    ) -> None:
         self._ranks = ranks = context.ranks
         hidden, width = Width.of(self._hidden), self._width
         gate_up_bias = down_bias = None
@@ -124,17 +136,26 @@ class Experts(Layer):
         """This rank's columns of a factor that is as wide as an expert."""
         take = partial(self._width.take, dim=1, ranks=self._ranks)
         if isinstance(factor, Deferred):
-            return Deferred((factor.shape[0], self._width.local(self._ranks)), lambda: take(factor.make()))
+            return Deferred(
+                (factor.shape[0], self._width.local(self._ranks)), lambda: take(factor.make())
+            )
         return take(factor)
 
-    def forward(self, x: Tensor, routing: Routing, batch: Batch, shared: SharedExpert | None = None) -> Tensor:
-        """`shared` has this rank's part of the shared expert's output, so that one collective sums both."""
+    def forward(
+        self, x: Tensor, routing: Routing, batch: Batch, shared: SharedExpert | None = None
+    ) -> Tensor:
+        """`shared` has this rank's part of the shared expert's output, so that one collective sums
+        both.
+        """
         return self._ranks.all_reduce(batch.kernels.experts(x, routing, self.weights, shared))
 
     def beside(
         self, x: Tensor, routing: Routing, dense: LinearOutput, batch: Batch
     ) -> tuple[Tensor, Tensor | LinearOutput]:
-        """The experts' output and a dense layer's, of which `dense` is this rank's term. One collective sums both."""
+        """The experts' output and a dense layer's, of which `dense` is this rank's term.
+
+        One collective sums both.
+        """
         routed = batch.kernels.experts(x, routing, self.weights, None)
         if self._ranks.size == 1:
             return routed, dense
@@ -144,5 +165,7 @@ class Experts(Layer):
 
 def _arrange(stack: list[list[Matrix]], context: LoadContext) -> list[Weight]:
     if context.matmul.grouped:
-        return [make_weight([matrix for expert in stack for matrix in expert], context, stacked=True)]
+        return [
+            make_weight([matrix for expert in stack for matrix in expert], context, stacked=True)
+        ]
     return [make_weight(expert, context) for expert in stack]

@@ -1,4 +1,7 @@
-"""Linear layers after the backbone. They run outside CUDA graphs, and an adapter may change their size."""
+"""Linear layers after the backbone.
+
+They run outside CUDA graphs, and an adapter may change their size.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -33,7 +36,9 @@ class _Own(NamedTuple):
 
 
 class Head(Layer):
-    """Gives float32. An `optional` head may be missing from the checkpoint: then each adapter must bring it."""
+    """Gives float32. An `optional` head may be missing from the checkpoint: then each adapter must
+    bring it.
+    """
 
     def __init__(
         self,
@@ -51,7 +56,8 @@ class Head(Layer):
         self.optional, self._multiplier = optional, multiplier
         self.outputs = outputs
         self._inputs, self._has_bias, self.resizes, self._soft_cap = inputs, bias, resizes, soft_cap
-        self._tied: tuple[Embedding, ...] = (tied_to,) if tied_to else ()  # so that it is not taken for a child module
+        # So that it is not taken for a child module.
+        self._tied: tuple[Embedding, ...] = (tied_to,) if tied_to else ()
 
     def untie(self) -> None:
         self._tied = ()
@@ -69,7 +75,9 @@ class Head(Layer):
             )
         ]
 
-    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
+    def load(
+        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
+    ) -> None:
         self._site, self.untrained, self._bias = first, sites[0].untrained, None
         self._product = context.matmul.in_float32
         self._ranks = context.ranks if self.resizes == "vocabulary" else Ranks()
@@ -78,7 +86,9 @@ class Head(Layer):
         elif self._tied:
             self._weight = self._tied[0].weights.weight
         else:
-            outputs = split(self.outputs) if self.resizes == "vocabulary" else Width.of(self.outputs)
+            outputs = (
+                split(self.outputs) if self.resizes == "vocabulary" else Width.of(self.outputs)
+            )
             matrix = read_matrix(checkpoint, sites[0], outputs, Width.of(self._inputs), context)
             self._weight = expand([matrix], context).tensor
         if self._has_bias and not self.untrained:
@@ -87,7 +97,9 @@ class Head(Layer):
     def pack(self, part: int, change: Change) -> Entry:
         rows, ids = replaced_rows(change)
         size = change.size or (self.outputs if change.weight is None else len(change.weight))
-        entry = present({Field.SIZE: size, Field.SCALE: change.scale, Field.BIAS: change.bias, Field.INDEX: ids})
+        entry = present(
+            {Field.SIZE: size, Field.SCALE: change.scale, Field.BIAS: change.bias, Field.INDEX: ids}
+        )
         if change.a is not None:
             entry |= {Field.RANK: len(change.a), Field.A: change.a, Field.B: scaled_b(change)}
         if rows is not None:
@@ -106,11 +118,17 @@ class Head(Layer):
         return self._finish(self._base(x), self._bias)
 
     def mixed(self, x: Tensor, groups: Sequence[Group]) -> Tensor:
-        """Each group of rows with its own adapter. Outputs that a row's head lacks are minus infinity."""
+        """Each group of rows with its own adapter.
+
+        Outputs that a row's head lacks are minus infinity.
+        """
         x = x.to(self._weight.dtype)
         base = self._base(x)
         changed = [
-            (slice(first, stop), self._adapt(x[first:stop], own, partial(base.narrow, 0, first, stop - first)))
+            (
+                slice(first, stop),
+                self._adapt(x[first:stop], own, partial(base.narrow, 0, first, stop - first)),
+            )
             for adapter, first, stop in groups
             if (own := self._own(adapter))
         ]
@@ -133,7 +151,9 @@ class Head(Layer):
         return out if out.shape[1] == self.outputs else out[:, : self.outputs]
 
     def _own(self, adapter: Resident | None) -> _Own | None:
-        """Kept with the adapter, since making these views takes longer than launching their products."""
+        """Kept with the adapter, since making these views takes longer than launching their
+        products.
+        """
         if adapter is None:
             return None
         if self not in adapter.views:
@@ -156,7 +176,9 @@ class Head(Layer):
         elif own.ids is None:
             out = self._product(x, own.rows)
         else:
-            out = _resized(base(), own.size).index_copy(1, own.ids.long(), self._product(x, own.rows))
+            out = _resized(base(), own.size).index_copy(
+                1, own.ids.long(), self._product(x, own.rows)
+            )
         if own.scale is not None:
             out = out * own.scale
         if own.a is not None and own.b is not None:

@@ -1,4 +1,6 @@
-"""What every layer with weights does: declare its sites, load the base's tensors, and pack an adapter's."""
+"""What every layer with weights does: declare its sites, load the base's tensors, and pack an
+adapter's.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +22,9 @@ class Layer(nn.Module):
         """The modules of the transformers model that this layer, found at `path`, stands for."""
         raise NotImplementedError
 
-    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
+    def load(
+        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
+    ) -> None:
         """Read this rank's share. `first` is the index of the first site in an adapter's table."""
         raise NotImplementedError
 
@@ -49,7 +53,9 @@ def open_tensor(checkpoint: Checkpoint, site: Site, tensor: str) -> Any:
 def scaled_b(change: Change) -> Tensor:
     """B as the kernels want it, [rank, outputs], with DoRA's scale folded in."""
     assert change.b is not None
-    return (change.b if change.scale is None else change.b.float() * change.scale.float()[:, None]).T
+    return (
+        change.b if change.scale is None else change.b.float() * change.scale.float()[:, None]
+    ).T
 
 
 def replaced_rows(change: Change) -> tuple[Tensor | None, Tensor | None]:

@@ -1,4 +1,6 @@
-"""The linear layer, which declares its parts, their split among ranks and so its LoRA sites, and what follows it."""
+"""The linear layer, which declares its parts, their split among ranks and so its LoRA sites, and
+what follows it.
+"""
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -35,10 +37,11 @@ _ACTIVATIONS: Mapping[str, interface.Activation] = MappingProxyType(
 class Linear(Layer):
     """One product for up to four of the checkpoint's linear modules that share an input.
 
-    `outputs` is a width, or the widths of several parts by name, which are siblings of this layer in the
-    checkpoint. Split outputs make a column split. Split inputs make a row split, whose results are summed.
-    Without `quantize`, as for a router, --quantization fp8 leaves it alone. bitsandbytes leaves it alone unless
-    it `is_linear_module`: an nn.Linear or a Conv1D in transformers.
+    `outputs` is a width, or the widths of several parts by name, which are siblings of this layer
+    in the checkpoint. Split outputs make a column split. Split inputs make a row split, whose
+    results are summed. Without `quantize`, as for a router, --quantization fp8 leaves it alone.
+    bitsandbytes leaves it alone unless it `is_linear_module`: an nn.Linear or a Conv1D in
+    transformers.
     """
 
     def __init__(
@@ -55,10 +58,15 @@ class Linear(Layer):
         self._is_linear_module = is_linear_module
         self._inputs = Width.of(inputs)
         self._names = list(outputs) if isinstance(outputs, Mapping) else None
-        self._outputs = [Width.of(width) for width in (outputs.values() if isinstance(outputs, Mapping) else [outputs])]
+        self._outputs = [
+            Width.of(width)
+            for width in (outputs.values() if isinstance(outputs, Mapping) else [outputs])
+        ]
         self._has_bias, self._transposed, self._quantizes = bias, transposed, quantize
         if len(self._outputs) > _MAX_PARTS:
-            raise ConfigError(f"A Linear fuses at most {_MAX_PARTS} parts, not {self._names}. Use two layers.")
+            raise ConfigError(
+                f"A Linear fuses at most {_MAX_PARTS} parts, not {self._names}. Use two layers."
+            )
 
     def sites(self, path: str) -> Sequence[Site]:
         parent = path[: path.rfind(".") + 1]
@@ -77,16 +85,25 @@ class Linear(Layer):
             for name, width in zip(names, self._outputs, strict=True)
         ]
 
-    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
+    def load(
+        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
+    ) -> None:
         self._ranks = ranks = context.ranks
         self._summed = self._inputs.divided and ranks.size > 1
         self._adds_bias = not self._summed or ranks.rank == 0
         weights, self._biases = [], []
         for site, outputs in zip(sites, self._outputs, strict=True):
             weights.append(read_matrix(checkpoint, site, outputs, self._inputs, context))
-            bias = open_tensor(checkpoint, site, "bias")[:] if self._has_bias else torch.zeros(outputs.whole)
+            bias = (
+                open_tensor(checkpoint, site, "bias")[:]
+                if self._has_bias
+                else torch.zeros(outputs.whole)
+            )
             self._biases.append(bias.to("cpu", torch.float32, copy=True))
-        biases = [outputs.take(bias, 0, ranks) for outputs, bias in zip(self._outputs, self._biases, strict=True)]
+        biases = [
+            outputs.take(bias, 0, ranks)
+            for outputs, bias in zip(self._outputs, self._biases, strict=True)
+        ]
         self.weights = LinearWeights(
             make_weight(weights, context),
             context.put(torch.cat(biases)) if self._has_bias and self._adds_bias else None,
@@ -97,11 +114,16 @@ class Linear(Layer):
     def pack(self, part: int, change: Change) -> Entry:
         outputs, base_bias, ranks = self._outputs[part], self._biases[part], self._ranks
         a, b, scale = change.a, None if change.b is None else scaled_b(change), change.scale
-        if change.weight is not None:  # the base product times zero, plus the new matrix as a pair of factors
+        # The base product times zero, plus the new matrix as a pair of factors.
+        if change.weight is not None:
             (a, b), scale = _factor(change, change.weight.float()), torch.zeros(outputs.whole)
         entry: dict[Field, Tensor | int] = {}
         if a is not None:
-            entry = {Field.RANK: len(a), Field.A: self._inputs.take(a, 1, ranks), Field.B: outputs.take(b, 1, ranks)}
+            entry = {
+                Field.RANK: len(a),
+                Field.A: self._inputs.take(a, 1, ranks),
+                Field.B: outputs.take(b, 1, ranks),
+            }
         if scale is not None:
             entry[Field.SCALE] = outputs.take(scale, 0, ranks)
         if change.bias is not None or (scale is not None and self._has_bias):
@@ -132,12 +154,17 @@ def _factor(change: Change, weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def find_activation(name: str) -> interface.Activation:
     if name not in _ACTIVATIONS:
-        raise ConfigError(f"The activation {name!r} is not implemented. Known: {', '.join(_ACTIVATIONS)}.")
+        raise ConfigError(
+            f"The activation {name!r} is not implemented. Known: {', '.join(_ACTIVATIONS)}."
+        )
     return _ACTIVATIONS[name]
 
 
 class Activation(nn.Module):
-    """An activation by its name in transformers. If gated, the first half of its input gates the second."""
+    """An activation by its name in transformers.
+
+    If gated, the first half of its input gates the second.
+    """
 
     def __init__(self, name: str, *, gated: bool = False) -> None:
         super().__init__()

@@ -15,17 +15,40 @@ from manylora.weights.sites import Change, Site
 
 class Norm(Layer):
     def __init__(
-        self, width: int, eps: float, centered: bool, bias: bool, offset: float, multiplier: float = 1.0
+        self,
+        width: int,
+        eps: float,
+        centered: bool,
+        bias: bool,
+        offset: float,
+        multiplier: float = 1.0,
     ) -> None:
         super().__init__()
         self._multiplier = multiplier
-        self._width, self._eps, self._centered, self._has_bias, self._offset = width, eps, centered, bias, offset
+        self._width, self._eps, self._centered, self._has_bias, self._offset = (
+            width,
+            eps,
+            centered,
+            bias,
+            offset,
+        )
 
     def sites(self, path: str) -> Sequence[Site]:
         width = self._width
-        return [Site(name=path, kind="norm", inputs=width, outputs=width, bias=self._has_bias, offset=self._offset)]
+        return [
+            Site(
+                name=path,
+                kind="norm",
+                inputs=width,
+                outputs=width,
+                bias=self._has_bias,
+                offset=self._offset,
+            )
+        ]
 
-    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
+    def load(
+        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
+    ) -> None:
         def read(tensor: str) -> Tensor:
             if sites[0].untrained:
                 return torch.full((self._width,), torch.nan)
@@ -46,15 +69,21 @@ class Norm(Layer):
     def _gain(self, weight: Tensor) -> Tensor:
         return (weight + self._offset) * self._multiplier
 
-    def forward(self, x: Tensor | LinearOutput, batch: Batch, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor | LinearOutput, batch: Batch, residual: Tensor | None = None
+    ) -> Tensor:
         """The norm of x + residual."""
         return batch.kernels.norm(_as_output(x), residual, self.weights, False)[0]
 
-    def add(self, x: Tensor | LinearOutput, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+    def add(
+        self, x: Tensor | LinearOutput, residual: Tensor | None, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
         """The norm of x + residual, and that sum: the next residual."""
         return batch.kernels.norm(_as_output(x), residual, self.weights, True)
 
-    def onto(self, x: Tensor | LinearOutput, residual: Tensor, batch: Batch, scale: Tensor | None = None) -> Tensor:
+    def onto(
+        self, x: Tensor | LinearOutput, residual: Tensor, batch: Batch, scale: Tensor | None = None
+    ) -> Tensor:
         """The residual plus the norm of x. `scale` holds one number, which multiplies that sum."""
         return batch.kernels.norm_onto(_as_output(x), residual, self.weights, scale)
 
@@ -65,13 +94,21 @@ class Norm(Layer):
     def outside(self, x: Tensor, adapter: HeadAdapter) -> Tensor:
         """The norm of pooled rows, for use between heads."""
         if isinstance(adapter, Mix):
-            if any(own.layout.table[self.weights.site, Field.SCALE] for own, _, _ in adapter.groups if own):
-                return torch.cat([self.outside(x[first:stop], own) for own, first, stop in adapter.groups])
+            if any(
+                own.layout.table[self.weights.site, Field.SCALE]
+                for own, _, _ in adapter.groups
+                if own
+            ):
+                return torch.cat(
+                    [self.outside(x[first:stop], own) for own, first, stop in adapter.groups]
+                )
             adapter = None
         weight = adapter.tensor(self.weights.site, Field.SCALE, self._width) if adapter else None
         if adapter is None or weight is None:
             return normalise(x, self.weights.weight, self.weights.bias, self.weights)
-        return normalise(x, weight, adapter.tensor(self.weights.site, Field.BIAS, self._width), self.weights)
+        return normalise(
+            x, weight, adapter.tensor(self.weights.site, Field.BIAS, self._width), self.weights
+        )
 
 
 def _as_output(x: Tensor | LinearOutput) -> LinearOutput:
@@ -81,11 +118,17 @@ def _as_output(x: Tensor | LinearOutput) -> LinearOutput:
 class RMSNorm(Norm):
     """`offset` is added to the stored weight: 1 for Gemma. `multiplier` scales the result."""
 
-    def __init__(self, width: int, eps: float, *, offset: float = 0.0, multiplier: float = 1.0) -> None:
-        super().__init__(width, eps, centered=False, bias=False, offset=offset, multiplier=multiplier)
+    def __init__(
+        self, width: int, eps: float, *, offset: float = 0.0, multiplier: float = 1.0
+    ) -> None:
+        super().__init__(
+            width, eps, centered=False, bias=False, offset=offset, multiplier=multiplier
+        )
 
 
 class LayerNorm(Norm):
-    def __init__(self, width: int, eps: float, *, bias: bool = True, optional: bool = False) -> None:
+    def __init__(
+        self, width: int, eps: float, *, bias: bool = True, optional: bool = False
+    ) -> None:
         super().__init__(width, eps, centered=True, bias=bias, offset=0.0)
         self.optional = optional

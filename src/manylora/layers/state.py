@@ -1,4 +1,7 @@
-"""What a layer keeps of a sequence between steps. The runner sizes and allocates it from these declarations."""
+"""What a layer keeps of a sequence between steps.
+
+The runner sizes and allocates it from these declarations.
+"""
 
 from typing import NamedTuple
 
@@ -7,7 +10,10 @@ from torch import nn
 
 
 class Paged(NamedTuple):
-    """A key and a value of this shape for each token. With `window`, only the latest tokens' are needed."""
+    """A key and a value of this shape for each token.
+
+    With `window`, only the latest tokens' are needed.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype

@@ -23,6 +23,8 @@ class Vector(Layer):
         self._name = path + self._suffix
         return ()
 
-    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
+    def load(
+        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
+    ) -> None:
         whole = checkpoint.open(self._name, (self._length.whole, *self._rest))
         self.values = context.put(self._length.take(whole, 0, context.ranks), torch.float32)

@@ -1,4 +1,6 @@
-"""Model families. Derive an architecture of your own from `Model`, from `Decoder` or from one of them."""
+"""Model families. Derive an architecture of your own from `Model`, from `Decoder` or from one of
+them.
+"""
 
 from manylora.models.decoder import Decoder
 from manylora.models.families.bert import Bert

@@ -19,7 +19,8 @@ class Decoder(Model):
         super().__init__(config, task)
         if task == "generate" and not causal:
             raise ConfigError(
-                "config.json asks for bidirectional attention, which cannot generate. Use --convert embed."
+                "config.json asks for bidirectional attention, which cannot generate. Use "
+                "--convert embed."
             )
         self.pooling = "lasttoken" if causal or task == "classify" else "mean"
 
@@ -27,7 +28,9 @@ class Decoder(Model):
         config, width = self.config, self.config.hidden_size
         if self.task == "generate":
             tied_to = embedding if config.tie_word_embeddings else None
-            self.lm_head = Head(width, config.vocab_size, resizes="vocabulary", tied_to=tied_to, soft_cap=soft_cap)
+            self.lm_head = Head(
+                width, config.vocab_size, resizes="vocabulary", tied_to=tied_to, soft_cap=soft_cap
+            )
         elif self.task == "classify":
             self.score = Head(width, config.num_labels, resizes="labels", optional=True)
         else:

@@ -13,7 +13,9 @@ from manylora.models.pooling.recipe import LabelTokens
 from manylora.protocol import Task
 from manylora.weights.context import LoadContext
 
-_BUFFER = re.compile(r"(rotary_emb\.\w*inv_freq|embeddings\.(position|token_type)_ids|\.attn\.(masked_)?bias)$")
+_BUFFER = re.compile(
+    r"(rotary_emb\.\w*inv_freq|embeddings\.(position|token_type)_ids|\.attn\.(masked_)?bias)$"
+)
 
 
 class FastPath(enum.Flag):
@@ -24,13 +26,17 @@ class FastPath(enum.Flag):
     MIXED_HEADS = enum.auto()
     """`classify` only passes its adapter on to layers, so the rows may have different ones."""
     FIRST_TOKENS = enum.auto()
-    """`forward` calls `Batch.narrow` when the kernels offer it, and nothing later reads another token."""
+    """`forward` calls `Batch.narrow` when the kernels offer it, and nothing later reads another
+    token.
+    """
     LAST_TOKENS = enum.auto()
     """When it generates, it may do the same, and then gives only each span's last token."""
 
 
 class Model(nn.Module):
-    """A family of models. Its modules have the names that they have in transformers' class for the task."""
+    """A family of models. Its modules have the names that they have in transformers' class for the
+    task.
+    """
 
     model_type: ClassVar[str | None] = None
     """The transformers config class that reads a config.json whose own model_type is unknown."""
@@ -38,7 +44,10 @@ class Model(nn.Module):
     backbone: ClassVar[str] = "model"
     """The module that holds everything but the heads."""
     other_heads: ClassVar[tuple[str, ...]] = ()
-    """Modules beside the backbone that a checkpoint may have. Those that this model lacks are passed over."""
+    """Modules beside the backbone that a checkpoint may have.
+
+    Those that this model lacks are passed over.
+    """
     fast_paths: ClassVar[FastPath] = FastPath(0)
     """A derived class keeps them unless it has its own `__init__`, `forward` or `classify`."""
     narrows = False
@@ -51,7 +60,8 @@ class Model(nn.Module):
         self.config, self.task = config, task
         self.max_positions: int = config.max_position_embeddings
         self.pooling = "cls" if task == "classify" else "mean"
-        """How an input's hidden states become one row, unless a folder or a setting says otherwise."""
+        """How an input's hidden states become one row, unless a folder or a setting says otherwise.
+        """
         self.label_tokens: LabelTokens | None = None
         """Set on a model that was built to generate, and classifies by these logits."""
         self.unused: tuple[str, ...] = ()
@@ -60,7 +70,10 @@ class Model(nn.Module):
     @classmethod
     def allows(cls, path: FastPath) -> bool:
         promiser = next(each for each in cls.__mro__ if "fast_paths" in vars(each))
-        unchanged = all(getattr(cls, name) is getattr(promiser, name) for name in ("__init__", "forward", "classify"))
+        unchanged = all(
+            getattr(cls, name) is getattr(promiser, name)
+            for name in ("__init__", "forward", "classify")
+        )
         return unchanged and path in cls.fast_paths
 
     def forward(self, batch: Batch) -> Tensor:
@@ -72,19 +85,30 @@ class Model(nn.Module):
         raise NotImplementedError
 
     def check(self, context: LoadContext) -> None:
-        """Called once the weights are loaded. Raise ConfigError if the model cannot be served so."""
+        """Called once the weights are loaded.
+
+        Raise ConfigError if the model cannot be served so.
+        """
 
     def rename(self, key: str) -> str | None:
         """The name here of a checkpoint's tensor, or None if it has no use."""
-        key = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+        key = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
+            "LayerNorm.beta", "LayerNorm.bias"
+        )
         root = key.partition(".")[0]
         if root not in self._modules:
             if root in self.other_heads:
                 return None
             backbone = self._modules.get(self.backbone)
-            if backbone is not None and (root in backbone._modules or f"{self.backbone}.{root}" in self.unused):
+            if backbone is not None and (
+                root in backbone._modules or f"{self.backbone}.{root}" in self.unused
+            ):
                 key = f"{self.backbone}.{key}"  # saved from the bare backbone
-        return None if _BUFFER.search(key) or key.startswith(tuple(f"{name}." for name in self.unused)) else key
+        return (
+            None
+            if _BUFFER.search(key) or key.startswith(tuple(f"{name}." for name in self.unused))
+            else key
+        )
 
 
 def require(config: Any, **implemented: Any) -> None:
@@ -92,6 +116,7 @@ def require(config: Any, **implemented: Any) -> None:
     for name, value in implemented.items():
         if (found := getattr(config, name, None)) not in (None, value):
             raise ConfigError(
-                f"config.json sets {name} to {found!r}, and only {value!r} is implemented for {config.model_type}. "
-                "Serve another model, or register an architecture that implements it."
+                f"config.json sets {name} to {found!r}, and only {value!r} is implemented for "
+                f"{config.model_type}. Serve another model, or register an architecture that "
+                "implements it."
             )

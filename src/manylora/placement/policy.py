@@ -1,8 +1,10 @@
-"""Which replica takes a request: the one policy behind the proxy, the Envoy picker and data parallelism.
+"""Which replica takes a request: the one policy behind the proxy, the Envoy picker and data
+parallelism.
 
-Rendezvous hashing gives each adapter a fixed order of the replicas. Its *set* is the first few in that order, as
-many as its share of the load calls for. The order depends on names alone, so routers agree without talking, and a
-replica that comes or goes moves only its own adapters. Nothing here reads a clock or draws a random number.
+Rendezvous hashing gives each adapter a fixed order of the replicas. Its *set* is the first few in
+that order, as many as its share of the load calls for. The order depends on names alone, so routers
+agree without talking, and a replica that comes or goes moves only its own adapters. Nothing here
+reads a clock or draws a random number.
 """
 
 import hashlib
@@ -19,7 +21,8 @@ import numpy as np
 Reason = Literal["resident", "prefix", "queue", "home", "spill"]
 
 _SPREAD = 6.0  # A set grows so that its adapter is at most 1/_SPREAD of a mean replica's load.
-_CROWDED = 0.8  # This far toward overload, a busy adapter takes another copy, so that quiet ones need not spill.
+# This far toward overload, a busy adapter takes another copy, so that quiet ones need not spill.
+_CROWDED = 0.8
 _PREFIX_WORTH = 0.25  # The longer queue that a warm prefix is worth, as a share of the mean load.
 _REMEMBERED_PREFIXES = 200_000
 _SHORTEST_PREFIX = 256
@@ -29,8 +32,10 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 class Choice(NamedTuple):
     replica: str
     reason: Reason
-    """resident: it holds the adapter. prefix: it has seen this prompt's start. queue: it is the idlest in the set.
-    home: no replica with room holds the adapter, and this is the first in its order. spill: the set is overloaded."""
+    """resident: it holds the adapter. prefix: it has seen this prompt's start. queue: it is the
+    idlest in the set. home: no replica with room holds the adapter, and this is the first in its
+    order. spill: the set is overloaded.
+    """
     hit: bool
     """Whether the replica already held the adapter. The base model is always a hit."""
     adapter: str | None
@@ -51,11 +56,13 @@ class _Replica:
 class Placement:
     """Chooses replicas, and counts the load that it has put on each. Not thread-safe.
 
-    Load is in the caller's unit: requests for a router, tokens for a batch job. To save an adapter load, a replica
-    may carry `imbalance` times the mean load more than the mean, plus `slack`.
+    Load is in the caller's unit: requests for a router, tokens for a batch job. To save an adapter
+    load, a replica may carry `imbalance` times the mean load more than the mean, plus `slack`.
     """
 
-    def __init__(self, replicas: Iterable[str] = (), *, imbalance: float = 0.15, slack: float = 4.0) -> None:
+    def __init__(
+        self, replicas: Iterable[str] = (), *, imbalance: float = 0.15, slack: float = 4.0
+    ) -> None:
         self._imbalance = imbalance
         self._slack = slack
         self._replicas: dict[str, _Replica] = {}
@@ -137,7 +144,10 @@ class Placement:
         known.load = load
 
     def report_resident(self, replica: str, adapters: Iterable[str]) -> None:
-        """Say all that a replica holds. An adapter with an open choice there counts as held: it is on its way."""
+        """Say all that a replica holds.
+
+        An adapter with an open choice there counts as held: it is on its way.
+        """
         known, held = self._replicas[replica], set(adapters)
         for adapter in known.resident - held - known.requests.keys():
             self._drop(known, adapter)
@@ -159,32 +169,49 @@ class Placement:
 
     def replica_set(self, adapter: str, eligible: Callable[[str], bool] | None = None) -> list[str]:
         """The adapter's set at its present load, home first."""
-        return [replica.name for replica in islice(self._order(adapter, eligible), self._set_size(adapter))]
+        return [
+            replica.name
+            for replica in islice(self._order(adapter, eligible), self._set_size(adapter))
+        ]
 
-    def _order(self, adapter: str | None, eligible: Callable[[str], bool] | None) -> Iterator[_Replica]:
+    def _order(
+        self, adapter: str | None, eligible: Callable[[str], bool] | None
+    ) -> Iterator[_Replica]:
         ranks = ((self._seeds ^ _hash(adapter or "")) * _MIXER).argsort().tolist()
         order = map(self._listed.__getitem__, ranks)
-        return order if eligible is None else (replica for replica in order if eligible(replica.name))
+        return (
+            order if eligible is None else (replica for replica in order if eligible(replica.name))
+        )
 
     def _set_size(self, adapter: str | None) -> int:
         if adapter is None:
             return len(self._listed)
         if adapter not in self._adapter_load or self._own_load <= 0 or not self._listed:
             return 1
-        # Each router sees a sample of the traffic, so an adapter's share of its own load stands for the fleet's.
+        # Each router sees a sample of the traffic, so an adapter's share of its own load stands for
+        # the fleet's.
         load = self._adapter_load[adapter][1] / self._own_load * self._load
         mean = max(self._load / len(self._listed), self._slack, 1e-9)
         return max(1, math.ceil(_SPREAD * load / mean))
 
     def _within(
-        self, members: list[_Replica], holding: list[_Replica], adapter: str | None, prefix: Sequence[int], mean: float
+        self,
+        members: list[_Replica],
+        holding: list[_Replica],
+        adapter: str | None,
+        prefix: Sequence[int],
+        mean: float,
     ) -> tuple[_Replica, Reason]:
         preferred = holding or members
         idlest = min(preferred, key=_load_of)
         bound = idlest.load + min(_PREFIX_WORTH, self._imbalance) * mean + self._slack
         for mark in reversed(prefix):
             warm = self._prefixes.get((adapter, mark))
-            if warm is not None and warm.load <= min(bound, self._limit(mean)) and warm in preferred:
+            if (
+                warm is not None
+                and warm.load <= min(bound, self._limit(mean))
+                and warm in preferred
+            ):
                 return warm, "prefix"
         return idlest, "home" if len(members) == 1 and adapter is not None else "queue"
 
@@ -200,10 +227,14 @@ class Placement:
         holders: set[_Replica] | tuple[()],
         limit: float,
     ) -> tuple[_Replica, Reason]:
-        """Outside the set, take a replica that holds the adapter; if the set is overloaded, the next with room."""
+        """Outside the set, take a replica that holds the adapter; if the set is overloaded, the
+        next with room.
+        """
         others = list(rest)
         for replica in others if holders else ():
-            if replica in holders and replica.load <= (min(limit, best.load) if best in holders else limit):
+            if replica in holders and replica.load <= (
+                min(limit, best.load) if best in holders else limit
+            ):
                 return replica, "resident"
         if best.load <= limit:
             return best, reason
@@ -240,7 +271,10 @@ class Placement:
 
 
 def prefix_marks(prompt: bytes) -> list[int]:
-    """Checksums of a prompt's first 256, 512, 1,024... bytes. Prompts that start alike share their first marks."""
+    """Checksums of a prompt's first 256, 512, 1,024... bytes.
+
+    Prompts that start alike share their first marks.
+    """
     marks, view, start, end, checksum = [], memoryview(prompt), 0, _SHORTEST_PREFIX, 0
     while end <= len(view):
         checksum = zlib.crc32(view[start:end], checksum)
@@ -250,7 +284,9 @@ def prefix_marks(prompt: bytes) -> list[int]:
 
 
 def _hash(name: str) -> np.uint64:
-    return np.uint64(int.from_bytes(hashlib.blake2b(name.encode(errors="replace"), digest_size=8).digest()))
+    return np.uint64(
+        int.from_bytes(hashlib.blake2b(name.encode(errors="replace"), digest_size=8).digest())
+    )
 
 
 def _load_of(replica: _Replica) -> float:

@@ -6,7 +6,12 @@ from importlib.resources import files
 from urllib.parse import parse_qs, unquote
 
 import msgspec
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    ProcessCollector,
+    generate_latest,
+)
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -25,7 +30,15 @@ from manylora.router.status import FleetCollector, merged_models, overview
 from manylora.tenancy.caller import current_caller
 
 _BROADCAST = frozenset(
-    {LOAD_PATH, UNLOAD_PATH, *IN_PLACE_PATHS, "/reset_prefix_cache", "/pause", "/resume", "/v1/clear_adapter_errors"}
+    {
+        LOAD_PATH,
+        UNLOAD_PATH,
+        *IN_PLACE_PATHS,
+        "/reset_prefix_cache",
+        "/pause",
+        "/resume",
+        "/v1/clear_adapter_errors",
+    }
 )
 _PAGE = {
     "": ("manylora.router", "index.html", "text/html"),
@@ -33,15 +46,18 @@ _PAGE = {
     "/common.js": ("manylora.http", "common.js", "text/javascript"),
     "/page.css": ("manylora.http", "page.css", "text/css"),
 }
-_PAGE_HEADERS = {"content-security-policy": "default-src 'self'; img-src data:", "x-content-type-options": "nosniff"}
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src data:",
+    "x-content-type-options": "nosniff",
+}
 
 
 class Router:
     """An ASGI app for the guard to wrap.
 
-    A router that checks keys itself (`guarded`) calls replicas with their own key. One that does not passes each
-    client's key on, so that it never lends that key to a stranger. A tenant's key is always passed on.
-    With `relays` off it only reports.
+    A router that checks keys itself (`guarded`) calls replicas with their own key. One that does
+    not passes each client's key on, so that it never lends that key to a stranger. A tenant's key
+    is always passed on. With `relays` off it only reports.
     """
 
     def __init__(self, fleet: Fleet, *, guarded: bool, relays: bool = True) -> None:
@@ -55,7 +71,10 @@ class Router:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = b"" if is_upload(scope) else (await receive()).get("body", b"")
-        method, path = scope["method"], scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
+        method, path = (
+            scope["method"],
+            scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/"),
+        )
         response = self._report(path, scope["query_string"]) if method in ("GET", "HEAD") else None
         if response is None and self._proxy is not None:
             key = key_in(headers_of(scope))
@@ -67,25 +86,39 @@ class Router:
             elif (response := await self.answer(method, path, body, key, query)) is None:
                 return await self._proxy(scope, body, receive, send)
         if response is None:
-            response = error_response(404, "This port only reports on the picker. Send API calls to the gateway.")
+            response = error_response(
+                404, "This port only reports on the picker. Send API calls to the gateway."
+            )
         await response(scope, receive, send)
 
-    async def answer(self, method: str, path: str, body: bytes, key: str, query: str = "") -> Response | None:
-        """The answer to an API call that is about the whole fleet. None: one replica can answer it."""
+    async def answer(
+        self, method: str, path: str, body: bytes, key: str, query: str = ""
+    ) -> Response | None:
+        """The answer to an API call that is about the whole fleet.
+
+        None: one replica can answer it.
+        """
         if method == "POST" and path in _BROADCAST:
             target = f"{path}?{query}" if query and path == "/pause" else path
             return await _relay(self._fleet.rollout.broadcast(target, body, self._headers(key)))
-        if method == "PUT" and path.startswith(UPLOAD_PREFIX):  # from the picker, which has read it whole
+        # From the picker, which has read it whole.
+        if method == "PUT" and path.startswith(UPLOAD_PREFIX):
             return await self._upload(unquote(path), query, _whole(body), key)
         if method == "GET" and path == "/v1/models":
             return _json({"object": "list", "data": list(merged_models(self._fleet).values())})
         if method == "GET" and path.startswith("/v1/models/"):
             name = path.removeprefix("/v1/models/")
             card = merged_models(self._fleet).get(name)
-            return _json(card) if card else error_response(404, f"No replica lists a model named {name[:200]!r}.")
+            return (
+                _json(card)
+                if card
+                else error_response(404, f"No replica lists a model named {name[:200]!r}.")
+            )
         return None
 
-    async def _upload(self, path: str, query: str, pieces: AsyncIterator[bytes], key: str) -> Response:
+    async def _upload(
+        self, path: str, query: str, pieces: AsyncIterator[bytes], key: str
+    ) -> Response:
         async def roll_out() -> Answer:
             fields = upload_fields(path.removeprefix(UPLOAD_PREFIX), query)
             current_caller().check_change(fields["lora_name"])  # before its files take any room
@@ -107,13 +140,19 @@ class Router:
                 return error_response(503, "No replica is up. The router's page and log say why.")
             return Response()
         if path == "/metrics":
-            return Response(generate_latest(self._registry), headers={"content-type": CONTENT_TYPE_LATEST})
+            return Response(
+                generate_latest(self._registry), headers={"content-type": CONTENT_TYPE_LATEST}
+            )
         if path == "/v1/placement":
             wanted = parse_qs(query.decode("latin-1")).get("name", [""])[0]
             return _json(overview(self._fleet, wanted) | {"relays": self._proxy is not None})
         if path in _PAGE:
             package, name, kind = _PAGE[path]
-            return Response((files(package) / "static" / name).read_bytes(), headers=_PAGE_HEADERS, media_type=kind)
+            return Response(
+                (files(package) / "static" / name).read_bytes(),
+                headers=_PAGE_HEADERS,
+                media_type=kind,
+            )
         return None
 
 
@@ -123,7 +162,9 @@ async def _relay(change: Awaitable[Answer]) -> Response:
     except ManyloraError as error:
         return response_for(error)
     identity = {ADAPTER_HEADER: answer.identity} if answer.identity else {}
-    return Response(answer.body, answer.status, {"content-type": answer.content_type or "text/plain"} | identity)
+    return Response(
+        answer.body, answer.status, {"content-type": answer.content_type or "text/plain"} | identity
+    )
 
 
 async def _whole(body: bytes) -> AsyncIterator[bytes]:

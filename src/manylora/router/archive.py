@@ -1,4 +1,6 @@
-"""The router's copy of an uploaded adapter, which it sends to every replica and to those that join later."""
+"""The router's copy of an uploaded adapter, which it sends to every replica and to those that join
+later.
+"""
 
 import asyncio
 import os
@@ -17,7 +19,10 @@ _SWITCH = {"true": True, "1": True, "false": False, "0": False}
 
 
 class Archive:
-    """A temporary file, deleted with the last reference to it. It is open only while in use: there may be thousands."""
+    """A temporary file, deleted with the last reference to it.
+
+    It is open only while in use: there may be thousands.
+    """
 
     def __init__(self) -> None:
         descriptor, self._path = tempfile.mkstemp(prefix="manylora-upload-")
@@ -30,10 +35,15 @@ class Archive:
             with open((archive := cls())._path, "wb") as file:
                 async for piece in pieces:
                     if file.tell() + len(piece) > max_bytes:
-                        raise RequestError(f"The upload is over {max_bytes:,} bytes, the router's --max-adapter-bytes.")
+                        raise RequestError(
+                            f"The upload is over {max_bytes:,} bytes, the router's "
+                            "--max-adapter-bytes."
+                        )
                     await asyncio.to_thread(file.write, piece)
         except OSError as error:
-            raise SourceError(f"The router cannot keep the upload: {error.strerror}. Free space in TMPDIR.") from None
+            raise SourceError(
+                f"The router cannot keep the upload: {error.strerror}. Free space in TMPDIR."
+            ) from None
         return archive
 
     async def pieces(self) -> AsyncIterator[bytes]:

@@ -45,7 +45,9 @@ class Fleet:
         try:
             tls = ssl.create_default_context(cafile=settings.ca_file) if settings.ca_file else True
         except OSError as error:
-            raise ConfigError(f"Cannot read --replica-ca-certs {settings.ca_file}: {error}.") from None
+            raise ConfigError(
+                f"Cannot read --replica-ca-certs {settings.ca_file}: {error}."
+            ) from None
         self.settings = settings
         self.session = aiohttp.ClientSession(
             # Idle connections close before vLLM's 5 s, so that no request races the close.
@@ -95,8 +97,12 @@ class Fleet:
                 self._watchers[url] = asyncio.create_task(self._watch(self.replicas[url]))
         self._check_settled()
 
-    async def route(self, model: str | None, prefix: Sequence[int] = (), allowed: Allowed | None = None) -> Route:
-        """Like `choose`, but first looks for a name that may have been loaded since the last listings."""
+    async def route(
+        self, model: str | None, prefix: Sequence[int] = (), allowed: Allowed | None = None
+    ) -> Route:
+        """Like `choose`, but first looks for a name that may have been loaded since the last
+        listings.
+        """
         try:
             return self.choose(model, prefix, allowed)
         except NotFoundError:
@@ -106,12 +112,22 @@ class Fleet:
         try:
             return self.choose(model, prefix, allowed)
         except NotFoundError as error:
-            names = [*self.directory.bases, *islice(filter(current_caller().sees, self.directory.working), 200)]
+            names = [
+                *self.directory.bases,
+                *islice(filter(current_caller().sees, self.directory.working), 200),
+            ]
             near = difflib.get_close_matches((model or "")[:100], names, n=1)
-            raise NotFoundError(f"{error} Did you mean {near[0]!r}?" if near else str(error)) from None
+            raise NotFoundError(
+                f"{error} Did you mean {near[0]!r}?" if near else str(error)
+            ) from None
 
-    def choose(self, model: str | None, prefix: Sequence[int] = (), allowed: Allowed | None = None) -> Route:
-        """Take a replica for a request, until `release`. Raises the error that the client should get."""
+    def choose(
+        self, model: str | None, prefix: Sequence[int] = (), allowed: Allowed | None = None
+    ) -> Route:
+        """Take a replica for a request, until `release`.
+
+        Raises the error that the client should get.
+        """
         if model and model not in self.directory.bases and not current_caller().sees(model):
             raise self._refusal(None, lambda replica: False, allowed, shown=model)
         serves, replicas = self._serves(model), self.replicas
@@ -139,24 +155,37 @@ class Fleet:
             self.hit_rate += (choice.hit - self.hit_rate) / window
             if not replica.reports_residency:
                 replica.note_use(choice.adapter)
-        return f"replica={replica.url}; reason={choice.reason}; hit={choice.hit:d}; hit-rate={self.hit_rate:.3f}"
+        return (
+            f"replica={replica.url}; reason={choice.reason}; hit={choice.hit:d}; "
+            f"hit-rate={self.hit_rate:.3f}"
+        )
 
     def release(self, route: Route) -> None:
         route.replica.in_flight -= 1
         self.placement.release(route.choice)
 
-    def fallbacks(self, model: str | None, route: Route, count: int, allowed: Allowed | None) -> list[Replica]:
+    def fallbacks(
+        self, model: str | None, route: Route, count: int, allowed: Allowed | None
+    ) -> list[Replica]:
         """The replicas to try next, if the route's own cannot be reached."""
         serves = self._serves(model)
         order = (self.replicas[url] for url in self.placement.order(route.choice.adapter))
-        others = (r for r in order if r is not route.replica and serves(r) and (allowed is None or allowed(r)))
+        others = (
+            r
+            for r in order
+            if r is not route.replica and serves(r) and (allowed is None or allowed(r))
+        )
         return list(islice(others, count))
 
     def is_stale(self, model: str | None, endpoints: Collection[str]) -> bool:
-        """Whether a replica at one of these endpoints may answer for the name with a version that it should not."""
+        """Whether a replica at one of these endpoints may answer for the name with a version that
+        it should not.
+        """
         serves = self._serves(model)
         replicas = (replica for replica in self.replicas.values() if replica.endpoint in endpoints)
-        return any(model in r.owed or (model in r.listing.adapters and not serves(r)) for r in replicas)
+        return any(
+            model in r.owed or (model in r.listing.adapters and not serves(r)) for r in replicas
+        )
 
     def replica_set(self, adapter: str) -> list[str]:
         serves = self._serves(adapter)
@@ -168,7 +197,8 @@ class Fleet:
         if name is None or name not in self.directory.adapters:
             return False
         if name in replica.listing.adapters:
-            replica.suspect.set()  # Unloaded, restarted, or just an unknown path: its listing will tell.
+            # Unloaded, restarted, or just an unknown path: its listing will tell.
+            replica.suspect.set()
         else:
             replica.lacks.add(name)
         return self.directory.adapters[name] > (name in replica.listing.adapters)
@@ -182,7 +212,9 @@ class Fleet:
 
     def conflicts(self) -> dict[str, dict[str, list[str]]]:
         """For each name on which replicas that serve it disagree, the replicas by digest."""
-        return {name: sides for name in self.directory.disputed if len(sides := self._sides(name)) > 1}
+        return {
+            name: sides for name in self.directory.disputed if len(sides := self._sides(name)) > 1
+        }
 
     def _sides(self, name: str) -> dict[str, list[str]]:
         sides: dict[str, list[str]] = {}
@@ -209,35 +241,62 @@ class Fleet:
                 return False
             entry = replica.listing.adapters.get(model)
             if entry is not None and entry.usable:
-                return (findable or entry.explicit) and (versions is None or entry.digest in versions)
+                return (findable or entry.explicit) and (
+                    versions is None or entry.digest in versions
+                )
             if not replica.listing.native:
                 return assumed
             if entry is None or (entry.retryable and replica.listing.on_demand):
                 return findable and replica.listing.on_demand
-            # With no working copy that is up, the replica that refused it is the one that can say why.
-            return findable and not any(other.up and other.listing.has_working(model) for other in replicas)
+            # With no working copy that is up, the replica that refused it is the one that can say
+            # why.
+            return findable and not any(
+                other.up and other.listing.has_working(model) for other in replicas
+            )
 
         return serves
 
-    def _refusal(self, model: str | None, serves: Allowed, allowed: Allowed | None, shown: str = "") -> Exception:
-        up = [replica for replica in self.replicas.values() if replica.up and (allowed is None or allowed(replica))]
+    def _refusal(
+        self, model: str | None, serves: Allowed, allowed: Allowed | None, shown: str = ""
+    ) -> Exception:
+        up = [
+            replica
+            for replica in self.replicas.values()
+            if replica.up and (allowed is None or allowed(replica))
+        ]
         if any(map(serves, up)):
             self.events["shed"] += 1
             limit = self.settings.max_replica_queue
-            return OverloadedError(f"Each replica for this model has {limit} requests waiting or more. Retry.")
+            return OverloadedError(
+                f"Each replica for this model has {limit} requests waiting or more. Retry."
+            )
         if not up or not self.settled.is_set():
             return EngineDeadError("No replica is ready. The router's page and log say why.")
-        if model in self.directory.adapters or model in self.directory.bases or any(model in r.owed for r in up):
-            return EngineDeadError(f"No replica that serves {model!r} is ready. The router's page and log say why.")
-        return NotFoundError(f"No replica serves a model named {(model or shown)[:200]!r}; GET /v1/models lists them.")
+        if (
+            model in self.directory.adapters
+            or model in self.directory.bases
+            or any(model in r.owed for r in up)
+        ):
+            return EngineDeadError(
+                f"No replica that serves {model!r} is ready. The router's page and log say why."
+            )
+        return NotFoundError(
+            f"No replica serves a model named {(model or shown)[:200]!r}; GET /v1/models lists "
+            "them."
+        )
 
     async def _search(self) -> None:
-        """Reread all listings when asked. Requests share a search, so misspelt names cannot flood the replicas."""
+        """Reread all listings when asked.
+
+        Requests share a search, so misspelt names cannot flood the replicas.
+        """
         while True:
             await self._search_wanted.wait()
             self._search_wanted.clear()
             searched, self._searched = self._searched, asyncio.Event()
-            await asyncio.gather(*(self._try_relist(replica) for replica in self.replicas.values() if replica.up))
+            await asyncio.gather(
+                *(self._try_relist(replica) for replica in self.replicas.values() if replica.up)
+            )
             searched.set()
             await asyncio.sleep(_SECONDS_BETWEEN_SEARCHES)
 
@@ -249,7 +308,11 @@ class Fleet:
                 suspect = replica.suspect.is_set()
                 replica.suspect.clear()
                 try:
-                    if suspect or not replica.up or time.monotonic() - listed >= self.settings.listing_interval:
+                    if (
+                        suspect
+                        or not replica.up
+                        or time.monotonic() - listed >= self.settings.listing_interval
+                    ):
                         await replica.check_health()
                         await self._relist(replica)
                         listed = time.monotonic()
@@ -272,7 +335,9 @@ class Fleet:
                     await asyncio.wait_for(replica.suspect.wait(), self.settings.scrape_interval)
 
     async def _see_off(self, replica: Replica) -> None:
-        """A frozen pod leaves its pool because it is silent, and its requests must still be given up."""
+        """A frozen pod leaves its pool because it is silent, and its requests must still be given
+        up.
+        """
         heard = time.monotonic()
         while replica.exchanges:
             try:
@@ -294,7 +359,8 @@ class Fleet:
     async def _relist(self, replica: Replica) -> None:
         async with replica.reading:
             listing = await replica.read_listing()
-            # The gauges come second: if they show no restart, the listing is of the same process as the last.
+            # The gauges come second: if they show no restart, the listing is of the same process as
+            # the last.
             was_up = replica.up
             await self._scrape(replica, listing)
             if (was_up and not replica.up) or self.replicas.get(replica.url) is not replica:
@@ -308,8 +374,14 @@ class Fleet:
                 self._admit(replica)
             for name in self.directory.disputed.intersection(changed):
                 if len(sides := self._sides(name)) > 1:
-                    versions = "; ".join(f"{digest[:12]} on {', '.join(urls[:4])}" for digest, urls in sides.items())
-                    logger.warning("Replicas disagree on %r: %s. Load it again with load_inplace.", name, versions)
+                    versions = "; ".join(
+                        f"{digest[:12]} on {', '.join(urls[:4])}" for digest, urls in sides.items()
+                    )
+                    logger.warning(
+                        "Replicas disagree on %r: %s. Load it again with load_inplace.",
+                        name,
+                        versions,
+                    )
 
     def _admit(self, replica: Replica) -> None:
         self.rollout.enrol(replica)
@@ -317,7 +389,9 @@ class Fleet:
         replica.warn("health", None)
         self.placement.add(replica.url)
         self.placement.report_resident(replica.url, replica.resident)
-        logger.info("Replica %s is up, with %d adapters.", replica.url, len(replica.listing.adapters))
+        logger.info(
+            "Replica %s is up, with %d adapters.", replica.url, len(replica.listing.adapters)
+        )
 
     async def _scrape(self, replica: Replica, listing: Listing | None = None) -> None:
         own = replica.in_flight
@@ -331,7 +405,9 @@ class Fleet:
             foreign_load = self._mean_foreign_load
         else:
             foreign_load = max(0.0, gauges.running + gauges.waiting - max(own, replica.in_flight))
-            self._mean_foreign_load += (foreign_load - self._mean_foreign_load) / max(len(self.replicas), 1)
+            self._mean_foreign_load += (foreign_load - self._mean_foreign_load) / max(
+                len(self.replicas), 1
+            )
             if gauges.resident is not None:
                 replica.resident = dict.fromkeys(gauges.resident)
             for name in (gauges.active or ()) if gauges.resident is None else ():

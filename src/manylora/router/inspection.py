@@ -29,7 +29,9 @@ def inspect_body(body: bytes) -> tuple[str | None, list[int]]:
     try:
         head = _DECODER.decode(body.removeprefix(codecs.BOM_UTF8))
     except msgspec.ValidationError as error:
-        raise RequestError(f"The body must be a JSON object whose `model` is a name: {error}.", "model") from None
+        raise RequestError(
+            f"The body must be a JSON object whose `model` is a name: {error}.", "model"
+        ) from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
     prompt = bytes(memoryview(head.messages or head.prompt or head.token_ids)[:_LONGEST_PREFIX])

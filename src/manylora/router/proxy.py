@@ -28,18 +28,24 @@ _NOT_RETURNED = _HOP_BY_HOP | {b"date", b"server"}
 
 
 class _NotReached(ErrorResponse):
-    """The failure to connect to a replica. That uses up no attempt, but no replica is tried twice."""
+    """The failure to connect to a replica.
+
+    That uses up no attempt, but no replica is tried twice.
+    """
 
 
 class Proxy:
-    """`authorization` replaces each client's own header, if it is given and the client is not a tenant."""
+    """`authorization` replaces each client's own header, if it is given and the client is not a
+    tenant.
+    """
 
     def __init__(self, fleet: Fleet, authorization: str | None) -> None:
         self._fleet = fleet
         self._authorization = authorization
 
     async def __call__(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        # Cancelling the relay closes its connection, which is how a replica learns to stop generating.
+        # Cancelling the relay closes its connection, which is how a replica learns to stop
+        # generating.
         relay = asyncio.ensure_future(self._relay(scope, body, receive, send))
         disconnect = asyncio.ensure_future(receive())
         try:
@@ -72,8 +78,13 @@ class Proxy:
         assert failure is not None
         await failure(scope, receive, send)
 
-    async def _attempt(self, route: Route, scope: Scope, body: bytes, send: Send) -> Response | None:
-        """None once the client has had the answer. Otherwise nothing was sent, and this is the failure."""
+    async def _attempt(
+        self, route: Route, scope: Scope, body: bytes, send: Send
+    ) -> Response | None:
+        """None once the client has had the answer.
+
+        Otherwise nothing was sent, and this is the failure.
+        """
         replica = route.replica
         started = False
         events: EventRelay | None = None
@@ -82,21 +93,37 @@ class Proxy:
                 replica.exchanges.add(exchange)
                 try:
                     async with self._request(replica, scope, body) as upstream:
-                        if upstream.status in _BUSY or (upstream.status == 404 and self._fleet.note_missing(route)):
+                        if upstream.status in _BUSY or (
+                            upstream.status == 404 and self._fleet.note_missing(route)
+                        ):
                             if upstream.status == 503:
                                 replica.suspect.set()
                             return await _buffered(upstream)
-                        # The head waits for the first byte: until then, another replica can still take over.
+                        # The head waits for the first byte: until then, another replica can still
+                        # take over.
                         chunk = await upstream.content.readany()
                         headers = _without(upstream.raw_headers, _NOT_RETURNED)
-                        headers.append((ROUTE_HEADER.encode(), self._fleet.record(route, upstream.status).encode()))
-                        await send({"type": "http.response.start", "status": upstream.status, "headers": headers})
+                        headers.append(
+                            (
+                                ROUTE_HEADER.encode(),
+                                self._fleet.record(route, upstream.status).encode(),
+                            )
+                        )
+                        await send(
+                            {
+                                "type": "http.response.start",
+                                "status": upstream.status,
+                                "headers": headers,
+                            }
+                        )
                         started = True
                         if _is_event_stream(upstream):
                             events = EventRelay(path_of(scope))
                         while not upstream.content.at_eof():
                             part = events.whole_events(chunk) if events else chunk
-                            await send({"type": "http.response.body", "body": part, "more_body": True})
+                            await send(
+                                {"type": "http.response.body", "body": part, "more_body": True}
+                            )
                             chunk = await upstream.content.readany()
                         if events:
                             chunk = events.held + chunk
@@ -116,10 +143,15 @@ class Proxy:
         await send({"type": "http.response.body", "body": chunk})
         return None
 
-    def _request(self, replica: Replica, scope: Scope, body: bytes) -> "aiohttp.client._RequestContextManager":
+    def _request(
+        self, replica: Replica, scope: Scope, body: bytes
+    ) -> "aiohttp.client._RequestContextManager":
         lent = None if current_caller().rights else self._authorization
         replaced = _NOT_SENT | {b"authorization", b"x-api-key"} if lent else _NOT_SENT
-        headers = [(k.decode("latin-1"), v.decode(errors="replace")) for k, v in _without(scope["headers"], replaced)]
+        headers = [
+            (k.decode("latin-1"), v.decode(errors="replace"))
+            for k, v in _without(scope["headers"], replaced)
+        ]
         if lent:
             headers.append(("authorization", lent))
         target = scope["raw_path"].decode("latin-1").removeprefix(scope.get("root_path", ""))
@@ -132,10 +164,14 @@ class Proxy:
 
 def _is_event_stream(upstream: aiohttp.ClientResponse) -> bool:
     """A compressed one can be neither read nor added to."""
-    return upstream.content_type == "text/event-stream" and "content-encoding" not in upstream.headers
+    return (
+        upstream.content_type == "text/event-stream" and "content-encoding" not in upstream.headers
+    )
 
 
-def _without(headers: Iterable[tuple[bytes, bytes]], names: frozenset[bytes]) -> list[tuple[bytes, bytes]]:
+def _without(
+    headers: Iterable[tuple[bytes, bytes]], names: frozenset[bytes]
+) -> list[tuple[bytes, bytes]]:
     return [(lower, value) for name, value in headers if (lower := name.lower()) not in names]
 
 

@@ -104,17 +104,25 @@ class Replica:
                 raise ValueError(f"the status is {answer.status}")
             gauges = read_gauges(answer.body.decode(), native=listing.native)
         except ValueError as error:
-            self.warn("metrics", f"/metrics is unreadable ({error}). Its load is taken as the others' mean.")
+            self.warn(
+                "metrics",
+                f"/metrics is unreadable ({error}). Its load is taken as the others' mean.",
+            )
             return None
         blind = listing.adapters and gauges.active is None and gauges.resident is None
-        missing = "/metrics has no vllm:lora_requests_info. What it holds is guessed from this router's traffic."
+        missing = (
+            "/metrics has no vllm:lora_requests_info. What it holds is guessed from this "
+            "router's traffic."
+        )
         self.warn("metrics", missing if blind else None)
         return gauges
 
     async def read_listing(self) -> Listing:
         adapters, models = await self._get("/v1/adapters"), await self._get("/v1/models")
         if models.status in (401, 403):
-            raise Unavailable(f"/v1/models answers {models.status}; pass the replica's key as --replica-api-key")
+            raise Unavailable(
+                f"/v1/models answers {models.status}; pass the replica's key as --replica-api-key"
+            )
         if models.status != 200:
             raise Unavailable(f"/v1/models answers {models.status}")
         try:
@@ -122,23 +130,32 @@ class Replica:
         except ValueError as error:
             raise Unavailable(f"its list of models is unreadable ({error})") from None
         if listing.partial:
-            raise Unavailable("--replica-api-key is a tenant's key there; give one of the replica's --api-key")
-        if listing.tenants and not self._settings.tenants:  # The router's own lists would show one tenant another's.
+            raise Unavailable(
+                "--replica-api-key is a tenant's key there; give one of the replica's --api-key"
+            )
+        # The router's own lists would show one tenant another's.
+        if listing.tenants and not self._settings.tenants:
             raise Unavailable("it has --tenants; give the router the same file")
         return listing
 
     async def post(
-        self, path: str, body: bytes | AsyncIterator[bytes], headers: Mapping[str, str] | None = None
+        self,
+        path: str,
+        body: bytes | AsyncIterator[bytes],
+        headers: Mapping[str, str] | None = None,
     ) -> Answer:
-        """A call that may take as long as a download. Without `headers`, it is made with the router's key.
+        """A call that may take as long as a download.
 
+        Without `headers`, it is made with the router's key.
         A body in pieces is an upload, and is PUT.
         """
         try:
             async with asyncio.timeout(None) as exchange:
                 self.exchanges.add(exchange)
                 try:
-                    return await self._call("POST" if isinstance(body, bytes) else "PUT", path, body, headers)
+                    return await self._call(
+                        "POST" if isinstance(body, bytes) else "PUT", path, body, headers
+                    )
                 finally:
                     self.exchanges.discard(exchange)
         except TimeoutError:
@@ -151,16 +168,23 @@ class Replica:
         except TimeoutError:
             raise Silent(f"no answer within {self._settings.probe_timeout:g} s") from None
 
-    async def _call(self, method: str, path: str, body: Any, headers: Mapping[str, str] | None) -> Answer:
+    async def _call(
+        self, method: str, path: str, body: Any, headers: Mapping[str, str] | None
+    ) -> Answer:
         if headers is None:
             headers = {"authorization": self._authorization} if self._authorization else {}
         if body:
-            headers = {**headers, "content-type": "application/json" if method == "POST" else "application/x-tar"}
+            headers = {
+                **headers,
+                "content-type": "application/json" if method == "POST" else "application/x-tar",
+            }
         try:
             async with self._session.request(
                 method, self.url + path, data=body, headers=headers, allow_redirects=False
             ) as response:
-                kind, identity = (response.headers.get(name, "") for name in ("content-type", ADAPTER_HEADER))
+                kind, identity = (
+                    response.headers.get(name, "") for name in ("content-type", ADAPTER_HEADER)
+                )
                 return Answer(response.status, await response.read(), kind, identity)
         except TimeoutError:
             raise
@@ -169,6 +193,8 @@ class Replica:
 
 
 def describe(error: BaseException) -> str:
-    if isinstance(error, aiohttp.ClientConnectorError) and not isinstance(error, aiohttp.ClientSSLError):
+    if isinstance(error, aiohttp.ClientConnectorError) and not isinstance(
+        error, aiohttp.ClientSSLError
+    ):
         return f"cannot connect ({type(error.os_error).__name__})"
     return str(error) or type(error).__name__

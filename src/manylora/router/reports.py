@@ -1,4 +1,7 @@
-"""What a replica says about itself: its gauges, and its list of models. Readers raise ValueError with the cause."""
+"""What a replica says about itself: its gauges, and its list of models.
+
+Readers raise ValueError with the cause.
+"""
 
 import math
 import re
@@ -16,9 +19,11 @@ _ACTIVE = "vllm:lora_requests_info"
 _LOADED = "vllm:lora_adapter_loaded"
 _LOADED_COUNT = "vllm:num_gpu_loaded_lora_adapters"
 _STARTED = "process_start_time_seconds"
-# The full parser is too slow for every line of every scrape, so it only gets the labels that matter.
+# The full parser is too slow for every line of every scrape, so it only gets the labels that
+# matter.
 _SAMPLE = re.compile(
-    rf"\n({_RUNNING}|{_WAITING}|{_ACTIVE}|{_LOADED}|{_LOADED_COUNT}|{_STARTED})(\{{.*\}}|)[ \t]+(\S+)",
+    rf"\n({_RUNNING}|{_WAITING}|{_ACTIVE}|{_LOADED}|{_LOADED_COUNT}|{_STARTED})(\{{.*\}}|)[ "
+    r"\t]+(\S+)",
 )
 
 
@@ -27,7 +32,8 @@ class Gauges(NamedTuple):
     waiting: float
     started: float | None
     active: list[str] | None
-    """From lora_requests_info. vLLM lists the adapters in use there; manylora, all on the device."""
+    """From lora_requests_info. vLLM lists the adapters in use there; manylora, all on the device.
+    """
     slots: int | None
     resident: list[str] | None
     """From the residency gauges, where a replica has them."""
@@ -108,15 +114,28 @@ def read_gauges(text: str, *, native: bool) -> Gauges:
     if _ACTIVE in series:
         # vLLM never drops an old series; the value is the time of the update.
         (newest,) = _labels([max(series[_ACTIVE], key=lambda sample: sample[0])[1]])
-        active = [name.strip() for name in newest.get("running_lora_adapters", "").split(",") if name.strip()]
+        active = [
+            name.strip()
+            for name in newest.get("running_lora_adapters", "").split(",")
+            if name.strip()
+        ]
         slots = int(newest["max_lora"]) if newest.get("max_lora", "").isdecimal() else None
     if native:
         resident = active
     elif _LOADED in series or _LOADED_COUNT in series:
-        loaded = _labels(labels for value, labels in series.get(_LOADED, ()) if value and 'level="gpu"' in labels)
+        loaded = _labels(
+            labels for value, labels in series.get(_LOADED, ()) if value and 'level="gpu"' in labels
+        )
         resident = [labels["adapter_name"] for labels in loaded if "adapter_name" in labels]
     running, waiting = (sum(value for value, _ in series[name]) for name in (_RUNNING, _WAITING))
-    return Gauges(running, waiting, series[_STARTED][0][0] if _STARTED in series else None, active, slots, resident)
+    return Gauges(
+        running,
+        waiting,
+        series[_STARTED][0][0] if _STARTED in series else None,
+        active,
+        slots,
+        resident,
+    )
 
 
 def read_listing(models: bytes, adapters: bytes | None) -> Listing:
@@ -131,8 +150,12 @@ def read_listing(models: bytes, adapters: bytes | None) -> Listing:
         # A failed swap may be listed beside the version that still serves.
         entries = {entry.id: entry for entry in sorted(detail.data, key=lambda entry: entry.usable)}
         bases = frozenset(detail.base_models)
-        return Listing(bases, entries, detail.on_demand, cards, True, detail.tenants, detail.tenant is not None)
-    entries = {name: Entry(name, card.get("root")) for name, card in cards.items() if card.get("parent")}
+        return Listing(
+            bases, entries, detail.on_demand, cards, True, detail.tenants, detail.tenant is not None
+        )
+    entries = {
+        name: Entry(name, card.get("root")) for name, card in cards.items() if card.get("parent")
+    }
     return Listing(frozenset(cards.keys() - entries.keys()), entries, cards=cards)
 
 

@@ -1,4 +1,6 @@
-"""Sends loads and unloads to every replica, remembers them, and replays them to a replica that lacks them."""
+"""Sends loads and unloads to every replica, remembers them, and replays them to a replica that
+lacks them.
+"""
 
 import asyncio
 import json
@@ -41,7 +43,9 @@ class _Replay(NamedTuple):
 class Rollout:
     """`replicas` is the fleet's live mapping, and `relist` rereads one replica's adapters."""
 
-    def __init__(self, replicas: Mapping[str, Replica], relist: Callable[[Replica], Awaitable[None]]) -> None:
+    def __init__(
+        self, replicas: Mapping[str, Replica], relist: Callable[[Replica], Awaitable[None]]
+    ) -> None:
         self._replicas = replicas
         self._relist = relist
         self._loads: dict[str, _Load] = {}
@@ -60,22 +64,34 @@ class Rollout:
     async def broadcast(self, path: str, body: bytes, headers: Mapping[str, str]) -> Answer:
         """Send one call to every replica that is up."""
         if path not in (LOAD_PATH, UNLOAD_PATH, *IN_PLACE_PATHS):
-            return _verdict(await self._send(lambda each: each.post(path, body, headers)), "Send the call again.")
+            return _verdict(
+                await self._send(lambda each: each.post(path, body, headers)),
+                "Send the call again.",
+            )
         fields = _parse(body, ("lora_name",) if path == UNLOAD_PATH else ("lora_name", "lora_path"))
         if path in IN_PLACE_PATHS:
             path, fields["load_inplace"] = LOAD_PATH, True
         return await self.change(path, fields, headers)
 
     async def change(
-        self, path: str, fields: dict[str, Any], headers: Mapping[str, str], archive: Archive | None = None
+        self,
+        path: str,
+        fields: dict[str, Any],
+        headers: Mapping[str, str],
+        archive: Archive | None = None,
     ) -> Answer:
-        """Load or unload a name on every replica that is up. A load's files are in `archive`, if they were uploaded."""
+        """Load or unload a name on every replica that is up.
+
+        A load's files are in `archive`, if they were uploaded.
+        """
         name = fields["lora_name"]
         current_caller().check_change(name, bool(fields.get("pinned")))
         await self._wait_for_turn(name)
         self._changing[name] = asyncio.Event()
         try:
-            for replay in [replay for (replayed, _), replay in self._replays.items() if replayed == name]:
+            for replay in [
+                replay for (replayed, _), replay in self._replays.items() if replayed == name
+            ]:
                 await replay.done.wait()
             return await self._change(path, name, fields, headers, archive)
         finally:
@@ -97,32 +113,50 @@ class Rollout:
                         other.owed.setdefault(name, False)
 
     def notice(self, replica: Replica, changed: Iterable[str], previous: Listing) -> None:
-        """A running replica's listing has changed. If not by this router, then by another: follow it."""
+        """A running replica's listing has changed.
+
+        If not by this router, then by another: follow it.
+        """
         for name in changed:
             entry, load = replica.listing.adapters.get(name), self._loads.get(name)
             if entry and (old := previous.adapters.get(name)) and entry.version == old.version:
                 continue
             # On a replica that is behind, only a new path shows a later load rather than a replay.
             replay = self._replays.get((name, replica))
-            moved = entry and load and entry.source not in (load.fields["lora_path"], replay and replay.path)
+            moved = (
+                entry
+                and load
+                and entry.source not in (load.fields["lora_path"], replay and replay.path)
+            )
             if name in self._changing or (name in replica.owed and not moved):
                 continue
             if entry is None and name in self._loads:
                 self._record(name, None)
-            elif entry is not None and entry.origin in ("runtime", None) and not self._is_current(name, entry):
+            elif (
+                entry is not None
+                and entry.origin in ("runtime", None)
+                and not self._is_current(name, entry)
+            ):
                 self._adopt(name, entry)
 
     async def catch_up(self, replica: Replica) -> None:
         """Replay what the replica is owed, until it is done or down."""
         while replica.up and replica.owed:
-            # Another router may have made a change since the last listings, which a replay would undo.
-            peers = (other for other in self._replicas.values() if other.up and other is not replica)
-            await asyncio.gather(*map(self._relist, sorted(peers, key=lambda other: len(other.owed))[:_WITNESSES]))
+            # Another router may have made a change since the last listings, which a replay would
+            # undo.
+            peers = (
+                other for other in self._replicas.values() if other.up and other is not replica
+            )
+            await asyncio.gather(
+                *map(self._relist, sorted(peers, key=lambda other: len(other.owed))[:_WITNESSES])
+            )
             refusals = []
             for name in list(replica.owed):
                 await self._wait_for_turn(name)
                 load = self._loads.get(name)
-                self._replays[name, replica] = _Replay(load.fields["lora_path"] if load else None, asyncio.Event())
+                self._replays[name, replica] = _Replay(
+                    load.fields["lora_path"] if load else None, asyncio.Event()
+                )
                 try:
                     if name in replica.owed and (refusal := await self._replay(replica, name)):
                         refusals.append(refusal)
@@ -130,7 +164,10 @@ class Rollout:
                     return
                 finally:
                     self._replays.pop((name, replica)).done.set()
-            summary = f"it gets no requests for {len(refusals)} adapter(s) that it refuses. {' '.join(refusals[:3])}"
+            summary = (
+                f"it gets no requests for {len(refusals)} adapter(s) that it refuses. "
+                f"{' '.join(refusals[:3])}"
+            )
             if refusals:
                 replica.warn("rollout", summary)
                 await asyncio.sleep(_SECONDS_AFTER_REFUSAL)
@@ -142,15 +179,24 @@ class Rollout:
             await self._changing[name].wait()
 
     async def _change(
-        self, path: str, name: str, fields: dict[str, Any], headers: Mapping[str, str], archive: Archive | None
+        self,
+        path: str,
+        name: str,
+        fields: dict[str, Any],
+        headers: Mapping[str, str],
+        archive: Archive | None,
     ) -> Answer:
         loading = path == LOAD_PATH
         # Left to the replicas, a taken name would load on those that lack it and split the fleet.
         if loading and not fields.get("load_inplace"):
             await asyncio.gather(*map(self._relist, self._holders(name)))
             if self._holders(name):
-                raise RequestError(f"{name!r} is already loaded. Set load_inplace to replace it.", "lora_name")
-        before = {replica: replica.listing.adapters.get(name) for replica in self._replicas.values()}
+                raise RequestError(
+                    f"{name!r} is already loaded. Set load_inplace to replace it.", "lora_name"
+                )
+        before = {
+            replica: replica.listing.adapters.get(name) for replica in self._replicas.values()
+        }
         pinned = any(replica.listing.adapters[name].pinned for replica in self._holders(name))
         answers = await self._send(lambda replica: _call(replica, path, fields, archive, headers))
         if not any(answer.status == 200 for answer in answers.values()):
@@ -160,7 +206,10 @@ class Rollout:
             answers = {replica: _checked(answer, digest) for replica, answer in answers.items()}
         else:  # A replica that never had the name is as it should be.
             success = next(answer for answer in answers.values() if answer.status == 200)
-            answers = {replica: success if answer.status == 404 else answer for replica, answer in answers.items()}
+            answers = {
+                replica: success if answer.status == 404 else answer
+                for replica, answer in answers.items()
+            }
         done = [replica for replica, answer in answers.items() if answer.status == 200]
         for replica in self._replicas.values():
             if replica in done:
@@ -177,7 +226,9 @@ class Rollout:
         return [
             replica
             for replica in self._replicas.values()
-            if replica.up and name not in replica.owed and _is_loaded(replica.listing.adapters.get(name))
+            if replica.up
+            and name not in replica.owed
+            and _is_loaded(replica.listing.adapters.get(name))
         ]
 
     async def _send(self, call: Callable[[Replica], Awaitable[Answer]]) -> dict[Replica, Answer]:
@@ -213,21 +264,37 @@ class Rollout:
         return None
 
     async def _check_replay(self, replica: Replica, name: str, answer: Answer) -> Answer:
-        """Other files at the load's path are refused for as long as some replica has the right ones."""
-        if (load := self._loads.get(name)) is None or (refusal := _checked(answer, load.digest)) is answer:
+        """Other files at the load's path are refused for as long as some replica has the right
+        ones.
+        """
+        if (load := self._loads.get(name)) is None or (
+            refusal := _checked(answer, load.digest)
+        ) is answer:
             return answer
         replica.owed[name] = True
         await self._relist(replica)
-        if any(self._is_current(name, other.listing.adapters.get(name)) for other in self._replicas.values()):
+        if any(
+            self._is_current(name, other.listing.adapters.get(name))
+            for other in self._replicas.values()
+        ):
             return refusal
         path = load.fields["lora_path"]
-        logger.warning("The files in %s have changed, and no replica has the old %r. Serving the new.", path, name)
+        logger.warning(
+            "The files in %s have changed, and no replica has the old %r. Serving the new.",
+            path,
+            name,
+        )
         self._record(name, load._replace(digest=answer.digest))
         return answer
 
     def _is_behind(self, replica: Replica, name: str) -> bool:
         entry, load = replica.listing.adapters.get(name), self._loads.get(name)
-        disputed = load is not None and load.inherited and entry is not None and entry.origin in ("runtime", None)
+        disputed = (
+            load is not None
+            and load.inherited
+            and entry is not None
+            and entry.origin in ("runtime", None)
+        )
         return not self._is_current(name, entry) and not (disputed and _is_loaded(entry))
 
     def _is_current(self, name: str, entry: Entry | None) -> bool:
@@ -242,7 +309,9 @@ class Rollout:
 
     def _adopt(self, name: str, entry: Entry, *, inherited: bool = False) -> None:
         if entry.source and entry.usable:
-            fields = {"lora_name": name, "lora_path": entry.source} | ({"pinned": True} if entry.pinned else {})
+            fields = {"lora_name": name, "lora_path": entry.source} | (
+                {"pinned": True} if entry.pinned else {}
+            )
             self._record(name, _Load(fields, entry.digest, inherited))
 
     def _record(self, name: str, load: _Load | None) -> None:
@@ -285,10 +354,23 @@ def _is_loaded(entry: Entry | None) -> bool:
     return entry is not None and entry.explicit
 
 
-def _newest(name: str, before: Mapping[Replica, Entry | None], answers: Mapping[Replica, Answer]) -> str | None:
-    """The digest that a load meant. Replicas may each have a copy of the path, and some copies may lag."""
-    digests = {replica: answer.digest for replica, answer in answers.items() if answer.status == 200 and answer.digest}
-    changed = [new for replica, new in digests.items() if (old := before.get(replica)) is None or old.digest != new]
+def _newest(
+    name: str, before: Mapping[Replica, Entry | None], answers: Mapping[Replica, Answer]
+) -> str | None:
+    """The digest that a load meant.
+
+    Replicas may each have a copy of the path, and some copies may lag.
+    """
+    digests = {
+        replica: answer.digest
+        for replica, answer in answers.items()
+        if answer.status == 200 and answer.digest
+    }
+    changed = [
+        new
+        for replica, new in digests.items()
+        if (old := before.get(replica)) is None or old.digest != new
+    ]
     current = [new for replica, new in digests.items() if name not in replica.owed]
     return Counter(changed or current or digests.values()).most_common(1)[0][0] if digests else None
 
@@ -298,8 +380,8 @@ def _checked(answer: Answer, digest: str | None) -> Answer:
     if answer.status != 200 or not digest or not answer.digest or answer.digest == digest:
         return answer
     message = (
-        f"it finds other files at that path, with digest {answer.digest[:12]} and not {digest[:12]}. "
-        "Give it the same files, or load the name again with load_inplace."
+        f"it finds other files at that path, with digest {answer.digest[:12]} and not "
+        f"{digest[:12]}. Give it the same files, or load the name again with load_inplace."
     )
     return Answer(409, json.dumps(error_body(409, message)).encode())
 
@@ -312,13 +394,20 @@ def _message(answer: Answer) -> str:
 
 
 def _verdict(answers: Mapping[Replica, Answer], cure: str) -> Answer:
-    """The replicas' own answer if they agree on success or failure; otherwise a 502 that names those that failed."""
+    """The replicas' own answer if they agree on success or failure; otherwise a 502 that names
+    those that failed.
+    """
     failed = {replica: answer for replica, answer in answers.items() if answer.status != 200}
     if answers and len(failed) in (0, len(answers)):
         return max(answers.values(), key=lambda answer: bool(answer.identity))
     if not answers:
         status, message = 503, "No replica is up. The router's page and log say why."
     else:
-        causes = "; ".join(f"{replica.url}: {_message(answer)}" for replica, answer in list(failed.items())[:8])
-        status, message = 502, f"{len(failed)} of {len(answers)} replicas refused ({causes}). {cure}"
+        causes = "; ".join(
+            f"{replica.url}: {_message(answer)}" for replica, answer in list(failed.items())[:8]
+        )
+        status, message = (
+            502,
+            f"{len(failed)} of {len(answers)} replicas refused ({causes}). {cure}",
+        )
     return Answer(status, json.dumps(error_body(status, message)).encode())

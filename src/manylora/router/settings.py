@@ -27,7 +27,9 @@ class FleetSettings:
     def __post_init__(self) -> None:
         for name in ("scrape_interval", "listing_interval", "max_replica_queue", "max_imbalance"):
             if not 0 < getattr(self, name) < math.inf:
-                raise ConfigError(f"--{name.replace('_', '-')} is {getattr(self, name)}; use a number above 0.")
+                raise ConfigError(
+                    f"--{name.replace('_', '-')} is {getattr(self, name)}; use a number above 0."
+                )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +43,12 @@ class PickerSettings:
     def __post_init__(self) -> None:
         for name in ("grpc_port", "grpc_health_port"):
             if not 0 <= (port := getattr(self, name)) <= 65535:
-                raise ConfigError(f"--{name.replace('_', '-')} is {port}; use 1 to 65535, or 0 for any free port.")
+                raise ConfigError(
+                    f"--{name.replace('_', '-')} is {port}; use 1 to 65535, or 0 for any free port."
+                )
         if self.fallback_endpoints < 0:
             raise ConfigError(f"--fallback-endpoints is {self.fallback_endpoints}; use 0 or more.")
         if self.cert_path and not self.secure_serving:
-            raise ConfigError("--cert-path is set, but --secure-serving is off. Drop one of the two.")
+            raise ConfigError(
+                "--cert-path is set, but --secure-serving is off. Drop one of the two."
+            )

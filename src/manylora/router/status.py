@@ -18,7 +18,11 @@ def merged_models(fleet: Fleet) -> dict[str, Any]:
     cards: dict[str, Any] = {}
     for replica in fleet.replicas.values():
         if replica.up:
-            cards |= {name: card for name, card in replica.listing.cards.items() if name not in replica.owed}
+            cards |= {
+                name: card
+                for name, card in replica.listing.cards.items()
+                if name not in replica.owed
+            }
     if (caller := current_caller()).rights:
         shown = [name for name in cards if name in fleet.directory.bases or caller.sees(name)]
         cards = {name: {**cards[name], "root": name} for name in shown}
@@ -26,7 +30,9 @@ def merged_models(fleet: Fleet) -> dict[str, Any]:
 
 
 def overview(fleet: Fleet, wanted: str = "") -> dict[str, Any]:
-    """The replicas, and the adapters whose names contain `wanted`: those with problems, then the most widely held."""
+    """The replicas, and the adapters whose names contain `wanted`: those with problems, then the
+    most widely held.
+    """
     holders: dict[str, list[str]] = {}
     errors: dict[str, dict[str, list[str]]] = {}
     for replica in fleet.replicas.values():
@@ -35,11 +41,17 @@ def overview(fleet: Fleet, wanted: str = "") -> dict[str, Any]:
         for name, error in replica.listing.errors.items() if replica.up else ():
             errors.setdefault(name, {}).setdefault(error, []).append(replica.url)
     conflicts = fleet.conflicts()
-    names = sorted(name for name in fleet.directory.adapters.keys() | holders.keys() if wanted.lower() in name.lower())
+    names = sorted(
+        name
+        for name in fleet.directory.adapters.keys() | holders.keys()
+        if wanted.lower() in name.lower()
+    )
     troubled = [name for name in names if name in conflicts or name in errors]
     others = [name for name in names if name not in conflicts and name not in errors]
     # By name, so that rows keep their places as the traffic moves.
-    shown = troubled[: 5 * _ROWS] + sorted(nlargest(_ROWS, others, key=lambda name: len(holders.get(name, ()))))
+    shown = troubled[: 5 * _ROWS] + sorted(
+        nlargest(_ROWS, others, key=lambda name: len(holders.get(name, ())))
+    )
     refused = errors.keys() - fleet.directory.working.keys()
     return {
         "hit_rate": fleet.hit_rate if fleet.events["hit"] + fleet.events["miss"] else None,
@@ -81,7 +93,9 @@ class FleetCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         fleet, replicas = self._fleet, self._fleet.replicas.values()
-        requests = CounterMetricFamily("manylora:router_requests", "Requests answered.", labels=["replica", "reason"])
+        requests = CounterMetricFamily(
+            "manylora:router_requests", "Requests answered.", labels=["replica", "reason"]
+        )
         for replica in replicas:
             for reason, count in replica.requests.items():
                 requests.add_metric([replica.url, reason], count)
@@ -93,17 +107,31 @@ class FleetCollector(Collector):
             ("shed", "shed", "Requests refused because every replica's queue was full."),
         ):
             yield CounterMetricFamily(f"manylora:router_{name}", summary, fleet.events[event])
-        yield GaugeMetricFamily("manylora:router_hit_rate", "Share of hits in recent adapter requests.", fleet.hit_rate)
+        yield GaugeMetricFamily(
+            "manylora:router_hit_rate", "Share of hits in recent adapter requests.", fleet.hit_rate
+        )
         conflicts = len(fleet.conflicts())
-        yield GaugeMetricFamily("manylora:router_digest_conflicts", "Names with differing digests.", conflicts)
+        yield GaugeMetricFamily(
+            "manylora:router_digest_conflicts", "Names with differing digests.", conflicts
+        )
         for name, summary, values in (
             ("up", "Whether it gets requests.", [r.up for r in replicas]),
-            ("metrics_readable", "Whether its metrics can be used.", [r.gauges is not None for r in replicas]),
+            (
+                "metrics_readable",
+                "Whether its metrics can be used.",
+                [r.gauges is not None for r in replicas],
+            ),
             ("in_flight", "Requests from this router.", [r.in_flight for r in replicas]),
             ("resident_adapters", "Adapters on its device.", [len(r.resident) for r in replicas]),
-            ("changes_behind", "Loads and unloads still to replay.", [len(r.owed) for r in replicas]),
+            (
+                "changes_behind",
+                "Loads and unloads still to replay.",
+                [len(r.owed) for r in replicas],
+            ),
         ):
-            gauge = GaugeMetricFamily(f"manylora:router_replica_{name}", summary, labels=["replica"])
+            gauge = GaugeMetricFamily(
+                f"manylora:router_replica_{name}", summary, labels=["replica"]
+            )
             for replica, value in zip(replicas, values, strict=True):
                 gauge.add_metric([replica.url], float(value))
             yield gauge

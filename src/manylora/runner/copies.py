@@ -20,7 +20,9 @@ def download(tensor: Tensor) -> Callable[[], np.ndarray]:
     """Start the copy. The result waits for it."""
     if not tensor.is_cuda:
         return tensor.numpy
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(
+        tensor, non_blocking=True
+    )
     copied = torch.cuda.Event()
     copied.record()
 

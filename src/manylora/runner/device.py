@@ -23,13 +23,16 @@ _OLDEST_DRIVERS = {"12": 525, "13": 580}
 
 
 def choose_device(config: EngineConfig, ranks: Ranks) -> torch.device:
-    name = config.device if config.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+    name = (
+        config.device if config.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+    )
     kind, _, index = name.partition(":")
     if name == "cpu":
         if config.device == "auto" and _has_nvidia_gpu():
             logger.warning(
-                "THIS MACHINE HAS AN NVIDIA GPU THAT PYTORCH CANNOT USE, SO THE MODEL RUNS ON THE CPU, SLOWLY. %s "
-                "With --device cuda this is an error; with --device cpu, it is not reported.",
+                "THIS MACHINE HAS AN NVIDIA GPU THAT PYTORCH CANNOT USE, SO THE MODEL RUNS ON "
+                "THE CPU, SLOWLY. %s With --device cuda this is an error; with --device cpu, it "
+                "is not reported.",
                 _what_torch_needs(),
             )
         return torch.device(name)
@@ -37,12 +40,15 @@ def choose_device(config: EngineConfig, ranks: Ranks) -> torch.device:
         raise ConfigError(f"device is {name!r}; use auto, cpu, cuda or cuda:N.")
     if int(index or 0) >= (count := torch.cuda.device_count() * torch.cuda.is_available()):
         cure = "Name one of them." if count else f"{_what_torch_needs()} Or use --device cpu."
-        raise ConfigError(f"device is {name!r}, but PyTorch {torch.__version__} sees {count} GPUs. {cure}")
+        raise ConfigError(
+            f"device is {name!r}, but PyTorch {torch.__version__} sees {count} GPUs. {cure}"
+        )
     device = torch.device(kind, (int(index or 0) + ranks.rank) % count)
     torch.cuda.set_device(device)
     if torch.cuda.get_device_capability(device) < _AMPERE:
         logger.warning(
-            "The %s is older than Ampere, so kernels may fail to compile.", torch.cuda.get_device_name(device)
+            "The %s is older than Ampere, so kernels may fail to compile.",
+            torch.cuda.get_device_name(device),
         )
     return device
 
@@ -58,8 +64,9 @@ def _what_torch_needs() -> str:
     oldest = _OLDEST_DRIVERS.get(cuda.partition(".")[0])
     driver = f"NVIDIA driver {oldest} or later" if oldest else "an NVIDIA driver for that version"
     return (
-        f"PyTorch {torch.__version__} was built for CUDA {cuda}, and needs {driver}, with its libcuda.so.1 on the "
-        "library path. nvidia-smi shows the driver's version. Update it, or install a PyTorch for an older CUDA."
+        f"PyTorch {torch.__version__} was built for CUDA {cuda}, and needs {driver}, with its "
+        "libcuda.so.1 on the library path. nvidia-smi shows the driver's version. Update it, or "
+        "install a PyTorch for an older CUDA."
     )
 
 
@@ -68,7 +75,8 @@ def choose_dtype(config: EngineConfig, device: torch.device, model_config: Any) 
     if config.dtype == "bfloat16" and not has_bfloat16:
         name = torch.cuda.get_device_name(device)
         raise ConfigError(
-            f"dtype is bfloat16, in which the {name} cannot compute. Use --dtype auto, float16 or float32."
+            f"dtype is bfloat16, in which the {name} cannot compute. Use --dtype auto, float16 or "
+            "float32."
         )
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
@@ -85,4 +93,6 @@ def choose_backend(config: EngineConfig, device: torch.device) -> Backend:
         return CpuBackend()
     from manylora.runner.backends.cuda.backend import GpuBackend, InterpretedBackend
 
-    return (GpuBackend if device.type == "cuda" else InterpretedBackend)(device, config.enforce_eager)
+    return (GpuBackend if device.type == "cuda" else InterpretedBackend)(
+        device, config.enforce_eager
+    )

@@ -1,4 +1,7 @@
-"""One rank's model and memory. `forward` and `finish` only launch work; the function that `finish` returns waits."""
+"""One rank's model and memory.
+
+`forward` and `finish` only launch work; the function that `finish` returns waits.
+"""
 
 import contextlib
 import logging
@@ -61,14 +64,19 @@ class Runner:
     limits: Limits
 
     @torch.inference_mode()
-    def __init__(self, config: EngineConfig, ranks: Ranks, on_host_evict: Callable[[str], None]) -> None:
+    def __init__(
+        self, config: EngineConfig, ranks: Ranks, on_host_evict: Callable[[str], None]
+    ) -> None:
         self._config, self._ranks = config, ranks
         self.device = choose_device(config, ranks)
         self.backend = choose_backend(config, self.device)
         with contextlib.ExitStack() as self._opened:
             process = None
-            if config.online and self.backend.asynchronous:  # first, so that it starts while the model loads
-                process = self._opened.enter_context(contextlib.closing(ReaderProcess(config.hang_timeout, ranks.size)))
+            # First, so that it starts while the model loads.
+            if config.online and self.backend.asynchronous:
+                process = self._opened.enter_context(
+                    contextlib.closing(ReaderProcess(config.hang_timeout, ranks.size))
+                )
             times = [time.monotonic()]
             model_spec, sites, base = self._survey()
             times.append(time.monotonic())
@@ -80,7 +88,11 @@ class Runner:
             times.append(time.monotonic())
             self.info = self._describe(model_spec, base, budgets)
             self.arena = Arena(
-                self._start_reader(base, sites, process), budgets, len(sites.sites), self._context, on_host_evict
+                self._start_reader(base, sites, process),
+                budgets,
+                len(sites.sites),
+                self._context,
+                on_host_evict,
             )
             self._opened.callback(self.arena.close)
             self.backend.start(self._model, self._rows, self.limits, self.arena.tensor)
@@ -89,7 +101,10 @@ class Runner:
             if process:
                 process.wait_ready()
             seconds = np.diff([*times, time.monotonic()])
-            logger.info("Seconds to start: config %.1f, weights %.1f, kernels %.1f, caches and graphs %.1f", *seconds)
+            logger.info(
+                "Seconds to start: config %.1f, weights %.1f, kernels %.1f, caches and graphs %.1f",
+                *seconds,
+            )
             self._opened = self._opened.pop_all()
 
     def _survey(self) -> tuple[models.ModelSpec, SiteMap, Base]:
@@ -98,11 +113,18 @@ class Runner:
         dtype = choose_dtype(config, self.device, self._model.config)
         cache_dtype = torch.uint8 if config.kv_cache_dtype == "fp8" else None
         self._context = LoadContext(
-            self.device, dtype, self._ranks, model_spec.max_model_len, self.backend.matmul, cache_dtype
+            self.device,
+            dtype,
+            self._ranks,
+            model_spec.max_model_len,
+            self.backend.matmul,
+            cache_dtype,
         )
         if config.load_format == "dummy":
             return model_spec, *model_spec.survey(RandomCheckpoint(config.seed, self.device, dtype))
-        return model_spec, *model_spec.survey(FileCheckpoint(Path(config.model), self._model.rename))
+        return model_spec, *model_spec.survey(
+            FileCheckpoint(Path(config.model), self._model.rename)
+        )
 
     def _start_pooler(self) -> Pooler | None:
         if self._model.task == "generate":
@@ -118,21 +140,29 @@ class Runner:
         zeros = partial(torch.zeros, dtype=torch.int32, device=self.device)
         self._rows = Rows(zeros(rows))
         spare = self._ranks.least(memory.spare(config, self.device), self.device)
-        tokens = config.max_num_batched_tokens or self.backend.step_tokens(self._model, context.dtype, spare)
+        tokens = config.max_num_batched_tokens or self.backend.step_tokens(
+            self._model, context.dtype, spare
+        )
         limits = Limits(
-            rows=rows, step_tokens=tokens if generates else max(tokens, length), length=length, generates=generates
+            rows=rows,
+            step_tokens=tokens if generates else max(tokens, length),
+            length=length,
+            generates=generates,
         )
         working = 0
         if generates:
             self._state = StateMemory(self._model, rows, length, self.device)
             self._state.allocate(self._state.divide(0))
-            working = 4 * 4 * max(rows * self._model.lm_head.outputs, _SCORED_LOGITS)  # four float32 copies of logits
+            # Four float32 copies of logits.
+            working = 4 * 4 * max(rows * self._model.lm_head.outputs, _SCORED_LOGITS)
         empty_arena = zeros(table_blocks(sites, context.dtype) * BLOCK, dtype=context.dtype)
         working += self.backend.working_bytes(self._model, self._rows, limits, empty_arena)
         budgets = memory.divide(config, self.device, working, generates)
         budgets = memory.Budgets(*(self._ranks.least(budget, self.device) for budget in budgets))
         if generates:
-            limits = replace(limits, pools=self._state.divide(budgets.kv_cache, bool(config.max_model_len)))
+            limits = replace(
+                limits, pools=self._state.divide(budgets.kv_cache, bool(config.max_model_len))
+            )
             self._state.allocate(limits.pools)
         self.limits = replace(
             limits,
@@ -142,21 +172,29 @@ class Runner:
         )
         return budgets
 
-    def _start_reader(self, base: Base, sites: SiteMap, process: ReaderProcess | None) -> Reader | ReaderProcess:
+    def _start_reader(
+        self, base: Base, sites: SiteMap, process: ReaderProcess | None
+    ) -> Reader | ReaderProcess:
         prepare = self._pooler.prepare if self._pooler else None
         reader = Reader(base, sites, self._context.dtype, self._config.max_adapter_bytes, prepare)
         if process:
             process.adopt(reader)
         return process or reader
 
-    def _describe(self, model_spec: models.ModelSpec, base: Base, budgets: memory.Budgets) -> ModelInfo:
+    def _describe(
+        self, model_spec: models.ModelSpec, base: Base, budgets: memory.Budgets
+    ) -> ModelInfo:
         return ModelInfo(
             architecture=model_spec.architecture,
             task=self._model.task,
             device=self.device.type,
             dtype=str(self._context.dtype).removeprefix("torch."),
-            max_model_len=_fitting_length(self._config, model_spec.max_model_len, longest_sequence(self.limits.pools)),
-            vocab_size=next(site.inputs for site in base.sites.values() if site.resizes == "vocabulary"),
+            max_model_len=_fitting_length(
+                self._config, model_spec.max_model_len, longest_sequence(self.limits.pools)
+            ),
+            vocab_size=next(
+                site.inputs for site in base.sites.values() if site.resizes == "vocabulary"
+            ),
             eos_token_ids=model_spec.eos_token_ids,
             labels=model_spec.labels,
             kv_pages=self.limits.pools[0].pages if self.limits.pools else 0,
@@ -173,11 +211,16 @@ class Runner:
         """Raise RequestError if this model cannot serve the request."""
         params, length = request.params, len(request.token_ids)
         if isinstance(params, Sampling) == bool(self._pooler):
-            raise RequestError(f"This model is served for the task {self.info.task!r}; see --runner and --convert.")
-        longest = length + (params.max_tokens - request.generated if isinstance(params, Sampling) else 0)
+            raise RequestError(
+                f"This model is served for the task {self.info.task!r}; see --runner and --convert."
+            )
+        longest = length + (
+            params.max_tokens - request.generated if isinstance(params, Sampling) else 0
+        )
         if not length or longest > self.info.max_model_len:
             raise RequestError(
-                f"A request has from 1 to {self.info.max_model_len} tokens; this one may reach {longest}."
+                f"A request has from 1 to {self.info.max_model_len} tokens; this one may reach "
+                f"{longest}."
             )
         if self._pooler:
             self._pooler.check(request)
@@ -199,7 +242,9 @@ class Runner:
         if self._pooler:
             hidden = self.backend.run(spans, plan.token_ids, _token_types(plan))
             return Forward(
-                pooled=self._pooler.pool(hidden, spans, plan.token_ids, plan.pooling, self.backend.heads(groups))
+                pooled=self._pooler.pool(
+                    hidden, spans, plan.token_ids, plan.pooling, self.backend.heads(groups)
+                )
             )
         self._state.apply(plan.cache)
         hidden = self.backend.run(spans, plan.token_ids, None, lasts=not plan.scorings)
@@ -210,28 +255,52 @@ class Runner:
         rows, last = upload(np.stack([plan.rows[plan.ending], places]), self.device)
         if len(plan.ending) < len(plan.rows):
             kept = np.searchsorted(plan.ending, [0, *(group.stop for group in groups)]).tolist()
-            groups = [Group(g.adapter, a, b) for g, a, b in zip(groups, kept, kept[1:], strict=False) if a < b]
-        logits = self._model.lm_head.mixed(hidden if len(hidden) == len(last) else hidden[last], groups)
-        return Forward(rows, logits.contiguous(), prompt_logprobs, positions=(plan.starts + plan.counts)[plan.ending])
+            groups = [
+                Group(g.adapter, a, b)
+                for g, a, b in zip(groups, kept, kept[1:], strict=False)
+                if a < b
+            ]
+        logits = self._model.lm_head.mixed(
+            hidden if len(hidden) == len(last) else hidden[last], groups
+        )
+        return Forward(
+            rows,
+            logits.contiguous(),
+            prompt_logprobs,
+            positions=(plan.starts + plan.counts)[plan.ending],
+        )
 
     def _score(self, hidden: Tensor, scoring: Scoring) -> list[Callable[[], list[Logprobs]]]:
-        head, adapter = self._model.lm_head, self.arena.resident(scoring.digest) if scoring.digest else None
+        head, adapter = (
+            self._model.lm_head,
+            self.arena.resident(scoring.digest) if scoring.digest else None,
+        )
         size = max(1, _SCORED_LOGITS // max(head.outputs, head.size(adapter)))
         states = hidden[scoring.first : scoring.first + len(scoring.targets)].split(size)
         targets = upload(scoring.targets, self.device).split(size)
         return [
-            describe(head(rows, adapter).contiguous(), tokens, [scoring.top] * len(rows), self.backend)
+            describe(
+                head(rows, adapter).contiguous(), tokens, [scoring.top] * len(rows), self.backend
+            )
             for rows, tokens in zip(states, targets, strict=True)
         ]
 
     @torch.inference_mode()
     def finish(self, forward: Forward, sequences: list[Sequence]) -> Callable[[], Result]:
-        """Choose the tokens. Only the first rank has the sequences; the others pass none, and get its tokens."""
+        """Choose the tokens. Only the first rank has the sequences; the others pass none, and get
+        its tokens.
+        """
         tokens: Callable[[], np.ndarray] = lambda: np.empty(0)  # noqa: E731
         logprobs: Callable[[], dict[int, list[Logprobs]]] = dict
-        if forward.logits is not None and forward.rows is not None and forward.positions is not None:
+        if (
+            forward.logits is not None
+            and forward.rows is not None
+            and forward.positions is not None
+        ):
             if sequences:
-                chosen, logprobs = sample(forward.logits, sequences, forward.positions, self.backend)
+                chosen, logprobs = sample(
+                    forward.logits, sequences, forward.positions, self.backend
+                )
             else:
                 chosen = torch.empty_like(forward.rows, dtype=torch.int32)
             tokens = download(self._ranks.broadcast(chosen))
@@ -240,7 +309,9 @@ class Runner:
         return lambda: Result(
             tokens=tokens()[:, None].tolist(),
             logprobs=logprobs(),
-            prompt_logprobs=[[entry for wait in chunks for entry in wait()] for chunks in prompt_logprobs],
+            prompt_logprobs=[
+                [entry for wait in chunks for entry in wait()] for chunks in prompt_logprobs
+            ],
             pooled=pooled(),
         )
 
@@ -250,9 +321,12 @@ def _token_types(plan: Plan) -> np.ndarray | None:
     if all(at is None for at in seconds):
         return None
     firsts = np.minimum(
-        [count if at is None else at for at, count in zip(seconds, plan.counts, strict=True)], plan.counts
+        [count if at is None else at for at, count in zip(seconds, plan.counts, strict=True)],
+        plan.counts,
     )
-    return np.repeat(np.tile([False, True], len(firsts)), np.column_stack([firsts, plan.counts - firsts]).ravel())
+    return np.repeat(
+        np.tile([False, True], len(firsts)), np.column_stack([firsts, plan.counts - firsts]).ravel()
+    )
 
 
 def _fitting_length(config: EngineConfig, wanted: int, room: float) -> int:
@@ -261,7 +335,13 @@ def _fitting_length(config: EngineConfig, wanted: int, room: float) -> int:
     advice = "Raise --kv-cache-memory-bytes or --gpu-memory-utilization"
     if config.max_model_len:
         raise ConfigError(
-            f"The KV cache holds {room:,} tokens, under --max-model-len {wanted:,}. {advice}, or lower it."
+            f"The KV cache holds {room:,} tokens, under --max-model-len {wanted:,}. {advice}, or "
+            "lower it."
         )
-    logger.warning("The KV cache holds %d tokens, so requests are limited to that, not %d. %s.", room, wanted, advice)
+    logger.warning(
+        "The KV cache holds %d tokens, so requests are limited to that, not %d. %s.",
+        room,
+        wanted,
+        advice,
+    )
     return int(room)

@@ -1,4 +1,6 @@
-"""The memory behind the layers' state: a pool of pages and a page table for each group of like layers."""
+"""The memory behind the layers' state: a pool of pages and a page table for each group of like
+layers.
+"""
 
 import math
 from typing import NamedTuple
@@ -32,11 +34,17 @@ class StateMemory:
         members: dict[Pool, list[Layer]] = {}
         for layer, state in self._declared.items():
             if not isinstance(state, Shared):
-                kind = Pool(0, state.window) if isinstance(state, Paged) else Pool(0, recurrent=True)
+                kind = (
+                    Pool(0, state.window) if isinstance(state, Paged) else Pool(0, recurrent=True)
+                )
                 members.setdefault(kind, []).append(layer)
         kinds = sorted(members, key=lambda kind: (kind.recurrent, kind.window is not None))
-        self._groups = [_Group(kind, members[kind], sum(map(self._page_bytes, members[kind]))) for kind in kinds]
-        self._tables = torch.zeros(len(kinds), rows, math.ceil(length / PAGE_TOKENS), dtype=torch.int32, device=device)
+        self._groups = [
+            _Group(kind, members[kind], sum(map(self._page_bytes, members[kind]))) for kind in kinds
+        ]
+        self._tables = torch.zeros(
+            len(kinds), rows, math.ceil(length / PAGE_TOKENS), dtype=torch.int32, device=device
+        )
 
     def divide(self, nbytes: int, whole_length: bool = False) -> tuple[Pool, ...]:
         """With `whole_length`, room for the longest sequence comes before room for many."""
@@ -49,7 +57,9 @@ class StateMemory:
     def _divide(self, nbytes: int, length: int) -> tuple[Pool, ...]:
         while True:
             shares = [group.kind.pages_for(length) for group in self._groups]
-            one_sequence = sum(share * group.page_bytes for share, group in zip(shares, self._groups, strict=True))
+            one_sequence = sum(
+                share * group.page_bytes for share, group in zip(shares, self._groups, strict=True)
+            )
             if one_sequence <= nbytes or length <= PAGE_TOKENS:
                 break
             length //= 2
@@ -62,7 +72,10 @@ class StateMemory:
         given: dict[nn.Module, tuple[list[Tensor], Tensor]] = {}
         for pool, group, table in zip(pools, self._groups, self._tables, strict=True):
             allocate = self._allocate_states if pool.recurrent else self._allocate_pages
-            given |= {layer: (own, table) for layer, own in zip(group.layers, allocate(group, pool), strict=True)}
+            given |= {
+                layer: (own, table)
+                for layer, own in zip(group.layers, allocate(group, pool), strict=True)
+            }
         for layer, state in self._declared.items():
             layer.use_state(*given[state.layer if isinstance(state, Shared) else layer])
 
@@ -91,11 +104,20 @@ class StateMemory:
 
     def _allocate_states(self, group: _Group, pool: Pool) -> list[list[Tensor]]:
         """All layers' tensors of one sequence lie together, so that a snapshot is one copy."""
-        self._states = Buffer(pool.pages * group.page_bytes, torch.float32, self._device).tensor.view(pool.pages, -1)
-        shapes = [state.shapes for layer in group.layers if isinstance(state := self._declared[layer], Recurrent)]
+        self._states = Buffer(
+            pool.pages * group.page_bytes, torch.float32, self._device
+        ).tensor.view(pool.pages, -1)
+        shapes = [
+            state.shapes
+            for layer in group.layers
+            if isinstance(state := self._declared[layer], Recurrent)
+        ]
         parts = iter(self._states.split([math.prod(shape) for own in shapes for shape in own], 1))
         return [[next(parts).unflatten(1, shape) for shape in own] for own in shapes]
 
 
 def longest_sequence(pools: tuple[Pool, ...]) -> float:
-    return min((pool.pages * PAGE_TOKENS for pool in pools if not pool.recurrent and not pool.slides), default=math.inf)
+    return min(
+        (pool.pages * PAGE_TOKENS for pool in pools if not pool.recurrent and not pool.slides),
+        default=math.inf,
+    )

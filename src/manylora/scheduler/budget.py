@@ -17,12 +17,17 @@ class Budget:
         self._time, self._context = pace
 
     def take(self, wanted: int, position: int) -> int:
-        """As many of a prompt's next tokens as fit, and at least one. Later ones cost more, for their attention."""
+        """As many of a prompt's next tokens as fit, and at least one.
+
+        Later ones cost more, for their attention.
+        """
         count = min(wanted, self.tokens)
         if self._time < math.inf:
             # The n for which n (1 + (position + n / 2) / context) is the time left.
             before = self._context + position
-            count = min(count, math.ceil(math.sqrt(before**2 + 2 * self._time * self._context) - before))
+            count = min(
+                count, math.ceil(math.sqrt(before**2 + 2 * self._time * self._context) - before)
+            )
             self._time -= count * (before + count / 2) / self._context
         self.tokens -= count
         return count

@@ -1,4 +1,6 @@
-"""A flow is one party to fair scheduling: a tenant, or else a gateway's fairness id, or else an adapter."""
+"""A flow is one party to fair scheduling: a tenant, or else a gateway's fairness id, or else an
+adapter.
+"""
 
 import heapq
 from bisect import bisect_left, insort
@@ -58,19 +60,30 @@ def service_after(sequence: "Sequence") -> float:
     return sequence.flow.served + (sequence.length - sequence.launched) / sequence.flow.weight
 
 
-def in_turn(lines: Iterable[tuple[RequestQueue, float]], wanted: Callable[["Sequence"], bool]) -> Iterator["Sequence"]:
-    """Merge lines, each given with its flow's service so far, as if every sequence were served when it is yielded.
+def in_turn(
+    lines: Iterable[tuple[RequestQueue, float]], wanted: Callable[["Sequence"], bool]
+) -> Iterator["Sequence"]:
+    """Merge lines, each given with its flow's service so far, as if every sequence were served when
+    it is yielded.
 
-    A line ends at its first sequence that is not wanted. The caller may take the yielded sequence out of its line.
+    A line ends at its first sequence that is not wanted. The caller may take the yielded sequence
+    out of its line.
     """
-    heap = [(line[0].flow.band(line[0]), served, line[0].order, 0, line) for line, served in lines if wanted(line[0])]
+    heap = [
+        (line[0].flow.band(line[0]), served, line[0].order, 0, line)
+        for line, served in lines
+        if wanted(line[0])
+    ]
     if len(heap) == 1:
         yield from takewhile(wanted, heap.pop()[-1].copy())
     heapq.heapify(heap)
     while heap:
         _, served, _, place, line = heapq.heappop(heap)
         while place < len(line) and wanted(sequence := line[place]):
-            if heap and (rank := (sequence.flow.band(sequence), served, sequence.order)) > heap[0][:3]:
+            if (
+                heap
+                and (rank := (sequence.flow.band(sequence), served, sequence.order)) > heap[0][:3]
+            ):
                 heapq.heappush(heap, (*rank, place, line))
                 break
             yield sequence

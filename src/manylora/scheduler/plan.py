@@ -13,7 +13,8 @@ from manylora.protocol import Adapter, Logprobs, Pooling
 TYPICAL_LENGTH = 4096
 """Memory is divided among the pools so that sequences of this length fill them all at once."""
 LAST_SAMPLED = -1
-"""In place of a token id: the one that the request sampled last, which only the device knows yet."""
+"""In place of a token id: the one that the request sampled last, which only the device knows yet.
+"""
 NOT_FINITE = -1
 """In place of a sampled token: the request's logits were unusable."""
 
@@ -45,7 +46,10 @@ class Pool(NamedTuple):
         """What one sequence needs. A recurrent one also counts a snapshot."""
         if self.recurrent:
             return 2
-        return math.ceil((length if self.window is None else min(length, self.window + 3 * PAGE_TOKENS)) / PAGE_TOKENS)
+        return math.ceil(
+            (length if self.window is None else min(length, self.window + 3 * PAGE_TOKENS))
+            / PAGE_TOKENS
+        )
 
 
 class PrefillBudget(NamedTuple):

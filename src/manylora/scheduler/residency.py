@@ -34,7 +34,8 @@ class Residency:
         self._idle: OrderedDict[str, None] = OrderedDict()
         self._pinned: dict[str, Adapter] = {}
         self._unplaced_pins: set[str] = set()
-        self._lapsed_pins: set[str] = set()  # their upload failed; they hold again once another succeeds
+        # Their upload failed; they hold again once another succeeds.
+        self._lapsed_pins: set[str] = set()
         self._pinned_bytes = 0
         self._wanted: Counter[str] = Counter()
         self._dropped: set[str] = set()
@@ -49,17 +50,25 @@ class Residency:
         return digest in self._extents and self._extents[digest].ready
 
     def is_held_by_pin(self, digest: str) -> bool:
-        return digest in self._pinned and digest not in self._unplaced_pins and digest not in self._lapsed_pins
+        return (
+            digest in self._pinned
+            and digest not in self._unplaced_pins
+            and digest not in self._lapsed_pins
+        )
 
     def offset(self, digest: str) -> int:
         return self._extents[digest].offset
 
     def check_fits(self, adapter: Adapter) -> None:
         """Raise if no amount of waiting would make room."""
-        if adapter.nbytes > self.capacity - self._pinned_bytes and adapter.ref.digest not in self._pinned:
+        if (
+            adapter.nbytes > self.capacity - self._pinned_bytes
+            and adapter.ref.digest not in self._pinned
+        ):
             raise AdapterError(
-                f"Adapter {adapter.ref.name!r} needs {adapter.nbytes:,} bytes, but adapters have {self.capacity:,}, "
-                f"of which {self._pinned_bytes:,} are pinned. Raise --adapter-memory, or pin fewer adapters."
+                f"Adapter {adapter.ref.name!r} needs {adapter.nbytes:,} bytes, but adapters have "
+                f"{self.capacity:,}, of which {self._pinned_bytes:,} are pinned. Raise "
+                "--adapter-memory, or pin fewer adapters."
             )
 
     def want(self, digest: str) -> None:
@@ -73,7 +82,10 @@ class Residency:
             self._settle(digest)
 
     def hold(self, adapter: Adapter) -> bool:
-        """Keep the adapter in the arena, bringing it there if needed. False if there is no room just now."""
+        """Keep the adapter in the arena, bringing it there if needed.
+
+        False if there is no room just now.
+        """
         if (digest := adapter.ref.digest) not in self._extents and not self._place(adapter):
             return False
         extent = self._extents[digest]
@@ -133,7 +145,9 @@ class Residency:
 
     def place_pins(self) -> bool:
         """Whether every pinned adapter has its place."""
-        self._unplaced_pins = {digest for digest in self._unplaced_pins if not self.hold(self._pinned[digest])}
+        self._unplaced_pins = {
+            digest for digest in self._unplaced_pins if not self.hold(self._pinned[digest])
+        }
         return not self._unplaced_pins
 
     def drop(self, digest: str) -> None:
@@ -198,11 +212,16 @@ class Residency:
                 del self._gaps[bisect_left(self._gaps, gap)]
 
     def _open_gap(self, size: int) -> int | None:
-        """The smallest gap that fits, or else gaps joined by sliding adapters down. None while uploads are between."""
+        """The smallest gap that fits, or else gaps joined by sliding adapters down.
+
+        None while uploads are between.
+        """
         if (fitting := bisect_left(self._gaps, (size, 0))) < len(self._gaps):
             return self._gaps[fitting][1]
         middle, window, count = self._index(self._gaps[-1][1]), _NEIGHBOURS, len(self._by_offset)
-        while (run := self._cheapest_run(size, max(middle - window, 0), min(middle + window, count))) is None:
+        while (
+            run := self._cheapest_run(size, max(middle - window, 0), min(middle + window, count))
+        ) is None:
             if window >= count:
                 return None
             window *= 4
@@ -217,7 +236,9 @@ class Residency:
         return offset
 
     def _cheapest_run(self, size: int, start: int, stop: int) -> tuple[int, int] | None:
-        """The first and last of neighbouring gaps that add up to `size` with the fewest bytes between them."""
+        """The first and last of neighbouring gaps that add up to `size` with the fewest bytes
+        between them.
+        """
         extents = self._by_offset
         best: tuple[int, int, int] | None = None
         first, free, moved = start, 0, 0

@@ -1,7 +1,9 @@
-"""Continuous batching. A request waits for room for its adapter, then for a row and pages, and then runs.
+"""Continuous batching. A request waits for room for its adapter, then for a row and pages, and then
+runs.
 
-A plan is made while the step before it is still in flight, so planning never reads a sampled token. Memory is
-handed on as soon as its owner finishes: the runner orders each use after the steps launched before it.
+A plan is made while the step before it is still in flight, so planning never reads a sampled token.
+Memory is handed on as soon as its owner finishes: the runner orders each use after the steps
+launched before it.
 """
 
 import itertools
@@ -30,7 +32,11 @@ _LONG_STEP = 4096
 
 class Scheduler:
     def __init__(
-        self, limits: Limits, seed: int = 0, fair: bool = False, speculation: Speculation | None = None
+        self,
+        limits: Limits,
+        seed: int = 0,
+        fair: bool = False,
+        speculation: Speculation | None = None,
     ) -> None:
         self.cache = Cache(limits)
         self._speculator = Speculator(speculation, limits, self.cache) if speculation else None
@@ -41,15 +47,20 @@ class Scheduler:
         self._sequences: dict[str, Sequence] = {}
         self._queue = Queue(limits, self.residency, fair)
         self._rows = list(reversed(range(limits.rows)))
-        if not limits.generates:  # pooling keeps nothing in a row, so the step in flight takes none from the next
+        # Pooling keeps nothing in a row, so the step in flight takes none from the next.
+        if not limits.generates:
             self._rows *= 2
         self.is_express = False
         """Whether the last step planned is a quiet tenant's own."""
         self._updates: list[Update] = []
-        self._preemptions = self._prefix_queries = self._prefix_hits = self._steps = self._step_tokens = 0
+        self._preemptions = self._prefix_queries = self._prefix_hits = self._steps = (
+            self._step_tokens
+        ) = 0
 
     def add(self, request: Request, matcher: Matcher | None = None) -> None:
-        self._sequences[request.id] = sequence = Sequence(request, next(self._arrivals), self._seeds.getrandbits(64))
+        self._sequences[request.id] = sequence = Sequence(
+            request, next(self._arrivals), self._seeds.getrandbits(64)
+        )
         sequence.matcher = matcher
         self._queue.add(sequence)
 
@@ -85,14 +96,18 @@ class Scheduler:
         )
 
     def plan(self) -> Step | None:
-        """The next step, which the caller must launch. At most one earlier step may be uncommitted."""
+        """The next step, which the caller must launch.
+
+        At most one earlier step may be uncommitted.
+        """
         queue = self._queue
         for sequence, error in queue.warm_up():
             self._finish(sequence, "error", error=error)
         for sequence in queue.arena_victims():
             self._preempt(sequence)
             queue.cool(sequence)
-        # Claims are listed first: one that this plan preempts has a token in flight, and cannot start again yet.
+        # Claims are listed first: one that this plan preempts has a token in flight, and cannot
+        # start again yet.
         claims = queue.claims() if self._limits.generates else []
         preemptions = self._preemptions
         for sequence in [each for each in queue.running if each.covered < each.length < each.limit]:
@@ -114,7 +129,8 @@ class Scheduler:
     def runs_alone(self, step: Step) -> bool:
         """Whether the next step must not be planned until this one has ended.
 
-        Behind a long step, a second would double a quiet tenant's wait, and planning takes little beside it.
+        Behind a long step, a second would double a quiet tenant's wait, and planning takes little
+        beside it.
         """
         if step.drafts:
             return True
@@ -125,8 +141,13 @@ class Scheduler:
         starts, counts = step.plan.starts, step.plan.counts
         return bool(counts @ (1 + (starts + counts / 2) / pace.context) >= pace.tokens / 2)
 
-    def _continue(self, sequences: list[Sequence], spans: list[tuple[Sequence, int]], reserved: int) -> Budget:
-        """Decoding goes first, and then the prompts of the least served. Returns what is left of the step."""
+    def _continue(
+        self, sequences: list[Sequence], spans: list[tuple[Sequence, int]], reserved: int
+    ) -> Budget:
+        """Decoding goes first, and then the prompts of the least served.
+
+        Returns what is left of the step.
+        """
         tokens, prompts = self._limits.step_tokens, []
         for sequence in sequences:
             if sequence.length == sequence.limit:
@@ -148,13 +169,17 @@ class Scheduler:
 
     def _admit(self, spans: list[tuple[Sequence, int]], budget: Budget) -> None:
         for sequence in self._queue.ready() if self._rows and budget else ():
-            fits = self._limits.generates or (sequence.length <= budget.tokens and len(spans) < self._limits.rows)
+            fits = self._limits.generates or (
+                sequence.length <= budget.tokens and len(spans) < self._limits.rows
+            )
             if not (budget and fits) or self._start(sequence) is Admission.FULL:
                 break
             if sequence.row >= 0:
                 self._add_span(spans, sequence, budget)
 
-    def _add_span(self, spans: list[tuple[Sequence, int]], sequence: Sequence, budget: Budget) -> None:
+    def _add_span(
+        self, spans: list[tuple[Sequence, int]], sequence: Sequence, budget: Budget
+    ) -> None:
         count = min(sequence.length, sequence.covered) - sequence.launched
         if sequence.launched < sequence.adapter_from:  # a span has one adapter
             count = min(count, sequence.adapter_from - sequence.launched)
@@ -163,7 +188,10 @@ class Scheduler:
             self.cache.publish(sequence, sequence.launched + count)
 
     def _claim(self, sequence: Sequence) -> bool:
-        while len(self._queue.running) >= self._limits.step_tokens or self._start(sequence) is Admission.FULL:
+        while (
+            len(self._queue.running) >= self._limits.step_tokens
+            or self._start(sequence) is Admission.FULL
+        ):
             if (victim := self._queue.victim_for(sequence)) is None:
                 return False
             self._preempt(victim)
@@ -199,7 +227,9 @@ class Scheduler:
             sequence = span[0]
             digest = sequence.digest if sequence.launched >= sequence.adapter_from else None
             by_adapter.setdefault(digest, []).append(span)
-        digests = sorted(by_adapter, key=lambda digest: self.residency.offset(digest) if digest else -1)
+        digests = sorted(
+            by_adapter, key=lambda digest: self.residency.offset(digest) if digest else -1
+        )
         spans = [span for digest in digests for span in by_adapter[digest]]
         starts = [sequence.launched for sequence, _ in spans]
         token_ids = np.full(sum(count for _, count in spans), LAST_SAMPLED, np.int32)
@@ -225,7 +255,9 @@ class Scheduler:
             rows=np.array([sequence.row for sequence, _ in spans]),
             starts=np.array(starts),
             counts=np.array([count for _, count in spans]),
-            groups=list(zip(digests, itertools.accumulate(len(by_adapter[d]) for d in digests), strict=True)),
+            groups=list(
+                zip(digests, itertools.accumulate(len(by_adapter[d]) for d in digests), strict=True)
+            ),
             ending=np.array(ending, np.int64),
             cache=self.cache.take_changes(),
             scorings=scorings,
@@ -244,14 +276,22 @@ class Scheduler:
                 self._overflow(sequence)
         for sequence, pooled in zip(step.ending, result.pooled, strict=False):
             if not sequence.finished:
-                self._finish(sequence, "stop", pooled) if math.isfinite(pooled[0]) else self._overflow(sequence)
+                self._finish(sequence, "stop", pooled) if math.isfinite(
+                    pooled[0]
+                ) else self._overflow(sequence)
         places = (
-            self._speculator.verify(step, result) if self._speculator and step.drafts else range(len(result.tokens))
+            self._speculator.verify(step, result)
+            if self._speculator and step.drafts
+            else range(len(result.tokens))
         )
         for index in places:
             if not (sequence := step.ending[index]).finished:
                 tokens = result.tokens[index]
-                if sequence.logprobs is not None and sequence.sampling.max_tokens and tokens[0] != NOT_FINITE:
+                if (
+                    sequence.logprobs is not None
+                    and sequence.sampling.max_tokens
+                    and tokens[0] != NOT_FINITE
+                ):
                     sequence.logprobs += result.logprobs[index]
                 self._extend(sequence, tokens)
 
@@ -278,9 +318,10 @@ class Scheduler:
     def _overflow(self, sequence: Sequence) -> None:
         adapter = sequence.request.adapter
         error = NumericalError(
-            f"{f'Adapter {adapter.ref.name!r}' if adapter else 'The base model'} gave no finite output for this "
-            "request. Either its activations overflowed (try --dtype bfloat16 or float32, and check that training "
-            "did not diverge), or the request's own constraints rule out every token."
+            f"{f'Adapter {adapter.ref.name!r}' if adapter else 'The base model'} gave no finite "
+            "output for this request. Either its activations overflowed (try --dtype bfloat16 or "
+            "float32, and check that training did not diverge), or the request's own constraints "
+            "rule out every token."
         )
         self.cache.forget(sequence)
         self._finish(sequence, "error", error=error)
@@ -310,7 +351,10 @@ class Scheduler:
 
 
 def _scoring(sequence: Sequence, start: int, stop: int, first: int) -> Scoring | None:
-    """The prompt logprobs that a span adds. After a preemption, its first ones may be known already."""
+    """The prompt logprobs that a span adds.
+
+    After a preemption, its first ones may be known already.
+    """
     known = sequence.prompt_length - 1 - sequence.unscored
     targets = np.array(sequence.tokens[known + 1 : min(stop + 1, sequence.prompt_length)], np.int32)
     sequence.unscored -= len(targets)

@@ -24,14 +24,18 @@ class Matcher(Protocol):
 
 
 class Sequence:
-    """A request's progress. `tokens` is confirmed; `length` and `launched` also count the steps in flight."""
+    """A request's progress. `tokens` is confirmed; `length` and `launched` also count the steps in
+    flight.
+    """
 
     flow: FairQueue
     """Set by the queue."""
 
     def __init__(self, request: Request, arrival: int, seed: int) -> None:
         self.request = request
-        self.sampling = sampling = request.params if isinstance(request.params, Sampling) else _POOLING
+        self.sampling = sampling = (
+            request.params if isinstance(request.params, Sampling) else _POOLING
+        )
         self.digest = request.adapter.ref.digest if request.adapter else None
         self.order = (request.priority, arrival)
         """Waiting may improve the priority."""
@@ -40,13 +44,19 @@ class Sequence:
         self._reads_history = bool(
             sampling.min_tokens
             or sampling.bad_words
-            or (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) != (1, 0, 0)
+            or (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
+            != (1, 0, 0)
         )
         self.shapes_logits = bool(
-            self._reads_history or sampling.logit_bias or sampling.grammar or sampling.allowed_token_ids is not None
+            self._reads_history
+            or sampling.logit_bias
+            or sampling.grammar
+            or sampling.allowed_token_ids is not None
         )
 
-        self.suppressed = array("q", sampling.suppressed_tokens).tobytes() if sampling.suppressed_tokens else b""
+        self.suppressed = (
+            array("q", sampling.suppressed_tokens).tobytes() if sampling.suppressed_tokens else b""
+        )
         """As int64. Bytes keep their hash, so that rows are grouped by them cheaply."""
 
         self.tokens = array("I", request.token_ids)  # unsigned, because that converts twice as fast
@@ -54,7 +64,9 @@ class Sequence:
         self.prompt_length = self.length - request.generated
         self.limit = self.prompt_length + max(1, sampling.max_tokens)
         self.adapter_from = (
-            self._find(request.adapter.invocation) if request.adapter and request.adapter.invocation else 0
+            self._find(request.adapter.invocation)
+            if request.adapter and request.adapter.invocation
+            else 0
         )
         """Earlier positions are the base model's."""
         self.launched = 0
@@ -74,7 +86,9 @@ class Sequence:
         self.finished = False
 
         self.logprobs: list[Logprobs] | None = None if sampling.logprobs is None else []
-        self.prompt_logprobs: list[Logprobs] | None = None if sampling.prompt_logprobs is None else []
+        self.prompt_logprobs: list[Logprobs] | None = (
+            None if sampling.prompt_logprobs is None else []
+        )
         self.cached_tokens = 0
         self.queued_seconds = 0.0
         self.arrived: float | None = time.monotonic()
@@ -83,7 +97,10 @@ class Sequence:
 
     def _find(self, invocation: tuple[int, ...]) -> int:
         """Where it last starts in the prompt, or else the end of the sequence."""
-        prompt, wanted = self.tokens[: self.prompt_length].tobytes(), array("I", invocation).tobytes()
+        prompt, wanted = (
+            self.tokens[: self.prompt_length].tobytes(),
+            array("I", invocation).tobytes(),
+        )
         size, at = self.tokens.itemsize, prompt.rfind(wanted)
         while at > 0 and at % size:  # these bytes straddle tokens
             at = prompt.rfind(wanted, 0, at + len(wanted) - 1)
@@ -114,21 +131,42 @@ class Sequence:
         return np.packbits(np.bincount(tokens) > 0, bitorder="little")
 
     def page_hash(self, index: int) -> bytes:
-        """Names a full page by every token up to its end, and by the adapter's content if that reaches into it."""
+        """Names a full page by every token up to its end, and by the adapter's content if that
+        reaches into it.
+        """
         hashes = self._hashes
         while (page := len(hashes)) <= index:
             before = hashes[-1] if hashes else ascii(self.request.cache_salt).encode()
             if self.digest and page == self.adapter_from // PAGE_TOKENS:
-                before = hashlib.sha256(before + f"{self.digest} {self.adapter_from}".encode()).digest()
-            hashes.append(hashlib.sha256(before + self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]).digest())
+                before = hashlib.sha256(
+                    before + f"{self.digest} {self.adapter_from}".encode()
+                ).digest()
+            hashes.append(
+                hashlib.sha256(
+                    before + self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]
+                ).digest()
+            )
         return hashes[index]
 
     def report(
-        self, reason: FinishReason | None = None, pooled: np.ndarray | None = None, error: ManyloraError | None = None
+        self,
+        reason: FinishReason | None = None,
+        pooled: np.ndarray | None = None,
+        error: ManyloraError | None = None,
     ) -> Update:
         """Hand over what has not been reported yet."""
         tokens, self._reported = self.tokens[self._reported :].tolist(), len(self.tokens)
         logprobs, prompt_logprobs = self.logprobs, self.prompt_logprobs
         self.logprobs, self.prompt_logprobs = None if logprobs is None else [], None
         timing = self.cached_tokens, self.queued_seconds
-        return Update(self.request.id, self.digest, tokens, reason, logprobs, prompt_logprobs, *timing, pooled, error)
+        return Update(
+            self.request.id,
+            self.digest,
+            tokens,
+            reason,
+            logprobs,
+            prompt_logprobs,
+            *timing,
+            pooled,
+            error,
+        )

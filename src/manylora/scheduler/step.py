@@ -13,4 +13,6 @@ class Step:
     ending: list[Sequence]
     scored: list[Sequence]
     drafts: Mapping[Sequence, list[int]] = field(default_factory=dict)
-    """If it has any, lengths are unknown until it is committed, and no other step may be planned before that."""
+    """If it has any, lengths are unknown until it is committed, and no other step may be planned
+    before that.
+    """

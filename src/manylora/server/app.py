@@ -20,7 +20,9 @@ from manylora.server.service import Service, service_of
 from manylora.version import VLLM_API_VERSION, __version__
 
 _PAGE_HEADERS = {
-    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'",
+    "content-security-policy": (
+        "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
+    ),
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
@@ -67,7 +69,9 @@ def _add_routes(router: APIRouter) -> None:
         *(("GET", path, health) for path in ("/health", "/ping")),
         ("GET", "/version", show_version),
     ]
-    errors: dict[int | str, Any] = {"4XX": {"description": '{"error": {"message", "type", "param", "code"}}'}}
+    errors: dict[int | str, Any] = {
+        "4XX": {"description": '{"error": {"message", "type", "param", "code"}}'}
+    }
     for method, path, endpoint in routes:
         router.add_api_route(path, endpoint, methods=[method], responses=errors)
     for path, name, media_type in (
@@ -88,7 +92,9 @@ async def health(request: Request) -> Response:
 async def metrics(request: Request) -> Response:
     """Prometheus metrics."""
     service = service_of(request)
-    return Response(service.metrics.render(service.engine, service.base_names[0]), media_type=CONTENT_TYPE)
+    return Response(
+        service.metrics.render(service.engine, service.base_names[0]), media_type=CONTENT_TYPE
+    )
 
 
 async def show_version(request: Request) -> Response:
@@ -114,11 +120,18 @@ async def _invalid(request: Request, error: Any) -> Response:
 
 
 async def _not_routed(request: Request, error: Any) -> Response:
-    unknown = f"There is no route {request.method} {request.scope['path']}; /openapi.json lists the routes."
-    response = error_response(error.status_code, unknown if error.status_code in (404, 405) else error.detail)
+    unknown = (
+        f"There is no route {request.method} {request.scope['path']}; /openapi.json lists the "
+        "routes."
+    )
+    response = error_response(
+        error.status_code, unknown if error.status_code in (404, 405) else error.detail
+    )
     response.headers.update(error.headers or {})
     return response
 
 
 async def _broken(request: Request, error: Exception) -> Response:
-    return error_response(500, f"manylora failed with {type(error).__name__}. The server's log has the details.")
+    return error_response(
+        500, f"manylora failed with {type(error).__name__}. The server's log has the details."
+    )

@@ -22,14 +22,19 @@ from manylora.sources.mix import MIX
 
 logger = logging.getLogger(__name__)
 
-_CUT_OFF = "The server is stopping, and this request did not finish within --shutdown-timeout. Retry."
+_CUT_OFF = (
+    "The server is stopping, and this request did not finish within --shutdown-timeout. Retry."
+)
 _STATS_SECONDS = 10
 _YOUNG_OBJECTS = 10_000
 """More than a step's outputs, which are freed before the garbage collector need look at them."""
 _SWITCH_SECONDS = 5e-4
-"""After each system call, the event loop waits this long for a thread that writes a large answer."""
+"""After each system call, the event loop waits this long for a thread that writes a large answer.
+"""
 _LINGER_SECONDS = 2
-"""How long a replica whose engine has died still answers 503, so that probes and callers can read the cause."""
+"""How long a replica whose engine has died still answers 503, so that probes and callers can read
+the cause.
+"""
 
 
 def run(
@@ -42,7 +47,9 @@ def run(
     """Returns after a signal and the drain; raises if the start fails or the engine dies."""
     metrics = Metrics()
     engine = AsyncLLM.from_engine_args(args, observer=metrics, channel=channel)
-    gc.freeze()  # Otherwise each full collection walks all that start-up imported, and every stream waits for it.
+    # Otherwise each full collection walks all that start-up imported, and every stream waits for
+    # it.
+    gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
     sys.setswitchinterval(_SWITCH_SECONDS)
     try:
@@ -51,18 +58,29 @@ def run(
         engine.shutdown()
 
 
-async def serve(service: Service, listener: Listener, modules: Mapping[str, tuple[str, bool]]) -> None:
+async def serve(
+    service: Service, listener: Listener, modules: Mapping[str, tuple[str, bool]]
+) -> None:
     engine = service.engine
     engine.catalog.on_load = service.metrics.adapters.on_load
     mixes = {name: module for name, module in modules.items() if module[0].startswith(MIX)}
-    await asyncio.gather(*(_load(engine, name, *module) for name, module in modules.items() if name not in mixes))
+    await asyncio.gather(
+        *(_load(engine, name, *module) for name, module in modules.items() if name not in mixes)
+    )
     for name, module in mixes.items():  # in order, since one may be a part of the next
         await _load(engine, name, *module)
     app = create_app(service)
     info = engine.info
     logger.info(
         "Serving %s (%s, %s on %s, up to %d tokens); adapters loaded: %d",
-        *(service.base_names[0], info.task, info.dtype, info.device, engine.max_model_len, len(modules)),
+        *(
+            service.base_names[0],
+            info.task,
+            info.dtype,
+            info.device,
+            engine.max_model_len,
+            len(modules),
+        ),
     )
     tasks = [asyncio.create_task(_stop_after_death(engine, listener))]
     if not engine.args.disable_log_stats:
@@ -97,12 +115,26 @@ async def _stop_after_death(engine: AsyncLLM, listener: Listener) -> None:
 
 async def _log_stats(engine: AsyncLLM) -> None:
     while True:
-        start, prompt, generated = time.monotonic(), engine.prompt_tokens_total, engine.generation_tokens_total
+        start, prompt, generated = (
+            time.monotonic(),
+            engine.prompt_tokens_total,
+            engine.generation_tokens_total,
+        )
         await asyncio.sleep(_STATS_SECONDS)
-        prompt, generated = engine.prompt_tokens_total - prompt, engine.generation_tokens_total - generated
+        prompt, generated = (
+            engine.prompt_tokens_total - prompt,
+            engine.generation_tokens_total - generated,
+        )
         if prompt or generated:
             seconds, stats = time.monotonic() - start, engine.stats
             logger.info(
-                "%.0f prompt tokens/s, %.0f generated tokens/s, %d running, %d waiting, KV cache %.0f%% used",
-                *(prompt / seconds, generated / seconds, stats.running, stats.waiting, 100 * stats.kv_usage),
+                "%.0f prompt tokens/s, %.0f generated tokens/s, %d running, %d waiting, KV cache "
+                "%.0f%% used",
+                *(
+                    prompt / seconds,
+                    generated / seconds,
+                    stats.running,
+                    stats.waiting,
+                    100 * stats.kv_usage,
+                ),
             )

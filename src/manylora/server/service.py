@@ -38,7 +38,8 @@ class Service:
         tenant = current_caller().tenant
         if not tenant or self.engine.unfinished_of(tenant) + sequences > RESERVED_SEQUENCES:
             raise OverloadedError(
-                f"The queue holds at most {self.max_pending_sequences} sequences, and is full. Retry."
+                f"The queue holds at most {self.max_pending_sequences} sequences, and is full. "
+                "Retry."
             )
 
 

@@ -31,14 +31,25 @@ _ENTRY = re.compile(r"[0-9a-f]{32}-(\d+)")
 
 
 class DiskCache:
-    """`max_bytes` defaults to half of the room that the cache could take. Nothing is written until it is needed."""
+    """`max_bytes` defaults to half of the room that the cache could take.
 
-    def __init__(self, root: str | os.PathLike[str] | None = None, max_bytes: int | None = None) -> None:
+    Nothing is written until it is needed.
+    """
+
+    def __init__(
+        self, root: str | os.PathLike[str] | None = None, max_bytes: int | None = None
+    ) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "manylora")
-        self.root = Path(os.path.realpath(os.path.expanduser(root or os.environ.get("MANYLORA_CACHE_DIR") or default)))
+        self.root = Path(
+            os.path.realpath(
+                os.path.expanduser(root or os.environ.get("MANYLORA_CACHE_DIR") or default)
+            )
+        )
         if max_bytes is None and (setting := os.environ.get("MANYLORA_CACHE_BYTES")):
             if not setting.isdecimal():
-                raise ConfigError(f"MANYLORA_CACHE_BYTES is {setting!r}; use a whole number of bytes.")
+                raise ConfigError(
+                    f"MANYLORA_CACHE_BYTES is {setting!r}; use a whole number of bytes."
+                )
             max_bytes = int(setting)
         if max_bytes is not None and max_bytes < 0:
             raise ConfigError(f"The disk cache's size is {max_bytes}; use 0 or more bytes.")
@@ -51,7 +62,10 @@ class DiskCache:
         self._mutex = threading.Lock()
 
     def acquire(self, key: str, size: int, fill: Callable[[Path], None]) -> Path:
-        """The folder for `key`, filled first if need be. It stays until `release`, `close` or the process's end."""
+        """The folder for `key`, filled first if need be.
+
+        It stays until `release`, `close` or the process's end.
+        """
         entry = self._entries / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}-{size}"
         try:
             self._hold(entry)
@@ -66,13 +80,16 @@ class DiskCache:
             if _is_whole(entry, size):  # A cache mounted read-only still serves what it has.
                 return entry
             raise UnavailableError(
-                f"Cannot write to the cache in {self.root}: {error.strerror}. "
-                "Free some space, or choose another folder with --download-dir or MANYLORA_CACHE_DIR."
+                f"Cannot write to the cache in {self.root}: {error.strerror}. Free some space, or "
+                "choose another folder with --download-dir or MANYLORA_CACHE_DIR."
             ) from error
         return entry
 
     def private_folder(self) -> Path:
-        """An empty folder outside the budget, which is never evicted. It goes with `close`, or after a crash."""
+        """An empty folder outside the budget, which is never evicted.
+
+        It goes with `close`, or after a crash.
+        """
         with self._locked(), self._mutex:
             first = self._user_lock is None
             self._enrol()
@@ -122,7 +139,8 @@ class DiskCache:
             yield
 
     def _enrol(self) -> None:
-        if self._user_lock is None or not self._user.is_dir():  # Someone may have deleted the whole cache.
+        # Someone may have deleted the whole cache.
+        if self._user_lock is None or not self._user.is_dir():
             for folder in ("holds", "scratch"):
                 (self._user / folder).mkdir(parents=True, exist_ok=True)
             self._user_lock = os.open(self._user / "lock", os.O_CREAT | os.O_RDWR, 0o666)
@@ -150,15 +168,24 @@ class DiskCache:
             shutil.rmtree(draft, ignore_errors=True)
 
     def _make_room(self) -> None:
-        """Evict the least recently used of the entries that nobody holds. Downloads under way count as held."""
+        """Evict the least recently used of the entries that nobody holds.
+
+        Downloads under way count as held.
+        """
         with self._locked():
             held, trash = self._survey_users()
             names = held.union(os.listdir(self._entries))
             sizes = {name: int(match[1]) for name in names if (match := _ENTRY.fullmatch(name))}
             total = sum(sizes.values())
-            budget = (shutil.disk_usage(self._home).free + total) // 2 if self._max_bytes is None else self._max_bytes
+            budget = (
+                (shutil.disk_usage(self._home).free + total) // 2
+                if self._max_bytes is None
+                else self._max_bytes
+            )
             idle = sizes.keys() - held if total > budget else ()
-            for name in sorted(idle, key=lambda name: os.stat(f"{self._entries}/{name}").st_mtime_ns):
+            for name in sorted(
+                idle, key=lambda name: os.stat(f"{self._entries}/{name}").st_mtime_ns
+            ):
                 if total <= budget:
                     break
                 trash.append((self._entries / name).rename(self._scratch()))
@@ -166,7 +193,9 @@ class DiskCache:
         for folder in trash:
             shutil.rmtree(folder, ignore_errors=True)
         if total > budget:
-            logger.warning("The disk cache is over its budget of %d bytes: %d are in use.", budget, total)
+            logger.warning(
+                "The disk cache is over its budget of %d bytes: %d are in use.", budget, total
+            )
 
     def _survey_users(self) -> tuple[set[str], list[Path]]:
         """The entries that live users hold, and the folders that dead ones left."""

@@ -40,7 +40,11 @@ def keep_comparison(root: Path, fingerprint: str, comparison: Comparison) -> Non
         draft.write_bytes(msgspec.msgpack.encode(comparison))
         draft.replace(path)
     except OSError as error:
-        logger.warning("Cannot write %s (%s), so the next start reads the original again.", path, error.strerror)
+        logger.warning(
+            "Cannot write %s (%s), so the next start reads the original again.",
+            path,
+            error.strerror,
+        )
 
 
 def _path(root: Path, fingerprint: str) -> Path:

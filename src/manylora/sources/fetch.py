@@ -10,7 +10,13 @@ from manylora.errors import ConfigError, NotFoundError, SourceError
 from manylora.sources.cache import DiskCache
 from manylora.sources.hub import HubSpec, HubTree
 from manylora.sources.identity import MAX_BYTES, changed_while_read, check_size, file_sizes, stamp
-from manylora.sources.layout import MODEL_CARD, adapter_files, check_model, find_adapter, model_files
+from manylora.sources.layout import (
+    MODEL_CARD,
+    adapter_files,
+    check_model,
+    find_adapter,
+    model_files,
+)
 from manylora.sources.s3 import S3Client, S3Tree, is_s3
 from manylora.sources.tree import LocalTree, Tree
 
@@ -27,14 +33,23 @@ def fetch_model(
     token: str | bool | None = None,
     cache: DiskCache | None = None,
 ) -> Path:
-    """The local folder of a base model: a folder, `org/name[/subfolder][@revision]` or `s3://bucket/prefix`."""
+    """The local folder of a base model: a folder, `org/name[/subfolder][@revision]` or
+    `s3://bucket/prefix`.
+    """
     return download_model(Fetcher(cache, token).open(spec, revision), weights)
 
 
 def fetch_adapter(
-    spec: Spec, *, max_bytes: int = MAX_BYTES, token: str | bool | None = None, cache: DiskCache | None = None
+    spec: Spec,
+    *,
+    max_bytes: int = MAX_BYTES,
+    token: str | bool | None = None,
+    cache: DiskCache | None = None,
 ) -> Path:
-    """The local folder that holds an adapter's adapter_config.json. `spec` is as for `fetch_model`."""
+    """The local folder that holds an adapter's adapter_config.json.
+
+    `spec` is as for `fetch_model`.
+    """
     return Fetcher(cache, token).adapter(spec, max_bytes)
 
 
@@ -43,7 +58,8 @@ def download_model(tree: Tree, weights: bool) -> Path:
     if isinstance(tree, LocalTree):
         return tree.fetch("", ())
     names = model_files(tree, weights)
-    if isinstance(tree, S3Tree):  # it is cached as a whole, so a new card would bring the weights again
+    # It is cached as a whole, so a new card would bring the weights again.
+    if isinstance(tree, S3Tree):
         names = [name for name in names if name != MODEL_CARD]
     return tree.fetch("", names)
 
@@ -62,12 +78,18 @@ class Fetcher:
         self._token = token
         self._s3 = S3Client()
 
-    def adapter(self, spec: Spec, max_bytes: int = MAX_BYTES, *, quiet: bool = False, fresh: bool = False) -> Path:
-        """A folder from S3 is safe from eviction until `cache.release(folder)`, or the end of the process."""
+    def adapter(
+        self, spec: Spec, max_bytes: int = MAX_BYTES, *, quiet: bool = False, fresh: bool = False
+    ) -> Path:
+        """A folder from S3 is safe from eviction until `cache.release(folder)`, or the end of the
+        process.
+        """
         tree = self.open(spec, fresh=fresh)
         folder = find_adapter(tree)
         if folder and not quiet:
-            logger.info("%s has no adapter at its top; using the only one below it, in %s.", tree, folder)
+            logger.info(
+                "%s has no adapter at its top; using the only one below it, in %s.", tree, folder
+            )
         return download_adapter(tree, folder, max_bytes)
 
     def sizes(self, spec: Spec) -> dict[str, int]:
@@ -98,16 +120,21 @@ class Fetcher:
             return S3Tree(text, self._s3, self.cache)
         path = os.path.expanduser(text)
         if os.path.isdir(path):
-            # Links are followed now, so that repointing `current -> v2` leaves the version in use readable.
+            # Links are followed now, so that repointing `current -> v2` leaves the version in use
+            # readable.
             return LocalTree(Path(os.path.realpath(path)))
         if os.path.exists(path):
-            raise SourceError(f"{text} is a file. Give the folder that holds it, unpacked if it is an archive.")
+            raise SourceError(
+                f"{text} is a file. Give the folder that holds it, unpacked if it is an archive."
+            )
         hub = HubSpec.parse(text) if isinstance(spec, str) else None
         if hub is None:
             raise NotFoundError(
-                f"There is no folder {text!r}. Give a folder, org/name[/subfolder][@revision] on the Hub, "
-                "or s3://bucket/prefix."
+                f"There is no folder {text!r}. Give a folder, org/name[/subfolder][@revision] on "
+                "the Hub, or s3://bucket/prefix."
             )
         if revision and hub.revision and revision != hub.revision:
-            raise ConfigError(f"{text} names one revision and --revision another, {revision!r}. Give only one.")
+            raise ConfigError(
+                f"{text} names one revision and --revision another, {revision!r}. Give only one."
+            )
         return HubTree(hub._replace(revision=hub.revision or revision), self._token, fresh)

@@ -35,7 +35,10 @@ def fingerprint_files(folder: Path, names: Sequence[str]) -> str:
 
 
 def _sample_tensors(file: BinaryIO) -> bytes | None:
-    """The header and the middle of every tensor, since training may have changed only a few. None if damaged."""
+    """The header and the middle of every tensor, since training may have changed only a few.
+
+    None if damaged.
+    """
     size = int.from_bytes(file.read(8), "little")
     if size > _MAX_HEADER_BYTES:
         return None
@@ -46,7 +49,9 @@ def _sample_tensors(file: BinaryIO) -> bytes | None:
             if name != "__metadata__":
                 start, stop = entry["data_offsets"]
                 offset = max(start, (start + stop - _SAMPLE_BYTES) // 2)
-                samples.append(os.pread(file.fileno(), min(_SAMPLE_BYTES, stop - offset), 8 + size + offset))
+                samples.append(
+                    os.pread(file.fileno(), min(_SAMPLE_BYTES, stop - offset), 8 + size + offset)
+                )
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         return None
     return b"".join(samples)

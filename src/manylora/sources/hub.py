@@ -1,4 +1,6 @@
-"""The Hugging Face Hub. Files go to its usual cache, which transformers and PEFT share and we never trim."""
+"""The Hugging Face Hub. Files go to its usual cache, which transformers and PEFT share and we never
+trim.
+"""
 
 import glob
 import json
@@ -25,7 +27,9 @@ _RANGE_RETRIES = 2
 _LISTED_IN_FULL = 1000
 """A repository's summary may stop at about this many files."""
 _LISTINGS = "trees", "manylora-v1"
-"""Folders of a repository's cache whose COMMIT.json lists its files: huggingface_hub's, and that of manylora 0.1."""
+"""Folders of a repository's cache whose COMMIT.json lists its files: huggingface_hub's, and that of
+manylora 0.1.
+"""
 
 
 class HubSpec(NamedTuple):
@@ -45,11 +49,14 @@ class HubSpec(NamedTuple):
         return bool(re.fullmatch("[0-9a-f]{40}", self.revision or ""))
 
     def __str__(self) -> str:
-        return join(self.repo, self.subfolder).rstrip("/") + (f"@{self.revision}" if self.revision else "")
+        return join(self.repo, self.subfolder).rstrip("/") + (
+            f"@{self.revision}" if self.revision else ""
+        )
 
 
 class HubTree:
-    """One commit of a repository; or, when the Hub is out of reach, as much of it as the cache holds.
+    """One commit of a repository; or, when the Hub is out of reach, as much of it as the cache
+    holds.
 
     With `fresh`, the caller wants the branch as it is now, for which the cache cannot stand in.
     """
@@ -61,21 +68,34 @@ class HubTree:
         self._storage = Path(constants.HF_HUB_CACHE, "models--" + spec.repo.replace("/", "--"))
         try:
             api = HfApi(token=token)
-            info = api.model_info(spec.repo, revision=spec.revision, files_metadata=True, timeout=_LISTING_SECONDS)
+            info = api.model_info(
+                spec.repo, revision=spec.revision, files_metadata=True, timeout=_LISTING_SECONDS
+            )
             sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
             if len(sizes) >= _LISTED_IN_FULL:
                 entries = api.list_repo_tree(spec.repo, recursive=True, revision=info.sha)
                 sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
-        except Exception as error:  # The HTTP library, and so the type of its errors, differs between releases.
+        except (
+            Exception
+        ) as error:  # The HTTP library, and so the type of its errors, differs between releases.
             self._online = False
             self._commit = self._fall_back(error, fresh)
             self._snapshot = snapshot = self._storage / "snapshots" / self._commit
-            self._sizes = {file.relative_to(snapshot).as_posix(): 0 for file in snapshot.rglob("*") if file.is_file()}
+            self._sizes = {
+                file.relative_to(snapshot).as_posix(): 0
+                for file in snapshot.rglob("*")
+                if file.is_file()
+            }
             recorded = self._recorded_files()
             # A download of a whole repository brings .gitattributes, which every one has.
             self._knows_all_files = bool(recorded) or ".gitattributes" in self._sizes
-            # What an adapter lacks must be missed, not passed over. A base runs on what transformers fetched.
-            adapters = tuple(path.removesuffix(ADAPTER_CONFIG) for path in recorded if basename(path) == ADAPTER_CONFIG)
+            # What an adapter lacks must be missed, not passed over. A base runs on what
+            # transformers fetched.
+            adapters = tuple(
+                path.removesuffix(ADAPTER_CONFIG)
+                for path in recorded
+                if basename(path) == ADAPTER_CONFIG
+            )
             self._sizes |= {path: 0 for path in recorded if path.startswith(adapters)}
         else:
             self._online = self._knows_all_files = True
@@ -93,7 +113,11 @@ class HubTree:
             raise NotFoundError(f"{self} has no files. Check the subfolder and the revision.")
 
     def __str__(self) -> str:
-        return str(self._spec) if self._online else f"{self._spec} (the cached part, as the Hub is out of reach)"
+        return (
+            str(self._spec)
+            if self._online
+            else f"{self._spec} (the cached part, as the Hub is out of reach)"
+        )
 
     def list(self, folder: str) -> Listing:
         path = self._full(folder)
@@ -116,11 +140,19 @@ class HubTree:
 
         url = hf_hub_url(self._spec.repo, self._full(path), revision=self._commit)
         headers = utils.build_hf_headers(token=self._token) | {"Range": f"bytes={start}-{stop - 1}"}
-        options: dict[str, Any] = {"headers": headers, "timeout": _LISTING_SECONDS, "follow_redirects": True}
+        options: dict[str, Any] = {
+            "headers": headers,
+            "timeout": _LISTING_SECONDS,
+            "follow_redirects": True,
+        }
         try:
-            with utils.http_stream_backoff("GET", url, max_retries=_RANGE_RETRIES, **options) as response:
+            with utils.http_stream_backoff(
+                "GET", url, max_retries=_RANGE_RETRIES, **options
+            ) as response:
                 utils.hf_raise_for_status(response)
-                return response.read() if response.status_code == HTTPStatus.PARTIAL_CONTENT else None
+                return (
+                    response.read() if response.status_code == HTTPStatus.PARTIAL_CONTENT else None
+                )
         except Exception as error:
             raise self._explain(error) from error
 
@@ -132,24 +164,28 @@ class HubTree:
         if not self._knows_all_files and ADAPTER_CONFIG in names:
             if folder:
                 raise SourceError(
-                    f"{self} has an adapter in {folder}, but its repository may have others. "
-                    f"Run `manylora pull` on it while online, or give the folder {local} to serve that as it is."
+                    f"{self} has an adapter in {folder}, but its repository may have others. Run "
+                    f"`manylora pull` on it while online, or give the folder {local} to serve "
+                    "that as it is."
                 )
             if not self._knows_tokenizer(names):
                 raise SourceError(
-                    f"{self} has only the files that PEFT downloads, and its repository may also have a tokenizer or "
-                    "a chat template. Run `manylora pull` on it while online, or, if it has none, give the folder "
-                    f"{local} to serve that as it is."
+                    f"{self} has only the files that PEFT downloads, and its repository may also "
+                    "have a tokenizer or a chat template. Run `manylora pull` on it while "
+                    f"online, or, if it has none, give the folder {local} to serve that as it is."
                 )
         paths = [join(folder, name) for name in names]
         self._download(paths)
-        # Only now may the library point the branch at this commit: offline, the last whole download must be found.
+        # Only now may the library point the branch at this commit: offline, the last whole download
+        # must be found.
         if self._online and self._cached_commit() != self._commit:
             self._ask_library(paths, self._spec.revision)
         return local
 
     def _knows_tokenizer(self, names: Sequence[str]) -> bool:
-        """Whether transformers has fetched the tokenizer and its template, or has noted that there is none."""
+        """Whether transformers has fetched the tokenizer and its template, or has noted that there
+        is none.
+        """
         absent = self._storage / ".no_exist" / self._commit / self._full("tokenizer_config.json")
         return any(name in TOKENIZER_FILES for name in names) or absent.exists()
 
@@ -168,7 +204,9 @@ class HubTree:
 
         patterns = [glob.escape(self._full(path)) for path in paths]
         try:
-            snapshot_download(self._spec.repo, revision=revision, allow_patterns=patterns, token=self._token)
+            snapshot_download(
+                self._spec.repo, revision=revision, allow_patterns=patterns, token=self._token
+            )
         except Exception as error:
             raise self._explain(error) from error
 
@@ -176,7 +214,11 @@ class HubTree:
         """Every file of the commit, cached or not. Empty if nothing noted them."""
         for folder in _LISTINGS:
             with suppress(OSError, ValueError, LookupError, TypeError):
-                return tuple(json.loads((self._storage / folder / f"{self._commit}.json").read_bytes())["files"])
+                return tuple(
+                    json.loads((self._storage / folder / f"{self._commit}.json").read_bytes())[
+                        "files"
+                    ]
+                )
         return ()
 
     def _cached_commit(self) -> str | None:
@@ -193,7 +235,11 @@ class HubTree:
         if not isinstance(error, errors.OfflineModeIsEnabled):
             if fresh and commit != self._spec.revision:
                 raise self._explain(error) from error
-            logger.warning("Using the cached copy of %s, as the Hub did not answer for it: %s", self._spec, error)
+            logger.warning(
+                "Using the cached copy of %s, as the Hub did not answer for it: %s",
+                self._spec,
+                error,
+            )
         return commit
 
     def _explain(self, error: Exception) -> ManyloraError:
@@ -201,15 +247,23 @@ class HubTree:
 
         repo = self._spec.repo
         neither = f"There is no folder {str(self._spec)!r}, and"
-        if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
+        if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(
+            error.__cause__, Exception
+        ):
             error = error.__cause__
         match error:
             case errors.GatedRepoError():
-                return SourceError(f"{repo} is gated. Accept its terms on the Hub, and set HF_TOKEN.")
+                return SourceError(
+                    f"{repo} is gated. Accept its terms on the Hub, and set HF_TOKEN."
+                )
             case errors.RevisionNotFoundError():
-                return NotFoundError(f"{repo} has no revision {self._spec.revision!r}. Give a branch, tag or commit.")
+                return NotFoundError(
+                    f"{repo} has no revision {self._spec.revision!r}. Give a branch, tag or commit."
+                )
             case errors.RepositoryNotFoundError() | errors.HFValidationError():
-                return NotFoundError(f"{neither} no Hub repository {repo}. Check the name; if private, set HF_TOKEN.")
+                return NotFoundError(
+                    f"{neither} no Hub repository {repo}. Check the name; if private, set HF_TOKEN."
+                )
             case errors.OfflineModeIsEnabled():
                 return NotFoundError(
                     f"{neither} the Hub's cache has no copy while HF_HUB_OFFLINE is set. "
@@ -218,7 +272,13 @@ class HubTree:
         cause = " ".join(str(error).split())
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status == 429:
-            return UnavailableError(f"The Hub's rate limit keeps {repo} from being fetched. Retry, or set HF_TOKEN.")
+            return UnavailableError(
+                f"The Hub's rate limit keeps {repo} from being fetched. Retry, or set HF_TOKEN."
+            )
         if status is None or status >= 500:
-            return UnavailableError(f"{repo} cannot be fetched from the Hub just now. Retry: {cause}")
-        return SourceError(f"{neither} the Hub refuses to give {repo}. Check the name and HF_TOKEN: {cause}")
+            return UnavailableError(
+                f"{repo} cannot be fetched from the Hub just now. Retry: {cause}"
+            )
+        return SourceError(
+            f"{neither} the Hub refuses to give {repo}. Check the name and HF_TOKEN: {cause}"
+        )

@@ -31,7 +31,10 @@ def identify(name: str, folder: str | os.PathLike[str], max_bytes: int = MAX_BYT
 def survey(
     name: str, folder: Path, max_bytes: int, known: Mapping[Path, str] | None = None
 ) -> tuple[AdapterRef, dict[str, bytes]]:
-    """Also keep the very bytes that were hashed, of every file but the weights. `known` holds weights' hashes."""
+    """Also keep the very bytes that were hashed, of every file but the weights.
+
+    `known` holds weights' hashes.
+    """
     folder, hashes, kept = folder.absolute(), {}, {}
     try:
         for path in _checked_files(folder, max_bytes):
@@ -49,7 +52,9 @@ def survey(
 
 
 def hash_pieces(pieces: Iterable[bytes | memoryview], write: Callable[[Any], object] = len) -> str:
-    """The SHA-256 of a file. One thread only hashes, while this one passes each piece to `write` and gets the next."""
+    """The SHA-256 of a file. One thread only hashes, while this one passes each piece to `write`
+    and gets the next.
+    """
     sha = hashlib.sha256()
     with ThreadPoolExecutor(1, "manylora-hash") as hasher:
         hashing = hasher.submit(sha.update, b"")
@@ -61,7 +66,10 @@ def hash_pieces(pieces: Iterable[bytes | memoryview], write: Callable[[Any], obj
 
 
 def read_adapter(ref: AdapterRef, max_bytes: int = MAX_BYTES) -> dict[str, bytes]:
-    """The very bytes that `ref.digest` covers, by relative path. They are copied, so later writes cannot reach them."""
+    """The very bytes that `ref.digest` covers, by relative path.
+
+    They are copied, so later writes cannot reach them.
+    """
     with reading(ref, max_bytes, Path.read_bytes) as (files, _):
         return files
 
@@ -70,28 +78,37 @@ def read_adapter(ref: AdapterRef, max_bytes: int = MAX_BYTES) -> dict[str, bytes
 def reading(
     ref: AdapterRef, max_bytes: int, read: Callable[[Path], bytes]
 ) -> Iterator[tuple[dict[str, bytes], Future[dict[str, str]]]]:
-    """As `read_adapter`, but the files are hashed while the block works on them, and refused when it ends.
+    """As `read_adapter`, but the files are hashed while the block works on them, and refused when
+    it ends.
 
-    A `ref` with no digest yet stands for whatever lies there. The hashes, by relative path, then say what that was.
+    A `ref` with no digest yet stands for whatever lies there. The hashes, by relative path, then
+    say what that was.
     """
     folder = Path(ref.path)
-    cure = "Put the files back, or load the adapter again (load_inplace) to serve what is there now."
+    cure = (
+        "Put the files back, or load the adapter again (load_inplace) to serve what is there now."
+    )
     try:
         files = {path: read(folder / path) for path in _checked_files(folder, max_bytes)}
     except (OSError, AdapterError, SourceError) as error:
         if not ref.digest:
             raise unreadable(error) if isinstance(error, OSError) else error from None
         raise FilesGoneError(
-            f"The files of adapter {ref.name!r} have vanished or changed since it was loaded. {cure}", [str(error)]
+            f"The files of adapter {ref.name!r} have vanished or changed since it was loaded. "
+            f"{cure}",
+            [str(error)],
         ) from error
     with ThreadPoolExecutor(1, "adapter-hash") as hasher:
-        hashes = hasher.submit(lambda: {path: hashlib.sha256(data).hexdigest() for path, data in files.items()})
+        hashes = hasher.submit(
+            lambda: {path: hashlib.sha256(data).hexdigest() for path, data in files.items()}
+        )
         try:
             yield files, hashes
         finally:
             if ref.digest and digest_of(hashes.result()) != ref.digest:
                 raise FilesGoneError(
-                    f"The files of adapter {ref.name!r} in {folder} have changed since it was loaded. {cure}"
+                    f"The files of adapter {ref.name!r} in {folder} have changed since it was "
+                    f"loaded. {cure}"
                 )
 
 
@@ -101,23 +118,31 @@ def stamp(folder: Path) -> int:
         files = {path: (folder / path).stat() for path in adapter_files(LocalTree(folder), "")}
     except OSError as error:
         raise unreadable(error) from error
-    # Two writes in one tick of the file system's clock get the same time, so let the newest write's tick pass.
+    # Two writes in one tick of the file system's clock get the same time, so let the newest write's
+    # tick pass.
     newest = max(file.st_ctime_ns for file in files.values())
     tick = 2 * _SECOND if newest % _SECOND == 0 else _SECOND // 50
     if 0 <= (age := time.time_ns() - newest) < tick:
         time.sleep((tick - age) / _SECOND)
-    marks = [(path, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for path, file in files.items()]
+    marks = [
+        (path, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns)
+        for path, file in files.items()
+    ]
     return hash((folder, *marks))
 
 
 def changed_while_read(folder: Path) -> FilesGoneError:
-    return FilesGoneError(f"The files in {folder} changed while they were read. Try again once they are written.")
+    return FilesGoneError(
+        f"The files in {folder} changed while they were read. Try again once they are written."
+    )
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
     """Of the adapter's files, weights last."""
     try:
-        return {path: (folder / path).stat().st_size for path in _checked_files(folder, sys.maxsize)}
+        return {
+            path: (folder / path).stat().st_size for path in _checked_files(folder, sys.maxsize)
+        }
     except OSError as error:
         raise unreadable(error) from error
 
@@ -135,11 +160,17 @@ def _checked_files(folder: Path, max_bytes: int) -> list[str]:
     files = [(folder / path).stat() for path in paths]
     for path, file in zip(paths, files, strict=True):
         if not stat.S_ISREG(file.st_mode):
-            raise AdapterError(f"{folder / path} is not a regular file. Copy the adapter's real files there.")
+            raise AdapterError(
+                f"{folder / path} is not a regular file. Copy the adapter's real files there."
+            )
     check_size(folder, [file.st_size for file in files], max_bytes)
     return paths
 
 
 def digest_of(hashes: Mapping[str, str]) -> str:
-    """Clients keep digests, so this must not change: SHA-256 of what `sha256sum` prints for the sorted files."""
-    return hashlib.sha256(os.fsencode("".join(f"{hashes[path]}  {path}\n" for path in sorted(hashes)))).hexdigest()
+    """Clients keep digests, so this must not change: SHA-256 of what `sha256sum` prints for the
+    sorted files.
+    """
+    return hashlib.sha256(
+        os.fsencode("".join(f"{hashes[path]}  {path}\n" for path in sorted(hashes)))
+    ).hexdigest()

@@ -19,12 +19,24 @@ VOCABULARY_FILES = frozenset(
     vocab.txt""".split()  # noqa: SIM905
 )
 TOKENIZER_FILES = tuple(
-    sorted({*VOCABULARY_FILES, "added_tokens.json", "merges.txt", "special_tokens_map.json", "tokenizer_config.json"})
+    sorted(
+        {
+            *VOCABULARY_FILES,
+            "added_tokens.json",
+            "merges.txt",
+            "special_tokens_map.json",
+            "tokenizer_config.json",
+        }
+    )
 )
 TRANSFORMER_CONFIGS = tuple(
-    f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta")
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta")
 )
-"""sentence-transformers' settings for the backbone. Only bases are old enough to have any but the first."""
+"""sentence-transformers' settings for the backbone.
+
+Only bases are old enough to have any but the first.
+"""
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
 _SETTINGS = (
     *TOKENIZER_FILES,
@@ -36,11 +48,19 @@ _SETTINGS = (
     "sentence_bert_config.json",
 )
 _TEMPLATES = "additional_chat_templates"
-_HEAD_SETTINGS = ("id2label", "problem_type", "sentence_transformers", "sbert_ce_default_activation_function")
+_HEAD_SETTINGS = (
+    "id2label",
+    "problem_type",
+    "sentence_transformers",
+    "sbert_ce_default_activation_function",
+)
 
 # In each group the first that is present wins, as in PEFT and transformers.
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
-_EXTRA_WEIGHTS = (("new_embeddings.safetensors", "new_embeddings.bin"), ("value_head.safetensors", "value_head.bin"))
+_EXTRA_WEIGHTS = (
+    ("new_embeddings.safetensors", "new_embeddings.bin"),
+    ("value_head.safetensors", "value_head.bin"),
+)
 _MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _MODEL_WEIGHTS = (
     "model.safetensors",
@@ -63,16 +83,21 @@ def find_adapter(tree: Tree) -> str:
     if len(found) > 1:
         count = len(found) if searched_all else f"at least {len(found)}"
         raise AdapterError(
-            f"{tree} holds {count} adapters or checkpoints. Give the path of the one to serve: {_some(found)}."
+            f"{tree} holds {count} adapters or checkpoints. Give the path of the one to serve: "
+            f"{_some(found)}."
         )
     if not searched_all:
-        raise AdapterError(f"{tree} has no {ADAPTER_CONFIG}, and too many folders to search. Give the adapter's own.")
+        raise AdapterError(
+            f"{tree} has no {ADAPTER_CONFIG}, and too many folders to search. Give the adapter's "
+            "own."
+        )
     if not found:
         raise AdapterError(_why_no_adapter(tree))
     if found[0] in _module_folders(tree, "", AdapterError):
         raise AdapterError(
-            f"{tree} is a sentence-transformers model with its adapter in the module folder {found[0]}, where it would "
-            "lose its pooling. Save it again with sentence-transformers 3.3 or later, which puts it at the top."
+            f"{tree} is a sentence-transformers model with its adapter in the module folder "
+            f"{found[0]}, where it would lose its pooling. Save it again with "
+            "sentence-transformers 3.3 or later, which puts it at the top."
         )
     return found[0]
 
@@ -82,11 +107,14 @@ def adapter_files(tree: Tree, folder: str) -> list[str]:
     files = tree.list(folder).files
     place = join(str(tree), folder).rstrip("/")
     if ADAPTER_CONFIG not in files:
-        raise AdapterError(f"{place} has no {ADAPTER_CONFIG}. Give the folder that PEFT's save_pretrained wrote.")
+        raise AdapterError(
+            f"{place} has no {ADAPTER_CONFIG}. Give the folder that PEFT's save_pretrained wrote."
+        )
     if not (weights := _first(_ADAPTER_WEIGHTS, files)):
         raise AdapterError(_why_no_weights(place, files))
     names = [ADAPTER_CONFIG, *_settings(tree, folder, AdapterError)]
-    # A config.json usually belongs to a whole model saved beside the adapter, unless it describes a head.
+    # A config.json usually belongs to a whole model saved beside the adapter, unless it describes a
+    # head.
     if "config.json" in files:
         config = _json(tree, join(folder, "config.json"))
         if isinstance(config, dict) and any(config.get(key) for key in _HEAD_SETTINGS):
@@ -100,7 +128,14 @@ def model_files(tree: Tree, weights: bool) -> list[str]:
     names = [
         "config.json",
         *_settings(tree, "", ConfigError),
-        *_matching(files, "*.py", "*.tiktoken", "hf_quant_config.json", "recipe.yaml", *TRANSFORMER_CONFIGS[1:]),
+        *_matching(
+            files,
+            "*.py",
+            "*.tiktoken",
+            "hf_quant_config.json",
+            "recipe.yaml",
+            *TRANSFORMER_CONFIGS[1:],
+        ),
     ]
     if MODEL_CARD in files and quantization_config(tree):  # it names the original
         names.append(MODEL_CARD)
@@ -108,7 +143,10 @@ def model_files(tree: Tree, weights: bool) -> list[str]:
         return names
     chosen = _first(_MODEL_WEIGHTS, files) or _matching(files, "*.safetensors")
     if not chosen:
-        raise ConfigError(f"{tree} has no weights (*.safetensors or pytorch_model.bin). Add them, or fetch it again.")
+        raise ConfigError(
+            f"{tree} has no weights (*.safetensors or pytorch_model.bin). Add them, or fetch it "
+            "again."
+        )
     if chosen[0].endswith(".json"):
         chosen += _shards(tree, chosen[0])
     return names + chosen
@@ -139,7 +177,9 @@ def check_model(tree: Tree) -> None:
             f"{tree} is an adapter, not a base model. Serve its base and add it: "
             f"manylora serve {base or 'BASE'} --lora-modules NAME={tree}"
         )
-    raise ConfigError(f"{tree} has no config.json. Give the folder that transformers' save_pretrained wrote.")
+    raise ConfigError(
+        f"{tree} has no config.json. Give the folder that transformers' save_pretrained wrote."
+    )
 
 
 def search(tree: Tree, max_folders: float = math.inf) -> tuple[list[str], bool]:
@@ -152,7 +192,11 @@ def search(tree: Tree, max_folders: float = math.inf) -> tuple[list[str], bool]:
         if ADAPTER_CONFIG in listing.files:
             found.append(folder)
         elif depth < _SEARCH_DEPTH:
-            queue.extend((join(folder, name), depth + 1) for name in listing.folders if not name.startswith("."))
+            queue.extend(
+                (join(folder, name), depth + 1)
+                for name in listing.folders
+                if not name.startswith(".")
+            )
     return found, not queue
 
 
@@ -160,10 +204,16 @@ def _settings(tree: Tree, folder: str, refusal: type[ManyloraError]) -> list[str
     """Tokenizer, templates, generation settings, and sentence-transformers' modules."""
     files = tree.list(folder).files
     names = [name for name in _SETTINGS if name in files]
-    names += [join(_TEMPLATES, name) for name in _matching(tree.list(join(folder, _TEMPLATES)).files, "*.jinja")]
+    names += [
+        join(_TEMPLATES, name)
+        for name in _matching(tree.list(join(folder, _TEMPLATES)).files, "*.jinja")
+    ]
     for module in _module_folders(tree, folder, refusal):
         inside = tree.list(join(folder, module)).files
-        names += [join(module, name) for name in _matching(inside, "*.json") + _first(_MODULE_WEIGHTS, inside)]
+        names += [
+            join(module, name)
+            for name in _matching(inside, "*.json") + _first(_MODULE_WEIGHTS, inside)
+        ]
     return names
 
 
@@ -172,7 +222,10 @@ def _module_folders(tree: Tree, folder: str, refusal: type[ManyloraError]) -> li
         return []
     modules = _json(tree, join(folder, "modules.json"))
     if not isinstance(modules, list):
-        raise refusal(f"{join(str(tree), folder, 'modules.json')} is not a valid JSON list. Mend it, or save it again.")
+        raise refusal(
+            f"{join(str(tree), folder, 'modules.json')} is not a valid JSON list. Mend it, or "
+            "save it again."
+        )
     paths = [module.get("path") for module in modules if isinstance(module, dict)]
     return sorted({path for path in paths if isinstance(path, str) and is_plain(path)})
 
@@ -181,10 +234,16 @@ def _shards(tree: Tree, index_name: str) -> list[str]:
     index = _json(tree, index_name)
     weight_map = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(weight_map, dict):
-        raise ConfigError(f"{index_name} in {tree} is damaged: it has no weight_map. Save or copy the model again.")
+        raise ConfigError(
+            f"{index_name} in {tree} is damaged: it has no weight_map. Save or copy the model "
+            "again."
+        )
     shards = sorted(set(map(str, weight_map.values())))
     if missing := [shard for shard in shards if shard not in tree.list("").files]:
-        raise ConfigError(f"{tree} lacks shards that {index_name} names: {_some(missing)}. Copy or fetch it again.")
+        raise ConfigError(
+            f"{tree} lacks shards that {index_name} names: {_some(missing)}. Copy or fetch it "
+            "again."
+        )
     return shards
 
 
@@ -192,29 +251,42 @@ def _why_no_adapter(tree: Tree) -> str:
     files, folders = tree.list("")
     if weights := _first(_ADAPTER_WEIGHTS, files):
         return (
-            f"{tree} has {weights[0]} but no {ADAPTER_CONFIG}, which sets its scale. Copy that from the training run."
+            f"{tree} has {weights[0]} but no {ADAPTER_CONFIG}, which sets its scale. Copy that "
+            "from the training run."
         )
     if "config.json" in files or _first(_MODEL_WEIGHTS, files):
         return (
-            f"{tree} is a full model, not an adapter: it has no {ADAPTER_CONFIG}. Serve it as the base, or save the "
-            "adapter alone by calling save_pretrained on the PEFT model before merging."
+            f"{tree} is a full model, not an adapter: it has no {ADAPTER_CONFIG}. Serve it as the "
+            "base, or save the adapter alone by calling save_pretrained on the PEFT model before "
+            "merging."
         )
     if not files and not folders:
-        return f"{tree} is empty. Check that the training run saved its adapter there, and that any volume is mounted."
+        return (
+            f"{tree} is empty. Check that the training run saved its adapter there, and that any "
+            "volume is mounted."
+        )
     if archives := _matching(files, "*.zip", "*.tar", "*.tar.*", "*.tgz"):
-        return f"{tree} has no {ADAPTER_CONFIG}, but it holds {_some(archives)}. Give that, unpacked, as a folder."
+        return (
+            f"{tree} has no {ADAPTER_CONFIG}, but it holds {_some(archives)}. Give that, "
+            "unpacked, as a folder."
+        )
     if others := _matching(files, "*.gguf", "*.safetensors"):
-        return f"{tree} has no {ADAPTER_CONFIG}: {_some(others)} is not in PEFT's format. Give PEFT's own save."
+        return (
+            f"{tree} has no {ADAPTER_CONFIG}: {_some(others)} is not in PEFT's format. Give "
+            "PEFT's own save."
+        )
     return (
-        f"{tree} has no {ADAPTER_CONFIG}, nor has any folder below it. Give the one that PEFT's save_pretrained wrote."
+        f"{tree} has no {ADAPTER_CONFIG}, nor has any folder below it. Give the one that PEFT's "
+        "save_pretrained wrote."
     )
 
 
 def _why_no_weights(place: str, files: Collection[str]) -> str:
     if "adapters.safetensors" in files:
         return (
-            f"{place} is an mlx-lm adapter (adapters.safetensors), whose keys, layout and scale differ from PEFT's. "
-            "Convert it to PEFT's format, or fuse it with mlx_lm.fuse and serve the result as the base."
+            f"{place} is an mlx-lm adapter (adapters.safetensors), whose keys, layout and scale "
+            "differ from PEFT's. Convert it to PEFT's format, or fuse it with mlx_lm.fuse and "
+            "serve the result as the base."
         )
     return (
         f"{place} has no adapter_model.safetensors or adapter_model.bin; it holds {_some(files)}. "
@@ -235,12 +307,16 @@ def _first(choices: Iterable[str], files: Collection[str]) -> list[str]:
 
 def _matching(files: Iterable[str], *patterns: str) -> list[str]:
     visible = (name for name in files if not name.startswith("."))
-    return sorted(name for name in visible if any(fnmatchcase(name, pattern) for pattern in patterns))
+    return sorted(
+        name for name in visible if any(fnmatchcase(name, pattern) for pattern in patterns)
+    )
 
 
 def _some(names: Iterable[str]) -> str:
     """A short list in natural order, so that checkpoint-900 comes before checkpoint-1000."""
-    ordered = sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+    ordered = sorted(
+        names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+    )
     if len(ordered) > _SHOWN:
         ordered[_SHOWN // 2 : -_SHOWN // 2] = [f"({len(ordered) - _SHOWN} more)"]
     return ", ".join(ordered)

@@ -32,7 +32,9 @@ def rescaling_evidence(folder: Path) -> str | None:
 
 
 def may_hide_rescaling(folder: Path) -> bool:
-    """Whether it is in the format that llm-compressor writes after any method, with no recipe to say which."""
+    """Whether it is in the format that llm-compressor writes after any method, with no recipe to
+    say which.
+    """
     method = _method(quantization_config(LocalTree(folder)))
     return method == "compressed-tensors" and not (folder / _RECIPE).is_file()
 
@@ -42,7 +44,10 @@ def _method(config: dict[str, object]) -> str:
 
 
 def card_original(tree: Tree) -> str | None:
-    """The one model that the card says this one was quantized from. Raises ConfigError if it cannot be read."""
+    """The one model that the card says this one was quantized from.
+
+    Raises ConfigError if it cannot be read.
+    """
     if MODEL_CARD not in tree.list("").files:
         return None
     try:
@@ -52,7 +57,9 @@ def card_original(tree: Tree) -> str | None:
         raise ConfigError(f"Its model card, {MODEL_CARD}, is not UTF-8. Save it as that.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         cause = " ".join(str(error).split())
-        raise ConfigError(f"The header of its model card, {MODEL_CARD}, is not valid YAML: {cause:.200}") from None
+        raise ConfigError(
+            f"The header of its model card, {MODEL_CARD}, is not valid YAML: {cause:.200}"
+        ) from None
     if not isinstance(fields, dict) or fields.get("base_model_relation") not in (None, "quantized"):
         return None
     original = fields.get("base_model")

@@ -24,18 +24,25 @@ class AdapterRoots:
         if not is_plain(name) or any(part.startswith(".") for part in name.split("/")):
             return []
         specs = [root + name for root in self._roots]
-        return [spec for spec in specs if is_s3(spec) or (os.path.isdir(spec) and self._is_inside(spec))]
+        return [
+            spec for spec in specs if is_s3(spec) or (os.path.isdir(spec) and self._is_inside(spec))
+        ]
 
     def local_names(self) -> list[str]:
-        folders = (name for root in self._roots if not is_s3(root) for name in LocalTree(Path(root)).list("").folders)
+        folders = (
+            name
+            for root in self._roots
+            if not is_s3(root)
+            for name in LocalTree(Path(root)).list("").folders
+        )
         return [name for name in folders if not name.startswith(".")]
 
     def check_spec(self, spec: str) -> None:
         """Refuse a place outside the sources, in words that do not tell whether it exists."""
         if current_caller().rights and not self._is_callers(spec):
             raise ForbiddenError(
-                "This key may not load from that path. Give the folder of one of its own adapters in an adapter "
-                "source, or ask the server's operator."
+                "This key may not load from that path. Give the folder of one of its own "
+                "adapters in an adapter source, or ask the server's operator."
             )
         if not self._is_inside(spec):
             raise RequestError(
@@ -49,12 +56,14 @@ class AdapterRoots:
         for name in adapter_files(LocalTree(folder), ""):
             if not self._is_inside(str(folder / name)):
                 raise RequestError(
-                    f"{name} in {folder} is a link that leaves the adapter sources. Copy the file there instead, "
-                    "or add the link's target as another --adapter-source."
+                    f"{name} in {folder} is a link that leaves the adapter sources. Copy the file "
+                    "there instead, or add the link's target as another --adapter-source."
                 )
 
     def _is_inside(self, spec: str) -> bool:
-        return any(name_under(root, spec) is not None for root in (*self._roots, *_callers_folders()))
+        return any(
+            name_under(root, spec) is not None for root in (*self._roots, *_callers_folders())
+        )
 
     def _is_callers(self, spec: str) -> bool:
         names = [name for root in self._roots if (name := name_under(root, spec))]
@@ -84,9 +93,13 @@ def name_under(root: str, spec: str) -> str | None:
 def _root(source: str) -> str:
     if is_s3(source):
         if not is_plain(source.removeprefix("s3://").rstrip("/")):
-            raise ConfigError(f"The adapter source {source!r} is not a valid address; use s3://bucket/prefix.")
+            raise ConfigError(
+                f"The adapter source {source!r} is not a valid address; use s3://bucket/prefix."
+            )
         return source.rstrip("/") + "/"
     path = os.path.expanduser(source)
     if not os.path.isdir(path):
-        raise ConfigError(f"The adapter source {source!r} is not a folder. Create it, or give s3://bucket/prefix.")
+        raise ConfigError(
+            f"The adapter source {source!r} is not a folder. Create it, or give s3://bucket/prefix."
+        )
     return os.path.join(os.path.abspath(path), "")

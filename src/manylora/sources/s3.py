@@ -1,4 +1,6 @@
-"""S3 and stores that speak its protocol, through boto3 and its standard chain of credentials and endpoints."""
+"""S3 and stores that speak its protocol, through boto3 and its standard chain of credentials and
+endpoints.
+"""
 
 import functools
 import logging
@@ -22,8 +24,16 @@ _STREAMS = 8
 _SILENT_SECONDS = 10
 _ATTEMPTS = 3
 _PAUSE_SECONDS = 5
-"""After an outage is seen, calls fail at once for this long, so that a queue of loads does not wait it out in turn."""
-_THROTTLED = ("SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded", "RequestTimeout")
+"""After an outage is seen, calls fail at once for this long, so that a queue of loads does not wait
+it out in turn.
+"""
+_THROTTLED = (
+    "SlowDown",
+    "Throttling",
+    "ThrottlingException",
+    "RequestLimitExceeded",
+    "RequestTimeout",
+)
 
 
 class MissingBucketError(NotFoundError):
@@ -67,8 +77,8 @@ class S3Client:
         except exceptions.NoCredentialsError as error:
             self._client = None  # A client never looks for credentials a second time.
             raise SourceError(
-                f"Reading {url} needs AWS credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
-                "or AWS_PROFILE, or give the pod or instance a role."
+                f"Reading {url} needs AWS credentials. Set AWS_ACCESS_KEY_ID and "
+                "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give the pod or instance a role."
             ) from error
         except (FileNotFoundError, PermissionError) as error:  # Such as a web identity's token.
             raise unreadable(error) from error
@@ -85,21 +95,29 @@ class S3Client:
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             if status == 429 or status >= 500 or code in _THROTTLED:
                 raise _unavailable(url, f"it answers {status} {code}") from error
-            raise SourceError(f"Cannot read {url}, which needs s3:ListBucket and s3:GetObject: {error}") from error
-        except (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError) as error:
+            raise SourceError(
+                f"Cannot read {url}, which needs s3:ListBucket and s3:GetObject: {error}"
+            ) from error
+        except (
+            exceptions.ConnectionError,
+            exceptions.HTTPClientError,
+            exceptions.IncompleteReadError,
+        ) as error:
             if isinstance(error, exceptions.ConnectTimeoutError | exceptions.ReadTimeoutError):
                 self._outage = f"it has been silent for {_SILENT_SECONDS} s at a time"
                 self._paused_until = time.monotonic() + _PAUSE_SECONDS
                 raise _unavailable(url, self._outage) from error
             raise _unavailable(url, f"the connection failed ({type(error).__name__})") from error
         except exceptions.BotoCoreError as error:
-            raise SourceError(f"Cannot read {url}. Check the address, the AWS settings and the network: {error}") from (
-                error
-            )
+            raise SourceError(
+                f"Cannot read {url}. Check the address, the AWS settings and the network: {error}"
+            ) from (error)
 
 
 def _unavailable(url: str, cause: str) -> UnavailableError:
-    return UnavailableError(f"S3 cannot serve {url} just now: {cause}. Retry, or check the endpoint and the network.")
+    return UnavailableError(
+        f"S3 cannot serve {url} just now: {cause}. Retry, or check the endpoint and the network."
+    )
 
 
 class _Object(NamedTuple):
@@ -116,7 +134,10 @@ class S3Tree:
         self._objects: dict[str, _Object] = {}
         self._listings: dict[str, Listing] = {}
         if not any(self.list("")):
-            raise NotFoundError(f"There is nothing under {self._url}/. Give the prefix of a folder, not of one file.")
+            raise NotFoundError(
+                f"There is nothing under {self._url}/. Give the prefix of a folder, not of one "
+                "file."
+            )
 
     def __str__(self) -> str:
         return self._url
@@ -150,9 +171,13 @@ class S3Tree:
         prefix = join(self._prefix, folder, "")
         files, folders = set(), []
         with self._client.reaching(self._url) as client:
-            pages = client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/")
+            pages = client.get_paginator("list_objects_v2").paginate(
+                Bucket=self._bucket, Prefix=prefix, Delimiter="/"
+            )
             for page in pages:
-                folders += [item["Prefix"][len(prefix) : -1] for item in page.get("CommonPrefixes", ())]
+                folders += [
+                    item["Prefix"][len(prefix) : -1] for item in page.get("CommonPrefixes", ())
+                ]
                 for item in page.get("Contents", ()):
                     if is_plain(name := item["Key"][len(prefix) :]):
                         files.add(name)
@@ -161,7 +186,9 @@ class S3Tree:
 
     def _get(self, client: Any, path: str, **options: str) -> Any:
         key = join(self._prefix, path)
-        return client.get_object(Bucket=self._bucket, Key=key, IfMatch=self._objects[path].etag, **options)["Body"]
+        return client.get_object(
+            Bucket=self._bucket, Key=key, IfMatch=self._objects[path].etag, **options
+        )["Body"]
 
     def _download(self, folder: str, names: Sequence[str], target: Path) -> None:
         logger.info("Downloading %s", join(self._url, folder).rstrip("/"))
@@ -170,7 +197,9 @@ class S3Tree:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             (target / name).touch()
             path = join(folder, name)
-            parts += [(path, start, target / name) for start in range(0, self.size(path), _PART_BYTES)]
+            parts += [
+                (path, start, target / name) for start in range(0, self.size(path), _PART_BYTES)
+            ]
         with ThreadPoolExecutor(_STREAMS) as pool:
             tuple(pool.map(lambda part: self._download_part(*part), parts))
 
@@ -178,13 +207,19 @@ class S3Tree:
         from botocore import exceptions
 
         # boto3 retries a request, but not a body that breaks off.
-        broken = (exceptions.ResponseStreamingError, exceptions.IncompleteReadError, exceptions.ReadTimeoutError)
+        broken = (
+            exceptions.ResponseStreamingError,
+            exceptions.IncompleteReadError,
+            exceptions.ReadTimeoutError,
+        )
         end = min(start + _PART_BYTES, self.size(path))
         with self._client.reaching(self._url) as client, open(target, "r+b") as file:
             for attempt in range(1, attempts + 1):
                 file.seek(start)
                 try:
-                    file.writelines(self._get(client, path, Range=f"bytes={start}-{end - 1}").iter_chunks(2**20))
+                    file.writelines(
+                        self._get(client, path, Range=f"bytes={start}-{end - 1}").iter_chunks(2**20)
+                    )
                     return
                 except broken:
                     if attempt == attempts:

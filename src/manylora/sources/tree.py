@@ -1,4 +1,6 @@
-"""One view of a folder, a Hub repository and an S3 prefix, so that files are chosen by the same rules in all three."""
+"""One view of a folder, a Hub repository and an S3 prefix, so that files are chosen by the same
+rules in all three.
+"""
 
 import errno
 import os
@@ -8,7 +10,15 @@ from typing import NamedTuple, Protocol
 
 from manylora.errors import SourceError, UnavailableError
 
-_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_PASSING = (
+    errno.EIO,
+    errno.ESTALE,
+    errno.ETIMEDOUT,
+    errno.ENOTCONN,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENOMEM,
+)
 """Failures of a mount or of the machine, and not of the file."""
 
 
@@ -20,7 +30,10 @@ class Listing(NamedTuple):
 
 
 class Tree(Protocol):
-    """Paths are relative and posix; "" is the top. `str(tree)` is the place as its user wrote it."""
+    """Paths are relative and posix; "" is the top.
+
+    `str(tree)` is the place as its user wrote it.
+    """
 
     def list(self, folder: str) -> Listing:
         """Empty if there is no such folder."""
@@ -57,7 +70,8 @@ class LocalTree:
         try:
             with os.scandir(os.path.join(self._root, folder)) as entries:
                 for entry in entries:
-                    # A link such as `latest -> checkpoint-500` is not one more adapter to choose from.
+                    # A link such as `latest -> checkpoint-500` is not one more adapter to choose
+                    # from.
                     if entry.is_dir(follow_symlinks=False):
                         folders.append(entry.name)
                     elif not entry.is_dir():
@@ -93,9 +107,15 @@ class LocalTree:
 def unreadable(error: OSError) -> SourceError:
     if error.errno in _PASSING:
         return UnavailableError(f"Cannot read {error.filename} just now: {error.strerror}. Retry.")
-    return SourceError(f"Cannot read {error.filename}: {error.strerror}. Check the file and its permissions.")
+    return SourceError(
+        f"Cannot read {error.filename}: {error.strerror}. Check the file and its permissions."
+    )
 
 
 def is_plain(path: str) -> bool:
     """Whether a relative path names one place, below the folder that it is joined to."""
-    return "\0" not in path and "\\" not in path and all(part not in ("", ".", "..") for part in path.split("/"))
+    return (
+        "\0" not in path
+        and "\\" not in path
+        and all(part not in ("", ".", "..") for part in path.split("/"))
+    )

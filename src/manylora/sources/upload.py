@@ -1,4 +1,7 @@
-"""An adapter whose files are handed over, not fetched. They are kept in a private folder, and read like any other."""
+"""An adapter whose files are handed over, not fetched.
+
+They are kept in a private folder, and read like any other.
+"""
 
 import tarfile
 from collections.abc import Iterable, Iterator
@@ -45,7 +48,9 @@ class Upload:
             with open(path, "xb") as file:
                 self._hashes[path] = hash_pieces(pieces, file.write)
         except (FileExistsError, NotADirectoryError):
-            raise RequestError(f"The upload holds {name!r} twice, or as both a file and a folder.") from None
+            raise RequestError(
+                f"The upload holds {name!r} twice, or as both a file and a folder."
+            ) from None
 
     def unpack(self, pieces: Iterable[bytes]) -> None:
         """Add the files of a tar archive, as it arrives."""
@@ -54,16 +59,24 @@ class Upload:
             archive = tarfile.TarFile(fileobj=cast(Any, stream))
             for count, member in enumerate(iter(archive.next, None)):
                 if count == MAX_FILES:
-                    raise RequestError(f"The upload has over {MAX_FILES} files and folders. Send the adapter's alone.")
+                    raise RequestError(
+                        f"The upload has over {MAX_FILES} files and folders. Send the adapter's "
+                        "alone."
+                    )
                 if member.isfile() and not member.issparse() and member.size >= 0:
                     self.add(normpath(member.name), member.size, stream.take(member.size))
                 elif not member.isdir():
                     raise RequestError(f"{member.name[:200]!r} is a link or a special file. {_HOW}")
         except (tarfile.TarError, RecursionError) as error:
-            raise RequestError(f"The upload is cut off, or not a tar archive ({error}). {_HOW}") from None
-        # tarfile takes a cut between two files for the end, and the missing file might be the chat template.
+            raise RequestError(
+                f"The upload is cut off, or not a tar archive ({error}). {_HOW}"
+            ) from None
+        # tarfile takes a cut between two files for the end, and the missing file might be the chat
+        # template.
         if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise RequestError("The upload is cut off or damaged: its archive has no end. Send it again.")
+            raise RequestError(
+                "The upload is cut off or damaged: its archive has no end. Send it again."
+            )
 
     def finish(self, name: str) -> tuple[AdapterRef, dict[str, bytes]]:
         """As `survey`. Files that the digest does not cover are deleted."""

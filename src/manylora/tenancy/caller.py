@@ -1,7 +1,7 @@
 """On whose behalf the current task works.
 
-The guard sets it for each HTTP request. The catalog, jobs and error answers read it, so no route has to pass it on,
-and none can forget to.
+The guard sets it for each HTTP request. The catalog, jobs and error answers read it, so no route
+has to pass it on, and none can forget to.
 """
 
 import contextlib
@@ -15,7 +15,9 @@ from dataclasses import dataclass
 from manylora.errors import ForbiddenError
 
 _TOP_FOLDERS = "|".join(map(re.escape, os.listdir("/")))
-_PATH = re.compile(rf"(?<![\w.:/])(?:s3://|hf://|~/|\.\.?/|/(?:{_TOP_FOLDERS})/)[^\s'\"]*[^\s'\".,:;)]")
+_PATH = re.compile(
+    rf"(?<![\w.:/])(?:s3://|hf://|~/|\.\.?/|/(?:{_TOP_FOLDERS})/)[^\s'\"]*[^\s'\".,:;)]"
+)
 _FILE_NAME = re.compile(r"/\w+\.(?:json|jinja|safetensors|bin|pt|model|txt)$")
 _NAMED_ADAPTER = re.compile(r"(?<=dapter ')[^']+(?=')")
 
@@ -51,7 +53,9 @@ class Caller:
     """None: it may do everything."""
     fairness_id: str = ""
     is_quiet: bool = False
-    """A tenant with few requests unfinished, which is not turned away because others have filled a queue."""
+    """A tenant with few requests unfinished, which is not turned away because others have filled a
+    queue.
+    """
 
     @property
     def flow(self) -> str:
@@ -64,15 +68,23 @@ class Caller:
     def check_change(self, name: str, pinned: bool | None = None) -> None:
         """The answer does not tell whether the name exists."""
         if self.rights and not (name in self.rights.load and self.sees(name)):
-            raise ForbiddenError(f"This key may not load or unload {name[:256]!r}. Ask the server's operator.")
+            raise ForbiddenError(
+                f"This key may not load or unload {name[:256]!r}. Ask the server's operator."
+            )
         if self.rights and pinned and not self.rights.pin:
-            raise ForbiddenError("This key may not pin adapters. Leave `pinned` out, or ask the server's operator.")
+            raise ForbiddenError(
+                "This key may not pin adapters. Leave `pinned` out, or ask the server's operator."
+            )
 
     def redact(self, message: str) -> str:
-        """For a tenant, leave out the server's paths, and the names of others' adapters with the same weights."""
+        """For a tenant, leave out the server's paths, and the names of others' adapters with the
+        same weights.
+        """
         if self.rights is None:
             return message
-        message = _NAMED_ADAPTER.sub(lambda name: name[0] if self.sees(name[0]) else "(hidden)", message)
+        message = _NAMED_ADAPTER.sub(
+            lambda name: name[0] if self.sees(name[0]) else "(hidden)", message
+        )
         return _PATH.sub(lambda path: "(path)" + "".join(_FILE_NAME.findall(path[0])), message)
 
 

@@ -29,13 +29,17 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _Loader(yaml.CBaseLoader):
-    """Reads every value as text, since YAML would make 83 of the key 0123, and False of the name no."""
+    """Reads every value as text, since YAML would make 83 of the key 0123, and False of the name
+    no.
+    """
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
-                raise ValueError(f"line {key.start_mark.line + 1} repeats the name before its colon")
+                raise ValueError(
+                    f"line {key.start_mark.line + 1} repeats the name before its colon"
+                )
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
@@ -75,9 +79,14 @@ def _read(path: str) -> dict[bytes, Caller]:
     try:
         entries = yaml.load(Path(path).read_bytes(), _Loader)
     except (OSError, ValueError, yaml.YAMLError) as error:
-        raise ConfigError(f"Cannot read --tenants {path}: {' '.join(str(error).split())}.") from None
+        raise ConfigError(
+            f"Cannot read --tenants {path}: {' '.join(str(error).split())}."
+        ) from None
     if not isinstance(entries, dict):
-        raise ConfigError(f"--tenants {path} must map each tenant's name to its settings. Write {{}} for no tenants.")
+        raise ConfigError(
+            f"--tenants {path} must map each tenant's name to its settings. Write {{}} for no "
+            "tenants."
+        )
     by_key: dict[bytes, Caller] = {}
     for name, settings in entries.items():
         try:
@@ -86,7 +95,9 @@ def _read(path: str) -> dict[bytes, Caller]:
                 if (owner := by_key.setdefault(fingerprint(key), tenant)) is not tenant:
                     raise ValueError(f"one of its keys also belongs to {owner.tenant!r}")
         except ValueError as error:
-            raise ConfigError(f"Tenant {name!r} in --tenants {path} cannot be used: {error}.") from None
+            raise ConfigError(
+                f"Tenant {name!r} in --tenants {path} cannot be used: {error}."
+            ) from None
     return by_key
 
 
@@ -98,7 +109,9 @@ def _tenant(name: str, settings: Any) -> tuple[Caller, list[str]]:
     if not all(key.strip() and key.isascii() and key.isprintable() for key in keys):
         raise ValueError("a key must be printable ASCII, as it travels in a header")
     if wrong := [each for each in (*adapters, *load) if "," in each]:
-        raise ValueError(f"no adapter's name has a comma, so write {wrong[0]!r} as a list, in square brackets")
+        raise ValueError(
+            f"no adapter's name has a comma, so write {wrong[0]!r} as a list, in square brackets"
+        )
     if isinstance(entry.load, str) and entry.load.lower() in _SWITCHES:
         load = adapters if _SWITCHES[entry.load.lower()] else []
     if entry.pin.lower() not in _SWITCHES:

@@ -10,14 +10,18 @@ _MAX_UNFINISHED_TOKENS = 256
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours, so each is decoded behind the tokens that came just before it.
+    """A token's text depends on its neighbours, so each is decoded behind the tokens that came just
+    before it.
 
-    tokenizers' DecodeStream works the same way, but cannot give up the bytes of an unfinished character at the end.
+    tokenizers' DecodeStream works the same way, but cannot give up the bytes of an unfinished
+    character at the end.
     """
 
     __slots__ = ("_context", "_context_text", "_decode", "_skip_special", "_unread", "_vocabulary")
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool
+    ) -> None:
         self._decode = tokenizer.vocabulary.backend.decode
         self._skip_special = skip_special_tokens
         self._unread: list[int] = []
@@ -30,8 +34,13 @@ class Detokenizer:
 
     def feed(self, token_ids: list[int], final: bool = False) -> str:
         vocabulary, unread = self._vocabulary, self._unread + token_ids
-        if vocabulary.decodes_alone and len(unread) == 1 and unread[0] not in vocabulary.added_tokens:
-            text = vocabulary.token_bytes(unread[0]).decode(errors="replace")  # cached, and shared with logprobs
+        if (
+            vocabulary.decodes_alone
+            and len(unread) == 1
+            and unread[0] not in vocabulary.added_tokens
+        ):
+            # Cached, and shared with logprobs.
+            text = vocabulary.token_bytes(unread[0]).decode(errors="replace")
         else:
             text = self._decode(self._context + unread, self._skip_special)
         if not final and text.endswith("\ufffd") and len(unread) < _MAX_UNFINISHED_TOKENS:
@@ -42,10 +51,13 @@ class Detokenizer:
             return text
         if text == self._context_text:
             return ""
-        follows = text.startswith(self._context_text)  # a stray byte token garbles the byte tokens before it
+        # A stray byte token garbles the byte tokens before it.
+        follows = text.startswith(self._context_text)
         alone = "" if final and follows else self._decode(unread, self._skip_special)
         new = text[len(self._context_text) :] if follows else alone
-        self._context, self._context_text = ([], "") if alone.endswith("\ufffd") else (unread, alone)
+        self._context, self._context_text = (
+            ([], "") if alone.endswith("\ufffd") else (unread, alone)
+        )
         return new
 
 
@@ -62,7 +74,10 @@ class StopScanner:
         self.found: str | None = None
 
     def feed(self, new: str, *, armed: bool = True, final: bool = False) -> str:
-        """The text that is now safe to show. While not armed, stop strings pass as ordinary text."""
+        """The text that is now safe to show.
+
+        While not armed, stop strings pass as ordinary text.
+        """
         text, old = self._held + new, len(self._held)
         if self._initials.isdisjoint(text):
             return text
@@ -71,7 +86,11 @@ class StopScanner:
             if hits := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
                 end, start, self.found = min(hits)
                 return text[: end if self._inclusive else start]
-        safe = len(text) if final else next(filter(lambda at: self._may_start(text, at), range(len(text))), len(text))
+        safe = (
+            len(text)
+            if final
+            else next(filter(lambda at: self._may_start(text, at), range(len(text))), len(text))
+        )
         self._held = text[safe:]
         return text[:safe]
 

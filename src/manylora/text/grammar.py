@@ -1,4 +1,6 @@
-"""Structured output through llguidance: the front end compiles a grammar, and the engine follows it token by token."""
+"""Structured output through llguidance: the front end compiles a grammar, and the engine follows it
+token by token.
+"""
 
 import functools
 import itertools
@@ -21,8 +23,13 @@ from manylora.text.tokenizer import Tokenizer
 MAX_GRAMMAR_CHARACTERS = 2**18
 MAX_PROPERTIES = 1000
 """Of one object in a schema."""
-# llguidance's defaults stop in mid-answer at 2,000 alternatives. These fit any list within the limits above.
-_PARSER_LIMITS: Any = {"max_items_in_row": 100_000, "step_max_items": 2_000_000, "step_lexer_fuel": 2_000_000}
+# llguidance's defaults stop in mid-answer at 2,000 alternatives. These fit any list within the
+# limits above.
+_PARSER_LIMITS: Any = {
+    "max_items_in_row": 100_000,
+    "step_max_items": 2_000_000,
+    "step_lexer_fuel": 2_000_000,
+}
 _COMPILED_GRAMMARS = 16
 _MASK_THREADS = 4
 _SMALL_SCHEMA = 2000
@@ -47,42 +54,72 @@ class _Recent:
 
 
 def compile_grammar(
-    tokenizer: Tokenizer, kind: str, value: Any, *, compact: bool = False, whitespace_pattern: str | None = None
+    tokenizer: Tokenizer,
+    kind: str,
+    value: Any,
+    *,
+    compact: bool = False,
+    whitespace_pattern: str | None = None,
 ) -> Grammar:
     """`kind` is a field of StructuredOutputsParams."""
-    return Grammar(compile_source(tokenizer, kind, value, compact, whitespace_pattern), tokenizer.vocabulary.folder())
+    return Grammar(
+        compile_source(tokenizer, kind, value, compact, whitespace_pattern),
+        tokenizer.vocabulary.folder(),
+    )
 
 
 def is_compiled(
-    tokenizer: Tokenizer, kind: str, value: Any, *, compact: bool = False, whitespace_pattern: str | None = None
+    tokenizer: Tokenizer,
+    kind: str,
+    value: Any,
+    *,
+    compact: bool = False,
+    whitespace_pattern: str | None = None,
 ) -> bool:
-    """Whether `compile_grammar` would only look it up. That takes less than handing the work to a thread."""
+    """Whether `compile_grammar` would only look it up.
+
+    That takes less than handing the work to a thread.
+    """
     try:
         parts = [value] if isinstance(value, str) else json.JSONEncoder().iterencode(value)
         text = "".join(itertools.islice(parts, _SMALL_SCHEMA))
         fits = len(text) + len(whitespace_pattern or "") <= MAX_GRAMMAR_CHARACTERS
-        return fits and tokenizer.vocabulary.is_saved and bool(_source.find(kind, text, compact, whitespace_pattern))
+        return (
+            fits
+            and tokenizer.vocabulary.is_saved
+            and bool(_source.find(kind, text, compact, whitespace_pattern))
+        )
     except (ValueError, TypeError, RecursionError):
         return False
 
 
-def compile_source(tokenizer: Tokenizer, kind: str, value: Any, compact: bool, whitespace_pattern: str | None) -> str:
+def compile_source(
+    tokenizer: Tokenizer, kind: str, value: Any, compact: bool, whitespace_pattern: str | None
+) -> str:
     try:
         if hasattr(value, "model_json_schema"):
             value = value.model_json_schema()
         if kind in ("regex", "grammar") and not isinstance(value, str):
             raise ValueError("it must be a string")
-        if kind == "choice" and not (isinstance(value, list | tuple) and {type(item) for item in value} == {str}):
+        if kind == "choice" and not (
+            isinstance(value, list | tuple) and {type(item) for item in value} == {str}
+        ):
             raise ValueError("it must be a list of one or more strings")
         text = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
         if len(text) + len(whitespace_pattern or "") > MAX_GRAMMAR_CHARACTERS:
-            raise ValueError(f"it is longer than the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
+            raise ValueError(
+                f"it is longer than the limit of {MAX_GRAMMAR_CHARACTERS:,} characters"
+            )
         if kind == "structural_tag":
-            source = _checked(_tagged(json.loads(text), set(tokenizer.vocabulary.added_tokens.values())))
+            source = _checked(
+                _tagged(json.loads(text), set(tokenizer.vocabulary.added_tokens.values()))
+            )
         else:
             source = _source(kind, text, compact, whitespace_pattern)
     except (ValueError, TypeError, RecursionError) as error:
-        raise RequestError(f"The structured output's {kind} cannot be used: {_brief(error)}", _PARAM) from None
+        raise RequestError(
+            f"The structured output's {kind} cannot be used: {_brief(error)}", _PARAM
+        ) from None
     return source
 
 
@@ -111,8 +148,14 @@ def _check_size(schema: Any) -> None:
     while pending:
         part = pending.pop()
         if isinstance(part, dict):
-            if isinstance(properties := part.get("properties"), dict) and len(properties) > MAX_PROPERTIES:
-                raise ValueError(f"an object has {len(properties):,} properties, and the limit is {MAX_PROPERTIES:,}")
+            if (
+                isinstance(properties := part.get("properties"), dict)
+                and len(properties) > MAX_PROPERTIES
+            ):
+                raise ValueError(
+                    f"an object has {len(properties):,} properties, and the limit is "
+                    f"{MAX_PROPERTIES:,}"
+                )
             pending += part.values()
         elif isinstance(part, list):
             pending += part
@@ -141,7 +184,9 @@ def _tagged(spec: Any, added_tokens: set[str]) -> str:
     try:
         tags = [
             StructTag(
-                trigger=next(trigger for trigger in spec["triggers"] if tag["begin"].startswith(trigger)),
+                trigger=next(
+                    trigger for trigger in spec["triggers"] if tag["begin"].startswith(trigger)
+                ),
                 begin=tag["begin"],
                 grammar=dict(tag["schema"]),
                 end=tag["end"],
@@ -150,7 +195,9 @@ def _tagged(spec: Any, added_tokens: set[str]) -> str:
         ]
         return StructTag.to_grammar(tags, assume_special=added_tokens.issuperset(spec["triggers"]))
     except (KeyError, StopIteration, AssertionError, AttributeError):
-        raise ValueError("it needs triggers, and structures with a begin (led by a trigger), schema and end") from None
+        raise ValueError(
+            "it needs triggers, and structures with a begin (led by a trigger), schema and end"
+        ) from None
 
 
 def _checked(source: str) -> str:
@@ -166,7 +213,9 @@ def _brief(problem: object) -> str:
 
 
 class _Ends:
-    """Corrections to llguidance's masks, which know neither a request's stop tokens nor the model's vocabulary."""
+    """Corrections to llguidance's masks, which know neither a request's stop tokens nor the model's
+    vocabulary.
+    """
 
     def __init__(self, end_token: int, vocab_size: int, stop_token_ids: frozenset[int]) -> None:
         size = max(vocab_size, end_token + 1)
@@ -216,14 +265,20 @@ class Matcher:
         if self._parser is None:
             return
         is_stop = token in self._ends.stop_token_ids
-        if self._stuck or not (self._parser.is_accepting() if is_stop else self._parser.consume_token(token)):
-            cause = _brief(self._parser.get_error()).partition("\n")[0] or "it allows none of the tokens left to it"
+        if self._stuck or not (
+            self._parser.is_accepting() if is_stop else self._parser.consume_token(token)
+        ):
+            cause = (
+                _brief(self._parser.get_error()).partition("\n")[0]
+                or "it allows none of the tokens left to it"
+            )
             raise RequestError(f"The structured output cannot continue: {cause}", _PARAM)
 
 
 def fill_masks(matchers: Sequence[Matcher], masks: np.ndarray) -> None:
-    """Set the bit of each token that may come next, in a row for each. They must have the same number of words.
+    """Set the bit of each token that may come next, in a row for each.
 
+    They must have the same number of words.
     Some bit of a row is always set; `accept` reports a dead end.
     """
     with_grammar = {row: each for row, each in enumerate(matchers) if each._parser is not None}
@@ -279,7 +334,10 @@ class _Compiled:
 
 
 class Matchers:
-    """Starts matchers, from any thread. It keeps recent grammars compiled, and recent tokenizers' tries."""
+    """Starts matchers, from any thread.
+
+    It keeps recent grammars compiled, and recent tokenizers' tries.
+    """
 
     def __init__(self) -> None:
         from llguidance import LLExecutor
@@ -309,24 +367,32 @@ class Matchers:
             with self._opening:
                 tokenizer = self._tokenizer(folder, vocab_size)
         except (OSError, ValueError) as error:
-            raise RequestError(f"Structured output cannot use this tokenizer: {_brief(error)}", _PARAM) from None
+            raise RequestError(
+                f"Structured output cannot use this tokenizer: {_brief(error)}", _PARAM
+            ) from None
         if not source:
             return _Compiled(None, tokenizer)
         parser = LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(**_PARSER_LIMITS))
         if parser.is_error():
-            raise RequestError(f"The structured output cannot be used: {_brief(parser.get_error())}", _PARAM)
+            raise RequestError(
+                f"The structured output cannot be used: {_brief(parser.get_error())}", _PARAM
+            )
         parser.compute_bitmask()  # the costliest, which each copy then has ready
         return _Compiled(parser, tokenizer)
 
 
 def _open_tokenizer(folder: str, vocab_size: int) -> Any:
-    """llguidance gets an end token of its own, never sampled, because each request has its own stop tokens."""
+    """llguidance gets an end token of its own, never sampled, because each request has its own stop
+    tokens.
+    """
     from llguidance import LLTokenizer
 
     spec = json.loads(Path(folder, "tokenizer.json").read_bytes())
     end = max([len(spec["model"]["vocab"]), *(token["id"] + 1 for token in spec["added_tokens"])])
     switches = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    spec["added_tokens"].append({"id": end, "content": "<|end of grammar|>", "special": True, **switches})
+    spec["added_tokens"].append(
+        {"id": end, "content": "<|end of grammar|>", "special": True, **switches}
+    )
     return LLTokenizer(json.dumps(spec), n_vocab=max(vocab_size, end + 1), eos_token=end)
 
 

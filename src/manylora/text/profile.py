@@ -1,4 +1,6 @@
-"""How the base model and each adapter treat text: tokenizer, template, stop tokens, defaults and prompts."""
+"""How the base model and each adapter treat text: tokenizer, template, stop tokens, defaults and
+prompts.
+"""
 
 import hashlib
 import json
@@ -53,7 +55,10 @@ class TextProfile:
 
 
 class TextProfiles:
-    """Reads the base's profile, and derives adapters' from it. Equal tokenizers are loaded and kept once."""
+    """Reads the base's profile, and derives adapters' from it.
+
+    Equal tokenizers are loaded and kept once.
+    """
 
     def __init__(
         self,
@@ -70,21 +75,29 @@ class TextProfiles:
         self._uses_file_defaults = generation_config == "auto"
         self._loading = threading.Lock()
         self._by_files: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
-        self._vocabularies: weakref.WeakValueDictionary[bytes, Vocabulary] = weakref.WeakValueDictionary()
+        self._vocabularies: weakref.WeakValueDictionary[bytes, Vocabulary] = (
+            weakref.WeakValueDictionary()
+        )
         self._overrides = generation_overrides or {}
         unknown = sorted(self._overrides.keys() - APPLIED - REFUSED.keys())
         if unknown:
             known = ", ".join(sorted(APPLIED))
-            raise ConfigError(f"override_generation_config cannot set {unknown[0]}; it takes {known}.")
+            raise ConfigError(
+                f"override_generation_config cannot set {unknown[0]}; it takes {known}."
+            )
         try:
             self._base_generation = _chosen_generation(generation_config, model)
             self._templates = _templates(_read(tokenizer, _SETTINGS_FILES)) if tokenizer else {}
-            base = TextProfile(tokenizer=self._open_base(tokenizer, chat_template, trust_remote_code))
+            base = TextProfile(
+                tokenizer=self._open_base(tokenizer, chat_template, trust_remote_code)
+            )
             self.base = self._with_settings(base, _read(model, _SETTINGS_FILES))
         except ConfigError:
             raise
         except Exception as error:  # tokenizers raises plain Exception
-            raise ConfigError(f"Cannot read the tokenizer or text settings of {tokenizer or model}: {error}") from error
+            raise ConfigError(
+                f"Cannot read the tokenizer or text settings of {tokenizer or model}: {error}"
+            ) from error
 
     def for_adapter(self, name: str, files: Files) -> TextProfile:
         """`files` are the adapter's, already checked against its digest."""
@@ -93,14 +106,20 @@ class TextProfiles:
         except Exception as error:
             raise AdapterError(
                 f"The tokenizer or text settings of adapter {name!r} cannot be read: {error}. "
-                "Save them again with `tokenizer.save_pretrained`, or delete them to use the base model's."
+                "Save them again with `tokenizer.save_pretrained`, or delete them to use the "
+                "base model's."
             ) from error
 
-    def _open_base(self, folder: Path | None, chat_template: str | None, trust_remote_code: bool) -> Tokenizer | None:
+    def _open_base(
+        self, folder: Path | None, chat_template: str | None, trust_remote_code: bool
+    ) -> Tokenizer | None:
         if folder is None:
             return None
         if not any((folder / name).exists() for name in VOCABULARY_FILES):
-            raise ConfigError(f"{folder} has no tokenizer; name one with --tokenizer, or use --skip-tokenizer-init.")
+            raise ConfigError(
+                f"{folder} has no tokenizer; name one with --tokenizer, or use "
+                "--skip-tokenizer-init."
+            )
         hf = open_tokenizer(folder, trust_remote_code)
         templates = {"default": chat_template} if chat_template else self._templates
         return Tokenizer(hf, Vocabulary(hf.backend_tokenizer), templates)
@@ -111,7 +130,9 @@ class TextProfiles:
             return self.base
         templates = _templates(files)
         own_templates = bool(templates) and templates not in (self._templates, base.templates)
-        hf, vocabulary = self._share(base, {name: files[name] for name in files.keys() & TOKENIZER_FILES})
+        hf, vocabulary = self._share(
+            base, {name: files[name] for name in files.keys() & TOKENIZER_FILES}
+        )
         if hf is base.hf and not own_templates:
             return self.base
         tokenizer = Tokenizer(hf, vocabulary, templates if own_templates else base.templates)
@@ -134,27 +155,38 @@ class TextProfiles:
         if own.items() <= inherited.items():
             return base.hf
         parts = {name: data for name, data in own.items() if name in _VOCABULARY_PARTS}
-        if parts.items() <= inherited.items():  # the base's tokenizer.json has the same vocabulary, converted
+        # The base's tokenizer.json has the same vocabulary, converted.
+        if parts.items() <= inherited.items():
             parts = {}
         else:
             keeps_settings = "tokenizer_config.json" not in own
-            inherited = {name: data for name, data in inherited.items() if keeps_settings and "config" in name}
+            inherited = {
+                name: data
+                for name, data in inherited.items()
+                if keeps_settings and "config" in name
+            }
         hf = _open_files({**inherited, **own, **_read(self._model, ["config.json"])})
         _check_read(hf, parts)
         _apply_older_files(hf, own)
         if not self._vocabularies:
             self._vocabularies[_identity(base.hf)] = base.vocabulary
         vocabulary = self._vocabularies.setdefault(_identity(hf), Vocabulary(hf.backend_tokenizer))
-        # Saving a tokenizer rewrites its files, so most differ from the base's only in settings: keep one backend.
+        # Saving a tokenizer rewrites its files, so most differ from the base's only in settings:
+        # keep one backend.
         hf._tokenizer, hf.manylora_vocabulary = vocabulary.backend, vocabulary
         return hf
 
     def _with_settings(self, profile: TextProfile, files: Files) -> TextProfile:
         generation = _object(files, "generation_config.json")
         eos = generation.get("eos_token_id")
-        eos = [*(eos if isinstance(eos, list) else [eos]), profile.tokenizer and profile.tokenizer.hf.eos_token_id]
+        eos = [
+            *(eos if isinstance(eos, list) else [eos]),
+            profile.tokenizer and profile.tokenizer.hf.eos_token_id,
+        ]
         if not all(token is None or (isinstance(token, int) and token >= 0) for token in eos):
-            raise ValueError("eos_token_id in generation_config.json must be a token id or a list of them")
+            raise ValueError(
+                "eos_token_id in generation_config.json must be a token id or a list of them"
+            )
         eos_token_ids = profile.eos_token_ids.union(eos) - {None}
         configs = [self._base_generation]
         limit = self._overrides.get("max_new_tokens")
@@ -197,19 +229,28 @@ def _identity(hf: Any) -> bytes:
 
 
 def _open_files(files: Files) -> Any:
-    """Open a tokenizer from bytes. Its settings may name neither code to run nor other files to read."""
+    """Open a tokenizer from bytes.
+
+    Its settings may name neither code to run nor other files to read.
+    """
     with tempfile.TemporaryDirectory(prefix="manylora-") as folder:
         for name, data in files.items():
             if name in ("tokenizer_config.json", "special_tokens_map.json"):
                 settings = _object(files, name)
-                kept = (key for key in settings if key not in ("auto_map", "vocab", "merges") and "_file" not in key)
+                kept = (
+                    key
+                    for key in settings
+                    if key not in ("auto_map", "vocab", "merges") and "_file" not in key
+                )
                 data = json.dumps({key: settings[key] for key in kept}).encode()
             Path(folder, name).write_bytes(data.removeprefix(b"\xef\xbb\xbf"))
         return open_tokenizer(Path(folder))
 
 
 def _check_read(hf: Any, parts: Files) -> None:
-    """transformers passes over a file that the tokenizer's class does not know, and gives an empty vocabulary."""
+    """transformers passes over a file that the tokenizer's class does not know, and gives an empty
+    vocabulary.
+    """
     if not parts or "tokenizer.json" in parts:
         return
     known = {"tekken.json", "tokenizer.model", *hf.vocab_files_names.values()}
@@ -220,12 +261,19 @@ def _check_read(hf: Any, parts: Files) -> None:
 
 
 def _apply_older_files(hf: Any, own: Files) -> None:
-    """transformers passes over these two files when the base's tokenizer_config.json lists its added tokens."""
-    for token, token_id in sorted(_object(own, "added_tokens.json").items(), key=lambda item: item[1]):
+    """transformers passes over these two files when the base's tokenizer_config.json lists its
+    added tokens.
+    """
+    for token, token_id in sorted(
+        _object(own, "added_tokens.json").items(), key=lambda item: item[1]
+    ):
         if hf.backend_tokenizer.token_to_id(token) is None:
             hf.add_tokens([token])
         if (found := hf.backend_tokenizer.token_to_id(token)) != token_id:
-            raise ValueError(f"added_tokens.json gives {token!r} the id {token_id}, but the tokenizer gives {found}")
+            raise ValueError(
+                f"added_tokens.json gives {token!r} the id {token_id}, but the tokenizer gives "
+                f"{found}"
+            )
     if "tokenizer.json" not in own:  # transformers lets the base's tokenizer.json overrule these
         for name, value in _object(own, "tokenizer_config.json").items():
             if name in ("add_bos_token", "add_eos_token") and isinstance(value, bool):
@@ -233,13 +281,20 @@ def _apply_older_files(hf: Any, own: Files) -> None:
     if "tokenizer_config.json" not in own:
         for role, token in _object(own, "special_tokens_map.json").items():
             if role.endswith("_token") and token:
-                hf.add_special_tokens({role: token["content"] if isinstance(token, dict) else token})
+                hf.add_special_tokens(
+                    {role: token["content"] if isinstance(token, dict) else token}
+                )
 
 
 def _frame_with(hf: Any, switch: str, wanted: bool) -> None:
-    """Setting either switch rebuilds the frame from both, so the other is first read from the frame as it is."""
+    """Setting either switch rebuilds the frame from both, so the other is first read from the frame
+    as it is.
+    """
     ids = hf.backend_tokenizer.encode("").ids
-    now = {"add_bos_token": ids[:1] == [hf.bos_token_id], "add_eos_token": ids[-1:] == [hf.eos_token_id]}
+    now = {
+        "add_bos_token": ids[:1] == [hf.bos_token_id],
+        "add_eos_token": ids[-1:] == [hf.eos_token_id],
+    }
     if ids == [hf.bos_token_id]:
         now["add_eos_token"] = False
     if now[switch] != wanted:
@@ -253,13 +308,19 @@ def _templates(files: Files) -> dict[str, str]:
     if isinstance(listed, list):
         listed = {entry["name"]: entry["template"] for entry in listed}
     templates = {
-        "default" if name == "chat_template.jinja" else Path(name).stem: files[name].decode("utf-8-sig")
+        "default" if name == "chat_template.jinja" else Path(name).stem: files[name].decode(
+            "utf-8-sig"
+        )
         for name in files
         if name.endswith(".jinja")
     } or (listed if isinstance(listed, dict) else {"default": listed})
     if not all(isinstance(template, str) for template in templates.values()):
         raise ValueError("chat_template must be text")
-    return {name: template.replace("\r\n", "\n") for name, template in templates.items() if template.strip()}
+    return {
+        name: template.replace("\r\n", "\n")
+        for name, template in templates.items()
+        if template.strip()
+    }
 
 
 def _chosen_generation(choice: str, model: Path) -> dict[str, Any]:
@@ -268,11 +329,17 @@ def _chosen_generation(choice: str, model: Path) -> dict[str, Any]:
         return {}
     files = _read(model if choice == "auto" else Path(choice), ["generation_config.json"])
     if not files and choice != "auto":
-        raise ConfigError(f"generation_config is {choice!r}; use auto, vllm or a folder with a generation_config.json.")
+        raise ConfigError(
+            f"generation_config is {choice!r}; use auto, vllm or a folder with a "
+            "generation_config.json."
+        )
     return _object(files, "generation_config.json")
 
 
 def _sentence_settings(files: Files) -> dict[str, Any]:
     module = next(filter(None, (_object(files, name) for name in TRANSFORMER_CONFIGS)), {})
-    model, tokenizer = _object(files, "config_sentence_transformers.json"), _object(files, "tokenizer_config.json")
+    model, tokenizer = (
+        _object(files, "config_sentence_transformers.json"),
+        _object(files, "tokenizer_config.json"),
+    )
     return read_sentences(model, module, tokenizer)

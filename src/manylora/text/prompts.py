@@ -36,7 +36,10 @@ class TokenizeOptions:
     truncate_prompt_tokens: int | None = None
     """Keep this many tokens. -1: as many as the model takes."""
     truncation_side: str | None = None
-    """Cut the finished tokens on the left or the right. None: cut the text and keep the special tokens."""
+    """Cut the finished tokens on the left or the right.
+
+    None: cut the text and keep the special tokens.
+    """
     prompt_name: str | None = None
     """One of a sentence-transformers model's prompts."""
     max_tokens_per_query: int = 0
@@ -45,12 +48,20 @@ class TokenizeOptions:
     def __post_init__(self) -> None:
         keep = self.truncate_prompt_tokens
         if keep is not None and (not isinstance(keep, int) or (keep < 1 and keep != -1)):
-            raise RequestError(f"truncate_prompt_tokens is {keep!r}; use -1, or 1 or more.", "truncate_prompt_tokens")
+            raise RequestError(
+                f"truncate_prompt_tokens is {keep!r}; use -1, or 1 or more.",
+                "truncate_prompt_tokens",
+            )
         if self.truncation_side not in (None, "left", "right"):
-            raise RequestError(f"truncation_side is {self.truncation_side!r}; use left or right.", "truncation_side")
+            raise RequestError(
+                f"truncation_side is {self.truncation_side!r}; use left or right.",
+                "truncation_side",
+            )
         for name in ("max_tokens_per_query", "max_tokens_per_doc"):
             if not isinstance(value := getattr(self, name), int) or value < 0:
-                raise RequestError(f"{name} is {value!r}; use 0 for no limit, or a number of tokens.", name)
+                raise RequestError(
+                    f"{name} is {value!r}; use 0 for no limit, or a number of tokens.", name
+                )
 
 
 def too_long(count: object, most: int, room: str = "") -> ContextLengthError:
@@ -65,23 +76,38 @@ def too_long(count: object, most: int, room: str = "") -> ContextLengthError:
 
 def need_tokenizer(profile: TextProfile, purpose: str, param: str | None = None) -> Tokenizer:
     if profile.tokenizer is None:
-        raise RequestError(f"{purpose} needs a tokenizer, but the engine was started with skip_tokenizer_init.", param)
+        raise RequestError(
+            f"{purpose} needs a tokenizer, but the engine was started with skip_tokenizer_init.",
+            param,
+        )
     return profile.tokenizer
 
 
 class PromptEncoder:
-    """One call's options, applied to one model's texts. Token ids pass through, and are only ever cut."""
+    """One call's options, applied to one model's texts.
+
+    Token ids pass through, and are only ever cut.
+    """
 
     def __init__(
-        self, profile: TextProfile, options: TokenizeOptions, max_length: int, generates: bool, must_fit: bool = False
+        self,
+        profile: TextProfile,
+        options: TokenizeOptions,
+        max_length: int,
+        generates: bool,
+        must_fit: bool = False,
     ) -> None:
         """`must_fit`: they are to be run, and not only counted."""
         self._profile = profile
         self._options = options
         framed = options.add_special_tokens
-        self._framed = (generates or profile.sentences.add_special_tokens) if framed is None else framed
+        self._framed = (
+            (generates or profile.sentences.add_special_tokens) if framed is None else framed
+        )
         self._lowers = profile.lower_case and not generates
-        usual = generates or (profile.tokenizer is not None and profile.tokenizer.hf.truncation_side == "left")
+        usual = generates or (
+            profile.tokenizer is not None and profile.tokenizer.hf.truncation_side == "left"
+        )
         self._cuts_left = options.truncation_side == "left" if options.truncation_side else usual
         self._max_length = max_length
         self._max_characters = max(2**20, 32 * max_length)
@@ -90,14 +116,23 @@ class PromptEncoder:
             self._keep = max_length - generates
         elif self._keep and self._keep > max_length:
             raise RequestError(
-                f"truncate_prompt_tokens is {self._keep}, but the model takes {max_length} tokens; use -1 for that.",
+                f"truncate_prompt_tokens is {self._keep}, but the model takes {max_length} "
+                "tokens; use -1 for that.",
                 "truncate_prompt_tokens",
             )
         name = options.prompt_name
         if name is not None and name not in profile.prompts:
             known = ", ".join(profile.prompts) or "none"
-            raise RequestError(f"The model has no prompt named {name!r}; it has: {known}.", "prompt_name")
-        self.instruction = profile.prompts[name] if name is not None else "" if generates else profile.default_prompt
+            raise RequestError(
+                f"The model has no prompt named {name!r}; it has: {known}.", "prompt_name"
+            )
+        self.instruction = (
+            profile.prompts[name]
+            if name is not None
+            else ""
+            if generates
+            else profile.default_prompt
+        )
         if length := profile.sentences.lengths.get(name or ""):
             self._keep = min(self._keep or max_length, length)
         is_cut = self._keep or options.max_tokens_per_query or options.max_tokens_per_doc
@@ -109,13 +144,20 @@ class PromptEncoder:
         return bool(self._keep) and not self._options.truncation_side
 
     def rendered(self, texts: Sequence[str], outlines: Sequence[str] = ()) -> list[Prompt]:
-        """Chats that hold their instruction already. One that is cut keeps the end that two `outlines` share."""
+        """Chats that hold their instruction already.
+
+        One that is cut keeps the end that two `outlines` share.
+        """
         suffix: list[int] = []
         if outlines:
             first, second = self._encode(outlines, "")
             shared = sum(takewhile(bool, map(operator.eq, reversed(first), reversed(second))))
             suffix = first[len(first) - shared :] if shared < min(len(first), len(second)) else []
-        frame = self._profile.tokenizer.single_frame if self._profile.tokenizer and self._framed else _NO_FRAME
+        frame = (
+            self._profile.tokenizer.single_frame
+            if self._profile.tokenizer and self._framed
+            else _NO_FRAME
+        )
         prompts = []
         for text, token_ids in zip(texts, self._encode(texts, ""), strict=True):
             prompt = self._single(token_ids, frame, text, 0)
@@ -133,7 +175,9 @@ class PromptEncoder:
         if self.instruction and self._profile.tokenizer:
             length = len(self._encode([""], self.instruction)[0]) + len(frame.before)
         return [
-            self._single(token_ids, frame, item, length) if isinstance(item, str) else Prompt(self._cut(token_ids))
+            self._single(token_ids, frame, item, length)
+            if isinstance(item, str)
+            else Prompt(self._cut(token_ids))
             for item, token_ids in zip(items, encoded, strict=True)
         ]
 
@@ -144,7 +188,9 @@ class PromptEncoder:
             if not self._framed:
                 frame = _NO_FRAME if frame.second_segment is None else _PLAIN_PAIR
         firsts, seconds = self._encode(queries, self.instruction), self._encode(documents, "")
-        return [self._pair(first, second, frame) for first, second in zip(firsts, seconds, strict=True)]
+        return [
+            self._pair(first, second, frame) for first, second in zip(firsts, seconds, strict=True)
+        ]
 
     def shorten(self, items: Sequence[Text], most: int) -> list[Text]:
         """The leading `most` tokens of each item, as text where it was text."""
@@ -152,7 +198,11 @@ class PromptEncoder:
             return list(items)
         decode = self._profile.tokenizer.decode if self._profile.tokenizer else None
         return [
-            item if len(ids) <= most else decode(ids[:most]) if decode and isinstance(item, str) else ids[:most]
+            item
+            if len(ids) <= most
+            else decode(ids[:most])
+            if decode and isinstance(item, str)
+            else ids[:most]
             for item, ids in zip(items, self._encode(items, ""), strict=True)
         ]
 
@@ -185,13 +235,19 @@ class PromptEncoder:
                     "Shorten it, or set truncate_prompt_tokens.",
                     "prompt",
                 )
-            text = text[-self._max_characters :] if self._cuts_left else text[: self._max_characters]
+            text = (
+                text[-self._max_characters :] if self._cuts_left else text[: self._max_characters]
+            )
         if not text.isascii():
             try:
                 text.encode()
             except UnicodeEncodeError:
-                raise RequestError("A text holds half of a surrogate pair; send valid Unicode.", "prompt") from None
-        return need_tokenizer(self._profile, "Text").vocabulary.lower(text) if self._lowers else text
+                raise RequestError(
+                    "A text holds half of a surrogate pair; send valid Unicode.", "prompt"
+                ) from None
+        return (
+            need_tokenizer(self._profile, "Text").vocabulary.lower(text) if self._lowers else text
+        )
 
     def _cut(self, token_ids: list[int], reserved: int = 0) -> list[int]:
         if not self._keep or len(token_ids) + reserved <= self._keep:
@@ -203,7 +259,8 @@ class PromptEncoder:
         assert self._keep
         if self._keep <= reserved:
             raise RequestError(
-                f"truncate_prompt_tokens is {self._keep}, which leaves no room beside {reserved} special tokens.",
+                f"truncate_prompt_tokens is {self._keep}, which leaves no room beside {reserved} "
+                "special tokens.",
                 "truncate_prompt_tokens",
             )
         return self._keep - reserved
@@ -219,17 +276,28 @@ class PromptEncoder:
     def _pair(self, first: list[int], second: list[int], frame: Frame) -> Prompt:
         first = first[: self._options.max_tokens_per_query or None]
         second = second[: self._options.max_tokens_per_doc or None]
-        if self._keep and not self._options.truncation_side and len(first) + len(second) + frame.size > self._keep:
-            first_length, second_length = _longest_first(len(first), len(second), self._room(frame.size))
+        if (
+            self._keep
+            and not self._options.truncation_side
+            and len(first) + len(second) + frame.size > self._keep
+        ):
+            first_length, second_length = _longest_first(
+                len(first), len(second), self._room(frame.size)
+            )
             if self._cuts_left:
-                first, second = first[len(first) - first_length :], second[len(second) - second_length :]
+                first, second = (
+                    first[len(first) - first_length :],
+                    second[len(second) - second_length :],
+                )
             else:
                 first, second = first[:first_length], second[:second_length]
         framed = frame.before + first + frame.between + second + frame.after
         kept = self._cut(framed)
         if frame.second_segment is None:
             return Prompt(kept)
-        start = frame.second_segment + len(first) - (len(framed) - len(kept) if self._cuts_left else 0)
+        start = (
+            frame.second_segment + len(first) - (len(framed) - len(kept) if self._cuts_left else 0)
+        )
         return Prompt(kept, None, max(start, 0) if start < len(kept) else None)
 
 

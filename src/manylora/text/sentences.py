@@ -1,4 +1,7 @@
-"""How a sentence-transformers folder turns inputs into tokens. Each field is applied, harmless, or refused."""
+"""How a sentence-transformers folder turns inputs into tokens.
+
+Each field is applied, harmless, or refused.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,9 +18,28 @@ _OUTPUTS = {
 _SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
 _CONTENT_FORMATS = {"flat": "string", "structured": "openai", "auto": "inferred"}
 # The first three are applied to the pooled output, by the engine.
-_HARMLESS_IN_MODEL = ("activation_fn", "truncate_dim", "model_type", "__version__", "keep_in_fp32_modules")
-_HARMLESS_IN_LOADING = ("attn_implementation", "dtype", "torch_dtype", "device_map", "trust_remote_code", "use_cache")
-_HARMLESS_IN_TOKENIZING = ("padding", "padding_side", "pad_to_multiple_of", "return_tensors", "logits_to_keep")
+_HARMLESS_IN_MODEL = (
+    "activation_fn",
+    "truncate_dim",
+    "model_type",
+    "__version__",
+    "keep_in_fp32_modules",
+)
+_HARMLESS_IN_LOADING = (
+    "attn_implementation",
+    "dtype",
+    "torch_dtype",
+    "device_map",
+    "trust_remote_code",
+    "use_cache",
+)
+_HARMLESS_IN_TOKENIZING = (
+    "padding",
+    "padding_side",
+    "pad_to_multiple_of",
+    "return_tensors",
+    "logits_to_keep",
+)
 _TRUNCATIONS = (None, True, False, "longest_first", "do_not_truncate")
 
 
@@ -73,7 +95,9 @@ class _Fields:
 
     def finish(self, *harmless: str) -> None:
         self._refused += [
-            f"{self._place}: {name:.100}" for name, value in self.rest.items() if value and name not in harmless
+            f"{self._place}: {name:.100}"
+            for name, value in self.rest.items()
+            if value and name not in harmless
         ]
 
 
@@ -82,7 +106,9 @@ def read_sentences(model_config: Any, module_config: Any, tokenizer_config: Any)
     refused: list[str] = []
     model = _Fields("config_sentence_transformers.json", model_config, refused)
     prompts, default = model.take("prompts") or {}, model.take("default_prompt_name")
-    if not isinstance(prompts, dict) or not all(isinstance(prompt, str | None) for prompt in prompts.values()):
+    if not isinstance(prompts, dict) or not all(
+        isinstance(prompt, str | None) for prompt in prompts.values()
+    ):
         raise ValueError("prompts in config_sentence_transformers.json must map names to text")
     if default is not None and default not in prompts:
         raise ValueError(f"default_prompt_name is {default!r}, which is not among the prompts")
@@ -103,7 +129,8 @@ def read_sentences(model_config: Any, module_config: Any, tokenizer_config: Any)
         _Fields("tokenizer_config.json", tokenizer_config, []).length("model_max_length"),
     ]
     framed = [
-        each.one_of("add_special_tokens", (True,) if content_format else (True, False)) for each in (text, common)
+        each.one_of("add_special_tokens", (True,) if content_format else (True, False))
+        for each in (text, common)
     ]
     for each in sizing:
         each.one_of("truncation", _TRUNCATIONS)
@@ -111,7 +138,11 @@ def read_sentences(model_config: Any, module_config: Any, tokenizer_config: Any)
         each.finish(*_HARMLESS_IN_TOKENIZING, "trust_remote_code")
     for name in "model_args", "model_kwargs", "config_args", "config_kwargs":
         module.within(name).finish(*_HARMLESS_IN_LOADING)
-    by_prompt = {name: length for name in ("query", "document") if (length := module.length(f"{name}_length"))}
+    by_prompt = {
+        name: length
+        for name in ("query", "document")
+        if (length := module.length(f"{name}_length"))
+    }
     lower_case = bool(module.take("do_lower_case"))
     module.finish("unpad_inputs", "backend")
     restores_suffix = template.one_of("restore_suffix", (True, False))
@@ -129,7 +160,9 @@ def read_sentences(model_config: Any, module_config: Any, tokenizer_config: Any)
         "lower_case": lower_case,
         "sentences": sentences,
     }
-    return settings | ({"max_length": length} if (length := next(filter(None, lengths), None)) else {})
+    return settings | (
+        {"max_length": length} if (length := next(filter(None, lengths), None)) else {}
+    )
 
 
 def _content_format(module: _Fields) -> str | None:

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-# AutoTokenizer imports torch, which takes seconds. For these (model type, declared class) pairs it picks that class.
+# AutoTokenizer imports torch, which takes seconds. For these (model type, declared class) pairs it
+# picks that class.
 DIRECT_CLASSES = frozenset(
     [
         ("bert", "BertTokenizer"),
@@ -29,7 +30,9 @@ DIRECT_CLASSES = frozenset(
 
 
 def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
-    """What `AutoTokenizer.from_pretrained(folder)` gives without mistral-common, with padding and truncation off."""
+    """What `AutoTokenizer.from_pretrained(folder)` gives without mistral-common, with padding and
+    truncation off.
+    """
     import transformers
 
     def read(name: str) -> Any:
@@ -40,12 +43,19 @@ def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     direct = (model.get("model_type"), declared) in DIRECT_CLASSES and "auto_map" not in settings
     loader = getattr(transformers, declared if direct else "AutoTokenizer")
     if (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists():
-        loader = transformers.TokenizersBackend  # the class that a folder names would rebuild it as SentencePiece
-    elif not direct and "auto_map" not in settings and _is_mistrals(model.get("model_type"), declared):
+        # The class that a folder names would rebuild it as SentencePiece.
+        loader = transformers.TokenizersBackend
+    elif (
+        not direct
+        and "auto_map" not in settings
+        and _is_mistrals(model.get("model_type"), declared)
+    ):
         loader = transformers.TokenizersBackend
     hf = loader.from_pretrained(folder, trust_remote_code=trust_remote_code, local_files_only=True)
     if not hasattr(hf, "backend_tokenizer"):
-        raise ValueError(f"{type(hf).__name__} is written in Python; save one with a tokenizer.json")
+        raise ValueError(
+            f"{type(hf).__name__} is written in Python; save one with a tokenizer.json"
+        )
     hf.backend_tokenizer.no_padding()
     hf.backend_tokenizer.no_truncation()
     return hf
@@ -73,7 +83,10 @@ class Frame(NamedTuple):
 
 
 class Vocabulary:
-    """One backend, and what is derived from it. Tokenizers that differ only in settings share one."""
+    """One backend, and what is derived from it.
+
+    Tokenizers that differ only in settings share one.
+    """
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend
@@ -94,15 +107,23 @@ class Vocabulary:
 
     @functools.cached_property
     def _capitalized(self) -> re.Pattern[str]:
-        tokens = [token for index in self.special_ids if (token := self.added_tokens[index]) != token.lower()]
-        return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
+        tokens = [
+            token
+            for index in self.special_ids
+            if (token := self.added_tokens[index]) != token.lower()
+        ]
+        return re.compile(
+            f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})"
+        )
 
     @property
     def is_saved(self) -> bool:
         return self._saved is not None
 
     def folder(self) -> str:
-        """A private copy for the engine's grammar matchers, since an adapter's own folder may change."""
+        """A private copy for the engine's grammar matchers, since an adapter's own folder may
+        change.
+        """
         with self._saving:
             if self._saved is None or not Path(self._saved.name, "tokenizer.json").exists():
                 saved = tempfile.TemporaryDirectory(prefix="manylora-tokenizer-")
@@ -124,7 +145,12 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Ids without special tokens around them. Other threads run meanwhile."""
-        return [encoding.ids for encoding in self.vocabulary.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [
+            encoding.ids
+            for encoding in self.vocabulary.backend.encode_batch_fast(
+                texts, add_special_tokens=False
+            )
+        ]
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self.vocabulary.backend.decode(token_ids, skip_special_tokens)
@@ -150,7 +176,10 @@ class Tokenizer:
     def _probe(self, count: int) -> tuple[list[list[int]], list[int]]:
         """Frame one-token texts, and return the special tokens around them and all the token types."""
         backend = self.vocabulary.backend
-        texts = [backend.encode(backend.id_to_token(0) + " a", add_special_tokens=False) for _ in range(count)]
+        texts = [
+            backend.encode(backend.id_to_token(0) + " a", add_special_tokens=False)
+            for _ in range(count)
+        ]
         for text in texts:
             text.truncate(1)
         framed = backend.post_process(*texts)
@@ -165,13 +194,19 @@ class Tokenizer:
 
 @functools.cache
 def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells printable bytes as themselves, and the others as the characters from U+0100 on."""
+    """Byte-level BPE spells printable bytes as themselves, and the others as the characters from
+    U+0100 on.
+    """
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     others = sorted(set(range(256)) - printable)
-    return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
+    return {chr(byte): byte for byte in printable} | {
+        chr(256 + index): byte for index, byte in enumerate(others)
+    }
 
 
-def _token_bytes(backend: Any, added_tokens: dict[int, str], decodes_alone: bool, token_id: int) -> bytes:
+def _token_bytes(
+    backend: Any, added_tokens: dict[int, str], decodes_alone: bool, token_id: int
+) -> bytes:
     if token_id in added_tokens:
         return added_tokens[token_id].encode()
     if "\ufffd" in (alone := backend.decode([token_id], False)):

@@ -36,7 +36,10 @@ class Tensors(Protocol):
     def has(self, name: str) -> bool: ...
 
     def open(self, name: str, shape: tuple[int, ...]) -> Any:
-        """Something that slices into tensors. Raises ConfigError unless it exists and has that shape."""
+        """Something that slices into tensors.
+
+        Raises ConfigError unless it exists and has that shape.
+        """
 
     def is_plain(self, name: str, shape: tuple[int, ...]) -> bool:
         """It exists, has that shape, and is of 16 bits or more."""
@@ -47,7 +50,10 @@ class Tensors(Protocol):
     def unread(self) -> Collection[str]: ...
 
     def many_reads(self) -> contextlib.AbstractContextManager[None]:
-        """Files stay open inside it. A layer of experts is hundreds of tensors, and each opening parses a header."""
+        """Files stay open inside it.
+
+        A layer of experts is hundreds of tensors, and each opening parses a header.
+        """
 
 
 class Checkpoint:
@@ -60,12 +66,18 @@ class Checkpoint:
 
     def has(self, name: str) -> bool:
         """A quantized weight counts, whatever it is called."""
-        packed = (f"{name}_packed", f"{name.removesuffix('weight')}qweight") if self.quant_config.read else ()
+        packed = (
+            (f"{name}_packed", f"{name.removesuffix('weight')}qweight")
+            if self.quant_config.read
+            else ()
+        )
         return any(map(self._tensors.has, (name, *packed)))
 
     def unread(self) -> Collection[str]:
         return {
-            name for name in self._tensors.unread() if not (self.quant_config.name and name.endswith(_CACHE_SCALES))
+            name
+            for name in self._tensors.unread()
+            if not (self.quant_config.name and name.endswith(_CACHE_SCALES))
         }
 
     def weight(self, site: Site) -> Any:
@@ -73,7 +85,10 @@ class Checkpoint:
         return self.open(f"{site.tied_to or site.name}.weight", _stored_shape(site))
 
     def codes(self, site: Site, device: torch.device = _CPU) -> QuantizedMatrix | None:
-        """A site's whole weight, if it is quantized. Its rows are the outputs, or an embedding's tokens."""
+        """A site's whole weight, if it is quantized.
+
+        Its rows are the outputs, or an embedding's tokens.
+        """
         name, shape = site.tied_to or site.name, _stored_shape(site)
         if self.quant_config.at_load:
             quantize = self.quantizer(site)
@@ -90,7 +105,8 @@ class Checkpoint:
 
         rows, columns = shape[::-1] if site.transposed else shape
         module = Module(name, rows, columns, read)
-        if not site.bias and (bias := read("bias")) is not None and bias.any():  # AutoGPTQ stores zeros for none
+        # AutoGPTQ stores zeros for none.
+        if not site.bias and (bias := read("bias")) is not None and bias.any():
             raise module.damaged("it has a bias, which the model lacks")
         return self.quant_config.read(module)
 
@@ -102,11 +118,18 @@ class Checkpoint:
 
 
 def _stored_shape(site: Site) -> tuple[int, int]:
-    return (site.inputs, site.outputs) if site.transposed or site.kind == "embedding" else (site.outputs, site.inputs)
+    return (
+        (site.inputs, site.outputs)
+        if site.transposed or site.kind == "embedding"
+        else (site.outputs, site.inputs)
+    )
 
 
 class FileCheckpoint:
-    """The safetensors files of a folder. `rename` gives each key's name in the model, or None to pass it over."""
+    """The safetensors files of a folder.
+
+    `rename` gives each key's name in the model, or None to pass it over.
+    """
 
     def __init__(self, folder: Path, rename: Callable[[str], str | None]) -> None:
         self._folder = folder
@@ -128,15 +151,21 @@ class FileCheckpoint:
 
     def open(self, name: str, shape: tuple[int, ...]) -> Any:
         if name not in self._places:
-            raise ConfigError(f"The checkpoint in {self._folder} has no tensor {name}. Is it the model of its config?")
+            raise ConfigError(
+                f"The checkpoint in {self._folder} has no tensor {name}. Is it the model of its "
+                "config?"
+            )
         path, key = self._places[name]
         tensor = self._file(path).get_slice(key)
         if tuple(tensor.get_shape()) != shape:
-            raise ConfigError(f"{key} in {path} has shape {tensor.get_shape()}, but config.json implies {list(shape)}.")
+            raise ConfigError(
+                f"{key} in {path} has shape {tensor.get_shape()}, but config.json implies "
+                f"{list(shape)}."
+            )
         if tensor.get_dtype() not in _FLOATS:
             raise ConfigError(
-                f"{key} in {path} is {tensor.get_dtype()}, which no quantization_config in config.json explains. "
-                "Check that config.json belongs to these weights."
+                f"{key} in {path} is {tensor.get_dtype()}, which no quantization_config in "
+                "config.json explains. Check that config.json belongs to these weights."
             )
         self._unread.discard(name)
         return tensor
@@ -163,9 +192,14 @@ class FileCheckpoint:
             self._kept = None
 
     def _file(self, path: Path) -> Any:
-        """Opened anew each time, so that no file stays mapped, or counted as memory, after its tensor is copied."""
-        if _stamp(path) != self._stamps[path]:  # adapters are compared with the base long after it was loaded
-            raise ConfigError(f"{path} has changed or vanished since the base model was loaded. Start it again.")
+        """Opened anew each time, so that no file stays mapped, or counted as memory, after its
+        tensor is copied.
+        """
+        # Adapters are compared with the base long after it was loaded.
+        if _stamp(path) != self._stamps[path]:
+            raise ConfigError(
+                f"{path} has changed or vanished since the base model was loaded. Start it again."
+            )
         if self._kept is None:
             return _open(path)
         if path not in self._kept:
@@ -193,12 +227,17 @@ def _weight_files(folder: Path) -> list[Path]:
         return [single]
     if (index := folder / "model.safetensors.index.json").exists():
         try:
-            return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+            return [
+                folder / name
+                for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            ]
         except (ValueError, KeyError) as error:
-            raise ConfigError(f"{index} is damaged ({error!r}). Download or copy it again.") from None
+            raise ConfigError(
+                f"{index} is damaged ({error!r}). Download or copy it again."
+            ) from None
     raise ConfigError(
-        f"{folder} has no model.safetensors or model.safetensors.index.json. Save the model with transformers' "
-        "save_pretrained, or pass --load-format dummy to run on random weights."
+        f"{folder} has no model.safetensors or model.safetensors.index.json. Save the model with "
+        "transformers' save_pretrained, or pass --load-format dummy to run on random weights."
     )
 
 
@@ -212,7 +251,9 @@ class RandomCheckpoint:
         return True
 
     def open(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+        generator = torch.Generator(self._device).manual_seed(
+            zlib.crc32(f"{self._seed} {name}".encode())
+        )
         is_norm = len(shape) == 1 and name.endswith(".weight")
         tensor = torch.empty(shape, device=self._device, dtype=self._dtype)
         return tensor.normal_(float(is_norm), 0.02, generator=generator)

@@ -21,7 +21,10 @@ class Matmul(NamedTuple):
     in_float32: Callable[[Tensor, Tensor], Tensor]
     """x W^T, for heads."""
     pack: Callable[[QuantizedMatrix, torch.dtype, bool], Weight | None] | None = None
-    """A quantized matrix in a form that its kernels read, if they can. The flag is `make_weight`'s `stacked`."""
+    """A quantized matrix in a form that its kernels read, if they can.
+
+    The flag is `make_weight`'s `stacked`.
+    """
     grouped: bool = False
     """It multiplies by a stack of experts in one launch, and wants them as one matrix."""
 
@@ -40,4 +43,6 @@ class LoadContext:
 
     def put(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A contiguous copy, so that nothing keeps pointing into a file."""
-        return torch.empty(tensor.shape, device=self.device, dtype=dtype or self.dtype).copy_(tensor)
+        return torch.empty(tensor.shape, device=self.device, dtype=dtype or self.dtype).copy_(
+            tensor
+        )

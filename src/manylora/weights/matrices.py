@@ -1,4 +1,6 @@
-"""From a checkpoint's matrices to the weight that a layer multiplies by, in whatever format they are."""
+"""From a checkpoint's matrices to the weight that a layer multiplies by, in whatever format they
+are.
+"""
 
 from collections.abc import Sequence
 
@@ -12,7 +14,9 @@ from manylora.weights.sharding import Width
 from manylora.weights.sites import Site
 
 
-def read_matrix(checkpoint: Checkpoint, site: Site, outputs: Width, inputs: Width, context: LoadContext) -> Matrix:
+def read_matrix(
+    checkpoint: Checkpoint, site: Site, outputs: Width, inputs: Width, context: LoadContext
+) -> Matrix:
     """This rank's share of a site's weight, as [outputs, inputs] on the device."""
     if (codes := checkpoint.codes(site, context.device)) is not None:
         return share(codes, outputs, inputs, context)
@@ -22,7 +26,10 @@ def read_matrix(checkpoint: Checkpoint, site: Site, outputs: Width, inputs: Widt
 
 
 def share(matrix: Matrix, outputs: Width, inputs: Width, context: LoadContext) -> Matrix:
-    """This rank's share of a whole matrix. QuantizedMatrix keep their scales, so a cut may fall inside a group."""
+    """This rank's share of a whole matrix.
+
+    QuantizedMatrix keep their scales, so a cut may fall inside a group.
+    """
     width, dim = (inputs, 1) if inputs.divided else (outputs, 0)
     if not isinstance(matrix, QuantizedMatrix):
         return context.put(width.take(matrix, dim, context.ranks))
@@ -33,7 +40,10 @@ def share(matrix: Matrix, outputs: Width, inputs: Width, context: LoadContext) -
 
 
 def make_weight(matrices: Sequence[Matrix], context: LoadContext, stacked: bool = False) -> Weight:
-    """The matrices, one above the other. If `stacked`, as one `Dense` or `Packed` that other kernels can read."""
+    """The matrices, one above the other.
+
+    If `stacked`, as one `Dense` or `Packed` that other kernels can read.
+    """
     runs = [[matrices[0]]]
     for matrix in matrices[1:]:
         if _are_alike(runs[-1][0], matrix):
@@ -68,5 +78,8 @@ def expand(matrices: Sequence[Matrix], context: LoadContext) -> Dense:
     for matrix in matrices:
         if isinstance(matrix, QuantizedMatrix):
             context.expanded[matrix.kind] += matrix.shape.numel() * context.dtype.itemsize
-    parts = [context.put(matrix.values()) if isinstance(matrix, QuantizedMatrix) else matrix for matrix in matrices]
+    parts = [
+        context.put(matrix.values()) if isinstance(matrix, QuantizedMatrix) else matrix
+        for matrix in matrices
+    ]
     return Dense(context.matmul.arrange(torch.cat(parts) if len(parts) > 1 else parts[0]))

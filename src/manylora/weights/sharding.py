@@ -45,7 +45,9 @@ class Ranks:
 
 
 class Cut(NamedTuple):
-    """A rank's share of a segment: `width` places, of which those from start to stop are real and the rest zero."""
+    """A rank's share of a segment: `width` places, of which those from start to stop are real and
+    the rest zero.
+    """
 
     start: int
     stop: int
@@ -54,7 +56,10 @@ class Cut(NamedTuple):
 
 @dataclass(frozen=True)
 class Width:
-    """A layer's inputs or outputs. Add widths where a checkpoint stores several projections as one."""
+    """A layer's inputs or outputs.
+
+    Add widths where a checkpoint stores several projections as one.
+    """
 
     segments: tuple[tuple[int, Callable[[Ranks], Cut]], ...]
     divided: bool = True
@@ -76,7 +81,9 @@ class Width:
         return sum(cut(ranks).width for _, cut in self.segments)
 
     def take(self, tensor: Any, dim: int, ranks: Ranks) -> Tensor:
-        """This rank's share of a tensor, or of anything that slices like one and reads only what is asked for."""
+        """This rank's share of a tensor, or of anything that slices like one and reads only what is
+        asked for.
+        """
         if ranks.size == 1 or not self.divided:
             return tensor[:]
         pieces, offset = [], 0
@@ -84,8 +91,13 @@ class Width:
             start, stop, width = cut(ranks)
             real = max(0, min(stop, size) - start)
             start = offset + (start if real else 0)
-            piece = tensor[(slice(None),) * dim + (slice(start, start + max(real, 1)),)].narrow(dim, 0, real)
-            pieces += [piece, piece.new_zeros(*piece.shape[:dim], width - real, *piece.shape[dim + 1 :])]
+            piece = tensor[(slice(None),) * dim + (slice(start, start + max(real, 1)),)].narrow(
+                dim, 0, real
+            )
+            pieces += [
+                piece,
+                piece.new_zeros(*piece.shape[:dim], width - real, *piece.shape[dim + 1 :]),
+            ]
             offset += size
         return torch.cat(pieces, dim)
 
@@ -102,7 +114,9 @@ def split(size: int) -> Width:
 
 @dataclass(frozen=True)
 class Heads:
-    """Attention heads. Ranks take whole KV groups, padded with zeros, or share a KV head when there are too few."""
+    """Attention heads. Ranks take whole KV groups, padded with zeros, or share a KV head when there
+    are too few.
+    """
 
     count: int
     kv_count: int
@@ -118,11 +132,14 @@ class Heads:
 
     def _cuts(self, ranks: Ranks) -> tuple[Cut, Cut]:
         if self.count % self.kv_count:
-            raise ConfigError(f"{self.count} attention heads do not divide into {self.kv_count} KV groups.")
+            raise ConfigError(
+                f"{self.count} attention heads do not divide into {self.kv_count} KV groups."
+            )
         if ranks.size > self.count:
             raise ConfigError(
                 f"{ranks.size} tensor-parallel ranks cannot share {self.count} attention heads. "
-                f"Use a tensor_parallel_size of {self.count} or less, and data parallelism beyond it."
+                f"Use a tensor_parallel_size of {self.count} or less, and data parallelism beyond "
+                "it."
             )
         group = self.count // self.kv_count
         owner, copy = divmod(ranks.rank, copies := max(1, ranks.size // self.kv_count))
@@ -131,4 +148,6 @@ class Heads:
         kv_start, kv_stop = owner * kv_heads, (owner + 1) * kv_heads
         start = kv_start * group + copy * heads
         query = start, min(start + heads, kv_stop * group), heads
-        return Cut(*(n * self.size for n in query)), Cut(*(n * self.size for n in (kv_start, kv_stop, kv_heads)))
+        return Cut(*(n * self.size for n in query)), Cut(
+            *(n * self.size for n in (kv_start, kv_stop, kv_heads))
+        )

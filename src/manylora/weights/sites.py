@@ -1,4 +1,7 @@
-"""What a model offers to adapters, and what an adapter does to it. Shapes are whole, whatever the sharding."""
+"""What a model offers to adapters, and what an adapter does to it.
+
+Shapes are whole, whatever the sharding.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,9 +21,12 @@ class Site:
     """One module of the transformers model."""
 
     name: str
-    """Its path in the transformers class for the served task, such as model.layers.0.self_attn.q_proj."""
+    """Its path in the transformers class for the served task, such as
+    model.layers.0.self_attn.q_proj.
+    """
     kind: Literal["linear", "embedding", "norm", "head", "experts"]
-    """A head is a linear layer after the backbone: lm_head, a pooler's dense layer, a classifier."""
+    """A head is a linear layer after the backbone: lm_head, a pooler's dense layer, a classifier.
+    """
     inputs: int
     """For an embedding, its rows. For a norm, its width."""
     outputs: int
@@ -30,7 +36,8 @@ class Site:
     resizes: Literal["vocabulary", "token_table", "labels"] | None = None
     """What an adapter changes by bringing this weight with another number of rows.
 
-    A token table is a further embedding that grows with the vocabulary, such as Gemma 4's per-layer one.
+    A token table is a further embedding that grows with the vocabulary, such as Gemma 4's per-layer
+    one.
     """
     tied_to: str | None = None
     """The embedding whose weight this head shares."""
@@ -39,7 +46,10 @@ class Site:
     quantizes: bool = True
     """False for the gates of a mixture, which --quantization fp8 leaves alone."""
     is_linear_module: bool = True
-    """transformers has it as an nn.Linear or a Conv1D, which bitsandbytes rounds. Most routers are bare parameters."""
+    """transformers has it as an nn.Linear or a Conv1D, which bitsandbytes rounds.
+
+    Most routers are bare parameters.
+    """
     offset: float = 0.0
     """A norm multiplies by its weight plus this: 1 for Gemma."""
     experts: int = 0
@@ -60,24 +70,37 @@ class Base:
     task: Task
     sites: Mapping[str, Site]
     backbone: str
-    """The prefix of the backbone's sites, such as "model" or "bert": transformers' base_model_prefix."""
+    """The prefix of the backbone's sites, such as "model" or "bert": transformers'
+    base_model_prefix.
+    """
     unused: tuple[str, ...] = ()
-    """Modules that the transformers class may have but that do not affect this task, such as an embedder's pooler."""
+    """Modules that the transformers class may have but that do not affect this task, such as an
+    embedder's pooler.
+    """
     classes: frozenset[str] | None = None
-    """Classes outside transformers that compute what this model does. None if the operator registered its code."""
+    """Classes outside transformers that compute what this model does.
+
+    None if the operator registered its code.
+    """
     quantization: str = ""
     """Such as "bitsandbytes", or empty."""
     rescaling: Rescaling | None = None
-    """Set if its layers' inputs are not, or may not be, those of the model that it was quantized from."""
+    """Set if its layers' inputs are not, or may not be, those of the model that it was quantized
+    from.
+    """
     read: Callable[[str], Tensor]
-    """A base tensor by "<site>.weight" or "<site>.bias": whole, on the CPU, with the values that are served.
+    """A base tensor by "<site>.weight" or "<site>.bias": whole, on the CPU, with the values that
+    are served.
 
     It is laid out as in an unquantized checkpoint.
     """
 
 
 class Pieces(NamedTuple):
-    """What joins the factors of experts that are stored one by one. Joined all at once, they would be another copy."""
+    """What joins the factors of experts that are stored one by one.
+
+    Joined all at once, they would be another copy.
+    """
 
     a: Callable[[], Tensor]
     """[rows, inputs]"""
@@ -88,8 +111,9 @@ class Pieces(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Change:
-    """What an adapter does to one site. Tensors are on the CPU, in any float dtype; None leaves the base's.
+    """What an adapter does to one site.
 
+    Tensors are on the CPU, in any float dtype; None leaves the base's.
     linear, head:  y = scale * (W x + b a x) + bias
     embedding:     y = scale * (W[token] + b a[:, token]), before the model's own embedding multiplier
     experts:       y = W[expert] x + b a x, with that expert's rows of a and columns of b
@@ -112,14 +136,24 @@ class Change:
     """Embeddings and heads only. Distinct, and within W."""
     rows: Tensor | None = None
     size: int | None = None
-    """Without `weight`: the base's matrix is cut or extended to this many rows. `row_ids` covers every new one."""
+    """Without `weight`: the base's matrix is cut or extended to this many rows.
+
+    `row_ids` covers every new one.
+    """
     slices: Tensor | None = None
-    """[experts, 3]: each one's rank, its first row of `a` and its first column of `b`. Experts may share either."""
+    """[experts, 3]: each one's rank, its first row of `a` and its first column of `b`.
+
+    Experts may share either.
+    """
     pieces: Pieces | None = None
     """Stands for `a` and `b`, if the loader was asked not to join them."""
 
     def joined(self) -> "Change":
-        return replace(self, a=self.pieces.a(), b=self.pieces.b().T, pieces=None) if self.pieces else self
+        return (
+            replace(self, a=self.pieces.a(), b=self.pieces.b().T, pieces=None)
+            if self.pieces
+            else self
+        )
 
     @property
     def rank(self) -> int:
@@ -143,4 +177,5 @@ class AdapterWeights:
     """The scales of a rescaled base are in its changes."""
     warnings: tuple[str, ...] = ()
     files: Mapping[str, bytes] = field(default_factory=dict)
-    """The folder's other digested files, such as sentence-transformers modules, by relative path."""
+    """The folder's other digested files, such as sentence-transformers modules, by relative path.
+    """

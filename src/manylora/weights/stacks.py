@@ -1,8 +1,9 @@
 """Each expert's matrices, from any of the ways that a checkpoint stores a layer of them.
 
-Single: `experts.N.gate_proj` and so on, or Mixtral's `w1` to `w3`, each a linear module in any format.
-Fused: gate and up are one matrix, `gate_up_proj`. All the experts' are one tensor, which may be in FP8 or MXFP4.
-Unsloth's 4-bit gpt-oss has fused matrices too, but as linear modules: `gate_up_projs.N` and `down_projs.N`.
+Single: `experts.N.gate_proj` and so on, or Mixtral's `w1` to `w3`, each a linear module in any
+format. Fused: gate and up are one matrix, `gate_up_proj`. All the experts' are one tensor, which
+may be in FP8 or MXFP4. Unsloth's 4-bit gpt-oss has fused matrices too, but as linear modules:
+`gate_up_projs.N` and `down_projs.N`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,9 +25,15 @@ MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 def read_stack(
-    checkpoint: Checkpoint, sites: Sequence[Site], outputs: Width, inputs: Width, context: LoadContext
+    checkpoint: Checkpoint,
+    sites: Sequence[Site],
+    outputs: Width,
+    inputs: Width,
+    context: LoadContext,
 ) -> list[list[Matrix]]:
-    """This rank's share of each expert's matrices, at the gate's and up's sites, or at down's alone."""
+    """This rank's share of each expert's matrices, at the gate's and up's sites, or at down's
+    alone.
+    """
     name = fused_name(sites)
     with checkpoint.many_reads():
         if is_fused(checkpoint, name):
@@ -35,7 +42,10 @@ def read_stack(
                 for expert in read_fused(checkpoint, name, sites, context.device)
             ]
         return [
-            [read_matrix(checkpoint, single(checkpoint, site, expert), outputs, inputs, context) for site in sites]
+            [
+                read_matrix(checkpoint, single(checkpoint, site, expert), outputs, inputs, context)
+                for site in sites
+            ]
             for expert in range(sites[0].experts)
         ]
 
@@ -48,7 +58,9 @@ def read_biases(checkpoint: Checkpoint, sites: Sequence[Site]) -> Tensor:
     if checkpoint.has(f"{name}_bias") or not _has_modules(checkpoint, name):
         return checkpoint.open(f"{name}_bias", (count, outputs))[:]
     with checkpoint.many_reads():
-        return torch.stack([checkpoint.open(f"{name}s.{expert}.bias", (outputs,))[:] for expert in range(count)])
+        return torch.stack(
+            [checkpoint.open(f"{name}s.{expert}.bias", (outputs,))[:] for expert in range(count)]
+        )
 
 
 def fused_name(sites: Sequence[Site]) -> str:
@@ -60,7 +72,9 @@ def fused_name(sites: Sequence[Site]) -> str:
 
 
 def is_fused(checkpoint: Checkpoint, name: str) -> bool:
-    return checkpoint.has(name) or checkpoint.has(f"{name}_blocks") or _has_modules(checkpoint, name)
+    return (
+        checkpoint.has(name) or checkpoint.has(f"{name}_blocks") or _has_modules(checkpoint, name)
+    )
 
 
 def halves(site: Site) -> tuple[slice, slice]:
@@ -134,19 +148,23 @@ def _from_mxfp4(checkpoint: Checkpoint, fused: Site, device: torch.device) -> It
 def _from_fp8(checkpoint: Checkpoint, fused: Site, device: torch.device) -> Iterator[Matrix]:
     weights = checkpoint.stored(fused.name)
     scales = checkpoint.stored(f"{fused.name}_scale_inv")
-    checkpoint.stored(f"{fused.name}_activation_scale")  # passed over: experts' activations stay in 16 bits
+    # Passed over: experts' activations stay in 16 bits.
+    checkpoint.stored(f"{fused.name}_activation_scale")
     assert weights is not None and scales is not None and checkpoint.quant_config.read
     if any(tensor.ndim != 3 or len(tensor) != fused.experts for tensor in (weights, scales)):
         raise ConfigError(
-            f"{fused.name} is {list(weights.shape)} with scales {list(scales.shape)}, but config.json implies a "
-            f"matrix of each for {fused.experts} experts. Check that config.json belongs to these weights."
+            f"{fused.name} is {list(weights.shape)} with scales {list(scales.shape)}, but "
+            f"config.json implies a matrix of each for {fused.experts} experts. Check that "
+            "config.json belongs to these weights."
         )
     if fused.transposed or weights.shape[1:] != (fused.outputs, fused.inputs):
         weights = weights.mT
         scales = scales.mT
     for weight, scale in zip(weights.to(device), scales.to(device), strict=True):
         tensors = {"weight": weight.contiguous(), "weight_scale_inv": scale}
-        yield checkpoint.quant_config.read(Module(fused.name, fused.outputs, fused.inputs, tensors.get))
+        yield checkpoint.quant_config.read(
+            Module(fused.name, fused.outputs, fused.inputs, tensors.get)
+        )
 
 
 def _bytes(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -154,6 +172,7 @@ def _bytes(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Tensor:
     if tensor is None or (tensor.shape, tensor.dtype) != (shape, torch.uint8):
         found = "missing" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
         raise ConfigError(
-            f"{name} is {found}, but config.json implies MXFP4 bytes {list(shape)}. Download the model again."
+            f"{name} is {found}, but config.json implies MXFP4 bytes {list(shape)}. Download the "
+            "model again."
         )
     return tensor

@@ -31,8 +31,12 @@ def train(base, folder, optimizer_class, steps):
     return folder
 
 
-@pytest.mark.parametrize(("optimizer_class", "steps"), [(torch.optim.AdamW, 10), (torch.optim.SGD, 1)])
-def test_the_other_order_is_refused_until_the_config_states_it(moe, tmp_path, optimizer_class, steps):
+@pytest.mark.parametrize(
+    ("optimizer_class", "steps"), [(torch.optim.AdamW, 10), (torch.optim.SGD, 1)]
+)
+def test_the_other_order_is_refused_until_the_config_states_it(
+    moe, tmp_path, optimizer_class, steps
+):
     base = survey(moe("qwen3-moe"))
     folder = train(moe("qwen3-moe"), tmp_path / "peft", optimizer_class, steps)
     right = load(folder, base)
@@ -66,5 +70,9 @@ def test_a_b_that_shows_no_order_contradicts_neither(name):
     torch.manual_seed(0)
     for rank in 1, 2, 4, 6, 16:
         stacks = [FACTORS[name](rank) for _ in range(8)]
-        assert not contradicts([b.permute(1, 2, 0).flatten(1) for b in stacks], EXPERTS, rank_major=True)
-        assert not contradicts([b.permute(1, 0, 2).flatten(1) for b in stacks], EXPERTS, rank_major=False)
+        assert not contradicts(
+            [b.permute(1, 2, 0).flatten(1) for b in stacks], EXPERTS, rank_major=True
+        )
+        assert not contradicts(
+            [b.permute(1, 0, 2).flatten(1) for b in stacks], EXPERTS, rank_major=False
+        )

@@ -20,12 +20,24 @@ from tests.support.server import lora_modules, serve
 from tests.support.tiny import save_llama
 
 DOCS = [
-    {"question": f"What is {n} and {n + 3}? " * (1 + n), "choices": [str(2 * n + 3), "none", "a lot more"], "label": 0}
+    {
+        "question": f"What is {n} and {n + 3}? " * (1 + n),
+        "choices": [str(2 * n + 3), "none", "a lot more"],
+        "label": 0,
+    }
     for n in range(8)
 ]
 TASKS = {
-    "choice": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "label"},
-    "rolling": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "question"},
+    "choice": {
+        "output_type": "multiple_choice",
+        "doc_to_choice": "choices",
+        "doc_to_target": "label",
+    },
+    "rolling": {
+        "output_type": "loglikelihood_rolling",
+        "doc_to_text": "",
+        "doc_to_target": "question",
+    },
     "writing": {
         "output_type": "generate_until",
         "doc_to_target": "{{choices[0]}}",
@@ -38,9 +50,14 @@ TASKS = {
 def tasks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
     (folder / "docs.jsonl").write_text("".join(json.dumps(doc) + "\n" for doc in DOCS))
-    data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(folder / "docs.jsonl")}}}
+    data = {
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(folder / "docs.jsonl")}},
+    }
     for name, task in TASKS.items():
-        whole = {"task": name, "test_split": "test", "doc_to_text": "{{question}}Answer:"} | data | task
+        whole = (
+            {"task": name, "test_split": "test", "doc_to_text": "{{question}}Answer:"} | data | task
+        )
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(whole))
     return folder
 
@@ -50,7 +67,11 @@ def quick_start():
     """Each run would list every installed package, and index lm-eval's 14,000 tasks."""
     with pytest.MonkeyPatch.context() as patch:
         start = TaskManager.__init__
-        patch.setattr(TaskManager, "__init__", lambda self, **given: start(self, **given, include_defaults=False))
+        patch.setattr(
+            TaskManager,
+            "__init__",
+            lambda self, **given: start(self, **given, include_defaults=False),
+        )
         patch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)
         yield
 
@@ -59,7 +80,9 @@ def quick_start():
 def run(tasks):
     def run(model, arguments=None, **flags):
         manager = TaskManager(include_path=str(tasks))
-        return simple_evaluate(model, arguments, list(TASKS), task_manager=manager, bootstrap_iters=0, **flags)
+        return simple_evaluate(
+            model, arguments, list(TASKS), task_manager=manager, bootstrap_iters=0, **flags
+        )
 
     return run
 
@@ -74,7 +97,11 @@ def base(tiny_llama):
 @pytest.fixture(scope="module")
 def with_peft(run, tiny_llama, tiny_adapters):
     def with_peft(flags=None, **arguments):
-        arguments |= {"pretrained": str(tiny_llama), "peft": str(tiny_adapters["a"]), "dtype": "float32"}
+        arguments |= {
+            "pretrained": str(tiny_llama),
+            "peft": str(tiny_adapters["a"]),
+            "dtype": "float32",
+        }
         return run("hf", arguments, device="cpu", **flags or {})
 
     return with_peft
@@ -87,14 +114,23 @@ def wanted(with_peft):
 
 def outputs(results):
     """The loglikelihoods, whether each choice was greedy, and the generated texts."""
-    choice, rolling, writing = ([each["resps"] for each in results["samples"][task]] for task in TASKS)
+    choice, rolling, writing = (
+        [each["resps"] for each in results["samples"][task]] for task in TASKS
+    )
     pairs = [pair for doc in choice for [pair] in doc]
-    return [score for score, _ in pairs] + [score for [[score]] in rolling], [greedy for _, greedy in pairs], writing
+    return (
+        [score for score, _ in pairs] + [score for [[score]] in rolling],
+        [greedy for _, greedy in pairs],
+        writing,
+    )
 
 
 def check_agreement(results, wanted):
     (scores, *exact), (wanted_scores, *wanted_exact) = outputs(results), outputs(wanted)
-    print("largest gap:", max(abs(ours - theirs) for ours, theirs in zip(scores, wanted_scores, strict=True)))
+    print(
+        "largest gap:",
+        max(abs(ours - theirs) for ours, theirs in zip(scores, wanted_scores, strict=True)),
+    )
     assert len(scores) == 32 and scores == pytest.approx(wanted_scores, abs=1e-3)
     assert exact == wanted_exact
 
@@ -104,14 +140,19 @@ def test_one_replica_agrees_with_peft_and_the_base_does_not(run, base, wanted, t
     check_agreement(results, wanted)
     assert results["config"]["adapter_digest"] == identify("a", tiny_adapters["a"]).digest
     (scores, _, texts), (wanted_scores, _, wanted_texts) = outputs(run(base)), outputs(wanted)
-    print("smallest gap to the base:", gap := min(abs(a - b) for a, b in zip(scores, wanted_scores, strict=True)))
+    print(
+        "smallest gap to the base:",
+        gap := min(abs(a - b) for a, b in zip(scores, wanted_scores, strict=True)),
+    )
     assert gap > 0.01 and texts != wanted_texts
 
 
 @pytest.mark.slow
 def test_two_replicas_agree_with_peft(run, wanted, tiny_llama, tiny_adapters):
     arguments = f"pretrained={tiny_llama},enable_lora=True,lora_local_path={tiny_adapters['a']},max_lora_rank=16,"
-    backend = ManyloraLM.create_from_arg_string(arguments + "data_parallel_size=2,dtype=float32", {"device": "cuda:0"})
+    backend = ManyloraLM.create_from_arg_string(
+        arguments + "data_parallel_size=2,dtype=float32", {"device": "cuda:0"}
+    )
     try:
         check_agreement(run(backend), wanted)
     finally:
@@ -138,7 +179,10 @@ def test_windows_and_chat_templates_agree_with_peft(run, with_peft, tiny_llama, 
 def test_a_cache_never_answers_for_another_adapter(base, tiny_adapters, tmp_path):
     request = Instance("loglikelihood", {}, ("One and one is", " two"), 0)
     first = CachingLM(base.with_adapter(None), str(tmp_path / "cache")).loglikelihood([request])
-    assert CachingLM(base.with_adapter(None), str(tmp_path / "cache")).loglikelihood([request]) == first
+    assert (
+        CachingLM(base.with_adapter(None), str(tmp_path / "cache")).loglikelihood([request])
+        == first
+    )
     with pytest.raises(ConfigError, match="adapter was null and is now"):
         CachingLM(base.with_adapter(tiny_adapters["a"]), str(tmp_path / "cache"))
 
@@ -197,7 +241,12 @@ def test_the_cache_of_0_1_0_opens_and_is_then_marked(tiny_llama, tmp_path, monke
 
 def test_sampling_varies_by_request_and_repeats_by_run(base):
     requests = [
-        Instance("generate_until", {}, ("Once", {"do_sample": True, "temperature": 1.0, "max_gen_toks": 9}), 0)
+        Instance(
+            "generate_until",
+            {},
+            ("Once", {"do_sample": True, "temperature": 1.0, "max_gen_toks": 9}),
+            0,
+        )
     ] * 4
     texts = base.with_adapter(None).generate_until(requests)
     assert len(set(texts)) == 4 and base.with_adapter(None).generate_until(requests) == texts
@@ -206,35 +255,74 @@ def test_sampling_varies_by_request_and_repeats_by_run(base):
 
 
 def test_the_command_scores_one_adapter(tasks, wanted, tiny_llama, tiny_adapters, tmp_path, capsys):
-    flags = ["--model_args", f"pretrained={tiny_llama},lora_local_path={tiny_adapters['a']}", "--tasks", str(tasks)]
+    flags = [
+        "--model_args",
+        f"pretrained={tiny_llama},lora_local_path={tiny_adapters['a']}",
+        "--tasks",
+        str(tasks),
+    ]
     assert main(["eval", *flags, "--output_path", str(tmp_path)]) == 0
     [saved] = [json.loads(file.read_text()) for file in tmp_path.rglob("results_*.json")]
     assert saved["config"]["adapter_digest"] == identify("a", tiny_adapters["a"]).digest
     bits = [results["results"]["rolling"]["bits_per_byte,none"] for results in (saved, wanted)]
-    assert bits[0] == pytest.approx(bits[1], abs=1e-4) and f"{bits[0]:.4f}" in capsys.readouterr().out
+    assert (
+        bits[0] == pytest.approx(bits[1], abs=1e-4) and f"{bits[0]:.4f}" in capsys.readouterr().out
+    )
 
 
-def test_typed_arguments_keep_the_adapter_of_a_config_file(tasks, tiny_llama, tiny_adapters, tmp_path):
-    (config := tmp_path / "run.yaml").write_text(f"model_args: {{lora_local_path: {tiny_adapters['a']}}}")
-    flags = [str(tiny_llama), "--config", str(config), "--model_args", "dtype=float32", "--limit", "1"]
+def test_typed_arguments_keep_the_adapter_of_a_config_file(
+    tasks, tiny_llama, tiny_adapters, tmp_path
+):
+    (config := tmp_path / "run.yaml").write_text(
+        f"model_args: {{lora_local_path: {tiny_adapters['a']}}}"
+    )
+    flags = [
+        str(tiny_llama),
+        "--config",
+        str(config),
+        "--model_args",
+        "dtype=float32",
+        "--limit",
+        "1",
+    ]
     assert main(["eval", *flags, "--tasks", str(tasks), "--output_path", str(tmp_path)]) == 0
     [saved] = [json.loads(file.read_text()) for file in tmp_path.rglob("results_*.json")]
     assert saved["config"]["adapter_digest"] == identify("a", tiny_adapters["a"]).digest
 
 
-def test_the_command_compares_adapters(tasks, wanted, tiny_llama, tiny_adapters, tmp_path, capsys, caplog):
+def test_the_command_compares_adapters(
+    tasks, wanted, tiny_llama, tiny_adapters, tmp_path, capsys, caplog
+):
     faint = shutil.copytree(tiny_adapters["b"], tmp_path / "faint")
     edit_tensors(faint, lambda tensors: {key: tensor * 1e-6 for key, tensor in tensors.items()})
-    flags = [str(tiny_llama), "--include_path", str(tasks), "--tasks", ",".join(TASKS), "--use_cache", f"{tmp_path}/c"]
+    flags = [
+        str(tiny_llama),
+        "--include_path",
+        str(tasks),
+        "--tasks",
+        ",".join(TASKS),
+        "--use_cache",
+        f"{tmp_path}/c",
+    ]
     flags += ["--output_path", str(tmp_path / "out"), "--log_samples"]
     assert main(["eval", *flags, *lora_modules({"a": tiny_adapters["a"], "faint": faint})]) == 0
-    rows = [[cell.strip() for cell in line.split("|")[3:-1]] for line in capsys.readouterr().out.splitlines()]
+    rows = [
+        [cell.strip() for cell in line.split("|")[3:-1]]
+        for line in capsys.readouterr().out.splitlines()
+    ]
     table = {row[0]: row[1:] for row in rows if row}
     assert table["Metric"] == ["base", "a", "faint"]
     assert table["digest"][:2] == ["none", identify("a", tiny_adapters["a"]).digest[:12]]
     plain, adapted, unchanged = map(float, table["bits_per_byte"])
-    assert plain == unchanged != adapted == pytest.approx(wanted["results"]["rolling"]["bits_per_byte,none"], abs=1e-4)
-    [warning] = [record.message for record in caplog.records if "same outputs as the base" in record.message]
+    assert (
+        plain
+        == unchanged
+        != adapted
+        == pytest.approx(wanted["results"]["rolling"]["bits_per_byte,none"], abs=1e-4)
+    )
+    [warning] = [
+        record.message for record in caplog.records if "same outputs as the base" in record.message
+    ]
     assert "'faint'" in warning and all(task in warning for task in TASKS)
     for name in table["Metric"]:
         assert len(list((tmp_path / "out" / name).rglob("samples_*.jsonl"))) == 3
@@ -246,7 +334,10 @@ def test_the_command_compares_adapters(tasks, wanted, tiny_llama, tiny_adapters,
         ("--tasks choice", "No base model was given"),
         ("m", "No task was given"),
         ("m --tasks nothing", "Tasks not found: nothing"),
-        ("m --tasks choice --model_args enable_lora=True", "unclear whether the base or an adapter"),
+        (
+            "m --tasks choice --model_args enable_lora=True",
+            "unclear whether the base or an adapter",
+        ),
         ("m --tasks choice --model_args lora_local_path=", "lora_local_path is ''"),
         ("m --tasks choice --model_args peft=x", "use lora_local_path"),
         ("m --tasks choice --model_args lora_path=x", "lora_path is not an engine setting"),

@@ -1,4 +1,6 @@
-"""Two replicas on an existing two-node cluster, whose nodes see neither the base, the adapters nor our code."""
+"""Two replicas on an existing two-node cluster, whose nodes see neither the base, the adapters nor
+our code.
+"""
 
 import json
 import os
@@ -41,19 +43,35 @@ def fleet(tiny_llama, tiny_adapters, tmp_path_factory):
         (private / "house_model.py").write_text(HOUSE_MODEL)
         sys.path.insert(0, str(private))
         ModelRegistry.register_model("HouseLlama", "house_model:HouseLlama")
-        with LLM(base, data_parallel_size=2, ray_address=address, download_dir=private / "cache", **SETTINGS) as llm:
-            yield SimpleNamespace(llm=llm, base=base, loras=loras, log=log, private=private, remove_node=remove_node)
+        with LLM(
+            base,
+            data_parallel_size=2,
+            ray_address=address,
+            download_dir=private / "cache",
+            **SETTINGS,
+        ) as llm:
+            yield SimpleNamespace(
+                llm=llm, base=base, loras=loras, log=log, private=private, remove_node=remove_node
+            )
 
 
 def check_answers(fleet, loras, count=8):
     prompts = [random_prompt(100 + number, number) for number in range(count * len(loras))]
     params = SamplingParams(temperature=0, max_tokens=4, logprobs=0, ignore_eos=True)
     outputs = fleet.llm.generate(prompts, params, lora_request=loras * count, use_tqdm=False)
-    references = {lora: reference_model(fleet.base, lora and lora.lora_path) for lora in {None, *loras}}
+    references = {
+        lora: reference_model(fleet.base, lora and lora.lora_path) for lora in {None, *loras}
+    }
     for prompt, lora, output in zip(prompts, loras * count, outputs, strict=True):
         [choice] = output.outputs
-        ours = [position[token].logprob for position, token in zip(choice.logprobs, choice.token_ids, strict=True)]
-        own, base = (reference_logprobs(references[key], prompt + choice.token_ids)[-4:] for key in (lora, None))
+        ours = [
+            position[token].logprob
+            for position, token in zip(choice.logprobs, choice.token_ids, strict=True)
+        ]
+        own, base = (
+            reference_logprobs(references[key], prompt + choice.token_ids)[-4:]
+            for key in (lora, None)
+        )
         assert output.prompt_token_ids == prompt
         assert output.adapter_digest == (lora and identify("", lora.lora_path).digest)
         assert largest_gap(ours, own) < 1e-4 and (lora is None or mean_gap(ours, base) > 0.01)
@@ -61,7 +79,8 @@ def check_answers(fleet, loras, count=8):
 
 def copies():
     return {
-        folder: len(list(folder.glob("adapter-*"))) for folder in Path(tempfile.gettempdir()).glob("manylora-*-[01]")
+        folder: len(list(folder.glob("adapter-*")))
+        for folder in Path(tempfile.gettempdir()).glob("manylora-*-[01]")
     }
 
 
@@ -92,41 +111,64 @@ def test_a_swap_and_an_unload_reach_both_replicas(fleet):
 
 def test_pushed_tensors_and_their_mix_reach_both_replicas(fleet):
     engine, folder = fleet.llm.llm_engine, Path(fleet.loras[1].lora_path)
-    tensors = {name: tensor * 0.5 for name, tensor in load_file(folder / "adapter_model.safetensors").items()}
+    tensors = {
+        name: tensor * 0.5
+        for name, tensor in load_file(folder / "adapter_model.safetensors").items()
+    }
     pushed = engine.add_lora_from_tensors(
         "pushed", 30, tensors, json.loads((folder / "adapter_config.json").read_text())
     )
     whole = engine.add_lora_mix("whole", 31, {pushed: 4})
     engine.remove_lora(30)
-    prompts = [random_prompt(100 + number, number) for number in range(24)]  # too many tokens for one replica
+    # Too many tokens for one replica.
+    prompts = [random_prompt(100 + number, number) for number in range(24)]
     reference = reference_model(fleet.base, folder)
     outputs = fleet.llm.generate(prompts, SCORED, lora_request=whole, use_tqdm=False)
     assert max(output_gap(output, reference) for output in outputs) < 1e-4
-    assert not in_namespaces() or list(copies().values()) == [5, 5]  # the part, and the mix's copy of it
+    # The part, and the mix's copy of it.
+    assert not in_namespaces() or list(copies().values()) == [5, 5]
     engine.remove_lora(31)
     wait_until(lambda: not in_namespaces() or list(copies().values()) == [3, 3])
 
 
 def interrupted_batch(fleet, interrupt):
-    """Sequences that stream, sample, count their own tokens and follow a grammar, as one engine answers them."""
+    """Sequences that stream, sample, count their own tokens and follow a grammar, as one engine
+    answers them.
+    """
     long = {"max_tokens": 150, "ignore_eos": True, "seed": 3}
     kinds = [
         SamplingParams(temperature=0, **long),
         SamplingParams(stop="never said", presence_penalty=1.0, prompt_logprobs=0, **long),
-        SamplingParams(stop="never said", structured_outputs=StructuredOutputsParams(regex="(ab[0-9]){45}"), **long),
+        SamplingParams(
+            stop="never said",
+            structured_outputs=StructuredOutputsParams(regex="(ab[0-9]){45}"),
+            **long,
+        ),
     ]
     prompts = [random_prompt(20, number) for number in range(24)]
-    work = {"sampling_params": kinds * 8, "lora_request": [None, *fleet.loras] * 6, "use_tqdm": False}
+    work = {
+        "sampling_params": kinds * 8,
+        "lora_request": [None, *fleet.loras] * 6,
+        "use_tqdm": False,
+    }
     steps = fleet.llm.llm_engine.stats.steps
     with ThreadPoolExecutor(1) as thread:
         batch = thread.submit(fleet.llm.generate, prompts, **work)
-        wait_until(lambda: fleet.llm.llm_engine.stats.steps > steps + 120 and fleet.llm.llm_engine.stats.running == 8)
+        wait_until(
+            lambda: (
+                fleet.llm.llm_engine.stats.steps > steps + 120
+                and fleet.llm.llm_engine.stats.running == 8
+            )
+        )
         interrupt()
         outputs = batch.result()
     with LLM(fleet.base, **SETTINGS | {"max_num_seqs": 24}) as alone:
         for ours, wanted in zip(outputs, alone.generate(prompts, **work), strict=True):
             assert ours.outputs[0].token_ids == wanted.outputs[0].token_ids
-            assert (ours.outputs[0].text, ours.adapter_digest) == (wanted.outputs[0].text, wanted.adapter_digest)
+            assert (ours.outputs[0].text, ours.adapter_digest) == (
+                wanted.outputs[0].text,
+                wanted.adapter_digest,
+            )
             assert len(ours.prompt_logprobs or ()) == len(wanted.prompt_logprobs or ())
 
 

@@ -34,17 +34,38 @@ from manylora.protocol import (
     Update,
 )
 
-SIZES = {"max_model_len": 512, "vocab_size": 9, "kv_pages": 10, "adapter_memory": 100, "host_adapter_memory": 0}
-INFO = ModelInfo(architecture="A", task="generate", device="cpu", dtype="float32", eos_token_ids=(), labels=(), **SIZES)
+SIZES = {
+    "max_model_len": 512,
+    "vocab_size": 9,
+    "kv_pages": 10,
+    "adapter_memory": 100,
+    "host_adapter_memory": 0,
+}
+INFO = ModelInfo(
+    architecture="A",
+    task="generate",
+    device="cpu",
+    dtype="float32",
+    eos_token_ids=(),
+    labels=(),
+    **SIZES,
+)
 
 
 def adapter(digest):
-    return Adapter(ref=AdapterRef(digest, digest, "/front"), nbytes=1, rank=1, targets=(), vocab_size=9)
+    return Adapter(
+        ref=AdapterRef(digest, digest, "/front"), nbytes=1, rank=1, targets=(), vocab_size=9
+    )
 
 
 def request(number, digest=None, length=100):
     params = Sampling(max_tokens=10, prompt_logprobs=0)
-    return Request(id=str(number), token_ids=[number] * length, params=params, adapter=digest and adapter(digest))
+    return Request(
+        id=str(number),
+        token_ids=[number] * length,
+        params=params,
+        adapter=digest and adapter(digest),
+    )
 
 
 class Scripted:
@@ -55,7 +76,12 @@ class Scripted:
 
     @property
     def requests(self):
-        return [request for command in self.got if isinstance(command, Submit) for request in command.requests]
+        return [
+            request
+            for command in self.got
+            if isinstance(command, Submit)
+            for request in command.requests
+        ]
 
     def send(self, command):
         self.got.append(command)
@@ -67,7 +93,11 @@ class Scripted:
         self.send(command := command(0, *arguments))
         if self.refusal and getattr(command, "pinned", True):
             raise self.refusal
-        return replace(adapter(command.ref.digest), ref=command.ref) if isinstance(command, LoadAdapter) else None
+        return (
+            replace(adapter(command.ref.digest), ref=command.ref)
+            if isinstance(command, LoadAdapter)
+            else None
+        )
 
     async def stage(self, ref):
         return replace(ref, path="/worker")
@@ -86,7 +116,12 @@ class Scripted:
 
 class Rig:
     def __init__(self):
-        self.replicas, self.events, self.starts_allowed, self.start_error = {}, [], asyncio.Semaphore(2), None
+        self.replicas, self.events, self.starts_allowed, self.start_error = (
+            {},
+            [],
+            asyncio.Semaphore(2),
+            None,
+        )
         self.pool = Pool(self._start, 2, 0, self.events.append)
         self.running = asyncio.create_task(self.pool.run(lambda _: None))
 
@@ -121,7 +156,12 @@ class Rig:
 
     @property
     def updates(self):
-        return [update for event in self.events if isinstance(event, Progress) for update in event.updates]
+        return [
+            update
+            for event in self.events
+            if isinstance(event, Progress)
+            for update in event.updates
+        ]
 
 
 @pytest.fixture
@@ -134,10 +174,15 @@ async def rig():
 
 async def test_light_adapters_stay_on_one_replica_and_tokens_balance(rig):
     await rig.send(Submit([request(n, f"d{n % 40}", 20) for n in range(120)]))
-    digests = [{each.adapter.ref.digest for each in replica.requests} for replica in rig.replicas.values()]
+    digests = [
+        {each.adapter.ref.digest for each in replica.requests} for replica in rig.replicas.values()
+    ]
     assert all(digests) and not digests[0] & digests[1]
     await rig.send(Submit([request(n, "hot", 400 if n % 2 else 10) for n in range(120, 320)]))
-    loads = [sum(len(each.token_ids) + 10 for each in replica.requests) for replica in rig.replicas.values()]
+    loads = [
+        sum(len(each.token_ids) + 10 for each in replica.requests)
+        for replica in rig.replicas.values()
+    ]
     assert max(loads) < 1.1 * min(loads)
 
 
@@ -147,7 +192,9 @@ async def test_an_answer_from_the_wrong_weights_is_discarded(rig, asked, answere
     await rig.say(rig.holder(), Update("0", answered, [5]))
     await rig.say(rig.holder(), Update("0", answered, [6], "length"))
     [update] = rig.updates
-    assert (update.token_ids, update.finish_reason) == ([], "error") and isinstance(update.error, AdapterError)
+    assert (update.token_ids, update.finish_reason) == ([], "error") and isinstance(
+        update.error, AdapterError
+    )
     assert rig.holder().got[-1] == Abort(["0"])
 
 
@@ -156,8 +203,15 @@ async def test_a_stream_goes_on_from_its_last_token_with_the_same_seed(rig):
     await rig.say(first := rig.holder(), Update("0", "d", [5, 6]))
     await rig.lose(first)
     [begun], [resumed] = first.requests, rig.replicas[1 - first.index].requests
-    assert (resumed.token_ids, resumed.generated, resumed.adapter.ref.path) == ([0, 0, 0, 5, 6], 2, "/worker")
-    assert resumed.params == replace(begun.params, prompt_logprobs=None) and begun.params.seed is not None
+    assert (resumed.token_ids, resumed.generated, resumed.adapter.ref.path) == (
+        [0, 0, 0, 5, 6],
+        2,
+        "/worker",
+    )
+    assert (
+        resumed.params == replace(begun.params, prompt_logprobs=None)
+        and begun.params.seed is not None
+    )
 
 
 async def test_a_request_that_outlives_three_replicas_fails(rig):
@@ -171,16 +225,25 @@ async def test_a_request_that_outlives_three_replicas_fails(rig):
 
 
 async def test_work_waits_for_a_restart_and_can_be_aborted_meanwhile(rig):
-    await rig.send(PinAdapter(1, adapter("kept")), PinAdapter(2, adapter("gone")), DropAdapter("gone"))
+    await rig.send(
+        PinAdapter(1, adapter("kept")), PinAdapter(2, adapter("gone")), DropAdapter("gone")
+    )
     await rig.send(Submit([request(0)]), Abort(["0"]), Submit([request(1)]))
     for replica in list(rig.replicas.values()):
         await rig.lose(replica)
-    await rig.send(Submit([request(2)]), Abort(["2", "2", "unknown"]), LoadAdapter(3, adapter("new").ref))
-    assert [(update.request_id, update.finish_reason) for update in rig.updates] == [("0", "abort"), ("2", "abort")]
+    await rig.send(
+        Submit([request(2)]), Abort(["2", "2", "unknown"]), LoadAdapter(3, adapter("new").ref)
+    )
+    assert [(update.request_id, update.finish_reason) for update in rig.updates] == [
+        ("0", "abort"),
+        ("2", "abort"),
+    ]
     rig.starts_allowed.release()
     await rig.settle()
     assert [each.id for each in rig.replicas[0].requests] == ["1"]
-    assert [each.adapter.ref.digest for each in rig.replicas[0].got if isinstance(each, PinAdapter)] == ["kept"]
+    assert [
+        each.adapter.ref.digest for each in rig.replicas[0].got if isinstance(each, PinAdapter)
+    ] == ["kept"]
     assert Reply(3, adapter("new")) in rig.events
 
 
@@ -205,9 +268,15 @@ async def test_tiers_and_stats_are_the_whole_fleets(rig):
     for replica, tier in (first, "device"), (second, "host"):
         await rig.say(replica, TierChanged("d", tier))
         await rig.say(replica, Progress([], Stats(running=2, kv_usage=0.5, steps=10)))
-    assert rig.events[-2:] == [TierChanged("d", "device"), Progress([], Stats(running=4, kv_usage=0.5, steps=20))]
+    assert rig.events[-2:] == [
+        TierChanged("d", "device"),
+        Progress([], Stats(running=4, kv_usage=0.5, steps=20)),
+    ]
     await rig.lose(first)
-    assert rig.events[-2:] == [TierChanged("d", "host"), Progress([], Stats(running=2, kv_usage=0.5, steps=20))]
+    assert rig.events[-2:] == [
+        TierChanged("d", "host"),
+        Progress([], Stats(running=2, kv_usage=0.5, steps=20)),
+    ]
     assert rig.pool.info == replace(INFO, kv_pages=20, adapter_memory=200)
 
 
@@ -237,7 +306,11 @@ def test_the_settings_of_a_local_ray(monkeypatch):
     monkeypatch.setattr(os, "environ", {"RAY_USAGE_STATS_ENABLED": "1"})
     with coordinator._offline():
         assert Path(os.environ["HOME"], "ray_bootstrap_config.yaml").read_text() == "{}"
-        assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+        assert (
+            os.environ["RAY_USAGE_STATS_ENABLED"]
+            == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
+            == "0"
+        )
 
 
 def test_without_ray_the_error_names_the_extra(monkeypatch):
@@ -259,5 +332,12 @@ def test_an_architecture_travels_with_its_package(tmp_path, monkeypatch):
     for name in "house/__init__.py", "house/models/big.py", "house/data.bin", "other.py":
         (tmp_path / name).touch()
     monkeypatch.syspath_prepend(tmp_path)
-    architectures = {"A": "house.models.big:Big", "B": "manylora.models:Llama", "C": "not_installed:C"}
-    assert architecture_sources(architectures).keys() == {"house/__init__.py", "house/models/big.py"}
+    architectures = {
+        "A": "house.models.big:Big",
+        "B": "manylora.models:Llama",
+        "C": "not_installed:C",
+    }
+    assert architecture_sources(architectures).keys() == {
+        "house/__init__.py",
+        "house/models/big.py",
+    }

@@ -1,4 +1,6 @@
-"""Several ranks against PEFT and against one rank: every family, every kind of adapter, and awkward head counts."""
+"""Several ranks against PEFT and against one rank: every family, every kind of adapter, and awkward
+head counts.
+"""
 
 import threading
 
@@ -22,9 +24,27 @@ from tests.support.tiny import (
     save_llama,
 )
 
-GPU_SIZES = {"max_num_seqs": 16, "max_num_batched_tokens": 256, "kv_cache_memory_bytes": 2**26, "adapter_memory": 2**26}
-SMOLLM2_HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 16, "hidden_size": 144}
-GPU_KINDS = ["plain", "dora-bias", "lora-bias", "saved-linears", "grown-lora", "tokens", "saved-norms"]
+GPU_SIZES = {
+    "max_num_seqs": 16,
+    "max_num_batched_tokens": 256,
+    "kv_cache_memory_bytes": 2**26,
+    "adapter_memory": 2**26,
+}
+SMOLLM2_HEADS = {
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 16,
+    "hidden_size": 144,
+}
+GPU_KINDS = [
+    "plain",
+    "dora-bias",
+    "lora-bias",
+    "saved-linears",
+    "grown-lora",
+    "tokens",
+    "saved-norms",
+]
 
 forked = pytest.mark.usefixtures("forked_ranks")
 
@@ -35,7 +55,9 @@ def quick_if(condition, *values):
 
 def answer_kinds(base, built, **settings):
     with Driver(base, **settings) as driver:
-        work = [(adapter_kinds.prompt_for(each.vocab_size), driver.load(each.folder)) for each in built]
+        work = [
+            (adapter_kinds.prompt_for(each.vocab_size), driver.load(each.folder)) for each in built
+        ]
         return driver.generate(work, max_tokens=3, prompt_logprobs=0)
 
 
@@ -50,9 +72,13 @@ def logprobs_of(answer):
 
 def check_against_one_rank(kinds, root, ranks, **overrides):
     base, built = build_kinds(kinds, root, **overrides)
-    alone, split = (answer_kinds(base, built, device="cpu", tensor_parallel_size=size) for size in (1, ranks))
+    alone, split = (
+        answer_kinds(base, built, device="cpu", tensor_parallel_size=size) for size in (1, ranks)
+    )
     with Driver(base, device="cpu") as driver:
-        plain = driver.generate([([min(t, 258) for t in one.prompt], None) for one in alone], prompt_logprobs=0)
+        plain = driver.generate(
+            [([min(t, 258) for t in one.prompt], None) for one in alone], prompt_logprobs=0
+        )
     for kind, each, one, several, unadapted in zip(kinds, built, alone, split, plain, strict=True):
         assert several.tokens == one.tokens, kind
         assert mean_gap(logprobs_of(several), logprobs_of(one)) < 2e-5, kind
@@ -61,7 +87,9 @@ def check_against_one_rank(kinds, root, ranks, **overrides):
         assert mean_gap(logprobs_of(several)[:23], logprobs_of(unadapted)[:23]) > 0.005, kind
 
 
-QUICK_FAMILIES = [(name, "generate") for name in ("llama", "phi3", "gpt2", "qwen3.5", "gemma4-small", "qwen3-moe")]
+QUICK_FAMILIES = [
+    (name, "generate") for name in ("llama", "phi3", "gpt2", "qwen3.5", "gemma4-small", "qwen3-moe")
+]
 QUICK_FAMILIES += [("bert", "classify"), ("modernbert", "embed")]
 
 
@@ -72,7 +100,9 @@ QUICK_FAMILIES += [("bert", "classify"), ("modernbert", "embed")]
 )
 def test_every_family(name, task, tmp_path):
     case = build_case(name, task, tmp_path)
-    with Driver(case.base, device="cpu", max_num_batched_tokens=128, tensor_parallel_size=2) as driver:
+    with Driver(
+        case.base, device="cpu", max_num_batched_tokens=128, tensor_parallel_size=2
+    ) as driver:
         for gaps in case.measure(driver):
             assert gaps.largest < 1e-4, gaps
             assert gaps.adapter is None or gaps.to_base > 0.02, gaps
@@ -92,11 +122,16 @@ def test_every_kind_of_adapter(tied, tmp_path):
         (2, 4, 1),  # both ranks hold the one KV head
         (3, 4, 2),  # the last rank has nothing but padding
         quick_if(False, 4, 9, 3),
-        quick_if(False, 4, 6, 2),  # two ranks share each KV head, and split its three queries unevenly
+        # Two ranks share each KV head, and split its three queries unevenly.
+        quick_if(False, 4, 6, 2),
     ],
 )
 def test_awkward_head_counts(ranks, heads, kv_heads, tmp_path):
-    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "hidden_size": 8 * heads}
+    sizes = {
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "hidden_size": 8 * heads,
+    }
     kinds = ["plain", "dora-bias", "saved-linears", "grown-lora"]
     check_against_one_rank(kinds, tmp_path, ranks, tied=True, intermediate_size=97, **sizes)
 
@@ -111,8 +146,18 @@ def test_more_ranks_than_heads_are_refused(tmp_path):
 @forked
 def test_sampling_preemption_and_eviction_match_one_rank(tiny_llama, tiny_adapters):
     def answers(ranks):
-        cramped = {"kv_cache_memory_bytes": 9 * 8192 // ranks, "adapter_memory": 80_000, "host_adapter_memory": 0}
-        with Driver(tiny_llama, device="cpu", tensor_parallel_size=ranks, max_num_batched_tokens=13, **cramped) as d:
+        cramped = {
+            "kv_cache_memory_bytes": 9 * 8192 // ranks,
+            "adapter_memory": 80_000,
+            "host_adapter_memory": 0,
+        }
+        with Driver(
+            tiny_llama,
+            device="cpu",
+            tensor_parallel_size=ranks,
+            max_num_batched_tokens=13,
+            **cramped,
+        ) as d:
             adapters = [None, *map(d.load, tiny_adapters.values())]
             assert sum(adapter.nbytes for adapter in adapters[1:]) > 80_000
             work = [(random_prompt(20 + n, n), adapters[n % 4]) for n in range(8)]
@@ -126,10 +171,17 @@ def test_sampling_preemption_and_eviction_match_one_rank(tiny_llama, tiny_adapte
 def check_llm(base, adapter, tolerance, **settings):
     prompt, before = random_prompt(30, 0), psutil.Process().children(recursive=True)
     with LLM(base, tensor_parallel_size=2, **settings) as llm:
-        processes = [each for each in psutil.Process().children(recursive=True) if each not in before]
+        processes = [
+            each for each in psutil.Process().children(recursive=True) if each not in before
+        ]
         sockets = [socket for process in processes for socket in process.net_connections()]
-        [output] = llm.generate([prompt], SamplingParams(prompt_logprobs=0), lora_request=LoRARequest("a", 1, adapter))
-    ours = [position[token].logprob for position, token in zip(output.prompt_logprobs[1:], prompt[1:], strict=True)]
+        [output] = llm.generate(
+            [prompt], SamplingParams(prompt_logprobs=0), lora_request=LoRARequest("a", 1, adapter)
+        )
+    ours = [
+        position[token].logprob
+        for position, token in zip(output.prompt_logprobs[1:], prompt[1:], strict=True)
+    ]
     expected = reference_logprobs(reference_model(base, adapter), prompt)
     assert mean_gap(ours, expected) < tolerance and largest_gap(ours, expected) < SPREAD * tolerance
     assert mean_gap(ours, reference_logprobs(reference_model(base), prompt)) > 0.01
@@ -152,27 +204,39 @@ def test_smollm2_itself(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is for machines without a GPU")
+@pytest.mark.skipif(
+    torch.cuda.is_available(), reason="Triton's interpreter is for machines without a GPU"
+)
 def test_triton_kernels_in_the_interpreter(tmp_path, monkeypatch):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
     base, built = build_kinds(GPU_KINDS, tmp_path, tied=True, num_hidden_layers=2, **SMOLLM2_HEADS)
-    for each, answer in zip(built, answer_kinds(base, built, device="cpu", tensor_parallel_size=2), strict=True):
+    for each, answer in zip(
+        built, answer_kinds(base, built, device="cpu", tensor_parallel_size=2), strict=True
+    ):
         assert answer.largest_gap(each.reference) < 1e-4, each.folder.name
 
 
 def check_on_gpus(root, ranks, graphs):
     base, built = build_kinds(GPU_KINDS, root, tied=True, initializer_range=0.05, **SMOLLM2_HEADS)
     unadapted = reference_model(base)
-    with Driver(base, device="cuda", dtype="float16", tensor_parallel_size=ranks, **GPU_SIZES) as driver:
-        work = [(adapter_kinds.prompt_for(each.vocab_size), driver.load(each.folder)) for each in built]
-        answers = driver.generate([*work, (random_prompt(100, 0), None)], max_tokens=12, prompt_logprobs=0)
+    with Driver(
+        base, device="cuda", dtype="float16", tensor_parallel_size=ranks, **GPU_SIZES
+    ) as driver:
+        work = [
+            (adapter_kinds.prompt_for(each.vocab_size), driver.load(each.folder)) for each in built
+        ]
+        answers = driver.generate(
+            [*work, (random_prompt(100, 0), None)], max_tokens=12, prompt_logprobs=0
+        )
         assert bool(driver.engine._runner.backend.replays) == graphs
     plain = answers.pop()
     assert plain.gap(unadapted) < 0.01 and plain.largest_gap(unadapted) < SPREAD * 0.01
     for each, answer in zip(built, answers, strict=True):
         assert answer.gap(each.reference) < 0.01, each.folder.name
         assert answer.largest_gap(each.reference) < SPREAD * 0.01, each.folder.name
-        assert each.vocab_size != 259 or answer.gap(unadapted) > 3 * answer.gap(each.reference), each.folder.name
+        assert each.vocab_size != 259 or answer.gap(unadapted) > 3 * answer.gap(each.reference), (
+            each.folder.name
+        )
 
 
 @pytest.mark.gpu
@@ -191,7 +255,11 @@ def test_several_gpus_over_nccl_with_graphs(tmp_path):
 def test_a_killed_rank_stops_a_busy_gpu_replica(tiny_llama):
     with LLM(tiny_llama, tensor_parallel_size=2, skip_tokenizer_init=True, **GPU_SIZES) as llm:
         family = psutil.Process().children(recursive=True)
-        [rank] = [process for process in family if "manylora.engine.tensor_parallel.rank" in process.cmdline()]
+        [rank] = [
+            process
+            for process in family
+            if "manylora.engine.tensor_parallel.rank" in process.cmdline()
+        ]
         threading.Timer(1, rank.kill).start()
         with pytest.raises(EngineDeadError, match="rank 1 was killed"):
             llm.generate([[5]] * 512, SamplingParams(max_tokens=500, ignore_eos=True))

@@ -25,7 +25,9 @@ WORK = [(random_prompt(9, 0), None)]
 def start(tiny_llama, forked_ranks, monkeypatch):
     def start(fault, ranks=2, **settings):
         monkeypatch.setenv("FAULT", fault)
-        return Driver(tiny_llama, device="cpu", tensor_parallel_size=ranks, architectures=FAULTY, **settings)
+        return Driver(
+            tiny_llama, device="cpu", tensor_parallel_size=ranks, architectures=FAULTY, **settings
+        )
 
     yield start
     assert not any(psutil.pid_exists(rank.pid) for rank in forked_ranks)
@@ -34,10 +36,17 @@ def start(tiny_llama, forked_ranks, monkeypatch):
 
 @pytest.mark.parametrize("when", ["start", "step"])
 @pytest.mark.parametrize(
-    ("how", "cause"), [("SIGKILL", "was killed by SIGKILL"), ("raise", "failed with MemoryError: no room on this rank")]
+    ("how", "cause"),
+    [
+        ("SIGKILL", "was killed by SIGKILL"),
+        ("raise", "failed with MemoryError: no room on this rank"),
+    ],
 )
 def test_a_failed_rank_is_named(start, when, how, cause):
-    with pytest.raises(EngineDeadError, match=f"rank 2 {cause}"), start(f"2 {when} {how}", ranks=3) as driver:
+    with (
+        pytest.raises(EngineDeadError, match=f"rank 2 {cause}"),
+        start(f"2 {when} {how}", ranks=3) as driver,
+    ):
         driver.generate(WORK)
 
 
@@ -46,8 +55,16 @@ def test_a_failed_rank_is_named(start, when, how, cause):
     [
         ("1 start SIGSTOP", "rank 1 has not responded for 3 s"),
         ("1 step SIGSTOP", "rank 1 has not responded for 3 s"),
-        ("1 step hang", r"step has taken over 3 s: rank 0 is in all_reduce .*rank 1 is in _strike \(.*faulty.py"),
-        pytest.param("1 start hang", "start has taken over 18 s: .*rank 1 is in _strike", marks=pytest.mark.slow),
+        (
+            "1 step hang",
+            r"step has taken over 3 s: rank 0 is in all_reduce .*rank 1 is in _strike "
+            r"\(.*faulty.py",
+        ),
+        pytest.param(
+            "1 start hang",
+            "start has taken over 18 s: .*rank 1 is in _strike",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_hung_rank_is_named(start, monkeypatch, fault, cause):
@@ -59,7 +76,10 @@ def test_a_hung_rank_is_named(start, monkeypatch, fault, cause):
 
 
 def test_a_death_is_noticed_while_idle(start, forked_ranks):
-    with start("0 never never") as driver, pytest.raises(EngineDeadError, match="rank 1 was killed"):
+    with (
+        start("0 never never") as driver,
+        pytest.raises(EngineDeadError, match="rank 1 was killed"),
+    ):
         forked_ranks[0].kill()
         driver._next()
 
@@ -108,7 +128,8 @@ def test_a_hung_first_rank_fails_the_replica(tiny_llama, monkeypatch):
 @pytest.mark.slow
 def test_ranks_end_with_a_killed_caller(tiny_llama):
     script = (
-        f"import manylora; llm = manylora.LLM({str(tiny_llama)!r}, device='cpu', tensor_parallel_size=2); input('!')"
+        f"import manylora; llm = manylora.LLM({str(tiny_llama)!r}, device='cpu', "
+        "tensor_parallel_size=2); input('!')"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], env=os.environ, **pipes) as caller:

@@ -20,7 +20,13 @@ from tests.support.expert_forms import FORMS
 from tests.support.families import save_base, save_trained
 from tests.support.ranks import forked_ranks  # noqa: F401
 from tests.support.rescaled import save_rescaled, save_rounded
-from tests.support.tiny import byte_tokenizer, mean_gap, reference_logprobs, reference_model, save_adapter
+from tests.support.tiny import (
+    byte_tokenizer,
+    mean_gap,
+    reference_logprobs,
+    reference_model,
+    save_adapter,
+)
 
 PROMPT = random_prompt(40, 0)
 SMALL = {"dtype": "float32", "device": "cpu", "kv_cache_memory_bytes": 2**24}
@@ -38,7 +44,10 @@ def gaps(base, references, **settings):
     with Driver(base, device="cpu", **settings) as driver:
         work = [(PROMPT, driver.load(folder)) for folder in references]
         answers = driver.generate(work, max_tokens=2, prompt_logprobs=0)
-    return [answer.largest_gap(model) for answer, model in zip(answers, references.values(), strict=True)]
+    return [
+        answer.largest_gap(model)
+        for answer, model in zip(answers, references.values(), strict=True)
+    ]
 
 
 def assert_exact(base, original, references, **settings):
@@ -48,12 +57,16 @@ def assert_exact(base, original, references, **settings):
 
 def served_logprobs(llm, request):
     params = SamplingParams(max_tokens=1, prompt_logprobs=0)
-    [output] = llm.generate([{"prompt_token_ids": PROMPT}], params, lora_request=request, use_tqdm=False)
+    [output] = llm.generate(
+        [{"prompt_token_ids": PROMPT}], params, lora_request=request, use_tqdm=False
+    )
     return [output.prompt_logprobs[at][token].logprob for at, token in enumerate(PROMPT) if at]
 
 
 def dense_kinds(family):
-    norms = ["ln_1", "ln_2"] if family == "gpt2" else ["input_layernorm", "post_attention_layernorm"]
+    norms = (
+        ["ln_1", "ln_2"] if family == "gpt2" else ["input_layernorm", "post_attention_layernorm"]
+    )
     saved = {"gpt2": ["c_attn"], "phi3": ["gate_up_proj"]}.get(family, ["v_proj", "down_proj"])
     output = "c_proj" if family == "gpt2" else "o_proj"
     kinds = {
@@ -68,7 +81,12 @@ def dense_kinds(family):
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize(
-    "family", ["llama", "gemma2", *(pytest.param(name, marks=slow) for name in ("gpt2", "phi3", "qwen3.5", "gemma3"))]
+    "family",
+    [
+        "llama",
+        "gemma2",
+        *(pytest.param(name, marks=slow) for name in ("gpt2", "phi3", "qwen3.5", "gemma3")),
+    ],
 )
 def test_dense_families(family, tmp_path):
     original = save_base(family, "generate", tmp_path / "original")
@@ -83,7 +101,10 @@ def test_dense_families(family, tmp_path):
     ("family", "single"),
     [
         ("qwen3-moe", True),
-        *(pytest.param(name, False, marks=slow) for name in ("qwen3-moe", "qwen3.5-moe", "gpt-oss")),
+        *(
+            pytest.param(name, False, marks=slow)
+            for name in ("qwen3-moe", "qwen3.5-moe", "gpt-oss")
+        ),
         pytest.param("mixtral", True, marks=slow),
     ],
 )
@@ -91,7 +112,9 @@ def test_experts(family, single, tmp_path):
     original = save_base(family, "generate", tmp_path / "original")
     byte_tokenizer().save_pretrained(original)
     base = save_rescaled(original, tmp_path / "smooth", save_original_format=single)
-    trained = [FORMS[form](original, tmp_path / form) for form in ("packed", "single-uneven", "tinker")]
+    trained = [
+        FORMS[form](original, tmp_path / form) for form in ("packed", "single-uneven", "tinker")
+    ]
     assert_exact(base, original, {each.folder: each.reference for each in trained})
 
     changes = load(tmp_path / "packed", survey(base, rescaling=recovered(base, original))).changes
@@ -114,7 +137,9 @@ def test_transformers_own_code(tiny_llama, tiny_adapters, rescaled_llama):
 
 @slow
 def test_the_reader_process_folds_as_the_engine_does(tiny_llama, tiny_adapters, rescaled_llama):
-    with Driver(rescaled_llama, device="cpu", rescaling=recovered(rescaled_llama, tiny_llama)) as driver:
+    with Driver(
+        rescaled_llama, device="cpu", rescaling=recovered(rescaled_llama, tiny_llama)
+    ) as driver:
         reader = driver.engine._runner.arena._reader
     assert isinstance(reader, Reader)
     ref = identify("a", tiny_adapters["a"])
@@ -122,13 +147,17 @@ def test_the_reader_process_folds_as_the_engine_does(tiny_llama, tiny_adapters, 
     try:
         process.adopt(reader)
         assert process.wait_ready()
-        assert torch.equal(process.read(ref).buffer.view(torch.uint8), reader.read(ref).buffer.view(torch.uint8))
+        assert torch.equal(
+            process.read(ref).buffer.view(torch.uint8), reader.read(ref).buffer.view(torch.uint8)
+        )
     finally:
         process.close()
 
 
 def test_a_rounded_base_through_the_flag(tiny_llama, tiny_adapters, rescaled_llama, tmp_path):
-    """With the real child process, beside a mix and an adapter that was trained on the rescaled base."""
+    """With the real child process, beside a mix and an adapter that was trained on the rescaled
+    base.
+    """
     base = save_rounded(rescaled_llama, tmp_path / "copy" / rescaled_llama.name)
     own = save_adapter(rescaled_llama, tmp_path / "own")
     first = LoRARequest("a", 1, str(tiny_adapters["a"]))
@@ -146,9 +175,15 @@ def test_a_rounded_base_through_the_flag(tiny_llama, tiny_adapters, rescaled_lla
 def test_scales_survive_four_bits(tiny_llama, rescaled_llama, tmp_path):
     exact = recovered(rescaled_llama, tiny_llama).scales
     rough = recovered(save_rounded(rescaled_llama, tmp_path / "int4", bits=4), tiny_llama).scales
-    assert (rough.inputs.keys(), rough.outputs.keys()) == (exact.inputs.keys(), exact.outputs.keys())
+    assert (rough.inputs.keys(), rough.outputs.keys()) == (
+        exact.inputs.keys(),
+        exact.outputs.keys(),
+    )
     for name in exact.inputs:
-        ours, right = (torch.frombuffer(bytearray(each.inputs[name]), dtype=torch.float32) for each in (rough, exact))
+        ours, right = (
+            torch.frombuffer(bytearray(each.inputs[name]), dtype=torch.float32)
+            for each in (rough, exact)
+        )
         assert (ours / right - 1).abs().mean() < 0.03
 
 
@@ -168,7 +203,13 @@ def test_a_saved_norm_is_refused_where_a_scale_cannot_be_known(tiny_llama, tmp_p
 @pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize(
     ("family", "form"),
-    [("llama", None), *(pytest.param(name, "packed", marks=slow) for name in ("qwen3-moe", "qwen3.5-moe", "gpt-oss"))],
+    [
+        ("llama", None),
+        *(
+            pytest.param(name, "packed", marks=slow)
+            for name in ("qwen3-moe", "qwen3.5-moe", "gpt-oss")
+        ),
+    ],
 )
 def test_check(family, form, tmp_path, capsys):
     original = save_base(family, "generate", tmp_path / "original")

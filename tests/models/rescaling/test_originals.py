@@ -26,7 +26,9 @@ pytestmark = pytest.mark.usefixtures("in_process")
 
 def find(base, **settings):
     args = EngineArgs(str(base), **settings).resolved()
-    return with_rescaling(args.engine_config(str(fetch_model(args.model))), args, DiskCache()).rescaling
+    return with_rescaling(
+        args.engine_config(str(fetch_model(args.model))), args, DiskCache()
+    ).rescaling
 
 
 def contents(folder):
@@ -46,8 +48,13 @@ def undeclared(rescaled_llama, tmp_path):
 
 
 def test_the_card_names_an_original_of_which_little_is_read_and_only_once(hub, tmp_path):
-    original = save_llama(tmp_path / "original", hidden_size=256, intermediate_size=512, vocab_size=2000)
-    base = write_card(save_rounded(save_rescaled(original, tmp_path / "smooth"), tmp_path / "int8"), "org/original")
+    original = save_llama(
+        tmp_path / "original", hidden_size=256, intermediate_size=512, vocab_size=2000
+    )
+    base = write_card(
+        save_rounded(save_rescaled(original, tmp_path / "smooth"), tmp_path / "int8"),
+        "org/original",
+    )
     hub.push("org/original", contents(original))
     found = find(base)
     assert found.original == "org/original"
@@ -59,7 +66,9 @@ def test_the_card_names_an_original_of_which_little_is_read_and_only_once(hub, t
     assert hub.calls == 0
 
 
-def test_pull_brings_the_card_and_keeps_the_scales_for_a_start_offline(hub, go_offline, tiny_llama, declared):
+def test_pull_brings_the_card_and_keeps_the_scales_for_a_start_offline(
+    hub, go_offline, tiny_llama, declared
+):
     hub.push("org/original", contents(tiny_llama))
     hub.push("org/small", contents(write_card(declared, "org/original")))
     assert cli.main(["pull", "org/small"]) == 0
@@ -77,7 +86,9 @@ def test_a_mirror_that_sends_only_whole_files(hub, tiny_llama, declared):
 def test_a_sharded_original_in_s3(s3_server, tiny_llama, declared, tmp_path):
     from transformers import AutoModelForCausalLM
 
-    AutoModelForCausalLM.from_pretrained(tiny_llama).save_pretrained(tmp_path / "shards", max_shard_size="100KB")
+    AutoModelForCausalLM.from_pretrained(tiny_llama).save_pretrained(
+        tmp_path / "shards", max_shard_size="100KB"
+    )
     s3_server.create_bucket(Bucket="originals")
     for name, data in contents(tmp_path / "shards").items():
         s3_server.put_object(Bucket="originals", Key=f"llama/{name}", Body=data)
@@ -90,7 +101,9 @@ def test_a_base_that_does_not_say_so_is_found_out_and_an_outage_changes_no_answe
 ):
     hub.push("org/original", contents(tiny_llama))
     hub.fault = 503
-    with pytest.raises(AdapterError, match=r"could not be reached.*--original-model.*--ignore-rescaling"):
+    with pytest.raises(
+        AdapterError, match=r"could not be reached.*--original-model.*--ignore-rescaling"
+    ):
         load(tiny_adapters["a"], survey(undeclared, rescaling=find(undeclared)))
     hub.fault = None
     found = find(undeclared)
@@ -112,7 +125,10 @@ def test_plain_rounding_is_served_as_it_is(hub, tiny_llama, tmp_path, bits):
 
 def test_of_the_checkpoints_that_libraries_wrote_only_awq_is_rescaled(tmp_path):
     make_base().save_pretrained(tmp_path / "original")
-    found = {folder.name: find(folder, original_model=tmp_path / "original") for folder in CHECKPOINTS.iterdir()}
+    found = {
+        folder.name: find(folder, original_model=tmp_path / "original")
+        for folder in CHECKPOINTS.iterdir()
+    }
     assert [name for name, rescaling in found.items() if rescaling] == ["awq"]
 
 
@@ -122,13 +138,18 @@ def test_a_base_whose_files_rule_rescaling_out_asks_nobody(hub, tiny_llama, tmp_
     assert find(base) is None
     assert find(write_card(shutil.copytree(tiny_llama, tmp_path / "tuned"), "org/original")) is None
     for name in "gptq-desc-act", "fp8-blocks", "nf4", "modelopt-fp8":
-        assert find(write_card(shutil.copytree(CHECKPOINTS / name, tmp_path / name), "org/original")) is None
+        assert (
+            find(write_card(shutil.copytree(CHECKPOINTS / name, tmp_path / name), "org/original"))
+            is None
+        )
     assert hub.calls == 0
 
 
 def test_without_an_original_both_cures_are_given(hub, tiny_adapters, declared, tmp_path):
     """The adapter names the original, which is there to be read."""
-    with pytest.raises(AdapterError, match=r"rescaled.*AWQModifier.*--original-model.*--ignore-rescaling"):
+    with pytest.raises(
+        AdapterError, match=r"rescaled.*AWQModifier.*--original-model.*--ignore-rescaling"
+    ):
         load(tiny_adapters["a"], survey(declared, rescaling=find(declared)))
     assert find(declared, ignore_rescaling=True) is None
     assert "gated" in find(write_card(declared, "org/gated")).detail
@@ -141,13 +162,17 @@ def _tuned(tiny_llama, folder):
     torch.manual_seed(0)
     tensors = load_file(folder / "model.safetensors")
     save_file(
-        {name: each + 0.001 * torch.randn_like(each) for name, each in tensors.items()}, folder / "model.safetensors"
+        {name: each + 0.001 * torch.randn_like(each) for name, each in tensors.items()},
+        folder / "model.safetensors",
     )
     return folder
 
 
 IMPOSTORS = {
-    "another model": (lambda llama, folder: save_llama(folder, seed=1), "more than rescaling and rounding"),
+    "another model": (
+        lambda llama, folder: save_llama(folder, seed=1),
+        "more than rescaling and rounding",
+    ),
     "another size": (lambda llama, folder: save_llama(folder, hidden_size=32), "shape"),
     "a fine-tune": (_tuned, "which rescaling leaves alone"),
     "a quantized copy": (save_rounded, "quantized itself"),
@@ -185,13 +210,17 @@ def test_a_card_that_names_a_relative_still_shows_rescaling(tiny_llama, undeclar
         ("other/Tiny-AWQ", "as it is, with a warning"),
     ],
 )
-def test_the_name_in_an_adapter_decides_whether_it_is_folded(origin, outcome, tiny_adapters, declared, tmp_path):
+def test_the_name_in_an_adapter_decides_whether_it_is_folded(
+    origin, outcome, tiny_adapters, declared, tmp_path
+):
     folder = shutil.copytree(tiny_adapters["b"], tmp_path / "mine")
     edit_config(folder, base_model_name_or_path=origin)
     rescaling = Rescaling(names=("acme/Tiny-small@main",), original="org/Tiny", scales=Scales())
     weights = load(folder, survey(declared, rescaling=rescaling))
     assert weights.is_folded == outcome.startswith("folded")
-    assert any("taken to be" in warning for warning in weights.warnings) == outcome.endswith("warning")
+    assert any("taken to be" in warning for warning in weights.warnings) == outcome.endswith(
+        "warning"
+    )
 
 
 @pytest.mark.parametrize(
@@ -208,7 +237,9 @@ def test_the_name_in_an_adapter_decides_whether_it_is_folded(origin, outcome, ti
         ("acme/Tiny-W4A16", "org/Tiny", "org/Tiny-GPTQ-Int8", True),
     ],
 )
-def test_names_of_folders_and_branches(base, original, origin, is_folded, tiny_adapters, declared, tmp_path):
+def test_names_of_folders_and_branches(
+    base, original, origin, is_folded, tiny_adapters, declared, tmp_path
+):
     folder = shutil.copytree(tiny_adapters["b"], tmp_path / "mine")
     edit_config(folder, base_model_name_or_path=origin)
     names = [base]
@@ -219,7 +250,9 @@ def test_names_of_folders_and_branches(base, original, origin, is_folded, tiny_a
 
 
 @pytest.mark.parametrize(("base", "original"), [("Tiny", None), ("/awq/Tiny", "org/Tiny-Base")])
-def test_a_folder_with_the_originals_name_does_not_hide_a_refusal(base, original, tiny_adapters, declared, tmp_path):
+def test_a_folder_with_the_originals_name_does_not_hide_a_refusal(
+    base, original, tiny_adapters, declared, tmp_path
+):
     folder = shutil.copytree(tiny_adapters["b"], tmp_path / "mine")
     edit_config(folder, base_model_name_or_path="org/Tiny")
     rescaling = Rescaling(names=(base,), original=original)
@@ -227,7 +260,9 @@ def test_a_folder_with_the_originals_name_does_not_hide_a_refusal(base, original
         load(folder, survey(declared, rescaling=rescaling))
 
 
-def test_an_adapters_owner_is_not_told_where_the_models_are(tiny_llama, tiny_adapters, declared, tmp_path, monkeypatch):
+def test_an_adapters_owner_is_not_told_where_the_models_are(
+    tiny_llama, tiny_adapters, declared, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     folder = shutil.copytree(tiny_adapters["b"], tmp_path / "mine")
     edit_config(folder, base_model_name_or_path="tiny")
@@ -293,8 +328,14 @@ def test_a_name_that_fits_both_is_refused(tiny_adapters, declared, tmp_path):
     ("files", "word"),
     [
         ({"config.json": {"quantization_config": {"quant_method": "awq"}}}, "awq"),
-        ({"config.json": {"text_config": {"quantization_config": {"quant_algo": "NVFP4_AWQ"}}}}, "NVFP4_AWQ"),
-        ({"hf_quant_config.json": {"quantization": {"quant_algo": "W8A8_SQ_PER_CHANNEL"}}}, "W8A8_SQ_PER_CHANNEL"),
+        (
+            {"config.json": {"text_config": {"quantization_config": {"quant_algo": "NVFP4_AWQ"}}}},
+            "NVFP4_AWQ",
+        ),
+        (
+            {"hf_quant_config.json": {"quantization": {"quant_algo": "W8A8_SQ_PER_CHANNEL"}}},
+            "W8A8_SQ_PER_CHANNEL",
+        ),
         ({"recipe.yaml": {"SmoothQuantModifier": {}}}, "SmoothQuantModifier"),
         ({"hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}}}, None),
     ],
@@ -322,7 +363,9 @@ def test_cards(card, original, tmp_path):
     assert card_original(LocalTree(tmp_path)) == original
 
 
-@pytest.mark.parametrize(("card", "cause"), [("---\n".encode("utf-16"), "not UTF-8"), (b"---\na: [\n---\n", "YAML")])
+@pytest.mark.parametrize(
+    ("card", "cause"), [("---\n".encode("utf-16"), "not UTF-8"), (b"---\na: [\n---\n", "YAML")]
+)
 def test_a_card_that_cannot_be_read_is_named_as_the_cause(card, cause, declared):
     (declared / "README.md").write_bytes(card)
     assert cause in find(declared).detail

@@ -1,4 +1,6 @@
-"""The real Codex CLI and Claude Code finish a tool loop, with an MCP server, under published templates."""
+"""The real Codex CLI and Claude Code finish a tool loop, with an MCP server, under published
+templates.
+"""
 
 import json
 import os
@@ -38,17 +40,32 @@ def script(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, script):
-    assert in_namespaces(), "run tests/server/test_coding_agents.py, which keeps the agents off the network"
+    assert in_namespaces(), (
+        "run tests/server/test_coding_agents.py, which keeps the agents off the network"
+    )
     root = tmp_path_factory.mktemp("models")
     tokenizer = marker_tokenizer()
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
-    base = save_llama(root / "base", vocab_size=len(tokenizer), max_position_embeddings=2**17, **sizes)
+    sizes = {
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+    }
+    base = save_llama(
+        root / "base", vocab_size=len(tokenizer), max_position_embeddings=2**17, **sizes
+    )
     tokenizer.save_pretrained(base)
     adapters = {name: save_adapter(base, root / name) for name in FORMATS}
     for name, folder in adapters.items():
         shutil.copy(published_templates()[name], folder / "chat_template.jinja")
     adapters[KNOWN_TO_CODEX] = adapters["qwen3_5_think"]
-    flags = ["--kv-cache-memory-bytes", "256MiB", "--uvicorn-log-level", "info", *lora_modules(adapters)]
+    flags = [
+        "--kv-cache-memory-bytes",
+        "256MiB",
+        "--uvicorn-log-level",
+        "info",
+        *lora_modules(adapters),
+    ]
     with serve(base, *flags, **script.server_options) as running:
         yield running
 
@@ -91,24 +108,38 @@ def codex(server, model, home, *settings):
 
 
 def claude(server, model, home):
-    servers = {"mcpServers": {"shop": {"command": sys.executable, "args": ["-P", mcp_shop.__file__]}}}
+    servers = {
+        "mcpServers": {"shop": {"command": sys.executable, "args": ["-P", mcp_shop.__file__]}}
+    }
     arguments = ["-p", QUESTION, "--mcp-config", json.dumps(servers), "--allowedTools", PRICE]
-    environment = {"ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_AUTH_TOKEN": "dummy", "ANTHROPIC_MODEL": model}
+    environment = {
+        "ANTHROPIC_BASE_URL": server.url,
+        "ANTHROPIC_AUTH_TOKEN": "dummy",
+        "ANTHROPIC_MODEL": model,
+    }
     environment["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = "131072"
     return run("claude", arguments, home, **environment)
 
 
 def price_steps(format, first_cue):
     return [
-        (first_cue, write_reply(format, "Bolts first.", "I will look.", [(PRICE, {"item": "bolt"})])),
-        (mcp_shop.PRICES["bolt"], write_reply(format, "Nuts next.", "", [(PRICE, {"item": "nut"})])),
+        (
+            first_cue,
+            write_reply(format, "Bolts first.", "I will look.", [(PRICE, {"item": "bolt"})]),
+        ),
+        (
+            mcp_shop.PRICES["bolt"],
+            write_reply(format, "Nuts next.", "", [(PRICE, {"item": "nut"})]),
+        ),
         (mcp_shop.PRICES["nut"], write_reply(format, "Done.", ANSWER, [])),
     ]
 
 
 @pytest.fixture
 def check_loop(server, script):
-    """Checks that no request was refused, that the last prompt has it all, and that turns were cached."""
+    """Checks that no request was refused, that the last prompt has it all, and that turns were
+    cached.
+    """
     logged = len(server.log())
     names = ("vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total")
     before = [server.metric(name) for name in names]
@@ -121,7 +152,9 @@ def check_loop(server, script):
         for text in ("Bolts first.", "I will look.", "Nuts next.", *mcp_shop.PRICES.values()):
             assert text in prompts[-1]
         assert "'type': 'text'" not in prompts[-1] and "x-anthropic-billing" not in prompts[-1]
-        queried, hit = (server.metric(name) - earlier for name, earlier in zip(names, before, strict=True))
+        queried, hit = (
+            server.metric(name) - earlier for name, earlier in zip(names, before, strict=True)
+        )
         # A token is at least a byte, and the longest prompt holds all that had to be computed.
         assert hit > 0 and queried - hit < 1.02 * len(prompts[-1].encode())
 
@@ -138,7 +171,9 @@ def test_codex(server, script, check_loop, tmp_path, model):
 
 @pytest.mark.parametrize("model", FORMATS)
 def test_claude_code(server, script, check_loop, tmp_path, model):
-    search = write_reply(FORMATS[model], "Load it.", "", [("ToolSearch", {"query": f"select:{PRICE}"})])
+    search = write_reply(
+        FORMATS[model], "Load it.", "", [("ToolSearch", {"query": f"select:{PRICE}"})]
+    )
     script.write((QUESTION, search), *price_steps(FORMATS[model], mcp_shop.ITEM))
     check_loop(claude(server, model, tmp_path), turns=4)
 

@@ -1,6 +1,7 @@
-"""Two replicas behind the router, under seeded traffic and faults. It runs in namespaces of its own.
+"""Two replicas behind the router, under seeded traffic and faults.
 
-The first replica meets only the faults that it should survive, so that its memory can be followed to the end.
+It runs in namespaces of its own. The first replica meets only the faults that it should survive, so
+that its memory can be followed to the end.
 """
 
 import asyncio
@@ -30,7 +31,9 @@ from tests.support.tiny import CHAT_TEMPLATE, reference_model, save_adapter
 SECONDS = float(os.environ.get("MANYLORA_SOAK_SECONDS", 600))
 HANG_SECONDS = 120
 PORTS, S3_PORT = (8001, 8002), 9000
-TENANTS = "".join(f"{name}: {{keys: {name}, adapters: {name}/*, load: true}}\n" for name in ("red", "blue"))
+TENANTS = "".join(
+    f"{name}: {{keys: {name}, adapters: {name}/*, load: true}}\n" for name in ("red", "blue")
+)
 MESSAGES = [{"role": "user", "content": "Hello"}]
 
 
@@ -42,14 +45,36 @@ class Fleet:
         self.replicas = [self.start(number) for number in range(2)]
         flags = [word for replica in self.replicas for word in ("--replica", replica.url)]
         route = serve(
-            *flags, "--tenants", root / "tenants.yaml", api_key="operator", command=("-m", "manylora", "route")
+            *flags,
+            "--tenants",
+            root / "tenants.yaml",
+            api_key="operator",
+            command=("-m", "manylora", "route"),
         )
         self.router = stack.enter_context(route)
 
     def start(self, number):
-        flags = ["--port", PORTS[number], "--tenants", self.root / "tenants.yaml", "--allow-runtime-lora"]
-        flags += ["--adapter-source", "s3://adapters/all", "--download-dir", self.root / f"disk/{number}"]
-        flags += ["--disk-cache-size", "300KiB", "--adapter-memory", "300KiB", "--host-adapter-memory", "0"]
+        flags = [
+            "--port",
+            PORTS[number],
+            "--tenants",
+            self.root / "tenants.yaml",
+            "--allow-runtime-lora",
+        ]
+        flags += [
+            "--adapter-source",
+            "s3://adapters/all",
+            "--download-dir",
+            self.root / f"disk/{number}",
+        ]
+        flags += [
+            "--disk-cache-size",
+            "300KiB",
+            "--adapter-memory",
+            "300KiB",
+            "--host-adapter-memory",
+            "0",
+        ]
         flags += ["--kv-cache-memory-bytes", "1MiB"]
         return self.stack.enter_context(serve(self.base, *flags, api_key="operator", wait=False))
 
@@ -68,7 +93,10 @@ class Fleet:
         return seconds
 
     async def engine_stopped(self):
-        assert await self.lose_second(*self.children(1, "manylora.engine.process"), signal.SIGSTOP) < 60
+        assert (
+            await self.lose_second(*self.children(1, "manylora.engine.process"), signal.SIGSTOP)
+            < 60
+        )
 
     async def engine_killed(self):
         await self.lose_second(*self.children(1, "manylora.engine.process"), signal.SIGKILL)
@@ -83,7 +111,9 @@ class Fleet:
         await paused(self.s3, 40)
 
     async def sandboxes_stopped(self, number=signal.SIGSTOP):
-        for sandbox in self.children(0, "manylora.chat.sandbox") + self.children(1, "manylora.chat.sandbox"):
+        for sandbox in self.children(0, "manylora.chat.sandbox") + self.children(
+            1, "manylora.chat.sandbox"
+        ):
             sandbox.send_signal(number)
         await asyncio.sleep(15)
 
@@ -102,7 +132,10 @@ class Fleet:
 
     def resident_mib(self):
         processes = [psutil.Process(each.process.pid) for each in (self.router, self.replicas[0])]
-        return [each.memory_info().rss / 2**20 for each in processes + self.children(0, "manylora.engine.process")]
+        return [
+            each.memory_info().rss / 2**20
+            for each in processes + self.children(0, "manylora.engine.process")
+        ]
 
 
 async def paused(process, seconds):
@@ -115,21 +148,30 @@ async def paused(process, seconds):
 
 class Traffic:
     def __init__(self, base, folders):
-        chat = AutoTokenizer.from_pretrained(base).apply_chat_template(MESSAGES, add_generation_prompt=True)
+        chat = AutoTokenizer.from_pretrained(base).apply_chat_template(
+            MESSAGES, add_generation_prompt=True
+        )
         self.digests = [identify("", folder).digest for folder in folders]
         self.expected = {}
         for digest, folder in zip(self.digests, folders, strict=True):
             model = reference_model(base, folder)
-            self.expected[digest] = [greedy_logprobs(model, prompt) for prompt in (*PROMPTS, chat["input_ids"])]
+            self.expected[digest] = [
+                greedy_logprobs(model, prompt) for prompt in (*PROMPTS, chat["input_ids"])
+            ]
         assert len({round(sum(values[0]), 2) for values in self.expected.values()}) == len(folders)
         self.seen, self.causes, self.longest = Counter(), Counter(), 0.0
 
     async def user(self, url, seed, done):
         rng, tenant = random.Random(seed), ("red", "blue")[seed % 2]
         headers = {"authorization": f"Bearer {tenant}"}
-        async with httpx.AsyncClient(base_url=url, headers=headers, timeout=None, trust_env=False) as client:
+        async with httpx.AsyncClient(
+            base_url=url, headers=headers, timeout=None, trust_env=False
+        ) as client:
             while not done.is_set():
-                action, start = rng.choices([self.ask, self.swap, self.leave], [20, 1, 2])[0], time.monotonic()
+                action, start = (
+                    rng.choices([self.ask, self.swap, self.leave], [20, 1, 2])[0],
+                    time.monotonic(),
+                )
                 async with asyncio.timeout(HANG_SECONDS):
                     self.seen[await action(client, rng, tenant)] += 1
                 self.longest = max(self.longest, time.monotonic() - start)
@@ -139,14 +181,26 @@ class Traffic:
         number = rng.randrange(-1, len(self.digests)) if number is None else number
         name = f"{tenant}/{number}" if number >= 0 else f"{tenant}/swapped"
         index, stream = rng.randrange(len(PROMPTS) + 1), rng.random() < 0.5
-        body = {"model": name, "max_tokens": NEW_TOKENS, "temperature": 0, "stream": stream, "ignore_eos": True}
+        body = {
+            "model": name,
+            "max_tokens": NEW_TOKENS,
+            "temperature": 0,
+            "stream": stream,
+            "ignore_eos": True,
+        }
         if chats := index == len(PROMPTS):
-            answer = await client.post("/v1/chat/completions", json=body | {"messages": MESSAGES, "logprobs": True})
+            answer = await client.post(
+                "/v1/chat/completions", json=body | {"messages": MESSAGES, "logprobs": True}
+            )
         else:
-            answer = await client.post("/v1/completions", json=body | {"prompt": PROMPTS[index], "logprobs": 0})
+            answer = await client.post(
+                "/v1/completions", json=body | {"prompt": PROMPTS[index], "logprobs": 0}
+            )
         if answer.status_code != 200:
             return self.refused(answer, (404, 502, 503) if number < 0 else (502, 503))
-        events = [json.loads(line[6:]) for line in answer.text.splitlines() if line.startswith("data: {")]
+        events = [
+            json.loads(line[6:]) for line in answer.text.splitlines() if line.startswith("data: {")
+        ]
         parts = events if stream else [answer.json()]
         if "error" in parts[-1]:
             return "broke off"
@@ -165,7 +219,13 @@ class Traffic:
         return "swapped" if answer.status_code == 200 else self.refused(answer, (502, 503))
 
     async def leave(self, client, rng, tenant):
-        body = {"model": f"{tenant}/0", "prompt": "Hi", "max_tokens": 400, "ignore_eos": True, "stream": True}
+        body = {
+            "model": f"{tenant}/0",
+            "prompt": "Hi",
+            "max_tokens": 400,
+            "ignore_eos": True,
+            "stream": True,
+        }
         async with client.stream("POST", "/v1/completions", json=body) as answer:
             assert answer.status_code in (200, 502, 503)
         return "left"
@@ -173,28 +233,45 @@ class Traffic:
     def refused(self, answer, allowed):
         assert answer.status_code in allowed, answer.text
         message = answer.json()["error"]["message"]
-        assert "No replica" not in message or "swapped" in message, "the first replica is up, and has the source"
+        assert "No replica" not in message or "swapped" in message, (
+            "the first replica is up, and has the source"
+        )
         self.causes[answer.status_code, message[:70]] += 1
         return "refused"
 
 
 @pytest.mark.timeout(1700)
 async def test_faults(tiny_llama, tmp_path, monkeypatch):
-    settings = {"AWS_ACCESS_KEY_ID": "none", "AWS_SECRET_ACCESS_KEY": "none", "AWS_DEFAULT_REGION": "us-east-1"}
-    settings |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": f"http://127.0.0.1:{S3_PORT}"}
+    settings = {
+        "AWS_ACCESS_KEY_ID": "none",
+        "AWS_SECRET_ACCESS_KEY": "none",
+        "AWS_DEFAULT_REGION": "us-east-1",
+    }
+    settings |= {
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{S3_PORT}",
+    }
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
-    folders = [save_adapter(tiny_llama, tmp_path / str(seed), seed=seed, r=4 + seed) for seed in range(10)]
+    folders = [
+        save_adapter(tiny_llama, tmp_path / str(seed), seed=seed, r=4 + seed) for seed in range(10)
+    ]
     for folder in folders[::2]:
-        (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE + "{# its own, so rendered in the sandbox #}")
+        (folder / "chat_template.jinja").write_text(
+            CHAT_TEMPLATE + "{# its own, so rendered in the sandbox #}"
+        )
     (tmp_path / "tenants.yaml").write_text(TENANTS)
     (tmp_path / "disk").mkdir()
     traffic = Traffic(tiny_llama, folders)
     with contextlib.ExitStack() as stack:
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "none", tmp_path / "disk"], check=True)
+        subprocess.run(
+            ["mount", "-t", "tmpfs", "-o", "size=8m", "none", tmp_path / "disk"], check=True
+        )
         stack.callback(subprocess.run, ["umount", "--lazy", tmp_path / "disk"])
         moto = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(S3_PORT)]
-        s3 = stack.enter_context(subprocess.Popen(moto, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
+        s3 = stack.enter_context(
+            subprocess.Popen(moto, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        )
         stack.callback(s3.kill)
         wait_until(lambda: psutil.Process(s3.pid).net_connections())
         bucket = Bucket(boto3.client("s3"), "adapters")
@@ -204,8 +281,18 @@ async def test_faults(tiny_llama, tmp_path, monkeypatch):
         fleet = Fleet(stack, tiny_llama, tmp_path, s3)
         wait_until(lambda: fleet.router.http.get("/health").status_code == 200)
 
-        faults = [fleet.engine_stopped, fleet.engine_killed, fleet.replica_killed, fleet.replica_stopped]
-        faults += [fleet.s3_silent, fleet.sandboxes_stopped, fleet.sandboxes_killed, fleet.disk_full]
+        faults = [
+            fleet.engine_stopped,
+            fleet.engine_killed,
+            fleet.replica_killed,
+            fleet.replica_stopped,
+        ]
+        faults += [
+            fleet.s3_silent,
+            fleet.sandboxes_stopped,
+            fleet.sandboxes_killed,
+            fleet.disk_full,
+        ]
         rng, done, sizes, struck = random.Random(0), asyncio.Event(), [], []
         async with asyncio.TaskGroup() as tasks:
             for seed in range(6):
@@ -224,14 +311,27 @@ async def test_faults(tiny_llama, tmp_path, monkeypatch):
             *traffic.causes.items(),
             sep="\n",
         )
-        print("MiB of the router, the first replica and its engine:", [[round(x) for x in each] for each in sizes])
+        print(
+            "MiB of the router, the first replica and its engine:",
+            [[round(x) for x in each] for each in sizes],
+        )
 
         await asyncio.sleep(20)  # for the router's replays
-        async with httpx.AsyncClient(base_url=fleet.router.url, headers={"x-api-key": "red"}, timeout=60) as client:
-            assert {await traffic.ask(client, rng, "red", number) for number in range(len(folders))} == {"checked"}
+        async with httpx.AsyncClient(
+            base_url=fleet.router.url, headers={"x-api-key": "red"}, timeout=60
+        ) as client:
+            assert {
+                await traffic.ask(client, rng, "red", number) for number in range(len(folders))
+            } == {"checked"}
         for replica in fleet.replicas:
-            assert replica.metric("vllm:num_requests_running") == replica.metric("vllm:num_requests_waiting") == 0
+            assert (
+                replica.metric("vllm:num_requests_running")
+                == replica.metric("vllm:num_requests_waiting")
+                == 0
+            )
         assert traffic.seen["checked"] > 4 * traffic.seen["refused"]
-        assert "Traceback" not in "".join(fleet.logs + [each.log() for each in (fleet.router, *fleet.replicas)])
+        assert "Traceback" not in "".join(
+            fleet.logs + [each.log() for each in (fleet.router, *fleet.replicas)]
+        )
         early, late = sizes[len(sizes) // 3], sizes[-1]
         assert max(after - before for before, after in zip(early, late, strict=True)) < 10

@@ -1,10 +1,11 @@
-"""Writes the checkpoints beside this file, each with its format's own library, and that library's logprobs.
+"""Writes the checkpoints beside this file, each with its format's own library, and that library's
+logprobs.
 
     python -m tests.weights.quantization.make_checkpoints [NAME...]
 
-The tests need none of these libraries. The checkpoints came from bitsandbytes 0.50.2, llmcompressor 0.15.0,
-compressed-tensors 0.20.1, gptqmodel 7.7.0, nvidia-modelopt 0.49.0 and transformers 5.27.1, on a CPU. Logprobs are in
-float32 with unrounded activations, so that they test the weights alone.
+The tests need none of these libraries. The checkpoints came from bitsandbytes 0.50.2, llmcompressor
+0.15.0, compressed-tensors 0.20.1, gptqmodel 7.7.0, nvidia-modelopt 0.49.0 and transformers 5.27.1,
+on a CPU. Logprobs are in float32 with unrounded activations, so that they test the weights alone.
 """
 
 import json
@@ -20,7 +21,12 @@ from unittest import mock
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, CompressedTensorsConfig, FineGrainedFP8Config
+from transformers import (
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    CompressedTensorsConfig,
+    FineGrainedFP8Config,
+)
 
 from tests.support.quantized import CHECKPOINTS, TOKENS, make_base, save_adapter
 from tests.support.tiny import byte_tokenizer, reference_logprobs
@@ -41,7 +47,9 @@ def with_weights(weights):
 
 def bitsandbytes(base, out, **settings):
     config = BitsAndBytesConfig(load_in_4bit=True, **settings)
-    AutoModelForCausalLM.from_pretrained(base, quantization_config=config, device_map="cpu").save_pretrained(out)
+    AutoModelForCausalLM.from_pretrained(
+        base, quantization_config=config, device_map="cpu"
+    ).save_pretrained(out)
 
     def load():
         model = torch.nn.Module.float(AutoModelForCausalLM.from_pretrained(out, device_map="cpu"))
@@ -57,8 +65,13 @@ def native_fp8(base, out):
     from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
     config = FineGrainedFP8Config(weight_block_size=(16, 32))
-    quantizer, tensors = SimpleNamespace(quantization_config=config), load_file(base / "model.safetensors")
-    tensors |= Fp8Quantize(quantizer).convert({name: value for name, value in tensors.items() if "proj" in name})
+    quantizer, tensors = (
+        SimpleNamespace(quantization_config=config),
+        load_file(base / "model.safetensors"),
+    )
+    tensors |= Fp8Quantize(quantizer).convert(
+        {name: value for name, value in tensors.items() if "proj" in name}
+    )
     out.mkdir()
     shutil.copy(base / "config.json", out)
     save_file(tensors, out / "model.safetensors", {"format": "pt"})
@@ -82,22 +95,34 @@ def compressed(base, out, preset, ignore=(), **weights):
     data = {}
     if preset == "FP8":
         rows = {"input_ids": SAMPLES.tolist(), "attention_mask": torch.ones_like(SAMPLES).tolist()}
-        data = {"dataset": Dataset.from_dict(rows), "num_calibration_samples": 8, "pipeline": "basic"}
+        data = {
+            "dataset": Dataset.from_dict(rows),
+            "num_calibration_samples": 8,
+            "pipeline": "basic",
+        }
     oneshot(model=model, recipe=recipe, processor=byte_tokenizer(), **data)
     model.save_pretrained(out, save_compressed=True)
-    # The library rounds its matrices to the dtype of their scales, so the reference gets those in float32.
+    # The library rounds its matrices to the dtype of their scales, so the reference gets those in
+    # float32.
     shutil.copytree(out, widened := out.with_name("widened"))
     tensors = load_file(out / "model.safetensors")
-    tensors = {name: value.float() if value.dtype == torch.bfloat16 else value for name, value in tensors.items()}
+    tensors = {
+        name: value.float() if value.dtype == torch.bfloat16 else value
+        for name, value in tensors.items()
+    }
     save_file(tensors, widened / "model.safetensors", {"format": "pt"})
     edit_config(widened, dtype="float32")
 
     def load():
         config = CompressedTensorsConfig(dequantize=True)
         with mock.patch.object(
-            nvfp4, "unpack_fp4_from_uint8", partial(nvfp4.unpack_fp4_from_uint8, dtype=torch.float32)
+            nvfp4,
+            "unpack_fp4_from_uint8",
+            partial(nvfp4.unpack_fp4_from_uint8, dtype=torch.float32),
         ):
-            model = AutoModelForCausalLM.from_pretrained(widened, quantization_config=config, dtype=torch.float32)
+            model = AutoModelForCausalLM.from_pretrained(
+                widened, quantization_config=config, dtype=torch.float32
+            )
         return with_weights({name: value.float() for name, value in model.state_dict().items()})
 
     return load
@@ -109,12 +134,17 @@ def gptqmodel(base, out, **settings):
     from gptqmodel.looper.awq_processor import AWQProcessor
     from gptqmodel.quantization.awq.utils.packing_utils import dequantize_gemm
 
-    AWQProcessor._search_best_clip = lambda *_, **__: []  # an optional step, which needs wider layers
+    # An optional step, which needs wider layers.
+    AWQProcessor._search_best_clip = lambda *_, **__: []
 
-    config = QuantizeConfig(group_size=32, pack_impl="original", device="cpu", offload_to_disk=False, **settings)
+    config = QuantizeConfig(
+        group_size=32, pack_impl="original", device="cpu", offload_to_disk=False, **settings
+    )
     byte_tokenizer().save_pretrained(base)
     model = GPTQModel.load(str(base), config, dtype=torch.float16)
-    model.quantize([{"input_ids": row.tolist(), "attention_mask": [1] * len(row)} for row in SAMPLES])
+    model.quantize(
+        [{"input_ids": row.tolist(), "attention_mask": [1] * len(row)} for row in SAMPLES]
+    )
     model.save(str(out))
     is_awq = settings.get("quant_method") == "awq"
 
@@ -123,7 +153,8 @@ def gptqmodel(base, out, **settings):
         model = GPTQModel.load(str(out), backend=backend, device="cpu", dtype=torch.float16).model
         weights = {name: value.float() for name, value in model.named_parameters()}
         for name, layer in model.named_modules():
-            if hasattr(layer, "qweight"):  # it multiplies in 16 bits only, so its matrices go into a float32 model
+            # It multiplies in 16 bits only, so its matrices go into a float32 model.
+            if hasattr(layer, "qweight"):
                 layer.scales = layer.scales.float()
                 matrix = (
                     dequantize_gemm(layer.qweight, layer.qzeros, layer.scales, 4, 32)
@@ -143,9 +174,13 @@ def modelopt(base, out, preset):
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     mtq.quantize(model, getattr(mtq, preset), lambda model: model(SAMPLES))
     layers = {name: layer for name, layer in model.named_modules() if name.endswith("proj")}
-    weights = {f"{name}.weight": layer.weight_quantizer(layer.weight).detach() for name, layer in layers.items()}
+    weights = {
+        f"{name}.weight": layer.weight_quantizer(layer.weight).detach()
+        for name, layer in layers.items()
+    }
     export_hf_checkpoint(model, export_dir=out, dtype=torch.bfloat16)
-    return lambda: with_weights(weights)  # transformers would load the checkpoint without its scales
+    # transformers would load the checkpoint without its scales.
+    return lambda: with_weights(weights)
 
 
 FORMATS = {
@@ -184,11 +219,17 @@ def write(name, scratch):
     logprobs = {"base": reference_logprobs(load().eval(), TOKENS)}
     for kind in "lora", "dora":
         adapter = save_adapter(scratch / kind, use_dora=kind == "dora")
-        logprobs[kind] = reference_logprobs(PeftModel.from_pretrained(load(), adapter).eval(), TOKENS)
+        logprobs[kind] = reference_logprobs(
+            PeftModel.from_pretrained(load(), adapter).eval(), TOKENS
+        )
     (folder := CHECKPOINTS / name).mkdir(parents=True, exist_ok=True)
     shutil.copyfile(out / "model.safetensors", folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(json.loads((out / "config.json").read_text())) + "\n")
-    rounded = {kind: [round(value, 6) for value in values.tolist()] for kind, values in logprobs.items()}
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((out / "config.json").read_text())) + "\n"
+    )
+    rounded = {
+        kind: [round(value, 6) for value in values.tolist()] for kind, values in logprobs.items()
+    }
     (folder / "logprobs.json").write_text(json.dumps(rounded) + "\n")
 
 

@@ -26,7 +26,12 @@ from tests.support.ranks import forked_ranks  # noqa: F401
 from tests.support.tiny import SPREAD, reference_model
 
 NAMES = sorted(folder.name for folder in CHECKPOINTS.iterdir())
-SMALL = {"kv_cache_memory_bytes": 2**20, "adapter_memory": 2**20, "max_num_seqs": 4, "max_num_batched_tokens": 64}
+SMALL = {
+    "kv_cache_memory_bytes": 2**20,
+    "adapter_memory": 2**20,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 64,
+}
 SKIPPED = {"llm_int8_skip_modules": ["lm_head", "model.layers.0.self_attn.k_proj"]}
 FP4 = {"bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": False}
 
@@ -34,7 +39,9 @@ FP4 = {"bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": False}
 @pytest.fixture(scope="module")
 def adapters(tmp_path_factory):
     root = tmp_path_factory.mktemp("adapters")
-    return {"base": None} | {kind: save_adapter(root / kind, use_dora=kind == "dora") for kind in ("lora", "dora")}
+    return {"base": None} | {
+        kind: save_adapter(root / kind, use_dora=kind == "dora") for kind in ("lora", "dora")
+    }
 
 
 @pytest.fixture(scope="module")
@@ -48,13 +55,25 @@ def gaps(driver, adapters, name):
     work = [(TOKENS, folder and driver.load(folder)) for folder in adapters.values()]
     answers, theirs = driver.generate(work, max_tokens=1, prompt_logprobs=0), stored_logprobs(name)
     ours = torch.tensor([[entry.logprob for entry in answer.prompt_logprobs] for answer in answers])
-    assert (theirs["lora"] - theirs["base"]).abs().mean() > 0.1 < (theirs["dora"] - theirs["lora"]).abs().mean()
+    assert (
+        (theirs["lora"] - theirs["base"]).abs().mean()
+        > 0.1
+        < (theirs["dora"] - theirs["lora"]).abs().mean()
+    )
     return (ours - torch.stack([theirs[kind] for kind in adapters])).abs()
 
 
 def formats(driver):
-    weights = [layer.weights.weight for layer in driver.engine._runner._model.modules() if isinstance(layer, Linear)]
-    return {type(part) for weight in weights for part in (weight.parts if isinstance(weight, Joined) else [weight])}
+    weights = [
+        layer.weights.weight
+        for layer in driver.engine._runner._model.modules()
+        if isinstance(layer, Linear)
+    ]
+    return {
+        type(part)
+        for weight in weights
+        for part in (weight.parts if isinstance(weight, Joined) else [weight])
+    }
 
 
 def edited(name, folder, edit=None, **fields):
@@ -82,19 +101,28 @@ def test_under_transformers_own_code(adapters):
 @pytest.mark.parametrize(("name", "settings"), [("nf4", SKIPPED), ("fp4", FP4)])
 def test_quantizing_at_load_gives_what_bitsandbytes_gives(name, settings, base, adapters):
     overrides = {"quantization_config": settings}
-    with Driver(base, quantization="bitsandbytes", hf_overrides=overrides, device="cpu", **SMALL) as driver:
+    with Driver(
+        base, quantization="bitsandbytes", hf_overrides=overrides, device="cpu", **SMALL
+    ) as driver:
         assert gaps(driver, adapters, name).max() < 1e-4
         assert gaps(driver, adapters, "ct-int8").mean() > 0.02
 
 
 def test_fp8_at_load_is_nearer_the_base_than_four_bits(base, adapters):
     with Driver(base, quantization="fp8", device="cpu", **SMALL) as driver:
-        assert 0.005 < gaps(driver, adapters, "ct-int8").mean() < gaps(driver, adapters, "nf4").mean() / 2
+        assert (
+            0.005
+            < gaps(driver, adapters, "ct-int8").mean()
+            < gaps(driver, adapters, "nf4").mean() / 2
+        )
 
 
 @pytest.mark.parametrize(
     ("name", "size"),
-    [("gptq-desc-act", 2), *[pytest.param(name, 2, marks=pytest.mark.slow) for name in NAMES if "desc" not in name]],
+    [
+        ("gptq-desc-act", 2),
+        *[pytest.param(name, 2, marks=pytest.mark.slow) for name in NAMES if "desc" not in name],
+    ],
 )
 def test_tensor_parallel(name, size, adapters, forked_ranks):
     with Driver(CHECKPOINTS / name, tensor_parallel_size=size, device="cpu", **SMALL) as driver:
@@ -115,10 +143,19 @@ def test_stays_packed_under_the_interpreter(name, adapters, monkeypatch, caplog)
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", NAMES)
 def test_graph_replay(name, adapters):
-    """In the dtype that users get. FP8 activations add their own error, as they do in the library."""
+    """In the dtype that users get.
+
+    FP8 activations add their own error, as they do in the library.
+    """
     with Driver(CHECKPOINTS / name, **SMALL) as driver:
         found, kinds = gaps(driver, adapters, name), formats(driver)
-        print(name, driver.engine.info.dtype, [kind.__name__ for kind in kinds], found.mean(), found.max())
+        print(
+            name,
+            driver.engine.info.dtype,
+            [kind.__name__ for kind in kinds],
+            found.mean(),
+            found.max(),
+        )
         assert driver.engine._runner.backend.replays and kinds != {Dense}
     tolerance = 0.08 if Fp8 in kinds else 0.015
     assert found.mean() < tolerance and found.max() < SPREAD * tolerance
@@ -191,7 +228,9 @@ def test_older_modelopt_keeps_its_config_in_a_file_of_its_own(adapters, tmp_path
     config = json.loads((edited("modelopt-fp8", tmp_path) / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
     described = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": described}), "utf-8-sig")
+    (tmp_path / "hf_quant_config.json").write_text(
+        json.dumps({"quantization": described}), "utf-8-sig"
+    )
     with Driver(tmp_path, device="cpu", **SMALL) as driver:
         assert gaps(driver, adapters, "modelopt-fp8").max() < 1e-4
 
@@ -199,7 +238,10 @@ def test_older_modelopt_keeps_its_config_in_a_file_of_its_own(adapters, tmp_path
 MIXED = {
     "quant_method": "modelopt",
     "quant_algo": "MIXED_PRECISION",
-    "quantized_layers": {"a": {"quant_algo": "FP8"}, "b": {"quant_algo": "W4A16_NVFP4", "group_size": 16}},
+    "quantized_layers": {
+        "a": {"quant_algo": "FP8"},
+        "b": {"quant_algo": "W4A16_NVFP4", "group_size": 16},
+    },
 }
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
 
@@ -208,7 +250,10 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
     ("quantizers", "config"),
     [
         ({"q_proj": fp8_by_channel, "v_proj": nvfp4, "mlp": nvfp4}, MIXED),
-        ({"mlp": partial(gptq, stored_zero=8)}, GPTQ | {"dynamic": {"lm_head": {}, "-:.*attn.*": {}}}),
+        (
+            {"mlp": partial(gptq, stored_zero=8)},
+            GPTQ | {"dynamic": {"lm_head": {}, "-:.*attn.*": {}}},
+        ),
         ({"mlp": partial(gptq, stored_zero=7)}, GPTQ | {"checkpoint_format": "gptq_v2"}),
         (
             {"gate_proj": partial(gptq, bits=8), "down_proj": partial(gptq, size=64), "proj": gptq},
@@ -218,9 +263,18 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
 )
 def test_the_tensors_show_each_modules_form(quantizers, config, adapters, tmp_path):
     make_base().save_pretrained(base := tmp_path / "base")
-    with Driver(write_quantized(base, tmp_path / "stored", quantizers, config), device="cpu", **SMALL) as driver:
-        [answer] = driver.generate([(TOKENS, driver.load(adapters["dora"]))], max_tokens=1, prompt_logprobs=0)
-    assert answer.largest_gap(reference_model(base, adapters["dora"])) < 1e-4 < 0.1 < answer.gap(reference_model(base))
+    with Driver(
+        write_quantized(base, tmp_path / "stored", quantizers, config), device="cpu", **SMALL
+    ) as driver:
+        [answer] = driver.generate(
+            [(TOKENS, driver.load(adapters["dora"]))], max_tokens=1, prompt_logprobs=0
+        )
+    assert (
+        answer.largest_gap(reference_model(base, adapters["dora"]))
+        < 1e-4
+        < 0.1
+        < answer.gap(reference_model(base))
+    )
 
 
 def test_the_config_may_lie_with_the_language_models_settings(tmp_path):
@@ -235,7 +289,9 @@ def test_the_config_may_lie_with_the_language_models_settings(tmp_path):
 
 
 def start(folder, **settings):
-    Runner(EngineConfig(model=str(folder), device="cpu", **SMALL | settings), Ranks(), lambda _: None).close()
+    Runner(
+        EngineConfig(model=str(folder), device="cpu", **SMALL | settings), Ranks(), lambda _: None
+    ).close()
 
 
 @pytest.mark.parametrize(
@@ -243,25 +299,65 @@ def start(folder, **settings):
     [
         ("awq", None, {"quant_method": "hqq"}, 'quant_method is "hqq".*"awq"'),
         ("awq", None, {"version": "gemv"}, 'version is "gemv"'),
-        ("awq", None, {"group_size": 16}, r"q_proj does not agree.*scales has shape \[2, 64\], not \[4, 64\]"),
+        (
+            "awq",
+            None,
+            {"group_size": 16},
+            r"q_proj does not agree.*scales has shape \[2, 64\], not \[4, 64\]",
+        ),
         ("awq", None, {"group_size": "32"}, "group_size.*whole number"),
         ("gptq-desc-act", None, {"bits": 3}, "bits is 3"),
-        ("gptq-desc-act", None, {"dynamic": {".*mlp.*": {"adapter": {"rank": 8}}}}, r"dynamic\..*adapter is"),
+        (
+            "gptq-desc-act",
+            None,
+            {"dynamic": {".*mlp.*": {"adapter": {"rank": 8}}}},
+            r"dynamic\..*adapter is",
+        ),
         ("gptq-desc-act", None, {"rotation": "hadamard"}, "rotation is"),
         ("gptq-desc-act", None, {"checkpoint_format": "marlin"}, "checkpoint_format is"),
-        ("gptq-desc-act", lambda t: t["model.layers.0.mlp.up_proj.g_idx"].add_(1), {}, "up_proj.*g_idx"),
-        ("ct-w4a16", None, {"transform_config": {"config_groups": {"u": {}}}}, "transform_config is"),
-        ("ct-w4a16", None, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config is"),
+        (
+            "gptq-desc-act",
+            lambda t: t["model.layers.0.mlp.up_proj.g_idx"].add_(1),
+            {},
+            "up_proj.*g_idx",
+        ),
+        (
+            "ct-w4a16",
+            None,
+            {"transform_config": {"config_groups": {"u": {}}}},
+            "transform_config is",
+        ),
+        (
+            "ct-w4a16",
+            None,
+            {"sparsity_config": {"format": "sparse-24-bitmask"}},
+            "sparsity_config is",
+        ),
         ("ct-w4a16", None, group(num_bits=5), r"config_groups\.group_0\.weights\.num_bits is 5"),
         ("ct-w4a16", None, group(group_size=64), "in any declared form"),
         ("ct-w4a16", None, group(symmetric=False), "and no weight_zero_point"),
         ("fp8-blocks", None, {"fmt": "e5m2"}, "fmt is"),
-        ("fp8-blocks", lambda t: t.pop("model.layers.0.mlp.up_proj.weight_scale_inv"), {}, "up_proj.*has no weight_s"),
+        (
+            "fp8-blocks",
+            lambda t: t.pop("model.layers.0.mlp.up_proj.weight_scale_inv"),
+            {},
+            "up_proj.*has no weight_s",
+        ),
         ("modelopt-fp8", None, {"quant_algo": "W4A8_AWQ"}, "quant_algo is"),
-        ("modelopt-fp8", None, MIXED | {"quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}}}, r"a\.quant_algo is"),
+        (
+            "modelopt-fp8",
+            None,
+            MIXED | {"quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}}},
+            r"a\.quant_algo is",
+        ),
         ("gptq-desc-act", None, {"bits": 8}, r"qweight has shape \[8, 64\], not \[16, 64\]"),
         ("nf4", None, {"load_in_8bit": True}, "load_in_8bit is true"),
-        ("nf4", lambda t: t["model.layers.0.mlp.up_proj.weight.quant_map"].neg_(), {}, "quant_map is not that of nf4"),
+        (
+            "nf4",
+            lambda t: t["model.layers.0.mlp.up_proj.weight.quant_map"].neg_(),
+            {},
+            "quant_map is not that of nf4",
+        ),
     ],
 )
 def test_refused_by_name(name, edit, fields, cause, tmp_path):
@@ -272,7 +368,9 @@ def test_refused_by_name(name, edit, fields, cause, tmp_path):
 def test_the_flag_must_agree_with_the_checkpoint(base):
     start(CHECKPOINTS / "awq", quantization="awq_marlin")
     start(CHECKPOINTS / "ct-fp8-channel", quantization="fp8")
-    with pytest.raises(ConfigError, match="--quantization is fp8, but the base is quantized with awq"):
+    with pytest.raises(
+        ConfigError, match="--quantization is fp8, but the base is quantized with awq"
+    ):
         start(CHECKPOINTS / "awq", quantization="fp8")
     with pytest.raises(ConfigError, match="not quantized, and awq needs"):
         start(base, quantization="awq")
@@ -284,4 +382,7 @@ def test_the_flag_must_agree_with_the_checkpoint(base):
 def test_random_weights_take_the_format_of_their_config(name, caplog):
     with caplog.at_level(logging.INFO):
         start(CHECKPOINTS / name, load_format="dummy")
-    assert f"Weights in { {'awq': 'int4', 'fp8-blocks': 'e4m3', 'ct-mxfp4': 'e2m1'}[name] } are expanded" in caplog.text
+    assert (
+        f"Weights in { {'awq': 'int4', 'fp8-blocks': 'e4m3', 'ct-mxfp4': 'e2m1'}[name] } are "
+        "expanded" in caplog.text
+    )

@@ -1,4 +1,7 @@
-"""Every family in every format, against PEFT on the same values. On a GPU, also with each shortcut on and off."""
+"""Every family in every format, against PEFT on the same values.
+
+On a GPU, also with each shortcut on and off.
+"""
 
 import contextlib
 from dataclasses import replace
@@ -28,7 +31,12 @@ WIDTHS = {
     "shared_expert_intermediate_size": 32,
     "hidden_size_per_layer_input": 32,
 }
-SIZES = {"kv_cache_memory_bytes": 2**24, "adapter_memory": 2**24, "max_num_seqs": 16, "enable_prefix_caching": False}
+SIZES = {
+    "kv_cache_memory_bytes": 2**24,
+    "adapter_memory": 2**24,
+    "max_num_seqs": 16,
+    "enable_prefix_caching": False,
+}
 FLOAT16 = 0.01
 """A bound on the mean gap from rounding to it."""
 TRANSFORMERS = "llama, in transformers' code"
@@ -49,7 +57,8 @@ def build_case(name, form, root, **overrides):
     stored = write_quantized(base, root / "stored", *FORMATS[form])
     case = add_adapters(name, task, base, root)
     for folder in filter(None, case.references):
-        edit_config(folder, base_model_name_or_path=str(stored))  # PEFT's copy of the base has its values
+        # PEFT's copy of the base has its values.
+        edit_config(folder, base_model_name_or_path=str(stored))
     return replace(case, base=stored)
 
 
@@ -59,13 +68,26 @@ def start(name, case, **settings):
 
 
 def on_the_cpu(name, form):
-    """The quick suite has each format once, on families that store or fuse their matrices in different ways."""
-    families = ["gemma4-small", "qwen3.5-moe", "gpt2", "qwen3.5", "phi3", "bert", "gpt-oss", "gemma4-moe"]
+    """The quick suite has each format once, on families that store or fuse their matrices in
+    different ways.
+    """
+    families = [
+        "gemma4-small",
+        "qwen3.5-moe",
+        "gpt2",
+        "qwen3.5",
+        "phi3",
+        "bert",
+        "gpt-oss",
+        "gemma4-moe",
+    ]
     is_quick = (name, form) in zip(families, FORMATS, strict=True)
     return pytest.param(name, form, marks=() if is_quick else pytest.mark.slow)
 
 
-@pytest.mark.parametrize(("name", "form"), [on_the_cpu(name, form) for name in NAMES for form in FORMATS])
+@pytest.mark.parametrize(
+    ("name", "form"), [on_the_cpu(name, form) for name in NAMES for form in FORMATS]
+)
 def test_on_the_cpu(name, form, tmp_path):
     case = build_case(name, form, tmp_path)
     with start(name, case, device="cpu") as driver:
@@ -94,7 +116,9 @@ def rounding_inputs(model):
 def expected(case, reference, answer):
     """What the reference gives in place of the numbers of `returned`."""
     if case.task == "generate":
-        return reference_logprobs(reference, answer.prompt + answer.tokens)[-len(returned(case, answer)) :].numpy()
+        return reference_logprobs(reference, answer.prompt + answer.tokens)[
+            -len(returned(case, answer)) :
+        ].numpy()
     output = reference(input_ids=torch.tensor([answer.prompt]))
     if case.task == "classify":
         return output.logits[0].numpy()
@@ -110,17 +134,25 @@ def returned(case, answer):
 
 
 def run(case, driver, adapters):
-    """Small steps with every adapter, and a large one with plain LoRA alone. Gives each answer with its folder."""
+    """Small steps with every adapter, and a large one with plain LoRA alone.
+
+    Gives each answer with its folder.
+    """
     plain = [folder for folder in adapters if not folder or folder.name != "extras"]
     small = [(random_prompt(30, seed), folder) for seed, folder in enumerate(adapters)]
-    large = [(random_prompt(SMALL_STEP // 12 + 1, 10 + seed), folder) for seed, folder in enumerate(plain * 4)]
+    large = [
+        (random_prompt(SMALL_STEP // 12 + 1, 10 + seed), folder)
+        for seed, folder in enumerate(plain * 4)
+    ]
     results = []
     for work, logprobs in (small, 0), (small[:2], 0), (large, None):
         if case.task == "generate":
             requests = [(prompt, adapters[folder]) for prompt, folder in work]
             answers = driver.generate(requests, max_tokens=4, prompt_logprobs=logprobs)
         else:
-            answers = driver.pool([(prompt, adapters[f], Pooling(use_activation=False)) for prompt, f in work])
+            answers = driver.pool(
+                [(prompt, adapters[f], Pooling(use_activation=False)) for prompt, f in work]
+            )
         results += zip(answers, [folder for _, folder in work], strict=True)
     return results
 
@@ -130,7 +162,9 @@ def mean_gap(first, second):
 
 
 def check(case, results, in_fp8):
-    """With FP8 activations, we may be twice as far from the reference as rounding them moves the reference itself."""
+    """With FP8 activations, we may be twice as far from the reference as rounding them moves the
+    reference itself.
+    """
     ours = [returned(case, answer) for answer, _ in results]
     theirs = [expected(case, case.references[folder], answer) for answer, folder in results]
     bound = FLOAT16
@@ -138,7 +172,9 @@ def check(case, results, in_fp8):
         with contextlib.ExitStack() as rounding:
             for reference in case.references.values():
                 rounding.enter_context(rounding_inputs(reference))
-            rounded = [expected(case, case.references[folder], answer) for answer, folder in results]
+            rounded = [
+                expected(case, case.references[folder], answer) for answer, folder in results
+            ]
         bound += 2 * mean_gap(rounded, theirs)
     gap = mean_gap(ours, theirs)
     assert gap < bound
@@ -148,19 +184,26 @@ def check(case, results, in_fp8):
 def check_that_adapters_count(case, results, bound):
     answers = [answer for answer, folder in results if folder and folder.name == "all"]
     ours = [returned(case, answer) for answer in answers]
-    assert mean_gap(ours, [expected(case, case.references[None], answer) for answer in answers]) > bound
+    assert (
+        mean_gap(ours, [expected(case, case.references[None], answer) for answer in answers])
+        > bound
+    )
 
 
 def shortcuts(runner):
     """A patch that turns each one off, by its name. Only steps outside graphs see them."""
     steps, model = runner.backend._steps, runner._model
     allows = model.allows
-    patches = {"LoRA beside the base product": mock.patch.object(steps.workspace, "side_by_side", 0)}
+    patches = {
+        "LoRA beside the base product": mock.patch.object(steps.workspace, "side_by_side", 0)
+    }
     if steps.workspace.rounds_early:
         patches["the FP8 copy"] = mock.patch.object(steps.workspace, "rounds_early", False)
     for path in FastPath.LAST_TOKENS, FastPath.MIXED_HEADS:
         if allows(path) and (model.task == "generate") == (path == FastPath.LAST_TOKENS):
-            patches[path.name] = mock.patch.object(model, "allows", lambda each, off=path: each != off and allows(each))
+            patches[path.name] = mock.patch.object(
+                model, "allows", lambda each, off=path: each != off and allows(each)
+            )
     if model.narrows:
         patches["FIRST_TOKENS"] = without_narrowing(model, steps)
     return patches
@@ -176,7 +219,11 @@ def without_narrowing(model, steps):
 def weight_types(steps):
     weights = [linear.weight for linear in steps.linears]
     weights += [weight for layer in steps.experts for weight in (*layer.gate_up, *layer.down)]
-    return {type(part) for weight in weights for part in (weight.parts if isinstance(weight, Joined) else [weight])}
+    return {
+        type(part)
+        for weight in weights
+        for part in (weight.parts if isinstance(weight, Joined) else [weight])
+    }
 
 
 @pytest.mark.gpu
@@ -190,7 +237,9 @@ def test_through_graphs_and_with_each_shortcut_off(name, form, tmp_path):
         runner = driver.engine._runner
         types = weight_types(runner.backend._steps)
         in_fp8 = Fp8 in types
-        assert types - {Dense} and in_fp8 == (form.startswith("fp8") and runner.backend._steps.workspace.card.has_fp8)
+        assert types - {Dense} and in_fp8 == (
+            form.startswith("fp8") and runner.backend._steps.workspace.card.has_fp8
+        )
 
         results = run(case, driver, adapters)
         assert runner.backend.replays == driver.stats.steps
@@ -202,13 +251,22 @@ def test_through_graphs_and_with_each_shortcut_off(name, form, tmp_path):
             for shortcut, off in shortcuts(runner).items():
                 with off:
                     gaps[shortcut], _ = check(case, run(case, driver, adapters), in_fp8)
-    print(name, form, f"bound {bound:.3f}", {shortcut: round(float(gap), 3) for shortcut, gap in gaps.items()})
+    print(
+        name,
+        form,
+        f"bound {bound:.3f}",
+        {shortcut: round(float(gap), 3) for shortcut, gap in gaps.items()},
+    )
     assert gaps.get("the FP8 copy", gaps["no graphs"]) == pytest.approx(gaps["no graphs"], rel=0.1)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs on the GPU here")
 @pytest.mark.parametrize(
-    "name", [name if name == "gemma4-small" else pytest.param(name, marks=pytest.mark.slow) for name in NAMES]
+    "name",
+    [
+        name if name == "gemma4-small" else pytest.param(name, marks=pytest.mark.slow)
+        for name in NAMES
+    ],
 )
 def test_the_fp8_copy_changes_nothing_under_the_interpreter(name, tmp_path, monkeypatch):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")

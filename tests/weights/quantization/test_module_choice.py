@@ -1,4 +1,6 @@
-"""Which modules are quantized as a base loads: transformers' for QLoRA, and the config's for random weights."""
+"""Which modules are quantized as a base loads: transformers' for QLoRA, and the config's for random
+weights.
+"""
 
 import json
 import re
@@ -28,11 +30,15 @@ def quantized_sites(folder, **settings):
     sites, _ = model_spec.survey(tensors)
     checkpoint = Checkpoint(tensors, model_spec.quant_config)
     quantizers = {name: checkpoint.quantizer(site) for name, site in sites.sites.items()}
-    return {name: quantize(torch.ones(2, 128)).kind for name, quantize in quantizers.items() if quantize}
+    return {
+        name: quantize(torch.ones(2, 128)).kind for name, quantize in quantizers.items() if quantize
+    }
 
 
 def rounded_by_transformers(model):
-    rounded = {name for name, module in model.named_modules() if type(module).__name__ == "Linear4bit"}
+    rounded = {
+        name for name, module in model.named_modules() if type(module).__name__ == "Linear4bit"
+    }
     return {name for name in rounded if not re.search("vis(ion|ual)|multi_modal", name)}
 
 
@@ -46,7 +52,9 @@ def case(name, task, skipped=None):
     [
         *[case(name, task) for name, task in CASES if task != "embed"],
         case("llama", "generate", ["down_proj"]),
-        case("llama", "generate", ["lm_head", "model.layers.1", r"model.layers.\d.self_attn", "mlp"]),
+        case(
+            "llama", "generate", ["lm_head", "model.layers.1", r"model.layers.\d.self_attn", "mlp"]
+        ),
         case("llama", "classify", []),
         case("bert", "classify", ["classifier"]),
     ],
@@ -56,19 +64,31 @@ def test_bitsandbytes_rounds_the_modules_that_transformers_rounds(name, task, sk
     model_class = auto_class(transformers.AutoConfig.from_pretrained(base), task)
     theirs = rounded_by_transformers(open_in_nf4(base, model_class, llm_int8_skip_modules=skipped))
     overrides = {"quantization_config": {"llm_int8_skip_modules": skipped}}
-    assert theirs and quantized_sites(base, quantization="bitsandbytes", hf_overrides=overrides).keys() == theirs
+    assert (
+        theirs
+        and quantized_sites(base, quantization="bitsandbytes", hf_overrides=overrides).keys()
+        == theirs
+    )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["falcon", "glm4_moe", "gpt_bigcode", "granitemoe", "olmoe", "qwen2_moe"])
+@pytest.mark.parametrize(
+    "model_type", ["falcon", "glm4_moe", "gpt_bigcode", "granitemoe", "olmoe", "qwen2_moe"]
+)
 def test_also_in_transformers_own_code(model_type, tmp_path):
-    transformers.AutoModelForCausalLM.from_config(shrunk_config(model_type)).save_pretrained(tmp_path)
+    transformers.AutoModelForCausalLM.from_config(shrunk_config(model_type)).save_pretrained(
+        tmp_path
+    )
     theirs = rounded_by_transformers(open_in_nf4(tmp_path))
     assert quantized_sites(tmp_path, quantization="bitsandbytes").keys() == theirs
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "gemma4-moe" else pytest.param(name, marks=pytest.mark.slow) for name in MIXTURES]
+    "name",
+    [
+        name if name == "gemma4-moe" else pytest.param(name, marks=pytest.mark.slow)
+        for name in MIXTURES
+    ],
 )
 def test_qlora_on_a_mixture(name, tmp_path):
     base = save_base(name, "generate", tmp_path / "base")
@@ -79,9 +99,17 @@ def test_qlora_on_a_mixture(name, tmp_path):
 
     def gaps(**settings):
         overrides = {"quantization_config": {"bnb_4bit_use_double_quant": False}}
-        with Driver(base, device="cpu", quantization="bitsandbytes", hf_overrides=overrides, **settings) as driver:
-            work = [(random_prompt(30, 0), adapter) for adapter in (driver.load(tmp_path / "adapter"), None)]
-            return [answer.largest_gap(model) for answer in driver.generate(work, max_tokens=2, prompt_logprobs=0)]
+        with Driver(
+            base, device="cpu", quantization="bitsandbytes", hf_overrides=overrides, **settings
+        ) as driver:
+            work = [
+                (random_prompt(30, 0), adapter)
+                for adapter in (driver.load(tmp_path / "adapter"), None)
+            ]
+            return [
+                answer.largest_gap(model)
+                for answer in driver.generate(work, max_tokens=2, prompt_logprobs=0)
+            ]
 
     with_adapter, without = gaps()
     assert with_adapter < 1e-4 < 0.05 < without
@@ -89,15 +117,33 @@ def test_qlora_on_a_mixture(name, tmp_path):
 
 
 def test_rounding_experts_needs_a_quantization(tiny_llama):
-    with pytest.raises(ConfigError, match=r"--quantize-experts needs .* --quantization bitsandbytes"):
+    with pytest.raises(
+        ConfigError, match=r"--quantize-experts needs .* --quantization bitsandbytes"
+    ):
         quantized_sites(tiny_llama, quantize_experts=True)
 
 
 def test_a_list_is_read_as_transformers_reads_it():
-    modules = ["lm_head", "model.layers.1.mlp.gate", "model.layers.1.mlp.gate_proj", "model.layers.11.mlp.up_proj"]
-    for entry in "lm_head", "model.layers.1", "model.layers.*.mlp.gate", "gate", "mlp", "proj", "model.", "a|model":
+    modules = [
+        "lm_head",
+        "model.layers.1.mlp.gate",
+        "model.layers.1.mlp.gate_proj",
+        "model.layers.11.mlp.up_proj",
+    ]
+    for entry in (
+        "lm_head",
+        "model.layers.1",
+        "model.layers.*.mlp.gate",
+        "gate",
+        "mlp",
+        "proj",
+        "model.",
+        "a|model",
+    ):
         skipped = names.as_in_transformers([entry])
-        assert [name in skipped for name in modules] == [not should_convert_module(name, [entry]) for name in modules]
+        assert [name in skipped for name in modules] == [
+            not should_convert_module(name, [entry]) for name in modules
+        ]
 
 
 def test_a_list_that_is_no_regular_expression_is_refused_when_it_is_used(tiny_llama):
@@ -139,9 +185,15 @@ def group(targets, **weights):
             },
             {"int4": ROUTED, "int8": SHARED},
         ),
-        ({"quant_method": "awq", "modules_to_not_convert": ["attn", "shared_expert"]}, {"int4": ROUTED}),
         (
-            {"quant_algo": "NVFP4", "ignore": [f"{LAYERS}.0.linear_attn*", "*shared_expert", "lm_head"]},
+            {"quant_method": "awq", "modules_to_not_convert": ["attn", "shared_expert"]},
+            {"int4": ROUTED},
+        ),
+        (
+            {
+                "quant_algo": "NVFP4",
+                "ignore": [f"{LAYERS}.0.linear_attn*", "*shared_expert", "lm_head"],
+            },
             {"e2m1": ATTENTION | ROUTED},
         ),
         (

@@ -44,7 +44,9 @@ def vocabulary_sites(base: Base) -> tuple[Site | None, Site | None]:
     return by_kind.get("embedding"), by_kind.get("head")
 
 
-def choose_sites(settings: Settings, placed: Placed, base: Base, diagnostics: Diagnostics) -> SiteChoices:
+def choose_sites(
+    settings: Settings, placed: Placed, base: Base, diagnostics: Diagnostics
+) -> SiteChoices:
     """The config names modules as the keys do, unless a tool has renamed the keys since."""
     patterns = Patterns(diagnostics)
     namings = [placed.trained_names, {name: name for name in base.sites}]
@@ -61,7 +63,9 @@ def _choose(
 ) -> SiteChoices:
     sites = {path: base.sites[name] for name, path in names.items()}
     saved = _saved(settings, sites, placed)
-    linear = [path for path, site in sites.items() if site.kind in ("linear", "head") and not site.resizes]
+    linear = [
+        path for path, site in sites.items() if site.kind in ("linear", "head") and not site.resizes
+    ]
     targets = module_targets(settings, sites, linear, patterns)
 
     mirrored = False
@@ -75,21 +79,39 @@ def _choose(
 
     targets -= saved
     # A router is no nn.Linear in transformers 5, so PEFT reaches it through its weight.
-    weights = [f"{path}.weight" for path, site in sites.items() if site.kind == "linear" and not site.transposed]
+    weights = [
+        f"{path}.weight"
+        for path, site in sites.items()
+        if site.kind == "linear" and not site.transposed
+    ]
     chosen = choose_loras(settings, targets | parameter_targets(settings, weights), patterns)
     loras = {}
     for path, site in sites.items():
         if (lora := chosen.get(path) or chosen.get(f"{path}.weight")) and site.kind != "norm":
-            loras[site.name] = lora._replace(required=not (_is_all_linear(settings) and site.kind == "head"))
+            loras[site.name] = lora._replace(
+                required=not (_is_all_linear(settings) and site.kind == "head")
+            )
 
     saved_sites = {sites[path].name for path in saved}
-    stored = {name for name, roles in placed.roles.items() if any(role.startswith("lora_") for role in roles)}
+    stored = {
+        name
+        for name, roles in placed.roles.items()
+        if any(role.startswith("lora_") for role in roles)
+    }
     whole = {name for name, roles in placed.roles.items() if "weight" in roles}
-    misfits = len(stored ^ loras.keys()) + len(whole ^ saved_sites) - sum(lora.patterns for lora in chosen.values())
-    return SiteChoices(loras, saved_sites, _token_ids(settings, sites, embedding), mirrored, misfits)
+    misfits = (
+        len(stored ^ loras.keys())
+        + len(whole ^ saved_sites)
+        - sum(lora.patterns for lora in chosen.values())
+    )
+    return SiteChoices(
+        loras, saved_sites, _token_ids(settings, sites, embedding), mirrored, misfits
+    )
 
 
-def module_targets(settings: Settings, paths: Collection[str], linear: Collection[str], patterns: Patterns) -> set[str]:
+def module_targets(
+    settings: Settings, paths: Collection[str], linear: Collection[str], patterns: Patterns
+) -> set[str]:
     """Those of the modules that get LoRA. `linear` has the ones that "all-linear" means."""
     targets = set(linear) if _is_all_linear(settings) else _targets(settings, paths, patterns)
     return without_excluded(settings, targets, patterns)
@@ -103,23 +125,31 @@ def parameter_targets(settings: Settings, paths: Collection[str]) -> set[str]:
     return _ending_in(settings.target_parameters, paths)
 
 
-def choose_loras(settings: Settings, targets: Collection[str], patterns: Patterns) -> dict[str, Lora]:
+def choose_loras(
+    settings: Settings, targets: Collection[str], patterns: Patterns
+) -> dict[str, Lora]:
     rank_keys = patterns.first_keys("rank_pattern", settings.rank_pattern, targets)
     alpha_keys = patterns.first_keys("alpha_pattern", settings.alpha_pattern, targets)
     loras = {}
     for path in targets:
         rank = settings.rank_pattern[rank_keys[path]] if path in rank_keys else settings.r
-        alpha = settings.alpha_pattern[alpha_keys[path]] if path in alpha_keys else settings.lora_alpha
+        alpha = (
+            settings.alpha_pattern[alpha_keys[path]] if path in alpha_keys else settings.lora_alpha
+        )
         scaling = alpha / (math.sqrt(rank) if settings.use_rslora else rank)
         loras[path] = Lora(rank, scaling, (path in rank_keys) + (path in alpha_keys))
     return loras
 
 
 def _is_all_linear(settings: Settings) -> bool:
-    return isinstance(settings.target_modules, str) and settings.target_modules.lower() == "all-linear"
+    return (
+        isinstance(settings.target_modules, str) and settings.target_modules.lower() == "all-linear"
+    )
 
 
-def _named(field: str, value: str | Collection[str] | None, paths: Collection[str], patterns: Patterns) -> set[str]:
+def _named(
+    field: str, value: str | Collection[str] | None, paths: Collection[str], patterns: Patterns
+) -> set[str]:
     """A string is an expression over the whole path; a list holds dotted tails."""
     if isinstance(value, str):
         return set(patterns.search(field, value, paths))
@@ -130,7 +160,11 @@ def _ending_in(names: Collection[str], paths: Collection[str]) -> set[str]:
     """Single experts make tens of thousands of paths, so the usual name of one part is tried first."""
     if not (wanted := set(names)):
         return set()
-    return {path for path in paths if path.rpartition(".")[2] in wanted or not wanted.isdisjoint(tails(path))}
+    return {
+        path
+        for path in paths
+        if path.rpartition(".")[2] in wanted or not wanted.isdisjoint(tails(path))
+    }
 
 
 def _targets(settings: Settings, paths: Collection[str], patterns: Patterns) -> set[str]:
@@ -143,8 +177,12 @@ def _targets(settings: Settings, paths: Collection[str], patterns: Patterns) -> 
     lists = settings.layers_pattern or r"(?<=\.)[^.]*"
     numbers: dict[str, int] = {}
     for name in [lists] if isinstance(lists, str) else lists:
-        found = patterns.search("layers_pattern", name, targets, around=r"(?:^|.*?\.){}\.(?P<layer>\d+)\.")
-        numbers = {path: int(match["layer"]) for path, match in found.items() if match["layer"]} | numbers
+        found = patterns.search(
+            "layers_pattern", name, targets, around=r"(?:^|.*?\.){}\.(?P<layer>\d+)\."
+        )
+        numbers = {
+            path: int(match["layer"]) for path, match in found.items() if match["layer"]
+        } | numbers
     kept = {layers} if isinstance(layers, int) else set(layers)
     return {path for path in targets if numbers.get(path) in kept} | targets.intersection(modules)
 
@@ -154,12 +192,21 @@ def _saved(settings: Settings, sites: Mapping[str, Site], placed: Placed) -> set
         return set()
     stored = {path for path, site in sites.items() if "weight" in placed.roles.get(site.name, ())}
     wanted = set(settings.modules_to_save)
-    # transformers' add_adapter, which sentence-transformers uses, leaves the head frozen whatever the task_type.
-    if settings.task_type == "SEQ_CLS" and any(path.startswith(_CLASSIFIER_NAMES) for path in stored):
+    # transformers' add_adapter, which sentence-transformers uses, leaves the head frozen whatever
+    # the task_type.
+    if settings.task_type == "SEQ_CLS" and any(
+        path.startswith(_CLASSIFIER_NAMES) for path in stored
+    ):
         wanted.update(_CLASSIFIER_NAMES)
-    saved = {path for path in sites if any(wanted.intersection(tails(parent)) for parent in _lineage(path))}
+    saved = {
+        path
+        for path in sites
+        if any(wanted.intersection(tails(parent)) for parent in _lineage(path))
+    }
     # Older PEFT matched any ending, so that "norm" also saved "input_layernorm".
-    return saved | {path for path in stored if any(path[start:] in wanted for start in range(len(path)))}
+    return saved | {
+        path for path in stored if any(path[start:] in wanted for start in range(len(path)))
+    }
 
 
 def _lineage(path: str) -> list[str]:
@@ -173,10 +220,17 @@ def _names_tied(field: str, value: str | list[str] | None, patterns: Patterns) -
     return any(name.rpartition(".")[2] in _TIED_NAMES for name in value or ())
 
 
-def _token_ids(settings: Settings, sites: Mapping[str, Site], embedding: Site | None) -> dict[str, list[int]]:
+def _token_ids(
+    settings: Settings, sites: Mapping[str, Site], embedding: Site | None
+) -> dict[str, list[int]]:
     indices = settings.trainable_token_indices
     if isinstance(indices, list):
         return {embedding.name: indices} if embedding and indices else {}
     if not indices:
         return {}
-    return {site.name: indices[tail] for path, site in sites.items() for tail in tails(path) if indices.get(tail)}
+    return {
+        site.name: indices[tail]
+        for path, site in sites.items()
+        for tail in tails(path)
+        if indices.get(tail)
+    }

@@ -1,4 +1,6 @@
-"""An adapter's regular expressions, which are a stranger's code: their size and their time are limited."""
+"""An adapter's regular expressions, which are a stranger's code: their size and their time are
+limited.
+"""
 
 import math
 import re
@@ -37,20 +39,35 @@ class Patterns:
                 if match := compiled.match(name, timeout=left, concurrent=True):
                     matches[name] = match
         except TimeoutError:
-            problem = f"the adapter's regular expressions ran past their limit of {MAX_PATTERN_SECONDS:g} seconds"
-        except (re.error, regex.error, ValueError, OverflowError, RecursionError, MemoryError) as error:
+            problem = (
+                "the adapter's regular expressions ran past their limit of "
+                f"{MAX_PATTERN_SECONDS:g} seconds"
+            )
+        except (
+            re.error,
+            regex.error,
+            ValueError,
+            OverflowError,
+            RecursionError,
+            MemoryError,
+        ) as error:
             problem = f"not a usable regular expression ({error})"
         else:
             self._seconds_left = deadline - time.thread_time()
             return matches
-        self._findings.refuse(f"{field} {pattern!r}", f"{problem}. Simplify it, or list the modules by name.")
+        self._findings.refuse(
+            f"{field} {pattern!r}", f"{problem}. Simplify it, or list the modules by name."
+        )
         raise self._findings.error()
 
-    def first_keys(self, field: str, keys: Collection[str], names: Collection[str]) -> dict[str, str]:
+    def first_keys(
+        self, field: str, keys: Collection[str], names: Collection[str]
+    ) -> dict[str, str]:
         """For each name, the first of `keys` that matches its tail, as in PEFT's rank_pattern."""
         if not keys:
             return {}
-        # Some tools write one key for each module, so plain names are looked up, not tried on every name.
+        # Some tools write one key for each module, so plain names are looked up, not tried on every
+        # name.
         by_tail: dict[str, list[str]] = {}
         for name in names:
             for tail in tails(name):

@@ -1,4 +1,7 @@
-"""Whether an adapter was trained on a base quantized as this one is. Its files hold only hints of that."""
+"""Whether an adapter was trained on a base quantized as this one is.
+
+Its files hold only hints of that.
+"""
 
 import json
 import re
@@ -26,16 +29,20 @@ def check_quantization(config: Mapping[str, Any], base: Base, diagnostics: Diagn
     served, origin = base.quantization, config.get("base_model_name_or_path")
     if config.get("use_qalora") and served == "gptq":
         diagnostics.refuse(
-            "use_qalora = true", "QA-LoRA pools its inputs, which is not implemented. Train a plain LoRA."
+            "use_qalora = true",
+            "QA-LoRA pools its inputs, which is not implemented. Train a plain LoRA.",
         )
     hint = format_hint(name_words(origin)) if isinstance(origin, str) else None
     subject = f"base_model_name_or_path = {json.dumps(origin)}"
     if hint and not is_same_format(hint, served):
-        cure = "Serve that checkpoint" + (", or pass --quantization bitsandbytes" if hint == "bitsandbytes" else "")
+        cure = "Serve that checkpoint" + (
+            ", or pass --quantization bitsandbytes" if hint == "bitsandbytes" else ""
+        )
         diagnostics.warn(
             subject,
             f"this suggests training on a base quantized with {hint}, but this one is "
-            f"{f'quantized with {served}' if served else 'not quantized'}, so the output will differ. {cure}.",
+            f"{f'quantized with {served}' if served else 'not quantized'}, so the output will "
+            f"differ. {cure}.",
         )
 
 
@@ -45,7 +52,10 @@ def name_words(name: str) -> list[str]:
 
 def format_hint(words: list[str]) -> str | None:
     """The format that the words of a model's name suggest."""
-    return next((name for pattern, name in _HINTS if any(re.fullmatch(pattern, word) for word in words)), None)
+    return next(
+        (name for pattern, name in _HINTS if any(re.fullmatch(pattern, word) for word in words)),
+        None,
+    )
 
 
 def is_same_format(hint: str, served: str) -> bool:

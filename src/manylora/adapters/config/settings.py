@@ -82,13 +82,19 @@ APPLIED: Mapping[str, tuple[_Test, str]] = MappingProxyType(
         "use_rslora": _FLAG,
         "use_dora": _FLAG,
         "lora_bias": _FLAG,
-        "bias": (lambda value: value in ("none", "all", "lora_only"), '"none", "all" or "lora_only"'),
+        "bias": (
+            lambda value: value in ("none", "all", "lora_only"),
+            '"none", "all" or "lora_only"',
+        ),
         "rank_pattern": (_map_of(_is_rank), "an object of whole numbers of 1 or more"),
         "alpha_pattern": (_map_of(_is_number), "an object of finite numbers"),
         "target_modules": _NAMES,
         "target_parameters": (_list_of(_is_text), "a list of parameter names"),
         "exclude_modules": _NAMES,
-        "layers_to_transform": (_either(_is_index, _list_of(_is_index)), "a layer number or a list of them"),
+        "layers_to_transform": (
+            _either(_is_index, _list_of(_is_index)),
+            "a layer number or a list of them",
+        ),
         "layers_pattern": _NAMES,
         "modules_to_save": (_list_of(_is_text), "a list of module names"),
         "trainable_token_indices": (
@@ -139,9 +145,13 @@ REFUSED: Mapping[str, str] = MappingProxyType(
     {
         "arrow_config": "Arrow routes each token among several adapters, which is not implemented. "
         "Serve its adapters one by one.",
-        "enable_lora": f"PEFT before 0.3 stored fused layers in a form that is not implemented. {MERGE}",
+        "enable_lora": (
+            f"PEFT before 0.3 stored fused layers in a form that is not implemented. {MERGE}"
+        ),
         "kasa_config": f"KaSA changes the base model's weights, which all adapters share. {MERGE}",
-        "layer_replication": f"this adds layers to the base model, which all adapters share. {MERGE}",
+        "layer_replication": (
+            f"this adds layers to the base model, which all adapters share. {MERGE}"
+        ),
         "use_bdlora": f"block-diagonal LoRA is not implemented. {MERGE}",
     }
 )
@@ -159,7 +169,9 @@ _CONVERTIBLE_INITS = (
 def read_settings(files: Mapping[str, bytes], diagnostics: Diagnostics) -> Settings | None:
     """None if the config is refused, and so cannot be compared with the tensors."""
     if CONFIG_FILE not in files:
-        diagnostics.refuse(CONFIG_FILE, "missing. Give the folder that PEFT's save_pretrained wrote.")
+        diagnostics.refuse(
+            CONFIG_FILE, "missing. Give the folder that PEFT's save_pretrained wrote."
+        )
     config = read_document(files, CONFIG_FILE, diagnostics)
     if config is None or not _is_lora(config, diagnostics):
         return None
@@ -177,7 +189,9 @@ def read_settings(files: Mapping[str, bytes], diagnostics: Diagnostics) -> Setti
             _check_init(subject, value, diagnostics)
         elif name == "lora_B_layout":
             if value not in (None, *B_LAYOUTS):
-                diagnostics.refuse(subject, f'must be "{B_LAYOUTS[0]}" or "{B_LAYOUTS[1]}". Mend {CONFIG_FILE}.')
+                diagnostics.refuse(
+                    subject, f'must be "{B_LAYOUTS[0]}" or "{B_LAYOUTS[1]}". Mend {CONFIG_FILE}.'
+                )
         elif name in HARMLESS or name == "peft_type" or name.startswith("unsloth_") or not value:
             continue
         elif name in REFUSED:
@@ -186,26 +200,37 @@ def read_settings(files: Mapping[str, bytes], diagnostics: Diagnostics) -> Setti
         else:
             diagnostics.refuse(
                 subject,
-                "an unknown field that is set, and so may change the output. Upgrade manylora, or remove the field "
-                f"from {CONFIG_FILE} if it has no effect on inference.",
+                "an unknown field that is set, and so may change the output. Upgrade manylora, "
+                f"or remove the field from {CONFIG_FILE} if it has no effect on inference.",
             )
     version = _inside(config, "peft_version")
     if values.get("lora_alpha") == 0:
         diagnostics.refuse(
             "lora_alpha = 0",
-            "this erases the update, so the base would answer. verl's merger writes it when it lacks the value. "
-            f"Put the alpha of training into {CONFIG_FILE}.",
+            "this erases the update, so the base would answer. verl's merger writes it when it "
+            f"lacks the value. Put the alpha of training into {CONFIG_FILE}.",
         )
         usable = False
-    return Settings(**values, peft_version=version and str(version), b_layouts=_b_layouts(config)) if usable else None
+    return (
+        Settings(**values, peft_version=version and str(version), b_layouts=_b_layouts(config))
+        if usable
+        else None
+    )
 
 
 def _b_layouts(config: Mapping[str, Any]) -> dict[str, str | None]:
-    """Unsloth states one order or one for each parameter, and repeats them in auto_mapping, which PEFT keeps."""
+    """Unsloth states one order or one for each parameter, and repeats them in auto_mapping, which
+    PEFT keeps.
+    """
     layouts = {}
     for parameter in "gate_up_proj", "down_proj":
-        places = [("lora_B_layout",), ("unsloth_fused_expert_lora", "parameters", parameter, "lora_B_layout")]
-        stated = [_inside(config, *outer, *place) for outer in ((), ("auto_mapping",)) for place in places]
+        places = [
+            ("lora_B_layout",),
+            ("unsloth_fused_expert_lora", "parameters", parameter, "lora_B_layout"),
+        ]
+        stated = [
+            _inside(config, *outer, *place) for outer in ((), ("auto_mapping",)) for place in places
+        ]
         if any(stated) or _inside(config, "auto_mapping", "unsloth_fixed"):
             layouts[parameter] = next(filter(None, stated), None)
     return layouts
@@ -222,14 +247,21 @@ def _is_lora(config: Mapping[str, Any], diagnostics: Diagnostics) -> bool:
     if isinstance(method, str) and method.upper() == "LORA":
         return True
     if method is not None:
-        diagnostics.refuse(f"peft_type = {json.dumps(method)}", f"only LORA adapters can be served. {MERGE}")
+        diagnostics.refuse(
+            f"peft_type = {json.dumps(method)}", f"only LORA adapters can be served. {MERGE}"
+        )
     elif "lora_parameters" in config:
-        diagnostics.refuse("lora_parameters", "this is mlx-lm's format. Convert the adapter to PEFT's, or fuse it.")
+        diagnostics.refuse(
+            "lora_parameters", "this is mlx-lm's format. Convert the adapter to PEFT's, or fuse it."
+        )
     elif "r" in config and "lora_alpha" in config:
         diagnostics.warn("peft_type", "repaired: missing, and taken to be LORA.")
         return True
     else:
-        diagnostics.refuse("peft_type", f"missing, so {CONFIG_FILE} is not PEFT's. Save with PEFT's save_pretrained.")
+        diagnostics.refuse(
+            "peft_type",
+            f"missing, so {CONFIG_FILE} is not PEFT's. Save with PEFT's save_pretrained.",
+        )
     return False
 
 
@@ -237,19 +269,25 @@ def _check_init(subject: str, value: Any, diagnostics: Diagnostics) -> None:
     init = value.lower() if isinstance(value, str) else value
     if init in _HARMLESS_INITS:
         return
-    if method := next((method for prefix, method in _CONVERTIBLE_INITS if str(init).startswith(prefix)), None):
+    if method := next(
+        (method for prefix, method in _CONVERTIBLE_INITS if str(init).startswith(prefix)), None
+    ):
         diagnostics.refuse(
             subject,
-            f"an unconverted {method} adapter was trained on changed base weights. Convert it to plain LoRA with "
-            "save_pretrained(..., path_initial_model_for_weight_conversion=...); LLaMA-Factory writes that to "
-            "pissa_converted/. If the served base is already the changed one, set the field to true.",
+            f"an unconverted {method} adapter was trained on changed base weights. Convert it to "
+            "plain LoRA with save_pretrained(..., path_initial_model_for_weight_conversion=...); "
+            "LLaMA-Factory writes that to pissa_converted/. If the served base is already the "
+            "changed one, set the field to true.",
         )
     elif init == "loftq":
         diagnostics.refuse(
             subject,
-            "LoftQ replaces the base weights with quantized ones. Serve those as the base and set the field to true.",
+            "LoftQ replaces the base weights with quantized ones. Serve those as the base and "
+            "set the field to true.",
         )
     else:
         diagnostics.refuse(
-            subject, "an unknown initialisation, which may have changed the base weights. If not, set it to true."
+            subject,
+            "an unknown initialisation, which may have changed the base weights. If not, set it "
+            "to true.",
         )

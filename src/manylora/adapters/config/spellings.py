@@ -17,14 +17,23 @@ _FORMER = (
     ("block_sparse_moe", "mlp"),  # Mixtral in transformers 4
     ("router.linear", "router"),  # Unsloth's 4-bit gpt-oss
 )
-_PATH_FIELDS = "target_modules", "exclude_modules", "modules_to_save", "rank_pattern", "alpha_pattern"
+_PATH_FIELDS = (
+    "target_modules",
+    "exclude_modules",
+    "modules_to_save",
+    "rank_pattern",
+    "alpha_pattern",
+)
 _QKV = "in_proj_qkv"
 _TINKERS = re.compile(
     r"\.(experts\.w[123]|unembed_tokens|model\.model\.lm_head|in_proj_q|attn\.[qkvo]_proj)\.lora_A\.weight$"
 )
 _TINKERS_NAMES = (
     (".attn.", ".self_attn."),
-    *((f"{PEFT_PREFIX}model.{head}.", f"{PEFT_PREFIX}lm_head.") for head in ("unembed_tokens", "lm_head")),
+    *(
+        (f"{PEFT_PREFIX}model.{head}.", f"{PEFT_PREFIX}lm_head.")
+        for head in ("unembed_tokens", "lm_head")
+    ),
 )
 
 
@@ -49,17 +58,33 @@ def respell(
 
 
 def _join_qkv(settings: Settings, tensors: dict[str, Tensor]) -> tuple[Settings, dict[str, Tensor]]:
-    """Tinker trains the thirds of Qwen3.5's in_proj_qkv apart. Together they are one LoRA of three times the rank."""
+    """Tinker trains the thirds of Qwen3.5's in_proj_qkv apart.
+
+    Together they are one LoRA of three times the rank.
+    """
     ending, joined = "q.lora_A.weight", dict(tensors)
     stems = [key.removesuffix(ending) for key in tensors if key.endswith(f".in_proj_{ending}")]
     if not stems or settings.rank_pattern or settings.alpha_pattern:
         return settings, tensors
     for stem in stems:
-        a, b = ([joined.pop(f"{stem}{part}.lora_{side}.weight", torch.empty(0)) for part in "qkv"] for side in "AB")
-        regular = all(each.ndim == 2 for each in a + b) and {each.shape[1] for each in b} == {settings.r}
-        if not regular or len({each.shape for each in a}) > 1 or f"{stem}qkv.lora_A.weight" in tensors:
-            return settings, tensors  # and they are refused, as tensors of modules that the base lacks
-        joined |= {f"{stem}qkv.lora_A.weight": torch.cat(a), f"{stem}qkv.lora_B.weight": torch.block_diag(*b)}
+        a, b = (
+            [joined.pop(f"{stem}{part}.lora_{side}.weight", torch.empty(0)) for part in "qkv"]
+            for side in "AB"
+        )
+        regular = all(each.ndim == 2 for each in a + b) and {each.shape[1] for each in b} == {
+            settings.r
+        }
+        if (
+            not regular
+            or len({each.shape for each in a}) > 1
+            or f"{stem}qkv.lora_A.weight" in tensors
+        ):
+            # And they are refused, as tensors of modules that the base lacks.
+            return settings, tensors
+        joined |= {
+            f"{stem}qkv.lora_A.weight": torch.cat(a),
+            f"{stem}qkv.lora_B.weight": torch.block_diag(*b),
+        }
     targets = settings.target_modules
     return replace(
         settings,
@@ -69,7 +94,9 @@ def _join_qkv(settings: Settings, tensors: dict[str, Tensor]) -> tuple[Settings,
     ), joined
 
 
-def _rename(tensors: Mapping[str, Tensor], old: str, new: str, diagnostics: Diagnostics) -> dict[str, Tensor]:
+def _rename(
+    tensors: Mapping[str, Tensor], old: str, new: str, diagnostics: Diagnostics
+) -> dict[str, Tensor]:
     for key in tensors:
         if old in key and key.replace(old, new) in tensors:
             diagnostics.refuse(key, "two tensors for one place. Save one adapter in each folder.")

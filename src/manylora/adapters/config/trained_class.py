@@ -8,7 +8,16 @@ from manylora.adapters.diagnostics import Diagnostics
 from manylora.weights.sites import Base
 
 _FAITHFUL_LIBRARIES = frozenset(
-    {"transformers", "sentence_transformers", "peft", "trl", "torch", "accelerate", "deepspeed", "liger_kernel"}
+    {
+        "transformers",
+        "sentence_transformers",
+        "peft",
+        "trl",
+        "torch",
+        "accelerate",
+        "deepspeed",
+        "liger_kernel",
+    }
 )
 """Their classes are transformers' models, or wrap one and leave its output alone."""
 
@@ -26,8 +35,9 @@ def check_trained_class(config: Mapping[str, Any], base: Base, diagnostics: Diag
         return
     diagnostics.refuse(
         f"auto_mapping names {module}.{name}",
-        f"the adapter was trained through that class, whose code is not run, and the served {base.architecture} may "
-        "compute something else. Add it with ModelRegistry.register_model. If it only makes attention bidirectional, "
+        "the adapter was trained through that class, whose code is not run, and the served "
+        f"{base.architecture} may compute something else. Add it with "
+        "ModelRegistry.register_model. If it only makes attention bidirectional, "
         """serve the base with --hf-overrides '{"is_causal": false}'. In that case, or if it changes nothing, """
         f"remove auto_mapping from {CONFIG_FILE}.",
     )

@@ -38,7 +38,8 @@ def contradicts(matrices: Sequence[Tensor], experts: int, rank_major: bool) -> b
     else:
         assumed = torch.cat(by_expert)
         other = torch.cat(by_rank)
-    # An optimizer may keep an expert's columns orthogonal, so beating the assumed order is not enough.
+    # An optimizer may keep an expert's columns orthogonal, so beating the assumed order is not
+    # enough.
     return _clearly_above(other, assumed) and _clearly_above(other, torch.cat(by_chance))
 
 

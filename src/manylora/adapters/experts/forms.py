@@ -1,8 +1,10 @@
-"""LoRA on routed experts. Trainers store it in three forms, and each is read into one: see `Change.slices`.
+"""LoRA on routed experts. Trainers store it in three forms, and each is read into one: see
+`Change.slices`.
 
-Packed: PEFT's target_parameters, with all experts in one pair of matrices. See `packed`.
-Single: an ordinary pair for each expert, from transformers 4 and from Unsloth's 4-bit gpt-oss.
-Stacked: Tinker's tensors with a leading dimension for the expert, which is 1 for a factor that they all share.
+Packed: PEFT's target_parameters, with all experts in one pair of matrices. See `packed`. Single: an
+ordinary pair for each expert, from transformers 4 and from Unsloth's 4-bit gpt-oss. Stacked:
+Tinker's tensors with a leading dimension for the expert, which is 1 for a factor that they all
+share.
 """
 
 import operator
@@ -18,7 +20,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.adapters.config.choices import Lora, choose_loras, module_targets, parameter_targets, without_excluded
+from manylora.adapters.config.choices import (
+    Lora,
+    choose_loras,
+    module_targets,
+    parameter_targets,
+    without_excluded,
+)
 from manylora.adapters.config.patterns import Patterns
 from manylora.adapters.config.settings import MERGE, Settings
 from manylora.adapters.diagnostics import Diagnostics
@@ -69,7 +77,9 @@ class StoredExperts:
 
     def shape(self, name: str) -> tuple[int, int]:
         """The outputs and inputs of one expert's module of that name."""
-        return sum(self.sites[part].outputs for part in _PARTS[name]), self.sites[_PARTS[name][0]].inputs
+        return sum(self.sites[part].outputs for part in _PARTS[name]), self.sites[
+            _PARTS[name][0]
+        ].inputs
 
     def packed_parameters(self) -> dict[str, Pair]:
         """The packed pairs, by the parameter that their shapes fit."""
@@ -84,14 +94,18 @@ class StoredExperts:
 
 
 def without_experts(base: Base) -> Base:
-    return replace(base, sites={name: site for name, site in base.sites.items() if not site.experts})
+    return replace(
+        base, sites={name: site for name, site in base.sites.items() if not site.experts}
+    )
 
 
 def take_experts(
     tensors: Mapping[str, Tensor], base: Base, diagnostics: Diagnostics
 ) -> tuple[dict[str, Tensor], list[StoredExperts]]:
     """The other tensors, and every layer of experts with those that belong to it."""
-    names = [name for name, site in base.sites.items() if site.experts and name.endswith(f".{_DOWN}")]
+    names = [
+        name for name, site in base.sites.items() if site.experts and name.endswith(f".{_DOWN}")
+    ]
     if not names:
         return dict(tensors), []
     finder, rest = SiteFinder(base), {}
@@ -107,11 +121,20 @@ def take_experts(
         if not found or (layer := owners[parent]) is None:
             rest[key] = tensor
         elif not (match := _FACTOR.fullmatch("." + WRAPPER.sub("", ending))):
-            diagnostics.refuse(key, f"experts take plain LoRA only, with no DoRA, bias or whole weight. {MERGE}")
+            diagnostics.refuse(
+                key, f"experts take plain LoRA only, with no DoRA, bias or whole weight. {MERGE}"
+            )
         elif not tensor.is_floating_point():
-            diagnostics.refuse(f"{key} ({tensor.dtype})", "not floating point. Save the adapter unquantized.")
-        elif (other := layer.pairs[match["module"]].setdefault(match["side"], Stored(key, tensor))).key != key:
-            diagnostics.refuse(f"{other.key} and {key}", "two tensors for one place. Save one adapter in each folder.")
+            diagnostics.refuse(
+                f"{key} ({tensor.dtype})", "not floating point. Save the adapter unquantized."
+            )
+        elif (
+            other := layer.pairs[match["module"]].setdefault(match["side"], Stored(key, tensor))
+        ).key != key:
+            diagnostics.refuse(
+                f"{other.key} and {key}",
+                "two tensors for one place. Save one adapter in each folder.",
+            )
     return rest, list(layers.values())
 
 
@@ -142,19 +165,28 @@ def read_experts(
         packed.check_order(all_packed, settings, diagnostics)
     if diagnostics.refused:
         return {}
-    with ThreadPoolExecutor(threads, "adapter-stack") as pool:  # the copies take a second for each GiB
-        built = list((pool.map if threads > 1 else map)(operator.call, [build for _, _, build in found]))
+    # The copies take a second for each GiB.
+    with ThreadPoolExecutor(threads, "adapter-stack") as pool:
+        built = list(
+            (pool.map if threads > 1 else map)(operator.call, [build for _, _, build in found])
+        )
     for (layer, name, _), change in zip(found, built, strict=True):
         for part, own_change in zip(_PARTS[name], _divide(change, name, layer), strict=True):
             if changes.setdefault(layer.sites[part].name, own_change) is not own_change:
-                diagnostics.refuse(f"{layer.path}.{part}", f"stored in two forms at once. {DAMAGED}")
+                diagnostics.refuse(
+                    f"{layer.path}.{part}", f"stored in two forms at once. {DAMAGED}"
+                )
     return changes
 
 
-def name_matrices(layers: Sequence[StoredExperts], settings: Settings, patterns: Patterns) -> Settings:
-    """Settings whose target_parameters name the packed matrices, where the config only implies them.
+def name_matrices(
+    layers: Sequence[StoredExperts], settings: Settings, patterns: Patterns
+) -> Settings:
+    """Settings whose target_parameters name the packed matrices, where the config only implies
+    them.
 
-    prime-rl and verl name the block of experts in target_modules, and axolotl may name the gate and up apart.
+    prime-rl and verl name the block of experts in target_modules, and axolotl may name the gate and
+    up apart.
     """
     stored = {name for layer in layers for name in layer.packed_parameters()}
     if not stored:
@@ -179,12 +211,16 @@ def _parameter_of(path: str) -> str:
     return f"{block}.{_GATE_UP}" if name in (_GATE, _UP) else path
 
 
-def _targeted_blocks(layers: Sequence[StoredExperts], settings: Settings, patterns: Patterns) -> set[str]:
+def _targeted_blocks(
+    layers: Sequence[StoredExperts], settings: Settings, patterns: Patterns
+) -> set[str]:
     return module_targets(settings, [layer.path for layer in layers], (), patterns)
 
 
 def _with_fused_rank(layers: Sequence[StoredExperts], settings: Settings) -> Settings:
-    """PEFT doubles rank and alpha where it fuses the gate and up, in patterns that verl does not save."""
+    """PEFT doubles rank and alpha where it fuses the gate and up, in patterns that verl does not
+    save.
+    """
     if settings.rank_pattern or settings.alpha_pattern or settings.use_rslora:
         return settings
     for layer in layers:
@@ -211,17 +247,24 @@ def _divide(change: Change, name: str, layer: StoredExperts) -> Sequence[Change]
         return [change]
     change = change.joined()
     assert change.b is not None
-    halves = (change.b[::2], change.b[1::2]) if layer.sites[_GATE].interleaved else change.b.chunk(2)
+    halves = (
+        (change.b[::2], change.b[1::2]) if layer.sites[_GATE].interleaved else change.b.chunk(2)
+    )
     return [replace(change, b=half) for half in halves]
 
 
-def _find_packed(layer: StoredExperts, loras: Mapping[str, Lora], diagnostics: Diagnostics) -> list[packed.Packed]:
+def _find_packed(
+    layer: StoredExperts, loras: Mapping[str, Lora], diagnostics: Diagnostics
+) -> list[packed.Packed]:
     """Keys omit the parameter. PEFT wraps them in their order, so the last is outermost."""
     names = [name for name in packed.PARAMETERS if f"{layer.path}.{name}" in loras]
     wanted = {".base_layer" * depth: name for depth, name in enumerate(reversed(names))}
     stored = {module for module in layer.pairs if not module.replace(".base_layer", "")}
     for module in sorted(stored - wanted.keys()):
-        cause = "target_parameters does not name it, so PEFT would drop it. Use the config saved with it."
+        cause = (
+            "target_parameters does not name it, so PEFT would drop it. Use the config saved "
+            "with it."
+        )
         diagnostics.refuse(next(iter(layer.pairs[module].values())).key, cause)
     if not stored and layer.pairs:  # another form, under a config that PEFT has converted
         return []
@@ -233,7 +276,14 @@ def _find_packed(layer: StoredExperts, loras: Mapping[str, Lora], diagnostics: D
     if pairs.keys() != set(names):
         pairs = {name: layer.pairs[module] for module, name in wanted.items()}
     return [
-        packed.Packed(name, pair["A"], pair["B"], loras[f"{layer.path}.{name}"].rank, layer.count, *layer.shape(name))
+        packed.Packed(
+            name,
+            pair["A"],
+            pair["B"],
+            loras[f"{layer.path}.{name}"].rank,
+            layer.count,
+            *layer.shape(name),
+        )
         for name, pair in pairs.items()
     ]
 
@@ -256,13 +306,24 @@ def _read_packed(
 def _stacked(a: Tensor, b: Tensor, lora: Lora, count: int) -> Change:
     """From A [count or 1, rank, inputs] and B [count or 1, rank, outputs]."""
     starts = torch.arange(count) * lora.rank
-    slices = torch.stack([torch.full((count,), lora.rank), starts * (len(a) > 1), starts * (len(b) > 1)], 1)
+    slices = torch.stack(
+        [torch.full((count,), lora.rank), starts * (len(a) > 1), starts * (len(b) > 1)], 1
+    )
     return Change(a=a.flatten(0, 1), b=times(b.flatten(0, 1), lora.scaling).T, slices=slices.int())
 
 
-def _module_loras(layers: Sequence[StoredExperts], settings: Settings, patterns: Patterns) -> dict[str, dict]:
-    """For each kind of module in the file, such as ".{}.w1": what the config says of it, by layer and by expert."""
-    kinds = {_NUMBER_IN_PATH.sub(".{}", module) for layer in layers for module in layer.pairs if "base" not in module}
+def _module_loras(
+    layers: Sequence[StoredExperts], settings: Settings, patterns: Patterns
+) -> dict[str, dict]:
+    """For each kind of module in the file, such as ".{}.w1": what the config says of it, by layer
+    and by expert.
+    """
+    kinds = {
+        _NUMBER_IN_PATH.sub(".{}", module)
+        for layer in layers
+        for module in layer.pairs
+        if "base" not in module
+    }
     places = {
         layer.path + kind.format(expert): (kind, layer.path, expert)
         for kind in kinds - {""}
@@ -280,8 +341,13 @@ def _module_loras(layers: Sequence[StoredExperts], settings: Settings, patterns:
     return found
 
 
-def _read_modules(layer: StoredExperts, modules: Mapping[str, dict], diagnostics: Diagnostics) -> list[Reading]:
-    changes, unexplained = list[Reading](), {module for module in layer.pairs if module.replace(".base_layer", "")}
+def _read_modules(
+    layer: StoredExperts, modules: Mapping[str, dict], diagnostics: Diagnostics
+) -> list[Reading]:
+    changes, unexplained = (
+        list[Reading](),
+        {module for module in layer.pairs if module.replace(".base_layer", "")},
+    )
     for kind, by_layer in modules.items():
         name, pairs = kind.replace(".{}", "")[1:], {}
         shape, stack = layer.shape(name), 0 if "{}" in kind else layer.count
@@ -304,7 +370,9 @@ def _read_modules(layer: StoredExperts, modules: Mapping[str, dict], diagnostics
     return changes
 
 
-def _fits(pair: Pair, rank: int, shape: tuple[int, int], stack: int, diagnostics: Diagnostics) -> bool:
+def _fits(
+    pair: Pair, rank: int, shape: tuple[int, int], stack: int, diagnostics: Diagnostics
+) -> bool:
     """`stack` is the number of experts that the tensors are for, or 0 for one expert's."""
     leads = [(stack,), (1,)] if stack else [()]
     fitting = 0

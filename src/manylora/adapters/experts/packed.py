@@ -1,7 +1,9 @@
-"""PEFT's target_parameters on a stack of E experts: A is [E * rank, inputs], and B is [outputs, rank * E].
+"""PEFT's target_parameters on a stack of E experts: A is [E * rank, inputs], and B is [outputs,
+rank * E].
 
-Trainers differ in two ways that keys do not show. Some versions of PEFT swap inputs and outputs, which the shapes
-reveal unless the matrix is square. And Unsloth once trained B's columns in another order: see `column_order`.
+Trainers differ in two ways that keys do not show. Some versions of PEFT swap inputs and outputs,
+which the shapes reveal unless the matrix is square. And Unsloth once trained B's columns in another
+order: see `column_order`.
 """
 
 import re
@@ -18,24 +20,28 @@ from manylora.adapters.keys import Stored
 
 PARAMETERS = ("gate_up_proj", "down_proj")
 MISSHAPEN = (
-    "the wrong shape for this base's experts at the rank that r and rank_pattern give. Serve the adapter on the "
-    "model that it was trained on, with the config saved with it."
+    "the wrong shape for this base's experts at the rank that r and rank_pattern give. Serve the "
+    "adapter on the model that it was trained on, with the config saved with it."
 )
 _UNKNOWN_SIDES = (
-    "the experts' matrices are square, and versions of PEFT differ on which side is the input. Set peft_version in "
-    f'{CONFIG_FILE} to the release that trained it, such as "0.18.1" or "0.19.1".'
+    "the experts' matrices are square, and versions of PEFT differ on which side is the input. "
+    f'Set peft_version in {CONFIG_FILE} to the release that trained it, such as "0.18.1" or '
+    '"0.19.1".'
 )
 _UNKNOWN_ORDER = (
-    f'Unsloth trained this, and the files do not say in which order B holds the experts. Add "lora_B_layout" to '
-    f'{CONFIG_FILE}: "grouped_by_expert" for the default of Unsloth 2026.9.5 and earlier, or "rank_major", which is '
+    "Unsloth trained this, and the files do not say in which order B holds the experts. Add "
+    f'"lora_B_layout" to {CONFIG_FILE}: "grouped_by_expert" for the default of Unsloth 2026.9.5 '
+    'and earlier, or "rank_major", which is '
     "PEFT's order, if it ran with UNSLOTH_MOE_LORA_MERGED=1 or is later."
 )
 _OTHER_ORDER = (
-    "the columns of B are alike in groups that are not the experts of PEFT's order, as when Unsloth "
-    f'2026.9.5 or earlier trained it. Add "lora_B_layout": "grouped_by_expert" to {CONFIG_FILE}, or '
-    '"rank_major" if you know that it has PEFT\'s order.'
+    "the columns of B are alike in groups that are not the experts of PEFT's order, as when "
+    'Unsloth 2026.9.5 or earlier trained it. Add "lora_B_layout": "grouped_by_expert" to '
+    f'{CONFIG_FILE}, or "rank_major" if you know that it has PEFT\'s order.'
 )
-_DOUBTFUL_ORDER = "the values of B suggest the other order than lora_B_layout states. Check that field."
+_DOUBTFUL_ORDER = (
+    "the values of B suggest the other order than lora_B_layout states. Check that field."
+)
 
 
 class Packed(NamedTuple):
@@ -50,7 +56,8 @@ class Packed(NamedTuple):
     def fits(self, swapped: bool) -> bool:
         outputs, inputs = (self.inputs, self.outputs) if swapped else (self.outputs, self.inputs)
         flat = (self.experts * self.rank, inputs), (outputs, self.rank * self.experts)
-        unflattened = (self.experts, self.rank, inputs), (outputs, self.rank, self.experts)  # by Megatron-Bridge
+        # By Megatron-Bridge.
+        unflattened = (self.experts, self.rank, inputs), (outputs, self.rank, self.experts)
         return (self.a.tensor.shape, self.b.tensor.shape) in (flat, unflattened)
 
 
@@ -78,37 +85,59 @@ def check_order(matrices: Sequence[Packed], settings: Settings, diagnostics: Dia
 def unpack(
     layer: Sequence[Packed], transposed: bool, settings: Settings, diagnostics: Diagnostics
 ) -> dict[str, Callable[[], tuple[Tensor, Tensor]]]:
-    """What gives A [E, rank, inputs] and B [E, rank, outputs], by parameter. Nothing if the layer is refused."""
+    """What gives A [E, rank, inputs] and B [E, rank, outputs], by parameter.
+
+    Nothing if the layer is refused.
+    """
     if not layer or (swapped := _is_swapped(layer, transposed, settings, diagnostics)) is None:
         return {}
-    layouts = {each.parameter: settings.b_layouts.get(each.parameter, B_LAYOUTS[0]) for each in layer}
+    layouts = {
+        each.parameter: settings.b_layouts.get(each.parameter, B_LAYOUTS[0]) for each in layer
+    }
     for each in layer:
         if layouts[each.parameter] not in B_LAYOUTS and each.rank > 1:
             diagnostics.refuse(each.b.key, _UNKNOWN_ORDER)
-    return {each.parameter: partial(_factors, each, swapped, layouts[each.parameter] == B_LAYOUTS[0]) for each in layer}
+    return {
+        each.parameter: partial(_factors, each, swapped, layouts[each.parameter] == B_LAYOUTS[0])
+        for each in layer
+    }
 
 
 def _factors(matrix: Packed, swapped: bool, rank_major: bool) -> tuple[Tensor, Tensor]:
     experts, rank = matrix.experts, matrix.rank
-    columns = matrix.b.tensor.flatten(1).T.contiguous()  # PyTorch is quick at this, and slow at a permutation of three
-    right = columns.view(rank, experts, -1).transpose(0, 1) if rank_major else columns.view(experts, rank, -1)
+    # PyTorch is quick at this, and slow at a permutation of three.
+    columns = matrix.b.tensor.flatten(1).T.contiguous()
+    right = (
+        columns.view(rank, experts, -1).transpose(0, 1)
+        if rank_major
+        else columns.view(experts, rank, -1)
+    )
     left = matrix.a.tensor.reshape(experts, rank, -1)
     return (right, left) if swapped else (left, right)
 
 
-def _is_swapped(layer: Sequence[Packed], transposed: bool, settings: Settings, diagnostics: Diagnostics) -> bool | None:
+def _is_swapped(
+    layer: Sequence[Packed], transposed: bool, settings: Settings, diagnostics: Diagnostics
+) -> bool | None:
     """One PEFT wrote the whole layer, so any matrix that is not square decides for all."""
     possible = [swapped for swapped in (False, True) if all(each.fits(swapped) for each in layer)]
     if len(possible) == 1:
         return possible[0]
     if not possible:
         for each in [each for each in layer if not each.fits(False)]:
-            wanted = [each.experts * each.rank, each.inputs], [each.outputs, each.rank * each.experts]
-            diagnostics.refuse(f"{each.a} and B {list(each.b.tensor.shape)} for {wanted[0]} and {wanted[1]}", MISSHAPEN)
+            wanted = (
+                [each.experts * each.rank, each.inputs],
+                [each.outputs, each.rank * each.experts],
+            )
+            diagnostics.refuse(
+                f"{each.a} and B {list(each.b.tensor.shape)} for {wanted[0]} and {wanted[1]}",
+                MISSHAPEN,
+            )
         return None
     match = re.fullmatch(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})(.*)", settings.peft_version or "")
     version = tuple(map(int, match.groups()[:3])) if match else None
-    if not match or version is None or (match[4] and (0, 18, 1) <= version <= (0, 19, 1)):  # between two releases
+    # Between two releases.
+    if not match or version is None or (match[4] and (0, 18, 1) <= version <= (0, 19, 1)):
         diagnostics.refuse(layer[0].a.key, _UNKNOWN_SIDES)
         return None
     return version == (0, 19, 0) or (version < (0, 19, 0) and not transposed)

@@ -19,16 +19,17 @@ _PAIR = ("lora_A.weight", "lora_B.weight")
 _EMBEDDING_PAIR = ("lora_embedding_A", "lora_embedding_B")
 _BIAS, _MAGNITUDE = "lora_B.bias", "lora_magnitude_vector"
 NOT_TARGETED = (
-    "the config does not target this module (see target_modules, exclude_modules, layers_to_transform and "
-    "modules_to_save), so PEFT would drop it. Use the config saved with it."
+    "the config does not target this module (see target_modules, exclude_modules, "
+    "layers_to_transform and modules_to_save), so PEFT would drop it. Use the config saved with "
+    "it."
 )
 _UNDECLARED_DORA = (
-    "a DoRA magnitude, but use_dora is not set, as in torchtune's export, which leaves the field out. "
-    'If it was trained with DoRA, add "use_dora": true to adapter_config.json.'
+    "a DoRA magnitude, but use_dora is not set, as in torchtune's export, which leaves the field "
+    'out. If it was trained with DoRA, add "use_dora": true to adapter_config.json.'
 )
 _LOST_TIE = (
-    "ensure_weight_tying took the head out of target_modules, and with this embedding's name PEFT would not tie it "
-    'again. Add "lm_head" to target_modules.'
+    "ensure_weight_tying took the head out of target_modules, and with this embedding's name "
+    'PEFT would not tie it again. Add "lm_head" to target_modules.'
 )
 
 
@@ -47,10 +48,17 @@ def add_factors(
     if choices.mirrored:
         _mirror(stored, base, diagnostics)
     for name, site in base.sites.items():
-        roles, lora, change = stored.get(name, {}), choices.loras.get(name), changes.get(name, Change())
+        roles, lora, change = (
+            stored.get(name, {}),
+            choices.loras.get(name),
+            changes.get(name, Change()),
+        )
         if lora is None:
             for key, _ in roles.values():
-                diagnostics.refuse(key, _LOST_TIE if site.tied_to and settings.ensure_weight_tying else NOT_TARGETED)
+                diagnostics.refuse(
+                    key,
+                    _LOST_TIE if site.tied_to and settings.ensure_weight_tying else NOT_TARGETED,
+                )
         elif roles:
             _check(site, roles, _shapes(site, change, lora, settings), diagnostics)
             if not diagnostics.refused:
@@ -58,8 +66,9 @@ def add_factors(
         elif lora.required:
             diagnostics.refuse(
                 name,
-                "in target_modules, but the file has no tensors for it. The adapter was trained on a different base "
-                "model, or the file is incomplete. If it was left out on purpose, list it in exclude_modules.",
+                "in target_modules, but the file has no tensors for it. The adapter was trained "
+                "on a different base model, or the file is incomplete. If it was left out on "
+                "purpose, list it in exclude_modules.",
             )
 
 
@@ -70,16 +79,20 @@ def _mirror(stored: dict[str, dict[str, Stored]], base: Base, diagnostics: Diagn
     for role, source_role in zip(_PAIR, reversed(_EMBEDDING_PAIR), strict=True):
         source = stored.get(embedding.name, {}).get(source_role)
         if source and source.tensor.ndim == 2:
-            own = stored.setdefault(head.name, {}).setdefault(role, Stored(source.key, source.tensor.T))
+            own = stored.setdefault(head.name, {}).setdefault(
+                role, Stored(source.key, source.tensor.T)
+            )
             if not same(own.tensor, source.tensor.T):
                 diagnostics.refuse(
                     f"{own.key} and {source.key}",
-                    "these differ, but ensure_weight_tying makes them one: the tie broke in training. Set it to "
-                    "false, and list both modules in target_modules.",
+                    "these differ, but ensure_weight_tying makes them one: the tie broke in "
+                    "training. Set it to false, and list both modules in target_modules.",
                 )
 
 
-def _shapes(site: Site, change: Change, lora: Lora, settings: Settings) -> dict[str, tuple[int, ...]]:
+def _shapes(
+    site: Site, change: Change, lora: Lora, settings: Settings
+) -> dict[str, tuple[int, ...]]:
     """The shape of each tensor that the config calls for."""
     if site.kind == "embedding":
         (a, b), inputs, outputs = _EMBEDDING_PAIR, changed_height(site, change), site.outputs
@@ -93,7 +106,9 @@ def _shapes(site: Site, change: Change, lora: Lora, settings: Settings) -> dict[
     return shapes
 
 
-def _check(site: Site, roles: Roles, shapes: dict[str, tuple[int, ...]], diagnostics: Diagnostics) -> None:
+def _check(
+    site: Site, roles: Roles, shapes: dict[str, tuple[int, ...]], diagnostics: Diagnostics
+) -> None:
     fields = {_BIAS: "lora_bias", _MAGNITUDE: "use_dora"}
     for role in sorted(shapes.keys() - roles.keys()):
         reason = f"{fields[role]} is set" if role in fields else "the rest of its LoRA is there"
@@ -103,34 +118,51 @@ def _check(site: Site, roles: Roles, shapes: dict[str, tuple[int, ...]], diagnos
         if role == _MAGNITUDE and role not in shapes:
             diagnostics.refuse(stored.key, _UNDECLARED_DORA)
         elif role not in shapes:
-            reason = f"{fields[role]} is not set" if role in fields else "this kind of module has no such tensor"
+            reason = (
+                f"{fields[role]} is not set"
+                if role in fields
+                else "this kind of module has no such tensor"
+            )
             diagnostics.refuse(stored.key, f"the config does not explain it: {reason}. {DAMAGED}")
         elif shape != shapes[role]:
-            diagnostics.refuse(f"{stored} for {list(shapes[role])}", _why_misshapen(site, role, shape, shapes[role]))
+            diagnostics.refuse(
+                f"{stored} for {list(shapes[role])}",
+                _why_misshapen(site, role, shape, shapes[role]),
+            )
 
 
 def _why_misshapen(site: Site, role: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> str:
     if len(shape) != len(wanted):
-        return "the wrong number of dimensions, as in a flattened FSDP shard. Gather the weights and save again."
+        return (
+            "the wrong number of dimensions, as in a flattened FSDP shard. Gather the weights "
+            "and save again."
+        )
     if len(shape) == 2:
         outer = 1 if "_A" in role else 0
         if shape[outer] == wanted[outer]:
-            return "its rank disagrees with r or rank_pattern, so its scale is unknown. Use the config saved with it."
+            return (
+                "its rank disagrees with r or rank_pattern, so its scale is unknown. Use the "
+                "config saved with it."
+            )
         if shape == wanted[::-1]:
             return "transposed, which PEFT never stores. Convert the adapter again."
         if site.has_token_rows and outer == (site.kind == "embedding"):
             return (
-                "made for another size of vocabulary, whose embeddings are not in the file. If the base model is "
-                "right, save again with save_pretrained(..., save_embedding_layers=True)."
+                "made for another size of vocabulary, whose embeddings are not in the file. If "
+                "the base model is right, save again with save_pretrained(..., "
+                "save_embedding_layers=True)."
             )
     return f"the wrong shape for this base. {WRONG_BASE}"
 
 
-def _with_factors(site: Site, change: Change, roles: Roles, lora: Lora, base: Base, diagnostics: Diagnostics) -> Change:
+def _with_factors(
+    site: Site, change: Change, roles: Roles, lora: Lora, base: Base, diagnostics: Diagnostics
+) -> Change:
     a, b = (roles[role] for role in (_EMBEDDING_PAIR if site.kind == "embedding" else _PAIR))
     if not lora.scaling and b.tensor.any():
         diagnostics.refuse(
-            site.name, "alpha_pattern gives it 0, which erases a trained update. Give the alpha of training."
+            site.name,
+            "alpha_pattern gives it 0, which erases a trained update. Give the alpha of training.",
         )
     change = replace(change, a=a.tensor, b=times(b.tensor, lora.scaling))
     if _BIAS in roles:
@@ -142,7 +174,8 @@ def _with_factors(site: Site, change: Change, roles: Roles, lora: Lora, base: Ba
         scale = roles[_MAGNITUDE].tensor.float() / dora_norms(base, site, change)
         if not is_finite(scale):
             diagnostics.refuse(
-                roles[_MAGNITUDE].key, "DoRA divides by a norm that is zero here. Train without use_dora."
+                roles[_MAGNITUDE].key,
+                "DoRA divides by a norm that is zero here. Train without use_dora.",
             )
         change = replace(change, scale=scale)
     return change
@@ -152,6 +185,8 @@ def times(tensor: Tensor, factor: float) -> Tensor:
     """In the stored dtype where that rounds nothing."""
     if factor == 1:
         return tensor
-    if tensor.dtype == torch.float32 or (tensor.dtype == torch.bfloat16 and math.frexp(factor)[0] == 0.5):
+    if tensor.dtype == torch.float32 or (
+        tensor.dtype == torch.bfloat16 and math.frexp(factor)[0] == 0.5
+    ):
         return tensor * factor
     return tensor.float().mul_(factor)

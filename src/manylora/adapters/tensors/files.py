@@ -1,4 +1,7 @@
-"""Tensors from the bytes of a weights file. They may be views of those bytes: never write to one."""
+"""Tensors from the bytes of a weights file.
+
+They may be views of those bytes: never write to one.
+"""
 
 import io
 import itertools
@@ -37,8 +40,8 @@ _DTYPES = MappingProxyType(
 )
 _COMPUTABLE = (torch.float32, torch.float16, torch.bfloat16)
 _UNGATHERED = (
-    "A DeepSpeed ZeRO-3 or FSDP run saves this when its shards are not gathered. Gather the weights "
-    "(zero_to_fp32.py, or a full state dict) and save again."
+    "A DeepSpeed ZeRO-3 or FSDP run saves this when its shards are not gathered. Gather the "
+    "weights (zero_to_fp32.py, or a full state dict) and save again."
 )
 
 
@@ -65,7 +68,9 @@ def read_tensors(name: str, data: bytes, diagnostics: Diagnostics) -> dict[str, 
     try:
         if data[:64].startswith(b"version https://git-lfs"):
             raise _UnreadableError("a Git LFS pointer, not the weights. Run `git lfs pull`.")
-        tensors, runs = _view_safetensors(data) if name.endswith(".safetensors") else (_unpickle(data), [])
+        tensors, runs = (
+            _view_safetensors(data) if name.endswith(".safetensors") else (_unpickle(data), [])
+        )
         if not tensors:
             raise _UnreadableError(f"empty: it holds no tensors. {_UNGATHERED}")
     except _UnreadableError as error:
@@ -81,7 +86,9 @@ def read_tensors(name: str, data: bytes, diagnostics: Diagnostics) -> dict[str, 
     for key, tensor in tensors.items():
         if not is_finite(tensor):
             diagnostics.refuse(
-                key, "holds non-finite values (NaN or Inf): training diverged. Use an earlier checkpoint."
+                key,
+                "holds non-finite values (NaN or Inf): training diverged. Use an earlier "
+                "checkpoint.",
             )
     return tensors
 
@@ -98,9 +105,11 @@ def _computable(tensor: Tensor) -> Tensor:
 
 
 def _view_safetensors(data: bytes) -> tuple[dict[str, Tensor], list[Tensor]]:
-    """The tensors, and each run of neighbours of one dtype as a whole, which is far quicker to check than its parts.
+    """The tensors, and each run of neighbours of one dtype as a whole, which is far quicker to
+    check than its parts.
 
-    The safetensors library would copy every tensor while holding the GIL, which stalls the step loop.
+    The safetensors library would copy every tensor while holding the GIL, which stalls the step
+    loop.
     """
     tensors, runs, strides = {}, [], cache(_strides)
     try:
@@ -110,9 +119,20 @@ def _view_safetensors(data: bytes) -> tuple[dict[str, Tensor], list[Tensor]]:
             first = neighbours[0].start
             runs.append(run := _view(memory[first : neighbours[-1].end], first, dtype))
             for key, _, shape, start, _ in neighbours:
-                tensors[key] = run.as_strided(shape, strides(shape), (start - first) // dtype.itemsize)
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
-        raise _UnreadableError(f"cut off or damaged ({error!s:.300}). Copy or download it again.") from None
+                tensors[key] = run.as_strided(
+                    shape, strides(shape), (start - first) // dtype.itemsize
+                )
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        RuntimeError,
+    ) as error:
+        raise _UnreadableError(
+            f"cut off or damaged ({error!s:.300}). Copy or download it again."
+        ) from None
     return tensors, runs
 
 
@@ -143,7 +163,9 @@ def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _as_writable(data: bytes) -> memoryview:
-    """The same memory. torch has no read-only tensors, and warns of each process's first read-only buffer."""
+    """The same memory. torch has no read-only tensors, and warns of each process's first read-only
+    buffer.
+    """
     address = np.frombuffer(data, np.uint8).ctypes.data
     interface = {"data": (address, False), "shape": (len(data),), "typestr": "|u1", "version": 3}
     return np.asarray(SimpleNamespace(owner=data, __array_interface__=interface)).data
@@ -164,11 +186,15 @@ def _unpickle(data: bytes) -> dict[str, Tensor]:
         state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except Exception as error:  # torch.load has no error type of its own
         raise _UnreadableError(
-            f"cut off, damaged, or a pickle of more than tensors, which is never run ({type(error).__name__}). "
-            "Copy it again, or save the adapter as safetensors."
+            "cut off, damaged, or a pickle of more than tensors, which is never run "
+            f"({type(error).__name__}). Copy it again, or save the adapter as safetensors."
         ) from None
-    if not isinstance(state, dict) or not all(_is_stored(key, value, len(data)) for key, value in state.items()):
-        raise _UnreadableError("not a plain state dict of tensors. Save the adapter with PEFT's save_pretrained.")
+    if not isinstance(state, dict) or not all(
+        _is_stored(key, value, len(data)) for key, value in state.items()
+    ):
+        raise _UnreadableError(
+            "not a plain state dict of tensors. Save the adapter with PEFT's save_pretrained."
+        )
     return {key: tensor.detach() for key, tensor in state.items()}
 
 

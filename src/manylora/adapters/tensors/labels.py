@@ -20,7 +20,9 @@ def read_labels(
     if isinstance(names, dict) and names.keys() == {str(index) for index in range(count)}:
         return tuple(str(names[str(index)]) for index in range(count))
     if names is not None:
-        diagnostics.warn("id2label in config.json", f"left out: it does not name the head's {count} labels.")
+        diagnostics.warn(
+            "id2label in config.json", f"left out: it does not name the head's {count} labels."
+        )
     if count == head.outputs and not head.untrained:
         return ()
     return tuple(f"LABEL_{index}" for index in range(count))

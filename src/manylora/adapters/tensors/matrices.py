@@ -1,4 +1,6 @@
-"""Arithmetic on matrices as large as a vocabulary, done in blocks so that no float32 copy of one is made."""
+"""Arithmetic on matrices as large as a vocabulary, done in blocks so that no float32 copy of one is
+made.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -34,7 +36,11 @@ def differing_rows(stored: Tensor, original: Tensor) -> Tensor:
     differs = torch.ones(len(stored), dtype=torch.bool)
     for rows in _blocks(min(len(stored), len(original)), stored[0].numel()):
         # Between the two 16-bit formats a faithful copy loses only what is below any tolerance.
-        expected = original[rows].to(stored.dtype) if original.itemsize == stored.itemsize else original[rows]
+        expected = (
+            original[rows].to(stored.dtype)
+            if original.itemsize == stored.itemsize
+            else original[rows]
+        )
         differs[rows] = (stored[rows] != expected).reshape(len(expected), -1).any(1)
     return differs.nonzero()[:, 0]
 

@@ -12,7 +12,9 @@ from manylora.adapters.tensors.matrices import base_weight, differing_rows, heig
 from manylora.weights.sites import Base, Change, Site
 
 WRONG_BASE = "The adapter was trained on a different base model. Serve it on that one."
-DAMAGED = "The file is incomplete, or the config is not the one saved with it. Save the adapter again."
+DAMAGED = (
+    "The file is incomplete, or the config is not the one saved with it. Save the adapter again."
+)
 
 
 def replacements(
@@ -35,37 +37,57 @@ def replacements(
         change = Change(bias=_own_bias(site, bias, matrix, base, diagnostics))
         if weight and matrix is not None:
             change = _own_weight(site, matrix, change, base)
-            if change.weight is not None and not (name in choices.saved or site.resizes or site.untrained):
+            if change.weight is not None and not (
+                name in choices.saved or site.resizes or site.untrained
+            ):
                 diagnostics.refuse(
                     weight.key,
-                    "a whole weight that differs from the base's, and that the config does not explain. If it was "
-                    "trained, list its module in modules_to_save. If not, this is the wrong base model.",
+                    "a whole weight that differs from the base's, and that the config does not "
+                    "explain. If it was trained, list its module in modules_to_save. If not, "
+                    "this is the wrong base model.",
                 )
         changes[name] = change
     return changes
 
 
-def _live(site: Site, parameter: str, roles: Roles, choices: SiteChoices, diagnostics: Diagnostics) -> Stored | None:
+def _live(
+    site: Site, parameter: str, roles: Roles, choices: SiteChoices, diagnostics: Diagnostics
+) -> Stored | None:
     """Of the copies that PEFT may store of one parameter, the one that it computes with."""
     plain, copy = roles.get(parameter), roles.get(f"modules_to_save.{parameter}")
     wrapped = roles.get(f"base_layer.{parameter}")
     if site.name in choices.saved:
         if copy and not plain:
-            diagnostics.warn(copy.key, "repaired: read as the saved module, which a raw state dict names so.")
+            diagnostics.warn(
+                copy.key, "repaired: read as the saved module, which a raw state dict names so."
+            )
         return plain or copy
     if copy:
-        diagnostics.refuse(copy.key, f"a saved module that modules_to_save does not name. {DAMAGED}")
+        diagnostics.refuse(
+            copy.key, f"a saved module that modules_to_save does not name. {DAMAGED}"
+        )
     if plain and wrapped and not same(plain.tensor, wrapped.tensor):
-        diagnostics.refuse(f"{plain.key} and {wrapped.key}", f"two different tensors for one place. {DAMAGED}")
+        diagnostics.refuse(
+            f"{plain.key} and {wrapped.key}", f"two different tensors for one place. {DAMAGED}"
+        )
     if plain and not wrapped and site.name in choices.loras:
-        diagnostics.warn(plain.key, "repaired: read as the base layer's, which older PEFT names so.")
+        diagnostics.warn(
+            plain.key, "repaired: read as the base layer's, which older PEFT names so."
+        )
     return wrapped or plain or roles.get(f"original_module.{parameter}")
 
 
 def _tie(
-    weights: dict[str, Stored | None], choices: SiteChoices, placed: Placed, base: Base, diagnostics: Diagnostics
+    weights: dict[str, Stored | None],
+    choices: SiteChoices,
+    placed: Placed,
+    base: Base,
+    diagnostics: Diagnostics,
 ) -> None:
-    """A saved module has a private copy. Any other weight overwrites the matrix that both sides share."""
+    """A saved module has a private copy.
+
+    Any other weight overwrites the matrix that both sides share.
+    """
     embedding, head = vocabulary_sites(base)
     if not (embedding and head and head.tied_to):
         return
@@ -76,13 +98,20 @@ def _tie(
     else:
         sharing = [name for name in pair if name not in choices.saved]
         copies = [
-            weights[name] if name in sharing else placed.roles.get(name, {}).get("original_module.weight")
+            weights[name]
+            if name in sharing
+            else placed.roles.get(name, {}).get("original_module.weight")
             for name in pair
         ]
-        cure = "It was trained untied: serve a base with tie_word_embeddings false, or list both in modules_to_save."
+        cure = (
+            "It was trained untied: serve a base with tie_word_embeddings false, or list both in "
+            "modules_to_save."
+        )
     if sharing and (found := [copy for copy in copies if copy]):
         if len(found) == 2 and not same(found[0].tensor, found[1].tensor):
-            diagnostics.refuse(f"{found[0].key} and {found[1].key}", f"these differ, but the two are tied. {cure}")
+            diagnostics.refuse(
+                f"{found[0].key} and {found[1].key}", f"these differ, but the two are tied. {cure}"
+            )
         weights.update(dict.fromkeys(sharing, found[0]))
 
 
@@ -102,18 +131,22 @@ def _check_present(
         if site.untrained:
             diagnostics.refuse(
                 subject,
-                "in neither the base nor the adapter, so it would stay randomly initialised. Train with "
-                'task_type="SEQ_CLS" and any other new module in modules_to_save, or serve a base that has it.',
+                "in neither the base nor the adapter, so it would stay randomly initialised. "
+                'Train with task_type="SEQ_CLS" and any other new module in modules_to_save, or '
+                "serve a base that has it.",
             )
         elif site.name in choices.saved:
-            diagnostics.refuse(subject, f"missing, though modules_to_save or task_type names its module. {DAMAGED}")
+            diagnostics.refuse(
+                subject, f"missing, though modules_to_save or task_type names its module. {DAMAGED}"
+            )
         elif parameter == "bias" and (
-            (settings.bias == "all" and site.kind != "head") or (settings.bias != "none" and site.name in choices.loras)
+            (settings.bias == "all" and site.kind != "head")
+            or (settings.bias != "none" and site.name in choices.loras)
         ):
             diagnostics.refuse(
                 subject,
-                f'missing, though bias = "{settings.bias}" trained it. Save again with a current PEFT, or set bias '
-                'to "none" to serve the adapter without it.',
+                f'missing, though bias = "{settings.bias}" trained it. Save again with a current '
+                'PEFT, or set bias to "none" to serve the adapter without it.',
             )
 
 
@@ -137,18 +170,24 @@ def _own_bias(
     outputs = len(weight) if weight is not None and site.kind == "head" else site.outputs
     if stored is None:
         if site.bias and outputs != site.outputs and not site.untrained:
-            diagnostics.refuse(f"{site.name}.bias", f"missing, though the weight has another size. {DAMAGED}")
+            diagnostics.refuse(
+                f"{site.name}.bias", f"missing, though the weight has another size. {DAMAGED}"
+            )
     elif not site.bias:
         diagnostics.refuse(stored.key, f"that module of the base has no bias. {WRONG_BASE}")
     elif stored.tensor.shape != (outputs,):
-        diagnostics.refuse(f"{stored} for {[outputs]}", f"the wrong shape for this base. {WRONG_BASE}")
+        diagnostics.refuse(
+            f"{stored} for {[outputs]}", f"the wrong shape for this base. {WRONG_BASE}"
+        )
     elif site.untrained or not same(stored.tensor, base.read(f"{site.name}.bias")):
         return stored.tensor
     return None
 
 
 def _own_weight(site: Site, weight: Tensor, change: Change, base: Base) -> Change:
-    """Keep only what differs from the base: PEFT stores whole matrices of which it trained little or nothing."""
+    """Keep only what differs from the base: PEFT stores whole matrices of which it trained little
+    or nothing.
+    """
     if not site.untrained:
         ids = differing_rows(weight, base_weight(base, site))
         if not len(ids) and len(weight) == height(site):

@@ -1,7 +1,7 @@
 """Adapters from an original, on a base whose channels AWQ or SmoothQuant rescaled.
 
-There a matrix is outputs * W * inputs, by rows and by columns. An adapter is read against the base with its scales
-taken out, and what it changes is then scaled in the same way.
+There a matrix is outputs * W * inputs, by rows and by columns. An adapter is read against the base
+with its scales taken out, and what it changes is then scaled in the same way.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,8 +18,8 @@ from manylora.config.engine import Scales
 from manylora.weights.sites import Base, Change, Site
 
 _UNKNOWN_SCALE = (
-    "a saved norm, but the original's is zero in some channel, so the base's scale there cannot be recovered. "
-    "Serve the adapter on the original, with --quantization if that is too large."
+    "a saved norm, but the original's is zero in some channel, so the base's scale there cannot "
+    "be recovered. Serve the adapter on the original, with --quantization if that is too large."
 )
 
 
@@ -38,7 +38,9 @@ class SiteScales:
         return _as_tensor(self._outputs.get(site.name), site.outputs)
 
     def remove(self, site: Site, parameter: str, tensor: Tensor, expert: int = 0) -> Tensor:
-        """The base's "weight" or "bias", laid out as a checkpoint has it, in the original's channels."""
+        """The base's "weight" or "bias", laid out as a checkpoint has it, in the original's
+        channels.
+        """
         inputs = self.inputs(site)
         outputs = self.outputs(site)
         if inputs is None and outputs is None:
@@ -62,16 +64,23 @@ def _as_tensor(data: bytes | None, width: int) -> Tensor | None:
 
 def without_scales(base: Base, scales: SiteScales) -> Base:
     """The base as its original would be, but for rounding."""
-    return replace(base, read=partial(_read_unscaled, base.read, base.sites, scales), rescaling=None)
+    return replace(
+        base, read=partial(_read_unscaled, base.read, base.sites, scales), rescaling=None
+    )
 
 
-def _read_unscaled(read: Callable[[str], Tensor], sites: Mapping[str, Site], scales: SiteScales, name: str) -> Tensor:
+def _read_unscaled(
+    read: Callable[[str], Tensor], sites: Mapping[str, Site], scales: SiteScales, name: str
+) -> Tensor:
     site, _, parameter = name.rpartition(".")
     return scales.remove(sites[site], parameter, read(name))
 
 
 def fold_scales(
-    changes: Mapping[str, Change], sites: Mapping[str, Site], scales: SiteScales, diagnostics: Diagnostics
+    changes: Mapping[str, Change],
+    sites: Mapping[str, Site],
+    scales: SiteScales,
+    diagnostics: Diagnostics,
 ) -> dict[str, Change]:
     """The changes that do on the rescaled base what these do on its original."""
     folded = dict(changes)
@@ -126,8 +135,13 @@ def _fold_experts(change: Change, inputs: Tensor | None, outputs: Tensor | None)
     return replace(change, a=a, b=b.T, slices=torch.stack([ranks, a_starts, b_starts], 1).int())
 
 
-def _scale_factor(factor: Tensor, ranks: Tensor, starts: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The factor's rows, and where each expert's begin. Experts with scales of their own cannot share rows."""
+def _scale_factor(
+    factor: Tensor, ranks: Tensor, starts: Tensor, scales: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The factor's rows, and where each expert's begin.
+
+    Experts with scales of their own cannot share rows.
+    """
     if scales is None:
         return factor, starts
     if len(scales) == 1:

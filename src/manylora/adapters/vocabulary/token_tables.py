@@ -7,7 +7,13 @@ import torch
 from manylora.adapters.config.choices import SiteChoices, vocabulary_sites
 from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.keys import Placed
-from manylora.adapters.tensors.matrices import base_weight, changed_height, height, mean_row, with_rows
+from manylora.adapters.tensors.matrices import (
+    base_weight,
+    changed_height,
+    height,
+    mean_row,
+    with_rows,
+)
 from manylora.weights.sites import Base, Change, Site
 
 _MEAN_TOLERANCE = 0.01
@@ -15,7 +21,12 @@ _MEAN_TOLERANCE = 0.01
 
 
 def resize_token_tables(
-    changes: dict[str, Change], size: int, choices: SiteChoices, placed: Placed, base: Base, diagnostics: Diagnostics
+    changes: dict[str, Change],
+    size: int,
+    choices: SiteChoices,
+    placed: Placed,
+    base: Base,
+    diagnostics: Diagnostics,
 ) -> None:
     """Give each table the adapter's `size`, with the rows that training had."""
     for site in base.sites.values():
@@ -29,7 +40,8 @@ def resize_token_tables(
         if is_stored:
             diagnostics.refuse(
                 f"{site.name}.weight",
-                f"has {rows} rows, but the adapter's vocabulary is {size}. Save it with the embedding and the head.",
+                f"has {rows} rows, but the adapter's vocabulary is {size}. Save it with the "
+                "embedding and the head.",
             )
         elif size < rows:
             if change.rows is None:
@@ -39,13 +51,16 @@ def resize_token_tables(
         else:
             diagnostics.refuse(
                 site.name,
-                "the adapter adds tokens, but their rows of this table are in no file, and nothing shows how they "
-                f'were initialised. Add "{site.name.rpartition(".")[2]}" to modules_to_save, and save it again.',
+                "the adapter adds tokens, but their rows of this table are in no file, and "
+                f'nothing shows how they were initialised. Add "{site.name.rpartition(".")[2]}" '
+                "to modules_to_save, and save it again.",
             )
 
 
 def _was_resized_with_means(choices: SiteChoices, placed: Placed, base: Base) -> bool:
-    """One call resizes all tables, so the new rows in a frozen copy of the embedding show how it filled them."""
+    """One call resizes all tables, so the new rows in a frozen copy of the embedding show how it
+    filled them.
+    """
     embedding, _ = vocabulary_sites(base)
     assert embedding
     roles = placed.roles.get(embedding.name, {})

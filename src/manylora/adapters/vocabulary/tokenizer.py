@@ -1,6 +1,7 @@
 """Whether every token of an adapter's tokenizer has an embedding.
 
-tokenizer.json is searched, not parsed: it has megabytes, and the parser would hold the GIL beside the step loop.
+tokenizer.json is searched, not parsed: it has megabytes, and the parser would hold the GIL beside
+the step loop.
 """
 
 import json
@@ -36,7 +37,9 @@ def find_token(files: Files, text: str) -> int | None:
     for index, token in listed.items() if isinstance(listed, dict) else ():
         if isinstance(token, dict) and token.get("content") == text and index.isdecimal():
             return int(index)
-    found = {name: data for name in ("tokenizer.json", "added_tokens.json") if (data := files(name))}
+    found = {
+        name: data for name in ("tokenizer.json", "added_tokens.json") if (data := files(name))
+    }
     ids = (index for _, token, index in _highest_tokens(found, Diagnostics("")) if token == text)
     return next((index for index in ids if isinstance(index, int)), None)
 
@@ -51,7 +54,10 @@ def _object(data: bytes | None) -> dict[str, Any]:
 
 
 def check_tokenizer(files: Mapping[str, bytes], size: int, diagnostics: Diagnostics) -> None:
-    """A pad token often has no row, being masked in training. Its spelling counts only if none is declared."""
+    """A pad token often has no row, being masked in training.
+
+    Its spelling counts only if none is declared.
+    """
     pad = declared_pad(files.get)
     for file, token, index in _highest_tokens(files, diagnostics):
         if not (isinstance(index, int) and index >= size > 0):
@@ -62,12 +68,14 @@ def check_tokenizer(files: Mapping[str, bytes], size: int, diagnostics: Diagnost
         else:
             diagnostics.refuse(
                 subject,
-                f"the adapter's tokenizer has tokens past its {size} embeddings. {SAVE_EMBEDDINGS} If the tokens "
-                "were never used, remove the tokenizer's files.",
+                f"the adapter's tokenizer has tokens past its {size} embeddings. "
+                f"{SAVE_EMBEDDINGS} If the tokens were never used, remove the tokenizer's files.",
             )
 
 
-def _highest_tokens(files: Mapping[str, bytes], diagnostics: Diagnostics) -> Iterator[tuple[str, str, object]]:
+def _highest_tokens(
+    files: Mapping[str, bytes], diagnostics: Diagnostics
+) -> Iterator[tuple[str, str, object]]:
     """The file, the text and the id of each added token, and of the last of the others."""
     if (data := files.get("tokenizer.json")) is None:
         for token, index in (read_document(files, "added_tokens.json", diagnostics) or {}).items():
@@ -75,10 +83,16 @@ def _highest_tokens(files: Mapping[str, bytes], diagnostics: Diagnostics) -> Ite
         return
     if found := _ADDED_TOKENS.match(data, max(data.find(b'"added_tokens"'), 0)):
         try:
-            yield from [("tokenizer.json", str(token["content"]), token["id"]) for token in json.loads(found[1])]
+            yield from [
+                ("tokenizer.json", str(token["content"]), token["id"])
+                for token in json.loads(found[1])
+            ]
         except (ValueError, LookupError, TypeError, RecursionError):
-            diagnostics.refuse("tokenizer.json", "its added_tokens are damaged. Save the tokenizer again.")
-    # The vocabulary is written in the order of its ids, just before the merges or the end of the file.
+            diagnostics.refuse(
+                "tokenizer.json", "its added_tokens are damaged. Save the tokenizer again."
+            )
+    # The vocabulary is written in the order of its ids, just before the merges or the end of the
+    # file.
     end = merges.start() if (merges := _MERGES.search(data)) else len(data)
     if last := _LAST_ID.search(data[max(end - 100, 0) : end]):
         yield "tokenizer.json", "the vocabulary's last token", int(last[1])

@@ -8,7 +8,9 @@ from manylora.bench.systems.system import System
 
 
 def environment(system: str) -> dict[str, str]:
-    """Variables for the system's process. vLLM would otherwise report usage, and probe for its own address."""
+    """Variables for the system's process. vLLM would otherwise report usage, and probe for its own
+    address.
+    """
     if system not in (VLLM, VLLM_DUAL):
         return {}
     loopback = "lo" if sys.platform == "linux" else "lo0"

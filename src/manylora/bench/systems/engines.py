@@ -45,7 +45,9 @@ def lora_request(subject: Subject, adapter: AdapterId, kind: type = LoRARequest)
 
 
 class _Engine(System):
-    def __init__(self, session: Session, package: ModuleType, request_type: type, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, session: Session, package: ModuleType, request_type: type, settings: dict[str, Any]
+    ) -> None:
         super().__init__(session)
         self._package, self._request_type = package, request_type
         self._llm = package.LLM(settings.pop("model"), **settings)
@@ -55,16 +57,26 @@ class _Engine(System):
             self._llm.llm_engine.add_lora(lora_request(self.subject, adapter, self._request_type))
 
     def time(self, batch: Batch) -> float:
-        requests = {adapter: lora_request(self.subject, adapter, self._request_type) for adapter in batch.loaded}
-        options = {"lora_request": [requests[adapter] for adapter in batch.adapters] or None, "use_tqdm": False}
+        requests = {
+            adapter: lora_request(self.subject, adapter, self._request_type)
+            for adapter in batch.loaded
+        }
+        options = {
+            "lora_request": [requests[adapter] for adapter in batch.adapters] or None,
+            "use_tqdm": False,
+        }
         if batch.text:
             inputs: list[Any] = [list(side) for side in zip(*self.pairs(batch), strict=True)]
         else:
             inputs = [[{"prompt_token_ids": ids} for ids in self.prompts(batch)]]
         if tokens := batch.output_tokens:
             sampling = self._package.SamplingParams
-            inputs.append(sampling(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False))
-        call = self._llm.generate if tokens else self._llm.score if batch.text else self._llm.classify
+            inputs.append(
+                sampling(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+            )
+        call = (
+            self._llm.generate if tokens else self._llm.score if batch.text else self._llm.classify
+        )
         start = time.perf_counter()
         outputs = call(*inputs, **options)
         seconds = time.perf_counter() - start

@@ -22,7 +22,11 @@ class Peft(System):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         subject, dtype = self.subject, getattr(torch, self.subject.dtype)
-        auto: Any = AutoModelForCausalLM if subject.task == "generate" else AutoModelForSequenceClassification
+        auto: Any = (
+            AutoModelForCausalLM
+            if subject.task == "generate"
+            else AutoModelForSequenceClassification
+        )
         if subject.random_weights:
             with torch.device(subject.device):
                 model = auto.from_config(AutoConfig.from_pretrained(subject.folder), dtype=dtype)
@@ -53,7 +57,12 @@ class Peft(System):
         start = time.perf_counter()
         for inputs in calls:
             if tokens := batch.output_tokens:
-                options = {"max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": False, "pad_token_id": 0}
+                options = {
+                    "max_new_tokens": tokens,
+                    "min_new_tokens": tokens,
+                    "do_sample": False,
+                    "pad_token_id": 0,
+                }
                 self._model.generate(**inputs, **options)
             else:
                 self._model(**inputs)
@@ -76,21 +85,28 @@ class Peft(System):
 
 
 class SentenceTransformers(System):
-    """It has one adapter active at a time, so each gets its pairs in turn. The batch size is the best of a trial."""
+    """It has one adapter active at a time, so each gets its pairs in turn.
+
+    The batch size is the best of a trial.
+    """
 
     def __init__(self, session: Session) -> None:
         from sentence_transformers import CrossEncoder
 
         super().__init__(session)
         subject = self.subject
-        self._encoder = CrossEncoder(str(subject.folder), device=subject.device, model_kwargs={"dtype": subject.dtype})
+        self._encoder = CrossEncoder(
+            str(subject.folder), device=subject.device, model_kwargs={"dtype": subject.dtype}
+        )
         self._loaded: set[AdapterId] = set()
         self._batch_size = _BATCH_SIZES[0]
 
     def prepare(self, batch: Batch) -> None:
         """The case without adapters comes first, while the model has none."""
         for adapter in sorted(set(batch.loaded) - self._loaded):
-            self._encoder.model.load_adapter(str(self.subject.adapter_folder(adapter)), adapter_name=adapter.name)
+            self._encoder.model.load_adapter(
+                str(self.subject.adapter_folder(adapter)), adapter_name=adapter.name
+            )
             self._loaded.add(adapter)
         self._batch_size = min(_BATCH_SIZES, key=self._timer(batch))
 

@@ -1,4 +1,6 @@
-"""Streams from an engine in its own process, as served, and the gaps between their tokens while adapters load."""
+"""Streams from an engine in its own process, as served, and the gaps between their tokens while
+adapters load.
+"""
 
 import asyncio
 import itertools
@@ -26,7 +28,9 @@ class Streams(System):
         self._engine = AsyncLLM.from_engine_args(AsyncEngineArgs(**our_settings(session)))
 
     def gaps(self, batch: Batch, loading: bool) -> tuple[np.ndarray, int]:
-        """The seconds between a stream's outputs while every stream is running, and the loads finished meanwhile."""
+        """The seconds between a stream's outputs while every stream is running, and the loads
+        finished meanwhile.
+        """
         return self._runner.run(self._measure(batch, loading))
 
     def close(self) -> None:
@@ -56,10 +60,14 @@ class Streams(System):
             one_done.set()
 
         async def load(adapters: Sequence[AdapterId]) -> None:
-            """Each stays until the next is in, so that its upload ends; then it is dropped, to be read anew."""
+            """Each stays until the next is in, so that its upload ends; then it is dropped, to be
+            read anew.
+            """
             await all_running.wait()
             held: list[AdapterId] = []
-            for adapter in itertools.takewhile(lambda _: not one_done.is_set(), itertools.cycle(adapters)):
+            for adapter in itertools.takewhile(
+                lambda _: not one_done.is_set(), itertools.cycle(adapters)
+            ):
                 await self._engine.add_lora(lora_request(self.subject, adapter))
                 loads.append(time.perf_counter())
                 held.append(adapter)
@@ -68,8 +76,15 @@ class Streams(System):
             for adapter in held:
                 await self._engine.remove_lora(lora_id(adapter))
 
-        loaders = [load(batch.others[lane::_CONCURRENT_LOADS]) for lane in range(_CONCURRENT_LOADS * loading)]
-        await gather_or_cancel([*itertools.starmap(stream, enumerate(self.prompts(batch))), *loaders])
+        loaders = [
+            load(batch.others[lane::_CONCURRENT_LOADS])
+            for lane in range(_CONCURRENT_LOADS * loading)
+        ]
+        await gather_or_cancel(
+            [*itertools.starmap(stream, enumerate(self.prompts(batch))), *loaders]
+        )
         start, stop = max(times[0] for times in arrivals), min(times[-1] for times in arrivals)
-        gaps = [np.diff([moment for moment in times if start <= moment <= stop]) for times in arrivals]
+        gaps = [
+            np.diff([moment for moment in times if start <= moment <= stop]) for times in arrivals
+        ]
         return np.concatenate(gaps), sum(moment <= stop for moment in loads)

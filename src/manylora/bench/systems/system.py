@@ -33,7 +33,10 @@ class System:
 
     def prompts(self, batch: Batch) -> list[list[int]]:
         size = self.subject.vocab_size  # special tokens lie at either end
-        return [self._rng.integers(size // 16, size * 3 // 4, length).tolist() for length in batch.lengths]
+        return [
+            self._rng.integers(size // 16, size * 3 // 4, length).tolist()
+            for length in batch.lengths
+        ]
 
     def pairs(self, batch: Batch) -> list[tuple[str, str]]:
         """Queries and documents that tokenize to the batch's lengths."""
@@ -51,7 +54,12 @@ class System:
 
         tokenizer = Tokenizer.from_file(str(self.subject.folder / "tokenizer.json"))
         tokenizer.no_padding()
-        texts = {tokenizer.decode([token]).strip() for token in range(min(tokenizer.get_vocab_size(), 8000))}
+        texts = {
+            tokenizer.decode([token]).strip()
+            for token in range(min(tokenizer.get_vocab_size(), 8000))
+        }
         words = sorted(text for text in texts if text.isalpha() and text.isascii())
-        lengths = np.array([len(tokenizer.encode(f" {word}", add_special_tokens=False)) for word in words])
+        lengths = np.array(
+            [len(tokenizer.encode(f" {word}", add_special_tokens=False)) for word in words]
+        )
         return np.array(words)[lengths == lengths.min()]

@@ -1,4 +1,7 @@
-"""The model's folder and the adapters that a traffic run serves. They are made once for each scratch folder."""
+"""The model's folder and the adapters that a traffic run serves.
+
+They are made once for each scratch folder.
+"""
 
 import fcntl
 import hashlib
@@ -36,8 +39,19 @@ class Files(NamedTuple):
 
 
 def prepare(name: str, scratch: Path, device: str, dtype: str) -> Files:
-    """Runs that start together share the work. For a built-in shape, later ones need not even import torch."""
-    key = _FORMAT, SHAPES.get(name), device, dtype, platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"), scratch
+    """Runs that start together share the work.
+
+    For a built-in shape, later ones need not even import torch.
+    """
+    key = (
+        _FORMAT,
+        SHAPES.get(name),
+        device,
+        dtype,
+        platform.node(),
+        os.environ.get("CUDA_VISIBLE_DEVICES"),
+        scratch,
+    )
     note = scratch / f"traffic-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}.json"
     try:
         scratch.mkdir(parents=True, exist_ok=True)
@@ -51,7 +65,9 @@ def prepare(name: str, scratch: Path, device: str, dtype: str) -> Files:
                 draft.replace(note)
             return files
     except OSError as error:
-        raise ConfigError(f"{scratch} cannot be used ({error}). Name another --scratch folder.") from None
+        raise ConfigError(
+            f"{scratch} cannot be used ({error}). Name another --scratch folder."
+        ) from None
 
 
 def _write(name: str, scratch: Path, device: str, dtype: str) -> Files:
@@ -59,13 +75,18 @@ def _write(name: str, scratch: Path, device: str, dtype: str) -> Files:
 
     subject = open_subject(name, scratch, resolve_device(device), dtype)
     if subject.task != "generate":
-        raise ConfigError(f"{name} is a model for the task {subject.task!r}. Give --model one that generates text.")
+        raise ConfigError(
+            f"{name} is a model for the task {subject.task!r}. Give --model one that generates "
+            "text."
+        )
     folder, max_length = subject.folder, subject.max_length
     if subject.random_weights:
         folder, max_length = scratch / f"{name}-text", _SHAPE_CHANGES["max_position_embeddings"]
         folder.mkdir(exist_ok=True)
         write_tokenizer(folder, subject.vocab_size, SHAPES[name]["model_type"])
-        (folder / "config.json").write_text(json.dumps({**SHAPES[name], **_SHAPE_CHANGES}, indent=2))
+        (folder / "config.json").write_text(
+            json.dumps({**SHAPES[name], **_SHAPE_CHANGES}, indent=2)
+        )
     write_adapters(subject, ADAPTERS)
     card = None
     if subject.device != "cpu":

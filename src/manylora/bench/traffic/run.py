@@ -19,7 +19,14 @@ from manylora.bench.plan import OURS, VLLM
 from manylora.bench.record import Record, save
 from manylora.bench.traffic import systems
 from manylora.bench.traffic.files import Files, prepare
-from manylora.bench.traffic.workloads import ADAPTERS, COLD, WARM_UP, WORKLOADS, Conversation, Workload
+from manylora.bench.traffic.workloads import (
+    ADAPTERS,
+    COLD,
+    WARM_UP,
+    WORKLOADS,
+    Conversation,
+    Workload,
+)
 from manylora.bench.workloads import BASE, MIXED
 from manylora.errors import ConfigError
 
@@ -52,19 +59,28 @@ def run(options: Options, record: Record) -> None:
         raise ConfigError("vllm is not installed. Run `pip install vllm`, or leave out --system.")
     files = prepare(options.model, options.scratch, options.device, options.dtype)
     for workload in options.workloads:
-        if (longest := max(each.length for each in workload.shrunk(options.shrink).conversations)) > files.max_length:
+        if (
+            longest := max(each.length for each in workload.shrunk(options.shrink).conversations)
+        ) > files.max_length:
             raise ConfigError(
-                f"{workload.name} has a request of {longest:,} tokens, and {options.model} takes {files.max_length:,}. "
-                "Name other workloads, or raise --shrink."
+                f"{workload.name} has a request of {longest:,} tokens, and {options.model} takes "
+                f"{files.max_length:,}. Name other workloads, or raise --shrink."
             )
-    record |= {"system": options.system, "model": options.model, "dtype": files.dtype, "card": files.card}
+    record |= {
+        "system": options.system,
+        "model": options.model,
+        "dtype": files.dtype,
+        "card": files.card,
+    }
     record |= {"shrink": options.shrink, "results": []}
     save(record, options.output)
 
     async def start_and_measure() -> None:
         began, logs = time.perf_counter(), options.scratch / "logs"
         max_length = min(files.max_length, _CONTEXT)
-        async with systems.start(options.system, files, max_length, logs, options.engine_settings) as send:
+        async with systems.start(
+            options.system, files, max_length, logs, options.engine_settings
+        ) as send:
             record["start_seconds"] = seconds = time.perf_counter() - began
             print(f"{options.system} started in {seconds:.1f} s", flush=True)
             await measure(send, files, options, record)
@@ -80,11 +96,14 @@ async def measure(send: systems.Send, files: Files, options: Options, record: Re
     gc.freeze()  # a full collection, with torch imported, would pause every stream
     try:
         for case in options.cases:
-            # `cold` also loads the adapters for the others, so it runs whether or not it is reported.
+            # `cold` also loads the adapters for the others, so it runs whether or not it is
+            # reported.
             for workload in [*[cold] * (case == MIXED), *[WARM_UP] * bool(others), *others]:
                 conversations = workload.shrunk(options.shrink).conversations
                 fitting = [each for each in conversations if each.length <= files.max_length]
-                result = {"workload": workload.name, "case": case} | await _time(send, fitting, case, files.vocab_size)
+                result = {"workload": workload.name, "case": case} | await _time(
+                    send, fitting, case, files.vocab_size
+                )
                 if result["failed"] or any(workload is asked for asked in options.workloads):
                     record["results"].append(result)
                     save(record, options.output)
@@ -93,14 +112,24 @@ async def measure(send: systems.Send, files: Files, options: Options, record: Re
         gc.unfreeze()
 
 
-async def _time(send: systems.Send, conversations: Sequence[Conversation], case: str, vocab_size: int) -> Record:
-    rng = np.random.default_rng()  # unseeded, or a second pass would find its prompts in the prefix cache
+async def _time(
+    send: systems.Send, conversations: Sequence[Conversation], case: str, vocab_size: int
+) -> Record:
+    # Unseeded, or a second pass would find its prompts in the prefix cache.
+    rng = np.random.default_rng()
     high = min(vocab_size, _HIGHEST_TOKEN)
-    texts = [[rng.integers(high // 100, high, count).tolist() for count in each.turns] for each in conversations]
+    texts = [
+        [rng.integers(high // 100, high, count).tolist() for count in each.turns]
+        for each in conversations
+    ]
 
     async def converse(conversation: Conversation, turns: list[list[int]]) -> list[Timing]:
         model = ADAPTERS[conversation.adapter].name if case == MIXED else systems.BASE_NAME
-        fields = {"max_tokens": conversation.output_tokens, "ignore_eos": True, **conversation.fields}
+        fields = {
+            "max_tokens": conversation.output_tokens,
+            "ignore_eos": True,
+            **conversation.fields,
+        }
         history, timings, due = list[int](), [], start + conversation.delay
         while (wait := due - time.perf_counter()) > 0:
             await asyncio.sleep(wait)
@@ -117,12 +146,16 @@ async def _time(send: systems.Send, conversations: Sequence[Conversation], case:
     return summarize(timings, time.perf_counter() - start, time.thread_time() - busy)
 
 
-def summarize(conversations: Sequence[Sequence[Timing]], seconds: float, client_seconds: float) -> Record:
+def summarize(
+    conversations: Sequence[Sequence[Timing]], seconds: float, client_seconds: float
+) -> Record:
     """Latencies are those of each conversation's last turn. The throughput counts every turn."""
     result = summarize_stage([turns[-1] for turns in conversations], None)
     done = [timing for turns in conversations for timing in turns if not timing.error]
     tokens = sum(timing.tokens for timing in done)
-    return {name: result[name] for name in ("requests", "failed", "errors", "ttft_ms", "tpot_ms")} | {
+    return {
+        name: result[name] for name in ("requests", "failed", "errors", "ttft_ms", "tpot_ms")
+    } | {
         "seconds": seconds,
         "output_tokens": tokens,
         "tokens_per_second": tokens / seconds,

@@ -61,7 +61,9 @@ class Workload:
         return replace(self, conversations=conversations)
 
 
-def _chats(rng: np.random.Generator, count: int, rate: float, fields: Mapping[str, Any]) -> list[Conversation]:
+def _chats(
+    rng: np.random.Generator, count: int, rate: float, fields: Mapping[str, Any]
+) -> list[Conversation]:
     chats = []
     for delay in rng.exponential(1 / rate, count).cumsum().tolist():
         prompt_tokens = min(max(int(rng.lognormal(6, 0.8)), 16), 4000)
@@ -82,7 +84,9 @@ def _define() -> tuple[Workload, ...]:
     chat, burst = _chats(rng, 250, 25, _SAMPLED), _chats(rng, 512, _AT_ONCE, _SAMPLED)
     cold = [Conversation(index, (100,), 4, _SAMPLED) for index in range(len(ADAPTERS))]
     agents = [Conversation(index, (4000, 500, 500, 500), 48, _GREEDY) for index in range(24)]
-    rollouts = [Conversation(2 + index % 4 * 4, (300,), 256, {"n": 8, "logprobs": 0}) for index in range(32)]
+    rollouts = [
+        Conversation(2 + index % 4 * 4, (300,), 256, {"n": 8, "logprobs": 0}) for index in range(32)
+    ]
     streams = [Conversation(index, (200,), 300, _SAMPLED) for index in range(16)]
     documents = [Conversation(0, (30_000,), 1, _GREEDY, delay) for delay in (0.3, 0.6)]
     return (
@@ -95,8 +99,15 @@ def _define() -> tuple[Workload, ...]:
         Workload("rollouts", "32 prompts, n = 8, with logprobs", rollouts),
         Workload("plain", "128 requests", _batch(_SAMPLED)),
         Workload("json", "as plain, under a schema", _batch(_SAMPLED | _JSON)),
-        Workload("penalties", "as plain, with top-k and penalties", _batch(_PENALISED), default=False),
-        Workload("stalls", "16 streams while two prompts of 30,000 tokens arrive", streams + documents, default=False),
+        Workload(
+            "penalties", "as plain, with top-k and penalties", _batch(_PENALISED), default=False
+        ),
+        Workload(
+            "stalls",
+            "16 streams while two prompts of 30,000 tokens arrive",
+            streams + documents,
+            default=False,
+        ),
     )
 
 

@@ -17,7 +17,14 @@ from manylora.chat.replies.parameters import (
     PARAMETER_OPEN,
     read_parameters,
 )
-from manylora.chat.replies.values import GEMMA_QUOTE, ValueReader, from_json, read_key, read_value, to_json
+from manylora.chat.replies.values import (
+    GEMMA_QUOTE,
+    ValueReader,
+    from_json,
+    read_key,
+    read_value,
+    to_json,
+)
 
 _NAME = re.compile(r"[^\s<>\[\]{}]*")
 _SPACE = re.compile(r"\s*")

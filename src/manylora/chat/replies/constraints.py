@@ -1,4 +1,6 @@
-"""The Lark grammar of a whole reply: free reasoning, and then an answer or calls that are held to their schemas."""
+"""The Lark grammar of a whole reply: free reasoning, and then an answer or calls that are held to
+their schemas.
+"""
 
 import json
 from collections.abc import Collection, Mapping
@@ -16,7 +18,9 @@ _TEXT = "/(?s:.*)/"
 _GAP = r"/\n{0,2}/"
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
-_REMARKS = frozenset({"title", "description", "default", "examples", "nullable", "$schema", "$defs", "definitions"})
+_REMARKS = frozenset(
+    {"title", "description", "default", "examples", "nullable", "$schema", "$defs", "definitions"}
+)
 _MAX_RULES_FOR_A_TOOL = 2000
 _MAX_DEPTH = 12
 
@@ -39,7 +43,15 @@ class ReplyGrammar:
         self._root: Mapping[str, Any] = {}
         self._most_rules = 0
 
-    def write(self, *, answer: str | None, calls: bool, forced: bool, strict: Collection[str], reasons: bool) -> str:
+    def write(
+        self,
+        *,
+        answer: str | None,
+        calls: bool,
+        forced: bool,
+        strict: Collection[str],
+        reasons: bool,
+    ) -> str:
         """`answer` is the body of a rule for the text of an answer, or None if that is free."""
         reasoning, tools = self._format.reasoning, self._format.calls
         options = []
@@ -59,30 +71,43 @@ class ReplyGrammar:
         format, literal = self._format.calls, self._literal
         assert format
         if len(json.dumps(list(self._format.tools.values()))) > MAX_GRAMMAR_CHARACTERS:
-            message = f"The tools' schemas are over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters; send fewer."
+            message = (
+                f"The tools' schemas are over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters; "
+                "send fewer."
+            )
             raise RequestError(message, "tools")
         forms = []
         for name, schema in self._format.tools.items():
             self._root = {"type": "object", **(schema or _NO_ARGUMENTS)}
             if problem := schema_problem(self._root):
                 if forced or name in strict:
-                    raise RequestError(f"The tool {name[:100]!r} cannot be held to its schema: {problem}", "tools")
+                    raise RequestError(
+                        f"The tool {name[:100]!r} cannot be held to its schema: {problem}", "tools"
+                    )
                 self._root = {"type": "object"}
             self._most_rules = len(self._rules) + _MAX_RULES_FOR_A_TOOL
             forms.append(self._forms(format, name))
-        call, *others = (self._rule(" | ".join(alternatives)) for alternatives in zip(*forms, strict=True))
+        call, *others = (
+            self._rule(" | ".join(alternatives)) for alternatives in zip(*forms, strict=True)
+        )
         if format is formats.GPT_OSS:
             preamble = f"{literal('<|channel|>commentary<|message|>')} {self._until('<|end|>')}"
             return f"({preamble} {literal('<|start|>assistant')})? {call}" if after_text else call
         if format is formats.LLAMA:
             return f"({literal('<|python_tag|>')})? {self._repeated(call, '/; ?/')}"
         if format is formats.JSON_LIST:
-            return f'{literal(self._format.reasoning.answer_opens)} "[" {self._repeated(call, "/, ?/")} "]"'
+            return (
+                f'{literal(self._format.reasoning.answer_opens)} "[" '
+                f'{self._repeated(call, "/, ?/")} "]"'
+            )
         first = self._until(format.open) if after_text else literal(format.open)
         if format is formats.MISTRAL:
             listed = self._repeated(others[0], "/, ?/")
             return rf'{first} ({self._repeated(call, literal(format.open))} | / ?\[/ {listed} "]")'
-        return f"{first} {self._repeated(f'{call} {literal(format.close)} {_GAP}', literal(format.open))}"
+        return (
+            f"{first} "
+            f"{self._repeated(f'{call} {literal(format.close)} {_GAP}', literal(format.open))}"
+        )
 
     def _forms(self, format: formats.ToolFormat, name: str) -> list[str]:
         """One call within its markers. Mistral has two ways to write it."""
@@ -102,9 +127,14 @@ class ReplyGrammar:
         if format is formats.GPT_OSS:
             channel, recipient = literal("<|channel|>commentary"), literal(f" to=functions.{name}")
             kind = f'(" "? {literal("<|constrain|>json")} | " json")?'
-            return [f"({channel} {recipient} | {recipient} {channel}) {kind} {literal('<|message|>')} {arguments}"]
+            return [
+                f"({channel} {recipient} | {recipient} {channel}) {kind} {literal('<|message|>')} "
+                f"{arguments}"
+            ]
         key = "parameters" if format is formats.LLAMA else "arguments"
-        head = json.dumps(f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": ', ensure_ascii=False)
+        head = json.dumps(
+            f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": ', ensure_ascii=False
+        )
         whole = f'{head} {arguments} "}}"'
         if format is formats.MISTRAL:
             return [f"{literal(name)} ({literal('[ARGS]')})? {arguments}", whole]
@@ -127,7 +157,10 @@ class ReplyGrammar:
         options = []
         for branch in self._branches(schema):
             if values := _values(branch):
-                options += [self._literal(v if isinstance(v, str) else json.dumps(v)) + f" {end}" for v in values]
+                options += [
+                    self._literal(v if isinstance(v, str) else json.dumps(v)) + f" {end}"
+                    for v in values
+                ]
             elif _has_only(branch, "type") and branch.get("type", "string") == "string":
                 options.append(self._until("</parameter>"))
             elif branch.get("type") in (None, "string"):
@@ -139,12 +172,17 @@ class ReplyGrammar:
     def _gemma_value(self, schema: Any, depth: int) -> str:
         if depth > _MAX_DEPTH or len(self._rules) > self._most_rules:
             raise _Inexpressible
-        return self._rule(" | ".join(self._gemma_branch(branch, depth + 1) for branch in self._branches(schema)))
+        return self._rule(
+            " | ".join(self._gemma_branch(branch, depth + 1) for branch in self._branches(schema))
+        )
 
     def _gemma_branch(self, schema: Mapping[str, Any], depth: int) -> str:
         quote, kind = self._literal(GEMMA_QUOTE), schema.get("type")
         if values := _values(schema):
-            spelt = (GEMMA_QUOTE + v + GEMMA_QUOTE if isinstance(v, str) else json.dumps(v) for v in values)
+            spelt = (
+                GEMMA_QUOTE + v + GEMMA_QUOTE if isinstance(v, str) else json.dumps(v)
+                for v in values
+            )
             return " | ".join(map(self._literal, spelt))
         if kind in ("integer", "number", "boolean", "null"):
             return self._json(schema)
@@ -155,9 +193,12 @@ class ReplyGrammar:
             return f'"[" ({item} ("," {item})*)? "]"'
         if kind != "object":
             raise _Inexpressible
-        # Gemma sorts its keys. From the last key back: the members when one came before, and when none did.
+        # Gemma sorts its keys. From the last key back: the members when one came before, and when
+        # none did.
         later = first = self._rule('""')
-        for key, member, required in sorted(self._properties(schema), key=lambda each: each[0].lower(), reverse=True):
+        for key, member, required in sorted(
+            self._properties(schema), key=lambda each: each[0].lower(), reverse=True
+        ):
             if not key.replace("-", "_").isidentifier():
                 raise _Inexpressible
             pair = f"{self._literal(key + ':')} {self._gemma_value(member, depth)} {later}"
@@ -183,7 +224,11 @@ class ReplyGrammar:
         if not isinstance(schema, Mapping) or ("$ref" in schema and not _has_only(schema, "$ref")):
             raise _Inexpressible
         schema = resolved(schema, self._root)
-        if isinstance(branches := schema.get("anyOf"), list) and branches and _has_only(schema, "anyOf"):
+        if (
+            isinstance(branches := schema.get("anyOf"), list)
+            and branches
+            and _has_only(schema, "anyOf")
+        ):
             return [resolved(branch, self._root) for branch in branches]
         if isinstance(kinds := schema.get("type"), list) and kinds and not _values(schema):
             return [{**schema, "type": kind} for kind in kinds]
@@ -205,7 +250,9 @@ class ReplyGrammar:
             else:
                 parts[-1] += piece
         return " ".join(
-            part if index % 2 else json.dumps(part, ensure_ascii=False) for index, part in enumerate(parts) if part
+            part if index % 2 else json.dumps(part, ensure_ascii=False)
+            for index, part in enumerate(parts)
+            if part
         )
 
     def _until(self, marker: str) -> str:

@@ -1,4 +1,7 @@
-"""A place in text that is still arriving. Its methods are generators, which pause until they have enough."""
+"""A place in text that is still arriving.
+
+Its methods are generators, which pause until they have enough.
+"""
 
 import re
 from collections.abc import Callable, Generator
@@ -106,7 +109,11 @@ class Cursor:
         """Write the text before the first marker as it comes, and take the marker."""
         longest = max(map(len, markers))
         while True:
-            found = [(start, marker) for marker in markers if (start := self.text.find(marker, self.at)) >= 0]
+            found = [
+                (start, marker)
+                for marker in markers
+                if (start := self.text.find(marker, self.at)) >= 0
+            ]
             if found:
                 start, marker = min(found)
                 write(self.text[self.at : start])

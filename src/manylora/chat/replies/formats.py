@@ -1,4 +1,6 @@
-"""How each family marks its reasoning and its tool calls, by vLLM's names and as a chat template shows it."""
+"""How each family marks its reasoning and its tool calls, by vLLM's names and as a chat template
+shows it.
+"""
 
 import re
 from collections.abc import Mapping
@@ -55,7 +57,10 @@ NO_PARSER = "none"
 
 _REASONING_NAMES: Mapping[str, ReasoningFormat] = MappingProxyType(
     {
-        **dict.fromkeys(("deepseek_r1", "deepseek_v3", "glm45", "minimax_m2", "nemotron_v3", "olmo3", "qwen3"), THINK),
+        **dict.fromkeys(
+            ("deepseek_r1", "deepseek_v3", "glm45", "minimax_m2", "nemotron_v3", "olmo3", "qwen3"),
+            THINK,
+        ),
         "gemma4": GEMMA_THOUGHT,
         "mistral": MISTRAL_THINK,
         "openai_gptoss": HARMONY,
@@ -75,7 +80,9 @@ def named_reasoning(name: str) -> ReasoningFormat | None:
     """None for `auto` and `none`, which name no format."""
     names = ["auto", NO_PARSER, *_REASONING_NAMES]
     if name not in names:
-        raise ConfigError(f"The reasoning parser {name!r} is not supported; use {', '.join(names)}.")
+        raise ConfigError(
+            f"The reasoning parser {name!r} is not supported; use {', '.join(names)}."
+        )
     return _REASONING_NAMES.get(name)
 
 

@@ -1,4 +1,7 @@
-"""Splits one sequence's text into reasoning, content and tool calls. The result does not depend on how it is cut up."""
+"""Splits one sequence's text into reasoning, content and tool calls.
+
+The result does not depend on how it is cut up.
+"""
 
 import functools
 import re
@@ -40,7 +43,10 @@ class ReplyFormat:
 
     reasoning: ReasoningFormat = THINK
     splits: bool = False
-    """Reasoning is taken out of the content. Either way, a call in it counts only if the reply ends there."""
+    """Reasoning is taken out of the content.
+
+    Either way, a call in it counts only if the reply ends there.
+    """
     opened: bool = False
     """The prompt ends within the reasoning."""
     calls: ToolFormat | None = None
@@ -52,7 +58,10 @@ class ReplyFormat:
 
 
 class ReplyParser:
-    """transformers' ResponseParser finds the regions. A `CallReader` takes over from it for the length of a call."""
+    """transformers' ResponseParser finds the regions.
+
+    A `CallReader` takes over from it for the length of a call.
+    """
 
     def __init__(self, format: ReplyFormat) -> None:
         self._format = format
@@ -81,7 +90,11 @@ class ReplyParser:
         self._is_cut = cut
         rest: str | None = text
         while rest is not None:
-            rest = self._read_call(self._reader, rest, final) if self._reader else self._read_regions(rest, final)
+            rest = (
+                self._read_call(self._reader, rest, final)
+                if self._reader
+                else self._read_regions(rest, final)
+            )
         if final and self._last == "content":
             self._add("content", self._space)
         pieces, self._pieces = self._pieces, []
@@ -99,7 +112,10 @@ class ReplyParser:
             # In the midst of an answer the tags are text. The first field by name wins a tie.
             fields["verbatim"] = {"open": reasoning.open, "close": reasoning.close}
             if fresh and self._format.splits:
-                fields["reasoning"] = {"open_pattern": rf"\A\s*{re.escape(reasoning.open)}", "close": reasoning.close}
+                fields["reasoning"] = {
+                    "open_pattern": rf"\A\s*{re.escape(reasoning.open)}",
+                    "close": reasoning.close,
+                }
         if calls and calls.name == "openai":
             fields["call"] = {"open_pattern": _HARMONY_CALL}
         elif calls and not calls.is_bare:

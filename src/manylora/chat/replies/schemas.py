@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 _MAX_REFERENCES = 8
-_TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_TYPE_NAMES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+}
 
 
 def type_name(value: Any) -> str:
@@ -40,7 +47,9 @@ def types_of(schema: Any, root: Any) -> set[str]:
             continue
         seen.add(id(schema))
         types.update(map(str, _listed(schema.get("type"))))
-        types.update(map(type_name, [schema["const"]] if "const" in schema else _listed(schema.get("enum"))))
+        types.update(
+            map(type_name, [schema["const"]] if "const" in schema else _listed(schema.get("enum")))
+        )
         if schema.get("nullable"):
             types.add("null")
         for keyword in "anyOf", "oneOf", "allOf":

@@ -57,7 +57,10 @@ class ValueReader:
         yield from self._value(self._root, depth=0)
 
     def read_unclosed_object(self) -> Reading[set[str]]:
-        """Read a whole object, but leave its last brace for the caller to write. Returns its keys."""
+        """Read a whole object, but leave its last brace for the caller to write.
+
+        Returns its keys.
+        """
         return (yield from self._members(self._root, depth=0))
 
     def _value(self, schema: Any, depth: int) -> Reading[None]:

@@ -32,7 +32,9 @@ class Cluster:
     def __init__(self, pool: PoolConfig, environment: Mapping[str, str]) -> None:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         self._bundle = choose_bundle(pool, nodes, ray.available_resources().get("CPU", 0))
-        self._config = replace(pool.for_replica(), device="cuda" if "GPU" in self._bundle else "cpu")
+        self._config = replace(
+            pool.for_replica(), device="cuda" if "GPU" in self._bundle else "cpu"
+        )
         self._group = placement_group([self._bundle] * pool.size, strategy="SPREAD")
         self._sources = architecture_sources(pool.architectures)
         self._environment = {**environment}
@@ -46,7 +48,11 @@ class Cluster:
             "num_gpus": self._bundle.get("GPU", 0),
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, index),
         }
-        actor = ray.remote(Worker).options(**options).remote(f"manylora-{self._name}-{index}", self._environment)
+        actor = (
+            ray.remote(Worker)
+            .options(**options)
+            .remote(f"manylora-{self._name}-{index}", self._environment)
+        )
         replica = Member(index, actor)
         try:
             await self._wait_placed(replica)
@@ -64,25 +70,35 @@ class Cluster:
             for seconds in _PATIENCE_SECONDS, _PLACEMENT_SECONDS - _PATIENCE_SECONDS:
                 if (await asyncio.wait([placed], timeout=seconds))[0]:
                     return placed.result()
-                logger.warning("Replica %d is waiting for a Ray node with %s free.", replica.index, self._bundle)
+                logger.warning(
+                    "Replica %d is waiting for a Ray node with %s free.",
+                    replica.index,
+                    self._bundle,
+                )
         finally:
             placed.cancel()
         raise ConfigError(
-            f"Ray has found no node with {self._bundle} free for replica {replica.index} in {_PLACEMENT_SECONDS} s. "
-            "See `ray status`; add nodes, or lower --data-parallel-size."
+            f"Ray has found no node with {self._bundle} free for replica {replica.index} in "
+            f"{_PLACEMENT_SECONDS} s. See `ray status`; add nodes, or lower --data-parallel-size."
         )
 
 
-def choose_bundle(pool: PoolConfig, nodes: list[dict[str, float]], free_cpus: float) -> dict[str, float]:
+def choose_bundle(
+    pool: PoolConfig, nodes: list[dict[str, float]], free_cpus: float
+) -> dict[str, float]:
     """A GPU for each rank, or else an even share of the free CPUs, of at most OMP_NUM_THREADS."""
     if pool.device not in ("auto", "cpu", "cuda"):
-        raise ConfigError(f"device is {pool.device!r}, but Ray chooses the replicas' devices. Use auto, cpu or cuda.")
+        raise ConfigError(
+            f"device is {pool.device!r}, but Ray chooses the replicas' devices. Use auto, cpu or "
+            "cuda."
+        )
     gpus, ranks = sum(node.get("GPU", 0) for node in nodes), pool.tensor_parallel_size
     if pool.device == "cuda" or (pool.device == "auto" and gpus):
         if not pool.address and gpus < pool.size * ranks:
             raise ConfigError(
-                f"{pool.size} replicas need {pool.size * ranks} GPUs, {ranks} each, but this machine has {gpus:g}. "
-                "Lower --data-parallel-size or --tensor-parallel-size, or name a cluster with --ray-address."
+                f"{pool.size} replicas need {pool.size * ranks} GPUs, {ranks} each, but this "
+                f"machine has {gpus:g}. Lower --data-parallel-size or --tensor-parallel-size, or "
+                "name a cluster with --ray-address."
             )
         return {"GPU": ranks, "CPU": 0}
     sizes = [node["CPU"] for node in nodes if node.get("CPU")] or [1]

@@ -28,7 +28,8 @@ def host(config: Any, emit: Callable[[Any], None], on_ready: Callable[[Any], Non
 
         try:
             _join(ray, config)
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Ray has taken it over, but our parent drains first
+            # Ray has taken it over, but our parent drains first.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
             cluster = Cluster(config, {} if config.address else {"HOME": real_home})
             asyncio.run(Pool(cluster.start_replica, config.size, config.seed, emit).run(on_ready))
         finally:
@@ -37,30 +38,38 @@ def host(config: Any, emit: Callable[[Any], None], on_ready: Callable[[Any], Non
 
 def _join(ray: Any, config: Any) -> None:
     if not config.address:
-        ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", logging_level="warning")
+        ray.init(
+            "local", include_dashboard=False, _node_ip_address="127.0.0.1", logging_level="warning"
+        )
         return
     try:
-        if head := re.fullmatch(r"\[?([^/]+?)]?:(\d+)", config.address):  # Ray would keep trying for many minutes
+        # Ray would keep trying for many minutes.
+        if head := re.fullmatch(r"\[?([^/]+?)]?:(\d+)", config.address):
             socket.create_connection((head[1], int(head[2])), _CONNECT_SECONDS).close()
         ray.init(config.address, runtime_env=config.runtime_env or None, logging_level="warning")
     except Exception as error:
         raise ConfigError(
             f"Cannot join the Ray cluster at {config.address!r}: {error}\n"
-            "Give its head's HOST:PORT in --ray-address or RAY_ADDRESS, or neither to start a local Ray."
+            "Give its head's HOST:PORT in --ray-address or RAY_ADDRESS, or neither to start a "
+            "local Ray."
         ) from None
 
 
 @contextlib.contextmanager
 def _offline() -> Iterator[None]:
-    """Keep a local Ray on loopback, and from reporting usage or asking cloud metadata services where it is."""
+    """Keep a local Ray on loopback, and from reporting usage or asking cloud metadata services
+    where it is.
+    """
     with tempfile.TemporaryDirectory(prefix="manylora-ray-") as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # only this file turns the metadata probe off
+        # Only this file turns the metadata probe off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ.pop("RAY_ADDRESS", None)
         os.environ.update(
             HOME=home,
             RAY_USAGE_STATS_ENABLED="0",
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-            RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",  # or, under `uv run`, each worker builds an environment of its own
+            # Or, under `uv run`, each worker builds an environment of its own.
+            RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
         )
         yield
 

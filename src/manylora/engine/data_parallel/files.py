@@ -16,7 +16,10 @@ def base_files(folder: Path, weights: bool) -> list[str]:
 
 
 def fingerprint(folder: Path, names: list[str]) -> str | None:
-    """Tells copies of a model from other models without reading them whole. None if a file cannot be read."""
+    """Tells copies of a model from other models without reading them whole.
+
+    None if a file cannot be read.
+    """
     try:
         return fingerprint_files(folder, names)
     except SourceError:
@@ -24,12 +27,19 @@ def fingerprint(folder: Path, names: list[str]) -> str | None:
 
 
 def architecture_sources(architectures: Mapping[str, str | type]) -> dict[str, bytes]:
-    """The Python files of each module or package that defines one, by their paths below the import path."""
+    """The Python files of each module or package that defines one, by their paths below the import
+    path.
+    """
     modules = (
-        model.partition(":")[0] if isinstance(model, str) else model.__module__ for model in architectures.values()
+        model.partition(":")[0] if isinstance(model, str) else model.__module__
+        for model in architectures.values()
     )
     sources = {}
-    for top in {module.partition(".")[0] for module in modules} - {"__main__", "manylora", *sys.stdlib_module_names}:
+    for top in {module.partition(".")[0] for module in modules} - {
+        "__main__",
+        "manylora",
+        *sys.stdlib_module_names,
+    }:
         if not (spec := importlib.util.find_spec(top)):
             continue
         for place in map(Path, spec.submodule_search_locations or [spec.origin or ""]):

@@ -1,4 +1,6 @@
-"""The coordinator's handle on one worker: ordered commands, its events, and the files that it needs."""
+"""The coordinator's handle on one worker: ordered commands, its events, and the files that it
+needs.
+"""
 
 import asyncio
 import contextlib
@@ -16,7 +18,15 @@ from ray.exceptions import RayError, RayTaskError
 from manylora.config.engine import EngineConfig
 from manylora.engine.data_parallel.files import base_files, fingerprint
 from manylora.errors import EngineDeadError, SourceError
-from manylora.protocol import AdapterRef, Command, DropAdapter, ModelInfo, Progress, Reply, TierChanged
+from manylora.protocol import (
+    AdapterRef,
+    Command,
+    DropAdapter,
+    ModelInfo,
+    Progress,
+    Reply,
+    TierChanged,
+)
 from manylora.sources import read_adapter
 
 logger = logging.getLogger(__name__)
@@ -57,11 +67,17 @@ class Member:
         host, pid, self._folder = await self._ask("locate")
         self.place = f"process {pid} on {host}"
 
-    async def start(self, config: EngineConfig, base: Path, sources: Mapping[str, bytes], neighbours: int) -> None:
+    async def start(
+        self, config: EngineConfig, base: Path, sources: Mapping[str, bytes], neighbours: int
+    ) -> None:
         self._max_bytes = config.max_adapter_bytes
-        config = replace(config, model=await self._mirror(base, base_files(base, config.load_format != "dummy")))
+        config = replace(
+            config, model=await self._mirror(base, base_files(base, config.load_format != "dummy"))
+        )
         await self._copy("code", sources)
-        (result,) = await self._ask("start", cloudpickle.dumps(config), neighbours, logger.getEffectiveLevel())
+        (result,) = await self._ask(
+            "start", cloudpickle.dumps(config), neighbours, logger.getEffectiveLevel()
+        )
         if isinstance(result, BaseException):
             raise result
         self.info = result
@@ -81,7 +97,9 @@ class Member:
                 raise self._lose(f"it has not responded for {_SILENCE_SECONDS} s") from None
             for event in news:
                 if isinstance(event, BaseException):
-                    raise self._lose(str(event) if isinstance(event, EngineDeadError) else repr(event))
+                    raise self._lose(
+                        str(event) if isinstance(event, EngineDeadError) else repr(event)
+                    )
                 if isinstance(event, logging.LogRecord):
                     event.msg = f"Replica {self.index}: {event.msg}"
                     logging.getLogger(event.name).handle(event)
@@ -97,7 +115,9 @@ class Member:
 
     async def call(self, command: Callable[..., Command], *arguments: Any) -> Any:
         if not self._lost:
-            self._calls[number := next(self._numbers)] = waiting = asyncio.get_running_loop().create_future()
+            self._calls[number := next(self._numbers)] = waiting = (
+                asyncio.get_running_loop().create_future()
+            )
             self.send(command(number, *arguments))
             if reply := await waiting:
                 if reply.error:
@@ -110,29 +130,41 @@ class Member:
 
         async def folder(each: AdapterRef) -> AdapterRef:
             """A mix has copies of its own, since its parts may be dropped before it is."""
-            return replace(each, path=await self._once(ref.digest, each.path, lambda: self._stage(each)))
+            return replace(
+                each, path=await self._once(ref.digest, each.path, lambda: self._stage(each))
+            )
 
         if ref.parts:
-            return replace(ref, parts=tuple([(await folder(part), weight) for part, weight in ref.parts]))
+            return replace(
+                ref, parts=tuple([(await folder(part), weight) for part, weight in ref.parts])
+            )
         return await folder(ref)
 
     async def stage_all(self, needs: Needs) -> Needs:
         async def mirror(folder: str) -> str:
-            return await self._once(_TOKENIZERS, folder, lambda: self._mirror(Path(folder), ["tokenizer.json"]))
+            return await self._once(
+                _TOKENIZERS, folder, lambda: self._mirror(Path(folder), ["tokenizer.json"])
+            )
 
         ref, tokenizer = needs
         return Needs(ref and await self.stage(ref), tokenizer and await mirror(tokenizer))
 
     def drop(self, digest: str) -> None:
         def discard(staging: asyncio.Task[str]) -> None:
-            if not staging.cancelled() and not staging.exception() and staging.result().startswith(self._folder):
+            if (
+                not staging.cancelled()
+                and not staging.exception()
+                and staging.result().startswith(self._folder)
+            ):
                 self._actor.discard.remote(Path(staging.result()).name)
 
         self.send(DropAdapter(digest))
         for staging in self._staged.pop(digest, {}).values():
             staging.add_done_callback(discard)
 
-    async def _once(self, kind: str, path: str, stage: Callable[[], Coroutine[Any, Any, str]]) -> str:
+    async def _once(
+        self, kind: str, path: str, stage: Callable[[], Coroutine[Any, Any, str]]
+    ) -> str:
         paths = self._staged.setdefault(kind, {})
         if path not in paths:
             paths[path] = asyncio.create_task(stage())
@@ -173,7 +205,9 @@ class Member:
         try:
             for name, data in files.items():
                 for start in range(0, max(1, len(data)), _PIECE_BYTES):
-                    await self._ask("append", f"{folder}/{name}", data[start : start + _PIECE_BYTES])
+                    await self._ask(
+                        "append", f"{folder}/{name}", data[start : start + _PIECE_BYTES]
+                    )
         except SourceError:
             self._actor.discard.remote(folder)
             raise
@@ -193,8 +227,9 @@ class Member:
         except RayTaskError as error:
             if isinstance(error.cause, OSError):
                 raise SourceError(
-                    f"Replica {self.index} ({self.place}) cannot store the files sent to it: {error.cause}. "
-                    "Free space in its TMPDIR, or put the files on storage that it shares."
+                    f"Replica {self.index} ({self.place}) cannot store the files sent to it: "
+                    f"{error.cause}. Free space in its TMPDIR, or put the files on storage that "
+                    "it shares."
                 ) from None
             raise self._lose(repr(error.cause)) from None
         except RayError as error:

@@ -36,7 +36,8 @@ from manylora.protocol import (
 logger = logging.getLogger(__name__)
 
 _RESTARTS = 3
-"""With no replica left, the pool gives up once each has failed to start this many times in a row."""
+"""With no replica left, the pool gives up once each has failed to start this many times in a row.
+"""
 _LONGEST_PAUSE_SECONDS = 60
 _GAUGES = {"running": 0, "waiting": 0, "kv_usage": 0, "adapter_bytes": 0}
 
@@ -45,7 +46,11 @@ class Pool:
     info: ModelInfo
 
     def __init__(
-        self, start: Callable[[int], Awaitable[Member]], size: int, seed: int, emit: Callable[[Event], None]
+        self,
+        start: Callable[[int], Awaitable[Member]],
+        size: int,
+        seed: int,
+        emit: Callable[[Event], None],
     ) -> None:
         self._start, self._size, self._emit = start, size, emit
         self._live: dict[str, Member] = {}
@@ -71,7 +76,9 @@ class Pool:
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[Command | BaseException] = asyncio.Queue()
         try:
-            replicas = await asyncio.gather(*(self._spawn(self._launch(index)) for index in range(self._size)))
+            replicas = await asyncio.gather(
+                *(self._spawn(self._launch(index)) for index in range(self._size))
+            )
             self.info = _combined([replica.info for replica in replicas])
             for replica in replicas:
                 self._admit(replica)
@@ -82,7 +89,9 @@ class Pool:
         finally:
             for task in self._tasks:
                 task.cancel()
-            await asyncio.gather(*self._tasks, *(each.stop() for each in self._started), return_exceptions=True)
+            await asyncio.gather(
+                *self._tasks, *(each.stop() for each in self._started), return_exceptions=True
+            )
 
     def _handle(self, command: Command | BaseException) -> None:
         match command:
@@ -93,7 +102,9 @@ class Pool:
             case LoadAdapter(call, ref):
                 self._spawn(self._answer(call, ref.digest, lambda: self._load(ref)))
             case PinAdapter(call, adapter, pinned):
-                self._spawn(self._answer(call, adapter.ref.digest, lambda: self._pin(adapter, pinned)))
+                self._spawn(
+                    self._answer(call, adapter.ref.digest, lambda: self._pin(adapter, pinned))
+                )
             case DropAdapter(digest):
                 self._spawn(self._drop(digest))
             case ResetPrefixCache(call):
@@ -139,16 +150,26 @@ class Pool:
             began = time.monotonic()
             try:
                 replica = await self._launch(index)
-                if replica.info.dtype == self.info.dtype and replica.info.max_model_len >= self.info.max_model_len:
+                if (
+                    replica.info.dtype == self.info.dtype
+                    and replica.info.max_model_len >= self.info.max_model_len
+                ):
                     self._failed_starts[index] = 0
                     return replica
                 await self._retire(replica)
-                raise ConfigError("Its dtype or context is not the others'. Set --dtype and --max-model-len.")
+                raise ConfigError(
+                    "Its dtype or context is not the others'. Set --dtype and --max-model-len."
+                )
             except Exception as error:
-                # Having waited in vain for a node, there is no use in waiting twice more before giving up.
-                self._failed_starts[index] += 1 if time.monotonic() - began < 10 * _LONGEST_PAUSE_SECONDS else _RESTARTS
+                # Having waited in vain for a node, there is no use in waiting twice more before
+                # giving up.
+                self._failed_starts[index] += (
+                    1 if time.monotonic() - began < 10 * _LONGEST_PAUSE_SECONDS else _RESTARTS
+                )
                 if not self._live and min(self._failed_starts) >= _RESTARTS:
-                    raise EngineDeadError(f"Every replica is lost, and none starts again: {error}") from None
+                    raise EngineDeadError(
+                        f"Every replica is lost, and none starts again: {error}"
+                    ) from None
                 logger.error("Replica %d did not start again: %s", index, error)
             await asyncio.sleep(min(2 ** (self._failed_starts[index] - 1), _LONGEST_PAUSE_SECONDS))
 
@@ -165,7 +186,11 @@ class Pool:
         for digest in [digest for digest, tiers in self._tiers.items() if replica in tiers]:
             self._set_tier(replica, digest, "disk")
         moved = self._work.remove(replica, cause)
-        logger.warning("%s\nStarting it again; its %d unfinished requests go on elsewhere.", cause.rstrip(), moved)
+        logger.warning(
+            "%s\nStarting it again; its %d unfinished requests go on elsewhere.",
+            cause.rstrip(),
+            moved,
+        )
         self._report([])
 
     def _hear(self, replica: Member, event: Progress | TierChanged) -> None:
@@ -177,7 +202,9 @@ class Pool:
 
     def _report(self, updates: list[Update]) -> None:
         stats = _total([self._past, *self._stats.values()])
-        self._emit(Progress(updates, stats._replace(kv_usage=stats.kv_usage / max(1, len(self._live)))))
+        self._emit(
+            Progress(updates, stats._replace(kv_usage=stats.kv_usage / max(1, len(self._live))))
+        )
 
     def _set_tier(self, replica: Member, digest: str, tier: Tier) -> None:
         """The pool's tier for an adapter is the nearest of any replica's."""
@@ -189,13 +216,19 @@ class Pool:
             self._work.placement.report_evicted(str(replica.index), digest)
         if not tiers:
             del self._tiers[digest]
-        self._emit(TierChanged(digest, "device" if "device" in tiers.values() else "host" if tiers else "disk"))
+        self._emit(
+            TierChanged(
+                digest, "device" if "device" in tiers.values() else "host" if tiers else "disk"
+            )
+        )
 
     def _turn(self, digest: str) -> asyncio.Lock:
         """The commands for one adapter take effect in the order in which they came."""
         return self._turns.setdefault(digest, asyncio.Lock())
 
-    async def _answer(self, call: int, digest: str, work: Callable[[], Awaitable[Adapter | None]]) -> None:
+    async def _answer(
+        self, call: int, digest: str, work: Callable[[], Awaitable[Adapter | None]]
+    ) -> None:
         async with self._turn(digest):
             try:
                 self._emit(Reply(call, await work()))
@@ -203,7 +236,10 @@ class Pool:
                 self._emit(Reply(call, error=error))
 
     async def _everywhere(self, work: Callable[[Member], Awaitable[Any]]) -> Any:
-        """One replica's result, once all have one. A refusal by any is raised; lost replicas are passed over."""
+        """One replica's result, once all have one.
+
+        A refusal by any is raised; lost replicas are passed over.
+        """
         lost: set[Member] = set()
         while True:
             await self._some_live.wait()
@@ -242,7 +278,12 @@ class Pool:
                 try:
                     await _pin_on(replica, adapter, True)
                 except ManyloraError as error:
-                    logger.warning("Replica %d did not pin adapter %r: %s", replica.index, adapter.ref.name, error)
+                    logger.warning(
+                        "Replica %d did not pin adapter %r: %s",
+                        replica.index,
+                        adapter.ref.name,
+                        error,
+                    )
 
     async def _drop(self, digest: str) -> None:
         async with self._turn(digest):
@@ -266,7 +307,9 @@ def _total(stats: list[Stats]) -> Stats:
 
 def _combined(infos: list[ModelInfo]) -> ModelInfo:
     if len(dtypes := sorted({info.dtype for info in infos})) > 1:
-        raise ConfigError(f"The replicas' GPUs differ, and they chose {' and '.join(dtypes)}. Set --dtype.")
+        raise ConfigError(
+            f"The replicas' GPUs differ, and they chose {' and '.join(dtypes)}. Set --dtype."
+        )
     return replace(
         infos[0],
         max_model_len=min(info.max_model_len for info in infos),

@@ -40,7 +40,9 @@ class _Job:
         return Needs(adapter.ref if adapter else None, grammar.tokenizer if grammar else None)
 
     def remainder(self, staged: Needs) -> Request:
-        """The request as one replica needs it: with that replica's paths, and from where the last one stopped."""
+        """The request as one replica needs it: with that replica's paths, and from where the last
+        one stopped.
+        """
         request, params = self.request, self.request.params
         if request.adapter and staged.adapter and staged.adapter != request.adapter.ref:
             request = replace(request, adapter=replace(request.adapter, ref=staged.adapter))
@@ -98,12 +100,13 @@ class Work:
             if update.digest != job.digest:
                 replica.send(Abort([update.request_id]))
                 error = AdapterError(
-                    f"Replica {replica.index} answered with {update.digest or 'the base model'} in place of "
-                    f"{job.digest or 'the base model'}, so its answer was discarded. Install the same manylora on "
-                    "every node."
+                    f"Replica {replica.index} answered with {update.digest or 'the base model'} "
+                    f"in place of {job.digest or 'the base model'}, so its answer was discarded. "
+                    "Install the same manylora on every node."
                 )
                 update = Update(update.request_id, job.digest, [], "error", error=error)
-            if update.cached_tokens > len(job.request.token_ids):  # a resumed request's prompt is longer
+            # A resumed request's prompt is longer.
+            if update.cached_tokens > len(job.request.token_ids):
                 update = update._replace(cached_tokens=len(job.request.token_ids))
             job.generated += update.token_ids
             if update.finish_reason:
@@ -116,22 +119,36 @@ class Work:
         self._place([job for job in self._jobs.values() if not job.replica])
 
     def remove(self, replica: Member, cause: str) -> int:
-        """Move a lost replica's requests to the others, or hold them until there is one. Returns how many."""
+        """Move a lost replica's requests to the others, or hold them until there is one.
+
+        Returns how many.
+        """
         jobs = [job for job in self._jobs.values() if job.replica is replica]
         for job in jobs:
             job.losses += job.sent
             self._unassign(job)
         self.placement.remove(str(replica.index))
         self._end([job for job in jobs if job.aborted], "abort")
-        error = EngineDeadError(f"{_LOSSES} replicas were lost while they had this request. The last: {cause}")
-        self._end([job for job in jobs if not job.aborted and job.losses >= _LOSSES], "error", error)
+        error = EngineDeadError(
+            f"{_LOSSES} replicas were lost while they had this request. The last: {cause}"
+        )
+        self._end(
+            [job for job in jobs if not job.aborted and job.losses >= _LOSSES], "error", error
+        )
         self._place(moved := [job for job in jobs if job.request.id in self._jobs])
         return len(moved)
 
     def _seeded(self, request: Request) -> Request:
-        """Replicas would all draw the same seeds. These are a single engine's, whichever replica takes the request."""
+        """Replicas would all draw the same seeds.
+
+        These are a single engine's, whichever replica takes the request.
+        """
         seed = self._seeds.getrandbits(64)
-        if isinstance(params := request.params, Sampling) and params.seed is None and params.temperature:
+        if (
+            isinstance(params := request.params, Sampling)
+            and params.seed is None
+            and params.temperature
+        ):
             return replace(request, params=replace(params, seed=seed))
         return request
 
@@ -139,7 +156,9 @@ class Work:
         shares = defaultdict(list)
         for job in jobs:
             request = job.request
-            tokens = len(request.token_ids) + (request.params.max_tokens if isinstance(request.params, Sampling) else 0)
+            tokens = len(request.token_ids) + (
+                request.params.max_tokens if isinstance(request.params, Sampling) else 0
+            )
             prefix = prefix_marks(np.asarray(request.token_ids, np.int32).tobytes())
             if not (choice := self.placement.choose(job.digest, cost=tokens, prefix=prefix)):
                 break
@@ -160,11 +179,15 @@ class Work:
             job.sent = True
         replica.send(Submit([job.remainder(staged) for job in jobs]))
 
-    def _end(self, jobs: list[_Job], reason: FinishReason, error: ManyloraError | None = None) -> None:
+    def _end(
+        self, jobs: list[_Job], reason: FinishReason, error: ManyloraError | None = None
+    ) -> None:
         for job in jobs:
             self._unassign(self._jobs.pop(job.request.id))
         if jobs:
-            self._report([Update(job.request.id, job.digest, [], reason, error=error) for job in jobs])
+            self._report(
+                [Update(job.request.id, job.digest, [], reason, error=error) for job in jobs]
+            )
 
     def _unassign(self, job: _Job) -> None:
         if job.choice:

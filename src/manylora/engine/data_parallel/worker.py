@@ -30,7 +30,8 @@ POLL_SECONDS = 2
 class Worker:
     def __init__(self, name: str, environment: Mapping[str, str]) -> None:
         os.environ.update(environment)
-        # A successor on the same node has the same name, and so clears up after a worker that was killed.
+        # A successor on the same node has the same name, and so clears up after a worker that was
+        # killed.
         self._folder = Path(tempfile.gettempdir(), name)
         shutil.rmtree(self._folder, ignore_errors=True)
         self._channel: ProcessChannel | None = None
@@ -62,18 +63,26 @@ class Worker:
     async def discard(self, name: str) -> None:
         await asyncio.to_thread(shutil.rmtree, self._folder / name, ignore_errors=True)
 
-    async def start(self, packed: bytes, neighbours: int, level: int) -> tuple[ModelInfo | BaseException]:
-        """In a tuple, since Ray treats a bare exception as its own. `neighbours` replicas share this node."""
+    async def start(
+        self, packed: bytes, neighbours: int, level: int
+    ) -> tuple[ModelInfo | BaseException]:
+        """In a tuple, since Ray treats a bare exception as its own.
+
+        `neighbours` replicas share this node.
+        """
         loop = asyncio.get_running_loop()
 
         def deliver(event: Any) -> None:
-            loop.call_soon_threadsafe(self._note, portable(event) if isinstance(event, BaseException) else event)
+            loop.call_soon_threadsafe(
+                self._note, portable(event) if isinstance(event, BaseException) else event
+            )
 
         logger = logging.getLogger("manylora")
         logger.setLevel(level)
         logger.addHandler(_Relay(deliver))
         logger.propagate = False
-        sys.path.append(str(self._folder / "code"))  # last, so that what is installed here comes first
+        # Last, so that what is installed here comes first.
+        sys.path.append(str(self._folder / "code"))
         try:
             self._channel = ProcessChannel(_share_memory(pickle.loads(packed), neighbours), deliver)
             return (await asyncio.to_thread(self._channel.wait_ready),)
@@ -86,7 +95,10 @@ class Worker:
             self._channel.send(command)
 
     async def poll(self) -> list[Any]:
-        """Events, log records and the engine's last error. It answers even with none, to show that it lives."""
+        """Events, log records and the engine's last error.
+
+        It answers even with none, to show that it lives.
+        """
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._has_news.wait(), POLL_SECONDS)
         self._has_news.clear()
@@ -117,4 +129,8 @@ def _share_memory(config: EngineConfig, neighbours: int) -> EngineConfig:
     share = psutil.virtual_memory().total // (4 * neighbours * config.tensor_parallel_size)
     if config.device == "cpu":
         return replace(config, adapter_memory=config.adapter_memory or share)
-    return config if config.host_adapter_memory is not None else replace(config, host_adapter_memory=share)
+    return (
+        config
+        if config.host_adapter_memory is not None
+        else replace(config, host_adapter_memory=share)
+    )

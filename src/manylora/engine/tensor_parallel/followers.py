@@ -1,4 +1,6 @@
-"""The first rank's hold on the others: it starts them, writes to them, and notices when any rank dies or hangs."""
+"""The first rank's hold on the others: it starts them, writes to them, and notices when any rank
+dies or hangs.
+"""
 
 import contextlib
 import itertools
@@ -15,7 +17,15 @@ import cloudpickle
 
 from manylora.concurrency.processes import describe_exit, start_module
 from manylora.config.engine import EngineConfig
-from manylora.engine.tensor_parallel.rank import ARRIVED, PULSE_SECONDS, Activity, Answer, Call, Pulse, Setup
+from manylora.engine.tensor_parallel.rank import (
+    ARRIVED,
+    PULSE_SECONDS,
+    Activity,
+    Answer,
+    Call,
+    Pulse,
+    Setup,
+)
 from manylora.errors import ConfigError, EngineDeadError, ManyloraError
 from manylora.protocol import AdapterRef
 from manylora.scheduler.plan import Plan, Transfer
@@ -51,7 +61,9 @@ class Followers:
         packed = cloudpickle.dumps(config)  # carries a class that the child cannot import
         self.meeting_place = tempfile.mkdtemp(prefix="manylora-ranks-")
         self._all = [_Follower(rank) for rank in range(1, config.tensor_parallel_size)]
-        self._listeners = [threading.Thread(target=self._listen, args=[each], daemon=True) for each in self._all]
+        self._listeners = [
+            threading.Thread(target=self._listen, args=[each], daemon=True) for each in self._all
+        ]
         for thread in (*self._listeners, threading.Thread(target=self._watch, daemon=True)):
             thread.start()
         for each in self._all:
@@ -99,31 +111,45 @@ class Followers:
                 follower.silent_beats = 0
                 if isinstance(message, Answer):
                     future = follower.calls.pop(message.number)
-                    future.set_exception(message.error) if message.error else future.set_result(message.value)
+                    future.set_exception(message.error) if message.error else future.set_result(
+                        message.value
+                    )
                 else:
                     follower.pulse = message
         except (EOFError, OSError):
             self._end(EngineDeadError(f"{name} {describe_exit(follower.process.wait())}."))
         else:
-            self.ended.wait(PULSE_SECONDS)  # if this is only the echo of another rank's death, that goes first
+            # If this is only the echo of another rank's death, that goes first.
+            self.ended.wait(PULSE_SECONDS)
             self._end(_blame(name, message))
         follower.process.wait()
 
     def _watch(self) -> None:
-        # Silence is counted in our own beats, so that a machine that was suspended does not look hung.
+        # Silence is counted in our own beats, so that a machine that was suspended does not look
+        # hung.
         while not self.ended.wait(PULSE_SECONDS):
             for each in self._all:
                 each.silent_beats += 1
                 if each.silent_beats * PULSE_SECONDS > self._timeout:
-                    self._hung(f"Tensor-parallel rank {each.rank} has not responded for {self._timeout:g} s")
+                    self._hung(
+                        f"Tensor-parallel rank {each.rank} has not responded for "
+                        f"{self._timeout:g} s"
+                    )
             limit = self._timeout * (1 if self.started else _START_TIMEOUTS)
             pulses = [self.activity.pulse(), *(each.pulse for each in self._all)]
             if any(pulse.busy_seconds > limit + 2 * PULSE_SECONDS for pulse in pulses):
-                places = "; ".join(f"rank {rank} is {pulse.place}" for rank, pulse in enumerate(pulses))
-                self._hung(f"The ranks' {'step' if self.started else 'start'} has taken over {limit:g} s: {places}")
+                places = "; ".join(
+                    f"rank {rank} is {pulse.place}" for rank, pulse in enumerate(pulses)
+                )
+                self._hung(
+                    f"The ranks' {'step' if self.started else 'start'} has taken over {limit:g} "
+                    f"s: {places}"
+                )
 
     def _hung(self, what: str) -> None:
-        self._end(EngineDeadError(f"{what}. If the machine is merely slow, raise {_TIMEOUT_VARIABLE}."))
+        self._end(
+            EngineDeadError(f"{what}. If the machine is merely slow, raise {_TIMEOUT_VARIABLE}.")
+        )
 
 
 def _write(follower: _Follower, data: bytes) -> None:

@@ -26,16 +26,19 @@ class ProcessGroup:
 
     def __init__(self, config: EngineConfig, rank: int, meeting_place: str) -> None:
         if dist.is_initialized():
-            raise ConfigError("This process already uses torch.distributed. Give the engine a process of its own.")
+            raise ConfigError(
+                "This process already uses torch.distributed. Give the engine a process of its own."
+            )
         self.ranks = Ranks(rank, size := config.tensor_parallel_size)
         self._device = device = choose_device(config, self.ranks)
         sharers = math.ceil(size / torch.cuda.device_count()) if device.type == "cuda" else 1
         self.uses_nccl = device.type == "cuda" and sharers == 1
         self.config = config
-        if sharers > 1:  # NCCL refuses two ranks on one GPU, and gloo's collectives cannot be captured
+        # NCCL refuses two ranks on one GPU, and gloo's collectives cannot be captured.
+        if sharers > 1:
             logger.warning(
-                "%d tensor-parallel ranks share %d GPUs, over gloo and without CUDA graphs. That is slower than one "
-                "rank a GPU, and only good for tests.",
+                "%d tensor-parallel ranks share %d GPUs, over gloo and without CUDA graphs. That "
+                "is slower than one rank a GPU, and only good for tests.",
                 *(size, torch.cuda.device_count()),
             )
             share = config.gpu_memory_utilization / sharers
@@ -63,7 +66,10 @@ class ProcessGroup:
             world.abort()
 
     def leave(self) -> None:
-        """The other ranks may be gone already. Free any CUDA graphs first, since NCCL waits for that."""
+        """The other ranks may be gone already.
+
+        Free any CUDA graphs first, since NCCL waits for that.
+        """
         torch.set_num_threads(self._threads)
         self.interrupt()
         dist.destroy_process_group()

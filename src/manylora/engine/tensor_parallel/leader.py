@@ -22,7 +22,10 @@ _STUCK_SECONDS = 10
 
 
 class Leader(Runner):
-    """`post` runs a function on the engine's thread. `on_stuck` gets a failure that this thread cannot raise."""
+    """`post` runs a function on the engine's thread.
+
+    `on_stuck` gets a failure that this thread cannot raise.
+    """
 
     def __init__(
         self,
@@ -111,12 +114,16 @@ class Leader(Runner):
 
 
 def _joined(futures: list[Future], combine: Callable[[list[Any]], Any]) -> Future:
-    """Ends when all have, even after an error: until then, some rank may still write to the adapter's place."""
+    """Ends when all have, even after an error: until then, some rank may still write to the
+    adapter's place.
+    """
     joined: Future = Future()
 
     def advance(done: int) -> None:
         if done < len(futures):
-            futures[done].add_done_callback(lambda future: None if future.cancelled() else advance(done + 1))
+            futures[done].add_done_callback(
+                lambda future: None if future.cancelled() else advance(done + 1)
+            )
         elif errors := [error for future in futures if (error := future.exception())]:
             joined.set_exception(errors[0])
         else:

@@ -1,6 +1,8 @@
-"""A tensor-parallel rank after the first, run as a module with an FD, and what it says to the first.
+"""A tensor-parallel rank after the first, run as a module with an FD, and what it says to the
+first.
 
-It mirrors the first rank's runner from plain data. Only the model's own collectives use torch.distributed.
+It mirrors the first rank's runner from plain data. Only the model's own collectives use
+torch.distributed.
 """
 
 import contextlib
@@ -32,7 +34,10 @@ class Setup(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A read or an upload, which gets an Answer. Plans, moves and evictions come bare, and get none."""
+    """A read or an upload, which gets an Answer.
+
+    Plans, moves and evictions come bare, and get none.
+    """
 
     number: int
     work: AdapterRef | Transfer
@@ -68,7 +73,11 @@ class Activity:
 
     def pulse(self) -> Pulse:
         since, frame = self._since, sys._current_frames().get(self._thread)
-        place = f"in {frame.f_code.co_name} ({frame.f_code.co_filename}:{frame.f_lineno})" if frame else "gone"
+        place = (
+            f"in {frame.f_code.co_name} ({frame.f_code.co_filename}:{frame.f_lineno})"
+            if frame
+            else "gone"
+        )
         return Pulse(0 if since is None else time.monotonic() - since, place)
 
 
@@ -93,7 +102,8 @@ class _Follower:
         from manylora.engine.tensor_parallel.group import ProcessGroup
         from manylora.runner.runner import Runner
 
-        logging.getLogger("manylora").setLevel(logging.ERROR)  # the first rank gives the same warnings
+        # The first rank gives the same warnings.
+        logging.getLogger("manylora").setLevel(logging.ERROR)
         config = pickle.loads(setup.config)
         self._send(Answer(ARRIVED))
         group = ProcessGroup(config, setup.rank, setup.meeting_place)
@@ -108,7 +118,9 @@ class _Follower:
                     runner.finish(runner.forward(message), [])
                 elif isinstance(message, Call):
                     work = message.work
-                    future = runner.read(work) if isinstance(work, AdapterRef) else runner.apply(work)
+                    future = (
+                        runner.read(work) if isinstance(work, AdapterRef) else runner.apply(work)
+                    )
                     assert future
                     future.add_done_callback(partial(self._answer, message.number))
                 else:
@@ -118,7 +130,9 @@ class _Follower:
         if error := future.exception():
             self._send(Answer(number, error=portable(error)))
         else:
-            self._send(Answer(number, value if isinstance(value := future.result(), Adapter) else None))
+            self._send(
+                Answer(number, value if isinstance(value := future.result(), Adapter) else None)
+            )
 
     def _send(self, message: Any) -> None:
         with self._sending, contextlib.suppress(OSError):
@@ -143,6 +157,7 @@ def main(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    import manylora.engine.tensor_parallel.rank  # the messages' classes must not be those of __main__
+    # The messages' classes must not be those of __main__.
+    import manylora.engine.tensor_parallel.rank
 
     manylora.engine.tensor_parallel.rank.main(Connection(int(sys.argv[1])))

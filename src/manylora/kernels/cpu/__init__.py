@@ -30,10 +30,14 @@ class CpuKernels:
         self._spans, self._positions = spans, positions
         self._attenders: dict[int | None, Attender] = {}
         bounds = spans.bounds.tolist()
-        adapted = [(g.adapter, slice(bounds[g.first], bounds[g.stop])) for g in spans.groups if g.adapter]
+        adapted = [
+            (g.adapter, slice(bounds[g.first], bounds[g.stop])) for g in spans.groups if g.adapter
+        ]
         self._runs = find_runs(adapted)
         self._extras = [(adapter, rows) for adapter, rows in adapted if adapter.layout.extras]
-        self._on_experts = [(adapter, rows) for adapter, rows in adapted if adapter.layout.expert_rank]
+        self._on_experts = [
+            (adapter, rows) for adapter, rows in adapted if adapter.layout.expert_rank
+        ]
 
     def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor:
         table, site = weights.weight, weights.site
@@ -69,7 +73,9 @@ class CpuKernels:
             add_lora(run, weights.site, weights.widths, x, y)
         return LinearOutput(y)
 
-    def norm(self, x: LinearOutput, residual: Tensor | None, weights: NormWeights, keep: bool) -> tuple[Tensor, Tensor]:
+    def norm(
+        self, x: LinearOutput, residual: Tensor | None, weights: NormWeights, keep: bool
+    ) -> tuple[Tensor, Tensor]:
         total = x.total() if residual is None else x.total() + residual
         out = normalise(total, weights.weight, weights.bias, weights)
         for adapter, rows in self._extras:
@@ -79,14 +85,18 @@ class CpuKernels:
                 out[rows] = normalise(total[rows], weight, bias, weights)
         return out, total
 
-    def norm_onto(self, x: LinearOutput, residual: Tensor, weights: NormWeights, scale: Tensor | None) -> Tensor:
+    def norm_onto(
+        self, x: LinearOutput, residual: Tensor, weights: NormWeights, scale: Tensor | None
+    ) -> Tensor:
         out, _ = self.norm(x, None, weights, keep=False)
         out.add_(residual)
         if scale is not None:
             out.mul_(scale)
         return out
 
-    def activate(self, x: LinearOutput, activation: Activation, gated: bool, times: Tensor | None = None) -> Tensor:
+    def activate(
+        self, x: LinearOutput, activation: Activation, gated: bool, times: Tensor | None = None
+    ) -> Tensor:
         if gated:
             gate, up = x.total().chunk(2, 1)
             out = ACTIVATIONS[activation](gate).mul_(up)
@@ -99,7 +109,9 @@ class CpuKernels:
     def route(self, logits: LinearOutput, top: int, normalise: bool) -> Routing:
         return experts.route(logits.total(), top, normalise)
 
-    def experts(self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None) -> Tensor:
+    def experts(
+        self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None
+    ) -> Tensor:
         return experts.mix(x, routing, weights, shared, self._on_experts)
 
     def store(self, qkv: LinearOutput, weights: AttentionWeights) -> Tensor:
@@ -113,34 +125,49 @@ class CpuKernels:
             value.copy_(torch.rms_norm(value.float(), value.shape[2:], None, weights.key_norm.eps))
         if weights.rotary is not None:
             angles = weights.rotary.index_select(0, self._positions)
-            turned = heads.view(len(heads), -1, weights.head_size)[:, : weights.heads + key.shape[1]]
+            turned = heads.view(len(heads), -1, weights.head_size)[
+                :, : weights.heads + key.shape[1]
+            ]
             for part in (query, key) if weights.gated else (turned,):
                 rotate(part, angles)
         if weights.query_gain is not None:
             query *= weights.query_gain[self._positions, None, None]
         if weights.cache is not None and weights.stores:
-            weights.cache.index_copy_(1, self._attender(weights).written, to_cache(_halves(key_value), weights.cache))
+            weights.cache.index_copy_(
+                1, self._attender(weights).written, to_cache(_halves(key_value), weights.cache)
+            )
         return heads
 
     def attend(self, heads: Tensor, weights: AttentionWeights) -> Tensor:
         query, gate, key_value = _parts(heads, weights)
-        out = self._attender(weights).attend(query, _halves(key_value) if key_value.shape[1] else None, weights)
+        out = self._attender(weights).attend(
+            query, _halves(key_value) if key_value.shape[1] else None, weights
+        )
         return (out if gate is None else out.mul_(gate.sigmoid())).flatten(1)
 
     def recur(self, x: LinearOutput, weights: DeltaWeights) -> Tensor:
         out, gate = delta.recur(x.total(), self._spans, weights)
-        return (self.norm(LinearOutput(out), None, weights.norm, False)[0] * F.silu(gate)).flatten(1).to(x.base.dtype)
+        return (
+            (self.norm(LinearOutput(out), None, weights.norm, False)[0] * F.silu(gate))
+            .flatten(1)
+            .to(x.base.dtype)
+        )
 
     def _attender(self, weights: AttentionWeights) -> Attender:
         """Layers of one reach share a page table."""
         if weights.window not in self._attenders:
-            self._attenders[weights.window] = Attender(self._spans, weights.page_table, weights.window)
+            self._attenders[weights.window] = Attender(
+                self._spans, weights.page_table, weights.window
+            )
         return self._attenders[weights.window]
 
 
 def _parts(heads: Tensor, weights: AttentionWeights) -> tuple[Tensor, Tensor | None, Tensor]:
     """The queries, their gates, and the keys followed by the values."""
-    heads, count = heads.view(len(heads), -1, weights.head_size), weights.heads * (1 + weights.gated)
+    heads, count = (
+        heads.view(len(heads), -1, weights.head_size),
+        weights.heads * (1 + weights.gated),
+    )
     query, key_value = heads.split_with_sizes([count, heads.shape[1] - count], 1)
     return (query[:, ::2], query[:, 1::2], key_value) if weights.gated else (query, None, key_value)
 

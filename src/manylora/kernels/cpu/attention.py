@@ -16,7 +16,9 @@ from manylora.kernels.interface import AttentionWeights, Spans
 _GATHERED_TOKENS = 16384
 """Bounds the copy of the cache that one batch of single tokens makes."""
 _MASKED_QUERIES = 256
-"""A span that needs a mask attends in blocks of this many tokens: whole, its scores would grow as its square."""
+"""A span that needs a mask attends in blocks of this many tokens: whole, its scores would grow as
+its square.
+"""
 
 
 class _Span(NamedTuple):
@@ -42,7 +44,9 @@ class Attender:
 
     def __init__(self, spans: Spans, page_table: Tensor | None, window: int | None) -> None:
         self._spans, self._page_table = spans, page_table
-        self._oldest = np.zeros_like(spans.starts) if window is None else np.maximum(spans.starts - window, 0)
+        self._oldest = (
+            np.zeros_like(spans.starts) if window is None else np.maximum(spans.starts - window, 0)
+        )
         self._masks: dict[tuple[int, int], Tensor] = {}
         single = (spans.counts == 1) & (page_table is not None)
         self._decodes = list(self._batch_decodes(np.flatnonzero(single)))
@@ -90,11 +94,20 @@ class Attender:
                 key, value = key_value[:, span.tokens]
             else:
                 assert weights.cache is not None and span.slots is not None
-                key, value = (from_cache(half.index_select(0, span.slots), query.dtype) for half in weights.cache)
+                key, value = (
+                    from_cache(half.index_select(0, span.slots), query.dtype)
+                    for half in weights.cache
+                )
             own, key, value, target = (
-                each.transpose(0, 1)[None] for each in (query[span.tokens], key, value, out[span.tokens])
+                each.transpose(0, 1)[None]
+                for each in (query[span.tokens], key, value, out[span.tokens])
             )
-            if span.whole and weights.window is None and weights.soft_cap is None and weights.sinks is None:
+            if (
+                span.whole
+                and weights.window is None
+                and weights.soft_cap is None
+                and weights.sinks is None
+            ):
                 target.copy_(_attend(own, key, value, None, weights.causal, weights))
                 continue
             for block, seen in _blocks(own.shape[2], key.shape[2], weights):
@@ -104,9 +117,19 @@ class Attender:
                 )
         return out
 
-    def _mask(self, index: int, queries: slice, keys: slice, weights: AttentionWeights, device: torch.device) -> Tensor:
+    def _mask(
+        self,
+        index: int,
+        queries: slice,
+        keys: slice,
+        weights: AttentionWeights,
+        device: torch.device,
+    ) -> Tensor:
         if (name := (index, queries.start)) not in self._masks:
-            at, others = self._prefills[index].positions[None, None, queries, None], torch.arange(keys.start, keys.stop)
+            at, others = (
+                self._prefills[index].positions[None, None, queries, None],
+                torch.arange(keys.start, keys.stop),
+            )
             window = keys.stop if weights.window is None else weights.window
             seen = (others >= at - window) & (others <= (at if weights.causal else at + window))
             self._masks[name] = seen.to(device)
@@ -114,7 +137,9 @@ class Attender:
 
 
 def _blocks(queries: int, keys: int, weights: AttentionWeights) -> Iterator[tuple[slice, slice]]:
-    """Blocks of a span's queries, which are its context's last tokens, and the keys that each can see."""
+    """Blocks of a span's queries, which are its context's last tokens, and the keys that each can
+    see.
+    """
     window, before = keys if weights.window is None else weights.window, keys - queries
     for first in range(0, queries, _MASKED_QUERIES):
         stop = min(first + _MASKED_QUERIES, queries)
@@ -123,13 +148,20 @@ def _blocks(queries: int, keys: int, weights: AttentionWeights) -> Iterator[tupl
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, weights: AttentionWeights
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    weights: AttentionWeights,
 ) -> Tensor:
     if mask is None or (weights.soft_cap is None and weights.sinks is None):
         return F.scaled_dot_product_attention(
             query, key, value, mask, is_causal=causal, scale=weights.scale, enable_gqa=True
         )
-    key, value = (half.repeat_interleave(query.shape[1] // key.shape[1], 1) for half in (key, value))
+    key, value = (
+        half.repeat_interleave(query.shape[1] // key.shape[1], 1) for half in (key, value)
+    )
     scores = (query @ key.mT).float() * weights.scale
     if weights.soft_cap is not None:
         scores = torch.tanh(scores / weights.soft_cap) * weights.soft_cap

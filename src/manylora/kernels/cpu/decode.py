@@ -30,7 +30,9 @@ def softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
 
 class DecodeBatch:
     def __init__(self, tokens: slice | Tensor, positions: Tensor, slots: Tensor) -> None:
-        """`slots` is [spans, keys]. Past a span's position, it repeats the last: a mask would not hide a NaN."""
+        """`slots` is [spans, keys]. Past a span's position, it repeats the last: a mask would not
+        hide a NaN.
+        """
         self._tokens, self._slots = tokens, slots
         self._hidden = positions[:, None] < torch.arange(slots.shape[1], device=slots.device)
         self._readings: dict[tuple[int, int], _Reading] = {}
@@ -43,7 +45,11 @@ class DecodeBatch:
         keys, values = weights.cache.flatten(1, 2).unbind()
         # The heads that share a key stand in for queries, so that it is read once.
         grouped = query[self._tokens].reshape(-1, weights.heads // weights.kv_heads, size).float()
-        key = from_cache(keys.index_select(0, reading.keys), torch.float32).view(grouped.shape[0], -1, size).mT
+        key = (
+            from_cache(keys.index_select(0, reading.keys), torch.float32)
+            .view(grouped.shape[0], -1, size)
+            .mT
+        )
         if weights.soft_cap is None:
             scores = torch.baddbmm(reading.mask, grouped, key, alpha=weights.scale)
         else:
@@ -52,15 +58,27 @@ class DecodeBatch:
         sinks = None if weights.sinks is None else weights.sinks[:, None]
         shares = softmax(scores.view(len(self._slots), weights.heads, -1), sinks)
         if weights.caches_fp8:
-            value = from_cache(values.index_select(0, reading.keys), torch.float32).view(grouped.shape[0], -1, size)
+            value = from_cache(values.index_select(0, reading.keys), torch.float32).view(
+                grouped.shape[0], -1, size
+            )
             mixed = torch.bmm(shares.view_as(scores), value).to(out.dtype)
         else:
             shares = shares.view(-1).to(values.dtype)
-            mixed = torch.embedding_bag(values, reading.values, reading.bags, per_sample_weights=shares)[0]
+            mixed = torch.embedding_bag(
+                values, reading.values, reading.bags, per_sample_weights=shares
+            )[0]
         out[self._tokens] = mixed.view(-1, weights.heads, size)
 
     def _plan(self, heads: int, kv_heads: int) -> _Reading:
-        keys = self._slots[:, None] * kv_heads + torch.arange(kv_heads, device=self._slots.device)[:, None]
+        keys = (
+            self._slots[:, None] * kv_heads
+            + torch.arange(kv_heads, device=self._slots.device)[:, None]
+        )
         values = keys.repeat_interleave(heads // kv_heads, 1).flatten()
         mask = torch.where(self._hidden, -torch.inf, 0.0).repeat_interleave(kv_heads, 0)[:, None]
-        return _Reading(keys.flatten(), values, torch.arange(0, len(values), keys.shape[2], device=keys.device), mask)
+        return _Reading(
+            keys.flatten(),
+            values,
+            torch.arange(0, len(values), keys.shape[2], device=keys.device),
+            mask,
+        )

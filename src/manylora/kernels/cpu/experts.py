@@ -1,4 +1,6 @@
-"""A layer of experts on a CPU: the tokens are grouped by expert, so that each expert's weights are read once."""
+"""A layer of experts on a CPU: the tokens are grouped by expert, so that each expert's weights are
+read once.
+"""
 
 from collections.abc import Sequence
 
@@ -13,7 +15,9 @@ from manylora.kernels.table import Field, Resident
 
 def route(logits: Tensor, top: int, normalise: bool) -> Routing:
     largest, chosen = logits.float().topk(top)
-    return Routing(chosen, largest.softmax(1) if normalise else logits.float().softmax(1).gather(1, chosen))
+    return Routing(
+        chosen, largest.softmax(1) if normalise else logits.float().softmax(1).gather(1, chosen)
+    )
 
 
 def mix(
@@ -25,25 +29,49 @@ def mix(
 ) -> Tensor:
     """`adapted` has the adapters that change experts, and their rows of x."""
     chosen = routing.experts.flatten().cpu().numpy()
-    order = np.argsort(chosen, kind="stable")  # so an adapter's pairs stay together within each expert's
+    # So an adapter's pairs stay together within each expert's.
+    order = np.argsort(chosen, kind="stable")
     tokens, counts = order // weights.top, np.bincount(chosen, minlength=weights.count)
     groups = [(expert, count) for expert, count in enumerate(counts.tolist()) if count]
     # For each adapter, the experts that it uses and where its pairs lie among the sorted ones.
-    keys, firsts = chosen[order].astype(np.int64) * len(x) + tokens, np.arange(weights.count) * len(x)
+    keys, firsts = (
+        chosen[order].astype(np.int64) * len(x) + tokens,
+        np.arange(weights.count) * len(x),
+    )
     runs = []
     for adapter, rows in adapted:
-        starts, stops = (np.searchsorted(keys, firsts + bound).tolist() for bound in (rows.start, rows.stop))
-        runs.append((adapter, [(e, slice(a, b)) for e, (a, b) in enumerate(zip(starts, stops, strict=True)) if a < b]))
+        starts, stops = (
+            np.searchsorted(keys, firsts + bound).tolist() for bound in (rows.start, rows.stop)
+        )
+        runs.append(
+            (
+                adapter,
+                [
+                    (e, slice(a, b))
+                    for e, (a, b) in enumerate(zip(starts, stops, strict=True))
+                    if a < b
+                ],
+            )
+        )
 
-    def project(inputs: Tensor, matrices: Sequence[Weight], biases: Tensor | None, site: int, parts: int) -> Tensor:
+    def project(
+        inputs: Tensor, matrices: Sequence[Weight], biases: Tensor | None, site: int, parts: int
+    ) -> Tensor:
         pieces = zip(groups, inputs.split([count for _, count in groups]), strict=True)
-        y = torch.cat([matrices[e].matmul(own, None if biases is None else biases[e]) for (e, _), own in pieces])
+        y = torch.cat(
+            [
+                matrices[e].matmul(own, None if biases is None else biases[e])
+                for (e, _), own in pieces
+            ]
+        )
         for adapter, used in runs:
             for part, target in enumerate(y.chunk(parts, 1), site):
                 _add_lora(adapter, part, weights.count, used, inputs, target)
         return y
 
-    gate, up = project(x[torch.from_numpy(tokens)], weights.gate_up, weights.gate_up_bias, weights.site, 2).chunk(2, 1)
+    gate, up = project(
+        x[torch.from_numpy(tokens)], weights.gate_up, weights.gate_up_bias, weights.site, 2
+    ).chunk(2, 1)
     y = project(_gated(gate, up, weights), weights.down, weights.down_bias, weights.site + 2, 1)
     y = y[torch.from_numpy(np.argsort(order))].view(len(x), weights.top, -1)
     out = torch.bmm(routing.shares[:, None], y.float())[:, 0]
@@ -60,7 +88,9 @@ def _gated(gate: Tensor, up: Tensor, weights: ExpertWeights) -> Tensor:
     return gate * (gate * steepness).sigmoid() * (up.clamp(-limit, limit) + 1)
 
 
-def _add_lora(adapter: Resident, site: int, experts: int, used: list[tuple[int, slice]], x: Tensor, y: Tensor) -> None:
+def _add_lora(
+    adapter: Resident, site: int, experts: int, used: list[tuple[int, slice]], x: Tensor, y: Tensor
+) -> None:
     if (index := adapter.tensor(site, Field.INDEX, experts, 3)) is None:
         return
     entry, slices = adapter.entry(site), index.tolist()

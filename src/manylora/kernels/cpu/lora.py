@@ -1,6 +1,7 @@
 """LoRA batched across adapters, straight from the arena.
 
-Adapters that lie alike and evenly spaced are one strided tensor, so one batched product serves them all.
+Adapters that lie alike and evenly spaced are one strided tensor, so one batched product serves them
+all.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,9 +14,14 @@ from torch import Tensor
 from manylora.kernels.table import BLOCK, Field, Resident
 
 _PADDED_ROWS = 8
-"""Up to this many rows, reading the adapter is the cost, so padding to the neighbours' row count is free."""
+"""Up to this many rows, reading the adapter is the cost, so padding to the neighbours' row count is
+free.
+"""
 _MANY_ROWS = 32
-"""Adding into some of y's columns goes adapter by adapter. From this many rows each, that beats another pass over y."""
+"""Adding into some of y's columns goes adapter by adapter.
+
+From this many rows each, that beats another pass over y.
+"""
 
 
 class _Stack(NamedTuple):
@@ -38,7 +44,10 @@ class Run:
     padding: tuple[Tensor, Tensor] | None
     """Which row fills each padded place, and which places are real."""
     stacks: dict[int, list[_Stack]]
-    """By a layer's first site. Making a view costs as much as a small product, so they outlive the step."""
+    """By a layer's first site.
+
+    Making a view costs as much as a small product, so they outlive the step.
+    """
 
 
 def find_runs(groups: Sequence[tuple[Resident, slice]]) -> list[Run]:
@@ -69,14 +78,23 @@ def _describe(run: list[tuple[Resident, slice]]) -> Run:
     counts = [rows.stop - rows.start for _, rows in run]
     each, padding = max(counts), None
     if min(counts) < each:
-        source = [min(rows.start + place, rows.stop - 1) for _, rows in run for place in range(each)]
-        real = [index * each + place for index, count in enumerate(counts) for place in range(count)]
-        padding = torch.tensor(source, device=first.arena.device), torch.tensor(real, device=first.arena.device)
+        source = [
+            min(rows.start + place, rows.stop - 1) for _, rows in run for place in range(each)
+        ]
+        real = [
+            index * each + place for index, count in enumerate(counts) for place in range(count)
+        ]
+        padding = (
+            torch.tensor(source, device=first.arena.device),
+            torch.tensor(real, device=first.arena.device),
+        )
     stride = (run[1][0].start - first.start) * BLOCK if len(run) > 1 else 0
     if (len(run), stride) not in first.views:
         first.views.clear()
     stacks = first.views.setdefault((len(run), stride), {})
-    return Run(first, len(run), stride, slice(run[0][1].start, run[-1][1].stop), each, padding, stacks)
+    return Run(
+        first, len(run), stride, slice(run[0][1].start, run[-1][1].stop), each, padding, stacks
+    )
 
 
 def add_lora(run: Run, first_site: int, widths: Sequence[int], x: Tensor, y: Tensor) -> None:
@@ -85,10 +103,16 @@ def add_lora(run: Run, first_site: int, widths: Sequence[int], x: Tensor, y: Ten
         stacks = run.stacks[first_site] = list(_stacks(run, first_site, widths, x.shape[1]))
     if not stacks:
         return
-    x = _own_rows(run, x) if run.padding is None else x.index_select(0, run.padding[0]).view(run.adapters, run.each, -1)
+    x = (
+        _own_rows(run, x)
+        if run.padding is None
+        else x.index_select(0, run.padding[0]).view(run.adapters, run.each, -1)
+    )
     targets = _split(_own_rows(run, y) if run.padding is None else y[run.rows], widths)
     for a, ranks, parts in stacks:
-        for (part, b), low in zip(parts, _split(x.mm(a) if run.adapters == 1 else x.bmm(a), ranks), strict=True):
+        for (part, b), low in zip(
+            parts, _split(x.mm(a) if run.adapters == 1 else x.bmm(a), ranks), strict=True
+        ):
             target = targets[part]
             if run.adapters == 1:
                 target.addmm_(low, b)
@@ -112,7 +136,9 @@ def _split(x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
 def _stacks(run: Run, first_site: int, widths: Sequence[int], inputs: int) -> Iterator[_Stack]:
     def view(block: int, rows: int, columns: int) -> Tensor:
         start = (run.first.start + block) * BLOCK
-        each = run.first.arena.as_strided((run.adapters, rows, columns), (run.stride, columns, 1), start)
+        each = run.first.arena.as_strided(
+            (run.adapters, rows, columns), (run.stride, columns, 1), start
+        )
         return each if run.adapters > 1 else each[0]
 
     entries = [run.first.entry(first_site + part) for part in range(len(widths))]
@@ -126,5 +152,8 @@ def _stacks(run: Run, first_site: int, widths: Sequence[int], inputs: int) -> It
             end = entry[Field.A] * BLOCK + entry[Field.RANK] * inputs
     for parts in touching:
         ranks = [entries[part][Field.RANK] for part in parts]
-        b = [(part, view(entries[part][Field.B], entries[part][Field.RANK], widths[part])) for part in parts]
+        b = [
+            (part, view(entries[part][Field.B], entries[part][Field.RANK], widths[part]))
+            for part in parts
+        ]
         yield _Stack(view(entries[parts[0]][Field.A], sum(ranks), inputs).mT, ranks, b)

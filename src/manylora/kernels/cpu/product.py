@@ -1,6 +1,8 @@
-"""The base product. On a CPU, oneDNN with weights in its own order is up to three times as fast as F.linear.
+"""The base product. On a CPU, oneDNN with weights in its own order is up to three times as fast as
+F.linear.
 
-The exception is a small matrix on an Intel processor, where MKL is faster if the matrix is stored transposed.
+The exception is a small matrix on an Intel processor, where MKL is faster if the matrix is stored
+transposed.
 """
 
 import functools
@@ -25,7 +27,11 @@ def _suits_onednn(weight: Tensor) -> bool:
 @functools.cache
 def _mkl_is_at_home() -> bool:
     processors = Path("/proc/cpuinfo")
-    return torch.backends.mkl.is_available() and processors.exists() and "GenuineIntel" in processors.read_text()
+    return (
+        torch.backends.mkl.is_available()
+        and processors.exists()
+        and "GenuineIntel" in processors.read_text()
+    )
 
 
 def arrange(weight: Tensor) -> Tensor:

@@ -1,4 +1,6 @@
-"""A step in Triton. Launches depend only on the buffer's capacity; what differs between steps is data."""
+"""A step in Triton. Launches depend only on the buffer's capacity; what differs between steps is
+data.
+"""
 
 from collections.abc import Sequence
 
@@ -59,7 +61,8 @@ class TritonKernels:
         out = table.new_empty(len(ids), width)
         self._launch(
             fused.embed, (len(ids), cdiv(width, _COLUMNS)),
-            out, ids.int(), table, self._workspace.arena, self._adapters, site, first, count, int(adds_adapter),
+            out, ids.int(), table, self._workspace.arena, self._adapters, site, first, count,
+            int(adds_adapter),
             float(multiplier), width, _COLUMNS,
         )  # fmt: skip
         return out
@@ -67,7 +70,9 @@ class TritonKernels:
     def linear(self, x: Tensor, weights: LinearWeights) -> LinearOutput:
         return self._products.linear(x, weights)
 
-    def norm(self, x: LinearOutput, residual: Tensor | None, weights: NormWeights, keep: bool) -> tuple[Tensor, Tensor]:
+    def norm(
+        self, x: LinearOutput, residual: Tensor | None, weights: NormWeights, keep: bool
+    ) -> tuple[Tensor, Tensor]:
         partials = _contiguous_partials(x)
         total = None
         if keep and (residual is not None or len(partials) > 1):
@@ -75,7 +80,9 @@ class TritonKernels:
         out = self._norm(partials, weights, residual=residual, total=total)
         return out, partials[0] if total is None else total
 
-    def norm_onto(self, x: LinearOutput, residual: Tensor, weights: NormWeights, scale: Tensor | None) -> Tensor:
+    def norm_onto(
+        self, x: LinearOutput, residual: Tensor, weights: NormWeights, scale: Tensor | None
+    ) -> Tensor:
         return self._norm(_contiguous_partials(x), weights, onto=residual, scale=scale)
 
     def _norm(
@@ -95,13 +102,16 @@ class TritonKernels:
         self._launch(
             fused.norm, (out.numel() // width,),
             out, codes, scales, total, partials, _contiguous(residual), _contiguous(onto), scale,
-            weights.weight, weights.bias, self._workspace.arena, self._adapters, weights.site, weights.eps, width,
+            weights.weight, weights.bias, self._workspace.arena, self._adapters, weights.site,
+            weights.eps, width,
             out[0].numel() // width, weights.centered, columns,
             num_warps=row_warps(columns),
         )  # fmt: skip
         return with_fp8_copy(out, codes, scales)
 
-    def activate(self, x: LinearOutput, activation: Activation, gated: bool, times: Tensor | None = None) -> Tensor:
+    def activate(
+        self, x: LinearOutput, activation: Activation, gated: bool, times: Tensor | None = None
+    ) -> Tensor:
         width = x.base.shape[1] // (1 + gated)
         out = x.base.new_empty(len(x.base), width)
         if times is None and self._products.activate(out, x.pending, activation, gated):
@@ -111,10 +121,13 @@ class TritonKernels:
         times_stride = None if times is None else times.stride(0)
         # Rounding takes one program for the whole row, which is slow where rows are few.
         codes, scales = self._products.rounded_copy(out) if len(out) > SMALL_STEP else (None, None)
-        columns, warps = (_COLUMNS, 4) if codes is None else (next_power_of_2(width), row_warps(width))
+        columns, warps = (
+            (_COLUMNS, 4) if codes is None else (next_power_of_2(width), row_warps(width))
+        )
         self._launch(
             fused.activate, (len(out) * cdiv(width, columns),),
-            out, codes, scales, partials_of(x), times, times_stride, width, activation, gated, columns,
+            out, codes, scales, partials_of(x), times, times_stride, width, activation, gated,
+            columns,
             num_warps=warps,
         )  # fmt: skip
         return with_fp8_copy(out, codes, scales)
@@ -122,8 +135,12 @@ class TritonKernels:
     def route(self, logits: LinearOutput, top: int, normalise: bool) -> Routing:
         return experts.route(logits, top, normalise, self._launch)
 
-    def experts(self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None) -> Tensor:
-        mixture = experts.Mixture(self._workspace, weights, self.sections.rows, self._expert_adapters, self._launch)
+    def experts(
+        self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None
+    ) -> Tensor:
+        mixture = experts.Mixture(
+            self._workspace, weights, self.sections.rows, self._expert_adapters, self._launch
+        )
         return mixture.run(x, routing, shared)
 
 

@@ -21,8 +21,11 @@ def encode(x):
     size = tl.minimum(tl.abs(x), LARGEST)
     bits = size.to(tl.int32, bitcast=True)
     normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - 7) << 3)
-    subnormal = (size + 16384).to(tl.int32, bitcast=True) & 15  # there, the last bit is worth the least code
-    return (tl.where(size < 1 / 64, subnormal, normal) | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+    # There, the last bit is worth the least code.
+    subnormal = (size + 16384).to(tl.int32, bitcast=True) & 15
+    return (
+        tl.where(size < 1 / 64, subnormal, normal) | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)
+    ).to(tl.uint8)
 
 
 @triton.jit
@@ -45,4 +48,8 @@ def store_rounded(codes, scales, x, token, n, width):
     x = tl.where(n < width, x.to(tl.float32), 0.0)
     largest = tl.maximum(tl.max(tl.abs(x)), 1e-30)
     tl.store(scales + token, largest / LARGEST)
-    tl.store(codes + token.to(tl.int64) * width + n, (x * (LARGEST / largest)).to(tl.float8e4nv), n < width)
+    tl.store(
+        codes + token.to(tl.int64) * width + n,
+        (x * (LARGEST / largest)).to(tl.float8e4nv),
+        n < width,
+    )

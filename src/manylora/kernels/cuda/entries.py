@@ -1,4 +1,6 @@
-"""Reading an adapter's table entry (see `kernels.table`) and the host's lists (see `work`) inside a kernel."""
+"""Reading an adapter's table entry (see `kernels.table`) and the host's lists (see `work`) inside a
+kernel.
+"""
 
 import triton
 import triton.language as tl
@@ -7,7 +9,9 @@ from manylora.kernels import table
 from manylora.kernels.cuda import work
 
 BLOCK, ENTRY, ITEM = tl.constexpr(table.BLOCK), tl.constexpr(table.ENTRY), tl.constexpr(work.ITEM)
-RANK, A, B, SCALE, BIAS, ROWS, INDEX, COUNT, SIZE = (tl.constexpr(int(field)) for field in table.Field)
+RANK, A, B, SCALE, BIAS, ROWS, INDEX, COUNT, SIZE = (
+    tl.constexpr(int(field)) for field in table.Field
+)
 DECODE, PREFILL = tl.constexpr(work.DecodeItem), tl.constexpr(work.PrefillItem)
 CHUNK_ITEM = tl.constexpr(work.ChunkItem)
 LORA, COUNTS = tl.constexpr(work.LoraItem), tl.constexpr(work.LoraCounts)
@@ -15,7 +19,8 @@ LORA, COUNTS = tl.constexpr(work.LoraItem), tl.constexpr(work.LoraCounts)
 
 @triton.jit
 def load_item(items, index, KIND: tl.constexpr):
-    values = [tl.load(items + index * ITEM + field) for field in (0, 1, 2, 3, 4, 5, 6, 7)]  # unused ones compile away
+    # Unused ones compile away.
+    values = [tl.load(items + index * ITEM + field) for field in (0, 1, 2, 3, 4, 5, 6, 7)]
     return KIND(*values[: _length(KIND)])
 
 

@@ -5,7 +5,18 @@ import triton.language as tl
 
 from manylora.config.engine import PAGE_TOKENS
 from manylora.kernels.cuda import e4m3, overlap
-from manylora.kernels.cuda.entries import BIAS, INDEX, RANK, ROWS, SCALE, A, B, find_entry, find_floats, find_tensor
+from manylora.kernels.cuda.entries import (
+    BIAS,
+    INDEX,
+    RANK,
+    ROWS,
+    SCALE,
+    A,
+    B,
+    find_entry,
+    find_floats,
+    find_tensor,
+)
 from manylora.kernels.cuda.values import activation, load_product
 
 PAGE = tl.constexpr(PAGE_TOKENS)
@@ -13,27 +24,46 @@ PAGE = tl.constexpr(PAGE_TOKENS)
 
 @triton.jit(do_not_specialize=["site", "first", "count", "adds_adapter"])
 def embed(
-    out, ids, weight, arena, adapters, site, first, count, adds_adapter, multiplier, width, COLUMNS: tl.constexpr
+    out,
+    ids,
+    weight,
+    arena,
+    adapters,
+    site,
+    first,
+    count,
+    adds_adapter,
+    multiplier,
+    width,
+    COLUMNS: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = n < width
     word = tl.load(ids + token).to(tl.int64)
-    x = tl.load(weight + (word - first) * width + n, inside & (word >= first) & (word < first + count), 0.0)
+    x = tl.load(
+        weight + (word - first) * width + n, inside & (word >= first) & (word < first + count), 0.0
+    )
     x = x.to(tl.float32)
     if adapters is not None:
         adapter = tl.load(adapters + token)
         entry = find_entry(arena, adapter, site)
         index, scale, rank = tl.load(entry + INDEX), tl.load(entry + SCALE), tl.load(entry + RANK)
-        row = tl.load(find_tensor(arena, adapter, index).to(tl.pointer_type(tl.int32)) + word, index > 0, -1)
+        row = tl.load(
+            find_tensor(arena, adapter, index).to(tl.pointer_type(tl.int32)) + word, index > 0, -1
+        )
         if row >= 0:
             rows = find_tensor(arena, adapter, tl.load(entry + ROWS))
-            x = tl.load(rows + row.to(tl.int64) * width + n, inside & (adds_adapter > 0), 0.0).to(tl.float32)
+            x = tl.load(rows + row.to(tl.int64) * width + n, inside & (adds_adapter > 0), 0.0).to(
+                tl.float32
+            )
         x *= tl.load(find_floats(arena, adapter, scale) + n, inside & (scale > 0), 1.0)
         a = find_tensor(arena, adapter, tl.load(entry + A)) + word * rank
         b = find_tensor(arena, adapter, tl.load(entry + B))
         for r in range(rank * adds_adapter):
-            x += tl.load(a + r).to(tl.float32) * tl.load(b + r * width + n, inside, 0.0).to(tl.float32)
+            x += tl.load(a + r).to(tl.float32) * tl.load(b + r * width + n, inside, 0.0).to(
+                tl.float32
+            )
     tl.store(out + token * width + n, x * multiplier, inside)
 
 
@@ -52,7 +82,8 @@ def norm_tensor(base, arena, adapters, token, site, FIELD: tl.constexpr, n, insi
 @overlap.waits
 @triton.jit(do_not_specialize=["site"])
 def norm(
-    out, codes, scales, total, partials, residual, onto, scale, weight, bias, arena, adapters, site, eps, width,
+    out, codes, scales, total, partials, residual, onto, scale, weight, bias, arena, adapters, site,
+    eps, width,
     EACH: tl.constexpr, CENTERED: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """out = (norm(terms + residual) + onto) * scale. A token has EACH vectors."""
@@ -103,12 +134,17 @@ def activate(
 @overlap.waits
 @triton.jit(do_not_specialize=["query_site", "key_site"])
 def prepare_heads(
-    qkv, partials, positions, rows, rotary, query_gain, keys, values, page_table, table_width, query_norm, key_norm,
+    qkv, partials, positions, rows, rotary, query_gain, keys, values, page_table, table_width,
+    query_norm, key_norm,
     arena, adapters, query_site, key_site, eps,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, TURNED: tl.constexpr, GATED: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, TURNED: tl.constexpr,
+    GATED: tl.constexpr,
     NORMS_VALUES: tl.constexpr, BLOCK_HEADS: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
-    """Normalise and rotate heads into qkv, and write keys and values to the cache. TURNED pairs rotate."""
+    """Normalise and rotate heads into qkv, and write keys and values to the cache.
+
+    TURNED pairs rotate.
+    """
     FIRST_KEY: tl.constexpr = HEADS * (1 + GATED)
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
@@ -132,19 +168,29 @@ def prepare_heads(
     if keys is not None and KV_HEADS > 0:
         page = tl.load(page_table + row * table_width + position // PAGE, row >= 0, 0).to(tl.int64)
     overlap.wait_then_admit()
-    low, high = load_product(partials, at + low_at, mask), load_product(partials, at + high_at, mask)
+    low, high = (
+        load_product(partials, at + low_at, mask),
+        load_product(partials, at + high_at, mask),
+    )
 
     if query_norm is not None:
         inverse = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / SIZE + eps)
-        query_low = norm_tensor(query_norm, arena, adapters, token, query_site, SCALE, low_at, paired)
-        query_high = norm_tensor(query_norm, arena, adapters, token, query_site, SCALE, high_at, paired)
+        query_low = norm_tensor(
+            query_norm, arena, adapters, token, query_site, SCALE, low_at, paired
+        )
+        query_high = norm_tensor(
+            query_norm, arena, adapters, token, query_site, SCALE, high_at, paired
+        )
         key_low = norm_tensor(key_norm, arena, adapters, token, key_site, SCALE, low_at, paired)
         key_high = norm_tensor(key_norm, arena, adapters, token, key_site, SCALE, high_at, paired)
         others = tl.where(is_value, inverse, 1.0) if NORMS_VALUES else 1.0
         low *= tl.where(turns, inverse * tl.where(is_query, query_low, key_low), others)
         high *= tl.where(turns, inverse * tl.where(is_query, query_high, key_high), others)
     if TURNED > 0:
-        low, high = tl.where(turns, low * cos - high * sin, low), tl.where(turns, high * cos + low * sin, high)
+        low, high = (
+            tl.where(turns, low * cos - high * sin, low),
+            tl.where(turns, high * cos + low * sin, high),
+        )
     if query_gain is not None:
         gain = tl.where(is_query, tl.load(query_gain + position), 1.0)
         low, high = low * gain, high * gain

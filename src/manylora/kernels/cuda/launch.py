@@ -1,4 +1,6 @@
-"""Launching a kernel, or only compiling it, many at once: one by one they would take half of a first start."""
+"""Launching a kernel, or only compiling it, many at once: one by one they would take half of a
+first start.
+"""
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,10 +17,14 @@ __all__ = ["Compiler", "Launch", "launch"]
 
 
 class Compiler:
-    """Stands in for `launch`. A variant that it takes for one it has seen is still compiled at its first launch."""
+    """Stands in for `launch`.
+
+    A variant that it takes for one it has seen is still compiled at its first launch.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        triton.runtime.driver.active.get_current_target()  # sets the driver up before threads can race to
+        # Sets the driver up before threads can race to.
+        triton.runtime.driver.active.get_current_target()
         threads = min(8, os.cpu_count() or 1)
         self._pool = ThreadPoolExecutor(threads, "compile", torch.cuda.set_device, (device,))
         self._variants: dict[tuple, Future] = {}
@@ -35,10 +41,11 @@ class Compiler:
 
 
 def _compile(kernel: Any, grid: tuple[int, ...], args: tuple, options: dict[str, Any]) -> None:
-    """The launcher is built, which takes the C compiler, and then left in Triton's cache for the first launch to load.
+    """The launcher is built, which takes the C compiler, and then left in Triton's cache for the
+    first launch to load.
 
-    All launchers are extension modules of one name. Loading one for the second time overwrites the last that was
-    loaded, so a thread that kept its launcher could get another kernel's.
+    All launchers are extension modules of one name. Loading one for the second time overwrites the
+    last that was loaded, so a thread that kept its launcher could get another kernel's.
     """
     compiled = kernel.warmup(*args, grid=grid, **options)
     triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)

@@ -1,7 +1,8 @@
 """Programmatic dependent launch: on Hopper, a kernel starts while the one before it finishes.
 
-Such a kernel must `wait` before it writes, or reads what an earlier kernel of the step wrote. Weights, adapters and the
-host's lists can be read sooner. At least one of its programs must wait, so that its end implies theirs.
+Such a kernel must `wait` before it writes, or reads what an earlier kernel of the step wrote.
+Weights, adapters and the host's lists can be read sooner. At least one of its programs must wait,
+so that its end implies theirs.
 """
 
 from typing import Any
@@ -52,7 +53,10 @@ def follow():
 
 @triton.jit
 def wait_then_admit():
-    """For a short kernel between products. Admitted sooner, the next one would pile up on the first free processors."""
+    """For a short kernel between products.
+
+    Admitted sooner, the next one would pile up on the first free processors.
+    """
     wait()
     admit_next()
 

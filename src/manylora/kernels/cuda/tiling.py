@@ -1,7 +1,8 @@
 """How a product of our own divides among programs.
 
-A narrow matrix has too few tiles to fill a GPU, so its inputs are split too. Each split writes its own term, and the
-kernel that reads the product adds them up in order, so every run gives the same bits.
+A narrow matrix has too few tiles to fill a GPU, so its inputs are split too. Each split writes its
+own term, and the kernel that reads the product adds them up in order, so every run gives the same
+bits.
 """
 
 from collections.abc import Sequence
@@ -29,7 +30,10 @@ class Tiling(NamedTuple):
     programs: float
     """For each multiprocessor. The inputs are split until there are that many."""
     fewest_inputs: int = 2048
-    """For a split, unless half of the multiprocessors would be idle. Short splits are mostly their first loads."""
+    """For a split, unless half of the multiprocessors would be idle.
+
+    Short splits are mostly their first loads.
+    """
     step: int = STEP
     """The inputs that one turn of the loop reads."""
 
@@ -68,7 +72,10 @@ def partials_of(x: LinearOutput) -> tuple[Tensor, ...]:
 
 
 class Plan(NamedTuple):
-    """A product that is ready to launch. Its kernel takes the terms, the sizes, the arguments and the tiling."""
+    """A product that is ready to launch.
+
+    Its kernel takes the terms, the sizes, the arguments and the tiling.
+    """
 
     kernel: Any
     arguments: tuple
@@ -84,7 +91,9 @@ class Plan(NamedTuple):
         tiles = triton.cdiv(tokens, tiling.rows) * triton.cdiv(self.outputs, tiling.columns)
         while splits < _MOST_SPLITS:
             programs, share = 2 * splits * tiles / self.processors, inputs // (2 * splits)
-            if programs > tiling.programs or share < (STEP if programs <= 1 else tiling.fewest_inputs):
+            if programs > tiling.programs or share < (
+                STEP if programs <= 1 else tiling.fewest_inputs
+            ):
                 break
             splits *= 2
         return tiles, splits
@@ -107,10 +116,17 @@ class Plan(NamedTuple):
 
 
 @triton.jit
-def find_tile(tokens, inputs, outputs, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr):
-    """This program's first token, first output and steps. Neighbours share what they read through the cache."""
+def find_tile(
+    tokens, inputs, outputs, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr
+):
+    """This program's first token, first output and steps.
+
+    Neighbours share what they read through the cache.
+    """
     down, across, steps = tl.cdiv(tokens, ROWS), tl.cdiv(outputs, COLUMNS), tl.cdiv(inputs, STEP)
-    row, column = tl.swizzle2d(tl.program_id(0) // across, tl.program_id(0) % across, down, across, 8)
+    row, column = tl.swizzle2d(
+        tl.program_id(0) // across, tl.program_id(0) % across, down, across, 8
+    )
     split, splits = tl.program_id(1), tl.num_programs(1)
     return row * ROWS, column * COLUMNS, split * steps // splits, (split + 1) * steps // splits
 

@@ -1,4 +1,7 @@
-"""The host's lists of a step's work. Kernels read them from one buffer, so one CUDA graph serves any mix."""
+"""The host's lists of a step's work.
+
+Kernels read them from one buffer, so one CUDA graph serves any mix.
+"""
 
 import enum
 from dataclasses import dataclass
@@ -18,8 +21,13 @@ SMALL_STEP = 512
 """Up to this many tokens a step is bound by memory and launches."""
 
 GRAIN = 1024
-"""cuDNN plans each shape anew, so it takes only multiples of this many queries, and of twice as many earlier keys."""
-OPENINGS, PREFIXES = range(4 * GRAIN, 16 * GRAIN + 1, GRAIN), range(8 * GRAIN, 32 * GRAIN + 1, 2 * GRAIN)
+"""cuDNN plans each shape anew, so it takes only multiples of this many queries, and of twice as
+many earlier keys.
+"""
+OPENINGS, PREFIXES = (
+    range(4 * GRAIN, 16 * GRAIN + 1, GRAIN),
+    range(8 * GRAIN, 32 * GRAIN + 1, 2 * GRAIN),
+)
 """The lengths that it takes. Shorter ones would not repay its copies and launches."""
 CROWD = 64
 LARGE_ROWS, FUSED_ROWS = 32, 128
@@ -37,7 +45,10 @@ _MOST_KV_SPLITS = 64
 
 
 class LoraMode(enum.IntEnum):
-    """How much adapter work a step has. With its size and its `Kind`, this is all that picks a graph."""
+    """How much adapter work a step has.
+
+    With its size and its `Kind`, this is all that picks a graph.
+    """
 
     NONE = 0
     LORA = 1
@@ -58,7 +69,8 @@ class Kind(enum.Enum):
     """Over CROWD single tokens, of which many share each adapter."""
 
 
-# The kinds of item. On the host a field is a column of the list; in a kernel, it is one item's value.
+# The kinds of item. On the host a field is a column of the list; in a kernel, it is one item's
+# value.
 
 
 class DecodeItem(NamedTuple):
@@ -72,7 +84,9 @@ class DecodeItem(NamedTuple):
 
 
 class PrefillItem(NamedTuple):
-    """A tile of `size` queries, in a sequence of `length` tokens, of which the first `seen` are left to cuDNN."""
+    """A tile of `size` queries, in a sequence of `length` tokens, of which the first `seen` are
+    left to cuDNN.
+    """
 
     token: Any
     row: Any
@@ -83,7 +97,10 @@ class PrefillItem(NamedTuple):
 
 
 class ChunkItem(NamedTuple):
-    """For recurrent layers: `size` tokens, `offset` from the start of their span. Whole spans are listed so too."""
+    """For recurrent layers: `size` tokens, `offset` from the start of their span.
+
+    Whole spans are listed so too.
+    """
 
     token: Any
     row: Any
@@ -93,7 +110,9 @@ class ChunkItem(NamedTuple):
 
 
 class LoraItem(NamedTuple):
-    """A tile of `size` tokens with one adapter, and one of the `chunks` of 16 that make up its rank."""
+    """A tile of `size` tokens with one adapter, and one of the `chunks` of 16 that make up its
+    rank.
+    """
 
     token: Any
     size: Any
@@ -137,7 +156,9 @@ class Prefix(NamedTuple):
     opening: int
     """The tokens at the start of a sequence that it takes whole."""
     blocks: list[tuple[int, int]]
-    """For GRAIN queries at a time after those: their first token, and the keys that all of them see."""
+    """For GRAIN queries at a time after those: their first token, and the keys that all of them
+    see.
+    """
 
 
 class Geometry(NamedTuple):
@@ -159,7 +180,9 @@ class Geometry(NamedTuple):
 
 
 def tile_rows(mode: LoraMode, tokens: int, kind: Kind) -> int:
-    """Rows in a LoRA tile. Each tile reads its adapter anew, and pays for the rows that it leaves empty."""
+    """Rows in a LoRA tile. Each tile reads its adapter anew, and pays for the rows that it leaves
+    empty.
+    """
     if mode == LoraMode.FUSED:
         return FUSED_ROWS
     return LARGE_ROWS if tokens > SMALL_STEP else 4 if kind == Kind.DECODE else 16
@@ -179,17 +202,27 @@ class Capacity:
     lora_items: int
     scratch: int
     firsts: "Capacity | None" = None
-    """For the one token that is read of each span: a step whose token ids are their places in this one."""
+    """For the one token that is read of each span: a step whose token ids are their places in this
+    one.
+    """
     expert_rank: int = 0
-    """The largest on experts, in a step that runs outside graphs. It allows a quicker way, and limits no graph."""
+    """The largest on experts, in a step that runs outside graphs.
+
+    It allows a quicker way, and limits no graph.
+    """
 
     @cached_property
     def _slices(self) -> list[slice]:
-        per_token = dict.fromkeys(("token_ids", "positions", "token_types", "rows", "adapters"), self.tokens)
+        per_token = dict.fromkeys(
+            ("token_ids", "positions", "token_types", "rows", "adapters"), self.tokens
+        )
         per_token["expert_adapters"] = self.tokens if self.mode in EXPERT_MODES else 0
         lists = {name: ITEM * getattr(self, name) for name in _LISTS}
-        sizes = Sections(**per_token, **lists, lora_counts=ITEM, firsts=self.firsts.size if self.firsts else 0)
-        starts = np.cumsum([0, *(size + -size % 4 for size in sizes)]).tolist()  # aligned to 16 bytes
+        sizes = Sections(
+            **per_token, **lists, lora_counts=ITEM, firsts=self.firsts.size if self.firsts else 0
+        )
+        # Aligned to 16 bytes.
+        starts = np.cumsum([0, *(size + -size % 4 for size in sizes)]).tolist()
         return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
 
     @property
@@ -220,28 +253,56 @@ class Work:
     """A step's lists, for a buffer that holds `tokens`."""
 
     def __init__(self, spans: Spans, geometry: Geometry, tokens: int) -> None:
-        self._spans, self._read = spans, spans.bounds[1:] - 1 if geometry.paged else spans.bounds[:-1]
+        self._spans, self._read = (
+            spans,
+            spans.bounds[1:] - 1 if geometry.paged else spans.bounds[:-1],
+        )
         single = (spans.counts == 1) & geometry.paged
         self.cudnn = _prefixes(spans, *geometry.longest_cudnn) if tokens >= 2 * GRAIN else []
         self._decodes = _decodes(spans, np.flatnonzero(single), geometry.decode_items)
         self._prefills = _prefills(spans, np.flatnonzero(~single), self.cudnn, geometry.queries)
         recurring = np.flatnonzero(~single & (geometry.chunk > 0))
-        self._chunks, self._prompts = _chunks(spans, recurring, geometry.chunk), _chunks(spans, recurring, spans.tokens)
-        lists = [len(each.token) for each in (self._decodes, self._prefills, self._chunks, self._prompts)]
+        self._chunks, self._prompts = (
+            _chunks(spans, recurring, geometry.chunk),
+            _chunks(spans, recurring, spans.tokens),
+        )
+        lists = [
+            len(each.token) for each in (self._decodes, self._prefills, self._chunks, self._prompts)
+        ]
         decodes, prefills, chunks, prompts = lists
         mode = lora_mode(spans, geometry)
         rows = tile_rows(mode, tokens, step_kind(spans, geometry))
         self._lora, self._counts, scratch = _lora(spans, mode, rows)
         self._firsts: Work | None = None
         if geometry.firsts:
-            self._firsts = Work(spans.firsts, geometry._replace(fuses=False, firsts=0), min(tokens, geometry.firsts))
+            self._firsts = Work(
+                spans.firsts, geometry._replace(fuses=False, firsts=0), min(tokens, geometry.firsts)
+            )
         firsts = self._firsts.needs if self._firsts else None
-        expert_rank = max((adapter.layout.expert_rank for adapter, _, _ in spans.groups if adapter), default=0)
+        expert_rank = max(
+            (adapter.layout.expert_rank for adapter, _, _ in spans.groups if adapter), default=0
+        )
         self.needs: Capacity = Capacity(
-            mode, tokens, rows, decodes, prefills, chunks, prompts, self._counts.items, scratch, firsts, expert_rank
+            mode,
+            tokens,
+            rows,
+            decodes,
+            prefills,
+            chunks,
+            prompts,
+            self._counts.items,
+            scratch,
+            firsts,
+            expert_rank,
         )
 
-    def write(self, buffer: np.ndarray, capacity: Capacity, ids: np.ndarray, token_types: np.ndarray | None) -> None:
+    def write(
+        self,
+        buffer: np.ndarray,
+        capacity: Capacity,
+        ids: np.ndarray,
+        token_types: np.ndarray | None,
+    ) -> None:
         spans, tokens, sections = self._spans, len(ids), capacity.clear(buffer)
         sections.token_ids[:tokens] = ids
         sections.positions[:tokens] = spans.positions
@@ -252,7 +313,10 @@ class Work:
             adapters, _, bounds = _groups(spans)
             sections.adapters[:tokens] = np.repeat(adapters, np.diff(bounds))
         if self.needs.mode in EXPERT_MODES:
-            starts = [adapter.start if adapter and adapter.layout.expert_rank else 0 for adapter, _, _ in spans.groups]
+            starts = [
+                adapter.start if adapter and adapter.layout.expert_rank else 0
+                for adapter, _, _ in spans.groups
+            ]
             sections.expert_adapters[:tokens] = np.repeat(starts, np.diff(_groups(spans)[2]))
         _put(sections.decodes, self._decodes)
         _put(sections.prefills, self._prefills)
@@ -282,7 +346,10 @@ def lora_mode(spans: Spans, geometry: Geometry) -> LoraMode:
 def step_kind(spans: Spans, geometry: Geometry) -> Kind:
     if spans.tokens > len(spans.counts) or not geometry.paged:
         return Kind.PREFILL
-    crowded = spans.tokens > max(CROWD, 4 * len(spans.groups)) and lora_mode(spans, geometry) == LoraMode.LORA
+    crowded = (
+        spans.tokens > max(CROWD, 4 * len(spans.groups))
+        and lora_mode(spans, geometry) == LoraMode.LORA
+    )
     return Kind.CROWDED if crowded else Kind.DECODE
 
 
@@ -306,20 +373,33 @@ def _decodes(spans: Spans, chosen: np.ndarray, enough: int) -> DecodeItem:
     splits = np.clip(np.rint(lengths / keys_per_split).astype(np.int64), 1, _MOST_KV_SPLITS)
     if splits.sum() > enough:  # a few items too many would run after the others, on an idle device
         fewer = np.clip((lengths / keys_per_split).astype(np.int64), 1, _MOST_KV_SPLITS)
-        splits = fewer if fewer.sum() <= enough and (lengths / fewer).max() <= 1.5 * keys_per_split else splits
-    order = np.argsort(-lengths // splits, kind="stable")  # the longest go first, to finish together
+        splits = (
+            fewer
+            if fewer.sum() <= enough and (lengths / fewer).max() <= 1.5 * keys_per_split
+            else splits
+        )
+    # The longest go first, to finish together.
+    order = np.argsort(-lengths // splits, kind="stable")
     owners, split = _spread(splits := splits[order])
     span = chosen[order][owners]
-    return DecodeItem(spans.bounds[span], spans.rows[span], spans.starts[span], split, splits[owners])
+    return DecodeItem(
+        spans.bounds[span], spans.rows[span], spans.starts[span], split, splits[owners]
+    )
 
 
 def _prefixes(spans: Spans, most_queries: int, most_keys: int) -> list[Prefix]:
     prefixes = []
     for span in np.flatnonzero(spans.counts >= GRAIN):
-        token, start, count = (int(each[span]) for each in (spans.bounds, spans.starts, spans.counts))
+        token, start, count = (
+            int(each[span]) for each in (spans.bounds, spans.starts, spans.counts)
+        )
         opening = 0 if start else _longest(OPENINGS, min(count, most_queries))
         offsets = range(opening, count - GRAIN + 1, GRAIN)
-        blocks = [(token + at, keys) for at in offsets if (keys := _longest(PREFIXES, min(start + at, most_keys)))]
+        blocks = [
+            (token + at, keys)
+            for at in offsets
+            if (keys := _longest(PREFIXES, min(start + at, most_keys)))
+        ]
         if opening or blocks:
             prefixes.append(Prefix(token, int(spans.rows[span]), opening, blocks))
     return prefixes
@@ -329,11 +409,14 @@ def _longest(lengths: range, most: int) -> int:
     return max((length for length in lengths if length <= most), default=0)
 
 
-def _prefills(spans: Spans, chosen: np.ndarray, prefixes: list[Prefix], queries: int) -> PrefillItem:
+def _prefills(
+    spans: Spans, chosen: np.ndarray, prefixes: list[Prefix], queries: int
+) -> PrefillItem:
     if not len(chosen):
         return PrefillItem(*[chosen] * len(PrefillItem._fields))
     owners, tile = _spread(-(-spans.counts[chosen] // queries))
-    span, tile = chosen[owners][::-1], tile[::-1]  # the longest contexts go first, to finish together
+    # The longest contexts go first, to finish together.
+    span, tile = chosen[owners][::-1], tile[::-1]
     offset, starts, counts = tile * queries, spans.starts[span], spans.counts[span]
     token, seen = spans.bounds[span] + offset, np.zeros_like(offset)
     for prefix in prefixes:
@@ -350,12 +433,16 @@ def _chunks(spans: Spans, chosen: np.ndarray, tokens: int) -> ChunkItem:
     owners, index = _spread(-(-spans.counts[chosen] // tokens))
     span, offset = chosen[owners], index * tokens
     size = np.minimum(spans.counts[span] - offset, tokens)
-    return ChunkItem(spans.bounds[span] + offset, spans.rows[span], spans.starts[span] + offset, size, offset)
+    return ChunkItem(
+        spans.bounds[span] + offset, spans.rows[span], spans.starts[span] + offset, size, offset
+    )
 
 
 def _groups(spans: Spans) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each adapter's start in the arena, its rank, and the bounds of its tokens."""
-    groups = [(a.start, a.layout.rank, first) if a else (0, 0, first) for a, first, _ in spans.groups]
+    groups = [
+        (a.start, a.layout.rank, first) if a else (0, 0, first) for a, first, _ in spans.groups
+    ]
     adapters, ranks, firsts = np.array(groups).T
     return adapters, ranks, spans.bounds[np.append(firsts, len(spans.counts))]
 
@@ -374,6 +461,16 @@ def _lora(spans: Spans, mode: LoraMode, rows: int) -> tuple[LoraItem, LoraCounts
     if mode == LoraMode.FUSED:
         order = np.argsort(chunk, kind="stable")
         tile, chunk = tile[order], chunk[order]
-    items = LoraItem(token[tile], size[tile], adapters[group[tile]], (stops - size * chunks)[tile], chunk, chunks[tile])
-    splits = min(MOST_SPLITS if spans.tokens <= _FEW_TOKENS else MOST_SPLITS // 2, max(1, SHRINK_JOBS // len(tile)))
+    items = LoraItem(
+        token[tile],
+        size[tile],
+        adapters[group[tile]],
+        (stops - size * chunks)[tile],
+        chunk,
+        chunks[tile],
+    )
+    splits = min(
+        MOST_SPLITS if spans.tokens <= _FEW_TOKENS else MOST_SPLITS // 2,
+        max(1, SHRINK_JOBS // len(tile)),
+    )
     return items, LoraCounts(len(tile), splits, len(token)), int(stops[-1]) * PARTS * RANK_CHUNK

@@ -1,4 +1,6 @@
-"""What outlives a step: tile sizes for this model and device, and the tensors whose addresses graphs hold."""
+"""What outlives a step: tile sizes for this model and device, and the tensors whose addresses
+graphs hold.
+"""
 
 from collections.abc import Sequence
 from statistics import median_low
@@ -8,13 +10,22 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from manylora.kernels.cuda.work import FUSED_ROWS, PARTS, RANK_CHUNK, SHRINK_JOBS, SMALL_STEP, Geometry
+from manylora.kernels.cuda.work import (
+    FUSED_ROWS,
+    PARTS,
+    RANK_CHUNK,
+    SHRINK_JOBS,
+    SMALL_STEP,
+    Geometry,
+)
 from manylora.kernels.interface import AttentionWeights
 
 SCRATCH = 2**22
 """Elements of LoRA scratch that graphs share. A step that needs more runs outside them."""
 _SIDE_BY_SIDE = 1536
-"""Up to this many tokens, LoRA gains more by running beside the base product than it loses by writing its own term."""
+"""Up to this many tokens, LoRA gains more by running beside the base product than it loses by
+writing its own term.
+"""
 
 
 def padded(head_size: int) -> int:
@@ -36,7 +47,10 @@ class DeviceInfo(NamedTuple):
 
     @property
     def overlaps(self) -> bool:
-        """Kernels start early; see `overlap`. Later cards could too, but tiles are tuned for this one."""
+        """Kernels start early; see `overlap`.
+
+        Later cards could too, but tiles are tuned for this one.
+        """
         return self.capability == 90
 
 
@@ -44,7 +58,9 @@ def read_device_info(device: torch.device) -> DeviceInfo:
     if device.type != "cuda":  # the interpreter
         return DeviceInfo(0, 4, 0)
     card: Any = torch.cuda.get_device_properties(device)
-    return DeviceInfo(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+    return DeviceInfo(
+        10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin
+    )
 
 
 class Tile(NamedTuple):
@@ -57,7 +73,10 @@ class Tile(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """How attention is cut for one size of head. A few tiles of keys and values must fit in shared memory."""
+    """How attention is cut for one size of head.
+
+    A few tiles of keys and values must fit in shared memory.
+    """
 
     prefill: Tile
     short_prefill: Tile
@@ -69,11 +88,18 @@ class Tiles(NamedTuple):
 
 def choose_tiles(head_size: int, itemsize: int, card: DeviceInfo) -> Tiles:
     if (head_size, itemsize, card.capability) == (128, 2, 90):
-        return Tiles(Tile(128, 64, 8, 2, registers=128), Tile(64, 64, 4, 3), Tile(16, 64, 4, 2), Tile(16, 128, 4, 2))
+        return Tiles(
+            Tile(128, 64, 8, 2, registers=128),
+            Tile(64, 64, 4, 3),
+            Tile(16, 64, 4, 2),
+            Tile(16, 128, 4, 2),
+        )
     head_bytes, large = head_size * itemsize, card.has_large_memory
     if head_bytes <= 256:
         prefill, decode = (
-            (Tile(64, 64, 4, 3), Tile(16, 32, 2, 3)) if large else (Tile(64, 64, 4, 2), Tile(16, 64, 4, 2))
+            (Tile(64, 64, 4, 3), Tile(16, 32, 2, 3))
+            if large
+            else (Tile(64, 64, 4, 2), Tile(16, 64, 4, 2))
         )
         return Tiles(prefill, prefill, decode, decode)
     if head_bytes <= 512:
@@ -88,7 +114,12 @@ def choose_tiles(head_size: int, itemsize: int, card: DeviceInfo) -> Tiles:
 
 class Workspace:
     def __init__(
-        self, arena: Tensor, attentions: Sequence[AttentionWeights], rows: int, paged: bool, recurrent: bool = False
+        self,
+        arena: Tensor,
+        attentions: Sequence[AttentionWeights],
+        rows: int,
+        paged: bool,
+        recurrent: bool = False,
     ) -> None:
         device = arena.device
         self.arena, self.card = arena, read_device_info(device)
@@ -96,7 +127,10 @@ class Workspace:
         """Norms and activations also give their output in FP8, for the product that follows."""
         self.side = torch.cuda.Stream(device, priority=-1) if arena.is_cuda else None
         self.side_by_side = _SIDE_BY_SIDE
-        sizes, kv_heads = {layer.head_size for layer in attentions}, [layer.kv_heads for layer in attentions] or [1]
+        sizes, kv_heads = (
+            {layer.head_size for layer in attentions},
+            [layer.kv_heads for layer in attentions] or [1],
+        )
         self.tiles = {size: choose_tiles(padded(size), arena.itemsize, self.card) for size in sizes}
         self.geometry = Geometry(
             paged=paged,
@@ -106,15 +140,21 @@ class Workspace:
         )
 
         items = self.most_decodes(rows)
-        record = max((layer.heads * (padded(layer.head_size) + 16) for layer in attentions), default=0)
+        record = max(
+            (layer.heads * (padded(layer.head_size) + 16) for layer in attentions), default=0
+        )
         self.decode_partials = torch.empty(items * record, device=device)
         self.decode_arrivals = torch.zeros(items * max(kv_heads), dtype=torch.int32, device=device)
-        self.shrink_partials = torch.empty(SHRINK_JOBS * PARTS * FUSED_ROWS * RANK_CHUNK, device=device)
+        self.shrink_partials = torch.empty(
+            SHRINK_JOBS * PARTS * FUSED_ROWS * RANK_CHUNK, device=device
+        )
         self.shrink_arrivals = torch.zeros(SHRINK_JOBS * PARTS, dtype=torch.int32, device=device)
         self.scratch = arena.new_empty(SCRATCH)
 
     def fit(self, step_tokens: int) -> None:
-        """Side by side, a token takes twice the memory, so such steps must be well short of the largest."""
+        """Side by side, a token takes twice the memory, so such steps must be well short of the
+        largest.
+        """
         self.side_by_side = min(max(step_tokens // 4, SMALL_STEP), _SIDE_BY_SIDE)
 
     def most_decodes(self, rows: int) -> int:

@@ -18,7 +18,11 @@ def to_fp8(weight: Tensor, rounds_inputs: bool = True) -> QuantizedMatrix:
     scales = weight.abs().amax(1, keepdim=True).float().clamp(min=_TINY) / E4M3_MAX
     codes = (weight / scales).to(torch.float8_e4m3fn).view(torch.uint8)
     return QuantizedMatrix(
-        "e4m3", codes, scales, torch.zeros(weight.shape[1], dtype=torch.long), rounds_inputs=rounds_inputs
+        "e4m3",
+        codes,
+        scales,
+        torch.zeros(weight.shape[1], dtype=torch.long),
+        rounds_inputs=rounds_inputs,
     )
 
 
@@ -35,13 +39,21 @@ def to_groups(weight: Tensor, kind: Kind, size: int) -> QuantizedMatrix:
         codes = _nearest(blocks / scales, torch.tensor(TABLES[kind]))
     else:
         middle = 8 if kind == "int4" else 128
-        scales, zeros = largest / (middle - 1), torch.full_like(largest[..., 0], middle, dtype=torch.uint8)
+        scales, zeros = (
+            largest / (middle - 1),
+            torch.full_like(largest[..., 0], middle, dtype=torch.uint8),
+        )
         codes = (blocks / scales + middle).round().to(torch.uint8)
-    return QuantizedMatrix(kind, codes.flatten(1)[:, :inputs], scales[..., 0], torch.arange(inputs) // size, zeros)
+    return QuantizedMatrix(
+        kind, codes.flatten(1)[:, :inputs], scales[..., 0], torch.arange(inputs) // size, zeros
+    )
 
 
 def to_bitsandbytes(weight: Tensor, kind: Kind = "nf4", double: bool = True) -> QuantizedMatrix:
-    """The codes and the scales that bitsandbytes gives. With `double`, the scales are rounded to 8 bits in turn."""
+    """The codes and the scales that bitsandbytes gives.
+
+    With `double`, the scales are rounded to 8 bits in turn.
+    """
     codes, scales = _in_blocks(weight.flatten(), torch.tensor(TABLES[kind]), _BLOCK)
     if double:
         table, mean = _dynamic_table().to(weight.device), scales.mean()
@@ -50,7 +62,9 @@ def to_bitsandbytes(weight: Tensor, kind: Kind = "nf4", double: bool = True) -> 
     return from_blocks(kind, codes.view(weight.shape), scales, _BLOCK)
 
 
-def from_nested(stored: Tensor, table: Tensor, scales: Tensor, block: int, offset: float | Tensor) -> Tensor:
+def from_nested(
+    stored: Tensor, table: Tensor, scales: Tensor, block: int, offset: float | Tensor
+) -> Tensor:
     return table[stored.int()] * scales.repeat_interleave(block)[: len(stored)] + offset
 
 
@@ -77,7 +91,11 @@ def _nearest(values: Tensor, table: Tensor) -> Tensor:
 
 
 def _dynamic_table() -> Tensor:
-    """bitsandbytes' 8-bit type: seven decades up to 1, each divided evenly and twice as finely as the one below."""
+    """bitsandbytes' 8-bit type: seven decades up to 1, each divided evenly and twice as finely as
+    the one below.
+    """
     edges = [torch.linspace(0.1, 1, 2**decade + 1) for decade in range(7)]
-    sizes = torch.cat([10.0 ** (decade - 6) * ((at[:-1] + at[1:]) / 2) for decade, at in enumerate(edges)])
+    sizes = torch.cat(
+        [10.0 ** (decade - 6) * ((at[:-1] + at[1:]) / 2) for decade, at in enumerate(edges)]
+    )
     return torch.cat([-sizes.flip(0), torch.zeros(1), sizes, torch.ones(1)])

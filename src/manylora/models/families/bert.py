@@ -5,7 +5,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from manylora.kernels.interface import HeadAdapter
-from manylora.layers import Activation, Attention, Batch, Embedding, Head, Heads, LayerNorm, Linear, split
+from manylora.layers import (
+    Activation,
+    Attention,
+    Batch,
+    Embedding,
+    Head,
+    Heads,
+    LayerNorm,
+    Linear,
+    split,
+)
 from manylora.models.model import FastPath, Model, require
 from manylora.protocol import Task
 from manylora.weights.sharding import Width
@@ -41,7 +51,11 @@ class SelfAttention(nn.Module):
         super().__init__()
         count = config.num_attention_heads
         heads = Heads(count, count, config.hidden_size // count)
-        parts = {"self.query": heads.query, "self.key": heads.key_value, "self.value": heads.key_value}
+        parts = {
+            "self.query": heads.query,
+            "self.key": heads.key_value,
+            "self.value": heads.key_value,
+        }
         self.qkv = Linear(config.hidden_size, parts, bias=True)
         self.attention = Attention(heads, causal=False)
         self.output = Output(config, heads.query)
@@ -75,7 +89,9 @@ class Block(nn.Module):
 class Stack(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        require(config, is_decoder=False, add_cross_attention=False, position_embedding_type="absolute")
+        require(
+            config, is_decoder=False, add_cross_attention=False, position_embedding_type="absolute"
+        )
         self.embeddings = Embeddings(config)
         self._blocks = [Block(config) for _ in range(config.num_hidden_layers)]
         self.encoder = nn.ModuleDict({"layer": nn.ModuleList(self._blocks)})
@@ -100,8 +116,12 @@ class Bert(Model):
         self.bert = Stack(config)
         if task == "classify":
             width = config.hidden_size
-            self.bert.pooler = nn.ModuleDict({"dense": Head(width, width, bias=True, optional=True)})
-            self.classifier = Head(width, config.num_labels, bias=True, resizes="labels", optional=True)
+            self.bert.pooler = nn.ModuleDict(
+                {"dense": Head(width, width, bias=True, optional=True)}
+            )
+            self.classifier = Head(
+                width, config.num_labels, bias=True, resizes="labels", optional=True
+            )
         else:
             self.unused += ("bert.pooler",)
 
@@ -109,4 +129,6 @@ class Bert(Model):
         return self.bert(batch.positions, batch)
 
     def classify(self, pooled: Tensor, adapter: HeadAdapter) -> Tensor:
-        return self.classifier(self.get_submodule("bert.pooler.dense")(pooled, adapter).tanh(), adapter)
+        return self.classifier(
+            self.get_submodule("bert.pooler.dense")(pooled, adapter).tanh(), adapter
+        )

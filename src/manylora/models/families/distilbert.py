@@ -3,7 +3,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from manylora.kernels.interface import HeadAdapter
-from manylora.layers import Activation, Attention, Batch, Embedding, Head, Heads, LayerNorm, Linear, LinearOutput, split
+from manylora.layers import (
+    Activation,
+    Attention,
+    Batch,
+    Embedding,
+    Head,
+    Heads,
+    LayerNorm,
+    Linear,
+    LinearOutput,
+    split,
+)
 from manylora.models.model import FastPath, Model
 from manylora.protocol import Task
 
@@ -93,7 +104,9 @@ class DistilBert(Model):
         self.distilbert = Stack(config)
         if task == "classify":
             self.pre_classifier = Head(config.dim, config.dim, bias=True, optional=True)
-            self.classifier = Head(config.dim, config.num_labels, bias=True, resizes="labels", optional=True)
+            self.classifier = Head(
+                config.dim, config.num_labels, bias=True, resizes="labels", optional=True
+            )
 
     def forward(self, batch: Batch) -> Tensor:
         return self.distilbert(batch)

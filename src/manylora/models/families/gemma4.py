@@ -1,4 +1,6 @@
-"""Gemma 4. Its sizes differ in what they use of shared keys and values, keys as values, and per-layer embeddings."""
+"""Gemma 4. Its sizes differ in what they use of shared keys and values, keys as values, and
+per-layer embeddings.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -28,7 +30,9 @@ from manylora.protocol import Task
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, config: Any, traits: Traits, layer: int, rotary: Rotary, shares: Attention | None) -> None:
+    def __init__(
+        self, config: Any, traits: Traits, layer: int, rotary: Rotary, shares: Attention | None
+    ) -> None:
         super().__init__()
         own, self._kind = config.per_layer_config[layer], config.layer_types[layer]
         heads = Heads(config.num_attention_heads, own.num_key_value_heads, own.head_dim)
@@ -36,7 +40,9 @@ class SelfAttention(nn.Module):
         self._keys_as_values = config.attention_k_eq_v and not sliding and not shares
         parts = {"q_proj": heads.query}
         if not shares:
-            parts |= dict.fromkeys(["k_proj"] if self._keys_as_values else ["k_proj", "v_proj"], heads.key_value)
+            parts |= dict.fromkeys(
+                ["k_proj"] if self._keys_as_values else ["k_proj", "v_proj"], heads.key_value
+            )
         self.qkv_proj = Linear(config.hidden_size, parts, bias=traits.qkv_bias)
         self.q_norm = RMSNorm(heads.size, config.rms_norm_eps)
         self.k_norm = None if shares else RMSNorm(heads.size, config.rms_norm_eps)
@@ -60,7 +66,10 @@ class SelfAttention(nn.Module):
         heads = self.attention.store(qkv, batch)
         if weights.stores:
             stored[self._kind] = heads
-        return self.o_proj(self.attention.attend(heads, batch, None if weights.stores else stored[self._kind]), batch)
+        return self.o_proj(
+            self.attention.attend(heads, batch, None if weights.stores else stored[self._kind]),
+            batch,
+        )
 
 
 class Block(nn.Module):
@@ -68,25 +77,42 @@ class Block(nn.Module):
         super().__init__()
         width, eps = config.hidden_size, config.rms_norm_eps
         self.input_layernorm, self.self_attn = RMSNorm(width, eps), attention
-        self.post_attention_layernorm, self.pre_feedforward_layernorm = RMSNorm(width, eps), RMSNorm(width, eps)
+        self.post_attention_layernorm, self.pre_feedforward_layernorm = (
+            RMSNorm(width, eps),
+            RMSNorm(width, eps),
+        )
         self.mlp, self.post_feedforward_layernorm = FeedForward(config, traits), RMSNorm(width, eps)
         if inner := _per_layer_width(config):
-            self.per_layer_input_gate, self.activation = Linear(width, inner), Activation(traits.activation)
-            self.per_layer_projection, self.post_per_layer_input_norm = Linear(inner, width), RMSNorm(width, eps)
+            self.per_layer_input_gate, self.activation = (
+                Linear(width, inner),
+                Activation(traits.activation),
+            )
+            self.per_layer_projection, self.post_per_layer_input_norm = (
+                Linear(inner, width),
+                RMSNorm(width, eps),
+            )
         self.layer_scalar = Vector(1)
 
-    def forward(self, x: Tensor, own_input: Tensor | None, stored: dict[str, Tensor], batch: Batch) -> Tensor:
-        attended = self.post_attention_layernorm(self.self_attn(self.input_layernorm(x, batch), stored, batch), batch)
+    def forward(
+        self, x: Tensor, own_input: Tensor | None, stored: dict[str, Tensor], batch: Batch
+    ) -> Tensor:
+        attended = self.post_attention_layernorm(
+            self.self_attn(self.input_layernorm(x, batch), stored, batch), batch
+        )
         normed, x = self.pre_feedforward_layernorm.add(attended, x, batch)
         hidden = self._feed_forward(normed, x, batch)
         if own_input is None:
-            return self.post_feedforward_layernorm.onto(hidden, x, batch, scale=self.layer_scalar.values)
+            return self.post_feedforward_layernorm.onto(
+                hidden, x, batch, scale=self.layer_scalar.values
+            )
         x = self.post_feedforward_layernorm.onto(hidden, x, batch)
         gated = self.activation(self.per_layer_input_gate(x, batch), batch, times=own_input)
         hidden = self.per_layer_projection(gated, batch)
         return self.post_per_layer_input_norm.onto(hidden, x, batch, scale=self.layer_scalar.values)
 
-    def _feed_forward(self, hidden: Tensor, residual: Tensor, batch: Batch) -> Tensor | LinearOutput:
+    def _feed_forward(
+        self, hidden: Tensor, residual: Tensor, batch: Batch
+    ) -> Tensor | LinearOutput:
         return self.mlp(hidden, batch)
 
 
@@ -94,7 +120,8 @@ class ScaledRouter(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         width = config.hidden_size
-        self.scale = RMSNorm(width, config.rms_norm_eps, multiplier=width**-0.5)  # see Gemma4.rename
+        # See Gemma4.rename.
+        self.scale = RMSNorm(width, config.rms_norm_eps, multiplier=width**-0.5)
         self.proj = Router(width, config.num_experts, config.top_k_experts, is_linear_module=True)
         self.per_expert_scale = Vector(config.num_experts)
 
@@ -113,26 +140,42 @@ class BlockWithExperts(Block):
         width, eps = config.hidden_size, config.rms_norm_eps
         self.router, self.pre_feedforward_layernorm_2 = ScaledRouter(config), RMSNorm(width, eps)
         self.experts = Experts(
-            config.num_experts, config.top_k_experts, width, config.moe_intermediate_size, traits.activation
+            config.num_experts,
+            config.top_k_experts,
+            width,
+            config.moe_intermediate_size,
+            traits.activation,
         )
-        self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2 = RMSNorm(width, eps), RMSNorm(width, eps)
+        self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2 = (
+            RMSNorm(width, eps),
+            RMSNorm(width, eps),
+        )
 
     def _feed_forward(self, hidden: Tensor, residual: Tensor, batch: Batch) -> LinearOutput:
         x, routing = self.pre_feedforward_layernorm_2(residual, batch), self.router(residual, batch)
         routed, dense = self.experts.beside(x, routing, self.mlp.unsummed(hidden, batch), batch)
         return LinearOutput(
-            self.post_feedforward_layernorm_1(dense, batch), self.post_feedforward_layernorm_2(routed, batch)
+            self.post_feedforward_layernorm_1(dense, batch),
+            self.post_feedforward_layernorm_2(routed, batch),
         )
 
 
 class Stack(nn.Module):
     def __init__(self, config: Any, traits: Traits, block: type[Block]) -> None:
         super().__init__()
-        width, kinds, self._per_layer = config.hidden_size, config.layer_types, _per_layer_width(config)
-        self.embed_tokens = Embedding(config.vocab_size, width, vocabulary=True, multiplier=width**0.5)
+        width, kinds, self._per_layer = (
+            config.hidden_size,
+            config.layer_types,
+            _per_layer_width(config),
+        )
+        self.embed_tokens = Embedding(
+            config.vocab_size, width, vocabulary=True, multiplier=width**0.5
+        )
         if self._per_layer:
             words, every_layer = config.vocab_size_per_layer_input, len(kinds) * self._per_layer
-            self.embed_tokens_per_layer = Embedding(words, every_layer, multiplier=self._per_layer**0.5)
+            self.embed_tokens_per_layer = Embedding(
+                words, every_layer, multiplier=self._per_layer**0.5
+            )
             self.per_layer_model_projection = Linear(width, every_layer)
             self.per_layer_projection_norm = RMSNorm(self._per_layer, config.rms_norm_eps)
         configs = {kind: config.per_layer_config[kinds.index(kind)] for kind in kinds}
@@ -143,9 +186,12 @@ class Stack(nn.Module):
             shares = layer >= len(kinds) - config.num_kv_shared_layers
             if shares and kind not in latest:
                 raise ConfigError(
-                    f"Layer {layer} shares keys that no earlier one makes. Serve the model that it assists."
+                    f"Layer {layer} shares keys that no earlier one makes. Serve the model that "
+                    "it assists."
                 )
-            attention = SelfAttention(config, traits, layer, rotaries[kind], latest[kind] if shares else None)
+            attention = SelfAttention(
+                config, traits, layer, rotaries[kind], latest[kind] if shares else None
+            )
             latest[kind] = latest[kind] if shares else attention.attention
             wide = shares and config.use_double_wide_mlp
             self.layers.append(block(config, replace(traits, mlp_multiple=1 + wide), attention))
@@ -175,7 +221,8 @@ class Gemma4(Llama):
 
     def __init__(self, config: Any, task: Task) -> None:
         super().__init__(config, task)
-        # Checkpoints keep the keys and values of the layers that share another's, and transformers ignores them.
+        # Checkpoints keep the keys and values of the layers that share another's, and transformers
+        # ignores them.
         for path, module in self.named_modules():
             if isinstance(module, SelfAttention) and module.k_norm is None:
                 self.unused += tuple(f"{path}.{name}" for name in ("k_proj", "v_proj", "k_norm"))
@@ -187,7 +234,13 @@ class Gemma4(Llama):
     def _traits(self, config: Any) -> Traits:
         require(config, is_causal=True)
         bias, cap = config.attention_bias, config.final_logit_softcapping
-        return Traits(activation=config.hidden_activation, qkv_bias=bias, output_bias=bias, logit_cap=cap)
+        return Traits(
+            activation=config.hidden_activation, qkv_bias=bias, output_bias=bias, logit_cap=cap
+        )
 
     def _stack(self, config: Any, traits: Traits) -> nn.Module:
-        return Stack(config, traits, BlockWithExperts if getattr(config, "enable_moe_block", False) else Block)
+        return Stack(
+            config,
+            traits,
+            BlockWithExperts if getattr(config, "enable_moe_block", False) else Block,
+        )

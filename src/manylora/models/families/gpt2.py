@@ -3,7 +3,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from manylora.layers import Activation, Attention, Batch, Embedding, Heads, LayerNorm, Linear, LinearOutput, split
+from manylora.layers import (
+    Activation,
+    Attention,
+    Batch,
+    Embedding,
+    Heads,
+    LayerNorm,
+    Linear,
+    LinearOutput,
+    split,
+)
 from manylora.models.decoder import Decoder
 from manylora.models.model import FastPath, require
 from manylora.protocol import Task
@@ -17,7 +27,9 @@ class SelfAttention(nn.Module):
         heads = Heads(config.n_head, config.n_head, config.n_embd // config.n_head)
         scale = heads.size**-0.5 if config.scale_attn_weights else 1.0
         self.c_attn = _conv1d(config.n_embd, heads.query + heads.key_value + heads.key_value)
-        self.attention = Attention(heads, scale=scale / depth if config.scale_attn_by_inverse_layer_idx else scale)
+        self.attention = Attention(
+            heads, scale=scale / depth if config.scale_attn_by_inverse_layer_idx else scale
+        )
         self.c_proj = _conv1d(heads.query, config.n_embd)
 
     def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
@@ -44,7 +56,9 @@ class Block(nn.Module):
         self.ln_2 = LayerNorm(config.n_embd, config.layer_norm_epsilon)
         self.mlp = FeedForward(config)
 
-    def forward(self, x: Tensor | LinearOutput, residual: Tensor, batch: Batch) -> tuple[LinearOutput, Tensor]:
+    def forward(
+        self, x: Tensor | LinearOutput, residual: Tensor, batch: Batch
+    ) -> tuple[LinearOutput, Tensor]:
         hidden, residual = self.ln_1.add(x, residual, batch)
         hidden, residual = self.ln_2.add(self.attn(hidden, batch), residual, batch)
         return self.mlp(hidden, batch), residual

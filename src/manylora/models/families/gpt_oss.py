@@ -13,11 +13,25 @@ _STEEPNESS = 1.702
 class Mixture(nn.Module):
     def __init__(self, config: Any, traits: Traits, layer: int) -> None:
         super().__init__()
-        hidden, count, top = config.hidden_size, config.num_local_experts, config.num_experts_per_tok
-        clamp = float(getattr(config, "swiglu_limit", 7.0)), float(getattr(config, "swiglu_alpha", _STEEPNESS))
+        hidden, count, top = (
+            config.hidden_size,
+            config.num_local_experts,
+            config.num_experts_per_tok,
+        )
+        clamp = (
+            float(getattr(config, "swiglu_limit", 7.0)),
+            float(getattr(config, "swiglu_alpha", _STEEPNESS)),
+        )
         self.router = Router(hidden, count, top, bias=True)
         self.experts = Experts(
-            count, top, hidden, config.intermediate_size, clamp=clamp, bias=True, transposed=True, interleaved=True
+            count,
+            top,
+            hidden,
+            config.intermediate_size,
+            clamp=clamp,
+            bias=True,
+            transposed=True,
+            interleaved=True,
         )
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -30,7 +44,12 @@ class GptOss(Llama):
     def _traits(self, config: Any) -> Traits:
         bias, window = config.attention_bias, config.sliding_window
         return Traits(
-            activation="silu", qkv_bias=bias, output_bias=bias, sliding_window=window, sinks=True, mlp=Mixture
+            activation="silu",
+            qkv_bias=bias,
+            output_bias=bias,
+            sliding_window=window,
+            sinks=True,
+            mlp=Mixture,
         )
 
     def rename(self, key: str) -> str | None:

@@ -44,7 +44,8 @@ class Traits:
     logit_cap: float | None = None
     causal: bool = True
     sliding_window: int | None = None
-    """Of the layers that `layer_types` marks as sliding, or of all if the config has no such list."""
+    """Of the layers that `layer_types` marks as sliding, or of all if the config has no such list.
+    """
     scales_queries: bool = False
     gated_attention: bool = False
     sinks: bool = False
@@ -60,16 +61,27 @@ def _norm(width: int, config: Any, traits: Traits) -> RMSNorm:
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, config: Any, traits: Traits, heads: Heads, rotary: Rotary, sliding: bool) -> None:
+    def __init__(
+        self, config: Any, traits: Traits, heads: Heads, rotary: Rotary, sliding: bool
+    ) -> None:
         super().__init__()
         query, key_value = heads.query, heads.key_value
         gated = replace(heads, size=2 * heads.size).query
-        parts = {"q_proj": gated if traits.gated_attention else query, "k_proj": key_value, "v_proj": key_value}
+        parts = {
+            "q_proj": gated if traits.gated_attention else query,
+            "k_proj": key_value,
+            "v_proj": key_value,
+        }
         self.qkv_proj = Linear(
-            config.hidden_size, query + key_value + key_value if traits.fused else parts, bias=traits.qkv_bias
+            config.hidden_size,
+            query + key_value + key_value if traits.fused else parts,
+            bias=traits.qkv_bias,
         )
         if traits.head_norms:
-            self.q_norm, self.k_norm = _norm(heads.size, config, traits), _norm(heads.size, config, traits)
+            self.q_norm, self.k_norm = (
+                _norm(heads.size, config, traits),
+                _norm(heads.size, config, traits),
+            )
         self.sinks = Vector(replace(heads, size=1).query) if traits.sinks else None
         self.attention = Attention(
             heads,
@@ -77,7 +89,9 @@ class SelfAttention(nn.Module):
             causal=traits.causal,
             scale=traits.attention_scale,
             # A causal window counts the token itself; a bidirectional one is a distance.
-            window=traits.sliding_window - traits.causal if sliding and traits.sliding_window else None,
+            window=traits.sliding_window - traits.causal
+            if sliding and traits.sliding_window
+            else None,
             soft_cap=traits.attention_cap,
             norms=(self.q_norm, self.k_norm) if traits.head_norms else None,
             sinks=self.sinks,
@@ -94,7 +108,9 @@ class FeedForward(nn.Module):
         super().__init__()
         inner = split(width or config.intermediate_size * traits.mlp_multiple)
         parts = {"gate_proj": inner, "up_proj": inner}
-        self.gate_up_proj = Linear(config.hidden_size, inner + inner if traits.fused else parts, bias=traits.mlp_bias)
+        self.gate_up_proj = Linear(
+            config.hidden_size, inner + inner if traits.fused else parts, bias=traits.mlp_bias
+        )
         self.activation = Activation(traits.activation, gated=True)
         self.down_proj = Linear(inner, config.hidden_size, bias=traits.mlp_bias)
 
@@ -114,9 +130,13 @@ class Block(nn.Module):
         self.post_attention_layernorm = _norm(config.hidden_size, config, traits)
         self.mlp = traits.mlp(config, traits, layer) if traits.mlp else FeedForward(config, traits)
 
-    def mix(self, x: Tensor | LinearOutput, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+    def mix(
+        self, x: Tensor | LinearOutput, residual: Tensor | None, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
         hidden, residual = self.input_layernorm.add(x, residual, batch)
-        return self.post_attention_layernorm.add(getattr(self, self._mixer)(hidden, batch), residual, batch)
+        return self.post_attention_layernorm.add(
+            getattr(self, self._mixer)(hidden, batch), residual, batch
+        )
 
     def feed_forward(self, x: Tensor, batch: Batch) -> Tensor | LinearOutput:
         return self.mlp(x, batch)
@@ -134,7 +154,9 @@ class BlockWithOutputNorms(Block):
         self.pre_feedforward_layernorm = _norm(config.hidden_size, config, traits)
         self.post_feedforward_layernorm = _norm(config.hidden_size, config, traits)
 
-    def mix(self, x: Tensor | LinearOutput, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+    def mix(
+        self, x: Tensor | LinearOutput, residual: Tensor | None, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
         hidden, residual = self.input_layernorm.add(x, residual, batch)
         hidden = self.post_attention_layernorm(getattr(self, self._mixer)(hidden, batch), batch)
         return self.pre_feedforward_layernorm.add(hidden, residual, batch)
@@ -147,24 +169,38 @@ class Stack(nn.Module):
     def __init__(self, config: Any, traits: Traits) -> None:
         super().__init__()
         width, count = config.hidden_size, config.num_attention_heads
-        heads = Heads(count, config.num_key_value_heads, getattr(config, "head_dim", None) or width // count)
-        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        heads = Heads(
+            count, config.num_key_value_heads, getattr(config, "head_dim", None) or width // count
+        )
+        kinds = (
+            getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        )
         if unknown := set(kinds) - {
             "sliding_attention",
             "full_attention",
             traits.linear_attention and "linear_attention",
         }:
-            raise ConfigError(f"config.json has layer_types that are not implemented: {', '.join(sorted(unknown))}.")
+            raise ConfigError(
+                "config.json has layer_types that are not implemented: "
+                f"{', '.join(sorted(unknown))}."
+            )
         shared = Rotary(config, heads.size, scales_queries=traits.scales_queries)
-        rotaries = {k: Rotary(config, heads.size, k) if k in config.rope_parameters else shared for k in set(kinds)}
+        rotaries = {
+            k: Rotary(config, heads.size, k) if k in config.rope_parameters else shared
+            for k in set(kinds)
+        }
         block = BlockWithOutputNorms if traits.output_norms else Block
-        self.embed_tokens = Embedding(config.vocab_size, width, vocabulary=True, multiplier=traits.embedding_multiplier)
+        self.embed_tokens = Embedding(
+            config.vocab_size, width, vocabulary=True, multiplier=traits.embedding_multiplier
+        )
         self.layers = nn.ModuleList()
         for layer, kind in enumerate(kinds[: config.num_hidden_layers]):
             if traits.linear_attention and kind == "linear_attention":
                 mixer = traits.linear_attention(config)
             else:
-                mixer = SelfAttention(config, traits, heads, rotaries[kind], kind == "sliding_attention")
+                mixer = SelfAttention(
+                    config, traits, heads, rotaries[kind], kind == "sliding_attention"
+                )
             self.layers.append(block(config, traits, mixer, layer))
         self.norm = _norm(width, config, traits)
 
@@ -195,14 +231,19 @@ class Llama(Decoder):
         self.model = stack if whole is config else multimodal.LanguageModel(stack)
         self.unused += tuple(f"model.{tower}" for tower in multimodal.TOWERS)
         # Of Gemma 3's classes in transformers, the one with a tower leaves the logits uncapped.
-        self.add_head(cast(Embedding, stack.embed_tokens), None if whole.model_type == "gemma3" else traits.logit_cap)
+        self.add_head(
+            cast(Embedding, stack.embed_tokens),
+            None if whole.model_type == "gemma3" else traits.logit_cap,
+        )
 
     def rename(self, key: str) -> str | None:
         return super().rename(multimodal.rename(key, self.model))
 
     def _traits(self, config: Any) -> Traits:
         bias = config.attention_bias
-        return Traits(activation=config.hidden_act, qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias)
+        return Traits(
+            activation=config.hidden_act, qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias
+        )
 
     def _stack(self, config: Any, traits: Traits) -> nn.Module:
         return Stack(config, traits)

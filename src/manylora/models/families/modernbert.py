@@ -38,7 +38,9 @@ class SelfAttention(nn.Module):
     def __init__(self, config: Any, heads: Heads, rotary: Rotary, sliding: bool) -> None:
         super().__init__()
         self.Wqkv = Linear(
-            config.hidden_size, heads.query + heads.key_value + heads.key_value, bias=config.attention_bias
+            config.hidden_size,
+            heads.query + heads.key_value + heads.key_value,
+            bias=config.attention_bias,
         )
         window = config.local_attention // 2 if sliding else None
         self.attention = Attention(heads, rotary=rotary, causal=False, window=window)
@@ -68,7 +70,9 @@ class Block(nn.Module):
         self.mlp_norm = _norm(config)
         self.mlp = FeedForward(config)
 
-    def forward(self, x: Tensor | LinearOutput, residual: Tensor | None, batch: Batch) -> tuple[LinearOutput, Tensor]:
+    def forward(
+        self, x: Tensor | LinearOutput, residual: Tensor | None, batch: Batch
+    ) -> tuple[LinearOutput, Tensor]:
         hidden, skipped = self.attn_norm.add(x, residual, batch) if self.attn_norm else (x, x)
         assert isinstance(skipped, Tensor)
         hidden, residual = self.mlp_norm.add(self.attn(hidden, batch), skipped, batch)
@@ -83,7 +87,11 @@ class Stack(nn.Module):
         rotaries = {kind: Rotary(config, heads.size, kind) for kind in set(config.layer_types)}
         self.embeddings = Embeddings(config)
         self.layers = nn.ModuleList(
-            Block(config, SelfAttention(config, heads, rotaries[kind], kind == "sliding_attention"), index == 0)
+            Block(
+                config,
+                SelfAttention(config, heads, rotaries[kind], kind == "sliding_attention"),
+                index == 0,
+            )
             for index, kind in enumerate(config.layer_types)
         )
         self.final_norm = _norm(config)
@@ -98,7 +106,9 @@ class Stack(nn.Module):
 class PredictionHead(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.dense = Head(config.hidden_size, config.hidden_size, bias=config.classifier_bias, optional=True)
+        self.dense = Head(
+            config.hidden_size, config.hidden_size, bias=config.classifier_bias, optional=True
+        )
         self.activation = Activation(config.classifier_activation)
         self.norm = _norm(config, optional=True)
 
@@ -118,7 +128,9 @@ class ModernBert(Model):
         if task == "classify":
             self.pooling = config.classifier_pooling
             self.head = PredictionHead(config)
-            self.classifier = Head(config.hidden_size, config.num_labels, bias=True, resizes="labels", optional=True)
+            self.classifier = Head(
+                config.hidden_size, config.num_labels, bias=True, resizes="labels", optional=True
+            )
 
     def forward(self, batch: Batch) -> Tensor:
         return self.model(batch)

@@ -30,12 +30,18 @@ class MixtureWithSharedExpert(Mixture):
         self.shared_expert_gate = Linear(config.hidden_size, 1, quantize=False)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        shared = SharedExpert(self.shared_expert.unsummed(x, batch), self.shared_expert_gate(x, batch))
+        shared = SharedExpert(
+            self.shared_expert.unsummed(x, batch), self.shared_expert_gate(x, batch)
+        )
         return self.experts(x, self.gate.choose(x, batch), batch, shared)
 
 
 def _qwen3_layer(config: Any, traits: Traits, layer: int) -> nn.Module:
-    if layer in config.mlp_only_layers or not config.num_experts or (layer + 1) % config.decoder_sparse_step:
+    if (
+        layer in config.mlp_only_layers
+        or not config.num_experts
+        or (layer + 1) % config.decoder_sparse_step
+    ):
         return FeedForward(config, traits)
     normalise = config.model_type == "qwen3_vl_moe_text" or config.norm_topk_prob
     return Mixture(config, config.num_experts, config.moe_intermediate_size, normalise)
@@ -65,7 +71,9 @@ class Mixtral(Llama):
     model_type = "mixtral"
 
     def _traits(self, config: Any) -> Traits:
-        return Traits(activation=config.hidden_act, sliding_window=config.sliding_window, mlp=_mixtral_layer)
+        return Traits(
+            activation=config.hidden_act, sliding_window=config.sliding_window, mlp=_mixtral_layer
+        )
 
     def rename(self, key: str) -> str | None:
         return super().rename(key.replace(".block_sparse_moe.", ".mlp."))

@@ -31,7 +31,9 @@ def text_config(config: Any) -> Any:
 
 
 class LanguageModel(nn.Module):
-    """Stands where transformers has the towers beside the language model, so that adapters' names fit."""
+    """Stands where transformers has the towers beside the language model, so that adapters' names
+    fit.
+    """
 
     def __init__(self, stack: nn.Module) -> None:
         super().__init__()

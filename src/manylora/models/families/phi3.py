@@ -7,4 +7,6 @@ class Phi3(Llama):
     model_type = "phi3"
 
     def _traits(self, config: Any) -> Traits:
-        return Traits(activation=config.hidden_act, fused=True, sliding_window=config.sliding_window)
+        return Traits(
+            activation=config.hidden_act, fused=True, sliding_window=config.sliding_window
+        )

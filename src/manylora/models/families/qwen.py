@@ -9,7 +9,9 @@ class Qwen2(Llama):
     model_type = "qwen2"
 
     def _traits(self, config: Any) -> Traits:
-        return Traits(activation=config.hidden_act, qkv_bias=True, sliding_window=config.sliding_window)
+        return Traits(
+            activation=config.hidden_act, qkv_bias=True, sliding_window=config.sliding_window
+        )
 
 
 class Qwen3(Llama):

@@ -13,11 +13,19 @@ from manylora.models.model import require
 class GatedDeltaNet(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        counts, value_size = (config.linear_num_value_heads, config.linear_num_key_heads), config.linear_value_head_dim
+        counts, value_size = (
+            (config.linear_num_value_heads, config.linear_num_key_heads),
+            config.linear_value_head_dim,
+        )
         heads = Heads(*counts, config.linear_key_head_dim)
         values, scalars = Heads(*counts, value_size).query, Heads(*counts, 1).query
         channels = heads.key_value + heads.key_value + values
-        parts = {"in_proj_qkv": channels, "in_proj_z": values, "in_proj_b": scalars, "in_proj_a": scalars}
+        parts = {
+            "in_proj_qkv": channels,
+            "in_proj_z": values,
+            "in_proj_b": scalars,
+            "in_proj_a": scalars,
+        }
         self.in_proj = Linear(config.hidden_size, parts)
         self.conv1d = Vector(channels, 1, config.linear_conv_kernel_dim, suffix=".weight")
         self.A_log, self.dt_bias = Vector(scalars), Vector(scalars)

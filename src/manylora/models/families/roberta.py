@@ -14,7 +14,9 @@ class Classifier(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.dense = Head(config.hidden_size, config.hidden_size, bias=True, optional=True)
-        self.out_proj = Head(config.hidden_size, config.num_labels, bias=True, resizes="labels", optional=True)
+        self.out_proj = Head(
+            config.hidden_size, config.num_labels, bias=True, resizes="labels", optional=True
+        )
 
     def forward(self, pooled: Tensor, adapter: HeadAdapter) -> Tensor:
         return self.out_proj(self.dense(pooled, adapter).tanh(), adapter)
@@ -36,11 +38,14 @@ class Roberta(Model):
             self.classifier = Classifier(config)
 
     def forward(self, batch: Batch) -> Tensor:
-        # Positions count on from the pad token's id. A pad token inside the text takes that id and is not counted.
+        # Positions count on from the pad token's id. A pad token inside the text takes that id and
+        # is not counted.
         counted = (batch.token_ids != self.config.pad_token_id).int()
         total = counted.cumsum(0, dtype=torch.int32)
         first = torch.arange(len(total), device=total.device) - batch.positions
-        return self.roberta((total - (total - counted)[first]) * counted + self.config.pad_token_id, batch)
+        return self.roberta(
+            (total - (total - counted)[first]) * counted + self.config.pad_token_id, batch
+        )
 
     def classify(self, pooled: Tensor, adapter: HeadAdapter) -> Tensor:
         return self.classifier(pooled, adapter)

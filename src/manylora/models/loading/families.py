@@ -101,16 +101,20 @@ def find_family(fields: Mapping[str, Any], settings: EngineConfig) -> tuple[str,
     if settings.model_impl != "transformers" and (found := _own_family(fields, registered)):
         return found
     if settings.model_impl != "vllm" and (name := _causal_class(fields.get("model_type"))):
-        if names and _ENDINGS.get(_ending(names[0]), "generate") != "generate" and settings.runner != "generate":
+        if (
+            names
+            and _ENDINGS.get(_ending(names[0]), "generate") != "generate"
+            and settings.runner != "generate"
+        ):
             raise ConfigError(
-                f"{names[0]} does not generate, and only built-in families can embed or classify. Serve another "
-                "model, or add this one with ModelRegistry.register_model."
+                f"{names[0]} does not generate, and only built-in families can embed or classify. "
+                "Serve another model, or add this one with ModelRegistry.register_model."
             )
         if names and settings.model_impl == "auto" and not _is_in_transformers(names[0]):
             raise ConfigError(
-                f"The architecture {names[0]} is unknown, and a checkpoint's own code is not run. Add it with "
-                "ModelRegistry.register_model, "
-                f"or, if it computes just what transformers' {name} does, pass --model-impl transformers."
+                f"The architecture {names[0]} is unknown, and a checkpoint's own code is not run. "
+                "Add it with ModelRegistry.register_model, or, if it computes just what "
+                f"transformers' {name} does, pass --model-impl transformers."
             )
         return name, TransformersDecoder
     known = [*registered, *dict.fromkeys(map(_usual_name, _FAMILIES.values()))]
@@ -118,21 +122,30 @@ def find_family(fields: Mapping[str, Any], settings: EngineConfig) -> tuple[str,
     if settings.model_impl != "vllm":
         cause = f"the installed transformers has no decoder of type {fields.get('model_type')!r}"
     raise ConfigError(
-        f"The architecture {', '.join(names) or fields.get('model_type')} is unknown. Known: {', '.join(known)}, and "
-        f"their other heads; {cause}. Add one with ModelRegistry.register_model."
+        f"The architecture {', '.join(names) or fields.get('model_type')} is unknown. Known: "
+        f"{', '.join(known)}, and their other heads; {cause}. Add one with "
+        "ModelRegistry.register_model."
     )
 
 
-def _own_family(fields: Mapping[str, Any], registered: Mapping[str, str | type]) -> tuple[str, type[Model]] | None:
+def _own_family(
+    fields: Mapping[str, Any], registered: Mapping[str, str | type]
+) -> tuple[str, type[Model]] | None:
     names, by_type = fields.get("architectures") or [], _BY_MODEL_TYPE.get(fields.get("model_type"))
     text = fields.get("text_config")
     text_type = str(text.get("model_type") or "") if isinstance(text, dict) else ""
-    fits = not by_type or not text_type or _BY_MODEL_TYPE.get(text_type) is by_type  # a tower may sit on any decoder
+    # A tower may sit on any decoder.
+    fits = not by_type or not text_type or _BY_MODEL_TYPE.get(text_type) is by_type
     for name in names:
         if name in registered:
             return name, _import(name, registered[name])
-        if fits and (ending := _ending(name)) and (family := _FAMILIES.get(name.removesuffix(ending))):
-            return name, by_type or family  # where the two disagree, transformers follows model_type
+        if (
+            fits
+            and (ending := _ending(name))
+            and (family := _FAMILIES.get(name.removesuffix(ending)))
+        ):
+            # Where the two disagree, transformers follows model_type.
+            return name, by_type or family
     return (_usual_name(by_type), by_type) if fits and by_type and not names else None
 
 
@@ -160,13 +173,14 @@ def _import(name: str, target: Any) -> type[Model]:
             target = pkgutil.resolve_name(target)
         except Exception as error:
             raise ConfigError(
-                f"{name} is registered as {target!r}, which the engine's process cannot import ({error!r}). "
-                "Install its package, or put it on PYTHONPATH."
+                f"{name} is registered as {target!r}, which the engine's process cannot import "
+                f"({error!r}). Install its package, or put it on PYTHONPATH."
             ) from error
     if not (isinstance(target, type) and issubclass(target, Model)):
         raise ConfigError(
-            f"{name} is registered as {target!r}, which is not a subclass of manylora.models.Model. "
-            "Derive it from that class or from a family such as manylora.models.Bert."
+            f"{name} is registered as {target!r}, which is not a subclass of "
+            "manylora.models.Model. Derive it from that class or from a family such as "
+            "manylora.models.Bert."
         )
     return target
 
@@ -180,13 +194,24 @@ def is_own_type(family: type[Model], model_type: Any) -> bool:
 
 
 def choose_task(
-    settings: EngineConfig, family: type[Model], names: Sequence[str], *, pools: bool, labelled: bool
+    settings: EngineConfig,
+    family: type[Model],
+    names: Sequence[str],
+    *,
+    pools: bool,
+    labelled: bool,
 ) -> Task:
-    """`names` has the chosen architecture first. The folder may also describe pooling, or name labels."""
+    """`names` has the chosen architecture first.
+
+    The folder may also describe pooling, or name labels.
+    """
     task: Task
     if settings.convert in ("embed", "classify"):
         if settings.runner == "generate":
-            raise ConfigError(f"--convert {settings.convert} needs the pooling runner. Drop it or --runner generate.")
+            raise ConfigError(
+                f"--convert {settings.convert} needs the pooling runner. Drop it or --runner "
+                "generate."
+            )
         task = "embed" if settings.convert == "embed" else "classify"
     elif settings.runner == "generate":
         task = "generate"
@@ -194,14 +219,23 @@ def choose_task(
         ending = next(filter(None, map(_ending, names)), "")
         if ending and not _ENDINGS[ending] and is_built_in(family):
             raise ConfigError(
-                f"{names[0]} has a head for each token, which cannot be served. --convert embed serves its backbone."
+                f"{names[0]} has a head for each token, which cannot be served. --convert embed "
+                "serves its backbone."
             )
         named = _ENDINGS.get(ending)
-        wishes = ["embed" if pools else None, named, "classify" if labelled else None, *family.tasks]
-        possible = [task for task in family.tasks if task != "generate" or settings.runner != "pooling"]
+        wishes = [
+            "embed" if pools else None,
+            named,
+            "classify" if labelled else None,
+            *family.tasks,
+        ]
+        possible = [
+            task for task in family.tasks if task != "generate" or settings.runner != "pooling"
+        ]
         task = min(possible, key=wishes.index, default="embed")
     if task not in family.tasks:
         raise ConfigError(
-            f"{names[0]} cannot {task}; it can {' or '.join(family.tasks)}. Leave --runner and --convert out."
+            f"{names[0]} cannot {task}; it can {' or '.join(family.tasks)}. Leave --runner and "
+            "--convert out."
         )
     return task

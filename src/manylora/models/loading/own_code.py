@@ -26,16 +26,21 @@ def check_auto_map(fields: Mapping[str, Any], model: Model) -> None:
         name = classes.get(auto_class)
         if name is None:
             continue
-        cause = f"auto_map in config.json opens this model as {name}, from code of its own that is not run."
+        cause = (
+            f"auto_map in config.json opens this model as {name}, from code of its own that is "
+            "not run."
+        )
         if name not in _transformers_names():
             raise ConfigError(
-                f"{cause} Add the architecture with ModelRegistry.register_model. If the class computes just what "
+                f"{cause} Add the architecture with ModelRegistry.register_model. If the class "
+                "computes just what "
                 """transformers does for its model_type, pass --hf-overrides '{"auto_map": null}'; if it only """
                 """makes attention bidirectional, '{"auto_map": null, "is_causal": false}'."""
             )
         if _may_be_bidirectional(model) and fields.get("is_causal") is None:
             raise ConfigError(
-                f"{cause} Such copies of a decoder often attend both ways, and config.json does not say. Look at "
+                f"{cause} Such copies of a decoder often attend both ways, and config.json does "
+                "not say. Look at "
                 """the code, and pass --hf-overrides '{"is_causal": false}' or '{"is_causal": true}'."""
             )
 
@@ -56,8 +61,12 @@ def _may_be_bidirectional(model: Model) -> bool:
 def _own_classes(fields: Mapping[str, Any]) -> dict[str, str]:
     auto_map = fields.get("auto_map") or {}
     if not isinstance(auto_map, dict):
-        raise ConfigError(f"auto_map is {auto_map!r:.100}; it must be a JSON object. Mend config.json.")
-    return {auto_class: str(path).rpartition(".")[2] for auto_class, path in auto_map.items() if path}
+        raise ConfigError(
+            f"auto_map is {auto_map!r:.100}; it must be a JSON object. Mend config.json."
+        )
+    return {
+        auto_class: str(path).rpartition(".")[2] for auto_class, path in auto_map.items() if path
+    }
 
 
 def _transformers_names() -> set[str]:

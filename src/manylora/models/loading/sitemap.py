@@ -1,4 +1,7 @@
-"""A model's layers and their sites, in table order. Base loading and adapter packing both go through it."""
+"""A model's layers and their sites, in table order.
+
+Base loading and adapter packing both go through it.
+"""
 
 import logging
 import re
@@ -36,16 +39,21 @@ class SiteMap:
     def __init__(self, model: nn.Module, checkpoint: Checkpoint) -> None:
         if foreign := [name for name, _ in model.named_parameters()]:
             raise ConfigError(
-                f"{type(model).__name__} has parameters outside manylora's layers ({', '.join(foreign[:3])}), "
-                "which neither the checkpoint nor adapters would reach. Build it from manylora.layers."
+                f"{type(model).__name__} has parameters outside manylora's layers "
+                f"({', '.join(foreign[:3])}), which neither the checkpoint nor adapters would "
+                "reach. Build it from manylora.layers."
             )
         self._checkpoint = checkpoint
         self._layers: list[tuple[Layer, list[Site]]] = []
         for path, layer in model.named_modules():
             if isinstance(layer, Layer):
                 missing = layer.optional and not checkpoint.has(f"{path}.weight")
-                self._layers.append((layer, [replace(site, untrained=missing) for site in layer.sites(path)]))
-        self.sites = _with_token_tables({site.name: site for _, sites in self._layers for site in sites})
+                self._layers.append(
+                    (layer, [replace(site, untrained=missing) for site in layer.sites(path)])
+                )
+        self.sites = _with_token_tables(
+            {site.name: site for _, sites in self._layers for site in sites}
+        )
         owners = [(layer, part) for layer, sites in self._layers for part in range(len(sites))]
         self._places = {name: (index, *owners[index]) for index, name in enumerate(self.sites)}
 
@@ -63,7 +71,8 @@ class SiteMap:
             )
         for kind, nbytes in context.expanded.items():
             logger.info(
-                "Weights in %s are expanded to %s, and take %.2f GiB: no kernel here reads them packed.",
+                "Weights in %s are expanded to %s, and take %.2f GiB: no kernel here reads them "
+                "packed.",
                 *(kind, str(context.dtype).removeprefix("torch."), nbytes / 2**30),
             )
 
@@ -72,7 +81,11 @@ class SiteMap:
         return open_tensor(self._checkpoint, self.sites[site], tensor)[:].to("cpu", copy=True)
 
     def pack(
-        self, changes: Mapping[str, Change], attachments: Mapping[str, Tensor], settings: Any, dtype: torch.dtype
+        self,
+        changes: Mapping[str, Change],
+        attachments: Mapping[str, Tensor],
+        settings: Any,
+        dtype: torch.dtype,
     ) -> tuple[Packing, Layout]:
         entries, rank, extras = {}, 0, False
         for name, change in changes.items():
@@ -80,7 +93,9 @@ class SiteMap:
             entries[index] = entry = layer.pack(part, change)
             if (kind := self.sites[name].kind) == "linear":
                 rank = max(rank, cast(int, entry.get(Field.RANK, 0)))
-            extras |= kind not in ("head", "experts") and (kind != "linear" or not entry.keys() <= _PLAIN_LORA)
+            extras |= kind not in ("head", "experts") and (
+                kind != "linear" or not entry.keys() <= _PLAIN_LORA
+            )
         packing = Packing(entries, attachments, len(self.sites), dtype)
         return packing, Layout(
             table=packing.table,
@@ -89,5 +104,7 @@ class SiteMap:
             extras=extras,
             attachments=packing.attachments,
             settings=settings,
-            expert_rank=max((change.rank for change in changes.values() if change.slices is not None), default=0),
+            expert_rank=max(
+                (change.rank for change in changes.values() if change.slices is not None), default=0
+            ),
         )

@@ -45,7 +45,10 @@ class ModelSpec:
         if head and head.tied_to and "lm_head.weight" in checkpoint.unread():
             stored = checkpoint.open("lm_head.weight", (head.outputs, head.inputs))[:]
             if not torch.equal(stored, sites.read(f"{head.tied_to}.weight").to(stored.dtype)):
-                logger.warning("config.json ties lm_head to the embeddings, but their weights differ; using both.")
+                logger.warning(
+                    "config.json ties lm_head to the embeddings, but their weights differ; using "
+                    "both."
+                )
                 model.lm_head.untie()
                 sites = SiteMap(model, checkpoint)
         return sites, Base(
@@ -70,21 +73,32 @@ def build(settings: EngineConfig) -> ModelSpec:
     architecture, family = find_family(fields, settings)
     config = configs.make_config(fields, family, settings)
     if is_built_in(family):
-        configs.check_overrides(settings.hf_overrides, {**stored, **dict.fromkeys(OVERRIDES)}, config)
+        configs.check_overrides(
+            settings.hf_overrides, {**stored, **dict.fromkeys(OVERRIDES)}, config
+        )
         if family.model_type and not is_own_type(family, stored.get("model_type")):
             configs.check_borrowed(stored, fields, family)
     # A registered name may say nothing about the task, where the one that it overrides does.
     names = [architecture, *map(str, stored.get("architectures") or [])]
     if tokens := _label_tokens(settings, fields, stored, config):
         if "generate" not in family.tasks:
-            raise ConfigError(f"{architecture} has no logits over its vocabulary to score by. Serve a causal model.")
+            raise ConfigError(
+                f"{architecture} has no logits over its vocabulary to score by. Serve a causal "
+                "model."
+            )
         model = family(config, "generate")
         model.task, model.pooling, model.label_tokens = "classify", "lasttoken", tokens
         labels = [f"LABEL_{index}" for index in range(len(tokens.ids))]
     else:
-        task = choose_task(settings, family, names, pools=describes_embedder(folder), labelled="id2label" in fields)
+        task = choose_task(
+            settings, family, names, pools=describes_embedder(folder), labelled="id2label" in fields
+        )
         model = family(config, task)
-        labels = [str(label) for _, label in sorted(config.id2label.items())] if model.task == "classify" else []
+        labels = (
+            [str(label) for _, label in sorted(config.id2label.items())]
+            if model.task == "classify"
+            else []
+        )
     classes = None
     if is_built_in(family) and architecture not in settings.architectures:
         classes = served_classes(stored, model)

@@ -1,8 +1,9 @@
 """The scales within one transformer block.
 
-Rescaling divides the outputs of a norm or of a matrix, and multiplies the columns of the matrices that read them.
-Which reads which differs among architectures and recipes, so it is taken from the weights: a few rows of each matrix
-are fitted to the original's under each scale that the block offers, and the best fit wins.
+Rescaling divides the outputs of a norm or of a matrix, and multiplies the columns of the matrices
+that read them. Which reads which differs among architectures and recipes, so it is taken from the
+weights: a few rows of each matrix are fitted to the original's under each scale that the block
+offers, and the best fit wins.
 """
 
 from collections.abc import Iterator, Sequence
@@ -66,13 +67,17 @@ class Block:
         for producer in self._producers:
             is_read = producer.site.name in self.outputs
             if not is_read and spread(producer.scales) > 2 * producer.noise + _NEGLIGIBLE:
-                raise MismatchError(f"{producer.site.name} differs in a way that no later matrix undoes")
+                raise MismatchError(
+                    f"{producer.site.name} differs in a way that no later matrix undoes"
+                )
 
     def _compare_norm(self, site: Site) -> None:
         names = [f"{site.name}.weight"]
         if site.bias:
             names.append(f"{site.name}.bias")
-        ours = torch.stack([self._checkpoint.open(name, (site.outputs,))[:].float() for name in names])
+        ours = torch.stack(
+            [self._checkpoint.open(name, (site.outputs,))[:].float() for name in names]
+        )
         theirs = torch.stack([self._original.vector(name, site.outputs) for name in names])
         if is_cast_of(ours, theirs):
             return
@@ -87,7 +92,9 @@ class Block:
         start = max(0, site.outputs - _PROBED_ROWS)
         probed = list(islice(served.matrices(self._checkpoint, site), _PROBED_EXPERTS))
         ours = torch.stack([served.rows(matrix, start, site.outputs) for matrix in probed])
-        theirs = torch.stack([self._original.matrix(site, expert, start) for expert in range(len(probed))])
+        theirs = torch.stack(
+            [self._original.matrix(site, expert, start) for expert in range(len(probed))]
+        )
 
         columns = torch.ones(1, site.inputs)
         best = fit_rows(ours, theirs, columns)
@@ -110,7 +117,9 @@ class Block:
     def _fit_whole(self, site: Site, columns: Tensor) -> Iterator[RowFit]:
         for expert, matrix in enumerate(served.matrices(self._checkpoint, site)):
             ours = served.rows(matrix, 0, site.outputs)
-            yield fit_rows(ours, self._original.matrix(site, expert, 0), columns[expert % len(columns)])
+            yield fit_rows(
+                ours, self._original.matrix(site, expert, 0), columns[expert % len(columns)]
+            )
 
     def _links(self, reader: Site) -> Iterator[_Link]:
         for site, scales, _ in self._producers:
@@ -128,13 +137,21 @@ class Block:
             elif reader.inputs % site.outputs == 0:  # values that several heads share
                 for size in range(_MIN_HEAD_SIZE, site.outputs + 1):
                     if site.outputs % size == 0:
-                        heads = inverse.view(-1, size).repeat_interleave(reader.inputs // site.outputs, 0)
+                        heads = inverse.view(-1, size).repeat_interleave(
+                            reader.inputs // site.outputs, 0
+                        )
                         yield _Link(site.name, scales, heads.view(1, -1))
 
     def _scale_routers(self, sites: Sequence[Site]) -> None:
-        """A router reads what its experts do, even where the recipe left its own columns as they were."""
+        """A router reads what its experts do, even where the recipe left its own columns as they
+        were.
+        """
         for experts in sites:
-            if experts.experts and experts.name.endswith(".gate_proj") and experts.name in self.inputs:
+            if (
+                experts.experts
+                and experts.name.endswith(".gate_proj")
+                and experts.name in self.inputs
+            ):
                 mixture = experts.name.rsplit(".", 2)[0]
                 for site in sites:
                     is_beside = site.name.rpartition(".")[0] == mixture

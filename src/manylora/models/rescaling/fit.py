@@ -14,7 +14,9 @@ class RowFit(NamedTuple):
     scales: Tensor
     """One for each row. 1 for a row of zeros."""
     error: float
-    """What is left unexplained, as a share of a row's length: about 0.1 for 4 bits, and 1 for another model."""
+    """What is left unexplained, as a share of a row's length: about 0.1 for 4 bits, and 1 for
+    another model.
+    """
     noise: float
     """How far from 1 rounding and clipping alone may take the scales, as `spread` measures it."""
 

@@ -20,7 +20,10 @@ _DTYPES = MappingProxyType({"F32": torch.float32, "F16": torch.float16, "BF16": 
 
 
 class MismatchError(Exception):
-    """The base is not the named model, rescaled and rounded. The message is a clause that says why."""
+    """The base is not the named model, rescaled and rounded.
+
+    The message is a clause that says why.
+    """
 
 
 class _Stored(NamedTuple):
@@ -43,7 +46,9 @@ class Original:
                     if name:
                         self._tensors[name] = stored
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise SourceError(f"The weights of {tree} are damaged ({error!r:.200}). Copy them again.") from None
+            raise SourceError(
+                f"The weights of {tree} are damaged ({error!r:.200}). Copy them again."
+            ) from None
 
     def vector(self, name: str, width: int) -> Tensor:
         return self._rows(self._find(name, (width,)), 0, 1)[0]
@@ -70,7 +75,9 @@ class Original:
         for spelling in part, MIXTRAL_NAMES[part]:
             name = f"{path}.{expert}.{spelling}.weight"
             if name in self._tensors:
-                return self._rows(self._find(name, (site.outputs, site.inputs)), start, site.outputs)
+                return self._rows(
+                    self._find(name, (site.outputs, site.inputs)), start, site.outputs
+                )
 
         name = site.name
         height = site.outputs
@@ -129,6 +136,8 @@ class Original:
         header = json.loads(self._read(file, 8, size))
         header.pop("__metadata__", None)
         return {
-            key: _Stored(file, 8 + size + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+            key: _Stored(
+                file, 8 + size + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"])
+            )
             for key, entry in header.items()
         }

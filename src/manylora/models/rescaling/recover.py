@@ -49,13 +49,16 @@ def compare(config: EngineConfig, original: str, token: str | bool | None) -> Co
     try:
         return _compare(config, original, fetcher.open(original))
     except SourceError:
-        fetcher.open(original, fresh=True)  # if the Hub's cache stood in for it, this raises the outage
+        # If the Hub's cache stood in for it, this raises the outage.
+        fetcher.open(original, fresh=True)
         raise
 
 
 def _compare(config: EngineConfig, name: str, tree: Tree) -> Comparison:
     overrides = _without_depth(config.hf_overrides)
-    model_spec = build(replace(config, hf_overrides=overrides, quantization=None, quantize_experts=False))
+    model_spec = build(
+        replace(config, hf_overrides=overrides, quantization=None, quantize_experts=False)
+    )
     tensors = FileCheckpoint(Path(config.model), model_spec.model.rename)
     _, base = model_spec.survey(tensors)
     checkpoint = Checkpoint(tensors, model_spec.quant_config)
@@ -70,7 +73,9 @@ def _compare(config: EngineConfig, name: str, tree: Tree) -> Comparison:
     outputs: dict[str, Tensor] = {}
     try:
         with checkpoint.many_reads(), ThreadPoolExecutor(_THREADS) as pool:
-            for block in pool.map(partial(Block, checkpoint=checkpoint, original=original), blocks.values()):
+            for block in pool.map(
+                partial(Block, checkpoint=checkpoint, original=original), blocks.values()
+            ):
                 inputs |= block.inputs
                 outputs |= block.outputs
         _check_untouched(base, checkpoint, original)
@@ -93,7 +98,9 @@ def _without_depth(overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_untouched(base: Base, checkpoint: Checkpoint, original: Original) -> None:
-    """What rescaling leaves alone tells the original from its relatives, whose matrices are within rounding of it."""
+    """What rescaling leaves alone tells the original from its relatives, whose matrices are within
+    rounding of it.
+    """
     for site in base.sites.values():
         if _BLOCK.match(site.name) or site.untrained:
             continue

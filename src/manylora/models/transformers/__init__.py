@@ -1,1 +1,3 @@
-"""Any other decoder: transformers' own model, with our layers in place of its products, norms and attention."""
+"""Any other decoder: transformers' own model, with our layers in place of its products, norms and
+attention.
+"""

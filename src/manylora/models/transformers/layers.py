@@ -1,4 +1,6 @@
-"""Our layers, as transformers' code calls its own: without the batch, which they find in their model's `Binding`."""
+"""Our layers, as transformers' code calls its own: without the batch, which they find in their
+model's `Binding`.
+"""
 
 import itertools
 import re
@@ -33,7 +35,12 @@ class TransformersLinear(Linear):
     binding: Binding
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(x.reshape(-1, x.shape[-1]), self.binding.batch).total().unflatten(0, x.shape[:-1])
+        return (
+            super()
+            .forward(x.reshape(-1, x.shape[-1]), self.binding.batch)
+            .total()
+            .unflatten(0, x.shape[:-1])
+        )
 
 
 class TransformersEmbedding(Embedding):
@@ -48,7 +55,11 @@ class TransformersNorm(Norm):
     token_axis: int
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(x.movedim(self.token_axis, 0), self.binding.batch).movedim(0, self.token_axis)
+        return (
+            super()
+            .forward(x.movedim(self.token_axis, 0), self.binding.batch)
+            .movedim(0, self.token_axis)
+        )
 
 
 class TransformersAttention(Attention):
@@ -61,8 +72,12 @@ class TransformersAttention(Attention):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         batch: Batch = self.binding.batch
-        qkv = torch.cat([heads[0].transpose(0, 1).to(self.weight.dtype) for heads in (query, key, value)], 1)
-        return super().forward(LinearOutput(qkv.flatten(1)), batch).view(1, len(qkv), query.shape[1], -1), None
+        qkv = torch.cat(
+            [heads[0].transpose(0, 1).to(self.weight.dtype) for heads in (query, key, value)], 1
+        )
+        return super().forward(LinearOutput(qkv.flatten(1)), batch).view(
+            1, len(qkv), query.shape[1], -1
+        ), None
 
 
 class TransformersHead(nn.Module):
@@ -76,7 +91,10 @@ class TransformersHead(nn.Module):
 
 
 class OtherTensors(Layer):
-    """The parameters and buffers that none of our layers took. They become buffers, which no adapter can change."""
+    """The parameters and buffers that none of our layers took.
+
+    They become buffers, which no adapter can change.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -94,20 +112,32 @@ class OtherTensors(Layer):
     def sites(self, path: str) -> Sequence[Site]:
         return ()
 
-    def load(self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext) -> None:
+    def load(
+        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
+    ) -> None:
         for module, name, key, learnt in self._places:
             tensor = getattr(module, name)
             if learnt:
                 tensor = checkpoint.open(key, tuple(tensor.shape))[...]
             elif (stored := checkpoint.stored(key)) is not None:
                 tensor = stored
-            dtype = torch.float32 if any(re.search(word, key) for word in self._in_float32) else context.dtype
-            setattr(module, name, context.put(tensor, dtype if tensor.is_floating_point() else tensor.dtype))
+            dtype = (
+                torch.float32
+                if any(re.search(word, key) for word in self._in_float32)
+                else context.dtype
+            )
+            setattr(
+                module,
+                name,
+                context.put(tensor, dtype if tensor.is_floating_point() else tensor.dtype),
+            )
         self._places = []  # the process that reads adapters gets a copy of every layer
 
 
 def replacement_for(module: Any, shapes: set[torch.Size | None], is_vocabulary: bool) -> Any:
-    """Our layer for a module that was given inputs of these shapes, or None if it is to stay as it is."""
+    """Our layer for a module that was given inputs of these shapes, or None if it is to stay as it
+    is.
+    """
     shape = next(iter(shapes)) if len(shapes) == 1 else None
     if type(module) is nn.Linear or type(module).__name__ in ("Conv1D", "FalconLinear"):
         if not all(each and each[:-1].numel() == TOKENS for each in shapes):
@@ -116,10 +146,18 @@ def replacement_for(module: Any, shapes: set[torch.Size | None], is_vocabulary: 
         outputs, inputs = module.weight.shape[:: -1 if transposed else 1]
         is_linear_module = type(module).__name__ != "FalconLinear"
         bias = module.bias is not None
-        return TransformersLinear(inputs, outputs, bias=bias, transposed=transposed, is_linear_module=is_linear_module)
-    if shape and shape.numel() == TOKENS and (type(module) is nn.Embedding or hasattr(module, "embed_scale")):
+        return TransformersLinear(
+            inputs, outputs, bias=bias, transposed=transposed, is_linear_module=is_linear_module
+        )
+    if (
+        shape
+        and shape.numel() == TOKENS
+        and (type(module) is nn.Embedding or hasattr(module, "embed_scale"))
+    ):
         scale = float(getattr(module, "embed_scale", 1.0))
-        return TransformersEmbedding(*module.weight.shape, vocabulary=is_vocabulary, multiplier=scale)
+        return TransformersEmbedding(
+            *module.weight.shape, vocabulary=is_vocabulary, multiplier=scale
+        )
     if is_vocabulary:
         raise Unservable(f"its own kind of embedding, {type(module).__name__}")
     if shape and TOKENS in shape[:-1] and (norm := _norm(module, shape[-1])):
@@ -132,7 +170,10 @@ def _norm(module: nn.Module, width: int) -> TransformersNorm | None:
     """Norms have a class for every model, so they are known by what they compute."""
     shapes = {name: tuple(tensor.shape) for name, tensor in module.named_parameters()}
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if not isinstance(eps, float) or shapes | {"bias": (width,)} != {"weight": (width,), "bias": (width,)}:
+    if not isinstance(eps, float) or shapes | {"bias": (width,)} != {
+        "weight": (width,),
+        "bias": (width,),
+    }:
         return None
     generator = torch.Generator().manual_seed(0)
     tensors = {name: torch.randn(width, generator=generator) for name in shapes}

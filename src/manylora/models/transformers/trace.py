@@ -1,4 +1,6 @@
-"""What a transformers model does, learnt from one pass on the meta device, where it can read no value."""
+"""What a transformers model does, learnt from one pass on the meta device, where it can read no
+value.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +15,15 @@ TOKENS = 37
 """Unlike any count of heads, so that the axis of tokens can be told by its size."""
 
 _WITHOUT_EFFECT = frozenset(
-    {"dropout", "sliding_window", "position_ids", "cache_position", "is_causal", "logits_to_keep", "return_dict"}
+    {
+        "dropout",
+        "sliding_window",
+        "position_ids",
+        "cache_position",
+        "is_causal",
+        "logits_to_keep",
+        "return_dict",
+    }
 )
 _MISSING_PARTS = {
     "Mamba": "Mamba layers",
@@ -60,7 +70,8 @@ class MaskRule(NamedTuple):
 class NoPadding(Tensor):
     """An attention mask of ones, which says so without a read from the device.
 
-    Hybrid models ask whether the mask is all ones, for their recurrent layers, even if a checkpoint has none.
+    Hybrid models ask whether the mask is all ones, for their recurrent layers, even if a checkpoint
+    has none.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -75,27 +86,41 @@ class NoPadding(Tensor):
 def register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    AttentionInterface.register(IMPLEMENTATION, lambda module, *args, **options: module.attend(*args, **options))
-    AttentionMaskInterface.register(IMPLEMENTATION, lambda mask_function, **_: MaskRule(mask_function))
+    AttentionInterface.register(
+        IMPLEMENTATION, lambda module, *args, **options: module.attend(*args, **options)
+    )
+    AttentionMaskInterface.register(
+        IMPLEMENTATION, lambda mask_function, **_: MaskRule(mask_function)
+    )
 
 
 def call(model: nn.Module, token_ids: Tensor, positions: Tensor | None) -> Any:
     """One row of tokens, with no cache of transformers' own."""
-    ids, position_ids = token_ids.long()[None], None if positions is None else positions.long()[None]
-    mask = torch.ones_like(ids).as_subclass(NoPadding)  # without one, transformers searches the positions on the host
+    ids, position_ids = (
+        token_ids.long()[None],
+        None if positions is None else positions.long()[None],
+    )
+    # Without one, transformers searches the positions on the host.
+    mask = torch.ones_like(ids).as_subclass(NoPadding)
     return model(input_ids=ids, position_ids=position_ids, attention_mask=mask, use_cache=False)
 
 
 def trace(model: Any, length: int) -> Trace:
     """`length` is the longest sequence. The model's tensors are all on the meta device."""
     _refuse_known_parts(model)
-    found, head, ramp = Trace(), model.get_output_embeddings(), torch.logspace(-3, 6, 28, dtype=torch.float64)
+    found, head, ramp = (
+        Trace(),
+        model.get_output_embeddings(),
+        torch.logspace(-3, 6, 28, dtype=torch.float64),
+    )
 
     def record(module: nn.Module, args: tuple, options: dict) -> None:
         plain = len(args) == 1 and not options and isinstance(args[0], Tensor)
         found.inputs.setdefault(module, set()).add(args[0].shape if plain else None)
 
-    hooks = [module.register_forward_pre_hook(record, with_kwargs=True) for module in model.modules()]
+    hooks = [
+        module.register_forward_pre_hook(record, with_kwargs=True) for module in model.modules()
+    ]
     hooks.append(head.register_forward_hook(lambda *_: ramp.clone()[None, None]))
     for module in model.modules():
         module.attend = partial(_record_attention, found, module, length)
@@ -106,8 +131,12 @@ def trace(model: Any, length: int) -> Trace:
         raise
     except Exception as error:
         if "meta" in str(error).lower():
-            raise Unservable("to read tensors on the host in every step, which no CUDA graph can replay") from error
-        raise Unservable(f"attention or masks of its own, beside transformers' interface ({error!r})") from error
+            raise Unservable(
+                "to read tensors on the host in every step, which no CUDA graph can replay"
+            ) from error
+        raise Unservable(
+            f"attention or masks of its own, beside transformers' interface ({error!r})"
+        ) from error
     finally:
         for hook in hooks:
             hook.remove()
@@ -129,18 +158,26 @@ def _refuse_known_parts(model: Any) -> None:
 
 
 def _record_attention(
-    found: Trace, module: nn.Module, length: int, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None,
+    found: Trace, module: nn.Module, length: int, query: Tensor, key: Tensor, value: Tensor,
+    attention_mask: Any = None,
     scaling: float | None = None, softcap: float | None = None, **options: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     given = {name for name, option in options.items() if option is not None and option is not False}
     if unknown := given - _WITHOUT_EFFECT:
         raise Unservable(f"attention that takes {', '.join(sorted(unknown))}")
-    if key.shape != value.shape or query.shape[::2] != (1, TOKENS) or key.shape[2] != TOKENS or key.shape[3] % 2:
+    if (
+        key.shape != value.shape
+        or query.shape[::2] != (1, TOKENS)
+        or key.shape[2] != TOKENS
+        or key.shape[3] % 2
+    ):
         raise Unservable("attention whose keys and values differ in size, or are not one a token")
     if module in found.attention:
         raise Unservable("to attend more than once in a layer")
     shape = query.shape[1], key.shape[1], key.shape[3]
-    found.attention[module] = AttentionCall(*shape, scaling, _window(attention_mask, length), softcap)
+    found.attention[module] = AttentionCall(
+        *shape, scaling, _window(attention_mask, length), softcap
+    )
     return query.transpose(1, 2).contiguous(), None
 
 

@@ -35,28 +35,45 @@ class Selection(NamedTuple):
 
 
 class Cluster:
-    """One namespace of an API server. `credentials` is a folder like a pod's: token, ca.crt, namespace."""
+    """One namespace of an API server.
+
+    `credentials` is a folder like a pod's: token, ca.crt, namespace.
+    """
 
     def __init__(self, url: str | None, credentials: str | None, namespace: str | None) -> None:
-        host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+        host, port = (
+            os.environ.get("KUBERNETES_SERVICE_HOST"),
+            os.environ.get("KUBERNETES_SERVICE_PORT", "443"),
+        )
         if not url and not host:
-            raise ConfigError("This is not a Kubernetes pod. Run `kubectl proxy`, and pass its URL as --kube-api.")
+            raise ConfigError(
+                "This is not a Kubernetes pod. Run `kubectl proxy`, and pass its URL as --kube-api."
+            )
         self._url = (url or endpoint_url(host or "", int(port), "https")).rstrip("/")
         if not self._url.startswith(("http://", "https://")):
-            raise ConfigError(f"--kube-api is {url!r}; write it as a URL, such as http://127.0.0.1:8001.")
+            raise ConfigError(
+                f"--kube-api is {url!r}; write it as a URL, such as http://127.0.0.1:8001."
+            )
         # A pod's own token goes to its own cluster only.
         self._folder = Path(credentials or SERVICE_ACCOUNT) if credentials or not url else None
         try:
             if self._folder and not self._read("token"):
-                raise ConfigError(f"{self._folder} has no token. Mount the service account, or set --kube-credentials.")
+                raise ConfigError(
+                    f"{self._folder} has no token. Mount the service account, or set "
+                    "--kube-credentials."
+                )
             authority = self._read("ca.crt")
             self._tls = ssl.create_default_context(cadata=authority) if authority else True
             self._namespace = quote(namespace or self._read("namespace") or "default", safe="")
         except (OSError, UnicodeError) as error:
-            raise ConfigError(f"Cannot read the Kubernetes credentials in {self._folder}: {error}.") from None
+            raise ConfigError(
+                f"Cannot read the Kubernetes credentials in {self._folder}: {error}."
+            ) from None
 
     async def pods(self, selection: Selection) -> Source:
-        async for pods in self._watch(f"/api/v1/namespaces/{self._namespace}/pods", labelSelector=selection.labels):
+        async for pods in self._watch(
+            f"/api/v1/namespaces/{self._namespace}/pods", labelSelector=selection.labels
+        ):
             yield {url for pod in pods.values() for url in _pod_urls(pod, selection.ports)}
 
     async def pool(self, name: str, group: str) -> Source:
@@ -73,7 +90,9 @@ class Cluster:
         finally:
             following.cancel()
 
-    async def _follow_pool(self, name: str, group: str, changes: asyncio.Queue[Iterable[str]]) -> None:
+    async def _follow_pool(
+        self, name: str, group: str, changes: asyncio.Queue[Iterable[str]]
+    ) -> None:
         async def follow_pods(selection: Selection) -> None:
             async for urls in self.pods(selection):
                 changes.put_nowait(urls)
@@ -83,7 +102,10 @@ class Cluster:
         pods: asyncio.Task[None] | None = None
         async with asyncio.TaskGroup() as tasks:
             async for pools in self._watch(path, fieldSelector=f"metadata.name={name}"):
-                previous, selection = selection, _selection(pools[name]["spec"]) if name in pools else None
+                previous, selection = (
+                    selection,
+                    _selection(pools[name]["spec"]) if name in pools else None,
+                )
                 if selection is not None and selection == previous:
                     continue
                 if pods is not None:
@@ -91,12 +113,19 @@ class Cluster:
                 if selection is not None:
                     pods = tasks.create_task(follow_pods(selection))
                     continue
-                logger.warning("There is no InferencePool %r in namespace %r. Waiting for it.", name, self._namespace)
+                logger.warning(
+                    "There is no InferencePool %r in namespace %r. Waiting for it.",
+                    name,
+                    self._namespace,
+                )
                 if previous is not None:
                     changes.put_nowait(())
 
     async def _watch(self, path: str, **selector: str) -> AsyncIterator[Objects]:
-        """All matching objects by name, at each change. While the API server is away, the last state stands."""
+        """All matching objects by name, at each change.
+
+        While the API server is away, the last state stands.
+        """
         timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=_WATCH_SECONDS + 30)
         complaint = None
         async with aiohttp.ClientSession(timeout=timeout, read_bufsize=2**22) as session:
@@ -125,10 +154,18 @@ class Cluster:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         token = self._read("token")  # Read for each call, because the kubelet rotates it.
         headers = {"authorization": f"Bearer {token}"} if token else {}
-        async with session.get(self._url + path, params=query, headers=headers, ssl=self._tls) as response:
+        async with session.get(
+            self._url + path, params=query, headers=headers, ssl=self._tls
+        ) as response:
             if response.status != 200:
-                cures = {403: " Grant get, list and watch on it.", 404: " Is the InferencePool CRD installed?"}
-                raise ValueError(f"{response.status} {(await response.text())[:300]}{cures.get(response.status, '')}")
+                cures = {
+                    403: " Grant get, list and watch on it.",
+                    404: " Is the InferencePool CRD installed?",
+                }
+                raise ValueError(
+                    f"{response.status} "
+                    f"{(await response.text())[:300]}{cures.get(response.status, '')}"
+                )
             yield response
 
     def _read(self, name: str) -> str | None:
@@ -147,7 +184,10 @@ def _apply(event: dict[str, Any], objects: Objects) -> bool:
 
 def _selection(spec: dict[str, Any]) -> Selection:
     if "targetPorts" in spec:
-        labels, ports = spec["selector"]["matchLabels"], tuple(port["number"] for port in spec["targetPorts"])
+        labels, ports = (
+            spec["selector"]["matchLabels"],
+            tuple(port["number"] for port in spec["targetPorts"]),
+        )
     else:
         labels, ports = spec["selector"], (spec["targetPortNumber"],)
     return Selection(",".join(f"{key}={value}" for key, value in sorted(labels.items())), ports)
@@ -155,7 +195,10 @@ def _selection(spec: dict[str, Any]) -> Selection:
 
 def _pod_urls(pod: dict[str, Any], ports: Iterable[int]) -> list[str]:
     metadata, status = pod["metadata"], pod.get("status", {})
-    ready = any(item["type"] == "Ready" and item["status"] == "True" for item in status.get("conditions", ()))
+    ready = any(
+        item["type"] == "Ready" and item["status"] == "True"
+        for item in status.get("conditions", ())
+    )
     if not ready or "deletionTimestamp" in metadata or not status.get("podIP"):
         return []
     if (active := metadata.get("annotations", {}).get(_ACTIVE_PORTS)) is not None:

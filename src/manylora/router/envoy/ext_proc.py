@@ -1,7 +1,7 @@
 """The few messages of Envoy's ext_proc protocol that the picker uses.
 
-Only field numbers cross the wire, so a private schema is enough. The published bindings are not a dependency
-because they overwrite files of other packages. Enums are declared as plain integers.
+Only field numbers cross the wire, so a private schema is enough. The published bindings are not a
+dependency because they overwrite files of other packages. Enums are declared as plain integers.
 """
 
 from typing import Any
@@ -60,19 +60,26 @@ _SCHEMA = {
 def _build(*names: str) -> list[Any]:
     package, field_type = "manylora.ext_proc", descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(
-        name="manylora/ext_proc.proto", package=package, syntax="proto3", dependency=[struct_pb2.DESCRIPTOR.name]
+        name="manylora/ext_proc.proto",
+        package=package,
+        syntax="proto3",
+        dependency=[struct_pb2.DESCRIPTOR.name],
     )
     for message_name, fields in _SCHEMA.items():
         message = file.message_type.add(name=message_name)
         for number, declaration in fields.items():
             kind, name = declaration.lstrip("*|").split()
-            label = field_type.LABEL_REPEATED if declaration[0] == "*" else field_type.LABEL_OPTIONAL
+            label = (
+                field_type.LABEL_REPEATED if declaration[0] == "*" else field_type.LABEL_OPTIONAL
+            )
             field = message.field.add(name=name, number=number, label=label)
             if kind.islower():
                 field.type = getattr(field_type, f"TYPE_{kind.upper()}")
             else:
                 field.type = field_type.TYPE_MESSAGE
-                field.type_name = ".google.protobuf.Struct" if kind == "Struct" else f".{package}.{kind}"
+                field.type_name = (
+                    ".google.protobuf.Struct" if kind == "Struct" else f".{package}.{kind}"
+                )
             if declaration[0] == "|":
                 field.oneof_index = 0
                 if not message.oneof_decl:
@@ -80,7 +87,10 @@ def _build(*names: str) -> list[Any]:
     pool = descriptor_pool.DescriptorPool()
     pool.AddSerializedFile(struct_pb2.DESCRIPTOR.serialized_pb)
     pool.Add(file)
-    return [message_factory.GetMessageClass(pool.FindMessageTypeByName(f"{package}.{name}")) for name in names]
+    return [
+        message_factory.GetMessageClass(pool.FindMessageTypeByName(f"{package}.{name}"))
+        for name in names
+    ]
 
 
 ProcessingRequest, ProcessingResponse = _build("ProcessingRequest", "ProcessingResponse")

@@ -28,8 +28,13 @@ logger = logging.getLogger(__name__)
 
 
 @contextlib.asynccontextmanager
-async def serve_picker(fleet: Fleet, http: HttpSettings, settings: PickerSettings) -> AsyncIterator[int]:
-    """Yields the picker's port. On leaving, readiness fails and open streams get --shutdown-timeout to end."""
+async def serve_picker(
+    fleet: Fleet, http: HttpSettings, settings: PickerSettings
+) -> AsyncIterator[int]:
+    """Yields the picker's port.
+
+    On leaving, readiness fails and open streams get --shutdown-timeout to end.
+    """
     credentials = _credentials(settings.cert_path) if settings.secure_serving else None
     # With port reuse, a second picker would share the port instead of failing.
     options = [
@@ -42,11 +47,17 @@ async def serve_picker(fleet: Fleet, http: HttpSettings, settings: PickerSetting
         ext_proc.ProcessingRequest.FromString,
         ext_proc.ProcessingResponse.SerializeToString,
     )
-    main.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(ext_proc.SERVICE, {"Process": handler})])
+    main.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(ext_proc.SERVICE, {"Process": handler})]
+    )
     checks = health.aio.HealthServicer()
 
     async def set_ready(ready: bool) -> None:
-        status = health_pb2.HealthCheckResponse.SERVING if ready else health_pb2.HealthCheckResponse.NOT_SERVING
+        status = (
+            health_pb2.HealthCheckResponse.SERVING
+            if ready
+            else health_pb2.HealthCheckResponse.NOT_SERVING
+        )
         for name in _READINESS:
             await checks.set(name, status)
 
@@ -61,7 +72,12 @@ async def serve_picker(fleet: Fleet, http: HttpSettings, settings: PickerSetting
     for server in (main, probes):
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
         await server.start()
-    logger.info("Picking on port %d (%s), health on port %d", port, "TLS" if credentials else "plain", health_port)
+    logger.info(
+        "Picking on port %d (%s), health on port %d",
+        port,
+        "TLS" if credentials else "plain",
+        health_port,
+    )
     waiting = asyncio.create_task(become_ready())
     try:
         yield port
@@ -72,10 +88,20 @@ async def serve_picker(fleet: Fleet, http: HttpSettings, settings: PickerSetting
         await probes.stop(None)
 
 
-def _bind(server: grpc.aio.Server, host: str, port: int, credentials: grpc.ServerCredentials | None, flag: str) -> int:
+def _bind(
+    server: grpc.aio.Server,
+    host: str,
+    port: int,
+    credentials: grpc.ServerCredentials | None,
+    flag: str,
+) -> int:
     address = endpoint_url(host or "0.0.0.0", port).removeprefix("http://")
     try:
-        return server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+        return (
+            server.add_secure_port(address, credentials)
+            if credentials
+            else server.add_insecure_port(address)
+        )
     except RuntimeError:
         raise ConfigError(f"Cannot listen on {address}. Choose another --host or {flag}.") from None
 
@@ -86,7 +112,9 @@ def _credentials(folder: str | None) -> grpc.ServerCredentials:
     try:
         pair = _read_pair(Path(folder))
     except OSError as error:
-        raise ConfigError(f"--cert-path {folder} needs a matching tls.crt and tls.key in PEM: {error}.") from None
+        raise ConfigError(
+            f"--cert-path {folder} needs a matching tls.crt and tls.key in PEM: {error}."
+        ) from None
 
     def renewed() -> grpc.ServerCertificateConfiguration | None:
         """Called for each new connection, so that a rotated Secret takes effect without a restart."""
@@ -96,12 +124,15 @@ def _credentials(folder: str | None) -> grpc.ServerCredentials:
                 return grpc.ssl_server_certificate_configuration([pair])
         return None
 
-    return grpc.dynamic_ssl_server_credentials(grpc.ssl_server_certificate_configuration([pair]), renewed)
+    return grpc.dynamic_ssl_server_credentials(
+        grpc.ssl_server_certificate_configuration([pair]), renewed
+    )
 
 
 def _read_pair(folder: Path) -> tuple[bytes, bytes]:
     key, certificate = folder / "tls.key", folder / "tls.crt"
-    ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")  # gRPC gives no cause.
+    # gRPC gives no cause.
+    ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
     return key.read_bytes(), certificate.read_bytes()
 
 
@@ -112,8 +143,12 @@ def self_signed() -> tuple[bytes, bytes]:
     now = datetime.datetime.now(datetime.UTC)
     start, end = now - datetime.timedelta(days=1), now + datetime.timedelta(days=3650)
     certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), start, end)
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName("manylora-picker")]), critical=False)
+        x509.CertificateBuilder(
+            name, name, key.public_key(), x509.random_serial_number(), start, end
+        )
+        .add_extension(
+            x509.SubjectAlternativeName([x509.DNSName("manylora-picker")]), critical=False
+        )
         .sign(key, hashes.SHA256())
     )
     pem = serialization.Encoding.PEM

@@ -1,4 +1,6 @@
-"""Envoy's endpoint picker: one ext_proc stream for each HTTP request, answered with the replica to send it to."""
+"""Envoy's endpoint picker: one ext_proc stream for each HTTP request, answered with the replica to
+send it to.
+"""
 
 import contextlib
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -75,20 +77,33 @@ class _Exchange:
         kind = message.WhichOneof("kind")
         if message.HasField("protocol_config"):
             config = message.protocol_config
-            self._request_mode, self._response_mode = config.request_body_mode, config.response_body_mode
-        if (hint := _metadata(message, "envoy.lb.subset_hint", f"{DESTINATION}-subset")) is not None:
+            self._request_mode, self._response_mode = (
+                config.request_body_mode,
+                config.response_body_mode,
+            )
+        if (
+            hint := _metadata(message, "envoy.lb.subset_hint", f"{DESTINATION}-subset")
+        ) is not None:
             self._subset = set(hint)
         if kind == "request_headers":
             return await self._on_request_headers(message.request_headers)
         if kind == "request_body":
             self._body += message.request_body.body
             self._check_size(len(self._body))
-            return await self._dispatch(trailers=False) if message.request_body.end_of_stream else []
+            return (
+                await self._dispatch(trailers=False) if message.request_body.end_of_stream else []
+            )
         if kind == "response_headers":
             return [self._on_response_headers(message)]
         if kind == "response_body" and self._response_mode == ext_proc.FULL_DUPLEX_STREAMED:
-            return list(_pieces(kind, message.response_body.body, message.response_body.end_of_stream))
-        held = await self._dispatch(trailers=True) if kind == "request_trailers" and self.route is None else []
+            return list(
+                _pieces(kind, message.response_body.body, message.response_body.end_of_stream)
+            )
+        held = (
+            await self._dispatch(trailers=True)
+            if kind == "request_trailers" and self.route is None
+            else []
+        )
         return [*held, ProcessingResponse(**{kind: {}})] if kind else []
 
     def answer_with(self, response: Response) -> Any:
@@ -98,16 +113,21 @@ class _Exchange:
 
     async def _on_request_headers(self, message: Any) -> list[Any]:
         self._headers, self._has_body = _headers(message), not message.end_of_stream
-        admission = self._picker.gate.admit(self._headers.get(":method", ""), self._path, self._headers)
+        admission = self._picker.gate.admit(
+            self._headers.get(":method", ""), self._path, self._headers
+        )
         self._caller = self.admitted.enter_context(admission)
         if message.end_of_stream:
             return await self._dispatch(trailers=False)
         if self._request_mode == ext_proc.FULL_DUPLEX_STREAMED:
             return []
-        if self._request_mode == ext_proc.BUFFERED:  # Envoy holds the request until the body's reply.
+        # Envoy holds the request until the body's reply.
+        if self._request_mode == ext_proc.BUFFERED:
             return [ProcessingResponse(request_headers={})]
         cure = "Set request_body_mode to FULL_DUPLEX_STREAMED in Envoy's ext_proc filter."
-        raise _Refusal(error_response(500, f"The picker must read `model` before the request goes on. {cure}"))
+        raise _Refusal(
+            error_response(500, f"The picker must read `model` before the request goes on. {cure}")
+        )
 
     @property
     def _path(self) -> str:
@@ -115,15 +135,23 @@ class _Exchange:
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._picker.http.max_body_bytes):
-            raise _Refusal(error_response(413, f"The body is over {limit} bytes, the picker's --max-body-bytes."))
+            raise _Refusal(
+                error_response(
+                    413, f"The body is over {limit} bytes, the picker's --max-body-bytes."
+                )
+            )
 
     async def _dispatch(self, *, trailers: bool) -> list[Any]:
-        """The request is whole: choose, and send Envoy the headers and the body that it has been holding back."""
+        """The request is whole: choose, and send Envoy the headers and the body that it has been
+        holding back.
+        """
         body, self._body = bytes(self._body), bytearray()
         method, key = self._headers.get(":method", ""), key_in(self._headers)
         query = self._headers.get(":path", "").partition("?")[2]
         with acting_for(self._caller):
-            answer = await self._picker.router.answer(method, self._path.rstrip("/"), body, key, query)
+            answer = await self._picker.router.answer(
+                method, self._path.rstrip("/"), body, key, query
+            )
         if answer:
             raise _Refusal(answer)
         with acting_for(self._caller):
@@ -134,8 +162,12 @@ class _Exchange:
             changes["content-length"] = str(len(body))
         with acting_for(self._caller):
             self.route = await self._fleet.route(self._model, prefix, self._allowed())
-        fallbacks = self._fleet.fallbacks(self._model, self.route, self._picker.fallbacks, self._allowed())
-        changes[DESTINATION] = ",".join(replica.endpoint for replica in (self.route.replica, *fallbacks))
+        fallbacks = self._fleet.fallbacks(
+            self._model, self.route, self._picker.fallbacks, self._allowed()
+        )
+        changes[DESTINATION] = ",".join(
+            replica.endpoint for replica in (self.route.replica, *fallbacks)
+        )
         buffered = self._request_mode == ext_proc.BUFFERED and self._has_body
         reply = ProcessingResponse()
         response = (reply.request_body if buffered else reply.request_headers).response
@@ -162,7 +194,10 @@ class _Exchange:
         if served and self.route.replica.endpoint not in served:
             self._move(served)
             if status < 400 and self._fleet.is_stale(self._model, served):
-                cause = f"Envoy fell back on {served[0]}, which is not up to date on {self._model!r}. Retry."
+                cause = (
+                    f"Envoy fell back on {served[0]}, which is not up to date on {self._model!r}. "
+                    "Retry."
+                )
                 raise _Refusal(error_response(503, cause))
         if status in (502, 503):
             self.route.replica.suspect.set()
@@ -178,7 +213,9 @@ class _Exchange:
         self.route.replica.suspect.set()
         self._fleet.events["retry"] += 1
         try:
-            moved = self._fleet.choose(self._model, allowed=lambda replica: replica.endpoint in served)
+            moved = self._fleet.choose(
+                self._model, allowed=lambda replica: replica.endpoint in served
+            )
         except ManyloraError:
             return
         self._fleet.release(self.route)
@@ -187,13 +224,16 @@ class _Exchange:
 
 def _headers(message: Any) -> dict[str, str]:
     return {
-        item.key.lower(): (item.raw_value or item.value).decode(errors="replace") for item in message.headers.headers
+        item.key.lower(): (item.raw_value or item.value).decode(errors="replace")
+        for item in message.headers.headers
     }
 
 
 def _set_headers(mutation: Any, headers: Mapping[str, str]) -> None:
     for key, value in headers.items():
-        mutation.set_headers.add(header={"key": key, "raw_value": value.encode()}, append_action=ext_proc.OVERWRITE)
+        mutation.set_headers.add(
+            header={"key": key, "raw_value": value.encode()}, append_action=ext_proc.OVERWRITE
+        )
 
 
 def _metadata(message: Any, namespace: str, key: str) -> list[str] | None:
@@ -216,7 +256,9 @@ def _pieces(kind: str, body: bytes, last: bool) -> Iterator[Any]:
 
 
 def _immediate(response: Response) -> Any:
-    reply = ProcessingResponse(immediate_response={"status": {"code": response.status_code}, "body": response.body})
+    reply = ProcessingResponse(
+        immediate_response={"status": {"code": response.status_code}, "body": response.body}
+    )
     headers = {name: value for name, value in response.headers.items() if name != "content-length"}
     _set_headers(reply.immediate_response.headers, headers)
     return reply

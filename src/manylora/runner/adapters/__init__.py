@@ -1,1 +1,3 @@
-"""Adapters on their way from files to the device: read, packed, kept on the host, and copied into the arena."""
+"""Adapters on their way from files to the device: read, packed, kept on the host, and copied into
+the arena.
+"""

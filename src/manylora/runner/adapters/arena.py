@@ -1,4 +1,7 @@
-"""One buffer for all adapters, filled off the step's thread and stream. It does what `Residency` decides."""
+"""One buffer for all adapters, filled off the step's thread and stream.
+
+It does what `Residency` decides.
+"""
 
 import contextlib
 import queue
@@ -28,12 +31,18 @@ _MOVE_BYTES = 64 * 2**20
 
 
 class _Lane:
-    """A copy stream with two pinned stages. Pinning whole adapters would stall the steps' launches."""
+    """A copy stream with two pinned stages.
+
+    Pinning whole adapters would stall the steps' launches.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
         self._stages = [
-            (torch.empty(_STAGE_BYTES, dtype=torch.uint8, pin_memory=True), torch.cuda.Event(blocking=True))
+            (
+                torch.empty(_STAGE_BYTES, dtype=torch.uint8, pin_memory=True),
+                torch.cuda.Event(blocking=True),
+            )
             for _ in range(2)
         ]
 
@@ -42,7 +51,10 @@ class _Lane:
         with torch.cuda.stream(self._stream):
             self._stream.wait_event(after)
             for index, start in enumerate(range(0, len(host), _STAGE_BYTES)):
-                (stage, drained), piece = self._stages[index % 2], host[start : start + _STAGE_BYTES]
+                (stage, drained), piece = (
+                    self._stages[index % 2],
+                    host[start : start + _STAGE_BYTES],
+                )
                 drained.synchronize()
                 stage.numpy()[: len(piece)] = piece
                 target[start : start + len(piece)].copy_(stage[: len(piece)], non_blocking=True)
@@ -52,7 +64,10 @@ class _Lane:
 
 
 def _work_alone(default_threads: int) -> None:
-    """Give this thread no OpenMP team. With more team threads than cores, all of them sleep between operations."""
+    """Give this thread no OpenMP team.
+
+    With more team threads than cores, all of them sleep between operations.
+    """
     torch.get_num_threads()  # a thread's first call would otherwise overwrite what is set next
     torch.set_num_threads(1)
     # That also became the default for new threads, which only another thread can put back.
@@ -73,7 +88,9 @@ class Arena:
         dtype, device = context.dtype, context.device
         self._reader, self._block_bytes = reader, BLOCK * dtype.itemsize
         self._reserved = table_blocks(sites, dtype)
-        self._buffer = Buffer(self._reserved * self._block_bytes + budgets.adapters, dtype, device, huge_pages=True)
+        self._buffer = Buffer(
+            self._reserved * self._block_bytes + budgets.adapters, dtype, device, huge_pages=True
+        )
         self.tensor = self._buffer.tensor
         self.tensor[: self._reserved * BLOCK] = 0
         self._host = HostTier(budgets.host_adapters, on_host_evict)
@@ -88,7 +105,9 @@ class Arena:
         )
         self._readers = ThreadPoolExecutor(reader.at_once, "adapter-read", setup)
         # An upload reads the files again if the host's copy has gone.
-        self._uploaders = ThreadPoolExecutor(max(_UPLOADERS, reader.at_once), "adapter-upload", setup)
+        self._uploaders = ThreadPoolExecutor(
+            max(_UPLOADERS, reader.at_once), "adapter-upload", setup
+        )
         self._lanes: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
         for _ in range(_UPLOADERS * self.tensor.is_cuda):
             self._lanes.put(_Lane(device))
@@ -105,7 +124,9 @@ class Arena:
         return self._readers.submit(lambda: self._accept(ref, self._packed(ref)))
 
     def read_ahead(self, name: str, folder: str) -> Future[Mapping[str, str]]:
-        """Keep what lies in the folder on the host, under its own digest, and give the hashes of its files."""
+        """Keep what lies in the folder on the host, under its own digest, and give the hashes of
+        its files.
+        """
 
         def read() -> Mapping[str, str]:
             self._host.put(packed := self._reader.read(AdapterRef(name, "", folder)))
@@ -120,7 +141,10 @@ class Arena:
         return self._residents[digest]
 
     def apply(self, transfer: Transfer) -> Future[None] | None:
-        """Moves and evictions take effect in stream order. An upload's future says when steps may name it."""
+        """Moves and evictions take effect in stream order.
+
+        An upload's future says when steps may name it.
+        """
         match transfer:
             case Upload(adapter, offset):
                 # The space may have been another adapter's in a step that is still running.
@@ -148,7 +172,9 @@ class Arena:
         return packed
 
     def _from_any_origin(self, ref: AdapterRef) -> Packed:
-        """Identical folders share one upload, so the loss of one must not fail the others' requests."""
+        """Identical folders share one upload, so the loss of one must not fail the others'
+        requests.
+        """
         try:
             return self._packed(ref)
         except ManyloraError:
@@ -176,8 +202,12 @@ class Arena:
     def _move(self, digest: str, start: int) -> None:
         resident, item = self.resident(digest), self.tensor.itemsize
         size = resident.nbytes // item
-        source, target = (self.tensor[block * BLOCK : block * BLOCK + size] for block in (resident.start, start))
-        for piece, place in zip(source.split(_MOVE_BYTES // item), target.split(_MOVE_BYTES // item), strict=True):
+        source, target = (
+            self.tensor[block * BLOCK : block * BLOCK + size] for block in (resident.start, start)
+        )
+        for piece, place in zip(
+            source.split(_MOVE_BYTES // item), target.split(_MOVE_BYTES // item), strict=True
+        ):
             place.copy_(piece.clone())  # the two may overlap
         self._residents[digest] = replace(resident, start=start)
 

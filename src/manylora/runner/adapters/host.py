@@ -6,7 +6,10 @@ from manylora.runner.adapters.reader import Packed
 
 
 class HostTier:
-    """Packed adapters within a byte budget, least recently used first out. Any thread may call it."""
+    """Packed adapters within a byte budget, least recently used first out.
+
+    Any thread may call it.
+    """
 
     def __init__(self, budget: int, on_evict: Callable[[str], None]) -> None:
         self._budget, self._on_evict = budget, on_evict
@@ -26,7 +29,10 @@ class HostTier:
     def put(self, packed: Packed) -> None:
         evicted = []
         with self._lock:
-            if packed.adapter.ref.digest not in self._packed and packed.adapter.nbytes <= self._budget:
+            if (
+                packed.adapter.ref.digest not in self._packed
+                and packed.adapter.nbytes <= self._budget
+            ):
                 self._packed[packed.adapter.ref.digest] = packed
                 self._used += packed.adapter.nbytes
             while self._used > self._budget:

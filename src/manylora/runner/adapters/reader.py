@@ -36,15 +36,28 @@ class Packed(NamedTuple):
 
 class Reader:
     at_once = 2
-    """How many reads to run on threads. Each takes a core, or competes with the step for the GIL."""
+    """How many reads to run on threads.
 
-    def __init__(self, base: Base, sites: SiteMap, dtype: torch.dtype, max_bytes: int, prepare: Prepare | None) -> None:
+    Each takes a core, or competes with the step for the GIL.
+    """
+
+    def __init__(
+        self,
+        base: Base,
+        sites: SiteMap,
+        dtype: torch.dtype,
+        max_bytes: int,
+        prepare: Prepare | None,
+    ) -> None:
         self._base, self._sites, self._max_bytes, self._prepare = base, sites, max_bytes, prepare
         self.dtype = dtype
 
     @torch.inference_mode()
-    def read(self, ref: AdapterRef, threads: int = 1, write: Callable[[Packing], Tensor] = Packing.write) -> Packed:
-        """`write` runs while the files are still being hashed: what it wrote counts only if this returns.
+    def read(
+        self, ref: AdapterRef, threads: int = 1, write: Callable[[Packing], Tensor] = Packing.write
+    ) -> Packed:
+        """`write` runs while the files are still being hashed: what it wrote counts only if this
+        returns.
 
         A `ref` with no digest gets that of the bytes that were read.
         """
@@ -54,9 +67,13 @@ class Reader:
                 read_file = partial(_read_file, threads=threads)
                 files, hashing = verifying.enter_context(reading(own, self._max_bytes, read_file))
                 try:
-                    return load_adapter(files, self._base, own.name, threads, join=bool(ref.parts)), hashing
+                    return load_adapter(
+                        files, self._base, own.name, threads, join=bool(ref.parts)
+                    ), hashing
                 except ConfigError as error:
-                    raise AdapterError(f"Adapter {own.name!r} needs the base model's own files. {error}") from None
+                    raise AdapterError(
+                        f"Adapter {own.name!r} needs the base model's own files. {error}"
+                    ) from None
 
             if ref.parts:
                 parts = [Part(part.name, load(part)[0], weight) for part, weight in ref.parts]
@@ -65,7 +82,9 @@ class Reader:
             weights, hashing = load(ref)
             adapter, packing, layout = self._pack(ref, weights)
             buffer, hashes = write(packing), hashing.result()
-            return Packed(replace(adapter, ref=replace(ref, digest=digest_of(hashes))), buffer, layout, hashes)
+            return Packed(
+                replace(adapter, ref=replace(ref, digest=digest_of(hashes))), buffer, layout, hashes
+            )
 
     def _pack(self, ref: AdapterRef, weights: AdapterWeights) -> tuple[Adapter, Packing, Layout]:
         attachments, settings = self._prepare(weights) if self._prepare else ({}, None)
@@ -73,8 +92,9 @@ class Reader:
         packing, layout = self._sites.pack(weights.changes, attachments, settings, self.dtype)
         if layout.rank > MAX_RANK:
             raise AdapterError(
-                f"Adapter {ref.name!r} has a layer of rank {layout.rank:,}, and a step has room for {MAX_RANK:,}. "
-                "Merge it into the base with PEFT's merge_and_unload, and serve that."
+                f"Adapter {ref.name!r} has a layer of rank {layout.rank:,}, and a step has room "
+                f"for {MAX_RANK:,}. Merge it into the base with PEFT's merge_and_unload, and "
+                "serve that."
             )
         adapter = Adapter(
             ref=ref,
@@ -97,11 +117,14 @@ class Reader:
             for name, stored in weights.changes.items()
             for change in [stored.joined()]
             for tensor in (change.a, change.b, change.weight, change.rows)
-            if tensor is not None and tensor.numel() and tensor.abs().max() > torch.finfo(torch.float16).max
+            if tensor is not None
+            and tensor.numel()
+            and tensor.abs().max() > torch.finfo(torch.float16).max
         ]
         if too_large:
             raise AdapterError(
-                f"Adapter {ref.name!r} has values beyond float16 in {too_large[0]}. Serve it with --dtype bfloat16."
+                f"Adapter {ref.name!r} has values beyond float16 in {too_large[0]}. Serve it with "
+                "--dtype bfloat16."
             )
 
 

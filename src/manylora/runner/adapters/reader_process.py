@@ -1,8 +1,10 @@
-"""Copies of the reader in processes of their own, as `python -m manylora.runner.adapters.reader_process FD`.
+"""Copies of the reader in processes of their own, as `python -m
+manylora.runner.adapters.reader_process FD`.
 
-Reading an adapter takes tens of milliseconds of Python. On a thread, that delays a GPU's steps by as much. The process
-imports PyTorch and then forks its workers, so they share that memory. Each reads one adapter at a time, and sends it
-over while it packs it: memory that is touched for the first time costs more than the copying does.
+Reading an adapter takes tens of milliseconds of Python. On a thread, that delays a GPU's steps by
+as much. The process imports PyTorch and then forks its workers, so they share that memory. Each
+reads one adapter at a time, and sends it over while it packs it: memory that is touched for the
+first time costs more than the copying does.
 """
 
 import contextlib
@@ -48,16 +50,23 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 class _WithoutWeights(cloudpickle.Pickler):
-    """Packing needs only the vectors that layers keep on the host. A Rotary would bring in transformers."""
+    """Packing needs only the vectors that layers keep on the host.
+
+    A Rotary would bring in transformers.
+    """
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Rotary) or (isinstance(value, torch.Tensor) and (value.ndim > 1 or not value.is_cpu)):
+        if isinstance(value, Rotary) or (
+            isinstance(value, torch.Tensor) and (value.ndim > 1 or not value.is_cpu)
+        ):
             return type(None), ()
         return super().reducer_override(value)
 
 
 class _Traffic:
-    """The reads under way. Each holds a copy of its files, so they begin in order as their bytes fit in a budget."""
+    """The reads under way. Each holds a copy of its files, so they begin in order as their bytes
+    fit in a budget.
+    """
 
     def __init__(self, budget: int) -> None:
         self._budget = budget
@@ -68,7 +77,9 @@ class _Traffic:
     def entered(self, size: int) -> Iterator[int]:
         """Gives how many there are, with this one."""
         with self._door, self._changed:
-            self._changed.wait_for(lambda: not self._sizes or sum(self._sizes) + size <= self._budget)
+            self._changed.wait_for(
+                lambda: not self._sizes or sum(self._sizes) + size <= self._budget
+            )
             self._sizes.append(size)
             count = len(self._sizes)
         try:
@@ -80,9 +91,10 @@ class _Traffic:
 
 
 class ReaderProcess:
-    """Start it early, so that it imports PyTorch while the model loads. `ranks` of them share the machine's cores.
+    """Start it early, so that it imports PyTorch while the model loads.
 
-    It is started again if it or a worker dies or hangs. If it cannot start at all, `read`'s caller reads.
+    `ranks` of them share the machine's cores. It is started again if it or a worker dies or hangs.
+    If it cannot start at all, `read`'s caller reads.
     """
 
     def __init__(self, hang_timeout: float = EngineConfig.hang_timeout, ranks: int = 1) -> None:
@@ -108,7 +120,10 @@ class ReaderProcess:
         return self._ready_child() is not None
 
     def read(self, ref: AdapterRef) -> Packed:
-        """Any thread may call it. A read that is cut short is tried again alone, as another may have been the cause."""
+        """Any thread may call it.
+
+        A read that is cut short is tried again alone, as another may have been the cause.
+        """
         size, ending = _file_bytes(ref), ""
         for claim in size, sys.maxsize:
             with self._traffic.entered(claim) as reads:
@@ -122,7 +137,8 @@ class ReaderProcess:
                 self._restart(child)
                 ending = describe_exit(child.process.wait())
         raise UnavailableError(
-            f"The process that read adapter {ref.name!r} {ending}, twice. Try it in `manylora check`."
+            f"The process that read adapter {ref.name!r} {ending}, twice. Try it in `manylora "
+            "check`."
         )
 
     def close(self) -> None:
@@ -140,18 +156,23 @@ class ReaderProcess:
     def _restart(self, child: "_Child") -> None:
         with self._changing:
             if child is self._child:
-                with contextlib.suppress(subprocess.TimeoutExpired):  # it is about to end as its worker did
+                # It is about to end as its worker did.
+                with contextlib.suppress(subprocess.TimeoutExpired):
                     child.process.wait(_EXIT_SECONDS)
                 child.close()
                 logger.warning(
-                    "The process that reads adapters %s. Starting another.", describe_exit(child.process.wait())
+                    "The process that reads adapters %s. Starting another.",
+                    describe_exit(child.process.wait()),
                 )
                 self._child = _Child()
                 self._child.set_up(self._setup)
 
     def _give_up(self, cause: object) -> None:
         if self._child:
-            logger.warning("The process that reads adapters failed (%s), so loading one may delay streams.", cause)
+            logger.warning(
+                "The process that reads adapters failed (%s), so loading one may delay streams.",
+                cause,
+            )
         self.close()
 
 
@@ -186,12 +207,18 @@ class _Child:
         self._connection.close()
 
     def ask(self, ref: AdapterRef, threads: int, dtype: torch.dtype) -> Packed:
-        """Any idle worker takes the read's sockets: one for messages, and a lane for each thread's bytes."""
+        """Any idle worker takes the read's sockets: one for messages, and a lane for each thread's
+        bytes.
+        """
         with contextlib.ExitStack() as opened:
             with contextlib.ExitStack() as sent:
                 pairs = [socket.socketpair() for _ in range(1 + threads)]
                 first, *lanes = [opened.enter_context(ours) for ours, _ in pairs]
-                socket.send_fds(self._doorbell, [b"."], [sent.enter_context(theirs).fileno() for _, theirs in pairs])
+                socket.send_fds(
+                    self._doorbell,
+                    [b"."],
+                    [sent.enter_context(theirs).fileno() for _, theirs in pairs],
+                )
             connection = opened.enter_context(Connection(first.detach()))
             connection.send(ref)
             memory = _receive(lanes, _answer(connection))
@@ -233,7 +260,9 @@ def _receive(lanes: list[socket.socket], runs: list[tuple[int, int]]) -> memoryv
         with lanes[lane]:
             for start, stop in runs[lane :: len(lanes)]:
                 while start < stop:
-                    if not (count := lanes[lane].recv_into(memory[start:stop], 0, socket.MSG_WAITALL)):
+                    if not (
+                        count := lanes[lane].recv_into(memory[start:stop], 0, socket.MSG_WAITALL)
+                    ):
                         raise EOFError
                     start += count
 
@@ -260,11 +289,14 @@ def _send(connection: Connection, lanes: list[socket.socket], packing: Packing) 
 
 
 def _read(reader: Reader, descriptors: list[int]) -> None:
-    with contextlib.ExitStack() as opened, contextlib.suppress(OSError):  # the engine has given up on it
+    # The engine has given up on it.
+    with contextlib.ExitStack() as opened, contextlib.suppress(OSError):
         connection = opened.enter_context(Connection(descriptors[0]))
         lanes = [opened.enter_context(socket.socket(fileno=each)) for each in descriptors[1:]]
         try:
-            adapter, _, layout, hashes = reader.read(connection.recv(), len(lanes), partial(_send, connection, lanes))
+            adapter, _, layout, hashes = reader.read(
+                connection.recv(), len(lanes), partial(_send, connection, lanes)
+            )
         except BaseException as error:
             return connection.send(portable(error))
         connection.send((adapter, layout, hashes))

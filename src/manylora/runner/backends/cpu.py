@@ -37,7 +37,13 @@ class CpuBackend:
     def pace(self) -> None:
         return None
 
-    def run(self, spans: Spans, token_ids: np.ndarray, token_types: np.ndarray | None, lasts: bool = False) -> Tensor:
+    def run(
+        self,
+        spans: Spans,
+        token_ids: np.ndarray,
+        token_types: np.ndarray | None,
+        lasts: bool = False,
+    ) -> Tensor:
         types = np.zeros_like(token_ids) if token_types is None else token_types
         columns = token_ids, spans.positions, types, np.repeat(spans.rows, spans.counts)
         ids, positions, segments, rows = torch.from_numpy(np.array(columns, np.int32))

@@ -1,4 +1,7 @@
-"""What the runner needs from a device. One backend is chosen at start-up, and nothing else asks which."""
+"""What the runner needs from a device.
+
+One backend is chosen at start-up, and nothing else asks which.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,7 +47,13 @@ class Backend(Protocol):
     def pace(self) -> PrefillBudget | None:
         """Once started. None if its steps are short enough for streams as they are."""
 
-    def run(self, spans: Spans, token_ids: np.ndarray, token_types: np.ndarray | None, lasts: bool = False) -> Tensor:
+    def run(
+        self,
+        spans: Spans,
+        token_ids: np.ndarray,
+        token_types: np.ndarray | None,
+        lasts: bool = False,
+    ) -> Tensor:
         """Launch the model. The hidden states are valid until the next run.
 
         With `lasts`, it may give only each span's last token.
@@ -57,4 +66,6 @@ class Backend(Protocol):
     def logprob_stats(self, logits: Tensor, tokens: Tensor) -> Tensor: ...
 
     def heads(self, groups: Sequence[Group]) -> Mix | None:
-        """Every row's own classifier in one launch, or None if heads must take one adapter at a time."""
+        """Every row's own classifier in one launch, or None if heads must take one adapter at a
+        time.
+        """

@@ -1,4 +1,6 @@
-"""From logits to tokens. It keeps no state: the step before is committed, so each sequence's history is known."""
+"""From logits to tokens. It keeps no state: the step before is committed, so each sequence's
+history is known.
+"""
 
 import math
 from array import array
@@ -29,9 +31,15 @@ def sample(
 ) -> tuple[Tensor, Callable[[], dict[int, list[Logprobs]]]]:
     """The tokens, on the device, and a way to wait for their logprobs. Overwrites `logits`."""
     rows = [
-        (row, sequence) for row, sequence in enumerate(sequences) if sequence.shapes_logits and not sequence.finished
+        (row, sequence)
+        for row, sequence in enumerate(sequences)
+        if sequence.shapes_logits and not sequence.finished
     ]
-    asking = [(row, each.sampling) for row, each in enumerate(sequences) if each.sampling.logprobs is not None]
+    asking = [
+        (row, each.sampling)
+        for row, each in enumerate(sequences)
+        if each.sampling.logprobs is not None
+    ]
     suppressing = _by_suppressed_tokens(sequences)
     will_change = bool(rows or suppressing)
     reports = [Report(group, logits, will_change=will_change) for group in by_mode(asking)]
@@ -57,7 +65,9 @@ def _knobs(sequences: list[Sequence], positions: np.ndarray) -> np.ndarray:
         knobs[rows, : SamplingColumn.DRAW] = np.fromiter(values, np.float32).reshape(len(rows), -1)
         # A draw depends on the seed and the position alone, whatever else is in the batch.
         seeds = _mix(np.array([sequence.seed for sequence in drawn], np.uint64))
-        knobs[rows, SamplingColumn.DRAW] = (_mix(seeds + positions[rows].astype(np.uint64)) >> 40) / 2**24
+        knobs[rows, SamplingColumn.DRAW] = (
+            _mix(seeds + positions[rows].astype(np.uint64)) >> 40
+        ) / 2**24
     return knobs
 
 
@@ -92,9 +102,14 @@ def _bias(logits: Tensor, rows: _Rows) -> None:
     if entries := [(row, *entry) for row, each in rows for entry in _biases(each)]:
         owners, lists, values = zip(*entries, strict=True)
         tokens = np.concatenate(lists)
-        places, inside = np.repeat(owners, [len(each) for each in lists]) * width + tokens, tokens < width
+        places, inside = (
+            np.repeat(owners, [len(each) for each in lists]) * width + tokens,
+            tokens < width,
+        )
         logits.view(-1).index_add_(
-            0, upload(places[inside], logits.device), upload(np.concatenate(values)[inside], logits.device)
+            0,
+            upload(places[inside], logits.device),
+            upload(np.concatenate(values)[inside], logits.device),
         )
 
 
@@ -113,7 +128,9 @@ def _biases(sequence: Sequence) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 def _follows(word: tuple[int, ...], tokens: array, generated: int) -> bool:
     """Whether the generated tokens end with all of the word but its last token."""
     before = len(word) - 1
-    return not before or (before <= generated and tokens[-1] == word[-2] and tuple(tokens[-before:]) == word[:-1])
+    return not before or (
+        before <= generated and tokens[-1] == word[-2] and tuple(tokens[-before:]) == word[:-1]
+    )
 
 
 def _ban(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -125,21 +142,28 @@ def _penalise(logits: Tensor, rows: _Rows) -> None:
 
     def occurrences(chosen: list[tuple[int, Sequence, int, Any]]) -> tuple[Tensor, Tensor]:
         """For each token of each history, its place in the logits and its row's penalties."""
-        histories = [np.array(sequence.tokens[start:], np.int32) for _, sequence, start, _ in chosen]
+        histories = [
+            np.array(sequence.tokens[start:], np.int32) for _, sequence, start, _ in chosen
+        ]
         tokens = upload(np.concatenate(histories), logits.device)
         counts = upload(np.array([len(history) for history in histories]), logits.device)
         owner = torch.repeat_interleave(counts, output_size=len(tokens))
         starts = upload(np.array([row * width for row, *_ in chosen]), logits.device)
-        penalties = upload(np.array([penalties for *_, penalties in chosen], np.float32), logits.device)
+        penalties = upload(
+            np.array([penalties for *_, penalties in chosen], np.float32), logits.device
+        )
         return starts[owner] + tokens.clamp(max=width - 1), penalties[owner].T
 
     # A repeated token writes the same value again, so only the frequency penalty counts it twice.
-    if repeating := [(row, s, 0, (p,)) for row, s in rows if (p := s.sampling.repetition_penalty) != 1]:
+    if repeating := [
+        (row, s, 0, (p,)) for row, s in rows if (p := s.sampling.repetition_penalty) != 1
+    ]:
         places, (penalty,) = occurrences(repeating)
         seen = flat[places]
         flat[places] = torch.where(seen > 0, seen / penalty, seen * penalty)
     counted = [
-        (row, s, s.prompt_length, (s.sampling.presence_penalty, s.sampling.frequency_penalty)) for row, s in rows
+        (row, s, s.prompt_length, (s.sampling.presence_penalty, s.sampling.frequency_penalty))
+        for row, s in rows
     ]
     if counted := [entry for entry in counted if any(entry[3])]:
         places, (presence, frequency) = occurrences(counted)
@@ -163,7 +187,11 @@ def _mask(logits: Tensor, rows: _Rows, backend: Backend) -> None:
     for words, matchers in by_words.items():
         fill_masks(list(matchers.values()), (masks := staged(len(matchers), words)).numpy())
         apply(matchers, masks)
-    if lists := {row: each.allowed_tokens for row, each in rows if each.sampling.allowed_token_ids is not None}:
+    if lists := {
+        row: each.allowed_tokens
+        for row, each in rows
+        if each.sampling.allowed_token_ids is not None
+    }:
         masks = staged(len(lists), math.ceil(max(map(len, lists.values())) / 4))
         for mask, listed in zip(masks.numpy().view(np.uint8), lists.values(), strict=True):
             mask[: len(listed)], mask[len(listed) :] = listed, 0

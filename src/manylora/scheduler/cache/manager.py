@@ -1,7 +1,9 @@
-"""What sequences keep between steps: pages of keys and values, recurrent state, and the prefix cache over both.
+"""What sequences keep between steps: pages of keys and values, recurrent state, and the prefix
+cache over both.
 
-Each group of like layers has a pool of pages and a page table. A windowed pool takes back the pages behind its window.
-In the recurrent pool a page is a whole state, so a prefix can be reused only where a snapshot of one was taken.
+Each group of like layers has a pool of pages and a page table. A windowed pool takes back the pages
+behind its window. In the recurrent pool a page is a whole state, so a prefix can be reused only
+where a snapshot of one was taken.
 """
 
 import enum
@@ -25,7 +27,9 @@ class Admission(enum.Enum):
     ADMITTED = enum.auto()
     FULL = enum.auto()
     LATER = enum.auto()
-    """A running sequence is about to compute a prefix, or take a snapshot, that this one can start from."""
+    """A running sequence is about to compute a prefix, or take a snapshot, that this one can start
+    from.
+    """
 
 
 @dataclass
@@ -48,7 +52,9 @@ class Cache:
         self._pages = [Pages(pool.pages) for pool in self._pools]
         self._states = next((Pages(pool.pages) for pool in limits.pools if pool.recurrent), None)
         self._all = [*self._pages, *filter(None, [self._states])]
-        self._chunk = min([limits.step_tokens, *(pool.longest_span for pool in self._pools if pool.slides)])
+        self._chunk = min(
+            [limits.step_tokens, *(pool.longest_span for pool in self._pools if pool.slides)]
+        )
         self._windowed = any(pool.window is not None for pool in self._pools)
         self.reuses_prefixes = limits.prefix_caching and limits.generates
         self._leases: dict[Sequence, _Lease] = {}
@@ -68,20 +74,33 @@ class Cache:
         if not self._all:  # pooling keeps nothing
             sequence.covered = sequence.length
             return Admission.ADMITTED
-        # The last token is always computed, for its logits; so is every token whose logprob is still owed.
-        reusable = (sequence.length - 1) // PAGE_TOKENS if self.reuses_prefixes and not sequence.unscored else 0
+        # The last token is always computed, for its logits; so is every token whose logprob is
+        # still owed.
+        reusable = (
+            (sequence.length - 1) // PAGE_TOKENS
+            if self.reuses_prefixes and not sequence.unscored
+            else 0
+        )
         fork = hit = self._longest_hit(sequence, reusable)
         while self._states and hit and self._states.find(sequence.page_hash(hit - 1)) is None:
             hit = self._longest_hit(sequence, hit - 1) if self._windowed else hit - 1
-        if self._promised and not self._promised.isdisjoint(map(sequence.page_hash, range(hit, fork))):
+        if self._promised and not self._promised.isdisjoint(
+            map(sequence.page_hash, range(hit, fork))
+        ):
             return Admission.LATER
-        if fork < min(reusable, sequence.adapter_from // PAGE_TOKENS) and self._is_on_its_way(sequence, fork):
+        if fork < min(reusable, sequence.adapter_from // PAGE_TOKENS) and self._is_on_its_way(
+            sequence, fork
+        ):
             return Admission.LATER
 
         start = hit * PAGE_TOKENS
         firsts = [pool.first_page(start) for pool in self._pools]
         wanted = [
-            (pages, pages.match(map(sequence.page_hash, range(first, hit))), self._end(pool, sequence, start) - first)
+            (
+                pages,
+                pages.match(map(sequence.page_hash, range(first, hit))),
+                self._end(pool, sequence, start) - first,
+            )
             for pool, pages, first in zip(self._pools, self._pages, firsts, strict=True)
         ]
         if self._states:
@@ -93,7 +112,9 @@ class Cache:
         held = [pages.acquire(cached, total) for pages, cached, total in wanted]
         lease = self._leases[sequence] = _Lease(row, held[: len(firsts)], firsts)
         for table, (pages, first) in enumerate(zip(lease.pages, firsts, strict=True)):
-            self._changes.pages.update(((table, row, index), page) for index, page in enumerate(pages, first))
+            self._changes.pages.update(
+                ((table, row, index), page) for index, page in enumerate(pages, first)
+            )
         sequence.launched, sequence.published = start, hit
         if self._states:
             self._start_state(sequence, lease, held[-1], fork)
@@ -106,7 +127,9 @@ class Cache:
         self.publish(sequence, sequence.launched)
         if self._states and self.reuses_prefixes and not sequence.launched % PAGE_TOKENS:
             self._snapshot(sequence, lease)
-        for table, (pool, pages, own) in enumerate(zip(self._pools, self._pages, lease.pages, strict=True)):
+        for table, (pool, pages, own) in enumerate(
+            zip(self._pools, self._pages, lease.pages, strict=True)
+        ):
             if behind := pool.first_page(sequence.launched) - lease.firsts[table]:
                 pages.release(own[:behind])
                 del own[:behind]
@@ -124,7 +147,9 @@ class Cache:
         return sequence.launched
 
     def publish(self, sequence: Sequence, computed: int) -> None:
-        """Offer full pages at once: a step writes each layer's keys before any of its spans reads them."""
+        """Offer full pages at once: a step writes each layer's keys before any of its spans reads
+        them.
+        """
         full = min(computed, len(sequence.tokens)) // PAGE_TOKENS
         if self.reuses_prefixes and full > sequence.published:
             lease = self._leases[sequence]
@@ -140,22 +165,36 @@ class Cache:
             pages.release(own)
         if self._states:
             self._states.release([lease.state])
-            self._promised.difference_update(sequence.page_hash(pages - 1) for pages in lease.snapshots)
+            self._promised.difference_update(
+                sequence.page_hash(pages - 1) for pages in lease.snapshots
+            )
         sequence.launched = sequence.published = sequence.covered = 0
 
     def forget(self, sequence: Sequence | None = None) -> None:
         """Take the prefixes of a sequence, or all, out of the prefix cache."""
-        hashes = list(map(sequence.page_hash, range(len(sequence.tokens) // PAGE_TOKENS))) if sequence else None
+        hashes = (
+            list(map(sequence.page_hash, range(len(sequence.tokens) // PAGE_TOKENS)))
+            if sequence
+            else None
+        )
         for pages in self._all:
             pages.forget(hashes)
 
     def _is_on_its_way(self, sequence: Sequence, page: int) -> bool:
-        """Whether a running prompt has yet to compute this page. aLoRAs on one conversation then share one prefill."""
-        coming = (other for other in self._leases if other.published <= page < other.prompt_length // PAGE_TOKENS)
+        """Whether a running prompt has yet to compute this page. aLoRAs on one conversation then
+        share one prefill.
+        """
+        coming = (
+            other
+            for other in self._leases
+            if other.published <= page < other.prompt_length // PAGE_TOKENS
+        )
         return any(other.page_hash(page) == sequence.page_hash(page) for other in coming)
 
     def _longest_hit(self, sequence: Sequence, hit: int) -> int:
-        """The most pages, up to `hit`, after which every pool has all that the next token attends to."""
+        """The most pages, up to `hit`, after which every pool has all that the next token attends
+        to.
+        """
         while True:
             before = hit
             for pool, pages in zip(self._pools, self._pages, strict=True):
@@ -165,7 +204,10 @@ class Cache:
                 return hit
 
     def _end(self, pool: Pool, sequence: Sequence, start: int) -> int:
-        """The pages that a span from `start` must have. Only windows need not hold the whole prompt."""
+        """The pages that a span from `start` must have.
+
+        Only windows need not hold the whole prompt.
+        """
         stop = start + min(self._chunk, _SHORTEST_SPAN) if pool.slides else sequence.length
         return math.ceil(min(stop, sequence.length) / PAGE_TOKENS)
 
@@ -180,15 +222,27 @@ class Cache:
 
     def _cover(self, sequence: Sequence, lease: _Lease) -> None:
         wanted = math.ceil(min(sequence.launched + self._chunk, sequence.length) / PAGE_TOKENS)
-        for table, pages in enumerate(self._pages) if self._windowed else ():  # half of what is free is left to others
-            self._add_pages(lease, table, min(wanted, lease.firsts[table] + len(lease.pages[table]) + pages.free // 2))
+        # Half of what is free is left to others.
+        for table, pages in enumerate(self._pages) if self._windowed else ():
+            self._add_pages(
+                lease,
+                table,
+                min(wanted, lease.firsts[table] + len(lease.pages[table]) + pages.free // 2),
+            )
         ends = [first + len(own) for first, own in zip(lease.firsts, lease.pages, strict=True)]
-        covered = min([*ends, *lease.snapshots, math.ceil(sequence.length / PAGE_TOKENS)]) * PAGE_TOKENS
-        # After a prompt, `grow` is due at once, so that the windows give back what only the prompt needed.
-        sequence.covered = covered if sequence.length - sequence.launched == 1 else min(covered, sequence.length)
+        covered = (
+            min([*ends, *lease.snapshots, math.ceil(sequence.length / PAGE_TOKENS)]) * PAGE_TOKENS
+        )
+        # After a prompt, `grow` is due at once, so that the windows give back what only the prompt
+        # needed.
+        sequence.covered = (
+            covered if sequence.length - sequence.launched == 1 else min(covered, sequence.length)
+        )
 
     def _start_state(self, sequence: Sequence, lease: _Lease, held: list[int], fork: int) -> None:
-        """Restore a snapshot, and promise new ones: where this prompt leaves a known one, and near its end."""
+        """Restore a snapshot, and promise new ones: where this prompt leaves a known one, and near
+        its end.
+        """
         assert self._states
         *snapshot, lease.state = held
         self._changes.pages[len(self._pools), lease.row, 0] = lease.state
@@ -199,7 +253,10 @@ class Cache:
         if sequence.adapter_from:  # other aLoRAs share only what comes before
             near_end = min(near_end, sequence.adapter_from // PAGE_TOKENS)
         for pages in (min(fork, near_end), near_end) if self.reuses_prefixes else ():
-            if pages - last >= _SNAPSHOT_PAGES and (key := sequence.page_hash(pages - 1)) not in self._promised:
+            if (
+                pages - last >= _SNAPSHOT_PAGES
+                and (key := sequence.page_hash(pages - 1)) not in self._promised
+            ):
                 lease.snapshots.append(last := pages)
                 self._promised.add(key)
 

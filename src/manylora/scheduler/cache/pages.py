@@ -3,13 +3,16 @@ from collections.abc import Iterable
 
 
 class Pages:
-    """One pool's pages. One that nobody holds keeps its content, under its hash, until it is needed."""
+    """One pool's pages. One that nobody holds keeps its content, under its hash, until it is
+    needed.
+    """
 
     def __init__(self, count: int) -> None:
         self.count = count
         self._holders: dict[int, int] = {}
         self._blank: list[int] = []
-        self._touched = 0  # pages are first used in order, so on a CPU the cache takes memory as it fills
+        # Pages are first used in order, so on a CPU the cache takes memory as it fills.
+        self._touched = 0
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}

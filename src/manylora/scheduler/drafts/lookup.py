@@ -22,7 +22,9 @@ class Drafter:
         """What followed the longest earlier occurrence of the sequence's end."""
         own = sequence.tokens.tobytes()
         text, (matched, stop) = own, self._match(own, own[:-_TOKEN])
-        if (history := self._histories.get(_owner(sequence))) and (other := self._match(own, history))[0] > matched:
+        if (history := self._histories.get(_owner(sequence))) and (
+            other := self._match(own, history)
+        )[0] > matched:
             text, (matched, stop) = history, other
         if self._settings.method == "suffix":  # a short match says little about what lies far ahead
             most = min(most, int(matched * self._settings.factor))
@@ -31,10 +33,14 @@ class Drafter:
         return guesses[: guesses.index(end)] if end in guesses else guesses
 
     def remember(self, sequence: Sequence) -> None:
-        """Keep a finished answer, after the end of its prompt, for later requests of the same owner."""
+        """Keep a finished answer, after the end of its prompt, for later requests of the same
+        owner.
+        """
         if self._settings.method != "suffix":
             return
-        answer = sequence.tokens[max(sequence.prompt_length - self._settings.longest, 0) :].tobytes()
+        answer = sequence.tokens[
+            max(sequence.prompt_length - self._settings.longest, 0) :
+        ].tobytes()
         before = self._histories.pop(owner := _owner(sequence), b"")
         self._histories[owner] = history = (before + answer + _END_OF_ANSWER)[-_BYTES_EACH:]
         self._bytes += len(history) - len(before)
@@ -42,8 +48,14 @@ class Drafter:
             self._bytes -= len(self._histories.popitem(last=False)[1])
 
     def _match(self, own: bytes, text: bytes) -> tuple[int, int]:
-        """How many of the last tokens of `own` occur in the text, and the byte at which they stop there."""
-        best, low, high = (0, 0), self._settings.shortest, min(self._settings.longest, len(own) // _TOKEN)
+        """How many of the last tokens of `own` occur in the text, and the byte at which they stop
+        there.
+        """
+        best, low, high = (
+            (0, 0),
+            self._settings.shortest,
+            min(self._settings.longest, len(own) // _TOKEN),
+        )
         length = low  # most steps find nothing, and learn that from one search
         while low <= high:
             if (at := _find(text, own[-length * _TOKEN :])) < 0:

@@ -1,7 +1,9 @@
-"""Speculative decoding. A guess joins a decoding step as one more span of one token, in its sequence's row.
+"""Speculative decoding. A guess joins a decoding step as one more span of one token, in its
+sequence's row.
 
-The runner samples after each as it always does, with the draw that belongs to that position. A guess stands if it
-equals the token sampled before it, so the output is what it would have been without guesses.
+The runner samples after each as it always does, with the draw that belongs to that position. A
+guess stands if it equals the token sampled before it, so the output is what it would have been
+without guesses.
 """
 
 from collections.abc import Iterator
@@ -34,12 +36,18 @@ class Speculator:
     def widen(self, step: Step) -> Step:
         """The step with guesses in it, if it only decodes and has room for them."""
         plan, sequences = step.plan, step.ending
-        if len(plan.token_ids) > len(sequences) or plan.scorings or 2 * len(sequences) > self._spans:
+        if (
+            len(plan.token_ids) > len(sequences)
+            or plan.scorings
+            or 2 * len(sequences) > self._spans
+        ):
             return step
         if self._paused:
             self._paused -= 1
             return step
-        drafts = [self._draft(sequence, self._spans // len(sequences) - 1) for sequence in sequences]
+        drafts = [
+            self._draft(sequence, self._spans // len(sequences) - 1) for sequence in sequences
+        ]
         self._fruitless = 0 if any(drafts) else self._fruitless + 1
         if self._fruitless:
             self._paused = min(self._fruitless // _SEARCHES_EACH_PAUSE, _LONGEST_SEARCH_PAUSE)
@@ -48,7 +56,11 @@ class Speculator:
         sizes = np.array([1 + len(draft) for draft in drafts])
         stops = np.cumsum(sizes)
         ahead = np.arange(stops[-1]) - np.repeat(stops - sizes, sizes)
-        ids = [token for first, draft in zip(plan.token_ids.tolist(), drafts, strict=True) for token in (first, *draft)]
+        ids = [
+            token
+            for first, draft in zip(plan.token_ids.tolist(), drafts, strict=True)
+            for token in (first, *draft)
+        ]
         wide = replace(
             plan,
             token_ids=np.array(ids, np.int32),
@@ -58,16 +70,25 @@ class Speculator:
             groups=[(digest, int(stops[stop - 1])) for digest, stop in plan.groups],
             ending=np.arange(len(ahead)),
         )
-        ending = [sequence for sequence, size in zip(sequences, sizes, strict=True) for _ in range(size)]
+        ending = [
+            sequence for sequence, size in zip(sequences, sizes, strict=True) for _ in range(size)
+        ]
         return Step(wide, ending, [], dict(zip(sequences, drafts, strict=True)))
 
     def verify(self, step: Step, result: Result) -> Iterator[int]:
-        """The places in the result that count. The caller commits each before it asks for the next."""
+        """The places in the result that count.
+
+        The caller commits each before it asks for the next.
+        """
         first = gained = 0
         for sequence, draft in step.drafts.items():
             yield first
             right = 0
-            while right < len(draft) and not sequence.finished and result.tokens[first + right] == [draft[right]]:
+            while (
+                right < len(draft)
+                and not sequence.finished
+                and result.tokens[first + right] == [draft[right]]
+            ):
                 right += 1
                 sequence.launched += 1
                 sequence.length += 1
@@ -78,7 +99,9 @@ class Speculator:
             self.guessed += len(draft)
         self.accepted += gained
         # A step with guesses cannot overlap the next, which every sequence in it pays for.
-        self._pause = 0 if 4 * gained >= len(step.drafts) else min(max(1, 4 * self._pause), _LONGEST_PAUSE)
+        self._pause = (
+            0 if 4 * gained >= len(step.drafts) else min(max(1, 4 * self._pause), _LONGEST_PAUSE)
+        )
         self._paused = self._pause
 
     def finish(self, sequence: Sequence) -> None:
@@ -87,7 +110,8 @@ class Speculator:
 
     def _draft(self, sequence: Sequence, room: int) -> list[int]:
         """Masks and penalties depend on the tokens before, so guesses stop short of them."""
-        in_flight = sequence.launched - len(sequence.tokens)  # a token that only the device knows is guessed too
+        # A token that only the device knows is guessed too.
+        in_flight = sequence.launched - len(sequence.tokens)
         most = min(
             self._most,
             room,
@@ -98,4 +122,6 @@ class Speculator:
         if most < 1:
             return []
         draft = self._drafter.draft(sequence, most + in_flight)[in_flight:]
-        return draft[: self._cache.reserve(sequence, sequence.launched + len(draft)) - sequence.launched]
+        return draft[
+            : self._cache.reserve(sequence, sequence.launched + len(draft)) - sequence.launched
+        ]

@@ -1,6 +1,7 @@
 """The scheduler's policy: whose adapter is fetched next, who starts next, and who gives way.
 
-Flows take turns by the tokens that each has been served. Within a flow, priority and then arrival decide.
+Flows take turns by the tokens that each has been served. Within a flow, priority and then arrival
+decide.
 """
 
 from collections import Counter, OrderedDict
@@ -15,13 +16,17 @@ from manylora.scheduler.residency import Residency
 from manylora.scheduler.sequence import Sequence
 
 PATIENCE = 64
-"""Steps for which a request may be passed: by those with a better priority, or whose adapters have room."""
+"""Steps for which a request may be passed: by those with a better priority, or whose adapters have
+room.
+"""
 
 _STARTS_PER_PROMOTION = 4
 _CLAIM_RATIO = 4
 """A flow takes rows from one that holds this many times its own."""
 _DOMINANT_SHARE = 1 / 8
-"""Of the running sequences. An adapter that holds fewer keeps them: in a varied batch, rows come free soon enough."""
+"""Of the running sequences. An adapter that holds fewer keeps them: in a varied batch, rows come
+free soon enough.
+"""
 _EXPRESS_BURST = 4
 _MAX_DEBTS = 16_384
 _RETURN_STEPS = 16_384
@@ -39,12 +44,16 @@ class Queue:
         self._waiting: OrderedDict[Sequence, int] = OrderedDict()  # since which step
         self._priorities: Counter[int] = Counter()
         self._warm = self._steps = self._starts_since_promotion = self._express_credit = 0
-        self._shut_out: Sequence | None = None  # of a tenant that has nothing running, for lack of adapter memory
+        # Of a tenant that has nothing running, for lack of adapter memory.
+        self._shut_out: Sequence | None = None
         self._idle_tenants: OrderedDict[object, int] = OrderedDict()  # since which step
         self._all_decode = False  # in the last step, so there is no prompt to look for
         self._weights = 0.0
         self._now = 0.0
-        """The service of a flow that has had its fair share. An idle flow saves up no credit beyond it."""
+        """The service of a flow that has had its fair share.
+
+        An idle flow saves up no credit beyond it.
+        """
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -53,7 +62,9 @@ class Queue:
         request = sequence.request
         key = (request.tenant or request.fairness_id or (sequence.digest,)) if self._fair else None
         if (flow := self._flows.get(key)) is None:
-            flow = self._flows[key] = FairQueue(key, bool(request.tenant), 0, self._debts.pop(key, 0.0))
+            flow = self._flows[key] = FairQueue(
+                key, bool(request.tenant), 0, self._debts.pop(key, 0.0)
+            )
             self._idle_tenants.pop(key, None)
         self._weights += request.weight - flow.weight
         flow.weight, sequence.flow = request.weight, flow
@@ -100,19 +111,30 @@ class Queue:
             tokens += count
         now = self._now + tokens / self._weights
         if spans[0][0].flow.is_tenant:
-            # After a step of one tenant's own, it would stay ahead of the rest, and newcomers would start in debt.
+            # After a step of one tenant's own, it would stay ahead of the rest, and newcomers would
+            # start in debt.
             now = min(now, max(flow.served for flow in self._flows.values() if flow.running))
         self._now = max(self._now, now)
         self._steps += 1
         self._all_decode = tokens == len(spans) == len(self.running)
-        self._express_credit = min(self._express_credit + tokens, _EXPRESS_BURST * self._express_price)
+        self._express_credit = min(
+            self._express_credit + tokens, _EXPRESS_BURST * self._express_price
+        )
 
     def awaiting(self, digest: str) -> list[Sequence]:
         """The waiting sequences that hold this adapter."""
-        return [sequence for flow in self._flows.values() for sequence in flow.warm if sequence.digest == digest]
+        return [
+            sequence
+            for flow in self._flows.values()
+            for sequence in flow.warm
+            if sequence.digest == digest
+        ]
 
     def warm_up(self) -> list[tuple[Sequence, AdapterError]]:
-        """Fetch the adapters of the next in line, a batch ahead. Returns those whose adapter can never fit."""
+        """Fetch the adapters of the next in line, a batch ahead.
+
+        Returns those whose adapter can never fit.
+        """
         starving = not self._residency.place_pins()
         self._age()
         self._shut_out = None
@@ -136,7 +158,11 @@ class Queue:
                 if starving and not self._residency.is_held_by_pin(adapter.ref.digest):
                     continue
                 if not self._residency.hold(adapter):
-                    if not blocked and sequence.flow.is_tenant and not (sequence.flow.running or sequence.flow.warm):
+                    if (
+                        not blocked
+                        and sequence.flow.is_tenant
+                        and not (sequence.flow.running or sequence.flow.warm)
+                    ):
                         self._shut_out = sequence
                     sequence.waited += not blocked
                     starving = sequence.waited > PATIENCE
@@ -148,9 +174,15 @@ class Queue:
         return refused
 
     def arena_victims(self) -> list[Sequence]:
-        """The running sequences of one of the adapters with which a tenant keeps another out of the arena."""
+        """The running sequences of one of the adapters with which a tenant keeps another out of the
+        arena.
+        """
         claim = self._shut_out
-        if claim is None or (largest := self._largest()) is None or not self._crowds(largest, claim.flow):
+        if (
+            claim is None
+            or (largest := self._largest()) is None
+            or not self._crowds(largest, claim.flow)
+        ):
             return []
         own = [each for each in self.running if each.flow is largest and each.digest]
         own = [each for each in own if not self._residency.is_held_by_pin(each.digest or "")]
@@ -169,23 +201,41 @@ class Queue:
             self._residency.release(sequence.digest)
 
     def ready(self) -> Iterator[Sequence]:
-        """The waiting sequences whose adapters are on the device, in the order in which they should start."""
+        """The waiting sequences whose adapters are on the device, in the order in which they should
+        start.
+        """
         lines = [(flow.warm, flow.served) for flow in self._flows.values() if flow.warm]
         return filter(self._has_adapter, in_turn(lines, lambda _: True))
 
     def claims(self) -> list[Sequence]:
-        """The next sequence of each flow that is crowded out. It starts ahead of the rest, if need be in their rows."""
+        """The next sequence of each flow that is crowded out.
+
+        It starts ahead of the rest, if need be in their rows.
+        """
         if len(self._flows) < 2 or not self._warm:
             return []
         largest, waiting = self._largest(), (flow for flow in self._flows.values() if flow.warm)
         if largest:
             prompts = self._prompts() if largest.is_tenant and not self._all_decode else []
             slowest = max(prompts, key=service_after, default=None)
-            crowded = [flow for flow in waiting if self._crowds(largest, flow) or (slowest and _passes(flow, slowest))]
+            crowded = [
+                flow
+                for flow in waiting
+                if self._crowds(largest, flow) or (slowest and _passes(flow, slowest))
+            ]
         else:  # a backlog of requests for one token each has none running between steps
             crowded = [] if self.running else list(filter(self._is_quiet, waiting))
-        heads = [head for flow in crowded if (head := next(filter(self._has_adapter, flow.warm), None))]
-        heads.sort(key=lambda head: (head.flow.band(head), not self._is_quiet(head.flow), head.flow.served, head.order))
+        heads = [
+            head for flow in crowded if (head := next(filter(self._has_adapter, flow.warm), None))
+        ]
+        heads.sort(
+            key=lambda head: (
+                head.flow.band(head),
+                not self._is_quiet(head.flow),
+                head.flow.served,
+                head.order,
+            )
+        )
         best = min(self._priorities) if largest and not largest.is_tenant else 0
         claims, tokens = [], 0
         for head in heads:
@@ -196,7 +246,8 @@ class Queue:
         return claims
 
     def take_express(self, started: list[Sequence]) -> list[Sequence]:
-        """Those of these claims that get a step to themselves, which spares a quiet tenant the wait for a full one.
+        """Those of these claims that get a step to themselves, which spares a quiet tenant the wait
+        for a full one.
 
         Such a step leaves the device nearly idle, so the steps before it must have paid for it.
         """
@@ -205,16 +256,27 @@ class Queue:
         express, room = [], self._limits.step_tokens // 4
         for sequence in started:
             flow, tokens = sequence.flow, sequence.length - sequence.launched
-            if flow.is_tenant and flow.running == 1 and not (flow.warm or flow.cold) and tokens <= room:
+            if (
+                flow.is_tenant
+                and flow.running == 1
+                and not (flow.warm or flow.cold)
+                and tokens <= room
+            ):
                 express.append(sequence)
                 room -= tokens
         self._express_credit -= self._express_price if express else 0
         return express
 
     def reserved_tokens(self) -> int:
-        """What decoding must leave of a step that it nearly fills, for the prompts of flows that it crowds out."""
+        """What decoding must leave of a step that it nearly fills, for the prompts of flows that it
+        crowds out.
+        """
         half = self._limits.step_tokens // 2
-        if len(self.running) <= half or len(self._flows) < 2 or (largest := self._largest()) is None:
+        if (
+            len(self.running) <= half
+            or len(self._flows) < 2
+            or (largest := self._largest()) is None
+        ):
             return 0
         crowded = (each for each in self._prompts() if self._crowds(largest, each.flow))
         return min(sum(each.length - each.launched for each in crowded), half)
@@ -238,7 +300,9 @@ class Queue:
 
     def least_urgent(self) -> Sequence:
         """The running sequence that gives way when the KV cache is full."""
-        return max(self.running, key=lambda each: (each.flow.band(each), each.flow.share, each.order))
+        return max(
+            self.running, key=lambda each: (each.flow.band(each), each.flow.share, each.order)
+        )
 
     @property
     def _express_price(self) -> int:
@@ -262,7 +326,11 @@ class Queue:
         return is_alone and flow.served <= self._now + 1
 
     def _cold_lines(self) -> list[tuple[RequestQueue, float]]:
-        return [(flow.cold, flow.served + flow.warm.tokens / flow.weight) for flow in self._flows.values() if flow.cold]
+        return [
+            (flow.cold, flow.served + flow.warm.tokens / flow.weight)
+            for flow in self._flows.values()
+            if flow.cold
+        ]
 
     def _may_warm(self, sequence: Sequence) -> bool:
         """Beyond one batch, only so that no flow and no priority stands behind another's batch."""
@@ -272,19 +340,31 @@ class Queue:
         return len(own) * len(self._flows) < rows and self._warm < 2 * rows
 
     def _pass_uploads(self, starving: bool) -> None:
-        """Leave no row idle because the next in line all wait for their adapters: take later ones that need not."""
+        """Leave no row idle because the next in line all wait for their adapters: take later ones
+        that need not.
+        """
         flows = self._flows.values()
-        idle = self._limits.rows - len(self.running) - sum(self._has_adapter(each) for f in flows for each in f.warm)
+        idle = (
+            self._limits.rows
+            - len(self.running)
+            - sum(self._has_adapter(each) for f in flows for each in f.warm)
+        )
         ready = (each for flow in flows for each in flow.cold if self._has_adapter(each))
         if starving:
-            ready = (each for each in ready if not each.digest or self._residency.is_held_by_pin(each.digest))
+            ready = (
+                each
+                for each in ready
+                if not each.digest or self._residency.is_held_by_pin(each.digest)
+            )
         for sequence in list(islice(ready, max(idle, 0))):
             if adapter := sequence.request.adapter:
                 self._residency.hold(adapter)
             self._set_warm(sequence, True)
 
     def _age(self) -> None:
-        """Give the longest waiter the best priority, but seldom enough that priorities still count in a long queue."""
+        """Give the longest waiter the best priority, but seldom enough that priorities still count
+        in a long queue.
+        """
         if len(self._priorities) < 2 or self._starts_since_promotion < _STARTS_PER_PROMOTION:
             return
         oldest, since = next(iter(self._waiting.items()))
@@ -323,7 +403,9 @@ class Queue:
 
 
 def _passes(flow: FairQueue, prompt: Sequence) -> bool:
-    """Whether a flow's next prompt is due before the end of another's, which would otherwise take every step."""
+    """Whether a flow's next prompt is due before the end of another's, which would otherwise take
+    every step.
+    """
     return flow is not prompt.flow and service_after(flow.warm[0]) < service_after(prompt)
 
 

@@ -1,4 +1,7 @@
-"""The metrics that name adapters. However many adapters there are, the number of series is bounded."""
+"""The metrics that name adapters.
+
+However many adapters there are, the number of series is bounded.
+"""
 
 import time
 from collections import OrderedDict
@@ -112,12 +115,26 @@ class AdapterMetrics:
             ("generation_tokens", "Generated tokens of ended sequences."),
             ("load_failures", "Loads that were refused."),
         ):
-            yield family(f"manylora:adapter_{name}_total", summary, [(each.key, getattr(each, name)) for each in every])
+            yield family(
+                f"manylora:adapter_{name}_total",
+                summary,
+                [(each.key, getattr(each, name)) for each in every],
+            )
         latencies = [(each.key, each.latency) for each in every]
-        yield histograms("manylora:adapter_request_latency_seconds", "From arrival to the end.", latencies)
+        yield histograms(
+            "manylora:adapter_request_latency_seconds", "From arrival to the end.", latencies
+        )
         firsts = [(each.key, each.first_token) for each in every]
-        yield histograms("manylora:adapter_time_to_first_token_seconds", "From arrival to the first token.", firsts)
-        yield histograms("vllm:lora_adapter_load_seconds", "To fetch, read and check one.", [(key, self._load_seconds)])
+        yield histograms(
+            "manylora:adapter_time_to_first_token_seconds",
+            "From arrival to the first token.",
+            firsts,
+        )
+        yield histograms(
+            "vllm:lora_adapter_load_seconds",
+            "To fetch, read and check one.",
+            [(key, self._load_seconds)],
+        )
 
 
 def _residency(engine: AsyncLLM, key: Labels) -> list[Metric]:
@@ -131,25 +148,60 @@ def _residency(engine: AsyncLLM, key: Labels) -> list[Metric]:
         "running_lora_adapters": ",".join([status.name for status in ready]),
         "waiting_lora_adapters": ",".join([status.name for status in coming if status.requests]),
     }
-    named = [({"adapter_name": status.name}, status) for status in (ready + coming)[:MAX_RESIDENT_SERIES]]
+    named = [
+        ({"adapter_name": status.name}, status) for status in (ready + coming)[:MAX_RESIDENT_SERIES]
+    ]
     places = [
-        (key | name | {"level": _LEVELS[s.tier], "pinned": str(s.pinned).lower(), "rank": str(s.adapter.rank)}, 1)
+        (
+            key
+            | name
+            | {
+                "level": _LEVELS[s.tier],
+                "pinned": str(s.pinned).lower(),
+                "rank": str(s.adapter.rank),
+            },
+            1,
+        )
         for name, s in named
     ]
     gauges: list[tuple[str, str, list[tuple[Labels, float]]]] = [
-        ("vllm:lora_requests_info", "Resident adapters, idle ones too; the value is the time.", [(lists, time.time())]),
+        (
+            "vllm:lora_requests_info",
+            "Resident adapters, idle ones too; the value is the time.",
+            [(lists, time.time())],
+        ),
         ("vllm:lora_adapter_loaded", "Where an adapter's weights are.", [*places]),
         ("vllm:num_gpu_loaded_lora_adapters", "Adapters on the device.", [(key, len(ready))]),
         ("vllm:max_gpu_lora_adapters", "How many of their mean size would fit.", [(key, room)]),
-        ("manylora:adapter_bytes", "A resident adapter's size.", [(name, s.adapter.nbytes) for name, s in named]),
-        ("manylora:adapter_last_load_seconds", "How long it took to load.", [(n, s.load_seconds) for n, s in named]),
-        ("manylora:adapter_memory_bytes", "Device memory that adapters use.", [(key, engine.stats.adapter_bytes)]),
-        ("manylora:adapter_memory_budget_bytes", "Device memory for adapters.", [(key, engine.info.adapter_memory)]),
+        (
+            "manylora:adapter_bytes",
+            "A resident adapter's size.",
+            [(name, s.adapter.nbytes) for name, s in named],
+        ),
+        (
+            "manylora:adapter_last_load_seconds",
+            "How long it took to load.",
+            [(n, s.load_seconds) for n, s in named],
+        ),
+        (
+            "manylora:adapter_memory_bytes",
+            "Device memory that adapters use.",
+            [(key, engine.stats.adapter_bytes)],
+        ),
+        (
+            "manylora:adapter_memory_budget_bytes",
+            "Device memory for adapters.",
+            [(key, engine.info.adapter_memory)],
+        ),
         ("manylora:adapters", "Adapters known by name, in any tier.", [(key, len(engine.catalog))]),
     ]
     return [family(*gauge) for gauge in gauges]
 
 
 def _estimate_room(budget: int, resident: list[Version], ready: int) -> int:
-    mean = sum([status.adapter.nbytes for status in resident]) // len(resident) if resident else _TYPICAL_ADAPTER_BYTES
+    mean = (
+        sum([status.adapter.nbytes for status in resident]) // len(resident)
+        if resident
+        else _TYPICAL_ADAPTER_BYTES
+    )
     return max(budget // max(mean, 1), ready, 1)

@@ -21,14 +21,56 @@ from manylora.tenancy.caller import current_caller
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SCRAPE_SHARE = 0.02
 _BURST_SECONDS = 60
-_STEP_SECONDS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 40)
-_SECONDS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560)
+_STEP_SECONDS = (
+    0.001,
+    0.0025,
+    0.005,
+    0.0075,
+    0.01,
+    0.025,
+    0.05,
+    0.075,
+    0.1,
+    0.15,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+    40,
+)
+_SECONDS = (
+    0.005,
+    0.01,
+    0.02,
+    0.04,
+    0.06,
+    0.1,
+    0.25,
+    0.5,
+    0.75,
+    1,
+    2.5,
+    5,
+    7.5,
+    10,
+    20,
+    40,
+    80,
+    160,
+    640,
+    2560,
+)
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 
 _HISTOGRAMS = {
     "time_to_first_token_seconds": (_SECONDS, "From arrival to the first token."),
     "inter_token_latency_seconds": (_STEP_SECONDS, "Between one token and the next."),
-    "request_time_per_output_token_seconds": (_STEP_SECONDS, "A sequence's mean time between tokens."),
+    "request_time_per_output_token_seconds": (
+        _STEP_SECONDS,
+        "A sequence's mean time between tokens.",
+    ),
     "e2e_request_latency_seconds": (_SECONDS, "From arrival to the end."),
     "request_queue_time_seconds": (_SECONDS, "Waiting to be scheduled."),
     "request_inference_time_seconds": (_SECONDS, "From being scheduled to the end."),
@@ -81,13 +123,19 @@ class Metrics:
                 self._histograms[name].observe(value)
 
     def render(self, engine: AsyncLLM, model_name: str) -> bytes:
-        """Gateways scrape every 50 ms. The load is always fresh; the rest is reused if it takes over 2% of a core."""
+        """Gateways scrape every 50 ms.
+
+        The load is always fresh; the rest is reused if it takes over 2% of a core.
+        """
         key = {"model_name": model_name, "engine": "0"}
         caller = current_caller()
         details = self._details[caller.tenant]
         if (now := time.monotonic()) >= details.paid_until:
             start = time.thread_time()
-            times = [histograms(f"vllm:{n}", _HISTOGRAMS[n][1], [(key, each)]) for n, each in self._histograms.items()]
+            times = [
+                histograms(f"vllm:{n}", _HISTOGRAMS[n][1], [(key, each)])
+                for n, each in self._histograms.items()
+            ]
             named = [*self.adapters.collect(engine, key), *self._usage.collect(caller)]
             details.text = generate_latest(_Collector(times + named))
             rest = min((time.thread_time() - start) / _SCRAPE_SHARE, 1)
@@ -98,27 +146,61 @@ class Metrics:
         stats = engine.stats
         values = (
             ("num_requests_running", stats.running, "Sequences in the engine's batch."),
-            ("num_requests_waiting", stats.waiting, "Sequences waiting for room or for their adapter."),
+            (
+                "num_requests_waiting",
+                stats.waiting,
+                "Sequences waiting for room or for their adapter.",
+            ),
             ("kv_cache_usage_perc", stats.kv_usage, "The fraction of the KV cache in use."),
             ("prompt_tokens_total", engine.prompt_tokens_total, "Prompt tokens received."),
-            ("prompt_tokens_cached_total", self._cached_tokens, "Prompt tokens that were not computed again."),
+            (
+                "prompt_tokens_cached_total",
+                self._cached_tokens,
+                "Prompt tokens that were not computed again.",
+            ),
             ("generation_tokens_total", engine.generation_tokens_total, "Tokens generated."),
-            ("prefix_cache_queries_total", stats.prefix_queries, "Tokens looked up in the prefix cache."),
+            (
+                "prefix_cache_queries_total",
+                stats.prefix_queries,
+                "Tokens looked up in the prefix cache.",
+            ),
             ("prefix_cache_hits_total", stats.prefix_hits, "Tokens found in the prefix cache."),
-            ("spec_decode_num_draft_tokens_total", stats.guessed, "Tokens guessed by speculative decoding."),
-            ("spec_decode_num_accepted_tokens_total", stats.accepted, "Guessed tokens that were right."),
-            ("num_preemptions_total", stats.preemptions, "Sequences put back in the queue for lack of KV cache."),
+            (
+                "spec_decode_num_draft_tokens_total",
+                stats.guessed,
+                "Tokens guessed by speculative decoding.",
+            ),
+            (
+                "spec_decode_num_accepted_tokens_total",
+                stats.accepted,
+                "Guessed tokens that were right.",
+            ),
+            (
+                "num_preemptions_total",
+                stats.preemptions,
+                "Sequences put back in the queue for lack of KV cache.",
+            ),
         )
         for name, value, summary in values:
             yield family(f"vllm:{name}", summary, [(key, value)])
-        yield family("process_start_time_seconds", "When the server started.", [(key, self.started_at)])
-        cache = {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(engine.info.kv_pages), "engine": "0"}
+        yield family(
+            "process_start_time_seconds", "When the server started.", [(key, self.started_at)]
+        )
+        cache = {
+            "block_size": str(PAGE_TOKENS),
+            "num_gpu_blocks": str(engine.info.kv_pages),
+            "engine": "0",
+        }
         cache["kv_cache_size_tokens"] = str(engine.info.kv_pages * PAGE_TOKENS)
         cache["enable_prefix_caching"] = str(engine.args.enable_prefix_caching)
         yield family("vllm:cache_config_info", "The KV cache's settings, as labels.", [(cache, 1)])
-        reasons = [(key | {"finished_reason": reason}, count) for reason, count in self._finished.items()]
+        reasons = [
+            (key | {"finished_reason": reason}, count) for reason, count in self._finished.items()
+        ]
         yield family("vllm:request_success_total", "Sequences that have ended.", reasons)
-        steps = HistogramMetricFamily("vllm:iteration_tokens_total", "Tokens in a step.", labels=list(key))
+        steps = HistogramMetricFamily(
+            "vllm:iteration_tokens_total", "Tokens in a step.", labels=list(key)
+        )
         steps.add_metric(list(key.values()), [("+Inf", stats.steps)], stats.step_tokens)
         yield steps
 
@@ -143,5 +225,7 @@ def _measures(metrics: RequestMetrics) -> dict[str, float]:
             "request_params_max_tokens": metrics.max_tokens,
         }
         if metrics.output_tokens > 1:
-            measures["request_time_per_output_token_seconds"] = decoding / (metrics.output_tokens - 1)
+            measures["request_time_per_output_token_seconds"] = decoding / (
+                metrics.output_tokens - 1
+            )
     return measures

@@ -22,7 +22,9 @@ class Histogram:
         self._sum += value * times
 
     def add_to(self, metric: Metric, labels: Labels) -> None:
-        for edge, total in zip([*map(float, self._bounds), "+Inf"], accumulate(self._counts), strict=True):
+        for edge, total in zip(
+            [*map(float, self._bounds), "+Inf"], accumulate(self._counts), strict=True
+        ):
             metric.add_sample(f"{metric.name}_bucket", labels | {"le": str(edge)}, total)
         metric.add_sample(f"{metric.name}_count", labels, total)
         metric.add_sample(f"{metric.name}_sum", labels, self._sum)
@@ -30,7 +32,9 @@ class Histogram:
 
 def family(name: str, summary: str, series: Iterable[tuple[Labels, float]]) -> Metric:
     """A counter if its name ends in _total, otherwise a gauge."""
-    metric = Metric(name.removesuffix("_total"), summary, "counter" if name.endswith("_total") else "gauge")
+    metric = Metric(
+        name.removesuffix("_total"), summary, "counter" if name.endswith("_total") else "gauge"
+    )
     for labels, value in series:
         metric.add_sample(name, labels, value)
     return metric

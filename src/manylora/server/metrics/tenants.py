@@ -29,7 +29,9 @@ class Usage:
         counts["requests"] += 1
         counts["errors"] += metrics.finish_reason == "error"
         counts["generation_tokens"] += metrics.output_tokens
-        if metrics.choice == 0 and (metrics.last_token_time or metrics.finish_reason in ("stop", "length")):
+        if metrics.choice == 0 and (
+            metrics.last_token_time or metrics.finish_reason in ("stop", "length")
+        ):
             counts["prompt_tokens"] += metrics.prompt_tokens
             counts["prompt_tokens_cached"] += metrics.cached_tokens
 

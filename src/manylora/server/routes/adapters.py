@@ -35,9 +35,14 @@ async def list_adapters(request: Request) -> Response:
     """Each adapter's digest, rank, targets, tier, traffic and last error."""
     service = service_of(request)
     engine, caller = service.engine, current_caller()
-    entries = [_entry(service, status.name) | _details(status) for status in engine.catalog.statuses()]
+    entries = [
+        _entry(service, status.name) | _details(status) for status in engine.catalog.statuses()
+    ]
     for name, error in engine.catalog.failures().items():
-        failure = {"last_error": caller.redact(error), "retryable": engine.catalog.failure_may_pass(name)}
+        failure = {
+            "last_error": caller.redact(error),
+            "retryable": engine.catalog.failure_may_pass(name),
+        }
         entries.append(_entry(service, name) | failure)
     content = {
         "object": "list",
@@ -55,11 +60,18 @@ async def list_adapters(request: Request) -> Response:
 
 
 async def load(body: LoadRequest, request: Request) -> Response:
-    """Load an adapter or a mix under a new name, or with `load_inplace` swap it in under an existing one."""
+    """Load an adapter or a mix under a new name, or with `load_inplace` swap it in under an
+    existing one.
+    """
     service = allowing_changes(request)
     name = body.lora_name
     status = await service.engine.catalog.load(
-        name, body.source(), inplace=body.load_inplace, confined=True, pinned=body.pinned, via="runtime"
+        name,
+        body.source(),
+        inplace=body.load_inplace,
+        confined=True,
+        pinned=body.pinned,
+        via="runtime",
     )
     return _loaded(status)
 
@@ -95,13 +107,18 @@ async def clear_errors(body: ClearRequest, request: Request) -> Response:
 
 def allowing_changes(request: Request) -> Service:
     if not (service := service_of(request)).allow_runtime_lora:
-        raise HTTPException(403, "Loading, unloading and pausing are off. Start the server with --allow-runtime-lora.")
+        raise HTTPException(
+            403,
+            "Loading, unloading and pausing are off. Start the server with --allow-runtime-lora.",
+        )
     return service
 
 
 def _loaded(status: Version) -> Response:
     headers = {ADAPTER_HEADER: format_identity(status.name, status.adapter.ref.digest)}
-    return PlainTextResponse(f"Success: LoRA adapter '{status.name}' added successfully.", headers=headers)
+    return PlainTextResponse(
+        f"Success: LoRA adapter '{status.name}' added successfully.", headers=headers
+    )
 
 
 def _card(service: Service, name: str, status: Version | None = None) -> Object:
@@ -110,7 +127,11 @@ def _card(service: Service, name: str, status: Version | None = None) -> Object:
         "object": "model",
         "created": int(status.loaded_at if status else service.metrics.started_at),
         "owned_by": "manylora",
-        "root": name if current_caller().rights else status.source if status else service.engine.args.model,
+        "root": name
+        if current_caller().rights
+        else status.source
+        if status
+        else service.engine.args.model,
         "parent": service.base_names[0] if status else None,
         "max_model_len": None if status else service.engine.max_model_len,
         "permission": [],

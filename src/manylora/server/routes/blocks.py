@@ -1,4 +1,6 @@
-"""What /v1/responses and /v1/messages share: a chat's reply as a list of blocks, streamed as named events."""
+"""What /v1/responses and /v1/messages share: a chat's reply as a list of blocks, streamed as named
+events.
+"""
 
 import json
 from abc import abstractmethod
@@ -16,7 +18,14 @@ from manylora.frontend.chat import PreparedChat
 from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import CompletionOutput, RequestOutput
 from manylora.server.routes.generation import ResponseWriter
-from manylora.server.routes.schemas import ChatSettings, Generation, Inference, Object, Sampled, describe_invalid
+from manylora.server.routes.schemas import (
+    ChatSettings,
+    Generation,
+    Inference,
+    Object,
+    Sampled,
+    describe_invalid,
+)
 
 _ONLY_IN_CHAT = ("chat_template", "documents", "continue_final_message", "logprobs", "echo")
 _GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag")
@@ -43,16 +52,23 @@ class Translated(Inference, Sampled):
         if self.n > 1:
             raise RequestError("n is not supported; send several requests.", "n")
         if self.prompt_logprobs:
-            raise RequestError("prompt_logprobs is not supported; use /v1/chat/completions.", "prompt_logprobs")
+            raise RequestError(
+                "prompt_logprobs is not supported; use /v1/chat/completions.", "prompt_logprobs"
+            )
         return self
 
     def settings(self, **fields: Any) -> ChatSettings:
-        shared = {name: getattr(self, name) for name in self.model_fields_set & Translated.model_fields.keys()}
+        shared = {
+            name: getattr(self, name)
+            for name in self.model_fields_set & Translated.model_fields.keys()
+        }
         given = {name: value for name, value in fields.items() if value is not None}
         try:
             return ChatSettings.model_validate(shared | given)
         except ValidationError as error:
-            raise describe_invalid([{**each, "loc": ("body", *each["loc"])} for each in error.errors()]) from None
+            raise describe_invalid(
+                [{**each, "loc": ("body", *each["loc"])} for each in error.errors()]
+            ) from None
 
 
 def member(holder: Any, key: str, kind: Any, param: str) -> Any:
@@ -89,7 +105,9 @@ class BlockAnswer(ResponseWriter):
 
     ending = b""
 
-    def __init__(self, request: Request, body: ChatSettings, model: ModelHandle, chat: PreparedChat) -> None:
+    def __init__(
+        self, request: Request, body: ChatSettings, model: ModelHandle, chat: PreparedChat
+    ) -> None:
         super().__init__(request, body, model)
         self._chat = chat
         self._reader = chat.reader()
@@ -131,7 +149,12 @@ class BlockAnswer(ResponseWriter):
         return [*(self.close(self._blocks[-1]) if self._blocks else ()), *self.end()]
 
     def encode(self, chunks: Iterable[Object]) -> bytes:
-        return b"".join([b"event: %b\ndata: %b\n\n" % (c["type"].encode(), msgspec.json.encode(c)) for c in chunks])
+        return b"".join(
+            [
+                b"event: %b\ndata: %b\n\n" % (c["type"].encode(), msgspec.json.encode(c))
+                for c in chunks
+            ]
+        )
 
     @abstractmethod
     def result(self) -> Object: ...

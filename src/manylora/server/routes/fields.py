@@ -16,7 +16,15 @@ _SHORTEST_MISSPELT = 4
 """A shorter name is one letter from too many words."""
 
 _SCALES = ("lora_scale", "lora_weight", "lora_strength", "adapter_scale", "adapter_weight")
-_MIXES = ("adapters", "loras", "lora_adapters", "lora_weights", "merged_adapters", "adapter_weights", "mix")
+_MIXES = (
+    "adapters",
+    "loras",
+    "lora_adapters",
+    "lora_weights",
+    "merged_adapters",
+    "adapter_weights",
+    "mix",
+)
 _MODEL_NAMES = ("model_name", "model_id")
 _ADAPTER_NAMES = (
     *("lora", "lora_request", "lora_name", "lora_path", "lora_id", "lora_int_id", "lora_adapter"),
@@ -57,7 +65,9 @@ class Body(BaseModel):
             return body
         known = cls._known_names()
         if len(body) > len(known) + MAX_UNKNOWN_FIELDS:
-            raise RequestError(f"An object has over {MAX_UNKNOWN_FIELDS} unknown fields; leave them out.")
+            raise RequestError(
+                f"An object has over {MAX_UNKNOWN_FIELDS} unknown fields; leave them out."
+            )
         given = {name: value for name, value in body.items() if value is not None}
         for name in [name for name in given if name not in known]:
             if name in cls.synonyms:
@@ -100,7 +110,9 @@ class Body(BaseModel):
 def _apply_synonym(given: dict[str, Any], synonym: str, name: str) -> None:
     value = given.pop(synonym)
     if given.setdefault(name, value) != value:
-        raise RequestError(f"{synonym} is another name for `{name}`, and they differ; keep one.", synonym)
+        raise RequestError(
+            f"{synonym} is another name for `{name}`, and they differ; keep one.", synonym
+        )
 
 
 def _nearest(name: str, candidates: Collection[str]) -> str | None:

@@ -39,7 +39,9 @@ def sampling_params(
 ) -> SamplingParams:
     """The request's values over the defaults, which are the model's unless they are given."""
     check_task(model, "generate")
-    given = {name: getattr(body, name) for name in body.model_fields_set & Sampled.model_fields.keys()}
+    given = {
+        name: getattr(body, name) for name in body.model_fields_set & Sampled.model_fields.keys()
+    }
     if body.stop == "":
         del given["stop"]
     kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
@@ -52,7 +54,9 @@ def sampling_params(
     elif body.do_sample and body.temperature is None and not values.get("temperature"):
         values["temperature"] = 1.0  # the model's default is greedy
     if limit := model.text.max_tokens_limit:
-        values["max_tokens"] = limit if values["max_tokens"] is None else min(values["max_tokens"], limit)
+        values["max_tokens"] = (
+            limit if values["max_tokens"] is None else min(values["max_tokens"], limit)
+        )
     return SamplingParams(**values, output_kind=kind, skip_sampling_mask=True)
 
 
@@ -70,11 +74,15 @@ def _constraint(body: Generation) -> StructuredOutputsParams | None:
         elif wanted.json_schema:
             asked.append(("json", wanted.json_schema.schema_))
         else:
-            raise RequestError('response_format needs "json_schema": {"schema": {...}}.', "response_format")
+            raise RequestError(
+                'response_format needs "json_schema": {"schema": {...}}.', "response_format"
+            )
     settings: Object = {}
     for name, value in asked:
         if value is not None and settings.setdefault(name, value) != value:
-            raise RequestError(f"The request has two different {name} constraints; keep one.", "structured_outputs")
+            raise RequestError(
+                f"The request has two different {name} constraints; keep one.", "structured_outputs"
+            )
     return StructuredOutputsParams(**settings) if settings else None
 
 
@@ -84,7 +92,10 @@ def finite(logprob: Logprob) -> float:
 
 def prompt_logprobs(output: RequestOutput) -> list[dict[int, Object] | None]:
     return [
-        position and {token: entry._asdict() | {"logprob": finite(entry)} for token, entry in position.items()}  # type: ignore[misc]
+        position
+        and {
+            token: entry._asdict() | {"logprob": finite(entry)} for token, entry in position.items()
+        }  # type: ignore[misc]
         for position in output.prompt_logprobs or ()
     ]
 
@@ -103,7 +114,9 @@ class ResponseWriter(ABC):
         self._service = service_of(request)
         self._generation = body
         self._model = model
-        self._tokens_as_ids = body.return_tokens_as_token_ids or self._service.return_tokens_as_token_ids
+        self._tokens_as_ids = (
+            body.return_tokens_as_token_ids or self._service.return_tokens_as_token_ids
+        )
         self._head = {
             "id": answer_id(self.id_prefix, request, body.request_id),
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -117,7 +130,9 @@ class ResponseWriter(ABC):
     async def respond(self, prompts: list[Prompt], params: SamplingParams) -> Response:
         body = self._generation
         if len(prompts) * body.n > MAX_SEQUENCES:
-            raise RequestError(f"{len(prompts)} prompts times n={body.n} is over {MAX_SEQUENCES}; send fewer.", "n")
+            raise RequestError(
+                f"{len(prompts)} prompts times n={body.n} is over {MAX_SEQUENCES}; send fewer.", "n"
+            )
         self._check_size(prompts, params)
         self._service.check_room(len(prompts) * body.n)
         job = await self._service.engine.submit(
@@ -130,7 +145,9 @@ class ResponseWriter(ABC):
         )
         if params.logprobs is not None:
             cure = "Ask for fewer logprobs, tokens or choices in one request."
-            too_many = RequestError(f"The answer has passed {MAX_ANSWER_LOGPROBS:,} logprobs. {cure}", "logprobs")
+            too_many = RequestError(
+                f"The answer has passed {MAX_ANSWER_LOGPROBS:,} logprobs. {cure}", "logprobs"
+            )
             job.allow_tokens(MAX_ANSWER_LOGPROBS // (params.logprobs + 1), too_many)
         if body.stream:
             return EventStream(job, self)
@@ -144,7 +161,11 @@ class ResponseWriter(ABC):
 
     async def events(self, outputs: list[RequestOutput]) -> bytes:
         chunks = self.chunks(outputs)
-        return await self._model.run(self.encode, chunks) if self._is_large(outputs) else self.encode(chunks)
+        return (
+            await self._model.run(self.encode, chunks)
+            if self._is_large(outputs)
+            else self.encode(chunks)
+        )
 
     @abstractmethod
     def whole(self, outputs: list[RequestOutput]) -> Object: ...
@@ -171,17 +192,26 @@ class ResponseWriter(ABC):
 
     def _check_size(self, prompts: list[Prompt], params: SamplingParams) -> None:
         copies = params.n if self.repeats_prompt else 1
-        self._per_token = 1 / _TOKENS_PER_LOGPROB if params.logprobs is None else params.logprobs + 1
+        self._per_token = (
+            1 / _TOKENS_PER_LOGPROB if params.logprobs is None else params.logprobs + 1
+        )
         self._per_prompt_token = copies / _TOKENS_PER_LOGPROB
         if params.prompt_logprobs is not None:
             self._per_prompt_token = copies * (params.prompt_logprobs + 1)
-        if self._per_prompt_token * sum([len(prompt.token_ids) for prompt in prompts]) > MAX_ANSWER_LOGPROBS:
+        if (
+            self._per_prompt_token * sum([len(prompt.token_ids) for prompt in prompts])
+            > MAX_ANSWER_LOGPROBS
+        ):
             raise RequestError(
                 f"The answer would hold over {MAX_ANSWER_LOGPROBS:,} logprobs of its prompts, or "
-                f"{_TOKENS_PER_LOGPROB} times as many of their tokens. Ask for fewer logprobs, prompts or choices."
+                f"{_TOKENS_PER_LOGPROB} times as many of their tokens. Ask for fewer logprobs, "
+                "prompts or choices."
             )
         if len(params.allowed_token_ids or ()) * len(prompts) * params.n > MAX_ALLOWED_TOKENS:
-            message = f"allowed_token_ids times the number of sequences is over {MAX_ALLOWED_TOKENS:,}; send fewer."
+            message = (
+                f"allowed_token_ids times the number of sequences is over {MAX_ALLOWED_TOKENS:,}; "
+                "send fewer."
+            )
             raise RequestError(message, "allowed_token_ids")
 
     def _is_large(self, outputs: list[RequestOutput]) -> bool:
@@ -212,8 +242,12 @@ class Answer(ResponseWriter):
         choices = []
         for output in outputs:
             extras = self._count(output)
-            # One at a time, so that no call holds the interpreter's lock for the whole of a large answer.
-            choices += [msgspec.Raw(msgspec.json.encode(self.choice(output, each))) for each in output.outputs]
+            # One at a time, so that no call holds the interpreter's lock for the whole of a large
+            # answer.
+            choices += [
+                msgspec.Raw(msgspec.json.encode(self.choice(output, each)))
+                for each in output.outputs
+            ]
         return self._head | {"choices": choices, "usage": self._usage()} | extras
 
     def chunks(self, outputs: list[RequestOutput]) -> Iterator[Object]:

@@ -19,7 +19,8 @@ def leave_out(kind: str) -> None:
     family = _family(kind)
     if family is None:
         raise RequestError(
-            f"The tool {kind[:50]!r} is not supported: it has no schema to show the model. Give it as a function.",
+            f"The tool {kind[:50]!r} is not supported: it has no schema to show the model. Give "
+            "it as a function.",
             "tools",
         )
     _log_once(family)

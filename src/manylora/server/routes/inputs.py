@@ -9,7 +9,15 @@ from manylora.errors import RequestError
 from manylora.frontend.chat import PreparedChat, ReplyOptions, prepare_chat
 from manylora.frontend.model_handle import ModelHandle
 from manylora.server.routes.generation import sampling_params
-from manylora.server.routes.schemas import AllowedTools, Body, ChatSettings, Function, Object, TemplateFields, Tool
+from manylora.server.routes.schemas import (
+    AllowedTools,
+    Body,
+    ChatSettings,
+    Function,
+    Object,
+    TemplateFields,
+    Tool,
+)
 from manylora.server.service import service_of
 from manylora.text.chat import ChatOptions
 from manylora.text.prompts import Prompt, TokenizeOptions
@@ -30,17 +38,26 @@ def as_batch(prompts: Any) -> list[Any]:
 
 
 def tokenize_options(body: Body) -> TokenizeOptions:
-    return TokenizeOptions(**{name: getattr(body, name) for name in body.model_fields_set & set(_TOKENIZE_FIELDS)})
+    return TokenizeOptions(
+        **{name: getattr(body, name) for name in body.model_fields_set & set(_TOKENIZE_FIELDS)}
+    )
 
 
-async def conversation_of(model: ModelHandle, body: TemplateFields, messages: list[Object]) -> Conversation:
-    return await model.run(read_conversation, messages, [tool.definition for tool in body.tools or ()])
+async def conversation_of(
+    model: ModelHandle, body: TemplateFields, messages: list[Object]
+) -> Conversation:
+    return await model.run(
+        read_conversation, messages, [tool.definition for tool in body.tools or ()]
+    )
 
 
 def chat_options(request: Request, body: TemplateFields, *, replying: bool = True) -> ChatOptions:
     """`replying` is the default of `add_generation_prompt`."""
     if body.chat_template and not service_of(request).trust_request_chat_template:
-        message = "A request may bring its own chat_template only if the server has --trust-request-chat-template."
+        message = (
+            "A request may bring its own chat_template only if the server has "
+            "--trust-request-chat-template."
+        )
         raise RequestError(message, "chat_template")
     prompts_a_reply = body.add_generation_prompt
     if prompts_a_reply is None:
@@ -90,7 +107,9 @@ async def prepare(
     params = sampling_params(
         body,
         model,
-        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+        max_tokens=body.max_tokens
+        if body.max_completion_tokens is None
+        else body.max_completion_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
     )
     functions, forced = _callable(body)

@@ -35,8 +35,12 @@ _INLINE_NUMBERS = 2**17
 
 async def embed(body: EmbeddingRequest, request: Request) -> Response:
     """One vector for each input."""
-    params = PoolingParams(task="embed", use_activation=body.use_activation, dimensions=body.dimensions)
-    outputs = await _pool(request, body, params, request_id := answer_id("embd", request, body.request_id))
+    params = PoolingParams(
+        task="embed", use_activation=body.use_activation, dimensions=body.dimensions
+    )
+    outputs = await _pool(
+        request, body, params, request_id := answer_id("embd", request, body.request_id)
+    )
 
     def write() -> Response:
         vectors = (msgspec.json.encode(_encoded(output.outputs.data, body)) for output in outputs)
@@ -50,9 +54,14 @@ async def embed(body: EmbeddingRequest, request: Request) -> Response:
 async def classify(body: ClassifyRequest, request: Request) -> Response:
     """Each input's class probabilities, from the adapter's own head and labels if it has them."""
     params = PoolingParams(task="classify", use_activation=body.use_activation)
-    outputs = await _pool(request, body, params, request_id := answer_id("classify", request, body.request_id))
+    outputs = await _pool(
+        request, body, params, request_id := answer_id("classify", request, body.request_id)
+    )
     results = [output.outputs for output in outputs]
-    data = [{"label": result.label, "probs": result.probs, "num_classes": result.num_classes} for result in results]
+    data = [
+        {"label": result.label, "probs": result.probs, "num_classes": result.num_classes}
+        for result in results
+    ]
     return _listing(request, request_id, outputs, data)
 
 
@@ -62,8 +71,15 @@ async def score(body: ScoreRequest, request: Request) -> Response:
     queries = as_batch(body.text_1)
     documents = as_batch(body.text_2)
     with await service_of(request).engine.resolve(body.model) as model:
-        outputs = await _score(request, body, model, queries, documents, tokenize_options(body), request_id)
-    return _listing(request, request_id, outputs, [{"object": "score", "score": o.outputs.score} for o in outputs])
+        outputs = await _score(
+            request, body, model, queries, documents, tokenize_options(body), request_id
+        )
+    return _listing(
+        request,
+        request_id,
+        outputs,
+        [{"object": "score", "score": o.outputs.score} for o in outputs],
+    )
 
 
 async def rerank(body: RerankRequest, request: Request) -> Response:
@@ -79,34 +95,54 @@ async def rerank_as_cohere(body: RerankRequest, request: Request) -> Response:
 
 
 async def _rerank(body: RerankRequest, request: Request, in_chunks: bool) -> Response:
-    texts = [document if isinstance(document, str) else document.text for document in body.documents]
+    texts = [
+        document if isinstance(document, str) else document.text for document in body.documents
+    ]
     request_id = answer_id("rerank", request, body.request_id)
     with await service_of(request).engine.resolve(body.model) as model:
         options = tokenize_options(body)
         chunks = Chunks(options, [body.query], texts, list(range(len(texts))))
         if in_chunks and not model.generates:
-            chunks = await chunk_documents(model, body.query, texts, options, _template(body, model))
-        outputs = await _score(request, body, model, chunks.queries, chunks.texts, chunks.options, request_id)
+            chunks = await chunk_documents(
+                model, body.query, texts, options, _template(body, model)
+            )
+        outputs = await _score(
+            request, body, model, chunks.queries, chunks.texts, chunks.options, request_id
+        )
     labels = outputs[0].outputs.num_classes
     if labels != 1:
-        raise RequestError(f"This model's head has {labels} labels, so no one score to rank by; use /score.", "model")
+        raise RequestError(
+            f"This model's head has {labels} labels, so no one score to rank by; use /score.",
+            "model",
+        )
     scores = [-math.inf] * len(texts)
     for document, output in zip(chunks.documents, outputs, strict=True):
         scores[document] = max(scores[document], output.outputs.data.item())
-    results: list[Object] = [{"index": i, "relevance_score": score} for i, score in enumerate(scores)]
+    results: list[Object] = [
+        {"index": i, "relevance_score": score} for i, score in enumerate(scores)
+    ]
     results = sorted(results, key=lambda result: -result["relevance_score"])[: body.top_n or None]
     if body.return_documents:
         results = [result | {"document": {"text": texts[result["index"]]}} for result in results]
     return _answer(request, request_id, outputs, {"results": results})
 
 
-async def _pool(request: Request, body: ClassifyRequest, params: PoolingParams, request_id: str) -> list[Any]:
+async def _pool(
+    request: Request, body: ClassifyRequest, params: PoolingParams, request_id: str
+) -> list[Any]:
     engine = service_of(request).engine
     with await engine.resolve(body.model) as model:
-        prompts = await tokenize_either(request, model, body, "input", body.messages, replying=False)
+        prompts = await tokenize_either(
+            request, model, body, "input", body.messages, replying=False
+        )
         service_of(request).check_room(len(prompts))
         job = await engine.submit(
-            model, prompts, params, request_id=request_id, priority=body.priority, cache_salt=body.cache_salt
+            model,
+            prompts,
+            params,
+            request_id=request_id,
+            priority=body.priority,
+            cache_salt=body.cache_salt,
         )
         with job:
             return await job.results()
@@ -137,7 +173,9 @@ async def _score(
 
 
 def _template(body: Scored, model: ModelHandle) -> ChatOptions:
-    variables = body.chat_template_kwargs | ({"instruction": body.instruction} if body.instruction else {})
+    variables = body.chat_template_kwargs | (
+        {"instruction": body.instruction} if body.instruction else {}
+    )
     if variables and not (model.renders_pairs and model.info.task == "classify"):
         field = "instruction" if body.instruction else "chat_template_kwargs"
         message = f"{field} needs a cross-encoder with a template, its own or --chat-template."
@@ -152,12 +190,16 @@ def _encoded(vector: np.ndarray, body: EmbeddingRequest) -> list[float] | str:
     return base64.b64encode(vector.astype(dtype).tobytes()).decode()
 
 
-def _listing(request: Request, request_id: str, outputs: Sequence[PoolingRequestOutput], data: list[Any]) -> Response:
+def _listing(
+    request: Request, request_id: str, outputs: Sequence[PoolingRequestOutput], data: list[Any]
+) -> Response:
     numbered = [{"index": index, **item} for index, item in enumerate(data)]
     return _answer(request, request_id, outputs, {"object": "list", "data": numbered})
 
 
-def _answer(request: Request, request_id: str, outputs: Sequence[PoolingRequestOutput], content: Object) -> Response:
+def _answer(
+    request: Request, request_id: str, outputs: Sequence[PoolingRequestOutput], content: Object
+) -> Response:
     tokens = sum(len(output.prompt_token_ids) for output in outputs)
     head = {
         "id": request_id,

@@ -30,10 +30,13 @@ class Route(APIRoute):
 
         async def handle(request: Request) -> Response:
             media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-            # A web page can post any other type across origins without asking first. Trainers post to some with none.
+            # A web page can post any other type across origins without asking first. Trainers post
+            # to some with none.
             is_bare = self.body_field is None and "origin" not in request.headers
             if request.method == "POST" and media_type != "application/json" and not is_bare:
-                raise HTTPException(400, "Send the body as JSON, with the header `Content-Type: application/json`.")
+                raise HTTPException(
+                    400, "Send the body as JSON, with the header `Content-Type: application/json`."
+                )
             response = await handler(_JsonRequest(request.scope, request.receive))
             if request_id := request.headers.get("x-request-id"):
                 response.headers["x-request-id"] = request_id
@@ -42,7 +45,10 @@ class Route(APIRoute):
         return handle
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Cancel the route when its client disconnects. Leaving a job's `with` block then frees its sequences."""
+        """Cancel the route when its client disconnects.
+
+        Leaving a job's `with` block then frees its sequences.
+        """
         if scope["method"] != "POST":
             return await super().handle(scope, receive, send)
         body = await receive()  # The guard has read all of it.
@@ -95,7 +101,8 @@ class Chunks(Protocol):
 class EventStream(Response):
     """A job's outputs as server-sent events.
 
-    The head waits for the first output: it names the digest that the engine used, and an early failure gets its status.
+    The head waits for the first output: it names the digest that the engine used, and an early
+    failure gets its status.
     """
 
     def __init__(self, job: Job, writer: Chunks) -> None:
@@ -116,13 +123,23 @@ class EventStream(Response):
                 async for outputs in self._job:
                     if not started:
                         self.headers[ADAPTER_HEADER] = identity_of(outputs[0])
-                        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+                        await send(
+                            {
+                                "type": "http.response.start",
+                                "status": 200,
+                                "headers": self.raw_headers,
+                            }
+                        )
                         started = True
                     if events := await self._writer.events(outputs):
-                        await send({"type": "http.response.body", "body": events, "more_body": True})
+                        await send(
+                            {"type": "http.response.body", "body": events, "more_body": True}
+                        )
                 last = self._writer.last_chunks()
             except ManyloraError as error:
                 if not started:
                     raise
                 last = [self._writer.failure(error)]
-        await send({"type": "http.response.body", "body": self._writer.encode(last) + self._writer.ending})
+        await send(
+            {"type": "http.response.body", "body": self._writer.encode(last) + self._writer.ending}
+        )

@@ -1,9 +1,20 @@
-"""Request bodies: their shapes and their limits. `SamplingParams` and the engine's front end check the values."""
+"""Request bodies: their shapes and their limits.
+
+`SamplingParams` and the engine's front end check the values.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AliasChoices, Field, PrivateAttr, StrictInt, ValidationError, WrapValidator, model_validator
+from pydantic import (
+    AliasChoices,
+    Field,
+    PrivateAttr,
+    StrictInt,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from manylora.errors import RequestError
@@ -44,7 +55,9 @@ def _either(forms: str) -> WrapValidator:
         try:
             return handler(value)
         except ValidationError:
-            raise PydanticCustomError("forms", "Input should be {forms}", {"forms": forms}) from None
+            raise PydanticCustomError(
+                "forms", "Input should be {forms}", {"forms": forms}
+            ) from None
 
     return WrapValidator(validate)
 
@@ -55,7 +68,9 @@ Prompts = Annotated[
     _either(f"text, token ids, or a list of up to {MAX_PROMPTS} of either"),
 ]
 Texts = Annotated[str | Batch[str], _either(f"text, or a list of 1 to {MAX_PROMPTS} texts")]
-Stops = Annotated[Phrase | Phrases, _either(f"up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters")]
+Stops = Annotated[
+    Phrase | Phrases, _either(f"up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters")
+]
 Schema = Annotated[str | Object, _either("an object, or its JSON text")]
 
 MAX_TOKENS_NAMES = (
@@ -79,7 +94,9 @@ _SAMPLING_SYNONYMS = {
 class Addressed(Body):
     lacking = ADAPTER_FIELDS
 
-    model: Name = Field("", description="an adapter's name or the base model's; empty means the base model")
+    model: Name = Field(
+        "", description="an adapter's name or the base model's; empty means the base model"
+    )
 
 
 class Inference(Addressed):
@@ -128,7 +145,10 @@ class AllowedTools(Body):
 
 ToolChoice = Annotated[
     Literal["none", "auto", "required"] | Tool | AllowedTools,
-    _either('"none", "auto", "required", {"type": "function", "function": {"name": ...}} or allowed_tools'),
+    _either(
+        '"none", "auto", "required", {"type": "function", "function": {"name": ...}} or '
+        "allowed_tools"
+    ),
 ]
 
 
@@ -180,14 +200,22 @@ class StructuredOutputs(Body):
     def _refuse_unknown_constraint(cls, body: Any) -> Any:
         """Ignoring it would leave the output unconstrained."""
         given = [name for name, value in body.items() if value] if isinstance(body, dict) else []
-        if given and all(body.get(field.alias or name) is None for name, field in cls.model_fields.items()):
+        if given and all(
+            body.get(field.alias or name) is None for name, field in cls.model_fields.items()
+        ):
             kinds = "json, regex, choice, grammar, json_object or structural_tag"
-            raise RequestError(f"structured_outputs has {given[0][:100]!r}; it takes {kinds}.", "structured_outputs")
+            raise RequestError(
+                f"structured_outputs has {given[0][:100]!r}; it takes {kinds}.",
+                "structured_outputs",
+            )
         return body
 
 
 class Sampled(Body):
-    """The fields that `SamplingParams` has under the same name. An absent one takes the model's default."""
+    """The fields that `SamplingParams` has under the same name.
+
+    An absent one takes the model's default.
+    """
 
     n: int = Field(1, le=MAX_N)
     temperature: float | None = None
@@ -234,17 +262,31 @@ class Generation(Inference, Sampled):
         "num_beams": "sample with `n`",
         "num_return_sequences": "use `n`",
         **dict.fromkeys(
-            ("regex", "grammar", "ebnf", "json_schema", "format", "guided_decoding"), "use `structured_outputs`"
+            ("regex", "grammar", "ebnf", "json_schema", "format", "guided_decoding"),
+            "use `structured_outputs`",
         ),
         **dict.fromkeys(
-            ("sampling_params", "generation_config", "parameters", "options"), "put its members in the body itself"
+            ("sampling_params", "generation_config", "parameters", "options"),
+            "put its members in the body itself",
         ),
         **dict.fromkeys(_OTHER_SAMPLERS, "use top_p, top_k, min_p or a penalty"),
-        **dict.fromkeys(("enable_thinking", "think"), "use `chat_template_kwargs.enable_thinking` in a chat"),
+        **dict.fromkeys(
+            ("enable_thinking", "think"), "use `chat_template_kwargs.enable_thinking` in a chat"
+        ),
         **dict.fromkeys(("thinking_budget", "reasoning_budget"), "use `thinking_token_budget`"),
     }
     neutral = {
-        **dict.fromkeys(("length_penalty", "best_of", "num_beams", "num_return_sequences", "typical_p", "tfs_z"), 1),
+        **dict.fromkeys(
+            (
+                "length_penalty",
+                "best_of",
+                "num_beams",
+                "num_return_sequences",
+                "typical_p",
+                "tfs_z",
+            ),
+            1,
+        ),
         "modalities": ["text"],
         "verbosity": "medium",
     }
@@ -254,7 +296,8 @@ class Generation(Inference, Sampled):
     max_tokens: int | None = None
     echo: bool = False
     stream: bool = False
-    stream_options: StreamOptions = Field(default_factory=StreamOptions)  # a default would be deep-copied
+    # A default would be deep-copied.
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | None = None
@@ -281,9 +324,15 @@ class ChatSettings(Generation, TemplateFields):
 
     lacking = {
         **Generation.lacking,
-        **dict.fromkeys(("system", "system_prompt", "instructions"), "send a message with the role `system`"),
-        **dict.fromkeys(("reasoning", "thinking"), "use `reasoning_effort` or `thinking_token_budget`"),
-        **dict.fromkeys(("output_config", "output_format"), "use `response_format` or `reasoning_effort`"),
+        **dict.fromkeys(
+            ("system", "system_prompt", "instructions"), "send a message with the role `system`"
+        ),
+        **dict.fromkeys(
+            ("reasoning", "thinking"), "use `reasoning_effort` or `thinking_token_budget`"
+        ),
+        **dict.fromkeys(
+            ("output_config", "output_format"), "use `response_format` or `reasoning_effort`"
+        ),
     }
 
     max_completion_tokens: int | None = None
@@ -324,7 +373,9 @@ class EmbeddingRequest(ClassifyRequest):
     dimensions: int | None = None
     embed_dtype: Literal["float32", "float16"] = "float32"
     endianness: Literal["native", "little", "big"] = "native"
-    prompt_name: Name | None = Field(None, description="one of a sentence-transformers model's prompts")
+    prompt_name: Name | None = Field(
+        None, description="one of a sentence-transformers model's prompts"
+    )
 
 
 class Scored(Pooled):
@@ -380,7 +431,9 @@ class UnloadRequest(Body):
 
 class LoadRequest(UnloadRequest):
     lora_path: Name = ""
-    mix: Object | None = Field(None, description="in place of lora_path: loaded adapters' names, with their weights")
+    mix: Object | None = Field(
+        None, description="in place of lora_path: loaded adapters' names, with their weights"
+    )
     load_inplace: bool = False
     pinned: bool | None = Field(None, description="keep the adapter on the device")
 
@@ -395,5 +448,8 @@ def describe_invalid(problems: Sequence[Mapping[str, Any]]) -> RequestError:
     if isinstance(refusal := problems[0].get("ctx", {}).get("error"), RequestError):
         return refusal
     places = [".".join(map(str, problem["loc"][1:]))[:200] for problem in problems[:5]]
-    complaints = [f"{place or 'The body'}: {problem['msg']}." for place, problem in zip(places, problems, strict=False)]
+    complaints = [
+        f"{place or 'The body'}: {problem['msg']}."
+        for place, problem in zip(places, problems, strict=False)
+    ]
     return RequestError(" ".join(complaints), places[0].partition(".")[0] or None)

@@ -13,7 +13,9 @@ from manylora.server.service import service_of
 async def tokenize(body: TokenizeRequest, request: Request) -> Response:
     """The token ids of a prompt or a conversation."""
     with await service_of(request).engine.resolve(body.model, runs=False) as model:
-        [prompt] = await tokenize_either(request, model, body, "prompt", body.messages, replying=True)
+        [prompt] = await tokenize_either(
+            request, model, body, "prompt", body.messages, replying=True
+        )
         ids = prompt.token_ids
         spell = model.tokenizer.hf.convert_ids_to_tokens
         content = {
@@ -29,7 +31,10 @@ async def detokenize(body: DetokenizeRequest, request: Request) -> Response:
     """The text of token ids, special tokens included."""
     with await service_of(request).engine.resolve(body.model, runs=False) as model:
         if len(body.tokens) > (limit := max(MAX_DETOKENIZED, model.max_model_len)):
-            raise RequestError(f"tokens has {len(body.tokens):,} ids, and the limit is {limit:,}; split it.", "tokens")
+            raise RequestError(
+                f"tokens has {len(body.tokens):,} ids, and the limit is {limit:,}; split it.",
+                "tokens",
+            )
         model.check_token_ids(body.tokens, "tokens")
         text = await model.run(model.tokenizer.decode, body.tokens)
         return json_response({"prompt": text}, format_identity(model.name, model.digest))
@@ -40,7 +45,10 @@ async def tokenizer_info(request: Request, model: Name = "") -> Response:
     with await service_of(request).engine.resolve(model, runs=False) as found:
         tokenizer = found.tokenizer
         content = {
-            **{name: getattr(tokenizer.hf, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")},
+            **{
+                name: getattr(tokenizer.hf, name)
+                for name in ("bos_token", "eos_token", "pad_token", "unk_token")
+            },
             "tokenizer_class": type(tokenizer.hf).__name__,
             "model_max_length": found.max_model_len,
             "chat_template": tokenizer.chat_template,

@@ -52,13 +52,19 @@ class GenerateRequest(Inference):
 
 
 async def generate(body: GenerateRequest, request: Request) -> Response:
-    """Token ids in and out, with logprobs and, under --return-sampling-mask, the tokens that each was drawn among."""
+    """Token ids in and out, with logprobs and, under --return-sampling-mask, the tokens that each
+    was drawn among.
+    """
     envelope = body.model_dump(include={"request_id", "priority", "cache_salt", "stream"})
-    asked = body.sampling_params.model_copy(update=envelope | {"stream_options": body.stream_options})
+    asked = body.sampling_params.model_copy(
+        update=envelope | {"stream_options": body.stream_options}
+    )
     with await service_of(request).engine.resolve(body.model) as target:
         # A trainer's ratios are right only if it knows all that shaped the distribution.
         neutral: Object = {"suppress_tokens": []}
-        params = sampling_params(asked, target, defaults=neutral, max_tokens=asked.max_tokens, logprobs=asked.logprobs)
+        params = sampling_params(
+            asked, target, defaults=neutral, max_tokens=asked.max_tokens, logprobs=asked.logprobs
+        )
         params.detokenize, params.skip_sampling_mask = bool(params.stop), False
         prompts = await target.tokenize([body.token_ids], tokenize_options(body))
         return await _Tokens(request, asked, target).respond(prompts, params)
@@ -84,25 +90,38 @@ class _Tokens(Answer):
 
     def choice(self, output: RequestOutput, completion: CompletionOutput) -> Object:
         content = [
-            _entry(token, position[token]) | {"top_logprobs": [_entry(*top) for top in position.items()]}
-            for token, position in zip(completion.token_ids, completion.logprobs or (), strict=False)
+            _entry(token, position[token])
+            | {"top_logprobs": [_entry(*top) for top in position.items()]}
+            for token, position in zip(
+                completion.token_ids, completion.logprobs or (), strict=False
+            )
         ]
         return {
             "index": completion.index,
             "token_ids": completion.token_ids,
             "finish_reason": completion.finish_reason,
             "logprobs": None if completion.logprobs is None else {"content": content},
-            "sampling_mask": completion.sampling_mask.token_ids if completion.sampling_mask else None,
+            "sampling_mask": completion.sampling_mask.token_ids
+            if completion.sampling_mask
+            else None,
         }
 
 
 def _entry(token: int, logprob: Logprob) -> Object:
     """Clients of vLLM before 0.32 read `token`."""
-    return {"token_id": token, "token": f"token_id:{token}", "logprob": finite(logprob), "rank": logprob.rank}
+    return {
+        "token_id": token,
+        "token": f"token_id:{token}",
+        "logprob": finite(logprob),
+        "rank": logprob.rank,
+    }
 
 
 async def server_info(request: Request) -> Response:
-    """The settings that trainers check. They are listed one by one, so that no key, token or path gets in."""
+    """The settings that trainers check.
+
+    They are listed one by one, so that no key, token or path gets in.
+    """
     service = service_of(request)
     args, info = service.engine.args, service.engine.info
     config = {
@@ -114,8 +133,12 @@ async def server_info(request: Request) -> Response:
             "return_sampling_mask": args.return_sampling_mask,
         },
         "lora_config": {"max_lora_rank": MAX_RANK, "max_loras": _NO_LIMIT},
-        # To a trainer, more than one means replicas that a load does not reach. Here it reaches them all.
-        "parallel_config": {"data_parallel_size": 1, "tensor_parallel_size": args.tensor_parallel_size},
+        # To a trainer, more than one means replicas that a load does not reach. Here it reaches
+        # them all.
+        "parallel_config": {
+            "data_parallel_size": 1,
+            "tensor_parallel_size": args.tensor_parallel_size,
+        },
         "cache_config": {"enable_prefix_caching": args.enable_prefix_caching},
         "weight_transfer_config": None,
     }
@@ -128,9 +151,14 @@ async def pause(
     clear_cache: bool = True,
     wait_for_inflight_requests: bool = False,
 ) -> Response:
-    """Hold new requests until /resume. Unfinished ones are aborted, waited for, or kept running on their versions."""
+    """Hold new requests until /resume.
+
+    Unfinished ones are aborted, waited for, or kept running on their versions.
+    """
     engine = adapters.allowing_changes(request).engine
-    await engine.pause_generation(mode="wait" if wait_for_inflight_requests else mode, clear_cache=clear_cache)
+    await engine.pause_generation(
+        mode="wait" if wait_for_inflight_requests else mode, clear_cache=clear_cache
+    )
     return json_response({"status": "paused"})
 
 

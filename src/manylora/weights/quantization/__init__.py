@@ -26,23 +26,34 @@ _METHODS: Mapping[str, Callable[[Fields], QuantConfig]] = MappingProxyType(
 )
 
 
-def choose_quant_config(config: Any, stored: bool, wanted: str | None, round_experts: bool = False) -> QuantConfig:
-    """From quantization_config and --quantization. Unless the config is `stored`, it only adds to the flag."""
+def choose_quant_config(
+    config: Any, stored: bool, wanted: str | None, round_experts: bool = False
+) -> QuantConfig:
+    """From quantization_config and --quantization.
+
+    Unless the config is `stored`, it only adds to the flag.
+    """
     if not config and not wanted:
         return QuantConfig()
     fields = Fields(config or {})
-    method = fields.choice("quant_method", list(_METHODS), _implied_method(fields) if stored else wanted)
+    method = fields.choice(
+        "quant_method", list(_METHODS), _implied_method(fields) if stored else wanted
+    )
     if not stored and method not in AT_LOAD:
         raise ConfigError(
-            f"The base is not quantized, and {method} needs a checkpoint that is. Serve such a checkpoint, or "
-            f"quantize this one as it loads with --quantization {' or '.join(AT_LOAD)}."
+            f"The base is not quantized, and {method} needs a checkpoint that is. Serve such a "
+            "checkpoint, or quantize this one as it loads with --quantization "
+            f"{' or '.join(AT_LOAD)}."
         )
     read_fields = _METHODS[method]
     if method == "bitsandbytes":
         read_fields = partial(bitsandbytes.bitsandbytes, round_experts=round_experts)
     quant_config = read_fields(fields)
     if wanted not in (None, method, quant_config.name):
-        raise ConfigError(f"--quantization is {wanted}, but the base is quantized with {method}. Leave the flag out.")
+        raise ConfigError(
+            f"--quantization is {wanted}, but the base is quantized with {method}. Leave the flag "
+            "out."
+        )
     return replace(quant_config, at_load=not stored)
 
 

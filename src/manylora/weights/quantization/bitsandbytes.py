@@ -43,7 +43,9 @@ def _skip_list(fields: Fields) -> ModuleNames | None:
     return None if entries == ["experts"] else names.as_in_transformers(entries)
 
 
-def _quantizer(quantize: Quantizer, skipped: ModuleNames | None, round_experts: bool, site: Site) -> Quantizer | None:
+def _quantizer(
+    quantize: Quantizer, skipped: ModuleNames | None, round_experts: bool, site: Site
+) -> Quantizer | None:
     """Chooses the modules that transformers rounds for `load_in_4bit`."""
     is_skipped = _is_skipped_by_default(site) if skipped is None else site.name in skipped
     if is_skipped:
@@ -56,7 +58,9 @@ def _quantizer(quantize: Quantizer, skipped: ModuleNames | None, round_experts: 
 
 
 def _is_skipped_by_default(site: Site) -> bool:
-    """transformers skips the head over the vocabulary, and a last layer whose last parameter is its weight."""
+    """transformers skips the head over the vocabulary, and a last layer whose last parameter is its
+    weight.
+    """
     return site.resizes == "vocabulary" or (site.resizes == "labels" and not site.bias)
 
 
@@ -71,13 +75,21 @@ def _read(module: Module) -> QuantizedMatrix:
         state = json.loads(bytes(described.tolist()))
         shape, block = list(state["shape"]), int(state["blocksize"])
         blocks = math.ceil(count / block)
-        nested = (int(state["nested_blocksize"]), float(state["nested_offset"])) if "nested_offset" in state else None
+        nested = (
+            (int(state["nested_blocksize"]), float(state["nested_offset"]))
+            if "nested_offset" in state
+            else None
+        )
     except (ValueError, TypeError, KeyError, ZeroDivisionError) as error:
         raise module.damaged(f"its weight.quant_state cannot be read ({error!r})") from None
     packed = module.get("weight").flatten().view(torch.uint8)  # FSDP has it stored as floats
     if shape != [module.outputs, module.inputs] or len(packed) != math.ceil(count / 2):
-        raise module.damaged(f"it is {shape} in {len(packed)} bytes, not {[module.outputs, module.inputs]}")
-    if not torch.allclose(module.get("weight.quant_map", 16).float().cpu(), torch.tensor(TABLES[kind]), atol=1e-6):
+        raise module.damaged(
+            f"it is {shape} in {len(packed)} bytes, not {[module.outputs, module.inputs]}"
+        )
+    if not torch.allclose(
+        module.get("weight.quant_map", 16).float().cpu(), torch.tensor(TABLES[kind]), atol=1e-6
+    ):
         raise module.damaged(f"its weight.quant_map is not that of {kind}")
     scales = module.get("weight.absmax", blocks)
     if nested:

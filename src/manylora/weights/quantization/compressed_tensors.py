@@ -1,4 +1,6 @@
-"""The format of llm-compressor, whose config has a group for each way in which modules are quantized."""
+"""The format of llm-compressor, whose config has a group for each way in which modules are
+quantized.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -69,7 +71,9 @@ def _read_group(group: Fields) -> _Group:
     inputs = group.child("input_activations")
     group.finish()
     if weights is None:
-        raise group.refusal("weights", None, "Serve a checkpoint whose weights are quantized, or one that is not.")
+        raise group.refusal(
+            "weights", None, "Serve a checkpoint whose weights are quantized, or one that is not."
+        )
     is_float = weights.choice("type", ("int", "float"), "int") == "float"
     bits = weights.choice("num_bits", (4, 8) if is_float else (2, 4, 8), 8)
     symmetric = weights.choice("symmetric", (True,) if is_float else (True, False), True)
@@ -81,12 +85,20 @@ def _read_group(group: Fields) -> _Group:
     if is_float:
         kind = "e4m3" if bits == 8 else "e2m1"
     fp8_inputs = inputs is not None and _are_fp8(inputs)
-    form = Form(kind, (1, size) if size else block, bits, symmetric, rounds_inputs=fp8_inputs and kind == "e4m3")
+    form = Form(
+        kind,
+        (1, size) if size else block,
+        bits,
+        symmetric,
+        rounds_inputs=fp8_inputs and kind == "e4m3",
+    )
     return _Group(form, targets)
 
 
 def _are_fp8(inputs: Fields) -> bool:
     number_type = inputs.choice("type", ("int", "float"), "int")
     bits = inputs.choice("num_bits", (4, 8, 16), 8)
-    inputs.finish(("block_structure", "dynamic", "group_size", "strategy", "symmetric", *_OBSERVERS))
+    inputs.finish(
+        ("block_structure", "dynamic", "group_size", "strategy", "symmetric", *_OBSERVERS)
+    )
     return number_type == "float" and bits == 8

@@ -17,7 +17,9 @@ Quantizer = Callable[[Tensor], QuantizedMatrix]
 """Rounds a matrix into a format, with no calibration."""
 
 _CACHE_FIELDS = ("kv_cache_scheme", "kv_cache_quant_algo")
-"""They offer scales for a KV cache in 8 bits, and leave the weights alone. --kv-cache-dtype chooses our cache."""
+"""They offer scales for a KV cache in 8 bits, and leave the weights alone. --kv-cache-dtype chooses
+our cache.
+"""
 
 
 class Module(NamedTuple):
@@ -58,7 +60,9 @@ class Module(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class QuantConfig:
-    """In a quantized checkpoint, the tensors decide which modules are quantized, not the config's lists of names."""
+    """In a quantized checkpoint, the tensors decide which modules are quantized, not the config's
+    lists of names.
+    """
 
     name: str = ""
     """Such as "awq". Empty for a base that is not quantized."""
@@ -67,11 +71,17 @@ class QuantConfig:
     at_load: bool = False
     """Floating-point weights are quantized as they are read."""
     quantizer: Callable[[Site], Quantizer | None] | None = None
-    """How each site is quantized then, by the config's lists of names. It gives None for one that is left alone."""
+    """How each site is quantized then, by the config's lists of names.
+
+    It gives None for one that is left alone.
+    """
 
 
 def is_inner_matrix(site: Site) -> bool:
-    """Whether quantizers take the site unless told otherwise. They leave heads, embeddings and routers alone."""
+    """Whether quantizers take the site unless told otherwise.
+
+    They leave heads, embeddings and routers alone.
+    """
     return site.kind in ("linear", "experts") and site.quantizes
 
 
@@ -87,18 +97,25 @@ def _unless_skipped(skipped: ModuleNames, quantizer: Quantizer, site: Site) -> Q
 
 
 class Fields:
-    """An object of a quantization config. A field that nothing asks for is refused, unless it is empty."""
+    """An object of a quantization config.
+
+    A field that nothing asks for is refused, unless it is empty.
+    """
 
     def __init__(self, values: Any, path: str = "quantization_config") -> None:
         if not isinstance(values, Mapping):
-            raise ConfigError(f"{path} is {json.dumps(values)}; it must be a JSON object. Mend config.json.")
+            raise ConfigError(
+                f"{path} is {json.dumps(values)}; it must be a JSON object. Mend config.json."
+            )
         self._left, self._path = dict(values), path
 
     def choice(self, name: str, choices: Sequence[Any], default: Any = None) -> Any:
         value = self._left.pop(name, None)
         value = default if value is None else value.lower() if isinstance(value, str) else value
         if value not in choices:
-            raise self.refusal(name, value, f"Implemented: {', '.join(json.dumps(each) for each in choices)}.")
+            raise self.refusal(
+                name, value, f"Implemented: {', '.join(json.dumps(each) for each in choices)}."
+            )
         return choices[choices.index(value)]
 
     def size(self, name: str) -> int | None:
@@ -114,7 +131,11 @@ class Fields:
         value = self._left.pop(name, None)
         if value is None:
             return None
-        if not isinstance(value, list) or len(value) != 2 or not all(type(n) is int and n > 0 for n in value):
+        if (
+            not isinstance(value, list)
+            or len(value) != 2
+            or not all(type(n) is int and n > 0 for n in value)
+        ):
             raise self.refusal(name, value, "It must be two whole numbers, such as [128, 128].")
         return value[0], value[1]
 
@@ -142,4 +163,6 @@ class Fields:
                 raise self.refusal(name, value, "Serve a checkpoint that was quantized without it.")
 
     def refusal(self, name: str, value: Any, cure: str) -> ConfigError:
-        return ConfigError(f"{self._path}.{name} is {json.dumps(value):.200}, which is not implemented. {cure}")
+        return ConfigError(
+            f"{self._path}.{name} is {json.dumps(value):.200}, which is not implemented. {cure}"
+        )

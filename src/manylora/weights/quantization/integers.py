@@ -1,4 +1,6 @@
-"""GPTQ and AWQ: unsigned integers in 32-bit words, with a scale and a zero point for each group of inputs."""
+"""GPTQ and AWQ: unsigned integers in 32-bit words, with a scale and a zero point for each group of
+inputs.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +13,14 @@ from torch import Tensor
 from manylora.kernels.formats import Kind, QuantizedMatrix
 from manylora.kernels.formats.rounding import to_groups
 from manylora.weights.quantization import names
-from manylora.weights.quantization.config import Fields, Module, QuantConfig, Quantizer, all_but, is_inner_matrix
+from manylora.weights.quantization.config import (
+    Fields,
+    Module,
+    QuantConfig,
+    Quantizer,
+    all_but,
+    is_inner_matrix,
+)
 from manylora.weights.quantization.names import ModuleNames
 from manylora.weights.sites import Site
 
@@ -69,7 +78,10 @@ def gptq(fields: Fields) -> QuantConfig:
 
 
 def _dynamic_rules(fields: Fields, default: _GptqForm) -> list[_Rule]:
-    """A key is a regular expression. After `-:` it leaves modules out; otherwise it gives them other settings."""
+    """A key is a regular expression.
+
+    After `-:` it leaves modules out; otherwise it gives them other settings.
+    """
     dynamic = fields.child("dynamic")
     if dynamic is None:
         return []
@@ -82,7 +94,9 @@ def _dynamic_rules(fields: Fields, default: _GptqForm) -> list[_Rule]:
         group_size = own.size("group_size") if own.has("group_size") else default.group_size
         symmetric = own.choice("sym", (True, False), default.symmetric)
         own.finish(_HARMLESS)
-        rules.append(_Rule(ModuleNames([key.removeprefix("+:")]), _GptqForm(bits, group_size, symmetric)))
+        rules.append(
+            _Rule(ModuleNames([key.removeprefix("+:")]), _GptqForm(bits, group_size, symmetric))
+        )
     return rules
 
 
@@ -132,7 +146,8 @@ def _read_gptq(module: Module, forms: Sequence[_GptqForm], zeros_less_one: bool)
     middle = 2 ** (bits - 1)
     is_constant = bool((zeros == middle).all() or (zeros == middle - 1).all())
     if is_constant and any(form.symmetric for form in fitting):
-        # A symmetric zero point is the middle code. Qwen's releases store it so, though their config implies one less.
+        # A symmetric zero point is the middle code. Qwen's releases store it so, though their
+        # config implies one less.
         zeros = torch.full_like(zeros, middle)
     elif zeros_less_one:
         # The one was taken from the whole word, so a zero of 0 borrowed from its neighbour.
@@ -156,5 +171,8 @@ def _read_awq(module: Module, size: int | None) -> QuantizedMatrix:
         shuffled = unpack(_words(module, tensor, rows, math.ceil(outputs / 8)), 4)
         return shuffled.view(rows, -1, 8)[..., _AWQ_ORDER].flatten(1)[:, :outputs].T.contiguous()
 
-    scales, groups = module.get("scales", count, outputs).float(), torch.arange(inputs) // (size or inputs)
+    scales, groups = (
+        module.get("scales", count, outputs).float(),
+        torch.arange(inputs) // (size or inputs),
+    )
     return QuantizedMatrix("int4", read("qweight", inputs), scales.T, groups, read("qzeros", count))

@@ -24,8 +24,8 @@ class ModuleNames:
             return [re.compile(expression) for expression in self._expressions]
         except re.error as error:
             raise ConfigError(
-                f"quantization_config lists modules by {error.pattern!r}, which is no regular expression "
-                f"({error.msg}). Mend that entry."
+                f"quantization_config lists modules by {error.pattern!r}, which is no regular "
+                f"expression ({error.msg}). Mend that entry."
             ) from None
 
 

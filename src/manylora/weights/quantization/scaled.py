@@ -1,4 +1,6 @@
-"""Matrices that are stored as [outputs, inputs] with a scale for each block: FP8, compressed-tensors and ModelOpt."""
+"""Matrices that are stored as [outputs, inputs] with a scale for each block: FP8,
+compressed-tensors and ModelOpt.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,13 +14,22 @@ from manylora.kernels.formats.rounding import to_fp8, to_groups
 from manylora.weights.quantization.config import Module
 from manylora.weights.quantization.integers import unpack
 
-_UNUSED = ("weight_shape", "input_scale", "activation_scale", "input_zero_point", "input_global_scale")
+_UNUSED = (
+    "weight_shape",
+    "input_scale",
+    "activation_scale",
+    "input_zero_point",
+    "input_global_scale",
+)
 """Activations are scaled token by token, or stay in 16 bits."""
 
 
 @dataclass(frozen=True)
 class Form:
-    """One way of quantizing that a config declares. A module's tensors show which of them it has."""
+    """One way of quantizing that a config declares.
+
+    A module's tensors show which of them it has.
+    """
 
     kind: Kind
     block: tuple[int, int] | None = None
@@ -43,14 +54,18 @@ def read_scaled(module: Module, forms: Sequence[Form]) -> QuantizedMatrix:
     form, block = _find_form(module, forms, stored, scales, has_points=points is not None)
     is_float = form.kind in ("e4m3", "e2m1")
     if is_float and points is not None and points.float().any():
-        raise module.damaged("its weight_zero_point is not zero, though its weights are floating-point numbers")
+        raise module.damaged(
+            "its weight_zero_point is not zero, though its weights are floating-point numbers"
+        )
     if form.kind == "e2m1" and scales.dtype == torch.uint8:
         return e2m1_blocks(stored, scales)
 
     scales = _for_each_output(scales.float(), block[0], module.outputs)
     groups = torch.arange(module.inputs) // block[1]
     if form.kind == "e4m3":
-        return QuantizedMatrix("e4m3", stored.view(torch.uint8), scales, groups, rounds_inputs=form.rounds_inputs)
+        return QuantizedMatrix(
+            "e4m3", stored.view(torch.uint8), scales, groups, rounds_inputs=form.rounds_inputs
+        )
     if form.kind == "e2m1":
         return QuantizedMatrix("e2m1", nibbles(stored), _with_global_scale(module, scales), groups)
     if module.read("weight_g_idx") is not None:
@@ -60,7 +75,9 @@ def read_scaled(module: Module, forms: Sequence[Form]) -> QuantizedMatrix:
     else:
         zeros = _unsigned(points.T if points.ndim == 2 else points, form.bits, module.outputs).T
         zeros = _for_each_output(zeros, block[0], module.outputs)
-    return QuantizedMatrix(form.kind, _unsigned(stored, form.bits, module.inputs), scales, groups, zeros)
+    return QuantizedMatrix(
+        form.kind, _unsigned(stored, form.bits, module.inputs), scales, groups, zeros
+    )
 
 
 def _find_form(
@@ -69,12 +86,18 @@ def _find_form(
     """The form that fits the tensors, and the outputs and inputs that share a scale in it."""
     for form in forms:
         block = _block(scales, form, module.outputs, module.inputs)
-        if block and _holds(stored, form, module.outputs, module.inputs) and (form.symmetric or has_points):
+        if (
+            block
+            and _holds(stored, form, module.outputs, module.inputs)
+            and (form.symmetric or has_points)
+        ):
             return form, block
     found = f"{stored.dtype} {list(stored.shape)} with scales {list(scales.shape)}"
     if not has_points and not all(form.symmetric for form in forms):
         found += " and no weight_zero_point"
-    raise module.damaged(f"{found} is not a matrix of {[module.outputs, module.inputs]} in any declared form")
+    raise module.damaged(
+        f"{found} is not a matrix of {[module.outputs, module.inputs]} in any declared form"
+    )
 
 
 def _for_each_output(per_block: Tensor, block_rows: int, outputs: int) -> Tensor:

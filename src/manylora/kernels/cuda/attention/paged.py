@@ -1,4 +1,6 @@
-"""Paged attention: `decode` for spans of one token, split along the context, and `prefill` for longer ones."""
+"""Paged attention: `decode` for spans of one token, split along the context, and `prefill` for
+longer ones.
+"""
 
 import triton
 import triton.language as tl
@@ -10,7 +12,8 @@ from manylora.kernels.cuda.values import tanh
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 LOG2_E = tl.constexpr(1.4426950408889634)
-FLOOR = tl.constexpr(-1e30)  # a finite start for the running maximum: rows with no key yet stay free of NaN
+# A finite start for the running maximum: rows with no key yet stay free of NaN.
+FLOOR = tl.constexpr(-1e30)
 
 
 @triton.jit
@@ -21,7 +24,8 @@ def _accumulate(
 ):  # fmt: skip
     """Online softmax over the keys from start to stop. Unless MASKED, every query sees all of them.
 
-    Pages before the `oldest` key may be another sequence's, and a mask on the scores would not hide a NaN there.
+    Pages before the `oldest` key may be another sequence's, and a mask on the scores would not hide
+    a NaN there.
     """
     d = tl.arange(0, q.shape[1])[None, :]
     for first in range(start, stop, KEYS):
@@ -84,14 +88,17 @@ def _finish(target, acc, row_sum, queries, mask, SIZE: tl.constexpr, GATED: tl.c
 @triton.jit
 def prefill(
     out, qkv, keys, values, page_table, table_width, sinks, scale, tiles, seeds,
-    WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    GATED: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr, PARTS: tl.constexpr,
+    WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    GATED: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr,
+    PARTS: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """One head of one of the PARTS of a listed tile. Without a cache, keys and values are read from the span itself.
+    """One head of one of the PARTS of a listed tile.
 
-    If the tile has `seen` keys, `out` already holds the attention over those, and `seeds` the log of its denominator.
-    If they reach into the tile itself, it is finished.
+    Without a cache, keys and values are read from the span itself. If the tile has `seen` keys,
+    `out` already holds the attention over those, and `seeds` the log of its denominator. If they
+    reach into the tile itself, it is finished.
     """
     overlap.admit_next()
     head, skipped = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS % PARTS * QUERIES
@@ -113,7 +120,11 @@ def prefill(
         own_keys = qkv + (token - position) * WIDTH + HEADS * (1 + GATED) * SIZE + kv_head
         own_values, pages = own_keys + KV_HEADS * SIZE, None
     else:
-        own_keys, own_values, pages = keys + kv_head, values + kv_head, page_table + tile.row * table_width
+        own_keys, own_values, pages = (
+            keys + kv_head,
+            values + kv_head,
+            page_table + tile.row * table_width,
+        )
 
     row_max, row_sum = _start(sinks, head, head >= 0, QUERIES)
     acc = tl.zeros((QUERIES, PADDED), tl.float32)
@@ -126,14 +137,16 @@ def prefill(
     if WINDOW is None:
         oldest, start = 0, (position if CAUSAL else tile.length) // KEYS * KEYS
         row_max, row_sum, acc = _accumulate(
-            q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, oldest, seen, start, position + m, scale,
+            q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, oldest, seen, start,
+            position + m, scale,
             False, CAUSAL, WINDOW, SOFT_CAP, SIZE, KEYS,
         )  # fmt: skip
     else:
         oldest = tl.maximum(position - WINDOW, 0)
         start, stop = oldest // KEYS * KEYS, tl.minimum(stop, position + size + WINDOW)
     row_max, row_sum, acc = _accumulate(
-        q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, oldest, start, stop, position + m, scale,
+        q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, oldest, start, stop,
+        position + m, scale,
         True, CAUSAL, WINDOW, SOFT_CAP, SIZE, KEYS,
     )  # fmt: skip
     _finish(target + m * HEADS * SIZE + d, acc, row_sum, queries, mask, SIZE, GATED)
@@ -143,11 +156,15 @@ def prefill(
 @triton.jit
 def decode(
     out, qkv, keys, values, page_table, table_width, sinks, scale, items, partials, arrivals,
-    WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
     GATED: tl.constexpr, WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr, GROUP_PADDED: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, MERGED: tl.constexpr,
 ):  # fmt: skip
-    """The heads that share one KV head, over one split of a context. The last split to finish merges them all."""
+    """The heads that share one KV head, over one split of a context.
+
+    The last split to finish merges them all.
+    """
     kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     item = load_item(items, index, DECODE)
     token, position, split, splits = item.token.to(tl.int64), item.position, item.split, item.splits
@@ -166,7 +183,8 @@ def decode(
     overlap.wait()
     row_max, row_sum = _start(sinks, kv_head * GROUP + g, (g < GROUP) & (split == 0), QUERIES)
     row_max, row_sum, acc = _accumulate(
-        tl.load(queries, mask, 0.0), row_max, row_sum, tl.zeros((QUERIES, PADDED), tl.float32), keys + kv_head * SIZE,
+        tl.load(queries, mask, 0.0), row_max, row_sum, tl.zeros((QUERIES, PADDED), tl.float32),
+        keys + kv_head * SIZE,
         values + kv_head * SIZE, KV_HEADS * SIZE, pages, oldest, start, stop, position, scale,
         True, False, WINDOW, SOFT_CAP, SIZE, KEYS,
     )  # fmt: skip
@@ -185,7 +203,19 @@ def decode(
         if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == splits - 1:
             tl.store(arrivals + first, 0)
             records = partials + first * GROUP * RECORD
-            _merge(target, first_query, records, splits, KV_HEADS, GROUP, GROUP_PADDED, SIZE, PADDED, GATED, MERGED)
+            _merge(
+                target,
+                first_query,
+                records,
+                splits,
+                KV_HEADS,
+                GROUP,
+                GROUP_PADDED,
+                SIZE,
+                PADDED,
+                GATED,
+                MERGED,
+            )
 
 
 @triton.jit
@@ -196,15 +226,23 @@ def _merge(
 ):  # fmt: skip
     RECORD: tl.constexpr = PADDED + 16
     g, d = tl.arange(0, GROUP_PADDED), tl.arange(0, PADDED)
-    row_max, row_sum = tl.full((GROUP_PADDED,), FLOOR, tl.float32), tl.zeros((GROUP_PADDED,), tl.float32)
+    row_max, row_sum = (
+        tl.full((GROUP_PADDED,), FLOOR, tl.float32),
+        tl.zeros((GROUP_PADDED,), tl.float32),
+    )
     acc = tl.zeros((GROUP_PADDED, PADDED), tl.float32)
     for first in range(0, splits, MERGED):
         p = first + tl.arange(0, MERGED)[:, None]
-        records, real = partials + (p * KV_HEADS * GROUP + g[None, :]) * RECORD, (p < splits) & (g < GROUP)[None, :]
+        records, real = (
+            partials + (p * KV_HEADS * GROUP + g[None, :]) * RECORD,
+            (p < splits) & (g < GROUP)[None, :],
+        )
         # Other programs wrote these, so they must come from the shared cache.
         maxima = tl.load(records + PADDED, real, FLOOR, cache_modifier=".cg")
         sums = tl.load(records + PADDED + 1, real, 0.0, cache_modifier=".cg")
-        accs = tl.load(records[:, :, None] + d[None, None, :], real[:, :, None], 0.0, cache_modifier=".cg")
+        accs = tl.load(
+            records[:, :, None] + d[None, None, :], real[:, :, None], 0.0, cache_modifier=".cg"
+        )
         new_max = tl.maximum(row_max, tl.max(maxima, 0))
         decay, weights = tl.exp2(row_max - new_max), tl.exp2(maxima - new_max[None, :])
         row_sum = row_sum * decay + tl.sum(sums * weights, 0)

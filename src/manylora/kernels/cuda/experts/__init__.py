@@ -37,11 +37,21 @@ class Tiling(NamedTuple):
 
 # Chosen with benchmarks/expert_tiles.py on an H100.
 TILINGS = (
-    Tiling(0.25, Tile(16, 64, 512, 4, 4), Tile(16, 128, 256, 4, 5), Tile(16, 128, 256, 4, 5, lanes=4)),
-    Tiling(12, Tile(16, 128, 256, 4, 3), Tile(16, 128, 256, 4, 3), Tile(16, 128, 256, 4, 4, lanes=4)),
-    Tiling(64, Tile(64, 128, 128, 4, 4), Tile(64, 128, 128, 4, 4), Tile(16, 128, 256, 2, 3, lanes=2)),
     Tiling(
-        2**31, Tile(128, 256, 128, 8, 4), Tile(128, 256, 128, 8, 4), Tile(32, 128, 256, 2, 3), Tile(64, 32, 256, 4, 3)
+        0.25, Tile(16, 64, 512, 4, 4), Tile(16, 128, 256, 4, 5), Tile(16, 128, 256, 4, 5, lanes=4)
+    ),
+    Tiling(
+        12, Tile(16, 128, 256, 4, 3), Tile(16, 128, 256, 4, 3), Tile(16, 128, 256, 4, 4, lanes=4)
+    ),
+    Tiling(
+        64, Tile(64, 128, 128, 4, 4), Tile(64, 128, 128, 4, 4), Tile(16, 128, 256, 2, 3, lanes=2)
+    ),
+    Tiling(
+        2**31,
+        Tile(128, 256, 128, 8, 4),
+        Tile(128, 256, 128, 8, 4),
+        Tile(32, 128, 256, 2, 3),
+        Tile(64, 32, 256, 4, 3),
     ),
 )
 
@@ -69,7 +79,10 @@ def step_sizes(weights: ExpertWeights) -> set[int]:
 def route(logits: LinearOutput, top: int, normalise: bool, launch: Launch) -> Routing:
     base = logits.base
     tokens, experts = base.shape
-    chosen, shares = base.new_empty(tokens, top, dtype=torch.int32), base.new_empty(tokens, top, dtype=torch.float32)
+    chosen, shares = (
+        base.new_empty(tokens, top, dtype=torch.int32),
+        base.new_empty(tokens, top, dtype=torch.float32),
+    )
     launch(
         routing.route, (tokens,),
         chosen, shares, partials_of(logits), experts, top, normalise, next_power_of_2(experts),
@@ -82,12 +95,20 @@ class Mixture:
     """One layer in one step."""
 
     def __init__(
-        self, workspace: Workspace, weights: ExpertWeights, rows: Tensor, adapters: Adapters | None, launch: Launch
+        self,
+        workspace: Workspace,
+        weights: ExpertWeights,
+        rows: Tensor,
+        adapters: Adapters | None,
+        launch: Launch,
     ) -> None:
         self._workspace, self._weights, self._launch = workspace, weights, launch
         self._rows, self._tokens = rows, len(rows)
         self._tiling = choose_tiling(weights, len(rows), workspace.arena.itemsize)
-        self._counts, self._pairs = rows.new_empty(weights.count), rows.new_empty(weights.count, len(rows))
+        self._counts, self._pairs = (
+            rows.new_empty(weights.count),
+            rows.new_empty(weights.count, len(rows)),
+        )
         self._shape = weights.count, next_power_of_2(weights.count), weights.top
         self._dense = isinstance(weights.gate_up[0], Dense) and isinstance(weights.down[0], Dense)
         self._adapters = adapters.starts if adapters else None
@@ -107,10 +128,14 @@ class Mixture:
             y, update = self._multiply_and_update(inner, down=True)
         out, width = torch.empty_like(x), x.shape[1]
         parts = map(partials_of, shared) if shared else (None, None)
-        columns, adapters = min(_COLUMNS, next_power_of_2(width)), None if update is None else self._adapters
+        columns, adapters = (
+            min(_COLUMNS, next_power_of_2(width)),
+            None if update is None else self._adapters,
+        )
         self._launch(
             products.combine, (self._tokens, cdiv(width, columns)),
-            out, y, update, adapters, chosen.shares, self._rows, *parts, weights.top, width, columns,
+            out, y, update, adapters, chosen.shares, self._rows, *parts, weights.top, width,
+            columns,
         )  # fmt: skip
         return out
 
@@ -119,7 +144,8 @@ class Mixture:
         step, warps = (128, 4) if self._tiling.load <= TILINGS[1].load else (1024, 8)
         self._launch(
             routing.list_pairs, (count,),
-            self._counts, self._pairs, chosen, self._rows, self._tokens, top, next_power_of_2(top), step,
+            self._counts, self._pairs, chosen, self._rows, self._tokens, top, next_power_of_2(top),
+            step,
             num_warps=warps,
         )  # fmt: skip
 
@@ -128,7 +154,8 @@ class Mixture:
         out, columns = self._new(y, weights.width), min(_COLUMNS, next_power_of_2(weights.width))
         self._launch(
             products.gate, (len(out), cdiv(weights.width, columns)),
-            out, y, update, self._adapters, weights.top, weights.width, weights.activation, weights.clamp, columns,
+            out, y, update, self._adapters, weights.top, weights.width, weights.activation,
+            weights.clamp, columns,
         )  # fmt: skip
         return out
 
@@ -149,27 +176,43 @@ class Mixture:
     def _multiply(self, x: Tensor, down: bool, gated: bool = False) -> Tensor:
         weights, outputs = self._weights, self._outputs(down)
         tile = self._tiling.down if down else self._tiling.gate_up
-        [matrix], bias = (weights.down, weights.down_bias) if down else (weights.gate_up, weights.gate_up_bias)
+        [matrix], bias = (
+            (weights.down, weights.down_bias) if down else (weights.gate_up, weights.gate_up_bias)
+        )
         out, columns = self._new(x, outputs // (1 + gated)), tile.columns // (1 + gated)
         if isinstance(matrix, Packed):
             return self._multiply_packed(out, matrix.gather(x), matrix, bias, down)
         assert isinstance(matrix, Dense)
-        adapters = (self._shrink(x, down), self._workspace.arena, self._adapters) if self._ranks else [None] * 3
+        adapters = (
+            (self._shrink(x, down), self._workspace.arena, self._adapters)
+            if self._ranks
+            else [None] * 3
+        )
         self._launch(
             products.multiply, (self._most_tiles(tile.rows) * cdiv(out.shape[1], columns),),
-            out, x, matrix.tensor, bias, *adapters, self._counts, self._pairs, self._site(down), self._tokens,
-            self._ranks, *self._shape, not down, x.shape[1], outputs, weights.activation if gated else None,
+            out, x, matrix.tensor, bias, *adapters, self._counts, self._pairs, self._site(down),
+            self._tokens,
+            self._ranks, *self._shape, not down, x.shape[1], outputs,
+            weights.activation if gated else None,
             weights.clamp if gated else None, tile.rows, columns, tile.step_bytes // x.itemsize,
             num_warps=tile.warps, num_stages=self._stages(tile, tile.rows + tile.columns),
         )  # fmt: skip
         return out
 
-    def _multiply_packed(self, out: Tensor, x: Tensor, matrix: Packed, bias: Tensor | None, down: bool) -> Tensor:
-        tile = next((each for each in matrix.tilings if each.rows >= self._tiling.down.rows), matrix.tilings[-1])
+    def _multiply_packed(
+        self, out: Tensor, x: Tensor, matrix: Packed, bias: Tensor | None, down: bool
+    ) -> Tensor:
+        tile = next(
+            (each for each in matrix.tilings if each.rows >= self._tiling.down.rows),
+            matrix.tilings[-1],
+        )
         self._launch(
-            products.multiply_packed, (self._most_tiles(tile.rows) * cdiv(out.shape[1], tile.columns),),
-            out, x, matrix.words, matrix.scales, bias, self._counts, self._pairs, self._tokens, x.shape[1],
-            matrix.shape[0], *self._shape, not down, out.shape[1], matrix.kind, matrix.group, tile.rows, tile.columns,
+            products.multiply_packed,
+            (self._most_tiles(tile.rows) * cdiv(out.shape[1], tile.columns),),
+            out, x, matrix.words, matrix.scales, bias, self._counts, self._pairs, self._tokens,
+            x.shape[1],
+            matrix.shape[0], *self._shape, not down, out.shape[1], matrix.kind, matrix.group,
+            tile.rows, tile.columns,
             tile.stages,
             num_warps=tile.warps,
         )  # fmt: skip
@@ -179,9 +222,12 @@ class Mixture:
         tile, parts = self._tiling.update, 1 if down else 2
         self._launch(
             lora.update, (self._most_tiles(tile.rows) * parts * tile.lanes,),
-            out, x, self._workspace.arena, self._adapters, self._counts, self._pairs, self._site(down), self._tokens,
-            *self._shape, not down, x.shape[1], out.shape[1] // parts, parts, tile.rows, tile.step_bytes // x.itemsize,
-            tile.columns * 2 // x.itemsize, self._stages(tile, tile.rows + lora.WIDE.value), tile.lanes,
+            out, x, self._workspace.arena, self._adapters, self._counts, self._pairs,
+            self._site(down), self._tokens,
+            *self._shape, not down, x.shape[1], out.shape[1] // parts, parts, tile.rows,
+            tile.step_bytes // x.itemsize,
+            tile.columns * 2 // x.itemsize, self._stages(tile, tile.rows + lora.WIDE.value),
+            tile.lanes,
             num_warps=tile.warps, num_stages=1,
         )  # fmt: skip
 
@@ -191,8 +237,10 @@ class Mixture:
         out = self._new(x, parts * self._ranks)
         self._launch(
             lora.shrink, (self._most_tiles(tile.rows),),
-            out, x, self._workspace.arena, self._adapters, self._counts, self._pairs, self._site(down), self._tokens,
-            self._ranks, *self._shape, not down, x.shape[1], parts, tile.rows, tile.step_bytes // x.itemsize,
+            out, x, self._workspace.arena, self._adapters, self._counts, self._pairs,
+            self._site(down), self._tokens,
+            self._ranks, *self._shape, not down, x.shape[1], parts, tile.rows,
+            tile.step_bytes // x.itemsize,
             self._stages(tile, tile.rows + tile.columns),
             num_warps=tile.warps, num_stages=1,
         )  # fmt: skip
@@ -214,4 +262,6 @@ class Mixture:
         return used + (pairs - used) // rows
 
     def _stages(self, tile: Tile, rows: int) -> int:
-        return max(2, min(tile.stages, self._workspace.card.shared_memory // (rows * tile.step_bytes)))
+        return max(
+            2, min(tile.stages, self._workspace.card.shared_memory // (rows * tile.step_bytes))
+        )

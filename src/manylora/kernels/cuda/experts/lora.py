@@ -1,7 +1,8 @@
-"""The adapters' part of the experts' products. Kernels read only the slices of A and B that a tile's pairs use.
+"""The adapters' part of the experts' products.
 
-`update` does it whole, beside the base product. The product of low rank stays in its registers, so no buffer grows
-with the rank, and one graph serves any. In the largest steps, writing and reading that update costs more than
+Kernels read only the slices of A and B that a tile's pairs use. `update` does it whole, beside the
+base product. The product of low rank stays in its registers, so no buffer grows with the rank, and
+one graph serves any. In the largest steps, writing and reading that update costs more than
 computing it: there `shrink` stops at low rank, and the base product finishes with `add_expansion`.
 """
 
@@ -22,8 +23,14 @@ def _find_slices(arena, adapter, site, expert, INPUTS: tl.constexpr, WIDTH: tl.c
     entry = find_entry(arena, adapter, site)
     index = tl.load(entry + INDEX)
     slices = find_tensor(arena, adapter, index).to(tl.pointer_type(tl.int32)) + expert * 3
-    a = find_tensor(arena, adapter, tl.load(entry + A)) + tl.load(slices + 1, index > 0, 0).to(tl.int64) * INPUTS
-    b = find_tensor(arena, adapter, tl.load(entry + B)) + tl.load(slices + 2, index > 0, 0).to(tl.int64) * WIDTH
+    a = (
+        find_tensor(arena, adapter, tl.load(entry + A))
+        + tl.load(slices + 1, index > 0, 0).to(tl.int64) * INPUTS
+    )
+    b = (
+        find_tensor(arena, adapter, tl.load(entry + B))
+        + tl.load(slices + 2, index > 0, 0).to(tl.int64) * WIDTH
+    )
     return tl.load(slices, index > 0, 0), a, b
 
 
@@ -33,28 +40,40 @@ def _next_adapter(owners, adapter):
 
 
 @triton.jit
-def _shrink(source, own, rows, used, INPUTS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr):
+def _shrink(
+    source, own, rows, used, INPUTS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr
+):
     """The source's rows `own`, times those of A's `rows` that are `used`."""
     total = tl.zeros((own.shape[0], rows.shape[0]), tl.float32)
     for start in tl.range(0, INPUTS, STEP, num_stages=STAGES):
         k = start + tl.arange(0, STEP)[None, :]
         xs = tl.load(source + k, own & (k < INPUTS), 0.0)
-        total = tl.dot(xs, tl.load(rows + k, used & (k < INPUTS), 0.0).T, total, input_precision="ieee")
+        total = tl.dot(
+            xs, tl.load(rows + k, used & (k < INPUTS), 0.0).T, total, input_precision="ieee"
+        )
     return total
 
 
 @triton.jit
 def _pass(
     target, source, own, a, b, rank, adds,
-    INPUTS: tl.constexpr, WIDTH: tl.constexpr, RANKS: tl.constexpr, STEP: tl.constexpr, COLUMNS: tl.constexpr,
+    INPUTS: tl.constexpr, WIDTH: tl.constexpr, RANKS: tl.constexpr, STEP: tl.constexpr,
+    COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ):  # fmt: skip
-    """target = source A^T B for the first RANKS ranks, in the rows `own`. Unless `adds` is None, those keep theirs."""
+    """target = source A^T B for the first RANKS ranks, in the rows `own`.
+
+    Unless `adds` is None, those keep theirs.
+    """
     r = tl.arange(0, RANKS)[:, None]
-    low = _shrink(source, own & (rank > 0), a + r * INPUTS, r < rank, INPUTS, STEP, STAGES).to(target.dtype.element_ty)
+    low = _shrink(source, own & (rank > 0), a + r * INPUTS, r < rank, INPUTS, STEP, STAGES).to(
+        target.dtype.element_ty
+    )
     for start in tl.range(0, WIDTH, COLUMNS, num_stages=STAGES):
         n = start + tl.arange(0, COLUMNS)[None, :]
-        update = tl.dot(low, tl.load(b + r * WIDTH + n, (r < rank) & (n < WIDTH), 0.0), input_precision="ieee")
+        update = tl.dot(
+            low, tl.load(b + r * WIDTH + n, (r < rank) & (n < WIDTH), 0.0), input_precision="ieee"
+        )
         if adds is not None:
             update += tl.load(target + n, adds & (n < WIDTH), 0.0)
         tl.store(target + n, update, own & (n < WIDTH))
@@ -66,9 +85,13 @@ def update(
     out, x, arena, adapters, counts, pairs, site, tokens,
     EXPERTS: tl.constexpr, PADDED: tl.constexpr, TOP: tl.constexpr, BY_TOKEN: tl.constexpr,
     INPUTS: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr,
-    ROWS: tl.constexpr, STEP: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, LANES: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    LANES: tl.constexpr,
 ):  # fmt: skip
-    """out = x A^T B for the pairs whose token has an adapter. LANES programs take turns at a tile's adapters."""
+    """out = x A^T B for the pairs whose token has an adapter.
+
+    LANES programs take turns at a tile's adapters.
+    """
     job = tl.program_id(0)
     part, lane = job % PARTS, job // PARTS % LANES
     overlap.follow()
@@ -85,11 +108,26 @@ def update(
             rank, a, b = _find_slices(arena, adapter, site + part, expert, INPUTS, WIDTH)
             own = (owners == adapter)[:, None]
             if rank <= NARROW:
-                _pass(target, source, own, a, b, rank, None, INPUTS, WIDTH, NARROW, STEP, COLUMNS, STAGES)
+                _pass(
+                    target,
+                    source,
+                    own,
+                    a,
+                    b,
+                    rank,
+                    None,
+                    INPUTS,
+                    WIDTH,
+                    NARROW,
+                    STEP,
+                    COLUMNS,
+                    STAGES,
+                )
             else:
                 for low in range(0, rank, WIDE):
                     _pass(
-                        target, source, own, a + low * INPUTS, b + low * WIDTH, rank - low, own & (low > 0),
+                        target, source, own, a + low * INPUTS, b + low * WIDTH, rank - low,
+                        own & (low > 0),
                         INPUTS, WIDTH, WIDE, STEP // 2, COLUMNS // 2, STAGES,
                     )  # fmt: skip
                     tl.debug_barrier()  # the next pass reads what other threads wrote
@@ -100,9 +138,12 @@ def update(
 def shrink(
     out, x, arena, adapters, counts, pairs, site, tokens, ranks,
     EXPERTS: tl.constexpr, PADDED: tl.constexpr, TOP: tl.constexpr, BY_TOKEN: tl.constexpr,
-    INPUTS: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+    INPUTS: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
-    """out [pairs, PARTS, ranks] = x A^T. The gate and up share one pass over x for every NARROW ranks."""
+    """out [pairs, PARTS, ranks] = x A^T. The gate and up share one pass over x for every NARROW
+    ranks.
+    """
     expert, first = find_tile(counts, tl.program_id(0), EXPERTS, PADDED, ROWS)
     if expert >= EXPERTS:
         return
@@ -126,14 +167,30 @@ def _expand(total, shrunk, own, arena, adapter, site, expert, n, WIDTH: tl.const
     rank, _, b = _find_slices(arena, adapter, site, expert, 0, WIDTH)
     for low in tl.range(0, rank, NARROW, num_stages=1):
         r = low + tl.arange(0, NARROW)
-        rows = tl.load(b + r[:, None] * WIDTH + n[None, :], (r < rank)[:, None] & (n < WIDTH)[None, :], 0.0)
+        rows = tl.load(
+            b + r[:, None] * WIDTH + n[None, :], (r < rank)[:, None] & (n < WIDTH)[None, :], 0.0
+        )
         total = tl.dot(tl.load(shrunk + r[None, :], own, 0.0), rows, total, input_precision="ieee")
     return total
 
 
 @triton.jit
-def add_expansion(total, up, shrunk, ranks, owners, arena, site, expert, n, WIDTH: tl.constexpr, GATED: tl.constexpr):
-    """A tile of the base product, and of up's if GATED, plus what `shrink` left for its rows times their B."""
+def add_expansion(
+    total,
+    up,
+    shrunk,
+    ranks,
+    owners,
+    arena,
+    site,
+    expert,
+    n,
+    WIDTH: tl.constexpr,
+    GATED: tl.constexpr,
+):
+    """A tile of the base product, and of up's if GATED, plus what `shrink` left for its rows times
+    their B.
+    """
     adapter = tl.max(owners)
     while adapter > 0:
         own = (owners == adapter)[:, None]

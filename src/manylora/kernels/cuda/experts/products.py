@@ -1,7 +1,8 @@
-"""The base model's part: the experts' products as one grouped launch, their gate, and each token's weighted sum.
+"""The base model's part: the experts' products as one grouped launch, their gate, and each token's
+weighted sum.
 
-Every tensor between them has a row for each pair. `update` holds the adapters' part, in the rows of those tokens
-whose entry in `adapters` is not 0.
+Every tensor between them has a row for each pair. `update` holds the adapters' part, in the rows of
+those tokens whose entry in `adapters` is not 0.
 """
 
 import triton
@@ -43,8 +44,9 @@ def multiply(
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, KIND: tl.constexpr, CLAMP: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """out = x W^T + bias + shrunk B, with each pair's own expert. With KIND, the first half then gates the second.
+    """out = x W^T + bias + shrunk B, with each pair's own expert.
 
+    With KIND, the first half then gates the second.
     x has a row for each token if BY_TOKEN.
     """
     GATED: tl.constexpr = KIND is not None
@@ -62,13 +64,25 @@ def multiply(
     for start in range(0, INPUTS, STEP):
         k = start + tl.arange(0, STEP)
         xs = tl.load(source + k[None, :], real[:, None] & (k < INPUTS)[None, :], 0.0)
-        total = tl.dot(xs, _load_weights(weight, rows, k, INPUTS, STEP).T, total, input_precision="ieee")
+        total = tl.dot(
+            xs, _load_weights(weight, rows, k, INPUTS, STEP).T, total, input_precision="ieee"
+        )
         if GATED:
-            up = tl.dot(xs, _load_weights(weight, rows + WIDTH, k, INPUTS, STEP).T, up, input_precision="ieee")
+            up = tl.dot(
+                xs,
+                _load_weights(weight, rows + WIDTH, k, INPUTS, STEP).T,
+                up,
+                input_precision="ieee",
+            )
 
     if shrunk is not None:
-        owners, lows = tl.load(adapters + pair // TOP, real, 0), shrunk + pair[:, None] * (1 + GATED) * ranks
-        total, up = add_expansion(total, up, lows, ranks, owners, arena, site, expert, n, WIDTH, GATED)
+        owners, lows = (
+            tl.load(adapters + pair // TOP, real, 0),
+            shrunk + pair[:, None] * (1 + GATED) * ranks,
+        )
+        total, up = add_expansion(
+            total, up, lows, ranks, owners, arena, site, expert, n, WIDTH, GATED
+        )
     total = _with_bias(total, bias, rows)
     if GATED:
         total = _gated(total, _with_bias(up, bias, rows + WIDTH), KIND, CLAMP)
@@ -79,8 +93,10 @@ def multiply(
 @triton.jit(do_not_specialize=["tokens"])
 def multiply_packed(
     out, x, words, scales, bias, counts, pairs, tokens, inputs, all_outputs,
-    EXPERTS: tl.constexpr, PADDED: tl.constexpr, TOP: tl.constexpr, BY_TOKEN: tl.constexpr, OUTPUTS: tl.constexpr,
-    KIND: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    EXPERTS: tl.constexpr, PADDED: tl.constexpr, TOP: tl.constexpr, BY_TOKEN: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    KIND: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
     """out = x W^T + bias, for weights in 4 or 8 bits."""
     BLOCKS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
@@ -92,23 +108,33 @@ def multiply_packed(
     source = x + (pair // TOP if BY_TOKEN else pair) * inputs
     n = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
     rows, chunks = expert * OUTPUTS + n % OUTPUTS, tl.cdiv(inputs, dequantize.CHUNK)
-    total = dequantize.multiply(source, real, words, scales, rows, 0, chunks, inputs, all_outputs, KIND, GROUP, STAGES)
+    total = dequantize.multiply(
+        source, real, words, scales, rows, 0, chunks, inputs, all_outputs, KIND, GROUP, STAGES
+    )
     total = _with_bias(total.T, bias, rows)
-    tl.store(out + pair[:, None] * OUTPUTS + n[None, :], total, real[:, None] & (n < OUTPUTS)[None, :])
+    tl.store(
+        out + pair[:, None] * OUTPUTS + n[None, :], total, real[:, None] & (n < OUTPUTS)[None, :]
+    )
 
 
 @overlap.waits
 @triton.jit
 def gate(
     out, y, update, adapters,
-    TOP: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr, CLAMP: tl.constexpr, COLUMNS: tl.constexpr,
+    TOP: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr, CLAMP: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """What `multiply` does with KIND, for packed weights or an update that was computed beside the product."""
+    """What `multiply` does with KIND, for packed weights or an update that was computed beside the
+    product.
+    """
     pair = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside, at = n < WIDTH, pair * 2 * WIDTH + n
     overlap.follow()
-    first, second = tl.load(y + at, inside, 0.0).to(tl.float32), tl.load(y + at + WIDTH, inside, 0.0).to(tl.float32)
+    first, second = (
+        tl.load(y + at, inside, 0.0).to(tl.float32),
+        tl.load(y + at + WIDTH, inside, 0.0).to(tl.float32),
+    )
     if update is not None:
         adapted = inside & (tl.load(adapters + pair // TOP) != 0)
         first += tl.load(update + at, adapted, 0.0)
@@ -122,7 +148,9 @@ def combine(
     out, y, update, adapters, shares, rows, shared, logit,
     TOP: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A token's pairs by their shares, in the order of its choices, and the shared expert by its logit's sigmoid."""
+    """A token's pairs by their shares, in the order of its choices, and the shared expert by its
+    logit's sigmoid.
+    """
     token = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     real = (n < WIDTH) & (tl.load(rows + token) >= 0)

@@ -1,7 +1,8 @@
-"""Which experts each token takes, and the lists of work that follow from that. The host never learns either.
+"""Which experts each token takes, and the lists of work that follow from that.
 
-A pair is a token with one of its experts, numbered token * TOP + choice. `counts` has the length of each expert's
-list of pairs, and `pairs` has the lists, `tokens` apart. A tile is a few neighbours in one list.
+The host never learns either. A pair is a token with one of its experts, numbered token * TOP +
+choice. `counts` has the length of each expert's list of pairs, and `pairs` has the lists, `tokens`
+apart. A tile is a few neighbours in one list.
 """
 
 import triton
@@ -36,8 +37,13 @@ def route(
 
 @overlap.waits
 @triton.jit(do_not_specialize=["tokens"])
-def list_pairs(counts, pairs, chosen, rows, tokens, TOP: tl.constexpr, PADDED: tl.constexpr, STEP: tl.constexpr):
-    """One expert's pairs in the tokens' order, which keeps each adapter's together. Padding takes no expert."""
+def list_pairs(
+    counts, pairs, chosen, rows, tokens, TOP: tl.constexpr, PADDED: tl.constexpr, STEP: tl.constexpr
+):
+    """One expert's pairs in the tokens' order, which keeps each adapter's together.
+
+    Padding takes no expert.
+    """
     expert, choice = tl.program_id(0), tl.arange(0, PADDED)[None, :]
     count = tl.zeros((), tl.int32)
     overlap.follow()
@@ -55,7 +61,10 @@ def list_pairs(counts, pairs, chosen, rows, tokens, TOP: tl.constexpr, PADDED: t
 
 @triton.jit
 def find_tile(counts, tile, EXPERTS: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr):
-    """A tile's expert, and where it starts in that list. Past the last tile, the expert is EXPERTS or more."""
+    """A tile's expert, and where it starts in that list.
+
+    Past the last tile, the expert is EXPERTS or more.
+    """
     every = tl.arange(0, PADDED)
     ends = tl.cumsum(tl.cdiv(tl.load(counts + every, every < EXPERTS, 0), ROWS), 0)
     earlier = ends <= tile
@@ -64,7 +73,10 @@ def find_tile(counts, tile, EXPERTS: tl.constexpr, PADDED: tl.constexpr, ROWS: t
 
 @triton.jit
 def load_tile(counts, pairs, tokens, expert, first, ROWS: tl.constexpr):
-    """The tile's pairs, and which of its rows have one. The others name pair 0, which is safe to read."""
+    """The tile's pairs, and which of its rows have one.
+
+    The others name pair 0, which is safe to read.
+    """
     place = first + tl.arange(0, ROWS)
     pair = tl.load(pairs + expert * tokens + place, place < tokens, 0)
     real = place < tl.load(counts + expert)

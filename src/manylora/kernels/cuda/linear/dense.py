@@ -1,4 +1,7 @@
-"""LinearLauncher in 16 bits for small steps on Hopper. Unlike cuBLAS's, they overlap the kernels before and after them."""
+"""LinearLauncher in 16 bits for small steps on Hopper.
+
+Unlike cuBLAS's, they overlap the kernels before and after them.
+"""
 
 import torch
 import triton
@@ -28,7 +31,9 @@ def plan(x: Tensor, weight: Tensor, bias: Tensor | None, card: DeviceInfo) -> Pl
         x = x.clone(memory_format=torch.contiguous_format)
     rows = TensorDescriptor.from_tensor(x, [tiles.rows, tiles.step])
     weights = TensorDescriptor.from_tensor(weight, [tiles.columns, tiles.step])
-    return Plan(dense_product, (rows, weights, bias), x, len(weight), x.dtype, tiles, card.processors)
+    return Plan(
+        dense_product, (rows, weights, bias), x, len(weight), x.dtype, tiles, card.processors
+    )
 
 
 @overlap.waits
@@ -43,4 +48,12 @@ def dense_product(
     overlap.follow()
     for step in tl.range(first, stop, num_stages=STAGES):
         total = tl.dot(weight.load([column, step * STEP]), x.load([row, step * STEP]).T, total)
-    finish(partials, total, bias, row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS), tokens, outputs)
+    finish(
+        partials,
+        total,
+        bias,
+        row + tl.arange(0, ROWS),
+        column + tl.arange(0, COLUMNS),
+        tokens,
+        outputs,
+    )

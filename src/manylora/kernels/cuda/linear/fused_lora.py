@@ -1,6 +1,8 @@
-"""A linear layer, its LoRA and its activation in one kernel, for large steps of small models on Hopper.
+"""A linear layer, its LoRA and its activation in one kernel, for large steps of small models on
+Hopper.
 
-It multiplies more slowly than cuBLAS. But where weights are small, a second pass over the output costs more still.
+It multiplies more slowly than cuBLAS. But where weights are small, a second pass over the output
+costs more still.
 """
 
 from collections.abc import Sequence
@@ -32,28 +34,64 @@ def suits(linears: Sequence[LinearWeights], workspace: Workspace) -> bool:
 
 
 @triton.jit(do_not_specialize=["site"])
-def linear(y, x, weight, bias, arena, counts, items, scratch, site, inputs, width0, width1, width2, KIND: tl.constexpr):
-    """y = the activation of x W^T + bias + scratch B, a square tile at a time. x and W are tensor descriptors."""
+def linear(
+    y,
+    x,
+    weight,
+    bias,
+    arena,
+    counts,
+    items,
+    scratch,
+    site,
+    inputs,
+    width0,
+    width1,
+    width2,
+    KIND: tl.constexpr,
+):
+    """y = the activation of x W^T + bias + scratch B, a square tile at a time. x and W are tensor
+    descriptors.
+    """
     outputs = width0 + width1 + width2
     blocks, m = outputs // TILE, tl.arange(0, TILE)
-    for job in range(tl.program_id(0), load_item(counts, 0, COUNTS).tiles * blocks, tl.num_programs(0)):
+    for job in range(
+        tl.program_id(0), load_item(counts, 0, COUNTS).tiles * blocks, tl.num_programs(0)
+    ):
         item, column = load_item(items, job // blocks, LORA), job % blocks * TILE
         token, size, adapter, scratch_row = item.token, item.size, item.adapter, item.scratch_row
         total = tl.zeros((TILE, TILE), tl.float32)
         for start in range(0, inputs, STEP):
-            total = tl.dot(x.load([token, start]), weight.load([column, start]).T, total, input_precision="ieee")
+            total = tl.dot(
+                x.load([token, start]),
+                weight.load([column, start]).T,
+                total,
+                input_precision="ieee",
+            )
 
         part = tl.where(column < width0, 0, tl.where(column < width0 + width1, 1, 2))
         width = tl.where(part == 0, width0, tl.where(part == 1, width1, width2))
-        n = column - tl.where(part == 0, 0, tl.where(part == 1, width0, width0 + width1)) + m[None, :]
+        n = (
+            column
+            - tl.where(part == 0, 0, tl.where(part == 1, width0, width0 + width1))
+            + m[None, :]
+        )
         entry = find_entry(arena, adapter, site + part)
         rank, b = tl.load(entry + RANK), find_tensor(arena, adapter, tl.load(entry + B))
         for low in tl.range(0, rank, CHUNK, num_stages=1):
-            h = tl.load(low_rank(scratch, scratch_row + low // CHUNK * size, m, part), (m < size)[:, None], 0.0)
+            h = tl.load(
+                low_rank(scratch, scratch_row + low // CHUNK * size, m, part),
+                (m < size)[:, None],
+                0.0,
+            )
             total = tl.dot(h, load_b(b, low, rank, width, width, n), total, input_precision="ieee")
 
         if bias is not None:
             total += tl.load(bias + column + m)[None, :]
         if KIND is not None:
             total = activation(total, KIND)
-        tl.store(y + (token + m).to(tl.int64)[:, None] * outputs + column + m[None, :], total, (m < size)[:, None])
+        tl.store(
+            y + (token + m).to(tl.int64)[:, None] * outputs + column + m[None, :],
+            total,
+            (m < size)[:, None],
+        )

@@ -14,7 +14,15 @@ from manylora.kernels.cuda.lora import products as lora
 from manylora.kernels.cuda.quantized.fp8 import LONGEST_ROW, Fp8, Fp8Activations, split_fp8_copy
 from manylora.kernels.cuda.quantized.packed import Packed
 from manylora.kernels.cuda.tiling import Plan, output_of
-from manylora.kernels.cuda.work import CROWD, FUSED_ROWS, MOST_SPLITS, SMALL_STEP, Capacity, LoraMode, Sections
+from manylora.kernels.cuda.work import (
+    CROWD,
+    FUSED_ROWS,
+    MOST_SPLITS,
+    SMALL_STEP,
+    Capacity,
+    LoraMode,
+    Sections,
+)
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
 from manylora.kernels.interface import Activation, LinearOutput, LinearWeights, Pending
@@ -24,14 +32,17 @@ _STAGES = 3
 
 class _Tuning(NamedTuple):
     width: int
-    """The bytes of a row that `shrink` reads in one turn of its loop, or the columns that `expand` writes."""
+    """The bytes of a row that `shrink` reads in one turn of its loop, or the columns that `expand`
+    writes.
+    """
     warps: int
     stages: int
     programs: int
     """For each multiprocessor."""
 
 
-# For shrink, and for expand. In a small step they must fit in the shared memory that the base product leaves.
+# For shrink, and for expand. In a small step they must fit in the shared memory that the base
+# product leaves.
 _FEW = _Tuning(256, 2, 5, 8), _Tuning(128, 2, 4, 3)
 _SMALL = _FEW[0], _FEW[1]._replace(programs=4)
 _LARGE = _Tuning(256, 2, 4, 16), _Tuning(64, 4, 3, 16)
@@ -39,26 +50,38 @@ _FUSED = _Tuning(128, 4, 3, 16), _LARGE[1]
 
 
 class LinearLauncher:
-    def __init__(self, workspace: Workspace, capacity: Capacity, sections: Sections, launch: Launch) -> None:
+    def __init__(
+        self, workspace: Workspace, capacity: Capacity, sections: Sections, launch: Launch
+    ) -> None:
         self._workspace, self._capacity, self._launch = workspace, capacity, launch
         self._work = workspace.arena, sections.lora_counts, sections.lora_items
-        self._beside, self._extras = capacity.tokens <= workspace.side_by_side, capacity.mode == LoraMode.EXTRAS
+        self._beside, self._extras = (
+            capacity.tokens <= workspace.side_by_side,
+            capacity.mode == LoraMode.EXTRAS,
+        )
         by_size = _FEW if capacity.tokens <= CROWD else _SMALL if self._beside else _LARGE
         self._shrinking, self._expanding = _FUSED if capacity.mode == LoraMode.FUSED else by_size
         self._rows = capacity.tile_rows
 
     def rounded_copy(self, x: Tensor) -> Fp8Activations | tuple[None, None]:
-        """Where the kernel that writes x should also put it in FP8, if anywhere. That saves the product a launch."""
+        """Where the kernel that writes x should also put it in FP8, if anywhere.
+
+        That saves the product a launch.
+        """
         if not self._workspace.rounds_early or x.ndim != 2 or x.shape[1] > LONGEST_ROW:
             return None, None
         return Fp8Activations.empty_like(x)
 
     def _base(self, x: Tensor, rounded: Fp8Activations | None, weights: LinearWeights) -> Tensor:
         if isinstance(weights.weight, Fp8):
-            return weights.weight.multiply(rounded or Fp8Activations.of(x, self._launch), weights.bias, self._launch)
+            return weights.weight.multiply(
+                rounded or Fp8Activations.of(x, self._launch), weights.bias, self._launch
+            )
         return weights.weight.matmul(x, weights.bias, self._launch)
 
-    def _plan(self, x: Tensor, rounded: Fp8Activations | None, weights: LinearWeights) -> Plan | None:
+    def _plan(
+        self, x: Tensor, rounded: Fp8Activations | None, weights: LinearWeights
+    ) -> Plan | None:
         """For a product of our own, which can be left in terms."""
         if self._capacity.tokens > SMALL_STEP:
             return None
@@ -73,7 +96,11 @@ class LinearLauncher:
         x, rounded = split_fp8_copy(x)
         if not self._capacity.mode:
             plan = self._plan(x, rounded, weights)
-            return plan.product(self._launch) if plan else LinearOutput(self._base(x, rounded, weights))
+            return (
+                plan.product(self._launch)
+                if plan
+                else LinearOutput(self._base(x, rounded, weights))
+            )
         x = x.contiguous()
         scratch = self._workspace.scratch
         if not self._beside or self._capacity.scratch > len(scratch):
@@ -93,11 +120,17 @@ class LinearLauncher:
     def _side_by_side(
         self, x: Tensor, rounded: Fp8Activations | None, scratch: Tensor, weights: LinearWeights
     ) -> LinearOutput:
-        """A small step leaves processors idle, so the adapters' part is computed beside the base product."""
+        """A small step leaves processors idle, so the adapters' part is computed beside the base
+        product.
+        """
         if side := self._workspace.side:
             side.wait_stream(main := torch.cuda.current_stream())
         plan = self._plan(x, rounded, weights)
-        partials = plan.new_partials(extra=not self._extras) if plan else x.new_empty(1, len(x), sum(weights.widths))
+        partials = (
+            plan.new_partials(extra=not self._extras)
+            if plan
+            else x.new_empty(1, len(x), sum(weights.widths))
+        )
         with torch.cuda.stream(side):
             self._shrink(x, scratch, weights)
             if not self._extras:
@@ -106,7 +139,9 @@ class LinearLauncher:
             plan.run(partials, self._launch)
             product = output_of(partials)
         else:
-            product = LinearOutput(self._base(x, rounded, weights), None if self._extras else partials[0])
+            product = LinearOutput(
+                self._base(x, rounded, weights), None if self._extras else partials[0]
+            )
         if side:
             main.wait_stream(side)
         if self._extras:  # these scale the whole of the base product
@@ -115,13 +150,18 @@ class LinearLauncher:
         return product
 
     def _programs(self, tuning: _Tuning, most: int) -> tuple[int]:
-        return (min(self._capacity.lora_items * most, tuning.programs * self._workspace.card.processors),)
+        return (
+            min(
+                self._capacity.lora_items * most, tuning.programs * self._workspace.card.processors
+            ),
+        )
 
     def _shrink(self, x: Tensor, scratch: Tensor, weights: LinearWeights) -> None:
         workspace, parts, tuning = self._workspace, len(weights.widths), self._shrinking
         self._launch(
             lora.shrink, self._programs(tuning, parts * MOST_SPLITS),
-            x, *self._work, scratch, workspace.shrink_partials, workspace.shrink_arrivals, weights.site, parts,
+            x, *self._work, scratch, workspace.shrink_partials, workspace.shrink_arrivals,
+            weights.site, parts,
             x.shape[1], self._rows, tuning.width // x.itemsize,
             num_warps=tuning.warps, num_stages=tuning.stages,
         )  # fmt: skip
@@ -129,7 +169,8 @@ class LinearLauncher:
     def expand(self, y: Tensor, scratch: Tensor, weights: LinearWeights, add: bool) -> None:
         tuning = self._expanding
         self._launch(
-            lora.expand, self._programs(tuning, sum(cdiv(width, tuning.width) for width in weights.widths)),
+            lora.expand,
+            self._programs(tuning, sum(cdiv(width, tuning.width) for width in weights.widths)),
             y, *self._work, scratch, weights.site, *(*weights.widths, 0, 0, 0)[:4],
             self._rows, tuning.width, tuning.stages, add, self._extras,
             num_warps=tuning.warps, num_stages=1,
@@ -137,18 +178,31 @@ class LinearLauncher:
 
     def multiply(self, out: Tensor, pending: "Expansion", activation: Activation | None) -> None:
         weights = pending.weights
-        weight, bias, site, widths = weights.weight.dense(), weights.bias, weights.site, weights.widths
-        factors = (
-            TensorDescriptor.from_tensor(each, [FUSED_ROWS, fused_lora.STEP.value]) for each in (pending.x, weight)
+        weight, bias, site, widths = (
+            weights.weight.dense(),
+            weights.bias,
+            weights.site,
+            weights.widths,
         )
-        self._launch(  # two programs share a multiprocessor, so that one multiplies while the other writes
+        factors = (
+            TensorDescriptor.from_tensor(each, [FUSED_ROWS, fused_lora.STEP.value])
+            for each in (pending.x, weight)
+        )
+        # Two programs share a multiprocessor, so that one multiplies while the other writes.
+        self._launch(
             fused_lora.linear, (2 * self._workspace.card.processors,),
-            out, *factors, bias, *self._work, pending.scratch, site, weight.shape[1], *(*widths, 0, 0)[:3], activation,
+            out, *factors, bias, *self._work, pending.scratch, site, weight.shape[1],
+            *(*widths, 0, 0)[:3], activation,
             num_warps=8, num_stages=_STAGES,
         )  # fmt: skip
 
-    def activate(self, out: Tensor, pending: Pending | None, activation: Activation, gated: bool) -> bool:
-        """Finish the product inside the activation, which saves a pass over the widest tensor. False if it cannot."""
+    def activate(
+        self, out: Tensor, pending: Pending | None, activation: Activation, gated: bool
+    ) -> bool:
+        """Finish the product inside the activation, which saves a pass over the widest tensor.
+
+        False if it cannot.
+        """
         if not isinstance(pending, Expansion) or pending.added:
             return False
         if pending.x is not None:
@@ -176,7 +230,9 @@ class Expansion:
     scratch: Tensor
     weights: LinearWeights
     x: Tensor | None = None
-    """For a fused product, which leaves y unwritten until it is known whether an activation follows."""
+    """For a fused product, which leaves y unwritten until it is known whether an activation
+    follows.
+    """
     added: bool = False
 
     def add(self) -> None:

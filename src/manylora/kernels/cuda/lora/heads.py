@@ -1,10 +1,23 @@
-"""A classifier's head for pooled rows of any adapters at once, so that launches do not grow with their number."""
+"""A classifier's head for pooled rows of any adapters at once, so that launches do not grow with
+their number.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from manylora.kernels.cuda.entries import BIAS, RANK, ROWS, SCALE, SIZE, A, B, find_entry, find_floats, find_tensor
+from manylora.kernels.cuda.entries import (
+    BIAS,
+    RANK,
+    ROWS,
+    SCALE,
+    SIZE,
+    A,
+    B,
+    find_entry,
+    find_floats,
+    find_tensor,
+)
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.interface import LinearWeights
 
@@ -17,7 +30,9 @@ def _times(matrix, lines, height, x, inputs):
     total = tl.zeros((LINES, STEP), tl.float32)
     for start in range(0, inputs, STEP):
         k = start + tl.arange(0, STEP)[None, :]
-        values = tl.load(matrix + lines[:, None] * inputs + k, (lines < height)[:, None] & (k < inputs), 0.0)
+        values = tl.load(
+            matrix + lines[:, None] * inputs + k, (lines < height)[:, None] & (k < inputs), 0.0
+        )
         total += values.to(tl.float32) * tl.load(x + k, k < inputs, 0.0)
     return tl.sum(total, 1)
 
@@ -35,10 +50,15 @@ def _project(out, x, weight, bias, arena, adapters, site, inputs, outputs, wides
         y = _times(weight, n, outputs, vector, inputs)
     scale, own_bias = tl.load(entry + SCALE), tl.load(entry + BIAS)
     y *= tl.load(find_floats(arena, adapter, scale) + n, (n < size) & (scale > 0), 1.0)
-    a, b = find_tensor(arena, adapter, tl.load(entry + A)), find_tensor(arena, adapter, tl.load(entry + B))
+    a, b = (
+        find_tensor(arena, adapter, tl.load(entry + A)),
+        find_tensor(arena, adapter, tl.load(entry + B)),
+    )
     for low in range(0, rank, LINES):
         r = low + tl.arange(0, LINES)
-        factors = tl.load(b + r[:, None] * size + n[None, :], (r < rank)[:, None] & (n < size)[None, :], 0.0)
+        factors = tl.load(
+            b + r[:, None] * size + n[None, :], (r < rank)[:, None] & (n < size)[None, :], 0.0
+        )
         y += tl.sum(_times(a, r, rank, vector, inputs)[:, None] * factors, 0)
     y += tl.load(find_floats(arena, adapter, own_bias) + n, (n < size) & (own_bias > 0), 0.0)
     if bias is not None:
@@ -47,7 +67,12 @@ def _project(out, x, weight, bias, arena, adapters, site, inputs, outputs, wides
 
 
 def project(
-    arena: Tensor, adapters: Tensor, x: Tensor, weights: LinearWeights, widest: int, launch: Launch = launch
+    arena: Tensor,
+    adapters: Tensor,
+    x: Tensor,
+    weights: LinearWeights,
+    widest: int,
+    launch: Launch = launch,
 ) -> Tensor:
     """Float32, like x. `adapters` holds each row's start in the arena."""
     weight = weights.weight.dense()

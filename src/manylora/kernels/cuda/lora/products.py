@@ -1,8 +1,9 @@
-"""Rank-aware LoRA. Programs stride over work that the host lists, and ranks come from each adapter's table.
+"""Rank-aware LoRA. Programs stride over work that the host lists, and ranks come from each
+adapter's table.
 
-A tile is a few rows with one adapter. An item is a tile and 16 of its ranks, so a large adapter is more items rather
-than longer ones. When items are few, `shrink` splits the inputs, and the last split to finish adds the partial
-sums in a fixed order, so every run gives the same bits.
+A tile is a few rows with one adapter. An item is a tile and 16 of its ranks, so a large adapter is
+more items rather than longer ones. When items are few, `shrink` splits the inputs, and the last
+split to finish adds the partial sums in a fixed order, so every run gives the same bits.
 """
 
 import triton
@@ -24,13 +25,28 @@ from manylora.kernels.cuda.entries import (
 )
 from manylora.kernels.cuda.values import activation
 
-CHUNK, PARTS, SPLITS = tl.constexpr(work.RANK_CHUNK), tl.constexpr(work.PARTS), tl.constexpr(work.MOST_SPLITS)
+CHUNK, PARTS, SPLITS = (
+    tl.constexpr(work.RANK_CHUNK),
+    tl.constexpr(work.PARTS),
+    tl.constexpr(work.MOST_SPLITS),
+)
 
 
 @overlap.waits
 @triton.jit(do_not_specialize=["site", "parts"])
 def shrink(
-    x, arena, counts, items, scratch, partials, arrivals, site, parts, inputs, ROWS: tl.constexpr, STEP: tl.constexpr
+    x,
+    arena,
+    counts,
+    items,
+    scratch,
+    partials,
+    arrivals,
+    site,
+    parts,
+    inputs,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
 ):
     """scratch = x A^T, for each item and part."""
     listed = load_item(counts, 0, COUNTS)
@@ -67,19 +83,27 @@ def shrink(
                     whole = tl.zeros((ROWS, CHUNK), tl.float32)
                     for other in tl.static_range(SPLITS):
                         whole += tl.load(
-                            sums + other * ROWS * CHUNK, real & (other < splits), 0.0, cache_modifier=".cg"
+                            sums + other * ROWS * CHUNK,
+                            real & (other < splits),
+                            0.0,
+                            cache_modifier=".cg",
                         )
                     tl.store(target, whole, real)
 
 
 @triton.jit
 def low_rank(scratch, scratch_row, m, part):
-    return scratch + ((scratch_row + m[:, None]) * PARTS + part) * CHUNK + tl.arange(0, CHUNK)[None, :]
+    return (
+        scratch + ((scratch_row + m[:, None]) * PARTS + part) * CHUNK + tl.arange(0, CHUNK)[None, :]
+    )
 
 
 @triton.jit
 def _share(items, job, lanes, blocks):
-    """A job's tile and its blocks of columns. All the programs of a tile's items divide the columns among them."""
+    """A job's tile and its blocks of columns.
+
+    All the programs of a tile's items divide the columns among them.
+    """
     item = load_item(items, job // lanes, LORA)
     share, shares = item.chunk * lanes + job % lanes, item.chunks * lanes
     first, stop = share * blocks // shares, (share + 1) * blocks // shares
@@ -93,22 +117,43 @@ def load_b(b, low, rank, stride, width, n):
 
 
 @triton.jit
-def _long_update(scratch, scratch_row, size, m, part, b, rank, stride, width, n, STAGES: tl.constexpr):
-    """scratch B for the columns n, at any rank. Up to one chunk, kernels keep the scratch in registers instead."""
+def _long_update(
+    scratch, scratch_row, size, m, part, b, rank, stride, width, n, STAGES: tl.constexpr
+):
+    """scratch B for the columns n, at any rank.
+
+    Up to one chunk, kernels keep the scratch in registers instead.
+    """
     update = tl.zeros((m.shape[0], n.shape[1]), tl.float32)
     for low in tl.range(0, rank, CHUNK, num_stages=STAGES):
-        h = tl.load(low_rank(scratch, scratch_row + low // CHUNK * size, m, part), (m < size)[:, None], 0.0)
+        h = tl.load(
+            low_rank(scratch, scratch_row + low // CHUNK * size, m, part), (m < size)[:, None], 0.0
+        )
         update = tl.dot(h, load_b(b, low, rank, stride, width, n), update, input_precision="ieee")
     return update
 
 
 @triton.jit
 def _plus(source, update, real, n, width):
-    return tl.load(source + n, real & (n < width), 0.0).to(tl.float32) + update.to(source.dtype.element_ty)
+    return tl.load(source + n, real & (n < width), 0.0).to(tl.float32) + update.to(
+        source.dtype.element_ty
+    )
 
 
 @triton.jit
-def _store(target, update, mask, n, width, arena, adapter, scale, bias, ADD: tl.constexpr, EXTRAS: tl.constexpr):
+def _store(
+    target,
+    update,
+    mask,
+    n,
+    width,
+    arena,
+    adapter,
+    scale,
+    bias,
+    ADD: tl.constexpr,
+    EXTRAS: tl.constexpr,
+):
     mask &= n < width
     if ADD:
         base = tl.load(target + n, mask, 0.0).to(tl.float32)
@@ -123,12 +168,20 @@ def _store(target, update, mask, n, width, arena, adapter, scale, bias, ADD: tl.
 @triton.jit(do_not_specialize=["site"])
 def expand(
     y, arena, counts, items, scratch, site, width0, width1, width2, width3,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, ADD: tl.constexpr, EXTRAS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, ADD: tl.constexpr,
+    EXTRAS: tl.constexpr,
 ):  # fmt: skip
-    """y = scratch B for every tile, zeros included; or with ADD, y = y * scale + bias + scratch B where they exist."""
+    """y = scratch B for every tile, zeros included; or with ADD, y = y * scale + bias + scratch B
+    where they exist.
+    """
     count = load_item(counts, 0, COUNTS).items
     lanes = tl.maximum(1, tl.num_programs(0) // tl.maximum(count, 1))
-    blocks = tl.cdiv(width0, COLUMNS) + tl.cdiv(width1, COLUMNS) + tl.cdiv(width2, COLUMNS) + tl.cdiv(width3, COLUMNS)
+    blocks = (
+        tl.cdiv(width0, COLUMNS)
+        + tl.cdiv(width1, COLUMNS)
+        + tl.cdiv(width2, COLUMNS)
+        + tl.cdiv(width3, COLUMNS)
+    )
     outputs = width0 + width1 + width2 + width3
     m, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
     overlap.admit_next()
@@ -137,8 +190,14 @@ def expand(
         overlap.wait()
         real = (m < size)[:, None]
         for part in range(PARTS):
-            width = tl.where(part == 0, width0, tl.where(part == 1, width1, tl.where(part == 2, width2, width3)))
-            column = tl.where(part > 0, width0, 0) + tl.where(part > 1, width1, 0) + tl.where(part > 2, width2, 0)
+            width = tl.where(
+                part == 0, width0, tl.where(part == 1, width1, tl.where(part == 2, width2, width3))
+            )
+            column = (
+                tl.where(part > 0, width0, 0)
+                + tl.where(part > 1, width1, 0)
+                + tl.where(part > 2, width2, 0)
+            )
             start, end = tl.maximum(first, 0), tl.minimum(stop, tl.cdiv(width, COLUMNS))
             if start < end:
                 entry = find_entry(arena, adapter, site + part)
@@ -148,14 +207,22 @@ def expand(
                 if rank > CHUNK:
                     for block in range(start, end):
                         n = block * COLUMNS + columns
-                        update = _long_update(scratch, scratch_row, size, m, part, b, rank, width, width, n, STAGES)
-                        _store(target, update, real, n, width, arena, adapter, scale, bias, ADD, EXTRAS)
+                        update = _long_update(
+                            scratch, scratch_row, size, m, part, b, rank, width, width, n, STAGES
+                        )
+                        _store(
+                            target, update, real, n, width, arena, adapter, scale, bias, ADD, EXTRAS
+                        )
                 elif rank + scale + bias >= ADD:
                     h = tl.load(low_rank(scratch, scratch_row, m, part), real & (rank > 0), 0.0)
                     for block in tl.range(start, end, num_stages=STAGES):
                         n = block * COLUMNS + columns
-                        update = tl.dot(h, load_b(b, 0, rank, width, width, n), input_precision="ieee")
-                        _store(target, update, real, n, width, arena, adapter, scale, bias, ADD, EXTRAS)
+                        update = tl.dot(
+                            h, load_b(b, 0, rank, width, width, n), input_precision="ieee"
+                        )
+                        _store(
+                            target, update, real, n, width, arena, adapter, scale, bias, ADD, EXTRAS
+                        )
             first -= tl.cdiv(width, COLUMNS)
             stop -= tl.cdiv(width, COLUMNS)
     overlap.leave()
@@ -167,26 +234,45 @@ def expand_and_activate(
     KIND: tl.constexpr, GATED: tl.constexpr, TWO_PARTS: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """out = the activation of y + scratch B. The halves of a gated input are two parts, or one of twice the width."""
+    """out = the activation of y + scratch B. The halves of a gated input are two parts, or one of
+    twice the width.
+    """
     count = load_item(counts, 0, COUNTS).items
     lanes = tl.maximum(1, tl.num_programs(0) // tl.maximum(count, 1))
     m, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
     stride = width * (1 + GATED - TWO_PARTS)
     for job in range(tl.program_id(0), count * lanes, tl.num_programs(0)):
-        token, size, adapter, scratch_row, first, stop = _share(items, job, lanes, tl.cdiv(width, COLUMNS))
+        token, size, adapter, scratch_row, first, stop = _share(
+            items, job, lanes, tl.cdiv(width, COLUMNS)
+        )
         real, rows = (m < size)[:, None], token.to(tl.int64) + m[:, None]
         gate, up = find_entry(arena, adapter, site), find_entry(arena, adapter, site + TWO_PARTS)
         gate_rank, gate_b = tl.load(gate + RANK), find_tensor(arena, adapter, tl.load(gate + B))
-        up_rank, up_b = tl.load(up + RANK), find_tensor(arena, adapter, tl.load(up + B)) + stride - width
+        up_rank, up_b = (
+            tl.load(up + RANK),
+            find_tensor(arena, adapter, tl.load(up + B)) + stride - width,
+        )
         source, target = y + rows * width * (1 + GATED), out + rows * width
         if tl.maximum(gate_rank, up_rank) > CHUNK:
             for block in range(first, stop):
                 n = block * COLUMNS + columns
-                x = _long_update(scratch, scratch_row, size, m, 0, gate_b, gate_rank, stride, width, n, STAGES)
+                x = _long_update(
+                    scratch, scratch_row, size, m, 0, gate_b, gate_rank, stride, width, n, STAGES
+                )
                 x = activation(_plus(source, x, real, n, width), KIND)
                 if GATED:
                     other = _long_update(
-                        scratch, scratch_row, size, m, TWO_PARTS, up_b, up_rank, stride, width, n, STAGES
+                        scratch,
+                        scratch_row,
+                        size,
+                        m,
+                        TWO_PARTS,
+                        up_b,
+                        up_rank,
+                        stride,
+                        width,
+                        n,
+                        STAGES,
                     )
                     x *= _plus(source + width, other, real, n, width)
                 tl.store(target + n, x, real & (n < width))
@@ -195,9 +281,13 @@ def expand_and_activate(
             up_h = tl.load(low_rank(scratch, scratch_row, m, TWO_PARTS), real & (up_rank > 0), 0.0)
             for block in tl.range(first, stop, num_stages=STAGES):
                 n = block * COLUMNS + columns
-                x = tl.dot(gate_h, load_b(gate_b, 0, gate_rank, stride, width, n), input_precision="ieee")
+                x = tl.dot(
+                    gate_h, load_b(gate_b, 0, gate_rank, stride, width, n), input_precision="ieee"
+                )
                 x = activation(_plus(source, x, real, n, width), KIND)
                 if GATED:
-                    other = tl.dot(up_h, load_b(up_b, 0, up_rank, stride, width, n), input_precision="ieee")
+                    other = tl.dot(
+                        up_h, load_b(up_b, 0, up_rank, stride, width, n), input_precision="ieee"
+                    )
                     x *= _plus(source + width, other, real, n, width)
                 tl.store(target + n, x, real & (n < width))

@@ -1,14 +1,16 @@
 """Packed weights, turned into numbers in registers on their way into a product.
 
-A row's inputs lie in chunks of 128, and a chunk is four tiles of 32. Word t of a chunk has the codes of column t in
-all its tiles, so that a tile is a shift and a mask away, with no shuffle. Words have 16 bits, like the numbers that
-they become, so Triton loads them straight into the layout of the product's left operand.
+A row's inputs lie in chunks of 128, and a chunk is four tiles of 32. Word t of a chunk has the
+codes of column t in all its tiles, so that a tile is a shift and a mask away, with no shuffle.
+Words have 16 bits, like the numbers that they become, so Triton loads them straight into the layout
+of the product's left operand.
 
     words   int16 [chunks, outputs, 32]; for 8-bit codes, [2 * chunks, outputs, 32]
     scales  float32 [groups, outputs]; an integer's zero point takes the place of the scale's last eight bits
 
-A group is one, two or four tiles, or half of one. In that case `scales` is [tiles, outputs], and each of its integers
-holds two scales: in the model's dtype for 4-bit floats, and otherwise in float32.
+A group is one, two or four tiles, or half of one. In that case `scales` is [tiles, outputs], and
+each of its integers holds two scales: in the model's dtype for 4-bit floats, and otherwise in
+float32.
 """
 
 import torch
@@ -35,9 +37,12 @@ def _lanes_value(kind: str, dtype: torch.dtype) -> list[str]:
 
 
 def _assembly(kind: str, dtype: torch.dtype, tile: int) -> str:
-    """PTX from two words ($1), their scales ($2) and their offsets ($3) to the two weights of a tile ($0)."""
+    """PTX from two words ($1), their scales ($2) and their offsets ($3) to the two weights of a
+    tile ($0).
+    """
     fma = "fma.rn.bf16x2" if dtype == torch.bfloat16 else "fma.rn.f16x2"
-    if kind == "int4":  # in the last bits of a power of two whose last bit is worth 1, a code is a number already
+    # In the last bits of a power of two whose last bit is worth 1, a code is a number already.
+    if kind == "int4":
         lines = [
             f"shr.u32 a, $1, {4 * tile}",
             f"lop3.b32 a, a, 0xf000f, {_both_halves(1 / torch.finfo(dtype).eps, dtype)}, 0xea",
@@ -47,7 +52,10 @@ def _assembly(kind: str, dtype: torch.dtype, tile: int) -> str:
     else:  # each lane of the warp holds the value of one code, and the others fetch it from there
         lines = _lanes_value(kind, dtype)
         for half, shift in ("a", 4 * tile), ("b", 16 + 4 * tile):
-            lines += [f"shr.u32 {half}, $1, {shift}", f"shfl.sync.idx.b32 {half}, own, {half}, 31, 0xffffffff"]
+            lines += [
+                f"shr.u32 {half}, $1, {shift}",
+                f"shfl.sync.idx.b32 {half}, own, {half}, 31, 0xffffffff",
+            ]
         lines.append("prmt.b32 a, a, b, 0x5410")
     lines += ["mov.b32 b, 0x80008000", f"{fma} $0, a, $2, b"]
     return f"{{ .reg .b32 a, b, own; .reg .pred found; {'; '.join(lines)}; }}"
@@ -87,7 +95,9 @@ def _weights(words, scales, DTYPE: tl.constexpr, KIND: tl.constexpr, INDEX: tl.c
     elif tl.float32 != DTYPE:
         offsets = -zeros - (128 if tl.bfloat16 == DTYPE else 1024)
         operands = [words, scales.to(DTYPE), offsets.to(DTYPE)]
-        out = tl.inline_asm_elementwise(_ptx(KIND, DTYPE, INDEX), "=r,r,r,r", operands, operands[1].dtype, True, 2)
+        out = tl.inline_asm_elementwise(
+            _ptx(KIND, DTYPE, INDEX), "=r,r,r,r", operands, operands[1].dtype, True, 2
+        )
     else:
         codes = (words >> 4 * INDEX) & 15
         values = codes.to(tl.float32) - zeros
@@ -118,9 +128,20 @@ def _load_scales(scales, DTYPE: tl.constexpr, GROUP: tl.constexpr, PART: tl.cons
 
 @triton.jit
 def load_chunk(
-    words, scales, n, chunk, outputs, DTYPE: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, PART: tl.constexpr
+    words,
+    scales,
+    n,
+    chunk,
+    outputs,
+    DTYPE: tl.constexpr,
+    KIND: tl.constexpr,
+    GROUP: tl.constexpr,
+    PART: tl.constexpr,
 ):
-    """The four tiles of a chunk, for the rows n. If a tile has two groups, only each one's half number PART."""
+    """The four tiles of a chunk, for the rows n.
+
+    If a tile has two groups, only each one's half number PART.
+    """
     WIDTH: tl.constexpr = part_width(GROUP)
     plane = outputs.to(tl.int64) * TILE
     at = words + n.to(tl.int64)[:, None] * TILE + PART * WIDTH + tl.arange(0, WIDTH)[None, :]
@@ -158,12 +179,17 @@ def multiply(
     GROUP: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """W[n] x^T in float32, over the chunks from first to stop. `rows` point at x's, and n must be within W."""
+    """W[n] x^T in float32, over the chunks from first to stop.
+
+    `rows` point at x's, and n must be within W.
+    """
     total = tl.zeros((n.shape[0], rows.shape[0]), tl.float32)
     WIDTH: tl.constexpr = part_width(GROUP)
     for chunk in tl.range(first, stop, num_stages=STAGES):
         for part in tl.static_range(TILE // WIDTH):
-            tiles = load_chunk(words, scales, n, chunk, outputs, rows.dtype.element_ty, KIND, GROUP, part)
+            tiles = load_chunk(
+                words, scales, n, chunk, outputs, rows.dtype.element_ty, KIND, GROUP, part
+            )
             for index in tl.static_range(4):
                 k = chunk * CHUNK + index * TILE + part * WIDTH + tl.arange(0, WIDTH)[:, None]
                 x = tl.load(rows[None, :] + k, real[None, :] & (k < inputs), 0.0)

@@ -1,6 +1,7 @@
 """LinearLauncher in FP8, on cards from Ada on.
 
-Each token has a scale of its own, and is rounded alike in a step of any size, so no request changes another's rounding.
+Each token has a scale of its own, and is rounded alike in a step of any size, so no request changes
+another's rounding.
 """
 
 from collections.abc import Sequence
@@ -19,9 +20,17 @@ from manylora.kernels.cuda.workspace import DeviceInfo
 from manylora.kernels.formats import QuantizedMatrix
 from manylora.kernels.interface import Launch, launch
 
-_TILINGS = (Tiling(16, 64, 4, 8, 1), Tiling(32, 64, 4, 6, 1), Tiling(64, 64, 4, 6, 1), Tiling(128, 128, 8, 3, 1))
+_TILINGS = (
+    Tiling(16, 64, 4, 8, 1),
+    Tiling(32, 64, 4, 6, 1),
+    Tiling(64, 64, 4, 6, 1),
+    Tiling(128, 128, 8, 3, 1),
+)
 _MOST_TOKENS = 64
-"""Beyond this, on Hopper, PyTorch's product is the faster. In small steps it is no faster than one in 16 bits."""
+"""Beyond this, on Hopper, PyTorch's product is the faster.
+
+In small steps it is no faster than one in 16 bits.
+"""
 LONGEST_ROW = 2**15
 """One program rounds a row."""
 
@@ -33,28 +42,41 @@ class Fp8Activations(NamedTuple):
     @staticmethod
     def empty_like(x: Tensor) -> "Fp8Activations":
         return Fp8Activations(
-            x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(len(x), 1, dtype=torch.float32)
+            x.new_empty(x.shape, dtype=torch.float8_e4m3fn),
+            x.new_empty(len(x), 1, dtype=torch.float32),
         )
 
     @staticmethod
     def of(x: Tensor, launch: Launch) -> "Fp8Activations":
         rounded, columns = Fp8Activations.empty_like(x), triton.next_power_of_2(x.shape[1])
-        launch(round_rows, (len(x),), x.contiguous(), *rounded, x.shape[1], columns, num_warps=row_warps(columns))
+        launch(
+            round_rows,
+            (len(x),),
+            x.contiguous(),
+            *rounded,
+            x.shape[1],
+            columns,
+            num_warps=row_warps(columns),
+        )
         return rounded
 
 
 class WithFp8Copy(Tensor):
-    """A kernel's output, together with the same values in FP8. That saves the next product a launch.
+    """A kernel's output, together with the same values in FP8. That saves the next product a
+    launch.
 
-    Models use it as any tensor. Every PyTorch operation on it drops the copy, since the operation may change
-    the values or give out a view of them. So only a linear layer that is handed it untouched sees the copy.
+    Models use it as any tensor. Every PyTorch operation on it drops the copy, since the operation
+    may change the values or give out a view of them. So only a linear layer that is handed it
+    untouched sees the copy.
     """
 
     tensor: Tensor
     rounded: Fp8Activations | None
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Any, types: Any, args: tuple = (), kwargs: Any = None
+    ) -> Any:
         args, kwargs = tree_map_only(cls, cls._drop_copy, (args, kwargs or {}))
         return function(*args, **kwargs)
 
@@ -99,20 +121,33 @@ class Fp8:
     def multiply(self, x: Fp8Activations, bias: Tensor | None, launch: Launch = launch) -> Tensor:
         if self.plans(len(x.codes)):
             return self.plan(x, bias).product(launch).total()
-        return torch._scaled_mm(x.codes, self.codes.T, x.scales, self.scales, bias, out_dtype=self.dtype)
+        return torch._scaled_mm(
+            x.codes, self.codes.T, x.scales, self.scales, bias, out_dtype=self.dtype
+        )
 
     def plans(self, tokens: int) -> bool:
         in_blocks = len(self.scales) > 1
-        return tokens <= _MOST_TOKENS or self.card.capability != 90 or self.dtype != torch.bfloat16 or in_blocks
+        return (
+            tokens <= _MOST_TOKENS
+            or self.card.capability != 90
+            or self.dtype != torch.bfloat16
+            or in_blocks
+        )
 
     def plan(self, x: Fp8Activations, bias: Tensor | None) -> Plan:
         arguments = *x, self.codes, self.scales, bias, len(self.scales) > 1
         tiles = tiling.choose(self.tilings, len(x.codes))
-        return Plan(fp8_product, arguments, x.codes, self.shape[0], self.dtype, tiles, self.card.processors)
+        return Plan(
+            fp8_product, arguments, x.codes, self.shape[0], self.dtype, tiles, self.card.processors
+        )
 
     def dense(self) -> Tensor:
         groups = torch.arange(self.shape[1]) // tiling.STEP * (len(self.scales) > 1)
-        return QuantizedMatrix("e4m3", self.codes.view(torch.uint8), self.scales.T, groups).values().to(self.dtype)
+        return (
+            QuantizedMatrix("e4m3", self.codes.view(torch.uint8), self.scales.T, groups)
+            .values()
+            .to(self.dtype)
+        )
 
 
 def pack(codes: QuantizedMatrix, dtype: torch.dtype, card: DeviceInfo) -> Fp8 | None:
@@ -143,7 +178,9 @@ def row_warps(width: int) -> int:
 def round_rows(x, codes, scales, width, COLUMNS: tl.constexpr):
     token, n = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     overlap.wait_then_admit()
-    e4m3.store_rounded(codes, scales, tl.load(x + token * width + n, n < width, 0.0), token, n, width)
+    e4m3.store_rounded(
+        codes, scales, tl.load(x + token * width + n, n < width, 0.0), token, n, width
+    )
 
 
 @overlap.waits
@@ -152,17 +189,23 @@ def fp8_product(
     partials, tokens, inputs, outputs, x, x_scales, codes, scales, bias, IN_BLOCKS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """The weights are the left operand, of which Hopper wants 64 rows, so a tile can have as few as 16 tokens."""
+    """The weights are the left operand, of which Hopper wants 64 rows, so a tile can have as few as
+    16 tokens.
+    """
     row, column, first, stop = find_tile(tokens, inputs, outputs, ROWS, COLUMNS, STEP)
     m, n = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)
     within, real = n % outputs, m < tokens
-    weights, rows = codes + within.to(tl.int64)[:, None] * inputs, x + m.to(tl.int64)[None, :] * inputs
+    weights, rows = (
+        codes + within.to(tl.int64)[:, None] * inputs,
+        x + m.to(tl.int64)[None, :] * inputs,
+    )
     overlap.follow()
     gains = tl.load(x_scales + m, real, 0.0)[None, :]
     if not IN_BLOCKS:
         gains *= tl.load(scales + within)[:, None]
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
-    for step in tl.range(first, stop, num_stages=STAGES):  # so named, it also fetches the blocks' scales ahead
+    # So named, it also fetches the blocks' scales ahead.
+    for step in tl.range(first, stop, num_stages=STAGES):
         k = step * STEP + tl.arange(0, STEP)
         w = tl.load(weights + k[None, :], (k < inputs)[None, :], 0.0)
         xs = tl.load(rows + k[:, None], real[None, :] & (k < inputs)[:, None], 0.0)

@@ -1,4 +1,6 @@
-"""Weights that stay in 4 or 8 bits and multiply in 16. Large steps expand one matrix at a time, and call cuBLAS."""
+"""Weights that stay in 4 or 8 bits and multiply in 16. Large steps expand one matrix at a time, and
+call cuBLAS.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +20,8 @@ from manylora.kernels.formats import TABLES, Kind, QuantizedMatrix
 from manylora.kernels.interface import Launch, launch
 
 _TILINGS = (
-    Tiling(8, 64, 2, 4, 4, 512),  # two warps avoid Hopper's warpgroup products, each of which is waited for
+    # Two warps avoid Hopper's warpgroup products, each of which is waited for.
+    Tiling(8, 64, 2, 4, 4, 512),
     Tiling(16, 64, 2, 4, 4, 512),
     Tiling(32, 128, 4, 3, 4, 512),
     Tiling(64, 128, 8, 3, 2, 512),
@@ -68,13 +71,28 @@ class Packed:
 
     def dense(self) -> Tensor:
         columns = self._expand(launch)
-        return columns if self.order is None else columns.new_zeros(self.shape).index_add_(1, self.order, columns)
+        return (
+            columns
+            if self.order is None
+            else columns.new_zeros(self.shape).index_add_(1, self.order, columns)
+        )
 
     def _expand(self, launch: Launch) -> Tensor:
         outputs, inputs = self.shape[0], self.shape[1] if self.order is None else len(self.order)
         out = self.words.new_empty(outputs, inputs, dtype=self.dtype)
         grid = triton.cdiv(outputs, _EXPANDED_ROWS), self.chunks
-        launch(unpack, grid, out, self.words, self.scales, inputs, outputs, self.kind, self.group, _EXPANDED_ROWS)
+        launch(
+            unpack,
+            grid,
+            out,
+            self.words,
+            self.scales,
+            inputs,
+            outputs,
+            self.kind,
+            self.group,
+            _EXPANDED_ROWS,
+        )
         return out
 
 
@@ -84,16 +102,22 @@ def pack(codes: QuantizedMatrix, dtype: torch.dtype, card: DeviceInfo) -> Packed
     order = _order(codes.groups.numpy())
     if len(order) >= 2 * inputs and codes.scales.shape[1] > 1:
         return None
-    in_place = len(order) - inputs < TILE.value and np.array_equal(order[:inputs], np.arange(inputs))
+    in_place = len(order) - inputs < TILE.value and np.array_equal(
+        order[:inputs], np.arange(inputs)
+    )
     padded = np.pad(order, (0, -len(order) % CHUNK.value), constant_values=-1)
     if not in_place or len(padded) > inputs:
         codes = codes.columns(torch.from_numpy(padded))
     groups = codes.groups
-    group = next(size for size in _GROUP_SIZES if torch.equal(groups[::size].repeat_interleave(size), groups))
+    group = next(
+        size for size in _GROUP_SIZES if torch.equal(groups[::size].repeat_interleave(size), groups)
+    )
     chosen = groups[::group].to(device)
     scales = codes.scales.index_select(1, chosen)
     if codes.zeros is not None:
-        scales = (scales.view(torch.int32) + 128 & -256 | codes.zeros.index_select(1, chosen)).view(torch.float32)
+        scales = (scales.view(torch.int32) + 128 & -256 | codes.zeros.index_select(1, chosen)).view(
+            torch.float32
+        )
     if group == _HALF_TILE:
         scales = _in_pairs(scales, codes.kind, dtype)
 
@@ -114,14 +138,18 @@ def pack(codes: QuantizedMatrix, dtype: torch.dtype, card: DeviceInfo) -> Packed
 
 
 def _in_pairs(scales: Tensor, kind: Kind, dtype: torch.dtype) -> Tensor:
-    """The scales of each tile's two halves as one integer, since Triton fetches nothing under 32 bits ahead."""
+    """The scales of each tile's two halves as one integer, since Triton fetches nothing under 32
+    bits ahead.
+    """
     if kind in TABLES:
         scales = scales.to(dtype)  # the kernel rounds them so in any case, and NVFP4 has many
     return scales.contiguous().view(torch.int32 if scales.itemsize == 2 else torch.int64)
 
 
 def _order(groups: np.ndarray) -> np.ndarray:
-    """The inputs group by group, each group filled up with -1 to whole tiles, or to half of one if all are small."""
+    """The inputs group by group, each group filled up with -1 to whole tiles, or to half of one if
+    all are small.
+    """
     counts = np.bincount(groups)
     padding = -counts % (TILE.value if counts.max() > _HALF_TILE else _HALF_TILE)
     inputs = np.argsort(groups, kind="stable")
@@ -133,7 +161,8 @@ def _order(groups: np.ndarray) -> np.ndarray:
 @overlap.waits
 @triton.jit(do_not_specialize=["tokens"])
 def packed_product(
-    partials, tokens, inputs, outputs, x, words, scales, bias, KIND: tl.constexpr, GROUP: tl.constexpr,
+    partials, tokens, inputs, outputs, x, words, scales, bias, KIND: tl.constexpr,
+    GROUP: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     tl.static_assert(STEP == CHUNK)
@@ -141,16 +170,37 @@ def packed_product(
     m, n = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)
     rows = x + m * inputs
     overlap.follow()
-    total = multiply(rows, m < tokens, words, scales, n % outputs, first, stop, inputs, outputs, KIND, GROUP, STAGES)
+    total = multiply(
+        rows,
+        m < tokens,
+        words,
+        scales,
+        n % outputs,
+        first,
+        stop,
+        inputs,
+        outputs,
+        KIND,
+        GROUP,
+        STAGES,
+    )
     finish(partials, total, bias, m, n, tokens, outputs)
 
 
 @triton.jit
-def unpack(out, words, scales, inputs, outputs, KIND: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr):
+def unpack(
+    out, words, scales, inputs, outputs, KIND: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr
+):
     n, chunk = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     WIDTH: tl.constexpr = part_width(GROUP)
     for part in tl.static_range(TILE // WIDTH):
-        tiles = load_chunk(words, scales, n % outputs, chunk, outputs, out.dtype.element_ty, KIND, GROUP, part)
+        tiles = load_chunk(
+            words, scales, n % outputs, chunk, outputs, out.dtype.element_ty, KIND, GROUP, part
+        )
         for index in tl.static_range(4):
             k = chunk * CHUNK + index * TILE + part * WIDTH + tl.arange(0, WIDTH)[None, :]
-            tl.store(out + n.to(tl.int64)[:, None] * inputs + k, tiles[index], (n < outputs)[:, None] & (k < inputs))
+            tl.store(
+                out + n.to(tl.int64)[:, None] * inputs + k,
+                tiles[index],
+                (n < outputs)[:, None] & (k < inputs),
+            )

@@ -1,4 +1,6 @@
-"""What a logprob is made of, without writing the whole distribution: one program reads each row twice."""
+"""What a logprob is made of, without writing the whole distribution: one program reads each row
+twice.
+"""
 
 import triton
 import triton.language as tl

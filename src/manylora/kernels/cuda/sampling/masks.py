@@ -21,4 +21,13 @@ def _mask(logits, rows, masks, width, words, COLUMNS: tl.constexpr):
 def mask(logits: Tensor, rows: Tensor, masks: Tensor, launch: Launch = launch) -> None:
     """See the CPU's version."""
     width = logits.shape[1]
-    launch(_mask, (len(rows), triton.cdiv(width, _COLUMNS)), logits, rows, masks, width, masks.shape[1], _COLUMNS)
+    launch(
+        _mask,
+        (len(rows), triton.cdiv(width, _COLUMNS)),
+        logits,
+        rows,
+        masks,
+        width,
+        masks.shape[1],
+        _COLUMNS,
+    )

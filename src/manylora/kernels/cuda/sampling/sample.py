@@ -1,7 +1,8 @@
 """The sampling kernel: one program a row, and no sort.
 
-A cut-off is found by passes over the row, each of which tries one floor. A pass also leaves each lane's nearest token
-to that floor in registers. Few tokens near the floor share a lane, so these give a close guess for the next pass.
+A cut-off is found by passes over the row, each of which tries one floor. A pass also leaves each
+lane's nearest token to that floor in registers. Few tokens near the floor share a lane, so these
+give a close guess for the next pass.
 """
 
 import torch
@@ -52,13 +53,18 @@ def _weights(mass, chosen, BY_COUNT: tl.constexpr):
 
 @triton.jit
 def _bits(mass):
-    """Positive floats order as their bits do, so halving a range of these halves the range of exponents first."""
+    """Positive floats order as their bits do, so halving a range of these halves the range of
+    exponents first.
+    """
     return mass.to(tl.int32, bitcast=True)
 
 
 @triton.jit
 def _guess(masses, rest, low, high, need, BY_COUNT: tl.constexpr):
-    """The cut-off if each lane had only this one mass, and `rest` above it. It is out of range if none fits."""
+    """The cut-off if each lane had only this one mass, and `rest` above it.
+
+    It is out of range if none fits.
+    """
     fits, too_high = _bits(low) - 1, _bits(high) + 2
     both = rest + _weights(masses, masses > 0, BY_COUNT)
     while fits + 1 < too_high:
@@ -70,18 +76,36 @@ def _guess(masses, rest, low, high, need, BY_COUNT: tl.constexpr):
 
 @triton.jit
 def _guess_by_tail(row, width, peak, temperature, low, tail, COLUMNS: tl.constexpr):
-    """The cut-off that drops this much mass, going by a sample. What is dropped is small, so it samples well."""
+    """The cut-off that drops this much mass, going by a sample.
+
+    What is dropped is small, so it samples well.
+    """
     blocks = tl.cdiv(width, COLUMNS)
-    masses = _masses(row, tl.arange(0, COLUMNS) // 32 % blocks * COLUMNS, width, peak, temperature, COLUMNS)
+    masses = _masses(
+        row, tl.arange(0, COLUMNS) // 32 % blocks * COLUMNS, width, peak, temperature, COLUMNS
+    )
     need = tl.sum(_weights(masses, masses >= low, False)) - tail / blocks
     return _guess(masses, 0.0, low, tl.full((), 1.0, tl.float32), need, False)
 
 
 @triton.jit
-def _cut_off(row, width, peak, temperature, low, total, need, guess, BY_COUNT: tl.constexpr, COLUMNS: tl.constexpr):
-    """The highest floor, from `low` up, that keeps `need` tokens or that much mass; and how much it keeps.
+def _cut_off(
+    row,
+    width,
+    peak,
+    temperature,
+    low,
+    total,
+    need,
+    guess,
+    BY_COUNT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """The highest floor, from `low` up, that keeps `need` tokens or that much mass; and how much it
+    keeps.
 
-    `total` is what `low` keeps. Guesses change only how many passes this takes, since every sum has the same order.
+    `total` is what `low` keeps. Guesses change only how many passes this takes, since every sum has
+    the same order.
     """
     high, passes = tl.full((), 1.0, tl.float32), 0
     while low < high:
@@ -99,7 +123,10 @@ def _cut_off(row, width, peak, temperature, low, total, need, guess, BY_COUNT: t
         over_sum, reached_sum = tl.sum(over), tl.sum(reached)
         if over_sum >= need:
             low, total = tl.min(above), over_sum
-            nearest, rest = tl.where(above < 2, above, 0.0), over - _weights(above, above < 2, BY_COUNT)
+            nearest, rest = (
+                tl.where(above < 2, above, 0.0),
+                over - _weights(above, above < 2, BY_COUNT),
+            )
         else:
             high, nearest, rest = tl.max(below), below, reached
             if reached_sum >= need:
@@ -129,7 +156,9 @@ def _sample(tokens, logits, knobs, width, COLUMNS: tl.constexpr):
         floor, one = tl.maximum(tl.load(knob + 3), 1e-37), tl.full((), 1.0, tl.float32)
         if top_k > 0:
             guess = _guess(tl.exp((peaks - peak) / temperature), 0.0, floor, one, top_k, True)
-            floor, _ = _cut_off(row, width, peak, temperature, floor, top_k, top_k, guess, True, COLUMNS)
+            floor, _ = _cut_off(
+                row, width, peak, temperature, floor, top_k, top_k, guess, True, COLUMNS
+            )
         total, largest = _total(row, width, peak, temperature, floor, COLUMNS)
         if top_p < 1:
             need = top_p * total
@@ -137,7 +166,9 @@ def _sample(tokens, logits, knobs, width, COLUMNS: tl.constexpr):
                 guess = _guess(largest, 0.0, floor, one, need, False)
             else:
                 guess = _guess_by_tail(row, width, peak, temperature, floor, total - need, COLUMNS)
-            floor, total = _cut_off(row, width, peak, temperature, floor, total, need, guess, False, COLUMNS)
+            floor, total = _cut_off(
+                row, width, peak, temperature, floor, total, need, guess, False, COLUMNS
+            )
         if wants_lowest != 0:
             tl.store(knob + 5, _lowest_kept(row, width, peak, temperature, floor, COLUMNS))
         # If rounding leaves the draw past the end, the likeliest token stands.
@@ -148,7 +179,9 @@ def _sample(tokens, logits, knobs, width, COLUMNS: tl.constexpr):
                 mass = tl.where(mass >= floor, mass, 0.0)
                 block = tl.sum(mass)
                 if left < block:
-                    found = tl.min(tl.where((tl.cumsum(mass, 0) > left) & (mass > 0), start + lane, width))
+                    found = tl.min(
+                        tl.where((tl.cumsum(mass, 0) > left) & (mass > 0), start + lane, width)
+                    )
                     token = tl.where(found < width, found, token)
                 left -= block
     tl.store(tokens + tl.program_id(0), token)

@@ -1,4 +1,6 @@
-"""Each step is listed on the host, copied over in one buffer, and replayed from a graph if one holds it."""
+"""Each step is listed on the host, copied over in one buffer, and replayed from a graph if one
+holds it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +21,15 @@ from manylora.kernels.cuda.quantized import fp8, packed
 from manylora.kernels.cuda.sampling.logprob_stats import logprob_stats
 from manylora.kernels.cuda.sampling.masks import mask
 from manylora.kernels.cuda.sampling.sample import sample
-from manylora.kernels.cuda.work import FUSED_TOKENS, SMALL_STEP, Kind, LoraMode, Work, lora_mode, step_kind
+from manylora.kernels.cuda.work import (
+    FUSED_TOKENS,
+    SMALL_STEP,
+    Kind,
+    LoraMode,
+    Work,
+    lora_mode,
+    step_kind,
+)
 from manylora.kernels.formats import Dense, QuantizedMatrix
 from manylora.kernels.interface import Group, Mix, SamplingColumn, Spans, Weight
 from manylora.layers import Linear
@@ -33,14 +43,19 @@ from manylora.scheduler.plan import Limits, PrefillBudget
 from manylora.weights.context import Matmul
 
 _STEP_SHARE = 1 / 16
-"""Of the memory that the weights leave, what one step's tensors may take. Twice that is then set aside."""
+"""Of the memory that the weights leave, what one step's tensors may take.
+
+Twice that is then set aside.
+"""
 
 _EXPERT_RANK = 256
 """Memory is set aside for a largest step with this rank on experts."""
 
 
 def _in_float32(x: Tensor, weight: Tensor) -> Tensor:
-    return x @ weight.T if x.dtype == torch.float32 else torch.mm(x, weight.T, out_dtype=torch.float32)
+    return (
+        x @ weight.T if x.dtype == torch.float32 else torch.mm(x, weight.T, out_dtype=torch.float32)
+    )
 
 
 def _pack(codes: QuantizedMatrix, dtype: torch.dtype, stacked: bool) -> Weight | None:
@@ -48,14 +63,21 @@ def _pack(codes: QuantizedMatrix, dtype: torch.dtype, stacked: bool) -> Weight |
     return (None if stacked else fp8.pack(codes, dtype, card)) or packed.pack(codes, dtype, card)
 
 
-def _pack_apart(stream: torch.cuda.Stream, codes: QuantizedMatrix, dtype: torch.dtype, stacked: bool) -> Weight | None:
-    """Weights left between the temporaries of packing would pin their blocks. Another stream has blocks of its own."""
+def _pack_apart(
+    stream: torch.cuda.Stream, codes: QuantizedMatrix, dtype: torch.dtype, stacked: bool
+) -> Weight | None:
+    """Weights left between the temporaries of packing would pin their blocks.
+
+    Another stream has blocks of its own.
+    """
     weight: Any = _pack(codes, dtype, stacked)
     if weight is None:
         return None
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        copies = {name: value.clone() for name, value in vars(weight).items() if isinstance(value, Tensor)}
+        copies = {
+            name: value.clone() for name, value in vars(weight).items() if isinstance(value, Tensor)
+        }
     stream.synchronize()
     return replace(weight, **copies)
 
@@ -76,8 +98,13 @@ class GpuBackend:
             self.matmul = self.matmul._replace(pack=partial(_pack_apart, torch.cuda.Stream(device)))
 
     def step_tokens(self, model: Model, dtype: torch.dtype, spare: int) -> int:
-        # A token holds the most around the widest product: its input and output, their activation and the residual.
-        widest = max(sum(layer.weights.weight.shape) for layer in model.modules() if isinstance(layer, Linear))
+        # A token holds the most around the widest product: its input and output, their activation
+        # and the residual.
+        widest = max(
+            sum(layer.weights.weight.shape)
+            for layer in model.modules()
+            if isinstance(layer, Linear)
+        )
         tokens = 16384 if model.task == "generate" else 32768
         while tokens > 1024 and tokens * 2 * widest * dtype.itemsize > _STEP_SHARE * spare:
             tokens //= 2
@@ -89,20 +116,30 @@ class GpuBackend:
         self._warm_up(limits)
         torch.cuda.reset_peak_memory_stats(self.device)
         mode = LoraMode.EXPERTS if self._steps.experts else LoraMode.LORA
-        graphed = 0 if self._eager else min(graphs.prefill_sizes(self._steps)[-1] / limits.step_tokens, 1.25)
+        graphed = (
+            0
+            if self._eager
+            else min(graphs.prefill_sizes(self._steps)[-1] / limits.step_tokens, 1.25)
+        )
         largest = self._steps.capacity(mode, limits.step_tokens, Kind.PREFILL)
-        self._steps.run_idle(largest if graphed >= 0.5 else replace(largest, expert_rank=_EXPERT_RANK))
+        self._steps.run_idle(
+            largest if graphed >= 0.5 else replace(largest, expert_rank=_EXPERT_RANK)
+        )
         peak = torch.cuda.max_memory_allocated(self.device) - before
         _, keys = self._steps.geometry.longest_cudnn
-        gathered = cudnn.gathered_bytes(self._steps.attentions, self._steps.workspace.card, keys, empty_arena)
+        gathered = cudnn.gathered_bytes(
+            self._steps.attentions, self._steps.workspace.card, keys, empty_arena
+        )
         del self._steps
         torch.cuda.empty_cache()
-        return gathered + math.ceil((1.5 + graphed) * peak)  # steps of many sizes fragment the allocator's blocks
+        # Steps of many sizes fragment the allocator's blocks.
+        return gathered + math.ceil((1.5 + graphed) * peak)
 
     def start(self, model: Model, rows: Rows, limits: Limits, arena: Tensor) -> None:
         self._steps = Steps(model, rows, arena)
         self._warm_up(limits)
-        if limits.generates:  # cuBLAS loads a kernel at its first use, and waits for the whole device to do so
+        # cuBLAS loads a kernel at its first use, and waits for the whole device to do so.
+        if limits.generates:
             hidden = self._steps.run_idle(self._steps.capacity(LoraMode.NONE, 1, Kind.PREFILL))
             for count in {1, 2, 4, *range(8, limits.rows + 1, 8)}:
                 model.lm_head.mixed(hidden.repeat(count, 1), [])
@@ -125,11 +162,17 @@ class GpuBackend:
 
     def _launch_every_kernel(self, launch: Launch) -> None:
         steps = self._steps
-        sample(torch.zeros(1, 16, device=self.device), torch.zeros(1, len(SamplingColumn), device=self.device), launch)
+        sample(
+            torch.zeros(1, 16, device=self.device),
+            torch.zeros(1, len(SamplingColumn), device=self.device),
+            launch,
+        )
         words = torch.zeros(1, 1, dtype=torch.int32, device=self.device)
         mask(torch.zeros(1, 16, device=self.device), words[0], words, launch)
         logprob_stats(torch.zeros(1, 16, device=self.device), words[0], launch)
-        if steps.workspace.card.overlaps or not all(isinstance(linear.weight, Dense) for linear in steps.linears):
+        if steps.workspace.card.overlaps or not all(
+            isinstance(linear.weight, Dense) for linear in steps.linears
+        ):
             for mode in LoraMode.NONE, LoraMode.LORA, LoraMode.EXPERTS:
                 for capacity in steps.capacities(mode, tiling.SIZES, Kind.PREFILL):
                     steps.run_idle(capacity, launch)
@@ -140,27 +183,41 @@ class GpuBackend:
         unfused = SMALL_STEP, SMALL_STEP + 1, steps.workspace.side_by_side + 1, *tilings
         for mode in LoraMode:
             sizes = (FUSED_TOKENS,) if mode == LoraMode.FUSED else unfused
-            for capacity in steps.capacities(mode, sizes, Kind.PREFILL) + steps.capacities(mode, (1,), Kind.DECODE):
+            for capacity in steps.capacities(mode, sizes, Kind.PREFILL) + steps.capacities(
+                mode, (1,), Kind.DECODE
+            ):
                 hidden = steps.run_idle(capacity, launch)
         for capacity in steps.capacities(LoraMode.EXPERTS, list(tilings), Kind.PREFILL):
             steps.run_idle(replace(capacity, expert_rank=1), launch)
         if mix := self.heads([Group(None, 0, 1)], launch):
             steps.model.classify(hidden[:1].float(), mix)
 
-    def run(self, spans: Spans, token_ids: np.ndarray, token_types: np.ndarray | None, lasts: bool = False) -> Tensor:
+    def run(
+        self,
+        spans: Spans,
+        token_ids: np.ndarray,
+        token_types: np.ndarray | None,
+        lasts: bool = False,
+    ) -> Tensor:
         tokens, geometry = len(token_ids), self._steps.geometry
         candidates = self._graphs.get((lora_mode(spans, geometry), step_kind(spans, geometry)), ())
         graph = next((graph for graph in candidates if graph.capacity.tokens >= tokens), None)
         work = Work(spans, geometry, graph.capacity.tokens) if graph else None
         if not graph or not work or work.cudnn or not graph.capacity.holds(work.needs):
-            if lasts and tokens > len(spans.counts) and self._steps.model.allows(FastPath.LAST_TOKENS):
+            if (
+                lasts
+                and tokens > len(spans.counts)
+                and self._steps.model.allows(FastPath.LAST_TOKENS)
+            ):
                 geometry = geometry._replace(firsts=len(spans.counts))
             graph, work = None, Work(spans, geometry, tokens)
         capacity = graph.capacity if graph else work.needs
         staged = torch.empty(capacity.size, dtype=torch.int32, pin_memory=self.asynchronous)
         work.write(staged.numpy(), capacity, token_ids, token_types)
         if not graph:
-            return self._steps.run(capacity, staged.to(self.device, non_blocking=True), work.cudnn)[:tokens]
+            return self._steps.run(capacity, staged.to(self.device, non_blocking=True), work.cudnn)[
+                :tokens
+            ]
         graph.buffer.copy_(staged, non_blocking=True)
         graph.graph.replay()
         self.replays += 1
@@ -171,8 +228,12 @@ class GpuBackend:
         if model.task != "classify" or not model.allows(FastPath.MIXED_HEADS):
             return None
         starts = np.array([adapter.start if adapter else 0 for adapter, _, _ in groups], np.int32)
-        adapters = upload(np.repeat(starts, [stop - first for _, first, stop in groups]), self.device)
-        return Mix(groups, partial(heads.project, self._steps.workspace.arena, adapters, launch=launch))
+        adapters = upload(
+            np.repeat(starts, [stop - first for _, first, stop in groups]), self.device
+        )
+        return Mix(
+            groups, partial(heads.project, self._steps.workspace.arena, adapters, launch=launch)
+        )
 
 
 class InterpretedBackend(GpuBackend):

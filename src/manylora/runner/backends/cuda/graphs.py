@@ -12,11 +12,34 @@ from manylora.kernels.cuda.work import CROWD, Capacity, Kind, LoraMode
 from manylora.runner.backends.cuda.steps import Steps
 from manylora.scheduler.plan import Limits
 
-_DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+_DECODE_SIZES = (
+    1,
+    2,
+    4,
+    8,
+    16,
+    24,
+    32,
+    48,
+    64,
+    80,
+    96,
+    128,
+    160,
+    192,
+    224,
+    256,
+    320,
+    384,
+    448,
+    512,
+)
 _PREFILL_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 1024)
 _LARGE_SIZES = tuple(quarters << power for power in range(8, 13) for quarters in (5, 6, 7, 8))
 _LAUNCH_BOUND = 2**38
-"""Multiplications in a layer, up to which a GPU can finish it sooner than the host launches its kernels."""
+"""Multiplications in a layer, up to which a GPU can finish it sooner than the host launches its
+kernels.
+"""
 
 
 class Graph(NamedTuple):
@@ -30,22 +53,35 @@ class Graph(NamedTuple):
 def prefill_sizes(steps: Steps) -> tuple[int, ...]:
     """The sizes of the graphs for steps that have a prefill."""
     layer_weights = steps.weights_per_token / len(steps.attentions + steps.deltas)
-    return (*_PREFILL_SIZES, *(size for size in _LARGE_SIZES if size * layer_weights <= _LAUNCH_BOUND))
+    return (
+        *_PREFILL_SIZES,
+        *(size for size in _LARGE_SIZES if size * layer_weights <= _LAUNCH_BOUND),
+    )
 
 
 def capture(steps: Steps, limits: Limits) -> dict[tuple[LoraMode, Kind], list[Graph]]:
     """By LoRA mode and by the kind of step, smallest first."""
-    prefills, decodes = _up_to(prefill_sizes(steps), limits.step_tokens), _up_to(_DECODE_SIZES, limits.rows)
-    sizes = {Kind.PREFILL: prefills, Kind.DECODE: decodes, Kind.CROWDED: tuple(n for n in decodes if n > CROWD)}
+    prefills, decodes = (
+        _up_to(prefill_sizes(steps), limits.step_tokens),
+        _up_to(_DECODE_SIZES, limits.rows),
+    )
+    sizes = {
+        Kind.PREFILL: prefills,
+        Kind.DECODE: decodes,
+        Kind.CROWDED: tuple(n for n in decodes if n > CROWD),
+    }
     graphs, pool, stream = {}, torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        row = steps.run_idle(steps.capacity(LoraMode.NONE, 1, Kind.PREFILL))  # cuBLAS sets itself up once a stream
+        # cuBLAS sets itself up once a stream.
+        row = steps.run_idle(steps.capacity(LoraMode.NONE, 1, Kind.PREFILL))
         hidden = row.new_empty(max(prefills + decodes), row.shape[1])
         for kind, mode in itertools.product(sizes, LoraMode):
             # The largest goes first, so that the others fit in its memory.
             capacities = steps.capacities(mode, sizes[kind][::-1], kind)
-            graphs[mode, kind] = [_capture(steps, capacity, pool, hidden) for capacity in capacities][::-1]
+            graphs[mode, kind] = [
+                _capture(steps, capacity, pool, hidden) for capacity in capacities
+            ][::-1]
     torch.cuda.synchronize()
     return graphs
 

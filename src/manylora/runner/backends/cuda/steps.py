@@ -11,7 +11,15 @@ from manylora.kernels.cuda import TritonKernels
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.cuda.linear import fused_lora
 from manylora.kernels.cuda.quantized.fp8 import Fp8
-from manylora.kernels.cuda.work import FUSED_TOKENS, PARTS, Capacity, Kind, LoraMode, Prefix, tile_rows
+from manylora.kernels.cuda.work import (
+    FUSED_TOKENS,
+    PARTS,
+    Capacity,
+    Kind,
+    LoraMode,
+    Prefix,
+    tile_rows,
+)
 from manylora.kernels.cuda.workspace import SCRATCH, Workspace
 from manylora.layers import Attention, Batch, Experts, Linear
 from manylora.layers.delta import GatedDelta
@@ -26,12 +34,16 @@ _SMALL_MIXED_STEP, _PROMPTS_IN_IT = 1024, 32
 class Steps:
     def __init__(self, model: Model, rows: Rows, arena: Tensor) -> None:
         self.model, self._rows, self._most_spans = model, rows, len(rows.last_sampled)
-        self.attentions = [layer.weights for layer in model.modules() if isinstance(layer, Attention)]
+        self.attentions = [
+            layer.weights for layer in model.modules() if isinstance(layer, Attention)
+        ]
         self.deltas = [layer.weights for layer in model.modules() if isinstance(layer, GatedDelta)]
         self.linears = [layer.weights for layer in model.modules() if isinstance(layer, Linear)]
         self.experts = [layer.weights for layer in model.modules() if isinstance(layer, Experts)]
         routed = sum(3 * layer.top * layer.hidden * layer.width for layer in self.experts)
-        self.weights_per_token = routed + sum(linear.weight.shape.numel() for linear in self.linears)
+        self.weights_per_token = routed + sum(
+            linear.weight.shape.numel() for linear in self.linears
+        )
         self.workspace = Workspace(
             arena, self.attentions, self._most_spans, model.task == "generate", bool(self.deltas)
         )
@@ -43,11 +55,22 @@ class Steps:
             firsts=self._most_spans if model.narrows else 0,
         )
 
-    def run(self, capacity: Capacity, buffer: Tensor, cudnn: Sequence[Prefix] = (), launch: Launch = launch) -> Tensor:
+    def run(
+        self,
+        capacity: Capacity,
+        buffer: Tensor,
+        cudnn: Sequence[Prefix] = (),
+        launch: Launch = launch,
+    ) -> Tensor:
         kernels = TritonKernels(self.workspace, capacity, buffer, cudnn, launch)
         step = kernels.sections
         return self.model(
-            Batch(self._rows.resolve(step.token_ids, step.rows), step.positions, step.token_types, kernels)
+            Batch(
+                self._rows.resolve(step.token_ids, step.rows),
+                step.positions,
+                step.token_types,
+                kernels,
+            )
         )
 
     def run_idle(self, capacity: Capacity, launch: Launch = launch) -> Tensor:
@@ -59,7 +82,9 @@ class Steps:
 
     def capacities(self, mode: LoraMode, sizes: Sequence[int], kind: Kind) -> list[Capacity]:
         """For those of the sizes that a step of this kind can have."""
-        if (kind != Kind.PREFILL and not self.geometry.paged) or (mode == LoraMode.EXPERTS and not self.experts):
+        if (kind != Kind.PREFILL and not self.geometry.paged) or (
+            mode == LoraMode.EXPERTS and not self.experts
+        ):
             return []
         if kind == Kind.CROWDED and mode != LoraMode.LORA:
             return []
@@ -73,7 +98,9 @@ class Steps:
         if not self.geometry.firsts:
             return capacity
         unfused = LoraMode.LORA if mode == LoraMode.FUSED else mode
-        return replace(capacity, firsts=self._own_capacity(unfused, min(tokens, self.geometry.firsts), kind))
+        return replace(
+            capacity, firsts=self._own_capacity(unfused, min(tokens, self.geometry.firsts), kind)
+        )
 
     def _own_capacity(self, mode: LoraMode, tokens: int, kind: Kind) -> Capacity:
         spans = prompts = min(tokens, self._most_spans)
@@ -90,6 +117,7 @@ class Steps:
             prefills=prompts + tokens // self.geometry.queries if prefill else 0,
             chunks=prompts + tokens // self.geometry.chunk if recurs else 0,
             prompts=prompts if recurs else 0,
-            lora_items=lora_tiles + min(32 * lora_tiles, _SPARE_LORA_ITEMS),  # a rank over 16 is several items a tile
+            # A rank over 16 is several items a tile.
+            lora_items=lora_tiles + min(32 * lora_tiles, _SPARE_LORA_ITEMS),
             scratch=max(SCRATCH, tokens * PARTS * _SCRATCH_RANK),
         )

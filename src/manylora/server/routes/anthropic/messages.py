@@ -31,7 +31,12 @@ async def create(body: MessagesRequest, request: Request) -> Response:
         settings, conversation = await model.run(translate, body)
         thinking = body.thinking
         chat = await prepare(
-            request, model, settings, conversation, wants_reasoning=thinking is not None, may_cut_reasoning=True
+            request,
+            model,
+            settings,
+            conversation,
+            wants_reasoning=thinking is not None,
+            may_cut_reasoning=True,
         )
         omits_thinking = thinking is not None and thinking.display == "omitted"
         answer = _Message(request, settings, model, chat, omits_thinking)
@@ -44,7 +49,9 @@ async def count_tokens(body: MessagesRequest, request: Request) -> Response:
         settings, conversation = await model.run(translate, body)
         options = chat_options(request, settings)
         [prompt] = await model.tokenize_chats([conversation], options, tokenize_options(settings))
-        return json_response({"input_tokens": len(prompt.token_ids)}, format_identity(model.name, model.digest))
+        return json_response(
+            {"input_tokens": len(prompt.token_ids)}, format_identity(model.name, model.digest)
+        )
 
 
 class _Message(BlockAnswer):
@@ -52,7 +59,12 @@ class _Message(BlockAnswer):
     whole_object = chunk_object = "message"
 
     def __init__(
-        self, request: Request, settings: ChatSettings, model: ModelHandle, chat: PreparedChat, omits_thinking: bool
+        self,
+        request: Request,
+        settings: ChatSettings,
+        model: ModelHandle,
+        chat: PreparedChat,
+        omits_thinking: bool,
     ) -> None:
         super().__init__(request, settings, model, chat)
         self._omits_thinking = omits_thinking
@@ -64,7 +76,9 @@ class _Message(BlockAnswer):
         return super().chunks(outputs)
 
     def result(self) -> Object:
-        whole = [block for block in self._blocks if block.kind != "call" or block.arguments() is not None]
+        whole = [
+            block for block in self._blocks if block.kind != "call" or block.arguments() is not None
+        ]
         return self._envelope() | self._stop() | {"content": list(map(self._content, whole))}
 
     def begin(self) -> Iterator[Object]:
@@ -73,7 +87,11 @@ class _Message(BlockAnswer):
         yield {"type": "message_start", "message": message}
 
     def open(self, block: Block) -> Iterator[Object]:
-        yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
+        yield {
+            "type": "content_block_start",
+            "index": block.index,
+            "content_block": self._content(block),
+        }
 
     def delta(self, block: Block, text: str) -> Iterator[Object]:
         if not self._is_omitted(block):
@@ -115,7 +133,9 @@ class _Message(BlockAnswer):
         elif sequence:
             reason = "stop_sequence"
         else:
-            called = any(block.kind == "call" and block.arguments() is not None for block in self._blocks)
+            called = any(
+                block.kind == "call" and block.arguments() is not None for block in self._blocks
+            )
             reason = "tool_use" if called else "end_turn"
         return {"stop_reason": reason, "stop_sequence": sequence}
 
@@ -124,7 +144,12 @@ class _Message(BlockAnswer):
 
     def _content(self, block: Block) -> Object:
         if block.kind == "call":
-            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments() or {}}
+            return {
+                "type": "tool_use",
+                "id": block.call_id,
+                "name": block.name,
+                "input": block.arguments() or {},
+            }
         if block.kind == "content":
             return {"type": "text", "text": block.text}
         if self._omits_thinking and block.text:

@@ -7,16 +7,38 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from manylora.chat.conversation import Call, Content, Conversation, Message, read_content, read_part, text_part
+from manylora.chat.conversation import (
+    Call,
+    Content,
+    Conversation,
+    Message,
+    read_content,
+    read_part,
+    text_part,
+)
 from manylora.errors import RequestError
 from manylora.server.routes import hosted
 from manylora.server.routes.blocks import Translated, member
-from manylora.server.routes.schemas import MAX_TOOLS, Body, ChatSettings, Messages, Name, Object, Phrases
+from manylora.server.routes.schemas import (
+    MAX_TOOLS,
+    Body,
+    ChatSettings,
+    Messages,
+    Name,
+    Object,
+    Phrases,
+)
 
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _BILLING = "x-anthropic-billing-header:"
 _SIGNED = "manylora.1."
-_NOT_FOR_THE_MODEL = ("type", "cache_control", "defer_loading", "eager_input_streaming", "allowed_callers")
+_NOT_FOR_THE_MODEL = (
+    "type",
+    "cache_control",
+    "defer_loading",
+    "eager_input_streaming",
+    "allowed_callers",
+)
 """Members of a tool that speak to the API. Some change from turn to turn."""
 
 
@@ -41,7 +63,9 @@ class MessagesRequest(Translated):
     lacking = {
         **Translated.lacking,
         **dict.fromkeys(("mcp_servers", "container"), "the server runs no tools"),
-        **dict.fromkeys(("reasoning", "reasoning_effort"), "use `thinking` and `output_config.effort`"),
+        **dict.fromkeys(
+            ("reasoning", "reasoning_effort"), "use `thinking` and `output_config.effort`"
+        ),
         "response_format": "use `output_config.format`",
         "instructions": "use `system`",
         "parallel_tool_calls": "use `tool_choice.disable_parallel_tool_use`",
@@ -78,7 +102,10 @@ class _References:
 
 
 def signature_of(thinking: str) -> str:
-    """Carries omitted thinking to the next turn, since clients send a signature back. It is no secret."""
+    """Carries omitted thinking to the next turn, since clients send a signature back.
+
+    It is no secret.
+    """
     return _SIGNED + base64.b64encode(thinking.encode()).decode()
 
 
@@ -98,7 +125,8 @@ def translate(body: MessagesRequest) -> tuple[ChatSettings, Conversation]:
         max_tokens=body.max_tokens,
         stop=body.stop_sequences,
         tools=list(tools.values()),
-        tool_choice=_CHOICES.get(body.tool_choice.type) or {"function": {"name": body.tool_choice.name}},
+        tool_choice=_CHOICES.get(body.tool_choice.type)
+        or {"function": {"name": body.tool_choice.name}},
         parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
         reasoning_effort="none" if is_off else body.output_config.effort,
         thinking_token_budget=thinking and thinking.budget_tokens,
@@ -181,7 +209,9 @@ def _messages(message: Object, origin: str, references: _References) -> Iterator
                 calls.append(Call(name, member(block, "input", dict, "messages"), call_id))
             case "tool_result":
                 call_id = member(block, "tool_use_id", str, "messages")
-                results.append(Message("tool", _result(block, references), call_id=call_id, origin=origin))
+                results.append(
+                    Message("tool", _result(block, references), call_id=call_id, origin=origin)
+                )
             case _:
                 parts.append(_part(block, references))
     yield from results
@@ -206,7 +236,9 @@ def _result(block: Object, references: _References) -> Content:
     prefix = "Error: " if block.get("is_error") else ""
     if isinstance(content, str):
         return prefix + content
-    parts = [_part(part, references) for part in (content if isinstance(content, list) else [content])]
+    parts = [
+        _part(part, references) for part in (content if isinstance(content, list) else [content])
+    ]
     return [text_part(prefix + parts[0]["text"]), *parts[1:]]
 
 

@@ -27,7 +27,12 @@ class _Chat(Answer):
     chunk_object = "chat.completion.chunk"
 
     def __init__(
-        self, request: Request, body: ChatRequest, model: ModelHandle, chat: PreparedChat, last: Message
+        self,
+        request: Request,
+        body: ChatRequest,
+        model: ModelHandle,
+        chat: PreparedChat,
+        last: Message,
     ) -> None:
         super().__init__(request, body, model)
         self._body = body
@@ -48,7 +53,10 @@ class _Chat(Answer):
     def choice(self, output: RequestOutput, completion: CompletionOutput) -> Object:
         parts, choice = self._read(self._begin(completion), completion)
         content = self._echo + parts.get("content", "")
-        calls = [{key: value for key, value in call.items() if key != "index"} for call in parts.get("tool_calls", ())]
+        calls = [
+            {key: value for key, value in call.items() if key != "index"}
+            for call in parts.get("tool_calls", ())
+        ]
         message = {
             "role": self._role,
             "content": None if (calls or "reasoning" in parts) and not content.strip() else content,
@@ -65,7 +73,14 @@ class _Chat(Answer):
         if (reader := self._readers.get(completion.index)) is None:
             reader = self._begin(completion)
             opening = {"role": self._role, "content": self._echo}
-            choices.append({"index": completion.index, "delta": opening, "logprobs": None, "finish_reason": None})
+            choices.append(
+                {
+                    "index": completion.index,
+                    "delta": opening,
+                    "logprobs": None,
+                    "finish_reason": None,
+                }
+            )
         parts, choice = self._read(reader, completion)
         choice["delta"] = parts or {"content": ""}
         choices.append(choice)
@@ -85,7 +100,9 @@ class _Chat(Answer):
             if kind == "call":
                 index += 1
                 call_id, function = self._chat.new_call_id(), {"name": text, "arguments": ""}
-                calls.append({"index": index, "id": call_id, "type": "function", "function": function})
+                calls.append(
+                    {"index": index, "id": call_id, "type": "function", "function": function}
+                )
             elif kind != "arguments":
                 parts[kind] = parts.get(kind, "") + text
             elif calls:
@@ -110,10 +127,19 @@ class _Chat(Answer):
     def _logprobs(self, completion: CompletionOutput) -> Object:
         content = []
         for token, position in zip(completion.token_ids, completion.logprobs or (), strict=True):
-            best = sorted(position.items(), key=lambda item: -item[1].logprob)[: self._body.top_logprobs]
-            content.append(self._entry(token, position[token]) | {"top_logprobs": [self._entry(*top) for top in best]})
+            best = sorted(position.items(), key=lambda item: -item[1].logprob)[
+                : self._body.top_logprobs
+            ]
+            content.append(
+                self._entry(token, position[token])
+                | {"top_logprobs": [self._entry(*top) for top in best]}
+            )
         return {"content": content}
 
     def _entry(self, token: int, logprob: Logprob) -> Object:
         raw = self._model.tokenizer.token_bytes(token)
-        return {"token": self.token_name(token, logprob), "logprob": finite(logprob), "bytes": list(raw)}
+        return {
+            "token": self.token_name(token, logprob),
+            "logprob": finite(logprob),
+            "bytes": list(raw),
+        }

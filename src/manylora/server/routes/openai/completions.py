@@ -16,7 +16,11 @@ async def complete(body: CompletionRequest, request: Request) -> Response:
     """Continue one prompt or several, with the adapter named in `model`."""
     with await service_of(request).engine.resolve(body.model) as model:
         answer = _Completion(request, body, model)
-        wanted = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
+        wanted = [
+            count
+            for count in (body.prompt_logprobs, body.logprobs if body.echo else None)
+            if count is not None
+        ]
         params = sampling_params(
             body,
             model,
@@ -24,7 +28,9 @@ async def complete(body: CompletionRequest, request: Request) -> Response:
             logprobs=body.logprobs,
             prompt_logprobs=max(wanted, default=None),
         )
-        return await answer.respond(await model.tokenize(as_batch(body.prompt), tokenize_options(body)), params)
+        return await answer.respond(
+            await model.tokenize(as_batch(body.prompt), tokenize_options(body)), params
+        )
 
 
 class _Completion(Answer):
@@ -75,9 +81,13 @@ class _Completion(Answer):
             if body.return_token_ids:
                 choice["prompt_token_ids"] = first.prompt_token_ids
         if body.logprobs is not None:
-            table = self._logprobs(self._offsets[index], completion.token_ids, completion.logprobs or [])
+            table = self._logprobs(
+                self._offsets[index], completion.token_ids, completion.logprobs or []
+            )
             self._offsets[index] += sum(map(len, table["tokens"]))
-            choice["logprobs"] = {name: echo[name] + column for name, column in table.items()} if echo else table
+            choice["logprobs"] = (
+                {name: echo[name] + column for name, column in table.items()} if echo else table
+            )
         if body.return_token_ids:
             choice["token_ids"] = completion.token_ids
         return choice
@@ -89,13 +99,21 @@ class _Completion(Answer):
 
     def _echo(self, output: RequestOutput) -> Object:
         if output.index not in self._echoes:
-            self._echoes[output.index] = self._logprobs(0, output.prompt_token_ids, output.prompt_logprobs or [])
+            self._echoes[output.index] = self._logprobs(
+                0, output.prompt_token_ids, output.prompt_logprobs or []
+            )
         return self._echoes[output.index]
 
-    def _logprobs(self, offset: int, tokens: list[int], positions: Sequence[PositionLogprobs | None]) -> Object:
+    def _logprobs(
+        self, offset: int, tokens: list[int], positions: Sequence[PositionLogprobs | None]
+    ) -> Object:
         table: Object = {"text_offset": [], "token_logprobs": [], "tokens": [], "top_logprobs": []}
         for token, position in zip(tokens, positions, strict=True):
-            name, logprob, top = self._describe(token, position) if position else (self.token_name(token), None, None)
+            name, logprob, top = (
+                self._describe(token, position)
+                if position
+                else (self.token_name(token), None, None)
+            )
             table["text_offset"].append(offset)
             table["tokens"].append(name)
             table["token_logprobs"].append(logprob)
@@ -103,7 +121,9 @@ class _Completion(Answer):
             offset += len(name)
         return table
 
-    def _describe(self, token: int, position: PositionLogprobs) -> tuple[str, float, dict[str, float]]:
+    def _describe(
+        self, token: int, position: PositionLogprobs
+    ) -> tuple[str, float, dict[str, float]]:
         name, logprob = self.token_name(token, position[token]), finite(position[token])
         return name, logprob, {name: logprob} if len(position) == 1 else self._top(position)
 

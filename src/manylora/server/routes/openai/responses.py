@@ -16,7 +16,15 @@ from manylora.server.routes.openai.responses_tools import CUSTOM_INPUT, Toolbox
 from manylora.server.routes.schemas import ChatSettings, Object
 from manylora.server.service import service_of
 
-_ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p", "truncation"}
+_ECHOED = {
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "temperature",
+    "top_p",
+    "truncation",
+}
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 _TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text"}
 
@@ -25,7 +33,9 @@ async def respond(body: ResponsesRequest, request: Request) -> Response:
     """Answer in the form of OpenAI's Responses API. Nothing is stored."""
     with await service_of(request).engine.resolve(body.model) as model:
         settings, conversation, toolbox = await model.run(translate, body)
-        chat = await prepare(request, model, settings, conversation, wants_reasoning=body.reasoning is not None)
+        chat = await prepare(
+            request, model, settings, conversation, wants_reasoning=body.reasoning is not None
+        )
         answer = _Response(request, settings, model, chat, body, toolbox)
         return await answer.respond([chat.prompt], chat.params)
 
@@ -52,13 +62,20 @@ class _Response(BlockAnswer):
         is_cut = self._reader.finish_reason != "stop"
         [reasoning] = self._model.tokenizer.encode(["".join(self._reader.reasoning)])
         return self._envelope("incomplete" if is_cut else "completed") | {
-            "incomplete_details": {"reason": "max_output_tokens"} if self._reader.finish_reason == "length" else None,
+            "incomplete_details": {"reason": "max_output_tokens"}
+            if self._reader.finish_reason == "length"
+            else None,
             "output": [self._item(block) for block in self._blocks],
             "usage": {
                 "input_tokens": self._prompt_tokens,
-                "input_tokens_details": {"cached_tokens": self._cached_tokens, "cache_write_tokens": 0},
+                "input_tokens_details": {
+                    "cached_tokens": self._cached_tokens,
+                    "cache_write_tokens": 0,
+                },
                 "output_tokens": self._completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": min(len(reasoning), self._completion_tokens)},
+                "output_tokens_details": {
+                    "reasoning_tokens": min(len(reasoning), self._completion_tokens)
+                },
                 "total_tokens": self._prompt_tokens + self._completion_tokens,
             },
         }
@@ -85,9 +102,15 @@ class _Response(BlockAnswer):
         if block.kind == "call":
             yield from self._close_call(block)
         else:
-            yield self._event(block, f"{_TEXT_TYPES[block.kind]}.done", text=block.text, logprobs=[])
+            yield self._event(
+                block, f"{_TEXT_TYPES[block.kind]}.done", text=block.text, logprobs=[]
+            )
             yield self._event(block, "content_part.done", part=_part(block))
-        yield {"type": "response.output_item.done", "output_index": block.index, "item": self._item(block)}
+        yield {
+            "type": "response.output_item.done",
+            "output_index": block.index,
+            "item": self._item(block),
+        }
 
     def end(self) -> Iterator[Object]:
         response = self.result()
@@ -95,7 +118,11 @@ class _Response(BlockAnswer):
 
     def failure(self, error: ManyloraError) -> Object:
         body = super().failure(error)
-        return body | {"type": "error", "code": body["error"]["type"], "message": body["error"]["message"]}
+        return body | {
+            "type": "error",
+            "code": body["error"]["type"],
+            "message": body["error"]["message"],
+        }
 
     def encode(self, chunks: Iterable[Object]) -> bytes:
         return super().encode(chunk | {"sequence_number": next(self._numbers)} for chunk in chunks)
@@ -131,7 +158,11 @@ class _Response(BlockAnswer):
         status = "incomplete" if arguments is None else "completed"
         item: Object = {"call_id": block.call_id, "status": status}
         if tool.kind == "tool_search":
-            return item | {"type": "tool_search_call", "execution": "client", "arguments": arguments or {}}
+            return item | {
+                "type": "tool_search_call",
+                "execution": "client",
+                "arguments": arguments or {},
+            }
         item["name"] = tool.name
         if tool.namespace:
             item["namespace"] = tool.namespace
@@ -145,7 +176,9 @@ class _Response(BlockAnswer):
     def _close_call(self, block: Block) -> Iterator[Object]:
         item = self._call(block)
         if item["type"] == "function_call":
-            yield self._event(block, "function_call_arguments.done", name=item["name"], arguments=block.text)
+            yield self._event(
+                block, "function_call_arguments.done", name=item["name"], arguments=block.text
+            )
         elif item["type"] == "custom_tool_call":
             yield self._event(block, "custom_tool_call_input.delta", delta=item["input"])
             yield self._event(block, "custom_tool_call_input.done", input=item["input"])

@@ -8,11 +8,27 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from manylora.chat.conversation import INVALID_JSON, Call, Conversation, Message, joined, read_arguments, read_content
+from manylora.chat.conversation import (
+    INVALID_JSON,
+    Call,
+    Conversation,
+    Message,
+    joined,
+    read_arguments,
+    read_content,
+)
 from manylora.errors import RequestError
 from manylora.server.routes.blocks import Translated, member
 from manylora.server.routes.openai.responses_tools import CUSTOM_INPUT, SEARCH, Toolbox, flat_name
-from manylora.server.routes.schemas import MAX_MESSAGES, MAX_TOKENS_NAMES, MAX_TOOLS, Body, ChatSettings, Name, Object
+from manylora.server.routes.schemas import (
+    MAX_MESSAGES,
+    MAX_TOKENS_NAMES,
+    MAX_TOOLS,
+    Body,
+    ChatSettings,
+    Name,
+    Object,
+)
 
 _STATELESS = "the server stores no conversation, so send all of its items in `input`"
 
@@ -30,7 +46,9 @@ class TextOptions(Body):
 class ResponsesRequest(Translated):
     lacking = {
         **Translated.lacking,
-        **dict.fromkeys(("previous_response_id", "conversation", "store", "background", "prompt"), _STATELESS),
+        **dict.fromkeys(
+            ("previous_response_id", "conversation", "store", "background", "prompt"), _STATELESS
+        ),
         **dict.fromkeys(("reasoning_effort", "thinking"), "use `reasoning.effort`"),
         "top_logprobs": "use /v1/chat/completions",
         "context_management": "shorten the input",
@@ -39,7 +57,9 @@ class ResponsesRequest(Translated):
     }
     synonyms = {**Translated.synonyms, **dict.fromkeys(MAX_TOKENS_NAMES, "max_output_tokens")}
 
-    input: str | Annotated[list[Object], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    input: (
+        str | Annotated[list[Object], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    )
     instructions: str | None = None
     max_output_tokens: int | None = None
     tools: Annotated[list[Object], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
@@ -54,7 +74,9 @@ class ResponsesRequest(Translated):
 
 def translate(body: ResponsesRequest) -> tuple[ChatSettings, Conversation, Toolbox]:
     if "message.output_text.logprobs" in body.include:
-        raise RequestError("include cannot ask for logprobs here; use /v1/chat/completions.", "include")
+        raise RequestError(
+            "include cannot ask for logprobs here; use /v1/chat/completions.", "include"
+        )
     toolbox = Toolbox(body.tools)
     messages = _messages(body, toolbox)
     format = body.text.format
@@ -64,7 +86,10 @@ def translate(body: ResponsesRequest) -> tuple[ChatSettings, Conversation, Toolb
         tool_choice=toolbox.choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
         reasoning_effort=body.reasoning and body.reasoning.effort,
-        response_format={"type": format.get("type"), "json_schema": format if "schema" in format else None},
+        response_format={
+            "type": format.get("type"),
+            "json_schema": format if "schema" in format else None,
+        },
         truncate_prompt_tokens=-1 if body.truncation == "auto" else None,
     )
     return settings, Conversation(messages, toolbox.listed), toolbox
@@ -103,20 +128,31 @@ def _message(item: Object, origin: str, toolbox: Toolbox) -> Message:
             return Message(role, read_content(item.get("content"), "input"), origin=origin)
         case "reasoning":
             parts = item.get("content") or item.get("summary") or []
-            texts = [member(part, "text", str, "input") for part in (parts if isinstance(parts, list) else [parts])]
+            texts = [
+                member(part, "text", str, "input")
+                for part in (parts if isinstance(parts, list) else [parts])
+            ]
             return Message("assistant", "", "\n".join(texts), origin=origin)
         case "function_call" | "custom_tool_call" | "tool_search_call":
             return Message("assistant", "", calls=[_call(item)], origin=origin)
         case "function_call_output" | "custom_tool_call_output":
             output = read_content(member(item, "output", str | list, "input"), "input")
-            return Message("tool", output, call_id=member(item, "call_id", str, "input"), origin=origin)
+            return Message(
+                "tool", output, call_id=member(item, "call_id", str, "input"), origin=origin
+            )
         case "tool_search_output":
-            found = json.dumps(toolbox.add(member(item, "tools", list, "input")), ensure_ascii=False)
-            return Message("tool", found, call_id=member(item, "call_id", str, "input"), origin=origin)
+            found = json.dumps(
+                toolbox.add(member(item, "tools", list, "input")), ensure_ascii=False
+            )
+            return Message(
+                "tool", found, call_id=member(item, "call_id", str, "input"), origin=origin
+            )
         case "item_reference":
             raise RequestError(f"An item_reference is not supported; {_STATELESS}.", "input")
         case other:
-            raise RequestError(f"The type of {origin}, {str(other)[:50]!r}, is not supported.", "input")
+            raise RequestError(
+                f"The type of {origin}, {str(other)[:50]!r}, is not supported.", "input"
+            )
 
 
 def _call(item: Object) -> Call:

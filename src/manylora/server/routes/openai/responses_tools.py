@@ -43,7 +43,8 @@ class Toolbox:
             namespace = member(tool, "name", str, "tools")
             if len(namespace) > _MAX_NAMESPACE_LENGTH:  # each of its tools repeats it
                 raise RequestError(
-                    f"A namespace's name has over {_MAX_NAMESPACE_LENGTH} characters; shorten it.", "tools"
+                    f"A namespace's name has over {_MAX_NAMESPACE_LENGTH} characters; shorten it.",
+                    "tools",
                 )
             about = tool.get("description")
             for inner in member(tool, "tools", list, "tools"):
@@ -103,7 +104,9 @@ class Toolbox:
             function["parameters"] = _custom_parameters(tool.get("format"))
         added = ClientTool(kind, name, namespace, {"type": "function", "function": function})
         if self.tools.get(flat, added)[:3] != added[:3]:
-            raise RequestError(f"Two tools would both be named {flat[:100]!r}; rename one.", "tools")
+            raise RequestError(
+                f"Two tools would both be named {flat[:100]!r}; rename one.", "tools"
+            )
         self.tools[flat] = added
         if len(self.tools) > MAX_TOOLS:
             raise RequestError(f"There are over {MAX_TOOLS} tools; send fewer.", "tools")
