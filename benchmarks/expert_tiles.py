@@ -90,7 +90,7 @@ def prepare(tokens, tiling, adapted, skew=0.0, timed=True):
     rows, x = torch.zeros(tokens, dtype=torch.int32, device="cuda"), random(tokens, HIDDEN) * 50
     adapters = ((torch.arange(tokens, device="cuda") * ADAPTERS // tokens + 1) * blocks).int()
     with mock.patch.object(experts, "choose_tiling", lambda *_: tiling):
-        mixture = experts.Mixture(
+        mixture = experts.ExpertsLauncher(
             workspace, weights, rows, experts.Adapters(adapters, RANK) if adapted else None, launch
         )
     logits = (

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from manylora.config.engine import EngineConfig
 from manylora.kernels.cuda import workspace
 from manylora.kernels.cuda.launch import _specialisation
-from manylora.kernels.cuda.work import Kind, LoraMode
+from manylora.kernels.cuda.work import LoraMode, StepKind
 from manylora.models import FastPath
 from manylora.runner.runner import Runner
 from manylora.weights.sharding import Ranks
@@ -74,16 +74,17 @@ class Variants:
 
     def check(self, steps):
         warmed = set(self.seen)
-        for mode, kind in itertools.product(LoraMode, Kind):
+        for mode, kind in itertools.product(LoraMode, StepKind):
             for capacity in steps.capacities(
                 mode,
-                (1, 3, 4, 18, 33, 66, 130, 300, *(LARGER if kind == Kind.PREFILL else ())),
+                (1, 3, 4, 18, 33, 66, 130, 300, *(LARGER if kind == StepKind.PREFILL else ())),
                 kind,
             ):
                 steps.run_idle(capacity, self)
-                if kind != Kind.PREFILL and steps.model.allows(FastPath.LAST_TOKENS):
+                if kind != StepKind.PREFILL and steps.model.allows(FastPath.LAST_TOKENS):
                     steps.run_idle(
-                        replace(steps.capacity(mode, 600, Kind.PREFILL), firsts=capacity), self
+                        replace(steps.capacity(mode, 600, StepKind.PREFILL), narrowed=capacity),
+                        self,
                     )
         assert self.seen == warmed, self.seen - warmed
         print(*sorted({name for name, *_ in warmed}))

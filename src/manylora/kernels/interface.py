@@ -259,7 +259,7 @@ class Kernels(Protocol):
     """Bound to one step's spans. Every operation applies each token's own adapter."""
 
     @property
-    def firsts(self) -> "tuple[Tensor, Kernels] | None":
+    def narrowed(self) -> "tuple[Tensor, Kernels] | None":
         """If only one token of each span is read (the first to pool, the last to sample): their
         places and kernels.
         """

@@ -18,8 +18,8 @@ class Batch(NamedTuple):
 
         See `FastPath`.
         """
-        assert self.kernels.firsts
-        index, kernels = self.kernels.firsts
+        assert self.kernels.narrowed
+        index, kernels = self.kernels.narrowed
         ids, positions, types, *kept = (
             tensor.index_select(0, index) for tensor in (*self[:3], *states)
         )

@@ -211,7 +211,7 @@ def shortcuts(runner):
 
 @contextlib.contextmanager
 def without_narrowing(model, steps):
-    geometry = steps.geometry._replace(firsts=0)
+    geometry = steps.geometry._replace(max_narrowed=0)
     with mock.patch.object(model, "narrows", False), mock.patch.object(steps, "geometry", geometry):
         yield
 
@@ -238,7 +238,7 @@ def test_through_graphs_and_with_each_shortcut_off(name, form, tmp_path):
         types = weight_types(runner.backend._steps)
         in_fp8 = Fp8 in types
         assert types - {Dense} and in_fp8 == (
-            form.startswith("fp8") and runner.backend._steps.workspace.card.has_fp8
+            form.startswith("fp8") and runner.backend._steps.workspace.device_info.has_fp8
         )
 
         results = run(case, driver, adapters)

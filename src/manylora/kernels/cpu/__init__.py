@@ -26,7 +26,7 @@ from manylora.kernels.table import Field
 
 class CpuKernels:
     def __init__(self, spans: Spans, positions: Tensor) -> None:
-        self.firsts: tuple[Tensor, CpuKernels] | None = None
+        self.narrowed: tuple[Tensor, CpuKernels] | None = None
         self._spans, self._positions = spans, positions
         self._attenders: dict[int | None, Attender] = {}
         bounds = spans.bounds.tolist()

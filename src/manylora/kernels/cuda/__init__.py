@@ -40,11 +40,11 @@ class TritonKernels:
         launch: Launch = launch,
     ) -> None:
         self.sections = sections = capacity.split(buffer)
-        self.firsts: tuple[Tensor, TritonKernels] | None = None
-        if capacity.firsts:
-            inner = TritonKernels(workspace, capacity.firsts, sections.firsts, launch=launch)
-            self.firsts = inner.sections.token_ids, inner
-        if workspace.card.overlaps:
+        self.narrowed: tuple[Tensor, TritonKernels] | None = None
+        if capacity.narrowed:
+            inner = TritonKernels(workspace, capacity.narrowed, sections.narrowed, launch=launch)
+            self.narrowed = inner.sections.token_ids, inner
+        if workspace.device_info.overlaps:
             launch = overlap.early(launch)
         self._workspace, self._launch = workspace, launch
         self._adapters = sections.adapters if capacity.mode == LoraMode.EXTRAS else None
@@ -138,7 +138,7 @@ class TritonKernels:
     def experts(
         self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None
     ) -> Tensor:
-        mixture = experts.Mixture(
+        mixture = experts.ExpertsLauncher(
             self._workspace, weights, self.sections.rows, self._expert_adapters, self._launch
         )
         return mixture.run(x, routing, shared)

@@ -72,7 +72,7 @@ class Mixers:
         shape = heads.shape[1], weights.heads, weights.kv_heads, size, padded(size), weights.gated
         if capacity.prefills:
             seeds = None
-            if cudnn.suits(weights, workspace.card, heads):
+            if cudnn.suits(weights, workspace.device_info, heads):
                 seeds = heads.new_empty(len(heads), weights.heads, dtype=torch.float32)
                 for prefix in self._prefixes:
                     cudnn.seed(out, seeds, heads, prefix, weights)
@@ -100,7 +100,7 @@ class Mixers:
 
     def _cache(self, weights: AttentionWeights) -> tuple[Any, ...]:
         cache = weights.cache
-        if cache is not None and weights.caches_fp8 and self._workspace.card.has_fp8:
+        if cache is not None and weights.caches_fp8 and self._workspace.device_info.has_fp8:
             cache = cache.view(torch.float8_e4m3fn)
         keys, values = (None, None) if cache is None else cache.unbind()
         return keys, values, *_table(weights.page_table)
@@ -156,7 +156,7 @@ class Mixers:
                 out, matrices, log_decays, mixed, partials, step.prompts, weights.state,
                 weights.history, *pages,
                 *norm, *shape, len(taps), chunk,
-                num_warps=8, num_stages=2 if self._workspace.card.has_large_memory else 1,
+                num_warps=8, num_stages=2 if self._workspace.device_info.has_large_memory else 1,
             )  # fmt: skip
         return out
 

@@ -71,7 +71,7 @@ def partials_of(x: LinearOutput) -> tuple[Tensor, ...]:
     return (x.settled(),) if x.delta is None else (x.settled(), x.delta)
 
 
-class Plan(NamedTuple):
+class MatmulPlan(NamedTuple):
     """A product that is ready to launch.
 
     Its kernel takes the terms, the sizes, the arguments and the tiling.

@@ -47,7 +47,7 @@ _MOST_KV_SPLITS = 64
 class LoraMode(enum.IntEnum):
     """How much adapter work a step has.
 
-    With its size and its `Kind`, this is all that picks a graph.
+    With its size and its `StepKind`, this is all that picks a graph.
     """
 
     NONE = 0
@@ -62,7 +62,7 @@ class LoraMode(enum.IntEnum):
 EXPERT_MODES = LoraMode.EXPERTS, LoraMode.EXTRAS
 
 
-class Kind(enum.Enum):
+class StepKind(enum.Enum):
     PREFILL = enum.auto()
     DECODE = enum.auto()
     CROWDED = enum.auto()
@@ -145,7 +145,7 @@ class Sections(NamedTuple):
     prompts: Any
     lora_counts: Any
     lora_items: Any
-    firsts: Any
+    narrowed: Any
 
 
 class Prefix(NamedTuple):
@@ -175,17 +175,17 @@ class Geometry(NamedTuple):
     """The most queries and keys that cuDNN is ready for."""
     fuses: bool = False
     """The model suits the fused product."""
-    firsts: int = 0
+    max_narrowed: int = 0
     """The most spans in a step, if the model narrows to one token of each."""
 
 
-def tile_rows(mode: LoraMode, tokens: int, kind: Kind) -> int:
+def tile_rows(mode: LoraMode, tokens: int, kind: StepKind) -> int:
     """Rows in a LoRA tile. Each tile reads its adapter anew, and pays for the rows that it leaves
     empty.
     """
     if mode == LoraMode.FUSED:
         return FUSED_ROWS
-    return LARGE_ROWS if tokens > SMALL_STEP else 4 if kind == Kind.DECODE else 16
+    return LARGE_ROWS if tokens > SMALL_STEP else 4 if kind == StepKind.DECODE else 16
 
 
 @dataclass(frozen=True)
@@ -201,7 +201,7 @@ class Capacity:
     prompts: int
     lora_items: int
     scratch: int
-    firsts: "Capacity | None" = None
+    narrowed: "Capacity | None" = None
     """For the one token that is read of each span: a step whose token ids are their places in this
     one.
     """
@@ -219,7 +219,10 @@ class Capacity:
         per_token["expert_adapters"] = self.tokens if self.mode in EXPERT_MODES else 0
         lists = {name: ITEM * getattr(self, name) for name in _LISTS}
         sizes = Sections(
-            **per_token, **lists, lora_counts=ITEM, firsts=self.firsts.size if self.firsts else 0
+            **per_token,
+            **lists,
+            lora_counts=ITEM,
+            narrowed=self.narrowed.size if self.narrowed else 0,
         )
         # Aligned to 16 bytes.
         starts = np.cumsum([0, *(size + -size % 4 for size in sizes)]).tolist()
@@ -238,12 +241,12 @@ class Capacity:
         sections = self.split(buffer)
         sections.rows[:] = -1
         _put(sections.lora_counts, LoraCounts(items=0, splits=1, tiles=0))
-        if self.firsts:
-            self.firsts.clear(sections.firsts)
+        if self.narrowed:
+            self.narrowed.clear(sections.narrowed)
         return sections
 
     def holds(self, other: "Capacity") -> bool:
-        if other.firsts and not (self.firsts and self.firsts.holds(other.firsts)):
+        if other.narrowed and not (self.narrowed and self.narrowed.holds(other.narrowed)):
             return False
         counts = "mode", "tokens", "scratch", *_LISTS
         return all(getattr(self, name) >= getattr(other, name) for name in counts)
@@ -273,12 +276,14 @@ class Work:
         mode = lora_mode(spans, geometry)
         rows = tile_rows(mode, tokens, step_kind(spans, geometry))
         self._lora, self._counts, scratch = _lora(spans, mode, rows)
-        self._firsts: Work | None = None
-        if geometry.firsts:
-            self._firsts = Work(
-                spans.firsts, geometry._replace(fuses=False, firsts=0), min(tokens, geometry.firsts)
+        self._narrowed: Work | None = None
+        if geometry.max_narrowed:
+            self._narrowed = Work(
+                spans.firsts,
+                geometry._replace(fuses=False, max_narrowed=0),
+                min(tokens, geometry.max_narrowed),
             )
-        firsts = self._firsts.needs if self._firsts else None
+        firsts = self._narrowed.needs if self._narrowed else None
         expert_rank = max(
             (adapter.layout.expert_rank for adapter, _, _ in spans.groups if adapter), default=0
         )
@@ -324,8 +329,8 @@ class Work:
         _put(sections.prompts, self._prompts)
         _put(sections.lora_items, self._lora)
         _put(sections.lora_counts, self._counts)
-        if self._firsts and capacity.firsts:
-            self._firsts.write(sections.firsts, capacity.firsts, self._read, None)
+        if self._narrowed and capacity.narrowed:
+            self._narrowed.write(sections.narrowed, capacity.narrowed, self._read, None)
 
 
 def lora_mode(spans: Spans, geometry: Geometry) -> LoraMode:
@@ -343,14 +348,14 @@ def lora_mode(spans: Spans, geometry: Geometry) -> LoraMode:
     return LoraMode.LORA
 
 
-def step_kind(spans: Spans, geometry: Geometry) -> Kind:
+def step_kind(spans: Spans, geometry: Geometry) -> StepKind:
     if spans.tokens > len(spans.counts) or not geometry.paged:
-        return Kind.PREFILL
+        return StepKind.PREFILL
     crowded = (
         spans.tokens > max(CROWD, 4 * len(spans.groups))
         and lora_mode(spans, geometry) == LoraMode.LORA
     )
-    return Kind.CROWDED if crowded else Kind.DECODE
+    return StepKind.CROWDED if crowded else StepKind.DECODE
 
 
 def _put(section: np.ndarray, columns: tuple) -> None:

@@ -57,9 +57,11 @@ class DeviceInfo(NamedTuple):
 def read_device_info(device: torch.device) -> DeviceInfo:
     if device.type != "cuda":  # the interpreter
         return DeviceInfo(0, 4, 0)
-    card: Any = torch.cuda.get_device_properties(device)
+    device_info: Any = torch.cuda.get_device_properties(device)
     return DeviceInfo(
-        10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin
+        10 * device_info.major + device_info.minor,
+        device_info.multi_processor_count,
+        device_info.shared_memory_per_block_optin,
     )
 
 
@@ -86,15 +88,15 @@ class Tiles(NamedTuple):
     """For few sequences. Their steps take long only if their contexts are long."""
 
 
-def choose_tiles(head_size: int, itemsize: int, card: DeviceInfo) -> Tiles:
-    if (head_size, itemsize, card.capability) == (128, 2, 90):
+def choose_tiles(head_size: int, itemsize: int, device_info: DeviceInfo) -> Tiles:
+    if (head_size, itemsize, device_info.capability) == (128, 2, 90):
         return Tiles(
             Tile(128, 64, 8, 2, registers=128),
             Tile(64, 64, 4, 3),
             Tile(16, 64, 4, 2),
             Tile(16, 128, 4, 2),
         )
-    head_bytes, large = head_size * itemsize, card.has_large_memory
+    head_bytes, large = head_size * itemsize, device_info.has_large_memory
     if head_bytes <= 256:
         prefill, decode = (
             (Tile(64, 64, 4, 3), Tile(16, 32, 2, 3))
@@ -122,7 +124,7 @@ class Workspace:
         recurrent: bool = False,
     ) -> None:
         device = arena.device
-        self.arena, self.card = arena, read_device_info(device)
+        self.arena, self.device_info = arena, read_device_info(device)
         self.rounds_early = False
         """Norms and activations also give their output in FP8, for the product that follows."""
         self.side = torch.cuda.Stream(device, priority=-1) if arena.is_cuda else None
@@ -131,11 +133,13 @@ class Workspace:
             {layer.head_size for layer in attentions},
             [layer.kv_heads for layer in attentions] or [1],
         )
-        self.tiles = {size: choose_tiles(padded(size), arena.itemsize, self.card) for size in sizes}
+        self.tiles = {
+            size: choose_tiles(padded(size), arena.itemsize, self.device_info) for size in sizes
+        }
         self.geometry = Geometry(
             paged=paged,
             queries=max((tiles.prefill.queries for tiles in self.tiles.values()), default=64),
-            decode_items=cdiv(4 * self.card.processors, median_low(kv_heads)),
+            decode_items=cdiv(4 * self.device_info.processors, median_low(kv_heads)),
             chunk=0 if not recurrent else 64 if arena.itemsize == 2 else 16,
         )
 

@@ -101,7 +101,7 @@ class Stack(nn.Module):
         *blocks, last = self._blocks
         for block in blocks:
             x = block(x, batch)
-        return last.narrowing(x, batch) if batch.kernels.firsts else last(x, batch)
+        return last.narrowing(x, batch) if batch.kernels.narrowed else last(x, batch)
 
 
 class Bert(Model):

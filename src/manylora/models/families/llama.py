@@ -209,7 +209,7 @@ class Stack(nn.Module):
         *blocks, last = cast(list[Block], self.layers)
         for block in blocks:
             x, residual = block(x, residual, batch)
-        if batch.kernels.firsts:
+        if batch.kernels.narrowed:
             batch, (hidden, residual) = batch.narrow(*last.mix(x, residual, batch))
             x = last.feed_forward(hidden, batch)
         else:

@@ -50,7 +50,7 @@ class CpuBackend:
         kernels = CpuKernels(spans, positions)
         if self._model.narrows:
             firsts = torch.from_numpy(spans.bounds[:-1])
-            kernels.firsts = firsts, CpuKernels(spans.firsts, positions[firsts])
+            kernels.narrowed = firsts, CpuKernels(spans.firsts, positions[firsts])
         return self._model(Batch(self._rows.resolve(ids, rows), positions, segments, kernels))
 
     def heads(self, groups: Sequence[Group]) -> None:

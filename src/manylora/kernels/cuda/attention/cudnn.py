@@ -18,10 +18,10 @@ from manylora.kernels.interface import AttentionWeights
 logger = logging.getLogger(__name__)
 
 
-def suits(weights: AttentionWeights, card: DeviceInfo, like: Tensor) -> bool:
+def suits(weights: AttentionWeights, device_info: DeviceInfo, like: Tensor) -> bool:
     plain = weights.causal and weights.stores and not weights.gated and not weights.caches_fp8
     plain = plain and weights.window is None and weights.soft_cap is None and weights.sinks is None
-    return plain and card.capability >= 90 and like.itemsize == 2
+    return plain and device_info.capability >= 90 and like.itemsize == 2
 
 
 def seed(
@@ -71,7 +71,7 @@ def _attend(
 
 def prepare(
     attentions: Sequence[AttentionWeights],
-    card: DeviceInfo,
+    device_info: DeviceInfo,
     step_tokens: int,
     length: int,
     like: Tensor,
@@ -81,7 +81,9 @@ def prepare(
     Returns the most queries and keys.
     """
     kinds = {
-        (a.heads, a.kv_heads, a.head_size, a.scale): a for a in attentions if suits(a, card, like)
+        (a.heads, a.kv_heads, a.head_size, a.scale): a
+        for a in attentions
+        if suits(a, device_info, like)
     }
     openings = [tokens for tokens in OPENINGS if tokens <= min(step_tokens, length)]
     prefixes = [
@@ -110,7 +112,9 @@ def prepare(
 
 
 def gathered_bytes(
-    attentions: Sequence[AttentionWeights], card: DeviceInfo, keys: int, like: Tensor
+    attentions: Sequence[AttentionWeights], device_info: DeviceInfo, keys: int, like: Tensor
 ) -> int:
-    widths = (2 * each.kv_heads * each.head_size for each in attentions if suits(each, card, like))
+    widths = (
+        2 * each.kv_heads * each.head_size for each in attentions if suits(each, device_info, like)
+    )
     return keys * max(widths, default=0) * like.itemsize

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from manylora.kernels.cuda.experts import lora, products, routing
-from manylora.kernels.cuda.quantized.packed import Packed
+from manylora.kernels.cuda.quantized.packed import PackedWeight
 from manylora.kernels.cuda.tiling import partials_of
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
@@ -91,7 +91,7 @@ def route(logits: LinearOutput, top: int, normalise: bool, launch: Launch) -> Ro
     return Routing(chosen, shares)
 
 
-class Mixture:
+class ExpertsLauncher:
     """One layer in one step."""
 
     def __init__(
@@ -180,7 +180,7 @@ class Mixture:
             (weights.down, weights.down_bias) if down else (weights.gate_up, weights.gate_up_bias)
         )
         out, columns = self._new(x, outputs // (1 + gated)), tile.columns // (1 + gated)
-        if isinstance(matrix, Packed):
+        if isinstance(matrix, PackedWeight):
             return self._multiply_packed(out, matrix.gather(x), matrix, bias, down)
         assert isinstance(matrix, Dense)
         adapters = (
@@ -200,7 +200,7 @@ class Mixture:
         return out
 
     def _multiply_packed(
-        self, out: Tensor, x: Tensor, matrix: Packed, bias: Tensor | None, down: bool
+        self, out: Tensor, x: Tensor, matrix: PackedWeight, bias: Tensor | None, down: bool
     ) -> Tensor:
         tile = next(
             (each for each in matrix.tilings if each.rows >= self._tiling.down.rows),
@@ -263,5 +263,6 @@ class Mixture:
 
     def _stages(self, tile: Tile, rows: int) -> int:
         return max(
-            2, min(tile.stages, self._workspace.card.shared_memory // (rows * tile.step_bytes))
+            2,
+            min(tile.stages, self._workspace.device_info.shared_memory // (rows * tile.step_bytes)),
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from manylora.kernels.cuda import overlap, tiling
-from manylora.kernels.cuda.tiling import Plan, Tiling, find_tile, finish
+from manylora.kernels.cuda.tiling import MatmulPlan, Tiling, find_tile, finish
 from manylora.kernels.cuda.workspace import DeviceInfo
 
 _TILINGS = (
@@ -23,16 +23,18 @@ _TILINGS = (
 _MOST_TOKENS = 256
 
 
-def plan(x: Tensor, weight: Tensor, bias: Tensor | None, card: DeviceInfo) -> Plan | None:
-    if not card.overlaps or len(x) > _MOST_TOKENS or x.itemsize != 2 or x.shape[1] % 8:
+def plan(
+    x: Tensor, weight: Tensor, bias: Tensor | None, device_info: DeviceInfo
+) -> MatmulPlan | None:
+    if not device_info.overlaps or len(x) > _MOST_TOKENS or x.itemsize != 2 or x.shape[1] % 8:
         return None
     tiles = tiling.choose(_TILINGS, len(x))
     if not x.is_contiguous() or x.data_ptr() % 16:
         x = x.clone(memory_format=torch.contiguous_format)
     rows = TensorDescriptor.from_tensor(x, [tiles.rows, tiles.step])
     weights = TensorDescriptor.from_tensor(weight, [tiles.columns, tiles.step])
-    return Plan(
-        dense_product, (rows, weights, bias), x, len(weight), x.dtype, tiles, card.processors
+    return MatmulPlan(
+        dense_product, (rows, weights, bias), x, len(weight), x.dtype, tiles, device_info.processors
     )
 
 

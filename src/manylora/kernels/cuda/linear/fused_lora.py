@@ -23,7 +23,7 @@ _MOST_WEIGHTS = 2**22
 
 
 def suits(linears: Sequence[LinearWeights], workspace: Workspace) -> bool:
-    hopper = workspace.card.capability == 90 and workspace.arena.itemsize == 2
+    hopper = workspace.device_info.capability == 90 and workspace.arena.itemsize == 2
     return hopper and all(
         isinstance(each.weight, Dense)
         and each.weight.shape.numel() <= _MOST_WEIGHTS

@@ -12,8 +12,8 @@ from manylora.kernels.cuda.launch import Launch
 from manylora.kernels.cuda.linear import dense, fused_lora
 from manylora.kernels.cuda.lora import products as lora
 from manylora.kernels.cuda.quantized.fp8 import LONGEST_ROW, Fp8, Fp8Activations, split_fp8_copy
-from manylora.kernels.cuda.quantized.packed import Packed
-from manylora.kernels.cuda.tiling import Plan, output_of
+from manylora.kernels.cuda.quantized.packed import PackedWeight
+from manylora.kernels.cuda.tiling import MatmulPlan, output_of
 from manylora.kernels.cuda.work import (
     CROWD,
     FUSED_ROWS,
@@ -81,16 +81,16 @@ class LinearLauncher:
 
     def _plan(
         self, x: Tensor, rounded: Fp8Activations | None, weights: LinearWeights
-    ) -> Plan | None:
+    ) -> MatmulPlan | None:
         """For a product of our own, which can be left in terms."""
         if self._capacity.tokens > SMALL_STEP:
             return None
         weight, bias = weights.weight, weights.bias
         if isinstance(weight, Dense):
-            return dense.plan(x, weight.tensor, bias, self._workspace.card)
+            return dense.plan(x, weight.tensor, bias, self._workspace.device_info)
         if isinstance(weight, Fp8) and weight.plans(len(x)):
             return weight.plan(rounded or Fp8Activations.of(x, self._launch), bias)
-        return weight.plan(x, bias) if isinstance(weight, Packed) else None
+        return weight.plan(x, bias) if isinstance(weight, PackedWeight) else None
 
     def linear(self, x: Tensor, weights: LinearWeights) -> LinearOutput:
         x, rounded = split_fp8_copy(x)
@@ -152,7 +152,8 @@ class LinearLauncher:
     def _programs(self, tuning: _Tuning, most: int) -> tuple[int]:
         return (
             min(
-                self._capacity.lora_items * most, tuning.programs * self._workspace.card.processors
+                self._capacity.lora_items * most,
+                tuning.programs * self._workspace.device_info.processors,
             ),
         )
 
@@ -190,7 +191,7 @@ class LinearLauncher:
         )
         # Two programs share a multiprocessor, so that one multiplies while the other writes.
         self._launch(
-            fused_lora.linear, (2 * self._workspace.card.processors,),
+            fused_lora.linear, (2 * self._workspace.device_info.processors,),
             out, *factors, bias, *self._work, pending.scratch, site, weight.shape[1],
             *(*widths, 0, 0)[:3], activation,
             num_warps=8, num_stages=_STAGES,

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from manylora.kernels.cuda import e4m3, overlap, tiling
-from manylora.kernels.cuda.tiling import Plan, Tiling, find_tile, finish
+from manylora.kernels.cuda.tiling import MatmulPlan, Tiling, find_tile, finish
 from manylora.kernels.cuda.workspace import DeviceInfo
 from manylora.kernels.formats import QuantizedMatrix
 from manylora.kernels.interface import Launch, launch
@@ -108,7 +108,7 @@ class Fp8:
     codes: Tensor
     scales: Tensor
     """[1, outputs], or a row for every 128 inputs."""
-    card: DeviceInfo
+    device_info: DeviceInfo
     tilings: Sequence[Tiling]
 
     @property
@@ -129,16 +129,22 @@ class Fp8:
         in_blocks = len(self.scales) > 1
         return (
             tokens <= _MOST_TOKENS
-            or self.card.capability != 90
+            or self.device_info.capability != 90
             or self.dtype != torch.bfloat16
             or in_blocks
         )
 
-    def plan(self, x: Fp8Activations, bias: Tensor | None) -> Plan:
+    def plan(self, x: Fp8Activations, bias: Tensor | None) -> MatmulPlan:
         arguments = *x, self.codes, self.scales, bias, len(self.scales) > 1
         tiles = tiling.choose(self.tilings, len(x.codes))
-        return Plan(
-            fp8_product, arguments, x.codes, self.shape[0], self.dtype, tiles, self.card.processors
+        return MatmulPlan(
+            fp8_product,
+            arguments,
+            x.codes,
+            self.shape[0],
+            self.dtype,
+            tiles,
+            self.device_info.processors,
         )
 
     def dense(self) -> Tensor:
@@ -150,11 +156,11 @@ class Fp8:
         )
 
 
-def pack(codes: QuantizedMatrix, dtype: torch.dtype, card: DeviceInfo) -> Fp8 | None:
+def pack(codes: QuantizedMatrix, dtype: torch.dtype, device_info: DeviceInfo) -> Fp8 | None:
     """None if this matrix must multiply in 16 bits."""
     outputs, inputs = codes.shape
     in_blocks = codes.scales.shape[1] > 1
-    suits = codes.rounds_inputs and card.has_fp8 and dtype.itemsize == 2
+    suits = codes.rounds_inputs and device_info.has_fp8 and dtype.itemsize == 2
     if not suits or outputs % 16 or inputs % 16 or inputs > LONGEST_ROW:
         return None
     if in_blocks and not torch.equal(codes.groups, torch.arange(inputs) // tiling.STEP):
@@ -163,7 +169,7 @@ def pack(codes: QuantizedMatrix, dtype: torch.dtype, card: DeviceInfo) -> Fp8 | 
         dtype=dtype,
         codes=codes.codes.contiguous().view(torch.float8_e4m3fn),
         scales=codes.scales.T.flatten().contiguous().view(-1, outputs),
-        card=card,
+        device_info=device_info,
         tilings=_TILINGS,
     )
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from manylora.kernels.cuda import overlap, tiling
 from manylora.kernels.cuda.quantized.dequantize import CHUNK, TILE, load_chunk, multiply, part_width
-from manylora.kernels.cuda.tiling import Plan, Tiling, find_tile, finish
+from manylora.kernels.cuda.tiling import MatmulPlan, Tiling, find_tile, finish
 from manylora.kernels.cuda.workspace import DeviceInfo
 from manylora.kernels.formats import TABLES, Kind, QuantizedMatrix
 from manylora.kernels.interface import Launch, launch
@@ -34,7 +34,7 @@ _HALF_TILE = TILE.value // 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Packed:
+class PackedWeight:
     """See `dequantize` for the layout."""
 
     shape: torch.Size
@@ -62,12 +62,14 @@ class Packed:
             return plan.product(launch).total()
         return F.linear(self.gather(x), self._expand(launch), bias)
 
-    def plan(self, x: Tensor, bias: Tensor | None) -> Plan | None:
+    def plan(self, x: Tensor, bias: Tensor | None) -> MatmulPlan | None:
         if len(x) > _MOST_TOKENS:
             return None
         x, tiles = self.gather(x), tiling.choose(self.tilings, len(x))
         arguments = x, self.words, self.scales, bias, self.kind, self.group
-        return Plan(packed_product, arguments, x, self.shape[0], self.dtype, tiles, self.processors)
+        return MatmulPlan(
+            packed_product, arguments, x, self.shape[0], self.dtype, tiles, self.processors
+        )
 
     def dense(self) -> Tensor:
         columns = self._expand(launch)
@@ -96,7 +98,9 @@ class Packed:
         return out
 
 
-def pack(codes: QuantizedMatrix, dtype: torch.dtype, card: DeviceInfo) -> Packed | None:
+def pack(
+    codes: QuantizedMatrix, dtype: torch.dtype, device_info: DeviceInfo
+) -> PackedWeight | None:
     """None if the groups are too small to fill tiles."""
     (outputs, inputs), device = codes.shape, codes.codes.device
     order = _order(codes.groups.numpy())
@@ -124,7 +128,7 @@ def pack(codes: QuantizedMatrix, dtype: torch.dtype, card: DeviceInfo) -> Packed
     tiles = codes.codes.reshape(outputs, -1, 2, TILE.value)
     if codes.kind not in ("e4m3", "int8"):
         tiles = (tiles[:, :, 0] | tiles[:, :, 1] << 4).view(outputs, -1, 2, TILE.value)
-    return Packed(
+    return PackedWeight(
         shape=torch.Size((outputs, inputs)),
         dtype=dtype,
         kind=codes.kind,
@@ -132,7 +136,7 @@ def pack(codes: QuantizedMatrix, dtype: torch.dtype, card: DeviceInfo) -> Packed
         words=tiles.permute(1, 0, 3, 2).contiguous().view(torch.int16).squeeze(3),
         scales=scales.T.contiguous(),
         order=None if in_place else torch.from_numpy(order).clamp(min=0).to(device, torch.int32),
-        processors=card.processors,
+        processors=device_info.processors,
         tilings=_FLOAT32_TILINGS if dtype == torch.float32 else _TILINGS,
     )
 

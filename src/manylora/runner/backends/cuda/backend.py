@@ -24,8 +24,8 @@ from manylora.kernels.cuda.sampling.sample import sample
 from manylora.kernels.cuda.work import (
     FUSED_TOKENS,
     SMALL_STEP,
-    Kind,
     LoraMode,
+    StepKind,
     Work,
     lora_mode,
     step_kind,
@@ -59,8 +59,10 @@ def _in_float32(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _pack(codes: QuantizedMatrix, dtype: torch.dtype, stacked: bool) -> Weight | None:
-    card = workspace.read_device_info(codes.codes.device)
-    return (None if stacked else fp8.pack(codes, dtype, card)) or packed.pack(codes, dtype, card)
+    device_info = workspace.read_device_info(codes.codes.device)
+    return (None if stacked else fp8.pack(codes, dtype, device_info)) or packed.pack(
+        codes, dtype, device_info
+    )
 
 
 def _pack_apart(
@@ -92,7 +94,7 @@ class GpuBackend:
 
     def __init__(self, device: torch.device, eager: bool) -> None:
         self.device, self._eager = device, eager
-        self._graphs: dict[tuple[LoraMode, Kind], list[graphs.Graph]] = {}
+        self._graphs: dict[tuple[LoraMode, StepKind], list[graphs.Graph]] = {}
         self.replays = 0
         if device.type == "cuda":
             self.matmul = self.matmul._replace(pack=partial(_pack_apart, torch.cuda.Stream(device)))
@@ -121,14 +123,14 @@ class GpuBackend:
             if self._eager
             else min(graphs.prefill_sizes(self._steps)[-1] / limits.step_tokens, 1.25)
         )
-        largest = self._steps.capacity(mode, limits.step_tokens, Kind.PREFILL)
+        largest = self._steps.capacity(mode, limits.step_tokens, StepKind.PREFILL)
         self._steps.run_idle(
             largest if graphed >= 0.5 else replace(largest, expert_rank=_EXPERT_RANK)
         )
         peak = torch.cuda.max_memory_allocated(self.device) - before
         _, keys = self._steps.geometry.longest_cudnn
         gathered = cudnn.gathered_bytes(
-            self._steps.attentions, self._steps.workspace.card, keys, empty_arena
+            self._steps.attentions, self._steps.workspace.device_info, keys, empty_arena
         )
         del self._steps
         torch.cuda.empty_cache()
@@ -140,7 +142,7 @@ class GpuBackend:
         self._warm_up(limits)
         # cuBLAS loads a kernel at its first use, and waits for the whole device to do so.
         if limits.generates:
-            hidden = self._steps.run_idle(self._steps.capacity(LoraMode.NONE, 1, Kind.PREFILL))
+            hidden = self._steps.run_idle(self._steps.capacity(LoraMode.NONE, 1, StepKind.PREFILL))
             for count in {1, 2, 4, *range(8, limits.rows + 1, 8)}:
                 model.lm_head.mixed(hidden.repeat(count, 1), [])
         if not self._eager:
@@ -154,8 +156,10 @@ class GpuBackend:
         steps, compiler = self._steps, Compiler(self.device)
         steps.workspace.fit(limits.step_tokens)
         self._launch_every_kernel(compiler)
-        card, arena = steps.workspace.card, steps.workspace.arena
-        longest = cudnn.prepare(steps.attentions, card, limits.step_tokens, limits.length, arena)
+        device_info, arena = steps.workspace.device_info, steps.workspace.arena
+        longest = cudnn.prepare(
+            steps.attentions, device_info, limits.step_tokens, limits.length, arena
+        )
         steps.geometry = steps.geometry._replace(longest_cudnn=longest)
         compiler.wait()
         self._launch_every_kernel(launch)
@@ -170,24 +174,24 @@ class GpuBackend:
         words = torch.zeros(1, 1, dtype=torch.int32, device=self.device)
         mask(torch.zeros(1, 16, device=self.device), words[0], words, launch)
         logprob_stats(torch.zeros(1, 16, device=self.device), words[0], launch)
-        if steps.workspace.card.overlaps or not all(
+        if steps.workspace.device_info.overlaps or not all(
             isinstance(linear.weight, Dense) for linear in steps.linears
         ):
             for mode in LoraMode.NONE, LoraMode.LORA, LoraMode.EXPERTS:
-                for capacity in steps.capacities(mode, tiling.SIZES, Kind.PREFILL):
+                for capacity in steps.capacities(mode, tiling.SIZES, StepKind.PREFILL):
                     steps.run_idle(capacity, launch)
         if steps.geometry.paged and steps.model.allows(FastPath.LAST_TOKENS):
-            one = steps.capacity(LoraMode.NONE, 1, Kind.DECODE)
-            steps.run_idle(replace(one, firsts=one), launch)
+            one = steps.capacity(LoraMode.NONE, 1, StepKind.DECODE)
+            steps.run_idle(replace(one, narrowed=one), launch)
         tilings = {size for layer in steps.experts for size in experts.step_sizes(layer)}
         unfused = SMALL_STEP, SMALL_STEP + 1, steps.workspace.side_by_side + 1, *tilings
         for mode in LoraMode:
             sizes = (FUSED_TOKENS,) if mode == LoraMode.FUSED else unfused
-            for capacity in steps.capacities(mode, sizes, Kind.PREFILL) + steps.capacities(
-                mode, (1,), Kind.DECODE
+            for capacity in steps.capacities(mode, sizes, StepKind.PREFILL) + steps.capacities(
+                mode, (1,), StepKind.DECODE
             ):
                 hidden = steps.run_idle(capacity, launch)
-        for capacity in steps.capacities(LoraMode.EXPERTS, list(tilings), Kind.PREFILL):
+        for capacity in steps.capacities(LoraMode.EXPERTS, list(tilings), StepKind.PREFILL):
             steps.run_idle(replace(capacity, expert_rank=1), launch)
         if mix := self.heads([Group(None, 0, 1)], launch):
             steps.model.classify(hidden[:1].float(), mix)
@@ -209,7 +213,7 @@ class GpuBackend:
                 and tokens > len(spans.counts)
                 and self._steps.model.allows(FastPath.LAST_TOKENS)
             ):
-                geometry = geometry._replace(firsts=len(spans.counts))
+                geometry = geometry._replace(max_narrowed=len(spans.counts))
             graph, work = None, Work(spans, geometry, tokens)
         capacity = graph.capacity if graph else work.needs
         staged = torch.empty(capacity.size, dtype=torch.int32, pin_memory=self.asynchronous)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from manylora.kernels.cuda.work import CROWD, Capacity, Kind, LoraMode
+from manylora.kernels.cuda.work import CROWD, Capacity, LoraMode, StepKind
 from manylora.runner.backends.cuda.steps import Steps
 from manylora.scheduler.plan import Limits
 
@@ -59,22 +59,22 @@ def prefill_sizes(steps: Steps) -> tuple[int, ...]:
     )
 
 
-def capture(steps: Steps, limits: Limits) -> dict[tuple[LoraMode, Kind], list[Graph]]:
+def capture(steps: Steps, limits: Limits) -> dict[tuple[LoraMode, StepKind], list[Graph]]:
     """By LoRA mode and by the kind of step, smallest first."""
     prefills, decodes = (
         _up_to(prefill_sizes(steps), limits.step_tokens),
         _up_to(_DECODE_SIZES, limits.rows),
     )
     sizes = {
-        Kind.PREFILL: prefills,
-        Kind.DECODE: decodes,
-        Kind.CROWDED: tuple(n for n in decodes if n > CROWD),
+        StepKind.PREFILL: prefills,
+        StepKind.DECODE: decodes,
+        StepKind.CROWDED: tuple(n for n in decodes if n > CROWD),
     }
     graphs, pool, stream = {}, torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         # cuBLAS sets itself up once a stream.
-        row = steps.run_idle(steps.capacity(LoraMode.NONE, 1, Kind.PREFILL))
+        row = steps.run_idle(steps.capacity(LoraMode.NONE, 1, StepKind.PREFILL))
         hidden = row.new_empty(max(prefills + decodes), row.shape[1])
         for kind, mode in itertools.product(sizes, LoraMode):
             # The largest goes first, so that the others fit in its memory.

@@ -15,9 +15,9 @@ from manylora.kernels.cuda.work import (
     FUSED_TOKENS,
     PARTS,
     Capacity,
-    Kind,
     LoraMode,
     Prefix,
+    StepKind,
     tile_rows,
 )
 from manylora.kernels.cuda.workspace import SCRATCH, Workspace
@@ -52,7 +52,7 @@ class Steps:
             fuses=model.allows(FastPath.FUSED_PRODUCT)
             and not self.experts
             and fused_lora.suits(self.linears, self.workspace),
-            firsts=self._most_spans if model.narrows else 0,
+            max_narrowed=self._most_spans if model.narrows else 0,
         )
 
     def run(
@@ -80,31 +80,32 @@ class Steps:
         capacity.clear(buffer := np.empty(capacity.size, np.int32))
         return torch.from_numpy(buffer).to(self.workspace.arena.device)
 
-    def capacities(self, mode: LoraMode, sizes: Sequence[int], kind: Kind) -> list[Capacity]:
+    def capacities(self, mode: LoraMode, sizes: Sequence[int], kind: StepKind) -> list[Capacity]:
         """For those of the sizes that a step of this kind can have."""
-        if (kind != Kind.PREFILL and not self.geometry.paged) or (
+        if (kind != StepKind.PREFILL and not self.geometry.paged) or (
             mode == LoraMode.EXPERTS and not self.experts
         ):
             return []
-        if kind == Kind.CROWDED and mode != LoraMode.LORA:
+        if kind == StepKind.CROWDED and mode != LoraMode.LORA:
             return []
         if mode == LoraMode.FUSED:
             sizes = [tokens for tokens in sizes if tokens >= FUSED_TOKENS and self.geometry.fuses]
         return [self.capacity(mode, tokens, kind) for tokens in sizes]
 
-    def capacity(self, mode: LoraMode, tokens: int, kind: Kind) -> Capacity:
+    def capacity(self, mode: LoraMode, tokens: int, kind: StepKind) -> Capacity:
         """Enough for any step of that many tokens, but for the very highest ranks."""
         capacity = self._own_capacity(mode, tokens, kind)
-        if not self.geometry.firsts:
+        if not self.geometry.max_narrowed:
             return capacity
         unfused = LoraMode.LORA if mode == LoraMode.FUSED else mode
         return replace(
-            capacity, firsts=self._own_capacity(unfused, min(tokens, self.geometry.firsts), kind)
+            capacity,
+            narrowed=self._own_capacity(unfused, min(tokens, self.geometry.max_narrowed), kind),
         )
 
-    def _own_capacity(self, mode: LoraMode, tokens: int, kind: Kind) -> Capacity:
+    def _own_capacity(self, mode: LoraMode, tokens: int, kind: StepKind) -> Capacity:
         spans = prompts = min(tokens, self._most_spans)
-        prefill = kind == Kind.PREFILL
+        prefill = kind == StepKind.PREFILL
         if self.geometry.paged and tokens <= _SMALL_MIXED_STEP:
             prompts = min(spans, _PROMPTS_IN_IT)
         lora_tiles = min(tokens, spans + tokens // 4) if mode else 0
