@@ -21,7 +21,7 @@ from triton import TritonError
 
 from manylora.kernels import table
 from manylora.kernels.cuda import experts
-from manylora.kernels.cuda.experts import Tile
+from manylora.kernels.cuda.experts import ExpertTile
 from manylora.kernels.cuda.workspace import read_device_info
 from manylora.kernels.formats import Dense
 from manylora.kernels.interface import ExpertWeights, LinearOutput, launch
@@ -32,22 +32,30 @@ PROCESSES = 10
 
 
 PRODUCTS = (
-    [Tile(16, 64, 512, 4, 4), Tile(16, 128, 256, 4, 5)],
-    [Tile(16, 64, 256, 4, 3), Tile(16, 128, 256, 4, 4)],
-    [Tile(64, 256, 128, 4, 3), Tile(32, 128, 128, 4, 4)],
-    [Tile(128, 128, 128, 4, 3), Tile(128, 128, 128, 8, 3), Tile(128, 256, 128, 8, 3)],
+    [ExpertTile(16, 64, 512, 4, 4), ExpertTile(16, 128, 256, 4, 5)],
+    [ExpertTile(16, 64, 256, 4, 3), ExpertTile(16, 128, 256, 4, 4)],
+    [ExpertTile(64, 256, 128, 4, 3), ExpertTile(32, 128, 128, 4, 4)],
+    [
+        ExpertTile(128, 128, 128, 4, 3),
+        ExpertTile(128, 128, 128, 8, 3),
+        ExpertTile(128, 256, 128, 8, 3),
+    ],
 )
 UPDATES = (
-    [Tile(16, 128, 256, 4, 7, lanes=4)],
+    [ExpertTile(16, 128, 256, 4, 7, lanes=4)],
     [
-        Tile(16, 64, 128, 1, 5, lanes=4),
-        Tile(16, 64, 128, 2, 6, lanes=4),
-        Tile(16, 64, 128, 1, 8, lanes=8),
+        ExpertTile(16, 64, 128, 1, 5, lanes=4),
+        ExpertTile(16, 64, 128, 2, 6, lanes=4),
+        ExpertTile(16, 64, 128, 1, 8, lanes=8),
     ],
-    [Tile(16, 64, 128, 1, 5, lanes=2)],
+    [ExpertTile(16, 64, 128, 1, 5, lanes=2)],
     [],
 )
-SHRINKS = [Tile(128, 32, 128, 4, 4), Tile(64, 32, 128, 4, 4), Tile(32, 32, 256, 2, 3)]
+SHRINKS = [
+    ExpertTile(128, 32, 128, 4, 4),
+    ExpertTile(64, 32, 128, 4, 4),
+    ExpertTile(32, 32, 256, 2, 3),
+]
 
 
 def random(*shape, device="cuda"):

@@ -76,7 +76,7 @@ def product(weight, tokens):
     x = random(tokens, weight.shape[1])
     if isinstance(weight, fp8.Fp8):
         x = fp8.Fp8Activations(x.to(torch.float8_e4m3fn), torch.ones(tokens, 1, device="cuda"))
-        if not weight.plans(tokens):
+        if not weight.uses_own_kernel(tokens):
             return lambda weight: weight.multiply(x, None)
     elif isinstance(weight, Dense) or not weight.plan(x, None):
         return lambda weight: weight.matmul(x)

@@ -1,4 +1,4 @@
-"""LinearLauncher with packed weights against their definition: under the interpreter in float32, or
+"""Products with packed weights against their definition: under the interpreter in float32, or
 on a GPU.
 """
 

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from manylora.config.engine import EngineConfig
 from manylora.kernels.cuda import workspace
-from manylora.kernels.cuda.launch import _specialisation
+from manylora.kernels.cuda.launch import variant_of
 from manylora.kernels.cuda.work import LoraMode, StepKind
 from manylora.models import FastPath
 from manylora.runner.runner import Runner
@@ -44,8 +44,8 @@ class OfflineCompiler:
         driver.get_current_target = lambda: GPUTarget("cuda", card.capability, 32)
         triton.runtime.driver.set_active(driver)
 
-    def __call__(self, kernel, grid, *args, **options):
-        compiled = kernel.warmup(*args, grid=grid, **options)
+    def __call__(self, kernel, grid, **arguments):
+        compiled = kernel.warmup(grid=grid, **arguments)
         if compiled.hash not in self.seen:
             self.seen.add(compiled.hash)
             print(kernel.__name__, compiled.metadata.shared, flush=True)
@@ -60,17 +60,10 @@ class Variants:
     def __init__(self, card):
         self.card, self.seen = card, set()
 
-    def __call__(self, kernel, grid, *args, **options):
-        terms = [each for argument in args if isinstance(argument, tuple) for each in argument]
-        aligned = [each.data_ptr() % 16 == 0 for each in terms if isinstance(each, torch.Tensor)]
-        self.seen.add(
-            (
-                kernel.__name__,
-                *map(_specialisation, kernel.params, args),
-                *aligned,
-                *options.values(),
-            )
-        )
+    def __call__(self, kernel, grid, **arguments):
+        partials = [each for value in arguments.values() if type(value) is tuple for each in value]
+        aligned = [each.data_ptr() % 16 == 0 for each in partials if isinstance(each, torch.Tensor)]
+        self.seen.add((kernel.__name__, *variant_of(kernel, arguments), *aligned))
 
     def check(self, steps):
         warmed = set(self.seen)

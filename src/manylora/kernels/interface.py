@@ -16,12 +16,15 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 
 class Launch(Protocol):
-    def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None: ...
+    def __call__(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None: ...
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Run a Triton kernel. At start-up, a compiler stands in for this."""
-    kernel[grid](*args, **options)
+def launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
+    """Run a Triton kernel, with its arguments and options by name.
+
+    At start-up, a compiler stands in for this function.
+    """
+    kernel[grid](**arguments)
 
 
 class Weight(Protocol):
@@ -50,41 +53,46 @@ class SamplingColumn(IntEnum):
 
 class Pending(Protocol):
     def add(self) -> None:
-        """Add to the product in place, unless that is done."""
+        """Finish the `base` of a `LinearOutput` in place, unless that has been done."""
 
 
 class LinearOutput(NamedTuple):
-    """A linear layer's output.
+    """A linear layer's output, which may still be in several parts.
 
-    The operation that follows adds the adapters' part, if it is still apart.
+    The kernel that reads it adds them up on the way, which saves a pass over the tensor.
     """
 
     base: Tensor
-    """While something is pending, it may still be unwritten: read `settled` or `total`."""
+    """The main part. While something is pending it may be unwritten: read `settled` or `total`."""
     delta: Tensor | None = None
+    """The adapters' part, if it is a tensor of its own."""
     pending: Pending | None = None
+    """Work that `base` still lacks."""
 
     def settled(self) -> Tensor:
-        """All but the delta."""
+        """The output without `delta`, once the pending work is done."""
         if self.pending:
             self.pending.add()
         return self.base
 
     def total(self) -> Tensor:
-        return self.settled() if self.delta is None else self.settled() + self.delta
+        """The whole output, as one tensor."""
+        if self.delta is None:
+            return self.settled()
+        return self.settled() + self.delta
 
 
 class LinearWeights(NamedTuple):
     weight: Weight
     bias: Tensor | None
     site: int
-    """The first part's; the others follow."""
+    """The first part's index in an adapter's table. The other parts follow it."""
     widths: tuple[int, ...]
 
 
 class NormWeights(NamedTuple):
     weight: Tensor
-    """Float32, like the bias."""
+    """The weight and the bias are in float32."""
     bias: Tensor | None
     site: int
     eps: float
@@ -109,7 +117,7 @@ class AttentionWeights:
     scale: float
     causal: bool
     window: int | None
-    """The furthest distance at which a query sees a key."""
+    """The furthest distance at which a query sees a key: a causal sliding window, less one."""
     soft_cap: float | None
     rotary: Tensor | None
     """[positions, 2, rotated pairs]: cosines and sines, in float32."""
@@ -193,7 +201,7 @@ class Routing(NamedTuple):
     experts: Tensor
     """[tokens, top], distinct in each row."""
     shares: Tensor
-    """Float32."""
+    """[tokens, top], in float32: the weight of each chosen expert's output."""
 
 
 class SharedExpert(NamedTuple):
@@ -251,17 +259,19 @@ class Spans:
 
     @cached_property
     def firsts(self) -> "Spans":
-        """Each span's first token alone."""
+        """The same spans, cut to their first tokens."""
         return replace(self, counts=np.ones_like(self.counts))
 
 
 class Kernels(Protocol):
-    """Bound to one step's spans. Every operation applies each token's own adapter."""
+    """The operations of one step. Each of them applies each token's own adapter."""
 
     @property
     def narrowed(self) -> "tuple[Tensor, Kernels] | None":
-        """If only one token of each span is read (the first to pool, the last to sample): their
-        places and kernels.
+        """The indices of the tokens that are read, and kernels for a step of those alone.
+
+        It is None unless only one token of each span is read: the first to pool, or the last to
+        sample.
         """
 
     def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor: ...

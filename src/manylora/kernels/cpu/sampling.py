@@ -5,7 +5,7 @@ from torch import Tensor
 from manylora.kernels.interface import SamplingColumn
 
 
-def sample(logits: Tensor, knobs: Tensor) -> Tensor:
+def sample(logits: Tensor, settings: Tensor) -> Tensor:
     """One token a row, or -1 if the row has no usable logits.
 
     Each row has its `SamplingColumn`s. The draw picks from the cumulative distribution in
@@ -13,14 +13,14 @@ def sample(logits: Tensor, knobs: Tensor) -> Tensor:
     """
     peak, tokens = logits.max(1)
     usable = peak.isfinite()
-    if len(rows := torch.nonzero((knobs[:, 0] > 0) & usable)[:, 0]):
-        temperature, top_k, top_p, min_p, draw, lowest = knobs[rows].split(1, 1)
+    if len(rows := torch.nonzero((settings[:, 0] > 0) & usable)[:, 0]):
+        temperature, top_k, top_p, min_p, draw, lowest = settings[rows].split(1, 1)
         mass = ((logits[rows] - peak[rows, None]) / temperature).exp()
         mass *= mass >= min_p
         if (top_k > 0).any() or (top_p < 1).any():
             mass *= mass >= _cut_off(mass, top_k.long(), top_p)
         if lowest.any():
-            knobs[rows, SamplingColumn.LOWEST] = (
+            settings[rows, SamplingColumn.LOWEST] = (
                 logits[rows].masked_fill_(mass == 0, torch.inf).amin(1)
             )
         total = mass.double().cumsum(1)

@@ -1,5 +1,7 @@
-"""A step in Triton. Launches depend only on the buffer's capacity; what differs between steps is
-data.
+"""The operations of one step, launched as Triton kernels.
+
+What is launched depends only on the capacity of the step's buffer. Everything else that differs
+between steps is data in that buffer, so one CUDA graph serves many steps.
 """
 
 from collections.abc import Sequence
@@ -9,15 +11,23 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from manylora.kernels.cuda import experts, fused, overlap
+from manylora.kernels.cuda.attention.launcher import AttentionLauncher
+from manylora.kernels.cuda.gated_delta.launcher import GatedDeltaLauncher
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.cuda.linear.launcher import LinearLauncher
-from manylora.kernels.cuda.mixers import Mixers
-from manylora.kernels.cuda.quantized.fp8 import row_warps, with_fp8_copy
+from manylora.kernels.cuda.quantized.fp8 import (
+    LONGEST_ROW,
+    Fp8Activations,
+    row_warps,
+    with_fp8_copy,
+)
 from manylora.kernels.cuda.tiling import partials_of
 from manylora.kernels.cuda.work import EXPERT_MODES, SMALL_STEP, Capacity, LoraMode, Prefix
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import (
     Activation,
+    AttentionWeights,
+    DeltaWeights,
     EmbeddingWeights,
     ExpertWeights,
     LinearOutput,
@@ -28,9 +38,12 @@ from manylora.kernels.interface import (
 )
 
 _COLUMNS = 1024
+"""The values of a row that one program of an element-wise kernel takes."""
 
 
 class TritonKernels:
+    """Implements `kernels.interface.Kernels` over the lists of work in `buffer`."""
+
     def __init__(
         self,
         workspace: Workspace,
@@ -39,46 +52,66 @@ class TritonKernels:
         cudnn: Sequence[Prefix] = (),
         launch: Launch = launch,
     ) -> None:
-        self.sections = sections = capacity.split(buffer)
+        sections = capacity.split(buffer)
+        self.sections = sections
+        self._workspace = workspace
+
         self.narrowed: tuple[Tensor, TritonKernels] | None = None
         if capacity.narrowed:
             inner = TritonKernels(workspace, capacity.narrowed, sections.narrowed, launch=launch)
             self.narrowed = inner.sections.token_ids, inner
+
         if workspace.device_info.overlaps:
             launch = overlap.early(launch)
-        self._workspace, self._launch = workspace, launch
+        self._launch = launch
+
+        # Each token's adapter, for the kernels that plain LoRA does not concern.
         self._adapters = sections.adapters if capacity.mode == LoraMode.EXTRAS else None
         self._expert_adapters = None
         if capacity.mode in EXPERT_MODES:
             self._expert_adapters = experts.Adapters(sections.expert_adapters, capacity.expert_rank)
-        self._products = LinearLauncher(workspace, capacity, sections, launch)
-        mixers = Mixers(workspace, capacity, sections, cudnn, launch)
-        self.store, self.attend, self.recur = mixers.store, mixers.attend, mixers.recur
+
+        self._linear = LinearLauncher(workspace, capacity, sections, launch)
+        self._attention = AttentionLauncher(
+            workspace, capacity, sections, self._adapters, cudnn, launch
+        )
+        self._gated_delta = GatedDeltaLauncher(
+            workspace, capacity, sections, self._adapters, launch
+        )
 
     def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor:
-        table, site, first, adds_adapter, multiplier = weights
-        count, width = table.shape
-        out = table.new_empty(len(ids), width)
+        count, width = weights.weight.shape
+        out = weights.weight.new_empty(len(ids), width)
         self._launch(
-            fused.embed, (len(ids), cdiv(width, _COLUMNS)),
-            out, ids.int(), table, self._workspace.arena, self._adapters, site, first, count,
-            int(adds_adapter),
-            float(multiplier), width, _COLUMNS,
-        )  # fmt: skip
+            fused.embed,
+            grid=(len(ids), cdiv(width, _COLUMNS)),
+            out=out,
+            ids=ids.int(),
+            weight=weights.weight,
+            arena=self._workspace.arena,
+            adapters=self._adapters,
+            site=weights.site,
+            first=weights.first,
+            count=count,
+            adds_adapter=int(weights.adds_adapter),
+            multiplier=float(weights.multiplier),
+            width=width,
+            COLUMNS=_COLUMNS,
+        )
         return out
 
     def linear(self, x: Tensor, weights: LinearWeights) -> LinearOutput:
-        return self._products.linear(x, weights)
+        return self._linear.run(x, weights)
 
     def norm(
         self, x: LinearOutput, residual: Tensor | None, weights: NormWeights, keep: bool
     ) -> tuple[Tensor, Tensor]:
         partials = _contiguous_partials(x)
-        total = None
-        if keep and (residual is not None or len(partials) > 1):
-            total = torch.empty_like(partials[0])
-        out = self._norm(partials, weights, residual=residual, total=total)
-        return out, partials[0] if total is None else total
+        has_sum = residual is not None or len(partials) > 1
+        if not (keep and has_sum):
+            return self._norm(partials, weights, residual=residual), partials[0]
+        total = torch.empty_like(partials[0])
+        return self._norm(partials, weights, residual=residual, total=total), total
 
     def norm_onto(
         self, x: LinearOutput, residual: Tensor, weights: NormWeights, scale: Tensor | None
@@ -98,39 +131,75 @@ class TritonKernels:
         out = torch.empty_like(partials[0])
         width = out.shape[-1]
         columns = next_power_of_2(width)
-        codes, scales = self._products.rounded_copy(out)
+        codes, scales = self._new_fp8_copy(out)
         self._launch(
-            fused.norm, (out.numel() // width,),
-            out, codes, scales, total, partials, _contiguous(residual), _contiguous(onto), scale,
-            weights.weight, weights.bias, self._workspace.arena, self._adapters, weights.site,
-            weights.eps, width,
-            out[0].numel() // width, weights.centered, columns,
+            fused.norm,
+            grid=(out.numel() // width,),
+            out=out,
+            codes=codes,
+            scales=scales,
+            total=total,
+            partials=partials,
+            residual=_contiguous(residual),
+            onto=_contiguous(onto),
+            scale=scale,
+            weight=weights.weight,
+            bias=weights.bias,
+            arena=self._workspace.arena,
+            adapters=self._adapters,
+            site=weights.site,
+            eps=weights.eps,
+            width=width,
+            EACH=out[0].numel() // width,
+            CENTERED=weights.centered,
+            COLUMNS=columns,
             num_warps=row_warps(columns),
-        )  # fmt: skip
+        )
         return with_fp8_copy(out, codes, scales)
 
     def activate(
         self, x: LinearOutput, activation: Activation, gated: bool, times: Tensor | None = None
     ) -> Tensor:
-        width = x.base.shape[1] // (1 + gated)
-        out = x.base.new_empty(len(x.base), width)
-        if times is None and self._products.activate(out, x.pending, activation, gated):
+        tokens, width = x.base.shape
+        if gated:
+            width //= 2
+        out = x.base.new_empty(tokens, width)
+        if times is None and self._linear.finish_with_activation(out, x, activation, gated):
             return out
         if times is not None and times.stride(1) != 1:
             times = times.contiguous()
-        times_stride = None if times is None else times.stride(0)
-        # Rounding takes one program for the whole row, which is slow where rows are few.
-        codes, scales = self._products.rounded_copy(out) if len(out) > SMALL_STEP else (None, None)
-        columns, warps = (
-            (_COLUMNS, 4) if codes is None else (next_power_of_2(width), row_warps(width))
-        )
+
+        codes = scales = None
+        if tokens > SMALL_STEP:
+            # Rounding takes one program for the whole row, which is slow where rows are few.
+            codes, scales = self._new_fp8_copy(out)
+        columns = _COLUMNS
+        warps = 4
+        if codes is not None:
+            columns = next_power_of_2(width)
+            warps = row_warps(width)
         self._launch(
-            fused.activate, (len(out) * cdiv(width, columns),),
-            out, codes, scales, partials_of(x), times, times_stride, width, activation, gated,
-            columns,
+            fused.activate,
+            grid=(tokens * cdiv(width, columns),),
+            out=out,
+            codes=codes,
+            scales=scales,
+            partials=partials_of(x),
+            times=times,
+            times_stride=None if times is None else times.stride(0),
+            width=width,
+            KIND=activation,
+            GATED=gated,
+            COLUMNS=columns,
             num_warps=warps,
-        )  # fmt: skip
+        )
         return with_fp8_copy(out, codes, scales)
+
+    def _new_fp8_copy(self, out: Tensor) -> Fp8Activations | tuple[None, None]:
+        """Where the kernel that writes `out` also puts it in FP8, if a product can use that."""
+        if not self._workspace.rounds_early or out.ndim != 2 or out.shape[1] > LONGEST_ROW:
+            return None, None
+        return Fp8Activations.empty_like(out)
 
     def route(self, logits: LinearOutput, top: int, normalise: bool) -> Routing:
         return experts.route(logits, top, normalise, self._launch)
@@ -138,14 +207,23 @@ class TritonKernels:
     def experts(
         self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None
     ) -> Tensor:
-        mixture = experts.ExpertsLauncher(
+        launcher = experts.ExpertsLauncher(
             self._workspace, weights, self.sections.rows, self._expert_adapters, self._launch
         )
-        return mixture.run(x, routing, shared)
+        return launcher.run(x, routing, shared)
+
+    def store(self, qkv: LinearOutput, weights: AttentionWeights) -> Tensor:
+        return self._attention.store(qkv, weights)
+
+    def attend(self, heads: Tensor, weights: AttentionWeights) -> Tensor:
+        return self._attention.attend(heads, weights)
+
+    def recur(self, x: LinearOutput, weights: DeltaWeights) -> Tensor:
+        return self._gated_delta.run(x, weights)
 
 
 def _contiguous_partials(x: LinearOutput) -> tuple[Tensor, ...]:
-    return tuple(term.contiguous() for term in partials_of(x))
+    return tuple(partial.contiguous() for partial in partials_of(x))
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:

@@ -1,8 +1,7 @@
-"""Launching a kernel, or only compiling it, many at once: one by one they would take half of a
-first start.
-"""
+"""Compiles many kernels at once. One by one, they would take half of a first start."""
 
 import os
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -13,26 +12,28 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from manylora.kernels.interface import Launch, launch
 
-__all__ = ["Compiler", "Launch", "launch"]
+__all__ = ["Compiler", "Launch", "launch", "variant_of"]
+
+_MOST_THREADS = 8
 
 
 class Compiler:
-    """Stands in for `launch`.
+    """Stands in for `launch`, and only compiles, on a pool of threads.
 
-    A variant that it takes for one it has seen is still compiled at its first launch.
+    A variant that it mistakes for one that it has seen is still compiled at its first launch.
     """
 
     def __init__(self, device: torch.device) -> None:
-        # Sets the driver up before threads can race to.
+        # This sets the driver up before threads can race to do so.
         triton.runtime.driver.active.get_current_target()
-        threads = min(8, os.cpu_count() or 1)
+        threads = min(_MOST_THREADS, os.cpu_count() or 1)
         self._pool = ThreadPoolExecutor(threads, "compile", torch.cuda.set_device, (device,))
         self._variants: dict[tuple, Future] = {}
 
-    def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        variant = kernel.__name__, *map(_specialisation, kernel.params, args), *options.values()
+    def __call__(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
+        variant = variant_of(kernel, arguments)
         if variant not in self._variants:
-            self._variants[variant] = self._pool.submit(_compile, kernel, grid, args, options)
+            self._variants[variant] = self._pool.submit(_compile, kernel, grid, arguments)
 
     def wait(self) -> None:
         self._pool.shutdown()
@@ -40,15 +41,11 @@ class Compiler:
             future.result()
 
 
-def _compile(kernel: Any, grid: tuple[int, ...], args: tuple, options: dict[str, Any]) -> None:
-    """The launcher is built, which takes the C compiler, and then left in Triton's cache for the
-    first launch to load.
-
-    All launchers are extension modules of one name. Loading one for the second time overwrites the
-    last that was loaded, so a thread that kept its launcher could get another kernel's.
-    """
-    compiled = kernel.warmup(*args, grid=grid, **options)
-    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+def variant_of(kernel: Any, arguments: Mapping[str, Any]) -> tuple:
+    """What Triton compiles a kernel anew for: its types, its constants and its options."""
+    options = dict(arguments)
+    parameters = [_specialisation(each, options.pop(each.name)) for each in kernel.params]
+    return kernel.__module__, kernel.__name__, *parameters, *sorted(options.items())
 
 
 def _specialisation(parameter: Any, argument: Any) -> Any:
@@ -60,4 +57,16 @@ def _specialisation(parameter: Any, argument: Any) -> Any:
         return argument.base.dtype
     if parameter.is_constexpr or argument is None:
         return argument
-    return None if parameter.do_not_specialize else (argument == 1, argument % 16 == 0)
+    if parameter.do_not_specialize:
+        return None
+    return argument == 1, argument % 16 == 0
+
+
+def _compile(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+    """Compile the kernel and its launcher, and leave both in Triton's cache for the first launch.
+
+    All launchers are extension modules of one name. Loading one for the second time overwrites the
+    last that was loaded, so a thread that kept its launcher could get another kernel's.
+    """
+    compiled = kernel.warmup(grid=grid, **arguments)
+    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)

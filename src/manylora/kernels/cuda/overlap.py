@@ -24,8 +24,10 @@ def waits(kernel: Any) -> Any:
 
 
 def early(launch: Launch) -> Launch:
-    def launch_early(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        launch(kernel, grid, *args, launch_pdl=hasattr(kernel, "waits"), **options)
+    """The same function, but it starts the kernels that `waits` has marked early."""
+
+    def launch_early(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
+        launch(kernel, grid, launch_pdl=hasattr(kernel, "waits"), **arguments)
 
     return launch_early
 

@@ -1,8 +1,8 @@
-"""How a product of our own divides among programs.
+"""How a matrix product of our own divides among programs.
 
-A narrow matrix has too few tiles to fill a GPU, so its inputs are split too. Each split writes its
-own term, and the kernel that reads the product adds them up in order, so every run gives the same
-bits.
+A narrow matrix has too few tiles to fill a GPU, so its inputs are split too (split-K). Each split
+writes a partial sum. The kernel that reads the product adds the partials up in order, so every run
+gives the same bits.
 """
 
 from collections.abc import Sequence
@@ -18,8 +18,9 @@ from manylora.kernels.interface import Launch, LinearOutput
 
 _MOST_SPLITS = 8
 SIZES = (1, 2, 4, 16, 32, 64, 128, 192, 256, 384, 512)
-"""Steps that between them have every tiling, number of splits and alignment of terms."""
+"""Sizes of steps that between them have every tiling, split and alignment of partials."""
 STEP = 128
+"""The inputs that one turn of a product's loop reads, unless its tiling says otherwise."""
 
 
 class Tiling(NamedTuple):
@@ -28,23 +29,23 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     programs: float
-    """For each multiprocessor. The inputs are split until there are that many."""
+    """The inputs are split until each multiprocessor has this many programs."""
     fewest_inputs: int = 2048
-    """For a split, unless half of the multiprocessors would be idle.
-
-    Short splits are mostly their first loads.
-    """
+    """The shortest split, unless half of the GPU would be idle. Short ones are mostly latency."""
     step: int = STEP
-    """The inputs that one turn of the loop reads."""
 
 
 def choose(tilings: Sequence[Tiling], tokens: int) -> Tiling:
-    return next((tiling for tiling in tilings if tokens <= tiling.rows), tilings[-1])
+    """The first tiling whose tile holds all the tokens, or else the last."""
+    for tiling in tilings:
+        if tokens <= tiling.rows:
+            return tiling
+    return tilings[-1]
 
 
 @dataclass
 class Partials:
-    """What is pending of a product in several terms. Kernels read them as they are."""
+    """The partial sums of a product, stacked. Kernels read them as they are; PyTorch adds them."""
 
     stack: Tensor
     out: Tensor
@@ -57,28 +58,28 @@ class Partials:
 
 
 def output_of(stack: Tensor) -> LinearOutput:
-    first = stack[0]
-    return (
-        LinearOutput(first)
-        if len(stack) == 1
-        else LinearOutput(out := torch.empty_like(first), pending=Partials(stack, out))
-    )
+    """The linear layer's output that is the sum of these partials."""
+    if len(stack) == 1:
+        return LinearOutput(stack[0])
+    out = torch.empty_like(stack[0])
+    return LinearOutput(out, pending=Partials(stack, out))
 
 
 def partials_of(x: LinearOutput) -> tuple[Tensor, ...]:
+    """The tensors that a kernel must add up to get x."""
     if isinstance(x.pending, Partials) and not x.pending.added:
         return x.pending.stack.unbind()
-    return (x.settled(),) if x.delta is None else (x.settled(), x.delta)
+    if x.delta is None:
+        return (x.settled(),)
+    return x.settled(), x.delta
 
 
 class MatmulPlan(NamedTuple):
-    """A product that is ready to launch.
-
-    Its kernel takes the terms, the sizes, the arguments and the tiling.
-    """
+    """A split-K product that is ready to launch."""
 
     kernel: Any
-    arguments: tuple
+    arguments: dict[str, Any]
+    """The kernel's own arguments, beside the partials, the sizes and the tiling."""
     x: Tensor
     outputs: int
     dtype: torch.dtype
@@ -87,31 +88,45 @@ class MatmulPlan(NamedTuple):
 
     @property
     def grid(self) -> tuple[int, int]:
-        (tokens, inputs), tiling, splits = self.x.shape, self.tiling, 1
+        """The number of tiles, and the number of splits."""
+        tokens, inputs = self.x.shape
+        tiling = self.tiling
         tiles = triton.cdiv(tokens, tiling.rows) * triton.cdiv(self.outputs, tiling.columns)
+        splits = 1
         while splits < _MOST_SPLITS:
-            programs, share = 2 * splits * tiles / self.processors, inputs // (2 * splits)
-            if programs > tiling.programs or share < (
-                STEP if programs <= 1 else tiling.fewest_inputs
-            ):
+            doubled = 2 * splits
+            programs = doubled * tiles / self.processors
+            fewest_inputs = STEP if programs <= 1 else tiling.fewest_inputs
+            if programs > tiling.programs or inputs // doubled < fewest_inputs:
                 break
-            splits *= 2
+            splits = doubled
         return tiles, splits
 
     def new_partials(self, extra: int = 0) -> Tensor:
-        return self.x.new_empty(self.grid[1] + extra, len(self.x), self.outputs, dtype=self.dtype)
+        """A partial for each split, and `extra` more for the caller to write."""
+        _, splits = self.grid
+        return self.x.new_empty(splits + extra, len(self.x), self.outputs, dtype=self.dtype)
 
     def run(self, partials: Tensor, launch: Launch) -> None:
-        tiling = self.tiling
+        tokens, inputs = self.x.shape
         launch(
-            self.kernel, self.grid,
-            partials, *self.x.shape, self.outputs, *self.arguments,
-            tiling.rows, tiling.columns, tiling.step, tiling.stages,
-            num_warps=tiling.warps,
-        )  # fmt: skip
+            self.kernel,
+            grid=self.grid,
+            partials=partials,
+            tokens=tokens,
+            inputs=inputs,
+            outputs=self.outputs,
+            **self.arguments,
+            ROWS=self.tiling.rows,
+            COLUMNS=self.tiling.columns,
+            STEP=self.tiling.step,
+            STAGES=self.tiling.stages,
+            num_warps=self.tiling.warps,
+        )
 
     def product(self, launch: Launch) -> LinearOutput:
-        self.run(partials := self.new_partials(), launch)
+        partials = self.new_partials()
+        self.run(partials, launch)
         return output_of(partials)
 
 
@@ -133,7 +148,7 @@ def find_tile(
 
 @triton.jit
 def finish(partials, total, bias, m, n, tokens, outputs):
-    """Write a tile of this split's term, from its transpose."""
+    """Write a tile of this split's partial, from its transpose."""
     split = tl.program_id(1)
     if bias is not None:
         total += tl.load(bias + n, (n < outputs) & (split == 0), 0.0)[:, None]

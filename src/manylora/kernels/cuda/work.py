@@ -1,6 +1,7 @@
 """The host's lists of a step's work.
 
-Kernels read them from one buffer, so one CUDA graph serves any mix.
+Kernels read the lists from one buffer of integers, so one CUDA graph serves any mix of requests
+and adapters. `Work` makes the lists, and `Capacity` says where each lies in the buffer.
 """
 
 import enum
@@ -12,49 +13,55 @@ import numpy as np
 
 from manylora.kernels.interface import Spans
 
-RANK_CHUNK = 16
-PARTS = 4
-MOST_SPLITS = 8
 ITEM = 8
-"""Integers in a listed item, padded."""
+"""The integers in one item of a list, with its padding."""
 SMALL_STEP = 512
-"""Up to this many tokens a step is bound by memory and launches."""
-
-GRAIN = 1024
-"""cuDNN plans each shape anew, so it takes only multiples of this many queries, and of twice as
-many earlier keys.
-"""
-OPENINGS, PREFIXES = (
-    range(4 * GRAIN, 16 * GRAIN + 1, GRAIN),
-    range(8 * GRAIN, 32 * GRAIN + 1, 2 * GRAIN),
-)
-"""The lengths that it takes. Shorter ones would not repay its copies and launches."""
+"""Up to this many tokens, a step is bound by memory and by launches."""
 CROWD = 64
-LARGE_ROWS, FUSED_ROWS = 32, 128
-FUSED_TOKENS = 4096
-_FUSED_WASTE = 1.1
-"""A fused product pays for whole tiles, so it is for steps that nearly fill them."""
+"""A decoding step with more tokens than this may have many for each adapter."""
+
+PARTS = 4
+"""The most modules that one linear layer fuses."""
+RANK_CHUNK = 16
+"""The ranks in one item of LoRA. A larger rank is more items, not longer ones."""
+LARGE_ROWS = 32
+"""The tokens in a tile of LoRA, in a large step."""
+MOST_SPLITS = 8
+"""The most ways in which shrink divides its inputs."""
 SHRINK_JOBS = 512
 """Shrink splits its inputs until each part has about this many jobs."""
-
-_LISTS = "decodes", "prefills", "chunks", "prompts", "lora_items"
 _FEW_TOKENS = 32
 """With more, the jobs of a finely split shrink crowd out the base product that runs beside it."""
-_SMALLEST_SPLIT = 64
+
+FUSED_ROWS = 128
+"""The tokens in a tile of the fused product. All of them have one adapter."""
+FUSED_TOKENS = 4096
+"""The smallest step that uses the fused product."""
+_FUSED_WASTE = 1.1
+"""The fused product pays for whole tiles, so it takes only steps that nearly fill them."""
+
+GRAIN = 1024
+"""cuDNN plans each shape anew, so it takes queries only in multiples of this."""
+OPENINGS = range(4 * GRAIN, 16 * GRAIN + 1, GRAIN)
+"""The lengths of a sequence's start that cuDNN takes. Shorter ones would not repay its launches."""
+PREFIXES = range(8 * GRAIN, 32 * GRAIN + 1, 2 * GRAIN)
+"""The numbers of earlier keys that cuDNN takes for later queries. Fewer would not repay a copy."""
+
+_SMALLEST_KV_SPLIT = 64
 _MOST_KV_SPLITS = 64
+_ALIGNMENT = 4
+"""Each section of the buffer starts at a multiple of this many integers, which is 16 bytes."""
 
 
 class LoraMode(enum.IntEnum):
-    """How much adapter work a step has.
-
-    With its size and its `StepKind`, this is all that picks a graph.
-    """
+    """The adapters' work in a step. With the step's size and its `StepKind`, it picks a graph."""
 
     NONE = 0
     LORA = 1
     EXPERTS = 2
     """Plain LoRA, on routed experts too."""
     EXTRAS = 3
+    """More than plain LoRA: DoRA, biases, norms, embeddings or replaced weights."""
     FUSED = 4
     """Plain LoRA, added inside our own base product."""
 
@@ -64,9 +71,11 @@ EXPERT_MODES = LoraMode.EXPERTS, LoraMode.EXTRAS
 
 class StepKind(enum.Enum):
     PREFILL = enum.auto()
+    """Some span has several tokens, or there is no KV cache."""
     DECODE = enum.auto()
+    """Every span is one token."""
     CROWDED = enum.auto()
-    """Over CROWD single tokens, of which many share each adapter."""
+    """Every span is one token, there are over CROWD of them, and many share each adapter."""
 
 
 # The kinds of item. On the host a field is a column of the list; in a kernel, it is one item's
@@ -84,9 +93,7 @@ class DecodeItem(NamedTuple):
 
 
 class PrefillItem(NamedTuple):
-    """A tile of `size` queries, in a sequence of `length` tokens, of which the first `seen` are
-    left to cuDNN.
-    """
+    """A tile of `size` queries in a sequence of `length` tokens. cuDNN takes the first `seen`."""
 
     token: Any
     row: Any
@@ -97,10 +104,7 @@ class PrefillItem(NamedTuple):
 
 
 class ChunkItem(NamedTuple):
-    """For recurrent layers: `size` tokens, `offset` from the start of their span.
-
-    Whole spans are listed so too.
-    """
+    """`size` tokens for a recurrent layer, at `offset` in their span. A whole span is one, too."""
 
     token: Any
     row: Any
@@ -110,9 +114,7 @@ class ChunkItem(NamedTuple):
 
 
 class LoraItem(NamedTuple):
-    """A tile of `size` tokens with one adapter, and one of the `chunks` of 16 that make up its
-    rank.
-    """
+    """A tile of `size` tokens with one adapter, and one of the `chunks` that make up its rank."""
 
     token: Any
     size: Any
@@ -127,7 +129,7 @@ class LoraCounts(NamedTuple):
     splits: Any
     """How many ways shrink divides its inputs."""
     tiles: Any
-    """For the fused product, whose list begins with each tile's first chunk."""
+    """The number of tiles. For the fused product, the list begins with each one's first chunk."""
 
 
 class Sections(NamedTuple):
@@ -149,43 +151,44 @@ class Sections(NamedTuple):
 
 
 class Prefix(NamedTuple):
-    """A span's share for cuDNN."""
+    """The share of one span's attention that cuDNN takes."""
 
     token: int
     row: int
     opening: int
-    """The tokens at the start of a sequence that it takes whole."""
+    """The tokens at the start of the sequence, which it takes whole."""
     blocks: list[tuple[int, int]]
-    """For GRAIN queries at a time after those: their first token, and the keys that all of them
-    see.
-    """
+    """For each later block of GRAIN queries: its first token, and the keys that all of it sees."""
 
 
 class Geometry(NamedTuple):
-    """What listing needs to know of the model and the device."""
+    """What the lists depend on, of the model and the device."""
 
     paged: bool
+    """Whether there is a KV cache. Without one, each span is a whole sequence."""
     queries: int
-    """Tokens in a prefill tile."""
+    """The tokens in a tile of prefill attention."""
     decode_items: int
-    """Enough of them to fill the device."""
+    """The items of decoding attention that fill the device."""
     chunk: int = 0
-    """Tokens in a chunk, if the model has recurrent layers."""
+    """The tokens in a chunk of a recurrent layer, or 0 if the model has none."""
     longest_cudnn: tuple[int, int] = (0, 0)
-    """The most queries and keys that cuDNN is ready for."""
+    """The most queries and the most keys that cuDNN is ready for."""
     fuses: bool = False
-    """The model suits the fused product."""
+    """Whether the model suits the fused product."""
     max_narrowed: int = 0
-    """The most spans in a step, if the model narrows to one token of each."""
+    """The most spans in a step, if the model narrows to one token of each. Otherwise 0."""
 
 
 def tile_rows(mode: LoraMode, tokens: int, kind: StepKind) -> int:
-    """Rows in a LoRA tile. Each tile reads its adapter anew, and pays for the rows that it leaves
-    empty.
-    """
+    """The tokens in a tile of LoRA. Each tile reads its adapter anew, and pays for empty rows."""
     if mode == LoraMode.FUSED:
         return FUSED_ROWS
-    return LARGE_ROWS if tokens > SMALL_STEP else 4 if kind == StepKind.DECODE else 16
+    if tokens > SMALL_STEP:
+        return LARGE_ROWS
+    if kind == StepKind.DECODE:
+        return 4
+    return 16
 
 
 @dataclass(frozen=True)
@@ -202,37 +205,41 @@ class Capacity:
     lora_items: int
     scratch: int
     narrowed: "Capacity | None" = None
-    """For the one token that is read of each span: a step whose token ids are their places in this
-    one.
-    """
+    """The inner step of one token for each span. Its token ids are their indices in this step."""
     expert_rank: int = 0
-    """The largest on experts, in a step that runs outside graphs.
-
-    It allows a quicker way, and limits no graph.
-    """
+    """The largest rank on experts, if the step runs outside graphs. It allows a faster kernel."""
 
     @cached_property
     def _slices(self) -> list[slice]:
-        per_token = dict.fromkeys(
-            ("token_ids", "positions", "token_types", "rows", "adapters"), self.tokens
-        )
-        per_token["expert_adapters"] = self.tokens if self.mode in EXPERT_MODES else 0
-        lists = {name: ITEM * getattr(self, name) for name in _LISTS}
         sizes = Sections(
-            **per_token,
-            **lists,
+            token_ids=self.tokens,
+            positions=self.tokens,
+            token_types=self.tokens,
+            rows=self.tokens,
+            adapters=self.tokens,
+            expert_adapters=self.tokens if self.mode in EXPERT_MODES else 0,
+            decodes=ITEM * self.decodes,
+            prefills=ITEM * self.prefills,
+            chunks=ITEM * self.chunks,
+            prompts=ITEM * self.prompts,
             lora_counts=ITEM,
+            lora_items=ITEM * self.lora_items,
             narrowed=self.narrowed.size if self.narrowed else 0,
         )
-        # Aligned to 16 bytes.
-        starts = np.cumsum([0, *(size + -size % 4 for size in sizes)]).tolist()
-        return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+        slices = []
+        start = 0
+        for size in sizes:
+            slices.append(slice(start, start + size))
+            start += _divide_up(size, _ALIGNMENT) * _ALIGNMENT
+        return slices
 
     @property
     def size(self) -> int:
+        """The integers in the buffer."""
         return self._slices[-1].stop
 
     def split(self, buffer: Any) -> Sections:
+        """Views of the sections of a buffer, which may be an array or a tensor."""
         return Sections(*(buffer[part] for part in self._slices))
 
     def clear(self, buffer: np.ndarray) -> Sections:
@@ -246,59 +253,62 @@ class Capacity:
         return sections
 
     def holds(self, other: "Capacity") -> bool:
+        """Whether a step that needs `other` can run in this buffer."""
         if other.narrowed and not (self.narrowed and self.narrowed.holds(other.narrowed)):
             return False
-        counts = "mode", "tokens", "scratch", *_LISTS
-        return all(getattr(self, name) >= getattr(other, name) for name in counts)
+        return (
+            self.mode >= other.mode
+            and self.tokens >= other.tokens
+            and self.decodes >= other.decodes
+            and self.prefills >= other.prefills
+            and self.chunks >= other.chunks
+            and self.prompts >= other.prompts
+            and self.lora_items >= other.lora_items
+            and self.scratch >= other.scratch
+        )
 
 
 class Work:
-    """A step's lists, for a buffer that holds `tokens`."""
+    """The lists of one step, for a buffer that holds `tokens`. `needs` is the room they take."""
 
     def __init__(self, spans: Spans, geometry: Geometry, tokens: int) -> None:
-        self._spans, self._read = (
-            spans,
-            spans.bounds[1:] - 1 if geometry.paged else spans.bounds[:-1],
-        )
-        single = (spans.counts == 1) & geometry.paged
-        self.cudnn = _prefixes(spans, *geometry.longest_cudnn) if tokens >= 2 * GRAIN else []
-        self._decodes = _decodes(spans, np.flatnonzero(single), geometry.decode_items)
-        self._prefills = _prefills(spans, np.flatnonzero(~single), self.cudnn, geometry.queries)
-        recurring = np.flatnonzero(~single & (geometry.chunk > 0))
-        self._chunks, self._prompts = (
-            _chunks(spans, recurring, geometry.chunk),
-            _chunks(spans, recurring, spans.tokens),
-        )
-        lists = [
-            len(each.token) for each in (self._decodes, self._prefills, self._chunks, self._prompts)
-        ]
-        decodes, prefills, chunks, prompts = lists
+        self._spans = spans
+        self._paged = geometry.paged
+        is_decoding = (spans.counts == 1) & geometry.paged
+        decoding = np.flatnonzero(is_decoding)
+        prefilling = np.flatnonzero(~is_decoding)
+
+        self.cudnn: list[Prefix] = []
+        if tokens >= 2 * GRAIN:
+            self.cudnn = _list_prefixes(spans, *geometry.longest_cudnn)
+        self._decodes = _list_decodes(spans, decoding, geometry.decode_items)
+        self._prefills = _list_prefills(spans, prefilling, self.cudnn, geometry.queries)
+        recurring = prefilling if geometry.chunk else prefilling[:0]
+        self._chunks = _list_chunks(spans, recurring, geometry.chunk)
+        self._prompts = _list_chunks(spans, recurring, spans.tokens)
+
         mode = lora_mode(spans, geometry)
         rows = tile_rows(mode, tokens, step_kind(spans, geometry))
-        self._lora, self._counts, scratch = _lora(spans, mode, rows)
+        self._lora_items, self._lora_counts, scratch = _list_lora(spans, mode, rows)
+        expert_ranks = [adapter.layout.expert_rank for adapter, _, _ in spans.groups if adapter]
+
         self._narrowed: Work | None = None
         if geometry.max_narrowed:
-            self._narrowed = Work(
-                spans.firsts,
-                geometry._replace(fuses=False, max_narrowed=0),
-                min(tokens, geometry.max_narrowed),
-            )
-        firsts = self._narrowed.needs if self._narrowed else None
-        expert_rank = max(
-            (adapter.layout.expert_rank for adapter, _, _ in spans.groups if adapter), default=0
-        )
+            inner_geometry = geometry._replace(fuses=False, max_narrowed=0)
+            self._narrowed = Work(spans.firsts, inner_geometry, min(tokens, geometry.max_narrowed))
+
         self.needs: Capacity = Capacity(
-            mode,
-            tokens,
-            rows,
-            decodes,
-            prefills,
-            chunks,
-            prompts,
-            self._counts.items,
-            scratch,
-            firsts,
-            expert_rank,
+            mode=mode,
+            tokens=tokens,
+            tile_rows=rows,
+            decodes=len(self._decodes.token),
+            prefills=len(self._prefills.token),
+            chunks=len(self._chunks.token),
+            prompts=len(self._prompts.token),
+            lora_items=self._lora_counts.items,
+            scratch=scratch,
+            narrowed=self._narrowed.needs if self._narrowed else None,
+            expert_rank=max(expert_ranks, default=0),
         )
 
     def write(
@@ -308,29 +318,39 @@ class Work:
         ids: np.ndarray,
         token_types: np.ndarray | None,
     ) -> None:
-        spans, tokens, sections = self._spans, len(ids), capacity.clear(buffer)
+        """Fill a buffer of that capacity, which must hold `needs`."""
+        spans = self._spans
+        tokens = len(ids)
+        sections = capacity.clear(buffer)
         sections.token_ids[:tokens] = ids
         sections.positions[:tokens] = spans.positions
         sections.rows[:tokens] = np.repeat(spans.rows, spans.counts)
         if token_types is not None:
             sections.token_types[:tokens] = token_types
-        if self.needs.mode == LoraMode.EXTRAS:
-            adapters, _, bounds = _groups(spans)
-            sections.adapters[:tokens] = np.repeat(adapters, np.diff(bounds))
         if self.needs.mode in EXPERT_MODES:
-            starts = [
-                adapter.start if adapter and adapter.layout.expert_rank else 0
-                for adapter, _, _ in spans.groups
-            ]
-            sections.expert_adapters[:tokens] = np.repeat(starts, np.diff(_groups(spans)[2]))
+            self._write_adapters(sections, tokens)
         _put(sections.decodes, self._decodes)
         _put(sections.prefills, self._prefills)
         _put(sections.chunks, self._chunks)
         _put(sections.prompts, self._prompts)
-        _put(sections.lora_items, self._lora)
-        _put(sections.lora_counts, self._counts)
+        _put(sections.lora_items, self._lora_items)
+        _put(sections.lora_counts, self._lora_counts)
         if self._narrowed and capacity.narrowed:
-            self._narrowed.write(sections.narrowed, capacity.narrowed, self._read, None)
+            # Generation reads each span's last token, and pooling its first.
+            kept = spans.bounds[1:] - 1 if self._paged else spans.bounds[:-1]
+            self._narrowed.write(sections.narrowed, capacity.narrowed, kept, None)
+
+    def _write_adapters(self, sections: Sections, tokens: int) -> None:
+        """Give each token its adapter's start in the arena, for the kernels that have no list."""
+        groups = _adapter_groups(self._spans)
+        sizes = np.diff(groups.bounds)
+        if self.needs.mode == LoraMode.EXTRAS:
+            sections.adapters[:tokens] = np.repeat(groups.starts, sizes)
+        changes_experts = [
+            adapter is not None and adapter.layout.expert_rank > 0
+            for adapter, _, _ in self._spans.groups
+        ]
+        sections.expert_adapters[:tokens] = np.repeat(groups.starts * changes_experts, sizes)
 
 
 def lora_mode(spans: Spans, geometry: Geometry) -> LoraMode:
@@ -342,8 +362,9 @@ def lora_mode(spans: Spans, geometry: Geometry) -> LoraMode:
     if not any(layout.rank for layout in layouts):
         return LoraMode.NONE
     if geometry.fuses and spans.tokens >= FUSED_TOKENS:
-        sizes = np.diff(_groups(spans)[2])
-        if (sizes + -sizes % FUSED_ROWS).sum() <= _FUSED_WASTE * spans.tokens:
+        sizes = np.diff(_adapter_groups(spans).bounds)
+        tiled_tokens = FUSED_ROWS * _divide_up(sizes, FUSED_ROWS).sum()
+        if tiled_tokens <= _FUSED_WASTE * spans.tokens:
             return LoraMode.FUSED
     return LoraMode.LORA
 
@@ -351,60 +372,73 @@ def lora_mode(spans: Spans, geometry: Geometry) -> LoraMode:
 def step_kind(spans: Spans, geometry: Geometry) -> StepKind:
     if spans.tokens > len(spans.counts) or not geometry.paged:
         return StepKind.PREFILL
-    crowded = (
-        spans.tokens > max(CROWD, 4 * len(spans.groups))
-        and lora_mode(spans, geometry) == LoraMode.LORA
-    )
-    return StepKind.CROWDED if crowded else StepKind.DECODE
+    shares_adapters = spans.tokens > max(CROWD, 4 * len(spans.groups))
+    if shares_adapters and lora_mode(spans, geometry) == LoraMode.LORA:
+        return StepKind.CROWDED
+    return StepKind.DECODE
 
 
 def _put(section: np.ndarray, columns: tuple) -> None:
+    """Write a list, which is given as its columns, item by item."""
     if not len(section):
         return
     items = np.array(columns).reshape(len(columns), -1).T
     section.reshape(-1, ITEM)[: len(items), : len(columns)] = items
 
 
+def _divide_up(counts: Any, size: int) -> Any:
+    return -(-counts // size)
+
+
 def _spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For counts [2, 1]: the owners [0, 0, 1], and each item's index among its owner's, [0, 1, 0]."""
+    """Each item's owner and its index there. The counts [2, 1] give [0, 0, 1] and [0, 1, 0]."""
     owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+    first_items = np.cumsum(counts) - counts
+    return owners, np.arange(len(owners)) - first_items[owners]
 
 
-def _decodes(spans: Spans, chosen: np.ndarray, enough: int) -> DecodeItem:
-    """Long contexts are split until the device is busy, and evenly so."""
+def _list_decodes(spans: Spans, chosen: np.ndarray, enough: int) -> DecodeItem:
     lengths = spans.starts[chosen] + 1
-    keys_per_split = max(_SMALLEST_SPLIT, lengths.sum() / enough)
-    splits = np.clip(np.rint(lengths / keys_per_split).astype(np.int64), 1, _MOST_KV_SPLITS)
-    if splits.sum() > enough:  # a few items too many would run after the others, on an idle device
-        fewer = np.clip((lengths / keys_per_split).astype(np.int64), 1, _MOST_KV_SPLITS)
-        splits = (
-            fewer
-            if fewer.sum() <= enough and (lengths / fewer).max() <= 1.5 * keys_per_split
-            else splits
-        )
-    # The longest go first, to finish together.
-    order = np.argsort(-lengths // splits, kind="stable")
-    owners, split = _spread(splits := splits[order])
+    splits = _count_kv_splits(lengths, enough)
+    order = np.argsort(-lengths // splits, kind="stable")  # longest first, to finish together
+    splits = splits[order]
+    owners, split = _spread(splits)
     span = chosen[order][owners]
     return DecodeItem(
-        spans.bounds[span], spans.rows[span], spans.starts[span], split, splits[owners]
+        token=spans.bounds[span],
+        row=spans.rows[span],
+        position=spans.starts[span],
+        split=split,
+        splits=splits[owners],
     )
 
 
-def _prefixes(spans: Spans, most_queries: int, most_keys: int) -> list[Prefix]:
+def _count_kv_splits(lengths: np.ndarray, enough: int) -> np.ndarray:
+    """Split long contexts evenly, until there are about `enough` items to keep the device busy."""
+    keys_per_split = max(_SMALLEST_KV_SPLIT, lengths.sum() / enough)
+    exact = lengths / keys_per_split
+    nearest = np.clip(np.rint(exact).astype(np.int64), 1, _MOST_KV_SPLITS)
+    if nearest.sum() <= enough:
+        return nearest
+    # A few items too many would run after the others, on an idle device.
+    fewer = np.clip(exact.astype(np.int64), 1, _MOST_KV_SPLITS)
+    if fewer.sum() <= enough and (lengths / fewer).max() <= 1.5 * keys_per_split:
+        return fewer
+    return nearest
+
+
+def _list_prefixes(spans: Spans, most_queries: int, most_keys: int) -> list[Prefix]:
     prefixes = []
     for span in np.flatnonzero(spans.counts >= GRAIN):
-        token, start, count = (
-            int(each[span]) for each in (spans.bounds, spans.starts, spans.counts)
-        )
+        token = int(spans.bounds[span])
+        start = int(spans.starts[span])
+        count = int(spans.counts[span])
         opening = 0 if start else _longest(OPENINGS, min(count, most_queries))
-        offsets = range(opening, count - GRAIN + 1, GRAIN)
-        blocks = [
-            (token + at, keys)
-            for at in offsets
-            if (keys := _longest(PREFIXES, min(start + at, most_keys)))
-        ]
+        blocks = []
+        for offset in range(opening, count - GRAIN + 1, GRAIN):
+            keys = _longest(PREFIXES, min(start + offset, most_keys))
+            if keys:
+                blocks.append((token + offset, keys))
         if opening or blocks:
             prefixes.append(Prefix(token, int(spans.rows[span]), opening, blocks))
     return prefixes
@@ -414,68 +448,99 @@ def _longest(lengths: range, most: int) -> int:
     return max((length for length in lengths if length <= most), default=0)
 
 
-def _prefills(
+def _list_prefills(
     spans: Spans, chosen: np.ndarray, prefixes: list[Prefix], queries: int
 ) -> PrefillItem:
     if not len(chosen):
         return PrefillItem(*[chosen] * len(PrefillItem._fields))
-    owners, tile = _spread(-(-spans.counts[chosen] // queries))
-    # The longest contexts go first, to finish together.
-    span, tile = chosen[owners][::-1], tile[::-1]
-    offset, starts, counts = tile * queries, spans.starts[span], spans.counts[span]
-    token, seen = spans.bounds[span] + offset, np.zeros_like(offset)
+    owners, tile = _spread(_divide_up(spans.counts[chosen], queries))
+    # In reverse, the longest contexts go first, so that all finish together.
+    span = chosen[owners][::-1]
+    offset = tile[::-1] * queries
+    token = spans.bounds[span] + offset
+    seen = np.zeros_like(offset)
     for prefix in prefixes:
         seen[(prefix.token <= token) & (token < prefix.token + prefix.opening)] = prefix.opening
         for first, keys in prefix.blocks:
             seen[(first <= token) & (token < first + GRAIN)] = keys
-    size = np.minimum(counts - offset, queries)
-    return PrefillItem(token, spans.rows[span], starts + offset, size, starts + counts, seen)
-
-
-def _chunks(spans: Spans, chosen: np.ndarray, tokens: int) -> ChunkItem:
-    if not len(chosen):
-        return ChunkItem(*[chosen] * len(ChunkItem._fields))
-    owners, index = _spread(-(-spans.counts[chosen] // tokens))
-    span, offset = chosen[owners], index * tokens
-    size = np.minimum(spans.counts[span] - offset, tokens)
-    return ChunkItem(
-        spans.bounds[span] + offset, spans.rows[span], spans.starts[span] + offset, size, offset
+    starts = spans.starts[span]
+    counts = spans.counts[span]
+    return PrefillItem(
+        token=token,
+        row=spans.rows[span],
+        position=starts + offset,
+        size=np.minimum(counts - offset, queries),
+        length=starts + counts,
+        seen=seen,
     )
 
 
-def _groups(spans: Spans) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each adapter's start in the arena, its rank, and the bounds of its tokens."""
-    groups = [
-        (a.start, a.layout.rank, first) if a else (0, 0, first) for a, first, _ in spans.groups
-    ]
-    adapters, ranks, firsts = np.array(groups).T
-    return adapters, ranks, spans.bounds[np.append(firsts, len(spans.counts))]
+def _list_chunks(spans: Spans, chosen: np.ndarray, tokens: int) -> ChunkItem:
+    if not len(chosen):
+        return ChunkItem(*[chosen] * len(ChunkItem._fields))
+    owners, index = _spread(_divide_up(spans.counts[chosen], tokens))
+    span = chosen[owners]
+    offset = index * tokens
+    return ChunkItem(
+        token=spans.bounds[span] + offset,
+        row=spans.rows[span],
+        position=spans.starts[span] + offset,
+        size=np.minimum(spans.counts[span] - offset, tokens),
+        offset=offset,
+    )
 
 
-def _lora(spans: Spans, mode: LoraMode, rows: int) -> tuple[LoraItem, LoraCounts, int]:
+class _AdapterGroups(NamedTuple):
+    """A step's runs of tokens with one adapter. A run without one has the start and rank 0."""
+
+    starts: np.ndarray
+    """Where each adapter starts in the arena."""
+    ranks: np.ndarray
+    bounds: np.ndarray
+    """Each run's first token, and the end of the last."""
+
+
+def _adapter_groups(spans: Spans) -> _AdapterGroups:
+    groups = []
+    for adapter, first_span, _ in spans.groups:
+        if adapter:
+            groups.append((adapter.start, adapter.layout.rank, first_span))
+        else:
+            groups.append((0, 0, first_span))
+    starts, ranks, first_spans = np.array(groups).T
+    bounds = spans.bounds[np.append(first_spans, len(spans.counts))]
+    return _AdapterGroups(starts, ranks, bounds)
+
+
+def _list_lora(spans: Spans, mode: LoraMode, rows: int) -> tuple[LoraItem, LoraCounts, int]:
     """The items, their counts, and the elements of scratch that they fill."""
-    if not mode:
-        return LoraItem(*[()] * len(LoraItem._fields)), LoraCounts(0, 1, 0), 0
-    adapters, ranks, bounds = _groups(spans)
-    group, index = _spread(-(-np.diff(bounds) // rows))
+    if mode == LoraMode.NONE:
+        return LoraItem(*[()] * len(LoraItem._fields)), LoraCounts(items=0, splits=1, tiles=0), 0
+
+    # Each adapter's tokens are cut into tiles.
+    starts, ranks, bounds = _adapter_groups(spans)
+    group, index = _spread(_divide_up(np.diff(bounds), rows))
     token = bounds[group] + index * rows
     size = np.minimum(bounds[group + 1] - token, rows)
-    chunks = np.maximum(1, -(-ranks[group] // RANK_CHUNK))
-    stops = np.cumsum(size * chunks)
+    chunks = np.maximum(1, _divide_up(ranks[group], RANK_CHUNK))
+    scratch_rows = size * chunks
+    scratch_stops = np.cumsum(scratch_rows)
+
+    # Each tile has an item for each chunk of its rank.
     tile, chunk = _spread(chunks)
     if mode == LoraMode.FUSED:
         order = np.argsort(chunk, kind="stable")
-        tile, chunk = tile[order], chunk[order]
+        tile = tile[order]
+        chunk = chunk[order]
     items = LoraItem(
-        token[tile],
-        size[tile],
-        adapters[group[tile]],
-        (stops - size * chunks)[tile],
-        chunk,
-        chunks[tile],
+        token=token[tile],
+        size=size[tile],
+        adapter=starts[group[tile]],
+        scratch_row=(scratch_stops - scratch_rows)[tile],
+        chunk=chunk,
+        chunks=chunks[tile],
     )
-    splits = min(
-        MOST_SPLITS if spans.tokens <= _FEW_TOKENS else MOST_SPLITS // 2,
-        max(1, SHRINK_JOBS // len(tile)),
-    )
-    return items, LoraCounts(len(tile), splits, len(token)), int(stops[-1]) * PARTS * RANK_CHUNK
+    most_splits = MOST_SPLITS if spans.tokens <= _FEW_TOKENS else MOST_SPLITS // 2
+    splits = min(most_splits, max(1, SHRINK_JOBS // len(tile)))
+    counts = LoraCounts(items=len(tile), splits=splits, tiles=len(token))
+    return items, counts, int(scratch_stops[-1]) * PARTS * RANK_CHUNK

@@ -1,6 +1,4 @@
-"""What outlives a step: tile sizes for this model and device, and the tensors whose addresses
-graphs hold.
-"""
+"""What outlives a step: the device's properties, tile sizes, and the tensors that graphs hold."""
 
 from collections.abc import Sequence
 from statistics import median_low
@@ -23,19 +21,24 @@ from manylora.kernels.interface import AttentionWeights
 SCRATCH = 2**22
 """Elements of LoRA scratch that graphs share. A step that needs more runs outside them."""
 _SIDE_BY_SIDE = 1536
-"""Up to this many tokens, LoRA gains more by running beside the base product than it loses by
-writing its own term.
-"""
+"""Up to this many tokens, LoRA gains more beside the base product than its own partial costs."""
+_DECODE_WAVES = 4
+"""Contexts are split until each multiprocessor has about this many programs of decoding."""
+_STATISTICS = 16
+"""Floats after each head's partial result, which hold its softmax's statistics and align it."""
 
 
 def padded(head_size: int) -> int:
+    """The size of a head inside kernels: a power of two that the matrix units can take."""
     return max(16, next_power_of_2(head_size))
 
 
 class DeviceInfo(NamedTuple):
     capability: int
+    """The compute capability times ten: 80 for an A100, 89 for Ada, 90 for Hopper."""
     processors: int
     shared_memory: int
+    """The most bytes for one program."""
 
     @property
     def has_large_memory(self) -> bool:
@@ -47,62 +50,59 @@ class DeviceInfo(NamedTuple):
 
     @property
     def overlaps(self) -> bool:
-        """Kernels start early; see `overlap`.
+        """Whether a kernel starts while the one before it finishes; see the module `overlap`.
 
-        Later cards could too, but tiles are tuned for this one.
+        Cards after Hopper could do so too, but the tiles are tuned for Hopper.
         """
         return self.capability == 90
 
 
 def read_device_info(device: torch.device) -> DeviceInfo:
     if device.type != "cuda":  # the interpreter
-        return DeviceInfo(0, 4, 0)
-    device_info: Any = torch.cuda.get_device_properties(device)
+        return DeviceInfo(capability=0, processors=4, shared_memory=0)
+    properties: Any = torch.cuda.get_device_properties(device)
     return DeviceInfo(
-        10 * device_info.major + device_info.minor,
-        device_info.multi_processor_count,
-        device_info.shared_memory_per_block_optin,
+        capability=10 * properties.major + properties.minor,
+        processors=properties.multi_processor_count,
+        shared_memory=properties.shared_memory_per_block_optin,
     )
 
 
 class Tile(NamedTuple):
+    """The queries and keys that a program of attention takes at a time, and its launch options."""
+
     queries: int
     keys: int
     warps: int
     stages: int
     registers: int | None = None
-    """The most for a thread, where a limit lets two programs share a multiprocessor."""
+    """A thread's most registers, where a limit lets two programs share a multiprocessor."""
 
 
 class Tiles(NamedTuple):
-    """How attention is cut for one size of head.
-
-    A few tiles of keys and values must fit in shared memory.
-    """
+    """Attention's tiles for one size of head. A few of them must fit in shared memory."""
 
     prefill: Tile
     short_prefill: Tile
-    """For small steps, which large tiles would not spread over the whole GPU."""
+    """The tile for small steps, which large tiles would not spread over the whole GPU."""
     decode: Tile
     long_decode: Tile
-    """For few sequences. Their steps take long only if their contexts are long."""
+    """The tile for few sequences, whose steps take long only if their contexts are long."""
 
 
 def choose_tiles(head_size: int, itemsize: int, device_info: DeviceInfo) -> Tiles:
-    if (head_size, itemsize, device_info.capability) == (128, 2, 90):
+    if head_size == 128 and itemsize == 2 and device_info.capability == 90:
         return Tiles(
-            Tile(128, 64, 8, 2, registers=128),
-            Tile(64, 64, 4, 3),
-            Tile(16, 64, 4, 2),
-            Tile(16, 128, 4, 2),
+            prefill=Tile(128, 64, 8, 2, registers=128),
+            short_prefill=Tile(64, 64, 4, 3),
+            decode=Tile(16, 64, 4, 2),
+            long_decode=Tile(16, 128, 4, 2),
         )
-    head_bytes, large = head_size * itemsize, device_info.has_large_memory
+    head_bytes = head_size * itemsize
+    large = device_info.has_large_memory
     if head_bytes <= 256:
-        prefill, decode = (
-            (Tile(64, 64, 4, 3), Tile(16, 32, 2, 3))
-            if large
-            else (Tile(64, 64, 4, 2), Tile(16, 64, 4, 2))
-        )
+        prefill = Tile(64, 64, 4, 3) if large else Tile(64, 64, 4, 2)
+        decode = Tile(16, 32, 2, 3) if large else Tile(16, 64, 4, 2)
         return Tiles(prefill, prefill, decode, decode)
     if head_bytes <= 512:
         prefill = Tile(64, 32, 4, 3) if large else Tile(32, 32, 4, 2)
@@ -115,6 +115,11 @@ def choose_tiles(head_size: int, itemsize: int, device_info: DeviceInfo) -> Tile
 
 
 class Workspace:
+    """What the steps of one model on one device share. `rows` is the most sequences in a step.
+
+    With `paged`, there is a KV cache. With `recurrent`, the model has gated delta layers.
+    """
+
     def __init__(
         self,
         arena: Tensor,
@@ -124,42 +129,50 @@ class Workspace:
         recurrent: bool = False,
     ) -> None:
         device = arena.device
-        self.arena, self.device_info = arena, read_device_info(device)
+        self.arena = arena
+        self.device_info = read_device_info(device)
         self.rounds_early = False
-        """Norms and activations also give their output in FP8, for the product that follows."""
+        """Whether norms and activations also write their output in FP8, for the next product."""
         self.side = torch.cuda.Stream(device, priority=-1) if arena.is_cuda else None
+        """The stream on which LoRA runs beside the base product."""
         self.side_by_side = _SIDE_BY_SIDE
-        sizes, kv_heads = (
-            {layer.head_size for layer in attentions},
-            [layer.kv_heads for layer in attentions] or [1],
-        )
-        self.tiles = {
-            size: choose_tiles(padded(size), arena.itemsize, self.device_info) for size in sizes
-        }
+        """The most tokens in a step in which it does."""
+
+        self.tiles = {}
+        for head_size in {layer.head_size for layer in attentions}:
+            self.tiles[head_size] = choose_tiles(
+                padded(head_size), arena.itemsize, self.device_info
+            )
+        kv_heads = [layer.kv_heads for layer in attentions] or [1]
+        chunk = 0
+        if recurrent:
+            chunk = 64 if arena.itemsize == 2 else 16
         self.geometry = Geometry(
             paged=paged,
             queries=max((tiles.prefill.queries for tiles in self.tiles.values()), default=64),
-            decode_items=cdiv(4 * self.device_info.processors, median_low(kv_heads)),
-            chunk=0 if not recurrent else 64 if arena.itemsize == 2 else 16,
+            decode_items=cdiv(_DECODE_WAVES * self.device_info.processors, median_low(kv_heads)),
+            chunk=chunk,
         )
 
+        # Split kernels write partial results, and count arrivals so that the last one merges them.
         items = self.most_decodes(rows)
-        record = max(
-            (layer.heads * (padded(layer.head_size) + 16) for layer in attentions), default=0
-        )
-        self.decode_partials = torch.empty(items * record, device=device)
+        sizes = [layer.heads * (padded(layer.head_size) + _STATISTICS) for layer in attentions]
+        self.decode_partials = torch.empty(items * max(sizes, default=0), device=device)
         self.decode_arrivals = torch.zeros(items * max(kv_heads), dtype=torch.int32, device=device)
-        self.shrink_partials = torch.empty(
-            SHRINK_JOBS * PARTS * FUSED_ROWS * RANK_CHUNK, device=device
-        )
-        self.shrink_arrivals = torch.zeros(SHRINK_JOBS * PARTS, dtype=torch.int32, device=device)
+        jobs = SHRINK_JOBS * PARTS
+        self.shrink_partials = torch.empty(jobs * FUSED_ROWS * RANK_CHUNK, device=device)
+        self.shrink_arrivals = torch.zeros(jobs, dtype=torch.int32, device=device)
         self.scratch = arena.new_empty(SCRATCH)
 
     def fit(self, step_tokens: int) -> None:
-        """Side by side, a token takes twice the memory, so such steps must be well short of the
-        largest.
+        """Keep steps with LoRA beside the base product well short of the largest step.
+
+        A token takes twice the memory in them.
         """
         self.side_by_side = min(max(step_tokens // 4, SMALL_STEP), _SIDE_BY_SIDE)
 
     def most_decodes(self, rows: int) -> int:
-        return rows + self.geometry.decode_items if self.geometry.paged else 0
+        """The most items of decoding for that many sequences."""
+        if not self.geometry.paged:
+            return 0
+        return rows + self.geometry.decode_items

@@ -19,50 +19,57 @@ logger = logging.getLogger(__name__)
 
 
 def suits(weights: AttentionWeights, device_info: DeviceInfo, like: Tensor) -> bool:
-    plain = weights.causal and weights.stores and not weights.gated and not weights.caches_fp8
-    plain = plain and weights.window is None and weights.soft_cap is None and weights.sinks is None
-    return plain and device_info.capability >= 90 and like.itemsize == 2
+    """Whether this is plain causal attention in 16 bits, on Hopper or later."""
+    if device_info.capability < 90 or like.itemsize != 2:
+        return False
+    if not weights.causal or not weights.stores or weights.gated or weights.caches_fp8:
+        return False
+    return weights.window is None and weights.soft_cap is None and weights.sinks is None
 
 
 def seed(
     out: Tensor, seeds: Tensor, qkv: Tensor, prefix: Prefix, weights: AttentionWeights
 ) -> None:
+    """Write cuDNN's share of one span into `out`, and its log-sum-exps into `seeds`."""
     queries, keys, values = _split(qkv, weights)
     out = out.view(queries.shape)
     if prefix.opening:
         own = slice(prefix.token, prefix.token + prefix.opening)
-        out[own] = _attend(queries[own], keys[own], values[own], weights.scale, causal=True)[0]
+        out[own], _ = _attend(queries[own], keys[own], values[own], weights.scale, causal=True)
     if not prefix.blocks:
         return
-    longest = prefix.blocks[-1][1]
+    _, most_keys = prefix.blocks[-1]
     if weights.cache is None or weights.page_table is None:
-        keys, values = (each[prefix.token :][:longest].contiguous() for each in (keys, values))
+        earlier = slice(prefix.token, prefix.token + most_keys)
+        keys = keys[earlier].contiguous()
+        values = values[earlier].contiguous()
     else:
-        pages = weights.page_table[prefix.row, : longest // PAGE_TOKENS]
-        keys, values = (
-            each.unflatten(0, (-1, PAGE_TOKENS)).index_select(0, pages).flatten(0, 1)
-            for each in weights.cache
-        )
-    for token, seen in prefix.blocks:
+        pages = weights.page_table[prefix.row, : most_keys // PAGE_TOKENS]
+        keys = _gather(weights.cache[0], pages)
+        values = _gather(weights.cache[1], pages)
+    for token, num_keys in prefix.blocks:
         block = slice(token, token + GRAIN)
         out[block], seeds[block] = _attend(
-            queries[block], keys[:seen], values[:seen], weights.scale, causal=False
+            queries[block], keys[:num_keys], values[:num_keys], weights.scale, causal=False
         )
+
+
+def _gather(cache: Tensor, pages: Tensor) -> Tensor:
+    """A contiguous copy of the tokens in those pages."""
+    return cache.unflatten(0, (-1, PAGE_TOKENS)).index_select(0, pages).flatten(0, 1)
 
 
 def _split(qkv: Tensor, weights: AttentionWeights) -> Sequence[Tensor]:
-    return qkv.view(len(qkv), -1, weights.head_size).split(
-        [weights.heads, weights.kv_heads, weights.kv_heads], 1
-    )
+    heads = qkv.view(len(qkv), -1, weights.head_size)
+    return heads.split([weights.heads, weights.kv_heads, weights.kv_heads], 1)
 
 
 def _attend(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal: bool
 ) -> tuple[Tensor, Tensor]:
-    """Tensors are [tokens, heads, size]. The public function does not return the log of softmax's
-    denominator.
-    """
+    """The output and the log of softmax's denominator, for tensors of [tokens, heads, size]."""
     batches = (each[None].transpose(1, 2) for each in (queries, keys, values))
+    # The public function does not return the denominator.
     y, log_sums, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
         *batches, None, True, 0, causal, scale=scale
     )
@@ -78,30 +85,21 @@ def prepare(
 ) -> tuple[int, int]:
     """Have cuDNN plan every length now, on the thread that will run steps.
 
-    Returns the most queries and keys.
+    Returns the most queries and the most keys that it is then ready for.
     """
-    kinds = {
-        (a.heads, a.kv_heads, a.head_size, a.scale): a
-        for a in attentions
-        if suits(a, device_info, like)
-    }
-    openings = [tokens for tokens in OPENINGS if tokens <= min(step_tokens, length)]
-    prefixes = [
-        tokens for tokens in PREFIXES if tokens + GRAIN <= length and step_tokens >= 2 * GRAIN
-    ]
-    if not kinds:
+    by_shape = {}
+    for layer in attentions:
+        if suits(layer, device_info, like):
+            by_shape[layer.heads, layer.kv_heads, layer.head_size, layer.scale] = layer
+    if not by_shape:
         return 0, 0
+    openings = [tokens for tokens in OPENINGS if tokens <= min(step_tokens, length)]
+    prefixes = []
+    if step_tokens >= 2 * GRAIN:
+        prefixes = [tokens for tokens in PREFIXES if tokens + GRAIN <= length]
     try:
-        for kind in kinds.values():
-            qkv = like.new_zeros(
-                max(openings, default=GRAIN), (kind.heads + 2 * kind.kv_heads) * kind.head_size
-            )
-            queries, keys, values = _split(qkv, kind)
-            for tokens in openings:
-                _attend(queries[:tokens], keys[:tokens], values[:tokens], kind.scale, causal=True)
-            for tokens in prefixes:
-                keys = like.new_zeros(tokens, kind.kv_heads, kind.head_size)
-                _attend(queries[:GRAIN], keys, keys, kind.scale, causal=False)
+        for layer in by_shape.values():
+            _run_every_length(layer, openings, prefixes, like)
     except RuntimeError as error:
         logger.info(
             "Long prompts use the paged kernel alone, since cuDNN does not take this model: %s",
@@ -111,10 +109,23 @@ def prepare(
     return max(openings, default=0), max(prefixes, default=0)
 
 
+def _run_every_length(
+    layer: AttentionWeights, openings: Sequence[int], prefixes: Sequence[int], like: Tensor
+) -> None:
+    width = (layer.heads + 2 * layer.kv_heads) * layer.head_size
+    qkv = like.new_zeros(max(openings, default=GRAIN), width)
+    queries, keys, values = _split(qkv, layer)
+    for tokens in openings:
+        _attend(queries[:tokens], keys[:tokens], values[:tokens], layer.scale, causal=True)
+    for tokens in prefixes:
+        keys = like.new_zeros(tokens, layer.kv_heads, layer.head_size)
+        _attend(queries[:GRAIN], keys, keys, layer.scale, causal=False)
+
+
 def gathered_bytes(
     attentions: Sequence[AttentionWeights], device_info: DeviceInfo, keys: int, like: Tensor
 ) -> int:
-    widths = (
-        2 * each.kv_heads * each.head_size for each in attentions if suits(each, device_info, like)
-    )
-    return keys * max(widths, default=0) * like.itemsize
+    """The memory that one layer's copy of that many cached keys and values takes."""
+    suited = [layer for layer in attentions if suits(layer, device_info, like)]
+    width = max((2 * layer.kv_heads * layer.head_size for layer in suited), default=0)
+    return keys * width * like.itemsize

@@ -1,6 +1,9 @@
-"""A layer of experts: which kernels run, in what tiles, and on which stream."""
+"""Launches a layer of experts: which kernels run, in what tiles, and on which stream.
 
-from typing import NamedTuple
+A pair is one token with one of its chosen experts. The tensors between kernels have a row for each.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,91 +11,131 @@ from triton import cdiv, next_power_of_2
 
 from manylora.kernels.cuda.experts import lora, products, routing
 from manylora.kernels.cuda.quantized.packed import PackedWeight
-from manylora.kernels.cuda.tiling import partials_of
+from manylora.kernels.cuda.tiling import choose, partials_of
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
-from manylora.kernels.interface import ExpertWeights, Launch, LinearOutput, Routing, SharedExpert
+from manylora.kernels.interface import (
+    ExpertWeights,
+    Launch,
+    LinearOutput,
+    Routing,
+    SharedExpert,
+    Weight,
+)
 
 _COLUMNS = 1024
+"""The most values of a row that one program of an element-wise kernel takes."""
 
 
-class Tile(NamedTuple):
+class ExpertTile(NamedTuple):
     rows: int
     columns: int
-    """Rows of the weights. A gated product takes half of them from each half."""
+    """Rows of the weights. A gated product takes half of them from the gate and half from up."""
     step_bytes: int
     warps: int
     stages: int
     lanes: int = 1
+    """The programs that share one tile's columns, in the adapters' kernel."""
 
 
-class Tiling(NamedTuple):
+class ExpertTiling(NamedTuple):
     load: float
-    """It serves steps with up to this many pairs for each expert."""
-    gate_up: Tile
-    down: Tile
-    update: Tile
-    shrink: Tile | None = None
+    """The tiling serves steps with up to this many pairs for each expert."""
+    gate_up: ExpertTile
+    down: ExpertTile
+    update: ExpertTile
+    shrink: ExpertTile | None = None
+    """If there is one, the base's products add the adapters' part themselves."""
 
 
 # Chosen with benchmarks/expert_tiles.py on an H100.
 TILINGS = (
-    Tiling(
-        0.25, Tile(16, 64, 512, 4, 4), Tile(16, 128, 256, 4, 5), Tile(16, 128, 256, 4, 5, lanes=4)
+    ExpertTiling(
+        load=0.25,
+        gate_up=ExpertTile(16, 64, 512, 4, 4),
+        down=ExpertTile(16, 128, 256, 4, 5),
+        update=ExpertTile(16, 128, 256, 4, 5, lanes=4),
     ),
-    Tiling(
-        12, Tile(16, 128, 256, 4, 3), Tile(16, 128, 256, 4, 3), Tile(16, 128, 256, 4, 4, lanes=4)
+    ExpertTiling(
+        load=12,
+        gate_up=ExpertTile(16, 128, 256, 4, 3),
+        down=ExpertTile(16, 128, 256, 4, 3),
+        update=ExpertTile(16, 128, 256, 4, 4, lanes=4),
     ),
-    Tiling(
-        64, Tile(64, 128, 128, 4, 4), Tile(64, 128, 128, 4, 4), Tile(16, 128, 256, 2, 3, lanes=2)
+    ExpertTiling(
+        load=64,
+        gate_up=ExpertTile(64, 128, 128, 4, 4),
+        down=ExpertTile(64, 128, 128, 4, 4),
+        update=ExpertTile(16, 128, 256, 2, 3, lanes=2),
     ),
-    Tiling(
-        2**31,
-        Tile(128, 256, 128, 8, 4),
-        Tile(128, 256, 128, 8, 4),
-        Tile(32, 128, 256, 2, 3),
-        Tile(64, 32, 256, 4, 3),
+    ExpertTiling(
+        load=2**31,
+        gate_up=ExpertTile(128, 256, 128, 8, 4),
+        down=ExpertTile(128, 256, 128, 8, 4),
+        update=ExpertTile(32, 128, 256, 2, 3),
+        shrink=ExpertTile(64, 32, 256, 4, 3),
     ),
 )
 
 
 class Adapters(NamedTuple):
-    """Those of a step that change experts."""
+    """The adapters of a step that change experts."""
 
     starts: Tensor
-    """Each token's in the arena, or 0."""
+    """Where each token's adapter starts in the arena, or 0 if it has none."""
     rank: int = 0
-    """The largest. It is unknown, and 0, in a graph."""
+    """Their largest rank. In a graph it is unknown, and 0."""
 
 
-def choose_tiling(weights: ExpertWeights, tokens: int, itemsize: int) -> Tiling:
+class _Projection(NamedTuple):
+    """One of a layer's two stacks of matrices: gate and up together, or down."""
+
+    matrix: Weight
+    bias: Tensor | None
+    site: int
+    parts: int
+    outputs: int
+    tile: ExpertTile
+    by_token: bool
+    """Whether its input has a row for each token, rather than for each pair."""
+
+
+def choose_tiling(weights: ExpertWeights, tokens: int, itemsize: int) -> ExpertTiling:
     if itemsize > 2:  # float32 does without the matrix units, and large tiles would spill
         return TILINGS[1]
-    return next(each for each in TILINGS if tokens * weights.top <= each.load * weights.count)
+    pairs = tokens * weights.top
+    return next(tiling for tiling in TILINGS if pairs <= tiling.load * weights.count)
 
 
 def step_sizes(weights: ExpertWeights) -> set[int]:
     """Sizes of steps that between them use every tiling."""
-    return {1, *(int(tiling.load * weights.count / weights.top) + 1 for tiling in TILINGS[:-1])}
+    sizes = {1}
+    for tiling in TILINGS[:-1]:
+        sizes.add(int(tiling.load * weights.count / weights.top) + 1)
+    return sizes
 
 
 def route(logits: LinearOutput, top: int, normalise: bool, launch: Launch) -> Routing:
-    base = logits.base
-    tokens, experts = base.shape
-    chosen, shares = (
-        base.new_empty(tokens, top, dtype=torch.int32),
-        base.new_empty(tokens, top, dtype=torch.float32),
-    )
+    tokens, experts = logits.base.shape
+    chosen = logits.base.new_empty(tokens, top, dtype=torch.int32)
+    shares = logits.base.new_empty(tokens, top, dtype=torch.float32)
     launch(
-        routing.route, (tokens,),
-        chosen, shares, partials_of(logits), experts, top, normalise, next_power_of_2(experts),
+        routing.route,
+        grid=(tokens,),
+        chosen=chosen,
+        shares=shares,
+        partials=partials_of(logits),
+        EXPERTS=experts,
+        TOP=top,
+        NORMALISE=normalise,
+        PADDED=next_power_of_2(experts),
         num_warps=1,
-    )  # fmt: skip
+    )
     return Routing(chosen, shares)
 
 
 class ExpertsLauncher:
-    """One layer in one step."""
+    """Runs one layer in one step. `rows` is negative for the tokens that are padding."""
 
     def __init__(
         self,
@@ -102,167 +145,275 @@ class ExpertsLauncher:
         adapters: Adapters | None,
         launch: Launch,
     ) -> None:
-        self._workspace, self._weights, self._launch = workspace, weights, launch
-        self._rows, self._tokens = rows, len(rows)
-        self._tiling = choose_tiling(weights, len(rows), workspace.arena.itemsize)
-        self._counts, self._pairs = (
-            rows.new_empty(weights.count),
-            rows.new_empty(weights.count, len(rows)),
-        )
-        self._shape = weights.count, next_power_of_2(weights.count), weights.top
-        self._dense = isinstance(weights.gate_up[0], Dense) and isinstance(weights.down[0], Dense)
+        self._workspace = workspace
+        self._weights = weights
+        self._launch = launch
+        self._rows = rows
+        self._tokens = len(rows)
         self._adapters = adapters.starts if adapters else None
-        self._ranks = 0
-        """If the products add the adapters' part themselves: the room that each pair has for it."""
-        if adapters and self._dense and self._tiling.shrink:
-            self._ranks = adapters.rank + -adapters.rank % lora.NARROW.value
+        self._tiling = choose_tiling(weights, self._tokens, workspace.arena.itemsize)
+        self._gate_up = _Projection(
+            matrix=weights.gate_up[0],
+            bias=weights.gate_up_bias,
+            site=weights.site,
+            parts=2,
+            outputs=2 * weights.width,
+            tile=self._tiling.gate_up,
+            by_token=True,
+        )
+        self._down = _Projection(
+            matrix=weights.down[0],
+            bias=weights.down_bias,
+            site=weights.site + 2,
+            parts=1,
+            outputs=weights.hidden,
+            tile=self._tiling.down,
+            by_token=False,
+        )
+        # Each expert's number of pairs, and the list of them.
+        self._counts = rows.new_empty(weights.count)
+        self._pairs = rows.new_empty(weights.count, self._tokens)
+
+        self._is_dense = isinstance(weights.gate_up[0], Dense) and isinstance(
+            weights.down[0], Dense
+        )
+        self._fused_rank = 0
+        """If the base's products add the adapters' part: the room that each pair has for it."""
+        if adapters and self._is_dense and self._tiling.shrink:
+            self._fused_rank = cdiv(adapters.rank, lora.NARROW.value) * lora.NARROW.value
 
     def run(self, x: Tensor, chosen: Routing, shared: SharedExpert | None) -> Tensor:
-        weights, x = self._weights, x.contiguous()
-        self._list(chosen.experts)
-        if self._dense and (self._adapters is None or self._ranks):
-            inner = self._multiply(x, down=False, gated=True)
-            y, update = self._multiply(inner, down=True), None
+        x = x.contiguous()
+        self._list_pairs(chosen.experts)
+        if self._is_dense and (self._adapters is None or self._fused_rank):
+            inner = self._multiply(x, self._gate_up, activates=True)
+            y = self._multiply(inner, self._down)
+            update = None
         else:
-            inner = self._gate(*self._multiply_and_update(x, down=False))
-            y, update = self._multiply_and_update(inner, down=True)
-        out, width = torch.empty_like(x), x.shape[1]
-        parts = map(partials_of, shared) if shared else (None, None)
-        columns, adapters = (
-            min(_COLUMNS, next_power_of_2(width)),
-            None if update is None else self._adapters,
+            y, update = self._multiply_beside_lora(x, self._gate_up)
+            inner = self._activate(y, update)
+            y, update = self._multiply_beside_lora(inner, self._down)
+        out = torch.empty_like(x)
+        self._combine(out, y, update, chosen.shares, shared)
+        return out
+
+    def _list_pairs(self, chosen: Tensor) -> None:
+        has_few_tokens = self._tiling.load <= TILINGS[1].load
+        self._launch(
+            routing.list_pairs,
+            grid=(self._weights.count,),
+            counts=self._counts,
+            pairs=self._pairs,
+            chosen=chosen,
+            rows=self._rows,
+            tokens=self._tokens,
+            TOP=self._weights.top,
+            PADDED=next_power_of_2(self._weights.top),
+            STEP=128 if has_few_tokens else 1024,
+            num_warps=4 if has_few_tokens else 8,
         )
-        self._launch(
-            products.combine, (self._tokens, cdiv(width, columns)),
-            out, y, update, adapters, chosen.shares, self._rows, *parts, weights.top, width,
-            columns,
-        )  # fmt: skip
-        return out
 
-    def _list(self, chosen: Tensor) -> None:
-        count, _, top = self._shape
-        step, warps = (128, 4) if self._tiling.load <= TILINGS[1].load else (1024, 8)
-        self._launch(
-            routing.list_pairs, (count,),
-            self._counts, self._pairs, chosen, self._rows, self._tokens, top, next_power_of_2(top),
-            step,
-            num_warps=warps,
-        )  # fmt: skip
-
-    def _gate(self, y: Tensor, update: Tensor | None) -> Tensor:
-        weights = self._weights
-        out, columns = self._new(y, weights.width), min(_COLUMNS, next_power_of_2(weights.width))
-        self._launch(
-            products.gate, (len(out), cdiv(weights.width, columns)),
-            out, y, update, self._adapters, weights.top, weights.width, weights.activation,
-            weights.clamp, columns,
-        )  # fmt: skip
-        return out
-
-    def _multiply_and_update(self, x: Tensor, down: bool) -> tuple[Tensor, Tensor | None]:
-        """The base product, and the adapters' part of it from the side stream."""
+    def _multiply_beside_lora(
+        self, x: Tensor, projection: _Projection
+    ) -> tuple[Tensor, Tensor | None]:
+        """The base's product, and the adapters' part of it, which runs on a second stream."""
         if self._adapters is None:
-            return self._multiply(x, down), None
-        side, update = self._workspace.side, self._new(x, self._outputs(down))
+            return self._multiply(x, projection), None
+        update = self._new(x, projection.outputs)
+        side = self._workspace.side
         if side:
-            side.wait_stream(main := torch.cuda.current_stream())
+            side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            self._update(update, x, down)
-        y = self._multiply(x, down)
+            self._lora_update(update, x, projection)
+        y = self._multiply(x, projection)
         if side:
-            main.wait_stream(side)
+            torch.cuda.current_stream().wait_stream(side)
         return y, update
 
-    def _multiply(self, x: Tensor, down: bool, gated: bool = False) -> Tensor:
-        weights, outputs = self._weights, self._outputs(down)
-        tile = self._tiling.down if down else self._tiling.gate_up
-        [matrix], bias = (
-            (weights.down, weights.down_bias) if down else (weights.gate_up, weights.gate_up_bias)
-        )
-        out, columns = self._new(x, outputs // (1 + gated)), tile.columns // (1 + gated)
+    def _multiply(self, x: Tensor, projection: _Projection, activates: bool = False) -> Tensor:
+        """Each pair's row times its expert's matrix. With `activates`, the gate is then applied."""
+        matrix = projection.matrix
         if isinstance(matrix, PackedWeight):
-            return self._multiply_packed(out, matrix.gather(x), matrix, bias, down)
+            return self._multiply_packed(x, matrix, projection)
         assert isinstance(matrix, Dense)
-        adapters = (
-            (self._shrink(x, down), self._workspace.arena, self._adapters)
-            if self._ranks
-            else [None] * 3
-        )
+        tile = projection.tile
+        halves = 2 if activates else 1
+        out = self._new(x, projection.outputs // halves)
+        columns = tile.columns // halves
+        shrunk = arena = adapters = None
+        if self._fused_rank:
+            shrunk = self._shrink(x, projection)
+            arena = self._workspace.arena
+            adapters = self._adapters
         self._launch(
-            products.multiply, (self._most_tiles(tile.rows) * cdiv(out.shape[1], columns),),
-            out, x, matrix.tensor, bias, *adapters, self._counts, self._pairs, self._site(down),
-            self._tokens,
-            self._ranks, *self._shape, not down, x.shape[1], outputs,
-            weights.activation if gated else None,
-            weights.clamp if gated else None, tile.rows, columns, tile.step_bytes // x.itemsize,
-            num_warps=tile.warps, num_stages=self._stages(tile, tile.rows + tile.columns),
-        )  # fmt: skip
+            products.multiply,
+            grid=(self._most_tiles(tile.rows) * cdiv(out.shape[1], columns),),
+            out=out,
+            x=x,
+            weight=matrix.tensor,
+            bias=projection.bias,
+            shrunk=shrunk,
+            arena=arena,
+            adapters=adapters,
+            site=projection.site,
+            ranks=self._fused_rank,
+            **self._pair_arguments(projection),
+            INPUTS=x.shape[1],
+            OUTPUTS=projection.outputs,
+            KIND=self._weights.activation if activates else None,
+            CLAMP=self._weights.clamp if activates else None,
+            ROWS=tile.rows,
+            COLUMNS=columns,
+            STEP=tile.step_bytes // x.itemsize,
+            num_warps=tile.warps,
+            num_stages=self._stages(tile, tile.rows + tile.columns),
+        )
         return out
 
-    def _multiply_packed(
-        self, out: Tensor, x: Tensor, matrix: PackedWeight, bias: Tensor | None, down: bool
-    ) -> Tensor:
-        tile = next(
-            (each for each in matrix.tilings if each.rows >= self._tiling.down.rows),
-            matrix.tilings[-1],
-        )
+    def _multiply_packed(self, x: Tensor, matrix: PackedWeight, projection: _Projection) -> Tensor:
+        out = self._new(x, projection.outputs)
+        x = matrix.gather(x)
+        tiling = choose(matrix.tilings, self._tiling.down.rows)
         self._launch(
             products.multiply_packed,
-            (self._most_tiles(tile.rows) * cdiv(out.shape[1], tile.columns),),
-            out, x, matrix.words, matrix.scales, bias, self._counts, self._pairs, self._tokens,
-            x.shape[1],
-            matrix.shape[0], *self._shape, not down, out.shape[1], matrix.kind, matrix.group,
-            tile.rows, tile.columns,
-            tile.stages,
+            grid=(self._most_tiles(tiling.rows) * cdiv(projection.outputs, tiling.columns),),
+            out=out,
+            x=x,
+            words=matrix.words,
+            scales=matrix.scales,
+            bias=projection.bias,
+            inputs=x.shape[1],
+            all_outputs=matrix.shape[0],
+            **self._pair_arguments(projection),
+            OUTPUTS=projection.outputs,
+            KIND=matrix.kind,
+            GROUP=matrix.group,
+            ROWS=tiling.rows,
+            COLUMNS=tiling.columns,
+            STAGES=tiling.stages,
+            num_warps=tiling.warps,
+        )
+        return out
+
+    def _lora_update(self, out: Tensor, x: Tensor, projection: _Projection) -> None:
+        """Both of LoRA's products, in one kernel."""
+        tile = self._tiling.update
+        self._launch(
+            lora.update,
+            grid=(self._most_tiles(tile.rows) * projection.parts * tile.lanes,),
+            out=out,
+            x=x,
+            arena=self._workspace.arena,
+            adapters=self._adapters,
+            site=projection.site,
+            **self._pair_arguments(projection),
+            INPUTS=x.shape[1],
+            WIDTH=projection.outputs // projection.parts,
+            PARTS=projection.parts,
+            ROWS=tile.rows,
+            STEP=tile.step_bytes // x.itemsize,
+            COLUMNS=tile.columns * 2 // x.itemsize,
+            STAGES=self._stages(tile, tile.rows + lora.WIDE.value),
+            LANES=tile.lanes,
             num_warps=tile.warps,
-        )  # fmt: skip
-        return out
+            num_stages=1,
+        )
 
-    def _update(self, out: Tensor, x: Tensor, down: bool) -> None:
-        tile, parts = self._tiling.update, 1 if down else 2
-        self._launch(
-            lora.update, (self._most_tiles(tile.rows) * parts * tile.lanes,),
-            out, x, self._workspace.arena, self._adapters, self._counts, self._pairs,
-            self._site(down), self._tokens,
-            *self._shape, not down, x.shape[1], out.shape[1] // parts, parts, tile.rows,
-            tile.step_bytes // x.itemsize,
-            tile.columns * 2 // x.itemsize, self._stages(tile, tile.rows + lora.WIDE.value),
-            tile.lanes,
-            num_warps=tile.warps, num_stages=1,
-        )  # fmt: skip
-
-    def _shrink(self, x: Tensor, down: bool) -> Tensor:
-        tile, parts = self._tiling.shrink, 1 if down else 2
+    def _shrink(self, x: Tensor, projection: _Projection) -> Tensor:
+        """LoRA's first product alone, for a base product that does the second."""
+        tile = self._tiling.shrink
         assert tile
-        out = self._new(x, parts * self._ranks)
+        out = self._new(x, projection.parts * self._fused_rank)
         self._launch(
-            lora.shrink, (self._most_tiles(tile.rows),),
-            out, x, self._workspace.arena, self._adapters, self._counts, self._pairs,
-            self._site(down), self._tokens,
-            self._ranks, *self._shape, not down, x.shape[1], parts, tile.rows,
-            tile.step_bytes // x.itemsize,
-            self._stages(tile, tile.rows + tile.columns),
-            num_warps=tile.warps, num_stages=1,
-        )  # fmt: skip
+            lora.shrink,
+            grid=(self._most_tiles(tile.rows),),
+            out=out,
+            x=x,
+            arena=self._workspace.arena,
+            adapters=self._adapters,
+            site=projection.site,
+            ranks=self._fused_rank,
+            **self._pair_arguments(projection),
+            INPUTS=x.shape[1],
+            PARTS=projection.parts,
+            ROWS=tile.rows,
+            STEP=tile.step_bytes // x.itemsize,
+            STAGES=self._stages(tile, tile.rows + tile.columns),
+            num_warps=tile.warps,
+            num_stages=1,
+        )
         return out
 
-    def _site(self, down: bool) -> int:
-        return self._weights.site + 2 * down
+    def _activate(self, y: Tensor, update: Tensor | None) -> Tensor:
+        """The gated activation of y plus the adapters' part."""
+        weights = self._weights
+        out = self._new(y, weights.width)
+        columns = min(_COLUMNS, next_power_of_2(weights.width))
+        self._launch(
+            products.gate,
+            grid=(len(out), cdiv(weights.width, columns)),
+            out=out,
+            y=y,
+            update=update,
+            adapters=self._adapters,
+            TOP=weights.top,
+            WIDTH=weights.width,
+            KIND=weights.activation,
+            CLAMP=weights.clamp,
+            COLUMNS=columns,
+        )
+        return out
 
-    def _outputs(self, down: bool) -> int:
-        return self._weights.hidden if down else 2 * self._weights.width
+    def _combine(
+        self,
+        out: Tensor,
+        y: Tensor,
+        update: Tensor | None,
+        shares: Tensor,
+        shared: SharedExpert | None,
+    ) -> None:
+        """Sum each token's pairs by their shares, and add the shared expert."""
+        width = out.shape[1]
+        columns = min(_COLUMNS, next_power_of_2(width))
+        self._launch(
+            products.combine,
+            grid=(self._tokens, cdiv(width, columns)),
+            out=out,
+            y=y,
+            update=update,
+            adapters=None if update is None else self._adapters,
+            shares=shares,
+            rows=self._rows,
+            shared=partials_of(shared.output) if shared else None,
+            logit=partials_of(shared.logit) if shared else None,
+            TOP=self._weights.top,
+            WIDTH=width,
+            COLUMNS=columns,
+        )
+
+    def _pair_arguments(self, projection: _Projection) -> dict[str, Any]:
+        """How a kernel finds its expert, its pairs, and their rows in x."""
+        return {
+            "counts": self._counts,
+            "pairs": self._pairs,
+            "tokens": self._tokens,
+            "EXPERTS": self._weights.count,
+            "PADDED": next_power_of_2(self._weights.count),
+            "TOP": self._weights.top,
+            "BY_TOKEN": projection.by_token,
+        }
 
     def _new(self, like: Tensor, width: int) -> Tensor:
+        """A tensor with a row for each pair."""
         return like.new_empty(self._tokens * self._weights.top, width)
 
     def _most_tiles(self, rows: int) -> int:
-        """However the tokens are routed."""
+        """The most tiles of that many pairs, however the tokens are routed."""
         pairs = self._tokens * self._weights.top
-        used = min(pairs, self._weights.count)
-        return used + (pairs - used) // rows
+        used_experts = min(pairs, self._weights.count)
+        return used_experts + (pairs - used_experts) // rows
 
-    def _stages(self, tile: Tile, rows: int) -> int:
-        return max(
-            2,
-            min(tile.stages, self._workspace.device_info.shared_memory // (rows * tile.step_bytes)),
-        )
+    def _stages(self, tile: ExpertTile, rows: int) -> int:
+        """The tile's stages, or as many as fit in shared memory if each holds that many rows."""
+        fitting = self._workspace.device_info.shared_memory // (rows * tile.step_bytes)
+        return max(2, min(tile.stages, fitting))

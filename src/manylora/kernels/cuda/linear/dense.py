@@ -1,4 +1,4 @@
-"""LinearLauncher in 16 bits for small steps on Hopper.
+"""Products in 16 bits for small steps on Hopper.
 
 Unlike cuBLAS's, they overlap the kernels before and after them.
 """
@@ -26,15 +26,21 @@ _MOST_TOKENS = 256
 def plan(
     x: Tensor, weight: Tensor, bias: Tensor | None, device_info: DeviceInfo
 ) -> MatmulPlan | None:
-    if not device_info.overlaps or len(x) > _MOST_TOKENS or x.itemsize != 2 or x.shape[1] % 8:
+    """The product x W^T + bias, or None where cuBLAS should do it."""
+    if not device_info.overlaps or len(x) > _MOST_TOKENS or x.itemsize != 2:
         return None
-    tiles = tiling.choose(_TILINGS, len(x))
+    if x.shape[1] % 8:  # a tensor descriptor needs rows that are aligned to 16 bytes
+        return None
     if not x.is_contiguous() or x.data_ptr() % 16:
         x = x.clone(memory_format=torch.contiguous_format)
-    rows = TensorDescriptor.from_tensor(x, [tiles.rows, tiles.step])
-    weights = TensorDescriptor.from_tensor(weight, [tiles.columns, tiles.step])
+    tiles = tiling.choose(_TILINGS, len(x))
+    arguments = {
+        "x": TensorDescriptor.from_tensor(x, [tiles.rows, tiles.step]),
+        "weight": TensorDescriptor.from_tensor(weight, [tiles.columns, tiles.step]),
+        "bias": bias,
+    }
     return MatmulPlan(
-        dense_product, (rows, weights, bias), x, len(weight), x.dtype, tiles, device_info.processors
+        dense_product, arguments, x, len(weight), x.dtype, tiles, device_info.processors
     )
 
 

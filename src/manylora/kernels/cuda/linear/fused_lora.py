@@ -18,19 +18,26 @@ from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
 from manylora.kernels.interface import LinearWeights
 
-TILE, STEP = tl.constexpr(work.FUSED_ROWS), tl.constexpr(64)
+TILE = tl.constexpr(work.FUSED_ROWS)
+STEP = tl.constexpr(64)
 _MOST_WEIGHTS = 2**22
+"""In a larger matrix, cuBLAS's lead outweighs the second pass."""
+_MOST_PARTS = 3
 
 
 def suits(linears: Sequence[LinearWeights], workspace: Workspace) -> bool:
-    hopper = workspace.device_info.capability == 90 and workspace.arena.itemsize == 2
-    return hopper and all(
-        isinstance(each.weight, Dense)
-        and each.weight.shape.numel() <= _MOST_WEIGHTS
-        and len(each.widths) <= 3
-        and not any(size % TILE.value for size in (each.weight.shape[1], *each.widths))
-        for each in linears
-    )
+    """Whether the kernel can take every one of a model's linear layers on this device."""
+    if workspace.device_info.capability != 90 or workspace.arena.itemsize != 2:
+        return False
+    return all(_fits(linear) for linear in linears)
+
+
+def _fits(linear: LinearWeights) -> bool:
+    weight = linear.weight
+    if not isinstance(weight, Dense) or weight.shape.numel() > _MOST_WEIGHTS:
+        return False
+    sizes = (weight.shape[1], *linear.widths)
+    return len(linear.widths) <= _MOST_PARTS and all(size % TILE.value == 0 for size in sizes)
 
 
 @triton.jit(do_not_specialize=["site"])

@@ -1,246 +1,212 @@
-"""Linear layers with adapters: when and where the LoRA kernels run, relative to the base product."""
+"""Launches a linear layer: the base product, and LoRA beside it, after it or inside it.
+
+- In a small step, LoRA runs on a second stream, and the next kernel adds the two results.
+- In a large step, expand is put off, so that an activation that follows can do it on the way.
+- In a large step of a small model, one kernel does the base product, expand and the activation.
+"""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from manylora.kernels.cuda.launch import Launch
 from manylora.kernels.cuda.linear import dense, fused_lora
-from manylora.kernels.cuda.lora import products as lora
-from manylora.kernels.cuda.quantized.fp8 import LONGEST_ROW, Fp8, Fp8Activations, split_fp8_copy
+from manylora.kernels.cuda.lora.launcher import LoraLauncher
+from manylora.kernels.cuda.quantized.fp8 import Fp8, Fp8Activations, split_fp8_copy
 from manylora.kernels.cuda.quantized.packed import PackedWeight
 from manylora.kernels.cuda.tiling import MatmulPlan, output_of
-from manylora.kernels.cuda.work import (
-    CROWD,
-    FUSED_ROWS,
-    MOST_SPLITS,
-    SMALL_STEP,
-    Capacity,
-    LoraMode,
-    Sections,
-)
+from manylora.kernels.cuda.work import FUSED_ROWS, SMALL_STEP, Capacity, LoraMode, Sections
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
-from manylora.kernels.interface import Activation, LinearOutput, LinearWeights, Pending
+from manylora.kernels.interface import Activation, LinearOutput, LinearWeights
 
-_STAGES = 3
-
-
-class _Tuning(NamedTuple):
-    width: int
-    """The bytes of a row that `shrink` reads in one turn of its loop, or the columns that `expand`
-    writes.
-    """
-    warps: int
-    stages: int
-    programs: int
-    """For each multiprocessor."""
-
-
-# For shrink, and for expand. In a small step they must fit in the shared memory that the base
-# product leaves.
-_FEW = _Tuning(256, 2, 5, 8), _Tuning(128, 2, 4, 3)
-_SMALL = _FEW[0], _FEW[1]._replace(programs=4)
-_LARGE = _Tuning(256, 2, 4, 16), _Tuning(64, 4, 3, 16)
-_FUSED = _Tuning(128, 4, 3, 16), _LARGE[1]
+_FUSED_PROGRAMS = 2
+"""The programs on each multiprocessor, so that one multiplies while the other writes."""
 
 
 class LinearLauncher:
     def __init__(
         self, workspace: Workspace, capacity: Capacity, sections: Sections, launch: Launch
     ) -> None:
-        self._workspace, self._capacity, self._launch = workspace, capacity, launch
-        self._work = workspace.arena, sections.lora_counts, sections.lora_items
-        self._beside, self._extras = (
-            capacity.tokens <= workspace.side_by_side,
-            capacity.mode == LoraMode.EXTRAS,
-        )
-        by_size = _FEW if capacity.tokens <= CROWD else _SMALL if self._beside else _LARGE
-        self._shrinking, self._expanding = _FUSED if capacity.mode == LoraMode.FUSED else by_size
-        self._rows = capacity.tile_rows
+        self._workspace = workspace
+        self._capacity = capacity
+        self._launch = launch
+        self._lora = LoraLauncher(workspace, capacity, sections, launch)
 
-    def rounded_copy(self, x: Tensor) -> Fp8Activations | tuple[None, None]:
-        """Where the kernel that writes x should also put it in FP8, if anywhere.
-
-        That saves the product a launch.
-        """
-        if not self._workspace.rounds_early or x.ndim != 2 or x.shape[1] > LONGEST_ROW:
-            return None, None
-        return Fp8Activations.empty_like(x)
-
-    def _base(self, x: Tensor, rounded: Fp8Activations | None, weights: LinearWeights) -> Tensor:
-        if isinstance(weights.weight, Fp8):
-            return weights.weight.multiply(
-                rounded or Fp8Activations.of(x, self._launch), weights.bias, self._launch
-            )
-        return weights.weight.matmul(x, weights.bias, self._launch)
-
-    def _plan(
-        self, x: Tensor, rounded: Fp8Activations | None, weights: LinearWeights
-    ) -> MatmulPlan | None:
-        """For a product of our own, which can be left in terms."""
-        if self._capacity.tokens > SMALL_STEP:
-            return None
-        weight, bias = weights.weight, weights.bias
-        if isinstance(weight, Dense):
-            return dense.plan(x, weight.tensor, bias, self._workspace.device_info)
-        if isinstance(weight, Fp8) and weight.plans(len(x)):
-            return weight.plan(rounded or Fp8Activations.of(x, self._launch), bias)
-        return weight.plan(x, bias) if isinstance(weight, PackedWeight) else None
-
-    def linear(self, x: Tensor, weights: LinearWeights) -> LinearOutput:
-        x, rounded = split_fp8_copy(x)
-        if not self._capacity.mode:
-            plan = self._plan(x, rounded, weights)
-            return (
-                plan.product(self._launch)
-                if plan
-                else LinearOutput(self._base(x, rounded, weights))
-            )
+    def run(self, x: Tensor, weights: LinearWeights) -> LinearOutput:
+        x, x_fp8 = split_fp8_copy(x)
+        if self._capacity.mode == LoraMode.NONE:
+            return self._without_lora(x, x_fp8, weights)
         x = x.contiguous()
-        scratch = self._workspace.scratch
-        if not self._beside or self._capacity.scratch > len(scratch):
-            scratch = scratch.new_empty(self._capacity.scratch)
-        if self._beside:
-            return self._side_by_side(x, rounded, scratch, weights)
-        self._shrink(x, scratch, weights)
-        if self._capacity.mode == LoraMode.FUSED:
-            y = x.new_empty(len(x), sum(weights.widths))
-            return LinearOutput(y, pending=Expansion(self, y, scratch, weights, x))
-        y = self._base(x, rounded, weights)
-        if self._extras:
-            self.expand(y, scratch, weights, add=True)
-            return LinearOutput(y)
-        return LinearOutput(y, pending=Expansion(self, y, scratch, weights))
+        if self._lora.runs_beside:
+            return self._with_lora_beside(x, x_fp8, weights)
+        return self._with_lora_after(x, x_fp8, weights)
 
-    def _side_by_side(
-        self, x: Tensor, rounded: Fp8Activations | None, scratch: Tensor, weights: LinearWeights
+    def _without_lora(
+        self, x: Tensor, x_fp8: Fp8Activations | None, weights: LinearWeights
     ) -> LinearOutput:
-        """A small step leaves processors idle, so the adapters' part is computed beside the base
-        product.
-        """
-        if side := self._workspace.side:
-            side.wait_stream(main := torch.cuda.current_stream())
-        plan = self._plan(x, rounded, weights)
-        partials = (
-            plan.new_partials(extra=not self._extras)
-            if plan
-            else x.new_empty(1, len(x), sum(weights.widths))
-        )
+        plan = self._plan(x, x_fp8, weights)
+        if plan:
+            return plan.product(self._launch)
+        return LinearOutput(self._base_product(x, x_fp8, weights))
+
+    def _with_lora_beside(
+        self, x: Tensor, x_fp8: Fp8Activations | None, weights: LinearWeights
+    ) -> LinearOutput:
+        """A small step leaves multiprocessors idle, so LoRA runs on a second stream."""
+        # DoRA and replaced weights scale the whole base product, so their expand must follow it.
+        expands_later = self._capacity.mode == LoraMode.EXTRAS
+        scratch = self._lora.new_scratch()
+        side = self._workspace.side
+        if side:
+            side.wait_stream(torch.cuda.current_stream())
+
+        # The adapters' part is the last of the partials.
+        plan = self._plan(x, x_fp8, weights)
+        if plan:
+            partials = plan.new_partials(extra=0 if expands_later else 1)
+        else:
+            partials = x.new_empty(1, len(x), sum(weights.widths))
         with torch.cuda.stream(side):
-            self._shrink(x, scratch, weights)
-            if not self._extras:
-                self.expand(partials[-1], scratch, weights, add=False)
+            self._lora.shrink(x, scratch, weights)
+            if not expands_later:
+                self._lora.expand(partials[-1], scratch, weights, add=False)
+
         if plan:
             plan.run(partials, self._launch)
-            product = output_of(partials)
+            output = output_of(partials)
         else:
-            product = LinearOutput(
-                self._base(x, rounded, weights), None if self._extras else partials[0]
-            )
+            delta = None if expands_later else partials[0]
+            output = LinearOutput(self._base_product(x, x_fp8, weights), delta)
         if side:
-            main.wait_stream(side)
-        if self._extras:  # these scale the whole of the base product
-            self.expand(y := product.settled(), scratch, weights, add=True)
+            torch.cuda.current_stream().wait_stream(side)
+
+        if not expands_later:
+            return output
+        y = output.settled()
+        self._lora.expand(y, scratch, weights, add=True)
+        return LinearOutput(y)
+
+    def _with_lora_after(
+        self, x: Tensor, x_fp8: Fp8Activations | None, weights: LinearWeights
+    ) -> LinearOutput:
+        scratch = self._lora.new_scratch()
+        self._lora.shrink(x, scratch, weights)
+        if self._capacity.mode == LoraMode.FUSED:
+            y = x.new_empty(len(x), sum(weights.widths))
+            return LinearOutput(y, pending=_PendingProduct(self, x, y, scratch, weights))
+        y = self._base_product(x, x_fp8, weights)
+        if self._capacity.mode == LoraMode.EXTRAS:
+            self._lora.expand(y, scratch, weights, add=True)
             return LinearOutput(y)
-        return product
+        return LinearOutput(y, pending=_PendingExpand(self._lora, y, scratch, weights))
 
-    def _programs(self, tuning: _Tuning, most: int) -> tuple[int]:
-        return (
-            min(
-                self._capacity.lora_items * most,
-                tuning.programs * self._workspace.device_info.processors,
-            ),
-        )
-
-    def _shrink(self, x: Tensor, scratch: Tensor, weights: LinearWeights) -> None:
-        workspace, parts, tuning = self._workspace, len(weights.widths), self._shrinking
-        self._launch(
-            lora.shrink, self._programs(tuning, parts * MOST_SPLITS),
-            x, *self._work, scratch, workspace.shrink_partials, workspace.shrink_arrivals,
-            weights.site, parts,
-            x.shape[1], self._rows, tuning.width // x.itemsize,
-            num_warps=tuning.warps, num_stages=tuning.stages,
-        )  # fmt: skip
-
-    def expand(self, y: Tensor, scratch: Tensor, weights: LinearWeights, add: bool) -> None:
-        tuning = self._expanding
-        self._launch(
-            lora.expand,
-            self._programs(tuning, sum(cdiv(width, tuning.width) for width in weights.widths)),
-            y, *self._work, scratch, weights.site, *(*weights.widths, 0, 0, 0)[:4],
-            self._rows, tuning.width, tuning.stages, add, self._extras,
-            num_warps=tuning.warps, num_stages=1,
-        )  # fmt: skip
-
-    def multiply(self, out: Tensor, pending: "Expansion", activation: Activation | None) -> None:
-        weights = pending.weights
-        weight, bias, site, widths = (
-            weights.weight.dense(),
-            weights.bias,
-            weights.site,
-            weights.widths,
-        )
-        factors = (
-            TensorDescriptor.from_tensor(each, [FUSED_ROWS, fused_lora.STEP.value])
-            for each in (pending.x, weight)
-        )
-        # Two programs share a multiprocessor, so that one multiplies while the other writes.
-        self._launch(
-            fused_lora.linear, (2 * self._workspace.device_info.processors,),
-            out, *factors, bias, *self._work, pending.scratch, site, weight.shape[1],
-            *(*widths, 0, 0)[:3], activation,
-            num_warps=8, num_stages=_STAGES,
-        )  # fmt: skip
-
-    def activate(
-        self, out: Tensor, pending: Pending | None, activation: Activation, gated: bool
+    def finish_with_activation(
+        self, out: Tensor, x: LinearOutput, activation: Activation, gated: bool
     ) -> bool:
-        """Finish the product inside the activation, which saves a pass over the widest tensor.
+        """Do what is pending of x and its activation in one kernel, if there is one for that.
 
-        False if it cannot.
+        That saves a pass over the widest tensor. Returns whether `out` was written.
         """
-        if not isinstance(pending, Expansion) or pending.added:
+        pending = x.pending
+        if isinstance(pending, _PendingProduct) and not pending.added and not gated:
+            self.fused_product(out, pending.x, pending.scratch, pending.weights, activation)
+            return True
+        if not isinstance(pending, _PendingExpand) or pending.added:
             return False
-        if pending.x is not None:
-            if not gated:
-                self.multiply(out, pending, activation)
-            return not gated
-        widths, width, tuning = pending.weights.widths, out.shape[1], self._expanding
-        if widths not in ((width * (1 + gated),), (width, width)):
+        width = out.shape[1]
+        is_one_part = len(pending.weights.widths) == 1
+        if not is_one_part and pending.weights.widths != (width, width):
             return False
-        self._launch(
-            lora.expand_and_activate, self._programs(tuning, cdiv(width, tuning.width)),
-            out, pending.y, *self._work, pending.scratch, pending.weights.site, width,
-            activation, gated, len(widths) == 2, self._rows, tuning.width, tuning.stages,
-            num_warps=tuning.warps, num_stages=1,
-        )  # fmt: skip
+        self._lora.expand_and_activate(
+            out, pending.y, pending.scratch, pending.weights, activation, gated
+        )
         return True
+
+    def fused_product(
+        self,
+        out: Tensor,
+        x: Tensor,
+        scratch: Tensor,
+        weights: LinearWeights,
+        activation: Activation | None,
+    ) -> None:
+        """Write the activation of the base product plus the adapters' part into `out`."""
+        weight = weights.weight.dense()
+        block = [FUSED_ROWS, fused_lora.STEP.value]
+        widths = (*weights.widths, 0, 0)
+        self._launch(
+            fused_lora.linear,
+            grid=(_FUSED_PROGRAMS * self._workspace.device_info.processors,),
+            y=out,
+            x=TensorDescriptor.from_tensor(x, block),
+            weight=TensorDescriptor.from_tensor(weight, block),
+            bias=weights.bias,
+            **self._lora.work_arguments,
+            scratch=scratch,
+            site=weights.site,
+            inputs=weight.shape[1],
+            width0=widths[0],
+            width1=widths[1],
+            width2=widths[2],
+            KIND=activation,
+            num_warps=8,
+            num_stages=3,
+        )
+
+    def _plan(
+        self, x: Tensor, x_fp8: Fp8Activations | None, weights: LinearWeights
+    ) -> MatmulPlan | None:
+        """The base product by a split-K kernel of our own, if one suits this weight and step."""
+        if self._capacity.tokens > SMALL_STEP:
+            return None
+        weight = weights.weight
+        if isinstance(weight, Dense):
+            return dense.plan(x, weight.tensor, weights.bias, self._workspace.device_info)
+        if isinstance(weight, PackedWeight):
+            return weight.plan(x, weights.bias)
+        if isinstance(weight, Fp8) and weight.uses_own_kernel(len(x)):
+            return weight.plan(x_fp8 or Fp8Activations.of(x, self._launch), weights.bias)
+        return None
+
+    def _base_product(
+        self, x: Tensor, x_fp8: Fp8Activations | None, weights: LinearWeights
+    ) -> Tensor:
+        if x_fp8 and isinstance(weights.weight, Fp8):
+            return weights.weight.multiply(x_fp8, weights.bias, self._launch)
+        return weights.weight.matmul(x, weights.bias, self._launch)
 
 
 @dataclass
-class Expansion:
-    """The adapters' part of a large step's product, still at low rank."""
+class _PendingExpand:
+    """y holds the base product, and the adapters' part is still in `scratch`, at low rank."""
 
-    products: LinearLauncher
+    lora: LoraLauncher
     y: Tensor
     scratch: Tensor
     weights: LinearWeights
-    x: Tensor | None = None
-    """For a fused product, which leaves y unwritten until it is known whether an activation
-    follows.
-    """
     added: bool = False
 
     def add(self) -> None:
-        if self.added:
-            return
-        if self.x is None:
-            self.products.expand(self.y, self.scratch, self.weights, add=True)
-        else:
-            self.products.multiply(self.y, self, None)
+        if not self.added:
+            self.lora.expand(self.y, self.scratch, self.weights, add=True)
+        self.added = True
+
+
+@dataclass
+class _PendingProduct:
+    """y is unwritten until it is known whether an activation follows the fused product."""
+
+    launcher: LinearLauncher
+    x: Tensor
+    y: Tensor
+    scratch: Tensor
+    weights: LinearWeights
+    added: bool = False
+
+    def add(self) -> None:
+        if not self.added:
+            self.launcher.fused_product(self.y, self.x, self.scratch, self.weights, None)
         self.added = True

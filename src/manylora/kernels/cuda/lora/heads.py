@@ -74,12 +74,24 @@ def project(
     widest: int,
     launch: Launch = launch,
 ) -> Tensor:
-    """Float32, like x. `adapters` holds each row's start in the arena."""
+    """Each row of x through its own adapter's head, in float32.
+
+    `adapters` holds each row's start in the arena, and `widest` is the most outputs of any head.
+    """
     weight = weights.weight.dense()
     out = x.new_empty(len(x), widest)
     launch(
-        _project, (len(x), triton.cdiv(widest, LINES.value)),
-        out, x.contiguous(), weight, weights.bias, arena, adapters, weights.site, x.shape[1],
-        len(weight), widest,
-    )  # fmt: skip
+        _project,
+        grid=(len(x), triton.cdiv(widest, LINES.value)),
+        out=out,
+        x=x.contiguous(),
+        weight=weight,
+        bias=weights.bias,
+        arena=arena,
+        adapters=adapters,
+        site=weights.site,
+        inputs=x.shape[1],
+        outputs=len(weight),
+        widest=widest,
+    )
     return out

@@ -1,1 +1,1 @@
-"""LinearLauncher with quantized weights."""
+"""Products with quantized weights."""

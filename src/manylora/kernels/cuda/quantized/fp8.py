@@ -1,4 +1,4 @@
-"""LinearLauncher in FP8, on cards from Ada on.
+"""Matrix products in FP8, on cards from Ada on.
 
 Each token has a scale of its own, and is rounded alike in a step of any size, so no request changes
 another's rounding.
@@ -27,43 +27,45 @@ _TILINGS = (
     Tiling(128, 128, 8, 3, 1),
 )
 _MOST_TOKENS = 64
-"""Beyond this, on Hopper, PyTorch's product is the faster.
+"""Beyond this many tokens, PyTorch's product is faster than ours on Hopper.
 
-In small steps it is no faster than one in 16 bits.
+In smaller steps it is no faster than a product in 16 bits.
 """
 LONGEST_ROW = 2**15
-"""One program rounds a row."""
+"""The most inputs of an FP8 product, since one program rounds a whole row."""
 
 
 class Fp8Activations(NamedTuple):
+    """A product's input in e4m3, with a scale for each token."""
+
     codes: Tensor
     scales: Tensor
 
     @staticmethod
     def empty_like(x: Tensor) -> "Fp8Activations":
-        return Fp8Activations(
-            x.new_empty(x.shape, dtype=torch.float8_e4m3fn),
-            x.new_empty(len(x), 1, dtype=torch.float32),
-        )
+        codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+        scales = x.new_empty(len(x), 1, dtype=torch.float32)
+        return Fp8Activations(codes, scales)
 
     @staticmethod
     def of(x: Tensor, launch: Launch) -> "Fp8Activations":
-        rounded, columns = Fp8Activations.empty_like(x), triton.next_power_of_2(x.shape[1])
+        rounded = Fp8Activations.empty_like(x)
+        columns = triton.next_power_of_2(x.shape[1])
         launch(
             round_rows,
-            (len(x),),
-            x.contiguous(),
-            *rounded,
-            x.shape[1],
-            columns,
+            grid=(len(x),),
+            x=x.contiguous(),
+            codes=rounded.codes,
+            scales=rounded.scales,
+            width=x.shape[1],
+            COLUMNS=columns,
             num_warps=row_warps(columns),
         )
         return rounded
 
 
 class WithFp8Copy(Tensor):
-    """A kernel's output, together with the same values in FP8. That saves the next product a
-    launch.
+    """A kernel's output together with its values in FP8, which save the next product a launch.
 
     Models use it as any tensor. Every PyTorch operation on it drops the copy, since the operation
     may change the values or give out a view of them. So only a linear layer that is handed it
@@ -104,6 +106,8 @@ def split_fp8_copy(x: Tensor) -> tuple[Tensor, Fp8Activations | None]:
 
 @dataclass(frozen=True, kw_only=True)
 class Fp8:
+    """A weight in e4m3 that multiplies with activations in e4m3."""
+
     dtype: torch.dtype
     codes: Tensor
     scales: Tensor
@@ -118,64 +122,67 @@ class Fp8:
     def matmul(self, x: Tensor, bias: Tensor | None = None, launch: Launch = launch) -> Tensor:
         return self.multiply(Fp8Activations.of(x, launch), bias, launch)
 
+    @property
+    def in_blocks(self) -> bool:
+        return len(self.scales) > 1
+
     def multiply(self, x: Fp8Activations, bias: Tensor | None, launch: Launch = launch) -> Tensor:
-        if self.plans(len(x.codes)):
+        if self.uses_own_kernel(len(x.codes)):
             return self.plan(x, bias).product(launch).total()
         return torch._scaled_mm(
             x.codes, self.codes.T, x.scales, self.scales, bias, out_dtype=self.dtype
         )
 
-    def plans(self, tokens: int) -> bool:
-        in_blocks = len(self.scales) > 1
-        return (
-            tokens <= _MOST_TOKENS
-            or self.device_info.capability != 90
-            or self.dtype != torch.bfloat16
-            or in_blocks
-        )
+    def uses_own_kernel(self, tokens: int) -> bool:
+        """PyTorch's product serves only large steps on Hopper, in bfloat16, without blocks."""
+        if self.in_blocks or self.device_info.capability != 90 or self.dtype != torch.bfloat16:
+            return True
+        return tokens <= _MOST_TOKENS
 
     def plan(self, x: Fp8Activations, bias: Tensor | None) -> MatmulPlan:
-        arguments = *x, self.codes, self.scales, bias, len(self.scales) > 1
+        arguments = {
+            "x": x.codes,
+            "x_scales": x.scales,
+            "codes": self.codes,
+            "scales": self.scales,
+            "bias": bias,
+            "IN_BLOCKS": self.in_blocks,
+        }
         tiles = tiling.choose(self.tilings, len(x.codes))
+        processors = self.device_info.processors
         return MatmulPlan(
-            fp8_product,
-            arguments,
-            x.codes,
-            self.shape[0],
-            self.dtype,
-            tiles,
-            self.device_info.processors,
+            fp8_product, arguments, x.codes, self.shape[0], self.dtype, tiles, processors
         )
 
     def dense(self) -> Tensor:
-        groups = torch.arange(self.shape[1]) // tiling.STEP * (len(self.scales) > 1)
-        return (
-            QuantizedMatrix("e4m3", self.codes.view(torch.uint8), self.scales.T, groups)
-            .values()
-            .to(self.dtype)
-        )
+        inputs = self.shape[1]
+        group_size = tiling.STEP if self.in_blocks else inputs
+        groups = torch.arange(inputs) // group_size
+        matrix = QuantizedMatrix("e4m3", self.codes.view(torch.uint8), self.scales.T, groups)
+        return matrix.values().to(self.dtype)
 
 
-def pack(codes: QuantizedMatrix, dtype: torch.dtype, device_info: DeviceInfo) -> Fp8 | None:
-    """None if this matrix must multiply in 16 bits."""
-    outputs, inputs = codes.shape
-    in_blocks = codes.scales.shape[1] > 1
-    suits = codes.rounds_inputs and device_info.has_fp8 and dtype.itemsize == 2
-    if not suits or outputs % 16 or inputs % 16 or inputs > LONGEST_ROW:
+def pack(matrix: QuantizedMatrix, dtype: torch.dtype, device_info: DeviceInfo) -> Fp8 | None:
+    """The matrix as an FP8 weight, or None if it must multiply in 16 bits."""
+    if not matrix.rounds_inputs or not device_info.has_fp8 or dtype.itemsize != 2:
         return None
-    if in_blocks and not torch.equal(codes.groups, torch.arange(inputs) // tiling.STEP):
+    outputs, inputs = matrix.shape
+    if outputs % 16 or inputs % 16 or inputs > LONGEST_ROW:
+        return None
+    in_blocks = matrix.scales.shape[1] > 1
+    if in_blocks and not torch.equal(matrix.groups, torch.arange(inputs) // tiling.STEP):
         return None
     return Fp8(
         dtype=dtype,
-        codes=codes.codes.contiguous().view(torch.float8_e4m3fn),
-        scales=codes.scales.T.flatten().contiguous().view(-1, outputs),
+        codes=matrix.codes.contiguous().view(torch.float8_e4m3fn),
+        scales=matrix.scales.T.flatten().contiguous().view(-1, outputs),
         device_info=device_info,
         tilings=_TILINGS,
     )
 
 
 def row_warps(width: int) -> int:
-    """For a program that holds a whole row."""
+    """The warps of a program that holds a whole row of that width."""
     return min(16, max(1, triton.next_power_of_2(width) // 512))
 
 

@@ -28,6 +28,7 @@ _TILINGS = (
 )
 _FLOAT32_TILINGS = (Tiling(16, 32, 4, 2, 4, 128),)
 _MOST_TOKENS = 256
+"""In a larger step it is faster to expand the matrix first."""
 _EXPANDED_ROWS = 32
 _GROUP_SIZES = (128, 64, 32, 16)
 _HALF_TILE = TILE.value // 2
@@ -35,7 +36,7 @@ _HALF_TILE = TILE.value // 2
 
 @dataclass(frozen=True, kw_only=True)
 class PackedWeight:
-    """See `dequantize` for the layout."""
+    """A weight that stays in 4 or 8 bits. The module `dequantize` describes its layout."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -54,99 +55,122 @@ class PackedWeight:
         return len(self.scales) * max(self.group, TILE.value) // CHUNK.value
 
     def gather(self, x: Tensor) -> Tensor:
-        """x as the kernels read it."""
-        return x.contiguous() if self.order is None else x.index_select(1, self.order)
+        """x with its columns in the order in which the kernels read them."""
+        if self.order is None:
+            return x.contiguous()
+        return x.index_select(1, self.order)
 
     def matmul(self, x: Tensor, bias: Tensor | None = None, launch: Launch = launch) -> Tensor:
-        if plan := self.plan(x, bias):
+        plan = self.plan(x, bias)
+        if plan:
             return plan.product(launch).total()
         return F.linear(self.gather(x), self._expand(launch), bias)
 
     def plan(self, x: Tensor, bias: Tensor | None) -> MatmulPlan | None:
         if len(x) > _MOST_TOKENS:
             return None
-        x, tiles = self.gather(x), tiling.choose(self.tilings, len(x))
-        arguments = x, self.words, self.scales, bias, self.kind, self.group
+        x = self.gather(x)
+        arguments = {
+            "x": x,
+            "words": self.words,
+            "scales": self.scales,
+            "bias": bias,
+            "KIND": self.kind,
+            "GROUP": self.group,
+        }
+        tiles = tiling.choose(self.tilings, len(x))
         return MatmulPlan(
             packed_product, arguments, x, self.shape[0], self.dtype, tiles, self.processors
         )
 
     def dense(self) -> Tensor:
         columns = self._expand(launch)
-        return (
-            columns
-            if self.order is None
-            else columns.new_zeros(self.shape).index_add_(1, self.order, columns)
-        )
+        if self.order is None:
+            return columns
+        return columns.new_zeros(self.shape).index_add_(1, self.order, columns)
 
     def _expand(self, launch: Launch) -> Tensor:
-        outputs, inputs = self.shape[0], self.shape[1] if self.order is None else len(self.order)
+        """The values in the model's dtype, with the columns in the kernels' order."""
+        outputs, inputs = self.shape
+        if self.order is not None:
+            inputs = len(self.order)
         out = self.words.new_empty(outputs, inputs, dtype=self.dtype)
-        grid = triton.cdiv(outputs, _EXPANDED_ROWS), self.chunks
         launch(
             unpack,
-            grid,
-            out,
-            self.words,
-            self.scales,
-            inputs,
-            outputs,
-            self.kind,
-            self.group,
-            _EXPANDED_ROWS,
+            grid=(triton.cdiv(outputs, _EXPANDED_ROWS), self.chunks),
+            out=out,
+            words=self.words,
+            scales=self.scales,
+            inputs=inputs,
+            outputs=outputs,
+            KIND=self.kind,
+            GROUP=self.group,
+            ROWS=_EXPANDED_ROWS,
         )
         return out
 
 
 def pack(
-    codes: QuantizedMatrix, dtype: torch.dtype, device_info: DeviceInfo
+    matrix: QuantizedMatrix, dtype: torch.dtype, device_info: DeviceInfo
 ) -> PackedWeight | None:
-    """None if the groups are too small to fill tiles."""
-    (outputs, inputs), device = codes.shape, codes.codes.device
-    order = _order(codes.groups.numpy())
-    if len(order) >= 2 * inputs and codes.scales.shape[1] > 1:
+    """The matrix in the kernels' layout, or None if its groups are too small to fill tiles."""
+    shape = matrix.shape
+    inputs = shape[1]
+    order = _order(matrix.groups.numpy())
+    if len(order) >= 2 * inputs and matrix.scales.shape[1] > 1:
         return None
-    in_place = len(order) - inputs < TILE.value and np.array_equal(
-        order[:inputs], np.arange(inputs)
-    )
+    is_sorted = np.array_equal(order[:inputs], np.arange(inputs))
+    stays_in_place = is_sorted and len(order) - inputs < TILE.value
     padded = np.pad(order, (0, -len(order) % CHUNK.value), constant_values=-1)
-    if not in_place or len(padded) > inputs:
-        codes = codes.columns(torch.from_numpy(padded))
-    groups = codes.groups
-    group = next(
-        size for size in _GROUP_SIZES if torch.equal(groups[::size].repeat_interleave(size), groups)
-    )
-    chosen = groups[::group].to(device)
-    scales = codes.scales.index_select(1, chosen)
-    if codes.zeros is not None:
-        scales = (scales.view(torch.int32) + 128 & -256 | codes.zeros.index_select(1, chosen)).view(
-            torch.float32
-        )
-    if group == _HALF_TILE:
-        scales = _in_pairs(scales, codes.kind, dtype)
-
-    tiles = codes.codes.reshape(outputs, -1, 2, TILE.value)
-    if codes.kind not in ("e4m3", "int8"):
-        tiles = (tiles[:, :, 0] | tiles[:, :, 1] << 4).view(outputs, -1, 2, TILE.value)
+    if not stays_in_place or len(padded) > inputs:
+        matrix = matrix.columns(torch.from_numpy(padded))
+    stored_order = None
+    if not stays_in_place:
+        stored_order = torch.from_numpy(order).clamp(min=0).to(matrix.codes.device, torch.int32)
+    group = _group_size(matrix.groups)
     return PackedWeight(
-        shape=torch.Size((outputs, inputs)),
+        shape=shape,
         dtype=dtype,
-        kind=codes.kind,
+        kind=matrix.kind,
         group=group,
-        words=tiles.permute(1, 0, 3, 2).contiguous().view(torch.int16).squeeze(3),
-        scales=scales.T.contiguous(),
-        order=None if in_place else torch.from_numpy(order).clamp(min=0).to(device, torch.int32),
+        words=_words(matrix),
+        scales=_scales(matrix, group, dtype).T.contiguous(),
+        order=stored_order,
         processors=device_info.processors,
         tilings=_FLOAT32_TILINGS if dtype == torch.float32 else _TILINGS,
     )
 
 
-def _in_pairs(scales: Tensor, kind: Kind, dtype: torch.dtype) -> Tensor:
-    """The scales of each tile's two halves as one integer, since Triton fetches nothing under 32
-    bits ahead.
-    """
-    if kind in TABLES:
+def _group_size(groups: Tensor) -> int:
+    """The largest size for which each run of that many columns lies in one group."""
+    for size in _GROUP_SIZES[:-1]:
+        if torch.equal(groups[::size].repeat_interleave(size), groups):
+            return size
+    return _GROUP_SIZES[-1]
+
+
+def _words(matrix: QuantizedMatrix) -> Tensor:
+    outputs = len(matrix)
+    tiles = matrix.codes.reshape(outputs, -1, 2, TILE.value)
+    if matrix.kind not in ("e4m3", "int8"):
+        two_tiles_a_byte = tiles[:, :, 0] | tiles[:, :, 1] << 4
+        tiles = two_tiles_a_byte.view(outputs, -1, 2, TILE.value)
+    return tiles.permute(1, 0, 3, 2).contiguous().view(torch.int16).squeeze(3)
+
+
+def _scales(matrix: QuantizedMatrix, group: int, dtype: torch.dtype) -> Tensor:
+    """[outputs, runs]: the scale of each run of `group` columns, or of each pair of half tiles."""
+    chosen = matrix.groups[::group].to(matrix.codes.device)
+    scales = matrix.scales.index_select(1, chosen)
+    if matrix.zeros is not None:
+        # The scale is rounded to 24 bits, and the zero point takes the last eight.
+        rounded_bits = (scales.view(torch.int32) + 128) & -256
+        scales = (rounded_bits | matrix.zeros.index_select(1, chosen)).view(torch.float32)
+    if group != _HALF_TILE:
+        return scales
+    if matrix.kind in TABLES:
         scales = scales.to(dtype)  # the kernel rounds them so in any case, and NVFP4 has many
+    # Two scales make one integer, since Triton prefetches nothing of under 32 bits.
     return scales.contiguous().view(torch.int32 if scales.itemsize == 2 else torch.int64)
 
 

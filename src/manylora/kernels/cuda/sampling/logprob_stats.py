@@ -12,7 +12,7 @@ _COLUMNS = 8192
 
 
 @triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["tokens"])
-def _standings(out, logits, tokens, width, COLUMNS: tl.constexpr):
+def _logprob_stats(out, logits, tokens, width, COLUMNS: tl.constexpr):
     index = tl.program_id(0)
     row, lane = logits + index.to(tl.int64) * width, tl.arange(0, COLUMNS)
     own = tl.load(row + tl.maximum(tl.load(tokens + index), 0))
@@ -30,7 +30,16 @@ def _standings(out, logits, tokens, width, COLUMNS: tl.constexpr):
 
 
 def logprob_stats(logits: Tensor, tokens: Tensor, launch: Launch = launch) -> Tensor:
-    """See the CPU's version."""
+    """For each row: its token's logit and rank, its largest logit, and log(sum(exp(x - that)))."""
     out = logits.new_empty(len(logits), 4)
-    launch(_standings, (len(logits),), out, logits, tokens, logits.shape[1], _COLUMNS, num_warps=16)
+    launch(
+        _logprob_stats,
+        grid=(len(logits),),
+        out=out,
+        logits=logits,
+        tokens=tokens,
+        width=logits.shape[1],
+        COLUMNS=_COLUMNS,
+        num_warps=16,
+    )
     return out

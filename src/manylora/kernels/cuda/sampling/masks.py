@@ -19,15 +19,15 @@ def _mask(logits, rows, masks, width, words, COLUMNS: tl.constexpr):
 
 
 def mask(logits: Tensor, rows: Tensor, masks: Tensor, launch: Launch = launch) -> None:
-    """See the CPU's version."""
+    """In each of those rows, set the logits whose bit in its mask is clear to minus infinity."""
     width = logits.shape[1]
     launch(
         _mask,
-        (len(rows), triton.cdiv(width, _COLUMNS)),
-        logits,
-        rows,
-        masks,
-        width,
-        masks.shape[1],
-        _COLUMNS,
+        grid=(len(rows), triton.cdiv(width, _COLUMNS)),
+        logits=logits,
+        rows=rows,
+        masks=masks,
+        width=width,
+        words=masks.shape[1],
+        COLUMNS=_COLUMNS,
     )

@@ -14,7 +14,7 @@ from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.interface import SamplingColumn
 
 _COLUMNS = 8192
-_KNOBS = tl.constexpr(len(SamplingColumn))
+_SETTINGS = tl.constexpr(len(SamplingColumn))
 _GUESSES = tl.constexpr(6)
 """After this many passes every other one bisects, which bounds the time of any row."""
 
@@ -138,8 +138,11 @@ def _cut_off(
 
 
 @triton.jit(do_not_specialize=["width"])
-def _sample(tokens, logits, knobs, width, COLUMNS: tl.constexpr):
-    row, knob = logits + tl.program_id(0).to(tl.int64) * width, knobs + tl.program_id(0) * _KNOBS
+def _sample(tokens, logits, settings, width, COLUMNS: tl.constexpr):
+    row, own_settings = (
+        logits + tl.program_id(0).to(tl.int64) * width,
+        settings + tl.program_id(0) * _SETTINGS,
+    )
     lane = tl.arange(0, COLUMNS)
     peaks, places = tl.full((COLUMNS,), -float("inf"), tl.float32), lane
     for start in range(0, width, COLUMNS):
@@ -148,12 +151,16 @@ def _sample(tokens, logits, knobs, width, COLUMNS: tl.constexpr):
         peaks, places = tl.maximum(peaks, x), tl.where(x > peaks, start + lane, places)
     peak = tl.max(peaks)
     token = tl.min(tl.where(peaks == peak, places, width))
-    temperature, top_k, top_p = tl.load(knob), tl.load(knob + 1), tl.load(knob + 2)
-    wants_lowest = tl.load(knob + 5)
+    temperature, top_k, top_p = (
+        tl.load(own_settings),
+        tl.load(own_settings + 1),
+        tl.load(own_settings + 2),
+    )
+    wants_lowest = tl.load(own_settings + 5)
     if tl.abs(peak) == float("inf"):
         token = -1
     elif temperature > 0:
-        floor, one = tl.maximum(tl.load(knob + 3), 1e-37), tl.full((), 1.0, tl.float32)
+        floor, one = tl.maximum(tl.load(own_settings + 3), 1e-37), tl.full((), 1.0, tl.float32)
         if top_k > 0:
             guess = _guess(tl.exp((peaks - peak) / temperature), 0.0, floor, one, top_k, True)
             floor, _ = _cut_off(
@@ -170,9 +177,9 @@ def _sample(tokens, logits, knobs, width, COLUMNS: tl.constexpr):
                 row, width, peak, temperature, floor, total, need, guess, False, COLUMNS
             )
         if wants_lowest != 0:
-            tl.store(knob + 5, _lowest_kept(row, width, peak, temperature, floor, COLUMNS))
+            tl.store(own_settings + 5, _lowest_kept(row, width, peak, temperature, floor, COLUMNS))
         # If rounding leaves the draw past the end, the likeliest token stands.
-        left = tl.load(knob + 4) * total
+        left = tl.load(own_settings + 4) * total
         for start in range(0, width, COLUMNS):
             if left >= 0:
                 mass = _masses(row, start, width, peak, temperature, COLUMNS)
@@ -187,8 +194,17 @@ def _sample(tokens, logits, knobs, width, COLUMNS: tl.constexpr):
     tl.store(tokens + tl.program_id(0), token)
 
 
-def sample(logits: Tensor, knobs: Tensor, launch: Launch = launch) -> Tensor:
-    """See the CPU's version."""
+def sample(logits: Tensor, settings: Tensor, launch: Launch = launch) -> Tensor:
+    """A token for each row of logits, by that row's settings: one value for each SamplingColumn."""
     tokens = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
-    launch(_sample, (len(logits),), tokens, logits, knobs, logits.shape[1], _COLUMNS, num_warps=16)
+    launch(
+        _sample,
+        grid=(len(logits),),
+        tokens=tokens,
+        logits=logits,
+        settings=settings,
+        width=logits.shape[1],
+        COLUMNS=_COLUMNS,
+        num_warps=16,
+    )
     return tokens
