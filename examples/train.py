@@ -24,24 +24,26 @@ TEST_EXAMPLES = 24
 # The last two of each list are kept for testing.
 TABLES = re.findall(
     r"\w+",
-    """orders invoices refunds payments bookings quotes claims bills loans sales tickets donations deposits expenses
-    purchases subscriptions contracts shipments repairs grants fines leases trips bids credits charges receipts deals
-    salaries withdrawals reservations budgets rentals transfers""",
+    """orders invoices refunds payments bookings quotes claims bills loans sales tickets
+    donations deposits expenses purchases subscriptions contracts shipments repairs grants
+    fines leases trips bids credits charges receipts deals salaries withdrawals reservations
+    budgets rentals transfers""",
 )
 FIRST_NAMES = re.findall(
     r"\w+",
-    """Ana Ben Chen David Elena Farid Grace Hugo Ines Jamal Kofi Lena Marco Nadia Omar Paula Quentin Rosa Sven Tariq
-    Uma Victor Wei Ximena Yuki Zoe Priya Tom""",
+    """Ana Ben Chen David Elena Farid Grace Hugo Ines Jamal Kofi Lena Marco Nadia Omar Paula
+    Quentin Rosa Sven Tariq Uma Victor Wei Ximena Yuki Zoe Priya Tom""",
 )
 LAST_NAMES = re.findall(
     r"\w+",
-    """Silva Miller Wang Cohen Rossi Khan Okafor Martin Sato Novak Dubois Garcia Ivanov Jensen Kowalski Lee Mensah
-    Nguyen Olsen Papadakis Reyes Schmidt Tanaka Young Patel Berg""",
+    """Silva Miller Wang Cohen Rossi Khan Okafor Martin Sato Novak Dubois Garcia Ivanov Jensen
+    Kowalski Lee Mensah Nguyen Olsen Papadakis Reyes Schmidt Tanaka Young Patel Berg""",
 )
 CITIES = re.split(
     r",\s+",
-    """Paris, Tokyo, Cairo, New York, Lima, Berlin, Cape Town, Delhi, Rome, Nairobi, Buenos Aires, Seoul, Toronto,
-    Krakow, Hanoi, San Diego, Dublin, Accra, Melbourne, Tel Aviv, Bogota, Zurich, Oslo, Lisbon""",
+    """Paris, Tokyo, Cairo, New York, Lima, Berlin, Cape Town, Delhi, Rome, Nairobi,
+    Buenos Aires, Seoul, Toronto, Krakow, Hanoi, San Diego, Dublin, Accra, Melbourne,
+    Tel Aviv, Bogota, Zurich, Oslo, Lisbon""",
 )
 REQUESTS = {
     "list": [

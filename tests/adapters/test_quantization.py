@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from manylora import models
 from manylora.adapters import load_adapter
 from manylora.config.engine import EngineConfig
 from manylora.errors import AdapterError
+from manylora.models.loading.spec import read_model_spec
 from manylora.sources.layout import model_files
 from manylora.sources.tree import LocalTree
 from manylora.weights.checkpoint import FileCheckpoint
@@ -26,7 +26,7 @@ def files(tmp_path_factory):
 
 
 def survey(folder, **settings):
-    model_spec = models.build(EngineConfig(model=str(folder), **settings))
+    model_spec = read_model_spec(EngineConfig(model=str(folder), **settings))
     return model_spec.survey(FileCheckpoint(folder, model_spec.model.rename))[1]
 
 

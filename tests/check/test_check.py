@@ -189,7 +189,7 @@ def test_embeddings_and_classes_on_a_server(check, tmp_path, task, head):
 
 @contextlib.contextmanager
 def other_server(model):
-    """Answers /v1/completions from a transformers model, with no token ids and no header of ours."""
+    """Answers /v1/completions from a transformers model, with no token ids or header of ours."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):

@@ -1,4 +1,4 @@
-"""Names, swaps and tiers through the real front end and engine, with device memory for 20 adapters."""
+"""Names, swaps and tiers through the real front end and engine, with room for 20 adapters."""
 
 import asyncio
 import copy

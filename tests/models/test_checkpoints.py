@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from manylora.config.engine import EngineConfig
 from manylora.errors import AdapterError, ConfigError, RequestError
-from manylora.models import Bert, build
+from manylora.models import Bert
+from manylora.models.loading.spec import read_model_spec
 from manylora.protocol import Pooling
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import FAMILIES, Case, open_base, save_base, save_trained
@@ -48,7 +49,7 @@ def write_config(folder, name, architecture, **fields):
 
 
 def plan(folder, **settings):
-    return build(EngineConfig(model=str(folder), **settings))
+    return read_model_spec(EngineConfig(model=str(folder), **settings))
 
 
 def older_bert(tensors):

@@ -16,7 +16,8 @@ from manylora import ModelRegistry
 from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError
 from manylora.layers import Activation, Embedding, Linear
-from manylora.models import Bert, Model, build
+from manylora.models import Bert, Model
+from manylora.models.loading.spec import read_model_spec
 from manylora.protocol import Pooling
 from tests.support.engine import Driver
 from tests.support.families import FAMILIES
@@ -32,7 +33,8 @@ import asyncio, json, sys
 from manylora import AsyncEngineArgs, AsyncLLM, LoRARequest, PoolingParams
 
 async def main(base, adapter, pairs):
-    args = AsyncEngineArgs(model=base, device="cpu", enable_lora=True, hf_overrides={"architectures": ["AcmeRanker"]})
+    overrides = {"architectures": ["AcmeRanker"]}
+    args = AsyncEngineArgs(model=base, device="cpu", enable_lora=True, hf_overrides=overrides)
     engine = AsyncLLM.from_engine_args(args)
 
     async def score(pair, lora):
@@ -41,7 +43,10 @@ async def main(base, adapter, pairs):
             return float(output.outputs.data[0])
 
     loras = LoRARequest("customer", 1, adapter), None
-    print(json.dumps([await asyncio.gather(*(score(pair, lora) for pair in json.loads(pairs))) for lora in loras]))
+    scores = []
+    for lora in loras:
+        scores.append(await asyncio.gather(*(score(pair, lora) for pair in json.loads(pairs))))
+    print(json.dumps(scores))
     engine.shutdown()
 
 asyncio.run(main(*sys.argv[1:]))
@@ -195,7 +200,7 @@ def test_an_entry_point_registers_and_a_call_replaces_it(tmp_path, monkeypatch):
     monkeypatch.setattr(ModelRegistry, "_models", {})
 
     def served():
-        return build(
+        return read_model_spec(
             EngineConfig(model=str(tmp_path), architectures=ModelRegistry.registered())
         ).model
 

@@ -10,6 +10,7 @@ from transformers import LlamaModel
 
 from manylora import LLM, AdapterError, ConfigError, LoRARequest, models
 from manylora.config.engine import EngineConfig
+from manylora.models.loading.spec import read_model_spec
 from tests.support.adapter_kinds import edit_config, load, survey
 from tests.support.families import save_base
 
@@ -23,7 +24,7 @@ class TwoWayLlama(LlamaModel):
 
 
 def build(folder, fields, **settings):
-    return models.build(EngineConfig(model=str(folder), hf_overrides=fields, **settings))
+    return read_model_spec(EngineConfig(model=str(folder), hf_overrides=fields, **settings))
 
 
 def with_fields(base, folder, **fields):

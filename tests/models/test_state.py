@@ -1,4 +1,4 @@
-"""Families with windows or recurrent state, under everything that the scheduler does to a request."""
+"""Families with windows or recurrent state, under all that the scheduler does to a request."""
 
 import numpy as np
 import pytest

@@ -9,8 +9,9 @@ import transformers
 from safetensors.torch import load_file
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from manylora import AdapterError, ConfigError, models
+from manylora import AdapterError, ConfigError
 from manylora.config.engine import EngineConfig
+from manylora.models.loading.spec import read_model_spec
 from manylora.models.transformers.decoder import TransformersDecoder
 from tests.models.test_state import WITHOUT_GPU, check, check_a_hard_life
 from tests.support.engine import Driver, random_prompt
@@ -144,7 +145,7 @@ def test_it_can_be_asked_for_and_accounts_for_every_tensor(tiny_llama, tiny_adap
 def test_a_refusal_names_the_missing_part(model_type, settings, message, tmp_path):
     shrunk_config(model_type).save_pretrained(tmp_path)
     with pytest.raises(ConfigError, match=message):
-        models.build(EngineConfig(model=str(tmp_path), **settings))
+        read_model_spec(EngineConfig(model=str(tmp_path), **settings))
 
 
 @pytest.mark.slow
@@ -161,7 +162,7 @@ def test_a_model_with_code_of_its_own_is_not_taken_for_its_types_class(tiny_llam
     with pytest.raises(
         ConfigError, match="AcmeForCausalLM is unknown, and a checkpoint's own code is not run"
     ):
-        models.build(EngineConfig(model=str(tiny_llama), hf_overrides=own))
+        read_model_spec(EngineConfig(model=str(tiny_llama), hf_overrides=own))
 
 
 def test_half_precision_and_an_fp8_cache_leave_the_routers_bias_in_float32(tmp_path):
@@ -231,14 +232,15 @@ def try_model_type(model_type, root):
     """Whether it is served. It must then match PEFT."""
     try:
         config = shrunk_config(model_type)
-    except Exception:  # some cannot be made without further settings; the default one, or none, must then be refused
+    except Exception:
+        # Some cannot be made without further settings. The bare type must then be refused.
         config = None
     (root / "config").mkdir(parents=True)
     (root / "config/config.json").write_text(
         config.to_json_string() if config else f'{{"model_type": "{model_type}"}}'
     )
     try:
-        models.build(EngineConfig(model=str(root / "config"), runner="generate"))
+        read_model_spec(EngineConfig(model=str(root / "config"), runner="generate"))
         driver = Driver(
             base := save_shrunk(model_type, root / "base"), device="cpu", max_num_batched_tokens=23
         )

@@ -17,9 +17,10 @@ import psutil
 import pytest
 import torch
 
-from manylora import AdapterError, models
+from manylora import AdapterError
 from manylora.config.engine import EngineConfig
 from manylora.errors import FilesGoneError, UnavailableError
+from manylora.models.loading.spec import read_model_spec
 from manylora.protocol import AdapterRef
 from manylora.runner.adapters import reader_process
 from manylora.runner.adapters.reader import Reader
@@ -35,7 +36,7 @@ from tests.support.tiny import reference_model
 
 
 def make_reader(folder):
-    model_spec = models.build(EngineConfig(model=str(folder)))
+    model_spec = read_model_spec(EngineConfig(model=str(folder)))
     sites, base = model_spec.survey(FileCheckpoint(folder, model_spec.model.rename))
     sites.load(
         LoadContext(

@@ -15,9 +15,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from manylora import models
 from manylora.adapters import load_adapter
 from manylora.config.engine import EngineConfig
+from manylora.models.loading.spec import read_model_spec
 from manylora.sources import fetch_adapter, identify, read_adapter
 from manylora.weights.checkpoint import FileCheckpoint
 from tests.support.tiny import byte_tokenizer, perturb, reference_logprobs, save_llama
@@ -360,7 +360,7 @@ def build(kind, base, folder, seed=0):
 
 def survey(base, **settings):
     """The loader's view of a base folder."""
-    model_spec = models.build(EngineConfig(model=str(base), **settings))
+    model_spec = read_model_spec(EngineConfig(model=str(base), **settings))
     return model_spec.survey(FileCheckpoint(base, model_spec.model.rename))[1]
 
 

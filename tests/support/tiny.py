@@ -1,4 +1,4 @@
-"""Tiny random models and adapters, built with transformers and PEFT, and their reference outputs."""
+"""Tiny random models and adapters, from transformers and PEFT, and their reference outputs."""
 
 from pathlib import Path
 

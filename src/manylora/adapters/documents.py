@@ -14,7 +14,8 @@ def read_document(
     files: Mapping[str, bytes], name: str, diagnostics: Diagnostics
 ) -> dict[str, Any] | None:
     """A file's JSON object. None if the file is absent or refused."""
-    if (data := files.get(name)) is None:
+    data = files.get(name)
+    if (data) is None:
         return None
     if len(data) > MAX_DOCUMENT_BYTES:
         diagnostics.refuse(

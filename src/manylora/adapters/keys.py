@@ -69,10 +69,11 @@ class Placed:
 
 
 class SiteFinder:
-    """Finds a site by a path that may have more or fewer outer modules than the served class has."""
+    """Finds a site by a path that may have more or fewer outer modules than the served class."""
 
     def __init__(self, base: Base) -> None:
-        self._base, self._outer = base, _OUTER_NAMES | {base.backbone}
+        self._base = base
+        self._outer = _OUTER_NAMES | {base.backbone}
         self._unused = tuple(f"{self.inner(name)}." for name in base.unused)
         self._by_inner: defaultdict[str, list[str]] = defaultdict(list)
         for name in base.sites:
@@ -95,7 +96,8 @@ class SiteFinder:
 
 
 def place(tensors: Mapping[str, Tensor], base: Base, diagnostics: Diagnostics) -> Placed:
-    if twice := [key for key in tensors if _WRAPPED_TWICE.search(key)]:
+    twice = [key for key in tensors if _WRAPPED_TWICE.search(key)]
+    if twice:
         diagnostics.refuse(
             twice[0],
             "PEFT before 0.13 wrapped this head twice, with LoRA and as a module to save, "
@@ -135,7 +137,8 @@ def place(tensors: Mapping[str, Tensor], base: Base, diagnostics: Diagnostics) -
                 f"{key} ({tensor.dtype})", "not floating point. Save the adapter unquantized."
             )
             tensor = tensor.float()
-        if other := roles[site].get(role):
+        other = roles[site].get(role)
+        if other:
             diagnostics.refuse(
                 f"{other.key} and {key}",
                 "two tensors for one place. Save one adapter in each folder.",
@@ -189,19 +192,20 @@ def without_wrappers(field: str, value: Any, diagnostics: Diagnostics) -> Any:
 
 def _readings(path: str) -> Iterator[tuple[str, str, str | None]]:
     """The module, the role and the adapter's name that a key may stand for."""
-    if match := _ADAPTER_ENDING.search(path):
+    match = _ADAPTER_ENDING.search(path)
+    if match:
         attribute = match["attribute"]
         parameter = (match["parameter"] or "") if attribute in ("lora_A", "lora_B") else ""
         if match["parameter"] != ".bias" or parameter:
             yield path[: match.start()], attribute + parameter, match["adapter"]
     elif match := _MODULE_ENDING.search(path):
-        module, parameter = path[: match.start()], match["parameter"]
-        if copy := _SPARE_COPY.search(module):
-            before, after, role = (
-                module[: copy.start()],
-                module[copy.end() :],
-                f"{copy[1]}.{parameter}",
-            )
+        module = path[: match.start()]
+        parameter = match["parameter"]
+        copy = _SPARE_COPY.search(module)
+        if copy:
+            before = module[: copy.start()]
+            after = module[copy.end() :]
+            role = f"{copy[1]}.{parameter}"
             yield before + (copy[2] or "") + after, role, None
             if copy[2] and copy[1] == "modules_to_save":
                 yield before + after, role, None

@@ -52,7 +52,8 @@ def load_adapter(
     check_trained_class(config, base, diagnostics)
     all_sites = base.sites
     scales = None
-    if stored_scales := scales_to_fold(config, base, diagnostics):
+    stored_scales = scales_to_fold(config, base, diagnostics)
+    if stored_scales:
         scales = SiteScales(stored_scales, base)
         base = without_scales(base, scales)
     settings, tensors = respell(settings, tensors, base, diagnostics)
@@ -115,7 +116,8 @@ def _check_task(
             f'task_type = "{settings.task_type}"',
             "its head scores each token, not a whole input. Run it with PEFT.",
         )
-    if value_head := find_file(files, "value_head"):
+    value_head = find_file(files, "value_head")
+    if value_head:
         if base.task == "classify":
             diagnostics.refuse(
                 value_head,

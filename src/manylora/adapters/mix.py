@@ -32,7 +32,8 @@ class Part(NamedTuple):
 
 
 def mix_adapters(name: str, parts: Sequence[Part]) -> AdapterWeights:
-    diagnostics, first = Diagnostics(name), parts[0]
+    diagnostics = Diagnostics(name)
+    first = parts[0]
     sites: dict[str, list[tuple[Change, float]]] = {}
     for part in parts:
         subject = f"its part {part.name!r}"
@@ -94,7 +95,9 @@ def _regroup(
 
     What all parts share stays shared.
     """
-    offsets, rows, starts = list(accumulate(lengths, initial=0)), list[int](), dict[tuple, int]()
+    offsets = list(accumulate(lengths, initial=0))
+    rows = list[int]()
+    starts = dict[tuple, int]()
     experts = [
         tuple((each[side], each[0]) for each in own)
         for own in torch.stack(list(slices), 1).tolist()

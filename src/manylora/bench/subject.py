@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from manylora.bench.workloads import AdapterId
 from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError
+from manylora.models.loading.spec import read_model_spec
 from manylora.scheduler.plan import Pool
 
 _FOLDER_FORMAT = 1
@@ -178,7 +179,6 @@ class Subject:
 def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
     import torch
 
-    from manylora import models
     from manylora.layers import Experts, Router
     from manylora.runner.device import choose_dtype
     from manylora.sources import fetch_model
@@ -194,7 +194,7 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
     else:
         folder = fetch_model(name)
     settings = EngineConfig(model=str(folder), dtype=dtype)
-    model_spec = models.build(settings)
+    model_spec = read_model_spec(settings)
     config, task = model_spec.model.config, model_spec.model.task
     dtype = str(choose_dtype(settings, torch.device(device), config)).removeprefix("torch.")
     sites = list(

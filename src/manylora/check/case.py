@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from manylora import models
 from manylora.adapters import AdapterWeights, Base, load_adapter
 from manylora.adapters.tensors.rescaled import SiteScales, without_scales
 from manylora.config.architectures import ModelRegistry
 from manylora.config.args import EngineArgs
 from manylora.errors import AdapterError
 from manylora.frontend.rescaling import with_rescaling
+from manylora.models.loading.spec import ModelSpec, read_model_spec
 from manylora.protocol import AdapterRef
 from manylora.sources import DiskCache, fetch_model, read_adapter
 from manylora.text.profile import TextProfiles
@@ -26,7 +26,7 @@ class Case:
     args: EngineArgs
     folder: Path
     """The base's."""
-    model_spec: models.ModelSpec
+    model_spec: ModelSpec
     base: Base
     ref: AdapterRef
     files: Mapping[str, bytes]
@@ -51,7 +51,7 @@ def open_case(args: EngineArgs, ref: AdapterRef) -> Case:
     """Raises AdapterError if the adapter is refused."""
     folder = fetch_model(args.model, args.revision)
     config = args.engine_config(str(folder), ModelRegistry.registered())
-    model_spec = models.build(with_rescaling(config, args, DiskCache()))
+    model_spec = read_model_spec(with_rescaling(config, args, DiskCache()))
     _, base = model_spec.survey(FileCheckpoint(folder, model_spec.model.rename))
     files = read_adapter(ref, int(args.max_adapter_bytes))
     weights = load_adapter(files, base, ref.name)

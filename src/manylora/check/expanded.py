@@ -37,7 +37,8 @@ def expand_base(case: Case, folder: Path, dtype: torch.dtype) -> Case:
     (folder / "model.safetensors.index.json").write_text(
         json.dumps({"metadata": {}, "weight_map": index})
     )
-    fields, overrides = read_fields(case.folder), dict(case.args.hf_overrides or {})
+    fields = read_fields(case.folder)
+    overrides = dict(case.args.hf_overrides or {})
     for each in fields, fields.get("text_config") or {}, overrides:
         each.pop("quantization_config", None)
     (folder / "config.json").write_text(json.dumps(fields))
@@ -52,23 +53,25 @@ def expand_base(case: Case, folder: Path, dtype: torch.dtype) -> Case:
 def _shards(
     tensors: Iterator[tuple[str, Tensor]], dtype: torch.dtype
 ) -> Iterator[dict[str, Tensor]]:
-    shard, nbytes = {}, 0
+    shard = {}
+    nbytes = 0
     for key, tensor in tensors:
         shard[key] = (tensor.to(dtype) if tensor.is_floating_point() else tensor).contiguous()
-        if (nbytes := nbytes + shard[key].nbytes) > _SHARD_BYTES:
+        nbytes = nbytes + shard[key].nbytes
+        if (nbytes) > _SHARD_BYTES:
             yield shard
-            shard, nbytes = {}, 0
+            shard = {}
+            nbytes = 0
     yield shard
 
 
 def _tensors(case: Case) -> Iterator[tuple[str, Tensor]]:
     """Under the keys that an unquantized checkpoint would have."""
-    rename, sites = case.model_spec.model.rename, dict(case.base.sites)
+    rename = case.model_spec.model.rename
+    sites = dict(case.base.sites)
     stored = FileCheckpoint(case.folder, lambda key: key)
-    checkpoint, keys = (
-        Checkpoint(FileCheckpoint(case.folder, rename), case.model_spec.quant_config),
-        sorted(stored.unread()),
-    )
+    checkpoint = Checkpoint(FileCheckpoint(case.folder, rename), case.model_spec.quant_config)
+    keys = sorted(stored.unread())
     for site in case.base.sites.values():
         sites |= {
             own.name: own

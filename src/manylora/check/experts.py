@@ -62,7 +62,8 @@ def add_parameters(
         module = paths[layer.sites["down_proj"].name].rpartition(".")[0]
         found += [(module, *each, layer.count) for each in _parameters(case, layer)]
     for name in routers(case):
-        a, b = case.weights.changes[name].a, case.weights.changes[name].b
+        a = case.weights.changes[name].a
+        b = case.weights.changes[name].b
         assert a is not None and b is not None
         found.append((paths[name], "weight", "", a, b, 1))
     ranks = {}
@@ -84,7 +85,7 @@ def add_parameters(
 
 
 def _parameters(case: Case, layer: StoredExperts) -> Iterator[tuple[str, str, Tensor, Tensor]]:
-    """Each adapted parameter, what its keys have after the module's path, and its packed A and B."""
+    """Each adapted parameter, its keys' part after the module's path, and its packed A and B."""
     gate, up, down = (case.weights.changes.get(layer.sites[part].name) for part in EXPERT_PARTS)
     if gate or up:
         (gate_a, gate_b), (up_a, up_b) = (
@@ -94,10 +95,8 @@ def _parameters(case: Case, layer: StoredExperts) -> Iterator[tuple[str, str, Te
         a = gate_a
         if not (gate and up and gate.a is up.a):  # their ranks lie side by side
             a = torch.cat([gate_a, up_a], 1)
-            gate_b, up_b = (
-                F.pad(gate_b, (0, 0, 0, up_a.shape[1])),
-                F.pad(up_b, (0, 0, gate_a.shape[1], 0)),
-            )
+            gate_b = F.pad(gate_b, (0, 0, 0, up_a.shape[1]))
+            up_b = F.pad(up_b, (0, 0, gate_a.shape[1], 0))
         b = torch.stack([gate_b, up_b], 3 if layer.sites["gate_proj"].interleaved else 2).flatten(2)
         yield (
             "gate_up_proj",
@@ -114,8 +113,10 @@ def _stacks(change: Change | None, layer: StoredExperts, part: str) -> tuple[Ten
     """A [experts, rank, inputs] and B [experts, rank, outputs], padded with zeros to the largest
     rank.
     """
-    site, most = layer.sites[part], change.rank if change else 0
-    a, b = torch.zeros(layer.count, most, site.inputs), torch.zeros(layer.count, most, site.outputs)
+    site = layer.sites[part]
+    most = change.rank if change else 0
+    a = torch.zeros(layer.count, most, site.inputs)
+    b = torch.zeros(layer.count, most, site.outputs)
     if change:
         assert change.a is not None and change.b is not None and change.slices is not None
         for expert, (rank, a_row, b_row) in enumerate(change.slices.tolist()):

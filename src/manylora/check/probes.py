@@ -50,7 +50,8 @@ def make_probes(case: Case, prompts: Sequence[str], query: str | None) -> Probes
     token_ids = [case.tokenizer(text)["input_ids"][:room] for text in texts]
     if not all(token_ids):
         raise RequestError("A prompt has no tokens. Give some text.")
-    if invocation := list(case.weights.invocation):  # without it, an aLoRA does nothing
+    invocation = list(case.weights.invocation)
+    if invocation:  # without it, an aLoRA does nothing
         token_ids = [[*ids[:2], *invocation, *ids[2:]][:room] for ids in token_ids]
     # Ordinary text would never reach the rows of added or trained tokens.
     changes = [case.weights.changes.get(site.name) for site in vocabulary_sites(case.base) if site]

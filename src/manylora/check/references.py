@@ -45,7 +45,7 @@ def require_libraries(case: Case) -> None:
     for library in ("peft", "sentence_transformers")[: 2 if by_sentences else 1]:
         if importlib.util.find_spec(library) is None:
             raise ConfigError(
-                f"The comparison needs {library}. Install it with: pip install 'manylora[check]'"
+                f"The comparison needs {library}. In the clone, run: pip install '.[check]'"
             )
 
 
@@ -113,7 +113,8 @@ class _Reference:
     def __init__(
         self, case: Case, scratch: Path, device: str, loading: dict[str, Any], adapted: bool
     ) -> None:
-        self._case, task = case, case.base.task
+        self._case = case
+        task = case.base.task
         trust: dict[str, Any] = {"trust_remote_code": case.args.trust_remote_code}
         given = case.args.hf_overrides or {}
         overrides = {
@@ -134,7 +135,8 @@ class _Reference:
                 config_kwargs=overrides,
                 **trust,
             )
-            tokenizer, self._model = self._embedder.tokenizer, self._embedder[0].auto_model
+            tokenizer = self._embedder.tokenizer
+            self._model = self._embedder[0].auto_model
             tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         else:
             auto: Any = transformers.AutoModelForCausalLM
@@ -228,7 +230,8 @@ class _Reference:
         return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].cpu().numpy()
 
     def _logits(self, query: str | None, text: str) -> np.ndarray:
-        texts, tokenizer = (text,) if query is None else (query, text), self._case.tokenizer
+        texts = (text,) if query is None else (query, text)
+        tokenizer = self._case.tokenizer
         longest = min(self._case.model_spec.max_model_len, tokenizer.model_max_length)
         if self._case.sentences.messages:
             renderer = self._renderer

@@ -34,7 +34,7 @@ def stored_tensors(case: Case, stem: str) -> dict[str, Tensor]:
 
 
 def write_folders(case: Case, root: Path, notes: list[str]) -> tuple[Path, Path | None]:
-    """The folder for PEFT to read, and, if its keys had to be changed, one with the keys as stored."""
+    """The folder for PEFT to read, and one with the stored keys if those had to be changed."""
     stored = stored_tensors(case, "adapter_model")
     diagnostics = Diagnostics(case.ref.name)
     settings = read_settings(case.files, diagnostics)
@@ -116,7 +116,7 @@ def _has_lora(roles: Roles) -> bool:
 
 
 def _retargeted(config: dict[str, Any], placed: Placed, paths: Mapping[str, str]) -> dict[str, Any]:
-    """The config with whole paths of the class that was trained changed to those of the reference."""
+    """The config, with the trained class's whole paths changed to those of the reference."""
     renamed = {trained: paths[name] for name, trained in placed.trained_names.items()}
     if placed.doubled:
         renamed |= {PEFT_PREFIX + trained: path for trained, path in renamed.items()}

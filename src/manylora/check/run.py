@@ -44,11 +44,9 @@ def check(
         probes = make_probes(case, prompts, query)
         measured = server.ask(case, probes) if server else ask_engine(case, probes)
     except AdapterError as error:
-        report.verdict, report.summary, report.problems = (
-            "refused",
-            error.args[0],
-            list(error.problems),
-        )
+        report.verdict = "refused"
+        report.summary = error.args[0]
+        report.problems = list(error.problems)
         return report
 
     # A running server has usually taken the GPU's memory.
@@ -84,7 +82,8 @@ def check(
             "another adapter."
         )
     elif report.verdict == "ok" and measured.says_base:
-        report.verdict, report.summary = "ignored", "the server says that its base model answered."
+        report.verdict = "ignored"
+        report.summary = "the server says that its base model answered."
     return report
 
 
@@ -93,7 +92,9 @@ def _describe(report: Report, case: Case) -> None:
     parts = {
         id(part): part for change in weights.changes.values() for part in vars(change).values()
     }.values()
-    report.task, report.rank, report.vocab_size = case.base.task, weights.rank, weights.vocab_size
+    report.task = case.base.task
+    report.rank = weights.rank
+    report.vocab_size = weights.vocab_size
     report.bytes = sum(map(len, case.files.values()))
     report.parameters = sum(
         p.numel() for p in parts if isinstance(p, torch.Tensor) and p.is_floating_point()
@@ -111,10 +112,8 @@ def judge(
     if references.peft is None:
         return "inconclusive", "the adapter loads, but PEFT gave nothing to compare it with."
     effect = distance(task, references.peft, references.base)
-    to_base, to_peft = (
-        distance(task, answers, references.base),
-        distance(task, answers, references.peft),
-    )
+    to_base = distance(task, answers, references.base)
+    to_peft = distance(task, answers, references.peft)
     if effect is not None and effect < _NOISE:
         return (
             "no_effect",
@@ -139,10 +138,10 @@ def _notes_on_peft(case: Case, references: References, tolerance: float) -> list
     """Where PEFT differs from itself, which is no fault of the adapter's serving."""
     if references.peft is None:
         return []
-    task, notes = case.base.task, []
-    if (stored := references.as_stored) is not None and (
-        distance(task, stored, references.peft) or 0
-    ) > _NOISE:
+    task = case.base.task
+    notes = []
+    stored = references.as_stored
+    if (stored) is not None and (distance(task, stored, references.peft) or 0) > _NOISE:
         to_base = distance(task, stored, references.base)
         result = (
             "the base model's answers"

@@ -68,7 +68,8 @@ def ask_engine(case: Case, probes: Probes) -> Measured:
             temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0, prompt_logprobs=0
         )
         results = llm.generate(list(probes.token_ids), greedy, **shared)
-    sequences, answers = [], []
+    sequences = []
+    answers = []
     for result in results:
         [output] = result.outputs
         sequences.append(tokens := [*result.prompt_token_ids, *output.token_ids])
@@ -84,7 +85,8 @@ class Server:
         if not url.startswith(("http://", "https://")):
             raise ConfigError(f"--url is {url!r}; give one such as http://localhost:8000.")
         self.url = url.rstrip("/").removesuffix("/v1")
-        self._model, self._api_key = model, api_key
+        self._model = model
+        self._api_key = api_key
         self._identity: str | None = None
 
     def ask(self, case: Case, probes: Probes) -> Measured:
@@ -115,10 +117,8 @@ class Server:
             "return_token_ids": True,
         }
         choice = self._post("/v1/completions", prompt=prompt, **options)["choices"][0]
-        logprobs, tokens = (
-            choice["logprobs"]["token_logprobs"],
-            [*prompt, *(choice.get("token_ids") or ())],
-        )
+        logprobs = choice["logprobs"]["token_logprobs"]
+        tokens = [*prompt, *(choice.get("token_ids") or ())]
         # Without the ids of what was generated, only the prompt can be scored.
         if len(logprobs) != len(tokens):
             tokens = prompt
@@ -128,11 +128,17 @@ class Server:
 
     def _pool(self, case: Case, query: str | None, text: str) -> np.ndarray:
         if case.base.task == "embed":
-            path, result, body = "/v1/embeddings", "embedding", {"input": text}
+            path = "/v1/embeddings"
+            result = "embedding"
+            body = {"input": text}
         elif query is None:
-            path, result, body = "/classify", "probs", {"input": text}
+            path = "/classify"
+            result = "probs"
+            body = {"input": text}
         else:
-            path, result, body = "/score", "score", {"text_1": query, "text_2": text}
+            path = "/score"
+            result = "score"
+            body = {"text_1": query, "text_2": text}
         raw = {"use_activation": False} if case.base.task == "classify" else {}
         answer = self._post(path, truncate_prompt_tokens=-1, **body, **raw)
         return np.array(answer["data"][0][result], dtype=float).reshape(-1)
@@ -166,7 +172,8 @@ class Server:
         """Empty unless the server names something other than this adapter."""
         if self._identity is None:
             return []
-        if (identity := parse_identity(self._identity)) is None:
+        identity = parse_identity(self._identity)
+        if (identity) is None:
             return [f"The server says that {self._model!r} is its base model."]
         return (
             []

@@ -80,8 +80,8 @@ def _run(flags: argparse.Namespace) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="manylora check",
-        description="List what an adapter changes, and compare its output with the base's, PEFT's and the merged "
-        "model's. Exits 0 only if the adapter applies and agrees with PEFT.",
+        description="List what an adapter changes, and compare its output with the base's, PEFT's "
+        "and the merged model's. Exits 0 only if the adapter applies and agrees with PEFT.",
     )
     add = parser.add_argument
     add("base", metavar="BASE", help="a folder, a Hub id or an s3:// URL")

@@ -13,11 +13,10 @@ from manylora.errors import ConfigError
 
 def main(argv: Sequence[str]) -> int:
     if importlib.util.find_spec("lm_eval") is None:
-        raise ConfigError(
-            "This command runs lm-eval. Install it with: pip install 'manylora[eval]'"
-        )
+        raise ConfigError("This command runs lm-eval. In the clone, run: pip install '.[eval]'")
     args = _parser().parse_args(argv)
-    base, adapters = vars(args).pop("base"), lora_modules(vars(args).pop("lora_modules") or ())
+    base = vars(args).pop("base")
+    adapters = lora_modules(vars(args).pop("lora_modules") or ())
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%m-%d %H:%M:%S")
     logging.getLogger("manylora").setLevel(logging.INFO)
 
@@ -32,7 +31,8 @@ def main(argv: Sequence[str]) -> int:
         args.model = args.model or from_file.get("model") or "manylora"
         if not args.tasks and not from_file.get("tasks"):
             raise ConfigError("No task was given; add --tasks. `lm_eval ls tasks` lists them.")
-        typed, stored = args.model_args or {}, from_file.get("model_args") or {}
+        typed = args.model_args or {}
+        stored = from_file.get("model_args") or {}
         if base and typed.setdefault("pretrained", base) != base:
             raise ConfigError(
                 f"MODEL is {base}, but --model_args has pretrained={typed['pretrained']}. Give one."
@@ -57,7 +57,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = argparse.ArgumentParser().add_subparsers()
     Run.create(commands)
     parser = commands.choices["run"]
-    parser.prog, parser.epilog = "manylora eval", None
+    parser.prog = "manylora eval"
+    parser.epilog = None
     parser.usage = (
         "manylora eval MODEL --tasks TASK ... [--lora-modules NAME=PATH ...] [lm-eval's flags]"
     )

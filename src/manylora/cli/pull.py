@@ -78,7 +78,8 @@ def main(argv: Sequence[str]) -> int:
     def jobs() -> Iterator[Callable[[], str]]:
         yield from (partial(model_or_adapter, spec) for spec in args.specs)
         for tree in map(fetcher.open, args.adapter_source):
-            if not (folders := search(tree)[0]):
+            folders = search(tree)[0]
+            if not (folders):
                 raise NotFoundError(
                     f"No folder below {tree} has an {ADAPTER_CONFIG}. Check the address."
                 )

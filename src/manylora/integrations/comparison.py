@@ -86,10 +86,8 @@ def table(results: Mapping[str, Results]) -> str:
 
 
 def _cell(metrics: Mapping[str, Any], metric: str, filter_name: str) -> str:
-    value, error = (
-        metrics.get(f"{metric},{filter_name}"),
-        metrics.get(f"{metric}_stderr,{filter_name}"),
-    )
+    value = metrics.get(f"{metric},{filter_name}")
+    error = metrics.get(f"{metric}_stderr,{filter_name}")
     shown = f"{value:.4f}" if isinstance(value, float) else str(value)
     return f"{shown} ± {error:.4f}" if isinstance(error, float) else shown
 
@@ -157,7 +155,8 @@ def _output_path(given: Path, name: str) -> str:
 
 
 def _warn_if_unchanged(name: str, outputs: Mapping[str, Any], base: Mapping[str, Any]) -> None:
-    if tasks := [task for task in outputs if _alike(outputs[task], base[task])]:
+    tasks = [task for task in outputs if _alike(outputs[task], base[task])]
+    if tasks:
         logger.warning(
             "Adapter %r gave the same outputs as the base on %s. It was applied, so it changes "
             "nothing there: check that it is the trained checkpoint, with `manylora check`.",

@@ -88,16 +88,12 @@ class ManyloraLM(TemplateLM):
             )
         if settings.get("device") == "cuda:0":  # lm-eval's default, whatever the machine has
             del settings["device"]
-        self._max_length, self._max_gen_toks, self._truncation_side = (
-            max_length,
-            max_gen_toks,
-            truncation_side,
-        )
-        self._add_bos_token, self._prefix_token_id, self._think_end = (
-            add_bos_token,
-            prefix_token_id,
-            think_end_token,
-        )
+        self._max_length = max_length
+        self._max_gen_toks = max_gen_toks
+        self._truncation_side = truncation_side
+        self._add_bos_token = add_bos_token
+        self._prefix_token_id = prefix_token_id
+        self._think_end = think_end_token
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._template_args = (chat_template_args or {}) | thinking
         self._seed = seed
@@ -328,16 +324,13 @@ class ManyloraLM(TemplateLM):
     async def _generate(self, request: tuple[str, dict[str, Any], int]) -> str:
         context, given, seed = request
         settings = dict(normalize_gen_kwargs(given, self._max_gen_toks))
-        until, wanted = (
-            [stop for stop in settings.pop("until") if stop],
-            settings.pop("max_gen_toks"),
-        )
+        until = [stop for stop in settings.pop("until") if stop]
+        wanted = settings.pop("max_gen_toks")
         settings.setdefault("temperature", float(settings.pop("do_sample")))
         if settings.get("num_beams") == 1:
             del settings["num_beams"]
-        if unknown := sorted(
-            settings.keys() - {setting.name for setting in fields(SamplingParams)}
-        ):
+        unknown = sorted(settings.keys() - {setting.name for setting in fields(SamplingParams)})
+        if unknown:
             raise RequestError(
                 f"The task's generation settings have {', '.join(unknown)}, which SamplingParams "
                 "lacks."

@@ -99,7 +99,7 @@ def blank_memory(nbytes: int) -> mmap.mmap:
 
 
 class Run(NamedTuple):
-    """Neighbouring tensors of a packed adapter: a few megabytes that can be written on their own."""
+    """A few megabytes of a packed adapter's tensors, which can be written on their own."""
 
     start: int
     stop: int
@@ -112,10 +112,8 @@ class Run(NamedTuple):
         """Fill the start of `memory`, padding included."""
         ends = [start for start, _, _ in self.tensors[1:]] + [self.stop]
         for (start, source, dtype), end in zip(self.tensors, ends, strict=True):
-            own, size = (
-                memory[start - self.start : end - self.start],
-                math.prod(source.shape) * dtype.itemsize,
-            )
+            own = memory[start - self.start : end - self.start]
+            size = math.prod(source.shape) * dtype.itemsize
             own[size:] = bytes(len(own) - size)
             if size:
                 tensor = source.make() if isinstance(source, Deferred) else source
@@ -125,7 +123,8 @@ class Run(NamedTuple):
 def _copy(source: Tensor, target: Tensor) -> None:
     if source.is_contiguous():
         target.copy_(source)
-    else:  # PyTorch has a special path for transposing a matrix, which is three times slower at these shapes
+    else:
+        # PyTorch's special path for transposing a matrix is three times slower at these shapes.
         target[None].copy_(source.to(target.dtype)[None])
 
 
@@ -139,7 +138,8 @@ class Packing:
         sites: int,
         dtype: torch.dtype,
     ) -> None:
-        self.dtype, self.table = dtype, np.zeros((sites, ENTRY), np.int32)
+        self.dtype = dtype
+        self.table = np.zeros((sites, ENTRY), np.int32)
         self.runs: list[Run] = []
         self.nbytes = 0
         self._blocks: dict[tuple[int, torch.dtype], int] = {}
@@ -148,7 +148,8 @@ class Packing:
         for field, site in sorted(
             (field, site) for site, entry in entries.items() for field in entry
         ):
-            value, item = entries[site][field], _OWN_DTYPE.get(field, dtype)
+            value = entries[site][field]
+            item = _OWN_DTYPE.get(field, dtype)
             self.table[site, field] = value if isinstance(value, int) else self._place(value, item)
         self.attachments = {
             name: (self._place(tensor, torch.float32), tuple(tensor.shape))
@@ -164,7 +165,8 @@ class Packing:
     def _place(self, tensor: Tensor | Deferred, item: torch.dtype) -> int:
         """Its first block. Sites may share a tensor."""
         if (id(tensor), item) not in self._blocks:
-            start, block_bytes = self.nbytes, BLOCK * self.dtype.itemsize
+            start = self.nbytes
+            block_bytes = BLOCK * self.dtype.itemsize
             self._blocks[id(tensor), item] = start // block_bytes
             self.nbytes += _blocks(math.prod(tensor.shape), item, self.dtype) * block_bytes
             has_room = self.runs and self.nbytes - self.runs[-1].start <= _RUN_BYTES

@@ -44,9 +44,15 @@ class Attention(Layer):
         shares: "Attention | None" = None,
     ) -> None:
         super().__init__()
-        self.heads, self._rotary, self._causal, self._gated = heads, rotary, causal, gated
-        self._scale, self.window, self._soft_cap = scale or heads.size**-0.5, window, soft_cap
-        self._norms, self._norms_values = norms, norms_values
+        self.heads = heads
+        self._rotary = rotary
+        self._causal = causal
+        self._gated = gated
+        self._scale = scale or heads.size**-0.5
+        self.window = window
+        self._soft_cap = soft_cap
+        self._norms = norms
+        self._norms_values = norms_values
         self.stores = shares is None
         self._borrowed = sinks, shares  # in a tuple, so that they are not taken for child modules
 
@@ -56,20 +62,19 @@ class Attention(Layer):
     def load(
         self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
     ) -> None:
-        heads, sinks, self._dtype = (
-            self.heads,
-            self._borrowed[0],
-            context.cache_dtype or context.dtype,
-        )
+        heads = self.heads
+        sinks, _ = self._borrowed
+        self._dtype = context.cache_dtype or context.dtype
+        window = self.window
+        if window is not None and window >= context.max_positions:
+            window = None  # it would never hide a key
         self.weights = AttentionWeights(
             heads=heads.query.local(context.ranks) // heads.size,
             kv_heads=heads.key_value.local(context.ranks) // heads.size,
             head_size=heads.size,
             scale=self._scale,
             causal=self._causal,
-            window=self.window
-            if self.window is not None and self.window < context.max_positions
-            else None,
+            window=window,
             soft_cap=self._soft_cap,
             rotary=self._rotary.table(context) if self._rotary else None,
             query_gain=self._rotary.query_gain(context) if self._rotary else None,
@@ -82,7 +87,8 @@ class Attention(Layer):
         )
 
     def state(self) -> State:
-        if shares := self._borrowed[1]:
+        _, shares = self._borrowed
+        if shares:
             return Shared(shares)
         return Paged(
             (self.weights.kv_heads, self.weights.head_size), self._dtype, self.weights.window

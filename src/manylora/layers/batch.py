@@ -20,7 +20,10 @@ class Batch(NamedTuple):
         """
         assert self.kernels.narrowed
         index, kernels = self.kernels.narrowed
-        ids, positions, types, *kept = (
-            tensor.index_select(0, index) for tensor in (*self[:3], *states)
+        narrowed = Batch(
+            token_ids=self.token_ids.index_select(0, index),
+            positions=self.positions.index_select(0, index),
+            token_types=self.token_types.index_select(0, index),
+            kernels=kernels,
         )
-        return Batch(ids, positions, types, kernels), kept
+        return narrowed, [state.index_select(0, index) for state in states]

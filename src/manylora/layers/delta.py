@@ -33,7 +33,8 @@ class GatedDelta(Layer):
         norm: RMSNorm,
     ) -> None:
         super().__init__()
-        self.heads, self.value_size = heads, value_size
+        self.heads = heads
+        self.value_size = value_size
         self._borrowed = convolution, log_rates, time_bias, norm
         if any(size < 16 or size.bit_count() > 1 for size in (heads.size, value_size)):
             raise ConfigError(

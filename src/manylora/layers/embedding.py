@@ -20,12 +20,10 @@ class Embedding(Layer):
         self, rows: int, width: int, *, vocabulary: bool = False, multiplier: float = 1.0
     ) -> None:
         super().__init__()
-        self._rows, self._width, self._vocabulary, self._multiplier = (
-            rows,
-            width,
-            vocabulary,
-            multiplier,
-        )
+        self._rows = rows
+        self._width = width
+        self._vocabulary = vocabulary
+        self._multiplier = multiplier
 
     def sites(self, path: str) -> Sequence[Site]:
         self.path = path

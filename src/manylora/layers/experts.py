@@ -47,7 +47,8 @@ class Router(Linear):
             raise ConfigError(
                 f"config.json routes each token to {top} of {experts} experts. Mend it."
             )
-        self._top, self._normalise = top, normalise
+        self._top = top
+        self._normalise = normalise
 
     def choose(self, x: Tensor, batch: Batch) -> Routing:
         return batch.kernels.route(self(x, batch), self._top, self._normalise)
@@ -76,12 +77,19 @@ class Experts(Layer):
         interleaved: bool = False,
     ) -> None:
         super().__init__()
-        self.count, self.top, self._hidden, self._width = count, top, hidden, split(width)
-        self._activation, self._clamp = find_activation(activation), clamp
-        self._has_bias, self._transposed, self._interleaved = bias, transposed, interleaved
+        self.count = count
+        self.top = top
+        self._hidden = hidden
+        self._width = split(width)
+        self._activation = find_activation(activation)
+        self._clamp = clamp
+        self._has_bias = bias
+        self._transposed = transposed
+        self._interleaved = interleaved
 
     def sites(self, path: str) -> Sequence[Site]:
-        up, down = (self._hidden, self._width.whole), (self._width.whole, self._hidden)
+        up = (self._hidden, self._width.whole)
+        down = (self._width.whole, self._hidden)
         shared: dict[str, Any] = {"kind": "experts", "experts": self.count, "bias": self._has_bias}
         shared |= {"transposed": self._transposed, "interleaved": self._interleaved}
         return [
@@ -93,7 +101,8 @@ class Experts(Layer):
         self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
     ) -> None:
         self._ranks = ranks = context.ranks
-        hidden, width = Width.of(self._hidden), self._width
+        hidden = Width.of(self._hidden)
+        width = self._width
         gate_up_bias = down_bias = None
         if self._has_bias:
             stored = read_biases(checkpoint, sites[:2])
@@ -119,11 +128,13 @@ class Experts(Layer):
     def pack(self, part: int, change: Change) -> Entry:
         a: Tensor | Deferred
         b: Tensor | Deferred
-        if pieces := change.pieces:
+        pieces = change.pieces
+        if pieces:
             a, b = (Deferred((pieces.rows, self._hidden), join) for join in (pieces.a, pieces.b))
         else:
             assert change.a is not None and change.b is not None
-            a, b = change.a, change.b.T
+            a = change.a
+            b = change.b.T
         if EXPERT_PARTS[part] == "down_proj":
             a = self._share(a)
         else:

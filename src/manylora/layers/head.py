@@ -53,9 +53,13 @@ class Head(Layer):
         multiplier: float = 1.0,
     ) -> None:
         super().__init__()
-        self.optional, self._multiplier = optional, multiplier
+        self.optional = optional
+        self._multiplier = multiplier
         self.outputs = outputs
-        self._inputs, self._has_bias, self.resizes, self._soft_cap = inputs, bias, resizes, soft_cap
+        self._inputs = inputs
+        self._has_bias = bias
+        self.resizes = resizes
+        self._soft_cap = soft_cap
         # So that it is not taken for a child module.
         self._tied: tuple[Embedding, ...] = (tied_to,) if tied_to else ()
 
@@ -78,7 +82,9 @@ class Head(Layer):
     def load(
         self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
     ) -> None:
-        self._site, self.untrained, self._bias = first, sites[0].untrained, None
+        self._site = first
+        self.untrained = sites[0].untrained
+        self._bias = None
         self._product = context.matmul.in_float32
         self._ranks = context.ranks if self.resizes == "vocabulary" else Ranks()
         if self.untrained:  # whatever reaches it without an adapter's weights fails as not finite
@@ -113,7 +119,8 @@ class Head(Layer):
         if isinstance(adapter, Mix):
             return self._at_once(x, adapter)
         x = x.to(self._weight.dtype)
-        if own := self._own(adapter):
+        own = self._own(adapter)
+        if own:
             return self._adapt(x, own, lambda: self._base(x))
         return self._finish(self._base(x), self._bias)
 
@@ -133,7 +140,8 @@ class Head(Layer):
             if (own := self._own(adapter))
         ]
         out = self._finish(base, self._bias)
-        if (widest := max((logits.shape[1] for _, logits in changed), default=0)) > self.outputs:
+        widest = max((logits.shape[1] for _, logits in changed), default=0)
+        if (widest) > self.outputs:
             out = _resized(out, widest, -torch.inf)
         for rows, logits in changed:
             out[rows] = _resized(logits, out.shape[1], -torch.inf)
@@ -157,8 +165,11 @@ class Head(Layer):
         if adapter is None:
             return None
         if self not in adapter.views:
-            site, entry = self._site, adapter.entry(self._site)
-            size, rank, count = entry[Field.SIZE], entry[Field.RANK], entry[Field.COUNT]
+            site = self._site
+            entry = adapter.entry(self._site)
+            size = entry[Field.SIZE]
+            rank = entry[Field.RANK]
+            count = entry[Field.COUNT]
             adapter.views[self] = size and _Own(
                 size,
                 adapter.tensor(site, Field.ROWS, count, self._inputs),

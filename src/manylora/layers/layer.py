@@ -1,6 +1,4 @@
-"""What every layer with weights does: declare its sites, load the base's tensors, and pack an
-adapter's.
-"""
+"""A layer with weights declares its sites, loads the base's tensors, and packs an adapter's."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +14,7 @@ from manylora.weights.sites import Change, Site
 
 class Layer(nn.Module):
     optional = False
-    """The checkpoint may lack it: then each adapter must bring it."""
+    """Whether the checkpoint may lack this layer's weights. Each adapter must then bring them."""
 
     def sites(self, path: str) -> Sequence[Site]:
         """The modules of the transformers model that this layer, found at `path`, stands for."""
@@ -33,11 +31,11 @@ class Layer(nn.Module):
         raise NotImplementedError
 
     def state(self) -> State | None:
-        """What it keeps between steps, once it is loaded."""
+        """What the loaded layer keeps of a sequence between steps, if anything."""
         return None
 
     def use_state(self, tensors: Sequence[Tensor], page_table: Tensor) -> None:
-        """Take the memory for it. Pooling runs each input whole, and gives none."""
+        """Take the memory for that state. Pooling runs each input whole, and gives none."""
         raise NotImplementedError
 
 
@@ -45,7 +43,8 @@ def open_tensor(checkpoint: Checkpoint, site: Site, tensor: str) -> Any:
     """A site's weight or bias as it is served, and laid out as an unquantized checkpoint has it."""
     if tensor == "bias" or site.kind == "norm":
         return checkpoint.open(f"{site.name}.{tensor}", (site.outputs,))
-    if (codes := checkpoint.codes(site)) is None:
+    codes = checkpoint.codes(site)
+    if (codes) is None:
         return checkpoint.weight(site)
     return codes.values().T if site.transposed else codes.values()
 
@@ -53,9 +52,9 @@ def open_tensor(checkpoint: Checkpoint, site: Site, tensor: str) -> Any:
 def scaled_b(change: Change) -> Tensor:
     """B as the kernels want it, [rank, outputs], with DoRA's scale folded in."""
     assert change.b is not None
-    return (
-        change.b if change.scale is None else change.b.float() * change.scale.float()[:, None]
-    ).T
+    if change.scale is None:
+        return change.b.T
+    return (change.b.float() * change.scale.float()[:, None]).T
 
 
 def replaced_rows(change: Change) -> tuple[Tensor | None, Tensor | None]:

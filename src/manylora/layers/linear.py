@@ -1,5 +1,6 @@
-"""The linear layer, which declares its parts, their split among ranks and so its LoRA sites, and
-what follows it.
+"""The linear layer and the activation that follows it.
+
+A `Linear` declares its parts and their split among ranks, and thereby its sites for LoRA.
 """
 
 from collections.abc import Mapping, Sequence
@@ -55,14 +56,17 @@ class Linear(Layer):
         is_linear_module: bool = True,
     ) -> None:
         super().__init__()
-        self._is_linear_module = is_linear_module
         self._inputs = Width.of(inputs)
-        self._names = list(outputs) if isinstance(outputs, Mapping) else None
-        self._outputs = [
-            Width.of(width)
-            for width in (outputs.values() if isinstance(outputs, Mapping) else [outputs])
-        ]
-        self._has_bias, self._transposed, self._quantizes = bias, transposed, quantize
+        self._names: list[str] | None = None
+        if isinstance(outputs, Mapping):
+            self._names = list(outputs)
+            self._outputs = [Width.of(width) for width in outputs.values()]
+        else:
+            self._outputs = [Width.of(outputs)]
+        self._has_bias = bias
+        self._transposed = transposed
+        self._quantizes = quantize
+        self._is_linear_module = is_linear_module
         if len(self._outputs) > _MAX_PARTS:
             raise ConfigError(
                 f"A Linear fuses at most {_MAX_PARTS} parts, not {self._names}. Use two layers."
@@ -88,57 +92,61 @@ class Linear(Layer):
     def load(
         self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
     ) -> None:
-        self._ranks = ranks = context.ranks
+        ranks = context.ranks
+        self._ranks = ranks
         self._summed = self._inputs.divided and ranks.size > 1
+        # The ranks' results of a row split are summed, so only one of them adds the bias.
         self._adds_bias = not self._summed or ranks.rank == 0
-        weights, self._biases = [], []
+        self._biases = []
+        matrices = []
+        own_biases = []
         for site, outputs in zip(sites, self._outputs, strict=True):
-            weights.append(read_matrix(checkpoint, site, outputs, self._inputs, context))
-            bias = (
-                open_tensor(checkpoint, site, "bias")[:]
-                if self._has_bias
-                else torch.zeros(outputs.whole)
-            )
-            self._biases.append(bias.to("cpu", torch.float32, copy=True))
-        biases = [
-            outputs.take(bias, 0, ranks)
-            for outputs, bias in zip(self._outputs, self._biases, strict=True)
-        ]
-        self.weights = LinearWeights(
-            make_weight(weights, context),
-            context.put(torch.cat(biases)) if self._has_bias and self._adds_bias else None,
-            first,
-            tuple(len(weight) for weight in weights),
-        )
+            matrices.append(read_matrix(checkpoint, site, outputs, self._inputs, context))
+            whole_bias = torch.zeros(outputs.whole)
+            if self._has_bias:
+                whole_bias.copy_(open_tensor(checkpoint, site, "bias")[:])
+            self._biases.append(whole_bias)
+            own_biases.append(outputs.take(whole_bias, 0, ranks))
+        weight = make_weight(matrices, context)
+        bias = None
+        if self._has_bias and self._adds_bias:
+            bias = context.put(torch.cat(own_biases))
+        widths = tuple(len(matrix) for matrix in matrices)
+        self.weights = LinearWeights(weight, bias, first, widths)
 
     def pack(self, part: int, change: Change) -> Entry:
-        outputs, base_bias, ranks = self._outputs[part], self._biases[part], self._ranks
-        a, b, scale = change.a, None if change.b is None else scaled_b(change), change.scale
-        # The base product times zero, plus the new matrix as a pair of factors.
+        outputs = self._outputs[part]
+        a = change.a
+        b = None if change.b is None else scaled_b(change)
+        scale = change.scale
         if change.weight is not None:
-            (a, b), scale = _factor(change, change.weight.float()), torch.zeros(outputs.whole)
+            # The base product times zero, plus the new matrix as a pair of factors.
+            a, b = _factor(change, change.weight.float())
+            scale = torch.zeros(outputs.whole)
+
         entry: dict[Field, Tensor | int] = {}
         if a is not None:
-            entry = {
-                Field.RANK: len(a),
-                Field.A: self._inputs.take(a, 1, ranks),
-                Field.B: outputs.take(b, 1, ranks),
-            }
+            entry[Field.RANK] = len(a)
+            entry[Field.A] = self._inputs.take(a, 1, self._ranks)
+            entry[Field.B] = outputs.take(b, 1, self._ranks)
         if scale is not None:
-            entry[Field.SCALE] = outputs.take(scale, 0, ranks)
+            entry[Field.SCALE] = outputs.take(scale, 0, self._ranks)
         if change.bias is not None or (scale is not None and self._has_bias):
             # The base product comes with the base's bias, which the scale then multiplies.
+            base_bias = self._biases[part]
             wanted = base_bias if change.bias is None else change.bias.float()
-            shift = wanted - (base_bias if scale is None else base_bias * scale.float())
-            entry[Field.BIAS] = outputs.take(shift * self._adds_bias, 0, ranks)
+            given = base_bias if scale is None else base_bias * scale.float()
+            entry[Field.BIAS] = outputs.take((wanted - given) * self._adds_bias, 0, self._ranks)
         return entry
 
     def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
         out = self.unsummed(x, batch)
-        return LinearOutput(self._ranks.all_reduce(out.total())) if self._summed else out
+        if self._summed:
+            return LinearOutput(self._ranks.all_reduce(out.total()))
+        return out
 
     def unsummed(self, x: Tensor, batch: Batch) -> LinearOutput:
-        """This rank's term of a row split, for a caller that has a collective to share."""
+        """This rank's partial sum of a row split, for a caller that has an all-reduce to share."""
         return batch.kernels.linear(x, self.weights)
 
 
@@ -149,7 +157,9 @@ def _factor(change: Change, weight: Tensor) -> tuple[Tensor, Tensor]:
     if change.scale is not None:
         weight = weight * change.scale.float()[:, None]
     outputs, inputs = weight.shape
-    return (weight, torch.eye(outputs)) if outputs <= inputs else (torch.eye(inputs), weight.T)
+    if outputs <= inputs:
+        return weight, torch.eye(outputs)
+    return torch.eye(inputs), weight.T
 
 
 def find_activation(name: str) -> interface.Activation:
@@ -168,7 +178,8 @@ class Activation(nn.Module):
 
     def __init__(self, name: str, *, gated: bool = False) -> None:
         super().__init__()
-        self._activation, self._gated = find_activation(name), gated
+        self._activation = find_activation(name)
+        self._gated = gated
 
     def forward(self, x: LinearOutput, batch: Batch, times: Tensor | None = None) -> Tensor:
         """`times` multiplies the result, element by element."""

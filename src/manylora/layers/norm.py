@@ -25,13 +25,11 @@ class Norm(Layer):
     ) -> None:
         super().__init__()
         self._multiplier = multiplier
-        self._width, self._eps, self._centered, self._has_bias, self._offset = (
-            width,
-            eps,
-            centered,
-            bias,
-            offset,
-        )
+        self._width = width
+        self._eps = eps
+        self._centered = centered
+        self._has_bias = bias
+        self._offset = offset
 
     def sites(self, path: str) -> Sequence[Site]:
         width = self._width
@@ -54,7 +52,8 @@ class Norm(Layer):
                 return torch.full((self._width,), torch.nan)
             return open_tensor(checkpoint, sites[0], tensor)[:].to("cpu", torch.float32, copy=True)
 
-        self.untrained, self._weight = sites[0].untrained, read("weight")
+        self.untrained = sites[0].untrained
+        self._weight = read("weight")
         self._bias = read("bias") if self._has_bias else None
         weight = context.put(self._gain(self._weight), torch.float32)
         bias = None if self._bias is None else context.put(self._bias, torch.float32)

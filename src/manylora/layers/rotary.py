@@ -21,7 +21,9 @@ class Rotary:
         *,
         scales_queries: bool = False,
     ) -> None:
-        self._config, self._head_size, self._layer_type = config, head_size, layer_type
+        self._config = config
+        self._head_size = head_size
+        self._layer_type = layer_type
         self._scales_queries = scales_queries
         self._table: Tensor | None = None
 

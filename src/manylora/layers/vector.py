@@ -17,7 +17,9 @@ class Vector(Layer):
 
     def __init__(self, length: int | Width, *rest: int, suffix: str = "") -> None:
         super().__init__()
-        self._length, self._rest, self._suffix = Width.of(length), rest, suffix
+        self._length = Width.of(length)
+        self._rest = rest
+        self._suffix = suffix
 
     def sites(self, path: str) -> Sequence[Site]:
         self._name = path + self._suffix

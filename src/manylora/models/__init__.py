@@ -17,8 +17,6 @@ from manylora.models.families.phi3 import Phi3
 from manylora.models.families.qwen import Qwen2, Qwen3
 from manylora.models.families.qwen3_5 import Qwen3_5
 from manylora.models.families.roberta import Roberta, XLMRoberta
-from manylora.models.loading.spec import ModelSpec as ModelSpec
-from manylora.models.loading.spec import build as build
 from manylora.models.model import FastPath, Model
 
 __all__ = [

@@ -25,7 +25,8 @@ class Decoder(Model):
         self.pooling = "lasttoken" if causal or task == "classify" else "mean"
 
     def add_head(self, embedding: Embedding, soft_cap: float | None = None) -> None:
-        config, width = self.config, self.config.hidden_size
+        config = self.config
+        width = self.config.hidden_size
         if self.task == "generate":
             tied_to = embedding if config.tie_word_embeddings else None
             self.lm_head = Head(

@@ -57,7 +57,8 @@ class Model(nn.Module):
 
     def __init__(self, config: Any, task: Task) -> None:
         super().__init__()
-        self.config, self.task = config, task
+        self.config = config
+        self.task = task
         self.max_positions: int = config.max_position_embeddings
         self.pooling = "cls" if task == "classify" else "mean"
         """How an input's hidden states become one row, unless a folder or a setting says otherwise.
@@ -114,7 +115,8 @@ class Model(nn.Module):
 def require(config: Any, **implemented: Any) -> None:
     """Refuse a config that sets one of these options to any other value."""
     for name, value in implemented.items():
-        if (found := getattr(config, name, None)) not in (None, value):
+        found = getattr(config, name, None)
+        if (found) not in (None, value):
             raise ConfigError(
                 f"config.json sets {name} to {found!r}, and only {value!r} is implemented for "
                 f"{config.model_type}. Serve another model, or register an architecture that "

@@ -16,13 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora import models
 from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError, RequestError
 from manylora.kernels.interface import Group, Spans
 from manylora.kernels.table import BLOCK, table_blocks
 from manylora.models import FastPath
 from manylora.models.loading.sitemap import SiteMap
+from manylora.models.loading.spec import ModelSpec, read_model_spec
 from manylora.protocol import Adapter, AdapterRef, Logprobs, ModelInfo, Request, Sampling
 from manylora.runner import memory
 from manylora.runner.adapters.arena import Arena
@@ -107,8 +107,8 @@ class Runner:
             )
             self._opened = self._opened.pop_all()
 
-    def _survey(self) -> tuple[models.ModelSpec, SiteMap, Base]:
-        config, model_spec = self._config, models.build(self._config)
+    def _survey(self) -> tuple[ModelSpec, SiteMap, Base]:
+        config, model_spec = self._config, read_model_spec(self._config)
         self._model = model_spec.model
         dtype = choose_dtype(config, self.device, self._model.config)
         cache_dtype = torch.uint8 if config.kv_cache_dtype == "fp8" else None
@@ -181,9 +181,7 @@ class Runner:
             process.adopt(reader)
         return process or reader
 
-    def _describe(
-        self, model_spec: models.ModelSpec, base: Base, budgets: memory.Budgets
-    ) -> ModelInfo:
+    def _describe(self, model_spec: ModelSpec, base: Base, budgets: memory.Budgets) -> ModelInfo:
         return ModelInfo(
             architecture=model_spec.architecture,
             task=self._model.task,

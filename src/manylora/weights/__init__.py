@@ -1,1 +1,1 @@
-"""A base's weights: the sites that they belong to, how they are stored, and how ranks divide them."""
+"""A base's weights: their sites, how they are stored, and how ranks divide them."""

@@ -60,8 +60,11 @@ class Checkpoint:
     """Tensors, and the scheme by which the matrices among them are quantized."""
 
     def __init__(self, tensors: Tensors, quant_config: QuantConfig) -> None:
-        self._tensors, self.quant_config = tensors, quant_config
-        self.open, self.stored, self.many_reads = tensors.open, tensors.stored, tensors.many_reads
+        self._tensors = tensors
+        self.quant_config = quant_config
+        self.open = tensors.open
+        self.stored = tensors.stored
+        self.many_reads = tensors.many_reads
         self.is_plain = tensors.is_plain
 
     def has(self, name: str) -> bool:
@@ -89,7 +92,8 @@ class Checkpoint:
 
         Its rows are the outputs, or an embedding's tokens.
         """
-        name, shape = site.tied_to or site.name, _stored_shape(site)
+        name = site.tied_to or site.name
+        shape = _stored_shape(site)
         if self.quant_config.at_load:
             quantize = self.quantizer(site)
             if quantize is None:
@@ -139,7 +143,8 @@ class FileCheckpoint:
         for path in self._stamps:
             with _open(path) as file:
                 for key in file.keys():  # noqa: SIM118
-                    if name := rename(key):
+                    name = rename(key)
+                    if name:
                         self._places[name] = path, key
                         if (tensor := file.get_slice(key)).get_dtype() in _FLOATS:
                             self._floats[name] = tuple(tensor.get_shape())
@@ -245,7 +250,9 @@ class RandomCheckpoint:
     """The same random values for a name on every rank and at every read."""
 
     def __init__(self, seed: int, device: torch.device, dtype: torch.dtype) -> None:
-        self._seed, self._device, self._dtype = seed, device, dtype
+        self._seed = seed
+        self._device = device
+        self._dtype = dtype
 
     def has(self, name: str) -> bool:
         return True

@@ -18,7 +18,8 @@ def read_matrix(
     checkpoint: Checkpoint, site: Site, outputs: Width, inputs: Width, context: LoadContext
 ) -> Matrix:
     """This rank's share of a site's weight, as [outputs, inputs] on the device."""
-    if (codes := checkpoint.codes(site, context.device)) is not None:
+    codes = checkpoint.codes(site, context.device)
+    if (codes) is not None:
         return share(codes, outputs, inputs, context)
     width, dim = (inputs, 1) if inputs.divided else (outputs, 0)
     weight = width.take(checkpoint.weight(site), dim ^ site.transposed, context.ranks)
@@ -42,7 +43,7 @@ def share(matrix: Matrix, outputs: Width, inputs: Width, context: LoadContext) -
 def make_weight(matrices: Sequence[Matrix], context: LoadContext, stacked: bool = False) -> Weight:
     """The matrices, one above the other.
 
-    If `stacked`, as one `Dense` or `Packed` that other kernels can read.
+    If `stacked`, as one `Dense` or `PackedWeight` that other kernels can read.
     """
     runs = [[matrices[0]]]
     for matrix in matrices[1:]:

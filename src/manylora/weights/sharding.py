@@ -86,7 +86,8 @@ class Width:
         """
         if ranks.size == 1 or not self.divided:
             return tensor[:]
-        pieces, offset = [], 0
+        pieces = []
+        offset = 0
         for size, cut in self.segments:
             start, stop, width = cut(ranks)
             real = max(0, min(stop, size) - start)
@@ -145,7 +146,8 @@ class Heads:
         owner, copy = divmod(ranks.rank, copies := max(1, ranks.size // self.kv_count))
         kv_heads = math.ceil(self.kv_count / ranks.size)
         heads = kv_heads * math.ceil(group / copies)
-        kv_start, kv_stop = owner * kv_heads, (owner + 1) * kv_heads
+        kv_start = owner * kv_heads
+        kv_stop = (owner + 1) * kv_heads
         start = kv_start * group + copy * heads
         query = start, min(start + heads, kv_stop * group), heads
         return Cut(*(n * self.size for n in query)), Cut(

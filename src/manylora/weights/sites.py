@@ -115,9 +115,9 @@ class Change:
 
     Tensors are on the CPU, in any float dtype; None leaves the base's.
     linear, head:  y = scale * (W x + b a x) + bias
-    embedding:     y = scale * (W[token] + b a[:, token]), before the model's own embedding multiplier
+    embedding:     y = scale * (W[token] + b a[:, token]), before the model's own multiplier
     experts:       y = W[expert] x + b a x, with that expert's rows of a and columns of b
-    norm:          `weight` and `bias` replace the base's, and are given as the checkpoint would store them
+    norm:          `weight` and `bias` replace the base's, in the checkpoint's form
 
     W is `weight` or else the base's, with `rows` written at `row_ids`.
     """

@@ -149,7 +149,8 @@ def test_one_replica_agrees_with_peft_and_the_base_does_not(run, base, wanted, t
 
 @pytest.mark.slow
 def test_two_replicas_agree_with_peft(run, wanted, tiny_llama, tiny_adapters):
-    arguments = f"pretrained={tiny_llama},enable_lora=True,lora_local_path={tiny_adapters['a']},max_lora_rank=16,"
+    arguments = f"pretrained={tiny_llama},enable_lora=True,lora_local_path={tiny_adapters['a']},"
+    arguments += "max_lora_rank=16,"
     backend = ManyloraLM.create_from_arg_string(
         arguments + "data_parallel_size=2,dtype=float32", {"device": "cuda:0"}
     )

@@ -11,9 +11,9 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from manylora import models
 from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError
+from manylora.models.loading.spec import read_model_spec
 from manylora.weights.checkpoint import Checkpoint, RandomCheckpoint
 from manylora.weights.quantization import names
 from tests.support.engine import Driver, random_prompt
@@ -25,7 +25,7 @@ from tests.support.tiny import perturb
 
 def quantized_sites(folder, **settings):
     """The kind of code at each site that has one."""
-    model_spec = models.build(EngineConfig(model=str(folder), **settings))
+    model_spec = read_model_spec(EngineConfig(model=str(folder), **settings))
     tensors = RandomCheckpoint(0, torch.device("cpu"), torch.float32)
     sites, _ = model_spec.survey(tensors)
     checkpoint = Checkpoint(tensors, model_spec.quant_config)

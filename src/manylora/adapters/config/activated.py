@@ -20,7 +20,8 @@ def read_invocation(
     diagnostics: Diagnostics,
 ) -> tuple[int, ...]:
     """Empty for any other LoRA."""
-    if not (tokens := settings.alora_invocation_tokens):
+    tokens = settings.alora_invocation_tokens
+    if not (tokens):
         return ()
     if base.task != "generate":
         diagnostics.refuse(

@@ -72,7 +72,8 @@ def _choose(
     embedding, head = vocabulary_sites(base)
     if settings.ensure_weight_tying and embedding and head and head.tied_to and head.name in names:
         pair = {names[embedding.name], names[head.name]}
-        if mirrored := _names_tied("modules_to_save", settings.modules_to_save, patterns):
+        mirrored = _names_tied("modules_to_save", settings.modules_to_save, patterns)
+        if mirrored:
             saved |= pair
         elif mirrored := _names_tied("target_modules", settings.target_modules, patterns):
             targets |= pair
@@ -87,7 +88,8 @@ def _choose(
     chosen = choose_loras(settings, targets | parameter_targets(settings, weights), patterns)
     loras = {}
     for path, site in sites.items():
-        if (lora := chosen.get(path) or chosen.get(f"{path}.weight")) and site.kind != "norm":
+        lora = chosen.get(path) or chosen.get(f"{path}.weight")
+        if (lora) and site.kind != "norm":
             loras[site.name] = lora._replace(
                 required=not (_is_all_linear(settings) and site.kind == "head")
             )
@@ -157,8 +159,9 @@ def _named(
 
 
 def _ending_in(names: Collection[str], paths: Collection[str]) -> set[str]:
-    """Single experts make tens of thousands of paths, so the usual name of one part is tried first."""
-    if not (wanted := set(names)):
+    """Single experts make tens of thousands of paths, so each path's last part is tried first."""
+    wanted = set(names)
+    if not (wanted):
         return set()
     return {
         path

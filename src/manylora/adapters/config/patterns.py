@@ -32,11 +32,14 @@ class Patterns:
         try:
             if self._seconds_left <= 0:
                 raise TimeoutError
-            compiled, matches = _compile(pattern, around), {}
+            compiled = _compile(pattern, around)
+            matches = {}
             for name in names:
-                if (left := deadline - time.thread_time()) <= 0:
+                left = deadline - time.thread_time()
+                if (left) <= 0:
                     raise TimeoutError
-                if match := compiled.match(name, timeout=left, concurrent=True):
+                match = compiled.match(name, timeout=left, concurrent=True)
+                if match:
                     matches[name] = match
         except TimeoutError:
             problem = (

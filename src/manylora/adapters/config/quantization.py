@@ -26,7 +26,8 @@ _INTEGERS = {"awq", "gptq", "int4", "int8"}
 
 
 def check_quantization(config: Mapping[str, Any], base: Base, diagnostics: Diagnostics) -> None:
-    served, origin = base.quantization, config.get("base_model_name_or_path")
+    served = base.quantization
+    origin = config.get("base_model_name_or_path")
     if config.get("use_qalora") and served == "gptq":
         diagnostics.refuse(
             "use_qalora = true",

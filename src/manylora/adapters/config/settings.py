@@ -175,7 +175,8 @@ def read_settings(files: Mapping[str, bytes], diagnostics: Diagnostics) -> Setti
     config = read_document(files, CONFIG_FILE, diagnostics)
     if config is None or not _is_lora(config, diagnostics):
         return None
-    values, usable = {}, True
+    values = {}
+    usable = True
     for name, value in config.items():
         subject = f"{name} = {json.dumps(value)}"
         if name in APPLIED:
@@ -269,9 +270,10 @@ def _check_init(subject: str, value: Any, diagnostics: Diagnostics) -> None:
     init = value.lower() if isinstance(value, str) else value
     if init in _HARMLESS_INITS:
         return
-    if method := next(
+    method = next(
         (method for prefix, method in _CONVERTIBLE_INITS if str(init).startswith(prefix)), None
-    ):
+    )
+    if method:
         diagnostics.refuse(
             subject,
             f"an unconverted {method} adapter was trained on changed base weights. Convert it to "

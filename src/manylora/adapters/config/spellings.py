@@ -62,7 +62,8 @@ def _join_qkv(settings: Settings, tensors: dict[str, Tensor]) -> tuple[Settings,
 
     Together they are one LoRA of three times the rank.
     """
-    ending, joined = "q.lora_A.weight", dict(tensors)
+    ending = "q.lora_A.weight"
+    joined = dict(tensors)
     stems = [key.removesuffix(ending) for key in tensors if key.endswith(f".in_proj_{ending}")]
     if not stems or settings.rank_pattern or settings.alpha_pattern:
         return settings, tensors

@@ -38,6 +38,6 @@ def check_trained_class(config: Mapping[str, Any], base: Base, diagnostics: Diag
         "the adapter was trained through that class, whose code is not run, and the served "
         f"{base.architecture} may compute something else. Add it with "
         "ModelRegistry.register_model. If it only makes attention bidirectional, "
-        """serve the base with --hf-overrides '{"is_causal": false}'. In that case, or if it changes nothing, """
-        f"remove auto_mapping from {CONFIG_FILE}.",
+        """serve the base with --hf-overrides '{"is_causal": false}'. In that case, or if it """
+        f"changes nothing, remove auto_mapping from {CONFIG_FILE}.",
     )

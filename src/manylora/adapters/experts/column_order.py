@@ -25,7 +25,9 @@ def contradicts(matrices: Sequence[Tensor], experts: int, rank_major: bool) -> b
     """True if the other order clearly groups like columns. Each B is [outputs, rank * experts]."""
     step = math.ceil(len(matrices) / _MAX_MATRICES)
     generator = torch.Generator().manual_seed(0)
-    by_rank, by_expert, by_chance = [], [], []
+    by_rank = []
+    by_expert = []
+    by_chance = []
     for b in matrices[::step]:
         columns = torch.arange(b.shape[1])
         shuffled = torch.randperm(b.shape[1], generator=generator)

@@ -108,7 +108,8 @@ def take_experts(
     ]
     if not names:
         return dict(tensors), []
-    finder, rest = SiteFinder(base), {}
+    finder = SiteFinder(base)
+    rest = {}
     layers = {name: _empty_layer(name, base) for name in names}
     owners: dict[str, StoredExperts | None] = {}
     for key, tensor in tensors.items():
@@ -147,7 +148,8 @@ def read_experts(
     layers: Sequence[StoredExperts], settings: Settings, diagnostics: Diagnostics, threads: int = 1
 ) -> dict[str, Change]:
     """The changes at the experts' sites, or none if the adapter is refused."""
-    patterns, changes = Patterns(diagnostics), dict[str, Change]()
+    patterns = Patterns(diagnostics)
+    changes = dict[str, Change]()
     settings = name_matrices(layers, settings, patterns)
     modules = _module_loras(layers, settings, patterns)
     parameters = [f"{layer.path}.{name}" for layer in layers for name in packed.PARAMETERS]
@@ -255,7 +257,7 @@ def _divide(change: Change, name: str, layer: StoredExperts) -> Sequence[Change]
 
 def _find_packed(
     layer: StoredExperts, loras: Mapping[str, Lora], diagnostics: Diagnostics
-) -> list[packed.Packed]:
+) -> list[packed.PackedFactors]:
     """Keys omit the parameter. PEFT wraps them in their order, so the last is outermost."""
     names = [name for name in packed.PARAMETERS if f"{layer.path}.{name}" in loras]
     wanted = {".base_layer" * depth: name for depth, name in enumerate(reversed(names))}
@@ -268,7 +270,8 @@ def _find_packed(
         diagnostics.refuse(next(iter(layer.pairs[module].values())).key, cause)
     if not stored and layer.pairs:  # another form, under a config that PEFT has converted
         return []
-    if missing := sorted(wanted.keys() - stored):
+    missing = sorted(wanted.keys() - stored)
+    if missing:
         diagnostics.refuse(f"{layer.path}.{wanted[missing[0]]}", f"{_MISSING} {DAMAGED}")
     if stored != wanted.keys() or any(len(layer.pairs[module]) < 2 for module in stored):
         return []
@@ -276,7 +279,7 @@ def _find_packed(
     if pairs.keys() != set(names):
         pairs = {name: layer.pairs[module] for module, name in wanted.items()}
     return [
-        packed.Packed(
+        packed.PackedFactors(
             name,
             pair["A"],
             pair["B"],
@@ -290,7 +293,7 @@ def _find_packed(
 
 def _read_packed(
     layer: StoredExperts,
-    matrices: Sequence[packed.Packed],
+    matrices: Sequence[packed.PackedFactors],
     loras: Mapping[str, Lora],
     settings: Settings,
     diagnostics: Diagnostics,
@@ -332,7 +335,8 @@ def _module_loras(
     }
     found: dict[str, dict] = {kind: defaultdict(dict) for kind in sorted(kinds - {""})}
     targets = module_targets(settings, places, places, patterns)
-    if blocks := _targeted_blocks(layers, settings, patterns):
+    blocks = _targeted_blocks(layers, settings, patterns)
+    if blocks:
         within = [path for path, (_, block, _) in places.items() if block in blocks]
         targets |= without_excluded(settings, within, patterns)
     for path, lora in choose_loras(settings, targets, patterns).items():
@@ -344,13 +348,13 @@ def _module_loras(
 def _read_modules(
     layer: StoredExperts, modules: Mapping[str, dict], diagnostics: Diagnostics
 ) -> list[Reading]:
-    changes, unexplained = (
-        list[Reading](),
-        {module for module in layer.pairs if module.replace(".base_layer", "")},
-    )
+    changes = list[Reading]()
+    unexplained = {module for module in layer.pairs if module.replace(".base_layer", "")}
     for kind, by_layer in modules.items():
-        name, pairs = kind.replace(".{}", "")[1:], {}
-        shape, stack = layer.shape(name), 0 if "{}" in kind else layer.count
+        name = kind.replace(".{}", "")[1:]
+        pairs = {}
+        shape = layer.shape(name)
+        stack = 0 if "{}" in kind else layer.count
         for expert, lora in sorted(by_layer[layer.path].items()):
             unexplained.discard(module := kind.format(expert))
             if module not in layer.pairs:

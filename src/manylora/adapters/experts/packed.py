@@ -44,7 +44,7 @@ _DOUBTFUL_ORDER = (
 )
 
 
-class Packed(NamedTuple):
+class PackedFactors(NamedTuple):
     parameter: str
     a: Stored
     b: Stored
@@ -66,7 +66,9 @@ def has_sides(a: Tensor, b: Tensor, shape: tuple[int, int]) -> bool:
     return sorted(a.shape[-1:] + b.shape[:1]) == sorted(shape)
 
 
-def check_order(matrices: Sequence[Packed], settings: Settings, diagnostics: Diagnostics) -> None:
+def check_order(
+    matrices: Sequence[PackedFactors], settings: Settings, diagnostics: Diagnostics
+) -> None:
     """Compare the order that is assumed, or stated, with B's values in all layers together."""
     for parameter in PARAMETERS:
         own = [each for each in matrices if each.parameter == parameter]
@@ -83,7 +85,7 @@ def check_order(matrices: Sequence[Packed], settings: Settings, diagnostics: Dia
 
 
 def unpack(
-    layer: Sequence[Packed], transposed: bool, settings: Settings, diagnostics: Diagnostics
+    layer: Sequence[PackedFactors], transposed: bool, settings: Settings, diagnostics: Diagnostics
 ) -> dict[str, Callable[[], tuple[Tensor, Tensor]]]:
     """What gives A [E, rank, inputs] and B [E, rank, outputs], by parameter.
 
@@ -103,8 +105,9 @@ def unpack(
     }
 
 
-def _factors(matrix: Packed, swapped: bool, rank_major: bool) -> tuple[Tensor, Tensor]:
-    experts, rank = matrix.experts, matrix.rank
+def _factors(matrix: PackedFactors, swapped: bool, rank_major: bool) -> tuple[Tensor, Tensor]:
+    experts = matrix.experts
+    rank = matrix.rank
     # PyTorch is quick at this, and slow at a permutation of three.
     columns = matrix.b.tensor.flatten(1).T.contiguous()
     right = (
@@ -117,7 +120,7 @@ def _factors(matrix: Packed, swapped: bool, rank_major: bool) -> tuple[Tensor, T
 
 
 def _is_swapped(
-    layer: Sequence[Packed], transposed: bool, settings: Settings, diagnostics: Diagnostics
+    layer: Sequence[PackedFactors], transposed: bool, settings: Settings, diagnostics: Diagnostics
 ) -> bool | None:
     """One PEFT wrote the whole layer, so any matrix that is not square decides for all."""
     possible = [swapped for swapped in (False, True) if all(each.fits(swapped) for each in layer)]

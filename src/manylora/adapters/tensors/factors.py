@@ -17,7 +17,8 @@ from manylora.weights.sites import Base, Change, Site
 
 _PAIR = ("lora_A.weight", "lora_B.weight")
 _EMBEDDING_PAIR = ("lora_embedding_A", "lora_embedding_B")
-_BIAS, _MAGNITUDE = "lora_B.bias", "lora_magnitude_vector"
+_BIAS = "lora_B.bias"
+_MAGNITUDE = "lora_magnitude_vector"
 NOT_TARGETED = (
     "the config does not target this module (see target_modules, exclude_modules, "
     "layers_to_transform and modules_to_save), so PEFT would drop it. Use the config saved with "
@@ -48,11 +49,9 @@ def add_factors(
     if choices.mirrored:
         _mirror(stored, base, diagnostics)
     for name, site in base.sites.items():
-        roles, lora, change = (
-            stored.get(name, {}),
-            choices.loras.get(name),
-            changes.get(name, Change()),
-        )
+        roles = stored.get(name, {})
+        lora = choices.loras.get(name)
+        change = changes.get(name, Change())
         if lora is None:
             for key, _ in roles.values():
                 diagnostics.refuse(

@@ -76,7 +76,8 @@ def read_tensors(name: str, data: bytes, diagnostics: Diagnostics) -> dict[str, 
     except _UnreadableError as error:
         diagnostics.refuse(name, str(error))
         return None
-    if empty := [key for key, tensor in tensors.items() if not tensor.numel()]:
+    empty = [key for key, tensor in tensors.items() if not tensor.numel()]
+    if empty:
         for key in empty:
             diagnostics.refuse(key, f"empty, with no elements. {_UNGATHERED}")
         return None
@@ -111,9 +112,12 @@ def _view_safetensors(data: bytes) -> tuple[dict[str, Tensor], list[Tensor]]:
     The safetensors library would copy every tensor while holding the GIL, which stalls the step
     loop.
     """
-    tensors, runs, strides = {}, [], cache(_strides)
+    tensors = {}
+    runs = []
+    strides = cache(_strides)
     try:
-        spans, memory = _read_header(data), _as_writable(data)
+        spans = _read_header(data)
+        memory = _as_writable(data)
         for dtype, group in itertools.groupby(spans, lambda span: span.dtype):
             neighbours = list(group)
             first = neighbours[0].start
@@ -143,9 +147,11 @@ def _read_header(data: bytes) -> list[_Span]:
         raise ValueError(f"no whole header in its {len(data)} bytes")
     header = json.loads(data[8:start])
     header.pop("__metadata__", None)
-    spans, position = [], start
+    spans = []
+    position = start
     for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        dtype, shape = _DTYPES[entry["dtype"]], tuple(map(operator.index, entry["shape"]))
+        dtype = _DTYPES[entry["dtype"]]
+        shape = tuple(map(operator.index, entry["shape"]))
         end = position + math.prod(shape) * dtype.itemsize
         if entry["data_offsets"] != [position - start, end - start] or (shape and min(shape) < 0):
             raise ValueError(f"the offsets of {key[:200]} do not fit its shape")

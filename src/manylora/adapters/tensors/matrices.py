@@ -60,7 +60,8 @@ def with_rows(change: Change, ids: Tensor, rows: Tensor) -> Change:
     """`rows` written over whatever `change` has at `ids`."""
     if change.row_ids is not None and change.rows is not None:
         kept = ~torch.isin(change.row_ids, ids)
-        ids, rows = torch.cat([change.row_ids[kept], ids]), torch.cat([change.rows[kept], rows])
+        ids = torch.cat([change.row_ids[kept], ids])
+        rows = torch.cat([change.rows[kept], rows])
     return replace(change, row_ids=ids, rows=rows)
 
 

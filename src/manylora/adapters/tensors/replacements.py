@@ -20,7 +20,8 @@ DAMAGED = (
 def replacements(
     settings: Settings, choices: SiteChoices, placed: Placed, base: Base, diagnostics: Diagnostics
 ) -> dict[str, Change]:
-    weights, biases = {}, {}
+    weights = {}
+    biases = {}
     for name, site in base.sites.items():
         roles = placed.roles.get(name, {})
         weights[name] = _live(site, "weight", roles, choices, diagnostics)
@@ -29,7 +30,8 @@ def replacements(
 
     changes = {}
     for name, site in base.sites.items():
-        weight, bias = weights[name], biases[name]
+        weight = weights[name]
+        bias = biases[name]
         _check_present(site, weight, bias, settings, choices, diagnostics)
         if not (weight or bias):
             continue
@@ -54,7 +56,8 @@ def _live(
     site: Site, parameter: str, roles: Roles, choices: SiteChoices, diagnostics: Diagnostics
 ) -> Stored | None:
     """Of the copies that PEFT may store of one parameter, the one that it computes with."""
-    plain, copy = roles.get(parameter), roles.get(f"modules_to_save.{parameter}")
+    plain = roles.get(parameter)
+    copy = roles.get(f"modules_to_save.{parameter}")
     wrapped = roles.get(f"base_layer.{parameter}")
     if site.name in choices.saved:
         if copy and not plain:
@@ -93,7 +96,8 @@ def _tie(
         return
     pair = [embedding.name, head.name]
     if choices.mirrored and embedding.name in choices.saved:
-        sharing, copies = pair, [weights[name] for name in pair]
+        sharing = pair
+        copies = [weights[name] for name in pair]
         cure = "Set ensure_weight_tying to false to serve each side its own."
     else:
         sharing = [name for name in pair if name not in choices.saved]

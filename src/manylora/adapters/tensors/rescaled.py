@@ -24,7 +24,7 @@ _UNKNOWN_SCALE = (
 
 
 class SiteScales:
-    """A base's scales as [experts or 1, channels], by the names that its sites have for this task."""
+    """A base's scales as [experts or 1, channels], by its sites' names for this task."""
 
     def __init__(self, scales: Scales, base: Base) -> None:
         finder = SiteFinder(base)

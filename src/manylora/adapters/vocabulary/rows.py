@@ -30,7 +30,8 @@ def add_new_embeddings(
     if name is None or (tensors := read_tensors(name, files[name], diagnostics)) is None:
         return
     embedding, head = vocabulary_sites(base)
-    inputs, outputs = tensors.pop("input_embeddings", None), tensors.pop("output_embeddings", None)
+    inputs = tensors.pop("input_embeddings", None)
+    outputs = tensors.pop("output_embeddings", None)
     if tensors or inputs is None:
         diagnostics.refuse(
             name, f"should hold input_embeddings and output_embeddings only. {SAVE_EMBEDDINGS}"
@@ -47,7 +48,8 @@ def add_new_embeddings(
                 name, f"its rows are not {width(site)} floats each, as the base's are. {WRONG_BASE}"
             )
             continue
-        change, size = changes.get(site.name, Change()), height(site) + len(rows)
+        change = changes.get(site.name, Change())
+        size = height(site) + len(rows)
         if changed_height(site, change) == height(site) and change.weight is None:
             changes[site.name] = with_rows(
                 replace(change, size=size), torch.arange(height(site), size), rows
@@ -88,7 +90,9 @@ def add_trained_tokens(
             stored[name].key, f"trainable_token_indices does not name its module. {DAMAGED}"
         )
     for name, ids in token_ids.items():
-        site, change, rows = base.sites[name], changes.get(name, Change()), stored.get(name)
+        site = base.sites[name]
+        change = changes.get(name, Change())
+        rows = stored.get(name)
         size = changed_height(site, change)
         new_ids = [token for token in ids if token >= size]
         subject = f"trainable_token_indices for {name}"

@@ -77,11 +77,13 @@ def _highest_tokens(
     files: Mapping[str, bytes], diagnostics: Diagnostics
 ) -> Iterator[tuple[str, str, object]]:
     """The file, the text and the id of each added token, and of the last of the others."""
-    if (data := files.get("tokenizer.json")) is None:
+    data = files.get("tokenizer.json")
+    if (data) is None:
         for token, index in (read_document(files, "added_tokens.json", diagnostics) or {}).items():
             yield "added_tokens.json", token, index
         return
-    if found := _ADDED_TOKENS.match(data, max(data.find(b'"added_tokens"'), 0)):
+    found = _ADDED_TOKENS.match(data, max(data.find(b'"added_tokens"'), 0))
+    if found:
         try:
             yield from [
                 ("tokenizer.json", str(token["content"]), token["id"])
@@ -94,5 +96,6 @@ def _highest_tokens(
     # The vocabulary is written in the order of its ids, just before the merges or the end of the
     # file.
     end = merges.start() if (merges := _MERGES.search(data)) else len(data)
-    if last := _LAST_ID.search(data[max(end - 100, 0) : end]):
+    last = _LAST_ID.search(data[max(end - 100, 0) : end])
+    if last:
         yield "tokenizer.json", "the vocabulary's last token", int(last[1])

@@ -27,7 +27,8 @@ from manylora.kernels.table import Field
 class CpuKernels:
     def __init__(self, spans: Spans, positions: Tensor) -> None:
         self.narrowed: tuple[Tensor, CpuKernels] | None = None
-        self._spans, self._positions = spans, positions
+        self._spans = spans
+        self._positions = positions
         self._attenders: dict[int | None, Attender] = {}
         bounds = spans.bounds.tolist()
         adapted = [
@@ -40,18 +41,22 @@ class CpuKernels:
         ]
 
     def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor:
-        table, site = weights.weight, weights.site
+        table = weights.weight
+        site = weights.site
         width = table.shape[1]
         local = ids.long() - weights.first
         out = table[local.clamp(0, len(table) - 1)] * ((local >= 0) & (local < len(table)))[:, None]
         for adapter, rows in self._extras:
-            entry, tokens, own = adapter.entry(site), ids[rows].long(), out[rows]
+            entry = adapter.entry(site)
+            tokens = ids[rows].long()
+            own = out[rows]
             index = adapter.tensor(site, Field.INDEX, entry[Field.SIZE])
             replaced = adapter.tensor(site, Field.ROWS, entry[Field.COUNT], width)
             if index is not None and replaced is not None:
                 found = index[tokens].long()
                 own[found >= 0] = replaced[found[found >= 0]] * weights.adds_adapter
-            if (scale := adapter.tensor(site, Field.SCALE, width)) is not None:
+            scale = adapter.tensor(site, Field.SCALE, width)
+            if (scale) is not None:
                 own *= scale
             a = adapter.tensor(site, Field.A, entry[Field.SIZE], entry[Field.RANK])
             b = adapter.tensor(site, Field.B, entry[Field.RANK], width)
@@ -64,9 +69,11 @@ class CpuKernels:
         column = 0
         for site, width in enumerate(weights.widths, weights.site):
             for adapter, rows in self._extras:
-                if (scale := adapter.tensor(site, Field.SCALE, width)) is not None:
+                scale = adapter.tensor(site, Field.SCALE, width)
+                if (scale) is not None:
                     y[rows, column : column + width] *= scale
-                if (bias := adapter.tensor(site, Field.BIAS, width)) is not None:
+                bias = adapter.tensor(site, Field.BIAS, width)
+                if (bias) is not None:
                     y[rows, column : column + width] += bias
             column += width
         for run in self._runs:
@@ -164,10 +171,8 @@ class CpuKernels:
 
 def _parts(heads: Tensor, weights: AttentionWeights) -> tuple[Tensor, Tensor | None, Tensor]:
     """The queries, their gates, and the keys followed by the values."""
-    heads, count = (
-        heads.view(len(heads), -1, weights.head_size),
-        weights.heads * (1 + weights.gated),
-    )
+    heads = heads.view(len(heads), -1, weights.head_size)
+    count = weights.heads * (1 + weights.gated)
     query, key_value = heads.split_with_sizes([count, heads.shape[1] - count], 1)
     return (query[:, ::2], query[:, 1::2], key_value) if weights.gated else (query, None, key_value)
 

@@ -32,8 +32,10 @@ class _Span(NamedTuple):
 
 def rotate(heads: Tensor, angles: Tensor) -> None:
     pairs = angles.shape[2]
-    cos, sin = angles[:, None, 0], angles[:, None, 1]
-    low, high = heads[..., :pairs], heads[..., pairs : 2 * pairs]
+    cos = angles[:, None, 0]
+    sin = angles[:, None, 1]
+    low = heads[..., :pairs]
+    high = heads[..., pairs : 2 * pairs]
     turned = torch.addcmul(low * cos, high, sin, value=-1)
     high.mul_(cos).addcmul_(low, sin)
     low.copy_(turned)
@@ -43,7 +45,8 @@ class Attender:
     """Works out once a step which slots the layers of one reach write and read."""
 
     def __init__(self, spans: Spans, page_table: Tensor | None, window: int | None) -> None:
-        self._spans, self._page_table = spans, page_table
+        self._spans = spans
+        self._page_table = page_table
         self._oldest = (
             np.zeros_like(spans.starts) if window is None else np.maximum(spans.starts - window, 0)
         )
@@ -62,21 +65,25 @@ class Attender:
 
     def _span(self, index: int) -> _Span:
         spans = self._spans
-        start, stop = int(spans.starts[index]), int(spans.starts[index] + spans.counts[index])
-        oldest, row = int(self._oldest[index]), spans.rows[index : index + 1]
+        start = int(spans.starts[index])
+        stop = int(spans.starts[index] + spans.counts[index])
+        oldest = int(self._oldest[index])
+        row = spans.rows[index : index + 1]
         slots = None if self._page_table is None else self._slots(row, np.arange(oldest, stop))
         tokens = slice(*spans.bounds[index : index + 2].tolist())
         return _Span(tokens, torch.arange(start - oldest, stop - oldest), slots, whole=not start)
 
     def _batch_decodes(self, indices: np.ndarray) -> Iterator[DecodeBatch]:
-        spans, before = self._spans, self._spans.starts - self._oldest
+        spans = self._spans
+        before = self._spans.starts - self._oldest
         indices = indices[np.argsort(-before[indices], kind="stable")]
         while len(indices):
             longest = int(before[indices[0]]) + 1
             similar = int(np.count_nonzero(2 * before[indices] + 64 >= longest))
             batch, indices = np.split(indices, [max(1, min(similar, _GATHERED_TOKENS // longest))])
             batch = np.sort(batch)
-            positions, places = before[batch], spans.bounds[batch]
+            positions = before[batch]
+            places = spans.bounds[batch]
             seen = self._oldest[batch, None] + np.minimum(np.arange(longest), positions[:, None])
             slots = self._slots(spans.rows[batch, None], seen)
             together = slice(int(places[0]), int(places[-1]) + 1)
@@ -125,11 +132,10 @@ class Attender:
         weights: AttentionWeights,
         device: torch.device,
     ) -> Tensor:
-        if (name := (index, queries.start)) not in self._masks:
-            at, others = (
-                self._prefills[index].positions[None, None, queries, None],
-                torch.arange(keys.start, keys.stop),
-            )
+        name = (index, queries.start)
+        if (name) not in self._masks:
+            at = self._prefills[index].positions[None, None, queries, None]
+            others = torch.arange(keys.start, keys.stop)
             window = keys.stop if weights.window is None else weights.window
             seen = (others >= at - window) & (others <= (at if weights.causal else at + window))
             self._masks[name] = seen.to(device)
@@ -140,7 +146,8 @@ def _blocks(queries: int, keys: int, weights: AttentionWeights) -> Iterator[tupl
     """Blocks of a span's queries, which are its context's last tokens, and the keys that each can
     see.
     """
-    window, before = keys if weights.window is None else weights.window, keys - queries
+    window = keys if weights.window is None else weights.window
+    before = keys - queries
     for first in range(0, queries, _MASKED_QUERIES):
         stop = min(first + _MASKED_QUERIES, queries)
         last_key = before + stop + (0 if weights.causal else window)

@@ -33,15 +33,18 @@ class DecodeBatch:
         """`slots` is [spans, keys]. Past a span's position, it repeats the last: a mask would not
         hide a NaN.
         """
-        self._tokens, self._slots = tokens, slots
+        self._tokens = tokens
+        self._slots = slots
         self._hidden = positions[:, None] < torch.arange(slots.shape[1], device=slots.device)
         self._readings: dict[tuple[int, int], _Reading] = {}
 
     def attend(self, query: Tensor, weights: AttentionWeights, out: Tensor) -> None:
         assert weights.cache is not None
-        if (shape := (weights.heads, weights.kv_heads)) not in self._readings:
+        shape = (weights.heads, weights.kv_heads)
+        if (shape) not in self._readings:
             self._readings[shape] = self._plan(*shape)
-        reading, size = self._readings[shape], weights.head_size
+        reading = self._readings[shape]
+        size = weights.head_size
         keys, values = weights.cache.flatten(1, 2).unbind()
         # The heads that share a key stand in for queries, so that it is read once.
         grouped = query[self._tokens].reshape(-1, weights.heads // weights.kv_heads, size).float()

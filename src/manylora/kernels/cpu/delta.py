@@ -13,11 +13,9 @@ _CHUNK = 64
 
 def recur(x: Tensor, spans: Spans, weights: DeltaWeights) -> tuple[Tensor, Tensor]:
     """Each head's output before its norm, and its gate: both [tokens, heads, value_size]."""
-    heads, keys, values = (
-        weights.heads,
-        weights.key_heads * weights.key_size,
-        weights.heads * weights.value_size,
-    )
+    heads = weights.heads
+    keys = weights.key_heads * weights.key_size
+    values = weights.heads * weights.value_size
     inputs, gate, write, time = x.float().split([2 * keys + values, values, heads, heads], 1)
     bounds = spans.bounds.tolist()
     pages = (
@@ -66,7 +64,9 @@ def _convolve(inputs: Tensor, start: int, page: int | None, weights: DeltaWeight
     taps = len(weights.convolution)
     padded = F.pad(inputs, (0, 0, taps - 1, 0))
     if weights.history is not None:
-        history, known, stop = weights.history[page], min(start, taps - 1), start + len(inputs)
+        history = weights.history[page]
+        known = min(start, taps - 1)
+        stop = start + len(inputs)
         padded[taps - 1 - known : taps - 1] = history[torch.arange(start - known, start) % taps]
         history[torch.arange(stop - taps + 1, stop) % taps] = padded[len(inputs) :]
     out = padded[: len(inputs)] * weights.convolution[0]

@@ -31,13 +31,12 @@ def mix(
     chosen = routing.experts.flatten().cpu().numpy()
     # So an adapter's pairs stay together within each expert's.
     order = np.argsort(chosen, kind="stable")
-    tokens, counts = order // weights.top, np.bincount(chosen, minlength=weights.count)
+    tokens = order // weights.top
+    counts = np.bincount(chosen, minlength=weights.count)
     groups = [(expert, count) for expert, count in enumerate(counts.tolist()) if count]
     # For each adapter, the experts that it uses and where its pairs lie among the sorted ones.
-    keys, firsts = (
-        chosen[order].astype(np.int64) * len(x) + tokens,
-        np.arange(weights.count) * len(x),
-    )
+    keys = chosen[order].astype(np.int64) * len(x) + tokens
+    firsts = np.arange(weights.count) * len(x)
     runs = []
     for adapter, rows in adapted:
         starts, stops = (
@@ -91,9 +90,11 @@ def _gated(gate: Tensor, up: Tensor, weights: ExpertWeights) -> Tensor:
 def _add_lora(
     adapter: Resident, site: int, experts: int, used: list[tuple[int, slice]], x: Tensor, y: Tensor
 ) -> None:
-    if (index := adapter.tensor(site, Field.INDEX, experts, 3)) is None:
+    index = adapter.tensor(site, Field.INDEX, experts, 3)
+    if (index) is None:
         return
-    entry, slices = adapter.entry(site), index.tolist()
+    entry = adapter.entry(site)
+    slices = index.tolist()
     a = adapter.tensor(site, Field.A, entry[Field.COUNT], x.shape[1])
     b = adapter.tensor(site, Field.B, entry[Field.SIZE], y.shape[1])
     assert a is not None and b is not None

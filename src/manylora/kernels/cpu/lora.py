@@ -34,7 +34,7 @@ class _Stack(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class AdapterRun:
     first: Resident
     adapters: int
     stride: int
@@ -50,7 +50,7 @@ class Run:
     """
 
 
-def find_runs(groups: Sequence[tuple[Resident, slice]]) -> list[Run]:
+def find_runs(groups: Sequence[tuple[Resident, slice]]) -> list[AdapterRun]:
     runs: list[list[tuple[Resident, slice]]] = []
     for group in groups:
         if runs and _continues(runs[-1], *group):
@@ -73,10 +73,11 @@ def _continues(run: list[tuple[Resident, slice]], adapter: Resident, rows: slice
     )
 
 
-def _describe(run: list[tuple[Resident, slice]]) -> Run:
+def _describe(run: list[tuple[Resident, slice]]) -> AdapterRun:
     first = run[0][0]
     counts = [rows.stop - rows.start for _, rows in run]
-    each, padding = max(counts), None
+    each = max(counts)
+    padding = None
     if min(counts) < each:
         source = [
             min(rows.start + place, rows.stop - 1) for _, rows in run for place in range(each)
@@ -92,14 +93,15 @@ def _describe(run: list[tuple[Resident, slice]]) -> Run:
     if (len(run), stride) not in first.views:
         first.views.clear()
     stacks = first.views.setdefault((len(run), stride), {})
-    return Run(
+    return AdapterRun(
         first, len(run), stride, slice(run[0][1].start, run[-1][1].stop), each, padding, stacks
     )
 
 
-def add_lora(run: Run, first_site: int, widths: Sequence[int], x: Tensor, y: Tensor) -> None:
+def add_lora(run: AdapterRun, first_site: int, widths: Sequence[int], x: Tensor, y: Tensor) -> None:
     """Add the run's update to y, whose columns belong to one site after another."""
-    if (stacks := run.stacks.get(first_site)) is None:
+    stacks = run.stacks.get(first_site)
+    if (stacks) is None:
         stacks = run.stacks[first_site] = list(_stacks(run, first_site, widths, x.shape[1]))
     if not stacks:
         return
@@ -124,7 +126,7 @@ def add_lora(run: Run, first_site: int, widths: Sequence[int], x: Tensor, y: Ten
                 target.add_(torch.bmm(low, b))
 
 
-def _own_rows(run: Run, x: Tensor) -> Tensor:
+def _own_rows(run: AdapterRun, x: Tensor) -> Tensor:
     x = x if run.rows.stop - run.rows.start == x.shape[0] else x[run.rows]
     return x if run.adapters == 1 else x.view(run.adapters, run.each, -1)
 
@@ -133,7 +135,9 @@ def _split(x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
     return x.split_with_sizes(widths, -1) if len(widths) > 1 else (x,)
 
 
-def _stacks(run: Run, first_site: int, widths: Sequence[int], inputs: int) -> Iterator[_Stack]:
+def _stacks(
+    run: AdapterRun, first_site: int, widths: Sequence[int], inputs: int
+) -> Iterator[_Stack]:
     def view(block: int, rows: int, columns: int) -> Tensor:
         start = (run.first.start + block) * BLOCK
         each = run.first.arena.as_strided(

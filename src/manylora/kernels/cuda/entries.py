@@ -8,13 +8,17 @@ import triton.language as tl
 from manylora.kernels import table
 from manylora.kernels.cuda import work
 
-BLOCK, ENTRY, ITEM = tl.constexpr(table.BLOCK), tl.constexpr(table.ENTRY), tl.constexpr(work.ITEM)
+BLOCK = tl.constexpr(table.BLOCK)
+ENTRY = tl.constexpr(table.ENTRY)
+ITEM = tl.constexpr(work.ITEM)
 RANK, A, B, SCALE, BIAS, ROWS, INDEX, COUNT, SIZE = (
     tl.constexpr(int(field)) for field in table.Field
 )
-DECODE, PREFILL = tl.constexpr(work.DecodeItem), tl.constexpr(work.PrefillItem)
+DECODE = tl.constexpr(work.DecodeItem)
+PREFILL = tl.constexpr(work.PrefillItem)
 CHUNK_ITEM = tl.constexpr(work.ChunkItem)
-LORA, COUNTS = tl.constexpr(work.LoraItem), tl.constexpr(work.LoraCounts)
+LORA = tl.constexpr(work.LoraItem)
+COUNTS = tl.constexpr(work.LoraCounts)
 
 
 @triton.jit

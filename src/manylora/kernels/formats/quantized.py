@@ -71,7 +71,8 @@ class QuantizedMatrix:
 
     def rows(self, index: Tensor) -> "QuantizedMatrix":
         """Those outputs, with zeros where the index is -1."""
-        real, index = (index >= 0).to(self.codes.device), index.clamp(min=0).to(self.codes.device)
+        real = (index >= 0).to(self.codes.device)
+        index = index.clamp(min=0).to(self.codes.device)
         zeros = None if self.zeros is None else self.zeros[index]
         return replace(
             self, codes=self.codes[index], scales=self.scales[index] * real[:, None], zeros=zeros
@@ -81,12 +82,14 @@ class QuantizedMatrix:
         """Those inputs, with zeros where the index is -1. Such a column joins the group of the one
         before it.
         """
-        device, real = self.codes.device, index >= 0
+        device = self.codes.device
+        real = index >= 0
         source = index[(torch.arange(len(index)) * real).cummax(0).values].clamp(min=0)
         used, groups = (
             each.contiguous() for each in self.groups[source].unique(return_inverse=True)
         )
-        codes, used = self.codes.index_select(1, source.to(device)), used.to(device)
+        codes = self.codes.index_select(1, source.to(device))
+        used = used.to(device)
         zeros = None if self.zeros is None else self.zeros.index_select(1, used)
         blanks = (~real).to(device)
         if zeros is not None:
@@ -110,10 +113,8 @@ class QuantizedMatrix:
     def join(parts: Sequence["QuantizedMatrix"]) -> "QuantizedMatrix":
         """Parts that are alike, one above the other."""
         zeros = [part.zeros for part in parts if part.zeros is not None]
-        codes, scales = (
-            torch.cat([part.codes for part in parts]),
-            torch.cat([part.scales for part in parts]),
-        )
+        codes = torch.cat([part.codes for part in parts])
+        scales = torch.cat([part.scales for part in parts])
         return replace(
             parts[0], codes=codes, scales=scales, zeros=torch.cat(zeros) if zeros else None
         )

@@ -10,7 +10,8 @@ from manylora.kernels.formats.quantized import TABLES, Kind, QuantizedMatrix
 
 E4M3_MAX = 448.0
 _TINY = 1e-30
-_BLOCK, _NESTED_BLOCK = 64, 256
+_BLOCK = 64
+_NESTED_BLOCK = 256
 
 
 def to_fp8(weight: Tensor, rounds_inputs: bool = True) -> QuantizedMatrix:
@@ -32,17 +33,17 @@ def to_groups(weight: Tensor, kind: Kind, size: int) -> QuantizedMatrix:
     blocks = F.pad(weight.float(), (0, -inputs % size)).unflatten(1, (-1, size))
     largest = blocks.abs().amax(2, keepdim=True).clamp(min=_TINY)
     if kind == "e4m3":
-        scales, zeros = largest / E4M3_MAX, None
+        scales = largest / E4M3_MAX
+        zeros = None
         codes = (blocks / scales).to(torch.float8_e4m3fn).view(torch.uint8)
     elif kind in TABLES:
-        scales, zeros = largest / max(TABLES[kind]), None
+        scales = largest / max(TABLES[kind])
+        zeros = None
         codes = _nearest(blocks / scales, torch.tensor(TABLES[kind]))
     else:
         middle = 8 if kind == "int4" else 128
-        scales, zeros = (
-            largest / (middle - 1),
-            torch.full_like(largest[..., 0], middle, dtype=torch.uint8),
-        )
+        scales = largest / (middle - 1)
+        zeros = torch.full_like(largest[..., 0], middle, dtype=torch.uint8)
         codes = (blocks / scales + middle).round().to(torch.uint8)
     return QuantizedMatrix(
         kind, codes.flatten(1)[:, :inputs], scales[..., 0], torch.arange(inputs) // size, zeros
@@ -56,7 +57,8 @@ def to_bitsandbytes(weight: Tensor, kind: Kind = "nf4", double: bool = True) -> 
     """
     codes, scales = _in_blocks(weight.flatten(), torch.tensor(TABLES[kind]), _BLOCK)
     if double:
-        table, mean = _dynamic_table().to(weight.device), scales.mean()
+        table = _dynamic_table().to(weight.device)
+        mean = scales.mean()
         stored, nested = _in_blocks(scales - mean, table, _NESTED_BLOCK)
         scales = from_nested(stored, table, nested, _NESTED_BLOCK, mean)
     return from_blocks(kind, codes.view(weight.shape), scales, _BLOCK)

@@ -34,7 +34,8 @@ class SelfAttention(nn.Module):
         self, config: Any, traits: Traits, layer: int, rotary: Rotary, shares: Attention | None
     ) -> None:
         super().__init__()
-        own, self._kind = config.per_layer_config[layer], config.layer_types[layer]
+        own = config.per_layer_config[layer]
+        self._kind = config.layer_types[layer]
         heads = Heads(config.num_attention_heads, own.num_key_value_heads, own.head_dim)
         sliding = self._kind == "sliding_attention"
         self._keys_as_values = config.attention_k_eq_v and not sliding and not shares
@@ -59,7 +60,8 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, stored: dict[str, Tensor], batch: Batch) -> LinearOutput:
         """`stored` has the heads of the latest layer of each kind that has keys of its own."""
-        qkv, weights = self.qkv_proj(x, batch), self.attention.weights
+        qkv = self.qkv_proj(x, batch)
+        weights = self.attention.weights
         if self._keys_as_values:
             both = qkv.total()
             qkv = LinearOutput(torch.cat([both, both[:, weights.heads * weights.head_size :]], 1))
@@ -75,22 +77,20 @@ class SelfAttention(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: Any, traits: Traits, attention: SelfAttention) -> None:
         super().__init__()
-        width, eps = config.hidden_size, config.rms_norm_eps
-        self.input_layernorm, self.self_attn = RMSNorm(width, eps), attention
-        self.post_attention_layernorm, self.pre_feedforward_layernorm = (
-            RMSNorm(width, eps),
-            RMSNorm(width, eps),
-        )
-        self.mlp, self.post_feedforward_layernorm = FeedForward(config, traits), RMSNorm(width, eps)
-        if inner := _per_layer_width(config):
-            self.per_layer_input_gate, self.activation = (
-                Linear(width, inner),
-                Activation(traits.activation),
-            )
-            self.per_layer_projection, self.post_per_layer_input_norm = (
-                Linear(inner, width),
-                RMSNorm(width, eps),
-            )
+        width = config.hidden_size
+        eps = config.rms_norm_eps
+        self.input_layernorm = RMSNorm(width, eps)
+        self.self_attn = attention
+        self.post_attention_layernorm = RMSNorm(width, eps)
+        self.pre_feedforward_layernorm = RMSNorm(width, eps)
+        self.mlp = FeedForward(config, traits)
+        self.post_feedforward_layernorm = RMSNorm(width, eps)
+        inner = _per_layer_width(config)
+        if inner:
+            self.per_layer_input_gate = Linear(width, inner)
+            self.activation = Activation(traits.activation)
+            self.per_layer_projection = Linear(inner, width)
+            self.post_per_layer_input_norm = RMSNorm(width, eps)
         self.layer_scalar = Vector(1)
 
     def forward(
@@ -137,8 +137,10 @@ class BlockWithExperts(Block):
 
     def __init__(self, config: Any, traits: Traits, attention: SelfAttention) -> None:
         super().__init__(config, traits, attention)
-        width, eps = config.hidden_size, config.rms_norm_eps
-        self.router, self.pre_feedforward_layernorm_2 = ScaledRouter(config), RMSNorm(width, eps)
+        width = config.hidden_size
+        eps = config.rms_norm_eps
+        self.router = ScaledRouter(config)
+        self.pre_feedforward_layernorm_2 = RMSNorm(width, eps)
         self.experts = Experts(
             config.num_experts,
             config.top_k_experts,
@@ -146,13 +148,12 @@ class BlockWithExperts(Block):
             config.moe_intermediate_size,
             traits.activation,
         )
-        self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2 = (
-            RMSNorm(width, eps),
-            RMSNorm(width, eps),
-        )
+        self.post_feedforward_layernorm_1 = RMSNorm(width, eps)
+        self.post_feedforward_layernorm_2 = RMSNorm(width, eps)
 
     def _feed_forward(self, hidden: Tensor, residual: Tensor, batch: Batch) -> LinearOutput:
-        x, routing = self.pre_feedforward_layernorm_2(residual, batch), self.router(residual, batch)
+        x = self.pre_feedforward_layernorm_2(residual, batch)
+        routing = self.router(residual, batch)
         routed, dense = self.experts.beside(x, routing, self.mlp.unsummed(hidden, batch), batch)
         return LinearOutput(
             self.post_feedforward_layernorm_1(dense, batch),
@@ -163,16 +164,15 @@ class BlockWithExperts(Block):
 class Stack(nn.Module):
     def __init__(self, config: Any, traits: Traits, block: type[Block]) -> None:
         super().__init__()
-        width, kinds, self._per_layer = (
-            config.hidden_size,
-            config.layer_types,
-            _per_layer_width(config),
-        )
+        width = config.hidden_size
+        kinds = config.layer_types
+        self._per_layer = _per_layer_width(config)
         self.embed_tokens = Embedding(
             config.vocab_size, width, vocabulary=True, multiplier=width**0.5
         )
         if self._per_layer:
-            words, every_layer = config.vocab_size_per_layer_input, len(kinds) * self._per_layer
+            words = config.vocab_size_per_layer_input
+            every_layer = len(kinds) * self._per_layer
             self.embed_tokens_per_layer = Embedding(
                 words, every_layer, multiplier=self._per_layer**0.5
             )
@@ -198,7 +198,8 @@ class Stack(nn.Module):
         self.norm = RMSNorm(width, config.rms_norm_eps)
 
     def forward(self, batch: Batch) -> Tensor:
-        x, stored = self.embed_tokens(batch.token_ids, batch), dict[str, Tensor]()
+        x = self.embed_tokens(batch.token_ids, batch)
+        stored = dict[str, Tensor]()
         inputs = self._per_layer_inputs(x, batch) if self._per_layer else [None] * len(self.layers)
         for block, own_input in zip(self.layers, inputs, strict=True):
             x = block(x, own_input, stored, batch)
@@ -233,7 +234,8 @@ class Gemma4(Llama):
 
     def _traits(self, config: Any) -> Traits:
         require(config, is_causal=True)
-        bias, cap = config.attention_bias, config.final_logit_softcapping
+        bias = config.attention_bias
+        cap = config.final_logit_softcapping
         return Traits(
             activation=config.hidden_activation, qkv_bias=bias, output_bias=bias, logit_cap=cap
         )

@@ -73,7 +73,8 @@ class Stack(nn.Module):
         self.ln_f = LayerNorm(config.n_embd, config.layer_norm_epsilon)
 
     def forward(self, batch: Batch) -> Tensor:
-        x, residual = self.wte(batch.token_ids, batch), self.wpe(batch.positions, batch)
+        x = self.wte(batch.token_ids, batch)
+        residual = self.wpe(batch.positions, batch)
         for block in self.h:
             x, residual = block(x, residual, batch)
         return self.ln_f(x, batch, residual)

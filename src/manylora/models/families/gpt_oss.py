@@ -13,11 +13,9 @@ _STEEPNESS = 1.702
 class Mixture(nn.Module):
     def __init__(self, config: Any, traits: Traits, layer: int) -> None:
         super().__init__()
-        hidden, count, top = (
-            config.hidden_size,
-            config.num_local_experts,
-            config.num_experts_per_tok,
-        )
+        hidden = config.hidden_size
+        count = config.num_local_experts
+        top = config.num_experts_per_tok
         clamp = (
             float(getattr(config, "swiglu_limit", 7.0)),
             float(getattr(config, "swiglu_alpha", _STEEPNESS)),
@@ -42,7 +40,8 @@ class GptOss(Llama):
     model_type = "gpt_oss"
 
     def _traits(self, config: Any) -> Traits:
-        bias, window = config.attention_bias, config.sliding_window
+        bias = config.attention_bias
+        window = config.sliding_window
         return Traits(
             activation="silu",
             qkv_bias=bias,

@@ -28,6 +28,8 @@ from manylora.protocol import Task
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
+    """The ways in which a family differs from Llama."""
+
     activation: str
     qkv_bias: bool = False
     output_bias: bool = False
@@ -44,8 +46,7 @@ class Traits:
     logit_cap: float | None = None
     causal: bool = True
     sliding_window: int | None = None
-    """Of the layers that `layer_types` marks as sliding, or of all if the config has no such list.
-    """
+    """The window of the layers that `layer_types` marks as sliding, or else of every layer."""
     scales_queries: bool = False
     gated_attention: bool = False
     sinks: bool = False
@@ -60,12 +61,20 @@ def _norm(width: int, config: Any, traits: Traits) -> RMSNorm:
     return RMSNorm(width, config.rms_norm_eps, offset=traits.norm_offset)
 
 
+def _window(traits: Traits) -> int | None:
+    """A causal config's window counts the token itself; a bidirectional one's is a distance."""
+    if not traits.sliding_window:
+        return None
+    return traits.sliding_window - 1 if traits.causal else traits.sliding_window
+
+
 class SelfAttention(nn.Module):
     def __init__(
         self, config: Any, traits: Traits, heads: Heads, rotary: Rotary, sliding: bool
     ) -> None:
         super().__init__()
-        query, key_value = heads.query, heads.key_value
+        query = heads.query
+        key_value = heads.key_value
         gated = replace(heads, size=2 * heads.size).query
         parts = {
             "q_proj": gated if traits.gated_attention else query,
@@ -78,20 +87,15 @@ class SelfAttention(nn.Module):
             bias=traits.qkv_bias,
         )
         if traits.head_norms:
-            self.q_norm, self.k_norm = (
-                _norm(heads.size, config, traits),
-                _norm(heads.size, config, traits),
-            )
+            self.q_norm = _norm(heads.size, config, traits)
+            self.k_norm = _norm(heads.size, config, traits)
         self.sinks = Vector(replace(heads, size=1).query) if traits.sinks else None
         self.attention = Attention(
             heads,
             rotary=rotary,
             causal=traits.causal,
             scale=traits.attention_scale,
-            # A causal window counts the token itself; a bidirectional one is a distance.
-            window=traits.sliding_window - traits.causal
-            if sliding and traits.sliding_window
-            else None,
+            window=_window(traits) if sliding else None,
             soft_cap=traits.attention_cap,
             norms=(self.q_norm, self.k_norm) if traits.head_norms else None,
             sinks=self.sinks,
@@ -100,7 +104,9 @@ class SelfAttention(nn.Module):
         self.o_proj = Linear(query, config.hidden_size, bias=traits.output_bias)
 
     def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
-        return self.o_proj(self.attention(self.qkv_proj(x, batch), batch), batch)
+        qkv = self.qkv_proj(x, batch)
+        attended = self.attention(qkv, batch)
+        return self.o_proj(attended, batch)
 
 
 class FeedForward(nn.Module):
@@ -115,10 +121,15 @@ class FeedForward(nn.Module):
         self.down_proj = Linear(inner, config.hidden_size, bias=traits.mlp_bias)
 
     def forward(self, x: Tensor, batch: Batch) -> LinearOutput:
-        return self.down_proj(self.activation(self.gate_up_proj(x, batch), batch), batch)
+        return self.down_proj(self._inner(x, batch), batch)
 
     def unsummed(self, x: Tensor, batch: Batch) -> LinearOutput:
-        return self.down_proj.unsummed(self.activation(self.gate_up_proj(x, batch), batch), batch)
+        """This rank's partial sum, for a caller that has an all-reduce to share."""
+        return self.down_proj.unsummed(self._inner(x, batch), batch)
+
+    def _inner(self, x: Tensor, batch: Batch) -> Tensor:
+        gate_up = self.gate_up_proj(x, batch)
+        return self.activation(gate_up, batch)
 
 
 class Block(nn.Module):
@@ -133,10 +144,10 @@ class Block(nn.Module):
     def mix(
         self, x: Tensor | LinearOutput, residual: Tensor | None, batch: Batch
     ) -> tuple[Tensor, Tensor]:
+        """The block up to its feed-forward layer. Returns that layer's input and the residual."""
         hidden, residual = self.input_layernorm.add(x, residual, batch)
-        return self.post_attention_layernorm.add(
-            getattr(self, self._mixer)(hidden, batch), residual, batch
-        )
+        mixed = getattr(self, self._mixer)(hidden, batch)
+        return self.post_attention_layernorm.add(mixed, residual, batch)
 
     def feed_forward(self, x: Tensor, batch: Batch) -> Tensor | LinearOutput:
         return self.mlp(x, batch)
@@ -158,37 +169,41 @@ class BlockWithOutputNorms(Block):
         self, x: Tensor | LinearOutput, residual: Tensor | None, batch: Batch
     ) -> tuple[Tensor, Tensor]:
         hidden, residual = self.input_layernorm.add(x, residual, batch)
-        hidden = self.post_attention_layernorm(getattr(self, self._mixer)(hidden, batch), batch)
+        mixed = getattr(self, self._mixer)(hidden, batch)
+        hidden = self.post_attention_layernorm(mixed, batch)
         return self.pre_feedforward_layernorm.add(hidden, residual, batch)
 
     def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.post_feedforward_layernorm(self.mlp(x, batch), batch)
 
 
+def _layer_types(config: Any, traits: Traits) -> list[str]:
+    kinds = getattr(config, "layer_types", None)
+    if not kinds:
+        return ["sliding_attention"] * config.num_hidden_layers
+    known = {"sliding_attention", "full_attention"}
+    if traits.linear_attention:
+        known.add("linear_attention")
+    unknown = sorted(set(kinds) - known)
+    if unknown:
+        raise ConfigError(
+            f"config.json has layer_types that are not implemented: {', '.join(unknown)}."
+        )
+    return kinds
+
+
 class Stack(nn.Module):
     def __init__(self, config: Any, traits: Traits) -> None:
         super().__init__()
-        width, count = config.hidden_size, config.num_attention_heads
-        heads = Heads(
-            count, config.num_key_value_heads, getattr(config, "head_dim", None) or width // count
+        width = config.hidden_size
+        head_size = getattr(config, "head_dim", None) or width // config.num_attention_heads
+        heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_size)
+        kinds = _layer_types(config, traits)
+        rotaries = dict.fromkeys(
+            kinds, Rotary(config, head_size, scales_queries=traits.scales_queries)
         )
-        kinds = (
-            getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-        )
-        if unknown := set(kinds) - {
-            "sliding_attention",
-            "full_attention",
-            traits.linear_attention and "linear_attention",
-        }:
-            raise ConfigError(
-                "config.json has layer_types that are not implemented: "
-                f"{', '.join(sorted(unknown))}."
-            )
-        shared = Rotary(config, heads.size, scales_queries=traits.scales_queries)
-        rotaries = {
-            k: Rotary(config, heads.size, k) if k in config.rope_parameters else shared
-            for k in set(kinds)
-        }
+        for kind in rotaries.keys() & config.rope_parameters.keys():
+            rotaries[kind] = Rotary(config, head_size, kind)
         block = BlockWithOutputNorms if traits.output_norms else Block
         self.embed_tokens = Embedding(
             config.vocab_size, width, vocabulary=True, multiplier=traits.embedding_multiplier
@@ -205,12 +220,15 @@ class Stack(nn.Module):
         self.norm = _norm(width, config, traits)
 
     def forward(self, batch: Batch) -> Tensor:
-        x, residual = self.embed_tokens(batch.token_ids, batch), None
+        x = self.embed_tokens(batch.token_ids, batch)
+        residual = None
         *blocks, last = cast(list[Block], self.layers)
         for block in blocks:
             x, residual = block(x, residual, batch)
         if batch.kernels.narrowed:
-            batch, (hidden, residual) = batch.narrow(*last.mix(x, residual, batch))
+            # After the last attention, only the tokens that are read need the feed-forward layer.
+            hidden, residual = last.mix(x, residual, batch)
+            batch, (hidden, residual) = batch.narrow(hidden, residual)
             x = last.feed_forward(hidden, batch)
         else:
             x, residual = last(x, residual, batch)
@@ -222,7 +240,8 @@ class Llama(Decoder):
     fast_paths = FastPath.FUSED_PRODUCT | FastPath.MIXED_HEADS | FastPath.LAST_TOKENS
 
     def __init__(self, config: Any, task: Task) -> None:
-        whole, config = config, multimodal.text_config(config)
+        whole = config
+        config = multimodal.text_config(config)
         traits = self._traits(config)
         if getattr(config, "is_causal", None) is False:
             traits = replace(traits, causal=False)
@@ -231,10 +250,8 @@ class Llama(Decoder):
         self.model = stack if whole is config else multimodal.LanguageModel(stack)
         self.unused += tuple(f"model.{tower}" for tower in multimodal.TOWERS)
         # Of Gemma 3's classes in transformers, the one with a tower leaves the logits uncapped.
-        self.add_head(
-            cast(Embedding, stack.embed_tokens),
-            None if whole.model_type == "gemma3" else traits.logit_cap,
-        )
+        logit_cap = None if whole.model_type == "gemma3" else traits.logit_cap
+        self.add_head(cast(Embedding, stack.embed_tokens), logit_cap)
 
     def rename(self, key: str) -> str | None:
         return super().rename(multimodal.rename(key, self.model))

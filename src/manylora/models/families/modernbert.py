@@ -97,7 +97,8 @@ class Stack(nn.Module):
         self.final_norm = _norm(config)
 
     def forward(self, batch: Batch) -> Tensor:
-        x, residual = self.embeddings(batch), None
+        x = self.embeddings(batch)
+        residual = None
         for block in self.layers:
             x, residual = block(x, residual, batch)
         return self.final_norm(x, batch, residual)

@@ -15,7 +15,8 @@ from manylora.models.families.qwen3_5 import Qwen3_5
 class Mixture(nn.Module):
     def __init__(self, config: Any, count: int, width: int, normalise: bool = True) -> None:
         super().__init__()
-        hidden, top = config.hidden_size, config.num_experts_per_tok
+        hidden = config.hidden_size
+        top = config.num_experts_per_tok
         self.gate = Router(hidden, count, top, normalise=normalise)
         self.experts = Experts(count, top, hidden, width, config.hidden_act)
 

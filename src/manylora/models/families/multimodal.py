@@ -45,7 +45,8 @@ class LanguageModel(nn.Module):
 
 def rename(key: str, backbone: nn.Module) -> str:
     """Checkpoints have nested the language model in several ways, whichever class they name."""
-    inner, wrapped = _OUTER_MODULES.sub("", key), isinstance(backbone, LanguageModel)
+    inner = _OUTER_MODULES.sub("", key)
+    wrapped = isinstance(backbone, LanguageModel)
     root = inner.partition(".")[0]
     if root in (backbone.get_submodule("language_model") if wrapped else backbone)._modules:
         return f"model.language_model.{inner}" if wrapped else f"model.{inner}"

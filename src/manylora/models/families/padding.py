@@ -22,7 +22,8 @@ def own_pad_id(files: Files, base_files: Files, base_id: int | None) -> int | No
     if token is None or (base_id is not None and token == declared_pad(base_files)):
         return base_id
     for folder in files, base_files:
-        if (found := find_token(folder, token)) is not None:
+        found = find_token(folder, token)
+        if (found) is not None:
             return found
     raise RecipeError(
         f"The tokenizer's pad token is {token!r:.100}, whose id is unknown. Save the model's "

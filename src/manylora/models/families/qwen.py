@@ -4,7 +4,7 @@ from manylora.models.families.llama import Llama, Traits
 
 
 class Qwen2(Llama):
-    """Qwen 2 and 2.5, with or without a vision tower: on text, its three axes of position are one."""
+    """Qwen 2 and 2.5, also with a vision tower: on text, its three axes of position are one."""
 
     model_type = "qwen2"
 

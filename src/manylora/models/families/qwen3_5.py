@@ -13,12 +13,11 @@ from manylora.models.model import require
 class GatedDeltaNet(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        counts, value_size = (
-            (config.linear_num_value_heads, config.linear_num_key_heads),
-            config.linear_value_head_dim,
-        )
+        counts = (config.linear_num_value_heads, config.linear_num_key_heads)
+        value_size = config.linear_value_head_dim
         heads = Heads(*counts, config.linear_key_head_dim)
-        values, scalars = Heads(*counts, value_size).query, Heads(*counts, 1).query
+        values = Heads(*counts, value_size).query
+        scalars = Heads(*counts, 1).query
         channels = heads.key_value + heads.key_value + values
         parts = {
             "in_proj_qkv": channels,
@@ -28,7 +27,8 @@ class GatedDeltaNet(nn.Module):
         }
         self.in_proj = Linear(config.hidden_size, parts)
         self.conv1d = Vector(channels, 1, config.linear_conv_kernel_dim, suffix=".weight")
-        self.A_log, self.dt_bias = Vector(scalars), Vector(scalars)
+        self.A_log = Vector(scalars)
+        self.dt_bias = Vector(scalars)
         self.norm = RMSNorm(value_size, config.rms_norm_eps)
         self.delta = GatedDelta(heads, value_size, self.conv1d, self.A_log, self.dt_bias, self.norm)
         self.out_proj = Linear(values, config.hidden_size)

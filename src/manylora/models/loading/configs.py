@@ -200,8 +200,10 @@ def choose_length(model: Model, wanted: int | None) -> int:
     address.
     """
     rope = getattr(model.config, "rope_parameters", None) or {}
-    kind, default = rope.get("rope_type"), model.max_positions
-    original, limit = rope.get("original_max_position_embeddings") or default, default
+    kind = rope.get("rope_type")
+    default = model.max_positions
+    original = rope.get("original_max_position_embeddings") or default
+    limit = default
     if kind in ("linear", "dynamic", "yarn"):
         limit = max(limit, int(original * (rope.get("factor") or 1)))
     if kind == "longrope":

@@ -97,7 +97,8 @@ def _ending(architecture: str) -> str:
 
 def find_family(fields: Mapping[str, Any], settings: EngineConfig) -> tuple[str, type[Model]]:
     """The architecture's name and its class, from the fields of config.json."""
-    names, registered = fields.get("architectures") or [], settings.architectures
+    names = fields.get("architectures") or []
+    registered = settings.architectures
     if settings.model_impl != "transformers" and (found := _own_family(fields, registered)):
         return found
     if settings.model_impl != "vllm" and (name := _causal_class(fields.get("model_type"))):
@@ -131,7 +132,8 @@ def find_family(fields: Mapping[str, Any], settings: EngineConfig) -> tuple[str,
 def _own_family(
     fields: Mapping[str, Any], registered: Mapping[str, str | type]
 ) -> tuple[str, type[Model]] | None:
-    names, by_type = fields.get("architectures") or [], _BY_MODEL_TYPE.get(fields.get("model_type"))
+    names = fields.get("architectures") or []
+    by_type = _BY_MODEL_TYPE.get(fields.get("model_type"))
     text = fields.get("text_config")
     text_type = str(text.get("model_type") or "") if isinstance(text, dict) else ""
     # A tower may sit on any decoder.

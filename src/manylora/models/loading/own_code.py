@@ -33,15 +33,15 @@ def check_auto_map(fields: Mapping[str, Any], model: Model) -> None:
         if name not in _transformers_names():
             raise ConfigError(
                 f"{cause} Add the architecture with ModelRegistry.register_model. If the class "
-                "computes just what "
-                """transformers does for its model_type, pass --hf-overrides '{"auto_map": null}'; if it only """
-                """makes attention bidirectional, '{"auto_map": null, "is_causal": false}'."""
+                "computes just what transformers does for its model_type, pass --hf-overrides "
+                """'{"auto_map": null}'; if it only makes attention bidirectional, """
+                """'{"auto_map": null, "is_causal": false}'."""
             )
         if _may_be_bidirectional(model) and fields.get("is_causal") is None:
             raise ConfigError(
                 f"{cause} Such copies of a decoder often attend both ways, and config.json does "
-                "not say. Look at "
-                """the code, and pass --hf-overrides '{"is_causal": false}' or '{"is_causal": true}'."""
+                """not say. Look at the code, and pass --hf-overrides '{"is_causal": false}' or """
+                """'{"is_causal": true}'."""
             )
 
 

@@ -37,7 +37,8 @@ def _with_token_tables(sites: dict[str, Site]) -> dict[str, Site]:
 
 class SiteMap:
     def __init__(self, model: nn.Module, checkpoint: Checkpoint) -> None:
-        if foreign := [name for name, _ in model.named_parameters()]:
+        foreign = [name for name, _ in model.named_parameters()]
+        if foreign:
             raise ConfigError(
                 f"{type(model).__name__} has parameters outside manylora's layers "
                 f"({', '.join(foreign[:3])}), which neither the checkpoint nor adapters would "
@@ -64,7 +65,8 @@ class SiteMap:
             layer.load(sites, first, self._checkpoint, context)
             first += len(sites)
         tied = {f"{site.name}.weight" for site in self.sites.values() if site.tied_to}
-        if left := sorted(set(self._checkpoint.unread()) - tied):
+        left = sorted(set(self._checkpoint.unread()) - tied)
+        if left:
             raise ConfigError(
                 f"The checkpoint has {len(left)} tensors that its config does not explain, such as "
                 f"{', '.join(left[:3])}. Check that config.json belongs to these weights."
@@ -87,11 +89,14 @@ class SiteMap:
         settings: Any,
         dtype: torch.dtype,
     ) -> tuple[Packing, Layout]:
-        entries, rank, extras = {}, 0, False
+        entries = {}
+        rank = 0
+        extras = False
         for name, change in changes.items():
             index, layer, part = self._places[name]
             entries[index] = entry = layer.pack(part, change)
-            if (kind := self.sites[name].kind) == "linear":
+            kind = self.sites[name].kind
+            if (kind) == "linear":
                 rank = max(rank, cast(int, entry.get(Field.RANK, 0)))
             extras |= kind not in ("head", "experts") and (
                 kind != "linear" or not entry.keys() <= _PLAIN_LORA

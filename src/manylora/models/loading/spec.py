@@ -39,7 +39,8 @@ class ModelSpec:
 
     def survey(self, tensors: Tensors) -> tuple[SiteMap, Base]:
         """The model's sites, and its description for the adapter loader."""
-        model, checkpoint = self.model, Checkpoint(tensors, self.quant_config)
+        model = self.model
+        checkpoint = Checkpoint(tensors, self.quant_config)
         sites = SiteMap(model, checkpoint)
         head = sites.sites.get("lm_head")
         if head and head.tied_to and "lm_head.weight" in checkpoint.unread():
@@ -64,7 +65,7 @@ class ModelSpec:
         )
 
 
-def build(settings: EngineConfig) -> ModelSpec:
+def read_model_spec(settings: EngineConfig) -> ModelSpec:
     folder = Path(settings.model)
     stored = configs.read_fields(folder)
     fields = configs.override(stored, settings.hf_overrides)
@@ -80,14 +81,17 @@ def build(settings: EngineConfig) -> ModelSpec:
             configs.check_borrowed(stored, fields, family)
     # A registered name may say nothing about the task, where the one that it overrides does.
     names = [architecture, *map(str, stored.get("architectures") or [])]
-    if tokens := _label_tokens(settings, fields, stored, config):
+    tokens = _label_tokens(settings, fields, stored, config)
+    if tokens:
         if "generate" not in family.tasks:
             raise ConfigError(
                 f"{architecture} has no logits over its vocabulary to score by. Serve a causal "
                 "model."
             )
         model = family(config, "generate")
-        model.task, model.pooling, model.label_tokens = "classify", "lasttoken", tokens
+        model.task = "classify"
+        model.pooling = "lasttoken"
+        model.label_tokens = tokens
         labels = [f"LABEL_{index}" for index in range(len(tokens.ids))]
     else:
         task = choose_task(
@@ -129,7 +133,8 @@ def _label_tokens(
     if settings.runner == "generate" or settings.convert == "embed":
         return None
     try:
-        if tokens := find_label_tokens(Path(settings.model), fields, stored):
+        tokens = find_label_tokens(Path(settings.model), fields, stored)
+        if tokens:
             tokens.check(config.get_text_config().vocab_size)
     except RecipeError as error:
         raise ConfigError(f"{settings.model} cannot be served: {error}") from None

@@ -47,7 +47,8 @@ def find_label_tokens(
         for name in stored.get("architectures") or ()
     )
     # Such a checkpoint has its own head.
-    if (words := fields.get("classifier_from_token")) is None or converted:
+    words = fields.get("classifier_from_token")
+    if (words) is None or converted:
         return read_logit_score(folder_files(folder))
     method = fields.get("method") or (
         "from_2_way_softmax" if fields.get("is_original_qwen3_reranker") else None

@@ -110,7 +110,8 @@ def describes_embedder(folder: Path) -> bool:
 
 def read_json(files: Files, name: str, kind: type = dict) -> Any:
     """Empty if there is no such file."""
-    if (data := files(name)) is None:
+    data = files(name)
+    if (data) is None:
         return kind()
     try:
         value = json.loads(data)
@@ -161,7 +162,8 @@ def read_embedder(files: Files, width: int) -> tuple[Recipe, dict[str, Tensor]]:
         )
     recipe = _pooling(_module_config(files, modules[0][1]), modules[0][1], width)
     tensors: dict[str, Tensor] = {}
-    steps, width = [], recipe.dimensions
+    steps = []
+    width = recipe.dimensions
     for kind, path in modules[1:]:
         step, own = _step(files, kind, path, width)
         steps.append(step)
@@ -211,11 +213,11 @@ def _pooling(config: Mapping[str, Any], path: str, width: int) -> Recipe:
         "pooling_mode", [mode for mode, switch in MODES.items() if config.get(switch)] or "mean"
     )
     modes = tuple(map(str, named if isinstance(named, list) and named else [named]))
-    if unknown := [mode for mode in modes if mode not in MODES]:
+    unknown = [mode for mode in modes if mode not in MODES]
+    if unknown:
         raise RecipeError(f"{path} has the pooling mode {unknown[0]!r}. Known: {', '.join(MODES)}.")
-    if (
-        stated := config.get("embedding_dimension", config.get("word_embedding_dimension", width))
-    ) != width:
+    stated = config.get("embedding_dimension", config.get("word_embedding_dimension", width))
+    if (stated) != width:
         raise RecipeError(
             f"{path} pools a width of {stated!r}, but the model's is {width}. Is it for another "
             "base?"
@@ -260,7 +262,8 @@ def _tensors(
     files: Files, path: str, shapes: Mapping[str, tuple[str, list[int]]]
 ) -> dict[str, Tensor]:
     """`shapes` gives each tensor's key in the file and its shape."""
-    safe, pickled = files(f"{path}/model.safetensors"), files(f"{path}/pytorch_model.bin")
+    safe = files(f"{path}/model.safetensors")
+    pickled = files(f"{path}/pytorch_model.bin")
     if safe is None and pickled is None:
         raise RecipeError(
             f"{path} has no model.safetensors or pytorch_model.bin. Copy the whole folder."
@@ -305,7 +308,8 @@ def read_classifier(files: Files, config: Mapping[str, Any], fallback: Recipe) -
     """What becomes of the logits: as sentence-transformers' settings say, else as the problem type
     implies.
     """
-    problem, nested = config.get("problem_type"), config.get("sentence_transformers")
+    problem = config.get("problem_type")
+    nested = config.get("sentence_transformers")
     recipe = fallback
     if problem:
         activation = None if problem == "regression" else "probabilities"

@@ -23,7 +23,7 @@ from manylora.concurrency.processes import portable
 from manylora.config.engine import EngineConfig, Scales
 from manylora.errors import SourceError
 from manylora.kernels.formats import QuantizedMatrix
-from manylora.models.loading.spec import build
+from manylora.models.loading.spec import read_model_spec
 from manylora.models.rescaling import served
 from manylora.models.rescaling.block import Block
 from manylora.models.rescaling.fit import fit_rows, is_cast_of, spread
@@ -56,7 +56,7 @@ def compare(config: EngineConfig, original: str, token: str | bool | None) -> Co
 
 def _compare(config: EngineConfig, name: str, tree: Tree) -> Comparison:
     overrides = _without_depth(config.hf_overrides)
-    model_spec = build(
+    model_spec = read_model_spec(
         replace(config, hf_overrides=overrides, quantization=None, quantize_experts=False)
     )
     tensors = FileCheckpoint(Path(config.model), model_spec.model.rename)
@@ -87,7 +87,7 @@ def _compare(config: EngineConfig, name: str, tree: Tree) -> Comparison:
 
 
 def _without_depth(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The result is kept for every later start, so it must cover the layers that this one cuts off."""
+    """The result is kept for later starts, so it must cover the layers that this one cuts off."""
     kept = {}
     for name, value in overrides.items():
         if name == "text_config" and isinstance(value, Mapping):

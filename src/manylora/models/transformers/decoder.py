@@ -65,12 +65,15 @@ class TransformersDecoder(Model):
     def _adopt(
         self, model: Any, found: trace.Trace, experts: dict[nn.Module, TransformersExperts]
     ) -> None:
-        self._theirs, self._binding, self._renamings = (model,), Binding(), _renamings(model)
+        self._theirs = (model,)
+        self._binding = Binding()
+        self._renamings = _renamings(model)
         # Such as a drafter's layer. The same pattern may name a real layer of a deeper model.
         self._ignored = [*(model._keys_to_ignore_on_load_unexpected or ())]
         self._owners = tuple({name.rpartition(".")[0] + "." for name in model.state_dict()})
         self.backbone = model.base_model_prefix  # type: ignore[misc]
-        vocabulary, head = model.get_input_embeddings(), model.get_output_embeddings()
+        vocabulary = model.get_input_embeddings()
+        head = model.get_output_embeddings()
         if type(head) is not nn.Linear or dict(model.named_children()).get("lm_head") != head:
             raise Unservable("a head that is more than one linear layer named lm_head")
         if head.out_features != len(vocabulary.weight):
@@ -170,7 +173,8 @@ class TransformersDecoder(Model):
         """Two sequences together and in two steps, and each alone with transformers' attention,
         masks and positions.
         """
-        length, device = min(PAGE_TOKENS, context.max_positions), context.device
+        length = min(PAGE_TOKENS, context.max_positions)
+        device = context.device
         generator = torch.Generator().manual_seed(0)
         ids = (
             torch.randint(self.lm_head.outputs // 2, (2, length), generator=generator).to(device)

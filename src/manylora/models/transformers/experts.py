@@ -27,7 +27,8 @@ class TransformersExperts(Experts):
     binding: Binding
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:  # type: ignore[override]
-        kernels, weights = self.binding.batch.kernels, self.weights
+        kernels = self.binding.batch.kernels
+        weights = self.weights
         # The proof at start-up, on a GPU.
         if isinstance(kernels, CpuKernels) and len(weights.down) < self.count:
             gate_up, down = (

@@ -96,10 +96,8 @@ def register() -> None:
 
 def call(model: nn.Module, token_ids: Tensor, positions: Tensor | None) -> Any:
     """One row of tokens, with no cache of transformers' own."""
-    ids, position_ids = (
-        token_ids.long()[None],
-        None if positions is None else positions.long()[None],
-    )
+    ids = token_ids.long()[None]
+    position_ids = None if positions is None else positions.long()[None]
     # Without one, transformers searches the positions on the host.
     mask = torch.ones_like(ids).as_subclass(NoPadding)
     return model(input_ids=ids, position_ids=position_ids, attention_mask=mask, use_cache=False)
@@ -108,11 +106,9 @@ def call(model: nn.Module, token_ids: Tensor, positions: Tensor | None) -> Any:
 def trace(model: Any, length: int) -> Trace:
     """`length` is the longest sequence. The model's tensors are all on the meta device."""
     _refuse_known_parts(model)
-    found, head, ramp = (
-        Trace(),
-        model.get_output_embeddings(),
-        torch.logspace(-3, 6, 28, dtype=torch.float64),
-    )
+    found = Trace()
+    head = model.get_output_embeddings()
+    ramp = torch.logspace(-3, 6, 28, dtype=torch.float64)
 
     def record(module: nn.Module, args: tuple, options: dict) -> None:
         plain = len(args) == 1 and not options and isinstance(args[0], Tensor)
@@ -163,7 +159,8 @@ def _record_attention(
     scaling: float | None = None, softcap: float | None = None, **options: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     given = {name for name, option in options.items() if option is not None and option is not False}
-    if unknown := given - _WITHOUT_EFFECT:
+    unknown = given - _WITHOUT_EFFECT
+    if unknown:
         raise Unservable(f"attention that takes {', '.join(sorted(unknown))}")
     if (
         key.shape != value.shape
@@ -184,7 +181,8 @@ def _record_attention(
 def _window(mask: Any, length: int) -> int | None:
     if not isinstance(mask, MaskRule):
         raise Unservable("an attention mask of its own making")
-    keys, zero = torch.arange(length), torch.zeros((), dtype=torch.long)
+    keys = torch.arange(length)
+    zero = torch.zeros((), dtype=torch.long)
     queries = torch.tensor([0, length // 3, length // 2 + 1, length - 2, length - 1])[:, None]
     seen = mask.sees(zero, zero, queries, keys[None]).expand(len(queries), length)
     window = int(seen[-1].sum()) - 1
@@ -197,7 +195,8 @@ def _window(mask: Any, length: int) -> int | None:
 
 def _fit_logits(ramp: Tensor, logits: Tensor) -> tuple[float, float | None]:
     if logits.shape == ramp.shape:
-        scale, cap = float(logits[0] / ramp[0]), float(logits[-1])
+        scale = float(logits[0] / ramp[0])
+        cap = float(logits[-1])
         if torch.allclose(logits, ramp * scale, 1e-5):
             return scale, None
         if torch.allclose(logits, (ramp * scale / cap).tanh() * cap, 1e-5):

@@ -66,14 +66,16 @@ def _is_skipped_by_default(site: Site) -> bool:
 
 def _read(module: Module) -> QuantizedMatrix:
     for kind in "nf4", "fp4":
-        if (described := module.read(f"weight.quant_state.bitsandbytes__{kind}")) is not None:
+        described = module.read(f"weight.quant_state.bitsandbytes__{kind}")
+        if (described) is not None:
             break
     else:
         raise module.damaged("it has neither a floating-point weight nor a weight.quant_state")
     count = module.outputs * module.inputs
     try:
         state = json.loads(bytes(described.tolist()))
-        shape, block = list(state["shape"]), int(state["blocksize"])
+        shape = list(state["shape"])
+        block = int(state["blocksize"])
         blocks = math.ceil(count / block)
         nested = (
             (int(state["nested_blocksize"]), float(state["nested_offset"]))

@@ -107,7 +107,8 @@ class Fields:
             raise ConfigError(
                 f"{path} is {json.dumps(values)}; it must be a JSON object. Mend config.json."
             )
-        self._left, self._path = dict(values), path
+        self._left = dict(values)
+        self._path = path
 
     def choice(self, name: str, choices: Sequence[Any], default: Any = None) -> Any:
         value = self._left.pop(name, None)

@@ -27,11 +27,40 @@ from manylora.weights.sites import Site
 _GPTQ_BITS = (2, 4, 8)
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 """Where each of a word's eight columns lies in it."""
-_HARMLESS = """act_group_aware backend batch_size block_name_to_quantize cache_block_outputs damp_auto_increment
-    damp_percent dataset desc_act do_fuse exllama_config fuse_max_seq_len lm_head max_input_length meta method
-    model_file_base_name model_name_or_path model_seqlen module_name_preceding_first_block modules_in_block_to_quantize
-    modules_to_fuse mse pad_token_id static_groups sym tokenizer true_sequential use_cuda_fp16
-    use_exllama disable_exllama zero_point""".split()  # noqa: SIM905
+_HARMLESS = (
+    "act_group_aware",
+    "backend",
+    "batch_size",
+    "block_name_to_quantize",
+    "cache_block_outputs",
+    "damp_auto_increment",
+    "damp_percent",
+    "dataset",
+    "desc_act",
+    "do_fuse",
+    "exllama_config",
+    "fuse_max_seq_len",
+    "lm_head",
+    "max_input_length",
+    "meta",
+    "method",
+    "model_file_base_name",
+    "model_name_or_path",
+    "model_seqlen",
+    "module_name_preceding_first_block",
+    "modules_in_block_to_quantize",
+    "modules_to_fuse",
+    "mse",
+    "pad_token_id",
+    "static_groups",
+    "sym",
+    "tokenizer",
+    "true_sequential",
+    "use_cuda_fp16",
+    "use_exllama",
+    "disable_exllama",
+    "zero_point",
+)
 """They steer the quantizer or another library's kernels, or the tensors show them."""
 
 
@@ -126,7 +155,8 @@ def _words(module: Module, tensor: str, *shape: int) -> Tensor:
 
 
 def _read_gptq(module: Module, forms: Sequence[_GptqForm], zeros_less_one: bool) -> QuantizedMatrix:
-    outputs, inputs = module.outputs, module.inputs
+    outputs = module.outputs
+    inputs = module.inputs
     shapes = module.get("qweight").shape[:1], module.get("scales").shape[:1]
     fitting = [form for form in forms if _first_dimensions(form, inputs) == shapes]
     if not fitting:
@@ -164,15 +194,14 @@ def _first_dimensions(form: _GptqForm, inputs: int) -> tuple[tuple[int], tuple[i
 
 
 def _read_awq(module: Module, size: int | None) -> QuantizedMatrix:
-    outputs, inputs = module.outputs, module.inputs
+    outputs = module.outputs
+    inputs = module.inputs
     count = math.ceil(inputs / (size or inputs))
 
     def read(tensor: str, rows: int) -> Tensor:
         shuffled = unpack(_words(module, tensor, rows, math.ceil(outputs / 8)), 4)
         return shuffled.view(rows, -1, 8)[..., _AWQ_ORDER].flatten(1)[:, :outputs].T.contiguous()
 
-    scales, groups = (
-        module.get("scales", count, outputs).float(),
-        torch.arange(inputs) // (size or inputs),
-    )
+    scales = module.get("scales", count, outputs).float()
+    groups = torch.arange(inputs) // (size or inputs)
     return QuantizedMatrix("int4", read("qweight", inputs), scales.T, groups, read("qzeros", count))

@@ -30,7 +30,7 @@ class ModuleNames:
 
 
 def as_in_transformers(entries: Iterable[str]) -> ModuleNames:
-    """An entry is the end of a name, or a regular expression for the module or one of its parents."""
+    """An entry is the end of a name, or a regular expression for the module or a parent."""
     expressions = []
     for entry in entries:
         expressions.append(rf"(?:{entry.removesuffix('.')})(\.|$)")

@@ -106,7 +106,7 @@ def _for_each_output(per_block: Tensor, block_rows: int, outputs: int) -> Tensor
 
 
 def _with_global_scale(module: Module, scales: Tensor) -> Tensor:
-    """compressed-tensors divides NVFP4's scales by one number, and ModelOpt multiplies them by one."""
+    """compressed-tensors divides NVFP4's scales by a global one, and ModelOpt multiplies."""
     divisor = module.read("weight_global_scale")
     if divisor is None:
         return scales * module.get("weight_scale_2")

@@ -13,7 +13,8 @@ from manylora.kernels.cuda import overlap
 from manylora.kernels.cuda.entries import INDEX, A, B, find_entry, find_tensor
 from manylora.kernels.cuda.experts.routing import find_tile, load_tile
 
-NARROW, WIDE = tl.constexpr(16), tl.constexpr(64)
+NARROW = tl.constexpr(16)
+WIDE = tl.constexpr(64)
 """Ranks that are taken at once."""
 
 

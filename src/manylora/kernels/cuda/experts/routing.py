@@ -18,7 +18,7 @@ def route(
     chosen, shares, partials,
     EXPERTS: tl.constexpr, TOP: tl.constexpr, NORMALISE: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
-    """A token's TOP largest logits, and their shares of the softmax: over them alone if NORMALISE."""
+    """A token's TOP largest logits, and their softmax, which with NORMALISE is over them alone."""
     token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     real = expert < EXPERTS
     overlap.follow()

@@ -21,7 +21,8 @@ from manylora.kernels.cuda.entries import (
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.interface import LinearWeights
 
-LINES, STEP = tl.constexpr(16), tl.constexpr(256)
+LINES = tl.constexpr(16)
+STEP = tl.constexpr(256)
 
 
 @triton.jit

@@ -25,11 +25,9 @@ from manylora.kernels.cuda.entries import (
 )
 from manylora.kernels.cuda.values import activation
 
-CHUNK, PARTS, SPLITS = (
-    tl.constexpr(work.RANK_CHUNK),
-    tl.constexpr(work.PARTS),
-    tl.constexpr(work.MOST_SPLITS),
-)
+CHUNK = tl.constexpr(work.RANK_CHUNK)
+PARTS = tl.constexpr(work.PARTS)
+SPLITS = tl.constexpr(work.MOST_SPLITS)
 
 
 @overlap.waits

@@ -6,7 +6,7 @@ Words have 16 bits, like the numbers that they become, so Triton loads them stra
 of the product's left operand.
 
     words   int16 [chunks, outputs, 32]; for 8-bit codes, [2 * chunks, outputs, 32]
-    scales  float32 [groups, outputs]; an integer's zero point takes the place of the scale's last eight bits
+    scales  float32 [groups, outputs]; an integer's zero point replaces the last eight bits
 
 A group is one, two or four tiles, or half of one. In that case `scales` is [tiles, outputs], and
 each of its integers holds two scales: in the model's dtype for 4-bit floats, and otherwise in
@@ -20,7 +20,8 @@ import triton.language as tl
 from manylora.kernels.cuda import e4m3
 from manylora.kernels.formats import TABLES
 
-CHUNK, TILE = tl.constexpr(128), tl.constexpr(32)
+CHUNK = tl.constexpr(128)
+TILE = tl.constexpr(32)
 
 
 def _both_halves(value: float, dtype: torch.dtype) -> str:
