@@ -1,4 +1,4 @@
-# The Ray Serve application of examples/ray on KubeRay, with adapters from S3. docs/scaling.md has the image.
+# The Ray Serve application of examples/ray on KubeRay, with adapters from S3. docs/guide/fleet.md has the image.
 # Set the image, the role and the bucket, and create the Secret:
 #   kubectl create secret generic manylora --from-literal=MANYLORA_API_KEY=... [HF_TOKEN]
 apiVersion: v1

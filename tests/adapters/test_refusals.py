@@ -210,7 +210,7 @@ def test_every_field_of_lora_config_is_accounted_for_and_documented(request):
         "peft_type",
     }
     assert {field.name for field in dataclasses.fields(peft.LoraConfig)} <= known
-    page = (request.config.rootpath / "docs/adapters.md").read_text()
+    page = (request.config.rootpath / "docs/reference/adapters.md").read_text()
     assert [name for name in known if f"`{name}`" not in page] == []
 
 

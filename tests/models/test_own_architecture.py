@@ -25,7 +25,9 @@ from tests.support.s3 import s3, s3_server  # noqa: F401
 from tests.support.tiny import perturb
 
 DOC_EXAMPLE = re.search(
-    r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/models.md").read_text(), re.S
+    r"```python\n(.*?)```",
+    (Path(__file__).parents[2] / "docs/reference/models.md").read_text(),
+    re.S,
 )[1]
 QUERY, DOCUMENTS = "red shoes", ["shoes that are red", "a blue hat", "red"]
 JOB = """

@@ -277,6 +277,6 @@ def test_every_causal_model_type_matches_peft_or_is_refused(tmp_path):
             wrong[model_type] = repr(error)[:300]
     assert not wrong
     assert len(served) >= 60
-    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/models.md").read_text()
     listed = page.partition("<summary>")[2].partition("</details>")[0]
     assert set(re.findall(r"`([\w-]+)`", listed)) == served

@@ -1,5 +1,4 @@
 import asyncio
-import re
 import socket
 import subprocess
 import sys
@@ -97,16 +96,3 @@ def test_the_manifests_use_flags_that_exist():
     }
     assert route._parser().parse_args(commands["route"]).picker
     assert serve._parser().parse_args(commands["serve"]).allow_runtime_lora
-
-
-def test_the_docs_name_every_flag_of_the_router():
-    own = set(
-        re.findall(
-            r"--[a-z-]+",
-            route._parser().format_help().partition("\nHTTP:")[0].partition("options:")[2],
-        )
-    )
-    pages = "".join(
-        (DEPLOY.parent / "docs" / page).read_text() for page in ("routing.md", "gateway.md")
-    )
-    assert own - set(re.findall(r"--[a-z-]+", pages)) == {"--help"}

@@ -1,4 +1,8 @@
-"""Needs kube-apiserver and etcd on PATH; docs/deployment.md says how to get them."""
+"""Needs kube-apiserver and etcd on PATH:
+
+micromamba create -y -p /tmp/kube -c conda-forge kubernetes-server etcd
+PATH=$PATH:/tmp/kube/bin pytest -m slow tests/router
+"""
 
 import shutil
 

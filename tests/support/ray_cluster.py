@@ -29,7 +29,7 @@ def two_nodes(hidden):
 
 @contextlib.contextmanager
 def head_node():
-    """One node, started as docs/scaling.md says, and found by the address "auto"."""
+    """One node, started as docs/guide/fleet.md says, and found by the address "auto"."""
     ray = Path(sys.executable).with_name("ray")
     subprocess.run(
         [ray, "get-auth-token", "--generate"], check=True, stdout=subprocess.DEVNULL

@@ -1,0 +1,97 @@
+"""Runs the examples of the guide and of the Python reference, page by page and in order."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.docs import pages
+from tests.support.server import serve, wait_until
+
+RUN_PAGES = [
+    pages.ROOT / "README.md",
+    *sorted((pages.DOCS / "guide").glob("*.md")),
+    pages.DOCS / "reference/python.md",
+]
+# Without this, curl exits with 0 on a 400.
+SHELL_PRELUDE = 'curl() { command curl --silent --show-error --fail-with-body "$@"; }\n'
+
+
+class Reader:
+    """Does what a page says in a folder that stands for the clone, but on free ports."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.ports = dict(zip(("8000", "8001", "8002"), _free_ports(3), strict=True))
+        self.servers = {}
+        self.num_run = 0
+        (folder / "examples").symlink_to(pages.ROOT / "examples")
+
+    def follow(self, block):
+        code = block.code
+        for shown, free in self.ports.items():
+            code = code.replace(shown, free)
+        if block.saved_as:
+            (self.folder / block.saved_as).write_text(code)
+        elif block.language == "python":
+            self._run([sys.executable, "-c", code])
+        elif block.language == "sh":
+            for command in pages.shell_commands(code):
+                self._run_command(command)
+
+    def close(self):
+        for server in self.servers.values():
+            server.close()
+
+    def _run_command(self, command):
+        arguments = pages.manylora_arguments(command)
+        if arguments is None:
+            self._run(["bash", "-o", "pipefail", "-c", SHELL_PRELUDE + command])
+        elif arguments[0] in ("serve", "route"):
+            self._start(arguments)
+        else:
+            self._run([sys.executable, "-m", "manylora", *arguments])
+
+    def _start(self, arguments):
+        """Start a server in place of the one that has its port."""
+        if "--port" not in arguments:
+            arguments = [*arguments, "--port", self.ports["8000"]]
+        port = arguments[arguments.index("--port") + 1]
+        running = self.servers.setdefault(port, contextlib.ExitStack())
+        running.close()
+        server = running.enter_context(
+            serve(*arguments, cwd=self.folder, command=("-m", "manylora"))
+        )
+        wait_until(lambda: httpx.get(f"{server.url}/health", trust_env=False).is_success)
+        self.num_run += 1
+
+    def _run(self, command):
+        result = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        assert result.returncode == 0, f"{command}\n{result.stdout}\n{result.stderr}"
+        print(result.stdout)
+        self.num_run += 1
+
+
+def _free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [str(each.getsockname()[1]) for each in sockets]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", RUN_PAGES, ids=lambda page: page.stem)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(pages.ROOT, "src")), prepend=os.pathsep)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1", prepend=",")
+    with contextlib.closing(Reader(tmp_path)) as reader:
+        for block in pages.blocks(page):
+            if block.is_run:
+                reader.follow(block)
+    assert reader.num_run > 0
