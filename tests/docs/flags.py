@@ -63,7 +63,7 @@ def _describe_command(name, parser, first_command):
         earlier = first_command.setdefault(row, name)
         if earlier != name and action.option_strings:
             repeated.setdefault(earlier, []).append(action)
-        elif not action.help and action.option_strings[0] in _serve_flags():
+        elif not action.help and not action.choices and _is_flag_of_serve(action):
             repeated.setdefault("manylora serve", []).append(action)
         else:
             rows.append(row)
@@ -92,8 +92,8 @@ def _visible_actions(name, parser):
         yield action
 
 
-def _serve_flags():
-    return parser_of("serve")._option_string_actions
+def _is_flag_of_serve(action):
+    return any(flag in parser_of("serve")._option_string_actions for flag in action.option_strings)
 
 
 def _name_flags(actions):
@@ -104,7 +104,7 @@ def _name_flags(actions):
         visible = [action for action in group._group_actions if action.help != argparse.SUPPRESS]
         members = {action.option_strings[0] for action in visible if action.option_strings}
         if members and members <= set(flags):
-            names.append(f"the {group.title} flags of its `--help`")
+            names.append(f"every {group.title} flag")
             flags = [flag for flag in flags if flag not in members]
     return ", ".join([f"`{flag}`" for flag in flags] + names)
 

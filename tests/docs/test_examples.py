@@ -5,7 +5,6 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx
 import pytest
@@ -88,7 +87,7 @@ def _free_ports(count):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", RUN_PAGES, ids=lambda page: page.stem)
 def test_the_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(pages.ROOT, "src")), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(pages.ROOT / "src"), prepend=os.pathsep)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1", prepend=",")
     with contextlib.closing(Reader(tmp_path)) as reader:
         for block in pages.blocks(page):
