@@ -1,6 +1,7 @@
-"""The public surface as lines of text.
+"""Today's surface as lines of text, to compare with the records in `surface/`.
 
-`python -m tests.released.surface` adds today's to `surface/`, at a release.
+The records hold only what the user docs and examples of a release show. At a release, add the
+lines of what its docs show for the first time.
 """
 
 import argparse
@@ -10,7 +11,6 @@ import enum
 import importlib
 import inspect
 import json
-import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -20,48 +20,44 @@ from transformers import AutoModelForSequenceClassification
 
 from manylora import cli
 from tests.support.server import lora_modules, serve, wait_until
-from tests.support.tiny import byte_tokenizer, save_adapter, save_llama
+from tests.support.tiny import byte_tokenizer
 
 RECORDS = Path(__file__).with_name("surface")
-COMMANDS = ("serve", "check", "pull", "route", "bench", "eval")
-VLLM_PATHS = {
+COMMANDS = ("serve", "check", "pull", "route", "bench", "eval", "run-batch")
+PATHS = {
+    # vLLM's import paths
     "engine.arg_utils": "AsyncEngineArgs EngineArgs",
     "engine.async_llm_engine": "AsyncLLMEngine",
+    "engine.llm_engine": "LLMEngine",
     "entrypoints.llm": "LLM",
+    "entrypoints.openai.api_server": "main",
     "inputs": "PromptType TextPrompt TokensPrompt",
-    "inputs.data": "TextPrompt TokensPrompt",
     "logprobs": "Logprob",
     "lora.request": "LoRARequest",
     "model_executor.models": "ModelRegistry",
-    "model_executor.models.registry": "ModelRegistry",
-    "outputs": "CompletionOutput RequestOutput PoolingOutput PoolingRequestOutput EmbeddingOutput ScoringOutput "
-    "ClassificationOutput EmbeddingRequestOutput ScoringRequestOutput ClassificationRequestOutput",
+    "outputs": (
+        "CompletionOutput RequestOutput PoolingOutput PoolingRequestOutput EmbeddingOutput "
+        "ScoringOutput ClassificationOutput EmbeddingRequestOutput ScoringRequestOutput "
+        "ClassificationRequestOutput"
+    ),
     "pooling_params": "PoolingParams",
-    "sampling_params": "GuidedDecodingParams RequestOutputKind SamplingParams StructuredOutputsParams",
+    "sampling_params": (
+        "GuidedDecodingParams RequestOutputKind SamplingParams StructuredOutputsParams"
+    ),
     "utils": "FlexibleArgumentParser random_uuid",
-    "utils.argparse_utils": "FlexibleArgumentParser",
     "v1.engine.async_llm": "AsyncLLM",
     "v1.engine.exceptions": "EngineDeadError",
-    "entrypoints.openai.api_server": "main",
+    "v1.engine.llm_engine": "LLMEngine",
+    "errors": "ManyloraError",
 }
-OTHER_NAMES = {
+DESCRIBED_PATHS = {
     "integrations.lm_eval": "ManyloraLM",
+    # What examples/ray/serve_app.py imports
     "server.app": "create_app",
     "server.guard": "Guard",
     "server.metrics": "Metrics",
     "server.service": "Service",
     "server.settings": "HttpSettings",
-}
-# Classes with members that are not for users. Every other class of `manylora.__all__` is public
-# whole.
-MEMBERS = {
-    "AsyncLLM": "from_engine_args generate encode abort add_lora remove_lora list_loras pin_lora get_tokenizer "
-    "model_config get_model_config errored is_running check_health drain reset_prefix_cache "
-    "shutdown stats",
-    "AsyncLLMEngine": "from_engine_args",
-    "ManyloraLM": "create_from_arg_obj create_from_arg_string with_adapter shutdown",
-    "Model": "tasks forward classify rename",
-    "Decoder": "add_head",
 }
 
 
@@ -69,36 +65,34 @@ def python_names():
     for path in ("manylora", "manylora.models", "manylora.layers"):
         module = importlib.import_module(path)
         for name in module.__all__:
-            value = getattr(module, name)
-            whole = path == "manylora" and not issubclass(value, dict | Exception)
-            yield from _describe(f"{path}.{name}", value, _members(value) if whole else ())
-            if inspect.isclass(value) and issubclass(value, Exception):
-                yield from (f"{path}.{name} is a {base.__name__}" for base in value.__mro__[1:-2])
-    for path, names in (VLLM_PATHS | OTHER_NAMES).items():
+            yield from _describe(f"{path}.{name}", getattr(module, name))
+    for path, names in (PATHS | DESCRIBED_PATHS).items():
         module = importlib.import_module(f"manylora.{path}")
-        for name in filter(lambda name: hasattr(module, name), names.split()):
-            label = f"manylora.{path}.{name}"
-            yield from (
-                _describe(label, getattr(module, name), ()) if path in OTHER_NAMES else [label]
-            )
+        for name in names.split():
+            value = getattr(module, name)
+            yield f"manylora.{path}.{name}"
+            if path in DESCRIBED_PATHS:
+                yield from _describe(f"manylora.{path}.{name}", value)
 
 
 def _members(cls):
-    fields = (
-        [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    )
-    return [name for name in {*dir(cls), *fields} - set(dir(tuple)) if not name.startswith("_")]
+    names = set(dir(cls)) - set(dir(tuple))
+    if dataclasses.is_dataclass(cls):
+        names.update(field.name for field in dataclasses.fields(cls))
+    return [name for name in names if not name.startswith("_")]
 
 
-def _describe(label, value, members):
+def _describe(label, value):
     yield label
-    if not (inspect.isclass(value) and issubclass(value, dict | Exception | enum.Enum)):
+    if not inspect.isclass(value):
         yield from _parameters(label, value)
-    name = label.rpartition(".")[2]
-    for member in filter(lambda member: hasattr(value, member), MEMBERS.get(name, "").split()):
-        yield from _describe_member(label, value, member)
-    for member in () if name in MEMBERS else members:
-        yield from _describe_member(label, value, member)
+    elif issubclass(value, Exception):
+        yield from (f"{label} is a {base.__name__}" for base in value.__mro__[1:-2])
+    elif not issubclass(value, dict):
+        if not issubclass(value, enum.Enum):
+            yield from _parameters(label, value)
+        for member in _members(value):
+            yield from _describe_member(label, value, member)
 
 
 def _describe_member(label, cls, name):
@@ -254,20 +248,4 @@ def pooling(base, folder):
 
 
 def recorded(name):
-    file = RECORDS / f"{name}.txt"
-    return set(file.read_text().splitlines()) if file.exists() else set()
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        llama = save_llama(Path(scratch, "base"))
-        surfaces = {
-            "python": python_names(),
-            "flags": flags(),
-            "generation": generation(llama, save_adapter(llama, Path(scratch, "a"), seed=1)),
-            "pooling": pooling(llama, Path(scratch, "classifier")),
-        }
-        for name, lines in surfaces.items():
-            (RECORDS / f"{name}.txt").write_text(
-                "\n".join(sorted(recorded(name).union(lines))) + "\n"
-            )
+    return set((RECORDS / f"{name}.txt").read_text().splitlines())

@@ -1,6 +1,7 @@
-"""What users stored with 0.1.0 opens unchanged.
+"""What users stored with a release opens unchanged.
 
-The files in `stored/` were written by that release.
+The files in `stored/` were written by the releases' own code, or checked with it. lm-eval's cache
+is opened in `tests/e2e/isolated/evaluation.py`.
 """
 
 import json
@@ -11,8 +12,10 @@ import pytest
 from huggingface_hub import constants
 
 from manylora import LLM, LoRARequest, SamplingParams, SourceError, cli
-from manylora.sources import fetch_adapter
+from manylora.sources import fetch_adapter, identify
 from manylora.sources.fingerprint import fingerprint_files
+from manylora.sources.mix import identify_mix
+from manylora.tenancy.tenants import TenantFile
 from tests.support.folders import files_in
 from tests.support.s3 import s3_server  # noqa: F401
 
@@ -69,6 +72,26 @@ def test_a_partial_batch_resumes(tiny_llama, tmp_path, monkeypatch):
     *resumed, last = Path("out.jsonl").read_bytes().splitlines()
     assert resumed == kept
     assert json.loads(last)["adapter_digest"] == json.loads(kept[1])["adapter_digest"]
+
+
+def test_mixes_keep_their_digests():
+    refs = {name: identify(name, EXAMPLES / name) for name in ("current", "json", "sql")}
+    for mix in json.loads((STORED / "mixes.json").read_text()):
+        parts = [(refs[name], float(weight)) for name, weight in mix["weights"].items()]
+        refs[mix["name"]] = identify_mix(mix["name"], parts)
+        assert refs[mix["name"]].digest == mix["digest"]
+    assert "nested" in refs
+
+
+def test_a_tenants_file_gives_the_same_rights():
+    tenants = TenantFile(str(STORED / "tenants.yaml"))
+    acme = tenants.find("sk-acme-2")
+    assert (acme.tenant, acme.weight, acme.rights.max_requests) == ("acme", 2, 200)
+    assert acme.rights.pin and acme.rights.load_from == ("s3://acme/adapters",)
+    assert acme.sees("shared/a") and "shared/a" not in acme.rights.load
+    beta = tenants.find("0123")
+    assert beta.tenant == "beta" and "beta/a" in beta.rights.load
+    assert not beta.sees("acme/a") and not beta.rights.pin
 
 
 def test_a_bases_fingerprint_stays_the_same():
