@@ -3,6 +3,7 @@
 import codecs
 import collections
 import contextlib
+import gzip
 import json
 import random
 import shutil
@@ -17,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from manylora import LLM, ConfigError
 from manylora.batch import lines
 from manylora.batch.ledger import Ledger
-from manylora.batch.run import Batch
+from manylora.batch.run import BatchRunner
 from manylora.errors import OverloadedError
 from manylora.frontend.identity import describe_engine
 from manylora.server.app import create_app
@@ -77,7 +78,7 @@ def run(llm, folder, modules, on_result=lambda: None):
 
     async def answer():
         with contextlib.closing(Ledger(folder / "in.jsonl", output, "model")) as ledger:
-            batch = Batch(
+            batch = BatchRunner(
                 engine, create_app(Service(engine=engine, metrics=Metrics())), ledger, modules, 8
             )
             batch.on_result = on_result
@@ -284,6 +285,8 @@ def test_a_partial_file_from_a_later_release_is_left_alone(tmp_path):
     [
         (line("a", "a").encode("utf-16"), "UTF-16"),
         (b"[\n{}]", "JSON list"),
+        (b"[\n{},\n{}\n]", "Line 1: .*JSON list"),
+        (gzip.compress(b"{}", mtime=0), "can't decode byte 0x8b.*uncompressed"),
         (b"\n", "empty"),
         (b"{}\r{}", "CR alone"),
     ],

@@ -13,7 +13,7 @@ import uvloop
 from starlette.responses import Response, StreamingResponse
 
 from manylora.errors import ConfigError
-from manylora.http.guard import MAX_NESTING, shape_problem
+from manylora.http.bodies import MAX_NESTING, shape_problem
 from manylora.http.identity import format_identity, parse_identity
 from manylora.http.listener import MAX_HEAD_BYTES, Listener
 from manylora.http.settings import HttpSettings

@@ -5,7 +5,8 @@ import re
 import pytest
 
 from manylora.errors import ConfigError, OverloadedError
-from manylora.http.admission import RESERVED_REQUESTS, Gate, is_for_tenants
+from manylora.http.admission import RESERVED_REQUESTS, Gate
+from manylora.http.routes import Access, access_of
 from manylora.http.settings import HttpSettings
 from manylora.tenancy.caller import Caller, Names, Rights
 from manylora.tenancy.tenants import TenantFile
@@ -165,7 +166,7 @@ def test_every_route_is_the_operators_or_checks_the_name(site):
             statuses[method, route] = answer.status_code
             if answer.status_code == 200:
                 assert "beta" not in answer.text + str(answer.headers), route
-            elif not is_for_tenants(method, path):
+            elif access_of(method, path) is Access.OPERATOR:
                 assert answer.status_code == 403, route
             else:
                 assert answer.status_code in (403, 404), (route, answer.text)

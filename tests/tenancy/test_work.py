@@ -22,7 +22,7 @@ from manylora.engine.thread import ThreadChannel
 from manylora.errors import OverloadedError
 from manylora.frontend.output_state import TextTracker
 from manylora.frontend.outputs import RequestMetrics
-from manylora.http import guard
+from manylora.http import bodies
 from manylora.http.guard import Guard
 from manylora.http.settings import HttpSettings
 from manylora.scheduler.scheduler import Scheduler
@@ -95,11 +95,11 @@ async def test_brackets_in_a_long_text_are_not_parts_and_detokenize_has_a_limit(
 
 @pytest.mark.parametrize("piece_bytes", [1, 2, 3, 7])
 def test_escapes_are_followed_from_one_piece_of_a_body_to_the_next(monkeypatch, piece_bytes):
-    monkeypatch.setattr(guard, "_PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(bodies, "PIECE_BYTES", piece_bytes)
     text = '\\"[\\\\"{' * 80 + "\\"
-    for depth in guard.MAX_NESTING, guard.MAX_NESTING + 1:
+    for depth in bodies.MAX_NESTING, bodies.MAX_NESTING + 1:
         body = f"[{json.dumps(text)}," + "[" * (depth - 1) + "]" * depth
-        assert bool(guard.shape_problem(body.encode())) == (depth > guard.MAX_NESTING)
+        assert bool(bodies.shape_problem(body.encode())) == (depth > bodies.MAX_NESTING)
 
 
 async def test_a_body_is_inspected_as_it_arrives_and_only_up_to_its_problem(post, monkeypatch):
@@ -109,7 +109,7 @@ async def test_a_body_is_inspected_as_it_arrives_and_only_up_to_its_problem(post
             yield item * (2**18 // len(item))
         yield b"0]}"
 
-    inspected = calls_of(monkeypatch, guard._Shape, "problem")
+    inspected = calls_of(monkeypatch, bodies.ShapeScanner, "feed")
     assert "strings, lists and objects" in (await post(raw=arriving(b"[],"))).text
     assert sum(len(piece) for _, (_, piece) in inspected) < 3 * 2**20
     assert (await post(raw=arriving(b'"%b",' % (b"[" * 1000)))).status_code == 200
@@ -120,9 +120,9 @@ async def test_a_body_is_inspected_as_it_arrives_and_only_up_to_its_problem(post
 async def test_the_wait_for_an_inspection_is_not_the_clients_delay(monkeypatch):
     async def arriving():
         for _ in range(2):
-            yield b" " * guard._PIECE_BYTES
+            yield b" " * bodies.PIECE_BYTES
 
-    monkeypatch.setattr(guard._Shape, "problem", lambda *_: time.sleep(0.05))
+    monkeypatch.setattr(bodies.ShapeScanner, "feed", lambda *_: time.sleep(0.05))
     app = Guard(Response(), HttpSettings(client_timeout=0.01))
     async with httpx.AsyncClient(
         transport=httpx.ASGITransport(app), base_url="http://test"

@@ -6,7 +6,6 @@ with "settings" says what computed them. When all are there, they are copied to 
 input's order.
 """
 
-import codecs
 import contextlib
 import fcntl
 import hashlib
@@ -32,7 +31,9 @@ _FORMAT = 2
 _SETTINGS = b"settings"
 _PAGE = 256
 _SCHEMA = """
-CREATE TABLE lines (number INTEGER PRIMARY KEY, start INTEGER, size INTEGER, model TEXT, first INTEGER, crc INTEGER);
+CREATE TABLE lines (
+    number INTEGER PRIMARY KEY, start INTEGER, size INTEGER, model TEXT, first INTEGER, crc INTEGER
+);
 CREATE INDEX by_model ON lines (model, number);
 CREATE TABLE ids (custom_id BLOB PRIMARY KEY, number INTEGER) WITHOUT ROWID;
 CREATE TABLE results (number INTEGER PRIMARY KEY, start INTEGER, size INTEGER);
@@ -149,28 +150,44 @@ class Ledger:
 
     def _scan(self) -> str:
         """Index the input, and return its hash."""
-        _check_start(self._source_path, self._source.read(4096))
-        self._source.seek(0)
+        num_malformed = 0
+        first_problem = ""
         for number, (start, text) in enumerate(_bounded_lines(self._source), 1):
-            if not text.removeprefix(codecs.BOM_UTF8).strip():
+            if lines.is_blank(text):
                 continue
-            first, model = number, ""
-            with contextlib.suppress(RequestError):  # it is raised again when the line's turn comes
+            try:
                 line = lines.parse(text)
-                key, model = msgspec.json.encode(line.custom_id), line.model()
-                self._index.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", [key, number])
-                [first] = self._index.execute(
-                    "SELECT number FROM ids WHERE custom_id = ?", [key]
-                ).fetchone()
+                model = line.model()
+                first = self._first_line_with(line.custom_id, number)
+            except RequestError:  # it is raised again when the line is run
+                model = ""
+                first = number
+                problem = lines.format_problem(text)
+                if problem:
+                    num_malformed += 1
+                    first_problem = first_problem or f"Line {number}: {problem}"
             row = number, start, len(text), model, first, zlib.crc32(text)
             self._index.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?)", row)
             self.total += 1
+        if num_malformed > self.total / 2:
+            raise ConfigError(
+                f"Most lines of {self._source_path} are not JSON objects. {first_problem} Save it "
+                "uncompressed, in UTF-8 (not UTF-16), with one request on each line (not as a JSON "
+                "list, or indented), and end the lines with LF or CRLF (not CR alone)."
+            )
         if not self.total:
             raise ConfigError(
                 f"{self._source_path} is empty. Write one request a line, in OpenAI's batch format."
             )
         self._source.seek(0)
         return hashlib.file_digest(self._source, "sha256").hexdigest()
+
+    def _first_line_with(self, custom_id: str | int, number: int) -> int:
+        """Note that line `number` has this id, and return the first line that had it."""
+        key = msgspec.json.encode(custom_id)
+        self._index.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", [key, number])
+        query = "SELECT number FROM ids WHERE custom_id = ?"
+        return self._index.execute(query, [key]).fetchone()[0]
 
     def _resume(self, header: _Header) -> None:
         journal = self._journal
@@ -267,18 +284,3 @@ def _check_paths(source: Path, output: Path, journal: Path) -> None:
         raise ConfigError(f"The output {output} must be a file, in a folder that exists.")
     if any(path.exists() and path.samefile(source) for path in (output, journal)):
         raise ConfigError(f"The output would overwrite the input, {source}. Choose another.")
-
-
-def _check_start(path: Path, start: bytes) -> None:
-    """What would make an error of every line."""
-    if start.startswith(b"\x1f\x8b"):
-        raise ConfigError(f"{path} is compressed. Unpack it with gunzip.")
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in start[:4]:
-        raise ConfigError(f"{path} is in UTF-16 or UTF-32. Save it as UTF-8.")
-    text = start.removeprefix(codecs.BOM_UTF8).strip()
-    if text.startswith(b"[") or text.partition(b"\n")[0].strip() == b"{":
-        raise ConfigError(
-            f"{path} is a JSON list or indented JSON. Write each request as one object on one line."
-        )
-    if b"}\r{" in text:
-        raise ConfigError(f"{path} ends its lines with CR alone. Save it with LF or CRLF.")

@@ -1,18 +1,27 @@
 """One line of the input, and one of the output."""
 
-import codecs
+import string
 import uuid
 from typing import Any
 
 import msgspec
 
 from manylora.errors import RequestError
+from manylora.http.bodies import decode_json
 from manylora.http.identity import parse_identity
 
 MAX_LINE_BYTES = 32 * 2**20
 URLS = (
-    *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/classify"),
-    *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/embeddings",
+    "/classify",
+    "/score",
+    "/v1/score",
+    "/rerank",
+    "/v1/rerank",
+    "/v2/rerank",
 )
 
 
@@ -58,7 +67,7 @@ def custom_id_of(text: bytes) -> str | int | None:
 
 
 def result(custom_id: str | int | None, status: int, body: bytes, identity: str = "") -> bytes:
-    """`body` is the route's JSON answer or error, and `identity` the header that names its adapter."""
+    """Write an output line from a route's JSON `body`, and the header that names its adapter."""
     name, digest = parse_identity(identity) or (None, None)
     answered = status == 200
     response = {
@@ -78,12 +87,25 @@ def result(custom_id: str | int | None, status: int, body: bytes, identity: str 
     )
 
 
-def _decode(text: bytes | msgspec.Raw, kind: type) -> Any:
+def is_blank(text: bytes) -> bool:
+    return not text.decode("utf-8-sig", errors="replace").strip(string.whitespace)
+
+
+def format_problem(text: bytes) -> str | None:
+    """Say why a line is not even a JSON object, if it is not."""
+    if len(text) > MAX_LINE_BYTES and text.startswith(b"{"):
+        return None  # it was cut short, so its end cannot be judged
     try:
-        return msgspec.json.decode(bytes(text).removeprefix(codecs.BOM_UTF8), type=kind)
+        _decode(text, dict[str, msgspec.Raw])
+    except RequestError as error:
+        return str(error)
+    return None
+
+
+def _decode(text: bytes | msgspec.Raw, kind: Any) -> Any:
+    try:
+        return decode_json(bytes(text), kind, subject="The line")
     except msgspec.ValidationError as error:
         raise RequestError(
             f'{error}. A line is {{"custom_id", "method", "url", "body": {{...}}}}.'
         ) from None
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise RequestError(f"The line is not one JSON object in UTF-8: {error}.") from None

@@ -1,5 +1,6 @@
-"""Answers a ledger's lines, adapter by adapter, so that each is loaded once and dropped when its
-lines are done.
+"""Answers a ledger's lines through the server's own routes, adapter by adapter.
+
+Each adapter is loaded once, and dropped when its lines are done.
 """
 
 import asyncio
@@ -8,32 +9,33 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from starlette.types import ASGIApp, Message
+import httpx
+from starlette.types import ASGIApp
 
 from manylora.batch import lines
 from manylora.batch.ledger import Ledger, Pending
 from manylora.errors import ManyloraError, RequestError
 from manylora.frontend.frontend import Frontend
-from manylora.http.errors import error_body, status_of
+from manylora.http.errors import error_body, response_for_bug, status_of
 from manylora.http.identity import ADAPTER_HEADER
 from manylora.sources.mix import MIX, parse_mix
 
 logger = logging.getLogger(__name__)
 
-_LOADS = 4
+_MAX_STARTING = 4
 """Adapters that may be loading, or waiting to send their lines."""
 _RETRY_SECONDS = (1, 4)
 _TRANSIENT = (429, 503)
 
 
-class Answer(NamedTuple):
+class LineResult(NamedTuple):
     status: int
     body: bytes
     identity: str = ""
 
 
-class Batch:
-    """`modules` holds each name's path, and `window` is the most lines that are unfinished at once."""
+class BatchRunner:
+    """`modules` holds each name's path, and at most `window` lines are unfinished at once."""
 
     def __init__(
         self,
@@ -43,11 +45,12 @@ class Batch:
         modules: Mapping[str, str],
         window: int,
     ) -> None:
-        self._engine, self._app, self._ledger, self._modules = engine, app, ledger, modules
+        self._engine = engine
+        self._transport = httpx.ASGITransport(app)  # calls a route without a socket
+        self._ledger = ledger
+        self._modules = modules
         self._window = asyncio.Semaphore(window)
-        self._parts = {
-            part for path in modules.values() if path.startswith(MIX) for part, _ in parse_mix(path)
-        }
+        self._parts = {part for path in modules.values() for part in _parts_of(path)}
         self._part_loads = asyncio.Lock()
         self._sizes: dict[str, int | None] = {}
         """The bytes of each adapter in use. None while it loads."""
@@ -56,10 +59,7 @@ class Batch:
         self._changed = asyncio.Event()
         self.on_result: Callable[[], object] = lambda: None
         self.postponed = 0
-        """Lines that a source's outage kept from running.
-
-        They have no result, and the next run tries them again.
-        """
+        """Lines that a source's outage kept from running. The next run tries them again."""
         self.outage = ""
 
     async def run(self) -> None:
@@ -80,22 +80,23 @@ class Batch:
 
     def _has_room(self) -> bool:
         """Whether one more adapter fits on the device, if it is like the largest so far."""
-        sizes = [self._largest if size is None else size for size in self._sizes.values()]
-        has_guess = self._largest or None not in self._sizes.values()
-        return (
-            bool(has_guess)
-            and self._starting < _LOADS
-            and sum(sizes) + self._largest <= self._engine.info.adapter_memory
-        )
+        if self._starting >= _MAX_STARTING:
+            return False
+        if not self._largest and None in self._sizes.values():
+            return False  # no adapter's size is known yet
+        in_use = sum(self._largest if size is None else size for size in self._sizes.values())
+        return in_use + self._largest <= self._engine.info.adapter_memory
 
     async def _run_model(self, model: str) -> None:
-        refusal, size = None, 0
+        refusal = None
+        size = 0
         try:
             size = await self._load(model)
         except ManyloraError as error:
             await self._engine.check_health()
             refusal = _refusal(error)
-        self._sizes[model], self._largest = size, max(size, self._largest)
+        self._sizes[model] = size
+        self._largest = max(size, self._largest)
         self._changed.set()
         async with asyncio.TaskGroup() as tasks:
             for pending in self._ledger.pending(model):
@@ -114,20 +115,21 @@ class Batch:
                 await self._load_module(model, ())
         else:
             await self._load_module(model, ())
-        with await self._engine.resolve(model) as target:
-            return target.adapter.nbytes if target.adapter else 0
+        with await self._engine.resolve(model) as handle:
+            return handle.adapter.nbytes if handle.adapter else 0
 
     async def _load_module(self, name: str, mixes: tuple[str, ...]) -> None:
         """A mix's parts come first. Other names are left to the adapter sources."""
-        if (path := self._modules.get(name)) is None or name in self._engine.catalog:
+        path = self._modules.get(name)
+        if path is None or name in self._engine.catalog:
             return
         if name in mixes:
             raise RequestError(f"The mix {name!r} is a part of itself.", "mix")
-        for part, _ in parse_mix(path) if path.startswith(MIX) else ():
+        for part in _parts_of(path):
             await self._load_module(part, (*mixes, name))
         await self._engine.catalog.load(name, path)
 
-    async def _run_line(self, pending: Pending, refusal: Answer | None) -> None:
+    async def _run_line(self, pending: Pending, refusal: LineResult | None) -> None:
         try:
             line = lines.parse(pending.text)
             line.model()
@@ -136,58 +138,52 @@ class Batch:
                     f"Line {pending.first} has the same custom_id. Give each its own.", "custom_id"
                 )
         except RequestError as error:
-            answer = _refusal(RequestError(f"Line {pending.number}: {error}", error.param))
+            result = _refusal(RequestError(f"Line {pending.number}: {error}", error.param))
             custom_id = lines.custom_id_of(pending.text)
         else:
-            answer, custom_id = refusal or await self._ask(line), line.custom_id
-        if answer.status in _TRANSIENT:
+            result = refusal or await self._ask(line)
+            custom_id = line.custom_id
+        if result.status in _TRANSIENT:
             self.postponed += 1
-            self.outage = json.loads(answer.body)["error"]["message"]
+            self.outage = json.loads(result.body)["error"]["message"]
         else:
-            self._ledger.record(pending.number, lines.result(custom_id, *answer))
+            self._ledger.record(pending.number, lines.result(custom_id, *result))
             self.on_result()
         self._window.release()
 
-    async def _ask(self, line: lines.Line) -> Answer:
-        answer = await _post(self._app, line.url, bytes(line.body))
+    async def _ask(self, line: lines.Line) -> LineResult:
+        result = await self._post(line)
         for seconds in _RETRY_SECONDS:
-            if answer.status in _TRANSIENT:
+            if result.status in _TRANSIENT:
                 await self._engine.check_health()
                 await asyncio.sleep(seconds)
-                answer = await _post(self._app, line.url, bytes(line.body))
-        return answer
+                result = await self._post(line)
+        return result
+
+    async def _post(self, line: lines.Line) -> LineResult:
+        request = httpx.Request(
+            "POST",
+            f"http://localhost{line.url}",
+            content=bytes(line.body),
+            headers={"content-type": "application/json"},
+        )
+        try:
+            response = await self._transport.handle_async_request(request)
+        except Exception as error:  # a bug in a route fails only its line
+            logger.exception("A request to %s failed", line.url)
+            return LineResult(500, bytes(response_for_bug(error).body))
+        identity = response.headers.get(ADAPTER_HEADER, "")
+        return LineResult(response.status_code, await response.aread(), identity)
 
 
-def _refusal(error: ManyloraError) -> Answer:
+def _parts_of(path: str) -> list[str]:
+    """Return the names that a mix is made of. Any other adapter has none."""
+    if not path.startswith(MIX):
+        return []
+    return [name for name, _ in parse_mix(path)]
+
+
+def _refusal(error: ManyloraError) -> LineResult:
     status = status_of(error)
-    return Answer(
-        status, json.dumps(error_body(status, str(error), getattr(error, "param", None))).encode()
-    )
-
-
-async def _post(app: ASGIApp, path: str, body: bytes) -> Answer:
-    """Call a route without a socket."""
-    incoming: asyncio.Queue[Message] = asyncio.Queue()
-    incoming.put_nowait({"type": "http.request", "body": body})
-    sent: list[Message] = []
-
-    async def send(message: Message) -> None:
-        sent.append(message)
-
-    headers = [(b"content-type", b"application/json")]
-    scope = {
-        "type": "http",
-        "method": "POST",
-        "path": path,
-        "query_string": b"",
-        "headers": headers,
-    }
-    try:
-        await app(scope, incoming.get, send)
-    except Exception:  # the app has answered 500, and raises so that a server may log it
-        if not sent:
-            raise
-        logger.exception("A request to %s failed", path)
-    head, *pieces = sent
-    identity = dict(head["headers"]).get(ADAPTER_HEADER.encode(), b"").decode()
-    return Answer(head["status"], b"".join(piece.get("body", b"") for piece in pieces), identity)
+    body = error_body(status, str(error), getattr(error, "param", None))
+    return LineResult(status, json.dumps(body).encode())

@@ -57,7 +57,7 @@ def check_target(path: Path) -> None:
     if path.suffix.lower() not in (".png", ".svg"):
         raise ConfigError(f"{path} must end in .png or .svg.")
     if not can_draw():
-        raise ConfigError("Charts need matplotlib: pip install 'manylora[bench]'.")
+        raise ConfigError("Charts need matplotlib. Run: pip install matplotlib")
 
 
 def draw(records: Sequence[Record], path: Path, workloads: Sequence[str] = ()) -> None:

@@ -84,7 +84,7 @@ def _import_picker() -> Callable[..., Any]:
         from manylora.router.envoy.gateway import serve_picker
     except ImportError as error:
         raise ConfigError(
-            f"--picker needs {error.name}. Run: pip install 'manylora[gateway]'"
+            f"--picker needs {error.name}. In manylora's clone, run: pip install '.[gateway]'"
         ) from None
     return serve_picker
 

@@ -55,7 +55,7 @@ def _answer(args: argparse.Namespace, ledger: "Ledger", modules: dict[str, str])
     from tqdm import tqdm
 
     from manylora.api.async_llm import AsyncLLM
-    from manylora.batch.run import Batch
+    from manylora.batch.run import BatchRunner
     from manylora.frontend.identity import describe_engine
     from manylora.http.guard import Guard
     from manylora.http.settings import HttpSettings
@@ -72,7 +72,7 @@ def _answer(args: argparse.Namespace, ledger: "Ledger", modules: dict[str, str])
         service = Service(
             engine=engine, metrics=Metrics(), max_pending_sequences=sys.maxsize, **options
         )
-        batch = Batch(
+        batch = BatchRunner(
             engine,
             Guard(create_app(service), HttpSettings(max_pending_requests=window)),
             ledger,

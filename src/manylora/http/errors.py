@@ -1,6 +1,5 @@
 """Errors as HTTP answers, in the body that each route's clients read."""
 
-import enum
 import json
 from http import HTTPStatus
 from typing import Any
@@ -21,6 +20,7 @@ from manylora.errors import (
     UnauthorizedError,
     UnavailableError,
 )
+from manylora.http.routes import Dialect, dialect_of, path_of
 from manylora.tenancy.caller import current_caller
 
 _STATUSES: dict[type[Exception], int] = {
@@ -52,40 +52,18 @@ _ANTHROPIC_TYPES = {
 _CONTEXT_LENGTH_CODE = "context_length_exceeded"
 
 
-class Dialect(enum.Enum):
-    OPENAI = enum.auto()
-    RESPONSES = enum.auto()
-    """OpenAI's bodies, but named events."""
-    ANTHROPIC = enum.auto()
-
-
-def dialect_of(path: str) -> Dialect:
-    """`path` is without the root path."""
-    if f"{path}/".startswith("/v1/messages/"):
-        return Dialect.ANTHROPIC
-    if f"{path}/".startswith("/v1/responses/"):
-        return Dialect.RESPONSES
-    return Dialect.OPENAI
-
-
-def path_of(scope: Scope) -> str:
-    return scope["path"].removeprefix(scope.get("root_path", ""))
-
-
 def status_of(error: BaseException) -> int:
-    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+    for kind, status in _STATUSES.items():
+        if isinstance(error, kind):
+            return status
+    return 500
 
 
 def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
+    """Word an error as OpenAI's API does, without what the caller may not know."""
     kind = HTTPStatus(status).phrase.title().replace(" ", "").removesuffix("Error") + "Error"
-    return {
-        "error": {
-            "message": current_caller().redact(message),
-            "type": kind,
-            "param": param,
-            "code": status,
-        }
-    }
+    message = current_caller().redact(message)
+    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
 def body_for(error: BaseException) -> dict[str, Any]:
@@ -96,7 +74,7 @@ def body_for(error: BaseException) -> dict[str, Any]:
 
 
 def for_anthropic(body: dict[str, Any]) -> dict[str, Any]:
-    """The same error as Anthropic's clients read it."""
+    """Reword an error body as Anthropic's clients read it."""
     error = body["error"]
     status = 400 if error["code"] == _CONTEXT_LENGTH_CODE else error["code"]
     usual = "invalid_request_error" if status < 500 else "api_error"
@@ -104,25 +82,25 @@ def for_anthropic(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def for_responses(body: dict[str, Any]) -> dict[str, Any]:
-    """The same error as an event of the Responses API. OpenAI's SDK raises on its `error`."""
+    """Reword an error body as an event of the Responses API. OpenAI's SDK raises on its `error`."""
     error = body["error"]
     return body | {"type": "error", "code": error["type"], "message": error["message"]}
 
 
 class ErrorResponse(Response):
-    """Takes the dialect of the route that it answers, wherever the error arose."""
+    """An error that takes the dialect of the route that it answers, wherever the error arose."""
 
     def __init__(self, status: int, content: dict[str, Any]) -> None:
         super().__init__(json.dumps(content), status, _HEADERS.get(status), "application/json")
         self._content = content
 
-    def word_for(self, path: str) -> None:
+    def use_dialect_of(self, path: str) -> None:
         if dialect_of(path) is Dialect.ANTHROPIC:
             self.body = json.dumps(for_anthropic(self._content)).encode()
             self.headers["content-length"] = str(len(self.body))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.word_for(path_of(scope))
+        self.use_dialect_of(path_of(scope))
         await super().__call__(scope, receive, send)
 
 
@@ -132,3 +110,10 @@ def error_response(status: int, message: str, param: str | None = None) -> Error
 
 def response_for(error: BaseException) -> ErrorResponse:
     return ErrorResponse(status_of(error), body_for(error))
+
+
+def response_for_bug(error: BaseException) -> ErrorResponse:
+    """Answer an unexpected exception, whose text may hold anything, by its type alone."""
+    return error_response(
+        500, f"manylora failed with {type(error).__name__}. The server's log has the details."
+    )

@@ -24,9 +24,9 @@ from manylora.http.settings import HttpSettings
 MAX_HEAD_BYTES = 64 * 2**10
 _LONG_HEAD = f"The request line and headers are over {MAX_HEAD_BYTES} bytes."
 _CLOSING_SECONDS = 1
-_ACCEPTS_PER_TURN = 32
-"""uvloop accepts one connection for each listening descriptor in a turn of the loop, and a busy
-turn lasts a step.
+_ACCEPTS_PER_ITERATION = 32
+"""uvloop accepts one connection for each listening descriptor in an iteration of the loop, and a
+busy iteration lasts as long as an engine step.
 """
 # Longer than most clients' pools, so that they close first and never race us.
 _KEEP_ALIVE_SECONDS = 75
@@ -49,7 +49,10 @@ class Listener:
         if self._settings.uds:
             return f"unix:{self._settings.uds}"
         host, port = self._socket.getsockname()[:2]
-        return f"{'https' if self._settings.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        if ":" in host:
+            host = f"[{host}]"
+        scheme = "https" if self._settings.ssl_certfile else "http"
+        return f"{scheme}://{host}:{port}"
 
     async def serve(self, app: ASGIApp, cut_off: Callable[[], None] | None = None) -> None:
         """Answer until SIGTERM, SIGINT or `stop()`, then let running requests finish.
@@ -59,10 +62,10 @@ class Listener:
         """
         self._server.cut_off = cut_off
         self._app = app
-        if origins := self._settings.allowed_origins:
+        if self._settings.allowed_origins:
             self._guarded = CORSMiddleware(
                 self._guarded,
-                allow_origins=origins,
+                allow_origins=self._settings.allowed_origins,
                 allow_methods=["*"],
                 allow_headers=["*"],
                 expose_headers=["*"],
@@ -76,7 +79,7 @@ class Listener:
                 ) from None
             logger.info("Listening on %s", self.url)
             copies = [
-                opened.enter_context(self._socket.dup()) for _ in range(_ACCEPTS_PER_TURN - 1)
+                opened.enter_context(self._socket.dup()) for _ in range(_ACCEPTS_PER_ITERATION - 1)
             ]
             await self._server.serve([self._socket, *copies])
 
@@ -86,18 +89,17 @@ class Listener:
     async def _dispatch(self, scope: Any, receive: Any, send: Any) -> None:
         # The connection stops a head that never ends. One that came whole in its last read is
         # measured here.
-        head = len(scope["raw_path"]) + len(scope["query_string"])
-        if (
-            head + sum([len(name) + len(value) + 4 for name, value in scope["headers"]])
-            > MAX_HEAD_BYTES
-        ):
-            return await error_response(400, _LONG_HEAD)(scope, receive, send)
+        head_bytes = len(scope["raw_path"]) + len(scope["query_string"])
+        for name, value in scope["headers"]:
+            head_bytes += len(name) + len(value) + 4  # with ": " and the line's end
+        if head_bytes > MAX_HEAD_BYTES:
+            await error_response(400, _LONG_HEAD)(scope, receive, send)
+            return
         # uvicorn puts the root before every path, but not every proxy has stripped it.
-        if (root := scope["root_path"]) and scope["path"].startswith(f"{root}{root}/"):
-            scope |= {
-                "path": scope["path"][len(root) :],
-                "raw_path": scope["raw_path"][len(root) :],
-            }
+        root = scope["root_path"]
+        if root and scope["path"].startswith(f"{root}{root}/"):
+            scope["path"] = scope["path"][len(root) :]
+            scope["raw_path"] = scope["raw_path"][len(root) :]
         await self._guarded(scope, receive, send)
 
     async def _call_app(self, scope: Any, receive: Any, send: Any) -> None:
@@ -109,22 +111,19 @@ class _Server(uvicorn.Server):
     cut_off: Callable[[], None] | None = None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self.cut_off and (seconds := self.config.timeout_graceful_shutdown) is not None:
+        seconds = self.config.timeout_graceful_shutdown
+        if self.cut_off and seconds is not None:
             asyncio.get_running_loop().call_later(seconds, self.cut_off)
             self.config.timeout_graceful_shutdown = seconds + _CLOSING_SECONDS
         await super().shutdown(sockets)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Unlike uvicorn's own, does not raise the signal again: the caller still has things to
-        shut down.
-        """
-        numbers = (
-            (signal.SIGINT, signal.SIGTERM)
-            if threading.current_thread() is threading.main_thread()
-            else ()
-        )
-        previous = {number: signal.signal(number, self.handle_exit) for number in numbers}
+        """Handle signals without raising them again, since the caller has more to shut down."""
+        previous = {}
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                previous[number] = signal.signal(number, self.handle_exit)
         try:
             yield
         finally:
@@ -133,10 +132,11 @@ class _Server(uvicorn.Server):
 
 
 class _Connection(HttpToolsProtocol):
-    """Adds the limits that uvicorn lacks: on a request's head, and on a client that stops reading."""
+    """Adds two limits that uvicorn lacks: on a request's head, and on a client that stalls."""
 
-    patience: float
+    client_timeout: float
     _head_bytes: int | None = 0
+    """The size so far of the head that is arriving. It is None while a body arrives."""
     _deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -191,7 +191,7 @@ class _Connection(HttpToolsProtocol):
 
     def _expect_progress(self) -> None:
         self._made_progress()
-        self._deadline = self.loop.call_later(self.patience, self.transport.abort)
+        self._deadline = self.loop.call_later(self.client_timeout, self.transport.abort)
 
     def _made_progress(self) -> None:
         if self._deadline is not None:
@@ -206,7 +206,7 @@ def _configure(app: ASGIApp, settings: HttpSettings) -> uvicorn.Config:
     config = uvicorn.Config(
         app,
         interface="asgi3",
-        http=type("Connection", (_Connection,), {"patience": settings.client_timeout}),
+        http=type("Connection", (_Connection,), {"client_timeout": settings.client_timeout}),
         ws="none",
         lifespan="off",
         root_path=settings.root_path.rstrip("/"),
@@ -233,7 +233,8 @@ def _bind(settings: HttpSettings) -> socket.socket:
     address: Any
     try:
         if settings.uds:
-            family, address = socket.AF_UNIX, settings.uds
+            family = socket.AF_UNIX
+            address = settings.uds
             if os.path.exists(address) and stat.S_ISSOCK(os.stat(address).st_mode):
                 os.unlink(address)
         else:

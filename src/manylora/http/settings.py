@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
@@ -67,7 +68,8 @@ class HttpSettings:
 
         def add(name: str, kind: type, metavar: str, summary: str) -> None:
             default = getattr(cls, name.replace("-", "_"))
-            summary += f" (default: {default})" if default else ""
+            if default:
+                summary += f" (default: {default})"
             group.add_argument(
                 f"--{name}", type=kind, metavar=metavar, default=default, help=summary
             )
@@ -135,13 +137,22 @@ class HttpSettings:
         values: dict[str, Any] = {
             f.name: getattr(args, f.name) for f in fields(cls) if hasattr(args, f.name)
         }
-        keys = (
-            args.api_key
-            or [os.environ[name] for name in _KEY_VARIABLES if os.environ.get(name)][:1]
-        )
-        # vLLM takes the origins as one JSON list.
-        origins = [
-            part.strip("[]\"' ") for item in args.allowed_origins or () for part in item.split(",")
-        ]
-        values.update(api_keys=tuple(keys), allowed_origins=tuple(filter(None, origins)))
+        values["api_keys"] = tuple(args.api_key or _keys_from_environment())
+        values["allowed_origins"] = tuple(_split_origins(args.allowed_origins or ()))
         return cls(**values)
+
+
+def _keys_from_environment() -> list[str]:
+    for name in _KEY_VARIABLES:
+        if os.environ.get(name):
+            return [os.environ[name]]
+    return []
+
+
+def _split_origins(arguments: Iterable[str]) -> Iterator[str]:
+    """vLLM takes the origins as one JSON list, so an argument may hold several."""
+    for argument in arguments:
+        for part in argument.split(","):
+            origin = part.strip("[]\"' ")
+            if origin:
+                yield origin

@@ -2,8 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Mapping
-from importlib.resources import files
-from urllib.parse import parse_qs, unquote
+from urllib.parse import parse_qs
 
 import msgspec
 from prometheus_client import (
@@ -20,36 +19,26 @@ from manylora.http.admission import key_in
 from manylora.http.errors import error_response, response_for
 from manylora.http.guard import headers_of
 from manylora.http.identity import ADAPTER_HEADER
-from manylora.http.uploads import UPLOAD_PREFIX, is_upload, read_pieces
+from manylora.http.page import page_response
+from manylora.http.routes import (
+    LOAD_PATH,
+    MODEL_PREFIX,
+    UPLOAD_PREFIX,
+    ApiRoute,
+    FanOut,
+    find_route,
+    path_of,
+)
+from manylora.http.uploads import read_pieces
 from manylora.router.archive import Archive, upload_fields
 from manylora.router.fleet import Fleet
 from manylora.router.proxy import Proxy
-from manylora.router.replica import Answer
-from manylora.router.rollout import IN_PLACE_PATHS, LOAD_PATH, UNLOAD_PATH
+from manylora.router.replica import ReplicaResponse
 from manylora.router.status import FleetCollector, merged_models, overview
 from manylora.tenancy.caller import current_caller
 
-_BROADCAST = frozenset(
-    {
-        LOAD_PATH,
-        UNLOAD_PATH,
-        *IN_PLACE_PATHS,
-        "/reset_prefix_cache",
-        "/pause",
-        "/resume",
-        "/v1/clear_adapter_errors",
-    }
-)
-_PAGE = {
-    "": ("manylora.router", "index.html", "text/html"),
-    "/page.js": ("manylora.router", "page.js", "text/javascript"),
-    "/common.js": ("manylora.http", "common.js", "text/javascript"),
-    "/page.css": ("manylora.http", "page.css", "text/css"),
-}
-_PAGE_HEADERS = {
-    "content-security-policy": "default-src 'self'; img-src data:",
-    "x-content-type-options": "nosniff",
-}
+_OWN_PAGE_PATHS = ("/", "/page.js")
+_TO_EVERY_REPLICA = (FanOut.BROADCAST, FanOut.ROLLOUT)
 
 
 class Router:
@@ -70,56 +59,70 @@ class Router:
         ProcessCollector(registry=self._registry)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = b"" if is_upload(scope) else (await receive()).get("body", b"")
-        method, path = (
-            scope["method"],
-            scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/"),
-        )
-        response = self._report(path, scope["query_string"]) if method in ("GET", "HEAD") else None
-        if response is None and self._proxy is not None:
-            key = key_in(headers_of(scope))
-            query = scope["query_string"].decode("latin-1")
-            if is_upload(scope):
-                response = await self._upload(path, query, read_pieces(receive), key)
-            elif b"origin" in dict(scope["headers"]) and path in _BROADCAST and not _is_json(scope):
-                response = error_response(400, "Send the header `Content-Type: application/json`.")
-            elif (response := await self.answer(method, path, body, key, query)) is None:
-                return await self._proxy(scope, body, receive, send)
-        if response is None:
+        method = scope["method"]
+        path = path_of(scope).rstrip("/")
+        query = scope["query_string"].decode("latin-1")
+        headers = headers_of(scope)
+        route = find_route(method, path)
+        response: Response | None
+        if route and route.fan_out is FanOut.LOCAL:
+            response = self._report(route, query)
+        elif self._proxy is None:
             response = error_response(
                 404, "This port only reports on the picker. Send API calls to the gateway."
             )
+        elif route and route.name == "upload":
+            response = await self._upload(path, query, read_pieces(receive), key_in(headers))
+        else:
+            body = (await receive()).get("body", b"")
+            response = await self.answer(method, path, query, headers, body)
+            if response is None:
+                await self._proxy(scope, body, receive, send)
+                return
         await response(scope, receive, send)
 
     async def answer(
-        self, method: str, path: str, body: bytes, key: str, query: str = ""
+        self, method: str, path: str, query: str, headers: Mapping[str, str], body: bytes
     ) -> Response | None:
-        """The answer to an API call that is about the whole fleet.
+        """Answer a call that is about the whole fleet, or return None if one replica can.
 
-        None: one replica can answer it.
+        `path` is decoded, and has no trailing slash.
         """
-        if method == "POST" and path in _BROADCAST:
-            target = f"{path}?{query}" if query and path == "/pause" else path
-            return await _relay(self._fleet.rollout.broadcast(target, body, self._headers(key)))
-        # From the picker, which has read it whole.
-        if method == "PUT" and path.startswith(UPLOAD_PREFIX):
-            return await self._upload(unquote(path), query, _whole(body), key)
-        if method == "GET" and path == "/v1/models":
-            return _json({"object": "list", "data": list(merged_models(self._fleet).values())})
-        if method == "GET" and path.startswith("/v1/models/"):
-            name = path.removeprefix("/v1/models/")
-            card = merged_models(self._fleet).get(name)
-            return (
-                _json(card)
-                if card
-                else error_response(404, f"No replica lists a model named {name[:200]!r}.")
-            )
-        return None
+        route = find_route(method, path)
+        if route is None:
+            return None
+        if route.fan_out is FanOut.MERGED:
+            return self._models(route, path)
+        if route.fan_out not in _TO_EVERY_REPLICA:
+            return None
+
+        key = key_in(headers)
+        if route.name == "upload":  # from the picker, which has read it whole
+            return await self._upload(path, query, _one_piece(body), key)
+        # A web page can post any type but JSON across origins without asking first.
+        is_json = headers.get("content-type", "").lower().startswith("application/json")
+        if "origin" in headers and not is_json:
+            return error_response(400, "Send the header `Content-Type: application/json`.")
+        rollout = self._fleet.rollout
+        if route.fan_out is FanOut.ROLLOUT:
+            return await _relay(rollout.load_or_unload(route, body, self._headers(key)))
+        if route.name == "pause" and query:
+            path = f"{path}?{query}"
+        return await _relay(rollout.broadcast(path, body, self._headers(key)))
+
+    def _models(self, route: ApiRoute, path: str) -> Response:
+        cards = merged_models(self._fleet)
+        if route.name == "list_models":
+            return _json({"object": "list", "data": list(cards.values())})
+        name = path.removeprefix(MODEL_PREFIX)
+        if name not in cards:
+            return error_response(404, f"No replica lists a model named {name[:200]!r}.")
+        return _json(cards[name])
 
     async def _upload(
         self, path: str, query: str, pieces: AsyncIterator[bytes], key: str
     ) -> Response:
-        async def roll_out() -> Answer:
+        async def roll_out() -> ReplicaResponse:
             fields = upload_fields(path.removeprefix(UPLOAD_PREFIX), query)
             current_caller().check_change(fields["lora_name"])  # before its files take any room
             archive = await Archive.receive(pieces, self._fleet.settings.max_adapter_bytes)
@@ -128,52 +131,48 @@ class Router:
         return await _relay(roll_out())
 
     def _headers(self, key: str) -> dict[str, str]:
-        lent = None if current_caller().rights else self._authorization
-        authorization = lent or (key and f"Bearer {key}")
-        return {"authorization": authorization} if authorization else {}
+        """Return the headers that authorize a call to the replicas for a client with this key."""
+        if self._authorization and not current_caller().rights:
+            return {"authorization": self._authorization}
+        if key:
+            return {"authorization": f"Bearer {key}"}
+        return {}
 
-    def _report(self, path: str, query: bytes) -> Response | None:
-        if path in ("/health", "/ping"):
-            if not self._fleet.settled.is_set():
-                return error_response(503, "The router is still reading its replicas' adapters.")
-            if not any(replica.up for replica in self._fleet.replicas.values()):
-                return error_response(503, "No replica is up. The router's page and log say why.")
-            return Response()
-        if path == "/metrics":
-            return Response(
-                generate_latest(self._registry), headers={"content-type": CONTENT_TYPE_LATEST}
-            )
-        if path == "/v1/placement":
-            wanted = parse_qs(query.decode("latin-1")).get("name", [""])[0]
+    def _report(self, route: ApiRoute, query: str) -> Response:
+        """Answer a route that is about the router itself."""
+        if route.name == "health":
+            return self._health()
+        if route.name == "metrics":
+            text = generate_latest(self._registry)
+            return Response(text, headers={"content-type": CONTENT_TYPE_LATEST})
+        if route.name == "placement":
+            wanted = parse_qs(query).get("name", [""])[0]
             return _json(overview(self._fleet, wanted) | {"relays": self._proxy is not None})
-        if path in _PAGE:
-            package, name, kind = _PAGE[path]
-            return Response(
-                (files(package) / "static" / name).read_bytes(),
-                headers=_PAGE_HEADERS,
-                media_type=kind,
-            )
-        return None
+        if route.path in _OWN_PAGE_PATHS:
+            return page_response(route.path, "manylora.router")
+        return page_response(route.path)
+
+    def _health(self) -> Response:
+        if not self._fleet.settled.is_set():
+            return error_response(503, "The router is still reading its replicas' adapters.")
+        if not any(replica.up for replica in self._fleet.replicas.values()):
+            return error_response(503, "No replica is up. The router's page and log say why.")
+        return Response()
 
 
-async def _relay(change: Awaitable[Answer]) -> Response:
+async def _relay(change: Awaitable[ReplicaResponse]) -> Response:
     try:  # A client that leaves must not stop a change halfway through the fleet.
         answer = await asyncio.shield(change)
     except ManyloraError as error:
         return response_for(error)
-    identity = {ADAPTER_HEADER: answer.identity} if answer.identity else {}
-    return Response(
-        answer.body, answer.status, {"content-type": answer.content_type or "text/plain"} | identity
-    )
+    headers = {"content-type": answer.content_type or "text/plain"}
+    if answer.identity:
+        headers[ADAPTER_HEADER] = answer.identity
+    return Response(answer.body, answer.status, headers)
 
 
-async def _whole(body: bytes) -> AsyncIterator[bytes]:
+async def _one_piece(body: bytes) -> AsyncIterator[bytes]:
     yield body
-
-
-def _is_json(scope: Scope) -> bool:
-    """A web page can post any other type across origins without asking first."""
-    return dict(scope["headers"]).get(b"content-type", b"").lower().startswith(b"application/json")
 
 
 def _json(value: Mapping[str, object]) -> Response:

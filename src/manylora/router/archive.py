@@ -11,7 +11,7 @@ from typing import Any, Self
 from urllib.parse import parse_qs, quote
 
 from manylora.errors import RequestError, SourceError
-from manylora.http.uploads import UPLOAD_PREFIX
+from manylora.http.routes import UPLOAD_PREFIX
 from manylora.sources.upload import UPLOAD
 
 _PIECE_BYTES = 2**20

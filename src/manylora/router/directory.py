@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from manylora.router.reports import Entry, Listing
+from manylora.router.reports import ListedAdapter, Listing
 
 
 class Directory:
@@ -31,7 +31,7 @@ class Directory:
     def has_version(self, name: str, digest: str | None) -> bool:
         return digest in self._digests.get(name, ())
 
-    def _count(self, entry: Entry | None, step: int) -> None:
+    def _count(self, entry: ListedAdapter | None, step: int) -> None:
         if entry is None:
             return
         name = entry.id

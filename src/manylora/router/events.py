@@ -3,7 +3,8 @@
 import json
 import re
 
-from manylora.http.errors import Dialect, dialect_of, error_body, for_anthropic, for_responses
+from manylora.http.errors import error_body, for_anthropic, for_responses
+from manylora.http.routes import Dialect, dialect_of
 
 _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d+)')
 

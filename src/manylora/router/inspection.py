@@ -1,11 +1,11 @@
 """Reads from a request's body the two things that routing needs, and leaves the rest unparsed."""
 
-import codecs
 from typing import Annotated
 
 import msgspec
 
 from manylora.errors import RequestError
+from manylora.http.bodies import decode_json
 from manylora.placement.policy import prefix_marks
 from manylora.tenancy.caller import current_caller
 
@@ -19,26 +19,21 @@ class _Head(msgspec.Struct):
     token_ids: msgspec.Raw = msgspec.Raw()
 
 
-_DECODER = msgspec.json.Decoder(_Head)
-
-
 def inspect_body(body: bytes) -> tuple[str | None, list[int]]:
     """The model's name, and the marks of the prompt's prefixes, which are a tenant's own."""
     if not body:
         return None, []
     try:
-        head = _DECODER.decode(body.removeprefix(codecs.BOM_UTF8))
+        head = decode_json(body, _Head)
     except msgspec.ValidationError as error:
         raise RequestError(
             f"The body must be a JSON object whose `model` is a name: {error}.", "model"
         ) from None
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
     prompt = bytes(memoryview(head.messages or head.prompt or head.token_ids)[:_LONGEST_PREFIX])
     return head.model, prefix_marks(current_caller().tenant.encode() + prompt)
 
 
 def with_model(body: bytes, model: str) -> bytes:
     """The same request for another model. The body has passed `inspect_body`."""
-    fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, msgspec.Raw])
+    fields = decode_json(body, dict[str, msgspec.Raw])
     return msgspec.json.encode({**fields, "model": model})

@@ -9,7 +9,8 @@ from starlette.types import Receive, Scope, Send
 from yarl import URL
 
 from manylora.errors import ManyloraError
-from manylora.http.errors import ErrorResponse, error_body, error_response, path_of, response_for
+from manylora.http.errors import ErrorResponse, error_body, error_response, response_for
+from manylora.http.routes import path_of
 from manylora.router.events import EventRelay
 from manylora.router.fleet import Fleet, Route
 from manylora.router.inspection import inspect_body
@@ -21,7 +22,16 @@ ROUTE_HEADER = "x-manylora-route"
 _ATTEMPTS = 3
 _BUSY = frozenset({429, 502, 503})
 _HOP_BY_HOP = frozenset(
-    b"connection keep-alive proxy-authenticate proxy-authorization te trailer transfer-encoding upgrade".split()
+    {
+        b"connection",
+        b"keep-alive",
+        b"proxy-authenticate",
+        b"proxy-authorization",
+        b"te",
+        b"trailer",
+        b"transfer-encoding",
+        b"upgrade",
+    }
 )
 _NOT_SENT = _HOP_BY_HOP | {b"host", b"content-length", b"expect"}
 _NOT_RETURNED = _HOP_BY_HOP | {b"date", b"server"}

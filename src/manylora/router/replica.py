@@ -19,7 +19,7 @@ _ASSUMED_SLOTS = 8
 logger = logging.getLogger(__name__)
 
 
-class Answer(NamedTuple):
+class ReplicaResponse(NamedTuple):
     status: int
     body: bytes
     content_type: str = "application/json"
@@ -143,7 +143,7 @@ class Replica:
         path: str,
         body: bytes | AsyncIterator[bytes],
         headers: Mapping[str, str] | None = None,
-    ) -> Answer:
+    ) -> ReplicaResponse:
         """A call that may take as long as a download.
 
         Without `headers`, it is made with the router's key.
@@ -161,7 +161,7 @@ class Replica:
         except TimeoutError:
             raise Silent("it stopped answering") from None
 
-    async def _get(self, path: str) -> Answer:
+    async def _get(self, path: str) -> ReplicaResponse:
         try:
             async with asyncio.timeout(self._settings.probe_timeout):
                 return await self._call("GET", path, None, None)
@@ -170,7 +170,7 @@ class Replica:
 
     async def _call(
         self, method: str, path: str, body: Any, headers: Mapping[str, str] | None
-    ) -> Answer:
+    ) -> ReplicaResponse:
         if headers is None:
             headers = {"authorization": self._authorization} if self._authorization else {}
         if body:
@@ -185,7 +185,7 @@ class Replica:
                 kind, identity = (
                     response.headers.get(name, "") for name in ("content-type", ADAPTER_HEADER)
                 )
-                return Answer(response.status, await response.read(), kind, identity)
+                return ReplicaResponse(response.status, await response.read(), kind, identity)
         except TimeoutError:
             raise
         except (aiohttp.ClientError, OSError) as error:

@@ -39,7 +39,7 @@ class Gauges(NamedTuple):
     """From the residency gauges, where a replica has them."""
 
 
-class Entry(msgspec.Struct, frozen=True):
+class ListedAdapter(msgspec.Struct, frozen=True):
     """One adapter of one replica."""
 
     id: str
@@ -70,7 +70,7 @@ class Entry(msgspec.Struct, frozen=True):
 @dataclass(frozen=True)
 class Listing:
     bases: frozenset[str] = frozenset()
-    adapters: Mapping[str, Entry] = field(default_factory=dict)
+    adapters: Mapping[str, ListedAdapter] = field(default_factory=dict)
     on_demand: bool = False
     """Names that it does not list may work too."""
     cards: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -96,7 +96,7 @@ class _Models(msgspec.Struct):
 
 class _Adapters(msgspec.Struct):
     base_models: list[str]
-    data: list[Entry]
+    data: list[ListedAdapter]
     on_demand: bool = False
     tenants: bool = False
     tenant: str | None = None
@@ -154,7 +154,9 @@ def read_listing(models: bytes, adapters: bytes | None) -> Listing:
             bases, entries, detail.on_demand, cards, True, detail.tenants, detail.tenant is not None
         )
     entries = {
-        name: Entry(name, card.get("root")) for name, card in cards.items() if card.get("parent")
+        name: ListedAdapter(name, card.get("root"))
+        for name, card in cards.items()
+        if card.get("parent")
     }
     return Listing(frozenset(cards.keys() - entries.keys()), entries, cards=cards)
 

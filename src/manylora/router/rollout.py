@@ -10,16 +10,15 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from manylora.errors import RequestError
+from manylora.http.bodies import decode_json
 from manylora.http.errors import error_body
+from manylora.http.routes import LOAD_PATH, UNLOAD_PATH, ApiRoute
 from manylora.router.archive import Archive, upload_path
-from manylora.router.replica import Answer, Replica, Unavailable
-from manylora.router.reports import Entry, Listing
+from manylora.router.replica import Replica, ReplicaResponse, Unavailable
+from manylora.router.reports import ListedAdapter, Listing
 from manylora.sources.mix import mix_spec
 from manylora.tenancy.caller import current_caller
 
-LOAD_PATH = "/v1/load_lora_adapter"
-UNLOAD_PATH = "/v1/unload_lora_adapter"
-IN_PLACE_PATHS = ("/load_lora_adapter", "/skyrl/v1/load_lora_adapter")
 _REMEMBERED_UNLOADS = 10_000
 _SECONDS_AFTER_REFUSAL = 15.0
 _WITNESSES = 2
@@ -61,17 +60,23 @@ class Rollout:
         load = self._loads.get(name)
         return None if load is None or load.inherited else load.digest
 
-    async def broadcast(self, path: str, body: bytes, headers: Mapping[str, str]) -> Answer:
+    async def broadcast(
+        self, path: str, body: bytes, headers: Mapping[str, str]
+    ) -> ReplicaResponse:
         """Send one call to every replica that is up."""
-        if path not in (LOAD_PATH, UNLOAD_PATH, *IN_PLACE_PATHS):
-            return _verdict(
-                await self._send(lambda each: each.post(path, body, headers)),
-                "Send the call again.",
-            )
-        fields = _parse(body, ("lora_name",) if path == UNLOAD_PATH else ("lora_name", "lora_path"))
-        if path in IN_PLACE_PATHS:
-            path, fields["load_inplace"] = LOAD_PATH, True
-        return await self.change(path, fields, headers)
+        answers = await self._send(lambda replica: replica.post(path, body, headers))
+        return _verdict(answers, "Send the call again.")
+
+    async def load_or_unload(
+        self, route: ApiRoute, body: bytes, headers: Mapping[str, str]
+    ) -> ReplicaResponse:
+        """Make the change that a JSON call to one of the rollout routes asks for."""
+        if route.name == "unload":
+            return await self.change(UNLOAD_PATH, _parse(body, ("lora_name",)), headers)
+        fields = _parse(body, ("lora_name", "lora_path"))
+        if route.name == "load_in_place":
+            fields["load_inplace"] = True
+        return await self.change(LOAD_PATH, fields, headers)
 
     async def change(
         self,
@@ -79,14 +84,14 @@ class Rollout:
         fields: dict[str, Any],
         headers: Mapping[str, str],
         archive: Archive | None = None,
-    ) -> Answer:
+    ) -> ReplicaResponse:
         """Load or unload a name on every replica that is up.
 
         A load's files are in `archive`, if they were uploaded.
         """
         name = fields["lora_name"]
         current_caller().check_change(name, bool(fields.get("pinned")))
-        await self._wait_for_turn(name)
+        await self._wait_until_unchanging(name)
         self._changing[name] = asyncio.Event()
         try:
             for replay in [
@@ -98,7 +103,7 @@ class Rollout:
             self._changing.pop(name).set()
 
     def enrol(self, replica: Replica) -> None:
-        """A replica is new or back: hold from it each name on which its listing is not up to date."""
+        """Hold from a new or returning replica each name on which its listing is out of date."""
         for name in (*self._loads, *self._unloads):
             if self._is_behind(replica, name):
                 replica.owed.setdefault(name, False)
@@ -152,7 +157,7 @@ class Rollout:
             )
             refusals = []
             for name in list(replica.owed):
-                await self._wait_for_turn(name)
+                await self._wait_until_unchanging(name)
                 load = self._loads.get(name)
                 self._replays[name, replica] = _Replay(
                     load.fields["lora_path"] if load else None, asyncio.Event()
@@ -173,7 +178,7 @@ class Rollout:
                 await asyncio.sleep(_SECONDS_AFTER_REFUSAL)
         replica.warn("rollout", None)
 
-    async def _wait_for_turn(self, name: str) -> None:
+    async def _wait_until_unchanging(self, name: str) -> None:
         """One change to a name at a time, so that all replicas see the changes in one order."""
         while name in self._changing:
             await self._changing[name].wait()
@@ -185,7 +190,7 @@ class Rollout:
         fields: dict[str, Any],
         headers: Mapping[str, str],
         archive: Archive | None,
-    ) -> Answer:
+    ) -> ReplicaResponse:
         loading = path == LOAD_PATH
         # Left to the replicas, a taken name would load on those that lack it and split the fleet.
         if loading and not fields.get("load_inplace"):
@@ -231,9 +236,11 @@ class Rollout:
             and _is_loaded(replica.listing.adapters.get(name))
         ]
 
-    async def _send(self, call: Callable[[Replica], Awaitable[Answer]]) -> dict[Replica, Answer]:
+    async def _send(
+        self, call: Callable[[Replica], Awaitable[ReplicaResponse]]
+    ) -> dict[Replica, ReplicaResponse]:
         """The answers of the replicas that could be reached."""
-        answers: dict[Replica, Answer] = {}
+        answers: dict[Replica, ReplicaResponse] = {}
 
         async def send(replica: Replica) -> None:
             try:
@@ -263,7 +270,9 @@ class Rollout:
         logger.info("Replica %s is up to date on %r.", replica.url, name)
         return None
 
-    async def _check_replay(self, replica: Replica, name: str, answer: Answer) -> Answer:
+    async def _check_replay(
+        self, replica: Replica, name: str, answer: ReplicaResponse
+    ) -> ReplicaResponse:
         """Other files at the load's path are refused for as long as some replica has the right
         ones.
         """
@@ -297,7 +306,7 @@ class Rollout:
         )
         return not self._is_current(name, entry) and not (disputed and _is_loaded(entry))
 
-    def _is_current(self, name: str, entry: Entry | None) -> bool:
+    def _is_current(self, name: str, entry: ListedAdapter | None) -> bool:
         """Whether a replica's entry for a name is what the last change to that name asked for."""
         if (load := self._loads.get(name)) is None:
             return not _is_loaded(entry)
@@ -307,7 +316,7 @@ class Rollout:
             return entry.digest == load.digest
         return bool(entry.source == load.fields["lora_path"])
 
-    def _adopt(self, name: str, entry: Entry, *, inherited: bool = False) -> None:
+    def _adopt(self, name: str, entry: ListedAdapter, *, inherited: bool = False) -> None:
         if entry.source and entry.usable:
             fields = {"lora_name": name, "lora_path": entry.source} | (
                 {"pinned": True} if entry.pinned else {}
@@ -331,17 +340,14 @@ async def _call(
     fields: dict[str, Any],
     archive: Archive | None,
     headers: Mapping[str, str] | None = None,
-) -> Answer:
+) -> ReplicaResponse:
     if archive:
         return await replica.post(upload_path(fields), archive.pieces(), headers)
     return await replica.post(path, json.dumps(fields).encode(), headers)
 
 
 def _parse(body: bytes, required: Iterable[str]) -> dict[str, Any]:
-    try:
-        fields = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"The body is not valid JSON: {error}.") from None
+    fields = decode_json(body)
     if isinstance(fields, dict) and fields.get("mix") is not None and not fields.get("lora_path"):
         fields["lora_path"] = mix_spec(fields.pop("mix"))  # as replicas list it
     for key in required:
@@ -350,12 +356,14 @@ def _parse(body: bytes, required: Iterable[str]) -> dict[str, Any]:
     return fields
 
 
-def _is_loaded(entry: Entry | None) -> bool:
+def _is_loaded(entry: ListedAdapter | None) -> bool:
     return entry is not None and entry.explicit
 
 
 def _newest(
-    name: str, before: Mapping[Replica, Entry | None], answers: Mapping[Replica, Answer]
+    name: str,
+    before: Mapping[Replica, ListedAdapter | None],
+    answers: Mapping[Replica, ReplicaResponse],
 ) -> str | None:
     """The digest that a load meant.
 
@@ -375,7 +383,7 @@ def _newest(
     return Counter(changed or current or digests.values()).most_common(1)[0][0] if digests else None
 
 
-def _checked(answer: Answer, digest: str | None) -> Answer:
+def _checked(answer: ReplicaResponse, digest: str | None) -> ReplicaResponse:
     """Having loaded another version counts as a refusal."""
     if answer.status != 200 or not digest or not answer.digest or answer.digest == digest:
         return answer
@@ -383,17 +391,17 @@ def _checked(answer: Answer, digest: str | None) -> Answer:
         f"it finds other files at that path, with digest {answer.digest[:12]} and not "
         f"{digest[:12]}. Give it the same files, or load the name again with load_inplace."
     )
-    return Answer(409, json.dumps(error_body(409, message)).encode())
+    return ReplicaResponse(409, json.dumps(error_body(409, message)).encode())
 
 
-def _message(answer: Answer) -> str:
+def _message(answer: ReplicaResponse) -> str:
     try:
         return str(json.loads(answer.body)["error"]["message"])
     except (ValueError, LookupError, TypeError):
         return f"{answer.status} {answer.body[:200].decode(errors='replace')}"
 
 
-def _verdict(answers: Mapping[Replica, Answer], cure: str) -> Answer:
+def _verdict(answers: Mapping[Replica, ReplicaResponse], cure: str) -> ReplicaResponse:
     """The replicas' own answer if they agree on success or failure; otherwise a 502 that names
     those that failed.
     """
@@ -410,4 +418,4 @@ def _verdict(answers: Mapping[Replica, Answer], cure: str) -> Answer:
             502,
             f"{len(failed)} of {len(answers)} replicas refused ({causes}). {cure}",
         )
-    return Answer(status, json.dumps(error_body(status, message)).encode())
+    return ReplicaResponse(status, json.dumps(error_body(status, message)).encode())

@@ -1,30 +1,61 @@
-"""The table of routes, and how their failures become answers."""
+"""The server's app: an endpoint for each route of the table, and how failures become answers."""
 
-from collections.abc import Callable, Coroutine
-from importlib.resources import files
+from collections.abc import Callable
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from manylora.errors import ManyloraError
-from manylora.http.errors import error_response, response_for
-from manylora.server.metrics.engine import CONTENT_TYPE
-from manylora.server.routes import adapters, pooling, tokenize, trainers
+from manylora.http.errors import error_response, response_for, response_for_bug
+from manylora.http.page import page_response
+from manylora.http.routes import ROUTES
+from manylora.server.routes import adapters, pooling, status, tokenize, trainers
 from manylora.server.routes.anthropic import messages
 from manylora.server.routes.openai import chat, completions, responses
-from manylora.server.routes.route import Route, json_response
+from manylora.server.routes.route import JsonRoute
 from manylora.server.routes.schemas import describe_invalid
-from manylora.server.service import Service, service_of
-from manylora.version import VLLM_API_VERSION, __version__
+from manylora.server.service import Service
+from manylora.version import __version__
 
-_PAGE_HEADERS = {
-    "content-security-policy": (
-        "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
-    ),
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",
+ENDPOINTS: dict[str, Callable[..., Any]] = {
+    "chat": chat.chat,
+    "complete": completions.complete,
+    "respond": responses.respond,
+    "create_message": messages.create,
+    "generate": trainers.generate,
+    "embed": pooling.embed,
+    "classify": pooling.classify,
+    "score": pooling.score,
+    "rerank": pooling.rerank,
+    "rerank_as_cohere": pooling.rerank_as_cohere,
+    "tokenize": tokenize.tokenize,
+    "detokenize": tokenize.detokenize,
+    "tokenizer_info": tokenize.tokenizer_info,
+    "count_tokens": messages.count_tokens,
+    "list_models": adapters.list_models,
+    "show_model": adapters.show_model,
+    "list_adapters": adapters.list_adapters,
+    "load": adapters.load,
+    "unload": adapters.unload,
+    "upload": adapters.upload,
+    "load_in_place": trainers.load_in_place,
+    "clear_errors": adapters.clear_errors,
+    "pause": trainers.pause,
+    "resume": trainers.resume,
+    "is_paused": trainers.is_paused,
+    "reset_cache": trainers.reset_prefix_cache,
+    "health": status.health,
+    "metrics": status.metrics,
+    "liveness": trainers.liveness,
+    "version": status.show_version,
+    "server_info": trainers.server_info,
+}
+"""The function that answers each name in `http/routes.py`."""
+
+_ERROR_RESPONSES: dict[int | str, Any] = {
+    "4XX": {"description": '{"error": {"message", "type", "param", "code"}}'}
 }
 
 
@@ -33,105 +64,50 @@ def create_app(service: Service) -> FastAPI:
     # FastAPI's documentation pages fetch their scripts from outside.
     app = FastAPI(title="manylora", version=__version__, docs_url=None, redoc_url=None)
     app.state.service = service
-    app.router.route_class = Route
-    _add_routes(app.router)
-    app.add_exception_handler(ManyloraError, _refused)
-    app.add_exception_handler(RequestValidationError, _invalid)
-    app.add_exception_handler(HTTPException, _not_routed)
-    app.add_exception_handler(Exception, _broken)
+    app.router.route_class = JsonRoute
+    for route in ROUTES:
+        if route.router_only or route.name == "openapi":  # FastAPI has added its own schema
+            continue
+        if route.name == "page":
+            app.add_api_route(route.path, _page_endpoint(route.path), include_in_schema=False)
+        else:
+            app.add_api_route(
+                route.path,
+                ENDPOINTS[route.name],
+                methods=[route.method],
+                responses=_ERROR_RESPONSES,
+            )
+    app.add_exception_handler(ManyloraError, _on_refusal)
+    app.add_exception_handler(RequestValidationError, _on_invalid_body)
+    app.add_exception_handler(HTTPException, _on_http_error)
+    app.add_exception_handler(Exception, _on_bug)
     return app
 
 
-def _add_routes(router: APIRouter) -> None:
-    routes: list[tuple[str, str, Callable[..., Any]]] = [
-        ("GET", "/metrics", metrics),
-        ("POST", "/v1/chat/completions", chat.chat),
-        ("POST", "/v1/completions", completions.complete),
-        ("POST", "/v1/responses", responses.respond),
-        ("POST", "/v1/messages", messages.create),
-        ("POST", "/v1/messages/count_tokens", messages.count_tokens),
-        ("POST", "/v1/embeddings", pooling.embed),
-        ("POST", "/classify", pooling.classify),
-        *(("POST", path, pooling.score) for path in ("/score", "/v1/score")),
-        *(("POST", path, pooling.rerank) for path in ("/rerank", "/v1/rerank")),
-        ("POST", "/v2/rerank", pooling.rerank_as_cohere),
-        ("POST", "/tokenize", tokenize.tokenize),
-        ("POST", "/detokenize", tokenize.detokenize),
-        ("GET", "/tokenizer_info", tokenize.tokenizer_info),
-        ("GET", "/v1/models", adapters.list_models),
-        ("GET", "/v1/models/{name:path}", adapters.show_model),
-        ("GET", "/v1/adapters", adapters.list_adapters),
-        ("POST", "/v1/load_lora_adapter", adapters.load),
-        ("POST", "/v1/unload_lora_adapter", adapters.unload),
-        ("PUT", "/v1/adapters/{name:path}", adapters.upload),
-        *trainers.ROUTES,
-        ("POST", "/v1/clear_adapter_errors", adapters.clear_errors),
-        *(("GET", path, health) for path in ("/health", "/ping")),
-        ("GET", "/version", show_version),
-    ]
-    errors: dict[int | str, Any] = {
-        "4XX": {"description": '{"error": {"message", "type", "param", "code"}}'}
-    }
-    for method, path, endpoint in routes:
-        router.add_api_route(path, endpoint, methods=[method], responses=errors)
-    for path, name, media_type in (
-        ("/", "index.html", "text/html"),
-        ("/page.css", "page.css", "text/css"),
-        ("/page.js", "page.js", "text/javascript"),
-        ("/common.js", "common.js", "text/javascript"),
-    ):
-        router.add_api_route(path, _static(name, media_type), include_in_schema=False)
-
-
-async def health(request: Request) -> Response:
-    """An empty 200, or a 503 once the engine has died."""
-    await service_of(request).engine.check_health()
-    return Response()
-
-
-async def metrics(request: Request) -> Response:
-    """Prometheus metrics."""
-    service = service_of(request)
-    return Response(
-        service.metrics.render(service.engine, service.base_names[0]), media_type=CONTENT_TYPE
-    )
-
-
-async def show_version(request: Request) -> Response:
-    """`version` is the level of vLLM's API that is spoken, from which trainers choose features."""
-    return json_response({"version": VLLM_API_VERSION, "manylora_version": __version__})
-
-
-def _static(name: str, media_type: str) -> Callable[[], Coroutine[Any, Any, Response]]:
-    content = (files("manylora.http") / "static" / name).read_bytes()
-
+def _page_endpoint(path: str) -> Callable[[], Any]:
     async def send_file() -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
+        return page_response(path)
 
     return send_file
 
 
-async def _refused(request: Request, error: Exception) -> Response:
+async def _on_refusal(request: Request, error: Exception) -> Response:
     return response_for(error)
 
 
-async def _invalid(request: Request, error: Any) -> Response:
-    return await _refused(request, describe_invalid(error.errors()))
+async def _on_invalid_body(request: Request, error: Any) -> Response:
+    return response_for(describe_invalid(error.errors()))
 
 
-async def _not_routed(request: Request, error: Any) -> Response:
-    unknown = (
-        f"There is no route {request.method} {request.scope['path']}; /openapi.json lists the "
-        "routes."
-    )
-    response = error_response(
-        error.status_code, unknown if error.status_code in (404, 405) else error.detail
-    )
+async def _on_http_error(request: Request, error: Any) -> Response:
+    message = error.detail
+    if error.status_code in (404, 405):
+        call = f"{request.method} {request.scope['path']}"
+        message = f"There is no route {call}; /openapi.json lists the routes."
+    response = error_response(error.status_code, message)
     response.headers.update(error.headers or {})
     return response
 
 
-async def _broken(request: Request, error: Exception) -> Response:
-    return error_response(
-        500, f"manylora failed with {type(error).__name__}. The server's log has the details."
-    )
+async def _on_bug(request: Request, error: Exception) -> Response:
+    return response_for_bug(error)

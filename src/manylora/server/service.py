@@ -1,7 +1,7 @@
 """What the routes share."""
 
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from fastapi import Request
 
@@ -25,8 +25,6 @@ class Service:
     """None: read it from each model's chat template."""
     max_pending_sequences: int = 65_536
     """The guard counts requests, but one request can hold thousands of sequences."""
-    origins: dict[str, str] = field(default_factory=dict)
-    """Accepted and unused: the catalog knows how each name was loaded."""
 
     @property
     def base_names(self) -> list[str]:

@@ -59,7 +59,7 @@ class Caller:
 
     @property
     def flow(self) -> str:
-        """Whose turn its work takes. If that is empty, it is the adapter's."""
+        """The key of the fair queue that its work joins. If that is empty, it is the adapter's."""
         return self.tenant or self.fairness_id
 
     def sees(self, name: str) -> bool:

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from starlette.responses import Response
 
 from manylora.errors import ManyloraError
-from manylora.http.admission import Gate, key_in
+from manylora.http.admission import Gate
 from manylora.http.errors import ErrorResponse, error_response, response_for
 from manylora.http.settings import HttpSettings
 from manylora.router.app import Router
@@ -108,7 +108,7 @@ class _Exchange:
 
     def answer_with(self, response: Response) -> Any:
         if isinstance(response, ErrorResponse):
-            response.word_for(self._path)
+            response.use_dialect_of(self._path)
         return _immediate(response)
 
     async def _on_request_headers(self, message: Any) -> list[Any]:
@@ -146,12 +146,11 @@ class _Exchange:
         holding back.
         """
         body, self._body = bytes(self._body), bytearray()
-        method, key = self._headers.get(":method", ""), key_in(self._headers)
+        method = self._headers.get(":method", "")
+        path = self._path.rstrip("/")
         query = self._headers.get(":path", "").partition("?")[2]
         with acting_for(self._caller):
-            answer = await self._picker.router.answer(
-                method, self._path.rstrip("/"), body, key, query
-            )
+            answer = await self._picker.router.answer(method, path, query, self._headers, body)
         if answer:
             raise _Refusal(answer)
         with acting_for(self._caller):

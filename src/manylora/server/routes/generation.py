@@ -14,7 +14,7 @@ from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import CompletionOutput, Logprob, RequestOutput
 from manylora.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from manylora.http.errors import body_for
-from manylora.server.routes.route import EventStream, identity_of, json_response
+from manylora.server.routes.route import identity_of, json_response
 from manylora.server.routes.schemas import (
     MAX_ALLOWED_TOKENS,
     MAX_ANSWER_LOGPROBS,
@@ -23,6 +23,7 @@ from manylora.server.routes.schemas import (
     Object,
     Sampled,
 )
+from manylora.server.routes.streaming import EventStream
 from manylora.server.service import answer_id, service_of
 from manylora.text.prompts import Prompt
 
@@ -234,7 +235,7 @@ class ResponseWriter(ABC):
         return self.about_prompt(output)
 
 
-class Answer(ResponseWriter):
+class ChoicesWriter(ResponseWriter):
     """An answer that is a list of choices. Subclasses write them."""
 
     def whole(self, outputs: list[RequestOutput]) -> Object:

@@ -1,8 +1,7 @@
 """How every route reads its body, notices that its client has left, and writes its answer."""
 
 import asyncio
-import codecs
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
 import msgspec
@@ -10,39 +9,46 @@ from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from starlette.types import Message, Receive, Scope, Send
 
-from manylora.errors import ManyloraError
-from manylora.frontend.job import Job
+from manylora.errors import RequestError
+from manylora.http.bodies import decode_json
 from manylora.http.identity import ADAPTER_HEADER, format_identity
 
 
 class _JsonRequest(Request):
     async def json(self) -> Any:
-        """Stricter than the standard library: NaN, Infinity and lone surrogates are not JSON."""
         try:
-            return msgspec.json.decode((await self.body()).removeprefix(codecs.BOM_UTF8))
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise HTTPException(400, f"The body is not valid JSON in UTF-8: {error}.") from None
+            return decode_json(await self.body())
+        except RequestError as error:
+            # FastAPI would replace the message of any other exception.
+            raise HTTPException(400, str(error)) from None
 
 
-class Route(APIRoute):
+class JsonRoute(APIRoute):
+    """A route that takes only strict JSON, and is cancelled when its client disconnects."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()
 
         async def handle(request: Request) -> Response:
-            media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-            # A web page can post any other type across origins without asking first. Trainers post
-            # to some with none.
-            is_bare = self.body_field is None and "origin" not in request.headers
-            if request.method == "POST" and media_type != "application/json" and not is_bare:
-                raise HTTPException(
-                    400, "Send the body as JSON, with the header `Content-Type: application/json`."
-                )
+            if request.method == "POST":
+                self._check_content_type(request)
             response = await handler(_JsonRequest(request.scope, request.receive))
-            if request_id := request.headers.get("x-request-id"):
+            request_id = request.headers.get("x-request-id")
+            if request_id:
                 response.headers["x-request-id"] = request_id
             return response
 
         return handle
+
+    def _check_content_type(self, request: Request) -> None:
+        """A web page can post any type but JSON across origins without asking first."""
+        if self.body_field is None and "origin" not in request.headers:
+            return  # trainers post to routes such as /pause with no type
+        media_type = request.headers.get("content-type", "").partition(";")[0]
+        if media_type.strip().lower() != "application/json":
+            raise HTTPException(
+                400, "Send the body as JSON, with the header `Content-Type: application/json`."
+            )
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Cancel the route when its client disconnects.
@@ -50,7 +56,8 @@ class Route(APIRoute):
         Leaving a job's `with` block then frees its sequences.
         """
         if scope["method"] != "POST":
-            return await super().handle(scope, receive, send)
+            await super().handle(scope, receive, send)
+            return
         body = await receive()  # The guard has read all of it.
 
         async def replay() -> Message:
@@ -73,6 +80,8 @@ class Route(APIRoute):
 
 
 class Attributed(Protocol):
+    """An output, which names the adapter that produced it."""
+
     adapter_name: str | None
     adapter_digest: str | None
 
@@ -84,62 +93,3 @@ def identity_of(output: Attributed) -> str:
 def json_response(content: Any, identity: str | None = None) -> Response:
     headers = {ADAPTER_HEADER: identity} if identity else None
     return Response(msgspec.json.encode(content), headers=headers, media_type="application/json")
-
-
-class Chunks(Protocol):
-    ending: bytes
-
-    async def events(self, outputs: list[Any]) -> bytes: ...
-
-    def last_chunks(self) -> Iterable[Any]: ...
-
-    def failure(self, error: ManyloraError) -> Any: ...
-
-    def encode(self, chunks: Iterable[Any]) -> bytes: ...
-
-
-class EventStream(Response):
-    """A job's outputs as server-sent events.
-
-    The head waits for the first output: it names the digest that the engine used, and an early
-    failure gets its status.
-    """
-
-    def __init__(self, job: Job, writer: Chunks) -> None:
-        self.status_code = 200
-        self.background = None
-        self.raw_headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
-            (b"cache-control", b"no-cache"),
-            (b"x-accel-buffering", b"no"),
-        ]
-        self._job = job
-        self._writer = writer
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = False
-        with self._job:
-            try:
-                async for outputs in self._job:
-                    if not started:
-                        self.headers[ADAPTER_HEADER] = identity_of(outputs[0])
-                        await send(
-                            {
-                                "type": "http.response.start",
-                                "status": 200,
-                                "headers": self.raw_headers,
-                            }
-                        )
-                        started = True
-                    if events := await self._writer.events(outputs):
-                        await send(
-                            {"type": "http.response.body", "body": events, "more_body": True}
-                        )
-                last = self._writer.last_chunks()
-            except ManyloraError as error:
-                if not started:
-                    raise
-                last = [self._writer.failure(error)]
-        await send(
-            {"type": "http.response.body", "body": self._writer.encode(last) + self._writer.ending}
-        )

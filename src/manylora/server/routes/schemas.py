@@ -39,7 +39,7 @@ MAX_TOOLS = 512
 MAX_NAME_LENGTH = 4096
 
 T = TypeVar("T")
-Batch = Annotated[list[T], Field(min_length=1, max_length=MAX_PROMPTS, fail_fast=True)]
+PromptList = Annotated[list[T], Field(min_length=1, max_length=MAX_PROMPTS, fail_fast=True)]
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Phrase = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Phrases = Annotated[list[Phrase], Field(max_length=MAX_STOPS, fail_fast=True)]
@@ -63,11 +63,11 @@ def _either(forms: str) -> WrapValidator:
 
 
 Prompts = Annotated[
-    str | Batch[str] | TokenIds | Batch[TokenIds],
+    str | PromptList[str] | TokenIds | PromptList[TokenIds],
     Field(union_mode="left_to_right"),
     _either(f"text, token ids, or a list of up to {MAX_PROMPTS} of either"),
 ]
-Texts = Annotated[str | Batch[str], _either(f"text, or a list of 1 to {MAX_PROMPTS} texts")]
+Texts = Annotated[str | PromptList[str], _either(f"text, or a list of 1 to {MAX_PROMPTS} texts")]
 Stops = Annotated[
     Phrase | Phrases, _either(f"up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters")
 ]
@@ -405,7 +405,7 @@ class RerankRequest(Scored):
     synonyms = {"top_k": "top_n"}
 
     query: str
-    documents: Batch[Annotated[str | Document, _either('text, or an object with "text"')]]
+    documents: PromptList[Annotated[str | Document, _either('text, or an object with "text"')]]
     top_n: int = Field(0, ge=0)
     return_documents: bool = True
 

@@ -1,7 +1,6 @@
 """The routes that reinforcement-learning trainers call, as vLLM, prime-rl and SkyRL spell them."""
 
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi import Request, Response
 from pydantic import model_validator
@@ -11,7 +10,12 @@ from manylora.errors import RequestError
 from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import CompletionOutput, Logprob, RequestOutput
 from manylora.server.routes import adapters
-from manylora.server.routes.generation import Answer, finite, prompt_logprobs, sampling_params
+from manylora.server.routes.generation import (
+    ChoicesWriter,
+    finite,
+    prompt_logprobs,
+    sampling_params,
+)
 from manylora.server.routes.inputs import tokenize_options
 from manylora.server.routes.route import json_response
 from manylora.server.routes.schemas import (
@@ -70,7 +74,7 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
         return await _Tokens(request, asked, target).respond(prompts, params)
 
 
-class _Tokens(Answer):
+class _Tokens(ChoicesWriter):
     id_prefix = "generate"
     whole_object = chunk_object = "generate"
 
@@ -185,16 +189,3 @@ async def load_in_place(body: LoadRequest, request: Request) -> Response:
 async def liveness(request: Request) -> Response:
     await service_of(request).engine.check_health()
     return json_response({"status": "ok"})
-
-
-ROUTES: tuple[tuple[str, str, Callable[..., Any]], ...] = (
-    ("POST", "/inference/v1/generate", generate),
-    ("GET", "/server_info", server_info),
-    ("POST", "/pause", pause),
-    ("POST", "/resume", resume),
-    ("GET", "/is_paused", is_paused),
-    ("POST", "/reset_prefix_cache", reset_prefix_cache),
-    ("POST", "/load_lora_adapter", load_in_place),
-    ("POST", "/skyrl/v1/load_lora_adapter", load_in_place),
-    ("GET", "/liveness", liveness),
-)

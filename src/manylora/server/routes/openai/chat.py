@@ -6,7 +6,7 @@ from manylora.chat.conversation import Message
 from manylora.frontend.chat import PreparedChat, ReplyReader
 from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import CompletionOutput, Logprob, RequestOutput
-from manylora.server.routes.generation import Answer, finite, prompt_logprobs
+from manylora.server.routes.generation import ChoicesWriter, finite, prompt_logprobs
 from manylora.server.routes.inputs import conversation_of, prepare
 from manylora.server.routes.schemas import ChatRequest, Object, Tool
 from manylora.server.service import service_of
@@ -21,7 +21,7 @@ async def chat(body: ChatRequest, request: Request) -> Response:
         return await answer.respond([prepared.prompt], prepared.params)
 
 
-class _Chat(Answer):
+class _Chat(ChoicesWriter):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

@@ -6,7 +6,12 @@ from fastapi import Request, Response
 
 from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import CompletionOutput, PositionLogprobs, RequestOutput
-from manylora.server.routes.generation import Answer, finite, prompt_logprobs, sampling_params
+from manylora.server.routes.generation import (
+    ChoicesWriter,
+    finite,
+    prompt_logprobs,
+    sampling_params,
+)
 from manylora.server.routes.inputs import as_batch, tokenize_options
 from manylora.server.routes.schemas import CompletionRequest, Object
 from manylora.server.service import service_of
@@ -33,7 +38,7 @@ async def complete(body: CompletionRequest, request: Request) -> Response:
         )
 
 
-class _Completion(Answer):
+class _Completion(ChoicesWriter):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 

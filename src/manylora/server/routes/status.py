@@ -1,0 +1,27 @@
+"""The routes that report on the server itself."""
+
+from fastapi import Request, Response
+
+from manylora.server.metrics.engine import CONTENT_TYPE
+from manylora.server.routes.route import json_response
+from manylora.server.service import service_of
+from manylora.version import VLLM_API_VERSION, __version__
+
+
+async def health(request: Request) -> Response:
+    """An empty 200, or a 503 once the engine has died."""
+    await service_of(request).engine.check_health()
+    return Response()
+
+
+async def metrics(request: Request) -> Response:
+    """Prometheus metrics."""
+    service = service_of(request)
+    return Response(
+        service.metrics.render(service.engine, service.base_names[0]), media_type=CONTENT_TYPE
+    )
+
+
+async def show_version(request: Request) -> Response:
+    """`version` is the level of vLLM's API that is spoken, from which trainers choose features."""
+    return json_response({"version": VLLM_API_VERSION, "manylora_version": __version__})
