@@ -17,7 +17,9 @@ from manylora.batch.ledger import Ledger, Pending
 from manylora.errors import ManyloraError, RequestError
 from manylora.frontend.frontend import Frontend
 from manylora.http.errors import error_body, response_for_bug, status_of
+from manylora.http.guard import Guard
 from manylora.http.identity import ADAPTER_HEADER
+from manylora.http.settings import HttpSettings
 from manylora.sources.mix import MIX, parse_mix
 
 logger = logging.getLogger(__name__)
@@ -46,7 +48,8 @@ class BatchRunner:
         window: int,
     ) -> None:
         self._engine = engine
-        self._transport = httpx.ASGITransport(app)  # calls a route without a socket
+        guarded = Guard(app, HttpSettings(max_pending_requests=window))
+        self._transport = httpx.ASGITransport(guarded)  # calls a route without a socket
         self._ledger = ledger
         self._modules = modules
         self._window = asyncio.Semaphore(window)

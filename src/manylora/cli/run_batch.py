@@ -57,8 +57,6 @@ def _answer(args: argparse.Namespace, ledger: "Ledger", modules: dict[str, str])
     from manylora.api.async_llm import AsyncLLM
     from manylora.batch.run import BatchRunner
     from manylora.frontend.identity import describe_engine
-    from manylora.http.guard import Guard
-    from manylora.http.settings import HttpSettings
     from manylora.server.app import create_app
     from manylora.server.metrics.engine import Metrics
     from manylora.server.service import Service
@@ -72,13 +70,7 @@ def _answer(args: argparse.Namespace, ledger: "Ledger", modules: dict[str, str])
         service = Service(
             engine=engine, metrics=Metrics(), max_pending_sequences=sys.maxsize, **options
         )
-        batch = BatchRunner(
-            engine,
-            Guard(create_app(service), HttpSettings(max_pending_requests=window)),
-            ledger,
-            modules,
-            window,
-        )
+        batch = BatchRunner(engine, create_app(service), ledger, modules, window)
         seconds = 0.2 if sys.stderr.isatty() else 10
         with tqdm(
             total=ledger.total,
