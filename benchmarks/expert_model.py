@@ -1,13 +1,11 @@
-"""Looks inside the `moe-mixed` workload of `manylora bench`.
+"""Shows how far the routing of `moe-mixed` spreads, and each kernel's time in a step.
 
-    python benchmarks/expert_model.py profile SCRATCH   # how far routing spreads, and each kernel's time in a step
-    python benchmarks/expert_model.py load SCRATCH      # the time to load an adapter, and what a stream feels of it
+    python benchmarks/expert_model.py profile SCRATCH
 
 SCRATCH keeps the adapters, and may be the benchmark's own. A third argument names another shape,
-such as tiny-moe.
+such as tiny-moe. `load` in place of `profile` is the same as `manylora bench probe expert-load`.
 """
 
-import asyncio
 import sys
 import time
 from collections import Counter
@@ -17,15 +15,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from manylora import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams
+from manylora import LLM, SamplingParams, cli
 from manylora.bench.plan import OURS, Case, Session
 from manylora.bench.subject import open_subject, write_adapters
+from manylora.bench.suites.offline import MOE_MIXED
 from manylora.bench.systems.engines import lora_request, our_settings
-from manylora.bench.workloads import MIXED, WORKLOADS
+from manylora.bench.workloads import MIXED
 from manylora.layers import Router
 
-WORKLOAD = next(workload for workload in WORKLOADS if workload.name == "moe-mixed")
-BATCH, STEPS = WORKLOAD.batch, 16
+BATCH = MOE_MIXED.batch
+STEPS = 16
 
 
 def greedy(tokens):
@@ -103,50 +102,16 @@ def profile(subject, settings):
                     print(f"{prefill[name]:10.1f} {(total - prefill[name]) / STEPS:8.3f}  {name}")
 
 
-async def load(subject, settings):
-    engine, arrivals = AsyncLLM.from_engine_args(AsyncEngineArgs(**settings)), []
-    prompt = {"prompt_token_ids": [1, 2, 3]}
-
-    async def stream():
-        async for _ in engine.generate(prompt, greedy(settings["max_model_len"] - 3), "stream"):
-            arrivals.append(time.perf_counter())
-
-    streaming = asyncio.create_task(stream())
-    await asyncio.sleep(1)
-    for adapter in None, *BATCH.loaded[:2]:
-        start, first = time.perf_counter(), len(arrivals)
-        if adapter:
-            async for _ in engine.generate(
-                prompt, greedy(1), adapter.name, lora_request=lora_request(subject, adapter)
-            ):
-                pass
-        else:
-            await asyncio.sleep(1)
-        seconds, gaps = time.perf_counter() - start, 1000 * np.diff(arrivals[first:])
-        what = f"{seconds:.2f} s from the file to the first token" if adapter else "No load"
-        print(
-            f"{what}. The stream's gaps: median {np.median(gaps):.1f} ms, longest "
-            f"{gaps.max():.1f} ms."
-        )
-    streaming.cancel()
-    engine.shutdown()
-
-
-def main(command, scratch, shape=WORKLOAD.model):
+def main(command, scratch, shape=MOE_MIXED.model):
+    if command == "load":
+        return cli.main(["bench", "probe", "expert-load", shape, "--scratch", scratch])
     device = "cuda" if torch.cuda.is_available() else "cpu"
     subject = open_subject(shape, Path(scratch), device, "auto")
-    write_adapters(subject, BATCH.loaded if command == "profile" else BATCH.loaded[:2])
-    settings = our_settings(Session(OURS, subject, [Case(WORKLOAD, MIXED, BATCH)])) | {
-        "max_num_seqs": 64,
-        "max_num_batched_tokens": 16384,
-    }
-    if command == "profile":
-        profile(subject, settings)
-    else:
-        asyncio.run(
-            load(subject, settings | {"max_num_seqs": 2, "max_num_batched_tokens": 16})
-        )  # few graphs to capture
+    write_adapters(subject, BATCH.loaded)
+    settings = our_settings(Session(OURS, subject, [Case(MOE_MIXED, MIXED, BATCH)]))
+    profile(subject, settings | {"max_num_seqs": 64, "max_num_batched_tokens": 16384})
+    return 0
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main(*sys.argv[1:]))

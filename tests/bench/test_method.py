@@ -12,7 +12,7 @@ from manylora.bench.measure import time_batch
 from manylora.bench.plan import plan_sessions, plan_waves
 from manylora.bench.record import new_record
 from manylora.bench.subject import open_subject
-from manylora.bench.workloads import GPU_WORKLOADS
+from manylora.bench.suites.offline import GPU_WORKLOADS
 from manylora.cli import main
 
 WORKLOADS = {workload.name: workload for workload in GPU_WORKLOADS}

@@ -10,7 +10,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from manylora.bench.client import Timing
-from manylora.bench.online import arrivals, summarize_stage
+from manylora.bench.online import arrivals
+from manylora.bench.summary import summarize_stage
 from manylora.cli import main
 from tests.support.server import lora_modules, serve
 

@@ -15,9 +15,10 @@ from manylora.bench.limits import Rates
 from manylora.bench.measure import time_batch, time_gaps
 from manylora.bench.plan import plan_sessions
 from manylora.bench.subject import open_subject, write_adapters
+from manylora.bench.suites.offline import CPU_WORKLOADS, GPU_WORKLOADS
 from manylora.bench.systems import start_system
 from manylora.bench.systems.engines import lora_request
-from manylora.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, AdapterId
+from manylora.bench.workloads import AdapterId
 from tests.support.encoders import save_bert
 from tests.support.tiny import reference_model
 

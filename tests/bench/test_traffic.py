@@ -1,4 +1,4 @@
-"""`manylora bench traffic`. vLLM needs a GPU, so a stand-in records how it is started and called."""
+"""`manylora bench traffic`. vLLM needs a GPU, so a stand-in records how it is called."""
 
 import json
 import os
@@ -10,10 +10,10 @@ import numpy as np
 import psutil
 import pytest
 
+from manylora.bench import traffic
 from manylora.bench.client import Timing
-from manylora.bench.traffic import run
-from manylora.bench.traffic.files import Files
-from manylora.bench.traffic.workloads import WORKLOADS
+from manylora.bench.served_files import Files
+from manylora.bench.suites.traffic import ADAPTERS, WORKLOADS
 from manylora.cli import main
 
 NAMED = {workload.name: workload for workload in WORKLOADS}
@@ -21,9 +21,11 @@ NAMED = {workload.name: workload for workload in WORKLOADS}
 
 def test_the_seeded_workloads_stay_those_that_figures_were_taken_with():
     def totals(name):
-        return np.sum(
-            [(c.turns[0], c.output_tokens, c.adapter) for c in NAMED[name].conversations], 0
-        ).tolist()
+        rows = [
+            (each.turns[0], each.output_tokens, ADAPTERS.index(each.adapter))
+            for each in NAMED[name].conversations
+        ]
+        return np.sum(rows, 0).tolist()
 
     assert (totals("chat"), totals("burst")) == ([124758, 36625, 2481], [272411, 74076, 4633])
 
@@ -33,7 +35,7 @@ def test_latencies_are_the_last_turns_and_throughput_counts_all():
         Timing("a", 0, 0, first=1, last=2, tokens=5),
         Timing("a", 2, 2, first=2.1, last=2.5, tokens=10, choices=2),
     ]
-    result = run.summarize(
+    result = traffic.summarize(
         [turns, [Timing("b", 0, 0, error="HTTP 500")]], seconds=3, client_seconds=1
     )
     assert (result["ttft_ms"]["p50"], result["tpot_ms"]["p50"]) == pytest.approx((100, 100))
@@ -62,7 +64,7 @@ def vllm(monkeypatch):
     for name in ("vllm", "vllm.lora.request", "vllm.sampling_params", "vllm.v1.engine.async_llm"):
         monkeypatch.setitem(sys.modules, name, package)
     monkeypatch.setattr(
-        run,
+        traffic,
         "prepare",
         lambda *_: Files("model", "/a", 0, True, 512, 1000, "bfloat16", "cuda:0", "X"),
     )
@@ -137,7 +139,7 @@ def test_every_workload_runs_on_a_real_server(tmp_path, capsys, monkeypatch):
     assert results["rollouts", "adapters"]["output_tokens"] == 8 * 256 // 32
     assert results["agents", "no adapter"]["output_tokens"] == 4 * 2
     # The second run finds its files.
-    monkeypatch.setattr("manylora.bench.traffic.files.open_subject", None)
+    monkeypatch.setattr("manylora.bench.served_files.open_subject", None)
     assert (
         main(["bench", "traffic", "cold", *flags, "--engine-args", '{"kv_cache_memory_bytes": 1}'])
         == 1

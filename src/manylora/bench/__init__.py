@@ -1,3 +1,6 @@
-"""Benchmarks: named workloads on an engine and its peers, and a load generator for any
-OpenAI-compatible server.
+"""The benchmark harness.
+
+A workload (`workloads.py`, named in `suites.py`) runs on a system (`systems/`), and its figures go
+into a record (`record.py`). Each mode of `manylora bench` is one way to do that: `offline.py`,
+`traffic.py`, `online.py`, and the special measurements in `probes/`.
 """

@@ -63,8 +63,10 @@ def check_target(path: Path) -> None:
 def draw(records: Sequence[Record], path: Path, workloads: Sequence[str] = ()) -> None:
     """Where offline files hold the same case, the later file's counts."""
     check_target(path)
-    if any(record["kind"] == "traffic" for record in records):
-        raise ConfigError("Traffic results have no chart. Give offline results or online ones.")
+    for record in records:
+        if record["kind"] not in ("offline", "online"):
+            kind = record["kind"].capitalize()
+            raise ConfigError(f"{kind} results have no chart. Give offline results or online ones.")
     if len({record["kind"] for record in records}) > 1:
         raise ConfigError("A chart shows offline results or online ones; these files have both.")
     import matplotlib

@@ -16,7 +16,10 @@ from manylora.errors import ConfigError
 
 _TOKEN_IDS = 10, 250
 """Within every vocabulary. Which tokens a prompt has does not change a dense model's speed."""
-_WORDS = "the of and to in is it that for on as with was at by an be this from or had not but all one".split()  # noqa: SIM905
+_TEXT = (
+    "the of and to in is it that for on as with was at by an be this from or had not but all one"
+)
+_WORDS = _TEXT.split()
 _FAILURES = (
     aiohttp.ClientError,
     aiohttp.http.HttpProcessingError,

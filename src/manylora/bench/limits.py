@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from manylora.bench.subject import Subject
-from manylora.bench.workloads import MAX_RUNNING, AdapterId, Batch
+from manylora.bench.workloads import MAX_RUNNING, AdapterId, RequestBatch
 
 
 class Rates(NamedTuple):
@@ -67,7 +67,7 @@ def _weight_bytes(subject: Subject, counts: Sequence[int], adapters: Sequence[Ad
     return (used + subject.head_parameters) * subject.itemsize
 
 
-def least_seconds(subject: Subject, batch: Batch, rates: Rates) -> tuple[float, float]:
+def least_seconds(subject: Subject, batch: RequestBatch, rates: Rates) -> tuple[float, float]:
     """For the prefill, and for all later steps.
 
     A pass takes the longer of its reading and its arithmetic.
@@ -101,7 +101,7 @@ def least_seconds(subject: Subject, batch: Batch, rates: Rates) -> tuple[float, 
     return prefill, steps
 
 
-def _mixing(subject: Subject, tokens: int, batch: Batch) -> float:
+def _mixing(subject: Subject, tokens: int, batch: RequestBatch) -> float:
     """The operations by which a prompt's tokens reach each other."""
     total = 0.0
     for kind, mixers in subject.mixers.items():

@@ -7,16 +7,17 @@ import numpy as np
 
 from manylora.bench.limits import Rates, least_seconds
 from manylora.bench.plan import PEFT
+from manylora.bench.processes import WorkerError
 from manylora.bench.record import Record
-from manylora.bench.worker import Worker, WorkerError
-from manylora.bench.workloads import MAX_RUNNING, Batch
+from manylora.bench.worker import Worker
+from manylora.bench.workloads import MAX_RUNNING, RequestBatch
 
 _SHORT_OUTPUT = 5
 _SHORT_REQUESTS = 64
 
 
 def time_batch(
-    worker: Worker, batch: Batch, rates: Rates, repeats: int, short_warmup: bool
+    worker: Worker, batch: RequestBatch, rates: Rates, repeats: int, short_warmup: bool
 ) -> Record:
     subject = worker.session.subject
     # On a GPU, PEFT takes minutes for a pass over a mixed batch: a few steps are timed and stand
@@ -47,7 +48,7 @@ def time_batch(
     return figures | {"limit": limits} | details | worker.call("notes")
 
 
-def _figures(batch: Batch, whole: float, prefill: float | None) -> Record:
+def _figures(batch: RequestBatch, whole: float, prefill: float | None) -> Record:
     if not batch.output_tokens:
         return {"pairs_per_second": len(batch.lengths) / whole}
     if batch.output_tokens == 1:
@@ -61,7 +62,7 @@ def _figures(batch: Batch, whole: float, prefill: float | None) -> Record:
     return figures
 
 
-def _shortened(batch: Batch) -> Batch:
+def _shortened(batch: RequestBatch) -> RequestBatch:
     """A few tokens of a few requests, and of one for each adapter, so that all are loaded."""
     one_each = {adapter: index for index, adapter in enumerate(batch.adapters)}
     kept = sorted({*range(min(_SHORT_REQUESTS, len(batch.lengths))), *one_each.values()})
@@ -73,7 +74,7 @@ def _shortened(batch: Batch) -> Batch:
     )
 
 
-def time_gaps(worker: Worker, batch: Batch, repeats: int) -> Record:
+def time_gaps(worker: Worker, batch: RequestBatch, repeats: int) -> Record:
     """Passes with and without loading take turns, and the gaps of each kind are pooled."""
     worker.call("gaps", _shortened(batch), False)
     passes = [

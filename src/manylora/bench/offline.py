@@ -1,6 +1,4 @@
-"""A run of named workloads. Each result is printed and saved as it comes, and a failure loses only
-its own.
-"""
+"""A run of workloads through the Python API. A failure loses only its own result."""
 
 import contextlib
 import importlib.util
@@ -21,18 +19,18 @@ from manylora.bench.plan import (
     plan_sessions,
     plan_waves,
 )
-from manylora.bench.record import Record, save
+from manylora.bench.processes import WorkerError
+from manylora.bench.record import Record, Recorder
 from manylora.bench.subject import Subject, open_subject, write_adapters
-from manylora.bench.worker import Worker, WorkerError
+from manylora.bench.worker import Worker
 from manylora.bench.workloads import Workload
 from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError, ManyloraError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class OfflineOptions:
     scratch: Path
-    output: Path
     device: str
     dtype: str = "auto"
     peers: Sequence[str] = ()
@@ -53,24 +51,18 @@ def resolve_device(name: str) -> str:
 
 
 class OfflineRun:
-    def __init__(self, options: Options, record: Record) -> None:
-        self._options, self._record = options, record
+    def __init__(self, options: OfflineOptions, recorder: Recorder) -> None:
+        self._options = options
+        self._recorder = recorder
+        self._record = recorder.record
         self._rates: dict[str, Rates] = {}
         self._baselines: dict[tuple, Record] = {}
         self._began = time.monotonic()
-        record |= {
-            "card": None,
-            "rates": {},
-            "workloads": {},
-            "starts": [],
-            "results": [],
-            "failures": [],
-        }
 
     def run(self, workloads: Sequence[Workload]) -> None:
         options = self._options
         _check_peers(options.peers, workloads)
-        save(self._record, options.output)
+        self._recorder.update(card=None, rates={}, workloads={}, starts=[], results=[], failures=[])
         subjects: dict[str, Subject] = {}
         workloads = [workload for workload in workloads if self._prepare(workload, subjects)]
         sessions = plan_sessions(
@@ -86,33 +78,39 @@ class OfflineRun:
         while sessions:
             waves = plan_waves(sessions, free_bytes, options.start_together)
             sessions = [rest for wave in waves for rest in self._run_wave(wave)]
-        if lines := report.comparisons(self._record):
+        lines = report.comparisons(self._record)
+        if lines:
             print("", *lines, sep="\n")
 
+    def _stamped(self, text: str) -> str:
+        return f"{time.monotonic() - self._began:4.0f}s  {text}"
+
     def _say(self, text: str) -> None:
-        print(f"{time.monotonic() - self._began:4.0f}s  {text}", flush=True)
+        print(self._stamped(text), flush=True)
 
     def _add(self, section: str, entry: Record, line: str) -> None:
-        self._record[section].append(entry)
-        save(self._record, self._options.output)
-        self._say(line)
+        self._recorder.add(entry, self._stamped(line), section=section)
 
     def _fail(self, what: str, error: Exception | str) -> None:
         self._add("failures", {"what": what, "error": str(error)}, f"FAILED: {what}: {error}")
 
     def _prepare(self, workload: Workload, subjects: dict[str, Subject]) -> bool:
-        options, batch = self._options, workload.batch
+        options = self._options
+        batch = workload.batch
         try:
             if workload.model not in subjects:
                 subjects[workload.model] = open_subject(
                     workload.model, options.scratch, options.device, options.dtype
                 )
-            _check_fit(workload, subject := subjects[workload.model])
+            subject = subjects[workload.model]
+            _check_fit(workload, subject)
             if subject.dtype not in self._rates:
-                self._rates[subject.dtype] = rates = measure_rates(options.device, subject.dtype)
+                rates = measure_rates(options.device, subject.dtype)
+                self._rates[subject.dtype] = rates
                 self._record["rates"][subject.dtype] = rates._asdict()
                 self._say(report.rates_line(subject.dtype, rates))
-            if written := write_adapters(subject, batch.loaded):
+            written = write_adapters(subject, batch.loaded)
+            if written:
                 self._say(f"{workload.name}: wrote {written} adapters to {subject.adapter_root}")
         except (ManyloraError, OSError) as error:
             self._fail(workload.name, error)
@@ -129,7 +127,8 @@ class OfflineRun:
         return True
 
     def _free_device_bytes(self) -> int:
-        if (device := self._options.device) == "cpu":
+        device = self._options.device
+        if device == "cpu":
             return 0
         import torch
 
@@ -145,25 +144,26 @@ class OfflineRun:
         """
         undone = []
         self._say(f"starting {' and '.join(session.label for session in wave)}")
-        (logs := self._options.scratch / "logs").mkdir(exist_ok=True)
         with contextlib.ExitStack() as stack:
             workers = []
             for session in wave:
-                log = (
-                    logs
-                    / f"{session.system}-{session.cases[0].workload.name}-r{session.max_rank}.log"
-                )
-                workers.append(stack.enter_context(contextlib.closing(Worker(session, log))))
+                name = f"{session.system}-{session.cases[0].workload.name}-r{session.max_rank}"
+                worker = Worker(session, self._options.scratch / "logs" / f"{name}.log")
+                stack.callback(worker.close)
+                workers.append(worker)
             starts = [self._wait_ready(worker, alone=len(wave) == 1) for worker in workers]
             for worker, start in zip(workers, starts, strict=True):
-                if start and (cases := self._run_cases(worker)):
-                    undone.append(replace(worker.session, cases=cases, restarted=True))
-                if start and (peak := worker.peak_memory()):
+                if start is None:
+                    continue
+                cases_left = self._run_cases(worker)
+                if cases_left:
+                    undone.append(replace(worker.session, cases=cases_left, restarted=True))
+                peak = worker.peak_memory()
+                if peak:
                     start["peak_host_bytes"] = peak
-                    save(self._record, self._options.output)
-                    self._say(
-                        f"{worker.session.label} peaked at {report.size(peak)} of host memory"
-                    )
+                    self._recorder.update()
+                    label = worker.session.label
+                    self._say(f"{label} peaked at {report.size(peak)} of host memory")
         return undone
 
     def _run_cases(self, worker: Worker) -> list[Case]:
@@ -203,7 +203,8 @@ class OfflineRun:
         return start
 
     def _run_case(self, worker: Worker, case: Case) -> None:
-        (workload, name, batch), system = case, worker.session.system
+        workload, name, batch = case
+        system = worker.session.system
         repeats = self._options.repeats or workload.repeats
         # Workloads that differ only in their adapters share a baseline.
         key = system, workload.model, batch
@@ -224,8 +225,10 @@ class OfflineRun:
 
 
 def _check_peers(peers: Sequence[str], workloads: Sequence[Workload]) -> None:
-    scores_text = PEFT in peers and any(workload.batch.text for workload in workloads)
-    for package in (*peers, *[SENTENCE_TRANSFORMERS] * scores_text):
+    packages = list(peers)
+    if PEFT in peers and any(workload.text for workload in workloads):
+        packages.append(SENTENCE_TRANSFORMERS)
+    for package in packages:
         if not importlib.util.find_spec(package.replace("-", "_")):
             raise ConfigError(
                 f"{package} is not installed. Run `pip install {package}`, or leave out that "
@@ -241,7 +244,8 @@ def _check_fit(workload: Workload, subject: Subject) -> None:
             f"{subject.name} is a model for the task {subject.task!r}. Give {flag} one for "
             f"{task!r}."
         )
-    if (longest := max(batch.lengths) + batch.output_tokens) > subject.max_length:
+    longest = max(batch.lengths) + batch.output_tokens
+    if longest > subject.max_length:
         raise ConfigError(
             f"A request has {longest:,} tokens, and {subject.name} takes {subject.max_length:,}. "
             "Lower --max-prompt-tokens or --max-output-tokens."

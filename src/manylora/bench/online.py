@@ -4,10 +4,8 @@ import asyncio
 import contextlib
 import math
 import time
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -17,7 +15,8 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from manylora.bench import report
 from manylora.bench.client import Client, Timing, allow_many_sockets
-from manylora.bench.record import Record, save
+from manylora.bench.record import Recorder
+from manylora.bench.summary import summarize_stage
 from manylora.bench.workloads import BASE, MIXED, zipf
 from manylora.errors import ConfigError
 
@@ -26,9 +25,8 @@ _WARMUP_CONCURRENCY = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class OnlineOptions:
     url: str
-    output: Path
     rates: Sequence[float]
     seconds: float
     prompt_tokens: int
@@ -55,7 +53,7 @@ def arrivals(rng: np.random.Generator, rate: float, count: int) -> list[float]:
     return np.sort(rng.uniform(0, count / rate, count)).tolist()
 
 
-async def sweep(options: Options, record: Record) -> None:
+async def sweep(options: OnlineOptions, recorder: Recorder) -> None:
     allow_many_sockets()
     async with aiohttp.ClientSession(
         # Fresh connections: one that the server closed while it was idle would count as the
@@ -71,41 +69,45 @@ async def sweep(options: Options, record: Record) -> None:
         ranks = await client.ranks() | {
             name: rank for name, rank in options.adapters.items() if rank
         }
-        record |= {
-            "label": options.label or (listed[0].get("owned_by") if listed else None) or "server",
-            "server_version": await client.version(),
-            "prompt_tokens": options.prompt_tokens,
-            "output_tokens": options.output_tokens,
-            "models": cases,
-            "results": [],
-        }
-        save(record, options.output)
+        owner = listed[0].get("owned_by") if listed else None
+        recorder.update(
+            label=options.label or owner or "server",
+            server_version=await client.version(),
+            prompt_tokens=options.prompt_tokens,
+            output_tokens=options.output_tokens,
+            models=cases,
+            results=[],
+        )
         for rate in options.rates:
             for case, names in cases.items():
                 timings = await _run_stage(client, options, rate, case, names)
                 result = {"case": case, "rate": rate if rate < math.inf else None}
                 result |= summarize_stage(timings, ranks if case == MIXED else None)
-                record["results"].append(result)
-                save(record, options.output)
-                print(*report.stage_lines(result), sep="\n", flush=True)
+                recorder.add(result, *report.stage_lines(result))
 
 
-def _choose_cases(options: Options, listed: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
+def _choose_cases(
+    options: OnlineOptions, listed: Sequence[Mapping[str, Any]]
+) -> dict[str, list[str]]:
     adapters = list(options.adapters) or sorted(
         entry["id"] for entry in listed if entry.get("parent")
     )
     bases = [
         entry["id"] for entry in listed if not entry.get("parent") and entry["id"] not in adapters
     ]
-    cases = {BASE: [options.base] if options.base else bases[:1]} if options.baseline else {}
-    if not (cases := {case: names for case, names in (cases | {MIXED: adapters}).items() if names}):
+    cases = {}
+    if options.baseline and (options.base or bases):
+        cases[BASE] = [options.base or bases[0]]
+    if adapters:
+        cases[MIXED] = adapters
+    if not cases:
         raise ConfigError(
             "The server lists no model to measure. Name some with --adapters or --base."
         )
     return cases
 
 
-async def _warm_up(client: Client, options: Options, names: Sequence[str]) -> None:
+async def _warm_up(client: Client, options: OnlineOptions, names: Sequence[str]) -> None:
     """A request for each model, which also loads it.
 
     A wrong name or length is found here, before any timing.
@@ -127,7 +129,7 @@ async def _warm_up(client: Client, options: Options, names: Sequence[str]) -> No
 
 
 async def _run_stage(
-    client: Client, options: Options, rate: float, case: str, names: Sequence[str]
+    client: Client, options: OnlineOptions, rate: float, case: str, names: Sequence[str]
 ) -> list[Timing]:
     count = options.requests or (math.ceil(rate * options.seconds) if rate < math.inf else _BURST)
     rng = np.random.default_rng(options.seed)  # every case and every server gets the same arrivals
@@ -159,64 +161,3 @@ def _progress(title: str, total: int) -> Iterator[Callable[[], None]]:
     ) as bar:
         task = bar.add_task(title, total=total)
         yield lambda: bar.advance(task)
-
-
-def summarize_stage(timings: Sequence[Timing], ranks: Mapping[str, int] | None) -> Record:
-    """The whole stage and, given `ranks`, each adapter and each rank.
-
-    Every throughput is over the stage's time.
-    """
-    ends = [timing.last for timing in timings if not timing.error]
-    seconds = max(ends) - min(timing.arrival for timing in timings) if ends else 0.0
-    result = _summarize(timings, seconds) | {"seconds": seconds}
-    result["client_lag_ms"] = 1000 * float(
-        np.percentile([timing.sent - timing.arrival for timing in timings], 99)
-    )
-    result["errors"] = dict(
-        Counter(timing.error for timing in timings if timing.error).most_common(5)
-    )
-    if ranks is not None:
-        by_adapter, by_rank = defaultdict(list), defaultdict(list)
-        for timing in timings:
-            by_adapter[timing.model].append(timing)
-            by_rank[ranks.get(timing.model, math.inf)].append(timing)
-        result["adapters"] = {
-            name: {"rank": ranks.get(name)} | _summarize(own, seconds)
-            for name, own in sorted(by_adapter.items())
-        }
-        result["ranks"] = {
-            str(rank) if rank < math.inf else "unknown": _summarize(own, seconds)
-            for rank, own in sorted(by_rank.items())
-        }
-    return result
-
-
-def _summarize(timings: Sequence[Timing], seconds: float) -> Record:
-    done = [timing for timing in timings if not timing.error]
-    streamed = [
-        timing for timing in done if timing.tokens > timing.choices and timing.last > timing.first
-    ]
-    tokens = sum(timing.tokens for timing in done)
-    return {
-        "requests": len(timings),
-        "failed": len(timings) - len(done),
-        "output_tokens": tokens,
-        "tokens_per_second": tokens / seconds if done else 0.0,
-        "requests_per_second": len(done) / seconds if done else 0.0,
-        "ttft_ms": _percentiles([1000 * (t.first - t.arrival) for t in done]),
-        "tpot_ms": _percentiles(
-            [1000 * (t.last - t.first) / (t.tokens / t.choices - 1) for t in streamed]
-        ),
-        "request_tokens_per_second": _percentiles(
-            [t.tokens / (t.last - t.arrival) for t in done], slow_end=1
-        ),
-    }
-
-
-def _percentiles(values: Sequence[float], slow_end: int = 99) -> Record | None:
-    """p99 is always the slow end: for a rate, what 99% of requests reach."""
-    return (
-        dict(zip(("p50", "p99"), np.percentile(values, [50, slow_end]).tolist(), strict=True))
-        if values
-        else None
-    )

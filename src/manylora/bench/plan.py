@@ -5,17 +5,19 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from manylora.bench.subject import Subject
-from manylora.bench.workloads import MAX_RUNNING, Batch, Workload
+from manylora.bench.workloads import MAX_RUNNING, RequestBatch, Workload
 from manylora.config.engine import PAGE_TOKENS
 from manylora.scheduler.plan import TYPICAL_LENGTH
 
-OURS, VLLM, VLLM_DUAL, PEFT, SENTENCE_TRANSFORMERS = (
-    "manylora",
-    "vllm",
-    "vllm-dual",
-    "peft",
-    "sentence-transformers",
-)
+OURS = "manylora"
+VLLM = "vllm"
+VLLM_DUAL = "vllm-dual"
+"""vLLM with its second stream for LoRA."""
+VLLM_BASE = "vllm-base"
+"""vLLM without LoRA."""
+PEFT = "peft"
+SENTENCE_TRANSFORMERS = "sentence-transformers"
+
 _GIB = 2**30
 _CONTEXT = 10240
 _WORKING_BYTES = 6 * _GIB
@@ -25,7 +27,7 @@ _WORKING_BYTES = 6 * _GIB
 class Case(NamedTuple):
     workload: Workload
     name: str
-    batch: Batch
+    batch: RequestBatch
 
 
 @dataclass
@@ -143,7 +145,7 @@ def plan_sessions(
     return list(sessions.values())
 
 
-def _engines(family: str, workload: Workload, batch: Batch) -> list[tuple]:
+def _engines(family: str, workload: Workload, batch: RequestBatch) -> list[tuple]:
     """Each system of the family that runs this case, with whatever sets its engine apart."""
     if family == OURS:
         return [(OURS, workload.resident, workload.streamed)]

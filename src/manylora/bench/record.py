@@ -14,9 +14,28 @@ from typing import Any
 from manylora.errors import ConfigError
 
 FORMAT = 1
+_KINDS = ("offline", "online", "traffic", "probe")
 _PACKAGES = ("manylora", "torch", "triton", "transformers", "peft", "sentence-transformers", "vllm")
 
 Record = dict[str, Any]
+
+
+class Recorder:
+    """Keeps a run's record, and saves it at each change, so that a failure loses nothing."""
+
+    def __init__(self, record: Record, path: Path) -> None:
+        self.record = record
+        self.path = path
+
+    def update(self, **fields: Any) -> None:
+        self.record.update(fields)
+        save(self.record, self.path)
+
+    def add(self, entry: Record, *lines: str, section: str = "results") -> None:
+        """Append an entry to a section of the record, and print the lines that report it."""
+        self.record.setdefault(section, []).append(entry)
+        save(self.record, self.path)
+        print(*lines, sep="\n", flush=True)
 
 
 def new_record(kind: str, argv: Sequence[str]) -> Record:
@@ -38,22 +57,25 @@ def new_record(kind: str, argv: Sequence[str]) -> Record:
 
 
 def _without_secrets(argv: Sequence[str]) -> list[str]:
-    """Result files get published."""
-    return [
-        "***"
-        if previous == "--api-key"
-        else re.sub(r"(?<=^--api-key=).*|(?<=://)[^/]*(?=@)", "***", word, flags=re.S)
-        for previous, word in zip(["", *argv], argv, strict=False)
-    ]
+    """Result files get published, so hide the key, and any password in a URL."""
+    words = []
+    for previous, word in zip(["", *argv], argv, strict=False):
+        if previous == "--api-key":
+            words.append("***")
+        elif word.startswith("--api-key="):
+            words.append("--api-key=***")
+        else:
+            words.append(re.sub(r"(?<=://)[^/]*(?=@)", "***", word))
+    return words
 
 
 def _cpu_name() -> str:
     info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    return next(
-        (line.partition(":")[2].strip() for line in lines if line.startswith("model name")),
-        platform.machine(),
-    )
+    if info.exists():
+        for line in info.read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
 
 
 def save(record: Record, path: Path) -> None:
@@ -78,7 +100,7 @@ def load(path: Path) -> Record:
         raise ConfigError(
             f"{path} cannot be read ({error}). Give a JSON file that `manylora bench` wrote."
         ) from None
-    if not isinstance(record, dict) or record.get("kind") not in ("offline", "online", "traffic"):
+    if not isinstance(record, dict) or record.get("kind") not in _KINDS:
         raise ConfigError(
             f"{path} does not hold results. Give a JSON file that `manylora bench` wrote."
         )

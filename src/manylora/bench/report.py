@@ -32,6 +32,12 @@ def size(nbytes: int) -> str:
     return f"{number(nbytes / 2**30)} GiB" if nbytes >= 2**30 else f"{number(nbytes / 2**20)} MiB"
 
 
+def distribution_text(times: Record) -> str:
+    """Word what `summary.distribution` made of some milliseconds."""
+    parts = [f"{name} {number(times[name])}" for name in ("p50", "p90", "p99", "max")]
+    return f"{', '.join(parts)} ms, of {times['count']}"
+
+
 def rates_line(dtype: str, rates: Rates) -> str:
     read, matrix = number(rates.read_bytes_per_second / 1e9), number(rates.matrix_flops / 1e9)
     return f"this machine reads {read} GB/s and multiplies {dtype} at {matrix} GFLOP/s"

@@ -176,6 +176,13 @@ class Subject:
         return self.adapter_root / adapter.name
 
 
+def write_config(folder: Path, config: Mapping[str, Any]) -> Path:
+    """Make the folder of a model that has no weights, for `load_format="dummy"`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    return folder
+
+
 def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
     import torch
 
@@ -185,8 +192,7 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
     from manylora.weights.checkpoint import RandomCheckpoint
 
     if name in SHAPES:
-        (folder := scratch / name).mkdir(parents=True, exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(SHAPES[name], indent=2))
+        folder = write_config(scratch / name, SHAPES[name])
     elif "/" not in name and not Path(name).exists():
         raise ConfigError(
             f"{name!r} is not a folder, a Hub id or a built-in shape ({', '.join(SHAPES)})."

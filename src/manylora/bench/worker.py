@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import subprocess
 import sys
 import time
 import traceback
@@ -14,36 +13,21 @@ from typing import Any
 import psutil
 
 from manylora.bench.plan import Session
+from manylora.bench.processes import WorkerError, end_family, log_tail, process_family, start_module
 from manylora.bench.systems import environment, start_system
 from manylora.errors import ManyloraError
-
-_EXIT_SECONDS = 20
-_LOG_TAIL = 3000
-
-
-class WorkerError(ManyloraError):
-    """A system under test has failed."""
 
 
 class Worker:
     def __init__(self, session: Session, log: Path) -> None:
-        self.session, self._log = session, log
+        self.session = session
+        self._log = log
         self.connection, theirs = Pipe()
-        env = (
-            os.environ
-            | environment(session.system)
-            | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        )
+        env = os.environ | environment(session.system)
         self._launched = time.time()
-        with log.open("w") as output, theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=env,
-            )
+        with theirs:
+            descriptor = theirs.fileno()
+            self._process = start_module(__name__, [str(descriptor)], log, env, [descriptor])
         self.connection.send(session)
         self._idle = False
         self.broken = False
@@ -70,7 +54,8 @@ class Worker:
                     raise EOFError
             value, error = self.connection.recv()
         except (EOFError, OSError):
-            value, error = None, f"The process ended with status {self._process.wait()}."
+            value = None
+            error = f"The process ended with status {self._process.wait()}."
         self._idle = True
         if error:
             # vLLM's has that name too.
@@ -84,9 +69,8 @@ class Worker:
         for process in process_family(self._process):
             with contextlib.suppress(psutil.Error, OSError):
                 status = Path(f"/proc/{process.pid}/status")
-                peak = (
-                    re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
-                )
+                text = status.read_text() if status.exists() else ""
+                peak = re.search(r"VmHWM:\s*(\d+) kB", text)
                 total += int(peak[1]) * 1024 if peak else process.memory_info().rss
         return total
 
@@ -94,38 +78,6 @@ class Worker:
         family = process_family(self._process)
         self.connection.close()
         end_family(self._process, family, patient=self._idle)
-
-
-def log_tail(log: Path) -> str:
-    tail = log.read_text(errors="replace")[-_LOG_TAIL:].strip()
-    return tail and f"\nThe end of {log}:\n{tail}"
-
-
-def process_family(child: subprocess.Popen[bytes]) -> list[psutil.Process]:
-    with contextlib.suppress(psutil.Error):
-        if child.poll() is None:
-            process = psutil.Process(child.pid)
-            return [process, *process.children(recursive=True)]
-    return []
-
-
-def end_family(child: subprocess.Popen[bytes], family: list[psutil.Process], patient: bool) -> None:
-    """Kill what is left of a child that was asked to exit."""
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        child.wait(_EXIT_SECONDS if patient else 0)
-    for process in family:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    child.wait()
-    deadline = time.monotonic() + _EXIT_SECONDS  # the next engine needs their device memory
-    while any(map(_is_running, family)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-
-
-def _is_running(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-    return False
 
 
 def _describe(error: Exception) -> str:

@@ -1,12 +1,22 @@
-"""The named workloads, and the cases that each is measured in."""
+"""What a benchmark sends: a workload is a list of conversations."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 MAX_RUNNING = 256
-BASE, ONE, MIXED, BESIDE_IDLE = "no adapter", "one adapter", "adapters", "adapters, others loaded"
+
+# The cases that a workload is measured in. Result files hold these names.
+BASE = "no adapter"
+ONE = "one adapter"
+MIXED = "adapters"
+BESIDE_IDLE = "adapters, others loaded"
+
+COLD = "cold"
+"""The workload that makes the first use of every adapter."""
 
 
 class AdapterId(NamedTuple):
@@ -19,18 +29,35 @@ class AdapterId(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Requests that are submitted at once."""
+class Conversation:
+    """One client's requests, each sent when the one before has been answered."""
+
+    adapter: AdapterId
+    turns: tuple[int, ...]
+    """The tokens that each request adds to the earlier prompts and answers."""
+    output_tokens: int
+    """Of each answer. It is 0 for a reranker."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """More fields of each request, such as its sampling."""
+    delay: float = 0.0
+    """The seconds from the start of the workload to the first request."""
+
+    @property
+    def length(self) -> int:
+        return sum(self.turns) + len(self.turns) * self.output_tokens
+
+
+@dataclass(frozen=True)
+class RequestBatch:
+    """Greedy requests that are submitted in one call, as an offline run times them."""
 
     lengths: tuple[int, ...]
     adapters: tuple[AdapterId, ...]
     """One for each request, or none at all."""
     output_tokens: int
-    """0 for a reranker."""
     others: tuple[AdapterId, ...] = ()
     """Loaded, but used by no request."""
     text: bool = False
-    """Pairs of texts, whose tokenizing is timed too."""
 
     @property
     def loaded(self) -> tuple[AdapterId, ...]:
@@ -42,46 +69,74 @@ class Workload:
     name: str
     summary: str
     model: str
-    batch: Batch
+    conversations: tuple[Conversation, ...]
     repeats: int = 3
+    """How many passes an offline run times."""
+    others: tuple[AdapterId, ...] = ()
+    """Adapters that are loaded, but used by no request."""
     resident: int | None = None
     """How many of its adapters the device may hold."""
+    text: bool = False
+    """Prompts are pairs of texts, whose tokenizing is timed too."""
     streamed: bool = False
-    """The gaps between tokens are timed, with and without `batch.others` being loaded over and
-    over.
-    """
+    """The gaps between tokens are timed, with and without `others` being loaded over and over."""
 
-    def cases(self, baseline: bool) -> dict[str, Batch]:
+    @cached_property
+    def batch(self) -> RequestBatch:
+        """The workload as one call. Its conversations must be single requests of equal output."""
+        [output_tokens] = {each.output_tokens for each in self.conversations}
+        return RequestBatch(
+            lengths=tuple(length for [length] in (each.turns for each in self.conversations)),
+            adapters=tuple(each.adapter for each in self.conversations),
+            output_tokens=output_tokens,
+            others=self.others,
+            text=self.text,
+        )
+
+    def cases(self, baseline: bool) -> dict[str, RequestBatch]:
+        """Return the batch of each case that an offline run measures, by the case's name."""
         batch = self.batch
-        if self.streamed:
-            cases = {BASE: replace(batch, adapters=()), MIXED: batch}
-        else:
-            plain = replace(batch, others=())
-            cases = {BASE: replace(plain, adapters=())}
-            if not batch.output_tokens:
-                cases[ONE] = replace(plain, adapters=batch.adapters[:1] * len(batch.lengths))
-            cases[MIXED] = plain
-            if batch.others:
-                cases[BESIDE_IDLE] = batch
-        return {name: case for name, case in cases.items() if baseline or name != BASE}
+        plain = batch if self.streamed else replace(batch, others=())
+        cases = {}
+        if baseline:
+            cases[BASE] = replace(plain, adapters=())
+        if not batch.output_tokens:
+            cases[ONE] = replace(plain, adapters=batch.adapters[:1] * len(batch.lengths))
+        cases[MIXED] = plain
+        if batch != plain:
+            cases[BESIDE_IDLE] = batch
+        return cases
 
     def limited(
         self, requests: int | None, prompt_tokens: int | None, output_tokens: int | None
-    ) -> "Workload":
-        """The same workload with at most so many requests and tokens."""
-        batch = self.batch
-        batch = replace(
-            batch,
-            lengths=tuple(
-                min(length, prompt_tokens or length) for length in batch.lengths[:requests]
-            ),
-            adapters=batch.adapters[:requests],
-            output_tokens=min(batch.output_tokens, output_tokens or batch.output_tokens),
+    ) -> Self:
+        """Return the same workload with at most so many requests and tokens."""
+        conversations = tuple(
+            replace(
+                each,
+                turns=tuple(_at_most(tokens, prompt_tokens) for tokens in each.turns),
+                output_tokens=_at_most(each.output_tokens, output_tokens),
+            )
+            for each in self.conversations[:requests]
         )
-        resident = self.resident and max(
-            1, self.resident * len(batch.lengths) // len(self.batch.lengths)
+        resident = self.resident
+        if resident:
+            resident = max(1, resident * len(conversations) // len(self.conversations))
+        return replace(self, conversations=conversations, resident=resident)
+
+    def shrunk(self, factor: int) -> Self:
+        """Return it with so many times fewer conversations and tokens."""
+        stride = 1 if self.name == COLD else factor  # which must still use every adapter
+        conversations = tuple(
+            replace(
+                each,
+                turns=tuple(max(2, tokens // factor) for tokens in each.turns),
+                output_tokens=max(min(2, each.output_tokens), each.output_tokens // factor),
+                delay=each.delay / factor,
+            )
+            for each in self.conversations[::stride]
         )
-        return replace(self, batch=batch, resident=resident)
+        return replace(self, conversations=conversations)
 
 
 def zipf(rng: np.random.Generator, choices: int, draws: int, exponent: float = 1.0) -> list[int]:
@@ -89,80 +144,5 @@ def zipf(rng: np.random.Generator, choices: int, draws: int, exponent: float = 1
     return rng.choice(choices, draws, p=weights / weights.sum()).tolist()
 
 
-def _adapters(rank: int, count: int, first: int = 0) -> tuple[AdapterId, ...]:
-    return tuple(AdapterId(rank, number) for number in range(first, first + count))
-
-
-def _uniform(low: int, high: int, count: int) -> tuple[int, ...]:
-    return tuple(np.random.default_rng(0).integers(low, high + 1, count).tolist())
-
-
-_LLAMA, _SMOL = "llama-3.1-8b", "HuggingFaceTB/SmolLM2-135M-Instruct"
-_MOE = "qwen3-30b-a3b"
-_MIXED = Batch((512,) * 64, _adapters(16, 32) * 2, 128)
-_MANY = Batch(
-    (256,) * 1024,
-    tuple(AdapterId(8, number) for number in zipf(np.random.default_rng(0), 256, 1024)),
-    128,
-)
-
-GPU_WORKLOADS = (
-    Workload("solo", "1 request, rank 16", _LLAMA, Batch((512,), _adapters(16, 1), 128)),
-    Workload("mixed", "64 requests, 32 adapters of rank 16", _LLAMA, _MIXED),
-    Workload(
-        "ranks",
-        "64 requests, 31 of rank 8 and 1 of 128",
-        _LLAMA,
-        replace(_MIXED, adapters=(_adapters(128, 1) + _adapters(8, 31)) * 2),
-    ),
-    Workload(
-        "long",
-        "a prompt of 10,000 tokens, rank 8",
-        _LLAMA,
-        Batch((10_000,), _adapters(8, 1), 1, others=_adapters(128, 1)),
-        repeats=5,
-    ),
-    Workload("many", "1,024 requests, 256 adapters, Zipf", _LLAMA, _MANY, repeats=1),
-    Workload("churn", "as many, with room for 64 adapters", _LLAMA, _MANY, repeats=1, resident=64),
-    Workload(
-        "rerank",
-        "1,024 pairs, 8 adapters",
-        "bert-base",
-        Batch(_uniform(32, 512, 1024), _adapters(16, 8) * 128, 0),
-    ),
-    Workload(
-        "loading",
-        "64 streams while others load",
-        _LLAMA,
-        replace(_MIXED, output_tokens=384, others=_adapters(16, 16, first=32)),
-        repeats=2,
-        streamed=True,
-    ),
-)
-LARGE_WORKLOADS = (
-    Workload("qwen3.5-mixed", "as mixed, with recurrent layers", "qwen3.5-9b", _MIXED),
-    Workload("gemma4-mixed", "as mixed, with windows and heads of 512", "gemma-4-31b", _MIXED),
-    Workload(
-        "moe-solo", "1 request, rank 16 on every expert", _MOE, Batch((512,), _adapters(16, 1), 128)
-    ),
-    Workload(
-        "moe-mixed",
-        "64 requests, 8 adapters on every expert",
-        _MOE,
-        replace(_MIXED, adapters=_adapters(16, 8) * 8),
-    ),
-)
-"""Other families' shapes. Some need most of a large card, so they run only when named."""
-CPU_WORKLOADS = (
-    Workload("cpu-solo", "1 stream, rank 16", _SMOL, Batch((64,), _adapters(16, 1), 32)),
-    Workload(
-        "cpu-mixed", "16 streams, 8 adapters", _SMOL, Batch((64,) * 16, _adapters(16, 8) * 2, 32)
-    ),
-    Workload(
-        "cpu-rerank",
-        "128 text pairs, 8 adapters",
-        "cross-encoder/ms-marco-MiniLM-L6-v2",
-        Batch(_uniform(20, 250, 128), _adapters(16, 8) * 16, 0, text=True),
-    ),
-)
-WORKLOADS = (*GPU_WORKLOADS, *LARGE_WORKLOADS, *CPU_WORKLOADS)
+def _at_most(value: int, limit: int | None) -> int:
+    return value if limit is None else min(value, limit)

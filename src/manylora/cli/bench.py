@@ -13,10 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from manylora.bench import chart, offline
-from manylora.bench.record import Record, load, new_record
+from manylora.bench.flags import count, number
+from manylora.bench.plan import OURS, VLLM, VLLM_BASE
+from manylora.bench.probes.table import PROBES
+from manylora.bench.record import Recorder, load, new_record
 from manylora.bench.subject import SHAPES
-from manylora.bench.traffic import workloads as traffic
-from manylora.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS
+from manylora.bench.suites import traffic as traffic_suite
+from manylora.bench.suites.offline import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS
+from manylora.bench.workloads import Workload
 from manylora.config.args import EngineArgs
 from manylora.config.flags import parse_object
 from manylora.errors import ConfigError
@@ -31,36 +35,22 @@ def main(argv: Sequence[str]) -> int:
     _add_online(modes)
     _add_traffic(modes)
     _add_chart(modes)
-    args = parser.parse_args(argv)
+    _add_probes(modes)
+    args, unknown = parser.parse_known_args(argv)
+    if "serve_flags" in args:
+        args.serve_flags = unknown
+    elif unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     return args.run(args, argv)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)
-
-
-def _number(text: str, *, zero: bool = False, infinite: bool = False) -> float:
-    try:
-        value = math.inf if text == "unlimited" else float(text)
-    except ValueError:
-        value = math.nan
-    if not (0 < value < math.inf or (zero and value == 0) or (infinite and value == math.inf)):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a number {'of 0 or more' if zero else 'above 0'}"
-        )
-    return value
 
 
 def _adapter(text: str) -> tuple[str, int | None]:
     name, _, rank = text.rpartition("=")
-    return (name, _count(rank)) if name else (text, None)
+    return (name, count(rank)) if name else (text, None)
 
 
-def _add_outputs(parser: argparse.ArgumentParser, default: str) -> None:
-    add = parser.add_argument
-    add(
+def _add_output(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
         "--output",
         "-o",
         type=Path,
@@ -68,7 +58,11 @@ def _add_outputs(parser: argparse.ArgumentParser, default: str) -> None:
         metavar="JSON",
         help="default: %(default)s",
     )
-    add(
+
+
+def _add_output_and_chart(parser: argparse.ArgumentParser, default: str) -> None:
+    _add_output(parser, default)
+    parser.add_argument(
         "--chart",
         type=Path,
         metavar="FILE",
@@ -83,21 +77,22 @@ def _check_outputs(args: argparse.Namespace) -> None:
         chart.check_target(args.chart)
 
 
-def _finish(args: argparse.Namespace, record: Record) -> None:
+def _finish(args: argparse.Namespace, recorder: Recorder) -> None:
     print(f"The results are in {args.output}.")
     if not chart.can_draw():
         print(f"For a chart, install matplotlib and run: manylora bench chart {args.output}")
-    elif record["results"]:
-        chart.draw([record], path := args.chart or args.output.with_suffix(".png"))
+    elif recorder.record["results"]:
+        path = args.chart or args.output.with_suffix(".png")
+        chart.draw([recorder.record], path)
         print(f"The chart is in {path}.")
 
 
-def _listing(workloads: Sequence[Any]) -> str:
+def _listing(workloads: Sequence[Workload]) -> str:
     lines = "\n".join(f"  {workload.name:14}{workload.summary}" for workload in workloads)
     return f"workloads:\n{lines}\n\nbuilt-in shapes, with random weights:\n  {', '.join(SHAPES)}"
 
 
-def _named(names: Sequence[str], workloads: Sequence[Any]) -> list[Any]:
+def _named(names: Sequence[str], workloads: Sequence[Workload]) -> list[Workload]:
     known = {workload.name: workload for workload in workloads}
     if unknown := [name for name in names if name not in known]:
         raise ConfigError(f"There is no workload {unknown[0]!r}; use {', '.join(known)}.")
@@ -115,7 +110,11 @@ def _add_engine(parser: argparse.ArgumentParser) -> None:
         help="more settings, named as for manylora.LLM",
     )
     add("--no-baseline", action="store_true", help="leave out the cases without adapters")
-    add(
+    _add_scratch(parser)
+
+
+def _add_scratch(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "--scratch",
         type=Path,
         metavar="DIR",
@@ -135,12 +134,10 @@ def _engine_settings(args: argparse.Namespace) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _scratch(args: argparse.Namespace) -> Iterator[Path]:
-    holder = (
-        contextlib.nullcontext(args.scratch)
-        if args.scratch
-        else tempfile.TemporaryDirectory(prefix="manylora-")
-    )
-    with holder as scratch:
+    if args.scratch:
+        yield args.scratch.resolve()
+        return
+    with tempfile.TemporaryDirectory(prefix="manylora-") as scratch:
         yield Path(scratch).resolve()
 
 
@@ -178,7 +175,7 @@ def _add_offline(modes: argparse._SubParsersAction) -> None:
     _add_engine(parser)
     add(
         "--repeats",
-        type=_count,
+        type=count,
         metavar="N",
         help="timed passes of each case (default: 1 to 5, by workload)",
     )
@@ -195,13 +192,13 @@ def _add_offline(modes: argparse._SubParsersAction) -> None:
     )
     add(
         "--max-requests",
-        type=_count,
+        type=count,
         metavar="N",
         help="cut each workload down to this many requests",
     )
-    add("--max-prompt-tokens", type=_count, metavar="N", help="cut each prompt down")
-    add("--max-output-tokens", type=_count, metavar="N", help="cut each output down")
-    _add_outputs(parser, "bench-offline.json")
+    add("--max-prompt-tokens", type=count, metavar="N", help="cut each prompt down")
+    add("--max-output-tokens", type=count, metavar="N", help="cut each output down")
+    _add_output_and_chart(parser, "bench-offline.json")
 
 
 def _run_offline(args: argparse.Namespace, argv: Sequence[str]) -> int:
@@ -217,11 +214,10 @@ def _run_offline(args: argparse.Namespace, argv: Sequence[str]) -> int:
             args.max_requests, args.max_prompt_tokens, args.max_output_tokens
         )
         workloads.append(replace(workload, model=model))
-    record = new_record("offline", argv)
+    recorder = Recorder(new_record("offline", argv), args.output)
     with _scratch(args) as scratch:
-        options = offline.Options(
+        options = offline.OfflineOptions(
             scratch=scratch,
-            output=args.output,
             device=device,
             dtype=args.dtype,
             peers=tuple(dict.fromkeys(args.peer)),
@@ -233,9 +229,9 @@ def _run_offline(args: argparse.Namespace, argv: Sequence[str]) -> int:
             engine_settings=settings,
             vllm_settings=parse_object(args.vllm_args),
         )
-        offline.OfflineRun(options, record).run(workloads)
-    _finish(args, record)
-    return 1 if record["failures"] else 0
+        offline.OfflineRun(options, recorder).run(workloads)
+    _finish(args, recorder)
+    return 1 if recorder.record["failures"] else 0
 
 
 def _add_online(modes: argparse._SubParsersAction) -> None:
@@ -263,28 +259,28 @@ def _add_online(modes: argparse._SubParsersAction) -> None:
     add(
         "--rates",
         nargs="+",
-        type=partial(_number, infinite=True),
+        type=partial(number, infinite=True),
         default=[1, 10, 20, 40, math.inf],
         metavar="RATE",
         help="requests a second (default: 1 10 20 40 unlimited)",
     )
     add(
         "--seconds",
-        type=_number,
+        type=number,
         default=20,
         help="of arrivals at each rate (default: %(default)s)",
     )
     add(
         "--requests",
-        type=_count,
+        type=count,
         metavar="N",
         help="at each rate (default: by --seconds, and 512 for unlimited)",
     )
-    add("--prompt-tokens", type=_count, default=512, metavar="N", help="default: %(default)s")
-    add("--output-tokens", type=_count, default=128, metavar="N", help="default: %(default)s")
+    add("--prompt-tokens", type=count, default=512, metavar="N", help="default: %(default)s")
+    add("--output-tokens", type=count, default=128, metavar="N", help="default: %(default)s")
     add(
         "--zipf",
-        type=partial(_number, zero=True),
+        type=partial(number, zero=True),
         default=0,
         metavar="S",
         help="the adapters' skew (default: 0, even)",
@@ -303,24 +299,23 @@ def _add_online(modes: argparse._SubParsersAction) -> None:
     add("--api-key", help="default: OPENAI_API_KEY")
     add(
         "--timeout",
-        type=_number,
+        type=number,
         default=600,
         metavar="SECONDS",
         help="for one request (default: %(default)s)",
     )
-    add("--seed", type=_count, default=1, help="for the arrivals and the choice of adapters")
+    add("--seed", type=count, default=1, help="for the arrivals and the choice of adapters")
     add("--label", help="the server's name in the chart (default: as it calls itself)")
     add("--card", help="the server's hardware, for the record")
-    _add_outputs(parser, "bench-online.json")
+    _add_output_and_chart(parser, "bench-online.json")
 
 
 def _run_online(args: argparse.Namespace, argv: Sequence[str]) -> int:
     from manylora.bench import online
 
     _check_outputs(args)
-    options = online.Options(
+    options = online.OnlineOptions(
         url=args.url,
-        output=args.output,
         rates=tuple(dict.fromkeys(args.rates)),
         seconds=args.seconds,
         requests=args.requests,
@@ -337,10 +332,10 @@ def _run_online(args: argparse.Namespace, argv: Sequence[str]) -> int:
         extra_body=parse_object(args.extra_body),
         seed=args.seed,
     )
-    record = new_record("online", argv) | {"card": args.card}
-    asyncio.run(online.sweep(options, record))
-    _finish(args, record)
-    return 1 if any(result["failed"] for result in record["results"]) else 0
+    recorder = Recorder(new_record("online", argv) | {"card": args.card}, args.output)
+    asyncio.run(online.sweep(options, recorder))
+    _finish(args, recorder)
+    return 1 if any(result["failed"] for result in recorder.record["results"]) else 0
 
 
 def _add_traffic(modes: argparse._SubParsersAction) -> None:
@@ -351,7 +346,7 @@ def _add_traffic(modes: argparse._SubParsersAction) -> None:
             "Start a server with 48 adapters, and time named workloads over HTTP, with and "
             "without them."
         ),
-        epilog=_listing(traffic.WORKLOADS),
+        epilog=_listing(traffic_suite.WORKLOADS),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.set_defaults(run=_run_traffic, chart=None)
@@ -362,49 +357,44 @@ def _add_traffic(modes: argparse._SubParsersAction) -> None:
         metavar="WORKLOAD",
         help="may be repeated (default: all but penalties and stalls)",
     )
-    add("--model", default="qwen3-4b", help="a shape, folder or Hub id (default: %(default)s)")
-    systems = "manylora", "vllm", "vllm-base"
+    add(
+        "--model",
+        default=traffic_suite.MODEL,
+        help="a shape, folder or Hub id (default: %(default)s)",
+    )
     add(
         "--system",
-        default="manylora",
-        choices=systems,
+        default=OURS,
+        choices=(OURS, VLLM, VLLM_BASE),
         help="vllm runs with adapters, and vllm-base without",
     )
     _add_engine(parser)
     add(
         "--shrink",
-        type=_count,
+        type=count,
         default=1,
         metavar="N",
         help="so many times fewer requests and tokens, for a trial",
     )
-    add(
-        "--output",
-        "-o",
-        type=Path,
-        default=Path("bench-traffic.json"),
-        metavar="JSON",
-        help="default: %(default)s",
-    )
+    _add_output(parser, "bench-traffic.json")
 
 
 def _run_traffic(args: argparse.Namespace, argv: Sequence[str]) -> int:
-    from manylora.bench.traffic import run
+    from manylora.bench import traffic
 
-    workloads = _named(args.workloads, traffic.WORKLOADS) or [
-        each for each in traffic.WORKLOADS if each.default
+    workloads = _named(args.workloads, traffic_suite.WORKLOADS) or [
+        each for each in traffic_suite.WORKLOADS if each.name not in traffic_suite.ONLY_WHEN_NAMED
     ]
     _check_outputs(args)
     settings = _engine_settings(args)
-    if args.system == "manylora":
+    if args.system == OURS:
         EngineArgs("any", **settings).resolved()
-    record = new_record("traffic", argv)
+    recorder = Recorder(new_record("traffic", argv), args.output)
     with _scratch(args) as scratch:
-        options = run.Options(
+        options = traffic.TrafficOptions(
             workloads=workloads,
             model=args.model,
             scratch=scratch,
-            output=args.output,
             system=args.system,
             device=args.device,
             dtype=args.dtype,
@@ -412,9 +402,38 @@ def _run_traffic(args: argparse.Namespace, argv: Sequence[str]) -> int:
             shrink=args.shrink,
             engine_settings=settings,
         )
-        run.run(options, record)
+        traffic.run(options, recorder)
     print(f"The results are in {args.output}.")
-    return 1 if any(result["failed"] for result in record["results"]) else 0
+    return 1 if any(result["failed"] for result in recorder.record["results"]) else 0
+
+
+def _add_probes(modes: argparse._SubParsersAction) -> None:
+    summary = "measure one part of the system, such as the router or an adapter's update"
+    probes = modes.add_parser("probe", help=summary).add_subparsers(
+        dest="probe", required=True, metavar="NAME"
+    )
+    for name, probe in PROBES.items():
+        parser = probes.add_parser(
+            name,
+            help=probe.SUMMARY,
+            description=probe.__doc__,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # some pass unknown flags on to the server
+        )
+        parser.set_defaults(run=_run_probe, chart=None)
+        probe.add_flags(parser)
+        _add_scratch(parser)
+        _add_output(parser, f"bench-{name}.json")
+
+
+def _run_probe(args: argparse.Namespace, argv: Sequence[str]) -> int:
+    _check_outputs(args)
+    recorder = Recorder(new_record("probe", argv), args.output)
+    recorder.update(probe=args.probe, results=[])
+    with _scratch(args) as scratch:
+        PROBES[args.probe].run(args, scratch, recorder)
+    print(f"The results are in {args.output}.")
+    return 0
 
 
 def _add_chart(modes: argparse._SubParsersAction) -> None:

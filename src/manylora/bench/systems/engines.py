@@ -7,7 +7,7 @@ from typing import Any
 from manylora.bench.plan import Session
 from manylora.bench.subject import Subject
 from manylora.bench.systems.system import System
-from manylora.bench.workloads import MAX_RUNNING, AdapterId, Batch
+from manylora.bench.workloads import MAX_RUNNING, AdapterId, RequestBatch
 from manylora.frontend.params import LoRARequest
 
 
@@ -52,11 +52,11 @@ class _Engine(System):
         self._package, self._request_type = package, request_type
         self._llm = package.LLM(settings.pop("model"), **settings)
 
-    def prepare(self, batch: Batch) -> None:
+    def prepare(self, batch: RequestBatch) -> None:
         for adapter in batch.others:
             self._llm.llm_engine.add_lora(lora_request(self.subject, adapter, self._request_type))
 
-    def time(self, batch: Batch) -> float:
+    def time(self, batch: RequestBatch) -> float:
         requests = {
             adapter: lora_request(self.subject, adapter, self._request_type)
             for adapter in batch.loaded
@@ -94,7 +94,7 @@ class Manylora(_Engine):
         super().__init__(session, manylora, LoRARequest, our_settings(session))
         self._loaded: set[AdapterId] = set()
 
-    def prepare(self, batch: Batch) -> None:
+    def prepare(self, batch: RequestBatch) -> None:
         """Leave only this batch's adapters in the engine, so that the arena's use is theirs."""
         if batch.loaded:
             for adapter in self._loaded - set(batch.loaded):

@@ -1,4 +1,4 @@
-"""The libraries that adapters are trained with: transformers with PEFT, and sentence-transformers."""
+"""The libraries that train adapters: transformers with PEFT, and sentence-transformers."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from manylora.bench.plan import Session
 from manylora.bench.systems.system import System
-from manylora.bench.workloads import MAX_RUNNING, AdapterId, Batch
+from manylora.bench.workloads import MAX_RUNNING, AdapterId, RequestBatch
 
 _RERANK_BATCH = 64
 _BATCH_SIZES = (32, 16, 8, 4, 2, 1)
@@ -35,7 +35,7 @@ class Peft(System):
         self._model = model.eval()
         self._loaded: list[AdapterId] = []
 
-    def prepare(self, batch: Batch) -> None:
+    def prepare(self, batch: RequestBatch) -> None:
         """Hold this batch's adapters only. Without any, the model is plain transformers again."""
         if self._loaded and not set(self._loaded) <= set(batch.loaded):
             self._model, self._loaded = self._model.unload(), []
@@ -52,7 +52,7 @@ class Peft(System):
         self._model.eval()
 
     @torch.inference_mode()
-    def time(self, batch: Batch) -> float:
+    def time(self, batch: RequestBatch) -> float:
         calls = list(self._calls(batch))
         start = time.perf_counter()
         for inputs in calls:
@@ -70,7 +70,7 @@ class Peft(System):
             torch.cuda.synchronize(self.subject.device)
         return time.perf_counter() - start
 
-    def _calls(self, batch: Batch) -> Iterator[dict[str, Any]]:
+    def _calls(self, batch: RequestBatch) -> Iterator[dict[str, Any]]:
         prompts = self.prompts(batch)
         order = sorted(range(len(prompts)), key=batch.lengths.__getitem__)
         size = MAX_RUNNING if batch.output_tokens else _RERANK_BATCH
@@ -101,7 +101,7 @@ class SentenceTransformers(System):
         self._loaded: set[AdapterId] = set()
         self._batch_size = _BATCH_SIZES[0]
 
-    def prepare(self, batch: Batch) -> None:
+    def prepare(self, batch: RequestBatch) -> None:
         """The case without adapters comes first, while the model has none."""
         for adapter in sorted(set(batch.loaded) - self._loaded):
             self._encoder.model.load_adapter(
@@ -110,13 +110,13 @@ class SentenceTransformers(System):
             self._loaded.add(adapter)
         self._batch_size = min(_BATCH_SIZES, key=self._timer(batch))
 
-    def time(self, batch: Batch) -> float:
+    def time(self, batch: RequestBatch) -> float:
         return self._timer(batch)(self._batch_size)
 
     def notes(self) -> dict[str, Any]:
         return {"batch_size": self._batch_size}
 
-    def _timer(self, batch: Batch) -> Callable[[int], float]:
+    def _timer(self, batch: RequestBatch) -> Callable[[int], float]:
         groups: dict[AdapterId | None, list[tuple[str, str]]] = {}
         for index, pair in enumerate(self.pairs(batch)):
             groups.setdefault(batch.adapters[index] if batch.adapters else None, []).append(pair)

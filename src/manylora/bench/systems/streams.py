@@ -14,7 +14,7 @@ from manylora.api.batch import gather_or_cancel
 from manylora.bench.plan import Session
 from manylora.bench.systems.engines import lora_id, lora_request, our_settings
 from manylora.bench.systems.system import System
-from manylora.bench.workloads import AdapterId, Batch
+from manylora.bench.workloads import AdapterId, RequestBatch
 from manylora.config.args import AsyncEngineArgs
 from manylora.frontend.params import RequestOutputKind, SamplingParams
 
@@ -27,7 +27,7 @@ class Streams(System):
         self._runner = asyncio.Runner()
         self._engine = AsyncLLM.from_engine_args(AsyncEngineArgs(**our_settings(session)))
 
-    def gaps(self, batch: Batch, loading: bool) -> tuple[np.ndarray, int]:
+    def gaps(self, batch: RequestBatch, loading: bool) -> tuple[np.ndarray, int]:
         """The seconds between a stream's outputs while every stream is running, and the loads
         finished meanwhile.
         """
@@ -37,7 +37,7 @@ class Streams(System):
         self._engine.shutdown()
         self._runner.close()
 
-    async def _measure(self, batch: Batch, loading: bool) -> tuple[np.ndarray, int]:
+    async def _measure(self, batch: RequestBatch, loading: bool) -> tuple[np.ndarray, int]:
         params = SamplingParams(
             temperature=0,
             max_tokens=batch.output_tokens,

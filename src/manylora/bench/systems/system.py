@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from manylora.bench.plan import Session
-from manylora.bench.workloads import Batch
+from manylora.bench.workloads import RequestBatch
 
 _QUERY_WORDS = 8
 _PAIR_MARKS = 3
@@ -17,10 +17,10 @@ class System:
         self.subject = session.subject
         self._rng = np.random.default_rng(0)
 
-    def prepare(self, batch: Batch) -> None:
+    def prepare(self, batch: RequestBatch) -> None:
         """Get ready for passes over this batch."""
 
-    def time(self, batch: Batch) -> float:
+    def time(self, batch: RequestBatch) -> float:
         """The seconds of one pass."""
         raise NotImplementedError
 
@@ -31,14 +31,14 @@ class System:
     def close(self) -> None:
         """Stop whatever was started."""
 
-    def prompts(self, batch: Batch) -> list[list[int]]:
+    def prompts(self, batch: RequestBatch) -> list[list[int]]:
         size = self.subject.vocab_size  # special tokens lie at either end
         return [
             self._rng.integers(size // 16, size * 3 // 4, length).tolist()
             for length in batch.lengths
         ]
 
-    def pairs(self, batch: Batch) -> list[tuple[str, str]]:
+    def pairs(self, batch: RequestBatch) -> list[tuple[str, str]]:
         """Queries and documents that tokenize to the batch's lengths."""
         pairs = []
         for length in batch.lengths:

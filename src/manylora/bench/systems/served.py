@@ -1,14 +1,8 @@
-"""Starting the system that traffic is sent to: manylora's server, or vLLM's AsyncLLM in this
-process.
-"""
+"""The systems that take traffic: manylora's server, and vLLM's AsyncLLM in this process."""
 
-import asyncio
 import contextlib
 import json
 import os
-import re
-import subprocess
-import sys
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -19,14 +13,12 @@ import aiohttp
 
 from manylora.bench.client import Client, Timing, allow_many_sockets
 from manylora.bench.plan import OURS, VLLM, VLLM_DUAL
+from manylora.bench.served_files import Files
+from manylora.bench.suites.traffic import ADAPTERS
 from manylora.bench.systems import environment
-from manylora.bench.traffic.files import Files
-from manylora.bench.traffic.workloads import ADAPTERS
-from manylora.bench.worker import WorkerError, end_family, log_tail, process_family
+from manylora.bench.systems.server import start_server
 from manylora.bench.workloads import MAX_RUNNING
 
-VLLM_BASE = "vllm-base"
-SYSTEMS = OURS, VLLM, VLLM_BASE
 BASE_NAME = "base"
 _GIB = 2**30
 _CACHE_BYTES = 24 * _GIB
@@ -40,7 +32,7 @@ Send = Callable[[str, list[int], Mapping[str, Any], float], Awaitable[Timing]]
 
 
 def start(
-    system: str, files: Files, max_length: int, logs: Path, changes: Mapping[str, Any]
+    system: str, files: Files, max_length: int, scratch: Path, changes: Mapping[str, Any]
 ) -> contextlib.AbstractAsyncContextManager[Send]:
     settings: dict[str, Any] = {
         "model": files.model,
@@ -55,7 +47,7 @@ def start(
         settings |= {"device": files.device, "adapter_source": files.adapter_root}
         if files.device != "cpu":
             settings["adapter_memory"] = (files.adapter_bytes // _GIB + 2) * _GIB
-        return _server(settings | dict(changes), logs)
+        return _server(settings | dict(changes), scratch)
     # With a KV cache of a fixed size, the share only has to pass vLLM's check for free memory.
     settings |= {
         "gpu_memory_utilization": 0.1,
@@ -73,32 +65,16 @@ def start(
 
 
 @contextlib.asynccontextmanager
-async def _server(settings: Mapping[str, Any], logs: Path) -> AsyncIterator[Send]:
-    logs.mkdir(exist_ok=True)
-    log, config = (logs / f"server-{os.getpid()}.{suffix}" for suffix in ("log", "yaml"))
-    config.write_text(
-        json.dumps({**settings, "served_model_name": BASE_NAME, "host": "127.0.0.1", "port": 0})
-    )
-    env = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
-    env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-    with log.open("w") as output:
-        command = [sys.executable, "-P", "-u", "-m", "manylora", "serve", "--config", str(config)]
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env
-        )
-    try:
-        while not (found := re.search(r"Listening on (\S+)\n", log.read_text(errors="replace"))):
-            if process.poll() is not None:
-                raise WorkerError(
-                    f"The server ended with status {process.returncode}.{log_tail(log)}"
-                )
-            await asyncio.sleep(0.05)
+async def _server(settings: Mapping[str, Any], scratch: Path) -> AsyncIterator[Send]:
+    config = scratch / f"server-{os.getpid()}.yaml"
+    config.write_text(json.dumps({**settings, "served_model_name": BASE_NAME}))
+    with start_server(["serve", "--config", str(config)], scratch) as server:
         allow_many_sockets()
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
             timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS),
         ) as http:
-            client = Client(http, found[1], chat=False, extra_body={})
+            client = Client(http, server.url, chat=False, extra_body={})
             await client.models()
 
             async def send(
@@ -112,17 +88,11 @@ async def _server(settings: Mapping[str, Any], logs: Path) -> AsyncIterator[Send
                     **fields,
                 }
                 timing = await client.stream(model, json.dumps(body).encode(), due)
-                if timing.error and process.poll() is not None:
-                    raise WorkerError(
-                        f"The server ended with status {process.returncode}.{log_tail(log)}"
-                    )
+                if timing.error:
+                    server.check_alive()
                 return timing
 
             yield send
-    finally:
-        family = process_family(process)
-        process.terminate()
-        end_family(process, family, patient=True)
 
 
 @contextlib.asynccontextmanager
@@ -139,13 +109,12 @@ async def _vllm(settings: Mapping[str, Any], adapter_root: str) -> AsyncIterator
 
     async def send(model: str, prompt: list[int], fields: Mapping[str, Any], due: float) -> Timing:
         timing = Timing(model, due, time.perf_counter())
-        if structure := fields.get("structured_outputs"):
+        structure = fields.get("structured_outputs")
+        if structure:
             fields = {**fields, "structured_outputs": StructuredOutputsParams(**structure)}
-        lora = (
-            None
-            if model == BASE_NAME
-            else LoRARequest(model, numbers[model], str(Path(adapter_root, model)))
-        )
+        lora = None
+        if model != BASE_NAME:
+            lora = LoRARequest(model, numbers[model], str(Path(adapter_root, model)))
         try:
             params = SamplingParams(output_kind=RequestOutputKind.DELTA, **fields)
             outputs = engine.generate(

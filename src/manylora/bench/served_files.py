@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from manylora.bench.offline import resolve_device
 from manylora.bench.subject import SHAPES, open_subject, write_adapters
-from manylora.bench.traffic.vocabulary import write_tokenizer
-from manylora.bench.traffic.workloads import ADAPTERS
+from manylora.bench.suites.traffic import ADAPTERS
+from manylora.bench.vocabulary import write_tokenizer
 from manylora.errors import ConfigError
 
 _FORMAT = 1

@@ -14,20 +14,13 @@ import uvloop
 
 from manylora.bench import report
 from manylora.bench.client import Timing
-from manylora.bench.online import summarize_stage
 from manylora.bench.plan import OURS, VLLM
-from manylora.bench.record import Record, save
-from manylora.bench.traffic import systems
-from manylora.bench.traffic.files import Files, prepare
-from manylora.bench.traffic.workloads import (
-    ADAPTERS,
-    COLD,
-    WARM_UP,
-    WORKLOADS,
-    Conversation,
-    Workload,
-)
-from manylora.bench.workloads import BASE, MIXED
+from manylora.bench.record import Record, Recorder
+from manylora.bench.served_files import Files, prepare
+from manylora.bench.suites.traffic import WARM_UP, WORKLOADS
+from manylora.bench.summary import summarize_stage
+from manylora.bench.systems import served
+from manylora.bench.workloads import BASE, COLD, MIXED, Conversation, Workload
 from manylora.errors import ConfigError
 
 _CONTEXT = 32768
@@ -35,11 +28,10 @@ _HIGHEST_TOKEN = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class TrafficOptions:
     workloads: Sequence[Workload]
     model: str
     scratch: Path
-    output: Path
     system: str = OURS
     device: str = "auto"
     dtype: str = "auto"
@@ -54,66 +46,76 @@ class Options:
         return [MIXED] if self.system == VLLM else [BASE]
 
 
-def run(options: Options, record: Record) -> None:
+def run(options: TrafficOptions, recorder: Recorder) -> None:
     if options.system != OURS and not importlib.util.find_spec("vllm"):
         raise ConfigError("vllm is not installed. Run `pip install vllm`, or leave out --system.")
     files = prepare(options.model, options.scratch, options.device, options.dtype)
     for workload in options.workloads:
-        if (
-            longest := max(each.length for each in workload.shrunk(options.shrink).conversations)
-        ) > files.max_length:
+        longest = max(each.length for each in workload.shrunk(options.shrink).conversations)
+        if longest > files.max_length:
             raise ConfigError(
                 f"{workload.name} has a request of {longest:,} tokens, and {options.model} takes "
                 f"{files.max_length:,}. Name other workloads, or raise --shrink."
             )
-    record |= {
-        "system": options.system,
-        "model": options.model,
-        "dtype": files.dtype,
-        "card": files.card,
-    }
-    record |= {"shrink": options.shrink, "results": []}
-    save(record, options.output)
+    recorder.update(
+        system=options.system,
+        model=options.model,
+        dtype=files.dtype,
+        card=files.card,
+        shrink=options.shrink,
+        results=[],
+    )
 
     async def start_and_measure() -> None:
-        began, logs = time.perf_counter(), options.scratch / "logs"
+        began = time.perf_counter()
         max_length = min(files.max_length, _CONTEXT)
-        async with systems.start(
-            options.system, files, max_length, logs, options.engine_settings
+        async with served.start(
+            options.system, files, max_length, options.scratch, options.engine_settings
         ) as send:
-            record["start_seconds"] = seconds = time.perf_counter() - began
+            seconds = time.perf_counter() - began
+            recorder.update(start_seconds=seconds)
             print(f"{options.system} started in {seconds:.1f} s", flush=True)
-            await measure(send, files, options, record)
+            await measure(send, files, options, recorder)
 
-    (uvloop.run if options.system == OURS else asyncio.run)(start_and_measure())
+    if options.system == OURS:
+        uvloop.run(start_and_measure())
+    else:
+        asyncio.run(start_and_measure())
 
 
-async def measure(send: systems.Send, files: Files, options: Options, record: Record) -> None:
-    """Everything that uses the device, once the system has started."""
-    [cold] = [workload for workload in WORKLOADS if workload.name == COLD]
-    others = [workload for workload in options.workloads if workload is not cold]
+async def measure(
+    send: served.Send, files: Files, options: TrafficOptions, recorder: Recorder
+) -> None:
+    """Time each case of each workload on a system that has started."""
+    asked = {workload.name for workload in options.workloads}
     gc.collect()
     gc.freeze()  # a full collection, with torch imported, would pause every stream
     try:
         for case in options.cases:
-            # `cold` also loads the adapters for the others, so it runs whether or not it is
-            # reported.
-            for workload in [*[cold] * (case == MIXED), *[WARM_UP] * bool(others), *others]:
+            for workload in _in_order(options.workloads, case):
                 conversations = workload.shrunk(options.shrink).conversations
                 fitting = [each for each in conversations if each.length <= files.max_length]
-                result = {"workload": workload.name, "case": case} | await _time(
-                    send, fitting, case, files.vocab_size
-                )
-                if result["failed"] or any(workload is asked for asked in options.workloads):
-                    record["results"].append(result)
-                    save(record, options.output)
-                    print(*report.traffic_lines(options.system, result), sep="\n", flush=True)
+                figures = await _time(send, fitting, case, files.vocab_size)
+                result = {"workload": workload.name, "case": case} | figures
+                if result["failed"] or workload.name in asked:
+                    recorder.add(result, *report.traffic_lines(options.system, result))
     finally:
         gc.unfreeze()
 
 
+def _in_order(asked: Sequence[Workload], case: str) -> list[Workload]:
+    """Return what to run for a case, including what only prepares the system."""
+    order = []
+    if case == MIXED:  # `cold` loads the adapters for the others
+        order += [workload for workload in WORKLOADS if workload.name == COLD]
+    others = [workload for workload in asked if workload.name != COLD]
+    if others:
+        order += [WARM_UP, *others]
+    return order
+
+
 async def _time(
-    send: systems.Send, conversations: Sequence[Conversation], case: str, vocab_size: int
+    send: served.Send, conversations: Sequence[Conversation], case: str, vocab_size: int
 ) -> Record:
     # Unseeded, or a second pass would find its prompts in the prefix cache.
     rng = np.random.default_rng()
@@ -124,13 +126,15 @@ async def _time(
     ]
 
     async def converse(conversation: Conversation, turns: list[list[int]]) -> list[Timing]:
-        model = ADAPTERS[conversation.adapter].name if case == MIXED else systems.BASE_NAME
+        model = conversation.adapter.name if case == MIXED else served.BASE_NAME
         fields = {
             "max_tokens": conversation.output_tokens,
             "ignore_eos": True,
             **conversation.fields,
         }
-        history, timings, due = list[int](), [], start + conversation.delay
+        history: list[int] = []
+        timings = []
+        due = start + conversation.delay
         while (wait := due - time.perf_counter()) > 0:
             await asyncio.sleep(wait)
         for turn in turns:
@@ -138,10 +142,12 @@ async def _time(
             timings.append(replace(timing, choices=fields.get("n", 1)))
             if timing.error:
                 break
-            history, due = history + turn + timing.token_ids, time.perf_counter()
+            history = history + turn + timing.token_ids
+            due = time.perf_counter()
         return timings
 
-    start, busy = time.perf_counter(), time.thread_time()
+    start = time.perf_counter()
+    busy = time.thread_time()
     timings = await asyncio.gather(*map(converse, conversations, texts))
     return summarize(timings, time.perf_counter() - start, time.thread_time() - busy)
 
@@ -153,9 +159,8 @@ def summarize(
     result = summarize_stage([turns[-1] for turns in conversations], None)
     done = [timing for turns in conversations for timing in turns if not timing.error]
     tokens = sum(timing.tokens for timing in done)
-    return {
-        name: result[name] for name in ("requests", "failed", "errors", "ttft_ms", "tpot_ms")
-    } | {
+    kept = {name: result[name] for name in ("requests", "failed", "errors", "ttft_ms", "tpot_ms")}
+    return kept | {
         "seconds": seconds,
         "output_tokens": tokens,
         "tokens_per_second": tokens / seconds,

@@ -1,4 +1,4 @@
-"""A made-up tokenizer for a built-in shape, so that detokenizing and grammars have real work to do."""
+"""A made-up tokenizer for a built-in shape, so that detokenizing and grammars have work to do."""
 
 import json
 import random

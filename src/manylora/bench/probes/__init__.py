@@ -1,0 +1,1 @@
+"""Measurements of one part of the system, which no workload's throughput or latency would show."""

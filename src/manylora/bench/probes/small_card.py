@@ -1,0 +1,128 @@
+"""What a card of 22 GiB holds of Qwen3-8B with no flags, and whether that survives a full load.
+
+It needs a larger GPU. Another process takes all the rest of the card's memory, and the share that
+the engine may use is scaled to 22 GiB too.
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from manylora.bench.processes import WorkerError
+from manylora.bench.record import Recorder
+from manylora.bench.subject import open_subject, write_adapters, write_config
+from manylora.bench.systems.engines import lora_request
+from manylora.bench.workloads import AdapterId
+from manylora.config.engine import PAGE_TOKENS, EngineConfig
+from manylora.errors import ConfigError
+from manylora.frontend.params import LoRARequest, SamplingParams
+
+if TYPE_CHECKING:
+    from manylora.api.llm import LLM
+
+SUMMARY = "what a card of 22 GiB holds"
+
+GIB = 2**30
+CARD = 22 * GIB
+QWEN3_8B = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "tie_word_embeddings": False,
+}
+BALLAST = f"""import sys, torch
+held = torch.empty(torch.cuda.mem_get_info()[0] - {CARD}, dtype=torch.uint8, device="cuda")
+print(flush=True)
+sys.stdin.read()"""
+_OUTPUT_TOKENS = 24
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--quantization", help="as for `manylora serve`")
+
+
+def run(args: argparse.Namespace, scratch: Path, recorder: Recorder) -> None:
+    command = [sys.executable, "-c", BALLAST]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as ballast:
+        assert ballast.stdout is not None
+        if not ballast.stdout.readline():
+            raise ConfigError("This probe needs a GPU with more than 22 GiB free.")
+        _measure(scratch, args.quantization, recorder)
+
+
+def _measure(scratch: Path, quantization: str | None, recorder: Recorder) -> None:
+    import torch
+
+    from manylora.api.llm import LLM
+
+    model = str(write_config(scratch / "qwen3-8b", QWEN3_8B))
+    _, card_bytes = torch.cuda.mem_get_info()
+    share = EngineConfig.gpu_memory_utilization * CARD / card_bytes
+    subject = open_subject(model, scratch, "cuda", "auto")
+    with LLM(
+        model,
+        gpu_memory_utilization=share,
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        quantization=quantization,
+    ) as llm:
+        info = llm.llm_engine.info
+        weights = quantization or info.dtype
+        num_adapters = info.adapter_memory // subject.adapter_bytes([AdapterId(16, 0)])
+        cache_tokens = info.kv_pages * PAGE_TOKENS
+        recorder.add(
+            {"weights": weights, "cache_tokens": cache_tokens, "adapters": num_adapters},
+            f"{weights}: {cache_tokens:,} tokens and {num_adapters} adapters of rank 16",
+        )
+
+        adapters = [AdapterId(16, number) for number in range(num_adapters + 2)]
+        write_adapters(subject, adapters)
+        start = time.monotonic()
+        _overload(llm, [lora_request(subject, adapter) for adapter in adapters], cache_tokens)
+        seconds = time.monotonic() - start
+        peak = torch.cuda.max_memory_reserved()
+        free, _ = torch.cuda.mem_get_info()
+        recorder.add(
+            {"seconds": seconds, "peak_bytes": peak, "free_bytes": free},
+            f"Loaded for {seconds:.0f} s: PyTorch's peak {peak / GIB:.2f} GiB, "
+            f"{free / GIB:.2f} free",
+        )
+
+
+def _overload(llm: "LLM", adapters: list[LoRARequest], cache_tokens: int) -> None:
+    """Send more adapters and tokens than fit: full steps of prompts, then every row decoding."""
+    rng = np.random.default_rng(0)
+    lengths = [min(cache_tokens, 20_000) - 64]
+    lengths += [2000] * (cache_tokens // 2000)
+    lengths += rng.integers(4, 48, 300).tolist()
+    prompts = []
+    params = []
+    requests = []
+    for index, length in enumerate(lengths):
+        prompts.append({"prompt_token_ids": rng.integers(100, 100_000, length).tolist()})
+        params.append(
+            SamplingParams(
+                max_tokens=_OUTPUT_TOKENS,
+                ignore_eos=True,
+                top_p=0.9,
+                logprobs=5,
+                repetition_penalty=1.1,
+                prompt_logprobs=1 if index == 1 else None,
+            )
+        )
+        requests.append(adapters[index % len(adapters)])
+    outputs = llm.generate(prompts, params, lora_request=requests, use_tqdm=False)
+    if any(len(output.outputs[0].token_ids) != _OUTPUT_TOKENS for output in outputs):
+        raise WorkerError("The engine returned fewer tokens than were asked for.")

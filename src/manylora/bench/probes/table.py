@@ -1,0 +1,27 @@
+"""The probes of `manylora bench probe`.
+
+Each is a module with a `SUMMARY`, `add_flags(parser)` and `run(args, scratch, recorder)`. It
+imports the engine only when it runs, so that the command starts at once.
+"""
+
+from manylora.bench.probes import (
+    expert_load,
+    frontend,
+    noisy_neighbour,
+    router,
+    small_card,
+    speculation,
+    stream_gaps,
+    updates,
+)
+
+PROBES = {
+    "noisy-neighbour": noisy_neighbour,
+    "updates": updates,
+    "frontend": frontend,
+    "router": router,
+    "speculation": speculation,
+    "stream-gaps": stream_gaps,
+    "small-card": small_card,
+    "expert-load": expert_load,
+}

@@ -1,0 +1,89 @@
+"""The workloads of `manylora bench offline`: greedy requests that all arrive at once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from manylora.bench.workloads import AdapterId, Conversation, Workload, zipf
+
+_LLAMA = "llama-3.1-8b"
+_MOE = "qwen3-30b-a3b"
+_SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _adapters(rank: int, count: int, first: int = 0) -> tuple[AdapterId, ...]:
+    return tuple(AdapterId(rank, number) for number in range(first, first + count))
+
+
+def _requests(
+    adapters: Sequence[AdapterId], prompt_tokens: int, output_tokens: int
+) -> tuple[Conversation, ...]:
+    return tuple(Conversation(adapter, (prompt_tokens,), output_tokens) for adapter in adapters)
+
+
+def _pairs(adapters: Sequence[AdapterId], shortest: int, longest: int) -> tuple[Conversation, ...]:
+    lengths = np.random.default_rng(0).integers(shortest, longest + 1, len(adapters)).tolist()
+    return tuple(
+        Conversation(adapter, (length,), output_tokens=0)
+        for adapter, length in zip(adapters, lengths, strict=True)
+    )
+
+
+_SOLO = _requests(_adapters(16, 1), 512, 128)
+_MIXED = _requests(_adapters(16, 32) * 2, 512, 128)
+_RANKS = _requests((_adapters(128, 1) + _adapters(8, 31)) * 2, 512, 128)
+_ZIPF_ADAPTERS = [AdapterId(8, number) for number in zipf(np.random.default_rng(0), 256, 1024)]
+_MANY = _requests(_ZIPF_ADAPTERS, 256, 128)
+
+GPU_WORKLOADS = (
+    Workload("solo", "1 request, rank 16", _LLAMA, _SOLO),
+    Workload("mixed", "64 requests, 32 adapters of rank 16", _LLAMA, _MIXED),
+    Workload("ranks", "64 requests, 31 of rank 8 and 1 of 128", _LLAMA, _RANKS),
+    Workload(
+        "long",
+        "a prompt of 10,000 tokens, rank 8",
+        _LLAMA,
+        _requests(_adapters(8, 1), 10_000, 1),
+        others=_adapters(128, 1),
+        repeats=5,
+    ),
+    Workload("many", "1,024 requests, 256 adapters, Zipf", _LLAMA, _MANY, repeats=1),
+    Workload("churn", "as many, with room for 64 adapters", _LLAMA, _MANY, repeats=1, resident=64),
+    Workload(
+        "rerank", "1,024 pairs, 8 adapters", "bert-base", _pairs(_adapters(16, 8) * 128, 32, 512)
+    ),
+    Workload(
+        "loading",
+        "64 streams while others load",
+        _LLAMA,
+        _requests(_adapters(16, 32) * 2, 512, 384),
+        others=_adapters(16, 16, first=32),
+        repeats=2,
+        streamed=True,
+    ),
+)
+MOE_MIXED = Workload(
+    "moe-mixed",
+    "64 requests, 8 adapters on every expert",
+    _MOE,
+    _requests(_adapters(16, 8) * 8, 512, 128),
+)
+LARGE_WORKLOADS = (
+    Workload("qwen3.5-mixed", "as mixed, with recurrent layers", "qwen3.5-9b", _MIXED),
+    Workload("gemma4-mixed", "as mixed, with windows and heads of 512", "gemma-4-31b", _MIXED),
+    Workload("moe-solo", "1 request, rank 16 on every expert", _MOE, _SOLO),
+    MOE_MIXED,
+)
+"""Other families' shapes. Some need most of a large card, so they run only when named."""
+CPU_WORKLOADS = (
+    Workload("cpu-solo", "1 stream, rank 16", _SMOL, _requests(_adapters(16, 1), 64, 32)),
+    Workload("cpu-mixed", "16 streams, 8 adapters", _SMOL, _requests(_adapters(16, 8) * 2, 64, 32)),
+    Workload(
+        "cpu-rerank",
+        "128 text pairs, 8 adapters",
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        _pairs(_adapters(16, 8) * 16, 20, 250),
+        text=True,
+    ),
+)
+WORKLOADS = (*GPU_WORKLOADS, *LARGE_WORKLOADS, *CPU_WORKLOADS)

@@ -1,1 +1,0 @@
-"""Workloads like a server's real traffic: uneven lengths, sampling, streaming and detokenizing."""

@@ -1,0 +1,64 @@
+"""`manylora bench probe`, at small sizes. Two probes need a large GPU, and are not run here."""
+
+import json
+
+import psutil
+import pytest
+
+from manylora.bench.probes import router
+from manylora.bench.probes.table import PROBES
+from manylora.cli import main
+
+
+@pytest.fixture
+def probe(tmp_path):
+    """Runs a probe, checks that it leaves no server behind, and returns its results."""
+
+    def run(words):
+        output = tmp_path / "probe.json"
+        assert main(["bench", "probe", *words.split(), "-o", str(output)]) == 0
+        children = psutil.Process().children(recursive=True)
+        assert not [child for child in children if child not in before and "-P" in child.cmdline()]
+        return json.loads(output.read_text())["results"]
+
+    before = psutil.Process().children(recursive=True)
+    return run
+
+
+@pytest.mark.parametrize("name", PROBES)
+def test_each_probe_has_help(name, capsys):
+    with pytest.raises(SystemExit) as exit:
+        main(["bench", "probe", name, "--help"])
+    assert exit.value.code == 0
+    assert "--output" in capsys.readouterr().out
+
+
+def test_only_a_probe_that_passes_flags_on_takes_unknown_ones(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit):
+        main(["bench", "probe", "router", "--dtype", "float32"])
+    assert "unrecognized arguments: --dtype" in capsys.readouterr().err
+    assert main(["bench", "probe", "noisy-neighbour", "--dtype", "float32"]) == 1
+    assert "give --examples or --shape" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_router_is_timed_against_a_direct_call(probe, monkeypatch):
+    for name, value in {"REPLICAS": 4, "DECISIONS": 200, "REQUESTS": 20}.items():
+        monkeypatch.setattr(router, name, value)
+    *timed, cost = probe("router")
+    assert [each["ms"]["count"] for each in timed] == [60, 60, 20, 20]
+    assert "cpu_ms" in cost
+
+
+@pytest.mark.slow
+def test_updates_go_live_by_path_and_by_upload(probe):
+    by_path, by_upload, gaps = probe("updates tiny --device cpu --updates 3 --streams 1")
+    assert by_path["live_ms"]["count"] == by_upload["live_ms"]["count"] == 3
+    assert gaps["gap_ms"]["count"] > 0
+
+
+@pytest.mark.slow
+def test_the_front_end_streams_from_the_fake_engine(probe):
+    [result] = probe("frontend --connections 4 --tokens 16 --seconds 1")
+    assert result["tokens_per_second"] > 0
