@@ -1,6 +1,6 @@
 """What each kind of quantization does to a real model's logprobs.
 
-    python benchmarks/quantized_fidelity.py [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--device cuda]
+    python benchmarks/quantized_fidelity.py [--model MODEL] [--device cuda]
 
 The reference is the engine's own float32 result. The text is the opening paragraphs of some
 modules' documentation in Python's standard library, and the gap is the mean absolute difference of

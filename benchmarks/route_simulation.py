@@ -274,7 +274,7 @@ class AffinityScorer(RoundRobin):
 
 
 class LoadStateScorer(AffinityScorer):
-    """The same profile with the proposed lora-load-state-scorer, which sees what is on the device."""
+    """The same profile with the proposed lora-load-state-scorer, which sees the device."""
 
     def view(self, replica: Replica) -> tuple[set[str], float]:
         free, evictable = (

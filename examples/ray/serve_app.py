@@ -2,7 +2,7 @@
 adapter is.
 
     cd examples/ray
-    serve run serve_app:build model=Qwen/Qwen3-0.6B adapter_source=s3://my-bucket/adapters num_replicas=2
+    serve run serve_app:build model=Qwen/Qwen3-0.6B num_replicas=2 adapter_source=s3://bucket/lora
 
 `num_gpus` is for each replica; the other arguments are `manylora serve`'s engine settings. Each
 replica reads the model and the adapters by itself. If MANYLORA_API_KEY is set, requests need that

@@ -23,13 +23,15 @@ class LLM:
     def __init__(self, model, **settings):
         self.settings, self.llm_engine = settings, self
         self.dual = os.environ["VLLM_LORA_ENABLE_DUAL_STREAM"] == "1"
-        note(start=settings, dual=self.dual, env=[os.environ[name] for name in ("VLLM_NO_USAGE_STATS", "VLLM_HOST_IP")])
+        env = [os.environ[name] for name in ("VLLM_NO_USAGE_STATS", "VLLM_HOST_IP")]
+        note(start=settings, dual=self.dual, env=env)
 
     def add_lora(self, request):
         note(added=request.name)
 
     def generate(self, prompts, sampling_params, lora_request, use_tqdm):
-        if lora_request and len(prompts) > 1 and self.settings["max_lora_rank"] == 128 and not self.dual:
+        is_mixed = lora_request and len(prompts) > 1
+        if is_mixed and self.settings["max_lora_rank"] == 128 and not self.dual:
             print("an illegal memory access", flush=True)
             os._exit(7)
         note(prompts=[prompt["prompt_token_ids"] for prompt in prompts], pid=os.getpid())

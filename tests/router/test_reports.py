@@ -8,8 +8,10 @@ vllm:num_requests_running{engine="1",model_name="m"} 3.0
 vllm:num_requests_waiting{engine="0",model_name="m"} 1.0
 vllm:num_requests_waiting_by_reason{reason="capacity"} 40.0
 """
-ACTIVE = """vllm:lora_requests_info{max_lora="4",running_lora_adapters="old",waiting_lora_adapters="old"} 1.70e+09
-vllm:lora_requests_info{max_lora="4",running_lora_adapters="a, q\\"} 9",waiting_lora_adapters=""} 1.72e+09
+ACTIVE = """vllm:lora_requests_info{max_lora="4",running_lora_adapters="old",\
+waiting_lora_adapters="old"} 1.70e+09
+vllm:lora_requests_info{max_lora="4",running_lora_adapters="a, q\\"} 9",\
+waiting_lora_adapters=""} 1.72e+09
 vllm:lora_requests_info{max_lora="4",running_lora_adapters="",waiting_lora_adapters=""} 1.71e+09
 """
 

@@ -1,4 +1,4 @@
-"""Reasoning and tools through real clients, with a model that was trained to think and call them."""
+"""Reasoning and tools through real clients, with a model trained to think and call them."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""`manylora serve` over HTTP on each kind of device, against PEFT. It needs no network and no SDK."""
+"""`manylora serve` over HTTP on each kind of device, against PEFT. It needs no network or SDK."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

@@ -37,7 +37,7 @@ DOCUMENTS = [
 
 @contextlib.asynccontextmanager
 async def in_process(model, adapters):
-    """The whole server, with its engine on a thread, which spares the test two processes' imports."""
+    """The whole server, with its engine on a thread, which spares two processes' imports."""
     metrics, listener = Metrics(), Listener(HttpSettings(port=0))
     args = AsyncEngineArgs(model, dtype="float32", served_model_name="base")
     engine = AsyncLLM.from_engine_args(args, observer=metrics, channel=ThreadChannel)

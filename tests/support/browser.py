@@ -6,7 +6,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-FLAGS = """--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update
+FLAGS = """--disable-gpu --disable-quic --no-first-run
+--disable-background-networking --disable-component-update
 --disable-sync"""
 
 

@@ -7,8 +7,9 @@ import json
 from tests.support.tiny import byte_tokenizer
 
 PLAIN_MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-SPECIAL_MARKERS = """<|channel> <channel|> <|tool_call> <tool_call|> <|"|> <|start|> <|channel|> <|message|> <|end|>
-<|constrain|> [THINK] [/THINK] [TOOL_CALLS] [ARGS] <|python_tag|> <|start_header_id|> <|other|>""".split()  # noqa: SIM905
+SPECIAL_MARKERS = """<|channel> <channel|> <|tool_call> <tool_call|> <|"|> <|start|>
+<|channel|> <|message|> <|end|> <|constrain|> [THINK] [/THINK] [TOOL_CALLS] [ARGS]
+<|python_tag|> <|start_header_id|> <|other|>""".split()  # noqa: SIM905
 
 
 def marker_tokenizer():
@@ -73,7 +74,8 @@ def _gemma(value):
 def write_call(format, name, arguments):
     plain = json.dumps(arguments, ensure_ascii=False)
     tags = "".join(
-        f"<parameter={key}>\n{value if isinstance(value, str | bool) else json.dumps(value)}\n</parameter>\n"
+        f"<parameter={key}>\n"
+        f"{value if isinstance(value, str | bool) else json.dumps(value)}\n</parameter>\n"
         for key, value in arguments.items()
     )
     return {

@@ -70,7 +70,8 @@ class ApiServer:
             "etcd": f"--data-dir=etcd --listen-client-urls={store} --advertise-client-urls={store} "
             f"--listen-peer-urls={peers} --initial-advertise-peer-urls={peers} "
             f"--initial-cluster=default={peers}",
-            "kube-apiserver": f"--etcd-servers={store} --secure-port={port} --bind-address=127.0.0.1 "
+            "kube-apiserver": f"--etcd-servers={store} --secure-port={port} "
+            "--bind-address=127.0.0.1 "
             "--advertise-address=127.0.0.1 --endpoint-reconciler-type=none --cert-dir=certs "
             "--service-account-key-file=signing.crt "
             f"--service-account-signing-key-file=signing.key --service-account-issuer={self.url} "

@@ -30,7 +30,7 @@ async def eventually(condition, seconds=60):
 
 
 class FakeReplica:
-    """Answers with its own port and the adapter's path, which also serves as the adapter's digest."""
+    """Answers with its own port and the adapter's path, which also serves as its digest."""
 
     def __init__(self, *names, vllm=False, on_demand=(), key=None, host="127.0.0.1", port=0):
         self.startup = {name: f"/adapters/{name}" for name in names}
@@ -104,7 +104,8 @@ class FakeReplica:
         text = (
             f'vllm:num_requests_running{{engine="0"}} '
             f'0.0\nvllm:num_requests_waiting{{engine="0"}} {self.waiting}\n'
-            f'vllm:lora_requests_info{{max_lora="4",running_lora_adapters="{shown}",waiting_lora_adapters=""}} '
+            f'vllm:lora_requests_info{{max_lora="4",running_lora_adapters="{shown}",'
+            'waiting_lora_adapters=""} '
             "1.7e9\n"
             f"process_start_time_seconds {self.started}\n"
         )

@@ -19,7 +19,7 @@ _MARKS = re.compile(r"""(text\\?['"]: ?\\?['"])?(7319\d{7}0461)""")
 
 
 def is_surely_whole(messages: Sequence[Message], text: str) -> bool:
-    """Whether this is an ordinary chat whose strings are all in the prompt, which needs no marks."""
+    """Whether this is an ordinary chat whose strings are all in the prompt: it needs no marks."""
     position = 0
     for index, message in enumerate(messages):
         is_ordinary = message.role in ("user", "assistant") or (message.role, index) == (

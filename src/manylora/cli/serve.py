@@ -112,7 +112,8 @@ def add_answer_flags(group: Any) -> None:
         nargs="+",
         action="extend",
         metavar="NAME=PATH",
-        help='adapters to load at the start; also as JSON: {"name": ..., "path": ..., "pinned": true}, '
+        help='adapters to load at the start; also as JSON: {"name": ..., "path": ..., '
+        '"pinned": true}, '
         'or {"name": ..., "mix": {"NAME": WEIGHT, ...}}',
     )
     add_flag(

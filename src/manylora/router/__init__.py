@@ -1,1 +1,1 @@
-"""Sends each request to a replica that holds its adapter, as a proxy or as Envoy's endpoint picker."""
+"""Sends each request to a replica that holds its adapter, as a proxy or as Envoy's picker."""

@@ -1,4 +1,4 @@
-"""The replicas behind one router: who is up, who can serve what, and where the next request goes."""
+"""The replicas behind one router: who is up, who can serve what, and where a request goes."""
 
 import asyncio
 import contextlib

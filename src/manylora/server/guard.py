@@ -1,4 +1,4 @@
-"""The guard, for a program that hosts the server's app itself, as examples/ray/serve_app.py does."""
+"""The guard, for a program that hosts the server's app itself, as the Ray example does."""
 
 from manylora.http.guard import Guard
 

@@ -73,14 +73,12 @@ async def serve(
     info = engine.info
     logger.info(
         "Serving %s (%s, %s on %s, up to %d tokens); adapters loaded: %d",
-        *(
-            service.base_names[0],
-            info.task,
-            info.dtype,
-            info.device,
-            engine.max_model_len,
-            len(modules),
-        ),
+        service.base_names[0],
+        info.task,
+        info.dtype,
+        info.device,
+        engine.max_model_len,
+        len(modules),
     )
     tasks = [asyncio.create_task(_stop_after_death(engine, listener))]
     if not engine.args.disable_log_stats:
@@ -94,7 +92,8 @@ async def serve(
 
 
 def _cut_off(engine: AsyncLLM) -> None:
-    engine.fail_requests(error := EngineDeadError(_CUT_OFF))
+    error = EngineDeadError(_CUT_OFF)
+    engine.fail_requests(error)
     engine.catalog.fail_downloads(error)
 
 
@@ -106,7 +105,8 @@ async def _load(engine: AsyncLLM, name: str, path: str, pinned: bool) -> None:
 
 
 async def _stop_after_death(engine: AsyncLLM, listener: Listener) -> None:
-    engine.fail_requests(death := await engine.wait_dead())  # those that a pause holds, too
+    death = await engine.wait_dead()
+    engine.fail_requests(death)  # those that a pause holds, too
     engine.catalog.fail_downloads(death)
     logger.error("The engine has died; shutting down. %s", death)
     await asyncio.sleep(_LINGER_SECONDS)
@@ -115,26 +115,22 @@ async def _stop_after_death(engine: AsyncLLM, listener: Listener) -> None:
 
 async def _log_stats(engine: AsyncLLM) -> None:
     while True:
-        start, prompt, generated = (
-            time.monotonic(),
-            engine.prompt_tokens_total,
-            engine.generation_tokens_total,
-        )
+        start = time.monotonic()
+        prompt_before = engine.prompt_tokens_total
+        generated_before = engine.generation_tokens_total
         await asyncio.sleep(_STATS_SECONDS)
-        prompt, generated = (
-            engine.prompt_tokens_total - prompt,
-            engine.generation_tokens_total - generated,
+        prompt = engine.prompt_tokens_total - prompt_before
+        generated = engine.generation_tokens_total - generated_before
+        if not prompt and not generated:
+            continue
+        seconds = time.monotonic() - start
+        stats = engine.stats
+        logger.info(
+            "%.0f prompt tokens/s, %.0f generated tokens/s, %d running, %d waiting, KV cache "
+            "%.0f%% used",
+            prompt / seconds,
+            generated / seconds,
+            stats.running,
+            stats.waiting,
+            100 * stats.kv_usage,
         )
-        if prompt or generated:
-            seconds, stats = time.monotonic() - start, engine.stats
-            logger.info(
-                "%.0f prompt tokens/s, %.0f generated tokens/s, %d running, %d waiting, KV cache "
-                "%.0f%% used",
-                *(
-                    prompt / seconds,
-                    generated / seconds,
-                    stats.running,
-                    stats.waiting,
-                    100 * stats.kv_usage,
-                ),
-            )

@@ -26,7 +26,7 @@ _MAX_DEPTH = 12
 
 
 class _Inexpressible(Exception):
-    """The format's own syntax cannot be held to this schema, so the arguments are written as JSON."""
+    """The format's own syntax cannot be held to this schema, so the arguments are in JSON."""
 
 
 class ReplyGrammar:

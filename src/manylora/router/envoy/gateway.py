@@ -117,10 +117,12 @@ def _credentials(folder: str | None) -> grpc.ServerCredentials:
         ) from None
 
     def renewed() -> grpc.ServerCertificateConfiguration | None:
-        """Called for each new connection, so that a rotated Secret takes effect without a restart."""
+        """gRPC calls this for each new connection, so a rotated Secret needs no restart."""
         nonlocal pair
         with contextlib.suppress(OSError):
-            if pair != (pair := _read_pair(Path(folder))):
+            current = _read_pair(Path(folder))
+            if current != pair:
+                pair = current
                 return grpc.ssl_server_certificate_configuration([pair])
         return None
 

@@ -1,4 +1,4 @@
-"""GET /metrics: the engine's load and latency under vLLM's names, then the series for each adapter."""
+"""GET /metrics: the engine's load and latency under vLLM's names, then each adapter's series."""
 
 import math
 import time

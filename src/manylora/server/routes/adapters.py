@@ -34,7 +34,8 @@ async def show_model(name: str, request: Request) -> Response:
 async def list_adapters(request: Request) -> Response:
     """Each adapter's digest, rank, targets, tier, traffic and last error."""
     service = service_of(request)
-    engine, caller = service.engine, current_caller()
+    engine = service.engine
+    caller = current_caller()
     entries = [
         _entry(service, status.name) | _details(status) for status in engine.catalog.statuses()
     ]
@@ -78,7 +79,8 @@ async def load(body: LoadRequest, request: Request) -> Response:
 
 async def upload(name: str, request: Request, pinned: bool | None = None) -> Response:
     """Load or swap an adapter from the body, which is its folder as an uncompressed tar archive."""
-    catalog, loop = allowing_changes(request).engine.catalog, asyncio.get_running_loop()
+    catalog = allowing_changes(request).engine.catalog
+    loop = asyncio.get_running_loop()
 
     def fill(files: Upload) -> None:
         with contextlib.closing(from_thread(read_pieces(request.receive), loop)) as pieces:
@@ -106,7 +108,9 @@ async def clear_errors(body: ClearRequest, request: Request) -> Response:
 
 
 def allowing_changes(request: Request) -> Service:
-    if not (service := service_of(request)).allow_runtime_lora:
+    """Return the service, or refuse the request if the server takes no changes."""
+    service = service_of(request)
+    if not service.allow_runtime_lora:
         raise HTTPException(
             403,
             "Loading, unloading and pausing are off. Start the server with --allow-runtime-lora.",
@@ -122,16 +126,18 @@ def _loaded(status: Version) -> Response:
 
 
 def _card(service: Service, name: str, status: Version | None = None) -> Object:
+    if current_caller().rights:
+        root = name  # a tenant sees no path
+    elif status:
+        root = status.source
+    else:
+        root = service.engine.args.model
     return {
         "id": name,
         "object": "model",
         "created": int(status.loaded_at if status else service.metrics.started_at),
         "owned_by": "manylora",
-        "root": name
-        if current_caller().rights
-        else status.source
-        if status
-        else service.engine.args.model,
+        "root": root,
         "parent": service.base_names[0] if status else None,
         "max_model_len": None if status else service.engine.max_model_len,
         "permission": [],

@@ -100,8 +100,8 @@ class Block:
             return None
 
 
-class BlockAnswer(ResponseWriter):
-    """A whole answer is the last state of the same reading that a stream reports step by step."""
+class BlocksWriter(ResponseWriter):
+    """Writes a reply as blocks. A whole response is the last state of what a stream reports."""
 
     ending = b""
 
@@ -146,30 +146,39 @@ class BlockAnswer(ResponseWriter):
         yield from self.open(block)
 
     def last_chunks(self) -> list[Object]:
-        return [*(self.close(self._blocks[-1]) if self._blocks else ()), *self.end()]
+        chunks: list[Object] = []
+        if self._blocks:
+            chunks += self.close(self._blocks[-1])
+        chunks += self.end()
+        return chunks
 
     def encode(self, chunks: Iterable[Object]) -> bytes:
-        return b"".join(
-            [
-                b"event: %b\ndata: %b\n\n" % (c["type"].encode(), msgspec.json.encode(c))
-                for c in chunks
-            ]
-        )
+        events = []
+        for chunk in chunks:
+            name = chunk["type"].encode()
+            events.append(b"event: %b\ndata: %b\n\n" % (name, msgspec.json.encode(chunk)))
+        return b"".join(events)
 
     @abstractmethod
-    def result(self) -> Object: ...
+    def result(self) -> Object:
+        """Return the response as it now stands."""
 
     @abstractmethod
-    def begin(self) -> Iterable[Object]: ...
+    def begin(self) -> Iterable[Object]:
+        """Return the events that come before the first block."""
 
     @abstractmethod
-    def open(self, block: Block) -> Iterable[Object]: ...
+    def open(self, block: Block) -> Iterable[Object]:
+        """Return the events that start a block."""
 
     @abstractmethod
-    def delta(self, block: Block, text: str) -> Iterable[Object]: ...
+    def delta(self, block: Block, text: str) -> Iterable[Object]:
+        """Return the events that add text to a block."""
 
     @abstractmethod
-    def close(self, block: Block) -> Iterable[Object]: ...
+    def close(self, block: Block) -> Iterable[Object]:
+        """Return the events that end a block."""
 
     @abstractmethod
-    def end(self) -> Iterable[Object]: ...
+    def end(self) -> Iterable[Object]:
+        """Return the events that come after the last block."""

@@ -1,4 +1,4 @@
-"""What completions and chat share: a request's sampling, and the envelope around its choices."""
+"""What the routes that generate share: reading a request's sampling, and writing its response."""
 
 import time
 from abc import ABC, abstractmethod
@@ -38,7 +38,10 @@ _GUIDED = ("json", "regex", "choice", "grammar")
 def sampling_params(
     body: Generation, model: ModelHandle, *, defaults: Object | None = None, **settled: Any
 ) -> SamplingParams:
-    """The request's values over the defaults, which are the model's unless they are given."""
+    """Combine the defaults, the request's own values, and those that its route has `settled`.
+
+    The later win. The defaults are the model's unless they are given.
+    """
     check_task(model, "generate")
     given = {
         name: getattr(body, name) for name in body.model_fields_set & Sampled.model_fields.keys()
@@ -54,20 +57,20 @@ def sampling_params(
         values["temperature"] = 0.0
     elif body.do_sample and body.temperature is None and not values.get("temperature"):
         values["temperature"] = 1.0  # the model's default is greedy
-    if limit := model.text.max_tokens_limit:
-        values["max_tokens"] = (
-            limit if values["max_tokens"] is None else min(values["max_tokens"], limit)
-        )
+    limit = model.text.max_tokens_limit
+    if limit and (values["max_tokens"] is None or values["max_tokens"] > limit):
+        values["max_tokens"] = limit
     return SamplingParams(**values, output_kind=kind, skip_sampling_mask=True)
 
 
 def _constraint(body: Generation) -> StructuredOutputsParams | None:
-    """Gathers every way to ask for one, so that two which conflict are refused."""
+    """Gather every way to ask for structured output, and refuse two that conflict."""
     asked = [(kind, getattr(body, f"guided_{kind}")) for kind in (*_GUIDED, "whitespace_pattern")]
     asked.append(("structural_tag", body.structural_tag))
     if body.structured_outputs:
         asked += body.structured_outputs.model_dump(by_alias=True, exclude_defaults=True).items()
-    if (wanted := body.response_format) and wanted.type != "text":
+    wanted = body.response_format
+    if wanted and wanted.type != "text":
         if wanted.type == "json_object":
             asked.append(("json_object", True))
         elif wanted.type == "structural_tag":
@@ -92,13 +95,16 @@ def finite(logprob: Logprob) -> float:
 
 
 def prompt_logprobs(output: RequestOutput) -> list[dict[int, Object] | None]:
-    return [
-        position
-        and {
-            token: entry._asdict() | {"logprob": finite(entry)} for token, entry in position.items()
-        }  # type: ignore[misc]
-        for position in output.prompt_logprobs or ()
-    ]
+    positions: list[dict[int, Object] | None] = []
+    for position in output.prompt_logprobs or ():
+        if position is None:
+            positions.append(None)
+            continue
+        entries = {}
+        for token, logprob in position.items():
+            entries[token] = logprob._asdict() | {"logprob": finite(logprob)}
+        positions.append(entries)
+    return positions
 
 
 class ResponseWriter(ABC):
@@ -124,9 +130,14 @@ class ResponseWriter(ABC):
             "created": int(time.time()),
             "model": model.name or self._service.base_names[0],
         }
-        self._per_token = self._per_prompt_token = 0.0  # what each costs to write, in logprobs
+        # What a token costs to write, counted in logprobs.
+        self._token_cost = 0.0
+        self._prompt_token_cost = 0.0
         self._started: set[int] = set()
-        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+        """The prompts that have had an output."""
+        self._prompt_tokens = 0
+        self._cached_tokens = 0
+        self._completion_tokens = 0
 
     async def respond(self, prompts: list[Prompt], params: SamplingParams) -> Response:
         body = self._generation
@@ -134,6 +145,7 @@ class ResponseWriter(ABC):
             raise RequestError(
                 f"{len(prompts)} prompts times n={body.n} is over {MAX_SEQUENCES}; send fewer.", "n"
             )
+        self._set_costs(params)
         self._check_size(prompts, params)
         self._service.check_room(len(prompts) * body.n)
         job = await self._service.engine.submit(
@@ -158,51 +170,56 @@ class ResponseWriter(ABC):
         def write() -> Response:
             return json_response(self.whole(outputs), identity_of(outputs[0]))
 
-        return await self._model.run(write) if self._is_large(outputs) else write()
+        if self._is_large(outputs):
+            return await self._model.run(write)
+        return write()
 
     async def events(self, outputs: list[RequestOutput]) -> bytes:
         chunks = self.chunks(outputs)
-        return (
-            await self._model.run(self.encode, chunks)
-            if self._is_large(outputs)
-            else self.encode(chunks)
-        )
+        if self._is_large(outputs):
+            return await self._model.run(self.encode, chunks)
+        return self.encode(chunks)
 
     @abstractmethod
-    def whole(self, outputs: list[RequestOutput]) -> Object: ...
+    def whole(self, outputs: list[RequestOutput]) -> Object:
+        """Return the body of a response that is not streamed."""
 
     @abstractmethod
-    def chunks(self, outputs: list[RequestOutput]) -> Iterator[Object]: ...
+    def chunks(self, outputs: list[RequestOutput]) -> Iterator[Object]:
+        """Yield a stream's chunks for these new outputs."""
 
     @abstractmethod
-    def last_chunks(self) -> list[Object]: ...
+    def last_chunks(self) -> list[Object]:
+        """Return the chunks that end a stream which has finished."""
 
     def failure(self, error: ManyloraError) -> Object:
-        """The last chunk of a stream that breaks off."""
+        """Return the last chunk of a stream that breaks off."""
         return body_for(error)
 
     def encode(self, chunks: Iterable[Object]) -> bytes:
         return b"".join([b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks])
 
     def about_prompt(self, output: RequestOutput) -> Object:
-        """Fields for the top level of the answer, or of its first chunk."""
+        """Return fields for the top level of the answer, or of its first chunk."""
         return {}
 
     def generated_count(self, output: RequestOutput) -> int:
         return sum([len(completion.token_ids) for completion in output.outputs])
 
-    def _check_size(self, prompts: list[Prompt], params: SamplingParams) -> None:
+    def _set_costs(self, params: SamplingParams) -> None:
+        if params.logprobs is None:
+            self._token_cost = 1 / _TOKENS_PER_LOGPROB
+        else:
+            self._token_cost = params.logprobs + 1
         copies = params.n if self.repeats_prompt else 1
-        self._per_token = (
-            1 / _TOKENS_PER_LOGPROB if params.logprobs is None else params.logprobs + 1
-        )
-        self._per_prompt_token = copies / _TOKENS_PER_LOGPROB
-        if params.prompt_logprobs is not None:
-            self._per_prompt_token = copies * (params.prompt_logprobs + 1)
-        if (
-            self._per_prompt_token * sum([len(prompt.token_ids) for prompt in prompts])
-            > MAX_ANSWER_LOGPROBS
-        ):
+        if params.prompt_logprobs is None:
+            self._prompt_token_cost = copies / _TOKENS_PER_LOGPROB
+        else:
+            self._prompt_token_cost = copies * (params.prompt_logprobs + 1)
+
+    def _check_size(self, prompts: list[Prompt], params: SamplingParams) -> None:
+        prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
+        if self._prompt_token_cost * prompt_tokens > MAX_ANSWER_LOGPROBS:
             raise RequestError(
                 f"The answer would hold over {MAX_ANSWER_LOGPROBS:,} logprobs of its prompts, or "
                 f"{_TOKENS_PER_LOGPROB} times as many of their tokens. Ask for fewer logprobs, "
@@ -219,12 +236,13 @@ class ResponseWriter(ABC):
         size = 0.0
         for output in outputs:
             for completion in output.outputs:
-                size += len(completion.token_ids) * self._per_token
+                size += len(completion.token_ids) * self._token_cost
             if self.repeats_prompt or output.index not in self._started:
-                size += len(output.prompt_token_ids) * self._per_prompt_token
+                size += len(output.prompt_token_ids) * self._prompt_token_cost
         return size > _INLINE_LOGPROBS
 
     def _count(self, output: RequestOutput) -> Object:
+        """Add an output to the usage. If it is its prompt's first, return `about_prompt`."""
         self._completion_tokens += self.generated_count(output)
         if output.index in self._started:
             return {}
@@ -236,7 +254,7 @@ class ResponseWriter(ABC):
 
 
 class ChoicesWriter(ResponseWriter):
-    """An answer that is a list of choices. Subclasses write them."""
+    """Writes a response that is a list of choices. Subclasses word each choice."""
 
     def whole(self, outputs: list[RequestOutput]) -> Object:
         extras: Object = {}
@@ -261,16 +279,17 @@ class ChoicesWriter(ResponseWriter):
                     yield {**self._head, "choices": [choice], **extras}
 
     def last_chunks(self) -> list[Object]:
-        wanted = self._generation.stream_options.include_usage
-        return [self._head | {"choices": [], "usage": self._usage()}] if wanted else []
+        if not self._generation.stream_options.include_usage:
+            return []
+        return [self._head | {"choices": [], "usage": self._usage()}]
 
     @abstractmethod
     def choice(self, output: RequestOutput, completion: CompletionOutput) -> Object:
-        """One choice of a whole answer."""
+        """Return one choice of a whole answer."""
 
     @abstractmethod
     def deltas(self, output: RequestOutput, completion: CompletionOutput) -> list[Object]:
-        """What is new in one choice of a stream, as one choice for each chunk."""
+        """Return what is new in one choice of a stream, as one choice for each chunk."""
 
     def token_name(self, token: int, logprob: Logprob | None = None) -> str:
         if self._tokens_as_ids or self._service.engine.args.skip_tokenizer_init:

@@ -1,4 +1,4 @@
-"""From the fields of a request to what a model tokenizes, and to a prepared chat."""
+"""Makes tokenized prompts, or a prepared chat, from the fields of a request."""
 
 from typing import Any
 
@@ -32,9 +32,11 @@ _TOKENIZE_FIELDS = (
 )
 
 
-def as_batch(prompts: Any) -> list[Any]:
-    is_one = isinstance(prompts, str) or not prompts or isinstance(prompts[0], int)
-    return [prompts] if is_one else prompts
+def as_prompt_list(prompts: Any) -> list[Any]:
+    """A field may hold one prompt, as text or token ids, or a list of them."""
+    if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
+        return [prompts]
+    return prompts
 
 
 def tokenize_options(body: Body) -> TokenizeOptions:
@@ -81,12 +83,12 @@ async def tokenize_either(
     *,
     replying: bool,
 ) -> list[Prompt]:
-    """For a body that has either `messages` or plain prompts under the name `field`."""
+    """Tokenize a body that has either `messages` or plain prompts under the name `field`."""
     prompts = getattr(body, field)
     if (prompts is None) == (messages is None):
         raise RequestError(f"Give exactly one of {field} and messages.", field)
     if messages is None:
-        return await model.tokenize(as_batch(prompts), tokenize_options(body))
+        return await model.tokenize(as_prompt_list(prompts), tokenize_options(body))
     options = chat_options(request, body, replying=replying)
     conversation = await conversation_of(model, body, messages)
     return await model.tokenize_chats([conversation], options, tokenize_options(body))
@@ -101,18 +103,15 @@ async def prepare(
     wants_reasoning: bool = False,
     may_cut_reasoning: bool = False,
 ) -> PreparedChat:
-    """The keywords are those of `ReplyOptions`."""
+    """Render a conversation and choose its sampling. The keywords are those of `ReplyOptions`."""
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs=true.", "top_logprobs")
-    params = sampling_params(
-        body,
-        model,
-        max_tokens=body.max_tokens
-        if body.max_completion_tokens is None
-        else body.max_completion_tokens,
-        logprobs=body.top_logprobs if body.logprobs else None,
-    )
-    functions, forced = _callable(body)
+    max_tokens = body.max_completion_tokens
+    if max_tokens is None:
+        max_tokens = body.max_tokens
+    logprobs = body.top_logprobs if body.logprobs else None
+    params = sampling_params(body, model, max_tokens=max_tokens, logprobs=logprobs)
+    functions, forced = _callable_tools(body)
     reply = ReplyOptions(
         tools={function.name: function.parameters for function in functions},
         strict={function.name for function in functions if function.strict},
@@ -130,8 +129,8 @@ async def prepare(
     )
 
 
-def _callable(body: ChatSettings) -> tuple[list[Function], bool]:
-    """The tools that may be called, and whether one must be."""
+def _callable_tools(body: ChatSettings) -> tuple[list[Function], bool]:
+    """Return the tools that may be called, and whether one must be."""
     choice = body.tool_choice or "auto"
     functions = [tool.function for tool in body.tools or ()]
     if isinstance(choice, str):

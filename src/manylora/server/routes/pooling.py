@@ -15,7 +15,7 @@ from manylora.frontend.chunks import Chunks, chunk_documents
 from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import PoolingRequestOutput
 from manylora.frontend.params import PoolingParams
-from manylora.server.routes.inputs import as_batch, tokenize_either, tokenize_options
+from manylora.server.routes.inputs import as_prompt_list, tokenize_either, tokenize_options
 from manylora.server.routes.route import identity_of, json_response
 from manylora.server.routes.schemas import (
     ClassifyRequest,
@@ -31,6 +31,7 @@ from manylora.text.prompts import TokenizeOptions
 
 _COHERE_TOKENS_PER_DOC = 4096
 _INLINE_NUMBERS = 2**17
+"""A response with more is written off the event loop."""
 
 
 async def embed(body: EmbeddingRequest, request: Request) -> Response:
@@ -38,25 +39,24 @@ async def embed(body: EmbeddingRequest, request: Request) -> Response:
     params = PoolingParams(
         task="embed", use_activation=body.use_activation, dimensions=body.dimensions
     )
-    outputs = await _pool(
-        request, body, params, request_id := answer_id("embd", request, body.request_id)
-    )
+    request_id = answer_id("embd", request, body.request_id)
+    outputs = await _pool(request, body, params, request_id)
 
     def write() -> Response:
         vectors = (msgspec.json.encode(_encoded(output.outputs.data, body)) for output in outputs)
         data = [{"object": "embedding", "embedding": msgspec.Raw(vector)} for vector in vectors]
         return _listing(request, request_id, outputs, data)
 
-    is_large = len(outputs) * outputs[0].outputs.data.size > _INLINE_NUMBERS
-    return await service_of(request).engine.base.run(write) if is_large else write()
+    if len(outputs) * outputs[0].outputs.data.size > _INLINE_NUMBERS:
+        return await service_of(request).engine.base.run(write)
+    return write()
 
 
 async def classify(body: ClassifyRequest, request: Request) -> Response:
     """Each input's class probabilities, from the adapter's own head and labels if it has them."""
     params = PoolingParams(task="classify", use_activation=body.use_activation)
-    outputs = await _pool(
-        request, body, params, request_id := answer_id("classify", request, body.request_id)
-    )
+    request_id = answer_id("classify", request, body.request_id)
+    outputs = await _pool(request, body, params, request_id)
     results = [output.outputs for output in outputs]
     data = [
         {"label": result.label, "probs": result.probs, "num_classes": result.num_classes}
@@ -68,18 +68,14 @@ async def classify(body: ClassifyRequest, request: Request) -> Response:
 async def score(body: ScoreRequest, request: Request) -> Response:
     """Score one text against one or many, or many in pairs."""
     request_id = answer_id("score", request, body.request_id)
-    queries = as_batch(body.text_1)
-    documents = as_batch(body.text_2)
+    queries = as_prompt_list(body.text_1)
+    documents = as_prompt_list(body.text_2)
     with await service_of(request).engine.resolve(body.model) as model:
         outputs = await _score(
             request, body, model, queries, documents, tokenize_options(body), request_id
         )
-    return _listing(
-        request,
-        request_id,
-        outputs,
-        [{"object": "score", "score": o.outputs.score} for o in outputs],
-    )
+    data = [{"object": "score", "score": output.outputs.score} for output in outputs]
+    return _listing(request, request_id, outputs, data)
 
 
 async def rerank(body: RerankRequest, request: Request) -> Response:
@@ -118,13 +114,14 @@ async def _rerank(body: RerankRequest, request: Request, in_chunks: bool) -> Res
     scores = [-math.inf] * len(texts)
     for document, output in zip(chunks.documents, outputs, strict=True):
         scores[document] = max(scores[document], output.outputs.data.item())
-    results: list[Object] = [
-        {"index": i, "relevance_score": score} for i, score in enumerate(scores)
-    ]
-    results = sorted(results, key=lambda result: -result["relevance_score"])[: body.top_n or None]
-    if body.return_documents:
-        results = [result | {"document": {"text": texts[result["index"]]}} for result in results]
-    return _answer(request, request_id, outputs, {"results": results})
+    best_first = sorted(range(len(texts)), key=lambda index: -scores[index])
+    results = []
+    for index in best_first[: body.top_n or None]:
+        result: Object = {"index": index, "relevance_score": scores[index]}
+        if body.return_documents:
+            result["document"] = {"text": texts[index]}
+        results.append(result)
+    return _response(request, request_id, outputs, {"results": results})
 
 
 async def _pool(
@@ -173,9 +170,9 @@ async def _score(
 
 
 def _template(body: Scored, model: ModelHandle) -> ChatOptions:
-    variables = body.chat_template_kwargs | (
-        {"instruction": body.instruction} if body.instruction else {}
-    )
+    variables = dict(body.chat_template_kwargs)
+    if body.instruction:
+        variables["instruction"] = body.instruction
     if variables and not (model.renders_pairs and model.info.task == "classify"):
         field = "instruction" if body.instruction else "chat_template_kwargs"
         message = f"{field} needs a cross-encoder with a template, its own or --chat-template."
@@ -194,10 +191,10 @@ def _listing(
     request: Request, request_id: str, outputs: Sequence[PoolingRequestOutput], data: list[Any]
 ) -> Response:
     numbered = [{"index": index, **item} for index, item in enumerate(data)]
-    return _answer(request, request_id, outputs, {"object": "list", "data": numbered})
+    return _response(request, request_id, outputs, {"object": "list", "data": numbered})
 
 
-def _answer(
+def _response(
     request: Request, request_id: str, outputs: Sequence[PoolingRequestOutput], content: Object
 ) -> Response:
     tokens = sum(len(output.prompt_token_ids) for output in outputs)

@@ -30,7 +30,8 @@ async def tokenize(body: TokenizeRequest, request: Request) -> Response:
 async def detokenize(body: DetokenizeRequest, request: Request) -> Response:
     """The text of token ids, special tokens included."""
     with await service_of(request).engine.resolve(body.model, runs=False) as model:
-        if len(body.tokens) > (limit := max(MAX_DETOKENIZED, model.max_model_len)):
+        limit = max(MAX_DETOKENIZED, model.max_model_len)
+        if len(body.tokens) > limit:
             raise RequestError(
                 f"tokens has {len(body.tokens):,} ids, and the limit is {limit:,}; split it.",
                 "tokens",
@@ -45,10 +46,10 @@ async def tokenizer_info(request: Request, model: Name = "") -> Response:
     with await service_of(request).engine.resolve(model, runs=False) as found:
         tokenizer = found.tokenizer
         content = {
-            **{
-                name: getattr(tokenizer.hf, name)
-                for name in ("bos_token", "eos_token", "pad_token", "unk_token")
-            },
+            "bos_token": tokenizer.hf.bos_token,
+            "eos_token": tokenizer.hf.eos_token,
+            "pad_token": tokenizer.hf.pad_token,
+            "unk_token": tokenizer.hf.unk_token,
             "tokenizer_class": type(tokenizer.hf).__name__,
             "model_max_length": found.max_model_len,
             "chat_template": tokenizer.chat_template,

@@ -63,23 +63,24 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
     asked = body.sampling_params.model_copy(
         update=envelope | {"stream_options": body.stream_options}
     )
-    with await service_of(request).engine.resolve(body.model) as target:
+    with await service_of(request).engine.resolve(body.model) as model:
         # A trainer's ratios are right only if it knows all that shaped the distribution.
         neutral: Object = {"suppress_tokens": []}
         params = sampling_params(
-            asked, target, defaults=neutral, max_tokens=asked.max_tokens, logprobs=asked.logprobs
+            asked, model, defaults=neutral, max_tokens=asked.max_tokens, logprobs=asked.logprobs
         )
-        params.detokenize, params.skip_sampling_mask = bool(params.stop), False
-        prompts = await target.tokenize([body.token_ids], tokenize_options(body))
-        return await _Tokens(request, asked, target).respond(prompts, params)
+        params.detokenize = bool(params.stop)
+        params.skip_sampling_mask = False
+        prompts = await model.tokenize([body.token_ids], tokenize_options(body))
+        return await _TokensWriter(request, asked, model).respond(prompts, params)
 
 
-class _Tokens(ChoicesWriter):
+class _TokensWriter(ChoicesWriter):
     id_prefix = "generate"
     whole_object = chunk_object = "generate"
 
-    def __init__(self, request: Request, body: TokenSampling, target: ModelHandle) -> None:
-        super().__init__(request, body, target)
+    def __init__(self, request: Request, body: TokenSampling, model: ModelHandle) -> None:
+        super().__init__(request, body, model)
         self._body = body
 
     def about_prompt(self, output: RequestOutput) -> Object:
@@ -93,21 +94,18 @@ class _Tokens(ChoicesWriter):
         return [self.choice(output, completion)]
 
     def choice(self, output: RequestOutput, completion: CompletionOutput) -> Object:
-        content = [
-            _entry(token, position[token])
-            | {"top_logprobs": [_entry(*top) for top in position.items()]}
-            for token, position in zip(
-                completion.token_ids, completion.logprobs or (), strict=False
-            )
-        ]
+        content = []
+        for token, position in zip(completion.token_ids, completion.logprobs or (), strict=False):
+            entry = _entry(token, position[token])
+            entry["top_logprobs"] = [_entry(*top) for top in position.items()]
+            content.append(entry)
+        mask = completion.sampling_mask
         return {
             "index": completion.index,
             "token_ids": completion.token_ids,
             "finish_reason": completion.finish_reason,
             "logprobs": None if completion.logprobs is None else {"content": content},
-            "sampling_mask": completion.sampling_mask.token_ids
-            if completion.sampling_mask
-            else None,
+            "sampling_mask": mask.token_ids if mask else None,
         }
 
 
@@ -127,7 +125,8 @@ async def server_info(request: Request) -> Response:
     They are listed one by one, so that no key, token or path gets in.
     """
     service = service_of(request)
-    args, info = service.engine.args, service.engine.info
+    args = service.engine.args
+    info = service.engine.info
     config = {
         "model_config": {
             "dtype": f"torch.{info.dtype}",

@@ -12,7 +12,7 @@ from manylora.frontend.outputs import RequestOutput
 from manylora.http.errors import for_anthropic
 from manylora.http.identity import format_identity
 from manylora.server.routes.anthropic.messages_input import MessagesRequest, signature_of, translate
-from manylora.server.routes.blocks import Block, BlockAnswer
+from manylora.server.routes.blocks import Block, BlocksWriter
 from manylora.server.routes.inputs import chat_options, prepare, tokenize_options
 from manylora.server.routes.route import json_response
 from manylora.server.routes.schemas import ChatSettings, Object
@@ -39,8 +39,8 @@ async def create(body: MessagesRequest, request: Request) -> Response:
             may_cut_reasoning=True,
         )
         omits_thinking = thinking is not None and thinking.display == "omitted"
-        answer = _Message(request, settings, model, chat, omits_thinking)
-        return await answer.respond([chat.prompt], chat.params)
+        writer = _MessageWriter(request, settings, model, chat, omits_thinking)
+        return await writer.respond([chat.prompt], chat.params)
 
 
 async def count_tokens(body: MessagesRequest, request: Request) -> Response:
@@ -54,7 +54,7 @@ async def count_tokens(body: MessagesRequest, request: Request) -> Response:
         )
 
 
-class _Message(BlockAnswer):
+class _MessageWriter(BlocksWriter):
     id_prefix = "msg"
     whole_object = chunk_object = "message"
 

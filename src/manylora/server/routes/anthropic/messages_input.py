@@ -163,7 +163,7 @@ def _tools(body: MessagesRequest) -> dict[str, Object]:
 
 
 def _deferred(body: MessagesRequest) -> set[str]:
-    """The tools that the model learns of from a `tool_reference`, so that the prompt's start stays."""
+    """The tools that the model learns of from a `tool_reference`, which keeps the prefix."""
     if any(str(tool.get("type")).startswith("tool_search") for tool in body.tools):
         return set()  # the search that would find them is left out
     names = {str(tool.get("name")) for tool in body.tools if tool.get("defer_loading")}

@@ -17,11 +17,11 @@ async def chat(body: ChatRequest, request: Request) -> Response:
     with await service_of(request).engine.resolve(body.model) as model:
         conversation = await conversation_of(model, body, body.messages)
         prepared = await prepare(request, model, body, conversation)
-        answer = _Chat(request, body, model, prepared, conversation.messages[-1])
-        return await answer.respond([prepared.prompt], prepared.params)
+        writer = _ChatWriter(request, body, model, prepared, conversation.messages[-1])
+        return await writer.respond([prepared.prompt], prepared.params)
 
 
-class _Chat(ChoicesWriter):
+class _ChatWriter(ChoicesWriter):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -57,11 +57,9 @@ class _Chat(ChoicesWriter):
             {key: value for key, value in call.items() if key != "index"}
             for call in parts.get("tool_calls", ())
         ]
-        message = {
-            "role": self._role,
-            "content": None if (calls or "reasoning" in parts) and not content.strip() else content,
-            "refusal": None,
-        }
+        message: Object = {"role": self._role, "content": content, "refusal": None}
+        if (calls or "reasoning" in parts) and not content.strip():
+            message["content"] = None
         if self._chat.format and self._chat.format.splits:
             message["reasoning"] = parts.get("reasoning")
         if calls:
@@ -70,7 +68,8 @@ class _Chat(ChoicesWriter):
 
     def deltas(self, output: RequestOutput, completion: CompletionOutput) -> list[Object]:
         choices = []
-        if (reader := self._readers.get(completion.index)) is None:
+        reader = self._readers.get(completion.index)
+        if reader is None:
             reader = self._begin(completion)
             opening = {"role": self._role, "content": self._echo}
             choices.append(
@@ -87,11 +86,12 @@ class _Chat(ChoicesWriter):
         return choices
 
     def _begin(self, completion: CompletionOutput) -> ReplyReader:
-        reader = self._readers[completion.index] = self._chat.reader()
+        reader = self._chat.reader()
+        self._readers[completion.index] = reader
         return reader
 
     def _read(self, reader: ReplyReader, completion: CompletionOutput) -> tuple[Object, Object]:
-        """What is new, in the fields of a delta, and the choice that goes around it."""
+        """Return what is new, in the fields of a delta, and the choice that goes around it."""
         body = self._body
         index = reader.calls - 1
         parts: Object = {}
@@ -99,7 +99,8 @@ class _Chat(ChoicesWriter):
         for kind, text in reader.read(completion):
             if kind == "call":
                 index += 1
-                call_id, function = self._chat.new_call_id(), {"name": text, "arguments": ""}
+                call_id = self._chat.new_call_id()
+                function = {"name": text, "arguments": ""}
                 calls.append(
                     {"index": index, "id": call_id, "type": "function", "function": function}
                 )
@@ -127,13 +128,11 @@ class _Chat(ChoicesWriter):
     def _logprobs(self, completion: CompletionOutput) -> Object:
         content = []
         for token, position in zip(completion.token_ids, completion.logprobs or (), strict=True):
-            best = sorted(position.items(), key=lambda item: -item[1].logprob)[
-                : self._body.top_logprobs
-            ]
-            content.append(
-                self._entry(token, position[token])
-                | {"top_logprobs": [self._entry(*top) for top in best]}
-            )
+            best_first = sorted(position.items(), key=lambda item: -item[1].logprob)
+            best = best_first[: self._body.top_logprobs]
+            entry = self._entry(token, position[token])
+            entry["top_logprobs"] = [self._entry(*top) for top in best]
+            content.append(entry)
         return {"content": content}
 
     def _entry(self, token: int, logprob: Logprob) -> Object:

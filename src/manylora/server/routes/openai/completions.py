@@ -12,7 +12,7 @@ from manylora.server.routes.generation import (
     prompt_logprobs,
     sampling_params,
 )
-from manylora.server.routes.inputs import as_batch, tokenize_options
+from manylora.server.routes.inputs import as_prompt_list, tokenize_options
 from manylora.server.routes.schemas import CompletionRequest, Object
 from manylora.server.service import service_of
 
@@ -20,25 +20,22 @@ from manylora.server.service import service_of
 async def complete(body: CompletionRequest, request: Request) -> Response:
     """Continue one prompt or several, with the adapter named in `model`."""
     with await service_of(request).engine.resolve(body.model) as model:
-        answer = _Completion(request, body, model)
-        wanted = [
-            count
-            for count in (body.prompt_logprobs, body.logprobs if body.echo else None)
-            if count is not None
-        ]
+        writer = _CompletionWriter(request, body, model)
+        prompt_top = body.prompt_logprobs
+        if body.echo and body.logprobs is not None:
+            prompt_top = body.logprobs if prompt_top is None else max(prompt_top, body.logprobs)
         params = sampling_params(
             body,
             model,
-            max_tokens=1 if answer.only_echoes else body.max_tokens,
+            max_tokens=1 if writer.only_echoes else body.max_tokens,
             logprobs=body.logprobs,
-            prompt_logprobs=max(wanted, default=None),
+            prompt_logprobs=prompt_top,
         )
-        return await answer.respond(
-            await model.tokenize(as_batch(body.prompt), tokenize_options(body)), params
-        )
+        prompts = await model.tokenize(as_prompt_list(body.prompt), tokenize_options(body))
+        return await writer.respond(prompts, params)
 
 
-class _Completion(ChoicesWriter):
+class _CompletionWriter(ChoicesWriter):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -90,9 +87,9 @@ class _Completion(ChoicesWriter):
                 self._offsets[index], completion.token_ids, completion.logprobs or []
             )
             self._offsets[index] += sum(map(len, table["tokens"]))
-            choice["logprobs"] = (
-                {name: echo[name] + column for name, column in table.items()} if echo else table
-            )
+            if echo:
+                table = {name: echo[name] + column for name, column in table.items()}
+            choice["logprobs"] = table
         if body.return_token_ids:
             choice["token_ids"] = completion.token_ids
         return choice
@@ -114,11 +111,7 @@ class _Completion(ChoicesWriter):
     ) -> Object:
         table: Object = {"text_offset": [], "token_logprobs": [], "tokens": [], "top_logprobs": []}
         for token, position in zip(tokens, positions, strict=True):
-            name, logprob, top = (
-                self._describe(token, position)
-                if position
-                else (self.token_name(token), None, None)
-            )
+            name, logprob, top = self._describe(token, position)
             table["text_offset"].append(offset)
             table["tokens"].append(name)
             table["token_logprobs"].append(logprob)
@@ -127,10 +120,16 @@ class _Completion(ChoicesWriter):
         return table
 
     def _describe(
-        self, token: int, position: PositionLogprobs
-    ) -> tuple[str, float, dict[str, float]]:
-        name, logprob = self.token_name(token, position[token]), finite(position[token])
-        return name, logprob, {name: logprob} if len(position) == 1 else self._top(position)
+        self, token: int, position: PositionLogprobs | None
+    ) -> tuple[str, float | None, dict[str, float] | None]:
+        """Return a token's text, its logprob, and the likeliest tokens in its place."""
+        if not position:  # a prompt's first token
+            return self.token_name(token), None, None
+        name = self.token_name(token, position[token])
+        logprob = finite(position[token])
+        if len(position) == 1:
+            return name, logprob, {name: logprob}
+        return name, logprob, self._top(position)
 
     def _top(self, position: PositionLogprobs) -> dict[str, float]:
         """Where two tokens have the same text, the likelier one keeps it."""

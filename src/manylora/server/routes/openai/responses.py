@@ -9,7 +9,8 @@ from fastapi import Request, Response
 from manylora.errors import ManyloraError
 from manylora.frontend.chat import PreparedChat
 from manylora.frontend.model_handle import ModelHandle
-from manylora.server.routes.blocks import Block, BlockAnswer
+from manylora.http.errors import for_responses
+from manylora.server.routes.blocks import Block, BlocksWriter
 from manylora.server.routes.inputs import prepare
 from manylora.server.routes.openai.responses_input import ResponsesRequest, translate
 from manylora.server.routes.openai.responses_tools import CUSTOM_INPUT, Toolbox
@@ -36,11 +37,11 @@ async def respond(body: ResponsesRequest, request: Request) -> Response:
         chat = await prepare(
             request, model, settings, conversation, wants_reasoning=body.reasoning is not None
         )
-        answer = _Response(request, settings, model, chat, body, toolbox)
-        return await answer.respond([chat.prompt], chat.params)
+        writer = _ResponsesWriter(request, settings, model, chat, body, toolbox)
+        return await writer.respond([chat.prompt], chat.params)
 
 
-class _Response(BlockAnswer):
+class _ResponsesWriter(BlocksWriter):
     id_prefix = "resp"
     whole_object = chunk_object = "response"
 
@@ -61,10 +62,10 @@ class _Response(BlockAnswer):
     def result(self) -> Object:
         is_cut = self._reader.finish_reason != "stop"
         [reasoning] = self._model.tokenizer.encode(["".join(self._reader.reasoning)])
-        return self._envelope("incomplete" if is_cut else "completed") | {
-            "incomplete_details": {"reason": "max_output_tokens"}
-            if self._reader.finish_reason == "length"
-            else None,
+        response = self._envelope("incomplete" if is_cut else "completed")
+        if self._reader.finish_reason == "length":
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        return response | {
             "output": [self._item(block) for block in self._blocks],
             "usage": {
                 "input_tokens": self._prompt_tokens,
@@ -117,18 +118,14 @@ class _Response(BlockAnswer):
         yield {"type": f"response.{response['status']}", "response": response}
 
     def failure(self, error: ManyloraError) -> Object:
-        body = super().failure(error)
-        return body | {
-            "type": "error",
-            "code": body["error"]["type"],
-            "message": body["error"]["message"],
-        }
+        return for_responses(super().failure(error))
 
     def encode(self, chunks: Iterable[Object]) -> bytes:
         return super().encode(chunk | {"sequence_number": next(self._numbers)} for chunk in chunks)
 
     def _envelope(self, status: str) -> Object:
-        body, head = self._body, dict(self._head)
+        body = self._body
+        head = dict(self._head)
         head["created_at"] = head.pop("created")
         return {
             **head,
@@ -190,4 +187,6 @@ class _Response(BlockAnswer):
 
 def _part(block: Block) -> Object:
     part = {"type": _TEXT_TYPES[block.kind], "text": block.text}
-    return part if block.kind == "reasoning" else part | {"annotations": [], "logprobs": []}
+    if block.kind == "reasoning":
+        return part
+    return part | {"annotations": [], "logprobs": []}
