@@ -67,7 +67,8 @@ class _Header(msgspec.Struct):
 class Ledger:
     def __init__(self, source: Path, output: Path, model: str) -> None:
         self.total = self.done = self.failed = 0
-        self._source_path, self._output = source, output
+        self._source_path = source
+        self._output = output
         self._settings: dict[str, Any] | None = None
         self.journal_path = output.with_name(f"{output.name}.partial")
         _check_paths(source, output, self.journal_path)
@@ -122,7 +123,8 @@ class Ledger:
         number = 0
         while page := self._index.execute(query, [model, number, _PAGE]).fetchall():
             for number, start, size, first, crc in page:
-                if zlib.crc32(text := os.pread(self._source.fileno(), size, start)) != crc:
+                text = os.pread(self._source.fileno(), size, start)
+                if zlib.crc32(text) != crc:
                     raise ConfigError(
                         f"{self._source_path} has changed during the run. Put it back, and run "
                         "again."

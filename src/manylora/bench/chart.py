@@ -33,7 +33,8 @@ _UNITS = {
     "prefill_ms": "ms to the first token, lower is better",
     "gap_ms": "p99 gap between tokens, ms",
 }
-_INK, _FAINT = "#1f2937", "#6b7280"
+_INK = "#1f2937"
+_FAINT = "#6b7280"
 _STYLE = {
     "font.size": 9,
     "font.family": "sans-serif",
@@ -77,9 +78,10 @@ def draw(records: Sequence[Record], path: Path, workloads: Sequence[str] = ()) -
         try:
             if not any(record["results"] for record in records):
                 raise ConfigError("There are no results to draw.")
-            _draw_bars(figure, records, workloads) if records[0][
-                "kind"
-            ] == "offline" else _draw_lines(figure, records)
+            if records[0]["kind"] == "offline":
+                _draw_bars(figure, records, workloads)
+            else:
+                _draw_lines(figure, records)
             image = _render(figure, path.suffix.lower())
         except ConfigError:
             raise
@@ -117,14 +119,16 @@ def _caption(figure: Any, parts: Sequence[str | None]) -> None:
 
 
 def _draw_bars(figure: Any, records: Sequence[Record], chosen: Sequence[str]) -> None:
-    if len(machines := {record["card"] or record["cpu"] for record in records}) > 1:
+    machines = {record["card"] or record["cpu"] for record in records}
+    if len(machines) > 1:
         raise ConfigError(
             f"These results are from {' and '.join(sorted(machines))}. Draw one machine at a time."
         )
     results = {key: result for record in records for key, result in best_results(record).items()}
     sizes = {name: size for record in records for name, size in record["workloads"].items()}
     present = list(dict.fromkeys(workload for workload, _, _ in results))
-    if missing := [name for name in chosen if name not in present]:
+    missing = [name for name in chosen if name not in present]
+    if missing:
         raise ConfigError(
             f"There are no results for {missing[0]!r}; there are for {', '.join(present)}."
         )
@@ -267,8 +271,6 @@ def _draw_lines(figure: Any, records: Sequence[Record]) -> None:
 
 def _point(stage: Record, panel: str) -> float:
     measure, _, statistic = panel.partition(" ")
-    return (
-        (stage[f"{measure}_ms"] or {}).get(statistic, math.nan)
-        if statistic
-        else stage["tokens_per_second"]
-    )
+    if not statistic:
+        return stage["tokens_per_second"]
+    return (stage[f"{measure}_ms"] or {}).get(statistic, math.nan)

@@ -47,7 +47,8 @@ class Timing:
         """A chunk has come. If it does not name its tokens, it counts as one."""
         now = time.perf_counter()
         self.longest_gap = max(self.longest_gap, now - (self.last or now))
-        self.first, self.last = self.first or now, now
+        self.first = self.first or now
+        self.last = now
         self.tokens += 1 if token_ids is None else len(token_ids)
         self.token_ids += token_ids or ()
 
@@ -78,7 +79,10 @@ class Client:
     def __init__(
         self, http: aiohttp.ClientSession, url: str, chat: bool, extra_body: Mapping[str, Any]
     ) -> None:
-        self._http, self._root, self._chat, self._extra_body = http, api_root(url), chat, extra_body
+        self._http = http
+        self._root = api_root(url)
+        self._chat = chat
+        self._extra_body = extra_body
         # Unseeded, or a second run would find its prompts in the prefix cache.
         self._rng = np.random.default_rng()
 
@@ -168,9 +172,11 @@ async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
 
 
 async def _read_events(response: aiohttp.ClientResponse, timing: Timing) -> None:
-    counted, finished = None, False
+    counted = None
+    finished = False
     async for line in _lines(response):
-        if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
+        data = line.removeprefix(b"data:").strip()
+        if not line.startswith(b"data:") or data == b"[DONE]":
             continue
         event = _object(data)
         if event.get("error"):
@@ -188,7 +194,8 @@ async def _read_events(response: aiohttp.ClientResponse, timing: Timing) -> None
 
 
 def _object(data: bytes) -> dict[str, Any]:
-    if not isinstance(value := json.loads(data.decode()), dict):
+    value = json.loads(data.decode())
+    if not isinstance(value, dict):
         raise ValueError("the answer is not a JSON object")
     return value
 
@@ -201,8 +208,6 @@ async def _check(response: aiohttp.ClientResponse) -> None:
 
 
 def _describe(error: Exception) -> str:
-    return (
-        "no answer within --timeout"
-        if isinstance(error, TimeoutError)
-        else str(error) or type(error).__name__
-    )
+    if isinstance(error, TimeoutError):
+        return "no answer within --timeout"
+    return str(error) or type(error).__name__

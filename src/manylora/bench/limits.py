@@ -40,7 +40,8 @@ def measure_rates(device: str, dtype: str) -> Rates:
     block = torch.ones(2**30 if on_gpu else 2**27, device=device)
     read = block.nbytes / seconds(block.sum, 20 if on_gpu else 1)
     rows, width = (8192, 8192) if on_gpu else (1024, 1024)
-    x, weight = normal(rows, width), arrange(normal(width, width) * 0.02)
+    x = normal(rows, width)
+    weight = arrange(normal(width, width) * 0.02)
     matrix = 2 * rows * width * width / seconds(lambda: linear(x, weight), 80 if on_gpu else 8)
     return Rates(read, matrix)
 
@@ -74,17 +75,13 @@ def least_seconds(subject: Subject, batch: RequestBatch, rates: Rates) -> tuple[
     """
     prefill = steps = 0.0
     for first in range(0, len(batch.lengths), MAX_RUNNING):
-        lengths, adapters = (
-            batch.lengths[first : first + MAX_RUNNING],
-            batch.adapters[first : first + MAX_RUNNING],
-        )
+        lengths = batch.lengths[first : first + MAX_RUNNING]
+        adapters = batch.adapters[first : first + MAX_RUNNING]
         ranks = [adapter.rank for adapter in adapters] or [0] * len(lengths)
         per_token = [2 * _used(subject, 1, [(rank, 1)]) for rank in ranks]
         head = 2 * subject.head_parameters * len(lengths)
-        prompts, weights = (
-            _weight_bytes(subject, lengths, adapters),
-            _weight_bytes(subject, [1] * len(lengths), adapters),
-        )
+        prompts = _weight_bytes(subject, lengths, adapters)
+        weights = _weight_bytes(subject, [1] * len(lengths), adapters)
         arithmetic = sum(
             n * flops + _mixing(subject, n, batch)
             for n, flops in zip(lengths, per_token, strict=True)

@@ -31,7 +31,8 @@ def time_batch(
     worker.call("prepare", batch)
     warmup = worker.call("time", _shortened(timed) if short_warmup else timed)
     passes = [worker.call("time", timed) for _ in range(repeats)]
-    whole, prefill = median(passes), None
+    whole = median(passes)
+    prefill = None
     if timed.output_tokens == 1:
         prefill = whole
     elif timed.output_tokens and (len(batch.lengths) <= MAX_RUNNING or extrapolated):

@@ -71,7 +71,8 @@ class Session:
     @property
     def cache_bytes(self) -> int:
         """A KV cache that never makes a request wait."""
-        typical, kinds = min(self.max_length, TYPICAL_LENGTH), self.subject.mixers
+        typical = min(self.max_length, TYPICAL_LENGTH)
+        kinds = self.subject.mixers
         loads = [
             (min(len(b.lengths), MAX_RUNNING), max(b.lengths) + b.output_tokens + 16)
             for *_, b in self.cases
@@ -180,7 +181,8 @@ def plan_waves(sessions: Sequence[Session], free_bytes: int, together: bool) -> 
             and shares(wave[0])
             and sum(s.device_bytes for s in (*wave, session)) <= free_bytes
         )
-        if wave := next(roomy, None):
+        wave = next(roomy, None)
+        if wave:
             wave.append(session)
         else:
             waves.append([session])

@@ -24,8 +24,12 @@ _BUSY_CLIENT = 0.9
 
 
 def number(value: float) -> str:
-    """At least three digits."""
-    return f"{value:,.{2 if abs(value) < 10 else 1 if abs(value) < 100 else 0}f}"
+    """Format a figure with at least three digits."""
+    if abs(value) < 10:
+        return f"{value:.2f}"
+    if abs(value) < 100:
+        return f"{value:.1f}"
+    return f"{value:,.0f}"
 
 
 def size(nbytes: int) -> str:
@@ -39,7 +43,8 @@ def distribution_text(times: Record) -> str:
 
 
 def rates_line(dtype: str, rates: Rates) -> str:
-    read, matrix = number(rates.read_bytes_per_second / 1e9), number(rates.matrix_flops / 1e9)
+    read = number(rates.read_bytes_per_second / 1e9)
+    matrix = number(rates.matrix_flops / 1e9)
     return f"this machine reads {read} GB/s and multiplies {dtype} at {matrix} GFLOP/s"
 
 
@@ -47,7 +52,8 @@ def result_line(result: Record) -> str:
     parts = []
     for name, template in _FIGURES.items():
         if name in result:
-            value, limit = result[name], result["limit"][name]
+            value = result[name]
+            limit = result["limit"][name]
             share = limit / value if name.endswith("_ms") else value / limit
             parts.append(
                 f"{template.format(number(value))} ({share:.0%} of the limit, {number(limit)})"
@@ -135,20 +141,16 @@ def rate_name(rate: float | None) -> str:
 def stage_lines(result: Record) -> list[str]:
     """One stage of an online sweep: the whole, each rank, and the adapter that waited longest."""
     lines = [f"{rate_name(result['rate'])}, {result['case']}: {_load_figures(result)}"]
-    if len(ranks := result.get("ranks", {})) > 1:
+    ranks = result.get("ranks", {})
+    if len(ranks) > 1:
         lines += [f"  rank {rank}: {_load_figures(figures)}" for rank, figures in ranks.items()]
-    if (
-        len(
-            adapters := {
-                name: own for name, own in result.get("adapters", {}).items() if own["ttft_ms"]
-            }
-        )
-        > 1
-    ):
+    adapters = {name: own for name, own in result.get("adapters", {}).items() if own["ttft_ms"]}
+    if len(adapters) > 1:
         slowest = max(adapters, key=lambda name: adapters[name]["ttft_ms"]["p99"])
         lines.append(f"  slowest adapter, {slowest}: {_load_figures(adapters[slowest])}")
     lines += _failures(result)
-    if result["rate"] and (lag := result["client_lag_ms"]) > _NOTABLE_LAG_MS:
+    lag = result["client_lag_ms"]
+    if result["rate"] and lag > _NOTABLE_LAG_MS:
         lines.append(
             f"  This client sent requests up to {number(lag)} ms late, and TTFT includes that."
         )

@@ -61,7 +61,8 @@ def prepare(name: str, scratch: Path, device: str, dtype: str) -> Files:
                 return _write(name, scratch, device, dtype)
             if not (note.exists() and (files := Files(**json.loads(note.read_text()))).exist):
                 files = _write(name, scratch, device, dtype)
-                (draft := note.with_suffix(".draft")).write_text(json.dumps(files._asdict()))
+                draft = note.with_suffix(".draft")
+                draft.write_text(json.dumps(files._asdict()))
                 draft.replace(note)
             return files
     except OSError as error:
@@ -79,9 +80,11 @@ def _write(name: str, scratch: Path, device: str, dtype: str) -> Files:
             f"{name} is a model for the task {subject.task!r}. Give --model one that generates "
             "text."
         )
-    folder, max_length = subject.folder, subject.max_length
+    folder = subject.folder
+    max_length = subject.max_length
     if subject.random_weights:
-        folder, max_length = scratch / f"{name}-text", _SHAPE_CHANGES["max_position_embeddings"]
+        folder = scratch / f"{name}-text"
+        max_length = _SHAPE_CHANGES["max_position_embeddings"]
         folder.mkdir(exist_ok=True)
         write_tokenizer(folder, subject.vocab_size, SHAPES[name]["model_type"])
         (folder / "config.json").write_text(

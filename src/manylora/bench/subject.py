@@ -201,7 +201,8 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
         folder = fetch_model(name)
     settings = EngineConfig(model=str(folder), dtype=dtype)
     model_spec = read_model_spec(settings)
-    config, task = model_spec.model.config, model_spec.model.task
+    config = model_spec.model.config
+    task = model_spec.model.task
     dtype = str(choose_dtype(settings, torch.device(device), config)).removeprefix("torch.")
     sites = list(
         model_spec.survey(RandomCheckpoint(0, torch.device("cpu"), torch.float32))[1].sites.values()
@@ -215,7 +216,8 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
         if not isinstance(modules.get(site.name), Router)
     }
     classifiers = {site.name.partition(".")[0] for site in sites if site.resizes == "labels"}
-    targets, saved = dict[str, tuple[int, int]](), dict[str, tuple[int, ...]]()
+    targets = dict[str, tuple[int, int]]()
+    saved = dict[str, tuple[int, ...]]()
     for site in sites:
         if site.name.partition(".")[0] in classifiers:
             saved[f"{site.name}.weight"] = site.outputs, site.inputs
@@ -229,7 +231,8 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
         elif site.name.rpartition(".")[2] in short_names:
             targets[site.name] = site.inputs, site.outputs
     routed = Routed()
-    if stack := next((module for module in modules.values() if isinstance(module, Experts)), None):
+    stack = next((module for module in modules.values() if isinstance(module, Experts)), None)
+    if stack:
         parameters = sum(site.experts * site.inputs * site.outputs for site in sites)
         sides = sum(site.experts * (site.inputs + site.outputs) for site in sites)
         routed = Routed(stack.count, stack.top, parameters, sides)
@@ -263,10 +266,12 @@ def _mixers(model: Any, itemsize: int) -> dict[Pool, Mixers]:
     sums: dict[Pool, Mixers] = {}
     for layer in model.modules():
         if isinstance(layer, Attention):
-            kind, width = Pool(0, layer.window), layer.heads.query.whole
+            kind = Pool(0, layer.window)
+            width = layer.heads.query.whole
             kept = 2 * layer.heads.key_value.whole * itemsize * layer.stores
         elif isinstance(layer, GatedDelta):
-            kind, width = Pool(0, recurrent=True), layer.heads.query.whole * layer.value_size
+            kind = Pool(0, recurrent=True)
+            width = layer.heads.query.whole * layer.value_size
             kept = 4 * width
         else:
             continue
@@ -284,9 +289,9 @@ def write_adapters(subject: Subject, adapters: Collection[AdapterId]) -> int:
     """
     missing = [adapter for adapter in set(adapters) if not subject.adapter_folder(adapter).exists()]
     subject.adapter_root.mkdir(parents=True, exist_ok=True)
-    if (needed := subject.adapter_bytes(missing)) > (
-        free := shutil.disk_usage(subject.adapter_root).free
-    ):
+    needed = subject.adapter_bytes(missing)
+    free = shutil.disk_usage(subject.adapter_root).free
+    if needed > free:
         raise ConfigError(
             f"The adapters need {needed / 2**30:.1f} GiB, and {subject.adapter_root} has "
             f"{free / 2**30:.1f} GiB free. Name another --scratch folder, or fewer workloads."
@@ -307,9 +312,11 @@ def _write_adapter(subject: Subject, adapter: AdapterId) -> None:
         }
     # The file is laid out here, so that its contents are one draw and one write, and neither holds
     # the GIL.
-    header, end = {}, 0
+    header = {}
+    end = 0
     for name, shape in shapes.items():
-        start, end = end, end + math.prod(shape) * subject.itemsize
+        start = end
+        end = end + math.prod(shape) * subject.itemsize
         entry = {
             "dtype": _STORED_DTYPES[subject.dtype][0],
             "shape": shape,
@@ -334,7 +341,8 @@ def _write_adapter(subject: Subject, adapter: AdapterId) -> None:
         "modules_to_save": sorted({name.partition(".")[0] for name in subject.saved}) or None,
     }
     with tempfile.TemporaryDirectory(dir=subject.adapter_root, prefix=".") as holder:
-        (draft := Path(holder, adapter.name)).mkdir()
+        draft = Path(holder, adapter.name)
+        draft.mkdir()
         (draft / "adapter_config.json").write_text(json.dumps(config, indent=2))
         with open(draft / "adapter_model.safetensors", "wb") as file:
             file.write(len(encoded).to_bytes(8, "little") + encoded)

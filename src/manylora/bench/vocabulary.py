@@ -38,7 +38,8 @@ def write_tokenizer(folder: Path, vocab_size: int, model_type: str) -> None:
         [(token, _)] = spelling.pre_tokenize_str(next(pieces))
         vocab.setdefault(token, len(vocab))
     tokenizer = Tokenizer(models.BPE(vocab, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = spelling, decoders.ByteLevel()
+    tokenizer.pre_tokenizer = spelling
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     settings = dict(zip(("unk_token", "bos_token", "eos_token"), SPECIAL_TOKENS, strict=True))
@@ -56,7 +57,8 @@ def _pieces(draw: random.Random) -> Iterator[str]:
     for length in range(2, 17):
         yield from (" " * length, "\n" + " " * length)
     while True:
-        if (kind := draw.random()) < 0.025:
+        kind = draw.random()
+        if kind < 0.025:
             yield "".join(draw.choices(string.punctuation, k=draw.randint(1, 4))) + draw.choice(
                 ("", "", "", "\n")
             )

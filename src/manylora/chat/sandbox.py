@@ -31,7 +31,7 @@ length.
 """
 QUICK_SECONDS = 0.2
 _BAR = 4
-"""Who has used up the limit waits this many times as long for another long turn: loops must not
+"""Who has used up the limit waits this many times as long for another long attempt: loops must not
 take a whole core.
 """
 MEMORY_BYTES = 2**29
@@ -40,7 +40,7 @@ EXTRA_CHARACTERS = 2**20
 
 
 class TemplateSandbox:
-    """Each conversation gets a short turn in one process, and starts over in a second if that was
+    """Each conversation gets a short attempt in one process, and starts over in a second if that was
     not enough.
 
     So templates that loop wait for one another, and not the others for them.
@@ -61,21 +61,21 @@ class TemplateSandbox:
         def last_try() -> str:
             text = slow.render(task, seconds)
             if text is None:
-                slow.turns.bar(owner, _BAR * seconds)
+                slow.executor.bar(owner, _BAR * seconds)
                 raise RequestError(
                     f"The chat template ran for more than {seconds:g} s.", "messages"
                 )
             return text
 
-        text = await quick.turns.run(owner, quick.render, task, QUICK_SECONDS)
-        return await slow.turns.run(owner, last_try) if text is None else text
+        text = await quick.executor.run(owner, quick.render, task, QUICK_SECONDS)
+        return await slow.executor.run(owner, last_try) if text is None else text
 
 
 class _Lane:
     """Its process starts on first use, and again after it has died or hung."""
 
     def __init__(self, hang_timeout: float) -> None:
-        self.turns = FairExecutor("manylora-templates", threads=1, each=1)
+        self.executor = FairExecutor("manylora-templates", threads=1, each=1)
         self._hang_timeout = hang_timeout
         self._worker: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._closed = False
@@ -104,8 +104,9 @@ class _Lane:
 
     def close(self) -> None:
         self._closed = True
-        self.turns.fail(UnavailableError("The engine was shut down."))
-        if worker := self._worker:
+        self.executor.fail(UnavailableError("The engine was shut down."))
+        worker = self._worker
+        if worker:
             worker[0].kill()
             worker[0].wait()
 

@@ -94,7 +94,8 @@ def _listing(workloads: Sequence[Workload]) -> str:
 
 def _named(names: Sequence[str], workloads: Sequence[Workload]) -> list[Workload]:
     known = {workload.name: workload for workload in workloads}
-    if unknown := [name for name in names if name not in known]:
+    unknown = [name for name in names if name not in known]
+    if unknown:
         raise ConfigError(f"There is no workload {unknown[0]!r}; use {', '.join(known)}.")
     return [known[name] for name in names]
 
@@ -124,7 +125,8 @@ def _add_scratch(parser: argparse.ArgumentParser) -> None:
 
 def _engine_settings(args: argparse.Namespace) -> dict[str, Any]:
     settings = parse_object(args.engine_args)
-    if fixed := sorted(settings.keys() & {"model", "device", "dtype"}):
+    fixed = sorted(settings.keys() & {"model", "device", "dtype"})
+    if fixed:
         raise ConfigError(
             f"--engine-args has {fixed[0]}; set it with --{fixed[0]}, which the limits and peers "
             "follow."

@@ -148,9 +148,10 @@ def _account_for_foreign_flags(args: argparse.Namespace) -> None:
     for name, cure in _UNSUPPORTED.items():
         if getattr(args, name) and (name, getattr(args, name)) != ("response_role", "assistant"):
             raise ConfigError(f"--{name.replace('_', '-')} is not supported; {cure}.")
-    if needless := [
+    needless = [
         name for name in (*_NEEDLESS_SWITCHES, *_NEEDLESS_VALUES) if getattr(args, name) is not None
-    ]:
+    ]
+    if needless:
         logger.warning("Not needed by manylora's server, and ignored: %s.", ", ".join(needless))
 
 
@@ -169,11 +170,12 @@ def lora_modules(items: Sequence[str]) -> dict[str, tuple[str, bool]]:
                     f"--lora-modules has {item!r}; write NAME=PATH or "
                     f'{{"name": "NAME", "path": "PATH"}}.'
                 )
-            if unknown := [
+            unknown = [
                 key
                 for key in entry.keys() - {"name", "path", "pinned", "base_model_name"}
                 if entry[key]
-            ]:
+            ]
+            if unknown:
                 raise ConfigError(
                     f"--lora-modules sets {', '.join(unknown)} for {name}, which is not supported."
                 )

@@ -84,7 +84,8 @@ class Placement:
 
     def remove(self, replica: str) -> None:
         """Forget a replica and what it held. Its open choices may still be released."""
-        if (gone := self._replicas.pop(replica, None)) is None:
+        gone = self._replicas.pop(replica, None)
+        if gone is None:
             return
         for adapter in list(gone.resident):
             self._drop(gone, adapter)
@@ -109,7 +110,8 @@ class Placement:
         if not members:
             return None
         mean = self._load / len(self._listed)
-        limit, crowded = self._limit(mean), self._limit(mean, _CROWDED)
+        limit = self._limit(mean)
+        crowded = self._limit(mean, _CROWDED)
         holders = self._holders.get(adapter, ()) if adapter is not None else ()
         holding = [member for member in members if member in holders and member.load <= crowded]
         replica, reason = self._within(members, holding, adapter, prefix, mean)
@@ -130,7 +132,8 @@ class Placement:
         replica = self._replicas.get(choice.replica)
         if replica is None or choice.adapter not in replica.requests:
             return
-        if (left := replica.requests.pop(choice.adapter) - 1) > 0:
+        left = replica.requests.pop(choice.adapter) - 1
+        if left > 0:
             replica.requests[choice.adapter] = left
         replica.own_load -= choice.cost
         replica.load -= choice.cost
@@ -148,7 +151,8 @@ class Placement:
 
         An adapter with an open choice there counts as held: it is on its way.
         """
-        known, held = self._replicas[replica], set(adapters)
+        known = self._replicas[replica]
+        held = set(adapters)
         for adapter in known.resident - held - known.requests.keys():
             self._drop(known, adapter)
         for adapter in held - known.resident:
@@ -243,7 +247,8 @@ class Placement:
         return chosen, reason if chosen is best else "spill"
 
     def _count(self, replica: _Replica, choice: Choice, prefix: Sequence[int]) -> None:
-        adapter, cost = choice.adapter, choice.cost
+        adapter = choice.adapter
+        cost = choice.cost
         count, load = self._adapter_load.get(adapter, (0, 0.0))
         self._adapter_load[adapter] = (count + 1, load + cost)
         replica.requests[adapter] = replica.requests.get(adapter, 0) + 1
@@ -275,11 +280,16 @@ def prefix_marks(prompt: bytes) -> list[int]:
 
     Prompts that start alike share their first marks.
     """
-    marks, view, start, end, checksum = [], memoryview(prompt), 0, _SHORTEST_PREFIX, 0
+    marks = []
+    view = memoryview(prompt)
+    start = 0
+    end = _SHORTEST_PREFIX
+    checksum = 0
     while end <= len(view):
         checksum = zlib.crc32(view[start:end], checksum)
         marks.append(checksum)
-        start, end = end, 2 * end
+        start = end
+        end = 2 * end
     return marks
 
 

@@ -32,7 +32,8 @@ class Archive:
     @classmethod
     async def receive(cls, pieces: AsyncIterator[bytes], max_bytes: int) -> Self:
         try:
-            with open((archive := cls())._path, "wb") as file:
+            archive = cls()
+            with open(archive._path, "wb") as file:
                 async for piece in pieces:
                     if file.tell() + len(piece) > max_bytes:
                         raise RequestError(
@@ -55,7 +56,8 @@ class Archive:
 def upload_fields(name: str, query: str) -> dict[str, Any]:
     """An upload as the load that it stands for."""
     fields: dict[str, Any] = {"lora_name": name, "lora_path": UPLOAD, "load_inplace": True}
-    if pinned := parse_qs(query).get("pinned"):
+    pinned = parse_qs(query).get("pinned")
+    if pinned:
         if pinned[-1].lower() not in _SWITCH:
             raise RequestError("pinned must be true or false.", "pinned")
         fields["pinned"] = _SWITCH[pinned[-1].lower()]

@@ -33,13 +33,15 @@ _HIT_RATE_WINDOW = 1000
 logger = logging.getLogger(__name__)
 
 
-class Route(NamedTuple):
+class Assignment(NamedTuple):
+    """A request's place on a replica, which counts as load until it is released."""
+
     replica: Replica
     choice: Choice
 
 
 class Fleet:
-    """Use on one event loop, and `aclose()` it."""
+    """Watches the replicas and assigns requests. Use it on one event loop, and `aclose()` it."""
 
     def __init__(self, settings: FleetSettings) -> None:
         try:
@@ -64,13 +66,14 @@ class Fleet:
         self.settled = asyncio.Event()
         """Set once the first replicas found have all been read, or have failed."""
         self.events: Counter[str] = Counter()
-        """hit, miss, retry and shed."""
+        """How many requests were a "hit", a "miss", a "retry" or "shed"."""
         self.hit_rate = 0.0
-        """Over about the last thousand adapter requests."""
+        """The share of hits in about the last thousand adapter requests."""
         self._watchers: dict[str, asyncio.Task[None]] = {}
         self._leaving: set[asyncio.Task[None]] = set()
         self._mean_foreign_load = 0.0
-        self._search_wanted, self._searched = asyncio.Event(), asyncio.Event()
+        self._search_wanted = asyncio.Event()
+        self._searched = asyncio.Event()
         self._searcher = asyncio.create_task(self._search())
 
     async def aclose(self) -> None:
@@ -88,7 +91,8 @@ class Fleet:
             replica.up = False
             self.placement.remove(url)
             self.directory.replace(replica.listing, Listing())
-            self._leaving.add(task := asyncio.create_task(self._see_off(replica)))
+            task = asyncio.create_task(self._see_off(replica))
+            self._leaving.add(task)
             task.add_done_callback(self._leaving.discard)
             logger.info("Replica %s has left.", url)
         for url in urls:
@@ -99,7 +103,7 @@ class Fleet:
 
     async def route(
         self, model: str | None, prefix: Sequence[int] = (), allowed: Allowed | None = None
-    ) -> Route:
+    ) -> Assignment:
         """Like `choose`, but first looks for a name that may have been loaded since the last
         listings.
         """
@@ -117,20 +121,21 @@ class Fleet:
                 *islice(filter(current_caller().sees, self.directory.working), 200),
             ]
             near = difflib.get_close_matches((model or "")[:100], names, n=1)
-            raise NotFoundError(
-                f"{error} Did you mean {near[0]!r}?" if near else str(error)
-            ) from None
+            if not near:
+                raise
+            raise NotFoundError(f"{error} Did you mean {near[0]!r}?") from None
 
     def choose(
         self, model: str | None, prefix: Sequence[int] = (), allowed: Allowed | None = None
-    ) -> Route:
+    ) -> Assignment:
         """Take a replica for a request, until `release`.
 
         Raises the error that the client should get.
         """
         if model and model not in self.directory.bases and not current_caller().sees(model):
             raise self._refusal(None, lambda replica: False, allowed, shown=model)
-        serves, replicas = self._serves(model), self.replicas
+        serves = self._serves(model)
+        replicas = self.replicas
         limit = math.inf if current_caller().is_quiet else self.settings.max_replica_queue
 
         def eligible(url: str) -> bool:
@@ -139,15 +144,16 @@ class Fleet:
             return has_room and serves(replica) and (allowed is None or allowed(replica))
 
         adapter = model if model and model not in self.directory.bases else None
-        if (choice := self.placement.choose(adapter, prefix=prefix, eligible=eligible)) is None:
+        choice = self.placement.choose(adapter, prefix=prefix, eligible=eligible)
+        if choice is None:
             raise self._refusal(model, serves, allowed)
         replica = replicas[choice.replica]
         replica.in_flight += 1
-        return Route(replica, choice)
+        return Assignment(replica, choice)
 
-    def record(self, route: Route, status: int) -> str:
-        """Count a route that a replica has answered, and describe it for the response's header."""
-        replica, choice = route
+    def record(self, assignment: Assignment, status: int) -> str:
+        """Count an assignment that a replica has answered, and describe it for the response's header."""
+        replica, choice = assignment
         replica.requests[choice.reason] += 1
         if choice.adapter is not None and status < 400:
             self.events["hit" if choice.hit else "miss"] += 1
@@ -160,20 +166,20 @@ class Fleet:
             f"hit-rate={self.hit_rate:.3f}"
         )
 
-    def release(self, route: Route) -> None:
-        route.replica.in_flight -= 1
-        self.placement.release(route.choice)
+    def release(self, assignment: Assignment) -> None:
+        assignment.replica.in_flight -= 1
+        self.placement.release(assignment.choice)
 
     def fallbacks(
-        self, model: str | None, route: Route, count: int, allowed: Allowed | None
+        self, model: str | None, assignment: Assignment, count: int, allowed: Allowed | None
     ) -> list[Replica]:
-        """The replicas to try next, if the route's own cannot be reached."""
+        """The replicas to try next, if the assignment's own cannot be reached."""
         serves = self._serves(model)
-        order = (self.replicas[url] for url in self.placement.order(route.choice.adapter))
+        order = (self.replicas[url] for url in self.placement.order(assignment.choice.adapter))
         others = (
             r
             for r in order
-            if r is not route.replica and serves(r) and (allowed is None or allowed(r))
+            if r is not assignment.replica and serves(r) and (allowed is None or allowed(r))
         )
         return list(islice(others, count))
 
@@ -191,9 +197,10 @@ class Fleet:
         serves = self._serves(adapter)
         return self.placement.replica_set(adapter, lambda url: serves(self.replicas[url]))
 
-    def note_missing(self, route: Route) -> bool:
+    def note_missing(self, assignment: Assignment) -> bool:
         """A replica has answered 404. Returns whether another is known to have the adapter."""
-        replica, name = route.replica, route.choice.adapter
+        replica = assignment.replica
+        name = assignment.choice.adapter
         if name is None or name not in self.directory.adapters:
             return False
         if name in replica.listing.adapters:
@@ -201,10 +208,12 @@ class Fleet:
             replica.suspect.set()
         else:
             replica.lacks.add(name)
-        return self.directory.adapters[name] > (name in replica.listing.adapters)
+        own = 1 if name in replica.listing.adapters else 0
+        return self.directory.adapters[name] > own
 
     def eject(self, replica: Replica, cause: str) -> None:
-        replica.up, replica.gauges = False, None
+        replica.up = False
+        replica.gauges = None
         replica.resident.clear()
         replica.warn("health", f"down: {cause}.")
         if self.replicas.get(replica.url) is replica:
@@ -212,9 +221,8 @@ class Fleet:
 
     def conflicts(self) -> dict[str, dict[str, list[str]]]:
         """For each name on which replicas that serve it disagree, the replicas by digest."""
-        return {
-            name: sides for name in self.directory.disputed if len(sides := self._sides(name)) > 1
-        }
+        sides_by_name = {name: self._sides(name) for name in self.directory.disputed}
+        return {name: sides for name, sides in sides_by_name.items() if len(sides) > 1}
 
     def _sides(self, name: str) -> dict[str, list[str]]:
         sides: dict[str, list[str]] = {}
@@ -293,7 +301,8 @@ class Fleet:
         while True:
             await self._search_wanted.wait()
             self._search_wanted.clear()
-            searched, self._searched = self._searched, asyncio.Event()
+            searched = self._searched
+            self._searched = asyncio.Event()
             await asyncio.gather(
                 *(self._try_relist(replica) for replica in self.replicas.values() if replica.up)
             )
@@ -301,7 +310,9 @@ class Fleet:
             await asyncio.sleep(_SECONDS_BETWEEN_SEARCHES)
 
     async def _watch(self, replica: Replica) -> None:
-        failures, heard, listed = 0, time.monotonic(), -math.inf
+        failures = 0
+        heard = time.monotonic()
+        listed = -math.inf
         catching_up: asyncio.Task[None] | None = None
         async with asyncio.TaskGroup() as tasks:
             while True:
@@ -318,7 +329,8 @@ class Fleet:
                         listed = time.monotonic()
                     else:
                         await self._scrape(replica)
-                    failures, heard = 0, time.monotonic()
+                    failures = 0
+                    heard = time.monotonic()
                 except Unavailable as error:
                     failures += 1
                     if not isinstance(error, Silent):
@@ -366,14 +378,16 @@ class Fleet:
             if (was_up and not replica.up) or self.replicas.get(replica.url) is not replica:
                 return
             changed = self.directory.replace(replica.listing, listing)
-            previous, replica.listing = replica.listing, listing
+            previous = replica.listing
+            replica.listing = listing
             replica.lacks.clear()
             if replica.up:
                 self.rollout.notice(replica, changed, previous)
             else:
                 self._admit(replica)
             for name in self.directory.disputed.intersection(changed):
-                if len(sides := self._sides(name)) > 1:
+                sides = self._sides(name)
+                if len(sides) > 1:
                     versions = "; ".join(
                         f"{digest[:12]} on {', '.join(urls[:4])}" for digest, urls in sides.items()
                     )
@@ -410,8 +424,9 @@ class Fleet:
             )
             if gauges.resident is not None:
                 replica.resident = dict.fromkeys(gauges.resident)
-            for name in (gauges.active or ()) if gauges.resident is None else ():
-                replica.note_use(name)
+            else:
+                for name in gauges.active or ():
+                    replica.note_use(name)
         if replica.up:
             self.placement.report_load(replica.url, foreign_load)
             self.placement.report_resident(replica.url, replica.resident)

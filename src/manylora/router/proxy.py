@@ -12,7 +12,7 @@ from manylora.errors import ManyloraError
 from manylora.http.errors import ErrorResponse, error_body, error_response, response_for
 from manylora.http.routes import path_of
 from manylora.router.events import EventRelay
-from manylora.router.fleet import Fleet, Route
+from manylora.router.fleet import Assignment, Fleet
 from manylora.router.inspection import inspect_body
 from manylora.router.replica import Replica, describe
 from manylora.tenancy.caller import current_caller
@@ -73,29 +73,33 @@ class Proxy:
         try:
             model, prefix = inspect_body(body)
             while attempts < _ATTEMPTS:
-                route = await self._fleet.route(model, prefix, lambda replica: replica not in tried)
-                self._fleet.events["retry"] += failure is not None
+                assignment = await self._fleet.route(
+                    model, prefix, lambda replica: replica not in tried
+                )
+                if failure is not None:
+                    self._fleet.events["retry"] += 1
                 try:
-                    failure = await self._attempt(route, scope, body, send)
+                    failure = await self._attempt(assignment, scope, body, send)
                 finally:
-                    self._fleet.release(route)
+                    self._fleet.release(assignment)
                 if failure is None:
                     return
-                tried.append(route.replica)
-                attempts += not isinstance(failure, _NotReached)
+                tried.append(assignment.replica)
+                if not isinstance(failure, _NotReached):
+                    attempts += 1
         except ManyloraError as error:
             failure = failure or response_for(error)
         assert failure is not None
         await failure(scope, receive, send)
 
     async def _attempt(
-        self, route: Route, scope: Scope, body: bytes, send: Send
+        self, assignment: Assignment, scope: Scope, body: bytes, send: Send
     ) -> Response | None:
         """None once the client has had the answer.
 
         Otherwise nothing was sent, and this is the failure.
         """
-        replica = route.replica
+        replica = assignment.replica
         started = False
         events: EventRelay | None = None
         try:
@@ -104,7 +108,7 @@ class Proxy:
                 try:
                     async with self._request(replica, scope, body) as upstream:
                         if upstream.status in _BUSY or (
-                            upstream.status == 404 and self._fleet.note_missing(route)
+                            upstream.status == 404 and self._fleet.note_missing(assignment)
                         ):
                             if upstream.status == 503:
                                 replica.suspect.set()
@@ -116,7 +120,7 @@ class Proxy:
                         headers.append(
                             (
                                 ROUTE_HEADER.encode(),
-                                self._fleet.record(route, upstream.status).encode(),
+                                self._fleet.record(assignment, upstream.status).encode(),
                             )
                         )
                         await send(
@@ -182,7 +186,8 @@ def _is_event_stream(upstream: aiohttp.ClientResponse) -> bool:
 def _without(
     headers: Iterable[tuple[bytes, bytes]], names: frozenset[bytes]
 ) -> list[tuple[bytes, bytes]]:
-    return [(lower, value) for name, value in headers if (lower := name.lower()) not in names]
+    lowered = [(name.lower(), value) for name, value in headers]
+    return [(name, value) for name, value in lowered if name not in names]
 
 
 async def _buffered(upstream: aiohttp.ClientResponse) -> Response:

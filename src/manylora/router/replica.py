@@ -93,7 +93,8 @@ class Replica:
             self.exchanges.pop().reschedule(0)
 
     async def check_health(self) -> None:
-        if (status := (await self._get("/health")).status) != 200:
+        status = (await self._get("/health")).status
+        if status != 200:
             raise Unavailable(f"/health answers {status}")
 
     async def read_gauges(self, listing: Listing) -> Gauges | None:
@@ -118,7 +119,8 @@ class Replica:
         return gauges
 
     async def read_listing(self) -> Listing:
-        adapters, models = await self._get("/v1/adapters"), await self._get("/v1/models")
+        adapters = await self._get("/v1/adapters")
+        models = await self._get("/v1/models")
         if models.status in (401, 403):
             raise Unavailable(
                 f"/v1/models answers {models.status}; pass the replica's key as --replica-api-key"

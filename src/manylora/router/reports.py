@@ -108,7 +108,8 @@ def read_gauges(text: str, *, native: bool) -> Gauges:
         if not 0 <= float(value) < math.inf:
             raise ValueError(f"{name} is {value}")
         series.setdefault(name, []).append((float(value), labels))
-    if missing := [name for name in (_RUNNING, _WAITING) if name not in series]:
+    missing = [name for name in (_RUNNING, _WAITING) if name not in series]
+    if missing:
         raise ValueError(f"there is no {' and no '.join(missing)}")
     active = slots = resident = None
     if _ACTIVE in series:

@@ -123,8 +123,10 @@ class Rollout:
         If not by this router, then by another: follow it.
         """
         for name in changed:
-            entry, load = replica.listing.adapters.get(name), self._loads.get(name)
-            if entry and (old := previous.adapters.get(name)) and entry.version == old.version:
+            entry = replica.listing.adapters.get(name)
+            load = self._loads.get(name)
+            old = previous.adapters.get(name)
+            if entry and old and entry.version == old.version:
                 continue
             # On a replica that is behind, only a new path shows a later load rather than a replay.
             replay = self._replays.get((name, replica))
@@ -163,8 +165,10 @@ class Rollout:
                     load.fields["lora_path"] if load else None, asyncio.Event()
                 )
                 try:
-                    if name in replica.owed and (refusal := await self._replay(replica, name)):
-                        refusals.append(refusal)
+                    if name in replica.owed:
+                        refusal = await self._replay(replica, name)
+                        if refusal:
+                            refusals.append(refusal)
                 except Unavailable:
                     return
                 finally:
@@ -276,9 +280,11 @@ class Rollout:
         """Other files at the load's path are refused for as long as some replica has the right
         ones.
         """
-        if (load := self._loads.get(name)) is None or (
-            refusal := _checked(answer, load.digest)
-        ) is answer:
+        load = self._loads.get(name)
+        if load is None:
+            return answer
+        refusal = _checked(answer, load.digest)
+        if refusal is answer:
             return answer
         replica.owed[name] = True
         await self._relist(replica)
@@ -297,7 +303,8 @@ class Rollout:
         return answer
 
     def _is_behind(self, replica: Replica, name: str) -> bool:
-        entry, load = replica.listing.adapters.get(name), self._loads.get(name)
+        entry = replica.listing.adapters.get(name)
+        load = self._loads.get(name)
         disputed = (
             load is not None
             and load.inherited
@@ -308,7 +315,8 @@ class Rollout:
 
     def _is_current(self, name: str, entry: ListedAdapter | None) -> bool:
         """Whether a replica's entry for a name is what the last change to that name asked for."""
-        if (load := self._loads.get(name)) is None:
+        load = self._loads.get(name)
+        if load is None:
             return not _is_loaded(entry)
         if entry is None or not _is_loaded(entry):
             return False
@@ -374,13 +382,16 @@ def _newest(
         for replica, answer in answers.items()
         if answer.status == 200 and answer.digest
     }
-    changed = [
-        new
-        for replica, new in digests.items()
-        if (old := before.get(replica)) is None or old.digest != new
-    ]
-    current = [new for replica, new in digests.items() if name not in replica.owed]
-    return Counter(changed or current or digests.values()).most_common(1)[0][0] if digests else None
+    if not digests:
+        return None
+    changed = []
+    for replica, digest in digests.items():
+        old = before.get(replica)
+        if old is None or old.digest != digest:
+            changed.append(digest)
+    current = [digest for replica, digest in digests.items() if name not in replica.owed]
+    votes = Counter(changed or current or digests.values())
+    return votes.most_common(1)[0][0]
 
 
 def _checked(answer: ReplicaResponse, digest: str | None) -> ReplicaResponse:
@@ -409,13 +420,12 @@ def _verdict(answers: Mapping[Replica, ReplicaResponse], cure: str) -> ReplicaRe
     if answers and len(failed) in (0, len(answers)):
         return max(answers.values(), key=lambda answer: bool(answer.identity))
     if not answers:
-        status, message = 503, "No replica is up. The router's page and log say why."
+        status = 503
+        message = "No replica is up. The router's page and log say why."
     else:
         causes = "; ".join(
             f"{replica.url}: {_message(answer)}" for replica, answer in list(failed.items())[:8]
         )
-        status, message = (
-            502,
-            f"{len(failed)} of {len(answers)} replicas refused ({causes}). {cure}",
-        )
+        status = 502
+        message = f"{len(failed)} of {len(answers)} replicas refused ({causes}). {cure}"
     return ReplicaResponse(status, json.dumps(error_body(status, message)).encode())

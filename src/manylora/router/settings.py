@@ -42,7 +42,8 @@ class PickerSettings:
 
     def __post_init__(self) -> None:
         for name in ("grpc_port", "grpc_health_port"):
-            if not 0 <= (port := getattr(self, name)) <= 65535:
+            port = getattr(self, name)
+            if not 0 <= port <= 65535:
                 raise ConfigError(
                     f"--{name.replace('_', '-')} is {port}; use 1 to 65535, or 0 for any free port."
                 )

@@ -23,7 +23,8 @@ def merged_models(fleet: Fleet) -> dict[str, Any]:
                 for name, card in replica.listing.cards.items()
                 if name not in replica.owed
             }
-    if (caller := current_caller()).rights:
+    caller = current_caller()
+    if caller.rights:
         shown = [name for name in cards if name in fleet.directory.bases or caller.sees(name)]
         cards = {name: {**cards[name], "root": name} for name in shown}
     return dict(sorted(cards.items(), key=lambda item: item[0] not in fleet.directory.bases))
@@ -92,7 +93,8 @@ class FleetCollector(Collector):
         self._fleet = fleet
 
     def collect(self) -> Iterator[Metric]:
-        fleet, replicas = self._fleet, self._fleet.replicas.values()
+        fleet = self._fleet
+        replicas = self._fleet.replicas.values()
         requests = CounterMetricFamily(
             "manylora:router_requests", "Requests answered.", labels=["replica", "reason"]
         )

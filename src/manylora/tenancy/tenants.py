@@ -58,7 +58,8 @@ class TenantFile:
         self._by_key = _read(path)
 
     def find(self, key: str) -> Caller | None:
-        if (stamp := self._current_stamp()) != self._stamp:
+        stamp = self._current_stamp()
+        if stamp != self._stamp:
             self._stamp = stamp
             try:
                 self._by_key = _read(self._path)
@@ -92,7 +93,8 @@ def _read(path: str) -> dict[bytes, Caller]:
         try:
             tenant, keys = _tenant(name, settings)
             for key in keys:
-                if (owner := by_key.setdefault(fingerprint(key), tenant)) is not tenant:
+                owner = by_key.setdefault(fingerprint(key), tenant)
+                if owner is not tenant:
                     raise ValueError(f"one of its keys also belongs to {owner.tenant!r}")
         except ValueError as error:
             raise ConfigError(
@@ -105,10 +107,13 @@ def _tenant(name: str, settings: Any) -> tuple[Caller, list[str]]:
     if not name.strip() or not name.isprintable() or name.startswith("("):
         raise ValueError("a name must be printable text that does not start with a bracket")
     entry = msgspec.convert(settings, _Entry, strict=False)
-    keys, adapters, load = _listed(entry.keys), _listed(entry.adapters), _listed(entry.load)
+    keys = _listed(entry.keys)
+    adapters = _listed(entry.adapters)
+    load = _listed(entry.load)
     if not all(key.strip() and key.isascii() and key.isprintable() for key in keys):
         raise ValueError("a key must be printable ASCII, as it travels in a header")
-    if wrong := [each for each in (*adapters, *load) if "," in each]:
+    wrong = [each for each in (*adapters, *load) if "," in each]
+    if wrong:
         raise ValueError(
             f"no adapter's name has a comma, so write {wrong[0]!r} as a list, in square brackets"
         )

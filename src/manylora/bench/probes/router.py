@@ -22,7 +22,7 @@ from aiohttp import web
 from manylora.bench.record import Recorder
 from manylora.bench.summary import distribution
 from manylora.bench.systems.server import start_server
-from manylora.router.fleet import Fleet, Route
+from manylora.router.fleet import Assignment, Fleet
 from manylora.router.inspection import inspect_body
 from manylora.router.replica import Replica
 from manylora.router.reports import Listing
@@ -59,7 +59,7 @@ async def time_decisions(base: bool) -> np.ndarray:
             replica.listing = Listing(frozenset({"base"}), on_demand=True, native=True)
             fleet.directory.replace(Listing(), replica.listing)
             fleet.placement.add(url)
-        routes: deque[Route] = deque()
+        routes: deque[Assignment] = deque()
         times = []
         for number, rank in enumerate(ranks.tolist()):
             body = request_body("base" if base else f"adapter-{rank}", number)

@@ -49,7 +49,8 @@ class _Engine(System):
         self, session: Session, package: ModuleType, request_type: type, settings: dict[str, Any]
     ) -> None:
         super().__init__(session)
-        self._package, self._request_type = package, request_type
+        self._package = package
+        self._request_type = request_type
         self._llm = package.LLM(settings.pop("model"), **settings)
 
     def prepare(self, batch: RequestBatch) -> None:
@@ -69,14 +70,17 @@ class _Engine(System):
             inputs: list[Any] = [list(side) for side in zip(*self.pairs(batch), strict=True)]
         else:
             inputs = [[{"prompt_token_ids": ids} for ids in self.prompts(batch)]]
-        if tokens := batch.output_tokens:
+        tokens = batch.output_tokens
+        if tokens:
             sampling = self._package.SamplingParams
             inputs.append(
                 sampling(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
             )
-        call = (
-            self._llm.generate if tokens else self._llm.score if batch.text else self._llm.classify
-        )
+            call = self._llm.generate
+        elif batch.text:
+            call = self._llm.score
+        else:
+            call = self._llm.classify
         start = time.perf_counter()
         outputs = call(*inputs, **options)
         seconds = time.perf_counter() - start

@@ -21,7 +21,8 @@ class Peft(System):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        subject, dtype = self.subject, getattr(torch, self.subject.dtype)
+        subject = self.subject
+        dtype = getattr(torch, self.subject.dtype)
         auto: Any = (
             AutoModelForCausalLM
             if subject.task == "generate"
@@ -38,7 +39,8 @@ class Peft(System):
     def prepare(self, batch: RequestBatch) -> None:
         """Hold this batch's adapters only. Without any, the model is plain transformers again."""
         if self._loaded and not set(self._loaded) <= set(batch.loaded):
-            self._model, self._loaded = self._model.unload(), []
+            self._model = self._model.unload()
+            self._loaded = []
         for adapter in sorted(set(batch.loaded) - set(self._loaded)):
             folder = str(self.subject.adapter_folder(adapter))
             options = {"adapter_name": adapter.name, "autocast_adapter_dtype": False}
@@ -56,7 +58,8 @@ class Peft(System):
         calls = list(self._calls(batch))
         start = time.perf_counter()
         for inputs in calls:
-            if tokens := batch.output_tokens:
+            tokens = batch.output_tokens
+            if tokens:
                 options = {
                     "max_new_tokens": tokens,
                     "min_new_tokens": tokens,

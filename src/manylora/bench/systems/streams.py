@@ -47,7 +47,8 @@ class Streams(System):
         )
         arrivals: list[list[float]] = [[] for _ in batch.lengths]
         loads: list[float] = []
-        all_running, one_done = asyncio.Event(), asyncio.Event()
+        all_running = asyncio.Event()
+        one_done = asyncio.Event()
 
         async def stream(index: int, prompt: list[int]) -> None:
             request = lora_request(self.subject, batch.adapters[index]) if batch.adapters else None
@@ -83,7 +84,8 @@ class Streams(System):
         await gather_or_cancel(
             [*itertools.starmap(stream, enumerate(self.prompts(batch))), *loaders]
         )
-        start, stop = max(times[0] for times in arrivals), min(times[-1] for times in arrivals)
+        start = max(times[0] for times in arrivals)
+        stop = min(times[-1] for times in arrivals)
         gaps = [
             np.diff([moment for moment in times if start <= moment <= stop]) for times in arrivals
         ]

@@ -53,7 +53,8 @@ class ReplyGrammar:
         reasons: bool,
     ) -> str:
         """`answer` is the body of a rule for the text of an answer, or None if that is free."""
-        reasoning, tools = self._format.reasoning, self._format.calls
+        reasoning = self._format.reasoning
+        tools = self._format.calls
         options = []
         if not forced:
             free = r"/\s*([^{\s](?s:.*))?/" if tools is formats.LLAMA else _TEXT
@@ -68,7 +69,8 @@ class ReplyGrammar:
         return "\n".join([f"start: {lead} ({' | '.join(options)})", *self._rules])
 
     def _calls(self, forced: bool, strict: Collection[str], after_text: bool) -> str:
-        format, literal = self._format.calls, self._literal
+        format = self._format.calls
+        literal = self._literal
         assert format
         if len(json.dumps(list(self._format.tools.values()))) > MAX_GRAMMAR_CHARACTERS:
             message = (
@@ -79,7 +81,8 @@ class ReplyGrammar:
         forms = []
         for name, schema in self._format.tools.items():
             self._root = {"type": "object", **(schema or _NO_ARGUMENTS)}
-            if problem := schema_problem(self._root):
+            problem = schema_problem(self._root)
+            if problem:
                 if forced or name in strict:
                     raise RequestError(
                         f"The tool {name[:100]!r} cannot be held to its schema: {problem}", "tools"
@@ -113,7 +116,8 @@ class ReplyGrammar:
         """One call within its markers. Mistral has two ways to write it."""
         literal = self._literal
         if format is formats.XML:
-            opening, closing = literal(f"\n<function={name}>\n"), literal("</function>\n")
+            opening = literal(f"\n<function={name}>\n")
+            closing = literal("</function>\n")
             try:
                 return [f"{opening} {self._xml_arguments()} {closing}"]
             except _Inexpressible:
@@ -125,7 +129,8 @@ class ReplyGrammar:
                 return [f"{literal(f'call:{name}')} {self._json(self._root)}"]
         arguments = self._json(self._root)
         if format is formats.GPT_OSS:
-            channel, recipient = literal("<|channel|>commentary"), literal(f" to=functions.{name}")
+            channel = literal("<|channel|>commentary")
+            recipient = literal(f" to=functions.{name}")
             kind = f'(" "? {literal("<|constrain|>json")} | " json")?'
             return [
                 f"({channel} {recipient} | {recipient} {channel}) {kind} {literal('<|message|>')} "
@@ -149,14 +154,16 @@ class ReplyGrammar:
 
     def _xml_value(self, schema: Any) -> str:
         """With its closing tag."""
-        types, end = types_of(schema, self._root), self._literal("\n</parameter>")
+        types = types_of(schema, self._root)
+        end = self._literal("\n</parameter>")
         if types == {"boolean"} and _has_only(resolved(schema, self._root), "type"):
             return f"/[Tt]rue|[Ff]alse/ {end}"
         if types and "string" not in types:
             return f"{self._json(schema)} {end}"
         options = []
         for branch in self._branches(schema):
-            if values := _values(branch):
+            values = _values(branch)
+            if values:
                 options += [
                     self._literal(v if isinstance(v, str) else json.dumps(v)) + f" {end}"
                     for v in values
@@ -177,8 +184,10 @@ class ReplyGrammar:
         )
 
     def _gemma_branch(self, schema: Mapping[str, Any], depth: int) -> str:
-        quote, kind = self._literal(GEMMA_QUOTE), schema.get("type")
-        if values := _values(schema):
+        quote = self._literal(GEMMA_QUOTE)
+        kind = schema.get("type")
+        values = _values(schema)
+        if values:
             spelt = (
                 GEMMA_QUOTE + v + GEMMA_QUOTE if isinstance(v, str) else json.dumps(v)
                 for v in values
@@ -208,7 +217,8 @@ class ReplyGrammar:
 
     def _properties(self, schema: Mapping[str, Any]) -> list[tuple[str, Any, bool]]:
         """Each key with its schema, and whether it is required."""
-        properties, required = schema.get("properties", {}), schema.get("required", [])
+        properties = schema.get("properties", {})
+        required = schema.get("required", [])
         if not (
             _has_only(schema, "type", "properties", "required", "additionalProperties")
             and isinstance(properties, Mapping)
@@ -224,13 +234,11 @@ class ReplyGrammar:
         if not isinstance(schema, Mapping) or ("$ref" in schema and not _has_only(schema, "$ref")):
             raise _Inexpressible
         schema = resolved(schema, self._root)
-        if (
-            isinstance(branches := schema.get("anyOf"), list)
-            and branches
-            and _has_only(schema, "anyOf")
-        ):
+        branches = schema.get("anyOf")
+        if isinstance(branches, list) and branches and _has_only(schema, "anyOf"):
             return [resolved(branch, self._root) for branch in branches]
-        if isinstance(kinds := schema.get("type"), list) and kinds and not _values(schema):
+        kinds = schema.get("type")
+        if isinstance(kinds, list) and kinds and not _values(schema):
             return [{**schema, "type": kind} for kind in kinds]
         return [schema]
 

@@ -109,11 +109,8 @@ class Cursor:
         """Write the text before the first marker as it comes, and take the marker."""
         longest = max(map(len, markers))
         while True:
-            found = [
-                (start, marker)
-                for marker in markers
-                if (start := self.text.find(marker, self.at)) >= 0
-            ]
+            starts = [(self.text.find(marker, self.at), marker) for marker in markers]
+            found = [(start, marker) for start, marker in starts if start >= 0]
             if found:
                 start, marker = min(found)
                 write(self.text[self.at : start])

@@ -90,21 +90,22 @@ class ReplyParser:
         self._is_cut = cut
         rest: str | None = text
         while rest is not None:
-            rest = (
-                self._read_call(self._reader, rest, final)
-                if self._reader
-                else self._read_regions(rest, final)
-            )
+            if self._reader:
+                rest = self._read_call(self._reader, rest, final)
+            else:
+                rest = self._read_regions(rest, final)
         if final and self._last == "content":
             self._add("content", self._space)
-        pieces, self._pieces = self._pieces, []
+        pieces = self._pieces
+        self._pieces = []
         return pieces
 
     def _start(self, fresh: bool) -> Any:
         """`fresh`: no content has come since the start or the last call."""
         from transformers.utils.chat_parsing import ResponseParser
 
-        reasoning, calls = self._format.reasoning, self._format.calls
+        reasoning = self._format.reasoning
+        calls = self._format.calls
         fields: dict[str, Any] = {"content": {}}
         if reasoning is HARMONY:
             fields |= _HARMONY_FIELDS

@@ -23,7 +23,8 @@ def resolved(schema: Any, root: Any) -> Mapping[str, Any]:
     for _ in range(_MAX_REFERENCES):
         if not isinstance(schema, Mapping):
             break
-        if not isinstance(reference := schema.get("$ref"), str):
+        reference = schema.get("$ref")
+        if not isinstance(reference, str):
             return schema
         schema = root
         for part in reference.split("/")[1:]:
@@ -40,7 +41,8 @@ def member_schema(schema: Any, key: str, root: Any) -> Any:
 def types_of(schema: Any, root: Any) -> set[str]:
     """The JSON types that a schema allows. Empty if it does not say."""
     types: set[str] = set()
-    pending, seen = [schema], set()
+    pending = [schema]
+    seen = set()
     while pending:
         schema = resolved(pending.pop(), root)
         if not schema or id(schema) in seen:
@@ -58,7 +60,9 @@ def types_of(schema: Any, root: Any) -> set[str]:
 
 
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def rebased(schema: Any, key: str) -> Any:
@@ -68,6 +72,7 @@ def rebased(schema: Any, key: str) -> Any:
     if not isinstance(schema, Mapping):
         return schema
     moved = {name: rebased(value, key) for name, value in schema.items()}
-    if isinstance(target := moved.get("$ref"), str) and target.startswith("#"):
+    target = moved.get("$ref")
+    if isinstance(target, str) and target.startswith("#"):
         moved["$ref"] = f"#/$defs/{key}{target[1:]}"
     return moved

@@ -41,10 +41,8 @@ class Cluster:
     """
 
     def __init__(self, url: str | None, credentials: str | None, namespace: str | None) -> None:
-        host, port = (
-            os.environ.get("KUBERNETES_SERVICE_HOST"),
-            os.environ.get("KUBERNETES_SERVICE_PORT", "443"),
-        )
+        host = os.environ.get("KUBERNETES_SERVICE_HOST")
+        port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
         if not url and not host:
             raise ConfigError(
                 "This is not a Kubernetes pod. Run `kubectl proxy`, and pass its URL as --kube-api."
@@ -102,10 +100,8 @@ class Cluster:
         pods: asyncio.Task[None] | None = None
         async with asyncio.TaskGroup() as tasks:
             async for pools in self._watch(path, fieldSelector=f"metadata.name={name}"):
-                previous, selection = (
-                    selection,
-                    _selection(pools[name]["spec"]) if name in pools else None,
-                )
+                previous = selection
+                selection = _selection(pools[name]["spec"]) if name in pools else None
                 if selection is not None and selection == previous:
                     continue
                 if pods is not None:
@@ -144,7 +140,8 @@ class Cluster:
                                 break
                             yield objects
                 except (aiohttp.ClientError, OSError, ValueError, KeyError) as error:
-                    if complaint != (complaint := describe(error)):
+                    if complaint != describe(error):
+                        complaint = describe(error)
                         logger.warning("Cannot watch %s%s: %s", self._url, path, complaint)
                 await asyncio.sleep(_RETRY_SECONDS)
 
@@ -184,23 +181,24 @@ def _apply(event: dict[str, Any], objects: Objects) -> bool:
 
 def _selection(spec: dict[str, Any]) -> Selection:
     if "targetPorts" in spec:
-        labels, ports = (
-            spec["selector"]["matchLabels"],
-            tuple(port["number"] for port in spec["targetPorts"]),
-        )
+        labels = spec["selector"]["matchLabels"]
+        ports = tuple(port["number"] for port in spec["targetPorts"])
     else:
-        labels, ports = spec["selector"], (spec["targetPortNumber"],)
+        labels = spec["selector"]
+        ports = (spec["targetPortNumber"],)
     return Selection(",".join(f"{key}={value}" for key, value in sorted(labels.items())), ports)
 
 
 def _pod_urls(pod: dict[str, Any], ports: Iterable[int]) -> list[str]:
-    metadata, status = pod["metadata"], pod.get("status", {})
+    metadata = pod["metadata"]
+    status = pod.get("status", {})
     ready = any(
         item["type"] == "Ready" and item["status"] == "True"
         for item in status.get("conditions", ())
     )
     if not ready or "deletionTimestamp" in metadata or not status.get("podIP"):
         return []
-    if (active := metadata.get("annotations", {}).get(_ACTIVE_PORTS)) is not None:
+    active = metadata.get("annotations", {}).get(_ACTIVE_PORTS)
+    if active is not None:
         ports = [port for port in ports if str(port) in map(str.strip, active.split(","))]
     return [endpoint_url(status["podIP"], port) for port in ports]

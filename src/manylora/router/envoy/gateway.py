@@ -41,7 +41,8 @@ async def serve_picker(
         ("grpc.so_reuseport", 0),
         ("grpc.max_receive_message_length", min(2 * http.max_body_bytes + 2**22, 2**30)),
     ]
-    main, probes = grpc.aio.server(options=options), grpc.aio.server(options=options)
+    main = grpc.aio.server(options=options)
+    probes = grpc.aio.server(options=options)
     handler = grpc.stream_stream_rpc_method_handler(
         Picker(fleet, http, settings.fallback_endpoints).process,
         ext_proc.ProcessingRequest.FromString,
@@ -53,11 +54,8 @@ async def serve_picker(
     checks = health.aio.HealthServicer()
 
     async def set_ready(ready: bool) -> None:
-        status = (
-            health_pb2.HealthCheckResponse.SERVING
-            if ready
-            else health_pb2.HealthCheckResponse.NOT_SERVING
-        )
+        statuses = health_pb2.HealthCheckResponse
+        status = statuses.SERVING if ready else statuses.NOT_SERVING
         for name in _READINESS:
             await checks.set(name, status)
 
@@ -97,11 +95,9 @@ def _bind(
 ) -> int:
     address = endpoint_url(host or "0.0.0.0", port).removeprefix("http://")
     try:
-        return (
-            server.add_secure_port(address, credentials)
-            if credentials
-            else server.add_insecure_port(address)
-        )
+        if credentials:
+            return server.add_secure_port(address, credentials)
+        return server.add_insecure_port(address)
     except RuntimeError:
         raise ConfigError(f"Cannot listen on {address}. Choose another --host or {flag}.") from None
 
@@ -132,7 +128,8 @@ def _credentials(folder: str | None) -> grpc.ServerCredentials:
 
 
 def _read_pair(folder: Path) -> tuple[bytes, bytes]:
-    key, certificate = folder / "tls.key", folder / "tls.crt"
+    key = folder / "tls.key"
+    certificate = folder / "tls.crt"
     # gRPC gives no cause.
     ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
     return key.read_bytes(), certificate.read_bytes()
@@ -143,7 +140,8 @@ def self_signed() -> tuple[bytes, bytes]:
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "manylora-picker")])
     now = datetime.datetime.now(datetime.UTC)
-    start, end = now - datetime.timedelta(days=1), now + datetime.timedelta(days=3650)
+    start = now - datetime.timedelta(days=1)
+    end = now + datetime.timedelta(days=3650)
     certificate = (
         x509.CertificateBuilder(
             name, name, key.public_key(), x509.random_serial_number(), start, end

@@ -16,14 +16,15 @@ from manylora.http.settings import HttpSettings
 from manylora.router.app import Router
 from manylora.router.envoy import ext_proc
 from manylora.router.envoy.ext_proc import ProcessingResponse
-from manylora.router.fleet import Allowed, Fleet, Route
+from manylora.router.fleet import Allowed, Assignment, Fleet
 from manylora.router.inspection import inspect_body, with_model
 from manylora.router.proxy import ROUTE_HEADER
 from manylora.tenancy.caller import Caller, acting_for
 
 DESTINATION = "x-gateway-destination-endpoint"
 
-_REWRITES = ("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite")
+_REWRITE = "x-llm-d-model-name-rewrite"
+_GATEWAY_REWRITE = "x-gateway-model-name-rewrite"
 _PIECE_BYTES = 62_000  # Some proxies take no more than 64 KB in one message.
 
 
@@ -52,15 +53,15 @@ class Picker:
             yield exchange.answer_with(response_for(error))
         finally:
             exchange.admitted.close()
-            if exchange.route is not None:
-                self.fleet.release(exchange.route)
+            if exchange.assignment is not None:
+                self.fleet.release(exchange.assignment)
 
 
 class _Exchange:
     """The state of one HTTP request."""
 
     def __init__(self, picker: Picker) -> None:
-        self.route: Route | None = None
+        self.assignment: Assignment | None = None
         self.admitted = contextlib.ExitStack()
         self._caller = Caller()
         self._picker = picker
@@ -77,34 +78,31 @@ class _Exchange:
         kind = message.WhichOneof("kind")
         if message.HasField("protocol_config"):
             config = message.protocol_config
-            self._request_mode, self._response_mode = (
-                config.request_body_mode,
-                config.response_body_mode,
-            )
-        if (
-            hint := _metadata(message, "envoy.lb.subset_hint", f"{DESTINATION}-subset")
-        ) is not None:
+            self._request_mode = config.request_body_mode
+            self._response_mode = config.response_body_mode
+        hint = _metadata(message, "envoy.lb.subset_hint", f"{DESTINATION}-subset")
+        if hint is not None:
             self._subset = set(hint)
         if kind == "request_headers":
             return await self._on_request_headers(message.request_headers)
         if kind == "request_body":
             self._body += message.request_body.body
             self._check_size(len(self._body))
-            return (
-                await self._dispatch(trailers=False) if message.request_body.end_of_stream else []
-            )
+            if not message.request_body.end_of_stream:
+                return []
+            return await self._dispatch(trailers=False)
         if kind == "response_headers":
             return [self._on_response_headers(message)]
         if kind == "response_body" and self._response_mode == ext_proc.FULL_DUPLEX_STREAMED:
             return list(
                 _pieces(kind, message.response_body.body, message.response_body.end_of_stream)
             )
-        held = (
-            await self._dispatch(trailers=True)
-            if kind == "request_trailers" and self.route is None
-            else []
-        )
-        return [*held, ProcessingResponse(**{kind: {}})] if kind else []
+        replies = []
+        if kind == "request_trailers" and self.assignment is None:
+            replies = await self._dispatch(trailers=True)
+        if kind:
+            replies.append(ProcessingResponse(**{kind: {}}))  # pass this part on as it is
+        return replies
 
     def answer_with(self, response: Response) -> Any:
         if isinstance(response, ErrorResponse):
@@ -112,7 +110,8 @@ class _Exchange:
         return _immediate(response)
 
     async def _on_request_headers(self, message: Any) -> list[Any]:
-        self._headers, self._has_body = _headers(message), not message.end_of_stream
+        self._headers = _headers(message)
+        self._has_body = not message.end_of_stream
         admission = self._picker.gate.admit(
             self._headers.get(":method", ""), self._path, self._headers
         )
@@ -134,7 +133,8 @@ class _Exchange:
         return unquote(self._headers.get(":path", "").partition("?")[0])
 
     def _check_size(self, size: int) -> None:
-        if size > (limit := self._picker.http.max_body_bytes):
+        limit = self._picker.http.max_body_bytes
+        if size > limit:
             raise _Refusal(
                 error_response(
                     413, f"The body is over {limit} bytes, the picker's --max-body-bytes."
@@ -145,7 +145,8 @@ class _Exchange:
         """The request is whole: choose, and send Envoy the headers and the body that it has been
         holding back.
         """
-        body, self._body = bytes(self._body), bytearray()
+        body = bytes(self._body)
+        self._body = bytearray()
         method = self._headers.get(":method", "")
         path = self._path.rstrip("/")
         query = self._headers.get(":path", "").partition("?")[2]
@@ -156,16 +157,18 @@ class _Exchange:
         with acting_for(self._caller):
             self._model, prefix = inspect_body(body)
         changes = {}
-        if body and (rewrite := next(filter(None, map(self._headers.get, _REWRITES)), None)):
-            self._model, body = rewrite, with_model(body, rewrite)
+        rewrite = self._headers.get(_REWRITE) or self._headers.get(_GATEWAY_REWRITE)
+        if body and rewrite:
+            self._model = rewrite
+            body = with_model(body, rewrite)
             changes["content-length"] = str(len(body))
         with acting_for(self._caller):
-            self.route = await self._fleet.route(self._model, prefix, self._allowed())
+            self.assignment = await self._fleet.route(self._model, prefix, self._allowed())
         fallbacks = self._fleet.fallbacks(
-            self._model, self.route, self._picker.fallbacks, self._allowed()
+            self._model, self.assignment, self._picker.fallbacks, self._allowed()
         )
         changes[DESTINATION] = ",".join(
-            replica.endpoint for replica in (self.route.replica, *fallbacks)
+            replica.endpoint for replica in (self.assignment.replica, *fallbacks)
         )
         buffered = self._request_mode == ext_proc.BUFFERED and self._has_body
         reply = ProcessingResponse()
@@ -180,17 +183,18 @@ class _Exchange:
         return [reply, *_pieces("request_body", body, not trailers)]
 
     def _allowed(self) -> Allowed | None:
-        if (subset := self._subset) is None:
+        subset = self._subset
+        if subset is None:
             return None
         return lambda replica: replica.endpoint in subset or replica.host in subset
 
     def _on_response_headers(self, message: Any) -> Any:
         reply = ProcessingResponse(response_headers={})
-        if self.route is None:
+        if self.assignment is None:
             return reply
         served = _metadata(message, "envoy.lb", f"{DESTINATION}-served")
         status = int(_headers(message.response_headers).get(":status", 200))
-        if served and self.route.replica.endpoint not in served:
+        if served and self.assignment.replica.endpoint not in served:
             self._move(served)
             if status < 400 and self._fleet.is_stale(self._model, served):
                 cause = (
@@ -199,17 +203,17 @@ class _Exchange:
                 )
                 raise _Refusal(error_response(503, cause))
         if status in (502, 503):
-            self.route.replica.suspect.set()
+            self.assignment.replica.suspect.set()
         elif status == 404:
-            self._fleet.note_missing(self.route)
-        explanation = {ROUTE_HEADER: self._fleet.record(self.route, status)}
+            self._fleet.note_missing(self.assignment)
+        explanation = {ROUTE_HEADER: self._fleet.record(self.assignment, status)}
         _set_headers(reply.response_headers.response.header_mutation, explanation)
         return reply
 
     def _move(self, served: list[str]) -> None:
         """Envoy has fallen back on another replica, so the request counts there."""
-        assert self.route is not None
-        self.route.replica.suspect.set()
+        assert self.assignment is not None
+        self.assignment.replica.suspect.set()
         self._fleet.events["retry"] += 1
         try:
             moved = self._fleet.choose(
@@ -217,8 +221,8 @@ class _Exchange:
             )
         except ManyloraError:
             return
-        self._fleet.release(self.route)
-        self.route = moved
+        self._fleet.release(self.assignment)
+        self.assignment = moved
 
 
 def _headers(message: Any) -> dict[str, str]:

@@ -68,7 +68,8 @@ class AdapterMetrics:
             self._series_of(name).load_failures += 1
 
     def on_finish(self, metrics: RequestMetrics) -> None:
-        if (name := metrics.adapter_name) is None:
+        name = metrics.adapter_name
+        if name is None:
             return
         prompt_tokens = metrics.prompt_tokens if metrics.choice == 0 else 0
         totals = self._totals.setdefault(name, Totals())
@@ -199,9 +200,7 @@ def _residency(engine: AsyncLLM, key: Labels) -> list[Metric]:
 
 
 def _estimate_room(budget: int, resident: list[Version], ready: int) -> int:
-    mean = (
-        sum([status.adapter.nbytes for status in resident]) // len(resident)
-        if resident
-        else _TYPICAL_ADAPTER_BYTES
-    )
+    mean = _TYPICAL_ADAPTER_BYTES
+    if resident:
+        mean = sum(status.adapter.nbytes for status in resident) // len(resident)
     return max(budget // max(mean, 1), ready, 1)

@@ -130,7 +130,8 @@ class Metrics:
         key = {"model_name": model_name, "engine": "0"}
         caller = current_caller()
         details = self._details[caller.tenant]
-        if (now := time.monotonic()) >= details.paid_until:
+        now = time.monotonic()
+        if now >= details.paid_until:
             start = time.thread_time()
             times = [
                 histograms(f"vllm:{n}", _HISTOGRAMS[n][1], [(key, each)])

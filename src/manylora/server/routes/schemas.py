@@ -445,7 +445,8 @@ class LoadRequest(UnloadRequest):
 
 def describe_invalid(problems: Sequence[Mapping[str, Any]]) -> RequestError:
     """One error from pydantic's list. It repeats no input, which could be large or private."""
-    if isinstance(refusal := problems[0].get("ctx", {}).get("error"), RequestError):
+    refusal = problems[0].get("ctx", {}).get("error")
+    if isinstance(refusal, RequestError):
         return refusal
     places = [".".join(map(str, problem["loc"][1:]))[:200] for problem in problems[:5]]
     complaints = [
