@@ -135,7 +135,7 @@ def test_a_bad_line_is_that_lines_error(llm, tiny_adapters, tmp_path):
             ),
             None,
         ),
-        ("{not json", "Line 2: The line is not one JSON object"),
+        ("{not json", "Line 2: The line is not valid JSON"),
         ('{"custom_id": "bare"}', "missing required field"),
         (line("chat", "b"), "Line 1 has the same custom_id"),
         (line("unload", "", "/v1/unload_lora_adapter", lora_name="b"), "cannot POST /v1/unload"),

@@ -159,7 +159,7 @@ async def test_looping_templates_wait_for_one_another_and_others_do_not(task, sa
     await asyncio.sleep(0)
     assert await sandbox.render(task(), "quiet") == render(task())
     # One turn each, at most.
-    assert sum(map(len, sandbox._lanes[0].turns._queues.values())) >= len(loops) - 6
+    assert sum(map(len, sandbox._lanes[0].executor._queues.values())) >= len(loops) - 6
     for each in loops:
         each.cancel()
 

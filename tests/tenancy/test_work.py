@@ -159,7 +159,7 @@ async def test_a_large_answer_is_written_off_the_loop_and_a_huge_one_refused(
         True,
         steps,
     )
-    written = calls_of(monkeypatch, generation.Answer, "token_name")
+    written = calls_of(monkeypatch, generation.ChoicesWriter, "token_name")
     named = calls_of(monkeypatch, TextTracker, "name_prompt_logprobs")
     lines = [
         line.removeprefix("data: ")

@@ -10,7 +10,8 @@ from typing import Any
 from manylora.bench.plan import OURS, PEFT, SENTENCE_TRANSFORMERS, VLLM
 from manylora.bench.record import Record
 from manylora.bench.report import best_results, number
-from manylora.bench.workloads import BASE, BESIDE_IDLE, MIXED, ONE, WORKLOADS
+from manylora.bench.suites.offline import WORKLOADS
+from manylora.bench.workloads import BASE, BESIDE_IDLE, MIXED, ONE
 from manylora.errors import ConfigError
 
 _COLORS = ("#1a66c9", "#d9730d", "#6b7280", "#2f9160", "#9348b8", "#c2334d")

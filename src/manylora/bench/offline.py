@@ -24,7 +24,6 @@ from manylora.bench.record import Record, Recorder
 from manylora.bench.subject import Subject, open_subject, write_adapters
 from manylora.bench.worker import Worker
 from manylora.bench.workloads import Workload
-from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError, ManyloraError
 
 
@@ -41,13 +40,6 @@ class OfflineOptions:
     start_together: bool = False
     engine_settings: Mapping[str, Any] = field(default_factory=dict)
     vllm_settings: Mapping[str, Any] = field(default_factory=dict)
-
-
-def resolve_device(name: str) -> str:
-    from manylora.runner.device import choose_device
-    from manylora.weights.sharding import Ranks
-
-    return str(choose_device(EngineConfig(model="", device=name), Ranks()))
 
 
 class OfflineRun:

@@ -11,8 +11,7 @@ import platform
 from pathlib import Path
 from typing import NamedTuple
 
-from manylora.bench.offline import resolve_device
-from manylora.bench.subject import SHAPES, open_subject, write_adapters
+from manylora.bench.subject import SHAPES, open_subject, resolve_device, write_adapters
 from manylora.bench.suites.traffic import ADAPTERS
 from manylora.bench.vocabulary import write_tokenizer
 from manylora.errors import ConfigError

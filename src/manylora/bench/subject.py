@@ -176,6 +176,13 @@ class Subject:
         return self.adapter_root / adapter.name
 
 
+def resolve_device(name: str) -> str:
+    from manylora.runner.device import choose_device
+    from manylora.weights.sharding import Ranks
+
+    return str(choose_device(EngineConfig(model="", device=name), Ranks()))
+
+
 def write_config(folder: Path, config: Mapping[str, Any]) -> Path:
     """Make the folder of a model that has no weights, for `load_format="dummy"`."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -40,7 +40,7 @@ EXTRA_CHARACTERS = 2**20
 
 
 class TemplateSandbox:
-    """Each conversation gets a short attempt in one process, and starts over in a second if that was
+    """Each conversation is tried briefly in one process, and starts over in a second if that was
     not enough.
 
     So templates that loop wait for one another, and not the others for them.

@@ -17,7 +17,7 @@ from manylora.bench.flags import count, number
 from manylora.bench.plan import OURS, VLLM, VLLM_BASE
 from manylora.bench.probes.table import PROBES
 from manylora.bench.record import Recorder, load, new_record
-from manylora.bench.subject import SHAPES
+from manylora.bench.subject import SHAPES, resolve_device
 from manylora.bench.suites import traffic as traffic_suite
 from manylora.bench.suites.offline import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS
 from manylora.bench.workloads import Workload
@@ -208,7 +208,7 @@ def _run_offline(args: argparse.Namespace, argv: Sequence[str]) -> int:
     _check_outputs(args)
     settings = _engine_settings(args)
     EngineArgs("any", **settings).resolved()
-    device = offline.resolve_device(args.device)
+    device = resolve_device(args.device)
     workloads = []
     for workload in chosen or (CPU_WORKLOADS if device == "cpu" else GPU_WORKLOADS):
         model = (args.model if workload.batch.output_tokens else args.reranker) or workload.model

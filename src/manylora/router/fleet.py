@@ -152,7 +152,7 @@ class Fleet:
         return Assignment(replica, choice)
 
     def record(self, assignment: Assignment, status: int) -> str:
-        """Count an assignment that a replica has answered, and describe it for the response's header."""
+        """Count a request that a replica has answered, and describe it for a response header."""
         replica, choice = assignment
         replica.requests[choice.reason] += 1
         if choice.adapter is not None and status < 400:

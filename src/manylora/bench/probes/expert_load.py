@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from manylora.bench.offline import resolve_device
 from manylora.bench.plan import OURS, Case, Session
 from manylora.bench.record import Recorder
 from manylora.bench.report import distribution_text
-from manylora.bench.subject import Subject, open_subject, write_adapters
+from manylora.bench.subject import Subject, open_subject, resolve_device, write_adapters
 from manylora.bench.suites.offline import MOE_MIXED
 from manylora.bench.summary import distribution
 from manylora.bench.systems.engines import lora_request, our_settings

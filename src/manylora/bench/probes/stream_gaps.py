@@ -13,7 +13,7 @@ import numpy as np
 
 from manylora.bench.record import Recorder
 from manylora.bench.report import distribution_text
-from manylora.bench.subject import open_subject, write_adapters
+from manylora.bench.subject import open_subject, resolve_device, write_adapters
 from manylora.bench.summary import distribution
 from manylora.bench.systems.engines import lora_request
 from manylora.bench.workloads import AdapterId
@@ -35,7 +35,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, scratch: Path, recorder: Recorder) -> None:
     from manylora.api.async_llm import AsyncLLM
-    from manylora.bench.offline import resolve_device
     from manylora.config.args import AsyncEngineArgs
 
     subject = open_subject("llama-3.1-8b", scratch, resolve_device("cuda"), "bfloat16")

@@ -22,11 +22,10 @@ from typing import NamedTuple
 import numpy as np
 
 from manylora.bench.flags import count
-from manylora.bench.offline import resolve_device
 from manylora.bench.processes import WorkerError
 from manylora.bench.record import Recorder
 from manylora.bench.report import distribution_text
-from manylora.bench.subject import Subject, open_subject, write_adapters
+from manylora.bench.subject import Subject, open_subject, resolve_device, write_adapters
 from manylora.bench.summary import distribution
 from manylora.bench.systems.server import ServerProcess, start_server
 from manylora.bench.workloads import AdapterId
