@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from manylora import LLM, SamplingParams, cli
-from manylora.bench.plan import OURS, Case, Session
+from manylora.bench.plan import OURS, Session, WorkloadCase
 from manylora.bench.subject import open_subject, write_adapters
 from manylora.bench.suites.offline import MOE_MIXED
 from manylora.bench.systems.engines import lora_request, our_settings
@@ -108,7 +108,7 @@ def main(command, scratch, shape=MOE_MIXED.model):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     subject = open_subject(shape, Path(scratch), device, "auto")
     write_adapters(subject, BATCH.loaded)
-    settings = our_settings(Session(OURS, subject, [Case(MOE_MIXED, MIXED, BATCH)]))
+    settings = our_settings(Session(OURS, subject, [WorkloadCase(MOE_MIXED, MIXED, BATCH)]))
     profile(subject, settings | {"max_num_seqs": 64, "max_num_batched_tokens": 16384})
     return 0
 

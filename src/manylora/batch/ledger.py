@@ -42,7 +42,7 @@ CREATE TABLE versions (model TEXT PRIMARY KEY, digest TEXT) WITHOUT ROWID;
 _PENDING = "FROM lines WHERE number NOT IN (SELECT number FROM results)"
 
 
-class Pending(NamedTuple):
+class PendingLine(NamedTuple):
     number: int
     text: bytes
     first: int
@@ -115,7 +115,7 @@ class Ledger:
             yield found[0]
             found = self._index.execute(query % ">", found).fetchone()
 
-    def pending(self, model: str) -> Iterator[Pending]:
+    def pending(self, model: str) -> Iterator[PendingLine]:
         query = (
             f"SELECT number, start, size, first, crc {_PENDING} AND model = ? AND number > ? "
             "ORDER BY number LIMIT ?"
@@ -129,7 +129,7 @@ class Ledger:
                         f"{self._source_path} has changed during the run. Put it back, and run "
                         "again."
                     )
-                yield Pending(number, text, first)
+                yield PendingLine(number, text, first)
 
     def record(self, number: int, result: bytes) -> None:
         self._check_version(number, msgspec.json.decode(result, type=_Outcome))

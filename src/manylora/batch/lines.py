@@ -25,7 +25,7 @@ URLS = (
 )
 
 
-class _Head(msgspec.Struct):
+class _BodyHead(msgspec.Struct):
     model: str | None = None
     stream: bool | None = None
 
@@ -47,7 +47,7 @@ class Line(msgspec.Struct):
                 f"A batch cannot {self.method[:20]} {self.url[:200]}; POST to one of "
                 f"{', '.join(URLS)}."
             )
-        head = _decode(self.body, _Head)
+        head = _decode(self.body, _BodyHead)
         if head.stream:
             raise RequestError("A batch cannot stream; leave `stream` out.", "stream")
         return head.model or ""

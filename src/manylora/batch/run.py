@@ -13,7 +13,7 @@ import httpx
 from starlette.types import ASGIApp
 
 from manylora.batch import lines
-from manylora.batch.ledger import Ledger, Pending
+from manylora.batch.ledger import Ledger, PendingLine
 from manylora.errors import ManyloraError, RequestError
 from manylora.frontend.frontend import Frontend
 from manylora.http.errors import error_body, response_for_bug, status_of
@@ -132,7 +132,7 @@ class BatchRunner:
             await self._load_module(part, (*mixes, name))
         await self._engine.catalog.load(name, path)
 
-    async def _run_line(self, pending: Pending, refusal: LineResult | None) -> None:
+    async def _run_line(self, pending: PendingLine, refusal: LineResult | None) -> None:
         try:
             line = lines.parse(pending.text)
             line.model()

@@ -7,9 +7,9 @@ import numpy as np
 
 from manylora.bench.limits import Rates, least_seconds
 from manylora.bench.plan import PEFT
-from manylora.bench.processes import WorkerError
+from manylora.bench.processes import SystemFailedError
 from manylora.bench.record import Record
-from manylora.bench.worker import Worker
+from manylora.bench.worker import SystemProcess
 from manylora.bench.workloads import MAX_RUNNING, RequestBatch
 
 _SHORT_OUTPUT = 5
@@ -17,7 +17,7 @@ _SHORT_REQUESTS = 64
 
 
 def time_batch(
-    worker: Worker, batch: RequestBatch, rates: Rates, repeats: int, short_warmup: bool
+    worker: SystemProcess, batch: RequestBatch, rates: Rates, repeats: int, short_warmup: bool
 ) -> Record:
     subject = worker.session.subject
     # On a GPU, PEFT takes minutes for a pass over a mixed batch: a few steps are timed and stand
@@ -75,7 +75,7 @@ def _shortened(batch: RequestBatch) -> RequestBatch:
     )
 
 
-def time_gaps(worker: Worker, batch: RequestBatch, repeats: int) -> Record:
+def time_gaps(worker: SystemProcess, batch: RequestBatch, repeats: int) -> Record:
     """Passes with and without loading take turns, and the gaps of each kind are pooled."""
     worker.call("gaps", _shortened(batch), False)
     passes = [
@@ -85,7 +85,7 @@ def time_gaps(worker: Worker, batch: RequestBatch, repeats: int) -> Record:
     for name, own in (("gap_ms", passes[::2]), ("loading_gap_ms", passes[1::2])):
         gaps = 1000 * np.concatenate([gaps for gaps, _ in own])
         if not len(gaps):
-            raise WorkerError(
+            raise SystemFailedError(
                 "The streams were never all running at once. Allow more output tokens."
             )
         figures[name] = {

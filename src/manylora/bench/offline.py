@@ -14,15 +14,15 @@ from manylora.bench.measure import time_batch, time_gaps
 from manylora.bench.plan import (
     PEFT,
     SENTENCE_TRANSFORMERS,
-    Case,
     Session,
+    WorkloadCase,
     plan_sessions,
     plan_waves,
 )
-from manylora.bench.processes import WorkerError
+from manylora.bench.processes import SystemFailedError
 from manylora.bench.record import Record, Recorder
 from manylora.bench.subject import Subject, open_subject, write_adapters
-from manylora.bench.worker import Worker
+from manylora.bench.worker import SystemProcess
 from manylora.bench.workloads import Workload
 from manylora.errors import ConfigError, ManyloraError
 
@@ -140,7 +140,7 @@ class OfflineRun:
             workers = []
             for session in wave:
                 name = f"{session.system}-{session.cases[0].workload.name}-r{session.max_rank}"
-                worker = Worker(session, self._options.scratch / "logs" / f"{name}.log")
+                worker = SystemProcess(session, self._options.scratch / "logs" / f"{name}.log")
                 stack.callback(worker.close)
                 workers.append(worker)
             starts = [self._wait_ready(worker, alone=len(wave) == 1) for worker in workers]
@@ -158,7 +158,7 @@ class OfflineRun:
                     self._say(f"{label} peaked at {report.size(peak)} of host memory")
         return undone
 
-    def _run_cases(self, worker: Worker) -> list[Case]:
+    def _run_cases(self, worker: SystemProcess) -> list[WorkloadCase]:
         """An engine that dies is started again for the later workloads, but only once, since starts
         are slow.
         """
@@ -173,11 +173,11 @@ class OfflineRun:
             self._run_case(worker, case)
         return []
 
-    def _wait_ready(self, worker: Worker, alone: bool) -> Record | None:
+    def _wait_ready(self, worker: SystemProcess, alone: bool) -> Record | None:
         session = worker.session
         try:
             seconds = worker.wait_ready()
-        except WorkerError as error:
+        except SystemFailedError as error:
             self._fail(f"starting {session.label}", error)
             worker.close()
             return None
@@ -194,7 +194,7 @@ class OfflineRun:
         )
         return start
 
-    def _run_case(self, worker: Worker, case: Case) -> None:
+    def _run_case(self, worker: SystemProcess, case: WorkloadCase) -> None:
         workload, name, batch = case
         system = worker.session.system
         repeats = self._options.repeats or workload.repeats
@@ -208,7 +208,7 @@ class OfflineRun:
             else:
                 rates = self._rates[worker.session.subject.dtype]
                 figures = time_batch(worker, batch, rates, repeats, self._options.short_warmup)
-        except WorkerError as error:
+        except SystemFailedError as error:
             return self._fail(f"{workload.name}, {system}, {name}", error)
         if not batch.loaded:
             self._baselines[key] = figures

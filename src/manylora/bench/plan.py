@@ -24,7 +24,7 @@ _WORKING_BYTES = 6 * _GIB
 """A guess at an engine's activations, graphs and CUDA context."""
 
 
-class Case(NamedTuple):
+class WorkloadCase(NamedTuple):
     workload: Workload
     name: str
     batch: RequestBatch
@@ -36,7 +36,7 @@ class Session:
 
     system: str
     subject: Subject
-    cases: list[Case] = field(default_factory=list)
+    cases: list[WorkloadCase] = field(default_factory=list)
     settings: Mapping[str, Any] = field(default_factory=dict)
     restarted: bool = False
 
@@ -141,7 +141,7 @@ def plan_sessions(
                         system, subjects[workload.model], settings=changes.get(family) or {}
                     )
                     sessions.setdefault((system, workload.model, *kind), blank).cases.append(
-                        Case(workload, name, batch)
+                        WorkloadCase(workload, name, batch)
                     )
     return list(sessions.values())
 

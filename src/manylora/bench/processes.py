@@ -16,7 +16,7 @@ _EXIT_SECONDS = 20
 _LOG_TAIL = 3000
 
 
-class WorkerError(ManyloraError):
+class SystemFailedError(ManyloraError):
     """A system under test has failed."""
 
 

@@ -20,7 +20,7 @@ from manylora.bench.served_files import Files, prepare
 from manylora.bench.suites.traffic import WARM_UP, WORKLOADS
 from manylora.bench.summary import summarize_stage
 from manylora.bench.systems import served
-from manylora.bench.workloads import BASE, COLD, MIXED, Conversation, Workload
+from manylora.bench.workloads import BASE, COLD, MIXED, Dialogue, Workload
 from manylora.errors import ConfigError
 
 _CONTEXT = 32768
@@ -115,7 +115,7 @@ def _in_order(asked: Sequence[Workload], case: str) -> list[Workload]:
 
 
 async def _time(
-    send: served.Send, conversations: Sequence[Conversation], case: str, vocab_size: int
+    send: served.Send, conversations: Sequence[Dialogue], case: str, vocab_size: int
 ) -> Record:
     # Unseeded, or a second pass would find its prompts in the prefix cache.
     rng = np.random.default_rng()
@@ -125,7 +125,7 @@ async def _time(
         for each in conversations
     ]
 
-    async def converse(conversation: Conversation, turns: list[list[int]]) -> list[Timing]:
+    async def converse(conversation: Dialogue, turns: list[list[int]]) -> list[Timing]:
         model = conversation.adapter.name if case == MIXED else served.BASE_NAME
         fields = {
             "max_tokens": conversation.output_tokens,

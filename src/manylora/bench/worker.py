@@ -13,12 +13,18 @@ from typing import Any
 import psutil
 
 from manylora.bench.plan import Session
-from manylora.bench.processes import WorkerError, end_family, log_tail, process_family, start_module
+from manylora.bench.processes import (
+    SystemFailedError,
+    end_family,
+    log_tail,
+    process_family,
+    start_module,
+)
 from manylora.bench.systems import environment, start_system
 from manylora.errors import ManyloraError
 
 
-class Worker:
+class SystemProcess:
     def __init__(self, session: Session, log: Path) -> None:
         self.session = session
         self._log = log
@@ -60,7 +66,7 @@ class Worker:
         if error:
             # vLLM's has that name too.
             self.broken |= not self.alive or error.startswith("EngineDeadError")
-            raise WorkerError(error + log_tail(self._log))
+            raise SystemFailedError(error + log_tail(self._log))
         return value
 
     def peak_memory(self) -> int:

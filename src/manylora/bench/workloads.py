@@ -29,8 +29,8 @@ class AdapterId(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Conversation:
-    """One client's requests, each sent when the one before has been answered."""
+class Dialogue:
+    """A made-up conversation: requests that are each sent when the last has been answered."""
 
     adapter: AdapterId
     turns: tuple[int, ...]
@@ -69,7 +69,7 @@ class Workload:
     name: str
     summary: str
     model: str
-    conversations: tuple[Conversation, ...]
+    conversations: tuple[Dialogue, ...]
     repeats: int = 3
     """How many passes an offline run times."""
     others: tuple[AdapterId, ...] = ()

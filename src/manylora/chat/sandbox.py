@@ -47,7 +47,7 @@ class TemplateSandbox:
     """
 
     def __init__(self, hang_timeout: float = EngineConfig.hang_timeout) -> None:
-        self._lanes = [_Lane(hang_timeout / 3), _Lane(hang_timeout / 3)]
+        self._lanes = [_RenderLane(hang_timeout / 3), _RenderLane(hang_timeout / 3)]
 
     def close(self) -> None:
         for lane in self._lanes:
@@ -71,7 +71,7 @@ class TemplateSandbox:
         return await slow.executor.run(owner, last_try) if text is None else text
 
 
-class _Lane:
+class _RenderLane:
     """Its process starts on first use, and again after it has died or hung."""
 
     def __init__(self, hang_timeout: float) -> None:

@@ -41,7 +41,7 @@ class Listener:
         self._settings = settings
         self._app: ASGIApp | None = None
         self._guarded: ASGIApp = Guard(self._call_app, settings)
-        self._server = _Server(_configure(self._dispatch, settings))
+        self._server = _DrainingServer(_configure(self._dispatch, settings))
         self._socket = _bind(settings)
 
     @property
@@ -107,7 +107,7 @@ class Listener:
         await self._app(scope, receive, send)
 
 
-class _Server(uvicorn.Server):
+class _DrainingServer(uvicorn.Server):
     cut_off: Callable[[], None] | None = None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

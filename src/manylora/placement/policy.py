@@ -43,7 +43,7 @@ class Choice(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class _Replica:
+class _ReplicaLoad:
     name: str
     load: float = 0.0
     own_load: float = 0.0
@@ -65,20 +65,20 @@ class Placement:
     ) -> None:
         self._imbalance = imbalance
         self._slack = slack
-        self._replicas: dict[str, _Replica] = {}
-        self._listed: list[_Replica] = []
+        self._replicas: dict[str, _ReplicaLoad] = {}
+        self._listed: list[_ReplicaLoad] = []
         self._seeds = np.empty(0, np.uint64)
         self._load = 0.0
         self._own_load = 0.0
         self._adapter_load: dict[str | None, tuple[int, float]] = {}
-        self._holders: dict[str, set[_Replica]] = {}
-        self._prefixes: OrderedDict[tuple[str | None, int], _Replica] = OrderedDict()
+        self._holders: dict[str, set[_ReplicaLoad]] = {}
+        self._prefixes: OrderedDict[tuple[str | None, int], _ReplicaLoad] = OrderedDict()
         for name in replicas:
             self.add(name)
 
     def add(self, replica: str) -> None:
         if replica not in self._replicas:
-            self._replicas[replica] = _Replica(replica)
+            self._replicas[replica] = _ReplicaLoad(replica)
             self._listed.append(self._replicas[replica])
             self._seeds = np.append(self._seeds, _hash(replica))
 
@@ -180,7 +180,7 @@ class Placement:
 
     def _order(
         self, adapter: str | None, eligible: Callable[[str], bool] | None
-    ) -> Iterator[_Replica]:
+    ) -> Iterator[_ReplicaLoad]:
         ranks = ((self._seeds ^ _hash(adapter or "")) * _MIXER).argsort().tolist()
         order = map(self._listed.__getitem__, ranks)
         return (
@@ -200,12 +200,12 @@ class Placement:
 
     def _within(
         self,
-        members: list[_Replica],
-        holding: list[_Replica],
+        members: list[_ReplicaLoad],
+        holding: list[_ReplicaLoad],
         adapter: str | None,
         prefix: Sequence[int],
         mean: float,
-    ) -> tuple[_Replica, Reason]:
+    ) -> tuple[_ReplicaLoad, Reason]:
         preferred = holding or members
         idlest = min(preferred, key=_load_of)
         bound = idlest.load + min(_PREFIX_WORTH, self._imbalance) * mean + self._slack
@@ -225,12 +225,12 @@ class Placement:
 
     def _beyond(
         self,
-        best: _Replica,
+        best: _ReplicaLoad,
         reason: Reason,
-        rest: Iterator[_Replica],
-        holders: set[_Replica] | tuple[()],
+        rest: Iterator[_ReplicaLoad],
+        holders: set[_ReplicaLoad] | tuple[()],
         limit: float,
-    ) -> tuple[_Replica, Reason]:
+    ) -> tuple[_ReplicaLoad, Reason]:
         """Outside the set, take a replica that holds the adapter; if the set is overloaded, the
         next with room.
         """
@@ -246,7 +246,7 @@ class Placement:
         chosen = roomy or min([best, *others], key=_load_of)
         return chosen, reason if chosen is best else "spill"
 
-    def _count(self, replica: _Replica, choice: Choice, prefix: Sequence[int]) -> None:
+    def _count(self, replica: _ReplicaLoad, choice: Choice, prefix: Sequence[int]) -> None:
         adapter = choice.adapter
         cost = choice.cost
         count, load = self._adapter_load.get(adapter, (0, 0.0))
@@ -264,11 +264,11 @@ class Placement:
         while len(self._prefixes) > _REMEMBERED_PREFIXES:
             self._prefixes.popitem(last=False)
 
-    def _hold(self, replica: _Replica, adapter: str) -> None:
+    def _hold(self, replica: _ReplicaLoad, adapter: str) -> None:
         replica.resident.add(adapter)
         self._holders.setdefault(adapter, set()).add(replica)
 
-    def _drop(self, replica: _Replica, adapter: str) -> None:
+    def _drop(self, replica: _ReplicaLoad, adapter: str) -> None:
         replica.resident.remove(adapter)
         self._holders[adapter].remove(replica)
         if not self._holders[adapter]:
@@ -299,5 +299,5 @@ def _hash(name: str) -> np.uint64:
     )
 
 
-def _load_of(replica: _Replica) -> float:
+def _load_of(replica: _ReplicaLoad) -> float:
     return replica.load

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from manylora.router.reports import ListedAdapter, Listing
+from manylora.router.reports import ListedAdapter, ReplicaListing
 
 
 class Directory:
@@ -17,7 +17,7 @@ class Directory:
         """Names with more than one digest."""
         self._digests: dict[str, Counter[str]] = {}
 
-    def replace(self, old: Listing, new: Listing) -> list[str]:
+    def replace(self, old: ReplicaListing, new: ReplicaListing) -> list[str]:
         """Swap one replica's listing for its next. Returns the adapter names that changed."""
         self.bases.update(new.bases)
         self.bases -= Counter(old.bases)

@@ -18,7 +18,7 @@ from manylora.errors import ConfigError, EngineDeadError, NotFoundError, Overloa
 from manylora.placement.policy import Choice, Placement
 from manylora.router.directory import Directory
 from manylora.router.replica import CONNECT_SECONDS, Replica, Silent, Unavailable
-from manylora.router.reports import Listing
+from manylora.router.reports import ReplicaListing
 from manylora.router.rollout import Rollout
 from manylora.router.settings import FleetSettings
 from manylora.tenancy.caller import current_caller
@@ -90,7 +90,7 @@ class Fleet:
             replica = self.replicas.pop(url)
             replica.up = False
             self.placement.remove(url)
-            self.directory.replace(replica.listing, Listing())
+            self.directory.replace(replica.listing, ReplicaListing())
             task = asyncio.create_task(self._see_off(replica))
             self._leaving.add(task)
             task.add_done_callback(self._leaving.discard)
@@ -407,7 +407,7 @@ class Fleet:
             "Replica %s is up, with %d adapters.", replica.url, len(replica.listing.adapters)
         )
 
-    async def _scrape(self, replica: Replica, listing: Listing | None = None) -> None:
+    async def _scrape(self, replica: Replica, listing: ReplicaListing | None = None) -> None:
         own = replica.in_flight
         gauges = await replica.read_gauges(listing or replica.listing)
         if gauges is None:

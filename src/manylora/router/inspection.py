@@ -12,7 +12,7 @@ from manylora.tenancy.caller import current_caller
 _LONGEST_PREFIX = 2**17
 
 
-class _Head(msgspec.Struct):
+class _RoutingFields(msgspec.Struct):
     model: Annotated[str, msgspec.Meta(max_length=4096)] | None = None
     messages: msgspec.Raw = msgspec.Raw()
     prompt: msgspec.Raw = msgspec.Raw()
@@ -24,7 +24,7 @@ def inspect_body(body: bytes) -> tuple[str | None, list[int]]:
     if not body:
         return None, []
     try:
-        head = decode_json(body, _Head)
+        head = decode_json(body, _RoutingFields)
     except msgspec.ValidationError as error:
         raise RequestError(
             f"The body must be a JSON object whose `model` is a name: {error}.", "model"

@@ -10,7 +10,7 @@ import aiohttp
 from yarl import URL
 
 from manylora.http.identity import ADAPTER_HEADER
-from manylora.router.reports import Gauges, Listing, read_gauges, read_listing
+from manylora.router.reports import Gauges, ReplicaListing, read_gauges, read_listing
 from manylora.router.settings import FleetSettings
 
 CONNECT_SECONDS = 3.0
@@ -48,7 +48,7 @@ class Replica:
         self.up = False
         self.tried = False
         """Whether a first attempt to read it has ended, either way."""
-        self.listing = Listing()
+        self.listing = ReplicaListing()
         self.gauges: Gauges | None = None
         self.resident: dict[str, None] = {}
         """Oldest first. A guess from recent traffic, unless `reports_residency`."""
@@ -97,7 +97,7 @@ class Replica:
         if status != 200:
             raise Unavailable(f"/health answers {status}")
 
-    async def read_gauges(self, listing: Listing) -> Gauges | None:
+    async def read_gauges(self, listing: ReplicaListing) -> Gauges | None:
         """None, with a warning, if the replica answers but its metrics are of no use."""
         answer = await self._get("/metrics")
         try:
@@ -118,7 +118,7 @@ class Replica:
         self.warn("metrics", missing if blind else None)
         return gauges
 
-    async def read_listing(self) -> Listing:
+    async def read_listing(self) -> ReplicaListing:
         adapters = await self._get("/v1/adapters")
         models = await self._get("/v1/models")
         if models.status in (401, 403):

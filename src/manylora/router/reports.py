@@ -68,7 +68,7 @@ class ListedAdapter(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Listing:
+class ReplicaListing:
     bases: frozenset[str] = frozenset()
     adapters: Mapping[str, ListedAdapter] = field(default_factory=dict)
     on_demand: bool = False
@@ -94,7 +94,7 @@ class _Models(msgspec.Struct):
     data: list[dict[str, Any]]
 
 
-class _Adapters(msgspec.Struct):
+class _AdapterList(msgspec.Struct):
     base_models: list[str]
     data: list[ListedAdapter]
     on_demand: bool = False
@@ -139,11 +139,11 @@ def read_gauges(text: str, *, native: bool) -> Gauges:
     )
 
 
-def read_listing(models: bytes, adapters: bytes | None) -> Listing:
+def read_listing(models: bytes, adapters: bytes | None) -> ReplicaListing:
     """From the bodies of /v1/models and, if the replica has it, /v1/adapters."""
     try:
         listed = msgspec.json.decode(models, type=_Models).data
-        detail = None if adapters is None else msgspec.json.decode(adapters, type=_Adapters)
+        detail = None if adapters is None else msgspec.json.decode(adapters, type=_AdapterList)
     except msgspec.MsgspecError as error:
         raise ValueError(str(error)) from None
     cards = {card["id"]: card for card in listed if isinstance(card.get("id"), str)}
@@ -151,7 +151,7 @@ def read_listing(models: bytes, adapters: bytes | None) -> Listing:
         # A failed swap may be listed beside the version that still serves.
         entries = {entry.id: entry for entry in sorted(detail.data, key=lambda entry: entry.usable)}
         bases = frozenset(detail.base_models)
-        return Listing(
+        return ReplicaListing(
             bases, entries, detail.on_demand, cards, True, detail.tenants, detail.tenant is not None
         )
     entries = {
@@ -159,7 +159,7 @@ def read_listing(models: bytes, adapters: bytes | None) -> Listing:
         for name, card in cards.items()
         if card.get("parent")
     }
-    return Listing(frozenset(cards.keys() - entries.keys()), entries, cards=cards)
+    return ReplicaListing(frozenset(cards.keys() - entries.keys()), entries, cards=cards)
 
 
 def _labels(texts: Iterable[str]) -> list[dict[str, str]]:

@@ -15,7 +15,7 @@ from manylora.http.errors import error_body
 from manylora.http.routes import LOAD_PATH, UNLOAD_PATH, ApiRoute
 from manylora.router.archive import Archive, upload_path
 from manylora.router.replica import Replica, ReplicaResponse, Unavailable
-from manylora.router.reports import ListedAdapter, Listing
+from manylora.router.reports import ListedAdapter, ReplicaListing
 from manylora.sources.mix import mix_spec
 from manylora.tenancy.caller import current_caller
 
@@ -117,7 +117,7 @@ class Rollout:
                     if other.up and self._is_behind(other, name):
                         other.owed.setdefault(name, False)
 
-    def notice(self, replica: Replica, changed: Iterable[str], previous: Listing) -> None:
+    def notice(self, replica: Replica, changed: Iterable[str], previous: ReplicaListing) -> None:
         """A running replica's listing has changed.
 
         If not by this router, then by another: follow it.

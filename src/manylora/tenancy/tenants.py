@@ -18,7 +18,7 @@ _Text = Annotated[str, msgspec.Meta(min_length=1)]
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-class _Entry(msgspec.Struct, forbid_unknown_fields=True):
+class _TenantEntry(msgspec.Struct, forbid_unknown_fields=True):
     keys: _Text | list[_Text]
     adapters: _Text | list[_Text] = []
     load: _Text | list[_Text] = []
@@ -106,7 +106,7 @@ def _read(path: str) -> dict[bytes, Caller]:
 def _tenant(name: str, settings: Any) -> tuple[Caller, list[str]]:
     if not name.strip() or not name.isprintable() or name.startswith("("):
         raise ValueError("a name must be printable text that does not start with a bracket")
-    entry = msgspec.convert(settings, _Entry, strict=False)
+    entry = msgspec.convert(settings, _TenantEntry, strict=False)
     keys = _listed(entry.keys)
     adapters = _listed(entry.adapters)
     load = _listed(entry.load)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from manylora.bench.plan import OURS, Case, Session
+from manylora.api.inputs import TokensPrompt
+from manylora.bench.plan import OURS, Session, WorkloadCase
 from manylora.bench.record import Recorder
 from manylora.bench.report import distribution_text
 from manylora.bench.subject import Subject, open_subject, resolve_device, write_adapters
@@ -42,14 +43,16 @@ def run(args: argparse.Namespace, scratch: Path, recorder: Recorder) -> None:
 
     subject = open_subject(args.model, scratch, resolve_device("auto"), "auto")
     write_adapters(subject, _ADAPTERS)
-    settings = our_settings(Session(OURS, subject, [Case(MOE_MIXED, MIXED, MOE_MIXED.batch)]))
+    settings = our_settings(
+        Session(OURS, subject, [WorkloadCase(MOE_MIXED, MIXED, MOE_MIXED.batch)])
+    )
     settings |= {"max_num_seqs": 2, "max_num_batched_tokens": 16}  # few graphs to capture
     with AsyncLLM.from_engine_args(AsyncEngineArgs(**settings)) as engine:
         asyncio.run(_measure(engine, subject, recorder))
 
 
 async def _measure(engine: "AsyncLLM", subject: Subject, recorder: Recorder) -> None:
-    prompt = {"prompt_token_ids": _PROMPT}
+    prompt = TokensPrompt(prompt_token_ids=_PROMPT)
     arrivals = []
 
     async def stream() -> None:

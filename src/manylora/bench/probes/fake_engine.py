@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from manylora.protocol import ModelInfo, Progress, Shutdown, Stats, Submit, Update
+from manylora.protocol import ModelInfo, Progress, Sampling, Shutdown, Stats, Submit, Update
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer and chat template
 INFO = ModelInfo(
@@ -51,7 +51,9 @@ def _run_engine(connection: Connection, counter: Path) -> None:
             if isinstance(command, Shutdown):
                 return
             if isinstance(command, Submit):
-                remaining |= {request.id: request.params.max_tokens for request in command.requests}
+                for request in command.requests:
+                    assert isinstance(request.params, Sampling)
+                    remaining[request.id] = request.params.max_tokens
         updates = []
         for key, left in remaining.items():
             token = rng.randrange(300, INFO.vocab_size)

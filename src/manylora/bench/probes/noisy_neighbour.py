@@ -24,7 +24,7 @@ import aiohttp
 
 from manylora.bench.flags import count, number
 from manylora.bench.probes import noise
-from manylora.bench.processes import WorkerError
+from manylora.bench.processes import SystemFailedError
 from manylora.bench.record import Recorder
 from manylora.bench.report import distribution_text
 from manylora.bench.subject import SHAPES, Subject, open_subject, write_adapters, write_config
@@ -226,7 +226,7 @@ class _QuietTenant:
             elapsed = time.perf_counter() - start  # the head comes with the first token
             text = await response.text()
         if response.status != 200:
-            raise WorkerError(f"The quiet tenant got HTTP {response.status}: {text}")
+            raise SystemFailedError(f"The quiet tenant got HTTP {response.status}: {text}")
         return 1000 * elapsed
 
     async def sample(
@@ -274,5 +274,5 @@ class _QuietTenant:
 def _metric(text: str, name: str) -> float:
     found = re.search(rf"(?m)^vllm:{name}\b.* (\S+)", text)
     if found is None:
-        raise WorkerError(f"/metrics has no vllm:{name}.")
+        raise SystemFailedError(f"/metrics has no vllm:{name}.")
     return float(found[1])

@@ -25,7 +25,7 @@ from manylora.bench.systems.server import start_server
 from manylora.router.fleet import Assignment, Fleet
 from manylora.router.inspection import inspect_body
 from manylora.router.replica import Replica
-from manylora.router.reports import Listing
+from manylora.router.reports import ReplicaListing
 from manylora.router.settings import FleetSettings
 
 SUMMARY = "what the router costs a request"
@@ -56,8 +56,8 @@ async def time_decisions(base: bool) -> np.ndarray:
             url = f"http://replica-{number}:80"
             replica = Replica(url, fleet.session, fleet.settings)
             fleet.replicas[url] = replica
-            replica.listing = Listing(frozenset({"base"}), on_demand=True, native=True)
-            fleet.directory.replace(Listing(), replica.listing)
+            replica.listing = ReplicaListing(frozenset({"base"}), on_demand=True, native=True)
+            fleet.directory.replace(ReplicaListing(), replica.listing)
             fleet.placement.add(url)
         routes: deque[Assignment] = deque()
         times = []

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from manylora.bench.processes import WorkerError
+from manylora.api.inputs import TokensPrompt
+from manylora.bench.processes import SystemFailedError
 from manylora.bench.record import Recorder
 from manylora.bench.subject import open_subject, write_adapters, write_config
 from manylora.bench.systems.engines import lora_request
@@ -111,7 +112,7 @@ def _overload(llm: "LLM", adapters: list[LoRARequest], cache_tokens: int) -> Non
     params = []
     requests = []
     for index, length in enumerate(lengths):
-        prompts.append({"prompt_token_ids": rng.integers(100, 100_000, length).tolist()})
+        prompts.append(TokensPrompt(prompt_token_ids=rng.integers(100, 100_000, length).tolist()))
         params.append(
             SamplingParams(
                 max_tokens=_OUTPUT_TOKENS,
@@ -125,4 +126,4 @@ def _overload(llm: "LLM", adapters: list[LoRARequest], cache_tokens: int) -> Non
         requests.append(adapters[index % len(adapters)])
     outputs = llm.generate(prompts, params, lora_request=requests, use_tqdm=False)
     if any(len(output.outputs[0].token_ids) != _OUTPUT_TOKENS for output in outputs):
-        raise WorkerError("The engine returned fewer tokens than were asked for.")
+        raise SystemFailedError("The engine returned fewer tokens than were asked for.")

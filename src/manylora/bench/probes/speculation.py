@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from manylora.api.inputs import TextPrompt
 from manylora.bench.record import Recorder
 from manylora.frontend.params import SamplingParams
 
@@ -84,7 +85,7 @@ def _measure(task: str, engines: dict[str, "LLM"], recorder: Recorder) -> None:
     deadline = time.monotonic() + _SECONDS_PER_TASK
     while rounds < _FEWEST_ROUNDS or time.monotonic() < deadline:
         # No round may learn from an earlier one's answer.
-        prompt = {"prompt": text, "cache_salt": str(rounds)}
+        prompt = TextPrompt(prompt=text, cache_salt=str(rounds))
         for method, llm in engines.items():  # they alternate, so that all meet the same noise
             start = time.perf_counter()
             [output] = llm.generate(prompt, params, use_tqdm=False)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from manylora.api.inputs import TokensPrompt
 from manylora.bench.record import Recorder
 from manylora.bench.report import distribution_text
 from manylora.bench.subject import open_subject, resolve_device, write_adapters
@@ -59,7 +60,7 @@ async def measure(engine: "AsyncLLM", adapters: list[LoRARequest], recorder: Rec
     async def ask(
         name: str, length: int, tokens: int, adapter: LoRARequest, arrivals: list[float]
     ) -> None:
-        prompt = {"prompt_token_ids": rng.integers(5, 30_000, length).tolist()}
+        prompt = TokensPrompt(prompt_token_ids=rng.integers(5, 30_000, length).tolist())
         params = SamplingParams(
             max_tokens=tokens,
             ignore_eos=True,

@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 from manylora.bench.flags import count
-from manylora.bench.processes import WorkerError
+from manylora.bench.processes import SystemFailedError
 from manylora.bench.record import Recorder
 from manylora.bench.report import distribution_text
 from manylora.bench.subject import Subject, open_subject, resolve_device, write_adapters
@@ -38,7 +38,7 @@ _NAME = "policy"
 _WEIGHTS = "adapter_model.safetensors"
 
 
-class _Call(NamedTuple):
+class _HttpCall(NamedTuple):
     method: str
     path: str
     body: bytes
@@ -123,16 +123,16 @@ def _report(
     )
 
 
-def _send(server: ServerProcess, call: _Call) -> http.client.HTTPResponse:
+def _send(server: ServerProcess, call: _HttpCall) -> http.client.HTTPResponse:
     connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
     connection.request(call.method, call.path, call.body, {"content-type": "application/json"})
     response = connection.getresponse()
     if response.status != 200:
-        raise WorkerError(f"{call.path}: {response.status} {response.read().decode()}")
+        raise SystemFailedError(f"{call.path}: {response.status} {response.read().decode()}")
     return response
 
 
-def _completion(tokens: int, stream: bool = False) -> _Call:
+def _completion(tokens: int, stream: bool = False) -> _HttpCall:
     body = {
         "model": _NAME,
         "prompt": list(range(3, 35)),
@@ -140,7 +140,7 @@ def _completion(tokens: int, stream: bool = False) -> _Call:
         "ignore_eos": True,
         "stream": stream,
     }
-    return _Call("POST", "/v1/completions", json.dumps(body).encode())
+    return _HttpCall("POST", "/v1/completions", json.dumps(body).encode())
 
 
 def _stream(server: ServerProcess, stop: threading.Event, gaps: list[float]) -> None:
@@ -162,26 +162,26 @@ def _train(folder: Path, step: int) -> None:
         file.write(b"".join(bytes([byte, 0x3C]) for byte in step.to_bytes(8, "little")))
 
 
-def _by_path(folder: Path, step: int) -> _Call:
+def _by_path(folder: Path, step: int) -> _HttpCall:
     shutil.rmtree(folder.with_name(f"step-{step - 2}"), ignore_errors=True)
     saved = shutil.copytree(folder, folder.with_name(f"step-{step}"))
     body = {"lora_name": _NAME, "lora_path": str(saved), "load_inplace": True}
-    return _Call("POST", LOAD_PATH, json.dumps(body).encode())
+    return _HttpCall("POST", LOAD_PATH, json.dumps(body).encode())
 
 
-def _by_upload(folder: Path, step: int) -> _Call:
+def _by_upload(folder: Path, step: int) -> _HttpCall:
     data = io.BytesIO()
     with tarfile.open(fileobj=data, mode="w") as archive:
         archive.add(folder, ".")
-    return _Call("PUT", UPLOAD_PREFIX + _NAME, data.getvalue())
+    return _HttpCall("PUT", UPLOAD_PREFIX + _NAME, data.getvalue())
 
 
-def _update(server: ServerProcess, call: _Call) -> tuple[float, float]:
+def _update(server: ServerProcess, call: _HttpCall) -> tuple[float, float]:
     """Return the seconds until the call has returned, and until the update is live."""
     start = time.perf_counter()
     with _send(server, call) as loaded:
         returned = time.perf_counter()
     with _send(server, _completion(1)) as answer:
         if answer.headers[ADAPTER_HEADER] != loaded.headers[ADAPTER_HEADER]:
-            raise WorkerError("A request after an update was answered by another version.")
+            raise SystemFailedError("A request after an update was answered by another version.")
     return returned - start, time.perf_counter() - start

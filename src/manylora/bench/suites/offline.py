@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from manylora.bench.workloads import AdapterId, Conversation, Workload, zipf
+from manylora.bench.workloads import AdapterId, Dialogue, Workload, zipf
 
 _LLAMA = "llama-3.1-8b"
 _MOE = "qwen3-30b-a3b"
@@ -17,14 +17,14 @@ def _adapters(rank: int, count: int, first: int = 0) -> tuple[AdapterId, ...]:
 
 def _requests(
     adapters: Sequence[AdapterId], prompt_tokens: int, output_tokens: int
-) -> tuple[Conversation, ...]:
-    return tuple(Conversation(adapter, (prompt_tokens,), output_tokens) for adapter in adapters)
+) -> tuple[Dialogue, ...]:
+    return tuple(Dialogue(adapter, (prompt_tokens,), output_tokens) for adapter in adapters)
 
 
-def _pairs(adapters: Sequence[AdapterId], shortest: int, longest: int) -> tuple[Conversation, ...]:
+def _pairs(adapters: Sequence[AdapterId], shortest: int, longest: int) -> tuple[Dialogue, ...]:
     lengths = np.random.default_rng(0).integers(shortest, longest + 1, len(adapters)).tolist()
     return tuple(
-        Conversation(adapter, (length,), output_tokens=0)
+        Dialogue(adapter, (length,), output_tokens=0)
         for adapter, length in zip(adapters, lengths, strict=True)
     )
 

@@ -44,7 +44,7 @@ def lora_request(subject: Subject, adapter: AdapterId, kind: type = LoRARequest)
     return kind(adapter.name, lora_id(adapter), str(subject.adapter_folder(adapter)))
 
 
-class _Engine(System):
+class _LlmSystem(System):
     def __init__(
         self, session: Session, package: ModuleType, request_type: type, settings: dict[str, Any]
     ) -> None:
@@ -91,7 +91,7 @@ class _Engine(System):
         return seconds
 
 
-class Manylora(_Engine):
+class Manylora(_LlmSystem):
     def __init__(self, session: Session) -> None:
         import manylora
 
@@ -114,7 +114,7 @@ class Manylora(_Engine):
         self._llm.shutdown()
 
 
-class Vllm(_Engine):
+class Vllm(_LlmSystem):
     def __init__(self, session: Session) -> None:
         import vllm
         from vllm.lora.request import LoRARequest as VllmRequest

@@ -11,7 +11,13 @@ from pathlib import Path
 
 import psutil
 
-from manylora.bench.processes import WorkerError, end_family, log_tail, process_family, start_module
+from manylora.bench.processes import (
+    SystemFailedError,
+    end_family,
+    log_tail,
+    process_family,
+    start_module,
+)
 
 _LISTENING = re.compile(r"Listening on (\S+)\n")
 
@@ -25,7 +31,7 @@ class ServerProcess:
     def check_alive(self) -> None:
         status = self.process.poll()
         if status is not None:
-            raise WorkerError(f"The server ended with status {status}.{log_tail(self.log)}")
+            raise SystemFailedError(f"The server ended with status {status}.{log_tail(self.log)}")
 
     def family(self) -> list[psutil.Process]:
         """Return its process, and then all that it has started."""

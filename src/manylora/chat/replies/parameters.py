@@ -50,13 +50,13 @@ def read_parameters(cursor: Cursor, write: Write, schema: Any) -> Reading[None]:
         types = types_of(member_schema(schema, key, schema), schema)
         if types == {"string"}:
             write('"')
-            yield from _ValueReader(
+            yield from _ParameterReader(
                 cursor, lambda text: write(escaped(text)), key, known - seen
             ).read()
             write('"')
         else:
             parts: list[str] = []
-            yield from _ValueReader(cursor, parts.append, key, known - seen).read()
+            yield from _ParameterReader(cursor, parts.append, key, known - seen).read()
             write(_typed("".join(parts), types))
     if not (yield from cursor.take(FUNCTION_CLOSE)) and not (yield from cursor.sees(XML.close)):
         raise Malformed
@@ -70,7 +70,7 @@ def _read_key(cursor: Cursor) -> Reading[str]:
     return key.strip().strip("\"'")
 
 
-class _ValueReader:
+class _ParameterReader:
     """Copies one value's text, and finds where it ends.
 
     One line break on each side of the value is markup, and other space is not. A value may itself

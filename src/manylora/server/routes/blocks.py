@@ -80,7 +80,7 @@ def member(holder: Any, key: str, kind: Any, param: str) -> Any:
 
 
 @dataclass
-class Block:
+class ReplyBlock:
     kind: Kind
     index: int
     name: str = ""
@@ -111,7 +111,7 @@ class BlocksWriter(ResponseWriter):
         super().__init__(request, body, model)
         self._chat = chat
         self._reader = chat.reader()
-        self._blocks: list[Block] = []
+        self._blocks: list[ReplyBlock] = []
         self._last: CompletionOutput | None = None
 
     def whole(self, outputs: list[RequestOutput]) -> Object:
@@ -132,14 +132,16 @@ class BlocksWriter(ResponseWriter):
         blocks = self._blocks
         for kind, text in self._reader.read(completion):
             if kind == "call":
-                yield from self._start(Block(kind, len(blocks), text, self._chat.new_call_id()))
+                yield from self._start(
+                    ReplyBlock(kind, len(blocks), text, self._chat.new_call_id())
+                )
                 continue
             if kind != "arguments" and (not blocks or blocks[-1].kind != kind):
-                yield from self._start(Block(kind, len(blocks)))
+                yield from self._start(ReplyBlock(kind, len(blocks)))
             blocks[-1].parts.append(text)
             yield from self.delta(blocks[-1], text)
 
-    def _start(self, block: Block) -> Iterator[Object]:
+    def _start(self, block: ReplyBlock) -> Iterator[Object]:
         if self._blocks:
             yield from self.close(self._blocks[-1])
         self._blocks.append(block)
@@ -168,15 +170,15 @@ class BlocksWriter(ResponseWriter):
         """Return the events that come before the first block."""
 
     @abstractmethod
-    def open(self, block: Block) -> Iterable[Object]:
+    def open(self, block: ReplyBlock) -> Iterable[Object]:
         """Return the events that start a block."""
 
     @abstractmethod
-    def delta(self, block: Block, text: str) -> Iterable[Object]:
+    def delta(self, block: ReplyBlock, text: str) -> Iterable[Object]:
         """Return the events that add text to a block."""
 
     @abstractmethod
-    def close(self, block: Block) -> Iterable[Object]:
+    def close(self, block: ReplyBlock) -> Iterable[Object]:
         """Return the events that end a block."""
 
     @abstractmethod

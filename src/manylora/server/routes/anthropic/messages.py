@@ -12,7 +12,7 @@ from manylora.frontend.outputs import RequestOutput
 from manylora.http.errors import for_anthropic
 from manylora.http.identity import format_identity
 from manylora.server.routes.anthropic.messages_input import MessagesRequest, signature_of, translate
-from manylora.server.routes.blocks import Block, BlocksWriter
+from manylora.server.routes.blocks import BlocksWriter, ReplyBlock
 from manylora.server.routes.inputs import chat_options, prepare, tokenize_options
 from manylora.server.routes.route import json_response
 from manylora.server.routes.schemas import ChatSettings, Object
@@ -86,19 +86,19 @@ class _MessageWriter(BlocksWriter):
         message["usage"]["output_tokens"] = 0
         yield {"type": "message_start", "message": message}
 
-    def open(self, block: Block) -> Iterator[Object]:
+    def open(self, block: ReplyBlock) -> Iterator[Object]:
         yield {
             "type": "content_block_start",
             "index": block.index,
             "content_block": self._content(block),
         }
 
-    def delta(self, block: Block, text: str) -> Iterator[Object]:
+    def delta(self, block: ReplyBlock, text: str) -> Iterator[Object]:
         if not self._is_omitted(block):
             kind, field = _DELTAS[block.kind]
             yield _delta(block, {"type": kind, field: text})
 
-    def close(self, block: Block) -> Iterator[Object]:
+    def close(self, block: ReplyBlock) -> Iterator[Object]:
         if self._is_omitted(block):
             yield _delta(block, {"type": "signature_delta", "signature": signature_of(block.text)})
         yield {"type": "content_block_stop", "index": block.index}
@@ -139,10 +139,10 @@ class _MessageWriter(BlocksWriter):
             reason = "tool_use" if called else "end_turn"
         return {"stop_reason": reason, "stop_sequence": sequence}
 
-    def _is_omitted(self, block: Block) -> bool:
+    def _is_omitted(self, block: ReplyBlock) -> bool:
         return self._omits_thinking and block.kind == "reasoning"
 
-    def _content(self, block: Block) -> Object:
+    def _content(self, block: ReplyBlock) -> Object:
         if block.kind == "call":
             return {
                 "type": "tool_use",
@@ -157,5 +157,5 @@ class _MessageWriter(BlocksWriter):
         return {"type": "thinking", "thinking": block.text, "signature": ""}
 
 
-def _delta(block: Block, delta: Object) -> Object:
+def _delta(block: ReplyBlock, delta: Object) -> Object:
     return {"type": "content_block_delta", "index": block.index, "delta": delta}

@@ -42,13 +42,13 @@ _NOT_FOR_THE_MODEL = (
 """Members of a tool that speak to the API. Some change from turn to turn."""
 
 
-class Thinking(Body):
+class ThinkingConfig(Body):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = Field(None, ge=0)
     display: Name | None = None
 
 
-class Choice(Body):
+class AnthropicToolChoice(Body):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: Name | None = None
     disable_parallel_tool_use: bool = False
@@ -77,15 +77,15 @@ class MessagesRequest(Translated):
     max_tokens: int | None = None
     stop_sequences: Phrases | None = None
     tools: Annotated[list[Object], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
-    tool_choice: Choice = Choice()
-    thinking: Thinking | None = None
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice()
+    thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: Object | None = None
     speed: Name | None = None
     """Anthropic's fast mode, which changes no answer. It is no misspelling of `seed`."""
 
 
-class _References:
+class _ToolReferences:
     """The text of each `tool_reference`. A definition is shown once, however often it is named."""
 
     def __init__(self, tools: Mapping[str, Object]) -> None:
@@ -111,7 +111,7 @@ def signature_of(thinking: str) -> str:
 
 def translate(body: MessagesRequest) -> tuple[ChatSettings, Conversation]:
     tools = _tools(body)
-    references = _References(tools)
+    references = _ToolReferences(tools)
     messages = list(_system(body.system))
     for index, message in enumerate(body.messages):
         messages += _messages(message, f"message {index}", references)
@@ -186,7 +186,7 @@ def _without_billing(text: str) -> str:
     return text.partition("\n")[2] if text.startswith(_BILLING) else text
 
 
-def _messages(message: Object, origin: str, references: _References) -> Iterator[Message]:
+def _messages(message: Object, origin: str, references: _ToolReferences) -> Iterator[Message]:
     """Each tool's result is a message of its own in a conversation."""
     role = member(message, "role", str, "messages")
     content = member(message, "content", str | list, "messages")
@@ -231,7 +231,7 @@ def _thought(block: Object) -> str:
         raise RequestError(problem, "messages") from None
 
 
-def _result(block: Object, references: _References) -> Content:
+def _result(block: Object, references: _ToolReferences) -> Content:
     content = block.get("content") or ""
     prefix = "Error: " if block.get("is_error") else ""
     if isinstance(content, str):
@@ -242,7 +242,7 @@ def _result(block: Object, references: _References) -> Content:
     return [text_part(prefix + parts[0]["text"]), *parts[1:]]
 
 
-def _part(block: Any, references: _References) -> Object:
+def _part(block: Any, references: _ToolReferences) -> Object:
     if not isinstance(block, dict) or block.get("type") != "tool_reference":
         return text_part(read_part(block)["text"])
     return text_part(references.text(member(block, "tool_name", str, "messages")))

@@ -10,7 +10,7 @@ from manylora.errors import ManyloraError
 from manylora.frontend.chat import PreparedChat
 from manylora.frontend.model_handle import ModelHandle
 from manylora.http.errors import for_responses
-from manylora.server.routes.blocks import Block, BlocksWriter
+from manylora.server.routes.blocks import BlocksWriter, ReplyBlock
 from manylora.server.routes.inputs import prepare
 from manylora.server.routes.openai.responses_input import ResponsesRequest, translate
 from manylora.server.routes.openai.responses_tools import CUSTOM_INPUT, Toolbox
@@ -85,7 +85,7 @@ class _ResponsesWriter(BlocksWriter):
         for name in "created", "in_progress":
             yield {"type": f"response.{name}", "response": self._envelope("in_progress")}
 
-    def open(self, block: Block) -> Iterator[Object]:
+    def open(self, block: ReplyBlock) -> Iterator[Object]:
         item = self._item(block) | {"status": "in_progress"}
         if block.kind != "call":
             item["content"] = []
@@ -93,13 +93,13 @@ class _ResponsesWriter(BlocksWriter):
         if block.kind != "call":
             yield self._event(block, "content_part.added", part=_part(block))
 
-    def delta(self, block: Block, text: str) -> Iterator[Object]:
+    def delta(self, block: ReplyBlock, text: str) -> Iterator[Object]:
         if block.kind != "call":
             yield self._event(block, f"{_TEXT_TYPES[block.kind]}.delta", delta=text, logprobs=[])
         elif self._tools[block.name].kind == "function":
             yield self._event(block, "function_call_arguments.delta", delta=text)
 
-    def close(self, block: Block) -> Iterator[Object]:
+    def close(self, block: ReplyBlock) -> Iterator[Object]:
         if block.kind == "call":
             yield from self._close_call(block)
         else:
@@ -136,10 +136,10 @@ class _ResponsesWriter(BlocksWriter):
             "output": [],
         }
 
-    def _id(self, block: Block) -> str:
+    def _id(self, block: ReplyBlock) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{block.index}_{self._head['id']}"
 
-    def _item(self, block: Block) -> Object:
+    def _item(self, block: ReplyBlock) -> Object:
         is_cut = block is self._blocks[-1] and self._reader.finish_reason not in (None, "stop")
         item: Object = {"id": self._id(block), "status": "incomplete" if is_cut else "completed"}
         if block.kind == "call":
@@ -148,7 +148,7 @@ class _ResponsesWriter(BlocksWriter):
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
 
-    def _call(self, block: Block) -> Object:
+    def _call(self, block: ReplyBlock) -> Object:
         """A call, in the form of the tool that the function stands for."""
         tool = self._tools[block.name]
         arguments = block.arguments()
@@ -170,7 +170,7 @@ class _ResponsesWriter(BlocksWriter):
             return item | {"type": "custom_tool_call", "input": "", "status": "incomplete"}
         return item | {"type": "custom_tool_call", "input": text}
 
-    def _close_call(self, block: Block) -> Iterator[Object]:
+    def _close_call(self, block: ReplyBlock) -> Iterator[Object]:
         item = self._call(block)
         if item["type"] == "function_call":
             yield self._event(
@@ -180,12 +180,12 @@ class _ResponsesWriter(BlocksWriter):
             yield self._event(block, "custom_tool_call_input.delta", delta=item["input"])
             yield self._event(block, "custom_tool_call_input.done", input=item["input"])
 
-    def _event(self, block: Block, name: str, /, **fields: Any) -> Object:
+    def _event(self, block: ReplyBlock, name: str, /, **fields: Any) -> Object:
         place = {"item_id": self._id(block), "output_index": block.index, "content_index": 0}
         return {"type": f"response.{name}", **place, **fields}
 
 
-def _part(block: Block) -> Object:
+def _part(block: ReplyBlock) -> Object:
     part = {"type": _TEXT_TYPES[block.kind], "text": block.text}
     if block.kind == "reasoning":
         return part
