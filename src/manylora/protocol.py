@@ -111,6 +111,7 @@ class Sampling:
     """
 
     max_tokens: int
+    """This is at least 1."""
     min_tokens: int = 0
     temperature: float = 1.0
     top_k: int = 0
@@ -137,6 +138,14 @@ class Sampling:
     """Processed: after biases, penalties, masks, the temperature and the cut-offs."""
     sampling_mask: bool = False
     """Report the tokens that each draw chose among. Needs `logprobs`, in a processed mode."""
+
+    @property
+    def reads_history(self) -> bool:
+        """Whether a token's logits are changed according to the tokens before it."""
+        has_penalty = (
+            self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        )
+        return bool(has_penalty or self.min_tokens or self.bad_words)
 
     @property
     def is_cut(self) -> bool:
@@ -169,7 +178,7 @@ class Request:
     adapter: Adapter | None
     """Has no default, so that no caller can drop it by omission."""
     stream: bool = True
-    """False: one update, at the end."""
+    """If False, the request gets one update, at its end."""
     priority: int = 0
     """Lower goes first."""
     tenant: str = ""
@@ -226,8 +235,9 @@ class Stats(NamedTuple):
     prefix_hits: int = 0
     steps: int = 0
     step_tokens: int = 0
-    guessed: int = 0
+    drafted: int = 0
     accepted: int = 0
+    """How many draft tokens were proposed, and how many of them stood."""
 
 
 # Commands, from the front end. One with a `call` number is answered by a Reply with that number.
@@ -236,7 +246,7 @@ class Stats(NamedTuple):
 class Submit(NamedTuple):
     requests: Sequence[Request]
     more: bool = False
-    """Another follows as soon as these are launched."""
+    """Whether another Submit follows as soon as these are launched."""
 
 
 class Abort(NamedTuple):
@@ -312,9 +322,7 @@ class Progress(NamedTuple):
     stats: Stats
 
     def __reduce__(self) -> tuple:
-        """Named tuples take ten times as long to pickle as plain ones, and there is one for each
-        token.
-        """
+        """Pickle the updates as plain tuples, which is ten times as fast as named ones."""
         rows = [
             (
                 request_id,

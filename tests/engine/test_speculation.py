@@ -54,7 +54,7 @@ def test_a_recurrent_model_says_that_it_takes_no_guesses(tmp_path, caplog):
         first, again = (
             driver.generate([(random_prompt(9, 0), None)], max_tokens=12)[0] for _ in range(2)
         )
-        assert first.tokens == again.tokens and not driver.stats.guessed
+        assert first.tokens == again.tokens and not driver.stats.drafted
     assert "--speculative-config is not used" in caplog.text
 
 

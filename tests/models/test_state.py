@@ -49,7 +49,7 @@ def check_a_hard_life(case, mean, largest, **settings):
         # The same engine, with only a corner of its cache: an engine takes long to start on a GPU.
         cache = driver.engine._scheduler.cache
         cache.forget()
-        for pages in cache._all:
+        for pages in cache._all_allocators:
             pages.acquire([], max(pages.count - 9, 0))
         work = [(random_prompt(14 + n, n), adapters[folder]) for n, folder in enumerate(folders)]
         check(driver.generate(work, max_tokens=30, prompt_logprobs=0), folders, case, mean, largest)

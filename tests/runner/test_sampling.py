@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from manylora.errors import AdapterError
-from manylora.runner import runner
 from manylora.runner.adapters import reader
+from manylora.runner.tasks.generate import task
 from tests.support.adapter_kinds import Kind, build, prompt_for
 from tests.support.engine import Driver
 from tests.support.tiny import reference_model
@@ -95,12 +95,12 @@ def test_each_row_is_shaped_within_its_own_vocabulary(tiny_llama, built, driver)
 
 
 def test_prompt_logprobs_hold_few_logits_at_a_time(built, driver, monkeypatch):
-    sizes, describe = [], runner.describe
-    monkeypatch.setattr(runner, "_SCORED_LOGITS", 2700)
+    sizes, launch = [], task.launch_logprobs
+    monkeypatch.setattr(task, "_SCORED_LOGITS", 2700)
     monkeypatch.setattr(
-        runner,
-        "describe",
-        lambda logits, *rest: sizes.append(logits.numel()) or describe(logits, *rest),
+        task,
+        "launch_logprobs",
+        lambda logits, *rest: sizes.append(logits.numel()) or launch(logits, *rest),
     )
     grown = built[0]
     [answer] = driver.generate(

@@ -1,4 +1,4 @@
-"""The whole engine on the Triton kernels: interpreted on a CPU, and through graph replay on a GPU."""
+"""The whole engine on the Triton kernels: interpreted on a CPU, and from graphs on a GPU."""
 
 import gc
 from unittest import mock
@@ -10,6 +10,7 @@ import triton
 from manylora.kernels.cuda.attention import cudnn
 from manylora.layers import Batch
 from manylora.runner.backends.cuda.steps import Steps
+from manylora.scheduler.plan import Readout
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import build_case
 from tests.support.tiny import SPREAD, reference_model, save_adapter, save_llama
@@ -43,7 +44,7 @@ def test_interpreted_classifier_that_narrows(tmp_path, monkeypatch):
     )
     case = build_case("bert", "classify", tmp_path, num_hidden_layers=1, num_attention_heads=1)
     with Driver(case.base, max_num_seqs=16) as driver:
-        assert driver.engine._runner._model.narrows
+        assert driver.engine._runner.limits.readout is Readout.FIRST_TOKEN
         for gaps in case.measure(driver):
             assert gaps.largest < 1e-4, gaps
             assert gaps.adapter is None or gaps.to_base > 0.02, gaps

@@ -1,4 +1,4 @@
-"""Where guesses come from, and that no guess, right or wrong, changes an answer or leaks a page."""
+"""Where drafts come from, and that no draft, right or wrong, changes an answer or leaks a page."""
 
 import random
 
@@ -25,7 +25,7 @@ def sequence(prompt, answer=(), chosen=None, **owner):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "guesses"),
+    ("tokens", "drafts"),
     [
         ([2, 3, 9, 1, 2, 3, 4, 5, 6, 7, 1, 2, 3], [4, 5, 6]),
         ([1, 2, 3, 9, 8, 3], []),
@@ -33,8 +33,8 @@ def sequence(prompt, answer=(), chosen=None, **owner):
         ([5], []),
     ],
 )
-def test_the_longest_match_in_the_request_gives_the_guesses(tokens, guesses):
-    assert Drafter(NGRAM).draft(sequence(tokens), 3) == guesses
+def test_the_longest_match_in_the_request_gives_the_drafts(tokens, drafts):
+    assert Drafter(NGRAM).draft(sequence(tokens), 3) == drafts
 
 
 def test_earlier_answers_serve_their_own_adapter_tenant_and_salt_only():
@@ -47,7 +47,7 @@ def test_earlier_answers_serve_their_own_adapter_tenant_and_salt_only():
 
 
 @pytest.mark.parametrize("kind", ["full", "both"])
-def test_random_runs_with_guesses_that_are_often_right(kind, monkeypatch):
+def test_random_runs_with_drafts_that_are_often_right(kind, monkeypatch):
     rng = random.Random(0)
 
     def draft(_, sequence, most):
@@ -63,7 +63,7 @@ def test_random_runs_with_guesses_that_are_often_right(kind, monkeypatch):
     assert min(preemptions, hits) > 10 and accepted > 500
 
 
-def test_guesses_that_always_fail_become_rare(monkeypatch):
+def test_drafts_that_always_fail_become_rare(monkeypatch):
     monkeypatch.setattr(Drafter, "draft", lambda _, sequence, most: [99] * most)
     limits = Limits(rows=8, step_tokens=64, pools=(Pool(64),), max_speculative_batch=8)
     engine = FakeEngine(limits, random.Random(0), speculation=NGRAM)
@@ -72,7 +72,7 @@ def test_guesses_that_always_fail_become_rare(monkeypatch):
     )
     while not engine.finished:
         engine.turn()
-    assert 0 < engine.scheduler.stats().guessed < 30
+    assert 0 < engine.scheduler.stats().drafted < 30
 
 
 def test_searches_that_find_nothing_become_rare_until_one_finds_something(monkeypatch):

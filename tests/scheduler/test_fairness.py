@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from manylora.protocol import Pooling, Request, Sampling
-from manylora.scheduler.plan import Limits, Pool, PrefillBudget, Result
+from manylora.scheduler.plan import Limits, Pool, PrefillBudget, Readout, Result
 from manylora.scheduler.policy.queue import PATIENCE
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.scheduler import Scheduler
@@ -22,14 +22,14 @@ FLOWS = {
 
 
 class Engine(FakeEngine):
-    def __init__(self, pages=512, **limits):
+    def __init__(self, pages=512, overlap=True, **limits):
         settings = {
             "rows": 16,
             "step_tokens": 64,
             "pools": (Pool(pages),),
             "adapter_bytes": 8,
         } | limits
-        super().__init__(Limits(**settings), random.Random(0))
+        super().__init__(Limits(**settings), random.Random(0), overlap)
         self.numbers, self.requests, self.plans = itertools.count(), {}, []
         for each in HOG, QUIET:
             self.scheduler.residency.offer(each)
@@ -112,7 +112,7 @@ def test_decoding_that_fills_every_step_leaves_room_for_anothers_prompt(flows):
 
 @pytest.mark.parametrize("flow", ["tenant", "fairness_id"])
 def test_a_backlog_of_embeddings_delays_anothers_by_no_step(flow):
-    scheduler = Scheduler(Limits(rows=16, step_tokens=64, generates=False), fair=True)
+    scheduler = Scheduler(Limits(rows=16, step_tokens=64, readout=Readout.ALL_TOKENS), fair=True)
 
     def send(name, owner):
         scheduler.add(
@@ -247,8 +247,7 @@ NOISE = {
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("noise", NOISE)
 def test_each_return_of_a_quiet_tenant_waits_only_for_the_step_under_way(noise, overlap):
-    engine = Engine(pace=PrefillBudget(16, 1000)) if overlap else Engine()
-    engine.overlap = overlap
+    engine = Engine(prefill_budget=PrefillBudget(16, 1000)) if overlap else Engine(overlap=False)
     engine.steps_to_first_token(*engine.send(max_tokens=1, tenant="quiet"))
     for flood in NOISE[noise]:
         engine.send(**{"tenant": "hog"} | flood)
@@ -273,11 +272,11 @@ def test_a_quiet_tenants_steps_earn_the_noisy_one_no_credit():
 
 
 @pytest.mark.parametrize(
-    ("flow", "pace"),
+    ("flow", "budget"),
     [("fairness_id", PrefillBudget(16, 1000)), ("tenant", PrefillBudget(1000, 1000))],
 )
-def test_steps_stay_queued_without_tenants_and_when_they_are_short(flow, pace):
-    engine = Engine(pace=pace)
+def test_steps_stay_queued_without_tenants_and_when_they_are_short(flow, budget):
+    engine = Engine(prefill_budget=budget)
     engine.steps_to_first_token(*engine.send(max_tokens=1, **{flow: "quiet"}))
     engine.send(60, prompt=300, **{flow: "hog"})
     for _ in range(20):

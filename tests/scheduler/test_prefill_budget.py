@@ -11,7 +11,7 @@ from tests.scheduler.test_scheduler import FakeEngine, expected_tokens
 
 def prompt_spans(stream):
     engine = FakeEngine(
-        Limits(rows=4, step_tokens=256, pools=(Pool(99),), pace=PrefillBudget(50, 200)),
+        Limits(rows=4, step_tokens=256, pools=(Pool(99),), prefill_budget=PrefillBudget(50, 200)),
         random.Random(0),
     )
     spans, forward = [], engine.forward

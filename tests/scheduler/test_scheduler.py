@@ -1,15 +1,25 @@
-"""The scheduler against a fake runner, whose tokens depend on everything that a real one would
-read.
-"""
+"""The engine's loop over a fake device, whose tokens depend on all that a real one would read."""
 
 import random
 import zlib
+from concurrent.futures import Future
+from types import SimpleNamespace
 
 import pytest
 
-from manylora.config.engine import PAGE_TOKENS
+from manylora.config.engine import PAGE_TOKENS, EngineConfig
+from manylora.engine.engine import Engine
 from manylora.errors import AdapterError
-from manylora.protocol import Adapter, AdapterRef, Logprobs, Request, Sampling
+from manylora.protocol import (
+    Abort,
+    Adapter,
+    AdapterRef,
+    Logprobs,
+    Progress,
+    Request,
+    Sampling,
+    Submit,
+)
 from manylora.scheduler.plan import LAST_SAMPLED, Evict, Limits, Move, Pool, Result, Upload
 from manylora.scheduler.policy.queue import PATIENCE
 from manylora.scheduler.scheduler import Scheduler
@@ -36,55 +46,68 @@ def expected_tokens(request):
     return tokens[len(request.token_ids) :]
 
 
+class FakeRunner:
+    """Gives the engine a fake device in place of a model."""
+
+    def __init__(self, device):
+        self.limits = device.limits
+        self.info = SimpleNamespace(vocab_size=VOCABULARY)
+        self.arena = SimpleNamespace(has_host_copy=lambda digest: False)
+        self._device = device
+
+    def check(self, request):
+        pass
+
+    def apply(self, transfer):
+        return self._device.apply(transfer)
+
+    def forward(self, plan):
+        return self._device.forward(plan)
+
+    def finish(self, result, sampling):
+        return lambda: result
+
+
 class FakeEngine:
-    """The engine's loop over a fake device, with a step in flight and uploads that take their time."""
+    """The real engine, stepped by hand, over a fake device whose uploads take their time."""
 
     def __init__(self, limits, rng, overlap=True, broken=(), fair=True, speculation=None):
-        self.scheduler, self.limits, self.rng, self.overlap, self.broken = (
-            Scheduler(limits, fair=fair, speculation=speculation),
-            limits,
-            rng,
-            overlap,
-            broken,
-        )
-        self.arena, self.extents, self.uploading = [None] * limits.adapter_bytes, {}, []
+        self.limits, self.rng, self.broken = limits, rng, broken
+        self.arena, self.extents, self.uploading = [None] * limits.adapter_bytes, {}, {}
         self.page_table, self.cache, self.states, self.last_sampled = {}, {}, {}, {}
-        self.in_flight, self.moves, self.slow = None, 0, set()
+        self.moves, self.slow = 0, set()
         self.tokens, self.scored, self.finished = {}, {}, {}
+        config = EngineConfig(model="fake", online=fair, overlap=overlap, speculation=speculation)
+        self.engine = Engine(config, self.receive, FakeRunner(self))
+        self.scheduler = self.engine._scheduler
+
+    @property
+    def in_flight(self):
+        return self.engine._in_flight
 
     def turn(self):
-        scheduler = self.scheduler
-        for digest in [
-            digest
-            for digest in self.uploading
-            if self.rng.random() < 0.4 and digest not in self.slow
-        ]:
-            self.uploading.remove(digest)
-            scheduler.fail_adapter(
-                digest, AdapterError("gone")
-            ) if digest in self.broken else self.land(digest)
-        step = scheduler.plan()
-        for transfer in scheduler.residency.take_transfers():
-            self.apply(transfer)
-        launched = step and (step, self.forward(step.plan))
-        if self.in_flight:
-            scheduler.commit(*self.in_flight)
-        self.in_flight = (
-            launched if launched and self.overlap and not scheduler.runs_alone(step) else None
-        )
-        if launched and not self.in_flight:
-            scheduler.commit(*launched)
-        for update in scheduler.take_updates():
+        for digest in list(self.uploading):
+            if self.rng.random() < 0.4 and digest not in self.slow:
+                self.end_upload(digest)
+        self.engine.read_inbox(timeout=0)
+        return self.engine.step()
+
+    def receive(self, event):
+        for update in event.updates if isinstance(event, Progress) else ():
             assert update.request_id not in self.finished
             self.tokens.setdefault(update.request_id, []).extend(update.token_ids)
             self.scored.setdefault(update.request_id, []).extend(update.prompt_logprobs or [])
             if update.finish_reason:
                 self.finished[update.request_id] = update
 
-    def land(self, digest):
+    def end_upload(self, digest):
+        upload = self.uploading.pop(digest)
+        if digest in self.broken:
+            upload.set_exception(AdapterError("gone"))
+            return
         offset, size = self.extents[digest]
         self.arena[offset : offset + size] = [(digest, index) for index in range(size)]
-        self.scheduler.residency.arrived(digest)
+        upload.set_result(None)
 
     def apply(self, transfer):
         match transfer:
@@ -92,7 +115,8 @@ class FakeEngine:
                 assert offset + new.nbytes <= len(self.arena)
                 self.arena[offset : offset + new.nbytes] = [None] * new.nbytes
                 self.extents[new.ref.digest] = offset, new.nbytes
-                self.uploading.append(new.ref.digest)
+                self.uploading[new.ref.digest] = Future()
+                return self.uploading[new.ref.digest]
             case Move(digest, offset):
                 assert digest not in self.uploading
                 old, size = self.extents[digest]
@@ -102,6 +126,7 @@ class FakeEngine:
             case Evict(digest, _):
                 assert digest not in self.uploading
                 self.extents.pop(digest, None)
+        return None
 
     def forward(self, plan):
         assert len(plan.token_ids) <= self.limits.step_tokens
@@ -133,8 +158,11 @@ class FakeEngine:
         histories = [
             self.layer(table, plan, digests, places, ids) for table in range(len(self.limits.pools))
         ]
+        wanted = places if plan.logit_indices is None else [places[i] for i in plan.logit_indices]
+        assert len(wanted) == len(plan.ending) + sum(len(each.targets) for each in plan.scorings)
         tokens = []
-        for span in plan.ending:
+        for index, span in enumerate(plan.ending):
+            assert wanted[index] == (span, plan.starts[span] + plan.counts[span] - 1)
             assert len({seen[span] for seen in histories}) == 1
             digest, *context = histories[0][span]
             assert digest == digests[span]
@@ -142,7 +170,7 @@ class FakeEngine:
             self.last_sampled[plan.rows[span]] = tokens[-1][0]
         scored = [
             [
-                Logprobs(0.0, places[scoring.first + n][1], [target], [])
+                Logprobs(0.0, wanted[scoring.first + n][1], [target], [])
                 for n, target in enumerate(scoring.targets)
             ]
             for scoring in plan.scorings
@@ -218,7 +246,7 @@ def random_run(seed, kind, speculation=None):
                 range(VOCABULARY), k=rng.randint(1, 10)
             )
             sampling = Sampling(
-                max_tokens=rng.randint(0, 40),
+                max_tokens=rng.randint(1, 40),
                 stop_token_ids=frozenset([0] * rng.randint(0, 1)),
                 prompt_logprobs=rng.choice([None, None, 0]),
             )
@@ -230,10 +258,10 @@ def random_run(seed, kind, speculation=None):
                 id=str(len(requests)), token_ids=prompt, params=sampling, adapter=chosen, **options
             )
             requests[request.id] = request
-            scheduler.add(request)
+            engine.engine.send(Submit([request]))
         if requests and rng.random() < 0.02:
             aborted.add(victim := rng.choice(list(requests)))
-            scheduler.abort(victim)
+            engine.engine.send(Abort([victim]))
         if rng.random() < 0.1:
             rng.choice([residency.drop, residency.unpin])(rng.choice(adapters).ref.digest)
         if rng.random() < 0.02:
@@ -291,6 +319,23 @@ def test_a_busy_adapter_cannot_starve_a_cold_one():
         engine.turn()
     assert engine.finished["cold"].finish_reason == "length"
     assert list(engine.finished).index("cold") > 20  # until then, resident work went ahead
+
+
+def test_a_step_is_committed_only_after_the_inputs_that_were_announced_are_launched():
+    engine = FakeEngine(Limits(rows=8, step_tokens=64, pools=(Pool(64),)), random.Random(0))
+    first, second = (
+        Request(id=name, token_ids=[1], params=Sampling(max_tokens=1), adapter=None)
+        for name in "ab"
+    )
+    engine.engine.send(Submit([first], more=True))
+    assert engine.turn() == 0
+    assert engine.turn() > 0 and not engine.finished
+    engine.engine.send(Submit([second]))
+    engine.turn()
+    assert list(engine.finished) == ["a"] and engine.in_flight
+    engine.turn()
+    assert list(engine.finished) == ["a", "b"]
+    assert engine.turn() is None
 
 
 def test_pins_cannot_exceed_the_arena():

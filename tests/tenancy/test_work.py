@@ -17,7 +17,7 @@ from starlette.responses import Response
 from manylora import AsyncEngineArgs, AsyncLLM
 from manylora.cli.logs import OneLine
 from manylora.concurrency.fair_executor import FairExecutor
-from manylora.engine import engine as engine_module
+from manylora.engine import grammars as grammar_compiler
 from manylora.engine.thread import ThreadChannel
 from manylora.errors import OverloadedError
 from manylora.frontend.output_state import TextTracker
@@ -226,7 +226,7 @@ async def test_no_grammar_starts_to_compile_in_a_quiet_tenants_step(post, engine
     monkeypatch.setattr(
         Scheduler, "is_express", property(lambda _: express[0], lambda *_: None), raising=False
     )
-    started = calls_of(monkeypatch, engine_module, "_start_matcher")
+    started = calls_of(monkeypatch, grammar_compiler, "_start_matcher")
     kept, left = (
         asyncio.create_task(post(prompt="Hi", guided_choice=[word])) for word in ("kept", "left")
     )

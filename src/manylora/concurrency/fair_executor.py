@@ -34,7 +34,9 @@ class FairExecutor:
     """
 
     def __init__(self, name: str, threads: int, each: int) -> None:
-        self._name, self._most_threads, self._each = name, threads, each
+        self._name = name
+        self._most_threads = threads
+        self._each = each
         self._changed = threading.Condition()
         self._queues: dict[Hashable, deque[_Work]] = {}
         self._busy: Counter[Hashable] = Counter()
@@ -72,7 +74,9 @@ class FairExecutor:
     def fail(self, error: BaseException) -> None:
         """Give this error to all who wait. Work under way runs on, and its result is dropped."""
         with self._changed:
-            futures, self._unfinished, self._queues = self._unfinished, set(), {}
+            futures = self._unfinished
+            self._unfinished = set()
+            self._queues = {}
         for future in futures:
             with contextlib.suppress(InvalidStateError):
                 future.set_exception(error)
@@ -82,23 +86,13 @@ class FairExecutor:
             pass
 
     def _serve_one(self) -> bool:
+        """Run the next piece of work. Return False if this thread has been idle and should end."""
         with self._changed:
-            while not (owners := self._eligible(now := time.monotonic())):
-                bars = [
-                    self._barred_until[each] - now
-                    for each in self._queues
-                    if each in self._barred_until
-                ]
-                patience = min([seconds for seconds in bars if seconds > 0], default=_IDLE_SECONDS)
-                if not self._changed.wait(patience) and not self._queues:
-                    self._threads -= 1
-                    return False
-            owner = min(
-                owners,
-                key=lambda each: max(
-                    self._queues[each][0].queued_at, self._resting_until.get(each, 0)
-                ),
-            )
+            owners = self._wait_for_owners()
+            if not owners:
+                self._threads -= 1
+                return False
+            owner = min(owners, key=self._due_at)
             future, call, _ = self._queues[owner].popleft()
             if not self._queues[owner]:
                 del self._queues[owner]
@@ -106,16 +100,36 @@ class FairExecutor:
                 self._unfinished.discard(future)
                 return True
             self._busy[owner] += 1
-        start, result, error = time.monotonic(), None, None
+        start = time.monotonic()
+        result = None
+        error = None
         try:
             result = call()
         except BaseException as raised:
             error = raised
         self._finish(owner, future, start)
         with contextlib.suppress(InvalidStateError):
-            future.set_exception(error) if error else future.set_result(result)
+            if error:
+                future.set_exception(error)
+            else:
+                future.set_result(result)
         del future, error  # the error's traceback holds this frame
         return True
+
+    def _wait_for_owners(self) -> list[Hashable]:
+        """Return the owners whose work may start, or none after a long time with no work."""
+        while True:
+            now = time.monotonic()
+            owners = self._eligible(now)
+            if owners:
+                return owners
+            bars = [self._barred_until.get(owner, now) - now for owner in self._queues]
+            timeout = min([seconds for seconds in bars if seconds > 0], default=_IDLE_SECONDS)
+            if not self._changed.wait(timeout) and not self._queues:
+                return []
+
+    def _due_at(self, owner: Hashable) -> float:
+        return max(self._queues[owner][0].queued_at, self._resting_until.get(owner, 0))
 
     def _eligible(self, now: float) -> list[Hashable]:
         return [

@@ -1,4 +1,4 @@
-"""Child processes: how one is started and tuned, what is sent to it, and how its end is described."""
+"""Child processes: how one is started, tuned and watched, and how its end is described."""
 
 import contextlib
 import ctypes
@@ -18,8 +18,14 @@ import psutil
 from manylora.errors import ManyloraError
 
 LOOK_SECONDS = 0.5
+"""How often a watchdog looks at its process."""
 _WORKING_SHARE = 0.02
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+"""A process that uses less than this share of a core is not working."""
+
+# The options of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
+_M_MMAP_THRESHOLD = -3
 
 
 def start_module(module: str) -> tuple[subprocess.Popen[bytes], Connection]:
@@ -48,8 +54,9 @@ class Stall:
         self._used: deque[float] = deque()
 
     def has_lasted(self, seconds: float) -> bool:
-        """Call it every LOOK_SECONDS. Time is counted in looks, so that a pause of the whole
-        machine is no stall.
+        """Return whether a stall has lasted this long. Call it every LOOK_SECONDS.
+
+        Time is counted in looks, so that a pause of the whole machine is no stall.
         """
         with contextlib.suppress(psutil.Error):  # its end is noticed elsewhere
             self._used.append(sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in self._pids))
@@ -62,16 +69,18 @@ class Stall:
 def killed_if_stalled(
     process: subprocess.Popen[bytes], seconds: float, workers: Iterable[int] = ()
 ) -> Iterator[None]:
-    """For a block that waits for the process: it then gets the end of the connection.
+    """Kill the process if it and its `workers` stall during the block.
 
-    Its `workers` count.
+    A block that waits for the process then gets the end of the connection.
     """
-    done, stall = threading.Event(), Stall(process.pid, *workers)
+    done = threading.Event()
+    stall = Stall(process.pid, *workers)
 
     def watch() -> None:
         while not done.wait(LOOK_SECONDS):
             if stall.has_lasted(seconds):
-                return process.kill()
+                process.kill()
+                return
 
     threading.Thread(target=watch, name="manylora-watchdog", daemon=True).start()
     try:
@@ -81,9 +90,7 @@ def killed_if_stalled(
 
 
 def portable(error: BaseException) -> BaseException:
-    """The error itself if it survives pickling, with its traceback as a note unless it was raised
-    on purpose.
-    """
+    """Return a copy that survives pickling. One not raised on purpose notes its traceback."""
     trace = "".join(traceback.format_exception(error))
     try:
         error = pickle.loads(pickle.dumps(error))
@@ -97,21 +104,15 @@ def portable(error: BaseException) -> BaseException:
 def describe_exit(code: int) -> str:
     if code == -signal.SIGKILL:
         return "was killed by SIGKILL, which often means that the machine ran out of memory"
-    return (
-        f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        if code < 0
-        else f"exited with status {code}"
-    )
+    if code < 0:
+        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with status {code}"
 
 
 def keep_step_memory() -> None:
-    """On a CPU, glibc can hand a layer's activations back to the system, and fault them in again
-    for the next.
-    """
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for option, mebibytes in (
-            (_M_MMAP_THRESHOLD, 32),
-            (_M_TOP_PAD, 64),
-            (_M_TRIM_THRESHOLD, 128),
-        ):
-            mallopt(option, mebibytes * 2**20)
+    """Stop glibc from giving a layer's activations back, only to fault them in for the next."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TOP_PAD, 64 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)

@@ -23,60 +23,60 @@ from manylora.errors import ConfigError, EngineDeadError
 from manylora.protocol import Command, Event, ModelInfo, Ping, Shutdown
 
 Deliver = Callable[[Event | BaseException], None]
-"""Takes each event, from any thread, and at the last the exception that stopped the engine, if one
-did.
-"""
+"""Takes each event, from any thread, and lastly the exception that stopped the engine, if any."""
 
+_ENGINE_MODULE = "manylora.engine.process"
+_COORDINATOR_MODULE = "manylora.engine.data_parallel.coordinator"
 _EXIT_SECONDS = 10
-_ENGINE = "manylora.engine.process"
+"""How long a process has to exit by itself before it is killed."""
 _SPIN_TIMEOUTS = 10
-"""A process that waits for a hung GPU keeps using the CPU, but no step there takes this many hang
-timeouts.
-"""
+"""Waiting for a hung GPU uses the CPU, but no step on a GPU takes this many hang timeouts."""
 
 
 class Channel(Protocol):
     def wait_ready(self) -> ModelInfo:
-        """Block until the engine has started, or raise what stopped it. Called once."""
+        """Block until the engine has started, or raise what stopped it. Call this once."""
 
     def send(self, command: Command) -> None:
-        """Never blocks. A command to a stopped engine is dropped."""
+        """Send a command without blocking. A command to a stopped engine is dropped."""
 
     def close(self) -> None:
         """Stop the engine, and wait until its memory is free."""
 
 
 ChannelFactory = Callable[[EngineConfig, Deliver], Channel]
-"""Returns at once, so that the engine can start while the tokenizer loads."""
+"""Opens a channel and returns at once, so that the engine can start while the tokenizer loads."""
 
 
 class ProcessChannel:
-    """An engine in a child process, which ends when this one does."""
+    """An engine in a child process, which ends when this one does.
 
-    def __init__(self, config: EngineConfig, deliver: Deliver, module: str = _ENGINE) -> None:
+    One thread writes commands, one reads events, and one watches for a hang.
+    """
+
+    def __init__(
+        self, config: EngineConfig, deliver: Deliver, module: str = _ENGINE_MODULE
+    ) -> None:
+        self._deliver = deliver
         self._ready: Future[ModelInfo] = Future()
+        self._heard_event = threading.Event()
+        self._ended = threading.Event()
+        self._hang: EngineDeadError | None = None
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        log_level = logging.getLogger("manylora").getEffectiveLevel()
         # cloudpickle carries a class that the child cannot import, such as an architecture in
         # __main__.
-        self._outbox.put(
-            cloudpickle.dumps((logging.getLogger("manylora").getEffectiveLevel(), config))
-        )
+        self._outbox.put(cloudpickle.dumps((log_level, config)))
+
         self.process, self._connection = start_module(module)
         self._writer = threading.Thread(target=self._write, name="manylora-commands", daemon=True)
-        self._reader = threading.Thread(
-            target=self._read, args=[deliver], name="manylora-events", daemon=True
-        )
-        self._heard, self._ended = threading.Event(), threading.Event()
-        self._hang: EngineDeadError | None = None
+        self._reader = threading.Thread(target=self._read, name="manylora-events", daemon=True)
         self._writer.start()
         self._reader.start()
-        if module == _ENGINE:  # each replica on Ray has a channel, and so a watchdog, of its own
-            threading.Thread(
-                target=self._watch,
-                args=[config.hang_timeout],
-                name="manylora-watchdog",
-                daemon=True,
-            ).start()
+        # Each replica on Ray has a channel, and so a watchdog, of its own.
+        if module == _ENGINE_MODULE:
+            watch = functools.partial(self._watch, config.hang_timeout)
+            threading.Thread(target=watch, name="manylora-watchdog", daemon=True).start()
 
     def wait_ready(self) -> ModelInfo:
         return self._ready.result()
@@ -88,70 +88,88 @@ class ProcessChannel:
     def close(self) -> None:
         if self._ready.done():
             self.send(Shutdown())
-        self._reap(_EXIT_SECONDS if self._ready.done() else 0)
+            self._wait_or_kill(_EXIT_SECONDS)
+        else:
+            self._wait_or_kill(0)  # it reads no command until it has started
         self._reader.join(_EXIT_SECONDS)
 
-    def _reap(self, patience: float) -> int:
+    def _wait_or_kill(self, seconds: float) -> int:
+        """Give the process this long to exit, and return its exit code."""
         try:
-            return self.process.wait(patience)
+            return self.process.wait(seconds)
         except subprocess.TimeoutExpired:
             self.process.kill()
             return self.process.wait()
 
     def _watch(self, timeout: float) -> None:
-        """End an engine that neither answers nor computes."""
-        silence, stall = 0.0, Stall(self.process.pid)
+        """Kill an engine that neither answers nor computes."""
+        silent_seconds = 0.0
+        stall = Stall(self.process.pid)
         while not self._ended.wait(LOOK_SECONDS):
-            if self._heard.is_set() or not self._ready.done() or self._ready.exception():
-                self._heard.clear()
-                silence, stall = 0.0, Stall(self.process.pid)
+            has_started = self._ready.done() and not self._ready.exception()
+            if self._heard_event.is_set() or not has_started:
+                self._heard_event.clear()
+                silent_seconds = 0.0
+                stall = Stall(self.process.pid)
                 continue
-            if not silence:
+            if not silent_seconds:
                 self.send(Ping())
-            silence += LOOK_SECONDS
-            spins = self._ready.result().device != "cpu" and silence > _SPIN_TIMEOUTS * timeout
-            if stall.has_lasted(timeout) or spins:
+            silent_seconds += LOOK_SECONDS
+            is_on_gpu = self._ready.result().device != "cpu"
+            is_spinning = is_on_gpu and silent_seconds > _SPIN_TIMEOUTS * timeout
+            if stall.has_lasted(timeout) or is_spinning:
                 self._hang = EngineDeadError(
-                    f"The engine made no progress for {silence:.0f} s, and was ended. "
+                    f"The engine made no progress for {silent_seconds:.0f} s, and was ended. "
                     "If it was merely paused, as by a debugger, raise --hang-timeout."
                 )
-                return self.process.kill()
+                self.process.kill()
+                return
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):  # the reader reports why
-            while (message := self._outbox.get()) is not None:
+            for message in iter(self._outbox.get, None):
                 self._connection.send_bytes(message)
 
-    def _read(self, deliver: Deliver) -> None:
+    def _read(self) -> None:
+        """Relay events until the engine stops. Then report why, and clean up."""
+        cause: BaseException
         try:
-            cause: BaseException = self._relay(deliver)
+            cause = self._relay_events()
         except (EOFError, OSError):
-            cause = self._hang or EngineDeadError(
-                f"The engine's process {describe_exit(self._reap(_EXIT_SECONDS))}."
-            )
+            cause = self._hang or self._exit_error()
         except Exception as error:
             cause = error
-        (deliver if self._ready.done() else self._ready.set_exception)(cause)
+        if self._ready.done():
+            self._deliver(cause)
+        else:
+            self._ready.set_exception(cause)
         self._ended.set()
         self._outbox.put(None)
-        self._reap(_EXIT_SECONDS)
+        self._wait_or_kill(_EXIT_SECONDS)
         self._writer.join()
         self._connection.close()
 
-    def _relay(self, deliver: Deliver) -> BaseException:
-        while not isinstance(message := self._connection.recv(), BaseException):
+    def _exit_error(self) -> EngineDeadError:
+        exit_code = self._wait_or_kill(_EXIT_SECONDS)
+        return EngineDeadError(f"The engine's process {describe_exit(exit_code)}.")
+
+    def _relay_events(self) -> BaseException:
+        """Pass on the engine's messages, and return the exception that ends them."""
+        while True:
+            message = self._connection.recv()
+            if isinstance(message, BaseException):
+                return message
             if isinstance(message, ModelInfo):
                 self._ready.set_result(message)
             elif isinstance(message, logging.LogRecord):
                 logging.getLogger(message.name).handle(message)
             else:
-                self._heard.set()
-                deliver(message)
-        return message
+                self._heard_event.set()
+                self._deliver(message)
 
 
 def choose_channel(args: EngineArgs, single: ChannelFactory) -> ChannelFactory:
-    """`single` is for an engine on one device."""
+    """Return the kind of channel that the arguments need. `single` serves for one device."""
     if args.data_parallel_size > 1 or args.ray_address:
         return functools.partial(open_pool, size=args.data_parallel_size, address=args.ray_address)
     # torch.distributed's group belongs to a process, and a rank that hangs must be killable.
@@ -165,17 +183,21 @@ def is_one_device(args: EngineArgs) -> bool:
 def open_pool(
     config: EngineConfig, deliver: Deliver, *, size: int, address: str | None = None
 ) -> Channel:
-    """Replicas on Ray: at `address`, or else where this process has joined, at RAY_ADDRESS, or on a
-    new local one.
+    """Open a channel to replicas on Ray.
+
+    The cluster is the one at `address`, or else the one that this process has joined, or else the
+    one at RAY_ADDRESS, or else a new local one.
     """
     if importlib.util.find_spec("ray") is None:
         raise ConfigError(
             "Data parallelism runs on Ray. Install it with: pip install 'manylora[ray]'"
         )
     runtime_env = {}
-    if not address and (ray := sys.modules.get("ray")) and ray.is_initialized():
+    ray = sys.modules.get("ray")
+    if not address and ray and ray.is_initialized():
         context = ray.get_runtime_context()
-        address, runtime_env = context.gcs_address, dict(context.runtime_env)
+        address = context.gcs_address
+        runtime_env = dict(context.runtime_env)
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     pool = PoolConfig(
         **vars(config),
@@ -183,4 +205,4 @@ def open_pool(
         address=None if address == "local" else address,
         runtime_env=runtime_env,
     )
-    return ProcessChannel(pool, deliver, module="manylora.engine.data_parallel.coordinator")
+    return ProcessChannel(pool, deliver, module=_COORDINATOR_MODULE)

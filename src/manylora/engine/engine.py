@@ -1,26 +1,23 @@
-"""The step loop. Every other thread reaches it through one inbox."""
+"""The step loop, like vLLM's EngineCore. Every other thread reaches it through one inbox."""
 
 import logging
 import queue
-import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, cast
+from functools import partial
+from typing import NamedTuple, cast
 
 import torch
 
-from manylora.concurrency.fair_executor import FairExecutor
 from manylora.config.engine import EngineConfig, Speculation
-from manylora.errors import AdapterError, ConfigError, ManyloraError, RequestError
+from manylora.engine.adapters import AdapterCommands
+from manylora.engine.grammars import GrammarCompiler
+from manylora.engine.inbox import Inbox
+from manylora.errors import ConfigError, ManyloraError, RequestError
 from manylora.protocol import (
     Abort,
-    Adapter,
-    AdapterRef,
     Command,
     DropAdapter,
     Event,
-    FinishReason,
     LoadAdapter,
     PinAdapter,
     Ping,
@@ -33,328 +30,237 @@ from manylora.protocol import (
     Shutdown,
     Stats,
     Submit,
-    Tier,
-    TierChanged,
     Update,
 )
 from manylora.runner.runner import Runner
-from manylora.scheduler.plan import Evict, Limits, Result, Upload
+from manylora.scheduler.plan import Limits, Result
 from manylora.scheduler.scheduler import Scheduler
-from manylora.scheduler.sequence import Matcher
 from manylora.scheduler.step import Step
 from manylora.weights.sharding import Ranks
 
-if TYPE_CHECKING:
-    from manylora.text.grammar import Matchers
-
 logger = logging.getLogger(__name__)
 
-_INTAKE = 256
-_SLOW_GRAMMAR_SECONDS = 0.02
-_MORE_SECONDS = 0.05
+_SUBMIT_CHUNK = 256
+"""Requests are taken in this many at a time, so that the device starts while the rest are."""
+_MORE_INPUTS_SECONDS = 0.05
 """How long a step's results may wait for inputs that were announced."""
 
 
+class _InFlight(NamedTuple):
+    """A step that has been launched and not yet committed."""
+
+    step: Step
+    wait: Callable[[], Result]
+
+
 class Engine:
-    """Build and run it on one thread, which is also where `emit` is called."""
+    """Build and run it on one thread, which is also where `emit` is called.
 
-    def __init__(self, config: EngineConfig, emit: Callable[[Event], None]) -> None:
-        self._emit, self._online = emit, config.online
-        self._inbox: queue.SimpleQueue[Command | Callable[[], None]] = queue.SimpleQueue()
-        try:
-            self._runner = self._start_runner(config)
-        except torch.OutOfMemoryError as error:
-            raise ConfigError(
-                f"The model does not fit on the GPU: {str(error).partition(' If ')[0]} "
-                "Free the GPU, raise --tensor-parallel-size or lower --max-num-batched-tokens."
-            ) from None
+    It starts the runner that `config` describes, unless it is given one.
+    """
+
+    def __init__(
+        self, config: EngineConfig, emit: Callable[[Event], None], runner: Runner | None = None
+    ) -> None:
+        self._emit = emit
+        self._online = config.online
+        self._inbox = Inbox()
+        self._runner = runner or self._start_runner(config)
         self.info = self._runner.info
-        self._overlap = (
-            self._runner.backend.asynchronous if config.overlap is None else config.overlap
-        )
+        self._overlap = config.overlap
+        if self._overlap is None:
+            self._overlap = self._runner.backend.asynchronous
+
         limits = self._runner.limits
-        self._scheduler = Scheduler(
-            limits, config.seed, config.online, _speculation(config, limits)
+        speculation = _usable_speculation(config, limits)
+        self._scheduler = Scheduler(limits, config.seed, config.online, speculation)
+        self._adapters = AdapterCommands(self._runner, self._scheduler, self._inbox, emit)
+        self._grammars = GrammarCompiler(
+            self._inbox, self.info.vocab_size, on_ready=self._scheduler.add, on_error=self._reject
         )
-        self._compiler = FairExecutor("manylora-grammars", threads=4, each=1)
-        self._uncompiled: dict[str, Request] = {}
-        self._compiling: dict[str, tuple[Request, Future[Matcher]]] = {}
-        self._pinning: dict[str, list[int]] = {}  # by digest, the calls that wait for its upload
-        self._turned_away: list[Update] = []
-        self._stats = Stats()
+
+        self._in_flight: _InFlight | None = None
         self._more_is_coming = False
-
-    def _start_runner(self, config: EngineConfig) -> Runner:
-        def on_host_evict(digest: str) -> None:
-            self._inbox.put(partial(self._report_tier, digest))
-
-        if config.tensor_parallel_size == 1:
-            return Runner(config, Ranks(), on_host_evict)
-        from manylora.engine.tensor_parallel.leader import Leader
-
-        # Should this thread hang with the ranks, the failure goes out as a last event: a host takes
-        # exceptions too.
-        return Leader(
-            config,
-            on_host_evict,
-            self._inbox.put,
-            cast(Callable[[BaseException], None], self._emit),
-        )
+        self._rejections: list[Update] = []
+        """The last updates of requests that never reached the scheduler."""
+        self._reported_stats = Stats()
 
     def send(self, command: Command) -> None:
-        # In parts, so that the device starts while the rest is taken in.
-        if isinstance(command, Submit):
-            for start in range(0, len(command.requests), _INTAKE):
-                self._inbox.put(
-                    command._replace(requests=command.requests[start : start + _INTAKE])
-                )
-        else:
+        """Queue a command. Any thread may call this."""
+        if not isinstance(command, Submit):
             self._inbox.put(command)
+            return
+        for start in range(0, len(command.requests), _SUBMIT_CHUNK):
+            chunk = command.requests[start : start + _SUBMIT_CHUNK]
+            self._inbox.put(Submit(chunk, command.more))
 
     def run(self) -> None:
         """Serve until Shutdown."""
-        scheduler, runner = self._scheduler, self._runner
-        in_flight: tuple[Step, Callable[[], Result]] | None = None
-        patience: float | None = None
+        timeout: float | None = None
         try:
-            while self._read_inbox(patience):
-                step = scheduler.plan()
-                self._transfer()
-                # Compiling would hold up a quiet tenant's step.
-                if self._uncompiled and not scheduler.is_express:
-                    self._compile()
-                # Queue it behind the step in flight.
-                if in_flight and not step and self._more_is_coming:
-                    patience, self._more_is_coming = _MORE_SECONDS, False
-                    continue
-                forward = runner.forward(step.plan) if step else None
-                busy = bool(step or in_flight)
-                if in_flight:  # the device has the next pass to work on meanwhile
-                    # And the caller, who waits to hear of this launch, its next inputs.
-                    if self._more_is_coming:
-                        self._report()
-                    scheduler.commit(in_flight[0], in_flight[1]())
-                    self._report()
-                in_flight = (
-                    (step, runner.finish(forward, step.ending)) if step and forward else None
-                )
-                if in_flight and (not self._overlap or scheduler.runs_alone(in_flight[0])):
-                    scheduler.commit(in_flight[0], in_flight[1]())
-                    in_flight = None
-                patience = 0 if self._report() or busy else None
+            while self.read_inbox(timeout):
+                timeout = self.step()
         finally:
-            for _, matcher in self._compiling.values():
-                matcher.cancel()
-            runner.close()
+            self._in_flight = None  # it holds device memory
+            self._grammars.close()
+            self._runner.close()
 
-    def _read_inbox(self, patience: float | None) -> bool:
-        """Handle what has come, after waiting this many seconds for a first message.
+    def step(self) -> float | None:
+        """Launch the next step, and commit the one before while the device works.
 
-        False on Shutdown.
+        Returns how many seconds to wait for a command before the next call, or None to wait until
+        one comes.
         """
-        for _ in range(max(patience != 0, self._inbox.qsize())):
+        scheduler = self._scheduler
+        step = scheduler.plan()
+        self._adapters.start_transfers()
+        if not scheduler.is_express:  # compiling would hold up a quiet tenant's step
+            self._grammars.start_queued()
+        if step is None and self._in_flight and self._more_is_coming:
+            # The announced inputs should be queued on the device behind the step in flight.
+            self._more_is_coming = False
+            return _MORE_INPUTS_SECONDS
+        is_busy = bool(step or self._in_flight)
+
+        forward = self._runner.forward(step.plan) if step else None
+        if self._in_flight:
+            if self._more_is_coming:
+                self._report()  # the caller sends its next inputs once it hears of this launch
+            self._commit()
+            self._report()
+        if step and forward:
+            # Sampling follows that commit, because grammars and penalties read its tokens.
+            wait = self._runner.finish(forward, scheduler.sampling_inputs(step))
+            self._in_flight = _InFlight(step, wait)
+            if not self._overlap or scheduler.runs_alone(step):
+                self._commit()
+
+        had_news = self._report()
+        return 0 if had_news or is_busy else None
+
+    def read_inbox(self, timeout: float | None) -> bool:
+        """Handle the messages that have come, waiting up to `timeout` seconds for a first one.
+
+        Returns False on Shutdown.
+        """
+        count = self._inbox.qsize()
+        if count == 0 and timeout != 0:
+            count = 1  # idle: block for the next message
+        for _ in range(count):
             try:
-                message = self._inbox.get(timeout=patience)
+                message = self._inbox.get(timeout=timeout)
             except queue.Empty:
                 break
-            match message:
-                case Shutdown():
-                    return False
-                case Submit(requests, more):
-                    self._more_is_coming = more
-                    for request in requests:
-                        self._submit(request)
-                    if len(requests) == _INTAKE and not (self._online and self._stats.running):
-                        # But a busy server takes all in, or other callers would wait behind this
-                        # one.
-                        break
-                case Abort(request_ids):
-                    for request_id in request_ids:
-                        self._abort(request_id)
-                case LoadAdapter(call, ref):
-                    self._scheduler.residency.keep(ref.digest)
-                    self._then(self._runner.read(ref), partial(self._loaded, call, ref))
-                case ReadAhead(call, name, folder):
-                    self._then(
-                        self._runner.arena.read_ahead(name, folder),
-                        partial(self._hashed, call, name),
-                    )
-                case PinAdapter(call, adapter, pinned):
-                    self._pin(call, adapter, pinned)
-                case DropAdapter(digest):
-                    self._scheduler.residency.drop(digest)
-                case ResetPrefixCache(call):
-                    self._scheduler.cache.forget()
-                    self._emit(Reply(call))
-                case Ping():
-                    self._emit(Progress([], self._stats))
-                case _:
-                    message()
+            if isinstance(message, Shutdown):
+                return False
+            self._handle(message)
+            if isinstance(message, Submit) and len(message.requests) == _SUBMIT_CHUNK:
+                # Step before the next chunk. But a busy server takes all in, or other callers
+                # would wait behind this one.
+                is_busy_server = self._online and self._reported_stats.running
+                if not is_busy_server:
+                    break
         return True
 
-    def _then(self, future: Future, handle: Callable[[Future], None]) -> None:
-        """Handle another thread's result on this one, between steps."""
-        future.add_done_callback(lambda _: self._inbox.put(partial(handle, future)))
-
-    def _report(self) -> bool:
-        """Send the news, if there is any."""
-        updates, self._turned_away = self._turned_away + self._scheduler.take_updates(), []
-        before, self._stats = self._stats, self._scheduler.stats()
-        if news := bool(updates) or self._stats != before:
-            self._emit(Progress(updates, self._stats))
-        return news
+    def _handle(self, message: Command | Callable[[], None]) -> None:
+        match message:
+            case Submit(requests, more):
+                self._more_is_coming = more
+                for request in requests:
+                    self._submit(request)
+            case Abort(request_ids):
+                for request_id in request_ids:
+                    self._abort(request_id)
+            case LoadAdapter(call, ref):
+                self._adapters.load(call, ref)
+            case ReadAhead(call, name, folder):
+                self._adapters.read_ahead(call, name, folder)
+            case PinAdapter(call, adapter, pinned):
+                if pinned:
+                    self._adapters.pin(call, adapter)
+                else:
+                    self._adapters.unpin(call, adapter)
+            case DropAdapter(digest):
+                self._adapters.drop(digest)
+            case ResetPrefixCache(call):
+                self._scheduler.cache.forget()
+                self._emit(Reply(call))
+            case Ping():
+                self._emit(Progress([], self._reported_stats))
+            case _:
+                assert callable(message)
+                message()
 
     def _submit(self, request: Request) -> None:
         try:
             self._runner.check(request)
         except RequestError as error:
-            return self._turn_away(request, "error", error)
-        if not (isinstance(params := request.params, Sampling) and params.grammar):
-            return self._scheduler.add(request)
-        size = self._vocab_size(request)
-        if not request.generated and self._matchers.starts_at_once(params.grammar, size):
-            self._scheduler.add(
-                request, self._matchers.start(params.grammar, size, params.stop_token_ids)
-            )
-        else:
-            self._uncompiled[request.id] = request
-
-    def _vocab_size(self, request: Request) -> int:
-        return request.adapter.vocab_size if request.adapter else self.info.vocab_size
-
-    def _compile(self) -> None:
-        for request in self._uncompiled.values():
-            owner = (
-                request.tenant
-                or request.fairness_id
-                or (request.adapter and request.adapter.ref.digest)
-            )
-            matcher = self._compiler.submit(
-                owner, _start_matcher, self._matchers, request, self._vocab_size(request)
-            )
-            self._compiling[request.id] = request, matcher
-            self._then(matcher, partial(self._compiled, request))
-        self._uncompiled.clear()
-
-    @cached_property
-    def _matchers(self) -> "Matchers":
-        from manylora.text.grammar import Matchers
-
-        return Matchers()
-
-    def _compiled(self, request: Request, matcher: Future[Matcher]) -> None:
-        if self._compiling.get(request.id, (None, None))[1] is not matcher:
+            self._reject(request, error)
             return
-        del self._compiling[request.id]
-        if error := matcher.exception():
-            self._turn_away(
-                request, "error", RequestError(f"The output format cannot be enforced: {error}")
-            )
+        if isinstance(request.params, Sampling) and request.params.grammar:
+            self._grammars.add(request)
         else:
-            self._scheduler.add(request, matcher.result())
+            self._scheduler.add(request)
 
     def _abort(self, request_id: str) -> None:
-        if request_id in self._uncompiled:
-            self._turn_away(self._uncompiled.pop(request_id), "abort")
-        elif request_id in self._compiling:
-            request, matcher = self._compiling.pop(request_id)
-            matcher.cancel()
-            self._turn_away(request, "abort")
+        request = self._grammars.abort(request_id)
+        if request:
+            self._rejections.append(Update(request.id, _digest(request), [], "abort"))
         self._scheduler.abort(request_id)
 
-    def _turn_away(
-        self, request: Request, reason: FinishReason, error: ManyloraError | None = None
-    ) -> None:
-        digest = request.adapter.ref.digest if request.adapter else None
-        self._turned_away.append(Update(request.id, digest, [], reason, error=error))
+    def _reject(self, request: Request, error: ManyloraError) -> None:
+        self._rejections.append(Update(request.id, _digest(request), [], "error", error=error))
 
-    def _loaded(self, call: int, ref: AdapterRef, read: Future[Adapter]) -> None:
-        residency = self._scheduler.residency
+    def _commit(self) -> None:
+        """Wait for the step in flight, and give its result to the scheduler."""
+        assert self._in_flight
+        step, wait = self._in_flight
+        self._in_flight = None
+        self._scheduler.commit(step, wait())
+
+    def _report(self) -> bool:
+        """Send the updates and the stats, and return True, unless nothing is new."""
+        updates = self._rejections + self._scheduler.take_updates()
+        self._rejections = []
+        stats = self._scheduler.stats()
+        if not updates and stats == self._reported_stats:
+            return False
+        self._reported_stats = stats
+        self._emit(Progress(updates, stats))
+        return True
+
+    def _start_runner(self, config: EngineConfig) -> Runner:
         try:
-            residency.check_fits(adapter := read.result())
-        except (
-            BaseException
-        ) as error:  # whatever a file does to the loader, a Rust panic too, only it is refused
-            residency.drop(ref.digest) if self._tier(ref.digest) == "host" else None
-            return self._emit(Reply(call, error=_refusal(ref.name, error)))
-        residency.offer(adapter)
-        self._emit(Reply(call, adapter))
-        self._report_tier(ref.digest)
+            if config.tensor_parallel_size == 1:
+                return Runner(config, Ranks(), self._on_host_evict)
+            from manylora.engine.tensor_parallel.leader import Leader
 
-    def _hashed(self, call: int, name: str, read: Future) -> None:
-        error = read.exception()
-        self._emit(
-            Reply(call, error=_refusal(name, error)) if error else Reply(call, read.result())
-        )
+            # Should this thread hang with the ranks, the failure goes out as a last event: a
+            # channel takes exceptions too.
+            on_stuck = cast(Callable[[BaseException], None], self._emit)
+            return Leader(config, self._on_host_evict, self._inbox.put, on_stuck)
+        except torch.OutOfMemoryError as error:
+            raise ConfigError(
+                f"The model does not fit on the GPU: {str(error).partition(' If ')[0]} "
+                "Free the GPU, raise --tensor-parallel-size or lower --max-num-batched-tokens."
+            ) from None
 
-    def _pin(self, call: int, adapter: Adapter, pinned: bool) -> None:
-        residency = self._scheduler.residency
-        try:
-            residency.pin(adapter) if pinned else residency.unpin(adapter.ref.digest)
-        except AdapterError as error:
-            return self._emit(Reply(call, error=error))
-        if pinned and not residency.is_ready(adapter.ref.digest):
-            self._pinning.setdefault(adapter.ref.digest, []).append(call)
-        else:
-            self._emit(Reply(call))
-
-    def _transfer(self) -> None:
-        for transfer in self._scheduler.residency.take_transfers():
-            future = self._runner.apply(transfer)
-            if isinstance(transfer, Upload) and future:
-                self._then(future, partial(self._uploaded, transfer.adapter.ref))
-            elif isinstance(transfer, Evict):
-                self._report_tier(transfer.digest)
-
-    def _uploaded(self, ref: AdapterRef, upload: Future) -> None:
-        pins, refusal = self._pinning.pop(ref.digest, []), None
-        if error := upload.exception():
-            if pins:
-                self._scheduler.residency.unpin(ref.digest)
-            self._scheduler.fail_adapter(ref.digest, refusal := _refusal(ref.name, error))
-        else:
-            self._scheduler.residency.arrived(ref.digest)
-            self._report_tier(ref.digest)
-        for call in pins:
-            self._emit(Reply(call, error=refusal))
-
-    def _report_tier(self, digest: str) -> None:
-        self._emit(TierChanged(digest, self._tier(digest)))
-
-    def _tier(self, digest: str) -> Tier:
-        if self._scheduler.residency.is_ready(digest):
-            return "device"
-        return "host" if self._runner.arena.has_host_copy(digest) else "disk"
+    def _on_host_evict(self, digest: str) -> None:
+        """Report an adapter that has left host memory. A reader's thread calls this."""
+        self._inbox.put(partial(self._adapters.report_tier, digest))
 
 
-def _speculation(config: EngineConfig, limits: Limits) -> Speculation | None:
-    if config.speculation and any(pool.recurrent for pool in limits.pools):
+def _digest(request: Request) -> str | None:
+    return request.adapter.ref.digest if request.adapter else None
+
+
+def _usable_speculation(config: EngineConfig, limits: Limits) -> Speculation | None:
+    if not config.speculation or not limits.keeps_state:
+        return None
+    if any(pool.recurrent for pool in limits.pools):
         logger.warning(
             "--speculative-config is not used: a recurrent layer's state cannot take back a "
-            "wrong guess."
+            "rejected draft token."
         )
         return None
-    return config.speculation if limits.generates else None
-
-
-def _start_matcher(matchers: "Matchers", request: Request, vocab_size: int) -> Matcher:
-    params = request.params
-    assert isinstance(params, Sampling) and params.grammar
-    started = time.thread_time()
-    matcher = matchers.start(params.grammar, vocab_size, params.stop_token_ids)
-    for token in request.token_ids[len(request.token_ids) - request.generated :]:
-        matcher.accept(token)
-    # Compiling holds the interpreter's lock. Steps get as long again before this owner's next
-    # grammar.
-    if (seconds := time.thread_time() - started) > _SLOW_GRAMMAR_SECONDS:
-        time.sleep(min(seconds, 0.5))
-    return matcher
-
-
-def _refusal(name: str, error: BaseException) -> ManyloraError:
-    if isinstance(error, ManyloraError):
-        return error
-    logger.error("Reading adapter %r failed", name, exc_info=error)
-    return AdapterError(
-        f"Adapter {name!r} could not be read: {error!r}. Check it with `manylora check`."
-    )
+    return config.speculation

@@ -1,7 +1,7 @@
 """Hosts an engine for a parent process, as `python -m manylora.engine.process FD`.
 
 Over the connection, the parent sends (log level, EngineConfig) and then commands. The child sends
-ModelInfo, events and log records, and at the last the exception that stopped it, if one did.
+ModelInfo, events and log records, and lastly the exception that stopped it, if one did.
 """
 
 import contextlib
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from manylora.engine.engine import Engine
 
 _ORPHAN_GRACE_SECONDS = 3
+"""How long the engine has to shut down in order once its parent has gone."""
 
 
 def host(
@@ -38,8 +39,8 @@ def host(
     from manylora.engine.engine import Engine
 
     engine = Engine(config, emit)
-    # Threads that read adapters would otherwise each spin on every core.
     if engine.info.device == "cuda":
+        # Threads that read adapters would otherwise each spin on every core.
         torch.set_num_threads(1)
     else:
         keep_step_memory()
@@ -48,6 +49,8 @@ def host(
 
 
 class _Parent:
+    """The child's end of the connection. Any thread may send."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._pid = os.getppid()
@@ -62,13 +65,14 @@ class _Parent:
     put_nowait = send  # for logging's QueueHandler
 
     def attach(self, engine: "Engine") -> None:
+        """Start to pass commands to the engine, and tell the parent that it is ready."""
         gc.collect()
         gc.freeze()  # a full collection over torch's objects would stall a step
         self._deliver = engine.send
         self.send(engine.info)
 
     def listen(self, setup: "queue.SimpleQueue[bytes]") -> None:
-        """Pass on commands until the parent closes the connection or dies, then end this process."""
+        """Pass on commands until the parent hangs up or dies, and then end this process."""
         try:
             setup.put(self._connection.recv_bytes())
             while os.getppid() == self._pid:  # a fork of the parent may hold the connection open
@@ -87,6 +91,7 @@ class _Parent:
 
 
 def main(host: Callable[..., None] = host) -> int:
+    """Set up this process, call `host` with the parent's config, and return the exit code."""
     # The parent drains its requests on these signals, and stops us afterwards.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -95,6 +100,7 @@ def main(host: Callable[..., None] = host) -> int:
     for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
         os.environ.setdefault(cache, "8")
     sys.setswitchinterval(1e-4)  # threads that read adapters must not keep the step waiting
+
     connection = Connection(int(sys.argv[1]))
     os.set_inheritable(connection.fileno(), False)
     parent = _Parent(connection)

@@ -1,6 +1,4 @@
-"""An engine on a thread of the caller's process: nothing is copied, but it shares the interpreter's
-lock.
-"""
+"""An engine on a thread of the caller's process. Nothing is copied, but it shares the GIL."""
 
 import contextlib
 import gc
@@ -15,10 +13,13 @@ from manylora.protocol import Command, Event, ModelInfo, Shutdown
 
 
 class ThreadChannel:
+    """A `Channel` whose engine starts in `wait_ready`."""
+
     def __init__(
         self, config: EngineConfig, deliver: Callable[[Event | BaseException], None]
     ) -> None:
-        self._config, self._deliver = config, deliver
+        self._config = config
+        self._deliver = deliver
         self._ready: Future[ModelInfo] = Future()
         self._send: Callable[[Command], None] | None = None
         self._closed = False
@@ -35,7 +36,8 @@ class ThreadChannel:
         return self._ready.result()
 
     def send(self, command: Command) -> None:
-        if send := self._send:
+        send = self._send  # the engine's thread may clear it at any time
+        if send:
             send(command)
 
     def close(self) -> None:
@@ -49,14 +51,17 @@ class ThreadChannel:
             self._serve(engine_class(self._config, self._deliver))
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the model
-            (self._deliver if self._ready.done() else self._ready.set_exception)(error)
+            if self._ready.done():
+                self._deliver(error)
+            else:
+                self._ready.set_exception(error)
         self._send = None
         _release_memory()
 
     def _serve(self, engine: Any) -> None:
         self._send = engine.send
         self._ready.set_result(engine.info)
-        if self._closed:
+        if self._closed:  # while the engine was starting
             engine.send(Shutdown())
         engine.run()
 

@@ -30,7 +30,7 @@ class FastPath(enum.Flag):
     token.
     """
     LAST_TOKENS = enum.auto()
-    """When it generates, it may do the same, and then gives only each span's last token."""
+    """When it generates, it does the same, and then gives only each span's last token."""
 
 
 class Model(nn.Module):
@@ -50,8 +50,6 @@ class Model(nn.Module):
     """
     fast_paths: ClassVar[FastPath] = FastPath(0)
     """A derived class keeps them unless it has its own `__init__`, `forward` or `classify`."""
-    narrows = False
-    """Set by the runner: `forward` gives one row a span."""
     lm_head: Head
     """For generation."""
 

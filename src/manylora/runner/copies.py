@@ -8,6 +8,7 @@ from torch import Tensor
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Queue a copy to the device, through pinned memory. On a CPU, share the array's memory."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
     if device.type == "cpu":
         return tensor
@@ -17,12 +18,11 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def download(tensor: Tensor) -> Callable[[], np.ndarray]:
-    """Start the copy. The result waits for it."""
+    """Queue a copy to the host, and return a function that waits for it."""
     if not tensor.is_cuda:
         return tensor.numpy
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(
-        tensor, non_blocking=True
-    )
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    pinned.copy_(tensor, non_blocking=True)
     copied = torch.cuda.Event()
     copied.record()
 

@@ -17,15 +17,16 @@ logger = logging.getLogger(__name__)
 
 _AMPERE = (8, 0)
 _BEYOND_FLOAT16 = ("gemma2", "gemma3", "gemma4")
-"""Their activations overflow it."""
+"""The model types whose activations overflow float16."""
 _OLDEST_DRIVERS = {"12": 525, "13": 580}
-"""By major version of CUDA."""
+"""The oldest NVIDIA driver that works, by major version of CUDA."""
 
 
 def choose_device(config: EngineConfig, ranks: Ranks) -> torch.device:
-    name = (
-        config.device if config.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-    )
+    """Return this rank's device, and make it the current one."""
+    name = config.device
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = name.partition(":")
     if name == "cpu":
         if config.device == "auto" and _has_nvidia_gpu():
@@ -38,12 +39,14 @@ def choose_device(config: EngineConfig, ranks: Ranks) -> torch.device:
         return torch.device(name)
     if kind != "cuda" or not (index or "0").isdigit():
         raise ConfigError(f"device is {name!r}; use auto, cpu, cuda or cuda:N.")
-    if int(index or 0) >= (count := torch.cuda.device_count() * torch.cuda.is_available()):
+    first_index = int(index or 0)
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if first_index >= count:
         cure = "Name one of them." if count else f"{_what_torch_needs()} Or use --device cpu."
         raise ConfigError(
             f"device is {name!r}, but PyTorch {torch.__version__} sees {count} GPUs. {cure}"
         )
-    device = torch.device(kind, (int(index or 0) + ranks.rank) % count)
+    device = torch.device(kind, (first_index + ranks.rank) % count)
     torch.cuda.set_device(device)
     if torch.cuda.get_device_capability(device) < _AMPERE:
         logger.warning(
@@ -59,7 +62,8 @@ def _has_nvidia_gpu() -> bool:
 
 
 def _what_torch_needs() -> str:
-    if not (cuda := torch.version.cuda):
+    cuda = torch.version.cuda
+    if not cuda:
         return f"PyTorch {torch.__version__} was built without CUDA: install a build that has it."
     oldest = _OLDEST_DRIVERS.get(cuda.partition(".")[0])
     driver = f"NVIDIA driver {oldest} or later" if oldest else "an NVIDIA driver for that version"
@@ -93,6 +97,6 @@ def choose_backend(config: EngineConfig, device: torch.device) -> Backend:
         return CpuBackend()
     from manylora.runner.backends.cuda.backend import GpuBackend, InterpretedBackend
 
-    return (GpuBackend if device.type == "cuda" else InterpretedBackend)(
-        device, config.enforce_eager
-    )
+    if device.type == "cuda":
+        return GpuBackend(device, config.enforce_eager)
+    return InterpretedBackend(device, config.enforce_eager)

@@ -14,15 +14,20 @@ from manylora.errors import ConfigError
 
 GIB = 2**30
 _ADAPTER_SHARE = 0.2
+"""By default, adapters get this share of what a GPU has left, and the KV cache the rest."""
 _DRIVER_BYTES = GIB
 """Kept free for CUDA graphs and kernels.
 
 Like the context, they lie outside what --gpu-memory-utilization counts.
 """
 _CPU_KV_BYTES = 4 * GIB
+"""The largest default KV cache on a CPU."""
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-class Budgets(NamedTuple):
+class MemoryBudgets(NamedTuple):
+    """The bytes for the KV cache, for the arena, and for adapters in host memory."""
+
     kv_cache: int
     adapters: int
     host_adapters: int
@@ -47,54 +52,54 @@ class Buffer:
             self.tensor = torch.empty(nbytes // dtype.itemsize, dtype=dtype, device=device)
 
     def discard(self, start: int, stop: int) -> None:
-        """The bytes from start to stop are no longer needed."""
-        start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+        """On a CPU, give the whole pages between these two offsets back to the system."""
+        start += -start % mmap.PAGESIZE
+        stop -= stop % mmap.PAGESIZE
         if self._map is not None and start < stop:
             self._map.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 
 def host_memory() -> int:
-    """What this machine, or this container, may use."""
+    """Return the bytes that this machine, or this container, may use."""
     limit = psutil.virtual_memory().total
-    for file in (
-        Path("/sys/fs/cgroup/memory.max"),
-        Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
-    ):
-        if file.exists() and (text := file.read_text().strip()).isdigit():
+    for file in map(Path, _CGROUP_LIMITS):
+        if not file.exists():
+            continue
+        text = file.read_text().strip()
+        if text.isdigit():
             limit = min(limit, int(text))
     return limit
 
 
 def spare(config: EngineConfig, device: torch.device) -> int:
-    """The bytes that the engine may still take."""
+    """Return the bytes that this rank may still take."""
     if device.type == "cpu":
-        return max(
-            host_memory() // config.tensor_parallel_size - psutil.Process().memory_info().rss, 0
-        )
+        own_share = host_memory() // config.tensor_parallel_size
+        return max(own_share - psutil.Process().memory_info().rss, 0)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    return min(
-        free - _DRIVER_BYTES,
-        int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(device),
-    )
+    allowed = int(total * config.gpu_memory_utilization)
+    return min(free - _DRIVER_BYTES, allowed - torch.cuda.memory_reserved(device))
 
 
-def divide(config: EngineConfig, device: torch.device, working: int, cached: bool) -> Budgets:
-    """Share out what the weights and `working` bytes for a step leave.
-
-    `cached`: the task has a KV cache.
-    """
-    host, left = config.host_adapter_memory, spare(config, device)
+def divide(
+    config: EngineConfig, device: torch.device, working: int, has_kv_cache: bool
+) -> MemoryBudgets:
+    """Share out what is left after the weights, and after `working` bytes for a step."""
+    left = spare(config, device)
+    host = config.host_adapter_memory
+    kv_cache = 0
     if device.type == "cpu":
-        kv_cache = config.kv_cache_memory_bytes or min(_CPU_KV_BYTES, left // 4)
-        return Budgets(
-            kv_cache * cached,
-            config.adapter_memory or left // 4,
-            GIB // 4 if host is None else host,
-        )
+        if has_kv_cache:
+            kv_cache = config.kv_cache_memory_bytes or min(_CPU_KV_BYTES, left // 4)
+        if host is None:
+            host = GIB // 4  # the arena is host memory already
+        return MemoryBudgets(kv_cache, config.adapter_memory or left // 4, host)
+
     left -= working
     adapters = config.adapter_memory or int(left * _ADAPTER_SHARE)
-    kv_cache = (config.kv_cache_memory_bytes or left - adapters) * cached
+    if has_kv_cache:
+        kv_cache = config.kv_cache_memory_bytes or left - adapters
     free = torch.cuda.mem_get_info(device)[0] - _DRIVER_BYTES
     if adapters <= 0 or kv_cache < 0 or adapters + kv_cache > free - working:
         raise ConfigError(
@@ -103,8 +108,6 @@ def divide(config: EngineConfig, device: torch.device, working: int, cached: boo
             "--gpu-memory-utilization or --tensor-parallel-size, or lower --adapter-memory, "
             "--kv-cache-memory-bytes or --max-num-batched-tokens."
         )
-    return Budgets(
-        kv_cache,
-        adapters,
-        host_memory() // (4 * config.tensor_parallel_size) if host is None else host,
-    )
+    if host is None:
+        host = host_memory() // (4 * config.tensor_parallel_size)
+    return MemoryBudgets(kv_cache, adapters, host)

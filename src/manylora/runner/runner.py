@@ -1,6 +1,6 @@
-"""One rank's model and memory.
+"""One rank's model and memory, like vLLM's model runner.
 
-`forward` and `finish` only launch work; the function that `finish` returns waits.
+`forward` and `finish` only launch work. The function that `finish` returns waits for it.
 """
 
 import contextlib
@@ -8,35 +8,31 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError, RequestError
 from manylora.kernels.interface import Group, Spans
 from manylora.kernels.table import BLOCK, table_blocks
-from manylora.models import FastPath
 from manylora.models.loading.sitemap import SiteMap
 from manylora.models.loading.spec import ModelSpec, read_model_spec
-from manylora.protocol import Adapter, AdapterRef, Logprobs, ModelInfo, Request, Sampling
+from manylora.protocol import Adapter, AdapterRef, ModelInfo, Request, Sampling
 from manylora.runner import memory
 from manylora.runner.adapters.arena import Arena
 from manylora.runner.adapters.reader import Reader
 from manylora.runner.adapters.reader_process import ReaderProcess
-from manylora.runner.backends.interface import Rows
-from manylora.runner.copies import download, upload
+from manylora.runner.backends.interface import RowState
 from manylora.runner.device import choose_backend, choose_device, choose_dtype
-from manylora.runner.state import StateMemory, longest_sequence
-from manylora.runner.tasks.logprobs import describe
-from manylora.runner.tasks.pooling import Pooler
-from manylora.runner.tasks.sampler import sample
-from manylora.scheduler.plan import Limits, Plan, Result, Scoring, Transfer
-from manylora.scheduler.sequence import Sequence
+from manylora.runner.state import longest_sequence
+from manylora.runner.tasks.generate.task import GenerateTask
+from manylora.runner.tasks.interface import Forward, RunnerTask
+from manylora.runner.tasks.pooling.task import PoolingTask
+from manylora.scheduler.plan import Limits, Plan, Result, Transfer
+from manylora.scheduler.sampling import SamplingInputs
 from manylora.weights.checkpoint import FileCheckpoint, RandomCheckpoint
 from manylora.weights.context import LoadContext
 from manylora.weights.sharding import Ranks
@@ -44,128 +40,150 @@ from manylora.weights.sites import Base
 
 logger = logging.getLogger(__name__)
 
-_SCORED_LOGITS = 2**24
-"""Prompt logprobs are computed this many logits at a time, however long the prompt."""
-
-
-@dataclass(frozen=True)
-class Forward:
-    """A launched model pass, before its tokens are chosen."""
-
-    rows: Tensor | None = None
-    logits: Tensor | None = None
-    prompt_logprobs: tuple[list[Callable[[], list[Logprobs]]], ...] = ()
-    pooled: Callable[[], list[np.ndarray]] = list
-    positions: np.ndarray | None = None
-    """Of the tokens to choose."""
-
 
 class Runner:
+    """`on_host_evict` is called, from any thread, with each digest that leaves host memory."""
+
     limits: Limits
+    info: ModelInfo
+    arena: Arena
 
     @torch.inference_mode()
     def __init__(
         self, config: EngineConfig, ranks: Ranks, on_host_evict: Callable[[str], None]
     ) -> None:
-        self._config, self._ranks = config, ranks
+        self._config = config
+        self._ranks = ranks
         self.device = choose_device(config, ranks)
         self.backend = choose_backend(config, self.device)
-        with contextlib.ExitStack() as self._opened:
-            process = None
-            # First, so that it starts while the model loads.
-            if config.online and self.backend.asynchronous:
-                process = self._opened.enter_context(
-                    contextlib.closing(ReaderProcess(config.hang_timeout, ranks.size))
-                )
-            times = [time.monotonic()]
-            model_spec, sites, base = self._survey()
-            times.append(time.monotonic())
-            sites.load(self._context)
-            self._model.check(self._context)
-            self._pooler = self._start_pooler()
-            times.append(time.monotonic())
-            budgets = self._divide_memory(len(sites.sites))
-            times.append(time.monotonic())
-            self.info = self._describe(model_spec, base, budgets)
-            self.arena = Arena(
-                self._start_reader(base, sites, process),
-                budgets,
-                len(sites.sites),
-                self._context,
-                on_host_evict,
-            )
-            self._opened.callback(self.arena.close)
-            self.backend.start(self._model, self._rows, self.limits, self.arena.tensor)
-            if config.online and not config.max_num_batched_tokens:
-                self.limits = replace(self.limits, pace=self.backend.pace())
-            if process:
-                process.wait_ready()
-            seconds = np.diff([*times, time.monotonic()])
-            logger.info(
-                "Seconds to start: config %.1f, weights %.1f, kernels %.1f, caches and graphs %.1f",
-                *seconds,
-            )
-            self._opened = self._opened.pop_all()
+        self._resources = contextlib.ExitStack()
+        try:
+            self._start(on_host_evict)
+        except BaseException:
+            self._resources.close()
+            raise
 
-    def _survey(self) -> tuple[ModelSpec, SiteMap, Base]:
-        config, model_spec = self._config, read_model_spec(self._config)
+    def close(self) -> None:
+        self._resources.close()
+
+    def check(self, request: Request) -> None:
+        """Raise RequestError if this model cannot serve the request."""
+        self.task.check(request)
+        longest = len(request.token_ids)
+        if isinstance(request.params, Sampling):
+            longest += request.params.max_tokens - request.generated
+        if len(request.token_ids) == 0 or longest > self.info.max_model_len:
+            raise RequestError(
+                f"A request has from 1 to {self.info.max_model_len} tokens; this one may reach "
+                f"{longest}."
+            )
+
+    def read(self, ref: AdapterRef) -> Future[Adapter]:
+        """Start to read and check an adapter's files."""
+        return self.arena.read(ref)
+
+    @torch.inference_mode()
+    def apply(self, transfer: Transfer) -> Future | None:
+        """Start a transfer. An upload returns a future that ends when steps may use the adapter."""
+        return self.arena.apply(transfer)
+
+    @torch.inference_mode()
+    def forward(self, plan: Plan) -> Forward:
+        """Launch the model over a step."""
+        groups = []
+        first = 0
+        for digest, stop in plan.groups:
+            adapter = self.arena.resident(digest) if digest else None
+            groups.append(Group(adapter, first, stop))
+            first = stop
+        return self.task.forward(plan, Spans(plan.rows, plan.starts, plan.counts, groups))
+
+    @torch.inference_mode()
+    def finish(self, forward: Forward, sampling: SamplingInputs | None) -> Callable[[], Result]:
+        """Launch the sampling, if the step has any, and return a function that waits for it all."""
+        return forward(sampling)
+
+    # Start-up.
+
+    def _start(self, on_host_evict: Callable[[str], None]) -> None:
+        config = self._config
+        reader_process = None
+        if config.online and self.backend.asynchronous:
+            # It comes first, so that it imports PyTorch while the model loads.
+            reader_process = ReaderProcess(config.hang_timeout, self._ranks.size)
+            self._resources.callback(reader_process.close)
+
+        times = [time.monotonic()]
+        model_spec = read_model_spec(config)
         self._model = model_spec.model
-        dtype = choose_dtype(config, self.device, self._model.config)
-        cache_dtype = torch.uint8 if config.kv_cache_dtype == "fp8" else None
-        self._context = LoadContext(
-            self.device,
-            dtype,
-            self._ranks,
-            model_spec.max_model_len,
-            self.backend.matmul,
-            cache_dtype,
-        )
-        if config.load_format == "dummy":
-            return model_spec, *model_spec.survey(RandomCheckpoint(config.seed, self.device, dtype))
-        return model_spec, *model_spec.survey(
-            FileCheckpoint(Path(config.model), self._model.rename)
+        self._context = self._load_context(model_spec)
+        sites, base = model_spec.survey(self._open_checkpoint())
+        times.append(time.monotonic())
+
+        sites.load(self._context)
+        self._model.check(self._context)
+        last_sampled = torch.zeros(config.max_num_seqs, dtype=torch.int32, device=self.device)
+        self._row_state = RowState(last_sampled)
+        self.task = self._choose_task()
+        times.append(time.monotonic())
+
+        budgets = self._divide_memory(len(sites.sites))
+        times.append(time.monotonic())
+
+        self.info = self._describe(model_spec, base, budgets)
+        reader = self._start_reader(base, sites, reader_process)
+        self.arena = Arena(reader, budgets, len(sites.sites), self._context, on_host_evict)
+        self._resources.callback(self.arena.close)
+        self.backend.start(self._model, self._row_state, self.limits, self.arena.tensor)
+        if config.online and not config.max_num_batched_tokens:
+            self.limits = replace(self.limits, prefill_budget=self.backend.prefill_budget())
+        if reader_process:
+            reader_process.wait_ready()
+        times.append(time.monotonic())
+        logger.info(
+            "Seconds to start: config %.1f, weights %.1f, kernels %.1f, caches and graphs %.1f",
+            *np.diff(times),
         )
 
-    def _start_pooler(self) -> Pooler | None:
+    def _load_context(self, model_spec: ModelSpec) -> LoadContext:
+        dtype = choose_dtype(self._config, self.device, self._model.config)
+        cache_dtype = torch.uint8 if self._config.kv_cache_dtype == "fp8" else None
+        max_positions = model_spec.max_model_len
+        matmul = self.backend.matmul
+        return LoadContext(self.device, dtype, self._ranks, max_positions, matmul, cache_dtype)
+
+    def _open_checkpoint(self) -> FileCheckpoint | RandomCheckpoint:
+        if self._config.load_format == "dummy":
+            return RandomCheckpoint(self._config.seed, self.device, self._context.dtype)
+        return FileCheckpoint(Path(self._config.model), self._model.rename)
+
+    def _choose_task(self) -> RunnerTask:
         if self._model.task == "generate":
-            return None
-        pooler = Pooler(self._model, self._config, self._context)
-        self._model.narrows = pooler.reads_firsts and self._model.allows(FastPath.FIRST_TOKENS)
-        return pooler
-
-    def _divide_memory(self, sites: int) -> memory.Budgets:
-        """Measure the largest step on a cache of one page, and share out what it leaves."""
-        config, context, generates = self._config, self._context, not self._pooler
-        rows, length = config.max_num_seqs, context.max_positions
-        zeros = partial(torch.zeros, dtype=torch.int32, device=self.device)
-        self._rows = Rows(zeros(rows))
-        spare = self._ranks.least(memory.spare(config, self.device), self.device)
-        tokens = config.max_num_batched_tokens or self.backend.step_tokens(
-            self._model, context.dtype, spare
-        )
-        limits = Limits(
-            rows=rows,
-            step_tokens=tokens if generates else max(tokens, length),
-            length=length,
-            generates=generates,
-        )
-        working = 0
-        if generates:
-            self._state = StateMemory(self._model, rows, length, self.device)
-            self._state.allocate(self._state.divide(0))
-            # Four float32 copies of logits.
-            working = 4 * 4 * max(rows * self._model.lm_head.outputs, _SCORED_LOGITS)
-        empty_arena = zeros(table_blocks(sites, context.dtype) * BLOCK, dtype=context.dtype)
-        working += self.backend.working_bytes(self._model, self._rows, limits, empty_arena)
-        budgets = memory.divide(config, self.device, working, generates)
-        budgets = memory.Budgets(*(self._ranks.least(budget, self.device) for budget in budgets))
-        if generates:
-            limits = replace(
-                limits, pools=self._state.divide(budgets.kv_cache, bool(config.max_model_len))
+            return GenerateTask(
+                self._model, self._config, self._context, self._ranks, self.backend, self._row_state
             )
-            self._state.allocate(limits.pools)
+        return PoolingTask(self._model, self._config, self._context, self.backend)
+
+    def _divide_memory(self, num_sites: int) -> memory.MemoryBudgets:
+        """Measure the largest step, and share out what it leaves. All ranks take the least."""
+        config = self._config
+        dtype = self._context.dtype
+        spare_bytes = self._ranks.least(memory.spare(config, self.device), self.device)
+        step_tokens = config.max_num_batched_tokens
+        if not step_tokens:
+            step_tokens = self.backend.step_tokens(self._model, dtype, spare_bytes)
+        limits = self.task.limits(step_tokens)
+
+        working = self.task.start_profiling()
+        table_size = table_blocks(num_sites, dtype) * BLOCK
+        empty_arena = torch.zeros(table_size, dtype=dtype, device=self.device)
+        working += self.backend.working_bytes(self._model, self._row_state, limits, empty_arena)
+        own = memory.divide(config, self.device, working, self.task.has_kv_cache)
+        budgets = memory.MemoryBudgets(*(self._ranks.least(each, self.device) for each in own))
+
         self.limits = replace(
             limits,
+            pools=self.task.allocate_cache(budgets.kv_cache),
             adapter_bytes=budgets.adapters,
             max_speculative_batch=self.backend.max_speculative_batch,
             prefix_caching=config.enable_prefix_caching,
@@ -175,159 +193,38 @@ class Runner:
     def _start_reader(
         self, base: Base, sites: SiteMap, process: ReaderProcess | None
     ) -> Reader | ReaderProcess:
-        prepare = self._pooler.prepare if self._pooler else None
-        reader = Reader(base, sites, self._context.dtype, self._config.max_adapter_bytes, prepare)
-        if process:
-            process.adopt(reader)
-        return process or reader
+        max_bytes = self._config.max_adapter_bytes
+        reader = Reader(base, sites, self._context.dtype, max_bytes, self.task.prepare_adapter)
+        if process is None:
+            return reader
+        process.adopt(reader)
+        return process
 
-    def _describe(self, model_spec: ModelSpec, base: Base, budgets: memory.Budgets) -> ModelInfo:
+    def _describe(
+        self, model_spec: ModelSpec, base: Base, budgets: memory.MemoryBudgets
+    ) -> ModelInfo:
+        pools = self.limits.pools
+        room = longest_sequence(pools)
+        embedding = next(site for site in base.sites.values() if site.resizes == "vocabulary")
         return ModelInfo(
             architecture=model_spec.architecture,
             task=self._model.task,
             device=self.device.type,
             dtype=str(self._context.dtype).removeprefix("torch."),
-            max_model_len=_fitting_length(
-                self._config, model_spec.max_model_len, longest_sequence(self.limits.pools)
-            ),
-            vocab_size=next(
-                site.inputs for site in base.sites.values() if site.resizes == "vocabulary"
-            ),
+            max_model_len=_fitting_length(self._config, model_spec.max_model_len, room),
+            vocab_size=embedding.inputs,
             eos_token_ids=model_spec.eos_token_ids,
             labels=model_spec.labels,
-            kv_pages=self.limits.pools[0].pages if self.limits.pools else 0,
+            kv_pages=pools[0].pages if pools else 0,
             adapter_memory=budgets.adapters,
             host_adapter_memory=budgets.host_adapters,
             step_tokens=self.limits.step_tokens,
             step_inputs=self.limits.rows,
         )
 
-    def close(self) -> None:
-        self._opened.close()
-
-    def check(self, request: Request) -> None:
-        """Raise RequestError if this model cannot serve the request."""
-        params, length = request.params, len(request.token_ids)
-        if isinstance(params, Sampling) == bool(self._pooler):
-            raise RequestError(
-                f"This model is served for the task {self.info.task!r}; see --runner and --convert."
-            )
-        longest = length + (
-            params.max_tokens - request.generated if isinstance(params, Sampling) else 0
-        )
-        if not length or longest > self.info.max_model_len:
-            raise RequestError(
-                f"A request has from 1 to {self.info.max_model_len} tokens; this one may reach "
-                f"{longest}."
-            )
-        if self._pooler:
-            self._pooler.check(request)
-
-    def read(self, ref: AdapterRef) -> Future[Adapter]:
-        return self.arena.read(ref)
-
-    @torch.inference_mode()
-    def apply(self, transfer: Transfer) -> Future | None:
-        return self.arena.apply(transfer)
-
-    @torch.inference_mode()
-    def forward(self, plan: Plan) -> Forward:
-        groups, first = [], 0
-        for digest, stop in plan.groups:
-            groups.append(Group(self.arena.resident(digest) if digest else None, first, stop))
-            first = stop
-        spans = Spans(plan.rows, plan.starts, plan.counts, groups)
-        if self._pooler:
-            hidden = self.backend.run(spans, plan.token_ids, _token_types(plan))
-            return Forward(
-                pooled=self._pooler.pool(
-                    hidden, spans, plan.token_ids, plan.pooling, self.backend.heads(groups)
-                )
-            )
-        self._state.apply(plan.cache)
-        hidden = self.backend.run(spans, plan.token_ids, None, lasts=not plan.scorings)
-        prompt_logprobs = tuple(self._score(hidden, scoring) for scoring in plan.scorings)
-        if not len(plan.ending):
-            return Forward(prompt_logprobs=prompt_logprobs)
-        places = plan.ending if len(hidden) == len(plan.rows) else spans.bounds[plan.ending + 1] - 1
-        rows, last = upload(np.stack([plan.rows[plan.ending], places]), self.device)
-        if len(plan.ending) < len(plan.rows):
-            kept = np.searchsorted(plan.ending, [0, *(group.stop for group in groups)]).tolist()
-            groups = [
-                Group(g.adapter, a, b)
-                for g, a, b in zip(groups, kept, kept[1:], strict=False)
-                if a < b
-            ]
-        logits = self._model.lm_head.mixed(
-            hidden if len(hidden) == len(last) else hidden[last], groups
-        )
-        return Forward(
-            rows,
-            logits.contiguous(),
-            prompt_logprobs,
-            positions=(plan.starts + plan.counts)[plan.ending],
-        )
-
-    def _score(self, hidden: Tensor, scoring: Scoring) -> list[Callable[[], list[Logprobs]]]:
-        head, adapter = (
-            self._model.lm_head,
-            self.arena.resident(scoring.digest) if scoring.digest else None,
-        )
-        size = max(1, _SCORED_LOGITS // max(head.outputs, head.size(adapter)))
-        states = hidden[scoring.first : scoring.first + len(scoring.targets)].split(size)
-        targets = upload(scoring.targets, self.device).split(size)
-        return [
-            describe(
-                head(rows, adapter).contiguous(), tokens, [scoring.top] * len(rows), self.backend
-            )
-            for rows, tokens in zip(states, targets, strict=True)
-        ]
-
-    @torch.inference_mode()
-    def finish(self, forward: Forward, sequences: list[Sequence]) -> Callable[[], Result]:
-        """Choose the tokens. Only the first rank has the sequences; the others pass none, and get
-        its tokens.
-        """
-        tokens: Callable[[], np.ndarray] = lambda: np.empty(0)  # noqa: E731
-        logprobs: Callable[[], dict[int, list[Logprobs]]] = dict
-        if (
-            forward.logits is not None
-            and forward.rows is not None
-            and forward.positions is not None
-        ):
-            if sequences:
-                chosen, logprobs = sample(
-                    forward.logits, sequences, forward.positions, self.backend
-                )
-            else:
-                chosen = torch.empty_like(forward.rows, dtype=torch.int32)
-            tokens = download(self._ranks.broadcast(chosen))
-            self._rows.last_sampled[forward.rows] = chosen.clamp(min=0)
-        prompt_logprobs, pooled = forward.prompt_logprobs, forward.pooled
-        return lambda: Result(
-            tokens=tokens()[:, None].tolist(),
-            logprobs=logprobs(),
-            prompt_logprobs=[
-                [entry for wait in chunks for entry in wait()] for chunks in prompt_logprobs
-            ],
-            pooled=pooled(),
-        )
-
-
-def _token_types(plan: Plan) -> np.ndarray | None:
-    seconds = [params.second_segment for params in plan.pooling]
-    if all(at is None for at in seconds):
-        return None
-    firsts = np.minimum(
-        [count if at is None else at for at, count in zip(seconds, plan.counts, strict=True)],
-        plan.counts,
-    )
-    return np.repeat(
-        np.tile([False, True], len(firsts)), np.column_stack([firsts, plan.counts - firsts]).ravel()
-    )
-
 
 def _fitting_length(config: EngineConfig, wanted: int, room: float) -> int:
+    """Cut the model's length to what the KV cache holds, unless the user asked for that length."""
     if wanted <= room:
         return wanted
     advice = "Raise --kv-cache-memory-bytes or --gpu-memory-utilization"

@@ -1,6 +1,4 @@
-"""The memory behind the layers' state: a pool of pages and a page table for each group of like
-layers.
-"""
+"""The memory of the KV cache: a pool of pages and a page table for each group of like layers."""
 
 import math
 from typing import NamedTuple
@@ -17,37 +15,51 @@ from manylora.runner.memory import Buffer
 from manylora.scheduler.plan import TYPICAL_LENGTH, CacheChanges, Pool
 
 _MAX_PAGES = 2**20
+"""The most pages in a pool, however much memory there is."""
 
 
-class _Group(NamedTuple):
+class _LayerGroup(NamedTuple):
+    """Layers that keep the same kind of state, and so share a page table."""
+
     kind: Pool
-    """Without its pages."""
+    """Describes their pool, but for its number of pages."""
     layers: list[Layer]
     page_bytes: int
 
 
 class StateMemory:
+    """Allocates the state that the model's layers declare, and hands each layer its part."""
+
     def __init__(self, model: nn.Module, rows: int, length: int, device: torch.device) -> None:
-        self._length, self._device = length, device
-        layers = [layer for layer in model.modules() if isinstance(layer, Layer)]
-        self._declared = {layer: state for layer in layers if (state := layer.state())}
-        members: dict[Pool, list[Layer]] = {}
-        for layer, state in self._declared.items():
-            if not isinstance(state, Shared):
-                kind = (
-                    Pool(0, state.window) if isinstance(state, Paged) else Pool(0, recurrent=True)
-                )
-                members.setdefault(kind, []).append(layer)
-        kinds = sorted(members, key=lambda kind: (kind.recurrent, kind.window is not None))
-        self._groups = [
-            _Group(kind, members[kind], sum(map(self._page_bytes, members[kind]))) for kind in kinds
-        ]
-        self._tables = torch.zeros(
-            len(kinds), rows, math.ceil(length / PAGE_TOKENS), dtype=torch.int32, device=device
-        )
+        self._length = length
+        self._device = device
+        self._declared: dict[Layer, Paged | Recurrent | Shared] = {}
+        layers_by_kind: dict[Pool, list[Layer]] = {}
+        for layer in model.modules():
+            if not isinstance(layer, Layer):
+                continue
+            state = layer.state()
+            if state:
+                self._declared[layer] = state
+            if isinstance(state, Paged):
+                layers_by_kind.setdefault(Pool(0, state.window), []).append(layer)
+            elif isinstance(state, Recurrent):
+                layers_by_kind.setdefault(Pool(0, recurrent=True), []).append(layer)
+
+        # Full attention comes first, then windows, and recurrent state last.
+        kinds = sorted(layers_by_kind, key=lambda kind: (kind.recurrent, kind.window is not None))
+        self._groups = []
+        for kind in kinds:
+            layers = layers_by_kind[kind]
+            self._groups.append(_LayerGroup(kind, layers, sum(map(self._page_bytes, layers))))
+        shape = (len(kinds), rows, math.ceil(length / PAGE_TOKENS))
+        self._tables = torch.zeros(shape, dtype=torch.int32, device=device)
 
     def divide(self, nbytes: int, whole_length: bool = False) -> tuple[Pool, ...]:
-        """With `whole_length`, room for the longest sequence comes before room for many."""
+        """Divide `nbytes` among the pools.
+
+        With `whole_length`, room for the longest sequence comes before room for many.
+        """
         length = min(self._length, TYPICAL_LENGTH)
         pools = self._divide(nbytes, length)
         if whole_length and longest_sequence(pools) < self._length:
@@ -55,6 +67,7 @@ class StateMemory:
         return pools
 
     def _divide(self, nbytes: int, length: int) -> tuple[Pool, ...]:
+        """Size the pools for sequences of `length`, or of less if not even one would fit."""
         while True:
             shares = [group.kind.pages_for(length) for group in self._groups]
             one_sequence = sum(
@@ -63,37 +76,43 @@ class StateMemory:
             if one_sequence <= nbytes or length <= PAGE_TOKENS:
                 break
             length //= 2
-        return tuple(
-            group.kind._replace(pages=min(max(share, share * nbytes // one_sequence), _MAX_PAGES))
-            for share, group in zip(shares, self._groups, strict=True)
-        )
+        pools = []
+        for share, group in zip(shares, self._groups, strict=True):
+            pages = max(share, share * nbytes // one_sequence)
+            pools.append(group.kind._replace(pages=min(pages, _MAX_PAGES)))
+        return tuple(pools)
 
     def allocate(self, pools: tuple[Pool, ...]) -> None:
+        """Give every layer its tensors and its page table, in place of any earlier ones."""
         given: dict[nn.Module, tuple[list[Tensor], Tensor]] = {}
         for pool, group, table in zip(pools, self._groups, self._tables, strict=True):
-            allocate = self._allocate_states if pool.recurrent else self._allocate_pages
-            given |= {
-                layer: (own, table)
-                for layer, own in zip(group.layers, allocate(group, pool), strict=True)
-            }
+            if pool.recurrent:
+                tensors = self._allocate_states(group, pool)
+            else:
+                tensors = self._allocate_pages(group, pool)
+            for layer, own in zip(group.layers, tensors, strict=True):
+                given[layer] = (own, table)
         for layer, state in self._declared.items():
-            layer.use_state(*given[state.layer if isinstance(state, Shared) else layer])
+            owner = state.layer if isinstance(state, Shared) else layer
+            layer.use_state(*given[owner])
 
     def apply(self, changes: CacheChanges) -> None:
+        """Queue the updates of the page tables, and the copies of recurrent states."""
         if changes.pages:
             entries = np.array([(*place, page) for place, page in changes.pages.items()], np.int32)
             tables, rows, indices, pages = upload(entries.T, self._device)
             self._tables[tables, rows, indices] = pages
-        for source, target in changes.copies:
-            self._states[target].copy_(self._states[source])
+        for source, destination in changes.copies:
+            self._states[destination].copy_(self._states[source])
 
     def _page_bytes(self, layer: Layer) -> int:
-        if isinstance(state := self._declared[layer], Paged):
+        state = self._declared[layer]
+        if isinstance(state, Paged):
             return 2 * PAGE_TOKENS * math.prod(state.shape) * state.dtype.itemsize
         assert isinstance(state, Recurrent)
         return sum(map(math.prod, state.shapes)) * torch.float32.itemsize
 
-    def _allocate_pages(self, group: _Group, pool: Pool) -> list[list[Tensor]]:
+    def _allocate_pages(self, group: _LayerGroup, pool: Pool) -> list[list[Tensor]]:
         caches = []
         for layer in group.layers:
             state = self._declared[layer]
@@ -102,22 +121,25 @@ class StateMemory:
             caches.append([buffer.tensor.view(2, pool.pages * PAGE_TOKENS, *state.shape)])
         return caches
 
-    def _allocate_states(self, group: _Group, pool: Pool) -> list[list[Tensor]]:
-        """All layers' tensors of one sequence lie together, so that a snapshot is one copy."""
-        self._states = Buffer(
-            pool.pages * group.page_bytes, torch.float32, self._device
-        ).tensor.view(pool.pages, -1)
-        shapes = [
-            state.shapes
-            for layer in group.layers
-            if isinstance(state := self._declared[layer], Recurrent)
-        ]
-        parts = iter(self._states.split([math.prod(shape) for own in shapes for shape in own], 1))
-        return [[next(parts).unflatten(1, shape) for shape in own] for own in shapes]
+    def _allocate_states(self, group: _LayerGroup, pool: Pool) -> list[list[Tensor]]:
+        """Lay all layers' tensors of one sequence together, so that a snapshot is one copy."""
+        buffer = Buffer(pool.pages * group.page_bytes, torch.float32, self._device)
+        self._states = buffer.tensor.view(pool.pages, -1)
+        by_layer = []
+        start = 0
+        for layer in group.layers:
+            state = self._declared[layer]
+            assert isinstance(state, Recurrent)
+            tensors = []
+            for shape in state.shapes:
+                stop = start + math.prod(shape)
+                tensors.append(self._states[:, start:stop].unflatten(1, shape))
+                start = stop
+            by_layer.append(tensors)
+        return by_layer
 
 
 def longest_sequence(pools: tuple[Pool, ...]) -> float:
-    return min(
-        (pool.pages * PAGE_TOKENS for pool in pools if not pool.recurrent and not pool.slides),
-        default=math.inf,
-    )
+    """Return the most tokens of one sequence that the pools hold, which may be infinite."""
+    bounded = [pool for pool in pools if not pool.recurrent and not pool.slides]
+    return min((pool.pages * PAGE_TOKENS for pool in bounded), default=math.inf)

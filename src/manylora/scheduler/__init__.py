@@ -1,1 +1,1 @@
-"""Policy, without torch: what runs in each step, and who holds which memory."""
+"""Decides what runs in each step and who holds which memory. It does not import torch."""

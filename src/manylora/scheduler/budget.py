@@ -1,33 +1,38 @@
+"""How much more work fits in the step that is being planned."""
+
 import math
 
 from manylora.scheduler.plan import PrefillBudget
 
 
-class Budget:
-    """What is left of a step: its tokens and, while streams wait for it, its time."""
+class StepBudget:
+    """The tokens left in a step and, while streams wait for the step, the time left.
 
-    def __init__(self, tokens: int) -> None:
+    Time is counted in tokens at the start of a prompt. It is true while something is left.
+    """
+
+    def __init__(self, tokens: int, prefill_budget: PrefillBudget | None = None) -> None:
         self.tokens = tokens
-        self._time, self._context = math.inf, math.inf
+        self._time = math.inf
+        self._context = math.inf
+        if prefill_budget:
+            self._time = prefill_budget.tokens
+            self._context = prefill_budget.context
 
     def __bool__(self) -> bool:
         return self.tokens > 0 and self._time > 0
 
-    def keep(self, pace: PrefillBudget) -> None:
-        self._time, self._context = pace
-
     def take(self, wanted: int, position: int) -> int:
-        """As many of a prompt's next tokens as fit, and at least one.
+        """Spend the budget on a prompt's tokens from `position` on, and return how many fit.
 
-        Later ones cost more, for their attention.
+        At least one does. Later tokens cost more, because they attend to more.
         """
         count = min(wanted, self.tokens)
         if self._time < math.inf:
-            # The n for which n (1 + (position + n / 2) / context) is the time left.
-            before = self._context + position
-            count = min(
-                count, math.ceil(math.sqrt(before**2 + 2 * self._time * self._context) - before)
-            )
-            self._time -= count * (before + count / 2) / self._context
+            # Solve n * (1 + (position + n / 2) / context) = time for n.
+            offset = self._context + position
+            affordable = math.sqrt(offset**2 + 2 * self._time * self._context) - offset
+            count = min(count, math.ceil(affordable))
+            self._time -= count * (offset + count / 2) / self._context
         self.tokens -= count
         return count

@@ -1,5 +1,6 @@
-"""What the scheduler tells the runner, and what comes back: plain data."""
+"""The plain data that passes between the scheduler and the runner."""
 
+import enum
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,135 +14,170 @@ from manylora.protocol import Adapter, Logprobs, Pooling
 TYPICAL_LENGTH = 4096
 """Memory is divided among the pools so that sequences of this length fill them all at once."""
 LAST_SAMPLED = -1
-"""In place of a token id: the one that the request sampled last, which only the device knows yet.
-"""
+"""Stands for the token that a request sampled last, while only the device knows it."""
 NOT_FINITE = -1
-"""In place of a sampled token: the request's logits were unusable."""
+"""Stands for a sampled token when the request's logits were unusable."""
 
 
 class Pool(NamedTuple):
-    """The pages of a group of like layers."""
+    """Describes the pages of a group of like layers, as a KV cache group does in vLLM."""
 
     pages: int
     window: int | None = None
-    """How far back its layers attend."""
+    """How far back its layers attend, if they have a sliding window."""
     recurrent: bool = False
-    """A page is one sequence's whole state."""
+    """Whether a page is one sequence's whole recurrent state, rather than keys and values."""
 
     @property
     def longest_span(self) -> int:
-        """What fits beside a window. Either end may take up part of a page."""
+        """The most tokens that fit beside a window. Either end may take up part of a page."""
         return (self.pages - 2) * PAGE_TOKENS - (self.window or 0)
 
     @property
     def slides(self) -> bool:
-        """It holds a whole window, and so a sequence of any length."""
+        """Whether the pool holds a whole window, and so a sequence of any length."""
         return self.window is not None and self.longest_span >= PAGE_TOKENS
 
     def first_page(self, position: int) -> int:
-        """The oldest that a token at this position attends to."""
-        return 0 if self.window is None else max(position - self.window, 0) // PAGE_TOKENS
+        """Return the index of the oldest page that a token at this position attends to."""
+        if self.window is None:
+            return 0
+        return max(position - self.window, 0) // PAGE_TOKENS
 
     def pages_for(self, length: int) -> int:
-        """What one sequence needs. A recurrent one also counts a snapshot."""
+        """Return how many pages one sequence of this length needs."""
         if self.recurrent:
-            return 2
-        return math.ceil(
-            (length if self.window is None else min(length, self.window + 3 * PAGE_TOKENS))
-            / PAGE_TOKENS
-        )
+            return 2  # its state and one snapshot
+        if self.window is not None:
+            length = min(length, self.window + 3 * PAGE_TOKENS)
+        return math.ceil(length / PAGE_TOKENS)
 
 
 class PrefillBudget(NamedTuple):
-    """The prompt work that keeps running streams waiting for about a tenth of a second."""
+    """The prefill work that keeps running streams waiting for about a tenth of a second."""
 
     tokens: float
-    """At the start of a prompt."""
+    """How many tokens that is at the start of a prompt."""
     context: float
-    """The position at which a token costs twice as much."""
+    """The position at which attention makes a token cost twice as much."""
 
 
-class CacheChanges(NamedTuple):
-    """What to do before a step."""
+class Readout(enum.Enum):
+    """Which of a sequence's hidden states the task reads."""
 
-    pages: dict[tuple[int, int, int], int]
-    """New entries of the page tables, by pool, row and index."""
-    copies: list[tuple[int, int]]
-    """Recurrent states to copy, in order: from which page, and to which."""
+    LAST_TOKEN = enum.auto()
+    """Generation samples the next token from the last one's state."""
+    FIRST_TOKEN = enum.auto()
+    """An encoder's classifier reads only the first token."""
+    ALL_TOKENS = enum.auto()
+    """Other pooling may read any token."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What the runner has room for."""
+    """What the runner has room for, and what its task needs from a plan."""
 
     rows: int
+    """The most running sequences. Each has a stable row in the device's tables."""
     step_tokens: int
+    """The most tokens in a step."""
     length: int = 0
     """The most tokens in a sequence."""
-    generates: bool = True
-    """False for pooling, where each input runs whole in one step and nothing is kept."""
+    readout: Readout = Readout.LAST_TOKEN
     pools: tuple[Pool, ...] = ()
-    """A recurrent one comes last."""
-    pace: PrefillBudget | None = None
+    """The pools of the KV cache. A recurrent pool comes last."""
+    prefill_budget: PrefillBudget | None = None
     max_speculative_batch: int = 0
     """A decoding step of this many tokens takes little longer than one of a single token."""
     adapter_bytes: int = 0
     prefix_caching: bool = True
 
+    @property
+    def keeps_state(self) -> bool:
+        """Whether sequences outlive a step. If not, each input runs whole in one step."""
+        return bool(self.pools)
+
+
+class CacheChanges(NamedTuple):
+    """What the runner must do to the KV cache before a step."""
+
+    pages: dict[tuple[int, int, int], int]
+    """New entries of the page tables, by pool, row and index."""
+    copies: list[tuple[int, int]]
+    """The source and destination pages of recurrent states to copy, in order."""
+
 
 class Scoring(NamedTuple):
-    """Prompt positions that need logprobs: those of `targets`, from the batch's token `first` on."""
+    """A run of prompt tokens that need logprobs."""
 
     first: int
+    """Where the hidden states that predict them begin, among those that the plan asks for."""
     targets: np.ndarray
+    """The ids of the tokens."""
     top: int
+    """How many of the likeliest tokens to report at each position."""
     digest: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """One step: a span of tokens for each request, ordered by adapter."""
+    """One step's input: a span of tokens for each request, ordered by adapter."""
 
     token_ids: np.ndarray
+    """The tokens of all spans, as one flat batch."""
     rows: np.ndarray
+    """Each span's row in the device's tables."""
     starts: np.ndarray
+    """The position of each span's first token in its sequence."""
     counts: np.ndarray
+    """How many tokens each span has."""
     groups: Sequence[tuple[str | None, int]]
-    """Each adapter's digest, and the span before which its spans stop."""
+    """Each adapter's digest, and the index of the span before which its spans stop."""
     ending: np.ndarray
     """The spans that reach the end of their sequence, and so give a token or a pooled result."""
+    logit_indices: np.ndarray | None
+    """The tokens of the flat batch whose hidden states are wanted. None means all, in order.
+
+    One for each ending span comes first, and then those of the scorings.
+    """
     cache: CacheChanges
     scorings: Sequence[Scoring] = ()
     pooling: Sequence[Pooling] = ()
+    """Each span's settings, if the task pools."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """By position in the plan's `ending`, and for prompt logprobs in its `scorings`."""
+    """One step's output, in the order of the plan's `ending`."""
 
     tokens: Sequence[list[int]] = ()
     logprobs: Mapping[int, list[Logprobs]] = field(default_factory=dict)
     prompt_logprobs: Sequence[list[Logprobs]] = ()
+    """These follow the plan's `scorings` instead."""
     pooled: Sequence[np.ndarray] = ()
-    """One that has overflowed is NaN throughout."""
+    """A vector that has overflowed is NaN throughout."""
 
 
 class Upload(NamedTuple):
+    """Copy an adapter into the arena, at this offset in bytes."""
+
     adapter: Adapter
     offset: int
 
 
 class Move(NamedTuple):
-    """To a lower offset."""
+    """Slide an adapter down to a lower offset in the arena, to join free space."""
 
     digest: str
     offset: int
 
 
 class Evict(NamedTuple):
+    """Take an adapter out of the arena."""
+
     digest: str
     forget: bool
-    """The host's copy goes too."""
+    """Whether to drop the host's copy too."""
 
 
 Transfer = Upload | Move | Evict

@@ -1,36 +1,43 @@
-"""Continuous batching. A request waits for room for its adapter, then for a row and pages, and then
-runs.
+"""Continuous batching, with chunked prefill, prefix caching and preemption.
+
+A request waits for room for its adapter, then for a row and pages, and then runs. There are no
+prefill and decode phases: each step lets `num_scheduled` catch up with `num_tokens`.
 
 A plan is made while the step before it is still in flight, so planning never reads a sampled token.
-Memory is handed on as soon as its owner finishes: the runner orders each use after the steps
-launched before it.
+Memory is handed on as soon as its owner finishes, because the runner orders each use after the
+steps that were launched before it.
 """
 
 import itertools
 import math
 import random
 import time
+from collections.abc import Iterable
 
 import numpy as np
 
 from manylora.config.engine import PAGE_TOKENS, Speculation
 from manylora.errors import ManyloraError, NumericalError
-from manylora.protocol import FinishReason, Pooling, Request, Stats, Update
-from manylora.scheduler.budget import Budget
-from manylora.scheduler.cache.manager import Admission, Cache
+from manylora.protocol import FinishReason, Request, Stats, Update
+from manylora.scheduler.budget import StepBudget
+from manylora.scheduler.cache.manager import CacheAdmission, CacheManager
 from manylora.scheduler.drafts.speculator import Speculator
-from manylora.scheduler.fair_queue import service_after
-from manylora.scheduler.plan import LAST_SAMPLED, NOT_FINITE, Limits, Plan, Result, Scoring
-from manylora.scheduler.policy.queue import Queue
+from manylora.scheduler.fair_queue import service_after_prefill
+from manylora.scheduler.plan import NOT_FINITE, Limits, Readout, Result
+from manylora.scheduler.policy.queue import SchedulerQueue
+from manylora.scheduler.prefetch import AdapterPrefetcher
 from manylora.scheduler.residency import Residency
-from manylora.scheduler.sequence import Matcher, Sequence
-from manylora.scheduler.step import Step
+from manylora.scheduler.sampling import SamplingInputs, SamplingTable
+from manylora.scheduler.sequence import NO_ROW, Sequence, Span, TokenConstraint
+from manylora.scheduler.step import Step, build_step
 
-_LONG_STEP = 4096
-"""In tokens, where the device's pace has not been measured."""
+_LONG_STEP_TOKENS = 4096
+"""A step of this many tokens counts as long, on a device with no measured prefill budget."""
 
 
 class Scheduler:
+    """Makes each step with `plan`, and takes in its result with `commit`."""
+
     def __init__(
         self,
         limits: Limits,
@@ -38,292 +45,325 @@ class Scheduler:
         fair: bool = False,
         speculation: Speculation | None = None,
     ) -> None:
-        self.cache = Cache(limits)
-        self._speculator = Speculator(speculation, limits, self.cache) if speculation else None
+        self.cache = CacheManager(limits)
         self.residency = Residency(limits.adapter_bytes)
+        self.is_express = False
+        """Whether the last step that was planned holds only quiet tenants' prompts."""
         self._limits = limits
+        self._queue = SchedulerQueue(limits, self.residency, fair)
+        self._prefetcher = AdapterPrefetcher(self._queue, self.residency, limits.rows)
+        self._speculator: Speculator | None = None
+        if speculation:
+            self._speculator = Speculator(speculation, limits, self.cache)
+        self._sampling: SamplingTable | None = None
+        if limits.readout is Readout.LAST_TOKEN:
+            self._sampling = SamplingTable(limits.rows)
+
         self._seeds = random.Random(seed)
         self._arrivals = itertools.count()
         self._sequences: dict[str, Sequence] = {}
-        self._queue = Queue(limits, self.residency, fair)
-        self._rows = list(reversed(range(limits.rows)))
-        # Pooling keeps nothing in a row, so the step in flight takes none from the next.
-        if not limits.generates:
-            self._rows *= 2
-        self.is_express = False
-        """Whether the last step planned is a quiet tenant's own."""
+        self._free_rows = list(reversed(range(limits.rows)))
+        if not limits.keeps_state:
+            # Nothing is kept in a row, so the step in flight takes none from the next.
+            self._free_rows *= 2
         self._updates: list[Update] = []
-        self._preemptions = self._prefix_queries = self._prefix_hits = self._steps = (
-            self._step_tokens
-        ) = 0
 
-    def add(self, request: Request, matcher: Matcher | None = None) -> None:
-        self._sequences[request.id] = sequence = Sequence(
-            request, next(self._arrivals), self._seeds.getrandbits(64)
-        )
-        sequence.matcher = matcher
-        self._queue.add(sequence)
+        self._num_preemptions = 0
+        self._num_prefix_queries = 0
+        self._num_prefix_hits = 0
+        self._num_steps = 0
+        self._num_step_tokens = 0
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._sequences
 
+    def add(self, request: Request, matcher: TokenConstraint | None = None) -> None:
+        """Queue a request. One that has a grammar comes with its matcher."""
+        sequence = Sequence(request, next(self._arrivals), self._seeds.getrandbits(64))
+        sequence.matcher = matcher
+        self._sequences[request.id] = sequence
+        self._queue.add(sequence)
+
     def abort(self, request_id: str) -> None:
-        if sequence := self._sequences.get(request_id):
-            self._finish(sequence, "abort")
+        """End a request, unless it has finished already."""
+        if request_id in self._sequences:
+            self._finish(self._sequences[request_id], "abort")
 
     def fail_adapter(self, digest: str, error: ManyloraError) -> None:
-        for sequence in self._queue.awaiting(digest):
+        """End the requests that waited for an adapter whose upload has failed."""
+        for sequence in self._queue.holders_of(digest):
             self._finish(sequence, "error", error=error)
         self.residency.failed(digest)
 
     def take_updates(self) -> list[Update]:
-        updates, self._updates = self._updates, []
+        """Return what requests have produced since the last call."""
+        updates = self._updates
+        self._updates = []
         return updates
 
     def stats(self) -> Stats:
+        speculator = self._speculator
         return Stats(
             running=len(self._queue.running),
-            waiting=len(self._queue),
+            waiting=self._queue.num_waiting,
             kv_usage=self.cache.usage,
             adapter_bytes=self.residency.used,
-            preemptions=self._preemptions,
-            prefix_queries=self._prefix_queries,
-            prefix_hits=self._prefix_hits,
-            steps=self._steps,
-            step_tokens=self._step_tokens,
-            guessed=self._speculator.guessed if self._speculator else 0,
-            accepted=self._speculator.accepted if self._speculator else 0,
+            preemptions=self._num_preemptions,
+            prefix_queries=self._num_prefix_queries,
+            prefix_hits=self._num_prefix_hits,
+            steps=self._num_steps,
+            step_tokens=self._num_step_tokens,
+            drafted=speculator.num_drafted if speculator else 0,
+            accepted=speculator.num_accepted if speculator else 0,
         )
 
+    # Planning a step.
+
     def plan(self) -> Step | None:
-        """The next step, which the caller must launch.
+        """Return the next step, which the caller must launch, or None if nothing can run.
 
         At most one earlier step may be uncommitted.
         """
         queue = self._queue
-        for sequence, error in queue.warm_up():
-            self._finish(sequence, "error", error=error)
-        for sequence in queue.arena_victims():
-            self._preempt(sequence)
-            queue.cool(sequence)
-        # Claims are listed first: one that this plan preempts has a token in flight, and cannot
-        # start again yet.
-        claims = queue.claims() if self._limits.generates else []
-        preemptions = self._preemptions
-        for sequence in [each for each in queue.running if each.covered < each.length < each.limit]:
-            self._grow(sequence)
-        started = [sequence for sequence in claims if self._claim(sequence)]
-        started = [sequence for sequence in started if sequence.row >= 0]
-        express = queue.take_express(started)
+        queue.promote_oldest()
+        self._prefetch_adapters()
+
+        # Claims are listed first: a sequence that this plan preempts has a token in flight, and
+        # cannot start again yet.
+        claims = queue.claims() if self._limits.keeps_state else []
+        preemptions_before = self._num_preemptions
+        self._grow_running()
+        express = queue.take_express(self._start_claims(claims))
         self.is_express = bool(express)
-        spans: list[tuple[Sequence, int]] = []
-        budget = self._continue(express or queue.running, spans, queue.reserved_tokens())
-        if preemptions == self._preemptions and not express:
-            self._admit(spans, budget)
+
+        spans: list[Span] = []
+        budget = self._schedule_running(express or queue.running, spans)
+        if self._num_preemptions == preemptions_before and not express:
+            self._schedule_waiting(spans, budget)
         if not spans:
             return None
+
         queue.charge(spans)
-        step = self._launch(spans)
-        return self._speculator.widen(step) if self._speculator else step
+        changes = self.cache.take_changes()
+        step = build_step(spans, self.residency.offset, changes, self._limits.readout)
+        self._num_steps += 1
+        self._num_step_tokens += len(step.plan.token_ids)
+        if self._speculator:
+            return self._speculator.add_drafts(step)
+        return step
+
+    def sampling_inputs(self, step: Step) -> SamplingInputs | None:
+        """Return how to sample the step's tokens, or None if it samples none.
+
+        Penalties and grammars read the tokens before, so the step before must be committed.
+        """
+        if self._sampling is None or not step.ending:
+            return None
+        return self._sampling.gather(step)
 
     def runs_alone(self, step: Step) -> bool:
-        """Whether the next step must not be planned until this one has ended.
+        """Return whether the next step must not be planned until this one has ended.
 
         Behind a long step, a second would double a quiet tenant's wait, and planning takes little
-        beside it.
+        time beside it.
         """
         if step.drafts:
             return True
         if not self._queue.expects_quiet_tenant():
             return False
-        if (pace := self._limits.pace) is None:
-            return len(step.plan.token_ids) >= _LONG_STEP
-        starts, counts = step.plan.starts, step.plan.counts
-        return bool(counts @ (1 + (starts + counts / 2) / pace.context) >= pace.tokens / 2)
+        plan = step.plan
+        budget = self._limits.prefill_budget
+        if budget is None:
+            return len(plan.token_ids) >= _LONG_STEP_TOKENS
+        cost_per_token = 1 + (plan.starts + plan.counts / 2) / budget.context
+        return bool(plan.counts @ cost_per_token >= budget.tokens / 2)
 
-    def _continue(
-        self, sequences: list[Sequence], spans: list[tuple[Sequence, int]], reserved: int
-    ) -> Budget:
-        """Decoding goes first, and then the prompts of the least served.
+    def _prefetch_adapters(self) -> None:
+        for sequence, error in self._prefetcher.fetch():
+            self._finish(sequence, "error", error=error)
+        for sequence in self._prefetcher.make_room():
+            self._preempt(sequence)
+            self._prefetcher.release(sequence)
 
-        Returns what is left of the step.
-        """
-        tokens, prompts = self._limits.step_tokens, []
+    def _grow_running(self) -> None:
+        """Give running sequences the pages for their next span, preempting the least urgent."""
+        growing = [
+            sequence
+            for sequence in self._queue.running
+            if sequence.num_allocated < sequence.num_tokens < sequence.max_length
+        ]
+        for sequence in growing:
+            # The least urgent may be this very sequence.
+            while sequence.row != NO_ROW and not self.cache.grow(sequence):
+                self._preempt(self._queue.least_urgent())
+
+    def _start_claims(self, claims: list[Sequence]) -> list[Sequence]:
+        """Start sequences ahead of the rest, if need be by preemption. Return those that run."""
+        for claim in claims:
+            while not self._has_room_to_decode() or self._start(claim) is CacheAdmission.FULL:
+                victim = self._queue.victim_for(claim)
+                if victim is None:
+                    break
+                self._preempt(victim)
+        return [claim for claim in claims if claim.row != NO_ROW]
+
+    def _has_room_to_decode(self) -> bool:
+        return len(self._queue.running) < self._limits.step_tokens
+
+    def _schedule_running(self, sequences: list[Sequence], spans: list[Span]) -> StepBudget:
+        """Add the decodes, and then the prefills of the least served. Return the budget left."""
+        num_free = self._limits.step_tokens
+        num_reserved = self._queue.reserved_tokens()
+        prefills = []
         for sequence in sequences:
-            if sequence.length == sequence.limit:
-                continue
-            if sequence.length - sequence.launched > 1:
-                prompts.append(sequence)
-            elif tokens > reserved:
-                tokens -= 1
+            if sequence.num_tokens == sequence.max_length:
+                continue  # its last token is in flight
+            if sequence.num_tokens - sequence.num_scheduled > 1:
+                prefills.append(sequence)
+            elif num_free > num_reserved:
+                num_free -= 1
                 spans.append((sequence, 1))
-                if sequence.length >= (sequence.published + 1) * PAGE_TOKENS:
-                    self.cache.publish(sequence, sequence.length)
-        budget = Budget(tokens)
-        if self._limits.pace and any(sequence.request.stream for sequence, _ in spans):
-            budget.keep(self._limits.pace)
-        for sequence in sorted(prompts, key=service_after):
+                if sequence.num_tokens >= (sequence.num_cached_pages + 1) * PAGE_TOKENS:
+                    self.cache.cache_full_pages(sequence, sequence.num_tokens)
+
+        prefill_budget = self._limits.prefill_budget
+        if prefill_budget and any(sequence.request.stream for sequence, _ in spans):
+            budget = StepBudget(num_free, prefill_budget)
+        else:
+            budget = StepBudget(num_free)
+        for sequence in sorted(prefills, key=service_after_prefill):
             if budget:
-                self._add_span(spans, sequence, budget)
+                spans.append(self._next_chunk(sequence, budget))
         return budget
 
-    def _admit(self, spans: list[tuple[Sequence, int]], budget: Budget) -> None:
-        for sequence in self._queue.ready() if self._rows and budget else ():
-            fits = self._limits.generates or (
-                sequence.length <= budget.tokens and len(spans) < self._limits.rows
-            )
-            if not (budget and fits) or self._start(sequence) is Admission.FULL:
+    def _schedule_waiting(self, spans: list[Span], budget: StepBudget) -> None:
+        """Start waiting sequences, in the queue's order, until something is full."""
+        if not self._free_rows or not budget:
+            return
+        runs_whole = not self._limits.keeps_state
+        for sequence in self._queue.startable():
+            if not budget:
                 break
-            if sequence.row >= 0:
-                self._add_span(spans, sequence, budget)
+            if runs_whole and (
+                sequence.num_tokens > budget.tokens or len(spans) >= self._limits.rows
+            ):
+                break
+            admission = self._start(sequence)
+            if admission is CacheAdmission.FULL:
+                break
+            if admission is CacheAdmission.ADMITTED:
+                spans.append(self._next_chunk(sequence, budget))
 
-    def _add_span(
-        self, spans: list[tuple[Sequence, int]], sequence: Sequence, budget: Budget
-    ) -> None:
-        count = min(sequence.length, sequence.covered) - sequence.launched
-        if sequence.launched < sequence.adapter_from:  # a span has one adapter
-            count = min(count, sequence.adapter_from - sequence.launched)
-        spans.append((sequence, count := budget.take(count, sequence.launched)))
-        if sequence.launched + count >= (sequence.published + 1) * PAGE_TOKENS:
-            self.cache.publish(sequence, sequence.launched + count)
+    def _next_chunk(self, sequence: Sequence, budget: StepBudget) -> Span:
+        """Return the longest span that the sequence's pages, its segment and the budget allow."""
+        start = sequence.num_scheduled
+        stop = min(sequence.num_tokens, sequence.num_allocated, sequence.segment_end(start))
+        count = budget.take(stop - start, start)
+        if start + count >= (sequence.num_cached_pages + 1) * PAGE_TOKENS:
+            self.cache.cache_full_pages(sequence, start + count)
+        return sequence, count
 
-    def _claim(self, sequence: Sequence) -> bool:
-        while (
-            len(self._queue.running) >= self._limits.step_tokens
-            or self._start(sequence) is Admission.FULL
-        ):
-            if (victim := self._queue.victim_for(sequence)) is None:
-                return False
-            self._preempt(victim)
-        return sequence.row >= 0
-
-    def _start(self, sequence: Sequence) -> Admission:
-        """Give the sequence a row and its pages, if both are free."""
-        admission = self.cache.admit(sequence, self._rows[-1]) if self._rows else Admission.FULL
-        if admission is not Admission.ADMITTED:
+    def _start(self, sequence: Sequence) -> CacheAdmission:
+        """Give a waiting sequence a row and its pages, if both are free."""
+        if not self._free_rows:
+            return CacheAdmission.FULL
+        admission = self.cache.admit(sequence, self._free_rows[-1])
+        if admission is not CacheAdmission.ADMITTED:
             return admission
-        if sequence.arrived is not None:
-            sequence.queued_seconds, sequence.arrived = time.monotonic() - sequence.arrived, None
-            sequence.cached_tokens = sequence.launched
-            self._prefix_queries += sequence.length * self.cache.reuses_prefixes
-            self._prefix_hits += sequence.launched
-        sequence.row = self._rows.pop()
+        if sequence.queued_since is not None:  # a restart after preemption does not count
+            sequence.queued_seconds = time.monotonic() - sequence.queued_since
+            sequence.queued_since = None
+            sequence.cached_tokens = sequence.num_scheduled
+            self._num_prefix_hits += sequence.num_scheduled
+            if self.cache.reuses_prefixes:
+                self._num_prefix_queries += sequence.num_tokens
+        sequence.row = self._free_rows.pop()
+        if self._sampling:
+            self._sampling.add(sequence)
         self._queue.start(sequence)
         return admission
 
-    def _grow(self, sequence: Sequence) -> None:
-        """Get pages for the sequence's next span, preempting the least urgent, which may be itself."""
-        while sequence.row >= 0 and not self.cache.grow(sequence):
-            self._preempt(self._queue.least_urgent())
-
     def _preempt(self, sequence: Sequence) -> None:
-        self._vacate(sequence)
+        """Send a running sequence back to wait. It later recomputes what is no longer cached."""
+        self._free_row_and_pages(sequence)
         self._queue.requeue(sequence)
-        self._preemptions += 1
+        self._num_preemptions += 1
 
-    def _launch(self, spans: list[tuple[Sequence, int]]) -> Step:
-        by_adapter: dict[str | None, list[tuple[Sequence, int]]] = {}
-        for span in spans:
-            sequence = span[0]
-            digest = sequence.digest if sequence.launched >= sequence.adapter_from else None
-            by_adapter.setdefault(digest, []).append(span)
-        digests = sorted(
-            by_adapter, key=lambda digest: self.residency.offset(digest) if digest else -1
-        )
-        spans = [span for digest in digests for span in by_adapter[digest]]
-        starts = [sequence.launched for sequence, _ in spans]
-        token_ids = np.full(sum(count for _, count in spans), LAST_SAMPLED, np.int32)
-        places = token_ids.view(np.uint32).data  # quicker to fill than the array itself
-        ending, scored, scorings, first = [], [], [], 0
-        for index, (sequence, count) in enumerate(spans):
-            start = sequence.launched
-            sequence.launched = stop = start + count
-            if start < len(sequence.tokens):
-                known = sequence.tokens[start:stop]
-                places[first : first + len(known)] = known
-                if sequence.unscored and (scoring := _scoring(sequence, start, stop, first)):
-                    scored.append(sequence)
-                    scorings.append(scoring)
-            if stop == sequence.length:
-                sequence.length += 1
-                ending.append(index)
-            first += count
-        self._steps += 1
-        self._step_tokens += first
-        plan = Plan(
-            token_ids=token_ids,
-            rows=np.array([sequence.row for sequence, _ in spans]),
-            starts=np.array(starts),
-            counts=np.array([count for _, count in spans]),
-            groups=list(
-                zip(digests, itertools.accumulate(len(by_adapter[d]) for d in digests), strict=True)
-            ),
-            ending=np.array(ending, np.int64),
-            cache=self.cache.take_changes(),
-            scorings=scorings,
-            pooling=()
-            if self._limits.generates
-            else [p for s, _ in spans if isinstance(p := s.request.params, Pooling)],
-        )
-        return Step(plan, [spans[index][0] for index in ending], scored)
+    def _free_row_and_pages(self, sequence: Sequence) -> None:
+        self._free_rows.append(sequence.row)
+        self.cache.release(sequence)
+        if self._sampling:
+            self._sampling.remove(sequence)
+        sequence.row = NO_ROW
+
+    # Committing its result.
 
     def commit(self, step: Step, result: Result) -> None:
+        """Take in a step's result. A sequence that has finished since the launch is passed over."""
+        self._commit_prompt_logprobs(step, result)
+        self._commit_pooled(step, result)
+        self._commit_tokens(step, result)
+
+    def _commit_prompt_logprobs(self, step: Step, result: Result) -> None:
         for sequence, logprobs in zip(step.scored, result.prompt_logprobs, strict=True):
             if sequence.finished or sequence.prompt_logprobs is None:
                 continue
             sequence.prompt_logprobs += logprobs
             if any(math.isnan(entry.logprob) for entry in logprobs):
-                self._overflow(sequence)
-        for sequence, pooled in zip(step.ending, result.pooled, strict=False):
-            if not sequence.finished:
-                self._finish(sequence, "stop", pooled) if math.isfinite(
-                    pooled[0]
-                ) else self._overflow(sequence)
-        places = (
-            self._speculator.verify(step, result)
-            if self._speculator and step.drafts
-            else range(len(result.tokens))
-        )
-        for index in places:
-            if not (sequence := step.ending[index]).finished:
-                tokens = result.tokens[index]
-                if (
-                    sequence.logprobs is not None
-                    and sequence.sampling.max_tokens
-                    and tokens[0] != NOT_FINITE
-                ):
-                    sequence.logprobs += result.logprobs[index]
-                self._extend(sequence, tokens)
+                self._fail_non_finite(sequence)
 
-    def _extend(self, sequence: Sequence, tokens: list[int]) -> None:
-        sampling = sequence.sampling
+    def _commit_pooled(self, step: Step, result: Result) -> None:
+        for sequence, pooled in zip(step.ending, result.pooled, strict=False):
+            if sequence.finished:
+                continue
+            if math.isfinite(pooled[0]):
+                self._finish(sequence, "stop", pooled)
+            else:
+                self._fail_non_finite(sequence)
+
+    def _commit_tokens(self, step: Step, result: Result) -> None:
+        indices: Iterable[int] = range(len(result.tokens))
+        if self._speculator and step.drafts:
+            indices = self._speculator.verify(step, result)
+        for index in indices:
+            sequence = step.ending[index]
+            if sequence.finished:
+                continue
+            tokens = result.tokens[index]
+            if sequence.logprobs is not None and tokens[0] != NOT_FINITE:
+                sequence.logprobs += result.logprobs[index]
+            self._append_tokens(sequence, tokens)
+
+    def _append_tokens(self, sequence: Sequence, tokens: list[int]) -> None:
         for token in tokens:
             if token == NOT_FINITE:
-                return self._overflow(sequence)
-            if not sampling.max_tokens:
-                return self._finish(sequence, "length")
+                self._fail_non_finite(sequence)
+                return
             sequence.tokens.append(token)
-            if token in sampling.stop_token_ids:
-                return self._finish(sequence, "stop")
-            if len(sequence.tokens) == sequence.limit:
-                return self._finish(sequence, "length")
+            if token in sequence.sampling.stop_token_ids:
+                self._finish(sequence, "stop")
+                return
+            if len(sequence.tokens) == sequence.max_length:
+                self._finish(sequence, "length")
+                return
             if sequence.matcher:
                 try:
                     sequence.matcher.accept(token)
                 except ManyloraError as error:
-                    return self._finish(sequence, "error", error=error)
+                    self._finish(sequence, "error", error=error)
+                    return
         if sequence.request.stream:
-            self._updates.append(sequence.report())
+            self._updates.append(sequence.take_update())
 
-    def _overflow(self, sequence: Sequence) -> None:
+    def _fail_non_finite(self, sequence: Sequence) -> None:
         adapter = sequence.request.adapter
+        culprit = f"Adapter {adapter.ref.name!r}" if adapter else "The base model"
         error = NumericalError(
-            f"{f'Adapter {adapter.ref.name!r}' if adapter else 'The base model'} gave no finite "
-            "output for this request. Either its activations overflowed (try --dtype bfloat16 or "
-            "float32, and check that training did not diverge), or the request's own constraints "
-            "rule out every token."
+            f"{culprit} gave no finite output for this request. Either its activations overflowed "
+            "(try --dtype bfloat16 or float32, and check that training did not diverge), or the "
+            "request's own constraints rule out every token."
         )
-        self.cache.forget(sequence)
+        self.cache.forget(sequence)  # its keys and values may not be finite either
         self._finish(sequence, "error", error=error)
 
     def _finish(
@@ -335,29 +375,11 @@ class Scheduler:
     ) -> None:
         sequence.finished = True
         del self._sequences[sequence.request.id]
-        if sequence.row >= 0:
+        if sequence.row != NO_ROW:
             if not error:
-                self.cache.publish(sequence, sequence.launched)
-            self._vacate(sequence)
+                self.cache.cache_full_pages(sequence, sequence.num_scheduled)
+            self._free_row_and_pages(sequence)
         if self._speculator:
             self._speculator.finish(sequence)
         self._queue.remove(sequence)
-        self._updates.append(sequence.report(reason, pooled, error))
-
-    def _vacate(self, sequence: Sequence) -> None:
-        self._rows.append(sequence.row)
-        self.cache.release(sequence)
-        sequence.row = -1
-
-
-def _scoring(sequence: Sequence, start: int, stop: int, first: int) -> Scoring | None:
-    """The prompt logprobs that a span adds.
-
-    After a preemption, its first ones may be known already.
-    """
-    known = sequence.prompt_length - 1 - sequence.unscored
-    targets = np.array(sequence.tokens[known + 1 : min(stop + 1, sequence.prompt_length)], np.int32)
-    sequence.unscored -= len(targets)
-    top = sequence.sampling.prompt_logprobs or 0
-    digest = sequence.digest if start >= sequence.adapter_from else None
-    return Scoring(first + known - start, targets, top, digest) if len(targets) else None
+        self._updates.append(sequence.take_update(reason, pooled, error))

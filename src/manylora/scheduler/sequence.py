@@ -1,7 +1,8 @@
+"""The scheduler's record of one request."""
+
 import hashlib
 import time
 from array import array
-from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -10,163 +11,157 @@ from manylora.config.engine import PAGE_TOKENS
 from manylora.errors import ManyloraError
 from manylora.protocol import FinishReason, Logprobs, Request, Sampling, Update
 from manylora.scheduler.fair_queue import FairQueue
+from manylora.scheduler.segments import Segment, find_segments
 
-_POOLING = Sampling(max_tokens=1)
+NO_ROW = -1
+"""The row of a sequence that is not running."""
+
+_ONE_RESULT = Sampling(max_tokens=1)
+"""A pooling request is scheduled like one that generates a single token."""
 
 
-class Matcher(Protocol):
-    """The state of a grammar or a thinking budget."""
+class TokenConstraint(Protocol):
+    """The state of a sequence's grammar or thinking budget, as far as the scheduler needs it."""
 
     @property
-    def num_free_tokens(self) -> int: ...
+    def num_free_tokens(self) -> int:
+        """How many of the next tokens are sure to need no mask."""
 
-    def accept(self, token: int) -> None: ...
+    def accept(self, token: int) -> None:
+        """Advance by a sampled token, or raise if the grammar has reached a dead end."""
 
 
 class Sequence:
-    """A request's progress. `tokens` is confirmed; `length` and `launched` also count the steps in
-    flight.
+    """A request's progress.
+
+    `tokens` holds only what has been committed. `num_tokens` and `num_scheduled` run ahead of it:
+    they also count the steps in flight.
     """
 
-    flow: FairQueue
-    """Set by the queue."""
+    fair_queue: FairQueue
+    """The queue of its tenant, fairness id or adapter. It is set when the sequence is queued."""
 
     def __init__(self, request: Request, arrival: int, seed: int) -> None:
+        sampling = request.params if isinstance(request.params, Sampling) else _ONE_RESULT
         self.request = request
-        self.sampling = sampling = (
-            request.params if isinstance(request.params, Sampling) else _POOLING
-        )
+        self.sampling = sampling
         self.digest = request.adapter.ref.digest if request.adapter else None
         self.order = (request.priority, arrival)
-        """Waiting may improve the priority."""
-        self.seed = (seed if sampling.seed is None else sampling.seed) % 2**64
-        self.matcher: Matcher | None = None
-        self._reads_history = bool(
-            sampling.min_tokens
-            or sampling.bad_words
-            or (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
-            != (1, 0, 0)
-        )
-        self.shapes_logits = bool(
-            self._reads_history
-            or sampling.logit_bias
-            or sampling.grammar
-            or sampling.allowed_token_ids is not None
-        )
-
-        self.suppressed = (
-            array("q", sampling.suppressed_tokens).tobytes() if sampling.suppressed_tokens else b""
-        )
-        """As int64. Bytes keep their hash, so that rows are grouped by them cheaply."""
+        """Lower goes first. Waiting may improve the priority."""
+        if sampling.seed is not None:
+            seed = sampling.seed
+        self.seed = seed % 2**64
+        self.matcher: TokenConstraint | None = None
 
         self.tokens = array("I", request.token_ids)  # unsigned, because that converts twice as fast
-        self.length = len(self.tokens)
-        self.prompt_length = self.length - request.generated
-        self.limit = self.prompt_length + max(1, sampling.max_tokens)
-        self.adapter_from = (
-            self._find(request.adapter.invocation)
-            if request.adapter and request.adapter.invocation
-            else 0
+        self.num_tokens = len(self.tokens)
+        """The length, with the tokens that steps in flight will sample."""
+        self.num_prompt_tokens = self.num_tokens - request.generated
+        self.max_length = self.num_prompt_tokens + sampling.max_tokens
+        self.segments = find_segments(
+            request.adapter, self.tokens, self.num_prompt_tokens, self.max_length
         )
-        """Earlier positions are the base model's."""
-        self.launched = 0
-        """Tokens whose keys and values a launched step computes."""
-        self.unscored = 0 if sampling.prompt_logprobs is None else self.length - 1
-        """Prompt logprobs that no step has been launched for."""
+        self.num_scheduled = 0
+        """How many tokens are cached, or are computed by a step that has been launched."""
+        self.num_unscored = 0
+        """How many prompt logprobs no step has been launched for."""
 
-        self.row = -1
-        self.covered = 0
-        """The position up to which spans may go before the cache has to grow."""
-        self.published = 0
-        """Pages offered to the prefix cache."""
-        self.warm = False
-        """Whether it holds its adapter, if it has one."""
-        self.waited = 0
-        """Steps spent at the head of the queue without room for its adapter."""
+        self.row = NO_ROW
+        self.num_allocated = 0
+        """The position up to which spans may go before the cache manager must be asked again."""
+        self.num_cached_pages = 0
+        """How many of its pages have been offered to the prefix cache."""
+        self.holds_adapter = False
+        """Whether it keeps its adapter, if it has one, in the arena."""
+        self.steps_blocked = 0
+        """How many steps it has spent first in line without room for its adapter."""
         self.finished = False
 
-        self.logprobs: list[Logprobs] | None = None if sampling.logprobs is None else []
-        self.prompt_logprobs: list[Logprobs] | None = (
-            None if sampling.prompt_logprobs is None else []
-        )
+        # The logprobs that have not been reported yet, or None if none are asked for.
+        self.logprobs: list[Logprobs] | None = None
+        self.prompt_logprobs: list[Logprobs] | None = None
+        if sampling.logprobs is not None:
+            self.logprobs = []
+        if sampling.prompt_logprobs is not None:
+            self.prompt_logprobs = []
+            self.num_unscored = self.num_tokens - 1
+
         self.cached_tokens = 0
         self.queued_seconds = 0.0
-        self.arrived: float | None = time.monotonic()
-        self._reported = self.length
-        self._hashes: list[bytes] = []
+        self.queued_since: float | None = time.monotonic()
+        """When it arrived, or None once it has first started."""
+        self._num_reported = self.num_tokens
+        self._page_hashes: list[bytes] = []
 
-    def _find(self, invocation: tuple[int, ...]) -> int:
-        """Where it last starts in the prompt, or else the end of the sequence."""
-        prompt, wanted = (
-            self.tokens[: self.prompt_length].tobytes(),
-            array("I", invocation).tobytes(),
-        )
-        size, at = self.tokens.itemsize, prompt.rfind(wanted)
-        while at > 0 and at % size:  # these bytes straddle tokens
-            at = prompt.rfind(wanted, 0, at + len(wanted) - 1)
-        return self.limit if at < 0 else at // size
+    @property
+    def adapter_from(self) -> int:
+        """The position from which its adapter applies. It is above 0 only for an aLoRA."""
+        for segment in self.segments:
+            if segment.digest:
+                return segment.start
+        return 0
 
     @property
     def num_free_tokens(self) -> int:
         """How many tokens can be sampled after `tokens` without knowing the ones between."""
-        if self._reads_history:
+        if self.sampling.reads_history:
             return 0
-        return self.matcher.num_free_tokens if self.matcher else self.limit
+        if self.matcher:
+            return self.matcher.num_free_tokens
+        return self.max_length
 
-    # Lists that may be as long as the vocabulary become arrays once, not at every step.
+    def segment_at(self, position: int) -> Segment:
+        """Return the segment that the token at this position belongs to."""
+        return next(segment for segment in reversed(self.segments) if segment.start <= position)
 
-    @cached_property
-    def logit_bias(self) -> tuple[np.ndarray, np.ndarray]:
-        bias = self.sampling.logit_bias
-        return np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
-
-    @cached_property
-    def stop_tokens(self) -> np.ndarray:
-        return np.fromiter(self.sampling.stop_token_ids, np.int64)
-
-    @cached_property
-    def allowed_tokens(self) -> np.ndarray:
-        """One bit a token, as far as the last that is allowed."""
-        tokens = np.array(self.sampling.allowed_token_ids, np.int64)
-        return np.packbits(np.bincount(tokens) > 0, bitorder="little")
+    def segment_end(self, position: int) -> int:
+        """Return the position at which a span that starts at `position` must end."""
+        for segment in self.segments:
+            if segment.start > position:
+                return segment.start
+        return self.max_length
 
     def page_hash(self, index: int) -> bytes:
-        """Names a full page by every token up to its end, and by the adapter's content if that
-        reaches into it.
+        """Return a full page's key in the prefix cache.
+
+        It covers the cache salt, and every token and segment up to the page's end.
         """
-        hashes = self._hashes
-        while (page := len(hashes)) <= index:
-            before = hashes[-1] if hashes else ascii(self.request.cache_salt).encode()
-            if self.digest and page == self.adapter_from // PAGE_TOKENS:
-                before = hashlib.sha256(
-                    before + f"{self.digest} {self.adapter_from}".encode()
-                ).digest()
-            hashes.append(
-                hashlib.sha256(
-                    before + self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]
-                ).digest()
-            )
+        hashes = self._page_hashes
+        while len(hashes) <= index:
+            start = len(hashes) * PAGE_TOKENS
+            stop = start + PAGE_TOKENS
+            parent = hashes[-1] if hashes else ascii(self.request.cache_salt).encode()
+            for segment in self.segments:
+                if start <= segment.start < stop and segment.hash_key:
+                    parent = hashlib.sha256(parent + segment.hash_key).digest()
+            hashes.append(hashlib.sha256(parent + self.tokens[start:stop]).digest())
         return hashes[index]
 
-    def report(
+    def take_update(
         self,
         reason: FinishReason | None = None,
         pooled: np.ndarray | None = None,
         error: ManyloraError | None = None,
     ) -> Update:
-        """Hand over what has not been reported yet."""
-        tokens, self._reported = self.tokens[self._reported :].tolist(), len(self.tokens)
-        logprobs, prompt_logprobs = self.logprobs, self.prompt_logprobs
-        self.logprobs, self.prompt_logprobs = None if logprobs is None else [], None
-        timing = self.cached_tokens, self.queued_seconds
-        return Update(
+        """Return all that has not been reported yet, and count it as reported."""
+        update = Update(
             self.request.id,
             self.digest,
-            tokens,
+            self.tokens[self._num_reported :].tolist(),
             reason,
-            logprobs,
-            prompt_logprobs,
-            *timing,
+            self.logprobs,
+            self.prompt_logprobs,
+            self.cached_tokens,
+            self.queued_seconds,
             pooled,
             error,
         )
+        self._num_reported = len(self.tokens)
+        if self.logprobs is not None:
+            self.logprobs = []
+        self.prompt_logprobs = None
+        return update
+
+
+Span = tuple[Sequence, int]
+"""A sequence, and how many of its tokens a step computes."""

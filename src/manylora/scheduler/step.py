@@ -1,8 +1,14 @@
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+"""Turns the spans that the scheduler has chosen into a plan for the runner."""
 
-from manylora.scheduler.plan import Plan
-from manylora.scheduler.sequence import Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import cast
+
+import numpy as np
+
+from manylora.protocol import Pooling
+from manylora.scheduler.plan import LAST_SAMPLED, CacheChanges, Plan, Readout, Scoring
+from manylora.scheduler.sequence import Sequence, Span
 
 
 @dataclass(frozen=True)
@@ -11,8 +17,120 @@ class Step:
 
     plan: Plan
     ending: list[Sequence]
+    """The sequence of each of the plan's ending spans."""
     scored: list[Sequence]
+    """The sequence of each of the plan's scorings."""
     drafts: Mapping[Sequence, list[int]] = field(default_factory=dict)
-    """If it has any, lengths are unknown until it is committed, and no other step may be planned
-    before that.
+    """Draft tokens. They leave lengths unknown, so no step may be planned before this one ends."""
+
+
+def build_step(
+    spans: list[Span], arena_offset: Callable[[str], int], changes: CacheChanges, readout: Readout
+) -> Step:
+    """Lay the spans out as one flat batch, and count their tokens as scheduled."""
+    spans, groups = _order_by_adapter(spans, arena_offset)
+    starts = np.array([sequence.num_scheduled for sequence, _ in spans])
+    counts = [count for _, count in spans]
+    token_ids = np.full(sum(counts), LAST_SAMPLED, np.int32)
+    token_view = token_ids.view(np.uint32).data  # quicker to fill than the array itself
+
+    ending_spans = []
+    to_score = []
+    offset = 0  # of the span in the flat batch
+    for index, (sequence, count) in enumerate(spans):
+        start = sequence.num_scheduled
+        stop = start + count
+        sequence.num_scheduled = stop
+        if start < len(sequence.tokens):
+            known = sequence.tokens[start:stop]
+            token_view[offset : offset + len(known)] = known
+            if sequence.num_unscored:
+                to_score.append((sequence, start, offset))
+        if stop == sequence.num_tokens:
+            sequence.num_tokens += 1
+            ending_spans.append(index)
+        offset += count
+
+    span_counts = np.array(counts)
+    ending = np.array(ending_spans, np.int64)
+    scored, scorings, scored_indices = _plan_scorings(to_score, len(ending))
+    pooling: list[Pooling] = []
+    if readout is not Readout.LAST_TOKEN:
+        pooling = cast(list[Pooling], [sequence.request.params for sequence, _ in spans])
+    plan = Plan(
+        token_ids=token_ids,
+        rows=np.array([sequence.row for sequence, _ in spans]),
+        starts=starts,
+        counts=span_counts,
+        groups=groups,
+        ending=ending,
+        logit_indices=_logit_indices(readout, offset, span_counts, ending, scored_indices),
+        cache=changes,
+        scorings=scorings,
+        pooling=pooling,
+    )
+    return Step(plan, [spans[index][0] for index in ending_spans], scored)
+
+
+def _order_by_adapter(
+    spans: list[Span], arena_offset: Callable[[str], int]
+) -> tuple[list[Span], list[tuple[str | None, int]]]:
+    """Return the spans and `Plan.groups`: the base model first, then adapters in arena order."""
+    by_adapter: dict[str | None, list[Span]] = {}
+    for span in spans:
+        sequence = span[0]
+        segment = sequence.segments[-1]  # where nearly every span is, which saves a call
+        if sequence.num_scheduled < segment.start:
+            segment = sequence.segment_at(sequence.num_scheduled)
+        by_adapter.setdefault(segment.digest, []).append(span)
+
+    ordered: list[Span] = []
+    groups = []
+    for digest in sorted(by_adapter, key=lambda digest: arena_offset(digest) if digest else -1):
+        ordered += by_adapter[digest]
+        groups.append((digest, len(ordered)))
+    return ordered, groups
+
+
+def _plan_scorings(
+    to_score: list[tuple[Sequence, int, int]], first: int
+) -> tuple[list[Sequence], list[Scoring], list[np.ndarray]]:
+    """Plan the prompt logprobs of spans, each given as its sequence, start and batch offset.
+
+    Returns the sequences that get some, their scorings, and the tokens of the flat batch that
+    each scoring reads. Those will follow `first` others in `Plan.logit_indices`.
     """
+    scored = []
+    scorings = []
+    indices = []
+    for sequence, start, offset in to_score:
+        # After a preemption, the span's first logprobs may be known already.
+        num_scored = sequence.num_prompt_tokens - 1 - sequence.num_unscored
+        stop = min(sequence.num_scheduled + 1, sequence.num_prompt_tokens)
+        targets = np.array(sequence.tokens[num_scored + 1 : stop], np.int32)
+        if not len(targets):
+            continue
+        sequence.num_unscored -= len(targets)
+        top = sequence.sampling.prompt_logprobs or 0
+        scored.append(sequence)
+        scorings.append(Scoring(first, targets, top, sequence.segment_at(start).digest))
+        indices.append(offset + num_scored - start + np.arange(len(targets)))
+        first += len(targets)
+    return scored, scorings, indices
+
+
+def _logit_indices(
+    readout: Readout,
+    num_tokens: int,
+    counts: np.ndarray,
+    ending: np.ndarray,
+    scored_indices: list[np.ndarray],
+) -> np.ndarray | None:
+    if readout is Readout.ALL_TOKENS:
+        return None
+    if readout is Readout.FIRST_TOKEN:
+        return np.cumsum(counts) - counts
+    if len(ending) == num_tokens and not scored_indices:
+        return None  # every token is decoded
+    last_tokens = np.cumsum(counts)[ending] - 1
+    return np.concatenate([last_tokens, *scored_indices])

@@ -13,7 +13,7 @@ from manylora.engine.channel import open_pool
 from manylora.engine.data_parallel import coordinator
 from manylora.engine.data_parallel.cluster import choose_bundle
 from manylora.engine.data_parallel.files import architecture_sources, fingerprint
-from manylora.engine.data_parallel.pool import Pool
+from manylora.engine.data_parallel.pool import ReplicaPool
 from manylora.errors import AdapterError, ConfigError, EngineDeadError
 from manylora.protocol import (
     Abort,
@@ -122,7 +122,7 @@ class Rig:
             asyncio.Semaphore(2),
             None,
         )
-        self.pool = Pool(self._start, 2, 0, self.events.append)
+        self.pool = ReplicaPool(self._start, 2, 0, self.events.append)
         self.running = asyncio.create_task(self.pool.run(lambda _: None))
 
     async def _start(self, index):

@@ -204,15 +204,15 @@ def shortcuts(runner):
             patches[path.name] = mock.patch.object(
                 model, "allows", lambda each, off=path: each != off and allows(each)
             )
-    if model.narrows:
-        patches["FIRST_TOKENS"] = without_narrowing(model, steps)
+    if steps.geometry.max_narrowed:
+        patches["FIRST_TOKENS"] = without_narrowing(steps)
     return patches
 
 
 @contextlib.contextmanager
-def without_narrowing(model, steps):
+def without_narrowing(steps):
     geometry = steps.geometry._replace(max_narrowed=0)
-    with mock.patch.object(model, "narrows", False), mock.patch.object(steps, "geometry", geometry):
+    with mock.patch.object(steps, "geometry", geometry):
         yield
 
 

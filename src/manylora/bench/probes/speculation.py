@@ -97,7 +97,7 @@ def _measure(task: str, engines: dict[str, "LLM"], recorder: Recorder) -> None:
         median = statistics.median(seconds[method])
         speedup = statistics.median(seconds["none"]) / median
         accepted = llm.llm_engine.stats.accepted - stats_before[method].accepted
-        drafted = llm.llm_engine.stats.guessed - stats_before[method].guessed
+        drafted = llm.llm_engine.stats.drafted - stats_before[method].drafted
         is_same = answers[method] == answers["none"]
         recorder.add(
             {

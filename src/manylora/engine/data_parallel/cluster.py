@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from manylora.config.engine import PoolConfig
 from manylora.engine.data_parallel.files import architecture_sources
 from manylora.engine.data_parallel.member import Member
-from manylora.engine.data_parallel.worker import Worker
+from manylora.engine.data_parallel.worker import ReplicaActor
 from manylora.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _PLACEMENT_SECONDS = 900
 """Long enough for an autoscaler to bring a node."""
 
 
-class Cluster:
+class RayCluster:
     """One placement group, spread over the nodes, with a bundle for each replica."""
 
     def __init__(self, pool: PoolConfig, environment: Mapping[str, str]) -> None:
@@ -49,7 +49,7 @@ class Cluster:
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, index),
         }
         actor = (
-            ray.remote(Worker)
+            ray.remote(ReplicaActor)
             .options(**options)
             .remote(f"manylora-{self._name}-{index}", self._environment)
         )
@@ -86,13 +86,14 @@ class Cluster:
 def choose_bundle(
     pool: PoolConfig, nodes: list[dict[str, float]], free_cpus: float
 ) -> dict[str, float]:
-    """A GPU for each rank, or else an even share of the free CPUs, of at most OMP_NUM_THREADS."""
+    """Return a GPU for each rank, or else an even share of free CPUs, up to OMP_NUM_THREADS."""
     if pool.device not in ("auto", "cpu", "cuda"):
         raise ConfigError(
             f"device is {pool.device!r}, but Ray chooses the replicas' devices. Use auto, cpu or "
             "cuda."
         )
-    gpus, ranks = sum(node.get("GPU", 0) for node in nodes), pool.tensor_parallel_size
+    gpus = sum(node.get("GPU", 0) for node in nodes)
+    ranks = pool.tensor_parallel_size
     if pool.device == "cuda" or (pool.device == "auto" and gpus):
         if not pool.address and gpus < pool.size * ranks:
             raise ConfigError(
@@ -103,6 +104,7 @@ def choose_bundle(
         return {"GPU": ranks, "CPU": 0}
     sizes = [node["CPU"] for node in nodes if node.get("CPU")] or [1]
     share = min(min(sizes) / math.ceil(pool.size / len(sizes)), (free_cpus or math.inf) / pool.size)
-    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    if threads.isdigit():
         share = min(share, max(1, int(threads)))
     return {"CPU": math.floor(share) or math.floor(share * 1000) / 1000}

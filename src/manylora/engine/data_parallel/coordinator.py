@@ -23,15 +23,17 @@ def host(config: Any, emit: Callable[[Any], None], on_ready: Callable[[Any], Non
     with contextlib.nullcontext() if config.address else _offline():
         import ray  # it reads its settings on import
 
-        from manylora.engine.data_parallel.cluster import Cluster
-        from manylora.engine.data_parallel.pool import Pool
+        from manylora.engine.data_parallel.cluster import RayCluster
+        from manylora.engine.data_parallel.pool import ReplicaPool
 
         try:
             _join(ray, config)
             # Ray has taken it over, but our parent drains first.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            cluster = Cluster(config, {} if config.address else {"HOME": real_home})
-            asyncio.run(Pool(cluster.start_replica, config.size, config.seed, emit).run(on_ready))
+            cluster = RayCluster(config, {} if config.address else {"HOME": real_home})
+            asyncio.run(
+                ReplicaPool(cluster.start_replica, config.size, config.seed, emit).run(on_ready)
+            )
         finally:
             ray.shutdown()
 
@@ -44,7 +46,8 @@ def _join(ray: Any, config: Any) -> None:
         return
     try:
         # Ray would keep trying for many minutes.
-        if head := re.fullmatch(r"\[?([^/]+?)]?:(\d+)", config.address):
+        head = re.fullmatch(r"\[?([^/]+?)]?:(\d+)", config.address)
+        if head:
             socket.create_connection((head[1], int(head[2])), _CONNECT_SECONDS).close()
         ray.init(config.address, runtime_env=config.runtime_env or None, logging_level="warning")
     except Exception as error:

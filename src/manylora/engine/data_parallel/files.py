@@ -35,12 +35,10 @@ def architecture_sources(architectures: Mapping[str, str | type]) -> dict[str, b
         for model in architectures.values()
     )
     sources = {}
-    for top in {module.partition(".")[0] for module in modules} - {
-        "__main__",
-        "manylora",
-        *sys.stdlib_module_names,
-    }:
-        if not (spec := importlib.util.find_spec(top)):
+    packages = {module.partition(".")[0] for module in modules}
+    for package in packages - {"__main__", "manylora", *sys.stdlib_module_names}:
+        spec = importlib.util.find_spec(package)
+        if spec is None:
             continue
         for place in map(Path, spec.submodule_search_locations or [spec.origin or ""]):
             for file in place.rglob("*.py") if place.is_dir() else [place]:

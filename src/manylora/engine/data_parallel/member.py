@@ -1,6 +1,4 @@
-"""The coordinator's handle on one worker: ordered commands, its events, and the files that it
-needs.
-"""
+"""The coordinator's handle on one replica: its commands, its events and the files it needs."""
 
 import asyncio
 import contextlib
@@ -89,7 +87,7 @@ class Member:
         ray.kill(self._actor)
 
     async def events(self) -> AsyncIterator[Progress | TierChanged]:
-        """Ends by raising MemberLost."""
+        """Yield the replica's events, until it is lost and this raises MemberLost."""
         while True:
             try:
                 news = await asyncio.wait_for(self._ask("poll"), _SILENCE_SECONDS)
@@ -105,8 +103,10 @@ class Member:
                     logging.getLogger(event.name).handle(event)
                 elif not isinstance(event, Reply):
                     yield event
-                elif (reply := self._calls.pop(event.call, None)) and not reply.done():
-                    reply.set_result(event)
+                else:
+                    reply = self._calls.pop(event.call, None)
+                    if reply and not reply.done():
+                        reply.set_result(event)
 
     def send(self, command: Command) -> None:
         self._outbox.append(command)
@@ -114,19 +114,22 @@ class Member:
             self._sending = asyncio.create_task(self._flush())
 
     async def call(self, command: Callable[..., Command], *arguments: Any) -> Any:
-        if not self._lost:
-            self._calls[number := next(self._numbers)] = waiting = (
-                asyncio.get_running_loop().create_future()
-            )
-            self.send(command(number, *arguments))
-            if reply := await waiting:
-                if reply.error:
-                    raise reply.error
-                return reply.value
-        raise self._lose("")
+        """Send a command that has a call number, and return the value of its reply."""
+        if self._lost:
+            raise self._lose("")
+        number = next(self._numbers)
+        waiting = asyncio.get_running_loop().create_future()
+        self._calls[number] = waiting
+        self.send(command(number, *arguments))
+        reply = await waiting
+        if reply is None:
+            raise self._lose("")
+        if reply.error:
+            raise reply.error
+        return reply.value
 
     async def stage(self, ref: AdapterRef) -> AdapterRef:
-        """The same adapter, at a path that the worker can read."""
+        """Return the same adapter, at a path that the worker can read."""
 
         async def folder(each: AdapterRef) -> AdapterRef:
             """A mix has copies of its own, since its parts may be dropped before it is."""
@@ -175,10 +178,9 @@ class Member:
             raise
 
     async def _mirror(self, folder: Path, names: list[str]) -> str:
-        ours, theirs = (
-            await asyncio.to_thread(fingerprint, folder, names),
-            await self._ask("fingerprint", folder, names),
-        )
+        """Return a path at which the replica has these files, sending them if need be."""
+        ours = await asyncio.to_thread(fingerprint, folder, names)
+        theirs = await self._ask("fingerprint", folder, names)
         if ours and ours == theirs:
             return str(folder)
         logger.info("Replica %d cannot see %s; sending it through Ray.", self.index, folder)
@@ -197,7 +199,8 @@ class Member:
             return ref.path
         async with self._transfers:
             files = await asyncio.to_thread(read_adapter, ref, self._max_bytes)
-            await self._copy(name := f"adapter-{next(self._numbers)}", files)
+            name = f"adapter-{next(self._numbers)}"
+            await self._copy(name, files)
         logger.debug("Replica %d cannot see %s; sent it through Ray.", self.index, ref.path)
         return f"{self._folder}/{name}"
 
@@ -213,10 +216,11 @@ class Member:
             raise
 
     async def _flush(self) -> None:
-        """One call at a time, since Ray does not keep an asynchronous actor's calls in order."""
+        """Send commands one call at a time, since Ray may reorder an async actor's calls."""
         with contextlib.suppress(MemberLost):
             while self._outbox:
-                commands, self._outbox = self._outbox, []
+                commands = self._outbox
+                self._outbox = []
                 await self._ask("send", commands)
 
     async def _ask(self, method: str, *arguments: Any) -> Any:
@@ -236,7 +240,7 @@ class Member:
             raise self._lose(str(error)) from None
 
     def _lose(self, cause: str) -> MemberLost:
-        """The first cause stands."""
+        """Mark the replica as lost, and return an error with the first cause that was given."""
         self._lost = self._lost or MemberLost(f"Replica {self.index} was lost: {cause}")
         for reply in self._calls.values():
             if not reply.done():

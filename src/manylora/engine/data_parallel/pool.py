@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from typing import Any
 
+from manylora.engine.data_parallel.dispatcher import Dispatcher
 from manylora.engine.data_parallel.member import Member
-from manylora.engine.data_parallel.work import Work
 from manylora.errors import ConfigError, EngineDeadError, ManyloraError
 from manylora.protocol import (
     Abort,
@@ -42,7 +42,7 @@ _LONGEST_PAUSE_SECONDS = 60
 _GAUGES = {"running": 0, "waiting": 0, "kv_usage": 0, "adapter_bytes": 0}
 
 
-class Pool:
+class ReplicaPool:
     info: ModelInfo
 
     def __init__(
@@ -52,26 +52,30 @@ class Pool:
         seed: int,
         emit: Callable[[Event], None],
     ) -> None:
-        self._start, self._size, self._emit = start, size, emit
+        self._start = start
+        self._size = size
+        self._emit = emit
         self._live: dict[str, Member] = {}
         self._started: set[Member] = set()
         self._some_live = asyncio.Event()
         self._failed_starts = [0] * size
-        self._work = Work(self._live, seed, self._report, self._spawn)
+        self._dispatcher = Dispatcher(self._live, seed, self._report, self._spawn)
         self._stats: dict[Member, Stats] = {}
-        self._past = Stats()
+        self._lost_stats = Stats()
         """The counters of lost replicas."""
         self._tiers: dict[str, dict[Member, Tier]] = {}
         self._pins: dict[str, Adapter] = {}
-        self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._adapter_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = (
+            weakref.WeakValueDictionary()
+        )
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def send(self, command: Command) -> None:
-        """From any thread."""
+        """Queue a command. Any thread may call this."""
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._inbox.put_nowait, command)
 
-    async def run(self, on_ready: "Callable[[Pool], None]") -> None:
+    async def run(self, on_ready: "Callable[[ReplicaPool], None]") -> None:
         """Serve until Shutdown."""
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[Command | BaseException] = asyncio.Queue()
@@ -82,9 +86,12 @@ class Pool:
             self.info = _combined([replica.info for replica in replicas])
             for replica in replicas:
                 self._admit(replica)
-                self._spawn(self._keep(replica))
+                self._spawn(self._supervise(replica))
             on_ready(self)
-            while not isinstance(command := await self._inbox.get(), Shutdown):
+            while True:
+                command = await self._inbox.get()
+                if isinstance(command, Shutdown):
+                    break
                 self._handle(command)
         finally:
             for task in self._tasks:
@@ -96,9 +103,9 @@ class Pool:
     def _handle(self, command: Command | BaseException) -> None:
         match command:
             case Submit(requests):
-                self._work.submit(requests)
+                self._dispatcher.submit(requests)
             case Abort(request_ids):
-                self._work.abort(request_ids)
+                self._dispatcher.abort(request_ids)
             case LoadAdapter(call, ref):
                 self._spawn(self._answer(call, ref.digest, lambda: self._load(ref)))
             case PinAdapter(call, adapter, pinned):
@@ -113,31 +120,36 @@ class Pool:
                 raise command
 
     def _spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        """Any error in the task ends the pool."""
+        """Start a task. Any error in it ends the pool."""
 
         def finished(task: asyncio.Task[Any]) -> None:
             self._tasks.discard(task)
-            if not task.cancelled() and (error := task.exception()):
+            error = None if task.cancelled() else task.exception()
+            if error:
                 self._inbox.put_nowait(error)
 
-        self._tasks.add(task := asyncio.create_task(coroutine))
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
         task.add_done_callback(finished)
         return task
 
     async def _launch(self, index: int) -> Member:
-        self._started.add(replica := await self._start(index))
+        replica = await self._start(index)
+        self._started.add(replica)
         logger.info("Replica %d is ready: %s.", index, replica.place)
         return replica
 
-    async def _keep(self, replica: Member) -> None:
+    async def _supervise(self, replica: Member) -> None:
+        """Relay a replica's events, and start another in its place whenever it is lost."""
         while True:
             try:
                 async for event in replica.events():
-                    self._hear(replica, event)
+                    self._on_event(replica, event)
             except EngineDeadError as error:
                 self._dismiss(replica, str(error))
             await self._retire(replica)
-            self._admit(replica := await self._restart(replica.index))
+            replica = await self._restart(replica.index)
+            self._admit(replica)
             for digest in self._pins:
                 self._spawn(self._pin_again(replica, digest))
 
@@ -163,9 +175,8 @@ class Pool:
             except Exception as error:
                 # Having waited in vain for a node, there is no use in waiting twice more before
                 # giving up.
-                self._failed_starts[index] += (
-                    1 if time.monotonic() - began < 10 * _LONGEST_PAUSE_SECONDS else _RESTARTS
-                )
+                waited_long = time.monotonic() - began >= 10 * _LONGEST_PAUSE_SECONDS
+                self._failed_starts[index] += _RESTARTS if waited_long else 1
                 if not self._live and min(self._failed_starts) >= _RESTARTS:
                     raise EngineDeadError(
                         f"Every replica is lost, and none starts again: {error}"
@@ -176,16 +187,18 @@ class Pool:
     def _admit(self, replica: Member) -> None:
         self._live[str(replica.index)] = replica
         self._some_live.set()
-        self._work.add(replica)
+        self._dispatcher.add(replica)
 
     def _dismiss(self, replica: Member, cause: str) -> None:
         del self._live[str(replica.index)]
         if not self._live:
             self._some_live.clear()
-        self._past = _total([self._past, self._stats.pop(replica, Stats())._replace(**_GAUGES)])
+        self._lost_stats = _total(
+            [self._lost_stats, self._stats.pop(replica, Stats())._replace(**_GAUGES)]
+        )
         for digest in [digest for digest, tiers in self._tiers.items() if replica in tiers]:
             self._set_tier(replica, digest, "disk")
-        moved = self._work.remove(replica, cause)
+        moved = self._dispatcher.remove(replica, cause)
         logger.warning(
             "%s\nStarting it again; its %d unfinished requests go on elsewhere.",
             cause.rstrip(),
@@ -193,15 +206,15 @@ class Pool:
         )
         self._report([])
 
-    def _hear(self, replica: Member, event: Progress | TierChanged) -> None:
+    def _on_event(self, replica: Member, event: Progress | TierChanged) -> None:
         if isinstance(event, Progress):
             self._stats[replica] = event.stats
-            self._report(self._work.accept(replica, event.updates))
+            self._report(self._dispatcher.accept(replica, event.updates))
         else:
             self._set_tier(replica, *event)
 
     def _report(self, updates: list[Update]) -> None:
-        stats = _total([self._past, *self._stats.values()])
+        stats = _total([self._lost_stats, *self._stats.values()])
         self._emit(
             Progress(updates, stats._replace(kv_usage=stats.kv_usage / max(1, len(self._live))))
         )
@@ -213,30 +226,31 @@ class Pool:
         if tier == "disk":
             del tiers[replica]
         if tier != "device":
-            self._work.placement.report_evicted(str(replica.index), digest)
+            self._dispatcher.placement.report_evicted(str(replica.index), digest)
         if not tiers:
             del self._tiers[digest]
-        self._emit(
-            TierChanged(
-                digest, "device" if "device" in tiers.values() else "host" if tiers else "disk"
-            )
-        )
+        nearest: Tier = "disk"
+        if "device" in tiers.values():
+            nearest = "device"
+        elif tiers:
+            nearest = "host"
+        self._emit(TierChanged(digest, nearest))
 
-    def _turn(self, digest: str) -> asyncio.Lock:
-        """The commands for one adapter take effect in the order in which they came."""
-        return self._turns.setdefault(digest, asyncio.Lock())
+    def _lock_for(self, digest: str) -> asyncio.Lock:
+        """Return the lock that makes one adapter's commands take effect in order."""
+        return self._adapter_locks.setdefault(digest, asyncio.Lock())
 
     async def _answer(
         self, call: int, digest: str, work: Callable[[], Awaitable[Adapter | None]]
     ) -> None:
-        async with self._turn(digest):
+        async with self._lock_for(digest):
             try:
                 self._emit(Reply(call, await work()))
             except ManyloraError as error:
                 self._emit(Reply(call, error=error))
 
-    async def _everywhere(self, work: Callable[[Member], Awaitable[Any]]) -> Any:
-        """One replica's result, once all have one.
+    async def _on_all_replicas(self, work: Callable[[Member], Awaitable[Any]]) -> Any:
+        """Do the work on every replica, and return one of the results.
 
         A refusal by any is raised; lost replicas are passed over.
         """
@@ -246,35 +260,40 @@ class Pool:
             replicas = list(self._live.values())
             results = await asyncio.gather(*map(work, replicas), return_exceptions=True)
             answers = [result for result in results if not isinstance(result, EngineDeadError)]
-            if errors := [answer for answer in answers if isinstance(answer, BaseException)]:
-                raise errors[0]
+            for answer in answers:
+                if isinstance(answer, BaseException):
+                    raise answer
             if answers:
                 return answers[0]
             lost.update(replicas)
             if len(lost) >= _RESTARTS * self._size:
                 raise results[0]
-            await asyncio.sleep(0.1)  # for `_keep` to dismiss them
+            await asyncio.sleep(0.1)  # for `_supervise` to dismiss them
 
     async def _load(self, ref: AdapterRef) -> Adapter:
         async def load(replica: Member) -> Adapter:
             return await replica.call(LoadAdapter, await replica.stage(ref))
 
-        return replace(await self._everywhere(load), ref=ref)
+        return replace(await self._on_all_replicas(load), ref=ref)
 
     async def _pin(self, adapter: Adapter, pinned: bool) -> None:
         digest = adapter.ref.digest
-        self._pins.update({digest: adapter}) if pinned else self._pins.pop(digest, None)
+        if pinned:
+            self._pins[digest] = adapter
+        else:
+            self._pins.pop(digest, None)
         try:
-            await self._everywhere(lambda replica: _pin_on(replica, adapter, pinned))
+            await self._on_all_replicas(lambda replica: _pin_on(replica, adapter, pinned))
         except ManyloraError:
             if pinned:
                 await self._pin(adapter, False)
             raise
 
     async def _pin_again(self, replica: Member, digest: str) -> None:
-        """Other adapters reach a restarted replica with their first request."""
-        async with self._turn(digest):
-            if adapter := self._pins.get(digest):
+        """Pin an adapter on a restarted replica. Others reach it with their first request."""
+        async with self._lock_for(digest):
+            adapter = self._pins.get(digest)
+            if adapter:
                 try:
                     await _pin_on(replica, adapter, True)
                 except ManyloraError as error:
@@ -286,13 +305,13 @@ class Pool:
                     )
 
     async def _drop(self, digest: str) -> None:
-        async with self._turn(digest):
+        async with self._lock_for(digest):
             self._pins.pop(digest, None)
             for replica in self._live.values():
                 replica.drop(digest)
 
     async def _reset_prefix_caches(self) -> None:
-        await self._everywhere(lambda replica: replica.call(ResetPrefixCache))
+        await self._on_all_replicas(lambda replica: replica.call(ResetPrefixCache))
 
 
 async def _pin_on(replica: Member, adapter: Adapter, pinned: bool) -> None:
@@ -306,7 +325,8 @@ def _total(stats: list[Stats]) -> Stats:
 
 
 def _combined(infos: list[ModelInfo]) -> ModelInfo:
-    if len(dtypes := sorted({info.dtype for info in infos})) > 1:
+    dtypes = sorted({info.dtype for info in infos})
+    if len(dtypes) > 1:
         raise ConfigError(
             f"The replicas' GPUs differ, and they chose {' and '.join(dtypes)}. Set --dtype."
         )

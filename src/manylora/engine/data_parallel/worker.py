@@ -27,7 +27,7 @@ from manylora.sources import identify
 POLL_SECONDS = 2
 
 
-class Worker:
+class ReplicaActor:
     def __init__(self, name: str, environment: Mapping[str, str]) -> None:
         os.environ.update(environment)
         # A successor on the same node has the same name, and so clears up after a worker that was
@@ -66,9 +66,9 @@ class Worker:
     async def start(
         self, packed: bytes, neighbours: int, level: int
     ) -> tuple[ModelInfo | BaseException]:
-        """In a tuple, since Ray treats a bare exception as its own.
+        """Start the engine, as one of `neighbours` replicas on this node.
 
-        `neighbours` replicas share this node.
+        The outcome is in a tuple, since Ray treats a bare exception as its own.
         """
         loop = asyncio.get_running_loop()
 
@@ -95,14 +95,15 @@ class Worker:
             self._channel.send(command)
 
     async def poll(self) -> list[Any]:
-        """Events, log records and the engine's last error.
+        """Return events, log records and the engine's last error.
 
         It answers even with none, to show that it lives.
         """
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._has_news.wait(), POLL_SECONDS)
         self._has_news.clear()
-        news, self._news = self._news, []
+        news = self._news
+        self._news = []
         return news
 
     async def stop(self) -> None:
@@ -123,14 +124,12 @@ class _Relay(logging.Handler):
 
 
 def _share_memory(config: EngineConfig, neighbours: int) -> EngineConfig:
-    """An engine's defaults assume that the host's memory is all its own."""
+    """Divide the host's memory among replicas. An engine's defaults assume that it has all."""
     if neighbours == 1:
         return config
     share = psutil.virtual_memory().total // (4 * neighbours * config.tensor_parallel_size)
     if config.device == "cpu":
         return replace(config, adapter_memory=config.adapter_memory or share)
-    return (
-        config
-        if config.host_adapter_memory is not None
-        else replace(config, host_adapter_memory=share)
-    )
+    if config.host_adapter_memory is None:
+        return replace(config, host_adapter_memory=share)
+    return config

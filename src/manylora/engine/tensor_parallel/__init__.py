@@ -1,0 +1,1 @@
+"""Tensor parallelism: the first rank schedules, and the others mirror its runner."""

@@ -1,6 +1,4 @@
-"""The first rank's hold on the others: it starts them, writes to them, and notices when any rank
-dies or hangs.
-"""
+"""How the first rank starts the others, writes to them, and notices when any dies or hangs."""
 
 import contextlib
 import itertools
@@ -21,9 +19,8 @@ from manylora.engine.tensor_parallel.rank import (
     ARRIVED,
     PULSE_SECONDS,
     Activity,
-    Answer,
-    Call,
     Pulse,
+    RankCall,
     Setup,
 )
 from manylora.errors import ConfigError, EngineDeadError, ManyloraError
@@ -36,7 +33,7 @@ _START_TIMEOUTS = 6
 """Loading a large model may take this many times as long as a step may."""
 
 
-class _Follower:
+class _FollowerHandle:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.process, self.connection = start_module("manylora.engine.tensor_parallel.rank")
@@ -47,7 +44,7 @@ class _Follower:
 
 
 class Followers:
-    """On the first failure, every follower is killed, which frees a first rank that waits for them."""
+    """The other ranks. The first failure kills all, which frees a first rank that awaits them."""
 
     def __init__(self, config: EngineConfig, on_failure: Callable[[BaseException], None]) -> None:
         self._timeout = _read_timeout()
@@ -60,7 +57,7 @@ class Followers:
         self._numbers = itertools.count()
         packed = cloudpickle.dumps(config)  # carries a class that the child cannot import
         self.meeting_place = tempfile.mkdtemp(prefix="manylora-ranks-")
-        self._all = [_Follower(rank) for rank in range(1, config.tensor_parallel_size)]
+        self._all = [_FollowerHandle(rank) for rank in range(1, config.tensor_parallel_size)]
         self._listeners = [
             threading.Thread(target=self._listen, args=[each], daemon=True) for each in self._all
         ]
@@ -74,16 +71,16 @@ class Followers:
             if self.ended.wait(0.05):
                 raise self.failure or EngineDeadError("The ranks were stopped.")
 
-    def tell(self, message: Plan | Transfer | Call) -> None:
+    def tell(self, message: Plan | Transfer | RankCall) -> None:
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         for each in self._all:
             _write(each, data)
 
     def ask(self, work: AdapterRef | Transfer) -> list[Future]:
-        """A future for each follower. Those of a failed replica never finish."""
+        """Send work, and return a future for each follower. After a failure, these never end."""
         number = next(self._numbers)
         futures = [each.calls.setdefault(number, Future()) for each in self._all]
-        self.tell(Call(number, work))
+        self.tell(RankCall(number, work))
         return futures
 
     def close(self) -> None:
@@ -104,25 +101,32 @@ class Followers:
         if failure:
             self._on_failure(failure)
 
-    def _listen(self, follower: _Follower) -> None:
+    def _listen(self, follower: _FollowerHandle) -> None:
         name = f"Tensor-parallel rank {follower.rank}"
         try:
-            while not isinstance(message := follower.connection.recv(), BaseException):
-                follower.silent_beats = 0
-                if isinstance(message, Answer):
-                    future = follower.calls.pop(message.number)
-                    future.set_exception(message.error) if message.error else future.set_result(
-                        message.value
-                    )
-                else:
-                    follower.pulse = message
+            error = self._receive_until_error(follower)
         except (EOFError, OSError):
             self._end(EngineDeadError(f"{name} {describe_exit(follower.process.wait())}."))
         else:
             # If this is only the echo of another rank's death, that goes first.
             self.ended.wait(PULSE_SECONDS)
-            self._end(_blame(name, message))
+            self._end(_blame(name, error))
         follower.process.wait()
+
+    def _receive_until_error(self, follower: _FollowerHandle) -> BaseException:
+        while True:
+            message = follower.connection.recv()
+            if isinstance(message, BaseException):
+                return message
+            follower.silent_beats = 0
+            if isinstance(message, Pulse):
+                follower.pulse = message
+                continue
+            future = follower.calls.pop(message.number)
+            if message.error:
+                future.set_exception(message.error)
+            else:
+                future.set_result(message.value)
 
     def _watch(self) -> None:
         # Silence is counted in our own beats, so that a machine that was suspended does not look
@@ -141,10 +145,8 @@ class Followers:
                 places = "; ".join(
                     f"rank {rank} is {pulse.place}" for rank, pulse in enumerate(pulses)
                 )
-                self._hung(
-                    f"The ranks' {'step' if self.started else 'start'} has taken over {limit:g} "
-                    f"s: {places}"
-                )
+                phase = "step" if self.started else "start"
+                self._hung(f"The ranks' {phase} has taken over {limit:g} s: {places}")
 
     def _hung(self, what: str) -> None:
         self._end(
@@ -152,7 +154,7 @@ class Followers:
         )
 
 
-def _write(follower: _Follower, data: bytes) -> None:
+def _write(follower: _FollowerHandle, data: bytes) -> None:
     with contextlib.suppress(OSError):  # its listener says why
         follower.connection.send_bytes(data)
 

@@ -22,32 +22,35 @@ _NEVER = timedelta(days=7)
 
 
 class ProcessGroup:
-    """Blocks until every rank has joined. `config` is this rank's share of the replica's."""
+    """Making one blocks until every rank has joined. Its `config` is this rank's own."""
 
     def __init__(self, config: EngineConfig, rank: int, meeting_place: str) -> None:
         if dist.is_initialized():
             raise ConfigError(
                 "This process already uses torch.distributed. Give the engine a process of its own."
             )
-        self.ranks = Ranks(rank, size := config.tensor_parallel_size)
-        self._device = device = choose_device(config, self.ranks)
-        sharers = math.ceil(size / torch.cuda.device_count()) if device.type == "cuda" else 1
-        self.uses_nccl = device.type == "cuda" and sharers == 1
+        size = config.tensor_parallel_size
+        self.ranks = Ranks(rank, size)
+        device = choose_device(config, self.ranks)
+        self._device = device
+        ranks_per_gpu = math.ceil(size / torch.cuda.device_count()) if device.type == "cuda" else 1
+        self.uses_nccl = device.type == "cuda" and ranks_per_gpu == 1
         self.config = config
         # NCCL refuses two ranks on one GPU, and gloo's collectives cannot be captured.
-        if sharers > 1:
+        if ranks_per_gpu > 1:
             logger.warning(
                 "%d tensor-parallel ranks share %d GPUs, over gloo and without CUDA graphs. That "
                 "is slower than one rank a GPU, and only good for tests.",
-                *(size, torch.cuda.device_count()),
+                size,
+                torch.cuda.device_count(),
             )
-            share = config.gpu_memory_utilization / sharers
+            share = config.gpu_memory_utilization / ranks_per_gpu
             self.config = replace(config, enforce_eager=True, gpu_memory_utilization=share)
         self._threads = torch.get_num_threads()
         torch.set_num_threads(max(1, self._threads // size))
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = (
-            "lo0" if sys.platform == "darwin" else "lo"
-        )
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ["GLOO_SOCKET_IFNAME"] = loopback
+        os.environ["NCCL_SOCKET_IFNAME"] = loopback
         dist.init_process_group(
             "nccl" if self.uses_nccl else "gloo",
             store=dist.FileStore(os.path.join(meeting_place, "store"), size),
@@ -62,11 +65,12 @@ class ProcessGroup:
 
     def interrupt(self) -> None:
         """End the collectives in flight. gloo needs no help: it notices when a peer has gone."""
-        if self.uses_nccl and (world := dist.group.WORLD):
+        world = dist.group.WORLD
+        if self.uses_nccl and world:
             world.abort()
 
     def leave(self) -> None:
-        """The other ranks may be gone already.
+        """Leave the group. The other ranks may be gone already.
 
         Free any CUDA graphs first, since NCCL waits for that.
         """

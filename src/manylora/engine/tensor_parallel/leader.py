@@ -5,6 +5,7 @@ import gc
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from manylora.config.engine import EngineConfig
@@ -12,19 +13,22 @@ from manylora.engine.tensor_parallel.followers import Followers
 from manylora.engine.tensor_parallel.group import ProcessGroup
 from manylora.errors import ManyloraError
 from manylora.protocol import Adapter, AdapterRef
-from manylora.runner.runner import Forward, Runner
+from manylora.runner.runner import Runner
+from manylora.runner.tasks.interface import Forward
 from manylora.scheduler.plan import Plan, Result, Transfer, Upload
-from manylora.scheduler.sequence import Sequence
+from manylora.scheduler.sampling import SamplingInputs
 
 _CAUSE_SECONDS = 2
 """How long a broken collective waits to learn which rank broke it."""
 _STUCK_SECONDS = 10
+"""How long the engine's thread has to raise a failure itself before it counts as stuck."""
 
 
 class Leader(Runner):
-    """`post` runs a function on the engine's thread.
+    """A runner that sends each of its commands to the other ranks.
 
-    `on_stuck` gets a failure that this thread cannot raise.
+    `post` runs a function on the engine's thread. `on_stuck` gets a failure that this thread
+    cannot raise.
     """
 
     def __init__(
@@ -34,20 +38,21 @@ class Leader(Runner):
         post: Callable[[Callable[[], None]], None],
         on_stuck: Callable[[BaseException], None],
     ) -> None:
-        self._post, self._on_stuck = post, on_stuck
+        self._post = post
+        self._on_stuck = on_stuck
         self._group: ProcessGroup | None = None
         self._closed = threading.Event()
-        self._followers = followers = Followers(config, self._failed)
+        self._followers = Followers(config, self._failed)
         try:
             with self._watched():
-                followers.wait_arrived()
-                self._group = group = ProcessGroup(config, 0, followers.meeting_place)
-                super().__init__(group.config, group.ranks, on_host_evict)
-                group.wait_for_all()
+                self._followers.wait_arrived()
+                self._group = ProcessGroup(config, 0, self._followers.meeting_place)
+                super().__init__(self._group.config, self._group.ranks, on_host_evict)
+                self._group.wait_for_all()
         except BaseException:
             self._disband()
             raise
-        followers.started = True
+        self._followers.started = True
 
     def close(self) -> None:
         super().close()
@@ -71,9 +76,10 @@ class Leader(Runner):
             self._followers.tell(plan)
             return super().forward(plan)
 
-    def finish(self, forward: Forward, sequences: list[Sequence]) -> Callable[[], Result]:
+    def finish(self, forward: Forward, sampling: SamplingInputs | None) -> Callable[[], Result]:
         with self._watched():
-            return self._watched()(super().finish(forward, sequences))
+            wait = super().finish(forward, sampling)
+        return self._watched()(wait)  # the wait for the device is watched too
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
@@ -106,28 +112,35 @@ class Leader(Runner):
     def _disband(self) -> None:
         self._followers.close()
         if self._group:
-            if self._group.uses_nccl:
-                vars(self).pop("backend", None)
+            # NCCL waits for the graphs that captured its collectives to be freed. A start that
+            # failed early has no backend.
+            if self._group.uses_nccl and hasattr(self, "backend"):
+                self.backend.free_graphs()
                 gc.collect()
             self._group.leave()
         self._closed.set()
 
 
 def _joined(futures: list[Future], combine: Callable[[list[Any]], Any]) -> Future:
-    """Ends when all have, even after an error: until then, some rank may still write to the
-    adapter's place.
+    """Return a future of the combined results, or of the first error.
+
+    It ends only when all have: until then, some rank may still write to the adapter's place.
     """
     joined: Future = Future()
 
-    def advance(done: int) -> None:
-        if done < len(futures):
-            futures[done].add_done_callback(
-                lambda future: None if future.cancelled() else advance(done + 1)
-            )
-        elif errors := [error for future in futures if (error := future.exception())]:
+    def wait_from(index: int) -> None:
+        if index < len(futures):
+            futures[index].add_done_callback(partial(on_done, index))
+            return
+        errors = [future.exception() for future in futures if future.exception()]
+        if errors:
             joined.set_exception(errors[0])
         else:
             joined.set_result(combine([future.result() for future in futures]))
 
-    advance(0)
+    def on_done(index: int, future: Future) -> None:
+        if not future.cancelled():
+            wait_from(index + 1)
+
+    wait_from(0)
     return joined

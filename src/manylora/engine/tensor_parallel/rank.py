@@ -1,5 +1,4 @@
-"""A tensor-parallel rank after the first, run as a module with an FD, and what it says to the
-first.
+"""A tensor-parallel rank after the first, run as a module with an FD, and its messages.
 
 It mirrors the first rank's runner from plain data. Only the model's own collectives use
 torch.distributed.
@@ -33,8 +32,8 @@ class Setup(NamedTuple):
     """A private folder for the rendezvous."""
 
 
-class Call(NamedTuple):
-    """A read or an upload, which gets an Answer.
+class RankCall(NamedTuple):
+    """A read or an upload, which gets a RankReply.
 
     Plans, moves and evictions come bare, and get none.
     """
@@ -43,23 +42,25 @@ class Call(NamedTuple):
     work: AdapterRef | Transfer
 
 
-class Answer(NamedTuple):
+class RankReply(NamedTuple):
     number: int
     value: Adapter | None = None
     error: BaseException | None = None
 
 
 ARRIVED = -1
-"""The number of the Answer that a rank gives, unasked, when it is about to join the others."""
+"""The number of the RankReply that a rank gives, unasked, when it is about to join the others."""
 
 
 class Pulse(NamedTuple):
+    """A heartbeat: how long a rank has been at its present work, and where in the code."""
+
     busy_seconds: float
     place: str
 
 
 class Activity:
-    """Lets another thread see how long this one has been inside its `with` block, and where it is."""
+    """Shows another thread how long this one has been in its `with` block, and where it is."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
@@ -72,12 +73,11 @@ class Activity:
         self._since = None
 
     def pulse(self) -> Pulse:
-        since, frame = self._since, sys._current_frames().get(self._thread)
-        place = (
-            f"in {frame.f_code.co_name} ({frame.f_code.co_filename}:{frame.f_lineno})"
-            if frame
-            else "gone"
-        )
+        since = self._since
+        frame = sys._current_frames().get(self._thread)
+        place = "gone"
+        if frame:
+            place = f"in {frame.f_code.co_name} ({frame.f_code.co_filename}:{frame.f_lineno})"
         return Pulse(0 if since is None else time.monotonic() - since, place)
 
 
@@ -105,7 +105,7 @@ class _Follower:
         # The first rank gives the same warnings.
         logging.getLogger("manylora").setLevel(logging.ERROR)
         config = pickle.loads(setup.config)
-        self._send(Answer(ARRIVED))
+        self._send(RankReply(ARRIVED))
         group = ProcessGroup(config, setup.rank, setup.meeting_place)
         runner = Runner(group.config, group.ranks, lambda _: None)
         if runner.device.type == "cpu":
@@ -115,24 +115,25 @@ class _Follower:
             message = self._connection.recv()
             with self._activity:
                 if isinstance(message, Plan):
-                    runner.finish(runner.forward(message), [])
-                elif isinstance(message, Call):
+                    runner.finish(runner.forward(message), None)
+                elif isinstance(message, RankCall):
                     work = message.work
-                    future = (
-                        runner.read(work) if isinstance(work, AdapterRef) else runner.apply(work)
-                    )
+                    future: Future | None
+                    if isinstance(work, AdapterRef):
+                        future = runner.read(work)
+                    else:
+                        future = runner.apply(work)
                     assert future
                     future.add_done_callback(partial(self._answer, message.number))
                 else:
                     runner.apply(message)
 
     def _answer(self, number: int, future: Future) -> None:
-        if error := future.exception():
-            self._send(Answer(number, error=portable(error)))
+        error = future.exception()
+        if error:
+            self._send(RankReply(number, error=portable(error)))
         else:
-            self._send(
-                Answer(number, value if isinstance(value := future.result(), Adapter) else None)
-            )
+            self._send(RankReply(number, future.result()))
 
     def _send(self, message: Any) -> None:
         with self._sending, contextlib.suppress(OSError):
@@ -145,7 +146,7 @@ class _Follower:
         self._exit()
 
     def _exit(self) -> None:
-        """At once: an orderly exit would wait for collectives that the other ranks will never join."""
+        """Exit at once. An orderly exit would wait for collectives that no other rank will join."""
         if self._meeting_place:
             shutil.rmtree(self._meeting_place, ignore_errors=True)
         os._exit(1)

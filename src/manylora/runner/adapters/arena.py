@@ -18,48 +18,48 @@ from manylora.errors import ManyloraError
 from manylora.kernels.table import BLOCK, Resident, table_blocks
 from manylora.protocol import Adapter, AdapterRef
 from manylora.runner.adapters.host import HostTier
-from manylora.runner.adapters.reader import Packed, Reader
+from manylora.runner.adapters.reader import PackedAdapter, Reader
 from manylora.runner.adapters.reader_process import ReaderProcess
-from manylora.runner.memory import Budgets, Buffer
+from manylora.runner.memory import Buffer, MemoryBudgets
 from manylora.scheduler.plan import Evict, Move, Transfer, Upload
 from manylora.weights.context import LoadContext
 
 _UPLOADERS = 4
 _MAX_ORIGINS = 1024
-_STAGE_BYTES = 8 * 2**20
+"""Bounds the folders remembered for one digest, since the same files may be pushed without end."""
+_STAGING_BYTES = 8 * 2**20
 _MOVE_BYTES = 64 * 2**20
+"""A move goes through a temporary copy of at most this size."""
 
 
-class _Lane:
-    """A copy stream with two pinned stages.
+class _CopyStream:
+    """A CUDA stream with two pinned staging buffers, so that one fills while the other drains.
 
     Pinning whole adapters would stall the steps' launches.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
-        self._stages = [
-            (
-                torch.empty(_STAGE_BYTES, dtype=torch.uint8, pin_memory=True),
-                torch.cuda.Event(blocking=True),
-            )
-            for _ in range(2)
+        self._buffers = [
+            torch.empty(_STAGING_BYTES, dtype=torch.uint8, pin_memory=True) for _ in range(2)
         ]
+        self._drained = [torch.cuda.Event(blocking=True) for _ in range(2)]
 
-    def copy(self, source: Tensor, target: Tensor, after: torch.cuda.Event) -> None:
-        host, target = source.view(torch.uint8).numpy(), target.view(torch.uint8)
+    def copy(self, source: Tensor, destination: Tensor, after: torch.cuda.Event) -> None:
+        """Copy to the device once it has reached `after`, and wait until that is done."""
+        source_bytes = source.view(torch.uint8).numpy()
+        destination = destination.view(torch.uint8)
         with torch.cuda.stream(self._stream):
             self._stream.wait_event(after)
-            for index, start in enumerate(range(0, len(host), _STAGE_BYTES)):
-                (stage, drained), piece = (
-                    self._stages[index % 2],
-                    host[start : start + _STAGE_BYTES],
-                )
+            for index, start in enumerate(range(0, len(source_bytes), _STAGING_BYTES)):
+                piece = source_bytes[start : start + _STAGING_BYTES]
+                staging = self._buffers[index % 2][: len(piece)]
+                drained = self._drained[index % 2]
                 drained.synchronize()
-                stage.numpy()[: len(piece)] = piece
-                target[start : start + len(piece)].copy_(stage[: len(piece)], non_blocking=True)
+                staging.numpy()[:] = piece
+                destination[start : start + len(piece)].copy_(staging, non_blocking=True)
                 drained.record()
-        for _, drained in self._stages:
+        for drained in self._drained:
             drained.synchronize()
 
 
@@ -77,59 +77,65 @@ def _work_alone(default_threads: int) -> None:
 
 
 class Arena:
+    """The buffer begins with a table of zeros, which stands for the base model."""
+
     def __init__(
         self,
         reader: Reader | ReaderProcess,
-        budgets: Budgets,
+        budgets: MemoryBudgets,
         sites: int,
         context: LoadContext,
         on_host_evict: Callable[[str], None],
     ) -> None:
-        dtype, device = context.dtype, context.device
-        self._reader, self._block_bytes = reader, BLOCK * dtype.itemsize
-        self._reserved = table_blocks(sites, dtype)
-        self._buffer = Buffer(
-            self._reserved * self._block_bytes + budgets.adapters, dtype, device, huge_pages=True
-        )
+        dtype = context.dtype
+        device = context.device
+        self._reader = reader
+        self._block_bytes = BLOCK * dtype.itemsize
+        self._reserved_blocks = table_blocks(sites, dtype)
+        nbytes = self._reserved_blocks * self._block_bytes + budgets.adapters
+        self._buffer = Buffer(nbytes, dtype, device, huge_pages=True)
         self.tensor = self._buffer.tensor
-        self.tensor[: self._reserved * BLOCK] = 0
+        self.tensor[: self._reserved_blocks * BLOCK] = 0
         self._host = HostTier(budgets.host_adapters, on_host_evict)
         self._residents: dict[str, Resident] = {}
         self._origins: dict[str, dict[AdapterRef, None]] = {}
         """By digest, each place that it was loaded from."""
-        # A thread that names no GPU opens a context on the first.
-        setup = (
-            partial(torch.cuda.set_device, device)
-            if self.tensor.is_cuda
-            else partial(_work_alone, torch.get_num_threads())
-        )
-        self._readers = ThreadPoolExecutor(reader.at_once, "adapter-read", setup)
+
+        set_up_thread: Callable[[], None]
+        if self.tensor.is_cuda:
+            # A thread that names no GPU opens a context on the first.
+            set_up_thread = partial(torch.cuda.set_device, device)
+        else:
+            set_up_thread = partial(_work_alone, torch.get_num_threads())
+        self._readers = ThreadPoolExecutor(reader.at_once, "adapter-read", set_up_thread)
         # An upload reads the files again if the host's copy has gone.
         self._uploaders = ThreadPoolExecutor(
-            max(_UPLOADERS, reader.at_once), "adapter-upload", setup
+            max(_UPLOADERS, reader.at_once), "adapter-upload", set_up_thread
         )
-        self._lanes: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
-        for _ in range(_UPLOADERS * self.tensor.is_cuda):
-            self._lanes.put(_Lane(device))
+        self._copy_streams: queue.SimpleQueue[_CopyStream] = queue.SimpleQueue()
+        if self.tensor.is_cuda:
+            for _ in range(_UPLOADERS):
+                self._copy_streams.put(_CopyStream(device))
 
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
         self._uploaders.shutdown(cancel_futures=True)
 
     def read(self, ref: AdapterRef) -> Future[Adapter]:
-        if packed := self._host.get(ref.digest):  # so it need not wait behind others' reads
+        """Start to read an adapter into host memory."""
+        packed = self._host.get(ref.digest)
+        if packed:  # so it need not wait behind others' reads
             done: Future[Adapter] = Future()
             done.set_result(self._accept(ref, packed))
             return done
-        return self._readers.submit(lambda: self._accept(ref, self._packed(ref)))
+        return self._readers.submit(lambda: self._accept(ref, self._get_or_read(ref)))
 
     def read_ahead(self, name: str, folder: str) -> Future[Mapping[str, str]]:
-        """Keep what lies in the folder on the host, under its own digest, and give the hashes of
-        its files.
-        """
+        """Read a folder into host memory, under its own digest. The future has its hashes."""
 
         def read() -> Mapping[str, str]:
-            self._host.put(packed := self._reader.read(AdapterRef(name, "", folder)))
+            packed = self._reader.read(AdapterRef(name, "", folder))
+            self._host.put(packed)
             return packed.hashes
 
         return self._readers.submit(read)
@@ -141,80 +147,94 @@ class Arena:
         return self._residents[digest]
 
     def apply(self, transfer: Transfer) -> Future[None] | None:
-        """Moves and evictions take effect in stream order.
+        """Start a transfer. An upload returns a future that ends when steps may use the adapter.
 
-        An upload's future says when steps may name it.
+        Moves and evictions take effect in stream order.
         """
         match transfer:
             case Upload(adapter, offset):
                 # The space may have been another adapter's in a step that is still running.
                 after = torch.cuda.current_stream().record_event() if self.tensor.is_cuda else None
-                return self._uploaders.submit(self._upload, adapter, self._start(offset), after)
+                return self._uploaders.submit(
+                    self._upload, adapter, self._first_block(offset), after
+                )
             case Move(digest, offset):
-                self._move(digest, self._start(offset))
+                self._move(digest, self._first_block(offset))
             case Evict(digest, forget):
                 self._evict(digest, forget)
         return None
 
-    def _start(self, offset: int) -> int:
-        return self._reserved + offset // self._block_bytes
+    def _first_block(self, offset: int) -> int:
+        return self._reserved_blocks + offset // self._block_bytes
 
-    def _accept(self, ref: AdapterRef, packed: Packed) -> Adapter:
+    def _accept(self, ref: AdapterRef, packed: PackedAdapter) -> Adapter:
+        """Remember where the adapter was loaded from, and describe it under that name."""
         origins = self._origins.setdefault(ref.digest, {})
         origins[ref] = None
-        if len(origins) > _MAX_ORIGINS:  # the same files, pushed again and again
-            origins.pop(next(iter(tuple(origins))), None)
+        if len(origins) > _MAX_ORIGINS:
+            oldest = next(iter(tuple(origins)))  # of a copy, since other threads add to it
+            origins.pop(oldest, None)
         return replace(packed.adapter, ref=ref)
 
-    def _packed(self, ref: AdapterRef) -> Packed:
-        if not (packed := self._host.get(ref.digest)):
-            self._host.put(packed := self._reader.read(ref))
+    def _get_or_read(self, ref: AdapterRef) -> PackedAdapter:
+        packed = self._host.get(ref.digest)
+        if not packed:
+            packed = self._reader.read(ref)
+            self._host.put(packed)
         return packed
 
-    def _from_any_origin(self, ref: AdapterRef) -> Packed:
-        """Identical folders share one upload, so the loss of one must not fail the others'
-        requests.
+    def _from_any_origin(self, ref: AdapterRef) -> PackedAdapter:
+        """Read the adapter, from another folder with the same digest if its own has gone.
+
+        Identical folders share one upload, so the loss of one must not fail the others' requests.
         """
         try:
-            return self._packed(ref)
+            return self._get_or_read(ref)
         except ManyloraError:
             for twin in reversed(tuple(self._origins.get(ref.digest, ()))):
                 if twin != ref:
                     with contextlib.suppress(ManyloraError):
-                        return self._packed(twin)
+                        return self._get_or_read(twin)
             raise
 
     @torch.inference_mode()
     def _upload(self, adapter: Adapter, start: int, after: torch.cuda.Event | None) -> None:
-        _, buffer, layout, _ = self._from_any_origin(adapter.ref)
-        target = self.tensor[start * BLOCK : start * BLOCK + len(buffer)]
+        digest = adapter.ref.digest
+        packed = self._from_any_origin(adapter.ref)
+        destination = self._slice(start, len(packed.buffer))
         if after is None:
-            target.copy_(buffer)
-            self._host.remove(adapter.ref.digest)  # on a CPU, the arena is host memory already
+            destination.copy_(packed.buffer)
+            self._host.remove(digest)  # on a CPU, the arena is host memory already
         else:
-            lane = self._lanes.get()
+            stream = self._copy_streams.get()
             try:
-                lane.copy(buffer, target, after)
+                stream.copy(packed.buffer, destination, after)
             finally:
-                self._lanes.put(lane)
-        self._residents[adapter.ref.digest] = Resident(self.tensor, start, layout, adapter.nbytes)
+                self._copy_streams.put(stream)
+        self._residents[digest] = Resident(self.tensor, start, packed.layout, adapter.nbytes)
 
     def _move(self, digest: str, start: int) -> None:
-        resident, item = self.resident(digest), self.tensor.itemsize
-        size = resident.nbytes // item
-        source, target = (
-            self.tensor[block * BLOCK : block * BLOCK + size] for block in (resident.start, start)
-        )
-        for piece, place in zip(
-            source.split(_MOVE_BYTES // item), target.split(_MOVE_BYTES // item), strict=True
-        ):
-            place.copy_(piece.clone())  # the two may overlap
+        resident = self.resident(digest)
+        size = resident.nbytes // self.tensor.itemsize
+        piece_size = _MOVE_BYTES // self.tensor.itemsize
+        sources = self._slice(resident.start, size).split(piece_size)
+        destinations = self._slice(start, size).split(piece_size)
+        for source, destination in zip(sources, destinations, strict=True):
+            destination.copy_(source.clone())  # the two may overlap
         self._residents[digest] = replace(resident, start=start)
 
     def _evict(self, digest: str, forget: bool) -> None:
-        if (resident := self._residents.pop(digest, None)) and forget:
+        resident = self._residents.pop(digest, None)
+        if not forget:
+            return
+        if resident:
             start = resident.start * self._block_bytes
             self._buffer.discard(start, start + resident.nbytes)
-        if forget:  # handing the memory back takes milliseconds, so another thread lets go of it
-            self._uploaders.submit([self._host.remove(digest)].clear)
-            self._origins.pop(digest, None)
+        # Handing the memory back takes milliseconds, so another thread drops the last reference.
+        last_reference = [self._host.remove(digest)]
+        self._uploaders.submit(last_reference.clear)
+        self._origins.pop(digest, None)
+
+    def _slice(self, first_block: int, size: int) -> Tensor:
+        start = first_block * BLOCK
+        return self.tensor[start : start + size]

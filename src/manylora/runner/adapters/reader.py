@@ -22,16 +22,20 @@ from manylora.sources.identity import changed_while_read, digest_of, reading
 from manylora.weights.sites import AdapterWeights, Base
 
 BYTES_PER_THREAD = 8 * 2**20
+"""A read gets one more thread for each this many bytes."""
 
 Prepare = Callable[[AdapterWeights], tuple[dict[str, Tensor], Any]]
+"""Returns an adapter's tensors that belong to no site, and its settings for the task."""
 
 
-class Packed(NamedTuple):
+class PackedAdapter(NamedTuple):
+    """An adapter in host memory, laid out as it will be in the arena."""
+
     adapter: Adapter
     buffer: Tensor
     layout: Layout
     hashes: Mapping[str, str]
-    """Of its files, by relative path. A mix has none."""
+    """The hashes of its files, by relative path. A mix has none."""
 
 
 class Reader:
@@ -49,17 +53,20 @@ class Reader:
         max_bytes: int,
         prepare: Prepare | None,
     ) -> None:
-        self._base, self._sites, self._max_bytes, self._prepare = base, sites, max_bytes, prepare
+        self._base = base
+        self._sites = sites
+        self._max_bytes = max_bytes
+        self._prepare = prepare
         self.dtype = dtype
 
     @torch.inference_mode()
     def read(
         self, ref: AdapterRef, threads: int = 1, write: Callable[[Packing], Tensor] = Packing.write
-    ) -> Packed:
-        """`write` runs while the files are still being hashed: what it wrote counts only if this
-        returns.
+    ) -> PackedAdapter:
+        """Read, check and pack an adapter. A `ref` with no digest gets that of the bytes read.
 
-        A `ref` with no digest gets that of the bytes that were read.
+        `write` runs while the files are still being hashed, so what it wrote counts only if this
+        returns.
         """
         with contextlib.ExitStack() as verifying:
 
@@ -67,24 +74,24 @@ class Reader:
                 read_file = partial(_read_file, threads=threads)
                 files, hashing = verifying.enter_context(reading(own, self._max_bytes, read_file))
                 try:
-                    return load_adapter(
-                        files, self._base, own.name, threads, join=bool(ref.parts)
-                    ), hashing
+                    is_part = bool(ref.parts)
+                    weights = load_adapter(files, self._base, own.name, threads, join=is_part)
                 except ConfigError as error:
                     raise AdapterError(
                         f"Adapter {own.name!r} needs the base model's own files. {error}"
                     ) from None
+                return weights, hashing
 
             if ref.parts:
                 parts = [Part(part.name, load(part)[0], weight) for part, weight in ref.parts]
                 adapter, packing, layout = self._pack(ref, mix_adapters(ref.name, parts))
-                return Packed(adapter, write(packing), layout, {})
+                return PackedAdapter(adapter, write(packing), layout, {})
             weights, hashing = load(ref)
             adapter, packing, layout = self._pack(ref, weights)
-            buffer, hashes = write(packing), hashing.result()
-            return Packed(
-                replace(adapter, ref=replace(ref, digest=digest_of(hashes))), buffer, layout, hashes
-            )
+            buffer = write(packing)
+            hashes = hashing.result()
+            adapter = replace(adapter, ref=replace(ref, digest=digest_of(hashes)))
+            return PackedAdapter(adapter, buffer, layout, hashes)
 
     def _pack(self, ref: AdapterRef, weights: AdapterWeights) -> tuple[Adapter, Packing, Layout]:
         attachments, settings = self._prepare(weights) if self._prepare else ({}, None)
@@ -110,31 +117,37 @@ class Reader:
         return adapter, packing, layout
 
     def _check_range(self, ref: AdapterRef, weights: AdapterWeights) -> None:
+        """Refuse an adapter whose values would become infinite in float16."""
         if self.dtype != torch.float16:
             return
-        too_large = [
-            name
-            for name, stored in weights.changes.items()
-            for change in [stored.joined()]
-            for tensor in (change.a, change.b, change.weight, change.rows)
-            if tensor is not None
-            and tensor.numel()
-            and tensor.abs().max() > torch.finfo(torch.float16).max
-        ]
-        if too_large:
-            raise AdapterError(
-                f"Adapter {ref.name!r} has values beyond float16 in {too_large[0]}. Serve it with "
-                "--dtype bfloat16."
-            )
+        for name, stored in weights.changes.items():
+            change = stored.joined()
+            if any(map(_exceeds_float16, (change.a, change.b, change.weight, change.rows))):
+                raise AdapterError(
+                    f"Adapter {ref.name!r} has values beyond float16 in {name}. Serve it with "
+                    "--dtype bfloat16."
+                )
+
+
+def _exceeds_float16(tensor: Tensor | None) -> bool:
+    if tensor is None or tensor.numel() == 0:
+        return False
+    return bool(tensor.abs().max() > torch.finfo(torch.float16).max)
 
 
 def _read_file(path: Path, threads: int) -> bytes:
-    if path.name != "adapter_model.safetensors" or not (size := path.stat().st_size):
+    """Return a copy of a file. The weights are read by several threads, a share each."""
+    if path.name != "adapter_model.safetensors":
         return path.read_bytes()
-    copy, shares = blank_memory(size), max(1, min(threads, size // BYTES_PER_THREAD))
+    size = path.stat().st_size
+    if size == 0:
+        return b""
+    copy = blank_memory(size)
+    shares = max(1, min(threads, size // BYTES_PER_THREAD))
 
     def read(share: int) -> None:
-        start, stop = size * share // shares, size * (share + 1) // shares
+        start = size * share // shares
+        stop = size * (share + 1) // shares
         with path.open("rb") as file:
             file.seek(start)
             if file.readinto(memoryview(copy)[start:stop]) < stop - start:

@@ -1,5 +1,4 @@
-"""Copies of the reader in processes of their own, as `python -m
-manylora.runner.adapters.reader_process FD`.
+"""Runs copies of the reader in processes of their own. The module is started with an FD.
 
 Reading an adapter takes tens of milliseconds of Python. On a thread, that delays a GPU's steps by
 as much. The process imports PyTorch and then forks its workers, so they share that memory. Each
@@ -35,7 +34,7 @@ from manylora.errors import ManyloraError, UnavailableError
 from manylora.kernels.table import Packing, blank_memory
 from manylora.layers import Rotary
 from manylora.protocol import AdapterRef
-from manylora.runner.adapters.reader import BYTES_PER_THREAD, Packed, Reader, side_by_side
+from manylora.runner.adapters.reader import BYTES_PER_THREAD, PackedAdapter, Reader, side_by_side
 from manylora.runner.memory import host_memory
 from manylora.sources.identity import file_sizes
 
@@ -45,37 +44,36 @@ _START_SECONDS = 60
 _EXIT_SECONDS = 1
 _MAX_WORKERS = 16
 _MAX_THREADS = 8
+"""The most threads for one read. It gets that many only while few others are under way."""
 _PR_SET_PDEATHSIG = 1
 _CGROUP = Path("/sys/fs/cgroup")
 
 
 class _WithoutWeights(cloudpickle.Pickler):
-    """Packing needs only the vectors that layers keep on the host.
+    """Pickles a reader without the model's matrices: packing needs only the host's vectors.
 
-    A Rotary would bring in transformers.
+    A Rotary is left out too, since it would bring in transformers.
     """
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Rotary) or (
-            isinstance(value, torch.Tensor) and (value.ndim > 1 or not value.is_cpu)
-        ):
+        is_weight = isinstance(value, Tensor) and (value.ndim > 1 or not value.is_cpu)
+        if is_weight or isinstance(value, Rotary):
             return type(None), ()
         return super().reducer_override(value)
 
 
 class _Traffic:
-    """The reads under way. Each holds a copy of its files, so they begin in order as their bytes
-    fit in a budget.
-    """
+    """The reads under way. Each holds a copy of its files, so together they have a byte budget."""
 
     def __init__(self, budget: int) -> None:
         self._budget = budget
         self._sizes: list[int] = []
-        self._door, self._changed = threading.Lock(), threading.Condition()
+        self._door = threading.Lock()  # held by the next in line, so that none passes it
+        self._changed = threading.Condition()
 
     @contextlib.contextmanager
     def entered(self, size: int) -> Iterator[int]:
-        """Gives how many there are, with this one."""
+        """Wait until `size` more bytes fit. Yield the number of reads, with this one."""
         with self._door, self._changed:
             self._changed.wait_for(
                 lambda: not self._sizes or sum(self._sizes) + size <= self._budget
@@ -91,10 +89,10 @@ class _Traffic:
 
 
 class ReaderProcess:
-    """Start it early, so that it imports PyTorch while the model loads.
+    """A `Reader` whose work is done in other processes. `ranks` of them share the machine.
 
-    `ranks` of them share the machine's cores. It is started again if it or a worker dies or hangs.
-    If it cannot start at all, `read`'s caller reads.
+    Start it early, so that it imports PyTorch while the model loads. It is started again if it or
+    a worker dies or hangs. If it cannot start at all, the thread that calls `read` does the work.
     """
 
     def __init__(self, hang_timeout: float = EngineConfig.hang_timeout, ranks: int = 1) -> None:
@@ -103,15 +101,19 @@ class ReaderProcess:
         self.at_once = min(max(self._cores, Reader.at_once), _MAX_WORKERS)
         self._traffic = _Traffic(host_memory() // (8 * ranks))
         self._setup = b""
-        self._changing, self._on_threads = threading.Lock(), threading.Semaphore(Reader.at_once)
+        self._child_lock = threading.Lock()
+        self._thread_slots = threading.Semaphore(Reader.at_once)
         self._child: _Child | None = _Child()
 
     def adopt(self, reader: Reader) -> None:
-        self._reader, setup = reader, io.BytesIO()
+        """Send the reader to the process, which then forks its workers."""
+        self._reader = reader
+        setup = io.BytesIO()
         try:
             _WithoutWeights(setup).dump((reader, self.at_once))
         except Exception as error:  # a registered architecture may hold anything
-            return self._give_up(error)
+            self._give_up(error)
+            return
         self._setup = setup.getvalue()
         assert self._child
         self._child.set_up(self._setup)
@@ -119,16 +121,18 @@ class ReaderProcess:
     def wait_ready(self) -> bool:
         return self._ready_child() is not None
 
-    def read(self, ref: AdapterRef) -> Packed:
-        """Any thread may call it.
+    def read(self, ref: AdapterRef) -> PackedAdapter:
+        """Read an adapter. Any thread may call this.
 
         A read that is cut short is tried again alone, as another may have been the cause.
         """
-        size, ending = _file_bytes(ref), ""
-        for claim in size, sys.maxsize:
+        size = _file_bytes(ref)
+        ending = ""
+        for claim in size, sys.maxsize:  # the second shuts out all other reads
             with self._traffic.entered(claim) as reads:
-                if (child := self._ready_child()) is None:
-                    with self._on_threads:
+                child = self._ready_child()
+                if child is None:
+                    with self._thread_slots:
                         return self._reader.read(ref)
                 threads = max(1, min(self._cores // reads, size // BYTES_PER_THREAD, _MAX_THREADS))
                 watched = killed_if_stalled(child.process, self._hang_timeout, child.workers)
@@ -142,19 +146,24 @@ class ReaderProcess:
         )
 
     def close(self) -> None:
-        with self._changing:
-            child, self._child = self._child, None
+        with self._child_lock:
+            child = self._child
+            self._child = None
         if child:
             child.close()
 
     def _ready_child(self) -> "_Child | None":
-        if (child := self._child) and (problem := child.problem()):
+        child = self._child
+        if child is None:
+            return None
+        problem = child.problem()
+        if problem:
             self._give_up(problem)
             return None
         return child
 
     def _restart(self, child: "_Child") -> None:
-        with self._changing:
+        with self._child_lock:
             if child is self._child:
                 # It is about to end as its worker did.
                 with contextlib.suppress(subprocess.TimeoutExpired):
@@ -177,6 +186,8 @@ class ReaderProcess:
 
 
 class _Child:
+    """The engine's handle on the process. Its workers all listen on the doorbell socket."""
+
     def __init__(self) -> None:
         self.process, self._connection = start_module(__name__)
         self._doorbell = socket.socket(fileno=os.dup(self._connection.fileno()))
@@ -194,7 +205,7 @@ class _Child:
         self._starting.start()
 
     def problem(self) -> str | None:
-        """Waits for it to start."""
+        """Wait for the process to start. Return why it did not, or None."""
         if self._starting:
             self._starting.join(_START_SECONDS)
         return self._problem
@@ -206,30 +217,28 @@ class _Child:
         self._doorbell.close()
         self._connection.close()
 
-    def ask(self, ref: AdapterRef, threads: int, dtype: torch.dtype) -> Packed:
-        """Any idle worker takes the read's sockets: one for messages, and a lane for each thread's
-        bytes.
+    def ask(self, ref: AdapterRef, threads: int, dtype: torch.dtype) -> PackedAdapter:
+        """Have a worker read an adapter.
+
+        Any idle one takes the read's sockets: one for messages, and a lane for each thread's bytes.
         """
         with contextlib.ExitStack() as opened:
             with contextlib.ExitStack() as sent:
                 pairs = [socket.socketpair() for _ in range(1 + threads)]
                 first, *lanes = [opened.enter_context(ours) for ours, _ in pairs]
-                socket.send_fds(
-                    self._doorbell,
-                    [b"."],
-                    [sent.enter_context(theirs).fileno() for _, theirs in pairs],
-                )
+                descriptors = [sent.enter_context(theirs).fileno() for _, theirs in pairs]
+                socket.send_fds(self._doorbell, [b"."], descriptors)
             connection = opened.enter_context(Connection(first.detach()))
             connection.send(ref)
             memory = _receive(lanes, _answer(connection))
             adapter, layout, hashes = _answer(connection)
         if memory is None:
             raise EOFError
-        return Packed(adapter, torch.frombuffer(memory, dtype=dtype), layout, hashes)
+        return PackedAdapter(adapter, torch.frombuffer(memory, dtype=dtype), layout, hashes)
 
 
 def _usable_cores() -> int:
-    """A container that passes its quota is paused as a whole, steps included."""
+    """Return the cores within any quota. A container that passes it is paused, steps included."""
     cores = len(os.sched_getaffinity(0))
     for files in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
         with contextlib.suppress(OSError):
@@ -240,29 +249,30 @@ def _usable_cores() -> int:
 
 
 def _file_bytes(ref: AdapterRef) -> int:
+    folders = [part.path for part, _ in ref.parts] or [ref.path]
     try:
-        return sum(sum(file_sizes(Path(each.path)).values()) for each, _ in ref.parts or [(ref, 1)])
+        return sum(sum(file_sizes(Path(folder)).values()) for folder in folders)
     except (ManyloraError, OSError):  # reading it explains why
         return 0
 
 
 def _answer(connection: Connection) -> Any:
-    if isinstance(answer := connection.recv(), BaseException):
+    answer = connection.recv()
+    if isinstance(answer, BaseException):
         raise answer
     return answer
 
 
 def _receive(lanes: list[socket.socket], runs: list[tuple[int, int]]) -> memoryview | None:
-    """None if the worker stopped short. Its next message says why."""
+    """Return the packed bytes, or None if the worker stopped short. Its next message says why."""
     memory = memoryview(blank_memory(runs[-1][1]))
 
     def receive(lane: int) -> None:
         with lanes[lane]:
             for start, stop in runs[lane :: len(lanes)]:
                 while start < stop:
-                    if not (
-                        count := lanes[lane].recv_into(memory[start:stop], 0, socket.MSG_WAITALL)
-                    ):
+                    count = lanes[lane].recv_into(memory[start:stop], 0, socket.MSG_WAITALL)
+                    if not count:
                         raise EOFError
                     start += count
 
@@ -273,12 +283,13 @@ def _receive(lanes: list[socket.socket], runs: list[tuple[int, int]]) -> memoryv
 
 
 def _send(connection: Connection, lanes: list[socket.socket], packing: Packing) -> Tensor:
-    """The lanes take the runs in turn. Nothing is kept."""
+    """Pack each run of bytes straight into a lane, the lanes in turn. Nothing is kept."""
     connection.send([(run.start, run.stop) for run in packing.runs])
 
     def send(lane: int) -> None:
         runs = packing.runs[lane :: len(lanes)]
-        scratch = memoryview(blank_memory(max([1, *(run.stop - run.start for run in runs)])))
+        longest = max((run.stop - run.start for run in runs), default=0)
+        scratch = memoryview(blank_memory(max(longest, 1)))
         with lanes[lane]:
             for run in runs:
                 run.write(scratch)
@@ -289,7 +300,7 @@ def _send(connection: Connection, lanes: list[socket.socket], packing: Packing) 
 
 
 def _read(reader: Reader, descriptors: list[int]) -> None:
-    # The engine has given up on it.
+    """Serve one read in a worker. An OSError means that the engine has given up on it."""
     with contextlib.ExitStack() as opened, contextlib.suppress(OSError):
         connection = opened.enter_context(Connection(descriptors[0]))
         lanes = [opened.enter_context(socket.socket(fileno=each)) for each in descriptors[1:]]
@@ -298,15 +309,19 @@ def _read(reader: Reader, descriptors: list[int]) -> None:
                 connection.recv(), len(lanes), partial(_send, connection, lanes)
             )
         except BaseException as error:
-            return connection.send(portable(error))
-        connection.send((adapter, layout, hashes))
+            connection.send(portable(error))
+        else:
+            connection.send((adapter, layout, hashes))
 
 
 def _work(reader: Reader, doorbell: socket.socket) -> NoReturn:
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         gc.disable()  # during a read, it would walk an adapter's many tensors time after time
-        while descriptors := socket.recv_fds(doorbell, 1, 1 + _MAX_THREADS)[1]:
+        while True:
+            _, descriptors, _, _ = socket.recv_fds(doorbell, 1, 1 + _MAX_THREADS)
+            if not descriptors:
+                break
             _read(reader, descriptors)
             gc.collect()
     finally:
@@ -319,13 +334,21 @@ def _serve(connection: Connection) -> None:
     try:
         reader, count = pickle.loads(connection.recv_bytes())
     except Exception as error:
-        return connection.send((repr(error), []))
+        connection.send((repr(error), []))
+        return
     gc.freeze()  # or each worker's collector would write to the pages that they share
     doorbell = socket.socket(fileno=os.dup(connection.fileno()))
-    workers = [os.fork() or _work(reader, doorbell) for _ in range(count)]
+    workers = []
+    for _ in range(count):
+        pid = os.fork()
+        if pid == 0:
+            _work(reader, doorbell)
+        workers.append(pid)
     connection.send((None, workers))
     # End as the first worker to end did, which ends the others.
-    if (code := os.waitstatus_to_exitcode(os.wait()[1])) < 0:
+    _, status = os.wait()
+    code = os.waitstatus_to_exitcode(status)
+    if code < 0:
         signal.raise_signal(-code)
     os._exit(abs(code))
 

@@ -11,8 +11,8 @@ from manylora.kernels.cpu.sampling import logprob_stats, mask, sample
 from manylora.kernels.interface import Group, Spans
 from manylora.layers import Batch
 from manylora.models.model import Model
-from manylora.runner.backends.interface import Rows
-from manylora.scheduler.plan import Limits
+from manylora.runner.backends.interface import RowState, select_rows
+from manylora.scheduler.plan import Limits, Readout
 from manylora.weights.context import Matmul
 
 
@@ -28,13 +28,20 @@ class CpuBackend:
     def step_tokens(self, model: Model, dtype: torch.dtype, spare: int) -> int:
         return 1024
 
-    def working_bytes(self, model: Model, rows: Rows, limits: Limits, empty_arena: Tensor) -> int:
+    def working_bytes(
+        self, model: Model, rows: RowState, limits: Limits, empty_arena: Tensor
+    ) -> int:
         return 0
 
-    def start(self, model: Model, rows: Rows, limits: Limits, arena: Tensor) -> None:
-        self._model, self._rows = model, rows
+    def start(self, model: Model, rows: RowState, limits: Limits, arena: Tensor) -> None:
+        self._model = model
+        self._rows = rows
+        self._narrows = limits.readout is Readout.FIRST_TOKEN
 
-    def pace(self) -> None:
+    def free_graphs(self) -> None:
+        pass
+
+    def prefill_budget(self) -> None:
         return None
 
     def run(
@@ -42,16 +49,21 @@ class CpuBackend:
         spans: Spans,
         token_ids: np.ndarray,
         token_types: np.ndarray | None,
-        lasts: bool = False,
+        logit_indices: np.ndarray | None,
     ) -> Tensor:
-        types = np.zeros_like(token_ids) if token_types is None else token_types
-        columns = token_ids, spans.positions, types, np.repeat(spans.rows, spans.counts)
-        ids, positions, segments, rows = torch.from_numpy(np.array(columns, np.int32))
+        if token_types is None:
+            token_types = np.zeros_like(token_ids)
+        token_rows = np.repeat(spans.rows, spans.counts)
+        columns = np.array([token_ids, spans.positions, token_types, token_rows], np.int32)
+        ids, positions, types, rows = torch.from_numpy(columns)
         kernels = CpuKernels(spans, positions)
-        if self._model.narrows:
-            firsts = torch.from_numpy(spans.bounds[:-1])
-            kernels.narrowed = firsts, CpuKernels(spans.firsts, positions[firsts])
-        return self._model(Batch(self._rows.resolve(ids, rows), positions, segments, kernels))
+        batch = Batch(self._rows.resolve(ids, rows), positions, types, kernels)
+        if not self._narrows:
+            return select_rows(self._model(batch), logit_indices)
+        # The model drops the other tokens itself, in its last layer.
+        first_tokens = torch.from_numpy(logit_indices)
+        kernels.narrowed = (first_tokens, CpuKernels(spans.firsts, positions[first_tokens]))
+        return self._model(batch)
 
     def heads(self, groups: Sequence[Group]) -> None:
         return None

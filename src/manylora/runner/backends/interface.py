@@ -13,12 +13,13 @@ from torch import Tensor
 
 from manylora.kernels.interface import Group, Mix, Spans
 from manylora.models.model import Model
+from manylora.runner.copies import upload
 from manylora.scheduler.plan import Limits, PrefillBudget
 from manylora.weights.context import Matmul
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowState:
     """What the device keeps for each running request."""
 
     last_sampled: Tensor
@@ -34,38 +35,54 @@ class Backend(Protocol):
     """Launches return before their work is done, so the host can plan the next step meanwhile."""
     matmul: Matmul
     max_speculative_batch: int
+    """A decoding step of this many tokens takes little longer than one of a single token."""
 
     def step_tokens(self, model: Model, dtype: torch.dtype, spare: int) -> int:
-        """The default size of the largest step, where the weights leave `spare` bytes."""
+        """Return the default size of the largest step, where the weights leave `spare` bytes."""
 
-    def working_bytes(self, model: Model, rows: Rows, limits: Limits, empty_arena: Tensor) -> int:
-        """The device memory to set aside for the largest step."""
+    def working_bytes(
+        self, model: Model, rows: RowState, limits: Limits, empty_arena: Tensor
+    ) -> int:
+        """Return the device memory to set aside for the largest step."""
 
-    def start(self, model: Model, rows: Rows, limits: Limits, arena: Tensor) -> None:
+    def start(self, model: Model, rows: RowState, limits: Limits, arena: Tensor) -> None:
         """Get ready to run steps."""
 
-    def pace(self) -> PrefillBudget | None:
-        """Once started. None if its steps are short enough for streams as they are."""
+    def free_graphs(self) -> None:
+        """Let go of any CUDA graphs."""
+
+    def prefill_budget(self) -> PrefillBudget | None:
+        """Measure the started device. Return None if its steps are short enough for streams."""
 
     def run(
         self,
         spans: Spans,
         token_ids: np.ndarray,
         token_types: np.ndarray | None,
-        lasts: bool = False,
+        logit_indices: np.ndarray | None,
     ) -> Tensor:
-        """Launch the model. The hidden states are valid until the next run.
+        """Launch the model, and return the hidden states of exactly the tokens at `logit_indices`.
 
-        With `lasts`, it may give only each span's last token.
+        None means every token. The states are valid until the next run.
         """
 
-    def sample(self, logits: Tensor, knobs: Tensor) -> Tensor: ...
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        """Return a token for each row, chosen by its settings: see `SamplingColumn`."""
 
-    def mask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None: ...
+    def mask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        """In these rows, ban each token whose bit is not set in the row's mask."""
 
-    def logprob_stats(self, logits: Tensor, tokens: Tensor) -> Tensor: ...
+    def logprob_stats(self, logits: Tensor, tokens: Tensor) -> Tensor:
+        """Return each row's token's logit, its rank, the highest logit and the log-sum below it."""
 
     def heads(self, groups: Sequence[Group]) -> Mix | None:
-        """Every row's own classifier in one launch, or None if heads must take one adapter at a
-        time.
-        """
+        """Return a way to apply every row's own classifier in one launch, if there is one."""
+
+
+def select_rows(hidden: Tensor, indices: np.ndarray | None) -> Tensor:
+    """Return the rows of `hidden` at `indices`, or all of them for None."""
+    if indices is None:
+        return hidden
+    if len(indices) == 0:
+        return hidden[:0]
+    return hidden.index_select(0, upload(indices, hidden.device))

@@ -1,1 +1,1 @@
-"""What is made of a step's hidden states: tokens, or embeddings and scores."""
+"""What is made of hidden states: tokens, or else embeddings and scores."""

@@ -1,282 +1,357 @@
-"""What sequences keep between steps: pages of keys and values, recurrent state, and the prefix
-cache over both.
+"""What sequences keep between steps: keys and values, recurrent state, and the prefix cache.
 
 Each group of like layers has a pool of pages and a page table. A windowed pool takes back the pages
 behind its window. In the recurrent pool a page is a whole state, so a prefix can be reused only
-where a snapshot of one was taken.
+where a snapshot of the state was taken.
 """
 
 import enum
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from manylora.config.engine import PAGE_TOKENS
-from manylora.scheduler.cache.pages import Pages
+from manylora.scheduler.cache.pages import PageAllocator
 from manylora.scheduler.plan import CacheChanges, Limits, Pool
 from manylora.scheduler.sequence import Sequence
 
 _SNAPSHOT_PAGES = 4
-"""The least that a snapshot must save, and the distance between those of an answer."""
+"""A snapshot must save at least this many pages. Those of an answer are this far apart."""
 _SHORTEST_SPAN = 256
 """In a crowded window pool, a prompt goes on in spans this short before it waits or preempts."""
 _TEMPLATE_TAIL = 8
 """Chat templates often write a prompt's last tokens differently once the answer is history."""
 
 
-class Admission(enum.Enum):
+class CacheAdmission(enum.Enum):
+    """The outcome of trying to start a sequence."""
+
     ADMITTED = enum.auto()
     FULL = enum.auto()
     LATER = enum.auto()
-    """A running sequence is about to compute a prefix, or take a snapshot, that this one can start
-    from.
-    """
+    """A running sequence is about to cache a prefix or a snapshot that this one can start from."""
 
 
 @dataclass
-class _Lease:
-    """What a running sequence holds."""
+class _Allocation:
+    """The pages that a running sequence holds."""
 
     row: int
     pages: list[list[int]]
-    """For each pool of keys and values, from its index in `firsts` on."""
-    firsts: list[int]
-    state: int = -1
-    snapshots: list[int] = field(default_factory=list)
-    """The lengths, in pages, at which it has promised to take one."""
+    """Its pages in each pool of keys and values."""
+    first_indices: list[int]
+    """For each pool, the index in the page table at which `pages` begins."""
+    state_page: int = -1
+    promised_snapshots: list[int] = field(default_factory=list)
+    """The lengths, in pages, at which it has promised to take a snapshot."""
     answer_snapshot: bytes | None = None
+    """The hash of the latest snapshot that it took while generating."""
+
+    def end_index(self, table: int) -> int:
+        """Return the index in a pool's page table after its last page."""
+        return self.first_indices[table] + len(self.pages[table])
 
 
-class Cache:
+class _Demand(NamedTuple):
+    """What a sequence needs from one pool in order to start."""
+
+    allocator: PageAllocator
+    cached: list[int]
+    total: int
+
+
+class CacheManager:
+    """Allocates pages to sequences, as vLLM's KVCacheManager does blocks."""
+
     def __init__(self, limits: Limits) -> None:
-        self._pools = [pool for pool in limits.pools if not pool.recurrent]
-        self._pages = [Pages(pool.pages) for pool in self._pools]
-        self._states = next((Pages(pool.pages) for pool in limits.pools if pool.recurrent), None)
-        self._all = [*self._pages, *filter(None, [self._states])]
-        self._chunk = min(
-            [limits.step_tokens, *(pool.longest_span for pool in self._pools if pool.slides)]
-        )
-        self._windowed = any(pool.window is not None for pool in self._pools)
-        self.reuses_prefixes = limits.prefix_caching and limits.generates
-        self._leases: dict[Sequence, _Lease] = {}
-        self._promised: set[bytes] = set()
+        self.reuses_prefixes = limits.prefix_caching and limits.keeps_state
+        self._kv_pools = [pool for pool in limits.pools if not pool.recurrent]
+        self._kv_allocators = [PageAllocator(pool.pages) for pool in self._kv_pools]
+        self._all_allocators = list(self._kv_allocators)
+        self._states: PageAllocator | None = None
+        for pool in limits.pools:
+            if pool.recurrent:
+                self._states = PageAllocator(pool.pages)
+                self._all_allocators.append(self._states)
+
+        self._has_windows = any(pool.window is not None for pool in self._kv_pools)
+        window_spans = [pool.longest_span for pool in self._kv_pools if pool.slides]
+        self._longest_span = min([limits.step_tokens, *window_spans])
+        self._allocations: dict[Sequence, _Allocation] = {}
+        self._promised_hashes: set[bytes] = set()
         self._changes = CacheChanges({}, [])
 
     @property
     def usage(self) -> float:
-        return max((1 - pages.free / pages.count for pages in self._all), default=0.0)
+        """The share of the fullest pool that is held."""
+        return max((1 - each.num_free / each.count for each in self._all_allocators), default=0.0)
 
     def take_changes(self) -> CacheChanges:
-        changes, self._changes = self._changes, CacheChanges({}, [])
+        """Return what the runner must do before the next step."""
+        changes = self._changes
+        self._changes = CacheChanges({}, [])
         return changes
 
-    def admit(self, sequence: Sequence, row: int) -> Admission:
+    def admit(self, sequence: Sequence, row: int) -> CacheAdmission:
         """Start the sequence from its longest cached prefix, with pages for its first span."""
-        if not self._all:  # pooling keeps nothing
-            sequence.covered = sequence.length
-            return Admission.ADMITTED
-        # The last token is always computed, for its logits; so is every token whose logprob is
-        # still owed.
-        reusable = (
-            (sequence.length - 1) // PAGE_TOKENS
-            if self.reuses_prefixes and not sequence.unscored
-            else 0
-        )
-        fork = hit = self._longest_hit(sequence, reusable)
-        while self._states and hit and self._states.find(sequence.page_hash(hit - 1)) is None:
-            hit = self._longest_hit(sequence, hit - 1) if self._windowed else hit - 1
-        if self._promised and not self._promised.isdisjoint(
-            map(sequence.page_hash, range(hit, fork))
-        ):
-            return Admission.LATER
-        if fork < min(reusable, sequence.adapter_from // PAGE_TOKENS) and self._is_on_its_way(
-            sequence, fork
-        ):
-            return Admission.LATER
+        if not self._all_allocators:  # pooling keeps nothing
+            sequence.num_allocated = sequence.num_tokens
+            return CacheAdmission.ADMITTED
+
+        # All three count pages. The last token is always computed, for its logits, and so is
+        # every token whose logprob is still owed.
+        reusable = 0
+        if self.reuses_prefixes and not sequence.num_unscored:
+            reusable = (sequence.num_tokens - 1) // PAGE_TOKENS
+        kv_hit = self._longest_kv_hit(sequence, reusable)
+        hit = self._longest_hit_with_state(sequence, kv_hit)
+        if self._gains_by_waiting(sequence, hit, kv_hit, reusable):
+            return CacheAdmission.LATER
 
         start = hit * PAGE_TOKENS
-        firsts = [pool.first_page(start) for pool in self._pools]
-        wanted = [
-            (
-                pages,
-                pages.match(map(sequence.page_hash, range(first, hit))),
-                self._end(pool, sequence, start) - first,
-            )
-            for pool, pages, first in zip(self._pools, self._pages, firsts, strict=True)
-        ]
-        if self._states:
-            snapshot = self._states.match([sequence.page_hash(hit - 1)]) if hit else []
-            wanted.append((self._states, snapshot, len(snapshot) + 1))
-        if not all(pages.has_room(cached, total) for pages, cached, total in wanted):
-            return Admission.FULL
+        first_indices = [pool.first_page(start) for pool in self._kv_pools]
+        demands = self._demands(sequence, hit, first_indices)
+        if not all(allocator.has_room(cached, total) for allocator, cached, total in demands):
+            return CacheAdmission.FULL
 
-        held = [pages.acquire(cached, total) for pages, cached, total in wanted]
-        lease = self._leases[sequence] = _Lease(row, held[: len(firsts)], firsts)
-        for table, (pages, first) in enumerate(zip(lease.pages, firsts, strict=True)):
-            self._changes.pages.update(
-                ((table, row, index), page) for index, page in enumerate(pages, first)
-            )
-        sequence.launched, sequence.published = start, hit
+        held = [allocator.acquire(cached, total) for allocator, cached, total in demands]
+        allocation = _Allocation(row, held[: len(self._kv_pools)], first_indices)
+        self._allocations[sequence] = allocation
+        for table, pages in enumerate(allocation.pages):
+            for index, page in enumerate(pages, first_indices[table]):
+                self._changes.pages[table, row, index] = page
+        sequence.num_scheduled = start
+        sequence.num_cached_pages = hit
         if self._states:
-            self._start_state(sequence, lease, held[-1], fork)
-        self._cover(sequence, lease)
-        return Admission.ADMITTED
+            self._restore_state(allocation, held[-1])
+            self._promise_snapshots(sequence, allocation, kv_hit)
+        self._update_num_allocated(sequence, allocation)
+        return CacheAdmission.ADMITTED
 
     def grow(self, sequence: Sequence) -> bool:
-        """Move `sequence.covered` on for its next span. False if a pool has too few pages."""
-        lease = self._leases[sequence]
-        self.publish(sequence, sequence.launched)
-        if self._states and self.reuses_prefixes and not sequence.launched % PAGE_TOKENS:
-            self._snapshot(sequence, lease)
-        for table, (pool, pages, own) in enumerate(
-            zip(self._pools, self._pages, lease.pages, strict=True)
-        ):
-            if behind := pool.first_page(sequence.launched) - lease.firsts[table]:
-                pages.release(own[:behind])
-                del own[:behind]
-                lease.firsts[table] += behind
-            if not self._add_pages(lease, table, self._end(pool, sequence, sequence.launched)):
+        """Allocate for the sequence's next span. Return False if a pool has too few pages."""
+        allocation = self._allocations[sequence]
+        start = sequence.num_scheduled
+        self.cache_full_pages(sequence, start)
+        if self._states and self.reuses_prefixes and start % PAGE_TOKENS == 0:
+            self._snapshot_if_due(sequence, allocation)
+        for table, pool in enumerate(self._kv_pools):
+            num_behind_window = pool.first_page(start) - allocation.first_indices[table]
+            if num_behind_window:
+                pages = allocation.pages[table]
+                self._kv_allocators[table].release(pages[:num_behind_window])
+                del pages[:num_behind_window]
+                allocation.first_indices[table] += num_behind_window
+            if not self._add_pages(allocation, table, self._needed_end(pool, sequence, start)):
                 return False
-        self._cover(sequence, lease)
+        self._update_num_allocated(sequence, allocation)
         return True
 
     def reserve(self, sequence: Sequence, stop: int) -> int:
-        """Add free pages for guesses up to a position. Returns how far they may go."""
-        lease, tables = self._leases[sequence], range(len(self._pools))
-        if all(self._add_pages(lease, table, math.ceil(stop / PAGE_TOKENS)) for table in tables):
-            return stop
-        return sequence.launched
+        """Add free pages for draft tokens up to `stop`. Return the position that they may reach."""
+        allocation = self._allocations[sequence]
+        for table in range(len(self._kv_pools)):
+            if not self._add_pages(allocation, table, math.ceil(stop / PAGE_TOKENS)):
+                return sequence.num_scheduled
+        return stop
 
-    def publish(self, sequence: Sequence, computed: int) -> None:
-        """Offer full pages at once: a step writes each layer's keys before any of its spans reads
-        them.
+    def cache_full_pages(self, sequence: Sequence, num_computed: int) -> None:
+        """Offer the full pages among the first `num_computed` tokens to the prefix cache.
+
+        The step that computes them need only be planned: it writes each layer's keys before any
+        of its spans reads them.
         """
-        full = min(computed, len(sequence.tokens)) // PAGE_TOKENS
-        if self.reuses_prefixes and full > sequence.published:
-            lease = self._leases[sequence]
-            for pages, own, first in zip(self._pages, lease.pages, lease.firsts, strict=True):
-                for index in range(max(sequence.published, first), full):
-                    pages.publish(own[index - first], sequence.page_hash(index))
-        sequence.published = max(sequence.published, full)
+        num_full = min(num_computed, len(sequence.tokens)) // PAGE_TOKENS
+        if num_full <= sequence.num_cached_pages:
+            return
+        if self.reuses_prefixes:
+            allocation = self._allocations[sequence]
+            for table, allocator in enumerate(self._kv_allocators):
+                first = allocation.first_indices[table]
+                pages = allocation.pages[table]
+                for index in range(max(sequence.num_cached_pages, first), num_full):
+                    allocator.cache(pages[index - first], sequence.page_hash(index))
+        sequence.num_cached_pages = num_full
 
     def release(self, sequence: Sequence) -> None:
-        if not (lease := self._leases.pop(sequence, None)):
+        """Free the sequence's pages. Those in the prefix cache stay there until needed."""
+        allocation = self._allocations.pop(sequence, None)
+        if allocation is None:
             return
-        for pages, own in zip(self._pages, lease.pages, strict=True):
-            pages.release(own)
+        for allocator, pages in zip(self._kv_allocators, allocation.pages, strict=True):
+            allocator.release(pages)
         if self._states:
-            self._states.release([lease.state])
-            self._promised.difference_update(
-                sequence.page_hash(pages - 1) for pages in lease.snapshots
-            )
-        sequence.launched = sequence.published = sequence.covered = 0
+            self._states.release([allocation.state_page])
+            for num_pages in allocation.promised_snapshots:
+                self._promised_hashes.discard(sequence.page_hash(num_pages - 1))
+        sequence.num_scheduled = 0
+        sequence.num_cached_pages = 0
+        sequence.num_allocated = 0
 
     def forget(self, sequence: Sequence | None = None) -> None:
-        """Take the prefixes of a sequence, or all, out of the prefix cache."""
-        hashes = (
-            list(map(sequence.page_hash, range(len(sequence.tokens) // PAGE_TOKENS)))
-            if sequence
-            else None
-        )
-        for pages in self._all:
-            pages.forget(hashes)
+        """Take the prefixes of a sequence, or all prefixes, out of the prefix cache."""
+        hashes = None
+        if sequence:
+            hashes = list(_hashes(sequence, 0, len(sequence.tokens) // PAGE_TOKENS))
+        for allocator in self._all_allocators:
+            allocator.forget(hashes)
 
-    def _is_on_its_way(self, sequence: Sequence, page: int) -> bool:
-        """Whether a running prompt has yet to compute this page. aLoRAs on one conversation then
-        share one prefill.
-        """
-        coming = (
-            other
-            for other in self._leases
-            if other.published <= page < other.prompt_length // PAGE_TOKENS
-        )
-        return any(other.page_hash(page) == sequence.page_hash(page) for other in coming)
+    # Finding a prefix.
 
-    def _longest_hit(self, sequence: Sequence, hit: int) -> int:
-        """The most pages, up to `hit`, after which every pool has all that the next token attends
-        to.
-        """
+    def _longest_kv_hit(self, sequence: Sequence, most: int) -> int:
+        """Return the most pages after which every pool has all that the next token attends to."""
+        hit = most
         while True:
             before = hit
-            for pool, pages in zip(self._pools, self._pages, strict=True):
+            for pool, allocator in zip(self._kv_pools, self._kv_allocators, strict=True):
                 first = pool.first_page(hit * PAGE_TOKENS)
-                hit = first + len(pages.match(map(sequence.page_hash, range(first, hit))))
-            if hit == before or not self._windowed:
+                hit = first + len(allocator.match(_hashes(sequence, first, hit)))
+            # A shorter hit moves the windows back, to pages that have not been looked at.
+            if hit == before or not self._has_windows:
                 return hit
 
-    def _end(self, pool: Pool, sequence: Sequence, start: int) -> int:
-        """The pages that a span from `start` must have.
+    def _longest_hit_with_state(self, sequence: Sequence, kv_hit: int) -> int:
+        """Shorten a hit to where the recurrent state, if the model has any, has a snapshot."""
+        if self._states is None:
+            return kv_hit
+        hit = kv_hit
+        while hit and not self._states.is_cached(sequence.page_hash(hit - 1)):
+            hit -= 1
+            if self._has_windows:
+                hit = self._longest_kv_hit(sequence, hit)
+        return hit
 
-        Only windows need not hold the whole prompt.
+    def _gains_by_waiting(self, sequence: Sequence, hit: int, kv_hit: int, reusable: int) -> bool:
+        """Return whether a running sequence is about to make this one's hit longer."""
+        promised = self._promised_hashes
+        if promised and not promised.isdisjoint(_hashes(sequence, hit, kv_hit)):
+            return True
+        # aLoRAs on one conversation share one prefill of the base model's part.
+        if kv_hit >= min(reusable, sequence.adapter_from // PAGE_TOKENS):
+            return False
+        for other in self._allocations:
+            will_compute = other.num_cached_pages <= kv_hit < other.num_prompt_tokens // PAGE_TOKENS
+            if will_compute and other.page_hash(kv_hit) == sequence.page_hash(kv_hit):
+                return True
+        return False
+
+    # Allocating pages of keys and values.
+
+    def _demands(self, sequence: Sequence, hit: int, first_indices: list[int]) -> list[_Demand]:
+        """Return what the sequence needs from each pool to start after `hit` pages."""
+        demands = []
+        for table, pool in enumerate(self._kv_pools):
+            allocator = self._kv_allocators[table]
+            first = first_indices[table]
+            cached = allocator.match(_hashes(sequence, first, hit))
+            end = self._needed_end(pool, sequence, hit * PAGE_TOKENS)
+            demands.append(_Demand(allocator, cached, end - first))
+        if self._states:
+            snapshot = self._states.match([sequence.page_hash(hit - 1)]) if hit else []
+            demands.append(_Demand(self._states, snapshot, len(snapshot) + 1))
+        return demands
+
+    def _needed_end(self, pool: Pool, sequence: Sequence, start: int) -> int:
+        """Return the index up to which a span from `start` needs the pool's page table filled.
+
+        Only a sliding window need not have room for the whole prompt.
         """
-        stop = start + min(self._chunk, _SHORTEST_SPAN) if pool.slides else sequence.length
-        return math.ceil(min(stop, sequence.length) / PAGE_TOKENS)
+        stop = sequence.num_tokens
+        if pool.slides:
+            stop = min(stop, start + min(self._longest_span, _SHORTEST_SPAN))
+        return math.ceil(stop / PAGE_TOKENS)
 
-    def _add_pages(self, lease: _Lease, table: int, end: int) -> bool:
-        pages, own = self._pages[table], lease.pages[table]
-        for index in range(lease.firsts[table] + len(own), end):
-            if not pages.free:
+    def _add_pages(self, allocation: _Allocation, table: int, end: int) -> bool:
+        """Fill a page table up to the index `end`. Return False if the pool runs out first."""
+        allocator = self._kv_allocators[table]
+        for index in range(allocation.end_index(table), end):
+            if not allocator.num_free:
                 return False
-            own.append(pages.take())
-            self._changes.pages[table, lease.row, index] = own[-1]
+            page = allocator.take()
+            allocation.pages[table].append(page)
+            self._changes.pages[table, allocation.row, index] = page
         return True
 
-    def _cover(self, sequence: Sequence, lease: _Lease) -> None:
-        wanted = math.ceil(min(sequence.launched + self._chunk, sequence.length) / PAGE_TOKENS)
-        # Half of what is free is left to others.
-        for table, pages in enumerate(self._pages) if self._windowed else ():
-            self._add_pages(
-                lease,
-                table,
-                min(wanted, lease.firsts[table] + len(lease.pages[table]) + pages.free // 2),
-            )
-        ends = [first + len(own) for first, own in zip(lease.firsts, lease.pages, strict=True)]
-        covered = (
-            min([*ends, *lease.snapshots, math.ceil(sequence.length / PAGE_TOKENS)]) * PAGE_TOKENS
-        )
-        # After a prompt, `grow` is due at once, so that the windows give back what only the prompt
-        # needed.
-        sequence.covered = (
-            covered if sequence.length - sequence.launched == 1 else min(covered, sequence.length)
-        )
+    def _update_num_allocated(self, sequence: Sequence, allocation: _Allocation) -> None:
+        """Set how far the sequence may run: to the end of its pages, or to its next snapshot."""
+        if self._has_windows:
+            self._add_pages_for_longer_span(sequence, allocation)
+        end = math.ceil(sequence.num_tokens / PAGE_TOKENS)
+        for table in range(len(self._kv_pools)):
+            end = min(end, allocation.end_index(table))
+        for num_pages in allocation.promised_snapshots:
+            end = min(end, num_pages)
+        sequence.num_allocated = end * PAGE_TOKENS
+        is_decoding = sequence.num_tokens - sequence.num_scheduled == 1
+        if not is_decoding:
+            # `grow` is then due right after the prompt, so that the windows give back what only
+            # the prompt needed.
+            sequence.num_allocated = min(sequence.num_allocated, sequence.num_tokens)
 
-    def _start_state(self, sequence: Sequence, lease: _Lease, held: list[int], fork: int) -> None:
-        """Restore a snapshot, and promise new ones: where this prompt leaves a known one, and near
-        its end.
-        """
+    def _add_pages_for_longer_span(self, sequence: Sequence, allocation: _Allocation) -> None:
+        """Go beyond the shortest span, but leave half of the free pages to others."""
+        stop = min(sequence.num_scheduled + self._longest_span, sequence.num_tokens)
+        wanted_end = math.ceil(stop / PAGE_TOKENS)
+        for table, allocator in enumerate(self._kv_allocators):
+            affordable_end = allocation.end_index(table) + allocator.num_free // 2
+            self._add_pages(allocation, table, min(wanted_end, affordable_end))
+
+    # Recurrent state.
+
+    def _restore_state(self, allocation: _Allocation, held: list[int]) -> None:
+        """Give the sequence the last held page as its state, copied from any snapshot before it."""
         assert self._states
-        *snapshot, lease.state = held
-        self._changes.pages[len(self._pools), lease.row, 0] = lease.state
-        self._changes.copies.extend((source, lease.state) for source in snapshot)
-        self._states.release(snapshot)
-        last = sequence.published
-        near_end = (sequence.prompt_length - _TEMPLATE_TAIL) // PAGE_TOKENS
+        snapshots = held[:-1]
+        allocation.state_page = held[-1]
+        state_table = len(self._kv_pools)
+        self._changes.pages[state_table, allocation.row, 0] = allocation.state_page
+        for snapshot in snapshots:
+            self._changes.copies.append((snapshot, allocation.state_page))
+        self._states.release(snapshots)
+
+    def _promise_snapshots(self, sequence: Sequence, allocation: _Allocation, kv_hit: int) -> None:
+        """Plan snapshots where this prompt leaves a known one, and near its end."""
+        if not self.reuses_prefixes:
+            return
+        near_end = (sequence.num_prompt_tokens - _TEMPLATE_TAIL) // PAGE_TOKENS
         if sequence.adapter_from:  # other aLoRAs share only what comes before
             near_end = min(near_end, sequence.adapter_from // PAGE_TOKENS)
-        for pages in (min(fork, near_end), near_end) if self.reuses_prefixes else ():
-            if (
-                pages - last >= _SNAPSHOT_PAGES
-                and (key := sequence.page_hash(pages - 1)) not in self._promised
-            ):
-                lease.snapshots.append(last := pages)
-                self._promised.add(key)
+        previous = sequence.num_cached_pages
+        for num_pages in (min(kv_hit, near_end), near_end):
+            if num_pages - previous < _SNAPSHOT_PAGES:
+                continue
+            key = sequence.page_hash(num_pages - 1)
+            if key not in self._promised_hashes:
+                self._promised_hashes.add(key)
+                allocation.promised_snapshots.append(num_pages)
+                previous = num_pages
 
-    def _snapshot(self, sequence: Sequence, lease: _Lease) -> None:
+    def _snapshot_if_due(self, sequence: Sequence, allocation: _Allocation) -> None:
         """Copy the state, if a snapshot is due here. Of an answer, only the latest is kept."""
         assert self._states
-        pages = sequence.launched // PAGE_TOKENS
-        in_answer = sequence.launched > sequence.prompt_length and not pages % _SNAPSHOT_PAGES
-        if not in_answer and pages not in lease.snapshots:
+        num_pages = sequence.num_scheduled // PAGE_TOKENS
+        is_generating = sequence.num_scheduled > sequence.num_prompt_tokens
+        is_for_answer = is_generating and num_pages % _SNAPSHOT_PAGES == 0
+        if not is_for_answer and num_pages not in allocation.promised_snapshots:
             return
-        key = sequence.page_hash(pages - 1)
-        if not in_answer:
-            lease.snapshots.remove(pages)
-            self._promised.discard(key)
-        if self._states.find(key) is not None:
+        key = sequence.page_hash(num_pages - 1)
+        if not is_for_answer:
+            allocation.promised_snapshots.remove(num_pages)
+            self._promised_hashes.discard(key)
+        if self._states.is_cached(key):
             return
-        if in_answer:
-            self._states.forget(filter(None, [lease.answer_snapshot]))
-            lease.answer_snapshot = key
-        if self._states.free:
-            self._changes.copies.append((lease.state, copy := self._states.take()))
-            self._states.publish(copy, key)
-            self._states.release([copy])
+        if is_for_answer:
+            if allocation.answer_snapshot:
+                self._states.forget([allocation.answer_snapshot])
+            allocation.answer_snapshot = key
+        if self._states.num_free:
+            snapshot = self._states.take()
+            self._changes.copies.append((allocation.state_page, snapshot))
+            self._states.cache(snapshot, key)
+            self._states.release([snapshot])
+
+
+def _hashes(sequence: Sequence, start: int, stop: int) -> Iterator[bytes]:
+    """Yield the hashes of a range of pages. Each is computed only once it is asked for."""
+    return map(sequence.page_hash, range(start, stop))

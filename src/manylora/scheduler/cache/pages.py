@@ -1,78 +1,94 @@
+"""The allocator of one pool's pages, which is also that pool's prefix cache."""
+
 from collections import OrderedDict
 from collections.abc import Iterable
 
 
-class Pages:
-    """One pool's pages. One that nobody holds keeps its content, under its hash, until it is
-    needed.
+class PageAllocator:
+    """Counts the references to each page.
+
+    A page that nobody holds keeps its content, under its hash, until the room is needed.
     """
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._holders: dict[int, int] = {}
+        self._ref_counts: dict[int, int] = {}
         self._blank: list[int] = []
-        # Pages are first used in order, so on a CPU the cache takes memory as it fills.
-        self._touched = 0
-        self._idle: OrderedDict[int, None] = OrderedDict()
-        self._by_hash: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        """Pages that have been used, and now hold nothing of worth."""
+        self._num_touched = 0
+        """Pages are first used in order, so on a CPU the cache takes memory only as it fills."""
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        """Cached pages that nobody holds, the least recently used first."""
+        self._page_by_hash: dict[bytes, int] = {}
+        self._hash_by_page: dict[int, bytes] = {}
 
     @property
-    def free(self) -> int:
-        return self.count - len(self._holders)
+    def num_free(self) -> int:
+        return self.count - len(self._ref_counts)
 
-    def find(self, key: bytes) -> int | None:
-        return self._by_hash.get(key)
+    def is_cached(self, key: bytes) -> bool:
+        return key in self._page_by_hash
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:
-        """The cached pages of the longest prefix."""
+        """Return the pages with these hashes, as far as the first that is not cached."""
         pages = []
         for key in hashes:
-            if (page := self._by_hash.get(key)) is None:
+            page = self._page_by_hash.get(key)
+            if page is None:
                 break
             pages.append(page)
         return pages
 
     def has_room(self, cached: list[int], total: int) -> bool:
-        return total - sum(page in self._holders for page in cached) <= self.free
+        """Return whether `acquire` would succeed."""
+        num_shared = sum(page in self._ref_counts for page in cached)
+        return total - num_shared <= self.num_free
 
     def acquire(self, cached: list[int], total: int) -> list[int]:
-        """Hold the cached pages and enough new ones to make `total`."""
+        """Hold the cached pages, and enough new ones to make `total`."""
         for page in cached:
-            self._idle.pop(page, None)
-            self._holders[page] = self._holders.get(page, 0) + 1
+            self._evictable.pop(page, None)
+            self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
         return cached + [self.take() for _ in range(total - len(cached))]
 
     def take(self) -> int:
+        """Hold one new page. A cached page is evicted only if no other is free."""
         if self._blank:
             page = self._blank.pop()
-        elif self._touched < self.count:
-            page, self._touched = self._touched, self._touched + 1
+        elif self._num_touched < self.count:
+            page = self._num_touched
+            self._num_touched += 1
         else:
-            page = self._idle.popitem(last=False)[0]
-            del self._by_hash[self._hash_of.pop(page)]
-        self._holders[page] = 1
+            page, _ = self._evictable.popitem(last=False)
+            del self._page_by_hash[self._hash_by_page.pop(page)]
+        self._ref_counts[page] = 1
         return page
 
-    def publish(self, page: int, key: bytes) -> None:
-        if key not in self._by_hash and page not in self._hash_of:
-            self._by_hash[key], self._hash_of[page] = page, key
+    def cache(self, page: int, key: bytes) -> None:
+        """Put a full page in the prefix cache, unless its content is there already."""
+        if key not in self._page_by_hash and page not in self._hash_by_page:
+            self._page_by_hash[key] = page
+            self._hash_by_page[page] = key
 
     def release(self, pages: list[int]) -> None:
-        for page in reversed(pages):  # a prefix outlives its continuations
-            if holders := self._holders.pop(page) - 1:
-                self._holders[page] = holders
-            elif page in self._hash_of:
-                self._idle[page] = None
+        for page in reversed(pages):  # so that a prefix outlives its continuations
+            ref_count = self._ref_counts.pop(page) - 1
+            if ref_count:
+                self._ref_counts[page] = ref_count
+            elif page in self._hash_by_page:
+                self._evictable[page] = None
             else:
                 self._blank.append(page)
 
     def forget(self, hashes: Iterable[bytes] | None = None) -> None:
-        """Take the pages with these hashes, or all, out of the prefix cache."""
-        for key in list(self._by_hash) if hashes is None else hashes:
-            if (page := self._by_hash.pop(key, None)) is None:
+        """Take the pages with these hashes, or all pages, out of the prefix cache."""
+        if hashes is None:
+            hashes = list(self._page_by_hash)
+        for key in hashes:
+            page = self._page_by_hash.pop(key, None)
+            if page is None:
                 continue
-            del self._hash_of[page]
-            if page in self._idle:
-                del self._idle[page]
+            del self._hash_by_page[page]
+            if page in self._evictable:
+                del self._evictable[page]
                 self._blank.append(page)

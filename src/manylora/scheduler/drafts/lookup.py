@@ -1,4 +1,8 @@
-"""Guessing a sequence's next tokens from where its last ones occurred before."""
+"""Proposes draft tokens by finding where a sequence's last tokens occurred before.
+
+The method "ngram" searches the request itself. "suffix" also searches earlier answers. Tokens are
+searched as bytes, which keeps the loop in C.
+"""
 
 from array import array
 from collections import OrderedDict
@@ -6,72 +10,85 @@ from collections import OrderedDict
 from manylora.config.engine import Speculation
 from manylora.scheduler.sequence import Sequence
 
-_TOKEN = array("I").itemsize
-_BYTES_EACH, _BYTES_IN_ALL = 2**17, 2**26
-"""Of earlier answers. A history is searched whole at every step."""
-_END_OF_ANSWER = b"\xff" * _TOKEN
+_TOKEN_BYTES = array("I").itemsize
+_MAX_HISTORY_BYTES = 2**17
+"""Bounds one owner's earlier answers, since they are searched whole at every step."""
+_MAX_TOTAL_BYTES = 2**26
+"""Bounds all owners' earlier answers together."""
+_END_OF_ANSWER = b"\xff" * _TOKEN_BYTES
+_END_TOKEN = int.from_bytes(_END_OF_ANSWER)
 
 
 class Drafter:
     def __init__(self, settings: Speculation) -> None:
         self._settings = settings
         self._histories: OrderedDict[tuple, bytes] = OrderedDict()
-        self._bytes = 0
+        self._total_bytes = 0
 
     def draft(self, sequence: Sequence, most: int) -> list[int]:
-        """What followed the longest earlier occurrence of the sequence's end."""
+        """Return up to `most` tokens that followed the longest match of the sequence's end."""
         own = sequence.tokens.tobytes()
-        text, (matched, stop) = own, self._match(own, own[:-_TOKEN])
-        if (history := self._histories.get(_owner(sequence))) and (
-            other := self._match(own, history)
-        )[0] > matched:
-            text, (matched, stop) = history, other
+        source = own
+        num_matched, offset = self._longest_match(own, own[:-_TOKEN_BYTES])
+        history = self._histories.get(_owner(sequence))
+        if history:
+            num_in_history, offset_in_history = self._longest_match(own, history)
+            if num_in_history > num_matched:
+                source = history
+                num_matched = num_in_history
+                offset = offset_in_history
+        if not num_matched:
+            return []
+
         if self._settings.method == "suffix":  # a short match says little about what lies far ahead
-            most = min(most, int(matched * self._settings.factor))
-        guesses = array("I", text[stop : stop + most * _TOKEN] if matched else b"").tolist()
-        end = int.from_bytes(_END_OF_ANSWER)
-        return guesses[: guesses.index(end)] if end in guesses else guesses
+            most = min(most, int(num_matched * self._settings.factor))
+        draft = array("I", source[offset : offset + most * _TOKEN_BYTES]).tolist()
+        if _END_TOKEN in draft:
+            return draft[: draft.index(_END_TOKEN)]
+        return draft
 
     def remember(self, sequence: Sequence) -> None:
-        """Keep a finished answer, after the end of its prompt, for later requests of the same
-        owner.
-        """
+        """Keep a finished answer, with the end of its prompt, for its owner's later requests."""
         if self._settings.method != "suffix":
             return
-        answer = sequence.tokens[
-            max(sequence.prompt_length - self._settings.longest, 0) :
-        ].tobytes()
-        before = self._histories.pop(owner := _owner(sequence), b"")
-        self._histories[owner] = history = (before + answer + _END_OF_ANSWER)[-_BYTES_EACH:]
-        self._bytes += len(history) - len(before)
-        while self._bytes > _BYTES_IN_ALL:
-            self._bytes -= len(self._histories.popitem(last=False)[1])
+        start = max(sequence.num_prompt_tokens - self._settings.longest, 0)
+        answer = sequence.tokens[start:].tobytes()
+        owner = _owner(sequence)
+        before = self._histories.pop(owner, b"")
+        history = (before + answer + _END_OF_ANSWER)[-_MAX_HISTORY_BYTES:]
+        self._histories[owner] = history
+        self._total_bytes += len(history) - len(before)
+        while self._total_bytes > _MAX_TOTAL_BYTES:
+            _, oldest = self._histories.popitem(last=False)
+            self._total_bytes -= len(oldest)
 
-    def _match(self, own: bytes, text: bytes) -> tuple[int, int]:
-        """How many of the last tokens of `own` occur in the text, and the byte at which they stop
-        there.
+    def _longest_match(self, own: bytes, source: bytes) -> tuple[int, int]:
+        """Return how many of the last tokens of `own` occur in `source`, and the byte after them.
+
+        The length is found by bisection.
         """
-        best, low, high = (
-            (0, 0),
-            self._settings.shortest,
-            min(self._settings.longest, len(own) // _TOKEN),
-        )
+        best = (0, 0)
+        low = self._settings.shortest
+        high = min(self._settings.longest, len(own) // _TOKEN_BYTES)
         length = low  # most steps find nothing, and learn that from one search
         while low <= high:
-            if (at := _find(text, own[-length * _TOKEN :])) < 0:
+            offset = _find_tokens(source, own[-length * _TOKEN_BYTES :])
+            if offset < 0:
                 high = length - 1
             else:
-                best, low = (length, at + length * _TOKEN), length + 1
+                best = (length, offset + length * _TOKEN_BYTES)
+                low = length + 1
             length = (low + high + 1) // 2
         return best
 
 
 def _owner(sequence: Sequence) -> tuple:
+    """Return the key under which answers are shared. They never cross tenants or cache salts."""
     return sequence.digest, sequence.request.tenant, sequence.request.cache_salt
 
 
-def _find(text: bytes, tokens: bytes) -> int:
-    at = text.find(tokens)
-    while at > 0 and at % _TOKEN:  # these bytes straddle tokens
-        at = text.find(tokens, at + 1)
-    return at
+def _find_tokens(source: bytes, tokens: bytes) -> int:
+    offset = source.find(tokens)
+    while offset > 0 and offset % _TOKEN_BYTES:  # these bytes straddle tokens
+        offset = source.find(tokens, offset + 1)
+    return offset

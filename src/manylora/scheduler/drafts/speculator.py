@@ -1,9 +1,8 @@
-"""Speculative decoding. A guess joins a decoding step as one more span of one token, in its
-sequence's row.
+"""Speculative decoding. A draft token joins a decoding step as one more span, in the same row.
 
-The runner samples after each as it always does, with the draw that belongs to that position. A
-guess stands if it equals the token sampled before it, so the output is what it would have been
-without guesses.
+The runner samples after each span as it always does, with the draw that belongs to that position.
+A draft token is accepted if it equals the token sampled before it, so the output is what it would
+have been without drafts.
 """
 
 from collections.abc import Iterator
@@ -12,116 +11,135 @@ from dataclasses import replace
 import numpy as np
 
 from manylora.config.engine import Speculation
-from manylora.scheduler.cache.manager import Cache
+from manylora.scheduler.cache.manager import CacheManager
 from manylora.scheduler.drafts.lookup import Drafter
 from manylora.scheduler.plan import Limits, Result
 from manylora.scheduler.sequence import Sequence
 from manylora.scheduler.step import Step
 
-_FIRST_GUESSES = 3
-_LONGEST_PAUSE = 64
-"""In steps. Guesses that fail then cost about one step in a hundred."""
-_SEARCHES_EACH_PAUSE, _LONGEST_SEARCH_PAUSE = 4, 7
+_FIRST_DRAFT_LENGTH = 3
+"""A sequence's drafts start this short, and grow while they are accepted."""
+_LONGEST_BACKOFF = 64
+"""The most steps to pause after rejected drafts, which then cost about one step in a hundred."""
+_SEARCHES_PER_PAUSED_STEP = 4
+_LONGEST_SEARCH_PAUSE = 7
 """Searches that find nothing grow rarer too: on a small model, the host's time is the step's."""
 
 
 class Speculator:
-    def __init__(self, settings: Speculation, limits: Limits, cache: Cache) -> None:
-        self._most, self._cache, self._drafter = settings.tokens, cache, Drafter(settings)
-        self._spans = min(limits.max_speculative_batch, limits.rows, limits.step_tokens)
-        self._lengths: dict[Sequence, int] = {}
-        self._pause = self._paused = self._fruitless = 0
-        self.guessed = self.accepted = 0
+    """Adds draft tokens to steps, verifies them, and backs off when they do not pay."""
 
-    def widen(self, step: Step) -> Step:
-        """The step with guesses in it, if it only decodes and has room for them."""
-        plan, sequences = step.plan, step.ending
-        if (
-            len(plan.token_ids) > len(sequences)
-            or plan.scorings
-            or 2 * len(sequences) > self._spans
-        ):
+    def __init__(self, settings: Speculation, limits: Limits, cache: CacheManager) -> None:
+        self.num_drafted = 0
+        self.num_accepted = 0
+        self._cache = cache
+        self._drafter = Drafter(settings)
+        self._max_draft_length = settings.tokens
+        self._max_spans = min(limits.max_speculative_batch, limits.rows, limits.step_tokens)
+        self._next_draft_length: dict[Sequence, int] = {}
+        self._backoff = 0
+        self._steps_to_skip = 0
+        self._num_empty_searches = 0
+
+    def add_drafts(self, step: Step) -> Step:
+        """Return the step with draft tokens in it, if it only decodes and has room for them."""
+        sequences = step.ending
+        only_decodes = len(step.plan.token_ids) == len(sequences) and not step.plan.scorings
+        if not only_decodes or 2 * len(sequences) > self._max_spans:
             return step
-        if self._paused:
-            self._paused -= 1
+        if self._steps_to_skip:
+            self._steps_to_skip -= 1
             return step
-        drafts = [
-            self._draft(sequence, self._spans // len(sequences) - 1) for sequence in sequences
-        ]
-        self._fruitless = 0 if any(drafts) else self._fruitless + 1
-        if self._fruitless:
-            self._paused = min(self._fruitless // _SEARCHES_EACH_PAUSE, _LONGEST_SEARCH_PAUSE)
+
+        room = self._max_spans // len(sequences) - 1
+        drafts = [self._draft(sequence, room) for sequence in sequences]
+        if not any(drafts):
+            self._num_empty_searches += 1
+            pause = self._num_empty_searches // _SEARCHES_PER_PAUSED_STEP
+            self._steps_to_skip = min(pause, _LONGEST_SEARCH_PAUSE)
             return step
-        plan.cache.pages.update(self._cache.take_changes().pages)
-        sizes = np.array([1 + len(draft) for draft in drafts])
-        stops = np.cumsum(sizes)
-        ahead = np.arange(stops[-1]) - np.repeat(stops - sizes, sizes)
-        ids = [
-            token
-            for first, draft in zip(plan.token_ids.tolist(), drafts, strict=True)
-            for token in (first, *draft)
-        ]
-        wide = replace(
-            plan,
-            token_ids=np.array(ids, np.int32),
-            rows=np.repeat(plan.rows, sizes),
-            starts=np.repeat(plan.starts, sizes) + ahead,
-            counts=np.ones_like(ahead),
-            groups=[(digest, int(stops[stop - 1])) for digest, stop in plan.groups],
-            ending=np.arange(len(ahead)),
-        )
-        ending = [
-            sequence for sequence, size in zip(sequences, sizes, strict=True) for _ in range(size)
-        ]
-        return Step(wide, ending, [], dict(zip(sequences, drafts, strict=True)))
+        self._num_empty_searches = 0
+        step.plan.cache.pages.update(self._cache.take_changes().pages)
+        return _with_drafts(step, drafts)
 
     def verify(self, step: Step, result: Result) -> Iterator[int]:
-        """The places in the result that count.
+        """Yield the indices of the result's tokens that stand.
 
-        The caller commits each before it asks for the next.
+        The caller commits each before it asks for the next, since any may finish its sequence.
         """
-        first = gained = 0
+        first = 0
+        total_accepted = 0
         for sequence, draft in step.drafts.items():
             yield first
-            right = 0
-            while (
-                right < len(draft)
-                and not sequence.finished
-                and result.tokens[first + right] == [draft[right]]
-            ):
-                right += 1
-                sequence.launched += 1
-                sequence.length += 1
-                yield first + right
+            num_accepted = 0
+            for token in draft:
+                if sequence.finished or result.tokens[first + num_accepted] != [token]:
+                    break
+                num_accepted += 1
+                sequence.num_scheduled += 1
+                sequence.num_tokens += 1
+                yield first + num_accepted
             if draft and not sequence.finished:
-                self._lengths[sequence] = 2 * right if right == len(draft) else right + 2
-            first, gained = first + 1 + len(draft), gained + right
-            self.guessed += len(draft)
-        self.accepted += gained
-        # A step with guesses cannot overlap the next, which every sequence in it pays for.
-        self._pause = (
-            0 if 4 * gained >= len(step.drafts) else min(max(1, 4 * self._pause), _LONGEST_PAUSE)
-        )
-        self._paused = self._pause
+                if num_accepted == len(draft):
+                    self._next_draft_length[sequence] = 2 * num_accepted
+                else:
+                    self._next_draft_length[sequence] = num_accepted + 2
+            first += 1 + len(draft)
+            total_accepted += num_accepted
+            self.num_drafted += len(draft)
+        self.num_accepted += total_accepted
+
+        # A step with drafts cannot overlap the next, which every sequence in it pays for.
+        if 4 * total_accepted >= len(step.drafts):
+            self._backoff = 0
+        else:
+            self._backoff = min(max(1, 4 * self._backoff), _LONGEST_BACKOFF)
+        self._steps_to_skip = self._backoff
 
     def finish(self, sequence: Sequence) -> None:
-        self._lengths.pop(sequence, None)
+        """Forget a finished sequence, but let later drafts draw on its answer."""
+        self._next_draft_length.pop(sequence, None)
         self._drafter.remember(sequence)
 
     def _draft(self, sequence: Sequence, room: int) -> list[int]:
-        """Masks and penalties depend on the tokens before, so guesses stop short of them."""
-        # A token that only the device knows is guessed too.
-        in_flight = sequence.launched - len(sequence.tokens)
+        """Return at most `room` draft tokens for the sequence, with pages reserved for them."""
+        # A token that only the device knows is drafted too, and then left out.
+        num_in_flight = sequence.num_scheduled - len(sequence.tokens)
         most = min(
-            self._most,
+            self._max_draft_length,
             room,
-            self._lengths.get(sequence, _FIRST_GUESSES),
-            sequence.limit - sequence.length,
-            sequence.num_free_tokens - in_flight - 1,
+            self._next_draft_length.get(sequence, _FIRST_DRAFT_LENGTH),
+            sequence.max_length - sequence.num_tokens,
+            # Masks and penalties depend on the tokens before, so drafts stop short of them.
+            sequence.num_free_tokens - num_in_flight - 1,
         )
         if most < 1:
             return []
-        draft = self._drafter.draft(sequence, most + in_flight)[in_flight:]
-        return draft[
-            : self._cache.reserve(sequence, sequence.launched + len(draft)) - sequence.launched
-        ]
+        draft = self._drafter.draft(sequence, most + num_in_flight)[num_in_flight:]
+        stop = self._cache.reserve(sequence, sequence.num_scheduled + len(draft))
+        return draft[: stop - sequence.num_scheduled]
+
+
+def _with_drafts(step: Step, drafts: list[list[int]]) -> Step:
+    """Return a decoding step in which each span is followed by one span for each draft token."""
+    plan = step.plan
+    token_ids = []
+    ending = []
+    for sequence, token, draft in zip(step.ending, plan.token_ids.tolist(), drafts, strict=True):
+        token_ids += [token, *draft]
+        ending += [sequence] * (1 + len(draft))
+    sizes = np.array([1 + len(draft) for draft in drafts])
+    stops = np.cumsum(sizes)
+    spans = np.arange(len(token_ids))
+    tokens_ahead = spans - np.repeat(stops - sizes, sizes)
+    plan = replace(
+        plan,
+        token_ids=np.array(token_ids, np.int32),
+        rows=np.repeat(plan.rows, sizes),
+        starts=np.repeat(plan.starts, sizes) + tokens_ahead,
+        counts=np.ones_like(spans),
+        groups=[(digest, int(stops[stop - 1])) for digest, stop in plan.groups],
+        ending=spans,
+        logit_indices=None,
+    )
+    return Step(plan, ending, scored=[], drafts=dict(zip(step.ending, drafts, strict=True)))

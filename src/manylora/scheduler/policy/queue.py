@@ -1,413 +1,381 @@
-"""The scheduler's policy: whose adapter is fetched next, who starts next, and who gives way.
+"""The scheduling policy: which sequence starts next, and which one gives way.
 
-Flows take turns by the tokens that each has been served. Within a flow, priority and then arrival
-decide.
+Fair queues are served in turn, the least served first. Within one, priority and then arrival
+decide. Three terms recur:
+
+- A *claim* is the next sequence of a queue that another crowds out. It starts ahead of the rest,
+  if need be by preempting the other's sequences.
+- A *quiet tenant* has a single request, and has had no more than its share.
+- An *express step* holds only quiet tenants' prompts, so that they need not wait for a full step.
 """
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
-from itertools import islice
 from operator import attrgetter
 
-from manylora.errors import AdapterError
-from manylora.scheduler.fair_queue import ORDER, FairQueue, RequestQueue, in_turn, service_after
+from manylora.scheduler.fair_queue import (
+    BY_ORDER,
+    FairQueue,
+    RequestQueue,
+    merge_fairly,
+    service_after_prefill,
+)
 from manylora.scheduler.plan import Limits
 from manylora.scheduler.residency import Residency
-from manylora.scheduler.sequence import Sequence
+from manylora.scheduler.sequence import Sequence, Span
 
 PATIENCE = 64
-"""Steps for which a request may be passed: by those with a better priority, or whose adapters have
-room.
-"""
+"""For how many steps a request may be passed by better priorities, or by adapters with room."""
 
 _STARTS_PER_PROMOTION = 4
+"""At most one start in this many is a promoted one, so priorities still count in a long queue."""
 _CLAIM_RATIO = 4
-"""A flow takes rows from one that holds this many times its own."""
+"""A queue takes rows from one that holds this many times its own."""
 _DOMINANT_SHARE = 1 / 8
-"""Of the running sequences. An adapter that holds fewer keeps them: in a varied batch, rows come
-free soon enough.
-"""
+"""An adapter with no more of the running sequences keeps them: a varied batch frees rows soon."""
 _EXPRESS_BURST = 4
+"""How many express steps may be saved up for."""
 _MAX_DEBTS = 16_384
+"""Bounds the memory spent on idle queues that have had more than their share."""
 _RETURN_STEPS = 16_384
-"""For how long a tenant that has finished is expected back."""
+"""For how many steps a tenant that has finished is expected back."""
 
 
-class Queue:
-    """Without `fair`, all requests are one flow: the caller of a batch waits for all of it."""
+class SchedulerQueue:
+    """All waiting and running sequences.
+
+    Without `fair`, they share one fair queue, since the caller of a batch waits for all of it.
+    """
 
     def __init__(self, limits: Limits, residency: Residency, fair: bool) -> None:
         self.running: list[Sequence] = []
-        self._limits, self._residency, self._fair = limits, residency, fair
-        self._flows: dict[object, FairQueue] = {}
-        self._debts: dict[object, float] = {}  # what idle flows had been served
-        self._waiting: OrderedDict[Sequence, int] = OrderedDict()  # since which step
-        self._priorities: Counter[int] = Counter()
-        self._warm = self._steps = self._starts_since_promotion = self._express_credit = 0
-        # Of a tenant that has nothing running, for lack of adapter memory.
-        self._shut_out: Sequence | None = None
-        self._idle_tenants: OrderedDict[object, int] = OrderedDict()  # since which step
-        self._all_decode = False  # in the last step, so there is no prompt to look for
-        self._weights = 0.0
-        self._now = 0.0
-        """The service of a flow that has had its fair share.
+        self.fair_queues: dict[object, FairQueue] = {}
+        self.num_ready = 0
+        """How many waiting sequences hold their adapters."""
+        self._limits = limits
+        self._residency = residency
+        self._fair = fair
 
-        An idle flow saves up no credit beyond it.
-        """
+        self._num_steps = 0
+        self._waiting_since: OrderedDict[Sequence, int] = OrderedDict()  # in steps
+        self._waiting_priorities: Counter[int] = Counter()
+        self._starts_since_promotion = 0
+        self._last_step_only_decoded = False  # then there is no prefill to look for
 
-    def __len__(self) -> int:
-        return len(self._waiting)
+        self._total_weight = 0.0
+        self._virtual_time = 0.0
+        """The service of a queue that has had its fair share. Idling saves no credit beyond it."""
+        self._debts: dict[object, float] = {}
+        """The service of idle queues that have had more than their share."""
+
+        self._tenant_idle_since: OrderedDict[object, int] = OrderedDict()  # in steps
+        self._express_price = min(4 * limits.rows, limits.step_tokens)
+        """How many tokens ordinary steps must compute to pay for one express step."""
+        self._express_credit = 0
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting_since)
+
+    # A sequence's way through the queue.
 
     def add(self, sequence: Sequence) -> None:
-        request = sequence.request
-        key = (request.tenant or request.fairness_id or (sequence.digest,)) if self._fair else None
-        if (flow := self._flows.get(key)) is None:
-            flow = self._flows[key] = FairQueue(
-                key, bool(request.tenant), 0, self._debts.pop(key, 0.0)
-            )
-            self._idle_tenants.pop(key, None)
-        self._weights += request.weight - flow.weight
-        flow.weight, sequence.flow = request.weight, flow
-        if not flow.cold and not flow.warm:
-            flow.served = max(flow.served, self._now)
+        """Queue a sequence that has just arrived."""
+        queue = self._fair_queue_for(sequence)
+        sequence.fair_queue = queue
+        self._total_weight += sequence.request.weight - queue.weight
+        queue.weight = sequence.request.weight
+        if not queue.waiting_for_adapter and not queue.ready:
+            queue.served = max(queue.served, self._virtual_time)
         if sequence.digest:
             self._residency.want(sequence.digest)
-        self._enter(sequence)
+        self._add_waiting(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
-        """It has finished, whether it was waiting or running."""
-        flow = sequence.flow
-        self._leave(sequence) if sequence in self._waiting else self._stop(sequence)
-        if sequence.digest:
-            if sequence.warm:
-                self._residency.release(sequence.digest)
-            self._residency.unwant(sequence.digest)
-        if not (flow.running or flow.cold or flow.warm):
-            del self._flows[flow.key]
-            self._weights -= flow.weight
-            if flow.is_tenant:
-                self._idle_tenants[flow.key] = self._steps
-            if not self._flows or len(self._debts) >= _MAX_DEBTS:
-                self._debts.clear()
-            if self._flows and flow.served > self._now:
-                self._debts[flow.key] = flow.served
+    def set_holds_adapter(self, sequence: Sequence, holds_adapter: bool) -> None:
+        """Move a waiting sequence between `waiting_for_adapter` and `ready`."""
+        _request_queue(sequence).discard(sequence)
+        sequence.holds_adapter = holds_adapter
+        _request_queue(sequence).add(sequence)
+        self.num_ready += 1 if holds_adapter else -1
 
     def start(self, sequence: Sequence) -> None:
-        self._leave(sequence)
+        """Move a waiting sequence to `running`."""
+        self._remove_waiting(sequence)
         self.running.append(sequence)
-        sequence.flow.running += 1
+        sequence.fair_queue.num_running += 1
         self._starts_since_promotion += 1
-        self._now = max(self._now, sequence.flow.served)
+        self._virtual_time = max(self._virtual_time, sequence.fair_queue.served)
 
     def requeue(self, sequence: Sequence) -> None:
-        self._stop(sequence)
-        self._enter(sequence)
+        """Make a preempted sequence wait again. It still holds its adapter."""
+        self._remove_running(sequence)
+        self._add_waiting(sequence)
 
-    def charge(self, spans: list[tuple[Sequence, int]]) -> None:
-        """A step has been launched."""
-        tokens = 0
+    def remove(self, sequence: Sequence) -> None:
+        """Drop a sequence that has finished, whether it was waiting or running."""
+        if sequence in self._waiting_since:
+            self._remove_waiting(sequence)
+        else:
+            self._remove_running(sequence)
+        if sequence.digest:
+            if sequence.holds_adapter:
+                self._residency.release(sequence.digest)
+            self._residency.unwant(sequence.digest)
+        queue = sequence.fair_queue
+        if not (queue.num_running or queue.waiting_for_adapter or queue.ready):
+            self._close_fair_queue(queue)
+
+    def charge(self, spans: list[Span]) -> None:
+        """Count a planned step's tokens as service to their queues."""
+        num_tokens = 0
         for sequence, count in spans:
-            sequence.flow.served += count / sequence.flow.weight
-            tokens += count
-        now = self._now + tokens / self._weights
-        if spans[0][0].flow.is_tenant:
-            # After a step of one tenant's own, it would stay ahead of the rest, and newcomers would
-            # start in debt.
-            now = min(now, max(flow.served for flow in self._flows.values() if flow.running))
-        self._now = max(self._now, now)
-        self._steps += 1
-        self._all_decode = tokens == len(spans) == len(self.running)
-        self._express_credit = min(
-            self._express_credit + tokens, _EXPRESS_BURST * self._express_price
-        )
+            queue = sequence.fair_queue
+            queue.served += count / queue.weight
+            num_tokens += count
 
-    def awaiting(self, digest: str) -> list[Sequence]:
-        """The waiting sequences that hold this adapter."""
+        virtual_time = self._virtual_time + num_tokens / self._total_weight
+        first_sequence, _ = spans[0]
+        if first_sequence.fair_queue.is_tenant:
+            # After a step of one tenant's own, virtual time would stay ahead of the rest, and
+            # newcomers would start in debt.
+            most_served = max(each.served for each in self.fair_queues.values() if each.num_running)
+            virtual_time = min(virtual_time, most_served)
+        self._virtual_time = max(self._virtual_time, virtual_time)
+
+        self._num_steps += 1
+        self._last_step_only_decoded = num_tokens == len(spans) == len(self.running)
+        most_credit = _EXPRESS_BURST * self._express_price
+        self._express_credit = min(self._express_credit + num_tokens, most_credit)
+
+    # Who starts next.
+
+    def promote_oldest(self) -> None:
+        """Give the longest waiter the best priority, once it has waited long enough."""
+        if len(self._waiting_priorities) < 2:
+            return
+        if self._starts_since_promotion < _STARTS_PER_PROMOTION:
+            return
+        oldest, since = next(iter(self._waiting_since.items()))
+        if self._num_steps - since <= PATIENCE:
+            return
+        priority, arrival = oldest.order
+        best_priority = min(self._waiting_priorities)
+        if priority > best_priority:
+            self._remove_waiting(oldest)
+            oldest.order = (best_priority, arrival)
+            self._add_waiting(oldest)
+            self._starts_since_promotion = 0
+
+    def startable(self) -> Iterator[Sequence]:
+        """Yield the waiting sequences whose adapters are on the device, in the order to start."""
+        queues = [(queue.ready, queue.served) for queue in self.fair_queues.values() if queue.ready]
+        return filter(self.has_adapter_on_device, merge_fairly(queues, lambda _: True))
+
+    def has_adapter_on_device(self, sequence: Sequence) -> bool:
+        return not sequence.digest or self._residency.is_ready(sequence.digest)
+
+    def holders_of(self, digest: str) -> list[Sequence]:
+        """Return the waiting sequences that hold this adapter."""
         return [
             sequence
-            for flow in self._flows.values()
-            for sequence in flow.warm
+            for queue in self.fair_queues.values()
+            for sequence in queue.ready
             if sequence.digest == digest
         ]
 
-    def warm_up(self) -> list[tuple[Sequence, AdapterError]]:
-        """Fetch the adapters of the next in line, a batch ahead.
-
-        Returns those whose adapter can never fit.
-        """
-        starving = not self._residency.place_pins()
-        self._age()
-        self._shut_out = None
-        if self._warm == len(self._waiting):
-            return []
-        refused = []
-        blocked: set[object] = set()  # the keys of adapters that have no room
-
-        def wanted(sequence: Sequence) -> bool:
-            return sequence.flow.key not in blocked and self._may_warm(sequence)
-
-        for sequence in islice(in_turn(self._cold_lines(), wanted), 4 * self._limits.rows):
-            if (sequence.digest,) in blocked:
-                continue
-            if adapter := sequence.request.adapter:
-                try:
-                    self._residency.check_fits(adapter)
-                except AdapterError as error:
-                    refused.append((sequence, error))
-                    continue
-                if starving and not self._residency.is_held_by_pin(adapter.ref.digest):
-                    continue
-                if not self._residency.hold(adapter):
-                    if (
-                        not blocked
-                        and sequence.flow.is_tenant
-                        and not (sequence.flow.running or sequence.flow.warm)
-                    ):
-                        self._shut_out = sequence
-                    sequence.waited += not blocked
-                    starving = sequence.waited > PATIENCE
-                    blocked.add((sequence.digest,))
-                    continue
-            self._set_warm(sequence, True)
-        if self._warm >= self._limits.rows > len(self.running):
-            self._pass_uploads(starving)
-        return refused
-
-    def arena_victims(self) -> list[Sequence]:
-        """The running sequences of one of the adapters with which a tenant keeps another out of the
-        arena.
-        """
-        claim = self._shut_out
-        if (
-            claim is None
-            or (largest := self._largest()) is None
-            or not self._crowds(largest, claim.flow)
-        ):
-            return []
-        own = [each for each in self.running if each.flow is largest and each.digest]
-        own = [each for each in own if not self._residency.is_held_by_pin(each.digest or "")]
-        if len({each.digest for each in own}) < 2:
-            return []
-        claim.waited = PATIENCE + 1  # so that nothing passes it and takes the room back
-        for sequence in list(largest.warm):
-            self.cool(sequence)
-        digest = max(own, key=ORDER).digest
-        return [each for each in own if each.digest == digest and each.length < each.limit]
-
-    def cool(self, sequence: Sequence) -> None:
-        """A waiting sequence lets go of its adapter."""
-        self._set_warm(sequence, False)
-        if sequence.digest:
-            self._residency.release(sequence.digest)
-
-    def ready(self) -> Iterator[Sequence]:
-        """The waiting sequences whose adapters are on the device, in the order in which they should
-        start.
-        """
-        lines = [(flow.warm, flow.served) for flow in self._flows.values() if flow.warm]
-        return filter(self._has_adapter, in_turn(lines, lambda _: True))
-
     def claims(self) -> list[Sequence]:
-        """The next sequence of each flow that is crowded out.
-
-        It starts ahead of the rest, if need be in their rows.
-        """
-        if len(self._flows) < 2 or not self._warm:
+        """Return the next sequence of each queue that is crowded out, the most deserving first."""
+        if len(self.fair_queues) < 2 or not self.num_ready:
             return []
-        largest, waiting = self._largest(), (flow for flow in self._flows.values() if flow.warm)
-        if largest:
-            prompts = self._prompts() if largest.is_tenant and not self._all_decode else []
-            slowest = max(prompts, key=service_after, default=None)
-            crowded = [
-                flow
-                for flow in waiting
-                if self._crowds(largest, flow) or (slowest and _passes(flow, slowest))
-            ]
-        else:  # a backlog of requests for one token each has none running between steps
-            crowded = [] if self.running else list(filter(self._is_quiet, waiting))
-        heads = [
-            head for flow in crowded if (head := next(filter(self._has_adapter, flow.warm), None))
-        ]
-        heads.sort(
-            key=lambda head: (
-                head.flow.band(head),
-                not self._is_quiet(head.flow),
-                head.flow.served,
-                head.order,
-            )
-        )
-        best = min(self._priorities) if largest and not largest.is_tenant else 0
-        claims, tokens = [], 0
+        dominant = self.dominant_queue()
+        heads = []
+        for queue in self._crowded_queues(dominant):
+            head = next(filter(self.has_adapter_on_device, queue.ready), None)
+            if head is not None:
+                heads.append(head)
+        heads.sort(key=self._claim_order)
+
+        best_priority = 0
+        if dominant and not dominant.is_tenant:
+            best_priority = min(self._waiting_priorities)
+        claims = []
+        num_tokens = 0
         for head in heads:
-            if head.flow.band(head) > best or tokens > self._limits.step_tokens // 2:
+            if head.fair_queue.outward_priority(head) > best_priority:
+                break
+            if num_tokens > self._limits.step_tokens // 2:
                 break
             claims.append(head)
-            tokens += head.length
+            num_tokens += head.num_tokens
         return claims
 
     def take_express(self, started: list[Sequence]) -> list[Sequence]:
-        """Those of these claims that get a step to themselves, which spares a quiet tenant the wait
-        for a full one.
+        """Return those of the claims just started that get an express step, and pay for it.
 
-        Such a step leaves the device nearly idle, so the steps before it must have paid for it.
+        Such a step leaves the device nearly idle, so the steps before it must have earned it.
         """
         if self._express_credit < self._express_price:
             return []
-        express, room = [], self._limits.step_tokens // 4
+        express = []
+        room = self._limits.step_tokens // 4
         for sequence in started:
-            flow, tokens = sequence.flow, sequence.length - sequence.launched
-            if (
-                flow.is_tenant
-                and flow.running == 1
-                and not (flow.warm or flow.cold)
-                and tokens <= room
-            ):
+            queue = sequence.fair_queue
+            num_tokens = sequence.num_tokens - sequence.num_scheduled
+            is_alone = queue.is_tenant and queue.num_running == 1 and not queue.num_waiting
+            if is_alone and num_tokens <= room:
                 express.append(sequence)
-                room -= tokens
-        self._express_credit -= self._express_price if express else 0
+                room -= num_tokens
+        if express:
+            self._express_credit -= self._express_price
         return express
 
     def reserved_tokens(self) -> int:
-        """What decoding must leave of a step that it nearly fills, for the prompts of flows that it
-        crowds out.
-        """
-        half = self._limits.step_tokens // 2
-        if (
-            len(self.running) <= half
-            or len(self._flows) < 2
-            or (largest := self._largest()) is None
-        ):
+        """Return how many tokens decoding must leave for the prefills of queues it crowds out."""
+        half_step = self._limits.step_tokens // 2
+        if len(self.running) <= half_step or len(self.fair_queues) < 2:
             return 0
-        crowded = (each for each in self._prompts() if self._crowds(largest, each.flow))
-        return min(sum(each.length - each.launched for each in crowded), half)
+        dominant = self.dominant_queue()
+        if dominant is None:
+            return 0
+        wanted = 0
+        for sequence in self._prefills():
+            if self.crowds_out(dominant, sequence.fair_queue):
+                wanted += sequence.num_tokens - sequence.num_scheduled
+        return min(wanted, half_step)
 
     def expects_quiet_tenant(self) -> bool:
-        """Whether a tenant has been served lately that has nothing unfinished now."""
-        idle = self._idle_tenants
-        while idle and self._steps - next(iter(idle.values())) > _RETURN_STEPS:
-            idle.popitem(last=False)
-        return bool(idle)
+        """Return whether a tenant has been served lately that has nothing unfinished now."""
+        idle_since = self._tenant_idle_since
+        while idle_since and self._num_steps - next(iter(idle_since.values())) > _RETURN_STEPS:
+            idle_since.popitem(last=False)
+        return bool(idle_since)
+
+    # Who gives way.
 
     def victim_for(self, claim: Sequence) -> Sequence | None:
-        """A running sequence that should give its row and pages to a claim."""
-        largest = self._largest()
-        if largest is None or largest.running < 2 or not self._crowds(largest, claim.flow):
+        """Return a running sequence that should give its row and pages to a claim, if any."""
+        dominant = self.dominant_queue()
+        if dominant is None or dominant.num_running < 2:
             return None
-        # One whose last step is in flight frees its row by itself.
-        own = [each for each in self.running if each.flow is largest and each.length < each.limit]
-        victim = max(own, key=ORDER, default=None)
-        return victim if victim and largest.band(victim) >= claim.flow.band(claim) else None
+        if not self.crowds_out(dominant, claim.fair_queue):
+            return None
+        # A sequence whose last step is in flight frees its row by itself.
+        candidates = [
+            sequence
+            for sequence in self.running
+            if sequence.fair_queue is dominant and sequence.num_tokens < sequence.max_length
+        ]
+        if not candidates:
+            return None
+        victim = max(candidates, key=BY_ORDER)
+        if dominant.outward_priority(victim) < claim.fair_queue.outward_priority(claim):
+            return None
+        return victim
 
     def least_urgent(self) -> Sequence:
-        """The running sequence that gives way when the KV cache is full."""
-        return max(
-            self.running, key=lambda each: (each.flow.band(each), each.flow.share, each.order)
-        )
+        """Return the running sequence that gives way when the KV cache is full."""
+        return max(self.running, key=_preemption_order)
 
-    @property
-    def _express_price(self) -> int:
-        return min(4 * self._limits.rows, self._limits.step_tokens)
+    def dominant_queue(self) -> FairQueue | None:
+        """Return the queue with the largest share of the rows, if others may take rows from it."""
+        queue = max(self.fair_queues.values(), key=attrgetter("row_share"))
+        threshold = 0 if queue.is_tenant else _DOMINANT_SHARE * len(self.running)
+        return queue if queue.num_running > threshold else None
 
-    def _prompts(self) -> list[Sequence]:
-        return [each for each in self.running if each.length - each.launched > 1]
+    def crowds_out(self, dominant: FairQueue, queue: FairQueue) -> bool:
+        """Return whether `queue` is due service, and holds far fewer rows than the dominant one."""
+        is_due = queue.served <= dominant.served + 1 or self._is_quiet(queue)
+        return is_due and _CLAIM_RATIO * queue.row_share < dominant.row_share
 
-    def _largest(self) -> FairQueue | None:
-        flow = max(self._flows.values(), key=attrgetter("share"))
-        least = 0 if flow.is_tenant else _DOMINANT_SHARE * len(self.running)
-        return flow if flow.running > least else None
-
-    def _crowds(self, largest: FairQueue, flow: FairQueue) -> bool:
-        is_due = flow.served <= largest.served + 1 or self._is_quiet(flow)
-        return is_due and _CLAIM_RATIO * flow.share < largest.share
-
-    def _is_quiet(self, flow: FairQueue) -> bool:
-        """A tenant with one sequence, which waits, and that has had no more than its share."""
-        is_alone = flow.is_tenant and not flow.running and len(flow.warm) + len(flow.cold) == 1
-        return is_alone and flow.served <= self._now + 1
-
-    def _cold_lines(self) -> list[tuple[RequestQueue, float]]:
+    def _crowded_queues(self, dominant: FairQueue | None) -> list[FairQueue]:
+        queues = [queue for queue in self.fair_queues.values() if queue.ready]
+        if dominant is None:
+            if self.running:
+                return []
+            # A backlog of requests for one token each has none running between steps.
+            return [queue for queue in queues if self._is_quiet(queue)]
+        slowest = None
+        if dominant.is_tenant and not self._last_step_only_decoded:
+            slowest = max(self._prefills(), key=service_after_prefill, default=None)
         return [
-            (flow.cold, flow.served + flow.warm.tokens / flow.weight)
-            for flow in self._flows.values()
-            if flow.cold
+            queue
+            for queue in queues
+            if self.crowds_out(dominant, queue) or (slowest and _is_due_before(queue, slowest))
         ]
 
-    def _may_warm(self, sequence: Sequence) -> bool:
-        """Beyond one batch, only so that no flow and no priority stands behind another's batch."""
-        rows, own = self._limits.rows, sequence.flow.warm
-        if self._warm < rows or (own and sequence.order[0] < own[-1].order[0]):
-            return True
-        return len(own) * len(self._flows) < rows and self._warm < 2 * rows
+    def _claim_order(self, head: Sequence) -> tuple:
+        queue = head.fair_queue
+        return queue.outward_priority(head), not self._is_quiet(queue), queue.served, head.order
 
-    def _pass_uploads(self, starving: bool) -> None:
-        """Leave no row idle because the next in line all wait for their adapters: take later ones
-        that need not.
-        """
-        flows = self._flows.values()
-        idle = (
-            self._limits.rows
-            - len(self.running)
-            - sum(self._has_adapter(each) for f in flows for each in f.warm)
-        )
-        ready = (each for flow in flows for each in flow.cold if self._has_adapter(each))
-        if starving:
-            ready = (
-                each
-                for each in ready
-                if not each.digest or self._residency.is_held_by_pin(each.digest)
-            )
-        for sequence in list(islice(ready, max(idle, 0))):
-            if adapter := sequence.request.adapter:
-                self._residency.hold(adapter)
-            self._set_warm(sequence, True)
+    def _is_quiet(self, queue: FairQueue) -> bool:
+        """Return whether this is a quiet tenant whose one sequence waits."""
+        is_alone = queue.is_tenant and not queue.num_running and queue.num_waiting == 1
+        return is_alone and queue.served <= self._virtual_time + 1
 
-    def _age(self) -> None:
-        """Give the longest waiter the best priority, but seldom enough that priorities still count
-        in a long queue.
-        """
-        if len(self._priorities) < 2 or self._starts_since_promotion < _STARTS_PER_PROMOTION:
-            return
-        oldest, since = next(iter(self._waiting.items()))
-        if self._steps - since > PATIENCE and oldest.order[0] > (best := min(self._priorities)):
-            self._leave(oldest)
-            oldest.order = (best, oldest.order[1])
-            self._enter(oldest)
-            self._starts_since_promotion = 0
+    def _prefills(self) -> list[Sequence]:
+        return [each for each in self.running if each.num_tokens - each.num_scheduled > 1]
 
-    def _has_adapter(self, sequence: Sequence) -> bool:
-        return not sequence.digest or self._residency.is_ready(sequence.digest)
+    # Bookkeeping.
 
-    def _set_warm(self, sequence: Sequence, warm: bool) -> None:
-        _line(sequence).discard(sequence)
-        sequence.warm = warm
-        _line(sequence).add(sequence)
-        self._warm += 1 if warm else -1
+    def _fair_queue_for(self, sequence: Sequence) -> FairQueue:
+        request = sequence.request
+        key = None
+        if self._fair:
+            # The tuple keeps a digest apart from a tenant of the same name.
+            key = request.tenant or request.fairness_id or (sequence.digest,)
+        if key not in self.fair_queues:
+            served = self._debts.pop(key, 0.0)
+            self.fair_queues[key] = FairQueue(key, bool(request.tenant), weight=0, served=served)
+            self._tenant_idle_since.pop(key, None)
+        return self.fair_queues[key]
 
-    def _enter(self, sequence: Sequence) -> None:
-        _line(sequence).add(sequence)
-        self._waiting[sequence] = self._steps
-        self._priorities[sequence.order[0]] += 1
-        self._warm += sequence.warm
+    def _close_fair_queue(self, queue: FairQueue) -> None:
+        del self.fair_queues[queue.key]
+        self._total_weight -= queue.weight
+        if queue.is_tenant:
+            self._tenant_idle_since[queue.key] = self._num_steps
+        if not self.fair_queues or len(self._debts) >= _MAX_DEBTS:
+            self._debts.clear()
+        if self.fair_queues and queue.served > self._virtual_time:
+            self._debts[queue.key] = queue.served
 
-    def _leave(self, sequence: Sequence) -> None:
-        _line(sequence).discard(sequence)
-        del self._waiting[sequence]
-        self._priorities[priority := sequence.order[0]] -= 1
-        if not self._priorities[priority]:
-            del self._priorities[priority]
-        self._warm -= sequence.warm
+    def _add_waiting(self, sequence: Sequence) -> None:
+        _request_queue(sequence).add(sequence)
+        self._waiting_since[sequence] = self._num_steps
+        self._waiting_priorities[sequence.order[0]] += 1
+        if sequence.holds_adapter:
+            self.num_ready += 1
 
-    def _stop(self, sequence: Sequence) -> None:
+    def _remove_waiting(self, sequence: Sequence) -> None:
+        _request_queue(sequence).discard(sequence)
+        del self._waiting_since[sequence]
+        priority = sequence.order[0]
+        self._waiting_priorities[priority] -= 1
+        if not self._waiting_priorities[priority]:
+            del self._waiting_priorities[priority]
+        if sequence.holds_adapter:
+            self.num_ready -= 1
+
+    def _remove_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        sequence.flow.running -= 1
+        sequence.fair_queue.num_running -= 1
 
 
-def _passes(flow: FairQueue, prompt: Sequence) -> bool:
-    """Whether a flow's next prompt is due before the end of another's, which would otherwise take
-    every step.
+def _is_due_before(queue: FairQueue, prefill: Sequence) -> bool:
+    """Return whether a queue's next prompt is due before the end of another queue's prefill.
+
+    That prefill would otherwise take every step.
     """
-    return flow is not prompt.flow and service_after(flow.warm[0]) < service_after(prompt)
+    if queue is prefill.fair_queue:
+        return False
+    return service_after_prefill(queue.ready[0]) < service_after_prefill(prefill)
 
 
-def _line(sequence: Sequence) -> RequestQueue:
-    return sequence.flow.warm if sequence.warm else sequence.flow.cold
+def _preemption_order(sequence: Sequence) -> tuple:
+    queue = sequence.fair_queue
+    return queue.outward_priority(sequence), queue.row_share, sequence.order
+
+
+def _request_queue(sequence: Sequence) -> RequestQueue:
+    queue = sequence.fair_queue
+    return queue.ready if sequence.holds_adapter else queue.waiting_for_adapter

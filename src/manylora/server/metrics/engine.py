@@ -168,7 +168,7 @@ class Metrics:
             ("prefix_cache_hits_total", stats.prefix_hits, "Tokens found in the prefix cache."),
             (
                 "spec_decode_num_draft_tokens_total",
-                stats.guessed,
+                stats.drafted,
                 "Tokens guessed by speculative decoding.",
             ),
             (

@@ -1,5 +1,7 @@
-"""Each step is listed on the host, copied over in one buffer, and replayed from a graph if one
-holds it.
+"""The GPU backend.
+
+Each step's work is listed on the host and copied over in one buffer. It is replayed from a CUDA
+graph if one is large enough, and launched eagerly otherwise.
 """
 
 import math
@@ -37,42 +39,46 @@ from manylora.models.model import FastPath, Model
 from manylora.runner.backends.cuda import graphs
 from manylora.runner.backends.cuda.prefill_budget import measure_prefill_budget
 from manylora.runner.backends.cuda.steps import Steps
-from manylora.runner.backends.interface import Rows
+from manylora.runner.backends.interface import RowState, select_rows
 from manylora.runner.copies import upload
-from manylora.scheduler.plan import Limits, PrefillBudget
+from manylora.scheduler.plan import Limits, PrefillBudget, Readout
 from manylora.weights.context import Matmul
 
 _STEP_SHARE = 1 / 16
-"""Of the memory that the weights leave, what one step's tensors may take.
+"""The largest step is halved until its tensors take this share of what the weights leave.
 
 Twice that is then set aside.
 """
-
+_MOST_GENERATION_TOKENS = 16384
+_MOST_POOLING_TOKENS = 32768
+_FEWEST_STEP_TOKENS = 1024
 _EXPERT_RANK = 256
 """Memory is set aside for a largest step with this rank on experts."""
+_FRAGMENTATION = 1.5
+"""Steps of many sizes fragment the allocator's blocks, so they need this multiple of the peak."""
 
 
 def _in_float32(x: Tensor, weight: Tensor) -> Tensor:
-    return (
-        x @ weight.T if x.dtype == torch.float32 else torch.mm(x, weight.T, out_dtype=torch.float32)
-    )
+    if x.dtype == torch.float32:
+        return x @ weight.T
+    return torch.mm(x, weight.T, out_dtype=torch.float32)
 
 
-def _pack(codes: QuantizedMatrix, dtype: torch.dtype, stacked: bool) -> Weight | None:
-    device_info = workspace.read_device_info(codes.codes.device)
-    return (None if stacked else fp8.pack(codes, dtype, device_info)) or packed.pack(
-        codes, dtype, device_info
-    )
+def _pack(matrix: QuantizedMatrix, dtype: torch.dtype, stacked: bool) -> Weight | None:
+    """Return the matrix in a format that a kernel multiplies directly, if there is one."""
+    device_info = workspace.read_device_info(matrix.codes.device)
+    weight = None if stacked else fp8.pack(matrix, dtype, device_info)
+    return weight or packed.pack(matrix, dtype, device_info)
 
 
 def _pack_apart(
-    stream: torch.cuda.Stream, codes: QuantizedMatrix, dtype: torch.dtype, stacked: bool
+    stream: torch.cuda.Stream, matrix: QuantizedMatrix, dtype: torch.dtype, stacked: bool
 ) -> Weight | None:
-    """Weights left between the temporaries of packing would pin their blocks.
+    """Pack the matrix, and copy the result on another stream, which has blocks of its own.
 
-    Another stream has blocks of its own.
+    Weights left between the temporaries of packing would pin the allocator's blocks.
     """
-    weight: Any = _pack(codes, dtype, stacked)
+    weight: Any = _pack(matrix, dtype, stacked)
     if weight is None:
         return None
     stream.wait_stream(torch.cuda.current_stream())
@@ -93,7 +99,8 @@ class GpuBackend:
     logprob_stats = staticmethod(logprob_stats)
 
     def __init__(self, device: torch.device, eager: bool) -> None:
-        self.device, self._eager = device, eager
+        self.device = device
+        self._eager = eager
         self._graphs: dict[tuple[LoraMode, StepKind], list[graphs.Graph]] = {}
         self.replays = 0
         if device.type == "cuda":
@@ -107,56 +114,65 @@ class GpuBackend:
             for layer in model.modules()
             if isinstance(layer, Linear)
         )
-        tokens = 16384 if model.task == "generate" else 32768
-        while tokens > 1024 and tokens * 2 * widest * dtype.itemsize > _STEP_SHARE * spare:
+        bytes_per_token = 2 * widest * dtype.itemsize
+        tokens = _MOST_GENERATION_TOKENS if model.task == "generate" else _MOST_POOLING_TOKENS
+        while tokens > _FEWEST_STEP_TOKENS and tokens * bytes_per_token > _STEP_SHARE * spare:
             tokens //= 2
         return tokens
 
-    def working_bytes(self, model: Model, rows: Rows, limits: Limits, empty_arena: Tensor) -> int:
-        before = torch.cuda.memory_allocated(self.device)
-        self._steps = Steps(model, rows, empty_arena)
+    def working_bytes(
+        self, model: Model, rows: RowState, limits: Limits, empty_arena: Tensor
+    ) -> int:
+        allocated_before = torch.cuda.memory_allocated(self.device)
+        self._steps = Steps(model, rows, empty_arena, limits.readout)
         self._warm_up(limits)
         torch.cuda.reset_peak_memory_stats(self.device)
+
+        # The graphs' memory, as a multiple of the largest step's.
+        graph_share = 0.0
+        if not self._eager:
+            largest_graph = graphs.prefill_sizes(self._steps)[-1]
+            graph_share = min(largest_graph / limits.step_tokens, 1.25)
         mode = LoraMode.EXPERTS if self._steps.experts else LoraMode.LORA
-        graphed = (
-            0
-            if self._eager
-            else min(graphs.prefill_sizes(self._steps)[-1] / limits.step_tokens, 1.25)
-        )
         largest = self._steps.capacity(mode, limits.step_tokens, StepKind.PREFILL)
-        self._steps.run_idle(
-            largest if graphed >= 0.5 else replace(largest, expert_rank=_EXPERT_RANK)
-        )
-        peak = torch.cuda.max_memory_allocated(self.device) - before
-        _, keys = self._steps.geometry.longest_cudnn
-        gathered = cudnn.gathered_bytes(
-            self._steps.attentions, self._steps.workspace.device_info, keys, empty_arena
+        if graph_share < 0.5:
+            largest = replace(largest, expert_rank=_EXPERT_RANK)
+        self._steps.run_idle(largest)
+        peak = torch.cuda.max_memory_allocated(self.device) - allocated_before
+
+        _, most_keys = self._steps.geometry.longest_cudnn
+        gathered_bytes = cudnn.gathered_bytes(
+            self._steps.attentions, self._steps.workspace.device_info, most_keys, empty_arena
         )
         del self._steps
         torch.cuda.empty_cache()
-        # Steps of many sizes fragment the allocator's blocks.
-        return gathered + math.ceil((1.5 + graphed) * peak)
+        return gathered_bytes + math.ceil((_FRAGMENTATION + graph_share) * peak)
 
-    def start(self, model: Model, rows: Rows, limits: Limits, arena: Tensor) -> None:
-        self._steps = Steps(model, rows, arena)
+    def start(self, model: Model, rows: RowState, limits: Limits, arena: Tensor) -> None:
+        self._steps = Steps(model, rows, arena, limits.readout)
         self._warm_up(limits)
         # cuBLAS loads a kernel at its first use, and waits for the whole device to do so.
-        if limits.generates:
+        if limits.readout is Readout.LAST_TOKEN:
             hidden = self._steps.run_idle(self._steps.capacity(LoraMode.NONE, 1, StepKind.PREFILL))
             for count in {1, 2, 4, *range(8, limits.rows + 1, 8)}:
                 model.lm_head.mixed(hidden.repeat(count, 1), [])
         if not self._eager:
             self._graphs = graphs.capture(self._steps, limits)
 
-    def pace(self) -> PrefillBudget | None:
+    def free_graphs(self) -> None:
+        self._graphs = {}
+
+    def prefill_budget(self) -> PrefillBudget | None:
         return measure_prefill_budget(self._steps) if self.asynchronous else None
 
     def _warm_up(self, limits: Limits) -> None:
         """Compile every kernel that a step can need, many at once, and then launch each."""
-        steps, compiler = self._steps, Compiler(self.device)
+        steps = self._steps
+        compiler = Compiler(self.device)
         steps.workspace.fit(limits.step_tokens)
         self._launch_every_kernel(compiler)
-        device_info, arena = steps.workspace.device_info, steps.workspace.arena
+        device_info = steps.workspace.device_info
+        arena = steps.workspace.arena
         longest = cudnn.prepare(
             steps.attentions, device_info, limits.step_tokens, limits.length, arena
         )
@@ -166,34 +182,34 @@ class GpuBackend:
 
     def _launch_every_kernel(self, launch: Launch) -> None:
         steps = self._steps
-        sample(
-            torch.zeros(1, 16, device=self.device),
-            torch.zeros(1, len(SamplingColumn), device=self.device),
-            launch,
-        )
+        logits = torch.zeros(1, 16, device=self.device)
         words = torch.zeros(1, 1, dtype=torch.int32, device=self.device)
-        mask(torch.zeros(1, 16, device=self.device), words[0], words, launch)
-        logprob_stats(torch.zeros(1, 16, device=self.device), words[0], launch)
-        if steps.workspace.device_info.overlaps or not all(
-            isinstance(linear.weight, Dense) for linear in steps.linears
-        ):
+        sample(logits.clone(), torch.zeros(1, len(SamplingColumn), device=self.device), launch)
+        mask(logits.clone(), words[0], words, launch)
+        logprob_stats(logits, words[0], launch)
+
+        # Our own linear kernels have a tiling for each size of step.
+        is_quantized = not all(isinstance(linear.weight, Dense) for linear in steps.linears)
+        if steps.workspace.device_info.overlaps or is_quantized:
             for mode in LoraMode.NONE, LoraMode.LORA, LoraMode.EXPERTS:
                 for capacity in steps.capacities(mode, tiling.SIZES, StepKind.PREFILL):
                     steps.run_idle(capacity, launch)
         if steps.geometry.paged and steps.model.allows(FastPath.LAST_TOKENS):
             one = steps.capacity(LoraMode.NONE, 1, StepKind.DECODE)
             steps.run_idle(replace(one, narrowed=one), launch)
-        tilings = {size for layer in steps.experts for size in experts.step_sizes(layer)}
-        unfused = SMALL_STEP, SMALL_STEP + 1, steps.workspace.side_by_side + 1, *tilings
+
+        expert_sizes = {size for layer in steps.experts for size in experts.step_sizes(layer)}
+        unfused_sizes = (SMALL_STEP, SMALL_STEP + 1, steps.workspace.side_by_side + 1)
         for mode in LoraMode:
-            sizes = (FUSED_TOKENS,) if mode == LoraMode.FUSED else unfused
-            for capacity in steps.capacities(mode, sizes, StepKind.PREFILL) + steps.capacities(
-                mode, (1,), StepKind.DECODE
-            ):
+            sizes = (FUSED_TOKENS,) if mode == LoraMode.FUSED else (*unfused_sizes, *expert_sizes)
+            prefills = steps.capacities(mode, sizes, StepKind.PREFILL)
+            decodes = steps.capacities(mode, (1,), StepKind.DECODE)
+            for capacity in prefills + decodes:
                 hidden = steps.run_idle(capacity, launch)
-        for capacity in steps.capacities(LoraMode.EXPERTS, list(tilings), StepKind.PREFILL):
+        for capacity in steps.capacities(LoraMode.EXPERTS, list(expert_sizes), StepKind.PREFILL):
             steps.run_idle(replace(capacity, expert_rank=1), launch)
-        if mix := self.heads([Group(None, 0, 1)], launch):
+        mix = self.heads([Group(None, 0, 1)], launch)
+        if mix:
             steps.model.classify(hidden[:1].float(), mix)
 
     def run(
@@ -201,43 +217,77 @@ class GpuBackend:
         spans: Spans,
         token_ids: np.ndarray,
         token_types: np.ndarray | None,
-        lasts: bool = False,
+        logit_indices: np.ndarray | None,
     ) -> Tensor:
-        tokens, geometry = len(token_ids), self._steps.geometry
-        candidates = self._graphs.get((lora_mode(spans, geometry), step_kind(spans, geometry)), ())
-        graph = next((graph for graph in candidates if graph.capacity.tokens >= tokens), None)
-        work = Work(spans, geometry, graph.capacity.tokens) if graph else None
-        if not graph or not work or work.cudnn or not graph.capacity.holds(work.needs):
-            if (
-                lasts
-                and tokens > len(spans.counts)
-                and self._steps.model.allows(FastPath.LAST_TOKENS)
-            ):
+        num_tokens = len(token_ids)
+        geometry = self._steps.geometry
+        graph, work = self._find_graph(spans, num_tokens)
+        if graph and work:
+            capacity = graph.capacity
+        else:
+            if self._reads_only_last_tokens(spans, logit_indices):
                 geometry = geometry._replace(max_narrowed=len(spans.counts))
-            graph, work = None, Work(spans, geometry, tokens)
-        capacity = graph.capacity if graph else work.needs
+            work = Work(spans, geometry, num_tokens)
+            capacity = work.needs
+
         staged = torch.empty(capacity.size, dtype=torch.int32, pin_memory=self.asynchronous)
         work.write(staged.numpy(), capacity, token_ids, token_types)
-        if not graph:
-            return self._steps.run(capacity, staged.to(self.device, non_blocking=True), work.cudnn)[
-                :tokens
-            ]
-        graph.buffer.copy_(staged, non_blocking=True)
-        graph.graph.replay()
-        self.replays += 1
-        return graph.hidden[:tokens]
+        if graph:
+            graph.buffer.copy_(staged, non_blocking=True)
+            graph.graph.replay()
+            self.replays += 1
+            hidden = graph.hidden
+        else:
+            buffer = staged.to(self.device, non_blocking=True)
+            hidden = self._steps.run(capacity, buffer, work.cudnn)
+
+        if not capacity.narrowed:
+            return select_rows(hidden[:num_tokens], logit_indices)
+        # The model has kept one token of each span, and no other is wanted.
+        num_spans = len(spans.counts)
+        every_span = np.arange(num_spans)
+        wanted = every_span if logit_indices is None else _spans_of(logit_indices, spans)
+        if np.array_equal(wanted, every_span):
+            return hidden[:num_spans]
+        return select_rows(hidden, wanted)
+
+    def _find_graph(
+        self, spans: Spans, num_tokens: int
+    ) -> tuple[graphs.Graph, Work] | tuple[None, None]:
+        """Return the smallest graph of enough tokens, with the step's work, if it holds that."""
+        geometry = self._steps.geometry
+        key = (lora_mode(spans, geometry), step_kind(spans, geometry))
+        for graph in self._graphs.get(key, ()):
+            if graph.capacity.tokens >= num_tokens:
+                work = Work(spans, geometry, graph.capacity.tokens)
+                if not work.cudnn and graph.capacity.holds(work.needs):
+                    return graph, work
+                break
+        return None, None
+
+    def _reads_only_last_tokens(self, spans: Spans, logit_indices: np.ndarray | None) -> bool:
+        """Return whether the last layer can, and should, drop all but each span's last token."""
+        if logit_indices is None or spans.tokens == len(spans.counts):
+            return False
+        if not (self._steps.geometry.paged and self._steps.model.allows(FastPath.LAST_TOKENS)):
+            return False
+        last_tokens = spans.bounds[_spans_of(logit_indices, spans) + 1] - 1
+        return np.array_equal(last_tokens, logit_indices)
 
     def heads(self, groups: Sequence[Group], launch: Launch = launch) -> Mix | None:
         model = self._steps.model
         if model.task != "classify" or not model.allows(FastPath.MIXED_HEADS):
             return None
         starts = np.array([adapter.start if adapter else 0 for adapter, _, _ in groups], np.int32)
-        adapters = upload(
-            np.repeat(starts, [stop - first for _, first, stop in groups]), self.device
-        )
-        return Mix(
-            groups, partial(heads.project, self._steps.workspace.arena, adapters, launch=launch)
-        )
+        sizes = [stop - first for _, first, stop in groups]
+        row_adapters = upload(np.repeat(starts, sizes), self.device)
+        project = partial(heads.project, self._steps.workspace.arena, row_adapters, launch=launch)
+        return Mix(groups, project)
+
+
+def _spans_of(indices: np.ndarray, spans: Spans) -> np.ndarray:
+    """Return the span that each of these tokens of the flat batch belongs to."""
+    return np.searchsorted(spans.bounds, indices, side="right") - 1
 
 
 class InterpretedBackend(GpuBackend):
@@ -246,8 +296,10 @@ class InterpretedBackend(GpuBackend):
     asynchronous = False
     matmul = Matmul(Tensor.contiguous, in_float32, _pack, grouped=True)
 
-    def working_bytes(self, model: Model, rows: Rows, limits: Limits, empty_arena: Tensor) -> int:
+    def working_bytes(
+        self, model: Model, rows: RowState, limits: Limits, empty_arena: Tensor
+    ) -> int:
         return 0
 
-    def start(self, model: Model, rows: Rows, limits: Limits, arena: Tensor) -> None:
-        self._steps = Steps(model, rows, arena)
+    def start(self, model: Model, rows: RowState, limits: Limits, arena: Tensor) -> None:
+        self._steps = Steps(model, rows, arena, limits.readout)

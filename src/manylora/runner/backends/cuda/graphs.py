@@ -12,46 +12,25 @@ from manylora.kernels.cuda.work import CROWD, Capacity, LoraMode, StepKind
 from manylora.runner.backends.cuda.steps import Steps
 from manylora.scheduler.plan import Limits
 
-_DECODE_SIZES = (
-    1,
-    2,
-    4,
-    8,
-    16,
-    24,
-    32,
-    48,
-    64,
-    80,
-    96,
-    128,
-    160,
-    192,
-    224,
-    256,
-    320,
-    384,
-    448,
-    512,
-)
+# A step is padded to the next of these numbers of tokens.
+_DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, *range(128, 256, 32), *range(256, 513, 64))
 _PREFILL_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 1024)
 _LARGE_SIZES = tuple(quarters << power for power in range(8, 13) for quarters in (5, 6, 7, 8))
 _LAUNCH_BOUND = 2**38
-"""Multiplications in a layer, up to which a GPU can finish it sooner than the host launches its
-kernels.
-"""
+"""Up to this many multiplications, a GPU can finish a layer sooner than the host launches it."""
 
 
 class Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     capacity: Capacity
     buffer: Tensor
+    """The graph's input: a step's listed work is copied here before a replay."""
     hidden: Tensor
-    """Shared by all graphs."""
+    """The graph's output. All graphs share this tensor."""
 
 
 def prefill_sizes(steps: Steps) -> tuple[int, ...]:
-    """The sizes of the graphs for steps that have a prefill."""
+    """Return the sizes of the graphs for steps that have a prefill."""
     layer_weights = steps.weights_per_token / len(steps.attentions + steps.deltas)
     return (
         *_PREFILL_SIZES,
@@ -60,17 +39,17 @@ def prefill_sizes(steps: Steps) -> tuple[int, ...]:
 
 
 def capture(steps: Steps, limits: Limits) -> dict[tuple[LoraMode, StepKind], list[Graph]]:
-    """By LoRA mode and by the kind of step, smallest first."""
-    prefills, decodes = (
-        _up_to(prefill_sizes(steps), limits.step_tokens),
-        _up_to(_DECODE_SIZES, limits.rows),
-    )
+    """Capture graphs for each LoRA mode and kind of step. Each list has the smallest first."""
+    prefills = _up_to(prefill_sizes(steps), limits.step_tokens)
+    decodes = _up_to(_DECODE_SIZES, limits.rows)
     sizes = {
         StepKind.PREFILL: prefills,
         StepKind.DECODE: decodes,
         StepKind.CROWDED: tuple(n for n in decodes if n > CROWD),
     }
-    graphs, pool, stream = {}, torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    graphs = {}
+    pool = torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         # cuBLAS sets itself up once a stream.
@@ -79,16 +58,16 @@ def capture(steps: Steps, limits: Limits) -> dict[tuple[LoraMode, StepKind], lis
         for kind, mode in itertools.product(sizes, LoraMode):
             # The largest goes first, so that the others fit in its memory.
             capacities = steps.capacities(mode, sizes[kind][::-1], kind)
-            graphs[mode, kind] = [
-                _capture(steps, capacity, pool, hidden) for capacity in capacities
-            ][::-1]
+            captured = [_capture(steps, capacity, pool, hidden) for capacity in capacities]
+            graphs[mode, kind] = captured[::-1]
     torch.cuda.synchronize()
     return graphs
 
 
 def _capture(steps: Steps, capacity: Capacity, pool: tuple[int, int], hidden: Tensor) -> Graph:
-    graph, buffer = torch.cuda.CUDAGraph(), steps.idle_buffer(capacity)
-    collects = gc.isenabled()
+    graph = torch.cuda.CUDAGraph()
+    buffer = steps.idle_buffer(capacity)
+    gc_was_enabled = gc.isenabled()
     gc.disable()  # freeing an earlier engine's graphs would spoil the capture
     graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
     try:
@@ -96,10 +75,11 @@ def _capture(steps: Steps, capacity: Capacity, pool: tuple[int, int], hidden: Te
         hidden[: len(states)] = states
     finally:
         graph.capture_end()
-        if collects:
+        if gc_was_enabled:
             gc.enable()
     return Graph(graph, capacity, buffer, hidden)
 
 
 def _up_to(sizes: tuple[int, ...], most: int) -> tuple[int, ...]:
+    """Return the sizes as far as the first that holds `most`."""
     return sizes[: bisect_left(sizes, most) + 1]

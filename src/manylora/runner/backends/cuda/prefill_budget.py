@@ -9,37 +9,37 @@ from manylora.runner.backends.cuda.steps import Steps
 from manylora.scheduler.plan import PrefillBudget
 
 _SECONDS = 0.05
-"""At the rate of a bare product on a cool card.
+"""The time for a step's prefill, at the rate of a bare matmul on a cool card.
 
 Adapters, norms and the streams' own tokens nearly double it.
 """
 _ATTENTION_COST = 2
-"""The paged kernel multiplies at half that rate, in a step whose last wave of tiles leaves the GPU
-partly idle.
-"""
+"""Paged attention multiplies at half that rate, as its last wave of tiles leaves SMs idle."""
 _FEWEST_TOKENS = 512
-_SIDE, _PRODUCTS = 4096, 16
+"""A prompt advances by at least this much, however slow the card."""
+_MATRIX_SIDE = 4096
+_NUM_MATMULS = 16
 
 
 def measure_prefill_budget(steps: Steps) -> PrefillBudget:
-    square = steps.workspace.arena.new_empty(_SIDE, _SIDE).normal_()
-    ends = [torch.cuda.Event(enable_timing=True) for _ in range(_PRODUCTS)]
+    """Time the card, and work out the budget from the multiplications that a token takes."""
+    per_token = steps.weights_per_token
+    tokens = max(_SECONDS * _multiplications_per_second(steps) / per_token, _FEWEST_TOKENS)
+    unwindowed = [layer for layer in steps.attentions if layer.window is None]
+    per_key = 2 * _ATTENTION_COST * sum(layer.heads * layer.head_size for layer in unwindowed)
+    if not per_key:
+        return PrefillBudget(tokens, context=2**30)  # late tokens cost no more than early ones
+    return PrefillBudget(tokens, context=per_token / per_key)
+
+
+def _multiplications_per_second(steps: Steps) -> float:
+    square = steps.workspace.arena.new_empty(_MATRIX_SIDE, _MATRIX_SIDE).normal_()
+    ends = [torch.cuda.Event(enable_timing=True) for _ in range(_NUM_MATMULS)]
     for end in ends:
         torch.mm(square, square)
         end.record()
     ends[-1].synchronize()
     # The median, since another process on the card may hold up a few of them, and this figure is
     # kept for good.
-    per_second = _SIDE**3 / (
-        median(before.elapsed_time(end) for before, end in pairwise(ends)) / 1000
-    )
-    per_token = steps.weights_per_token
-    per_key = (
-        2
-        * _ATTENTION_COST
-        * sum(each.heads * each.head_size for each in steps.attentions if each.window is None)
-    )
-    return PrefillBudget(
-        max(_SECONDS * per_second / per_token, _FEWEST_TOKENS),
-        per_token / per_key if per_key else 2**30,
-    )
+    milliseconds = median(before.elapsed_time(end) for before, end in pairwise(ends))
+    return _MATRIX_SIDE**3 / (milliseconds / 1000)

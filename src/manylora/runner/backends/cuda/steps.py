@@ -24,16 +24,25 @@ from manylora.kernels.cuda.workspace import SCRATCH, Workspace
 from manylora.layers import Attention, Batch, Experts, Linear
 from manylora.layers.delta import GatedDelta
 from manylora.models.model import FastPath, Model
-from manylora.runner.backends.interface import Rows
+from manylora.runner.backends.interface import RowState
+from manylora.scheduler.plan import Readout
 
 _SPARE_LORA_ITEMS = 1024
+"""A rank over 16 is several items of work a tile. A graph has room for this many extra."""
 _SCRATCH_RANK = 128
-_SMALL_MIXED_STEP, _PROMPTS_IN_IT = 1024, 32
+"""A graph's scratch holds every token at this rank. A step that needs more runs eagerly."""
+_SMALL_MIXED_STEP = 1024
+_PROMPTS_IN_SMALL_STEP = 32
+"""A small graph lists this many prefills at most, since most of its spans decode."""
 
 
 class Steps:
-    def __init__(self, model: Model, rows: Rows, arena: Tensor) -> None:
-        self.model, self._rows, self._most_spans = model, rows, len(rows.last_sampled)
+    """Runs the model over a buffer of listed work, and knows the capacity that each step needs."""
+
+    def __init__(self, model: Model, rows: RowState, arena: Tensor, readout: Readout) -> None:
+        self.model = model
+        self._rows = rows
+        self._most_spans = len(rows.last_sampled)
         self.attentions = [
             layer.weights for layer in model.modules() if isinstance(layer, Attention)
         ]
@@ -52,7 +61,7 @@ class Steps:
             fuses=model.allows(FastPath.FUSED_PRODUCT)
             and not self.experts
             and fused_lora.suits(self.linears, self.workspace),
-            max_narrowed=self._most_spans if model.narrows else 0,
+            max_narrowed=self._most_spans if readout is Readout.FIRST_TOKEN else 0,
         )
 
     def run(
@@ -63,28 +72,30 @@ class Steps:
         launch: Launch = launch,
     ) -> Tensor:
         kernels = TritonKernels(self.workspace, capacity, buffer, cudnn, launch)
-        step = kernels.sections
-        return self.model(
-            Batch(
-                self._rows.resolve(step.token_ids, step.rows),
-                step.positions,
-                step.token_types,
-                kernels,
+        sections = kernels.sections
+        token_ids = self._rows.resolve(sections.token_ids, sections.rows)
+        hidden = self.model(Batch(token_ids, sections.positions, sections.token_types, kernels))
+        if capacity.narrowed and len(hidden) != capacity.narrowed.tokens:
+            raise RuntimeError(
+                f"{type(self.model).__name__} does not call Batch.narrow. Take FIRST_TOKENS and "
+                "LAST_TOKENS out of its fast_paths."
             )
-        )
+        return hidden
 
     def run_idle(self, capacity: Capacity, launch: Launch = launch) -> Tensor:
+        """Launch every kernel of a step of this capacity, with no work listed."""
         return self.run(capacity, self.idle_buffer(capacity), launch=launch)
 
     def idle_buffer(self, capacity: Capacity) -> Tensor:
-        capacity.clear(buffer := np.empty(capacity.size, np.int32))
+        buffer = np.empty(capacity.size, np.int32)
+        capacity.clear(buffer)
         return torch.from_numpy(buffer).to(self.workspace.arena.device)
 
     def capacities(self, mode: LoraMode, sizes: Sequence[int], kind: StepKind) -> list[Capacity]:
-        """For those of the sizes that a step of this kind can have."""
-        if (kind != StepKind.PREFILL and not self.geometry.paged) or (
-            mode == LoraMode.EXPERTS and not self.experts
-        ):
+        """Return a capacity for each of the sizes that a step of this mode and kind can have."""
+        if kind != StepKind.PREFILL and not self.geometry.paged:
+            return []
+        if mode == LoraMode.EXPERTS and not self.experts:
             return []
         if kind == StepKind.CROWDED and mode != LoraMode.LORA:
             return []
@@ -93,7 +104,7 @@ class Steps:
         return [self.capacity(mode, tokens, kind) for tokens in sizes]
 
     def capacity(self, mode: LoraMode, tokens: int, kind: StepKind) -> Capacity:
-        """Enough for any step of that many tokens, but for the very highest ranks."""
+        """Return enough for any step of that many tokens, but for the very highest ranks."""
         capacity = self._own_capacity(mode, tokens, kind)
         if not self.geometry.max_narrowed:
             return capacity
@@ -107,7 +118,7 @@ class Steps:
         spans = prompts = min(tokens, self._most_spans)
         prefill = kind == StepKind.PREFILL
         if self.geometry.paged and tokens <= _SMALL_MIXED_STEP:
-            prompts = min(spans, _PROMPTS_IN_IT)
+            prompts = min(spans, _PROMPTS_IN_SMALL_STEP)
         lora_tiles = min(tokens, spans + tokens // 4) if mode else 0
         recurs = prefill and bool(self.deltas)
         return Capacity(
@@ -118,7 +129,6 @@ class Steps:
             prefills=prompts + tokens // self.geometry.queries if prefill else 0,
             chunks=prompts + tokens // self.geometry.chunk if recurs else 0,
             prompts=prompts if recurs else 0,
-            # A rank over 16 is several items a tile.
             lora_items=lora_tiles + min(32 * lora_tiles, _SPARE_LORA_ITEMS),
             scratch=max(SCRATCH, tokens * PARTS * _SCRATCH_RANK),
         )

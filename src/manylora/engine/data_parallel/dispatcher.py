@@ -35,15 +35,15 @@ class _Job:
 
     @property
     def needs(self) -> Needs:
-        adapter, params = self.request.adapter, self.request.params
+        adapter = self.request.adapter
+        params = self.request.params
         grammar = params.grammar if isinstance(params, Sampling) else None
         return Needs(adapter.ref if adapter else None, grammar.tokenizer if grammar else None)
 
     def remainder(self, staged: Needs) -> Request:
-        """The request as one replica needs it: with that replica's paths, and from where the last
-        one stopped.
-        """
-        request, params = self.request, self.request.params
+        """Return the request with one replica's paths, to go on from where the last one stopped."""
+        request = self.request
+        params = request.params
         if request.adapter and staged.adapter and staged.adapter != request.adapter.ref:
             request = replace(request, adapter=replace(request.adapter, ref=staged.adapter))
         if isinstance(params, Sampling) and params.grammar and staged.tokenizer:
@@ -59,8 +59,11 @@ class _Job:
         return request
 
 
-class Work:
-    """`live` is the pool's replicas by name. `report` takes the updates that no replica sent."""
+class Dispatcher:
+    """Places requests on replicas.
+
+    `live` is the pool's replicas by name. `report` takes the updates that no replica sent.
+    """
 
     def __init__(
         self,
@@ -70,7 +73,9 @@ class Work:
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
     ) -> None:
         self.placement = Placement(slack=_SLACK_TOKENS)
-        self._live, self._report, self._spawn = live, report, spawn
+        self._live = live
+        self._report = report
+        self._spawn = spawn
         self._seeds = random.Random(seed)
         self._jobs: dict[str, _Job] = {}
 
@@ -80,7 +85,8 @@ class Work:
         self._place(jobs)
 
     def abort(self, request_ids: Sequence[str]) -> None:
-        sent, unsent = defaultdict(list), []
+        sent = defaultdict(list)
+        unsent = []
         for job in filter(None, map(self._jobs.get, dict.fromkeys(request_ids))):
             job.aborted = True
             if job.replica and job.sent:
@@ -92,10 +98,11 @@ class Work:
         self._end(unsent, "abort")
 
     def accept(self, replica: Member, updates: list[Update]) -> list[Update]:
-        """A replica's updates, as the front end should see them."""
+        """Return a replica's updates, as the front end should see them."""
         accepted = []
         for update in updates:
-            if not (job := self._jobs.get(update.request_id)) or job.replica is not replica:
+            job = self._jobs.get(update.request_id)
+            if job is None or job.replica is not replica:
                 continue
             if update.digest != job.digest:
                 replica.send(Abort([update.request_id]))
@@ -125,7 +132,8 @@ class Work:
         """
         jobs = [job for job in self._jobs.values() if job.replica is replica]
         for job in jobs:
-            job.losses += job.sent
+            if job.sent:
+                job.losses += 1
             self._unassign(job)
         self.placement.remove(str(replica.index))
         self._end([job for job in jobs if job.aborted], "abort")
@@ -135,20 +143,18 @@ class Work:
         self._end(
             [job for job in jobs if not job.aborted and job.losses >= _LOSSES], "error", error
         )
-        self._place(moved := [job for job in jobs if job.request.id in self._jobs])
+        moved = [job for job in jobs if job.request.id in self._jobs]
+        self._place(moved)
         return len(moved)
 
     def _seeded(self, request: Request) -> Request:
-        """Replicas would all draw the same seeds.
+        """Give the request the seed that a single engine would, whichever replica takes it.
 
-        These are a single engine's, whichever replica takes the request.
+        Left to themselves, the replicas would all draw the same seeds.
         """
         seed = self._seeds.getrandbits(64)
-        if (
-            isinstance(params := request.params, Sampling)
-            and params.seed is None
-            and params.temperature
-        ):
+        params = request.params
+        if isinstance(params, Sampling) and params.seed is None and params.temperature:
             return replace(request, params=replace(params, seed=seed))
         return request
 
@@ -156,13 +162,15 @@ class Work:
         shares = defaultdict(list)
         for job in jobs:
             request = job.request
-            tokens = len(request.token_ids) + (
-                request.params.max_tokens if isinstance(request.params, Sampling) else 0
-            )
+            tokens = len(request.token_ids)
+            if isinstance(request.params, Sampling):
+                tokens += request.params.max_tokens
             prefix = prefix_marks(np.asarray(request.token_ids, np.int32).tobytes())
-            if not (choice := self.placement.choose(job.digest, cost=tokens, prefix=prefix)):
+            choice = self.placement.choose(job.digest, cost=tokens, prefix=prefix)
+            if not choice:
                 break
-            job.choice, job.replica = choice, self._live[choice.replica]
+            job.choice = choice
+            job.replica = self._live[choice.replica]
             shares[job.replica, job.needs].append(job)
         for (replica, needs), share in shares.items():
             self._spawn(self._send(replica, needs, share))
@@ -173,7 +181,8 @@ class Work:
         except EngineDeadError:
             return  # `remove` moves them
         except ManyloraError as error:
-            return self._end([job for job in jobs if job.replica is replica], "error", error)
+            self._end([job for job in jobs if job.replica is replica], "error", error)
+            return
         jobs = [job for job in jobs if job.replica is replica]
         for job in jobs:
             job.sent = True
@@ -192,4 +201,6 @@ class Work:
     def _unassign(self, job: _Job) -> None:
         if job.choice:
             self.placement.release(job.choice)
-        job.choice, job.replica, job.sent = None, None, False
+        job.choice = None
+        job.replica = None
+        job.sent = False

@@ -1,0 +1,1 @@
+"""Generation: from hidden states to logits, sampled tokens and logprobs."""

@@ -1,0 +1,1 @@
+"""Pooling: from hidden states to embeddings and scores."""
