@@ -1,4 +1,4 @@
-"""The engine against PEFT on a tiny Llama, under everything that the scheduler does to a request."""
+"""The engine against PEFT on a tiny Llama, under all that the scheduler does to a request."""
 
 import shutil
 
