@@ -365,9 +365,8 @@ def test_ten_thousand_lines_over_two_hundred_adapters_survive_a_kill(
     with psutil.Popen(arguments) as first:
         early, middle = memory_after(first, 1500), memory_after(first, 5000)
         first.kill()
-    kept = [
-        json.loads(entry.partition(b"\t")[2]) for entry in journal.read_bytes().splitlines()[1:-1]
-    ]
+    entries = [entry.partition(b"\t") for entry in journal.read_bytes().splitlines()[1:-1]]
+    kept = [json.loads(result) for number, _, result in entries if number.isdigit()]
     with psutil.Popen(arguments) as second:
         late = memory_after(second, 9000)
     print(

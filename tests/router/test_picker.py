@@ -12,6 +12,7 @@ from manylora.http.settings import HttpSettings
 from manylora.router.envoy import ext_proc
 from manylora.router.envoy.gateway import self_signed, serve_picker
 from manylora.router.fleet import Fleet
+from manylora.router.replica import ReplicaResponse
 from manylora.router.settings import FleetSettings, PickerSettings
 from tests.support.envoy import DESTINATION, EnvoyConfig, run_envoy
 from tests.support.replicas import Client, FakeReplica, eventually, fleet_of, running
@@ -234,3 +235,25 @@ async def test_a_tenant_reaches_only_its_own_adapters(pair, tmp_path):
             ("base",) * 2,
             ("left",) * 2,
         ]
+
+
+async def test_a_web_page_cannot_change_the_fleet_without_asking_first(pair, tmp_path):
+    async with gateway(pair, tmp_path, lambda config: config.route_by_header()) as envoy:
+        body = json.dumps({"lora_name": "sql", "lora_path": "/sql"})
+        headers = {"origin": "https://page.example", "content-type": "text/plain"}
+        response = await envoy.http.post("/v1/load_lora_adapter", data=body, headers=headers)
+        assert response.status == 400
+        assert not any("sql" in replica.adapters for replica in pair)
+
+
+async def test_the_name_of_an_upload_is_decoded_once(pair, tmp_path, monkeypatch):
+    names = []
+
+    async def change(path, fields, headers, archive):
+        names.append(fields["lora_name"])
+        return ReplicaResponse(200, b"")
+
+    async with gateway(pair, tmp_path, lambda config: config.route_by_header()) as envoy:
+        monkeypatch.setattr(envoy.fleet.rollout, "change", change)
+        await envoy.http.put("/v1/adapters/100%2541", data=b"files")
+    assert names == ["100%41"]

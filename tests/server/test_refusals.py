@@ -8,7 +8,9 @@ import sys
 import httpx
 import pytest
 
+from manylora.chat.conversation import INVALID_JSON, read_arguments
 from manylora.server.routes import schemas
+from manylora.server.routes.blocks import ReplyBlock
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -241,3 +243,10 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Traceback" not in server.log()
+
+
+def test_a_lone_surrogate_in_the_arguments_of_an_earlier_call_stays_an_escape():
+    text = r'{"text": "\ud800"}'
+    assert read_arguments(text) == {INVALID_JSON: text}
+    assert read_arguments(r'{"text": "\ud83d\ude00"}') == {"text": "\N{GRINNING FACE}"}
+    assert ReplyBlock("call", 0, parts=[text]).arguments() is None

@@ -135,11 +135,15 @@ def read_part(part: Any, param: str = "messages") -> Object:
 
 
 def read_arguments(text: str) -> Any:
-    """An agent keeps a call that was cut off in its history, and could not go on if that were
-    refused.
+    """Parse a call's arguments, or wrap their text if it is not valid JSON.
+
+    An agent keeps a call that was cut off in its history, and could not go on if that were refused.
     """
     try:
-        return json.loads(text or "{}")
+        arguments = json.loads(text or "{}")
+        # The API's edge cannot see a lone surrogate that is escaped within this text.
+        json.dumps(arguments, ensure_ascii=False).encode()
+        return arguments
     except (ValueError, RecursionError):
         return {INVALID_JSON: text}
 

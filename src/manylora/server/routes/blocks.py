@@ -2,7 +2,6 @@
 events.
 """
 
-import json
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -93,10 +92,10 @@ class ReplyBlock:
         return "".join(self.parts)
 
     def arguments(self) -> Object | None:
-        """A call's parsed arguments, or None if it was cut off."""
+        """Return a call's parsed arguments, or None if they were cut off or cannot be sent."""
         try:
-            return json.loads(self.text)
-        except (ValueError, RecursionError):
+            return msgspec.json.decode(self.text)
+        except (msgspec.DecodeError, RecursionError):
             return None
 
 
