@@ -6,7 +6,7 @@ Names are imported on first use, so that `import manylora` is instant.
 import sys
 from typing import TYPE_CHECKING, Any
 
-from manylora.api.compat import VllmPaths, find
+from manylora.api.compat import VllmPaths, load_name
 from manylora.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ sys.meta_path.append(VllmPaths())
 
 
 def __getattr__(name: str) -> Any:
-    return find(__name__, name)
+    return load_name(__name__, name)
 
 
 def __dir__() -> list[str]:

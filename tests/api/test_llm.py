@@ -305,6 +305,7 @@ def test_a_json_schema_is_followed(generate):
         ([2**70], {}, "must hold token ids"),
         ("", {}, "no tokens"),
         ("\ud800", {}, "surrogate"),
+        ({"prompt": "a\udc00"}, {}, "surrogate"),
         (None, {}, "must be text"),
         ({"prompt": "x", "multi_modal_data": {}}, {}, "multi_modal_data"),
         ("x", {"logit_bias": {259: 1}}, "in logit_bias"),
@@ -507,3 +508,10 @@ def test_shutdown_frees_the_gpus_memory(tiny_llama, tiny_adapters):
         )
         assert torch.cuda.memory_allocated() > before + 2**28
     assert torch.cuda.memory_allocated() < before + 2**24
+
+
+def test_a_chat_with_half_a_surrogate_pair_is_refused(llm):
+    messages = [{"role": "user", "content": [{"type": "text", "text": "a\ud83d"}]}]
+    with pytest.raises(RequestError, match="surrogate") as caught:
+        llm.chat(messages)
+    assert caught.value.param == "messages"

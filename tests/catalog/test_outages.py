@@ -41,7 +41,7 @@ async def test_a_silent_store_holds_up_no_local_adapter_and_no_stop(make, silent
     write_adapter(tmp_path / "local")
     catalog = make(sources=[tmp_path, "s3://bucket/adapters"])
     cold = [asyncio.create_task(catalog.acquire(f"cold-{number}")) for number in range(100)]
-    await eventually(lambda: len(catalog._versions._downloads._unfinished) == 100)
+    await eventually(lambda: len(catalog._store.threads._downloads._unfinished) == 100)
     assert await digest_of(catalog, "local") == identify("", tmp_path / "local").digest
     assert not any(task.done() for task in cold)
     catalog.fail_downloads(UnavailableError("stopping"))
@@ -184,9 +184,7 @@ async def test_a_tenants_load_waits_for_few_of_anothers(make, engine, tmp_path):
         loads = [asyncio.create_task(catalog.load(f"hog-{number}", folder)) for number in range(20)]
     with acting_for(Caller(tenant="quiet")):
         loads.append(asyncio.create_task(catalog.load("quiet", folder)))
-    await eventually(
-        lambda: sum(each.loading for each in catalog._versions._weights.values()) == 21
-    )
+    await eventually(lambda: sum(each.loading for each in catalog._store._weights.values()) == 21)
     assert engine.loads == 4 + 1
     engine.open.set()
     await asyncio.gather(*loads)

@@ -1,8 +1,10 @@
 import argparse
 import dataclasses
 import importlib
+import pickle
 import runpy
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,7 +17,8 @@ from manylora import (
     RequestError,
     SamplingParams,
 )
-from manylora.config.flags import FlexibleArgumentParser, parse_size
+from manylora.config.flags import parse_size
+from manylora.config.parser import FlexibleArgumentParser
 
 
 def parse(line, parser_class=FlexibleArgumentParser):
@@ -198,12 +201,33 @@ def test_a_bad_setting_is_named(settings):
         ("logit_bias", {1: float("-inf")}),
         ("allowed_token_ids", []),
         ("extra_args", {"x": 1}),
+        ("n", True),
+        ("max_tokens", np.int64(0)),
+        ("stop", b"x"),
+        ("bad_words", ["\ud800"]),
     ],
 )
 def test_a_bad_sampling_value_is_named(name, value):
     with pytest.raises(RequestError) as caught:
         SamplingParams(**{name: value})
     assert caught.value.param == name
+
+
+def test_sampling_params_take_numpys_numbers_and_are_checked_again_after_a_change():
+    params = SamplingParams(
+        seed=np.int64(3), top_p=np.float32(0.5), temperature=0, allowed_token_ids=range(4)
+    )
+    assert pickle.loads(pickle.dumps(params)) == params
+    params.top_p = 2
+    with pytest.raises(RequestError, match="top_p is 2; use a number above 0 and at most 1"):
+        params.check()
+
+
+def test_an_engines_config_cannot_change():
+    config = EngineArgs("m", max_num_seqs=np.int64(3)).resolved().engine_config("m")
+    with pytest.raises(AttributeError):
+        config.max_num_seqs = 4
+    assert pickle.loads(pickle.dumps(config)).max_num_seqs == 3
 
 
 def test_a_lora_request_checks_its_id_and_then_its_path():
@@ -237,6 +261,8 @@ def test_public_names_resolve_and_others_do_not():
     assert all(getattr(manylora, name) for name in manylora.__all__)
     with pytest.raises(ImportError):
         from manylora.lora.request import Missing  # noqa: F401
+    with pytest.raises(ImportError):
+        from manylora.lora.request import LLM  # noqa: F401
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("manylora.lora.layers")
 

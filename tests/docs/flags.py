@@ -8,8 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 from manylora import cli
-from manylora.cli import serve
-from manylora.config.flags import UNSUPPORTED
+from manylora.config.vllm_flags import ENGINE_FLAGS, SERVER_FLAGS
 
 PAGE = Path(__file__).parents[2] / "docs/reference/cli.md"
 COMMANDS = tuple(cli._COMMANDS)
@@ -142,7 +141,7 @@ def _describe_vllm_flags():
     actions = parser_of("serve")._actions
     visible = {action.dest for action in actions if action.help != argparse.SUPPRESS}
     hidden = {action.dest for action in actions} - visible
-    refused = {*UNSUPPORTED, *serve._UNSUPPORTED}
+    refused = {name for name, flag in (ENGINE_FLAGS | SERVER_FLAGS).items() if flag.cure}
     ignored = hidden - refused - {"task"}  # --task is an older spelling that still works
     return [
         "## vLLM's other flags",

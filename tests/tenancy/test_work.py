@@ -20,7 +20,7 @@ from manylora.concurrency.fair_executor import FairExecutor
 from manylora.engine import grammars as grammar_compiler
 from manylora.engine.thread import ThreadChannel
 from manylora.errors import OverloadedError
-from manylora.frontend.output_state import TextTracker
+from manylora.frontend.output_state import GenerationState
 from manylora.frontend.outputs import RequestMetrics
 from manylora.http import bodies
 from manylora.http.guard import Guard
@@ -160,7 +160,7 @@ async def test_a_large_answer_is_written_off_the_loop_and_a_huge_one_refused(
         steps,
     )
     written = calls_of(monkeypatch, generation.ChoicesWriter, "token_name")
-    named = calls_of(monkeypatch, TextTracker, "name_prompt_logprobs")
+    named = calls_of(monkeypatch, GenerationState, "decode_prompt_logprobs")
     lines = [
         line.removeprefix("data: ")
         for line in (await post(**ask, n=3)).text.splitlines()

@@ -16,9 +16,9 @@ from manylora.errors import ConfigError, RequestError
 from manylora.frontend.client import Observer
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.job import Job
-from manylora.frontend.output_state import Entry
 from manylora.frontend.outputs import PoolingRequestOutput, RequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
+from manylora.frontend.request import PromptRequest
 from manylora.sources.mix import MIX, check_weight
 from manylora.sources.upload import UPLOAD
 
@@ -86,18 +86,17 @@ class AsyncLLM(Frontend):
         priority: int = 0,
         data_parallel_rank: int | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Outputs as `sampling_params.output_kind` says.
+        """Yield outputs as `sampling_params.output_kind` says.
 
         Closing the generator, or cancelling its task, aborts.
         """
-        given = (
-            prompt
-            if prompt_token_ids is None
-            else {"prompt": prompt, "prompt_token_ids": prompt_token_ids}
-        )
-        with await self.begin(
+        given: Any = prompt
+        if prompt_token_ids is not None:
+            given = {"prompt": prompt, "prompt_token_ids": prompt_token_ids}
+        job = await self.begin(
             given, sampling_params, request_id, lora_request, tokenization_kwargs, priority
-        ) as job:
+        )
+        with job:
             async for [output] in job:
                 yield output
 
@@ -128,15 +127,15 @@ class AsyncLLM(Frontend):
         priority: int,
     ) -> Job:
         """Load the adapter, tokenize the prompt and submit it."""
-        self._preparing[key := object()] = request_id
+        key = object()
+        self._preparing[key] = request_id
         try:
-            with await self.open(lora_request) as target:
-                params = params or SamplingParams(**target.sampling_defaults)
+            with await self.open(lora_request) as model:
+                params = params or SamplingParams(**model.sampling_defaults)
                 given = read_input(prompt)
-                [tokens] = await tokenize_inputs(target, [given], tokenize_options(options))
-                job = await self.start(
-                    [Entry(target, tokens, params, priority, given.cache_salt)], request_id
-                )
+                [tokens] = await tokenize_inputs(model, [given], tokenize_options(options))
+                request = PromptRequest(model, tokens, params, priority, given.cache_salt)
+                job = await self.start([request], request_id)
         finally:
             aborted = key not in self._preparing
             self._preparing.pop(key, None)
@@ -169,10 +168,9 @@ class AsyncLLM(Frontend):
         Use it by the request returned.
         """
         request = LoRARequest(lora_name, lora_int_id, UPLOAD)
-        self._enter()
-        await self.catalog.upload(
-            lora_name, functools.partial(write_adapter, tensors, config, files or {}), by_path=True
-        )
+        self._attach()
+        write = functools.partial(write_adapter, tensors, config, files or {})
+        await self.catalog.upload(lora_name, write, by_path=True)
         await self.add_lora(request)
         return request
 
@@ -183,27 +181,25 @@ class AsyncLLM(Frontend):
 
         Use it by the request returned.
         """
-        if (
-            not isinstance(parts, Mapping)
-            or not parts
-            or not all(isinstance(part, LoRARequest) for part in parts)
-        ):
+        is_mapping = isinstance(parts, Mapping) and len(parts) > 0
+        if not is_mapping or not all(isinstance(part, LoRARequest) for part in parts):
             raise RequestError("parts must map one or more LoRARequests to their weights.", "mix")
         for part, weight in parts.items():
             check_weight(part.name, weight)
         weights = [(part, float(weight)) for part, weight in parts.items()]
         source = MIX + ",".join(f"{part.name}@{part.path}={weight!r}" for part, weight in weights)
         request = LoRARequest(lora_name, lora_int_id, source)
-        self._enter()
-        await self.catalog.mix(
-            lora_name, request.path, [(functools.partial(self._hold, p), w) for p, w in weights]
-        )
+        self._attach()
+        acquirers = [
+            (functools.partial(self._acquire_version, part), weight) for part, weight in weights
+        ]
+        await self.catalog.mix(lora_name, request.path, acquirers)
         await self.add_lora(request)
         return request
 
     async def remove_lora(self, lora_id: int) -> bool:
         """Free an adapter once its running requests have ended. False if the id is unknown."""
-        self._enter()
+        self._attach()
         return await self.catalog.unload_id(lora_id)
 
     async def list_loras(self) -> set[int]:
@@ -211,7 +207,7 @@ class AsyncLLM(Frontend):
 
     async def pin_lora(self, lora_id: int) -> bool:
         """Keep an adapter on the device until it is removed."""
-        self._enter()
+        self._attach()
         await self.catalog.pin_id(lora_id)
         return True
 
@@ -230,7 +226,7 @@ class AsyncLLM(Frontend):
             served_model_name=self._base_names[0],
             max_model_len=self.max_model_len,
             dtype=self.info.dtype,
-            runner_type="generate" if self.info.task == "generate" else "pooling",
+            runner_type=self.task.runner_type,
             vocab_size=self.info.vocab_size,
             _folder=self.folder,
             _args=self.args,
@@ -248,16 +244,17 @@ class AsyncLLM(Frontend):
         return self.death is None
 
     def copy_tokenizer(self) -> Any:
-        """A new copy, since callers switch on padding and truncation, which must not reach ours."""
+        """Copy the base's tokenizer, since callers switch on padding and truncation in theirs."""
         tokenizer = self.base.tokenizer
         hf = copy.deepcopy(tokenizer.hf)
-        hf.chat_template = (
-            tokenizer.templates if len(tokenizer.templates) > 1 else tokenizer.chat_template
-        )
+        hf.chat_template = tokenizer.chat_template
+        if len(tokenizer.templates) > 1:
+            hf.chat_template = tokenizer.templates
         return hf
 
     @functools.cached_property
     def _awaitable_tokenizer(self) -> Any:
+        """A tokenizer that gives itself when awaited, and is pickled as a plain one."""
         hf = self.copy_tokenizer()
         plain = type(hf)
 
@@ -274,7 +271,5 @@ class AsyncLLM(Frontend):
 
     @functools.cached_property
     def _preparing(self) -> dict[object, str]:
-        """The ids of requests that have no job yet, while their adapter loads or their prompt is
-        tokenized.
-        """
+        """The ids of the requests whose adapter is loading, or whose prompt is being tokenized."""
         return {}

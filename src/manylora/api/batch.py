@@ -9,33 +9,32 @@ from typing import Any, Self, TypeVar
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.job import Job
 from manylora.frontend.model_handle import ModelHandle
-from manylora.frontend.output_state import Entry
-from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
+from manylora.frontend.params import LoRARequest
+from manylora.frontend.request import PromptRequest
 from manylora.text.prompts import Prompt
 
 T = TypeVar("T")
 Work = Callable[[ModelHandle, list[int]], Awaitable[list[T]]]
-"""Makes a result for each of the given positions of a call, all of which have this target."""
+"""Makes a result for each of the given positions of a call, all of which have this model."""
 
 
-class Targets:
-    """A target for each position of a call, held to the end of the block.
+class CallModels:
+    """The model of each position of a call, held to the end of the block.
 
     Distinct adapters load side by side.
     """
 
-    def __init__(self, frontend: Frontend, requests: Sequence[LoRARequest | None]) -> None:
+    def __init__(self, frontend: Frontend, loras: Sequence[LoRARequest | None]) -> None:
         self._frontend = frontend
-        self._keys = list(map(id, requests))
-        self._requests = dict(zip(self._keys, requests, strict=True))
-        first: dict[Any, int] = {}
-        same = {
-            key: first.setdefault(_identity(request), key)
-            for key, request in self._requests.items()
-        }
-        if len(first) < len(same):
-            self._keys = [same[key] for key in self._keys]
-            self._requests = {key: self._requests[key] for key in first.values()}
+        # Most calls repeat a few objects, so values are compared only among distinct objects.
+        objects = dict(zip(map(id, loras), loras, strict=True))
+        key_by_value: dict[object, int] = {}
+        key_by_object = {}
+        for object_id, lora in objects.items():
+            key_by_object[object_id] = key_by_value.setdefault(_value_of(lora), object_id)
+        self._keys = [key_by_object[id(lora)] for lora in loras]
+        """For each position, a number that equal LoRARequests share."""
+        self._loras = {key: objects[key] for key in key_by_value.values()}
         self._openings: dict[int, asyncio.Task[ModelHandle]] = {}
         self._error: BaseException | None = None
 
@@ -44,41 +43,46 @@ class Targets:
 
     async def __aexit__(self, *_: object) -> None:
         for opening in self._openings.values():
-            if not opening.cancel() and not opening.cancelled() and not opening.exception():
+            if not opening.done():
+                opening.cancel()
+            elif not opening.cancelled() and not opening.exception():
                 opening.result().release()
 
     def grouped(self) -> list[int]:
         """Every position, with those of one adapter together."""
-        return [index for share in self._shares(range(len(self._keys))).values() for index in share]
+        groups = self._group(range(len(self._keys)))
+        return [index for group in groups.values() for index in group]
 
     def open_all(self) -> None:
-        """Without waiting. The next `map` raises the error of any that has failed."""
-        for key in self._requests:
+        """Start loading every adapter. The next `map` raises the error of any that has failed."""
+        for key in self._loras:
             self._open(key)
 
     async def map(self, work: Work[T], positions: Sequence[int]) -> list[T]:
-        """Do each target's share of these positions in one go, and put the results back in order."""
+        """Run the work once for each model's positions, and put the results back in order."""
         if self._error:
             raise self._error
-        shares = self._shares(positions)
-        if pending := [opening for key in shares if not (opening := self._open(key)).done()]:
+        groups = self._group(positions)
+        openings = [self._open(key) for key in groups]
+        pending = [opening for opening in openings if not opening.done()]
+        if pending:
             await asyncio.gather(*pending)
-        targets = [self._openings[key].result() for key in shares]
-        done = await gather_or_cancel(list(map(work, targets, shares.values())))
+        models = [opening.result() for opening in openings]
+        group_results = await gather_or_cancel(list(map(work, models, groups.values())))
         results: dict[int, T] = {}
-        for indices, share in zip(shares.values(), done, strict=True):
-            results.update(zip(indices, share, strict=True))
+        for indices, values in zip(groups.values(), group_results, strict=True):
+            results.update(zip(indices, values, strict=True))
         return [results[index] for index in positions]
 
-    def _shares(self, positions: Iterable[int]) -> dict[int, list[int]]:
-        shares = defaultdict(list)
+    def _group(self, positions: Iterable[int]) -> dict[int, list[int]]:
+        groups = defaultdict(list)
         for index in positions:
-            shares[self._keys[index]].append(index)
-        return shares
+            groups[self._keys[index]].append(index)
+        return groups
 
     def _open(self, key: int) -> asyncio.Task[ModelHandle]:
         if key not in self._openings:
-            self._openings[key] = asyncio.create_task(self._frontend.open(self._requests[key]))
+            self._openings[key] = asyncio.create_task(self._frontend.open(self._loras[key]))
             self._openings[key].add_done_callback(self._note_error)
         return self._openings[key]
 
@@ -87,7 +91,7 @@ class Targets:
             self._error = self._error or opening.exception()
 
 
-def _identity(request: LoRARequest | None) -> object:
+def _value_of(request: LoRARequest | None) -> object:
     if isinstance(request, LoRARequest):
         return request.lora_name, request.lora_int_id, request.lora_path, request.load_inplace
     return id(request)
@@ -102,45 +106,44 @@ class Call:
     params: Sequence[Any]
     priorities: Sequence[int]
     salts: Sequence[str]
-    """`tokenize` may fill them in."""
+    """The cache salts, which `tokenize` may fill in."""
     jobs: list[Job] = field(default_factory=list)
-    """Those that have started, and whose results have not been collected."""
+    """The jobs that have started, and whose results have not been collected."""
     collected: int = 0
+    """How many results have been collected."""
 
     @property
     def finished(self) -> int:
-        """For a progress bar, which reads it from another thread."""
+        """How many prompts have finished. A progress bar reads this from another thread."""
         return self.collected + sum(job.finished_prompts for job in self.jobs.copy())
 
-    async def entries(self, target: ModelHandle, indices: list[int]) -> list[Entry]:
-        default = (
-            SamplingParams(**target.sampling_defaults) if target.generates else PoolingParams()
-        )
-        params, priorities, salts = self.params, self.priorities, self.salts
-        return [
-            Entry(
-                target,
-                prompt,
-                default if params[at] is None else params[at],
-                priorities[at],
-                salts[at],
+    async def requests(self, model: ModelHandle, indices: list[int]) -> list[PromptRequest]:
+        default = model.default_params()
+        prompts = await self.tokenize(model, indices)
+        requests = []
+        for index, prompt in zip(indices, prompts, strict=True):
+            params = self.params[index]
+            if params is None:
+                params = default
+            requests.append(
+                PromptRequest(model, prompt, params, self.priorities[index], self.salts[index])
             )
-            for at, prompt in zip(indices, await self.tokenize(target, indices), strict=True)
-        ]
+        return requests
 
 
 async def generate(frontend: Frontend, call: Call) -> list[Any]:
-    async with Targets(frontend, call.loras) as targets:
-        entries = await targets.map(call.entries, range(len(call.loras)))
-        call.jobs.append(job := await frontend.start(entries, "", streams=False))
+    async with CallModels(frontend, call.loras) as models:
+        requests = await models.map(call.requests, range(len(call.loras)))
+        job = await frontend.start(requests, "", streams=False)
+        call.jobs.append(job)
     return await job.results()
 
 
 async def for_each(
     frontend: Frontend, work: Work[T], loras: Sequence[LoRARequest | None]
 ) -> list[T]:
-    async with Targets(frontend, loras) as targets:
-        return await targets.map(work, range(len(loras)))
+    async with CallModels(frontend, loras) as models:
+        return await models.map(work, range(len(loras)))
 
 
 async def gather_or_cancel(coroutines: Sequence[Any]) -> list[Any]:

@@ -1,6 +1,6 @@
-"""vLLM's import paths, such as `manylora.lora.request`.
+"""The package's public names, and vLLM's import paths for them, such as `manylora.lora.request`.
 
-Each is an empty module that finds any public name.
+Nothing is imported until it is asked for.
 """
 
 import functools
@@ -9,59 +9,111 @@ from importlib.machinery import ModuleSpec
 from types import MappingProxyType, ModuleType
 from typing import Any
 
-_HOMES = MappingProxyType(
+_NAMES_BY_HOME = MappingProxyType(
     {
-        "config.args": "AsyncEngineArgs EngineArgs",
-        "api.async_llm": "AsyncLLM",
-        "config.flags": "FlexibleArgumentParser",
-        "api.inputs": "PromptType TextPrompt TokensPrompt",
-        "api.llm": "LLM",
-        "api.llm_engine": "LLMEngine",
-        "frontend.outputs": "CompletionOutput Logprob PoolingOutput PoolingRequestOutput RequestOutput",
-        "frontend.params": "LoRARequest PoolingParams RequestOutputKind SamplingParams StructuredOutputsParams",
-        "api.compat": "random_uuid",
-        "errors": "AdapterError ConfigError EngineDeadError ManyloraError NotFoundError NumericalError RequestError "
-        "SourceError UnavailableError",
-        "config.architectures": "ModelRegistry",
+        "api.async_llm": ("AsyncLLM",),
+        "api.compat": ("random_uuid",),
+        "api.inputs": ("PromptType", "TextPrompt", "TokensPrompt"),
+        "api.llm": ("LLM",),
+        "api.llm_engine": ("LLMEngine",),
+        "config.architectures": ("ModelRegistry",),
+        "config.args": ("AsyncEngineArgs", "EngineArgs"),
+        "config.parser": ("FlexibleArgumentParser",),
+        "errors": (
+            "AdapterError",
+            "ConfigError",
+            "EngineDeadError",
+            "ManyloraError",
+            "NotFoundError",
+            "NumericalError",
+            "RequestError",
+            "SourceError",
+            "UnavailableError",
+        ),
+        "frontend.outputs": (
+            "CompletionOutput",
+            "Logprob",
+            "PoolingOutput",
+            "PoolingRequestOutput",
+            "RequestOutput",
+        ),
+        "frontend.params": (
+            "LoRARequest",
+            "PoolingParams",
+            "RequestOutputKind",
+            "SamplingParams",
+            "StructuredOutputsParams",
+        ),
     }
 )
+_HOMES = MappingProxyType({name: home for home, names in _NAMES_BY_HOME.items() for name in names})
+
 _ALIASES = MappingProxyType(
     {
         "AsyncLLMEngine": "AsyncLLM",
         "GuidedDecodingParams": "StructuredOutputsParams",
-        **{f"{task}Output": "PoolingOutput" for task in ("Embedding", "Classification", "Scoring")},
-        **{
-            f"{task}RequestOutput": "PoolingRequestOutput"
-            for task in ("Embedding", "Classification", "Scoring")
-        },
+        "ClassificationOutput": "PoolingOutput",
+        "EmbeddingOutput": "PoolingOutput",
+        "ScoringOutput": "PoolingOutput",
+        "ClassificationRequestOutput": "PoolingRequestOutput",
+        "EmbeddingRequestOutput": "PoolingRequestOutput",
+        "ScoringRequestOutput": "PoolingRequestOutput",
     }
 )
-_PATHS = (
-    *(f"api.{name}" for name in ("args", "flags", "outputs", "params")),
-    "engine.arg_utils",
-    "engine.async_llm_engine",
-    "engine.llm_engine",
-    "entrypoints.llm",
-    "inputs.data",
-    "logprobs",
-    "lora.request",
-    "model_executor.models.registry",
-    "outputs",
-    "pooling_params",
-    "sampling_params",
-    "utils.argparse_utils",
-    "v1.engine.async_llm",
-    "v1.engine.exceptions",
-    "v1.engine.llm_engine",
+"""vLLM's names for classes that have another name here."""
+
+_VLLM_PATHS = MappingProxyType(
+    {
+        "engine.arg_utils": ("AsyncEngineArgs", "EngineArgs", "FlexibleArgumentParser"),
+        "engine.async_llm_engine": ("AsyncEngineArgs", "AsyncLLMEngine"),
+        "engine.llm_engine": ("LLMEngine",),
+        "entrypoints.llm": ("LLM",),
+        "inputs": ("PromptType", "TextPrompt", "TokensPrompt"),
+        "inputs.data": ("PromptType", "TextPrompt", "TokensPrompt"),
+        "logprobs": ("Logprob",),
+        "lora": (),
+        "lora.request": ("LoRARequest",),
+        "model_executor": (),
+        "model_executor.models": ("ModelRegistry",),
+        "model_executor.models.registry": ("ModelRegistry",),
+        "outputs": (
+            "ClassificationOutput",
+            "ClassificationRequestOutput",
+            "CompletionOutput",
+            "EmbeddingOutput",
+            "EmbeddingRequestOutput",
+            "PoolingOutput",
+            "PoolingRequestOutput",
+            "RequestOutput",
+            "ScoringOutput",
+            "ScoringRequestOutput",
+        ),
+        "pooling_params": ("PoolingParams",),
+        "sampling_params": (
+            "GuidedDecodingParams",
+            "RequestOutputKind",
+            "SamplingParams",
+            "StructuredOutputsParams",
+        ),
+        "utils": ("FlexibleArgumentParser", "random_uuid"),
+        "utils.argparse_utils": ("FlexibleArgumentParser",),
+        "v1": (),
+        "v1.engine": (),
+        "v1.engine.async_llm": ("AsyncLLM",),
+        "v1.engine.exceptions": ("EngineDeadError",),
+        "v1.engine.llm_engine": ("LLMEngine",),
+    }
 )
+"""The names that each of vLLM's modules offers."""
 
 
-def find(module: str, name: str) -> Any:
-    real = _ALIASES.get(name, name)
-    for home, names in _HOMES.items():
-        if real in names.split():
-            return getattr(importlib.import_module(f"manylora.{home}"), real)
-    raise AttributeError(f"module {module!r} has no attribute {name!r}")
+def load_name(module: str, name: str) -> Any:
+    """Import a public name from its home, on behalf of `module`."""
+    own_name = _ALIASES.get(name, name)
+    if own_name not in _HOMES:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    home = importlib.import_module(f"manylora.{_HOMES[own_name]}")
+    return getattr(home, own_name)
 
 
 def random_uuid() -> str:
@@ -71,10 +123,11 @@ def random_uuid() -> str:
 
 
 class VllmPaths:
-    """An import hook. It comes last, so it is asked only about modules that have no file."""
+    """An import hook that makes vLLM's modules. It comes last, so a real file would win."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if any(f"manylora.{known}.".startswith(f"{name}.") for known in _PATHS):
+        package, _, rest = name.partition(".")
+        if package == "manylora" and rest in _VLLM_PATHS:
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         return None
 
@@ -82,4 +135,12 @@ class VllmPaths:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = functools.partial(find, module.__name__)
+        names = _VLLM_PATHS[module.__name__.removeprefix("manylora.")]
+        vars(module)["__all__"] = list(names)
+        vars(module)["__getattr__"] = functools.partial(_load_listed, module.__name__, names)
+
+
+def _load_listed(module: str, names: tuple[str, ...], name: str) -> Any:
+    if name not in names:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return load_name(module, name)

@@ -1,26 +1,26 @@
-"""Feeds a pooling call to the engine a step at a time, so that the device works while the rest is
-prepared.
+"""Feeds a pooling call to the engine in parts, so that the device works while the rest is prepared.
 
-Inputs go adapter by adapter: the first step then waits for few folders to be checked, and its tiles
-are full.
+Inputs go adapter by adapter. The first step then waits for few folders to be checked, and the LoRA
+kernels get full tiles.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
-from manylora.api.batch import Call, Targets
+from manylora.api.batch import Call, CallModels
 from manylora.frontend.frontend import Frontend
-from manylora.frontend.output_state import Entry
+from manylora.frontend.request import PromptRequest
 
-_CHUNK = 128
-"""Inputs that are tokenized together."""
+_CHUNK_SIZE = 128
+"""How many inputs are tokenized together."""
 
 
 async def pool(frontend: Frontend, call: Call) -> list[Any]:
     feed = _Feed(frontend, call)
     try:
-        async with Targets(frontend, call.loras) as targets:
-            await feed.submit_all(order := targets.grouped(), targets)
+        async with CallModels(frontend, call.loras) as models:
+            order = models.grouped()
+            await feed.submit_all(order, models)
         while call.jobs:
             await feed.collect()
     finally:
@@ -34,60 +34,74 @@ async def pool(frontend: Frontend, call: Call) -> list[Any]:
 
 class _Feed:
     def __init__(self, frontend: Frontend, call: Call) -> None:
-        self._frontend, self._call = frontend, call
         self.results: list[Any] = []
-        self._launched_at = 0  # the engine's count of tokens, once it has launched the latest part
+        self._frontend = frontend
+        self._call = call
+        self._tokens_once_launched = 0
+        """What the engine's count of tokens will be once it has launched the latest part."""
 
-    async def submit_all(self, order: list[int], targets: Targets) -> None:
-        frontend, jobs = self._frontend, self._call.jobs
-        entries: list[Entry] = []
-        is_first = True
-        for start in range(0, len(order), _CHUNK):
-            entries += await targets.map(self._call.entries, order[start : start + _CHUNK])
-            more = start + _CHUNK < len(order)
-            if not (count := self._whole_steps(entries) if more else len(entries)):
+    async def submit_all(self, order: list[int], models: CallModels) -> None:
+        waiting: list[PromptRequest] = []
+        is_first_part = True
+        for start in range(0, len(order), _CHUNK_SIZE):
+            end = start + _CHUNK_SIZE
+            waiting += await models.map(self._call.requests, order[start:end])
+            more = end < len(order)
+            count = self._count_in_full_steps(waiting) if more else len(waiting)
+            if count == 0:
                 continue
-            part, entries = entries[:count], entries[count:]
-            await self._give_way()
-            self._launched_at = frontend.stats.step_tokens + sum(
-                len(each.prompt.token_ids) for each in part
-            )
-            jobs.append(
-                await frontend.start(part, "", streams=False, more=more and frontend.shares_lock)
-            )
-            if is_first and more:
-                await self._give_way()
-                targets.open_all()
-            is_first = False
+            await self._submit(waiting[:count], more)
+            waiting = waiting[count:]
+            if is_first_part and more:
+                await self._wait_for_launch()
+                models.open_all()
+            is_first_part = False
 
     async def collect(self) -> None:
-        """The results of the oldest part."""
+        """Wait for the oldest part, and keep its results."""
         results = await self._call.jobs[0].results()
         del self._call.jobs[0]
         self._call.collected += len(results)
         self.results += results
 
-    async def _give_way(self) -> None:
-        """Wait until the latest part is launched: beside a busy thread, each PyTorch call queues
-        for the GIL.
+    async def _submit(self, part: list[PromptRequest], more: bool) -> None:
+        frontend = self._frontend
+        await self._wait_for_launch()
+        num_tokens = sum(len(request.prompt.token_ids) for request in part)
+        self._tokens_once_launched = frontend.stats.step_tokens + num_tokens
+        job = await frontend.start(part, "", streams=False, more=more and frontend.shares_lock)
+        self._call.jobs.append(job)
+
+    async def _wait_for_launch(self) -> None:
+        """Wait until the latest part is launched, and collect the parts that have ended.
+
+        Beside a busy thread, each of the engine's PyTorch calls would queue for the GIL.
         """
-        frontend, jobs = self._frontend, self._call.jobs
+        frontend = self._frontend
+        jobs = self._call.jobs
         if jobs and frontend.shares_lock:
-            job = jobs[-1]
-            await frontend.wait_until(
-                lambda: frontend.stats.step_tokens >= self._launched_at or job.done or job.error
-            )
+            latest = jobs[-1]
+
+            def is_launched() -> bool:
+                has_ended = latest.done or latest.error is not None
+                return has_ended or frontend.stats.step_tokens >= self._tokens_once_launched
+
+            await frontend.wait_until(is_launched)
         while jobs and (jobs[0].done or jobs[0].error):
             await self.collect()
 
-    def _whole_steps(self, entries: Sequence[Entry]) -> int:
-        """How many of the entries fill steps, as the scheduler will cut them."""
-        info, whole, tokens = self._frontend.info, 0, 0
-        for index, entry in enumerate(entries):
-            length = len(entry.prompt.token_ids)
-            if tokens + length > info.step_tokens:
-                whole, tokens = index, 0
-            tokens += length
-            if index + 1 - whole == info.step_inputs:
-                whole, tokens = index + 1, 0
-        return whole
+    def _count_in_full_steps(self, requests: Sequence[PromptRequest]) -> int:
+        """How many of the leading requests fill whole steps, as the scheduler will cut them."""
+        info = self._frontend.info
+        count = 0
+        step_tokens = 0
+        for index, request in enumerate(requests):
+            length = len(request.prompt.token_ids)
+            if step_tokens + length > info.step_tokens:  # this one starts the next step
+                count = index
+                step_tokens = 0
+            step_tokens += length
+            if index + 1 - count == info.step_inputs:  # this one ends a step
+                count = index + 1
+                step_tokens = 0
+        return count

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 from manylora.errors import RequestError
 from manylora.frontend.model_handle import ModelHandle
 from manylora.text.prompts import Prompt, Text, TokenizeOptions
+from manylora.text.unicode import check_unicode
 
 
 class TextPrompt(TypedDict):
@@ -26,7 +27,7 @@ PromptType = str | list[int] | TextPrompt | TokensPrompt
 _FIELDS = frozenset(TokensPrompt.__annotations__)
 
 
-class Input(NamedTuple):
+class PromptInput(NamedTuple):
     content: Text
     text: str | None = None
     """What the caller says that the ids spell."""
@@ -39,41 +40,49 @@ class Input(NamedTuple):
             return prompt
         start = self.second_segment
         if start is not None:
-            start = max(start - (len(self.content) - len(prompt.token_ids) if cut_left else 0), 0)
-        return Prompt(
-            prompt.token_ids, self.text, start if (start or 0) < len(prompt.token_ids) else None
-        )
+            if cut_left:
+                num_dropped = len(self.content) - len(prompt.token_ids)
+                start = max(start - num_dropped, 0)
+            if start >= len(prompt.token_ids):
+                start = None
+        return Prompt(prompt.token_ids, self.text, start)
 
 
 def list_prompts(prompts: Any) -> list[Any]:
-    """One prompt, or a sequence of them."""
-    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    """Make a list of prompts from one prompt, or from a sequence or an array of them."""
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
     if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
         return [prompts]
     prompts = list(prompts)
-    return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
+    if prompts and isinstance(prompts[0], Integral):  # the token ids of one prompt
+        return [prompts]
+    return prompts
 
 
-def read_input(prompt: Any) -> Input:
+def read_input(prompt: Any) -> PromptInput:
+    if isinstance(prompt, str):
+        check_unicode(prompt, "prompt")
+        return PromptInput(prompt)
     if not isinstance(prompt, dict):
-        return Input(prompt if isinstance(prompt, str) else _ids(prompt))
+        return PromptInput(_ids(prompt))
     if not _FIELDS.issuperset(prompt):
         extra = ", ".join(sorted(prompt.keys() - _FIELDS))
         raise RequestError(f"A prompt cannot have {extra}: only text and ids are served.", "prompt")
-    text, salt = prompt.get("prompt"), prompt.get("cache_salt") or ""
+
+    text = prompt.get("prompt")
+    salt = prompt.get("cache_salt") or ""
     if prompt.get("prompt_token_ids") is None:
         if not isinstance(text, str):
-            raise RequestError(
-                "A prompt needs text under 'prompt', or ids under 'prompt_token_ids'.", "prompt"
-            )
-        return Input(text, None, None, salt)
-    token_ids, types = _ids(prompt["prompt_token_ids"]), prompt.get("token_type_ids")
-    return Input(
-        token_ids,
-        text,
-        None if types is None else _second_segment(_ids(types), len(token_ids)),
-        salt,
-    )
+            message = "A prompt needs text under 'prompt', or ids under 'prompt_token_ids'."
+            raise RequestError(message, "prompt")
+        check_unicode(text, "prompt")
+        return PromptInput(text, cache_salt=salt)
+    token_ids = _ids(prompt["prompt_token_ids"])
+    second_segment = None
+    if prompt.get("token_type_ids") is not None:
+        second_segment = _second_segment(_ids(prompt["token_type_ids"]), len(token_ids))
+    return PromptInput(token_ids, text, second_segment, salt)
 
 
 def _ids(value: Any) -> list[int]:
@@ -81,7 +90,8 @@ def _ids(value: Any) -> list[int]:
         return value
     if isinstance(value, list | tuple | range):
         return list(value)
-    if hasattr(value, "tolist") and isinstance(listed := value.tolist(), list):
+    listed = value.tolist() if hasattr(value, "tolist") else None
+    if isinstance(listed, list):
         return listed
     raise RequestError(
         f"A prompt must be text, token ids or a dict of them, not {type(value).__name__}.", "prompt"
@@ -89,6 +99,7 @@ def _ids(value: Any) -> list[int]:
 
 
 def _second_segment(types: list[int], length: int) -> int | None:
+    """Where a pair's second text starts, or None if there is only one."""
     start = types.count(0)
     if types != [0] * start + [1] * (length - start) or len(types) != length:
         raise RequestError(
@@ -98,6 +109,7 @@ def _second_segment(types: list[int], length: int) -> int | None:
 
 
 def per_prompt(value: Any, count: int, name: str) -> Sequence[Any]:
+    """One item for each prompt, from an argument that is one value or a list."""
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:
@@ -109,20 +121,21 @@ def per_prompt(value: Any, count: int, name: str) -> Sequence[Any]:
 
 
 async def tokenize_inputs(
-    target: ModelHandle, inputs: Sequence[Input], options: TokenizeOptions
+    model: ModelHandle, inputs: Sequence[PromptInput], options: TokenizeOptions
 ) -> list[Prompt]:
-    prompts = await target.tokenize([each.content for each in inputs], options)
+    prompts = await model.tokenize([each.content for each in inputs], options)
     cut_left = options.truncation_side == "left"
     return [each.complete(prompt, cut_left) for each, prompt in zip(inputs, prompts, strict=True)]
 
 
 def tokenize_options(given: Mapping[str, Any] | None) -> TokenizeOptions:
-    """From `tokenization_kwargs`, where transformers' `truncation` and `max_length` also work."""
+    """Read `tokenization_kwargs`, where transformers' `truncation` and `max_length` also work."""
     options = {name: value for name, value in (given or {}).items() if value is not None}
     if options.pop("truncation", False) not in (False, "do_not_truncate"):
         options.setdefault("truncate_prompt_tokens", options.pop("max_length", -1))
     known = [field.name for field in fields(TokenizeOptions)]
-    if unknown := sorted(options.keys() - known):
+    unknown = sorted(options.keys() - known)
+    if unknown:
         message = (
             f"tokenization_kwargs cannot have {', '.join(unknown)}; it takes {', '.join(known)}."
         )

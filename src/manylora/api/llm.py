@@ -16,16 +16,18 @@ from manylora.api.inputs import (
     tokenize_options,
 )
 from manylora.api.llm_engine import LLMEngine
-from manylora.api.loop import Loop
+from manylora.api.loop import EngineLoop
 from manylora.config.args import EngineArgs
 from manylora.engine.channel import ChannelFactory
 from manylora.errors import RequestError
-from manylora.frontend.checks import check_task, paired
+from manylora.frontend.checks import paired
+from manylora.frontend.engine_params import check_task
 from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import PoolingRequestOutput, RequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
 from manylora.text.chat import ChatOptions
 from manylora.text.prompts import Prompt
+from manylora.text.unicode import check_unicode
 
 Message = Mapping[str, Any]
 Prompts = PromptType | Sequence[PromptType]
@@ -33,13 +35,13 @@ Loras = LoRARequest | Sequence[LoRARequest | None] | None
 Samplings = SamplingParams | Sequence[SamplingParams] | None
 Poolings = PoolingParams | Sequence[PoolingParams] | None
 Options = Mapping[str, Any] | None
-Bar = bool | Callable[..., Any]
+ProgressBar = bool | Callable[..., Any]
 
 
 class LLM:
     """A base model that answers batches of prompts, each with its own adapter or none.
 
-    Takes any of EngineArgs.
+    The settings are those of EngineArgs.
     """
 
     def __init__(
@@ -49,7 +51,7 @@ class LLM:
         channel: ChannelFactory | None = None,
         **settings: Any,
     ) -> None:
-        self._loop = Loop(EngineArgs(model, **settings), channel)
+        self._loop = EngineLoop(EngineArgs(model, **settings), channel)
         self._engine = self._loop.engine
         self.llm_engine = LLMEngine(self._loop)
         self._request_ids = itertools.count()
@@ -69,7 +71,7 @@ class LLM:
         prompts: Prompts | None = None,
         sampling_params: Samplings = None,
         *,
-        use_tqdm: Bar = True,
+        use_tqdm: ProgressBar = True,
         lora_request: Loras = None,
         priority: int | Sequence[int] | None = None,
         tokenization_kwargs: Options = None,
@@ -78,7 +80,7 @@ class LLM:
         if prompts is not None and prompt_token_ids is not None:
             raise RequestError("Give prompts or prompt_token_ids, not both.", "prompt")
         given = prompts if prompt_token_ids is None else prompt_token_ids
-        return self._complete(
+        return self._run_prompts(
             "generate",
             given,
             sampling_params,
@@ -92,7 +94,7 @@ class LLM:
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: Samplings = None,
-        use_tqdm: Bar = True,
+        use_tqdm: ProgressBar = True,
         lora_request: Loras = None,
         priority: int | Sequence[int] | None = None,
         chat_template: str | None = None,
@@ -108,20 +110,25 @@ class LLM:
             isinstance(each, list | tuple) for each in messages
         )
         conversations: Any = messages if is_batch else [messages]
+        check_unicode(conversations, "messages")
+        check_unicode(tools, "tools")
+        check_unicode(chat_template, "chat_template")
+        check_unicode(chat_template_kwargs, "chat_template_kwargs")
         options = tokenize_options(tokenization_kwargs)
+        content_format = (
+            None if chat_template_content_format == "auto" else chat_template_content_format
+        )
         template = ChatOptions(
             chat_template=chat_template,
-            content_format=None
-            if chat_template_content_format == "auto"
-            else chat_template_content_format,
+            content_format=content_format,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
         )
 
-        def tokenize(target: ModelHandle, indices: list[int]) -> Awaitable[list[Prompt]]:
-            return target.tokenize_chats(
+        def tokenize(model: ModelHandle, indices: list[int]) -> Awaitable[list[Prompt]]:
+            return model.tokenize_chats(
                 [conversations[index] for index in indices], template, options
             )
 
@@ -135,14 +142,14 @@ class LLM:
         prompts: Prompts,
         pooling_params: Poolings = None,
         *,
-        use_tqdm: Bar = True,
+        use_tqdm: ProgressBar = True,
         lora_request: Loras = None,
         pooling_task: str | None = None,
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
-        """Whichever the model makes, embeddings or class scores, in `.outputs.data`."""
+        """Return embeddings or class scores, whichever the model makes, in `.outputs.data`."""
         task = PoolingParams(task=pooling_task).task
-        return self._complete(
+        return self._run_prompts(
             task, prompts, pooling_params, lora_request, tokenization_kwargs, use_tqdm
         )
 
@@ -150,12 +157,12 @@ class LLM:
         self,
         prompts: Prompts,
         *,
-        use_tqdm: Bar = True,
+        use_tqdm: ProgressBar = True,
         pooling_params: Poolings = None,
         lora_request: Loras = None,
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
-        return self._complete(
+        return self._run_prompts(
             "embed", prompts, pooling_params, lora_request, tokenization_kwargs, use_tqdm
         )
 
@@ -163,12 +170,12 @@ class LLM:
         self,
         prompts: Prompts,
         *,
-        use_tqdm: Bar = True,
+        use_tqdm: ProgressBar = True,
         pooling_params: Poolings = None,
         lora_request: Loras = None,
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
-        return self._complete(
+        return self._run_prompts(
             "classify", prompts, pooling_params, lora_request, tokenization_kwargs, use_tqdm
         )
 
@@ -178,15 +185,14 @@ class LLM:
         data_2: Prompts,
         /,
         *,
-        use_tqdm: Bar = True,
+        use_tqdm: ProgressBar = True,
         pooling_params: PoolingParams | None = None,
         lora_request: Loras = None,
         tokenization_kwargs: Options = None,
         chat_template: str | None = None,
     ) -> list[PoolingRequestOutput]:
-        """Score one query, or a query each, against documents: with a cross-encoder, or by an
-        embedder's cosine.
-        """
+        """Score documents against one query, or one each, with a cross-encoder or an embedder."""
+        check_unicode(chat_template, "chat_template")
         documents = [read_input(each).content for each in list_prompts(data_2)]
         queries = paired([read_input(each).content for each in list_prompts(data_1)], documents)
         options = tokenize_options(tokenization_kwargs)
@@ -195,20 +201,20 @@ class LLM:
         def pairs(indices: list[int]) -> tuple[list[Any], list[Any]]:
             return [queries[index] for index in indices], [documents[index] for index in indices]
 
-        def tokenize(target: ModelHandle, indices: list[int]) -> Awaitable[list[Prompt]]:
-            return target.tokenize_pairs(*pairs(indices), options, template)
+        def tokenize(model: ModelHandle, indices: list[int]) -> Awaitable[list[Prompt]]:
+            return model.tokenize_pairs(*pairs(indices), options, template)
 
-        def cosines(
-            target: ModelHandle, indices: list[int]
+        def similarities(
+            model: ModelHandle, indices: list[int]
         ) -> Awaitable[list[PoolingRequestOutput]]:
-            return self._engine.score(target, *pairs(indices), pooling_params, options)
+            return self._engine.score(model, *pairs(indices), pooling_params, options)
 
         if self._engine.info.task != "embed":
             return self._run(
                 tokenize, "score", [""] * len(documents), pooling_params, lora_request, use_tqdm
             )
         loras = per_prompt(lora_request, len(documents), "lora_request")
-        return self._numbered(self._loop.call(batch.for_each(self._engine, cosines, loras)))
+        return self._numbered(self._loop.call(batch.for_each(self._engine, similarities, loras)))
 
     def get_tokenizer(self) -> Any:
         """A copy of the base model's transformers tokenizer."""
@@ -224,24 +230,25 @@ class LLM:
     def _tokenizer(self) -> Any:
         return self._engine.copy_tokenizer()
 
-    def _complete(
+    def _run_prompts(
         self,
         task: str | None,
         prompts: Any,
         params: Any,
         loras: Loras,
-        given: Options,
-        bar: Bar,
+        tokenization_kwargs: Options,
+        bar: ProgressBar,
         priority: Any = None,
     ) -> list[Any]:
-        prompts, options = list_prompts(prompts), tokenize_options(given)
+        prompts = list_prompts(prompts)
+        options = tokenize_options(tokenization_kwargs)
         salts = [""] * len(prompts)
 
-        def tokenize(target: ModelHandle, indices: list[int]) -> Awaitable[list[Prompt]]:
+        def tokenize(model: ModelHandle, indices: list[int]) -> Awaitable[list[Prompt]]:
             inputs = [read_input(prompts[index]) for index in indices]
             for index, each in zip(indices, inputs, strict=True):
                 salts[index] = each.cache_salt
-            return tokenize_inputs(target, inputs, options)
+            return tokenize_inputs(model, inputs, options)
 
         return self._run(tokenize, task, salts, params, loras, bar, priority)
 
@@ -252,40 +259,47 @@ class LLM:
         salts: list[str],
         params: Any,
         loras: Loras,
-        bar: Bar,
+        bar: ProgressBar,
         priority: Any = None,
     ) -> list[Any]:
+        """Run a call that has one salt for each prompt. A `task` of None is any kind of pooling."""
+        if task == "generate":
+            params_name = "sampling_params"
+            run_call = batch.generate
+        else:
+            params_name = "pooling_params"
+            run_call = feed.pool
         count = len(salts)
         call = batch.Call(
-            tokenize,
-            per_prompt(loras, count, "lora_request"),
-            per_prompt(
-                params, count, "sampling_params" if task == "generate" else "pooling_params"
-            ),
-            per_prompt(priority or 0, count, "priority"),
-            salts,
+            tokenize=tokenize,
+            loras=per_prompt(loras, count, "lora_request"),
+            params=per_prompt(params, count, params_name),
+            priorities=per_prompt(priority or 0, count, "priority"),
+            salts=salts,
         )
 
         async def run() -> list[Any]:
-            check_task(await self._engine.resolve(None), task)
-            return await (batch.generate if task == "generate" else feed.pool)(self._engine, call)
+            base = await self._engine.resolve(None)
+            check_task(base, task)
+            return await run_call(self._engine, call)
 
         if not bar:
             return self._numbered(self._loop.call(run()))
+
         from tqdm.auto import tqdm
 
-        with (bar if callable(bar) else tqdm)(
-            total=count, desc="Processed prompts", dynamic_ncols=True
-        ) as shown:
+        make_bar = bar if callable(bar) else tqdm
+        with make_bar(total=count, desc="Processed prompts", dynamic_ncols=True) as progress:
 
             def advance() -> None:
-                shown.update(max(call.finished - shown.n, 0))
+                progress.update(max(call.finished - progress.n, 0))
 
-            results = self._loop.call(run(), advance)
+            results = self._loop.call(run(), on_tick=advance)
             advance()
         return self._numbered(results)
 
     def _numbered(self, results: list[Any]) -> list[Any]:
         for index, result in enumerate(results):
-            result.index, result.request_id = index, str(next(self._request_ids))
+            result.index = index
+            result.request_id = str(next(self._request_ids))
         return results

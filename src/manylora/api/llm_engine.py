@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from manylora.api.async_llm import ModelConfig, refuse_stat_loggers
 from manylora.api.inputs import PromptType
-from manylora.api.loop import Loop
+from manylora.api.loop import EngineLoop
 from manylora.config.args import EngineArgs
 from manylora.errors import RequestError
 from manylora.frontend.job import Job
@@ -14,13 +14,15 @@ from manylora.protocol import ModelInfo, Stats
 
 
 class LLMEngine:
-    """Use it from one thread.
+    """Takes requests one by one, and gives their outputs step by step. Use it from one thread.
 
     The engine does not wait for `step`, which gives all that is new since the last.
     """
 
-    def __init__(self, loop: Loop) -> None:
-        self._engine, self._call, self._stop = loop.engine, loop.call, loop.stop
+    def __init__(self, loop: EngineLoop) -> None:
+        self._engine = loop.engine
+        self._call = loop.call
+        self._stop = loop.stop
         self._jobs: dict[str, Job] = {}
 
     @classmethod
@@ -32,7 +34,7 @@ class LLMEngine:
         enable_multiprocessing: bool = False,
     ) -> Self:
         refuse_stat_loggers(stat_loggers)
-        return cls(Loop(engine_args, None))
+        return cls(EngineLoop(engine_args, None))
 
     def shutdown(self) -> None:
         """Stop the engine and free its memory. Dropping the last reference does the same."""
@@ -61,7 +63,7 @@ class LLMEngine:
         return request_id
 
     def step(self) -> list[Any]:
-        """Wait until some request has news, and give an output for each that has.
+        """Wait until some request has new output, and give an output for each that has.
 
         A request's error is raised alone.
         """
@@ -75,9 +77,13 @@ class LLMEngine:
         return len(self._jobs)
 
     def abort_request(self, request_ids: str | Sequence[str]) -> None:
-        """These give no more outputs. Other ids are passed over."""
-        request_ids = [request_ids] if isinstance(request_ids, str) else request_ids
-        self._call(self._engine.abort([each for each in request_ids if self._jobs.pop(each, None)]))
+        """Abort these requests, which then give no more outputs. Unknown ids are ignored."""
+        if isinstance(request_ids, str):
+            request_ids = [request_ids]
+        known = [request_id for request_id in request_ids if request_id in self._jobs]
+        for request_id in known:
+            self._jobs.pop(request_id, None)
+        self._call(self._engine.abort(known))
 
     def get_tokenizer(self) -> Any:
         return self._engine.get_tokenizer()
@@ -128,12 +134,12 @@ class LLMEngine:
 
     async def _step(self) -> list[Any]:
         jobs = list(self._jobs.values())
-        await self._engine.wait_until(lambda: any(job.has_news or job.error for job in jobs))
+        await self._engine.wait_until(lambda: any(job.has_unread or job.error for job in jobs))
         for job in jobs:
             if job.error:
                 del self._jobs[job.request_id]
                 raise job.error
-        outputs = [output for job in jobs if job.has_news for output in await anext(job)]
+        outputs = [output for job in jobs if job.has_unread for output in await anext(job)]
         for output in outputs:
             if output.finished:
                 del self._jobs[output.request_id]

@@ -1,6 +1,4 @@
-"""What blocking callers run on: an AsyncLLM on a private event loop, with the engine on a thread of
-this process.
-"""
+"""What blocking callers run on: an AsyncLLM on a private event loop, its engine on a thread."""
 
 import asyncio
 import concurrent.futures
@@ -18,22 +16,23 @@ from manylora.errors import EngineDeadError
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.2
+"""How often a waiting caller updates its progress bar, and checks that the loop is alive."""
 
 
-class Loop:
+class EngineLoop:
     """An event loop on a thread.
 
     It stops, and stops the engine, when the last reference to it goes.
     """
 
     def __init__(self, args: EngineArgs, channel: ChannelFactory | None) -> None:
-        self.engine = engine = AsyncLLM(args, channel=channel, offline=ThreadChannel)
+        self.engine = AsyncLLM(args, channel=channel, offline=ThreadChannel)
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(
             target=_run_loop, args=[self._loop], name="manylora-front-end", daemon=True
         )
         thread.start()
-        self.stop = weakref.finalize(self, _stop, engine, self._loop, thread)
+        self.stop = weakref.finalize(self, _stop, self.engine, self._loop, thread)
 
     def call(
         self, coroutine: Coroutine[Any, Any, T], on_tick: Callable[[], None] = lambda: None
@@ -62,6 +61,6 @@ def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
 def _stop(engine: AsyncLLM, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
     engine.shutdown()
     loop.call_soon_threadsafe(loop.stop)
-    # The collector runs anywhere.
+    # The garbage collector may call this on one of our own threads, which must not wait.
     if not threading.current_thread().name.startswith(("manylora", "asyncio")):
         thread.join()

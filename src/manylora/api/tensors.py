@@ -27,17 +27,13 @@ def write_adapter(
         text = json.dumps(dict(settings), indent=2, sort_keys=True, default=sorted)
     except (TypeError, ValueError) as error:
         raise RequestError(f"config cannot be written as JSON: {error}.", "config") from None
-    if not isinstance(tensors, Mapping) or not all(
-        hasattr(tensor, "detach") for tensor in tensors.values()
-    ):
-        raise RequestError(
-            "tensors must map names to torch tensors, as get_peft_model_state_dict does.", "tensors"
-        )
+    is_mapping = isinstance(tensors, Mapping)
+    if not is_mapping or not all(hasattr(tensor, "detach") for tensor in tensors.values()):
+        message = "tensors must map names to torch tensors, as get_peft_model_state_dict does."
+        raise RequestError(message, "tensors")
     try:
-        weights = save(
-            {name: each.detach().cpu().contiguous() for name, each in _untied(tensors)},
-            {"format": "pt"},
-        )
+        on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in _untied(tensors)}
+        weights = save(on_host, {"format": "pt"})
     except (RuntimeError, ValueError, TypeError, KeyError) as error:
         raise RequestError(
             f"tensors must be whole and dense; gather any shards first ({error}).", "tensors"
@@ -53,7 +49,7 @@ def write_adapter(
 
 
 def _untied(tensors: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """safetensors refuses tensors that share memory, as a tied embedding and head do."""
+    """Copy tensors that share memory, as a tied embedding and head do: safetensors refuses them."""
     seen: set[int] = set()
     found = []
     for name, tensor in tensors.items():

@@ -14,10 +14,12 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from manylora.catalog.failures import Failures
+from manylora.catalog.keyed_queue import KeyedQueue
 from manylora.catalog.names import name_problem, unknown_name
 from manylora.catalog.origins import Fetched
-from manylora.catalog.rechecks import Rechecks, Saves
-from manylora.catalog.versions import AdapterEngine, HashInEngine, Version, Versions
+from manylora.catalog.rechecks import PathChecks, SaveChecks
+from manylora.catalog.version import Version
+from manylora.catalog.versions import AdapterEngine, HashInEngine, VersionStore
 from manylora.errors import (
     AdapterError,
     ManyloraError,
@@ -26,7 +28,7 @@ from manylora.errors import (
     SourceError,
     UnavailableError,
 )
-from manylora.protocol import AdapterRef, TierChanged
+from manylora.protocol import Adapter, AdapterRef, TierChanged
 from manylora.sources import DiskCache
 from manylora.sources.fetch import Fetcher, Spec
 from manylora.sources.identity import MAX_BYTES
@@ -39,21 +41,22 @@ from manylora.tenancy.caller import current_caller
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-R = TypeVar("R")
-Hold = Callable[[], Awaitable[Version[T]]]
+AcquirePart = Callable[[], Awaitable[Version[T]]]
 """Acquires one part of a mix."""
 _Key = tuple[str, str | None]
 """A name, and the path if the request gave one."""
 
 _MAX_PATHS = 16384
+"""A training loop gives a new path at every step and never unloads one, so old ones are dropped."""
 _MAX_IDS = 256
+"""A script may give each request for one path a new id, so only the latest are remembered."""
 
 
 class Catalog(Generic[T]):
-    """Use it from one event loop.
+    """The adapters that are served by name, and those that Python callers give by path.
 
-    `prepare` makes a version's text settings from its small files, on a thread.
-    It shows and changes only the names that the current caller may see and change.
+    It shows and changes only the names that the current caller may see and change. Use it from one
+    event loop. `prepare` makes a version's text settings from its small files, on a thread.
     """
 
     def __init__(
@@ -71,27 +74,30 @@ class Catalog(Generic[T]):
     ) -> None:
         self._same_text = same_text
         self.on_load: Callable[[str, float, ManyloraError | None], None] | None = None
-        """Told the name, the seconds and any error of each load that found something to read."""
+        """Gets the name, the seconds and any error of each load that found something to read."""
         self._base_names = tuple(base_names)
         self._roots = AdapterRoots(sources)
-        self._versions = Versions(
+        self._store = VersionStore(
             engine, prepare, Fetcher(cache, token), max_adapter_bytes, keep_files
         )
         self._named: dict[_Key, Version[T]] = {}
         self._by_path: OrderedDict[_Key, Version[T]] = OrderedDict()
         self._ids: dict[_Key, deque[int]] = {}
-        """vLLM's integer ids are only labels: the latest that each path was given."""
-        self._rechecks, self._saves = Rechecks(), Saves()
-        self._mixing: set[str] = set()
+        """The latest of vLLM's integer ids that each path was given. They are only labels."""
+        self._path_checks = PathChecks()
+        self._save_checks = SaveChecks()
+        self._loading_mixes: set[str] = set()
         self._failures = Failures()
-        self._last_turn: dict[_Key, asyncio.Task] = {}
-        self._next_check: dict[_Key, asyncio.Task] = {}
+        self._changes = KeyedQueue()
+        self._next_refresh: dict[_Key, asyncio.Task] = {}
 
     def __contains__(self, name: str) -> bool:
         return (name, None) in self._named and current_caller().sees(name)
 
     def __len__(self) -> int:
-        return len(self.statuses() if current_caller().rights else self._named)
+        if current_caller().rights:
+            return len(self.statuses())
+        return len(self._named)
 
     async def load(
         self,
@@ -107,10 +113,8 @@ class Catalog(Generic[T]):
 
         If that or its pin fails, the name keeps what it had.
         """
-        source, within = (
-            os.fspath(spec),
-            self._roots if confined or current_caller().rights else None,
-        )
+        source = os.fspath(spec)
+        within = self._roots if confined or current_caller().rights else None
 
         async def open_spec() -> Version[T]:
             if source.startswith(MIX):
@@ -124,8 +128,8 @@ class Catalog(Generic[T]):
                     f"Upload the files of {name!r} with PUT /v1/adapters/NAME.", "lora_path"
                 )
             if within:
-                await self._versions.run(within.check_spec, source)
-            return await self._versions.open(name, source, within, fresh=name in self)
+                await self._store.threads.local(within.check_spec, source)
+            return await self._store.open(name, source, within, fresh=name in self)
 
         return await self._install((name, None), open_spec, inplace, pinned, via)
 
@@ -139,19 +143,19 @@ class Catalog(Generic[T]):
     ) -> Version[T]:
         """Point a name at the files that `fill` writes, on a thread.
 
-        `by_path`: it is acquired with the path UPLOAD.
+        With `by_path`, the version is acquired with UPLOAD as its path.
         """
-        key = name, UPLOAD if by_path else None
-        return await self._install(
-            key, partial(self._versions.receive, name, fill), True, pinned, "runtime"
-        )
+        key = _key(name, UPLOAD if by_path else None)
+        opening = partial(self._store.receive, name, fill)
+        return await self._install(key, opening, inplace=True, pinned=pinned, via="runtime")
 
     async def mix(
-        self, name: str, source: str, parts: Sequence[tuple[Hold[T], float]]
+        self, name: str, source: str, parts: Sequence[tuple[AcquirePart[T], float]]
     ) -> Version[T]:
         """Make a mix that is acquired with `source` as its path."""
+        opening = partial(self._open_mix, name, source, parts)
         return await self._install(
-            (name, source), partial(self._open_mix, name, source, parts), True, None, "runtime"
+            (name, source), opening, inplace=True, pinned=None, via="runtime"
         )
 
     async def unload(self, name: str, path: Spec | None = None) -> None:
@@ -166,11 +170,11 @@ class Catalog(Generic[T]):
                 )
             version = self._forget(key)
             try:
-                await self._versions.pin(version, False)
+                await self._store.pin(version, False)
             finally:
-                self._versions.unname(version)
+                self._store.unname(version)
 
-        await asyncio.shield(self._take_turn(key, work))
+        await self._changes.run(key, work)
 
     async def pin(self, name: str, path: Spec | None = None, *, pinned: bool = True) -> None:
         """Keep a name's adapter on the device, through swaps too, or stop doing so."""
@@ -180,12 +184,13 @@ class Catalog(Generic[T]):
         async def work() -> None:
             if pinned:
                 await self._make_ready(key)
-            if (version := self._table(key).get(key)) is None:
+            version = self._find(key)
+            if version is None:
                 raise await self._not_found(name)
-            await self._versions.pin(version, pinned)
-            self._versions.settle(version)
+            await self._store.pin(version, pinned)
+            self._store.free_if_idle(version)
 
-        await asyncio.shield(self._take_turn(key, work))
+        await self._changes.run(key, work)
 
     async def acquire(
         self,
@@ -195,66 +200,71 @@ class Catalog(Generic[T]):
         refresh: bool = False,
         lora_id: int | None = None,
     ) -> Version[T]:
-        """Hold the version that a request will use, loading it if need be.
+        """AcquirePart the version that a request will use, loading it if need be.
 
         The caller must `release` it. With a path, the name is only a label, and the version is what
         lies there now: a folder is looked at each time, the Hub and S3 every half minute or on
         `refresh`.
         """
-        key, caller = _key(name, path), current_caller()
+        key = _key(name, path)
+        caller = current_caller()
         if not caller.sees(name) or (caller.rights and path is not None):
             raise await self._not_found(name)
+
         if path is not None:
             if refresh:
-                self._rechecks.forget(key)
-            if self._rechecks.is_due(key):
-                await self._check(key)
-        elif self._saves.is_due(name):
-            self._saves.looking(name, (saved := self._named[key]).origin)
-            if saved.origin.remote:  # no request for a loaded adapter waits for a bucket
-                self._take_turn((name, saved.source), partial(self._follow_save, saved))
-            else:
-                await self._follow_save(saved)
-        while (version := self._table(key).get(key)) is None or not version.origin.has_files:
-            if not await self._check(key):
+                self._path_checks.forget(key)
+            if self._path_checks.is_due(key):
+                await self._refresh(key)
+        elif self._save_checks.is_due(name):
+            await self._check_save(self._named[key])
+
+        version = self._find(key)
+        while version is None or not version.origin.has_files:
+            if not await self._refresh(key):
                 raise await self._not_found(name)
+            version = self._find(key)
+
         if path is not None:
             self._by_path.move_to_end(key)
-        if lora_id is not None and lora_id not in (
-            ids := self._ids.setdefault(key, deque(maxlen=_MAX_IDS))
-        ):
-            ids.append(lora_id)
+        if lora_id is not None:
+            ids = self._ids.setdefault(key, deque(maxlen=_MAX_IDS))
+            if lora_id not in ids:
+                ids.append(lora_id)
         return version.retain()
 
     def ids(self) -> set[int]:
         return set().union(*self._ids.values())
 
     async def pin_id(self, lora_id: int) -> None:
-        if not (keys := self._keys_of(lora_id)):
+        keys = self._keys_of(lora_id)
+        if not keys:
             raise NotFoundError(f"No adapter has the id {lora_id}; call add_lora first.")
         await self.pin(*keys[-1])
 
     async def unload_id(self, lora_id: int) -> bool:
         """Unload what only this id stands for. False if it is unknown."""
-        for key in (keys := self._keys_of(lora_id)):
+        keys = self._keys_of(lora_id)
+        for key in keys:
             self._ids[key].remove(lora_id)
         unused = [self.unload(*key) for key in keys if not self._ids[key]]
-        await asyncio.gather(*unused, return_exceptions=True)  # one may be trimmed before its turn
+        await asyncio.gather(*unused, return_exceptions=True)  # one may be trimmed meanwhile
         return bool(keys)
 
     def hash_in_engine(self, read_ahead: HashInEngine, max_bytes: int) -> None:
         """Leave hashing the weights to the engine's own read.
 
-        It can keep `max_bytes` until they are loaded.
+        The engine can keep `max_bytes` of what it has read until the load.
         """
-        self._versions.read_ahead, self._versions.ahead_bytes = read_ahead, max_bytes
+        self._store.read_ahead = read_ahead
+        self._store.read_ahead_bytes = max_bytes
 
     def on_tier(self, event: TierChanged) -> None:
-        self._versions.set_tier(event.digest, event.tier)
+        self._store.set_tier(event.digest, event.tier)
 
     def status(self, name: str, path: Spec | None = None) -> Version[T]:
-        key = _key(name, path)
-        if (version := self._table(key).get(key)) is None or not current_caller().sees(name):
+        version = self._find(_key(name, path))
+        if version is None or not current_caller().sees(name):
             raise NotFoundError(f"No adapter named {name!r} is loaded.")
         return version
 
@@ -263,7 +273,7 @@ class Catalog(Generic[T]):
 
     def resident(self) -> list[Version[T]]:
         """The names whose weights are in memory. Its cost does not grow with the names on disk."""
-        versions = self._versions.resident()
+        versions = self._store.resident()
         return _visible(each for each in versions if self._named.get((each.name, None)) is each)
 
     def failures(self) -> Mapping[str, str]:
@@ -275,7 +285,7 @@ class Catalog(Generic[T]):
         return self._failures.may_pass(name)
 
     def clear_errors(self, name: str | None = None) -> None:
-        """Of one name, or of all."""
+        """Forget the errors of one name, or of all names."""
         for refused in self.failures():
             if name in (None, refused):
                 self._failures.forget(refused)
@@ -285,13 +295,16 @@ class Catalog(Generic[T]):
 
     def fail_downloads(self, error: ManyloraError) -> None:
         """End the wait of every load from S3 or the Hub."""
-        self._versions.fail_downloads(error)
+        self._store.threads.fail_downloads(error)
 
     def close(self) -> None:
-        self._versions.close()
+        self._store.close()
 
     def _table(self, key: _Key) -> dict[_Key, Version[T]]:
         return self._named if key[1] is None else self._by_path
+
+    def _find(self, key: _Key) -> Version[T] | None:
+        return self._table(key).get(key)
 
     def _keys_of(self, lora_id: int) -> list[_Key]:
         return [key for key in self._by_path if lora_id in self._ids.get(key, ())]
@@ -306,8 +319,10 @@ class Catalog(Generic[T]):
     ) -> Version[T]:
         name, path = key
         current_caller().check_change(name, pinned)
-        if path is None and (problem := name_problem(name, self._base_names)):
-            raise RequestError(problem, "lora_name")
+        if path is None:
+            problem = name_problem(name, self._base_names)
+            if problem:
+                raise RequestError(problem, "lora_name")
 
         async def work() -> Version[T]:
             if key in self._named and not inplace:
@@ -319,24 +334,24 @@ class Catalog(Generic[T]):
             version = await self._replace(key, opening(), pinned, asked=True)
             version.via = via
             if path is None:
-                self._saves.forget(name)
-            self._versions.settle(version)
+                self._save_checks.forget(name)
+            self._store.free_if_idle(version)
             return version
 
-        return await asyncio.shield(self._take_turn(key, work))
+        return await self._changes.run(key, work)
 
     async def _acquire_part(self, name: str) -> Version[T]:
-        """Never waits for another mix: two that name each other would wait for ever."""
+        """Hold one part of a mix.
+
+        This never waits for another mix, since two that name each other would wait for ever.
+        """
         if name in self._base_names:
             raise RequestError(
                 f"{name!r} is the base model, which every mix includes. Leave it out.", "mix"
             )
         version = self._named.get((name, None))
-        if (
-            name in self._mixing
-            and current_caller().sees(name)
-            and not (version and version.origin.has_files)
-        ):
+        is_ready = version is not None and version.origin.has_files
+        if name in self._loading_mixes and current_caller().sees(name) and not is_ready:
             raise RequestError(
                 f"The mix needs {name!r}, itself a mix that is not loaded yet. Load its parts "
                 "first.",
@@ -345,13 +360,13 @@ class Catalog(Generic[T]):
         return await self.acquire(name)
 
     async def _open_mix(
-        self, name: str, source: str, parts: Sequence[tuple[Hold[T], float]]
+        self, name: str, source: str, parts: Sequence[tuple[AcquirePart[T], float]]
     ) -> Version[T]:
         held: list[tuple[Version[T], float]] = []
-        self._mixing.add(name)
+        self._loading_mixes.add(name)
         try:
-            for hold, weight in parts:
-                held.append((await hold(), weight))
+            for acquire, weight in parts:
+                held.append((await acquire(), weight))
             first = held[0][0]
             for part, _ in held:
                 if not self._same_text(first.text, part.text):
@@ -360,109 +375,106 @@ class Catalog(Generic[T]):
                         "their tokenizer, chat template or generation settings. Give both "
                         "folders the same files, or none."
                     )
-            return await self._versions.mix(name, source, held, first.text)
+            return await self._store.mix(name, source, held, first.text)
         finally:
-            self._mixing.discard(name)
+            self._loading_mixes.discard(name)
             for part, _ in held:
                 part.release()
 
-    def _take_turn(self, key: _Key, work: Callable[[], Awaitable[R]]) -> asyncio.Task[R]:
-        """Changes to one key run in order, each in its own task, so that a caller who leaves cuts
-        none short.
-        """
-        previous = self._last_turn.get(key)
+    async def _refresh(self, key: _Key) -> bool:
+        """Bring a key up to date with its source, and return whether it was found.
 
-        async def run() -> R:
-            if previous:
-                await asyncio.wait([previous])
-            return await work()
-
-        def finish(task: asyncio.Task) -> None:
-            if self._last_turn.get(key) is task:
-                del self._last_turn[key]
-            if not task.cancelled():
-                task.exception()  # Marks it as seen, in case every caller has left.
-
-        task = self._last_turn[key] = asyncio.create_task(run())
-        task.add_done_callback(finish)
-        return task
-
-    async def _check(self, key: _Key) -> bool:
-        """Whether it was found.
-
-        Callers share a check that has not begun: one under way may miss what they wrote.
+        Callers share a refresh that has not begun. One under way may miss what they just wrote.
         """
 
         async def work() -> bool:
-            del self._next_check[key]
+            del self._next_refresh[key]
             await self._make_ready(key)
             return key in self._table(key)
 
-        if key not in self._next_check or self._next_check[key].done():
-            self._next_check[key] = self._take_turn(key, work)
-        return await asyncio.shield(self._next_check[key])
+        if key not in self._next_refresh or self._next_refresh[key].done():
+            self._next_refresh[key] = self._changes.submit(key, work)
+        return await asyncio.shield(self._next_refresh[key])
 
     async def _make_ready(self, key: _Key) -> None:
         name, path = key
-        version = self._table(key).get(key)
-        has_files = version and await self._versions.has_files(version)
+        version = self._find(key)
         if path is not None:
-            if version is None and path.startswith((MIX, UPLOAD)):
-                raise NotFoundError(
-                    f"The adapter {name!r} has no folder, and was removed or never added. Add it "
-                    "again."
-                )
-            if not (version and has_files and await self._is_current(key, version)):
-                await self._replace(key, self._versions.open(name, path))
-                self._trim_paths()
-            self._rechecks.checked(key, self._by_path[key].origin)
+            await self._make_path_ready(name, path, version)
         elif version is None:
             await self._load_on_demand(name)
-        elif not has_files:
-            await self._replace(key, self._versions.reopen(version))
+        elif not await self._store.regain_files(version):
+            await self._replace(key, self._store.reopen(version))
 
-    async def _follow_save(self, version: Version[T]) -> None:
+    async def _make_path_ready(self, name: str, path: str, version: Version[T] | None) -> None:
+        key = _key(name, path)
+        if version is None and path.startswith((MIX, UPLOAD)):
+            raise NotFoundError(
+                f"The adapter {name!r} has no folder, and was removed or never added. Add it again."
+            )
+        is_usable = (
+            version is not None
+            and await self._store.regain_files(version)
+            and await self._is_current(key, version)
+        )
+        if not is_usable:
+            await self._replace(key, self._store.open(name, path))
+            self._trim_paths()
+        self._path_checks.checked(key, self._by_path[key].origin)
+
+    async def _check_save(self, version: Version[T]) -> None:
+        self._save_checks.schedule_next(version.name, version.origin)
+        if version.origin.remote:
+            # No request for a loaded adapter waits for a bucket, so this runs under another key.
+            other_key = _key(version.name, version.source)
+            self._changes.submit(other_key, partial(self._reload_if_grown, version))
+        else:
+            await self._reload_if_grown(version)
+
+    async def _reload_if_grown(self, version: Version[T]) -> None:
         """Read a checkpoint again if its trainer has added to it."""
-        key = version.name, None
+        key = _key(version.name, None)
 
         async def work() -> None:
             if self._named.get(key) is version:
-                await self._replace(
-                    key, self._versions.open(version.name, version.source, self._roots)
-                )
+                opening = self._store.open(version.name, version.source, self._roots)
+                await self._replace(key, opening)
 
-        if await self._versions.has_grown(version):
-            await asyncio.shield(self._take_turn(key, work))
+        if await self._store.has_grown(version):
+            await self._changes.run(key, work)
         else:
-            self._saves.unchanged(version.name)
+            self._save_checks.unchanged(version.name)
 
     async def _is_current(self, key: _Key, version: Version[T]) -> bool:
         try:
-            return await self._versions.is_current(version)
+            return await self._store.is_current(version)
         except SourceError as error:
-            if key not in self._rechecks:
+            if key not in self._path_checks:
                 raise
             logger.warning("Still serving the loaded version of %r: %s", key[0], error)
             return True
 
     async def _load_on_demand(self, name: str) -> None:
+        """Load a name from the first adapter source that has it, if any does."""
         if not self._roots or name_problem(name, self._base_names):
             return
-        missing = None
-        for spec in await self._versions.run(self._roots.candidates, name):
+        key = _key(name, None)
+        missing_bucket = None
+        for spec in await self._store.threads.local(self._roots.candidates, name):
             try:
-                version = await self._replace(
-                    (name, None), self._versions.open(name, spec, self._roots)
-                )
-                return self._saves.watch(name, version.origin)
+                version = await self._replace(key, self._store.open(name, spec, self._roots))
             except NotFoundError as error:
-                missing = error if isinstance(error, MissingBucketError) else missing
+                if isinstance(error, MissingBucketError):
+                    missing_bucket = error
                 logger.debug("%s", error)
-        if missing:
+            else:
+                self._save_checks.watch(name, version.origin)
+                return
+        if missing_bucket:
             failure = UnavailableError(
-                f"The model {name!r} cannot be looked for in --adapter-source. {missing}"
+                f"The model {name!r} cannot be looked for in --adapter-source. {missing_bucket}"
             )
-            self._note_failure((name, None), failure, asked=False)
+            self._note_failure(key, failure, asked=False)
             raise failure
 
     async def _replace(
@@ -472,68 +484,66 @@ class Catalog(Generic[T]):
         pinned: bool | None = None,
         asked: bool = False,
     ) -> Version[T]:
-        """`asked`: someone gave this path, so that finding nothing there is a failure to note."""
-        old, started = self._table(key).get(key), time.monotonic()
+        """Point a key at the version that `opening` loads. With `pinned` None it keeps its pin.
+
+        `asked` says that someone gave this path, so that finding nothing there is a failure.
+        """
+        name = key[0]
+        old = self._find(key)
+        started = time.monotonic()
         try:
             new = await opening
-            await self._move_pin(old, new, bool(old and old.pinned) if pinned is None else pinned)
+            if pinned is None:
+                pinned = old is not None and old.pinned
+            await self._move_pin(old, new, pinned)
         except ManyloraError as error:
             if asked or not isinstance(error, NotFoundError):
                 self._note_failure(key, error, asked)
                 if self.on_load:
-                    self.on_load(key[0], time.monotonic() - started, error)
+                    self.on_load(name, time.monotonic() - started, error)
             raise
         self._table(key)[key] = new
-        self._failures.forget(key[0])
+        self._failures.forget(name)
         if old:
-            self._versions.unname(old)
+            self._store.unname(old)
         if self.on_load:
-            self.on_load(key[0], new.load_seconds, None)
-        adapter = new.adapter
-        logger.info(
-            "Loaded adapter %r: rank %d, %d bytes, %s",
-            key[0],
-            adapter.rank,
-            adapter.nbytes,
-            adapter.ref.digest,
-        )
-        for warning in adapter.warnings:
-            logger.warning("Adapter %r: %s", key[0], warning)
+            self.on_load(name, new.load_seconds, None)
+        _log_loaded(name, new.adapter)
         return new
 
     async def _move_pin(self, old: Version[T] | None, new: Version[T], pinned: bool) -> None:
         try:
-            await self._versions.pin(new, pinned)
+            await self._store.pin(new, pinned)
         except ManyloraError:
-            self._versions.unname(new)
+            self._store.unname(new)
             raise
         if old:
-            await self._versions.pin(old, False)
+            await self._store.pin(old, False)
 
     def _note_failure(self, key: _Key, error: ManyloraError, asked: bool) -> None:
         name, path = key
-        if path is None:  # With a path, the caller is a program, which gets the error raised.
-            self._failures.note(name, self._named.get(key), error, asked)
-        elif version := self._by_path.get(key):
+        version = self._find(key)
+        if path is None:
+            self._failures.note(name, version, error, asked)
+        elif version:  # with a path, the caller is a program, which gets the error raised
             version.last_error = str(error)
 
     def _forget(self, key: _Key) -> Version[T]:
-        self._rechecks.forget(key)
+        self._path_checks.forget(key)
         if key[1] is None:
-            self._saves.forget(key[0])
+            self._save_checks.forget(key[0])
         self._ids.pop(key, None)
         return self._table(key).pop(key)
 
     def _trim_paths(self) -> None:
-        """A training loop gives a new path at every step, and never unloads the last."""
-        if len(self._by_path) > _MAX_PATHS:
-            idle = (
-                key
-                for key, version in self._by_path.items()
-                if _can_reload(version) and key not in self._last_turn
-            )
-            if oldest := next(idle, None):
-                self._versions.unname(self._forget(oldest))
+        """Above the limit, drop the least recently used path that can be loaded again."""
+        if len(self._by_path) <= _MAX_PATHS:
+            return
+        for key, version in self._by_path.items():
+            can_reload = isinstance(version.origin, Fetched) and not version.pinned
+            if can_reload and not self._changes.is_busy(key):
+                self._store.unname(self._forget(key))
+                return
 
     async def _not_found(self, name: str) -> NotFoundError:
         keys = list(self._named)
@@ -542,19 +552,26 @@ class Catalog(Generic[T]):
             names = [key[0] for key in keys] + self._roots.local_names()
             return unknown_name(name, list(filter(current_caller().sees, names)), self._base_names)
 
-        return NotFoundError(await self._versions.run(describe))
+        return NotFoundError(await self._store.threads.local(describe))
 
 
 def _visible(versions: Iterable[Version[T]]) -> list[Version[T]]:
     caller = current_caller()
-    return (
-        [each for each in versions if caller.sees(each.name)] if caller.rights else list(versions)
+    if caller.rights:
+        return [version for version in versions if caller.sees(version.name)]
+    return list(versions)
+
+
+def _log_loaded(name: str, adapter: Adapter) -> None:
+    digest = adapter.ref.digest
+    logger.info(
+        "Loaded adapter %r: rank %d, %d bytes, %s", name, adapter.rank, adapter.nbytes, digest
     )
-
-
-def _can_reload(version: Version) -> bool:
-    return isinstance(version.origin, Fetched) and not version.pinned
+    for warning in adapter.warnings:
+        logger.warning("Adapter %r: %s", name, warning)
 
 
 def _key(name: str, path: Spec | None) -> _Key:
-    return name, None if path is None else os.fspath(path)
+    if path is None:
+        return name, None
+    return name, os.fspath(path)

@@ -3,7 +3,7 @@
 import logging
 from typing import NamedTuple
 
-from manylora.catalog.versions import Version
+from manylora.catalog.version import Version
 from manylora.errors import ManyloraError, UnavailableError
 from manylora.tenancy.caller import current_caller
 
@@ -11,6 +11,7 @@ logger = logging.getLogger(__name__)
 
 _REFUSED_SWAP = "This version still serves. Its replacement was not loaded:"
 _MAX_NAMES = 256
+"""Callers choose the names, so only the latest failures are kept."""
 
 
 class _Failure(NamedTuple):
@@ -23,14 +24,16 @@ class Failures:
         self._by_name: dict[str, _Failure] = {}
 
     def note(self, name: str, serving: Version | None, error: ManyloraError, asked: bool) -> None:
-        """`asked`: someone gave a path.
+        """Record a failed load. `asked` says that someone gave its path.
 
         A load that each request tries again is logged only when its cause changes.
         """
         failure = _Failure(str(error), isinstance(error, UnavailableError))
-        if asked or (
-            serving.last_error != failure.message if serving else self._by_name.get(name) != failure
-        ):
+        if serving:
+            is_new = serving.last_error != failure.message
+        else:
+            is_new = self._by_name.get(name) != failure
+        if asked or is_new:
             logger.warning("Adapter %r was not loaded: %s", name, error)
         if serving:
             serving.last_error = f"{_REFUSED_SWAP} {error}" if asked else failure.message
@@ -38,7 +41,8 @@ class Failures:
         self.forget(name)
         self._by_name[name] = failure
         if len(self._by_name) > _MAX_NAMES:
-            self.forget(next(iter(self._by_name)))
+            oldest = next(iter(self._by_name))
+            self.forget(oldest)
 
     def forget(self, name: str) -> None:
         self._by_name.pop(name, None)

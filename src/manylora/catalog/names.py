@@ -6,9 +6,13 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 _MAX_LENGTH = 256
-_PAIRS = 40
-_COMPARED = 50
-_SHOWN = 5
+_MAX_BIGRAMS = 40
+_MAX_COMPARED = 50
+"""difflib is too slow for thousands of names, so shared bigrams choose the few that it compares."""
+_MIN_SIMILARITY = 0.6
+"""The same as the default of `difflib.get_close_matches`."""
+_MAX_SUGGESTED = 3
+_MAX_LISTED = 5
 
 
 def name_problem(name: str, base_names: Collection[str]) -> str | None:
@@ -29,30 +33,30 @@ def name_problem(name: str, base_names: Collection[str]) -> str | None:
 
 
 def unknown_name(name: str, adapters: Sequence[str], base_names: Sequence[str]) -> str:
+    """The message for a name that does not exist, with the likeliest ones that do."""
     name = name[:_MAX_LENGTH]
     names = [other for other in dict.fromkeys([*base_names, *adapters]) if other != name]
     message = f"The model {name!r} does not exist."
-    if near := _near(name.lower(), names):
-        return f"{message} Did you mean {' or '.join(map(repr, near))}?"
-    rest = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return (
-        f"{message} Use one of {', '.join(map(repr, names[:_SHOWN]))}{rest}." if names else message
-    )
+    if not names:
+        return message
+    similar = _similar_names(name.lower(), names)
+    if similar:
+        return f"{message} Did you mean {' or '.join(map(repr, similar))}?"
+    listed = ", ".join(map(repr, names[:_MAX_LISTED]))
+    if len(names) > _MAX_LISTED:
+        listed += f" and {len(names) - _MAX_LISTED} more"
+    return f"{message} Use one of {listed}."
 
 
-def _near(name: str, names: Sequence[str]) -> list[str]:
-    # difflib is too slow for thousands of names, so shared pairs of letters choose the few that it
-    # compares.
-    lowered = {other.lower(): other for other in names}
-    shared: Counter[str] = Counter()
-    for pair in list(dict.fromkeys(name[index : index + 2] for index in range(len(name))))[
-        -_PAIRS:
-    ]:
-        shared.update([other for other in lowered if pair in other])
+def _similar_names(name: str, names: Sequence[str]) -> list[str]:
+    by_lowered = {other.lower(): other for other in names}
+    bigrams = list(dict.fromkeys(name[index : index + 2] for index in range(len(name))))
+    num_shared: Counter[str] = Counter()
+    for bigram in bigrams[-_MAX_BIGRAMS:]:
+        num_shared.update([other for other in by_lowered if bigram in other])
     ratios = {
-        lowered[other]: difflib.SequenceMatcher(None, name, other).ratio()
-        for other, _ in shared.most_common(_COMPARED)
+        by_lowered[other]: difflib.SequenceMatcher(None, name, other).ratio()
+        for other, _ in num_shared.most_common(_MAX_COMPARED)
     }
-    return [
-        other for other in heapq.nlargest(3, ratios, key=ratios.__getitem__) if ratios[other] >= 0.6
-    ]
+    best = heapq.nlargest(_MAX_SUGGESTED, ratios, key=ratios.__getitem__)
+    return [other for other in best if ratios[other] >= _MIN_SIMILARITY]

@@ -1,4 +1,4 @@
-"""Where a version's content comes from, and what must be kept so that the engine can read it again."""
+"""Where a version's content comes from, and what is kept so that the engine can reread it."""
 
 import contextlib
 import shutil
@@ -18,33 +18,36 @@ class Origin:
 
     remote = False
     has_files = True
-    """False while the disk cache is free to evict them."""
+    """False while the disk cache is free to evict the files."""
     was_read_ahead = False
-    """The engine has read it already, so its load need not queue again."""
+    """Whether the engine has read the files already, so that the load need not queue again."""
 
     def __init__(self, source: str) -> None:
         self.source = source
 
-    def rest(self, threads: Executor) -> None:
-        """Nothing reads the files for now."""
+    def release_files(self, threads: Executor) -> None:
+        """Let the disk cache evict the files, which nothing reads for now."""
 
     def close(self, threads: Executor) -> None:
-        """Nothing will read them again."""
+        """Give up the files, which nothing will read again."""
 
 
 class Fetched(Origin):
-    """A folder: the user's own, or a download from the Hub or S3. Methods block, but for `rest` and
-    `close`.
+    """A folder: the user's own, or a download from the Hub or S3.
+
+    All methods but `release_files` and `close` block.
     """
 
     def __init__(
         self, source: str, folder: Path, fetcher: Fetcher, max_bytes: int, kept: bool = False
     ) -> None:
-        """`kept`: the disk cache holds the files for as long as they are loaded, whatever becomes
-        of the source.
+        """With `kept`, the disk cache holds the files until they are unloaded, whatever becomes of
+        the source.
         """
         super().__init__(source)
-        self.folder, self._fetcher, self._max_bytes = folder, fetcher, max_bytes
+        self.folder = folder
+        self._fetcher = fetcher
+        self._max_bytes = max_bytes
         self._kept = kept
         self.stamp = 0
         self.sizes: dict[str, int] = {}
@@ -54,7 +57,8 @@ class Fetched(Origin):
         """Note how the files are before they are read. Returns where to read them."""
         if within and not self._fetcher.cache.owns(self.folder):
             within.check_files(self.folder)
-        self.stamp, self.sizes = stamp(self.folder), file_sizes(self.folder)
+        self.stamp = stamp(self.folder)
+        self.sizes = file_sizes(self.folder)
         with contextlib.suppress(OSError):  # reading it explains why
             self.written_at = self.folder.stat().st_ctime
         if self._is_copy:
@@ -83,22 +87,20 @@ class Fetched(Origin):
             self._fetcher.cache.release(folder)
 
     def has_grown(self) -> bool:
-        """Whether the save that was read has gone on: the same weights, with more or longer files
-        beside them.
-        """
+        """Whether the source has the same weights as were read, with more or longer other files."""
         try:
             now = self._fetcher.sizes(self.source if self.remote else Path(self.source))
         except (NotFoundError, AdapterError):
             return False
-        *_, (weights, size) = self.sizes.items()
+        weights_file = list(self.sizes)[-1]  # `file_sizes` lists it last
         none_shrank = all(now.get(name, -1) >= size for name, size in self.sizes.items())
-        return now != self.sizes and none_shrank and now[weights] == size
+        return now != self.sizes and none_shrank and now[weights_file] == self.sizes[weights_file]
 
     def regain_files(self) -> bool:
         """Hold the files in the disk cache again. False if they have been evicted."""
         return self._fetcher.cache.reacquire(self.folder)
 
-    def rest(self, threads: Executor) -> None:
+    def release_files(self, threads: Executor) -> None:
         if not self._kept:
             self.close(threads)
 
@@ -124,7 +126,8 @@ class Mixed(Origin):
 
     def __init__(self, source: str, parts: Collection[Any], release: Callable[[Any], None]) -> None:
         super().__init__(source)
-        self.parts, self._release = parts, release
+        self.parts = parts
+        self._release = release
 
     def close(self, threads: Executor) -> None:
         for part in self.parts:

@@ -1,6 +1,4 @@
-"""Immutable versions of adapters, and what each keeps alive: its weights in the engine and its
-files on disk.
-"""
+"""Loads versions of adapters, and frees their weights and files when nothing needs them."""
 
 import asyncio
 import contextlib
@@ -9,13 +7,12 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
+from manylora.catalog.file_threads import FileThreads
 from manylora.catalog.origins import Fetched, Mixed, Origin, Uploaded
-from manylora.concurrency.fair_executor import FairExecutor
+from manylora.catalog.version import SharedWeights, Version
 from manylora.errors import (
     AdapterError,
     FilesGoneError,
@@ -33,15 +30,14 @@ from manylora.sources.upload import UPLOAD, Upload
 from manylora.tenancy.caller import current_caller
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 HashInEngine = Callable[[str, str], Awaitable[Mapping[str, str]]]
 """Has the engine read a name's folder. Gives the hashes of what it read, by relative path."""
 
-_TURN_SECONDS = 0.1
-_TENANT_LOADS = 4
-"""In the engine at once. It reads in the order of arrival, so these are all that another tenant's
-load waits for.
+_LOADS_PER_TENANT = 4
+"""How many of a tenant's loads may be in the engine at once.
+
+The engine reads in the order of arrival, so these are all that another tenant's load waits for.
 """
 
 
@@ -55,67 +51,7 @@ class AdapterEngine(Protocol):
     def drop_adapter(self, digest: str) -> None: ...
 
 
-@dataclass(slots=True)
-class _Weights:
-    """One digest in the engine, which several names may share."""
-
-    versions: set["Version"] = field(default_factory=set)
-    loading: int = 0
-    pins: int = 0
-    tier: Tier = "host"
-
-
-@dataclass(eq=False, slots=True, kw_only=True)
-class Version(Generic[T]):
-    """An adapter as it was when loaded.
-
-    It lives for as long as a name points to it or a request holds it.
-    """
-
-    adapter: Adapter
-    text: T
-    """What the catalog's `prepare` made for it."""
-    weights: _Weights
-    origin: Origin
-    via: str = "source"
-    """How its name came to be loaded: at "startup", at "runtime", or from a "source" on first use.
-    """
-    load_seconds: float
-    loaded_at: float = field(default_factory=time.time)
-    last_error: str | None = None
-    requests: int = 0
-    """How many hold it now."""
-    mixes: int = 0
-    """How many mixes have it as a part."""
-    named: bool = True
-    pinned: bool = False
-    on_idle: Callable[["Version[T]"], None] = field(repr=False)
-
-    @property
-    def name(self) -> str:
-        return self.adapter.ref.name
-
-    @property
-    def source(self) -> str:
-        return self.origin.source
-
-    @property
-    def tier(self) -> Tier:
-        return self.weights.tier
-
-    def retain(self) -> "Version[T]":
-        self.requests += 1
-        return self
-
-    def release(self) -> None:
-        if not self.requests:
-            raise RuntimeError(f"Adapter {self.name!r} was released more often than it was held.")
-        self.requests -= 1
-        if not self.requests:
-            self.on_idle(self)
-
-
-class Versions(Generic[T]):
+class VersionStore(Generic[T]):
     def __init__(
         self,
         engine: AdapterEngine,
@@ -124,26 +60,21 @@ class Versions(Generic[T]):
         max_bytes: int,
         keep_files: bool = False,
     ) -> None:
+        self.threads = FileThreads()
         self.read_ahead: HashInEngine | None = None
-        self.ahead_bytes = 0
+        self.read_ahead_bytes = 0
+        """The size of the largest adapter that the engine may be asked to read ahead."""
+        self._engine = engine
+        self._prepare = prepare
+        self._fetcher = fetcher
+        self._max_bytes = max_bytes
         self._keep_files = keep_files
-        self._engine, self._prepare, self._fetcher, self._max_bytes = (
-            engine,
-            prepare,
-            fetcher,
-            max_bytes,
-        )
         self._cache = fetcher.cache
-        self._weights: dict[str, _Weights] = {}
-        self._resident: dict[str, _Weights] = {}
-        # A silent store must hold up neither local adapters nor another store, and no tenant
-        # another.
-        self._downloads = FairExecutor("manylora-downloads", threads=64, each=16)
-        self._reads = FairExecutor("manylora-adapters", threads=24, each=16)
-        self._threads = ThreadPoolExecutor(2, thread_name_prefix="manylora-cleanup")
-        self._looker = ThreadPoolExecutor(1, thread_name_prefix="manylora-folders")
+        self._weights: dict[str, SharedWeights] = {}
+        self._resident: dict[str, SharedWeights] = {}
+        """Those of the weights that are in memory, by digest."""
         self._tenant_loads: dict[str, asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(_TENANT_LOADS)
+            lambda: asyncio.Semaphore(_LOADS_PER_TENANT)
         )
         self._closed = False
 
@@ -158,32 +89,30 @@ class Versions(Generic[T]):
         # A Path is never taken for a Hub id, as a relative one that names no folder would be.
         place = Path(spec) if within and not is_s3(spec) else spec
         fetch = functools.partial(self._fetcher.adapter, place, self._max_bytes, fresh=fresh)
-        remote = is_s3(spec) or (
-            not within and not await self.run(os.path.isdir, os.path.expanduser(spec))
-        )
-        folder = await (self._download(spec, fetch) if remote else self.run(fetch))
+        remote = is_s3(spec)
+        if not remote and not within:  # what is no folder is a Hub id
+            remote = not await self.threads.local(os.path.isdir, os.path.expanduser(spec))
+        if remote:
+            folder = await self.threads.remote(spec, fetch)
+        else:
+            folder = await self.threads.local(fetch)
         origin = Fetched(spec, folder, self._fetcher, self._max_bytes, self._keep_files)
         origin.remote = remote
         return await self._load(origin, self._identify(name, origin, within), started)
 
     async def receive(self, name: str, fill: Callable[[Upload], None]) -> Version[T]:
-        """Load the files that `fill` writes.
-
-        It has a thread to itself, since it may wait for a client.
-        """
+        """Load the files that `fill` writes, which may wait for a client."""
         started = time.monotonic()
-        with self._writing():
-            upload = Upload(await self.run(self._cache.private_folder), self._max_bytes)
+        with self._disk_errors():
+            upload = Upload(await self.threads.local(self._cache.private_folder), self._max_bytes)
 
         def read() -> tuple[AdapterRef, T]:
-            with self._writing():
+            with self._disk_errors():
                 fill(upload)
             ref, small_files = upload.finish(name)
             return ref, self._prepare(ref, small_files)
 
-        thread = ThreadPoolExecutor(1, "manylora-upload")
-        reading = asyncio.wrap_future(thread.submit(read))
-        thread.shutdown(wait=False)
+        reading = self.threads.start_alone(read)
         return await self._load(Uploaded(UPLOAD, upload.folder), reading, started)
 
     async def mix(
@@ -196,48 +125,41 @@ class Versions(Generic[T]):
 
         def release(part: Version[T]) -> None:
             part.mixes -= 1
-            self.settle(part)
+            self.free_if_idle(part)
 
-        leaves = {
-            leaf
-            for part, _ in parts
-            for leaf in (part.origin.parts if isinstance(part.origin, Mixed) else [part])
-        }
+        leaves: set[Version[T]] = set()
+        for part, _ in parts:
+            if isinstance(part.origin, Mixed):
+                leaves.update(part.origin.parts)
+            else:
+                leaves.add(part)
         for leaf in leaves:
             leaf.mixes += 1
         return await self._load(Mixed(source, leaves, release), read(), time.monotonic())
 
     async def is_current(self, version: Version[T]) -> bool:
-        if not isinstance(origin := version.origin, Fetched):
+        """Whether the version's source still holds the files that were read."""
+        origin = version.origin
+        if not isinstance(origin, Fetched):
             return True
-        if not origin.remote:
-            # Folders take turns on one thread: on one each, passing the GIL around takes most of
-            # the time.
-            look = self._looker.submit(origin.is_current)
-            await asyncio.wait([found := asyncio.wrap_future(look)], timeout=_TURN_SECONDS)
-            if not look.cancel():  # or else it was still behind a slow one
-                return await found
-        return await self._look(origin, origin.is_current)
+        if origin.remote:
+            return await self.threads.remote(origin.source, origin.is_current)
+        return await self.threads.check_folder(origin.is_current)
 
     async def has_grown(self, version: Version[T]) -> bool:
-        return isinstance(origin := version.origin, Fetched) and await self._look(
-            origin, origin.has_grown
-        )
+        """Whether a trainer has added to the checkpoint since it was read."""
+        origin = version.origin
+        if not isinstance(origin, Fetched):
+            return False
+        if origin.remote:
+            return await self.threads.remote(origin.source, origin.has_grown)
+        return await self.threads.local(origin.has_grown)
 
-    async def run(self, work: Callable[..., R], *arguments: Any) -> R:
-        """For work on local files."""
-        return await self._reads.run(current_caller().flow, work, *arguments)
-
-    def fail_downloads(self, error: Exception) -> None:
-        self._downloads.fail(error)
-
-    async def has_files(self, version: Version[T]) -> bool:
-        """Hold its files in the disk cache again, if they were let go.
-
-        False if they have been evicted.
-        """
-        if isinstance(origin := version.origin, Fetched) and not origin.has_files:
-            origin.has_files = await self.run(origin.regain_files)
+    async def regain_files(self, version: Version[T]) -> bool:
+        """Hold the version's files in the disk cache again. False if they have been evicted."""
+        origin = version.origin
+        if isinstance(origin, Fetched) and not origin.has_files:
+            origin.has_files = await self.threads.local(origin.regain_files)
         return origin.has_files
 
     async def reopen(self, old: Version[T]) -> Version[T]:
@@ -279,10 +201,11 @@ class Versions(Generic[T]):
             await self._engine.pin_adapter(version.adapter, False)
 
     def unname(self, version: Version[T]) -> None:
+        """Note that no name points to the version any more."""
         version.named = False
-        self.settle(version)
+        self.free_if_idle(version)
 
-    def settle(self, version: Version[T]) -> None:
+    def free_if_idle(self, version: Version[T]) -> None:
         """Give back whatever an idle version no longer needs."""
         weights = version.weights
         if version.requests or version.mixes or version not in weights.versions or self._closed:
@@ -290,85 +213,94 @@ class Versions(Generic[T]):
         if not version.named:
             weights.versions.remove(version)
             self._drop_if_unused(version.adapter.ref.digest)
-            version.origin.close(self._threads)
+            version.origin.close(self.threads.cleanup)
         elif weights.tier == "disk" and not version.pinned:
-            version.origin.rest(self._threads)
+            version.origin.release_files(self.threads.cleanup)
 
     def set_tier(self, digest: str, tier: Tier) -> None:
-        if weights := self._weights.get(digest):
+        weights = self._weights.get(digest)
+        if weights:
             weights.tier = tier
             self._note_residency(digest)
             for version in tuple(weights.versions):
-                self.settle(version)
+                self.free_if_idle(version)
 
     def resident(self) -> list[Version[T]]:
         return [version for weights in self._resident.values() for version in weights.versions]
 
     def close(self) -> None:
         self._closed = True
-        self.fail_downloads(UnavailableError("The engine was shut down."))
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        self._looker.shutdown(wait=False)
+        self.threads.close()
         self._cache.close()
 
     async def _load(
         self, origin: Origin, reading: Awaitable[tuple[AdapterRef, T]], started: float
     ) -> Version[T]:
+        """Make a version of what `reading` identifies, or else close its origin."""
         try:
             ref, text = await reading
-            weights = self._weights.setdefault(ref.digest, _Weights())
-            weights.loading += 1  # Unloading another name meanwhile must not drop these weights.
-            try:
-                async with (
-                    contextlib.nullcontext() if origin.was_read_ahead else self._tenant_turn()
-                ):
-                    adapter = await self._engine.load_adapter(ref)
-                version = Version(
-                    adapter=adapter,
-                    text=text,
-                    weights=weights,
-                    origin=origin,
-                    load_seconds=time.monotonic() - started,
-                    on_idle=self.settle,
-                )
-                weights.versions.add(version)
-            finally:
-                weights.loading -= 1
-                self._drop_if_unused(ref.digest)
+            version = await self._load_in_engine(origin, ref, text, started)
         except BaseException:
             if not self._closed:
-                origin.close(self._threads)
+                origin.close(self.threads.cleanup)
             raise
         self._note_residency(ref.digest)
         return version
 
-    def _tenant_turn(self) -> contextlib.AbstractAsyncContextManager[None]:
+    async def _load_in_engine(
+        self, origin: Origin, ref: AdapterRef, text: T, started: float
+    ) -> Version[T]:
+        weights = self._weights.setdefault(ref.digest, SharedWeights())
+        weights.loading += 1  # unloading another name meanwhile must not drop these weights
+        try:
+            slot = contextlib.nullcontext() if origin.was_read_ahead else self._tenant_slot()
+            async with slot:
+                adapter = await self._engine.load_adapter(ref)
+            version = Version(
+                adapter=adapter,
+                text=text,
+                weights=weights,
+                origin=origin,
+                load_seconds=time.monotonic() - started,
+                on_idle=self.free_if_idle,
+            )
+            weights.versions.add(version)
+            return version
+        finally:
+            weights.loading -= 1
+            self._drop_if_unused(ref.digest)
+
+    def _tenant_slot(self) -> contextlib.AbstractAsyncContextManager[None]:
         tenant = current_caller().tenant
-        return self._tenant_loads[tenant] if tenant else contextlib.nullcontext()
+        if tenant:
+            return self._tenant_loads[tenant]
+        return contextlib.nullcontext()
 
     async def _identify(
         self, name: str, origin: Fetched, within: AdapterRoots | None
     ) -> tuple[AdapterRef, T]:
-        """Hashing is most of a load, so an engine that can keep what it reads is the only one to
-        hash the weights.
+        """Find the digest and the text settings of a folder.
+
+        Hashing is most of a load, so an engine that can keep what it reads is the only one to hash
+        the weights.
         """
-        folder = await self.run(origin.open, within)
-        if not self.read_ahead or sum(origin.sizes.values()) > self.ahead_bytes:
-            return await self.run(self._survey, name, origin, {})
+        folder = await self.threads.local(origin.open, within)
+        if not self.read_ahead or sum(origin.sizes.values()) > self.read_ahead_bytes:
+            return await self.threads.local(self._survey, name, origin, {})
         try:
-            async with self._tenant_turn():
+            async with self._tenant_slot():
                 hashes = await self.read_ahead(name, str(folder))
         except AdapterError:
             # A save that is still being written is not a damaged one.
-            await self.run(origin.check_unchanged)
+            await self.threads.local(origin.check_unchanged)
             raise
         origin.was_read_ahead = True
+        known = {folder / path: file_hash for path, file_hash in hashes.items()}
         try:
-            return await self.run(
-                self._survey, name, origin, {folder / path: each for path, each in hashes.items()}
-            )
+            return await self.threads.local(self._survey, name, origin, known)
         except ManyloraError:
-            if (digest := digest_of(hashes)) not in self._weights and not self._closed:
+            digest = digest_of(hashes)
+            if digest not in self._weights and not self._closed:
                 self._engine.drop_adapter(digest)
             raise
 
@@ -381,7 +313,7 @@ class Versions(Generic[T]):
         return ref, text
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _disk_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -404,9 +336,3 @@ class Versions(Generic[T]):
             self._resident.pop(digest, None)
             if not self._closed:
                 self._engine.drop_adapter(digest)
-
-    async def _look(self, origin: Fetched, look: Callable[[], R]) -> R:
-        return await (self._download(origin.source, look) if origin.remote else self.run(look))
-
-    async def _download(self, spec: str, work: Callable[[], R]) -> R:
-        return await self._downloads.run((current_caller().flow, is_s3(spec)), work)

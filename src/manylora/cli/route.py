@@ -12,7 +12,8 @@ from typing import Any
 import uvloop
 
 from manylora.cli.logs import log_to_stderr
-from manylora.config.flags import FlexibleArgumentParser, parse_size
+from manylora.config.flags import parse_size
+from manylora.config.parser import FlexibleArgumentParser
 from manylora.errors import ConfigError
 from manylora.http.listener import Listener
 from manylora.http.settings import HttpSettings

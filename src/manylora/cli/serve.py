@@ -11,7 +11,9 @@ from typing import Any
 from manylora.chat.replies.formats import TOOL_FORMATS, named_tools
 from manylora.cli.logs import log_to_stderr
 from manylora.config.args import AsyncEngineArgs
-from manylora.config.flags import FlexibleArgumentParser, add_flag
+from manylora.config.flags import add_flag
+from manylora.config.parser import FlexibleArgumentParser
+from manylora.config.vllm_flags import SERVER_FLAGS, add_vllm_flags, check_vllm_flags
 from manylora.errors import ConfigError
 from manylora.http.settings import HttpSettings
 from manylora.sources.mix import mix_spec
@@ -19,26 +21,12 @@ from manylora.sources.mix import mix_spec
 logger = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 3
-_NEEDLESS_SWITCHES = (
-    "enable_auto_tool_choice",
-    "enable_prompt_tokens_details",
-    "enable_request_id_headers",
-    "enable_tokenizer_info_endpoint",
-    "disable_fastapi_docs",
-    "disable_frontend_multiprocessing",
-)
-_NEEDLESS_VALUES = ("api_server_count", "allowed_methods", "allowed_headers")
-_UNSUPPORTED = {
-    "tool_parser_plugin": f"use --tool-call-parser {TOOL_FORMATS}",
-    "response_role": "replies have the role assistant",
-    "middleware": "put a proxy in front",
-}
 
 
 def main(argv: Sequence[str]) -> int:
     args = _parser().parse_args(argv)
     log_to_stderr()
-    _account_for_foreign_flags(args)
+    check_vllm_flags(vars(args), SERVER_FLAGS)
     args.model = args.base or args.model
     modules = lora_modules(args.lora_modules or ())
 
@@ -97,10 +85,7 @@ def _parser() -> argparse.ArgumentParser:
         type=bool,
         help="let clients load, upload and unload adapters, and pause",
     )
-    for name in _NEEDLESS_SWITCHES:
-        add_flag(group, name, type=bool, help=argparse.SUPPRESS)
-    for name in (*_NEEDLESS_VALUES, *_UNSUPPORTED):
-        add_flag(group, name, help=argparse.SUPPRESS)
+    add_vllm_flags(group, SERVER_FLAGS)
     HttpSettings.add_flags(parser)
     return AsyncEngineArgs.add_cli_args(parser)
 
@@ -142,17 +127,6 @@ def answer_options(args: argparse.Namespace) -> dict[str, Any]:
         "return_tokens_as_token_ids": bool(args.return_tokens_as_token_ids),
         "tool_format": named_tools(args.tool_call_parser).name if args.tool_call_parser else None,
     }
-
-
-def _account_for_foreign_flags(args: argparse.Namespace) -> None:
-    for name, cure in _UNSUPPORTED.items():
-        if getattr(args, name) and (name, getattr(args, name)) != ("response_role", "assistant"):
-            raise ConfigError(f"--{name.replace('_', '-')} is not supported; {cure}.")
-    needless = [
-        name for name in (*_NEEDLESS_SWITCHES, *_NEEDLESS_VALUES) if getattr(args, name) is not None
-    ]
-    if needless:
-        logger.warning("Not needed by manylora's server, and ignored: %s.", ", ".join(needless))
 
 
 def lora_modules(items: Sequence[str]) -> dict[str, tuple[str, bool]]:

@@ -1,3 +1,1 @@
-"""Settings: the engine's own, vLLM's arguments and flags, and the architectures that users
-register.
-"""
+"""The engine's settings, vLLM's arguments and flags, and the architectures that users register."""

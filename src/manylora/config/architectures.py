@@ -18,7 +18,7 @@ class ModelRegistry:
     def register_model(cls, model_arch: str, model_cls: str | type) -> None:
         """Serve `model_arch` with a class, or "module:Class", in engines that start later.
 
-        Replaces any other.
+        It replaces any class that was registered for this name.
         """
         if not isinstance(model_arch, str) or not model_arch:
             raise ConfigError(
@@ -33,9 +33,8 @@ class ModelRegistry:
 
     @classmethod
     def registered(cls) -> dict[str, str | type]:
-        """What installed packages offer in the entry-point group manylora.models, and what was
-        registered here.
-        """
-        return {
+        """The architectures registered here, and those of installed packages' entry points."""
+        installed: dict[str, str | type] = {
             point.name: point.value for point in entry_points(group=_ENTRY_POINTS)
-        } | cls._models
+        }
+        return installed | cls._models

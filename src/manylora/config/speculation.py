@@ -1,51 +1,77 @@
 """vLLM's --speculative-config, for the methods that need no draft model."""
 
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, NamedTuple
 
+from msgspec import Meta
+
+from manylora.config.constraints import Constraints
 from manylora.config.engine import Speculation
 from manylora.config.flags import parse_object
+from manylora.config.settings import Positive
 from manylora.errors import ConfigError
 
+_Factor = Annotated[float, Meta(gt=0, description="a number above 0")]
 
-def read_speculation(given: Any) -> tuple[Speculation | None, str]:
-    """The settings, and what to tell the user about any that have no effect."""
-    fields = {name: value for name, value in parse_object(given or {}).items() if value is not None}
-    if not fields:
-        return None, ""
-    method = fields.pop("method", None) or fields.get("model")
-    if method not in ("ngram", "suffix"):
-        return (
-            None,
-            f"--speculative-config asks for {method!r}, which is not used: only ngram and suffix "
-            "are.",
-        )
 
-    def take(name: str, default: Any, kind: Any = int) -> Any:
-        if (
-            isinstance(value := fields.pop(name, default), bool)
-            or not isinstance(value, kind)
-            or not value > 0
-        ):
-            wanted = "a whole number of 1 or more" if kind is int else "a number above 0"
-            raise ConfigError(f"--speculative-config has {name}: {value!r}; use {wanted}.")
-        return value
+class SpeculationChoice(NamedTuple):
+    speculation: Speculation | None
+    warning: str = ""
+    """What to tell the user about settings that have no effect."""
 
-    fields.pop("model", None)
-    if method == "suffix":
-        longest = take("suffix_decoding_max_tree_depth", 24)
-        factor = take("suffix_decoding_max_spec_factor", 1.0, int | float)
-        speculation = Speculation(
-            method, take("num_speculative_tokens", longest), min(2, longest), longest, factor
-        )
-    else:
-        longest = take("prompt_lookup_max", fields.get("prompt_lookup_min", 5))
-        shortest = take("prompt_lookup_min", longest)
+
+@dataclass(kw_only=True)
+class _NgramOptions:
+    num_speculative_tokens: Positive = 8
+    prompt_lookup_min: Positive | None = None
+    prompt_lookup_max: Positive | None = None
+
+    def speculation(self) -> Speculation:
+        longest = self.prompt_lookup_max or self.prompt_lookup_min or 5  # vLLM's default
+        shortest = self.prompt_lookup_min or longest
         if shortest > longest:
             raise ConfigError(
                 "--speculative-config has prompt_lookup_min above prompt_lookup_max. Swap them."
             )
-        speculation = Speculation(method, take("num_speculative_tokens", 8), shortest, longest)
-    return (
-        speculation,
-        f"Not used of --speculative-config: {', '.join(sorted(fields))}." if fields else "",
-    )
+        return Speculation("ngram", self.num_speculative_tokens, shortest, longest)
+
+
+@dataclass(kw_only=True)
+class _SuffixOptions:
+    num_speculative_tokens: Positive | None = None
+    suffix_decoding_max_tree_depth: Positive = 24
+    suffix_decoding_max_spec_factor: _Factor = 1.0
+
+    def speculation(self) -> Speculation:
+        longest = self.suffix_decoding_max_tree_depth
+        return Speculation(
+            method="suffix",
+            tokens=self.num_speculative_tokens or longest,
+            shortest=min(2, longest),
+            longest=longest,
+            factor=self.suffix_decoding_max_spec_factor,
+        )
+
+
+def read_speculation(config: Any) -> SpeculationChoice:
+    given = {name: value for name, value in parse_object(config or {}).items() if value is not None}
+    if not given:
+        return SpeculationChoice(None)
+    model = given.pop("model", None)
+    method = given.pop("method", None) or model
+    if method not in ("ngram", "suffix"):
+        warning = (
+            f"--speculative-config asks for {method!r}, which is not used: only ngram and suffix "
+            "are."
+        )
+        return SpeculationChoice(None, warning)
+
+    kind = _NgramOptions if method == "ngram" else _SuffixOptions
+    known = {field.name for field in fields(kind)}
+    options = kind(**{name: given[name] for name in given.keys() & known})
+    violation = Constraints(kind).violation(options)
+    if violation:
+        raise ConfigError(f"--speculative-config has {violation.field} wrong: {violation.message}")
+    unused = sorted(given.keys() - known)
+    warning = f"Not used of --speculative-config: {', '.join(unused)}." if unused else ""
+    return SpeculationChoice(options.speculation(), warning)

@@ -45,7 +45,7 @@ class PreparedChat:
     params: SamplingParams
     tokenizer: Tokenizer
     format: ReplyFormat | None = None
-    """None: the whole reply is content."""
+    """How the reply is divided, or None if all of it is content."""
     include_reasoning: bool = True
     hidden: frozenset[int] = frozenset()
     """Special tokens that are decoded only because the format's markers must be."""
@@ -66,8 +66,7 @@ class ReplyReader:
         self.reasoning: list[str] = []
         self.calls = 0
         self.finish_reason: str | None = None
-        """The engine's, but "length" after a call that is not finished: clients then do not run it.
-        """
+        """The engine's reason, or "length" after an unfinished call, so that no client runs it."""
 
     def read(self, completion: CompletionOutput) -> list[Piece]:
         text = completion.text
@@ -87,7 +86,7 @@ class ReplyReader:
 
 
 async def prepare_chat(
-    target: ModelHandle,
+    model: ModelHandle,
     conversation: Conversation,
     params: SamplingParams,
     *,
@@ -98,21 +97,21 @@ async def prepare_chat(
     if reply.forced and params.structured_outputs:
         problem = "A forced tool call cannot also follow another constraint; keep one."
         raise RequestError(problem, "tool_choice")
-    [prompt] = await target.tokenize_chats([conversation], template, tokenize)
+    [prompt] = await model.tokenize_chats([conversation], template, tokenize)
 
-    known = replies.reasoning_format(target, prompt.template or "")
+    known = replies.reasoning_format(model, prompt.template or "")
     reasoning = known or formats.THINK
-    tail = replies.prompt_tail(target, prompt.token_ids)
+    tail = replies.prompt_tail(model, prompt.token_ids)
     continues = template.continue_final_message and _is_open(conversation, prompt, reasoning)
     holds_calls = _holds_calls(params, reply)
     format = ReplyFormat(
         reasoning=reasoning,
-        splits=_splits(target, known, reply),
+        splits=_splits(model, known, reply),
         opened=tail.endswith(reasoning.open) or continues,
-        calls=_call_format(target, prompt.template or "", reply) if reply.tools else None,
+        calls=_call_format(model, prompt.template or "", reply) if reply.tools else None,
         tools=reply.tools,
         parallel=reply.parallel,
-        needs_call_tag=holds_calls or target.info.architecture.startswith("Qwen4"),
+        needs_call_tag=holds_calls or model.info.architecture.startswith("Qwen4"),
     )
 
     may_reason = format.opened or (known is not None and not tail.endswith(reasoning.close))
@@ -128,9 +127,9 @@ async def prepare_chat(
     params = replace(params, reply_format=format, thinking_token_budget=budget)
 
     if holds_calls or (structured and format.splits):
-        params = await target.run(
+        params = await model.run(
             replies.constrain,
-            target,
+            model,
             params,
             format,
             reasons=may_reason,
@@ -138,20 +137,20 @@ async def prepare_chat(
             forced=reply.forced,
             strict=reply.strict,
         )
-    chat = PreparedChat(prompt=prompt, params=params, tokenizer=target.tokenizer)
+    chat = PreparedChat(prompt=prompt, params=params, tokenizer=model.tokenizer)
     if not (format.splits or format.calls):
         return chat
     return _showing_markers(replace(chat, format=format, include_reasoning=reply.include_reasoning))
 
 
-def _splits(
-    target: ModelHandle, known: formats.ReasoningFormat | None, reply: ReplyOptions
-) -> bool:
+def _splits(model: ModelHandle, known: formats.ReasoningFormat | None, reply: ReplyOptions) -> bool:
     """Whether reasoning is taken out of the content."""
     if known is formats.HARMONY or reply.wants_reasoning or not reply.include_reasoning:
         return True
-    parser = target.args.reasoning_parser
-    return parser != formats.NO_PARSER if parser else known is not None
+    parser = model.args.reasoning_parser
+    if parser:
+        return parser != formats.NO_PARSER
+    return known is not None
 
 
 def _holds_calls(params: SamplingParams, reply: ReplyOptions) -> bool:
@@ -161,10 +160,12 @@ def _holds_calls(params: SamplingParams, reply: ReplyOptions) -> bool:
     return bool(reply.tools and (reply.forced or reply.strict or reply.narrowed or wants_json))
 
 
-def _call_format(target: ModelHandle, template: str, reply: ReplyOptions) -> formats.ToolFormat:
+def _call_format(model: ModelHandle, template: str, reply: ReplyOptions) -> formats.ToolFormat:
     shown = formats.shown_tools(template)
     named = formats.named_tools(reply.tool_format) if reply.tool_format else None
-    found = (named or shown) if replies.is_configured_for(target, template) else (shown or named)
+    found = shown or named
+    if replies.is_configured_for(model, template):
+        found = named or shown
     if found:
         return found
     if reply.forced:

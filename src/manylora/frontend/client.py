@@ -1,6 +1,4 @@
-"""Brings a channel's events onto the event loop: replies to their callers, and updates to their
-sequences.
-"""
+"""Sends commands to the engine, and brings its replies and updates onto the event loop."""
 
 import asyncio
 import contextlib
@@ -40,7 +38,7 @@ class Observer(Protocol):
     """A hook for metrics, called on the event loop."""
 
     def on_step(self, token_gaps: list[float]) -> None:
-        """The seconds since its previous token, for each sequence that has just got another."""
+        """Takes the seconds between the last two tokens of each sequence that has a new one."""
 
     def on_finish(self, metrics: RequestMetrics) -> None:
         """A sequence has ended, for whatever reason."""
@@ -58,7 +56,8 @@ class EngineClient:
         self.death: EngineDeadError | None = None
         self.prompt_tokens = 0
         self.generated_tokens = 0
-        self.trackers: dict[str, OutputState] = {}
+        self.states: dict[str, OutputState] = {}
+        """The unfinished sequences, by the engine's request id."""
         self.numbers = itertools.count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._watchers: dict[asyncio.Future[None], Callable[[], object]] = {}
@@ -67,8 +66,8 @@ class EngineClient:
         self._loop: asyncio.AbstractEventLoop | None = None
         self.channel = channel(config, self._deliver)
 
-    def enter(self) -> asyncio.AbstractEventLoop:
-        """Attach to the running loop."""
+    def attach(self) -> asyncio.AbstractEventLoop:
+        """Deliver events to the running loop from now on, and return it."""
         loop = asyncio.get_running_loop()
         if loop is not self._loop:
             if self._loop and self._loop.is_running():
@@ -84,17 +83,17 @@ class EngineClient:
             raise EngineDeadError(*self.death.args) from self.death.__cause__
 
     def submit(
-        self, requests: Sequence[Request], trackers: Sequence[OutputState], more: bool
+        self, requests: Sequence[Request], states: Sequence[OutputState], more: bool
     ) -> None:
-        self.enter()
+        self.attach()
         self.check_alive()
         self.channel.send(Submit(requests, more))
-        self.trackers.update(zip([request.id for request in requests], trackers, strict=True))
+        self.states.update(zip([request.id for request in requests], states, strict=True))
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
-        """The condition is tested after each batch of events."""
-        done = self.enter().create_future()
-        # First, or the channel's thread might change the stats and wake nobody.
+        """Wait for a condition, which is tested after each batch of events."""
+        done = self.attach().create_future()
+        # Register before the test, or the channel's thread might change the stats and wake nobody.
         self._watchers[done] = condition
         try:
             if not condition():
@@ -122,7 +121,9 @@ class EngineClient:
         self.channel.close()
 
     async def _call(self, command: Callable[..., Command], *arguments: Any) -> Any:
-        reply, number = self.enter().create_future(), next(self.numbers)
+        """Send a command, and wait for its reply."""
+        reply = self.attach().create_future()
+        number = next(self.numbers)
         self.check_alive()
         self._calls[number] = reply
         try:
@@ -132,23 +133,27 @@ class EngineClient:
             del self._calls[number]
 
     def _deliver(self, event: Event | BaseException) -> None:
-        """Runs on the channel's thread."""
+        """Queue an event for the loop. This runs on the channel's thread."""
         if isinstance(event, BaseException):
             self.death = self.death or _as_death(event)
-        elif isinstance(event, Progress) and not event.updates:
+        elif isinstance(event, Progress):
             self.stats = event.stats
-            if not self._watchers:
-                return
+            if event.updates:
+                self._inbox.append(event)
+            elif not self._watchers:
+                return  # only the stats have changed, and nobody waits for them
         else:
-            self.stats = event.stats if isinstance(event, Progress) else self.stats
             self._inbox.append(event)
-        if (loop := self._loop) and not self._dispatch_is_due:
+        loop = self._loop
+        if loop and not self._dispatch_is_due:
             self._dispatch_is_due = True
             with contextlib.suppress(RuntimeError):  # it has closed; the next loop finds the inbox
                 loop.call_soon_threadsafe(self._dispatch)
 
     def _dispatch(self) -> None:
-        """Takes only what has come so far, so that a fast engine cannot keep the loop from its
+        """Handle the events that have come so far.
+
+        Later ones wait for the next call, so that a fast engine cannot keep the loop from its
         other work.
         """
         self._dispatch_is_due = False
@@ -156,9 +161,9 @@ class EngineClient:
         for _ in range(len(self._inbox)):
             event = self._inbox.popleft()
             if isinstance(event, Progress):
-                self._route(event.updates)
+                self._route_updates(event.updates)
             elif isinstance(event, Reply):
-                self._answer(event.call, event.value, event.error)
+                self._resolve_call(event.call, event.value, event.error)
             else:
                 self.on_tier(event)
         if death:
@@ -167,43 +172,52 @@ class EngineClient:
             if not done.done() and condition():
                 done.set_result(None)
 
-    def _answer(self, call: int, value: Any, error: Exception | None) -> None:
-        if (reply := self._calls.get(call)) and not reply.done():
-            reply.set_exception(error) if error else reply.set_result(value)
+    def _resolve_call(self, call: int, value: Any, error: Exception | None) -> None:
+        reply = self._calls.get(call)
+        if reply is None or reply.done():
+            return
+        if error:
+            reply.set_exception(error)
+        else:
+            reply.set_result(value)
 
-    def _route(self, updates: list[Update]) -> None:
+    def _route_updates(self, updates: list[Update]) -> None:
         now = time.time()
-        gaps, stopped_here, finished = [], [], []
+        token_gaps = []
+        finished = []
+        stopped_here = []  # by a stop string or an error, of which the engine does not know
         for update in updates:
-            if (tracker := self.trackers.get(update.request_id)) is None:
+            state = self.states.get(update.request_id)
+            if state is None:
                 continue
-            metrics = tracker.metrics
+            metrics = state.metrics
             if metrics.last_token_time is not None:
-                gaps += [now - metrics.last_token_time] if update.token_ids else []
+                if update.token_ids:
+                    token_gaps.append(now - metrics.last_token_time)
             elif update.token_ids or update.pooled is not None:
                 self.prompt_tokens += metrics.prompt_tokens
             self.generated_tokens += len(update.token_ids)
-            tracker.receive(update, now)
+            state.receive(update, now)
             if metrics.finish_reason:
-                del self.trackers[update.request_id]
+                del self.states[update.request_id]
                 finished.append(metrics)
                 if not update.finish_reason:
                     stopped_here.append(update.request_id)
         if stopped_here:
             self.channel.send(Abort(stopped_here))
         if self.observer:
-            self.observer.on_step(gaps)
+            self.observer.on_step(token_gaps)
             for metrics in finished:
                 self.observer.on_finish(metrics)
 
     def _fail_all(self, death: EngineDeadError) -> None:
         for call in self._calls:
-            self._answer(call, None, death)
-        while self.trackers:
-            _, tracker = self.trackers.popitem()
-            tracker.fail(death, time.time())
+            self._resolve_call(call, None, death)
+        while self.states:
+            _, state = self.states.popitem()
+            state.fail(death, time.time())
             if self.observer:
-                self.observer.on_finish(tracker.metrics)
+                self.observer.on_finish(state.metrics)
 
 
 def _as_death(cause: BaseException) -> EngineDeadError:

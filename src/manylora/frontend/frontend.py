@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import copy
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,10 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
 from manylora.catalog.catalog import Catalog
-from manylora.catalog.versions import Version
+from manylora.catalog.version import Version
 from manylora.chat.replies.formats import named_reasoning
 from manylora.chat.sandbox import TemplateSandbox
 from manylora.chat.template import read_template
@@ -21,16 +18,20 @@ from manylora.concurrency.fair_executor import FairExecutor
 from manylora.config.architectures import ModelRegistry
 from manylora.config.args import EngineArgs
 from manylora.engine.channel import ChannelFactory, ProcessChannel, choose_channel, is_one_device
-from manylora.errors import AdapterError, ConfigError, EngineDeadError, ManyloraError, RequestError
-from manylora.frontend.checks import check_entries, check_task, paired
+from manylora.errors import EngineDeadError, ManyloraError, RequestError
+from manylora.frontend.checks import check_requests, paired
 from manylora.frontend.client import EngineClient, Observer
+from manylora.frontend.engine_params import check_task
+from manylora.frontend.input_processor import TextWorkers
 from manylora.frontend.job import Job
 from manylora.frontend.model_handle import ModelHandle
-from manylora.frontend.output_state import Entry
-from manylora.frontend.outputs import PoolingOutput, PoolingRequestOutput
+from manylora.frontend.outputs import PoolingRequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
 from manylora.frontend.pause import Pause
+from manylora.frontend.request import PromptRequest
 from manylora.frontend.rescaling import with_rescaling
+from manylora.frontend.similarity import EmbeddedPairs
+from manylora.frontend.task import choose_task
 from manylora.protocol import AdapterRef, Stats
 from manylora.sources import DiskCache, fetch_model
 from manylora.text.chat import ChatOptions
@@ -40,10 +41,13 @@ from manylora.text.prompts import Prompt, Text, TokenizeOptions
 logger = logging.getLogger(__name__)
 
 _TEXT_THREADS = min(32, (os.cpu_count() or 1) + 4)
+"""As many as Python gives a thread pool by default."""
+_TEXT_THREADS_PER_CALLER = _TEXT_THREADS // 3
+"""No caller may take every thread."""
 
 
 class Frontend:
-    """Blocks until the engine is ready. Its coroutines serve one event loop at a time."""
+    """Starts an engine, and blocks until it is ready. It serves one event loop at a time."""
 
     def __init__(
         self,
@@ -53,70 +57,54 @@ class Frontend:
         channel: ChannelFactory | None = None,
         offline: ChannelFactory | None = None,
     ) -> None:
-        """`offline` is for callers that wait only for whole batches: the channel to an engine on
-        one device.
+        """`channel` replaces the usual way to reach the engine.
+
+        `offline` is for callers that wait only for whole batches: it is the channel to use if the
+        engine has one device.
         """
-        self.args = args = engine_args.resolved()
-        named_reasoning(args.reasoning_parser or "auto")
+        args = engine_args.resolved()
+        named_reasoning(args.reasoning_parser or "auto")  # refuses an unknown name at once
+        self.args = args
         self._jobs: set[Job] = set()
         self._pause = Pause()
         self._base_names = list(args.served_model_name or ())
+        is_one_engine = not channel and is_one_device(args)
+
         with contextlib.ExitStack() as undo:
-            cache = DiskCache(args.download_dir, args.disk_cache_size)  # type: ignore[arg-type]
+            cache = DiskCache(args.download_dir, args.disk_cache_size)
             undo.callback(cache.close)
-            weights = args.load_format != "dummy"
+            needs_weights = args.load_format != "dummy"
             self.folder = fetch_model(
-                args.model, args.revision, weights=weights, token=args.hf_token, cache=cache
+                args.model, args.revision, weights=needs_weights, token=args.hf_token, cache=cache
             )
-            config = replace(
-                args.engine_config(str(self.folder), ModelRegistry.registered()), online=not offline
-            )
-            self.config = config = with_rescaling(config, args, cache)
-            one_engine = not channel and is_one_device(args)
+            config = args.engine_config(str(self.folder), ModelRegistry.registered())
+            self.config = with_rescaling(replace(config, online=not offline), args, cache)
+
             channel = channel or choose_channel(args, offline or ProcessChannel)
             self.shares_lock = channel is offline
-            """Whether the engine runs in this process, and so competes for the interpreter's lock.
-            """
-            self._client = EngineClient(config, channel, observer)
+            """Whether the engine runs in this process, and so competes for the GIL."""
+            self._client = EngineClient(self.config, channel, observer)
             undo.callback(self._client.close)
-            self.catalog: Catalog[TextProfile] = Catalog(
-                self._client,
-                self._prepare,
-                base_names=self._base_names,
-                sources=args.adapter_source or (),
-                max_adapter_bytes=config.max_adapter_bytes,
-                cache=cache,
-                token=args.hf_token,
-                keep_files=args.keep_adapter_files,
-                same_text=_same_text,
-            )
+
+            # The engine loads the model meanwhile.
+            self.catalog = self._make_catalog(cache)
             self._client.on_tier = self.catalog.on_tier
-            self._profiles = TextProfiles(
-                self.folder,
-                self._tokenizer_folder(cache),
-                chat_template=read_template(args.chat_template) if args.chat_template else None,
-                generation_config=args.generation_config,
-                generation_overrides=args.override_generation_config,
-                trust_remote_code=args.trust_remote_code,
-            )
+            self._profiles = self._read_text_profiles(cache)
+
             self.info = self._client.channel.wait_ready()
-            if self.info.task == "generate" and (problem := _defaults_problem(self._profiles.base)):
-                raise ConfigError(f"The model's sampling defaults cannot be used: {problem}")
-            # A CPU has no room to keep what it reads ahead.
-            if one_engine and self.info.device == "cuda":
+            self.task = choose_task(self.info)
+            self.task.check_base(args.model, self._profiles.base)
+            if is_one_engine and self.info.device == "cuda":  # a CPU has no room to read ahead
                 self.catalog.hash_in_engine(self._client.read_ahead, self.info.host_adapter_memory)
-            if self.info.task != "generate" and (
-                problem := self._profiles.base.sentences.problem()
-            ):
-                raise ConfigError(f"{args.model} cannot be served. {problem}")
             undo.pop_all()
-        threads = FairExecutor("manylora-text", _TEXT_THREADS, each=_TEXT_THREADS // 3)
-        self.base = ModelHandle(
-            args, self.info, self._profiles.base, TemplateSandbox(config.hang_timeout), threads
+
+        self._workers = TextWorkers(
+            FairExecutor("manylora-text", _TEXT_THREADS, each=_TEXT_THREADS_PER_CALLER),
+            TemplateSandbox(self.config.hang_timeout),
         )
-        self._counting_base = copy.copy(self.base)
-        self._counting_base.runs = False
-        self._owner: int | None = os.getpid()
+        self.base = self._base_handle(runs=True)
+        self._base_for_tokenizing = self._base_handle(runs=False)
+        self._owner_pid: int | None = os.getpid()
         atexit.register(self.shutdown)
 
     def __enter__(self) -> Self:
@@ -127,9 +115,6 @@ class Frontend:
 
     @property
     def max_model_len(self) -> int:
-        """The base model's. A sentence-transformers folder may allow fewer tokens than the engine
-        does.
-        """
         return self.base.max_model_len
 
     @property
@@ -147,7 +132,7 @@ class Frontend:
     @property
     def unfinished(self) -> int:
         """How many sequences are waiting or running."""
-        return len(self._client.trackers)
+        return len(self._client.states)
 
     def unfinished_of(self, tenant: str) -> int:
         return sum(job.unfinished for job in self._jobs if job.caller.tenant == tenant)
@@ -160,7 +145,7 @@ class Frontend:
         self._client.check_alive()
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
-        """The condition is tested after each batch of the engine's events."""
+        """Wait for a condition, which is tested after each batch of the engine's events."""
         await self._client.wait_until(condition)
 
     async def wait_dead(self) -> EngineDeadError:
@@ -182,13 +167,14 @@ class Frontend:
         """
         if mode not in ("abort", "wait", "keep"):
             raise RequestError(f"mode is {mode!r:.50}; use abort, wait or keep.", "mode")
-        self._enter()
+        self._attach()
         self._pause.begin()
         if mode == "keep":
             return
         jobs = list(self._jobs)
-        for job in jobs if mode == "abort" else ():
-            job.abort()
+        if mode == "abort":
+            for job in jobs:
+                job.abort()
         await self.wait_until(lambda: all(job.done for job in jobs))
         if clear_cache:
             await self.reset_prefix_cache()
@@ -216,45 +202,40 @@ class Frontend:
 
         Unfinished requests fail; `drain` first to let them end.
         """
-        if self._owner == os.getpid():  # a fork must leave its parent's engine alone
-            self._owner = None
+        if self._owner_pid == os.getpid():  # a fork must leave its parent's engine alone
+            self._owner_pid = None
             atexit.unregister(self.shutdown)
             self._client.close()
-            self.base.sandbox.close()
+            self._workers.sandbox.close()
             self.catalog.close()
 
     async def resolve(self, name: str | None, *, runs: bool = True) -> ModelHandle:
-        """The version that a served name points to now.
+        """A handle on the version that a served name points to now.
 
         Release it when the request has been submitted. A request that `runs` the model waits for
-        the end of a pause, and so gets the version that it brought.
+        the end of a pause, and so gets the version that was loaded during it.
         """
-        self._enter()
+        self._attach()
         if runs:
             await self._pause.wait()
-        base = self.base if runs else self._counting_base
+        base = self.base if runs else self._base_for_tokenizing
         if not name or name in self._base_names:
             return base
         return base.with_adapter(await self.catalog.acquire(name))
 
     async def open(self, request: LoRARequest | None, *, runs: bool = True) -> ModelHandle:
-        """As `resolve`, for the version that lies at a request's path now."""
+        """Like `resolve`, for the version that lies at a request's path now."""
+        if request is not None and not isinstance(request, LoRARequest):
+            message = f"lora_request must be a LoRARequest, not {type(request).__name__}."
+            raise RequestError(message, "lora_request")
+        base = await self.resolve(None, runs=runs)
         if request is None:
-            return await self.resolve(None, runs=runs)
-        if not isinstance(request, LoRARequest):
-            raise RequestError(
-                f"lora_request must be a LoRARequest, not {type(request).__name__}.", "lora_request"
-            )
-        self._enter()
-        if runs:
-            await self._pause.wait()
-        return (self.base if runs else self._counting_base).with_adapter(
-            await self._hold(request), request
-        )
+            return base
+        return base.with_adapter(await self._acquire_version(request), request)
 
     async def submit(
         self,
-        target: ModelHandle,
+        model: ModelHandle,
         prompts: Sequence[Prompt],
         params: SamplingParams | PoolingParams,
         *,
@@ -263,40 +244,41 @@ class Frontend:
         cache_salt: str = "",
     ) -> Job:
         """Submit all of the prompts, or raise and submit none."""
-        return await self.start(
-            [Entry(target, each, params, priority, cache_salt or "") for each in prompts],
-            request_id,
-        )
+        requests = [
+            PromptRequest(model, prompt, params, priority, cache_salt or "") for prompt in prompts
+        ]
+        return await self.start(requests, request_id)
 
     async def start(
-        self, entries: list[Entry], request_id: str, *, streams: bool = True, more: bool = False
+        self,
+        requests: list[PromptRequest],
+        request_id: str,
+        *,
+        streams: bool = True,
+        more: bool = False,
     ) -> Job:
-        """As `submit`, for prompts that each have their own target and parameters."""
-        checked = await check_entries(entries)
+        """Like `submit`, for prompts that each have their own model and parameters."""
+        engine_params = await check_requests(requests)
         await self._pause.wait()
         job = Job(
             self._client,
-            entries,
-            checked,
+            requests,
+            engine_params,
             request_id,
-            self._jobs.discard,
+            on_done=self._jobs.discard,
             streams=streams,
             more=more,
         )
-        if entries:
+        if requests:
             self._jobs.add(job)
         if self.args.enable_log_requests:
-            for entry in entries:
-                name, shown = (
-                    entry.target.name or self._base_names[0],
-                    entry.prompt.text or entry.prompt.token_ids,
-                )
-                logger.info("Request %r for %r: %.2000r, %s", request_id, name, shown, entry.params)
+            for request in requests:
+                self._log_request(request_id, request)
         return job
 
     async def score(
         self,
-        target: ModelHandle,
+        model: ModelHandle,
         queries: Sequence[Text],
         documents: Sequence[Text],
         params: PoolingParams | None = None,
@@ -308,103 +290,85 @@ class Frontend:
         cache_salt: str = "",
     ) -> list[PoolingRequestOutput]:
         """A cross-encoder's score for each pair, or the similarity of an embedder's two vectors."""
-        queries, options = paired(queries, documents), options or TokenizeOptions()
+        queries = paired(queries, documents)
+        options = options or TokenizeOptions()
         params = replace(params or PoolingParams(), task=None)
-        if self.info.task != "embed":
-            check_task(target, "score")
-            prompts = await target.tokenize_pairs(queries, documents, options, template)
-        else:
-            queries, documents = await target.shorten(queries, documents, options)
-            sides = [
-                text if isinstance(text, str) else tuple(text) for text in (*queries, *documents)
-            ]
-            distinct = dict(zip(sides, (*queries, *documents), strict=True))
-            prompts = await target.tokenize(list(distinct.values()), options)
-        job = await self.submit(
-            target, prompts, params, request_id=request_id, priority=priority, cache_salt=cache_salt
-        )
-        results = await job.results()
-        if self.info.task != "embed":
-            return results
-        found = dict(zip(distinct, results, strict=True))
-        pairs = zip(sides[: len(queries)], sides[len(queries) :], strict=True)
-        measure = target.text.sentences.similarity
-        return [
-            _similarity(index, found[one], found[other], measure)
-            for index, (one, other) in enumerate(pairs)
-        ]
 
-    def _enter(self) -> None:
-        self._client.enter()
+        async def pool(prompts: list[Prompt]) -> list[PoolingRequestOutput]:
+            job = await self.submit(
+                model,
+                prompts,
+                params,
+                request_id=request_id,
+                priority=priority,
+                cache_salt=cache_salt,
+            )
+            return await job.results()
+
+        if self.info.task != "embed":
+            check_task(model, "score")
+            return await pool(await model.tokenize_pairs(queries, documents, options, template))
+        pairs = EmbeddedPairs(*await model.shorten(queries, documents, options))
+        embeddings = await pool(await model.tokenize(pairs.texts, options))
+        return pairs.scores(embeddings, model.text.sentences.similarity)
+
+    def _attach(self) -> None:
+        self._client.attach()
         self._client.check_alive()
 
-    async def _hold(self, request: LoRARequest) -> Version[TextProfile]:
+    async def _acquire_version(self, request: LoRARequest) -> Version[TextProfile]:
         return await self.catalog.acquire(
             request.name, request.path, refresh=request.load_inplace, lora_id=request.adapter_id
         )
 
+    def _log_request(self, request_id: str, request: PromptRequest) -> None:
+        name = request.model.name or self._base_names[0]
+        prompt = request.prompt.text or request.prompt.token_ids
+        logger.info("Request %r for %r: %.2000r, %s", request_id, name, prompt, request.params)
+
+    def _base_handle(self, runs: bool) -> ModelHandle:
+        text = self._profiles.base
+        return ModelHandle(self.args, self.info, self.task, text, self._workers, runs=runs)
+
+    def _make_catalog(self, cache: DiskCache) -> Catalog[TextProfile]:
+        return Catalog(
+            self._client,
+            self._prepare_text,
+            base_names=self._base_names,
+            sources=self.args.adapter_source or (),
+            max_adapter_bytes=self.config.max_adapter_bytes,
+            cache=cache,
+            token=self.args.hf_token,
+            keep_files=self.args.keep_adapter_files,
+            same_text=TextProfile.is_equivalent,
+        )
+
+    def _read_text_profiles(self, cache: DiskCache) -> TextProfiles:
+        args = self.args
+        return TextProfiles(
+            self.folder,
+            self._tokenizer_folder(cache),
+            chat_template=read_template(args.chat_template) if args.chat_template else None,
+            generation_config=args.generation_config,
+            generation_overrides=args.override_generation_config,
+            trust_remote_code=args.trust_remote_code,
+        )
+
     def _tokenizer_folder(self, cache: DiskCache) -> Path | None:
         args = self.args
-        if args.skip_tokenizer_init or not (args.tokenizer or args.tokenizer_revision):
-            return None if args.skip_tokenizer_init else self.folder
+        if args.skip_tokenizer_init:
+            return None
+        if not args.tokenizer and not args.tokenizer_revision:
+            return self.folder
         spec = args.tokenizer or args.model
-        if (folder := Path(spec).expanduser()).is_dir():
+        folder = Path(spec).expanduser()
+        if folder.is_dir():
             return folder
         return fetch_model(
             spec, args.tokenizer_revision, weights=False, token=args.hf_token, cache=cache
         )
 
-    def _prepare(self, ref: AdapterRef, files: Mapping[str, bytes]) -> TextProfile:
+    def _prepare_text(self, ref: AdapterRef, files: Mapping[str, bytes]) -> TextProfile:
         profile = self._profiles.for_adapter(ref.name, files)
-        if self.info.task == "generate" and (problem := _defaults_problem(profile)):
-            raise AdapterError(
-                f"The sampling defaults of adapter {ref.name!r} cannot be used: {problem}"
-            )
-        if self.info.task != "generate" and (problem := profile.sentences.problem()):
-            raise AdapterError(f"The adapter {ref.name!r} is refused:", [problem])
+        self.task.check_adapter(ref.name, profile)
         return profile
-
-
-def _same_text(first: TextProfile, second: TextProfile) -> bool:
-    def meaning(profile: TextProfile) -> tuple[object, ...]:
-        own = profile.tokenizer
-        tokens = own and (own.vocabulary, own.templates, own.hf.special_tokens_map)
-        return tokens, replace(profile, tokenizer=None)
-
-    return meaning(first) == meaning(second)
-
-
-def _defaults_problem(profile: TextProfile) -> str | None:
-    if profile.generation.problems:
-        return (
-            f"{'; '.join(profile.generation.problems)}. Take that out of generation_config.json, "
-            "set it to null with --override-generation-config, "
-            "or pass over the file with --generation-config vllm."
-        )
-    try:
-        SamplingParams(**profile.sampling_defaults)
-    except RequestError as error:
-        return (
-            f"{error} Mend generation_config.json, or pass over it with --generation-config vllm."
-        )
-    return None
-
-
-def _similarity(
-    index: int, query: PoolingRequestOutput, document: PoolingRequestOutput, measure: str
-) -> PoolingRequestOutput:
-    left, right = query.outputs.data, document.outputs.data
-    if measure in ("euclidean", "manhattan"):
-        score = -np.linalg.norm(left - right, 2 if measure == "euclidean" else 1)
-    else:
-        score = (
-            left
-            @ right
-            / (1 if measure == "dot" else max(np.linalg.norm(left) * np.linalg.norm(right), 1e-12))
-        )
-    return replace(
-        document,
-        index=index,
-        prompt_token_ids=query.prompt_token_ids + document.prompt_token_ids,
-        outputs=PoolingOutput(np.array([score], np.float32)),
-    )

@@ -15,7 +15,7 @@ from manylora.sources.fingerprint import base_fingerprint, fingerprint_files
 from manylora.sources.layout import TOKENIZER_FILES
 
 _COVERED = frozenset({"model", "revision", "dtype", "task", "original_model", "ignore_rescaling"})
-"""Their effect is recorded, in place of their values."""
+"""Settings whose effect is recorded, in place of their values."""
 _WITHOUT_EFFECT = frozenset(
     {
         "adapter_memory",
@@ -46,7 +46,7 @@ _WITHOUT_EFFECT = frozenset(
         "tensor_parallel_size",
     }
 )
-"""They change at most the rounding, or which requests are accepted.
+"""Settings that change at most the rounding, or which requests are accepted.
 
 Any setting that is not listed counts.
 """
@@ -76,13 +76,13 @@ def describe_engine(engine: Frontend) -> dict[str, Any]:
         description["rescaling"] = "refused"
     for setting in fields(args):
         value = getattr(args, setting.name)
-        if (
-            setting.name in _COVERED
-            or setting.name in _WITHOUT_EFFECT
-            or value in (setting.default, {})
-        ):
+        if setting.name in _COVERED or setting.name in _WITHOUT_EFFECT:
             continue
-        description[setting.name] = _content(value) if setting.name in _PATH_SETTINGS else value
+        if value in (setting.default, {}):
+            continue
+        if setting.name in _PATH_SETTINGS:
+            value = _content(value)
+        description[setting.name] = value
     return json.loads(json.dumps(description, default=str))
 
 

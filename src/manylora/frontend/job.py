@@ -1,16 +1,14 @@
-"""One call's prompts in the engine: checked together, submitted together, and read as a stream or
-at the end.
-"""
+"""One call's prompts in the engine: submitted together, and read as a stream or at the end."""
 
 import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from manylora.errors import AdapterError, ManyloraError
 from manylora.frontend.client import EngineClient
-from manylora.frontend.output_state import Entry, OutputState, TextTracker
+from manylora.frontend.output_state import GenerationState, OutputState
 from manylora.frontend.outputs import (
     PoolingOutput,
     PoolingRequestOutput,
@@ -18,59 +16,64 @@ from manylora.frontend.outputs import (
     RequestOutput,
 )
 from manylora.frontend.params import RequestOutputKind, SamplingParams
+from manylora.frontend.request import PromptRequest
 from manylora.protocol import Abort, Pooling, Request, Sampling
 from manylora.tenancy.caller import current_caller
 
 
+class _TokenLimit(NamedTuple):
+    max_tokens: int
+    error: ManyloraError
+
+
 class Job:
-    """A slow reader costs no memory: outputs are made when they are read, from all that has come
-    since.
+    """Submits its prompts when it is made, and aborts them at the end of a `with` block.
+
+    A slow reader costs no memory: an output is made when it is read, from all that has come since.
     """
 
     def __init__(
         self,
         client: EngineClient,
-        entries: list[Entry],
-        checked: list[Sampling | Pooling],
+        requests: list[PromptRequest],
+        engine_params: list[Sampling | Pooling],
         request_id: str,
         on_done: Callable[["Job"], None],
         *,
         streams: bool = True,
         more: bool = False,
     ) -> None:
+        """`more` tells the engine that the caller is about to submit further prompts."""
         self.request_id = request_id
-        self.finished_prompts = 0
         self.caller = current_caller()
-        self._client, self._on_done = client, on_done
-        self._groups: list[list[Any]] = []
-        self._requests: list[Request] = []
-        self._news: dict[int, None] = {}
+        self.finished_prompts = 0
         self.error: ManyloraError | None = None
-        self._aborted = False
+        self._client = client
+        self._on_done = on_done
+        self._states: list[list[Any]] = []
+        """For each prompt, the OutputState of each of its choices."""
+        self._engine_requests: list[Request] = []
+        self._unread: dict[int, None] = {}
+        """The prompts that have output to read, in the order in which they got it."""
+        self._pending_prompt_logprobs: set[int] = set()
+        """The prompts whose logprobs were asked for, and have not been in an output yet."""
+        self._is_aborted = False
         self._waiter: asyncio.Future[None] | None = None
-        self._wakes_for_news = False
-        self._allowance: tuple[int, ManyloraError] | None = None
-        self._updates = 0
+        self._waits_for_any_output = False
+        self._token_limit: _TokenLimit | None = None
+        self._num_updates = 0
+
         now = time.time()
-        for index, (entry, params) in enumerate(zip(entries, checked, strict=True)):
+        for index, (request, params) in enumerate(zip(requests, engine_params, strict=True)):
             if isinstance(params, Pooling):
-                self._add_pooling(index, entry, params, now)
+                self._add_pooling(index, request, params, now)
             else:
-                self._add_choices(index, entry, params, now, streams)
-        self._unfinished = list(map(len, self._groups))
-        client.submit(
-            self._requests, [tracker for group in self._groups for tracker in group], more
-        )
-        self._versions = [
-            target.version.retain()
-            for target in {entry.target for entry in entries}
-            if target.version
-        ]
-        self._pending_prompt_logprobs = {
-            index
-            for index, entry in enumerate(entries)
-            if getattr(entry.params, "prompt_logprobs", None) is not None
-        }
+                self._add_generation(index, request, params, now, streams)
+        self._num_unfinished = [len(choices) for choices in self._states]
+        states = [state for choices in self._states for state in choices]
+        client.submit(self._engine_requests, states, more)
+        models = {request.model for request in requests}
+        self._versions = [model.version.retain() for model in models if model.version]
 
     def __enter__(self) -> Self:
         return self
@@ -82,152 +85,169 @@ class Job:
         return self
 
     async def __anext__(self) -> list[Any]:
-        """An output for each prompt that has news."""
-        await self._wait(for_news=True)
+        """Wait for new output, and return an output for each prompt that has any."""
+        await self._wait(for_any_output=True)
         if self._pending_prompt_logprobs:
-            await self._name_prompt_logprobs()
-        if not self._news:
+            await self._decode_prompt_logprobs()
+        if not self._unread:
             raise StopAsyncIteration
-        news, self._news = self._news, {}
-        return [self._output(index, whole=False) for index in news]
+        unread = self._unread
+        self._unread = {}
+        return [self._output(index, whole=False) for index in unread]
 
     @property
     def done(self) -> bool:
-        return self.finished_prompts == len(self._groups)
+        return self.finished_prompts == len(self._states)
 
     @property
-    def has_news(self) -> bool:
-        return bool(self._news)
+    def has_unread(self) -> bool:
+        return bool(self._unread)
 
     @property
     def unfinished(self) -> int:
-        return sum(self._unfinished)
+        """How many of the job's sequences are waiting or running."""
+        return sum(self._num_unfinished)
 
     async def results(self) -> list[Any]:
-        """The whole output of each prompt, in order."""
+        """Wait for the end, and return the whole output of each prompt, in order."""
         with self:
-            await self._wait(for_news=False)
-        await self._name_prompt_logprobs()
-        return [self._output(index, whole=True) for index in range(len(self._groups))]
+            await self._wait(for_any_output=False)
+        await self._decode_prompt_logprobs()
+        return [self._output(index, whole=True) for index in range(len(self._states))]
 
     def abort(self) -> None:
-        """Unfinished sequences end with what they have, and the finish reason "abort"."""
-        if not self.done and not self._aborted:
-            self._aborted = True
-            self._client.channel.send(
-                Abort([each.id for each in self._requests if each.id in self._client.trackers])
-            )
+        """End unfinished sequences with what they have, and the finish reason "abort"."""
+        if self.done or self._is_aborted:
+            return
+        self._is_aborted = True
+        running = self._client.states
+        ids = [request.id for request in self._engine_requests if request.id in running]
+        self._client.channel.send(Abort(ids))
 
     def fail(self, error: ManyloraError) -> None:
         """Abort, and raise the error to the reader at once."""
         self.error = self.error or error
         self.abort()
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+        self._wake_reader()
 
     def allow_tokens(self, count: int, error: ManyloraError) -> None:
-        """Fail with this error once the sequences have together generated more, a token at a time."""
-        self._allowance = count, error
+        """Fail with this error once the sequences have together streamed more tokens than this."""
+        self._token_limit = _TokenLimit(count, error)
 
-    def note(self, tracker: OutputState, error: ManyloraError | None) -> None:
-        index = tracker.index
-        if self._allowance:
-            self._updates += 1
-            error = error or (self._allowance[1] if self._updates > self._allowance[0] else None)
+    def on_update(self, state: OutputState, error: ManyloraError | None) -> None:
+        if self._token_limit:
+            self._num_updates += 1
+            if not error and self._num_updates > self._token_limit.max_tokens:
+                error = self._token_limit.error
         if error:
-            if isinstance(error, AdapterError) and (version := tracker.entry.target.version):
+            version = state.request.model.version
+            if version and isinstance(error, AdapterError):
                 version.last_error = str(error)
             self.fail(error)
-        if tracker.metrics.finish_reason:
-            self._unfinished[index] -= 1
-        if not self._unfinished[index]:
+
+        index = state.index
+        if state.metrics.finish_reason:
+            self._num_unfinished[index] -= 1
+        if self._num_unfinished[index] == 0:
             self.finished_prompts += 1
-            self._news[index] = None
+            self._unread[index] = None
             if self.done:
                 self._finish()
-        elif self._is_readable(tracker):
-            self._news[index] = None
-        waiter = self._waiter
-        if waiter and (self._news if self._wakes_for_news else self.done) and not waiter.done():
-            waiter.set_result(None)
+        elif self._is_readable(state):
+            self._unread[index] = None
 
-    def _add_pooling(self, index: int, entry: Entry, params: Pooling, now: float) -> None:
-        token_ids, _, second_segment, prompt_length, _ = entry.prompt
-        if second_segment is not None or prompt_length:
-            parts: dict[str, Any] = {
-                "second_segment": second_segment,
-                "prompt_length": prompt_length,
-            }
-            params = Pooling(**vars(params) | parts)  # quicker than `replace`
+        is_awaited = self._unread if self._waits_for_any_output else self.done
+        if is_awaited:
+            self._wake_reader()
+
+    def _add_pooling(self, index: int, request: PromptRequest, params: Pooling, now: float) -> None:
+        prompt = request.prompt
+        if prompt.second_segment is not None or prompt.prompt_length:
+            values = dict(vars(params))  # quicker than `replace`
+            values["second_segment"] = prompt.second_segment
+            values["prompt_length"] = prompt.prompt_length
+            params = Pooling(**values)
         metrics = RequestMetrics(
-            adapter_name=entry.target.name,
+            adapter_name=request.model.name,
             tenant=self.caller.tenant,
-            prompt_tokens=len(token_ids),
+            prompt_tokens=len(prompt.token_ids),
             arrival_time=now,
         )
-        self._groups.append([OutputState(self, index, entry, metrics)])
-        self._add_request(entry, params, False)
+        self._states.append([OutputState(self, index, request, metrics)])
+        self._add_engine_request(request, params, streams=False)
 
-    def _add_choices(
-        self, index: int, entry: Entry, first: Sampling, now: float, streams: bool
+    def _add_generation(
+        self, index: int, request: PromptRequest, sampling: Sampling, now: float, streams: bool
     ) -> None:
-        asked = entry.params
-        assert isinstance(asked, SamplingParams)
-        length = len(entry.prompt.token_ids)
-        if first.max_tokens > (room := entry.target.max_model_len - length):
-            first = replace(first, max_tokens=room, min_tokens=min(first.min_tokens, room))
-        is_read = streams and asked.output_kind is not RequestOutputKind.FINAL_ONLY
-        streams = bool(is_read or asked.stop or self._client.observer)
-        self._groups.append(group := [])
-        for choice in range(asked.n):
-            seed = None if first.seed is None else (first.seed + choice) % 2**63
+        params = request.params
+        assert isinstance(params, SamplingParams)
+        num_prompt_tokens = len(request.prompt.token_ids)
+        room = request.model.max_model_len - num_prompt_tokens
+        if sampling.max_tokens > room:
+            sampling = replace(sampling, max_tokens=room, min_tokens=min(sampling.min_tokens, room))
+        if params.prompt_logprobs is not None:
+            self._pending_prompt_logprobs.add(index)
+        # The engine sends each step's tokens only if a reader, a stop string or metrics need them.
+        has_reader = streams and params.output_kind is not RequestOutputKind.FINAL_ONLY
+        streams = bool(has_reader or params.stop or self._client.observer)
+
+        choices = []
+        for choice in range(params.n):
             metrics = RequestMetrics(
-                adapter_name=entry.target.name,
+                adapter_name=request.model.name,
                 tenant=self.caller.tenant,
-                prompt_tokens=length,
-                max_tokens=first.max_tokens,
-                n=asked.n,
+                prompt_tokens=num_prompt_tokens,
+                max_tokens=sampling.max_tokens,
+                n=params.n,
                 choice=choice,
                 arrival_time=now,
             )
-            group.append(TextTracker(self, index, entry, metrics, streams))
-            self._add_request(
-                entry, replace(first, seed=seed, prompt_logprobs=None) if choice else first, streams
-            )
+            choices.append(GenerationState(self, index, request, metrics, streams))
+            self._add_engine_request(request, _for_choice(sampling, choice), streams)
+        self._states.append(choices)
 
-    def _add_request(self, entry: Entry, params: Sampling | Pooling, streams: bool) -> None:
+    def _add_engine_request(
+        self, request: PromptRequest, params: Sampling | Pooling, streams: bool
+    ) -> None:
         caller = self.caller
-        request = Request(
+        cache_salt = request.cache_salt
+        if caller.tenant:  # a salt is printable, so no caller can write another tenant's
+            cache_salt = f"{caller.tenant}\n{cache_salt}"
+        engine_request = Request(
             id=str(next(self._client.numbers)),
-            token_ids=entry.packed,
+            token_ids=request.packed_ids,
             params=params,
-            adapter=entry.target.adapter,
+            adapter=request.model.adapter,
             stream=streams,
-            priority=entry.priority,
+            priority=request.priority,
             tenant=caller.tenant,
             weight=caller.weight,
             fairness_id=caller.fairness_id,
-            # A salt is printable, so no caller can write another tenant's.
-            cache_salt=f"{caller.tenant}\n{entry.cache_salt}"
-            if caller.tenant
-            else entry.cache_salt,
+            cache_salt=cache_salt,
         )
-        self._requests.append(request)
+        self._engine_requests.append(engine_request)
 
-    def _is_readable(self, tracker: OutputState) -> bool:
-        """A prompt's logprobs come with its first choice, and belong in its first output."""
-        if getattr(tracker.entry.params, "output_kind", None) is RequestOutputKind.FINAL_ONLY:
+    def _is_readable(self, state: OutputState) -> bool:
+        """Whether an unfinished prompt's new output may be read now."""
+        if getattr(state.request.params, "output_kind", None) is RequestOutputKind.FINAL_ONLY:
             return False
-        return not tracker.metrics.choice or tracker.index not in self._pending_prompt_logprobs
+        # A prompt's logprobs come with its first choice, and belong in its first output.
+        return state.metrics.choice == 0 or state.index not in self._pending_prompt_logprobs
 
     def _finish(self) -> None:
         while self._versions:
             self._versions.pop().release()
         self._on_done(self)
 
-    async def _wait(self, for_news: bool) -> None:
-        if not (self.error or self.done or (for_news and self._news)):
-            self._waiter, self._wakes_for_news = self._client.enter().create_future(), for_news
+    def _wake_reader(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def _wait(self, for_any_output: bool) -> None:
+        is_ready = self.error or self.done or (for_any_output and self._unread)
+        if not is_ready:
+            self._waiter = self._client.attach().create_future()
+            self._waits_for_any_output = for_any_output
             try:
                 await self._waiter
             except asyncio.CancelledError:
@@ -236,41 +256,54 @@ class Job:
         if self.error:
             raise self.error
 
-    async def _name_prompt_logprobs(self) -> None:
-        firsts = [self._groups[index][0] for index in self._pending_prompt_logprobs]
-        while unnamed := [tracker for tracker in firsts if tracker.unnamed is not None]:
-            await unnamed[0].entry.target.run(_name_all, unnamed)
+    async def _decode_prompt_logprobs(self) -> None:
+        first_choices = [self._states[index][0] for index in self._pending_prompt_logprobs]
+        while True:  # more may arrive while a thread decodes these
+            raw = [state for state in first_choices if state.raw_prompt_logprobs is not None]
+            if not raw:
+                return
+            await raw[0].request.model.run(_decode_all, raw)
 
     def _output(self, index: int, whole: bool) -> RequestOutput | PoolingRequestOutput:
-        group = self._groups[index]
-        first = group[0]
-        target, prompt, params = first.entry.target, first.entry.prompt, first.entry.params
-        shared = {
+        choices = self._states[index]
+        first = choices[0]
+        request = first.request
+        model = request.model
+        common = {
             "request_id": self.request_id,
             "index": index,
-            "prompt_token_ids": prompt.token_ids,
-            "finished": not self._unfinished[index],
+            "prompt_token_ids": request.prompt.token_ids,
+            "finished": self._num_unfinished[index] == 0,
             "num_cached_tokens": first.metrics.cached_tokens,
-            "adapter_name": target.name,
-            "adapter_digest": target.digest,
-            "lora_request": target.lora_request,
+            "adapter_name": model.name,
+            "adapter_digest": model.digest,
+            "lora_request": model.lora_request,
             "metrics": first.metrics,
         }
         if first.pooled is not None:
-            return PoolingRequestOutput(
-                outputs=PoolingOutput(first.pooled, target.labels), **shared
-            )
-        delta = not whole and params.output_kind is RequestOutputKind.DELTA
-        has_prompt_logprobs = not delta or index in self._pending_prompt_logprobs
+            return PoolingRequestOutput(outputs=PoolingOutput(first.pooled, model.labels), **common)
+
+        delta = not whole and request.params.output_kind is RequestOutputKind.DELTA
+        prompt_logprobs = None
+        if not delta or index in self._pending_prompt_logprobs:
+            prompt_logprobs = first.prompt_logprobs
         self._pending_prompt_logprobs.discard(index)
         return RequestOutput(
-            prompt=prompt.text,
-            prompt_logprobs=first.prompt_logprobs if has_prompt_logprobs else None,
-            outputs=[choice.read(delta) for choice in group if choice.has_news or not delta],
-            **shared,
+            prompt=request.prompt.text,
+            prompt_logprobs=prompt_logprobs,
+            outputs=[choice.read(delta) for choice in choices if choice.has_unread or not delta],
+            **common,
         )
 
 
-def _name_all(trackers: list[TextTracker]) -> None:
-    for tracker in trackers:
-        tracker.name_prompt_logprobs()
+def _for_choice(sampling: Sampling, choice: int) -> Sampling:
+    """Each later choice has a seed of its own, and leaves the prompt's logprobs to the first."""
+    if choice == 0:
+        return sampling
+    seed = None if sampling.seed is None else (sampling.seed + choice) % 2**63
+    return replace(sampling, seed=seed, prompt_logprobs=None)
+
+
+def _decode_all(states: list[GenerationState]) -> None:
+    for state in states:
+        state.decode_prompt_logprobs()

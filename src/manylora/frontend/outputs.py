@@ -27,7 +27,7 @@ class RequestMetrics:
     tenant: str = ""
     prompt_tokens: int
     max_tokens: int = 0
-    """0 for pooling."""
+    """The most tokens that it may generate, which is 0 for pooling."""
     n: int = 1
     choice: int = 0
     cached_tokens: int = 0
@@ -35,7 +35,7 @@ class RequestMetrics:
     arrival_time: float
     time_in_queue: float = 0.0
     first_token_time: float | None = None
-    """None when the engine sent all of the tokens at the end."""
+    """This stays None when the engine sent all of the tokens at the end."""
     last_token_time: float | None = None
     finished_time: float | None = None
     finish_reason: FinishReason | None = None
@@ -54,11 +54,11 @@ class CompletionOutput:
     cumulative_logprob: float | None = None
     logprobs: list[PositionLogprobs] | None = None
     finish_reason: str | None = None
-    """stop, length or abort."""
+    """One of stop, length and abort, or None until the end."""
     stop_reason: int | str | None = None
     """The caller's stop string or stop token that ended it. None for EOS."""
     sampling_mask: SamplingMask | None = None
-    """With `return_sampling_mask`, for a request that top_k, top_p or min_p cuts."""
+    """Set with `return_sampling_mask`, for a request that top_k, top_p or min_p cuts."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -1,4 +1,4 @@
-"""Which formats a target's replies are in, and the sampling that keeps a reply to them."""
+"""Which formats a model's replies are in, and the sampling that keeps a reply to them."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -13,6 +13,7 @@ from manylora.text.grammar import as_rule, compile_source
 from manylora.text.prompts import Prompt
 
 _TAIL_TOKENS = 32
+"""Enough of a prompt's end to hold any marker of reasoning."""
 
 
 class ReasoningState(NamedTuple):
@@ -22,23 +23,25 @@ class ReasoningState(NamedTuple):
     opened: bool
 
 
-def is_configured_for(target: ModelHandle, template: str) -> bool:
-    """The flags describe the base's template. Any other speaks for itself first."""
-    return not target.text.own_templates and template == (target.tokenizer.chat_template or "")
+def is_configured_for(model: ModelHandle, template: str) -> bool:
+    """Whether this is the base's template, which is the one that the parser flags describe."""
+    return not model.text.own_templates and template == (model.tokenizer.chat_template or "")
 
 
-def reasoning_format(target: ModelHandle, template: str) -> formats.ReasoningFormat | None:
+def reasoning_format(model: ModelHandle, template: str) -> formats.ReasoningFormat | None:
     shown = formats.shown_reasoning(template)
-    named = formats.named_reasoning(target.args.reasoning_parser or "auto")
-    return (named or shown) if is_configured_for(target, template) else (shown or named)
+    named = formats.named_reasoning(model.args.reasoning_parser or "auto")
+    if is_configured_for(model, template):
+        return named or shown
+    return shown or named
 
 
-def prompt_tail(target: ModelHandle, token_ids: list[int]) -> str:
-    return target.tokenizer.decode(token_ids[-_TAIL_TOKENS:]).rstrip()
+def prompt_tail(model: ModelHandle, token_ids: list[int]) -> str:
+    return model.tokenizer.decode(token_ids[-_TAIL_TOKENS:]).rstrip()
 
 
 def constrain(
-    target: ModelHandle,
+    model: ModelHandle,
     params: SamplingParams,
     format: ReplyFormat,
     *,
@@ -49,10 +52,12 @@ def constrain(
 ) -> SamplingParams:
     """Put the request's own constraint, if it has one, into the grammar of a whole reply.
 
-    This blocks.
+    This blocks, so call it on a thread.
     """
-    tokenizer, answer = target.tokenizer, None
-    if structured := params.structured_outputs or params.guided_decoding:
+    tokenizer = model.tokenizer
+    answer = None
+    structured = params.structured
+    if structured:
         spacing = structured.disable_any_whitespace, structured.whitespace_pattern
         answer = as_rule(compile_source(tokenizer, *structured.constraint(), *spacing))
     grammar = ReplyGrammar(tokenizer.vocabulary, format)
@@ -64,23 +69,23 @@ def constrain(
     )
 
 
-def reasoning_state(target: ModelHandle, params: object, prompt: Prompt) -> ReasoningState | None:
+def reasoning_state(model: ModelHandle, params: object, prompt: Prompt) -> ReasoningState | None:
     """The reasoning that a request's constraint has to wait for, if any."""
     # A prepared chat has its grammar.
     if not isinstance(params, SamplingParams) or params.reply_format:
         return None
-    parser = target.args.reasoning_parser
-    structured = params.structured_outputs or params.guided_decoding
+    parser = model.args.reasoning_parser
+    structured = params.structured
     if parser == formats.NO_PARSER or not isinstance(structured, StructuredOutputsParams):
         return None
-    tokenizer = target.text.tokenizer
-    format = tokenizer and reasoning_format(
-        target, prompt.template or tokenizer.chat_template or ""
-    )
+    tokenizer = model.text.tokenizer
+    if tokenizer is None:
+        return None
+    format = reasoning_format(model, prompt.template or tokenizer.chat_template or "")
     if not format:
         return None
-    target.check_token_ids(prompt.token_ids, "prompt")
-    tail = prompt_tail(target, prompt.token_ids)
+    model.check_token_ids(prompt.token_ids, "prompt")
+    tail = prompt_tail(model, prompt.token_ids)
     opened = tail.endswith(format.open)
     # Plain text is no turn of a chat, so nothing suggests that reasoning comes next.
     expects_reasoning = opened or prompt.template or parser
@@ -90,7 +95,7 @@ def reasoning_state(target: ModelHandle, params: object, prompt: Prompt) -> Reas
 
 
 def after_reasoning(
-    target: ModelHandle, params: SamplingParams, state: ReasoningState
+    model: ModelHandle, params: SamplingParams, state: ReasoningState
 ) -> SamplingParams:
     format = ReplyFormat(reasoning=state.format, opened=state.opened)
-    return constrain(target, params, format, reasons=True)
+    return constrain(model, params, format, reasons=True)

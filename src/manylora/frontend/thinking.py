@@ -1,6 +1,4 @@
-"""FairExecutor `thinking_token_budget` into the markers and tokens that the engine enforces it
-with.
-"""
+"""Turns `thinking_token_budget` into the markers and tokens with which the engine enforces it."""
 
 from collections.abc import Sequence
 
@@ -21,13 +19,13 @@ def has_budget(params: object) -> bool:
 
 
 def budget_for(
-    target: ModelHandle, params: SamplingParams, prompt: Sequence[int]
+    model: ModelHandle, params: SamplingParams, prompt: Sequence[int]
 ) -> ThinkingBudget | None:
-    """None if the model has no reasoning to limit."""
+    """The budget for one prompt, or None if the model has no reasoning to limit."""
     params.check()
     assert params.thinking_token_budget is not None
-    tokenizer = need_tokenizer(target.text, _PARAM, _PARAM)
-    reply = params.reply_format or _format_after(target, prompt)
+    tokenizer = need_tokenizer(model.text, _PARAM, _PARAM)
+    reply = params.reply_format or _format_after(model, prompt)
     if reply is None:
         return None
     reasoning = reply.reasoning
@@ -36,7 +34,7 @@ def budget_for(
     if reply.calls is None:  # otherwise the model chooses between a call and an answer
         closing = closing_and_answer
     closing_ids, closing_and_answer_ids = tokenizer.encode([closing, closing_and_answer])
-    target.check_token_ids(closing_and_answer_ids, _PARAM)
+    model.check_token_ids(closing_and_answer_ids, _PARAM)
     return ThinkingBudget(
         tokens=params.thinking_token_budget,
         open=reasoning.open,
@@ -48,29 +46,34 @@ def budget_for(
     )
 
 
-def _format_after(target: ModelHandle, prompt: Sequence[int]) -> ReplyFormat | None:
+def _format_after(model: ModelHandle, prompt: Sequence[int]) -> ReplyFormat | None:
     """The format of the reply to a prompt that came without its messages."""
-    parser = target.args.reasoning_parser or "auto"
+    parser = model.args.reasoning_parser or "auto"
     if parser == formats.NO_PARSER:
         raise RequestError(
             f"{_PARAM} needs a format of reasoning, but --reasoning-parser is none. Leave out one "
             "of them.",
             _PARAM,
         )
-    shown = formats.shown_reasoning(target.tokenizer.chat_template or "")
+    shown = formats.shown_reasoning(model.tokenizer.chat_template or "")
     named = formats.named_reasoning(parser)
-    reasoning = (shown or named) if target.text.own_templates else (named or shown)
+    reasoning = named or shown
+    if model.text.own_templates:  # the flag describes the base's template
+        reasoning = shown or named
     if reasoning is None:
         return None
-    target.check_token_ids(prompt, "prompt")
-    opened = _ends_in_reasoning(target.tokenizer, prompt, reasoning)
+    model.check_token_ids(prompt, "prompt")
+    opened = _ends_in_reasoning(model.tokenizer, prompt, reasoning)
     return ReplyFormat(reasoning=reasoning, opened=opened)
 
 
 def _ends_in_reasoning(
     tokenizer: Tokenizer, prompt: Sequence[int], reasoning: formats.ReasoningFormat
 ) -> bool:
-    """Only the last turn counts, which begins at the last special token: others may quote."""
+    """Whether the prompt ends within reasoning.
+
+    Only the text after the last special token counts, since earlier messages may quote markers.
+    """
     start = len(prompt)
     while start and prompt[start - 1] not in tokenizer.vocabulary.special_ids:
         start -= 1

@@ -59,7 +59,7 @@ class S3Client:
             import boto3
             from botocore import config, exceptions
         except ImportError as error:
-            raise SourceError(f"Reading {url} needs boto3: pip install 'manylora[s3]'") from error
+            raise SourceError(f"Reading {url} needs boto3: pip install boto3") from error
         if time.monotonic() < self._paused_until:
             raise _unavailable(url, self._outage)
         try:

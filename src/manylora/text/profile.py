@@ -1,6 +1,4 @@
-"""How the base model and each adapter treat text: tokenizer, template, stop tokens, defaults and
-prompts.
-"""
+"""How the base model and each adapter treat text: tokenizer, template, stop tokens, defaults."""
 
 import hashlib
 import json
@@ -37,9 +35,9 @@ Files = Mapping[str, bytes]
 class TextProfile:
     tokenizer: Tokenizer | None
     own_templates: bool = False
-    """The templates came with an adapter, so they run in the sandbox."""
+    """Whether the templates came with an adapter, so they run in the sandbox."""
     eos_token_ids: frozenset[int] = frozenset()
-    """Beside those of the base model's config."""
+    """The tokens that end generation, beside those of the base model's config."""
     generation: GenerationSettings = field(default_factory=GenerationSettings)
     max_tokens_limit: int | None = None
     """`max_new_tokens` from the engine's settings, which a request to the server cannot raise."""
@@ -52,6 +50,18 @@ class TextProfile:
     @property
     def sampling_defaults(self) -> Mapping[str, Any]:
         return self.generation.sampling_defaults
+
+    def is_equivalent(self, other: "TextProfile") -> bool:
+        """Whether the two treat text alike, even if their tokenizers were loaded apart."""
+        if _tokenizer_meaning(self.tokenizer) != _tokenizer_meaning(other.tokenizer):
+            return False
+        return replace(self, tokenizer=None) == replace(other, tokenizer=None)
+
+
+def _tokenizer_meaning(tokenizer: Tokenizer | None) -> object:
+    if tokenizer is None:
+        return None
+    return tokenizer.vocabulary, tokenizer.templates, tokenizer.hf.special_tokens_map
 
 
 class TextProfiles:
@@ -100,7 +110,7 @@ class TextProfiles:
             ) from error
 
     def for_adapter(self, name: str, files: Files) -> TextProfile:
-        """`files` are the adapter's, already checked against its digest."""
+        """Make an adapter's profile from its files, which were checked against its digest."""
         try:
             return self._with_settings(self._with_tokenizer(files), files)
         except Exception as error:
@@ -143,10 +153,13 @@ class TextProfiles:
         if not own:
             return base.hf, base.vocabulary
         key = _fingerprint(own)
-        if (hf := self._by_files.get(key)) is None:
+        hf = self._by_files.get(key)
+        if hf is None:
             with self._loading:
-                if (hf := self._by_files.get(key)) is None:
-                    hf = self._by_files[key] = self._open_own(base, own)
+                hf = self._by_files.get(key)  # another thread may have loaded it meanwhile
+                if hf is None:
+                    hf = self._open_own(base, own)
+                    self._by_files[key] = hf
         return hf, getattr(hf, "manylora_vocabulary", base.vocabulary)
 
     def _open_own(self, base: Tokenizer, own: Files) -> Any:
@@ -173,16 +186,16 @@ class TextProfiles:
         vocabulary = self._vocabularies.setdefault(_identity(hf), Vocabulary(hf.backend_tokenizer))
         # Saving a tokenizer rewrites its files, so most differ from the base's only in settings:
         # keep one backend.
-        hf._tokenizer, hf.manylora_vocabulary = vocabulary.backend, vocabulary
+        hf._tokenizer = vocabulary.backend
+        hf.manylora_vocabulary = vocabulary
         return hf
 
     def _with_settings(self, profile: TextProfile, files: Files) -> TextProfile:
         generation = _object(files, "generation_config.json")
         eos = generation.get("eos_token_id")
-        eos = [
-            *(eos if isinstance(eos, list) else [eos]),
-            profile.tokenizer and profile.tokenizer.hf.eos_token_id,
-        ]
+        eos = list(eos) if isinstance(eos, list) else [eos]
+        if profile.tokenizer:
+            eos.append(profile.tokenizer.hf.eos_token_id)
         if not all(token is None or (isinstance(token, int) and token >= 0) for token in eos):
             raise ValueError(
                 "eos_token_id in generation_config.json must be a token id or a list of them"
@@ -243,33 +256,40 @@ def _open_files(files: Files) -> Any:
                     if key not in ("auto_map", "vocab", "merges") and "_file" not in key
                 )
                 data = json.dumps({key: settings[key] for key in kept}).encode()
-            Path(folder, name).write_bytes(data.removeprefix(b"\xef\xbb\xbf"))
+            elif name.endswith((".json", ".txt")):
+                data = data.decode("utf-8-sig").encode()
+            Path(folder, name).write_bytes(data)
         return open_tokenizer(Path(folder))
 
 
 def _check_read(hf: Any, parts: Files) -> None:
-    """transformers passes over a file that the tokenizer's class does not know, and gives an empty
-    vocabulary.
+    """Refuse vocabulary files that were not read.
+
+    transformers passes over a file that the tokenizer's class does not know, and gives an
+    empty vocabulary.
     """
     if not parts or "tokenizer.json" in parts:
         return
     known = {"tekken.json", "tokenizer.model", *hf.vocab_files_names.values()}
-    if unread := sorted(parts.keys() - known):
+    unread = sorted(parts.keys() - known)
+    if unread:
         raise ValueError(f"{type(hf).__name__} does not read {', '.join(unread)}")
     if parts.keys() == {"merges.txt"}:
         raise ValueError("merges.txt is there without its vocab.json")
 
 
 def _apply_older_files(hf: Any, own: Files) -> None:
-    """transformers passes over these two files when the base's tokenizer_config.json lists its
-    added tokens.
+    """Apply added_tokens.json and special_tokens_map.json.
+
+    transformers passes over them when the base's tokenizer_config.json lists its added tokens.
     """
     for token, token_id in sorted(
         _object(own, "added_tokens.json").items(), key=lambda item: item[1]
     ):
         if hf.backend_tokenizer.token_to_id(token) is None:
             hf.add_tokens([token])
-        if (found := hf.backend_tokenizer.token_to_id(token)) != token_id:
+        found = hf.backend_tokenizer.token_to_id(token)
+        if found != token_id:
             raise ValueError(
                 f"added_tokens.json gives {token!r} the id {token_id}, but the tokenizer gives "
                 f"{found}"
@@ -287,8 +307,9 @@ def _apply_older_files(hf: Any, own: Files) -> None:
 
 
 def _frame_with(hf: Any, switch: str, wanted: bool) -> None:
-    """Setting either switch rebuilds the frame from both, so the other is first read from the frame
-    as it is.
+    """Set `add_bos_token` or `add_eos_token`.
+
+    Setting either rebuilds the frame from both, so the other is first read from the present frame.
     """
     ids = hf.backend_tokenizer.encode("").ids
     now = {
@@ -307,13 +328,13 @@ def _templates(files: Files) -> dict[str, str]:
     listed = found.get("chat_template") or {}
     if isinstance(listed, list):
         listed = {entry["name"]: entry["template"] for entry in listed}
-    templates = {
-        "default" if name == "chat_template.jinja" else Path(name).stem: files[name].decode(
-            "utf-8-sig"
-        )
-        for name in files
-        if name.endswith(".jinja")
-    } or (listed if isinstance(listed, dict) else {"default": listed})
+    templates: dict[str, Any] = {}
+    for name, data in files.items():
+        if name.endswith(".jinja"):
+            key = "default" if name == "chat_template.jinja" else Path(name).stem
+            templates[key] = data.decode("utf-8-sig")
+    if not templates:
+        templates = listed if isinstance(listed, dict) else {"default": listed}
     if not all(isinstance(template, str) for template in templates.values()):
         raise ValueError("chat_template must be text")
     return {
@@ -338,8 +359,6 @@ def _chosen_generation(choice: str, model: Path) -> dict[str, Any]:
 
 def _sentence_settings(files: Files) -> dict[str, Any]:
     module = next(filter(None, (_object(files, name) for name in TRANSFORMER_CONFIGS)), {})
-    model, tokenizer = (
-        _object(files, "config_sentence_transformers.json"),
-        _object(files, "tokenizer_config.json"),
-    )
+    model = _object(files, "config_sentence_transformers.json")
+    tokenizer = _object(files, "tokenizer_config.json")
     return read_sentences(model, module, tokenizer)

@@ -13,6 +13,7 @@ from manylora.text.tokenizer import Frame, Tokenizer
 Text = str | list[int]
 
 _FEWEST_PROBED = 2**14
+"""A very long text is refused by its start, which has at least this many characters."""
 _CUT_TOKENS = 256
 """A word that is cut off may have this many more tokens than the whole of it."""
 _NO_FRAME = Frame([], [], [])
@@ -58,7 +59,8 @@ class TokenizeOptions:
                 "truncation_side",
             )
         for name in ("max_tokens_per_query", "max_tokens_per_doc"):
-            if not isinstance(value := getattr(self, name), int) or value < 0:
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < 0:
                 raise RequestError(
                     f"{name} is {value!r}; use 0 for no limit, or a number of tokens.", name
                 )
@@ -83,6 +85,33 @@ def need_tokenizer(profile: TextProfile, purpose: str, param: str | None = None)
     return profile.tokenizer
 
 
+class _Defaults(NamedTuple):
+    """How a model's texts are encoded where a request does not say."""
+
+    add_special_tokens: bool
+    lower_case: bool
+    cuts_left: bool
+    instruction: str
+    output_tokens: int
+    """The room that a prompt must leave for its output."""
+
+
+_GENERATION_DEFAULTS = _Defaults(
+    add_special_tokens=True, lower_case=False, cuts_left=True, instruction="", output_tokens=1
+)
+
+
+def _pooling_defaults(profile: TextProfile) -> _Defaults:
+    tokenizer = profile.tokenizer
+    return _Defaults(
+        add_special_tokens=profile.sentences.add_special_tokens,
+        lower_case=profile.lower_case,
+        cuts_left=tokenizer is not None and tokenizer.hf.truncation_side == "left",
+        instruction=profile.default_prompt,
+        output_tokens=0,
+    )
+
+
 class PromptEncoder:
     """One call's options, applied to one model's texts.
 
@@ -97,67 +126,56 @@ class PromptEncoder:
         generates: bool,
         must_fit: bool = False,
     ) -> None:
-        """`must_fit`: they are to be run, and not only counted."""
+        """`must_fit` says that the prompts are to be run, and not only counted."""
+        defaults = _GENERATION_DEFAULTS if generates else _pooling_defaults(profile)
         self._profile = profile
         self._options = options
-        framed = options.add_special_tokens
-        self._framed = (
-            (generates or profile.sentences.add_special_tokens) if framed is None else framed
-        )
-        self._lowers = profile.lower_case and not generates
-        usual = generates or (
-            profile.tokenizer is not None and profile.tokenizer.hf.truncation_side == "left"
-        )
-        self._cuts_left = options.truncation_side == "left" if options.truncation_side else usual
         self._max_length = max_length
-        self._max_characters = max(2**20, 32 * max_length)
+        self._max_characters = max(2**20, 32 * max_length)  # bounds the time spent tokenizing
+        self._lowers = defaults.lower_case
+        self._framed = defaults.add_special_tokens
+        if options.add_special_tokens is not None:
+            self._framed = options.add_special_tokens
+        self._cuts_left = defaults.cuts_left
+        if options.truncation_side:
+            self._cuts_left = options.truncation_side == "left"
+
         self._keep = options.truncate_prompt_tokens
         if self._keep == -1:
-            self._keep = max_length - generates
+            self._keep = max_length - defaults.output_tokens
         elif self._keep and self._keep > max_length:
             raise RequestError(
                 f"truncate_prompt_tokens is {self._keep}, but the model takes {max_length} "
                 "tokens; use -1 for that.",
                 "truncate_prompt_tokens",
             )
+
         name = options.prompt_name
-        if name is not None and name not in profile.prompts:
-            known = ", ".join(profile.prompts) or "none"
-            raise RequestError(
-                f"The model has no prompt named {name!r}; it has: {known}.", "prompt_name"
-            )
-        self.instruction = (
-            profile.prompts[name]
-            if name is not None
-            else ""
-            if generates
-            else profile.default_prompt
-        )
-        if length := profile.sentences.lengths.get(name or ""):
+        self.instruction = defaults.instruction
+        if name is not None:
+            if name not in profile.prompts:
+                known = ", ".join(profile.prompts) or "none"
+                message = f"The model has no prompt named {name!r}; it has: {known}."
+                raise RequestError(message, "prompt_name")
+            self.instruction = profile.prompts[name]
+        length = profile.sentences.lengths.get(name or "")
+        if length:
             self._keep = min(self._keep or max_length, length)
         is_cut = self._keep or options.max_tokens_per_query or options.max_tokens_per_doc
         self._most_tokens = max_length if must_fit and not is_cut else None
 
     @property
     def cuts_text(self) -> bool:
-        """Inputs may be cut, and not by a side that the request chose."""
+        """Whether inputs may be cut, and not by a side that the request chose."""
         return bool(self._keep) and not self._options.truncation_side
 
     def rendered(self, texts: Sequence[str], outlines: Sequence[str] = ()) -> list[Prompt]:
-        """Chats that hold their instruction already.
+        """Encode rendered chats, which hold their instruction already.
 
         One that is cut keeps the end that two `outlines` share.
         """
-        suffix: list[int] = []
-        if outlines:
-            first, second = self._encode(outlines, "")
-            shared = sum(takewhile(bool, map(operator.eq, reversed(first), reversed(second))))
-            suffix = first[len(first) - shared :] if shared < min(len(first), len(second)) else []
-        frame = (
-            self._profile.tokenizer.single_frame
-            if self._profile.tokenizer and self._framed
-            else _NO_FRAME
-        )
+        suffix = self._shared_suffix(outlines) if outlines else []
+        frame = self._single_frame()
         prompts = []
         for text, token_ids in zip(texts, self._encode(texts, ""), strict=True):
             prompt = self._single(token_ids, frame, text, 0)
@@ -169,9 +187,8 @@ class PromptEncoder:
 
     def singles(self, items: Sequence[Text]) -> list[Prompt]:
         encoded = self._encode(items, self.instruction)
-        frame, length = _NO_FRAME, 0
-        if self._profile.tokenizer and self._framed:
-            frame = self._profile.tokenizer.single_frame
+        frame = self._single_frame()
+        length = 0
         if self.instruction and self._profile.tokenizer:
             length = len(self._encode([""], self.instruction)[0]) + len(frame.before)
         return [
@@ -183,11 +200,13 @@ class PromptEncoder:
 
     def pairs(self, queries: Sequence[Text], documents: Sequence[Text]) -> list[Prompt]:
         frame = _PLAIN_PAIR
-        if tokenizer := self._profile.tokenizer:
+        tokenizer = self._profile.tokenizer
+        if tokenizer:
             frame = tokenizer.pair_frame
             if not self._framed:
                 frame = _NO_FRAME if frame.second_segment is None else _PLAIN_PAIR
-        firsts, seconds = self._encode(queries, self.instruction), self._encode(documents, "")
+        firsts = self._encode(queries, self.instruction)
+        seconds = self._encode(documents, "")
         return [
             self._pair(first, second, frame) for first, second in zip(firsts, seconds, strict=True)
         ]
@@ -196,15 +215,29 @@ class PromptEncoder:
         """The leading `most` tokens of each item, as text where it was text."""
         if not most:
             return list(items)
-        decode = self._profile.tokenizer.decode if self._profile.tokenizer else None
-        return [
-            item
-            if len(ids) <= most
-            else decode(ids[:most])
-            if decode and isinstance(item, str)
-            else ids[:most]
-            for item, ids in zip(items, self._encode(items, ""), strict=True)
-        ]
+        tokenizer = self._profile.tokenizer
+        shortened: list[Text] = []
+        for item, token_ids in zip(items, self._encode(items, ""), strict=True):
+            if len(token_ids) <= most:
+                shortened.append(item)
+            elif tokenizer and isinstance(item, str):
+                shortened.append(tokenizer.decode(token_ids[:most]))
+            else:
+                shortened.append(token_ids[:most])
+        return shortened
+
+    def _single_frame(self) -> Frame:
+        if self._profile.tokenizer and self._framed:
+            return self._profile.tokenizer.single_frame
+        return _NO_FRAME
+
+    def _shared_suffix(self, outlines: Sequence[str]) -> list[int]:
+        first, second = self._encode(outlines, "")
+        matches = map(operator.eq, reversed(first), reversed(second))
+        num_shared = sum(takewhile(bool, matches))
+        if num_shared >= min(len(first), len(second)):
+            return []
+        return first[len(first) - num_shared :]
 
     def _encode(self, items: Sequence[Text], instruction: str) -> list[list[int]]:
         texts = list(dict.fromkeys(item for item in items if isinstance(item, str)))
@@ -220,7 +253,10 @@ class PromptEncoder:
     def _check_start(self, text: str, tokenizer: Tokenizer) -> None:
         """Refuse a text whose start alone is too long, without tokenizing the rest."""
         most = self._most_tokens
-        if not most or len(text) <= 2 * (start := max(8 * most, _FEWEST_PROBED)):
+        if not most:
+            return
+        start = max(8 * most, _FEWEST_PROBED)
+        if len(text) <= 2 * start:
             return
         count = len(tokenizer.encode([text[:start]])[0]) - _CUT_TOKENS
         if count > most:
@@ -235,19 +271,13 @@ class PromptEncoder:
                     "Shorten it, or set truncate_prompt_tokens.",
                     "prompt",
                 )
-            text = (
-                text[-self._max_characters :] if self._cuts_left else text[: self._max_characters]
-            )
-        if not text.isascii():
-            try:
-                text.encode()
-            except UnicodeEncodeError:
-                raise RequestError(
-                    "A text holds half of a surrogate pair; send valid Unicode.", "prompt"
-                ) from None
-        return (
-            need_tokenizer(self._profile, "Text").vocabulary.lower(text) if self._lowers else text
-        )
+            if self._cuts_left:
+                text = text[-self._max_characters :]
+            else:
+                text = text[: self._max_characters]
+        if self._lowers:
+            return need_tokenizer(self._profile, "Text").vocabulary.lower(text)
+        return text
 
     def _cut(self, token_ids: list[int], reserved: int = 0) -> list[int]:
         if not self._keep or len(token_ids) + reserved <= self._keep:
@@ -276,32 +306,31 @@ class PromptEncoder:
     def _pair(self, first: list[int], second: list[int], frame: Frame) -> Prompt:
         first = first[: self._options.max_tokens_per_query or None]
         second = second[: self._options.max_tokens_per_doc or None]
-        if (
-            self._keep
-            and not self._options.truncation_side
-            and len(first) + len(second) + frame.size > self._keep
-        ):
-            first_length, second_length = _longest_first(
-                len(first), len(second), self._room(frame.size)
-            )
+        length = len(first) + len(second) + frame.size
+        if self._keep and not self._options.truncation_side and length > self._keep:
+            room = self._room(frame.size)
+            first_length, second_length = _longest_first(len(first), len(second), room)
             if self._cuts_left:
-                first, second = (
-                    first[len(first) - first_length :],
-                    second[len(second) - second_length :],
-                )
+                first = first[len(first) - first_length :]
+                second = second[len(second) - second_length :]
             else:
-                first, second = first[:first_length], second[:second_length]
+                first = first[:first_length]
+                second = second[:second_length]
         framed = frame.before + first + frame.between + second + frame.after
         kept = self._cut(framed)
         if frame.second_segment is None:
             return Prompt(kept)
-        start = (
-            frame.second_segment + len(first) - (len(framed) - len(kept) if self._cuts_left else 0)
-        )
-        return Prompt(kept, None, max(start, 0) if start < len(kept) else None)
+        start = frame.second_segment + len(first)
+        if self._cuts_left:
+            start -= len(framed) - len(kept)
+        if start >= len(kept):
+            return Prompt(kept)
+        return Prompt(kept, second_segment=max(start, 0))
 
 
 def _longest_first(first: int, second: int, room: int) -> tuple[int, int]:
-    """The lengths that tokenizers keeps: the shorter text whole if it fits in half, else half each."""
+    """The lengths that tokenizers keeps: the shorter whole if it fits in half, else half each."""
     shorter = min(first, second, room // 2)
-    return (room - shorter, shorter) if first > second else (shorter, room - shorter)
+    if first > second:
+        return room - shorter, shorter
+    return shorter, room - shorter

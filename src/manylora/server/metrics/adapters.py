@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from prometheus_client.core import Metric
 
 from manylora.api.async_llm import AsyncLLM
-from manylora.catalog.versions import Version
+from manylora.catalog.version import Version
 from manylora.frontend.outputs import RequestMetrics
 from manylora.server.metrics.series import Histogram, Labels, family, histograms
 from manylora.tenancy.caller import current_caller

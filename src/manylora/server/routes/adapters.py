@@ -6,7 +6,7 @@ import contextlib
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from manylora.catalog.versions import Version
+from manylora.catalog.version import Version
 from manylora.http.identity import ADAPTER_HEADER, format_identity
 from manylora.http.uploads import from_thread, read_pieces
 from manylora.server.routes.route import json_response

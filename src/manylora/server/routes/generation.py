@@ -9,7 +9,7 @@ import msgspec
 from fastapi import Request, Response
 
 from manylora.errors import ManyloraError, RequestError
-from manylora.frontend.checks import check_task
+from manylora.frontend.engine_params import check_task
 from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import CompletionOutput, Logprob, RequestOutput
 from manylora.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams

@@ -6,7 +6,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from manylora.config.engine import AT_LOAD
+from manylora.config.settings import AT_LOAD
 from manylora.errors import ConfigError
 from manylora.weights.quantization import bitsandbytes, compressed_tensors, fp8, integers, modelopt
 from manylora.weights.quantization.config import Fields, Module, QuantConfig, Quantizer
