@@ -1,9 +1,9 @@
 """The disk tier: downloads, kept under a byte budget and shared safely between processes.
 
-    ROOT/v1/entries/KEY-BYTES/          a whole download, never changed; its time is that of its last use
+    ROOT/v1/entries/KEY-BYTES/          a whole download, never changed, dated by its last use
     ROOT/v1/users/ID/lock               locked for as long as one DiskCache is in use
     ROOT/v1/users/ID/holds/KEY-BYTES    that user needs this entry
-    ROOT/v1/users/ID/scratch/           what it is downloading or deleting, and the adapters uploaded to it
+    ROOT/v1/users/ID/scratch/           its uploads, and what it is downloading or deleting
     ROOT/v1/lock                        taken briefly, to hold or evict
 
 The system drops a dead process's lock, and the next download clears its folder away.
@@ -31,8 +31,9 @@ _ENTRY = re.compile(r"[0-9a-f]{32}-(\d+)")
 
 
 class DiskCache:
-    """`max_bytes` defaults to half of the room that the cache could take.
+    """Keeps downloads on disk, and evicts the least recently used that no process holds.
 
+    `max_bytes` defaults to half of the room that the cache could take.
     Nothing is written until it is needed.
     """
 
@@ -40,12 +41,10 @@ class DiskCache:
         self, root: str | os.PathLike[str] | None = None, max_bytes: int | None = None
     ) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "manylora")
-        self.root = Path(
-            os.path.realpath(
-                os.path.expanduser(root or os.environ.get("MANYLORA_CACHE_DIR") or default)
-            )
-        )
-        if max_bytes is None and (setting := os.environ.get("MANYLORA_CACHE_BYTES")):
+        root = root or os.environ.get("MANYLORA_CACHE_DIR") or default
+        self.root = Path(os.path.realpath(os.path.expanduser(root)))
+        setting = os.environ.get("MANYLORA_CACHE_BYTES")
+        if max_bytes is None and setting:
             if not setting.isdecimal():
                 raise ConfigError(
                     f"MANYLORA_CACHE_BYTES is {setting!r}; use a whole number of bytes."
@@ -96,7 +95,8 @@ class DiskCache:
             dead = self._survey_users()[1] if first else []
         for user in dead:
             shutil.rmtree(user, ignore_errors=True)
-        (folder := self._scratch()).mkdir(mode=0o700)
+        folder = self._scratch()
+        folder.mkdir(mode=0o700)
         return folder
 
     def reacquire(self, folder: Path) -> bool:
@@ -123,7 +123,7 @@ class DiskCache:
         return folder.parent == self._entries
 
     def close(self) -> None:
-        """Release everything."""
+        """Release every folder that this cache holds."""
         with self._mutex:
             if self._user_lock is not None:
                 shutil.rmtree(self._user, ignore_errors=True)
@@ -175,13 +175,12 @@ class DiskCache:
         with self._locked():
             held, trash = self._survey_users()
             names = held.union(os.listdir(self._entries))
-            sizes = {name: int(match[1]) for name in names if (match := _ENTRY.fullmatch(name))}
+            matches = filter(None, map(_ENTRY.fullmatch, names))
+            sizes = {match[0]: int(match[1]) for match in matches}
             total = sum(sizes.values())
-            budget = (
-                (shutil.disk_usage(self._home).free + total) // 2
-                if self._max_bytes is None
-                else self._max_bytes
-            )
+            budget = self._max_bytes
+            if budget is None:
+                budget = (shutil.disk_usage(self._home).free + total) // 2
             idle = sizes.keys() - held if total > budget else ()
             for name in sorted(
                 idle, key=lambda name: os.stat(f"{self._entries}/{name}").st_mtime_ns

@@ -93,8 +93,9 @@ class Fetcher:
         return download_adapter(tree, folder, max_bytes)
 
     def sizes(self, spec: Spec) -> dict[str, int]:
-        """Of the adapter's files as they are now, with nothing downloaded."""
-        folder = find_adapter(tree := self.open(spec))
+        """The present size of each of the adapter's files. Nothing is downloaded."""
+        tree = self.open(spec)
+        folder = find_adapter(tree)
         names = adapter_files(tree, folder)
         if isinstance(tree, LocalTree):
             return file_sizes(tree.fetch(folder, names))
@@ -102,7 +103,8 @@ class Fetcher:
 
     def copy(self, folder: Path, max_bytes: int) -> Path:
         """A copy of a local adapter in the cache, held as a download is."""
-        mark, sizes = stamp(folder), file_sizes(folder)
+        mark = stamp(folder)
+        sizes = file_sizes(folder)
         check_size(folder, list(sizes.values()), max_bytes)
 
         def fill(target: Path) -> None:

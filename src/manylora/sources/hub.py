@@ -49,9 +49,8 @@ class HubSpec(NamedTuple):
         return bool(re.fullmatch("[0-9a-f]{40}", self.revision or ""))
 
     def __str__(self) -> str:
-        return join(self.repo, self.subfolder).rstrip("/") + (
-            f"@{self.revision}" if self.revision else ""
-        )
+        path = join(self.repo, self.subfolder).rstrip("/")
+        return f"{path}@{self.revision}" if self.revision else path
 
 
 class HubTree:
@@ -64,7 +63,8 @@ class HubTree:
     def __init__(self, spec: HubSpec, token: str | bool | None, fresh: bool = False) -> None:
         from huggingface_hub import HfApi, RepoFile, constants
 
-        self._spec, self._token = spec, token
+        self._spec = spec
+        self._token = token
         self._storage = Path(constants.HF_HUB_CACHE, "models--" + spec.repo.replace("/", "--"))
         try:
             api = HfApi(token=token)
@@ -113,11 +113,9 @@ class HubTree:
             raise NotFoundError(f"{self} has no files. Check the subfolder and the revision.")
 
     def __str__(self) -> str:
-        return (
-            str(self._spec)
-            if self._online
-            else f"{self._spec} (the cached part, as the Hub is out of reach)"
-        )
+        if self._online:
+            return str(self._spec)
+        return f"{self._spec} (the cached part, as the Hub is out of reach)"
 
     def list(self, folder: str) -> Listing:
         path = self._full(folder)
@@ -150,9 +148,9 @@ class HubTree:
                 "GET", url, max_retries=_RANGE_RETRIES, **options
             ) as response:
                 utils.hf_raise_for_status(response)
-                return (
-                    response.read() if response.status_code == HTTPStatus.PARTIAL_CONTENT else None
-                )
+                if response.status_code != HTTPStatus.PARTIAL_CONTENT:
+                    return None
+                return response.read()
         except Exception as error:
             raise self._explain(error) from error
 

@@ -31,11 +31,13 @@ def identify(name: str, folder: str | os.PathLike[str], max_bytes: int = MAX_BYT
 def survey(
     name: str, folder: Path, max_bytes: int, known: Mapping[Path, str] | None = None
 ) -> tuple[AdapterRef, dict[str, bytes]]:
-    """Also keep the very bytes that were hashed, of every file but the weights.
+    """Identify an adapter, and return the very bytes hashed of every file but the weights.
 
-    `known` holds weights' hashes.
+    `known` holds the hashes of weights files that need not be read again.
     """
-    folder, hashes, kept = folder.absolute(), {}, {}
+    folder = folder.absolute()
+    hashes = {}
+    kept = {}
     try:
         for path in _checked_files(folder, max_bytes):
             with open(folder / path, "rb") as file:
@@ -52,8 +54,9 @@ def survey(
 
 
 def hash_pieces(pieces: Iterable[bytes | memoryview], write: Callable[[Any], object] = len) -> str:
-    """The SHA-256 of a file. One thread only hashes, while this one passes each piece to `write`
-    and gets the next.
+    """Compute the SHA-256 of a file's pieces.
+
+    Another thread hashes, while this one passes each piece to `write` and gets the next.
     """
     sha = hashlib.sha256()
     with ThreadPoolExecutor(1, "manylora-hash") as hasher:
@@ -78,8 +81,9 @@ def read_adapter(ref: AdapterRef, max_bytes: int = MAX_BYTES) -> dict[str, bytes
 def reading(
     ref: AdapterRef, max_bytes: int, read: Callable[[Path], bytes]
 ) -> Iterator[tuple[dict[str, bytes], Future[dict[str, str]]]]:
-    """As `read_adapter`, but the files are hashed while the block works on them, and refused when
-    it ends.
+    """Read an adapter's files, and hash them while the block works on them.
+
+    Files that do not match the digest are refused when the block ends.
 
     A `ref` with no digest yet stands for whatever lies there. The hashes, by relative path, then
     say what that was.
@@ -122,7 +126,8 @@ def stamp(folder: Path) -> int:
     # tick pass.
     newest = max(file.st_ctime_ns for file in files.values())
     tick = 2 * _SECOND if newest % _SECOND == 0 else _SECOND // 50
-    if 0 <= (age := time.time_ns() - newest) < tick:
+    age = time.time_ns() - newest
+    if 0 <= age < tick:
         time.sleep((tick - age) / _SECOND)
     marks = [
         (path, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns)
@@ -138,7 +143,7 @@ def changed_while_read(folder: Path) -> FilesGoneError:
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
-    """Of the adapter's files, weights last."""
+    """The size of each of the adapter's files, with the weights last."""
     try:
         return {
             path: (folder / path).stat().st_size for path in _checked_files(folder, sys.maxsize)
@@ -148,7 +153,8 @@ def file_sizes(folder: Path) -> dict[str, int]:
 
 
 def check_size(place: Tree | Path, sizes: Sequence[int], max_bytes: int) -> None:
-    if (total := sum(sizes)) > max_bytes:
+    total = sum(sizes)
+    if total > max_bytes:
         raise AdapterError(
             f"The adapter in {place} has {total:,} bytes, over the limit of {max_bytes:,}. "
             "Raise --max-adapter-bytes if it is meant to be that large."

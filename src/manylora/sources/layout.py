@@ -15,8 +15,16 @@ from manylora.sources.tree import Tree, is_plain
 ADAPTER_CONFIG = "adapter_config.json"
 MODEL_CARD = "README.md"
 VOCABULARY_FILES = frozenset(
-    """sentencepiece.bpe.model spiece.model spm.model tekken.json tokenizer.json tokenizer.model vocab.json
-    vocab.txt""".split()  # noqa: SIM905
+    {
+        "sentencepiece.bpe.model",
+        "spiece.model",
+        "spm.model",
+        "tekken.json",
+        "tokenizer.json",
+        "tokenizer.model",
+        "vocab.json",
+        "vocab.txt",
+    }
 )
 TOKENIZER_FILES = tuple(
     sorted(
@@ -110,7 +118,8 @@ def adapter_files(tree: Tree, folder: str) -> list[str]:
         raise AdapterError(
             f"{place} has no {ADAPTER_CONFIG}. Give the folder that PEFT's save_pretrained wrote."
         )
-    if not (weights := _first(_ADAPTER_WEIGHTS, files)):
+    weights = _first(_ADAPTER_WEIGHTS, files)
+    if not weights:
         raise AdapterError(_why_no_weights(place, files))
     names = [ADAPTER_CONFIG, *_settings(tree, folder, AdapterError)]
     # A config.json usually belongs to a whole model saved beside the adapter, unless it describes a
@@ -184,7 +193,8 @@ def check_model(tree: Tree) -> None:
 
 def search(tree: Tree, max_folders: float = math.inf) -> tuple[list[str], bool]:
     """The folders that hold an adapter, and whether that is all of them."""
-    found, queue = [], deque([("", 0)])
+    found = []
+    queue = deque([("", 0)])
     while queue and max_folders:
         max_folders -= 1
         folder, depth = queue.popleft()
@@ -239,7 +249,8 @@ def _shards(tree: Tree, index_name: str) -> list[str]:
             "again."
         )
     shards = sorted(set(map(str, weight_map.values())))
-    if missing := [shard for shard in shards if shard not in tree.list("").files]:
+    missing = [shard for shard in shards if shard not in tree.list("").files]
+    if missing:
         raise ConfigError(
             f"{tree} lacks shards that {index_name} names: {_some(missing)}. Copy or fetch it "
             "again."
@@ -249,7 +260,8 @@ def _shards(tree: Tree, index_name: str) -> list[str]:
 
 def _why_no_adapter(tree: Tree) -> str:
     files, folders = tree.list("")
-    if weights := _first(_ADAPTER_WEIGHTS, files):
+    weights = _first(_ADAPTER_WEIGHTS, files)
+    if weights:
         return (
             f"{tree} has {weights[0]} but no {ADAPTER_CONFIG}, which sets its scale. Copy that "
             "from the training run."
@@ -265,12 +277,14 @@ def _why_no_adapter(tree: Tree) -> str:
             f"{tree} is empty. Check that the training run saved its adapter there, and that any "
             "volume is mounted."
         )
-    if archives := _matching(files, "*.zip", "*.tar", "*.tar.*", "*.tgz"):
+    archives = _matching(files, "*.zip", "*.tar", "*.tar.*", "*.tgz")
+    if archives:
         return (
             f"{tree} has no {ADAPTER_CONFIG}, but it holds {_some(archives)}. Give that, "
             "unpacked, as a folder."
         )
-    if others := _matching(files, "*.gguf", "*.safetensors"):
+    others = _matching(files, "*.gguf", "*.safetensors")
+    if others:
         return (
             f"{tree} has no {ADAPTER_CONFIG}: {_some(others)} is not in PEFT's format. Give "
             "PEFT's own save."

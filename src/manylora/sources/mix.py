@@ -1,4 +1,4 @@
-"""A weighted sum of adapters: how it is written where other adapters have a path, and its identity."""
+"""A weighted sum of adapters: how it is written in place of a path, and its digest."""
 
 import hashlib
 import math

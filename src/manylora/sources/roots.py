@@ -66,7 +66,7 @@ class AdapterRoots:
         )
 
     def _is_callers(self, spec: str) -> bool:
-        names = [name for root in self._roots if (name := name_under(root, spec))]
+        names = filter(None, [name_under(root, spec) for root in self._roots])
         in_own_folder = any(name_under(root, spec) is not None for root in _callers_folders())
         return in_own_folder or any(map(current_caller().sees, names))
 

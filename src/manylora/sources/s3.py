@@ -50,7 +50,8 @@ class S3Client:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._client: Any = None
-        self._outage, self._paused_until = "", 0.0
+        self._outage = ""
+        self._paused_until = 0.0
 
     @contextmanager
     def reaching(self, url: str) -> Iterator[Any]:
@@ -129,7 +130,9 @@ class S3Tree:
     """A prefix, listed one folder at a time. Every read is tied to the version that was listed."""
 
     def __init__(self, url: str, client: S3Client, cache: DiskCache) -> None:
-        self._url, self._client, self._cache = url.rstrip("/"), client, cache
+        self._url = url.rstrip("/")
+        self._client = client
+        self._cache = cache
         self._bucket, _, self._prefix = self._url.removeprefix("s3://").partition("/")
         self._objects: dict[str, _Object] = {}
         self._listings: dict[str, Listing] = {}
@@ -169,7 +172,8 @@ class S3Tree:
     def _list(self, folder: str) -> Listing:
         # The closing slash keeps `a` from matching `ab/`.
         prefix = join(self._prefix, folder, "")
-        files, folders = set(), []
+        files = set()
+        folders = []
         with self._client.reaching(self._url) as client:
             pages = client.get_paginator("list_objects_v2").paginate(
                 Bucket=self._bucket, Prefix=prefix, Delimiter="/"
@@ -179,7 +183,8 @@ class S3Tree:
                     item["Prefix"][len(prefix) : -1] for item in page.get("CommonPrefixes", ())
                 ]
                 for item in page.get("Contents", ()):
-                    if is_plain(name := item["Key"][len(prefix) :]):
+                    name = item["Key"][len(prefix) :]
+                    if is_plain(name):
                         files.add(name)
                         self._objects[join(folder, name)] = _Object(item["Size"], item["ETag"])
         return Listing(frozenset(files), [name for name in folders if is_plain(name)])

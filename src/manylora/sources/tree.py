@@ -51,7 +51,7 @@ class Tree(Protocol):
 
 
 class LocalTree:
-    """Like the other trees, it lists a folder once."""
+    """A folder on this machine. Like the other trees, it lists each of its folders only once."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -66,7 +66,8 @@ class LocalTree:
         return self._listings[folder]
 
     def _scan(self, folder: str) -> Listing:
-        files, folders = set(), []
+        files = set()
+        folders = []
         try:
             with os.scandir(os.path.join(self._root, folder)) as entries:
                 for entry in entries:

@@ -32,7 +32,8 @@ class _Tree(LocalTree):
 
 class Upload:
     def __init__(self, folder: Path, max_bytes: int) -> None:
-        self.folder, self._max_bytes = folder, max_bytes
+        self.folder = folder
+        self._max_bytes = max_bytes
         self._hashes: dict[Path, str] = {}
         self._bytes = 0
 
@@ -79,7 +80,7 @@ class Upload:
             )
 
     def finish(self, name: str) -> tuple[AdapterRef, dict[str, bytes]]:
-        """As `survey`. Files that the digest does not cover are deleted."""
+        """Identify the upload as `survey` does, and delete the files that its digest leaves out."""
         tree = _Tree(self.folder)
         try:
             below = find_adapter(tree)
@@ -95,15 +96,19 @@ class _Stream:
     """As much of a file as tarfile needs to read headers. Contents pass through without a copy."""
 
     def __init__(self, pieces: Iterable[bytes]) -> None:
-        self._pieces, self._rest, self._position = iter(pieces), memoryview(b""), 0
+        self._pieces = iter(pieces)
+        self._rest = memoryview(b"")
+        self._position = 0
 
     def take(self, size: int, exact: bool = True) -> Iterator[memoryview]:
         while size:
-            if not (rest := self._rest or memoryview(next(self._pieces, b""))):
+            rest = self._rest or memoryview(next(self._pieces, b""))
+            if not rest:
                 if exact:
                     raise tarfile.ReadError("it ends inside a file")
                 return
-            piece, self._rest = rest[:size], rest[size:]
+            piece = rest[:size]
+            self._rest = rest[size:]
             self._position += len(piece)
             size -= len(piece)
             yield piece

@@ -33,7 +33,8 @@ class Detokenizer:
             self._context_text = self._decode(self._context, skip_special_tokens)
 
     def feed(self, token_ids: list[int], final: bool = False) -> str:
-        vocabulary, unread = self._vocabulary, self._unread + token_ids
+        vocabulary = self._vocabulary
+        unread = self._unread + token_ids
         if (
             vocabulary.decodes_alone
             and len(unread) == 1
@@ -55,9 +56,12 @@ class Detokenizer:
         follows = text.startswith(self._context_text)
         alone = "" if final and follows else self._decode(unread, self._skip_special)
         new = text[len(self._context_text) :] if follows else alone
-        self._context, self._context_text = (
-            ([], "") if alone.endswith("\ufffd") else (unread, alone)
-        )
+        if alone.endswith("\ufffd"):
+            self._context = []
+            self._context_text = ""
+        else:
+            self._context = unread
+            self._context_text = alone
         return new
 
 
@@ -78,19 +82,23 @@ class StopScanner:
 
         While not armed, stop strings pass as ordinary text.
         """
-        text, old = self._held + new, len(self._held)
+        text = self._held + new
         if self._initials.isdisjoint(text):
             return text
         if armed:
-            starts = ((text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops)
-            if hits := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
-                end, start, self.found = min(hits)
-                return text[: end if self._inclusive else start]
-        safe = (
-            len(text)
-            if final
-            else next(filter(lambda at: self._may_start(text, at), range(len(text))), len(text))
-        )
+            matches = []
+            for stop in self._stops:
+                # A match must end in the new text.
+                start = text.find(stop, max(len(self._held) - len(stop) + 1, 0))
+                if start >= 0:
+                    matches.append((start + len(stop), start, stop))
+            if matches:
+                end, start, self.found = min(matches)
+                return text[:end] if self._inclusive else text[:start]
+        safe = len(text)
+        if not final:
+            starts = (at for at in range(len(text)) if self._may_start(text, at))
+            safe = next(starts, safe)
         self._held = text[safe:]
         return text[:safe]
 

@@ -42,10 +42,13 @@ class _Recent:
     """A function's recent results, which can be looked for without computing them."""
 
     def __init__(self, compute: Callable[..., Any], size: int = 64) -> None:
-        self._compute, self._cell = compute, functools.lru_cache(size)(lambda *_: [])
+        self._compute = compute
+        self._cell = functools.lru_cache(size)(lambda *_: [])
+        """For each key, a list that holds its result, or nothing yet."""
 
     def __call__(self, *key: Any) -> Any:
-        if not (cell := self._cell(*key)):
+        cell = self._cell(*key)
+        if not cell:
             cell.append(self._compute(*key))
         return cell[0]
 
@@ -61,7 +64,7 @@ def compile_grammar(
     compact: bool = False,
     whitespace_pattern: str | None = None,
 ) -> Grammar:
-    """`kind` is a field of StructuredOutputsParams."""
+    """Compile a constraint, whose `kind` names a field of StructuredOutputsParams."""
     return Grammar(
         compile_source(tokenizer, kind, value, compact, whitespace_pattern),
         tokenizer.vocabulary.folder(),
@@ -127,7 +130,8 @@ def as_rule(source: str) -> str:
     """A compiled grammar as the body of a rule in another."""
     if source.startswith("{"):
         [grammar] = json.loads(source)["grammars"]
-        if (schema := grammar.get("json_schema")) is not None:
+        schema = grammar.get("json_schema")
+        if schema is not None:
             return f"%json {json.dumps(schema)}"
         source = grammar["lark_grammar"]
     return f"%lark {{\n{source}\n}}"
@@ -148,10 +152,8 @@ def _check_size(schema: Any) -> None:
     while pending:
         part = pending.pop()
         if isinstance(part, dict):
-            if (
-                isinstance(properties := part.get("properties"), dict)
-                and len(properties) > MAX_PROPERTIES
-            ):
+            properties = part.get("properties")
+            if isinstance(properties, dict) and len(properties) > MAX_PROPERTIES:
                 raise ValueError(
                     f"an object has {len(properties):,} properties, and the limit is "
                     f"{MAX_PROPERTIES:,}"
@@ -203,7 +205,8 @@ def _tagged(spec: Any, added_tokens: set[str]) -> str:
 def _checked(source: str) -> str:
     from llguidance import LLMatcher
 
-    if problem := LLMatcher.validate_grammar(source):
+    problem = LLMatcher.validate_grammar(source)
+    if problem:
         raise ValueError(problem)
     return source
 
@@ -224,7 +227,8 @@ class _Ends:
         stops = _bitmask([stop for stop in stop_token_ids if stop < vocab_size], size)
         text = _bitmask(slice(min(end_token, vocab_size)), size) & ~stops
         self._columns = np.flatnonzero(~text)  # a few words of thousands
-        self._text, self._stops = text[self._columns], stops[self._columns]
+        self._text = text[self._columns]
+        self._stops = stops[self._columns]
 
     def correct(self, masks: np.ndarray, rows: list[int], may_end: list[bool]) -> None:
         places = np.array(rows)[:, None], self._columns
@@ -264,10 +268,13 @@ class Matcher:
             self._thinking.accept(token)
         if self._parser is None:
             return
-        is_stop = token in self._ends.stop_token_ids
-        if self._stuck or not (
-            self._parser.is_accepting() if is_stop else self._parser.consume_token(token)
-        ):
+        if self._stuck:
+            is_allowed = False
+        elif token in self._ends.stop_token_ids:
+            is_allowed = self._parser.is_accepting()
+        else:
+            is_allowed = self._parser.consume_token(token)
+        if not is_allowed:
             cause = (
                 _brief(self._parser.get_error()).partition("\n")[0]
                 or "it allows none of the tokens left to it"

@@ -71,7 +71,8 @@ class _Fields:
     def __init__(self, place: str, values: Any, refused: list[str]) -> None:
         if not isinstance(values, dict | None):
             raise ValueError(f"{place} must be an object")
-        self._place, self._refused = place, refused
+        self._place = place
+        self._refused = refused
         self.rest = dict(values or {})
 
     def take(self, name: str) -> Any:
@@ -81,13 +82,18 @@ class _Fields:
         return _Fields(f"{self._place}: {name}", self.take(name), self._refused)
 
     def one_of(self, name: str, known: tuple[Any, ...]) -> Any:
-        """The first of the known values where the field is absent or refused."""
-        if (value := self.take(name)) is not None and value not in known:
+        """Take a field that must be among the known values. The first is its default."""
+        value = self.take(name)
+        if value is None:
+            return known[0]
+        if value not in known:
             self._refused.append(f"{self._place}: {name} = {value!r:.100}")
-        return value if value is not None and value in known else known[0]
+            return known[0]
+        return value
 
     def length(self, name: str) -> int | None:
-        if (value := self.take(name)) is None:
+        value = self.take(name)
+        if value is None:
             return None
         if not isinstance(value, int | float) or not value >= 1:
             raise ValueError(f"the maximum length {name} is {value!r}, not a positive number")
@@ -102,10 +108,11 @@ class _Fields:
 
 
 def read_sentences(model_config: Any, module_config: Any, tokenizer_config: Any) -> dict[str, Any]:
-    """Fields of a `TextProfile`."""
+    """Read a sentence-transformers folder's configs into fields of a `TextProfile`."""
     refused: list[str] = []
     model = _Fields("config_sentence_transformers.json", model_config, refused)
-    prompts, default = model.take("prompts") or {}, model.take("default_prompt_name")
+    prompts = model.take("prompts") or {}
+    default = model.take("default_prompt_name")
     if not isinstance(prompts, dict) or not all(
         isinstance(prompt, str | None) for prompt in prompts.values()
     ):
@@ -138,11 +145,11 @@ def read_sentences(model_config: Any, module_config: Any, tokenizer_config: Any)
         each.finish(*_HARMLESS_IN_TOKENIZING, "trust_remote_code")
     for name in "model_args", "model_kwargs", "config_args", "config_kwargs":
         module.within(name).finish(*_HARMLESS_IN_LOADING)
-    by_prompt = {
-        name: length
-        for name in ("query", "document")
-        if (length := module.length(f"{name}_length"))
-    }
+    by_prompt = {}
+    for name in ("query", "document"):
+        length = module.length(f"{name}_length")
+        if length:
+            by_prompt[name] = length
     lower_case = bool(module.take("do_lower_case"))
     module.finish("unpad_inputs", "backend")
     restores_suffix = template.one_of("restore_suffix", (True, False))
@@ -154,19 +161,20 @@ def read_sentences(model_config: Any, module_config: Any, tokenizer_config: Any)
         similarity=similarity,
         unsupported=tuple(refused),
     )
-    settings = {
+    settings: dict[str, Any] = {
         "prompts": {name: prompt or "" for name, prompt in prompts.items()},
         "default_prompt": prompts.get(default) or "",
         "lower_case": lower_case,
         "sentences": sentences,
     }
-    return settings | (
-        {"max_length": length} if (length := next(filter(None, lengths), None)) else {}
-    )
+    max_length = next(filter(None, lengths), None)
+    if max_length:
+        settings["max_length"] = max_length
+    return settings
 
 
 def _content_format(module: _Fields) -> str | None:
-    """None unless inputs become messages."""
+    """The format of messages' content, or None if inputs do not become messages."""
     output, output_name = _OUTPUTS[module.one_of("transformer_task", tuple(_OUTPUTS))]
     module.one_of("module_output_name", (output_name,))
     modalities = module.within("modality_config")

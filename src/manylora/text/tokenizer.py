@@ -38,7 +38,8 @@ def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     def read(name: str) -> Any:
         return json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
 
-    model, settings = read("config.json"), read("tokenizer_config.json")
+    model = read("config.json")
+    settings = read("tokenizer_config.json")
     declared = settings.get("tokenizer_class")
     direct = (model.get("model_type"), declared) in DIRECT_CLASSES and "auto_map" not in settings
     loader = getattr(transformers, declared if direct else "AutoTokenizer")
@@ -62,7 +63,7 @@ def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
 
 
 def _is_mistrals(model_type: str | None, declared: str | None) -> bool:
-    """Whether AutoTokenizer may choose mistral-common, which has no Rust backend and no template."""
+    """Whether AutoTokenizer may choose mistral-common, which has no Rust backend or template."""
     from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
     return "MistralCommonBackend" in (declared, TOKENIZER_MAPPING_NAMES.get(model_type or ""))
@@ -107,11 +108,8 @@ class Vocabulary:
 
     @functools.cached_property
     def _capitalized(self) -> re.Pattern[str]:
-        tokens = [
-            token
-            for index in self.special_ids
-            if (token := self.added_tokens[index]) != token.lower()
-        ]
+        special = [self.added_tokens[index] for index in self.special_ids]
+        tokens = [token for token in special if token != token.lower()]
         return re.compile(
             f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})"
         )
@@ -174,7 +172,7 @@ class Tokenizer:
         return Frame(before, between, after, types.index(1) - 1 if has_types else None)
 
     def _probe(self, count: int) -> tuple[list[list[int]], list[int]]:
-        """Frame one-token texts, and return the special tokens around them and all the token types."""
+        """Frame one-token texts, and return the special tokens around them and the token types."""
         backend = self.vocabulary.backend
         texts = [
             backend.encode(backend.id_to_token(0) + " a", add_special_tokens=False)
@@ -209,9 +207,11 @@ def _token_bytes(
 ) -> bytes:
     if token_id in added_tokens:
         return added_tokens[token_id].encode()
-    if "\ufffd" in (alone := backend.decode([token_id], False)):
+    alone = backend.decode([token_id], False)
+    if "\ufffd" in alone:
         piece = backend.id_to_token(token_id)
-        if byte := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", piece):
+        byte = re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", piece)
+        if byte:
             return bytes.fromhex(byte[1])
         if all(character in _byte_alphabet() for character in piece):
             return bytes(_byte_alphabet()[character] for character in piece)
