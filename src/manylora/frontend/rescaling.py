@@ -1,4 +1,4 @@
-"""Finds out, before the engine starts, whether AWQ or SmoothQuant rescaled the base, and by what."""
+"""Finds out, before the engine starts, whether AWQ or SmoothQuant rescaled the base, and how."""
 
 import logging
 from dataclasses import replace
