@@ -189,9 +189,7 @@ def open_pool(
     one at RAY_ADDRESS, or else a new local one.
     """
     if importlib.util.find_spec("ray") is None:
-        raise ConfigError(
-            "Data parallelism runs on Ray. Install it with: pip install 'manylora[ray]'"
-        )
+        raise ConfigError("Data parallelism runs on Ray. In the clone, run: pip install '.[ray]'")
     runtime_env = {}
     ray = sys.modules.get("ray")
     if not address and ray and ray.is_initialized():
