@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -32,9 +33,7 @@ class Reader:
         (folder / "examples").symlink_to(pages.ROOT / "examples")
 
     def follow(self, block):
-        code = block.code
-        for shown, free in self.ports.items():
-            code = code.replace(shown, free)
+        code = re.sub(r"\b800[012]\b", lambda shown: self.ports[shown[0]], block.code)
         if block.saved_as:
             (self.folder / block.saved_as).write_text(code)
         elif block.language == "python":
