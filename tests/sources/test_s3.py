@@ -89,7 +89,7 @@ def test_failures_name_their_cause(s3, url, monkeypatch):
     with pytest.raises(AdapterError, match="over the limit"):
         fetch_adapter(url, max_bytes=5)
     monkeypatch.setitem(sys.modules, "boto3", None)
-    with pytest.raises(SourceError, match=r"manylora\[s3\]"):
+    with pytest.raises(SourceError, match="pip install boto3"):
         fetch_adapter(url)
 
 

@@ -98,7 +98,7 @@ def _value_of(request: LoRARequest | None) -> object:
 
 
 @dataclass
-class Call:
+class CallArguments:
     """The arguments of a call, with an item for each prompt."""
 
     tokenize: Work[Prompt]
@@ -131,7 +131,7 @@ class Call:
         return requests
 
 
-async def generate(frontend: Frontend, call: Call) -> list[Any]:
+async def generate(frontend: Frontend, call: CallArguments) -> list[Any]:
     async with CallModels(frontend, call.loras) as models:
         requests = await models.map(call.requests, range(len(call.loras)))
         job = await frontend.start(requests, "", streams=False)

@@ -7,7 +7,7 @@ kernels get full tiles.
 from collections.abc import Sequence
 from typing import Any
 
-from manylora.api.batch import Call, CallModels
+from manylora.api.batch import CallArguments, CallModels
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.request import PromptRequest
 
@@ -15,7 +15,7 @@ _CHUNK_SIZE = 128
 """How many inputs are tokenized together."""
 
 
-async def pool(frontend: Frontend, call: Call) -> list[Any]:
+async def pool(frontend: Frontend, call: CallArguments) -> list[Any]:
     feed = _Feed(frontend, call)
     try:
         async with CallModels(frontend, call.loras) as models:
@@ -33,7 +33,7 @@ async def pool(frontend: Frontend, call: Call) -> list[Any]:
 
 
 class _Feed:
-    def __init__(self, frontend: Frontend, call: Call) -> None:
+    def __init__(self, frontend: Frontend, call: CallArguments) -> None:
         self.results: list[Any] = []
         self._frontend = frontend
         self._call = call

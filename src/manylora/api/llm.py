@@ -270,7 +270,7 @@ class LLM:
             params_name = "pooling_params"
             run_call = feed.pool
         count = len(salts)
-        call = batch.Call(
+        call = batch.CallArguments(
             tokenize=tokenize,
             loras=per_prompt(loras, count, "lora_request"),
             params=per_prompt(params, count, params_name),
