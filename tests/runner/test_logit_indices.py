@@ -58,7 +58,7 @@ def test_exactly_the_wanted_rows_come_back(backend, monkeypatch, wanted, graphed
 
 
 @torch.inference_mode()
-def test_a_model_that_breaks_its_promise_to_narrow_is_named(backend, monkeypatch):
+def test_a_model_that_stops_narrowing_is_named(backend, monkeypatch):
     monkeypatch.setattr(backend._steps.model, "forward", lambda batch: batch.token_ids[:, None])
-    with pytest.raises(RuntimeError, match="Llama does not call"):
+    with pytest.raises(RuntimeError, match=r"Llama calls .* in only some steps"):
         backend.run(SPANS, TOKEN_IDS, None, np.array([2, 3, 8]))

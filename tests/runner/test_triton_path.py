@@ -45,6 +45,7 @@ def test_interpreted_classifier_that_narrows(tmp_path, monkeypatch):
     case = build_case("bert", "classify", tmp_path, num_hidden_layers=1, num_attention_heads=1)
     with Driver(case.base, max_num_seqs=16) as driver:
         assert driver.engine._runner.limits.readout is Readout.FIRST_TOKEN
+        assert driver.engine._runner.backend._steps.geometry.max_narrowed
         for gaps in case.measure(driver):
             assert gaps.largest < 1e-4, gaps
             assert gaps.adapter is None or gaps.to_base > 0.02, gaps

@@ -36,7 +36,7 @@ class CpuBackend:
     def start(self, model: Model, rows: RowState, limits: Limits, arena: Tensor) -> None:
         self._model = model
         self._rows = rows
-        self._narrows = limits.readout is Readout.FIRST_TOKEN
+        self._narrows = limits.readout is Readout.FIRST_TOKEN and self._model_narrows()
 
     def free_graphs(self) -> None:
         pass
@@ -51,19 +51,32 @@ class CpuBackend:
         token_types: np.ndarray | None,
         logit_indices: np.ndarray | None,
     ) -> Tensor:
+        batch = self._batch(spans, token_ids, token_types, self._narrows)
+        if self._narrows:
+            return self._model(batch)  # its last layer drops the other tokens
+        return select_rows(self._model(batch), logit_indices)
+
+    def heads(self, groups: Sequence[Group]) -> None:
+        return None
+
+    def _model_narrows(self) -> bool:
+        """Offer to narrow a span of two tokens, and return whether the model did."""
+        zero = np.zeros(1, np.int64)
+        spans = Spans(zero, zero, np.array([2]), [Group(None, 0, 1)])
+        batch = self._batch(spans, np.zeros(2, np.int32), None, narrows=True)
+        return len(self._model(batch)) == 1
+
+    def _batch(
+        self, spans: Spans, token_ids: np.ndarray, token_types: np.ndarray | None, narrows: bool
+    ) -> Batch:
+        """Return the model's input. With `narrows`, it may keep only each span's first token."""
         if token_types is None:
             token_types = np.zeros_like(token_ids)
         token_rows = np.repeat(spans.rows, spans.counts)
         columns = np.array([token_ids, spans.positions, token_types, token_rows], np.int32)
         ids, positions, types, rows = torch.from_numpy(columns)
         kernels = CpuKernels(spans, positions)
-        batch = Batch(self._rows.resolve(ids, rows), positions, types, kernels)
-        if not self._narrows:
-            return select_rows(self._model(batch), logit_indices)
-        # The model drops the other tokens itself, in its last layer.
-        first_tokens = torch.from_numpy(logit_indices)
-        kernels.narrowed = (first_tokens, CpuKernels(spans.firsts, positions[first_tokens]))
-        return self._model(batch)
-
-    def heads(self, groups: Sequence[Group]) -> None:
-        return None
+        if narrows:
+            first_tokens = torch.from_numpy(spans.bounds[:-1])
+            kernels.narrowed = (first_tokens, CpuKernels(spans.firsts, positions[first_tokens]))
+        return Batch(self._rows.resolve(ids, rows), positions, types, kernels)

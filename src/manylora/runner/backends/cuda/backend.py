@@ -194,7 +194,7 @@ class GpuBackend:
             for mode in LoraMode.NONE, LoraMode.LORA, LoraMode.EXPERTS:
                 for capacity in steps.capacities(mode, tiling.SIZES, StepKind.PREFILL):
                     steps.run_idle(capacity, launch)
-        if steps.geometry.paged and steps.model.allows(FastPath.LAST_TOKENS):
+        if steps.keeps_last_tokens:
             one = steps.capacity(LoraMode.NONE, 1, StepKind.DECODE)
             steps.run_idle(replace(one, narrowed=one), launch)
 
@@ -269,7 +269,7 @@ class GpuBackend:
         """Return whether the last layer can, and should, drop all but each span's last token."""
         if logit_indices is None or spans.tokens == len(spans.counts):
             return False
-        if not (self._steps.geometry.paged and self._steps.model.allows(FastPath.LAST_TOKENS)):
+        if not self._steps.keeps_last_tokens:
             return False
         last_tokens = spans.bounds[_spans_of(logit_indices, spans) + 1] - 1
         return np.array_equal(last_tokens, logit_indices)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,6 +37,10 @@ _PROMPTS_IN_SMALL_STEP = 32
 """A small graph lists this many prefills at most, since most of its spans decode."""
 
 
+def _skip_launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
+    """Stand in for `launch` where only shapes matter, so that no kernel is compiled."""
+
+
 class Steps:
     """Runs the model over a buffer of listed work, and knows the capacity that each step needs."""
 
@@ -57,12 +62,22 @@ class Steps:
             arena, self.attentions, self._most_spans, model.task == "generate", bool(self.deltas)
         )
         self.workspace.rounds_early = any(isinstance(linear.weight, Fp8) for linear in self.linears)
-        self.geometry = self.workspace.geometry._replace(
-            fuses=model.allows(FastPath.FUSED_PRODUCT)
-            and not self.experts
-            and fused_lora.suits(self.linears, self.workspace),
-            max_narrowed=self._most_spans if readout is Readout.FIRST_TOKEN else 0,
-        )
+        may_fuse = model.allows(FastPath.FUSED_PRODUCT) and not self.experts
+        fuses = may_fuse and fused_lora.suits(self.linears, self.workspace)
+        self.geometry = self.workspace.geometry._replace(fuses=fuses)
+
+        # A class may inherit a promise to narrow that its own modules do not keep. It then gives
+        # every token, and the backend selects the rows.
+        self._narrows = True
+        if self.keeps_last_tokens:
+            self._narrows = self._model_narrows(StepKind.DECODE)
+        elif readout is Readout.FIRST_TOKEN and self._model_narrows(StepKind.PREFILL):
+            self.geometry = self.geometry._replace(max_narrowed=self._most_spans)
+
+    @property
+    def keeps_last_tokens(self) -> bool:
+        """Whether the model's last layer can drop all but each span's last token."""
+        return self._narrows and self.geometry.paged and self.model.allows(FastPath.LAST_TOKENS)
 
     def run(
         self,
@@ -71,14 +86,12 @@ class Steps:
         cudnn: Sequence[Prefix] = (),
         launch: Launch = launch,
     ) -> Tensor:
-        kernels = TritonKernels(self.workspace, capacity, buffer, cudnn, launch)
-        sections = kernels.sections
-        token_ids = self._rows.resolve(sections.token_ids, sections.rows)
-        hidden = self.model(Batch(token_ids, sections.positions, sections.token_types, kernels))
+        """Launch the model. A narrowed step returns one hidden state for each span."""
+        hidden = self._forward(TritonKernels(self.workspace, capacity, buffer, cudnn, launch))
         if capacity.narrowed and len(hidden) != capacity.narrowed.tokens:
             raise RuntimeError(
-                f"{type(self.model).__name__} does not call Batch.narrow. Take FIRST_TOKENS and "
-                "LAST_TOKENS out of its fast_paths."
+                f"{type(self.model).__name__} calls Batch.narrow in only some steps. Take "
+                "FIRST_TOKENS and LAST_TOKENS out of its fast_paths."
             )
         return hidden
 
@@ -113,6 +126,19 @@ class Steps:
             capacity,
             narrowed=self._own_capacity(unfused, min(tokens, self.geometry.max_narrowed), kind),
         )
+
+    def _forward(self, kernels: TritonKernels) -> Tensor:
+        sections = kernels.sections
+        token_ids = self._rows.resolve(sections.token_ids, sections.rows)
+        return self.model(Batch(token_ids, sections.positions, sections.token_types, kernels))
+
+    def _model_narrows(self, narrowed_kind: StepKind) -> bool:
+        """Offer to narrow an idle step from two tokens to one, and return whether the model did."""
+        two_tokens = self._own_capacity(LoraMode.NONE, 2, StepKind.PREFILL)
+        capacity = replace(two_tokens, narrowed=self._own_capacity(LoraMode.NONE, 1, narrowed_kind))
+        buffer = self.idle_buffer(capacity)
+        kernels = TritonKernels(self.workspace, capacity, buffer, launch=_skip_launch)
+        return len(self._forward(kernels)) == 1
 
     def _own_capacity(self, mode: LoraMode, tokens: int, kind: StepKind) -> Capacity:
         spans = prompts = min(tokens, self._most_spans)
