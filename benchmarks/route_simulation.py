@@ -22,7 +22,7 @@ import numpy as np
 from manylora.placement.policy import Placement
 from manylora.protocol import Adapter, AdapterRef, Request, Sampling
 from manylora.router.settings import FleetSettings
-from manylora.scheduler.plan import Evict, Pool, Upload
+from manylora.scheduler.plan import ArenaUpload, Evict, Pool
 from manylora.scheduler.scheduler import Limits, Scheduler
 
 ROOM = 64  # adapters on a replica's device
@@ -153,7 +153,7 @@ class Replica:
     def _plan(self) -> bool:
         step = self._scheduler.plan()
         for transfer in self._scheduler.residency.take_transfers():
-            if isinstance(transfer, Upload):
+            if isinstance(transfer, ArenaUpload):
                 start = self._uploads[-1][0] if self._uploads else self._clock
                 self._uploads.append(
                     (start + self._costs.adapter_load, transfer.adapter.ref.digest)

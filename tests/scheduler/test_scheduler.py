@@ -20,7 +20,7 @@ from manylora.protocol import (
     Sampling,
     Submit,
 )
-from manylora.scheduler.plan import LAST_SAMPLED, Evict, Limits, Move, Pool, Result, Upload
+from manylora.scheduler.plan import LAST_SAMPLED, ArenaUpload, Evict, Limits, Move, Pool, Result
 from manylora.scheduler.policy.queue import PATIENCE
 from manylora.scheduler.scheduler import Scheduler
 
@@ -111,7 +111,7 @@ class FakeEngine:
 
     def apply(self, transfer):
         match transfer:
-            case Upload(new, offset):
+            case ArenaUpload(new, offset):
                 assert offset + new.nbytes <= len(self.arena)
                 self.arena[offset : offset + new.nbytes] = [None] * new.nbytes
                 self.extents[new.ref.digest] = offset, new.nbytes

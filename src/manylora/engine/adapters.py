@@ -9,7 +9,7 @@ from manylora.engine.inbox import Inbox
 from manylora.errors import AdapterError, ManyloraError
 from manylora.protocol import Adapter, AdapterRef, Event, Reply, Tier, TierChanged
 from manylora.runner.runner import Runner
-from manylora.scheduler.plan import Evict, Upload
+from manylora.scheduler.plan import ArenaUpload, Evict
 from manylora.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class AdapterCommands:
         """Start the uploads, moves and evictions that must come before the next launch."""
         for transfer in self._residency.take_transfers():
             future = self._runner.apply(transfer)
-            if isinstance(transfer, Upload) and future:
+            if isinstance(transfer, ArenaUpload) and future:
                 self._inbox.when_done(future, partial(self._on_uploaded, transfer.adapter.ref))
             elif isinstance(transfer, Evict):
                 self.report_tier(transfer.digest)

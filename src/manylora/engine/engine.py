@@ -35,7 +35,7 @@ from manylora.protocol import (
 from manylora.runner.runner import Runner
 from manylora.scheduler.plan import Limits, Result
 from manylora.scheduler.scheduler import Scheduler
-from manylora.scheduler.step import Step
+from manylora.scheduler.step import ScheduledStep
 from manylora.weights.sharding import Ranks
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ _MORE_INPUTS_SECONDS = 0.05
 class _InFlight(NamedTuple):
     """A step that has been launched and not yet committed."""
 
-    step: Step
+    step: ScheduledStep
     wait: Callable[[], Result]
 
 

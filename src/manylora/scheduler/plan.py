@@ -158,7 +158,7 @@ class Result:
     """A vector that has overflowed is NaN throughout."""
 
 
-class Upload(NamedTuple):
+class ArenaUpload(NamedTuple):
     """Copy an adapter into the arena, at this offset in bytes."""
 
     adapter: Adapter
@@ -180,4 +180,4 @@ class Evict(NamedTuple):
     """Whether to drop the host's copy too."""
 
 
-Transfer = Upload | Move | Evict
+Transfer = ArenaUpload | Move | Evict

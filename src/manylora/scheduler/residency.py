@@ -10,7 +10,7 @@ from collections import Counter, OrderedDict
 from manylora.errors import AdapterError
 from manylora.protocol import Adapter
 from manylora.scheduler.arena_space import ArenaSpace, Extent
-from manylora.scheduler.plan import Evict, Move, Transfer, Upload
+from manylora.scheduler.plan import ArenaUpload, Evict, Move, Transfer
 
 
 class Residency:
@@ -192,5 +192,5 @@ class Residency:
         self._space.insert(extent)
         self.used += size
         self._held_bytes += size
-        self._transfers.append(Upload(adapter, offset))
+        self._transfers.append(ArenaUpload(adapter, offset))
         return True

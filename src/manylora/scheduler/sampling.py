@@ -11,7 +11,7 @@ import numpy as np
 
 from manylora.protocol import Sampling
 from manylora.scheduler.sequence import Sequence, TokenConstraint
-from manylora.scheduler.step import Step
+from manylora.scheduler.step import ScheduledStep
 
 _GREEDY = (0.0, 0.0, 0.0, 0.0)
 
@@ -103,7 +103,7 @@ class SamplingTable:
         self._suppressed.pop(sequence, None)
         self._rules.pop(sequence, None)
 
-    def gather(self, step: Step) -> SamplingInputs:
+    def gather(self, step: ScheduledStep) -> SamplingInputs:
         """Return a step's inputs. The step before must be committed, and no later one planned."""
         plan = step.plan
         table_rows = plan.rows[plan.ending]

@@ -29,7 +29,7 @@ from manylora.scheduler.prefetch import AdapterPrefetcher
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.sampling import SamplingInputs, SamplingTable
 from manylora.scheduler.sequence import NO_ROW, Sequence, Span, TokenConstraint
-from manylora.scheduler.step import Step, build_step
+from manylora.scheduler.step import ScheduledStep, build_step
 
 _LONG_STEP_TOKENS = 4096
 """A step of this many tokens counts as long, on a device with no measured prefill budget."""
@@ -119,7 +119,7 @@ class Scheduler:
 
     # Planning a step.
 
-    def plan(self) -> Step | None:
+    def plan(self) -> ScheduledStep | None:
         """Return the next step, which the caller must launch, or None if nothing can run.
 
         At most one earlier step may be uncommitted.
@@ -152,7 +152,7 @@ class Scheduler:
             return self._speculator.add_drafts(step)
         return step
 
-    def sampling_inputs(self, step: Step) -> SamplingInputs | None:
+    def sampling_inputs(self, step: ScheduledStep) -> SamplingInputs | None:
         """Return how to sample the step's tokens, or None if it samples none.
 
         Penalties and grammars read the tokens before, so the step before must be committed.
@@ -161,7 +161,7 @@ class Scheduler:
             return None
         return self._sampling.gather(step)
 
-    def runs_alone(self, step: Step) -> bool:
+    def runs_alone(self, step: ScheduledStep) -> bool:
         """Return whether the next step must not be planned until this one has ended.
 
         Behind a long step, a second would double a quiet tenant's wait, and planning takes little
@@ -298,13 +298,13 @@ class Scheduler:
 
     # Committing its result.
 
-    def commit(self, step: Step, result: Result) -> None:
+    def commit(self, step: ScheduledStep, result: Result) -> None:
         """Take in a step's result. A sequence that has finished since the launch is passed over."""
         self._commit_prompt_logprobs(step, result)
         self._commit_pooled(step, result)
         self._commit_tokens(step, result)
 
-    def _commit_prompt_logprobs(self, step: Step, result: Result) -> None:
+    def _commit_prompt_logprobs(self, step: ScheduledStep, result: Result) -> None:
         for sequence, logprobs in zip(step.scored, result.prompt_logprobs, strict=True):
             if sequence.finished or sequence.prompt_logprobs is None:
                 continue
@@ -312,7 +312,7 @@ class Scheduler:
             if any(math.isnan(entry.logprob) for entry in logprobs):
                 self._fail_non_finite(sequence)
 
-    def _commit_pooled(self, step: Step, result: Result) -> None:
+    def _commit_pooled(self, step: ScheduledStep, result: Result) -> None:
         for sequence, pooled in zip(step.ending, result.pooled, strict=False):
             if sequence.finished:
                 continue
@@ -321,7 +321,7 @@ class Scheduler:
             else:
                 self._fail_non_finite(sequence)
 
-    def _commit_tokens(self, step: Step, result: Result) -> None:
+    def _commit_tokens(self, step: ScheduledStep, result: Result) -> None:
         indices: Iterable[int] = range(len(result.tokens))
         if self._speculator and step.drafts:
             indices = self._speculator.verify(step, result)

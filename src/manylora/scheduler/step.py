@@ -12,7 +12,7 @@ from manylora.scheduler.sequence import Sequence, Span
 
 
 @dataclass(frozen=True)
-class Step:
+class ScheduledStep:
     """A plan, and the sequences that its result belongs to."""
 
     plan: Plan
@@ -26,7 +26,7 @@ class Step:
 
 def build_step(
     spans: list[Span], arena_offset: Callable[[str], int], changes: CacheChanges, readout: Readout
-) -> Step:
+) -> ScheduledStep:
     """Lay the spans out as one flat batch, and count their tokens as scheduled."""
     spans, groups = _order_by_adapter(spans, arena_offset)
     starts = np.array([sequence.num_scheduled for sequence, _ in spans])
@@ -69,7 +69,7 @@ def build_step(
         scorings=scorings,
         pooling=pooling,
     )
-    return Step(plan, [spans[index][0] for index in ending_spans], scored)
+    return ScheduledStep(plan, [spans[index][0] for index in ending_spans], scored)
 
 
 def _order_by_adapter(

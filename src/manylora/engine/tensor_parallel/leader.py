@@ -15,7 +15,7 @@ from manylora.errors import ManyloraError
 from manylora.protocol import Adapter, AdapterRef
 from manylora.runner.runner import Runner
 from manylora.runner.tasks.interface import Forward
-from manylora.scheduler.plan import Plan, Result, Transfer, Upload
+from manylora.scheduler.plan import ArenaUpload, Plan, Result, Transfer
 from manylora.scheduler.sampling import SamplingInputs
 
 _CAUSE_SECONDS = 2
@@ -64,7 +64,7 @@ class Leader(Runner):
 
     def apply(self, transfer: Transfer) -> Future | None:
         with self._watched():
-            if not isinstance(transfer, Upload):
+            if not isinstance(transfer, ArenaUpload):
                 self._followers.tell(transfer)
                 return super().apply(transfer)
             upload = super().apply(transfer)

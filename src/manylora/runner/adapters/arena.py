@@ -21,7 +21,7 @@ from manylora.runner.adapters.host import HostTier
 from manylora.runner.adapters.reader import PackedAdapter, Reader
 from manylora.runner.adapters.reader_process import ReaderProcess
 from manylora.runner.memory import Buffer, MemoryBudgets
-from manylora.scheduler.plan import Evict, Move, Transfer, Upload
+from manylora.scheduler.plan import ArenaUpload, Evict, Move, Transfer
 from manylora.weights.context import LoadContext
 
 _UPLOADERS = 4
@@ -152,7 +152,7 @@ class Arena:
         Moves and evictions take effect in stream order.
         """
         match transfer:
-            case Upload(adapter, offset):
+            case ArenaUpload(adapter, offset):
                 # The space may have been another adapter's in a step that is still running.
                 after = torch.cuda.current_stream().record_event() if self.tensor.is_cuda else None
                 return self._uploaders.submit(

@@ -15,7 +15,7 @@ from manylora.scheduler.cache.manager import CacheManager
 from manylora.scheduler.drafts.lookup import Drafter
 from manylora.scheduler.plan import Limits, Result
 from manylora.scheduler.sequence import Sequence
-from manylora.scheduler.step import Step
+from manylora.scheduler.step import ScheduledStep
 
 _FIRST_DRAFT_LENGTH = 3
 """A sequence's drafts start this short, and grow while they are accepted."""
@@ -41,7 +41,7 @@ class Speculator:
         self._steps_to_skip = 0
         self._num_empty_searches = 0
 
-    def add_drafts(self, step: Step) -> Step:
+    def add_drafts(self, step: ScheduledStep) -> ScheduledStep:
         """Return the step with draft tokens in it, if it only decodes and has room for them."""
         sequences = step.ending
         only_decodes = len(step.plan.token_ids) == len(sequences) and not step.plan.scorings
@@ -62,7 +62,7 @@ class Speculator:
         step.plan.cache.pages.update(self._cache.take_changes().pages)
         return _with_drafts(step, drafts)
 
-    def verify(self, step: Step, result: Result) -> Iterator[int]:
+    def verify(self, step: ScheduledStep, result: Result) -> Iterator[int]:
         """Yield the indices of the result's tokens that stand.
 
         The caller commits each before it asks for the next, since any may finish its sequence.
@@ -120,7 +120,7 @@ class Speculator:
         return draft[: stop - sequence.num_scheduled]
 
 
-def _with_drafts(step: Step, drafts: list[list[int]]) -> Step:
+def _with_drafts(step: ScheduledStep, drafts: list[list[int]]) -> ScheduledStep:
     """Return a decoding step in which each span is followed by one span for each draft token."""
     plan = step.plan
     token_ids = []
@@ -142,4 +142,5 @@ def _with_drafts(step: Step, drafts: list[list[int]]) -> Step:
         ending=spans,
         logit_indices=None,
     )
-    return Step(plan, ending, scored=[], drafts=dict(zip(step.ending, drafts, strict=True)))
+    by_sequence = dict(zip(step.ending, drafts, strict=True))
+    return ScheduledStep(plan, ending, scored=[], drafts=by_sequence)
