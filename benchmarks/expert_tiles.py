@@ -77,8 +77,11 @@ def layer(timed):
         for site, (a, b) in sides.items()
     }
     adapter = table.pack(entries, {}, 3, torch.bfloat16)[0].cuda()
-    side, card = torch.cuda.Stream(priority=-1), read_device_info(adapter.device)
-    workspace = SimpleNamespace(arena=adapter.repeat(ADAPTERS + 1), side=side, card=card)
+    workspace = SimpleNamespace(
+        arena=adapter.repeat(ADAPTERS + 1),
+        side=torch.cuda.Stream(priority=-1),
+        device_info=read_device_info(adapter.device),
+    )
     matrices = {
         "gate_up": [Dense(random(COUNT * 2 * WIDTH, HIDDEN))],
         "down": [Dense(random(COUNT * HIDDEN, WIDTH))],
