@@ -383,3 +383,8 @@ def test_ten_thousand_lines_over_two_hundred_adapters_survive_a_kill(
     assert all(results[int(each["custom_id"][1:])] == each for each in kept)
     for result in results[::1000]:
         assert gap(result, reference_model(tiny_llama, modules[result["adapter_name"]])) < 1e-4
+
+
+def test_a_line_with_a_byte_that_is_not_utf_8_keeps_its_custom_id():
+    text = line("kept", "a", prompt="cafX").encode().replace(b"X", b"\xe9")
+    assert lines.custom_id_of(text) == "kept"

@@ -1,5 +1,6 @@
 """JSON bodies: the limits on their shape, and the one place where their bytes are decoded."""
 
+import codecs
 from typing import Any
 
 import msgspec
@@ -24,9 +25,10 @@ def decode_json(data: bytes, kind: Any = Any, subject: str = "The body") -> Any:
     """Parse strict JSON in UTF-8, which has no NaN, no Infinity and no lone surrogate.
 
     Valid JSON that is not of `kind` raises msgspec.ValidationError, for the caller to explain.
+    Text that `kind` skips or keeps raw is not decoded, so the router pays little for a long prompt.
     """
     try:
-        return msgspec.json.decode(data.decode("utf-8-sig"), type=kind)
+        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=kind)
     except msgspec.ValidationError as error:
         if kind is not Any:
             raise
