@@ -102,7 +102,7 @@ class Linear(Layer):
         own_biases = []
         for site, outputs in zip(sites, self._outputs, strict=True):
             matrices.append(read_matrix(checkpoint, site, outputs, self._inputs, context))
-            whole_bias = torch.zeros(outputs.whole)
+            whole_bias = torch.zeros(outputs.whole, dtype=torch.float32, device="cpu")
             if self._has_bias:
                 whole_bias.copy_(open_tensor(checkpoint, site, "bias")[:])
             self._biases.append(whole_bias)
