@@ -15,7 +15,7 @@ def read_document(
 ) -> dict[str, Any] | None:
     """A file's JSON object. None if the file is absent or refused."""
     data = files.get(name)
-    if (data) is None:
+    if data is None:
         return None
     if len(data) > MAX_DOCUMENT_BYTES:
         diagnostics.refuse(

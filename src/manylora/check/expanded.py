@@ -58,7 +58,7 @@ def _shards(
     for key, tensor in tensors:
         shard[key] = (tensor.to(dtype) if tensor.is_floating_point() else tensor).contiguous()
         nbytes = nbytes + shard[key].nbytes
-        if (nbytes) > _SHARD_BYTES:
+        if nbytes > _SHARD_BYTES:
             yield shard
             shard = {}
             nbytes = 0

@@ -141,7 +141,7 @@ def _notes_on_peft(case: Case, references: References, tolerance: float) -> list
     task = case.base.task
     notes = []
     stored = references.as_stored
-    if (stored) is not None and (distance(task, stored, references.peft) or 0) > _NOISE:
+    if stored is not None and (distance(task, stored, references.peft) or 0) > _NOISE:
         to_base = distance(task, stored, references.base)
         result = (
             "the base model's answers"

@@ -173,7 +173,7 @@ class Server:
         if self._identity is None:
             return []
         identity = parse_identity(self._identity)
-        if (identity) is None:
+        if identity is None:
             return [f"The server says that {self._model!r} is its base model."]
         return (
             []

@@ -79,7 +79,7 @@ def main(argv: Sequence[str]) -> int:
         yield from (partial(model_or_adapter, spec) for spec in args.specs)
         for tree in map(fetcher.open, args.adapter_source):
             folders = search(tree)[0]
-            if not (folders):
+            if not folders:
                 raise NotFoundError(
                     f"No folder below {tree} has an {ADAPTER_CONFIG}. Check the address."
                 )

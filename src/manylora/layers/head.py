@@ -141,7 +141,7 @@ class Head(Layer):
         ]
         out = self._finish(base, self._bias)
         widest = max((logits.shape[1] for _, logits in changed), default=0)
-        if (widest) > self.outputs:
+        if widest > self.outputs:
             out = _resized(out, widest, -torch.inf)
         for rows, logits in changed:
             out[rows] = _resized(logits, out.shape[1], -torch.inf)

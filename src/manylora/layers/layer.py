@@ -44,7 +44,7 @@ def open_tensor(checkpoint: Checkpoint, site: Site, tensor: str) -> Any:
     if tensor == "bias" or site.kind == "norm":
         return checkpoint.open(f"{site.name}.{tensor}", (site.outputs,))
     codes = checkpoint.codes(site)
-    if (codes) is None:
+    if codes is None:
         return checkpoint.weight(site)
     return codes.values().T if site.transposed else codes.values()
 

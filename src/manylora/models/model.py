@@ -114,7 +114,7 @@ def require(config: Any, **implemented: Any) -> None:
     """Refuse a config that sets one of these options to any other value."""
     for name, value in implemented.items():
         found = getattr(config, name, None)
-        if (found) not in (None, value):
+        if found not in (None, value):
             raise ConfigError(
                 f"config.json sets {name} to {found!r}, and only {value!r} is implemented for "
                 f"{config.model_type}. Serve another model, or register an architecture that "

@@ -19,7 +19,7 @@ def read_matrix(
 ) -> Matrix:
     """This rank's share of a site's weight, as [outputs, inputs] on the device."""
     codes = checkpoint.codes(site, context.device)
-    if (codes) is not None:
+    if codes is not None:
         return share(codes, outputs, inputs, context)
     width, dim = (inputs, 1) if inputs.divided else (outputs, 0)
     weight = width.take(checkpoint.weight(site), dim ^ site.transposed, context.ranks)

@@ -21,7 +21,7 @@ def read_invocation(
 ) -> tuple[int, ...]:
     """Empty for any other LoRA."""
     tokens = settings.alora_invocation_tokens
-    if not (tokens):
+    if not tokens:
         return ()
     if base.task != "generate":
         diagnostics.refuse(

@@ -89,7 +89,7 @@ def _choose(
     loras = {}
     for path, site in sites.items():
         lora = chosen.get(path) or chosen.get(f"{path}.weight")
-        if (lora) and site.kind != "norm":
+        if lora and site.kind != "norm":
             loras[site.name] = lora._replace(
                 required=not (_is_all_linear(settings) and site.kind == "head")
             )
@@ -161,7 +161,7 @@ def _named(
 def _ending_in(names: Collection[str], paths: Collection[str]) -> set[str]:
     """Single experts make tens of thousands of paths, so each path's last part is tried first."""
     wanted = set(names)
-    if not (wanted):
+    if not wanted:
         return set()
     return {
         path

@@ -36,7 +36,7 @@ class Patterns:
             matches = {}
             for name in names:
                 left = deadline - time.thread_time()
-                if (left) <= 0:
+                if left <= 0:
                     raise TimeoutError
                 match = compiled.match(name, timeout=left, concurrent=True)
                 if match:

@@ -78,7 +78,7 @@ def _highest_tokens(
 ) -> Iterator[tuple[str, str, object]]:
     """The file, the text and the id of each added token, and of the last of the others."""
     data = files.get("tokenizer.json")
-    if (data) is None:
+    if data is None:
         for token, index in (read_document(files, "added_tokens.json", diagnostics) or {}).items():
             yield "added_tokens.json", token, index
         return

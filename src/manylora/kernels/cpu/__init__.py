@@ -56,7 +56,7 @@ class CpuKernels:
                 found = index[tokens].long()
                 own[found >= 0] = replaced[found[found >= 0]] * weights.adds_adapter
             scale = adapter.tensor(site, Field.SCALE, width)
-            if (scale) is not None:
+            if scale is not None:
                 own *= scale
             a = adapter.tensor(site, Field.A, entry[Field.SIZE], entry[Field.RANK])
             b = adapter.tensor(site, Field.B, entry[Field.RANK], width)
@@ -70,10 +70,10 @@ class CpuKernels:
         for site, width in enumerate(weights.widths, weights.site):
             for adapter, rows in self._extras:
                 scale = adapter.tensor(site, Field.SCALE, width)
-                if (scale) is not None:
+                if scale is not None:
                     y[rows, column : column + width] *= scale
                 bias = adapter.tensor(site, Field.BIAS, width)
-                if (bias) is not None:
+                if bias is not None:
                     y[rows, column : column + width] += bias
             column += width
         for run in self._runs:

@@ -133,7 +133,7 @@ class Attender:
         device: torch.device,
     ) -> Tensor:
         name = (index, queries.start)
-        if (name) not in self._masks:
+        if name not in self._masks:
             at = self._prefills[index].positions[None, None, queries, None]
             others = torch.arange(keys.start, keys.stop)
             window = keys.stop if weights.window is None else weights.window

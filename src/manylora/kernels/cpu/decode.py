@@ -41,7 +41,7 @@ class DecodeBatch:
     def attend(self, query: Tensor, weights: AttentionWeights, out: Tensor) -> None:
         assert weights.cache is not None
         shape = (weights.heads, weights.kv_heads)
-        if (shape) not in self._readings:
+        if shape not in self._readings:
             self._readings[shape] = self._plan(*shape)
         reading = self._readings[shape]
         size = weights.head_size

@@ -91,7 +91,7 @@ def _add_lora(
     adapter: Resident, site: int, experts: int, used: list[tuple[int, slice]], x: Tensor, y: Tensor
 ) -> None:
     index = adapter.tensor(site, Field.INDEX, experts, 3)
-    if (index) is None:
+    if index is None:
         return
     entry = adapter.entry(site)
     slices = index.tolist()

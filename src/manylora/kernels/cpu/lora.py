@@ -101,7 +101,7 @@ def _describe(run: list[tuple[Resident, slice]]) -> AdapterRun:
 def add_lora(run: AdapterRun, first_site: int, widths: Sequence[int], x: Tensor, y: Tensor) -> None:
     """Add the run's update to y, whose columns belong to one site after another."""
     stacks = run.stacks.get(first_site)
-    if (stacks) is None:
+    if stacks is None:
         stacks = run.stacks[first_site] = list(_stacks(run, first_site, widths, x.shape[1]))
     if not stacks:
         return

@@ -23,7 +23,7 @@ def own_pad_id(files: Files, base_files: Files, base_id: int | None) -> int | No
         return base_id
     for folder in files, base_files:
         found = find_token(folder, token)
-        if (found) is not None:
+        if found is not None:
             return found
     raise RecipeError(
         f"The tokenizer's pad token is {token!r:.100}, whose id is unknown. Save the model's "

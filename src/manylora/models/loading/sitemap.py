@@ -96,7 +96,7 @@ class SiteMap:
             index, layer, part = self._places[name]
             entries[index] = entry = layer.pack(part, change)
             kind = self.sites[name].kind
-            if (kind) == "linear":
+            if kind == "linear":
                 rank = max(rank, cast(int, entry.get(Field.RANK, 0)))
             extras |= kind not in ("head", "experts") and (
                 kind != "linear" or not entry.keys() <= _PLAIN_LORA

@@ -48,7 +48,7 @@ def find_label_tokens(
     )
     # Such a checkpoint has its own head.
     words = fields.get("classifier_from_token")
-    if (words) is None or converted:
+    if words is None or converted:
         return read_logit_score(folder_files(folder))
     method = fields.get("method") or (
         "from_2_way_softmax" if fields.get("is_original_qwen3_reranker") else None

@@ -111,7 +111,7 @@ def describes_embedder(folder: Path) -> bool:
 def read_json(files: Files, name: str, kind: type = dict) -> Any:
     """Empty if there is no such file."""
     data = files(name)
-    if (data) is None:
+    if data is None:
         return kind()
     try:
         value = json.loads(data)
@@ -217,7 +217,7 @@ def _pooling(config: Mapping[str, Any], path: str, width: int) -> Recipe:
     if unknown:
         raise RecipeError(f"{path} has the pooling mode {unknown[0]!r}. Known: {', '.join(MODES)}.")
     stated = config.get("embedding_dimension", config.get("word_embedding_dimension", width))
-    if (stated) != width:
+    if stated != width:
         raise RecipeError(
             f"{path} pools a width of {stated!r}, but the model's is {width}. Is it for another "
             "base?"

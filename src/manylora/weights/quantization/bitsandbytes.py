@@ -67,7 +67,7 @@ def _is_skipped_by_default(site: Site) -> bool:
 def _read(module: Module) -> QuantizedMatrix:
     for kind in "nf4", "fp4":
         described = module.read(f"weight.quant_state.bitsandbytes__{kind}")
-        if (described) is not None:
+        if described is not None:
             break
     else:
         raise module.damaged("it has neither a floating-point weight nor a weight.quant_state")
