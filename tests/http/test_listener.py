@@ -15,7 +15,7 @@ from starlette.responses import Response, StreamingResponse
 from manylora.errors import ConfigError
 from manylora.http.bodies import MAX_NESTING, shape_problem
 from manylora.http.identity import format_identity, parse_identity
-from manylora.http.listener import MAX_HEAD_BYTES, Listener
+from manylora.http.listener import MAX_HEAD_BYTES, HttpListener
 from manylora.http.settings import HttpSettings
 
 
@@ -25,7 +25,7 @@ async def echo(scope, receive, send):
 
 @contextlib.asynccontextmanager
 async def listening(app=echo, **settings):
-    listener = Listener(HttpSettings(port=0, **settings))
+    listener = HttpListener(HttpSettings(port=0, **settings))
     serving = asyncio.create_task(listener.serve(app))
     await asyncio.sleep(0)
     try:
@@ -219,9 +219,9 @@ async def test_only_listed_origins_pass_a_preflight():
 async def test_a_taken_port_and_a_missing_certificate_are_named(tmp_path):
     async with listening() as client:
         with pytest.raises(ConfigError, match=f"{client.base_url.port}.*in use"):
-            Listener(HttpSettings(port=client.base_url.port))
+            HttpListener(HttpSettings(port=client.base_url.port))
     with pytest.raises(ConfigError, match=r"absent\.pem"):
-        Listener(HttpSettings(port=0, ssl_certfile=str(tmp_path / "absent.pem")))
+        HttpListener(HttpSettings(port=0, ssl_certfile=str(tmp_path / "absent.pem")))
 
 
 def settings_from(*words):

@@ -19,7 +19,7 @@ from manylora.api.async_llm import AsyncLLM
 from manylora.config.args import AsyncEngineArgs
 from manylora.engine.thread import ThreadChannel
 from manylora.http.identity import ADAPTER_HEADER
-from manylora.http.listener import Listener
+from manylora.http.listener import HttpListener
 from manylora.http.settings import HttpSettings
 from manylora.server import lifecycle as replica
 from manylora.server.metrics.engine import Metrics
@@ -38,7 +38,7 @@ DOCUMENTS = [
 @contextlib.asynccontextmanager
 async def in_process(model, adapters):
     """The whole server, with its engine on a thread, which spares two processes' imports."""
-    metrics, listener = Metrics(), Listener(HttpSettings(port=0))
+    metrics, listener = Metrics(), HttpListener(HttpSettings(port=0))
     args = AsyncEngineArgs(model, dtype="float32", served_model_name="base")
     engine = AsyncLLM.from_engine_args(args, observer=metrics, channel=ThreadChannel)
     for name, folder in adapters.items():

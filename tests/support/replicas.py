@@ -11,9 +11,9 @@ import time
 import aiohttp
 from aiohttp import web
 
-from manylora.http.listener import Listener
+from manylora.http.listener import HttpListener
 from manylora.http.settings import HttpSettings
-from manylora.router.app import Router
+from manylora.router.app import RouterApp
 from manylora.router.fleet import Fleet
 from manylora.router.settings import FleetSettings
 
@@ -254,9 +254,13 @@ async def fleet_of(replicas, **settings):
 
 @contextlib.asynccontextmanager
 async def router_for(replicas, keys=(), tenants=None, **settings):
-    listener = Listener(HttpSettings(port=0, api_keys=keys, tenants=tenants, shutdown_timeout=1))
+    listener = HttpListener(
+        HttpSettings(port=0, api_keys=keys, tenants=tenants, shutdown_timeout=1)
+    )
     async with fleet_of(replicas, **settings) as fleet:
-        serving = asyncio.create_task(listener.serve(Router(fleet, guarded=bool(keys or tenants))))
+        serving = asyncio.create_task(
+            listener.serve(RouterApp(fleet, guarded=bool(keys or tenants)))
+        )
         await asyncio.sleep(0)
         try:
             async with aiohttp.ClientSession(

@@ -22,7 +22,7 @@ _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _MEDIA = re.compile("image|video|audio|file|document")
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: Any
     id: Any = None
@@ -42,7 +42,7 @@ class Message:
     role: str
     content: Content = None
     reasoning: str = ""
-    calls: Sequence[Call] = ()
+    calls: Sequence[ToolCall] = ()
     call_id: Any = None
     """The call that this message is the result of."""
     others: Mapping[str, Any] = field(default_factory=dict)
@@ -173,7 +173,7 @@ def _read_message(message: Any, origin: str) -> Message:
     )
 
 
-def _read_call(call: Any, origin: str) -> Call:
+def _read_call(call: Any, origin: str) -> ToolCall:
     """OpenAI sends arguments as a JSON string, and templates expect an object."""
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping):
@@ -183,7 +183,7 @@ def _read_call(call: Any, origin: str) -> Call:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         arguments = read_arguments(arguments)
-    return Call(function.get("name", ""), arguments, _read_id(call.get("id"), origin), call)
+    return ToolCall(function.get("name", ""), arguments, _read_id(call.get("id"), origin), call)
 
 
 def _read_id(call_id: Any, origin: str) -> Any:

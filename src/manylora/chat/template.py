@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from manylora.chat import omissions
-from manylora.chat.conversation import Call, Content, Conversation, Message, Object, text_part
+from manylora.chat.conversation import Content, Conversation, Message, Object, ToolCall, text_part
 from manylora.errors import ConfigError, RequestError
 from manylora.text.tokenizer import Tokenizer
 
@@ -149,7 +149,7 @@ class Template:
         elif turn == "tool":
             message = _RESULT
         elif turn in ("call", "calls", "text and call", "thought, text and call"):
-            calls = [Call("look", self._arguments, _ID)] * (2 if turn == "calls" else 1)
+            calls = [ToolCall("look", self._arguments, _ID)] * (2 if turn == "calls" else 1)
             content = "text" if "text" in turn else next(iter(self.empty_contents), "")
             message = Message("assistant", content, "thought" if "thought" in turn else "", calls)
         else:
@@ -157,7 +157,7 @@ class Template:
         return _as_parts(message) if self.needs_parts else message
 
     def _shows_call(self, content: Content, arguments: Any) -> bool:
-        call = Message("assistant", content, calls=[Call("look", arguments, _ID)])
+        call = Message("assistant", content, calls=[ToolCall("look", arguments, _ID)])
         text = self._try([self._sample("user"), call]) or ""
         if _ARGUMENTS["key"] not in text:
             return False

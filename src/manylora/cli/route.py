@@ -15,11 +15,11 @@ from manylora.cli.logs import log_to_stderr
 from manylora.config.flags import parse_size
 from manylora.config.parser import FlexibleArgumentParser
 from manylora.errors import ConfigError
-from manylora.http.listener import Listener
+from manylora.http.listener import HttpListener
 from manylora.http.settings import HttpSettings
-from manylora.router.app import Router
+from manylora.router.app import RouterApp
 from manylora.router.discovery import sources as discovery
-from manylora.router.discovery.kubernetes import POOL_GROUPS, Cluster, Selection
+from manylora.router.discovery.kubernetes import POOL_GROUPS, KubernetesClient, Selection
 from manylora.router.fleet import Fleet
 from manylora.router.settings import FleetSettings, PickerSettings
 
@@ -62,7 +62,7 @@ async def _run(
     settings: FleetSettings,
     picker: PickerSettings | None,
 ) -> None:
-    listener = Listener(http)
+    listener = HttpListener(http)
 
     def stop_on_failure(task: asyncio.Task[None]) -> None:
         if not task.cancelled() and task.exception():
@@ -75,7 +75,7 @@ async def _run(
         following.add_done_callback(stop_on_failure)
         if picker is not None:
             await stack.enter_async_context(_import_picker()(fleet, http, picker))
-        await listener.serve(Router(fleet, guarded=http.checks_keys, relays=picker is None))
+        await listener.serve(RouterApp(fleet, guarded=http.checks_keys, relays=picker is None))
         if following.done():
             following.result()
 
@@ -120,7 +120,7 @@ def _sources(args: argparse.Namespace) -> list[discovery.Source]:
     if bool(args.endpoint_selector) != bool(args.endpoint_target_ports):
         raise ConfigError("--endpoint-selector and --endpoint-target-ports go together. Give both.")
     if args.pool_name or args.endpoint_selector:
-        cluster = Cluster(args.kube_api, args.kube_credentials, args.pool_namespace)
+        cluster = KubernetesClient(args.kube_api, args.kube_credentials, args.pool_namespace)
         if args.pool_name:
             sources.append(cluster.pool(args.pool_name, args.pool_group))
         if args.endpoint_selector:

@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> int:
     modules = lora_modules(args.lora_modules or ())
 
     # Imported here so that --help and mistakes in the flags answer at once.
-    from manylora.http.listener import Listener
+    from manylora.http.listener import HttpListener
     from manylora.server.lifecycle import run
 
     updating = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in (
@@ -40,7 +40,7 @@ def main(argv: Sequence[str]) -> int:
     )
     run(
         AsyncEngineArgs.from_cli_args(args),
-        Listener(HttpSettings.from_flags(args)),
+        HttpListener(HttpSettings.from_flags(args)),
         modules,
         allow_runtime_lora=updating if args.allow_runtime_lora is None else args.allow_runtime_lora,
         **answer_options(args),

@@ -34,7 +34,7 @@ _KEEP_ALIVE_SECONDS = 75
 logger = logging.getLogger(__name__)
 
 
-class Listener:
+class HttpListener:
     """Takes the port and reads its files at once, so that a mistake shows before a model loads."""
 
     def __init__(self, settings: HttpSettings) -> None:

@@ -41,7 +41,7 @@ _OWN_PAGE_PATHS = ("/", "/page.js")
 _TO_EVERY_REPLICA = (FanOut.BROADCAST, FanOut.ROLLOUT)
 
 
-class Router:
+class RouterApp:
     """An ASGI app for the guard to wrap.
 
     A router that checks keys itself (`guarded`) calls replicas with their own key. One that does

@@ -60,7 +60,7 @@ _ERROR_RESPONSES: dict[int | str, Any] = {
 
 
 def create_app(service: Service) -> FastAPI:
-    """The app expects to run behind `Guard`, as `Listener.serve` arranges."""
+    """The app expects to run behind `Guard`, as `HttpListener.serve` arranges."""
     # FastAPI's documentation pages fetch their scripts from outside.
     app = FastAPI(title="manylora", version=__version__, docs_url=None, redoc_url=None)
     app.state.service = service

@@ -14,7 +14,7 @@ from manylora.api.async_llm import AsyncLLM
 from manylora.config.args import AsyncEngineArgs
 from manylora.engine.channel import ChannelFactory
 from manylora.errors import ConfigError, EngineDeadError, ManyloraError
-from manylora.http.listener import Listener
+from manylora.http.listener import HttpListener
 from manylora.server.app import create_app
 from manylora.server.metrics.engine import Metrics
 from manylora.server.service import Service
@@ -39,7 +39,7 @@ the cause.
 
 def run(
     args: AsyncEngineArgs,
-    listener: Listener,
+    listener: HttpListener,
     modules: Mapping[str, tuple[str, bool]],
     channel: ChannelFactory | None = None,
     **options: Any,
@@ -59,7 +59,7 @@ def run(
 
 
 async def serve(
-    service: Service, listener: Listener, modules: Mapping[str, tuple[str, bool]]
+    service: Service, listener: HttpListener, modules: Mapping[str, tuple[str, bool]]
 ) -> None:
     engine = service.engine
     engine.catalog.on_load = service.metrics.adapters.on_load
@@ -104,7 +104,7 @@ async def _load(engine: AsyncLLM, name: str, path: str, pinned: bool) -> None:
         raise ConfigError(f"cannot load {name}={path}: {error}") from None
 
 
-async def _stop_after_death(engine: AsyncLLM, listener: Listener) -> None:
+async def _stop_after_death(engine: AsyncLLM, listener: HttpListener) -> None:
     death = await engine.wait_dead()
     engine.fail_requests(death)  # those that a pause holds, too
     engine.catalog.fail_downloads(death)

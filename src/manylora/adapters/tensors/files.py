@@ -49,7 +49,7 @@ class _UnreadableError(Exception):
     pass
 
 
-class _Span(NamedTuple):
+class _StoredTensor(NamedTuple):
     """Where a tensor lies in a safetensors file."""
 
     key: str
@@ -140,7 +140,7 @@ def _view_safetensors(data: bytes) -> tuple[dict[str, Tensor], list[Tensor]]:
     return tensors, runs
 
 
-def _read_header(data: bytes) -> list[_Span]:
+def _read_header(data: bytes) -> list[_StoredTensor]:
     """In the order of the file, which they fill exactly."""
     start = 8 + int.from_bytes(data[:8], "little")
     if start > min(len(data), MAX_DOCUMENT_BYTES):
@@ -157,7 +157,7 @@ def _read_header(data: bytes) -> list[_Span]:
             raise ValueError(f"the offsets of {key[:200]} do not fit its shape")
         if end > len(data):
             raise ValueError(f"it ends at byte {len(data)}, before the end of {key[:200]}")
-        spans.append(_Span(key, dtype, shape, position, end))
+        spans.append(_StoredTensor(key, dtype, shape, position, end))
         position = end
     if position != len(data):
         raise ValueError(f"{len(data) - position} bytes follow its last tensor")

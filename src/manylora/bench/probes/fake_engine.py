@@ -83,7 +83,7 @@ class _FakeChannel:
 
 def _main() -> None:
     from manylora.config.args import AsyncEngineArgs
-    from manylora.http.listener import Listener
+    from manylora.http.listener import HttpListener
     from manylora.http.settings import HttpSettings
     from manylora.server import lifecycle
 
@@ -104,7 +104,9 @@ def _main() -> None:
         return _FakeChannel(server_end, deliver)
 
     engine_args = AsyncEngineArgs(MODEL, load_format="dummy", disable_log_stats=True)
-    lifecycle.run(engine_args, Listener(HttpSettings.from_flags(args)), {}, channel=open_channel)
+    lifecycle.run(
+        engine_args, HttpListener(HttpSettings.from_flags(args)), {}, channel=open_channel
+    )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from manylora.models.families.llama import Llama, Traits
 _STEEPNESS = 1.702
 
 
-class Mixture(nn.Module):
+class GptOssMixture(nn.Module):
     def __init__(self, config: Any, traits: Traits, layer: int) -> None:
         super().__init__()
         hidden = config.hidden_size
@@ -48,7 +48,7 @@ class GptOss(Llama):
             output_bias=bias,
             sliding_window=window,
             sinks=True,
-            mlp=Mixture,
+            mlp=GptOssMixture,
         )
 
     def rename(self, key: str) -> str | None:

@@ -48,7 +48,7 @@ class RecipeError(ValueError):
     """The caller knows whose files these are, and so which error to raise."""
 
 
-class Step(NamedTuple):
+class RecipeStep(NamedTuple):
     kind: Literal["dense", "layer_norm", "normalize"]
     name: str = ""
     """Its tensors are NAME.weight, NAME.bias and NAME.residual."""
@@ -81,7 +81,7 @@ class Recipe:
     modes: tuple[str, ...]
     """Their results are joined."""
     include_prompt: bool = True
-    steps: tuple[Step, ...] = ()
+    steps: tuple[RecipeStep, ...] = ()
     own_tensors: bool = False
     """The steps' tensors are the adapter's, not the base's."""
     dimensions: int = 0
@@ -229,7 +229,7 @@ def _pooling(config: Mapping[str, Any], path: str, width: int) -> Recipe:
     )
 
 
-def _step(files: Files, kind: str, path: str, width: int) -> tuple[Step, dict[str, Tensor]]:
+def _step(files: Files, kind: str, path: str, width: int) -> tuple[RecipeStep, dict[str, Tensor]]:
     if kind not in ("Dense", "LayerNorm", "Normalize"):
         raise RecipeError(
             f"modules.json has {kind} after Pooling; only Dense, LayerNorm and Normalize are "
@@ -239,15 +239,15 @@ def _step(files: Files, kind: str, path: str, width: int) -> tuple[Step, dict[st
     dense = "in_features", "out_features", "bias", "activation_function", "use_residual"
     check_known(config, path, *{"Dense": dense, "LayerNorm": ("dimension",)}.get(kind, ()))
     if kind == "Normalize":
-        return Step("normalize"), {}
+        return RecipeStep("normalize"), {}
     if kind == "LayerNorm":
         shapes = {"weight": ("norm.weight", [width]), "bias": ("norm.bias", [width])}
-        return Step("layer_norm", path), _tensors(files, path, shapes)
+        return RecipeStep("layer_norm", path), _tensors(files, path, shapes)
     outputs: Any = config.get("out_features")
     activation = _torch_class(
         config.get("activation_function", "torch.nn.Tanh"), tuple(ACTIVATIONS), path
     )
-    step = Step("dense", path, activation, bool(config.get("bias", True)))
+    step = RecipeStep("dense", path, activation, bool(config.get("bias", True)))
     shapes = {"weight": ("linear.weight", [outputs, width])}
     if step.bias:
         shapes["bias"] = "linear.bias", [outputs]

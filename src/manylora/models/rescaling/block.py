@@ -45,7 +45,7 @@ class _Link(NamedTuple):
     inputs: Tensor
 
 
-class Block:
+class BlockScales:
     """Recovers one block's scales, or raises MismatchError.
 
     `inputs` and `outputs` hold them by site, as [experts or 1, channels].

@@ -25,7 +25,7 @@ from manylora.errors import SourceError
 from manylora.kernels.formats import QuantizedMatrix
 from manylora.models.loading.spec import read_model_spec
 from manylora.models.rescaling import served
-from manylora.models.rescaling.block import Block
+from manylora.models.rescaling.block import BlockScales
 from manylora.models.rescaling.fit import fit_rows, is_cast_of, spread
 from manylora.models.rescaling.original import MismatchError, Original
 from manylora.sources.comparisons import Comparison
@@ -74,7 +74,7 @@ def _compare(config: EngineConfig, name: str, tree: Tree) -> Comparison:
     try:
         with checkpoint.many_reads(), ThreadPoolExecutor(_THREADS) as pool:
             for block in pool.map(
-                partial(Block, checkpoint=checkpoint, original=original), blocks.values()
+                partial(BlockScales, checkpoint=checkpoint, original=original), blocks.values()
             ):
                 inputs |= block.inputs
                 outputs |= block.outputs

@@ -34,7 +34,7 @@ class Selection(NamedTuple):
     ports: tuple[int, ...]
 
 
-class Cluster:
+class KubernetesClient:
     """One namespace of an API server.
 
     `credentials` is a folder like a pod's: token, ca.crt, namespace.

@@ -13,7 +13,7 @@ from manylora.errors import ManyloraError
 from manylora.http.admission import Gate
 from manylora.http.errors import ErrorResponse, error_response, response_for
 from manylora.http.settings import HttpSettings
-from manylora.router.app import Router
+from manylora.router.app import RouterApp
 from manylora.router.envoy import ext_proc
 from manylora.router.envoy.ext_proc import ProcessingResponse
 from manylora.router.fleet import Allowed, Assignment, Fleet
@@ -37,7 +37,7 @@ class Picker:
         self.fleet = fleet
         self.http = http
         self.fallbacks = fallbacks
-        self.router = Router(fleet, guarded=http.checks_keys)
+        self.router = RouterApp(fleet, guarded=http.checks_keys)
         self.gate = Gate(http)
 
     async def process(self, messages: AsyncIterator[Any], context: Any) -> AsyncIterator[Any]:

@@ -11,7 +11,7 @@ from manylora.kernels.interface import Group, Mix, Spans
 from manylora.kernels.table import Resident
 from manylora.layers import Head
 from manylora.models import Model
-from manylora.models.pooling.recipe import ACTIVATIONS, Recipe, Step
+from manylora.models.pooling.recipe import ACTIVATIONS, Recipe, RecipeStep
 from manylora.protocol import Pooling
 from manylora.runner.copies import download, upload
 from manylora.runner.tasks.pooling.activation import finish_vectors
@@ -167,7 +167,7 @@ def _last_indices(spans: Spans, token_ids: np.ndarray, recipes: Sequence[Recipe]
     return indices
 
 
-def _apply_step(step: Step, x: Tensor, get_tensor: Callable[[str], Tensor]) -> Tensor:
+def _apply_step(step: RecipeStep, x: Tensor, get_tensor: Callable[[str], Tensor]) -> Tensor:
     """Apply one of the sentence-transformers modules that follow pooling."""
     if step.kind == "normalize":
         return F.normalize(x)

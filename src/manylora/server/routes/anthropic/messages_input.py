@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from manylora.chat.conversation import (
-    Call,
     Content,
     Conversation,
     Message,
+    ToolCall,
     read_content,
     read_part,
     text_part,
@@ -206,7 +206,7 @@ def _messages(message: Object, origin: str, references: _ToolReferences) -> Iter
             case "tool_use":
                 call_id = member(block, "id", str, "messages")
                 name = member(block, "name", str, "messages")
-                calls.append(Call(name, member(block, "input", dict, "messages"), call_id))
+                calls.append(ToolCall(name, member(block, "input", dict, "messages"), call_id))
             case "tool_result":
                 call_id = member(block, "tool_use_id", str, "messages")
                 results.append(

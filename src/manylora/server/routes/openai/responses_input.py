@@ -10,9 +10,9 @@ from pydantic import Field
 
 from manylora.chat.conversation import (
     INVALID_JSON,
-    Call,
     Conversation,
     Message,
+    ToolCall,
     joined,
     read_arguments,
     read_content,
@@ -155,15 +155,15 @@ def _message(item: Object, origin: str, toolbox: Toolbox) -> Message:
             )
 
 
-def _call(item: Object) -> Call:
+def _call(item: Object) -> ToolCall:
     call_id = member(item, "call_id", str, "input")
     if item["type"] == "tool_search_call":
-        return Call(SEARCH, member(item, "arguments", dict, "input"), call_id)
+        return ToolCall(SEARCH, member(item, "arguments", dict, "input"), call_id)
     name = flat_name(item.get("namespace"), member(item, "name", str, "input"))
     if item["type"] == "custom_tool_call":
-        return Call(name, {CUSTOM_INPUT: member(item, "input", str, "input")}, call_id)
+        return ToolCall(name, {CUSTOM_INPUT: member(item, "input", str, "input")}, call_id)
     text = member(item, "arguments", str, "input")
     arguments = read_arguments(text)
     if not isinstance(arguments, dict):
         arguments = {INVALID_JSON: text}
-    return Call(name, arguments, call_id)
+    return ToolCall(name, arguments, call_id)
