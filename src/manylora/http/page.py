@@ -1,5 +1,6 @@
 """The files of the status pages. The router has its own page, and shares the rest."""
 
+from functools import cache
 from importlib.resources import files
 from pathlib import PurePosixPath
 
@@ -18,5 +19,10 @@ _HEADERS = {
 def page_response(path: str, package: str = "manylora.http") -> Response:
     """Answer with a file of the package's `static` folder. `path` is from the table of routes."""
     name = path.removeprefix("/") or "index.html"
-    content = (files(package) / "static" / name).read_bytes()
+    content = _read_file(package, name)
     return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES[PurePosixPath(name).suffix])
+
+
+@cache
+def _read_file(package: str, name: str) -> bytes:
+    return (files(package) / "static" / name).read_bytes()
