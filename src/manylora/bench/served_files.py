@@ -58,11 +58,14 @@ def prepare(name: str, scratch: Path, device: str, dtype: str) -> Files:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if name not in SHAPES:
                 return _write(name, scratch, device, dtype)
-            if not (note.exists() and (files := Files(**json.loads(note.read_text()))).exist):
-                files = _write(name, scratch, device, dtype)
-                draft = note.with_suffix(".draft")
-                draft.write_text(json.dumps(files._asdict()))
-                draft.replace(note)
+            if note.exists():
+                files = Files(**json.loads(note.read_text()))
+                if files.exist:
+                    return files
+            files = _write(name, scratch, device, dtype)
+            draft = note.with_suffix(".draft")
+            draft.write_text(json.dumps(files._asdict()))
+            draft.replace(note)
             return files
     except OSError as error:
         raise ConfigError(

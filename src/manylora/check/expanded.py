@@ -32,7 +32,8 @@ def expand_base(case: Case, folder: Path, dtype: torch.dtype) -> Case:
     folder.mkdir()
     index: dict[str, str] = {}
     for number, shard in enumerate(_shards(_tensors(case), dtype)):
-        save_file(shard, folder / (name := f"expanded-{number}.safetensors"), {"format": "pt"})
+        name = f"expanded-{number}.safetensors"
+        save_file(shard, folder / name, {"format": "pt"})
         index |= dict.fromkeys(shard, name)
     (folder / "model.safetensors.index.json").write_text(
         json.dumps({"metadata": {}, "weight_map": index})

@@ -72,7 +72,8 @@ def ask_engine(case: Case, probes: Probes) -> Measured:
     answers = []
     for result in results:
         [output] = result.outputs
-        sequences.append(tokens := [*result.prompt_token_ids, *output.token_ids])
+        tokens = [*result.prompt_token_ids, *output.token_ids]
+        sequences.append(tokens)
         positions = [*(result.prompt_logprobs or ()), *(output.logprobs or ())]
         answers.append(
             np.array([at[token].logprob for token, at in zip(tokens, positions, strict=True) if at])

@@ -146,7 +146,8 @@ class FileCheckpoint:
                     name = rename(key)
                     if name:
                         self._places[name] = path, key
-                        if (tensor := file.get_slice(key)).get_dtype() in _FLOATS:
+                        tensor = file.get_slice(key)
+                        if tensor.get_dtype() in _FLOATS:
                             self._floats[name] = tuple(tensor.get_shape())
         self._unread = set(self._places)
         self._kept: dict[Path, Any] | None = None
@@ -228,9 +229,11 @@ def _open(path: Path) -> Any:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").exists():
+    single = folder / "model.safetensors"
+    if single.exists():
         return [single]
-    if (index := folder / "model.safetensors.index.json").exists():
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
         try:
             return [
                 folder / name

@@ -39,7 +39,8 @@ class Ranks:
 
     def least(self, value: int, device: torch.device) -> int:
         if self.size > 1:
-            dist.all_reduce(values := torch.tensor([value], device=device), dist.ReduceOp.MIN)
+            values = torch.tensor([value], device=device)
+            dist.all_reduce(values, dist.ReduceOp.MIN)
             return int(values)
         return value
 
@@ -143,7 +144,8 @@ class Heads:
                 "it."
             )
         group = self.count // self.kv_count
-        owner, copy = divmod(ranks.rank, copies := max(1, ranks.size // self.kv_count))
+        copies = max(1, ranks.size // self.kv_count)
+        owner, copy = divmod(ranks.rank, copies)
         kv_heads = math.ceil(self.kv_count / ranks.size)
         heads = kv_heads * math.ceil(group / copies)
         kv_start = owner * kv_heads

@@ -356,7 +356,8 @@ def _read_modules(
         shape = layer.shape(name)
         stack = 0 if "{}" in kind else layer.count
         for expert, lora in sorted(by_layer[layer.path].items()):
-            unexplained.discard(module := kind.format(expert))
+            module = kind.format(expert)
+            unexplained.discard(module)
             if module not in layer.pairs:
                 diagnostics.refuse(layer.path + module, f"{_MISSING} {DAMAGED}")
             elif _fits(pair := layer.pairs[module], lora.rank, shape, stack, diagnostics):

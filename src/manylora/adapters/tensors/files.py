@@ -121,7 +121,8 @@ def _view_safetensors(data: bytes) -> tuple[dict[str, Tensor], list[Tensor]]:
         for dtype, group in itertools.groupby(spans, lambda span: span.dtype):
             neighbours = list(group)
             first = neighbours[0].start
-            runs.append(run := _view(memory[first : neighbours[-1].end], first, dtype))
+            run = _view(memory[first : neighbours[-1].end], first, dtype)
+            runs.append(run)
             for key, _, shape, start, _ in neighbours:
                 tensors[key] = run.as_strided(
                     shape, strides(shape), (start - first) // dtype.itemsize

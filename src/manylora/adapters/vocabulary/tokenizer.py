@@ -26,7 +26,9 @@ Files = Callable[[str], bytes | None]
 def declared_pad(files: Files) -> str | None:
     for name in "tokenizer_config.json", "special_tokens_map.json":
         token = _object(files(name)).get("pad_token")
-        if isinstance(token := token.get("content") if isinstance(token, dict) else token, str):
+        if isinstance(token, dict):
+            token = token.get("content")
+        if isinstance(token, str):
             return token
     return None
 
@@ -95,7 +97,8 @@ def _highest_tokens(
             )
     # The vocabulary is written in the order of its ids, just before the merges or the end of the
     # file.
-    end = merges.start() if (merges := _MERGES.search(data)) else len(data)
+    merges = _MERGES.search(data)
+    end = merges.start() if merges else len(data)
     last = _LAST_ID.search(data[max(end - 100, 0) : end])
     if last:
         yield "tokenizer.json", "the vocabulary's last token", int(last[1])

@@ -1,4 +1,9 @@
-"""The systems under test. Each is imported only in its own process."""
+"""The systems under test, which are timed in one of two ways.
+
+A `System` runs a whole batch in one blocking call, in a process of its own, which alone imports it.
+That is all that PEFT and sentence-transformers can do. A served system (`served.py`) is a `Send`:
+it streams one request, so that a client can time each token.
+"""
 
 import os
 import sys

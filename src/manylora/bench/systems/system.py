@@ -1,4 +1,4 @@
-"""What every system under test has in common: fresh random inputs, made before the clock starts."""
+"""What the systems of an offline run have in common: random inputs, made before the clock starts."""
 
 from functools import cached_property
 from typing import Any

@@ -13,7 +13,8 @@ def sample(logits: Tensor, settings: Tensor) -> Tensor:
     """
     peak, tokens = logits.max(1)
     usable = peak.isfinite()
-    if len(rows := torch.nonzero((settings[:, 0] > 0) & usable)[:, 0]):
+    rows = torch.nonzero((settings[:, 0] > 0) & usable)[:, 0]
+    if len(rows):
         temperature, top_k, top_p, min_p, draw, lowest = settings[rows].split(1, 1)
         mass = ((logits[rows] - peak[rows, None]) / temperature).exp()
         mass *= mass >= min_p

@@ -177,7 +177,8 @@ def check_borrowed(
     theirs = CONFIG_MAPPING[str(family.model_type)]()
     known = {*theirs.to_dict(), *theirs.attribute_map, *_WITHOUT_DEFAULT}
     settings = defaults | dict(fields)
-    if isinstance(text := settings.get("text_config"), dict):
+    text = settings.get("text_config")
+    if isinstance(text, dict):
         settings = text
     ignored = [
         name
@@ -224,7 +225,8 @@ def choose_length(model: Model, wanted: int | None) -> int:
 
 def end_tokens(folder: Path, *configs: Any) -> tuple[int, ...]:
     found = [getattr(config, "eos_token_id", None) for config in configs]
-    if (path := folder / "generation_config.json").exists():
+    path = folder / "generation_config.json"
+    if path.exists():
         found.append(read_object(path).get("eos_token_id"))
     tokens = [
         token

@@ -252,7 +252,8 @@ def _renamings(model: Any) -> list[Any]:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming
 
-    refuse_other_layouts(conversions := get_model_conversion_mapping(model))
+    conversions = get_model_conversion_mapping(model)
+    refuse_other_layouts(conversions)
     return [each for each in conversions if isinstance(each, WeightRenaming)]
 
 

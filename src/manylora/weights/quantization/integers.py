@@ -149,7 +149,8 @@ def awq(fields: Fields) -> QuantConfig:
 
 
 def _words(module: Module, tensor: str, *shape: int) -> Tensor:
-    if (words := module.get(tensor, *shape)).dtype != torch.int32:
+    words = module.get(tensor, *shape)
+    if words.dtype != torch.int32:
         raise module.damaged(f"its {tensor} is {words.dtype}, not int32")
     return words
 
