@@ -286,7 +286,7 @@ def test_a_partial_file_from_a_later_release_is_left_alone(tmp_path):
         (line("a", "a").encode("utf-16"), "UTF-16"),
         (b"[\n{}]", "JSON list"),
         (b"[\n{},\n{}\n]", "Line 1: .*JSON list"),
-        (gzip.compress(b"{}", mtime=0), "can't decode byte 0x8b.*uncompressed"),
+        (gzip.compress(b"{}", mtime=0), "Line 1: .*not valid JSON.*uncompressed"),
         (b"\n", "empty"),
         (b"{}\r{}", "CR alone"),
     ],
