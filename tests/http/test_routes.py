@@ -49,11 +49,13 @@ def test_only_reads_are_open():
         "GET /metrics/",
         "DELETE /v1/adapters/sql",
         "PUT /v1/adapters/",
+        "PUT /v1/adapters/sql\n",
+        "GET /v1/models/sql\n",
     ],
 )
 def test_a_call_that_is_not_listed_is_the_operators_and_has_a_limited_body(call):
-    assert access_of(*call.split()) is Access.OPERATOR
-    assert not is_upload(*call.split())
+    assert access_of(*call.split(" ")) is Access.OPERATOR
+    assert not is_upload(*call.split(" "))
 
 
 def test_a_dialect_holds_below_its_path_but_not_beside_it():

@@ -131,6 +131,8 @@ def find_route(method: str, path: str) -> ApiRoute | None:
     route = _BY_METHOD_AND_PATH.get((method, path))
     if route is not None:
         return route
+    if "\n" in path:  # the server would drop a final one, and so read another name than the router
+        return None
     for route in _ENDING_IN_NAME:
         if route.method == method and path.startswith(route.path.removesuffix(_NAME)):
             return route
