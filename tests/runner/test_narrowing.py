@@ -14,7 +14,7 @@ from tests.support.families import build_case
 from tests.support.tiny import reference_model
 
 _ON_A_GPU = torch.cuda.is_available()
-TRITON = pytest.param("triton", marks=[pytest.mark.gpu] if _ON_A_GPU else [])
+TRITON = pytest.param("triton", marks=pytest.mark.gpu if _ON_A_GPU else ())
 
 
 class PlainStack(llama.Stack):

@@ -32,6 +32,7 @@ from manylora.weights.context import LoadContext
 from manylora.weights.sharding import Ranks
 from tests.support.adapter_kinds import FEATURES, build, prompt_for
 from tests.support.engine import Driver
+from tests.support.families import build_case
 from tests.support.tiny import reference_model
 
 
@@ -246,3 +247,13 @@ def test_an_online_engine_serves_what_the_process_read(tiny_llama, tmp_path, mon
     assert (
         answer.largest_gap(built.reference) < 0.001 < 0.1 < answer.gap(reference_model(tiny_llama))
     )
+
+
+def test_a_pooling_models_recipes_reach_the_process(tmp_path, monkeypatch):
+    case = build_case("bert", "classify", tmp_path, num_hidden_layers=1)
+    monkeypatch.setattr(CpuBackend, "asynchronous", True)  # as on a GPU, which starts the process
+    with Driver(case.base, device="cpu", online=True) as driver:
+        monkeypatch.setattr(Reader, "read", None)  # so no thread can read in its place
+        for gaps in case.measure(driver):
+            assert gaps.largest < 1e-4, gaps
+            assert gaps.adapter is None or gaps.to_base > 0.02, gaps
