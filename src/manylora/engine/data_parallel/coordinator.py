@@ -31,9 +31,8 @@ def host(config: Any, emit: Callable[[Any], None], on_ready: Callable[[Any], Non
             # Ray has taken it over, but our parent drains first.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             cluster = RayCluster(config, {} if config.address else {"HOME": real_home})
-            asyncio.run(
-                ReplicaPool(cluster.start_replica, config.size, config.seed, emit).run(on_ready)
-            )
+            pool = ReplicaPool(cluster.start_replica, config.size, config.seed, emit)
+            asyncio.run(pool.run(on_ready))
         finally:
             ray.shutdown()
 

@@ -140,9 +140,8 @@ class Dispatcher:
         error = EngineDeadError(
             f"{_LOSSES} replicas were lost while they had this request. The last: {cause}"
         )
-        self._end(
-            [job for job in jobs if not job.aborted and job.losses >= _LOSSES], "error", error
-        )
+        given_up = [job for job in jobs if not job.aborted and job.losses >= _LOSSES]
+        self._end(given_up, "error", error)
         moved = [job for job in jobs if job.request.id in self._jobs]
         self._place(moved)
         return len(moved)

@@ -193,9 +193,8 @@ class ReplicaPool:
         del self._live[str(replica.index)]
         if not self._live:
             self._some_live.clear()
-        self._lost_stats = _total(
-            [self._lost_stats, self._stats.pop(replica, Stats())._replace(**_GAUGES)]
-        )
+        last_stats = self._stats.pop(replica, Stats())
+        self._lost_stats = _total([self._lost_stats, last_stats._replace(**_GAUGES)])
         for digest in [digest for digest, tiers in self._tiers.items() if replica in tiers]:
             self._set_tier(replica, digest, "disk")
         moved = self._dispatcher.remove(replica, cause)
@@ -215,9 +214,8 @@ class ReplicaPool:
 
     def _report(self, updates: list[Update]) -> None:
         stats = _total([self._lost_stats, *self._stats.values()])
-        self._emit(
-            Progress(updates, stats._replace(kv_usage=stats.kv_usage / max(1, len(self._live))))
-        )
+        mean_usage = stats.kv_usage / max(1, len(self._live))
+        self._emit(Progress(updates, stats._replace(kv_usage=mean_usage)))
 
     def _set_tier(self, replica: Member, digest: str, tier: Tier) -> None:
         """The pool's tier for an adapter is the nearest of any replica's."""

@@ -55,11 +55,11 @@ class Steps:
         self.linears = [layer.weights for layer in model.modules() if isinstance(layer, Linear)]
         self.experts = [layer.weights for layer in model.modules() if isinstance(layer, Experts)]
         routed = sum(3 * layer.top * layer.hidden * layer.width for layer in self.experts)
-        self.weights_per_token = routed + sum(
-            linear.weight.shape.numel() for linear in self.linears
-        )
+        dense = sum(linear.weight.shape.numel() for linear in self.linears)
+        self.weights_per_token = routed + dense
+        paged = readout is Readout.LAST_TOKEN
         self.workspace = Workspace(
-            arena, self.attentions, self._most_spans, model.task == "generate", bool(self.deltas)
+            arena, self.attentions, self._most_spans, paged, recurrent=bool(self.deltas)
         )
         self.workspace.rounds_early = any(isinstance(linear.weight, Fp8) for linear in self.linears)
         may_fuse = model.allows(FastPath.FUSED_PRODUCT) and not self.experts
@@ -122,10 +122,8 @@ class Steps:
         if not self.geometry.max_narrowed:
             return capacity
         unfused = LoraMode.LORA if mode == LoraMode.FUSED else mode
-        return replace(
-            capacity,
-            narrowed=self._own_capacity(unfused, min(tokens, self.geometry.max_narrowed), kind),
-        )
+        num_kept = min(tokens, self.geometry.max_narrowed)
+        return replace(capacity, narrowed=self._own_capacity(unfused, num_kept, kind))
 
     def _forward(self, kernels: TritonKernels) -> Tensor:
         sections = kernels.sections

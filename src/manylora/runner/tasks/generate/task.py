@@ -92,7 +92,11 @@ class GenerateTask:
         ]
         num_ending = len(plan.ending)
         if num_ending == 0:
-            return lambda _: lambda: Result(prompt_logprobs=_collect(prompt_logprobs))
+
+            def wait() -> Result:
+                return Result(prompt_logprobs=_collect(prompt_logprobs))
+
+            return lambda _: wait  # nothing is left to launch
 
         rows = upload(plan.rows[plan.ending], self._device)
         if plan.scorings:
