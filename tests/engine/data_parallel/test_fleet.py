@@ -315,7 +315,7 @@ def test_the_settings_of_a_local_ray(monkeypatch):
 
 def test_without_ray_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ConfigError, match=r"manylora\[ray\]"):
+    with pytest.raises(ConfigError, match=r"pip install '\.\[ray\]'"):
         open_pool(EngineConfig(model="m"), print, size=2)
 
 
