@@ -47,7 +47,7 @@ class ModelConfig:
         config = AutoConfig.from_pretrained(
             self._folder, trust_remote_code=self._args.trust_remote_code
         )
-        config.update(self._args.hf_overrides or {})
+        config.update(self._args.hf_overrides)
         return config
 
 

@@ -200,7 +200,7 @@ class Catalog(Generic[T]):
         refresh: bool = False,
         lora_id: int | None = None,
     ) -> Version[T]:
-        """AcquirePart the version that a request will use, loading it if need be.
+        """Hold the version that a request will use, loading it if need be.
 
         The caller must `release` it. With a path, the name is only a label, and the version is what
         lies there now: a folder is looked at each time, the Hub and S3 every half minute or on
