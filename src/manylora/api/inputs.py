@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 from manylora.errors import RequestError
 from manylora.frontend.model_handle import ModelHandle
 from manylora.text.prompts import Prompt, Text, TokenizeOptions
-from manylora.text.unicode import check_unicode
 
 
 class TextPrompt(TypedDict):
@@ -62,7 +61,6 @@ def list_prompts(prompts: Any) -> list[Any]:
 
 def read_input(prompt: Any) -> PromptInput:
     if isinstance(prompt, str):
-        check_unicode(prompt, "prompt")
         return PromptInput(prompt)
     if not isinstance(prompt, dict):
         return PromptInput(_ids(prompt))
@@ -76,7 +74,6 @@ def read_input(prompt: Any) -> PromptInput:
         if not isinstance(text, str):
             message = "A prompt needs text under 'prompt', or ids under 'prompt_token_ids'."
             raise RequestError(message, "prompt")
-        check_unicode(text, "prompt")
         return PromptInput(text, cache_salt=salt)
     token_ids = _ids(prompt["prompt_token_ids"])
     second_segment = None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from manylora.errors import ContextLengthError, RequestError
 from manylora.text.profile import TextProfile
 from manylora.text.tokenizer import Frame, Tokenizer
+from manylora.text.unicode import check_unicode
 
 Text = str | list[int]
 
@@ -275,6 +276,7 @@ class PromptEncoder:
                 text = text[-self._max_characters :]
             else:
                 text = text[: self._max_characters]
+        check_unicode(text, "prompt")
         if self._lowers:
             return need_tokenizer(self._profile, "Text").vocabulary.lower(text)
         return text

@@ -1,4 +1,4 @@
-"""The Python API's one refusal of text that is not Unicode. HTTP's JSON parser refuses it too."""
+"""Refuses text that is not Unicode, which Python's strings can hold and tokenizers cannot take."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -240,6 +240,11 @@ def test_the_cache_of_0_1_0_opens_and_is_then_marked(tiny_llama, tmp_path, monke
         backend.shutdown()
 
 
+def test_a_chat_with_half_a_surrogate_pair_is_refused(base):
+    with pytest.raises(RequestError, match="surrogate"):
+        base.apply_chat_template([{"role": "user", "content": "a\ud83d"}])
+
+
 def test_sampling_varies_by_request_and_repeats_by_run(base):
     requests = [
         Instance(
