@@ -515,3 +515,25 @@ def test_a_chat_with_half_a_surrogate_pair_is_refused(llm):
     with pytest.raises(RequestError, match="surrogate") as caught:
         llm.chat(messages)
     assert caught.value.param == "messages"
+
+
+def test_half_a_surrogate_pair_that_the_bases_template_writes_is_refused(tiny_llama):
+    llm = LLM(tiny_llama, device="cpu", chat_template=r'{{ messages[0].content + "\ud83d" }}')
+    with llm, pytest.raises(RequestError, match="surrogate"):
+        llm.chat([{"role": "user", "content": "a"}])
+
+
+def test_token_ids_may_be_the_items_of_a_tensor(llm):
+    ids = list(torch.tensor(LETTERS))
+    params = SamplingParams(allowed_token_ids=ids[:2], suppress_tokens=ids[:1], stop_token_ids=ids)
+    [output] = llm.generate(PROMPT, params, use_tqdm=False)
+    assert output.outputs[0].token_ids == [LETTERS[1]]
+    assert output.outputs[0].stop_reason == LETTERS[1]
+
+
+@pytest.mark.parametrize("name", ["stop_token_ids", "allowed_token_ids", "suppress_tokens"])
+@pytest.mark.parametrize("item", ["5", 5.0, None])
+def test_what_is_no_token_id_is_refused_by_its_field(llm, name, item):
+    with pytest.raises(RequestError, match="must hold token ids") as caught:
+        llm.generate(PROMPT, SamplingParams(**{name: [item]}), use_tqdm=False)
+    assert caught.value.param == name

@@ -103,7 +103,9 @@ def builtin(value: Any) -> Any:
         return int(value)
     if isinstance(value, Real):
         return float(value)
-    if isinstance(value, list | tuple | set | frozenset | range):
+    if isinstance(value, range):
+        return list(value)
+    if isinstance(value, list | tuple | set | frozenset):
         return [builtin(item) for item in value]
     if isinstance(value, dict):
         return {key: builtin(item) for key, item in value.items()}

@@ -29,8 +29,9 @@ _Temperature = Annotated[float, Meta(ge=0, le=3e38, description="a finite number
 """The engine keeps a temperature as a float32."""
 _Word = Annotated[str, Meta(min_length=1)]
 _Words = Annotated[list[_Word], Meta(description="a list of strings, none of them empty")]
-_TokenIds = Annotated[list[int], Meta(description="a list of token ids")]
-_SomeTokenIds = Annotated[list[int], Meta(min_length=1, description="one or more token ids")]
+_TokenIds = Annotated[list[Any], Meta(description="a list of token ids")]
+"""The model checks the items when they are used, and takes any integer, such as a tensor's item."""
+_SomeTokenIds = Annotated[list[Any], Meta(min_length=1, description="one or more token ids")]
 _Finite = Annotated[float, Meta(ge=-FLOAT_MAX, le=FLOAT_MAX)]
 _Biases = Annotated[
     dict[Any, int | _Finite], Meta(description="a dict from token ids to finite numbers")
