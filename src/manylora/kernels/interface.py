@@ -135,7 +135,12 @@ class AttentionWeights:
     cache: Tensor | None = None
     """[2, slots, kv_heads, head_size]. Without one, each span is a whole sequence."""
     page_table: Tensor | None = None
-    """[rows, pages]. Its entries behind the reach may be stale."""
+    """[rows, pages]. Its entries before the window may be stale."""
+
+    @property
+    def has_plain_scores(self) -> bool:
+        """Whether a library's attention, which knows only a scale and a mask, gives our result."""
+        return self.soft_cap is None and self.sinks is None
 
     @property
     def caches_fp8(self) -> bool:

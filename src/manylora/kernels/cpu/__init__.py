@@ -161,7 +161,7 @@ class CpuKernels:
         )
 
     def _attender(self, weights: AttentionWeights) -> Attender:
-        """Layers of one reach share a page table."""
+        """Layers with the same window share a page table."""
         if weights.window not in self._attenders:
             self._attenders[weights.window] = Attender(
                 self._spans, weights.page_table, weights.window

@@ -27,7 +27,7 @@ class _Span(NamedTuple):
     """Counted from the oldest token that it sees."""
     slots: Tensor | None
     whole: bool
-    """It is its own context."""
+    """The span starts its sequence, so it sees no token of an earlier step."""
 
 
 def rotate(heads: Tensor, angles: Tensor) -> None:
@@ -42,7 +42,7 @@ def rotate(heads: Tensor, angles: Tensor) -> None:
 
 
 class Attender:
-    """Works out once a step which slots the layers of one reach write and read."""
+    """Works out, once a step, which slots the layers with one window write and read."""
 
     def __init__(self, spans: Spans, page_table: Tensor | None, window: int | None) -> None:
         self._spans = spans
@@ -109,12 +109,7 @@ class Attender:
                 each.transpose(0, 1)[None]
                 for each in (query[span.tokens], key, value, out[span.tokens])
             )
-            if (
-                span.whole
-                and weights.window is None
-                and weights.soft_cap is None
-                and weights.sinks is None
-            ):
+            if span.whole and weights.window is None and weights.has_plain_scores:
                 target.copy_(_attend(own, key, value, None, weights.causal, weights))
                 continue
             for block, seen in _blocks(own.shape[2], key.shape[2], weights):
@@ -162,13 +157,14 @@ def _attend(
     causal: bool,
     weights: AttentionWeights,
 ) -> Tensor:
-    if mask is None or (weights.soft_cap is None and weights.sinks is None):
+    if weights.has_plain_scores:
         return F.scaled_dot_product_attention(
             query, key, value, mask, is_causal=causal, scale=weights.scale, enable_gqa=True
         )
     key, value = (
         half.repeat_interleave(query.shape[1] // key.shape[1], 1) for half in (key, value)
     )
+    assert mask is not None
     scores = (query @ key.mT).float() * weights.scale
     if weights.soft_cap is not None:
         scores = torch.tanh(scores / weights.soft_cap) * weights.soft_cap

@@ -24,7 +24,7 @@ def suits(weights: AttentionWeights, device_info: DeviceInfo, like: Tensor) -> b
         return False
     if not weights.causal or not weights.stores or weights.gated or weights.caches_fp8:
         return False
-    return weights.window is None and weights.soft_cap is None and weights.sinks is None
+    return weights.window is None and weights.has_plain_scores
 
 
 def seed(
