@@ -32,7 +32,8 @@ def load_adapter(
     """Check a PEFT LoRA folder against `base`, or raise one AdapterError that lists every problem.
 
     `files` maps relative paths to contents. The result's tensors may be views of them, and must not
-    be written to. Without `join`, a change may have `pieces`.
+    be written to. With `join=False`, experts' factors stay in `Change.pieces`, as the file has
+    them, and are not copied into `a` and `b`.
     """
     diagnostics = Diagnostics(name)
     settings = read_settings(files, diagnostics)

@@ -125,7 +125,7 @@ class Routed(NamedTuple):
 
 
 class Mixers(NamedTuple):
-    """Attention layers of one reach, or the recurrent layers. Sizes are summed over them."""
+    """Attention layers with one window, or the recurrent layers. Sizes are summed over them."""
 
     width: int
     """Of the queries; or the values in a state."""

@@ -33,7 +33,7 @@ class FanOut(enum.Enum):
     ONE = enum.auto()
     """It relays the call to one replica."""
     BROADCAST = enum.auto()
-    """It sends the call to every replica that is up."""
+    """It posts the body, without the query, to every replica that is up, and expects a 200."""
     ROLLOUT = enum.auto()
     """It changes an adapter on every replica, and replays the change to those that join later."""
     MERGED = enum.auto()

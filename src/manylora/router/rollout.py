@@ -40,7 +40,10 @@ class _Replay(NamedTuple):
 
 
 class Rollout:
-    """`replicas` is the fleet's live mapping, and `relist` rereads one replica's adapters."""
+    """Makes each load or unload on every replica, and replays it to those that join later.
+
+    `replicas` is the fleet's live mapping, and `relist` rereads one replica's adapters.
+    """
 
     def __init__(
         self, replicas: Mapping[str, Replica], relist: Callable[[Replica], Awaitable[None]]

@@ -42,7 +42,10 @@ logger = logging.getLogger(__name__)
 
 
 class Runner:
-    """`on_host_evict` is called, from any thread, with each digest that leaves host memory."""
+    """Holds one device's model, KV cache and adapters, and runs the scheduler's plans on them.
+
+    `on_host_evict` is called, from any thread, with each digest that leaves host memory.
+    """
 
     limits: Limits
     info: ModelInfo

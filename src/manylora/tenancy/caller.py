@@ -66,7 +66,10 @@ class Caller:
         return self.rights is None or name in self.rights.adapters
 
     def check_change(self, name: str, pinned: bool | None = None) -> None:
-        """The answer does not tell whether the name exists."""
+        """Refuse a load, an unload or a pin that this key may not make.
+
+        The refusal does not tell whether the name exists.
+        """
         if self.rights and not (name in self.rights.load and self.sees(name)):
             raise ForbiddenError(
                 f"This key may not load or unload {name[:256]!r}. Ask the server's operator."

@@ -1,4 +1,4 @@
-"""What the systems of an offline run have in common: random inputs, made before the clock starts."""
+"""What the systems of an offline run share: random inputs, made before the clock starts."""
 
 from functools import cached_property
 from typing import Any

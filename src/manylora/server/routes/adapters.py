@@ -20,15 +20,17 @@ async def list_models(request: Request) -> Response:
     """The base model under each of its names, then every loaded adapter, resident or not."""
     service = service_of(request)
     cards = [_card(service, name) for name in service.base_names]
-    cards += [_card(service, status.name, status) for status in service.engine.catalog.statuses()]
+    cards += [
+        _card(service, version.name, version) for version in service.engine.catalog.statuses()
+    ]
     return json_response({"object": "list", "data": cards})
 
 
 async def show_model(name: str, request: Request) -> Response:
     """One entry of /v1/models."""
     service = service_of(request)
-    status = None if name in service.base_names else service.engine.catalog.status(name)
-    return json_response(_card(service, name, status))
+    version = None if name in service.base_names else service.engine.catalog.status(name)
+    return json_response(_card(service, name, version))
 
 
 async def list_adapters(request: Request) -> Response:
@@ -37,7 +39,7 @@ async def list_adapters(request: Request) -> Response:
     engine = service.engine
     caller = current_caller()
     entries = [
-        _entry(service, status.name) | _details(status) for status in engine.catalog.statuses()
+        _entry(service, version.name) | _details(version) for version in engine.catalog.statuses()
     ]
     for name, error in engine.catalog.failures().items():
         failure = {
@@ -66,7 +68,7 @@ async def load(body: LoadRequest, request: Request) -> Response:
     """
     service = allowing_changes(request)
     name = body.lora_name
-    status = await service.engine.catalog.load(
+    version = await service.engine.catalog.load(
         name,
         body.source(),
         inplace=body.load_inplace,
@@ -74,7 +76,7 @@ async def load(body: LoadRequest, request: Request) -> Response:
         pinned=body.pinned,
         via="runtime",
     )
-    return _loaded(status)
+    return _loaded(version)
 
 
 async def upload(name: str, request: Request, pinned: bool | None = None) -> Response:
@@ -118,28 +120,28 @@ def allowing_changes(request: Request) -> Service:
     return service
 
 
-def _loaded(status: Version) -> Response:
-    headers = {ADAPTER_HEADER: format_identity(status.name, status.adapter.ref.digest)}
+def _loaded(version: Version) -> Response:
+    headers = {ADAPTER_HEADER: format_identity(version.name, version.adapter.ref.digest)}
     return PlainTextResponse(
-        f"Success: LoRA adapter '{status.name}' added successfully.", headers=headers
+        f"Success: LoRA adapter '{version.name}' added successfully.", headers=headers
     )
 
 
-def _card(service: Service, name: str, status: Version | None = None) -> Object:
+def _card(service: Service, name: str, version: Version | None = None) -> Object:
     if current_caller().rights:
         root = name  # a tenant sees no path
-    elif status:
-        root = status.source
+    elif version:
+        root = version.source
     else:
         root = service.engine.args.model
     return {
         "id": name,
         "object": "model",
-        "created": int(status.loaded_at if status else service.metrics.started_at),
+        "created": int(version.loaded_at if version else service.metrics.started_at),
         "owned_by": "manylora",
         "root": root,
-        "parent": service.base_names[0] if status else None,
-        "max_model_len": None if status else service.engine.max_model_len,
+        "parent": service.base_names[0] if version else None,
+        "max_model_len": None if version else service.engine.max_model_len,
         "permission": [],
     }
 
@@ -158,17 +160,17 @@ def _entry(service: Service, name: str) -> Object:
     }
 
 
-def _details(status: Version) -> Object:
+def _details(version: Version) -> Object:
     caller = current_caller()
     return {
-        "origin": status.via,
-        "source": None if caller.rights else status.source,
-        "digest": status.adapter.ref.digest,
-        "rank": status.adapter.rank,
-        "bytes": status.adapter.nbytes,
-        "tier": status.tier,
-        "targets": status.adapter.targets,
-        "pinned": status.pinned,
-        "warnings": [caller.redact(warning) for warning in status.adapter.warnings],
-        "last_error": status.last_error and caller.redact(status.last_error),
+        "origin": version.via,
+        "source": None if caller.rights else version.source,
+        "digest": version.adapter.ref.digest,
+        "rank": version.adapter.rank,
+        "bytes": version.adapter.nbytes,
+        "tier": version.tier,
+        "targets": version.adapter.targets,
+        "pinned": version.pinned,
+        "warnings": [caller.redact(warning) for warning in version.adapter.warnings],
+        "last_error": version.last_error and caller.redact(version.last_error),
     }

@@ -24,7 +24,11 @@ _MERGED_VALUES = 4096
 
 
 class AttentionLauncher:
-    """`adapters` has each token's adapter if some replace a norm. cuDNN takes the `prefixes`."""
+    """Launches the attention kernels of one step.
+
+    `adapters` has each token's adapter, if some adapter replaces a norm. `prefixes` are the parts
+    of long prompts that cuDNN computes.
+    """
 
     def __init__(
         self,

@@ -91,6 +91,7 @@ def shrink(
 
 @triton.jit
 def low_rank(scratch, scratch_row, m, part):
+    """Pointers to one chunk of x A^T, for rows `m` of a tile. `shrink` writes it there."""
     return (
         scratch + ((scratch_row + m[:, None]) * PARTS + part) * CHUNK + tl.arange(0, CHUNK)[None, :]
     )
@@ -211,6 +212,7 @@ def expand(
                         _store(
                             target, update, real, n, width, arena, adapter, scale, bias, ADD, EXTRAS
                         )
+                # With ADD, a site that the adapter leaves alone is skipped. Without, it gets zeros.
                 elif rank + scale + bias >= ADD:
                     h = tl.load(low_rank(scratch, scratch_row, m, part), real & (rank > 0), 0.0)
                     for block in tl.range(start, end, num_stages=STAGES):

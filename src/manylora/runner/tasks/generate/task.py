@@ -92,11 +92,7 @@ class GenerateTask:
         ]
         num_ending = len(plan.ending)
         if num_ending == 0:
-
-            def wait() -> Result:
-                return Result(prompt_logprobs=_collect(prompt_logprobs))
-
-            return lambda _: wait  # nothing is left to launch
+            return partial(self._skip_sampling, prompt_logprobs)
 
         rows = upload(plan.rows[plan.ending], self._device)
         if plan.scorings:
@@ -106,6 +102,12 @@ class GenerateTask:
             groups = _ending_groups(groups, plan.ending)
         logits = self._model.lm_head.mixed(hidden, groups).contiguous()
         return partial(self._sample, logits, rows, prompt_logprobs)
+
+    def _skip_sampling(
+        self, prompt_logprobs: list[_PendingLogprobs], inputs: SamplingInputs | None
+    ) -> Callable[[], Result]:
+        """Finish a step in which no span reaches the end of its sequence."""
+        return lambda: Result(prompt_logprobs=_collect(prompt_logprobs))
 
     def _sample(
         self,
