@@ -384,7 +384,8 @@ class Catalog(Generic[T]):
     async def _refresh(self, key: _Key) -> bool:
         """Bring a key up to date with its source, and return whether it was found.
 
-        Callers share a refresh that has not begun. One under way may miss what they just wrote.
+        A caller joins a refresh only if it has not begun, since one that is under way may miss
+        files that the caller has just written.
         """
 
         async def work() -> bool:

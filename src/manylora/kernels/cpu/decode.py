@@ -30,8 +30,9 @@ def softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
 
 class DecodeBatch:
     def __init__(self, tokens: slice | Tensor, positions: Tensor, slots: Tensor) -> None:
-        """`slots` is [spans, keys]. Past a span's position, it repeats the last: a mask would not
-        hide a NaN.
+        """`slots` is [spans, keys], with each span padded by repeats of its own last slot.
+
+        Any other slot might hold a NaN, which a mask would not hide.
         """
         self._tokens = tokens
         self._slots = slots

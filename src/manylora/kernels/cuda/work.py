@@ -104,7 +104,7 @@ class PrefillItem(NamedTuple):
 
 
 class ChunkItem(NamedTuple):
-    """`size` tokens for a recurrent layer, at `offset` in their span. A whole span is one, too."""
+    """`size` tokens for a recurrent layer, at `offset` in their span: a chunk, or all of it."""
 
     token: Any
     row: Any

@@ -46,6 +46,7 @@ def _accumulate(
             k, v = tl.load(keys + at), tl.load(values + at)
         k, v = e4m3.from_cache(k, q), e4m3.from_cache(v, q)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        # The scores stay unscaled: `gain` joins the exponent below, which saves a pass over them.
         gain = scale * LOG2_E
         if SOFT_CAP is not None:
             scores, gain = tanh(scores * (scale / SOFT_CAP)), SOFT_CAP * LOG2_E
@@ -98,7 +99,7 @@ def prefill(
 
     Without a cache, keys and values are read from the span itself. If the tile has `seen` keys,
     `out` already holds the attention over those, and `seeds` the log of its denominator. If they
-    reach into the tile itself, it is finished.
+    include the tile's own tokens, `out` is complete, and nothing is left to do.
     """
     overlap.admit_next()
     head, skipped = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS % PARTS * QUERIES
