@@ -201,7 +201,7 @@ def test_a_card_that_names_a_relative_still_shows_rescaling(tiny_llama, undeclar
     ("origin", "outcome"),
     [
         ("org/Tiny", "folded"),
-        ("/root/.cache/huggingface/hub/models--org--Tiny/snapshots/0abc", "folded"),
+        ("/home/user/.cache/huggingface/hub/models--org--Tiny/snapshots/0abc", "folded"),
         ("/models/tiny/", "folded"),
         ("unsloth/Tiny-bnb-4bit", "folded, with a warning"),
         (None, "folded, with a warning"),
