@@ -15,6 +15,18 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class ImageSupport:
+    """How a model takes images."""
+
+    model_type: str
+    """The whole model's type in config.json, which says how its images are prepared."""
+    token_id: int
+    """The token that stands in the prompt wherever a feature of an image goes."""
+    max_tokens: int
+    """The most features of one image that the engine has kept memory for."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     """What a started engine serves."""
 
@@ -34,6 +46,8 @@ class ModelInfo:
     step_tokens: int = 0
     step_inputs: int = 0
     """The most sequences in a step."""
+    images: ImageSupport | None = None
+    """None if the model has no vision tower that is served, or if it was left unloaded."""
 
 
 @dataclass(frozen=True)
@@ -169,6 +183,36 @@ class Pooling:
     """How many leading tokens are an instruction, which some pooling configs leave out."""
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PromptImage:
+    """One image of a prompt, as its processor has prepared it."""
+
+    identity: bytes
+    """A hash of the pixels and of the processor's settings. Equal identities mean equal arrays."""
+    ranges: tuple[tuple[int, int], ...]
+    """The start and stop of each run of tokens that the image's features replace, in order.
+
+    Only these positions are the image's, whatever ids other tokens have.
+    """
+    arrays: Mapping[str, np.ndarray]
+    """What the image processor returns for this image alone, under its names and in its shapes."""
+    scale: tuple[float, float, float] = (1.0, 1.0, 1.0)
+    shift: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    """The tower gets `pixel_values * scale + shift` in each colour, so pixels travel as bytes."""
+
+    @property
+    def start(self) -> int:
+        return self.ranges[0][0]
+
+    @property
+    def stop(self) -> int:
+        return self.ranges[-1][1]
+
+    @property
+    def num_features(self) -> int:
+        return sum(stop - start for start, stop in self.ranges)
+
+
 @dataclass(kw_only=True)  # not frozen, which would make one three times as slow to build
 class Request:
     id: str
@@ -192,6 +236,8 @@ class Request:
 
     They count toward max_tokens.
     """
+    images: Sequence[PromptImage] = ()
+    """The prompt's images, in order."""
 
 
 class Logprobs(NamedTuple):

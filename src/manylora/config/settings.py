@@ -94,6 +94,13 @@ class EngineSettings:
     device: str = setting("auto", str, "auto, cpu or cuda")
     seed: int = setting(0, int, "seeds the requests that bring no seed")
 
+    language_model_only: bool = setting(
+        False, bool, "leave the vision tower unloaded, and refuse images"
+    )
+    max_image_tokens: Positive | None = setting(
+        None, parse_size, "the most tokens of one image, for which memory is kept"
+    )
+
     adapter_memory: Positive | None = setting(
         None, parse_size, "device memory for adapters, such as 2GiB"
     )

@@ -46,7 +46,6 @@ ENGINE_FLAGS = MappingProxyType(
         "use_tqdm_on_load": _SWITCH,
         "worker_use_ray": _SWITCH,
         "engine_use_ray": _SWITCH,
-        "language_model_only": _SWITCH,
         "max_loras": _VALUE,
         "max_lora_rank": _VALUE,
         "max_cpu_loras": _VALUE,
