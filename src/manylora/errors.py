@@ -1,10 +1,80 @@
 """Typed errors. Each message names the cause and the cure, and each error survives pickling."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Name:
+    """An adapter's name in a message, for the readers who may see that adapter."""
+
+    text: str
+    given_by: str | None = None
+    """The tenant that typed the name, and so may read it back."""
+
+    def __str__(self) -> str:
+        return repr(self.text)
+
+
+class Place:
+    """A path, a bucket or a repository in a message, which only an operator may read."""
+
+    def __init__(self, place: object) -> None:
+        self._text = str(place)
+
+    def __str__(self) -> str:
+        return self._text
+
+
+@dataclass(frozen=True)
+class Detail:
+    """A part of a message that only an operator gets, such as an address or a library's words."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+TextPart = str | Name | Place | Detail
+
+
+class ErrorText(str):
+    """Text that keeps its names and places as fields, so that it can be worded for each reader.
+
+    As a string it is the whole text. Formatting it into another string loses the fields, so make
+    it a part of another `ErrorText` instead.
+    """
+
+    parts: tuple[TextPart, ...]
+
+    def __new__(cls, *parts: TextPart) -> Self:
+        message = super().__new__(cls, "".join(map(str, parts)))
+        message.parts = parts
+        return message
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.parts
+
+    @classmethod
+    def joined(cls, separator: str, items: Iterable[TextPart]) -> Self:
+        parts: list[TextPart] = []
+        for item in items:
+            parts += [separator, item]
+        return cls(*parts[1:])
 
 
 class ManyloraError(Exception):
-    """The root of every error that manylora raises on purpose."""
+    """The root of every error that manylora raises on purpose.
+
+    If its text has a path, or a name that the caller did not give, that text is a `ErrorText`.
+    """
+
+    @property
+    def message(self) -> str:
+        """The text with its fields, which `str(error)` loses."""
+        return self.args[0]
 
 
 class ConfigError(ManyloraError, ValueError):
@@ -53,8 +123,12 @@ class AdapterError(ManyloraError, ValueError):
         super().__init__(message)
         self.problems = tuple(problems)
 
+    @property
+    def message(self) -> ErrorText:
+        return ErrorText.joined("\n  - ", [self.args[0], *self.problems])
+
     def __str__(self) -> str:
-        return "\n  - ".join([self.args[0], *self.problems])
+        return str(self.message)
 
 
 class FilesGoneError(AdapterError, UnavailableError):

@@ -14,7 +14,14 @@ from manylora.catalog import catalog as catalog_module
 from manylora.catalog import versions
 from manylora.catalog.catalog import Catalog
 from manylora.catalog.names import unknown_name
-from manylora.errors import AdapterError, ConfigError, FilesGoneError, NotFoundError, RequestError
+from manylora.errors import (
+    AdapterError,
+    ConfigError,
+    FilesGoneError,
+    Name,
+    NotFoundError,
+    RequestError,
+)
 from manylora.protocol import Adapter, TierChanged
 from manylora.sources import DiskCache, identify, identity, read_adapter
 from tests.support.folders import write_adapter
@@ -232,9 +239,9 @@ async def test_unusable_names_are_refused(make, tmp_path, name):
 
 def test_near_names_among_thousands():
     names = [f"customer-{number:04}" for number in range(5000)] + ["sql-writer"]
-    assert "Did you mean 'customer-4321'" in unknown_name("Costumer-4321", names, ["base"])
-    assert unknown_name("sql_writer", names, ["base"]).endswith("Did you mean 'sql-writer'?")
-    assert unknown_name("zzz", names, ["base"]).endswith("'customer-0003' and 4997 more.")
+    assert "Did you mean 'customer-4321'" in unknown_name(Name("Costumer-4321"), names, ["base"])
+    assert unknown_name(Name("sql_writer"), names, ["base"]).endswith("Did you mean 'sql-writer'?")
+    assert unknown_name(Name("zzz"), names, ["base"]).endswith("'customer-0003' and 4997 more.")
 
 
 async def test_concurrent_first_uses_share_one_load_that_outlives_its_first_caller(

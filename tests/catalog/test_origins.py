@@ -8,6 +8,7 @@ from peft import LoraConfig, get_peft_model_state_dict
 
 from manylora import AdapterError, LoRARequest, NotFoundError, RequestError
 from manylora.sources import identify
+from manylora.tenancy.caller import OPERATOR
 from tests.support.engine import random_prompt
 from tests.support.rollouts import SCORED, output_gap
 from tests.support.server import wait_until
@@ -105,7 +106,10 @@ def test_deleting_one_of_two_identical_folders_does_not_fail_the_other(
     shutil.rmtree(lost)
 
     async def both():
-        with await frontend.resolve("lost") as first, await frontend.resolve("kept") as second:
+        with (
+            await frontend.resolve("lost", OPERATOR) as first,
+            await frontend.resolve("kept", OPERATOR) as second,
+        ):
             jobs = [
                 await frontend.submit(each, await each.tokenize([PROMPT]), SCORED)
                 for each in (first, second)

@@ -180,9 +180,9 @@ async def test_unloading_twice_does_not_suggest_the_same_name(make, tmp_path):
 async def test_a_tenants_load_waits_for_few_of_anothers(make, engine, tmp_path):
     catalog, folder = make(), write_adapter(tmp_path / "a")
     engine.open.clear()
-    with acting_for(Caller(tenant="hog")):
+    with acting_for(Caller(tenant="hog", rights=None)):
         loads = [asyncio.create_task(catalog.load(f"hog-{number}", folder)) for number in range(20)]
-    with acting_for(Caller(tenant="quiet")):
+    with acting_for(Caller(tenant="quiet", rights=None)):
         loads.append(asyncio.create_task(catalog.load("quiet", folder)))
     await eventually(lambda: sum(each.loading for each in catalog._store._weights.values()) == 21)
     assert engine.loads == 4 + 1

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 from manylora import AsyncEngineArgs, AsyncLLM, LoRARequest, SamplingParams
 from manylora.errors import AdapterError, NotFoundError
 from manylora.sources import identify
+from manylora.tenancy.caller import OPERATOR
 from tests.support.engine import Driver
 from tests.support.tiny import (
     largest_gap,
@@ -103,7 +104,7 @@ def greedy(max_tokens):
 
 
 async def start(engine, name, max_tokens=4, prompt=PROMPT):
-    with await engine.resolve(name) as model:
+    with await engine.resolve(name, OPERATOR) as model:
         return await engine.submit(model, await model.tokenize([prompt]), greedy(max_tokens))
 
 

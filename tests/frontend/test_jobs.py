@@ -28,6 +28,7 @@ from manylora.protocol import (
     Submit,
     Update,
 )
+from manylora.tenancy.caller import OPERATOR
 from manylora.text.prompts import Prompt
 
 DELTAS = SamplingParams(max_tokens=50, output_kind=RequestOutputKind.DELTA)
@@ -105,7 +106,7 @@ def engine(tiny_llama, script):
 
 
 async def submit(engine, params=DELTAS, name=None, prompts=1):
-    with await engine.resolve(name) as model:
+    with await engine.resolve(name, OPERATOR) as model:
         return await engine.submit(model, [Prompt([5, 6])] * prompts, params)
 
 

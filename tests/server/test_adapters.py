@@ -11,6 +11,7 @@ from manylora.frontend.outputs import RequestMetrics
 from manylora.http.identity import ADAPTER_HEADER, parse_identity
 from manylora.server.metrics.adapters import MAX_NAMED_SERIES, OTHERS, AdapterMetrics
 from manylora.sources import identify
+from manylora.tenancy.caller import OPERATOR
 from tests.support.server import wait_until
 from tests.support.tiny import largest_gap, reference_logprobs
 
@@ -200,7 +201,7 @@ def test_traffic_series_are_bounded_and_still_add_up():
         metrics.on_finish(
             RequestMetrics(adapter_name=f"n{number}", prompt_tokens=3, arrival_time=0)
         )
-    families = {family.name: family for family in metrics._traffic({})}
+    families = {family.name: family for family in metrics._traffic({}, OPERATOR)}
     counts = {
         s.labels["adapter_name"]: s.value for s in families["manylora:adapter_requests"].samples
     }

@@ -1,14 +1,24 @@
 """What a tenant can see and do, at the server and through the router."""
 
+import pickle
 import re
 
 import pytest
 
-from manylora.errors import ConfigError, OverloadedError
+from manylora.errors import (
+    AdapterError,
+    ConfigError,
+    Detail,
+    ErrorText,
+    Name,
+    OverloadedError,
+    Place,
+)
 from manylora.http.admission import RESERVED_REQUESTS, Gate
+from manylora.http.errors import word
 from manylora.http.routes import Access, access_of
 from manylora.http.settings import HttpSettings
-from manylora.tenancy.caller import Caller, Names, Rights
+from manylora.tenancy.caller import OPERATOR, Caller, Names, Rights
 from manylora.tenancy.tenants import TenantFile
 from tests.support.server import serve, wait_until
 from tests.tenancy.conftest import TENANTS
@@ -237,13 +247,11 @@ def test_the_file_is_read_as_it_was_typed(tmp_path, encoding):
 
 def test_messages_lose_paths_and_others_names_but_keep_their_sense():
     tenant = Caller(tenant="a", rights=Rights(adapters=Names(["mine"])))
-    message = (
-        "Adapter 'twin' and adapter 'mine' in /tmp/x/y, s3://b/p/config.json and ./z. See GET "
-        "/v1/models."
-    )
-    expected = (
-        "Adapter '(hidden)' and adapter 'mine' in (path), (path)/config.json and (path). See GET "
-        "/v1/models."
-    )
-    assert tenant.redact(message) == expected
-    assert Caller().redact(message) == message
+    names = ErrorText.joined(", ", [Name("it's a twin"), Name("mine"), Name("typed", given_by="a")])
+    problem = ErrorText("not in ", Place("my runs/x y"), Detail(": 10.0.0.1"), ". See /v1/models.")
+    error = pickle.loads(pickle.dumps(AdapterError(names, [problem])))
+    expected = "(hidden), 'mine', 'typed'\n  - not in (path). See /v1/models."
+    assert word(error.message, tenant) == expected
+    assert word(error.message, OPERATOR) == str(error)
+    assert "twin" in str(error)
+    assert "my runs/x y: 10.0.0.1" in str(error)

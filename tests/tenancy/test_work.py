@@ -31,7 +31,7 @@ from manylora.server.metrics.adapters import OTHERS, AdapterMetrics
 from manylora.server.metrics.engine import Metrics
 from manylora.server.routes import generation
 from manylora.server.service import RESERVED_SEQUENCES, Service
-from manylora.tenancy.caller import Caller, acting_for
+from manylora.tenancy.caller import OPERATOR, Caller
 from manylora.text.tokenizer import Tokenizer
 from tests.support.replicas import eventually
 
@@ -263,16 +263,15 @@ def test_a_barred_owner_leaves_the_thread_idle_until_the_bar_ends():
 def test_a_tenant_keeps_some_of_the_queue_when_another_fills_it(engine, monkeypatch):
     monkeypatch.setattr(engine, "unfinished_of", {"hog": RESERVED_SEQUENCES, "quiet": 0}.get)
     service = Service(engine=engine, metrics=Metrics(), max_pending_sequences=0)
-    with acting_for(Caller(tenant="quiet")):
-        service.check_room(8)
-    with acting_for(Caller(tenant="hog")), pytest.raises(OverloadedError):
-        service.check_room(8)
+    service.check_room(Caller(tenant="quiet", rights=None), 8)
+    with pytest.raises(OverloadedError):
+        service.check_room(Caller(tenant="hog", rights=None), 8)
 
 
 def test_an_adapter_named_like_the_rest_adds_no_second_series():
     metrics = AdapterMetrics()
     metrics.on_finish(RequestMetrics(adapter_name=OTHERS, prompt_tokens=3, arrival_time=0))
-    assert [(each.labels, each.value) for each in next(metrics._traffic({})).samples] == [
+    assert [(each.labels, each.value) for each in next(metrics._traffic({}, OPERATOR)).samples] == [
         ({"adapter_name": OTHERS}, 1)
     ]
 

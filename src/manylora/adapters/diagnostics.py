@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from manylora.errors import AdapterError
+from manylora.errors import AdapterError, ErrorText, Name
 
 _SUBJECTS_SHOWN = 3
 _SUBJECT_LENGTH = 240
@@ -31,7 +31,8 @@ class Diagnostics:
         return _lines(self._warnings)
 
     def error(self) -> AdapterError:
-        return AdapterError(f"The adapter {self._adapter!r} is refused:", _lines(self._problems))
+        heading = ErrorText("The adapter ", Name(self._adapter), " is refused:")
+        return AdapterError(heading, _lines(self._problems))
 
 
 def _lines(groups: dict[str, dict[str, None]]) -> tuple[str, ...]:
@@ -39,7 +40,7 @@ def _lines(groups: dict[str, dict[str, None]]) -> tuple[str, ...]:
     for statement, subjects in groups.items():
         shown = [_shorten(subject) for subject in list(subjects)[:_SUBJECTS_SHOWN]]
         more = f" and {len(subjects) - len(shown)} more" if len(subjects) > len(shown) else ""
-        lines.append(f"{', '.join(shown)}{more}: {statement}")
+        lines.append(ErrorText(ErrorText.joined(", ", shown), f"{more}: ", statement))
     return tuple(lines)
 
 

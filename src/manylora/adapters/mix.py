@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from manylora.adapters.diagnostics import Diagnostics
+from manylora.errors import ErrorText, Name
 from manylora.sources.layout import TOKENIZER_FILES
 from manylora.weights.sites import AdapterWeights, Change
 
@@ -36,7 +37,7 @@ def mix_adapters(name: str, parts: Sequence[Part]) -> AdapterWeights:
     first = parts[0]
     sites: dict[str, list[tuple[Change, float]]] = {}
     for part in parts:
-        subject = f"its part {part.name!r}"
+        subject = ErrorText("its part ", Name(part.name))
         for site, change in part.weights.changes.items():
             sites.setdefault(site, []).append((change, part.factor))
             for field, extra in _EXTRAS.items():
@@ -45,12 +46,20 @@ def mix_adapters(name: str, parts: Sequence[Part]) -> AdapterWeights:
         if part.weights.invocation != first.weights.invocation:
             diagnostics.refuse(
                 subject,
-                f"it and {first.name!r} do not have the same aLoRA invocation. Leave one out.",
+                ErrorText(
+                    "it and ",
+                    Name(first.name),
+                    " do not have the same aLoRA invocation. Leave one out.",
+                ),
             )
         if _pooling_files(part.weights.files) != _pooling_files(first.weights.files):
             diagnostics.refuse(
                 subject,
-                f"its pooling or label files differ from those of {first.name!r}. Make them equal.",
+                ErrorText(
+                    "its pooling or label files differ from those of ",
+                    Name(first.name),
+                    ". Make them equal.",
+                ),
             )
     if diagnostics.refused:
         raise diagnostics.error()
@@ -62,7 +71,9 @@ def mix_adapters(name: str, parts: Sequence[Part]) -> AdapterWeights:
         labels=first.weights.labels,
         invocation=first.weights.invocation,
         warnings=tuple(
-            f"{part.name}: {warning}" for part in parts for warning in part.weights.warnings
+            ErrorText(Name(part.name), ": ", warning)
+            for part in parts
+            for warning in part.weights.warnings
         ),
         files=first.weights.files,
     )

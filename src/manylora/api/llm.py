@@ -25,11 +25,12 @@ from manylora.frontend.engine_params import check_task
 from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import PoolingRequestOutput, RequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
+from manylora.tenancy.caller import OPERATOR
 from manylora.text.chat import ChatOptions
 from manylora.text.prompts import Prompt
 from manylora.text.unicode import check_unicode
 
-Message = Mapping[str, Any]
+ErrorText = Mapping[str, Any]
 Prompts = PromptType | Sequence[PromptType]
 Loras = LoRARequest | Sequence[LoRARequest | None] | None
 Samplings = SamplingParams | Sequence[SamplingParams] | None
@@ -92,7 +93,7 @@ class LLM:
 
     def chat(
         self,
-        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        messages: Sequence[ErrorText] | Sequence[Sequence[ErrorText]],
         sampling_params: Samplings = None,
         use_tqdm: ProgressBar = True,
         lora_request: Loras = None,
@@ -279,7 +280,7 @@ class LLM:
         )
 
         async def run() -> list[Any]:
-            base = await self._engine.resolve(None)
+            base = await self._engine.resolve(None, OPERATOR)
             check_task(base, task)
             return await run_call(self._engine, call)
 

@@ -21,6 +21,7 @@ from manylora.http.guard import Guard
 from manylora.http.identity import ADAPTER_HEADER
 from manylora.http.settings import HttpSettings
 from manylora.sources.mix import MIX, parse_mix
+from manylora.tenancy.caller import OPERATOR
 
 logger = logging.getLogger(__name__)
 
@@ -118,7 +119,7 @@ class BatchRunner:
                 await self._load_module(model, ())
         else:
             await self._load_module(model, ())
-        with await self._engine.resolve(model) as handle:
+        with await self._engine.resolve(model, OPERATOR) as handle:
             return handle.adapter.nbytes if handle.adapter else 0
 
     async def _load_module(self, name: str, mixes: tuple[str, ...]) -> None:

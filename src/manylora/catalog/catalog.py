@@ -22,7 +22,9 @@ from manylora.catalog.version import Version
 from manylora.catalog.versions import AdapterEngine, HashInEngine, VersionStore
 from manylora.errors import (
     AdapterError,
+    ErrorText,
     ManyloraError,
+    Name,
     NotFoundError,
     RequestError,
     SourceError,
@@ -371,9 +373,14 @@ class Catalog(Generic[T]):
             for part, _ in held:
                 if not self._same_text(first.text, part.text):
                     raise AdapterError(
-                        f"The mix {name!r} is refused: {first.name!r} and {part.name!r} differ in "
-                        "their tokenizer, chat template or generation settings. Give both "
-                        "folders the same files, or none."
+                        ErrorText(
+                            f"The mix {name!r} is refused: ",
+                            Name(first.name),
+                            " and ",
+                            Name(part.name),
+                            " differ in their tokenizer, chat template or generation settings. "
+                            "Give both folders the same files, or none.",
+                        )
                     )
             return await self._store.mix(name, source, held, first.text)
         finally:
@@ -473,7 +480,10 @@ class Catalog(Generic[T]):
                 return
         if missing_bucket:
             failure = UnavailableError(
-                f"The model {name!r} cannot be looked for in --adapter-source. {missing_bucket}"
+                ErrorText(
+                    f"The model {name!r} cannot be looked for in --adapter-source. ",
+                    missing_bucket.message,
+                )
             )
             self._note_failure(key, failure, asked=False)
             raise failure
@@ -527,7 +537,7 @@ class Catalog(Generic[T]):
         if path is None:
             self._failures.note(name, version, error, asked)
         elif version:  # with a path, the caller is a program, which gets the error raised
-            version.last_error = str(error)
+            version.last_error = error.message
 
     def _forget(self, key: _Key) -> Version[T]:
         self._path_checks.forget(key)
@@ -551,7 +561,9 @@ class Catalog(Generic[T]):
 
         def describe() -> str:
             names = [key[0] for key in keys] + self._roots.local_names()
-            return unknown_name(name, list(filter(current_caller().sees, names)), self._base_names)
+            caller = current_caller()
+            asked = Name(name, given_by=caller.tenant)
+            return unknown_name(asked, list(filter(caller.sees, names)), self._base_names)
 
         return NotFoundError(await self._store.threads.local(describe))
 

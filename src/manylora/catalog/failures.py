@@ -4,12 +4,12 @@ import logging
 from typing import NamedTuple
 
 from manylora.catalog.version import Version
-from manylora.errors import ManyloraError, UnavailableError
+from manylora.errors import ErrorText, ManyloraError, UnavailableError
 from manylora.tenancy.caller import current_caller
 
 logger = logging.getLogger(__name__)
 
-_REFUSED_SWAP = "This version still serves. Its replacement was not loaded:"
+_REFUSED_SWAP = "This version still serves. Its replacement was not loaded: "
 _MAX_NAMES = 256
 """Callers choose the names, so only the latest failures are kept."""
 
@@ -28,7 +28,7 @@ class Failures:
 
         A load that each request tries again is logged only when its cause changes.
         """
-        failure = _Failure(str(error), isinstance(error, UnavailableError))
+        failure = _Failure(error.message, isinstance(error, UnavailableError))
         if serving:
             is_new = serving.last_error != failure.message
         else:
@@ -36,7 +36,9 @@ class Failures:
         if asked or is_new:
             logger.warning("Adapter %r was not loaded: %s", name, error)
         if serving:
-            serving.last_error = f"{_REFUSED_SWAP} {error}" if asked else failure.message
+            serving.last_error = (
+                ErrorText(_REFUSED_SWAP, failure.message) if asked else failure.message
+            )
             return
         self.forget(name)
         self._by_name[name] = failure

@@ -5,6 +5,8 @@ import heapq
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from manylora.errors import ErrorText, Name
+
 _MAX_LENGTH = 256
 _MAX_BIGRAMS = 40
 _MAX_COMPARED = 50
@@ -32,20 +34,25 @@ def name_problem(name: str, base_names: Collection[str]) -> str | None:
     return None
 
 
-def unknown_name(name: str, adapters: Sequence[str], base_names: Sequence[str]) -> str:
+def unknown_name(asked: Name, adapters: Sequence[str], base_names: Sequence[str]) -> ErrorText:
     """The message for a name that does not exist, with the likeliest ones that do."""
-    name = name[:_MAX_LENGTH]
+    name = asked.text[:_MAX_LENGTH]
+    message = ErrorText("The model ", Name(name, asked.given_by), " does not exist.")
     names = [other for other in dict.fromkeys([*base_names, *adapters]) if other != name]
-    message = f"The model {name!r} does not exist."
     if not names:
         return message
+
+    def field(other: str) -> str | Name:
+        return repr(other) if other in base_names else Name(other)
+
     similar = _similar_names(name.lower(), names)
     if similar:
-        return f"{message} Did you mean {' or '.join(map(repr, similar))}?"
-    listed = ", ".join(map(repr, names[:_MAX_LISTED]))
-    if len(names) > _MAX_LISTED:
-        listed += f" and {len(names) - _MAX_LISTED} more"
-    return f"{message} Use one of {listed}."
+        return ErrorText(
+            message, " Did you mean ", ErrorText.joined(" or ", map(field, similar)), "?"
+        )
+    listed = ErrorText.joined(", ", map(field, names[:_MAX_LISTED]))
+    more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+    return ErrorText(message, " Use one of ", listed, f"{more}.")
 
 
 def _similar_names(name: str, names: Sequence[str]) -> list[str]:

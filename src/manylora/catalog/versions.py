@@ -15,9 +15,12 @@ from manylora.catalog.origins import Fetched, Mixed, Origin, Uploaded
 from manylora.catalog.version import SharedWeights, Version
 from manylora.errors import (
     AdapterError,
+    ErrorText,
     FilesGoneError,
     ManyloraError,
+    Name,
     NotFoundError,
+    Place,
     UnavailableError,
 )
 from manylora.protocol import Adapter, AdapterRef, Tier
@@ -173,13 +176,24 @@ class VersionStore(Generic[T]):
             version = await self.open(ref.name, old.source)
         except NotFoundError as error:
             raise FilesGoneError(
-                f"The files of adapter {ref.name!r} have vanished from {old.source}. {cure}"
+                ErrorText(
+                    "The files of adapter ",
+                    Name(ref.name),
+                    " have vanished from ",
+                    Place(old.source),
+                    f". {cure}",
+                )
             ) from error
         if version.adapter.ref.digest != ref.digest:
             self.unname(version)
             raise FilesGoneError(
-                f"The files of adapter {ref.name!r} in {old.source} have changed since it was "
-                f"loaded. {cure}"
+                ErrorText(
+                    "The files of adapter ",
+                    Name(ref.name),
+                    " in ",
+                    Place(old.source),
+                    f" have changed since it was loaded. {cure}",
+                )
             )
         version.via = old.via
         return version

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from manylora.engine.inbox import Inbox
-from manylora.errors import AdapterError, ManyloraError
+from manylora.errors import AdapterError, Detail, ErrorText, ManyloraError, Name
 from manylora.protocol import Adapter, AdapterRef, Event, Reply, Tier, TierChanged
 from manylora.runner.runner import Runner
 from manylora.scheduler.plan import ArenaUpload, Evict
@@ -122,5 +122,11 @@ def _refusal(name: str, error: BaseException) -> ManyloraError:
         return error
     logger.error("Reading adapter %r failed", name, exc_info=error)
     return AdapterError(
-        f"Adapter {name!r} could not be read: {error!r}. Check it with `manylora check`."
+        ErrorText(
+            "Adapter ",
+            Name(name),
+            " could not be read",
+            Detail(f": {error!r}"),
+            ". Check it with `manylora check`.",
+        )
     )

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from manylora.config.engine import EngineConfig
 from manylora.engine.channel import ChannelFactory
-from manylora.errors import EngineDeadError
+from manylora.errors import Detail, EngineDeadError, ErrorText
 from manylora.frontend.output_state import OutputState
 from manylora.frontend.outputs import RequestMetrics
 from manylora.protocol import (
@@ -223,6 +223,7 @@ class EngineClient:
 def _as_death(cause: BaseException) -> EngineDeadError:
     if isinstance(cause, EngineDeadError):
         return cause
-    death = EngineDeadError(f"The engine stopped with {type(cause).__name__}: {cause}")
+    message = ErrorText(f"The engine stopped with {type(cause).__name__}", Detail(f": {cause}"))
+    death = EngineDeadError(message)
     death.__cause__ = cause
     return death

@@ -34,6 +34,7 @@ from manylora.frontend.similarity import EmbeddedPairs
 from manylora.frontend.task import choose_task
 from manylora.protocol import AdapterRef, Stats
 from manylora.sources import DiskCache, fetch_model
+from manylora.tenancy.caller import OPERATOR, Caller
 from manylora.text.chat import ChatOptions
 from manylora.text.profile import TextProfile, TextProfiles
 from manylora.text.prompts import Prompt, Text, TokenizeOptions
@@ -102,8 +103,7 @@ class Frontend:
             FairExecutor("manylora-text", _TEXT_THREADS, each=_TEXT_THREADS_PER_CALLER),
             TemplateSandbox(self.config.hang_timeout),
         )
-        self.base = self._base_handle(runs=True)
-        self._base_for_tokenizing = self._base_handle(runs=False)
+        self.base = self._base_handle(OPERATOR, runs=True)
         self._owner_pid: int | None = os.getpid()
         atexit.register(self.shutdown)
 
@@ -209,7 +209,7 @@ class Frontend:
             self._workers.sandbox.close()
             self.catalog.close()
 
-    async def resolve(self, name: str | None, *, runs: bool = True) -> ModelHandle:
+    async def resolve(self, name: str | None, caller: Caller, *, runs: bool = True) -> ModelHandle:
         """A handle on the version that a served name points to now.
 
         Release it when the request has been submitted. A request that `runs` the model waits for
@@ -218,7 +218,7 @@ class Frontend:
         self._attach()
         if runs:
             await self._pause.wait()
-        base = self.base if runs else self._base_for_tokenizing
+        base = self.base if runs and caller is OPERATOR else self._base_handle(caller, runs)
         if not name or name in self._base_names:
             return base
         return base.with_adapter(await self.catalog.acquire(name))
@@ -228,7 +228,7 @@ class Frontend:
         if request is not None and not isinstance(request, LoRARequest):
             message = f"lora_request must be a LoRARequest, not {type(request).__name__}."
             raise RequestError(message, "lora_request")
-        base = await self.resolve(None, runs=runs)
+        base = await self.resolve(None, OPERATOR, runs=runs)
         if request is None:
             return base
         return base.with_adapter(await self._acquire_version(request), request)
@@ -326,9 +326,9 @@ class Frontend:
         prompt = request.prompt.text or request.prompt.token_ids
         logger.info("Request %r for %r: %.2000r, %s", request_id, name, prompt, request.params)
 
-    def _base_handle(self, runs: bool) -> ModelHandle:
+    def _base_handle(self, caller: Caller, runs: bool) -> ModelHandle:
         text = self._profiles.base
-        return ModelHandle(self.args, self.info, self.task, text, self._workers, runs=runs)
+        return ModelHandle(self.args, self.info, self.task, text, self._workers, caller, runs=runs)
 
     def _make_catalog(self, cache: DiskCache) -> Catalog[TextProfile]:
         return Catalog(

@@ -10,7 +10,6 @@ from manylora.chat.render import RenderTask, render, render_task
 from manylora.chat.sandbox import TemplateSandbox
 from manylora.concurrency.fair_executor import FairExecutor
 from manylora.config.args import EngineArgs
-from manylora.tenancy.caller import current_caller
 from manylora.text.chat import ChatOptions
 from manylora.text.profile import TextProfile
 from manylora.text.prompts import (
@@ -53,6 +52,8 @@ class InputProcessor:
     max_model_len: int
     must_fit: bool
     """False if the texts are only tokenized, and so may be longer than the model takes."""
+    flow: str
+    """The caller's fair queue, if it has one."""
 
     async def run(self, work: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Do a request's work on a thread, which callers share fairly."""
@@ -154,7 +155,7 @@ class InputProcessor:
 
     def _fairness_key(self) -> Hashable:
         """Work counts against its tenant, or else against its adapter."""
-        return current_caller().flow or (self.digest,)
+        return self.flow or (self.digest,)
 
     async def _run_unless_small(self, work: Callable[..., T], *batches: Sequence[Text]) -> T:
         characters = sum(len(item) for batch in batches for item in batch if isinstance(item, str))

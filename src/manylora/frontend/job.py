@@ -18,7 +18,7 @@ from manylora.frontend.outputs import (
 from manylora.frontend.params import RequestOutputKind, SamplingParams
 from manylora.frontend.request import PromptRequest
 from manylora.protocol import Abort, Pooling, Request, Sampling
-from manylora.tenancy.caller import current_caller
+from manylora.tenancy.caller import OPERATOR
 
 
 class _TokenLimit(NamedTuple):
@@ -45,7 +45,7 @@ class Job:
     ) -> None:
         """`more` tells the engine that the caller is about to submit further prompts."""
         self.request_id = request_id
-        self.caller = current_caller()
+        self.caller = requests[0].model.caller if requests else OPERATOR
         self.finished_prompts = 0
         self.error: ManyloraError | None = None
         self._client = client
@@ -142,7 +142,7 @@ class Job:
         if error:
             version = state.request.model.version
             if version and isinstance(error, AdapterError):
-                version.last_error = str(error)
+                version.last_error = error.message
             self.fail(error)
 
         index = state.index

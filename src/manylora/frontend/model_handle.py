@@ -13,6 +13,7 @@ from manylora.frontend.input_processor import Chat, TextWorkers
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
 from manylora.frontend.task import FrontendTask
 from manylora.protocol import ModelInfo
+from manylora.tenancy.caller import Caller
 from manylora.text.chat import ChatOptions
 from manylora.text.profile import TextProfile
 from manylora.text.prompts import Prompt, Text, TokenizeOptions, need_tokenizer
@@ -22,7 +23,7 @@ T = TypeVar("T")
 
 
 class ModelHandle:
-    """Holds its adapter's version until `release`, or the end of a `with` block.
+    """One caller's model. It holds its version until `release`, or the end of a `with` block.
 
     A job holds the version by itself, so a handle may be released once its request is submitted.
     """
@@ -34,6 +35,7 @@ class ModelHandle:
         task: FrontendTask,
         text: TextProfile,
         workers: TextWorkers,
+        caller: Caller,
         *,
         version: Version[TextProfile] | None = None,
         lora_request: LoRARequest | None = None,
@@ -44,6 +46,7 @@ class ModelHandle:
         self.info = info
         self.task = task
         self.text = text
+        self.caller = caller
         self.version = version
         self.lora_request = lora_request
         self._is_held = version is not None
@@ -60,7 +63,7 @@ class ModelHandle:
             self.labels = self.adapter.labels or info.labels
         self.max_model_len = task.max_model_len(info, text)
         self._inputs = task.input_processor(
-            args, text, workers, self.digest, self.max_model_len, runs
+            args, text, workers, self.digest, self.max_model_len, runs, caller.flow
         )
 
     def with_adapter(
@@ -73,6 +76,7 @@ class ModelHandle:
             self.task,
             version.text,
             self._inputs.workers,
+            self.caller,
             version=version,
             lora_request=request,
             runs=self._inputs.must_fit,

@@ -10,18 +10,24 @@ from starlette.types import Receive, Scope, Send
 from manylora.errors import (
     AdapterError,
     ContextLengthError,
+    Detail,
     EngineDeadError,
+    ErrorText,
     ForbiddenError,
+    ManyloraError,
+    Name,
     NotFoundError,
     NumericalError,
     OverloadedError,
+    Place,
     RequestError,
     SourceError,
+    TextPart,
     UnauthorizedError,
     UnavailableError,
 )
 from manylora.http.routes import Dialect, dialect_of, path_of
-from manylora.tenancy.caller import current_caller
+from manylora.tenancy.caller import Caller, Rights
 
 _STATUSES: dict[type[Exception], int] = {
     UnavailableError: 503,
@@ -50,6 +56,23 @@ _ANTHROPIC_TYPES = {
     503: "overloaded_error",
 }
 _CONTEXT_LENGTH_CODE = "context_length_exceeded"
+_ANYONE = Caller(rights=Rights())
+
+
+def word(text: TextPart, reader: Caller) -> str:
+    """Put a message into words, without the fields that this reader may not know."""
+    if reader.rights is None:
+        return str(text)
+    match text:
+        case ErrorText():
+            return "".join(word(part, reader) for part in text.parts)
+        case Name() if text.given_by != reader.tenant and not reader.sees(text.text):
+            return "(hidden)"
+        case Place():
+            return "(path)"
+        case Detail():
+            return ""
+    return str(text)
 
 
 def status_of(error: BaseException) -> int:
@@ -60,14 +83,14 @@ def status_of(error: BaseException) -> int:
 
 
 def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
-    """Word an error as OpenAI's API does, without what the caller may not know."""
+    """Word an error as OpenAI's API does, for anyone. `body_for` words it for one reader."""
     kind = HTTPStatus(status).phrase.title().replace(" ", "").removesuffix("Error") + "Error"
-    message = current_caller().redact(message)
+    message = word(message, _ANYONE)
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
-def body_for(error: BaseException) -> dict[str, Any]:
-    body = error_body(status_of(error), str(error), getattr(error, "param", None))
+def body_for(error: ManyloraError, reader: Caller) -> dict[str, Any]:
+    body = error_body(status_of(error), word(error.message, reader), getattr(error, "param", None))
     if isinstance(error, ContextLengthError):
         body["error"]["code"] = _CONTEXT_LENGTH_CODE
     return body
@@ -108,8 +131,8 @@ def error_response(status: int, message: str, param: str | None = None) -> Error
     return ErrorResponse(status, error_body(status, message, param))
 
 
-def response_for(error: BaseException) -> ErrorResponse:
-    return ErrorResponse(status_of(error), body_for(error))
+def response_for(error: ManyloraError, reader: Caller = _ANYONE) -> ErrorResponse:
+    return ErrorResponse(status_of(error), body_for(error, reader))
 
 
 def response_for_bug(error: BaseException) -> ErrorResponse:

@@ -10,13 +10,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from manylora.concurrency.fair_executor import FairExecutor
 from manylora.errors import ManyloraError
+from manylora.http.access import CALLER_KEY
 from manylora.http.admission import Gate
 from manylora.http.bodies import PIECE_BYTES, ShapeScanner, shape_problem
 from manylora.http.errors import error_response, response_for
 from manylora.http.routes import is_upload, path_of
 from manylora.http.settings import HttpSettings
 from manylora.http.uploads import with_timeout
-from manylora.tenancy.caller import acting_for, current_caller
+from manylora.tenancy.caller import acting_for
 
 _INLINE_BYTES = 2**18
 """A smaller body is scanned on the event loop, which is quicker than passing it to a thread."""
@@ -58,6 +59,7 @@ class Guard:
         with contextlib.ExitStack() as admission, contextlib.ExitStack() as identity:
             try:
                 caller = admission.enter_context(self._gate.admit(method, path, headers))
+                scope[CALLER_KEY] = caller
                 identity.enter_context(acting_for(caller))
                 if caller.rights:
                     # A tenant at its cap may send its next request once it has the whole answer.
@@ -66,7 +68,9 @@ class Guard:
                     receive = with_timeout(receive, self._settings.client_timeout)
                 else:
                     self._check_size(int(headers.get("content-length", 0)))
-                    body = b"" if method in ("GET", "HEAD") else await self._read_body(receive)
+                    body = b""
+                    if method not in ("GET", "HEAD"):
+                        body = await self._read_body(receive, caller.flow)
                     receive = _replay(body, receive)
             except ClientDisconnect:
                 pass
@@ -85,9 +89,8 @@ class Guard:
                 f"The body is over {limit} bytes. Split the request, or raise --max-body-bytes.",
             )
 
-    async def _read_body(self, receive: Receive) -> bytes:
+    async def _read_body(self, receive: Receive, flow: str) -> bytes:
         """Read the whole body, and refuse one whose JSON would be too costly to parse."""
-        flow = current_caller().flow
         scanner = ShapeScanner()
         pieces: list[bytes] = []
         problem = None

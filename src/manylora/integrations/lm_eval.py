@@ -24,6 +24,7 @@ from manylora.frontend.identity import describe_engine, differences
 from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import RequestOutput
 from manylora.frontend.params import RequestOutputKind, SamplingParams
+from manylora.tenancy.caller import OPERATOR
 from manylora.text.chat import ChatOptions
 from manylora.text.prompts import Prompt, TokenizeOptions
 
@@ -286,10 +287,10 @@ class ManyloraLM(TemplateLM):
     def _use(self, path: str | None) -> None:
         async def open_model() -> ModelHandle:
             if not path:
-                return await self._engine.resolve(None)
+                return await self._engine.resolve(None, OPERATOR)
             name = f"adapter-{len(self._engine.catalog)}"
             await self._engine.catalog.load(name, str(path))
-            return await self._engine.resolve(name)
+            return await self._engine.resolve(name, OPERATOR)
 
         self._path, self._model = path and str(path), self._wait(open_model())
         self.tokenizer: Any = self._model.tokenizer.hf

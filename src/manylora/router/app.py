@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from manylora.errors import ManyloraError
-from manylora.http.admission import key_in
+from manylora.http.access import caller_in, key_in
 from manylora.http.errors import error_response, response_for
 from manylora.http.guard import headers_of
 from manylora.http.identity import ADAPTER_HEADER
@@ -35,7 +35,7 @@ from manylora.router.fleet import Fleet
 from manylora.router.proxy import Proxy
 from manylora.router.replica import ReplicaResponse
 from manylora.router.status import FleetCollector, merged_models, overview
-from manylora.tenancy.caller import current_caller
+from manylora.tenancy.caller import Caller
 
 _OWN_PAGE_PATHS = ("/", "/page.js")
 _TO_EVERY_REPLICA = (FanOut.BROADCAST, FanOut.ROLLOUT)
@@ -63,6 +63,7 @@ class RouterApp:
         path = path_of(scope).rstrip("/")
         query = scope["query_string"].decode("latin-1")
         headers = headers_of(scope)
+        caller = caller_in(scope)
         route = find_route(method, path)
         response: Response | None
         if route and route.fan_out is FanOut.LOCAL:
@@ -72,17 +73,25 @@ class RouterApp:
                 404, "This port only reports on the picker. Send API calls to the gateway."
             )
         elif route and route.name == "upload":
-            response = await self._upload(path, query, read_pieces(receive), key_in(headers))
+            response = await self._upload(
+                caller, path, query, read_pieces(receive), key_in(headers)
+            )
         else:
             body = (await receive()).get("body", b"")
-            response = await self.answer(method, path, query, headers, body)
+            response = await self.answer(caller, method, path, query, headers, body)
             if response is None:
                 await self._proxy(scope, body, receive, send)
                 return
         await response(scope, receive, send)
 
     async def answer(
-        self, method: str, path: str, query: str, headers: Mapping[str, str], body: bytes
+        self,
+        caller: Caller,
+        method: str,
+        path: str,
+        query: str,
+        headers: Mapping[str, str],
+        body: bytes,
     ) -> Response | None:
         """Answer a call that is about the whole fleet, or return None if one replica can.
 
@@ -92,26 +101,28 @@ class RouterApp:
         if route is None:
             return None
         if route.fan_out is FanOut.MERGED:
-            return self._models(route, path)
+            return self._models(caller, route, path)
         if route.fan_out not in _TO_EVERY_REPLICA:
             return None
 
         key = key_in(headers)
         if route.name == "upload":  # from the picker, which has read it whole
-            return await self._upload(path, query, _one_piece(body), key)
+            return await self._upload(caller, path, query, _one_piece(body), key)
         # A web page can post any type but JSON across origins without asking first.
         is_json = headers.get("content-type", "").lower().startswith("application/json")
         if "origin" in headers and not is_json:
             return error_response(400, "Send the header `Content-Type: application/json`.")
         rollout = self._fleet.rollout
         if route.fan_out is FanOut.ROLLOUT:
-            return await _relay(rollout.load_or_unload(route, body, self._headers(key)))
+            return await _relay(
+                rollout.load_or_unload(caller, route, body, self._headers(caller, key))
+            )
         if route.name == "pause" and query:
             path = f"{path}?{query}"
-        return await _relay(rollout.broadcast(path, body, self._headers(key)))
+        return await _relay(rollout.broadcast(path, body, self._headers(caller, key)))
 
-    def _models(self, route: ApiRoute, path: str) -> Response:
-        cards = merged_models(self._fleet)
+    def _models(self, caller: Caller, route: ApiRoute, path: str) -> Response:
+        cards = merged_models(self._fleet, caller)
         if route.name == "list_models":
             return _json({"object": "list", "data": list(cards.values())})
         name = path.removeprefix(MODEL_PREFIX)
@@ -120,19 +131,21 @@ class RouterApp:
         return _json(cards[name])
 
     async def _upload(
-        self, path: str, query: str, pieces: AsyncIterator[bytes], key: str
+        self, caller: Caller, path: str, query: str, pieces: AsyncIterator[bytes], key: str
     ) -> Response:
         async def roll_out() -> ReplicaResponse:
             fields = upload_fields(path.removeprefix(UPLOAD_PREFIX), query)
-            current_caller().check_change(fields["lora_name"])  # before its files take any room
+            caller.check_change(fields["lora_name"], fields.get("pinned"))
             archive = await Archive.receive(pieces, self._fleet.settings.max_adapter_bytes)
-            return await self._fleet.rollout.change(LOAD_PATH, fields, self._headers(key), archive)
+            return await self._fleet.rollout.change(
+                LOAD_PATH, fields, self._headers(caller, key), archive
+            )
 
         return await _relay(roll_out())
 
-    def _headers(self, key: str) -> dict[str, str]:
+    def _headers(self, caller: Caller, key: str) -> dict[str, str]:
         """Return the headers that authorize a call to the replicas for a client with this key."""
-        if self._authorization and not current_caller().rights:
+        if self._authorization and not caller.rights:
             return {"authorization": self._authorization}
         if key:
             return {"authorization": f"Bearer {key}"}

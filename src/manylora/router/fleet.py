@@ -21,7 +21,7 @@ from manylora.router.replica import CONNECT_SECONDS, Replica, Silent, Unavailabl
 from manylora.router.reports import ReplicaListing
 from manylora.router.rollout import Rollout
 from manylora.router.settings import FleetSettings
-from manylora.tenancy.caller import current_caller
+from manylora.tenancy.caller import Caller
 
 Allowed = Callable[[Replica], bool]
 
@@ -102,23 +102,27 @@ class Fleet:
         self._check_settled()
 
     async def route(
-        self, model: str | None, prefix: Sequence[int] = (), allowed: Allowed | None = None
+        self,
+        caller: Caller,
+        model: str | None,
+        prefix: Sequence[int] = (),
+        allowed: Allowed | None = None,
     ) -> Assignment:
         """Like `choose`, but first looks for a name that may have been loaded since the last
         listings.
         """
         try:
-            return self.choose(model, prefix, allowed)
+            return self.choose(caller, model, prefix, allowed)
         except NotFoundError:
             self._search_wanted.set()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._searched.wait(), _SEARCH_PATIENCE_SECONDS)
         try:
-            return self.choose(model, prefix, allowed)
+            return self.choose(caller, model, prefix, allowed)
         except NotFoundError as error:
             names = [
                 *self.directory.bases,
-                *islice(filter(current_caller().sees, self.directory.working), 200),
+                *islice(filter(caller.sees, self.directory.working), 200),
             ]
             near = difflib.get_close_matches((model or "")[:100], names, n=1)
             if not near:
@@ -126,17 +130,21 @@ class Fleet:
             raise NotFoundError(f"{error} Did you mean {near[0]!r}?") from None
 
     def choose(
-        self, model: str | None, prefix: Sequence[int] = (), allowed: Allowed | None = None
+        self,
+        caller: Caller,
+        model: str | None,
+        prefix: Sequence[int] = (),
+        allowed: Allowed | None = None,
     ) -> Assignment:
         """Take a replica for a request, until `release`.
 
         Raises the error that the client should get.
         """
-        if model and model not in self.directory.bases and not current_caller().sees(model):
+        if model and model not in self.directory.bases and not caller.sees(model):
             raise self._refusal(None, lambda replica: False, allowed, shown=model)
         serves = self._serves(model)
         replicas = self.replicas
-        limit = math.inf if current_caller().is_quiet else self.settings.max_replica_queue
+        limit = math.inf if caller.is_quiet else self.settings.max_replica_queue
 
         def eligible(url: str) -> bool:
             replica = replicas[url]

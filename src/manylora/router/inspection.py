@@ -7,7 +7,7 @@ import msgspec
 from manylora.errors import RequestError
 from manylora.http.bodies import decode_json
 from manylora.placement.policy import prefix_marks
-from manylora.tenancy.caller import current_caller
+from manylora.tenancy.caller import Caller
 
 _LONGEST_PREFIX = 2**17
 
@@ -19,7 +19,7 @@ class _RoutingFields(msgspec.Struct):
     token_ids: msgspec.Raw = msgspec.Raw()
 
 
-def inspect_body(body: bytes) -> tuple[str | None, list[int]]:
+def inspect_body(caller: Caller, body: bytes) -> tuple[str | None, list[int]]:
     """The model's name, and the marks of the prompt's prefixes, which are a tenant's own."""
     if not body:
         return None, []
@@ -30,7 +30,7 @@ def inspect_body(body: bytes) -> tuple[str | None, list[int]]:
             f"The body must be a JSON object whose `model` is a name: {error}.", "model"
         ) from None
     prompt = bytes(memoryview(head.messages or head.prompt or head.token_ids)[:_LONGEST_PREFIX])
-    return head.model, prefix_marks(current_caller().tenant.encode() + prompt)
+    return head.model, prefix_marks(caller.tenant.encode() + prompt)
 
 
 def with_model(body: bytes, model: str) -> bytes:

@@ -9,13 +9,13 @@ from starlette.types import Receive, Scope, Send
 from yarl import URL
 
 from manylora.errors import ManyloraError
+from manylora.http.access import caller_in
 from manylora.http.errors import ErrorResponse, error_body, error_response, response_for
 from manylora.http.routes import path_of
 from manylora.router.events import EventRelay
 from manylora.router.fleet import Assignment, Fleet
 from manylora.router.inspection import inspect_body
 from manylora.router.replica import Replica, describe
-from manylora.tenancy.caller import current_caller
 
 ROUTE_HEADER = "x-manylora-route"
 
@@ -69,12 +69,13 @@ class Proxy:
     async def _relay(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         tried: list[Replica] = []
         attempts = 0
+        caller = caller_in(scope)
         failure: Response | None = None
         try:
-            model, prefix = inspect_body(body)
+            model, prefix = inspect_body(caller, body)
             while attempts < _ATTEMPTS:
                 assignment = await self._fleet.route(
-                    model, prefix, lambda replica: replica not in tried
+                    caller, model, prefix, lambda replica: replica not in tried
                 )
                 if failure is not None:
                     self._fleet.events["retry"] += 1
@@ -160,7 +161,7 @@ class Proxy:
     def _request(
         self, replica: Replica, scope: Scope, body: bytes
     ) -> "aiohttp.client._RequestContextManager":
-        lent = None if current_caller().rights else self._authorization
+        lent = None if caller_in(scope).rights else self._authorization
         replaced = _NOT_SENT | {b"authorization", b"x-api-key"} if lent else _NOT_SENT
         headers = [
             (k.decode("latin-1"), v.decode(errors="replace"))

@@ -17,7 +17,7 @@ from manylora.router.archive import Archive, upload_path
 from manylora.router.replica import Replica, ReplicaResponse, Unavailable
 from manylora.router.reports import ListedAdapter, ReplicaListing
 from manylora.sources.mix import mix_spec
-from manylora.tenancy.caller import current_caller
+from manylora.tenancy.caller import Caller
 
 _REMEMBERED_UNLOADS = 10_000
 _SECONDS_AFTER_REFUSAL = 15.0
@@ -71,12 +71,15 @@ class Rollout:
         return _verdict(answers, "Send the call again.")
 
     async def load_or_unload(
-        self, route: ApiRoute, body: bytes, headers: Mapping[str, str]
+        self, caller: Caller, route: ApiRoute, body: bytes, headers: Mapping[str, str]
     ) -> ReplicaResponse:
         """Make the change that a JSON call to one of the rollout routes asks for."""
         if route.name == "unload":
-            return await self.change(UNLOAD_PATH, _parse(body, ("lora_name",)), headers)
+            fields = _parse(body, ("lora_name",))
+            caller.check_change(fields["lora_name"])
+            return await self.change(UNLOAD_PATH, fields, headers)
         fields = _parse(body, ("lora_name", "lora_path"))
+        caller.check_change(fields["lora_name"], bool(fields.get("pinned")))
         if route.name == "load_in_place":
             fields["load_inplace"] = True
         return await self.change(LOAD_PATH, fields, headers)
@@ -93,7 +96,6 @@ class Rollout:
         A load's files are in `archive`, if they were uploaded.
         """
         name = fields["lora_name"]
-        current_caller().check_change(name, bool(fields.get("pinned")))
         await self._wait_until_unchanging(name)
         self._changing[name] = asyncio.Event()
         try:

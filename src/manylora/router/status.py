@@ -8,12 +8,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from manylora.router.fleet import Fleet
-from manylora.tenancy.caller import current_caller
+from manylora.tenancy.caller import Caller
 
 _ROWS = 200
 
 
-def merged_models(fleet: Fleet) -> dict[str, Any]:
+def merged_models(fleet: Fleet, caller: Caller) -> dict[str, Any]:
     """Every model that some replica can serve now, base models first."""
     cards: dict[str, Any] = {}
     for replica in fleet.replicas.values():
@@ -23,7 +23,6 @@ def merged_models(fleet: Fleet) -> dict[str, Any]:
                 for name, card in replica.listing.cards.items()
                 if name not in replica.owed
             }
-    caller = current_caller()
     if caller.rights:
         shown = [name for name in cards if name in fleet.directory.bases or caller.sees(name)]
         cards = {name: {**cards[name], "root": name} for name in shown}

@@ -7,7 +7,7 @@ are idle, and are evicted least recently used first. An adapter that an unfinish
 
 from collections import Counter, OrderedDict
 
-from manylora.errors import AdapterError
+from manylora.errors import AdapterError, ErrorText, Name
 from manylora.protocol import Adapter
 from manylora.scheduler.arena_space import ArenaSpace, Extent
 from manylora.scheduler.plan import ArenaUpload, Evict, Move, Transfer
@@ -60,9 +60,13 @@ class Residency:
         is_too_large = adapter.nbytes > self.capacity - self._pinned_bytes
         if is_too_large and adapter.ref.digest not in self._pinned:
             raise AdapterError(
-                f"Adapter {adapter.ref.name!r} needs {adapter.nbytes:,} bytes, but adapters have "
-                f"{self.capacity:,}, of which {self._pinned_bytes:,} are pinned. Raise "
-                "--adapter-memory, or pin fewer adapters."
+                ErrorText(
+                    "Adapter ",
+                    Name(adapter.ref.name),
+                    f" needs {adapter.nbytes:,} bytes, but adapters have {self.capacity:,}, of "
+                    f"which {self._pinned_bytes:,} are pinned. Raise --adapter-memory, or pin "
+                    "fewer adapters.",
+                )
             )
 
     def want(self, digest: str) -> None:

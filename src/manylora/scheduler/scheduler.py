@@ -17,7 +17,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from manylora.config.engine import PAGE_TOKENS, Speculation
-from manylora.errors import ManyloraError, NumericalError
+from manylora.errors import ErrorText, ManyloraError, Name, NumericalError
 from manylora.protocol import FinishReason, Request, Stats, Update
 from manylora.scheduler.budget import StepBudget
 from manylora.scheduler.cache.manager import CacheAdmission, CacheManager
@@ -357,11 +357,14 @@ class Scheduler:
 
     def _fail_non_finite(self, sequence: Sequence) -> None:
         adapter = sequence.request.adapter
-        culprit = f"Adapter {adapter.ref.name!r}" if adapter else "The base model"
+        culprit = ErrorText("Adapter ", Name(adapter.ref.name)) if adapter else "The base model"
         error = NumericalError(
-            f"{culprit} gave no finite output for this request. Either its activations overflowed "
-            "(try --dtype bfloat16 or float32, and check that training did not diverge), or the "
-            "request's own constraints rule out every token."
+            ErrorText(
+                culprit,
+                " gave no finite output for this request. Either its activations overflowed "
+                "(try --dtype bfloat16 or float32, and check that training did not diverge), or "
+                "the request's own constraints rule out every token.",
+            )
         )
         self.cache.forget(sequence)  # its keys and values may not be finite either
         self._finish(sequence, "error", error=error)

@@ -8,6 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from manylora.errors import ManyloraError
+from manylora.http.access import caller_in
 from manylora.http.errors import error_response, response_for, response_for_bug
 from manylora.http.page import page_response
 from manylora.http.routes import ROUTES
@@ -91,8 +92,8 @@ def _page_endpoint(path: str) -> Callable[[], Any]:
     return send_file
 
 
-async def _on_refusal(request: Request, error: Exception) -> Response:
-    return response_for(error)
+async def _on_refusal(request: Request, error: Any) -> Response:
+    return response_for(error, caller_in(request.scope))
 
 
 async def _on_invalid_body(request: Request, error: Any) -> Response:

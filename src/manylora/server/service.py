@@ -2,13 +2,15 @@
 
 import uuid
 from dataclasses import dataclass
+from typing import Annotated
 
-from fastapi import Request
+from fastapi import Depends, Request
 
 from manylora.api.async_llm import AsyncLLM
 from manylora.errors import OverloadedError
+from manylora.http.access import caller_in
 from manylora.server.metrics.engine import Metrics
-from manylora.tenancy.caller import current_caller
+from manylora.tenancy.caller import Caller
 
 RESERVED_SEQUENCES = 4096
 """A tenant may have this many even while others fill the queue."""
@@ -30,10 +32,10 @@ class Service:
     def base_names(self) -> list[str]:
         return list(self.engine.args.served_model_name or ())
 
-    def check_room(self, sequences: int) -> None:
+    def check_room(self, caller: Caller, sequences: int) -> None:
         if self.engine.unfinished + sequences <= self.max_pending_sequences:
             return
-        tenant = current_caller().tenant
+        tenant = caller.tenant
         if not tenant or self.engine.unfinished_of(tenant) + sequences > RESERVED_SEQUENCES:
             raise OverloadedError(
                 f"The queue holds at most {self.max_pending_sequences} sequences, and is full. "
@@ -43,6 +45,14 @@ class Service:
 
 def service_of(request: Request) -> Service:
     return request.app.state.service
+
+
+async def _caller_of(request: Request) -> Caller:
+    return caller_in(request.scope)
+
+
+CallerOf = Annotated[Caller, Depends(_caller_of)]
+"""The type of the parameter in which a route gets its caller."""
 
 
 def answer_id(prefix: str, request: Request, given: str) -> str:

@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from manylora.errors import ConfigError, UnavailableError
+from manylora.errors import ConfigError, ErrorText, Place, UnavailableError
 
 logger = logging.getLogger(__name__)
 
@@ -79,8 +79,12 @@ class DiskCache:
             if _is_whole(entry, size):  # A cache mounted read-only still serves what it has.
                 return entry
             raise UnavailableError(
-                f"Cannot write to the cache in {self.root}: {error.strerror}. Free some space, or "
-                "choose another folder with --download-dir or MANYLORA_CACHE_DIR."
+                ErrorText(
+                    "Cannot write to the cache in ",
+                    Place(self.root),
+                    f": {error.strerror}. Free some space, or choose another folder with "
+                    "--download-dir or MANYLORA_CACHE_DIR.",
+                )
             ) from error
         return entry
 

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from posixpath import join
 
-from manylora.errors import ConfigError, NotFoundError, SourceError
+from manylora.errors import ConfigError, ErrorText, NotFoundError, Place, SourceError
 from manylora.sources.cache import DiskCache
 from manylora.sources.hub import HubSpec, HubTree
 from manylora.sources.identity import MAX_BYTES, changed_while_read, check_size, file_sizes, stamp
@@ -127,13 +127,20 @@ class Fetcher:
             return LocalTree(Path(os.path.realpath(path)))
         if os.path.exists(path):
             raise SourceError(
-                f"{text} is a file. Give the folder that holds it, unpacked if it is an archive."
+                ErrorText(
+                    Place(text),
+                    " is a file. Give the folder that holds it, unpacked if it is an archive.",
+                )
             )
         hub = HubSpec.parse(text) if isinstance(spec, str) else None
         if hub is None:
             raise NotFoundError(
-                f"There is no folder {text!r}. Give a folder, org/name[/subfolder][@revision] on "
-                "the Hub, or s3://bucket/prefix."
+                ErrorText(
+                    "There is no folder ",
+                    Place(repr(text)),
+                    ". Give a folder, org/name[/subfolder][@revision] on the Hub, or "
+                    "s3://bucket/prefix.",
+                )
             )
         if revision and hub.revision and revision != hub.revision:
             raise ConfigError(

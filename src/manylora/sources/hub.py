@@ -15,7 +15,15 @@ from pathlib import Path
 from posixpath import basename, join
 from typing import Any, NamedTuple
 
-from manylora.errors import ManyloraError, NotFoundError, SourceError, UnavailableError
+from manylora.errors import (
+    Detail,
+    ErrorText,
+    ManyloraError,
+    NotFoundError,
+    Place,
+    SourceError,
+    UnavailableError,
+)
 from manylora.sources.layout import ADAPTER_CONFIG, TOKENIZER_FILES
 from manylora.sources.tree import Listing, LocalTree, is_plain
 
@@ -110,7 +118,9 @@ class HubTree:
             for depth, part in enumerate(parts[:-1]):
                 self._folders["/".join(parts[:depth])].add(part)
         if not any(self.list("")):
-            raise NotFoundError(f"{self} has no files. Check the subfolder and the revision.")
+            raise NotFoundError(
+                ErrorText(Place(self), " has no files. Check the subfolder and the revision.")
+            )
 
     def __str__(self) -> str:
         if self._online:
@@ -162,15 +172,24 @@ class HubTree:
         if not self._knows_all_files and ADAPTER_CONFIG in names:
             if folder:
                 raise SourceError(
-                    f"{self} has an adapter in {folder}, but its repository may have others. Run "
-                    f"`manylora pull` on it while online, or give the folder {local} to serve "
-                    "that as it is."
+                    ErrorText(
+                        Place(self),
+                        f" has an adapter in {folder}, but its repository may have others. Run "
+                        "`manylora pull` on it while online, or give the folder ",
+                        Place(local),
+                        " to serve that as it is.",
+                    )
                 )
             if not self._knows_tokenizer(names):
                 raise SourceError(
-                    f"{self} has only the files that PEFT downloads, and its repository may also "
-                    "have a tokenizer or a chat template. Run `manylora pull` on it while "
-                    f"online, or, if it has none, give the folder {local} to serve that as it is."
+                    ErrorText(
+                        Place(self),
+                        " has only the files that PEFT downloads, and its repository may also "
+                        "have a tokenizer or a chat template. Run `manylora pull` on it while "
+                        "online, or, if it has none, give the folder ",
+                        Place(local),
+                        " to serve that as it is.",
+                    )
                 )
         paths = [join(folder, name) for name in names]
         self._download(paths)
@@ -195,7 +214,11 @@ class HubTree:
         if self._online and (missing or not self._recorded_files()):
             self._ask_library(paths, self._commit)
         elif missing:
-            raise SourceError(f"{self} lacks {missing[0]}. Run `manylora pull` on it while online.")
+            raise SourceError(
+                ErrorText(
+                    Place(self), f" lacks {missing[0]}. Run `manylora pull` on it while online."
+                )
+            )
 
     def _ask_library(self, paths: Sequence[str], revision: str | None) -> None:
         from huggingface_hub import snapshot_download
@@ -244,7 +267,7 @@ class HubTree:
         from huggingface_hub import errors
 
         repo = self._spec.repo
-        neither = f"There is no folder {str(self._spec)!r}, and"
+        neither = ErrorText("There is no folder ", Place(repr(str(self._spec))), ", and")
         if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(
             error.__cause__, Exception
         ):
@@ -252,31 +275,58 @@ class HubTree:
         match error:
             case errors.GatedRepoError():
                 return SourceError(
-                    f"{repo} is gated. Accept its terms on the Hub, and set HF_TOKEN."
+                    ErrorText(
+                        Place(repo), " is gated. Accept its terms on the Hub, and set HF_TOKEN."
+                    )
                 )
             case errors.RevisionNotFoundError():
                 return NotFoundError(
-                    f"{repo} has no revision {self._spec.revision!r}. Give a branch, tag or commit."
+                    ErrorText(
+                        Place(repo),
+                        f" has no revision {self._spec.revision!r}. Give a branch, tag or commit.",
+                    )
                 )
             case errors.RepositoryNotFoundError() | errors.HFValidationError():
                 return NotFoundError(
-                    f"{neither} no Hub repository {repo}. Check the name; if private, set HF_TOKEN."
+                    ErrorText(
+                        neither,
+                        " no Hub repository ",
+                        Place(repo),
+                        ". Check the name; if private, set HF_TOKEN.",
+                    )
                 )
             case errors.OfflineModeIsEnabled():
                 return NotFoundError(
-                    f"{neither} the Hub's cache has no copy while HF_HUB_OFFLINE is set. "
-                    "Check the name, or run `manylora pull` on it while online."
+                    ErrorText(
+                        neither,
+                        " the Hub's cache has no copy while HF_HUB_OFFLINE is set. Check the "
+                        "name, or run `manylora pull` on it while online.",
+                    )
                 )
         cause = " ".join(str(error).split())
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status == 429:
             return UnavailableError(
-                f"The Hub's rate limit keeps {repo} from being fetched. Retry, or set HF_TOKEN."
+                ErrorText(
+                    "The Hub's rate limit keeps ",
+                    Place(repo),
+                    " from being fetched. Retry, or set HF_TOKEN.",
+                )
             )
         if status is None or status >= 500:
             return UnavailableError(
-                f"{repo} cannot be fetched from the Hub just now. Retry: {cause}"
+                ErrorText(
+                    Place(repo),
+                    " cannot be fetched from the Hub just now. Retry",
+                    Detail(f": {cause}"),
+                )
             )
         return SourceError(
-            f"{neither} the Hub refuses to give {repo}. Check the name and HF_TOKEN: {cause}"
+            ErrorText(
+                neither,
+                " the Hub refuses to give ",
+                Place(repo),
+                ". Check the name and HF_TOKEN",
+                Detail(f": {cause}"),
+            )
         )

@@ -13,7 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from manylora.config.engine import EngineConfig
-from manylora.errors import AdapterError, FilesGoneError, SourceError
+from manylora.errors import (
+    AdapterError,
+    Detail,
+    ErrorText,
+    FilesGoneError,
+    Name,
+    Place,
+    SourceError,
+)
 from manylora.protocol import AdapterRef
 from manylora.sources.layout import WEIGHT_SUFFIXES, adapter_files
 from manylora.sources.tree import LocalTree, Tree, unreadable
@@ -98,9 +106,12 @@ def reading(
         if not ref.digest:
             raise unreadable(error) if isinstance(error, OSError) else error from None
         raise FilesGoneError(
-            f"The files of adapter {ref.name!r} have vanished or changed since it was loaded. "
-            f"{cure}",
-            [str(error)],
+            ErrorText(
+                "The files of adapter ",
+                Name(ref.name),
+                f" have vanished or changed since it was loaded. {cure}",
+            ),
+            [ErrorText(Detail(str(error)))],
         ) from error
     with ThreadPoolExecutor(1, "adapter-hash") as hasher:
         hashes = hasher.submit(
@@ -111,8 +122,13 @@ def reading(
         finally:
             if ref.digest and digest_of(hashes.result()) != ref.digest:
                 raise FilesGoneError(
-                    f"The files of adapter {ref.name!r} in {folder} have changed since it was "
-                    f"loaded. {cure}"
+                    ErrorText(
+                        "The files of adapter ",
+                        Name(ref.name),
+                        " in ",
+                        Place(folder),
+                        f" have changed since it was loaded. {cure}",
+                    )
                 )
 
 
@@ -138,7 +154,11 @@ def stamp(folder: Path) -> int:
 
 def changed_while_read(folder: Path) -> FilesGoneError:
     return FilesGoneError(
-        f"The files in {folder} changed while they were read. Try again once they are written."
+        ErrorText(
+            "The files in ",
+            Place(folder),
+            " changed while they were read. Try again once they are written.",
+        )
     )
 
 
@@ -156,8 +176,12 @@ def check_size(place: Tree | Path, sizes: Sequence[int], max_bytes: int) -> None
     total = sum(sizes)
     if total > max_bytes:
         raise AdapterError(
-            f"The adapter in {place} has {total:,} bytes, over the limit of {max_bytes:,}. "
-            "Raise --max-adapter-bytes if it is meant to be that large."
+            ErrorText(
+                "The adapter in ",
+                Place(place),
+                f" has {total:,} bytes, over the limit of {max_bytes:,}. Raise "
+                "--max-adapter-bytes if it is meant to be that large.",
+            )
         )
 
 
@@ -167,7 +191,11 @@ def _checked_files(folder: Path, max_bytes: int) -> list[str]:
     for path, file in zip(paths, files, strict=True):
         if not stat.S_ISREG(file.st_mode):
             raise AdapterError(
-                f"{folder / path} is not a regular file. Copy the adapter's real files there."
+                ErrorText(
+                    Place(folder),
+                    f"/{path}",
+                    " is not a regular file. Copy the adapter's real files there.",
+                )
             )
     check_size(folder, [file.st_size for file in files], max_bytes)
     return paths

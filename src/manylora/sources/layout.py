@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from posixpath import join
 from typing import Any
 
-from manylora.errors import AdapterError, ConfigError, ManyloraError
+from manylora.errors import AdapterError, ConfigError, ErrorText, ManyloraError, Place
 from manylora.sources.tree import Tree, is_plain
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -91,21 +91,31 @@ def find_adapter(tree: Tree) -> str:
     if len(found) > 1:
         count = len(found) if searched_all else f"at least {len(found)}"
         raise AdapterError(
-            f"{tree} holds {count} adapters or checkpoints. Give the path of the one to serve: "
-            f"{_some(found)}."
+            ErrorText(
+                Place(tree),
+                f" holds {count} adapters or checkpoints. Give the path of the one to serve: ",
+                Place(_some(found)),
+                ".",
+            )
         )
     if not searched_all:
         raise AdapterError(
-            f"{tree} has no {ADAPTER_CONFIG}, and too many folders to search. Give the adapter's "
-            "own."
+            ErrorText(
+                Place(tree),
+                f" has no {ADAPTER_CONFIG}, and too many folders to search. Give the adapter's "
+                "own.",
+            )
         )
     if not found:
         raise AdapterError(_why_no_adapter(tree))
     if found[0] in _module_folders(tree, "", AdapterError):
         raise AdapterError(
-            f"{tree} is a sentence-transformers model with its adapter in the module folder "
-            f"{found[0]}, where it would lose its pooling. Save it again with "
-            "sentence-transformers 3.3 or later, which puts it at the top."
+            ErrorText(
+                Place(tree),
+                " is a sentence-transformers model with its adapter in the module folder "
+                f"{found[0]}, where it would lose its pooling. Save it again with "
+                "sentence-transformers 3.3 or later, which puts it at the top.",
+            )
         )
     return found[0]
 
@@ -116,7 +126,10 @@ def adapter_files(tree: Tree, folder: str) -> list[str]:
     place = join(str(tree), folder).rstrip("/")
     if ADAPTER_CONFIG not in files:
         raise AdapterError(
-            f"{place} has no {ADAPTER_CONFIG}. Give the folder that PEFT's save_pretrained wrote."
+            ErrorText(
+                Place(place),
+                f" has no {ADAPTER_CONFIG}. Give the folder that PEFT's save_pretrained wrote.",
+            )
         )
     weights = _first(_ADAPTER_WEIGHTS, files)
     if not weights:
@@ -153,8 +166,11 @@ def model_files(tree: Tree, weights: bool) -> list[str]:
     chosen = _first(_MODEL_WEIGHTS, files) or _matching(files, "*.safetensors")
     if not chosen:
         raise ConfigError(
-            f"{tree} has no weights (*.safetensors or pytorch_model.bin). Add them, or fetch it "
-            "again."
+            ErrorText(
+                Place(tree),
+                " has no weights (*.safetensors or pytorch_model.bin). Add them, or fetch it "
+                "again.",
+            )
         )
     if chosen[0].endswith(".json"):
         chosen += _shards(tree, chosen[0])
@@ -183,11 +199,18 @@ def check_model(tree: Tree) -> None:
         config = _json(tree, ADAPTER_CONFIG)
         base = config.get("base_model_name_or_path") if isinstance(config, dict) else None
         raise ConfigError(
-            f"{tree} is an adapter, not a base model. Serve its base and add it: "
-            f"manylora serve {base or 'BASE'} --lora-modules NAME={tree}"
+            ErrorText(
+                Place(tree),
+                " is an adapter, not a base model. Serve its base and add it: manylora serve "
+                f"{base or 'BASE'} --lora-modules NAME=",
+                Place(tree),
+            )
         )
     raise ConfigError(
-        f"{tree} has no config.json. Give the folder that transformers' save_pretrained wrote."
+        ErrorText(
+            Place(tree),
+            " has no config.json. Give the folder that transformers' save_pretrained wrote.",
+        )
     )
 
 
@@ -233,8 +256,11 @@ def _module_folders(tree: Tree, folder: str, refusal: type[ManyloraError]) -> li
     modules = _json(tree, join(folder, "modules.json"))
     if not isinstance(modules, list):
         raise refusal(
-            f"{join(str(tree), folder, 'modules.json')} is not a valid JSON list. Mend it, or "
-            "save it again."
+            ErrorText(
+                Place(join(str(tree), folder)),
+                "/modules.json",
+                " is not a valid JSON list. Mend it, or save it again.",
+            )
         )
     paths = [module.get("path") for module in modules if isinstance(module, dict)]
     return sorted({path for path in paths if isinstance(path, str) and is_plain(path)})
@@ -245,15 +271,20 @@ def _shards(tree: Tree, index_name: str) -> list[str]:
     weight_map = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(weight_map, dict):
         raise ConfigError(
-            f"{index_name} in {tree} is damaged: it has no weight_map. Save or copy the model "
-            "again."
+            ErrorText(
+                f"{index_name} in ",
+                Place(tree),
+                " is damaged: it has no weight_map. Save or copy the model again.",
+            )
         )
     shards = sorted(set(map(str, weight_map.values())))
     missing = [shard for shard in shards if shard not in tree.list("").files]
     if missing:
         raise ConfigError(
-            f"{tree} lacks shards that {index_name} names: {_some(missing)}. Copy or fetch it "
-            "again."
+            ErrorText(
+                Place(tree),
+                f" lacks shards that {index_name} names: {_some(missing)}. Copy or fetch it again.",
+            )
         )
     return shards
 
@@ -262,49 +293,59 @@ def _why_no_adapter(tree: Tree) -> str:
     files, folders = tree.list("")
     weights = _first(_ADAPTER_WEIGHTS, files)
     if weights:
-        return (
-            f"{tree} has {weights[0]} but no {ADAPTER_CONFIG}, which sets its scale. Copy that "
-            "from the training run."
+        return ErrorText(
+            Place(tree),
+            f" has {weights[0]} but no {ADAPTER_CONFIG}, which sets its scale. Copy that "
+            "from the training run.",
         )
     if "config.json" in files or _first(_MODEL_WEIGHTS, files):
-        return (
-            f"{tree} is a full model, not an adapter: it has no {ADAPTER_CONFIG}. Serve it as the "
-            "base, or save the adapter alone by calling save_pretrained on the PEFT model before "
-            "merging."
+        return ErrorText(
+            Place(tree),
+            f" is a full model, not an adapter: it has no {ADAPTER_CONFIG}. Serve it as the "
+            "base, or save the adapter alone by calling save_pretrained on the PEFT model "
+            "before merging.",
         )
     if not files and not folders:
-        return (
-            f"{tree} is empty. Check that the training run saved its adapter there, and that any "
-            "volume is mounted."
+        return ErrorText(
+            Place(tree),
+            " is empty. Check that the training run saved its adapter there, and that any "
+            "volume is mounted.",
         )
     archives = _matching(files, "*.zip", "*.tar", "*.tar.*", "*.tgz")
     if archives:
-        return (
-            f"{tree} has no {ADAPTER_CONFIG}, but it holds {_some(archives)}. Give that, "
-            "unpacked, as a folder."
+        return ErrorText(
+            Place(tree),
+            f" has no {ADAPTER_CONFIG}, but it holds ",
+            Place(_some(archives)),
+            ". Give that, unpacked, as a folder.",
         )
     others = _matching(files, "*.gguf", "*.safetensors")
     if others:
-        return (
-            f"{tree} has no {ADAPTER_CONFIG}: {_some(others)} is not in PEFT's format. Give "
-            "PEFT's own save."
+        return ErrorText(
+            Place(tree),
+            f" has no {ADAPTER_CONFIG}: ",
+            Place(_some(others)),
+            " is not in PEFT's format. Give PEFT's own save.",
         )
-    return (
-        f"{tree} has no {ADAPTER_CONFIG}, nor has any folder below it. Give the one that PEFT's "
-        "save_pretrained wrote."
+    return ErrorText(
+        Place(tree),
+        f" has no {ADAPTER_CONFIG}, nor has any folder below it. Give the one that PEFT's "
+        "save_pretrained wrote.",
     )
 
 
 def _why_no_weights(place: str, files: Collection[str]) -> str:
     if "adapters.safetensors" in files:
-        return (
-            f"{place} is an mlx-lm adapter (adapters.safetensors), whose keys, layout and scale "
-            "differ from PEFT's. Convert it to PEFT's format, or fuse it with mlx_lm.fuse and "
-            "serve the result as the base."
+        return ErrorText(
+            Place(place),
+            " is an mlx-lm adapter (adapters.safetensors), whose keys, layout and scale "
+            "differ from PEFT's. Convert it to PEFT's format, or fuse it with mlx_lm.fuse "
+            "and serve the result as the base.",
         )
-    return (
-        f"{place} has no adapter_model.safetensors or adapter_model.bin; it holds {_some(files)}. "
-        "The save or the copy was probably cut short: repeat it."
+    return ErrorText(
+        Place(place),
+        f" has no adapter_model.safetensors or adapter_model.bin; it holds {_some(files)}. "
+        "The save or the copy was probably cut short: repeat it.",
     )
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from manylora.errors import ConfigError, ForbiddenError, RequestError
+from manylora.errors import ConfigError, ErrorText, ForbiddenError, Place, RequestError
 from manylora.sources.layout import adapter_files
 from manylora.sources.s3 import is_s3
 from manylora.sources.tree import LocalTree, is_plain
@@ -46,8 +46,13 @@ class AdapterRoots:
             )
         if not self._is_inside(spec):
             raise RequestError(
-                f"{spec!r} is outside the adapter sources, to which loading is confined. "
-                f"Give a path under {' or '.join(self._roots)}.",
+                ErrorText(
+                    Place(repr(spec)),
+                    " is outside the adapter sources, to which loading is confined. Give a path "
+                    "under ",
+                    Place(" or ".join(self._roots)),
+                    ".",
+                ),
                 "lora_path",
             )
 
@@ -56,8 +61,12 @@ class AdapterRoots:
         for name in adapter_files(LocalTree(folder), ""):
             if not self._is_inside(str(folder / name)):
                 raise RequestError(
-                    f"{name} in {folder} is a link that leaves the adapter sources. Copy the file "
-                    "there instead, or add the link's target as another --adapter-source."
+                    ErrorText(
+                        f"{name} in ",
+                        Place(folder),
+                        " is a link that leaves the adapter sources. Copy the file there "
+                        "instead, or add the link's target as another --adapter-source.",
+                    )
                 )
 
     def _is_inside(self, spec: str) -> bool:

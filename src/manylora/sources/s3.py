@@ -13,7 +13,7 @@ from pathlib import Path
 from posixpath import join
 from typing import Any, NamedTuple
 
-from manylora.errors import NotFoundError, SourceError, UnavailableError
+from manylora.errors import Detail, ErrorText, NotFoundError, Place, SourceError, UnavailableError
 from manylora.sources.cache import DiskCache
 from manylora.sources.tree import Listing, is_plain, unreadable
 
@@ -60,7 +60,9 @@ class S3Client:
             import boto3
             from botocore import config, exceptions
         except ImportError as error:
-            raise SourceError(f"Reading {url} needs boto3: pip install boto3") from error
+            raise SourceError(
+                ErrorText("Reading ", Place(url), " needs boto3: pip install boto3")
+            ) from error
         if time.monotonic() < self._paused_until:
             raise _unavailable(url, self._outage)
         try:
@@ -78,8 +80,12 @@ class S3Client:
         except exceptions.NoCredentialsError as error:
             self._client = None  # A client never looks for credentials a second time.
             raise SourceError(
-                f"Reading {url} needs AWS credentials. Set AWS_ACCESS_KEY_ID and "
-                "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give the pod or instance a role."
+                ErrorText(
+                    "Reading ",
+                    Place(url),
+                    " needs AWS credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+                    "or AWS_PROFILE, or give the pod or instance a role.",
+                )
             ) from error
         except (FileNotFoundError, PermissionError) as error:  # Such as a web identity's token.
             raise unreadable(error) from error
@@ -87,17 +93,29 @@ class S3Client:
             code = error.response.get("Error", {}).get("Code")
             if code == "NoSuchBucket":
                 raise MissingBucketError(
-                    f"The bucket of {url} does not exist. Check its name and the endpoint."
+                    ErrorText(
+                        "The bucket of ",
+                        Place(url),
+                        " does not exist. Check its name and the endpoint.",
+                    )
                 ) from error
             if code in ("PreconditionFailed", "NoSuchKey"):
                 raise UnavailableError(
-                    f"{url} changed during the download. Try again once the upload is done."
+                    ErrorText(
+                        Place(url),
+                        " changed during the download. Try again once the upload is done.",
+                    )
                 ) from error
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             if status == 429 or status >= 500 or code in _THROTTLED:
                 raise _unavailable(url, f"it answers {status} {code}") from error
             raise SourceError(
-                f"Cannot read {url}, which needs s3:ListBucket and s3:GetObject: {error}"
+                ErrorText(
+                    "Cannot read ",
+                    Place(url),
+                    ", which needs s3:ListBucket and s3:GetObject",
+                    Detail(f": {error}"),
+                )
             ) from error
         except (
             exceptions.ConnectionError,
@@ -111,13 +129,22 @@ class S3Client:
             raise _unavailable(url, f"the connection failed ({type(error).__name__})") from error
         except exceptions.BotoCoreError as error:
             raise SourceError(
-                f"Cannot read {url}. Check the address, the AWS settings and the network: {error}"
+                ErrorText(
+                    "Cannot read ",
+                    Place(url),
+                    ". Check the address, the AWS settings and the network",
+                    Detail(f": {error}"),
+                )
             ) from (error)
 
 
 def _unavailable(url: str, cause: str) -> UnavailableError:
     return UnavailableError(
-        f"S3 cannot serve {url} just now: {cause}. Retry, or check the endpoint and the network."
+        ErrorText(
+            "S3 cannot serve ",
+            Place(url),
+            f" just now: {cause}. Retry, or check the endpoint and the network.",
+        )
     )
 
 
@@ -138,8 +165,11 @@ class S3Tree:
         self._listings: dict[str, Listing] = {}
         if not any(self.list("")):
             raise NotFoundError(
-                f"There is nothing under {self._url}/. Give the prefix of a folder, not of one "
-                "file."
+                ErrorText(
+                    "There is nothing under ",
+                    Place(self._url),
+                    "/. Give the prefix of a folder, not of one file.",
+                )
             )
 
     def __str__(self) -> str:

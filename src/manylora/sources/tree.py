@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from manylora.errors import SourceError, UnavailableError
+from manylora.errors import ErrorText, Place, SourceError, UnavailableError
 
 _PASSING = (
     errno.EIO,
@@ -107,9 +107,15 @@ class LocalTree:
 
 def unreadable(error: OSError) -> SourceError:
     if error.errno in _PASSING:
-        return UnavailableError(f"Cannot read {error.filename} just now: {error.strerror}. Retry.")
+        return UnavailableError(
+            ErrorText("Cannot read ", Place(error.filename), f" just now: {error.strerror}. Retry.")
+        )
     return SourceError(
-        f"Cannot read {error.filename}: {error.strerror}. Check the file and its permissions."
+        ErrorText(
+            "Cannot read ",
+            Place(error.filename),
+            f": {error.strerror}. Check the file and its permissions.",
+        )
     )
 
 

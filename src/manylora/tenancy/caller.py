@@ -1,25 +1,13 @@
-"""On whose behalf the current task works.
-
-The guard sets it for each HTTP request. The catalog, jobs and error answers read it, so no route
-has to pass it on, and none can forget to.
-"""
+"""Who a piece of work is for, and what they may do."""
 
 import contextlib
 import fnmatch
-import os
 import re
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
 from manylora.errors import ForbiddenError
-
-_TOP_FOLDERS = "|".join(map(re.escape, os.listdir("/")))
-_PATH = re.compile(
-    rf"(?<![\w.:/])(?:s3://|hf://|~/|\.\.?/|/(?:{_TOP_FOLDERS})/)[^\s'\"]*[^\s'\".,:;)]"
-)
-_FILE_NAME = re.compile(r"/\w+\.(?:json|jinja|safetensors|bin|pt|model|txt)$")
-_NAMED_ADAPTER = re.compile(r"(?<=dapter ')[^']+(?=')")
 
 
 class Names:
@@ -49,7 +37,7 @@ class Caller:
     tenant: str = ""
     """Empty on a server without tenants."""
     weight: float = 1.0
-    rights: Rights | None = None
+    rights: Rights | None
     """None: it may do everything."""
     fairness_id: str = ""
     is_quiet: bool = False
@@ -79,19 +67,11 @@ class Caller:
                 "This key may not pin adapters. Leave `pinned` out, or ask the server's operator."
             )
 
-    def redact(self, message: str) -> str:
-        """For a tenant, leave out the server's paths, and the names of others' adapters with the
-        same weights.
-        """
-        if self.rights is None:
-            return message
-        message = _NAMED_ADAPTER.sub(
-            lambda name: name[0] if self.sees(name[0]) else "(hidden)", message
-        )
-        return _PATH.sub(lambda path: "(path)" + "".join(_FILE_NAME.findall(path[0])), message)
 
+OPERATOR = Caller(rights=None)
+"""Whoever started the process: a Python program, or the command line."""
 
-_current = ContextVar("caller", default=Caller())  # noqa: B039 (it is immutable)
+_current = ContextVar("caller", default=OPERATOR)
 
 
 def current_caller() -> Caller:

@@ -27,6 +27,7 @@ from manylora.router.inspection import inspect_body
 from manylora.router.replica import Replica
 from manylora.router.reports import ReplicaListing
 from manylora.router.settings import FleetSettings
+from manylora.tenancy.caller import OPERATOR
 
 SUMMARY = "what the router costs a request"
 
@@ -64,7 +65,7 @@ async def time_decisions(base: bool) -> np.ndarray:
         for number, rank in enumerate(ranks.tolist()):
             body = request_body("base" if base else f"adapter-{rank}", number)
             start = time.perf_counter()
-            routes.append(fleet.choose(*inspect_body(body)))
+            routes.append(fleet.choose(OPERATOR, *inspect_body(OPERATOR, body)))
             times.append(time.perf_counter() - start)
             if len(routes) > REPLICAS * IN_FLIGHT_EACH:
                 fleet.release(routes.popleft())

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from manylora.engine.data_parallel.member import Member, Needs
-from manylora.errors import AdapterError, EngineDeadError, ManyloraError
+from manylora.errors import AdapterError, Detail, EngineDeadError, ErrorText, ManyloraError
 from manylora.placement.policy import Choice, Placement, prefix_marks
 from manylora.protocol import Abort, FinishReason, Request, Sampling, Submit, Update
 
@@ -138,7 +138,10 @@ class Dispatcher:
         self.placement.remove(str(replica.index))
         self._end([job for job in jobs if job.aborted], "abort")
         error = EngineDeadError(
-            f"{_LOSSES} replicas were lost while they had this request. The last: {cause}"
+            ErrorText(
+                f"{_LOSSES} replicas were lost while they had this request.",
+                Detail(f" The last: {cause}"),
+            )
         )
         given_up = [job for job in jobs if not job.aborted and job.losses >= _LOSSES]
         self._end(given_up, "error", error)

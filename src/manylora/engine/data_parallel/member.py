@@ -15,7 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from manylora.config.engine import EngineConfig
 from manylora.engine.data_parallel.files import base_files, fingerprint
-from manylora.errors import EngineDeadError, SourceError
+from manylora.errors import Detail, EngineDeadError, ErrorText, Place, SourceError
 from manylora.protocol import (
     AdapterRef,
     Command,
@@ -191,7 +191,11 @@ class Member:
                     while piece := await asyncio.to_thread(file.read, _PIECE_BYTES):
                         await self._copy(copy, {name: piece})
         except OSError as error:
-            raise SourceError(f"Cannot send {folder} to replica {self.index}: {error}") from None
+            raise SourceError(
+                ErrorText(
+                    "Cannot send ", Place(folder), f" to replica {self.index}", Detail(f": {error}")
+                )
+            ) from None
         return f"{self._folder}/{copy}"
 
     async def _stage(self, ref: AdapterRef) -> str:
@@ -209,7 +213,9 @@ class Member:
             for name, data in files.items():
                 for start in range(0, max(1, len(data)), _PIECE_BYTES):
                     await self._ask(
-                        "append", f"{folder}/{name}", data[start : start + _PIECE_BYTES]
+                        "append",
+                        f"{folder}/{name}",
+                        data[start : start + _PIECE_BYTES],
                     )
         except SourceError:
             self._actor.discard.remote(folder)
@@ -231,9 +237,13 @@ class Member:
         except RayTaskError as error:
             if isinstance(error.cause, OSError):
                 raise SourceError(
-                    f"Replica {self.index} ({self.place}) cannot store the files sent to it: "
-                    f"{error.cause}. Free space in its TMPDIR, or put the files on storage that "
-                    "it shares."
+                    ErrorText(
+                        f"Replica {self.index} (",
+                        Place(self.place),
+                        ") cannot store the files sent to it",
+                        Detail(f": {error.cause}"),
+                        ". Free space in its TMPDIR, or put the files on storage that it shares.",
+                    )
                 ) from None
             raise self._lose(repr(error.cause)) from None
         except RayError as error:
@@ -241,7 +251,9 @@ class Member:
 
     def _lose(self, cause: str) -> MemberLost:
         """Mark the replica as lost, and return an error with the first cause that was given."""
-        self._lost = self._lost or MemberLost(f"Replica {self.index} was lost: {cause}")
+        self._lost = self._lost or MemberLost(
+            ErrorText(f"Replica {self.index} was lost", Detail(f": {cause}"))
+        )
         for reply in self._calls.values():
             if not reply.done():
                 reply.set_result(None)

@@ -11,7 +11,7 @@ from typing import Any
 
 from manylora.engine.data_parallel.dispatcher import Dispatcher
 from manylora.engine.data_parallel.member import Member
-from manylora.errors import ConfigError, EngineDeadError, ManyloraError
+from manylora.errors import ConfigError, Detail, EngineDeadError, ErrorText, ManyloraError
 from manylora.protocol import (
     Abort,
     Adapter,
@@ -179,7 +179,9 @@ class ReplicaPool:
                 self._failed_starts[index] += _RESTARTS if waited_long else 1
                 if not self._live and min(self._failed_starts) >= _RESTARTS:
                     raise EngineDeadError(
-                        f"Every replica is lost, and none starts again: {error}"
+                        ErrorText(
+                            "Every replica is lost, and none starts again", Detail(f": {error}")
+                        )
                     ) from None
                 logger.error("Replica %d did not start again: %s", index, error)
             await asyncio.sleep(min(2 ** (self._failed_starts[index] - 1), _LONGEST_PAUSE_SECONDS))

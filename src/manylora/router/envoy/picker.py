@@ -19,7 +19,7 @@ from manylora.router.envoy.ext_proc import ProcessingResponse
 from manylora.router.fleet import Allowed, Assignment, Fleet
 from manylora.router.inspection import inspect_body, with_model
 from manylora.router.proxy import ROUTE_HEADER
-from manylora.tenancy.caller import Caller, acting_for
+from manylora.tenancy.caller import Caller, Rights
 
 DESTINATION = "x-gateway-destination-endpoint"
 
@@ -63,7 +63,7 @@ class _Exchange:
     def __init__(self, picker: Picker) -> None:
         self.assignment: Assignment | None = None
         self.admitted = contextlib.ExitStack()
-        self._caller = Caller()
+        self._caller = Caller(rights=Rights())  # until its headers have come
         self._picker = picker
         self._fleet = picker.fleet
         # An Envoy too old to state its modes is taken to use the one that the protocol requires.
@@ -150,20 +150,21 @@ class _Exchange:
         method = self._headers.get(":method", "")
         path = self._path.rstrip("/")
         query = self._headers.get(":path", "").partition("?")[2]
-        with acting_for(self._caller):
-            answer = await self._picker.router.answer(method, path, query, self._headers, body)
+        answer = await self._picker.router.answer(
+            self._caller, method, path, query, self._headers, body
+        )
         if answer:
             raise _Refusal(answer)
-        with acting_for(self._caller):
-            self._model, prefix = inspect_body(body)
+        self._model, prefix = inspect_body(self._caller, body)
         changes = {}
         rewrite = self._headers.get(_REWRITE) or self._headers.get(_GATEWAY_REWRITE)
         if body and rewrite:
             self._model = rewrite
             body = with_model(body, rewrite)
             changes["content-length"] = str(len(body))
-        with acting_for(self._caller):
-            self.assignment = await self._fleet.route(self._model, prefix, self._allowed())
+        self.assignment = await self._fleet.route(
+            self._caller, self._model, prefix, self._allowed()
+        )
         fallbacks = self._fleet.fallbacks(
             self._model, self.assignment, self._picker.fallbacks, self._allowed()
         )
@@ -217,7 +218,7 @@ class _Exchange:
         self._fleet.events["retry"] += 1
         try:
             moved = self._fleet.choose(
-                self._model, allowed=lambda replica: replica.endpoint in served
+                self._caller, self._model, allowed=lambda replica: replica.endpoint in served
             )
         except ManyloraError:
             return

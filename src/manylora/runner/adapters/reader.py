@@ -14,7 +14,7 @@ from torch import Tensor
 from manylora.adapters import load_adapter
 from manylora.adapters.mix import Part, mix_adapters
 from manylora.config.engine import MAX_RANK
-from manylora.errors import AdapterError, ConfigError
+from manylora.errors import AdapterError, ConfigError, Detail, ErrorText, Name
 from manylora.kernels.table import Layout, Packing, blank_memory
 from manylora.models.loading.sitemap import SiteMap
 from manylora.protocol import Adapter, AdapterRef
@@ -78,7 +78,12 @@ class Reader:
                     weights = load_adapter(files, self._base, own.name, threads, join=is_part)
                 except ConfigError as error:
                     raise AdapterError(
-                        f"Adapter {own.name!r} needs the base model's own files. {error}"
+                        ErrorText(
+                            "Adapter ",
+                            Name(own.name),
+                            " needs the base model's own files. ",
+                            Detail(str(error)),
+                        )
                     ) from None
                 return weights, hashing
 
@@ -99,9 +104,13 @@ class Reader:
         packing, layout = self._sites.pack(weights.changes, attachments, settings, self.dtype)
         if layout.rank > MAX_RANK:
             raise AdapterError(
-                f"Adapter {ref.name!r} has a layer of rank {layout.rank:,}, and a step has room "
-                f"for {MAX_RANK:,}. Merge it into the base with PEFT's merge_and_unload, and "
-                "serve that."
+                ErrorText(
+                    "Adapter ",
+                    Name(ref.name),
+                    f" has a layer of rank {layout.rank:,}, and a step has room for "
+                    f"{MAX_RANK:,}. Merge it into the base with PEFT's merge_and_unload, and "
+                    "serve that.",
+                )
             )
         adapter = Adapter(
             ref=ref,
@@ -124,8 +133,11 @@ class Reader:
             change = stored.joined()
             if any(map(_exceeds_float16, (change.a, change.b, change.weight, change.rows))):
                 raise AdapterError(
-                    f"Adapter {ref.name!r} has values beyond float16 in {name}. Serve it with "
-                    "--dtype bfloat16."
+                    ErrorText(
+                        "Adapter ",
+                        Name(ref.name),
+                        f" has values beyond float16 in {name}. Serve it with --dtype bfloat16.",
+                    )
                 )
 
 

@@ -30,7 +30,7 @@ from torch import Tensor
 
 from manylora.concurrency.processes import describe_exit, killed_if_stalled, portable, start_module
 from manylora.config.engine import EngineConfig
-from manylora.errors import ManyloraError, UnavailableError
+from manylora.errors import ErrorText, ManyloraError, Name, UnavailableError
 from manylora.kernels.table import Packing, blank_memory
 from manylora.layers import Rotary
 from manylora.protocol import AdapterRef
@@ -141,8 +141,11 @@ class ReaderProcess:
                 self._restart(child)
                 ending = describe_exit(child.process.wait())
         raise UnavailableError(
-            f"The process that read adapter {ref.name!r} {ending}, twice. Try it in `manylora "
-            "check`."
+            ErrorText(
+                "The process that read adapter ",
+                Name(ref.name),
+                f" {ending}, twice. Try it in `manylora check`.",
+            )
         )
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from manylora.api.async_llm import AsyncLLM
 from manylora.catalog.version import Version
 from manylora.frontend.outputs import RequestMetrics
 from manylora.server.metrics.series import Histogram, Labels, family, histograms
-from manylora.tenancy.caller import current_caller
+from manylora.tenancy.caller import Caller
 
 MAX_NAMED_SERIES = 128
 """Adapters whose traffic has series of its own. The others' is summed under OTHERS."""
@@ -88,8 +88,8 @@ class AdapterMetrics:
             if metrics.max_tokens and metrics.first_token_time:
                 series.first_token.observe(metrics.first_token_time - metrics.arrival_time)
 
-    def collect(self, engine: AsyncLLM, key: Labels) -> list[Metric]:
-        return [*_residency(engine, key), *self._traffic(key)]
+    def collect(self, engine: AsyncLLM, key: Labels, caller: Caller) -> list[Metric]:
+        return [*_residency(engine, key), *self._traffic(key, caller)]
 
     def _series_of(self, name: str) -> _Series:
         now = time.monotonic()
@@ -105,8 +105,7 @@ class AdapterMetrics:
         self._series[name].used_at = now
         return self._series[name]
 
-    def _traffic(self, key: Labels) -> Iterator[Metric]:
-        caller = current_caller()
+    def _traffic(self, key: Labels, caller: Caller) -> Iterator[Metric]:
         every = [series for name, series in self._series.items() if caller.sees(name)]
         every += [] if caller.rights else [self._others]
         for name, summary in (

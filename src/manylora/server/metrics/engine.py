@@ -16,7 +16,7 @@ from manylora.frontend.outputs import RequestMetrics
 from manylora.server.metrics.adapters import AdapterMetrics
 from manylora.server.metrics.series import Histogram, Labels, family, histograms
 from manylora.server.metrics.tenants import Usage
-from manylora.tenancy.caller import current_caller
+from manylora.tenancy.caller import Caller
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SCRAPE_SHARE = 0.02
@@ -122,13 +122,12 @@ class Metrics:
             for name, value in _measures(metrics).items():
                 self._histograms[name].observe(value)
 
-    def render(self, engine: AsyncLLM, model_name: str) -> bytes:
+    def render(self, engine: AsyncLLM, model_name: str, caller: Caller) -> bytes:
         """Gateways scrape every 50 ms.
 
         The load is always fresh; the rest is reused if it takes over 2% of a core.
         """
         key = {"model_name": model_name, "engine": "0"}
-        caller = current_caller()
         details = self._details[caller.tenant]
         now = time.monotonic()
         if now >= details.paid_until:
@@ -137,7 +136,7 @@ class Metrics:
                 histograms(f"vllm:{n}", _HISTOGRAMS[n][1], [(key, each)])
                 for n, each in self._histograms.items()
             ]
-            named = [*self.adapters.collect(engine, key), *self._usage.collect(caller)]
+            named = [*self.adapters.collect(engine, key, caller), *self._usage.collect(caller)]
             details.text = generate_latest(_Collector(times + named))
             rest = min((time.thread_time() - start) / _SCRAPE_SHARE, 1)
             details.paid_until = max(details.paid_until, now - _BURST_SECONDS) + rest

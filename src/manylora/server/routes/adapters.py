@@ -7,43 +7,45 @@ from fastapi import HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from manylora.catalog.version import Version
+from manylora.http.errors import word
 from manylora.http.identity import ADAPTER_HEADER, format_identity
 from manylora.http.uploads import from_thread, read_pieces
 from manylora.server.routes.route import json_response
 from manylora.server.routes.schemas import ClearRequest, LoadRequest, Object, UnloadRequest
-from manylora.server.service import Service, service_of
+from manylora.server.service import CallerOf, Service, service_of
 from manylora.sources.upload import Upload
-from manylora.tenancy.caller import current_caller
+from manylora.tenancy.caller import Caller
 
 
-async def list_models(request: Request) -> Response:
+async def list_models(request: Request, caller: CallerOf) -> Response:
     """The base model under each of its names, then every loaded adapter, resident or not."""
     service = service_of(request)
-    cards = [_card(service, name) for name in service.base_names]
+    cards = [_card(service, caller, name) for name in service.base_names]
     cards += [
-        _card(service, version.name, version) for version in service.engine.catalog.statuses()
+        _card(service, caller, version.name, version)
+        for version in service.engine.catalog.statuses()
     ]
     return json_response({"object": "list", "data": cards})
 
 
-async def show_model(name: str, request: Request) -> Response:
+async def show_model(name: str, request: Request, caller: CallerOf) -> Response:
     """One entry of /v1/models."""
     service = service_of(request)
     version = None if name in service.base_names else service.engine.catalog.status(name)
-    return json_response(_card(service, name, version))
+    return json_response(_card(service, caller, name, version))
 
 
-async def list_adapters(request: Request) -> Response:
+async def list_adapters(request: Request, caller: CallerOf) -> Response:
     """Each adapter's digest, rank, targets, tier, traffic and last error."""
     service = service_of(request)
     engine = service.engine
-    caller = current_caller()
     entries = [
-        _entry(service, version.name) | _details(version) for version in engine.catalog.statuses()
+        _entry(service, version.name) | _details(version, caller)
+        for version in engine.catalog.statuses()
     ]
     for name, error in engine.catalog.failures().items():
         failure = {
-            "last_error": caller.redact(error),
+            "last_error": word(error, caller),
             "retryable": engine.catalog.failure_may_pass(name),
         }
         entries.append(_entry(service, name) | failure)
@@ -127,8 +129,8 @@ def _loaded(version: Version) -> Response:
     )
 
 
-def _card(service: Service, name: str, version: Version | None = None) -> Object:
-    if current_caller().rights:
+def _card(service: Service, caller: Caller, name: str, version: Version | None = None) -> Object:
+    if caller.rights:
         root = name  # a tenant sees no path
     elif version:
         root = version.source
@@ -160,8 +162,7 @@ def _entry(service: Service, name: str) -> Object:
     }
 
 
-def _details(version: Version) -> Object:
-    caller = current_caller()
+def _details(version: Version, caller: Caller) -> Object:
     return {
         "origin": version.via,
         "source": None if caller.rights else version.source,
@@ -171,6 +172,6 @@ def _details(version: Version) -> Object:
         "tier": version.tier,
         "targets": version.adapter.targets,
         "pinned": version.pinned,
-        "warnings": [caller.redact(warning) for warning in version.adapter.warnings],
-        "last_error": version.last_error and caller.redact(version.last_error),
+        "warnings": [word(warning, caller) for warning in version.adapter.warnings],
+        "last_error": version.last_error and word(version.last_error, caller),
     }

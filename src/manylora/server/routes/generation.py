@@ -119,6 +119,7 @@ class ResponseWriter(ABC):
 
     def __init__(self, request: Request, body: Generation, model: ModelHandle) -> None:
         self._service = service_of(request)
+        self._caller = model.caller
         self._generation = body
         self._model = model
         self._tokens_as_ids = (
@@ -147,7 +148,7 @@ class ResponseWriter(ABC):
             )
         self._set_costs(params)
         self._check_size(prompts, params)
-        self._service.check_room(len(prompts) * body.n)
+        self._service.check_room(self._caller, len(prompts) * body.n)
         job = await self._service.engine.submit(
             self._model,
             prompts,
@@ -194,7 +195,7 @@ class ResponseWriter(ABC):
 
     def failure(self, error: ManyloraError) -> Object:
         """Return the last chunk of a stream that breaks off."""
-        return body_for(error)
+        return body_for(error, self._caller)
 
     def encode(self, chunks: Iterable[Object]) -> bytes:
         return b"".join([b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks])

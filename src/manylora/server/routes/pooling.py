@@ -25,7 +25,8 @@ from manylora.server.routes.schemas import (
     Scored,
     ScoreRequest,
 )
-from manylora.server.service import answer_id, service_of
+from manylora.server.service import CallerOf, answer_id, service_of
+from manylora.tenancy.caller import Caller
 from manylora.text.chat import ChatOptions
 from manylora.text.prompts import TokenizeOptions
 
@@ -34,13 +35,13 @@ _INLINE_NUMBERS = 2**17
 """A response with more is written off the event loop."""
 
 
-async def embed(body: EmbeddingRequest, request: Request) -> Response:
+async def embed(body: EmbeddingRequest, request: Request, caller: CallerOf) -> Response:
     """One vector for each input."""
     params = PoolingParams(
         task="embed", use_activation=body.use_activation, dimensions=body.dimensions
     )
     request_id = answer_id("embd", request, body.request_id)
-    outputs = await _pool(request, body, params, request_id)
+    outputs = await _pool(request, caller, body, params, request_id)
 
     def write() -> Response:
         vectors = (msgspec.json.encode(_encoded(output.outputs.data, body)) for output in outputs)
@@ -48,15 +49,16 @@ async def embed(body: EmbeddingRequest, request: Request) -> Response:
         return _listing(request, request_id, outputs, data)
 
     if len(outputs) * outputs[0].outputs.data.size > _INLINE_NUMBERS:
-        return await service_of(request).engine.base.run(write)
+        base = await service_of(request).engine.resolve(None, caller, runs=False)
+        return await base.run(write)
     return write()
 
 
-async def classify(body: ClassifyRequest, request: Request) -> Response:
+async def classify(body: ClassifyRequest, request: Request, caller: CallerOf) -> Response:
     """Each input's class probabilities, from the adapter's own head and labels if it has them."""
     params = PoolingParams(task="classify", use_activation=body.use_activation)
     request_id = answer_id("classify", request, body.request_id)
-    outputs = await _pool(request, body, params, request_id)
+    outputs = await _pool(request, caller, body, params, request_id)
     results = [output.outputs for output in outputs]
     data = [
         {"label": result.label, "probs": result.probs, "num_classes": result.num_classes}
@@ -65,12 +67,12 @@ async def classify(body: ClassifyRequest, request: Request) -> Response:
     return _listing(request, request_id, outputs, data)
 
 
-async def score(body: ScoreRequest, request: Request) -> Response:
+async def score(body: ScoreRequest, request: Request, caller: CallerOf) -> Response:
     """Score one text against one or many, or many in pairs."""
     request_id = answer_id("score", request, body.request_id)
     queries = as_prompt_list(body.text_1)
     documents = as_prompt_list(body.text_2)
-    with await service_of(request).engine.resolve(body.model) as model:
+    with await service_of(request).engine.resolve(body.model, caller) as model:
         outputs = await _score(
             request, body, model, queries, documents, tokenize_options(body), request_id
         )
@@ -78,24 +80,26 @@ async def score(body: ScoreRequest, request: Request) -> Response:
     return _listing(request, request_id, outputs, data)
 
 
-async def rerank(body: RerankRequest, request: Request) -> Response:
+async def rerank(body: RerankRequest, request: Request, caller: CallerOf) -> Response:
     """Order documents by their score against a query, best first."""
-    return await _rerank(body, request, in_chunks=False)
+    return await _rerank(body, request, caller, in_chunks=False)
 
 
-async def rerank_as_cohere(body: RerankRequest, request: Request) -> Response:
+async def rerank_as_cohere(body: RerankRequest, request: Request, caller: CallerOf) -> Response:
     """As /rerank, but a document that is too long is scored in chunks, by the best of them."""
     if "max_tokens_per_doc" not in body.model_fields_set:
         body = body.model_copy(update={"max_tokens_per_doc": _COHERE_TOKENS_PER_DOC})
-    return await _rerank(body, request, in_chunks=body.truncate_prompt_tokens is None)
+    return await _rerank(body, request, caller, in_chunks=body.truncate_prompt_tokens is None)
 
 
-async def _rerank(body: RerankRequest, request: Request, in_chunks: bool) -> Response:
+async def _rerank(
+    body: RerankRequest, request: Request, caller: Caller, in_chunks: bool
+) -> Response:
     texts = [
         document if isinstance(document, str) else document.text for document in body.documents
     ]
     request_id = answer_id("rerank", request, body.request_id)
-    with await service_of(request).engine.resolve(body.model) as model:
+    with await service_of(request).engine.resolve(body.model, caller) as model:
         options = tokenize_options(body)
         chunks = Chunks(options, [body.query], texts, list(range(len(texts))))
         if in_chunks and not model.generates:
@@ -125,14 +129,14 @@ async def _rerank(body: RerankRequest, request: Request, in_chunks: bool) -> Res
 
 
 async def _pool(
-    request: Request, body: ClassifyRequest, params: PoolingParams, request_id: str
+    request: Request, caller: Caller, body: ClassifyRequest, params: PoolingParams, request_id: str
 ) -> list[Any]:
     engine = service_of(request).engine
-    with await engine.resolve(body.model) as model:
+    with await engine.resolve(body.model, caller) as model:
         prompts = await tokenize_either(
             request, model, body, "input", body.messages, replying=False
         )
-        service_of(request).check_room(len(prompts))
+        service_of(request).check_room(model.caller, len(prompts))
         job = await engine.submit(
             model,
             prompts,
@@ -155,7 +159,7 @@ async def _score(
     request_id: str,
 ) -> list[PoolingRequestOutput]:
     service = service_of(request)
-    service.check_room(len(documents))
+    service.check_room(model.caller, len(documents))
     return await service.engine.score(
         model,
         queries,

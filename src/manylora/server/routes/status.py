@@ -4,7 +4,7 @@ from fastapi import Request, Response
 
 from manylora.server.metrics.engine import CONTENT_TYPE
 from manylora.server.routes.route import json_response
-from manylora.server.service import service_of
+from manylora.server.service import CallerOf, service_of
 from manylora.version import VLLM_API_VERSION, __version__
 
 
@@ -14,11 +14,12 @@ async def health(request: Request) -> Response:
     return Response()
 
 
-async def metrics(request: Request) -> Response:
+async def metrics(request: Request, caller: CallerOf) -> Response:
     """Prometheus metrics."""
     service = service_of(request)
     return Response(
-        service.metrics.render(service.engine, service.base_names[0]), media_type=CONTENT_TYPE
+        service.metrics.render(service.engine, service.base_names[0], caller),
+        media_type=CONTENT_TYPE,
     )
 
 

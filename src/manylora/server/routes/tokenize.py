@@ -7,12 +7,12 @@ from manylora.http.identity import format_identity
 from manylora.server.routes.inputs import tokenize_either
 from manylora.server.routes.route import json_response
 from manylora.server.routes.schemas import MAX_DETOKENIZED, DetokenizeRequest, Name, TokenizeRequest
-from manylora.server.service import service_of
+from manylora.server.service import CallerOf, service_of
 
 
-async def tokenize(body: TokenizeRequest, request: Request) -> Response:
+async def tokenize(body: TokenizeRequest, request: Request, caller: CallerOf) -> Response:
     """The token ids of a prompt or a conversation."""
-    with await service_of(request).engine.resolve(body.model, runs=False) as model:
+    with await service_of(request).engine.resolve(body.model, caller, runs=False) as model:
         [prompt] = await tokenize_either(
             request, model, body, "prompt", body.messages, replying=True
         )
@@ -27,9 +27,9 @@ async def tokenize(body: TokenizeRequest, request: Request) -> Response:
         return json_response(content, format_identity(model.name, model.digest))
 
 
-async def detokenize(body: DetokenizeRequest, request: Request) -> Response:
+async def detokenize(body: DetokenizeRequest, request: Request, caller: CallerOf) -> Response:
     """The text of token ids, special tokens included."""
-    with await service_of(request).engine.resolve(body.model, runs=False) as model:
+    with await service_of(request).engine.resolve(body.model, caller, runs=False) as model:
         limit = max(MAX_DETOKENIZED, model.max_model_len)
         if len(body.tokens) > limit:
             raise RequestError(
@@ -41,9 +41,9 @@ async def detokenize(body: DetokenizeRequest, request: Request) -> Response:
         return json_response({"prompt": text}, format_identity(model.name, model.digest))
 
 
-async def tokenizer_info(request: Request, model: Name = "") -> Response:
+async def tokenizer_info(request: Request, caller: CallerOf, model: Name = "") -> Response:
     """The special tokens and the chat template."""
-    with await service_of(request).engine.resolve(model, runs=False) as found:
+    with await service_of(request).engine.resolve(model, caller, runs=False) as found:
         tokenizer = found.tokenizer
         content = {
             "bos_token": tokenizer.hf.bos_token,

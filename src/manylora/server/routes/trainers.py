@@ -27,7 +27,7 @@ from manylora.server.routes.schemas import (
     StreamOptions,
     TokenIds,
 )
-from manylora.server.service import service_of
+from manylora.server.service import CallerOf, service_of
 
 _NO_LIMIT = 2**31 - 1
 
@@ -55,7 +55,7 @@ class GenerateRequest(Inference):
         return self
 
 
-async def generate(body: GenerateRequest, request: Request) -> Response:
+async def generate(body: GenerateRequest, request: Request, caller: CallerOf) -> Response:
     """Token ids in and out, with logprobs and, under --return-sampling-mask, the tokens that each
     was drawn among.
     """
@@ -63,7 +63,7 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
     asked = body.sampling_params.model_copy(
         update=envelope | {"stream_options": body.stream_options}
     )
-    with await service_of(request).engine.resolve(body.model) as model:
+    with await service_of(request).engine.resolve(body.model, caller) as model:
         # A trainer's ratios are right only if it knows all that shaped the distribution.
         neutral: Object = {"suppress_tokens": []}
         params = sampling_params(

@@ -16,7 +16,7 @@ from manylora.server.routes.blocks import BlocksWriter, ReplyBlock
 from manylora.server.routes.inputs import chat_options, prepare, tokenize_options
 from manylora.server.routes.route import json_response
 from manylora.server.routes.schemas import ChatSettings, Object
-from manylora.server.service import service_of
+from manylora.server.service import CallerOf, service_of
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -25,9 +25,9 @@ _DELTAS = {
 }
 
 
-async def create(body: MessagesRequest, request: Request) -> Response:
+async def create(body: MessagesRequest, request: Request, caller: CallerOf) -> Response:
     """Answer in the form of Anthropic's Messages API."""
-    with await service_of(request).engine.resolve(body.model) as model:
+    with await service_of(request).engine.resolve(body.model, caller) as model:
         settings, conversation = await model.run(translate, body)
         thinking = body.thinking
         chat = await prepare(
@@ -43,9 +43,9 @@ async def create(body: MessagesRequest, request: Request) -> Response:
         return await writer.respond([chat.prompt], chat.params)
 
 
-async def count_tokens(body: MessagesRequest, request: Request) -> Response:
+async def count_tokens(body: MessagesRequest, request: Request, caller: CallerOf) -> Response:
     """The length of the prompt that /v1/messages would make."""
-    with await service_of(request).engine.resolve(body.model, runs=False) as model:
+    with await service_of(request).engine.resolve(body.model, caller, runs=False) as model:
         settings, conversation = await model.run(translate, body)
         options = chat_options(request, settings)
         [prompt] = await model.tokenize_chats([conversation], options, tokenize_options(settings))

@@ -14,12 +14,12 @@ from manylora.server.routes.generation import (
 )
 from manylora.server.routes.inputs import as_prompt_list, tokenize_options
 from manylora.server.routes.schemas import CompletionRequest, Object
-from manylora.server.service import service_of
+from manylora.server.service import CallerOf, service_of
 
 
-async def complete(body: CompletionRequest, request: Request) -> Response:
+async def complete(body: CompletionRequest, request: Request, caller: CallerOf) -> Response:
     """Continue one prompt or several, with the adapter named in `model`."""
-    with await service_of(request).engine.resolve(body.model) as model:
+    with await service_of(request).engine.resolve(body.model, caller) as model:
         writer = _CompletionWriter(request, body, model)
         prompt_top = body.prompt_logprobs
         if body.echo and body.logprobs is not None:

@@ -15,7 +15,7 @@ from manylora.server.routes.inputs import prepare
 from manylora.server.routes.openai.responses_input import ResponsesRequest, translate
 from manylora.server.routes.openai.responses_tools import CUSTOM_INPUT, Toolbox
 from manylora.server.routes.schemas import ChatSettings, Object
-from manylora.server.service import service_of
+from manylora.server.service import CallerOf, service_of
 
 _ECHOED = {
     "instructions",
@@ -30,9 +30,9 @@ _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 _TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text"}
 
 
-async def respond(body: ResponsesRequest, request: Request) -> Response:
+async def respond(body: ResponsesRequest, request: Request, caller: CallerOf) -> Response:
     """Answer in the form of OpenAI's Responses API. Nothing is stored."""
-    with await service_of(request).engine.resolve(body.model) as model:
+    with await service_of(request).engine.resolve(body.model, caller) as model:
         settings, conversation, toolbox = await model.run(translate, body)
         chat = await prepare(
             request, model, settings, conversation, wants_reasoning=body.reasoning is not None
