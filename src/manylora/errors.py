@@ -100,6 +100,22 @@ class ForbiddenError(ManyloraError):
     """Something that the caller's tenant is not allowed to do."""
 
 
+class QuotaError(ForbiddenError):
+    """A change that would give a tenant more adapters or stored bytes than it may have."""
+
+
+class RateLimitError(ManyloraError):
+    """A tenant has used its requests or tokens for the minute."""
+
+    def __init__(self, message: str, retry_seconds: int = 1) -> None:
+        super().__init__(message)
+        self.retry_seconds = retry_seconds
+
+
+class GoneError(ManyloraError):
+    """A version whose weights are nowhere any more."""
+
+
 class NotFoundError(ManyloraError, LookupError):
     """A model name, adapter name or path that does not exist."""
 

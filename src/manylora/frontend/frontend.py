@@ -209,11 +209,14 @@ class Frontend:
             self._workers.sandbox.close()
             self.catalog.close()
 
-    async def resolve(self, name: str | None, caller: Caller, *, runs: bool = True) -> ModelHandle:
+    async def resolve(
+        self, name: str | None, caller: Caller, session: str = "", *, runs: bool = True
+    ) -> ModelHandle:
         """A handle on the version that a served name points to now.
 
         Release it when the request has been submitted. A request that `runs` the model waits for
-        the end of a pause, and so gets the version that was loaded during it.
+        the end of a pause, and so gets the version that was loaded during it. Requests with
+        one `session` stay on one target of an alias.
         """
         self._attach()
         if runs:

@@ -14,12 +14,14 @@ from manylora.errors import (
     EngineDeadError,
     ErrorText,
     ForbiddenError,
+    GoneError,
     ManyloraError,
     Name,
     NotFoundError,
     NumericalError,
     OverloadedError,
     Place,
+    RateLimitError,
     RequestError,
     SourceError,
     TextPart,
@@ -34,11 +36,13 @@ _STATUSES: dict[type[Exception], int] = {
     UnauthorizedError: 401,
     ForbiddenError: 403,
     NotFoundError: 404,
+    GoneError: 410,
     RequestError: 400,
     AdapterError: 400,
     SourceError: 400,
     NumericalError: 400,  # The same request would overflow again, so a client should not retry it.
     OverloadedError: 429,
+    RateLimitError: 429,
     EngineDeadError: 503,
 }
 _HEADERS = {
@@ -51,6 +55,7 @@ _ANTHROPIC_TYPES = {
     403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
+    410: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
     503: "overloaded_error",
@@ -132,7 +137,10 @@ def error_response(status: int, message: str, param: str | None = None) -> Error
 
 
 def response_for(error: ManyloraError, reader: Caller = _ANYONE) -> ErrorResponse:
-    return ErrorResponse(status_of(error), body_for(error, reader))
+    response = ErrorResponse(status_of(error), body_for(error, reader))
+    if isinstance(error, RateLimitError):
+        response.headers["retry-after"] = str(error.retry_seconds)
+    return response
 
 
 def response_for_bug(error: BaseException) -> ErrorResponse:

@@ -3,6 +3,8 @@
 from urllib.parse import quote, unquote
 
 ADAPTER_HEADER = "x-manylora-adapter"
+SESSION_HEADER = "x-session-id"
+"""Requests with one value stay on one target of an alias."""
 
 
 def format_identity(name: str | None, digest: str | None) -> str:

@@ -30,6 +30,10 @@ class Rights:
     load_from: tuple[str, ...] = ()
     pin: bool = False
     max_requests: int | None = None
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    max_adapters: int | None = None
+    max_stored_bytes: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import PoolingRequestOutput
 from manylora.frontend.params import PoolingParams
 from manylora.server.routes.inputs import as_prompt_list, tokenize_either, tokenize_options
-from manylora.server.routes.route import identity_of, json_response
+from manylora.server.routes.route import identity_of, json_response, resolve_model
 from manylora.server.routes.schemas import (
     ClassifyRequest,
     EmbeddingRequest,
@@ -72,7 +72,7 @@ async def score(body: ScoreRequest, request: Request, caller: CallerOf) -> Respo
     request_id = answer_id("score", request, body.request_id)
     queries = as_prompt_list(body.text_1)
     documents = as_prompt_list(body.text_2)
-    with await service_of(request).engine.resolve(body.model, caller) as model:
+    with await resolve_model(request, caller, body) as model:
         outputs = await _score(
             request, body, model, queries, documents, tokenize_options(body), request_id
         )
@@ -99,7 +99,7 @@ async def _rerank(
         document if isinstance(document, str) else document.text for document in body.documents
     ]
     request_id = answer_id("rerank", request, body.request_id)
-    with await service_of(request).engine.resolve(body.model, caller) as model:
+    with await resolve_model(request, caller, body) as model:
         options = tokenize_options(body)
         chunks = Chunks(options, [body.query], texts, list(range(len(texts))))
         if in_chunks and not model.generates:
@@ -132,7 +132,7 @@ async def _pool(
     request: Request, caller: Caller, body: ClassifyRequest, params: PoolingParams, request_id: str
 ) -> list[Any]:
     engine = service_of(request).engine
-    with await engine.resolve(body.model, caller) as model:
+    with await resolve_model(request, caller, body) as model:
         prompts = await tokenize_either(
             request, model, body, "input", body.messages, replying=False
         )

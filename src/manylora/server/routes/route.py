@@ -10,8 +10,12 @@ from fastapi.routing import APIRoute
 from starlette.types import Message, Receive, Scope, Send
 
 from manylora.errors import RequestError
+from manylora.frontend.model_handle import ModelHandle
 from manylora.http.bodies import decode_json
-from manylora.http.identity import ADAPTER_HEADER, format_identity
+from manylora.http.identity import ADAPTER_HEADER, SESSION_HEADER, format_identity
+from manylora.server.routes.schemas import Addressed
+from manylora.server.service import service_of
+from manylora.tenancy.caller import Caller
 
 
 class _JsonRequest(Request):
@@ -77,6 +81,14 @@ class JsonRoute(APIRoute):
                 raise
         finally:
             disconnect.cancel()
+
+
+async def resolve_model(
+    request: Request, caller: Caller, body: Addressed, *, runs: bool = True
+) -> ModelHandle:
+    """Return a handle on the body's `model`, which the route must release."""
+    session = str(body.user) or request.headers.get(SESSION_HEADER, "")
+    return await service_of(request).engine.resolve(body.model, caller, session, runs=runs)
 
 
 class Attributed(Protocol):

@@ -97,6 +97,7 @@ class Addressed(Body):
     model: Name = Field(
         "", description="an adapter's name or the base model's; empty means the base model"
     )
+    user: Any = Field("", description="one user's requests to an alias stay on one of its targets")
 
 
 class Inference(Addressed):

@@ -5,14 +5,14 @@ from fastapi import Request, Response
 from manylora.errors import RequestError
 from manylora.http.identity import format_identity
 from manylora.server.routes.inputs import tokenize_either
-from manylora.server.routes.route import json_response
+from manylora.server.routes.route import json_response, resolve_model
 from manylora.server.routes.schemas import MAX_DETOKENIZED, DetokenizeRequest, Name, TokenizeRequest
 from manylora.server.service import CallerOf, service_of
 
 
 async def tokenize(body: TokenizeRequest, request: Request, caller: CallerOf) -> Response:
     """The token ids of a prompt or a conversation."""
-    with await service_of(request).engine.resolve(body.model, caller, runs=False) as model:
+    with await resolve_model(request, caller, body, runs=False) as model:
         [prompt] = await tokenize_either(
             request, model, body, "prompt", body.messages, replying=True
         )
@@ -29,7 +29,7 @@ async def tokenize(body: TokenizeRequest, request: Request, caller: CallerOf) ->
 
 async def detokenize(body: DetokenizeRequest, request: Request, caller: CallerOf) -> Response:
     """The text of token ids, special tokens included."""
-    with await service_of(request).engine.resolve(body.model, caller, runs=False) as model:
+    with await resolve_model(request, caller, body, runs=False) as model:
         limit = max(MAX_DETOKENIZED, model.max_model_len)
         if len(body.tokens) > limit:
             raise RequestError(

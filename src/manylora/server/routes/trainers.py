@@ -17,7 +17,7 @@ from manylora.server.routes.generation import (
     sampling_params,
 )
 from manylora.server.routes.inputs import tokenize_options
-from manylora.server.routes.route import json_response
+from manylora.server.routes.route import json_response, resolve_model
 from manylora.server.routes.schemas import (
     Addressed,
     Generation,
@@ -63,7 +63,7 @@ async def generate(body: GenerateRequest, request: Request, caller: CallerOf) ->
     asked = body.sampling_params.model_copy(
         update=envelope | {"stream_options": body.stream_options}
     )
-    with await service_of(request).engine.resolve(body.model, caller) as model:
+    with await resolve_model(request, caller, body) as model:
         # A trainer's ratios are right only if it knows all that shaped the distribution.
         neutral: Object = {"suppress_tokens": []}
         params = sampling_params(

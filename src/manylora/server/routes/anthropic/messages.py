@@ -14,9 +14,9 @@ from manylora.http.identity import format_identity
 from manylora.server.routes.anthropic.messages_input import MessagesRequest, signature_of, translate
 from manylora.server.routes.blocks import BlocksWriter, ReplyBlock
 from manylora.server.routes.inputs import chat_options, prepare, tokenize_options
-from manylora.server.routes.route import json_response
+from manylora.server.routes.route import json_response, resolve_model
 from manylora.server.routes.schemas import ChatSettings, Object
-from manylora.server.service import CallerOf, service_of
+from manylora.server.service import CallerOf
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -27,7 +27,7 @@ _DELTAS = {
 
 async def create(body: MessagesRequest, request: Request, caller: CallerOf) -> Response:
     """Answer in the form of Anthropic's Messages API."""
-    with await service_of(request).engine.resolve(body.model, caller) as model:
+    with await resolve_model(request, caller, body) as model:
         settings, conversation = await model.run(translate, body)
         thinking = body.thinking
         chat = await prepare(
@@ -45,7 +45,7 @@ async def create(body: MessagesRequest, request: Request, caller: CallerOf) -> R
 
 async def count_tokens(body: MessagesRequest, request: Request, caller: CallerOf) -> Response:
     """The length of the prompt that /v1/messages would make."""
-    with await service_of(request).engine.resolve(body.model, caller, runs=False) as model:
+    with await resolve_model(request, caller, body, runs=False) as model:
         settings, conversation = await model.run(translate, body)
         options = chat_options(request, settings)
         [prompt] = await model.tokenize_chats([conversation], options, tokenize_options(settings))

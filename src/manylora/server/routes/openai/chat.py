@@ -8,13 +8,14 @@ from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import CompletionOutput, Logprob, RequestOutput
 from manylora.server.routes.generation import ChoicesWriter, finite, prompt_logprobs
 from manylora.server.routes.inputs import conversation_of, prepare
+from manylora.server.routes.route import resolve_model
 from manylora.server.routes.schemas import ChatRequest, Object, Tool
-from manylora.server.service import CallerOf, service_of
+from manylora.server.service import CallerOf
 
 
 async def chat(body: ChatRequest, request: Request, caller: CallerOf) -> Response:
     """Answer a conversation, with the adapter named in `model` and its own chat template."""
-    with await service_of(request).engine.resolve(body.model, caller) as model:
+    with await resolve_model(request, caller, body) as model:
         conversation = await conversation_of(model, body, body.messages)
         prepared = await prepare(request, model, body, conversation)
         writer = _ChatWriter(request, body, model, prepared, conversation.messages[-1])

@@ -13,13 +13,14 @@ from manylora.server.routes.generation import (
     sampling_params,
 )
 from manylora.server.routes.inputs import as_prompt_list, tokenize_options
+from manylora.server.routes.route import resolve_model
 from manylora.server.routes.schemas import CompletionRequest, Object
-from manylora.server.service import CallerOf, service_of
+from manylora.server.service import CallerOf
 
 
 async def complete(body: CompletionRequest, request: Request, caller: CallerOf) -> Response:
     """Continue one prompt or several, with the adapter named in `model`."""
-    with await service_of(request).engine.resolve(body.model, caller) as model:
+    with await resolve_model(request, caller, body) as model:
         writer = _CompletionWriter(request, body, model)
         prompt_top = body.prompt_logprobs
         if body.echo and body.logprobs is not None:

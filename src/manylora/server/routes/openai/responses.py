@@ -14,8 +14,9 @@ from manylora.server.routes.blocks import BlocksWriter, ReplyBlock
 from manylora.server.routes.inputs import prepare
 from manylora.server.routes.openai.responses_input import ResponsesRequest, translate
 from manylora.server.routes.openai.responses_tools import CUSTOM_INPUT, Toolbox
+from manylora.server.routes.route import resolve_model
 from manylora.server.routes.schemas import ChatSettings, Object
-from manylora.server.service import CallerOf, service_of
+from manylora.server.service import CallerOf
 
 _ECHOED = {
     "instructions",
@@ -32,7 +33,7 @@ _TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text"}
 
 async def respond(body: ResponsesRequest, request: Request, caller: CallerOf) -> Response:
     """Answer in the form of OpenAI's Responses API. Nothing is stored."""
-    with await service_of(request).engine.resolve(body.model, caller) as model:
+    with await resolve_model(request, caller, body) as model:
         settings, conversation, toolbox = await model.run(translate, body)
         chat = await prepare(
             request, model, settings, conversation, wants_reasoning=body.reasoning is not None
