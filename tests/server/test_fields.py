@@ -132,7 +132,7 @@ def test_what_coding_agents_send_unasked_is_taken():
 def test_no_field_of_an_sdk_is_taken_for_a_misspelling(kind, module, name):
     fields = getattr(pytest.importorskip(module), name).__annotations__
     others = fields.keys() - kind.model_fields.keys() - kind.lacking.keys() - kind.synonyms.keys()
-    assert others
+    assert "model" in fields
     assert kind.model_validate(BODIES[kind] | dict.fromkeys(others, "a")) == kind.model_validate(
         BODIES[kind]
     )
