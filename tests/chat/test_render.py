@@ -91,7 +91,7 @@ def test_openai_messages_take_the_shape_that_the_template_reads(task):
         ({"messages": []}, "one or more"),
         ({"chat_template": "./template.jinja"}, "holds no Jinja"),
         ({"messages": ["hello"]}, "with a role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        ({"messages": [{"role": "user", "content": [{"type": "video_url"}]}]}, "Audio and video"),
         (
             {"messages": [{"role": "assistant", "tool_calls": [{"function": "f"}]}]},
             "with a function",

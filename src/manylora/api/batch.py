@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
+from manylora.concurrency.tasks import gather_or_cancel
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.job import Job
 from manylora.frontend.model_handle import ModelHandle
@@ -144,17 +145,3 @@ async def for_each(
 ) -> list[T]:
     async with CallModels(frontend, loras) as models:
         return await models.map(work, range(len(loras)))
-
-
-async def gather_or_cancel(coroutines: Sequence[Any]) -> list[Any]:
-    """Like `asyncio.gather`, but the first error cancels the others."""
-    if len(coroutines) == 1:
-        return [await coroutines[0]]
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(coroutine) for coroutine in coroutines]
-    except ExceptionGroup as errors:
-        first = errors.exceptions[0]
-    else:
-        return [task.result() for task in tasks]
-    raise first

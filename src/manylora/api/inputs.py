@@ -5,21 +5,31 @@ from dataclasses import fields
 from numbers import Integral
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
+from manylora.chat.conversation import read_scored
 from manylora.errors import RequestError
+from manylora.frontend.images import ImagePrompt
+from manylora.frontend.input_processor import Scored
 from manylora.frontend.model_handle import ModelHandle
+from manylora.images.source import ImageSource, image_source
 from manylora.text.prompts import Prompt, Text, TokenizeOptions
 
 
-class TextPrompt(TypedDict):
+class _PromptExtras(TypedDict, total=False):
+    cache_salt: str
+    multi_modal_data: Mapping[str, Any] | None
+    mm_processor_kwargs: Mapping[str, Any] | None
+    multi_modal_uuids: Mapping[str, Any] | None
+    """Not read, since an image is known by its pixels."""
+
+
+class TextPrompt(_PromptExtras):
     prompt: str
-    cache_salt: NotRequired[str]
 
 
-class TokensPrompt(TypedDict):
+class TokensPrompt(_PromptExtras):
     prompt_token_ids: list[int]
     prompt: NotRequired[str]
     token_type_ids: NotRequired[list[int]]
-    cache_salt: NotRequired[str]
 
 
 PromptType = str | list[int] | TextPrompt | TokensPrompt
@@ -32,6 +42,7 @@ class PromptInput(NamedTuple):
     """What the caller says that the ids spell."""
     second_segment: int | None = None
     cache_salt: str = ""
+    images: Sequence[ImageSource] = ()
 
     def complete(self, prompt: Prompt, cut_left: bool) -> Prompt:
         """Add what the caller gave beside the ids, which may since have been truncated."""
@@ -44,7 +55,7 @@ class PromptInput(NamedTuple):
                 start = max(start - num_dropped, 0)
             if start >= len(prompt.token_ids):
                 start = None
-        return Prompt(prompt.token_ids, self.text, start)
+        return Prompt(prompt.token_ids, self.text, start, images=prompt.images)
 
 
 def list_prompts(prompts: Any) -> list[Any]:
@@ -66,20 +77,56 @@ def read_input(prompt: Any) -> PromptInput:
         return PromptInput(_ids(prompt))
     if not _FIELDS.issuperset(prompt):
         extra = ", ".join(sorted(prompt.keys() - _FIELDS))
-        raise RequestError(f"A prompt cannot have {extra}: only text and ids are served.", "prompt")
+        raise RequestError(
+            f"A prompt cannot have {extra}: it takes text, ids and images.", "prompt"
+        )
 
     text = prompt.get("prompt")
     salt = prompt.get("cache_salt") or ""
+    images = _images(prompt)
     if prompt.get("prompt_token_ids") is None:
         if not isinstance(text, str):
             message = "A prompt needs text under 'prompt', or ids under 'prompt_token_ids'."
             raise RequestError(message, "prompt")
-        return PromptInput(text, cache_salt=salt)
+        return PromptInput(text, cache_salt=salt, images=images)
     token_ids = _ids(prompt["prompt_token_ids"])
     second_segment = None
     if prompt.get("token_type_ids") is not None:
         second_segment = _second_segment(_ids(prompt["token_type_ids"]), len(token_ids))
-    return PromptInput(token_ids, text, second_segment, salt)
+    return PromptInput(token_ids, text, second_segment, salt, images)
+
+
+def read_scored_input(item: Any, origin: str) -> Scored:
+    """A query or a document: a prompt, or {"content": parts} as in a message."""
+    if isinstance(item, dict) and item.keys() == {"content"}:
+        return read_scored(item["content"], origin)
+    given = read_input(item)
+    if given.images:
+        message = 'A query or a document takes its images as parts: give {"content": [...]}.'
+        raise RequestError(message, "multi_modal_data")
+    return given.content
+
+
+def _images(prompt: Mapping[str, Any]) -> list[ImageSource]:
+    data = prompt.get("multi_modal_data") or {}
+    if not isinstance(data, Mapping):
+        message = 'multi_modal_data must be a dict such as {"image": picture}.'
+        raise RequestError(message, "multi_modal_data")
+    images = []
+    for kind, value in data.items():
+        items = value if isinstance(value, list | tuple) else [value]
+        if value is None or not items:
+            continue
+        if kind != "image":
+            raise RequestError(
+                f"multi_modal_data has {kind!r}, but audio and video are not supported; it takes "
+                "only 'image'.",
+                "multi_modal_data",
+            )
+        for index, item in enumerate(items):
+            source = image_source(item, f"image {index} of a prompt")
+            images.append(source._replace(processor_kwargs=prompt.get("mm_processor_kwargs")))
+    return images
 
 
 def _ids(value: Any) -> list[int]:
@@ -120,7 +167,10 @@ def per_prompt(value: Any, count: int, name: str) -> Sequence[Any]:
 async def tokenize_inputs(
     model: ModelHandle, inputs: Sequence[PromptInput], options: TokenizeOptions
 ) -> list[Prompt]:
-    prompts = await model.tokenize([each.content for each in inputs], options)
+    contents = [
+        ImagePrompt(each.content, each.images) if each.images else each.content for each in inputs
+    ]
+    prompts = await model.tokenize(contents, options)
     cut_left = options.truncation_side == "left"
     return [each.complete(prompt, cut_left) for each, prompt in zip(inputs, prompts, strict=True)]
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from manylora.api import batch, feed
@@ -12,6 +13,7 @@ from manylora.api.inputs import (
     list_prompts,
     per_prompt,
     read_input,
+    read_scored_input,
     tokenize_inputs,
     tokenize_options,
 )
@@ -105,6 +107,7 @@ class LLM:
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Options = None,
         tokenization_kwargs: Options = None,
+        mm_processor_kwargs: Options = None,
     ) -> list[RequestOutput]:
         """One conversation or a list of them. Each is rendered with its own adapter's template."""
         is_batch = isinstance(messages, list | tuple) and all(
@@ -116,6 +119,8 @@ class LLM:
         check_unicode(chat_template, "chat_template")
         check_unicode(chat_template_kwargs, "chat_template_kwargs")
         options = tokenize_options(tokenization_kwargs)
+        if mm_processor_kwargs:
+            options = replace(options, mm_processor_kwargs=mm_processor_kwargs)
         content_format = (
             None if chat_template_content_format == "auto" else chat_template_content_format
         )
@@ -194,8 +199,9 @@ class LLM:
     ) -> list[PoolingRequestOutput]:
         """Score documents against one query, or one each, with a cross-encoder or an embedder."""
         check_unicode(chat_template, "chat_template")
-        documents = [read_input(each).content for each in list_prompts(data_2)]
-        queries = paired([read_input(each).content for each in list_prompts(data_1)], documents)
+        documents = [read_scored_input(each, "a document") for each in list_prompts(data_2)]
+        given = [read_scored_input(each, "a query") for each in list_prompts(data_1)]
+        queries = paired(given, documents)
         options = tokenize_options(tokenization_kwargs)
         template = ChatOptions(chat_template=chat_template, add_generation_prompt=False)
 

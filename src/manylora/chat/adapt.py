@@ -6,9 +6,17 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
-from manylora.chat.conversation import Content, Conversation, Message, Object, text_part
+from manylora.chat.conversation import (
+    Content,
+    Conversation,
+    Message,
+    Object,
+    is_image,
+    joined_content,
+    text_part,
+)
 from manylora.chat.template import Template, effort_variables
 from manylora.chat.turns import rearranged, results_in_order
 
@@ -31,12 +39,25 @@ _PLACES = {
 """Where each kind of message is tried: the turns of a probe, and its position among them."""
 
 
+class ImageMarkup(NamedTuple):
+    placeholder: str
+    """The token that a prompt has once for each image."""
+    marker: str
+    """The text that stands for an image where the template writes none. It holds that token."""
+
+
 def adapt(
-    conversation: Conversation, template: Template, content_format: str, *, continues: bool
+    conversation: Conversation,
+    template: Template,
+    content_format: str,
+    *,
+    continues: bool,
+    markup: ImageMarkup | None = None,
 ) -> Iterator[Conversation]:
     """The forms to try: the turns as they were sent, and then rearranged, if any rule applies.
 
-    `continues` says that the model goes on with the last message.
+    `continues` says that the model goes on with the last message. A conversation with images
+    needs `markup`.
     """
     if content_format == "inferred":
         content_format = "openai" if _LOOPS_OVER_CONTENT.search(template.source) else "string"
@@ -47,11 +68,17 @@ def adapt(
     ordered = results_in_order(messages)
     if ordered != messages and not template.shows_ids:
         messages = ordered
-    yield Conversation(_spelt(messages, template, content_format), tools)
 
+    def form(turns: Sequence[Message]) -> Conversation:
+        if markup:
+            turns = _with_images_shown(turns, template, content_format, markup)
+        return Conversation(_spelt(turns, template, content_format), tools)
+
+    yield form(messages)
     turns = rearranged(ordered, template, continues)
-    if turns != messages:
-        yield Conversation(_spelt(turns, template, content_format), tools)
+    # Images are matched with their placeholders by order.
+    if turns != messages and _images(turns) == _images(messages):
+        yield form(turns)
 
 
 def variables_for_effort(effort: str, template: Template) -> Object:
@@ -77,10 +104,41 @@ def _developer_as_system(messages: Sequence[Message]) -> list[Message]:
             result += run
         elif len(run) == 1:
             result.append(replace(run[0], role="system"))
+        elif _images(run):
+            result.append(replace(run[0], role="system", content=joined_content(run, "\n")))
         else:
             text = "\n".join(message.text for message in run)
             result.append(replace(run[0], role="system", content=text))
     return result
+
+
+def _images(messages: Sequence[Message]) -> list[Any]:
+    return [image for message in messages for image in message.images]
+
+
+def _with_images_shown(
+    messages: Sequence[Message], template: Template, content_format: str, markup: ImageMarkup
+) -> list[Message]:
+    """An image that the template would drop, as in a tool's result, becomes its marker."""
+    result = []
+    for index, message in enumerate(messages):
+        if isinstance(message.content, list) and message.images:
+            place = _place(message, index)
+            if content_format == "string" or not template.shows_images(*place, markup.placeholder):
+                marker = text_part(markup.marker)
+                content = [marker if is_image(part) else part for part in message.content]
+                message = replace(message, content=content)
+        result.append(message)
+    return result
+
+
+def _place(message: Message, index: int) -> tuple[tuple[str, ...], int]:
+    place = message.role
+    if message.calls:
+        place = "call"
+    elif index > 0 and place in ("system", "developer"):
+        place = f"late {place}"
+    return _PLACES.get(place, _PLACES["user"])
 
 
 def _spelt(messages: Sequence[Message], template: Template, content_format: str) -> list[Message]:
@@ -102,6 +160,8 @@ def _spelt(messages: Sequence[Message], template: Template, content_format: str)
 
 def _content(message: Message, index: int, template: Template, content_format: str) -> Content:
     content = message.content
+    if message.images:
+        return content
     if content_format == "string":
         return message.text
     if content_format == "openai":
@@ -114,12 +174,7 @@ def _content(message: Message, index: int, template: Template, content_format: s
     if not content:
         return [text_part("")] if template.needs_parts else ""
 
-    place = message.role
-    if message.calls:
-        place = "call"
-    elif index > 0 and place in ("system", "developer"):
-        place = f"late {place}"
-    turns, position = _PLACES.get(place, _PLACES["user"])
+    turns, position = _place(message, index)
     parts = min(len(content), 2) if isinstance(content, list) else 0
     if template.takes_content(turns, position, parts):
         return content

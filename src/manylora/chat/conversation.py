@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from manylora.errors import RequestError
+from manylora.images.source import IMAGE_TYPES, read_image_part
 
 Object = dict[str, Any]
 Content = str | list[Object] | None
-"""A string, or text parts in the form {"type": "text", "text": ...}."""
+"""A string, or parts as `text_part` and `image_part` make them."""
 
 INVALID_JSON = "invalid_json"
 """The one argument of a past call whose own arguments cannot be read."""
@@ -19,7 +20,13 @@ INVALID_JSON = "invalid_json"
 _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 _READ_KEYS = ("role", "content", "tool_calls", "tool_call_id", *_REASONING_KEYS)
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
-_MEDIA = re.compile("image|video|audio|file|document")
+_IMAGE_KEYS = ("image_url", "image_pil", "image")
+_OTHER_MEDIA = (
+    ("audio|video", "Audio and video are not supported"),
+    ("embeds", "Embeddings are not taken in place of an image"),
+    ("file|document", "Files and documents are not read"),
+)
+"""What a part's type or members may hold, and why such a part is refused."""
 
 
 class ToolCall(NamedTuple):
@@ -54,8 +61,17 @@ class Message:
     def text(self) -> str:
         return text_of(self.content)
 
+    @property
+    def images(self) -> list[Any]:
+        if not isinstance(self.content, list):
+            return []
+        return [part["image"] for part in self.content if is_image(part)]
+
     def as_dict(self) -> Object:
-        message = {"role": self.role, "content": self.content, **self.others}
+        content = self.content
+        if isinstance(content, list):
+            content = [{"type": "image"} if is_image(part) else part for part in content]
+        message = {"role": self.role, "content": content, **self.others}
         if self.reasoning:
             message |= dict.fromkeys(_REASONING_KEYS, self.reasoning)
         if self.calls:
@@ -73,12 +89,21 @@ class Conversation(NamedTuple):
 
 def text_of(content: Content) -> str:
     if isinstance(content, list):
-        return "\n".join(part["text"] for part in content)
+        return "\n".join(part["text"] for part in content if not is_image(part))
     return content or ""
 
 
 def text_part(text: str) -> Object:
     return {"type": "text", "text": text}
+
+
+def image_part(image: Any) -> Object:
+    """`image` is an `ImageSource` as the part is read, and a number once it is to be rendered."""
+    return {"type": "image", "image": image}
+
+
+def is_image(part: Object) -> bool:
+    return part["type"] == "image"
 
 
 def paragraphs(texts: Iterable[str]) -> str:
@@ -89,13 +114,28 @@ def joined(messages: Sequence[Message]) -> Message:
     """One message that holds what all of these hold, in the role and place of the first."""
     if len(messages) == 1:
         return messages[0]
-    contents = [message.content for message in messages if message.text]
     return replace(
         messages[0],
-        content=contents[0] if len(contents) == 1 else paragraphs(map(text_of, contents)),
+        content=joined_content(messages, "\n\n"),
         reasoning=paragraphs(message.reasoning for message in messages),
         calls=[call for message in messages for call in message.calls],
     )
+
+
+def joined_content(messages: Sequence[Message], separator: str) -> Content:
+    """One text, or parts if there are images."""
+    filled = [message for message in messages if message.text or message.images]
+    if len(filled) == 1:
+        return filled[0].content
+    if not any(message.images for message in filled):
+        return separator.join(message.text for message in filled)
+    parts: list[Object] = []
+    for message in filled:
+        own = message.content if isinstance(message.content, list) else [text_part(message.text)]
+        if parts and not is_image(parts[-1]) and not is_image(own[0]):
+            own = [text_part(parts.pop()["text"] + separator + own[0]["text"]), *own[1:]]
+        parts += own
+    return parts
 
 
 def read_conversation(messages: Any, tools: Sequence[Any] | None = None) -> Conversation:
@@ -106,6 +146,12 @@ def read_conversation(messages: Any, tools: Sequence[Any] | None = None) -> Conv
         [_read_message(message, f"message {index}") for index, message in enumerate(messages)],
         [_read_tool(tool) for tool in tools or ()],
     )
+
+
+def read_scored(content: Any, origin: str) -> str | Message:
+    """The `content` of a query or a document: its text, or a message if it has images."""
+    message = Message("user", read_content(content, "documents"), origin=origin)
+    return message if message.images else message.text
 
 
 def read_content(content: Any, param: str = "messages") -> Content:
@@ -119,19 +165,19 @@ def read_part(part: Any, param: str = "messages") -> Object:
     if isinstance(part, str):
         return text_part(part)
     if not isinstance(part, Mapping):
-        raise RequestError(f"Content must be text, not {type(part).__name__}.", param)
+        raise RequestError(f"Content must be text or parts, not {type(part).__name__}.", param)
     kind = part.get("type", "text")
     text = part.get("refusal" if kind == "refusal" else "text")
     if kind in _TEXT_TYPES and isinstance(text, str):
         return text_part(text) if kind != "text" else {**part, "type": "text"}
+    if kind in IMAGE_TYPES or ("type" not in part and any(key in part for key in _IMAGE_KEYS)):
+        return image_part(read_image_part(part, param))
     for name in (kind, *part):
-        if isinstance(name, str) and _MEDIA.search(name):
-            raise RequestError(
-                f"The base model is served as text only, so a message cannot hold {name[:50]!r}. "
-                "Send text.",
-                param,
-            )
-    raise RequestError(f"Only text is supported, but a {kind!r:.50} part has no text.", param)
+        for pattern, cause in _OTHER_MEDIA:
+            if isinstance(name, str) and re.search(pattern, name):
+                problem = f"{cause}, so a message cannot hold {name[:50]!r}. Send text or images."
+                raise RequestError(problem, param)
+    raise RequestError(f"A {kind!r:.50} part has no text. Send text or images.", param)
 
 
 def read_arguments(text: str) -> Any:

@@ -63,7 +63,7 @@ def lost(marked: Sequence[Message], text: str) -> dict[int, str]:
 def _marked(message: Message, marks: Iterator[str]) -> Message:
     content = message.content
     if isinstance(content, list):
-        content = [part | {"text": next(marks)} if part["text"] else part for part in content]
+        content = [part | {"text": next(marks)} if part.get("text") else part for part in content]
     elif content:
         content = next(marks)
     calls = [call._replace(name=next(marks)) for call in message.calls]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from manylora.chat import omissions
-from manylora.chat.adapt import adapt, variables_for_effort
+from manylora.chat.adapt import ImageMarkup, adapt, variables_for_effort
 from manylora.chat.conversation import Conversation
 from manylora.chat.template import Template, TemplateFailure, choose_template, template_for
 from manylora.errors import RequestError
@@ -33,6 +33,8 @@ class RenderTask:
     content_format: str = "auto"
     optional_messages: int = 0
     """How many opening messages the template may leave out."""
+    markup: ImageMarkup | None = None
+    """Set if the conversation has images."""
 
 
 def render_task(
@@ -71,7 +73,7 @@ def render(task: RenderTask) -> str:
     variables = {**task.defaults, **effort, **task.variables}
     continues = bool(variables.get("continue_final_message"))
     for conversation in adapt(
-        task.conversation, template, task.content_format, continues=continues
+        task.conversation, template, task.content_format, continues=continues, markup=task.markup
     ):
         try:
             text = template.render(conversation, variables)
@@ -80,6 +82,7 @@ def render(task: RenderTask) -> str:
             continue
         failure = ""
         lost = _first_lost(template, conversation, variables, text, task.optional_messages)
+        lost = lost or _lost_images(task, text)
         if not lost:
             return text
     if failure:
@@ -105,6 +108,16 @@ def _first_lost(
         if position >= optional_messages:
             return lost
     return None
+
+
+def _lost_images(task: RenderTask, text: str) -> str | None:
+    if not task.markup:
+        return None
+    count = sum(len(message.images) for message in task.conversation.messages)
+    shown = text.count(task.markup.placeholder)
+    if shown >= count:
+        return None
+    return f"{count - shown} of the {count} images. Put them in messages of the user."
 
 
 def _blame(template: Template, conversation: Conversation, variables: Mapping[str, Any]) -> str:

@@ -10,7 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from manylora.chat import omissions
-from manylora.chat.conversation import Content, Conversation, Message, Object, ToolCall, text_part
+from manylora.chat.conversation import (
+    Content,
+    Conversation,
+    Message,
+    Object,
+    ToolCall,
+    image_part,
+    text_part,
+)
 from manylora.errors import ConfigError, RequestError
 from manylora.text.tokenizer import Tokenizer
 
@@ -68,6 +76,17 @@ class Template:
             content: Content = [text_part("text")] * parts if parts else "text"
             messages[position] = replace(messages[position], content=content)
             self._answers[key] = self._is_whole(messages, as_given=position)
+        return self._answers[key]
+
+    def shows_images(self, turns: Sequence[str], position: int, placeholder: str) -> bool:
+        """Whether it writes the placeholder for each image in one of these turns, and its text."""
+        key = ("images", *turns, position, placeholder)
+        if key not in self._answers:
+            messages = [self._sample(turn) for turn in turns]
+            content = [image_part(0), text_part("text"), image_part(1)]
+            messages[position] = replace(messages[position], content=content)
+            is_counted = (self._try(messages) or "").count(placeholder) == 2
+            self._answers[key] = is_counted and self._is_whole(messages, as_given=position)
         return self._answers[key]
 
     def takes_effort(self, effort: str) -> bool:

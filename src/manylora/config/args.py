@@ -13,9 +13,9 @@ from typing import Annotated, Any, Self, get_args
 
 import msgspec
 
-from manylora.config.constraints import Constraints, builtin, one_of, whole_number
+from manylora.config.constraints import Constraints, builtin, number, one_of, whole_number
 from manylora.config.engine import EngineConfig
-from manylora.config.flags import add_flag, parse_object, parse_size
+from manylora.config.flags import add_flag, parse_media_limits, parse_object, parse_size
 from manylora.config.settings import EngineSettings, Flag, Positive, setting
 from manylora.config.speculation import read_speculation
 from manylora.config.vllm_flags import ENGINE_FLAGS, add_vllm_flags, check_vllm_flags
@@ -101,6 +101,30 @@ class EngineArgs(EngineSettings):
     )
     return_sampling_mask: bool = setting(
         False, bool, "also give the tokens that each token was drawn among"
+    )
+
+    allowed_media_domains: str | list[str] | None = setting(
+        None, str, "hosts, or HOST:PORT, from which images may be downloaded", many=True
+    )
+    allowed_local_media_path: str | None = setting(
+        None, str, "a folder whose images may be named by file: URLs"
+    )
+    limit_mm_per_prompt: dict[str, Any] | None = setting(
+        None, parse_media_limits, 'JSON such as {"image": 4}: the most images in a prompt (999)'
+    )
+    mm_processor_kwargs: dict[str, Any] | None = setting(
+        None, parse_object, 'JSON such as {"max_pixels": 1048576} for the image processor'
+    )
+    mm_processor_cache_gb: Annotated[float, number(0, 2**20)] = setting(
+        1.0, float, "GiB of host memory for images that are sent again"
+    )
+    max_image_bytes: Positive = setting(32 * 2**20, parse_size, "the largest image file accepted")
+    # An 8,000-pixel square fits, as do phones' 64 megapixels. Pillow refuses over twice as many.
+    max_image_pixels: Annotated[int, whole_number(1, 2**27)] = setting(
+        2**26, parse_size, "the most pixels in an image's file"
+    )
+    image_fetch_timeout: Annotated[float, number(0.001, 3600)] = setting(
+        10.0, float, "seconds in which an image must download"
     )
 
     adapter_source: str | list[str] | None = setting(
@@ -203,6 +227,8 @@ class EngineArgs(EngineSettings):
             self.adapter_source = [resolver] if resolver else []
         if self.task in _TASKS:
             self.runner, self.convert = _TASKS[self.task]
+        if (self.limit_mm_per_prompt or {}).get("image") == 0:
+            self.language_model_only = True
         cache_dtype = self.kv_cache_dtype.lower()
         if _dtype_name(cache_dtype) == self.dtype:
             cache_dtype = "auto"

@@ -9,6 +9,9 @@ from typing import Any
 
 from manylora.errors import ConfigError
 
+MAX_IMAGES = 999
+"""In one prompt, unless a limit is given. It is vLLM's default."""
+
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) ?([kmgt]?)(ib?|b|)", re.IGNORECASE)
 _EXPONENTS = MappingProxyType({"": 0, "k": 1, "m": 2, "g": 3, "t": 4})
 
@@ -37,6 +40,23 @@ def parse_object(text: str | Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ConfigError(f"{text!r} is not a JSON object or a dict.")
     return dict(value)
+
+
+def parse_media_limits(text: str | Mapping[str, Any]) -> dict[str, int]:
+    """Read vLLM's counts by kind: {"image": 4}, {"image": {"count": 4}}, or image=4,video=0."""
+    given: Mapping[str, Any]
+    if isinstance(text, str) and "=" in text:
+        given = dict(item.strip().partition("=")[::2] for item in text.split(","))
+    else:
+        given = parse_object(text)
+    limits = {}
+    for kind, count in given.items():
+        if isinstance(count, Mapping):  # its other members size vLLM's trial run
+            count = count.get("count", MAX_IMAGES)
+        if kind not in ("image", "video", "audio") or not str(count).isdecimal():
+            raise ConfigError(f'{text!r} is not a limit; write one such as {{"image": 4}}.')
+        limits[kind] = int(count)
+    return limits
 
 
 def add_flag(parser: Any, name: str, *aliases: str, **options: Any) -> None:

@@ -46,6 +46,11 @@ ENGINE_FLAGS = MappingProxyType(
         "use_tqdm_on_load": _SWITCH,
         "worker_use_ray": _SWITCH,
         "engine_use_ray": _SWITCH,
+        "skip_mm_profiling": _SWITCH,
+        "disable_chunked_mm_input": _SWITCH,
+        "disable_mm_preprocessor_cache": _SWITCH,
+        "interleave_mm_strings": _SWITCH,
+        "trust_request_mm_kwargs": _SWITCH,
         "max_loras": _VALUE,
         "max_lora_rank": _VALUE,
         "max_cpu_loras": _VALUE,
@@ -67,6 +72,12 @@ ENGINE_FLAGS = MappingProxyType(
         "tokenizer_pool_size": _VALUE,
         "attention_backend": _VALUE,
         "max_log_len": _VALUE,
+        "mm_processor_cache_type": _VALUE,
+        "mm_shm_cache_max_object_size_mb": _VALUE,
+        "mm_encoder_tp_mode": _VALUE,
+        "mm_encoder_attn_backend": _VALUE,
+        "mm_hasher_algorithm": _VALUE,
+        "mm_tensor_ipc": _VALUE,
         "compilation_config": VllmFlag(aliases=("-cc", "-O")),
         "cuda_graph_sizes": VllmFlag(many=True),
         "lora_dtype": VllmFlag("adapters compute in the model's dtype", neutral="auto"),
@@ -77,8 +88,13 @@ ENGINE_FLAGS = MappingProxyType(
         "disable_sliding_window": VllmFlag(
             "set sliding_window with hf_overrides", neutral=False, is_switch=True
         ),
-        "default_mm_loras": VllmFlag("only text models are served"),
-        "limit_mm_per_prompt": VllmFlag("only text models are served"),
+        "default_mm_loras": VllmFlag("name the adapter in each request"),
+        "media_io_kwargs": VllmFlag("transparent pixels are put on white, and video is not read"),
+        "video_pruning_rate": VllmFlag("video is not read", neutral=0),
+        "enable_mm_embeds": VllmFlag("send the images themselves", neutral=False, is_switch=True),
+        "mm_encoder_only": VllmFlag(
+            "each replica runs its own vision tower", neutral=False, is_switch=True
+        ),
         "enable_prompt_embeds": VllmFlag(
             "prompts are text or token ids", neutral=False, is_switch=True
         ),

@@ -22,7 +22,9 @@ from manylora.errors import EngineDeadError, ManyloraError, RequestError
 from manylora.frontend.checks import check_requests, paired
 from manylora.frontend.client import EngineClient, Observer
 from manylora.frontend.engine_params import check_task
-from manylora.frontend.input_processor import TextWorkers
+from manylora.frontend.image_settings import ImageSettings
+from manylora.frontend.images import ImageWorkers
+from manylora.frontend.input_processor import Scored, TextWorkers
 from manylora.frontend.job import Job
 from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import PoolingRequestOutput
@@ -37,7 +39,7 @@ from manylora.sources import DiskCache, fetch_model
 from manylora.tenancy.caller import OPERATOR, Caller
 from manylora.text.chat import ChatOptions
 from manylora.text.profile import TextProfile, TextProfiles
-from manylora.text.prompts import Prompt, Text, TokenizeOptions
+from manylora.text.prompts import Prompt, TokenizeOptions
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +67,7 @@ class Frontend:
         """
         args = engine_args.resolved()
         named_reasoning(args.reasoning_parser or "auto")  # refuses an unknown name at once
+        image_workers = ImageWorkers(args, online=not offline)
         self.args = args
         self._jobs: set[Job] = set()
         self._pause = Pause()
@@ -95,6 +98,12 @@ class Frontend:
             self.info = self._client.channel.wait_ready()
             self.task = choose_task(self.info)
             self.task.check_base(args.model, self._profiles.base)
+            image_workers.support = self.info.images
+            model_type = self.info.images.model_type if self.info.images else None
+            self._image_settings = ImageSettings(
+                args, self.folder, model_type, self._profiles.base, cache
+            )
+            self._profiles.base = self._image_settings.for_base(self._profiles.base)
             if is_one_engine and self.info.device == "cuda":  # a CPU has no room to read ahead
                 self.catalog.hash_in_engine(self._client.read_ahead, self.info.host_adapter_memory)
             undo.pop_all()
@@ -102,6 +111,7 @@ class Frontend:
         self._workers = TextWorkers(
             FairExecutor("manylora-text", _TEXT_THREADS, each=_TEXT_THREADS_PER_CALLER),
             TemplateSandbox(self.config.hang_timeout),
+            image_workers,
         )
         self.base = self._base_handle(OPERATOR, runs=True)
         self._owner_pid: int | None = os.getpid()
@@ -282,8 +292,8 @@ class Frontend:
     async def score(
         self,
         model: ModelHandle,
-        queries: Sequence[Text],
-        documents: Sequence[Text],
+        queries: Sequence[Scored],
+        documents: Sequence[Scored],
         params: PoolingParams | None = None,
         options: TokenizeOptions | None = None,
         *,
@@ -374,4 +384,4 @@ class Frontend:
     def _prepare_text(self, ref: AdapterRef, files: Mapping[str, bytes]) -> TextProfile:
         profile = self._profiles.for_adapter(ref.name, files)
         self.task.check_adapter(ref.name, profile)
-        return profile
+        return self._image_settings.for_adapter(ref, files, profile)

@@ -1,15 +1,28 @@
 """Turns texts, pairs and chats into prompts for one model, without holding up the event loop."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
-from manylora.chat.conversation import Conversation, Message, read_conversation
+from manylora.chat.adapt import ImageMarkup
+from manylora.chat.conversation import (
+    Conversation,
+    Message,
+    image_part,
+    is_image,
+    read_conversation,
+    text_part,
+)
+from manylora.chat.images import refuse_typed, take_images
 from manylora.chat.render import RenderTask, render, render_task
 from manylora.chat.sandbox import TemplateSandbox
 from manylora.concurrency.fair_executor import FairExecutor
 from manylora.config.args import EngineArgs
+from manylora.errors import RequestError
+from manylora.frontend.images import CallImages, ImagePrompt, ImageWorkers
+from manylora.images.source import ImageSource
+from manylora.tenancy.caller import Caller
 from manylora.text.chat import ChatOptions
 from manylora.text.profile import TextProfile
 from manylora.text.prompts import (
@@ -24,6 +37,9 @@ from manylora.text.prompts import (
 T = TypeVar("T")
 Chat = Conversation | Sequence[Mapping[str, Any]]
 """A conversation, or its messages as Chat Completions and transformers have them."""
+Scored = Text | Message
+"""A query or a document. One that has parts, such as images, is a message."""
+Input = Text | Message | ImagePrompt
 
 _INLINE_CHARACTERS = 500
 """Less text than this is tokenized sooner than a thread wakes up."""
@@ -37,6 +53,7 @@ class TextWorkers:
 
     threads: FairExecutor
     sandbox: TemplateSandbox
+    images: ImageWorkers
 
 
 @dataclass
@@ -52,8 +69,7 @@ class InputProcessor:
     max_model_len: int
     must_fit: bool
     """False if the texts are only tokenized, and so may be longer than the model takes."""
-    flow: str
-    """The caller's fair queue, if it has one."""
+    caller: Caller
 
     async def run(self, work: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Do a request's work on a thread, which callers share fairly."""
@@ -64,8 +80,9 @@ class InputProcessor:
         if num_tokens >= self.max_model_len:
             raise too_long(num_tokens, self.max_model_len, ", with its output")
 
-    async def tokenize(self, prompts: Sequence[Text], options: TokenizeOptions) -> list[Prompt]:
-        return await self._in_pieces(self._encoder(options).singles, prompts)
+    async def tokenize(self, prompts: Sequence[Input], options: TokenizeOptions) -> list[Prompt]:
+        encoder = self._encoder(options)
+        return await self._encode(encoder.singles, prompts, encoder)
 
     @property
     def renders_pairs(self) -> bool:
@@ -73,14 +90,20 @@ class InputProcessor:
 
     async def tokenize_pairs(
         self,
-        queries: Sequence[Text],
-        documents: Sequence[Text],
+        queries: Sequence[Scored],
+        documents: Sequence[Scored],
         options: TokenizeOptions,
         template: ChatOptions | None,
     ) -> list[Prompt]:
         """A template gets each pair as two messages, whose roles are "query" and "document"."""
         has_template = template is not None and template.chat_template
         if not has_template and not self.renders_pairs:
+            if any(isinstance(item, Message) for item in (*queries, *documents)):
+                raise RequestError(
+                    "A query or a document with images needs a cross-encoder with a template, its "
+                    "own or --chat-template.",
+                    "documents",
+                )
             # A long query is tokenized once for all its documents, so it does not count towards a
             # piece's size. Uncut, though, its tokens would be copied for each of them.
             counted = [documents] if options.truncate_prompt_tokens else None
@@ -88,19 +111,19 @@ class InputProcessor:
             return await self._in_pieces(encode, queries, documents, counted=counted)
         queries, documents = await self.shorten(queries, documents, options)
         chats = [
-            [{"role": "query", "content": query}, {"role": "document", "content": document}]
+            Conversation([_message("query", query, 0), _message("document", document, 1)])
             for query, document in zip(queries, documents, strict=True)
         ]
         template = template or ChatOptions(add_generation_prompt=False)
         return await self.tokenize_chats(chats, template, options)
 
     async def shorten(
-        self, queries: Sequence[Text], documents: Sequence[Text], options: TokenizeOptions
-    ) -> tuple[list[Text], list[Text]]:
+        self, queries: Sequence[Scored], documents: Sequence[Scored], options: TokenizeOptions
+    ) -> tuple[list[Scored], list[Scored]]:
         """Apply the limits on tokens for each query and document."""
         encoder = self._encoder(options)
-        cut_queries = functools.partial(encoder.shorten, most=options.max_tokens_per_query)
-        cut_documents = functools.partial(encoder.shorten, most=options.max_tokens_per_doc)
+        cut_queries = functools.partial(_shortened, encoder, options.max_tokens_per_query)
+        cut_documents = functools.partial(_shortened, encoder, options.max_tokens_per_doc)
         short_queries = await self._run_unless_small(cut_queries, queries)
         short_documents = await self._in_pieces(cut_documents, documents)
         return short_queries, short_documents
@@ -119,31 +142,70 @@ class InputProcessor:
         if not chats:
             return []
         sandboxed = bool(template.chat_template or self.text.own_templates)
-        tasks = await self.run(self._render_tasks, chats, template)
-        return await self._encode_chats(tasks, encoder, sandboxed)
+        tasks, images = await self.run(self._render_tasks, chats, template)
+        return await self._encode_chats(tasks, images, encoder, sandboxed)
 
     def _chat_options(self, template: ChatOptions, options: TokenizeOptions) -> ChatOptions:
         return template
 
     async def _encode_chats(
-        self, tasks: list[RenderTask], encoder: PromptEncoder, sandboxed: bool
+        self,
+        tasks: list[RenderTask],
+        images: list[list[ImageSource]],
+        encoder: PromptEncoder,
+        sandboxed: bool,
     ) -> list[Prompt]:
         texts = await self._render(tasks, sandboxed)
-        prompts = await self._in_pieces(encoder.singles, texts)
+        prompts = await self._encode(encoder.singles, _with_images(texts, images), encoder)
         return [
             prompt._replace(template=task.template)
             for prompt, task in zip(prompts, tasks, strict=True)
         ]
 
-    def _render_tasks(self, chats: Sequence[Chat], options: ChatOptions) -> list[RenderTask]:
+    def _render_tasks(
+        self, chats: Sequence[Chat], options: ChatOptions
+    ) -> tuple[list[RenderTask], list[list[ImageSource]]]:
+        """What to render for each chat, and its images."""
         tokenizer = need_tokenizer(self.text, "A chat", "messages")
         defaults = self.args.default_chat_template_kwargs
         tasks = []
+        images = []
         for chat in chats:
             if not isinstance(chat, Conversation):
                 chat = read_conversation(chat, options.tools)
-            tasks.append(render_task(tokenizer, chat, options, defaults))
-        return tasks
+            chat, sources = take_images(chat)
+            task = render_task(tokenizer, chat, options, defaults)
+            if sources:
+                processor = self.text.images.processor_with(None)
+                refuse_typed(chat.messages, (processor.placeholder, processor.image_token))
+                task = replace(task, markup=ImageMarkup(processor.placeholder, processor.marker))
+            tasks.append(task)
+            images.append(sources)
+        return tasks, images
+
+    async def _encode(
+        self, work: Callable[..., list[Prompt]], inputs: Sequence[Input], encoder: PromptEncoder
+    ) -> list[Prompt]:
+        """Tokenize with `work`, one of the encoder's methods, and give prompts their images."""
+        given = {index: each for index, each in enumerate(inputs) if isinstance(each, ImagePrompt)}
+        if not given:
+            return await self._in_pieces(work, inputs)
+        images = CallImages(
+            self.workers.images,
+            self.text,
+            encoder.options.mm_processor_kwargs,
+            self._fairness_key(),
+            self.caller.tenant,
+        )
+        with_images = list(given.values())
+        expanded = await images.expand(with_images)
+        prompts = await self._in_pieces(work, _replaced(inputs, given, expanded))
+        if not self.must_fit:
+            return prompts
+        self.check_length(max(len(prompt.token_ids) for prompt in prompts))
+        tokenized = [prompts[index] for index in given]
+        attached = await images.attach(with_images, tokenized, encoder.cuts_left)
+        return _replaced(prompts, given, attached)
 
     async def _render(self, tasks: Sequence[RenderTask], sandboxed: bool) -> list[str]:
         if sandboxed:
@@ -155,10 +217,11 @@ class InputProcessor:
 
     def _fairness_key(self) -> Hashable:
         """Work counts against its tenant, or else against its adapter."""
-        return self.flow or (self.digest,)
+        return self.caller.flow or (self.digest,)
 
-    async def _run_unless_small(self, work: Callable[..., T], *batches: Sequence[Text]) -> T:
-        characters = sum(len(item) for batch in batches for item in batch if isinstance(item, str))
+    async def _run_unless_small(self, work: Callable[..., T], *batches: Sequence[Any]) -> T:
+        items = (item for batch in batches for item in batch)
+        characters = sum(_size(item) for item in items if not isinstance(item, list))
         if characters < _INLINE_CHARACTERS:
             return work(*batches)
         return await self.run(work, *batches)
@@ -166,8 +229,8 @@ class InputProcessor:
     async def _in_pieces(
         self,
         work: Callable[..., list[T]],
-        *batches: Sequence[Text],
-        counted: Sequence[Sequence[Text]] | None = None,
+        *batches: Sequence[Any],
+        counted: Sequence[Sequence[Any]] | None = None,
     ) -> list[T]:
         """Apply `work` to parallel batches, a piece at a time, sized by the `counted` batches.
 
@@ -192,15 +255,33 @@ class PoolingInputProcessor(InputProcessor):
         if num_tokens > self.max_model_len:
             raise too_long(num_tokens, self.max_model_len)
 
-    async def tokenize(self, prompts: Sequence[Text], options: TokenizeOptions) -> list[Prompt]:
-        if not self.text.sentences.messages:
+    async def tokenize(self, prompts: Sequence[Input], options: TokenizeOptions) -> list[Prompt]:
+        messages = [self._as_message(prompt) for prompt in prompts]
+        chats = [Conversation([message]) for message in messages if message]
+        if not chats:
             return await super().tokenize(prompts, options)
-        chats = [[{"role": "user", "content": text}] for text in prompts if isinstance(text, str)]
         template = ChatOptions(add_generation_prompt=False)
-        from_text = iter(await self.tokenize_chats(chats, template, options))
-        token_lists = [ids for ids in prompts if not isinstance(ids, str)]
-        from_ids = iter(self._encoder(options).singles(token_lists))
-        return [next(from_text if isinstance(prompt, str) else from_ids) for prompt in prompts]
+        rendered = iter(await self.tokenize_chats(chats, template, options))
+        others = [prompt for prompt, message in zip(prompts, messages, strict=True) if not message]
+        plain = iter(await super().tokenize(others, options))
+        return [next(rendered if message else plain) for message in messages]
+
+    def _as_message(self, prompt: Input) -> Message | None:
+        """None for an input that is tokenized as it stands."""
+        if isinstance(prompt, Message):
+            return prompt
+        if not self.text.sentences.messages:
+            return None
+        if isinstance(prompt, str):
+            return _message("user", prompt, 0)
+        if isinstance(prompt, list) or not isinstance(prompt.content, str):
+            return None
+        if self.text.images.processor_with(None).placeholder in prompt.content:
+            return None
+        parts = [image_part(source) for source in prompt.images]
+        if prompt.content:
+            parts.append(text_part(prompt.content))
+        return Message("user", parts, origin="the prompt")
 
     def _chat_options(self, template: ChatOptions, options: TokenizeOptions) -> ChatOptions:
         """Lay a request's options over those of the sentence-transformers folder."""
@@ -223,7 +304,11 @@ class PoolingInputProcessor(InputProcessor):
         )
 
     async def _encode_chats(
-        self, tasks: list[RenderTask], encoder: PromptEncoder, sandboxed: bool
+        self,
+        tasks: list[RenderTask],
+        images: list[list[ImageSource]],
+        encoder: PromptEncoder,
+        sandboxed: bool,
     ) -> list[Prompt]:
         if self.text.sentences.messages:
             variables = {**tasks[0].defaults, **tasks[0].variables}
@@ -231,17 +316,61 @@ class PoolingInputProcessor(InputProcessor):
             if instruction:
                 tasks = await self.run(_with_instruction, tasks, instruction)
         elif encoder.instruction:  # it goes in front of the rendered text
-            return await super()._encode_chats(tasks, encoder, sandboxed)
+            return await super()._encode_chats(tasks, images, encoder, sandboxed)
 
         outlines = []
         if encoder.cuts_text and self.text.sentences.restores_suffix:
             outline_tasks = await self.run(_outlines, tasks[0])
             outlines = await self._render(outline_tasks, sandboxed)
         texts = await self._render(tasks, sandboxed)
-        return await self._in_pieces(functools.partial(encoder.rendered, outlines=outlines), texts)
+        encode = functools.partial(encoder.rendered, outlines=outlines)
+        return await self._encode(encode, _with_images(texts, images), encoder)
 
 
-def _pieces(batches: Sequence[Sequence[Text]]) -> Iterator[slice]:
+def _message(role: str, content: Scored, position: int) -> Message:
+    if isinstance(content, Message):
+        return replace(content, role=role)
+    if not isinstance(content, str):
+        raise RequestError("A template takes text, and not token ids.", "messages")
+    return Message(role, content, origin=f"message {position}")
+
+
+def _with_images(texts: list[str], images: list[list[ImageSource]]) -> list[Input]:
+    return [
+        ImagePrompt(text, sources) if sources else text
+        for text, sources in zip(texts, images, strict=True)
+    ]
+
+
+def _replaced(items: Sequence[Any], positions: Iterable[int], values: Sequence[Any]) -> list[Any]:
+    result = list(items)
+    for position, value in zip(positions, values, strict=True):
+        result[position] = value
+    return result
+
+
+def _shortened(encoder: PromptEncoder, most: int, items: Sequence[Scored]) -> list[Scored]:
+    """Each text cut to `most` tokens. Images stay, and do not count."""
+    plain = iter(encoder.shorten([item for item in items if not isinstance(item, Message)], most))
+    result: list[Scored] = []
+    for item in items:
+        if not isinstance(item, Message):
+            result.append(next(plain))
+            continue
+        assert isinstance(item.content, list)
+        parts = [
+            part if is_image(part) else part | {"text": encoder.shorten([part["text"]], most)[0]}
+            for part in item.content
+        ]
+        result.append(replace(item, content=parts))
+    return result
+
+
+def _size(item: Scored) -> int:
+    return len(item.text if isinstance(item, Message) else item)
+
+
+def _pieces(batches: Sequence[Sequence[Any]]) -> Iterator[slice]:
     start = 0
     characters = 0
     for index, texts in enumerate(zip(*batches, strict=True)):
@@ -249,7 +378,7 @@ def _pieces(batches: Sequence[Sequence[Text]]) -> Iterator[slice]:
             yield slice(start, index)
             start = index
             characters = 0
-        characters += sum(map(len, texts))
+        characters += sum(map(_size, texts))
     yield slice(start, None)
 
 

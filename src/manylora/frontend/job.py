@@ -72,6 +72,12 @@ class Job:
         self._num_unfinished = [len(choices) for choices in self._states]
         states = [state for choices in self._states for state in choices]
         client.submit(self._engine_requests, states, more)
+        self._ids = [request.id for request in self._engine_requests]
+        # A job outlives its answer until the garbage collector runs, so it keeps no pixels.
+        self._engine_requests = []
+        for request in requests:
+            if request.prompt.images:
+                request.prompt = request.prompt._replace(images=())
         models = {request.model for request in requests}
         self._versions = [model.version.retain() for model in models if model.version]
 
@@ -121,7 +127,7 @@ class Job:
             return
         self._is_aborted = True
         running = self._client.states
-        ids = [request.id for request in self._engine_requests if request.id in running]
+        ids = [request_id for request_id in self._ids if request_id in running]
         self._client.channel.send(Abort(ids))
 
     def fail(self, error: ManyloraError) -> None:
@@ -224,6 +230,7 @@ class Job:
             weight=caller.weight,
             fairness_id=caller.fairness_id,
             cache_salt=cache_salt,
+            images=request.prompt.images,
         )
         self._engine_requests.append(engine_request)
 

@@ -9,14 +9,14 @@ import numpy as np
 from manylora.catalog.version import Version
 from manylora.config.args import EngineArgs
 from manylora.errors import RequestError
-from manylora.frontend.input_processor import Chat, TextWorkers
+from manylora.frontend.input_processor import Chat, Input, Scored, TextWorkers
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
 from manylora.frontend.task import FrontendTask
 from manylora.protocol import ModelInfo
 from manylora.tenancy.caller import Caller
 from manylora.text.chat import ChatOptions
 from manylora.text.profile import TextProfile
-from manylora.text.prompts import Prompt, Text, TokenizeOptions, need_tokenizer
+from manylora.text.prompts import Prompt, TokenizeOptions, need_tokenizer
 from manylora.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class ModelHandle:
             self.labels = self.adapter.labels or info.labels
         self.max_model_len = task.max_model_len(info, text)
         self._inputs = task.input_processor(
-            args, text, workers, self.digest, self.max_model_len, runs, caller.flow
+            args, text, workers, self.digest, self.max_model_len, runs, caller
         )
 
     def with_adapter(
@@ -143,14 +143,14 @@ class ModelHandle:
         return await self._inputs.run(work, *arguments, **options)
 
     async def tokenize(
-        self, prompts: Sequence[Text], options: TokenizeOptions | None = None
+        self, prompts: Sequence[Input], options: TokenizeOptions | None = None
     ) -> list[Prompt]:
         return await self._inputs.tokenize(prompts, options or TokenizeOptions())
 
     async def tokenize_pairs(
         self,
-        queries: Sequence[Text],
-        documents: Sequence[Text],
+        queries: Sequence[Scored],
+        documents: Sequence[Scored],
         options: TokenizeOptions | None = None,
         template: ChatOptions | None = None,
     ) -> list[Prompt]:
@@ -167,8 +167,8 @@ class ModelHandle:
         return await self._inputs.tokenize_chats(chats, template, options or TokenizeOptions())
 
     async def shorten(
-        self, queries: Sequence[Text], documents: Sequence[Text], options: TokenizeOptions
-    ) -> tuple[list[Text], list[Text]]:
+        self, queries: Sequence[Scored], documents: Sequence[Scored], options: TokenizeOptions
+    ) -> tuple[list[Scored], list[Scored]]:
         """Apply the limits on tokens for each query and document."""
         return await self._inputs.shorten(queries, documents, options)
 

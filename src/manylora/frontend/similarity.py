@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from manylora.frontend.input_processor import Scored
 from manylora.frontend.outputs import PoolingOutput, PoolingRequestOutput
-from manylora.text.prompts import Text
 
 
 class EmbeddedPairs:
     """Pairs of a query and a document, in which a text that repeats is embedded once."""
 
-    def __init__(self, queries: Sequence[Text], documents: Sequence[Text]) -> None:
-        self.texts: list[Text] = []
+    def __init__(self, queries: Sequence[Scored], documents: Sequence[Scored]) -> None:
+        self.texts: list[Scored] = []
         """The distinct texts to embed."""
         self._positions: dict[Hashable, int] = {}
         self._queries = [self._add(text) for text in queries]
@@ -37,8 +37,12 @@ class EmbeddedPairs:
             results.append(result)
         return results
 
-    def _add(self, text: Text) -> int:
-        key = text if isinstance(text, str) else tuple(text)
+    def _add(self, text: Scored) -> int:
+        key: Hashable = id(text)
+        if isinstance(text, str):
+            key = text
+        elif isinstance(text, list):
+            key = tuple(text)
         if key not in self._positions:
             self._positions[key] = len(self.texts)
             self.texts.append(text)

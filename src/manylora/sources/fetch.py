@@ -16,6 +16,7 @@ from manylora.sources.layout import (
     check_model,
     find_adapter,
     model_files,
+    processor_files,
 )
 from manylora.sources.s3 import S3Client, S3Tree, is_s3
 from manylora.sources.tree import LocalTree, Tree
@@ -37,6 +38,17 @@ def fetch_model(
     `s3://bucket/prefix`.
     """
     return download_model(Fetcher(cache, token).open(spec, revision), weights)
+
+
+def read_processor_files(
+    spec: Spec, folder: Path, cache: DiskCache | None = None
+) -> dict[str, bytes]:
+    """The processor files of a base, which `fetch_model` has put in `folder`.
+
+    A download from S3 is cached without them, so they are read from the bucket.
+    """
+    tree = Fetcher(cache).open(spec) if is_s3(os.fspath(spec)) else LocalTree(folder)
+    return {name: tree.read(name) for name in processor_files(tree)}
 
 
 def fetch_adapter(
@@ -61,6 +73,8 @@ def download_model(tree: Tree, weights: bool) -> Path:
     # It is cached as a whole, so a new card would bring the weights again.
     if isinstance(tree, S3Tree):
         names = [name for name in names if name != MODEL_CARD]
+    else:
+        names = processor_files(tree) + names
     return tree.fetch("", names)
 
 

@@ -24,7 +24,7 @@ from manylora.errors import (
     SourceError,
     UnavailableError,
 )
-from manylora.sources.layout import ADAPTER_CONFIG, TOKENIZER_FILES
+from manylora.sources.layout import ADAPTER_CONFIG, IMAGE_FILES, TOKENIZER_FILES
 from manylora.sources.tree import Listing, LocalTree, is_plain
 
 logger = logging.getLogger(__name__)
@@ -61,6 +61,25 @@ class HubSpec(NamedTuple):
         return f"{path}@{self.revision}" if self.revision else path
 
 
+def unfetched_image_files(folder: Path) -> list[str]:
+    """The image files that an adapter in the Hub's cache has on the Hub, but not in its folder."""
+    for snapshot in (folder, *folder.parents):
+        if snapshot.parent.name == "snapshots":
+            recorded = _recorded_files(snapshot.parent.parent, snapshot.name)
+            below = folder.relative_to(snapshot)
+            listed = [name for name in IMAGE_FILES if (below / name).as_posix() in recorded]
+            return [name for name in listed if not (folder / name).is_file()]
+    return []
+
+
+def _recorded_files(storage: Path, commit: str) -> Sequence[str]:
+    """Every file of the commit, cached or not. Empty if nothing noted them."""
+    for folder in _LISTINGS:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            return tuple(json.loads((storage / folder / f"{commit}.json").read_bytes())["files"])
+    return ()
+
+
 class HubTree:
     """One commit of a repository; or, when the Hub is out of reach, as much of it as the cache
     holds.
@@ -94,7 +113,7 @@ class HubTree:
                 for file in snapshot.rglob("*")
                 if file.is_file()
             }
-            recorded = self._recorded_files()
+            recorded = _recorded_files(self._storage, self._commit)
             # A download of a whole repository brings .gitattributes, which every one has.
             self._knows_all_files = bool(recorded) or ".gitattributes" in self._sizes
             # What an adapter lacks must be missed, not passed over. A base runs on what
@@ -104,7 +123,9 @@ class HubTree:
                 for path in recorded
                 if basename(path) == ADAPTER_CONFIG
             )
-            self._sizes |= {path: 0 for path in recorded if path.startswith(adapters)}
+            # Its text needs no image files, and `unfetched_image_files` keeps images from it.
+            needed = (path for path in recorded if basename(path) not in IMAGE_FILES)
+            self._sizes |= {path: 0 for path in needed if path.startswith(adapters)}
         else:
             self._online = self._knows_all_files = True
             self._commit = str(info.sha)
@@ -211,7 +232,7 @@ class HubTree:
 
     def _download(self, paths: Sequence[str]) -> None:
         missing = [path for path in paths if not (self._snapshot / self._full(path)).is_file()]
-        if self._online and (missing or not self._recorded_files()):
+        if self._online and (missing or not _recorded_files(self._storage, self._commit)):
             self._ask_library(paths, self._commit)
         elif missing:
             raise SourceError(
@@ -230,17 +251,6 @@ class HubTree:
             )
         except Exception as error:
             raise self._explain(error) from error
-
-    def _recorded_files(self) -> Sequence[str]:
-        """Every file of the commit, cached or not. Empty if nothing noted them."""
-        for folder in _LISTINGS:
-            with suppress(OSError, ValueError, LookupError, TypeError):
-                return tuple(
-                    json.loads((self._storage / folder / f"{self._commit}.json").read_bytes())[
-                        "files"
-                    ]
-                )
-        return ()
 
     def _cached_commit(self) -> str | None:
         ref = self._storage / "refs" / (self._spec.revision or "main")

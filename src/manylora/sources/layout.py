@@ -45,6 +45,10 @@ TRANSFORMER_CONFIGS = tuple(
 
 Only bases are old enough to have any but the first.
 """
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+IMAGE_LIMIT = "image_limit.json"
+IMAGE_FILES = (IMAGE_LIMIT, *PROCESSOR_FILES)
+"""What decides how an adapter's images are prepared."""
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
 _SETTINGS = (
     *TOKENIZER_FILES,
@@ -135,6 +139,7 @@ def adapter_files(tree: Tree, folder: str) -> list[str]:
     if not weights:
         raise AdapterError(_why_no_weights(place, files))
     names = [ADAPTER_CONFIG, *_settings(tree, folder, AdapterError)]
+    names += [name for name in IMAGE_FILES if name in files]
     # A config.json usually belongs to a whole model saved beside the adapter, unless it describes a
     # head.
     if "config.json" in files:
@@ -145,7 +150,7 @@ def adapter_files(tree: Tree, folder: str) -> list[str]:
 
 
 def model_files(tree: Tree, weights: bool) -> list[str]:
-    """The files needed to serve a base model, weights last, in one format only."""
+    """The files needed to serve a base model's text, weights last, in one format only."""
     files = tree.list("").files
     names = [
         "config.json",
@@ -175,6 +180,14 @@ def model_files(tree: Tree, weights: bool) -> list[str]:
     if chosen[0].endswith(".json"):
         chosen += _shards(tree, chosen[0])
     return names + chosen
+
+
+def processor_files(tree: Tree) -> list[str]:
+    """What a base needs for images.
+
+    They are no part of `model_files`, by which stored results and cached downloads know a base.
+    """
+    return [name for name in PROCESSOR_FILES if name in tree.list("").files]
 
 
 def quantization_config(tree: Tree) -> dict[str, Any]:

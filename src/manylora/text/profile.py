@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from manylora.errors import AdapterError, ConfigError
+from manylora.images.profile import ImageProfile
 from manylora.sources.layout import TOKENIZER_FILES, TRANSFORMER_CONFIGS, VOCABULARY_FILES
 from manylora.text.generation_config import APPLIED, REFUSED, GenerationSettings, read_generation
 from manylora.text.sentences import Sentences, read_sentences
@@ -46,6 +47,7 @@ class TextProfile:
     max_length: int | None = None
     lower_case: bool = False
     sentences: Sentences = field(default_factory=Sentences)
+    images: ImageProfile = field(default_factory=ImageProfile)
 
     @property
     def sampling_defaults(self) -> Mapping[str, Any]:

@@ -1,12 +1,13 @@
 """Texts and pairs of texts to token ids, with special tokens and truncation."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from manylora.errors import ContextLengthError, RequestError
+from manylora.protocol import PromptImage
 from manylora.text.profile import TextProfile
 from manylora.text.tokenizer import Frame, Tokenizer
 from manylora.text.unicode import check_unicode
@@ -29,6 +30,7 @@ class Prompt(NamedTuple):
     """How many leading tokens are a sentence-transformers prompt."""
     template: str | None = None
     """The chat template that wrote the prompt, if one did."""
+    images: Sequence[PromptImage] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +48,8 @@ class TokenizeOptions:
     """One of a sentence-transformers model's prompts."""
     max_tokens_per_query: int = 0
     max_tokens_per_doc: int = 0
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    """Settings of the image processor, for this call."""
 
     def __post_init__(self) -> None:
         keep = self.truncate_prompt_tokens
@@ -130,16 +134,16 @@ class PromptEncoder:
         """`must_fit` says that the prompts are to be run, and not only counted."""
         defaults = _GENERATION_DEFAULTS if generates else _pooling_defaults(profile)
         self._profile = profile
-        self._options = options
+        self.options = options
         self._max_length = max_length
         self._max_characters = max(2**20, 32 * max_length)  # bounds the time spent tokenizing
         self._lowers = defaults.lower_case
         self._framed = defaults.add_special_tokens
         if options.add_special_tokens is not None:
             self._framed = options.add_special_tokens
-        self._cuts_left = defaults.cuts_left
+        self.cuts_left = defaults.cuts_left
         if options.truncation_side:
-            self._cuts_left = options.truncation_side == "left"
+            self.cuts_left = options.truncation_side == "left"
 
         self._keep = options.truncate_prompt_tokens
         if self._keep == -1:
@@ -168,7 +172,7 @@ class PromptEncoder:
     @property
     def cuts_text(self) -> bool:
         """Whether inputs may be cut, and not by a side that the request chose."""
-        return bool(self._keep) and not self._options.truncation_side
+        return bool(self._keep) and not self.options.truncation_side
 
     def rendered(self, texts: Sequence[str], outlines: Sequence[str] = ()) -> list[Prompt]:
         """Encode rendered chats, which hold their instruction already.
@@ -187,11 +191,13 @@ class PromptEncoder:
         return prompts
 
     def singles(self, items: Sequence[Text]) -> list[Prompt]:
-        encoded = self._encode(items, self.instruction)
+        # Where inputs become messages, a text that comes here is a whole prompt already.
+        instruction = "" if self._profile.sentences.messages else self.instruction
+        encoded = self._encode(items, instruction)
         frame = self._single_frame()
         length = 0
-        if self.instruction and self._profile.tokenizer:
-            length = len(self._encode([""], self.instruction)[0]) + len(frame.before)
+        if instruction and self._profile.tokenizer:
+            length = len(self._encode([""], instruction)[0]) + len(frame.before)
         return [
             self._single(token_ids, frame, item, length)
             if isinstance(item, str)
@@ -272,7 +278,7 @@ class PromptEncoder:
                     "Shorten it, or set truncate_prompt_tokens.",
                     "prompt",
                 )
-            if self._cuts_left:
+            if self.cuts_left:
                 text = text[-self._max_characters :]
             else:
                 text = text[: self._max_characters]
@@ -285,7 +291,7 @@ class PromptEncoder:
         if not self._keep or len(token_ids) + reserved <= self._keep:
             return token_ids
         room = self._room(reserved)
-        return token_ids[-room:] if self._cuts_left else token_ids[:room]
+        return token_ids[-room:] if self.cuts_left else token_ids[:room]
 
     def _room(self, reserved: int) -> int:
         assert self._keep
@@ -298,21 +304,21 @@ class PromptEncoder:
         return self._keep - reserved
 
     def _single(self, token_ids: list[int], frame: Frame, text: str, prompt_length: int) -> Prompt:
-        if not self._options.truncation_side:
+        if not self.options.truncation_side:
             token_ids = self._cut(token_ids, frame.size)
         framed = frame.before + token_ids + frame.after
         kept = self._cut(framed)
-        dropped = len(framed) - len(kept) if self._cuts_left else 0
+        dropped = len(framed) - len(kept) if self.cuts_left else 0
         return Prompt(kept, text, None, min(max(prompt_length - dropped, 0), len(kept)))
 
     def _pair(self, first: list[int], second: list[int], frame: Frame) -> Prompt:
-        first = first[: self._options.max_tokens_per_query or None]
-        second = second[: self._options.max_tokens_per_doc or None]
+        first = first[: self.options.max_tokens_per_query or None]
+        second = second[: self.options.max_tokens_per_doc or None]
         length = len(first) + len(second) + frame.size
-        if self._keep and not self._options.truncation_side and length > self._keep:
+        if self._keep and not self.options.truncation_side and length > self._keep:
             room = self._room(frame.size)
             first_length, second_length = _longest_first(len(first), len(second), room)
-            if self._cuts_left:
+            if self.cuts_left:
                 first = first[len(first) - first_length :]
                 second = second[len(second) - second_length :]
             else:
@@ -323,7 +329,7 @@ class PromptEncoder:
         if frame.second_segment is None:
             return Prompt(kept)
         start = frame.second_segment + len(first)
-        if self._cuts_left:
+        if self.cuts_left:
             start -= len(framed) - len(kept)
         if start >= len(kept):
             return Prompt(kept)

@@ -53,6 +53,8 @@ class Sentences:
     lengths: Mapping[str, int] = field(default_factory=dict)
     """What an input is cut to, by the name of its prompt."""
     similarity: str = "cosine"
+    image_keywords: Mapping[str, Any] = field(default_factory=dict)
+    """What the image processor is called with."""
     unsupported: tuple[str, ...] = ()
     """Fields that would change the output, and are not implemented."""
 
@@ -126,7 +128,9 @@ def read_sentences(model_config: Any, module_config: Any, tokenizer_config: Any)
     content_format = _content_format(module)
     processing = module.within("processing_kwargs")
     template, text, common = map(processing.within, ("chat_template", "text", "common"))
-    processing.finish("image", "audio", "video")
+    image = processing.within("image")
+    image.take("return_tensors")
+    processing.finish("audio", "video")
     tokenizer = [module.within(name) for name in ("tokenizer_args", "processor_kwargs")]
     sizing = [template, text, common] if content_format else [common, text]
     lengths = [
@@ -159,6 +163,7 @@ def read_sentences(model_config: Any, module_config: Any, tokenizer_config: Any)
         add_special_tokens=all(framed),
         lengths=by_prompt,
         similarity=similarity,
+        image_keywords=image.rest,
         unsupported=tuple(refused),
     )
     settings: dict[str, Any] = {

@@ -4,10 +4,12 @@ from typing import Any
 
 from fastapi import Request
 
-from manylora.chat.conversation import Conversation, read_conversation
+from manylora.chat.conversation import Conversation, is_image, read_conversation, read_part
 from manylora.errors import RequestError
 from manylora.frontend.chat import PreparedChat, ReplyOptions, prepare_chat
+from manylora.frontend.images import ImagePrompt
 from manylora.frontend.model_handle import ModelHandle
+from manylora.images.features import read_features
 from manylora.server.routes.generation import sampling_params
 from manylora.server.routes.schemas import (
     AllowedTools,
@@ -29,6 +31,7 @@ _TOKENIZE_FIELDS = (
     "prompt_name",
     "max_tokens_per_query",
     "max_tokens_per_doc",
+    "mm_processor_kwargs",
 )
 
 
@@ -92,6 +95,34 @@ async def tokenize_either(
     options = chat_options(request, body, replying=replying)
     conversation = await conversation_of(model, body, messages)
     return await model.tokenize_chats([conversation], options, tokenize_options(body))
+
+
+async def tokenize_with_images(
+    model: ModelHandle,
+    token_ids: list[int],
+    content_parts: list[Object],
+    features: Object | None,
+    options: TokenizeOptions,
+) -> Prompt:
+    """Token ids, whose images come as files in `content_parts` or as tensors in `features`."""
+    if content_parts and features:
+        raise RequestError("Give only one of content_parts and features.", "features")
+    sources = []
+    for index, given in enumerate(content_parts):
+        part = read_part(given, "content_parts")
+        if not is_image(part):
+            raise RequestError("content_parts takes only images.", "content_parts")
+        sources.append(part["image"]._replace(origin=f"item {index} of content_parts"))
+    content = ImagePrompt(token_ids, sources) if sources else token_ids
+    [prompt] = await model.tokenize([content], options)
+    if not features:
+        return prompt
+    if len(prompt.token_ids) < len(token_ids):
+        problem = "A prompt with features cannot be truncated, since they name its positions."
+        raise RequestError(problem, "truncate_prompt_tokens")
+    processor = model.text.images.processor_with(None)
+    images = await model.run(read_features, features, token_ids, processor, model.info.images)
+    return prompt._replace(images=images)
 
 
 async def prepare(

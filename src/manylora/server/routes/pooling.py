@@ -10,20 +10,24 @@ import msgspec
 import numpy as np
 from fastapi import Request, Response
 
+from manylora.chat.conversation import read_scored
 from manylora.errors import RequestError
-from manylora.frontend.chunks import Chunks, chunk_documents
+from manylora.frontend.chunks import chunk_documents
+from manylora.frontend.input_processor import Scored
 from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import PoolingRequestOutput
 from manylora.frontend.params import PoolingParams
-from manylora.server.routes.inputs import as_prompt_list, tokenize_either, tokenize_options
+from manylora.server.routes.inputs import tokenize_either, tokenize_options
 from manylora.server.routes.route import identity_of, json_response, resolve_model
 from manylora.server.routes.schemas import (
     ClassifyRequest,
+    Document,
     EmbeddingRequest,
     Object,
+    Parts,
     RerankRequest,
-    Scored,
     ScoreRequest,
+    Scoring,
 )
 from manylora.server.service import CallerOf, answer_id, service_of
 from manylora.tenancy.caller import Caller
@@ -70,8 +74,8 @@ async def classify(body: ClassifyRequest, request: Request, caller: CallerOf) ->
 async def score(body: ScoreRequest, request: Request, caller: CallerOf) -> Response:
     """Score one text against one or many, or many in pairs."""
     request_id = answer_id("score", request, body.request_id)
-    queries = as_prompt_list(body.text_1)
-    documents = as_prompt_list(body.text_2)
+    queries = _read_items(body.text_1, "query")
+    documents = _read_items(body.text_2, "document")
     with await resolve_model(request, caller, body) as model:
         outputs = await _score(
             request, body, model, queries, documents, tokenize_options(body), request_id
@@ -95,37 +99,61 @@ async def rerank_as_cohere(body: RerankRequest, request: Request, caller: Caller
 async def _rerank(
     body: RerankRequest, request: Request, caller: Caller, in_chunks: bool
 ) -> Response:
-    texts = [
-        document if isinstance(document, str) else document.text for document in body.documents
-    ]
+    [query] = _read_items(body.query, "query")
+    items = _read_items(body.documents, "document")
+    texts = [item for item in items if isinstance(item, str)]
     request_id = answer_id("rerank", request, body.request_id)
     with await resolve_model(request, caller, body) as model:
         options = tokenize_options(body)
-        chunks = Chunks(options, [body.query], texts, list(range(len(texts))))
-        if in_chunks and not model.generates:
+        queries: Sequence[Scored] = [query]
+        pieces: Sequence[Scored] = items
+        owners: Sequence[int] = range(len(items))
+        is_text = isinstance(query, str) and len(texts) == len(items)
+        if in_chunks and is_text and not model.generates:
             chunks = await chunk_documents(
-                model, body.query, texts, options, _template(body, model)
+                model, str(query), texts, options, _template(body, model)
             )
-        outputs = await _score(
-            request, body, model, chunks.queries, chunks.texts, chunks.options, request_id
-        )
+            options = chunks.options
+            queries = chunks.queries
+            pieces = chunks.texts
+            owners = chunks.documents
+        outputs = await _score(request, body, model, queries, pieces, options, request_id)
     labels = outputs[0].outputs.num_classes
     if labels != 1:
         raise RequestError(
             f"This model's head has {labels} labels, so no one score to rank by; use /score.",
             "model",
         )
-    scores = [-math.inf] * len(texts)
-    for document, output in zip(chunks.documents, outputs, strict=True):
+    scores = [-math.inf] * len(items)
+    for document, output in zip(owners, outputs, strict=True):
         scores[document] = max(scores[document], output.outputs.data.item())
-    best_first = sorted(range(len(texts)), key=lambda index: -scores[index])
+    best_first = sorted(range(len(items)), key=lambda index: -scores[index])
     results = []
     for index in best_first[: body.top_n or None]:
         result: Object = {"index": index, "relevance_score": scores[index]}
         if body.return_documents:
-            result["document"] = {"text": texts[index]}
+            result["document"] = _as_returned(body.documents[index])
         results.append(result)
     return _response(request, request_id, outputs, {"results": results})
+
+
+def _read_items(given: Any, kind: str) -> list[Scored]:
+    """Read a field that has one query or document, or a list of them."""
+    items: list[Scored] = []
+    for index, item in enumerate(given if isinstance(given, list) else [given]):
+        if isinstance(item, Parts):
+            items.append(read_scored(item.content, f"{kind} {index}"))
+        elif isinstance(item, Document):
+            items.append(item.text)
+        else:
+            items.append(item)
+    return items
+
+
+def _as_returned(document: str | Document | Parts) -> Object:
+    if isinstance(document, Parts):
+        return {"text": None, "multi_modal": document.content}
+    return {"text": document if isinstance(document, str) else document.text}
 
 
 async def _pool(
@@ -151,10 +179,10 @@ async def _pool(
 
 async def _score(
     request: Request,
-    body: Scored,
+    body: Scoring,
     model: ModelHandle,
-    queries: list[str],
-    documents: list[str],
+    queries: Sequence[Scored],
+    documents: Sequence[Scored],
     options: TokenizeOptions,
     request_id: str,
 ) -> list[PoolingRequestOutput]:
@@ -173,7 +201,7 @@ async def _score(
     )
 
 
-def _template(body: Scored, model: ModelHandle) -> ChatOptions:
+def _template(body: Scoring, model: ModelHandle) -> ChatOptions:
     variables = dict(body.chat_template_kwargs)
     if body.instruction:
         variables["instruction"] = body.instruction

@@ -13,6 +13,7 @@ from pydantic import (
     StrictInt,
     ValidationError,
     WrapValidator,
+    field_validator,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
@@ -67,7 +68,6 @@ Prompts = Annotated[
     Field(union_mode="left_to_right"),
     _either(f"text, token ids, or a list of up to {MAX_PROMPTS} of either"),
 ]
-Texts = Annotated[str | PromptList[str], _either(f"text, or a list of 1 to {MAX_PROMPTS} texts")]
 Stops = Annotated[
     Phrase | Phrases, _either(f"up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters")
 ]
@@ -81,6 +81,7 @@ _OTHER_SAMPLERS = (
     *("typical_p", "tfs_z", "top_a", "mirostat", "mirostat_mode"),
     *("dry_multiplier", "xtc_probability", "no_repeat_ngram_size"),
 )
+_NO_MEDIA_OPTIONS = "transparent pixels are put on white, and video is not read"
 _SAMPLING_SYNONYMS = {
     **dict.fromkeys(MAX_TOKENS_NAMES, "max_tokens"),
     "min_new_tokens": "min_tokens",
@@ -106,6 +107,7 @@ class Inference(Addressed):
     priority: int = Field(0, ge=-(2**31), lt=2**31)
     request_id: Name = ""
     cache_salt: Name = ""
+    mm_processor_kwargs: Object | None = None
 
 
 class Function(Body):
@@ -251,9 +253,9 @@ class Generation(Inference, Sampled):
         "logits_processors": "use logit_bias, allowed_token_ids or structured output",
         "vllm_xargs": "it is for vLLM's plugins",
         "kv_transfer_params": "each replica keeps its own KV cache",
-        "mm_processor_kwargs": "only text is served",
-        "audio": "only text is served",
-        "modalities": "only text is served",
+        "media_io_kwargs": _NO_MEDIA_OPTIONS,
+        "audio": "the reply is text",
+        "modalities": "the reply is text",
         "web_search_options": "the server reaches no search engine",
         "functions": "use `tools`",
         "function_call": "use `tool_choice`",
@@ -355,7 +357,7 @@ class Pooled(Inference):
         "softmax": "use use_activation",
         "activation": "use use_activation",
         "padding": "inputs are never padded",
-        "mm_processor_kwargs": "only text is served",
+        "media_io_kwargs": _NO_MEDIA_OPTIONS,
     }
     neutral = {"padding": "do_not_pad"}
     synonyms = {"output_dimension": "dimensions", "output_dimensionality": "dimensions"}
@@ -379,7 +381,7 @@ class EmbeddingRequest(ClassifyRequest):
     )
 
 
-class Scored(Pooled):
+class Scoring(Pooled):
     lacking = Pooled.lacking | {
         "rank_fields": "send each document as one text",
         "max_chunks_per_doc": "use max_tokens_per_doc",
@@ -391,9 +393,26 @@ class Scored(Pooled):
     max_tokens_per_doc: int = Field(0, ge=0)
 
 
-class ScoreRequest(Scored):
-    text_1: Texts = Field(validation_alias=AliasChoices("text_1", "queries", "data_1"))
-    text_2: Texts = Field(validation_alias=AliasChoices("text_2", "documents", "items", "data_2"))
+class Parts(Body):
+    """A query or a document that has a message's parts, and so may have images."""
+
+    checks_spelling = False
+
+    content: Annotated[list[Object], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+_PARTS = 'an object with parts in "content"'
+ScoredItems = Annotated[
+    str | Parts | PromptList[str | Parts],
+    _either(f"text, {_PARTS}, or a list of 1 to {MAX_PROMPTS} of those"),
+]
+
+
+class ScoreRequest(Scoring):
+    text_1: ScoredItems = Field(validation_alias=AliasChoices("text_1", "queries", "data_1"))
+    text_2: ScoredItems = Field(
+        validation_alias=AliasChoices("text_2", "documents", "items", "data_2")
+    )
 
 
 class Document(Body):
@@ -402,13 +421,20 @@ class Document(Body):
     text: str
 
 
-class RerankRequest(Scored):
+class RerankRequest(Scoring):
     synonyms = {"top_k": "top_n"}
 
-    query: str
-    documents: PromptList[Annotated[str | Document, _either('text, or an object with "text"')]]
+    query: Annotated[str | Parts, _either(f"text, or {_PARTS}")]
+    documents: PromptList[
+        Annotated[str | Document | Parts, _either(f'text, an object with "text", or {_PARTS}')]
+    ]
     top_n: int = Field(0, ge=0)
     return_documents: bool = True
+
+    @field_validator("documents", mode="before")
+    @classmethod
+    def _list_one_document(cls, documents: Any) -> Any:
+        return [documents] if isinstance(documents, dict) and "content" in documents else documents
 
 
 class TokenizeRequest(Addressed, TemplateFields):
@@ -416,6 +442,7 @@ class TokenizeRequest(Addressed, TemplateFields):
     messages: Messages | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
+    mm_processor_kwargs: Object | None = None
 
 
 class DetokenizeRequest(Addressed):

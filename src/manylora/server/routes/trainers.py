@@ -3,7 +3,7 @@
 from typing import Literal
 
 from fastapi import Request, Response
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from manylora.config.engine import MAX_RANK
 from manylora.errors import RequestError
@@ -16,7 +16,7 @@ from manylora.server.routes.generation import (
     prompt_logprobs,
     sampling_params,
 )
-from manylora.server.routes.inputs import tokenize_options
+from manylora.server.routes.inputs import tokenize_options, tokenize_with_images
 from manylora.server.routes.route import json_response, resolve_model
 from manylora.server.routes.schemas import (
     Addressed,
@@ -39,11 +39,14 @@ class TokenSampling(Generation):
 class GenerateRequest(Inference):
     lacking = {
         **Addressed.lacking,
-        "features": "only text is served",
         "kv_transfer_params": "each replica keeps its own KV cache",
     }
 
     token_ids: TokenIds
+    content_parts: list[Object] = Field([], description="the image of each placeholder")
+    features: Object | None = Field(
+        None, description="images as vLLM's renderer has processed them"
+    )
     sampling_params: TokenSampling = TokenSampling.model_validate({})
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -71,8 +74,10 @@ async def generate(body: GenerateRequest, request: Request, caller: CallerOf) ->
         )
         params.detokenize = bool(params.stop)
         params.skip_sampling_mask = False
-        prompts = await model.tokenize([body.token_ids], tokenize_options(body))
-        return await _TokensWriter(request, asked, model).respond(prompts, params)
+        prompt = await tokenize_with_images(
+            model, body.token_ids, body.content_parts, body.features, tokenize_options(body)
+        )
+        return await _TokensWriter(request, asked, model).respond([prompt], params)
 
 
 class _TokensWriter(ChoicesWriter):

@@ -12,6 +12,7 @@ from manylora.chat.conversation import (
     Conversation,
     Message,
     ToolCall,
+    is_image,
     read_content,
     read_part,
     text_part,
@@ -174,8 +175,13 @@ def _system(system: str | list[Object]) -> Iterator[Message]:
     """The system prompt without Claude Code's billing line, which would defeat the prefix cache."""
     content = read_content(system, "system")
     if isinstance(content, list):
-        texts = [_without_billing(part["text"]) for part in content]
-        content = [text_part(text) for text in texts if text]
+        parts = content
+        content = []
+        for part in parts:
+            if is_image(part):
+                content.append(part)
+            elif _without_billing(part["text"]):
+                content.append(text_part(_without_billing(part["text"])))
     elif content:
         content = _without_billing(content)
     if content:
@@ -239,10 +245,15 @@ def _result(block: Object, references: _ToolReferences) -> Content:
     parts = [
         _part(part, references) for part in (content if isinstance(content, list) else [content])
     ]
+    if not prefix:
+        return parts
+    if is_image(parts[0]):
+        return [text_part(prefix), *parts]
     return [text_part(prefix + parts[0]["text"]), *parts[1:]]
 
 
 def _part(block: Any, references: _ToolReferences) -> Object:
     if not isinstance(block, dict) or block.get("type") != "tool_reference":
-        return text_part(read_part(block)["text"])
+        part = read_part(block)
+        return part if is_image(part) else text_part(part["text"])
     return text_part(references.text(member(block, "tool_name", str, "messages")))
