@@ -4,7 +4,10 @@ import random
 
 from manylora.protocol import Request, Sampling
 from manylora.scheduler.plan import Limits, Pool
+from manylora.scheduler.scheduler import Scheduler
+from tests.scheduler.test_fairness import add, instant_step
 from tests.scheduler.test_scheduler import VOCABULARY, FakeEngine, adapter, expected_tokens
+from tests.support.counting import count_lines
 
 HYBRID = Pool(400), Pool(24, recurrent=True)
 
@@ -90,3 +93,37 @@ def test_a_shared_system_prompt_gets_a_snapshot_where_prompts_part():
         128,
         128,
     ]
+
+
+def known_prompt_without_its_window(length):
+    """Return a scheduler, and a prompt that only its pool without a window still has."""
+    pools = Pool(length // 16 + 200), Pool(100, window=127)
+    scheduler = Scheduler(Limits(rows=8, step_tokens=8192, pools=pools), fair=True)
+    document = list(range(length))
+    for number, tokens in enumerate([document, [1] * 1000, [2] * 1000]):
+        add(scheduler, str(number), tokens, max_tokens=1)
+        while str(number) in scheduler:
+            instant_step(scheduler)
+    return scheduler, document
+
+
+def test_the_search_for_a_prefix_whose_window_is_gone_is_linear():
+    def lines_to_start(length):
+        scheduler, document = known_prompt_without_its_window(length)
+        add(scheduler, "again", document, max_tokens=1)
+        return count_lines(scheduler.plan)
+
+    assert lines_to_start(40_000) < 12 * lines_to_start(4_000)
+
+
+def test_a_prompt_that_waits_for_pages_is_not_searched_for_at_every_step():
+    scheduler, document = known_prompt_without_its_window(40_000)
+    add(scheduler, "in the way", [3] * 4000, max_tokens=100)
+    for _ in range(10):
+        instant_step(scheduler)
+    add(scheduler, "again", document, max_tokens=1)
+    first, second = (count_lines(lambda: instant_step(scheduler)) for _ in range(2))
+    assert scheduler.stats().waiting == 1 and second < first / 10
+    for _ in range(200):
+        instant_step(scheduler)
+    assert "again" not in scheduler

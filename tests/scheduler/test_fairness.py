@@ -2,16 +2,17 @@
 
 import itertools
 import random
-import sys
+from collections import Counter
 
 import pytest
 
 from manylora.protocol import Pooling, Request, Sampling
 from manylora.scheduler.plan import Limits, Pool, PrefillBudget, Readout, Result
-from manylora.scheduler.policy.queue import PATIENCE
+from manylora.scheduler.queue import MOST_SETBACKS
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.scheduler import Scheduler
 from tests.scheduler.test_scheduler import FakeEngine, adapter, expected_tokens, turns
+from tests.support.counting import count_lines
 
 HOG, QUIET = adapter("hog", 4), adapter("quiet", 4)
 FLOWS = {
@@ -129,18 +130,15 @@ def test_a_backlog_of_embeddings_delays_anothers_by_no_step(flow):
             assert f"quiet-{number}" not in scheduler
 
 
-def test_a_quiet_tenants_prompt_gets_a_step_to_itself_but_not_at_every_step():
+def test_a_quiet_tenants_step_is_kept_short_but_never_two_in_a_row():
     engine = Engine()
-    engine.send(200, max_tokens=50, tenant="hog")
-    turns(engine, 30)
+    engine.send(40, prompt=300, max_tokens=1, tenant="hog")
+    turns(engine, 3)
     engine.plans.clear()
-    for step in range(60):
+    for step in range(20):
         engine.send(max_tokens=1, tenant=f"quiet-{step}")
         engine.turn()
-        assert engine.scheduler.is_express == (len(engine.plans[-1].token_ids) == 4)
-    sizes = [len(plan.token_ids) for plan in engine.plans]
-    assert sizes[0] == 4
-    assert sizes.count(4) < len(sizes) / 3
+    assert [len(plan.token_ids) for plan in engine.plans] == [4, 64] * 10
 
 
 def test_tenants_are_served_by_their_weights():
@@ -166,13 +164,13 @@ def test_waiting_ages_past_a_loop_of_urgent_requests(priority, same):
     engine.send(32, priority=priority, **same)
     [name] = engine.send(**same)
     steps = engine.steps_to_first_token(name, lambda: engine.send(2, priority=priority, **same))
-    assert PATIENCE < steps < PATIENCE + 20
+    assert MOST_SETBACKS / 2 < steps < 2 * MOST_SETBACKS
 
 
 def test_priority_still_counts_in_a_long_queue():
     engine = Engine()
     engine.send(600)
-    turns(engine, 2 * PATIENCE)
+    turns(engine, 128)
     urgent = engine.send(60, priority=-1)
     turns(engine, 60)
     assert engine.finished.keys() >= set(urgent)
@@ -212,23 +210,18 @@ def test_a_tenant_cannot_keep_another_out_of_the_arena():
 
 def test_placing_an_adapter_takes_no_more_work_among_thousands():
     def lines_to_place(resident):
-        rng, lines = random.Random(0), itertools.count()
+        rng = random.Random(0)
         adapters = [adapter(str(number), rng.choice([4, 4, 8])) for number in range(resident + 200)]
         residency = Residency(sum(each.nbytes for each in adapters[:resident]))
 
-        def count(*_):
-            next(lines)
-            return count
-
-        for number, each in enumerate(adapters):
-            sys.settrace(count if number >= resident else None)
-            try:
+        def place(some):
+            for each in some:
                 assert residency.hold(each)
-            finally:
-                sys.settrace(None)
-            residency.arrived(each.ref.digest)
-            residency.release(each.ref.digest)
-        return next(lines)
+                residency.arrived(each.ref.digest)
+                residency.release(each.ref.digest)
+
+        place(adapters[:resident])
+        return count_lines(lambda: place(adapters[resident:]))
 
     assert lines_to_place(10_000) < 2 * lines_to_place(100)
 
@@ -237,6 +230,11 @@ NOISE = {
     "rows": [{"count": 900, "max_tokens": 50}],
     "prompts": [{"count": 60, "prompt": 300}],
     "none-left-running": [{"count": 900, "prompt": 16, "max_tokens": 1}],
+    "two-with-rows": [
+        {"count": 11, "max_tokens": 900},
+        {"count": 40, "max_tokens": 900, "tenant": "second", "weight": 0.9},
+        {"count": 40, "max_tokens": 900},
+    ],
     "two-tenants": [
         {"count": 900, "max_tokens": 50},
         {"count": 60, "prompt": 100, "tenant": "second"},
@@ -247,16 +245,18 @@ NOISE = {
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("noise", NOISE)
 def test_each_return_of_a_quiet_tenant_waits_only_for_the_step_under_way(noise, overlap):
-    engine = Engine(prefill_budget=PrefillBudget(16, 1000)) if overlap else Engine(overlap=False)
+    engine = Engine(prefill_budget=PrefillBudget(40, 1000)) if overlap else Engine(overlap=False)
     engine.steps_to_first_token(*engine.send(max_tokens=1, tenant="quiet"))
     for flood in NOISE[noise]:
         engine.send(**{"tenant": "hog"} | flood)
+        turns(engine, 1)
     for pause in [7, 8, 9] * 4:
         turns(engine, pause)
-        assert not engine.in_flight or len(engine.in_flight[0].plan.token_ids) < 8
+        assert not engine.in_flight or len(engine.in_flight.step.plan.token_ids) < 20
         engine.plans.clear()
         engine.steps_to_first_token(*engine.send(prompt=12, max_tokens=1, tenant="quiet"))
-        assert len(engine.plans[0].token_ids) == 12 and len(engine.plans) <= 1 + overlap
+        assert 12 in engine.plans[0].counts and len(engine.plans[0].token_ids) < 40
+        assert len(engine.plans) <= 1 + overlap
 
 
 def test_a_quiet_tenants_steps_earn_the_noisy_one_no_credit():
@@ -282,3 +282,92 @@ def test_steps_stay_queued_without_tenants_and_when_they_are_short(flow, budget)
     for _ in range(20):
         engine.turn()
         assert engine.in_flight
+
+
+def instant_step(scheduler):
+    """Run a step with no device, and return the ids of the requests that it has ended."""
+    step = scheduler.plan()
+    if step:
+        scheduler.commit(step, Result(tokens=[[1]] * len(step.ending)))
+    return [update.request_id for update in scheduler.take_updates() if update.finish_reason]
+
+
+def add(scheduler, name, prompt, max_tokens, **options):
+    params = Sampling(max_tokens=max_tokens)
+    scheduler.add(Request(id=name, token_ids=prompt, params=params, adapter=None, **options))
+
+
+@pytest.mark.parametrize(("at_once", "weight", "share"), [(1, 1, 1), (2, 1, 1), (8, 4, 4)])
+def test_a_full_engine_serves_a_tenant_however_many_requests_it_sends(at_once, weight, share):
+    rng = random.Random(0)
+    scheduler = Scheduler(Limits(rows=8, step_tokens=2048, pools=(Pool(4096),)), fair=True)
+    due = {0: [f"tenant-{number}" for number in range(30)], 100: ["ours"] * at_once}
+    answers = Counter()
+    for now in range(2000):
+        for number, tenant in enumerate(due.pop(now, [])):
+            options = {"tenant": tenant, "weight": weight if tenant == "ours" else 1}
+            name = f"{tenant} {now} {number}"
+            add(scheduler, name, [now] * 40, rng.randint(5, 15), cache_salt=name, **options)
+        for name in instant_step(scheduler):
+            tenant = name.split()[0]
+            answers[tenant] += 1
+            due.setdefault(now + rng.randint(1, 30), []).append(tenant)
+    others = (answers.total() - answers["ours"]) / 30
+    assert answers["ours"] / others == pytest.approx(share, rel=0.25)
+
+
+@pytest.mark.parametrize("choices", [1, 2])
+@pytest.mark.parametrize("group", ["tenant", "fairness_id"])
+def test_short_prompts_do_not_keep_a_long_one_from_its_pages(group, choices):
+    scheduler = Scheduler(Limits(rows=256, step_tokens=2048, pools=(Pool(1024),)), fair=True)
+    for now in range(400):
+        if now % 10 == 0:
+            add(scheduler, f"short {now}", [now + 2] * 600, 100, **{group: str(now // 10 % 60)})
+        for choice in range(choices if now == 200 else 0):
+            add(scheduler, f"long {choice}", [1] * 12_000, 10, **{group: "patient"})
+        instant_step(scheduler)
+    assert not any(f"long {choice}" in scheduler for choice in range(choices))
+
+
+@pytest.mark.parametrize("at_once", [1, 2])
+def test_an_endless_supply_of_new_groups_does_not_starve_an_old_one(at_once):
+    scheduler = Scheduler(Limits(rows=4, step_tokens=64, pools=(Pool(512),)), fair=True)
+    numbers = itertools.count()
+    for number in range(5):
+        add(scheduler, f"old {number}", [number] * 100, 4, fairness_id="old")
+    for now in range(3000):
+        while scheduler.stats().waiting < 12:
+            for _ in range(at_once):
+                name = str(next(numbers))
+                add(scheduler, name, [1] * 10, 4, fairness_id=f"{now} {int(name) // at_once}")
+        instant_step(scheduler)
+    assert "old 4" not in scheduler
+    assert len(scheduler._policy._groups) < 200
+
+
+def test_tenants_that_share_four_window_pages_do_not_preempt_each_other_for_ever():
+    scheduler = Scheduler(Limits(rows=32, step_tokens=7, pools=(Pool(32), Pool(4, 8))), fair=True)
+    weights = {"a": 1, "c": 0.5}
+    requests = [("a", 100, 18), ("c", 200, 35), ("c", 100, 35), ("a", 20, 35), ("a", 60, 35)]
+    ended = []
+    for index, (tenant, length, max_tokens) in enumerate(requests):
+        if index == 4:
+            ended += [name for _ in range(3) for name in instant_step(scheduler)]
+        prompt = [index] * length
+        add(scheduler, str(index), prompt, max_tokens, tenant=tenant, weight=weights[tenant])
+    for _ in range(500):
+        ended += instant_step(scheduler)
+    assert len(ended) == len(requests)
+
+
+@pytest.mark.parametrize("has_adapters", [False, True])
+def test_a_step_takes_no_more_work_among_thousands_of_waiting_tenants(has_adapters):
+    def lines_of_steps(num_tenants):
+        engine = Engine(adapter_bytes=40)
+        for number in range(num_tenants):
+            own = adapter(str(number), 1) if has_adapters else None
+            engine.send(tenant=str(number), adapter=own)
+        turns(engine, 20)
+        return count_lines(lambda: turns(engine, 40))
+
+    assert lines_of_steps(4000) < 1.2 * lines_of_steps(200)

@@ -21,7 +21,7 @@ from manylora.protocol import (
     Submit,
 )
 from manylora.scheduler.plan import LAST_SAMPLED, ArenaUpload, Evict, Limits, Move, Pool, Result
-from manylora.scheduler.policy.queue import PATIENCE
+from manylora.scheduler.prefetch import PATIENCE
 from manylora.scheduler.scheduler import Scheduler
 
 VOCABULARY = 20

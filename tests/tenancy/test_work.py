@@ -17,7 +17,6 @@ from starlette.responses import Response
 from manylora import AsyncEngineArgs, AsyncLLM
 from manylora.cli.logs import OneLine
 from manylora.concurrency.fair_executor import FairExecutor
-from manylora.engine import grammars as grammar_compiler
 from manylora.engine.thread import ThreadChannel
 from manylora.errors import OverloadedError
 from manylora.frontend.output_state import GenerationState
@@ -25,7 +24,6 @@ from manylora.frontend.outputs import RequestMetrics
 from manylora.http import bodies
 from manylora.http.guard import Guard
 from manylora.http.settings import HttpSettings
-from manylora.scheduler.scheduler import Scheduler
 from manylora.server.app import create_app
 from manylora.server.metrics.adapters import OTHERS, AdapterMetrics
 from manylora.server.metrics.engine import Metrics
@@ -219,24 +217,6 @@ async def test_a_grammar_is_compiled_once_and_not_at_all_for_a_client_that_left(
         "no",
     )
     assert len(compiled) == 3
-
-
-async def test_no_grammar_starts_to_compile_in_a_quiet_tenants_step(post, engine, monkeypatch):
-    express = [True]
-    monkeypatch.setattr(
-        Scheduler, "is_express", property(lambda _: express[0], lambda *_: None), raising=False
-    )
-    started = calls_of(monkeypatch, grammar_compiler, "_start_matcher")
-    kept, left = (
-        asyncio.create_task(post(prompt="Hi", guided_choice=[word])) for word in ("kept", "left")
-    )
-    await eventually(lambda: engine.unfinished == 2)
-    left.cancel()
-    await eventually(lambda: engine.unfinished == 1)
-    assert (await post(prompt="Hi", max_tokens=1)).status_code == 200 and not started
-    express[0] = False
-    await post(prompt="Hi", max_tokens=1)
-    assert ((await kept).json()["choices"][0]["text"], len(started)) == ("kept", 1)
 
 
 def test_owners_take_turns_on_threads():

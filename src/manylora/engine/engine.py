@@ -114,8 +114,6 @@ class Engine:
         scheduler = self._scheduler
         step = scheduler.plan()
         self._adapters.start_transfers()
-        if not scheduler.is_express:  # compiling would hold up a quiet tenant's step
-            self._grammars.start_queued()
         if step is None and self._in_flight and self._more_is_coming:
             # The announced inputs should be queued on the device behind the step in flight.
             self._more_is_coming = False

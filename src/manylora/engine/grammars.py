@@ -38,7 +38,6 @@ class GrammarCompiler:
         self._on_ready = on_ready
         self._on_error = on_error
         self._executor = FairExecutor("manylora-grammars", threads=4, each=1)
-        self._queued: dict[str, Request] = {}
         self._compiling: dict[str, tuple[Request, Future[TokenConstraint]]] = {}
 
     def add(self, request: Request) -> None:
@@ -49,26 +48,20 @@ class GrammarCompiler:
         if not request.generated and self._matchers.starts_at_once(params.grammar, vocab_size):
             matcher = self._matchers.start(params.grammar, vocab_size, params.stop_token_ids)
             self._on_ready(request, matcher)
-        else:
-            self._queued[request.id] = request
-
-    def start_queued(self) -> None:
-        """Hand the queued grammars to the threads, where their owners take turns."""
-        for request in self._queued.values():
-            future = self._executor.submit(
-                _owner(request), _start_matcher, self._matchers, request, self._vocab_size(request)
-            )
-            self._compiling[request.id] = (request, future)
-            self._inbox.when_done(future, partial(self._on_compiled, request))
-        self._queued.clear()
+            return
+        future = self._executor.submit(
+            _owner(request), _start_matcher, self._matchers, request, vocab_size
+        )
+        self._compiling[request.id] = (request, future)
+        self._inbox.when_done(future, partial(self._on_compiled, request))
 
     def abort(self, request_id: str) -> Request | None:
         """Drop a request, and return it if it was waiting here."""
-        if request_id in self._compiling:
-            request, future = self._compiling.pop(request_id)
-            future.cancel()
-            return request
-        return self._queued.pop(request_id, None)
+        if request_id not in self._compiling:
+            return None
+        request, future = self._compiling.pop(request_id)
+        future.cancel()
+        return request
 
     def close(self) -> None:
         for _, future in self._compiling.values():

@@ -1,156 +1,139 @@
 """Brings adapters into the arena a batch ahead of their requests, so no step waits for one."""
 
 from collections.abc import Iterator
-from itertools import islice
 
 from manylora.errors import AdapterError
-from manylora.scheduler.fair_queue import BY_ORDER, merge_fairly
-from manylora.scheduler.policy.queue import PATIENCE, SchedulerQueue
+from manylora.protocol import Adapter
+from manylora.scheduler.policy.interface import Policy
+from manylora.scheduler.queue import SchedulerQueue
 from manylora.scheduler.residency import Residency
-from manylora.scheduler.sequence import Sequence
+from manylora.scheduler.sequence import BY_ORDER, Sequence
+
+PATIENCE = 64
+"""For how many steps the first in line may be passed, while its adapter has no room."""
 
 _LOOKAHEAD_BATCHES = 4
-"""How many batches of waiting sequences one step looks through, which bounds its host time."""
+"""How many batches of waiting sequences a step looks through, which bounds its host time."""
 
 
 class AdapterPrefetcher:
-    """Moves sequences from `waiting_for_adapter` to `ready`, in the order in which they will start.
+    """Holds the adapters of the next batch in line, and says which sequences can start."""
 
-    A sequence whose adapter has no room may be passed for `PATIENCE` steps. After that it is
-    starving, and no other may take room until it has had its own.
-    """
-
-    def __init__(self, queue: SchedulerQueue, residency: Residency, rows: int) -> None:
+    def __init__(
+        self, policy: Policy, queue: SchedulerQueue, residency: Residency, rows: int
+    ) -> None:
+        self._policy = policy
         self._queue = queue
         self._residency = residency
         self._rows = rows
-        self._shut_out: Sequence | None = None
-        """The next sequence of a tenant that has nothing running, for lack of adapter memory."""
+        self._held: dict[str, None] = {}
+        self._pins_wait = False
+        self._blocked: Sequence | None = None
+        """The first in line, if its adapter has no room."""
 
     def fetch(self) -> list[tuple[Sequence, AdapterError]]:
-        """Hold the adapters of the next in line. Return the sequences whose adapter cannot fit."""
-        queue = self._queue
+        """Order the uploads that are due. Return the sequences whose adapter can never fit."""
         residency = self._residency
-        is_starving = not residency.place_pins()
-        self._shut_out = None
-        if queue.num_ready == queue.num_waiting:
+        self._blocked = None
+        self._pins_wait = not self._hold_pins()
+        if residency.has_all_wanted():
+            self._release_all()
             return []
 
+        batch = list(self._policy.order(self._rows))
+        adapters: dict[str, Adapter] = {}
         refused = []
-        blocked: set[object] = set()  # the adapters that have no room, as keys of fair queues
-        for sequence in self._next_in_line(blocked):
-            if (sequence.digest,) in blocked:
-                continue
+        for sequence in batch:
             adapter = sequence.request.adapter
-            if adapter:
-                try:
-                    residency.check_fits(adapter)
-                except AdapterError as error:
-                    refused.append((sequence, error))
-                    continue
-                if is_starving and not residency.is_held_by_pin(adapter.ref.digest):
-                    continue
-                if not residency.hold(adapter):
-                    if not blocked:
-                        self._note_first_blocked(sequence)
-                    is_starving = sequence.steps_blocked > PATIENCE
-                    blocked.add((sequence.digest,))
-                    continue
-            queue.set_holds_adapter(sequence, True)
-
-        if queue.num_ready >= self._rows > len(queue.running):
-            self._fill_idle_rows(is_starving)
+            if adapter is None or adapter.ref.digest in adapters:
+                continue
+            try:
+                residency.check_fits(adapter)
+            except AdapterError as error:
+                refused.append((sequence, error))
+            else:
+                adapters[adapter.ref.digest] = adapter
+        if batch and not refused and not self._pins_wait:
+            self._hold_in_order(batch[0], adapters)
         return refused
 
-    def make_room(self) -> list[Sequence]:
-        """Free adapters with which one tenant keeps another out of the arena.
+    def startable(self) -> Iterator[Sequence]:
+        """Yield the next waiting sequences whose adapters are on the device.
 
-        That tenant's waiting sequences let go at once. Returns the running sequences of one of
-        its adapters, which the caller must preempt and then `release`.
+        Behind one that has been passed for too long, only those go on that keep no room from it.
         """
-        shut_out = self._shut_out
-        if shut_out is None:
-            return []
-        dominant = self._queue.dominant_queue()
-        if dominant is None or not self._queue.crowds_out(dominant, shut_out.fair_queue):
-            return []
-        holders = [
-            sequence
-            for sequence in self._queue.running
-            if sequence.fair_queue is dominant and self._takes_room(sequence)
-        ]
-        if len({sequence.digest for sequence in holders}) < 2:
-            return []  # a tenant keeps its last adapter
+        residency = self._residency
+        is_room_reserved = self._pins_wait
+        for sequence in self._policy.order(_LOOKAHEAD_BATCHES * self._rows):
+            digest = sequence.digest
+            if digest is None:
+                yield sequence
+            elif not residency.is_ready(digest):
+                is_room_reserved = is_room_reserved or sequence.steps_blocked > PATIENCE
+            elif not is_room_reserved or residency.is_held_by_pin(digest):
+                yield sequence
 
-        shut_out.steps_blocked = PATIENCE + 1  # so that nothing passes it and takes the room back
-        for sequence in list(dominant.ready):
-            self.release(sequence)
-        digest = max(holders, key=BY_ORDER).digest
-        return [
-            sequence
-            for sequence in holders
-            if sequence.digest == digest and sequence.num_tokens < sequence.max_length
-        ]
+    def victims(self) -> list[Sequence]:
+        """Return the sequences of an adapter with which one tenant keeps another out of the arena.
 
-    def release(self, sequence: Sequence) -> None:
-        """Make a waiting sequence let go of its adapter."""
-        self._queue.set_holds_adapter(sequence, False)
-        if sequence.digest:
-            self._residency.release(sequence.digest)
-
-    def _next_in_line(self, blocked: set[object]) -> Iterator[Sequence]:
-        """Yield the sequences to fetch for. The caller adds to `blocked` as it goes."""
-
-        def is_wanted(sequence: Sequence) -> bool:
-            return sequence.fair_queue.key not in blocked and self._is_due(sequence)
-
-        queues = []
-        for queue in self._queue.fair_queues.values():
-            if queue.waiting_for_adapter:
-                served = queue.served + queue.ready.num_prompt_tokens / queue.weight
-                queues.append((queue.waiting_for_adapter, served))
-        return islice(merge_fairly(queues, is_wanted), _LOOKAHEAD_BATCHES * self._rows)
-
-    def _is_due(self, sequence: Sequence) -> bool:
-        """Return whether it is time to fetch a sequence's adapter.
-
-        One batch is kept ready. More is, only so that no queue and no priority stands behind
-        another's batch.
+        The caller must preempt them. A tenant keeps its last adapter.
         """
-        num_ready = self._queue.num_ready
-        if num_ready < self._rows:
-            return True
-        ready = sequence.fair_queue.ready
-        if ready and sequence.order[0] < ready[-1].order[0]:
-            return True
-        is_below_share = len(ready) * len(self._queue.fair_queues) < self._rows
-        return is_below_share and num_ready < 2 * self._rows
+        blocked = self._blocked
+        if blocked is None or not blocked.request.tenant:
+            return []
+        running = self._queue.running
+        first = min(running, key=BY_ORDER, default=blocked)  # it is never preempted
+        holders = [each for each in running if self._takes_room(each)]
+        candidates = [each for each in holders if each.digest != first.digest]
+        victim = self._policy.victim_for(blocked, candidates)
+        if victim is None:
+            return []
+        own = [each for each in holders if each.request.tenant == victim.request.tenant]
+        users = [each for each in holders if each.digest == victim.digest]
+        if not set(users) < set(own):
+            return []
+        blocked.steps_blocked = PATIENCE + 1  # so that they do not pass it and take the room back
+        return [each for each in users if each.num_tokens < each.max_length]
 
-    def _note_first_blocked(self, sequence: Sequence) -> None:
-        sequence.steps_blocked += 1
-        queue = sequence.fair_queue
-        if queue.is_tenant and not queue.num_running and not queue.ready:
-            self._shut_out = sequence
+    def release(self, digest: str) -> None:
+        """Let go of an adapter, if it is held for the next batch."""
+        if digest in self._held:
+            del self._held[digest]
+            self._residency.release(digest)
 
-    def _fill_idle_rows(self, is_starving: bool) -> None:
-        """While the next in line wait for uploads, take later ones that need none."""
-        fair_queues = self._queue.fair_queues.values()
-        is_on_device = self._queue.has_adapter_on_device
-        num_startable = sum(is_on_device(each) for queue in fair_queues for each in queue.ready)
-        num_idle = self._rows - len(self._queue.running) - num_startable
-        if num_idle <= 0:
-            return
-        candidates = (
-            sequence
-            for queue in fair_queues
-            for sequence in queue.waiting_for_adapter
-            if is_on_device(sequence) and not (is_starving and self._takes_room(sequence))
-        )
-        for sequence in list(islice(candidates, num_idle)):
-            if sequence.request.adapter:
-                self._residency.hold(sequence.request.adapter)
-            self._queue.set_holds_adapter(sequence, True)
+    def _hold_pins(self) -> bool:
+        if self._residency.place_pins():
+            return True
+        self._release_all()
+        return self._residency.place_pins()
+
+    def _hold_in_order(self, first: Sequence, adapters: dict[str, Adapter]) -> None:
+        """Hold adapters until one has no room. The first in line may take the others' room."""
+        for digest in [digest for digest in self._held if digest not in adapters]:
+            self.release(digest)
+        adapter = first.request.adapter
+        if adapter and not self._hold(adapter):
+            self._release_all()
+            if not self._hold(adapter):
+                first.steps_blocked += 1
+                self._blocked = first
+                return
+        for adapter in adapters.values():
+            if not self._hold(adapter):
+                return
+
+    def _hold(self, adapter: Adapter) -> bool:
+        digest = adapter.ref.digest
+        if digest not in self._held:
+            if not self._residency.hold(adapter):
+                return False
+            self._held[digest] = None
+        return True
+
+    def _release_all(self) -> None:
+        for digest in reversed(list(self._held)):  # so that the last in line is evicted first
+            self.release(digest)
 
     def _takes_room(self, sequence: Sequence) -> bool:
-        """Return whether the sequence's hold keeps room in the arena that could be freed."""
+        """Return whether the sequence keeps room in the arena that could be freed."""
         return sequence.digest is not None and not self._residency.is_held_by_pin(sequence.digest)

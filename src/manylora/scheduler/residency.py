@@ -45,6 +45,10 @@ class Residency:
         """Return whether the adapter is in the arena, and its upload has ended."""
         return digest in self._extents and self._extents[digest].is_ready
 
+    def has_all_wanted(self) -> bool:
+        """Return whether every adapter that a request names has its place in the arena."""
+        return self._wanted.keys() <= self._extents.keys()
+
     def is_held_by_pin(self, digest: str) -> bool:
         return (
             digest in self._pinned

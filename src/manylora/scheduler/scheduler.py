@@ -12,7 +12,7 @@ import itertools
 import math
 import random
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -22,10 +22,12 @@ from manylora.protocol import FinishReason, Request, Stats, Update
 from manylora.scheduler.budget import StepBudget
 from manylora.scheduler.cache.manager import CacheAdmission, CacheManager
 from manylora.scheduler.drafts.speculator import Speculator
-from manylora.scheduler.fair_queue import service_after_prefill
 from manylora.scheduler.plan import NOT_FINITE, Limits, Readout, Result
-from manylora.scheduler.policy.queue import SchedulerQueue
+from manylora.scheduler.policy.fair_share import FairShare
+from manylora.scheduler.policy.first_come import FirstCome
+from manylora.scheduler.policy.interface import Policy
 from manylora.scheduler.prefetch import AdapterPrefetcher
+from manylora.scheduler.queue import SchedulerQueue
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.sampling import SamplingInputs, SamplingTable
 from manylora.scheduler.sequence import NO_ROW, Sequence, Span, TokenConstraint
@@ -47,11 +49,10 @@ class Scheduler:
     ) -> None:
         self.cache = CacheManager(limits)
         self.residency = Residency(limits.adapter_bytes)
-        self.is_express = False
-        """Whether the last step that was planned holds only quiet tenants' prompts."""
         self._limits = limits
-        self._queue = SchedulerQueue(limits, self.residency, fair)
-        self._prefetcher = AdapterPrefetcher(self._queue, self.residency, limits.rows)
+        self._policy: Policy = FairShare(limits) if fair else FirstCome()
+        self._queue = SchedulerQueue(self._policy)
+        self._prefetcher = AdapterPrefetcher(self._policy, self._queue, self.residency, limits.rows)
         self._speculator: Speculator | None = None
         if speculation:
             self._speculator = Speculator(speculation, limits, self.cache)
@@ -67,6 +68,9 @@ class Scheduler:
             # Nothing is kept in a row, so the step in flight takes none from the next.
             self._free_rows *= 2
         self._updates: list[Update] = []
+        self._just_preempted: set[Sequence] = set()
+        """These may have a token in flight, so they cannot start again in the same plan."""
+        self._has_tenants = False
 
         self._num_preemptions = 0
         self._num_prefix_queries = 0
@@ -83,6 +87,10 @@ class Scheduler:
         sequence.matcher = matcher
         self._sequences[request.id] = sequence
         self._queue.add(sequence)
+        if sequence.digest:
+            self.residency.want(sequence.digest)
+        if request.tenant:
+            self._has_tenants = True
 
     def abort(self, request_id: str) -> None:
         """End a request, unless it has finished already."""
@@ -91,8 +99,9 @@ class Scheduler:
 
     def fail_adapter(self, digest: str, error: ManyloraError) -> None:
         """End the requests that waited for an adapter whose upload has failed."""
-        for sequence in self._queue.holders_of(digest):
+        for sequence in [each for each in self._queue.waiting if each.digest == digest]:
             self._finish(sequence, "error", error=error)
+        self._prefetcher.release(digest)
         self.residency.failed(digest)
 
     def take_updates(self) -> list[Update]:
@@ -105,7 +114,7 @@ class Scheduler:
         speculator = self._speculator
         return Stats(
             running=len(self._queue.running),
-            waiting=self._queue.num_waiting,
+            waiting=len(self._queue.waiting),
             kv_usage=self.cache.usage,
             adapter_bytes=self.residency.used,
             preemptions=self._num_preemptions,
@@ -124,26 +133,19 @@ class Scheduler:
 
         At most one earlier step may be uncommitted.
         """
-        queue = self._queue
-        queue.promote_oldest()
+        self._just_preempted.clear()
         self._prefetch_adapters()
-
-        # Claims are listed first: a sequence that this plan preempts has a token in flight, and
-        # cannot start again yet.
-        claims = queue.claims() if self._limits.keeps_state else []
-        preemptions_before = self._num_preemptions
         self._grow_running()
-        express = queue.take_express(self._start_claims(claims))
-        self.is_express = bool(express)
 
-        spans: list[Span] = []
-        budget = self._schedule_running(express or queue.running, spans)
-        if self._num_preemptions == preemptions_before and not express:
-            self._schedule_waiting(spans, budget)
+        decoding, prefilling = self._running_with_work()
+        prompts = self._schedule_prompts(prefilling, self._prompt_budget(decoding))
+        room = self._limits.step_tokens - sum(count for _, count in prompts)
+        decodes = self._schedule_decodes(decoding, room)
+        spans = decodes + prompts
         if not spans:
             return None
 
-        queue.charge(spans)
+        self._policy.charge(decodes, prompts)
         changes = self.cache.take_changes()
         step = build_step(spans, self.residency.offset, changes, self._limits.readout)
         self._num_steps += 1
@@ -169,7 +171,7 @@ class Scheduler:
         """
         if step.drafts:
             return True
-        if not self._queue.expects_quiet_tenant():
+        if not self._has_tenants:
             return False
         plan = step.plan
         budget = self._limits.prefill_budget
@@ -181,78 +183,102 @@ class Scheduler:
     def _prefetch_adapters(self) -> None:
         for sequence, error in self._prefetcher.fetch():
             self._finish(sequence, "error", error=error)
-        for sequence in self._prefetcher.make_room():
+        for sequence in self._prefetcher.victims():
             self._preempt(sequence)
-            self._prefetcher.release(sequence)
 
     def _grow_running(self) -> None:
-        """Give running sequences the pages for their next span, preempting the least urgent."""
+        """Give running sequences the pages for their next span, preempting if need be."""
         growing = [
             sequence
             for sequence in self._queue.running
             if sequence.num_allocated < sequence.num_tokens < sequence.max_length
         ]
         for sequence in growing:
-            # The least urgent may be this very sequence.
+            # The victim may be this very sequence. One that runs alone always has room.
             while sequence.row != NO_ROW and not self.cache.grow(sequence):
-                self._preempt(self._queue.least_urgent())
+                self._preempt(self._policy.victim(self._queue.preemptible()))
 
-    def _start_claims(self, claims: list[Sequence]) -> list[Sequence]:
-        """Start sequences ahead of the rest, if need be by preemption. Return those that run."""
-        for claim in claims:
-            while not self._has_room_to_decode() or self._start(claim) is CacheAdmission.FULL:
-                victim = self._queue.victim_for(claim)
-                if victim is None:
-                    break
-                self._preempt(victim)
-        return [claim for claim in claims if claim.row != NO_ROW]
-
-    def _has_room_to_decode(self) -> bool:
-        return len(self._queue.running) < self._limits.step_tokens
-
-    def _schedule_running(self, sequences: list[Sequence], spans: list[Span]) -> StepBudget:
-        """Add the decodes, and then the prefills of the least served. Return the budget left."""
-        num_free = self._limits.step_tokens
-        num_reserved = self._queue.reserved_tokens()
-        prefills = []
-        for sequence in sequences:
+    def _running_with_work(self) -> tuple[list[Sequence], list[Sequence]]:
+        """Return the running sequences with one token to compute, and those with more."""
+        decoding = []
+        prefilling = []
+        for sequence in self._queue.running:
             if sequence.num_tokens == sequence.max_length:
                 continue  # its last token is in flight
             if sequence.num_tokens - sequence.num_scheduled > 1:
-                prefills.append(sequence)
-            elif num_free > num_reserved:
-                num_free -= 1
-                spans.append((sequence, 1))
-                if sequence.num_tokens >= (sequence.num_cached_pages + 1) * PAGE_TOKENS:
-                    self.cache.cache_full_pages(sequence, sequence.num_tokens)
+                prefilling.append(sequence)
+            else:
+                decoding.append(sequence)
+        return decoding, prefilling
 
-        prefill_budget = self._limits.prefill_budget
-        if prefill_budget and any(sequence.request.stream for sequence, _ in spans):
-            budget = StepBudget(num_free, prefill_budget)
-        else:
-            budget = StepBudget(num_free)
-        for sequence in sorted(prefills, key=service_after_prefill):
-            if budget:
-                spans.append(self._next_chunk(sequence, budget))
-        return budget
+    def _prompt_budget(self, decoding: list[Sequence]) -> StepBudget:
+        """Prompts get what decoding leaves, and at least half of the step."""
+        step_tokens = self._limits.step_tokens
+        tokens = max(step_tokens - len(decoding), step_tokens // 2)
+        if any(sequence.request.stream for sequence in decoding):
+            return StepBudget(tokens, self._limits.prefill_budget)
+        return StepBudget(tokens)
 
-    def _schedule_waiting(self, spans: list[Span], budget: StepBudget) -> None:
-        """Start waiting sequences, in the queue's order, until something is full."""
-        if not self._free_rows or not budget:
-            return
-        runs_whole = not self._limits.keeps_state
-        for sequence in self._queue.startable():
-            if not budget:
+    def _schedule_prompts(self, prefilling: list[Sequence], budget: StepBudget) -> list[Span]:
+        """Spend the budget on the prompts of the least served, starting waiting ones as they come.
+
+        Nothing passes a sequence that lacks a row or pages, so a long prompt cannot starve.
+        """
+        service = self._policy.service
+        spans: list[Span] = []
+        waiting = self._prefetcher.startable()
+        head = next(waiting, None)
+        while budget:
+            if head and all(service(head) < service(each) for each in prefilling):
+                admission = self._start_in_step(head, spans, budget)
+                if admission is CacheAdmission.ADMITTED:
+                    prefilling.append(head)
+                prefilling = [each for each in prefilling if each.row != NO_ROW]
+                head = None if admission is CacheAdmission.FULL else next(waiting, None)
+                if admission is CacheAdmission.LATER:
+                    continue
+            sequence = min(prefilling, key=service, default=None)
+            if sequence is None or not self._policy.may_join(sequence, spans):
                 break
-            if runs_whole and (
-                sequence.num_tokens > budget.tokens or len(spans) >= self._limits.rows
-            ):
-                break
+            prefilling.remove(sequence)
+            spans.append(self._next_chunk(sequence, budget))
+        return spans
+
+    def _start_in_step(
+        self, sequence: Sequence, spans: list[Span], budget: StepBudget
+    ) -> CacheAdmission:
+        """Start a sequence beside these spans, preempting the victims that the policy names."""
+        if sequence in self._just_preempted or not self._policy.may_join(sequence, spans):
+            return CacheAdmission.FULL
+        if not self._limits.keeps_state:  # each input must run whole, in one step
+            fits = sequence.num_tokens <= budget.tokens and len(spans) < self._limits.rows
+            return self._start(sequence) if fits else CacheAdmission.FULL
+
+        while True:
             admission = self._start(sequence)
-            if admission is CacheAdmission.FULL:
-                break
-            if admission is CacheAdmission.ADMITTED:
-                spans.append(self._next_chunk(sequence, budget))
+            if admission is not CacheAdmission.FULL:
+                return admission
+            victim = self._policy.victim_for(sequence, self._can_give_way(spans))
+            if victim is None:
+                return admission
+            self._preempt(victim)
+
+    def _can_give_way(self, spans: list[Span]) -> Iterator[Sequence]:
+        planned = {sequence for sequence, _ in spans}
+        for sequence in self._queue.preemptible():
+            # One whose last token is in flight frees its row by itself.
+            if sequence.num_tokens < sequence.max_length and sequence not in planned:
+                yield sequence
+
+    def _schedule_decodes(self, decoding: list[Sequence], room: int) -> list[Span]:
+        if self._just_preempted:
+            decoding = [sequence for sequence in decoding if sequence.row != NO_ROW]
+        spans = []
+        for sequence in decoding[:room]:
+            spans.append((sequence, 1))
+            if sequence.num_tokens >= (sequence.num_cached_pages + 1) * PAGE_TOKENS:
+                self.cache.cache_full_pages(sequence, sequence.num_tokens)
+        return spans
 
     def _next_chunk(self, sequence: Sequence, budget: StepBudget) -> Span:
         """Return the longest span that the sequence's pages, its segment and the budget allow."""
@@ -278,6 +304,8 @@ class Scheduler:
             if self.cache.reuses_prefixes:
                 self._num_prefix_queries += sequence.num_tokens
         sequence.row = self._free_rows.pop()
+        if sequence.request.adapter:
+            self.residency.hold(sequence.request.adapter)
         if self._sampling:
             self._sampling.add(sequence)
         self._queue.start(sequence)
@@ -285,13 +313,16 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         """Send a running sequence back to wait. It later recomputes what is no longer cached."""
-        self._free_row_and_pages(sequence)
         self._queue.requeue(sequence)
+        self._free_memory(sequence)
+        self._just_preempted.add(sequence)
         self._num_preemptions += 1
 
-    def _free_row_and_pages(self, sequence: Sequence) -> None:
+    def _free_memory(self, sequence: Sequence) -> None:
         self._free_rows.append(sequence.row)
         self.cache.release(sequence)
+        if sequence.digest:
+            self.residency.release(sequence.digest)
         if self._sampling:
             self._sampling.remove(sequence)
         sequence.row = NO_ROW
@@ -378,11 +409,13 @@ class Scheduler:
     ) -> None:
         sequence.finished = True
         del self._sequences[sequence.request.id]
+        self._queue.remove(sequence)
         if sequence.row != NO_ROW:
             if not error:
                 self.cache.cache_full_pages(sequence, sequence.num_scheduled)
-            self._free_row_and_pages(sequence)
+            self._free_memory(sequence)
         if self._speculator:
             self._speculator.finish(sequence)
-        self._queue.remove(sequence)
+        if sequence.digest:
+            self.residency.unwant(sequence.digest)
         self._updates.append(sequence.take_update(reason, pooled, error))

@@ -3,6 +3,7 @@
 import hashlib
 import time
 from array import array
+from operator import attrgetter
 from typing import Protocol
 
 import numpy as np
@@ -10,11 +11,12 @@ import numpy as np
 from manylora.config.engine import PAGE_TOKENS
 from manylora.errors import ManyloraError
 from manylora.protocol import FinishReason, Logprobs, Request, Sampling, Update
-from manylora.scheduler.fair_queue import FairQueue
 from manylora.scheduler.segments import Segment, find_segments
 
 NO_ROW = -1
 """The row of a sequence that is not running."""
+
+BY_ORDER = attrgetter("order")
 
 _ONE_RESULT = Sampling(max_tokens=1)
 """A pooling request is scheduled like one that generates a single token."""
@@ -38,16 +40,14 @@ class Sequence:
     they also count the steps in flight.
     """
 
-    fair_queue: FairQueue
-    """The queue of its tenant, fairness id or adapter. It is set when the sequence is queued."""
-
     def __init__(self, request: Request, arrival: int, seed: int) -> None:
         sampling = request.params if isinstance(request.params, Sampling) else _ONE_RESULT
         self.request = request
         self.sampling = sampling
         self.digest = request.adapter.ref.digest if request.adapter else None
         self.order = (request.priority, arrival)
-        """Lower goes first. Waiting may improve the priority."""
+        """Lower goes first. Setbacks may improve the priority."""
+        self.num_setbacks = 0
         if sampling.seed is not None:
             seed = sampling.seed
         self.seed = seed % 2**64
@@ -71,8 +71,6 @@ class Sequence:
         """The position up to which spans may go before the cache manager must be asked again."""
         self.num_cached_pages = 0
         """How many of its pages have been offered to the prefix cache."""
-        self.holds_adapter = False
-        """Whether it keeps its adapter, if it has one, in the arena."""
         self.steps_blocked = 0
         """How many steps it has spent first in line without room for its adapter."""
         self.finished = False

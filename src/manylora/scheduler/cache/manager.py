@@ -61,6 +61,14 @@ class _Demand(NamedTuple):
     total: int
 
 
+class _Shortfall(NamedTuple):
+    """Why the last sequence that was refused could not start."""
+
+    sequence: Sequence
+    allocator: PageAllocator
+    num_needed: int
+
+
 class CacheManager:
     """Allocates pages to sequences, as vLLM's KVCacheManager does blocks."""
 
@@ -80,6 +88,7 @@ class CacheManager:
         self._longest_span = min([limits.step_tokens, *window_spans])
         self._allocations: dict[Sequence, _Allocation] = {}
         self._promised_hashes: set[bytes] = set()
+        self._shortfall: _Shortfall | None = None
         self._changes = CacheChanges({}, [])
 
     @property
@@ -99,6 +108,9 @@ class CacheManager:
             sequence.num_allocated = sequence.num_tokens
             return CacheAdmission.ADMITTED
 
+        if self._is_still_short(sequence):
+            return CacheAdmission.FULL
+
         # All three count pages. The last token is always computed, for its logits, and so is
         # every token whose logprob is still owed.
         reusable = 0
@@ -112,8 +124,11 @@ class CacheManager:
         start = hit * PAGE_TOKENS
         first_indices = [pool.first_page(start) for pool in self._kv_pools]
         demands = self._demands(sequence, hit, first_indices)
-        if not all(allocator.has_room(cached, total) for allocator, cached, total in demands):
-            return CacheAdmission.FULL
+        for allocator, cached, total in demands:
+            num_needed = allocator.num_needed(cached, total)
+            if num_needed > allocator.num_free:
+                self._shortfall = _Shortfall(sequence, allocator, num_needed)
+                return CacheAdmission.FULL
 
         held = [allocator.acquire(cached, total) for allocator, cached, total in demands]
         allocation = _Allocation(row, held[: len(self._kv_pools)], first_indices)
@@ -199,16 +214,31 @@ class CacheManager:
 
     # Finding a prefix.
 
+    def _is_still_short(self, sequence: Sequence) -> bool:
+        """Spare a long prompt that waits for pages the search for its prefix at every step."""
+        shortfall = self._shortfall
+        if shortfall is None or shortfall.sequence is not sequence:
+            return False
+        return shortfall.allocator.num_free < shortfall.num_needed
+
     def _longest_kv_hit(self, sequence: Sequence, most: int) -> int:
         """Return the most pages after which every pool has all that the next token attends to."""
         hit = most
+        for pool, allocator in zip(self._kv_pools, self._kv_allocators, strict=True):
+            if pool.window is None:
+                hit = len(allocator.match(_hashes(sequence, 0, hit)))
+        return self._longest_hit_with_windows(sequence, hit)
+
+    def _longest_hit_with_windows(self, sequence: Sequence, hit: int) -> int:
+        """Shorten a hit to where every window's pages are cached."""
         while True:
             before = hit
             for pool, allocator in zip(self._kv_pools, self._kv_allocators, strict=True):
-                first = pool.first_page(hit * PAGE_TOKENS)
-                hit = first + len(allocator.match(_hashes(sequence, first, hit)))
+                if pool.window is not None:
+                    first = pool.first_page(hit * PAGE_TOKENS)
+                    hit = first + len(allocator.match(_hashes(sequence, first, hit)))
             # A shorter hit moves the windows back, to pages that have not been looked at.
-            if hit == before or not self._has_windows:
+            if hit == before:
                 return hit
 
     def _longest_hit_with_state(self, sequence: Sequence, kv_hit: int) -> int:
@@ -218,8 +248,8 @@ class CacheManager:
         hit = kv_hit
         while hit and not self._states.is_cached(sequence.page_hash(hit - 1)):
             hit -= 1
-            if self._has_windows:
-                hit = self._longest_kv_hit(sequence, hit)
+            if self._has_windows and hit and self._states.is_cached(sequence.page_hash(hit - 1)):
+                hit = self._longest_hit_with_windows(sequence, hit)
         return hit
 
     def _gains_by_waiting(self, sequence: Sequence, hit: int, kv_hit: int, reusable: int) -> bool:

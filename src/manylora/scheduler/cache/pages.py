@@ -39,10 +39,9 @@ class PageAllocator:
             pages.append(page)
         return pages
 
-    def has_room(self, cached: list[int], total: int) -> bool:
-        """Return whether `acquire` would succeed."""
-        num_shared = sum(page in self._ref_counts for page in cached)
-        return total - num_shared <= self.num_free
+    def num_needed(self, cached: list[int], total: int) -> int:
+        """Return how many free pages `acquire` would use up."""
+        return total - sum(page in self._ref_counts for page in cached)
 
     def acquire(self, cached: list[int], total: int) -> list[int]:
         """Hold the cached pages, and enough new ones to make `total`."""
