@@ -103,6 +103,10 @@ class DiskCache:
         folder.mkdir(mode=0o700)
         return folder
 
+    def private_path(self, name: str) -> Path:
+        """Name a folder that goes as the private ones do. Make it only after one of those."""
+        return self._user / "scratch" / name
+
     def reacquire(self, folder: Path) -> bool:
         """Hold a released folder again. False if it has been evicted meanwhile."""
         with suppress(OSError):

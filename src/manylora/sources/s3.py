@@ -197,7 +197,7 @@ class S3Tree:
         objects = [(name, *self._objects[join(folder, name)]) for name in names]
         key = repr((self._bucket, join(self._prefix, folder).rstrip("/"), objects))
         size = sum(size for _, size, _ in objects)
-        return self._cache.acquire(key, size, functools.partial(self._download, folder, names))
+        return self._cache.acquire(key, size, functools.partial(self.download, folder, names))
 
     def _list(self, folder: str) -> Listing:
         # The closing slash keeps `a` from matching `ab/`.
@@ -225,7 +225,8 @@ class S3Tree:
             Bucket=self._bucket, Key=key, IfMatch=self._objects[path].etag, **options
         )["Body"]
 
-    def _download(self, folder: str, names: Sequence[str], target: Path) -> None:
+    def download(self, folder: str, names: Sequence[str], target: Path) -> None:
+        """Write these files of `folder` into `target`."""
         logger.info("Downloading %s", join(self._url, folder).rstrip("/"))
         parts = []
         for name in names:

@@ -3,16 +3,18 @@
 They are kept in a private folder, and read like any other.
 """
 
+import contextlib
+import os
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from posixpath import normpath
 from typing import Any, cast
 
 from manylora.errors import AdapterError, RequestError
 from manylora.protocol import AdapterRef
-from manylora.sources.identity import check_size, hash_pieces, survey
-from manylora.sources.layout import adapter_files, find_adapter
+from manylora.sources.identity import check_size, digest_of, hash_pieces, survey
+from manylora.sources.layout import adapter_files, find_adapter, search
 from manylora.sources.tree import LocalTree, is_plain
 
 UPLOAD = "upload:"
@@ -31,27 +33,24 @@ class _Tree(LocalTree):
 
 
 class Upload:
-    def __init__(self, folder: Path, max_bytes: int) -> None:
+    def __init__(
+        self, folder: Path, max_bytes: int, take_room: Callable[[int], None] | None = None
+    ) -> None:
+        """`take_room` gets each file's size before it is written, and may refuse it."""
         self.folder = folder
         self._max_bytes = max_bytes
+        self._take_room = take_room
         self._hashes: dict[Path, str] = {}
         self._bytes = 0
 
     def add(self, name: str, size: int, pieces: Iterable[Piece]) -> None:
         """Write one file, and hash it meanwhile."""
-        if not is_plain(name) or not name.isprintable() or len(name.encode()) > _MAX_PATH_BYTES:
-            raise RequestError(f"{name[:200]!r} is not a short path inside the adapter's folder.")
         self._bytes += size
         check_size(_Tree(self.folder), [self._bytes], self._max_bytes)
-        path = self.folder / name
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with open(path, "xb") as file:
-                self._hashes[path] = hash_pieces(pieces, file.write)
-        except (FileExistsError, NotADirectoryError):
-            raise RequestError(
-                f"The upload holds {name!r} twice, or as both a file and a folder."
-            ) from None
+        if self._take_room:
+            self._take_room(size)
+        with self._new_path(name) as path, open(path, "xb") as file:
+            self._hashes[path] = hash_pieces(pieces, file.write)
 
     def unpack(self, pieces: Iterable[bytes]) -> None:
         """Add the files of a tar archive, as it arrives."""
@@ -66,6 +65,8 @@ class Upload:
                     )
                 if member.isfile() and not member.issparse() and member.size >= 0:
                     self.add(normpath(member.name), member.size, stream.take(member.size))
+                elif member.islnk() and self.folder / normpath(member.linkname) in self._hashes:
+                    self._add_again(normpath(member.name), self.folder / normpath(member.linkname))
                 elif not member.isdir():
                     raise RequestError(f"{member.name[:200]!r} is a link or a special file. {_HOW}")
         except (tarfile.TarError, RecursionError) as error:
@@ -83,13 +84,43 @@ class Upload:
         """Identify the upload as `survey` does, and delete the files that its digest leaves out."""
         tree = _Tree(self.folder)
         try:
-            below = find_adapter(tree)
+            below = self._find_adapter(tree)
             needed = {self.folder / below / path for path in adapter_files(tree, below)}
         except AdapterError as error:
             raise AdapterError(f"The {error}") from None
         for path in self._hashes.keys() - needed:
             path.unlink()
         return survey(name, self.folder / below, self._max_bytes, self._hashes)
+
+    def _add_again(self, name: str, first: Path) -> None:
+        """Add a hard link, which is how `tar -h` writes a file that it reaches a second time."""
+        with self._new_path(name) as path:
+            path.hardlink_to(first)
+        self._hashes[path] = self._hashes[first]
+
+    def _find_adapter(self, tree: _Tree) -> str:
+        """Find the only adapter. A link such as `latest` has become a copy, which is no other."""
+        folders, _ = search(tree)
+        digests = set()
+        for folder in folders:
+            names = adapter_files(tree, folder)
+            digests.add(digest_of({n: self._hashes[self.folder / folder / n] for n in names}))
+        if len(folders) > 1 and len(digests) == 1:
+            return folders[0]
+        return find_adapter(tree)
+
+    @contextlib.contextmanager
+    def _new_path(self, name: str) -> Iterator[Path]:
+        if not is_plain(name) or len(os.fsencode(name)) > _MAX_PATH_BYTES:
+            raise RequestError(f"{name[:200]!r} is not a short path inside the adapter's folder.")
+        path = self.folder / name
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield path
+        except (FileExistsError, NotADirectoryError):
+            raise RequestError(
+                f"The upload holds {name!r} twice, or as both a file and a folder."
+            ) from None
 
 
 class _Stream:
