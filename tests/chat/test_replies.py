@@ -10,7 +10,8 @@ from manylora.chat.replies import formats
 from manylora.chat.replies.constraints import ReplyGrammar
 from manylora.chat.replies.parser import ReplyFormat, ReplyParser
 from manylora.errors import ConfigError, RequestError
-from manylora.text.grammar import Matchers, compile_grammar, fill_masks
+from manylora.text.grammar import compile_grammar
+from manylora.text.matchers import Matchers, fill_masks
 from manylora.text.profile import TextProfiles
 from tests.support.chat_formats import TEMPLATES, marker_tokenizer, write_call, write_reply
 from tests.support.tiny import byte_tokenizer

@@ -12,7 +12,7 @@ from manylora.chat.replies.parser import ReplyFormat
 from manylora.config.engine import Speculation
 from manylora.frontend.params import StructuredOutputsParams
 from manylora.protocol import Grammar, ThinkingBudget
-from manylora.text.grammar import Matchers, fill_masks
+from manylora.text.matchers import Matchers, fill_masks
 from manylora.text.profile import TextProfiles
 from tests.support.chat_formats import marker_tokenizer
 from tests.support.engine import Driver, random_prompt

@@ -1,17 +1,18 @@
 import json
 
+import llguidance
 import numpy as np
+import psutil
 import pytest
 
 from manylora.errors import RequestError
 from manylora.text.grammar import (
     MAX_GRAMMAR_CHARACTERS,
     MAX_PROPERTIES,
-    Matchers,
     compile_grammar,
-    fill_masks,
     is_compiled,
 )
+from manylora.text.matchers import Matchers, fill_masks
 
 pydantic = pytest.importorskip("pydantic")  # absent where only the GPU tests run
 
@@ -46,11 +47,10 @@ def allowed_after(real, matchers):
 
     def allowed_after(text, kind, value, **options):
         matcher = matchers.start(compile_grammar(tokenizer, kind, value, **options), SIZE, STOPS)
-        try:
-            for token in tokenizer.encode([text])[0]:
-                matcher.accept(token)
-        except RequestError:
-            return None
+        for token in tokenizer.encode([text])[0]:
+            if token not in allowed([matcher])[0]:
+                return None
+            matcher.accept(token)
         return allowed([matcher])[0]
 
     return allowed_after
@@ -117,7 +117,7 @@ def test_a_bad_grammar_is_refused_in_the_front_end(real, kind, value):
 
 
 def test_only_a_small_grammar_that_is_compiled_needs_no_thread(real, matchers, monkeypatch):
-    monkeypatch.setattr("manylora.text.grammar._QUICK_COPY_SECONDS", 1e9)
+    monkeypatch.setattr("manylora.text.matchers._QUICK_COPY_SECONDS", 1e9)
     tokenizer = real("byte-level")[1].tokenizer
     small, large = ({"enum": [f"known {n}" for n in range(count)]} for count in (3, 3000))
     assert not is_compiled(tokenizer, "json", small)
@@ -129,7 +129,7 @@ def test_only_a_small_grammar_that_is_compiled_needs_no_thread(real, matchers, m
     assert not matchers.starts_at_once(grammar, SIZE)
     matchers.start(grammar, SIZE, STOPS)
     assert matchers.starts_at_once(grammar, SIZE)
-    monkeypatch.setattr("manylora.text.grammar._QUICK_COPY_SECONDS", 0)
+    monkeypatch.setattr("manylora.text.matchers._QUICK_COPY_SECONDS", 0)
     assert not matchers.starts_at_once(grammar, SIZE)
 
 
@@ -146,3 +146,47 @@ def test_a_dead_end_is_an_error_and_never_an_empty_mask(real, matchers):
     fresh.accept(only)
     with pytest.raises(RequestError, match="cannot continue"):
         matcher.accept(only)
+
+
+def parser_processes():
+    children = psutil.Process().children()
+    return {each for each in children if "manylora.text.parser_process" in each.cmdline()}
+
+
+def test_a_vocabulary_is_indexed_in_another_process_whose_death_ends_only_its_requests(
+    real, monkeypatch
+):
+    monkeypatch.delattr(llguidance, "LLTokenizer")
+    tokenizer = real("byte-level")[1].tokenizer
+    [[seven]] = tokenizer.encode(["7"])
+    grammar = compile_grammar(tokenizer, "regex", "7")
+    before = parser_processes()
+    matchers = Matchers()
+    lost = matchers.start(grammar, SIZE, STOPS)
+    [process] = parser_processes() - before
+    other = matchers.start(grammar, SIZE + 1, STOPS)
+    process.kill()
+
+    assert allowed([lost, other]) == [set(range(SIZE)), {seven}]
+    with pytest.raises(RequestError, match=r"process has ended.*Retry"):
+        lost.accept(seven)
+    assert allowed([matchers.start(grammar, SIZE, STOPS)]) == [{seven}]
+    matchers.close()
+    assert parser_processes() <= before
+
+
+def test_the_process_keeps_no_parser_of_a_finished_sequence(real):
+    tokenizer = real("byte-level")[1].tokenizer
+    grammar = compile_grammar(tokenizer, "choice", [f"item {number}" for number in range(5000)])
+    before = parser_processes()
+    matchers = Matchers()
+
+    def memory_after(count):
+        for _ in range(count):
+            allowed([matchers.start(grammar, SIZE, STOPS)])
+        [process] = parser_processes() - before
+        return process.memory_info().rss
+
+    first = memory_after(50)
+    assert memory_after(500) - first < 20 * 2**20
+    matchers.close()

@@ -1,23 +1,15 @@
 """Compiles requests' grammars off the engine's thread, so that no step waits for one."""
 
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from functools import partial
 
 from manylora.concurrency.fair_executor import FairExecutor
 from manylora.engine.inbox import Inbox
 from manylora.errors import ManyloraError, RequestError
 from manylora.protocol import Request, Sampling
 from manylora.scheduler.sequence import TokenConstraint
-
-if TYPE_CHECKING:
-    from manylora.text.grammar import Matchers
-
-_SLOW_GRAMMAR_SECONDS = 0.02
-"""Compiling holds the GIL. After this long, its owner pauses so that steps can catch up."""
-_LONGEST_PAUSE_SECONDS = 0.5
+from manylora.text.matchers import Matchers
 
 
 class GrammarCompiler:
@@ -37,6 +29,7 @@ class GrammarCompiler:
         self._base_vocab_size = base_vocab_size
         self._on_ready = on_ready
         self._on_error = on_error
+        self._matchers = Matchers()
         self._executor = FairExecutor("manylora-grammars", threads=4, each=1)
         self._compiling: dict[str, tuple[Request, Future[TokenConstraint]]] = {}
 
@@ -66,12 +59,7 @@ class GrammarCompiler:
     def close(self) -> None:
         for _, future in self._compiling.values():
             future.cancel()
-
-    @cached_property
-    def _matchers(self) -> "Matchers":
-        from manylora.text.grammar import Matchers
-
-        return Matchers()
+        self._matchers.close()
 
     def _vocab_size(self, request: Request) -> int:
         return request.adapter.vocab_size if request.adapter else self._base_vocab_size
@@ -93,16 +81,12 @@ def _owner(request: Request) -> str | None:
     return request.tenant or request.fairness_id or digest
 
 
-def _start_matcher(matchers: "Matchers", request: Request, vocab_size: int) -> TokenConstraint:
+def _start_matcher(matchers: Matchers, request: Request, vocab_size: int) -> TokenConstraint:
     """Compile the request's grammar, and replay the tokens that a lost replica generated."""
     params = request.params
     assert isinstance(params, Sampling) and params.grammar
-    started = time.thread_time()
     matcher = matchers.start(params.grammar, vocab_size, params.stop_token_ids)
     num_prompt_tokens = len(request.token_ids) - request.generated
     for token in request.token_ids[num_prompt_tokens:]:
         matcher.accept(token)
-    seconds = time.thread_time() - started
-    if seconds > _SLOW_GRAMMAR_SECONDS:
-        time.sleep(min(seconds, _LONGEST_PAUSE_SECONDS))
     return matcher

@@ -1,40 +1,20 @@
-"""Structured output through llguidance: the front end compiles a grammar, and the engine follows it
-token by token.
-"""
+"""Checks a request's constraint, and turns it into the source of an llguidance grammar."""
 
 import functools
 import itertools
 import json
-import os
-import threading
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from manylora.errors import RequestError
 from manylora.protocol import Grammar
-from manylora.text.thinking import Thinking
 from manylora.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 2**18
 MAX_PROPERTIES = 1000
 """Of one object in a schema."""
-# llguidance's defaults stop in mid-answer at 2,000 alternatives. These fit any list within the
-# limits above.
-_PARSER_LIMITS: Any = {
-    "max_items_in_row": 100_000,
-    "step_max_items": 2_000_000,
-    "step_lexer_fuel": 2_000_000,
-}
-_COMPILED_GRAMMARS = 16
-_MASK_THREADS = 4
 _SMALL_SCHEMA = 2000
 """In names, values and brackets."""
-_QUICK_COPY_SECONDS = 1e-4
 _PARAM = "structured_outputs"
 
 
@@ -121,7 +101,7 @@ def compile_source(
             source = _source(kind, text, compact, whitespace_pattern)
     except (ValueError, TypeError, RecursionError) as error:
         raise RequestError(
-            f"The structured output's {kind} cannot be used: {_brief(error)}", _PARAM
+            f"The structured output's {kind} cannot be used: {brief(error)}", _PARAM
         ) from None
     return source
 
@@ -142,7 +122,7 @@ def schema_problem(schema: Any) -> str | None:
     try:
         _source("json", json.dumps(schema), True, None)
     except (ValueError, RecursionError) as error:
-        return _brief(error)
+        return brief(error)
     return None
 
 
@@ -211,199 +191,6 @@ def _checked(source: str) -> str:
     return source
 
 
-def _brief(problem: object) -> str:
+def brief(problem: object) -> str:
+    """Shorten a message of llguidance's, which may quote the whole grammar."""
     return str(problem).strip()[:500]
-
-
-class _Ends:
-    """Corrections to llguidance's masks, which know neither a request's stop tokens nor the model's
-    vocabulary.
-    """
-
-    def __init__(self, end_token: int, vocab_size: int, stop_token_ids: frozenset[int]) -> None:
-        size = max(vocab_size, end_token + 1)
-        self.stop_token_ids = stop_token_ids
-        self.valid = _bitmask(slice(vocab_size), size)
-        stops = _bitmask([stop for stop in stop_token_ids if stop < vocab_size], size)
-        text = _bitmask(slice(min(end_token, vocab_size)), size) & ~stops
-        self._columns = np.flatnonzero(~text)  # a few words of thousands
-        self._text = text[self._columns]
-        self._stops = stops[self._columns]
-
-    def correct(self, masks: np.ndarray, rows: list[int], may_end: list[bool]) -> None:
-        places = np.array(rows)[:, None], self._columns
-        masks[places] = masks[places] & self._text | np.outer(may_end, self._stops)
-
-
-class Matcher:
-    """One sequence's place in its grammar, in its thinking budget, or in both."""
-
-    def __init__(self, parser: Any, thinking: Thinking | None, ends: _Ends, executor: Any) -> None:
-        self._parser = parser
-        """llguidance's matcher, or None without a grammar."""
-        self._thinking = thinking
-        self._ends = ends
-        self._executor = executor
-        self._stuck = False
-        self.words = len(ends.valid)
-        """The length of its mask, in int32."""
-
-    @property
-    def needs_mask(self) -> bool:
-        return self._parser is not None or self._forced_token is not None
-
-    @property
-    def num_free_tokens(self) -> int:
-        """How many of the next tokens are sure to need no mask."""
-        if self._parser is None and self._thinking:
-            return self._thinking.num_free_tokens
-        return 0
-
-    @property
-    def _forced_token(self) -> int | None:
-        return self._thinking.forced_token if self._thinking else None
-
-    def accept(self, token: int) -> None:
-        if self._thinking:
-            self._thinking.accept(token)
-        if self._parser is None:
-            return
-        if self._stuck:
-            is_allowed = False
-        elif token in self._ends.stop_token_ids:
-            is_allowed = self._parser.is_accepting()
-        else:
-            is_allowed = self._parser.consume_token(token)
-        if not is_allowed:
-            cause = (
-                _brief(self._parser.get_error()).partition("\n")[0]
-                or "it allows none of the tokens left to it"
-            )
-            raise RequestError(f"The structured output cannot continue: {cause}", _PARAM)
-
-
-def fill_masks(matchers: Sequence[Matcher], masks: np.ndarray) -> None:
-    """Set the bit of each token that may come next, in a row for each.
-
-    They must have the same number of words.
-    Some bit of a row is always set; `accept` reports a dead end.
-    """
-    with_grammar = {row: each for row, each in enumerate(matchers) if each._parser is not None}
-    if with_grammar:
-        _fill_from_grammars(with_grammar, masks)
-    for row, matcher in enumerate(matchers):
-        if row not in with_grammar:
-            masks[row] = matcher._ends.valid
-        forced = matcher._forced_token
-        if forced is not None:
-            _keep_only(forced, masks[row].view(np.uint8))
-
-
-def _fill_from_grammars(matchers: dict[int, Matcher], masks: np.ndarray) -> None:
-    from llguidance.numpy import fill_next_token_bitmask_par
-
-    executor = next(iter(matchers.values()))._executor
-    parsers = [(matcher._parser, row) for row, matcher in matchers.items()]
-    fill_next_token_bitmask_par(executor, parsers, masks)
-    alike: dict[_Ends, list[int]] = {}
-    for row, matcher in matchers.items():
-        alike.setdefault(matcher._ends, []).append(row)
-    for ends, rows in alike.items():
-        ends.correct(masks, rows, [matchers[row]._parser.is_accepting() for row in rows])
-    has_any = np.any(masks.view(bool), 1)  # among booleans, it stops at the first
-    for row, matcher in matchers.items():
-        if not has_any[row] or matcher._parser.is_error():
-            matcher._stuck = True
-            masks[row] = matcher._ends.valid
-
-
-def _keep_only(token: int, mask: np.ndarray) -> None:
-    """A token that the grammar rules out, as within a character, waits for a later step."""
-    byte, bit = divmod(token, 8)
-    if mask[byte] & (1 << bit):
-        mask[:] = 0
-        mask[byte] = 1 << bit
-
-
-@dataclass
-class _Compiled:
-    parser: Any
-    tokenizer: Any
-    copying: threading.Lock = field(default_factory=threading.Lock)
-    copy_seconds: float = float("inf")
-
-    def copy_parser(self) -> Any:
-        with self.copying:
-            started = time.perf_counter()
-            copy = None if self.parser is None else self.parser.deep_copy()
-            self.copy_seconds = min(self.copy_seconds, time.perf_counter() - started)
-        return copy
-
-
-class Matchers:
-    """Starts matchers, from any thread.
-
-    It keeps recent grammars compiled, and recent tokenizers' tries.
-    """
-
-    def __init__(self) -> None:
-        from llguidance import LLExecutor
-
-        self._tokenizer = functools.lru_cache(8)(_open_tokenizer)
-        self._compiled = _Recent(self._compile, _COMPILED_GRAMMARS)
-        self._ends = functools.lru_cache(_COMPILED_GRAMMARS)(_Ends)
-        self._opening = threading.Lock()
-        self._executor = LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
-
-    def start(self, grammar: Grammar, vocab_size: int, stop_token_ids: frozenset[int]) -> Matcher:
-        compiled = self._compiled(grammar.source, grammar.tokenizer, vocab_size)
-        thinking = None
-        if grammar.thinking:
-            thinking = Thinking(grammar.thinking, compiled.tokenizer.decode_bytes)
-        ends = self._ends(compiled.tokenizer.eos_token, vocab_size, stop_token_ids)
-        return Matcher(compiled.copy_parser(), thinking, ends, self._executor)
-
-    def starts_at_once(self, grammar: Grammar, vocab_size: int) -> bool:
-        compiled = self._compiled.find(grammar.source, grammar.tokenizer, vocab_size)
-        return compiled is not None and compiled.copy_seconds < _QUICK_COPY_SECONDS
-
-    def _compile(self, source: str, folder: str, vocab_size: int) -> _Compiled:
-        from llguidance import LLMatcher, LLParserLimits
-
-        try:
-            with self._opening:
-                tokenizer = self._tokenizer(folder, vocab_size)
-        except (OSError, ValueError) as error:
-            raise RequestError(
-                f"Structured output cannot use this tokenizer: {_brief(error)}", _PARAM
-            ) from None
-        if not source:
-            return _Compiled(None, tokenizer)
-        parser = LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(**_PARSER_LIMITS))
-        if parser.is_error():
-            raise RequestError(
-                f"The structured output cannot be used: {_brief(parser.get_error())}", _PARAM
-            )
-        parser.compute_bitmask()  # the costliest, which each copy then has ready
-        return _Compiled(parser, tokenizer)
-
-
-def _open_tokenizer(folder: str, vocab_size: int) -> Any:
-    """llguidance gets an end token of its own, never sampled, because each request has its own stop
-    tokens.
-    """
-    from llguidance import LLTokenizer
-
-    spec = json.loads(Path(folder, "tokenizer.json").read_bytes())
-    end = max([len(spec["model"]["vocab"]), *(token["id"] + 1 for token in spec["added_tokens"])])
-    switches = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    spec["added_tokens"].append(
-        {"id": end, "content": "<|end of grammar|>", "special": True, **switches}
-    )
-    return LLTokenizer(json.dumps(spec), n_vocab=max(vocab_size, end + 1), eos_token=end)
-
-
-def _bitmask(token_ids: list[int] | slice, vocab_size: int) -> np.ndarray:
-    bits = np.zeros(-(-vocab_size // 32) * 32, bool)
-    bits[token_ids] = True
-    return np.packbits(bits, bitorder="little").view(np.int32)

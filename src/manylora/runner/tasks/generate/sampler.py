@@ -14,7 +14,7 @@ from manylora.runner.backends.interface import Backend
 from manylora.runner.copies import upload
 from manylora.runner.tasks.generate.logprobs import LogprobsGroup, group_by_mode
 from manylora.scheduler.sampling import LogitBias, Penalty, SamplingInputs
-from manylora.text.grammar import Matcher, fill_masks
+from manylora.text.matchers import Matcher, fill_masks
 
 _DRAW_BITS = 24
 """A draw has as many bits as a float32 holds exactly."""

@@ -1,0 +1,251 @@
+"""Runs llguidance's parsers for one tokenizer, as `python -m manylora.text.parser_process FD`.
+
+llguidance indexes a vocabulary without letting other threads run, which takes most of a second. In
+the engine's process that would stop every stream.
+"""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import recv_handle, send_handle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from manylora.concurrency.processes import start_module
+
+# llguidance's defaults stop in mid-answer at 2,000 alternatives. These fit any list within the
+# limits on a grammar.
+_PARSER_LIMITS: Any = {
+    "max_items_in_row": 100_000,
+    "step_max_items": 2_000_000,
+    "step_lexer_fuel": 2_000_000,
+}
+_MASK_THREADS = 4
+
+
+class ParserError(Exception):
+    """The tokenizer or a grammar cannot be used, or the process has ended."""
+
+
+class TokenTable(NamedTuple):
+    """The bytes of every token, back to back."""
+
+    data: bytes
+    offsets: np.ndarray
+    end_token: int
+    """llguidance's own end token, which is never sampled: each request has its own stop tokens."""
+
+    def decode(self, tokens: list[int]) -> bytes:
+        offsets = self.offsets
+        return b"".join(self.data[offsets[token] : offsets[token + 1]] for token in tokens)
+
+
+class Advance(NamedTuple):
+    """Feeds tokens to a parser. One that does not exist yet starts as a copy of `template`."""
+
+    parser: int
+    template: int
+    tokens: list[int]
+
+
+class ParserState(NamedTuple):
+    is_accepting: bool
+    error: str
+
+
+class _Prepare(NamedTuple):
+    template: int
+    source: str
+    parser: int
+
+
+class ParserProcess:
+    """The engine's end. Parsers and templates are numbers that the caller chooses."""
+
+    def __init__(self, folder: str, vocab_size: int) -> None:
+        self._process, self._connection = start_module(__name__)
+        self._connection.send((folder, vocab_size))
+        self._socket = socket.socket(fileno=os.dup(self._connection.fileno()))
+        self._lock = threading.Lock()
+        self._table: TokenTable | str | None = None
+        self._freed: deque[int] = deque()
+        self.close = weakref.finalize(self, _stop, self._process, self._connection, self._socket)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def token_table(self) -> TokenTable:
+        """Wait until the vocabulary has been indexed. Call this before any other method."""
+        with self._lock:
+            if self._table is None:
+                self._table = _receive(self._connection)
+        if not isinstance(self._table, TokenTable):
+            raise ParserError(self._table)
+        return self._table
+
+    def prepare(self, template: int, source: str, parser: int) -> float:
+        """Compile a template if it is new, and copy it to a parser. Return the seconds to copy.
+
+        The reply comes over a connection of its own, so that masks do not wait for it.
+        """
+        ours, theirs = Pipe()
+        with ours:
+            with theirs, self._lock:
+                self._send(_Prepare(template, source, parser), theirs)
+            reply = _receive(ours)
+        if isinstance(reply, str):
+            raise ParserError(reply)
+        return reply
+
+    def advance(self, advances: list[Advance], masks: np.ndarray) -> list[ParserState]:
+        """Advance each parser, and write the mask of its next token to its row of `masks`."""
+        with self._lock:
+            self._send([tuple(each) for each in advances])
+            reply = _receive(self._connection)
+            if isinstance(reply, str):
+                return [ParserState(False, reply)] * len(advances)
+            unfilled = masks.data.cast("B")
+            while unfilled:
+                count = self._socket.recv_into(unfilled, 0, socket.MSG_WAITALL)
+                if not count:
+                    return [ParserState(False, _ENDED)] * len(advances)
+                unfilled = unfilled[count:]
+        return [ParserState(*state) for state in reply]
+
+    def free_with(self, owner: object, number: int) -> None:
+        """Drop a parser or a template once its owner has been collected."""
+        weakref.finalize(owner, self._freed.append, number)
+
+    def _send(self, message: _Prepare | list[tuple], reply_to: Connection | None = None) -> None:
+        freed = [self._freed.popleft() for _ in range(len(self._freed))]
+        try:
+            self._connection.send((message, freed))
+            if reply_to:
+                send_handle(self._connection, reply_to.fileno(), self._process.pid)
+        except OSError:
+            pass  # the process has ended, which the wait for its reply reports
+
+
+_ENDED = "its parser's process has ended, perhaps for lack of memory. Retry"
+
+
+def _receive(connection: Connection) -> Any:
+    """Return the next reply. A string is an error."""
+    try:
+        return connection.recv()
+    except (EOFError, OSError):
+        return _ENDED
+
+
+def _stop(process: subprocess.Popen[bytes], connection: Connection, raw: socket.socket) -> None:
+    process.kill()
+    process.wait()
+    connection.close()
+    raw.close()
+
+
+class _Parsers:
+    """The process's end."""
+
+    def __init__(self, folder: str, vocab_size: int) -> None:
+        from llguidance import LLExecutor, LLTokenizer
+
+        spec = json.loads(Path(folder, "tokenizer.json").read_bytes())
+        added_ends = [token["id"] + 1 for token in spec["added_tokens"]]
+        end = max([len(spec["model"]["vocab"]), *added_ends])
+        switches = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        end_token = {"id": end, "content": "<|end of grammar|>", "special": True, **switches}
+        spec["added_tokens"].append(end_token)
+        size = max(vocab_size, end + 1)
+        self._tokenizer = LLTokenizer(json.dumps(spec), n_vocab=size, eos_token=end)
+        self._executor = LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
+        self._parsers: dict[int, Any] = {}
+        self._copying = threading.Lock()
+
+    def token_table(self) -> TokenTable:
+        tokenizer = self._tokenizer
+        tokens = [tokenizer.decode_bytes([token]) for token in range(tokenizer.vocab_size)]
+        offsets = np.cumsum([0, *map(len, tokens)])
+        return TokenTable(b"".join(tokens), offsets, tokenizer.eos_token)
+
+    def serve(self, connection: Connection) -> None:
+        raw = socket.socket(fileno=os.dup(connection.fileno()))
+        while True:
+            message, freed = connection.recv()
+            for number in freed:
+                self._parsers.pop(number, None)
+            if isinstance(message, _Prepare):
+                reply_to = Connection(recv_handle(connection))
+                threading.Thread(target=self._prepare, args=[message, reply_to]).start()
+            else:
+                states, masks = self._advance(message)
+                connection.send(states)
+                raw.sendall(masks.data)
+
+    def _prepare(self, message: _Prepare, reply_to: Connection) -> None:
+        from llguidance import LLMatcher, LLParserLimits
+
+        with reply_to:
+            if message.template not in self._parsers:
+                limits = LLParserLimits(**_PARSER_LIMITS)
+                template = LLMatcher(self._tokenizer, message.source, log_level=0, limits=limits)
+                if template.is_error():
+                    reply_to.send(template.get_error())
+                    return
+                template.compute_bitmask()  # the costliest, which each copy then has ready
+                self._parsers[message.template] = template
+            started = time.thread_time()
+            self._copy(message.template, message.parser)
+            reply_to.send(time.thread_time() - started)
+
+    def _copy(self, template: int, parser: int) -> None:
+        with self._copying:
+            self._parsers[parser] = self._parsers[template].deep_copy()
+
+    def _advance(self, advances: list[tuple]) -> tuple[list[tuple[bool, str]], np.ndarray]:
+        from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+
+        parsers = []
+        for number, template, tokens in advances:
+            if number not in self._parsers:
+                self._copy(template, number)
+            parser = self._parsers[number]
+            for token in tokens:
+                parser.consume_token(token)
+            parsers.append(parser)
+        masks = allocate_token_bitmask(len(parsers), self._tokenizer.vocab_size)
+        rows = [(parser, row) for row, parser in enumerate(parsers)]
+        fill_next_token_bitmask_par(self._executor, rows, masks)
+        return [(parser.is_accepting(), parser.get_error()) for parser in parsers], masks
+
+
+def main() -> None:
+    connection = Connection(int(sys.argv[1]))
+    sys.setswitchinterval(1e-4)  # a thread that compiles must not keep masks waiting
+    try:
+        try:
+            parsers = _Parsers(*connection.recv())
+        except (OSError, ValueError) as error:
+            connection.send(str(error))
+            return
+        connection.send(parsers.token_table())
+        parsers.serve(connection)
+    except (EOFError, OSError):
+        os._exit(0)  # the engine has gone, so no thread's work is wanted
+
+
+if __name__ == "__main__":
+    # Through the module's own name, so that both ends pickle the same classes.
+    from manylora.text import parser_process
+
+    parser_process.main()
