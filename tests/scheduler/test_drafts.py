@@ -5,7 +5,7 @@ import random
 import pytest
 
 from manylora.config.engine import Speculation
-from manylora.protocol import Request, Sampling
+from manylora.protocol import PromptImage, Request, Sampling
 from manylora.scheduler.drafts.lookup import Drafter
 from manylora.scheduler.plan import Limits, Pool
 from manylora.scheduler.sequence import Sequence
@@ -35,6 +35,17 @@ def sequence(prompt, answer=(), chosen=None, **owner):
 )
 def test_the_longest_match_in_the_request_gives_the_drafts(tokens, drafts):
     assert Drafter(NGRAM).draft(sequence(tokens), 3) == drafts
+
+
+def test_no_match_or_draft_runs_into_an_image():
+    def with_images(tokens, *ranges):
+        images = [PromptImage(identity=b"", ranges=(each,), arrays={}) for each in ranges]
+        return sequence(tokens, images=images)
+
+    ends_with_placeholders = [7, 7, 7, 1, 2, 3, 7, 7, 7]
+    assert Drafter(NGRAM).draft(sequence(ends_with_placeholders), 3) == [1, 2, 3]
+    assert Drafter(NGRAM).draft(with_images(ends_with_placeholders, (0, 3), (6, 9)), 3) == []
+    assert Drafter(NGRAM).draft(with_images([1, 2, 3, 7, 7, 9, 1, 2], (3, 5)), 3) == [3]
 
 
 def test_earlier_answers_serve_their_own_adapter_tenant_and_salt_only():

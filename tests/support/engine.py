@@ -89,6 +89,7 @@ class Driver:
                 token_ids=prompt,
                 adapter=adapter,
                 params=Sampling(**defaults | dict(*own)),
+                images=_images(prompt),
             )
             for prompt, adapter, *own in work
         ]
@@ -98,13 +99,19 @@ class Driver:
         """One answer for each (prompt, adapter, Pooling), all submitted at once."""
         return self._answer(
             [
-                Request(id=str(next(self._ids)), token_ids=ids, adapter=adapter, params=how)
+                Request(
+                    id=str(next(self._ids)),
+                    token_ids=ids,
+                    adapter=adapter,
+                    params=how,
+                    images=_images(ids),
+                )
                 for ids, adapter, how in work
             ]
         )
 
     def _answer(self, requests):
-        answers = {request.id: Answer(list(request.token_ids)) for request in requests}
+        answers = {request.id: Answer(_as_list(request.token_ids)) for request in requests}
         self.engine.send(Submit(requests))
         unfinished = len(requests)
         while unfinished:
@@ -116,6 +123,15 @@ class Driver:
                 answer.last = update
                 unfinished -= update.finish_reason is not None
         return list(answers.values())
+
+
+def _images(prompt):
+    """A prompt is a list of token ids, which may be an `ImagePrompt`."""
+    return getattr(prompt, "images", ())
+
+
+def _as_list(prompt):
+    return prompt if _images(prompt) else list(prompt)
 
 
 def random_prompt(length, seed, vocabulary=259):

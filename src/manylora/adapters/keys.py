@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from manylora.adapters.diagnostics import Diagnostics
-from manylora.weights.sites import Base
+from manylora.weights.sites import Base, Site
+from manylora.weights.tower_names import as_module_weight, spellings
 
 PEFT_PREFIX = "base_model.model."
 
@@ -17,7 +18,15 @@ _WRAPPERS = "(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)"
 WRAPPER = re.compile(rf"(?<![^.]){_WRAPPERS}\.")
 _WRAPPER_IN_PATTERN = re.compile(rf"\b{_WRAPPERS}\\?\.(?![*+?{{])")
 _OUTER_NAMES = frozenset(
-    {"base_model", "model", "language_model", "module", "pretrained_model", "auto_model"}
+    {
+        "base_model",
+        "model",
+        "language_model",
+        "text_model",
+        "module",
+        "pretrained_model",
+        "auto_model",
+    }
 )
 # A raw state dict has the adapter's name between the layer's attribute and its parameter.
 _ADAPTER_ENDING = re.compile(
@@ -30,11 +39,13 @@ _MODULE_ENDING = re.compile(
 _SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)(\.[^.]+)?(?=\.|$)")
 _WRAPPED_TWICE = re.compile(r"\.(original_module|modules_to_save)\.(default\.)?lora_[AB]\.")
 _TOWER = re.compile(
-    r"((vision|audio)_(tower|model|encoder|embedder|adapter)|visual|embed_(vision|audio)|(multi_modal|mm)_projector)\."
+    r"((vision|audio)_(tower|model|encoder|embedder|adapter)|visual|embed_(vision|audio)|(multi_modal|mm)_projector|connector)\."
 )
+_SOUND = re.compile(r"audio_|embed_audio\.")
 _WITHOUT_EFFECT = re.compile(
     r"\.(lora_velora_embed|lora_monteclora_sampler|trainable_tokens_original)(\.|$)"
     r"|\.(rotary_emb\.inv_freq|embeddings\.(position|token_type)_ids|attn\.(masked_)?bias)$"
+    r"|vision_tower\.(.*\.(input|output)_(min|max)|std_bias|std_scale)$"
 )
 
 
@@ -88,11 +99,14 @@ class SiteFinder:
     def find(self, path: str) -> str | None:
         if path in self._base.sites:
             return path
-        names = self._by_inner.get(self.inner(path), ())
-        return names[0] if len(names) == 1 else None
+        for spelling in spellings(self.inner(path)):
+            names = self._by_inner.get(spelling, ())
+            if len(names) == 1:
+                return names[0]
+        return None
 
     def is_unused(self, path: str) -> bool:
-        return f"{self.inner(path)}.".startswith(self._unused)
+        return any(f"{name}.".startswith(self._unused) for name in spellings(self.inner(path)))
 
 
 def place(tensors: Mapping[str, Tensor], base: Base, diagnostics: Diagnostics) -> Placed:
@@ -108,21 +122,29 @@ def place(tensors: Mapping[str, Tensor], base: Base, diagnostics: Diagnostics) -
     sites = SiteFinder(base)
     roles: defaultdict[str, dict[str, Stored]] = defaultdict(dict)
     prefixes: Counter[str] = Counter()
+    tower_paths: dict[str, str] = {}
+    serves_images = any(site.stage != "text" for site in base.sites.values())
     adapters = set()
     for key, tensor in tensors.items():
         if _WITHOUT_EFFECT.search(key):
             continue
         unwrapped = WRAPPER.sub("", key)
         path = unwrapped.removeprefix(PEFT_PREFIX)
-        readings = list(_readings(path))
+        readings = list(_readings(as_module_weight(path)))
         found = next(
             ((site, *reading) for reading in readings if (site := sites.find(reading[0]))), None
         )
         if found is None:
-            if _TOWER.match(sites.inner(path)):
+            inner = sites.inner(path)
+            is_of_tower = bool(_TOWER.match(inner))
+            if is_of_tower and not serves_images:
                 diagnostics.warn(
                     key,
                     "left out: it belongs to a tower for images or sound, and only text is served.",
+                )
+            elif is_of_tower and _SOUND.match(inner):
+                diagnostics.warn(
+                    key, "left out: it belongs to a tower for sound, which is not served."
                 )
             elif sites.is_unused(path):
                 diagnostics.warn(
@@ -143,7 +165,7 @@ def place(tensors: Mapping[str, Tensor], base: Base, diagnostics: Diagnostics) -
                 f"{other.key} and {key}",
                 "two tensors for one place. Save one adapter in each folder.",
             )
-        roles[site][role] = Stored(key, tensor)
+        roles[site][role] = Stored(key, _as_matrix(tensor, base.sites[site], role))
 
         if unwrapped != key:
             diagnostics.warn(
@@ -159,7 +181,9 @@ def place(tensors: Mapping[str, Tensor], base: Base, diagnostics: Diagnostics) -
             module == site or (base.task == "embed" and module == sites.inner(site))
         ):
             diagnostics.warn(f"{key} as {site}", "repaired: read under the served model's prefix.")
-        if site.startswith(f"{base.backbone}.") or base.task == "embed":
+        if base.sites[site].stage != "text":
+            tower_paths[site] = module.replace(PEFT_PREFIX, "")
+        elif site.startswith(f"{base.backbone}.") or base.task == "embed":
             prefixes[module.removesuffix(sites.inner(site)).replace(PEFT_PREFIX, "")] += 1
     if len(adapters) > 1:
         diagnostics.refuse(
@@ -168,7 +192,7 @@ def place(tensors: Mapping[str, Tensor], base: Base, diagnostics: Diagnostics) -
         )
     return Placed(
         dict(roles),
-        _trained_names(base, sites, prefixes),
+        _trained_names(base, sites, prefixes) | _trained_tower_names(base, sites, tower_paths),
         any(PEFT_PREFIX * 2 in key for key in tensors),
     )
 
@@ -213,12 +237,34 @@ def _readings(path: str) -> Iterator[tuple[str, str, str | None]]:
             yield module, f"base_layer.{parameter}" if match["wrapped"] else parameter, None
 
 
+def _as_matrix(tensor: Tensor, site: Site, role: str) -> Tensor:
+    """A convolution over whole patches is a linear layer, and a stack of tables is one table."""
+    if site.stored_shape is None or tensor.ndim <= 2:
+        return tensor
+    if role == "lora_magnitude_vector":
+        return tensor.flatten()
+    if site.kind == "embedding":
+        return tensor.flatten(0, -2)
+    return tensor.flatten(1)
+
+
+def _trained_tower_names(base: Base, sites: SiteFinder, paths: dict[str, str]) -> dict[str, str]:
+    """`paths` has the tower's sites that have keys. The others are named after them if possible."""
+    prefixes = {path.removesuffix(sites.inner(site)) for site, path in paths.items()}
+    if len(prefixes) != 1 or prefixes & set(paths.values()):  # no keys, or a former spelling
+        return paths
+    [prefix] = prefixes
+    tower = [name for name, site in base.sites.items() if site.stage != "text"]
+    return {name: prefix + sites.inner(name) for name in tower}
+
+
 def _trained_names(base: Base, sites: SiteFinder, prefixes: Counter[str]) -> dict[str, str]:
+    text = [name for name, site in base.sites.items() if site.stage == "text"]
     if not prefixes:
-        return {name: name for name in base.sites}
+        return {name: name for name in text}
     [(prefix, _)] = prefixes.most_common(1)
     names = {}
-    for name in base.sites:
+    for name in text:
         if name.startswith(f"{base.backbone}.") or base.task == "embed":
             names[name] = prefix + sites.inner(name)
         elif prefix:

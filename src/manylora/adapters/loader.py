@@ -18,6 +18,7 @@ from manylora.adapters.tensors.files import find_file, read_tensors
 from manylora.adapters.tensors.labels import read_labels
 from manylora.adapters.tensors.replacements import replacements
 from manylora.adapters.tensors.rescaled import SiteScales, fold_scales, without_scales
+from manylora.adapters.towers import without_untrained_tower
 from manylora.adapters.vocabulary import rows as vocabulary
 from manylora.adapters.vocabulary.token_tables import resize_token_tables
 from manylora.adapters.vocabulary.tokenizer import check_tokenizer
@@ -68,6 +69,7 @@ def load_adapter(
         )
         raise diagnostics.error()
 
+    base = without_untrained_tower(base, placed)
     choices = choose_sites(settings, placed, base, diagnostics)
     changes = replacements(settings, choices, placed, base, diagnostics)
     vocabulary.add_new_embeddings(changes, files, base, diagnostics)
@@ -79,6 +81,12 @@ def load_adapter(
     add_factors(changes, settings, choices, placed, base, diagnostics)
     for site, change in read_experts(experts, settings, diagnostics, threads).items():
         changes[site] = change.joined() if join else change
+    # Training on text alone leaves a tower's B at zero. Such an adapter shares the base's features.
+    changes = {
+        site: change
+        for site, change in changes.items()
+        if all_sites[site].stage == "text" or _has_effect(change)
+    }
     invocation = read_invocation(settings, changes, base, vocab_size, diagnostics)
     changes = {
         site: change

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from manylora.kernels.table import Resident
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu"]
 
 
 class Launch(Protocol):
@@ -130,6 +130,8 @@ class AttentionWeights:
     """A logit for each head, in softmax's denominator only."""
     gated: bool = False
     """Each query is followed by its gate."""
+    two_way_images: bool = False
+    """A causal query also sees the keys up to its entry in `Spans.last_keys`."""
     stores: bool = True
     """False: the product has queries alone, and the cache is another layer's."""
     cache: Tensor | None = None
@@ -248,6 +250,10 @@ class Spans:
     """The position of each span's first token."""
     counts: np.ndarray
     groups: Sequence[Group]
+    rotary_shifts: np.ndarray | None = None
+    """What each span adds to its positions to find their rows in the rotary table."""
+    last_keys: np.ndarray | None = None
+    """For each token, its own position, or the last of its image. None if no token looks ahead."""
 
     @cached_property
     def bounds(self) -> np.ndarray:
@@ -262,10 +268,20 @@ class Spans:
     def positions(self) -> np.ndarray:
         return np.arange(self.tokens) + np.repeat(self.starts - self.bounds[:-1], self.counts)
 
+    @property
+    def rotary_positions(self) -> np.ndarray:
+        if self.rotary_shifts is None:
+            return self.positions
+        return self.positions + np.repeat(self.rotary_shifts, self.counts)
+
     @cached_property
     def firsts(self) -> "Spans":
         """The same spans, cut to their first tokens."""
-        return replace(self, counts=np.ones_like(self.counts))
+        return replace(self, counts=np.ones_like(self.counts), last_keys=None)
+
+    def rotated_by_token(self) -> "Spans":
+        """The same spans, for a rotary table that has one row for each token of the step."""
+        return replace(self, rotary_shifts=self.bounds[:-1] - self.starts)
 
 
 class Kernels(Protocol):

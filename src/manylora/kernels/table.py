@@ -13,7 +13,7 @@ import mmap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -67,6 +67,17 @@ def _view(buffer: Tensor, block: int, shape: Sequence[int], dtype: torch.dtype) 
     )
 
 
+Stage = Literal["text", "tower", "projector"]
+"""What a layer runs over: a step's tokens, the patches of images, or the features made of those."""
+
+
+class StageChanges(NamedTuple):
+    """The `rank` and `extras` of a `Layout`, for the layers of one stage."""
+
+    rank: int = 0
+    extras: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     """The host's copy of what it needs to know about a packed adapter."""
@@ -84,6 +95,10 @@ class Layout:
     """Whatever the pooler keeps about the adapter."""
     expert_rank: int = 0
     """The largest on routed experts."""
+    vision: Mapping[Stage, StageChanges] = dataclasses.field(default_factory=dict)
+    """What it does to the tower and the projector. The fields above leave those out."""
+    vision_digest: bytes = b""
+    """A hash of its changes to those two. Empty if it leaves them alone."""
 
 
 def blank_memory(nbytes: int) -> mmap.mmap:
@@ -200,6 +215,16 @@ class Resident:
         default_factory=dict, init=False, compare=False, repr=False
     )
     """Where kernels keep views of it from step to step."""
+
+    def in_stage(self, stage: Stage) -> "Resident | None":
+        """The adapter as the kernels of a tower or a projector see it, if it changes that."""
+        changes = self.layout.vision.get(stage)
+        if changes is None:
+            return None
+        layout = dataclasses.replace(
+            self.layout, rank=changes.rank, extras=changes.extras, expert_rank=0
+        )
+        return dataclasses.replace(self, layout=layout)
 
     def entry(self, site: int) -> list[int]:
         return self.layout.table[site].tolist()

@@ -50,6 +50,8 @@ class Attention(Layer):
         self._gated = gated
         self._scale = scale or heads.size**-0.5
         self.window = window
+        self.two_way_images = False
+        """Whether the tokens of an image all see each other. A vision tower sets this."""
         self._soft_cap = soft_cap
         self._norms = norms
         self._norms_values = norms_values
@@ -83,6 +85,7 @@ class Attention(Layer):
             norms_values=self._norms_values,
             sinks=sinks.values if sinks else None,
             gated=self._gated,
+            two_way_images=self.two_way_images,
             stores=self.stores,
         )
 
@@ -105,6 +108,8 @@ class Attention(Layer):
 
         The keys and values also go to the cache, if there is one.
         """
+        if batch.angles is not None:
+            return batch.kernels.store(qkv, replace(self.weights, rotary=batch.angles))
         return batch.kernels.store(qkv, self.weights)
 
     def attend(self, heads: Tensor, batch: Batch, shared: Tensor | None = None) -> Tensor:

@@ -30,6 +30,7 @@ _ACTIVATIONS: Mapping[str, interface.Activation] = MappingProxyType(
         "gelu_new": "gelu_tanh",
         "gelu_fast": "gelu_tanh",
         "gelu_pytorch_tanh": "gelu_tanh",
+        "quick_gelu": "quick_gelu",
         "relu": "relu",
     }
 )

@@ -30,3 +30,16 @@ class Vector(Layer):
     ) -> None:
         whole = checkpoint.open(self._name, (self._length.whole, *self._rest))
         self.values = context.put(self._length.take(whole, 0, context.ranks), torch.float32)
+
+
+class Scalar(Layer):
+    """One stored number that no adapter changes, kept on the host as `value`."""
+
+    def sites(self, path: str) -> Sequence[Site]:
+        self._name = path
+        return ()
+
+    def load(
+        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
+    ) -> None:
+        self.value = float(checkpoint.open(self._name, ())[...])

@@ -105,7 +105,8 @@ class Model(nn.Module):
                 key = f"{self.backbone}.{key}"  # saved from the bare backbone
         return (
             None
-            if _BUFFER.search(key) or key.startswith(tuple(f"{name}." for name in self.unused))
+            if _BUFFER.search(key)
+            or f"{key}.".startswith(tuple(f"{name}." for name in self.unused))
             else key
         )
 

@@ -20,13 +20,17 @@ from manylora.kernels.interface import Group, Spans
 from manylora.kernels.table import BLOCK, table_blocks
 from manylora.models.loading.sitemap import SiteMap
 from manylora.models.loading.spec import ModelSpec, read_model_spec
-from manylora.protocol import Adapter, AdapterRef, ModelInfo, Request, Sampling
+from manylora.models.loading.towers import with_tower
+from manylora.protocol import Adapter, AdapterRef, ImageSupport, ModelInfo, Request, Sampling
 from manylora.runner import memory
 from manylora.runner.adapters.arena import Arena
 from manylora.runner.adapters.reader import Reader
 from manylora.runner.adapters.reader_process import ReaderProcess
 from manylora.runner.backends.interface import RowState
 from manylora.runner.device import choose_backend, choose_device, choose_dtype
+from manylora.runner.images.budgets import ImageBudgets, divide_for_images, image_rules
+from manylora.runner.images.encoder import Encoder
+from manylora.runner.images.inputs import ImageInputs
 from manylora.runner.state import longest_sequence
 from manylora.runner.tasks.generate.task import GenerateTask
 from manylora.runner.tasks.interface import Forward, RunnerTask
@@ -50,6 +54,7 @@ class Runner:
     limits: Limits
     info: ModelInfo
     arena: Arena
+    images: ImageInputs | None = None
 
     @torch.inference_mode()
     def __init__(
@@ -72,6 +77,10 @@ class Runner:
     def check(self, request: Request) -> None:
         """Raise RequestError if this model cannot serve the request."""
         self.task.check(request)
+        if self.images:
+            self.images.check(request)
+        elif request.images:
+            raise RequestError("This model is served without a vision tower. Send only text.")
         longest = len(request.token_ids)
         if isinstance(request.params, Sampling):
             longest += request.params.max_tokens - request.generated
@@ -99,7 +108,11 @@ class Runner:
             adapter = self.arena.resident(digest) if digest else None
             groups.append(Group(adapter, first, stop))
             first = stop
-        return self.task.forward(plan, Spans(plan.rows, plan.starts, plan.counts, groups))
+        spans = Spans(plan.rows, plan.starts, plan.counts, groups)
+        images = None
+        if self.images and (plan.images or plan.rotary_shifts):
+            spans, images = self.images.prepare(plan, spans)
+        return self.task.forward(plan, spans, images)
 
     @torch.inference_mode()
     def finish(self, forward: Forward, sampling: SamplingInputs | None) -> Callable[[], Result]:
@@ -117,10 +130,11 @@ class Runner:
             self._resources.callback(reader_process.close)
 
         times = [time.monotonic()]
-        model_spec = read_model_spec(config)
+        model_spec = with_tower(read_model_spec(config), config)
         self._model = model_spec.model
+        self._tower = model_spec.tower
         self._context = self._load_context(model_spec)
-        sites, base = model_spec.survey(self._open_checkpoint())
+        sites, base = model_spec.survey(self._open_checkpoint(model_spec))
         times.append(time.monotonic())
 
         sites.load(self._context)
@@ -138,6 +152,7 @@ class Runner:
         self.arena = Arena(reader, budgets, len(sites.sites), self._context, on_host_evict)
         self._resources.callback(self.arena.close)
         self.backend.start(self._model, self._row_state, self.limits, self.arena.tensor)
+        self._start_images()
         if config.online and not config.max_num_batched_tokens:
             self.limits = replace(self.limits, prefill_budget=self.backend.prefill_budget())
         if reader_process:
@@ -155,10 +170,10 @@ class Runner:
         matmul = self.backend.matmul
         return LoadContext(self.device, dtype, self._ranks, max_positions, matmul, cache_dtype)
 
-    def _open_checkpoint(self) -> FileCheckpoint | RandomCheckpoint:
+    def _open_checkpoint(self, model_spec: ModelSpec) -> FileCheckpoint | RandomCheckpoint:
         if self._config.load_format == "dummy":
             return RandomCheckpoint(self._config.seed, self.device, self._context.dtype)
-        return FileCheckpoint(Path(self._config.model), self._model.rename)
+        return FileCheckpoint(Path(self._config.model), model_spec.rename)
 
     def _choose_task(self) -> RunnerTask:
         if self._model.task == "generate":
@@ -178,6 +193,11 @@ class Runner:
         limits = self.task.limits(step_tokens)
 
         working = self.task.start_profiling()
+        self._image_budgets: ImageBudgets | None = None
+        if self._tower:
+            wanted = config.max_image_tokens
+            self._image_budgets = divide_for_images(self._tower, wanted, spare_bytes, dtype)
+            working += self._image_budgets.working_bytes(limits.step_tokens)
         table_size = table_blocks(num_sites, dtype) * BLOCK
         empty_arena = torch.zeros(table_size, dtype=dtype, device=self.device)
         working += self.backend.working_bytes(self._model, self._row_state, limits, empty_arena)
@@ -192,6 +212,29 @@ class Runner:
             prefix_caching=config.enable_prefix_caching,
         )
         return budgets
+
+    def _start_images(self) -> None:
+        tower = self._tower
+        budgets = self._image_budgets
+        if tower is None or budgets is None:
+            return
+        rules = image_rules(tower, self._model)
+        max_tokens = budgets.max_features
+        if rules.two_way:  # such an image is one span, which must fit beside each window
+            spans = [pool.longest_span for pool in self.limits.pools if pool.slides]
+            max_tokens = min([max_tokens, *spans])
+        if max_tokens < tower.most_features and not self._config.max_image_tokens:
+            logger.info("An image may have up to %d tokens; see --max-image-tokens.", max_tokens)
+        support = ImageSupport(
+            model_type=tower.config.model_type,
+            token_id=tower.config.image_token_id,
+            max_tokens=max_tokens,
+        )
+        encoder = Encoder(tower, budgets, self.backend, self._context)
+        encoder.start(self.arena.tensor)
+        self.images = ImageInputs(tower, self._model, encoder, rules, support, self._context)
+        self.limits = replace(self.limits, images=rules)
+        self.info = replace(self.info, images=support)
 
     def _start_reader(
         self, base: Base, sites: SiteMap, process: ReaderProcess | None

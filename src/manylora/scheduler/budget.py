@@ -22,6 +22,10 @@ class StepBudget:
     def __bool__(self) -> bool:
         return self.tokens > 0 and self._time > 0
 
+    def spend(self, time: float) -> None:
+        """Spend time on work that adds no token to the step."""
+        self._time -= time
+
     def take(self, wanted: int, position: int) -> int:
         """Spend the budget on a prompt's tokens from `position` on, and return how many fit.
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from manylora.config.engine import PAGE_TOKENS
-from manylora.protocol import Adapter, Logprobs, Pooling
+from manylora.protocol import Adapter, Logprobs, Pooling, PromptImage
 
 TYPICAL_LENGTH = 4096
 """Memory is divided among the pools so that sequences of this length fill them all at once."""
@@ -62,6 +62,36 @@ class PrefillBudget(NamedTuple):
     """The position at which attention makes a token cost twice as much."""
 
 
+class ImageRules(NamedTuple):
+    """What the scheduler must know of a model's images."""
+
+    two_way: bool = False
+    """Whether an image's tokens see each other, so that no span may end inside one."""
+    grid_merge: int = 0
+    """For M-RoPE: the side of a feature, in patches. 0 if positions are plain."""
+    feature_cost: float = 0.0
+    pair_cost: float = 0.0
+    """The tower's time for each feature, and for each pair of them, in tokens of a prompt."""
+
+    def cost(self, image: PromptImage) -> float:
+        count = image.num_features
+        return count * (self.feature_cost + count * self.pair_cost)
+
+    def grid(self, image: PromptImage) -> tuple[int, int]:
+        """Return an image's rows and columns of features, under M-RoPE."""
+        _, rows, columns = image.arrays["image_grid_thw"][0].tolist()
+        return rows // self.grid_merge, columns // self.grid_merge
+
+    def rotary_shift(self, image: PromptImage) -> int:
+        """Return how an image moves later tokens' rotary positions: it takes up its longer side."""
+        if not self.grid_merge:
+            return 0
+        return max(self.grid(image)) - image.num_features
+
+
+PLAIN_IMAGES = ImageRules()
+
+
 class Readout(enum.Enum):
     """Which of a sequence's hidden states the task reads."""
 
@@ -91,6 +121,7 @@ class Limits:
     """A decoding step of this many tokens takes little longer than one of a single token."""
     adapter_bytes: int = 0
     prefix_caching: bool = True
+    images: ImageRules = PLAIN_IMAGES
 
     @property
     def keeps_state(self) -> bool:
@@ -119,6 +150,15 @@ class Scoring(NamedTuple):
     digest: str | None
 
 
+class PlannedImage(NamedTuple):
+    """An image of which a step computes some or all tokens."""
+
+    row: int
+    image: PromptImage
+    owner: tuple[str, str]
+    """The tenant and the cache salt. Encodings are shared only within them."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """One step's input: a span of tokens for each request, ordered by adapter."""
@@ -144,6 +184,10 @@ class Plan:
     scorings: Sequence[Scoring] = ()
     pooling: Sequence[Pooling] = ()
     """Each span's settings, if the task pools."""
+    images: Sequence[PlannedImage] = ()
+    """In the order of their tokens in the flat batch."""
+    rotary_shifts: Mapping[int, int] = field(default_factory=dict)
+    """By row, what the images that end before its span add to its rotary positions."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,6 +30,7 @@ from manylora.scheduler.prefetch import AdapterPrefetcher
 from manylora.scheduler.queue import SchedulerQueue
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.sampling import SamplingInputs, SamplingTable
+from manylora.scheduler.segments import take_span
 from manylora.scheduler.sequence import NO_ROW, Sequence, Span, TokenConstraint
 from manylora.scheduler.step import ScheduledStep, build_step
 
@@ -83,7 +84,8 @@ class Scheduler:
 
     def add(self, request: Request, matcher: TokenConstraint | None = None) -> None:
         """Queue a request. One that has a grammar comes with its matcher."""
-        sequence = Sequence(request, next(self._arrivals), self._seeds.getrandbits(64))
+        seed = self._seeds.getrandbits(64)
+        sequence = Sequence(request, next(self._arrivals), seed, self._limits.images)
         sequence.matcher = matcher
         self._sequences[request.id] = sequence
         self._queue.add(sequence)
@@ -138,8 +140,10 @@ class Scheduler:
         self._grow_running()
 
         decoding, prefilling = self._running_with_work()
-        prompts = self._schedule_prompts(prefilling, self._prompt_budget(decoding))
-        room = self._limits.step_tokens - sum(count for _, count in prompts)
+        budget = self._prompt_budget(decoding)
+        allowed = budget.tokens  # a segment that must stay unbroken may overrun this
+        prompts = self._schedule_prompts(prefilling, budget)
+        room = self._limits.step_tokens - min(sum(count for _, count in prompts), allowed)
         decodes = self._schedule_decodes(decoding, room)
         spans = decodes + prompts
         if not spans:
@@ -283,8 +287,8 @@ class Scheduler:
     def _next_chunk(self, sequence: Sequence, budget: StepBudget) -> Span:
         """Return the longest span that the sequence's pages, its segment and the budget allow."""
         start = sequence.num_scheduled
-        stop = min(sequence.num_tokens, sequence.num_allocated, sequence.segment_end(start))
-        count = budget.take(stop - start, start)
+        stop = min(sequence.num_tokens, sequence.num_allocated)
+        count = take_span(sequence.segments, budget, start, stop)
         if start + count >= (sequence.num_cached_pages + 1) * PAGE_TOKENS:
             self.cache.cache_full_pages(sequence, start + count)
         return sequence, count

@@ -1,13 +1,16 @@
 """Divides a sequence into the stretches that are computed, or cached, differently."""
 
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from manylora.protocol import Adapter
+from manylora.protocol import Adapter, PromptImage
+from manylora.scheduler.budget import StepBudget
+from manylora.scheduler.plan import ImageRules
 
 
 class Segment(NamedTuple):
-    """A stretch of a sequence that lasts until the next one starts. No span crosses into another.
+    """A stretch of a sequence that lasts until the next one starts.
 
     Token ids alone do not say what a page holds, so a segment adds the rest to the page hash.
     """
@@ -17,6 +20,14 @@ class Segment(NamedTuple):
     """The adapter that computes these tokens, or None for the base model."""
     hash_key: bytes
     """This is hashed into the page where the segment starts, and so into every later page."""
+    image: PromptImage | None = None
+    """The image with which the segment begins."""
+    unbroken_until: int = 0
+    """No span may end between the start and this position."""
+    cost: float = 0.0
+    """The time that starting it takes beyond its tokens' own, in tokens of a prompt."""
+    rotary_shift: int = 0
+    """What its image adds to the rotary position of every token after that image."""
 
 
 _BASE_MODEL = Segment(start=0, digest=None, hash_key=b"")
@@ -41,6 +52,68 @@ def find_segments(
     if start == 0:
         return (adapted,)
     return (_BASE_MODEL, adapted)
+
+
+def with_images(
+    segments: tuple[Segment, ...], images: Sequence[PromptImage], rules: ImageRules
+) -> tuple[Segment, ...]:
+    """Return the segments with one more for each image.
+
+    All images of one size have the same token ids, so it is this that keeps their pages apart.
+    """
+    if not images:
+        return segments
+    added = []
+    for image in images:
+        around = next(segment for segment in reversed(segments) if segment.start <= image.start)
+        added.append(
+            Segment(
+                start=image.start,
+                digest=around.digest,
+                hash_key=image.identity + repr(image.ranges).encode(),
+                image=image,
+                unbroken_until=image.stop if rules.two_way else 0,
+                cost=rules.cost(image),
+                rotary_shift=rules.rotary_shift(image),
+            )
+        )
+    return tuple(sorted([*segments, *added], key=lambda segment: segment.start))
+
+
+def cut_span(segments: Sequence[Segment], start: int, stop: int) -> int:
+    """Return where a span from `start` may end, as near to `stop` as its segments allow.
+
+    It ends before a stretch that must stay unbroken, unless it starts there and so takes it all.
+    """
+    for segment in segments:
+        if segment.start < stop < segment.unbroken_until:
+            return segment.start if segment.start > start else segment.unbroken_until
+    return stop
+
+
+def take_span(segments: Sequence[Segment], budget: StepBudget, start: int, stop: int) -> int:
+    """Spend the budget on the tokens from `start` to `stop`, and return how many the span has.
+
+    At least one does. A span has one adapter, and pays for each image that it reaches.
+    """
+    digest = next(segment.digest for segment in reversed(segments) if segment.start <= start)
+    position = start
+    for segment in segments:
+        if not start <= segment.start < stop:
+            continue
+        if segment.start > position:
+            position += budget.take(segment.start - position, position)
+        if position > start and (not budget or segment.start > position):
+            return cut_span(segments, start, position) - start
+        if segment.start > start and segment.digest != digest:
+            return position - start
+        if segment.image:
+            # The first token goes with the image's cost, so that no later step pays it again.
+            position += budget.take(1, position)
+            budget.spend(segment.cost)
+    if budget and position < stop:
+        position += budget.take(stop - position, position)
+    return cut_span(segments, start, position) - start
 
 
 def _find_last(tokens: array, wanted: tuple[int, ...]) -> int | None:

@@ -11,7 +11,8 @@ import numpy as np
 from manylora.config.engine import PAGE_TOKENS
 from manylora.errors import ManyloraError
 from manylora.protocol import FinishReason, Logprobs, Request, Sampling, Update
-from manylora.scheduler.segments import Segment, find_segments
+from manylora.scheduler.plan import PLAIN_IMAGES, ImageRules
+from manylora.scheduler.segments import Segment, find_segments, with_images
 
 NO_ROW = -1
 """The row of a sequence that is not running."""
@@ -40,7 +41,9 @@ class Sequence:
     they also count the steps in flight.
     """
 
-    def __init__(self, request: Request, arrival: int, seed: int) -> None:
+    def __init__(
+        self, request: Request, arrival: int, seed: int, image_rules: ImageRules = PLAIN_IMAGES
+    ) -> None:
         sampling = request.params if isinstance(request.params, Sampling) else _ONE_RESULT
         self.request = request
         self.sampling = sampling
@@ -58,9 +61,10 @@ class Sequence:
         """The length, with the tokens that steps in flight will sample."""
         self.num_prompt_tokens = self.num_tokens - request.generated
         self.max_length = self.num_prompt_tokens + sampling.max_tokens
-        self.segments = find_segments(
+        by_adapter = find_segments(
             request.adapter, self.tokens, self.num_prompt_tokens, self.max_length
         )
+        self.segments = with_images(by_adapter, request.images, image_rules)
         self.num_scheduled = 0
         """How many tokens are cached, or are computed by a step that has been launched."""
         self.num_unscored = 0
@@ -111,13 +115,6 @@ class Sequence:
     def segment_at(self, position: int) -> Segment:
         """Return the segment that the token at this position belongs to."""
         return next(segment for segment in reversed(self.segments) if segment.start <= position)
-
-    def segment_end(self, position: int) -> int:
-        """Return the position at which a span that starts at `position` must end."""
-        for segment in self.segments:
-            if segment.start > position:
-                return segment.start
-        return self.max_length
 
     def page_hash(self, index: int) -> bytes:
         """Return a full page's key in the prefix cache.

@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 
 from manylora.protocol import Pooling
-from manylora.scheduler.plan import LAST_SAMPLED, CacheChanges, Plan, Readout, Scoring
+from manylora.scheduler.plan import LAST_SAMPLED, CacheChanges, Plan, PlannedImage, Readout, Scoring
 from manylora.scheduler.sequence import Sequence, Span
 
 
@@ -36,6 +36,8 @@ def build_step(
 
     ending_spans = []
     to_score = []
+    images: list[PlannedImage] = []
+    rotary_shifts = {}
     offset = 0  # of the span in the flat batch
     for index, (sequence, count) in enumerate(spans):
         start = sequence.num_scheduled
@@ -46,6 +48,8 @@ def build_step(
             token_view[offset : offset + len(known)] = known
             if sequence.num_unscored:
                 to_score.append((sequence, start, offset))
+        if sequence.request.images:
+            rotary_shifts[sequence.row] = _plan_images(sequence, start, stop, images)
         if stop == sequence.num_tokens:
             sequence.num_tokens += 1
             ending_spans.append(index)
@@ -68,6 +72,8 @@ def build_step(
         cache=changes,
         scorings=scorings,
         pooling=pooling,
+        images=images,
+        rotary_shifts=rotary_shifts,
     )
     return ScheduledStep(plan, [spans[index][0] for index in ending_spans], scored)
 
@@ -90,6 +96,20 @@ def _order_by_adapter(
         ordered += by_adapter[digest]
         groups.append((digest, len(ordered)))
     return ordered, groups
+
+
+def _plan_images(sequence: Sequence, start: int, stop: int, planned: list[PlannedImage]) -> int:
+    """Add the images that a span reaches to `planned`. Return the rotary shift of earlier ones."""
+    rotary_shift = 0
+    for segment in sequence.segments:
+        if segment.image is None:
+            continue
+        if segment.image.stop <= start:
+            rotary_shift += segment.rotary_shift
+        elif segment.start < stop:
+            owner = (sequence.request.tenant, sequence.request.cache_salt)
+            planned.append(PlannedImage(sequence.row, segment.image, owner))
+    return rotary_shift
 
 
 def _plan_scorings(

@@ -85,13 +85,18 @@ class Checkpoint:
 
     def weight(self, site: Site) -> Any:
         """As `open`, for a site without codes."""
-        return self.open(f"{site.tied_to or site.name}.weight", _stored_shape(site))
+        name = f"{site.tied_to or site.name}.weight"
+        if site.stored_shape:
+            return self.open(name, site.stored_shape)[:].reshape(_stored_shape(site))
+        return self.open(name, _stored_shape(site))
 
     def codes(self, site: Site, device: torch.device = _CPU) -> QuantizedMatrix | None:
         """A site's whole weight, if it is quantized.
 
         Its rows are the outputs, or an embedding's tokens.
         """
+        if site.stored_shape:
+            return None
         name = site.tied_to or site.name
         shape = _stored_shape(site)
         if self.quant_config.at_load:
@@ -211,6 +216,13 @@ class FileCheckpoint:
         if path not in self._kept:
             self._kept[path] = _open(path)
         return self._kept[path]
+
+
+def stored_keys(folder: Path) -> Iterator[str]:
+    """The names of a checkpoint's tensors, as its files have them."""
+    for path in _weight_files(folder):
+        with _open(path) as file:
+            yield from file.keys()
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from manylora.config.engine import Rescaling
+from manylora.kernels.table import Stage
 from manylora.protocol import Task
 
 EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
@@ -56,6 +57,9 @@ class Site:
     """How many the site stands for. `inputs` and `outputs` are each one's."""
     interleaved: bool = False
     """Where the experts' gate and up are one matrix, their rows alternate."""
+    stage: Stage = "text"
+    stored_shape: tuple[int, ...] | None = None
+    """The weight's shape in files, if that has over two dimensions, as a convolution's has."""
 
     @property
     def has_token_rows(self) -> bool:

@@ -38,6 +38,13 @@ def read_invocation(
         )
     for name, change in changes.items():
         site = base.sites[name]
+        if site.stage != "text":
+            diagnostics.refuse(
+                name,
+                "an aLoRA has no invocation among an image's patches. Train it on the language "
+                "model alone.",
+            )
+            continue
         replaces = any(
             part is not None for part in (change.weight, change.rows, change.size, change.scale)
         )

@@ -64,7 +64,9 @@ def _choose(
     sites = {path: base.sites[name] for name, path in names.items()}
     saved = _saved(settings, sites, placed)
     linear = [
-        path for path, site in sites.items() if site.kind in ("linear", "head") and not site.resizes
+        path
+        for path, site in sites.items()
+        if site.kind in ("linear", "head") and not site.resizes and not _is_bare_in_tower(site)
     ]
     targets = module_targets(settings, sites, linear, patterns)
 
@@ -109,6 +111,11 @@ def _choose(
     return SiteChoices(
         loras, saved_sites, _token_ids(settings, sites, embedding), mirrored, misfits
     )
+
+
+def _is_bare_in_tower(site: Site) -> bool:
+    """Whether it is a convolution or a bare matrix there, which "all-linear" passes over."""
+    return site.stage != "text" and not site.is_linear_module
 
 
 def module_targets(

@@ -29,6 +29,9 @@ class CpuKernels:
         self.narrowed: tuple[Tensor, CpuKernels] | None = None
         self._spans = spans
         self._positions = positions
+        self._rotary_positions = positions
+        if spans.rotary_shifts is not None:
+            self._rotary_positions = torch.from_numpy(spans.rotary_positions).to(positions.device)
         self._attenders: dict[int | None, Attender] = {}
         bounds = spans.bounds.tolist()
         adapted = [
@@ -131,7 +134,7 @@ class CpuKernels:
         if weights.norms_values and weights.key_norm:
             value.copy_(torch.rms_norm(value.float(), value.shape[2:], None, weights.key_norm.eps))
         if weights.rotary is not None:
-            angles = weights.rotary.index_select(0, self._positions)
+            angles = weights.rotary.index_select(0, self._rotary_positions)
             turned = heads.view(len(heads), -1, weights.head_size)[
                 :, : weights.heads + key.shape[1]
             ]

@@ -28,6 +28,8 @@ class _Span(NamedTuple):
     slots: Tensor | None
     whole: bool
     """The span starts its sequence, so it sees no token of an earlier step."""
+    last_keys: Tensor | None
+    """Counted as `positions` are. None unless the span has an image that is seen both ways."""
 
 
 def rotate(heads: Tensor, angles: Tensor) -> None:
@@ -50,7 +52,7 @@ class Attender:
         self._oldest = (
             np.zeros_like(spans.starts) if window is None else np.maximum(spans.starts - window, 0)
         )
-        self._masks: dict[tuple[int, int], Tensor] = {}
+        self._masks: dict[tuple[int, int, bool], Tensor] = {}
         single = (spans.counts == 1) & (page_table is not None)
         self._decodes = list(self._batch_decodes(np.flatnonzero(single)))
         self._prefills = [self._span(index) for index in np.flatnonzero(~single).tolist()]
@@ -71,7 +73,11 @@ class Attender:
         row = spans.rows[index : index + 1]
         slots = None if self._page_table is None else self._slots(row, np.arange(oldest, stop))
         tokens = slice(*spans.bounds[index : index + 2].tolist())
-        return _Span(tokens, torch.arange(start - oldest, stop - oldest), slots, whole=not start)
+        last_keys = None
+        if spans.last_keys is not None and (spans.last_keys != spans.positions)[tokens].any():
+            last_keys = torch.from_numpy(spans.last_keys[tokens] - oldest)
+        positions = torch.arange(start - oldest, stop - oldest)
+        return _Span(tokens, positions, slots, whole=not start, last_keys=last_keys)
 
     def _batch_decodes(self, indices: np.ndarray) -> Iterator[DecodeBatch]:
         spans = self._spans
@@ -109,10 +115,14 @@ class Attender:
                 each.transpose(0, 1)[None]
                 for each in (query[span.tokens], key, value, out[span.tokens])
             )
-            if span.whole and weights.window is None and weights.has_plain_scores:
+            last_keys = span.last_keys if weights.two_way_images else None
+            has_plain_mask = span.whole and weights.window is None and last_keys is None
+            if has_plain_mask and weights.has_plain_scores:
                 target.copy_(_attend(own, key, value, None, weights.causal, weights))
                 continue
             for block, seen in _blocks(own.shape[2], key.shape[2], weights):
+                if last_keys is not None:
+                    seen = slice(seen.start, int(last_keys[block].max()) + 1)
                 mask = self._mask(index, block, seen, weights, query.device)
                 target[:, :, block] = _attend(
                     own[:, :, block], key[:, :, seen], value[:, :, seen], mask, False, weights
@@ -127,12 +137,19 @@ class Attender:
         weights: AttentionWeights,
         device: torch.device,
     ) -> Tensor:
-        name = (index, queries.start)
+        name = (index, queries.start, weights.two_way_images)
         if name not in self._masks:
-            at = self._prefills[index].positions[None, None, queries, None]
+            span = self._prefills[index]
+            at = span.positions[None, None, queries, None]
             others = torch.arange(keys.start, keys.stop)
             window = keys.stop if weights.window is None else weights.window
-            seen = (others >= at - window) & (others <= (at if weights.causal else at + window))
+            if not weights.causal:
+                last = at + window
+            elif weights.two_way_images and span.last_keys is not None:
+                last = span.last_keys[None, None, queries, None]
+            else:
+                last = at
+            seen = (others >= at - window) & (others <= last)
             self._masks[name] = seen.to(device)
         return self._masks[name]
 

@@ -134,8 +134,8 @@ def activate(
 @overlap.waits
 @triton.jit(do_not_specialize=["query_site", "key_site"])
 def prepare_heads(
-    qkv, partials, positions, rows, rotary, query_gain, keys, values, page_table, table_width,
-    query_norm, key_norm,
+    qkv, partials, positions, rotary_positions, rows, rotary, query_gain, keys, values, page_table,
+    table_width, query_norm, key_norm,
     arena, adapters, query_site, key_site, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, TURNED: tl.constexpr,
     GATED: tl.constexpr,
@@ -163,7 +163,7 @@ def prepare_heads(
     at = (token * (FIRST_KEY + 2 * KV_HEADS) + head) * SIZE
     position, row = tl.load(positions + token), tl.load(rows + token)
     if TURNED > 0:
-        angles = rotary + position * 2 * TURNED + pair
+        angles = rotary + tl.load(rotary_positions + token) * 2 * TURNED + pair
         cos, sin = tl.load(angles, pair < TURNED, 1.0), tl.load(angles + TURNED, pair < TURNED, 0.0)
     if keys is not None and KV_HEADS > 0:
         page = tl.load(page_table + row * table_width + position // PAGE, row >= 0, 0).to(tl.int64)

@@ -137,6 +137,8 @@ class Sections(NamedTuple):
 
     token_ids: Any
     positions: Any
+    rotary_positions: Any
+    last_keys: Any
     token_types: Any
     rows: Any
     adapters: Any
@@ -214,6 +216,8 @@ class Capacity:
         sizes = Sections(
             token_ids=self.tokens,
             positions=self.tokens,
+            rotary_positions=self.tokens,
+            last_keys=self.tokens,
             token_types=self.tokens,
             rows=self.tokens,
             adapters=self.tokens,
@@ -279,7 +283,7 @@ class Work:
         prefilling = np.flatnonzero(~is_decoding)
 
         self.cudnn: list[Prefix] = []
-        if tokens >= 2 * GRAIN:
+        if tokens >= 2 * GRAIN and spans.last_keys is None:  # cuDNN's mask is only causal
             self.cudnn = _list_prefixes(spans, *geometry.longest_cudnn)
         self._decodes = _list_decodes(spans, decoding, geometry.decode_items)
         self._prefills = _list_prefills(spans, prefilling, self.cudnn, geometry.queries)
@@ -324,6 +328,9 @@ class Work:
         sections = capacity.clear(buffer)
         sections.token_ids[:tokens] = ids
         sections.positions[:tokens] = spans.positions
+        sections.rotary_positions[:tokens] = spans.rotary_positions
+        if spans.last_keys is not None:
+            sections.last_keys[:tokens] = spans.last_keys
         sections.rows[:tokens] = np.repeat(spans.rows, spans.counts)
         if token_types is not None:
             sections.token_types[:tokens] = token_types

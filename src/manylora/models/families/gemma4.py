@@ -167,6 +167,7 @@ class Stack(nn.Module):
         width = config.hidden_size
         kinds = config.layer_types
         self._per_layer = _per_layer_width(config)
+        self._padding = config.pad_token_id
         self.embed_tokens = Embedding(
             config.vocab_size, width, vocabulary=True, multiplier=width**0.5
         )
@@ -198,7 +199,7 @@ class Stack(nn.Module):
         self.norm = RMSNorm(width, config.rms_norm_eps)
 
     def forward(self, batch: Batch) -> Tensor:
-        x = self.embed_tokens(batch.token_ids, batch)
+        x = batch.with_images(self.embed_tokens(batch.token_ids, batch))
         stored = dict[str, Tensor]()
         inputs = self._per_layer_inputs(x, batch) if self._per_layer else [None] * len(self.layers)
         for block, own_input in zip(self.layers, inputs, strict=True):
@@ -208,7 +209,10 @@ class Stack(nn.Module):
     def _per_layer_inputs(self, x: Tensor, batch: Batch) -> list[Tensor]:
         projected = self.per_layer_model_projection(x, batch).total() * x.shape[1] ** -0.5
         normed = self.per_layer_projection_norm.each(projected, batch)
-        looked_up = self.embed_tokens_per_layer(batch.token_ids, batch)
+        token_ids = batch.token_ids
+        if batch.images:
+            token_ids = token_ids.index_fill(0, batch.images.indices, self._padding)
+        looked_up = self.embed_tokens_per_layer(token_ids, batch)
         return list(((normed + looked_up) * 2**-0.5).split(self._per_layer, 1))
 
 

@@ -220,18 +220,21 @@ class Stack(nn.Module):
         self.norm = _norm(width, config, traits)
 
     def forward(self, batch: Batch) -> Tensor:
-        x = self.embed_tokens(batch.token_ids, batch)
+        x: Tensor | LinearOutput = batch.with_images(self.embed_tokens(batch.token_ids, batch))
         residual = None
         *blocks, last = cast(list[Block], self.layers)
-        for block in blocks:
+        for layer, block in enumerate(blocks):
             x, residual = block(x, residual, batch)
+            residual = batch.with_deepstack(residual, layer)
         if batch.kernels.narrowed:
             # After the last attention, only the tokens that are read need the feed-forward layer.
             hidden, residual = last.mix(x, residual, batch)
+            residual = batch.with_deepstack(residual, len(blocks))
             batch, (hidden, residual) = batch.narrow(hidden, residual)
             x = last.feed_forward(hidden, batch)
         else:
             x, residual = last(x, residual, batch)
+            residual = batch.with_deepstack(residual, len(blocks))
         return self.norm(x, batch, residual)
 
 
@@ -247,7 +250,7 @@ class Llama(Decoder):
             traits = replace(traits, causal=False)
         super().__init__(config, task, causal=traits.causal)
         stack = self._stack(config, traits)
-        self.model = stack if whole is config else multimodal.LanguageModel(stack)
+        self.model = stack if whole is config else multimodal.LanguageModel(stack, whole)
         self.unused += tuple(f"model.{tower}" for tower in multimodal.TOWERS)
         # Of Gemma 3's classes in transformers, the one with a tower leaves the logits uncapped.
         logit_cap = None if whole.model_type == "gemma3" else traits.logit_cap

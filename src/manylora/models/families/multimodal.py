@@ -9,6 +9,9 @@ from manylora.layers import Batch
 
 TOWERS = (
     "vision_tower",
+    "vision_model",
+    "connector",
+    "image_newline",
     "multi_modal_projector",
     "visual",
     "vision_embedder",
@@ -17,7 +20,8 @@ TOWERS = (
     "embed_audio",
 )
 _OUTER_SETTINGS = ("tie_word_embeddings", "id2label", "label2id", "problem_type")
-_OUTER_MODULES = re.compile(r"^(model\.|language_model\.)+")
+_OUTER_MODULES = re.compile(r"^(model\.|language_model\.|text_model\.)+")
+_NAMED_TEXT_MODEL = ("idefics2", "idefics3", "smolvlm")
 
 
 def text_config(config: Any) -> Any:
@@ -35,19 +39,25 @@ class LanguageModel(nn.Module):
     fit.
     """
 
-    def __init__(self, stack: nn.Module) -> None:
+    def __init__(self, stack: nn.Module, config: Any) -> None:
         super().__init__()
-        self.language_model = stack
+        self.name = "text_model" if config.model_type in _NAMED_TEXT_MODEL else "language_model"
+        self.add_module(self.name, stack)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.language_model(batch)
+        return self.get_submodule(self.name)(batch)
 
 
 def rename(key: str, backbone: nn.Module) -> str:
     """Checkpoints have nested the language model in several ways, whichever class they name."""
     inner = _OUTER_MODULES.sub("", key)
-    wrapped = isinstance(backbone, LanguageModel)
+    path = "model"
+    if isinstance(backbone, LanguageModel):
+        path = f"model.{backbone.name}"
+        backbone = backbone.get_submodule(backbone.name)
     root = inner.partition(".")[0]
-    if root in (backbone.get_submodule("language_model") if wrapped else backbone)._modules:
-        return f"model.language_model.{inner}" if wrapped else f"model.{inner}"
-    return inner if root == "lm_head" else key
+    if root in backbone._modules:
+        return f"{path}.{inner}"
+    if root == "lm_head":
+        return inner
+    return f"model.{inner}" if root in TOWERS else key

@@ -75,6 +75,23 @@ _BY_MODEL_TYPE: Mapping[str | None, type[Model]] = MappingProxyType(
     | {"gemma3": Gemma3, "qwen3_5": Qwen3_5, "qwen3_5_moe": Qwen3_5Moe}
 )
 
+_WRAPPERS = frozenset(
+    {
+        "idefics2",
+        "idefics3",
+        "smolvlm",
+        "internvl",
+        "llava",
+        "llava_next",
+        "llava_onevision",
+        "mistral3",
+        "qwen2_audio",
+        "vipllava",
+        "voxtral",
+    }
+)
+"""Model types that may have any decoder, and that leave it to compute text as it does alone."""
+
 _ENDINGS: Mapping[str, Task | None] = MappingProxyType(
     {
         "ForCausalLM": "generate",
@@ -138,9 +155,12 @@ def _own_family(
     text_type = str(text.get("model_type") or "") if isinstance(text, dict) else ""
     # A tower may sit on any decoder.
     fits = not by_type or not text_type or _BY_MODEL_TYPE.get(text_type) is by_type
+    wrapped = _wrapped_family(fields)
     for name in names:
         if name in registered:
             return name, _import(name, registered[name])
+        if wrapped and _is_in_transformers(name):
+            return name, wrapped
         if (
             fits
             and (ending := _ending(name))
@@ -149,6 +169,15 @@ def _own_family(
             # Where the two disagree, transformers follows model_type.
             return name, by_type or family
     return (_usual_name(by_type), by_type) if fits and by_type and not names else None
+
+
+def _wrapped_family(fields: Mapping[str, Any]) -> type[Model] | None:
+    """The family of the decoder inside one of `_WRAPPERS`."""
+    text = fields.get("text_config")
+    if fields.get("model_type") not in _WRAPPERS or not isinstance(text, dict):
+        return None
+    family = _BY_MODEL_TYPE.get(str(text.get("model_type")))
+    return family if family and issubclass(family, Llama) else None
 
 
 def _is_in_transformers(architecture: str) -> bool:
@@ -191,8 +220,8 @@ def is_built_in(family: type[Model]) -> bool:
     return family in (*_BY_MODEL_TYPE.values(), TransformersDecoder)
 
 
-def is_own_type(family: type[Model], model_type: Any) -> bool:
-    return _BY_MODEL_TYPE.get(str(model_type)) is family
+def is_own_type(family: type[Model], fields: Mapping[str, Any]) -> bool:
+    return family in (_BY_MODEL_TYPE.get(str(fields.get("model_type"))), _wrapped_family(fields))
 
 
 def choose_task(

@@ -12,9 +12,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from manylora.adapters.towers import vision_digest
 from manylora.errors import ConfigError
-from manylora.kernels.table import Field, Layout, Packing
+from manylora.kernels.table import Field, Layout, Packing, Stage, StageChanges
 from manylora.layers.layer import Layer, open_tensor
+from manylora.models.towers.tower import Tower
 from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
 from manylora.weights.sites import Change, Site
@@ -36,7 +38,9 @@ def _with_token_tables(sites: dict[str, Site]) -> dict[str, Site]:
 
 
 class SiteMap:
-    def __init__(self, model: nn.Module, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, model: nn.Module, checkpoint: Checkpoint, tower: Tower | None = None
+    ) -> None:
         foreign = [name for name, _ in model.named_parameters()]
         if foreign:
             raise ConfigError(
@@ -52,6 +56,8 @@ class SiteMap:
                 self._layers.append(
                     (layer, [replace(site, untrained=missing) for site in layer.sites(path)])
                 )
+        if tower:
+            self._layers += tower.layers_and_sites()
         self.sites = _with_token_tables(
             {site.name: site for _, sites in self._layers for site in sites}
         )
@@ -90,23 +96,28 @@ class SiteMap:
         dtype: torch.dtype,
     ) -> tuple[Packing, Layout]:
         entries = {}
-        rank = 0
-        extras = False
+        stages: dict[Stage, StageChanges] = {}
         for name, change in changes.items():
             index, layer, part = self._places[name]
             entries[index] = entry = layer.pack(part, change)
             kind = self.sites[name].kind
+            stage = self.sites[name].stage
+            rank, extras = stages.get(stage, StageChanges())
             if kind == "linear":
                 rank = max(rank, cast(int, entry.get(Field.RANK, 0)))
             extras |= kind not in ("head", "experts") and (
                 kind != "linear" or not entry.keys() <= _PLAIN_LORA
             )
+            stages[stage] = StageChanges(rank, extras)
+        text = stages.pop("text", StageChanges())
         packing = Packing(entries, attachments, len(self.sites), dtype)
         return packing, Layout(
             table=packing.table,
             key=packing.table.tobytes(),
-            rank=rank,
-            extras=extras,
+            rank=text.rank,
+            extras=text.extras,
+            vision=stages,
+            vision_digest=vision_digest(changes, self.sites),
             attachments=packing.attachments,
             settings=settings,
             expert_rank=max(

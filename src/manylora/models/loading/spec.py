@@ -17,6 +17,7 @@ from manylora.models.loading.sitemap import SiteMap
 from manylora.models.model import Model
 from manylora.models.pooling.label_tokens import OVERRIDES, find_label_tokens
 from manylora.models.pooling.recipe import LabelTokens, RecipeError, describes_embedder
+from manylora.models.towers.tower import Tower
 from manylora.weights.checkpoint import Checkpoint, Tensors
 from manylora.weights.quantization import QuantConfig
 from manylora.weights.sites import Base
@@ -36,12 +37,21 @@ class ModelSpec:
     quant_config: QuantConfig
     classes: frozenset[str] | None
     rescaling: Rescaling | None
+    config: Any
+    """The whole model's config, of which `model.config` may be only the language model's part."""
+    tower: Tower | None = None
+
+    def rename(self, key: str) -> str | None:
+        """The name here of a checkpoint's tensor, or None if it has no use."""
+        if self.tower and self.tower.owns(key):
+            return self.tower.rename(key)
+        return self.model.rename(key)
 
     def survey(self, tensors: Tensors) -> tuple[SiteMap, Base]:
         """The model's sites, and its description for the adapter loader."""
         model = self.model
         checkpoint = Checkpoint(tensors, self.quant_config)
-        sites = SiteMap(model, checkpoint)
+        sites = SiteMap(model, checkpoint, self.tower)
         head = sites.sites.get("lm_head")
         if head and head.tied_to and "lm_head.weight" in checkpoint.unread():
             stored = checkpoint.open("lm_head.weight", (head.outputs, head.inputs))[:]
@@ -51,13 +61,16 @@ class ModelSpec:
                     "both."
                 )
                 model.lm_head.untie()
-                sites = SiteMap(model, checkpoint)
+                sites = SiteMap(model, checkpoint, self.tower)
+        unused = (*model.unused, *_draft_modules(model))
+        if self.tower:
+            unused = (*(name for name in unused if not self.tower.owns(name)), *self.tower.unused)
         return sites, Base(
             architecture=self.architecture,
             task=model.task,
             sites=sites.sites,
             backbone=model.backbone,
-            unused=(*model.unused, *_draft_modules(model)),
+            unused=unused,
             classes=self.classes,
             quantization=self.quant_config.name,
             rescaling=self.rescaling,
@@ -77,7 +90,7 @@ def read_model_spec(settings: EngineConfig) -> ModelSpec:
         configs.check_overrides(
             settings.hf_overrides, {**stored, **dict.fromkeys(OVERRIDES)}, config
         )
-        if family.model_type and not is_own_type(family, stored.get("model_type")):
+        if family.model_type and not is_own_type(family, stored):
             configs.check_borrowed(stored, fields, family)
     # A registered name may say nothing about the task, where the one that it overrides does.
     names = [architecture, *map(str, stored.get("architectures") or [])]
@@ -117,6 +130,7 @@ def read_model_spec(settings: EngineConfig) -> ModelSpec:
         quant_config,
         classes,
         settings.rescaling,
+        config,
     )
 
 

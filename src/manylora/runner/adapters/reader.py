@@ -102,12 +102,13 @@ class Reader:
         attachments, settings = self._prepare(weights) if self._prepare else ({}, None)
         self._check_range(ref, weights)
         packing, layout = self._sites.pack(weights.changes, attachments, settings, self.dtype)
-        if layout.rank > MAX_RANK:
+        rank = max([layout.rank, *(stage.rank for stage in layout.vision.values())])
+        if rank > MAX_RANK:
             raise AdapterError(
                 ErrorText(
                     "Adapter ",
                     Name(ref.name),
-                    f" has a layer of rank {layout.rank:,}, and a step has room for "
+                    f" has a layer of rank {rank:,}, and a step has room for "
                     f"{MAX_RANK:,}. Merge it into the base with PEFT's merge_and_unload, and "
                     "serve that.",
                 )

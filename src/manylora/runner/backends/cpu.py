@@ -1,6 +1,6 @@
 """The CPU backend: each step runs PyTorch operations, and is done when `run` returns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -11,7 +11,8 @@ from manylora.kernels.cpu.sampling import logprob_stats, mask, sample
 from manylora.kernels.interface import Group, Spans
 from manylora.layers import Batch
 from manylora.models.model import Model
-from manylora.runner.backends.interface import RowState, select_rows
+from manylora.models.towers.tower import Tower
+from manylora.runner.backends.interface import RowState, StepImages, TowerBatches, select_rows
 from manylora.scheduler.plan import Limits, Readout
 from manylora.weights.context import Matmul
 
@@ -38,6 +39,11 @@ class CpuBackend:
         self._rows = rows
         self._narrows = limits.readout is Readout.FIRST_TOKEN and self._model_narrows()
 
+    def start_tower(
+        self, tower: Tower, arena: Tensor, run_every_kernel: Callable[[TowerBatches], None]
+    ) -> TowerBatches:
+        return _tower_batch
+
     def free_graphs(self) -> None:
         pass
 
@@ -50,8 +56,11 @@ class CpuBackend:
         token_ids: np.ndarray,
         token_types: np.ndarray | None,
         logit_indices: np.ndarray | None,
+        images: StepImages | None = None,
     ) -> Tensor:
         batch = self._batch(spans, token_ids, token_types, self._narrows)
+        if images:
+            batch = images.add_to(batch)
         if self._narrows:
             return self._model(batch)  # its last layer drops the other tokens
         return select_rows(self._model(batch), logit_indices)
@@ -80,3 +89,9 @@ class CpuBackend:
             first_tokens = torch.from_numpy(spans.bounds[:-1])
             kernels.narrowed = (first_tokens, CpuKernels(spans.firsts, positions[first_tokens]))
         return Batch(self._rows.resolve(ids, rows), positions, types, kernels)
+
+
+def _tower_batch(spans: Spans) -> Batch:
+    positions = torch.from_numpy(spans.positions)
+    zeros = torch.zeros_like(positions)
+    return Batch(zeros, positions, zeros, CpuKernels(spans, positions))

@@ -3,16 +3,18 @@
 One backend is chosen at start-up, and nothing else asks which.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from manylora.kernels.interface import Group, Mix, Spans
+from manylora.layers.batch import Batch, ImageFeatures
 from manylora.models.model import Model
+from manylora.models.towers.tower import Tower
 from manylora.runner.copies import upload
 from manylora.scheduler.plan import Limits, PrefillBudget
 from manylora.weights.context import Matmul
@@ -27,6 +29,20 @@ class RowState:
     def resolve(self, token_ids: Tensor, rows: Tensor) -> Tensor:
         """Fill in the tokens that were still on the device when the step was planned."""
         return torch.where(token_ids < 0, self.last_sampled[rows], token_ids)
+
+
+class StepImages(NamedTuple):
+    """The fields of a `Batch` that only a step with images has."""
+
+    features: ImageFeatures
+    angles: Tensor | None
+
+    def add_to(self, batch: Batch) -> Batch:
+        return batch._replace(images=self.features, angles=self.angles)
+
+
+TowerBatches = Callable[[Spans], Batch]
+"""Makes a vision tower's input, in which each span is whole and nothing is cached."""
 
 
 class Backend(Protocol):
@@ -48,6 +64,11 @@ class Backend(Protocol):
     def start(self, model: Model, rows: RowState, limits: Limits, arena: Tensor) -> None:
         """Get ready to run steps."""
 
+    def start_tower(
+        self, tower: Tower, arena: Tensor, run_every_kernel: Callable[[TowerBatches], None]
+    ) -> TowerBatches:
+        """Get ready to run a vision tower."""
+
     def free_graphs(self) -> None:
         """Let go of any CUDA graphs."""
 
@@ -60,6 +81,7 @@ class Backend(Protocol):
         token_ids: np.ndarray,
         token_types: np.ndarray | None,
         logit_indices: np.ndarray | None,
+        images: StepImages | None = None,
     ) -> Tensor:
         """Launch the model, and return the hidden states of exactly the tokens at `logit_indices`.
 

@@ -6,6 +6,7 @@ from typing import Protocol
 from manylora.kernels.interface import Spans
 from manylora.protocol import Request
 from manylora.runner.adapters.reader import Prepare
+from manylora.runner.backends.interface import StepImages
 from manylora.scheduler.plan import Limits, Plan, Pool, Result
 from manylora.scheduler.sampling import SamplingInputs
 
@@ -30,5 +31,5 @@ class RunnerTask(Protocol):
     def check(self, request: Request) -> None:
         """Raise RequestError if this task cannot serve the request."""
 
-    def forward(self, plan: Plan, spans: Spans) -> Forward:
+    def forward(self, plan: Plan, spans: Spans, images: StepImages | None) -> Forward:
         """Launch the model over a step, without waiting for the device."""

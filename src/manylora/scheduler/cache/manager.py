@@ -14,6 +14,7 @@ from typing import NamedTuple
 from manylora.config.engine import PAGE_TOKENS
 from manylora.scheduler.cache.pages import PageAllocator
 from manylora.scheduler.plan import CacheChanges, Limits, Pool
+from manylora.scheduler.segments import cut_span
 from manylora.scheduler.sequence import Sequence
 
 _SNAPSHOT_PAGES = 4
@@ -290,6 +291,7 @@ class CacheManager:
         stop = sequence.num_tokens
         if pool.slides:
             stop = min(stop, start + min(self._longest_span, _SHORTEST_SPAN))
+            stop = cut_span(sequence.segments, start, stop)
         return math.ceil(stop / PAGE_TOKENS)
 
     def _add_pages(self, allocation: _Allocation, table: int, end: int) -> bool:
@@ -317,7 +319,8 @@ class CacheManager:
         if not is_decoding:
             # `grow` is then due right after the prompt, so that the windows give back what only
             # the prompt needed.
-            sequence.num_allocated = min(sequence.num_allocated, sequence.num_tokens)
+            stop = min(sequence.num_allocated, sequence.num_tokens)
+            sequence.num_allocated = cut_span(sequence.segments, sequence.num_scheduled, stop)
 
     def _add_pages_for_longer_span(self, sequence: Sequence, allocation: _Allocation) -> None:
         """Go beyond the shortest span, but leave half of the free pages to others."""

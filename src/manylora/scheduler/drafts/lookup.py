@@ -27,9 +27,10 @@ class Drafter:
 
     def draft(self, sequence: Sequence, most: int) -> list[int]:
         """Return up to `most` tokens that followed the longest match of the sequence's end."""
-        own = sequence.tokens.tobytes()
-        source = own
-        num_matched, offset = self._longest_match(own, own[:-_TOKEN_BYTES])
+        source = _without_images(sequence)
+        images = sequence.request.images
+        own = source[images[-1].stop * _TOKEN_BYTES :] if images else source
+        num_matched, offset = self._longest_match(own, source[:-_TOKEN_BYTES])
         history = self._histories.get(_owner(sequence))
         if history:
             num_in_history, offset_in_history = self._longest_match(own, history)
@@ -52,7 +53,7 @@ class Drafter:
         if self._settings.method != "suffix":
             return
         start = max(sequence.num_prompt_tokens - self._settings.longest, 0)
-        answer = sequence.tokens[start:].tobytes()
+        answer = _without_images(sequence)[start * _TOKEN_BYTES :]
         owner = _owner(sequence)
         before = self._histories.pop(owner, b"")
         history = (before + answer + _END_OF_ANSWER)[-_MAX_HISTORY_BYTES:]
@@ -80,6 +81,19 @@ class Drafter:
                 low = length + 1
             length = (low + high + 1) // 2
         return best
+
+
+def _without_images(sequence: Sequence) -> bytes:
+    """Return the tokens with their images blanked, so that no match or draft runs into one.
+
+    Every image has the same placeholders, which say nothing about what follows.
+    """
+    tokens = sequence.tokens
+    if sequence.request.images:
+        tokens = tokens[:]
+        for image in sequence.request.images:
+            tokens[image.start : image.stop] = array("I", [_END_TOKEN]) * (image.stop - image.start)
+    return tokens.tobytes()
 
 
 def _owner(sequence: Sequence) -> tuple:

@@ -18,9 +18,9 @@ FLOOR = tl.constexpr(-1e30)
 
 @triton.jit
 def _accumulate(
-    q, row_max, row_sum, acc, keys, values, stride, pages, oldest, start, stop, position, scale,
-    MASKED: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr,
-    SIZE: tl.constexpr, KEYS: tl.constexpr,
+    q, row_max, row_sum, acc, keys, values, stride, pages, oldest, start, stop, position, last_key,
+    scale, MASKED: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr, SIZE: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Online softmax over the keys from start to stop. Unless MASKED, every query sees all of them.
 
@@ -54,9 +54,11 @@ def _accumulate(
             distance = position - n[None, :]
             seen = n[None, :] < stop
             if CAUSAL:
-                seen &= distance >= 0
+                seen &= n[None, :] <= last_key
+            else:
+                distance = tl.abs(distance)
             if WINDOW is not None:
-                seen &= tl.abs(distance) <= WINDOW
+                seen &= distance <= WINDOW
             scores = tl.where(seen, scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1) * gain)
         weights = tl.exp2(scores * gain - new_max[:, None])
@@ -88,7 +90,7 @@ def _finish(target, acc, row_sum, queries, mask, SIZE: tl.constexpr, GATED: tl.c
 @overlap.waits
 @triton.jit
 def prefill(
-    out, qkv, keys, values, page_table, table_width, sinks, scale, tiles, seeds,
+    out, qkv, keys, values, page_table, table_width, sinks, scale, tiles, seeds, last_keys,
     WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     GATED: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr,
@@ -135,19 +137,25 @@ def prefill(
         row_max = tl.load(seeds + (token + tl.arange(0, QUERIES)) * HEADS + head) * LOG2_E
         row_sum += 1
     stop = position + size if CAUSAL else tile.length
+    last_key = position + m
+    if last_keys is not None:  # they are zeros in a step without images
+        last_key = tl.maximum(last_key, tl.load(last_keys + token + m, m < size, 0))
+        stop = tl.max(tl.where(m < size, last_key, 0)) + 1
     if WINDOW is None:
         oldest, start = 0, (position if CAUSAL else tile.length) // KEYS * KEYS
         row_max, row_sum, acc = _accumulate(
             q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, oldest, seen, start,
-            position + m, scale,
+            position + m, last_key, scale,
             False, CAUSAL, WINDOW, SOFT_CAP, SIZE, KEYS,
         )  # fmt: skip
     else:
         oldest = tl.maximum(position - WINDOW, 0)
-        start, stop = oldest // KEYS * KEYS, tl.minimum(stop, position + size + WINDOW)
+        start = oldest // KEYS * KEYS
+        if not CAUSAL:
+            stop = tl.minimum(stop, position + size + WINDOW)
     row_max, row_sum, acc = _accumulate(
         q, row_max, row_sum, acc, own_keys, own_values, STRIDE, pages, oldest, start, stop,
-        position + m, scale,
+        position + m, last_key, scale,
         True, CAUSAL, WINDOW, SOFT_CAP, SIZE, KEYS,
     )  # fmt: skip
     _finish(target + m * HEADS * SIZE + d, acc, row_sum, queries, mask, SIZE, GATED)
@@ -186,8 +194,8 @@ def decode(
     row_max, row_sum, acc = _accumulate(
         tl.load(queries, mask, 0.0), row_max, row_sum, tl.zeros((QUERIES, PADDED), tl.float32),
         keys + kv_head * SIZE,
-        values + kv_head * SIZE, KV_HEADS * SIZE, pages, oldest, start, stop, position, scale,
-        True, False, WINDOW, SOFT_CAP, SIZE, KEYS,
+        values + kv_head * SIZE, KV_HEADS * SIZE, pages, oldest, start, stop, position, position,
+        scale, True, False, WINDOW, SOFT_CAP, SIZE, KEYS,
     )  # fmt: skip
     overlap.admit_next()  # only now, for the reason that `wait_then_admit` gives
     target = out + (token * HEADS + kv_head * GROUP) * SIZE

@@ -5,7 +5,7 @@ graph if one is large enough, and launched eagerly otherwise.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -36,10 +36,12 @@ from manylora.kernels.formats import Dense, QuantizedMatrix
 from manylora.kernels.interface import Group, Mix, SamplingColumn, Spans, Weight
 from manylora.layers import Linear
 from manylora.models.model import FastPath, Model
+from manylora.models.towers.tower import Tower
 from manylora.runner.backends.cuda import graphs
 from manylora.runner.backends.cuda.prefill_budget import measure_prefill_budget
 from manylora.runner.backends.cuda.steps import Steps
-from manylora.runner.backends.interface import RowState, select_rows
+from manylora.runner.backends.cuda.towers import TowerSteps
+from manylora.runner.backends.interface import RowState, StepImages, TowerBatches, select_rows
 from manylora.runner.copies import upload
 from manylora.scheduler.plan import Limits, PrefillBudget, Readout
 from manylora.weights.context import Matmul
@@ -159,6 +161,17 @@ class GpuBackend:
         if not self._eager:
             self._graphs = graphs.capture(self._steps, limits)
 
+    def start_tower(
+        self, tower: Tower, arena: Tensor, run_every_kernel: Callable[[TowerBatches], None]
+    ) -> TowerBatches:
+        steps = TowerSteps(tower, arena)
+        if self.device.type == "cuda":
+            compiler = Compiler(self.device)
+            run_every_kernel(partial(steps.batch, launch=compiler))
+            compiler.wait()
+            run_every_kernel(steps.batch)
+        return steps.batch
+
     def free_graphs(self) -> None:
         self._graphs = {}
 
@@ -218,10 +231,13 @@ class GpuBackend:
         token_ids: np.ndarray,
         token_types: np.ndarray | None,
         logit_indices: np.ndarray | None,
+        images: StepImages | None = None,
     ) -> Tensor:
         num_tokens = len(token_ids)
         geometry = self._steps.geometry
-        graph, work = self._find_graph(spans, num_tokens)
+        graph = work = None
+        if images is None:  # graphs have no input for features, so that text pays nothing for them
+            graph, work = self._find_graph(spans, num_tokens)
         if graph and work:
             capacity = graph.capacity
         else:
@@ -239,7 +255,7 @@ class GpuBackend:
             hidden = graph.hidden
         else:
             buffer = staged.to(self.device, non_blocking=True)
-            hidden = self._steps.run(capacity, buffer, work.cudnn)
+            hidden = self._steps.run(capacity, buffer, work.cudnn, images=images)
 
         if not capacity.narrowed:
             return select_rows(hidden[:num_tokens], logit_indices)

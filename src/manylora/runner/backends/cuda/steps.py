@@ -25,7 +25,7 @@ from manylora.kernels.cuda.workspace import SCRATCH, Workspace
 from manylora.layers import Attention, Batch, Experts, Linear
 from manylora.layers.delta import GatedDelta
 from manylora.models.model import FastPath, Model
-from manylora.runner.backends.interface import RowState
+from manylora.runner.backends.interface import RowState, StepImages
 from manylora.scheduler.plan import Readout
 
 _SPARE_LORA_ITEMS = 1024
@@ -85,9 +85,11 @@ class Steps:
         buffer: Tensor,
         cudnn: Sequence[Prefix] = (),
         launch: Launch = launch,
+        images: StepImages | None = None,
     ) -> Tensor:
         """Launch the model. A narrowed step returns one hidden state for each span."""
-        hidden = self._forward(TritonKernels(self.workspace, capacity, buffer, cudnn, launch))
+        kernels = TritonKernels(self.workspace, capacity, buffer, cudnn, launch)
+        hidden = self._forward(kernels, images)
         if capacity.narrowed and len(hidden) != capacity.narrowed.tokens:
             raise RuntimeError(
                 f"{type(self.model).__name__} calls Batch.narrow in only some steps. Take "
@@ -125,10 +127,13 @@ class Steps:
         num_kept = min(tokens, self.geometry.max_narrowed)
         return replace(capacity, narrowed=self._own_capacity(unfused, num_kept, kind))
 
-    def _forward(self, kernels: TritonKernels) -> Tensor:
+    def _forward(self, kernels: TritonKernels, images: StepImages | None = None) -> Tensor:
         sections = kernels.sections
         token_ids = self._rows.resolve(sections.token_ids, sections.rows)
-        return self.model(Batch(token_ids, sections.positions, sections.token_types, kernels))
+        batch = Batch(token_ids, sections.positions, sections.token_types, kernels)
+        if images:
+            batch = images.add_to(batch)
+        return self.model(batch)
 
     def _model_narrows(self, narrowed_kind: StepKind) -> bool:
         """Offer to narrow an idle step from two tokens to one, and return whether the model did."""

@@ -14,7 +14,7 @@ from manylora.kernels.table import Resident
 from manylora.models import Model
 from manylora.protocol import Logprobs, Request, Sampling
 from manylora.runner.adapters.reader import Prepare
-from manylora.runner.backends.interface import Backend, RowState
+from manylora.runner.backends.interface import Backend, RowState, StepImages
 from manylora.runner.copies import download, upload
 from manylora.runner.state import StateMemory
 from manylora.runner.tasks.generate.logprobs import launch_logprobs
@@ -83,9 +83,9 @@ class GenerateTask:
         if request.params.max_tokens <= request.generated:
             raise RequestError("max_tokens leaves no token to generate; raise it.", "max_tokens")
 
-    def forward(self, plan: Plan, spans: Spans) -> Forward:
+    def forward(self, plan: Plan, spans: Spans, images: StepImages | None) -> Forward:
         self._state.apply(plan.cache)
-        hidden = self._backend.run(spans, plan.token_ids, None, plan.logit_indices)
+        hidden = self._backend.run(spans, plan.token_ids, None, plan.logit_indices, images)
         prompt_logprobs = [
             self._score(hidden, scoring, _adapter_of(scoring, plan, spans))
             for scoring in plan.scorings

@@ -8,7 +8,7 @@ from manylora.kernels.interface import Spans
 from manylora.models import FastPath, Model
 from manylora.protocol import Pooling, Request
 from manylora.runner.adapters.reader import Prepare
-from manylora.runner.backends.interface import Backend
+from manylora.runner.backends.interface import Backend, StepImages
 from manylora.runner.tasks.interface import Forward
 from manylora.runner.tasks.pooling.pooler import Pooler
 from manylora.runner.tasks.pooling.recipes import Recipes
@@ -71,8 +71,9 @@ class PoolingTask:
             cure = f"use 1 to {widest}" if widest else "a classifier takes none"
             raise RequestError(f"dimensions is {dimensions}; {cure}.", "dimensions")
 
-    def forward(self, plan: Plan, spans: Spans) -> Forward:
-        hidden = self._backend.run(spans, plan.token_ids, _token_types(plan), plan.logit_indices)
+    def forward(self, plan: Plan, spans: Spans, images: StepImages | None) -> Forward:
+        token_types = _token_types(plan)
+        hidden = self._backend.run(spans, plan.token_ids, token_types, plan.logit_indices, images)
         heads = self._backend.heads(spans.groups)
         if self._readout is Readout.FIRST_TOKEN:
             spans = spans.firsts

@@ -1,0 +1,36 @@
+"""What an adapter does to a vision tower and its projector."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from manylora.adapters.keys import Placed
+from manylora.weights.sites import Base, Change, Site
+
+
+def without_untrained_tower(base: Base, placed: Placed) -> Base:
+    """Leave the tower out if the adapter has no tensor for it.
+
+    It may have been trained on the class without one, where `q_proj` meant only the decoder's.
+    """
+    if any(base.sites[name].stage != "text" for name in placed.roles):
+        return base
+    sites = {name: site for name, site in base.sites.items() if site.stage == "text"}
+    return replace(base, sites=sites)
+
+
+def vision_digest(changes: Mapping[str, Change], sites: Mapping[str, Site]) -> bytes:
+    """A hash of the changes that affect an image's features, or nothing if there are none."""
+    names = sorted(name for name in changes if sites[name].stage != "text")
+    if not names:
+        return b""
+    digest = hashlib.sha256()
+    for name in names:
+        for field, value in vars(changes[name]).items():
+            if isinstance(value, Tensor):
+                digest.update(f"{name} {field} {value.dtype} {list(value.shape)}".encode())
+                digest.update(value.contiguous().view(torch.uint8).numpy().data)
+    return digest.digest()

@@ -1,0 +1,1 @@
+"""Vision towers and their projectors, which turn images into the embeddings of tokens."""

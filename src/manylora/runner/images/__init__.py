@@ -1,0 +1,1 @@
+"""Running the vision tower for the images of a step, and keeping what it made of them."""

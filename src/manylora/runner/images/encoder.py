@@ -1,0 +1,124 @@
+"""Gives images their features: from the cache of encodings, or else from the tower."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from manylora.kernels.table import Layout, Resident, StageChanges
+from manylora.models.towers.tower import Tower
+from manylora.protocol import PromptImage
+from manylora.runner.backends.interface import Backend, TowerBatches
+from manylora.runner.images.budgets import ImageBudgets
+from manylora.runner.images.call import DeviceCall
+from manylora.weights.context import LoadContext
+
+
+class EncodingKey(NamedTuple):
+    identity: bytes
+    owner: tuple[str, str]
+    vision_digest: bytes
+    """Empty for the base model, and for every adapter that leaves the tower alone."""
+
+
+class WantedImage(NamedTuple):
+    image: PromptImage
+    owner: tuple[str, str]
+    adapter: Resident | None
+
+    @property
+    def key(self) -> EncodingKey:
+        digest = self.adapter.layout.vision_digest if self.adapter else b""
+        return EncodingKey(self.image.identity, self.owner, digest)
+
+
+class Encoder:
+    """Under tensor parallelism, every rank is asked the same, and so makes the same calls."""
+
+    def __init__(
+        self, tower: Tower, budgets: ImageBudgets, backend: Backend, context: LoadContext
+    ) -> None:
+        self.num_encoded = 0
+        """How many images the tower has run over."""
+        self._tower = tower
+        self._budgets = budgets
+        self._backend = backend
+        self._context = context
+        self._cache: OrderedDict[EncodingKey, Tensor] = OrderedDict()
+        self._cached_bytes = 0
+
+    def start(self, arena: Tensor) -> None:
+        """Get ready to run, with every kernel that an adapter may need compiled."""
+        arrays = self._tower.blank_image()
+        ranges = ((0, self._tower.count_features(arrays)),)
+        image = PromptImage(identity=b"", ranges=ranges, arrays=arrays)
+        adapters = [None, _empty_adapter(arena, extras=False), _empty_adapter(arena, extras=True)]
+
+        def run_every_kernel(batches: TowerBatches) -> None:
+            for adapter in adapters:
+                self._tower(DeviceCall([image], [adapter], batches, self._context))
+
+        self._batches = self._backend.start_tower(self._tower, arena, run_every_kernel)
+
+    def encode(self, wanted: Sequence[WantedImage]) -> Iterator[tuple[int, Tensor]]:
+        """Yield the index and the features of each image, in any order.
+
+        Only the cache holds on to features, so the caller should copy each before the next.
+        """
+        missing: dict[EncodingKey, list[int]] = {}
+        for index, each in enumerate(wanted):
+            key = each.key
+            if key in self._cache:
+                self._cache.move_to_end(key)
+                yield index, self._cache[key]
+            else:
+                missing.setdefault(key, []).append(index)
+
+        for group in self._calls([wanted[indices[0]] for indices in missing.values()]):
+            images = [each.image for each in group]
+            adapters = [each.adapter for each in group]
+            encoded = self._tower(DeviceCall(images, adapters, self._batches, self._context))
+            self.num_encoded += len(group)
+            sizes = [image.num_features for image in images]
+            for each, features in zip(group, encoded.split(sizes), strict=True):
+                self._keep(each.key, features)
+                for index in missing[each.key]:
+                    yield index, features
+
+    def _calls(self, wanted: Sequence[WantedImage]) -> Iterator[list[WantedImage]]:
+        """Divide the images among as few calls of the tower as its memory allows."""
+        group: list[WantedImage] = []
+        num_features = 0
+        for each in wanted:
+            if group and num_features + each.image.num_features > self._budgets.call_features:
+                yield group
+                group = []
+                num_features = 0
+            group.append(each)
+            num_features += each.image.num_features
+        if group:
+            yield group
+
+    def _keep(self, key: EncodingKey, features: Tensor) -> None:
+        self._cached_bytes += features.nbytes
+        while self._cache and self._cached_bytes > self._budgets.cache_bytes:
+            _, oldest = self._cache.popitem(last=False)
+            self._cached_bytes -= oldest.nbytes
+        self._cache[key] = features.clone()  # a view would keep the whole call's features alive
+
+
+def _empty_adapter(arena: Tensor, extras: bool) -> Resident:
+    """An adapter that claims to change the tower, and whose table is the arena's empty one."""
+    changes = StageChanges(rank=1, extras=extras)
+    layout = Layout(
+        table=np.zeros(0),
+        key=b"",
+        rank=0,
+        extras=False,
+        attachments={},
+        settings=None,
+        vision={"tower": changes, "projector": changes},
+    )
+    return Resident(arena, 0, layout)

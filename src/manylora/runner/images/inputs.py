@@ -1,0 +1,147 @@
+"""What images add to a step's input: their features, their positions and their mask."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from manylora.errors import RequestError
+from manylora.kernels.interface import Spans
+from manylora.layers import Attention
+from manylora.layers.batch import ImageFeatures
+from manylora.models.towers.tower import Tower
+from manylora.protocol import ImageSupport, PromptImage, Request
+from manylora.runner.backends.interface import StepImages
+from manylora.runner.copies import upload
+from manylora.runner.images.encoder import Encoder, WantedImage
+from manylora.scheduler.plan import ImageRules, Plan, PlannedImage
+from manylora.weights.context import LoadContext
+
+
+class _Placement(NamedTuple):
+    """Where the part of an image that a step computes lies in the flat batch."""
+
+    wanted: WantedImage
+    tokens: np.ndarray
+    features: slice
+    """Which of the image's features those tokens take."""
+    later_tokens: slice
+    """The sequence's tokens in this step that come after the image."""
+
+
+class ImageInputs:
+    def __init__(
+        self,
+        tower: Tower,
+        decoder: nn.Module,
+        encoder: Encoder,
+        rules: ImageRules,
+        support: ImageSupport,
+        context: LoadContext,
+    ) -> None:
+        self.encoder = encoder
+        self._tower = tower
+        self._rules = rules
+        self._support = support
+        self._context = context
+        if rules.grid_merge:
+            attention = next(layer for layer in decoder.modules() if isinstance(layer, Attention))
+            assert attention.weights.rotary is not None
+            self._rotary = attention.weights.rotary
+            self._axes = upload(tower.rotary_axes(self._rotary.shape[2]), context.device)
+
+    def check(self, request: Request) -> None:
+        """Raise RequestError unless the images fit the tower, its memory and the prompt."""
+        end = 0
+        for image in request.images:
+            count = self._tower.count_features(image.arrays)
+            if count > self._support.max_tokens:
+                raise RequestError(
+                    f"An image has {count:,} tokens, and the engine has room for "
+                    f"{self._support.max_tokens:,}. Shrink it, or raise --max-image-tokens."
+                )
+            bounds = np.ravel(image.ranges)
+            is_one_run = self._rules.two_way or self._rules.grid_merge
+            if count != image.num_features or (is_one_run and len(image.ranges) > 1):
+                raise RequestError(
+                    f"An image has {count:,} features, which its {image.num_features:,} "
+                    "placeholders in the prompt do not match."
+                )
+            in_prompt = image.stop <= len(request.token_ids) - request.generated
+            if image.start < end or (np.diff(bounds) < 0).any() or not in_prompt:
+                raise RequestError("The images' placeholders must lie in the prompt, in order.")
+            end = image.stop
+
+    def prepare(self, plan: Plan, spans: Spans) -> tuple[Spans, StepImages | None]:
+        """Launch the tower if need be. Return the spans as images change them, and the rest."""
+        if self._rules.grid_merge:
+            shifts = [plan.rotary_shifts.get(row, 0) for row in plan.rows.tolist()]
+            spans = replace(spans, rotary_shifts=np.array(shifts))
+        placements = [_place(planned, spans) for planned in plan.images]
+        # A span may hold only the text between two tiles of an image.
+        placements = [placement for placement in placements if len(placement.tokens)]
+        if not placements:
+            return spans, None
+
+        features = self._features(placements)
+        angles = None
+        if self._rules.grid_merge:
+            angles = self._angles(placements, spans)
+            spans = spans.rotated_by_token()
+        if self._rules.two_way:
+            last_keys = spans.positions.copy()
+            for placement in placements:
+                last_keys[placement.tokens] = last_keys[placement.tokens[-1]]
+            spans = replace(spans, last_keys=last_keys)
+        return spans, StepImages(features, angles)
+
+    def _features(self, placements: list[_Placement]) -> ImageFeatures:
+        tower = self._tower
+        device = self._context.device
+        indices = np.concatenate([placement.tokens for placement in placements])
+        shape = (len(indices), tower.depth * tower.width)
+        values = torch.empty(shape, dtype=self._context.dtype, device=device)
+        targets = values.split([len(placement.tokens) for placement in placements])
+        for index, features in self.encoder.encode([each.wanted for each in placements]):
+            targets[index].copy_(features[placements[index].features])
+        return ImageFeatures(upload(indices, device), values.unflatten(1, (tower.depth, -1)))
+
+    def _angles(self, placements: list[_Placement], spans: Spans) -> Tensor:
+        """Return the step's rotary table under M-RoPE, which gives tokens a time, row and column.
+
+        They are equal for text. In an image, all three count from the image's first position.
+        """
+        positions = np.repeat(spans.rotary_positions[:, None], 3, axis=1)
+        for placement in placements:
+            image = placement.wanted.image
+            _, columns = self._rules.grid(image)
+            cells = np.arange(image.num_features)[placement.features]
+            first = positions[placement.tokens[0], 0] - cells[0]
+            offsets = np.column_stack([np.zeros_like(cells), cells // columns, cells % columns])
+            positions[placement.tokens] = first + offsets
+            positions[placement.later_tokens] += self._rules.rotary_shift(image)
+        by_pair = upload(positions, self._context.device).index_select(1, self._axes)
+        return self._rotary.gather(0, by_pair[:, None].expand(-1, 2, -1))
+
+
+def _place(planned: PlannedImage, spans: Spans) -> _Placement:
+    own_spans = np.flatnonzero(spans.rows == planned.row)  # draft tokens are spans of their own
+    span = own_spans[0]
+    start = int(spans.starts[span])
+    offset = int(spans.bounds[span]) - start  # from a position to its token of the flat batch
+    end = int(spans.bounds[own_spans[-1] + 1])
+    positions = _feature_positions(planned.image)
+    features = slice(*np.searchsorted(positions, [start, end - offset]).tolist())
+    adapter = next(group.adapter for group in spans.groups if span < group.stop)
+    return _Placement(
+        wanted=WantedImage(planned.image, planned.owner, adapter),
+        tokens=positions[features] + offset,
+        features=features,
+        later_tokens=slice(planned.image.stop + offset, end),
+    )
+
+
+def _feature_positions(image: PromptImage) -> np.ndarray:
+    return np.concatenate([np.arange(start, stop) for start, stop in image.ranges])
