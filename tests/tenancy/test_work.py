@@ -10,7 +10,6 @@ import time
 from itertools import accumulate
 
 import httpx
-import llguidance
 import pytest
 from starlette.responses import Response
 
@@ -30,6 +29,7 @@ from manylora.server.metrics.engine import Metrics
 from manylora.server.routes import generation
 from manylora.server.service import RESERVED_SEQUENCES, Service
 from manylora.tenancy.caller import OPERATOR, Caller
+from manylora.text.parser_process import ParserProcess
 from manylora.text.tokenizer import Tokenizer
 from tests.support.replicas import eventually
 
@@ -185,21 +185,17 @@ async def test_generated_logprobs_have_a_limit_too(post, monkeypatch):
 async def test_a_grammar_is_compiled_once_and_not_at_all_for_a_client_that_left(
     post, engine, monkeypatch
 ):
-    compiled, real, go_on = [], llguidance.LLMatcher, threading.Event()
+    compiled = set()
+    go_on = threading.Event()
+    prepare = ParserProcess.prepare
 
-    class Counted:
-        validate_grammar, grammar_from_json_schema = (
-            real.validate_grammar,
-            real.grammar_from_json_schema,
-        )
+    def counted(process, template, source, parser):
+        compiled.add(template)
+        if "slow" in source:
+            go_on.wait(120)
+        return prepare(process, template, source, parser)
 
-        def __new__(cls, tokenizer, source, **options):
-            compiled.append(source)
-            if "slow" in source:
-                go_on.wait(120)
-            return real(tokenizer, source, **options)
-
-    monkeypatch.setattr(llguidance, "LLMatcher", Counted)
+    monkeypatch.setattr(ParserProcess, "prepare", counted)
     values = [f"v{number}" for number in range(2000)]
     answer = await post(prompt="Hi", n=64, guided_json={"enum": values})
     assert {json.loads(choice["text"]) for choice in answer.json()["choices"]} <= set(values)

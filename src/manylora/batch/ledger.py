@@ -140,14 +140,16 @@ class Ledger:
     def publish(self) -> None:
         """A kill at any point leaves the journal, the whole output, or both."""
         draft = self._output.with_name(f".{self._output.name}.draft")
-        with open(draft, "wb") as file:
-            for start, size in self._index.execute(
-                "SELECT start, size FROM results ORDER BY number"
-            ):
-                file.write(os.pread(self._journal.fileno(), size, start))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._output)
+        places = self._index.execute("SELECT start, size FROM results ORDER BY number")
+        try:
+            with open(draft, "wb") as file:
+                for start, size in places:
+                    file.write(os.pread(self._journal.fileno(), size, start))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self._output)
+        finally:
+            draft.unlink(missing_ok=True)  # on a full disk, it would keep all the room
         self.journal_path.unlink()
 
     def _scan(self) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import logging
+import sqlite3
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -43,6 +44,11 @@ def main(argv: Sequence[str]) -> int:
             ledger.publish()
     except OSError as error:
         raise SourceError(f"{error}. Mend that and run the same command, which resumes.") from None
+    except sqlite3.OperationalError as error:
+        raise SourceError(
+            f"The index of the input's lines cannot be kept in a temporary file: {error}. Make "
+            "room there, or set TMPDIR, and run the same command, which resumes."
+        ) from None
     print(
         f"Wrote {ledger.total:,} results to {args.output_file}; {ledger.failed:,} are errors.",
         file=sys.stderr,

@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -179,12 +179,14 @@ class Frontend:
             raise RequestError(f"mode is {mode!r:.50}; use abort, wait or keep.", "mode")
         self._attach()
         self._pause.begin()
-        if mode == "keep":
-            return
-        jobs = list(self._jobs)
         if mode == "abort":
-            for job in jobs:
-                job.abort()
+            self._abort_all()
+        await self._pause.wait_for_preparing()
+        if mode == "keep" or not self._pause.is_on:
+            return
+        if mode == "abort":
+            self._abort_all()
+        jobs = list(self._jobs)
         await self.wait_until(lambda: all(job.done for job in jobs))
         if clear_cache:
             await self.reset_prefix_cache()
@@ -228,23 +230,20 @@ class Frontend:
         the end of a pause, and so gets the version that was loaded during it. Requests with
         one `session` stay on one target of an alias.
         """
-        self._attach()
-        if runs:
-            await self._pause.wait()
-        base = self.base if runs and caller is OPERATOR else self._base_handle(caller, runs)
         if not name or name in self._base_names:
-            return base
-        return base.with_adapter(await self.catalog.acquire(name))
+            return await self._open_model(caller, None, runs)
+        return await self._open_model(caller, lambda: self.catalog.acquire(name), runs)
 
     async def open(self, request: LoRARequest | None, *, runs: bool = True) -> ModelHandle:
         """Like `resolve`, for the version that lies at a request's path now."""
         if request is not None and not isinstance(request, LoRARequest):
             message = f"lora_request must be a LoRARequest, not {type(request).__name__}."
             raise RequestError(message, "lora_request")
-        base = await self.resolve(None, OPERATOR, runs=runs)
         if request is None:
-            return base
-        return base.with_adapter(await self._acquire_version(request), request)
+            return await self._open_model(OPERATOR, None, runs)
+        return await self._open_model(
+            OPERATOR, lambda: self._acquire_version(request), runs, request
+        )
 
     async def submit(
         self,
@@ -272,7 +271,9 @@ class Frontend:
     ) -> Job:
         """Like `submit`, for prompts that each have their own model and parameters."""
         engine_params = await check_requests(requests)
-        await self._pause.wait()
+        models = {request.model for request in requests}
+        if not any(map(self._pause.is_preparing, models)):
+            await self._pause.wait()
         job = Job(
             self._client,
             requests,
@@ -284,6 +285,8 @@ class Frontend:
         )
         if requests:
             self._jobs.add(job)
+        for model in models:
+            self._pause.stop_preparing(model)
         if self.args.enable_log_requests:
             for request in requests:
                 self._log_request(request_id, request)
@@ -324,6 +327,33 @@ class Frontend:
         pairs = EmbeddedPairs(*await model.shorten(queries, documents, options))
         embeddings = await pool(await model.tokenize(pairs.texts, options))
         return pairs.scores(embeddings, model.text.sentences.similarity)
+
+    async def _open_model(
+        self,
+        caller: Caller,
+        acquire: Callable[[], Awaitable[Version[TextProfile]]] | None,
+        runs: bool,
+        request: LoRARequest | None = None,
+    ) -> ModelHandle:
+        """Return a handle on the version that `acquire` gives, or without it on the base."""
+        self._attach()
+        while True:
+            if runs:
+                await self._pause.wait()
+            pauses_before = self._pause.count
+            model = self._base_handle(caller, runs)
+            if acquire:
+                model = model.with_adapter(await acquire(), request)
+            if not runs:
+                return model
+            if self._pause.count == pauses_before:
+                self._pause.start_preparing(model)
+                return model
+            model.release()  # a pause began during the load, so the name may have moved on
+
+    def _abort_all(self) -> None:
+        for job in list(self._jobs):
+            job.abort()
 
     def _attach(self) -> None:
         self._client.attach()

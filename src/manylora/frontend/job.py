@@ -305,7 +305,7 @@ class Job:
 
 def _for_choice(sampling: Sampling, choice: int) -> Sampling:
     """Each later choice has a seed of its own, and leaves the prompt's logprobs to the first."""
-    if choice == 0:
+    if choice == 0 or (sampling.seed is None and sampling.prompt_logprobs is None):
         return sampling
     seed = None if sampling.seed is None else (sampling.seed + choice) % 2**63
     return replace(sampling, seed=seed, prompt_logprobs=None)

@@ -49,6 +49,7 @@ class ModelHandle:
         self.caller = caller
         self.version = version
         self.lora_request = lora_request
+        self.on_release: Callable[[ModelHandle], None] | None = None
         self._is_held = version is not None
 
         self.adapter = version.adapter if version else None
@@ -89,6 +90,8 @@ class ModelHandle:
         self.release()
 
     def release(self) -> None:
+        if self.on_release:
+            self.on_release(self)
         if self.version and self._is_held:
             self._is_held = False
             self.version.release()
