@@ -158,6 +158,9 @@ def _differences(before: ImageProcessor, after: ImageProcessor) -> Settings:
 
 
 def _convert(settings: Settings, kind: type[ImageProcessor]) -> ImageProcessor:
+    for name in ("image_mean", "image_std"):
+        if isinstance(settings.get(name), int | float):
+            settings = settings | {name: [settings[name]] * 3}
     try:
         return msgspec.convert(settings, kind, strict=False)
     except msgspec.ValidationError as error:

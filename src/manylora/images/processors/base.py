@@ -20,8 +20,9 @@ Small = Annotated[int, msgspec.Meta(ge=1, le=64)]
 Resample = Annotated[int, msgspec.Meta(ge=0, le=5)]
 _Level = Annotated[float, msgspec.Meta(ge=-1e3, le=1e3)]
 _Factor = Annotated[float, msgspec.Meta(ge=1e-6, le=1e3)]
-Mean = _Level | tuple[_Level, _Level, _Level]
-Deviation = _Factor | tuple[_Factor, _Factor, _Factor]
+# A union of these with one number, which files may give, crashes msgspec 0.23.
+Mean = tuple[_Level, _Level, _Level]
+Deviation = tuple[_Factor, _Factor, _Factor]
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
