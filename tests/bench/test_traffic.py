@@ -138,7 +138,9 @@ def test_every_workload_runs_on_a_real_server(tmp_path, capsys, monkeypatch):
     assert len(results) == 2 * len(NAMED) - 1
     assert results["rollouts", "adapters"]["output_tokens"] == 8 * 256 // 32
     assert results["agents", "no adapter"]["output_tokens"] == 4 * 2
-    # The second run finds its files.
+    assert main(["bench", "traffic", "burst", "--tenants", *flags]) == 0
+    assert json.loads(output.read_text())["tenants"]
+    # A later run finds its files.
     monkeypatch.setattr("manylora.bench.served_files.open_subject", None)
     assert (
         main(["bench", "traffic", "cold", *flags, "--engine-args", '{"kv_cache_memory_bytes": 1}'])

@@ -144,10 +144,12 @@ class Client:
             {name: value for name, value in fields.items() if value is not None}
         ).encode()
 
-    async def stream(self, model: str, body: bytes, arrival: float) -> Timing:
+    async def stream(self, model: str, body: bytes, arrival: float, key: str = "") -> Timing:
         timing = Timing(model, arrival, time.perf_counter())
         url = f"{self._root}/{'chat/' * self._chat}completions"
         headers = {"content-type": "application/json"}
+        if key:
+            headers["authorization"] = f"Bearer {key}"
         try:
             async with self._http.post(
                 url, data=body, headers=headers, allow_redirects=False

@@ -37,6 +37,7 @@ class TrafficOptions:
     dtype: str = "auto"
     baseline: bool = True
     shrink: int = 1
+    tenants: bool = False
     engine_settings: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -63,6 +64,7 @@ def run(options: TrafficOptions, recorder: Recorder) -> None:
         dtype=files.dtype,
         card=files.card,
         shrink=options.shrink,
+        tenants=options.tenants,
         results=[],
     )
 
@@ -70,7 +72,12 @@ def run(options: TrafficOptions, recorder: Recorder) -> None:
         began = time.perf_counter()
         max_length = min(files.max_length, _CONTEXT)
         async with served.start(
-            options.system, files, max_length, options.scratch, options.engine_settings
+            options.system,
+            files,
+            max_length,
+            options.scratch,
+            options.engine_settings,
+            options.tenants,
         ) as send:
             seconds = time.perf_counter() - began
             recorder.update(start_seconds=seconds)

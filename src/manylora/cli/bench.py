@@ -378,6 +378,7 @@ def _add_traffic(modes: argparse._SubParsersAction) -> None:
         metavar="N",
         help="so many times fewer requests and tokens, for a trial",
     )
+    add("--tenants", action="store_true", help="give each of the 48 adapters a tenant of its own")
     _add_output(parser, "bench-traffic.json")
 
 
@@ -391,6 +392,8 @@ def _run_traffic(args: argparse.Namespace, argv: Sequence[str]) -> int:
     settings = _engine_settings(args)
     if args.system == OURS:
         EngineArgs("any", **settings).resolved()
+    elif args.tenants:
+        raise ConfigError(f"{args.system} has no tenants; leave out --tenants or --system.")
     recorder = Recorder(new_record("traffic", argv), args.output)
     with _scratch(args) as scratch:
         options = traffic.TrafficOptions(
@@ -402,6 +405,7 @@ def _run_traffic(args: argparse.Namespace, argv: Sequence[str]) -> int:
             dtype=args.dtype,
             baseline=not args.no_baseline,
             shrink=args.shrink,
+            tenants=args.tenants,
             engine_settings=settings,
         )
         traffic.run(options, recorder)

@@ -32,7 +32,12 @@ Send = Callable[[str, list[int], Mapping[str, Any], float], Awaitable[Timing]]
 
 
 def start(
-    system: str, files: Files, max_length: int, scratch: Path, changes: Mapping[str, Any]
+    system: str,
+    files: Files,
+    max_length: int,
+    scratch: Path,
+    changes: Mapping[str, Any],
+    tenants: bool,
 ) -> contextlib.AbstractAsyncContextManager[Send]:
     settings: dict[str, Any] = {
         "model": files.model,
@@ -47,6 +52,8 @@ def start(
         settings |= {"device": files.device, "adapter_source": files.adapter_root}
         if files.device != "cpu":
             settings["adapter_memory"] = (files.adapter_bytes // _GIB + 2) * _GIB
+        if tenants:
+            settings["tenants"] = _write_tenants(scratch)
         return _server(settings | dict(changes), scratch)
     # With a KV cache of a fixed size, the share only has to pass vLLM's check for free memory.
     settings |= {
@@ -64,6 +71,15 @@ def start(
     return _vllm(settings | dict(changes), files.adapter_root)
 
 
+def _write_tenants(scratch: Path) -> str:
+    """Give each model a tenant of its own, whose key is the model's name."""
+    tenants = {each.name: {"keys": each.name, "adapters": each.name} for each in ADAPTERS}
+    tenants[BASE_NAME] = {"keys": BASE_NAME}
+    path = scratch / f"tenants-{os.getpid()}.yaml"
+    path.write_text(json.dumps(tenants))
+    return str(path)
+
+
 @contextlib.asynccontextmanager
 async def _server(settings: Mapping[str, Any], scratch: Path) -> AsyncIterator[Send]:
     config = scratch / f"server-{os.getpid()}.yaml"
@@ -73,6 +89,7 @@ async def _server(settings: Mapping[str, Any], scratch: Path) -> AsyncIterator[S
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
             timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS),
+            headers={"authorization": f"Bearer {BASE_NAME}"},
         ) as http:
             client = Client(http, server.url, chat=False, extra_body={})
             await client.models()
@@ -87,7 +104,7 @@ async def _server(settings: Mapping[str, Any], scratch: Path) -> AsyncIterator[S
                     "return_token_ids": True,
                     **fields,
                 }
-                timing = await client.stream(model, json.dumps(body).encode(), due)
+                timing = await client.stream(model, json.dumps(body).encode(), due, key=model)
                 if timing.error:
                     server.check_alive()
                 return timing

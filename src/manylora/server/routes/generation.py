@@ -14,6 +14,7 @@ from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import CompletionOutput, Logprob, RequestOutput
 from manylora.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from manylora.http.errors import body_for
+from manylora.server.routes.large import LargeJsonResponse
 from manylora.server.routes.route import identity_of, json_response
 from manylora.server.routes.schemas import (
     MAX_ALLOWED_TOKENS,
@@ -167,13 +168,10 @@ class ResponseWriter(ABC):
             return EventStream(job, self)
         with job:
             outputs: list[Any] = await job.results()
-
-        def write() -> Response:
-            return json_response(self.whole(outputs), identity_of(outputs[0]))
-
+        identity = identity_of(outputs[0])
         if self._is_large(outputs):
-            return await self._model.run(write)
-        return write()
+            return await self._model.run(lambda: LargeJsonResponse(self.whole(outputs), identity))
+        return json_response(self.whole(outputs), identity)
 
     async def events(self, outputs: list[RequestOutput]) -> bytes:
         chunks = self.chunks(outputs)

@@ -18,6 +18,7 @@ from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import PoolingRequestOutput
 from manylora.frontend.params import PoolingParams
 from manylora.server.routes.inputs import tokenize_either, tokenize_options
+from manylora.server.routes.large import LargeJsonResponse
 from manylora.server.routes.route import identity_of, json_response, resolve_model
 from manylora.server.routes.schemas import (
     ClassifyRequest,
@@ -52,7 +53,7 @@ async def embed(body: EmbeddingRequest, request: Request, caller: CallerOf) -> R
         data = [{"object": "embedding", "embedding": msgspec.Raw(vector)} for vector in vectors]
         return _listing(request, request_id, outputs, data)
 
-    if len(outputs) * outputs[0].outputs.data.size > _INLINE_NUMBERS:
+    if _is_large(outputs):
         base = await service_of(request).engine.resolve(None, caller, runs=False)
         return await base.run(write)
     return write()
@@ -237,4 +238,9 @@ def _response(
         "system_fingerprint": identity_of(outputs[0]),
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
-    return json_response(head | content, identity_of(outputs[0]))
+    write = LargeJsonResponse if _is_large(outputs) else json_response
+    return write(head | content, identity_of(outputs[0]))
+
+
+def _is_large(outputs: Sequence[PoolingRequestOutput]) -> bool:
+    return len(outputs) * outputs[0].outputs.data.size > _INLINE_NUMBERS
