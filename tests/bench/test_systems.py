@@ -12,17 +12,17 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from manylora import LLM
 from manylora.bench.limits import Rates
-from manylora.bench.measure import time_batch, time_gaps
+from manylora.bench.measure import time_batch, time_gaps, time_image_gaps
 from manylora.bench.plan import plan_sessions
 from manylora.bench.subject import open_subject, write_adapters
-from manylora.bench.suites.offline import CPU_WORKLOADS, GPU_WORKLOADS
+from manylora.bench.suites.offline import WORKLOADS as ALL_WORKLOADS
 from manylora.bench.systems import start_system
 from manylora.bench.systems.engines import lora_request
 from manylora.bench.workloads import AdapterId
 from tests.support.encoders import save_bert
 from tests.support.tiny import reference_model
 
-WORKLOADS = {workload.name: workload for workload in (*GPU_WORKLOADS, *CPU_WORKLOADS)}
+WORKLOADS = {workload.name: workload for workload in ALL_WORKLOADS}
 RATES = Rates(1e10, 1e11)
 
 
@@ -35,7 +35,9 @@ def reranker(tmp_path_factory):
 def running(name, model, scratch, peers=(), limits=(4, 24, 3)):
     """The last system that the workload needs, and a stand-in for its worker."""
     workload = replace(WORKLOADS[name].limited(*limits), model=str(model))
-    subject = open_subject(workload.model, scratch, "cpu", "auto")
+    if workload.image:
+        workload = replace(workload, image=(256, 256))
+    subject = open_subject(workload.model, scratch, "cpu", "auto", images=bool(workload.image))
     write_adapters(subject, workload.batch.loaded)
     plan = plan_sessions(
         [workload], {workload.model: subject}, peers, baseline=True, peer_baseline=True, settings={}
@@ -143,3 +145,22 @@ def test_gaps_are_taken_with_and_without_loads(tmp_path):
     for gaps in figures["gap_ms"], figures["loading_gap_ms"]:
         assert 0 < gaps["p50"] <= gaps["p99"] <= gaps["max"]
         assert 0 < gaps["count"] <= 2 * 99
+
+
+def test_every_request_has_a_new_image_and_its_adapter_is_on_the_tower(tmp_path):
+    with running("images", "tiny-vision", tmp_path, limits=(2, 70, 2)) as (system, worker):
+        batch = worker.session.cases[-1].batch
+        prompts = system.engine_prompts(batch) + system.engine_prompts(batch)
+        outputs = system._llm.generate(prompts[:1], use_tqdm=False)
+        assert time_batch(worker, batch, RATES, 1, True)["tokens_per_second"] > 0
+    assert len(outputs[0].prompt_token_ids) == 70
+    assert len({prompt["multi_modal_data"]["image"].tobytes() for prompt in prompts}) == 4
+    assert sum("visual" in name for name in system.subject.targets) == 4 + 2
+
+
+@pytest.mark.slow
+def test_gaps_are_taken_from_each_streams_first_token_when_images_arrive(tmp_path):
+    with running("image-gaps", "tiny-vision", tmp_path, limits=(2, 70, 20)) as (_, worker):
+        gaps = time_image_gaps(worker, worker.session.cases[-1].batch, 1)["gap_ms"]
+    assert 0 < gaps["p50"] <= gaps["max"]
+    assert 0 < gaps["count"] <= 2 * 19

@@ -116,6 +116,7 @@ WINDOWED = {
     "layer_types": ["sliding_attention", "full_attention"],
     "sliding_window": 64,
 }
+TOWER = {"hidden_size": 4 * 72, "intermediate_size": 528}
 MODELS = {
     "fp8": (LLAMA, {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
     "awq-float16": (LLAMA, quantized("awq", group_size=32) | {"dtype": "float16"}),
@@ -135,6 +136,25 @@ MODELS = {
     "gemma4-fp8": (
         shape("gemma4_text", "Gemma4ForCausalLM", 256, **WINDOWED, vocab_size_per_layer_input=512),
         {"quantization": "fp8"},
+    ),
+    "gemma3-tower": (
+        {
+            "model_type": "gemma3",
+            "architectures": ["Gemma3ForConditionalGeneration"],
+            "text_config": shape("gemma3_text", "Gemma3ForCausalLM", 256, **WINDOWED),
+            "vision_config": TOWER | {"num_hidden_layers": 1, "num_attention_heads": 4},
+            "mm_tokens_per_image": 49,
+        },
+        {},
+    ),
+    "qwen3-vl-tower": (
+        {
+            "model_type": "qwen3_vl",
+            "architectures": ["Qwen3VLForConditionalGeneration"],
+            "text_config": shape("qwen3_vl_text", "Qwen3ForCausalLM"),
+            "vision_config": TOWER | {"depth": 1, "num_heads": 4, "out_hidden_size": 512},
+        },
+        {},
     ),
     "nvfp4": (
         shape("qwen3_moe", "Qwen3MoeForCausalLM", **EXPERTS),

@@ -10,6 +10,7 @@ import argparse
 import itertools
 import json
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import torch
@@ -21,6 +22,7 @@ from manylora.kernels.cuda import workspace
 from manylora.kernels.cuda.launch import variant_of
 from manylora.kernels.cuda.work import LoraMode, StepKind
 from manylora.models import FastPath
+from manylora.runner.backends.cuda.towers import TowerSteps
 from manylora.runner.runner import Runner
 from manylora.weights.sharding import Ranks
 
@@ -110,6 +112,10 @@ def compile_model(folder, compiler, **settings):
     ):
         runner = Runner(config, Ranks(), lambda _: None)
         runner.backend._launch_every_kernel(compiler)
+        if runner.images:
+            steps = TowerSteps(runner._tower, runner.arena.tensor)
+            batches = partial(steps.batch, launch=compiler)
+            runner.images.encoder.run_every_kernel(runner.arena.tensor, batches)
         if isinstance(compiler, Variants):
             compiler.check(runner.backend._steps)
         runner.close()

@@ -204,7 +204,9 @@ def _bars(
         label, color = _SYSTEMS[system]
         if measure == "gap_ms":
             bars.append((f"{case}, normally", result[measure]["p99"], color, True))
-            bars.append((f"{case}, while loading", result["loading_gap_ms"]["p99"], color, False))
+            if "loading_gap_ms" in result:
+                loading = result["loading_gap_ms"]["p99"]
+                bars.append((f"{case}, while loading", loading, color, False))
         else:
             bars.append((label + _CASES[case], result[measure], color, case in (BASE, ONE)))
     return measure, bars

@@ -86,6 +86,8 @@ def least_seconds(subject: Subject, batch: RequestBatch, rates: Rates) -> tuple[
             n * flops + _mixing(subject, n, batch)
             for n, flops in zip(lengths, per_token, strict=True)
         )
+        if batch.image and subject.vision:
+            arithmetic += len(lengths) * subject.vision.operations(batch.image)
         prefill += max(
             prompts / rates.read_bytes_per_second, (arithmetic + head) / rates.matrix_flops
         )

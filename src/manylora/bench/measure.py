@@ -88,10 +88,23 @@ def time_gaps(worker: SystemProcess, batch: RequestBatch, repeats: int) -> Recor
             raise SystemFailedError(
                 "The streams were never all running at once. Allow more output tokens."
             )
-        figures[name] = {
-            "p50": np.median(gaps),
-            "p99": np.percentile(gaps, 99),
-            "max": gaps.max(),
-            "count": len(gaps),
-        }
+        figures[name] = _gap_figures(gaps)
     return figures
+
+
+def time_image_gaps(worker: SystemProcess, batch: RequestBatch, repeats: int) -> Record:
+    """Every gap counts: the first streams run while the images of later ones are taken in."""
+    worker.call("all_gaps", _shortened(batch))
+    gaps = np.concatenate([worker.call("all_gaps", batch) for _ in range(repeats)])
+    if not len(gaps):
+        raise SystemFailedError("No stream had two tokens. Allow more output tokens.")
+    return {"gap_ms": _gap_figures(1000 * gaps)}
+
+
+def _gap_figures(gaps: np.ndarray) -> Record:
+    return {
+        "p50": np.median(gaps),
+        "p99": np.percentile(gaps, 99),
+        "max": gaps.max(),
+        "count": len(gaps),
+    }

@@ -10,7 +10,7 @@ from typing import Any
 
 from manylora.bench import report
 from manylora.bench.limits import Rates, measure_rates
-from manylora.bench.measure import time_batch, time_gaps
+from manylora.bench.measure import time_batch, time_gaps, time_image_gaps
 from manylora.bench.plan import (
     PEFT,
     SENTENCE_TRANSFORMERS,
@@ -56,7 +56,12 @@ class OfflineRun:
         _check_peers(options.peers, workloads)
         self._recorder.update(card=None, rates={}, workloads={}, starts=[], results=[], failures=[])
         subjects: dict[str, Subject] = {}
-        workloads = [workload for workload in workloads if self._prepare(workload, subjects)]
+        with_images = {workload.model for workload in workloads if workload.image}
+        workloads = [
+            workload
+            for workload in workloads
+            if self._prepare(workload, subjects, images=workload.model in with_images)
+        ]
         sessions = plan_sessions(
             workloads,
             subjects,
@@ -86,13 +91,13 @@ class OfflineRun:
     def _fail(self, what: str, error: Exception | str) -> None:
         self._add("failures", {"what": what, "error": str(error)}, f"FAILED: {what}: {error}")
 
-    def _prepare(self, workload: Workload, subjects: dict[str, Subject]) -> bool:
+    def _prepare(self, workload: Workload, subjects: dict[str, Subject], images: bool) -> bool:
         options = self._options
         batch = workload.batch
         try:
             if workload.model not in subjects:
                 subjects[workload.model] = open_subject(
-                    workload.model, options.scratch, options.device, options.dtype
+                    workload.model, options.scratch, options.device, options.dtype, images
                 )
             subject = subjects[workload.model]
             _check_fit(workload, subject)
@@ -201,7 +206,9 @@ class OfflineRun:
         # Workloads that differ only in their adapters share a baseline.
         key = system, workload.model, batch
         try:
-            if workload.streamed:
+            if workload.streamed and workload.image:
+                figures = time_image_gaps(worker, batch, repeats)
+            elif workload.streamed:
                 figures = time_gaps(worker, batch, repeats)
             elif key in self._baselines:
                 figures = self._baselines[key]
@@ -242,6 +249,17 @@ def _check_fit(workload: Workload, subject: Subject) -> None:
             f"A request has {longest:,} tokens, and {subject.name} takes {subject.max_length:,}. "
             "Lower --max-prompt-tokens or --max-output-tokens."
         )
+    if batch.image:
+        if subject.vision is None:
+            raise ConfigError(
+                f"It sends images. Give --model a Qwen that takes them, not {subject.name}."
+            )
+        image_tokens = subject.vision.tokens(batch.image)
+        if image_tokens + 2 > min(batch.lengths):
+            raise ConfigError(
+                f"An image has {image_tokens:,} tokens on {subject.name}, more than a prompt may. "
+                "Raise --max-prompt-tokens, or give another --model."
+            )
     if batch.text and not (subject.folder / "tokenizer.json").exists():
         raise ConfigError(
             f"It scores texts, and {subject.name} has no tokenizer.json. Give --reranker a real "

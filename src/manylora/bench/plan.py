@@ -153,6 +153,8 @@ def _engines(family: str, workload: Workload, batch: RequestBatch) -> list[tuple
     if workload.streamed:
         return []
     if family == PEFT:
+        if workload.image:
+            return []
         return [] if workload.resident else [(SENTENCE_TRANSFORMERS if batch.text else PEFT,)]
     if not batch.loaded:
         return [(VLLM,)]

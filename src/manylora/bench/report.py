@@ -58,16 +58,11 @@ def result_line(result: Record) -> str:
             parts.append(
                 f"{template.format(number(value))} ({share:.0%} of the limit, {number(limit)})"
             )
-    if "gap_ms" in result:
-        for name, when in (
-            ("gap_ms", "normally"),
-            ("loading_gap_ms", f"during {result['loads']} loads"),
-        ):
-            gaps = ", ".join(
-                f"{statistic} {number(result[name][statistic])}"
-                for statistic in ("p50", "p99", "max")
-            )
-            parts.append(f"gaps {when}: {gaps} ms")
+    if "loads" in result:
+        parts.append(f"gaps normally: {_gaps(result['gap_ms'])}")
+        parts.append(f"gaps during {result['loads']} loads: {_gaps(result['loading_gap_ms'])}")
+    elif "gap_ms" in result:
+        parts.append(f"gaps: {_gaps(result['gap_ms'])}")
     if "adapter_bytes" in result:
         parts.append(f"adapters take {size(result['adapter_bytes'])}")
     if "batch_size" in result:
@@ -75,6 +70,10 @@ def result_line(result: Record) -> str:
     if result.get("extrapolated"):
         parts.append("extrapolated from a few steps")
     return f"{result['workload']}, {result['system']}, {result['case']}: {'; '.join(parts)}"
+
+
+def _gaps(times: Record) -> str:
+    return ", ".join(f"{name} {number(times[name])}" for name in ("p50", "p99", "max")) + " ms"
 
 
 def speed(result: Record) -> float:
@@ -106,13 +105,13 @@ def comparisons(record: Record) -> list[str]:
     best = best_results(record)
     lines = []
     for (workload, system, case), result in best.items():
-        if "gap_ms" in result:
+        if "loads" in result:
             ratio = result["loading_gap_ms"]["p99"] / result["gap_ms"]["p99"]
             lines.append(
                 f"{workload}, {case}: the p99 gap is {ratio:.2f} x normal during "
                 f"{result['loads']} loads"
             )
-        elif system == OURS and case in (MIXED, BESIDE_IDLE):
+        elif "gap_ms" not in result and system == OURS and case in (MIXED, BESIDE_IDLE):
             ratios = [
                 f"{speed(result) / speed(other):.3f} x {name}"
                 for name, other in _rivals(best, workload, case)

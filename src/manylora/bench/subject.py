@@ -17,10 +17,12 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from manylora.bench.pictures import Vision, with_qwen3_5_tower, write_processor
 from manylora.bench.workloads import AdapterId
 from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError
-from manylora.models.loading.spec import read_model_spec
+from manylora.models.loading.spec import ModelSpec, read_model_spec
+from manylora.models.loading.towers import with_tower
 from manylora.scheduler.plan import Pool
 
 _FOLDER_FORMAT = 1
@@ -72,6 +74,8 @@ _QWEN3_5 = {
     "num_key_value_heads": 4,
     "torch_dtype": "bfloat16",
 }
+_QWEN3_5_9B = _QWEN3_5 | _shape("qwen3_5_text", 4096, 12288, 32, 16, 248320)
+_TINY_QWEN3_5 = _QWEN3_5 | _shape("qwen3_5_text", 64, 96, 4, 4, 512)
 _GEMMA4 = {
     "architectures": ["Gemma4ForCausalLM"],
     "num_key_value_heads": 16,
@@ -98,10 +102,16 @@ SHAPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
         "qwen3-30b-a3b": _QWEN3_MOE
         | _shape("qwen3_moe", 2048, 6144, 48, 32, 151936)
         | _experts(128, 8, 768),
-        "qwen3.5-9b": _QWEN3_5 | _shape("qwen3_5_text", 4096, 12288, 32, 16, 248320),
+        "qwen3.5-9b": _QWEN3_5_9B,
+        "qwen3.5-9b-vision": with_qwen3_5_tower(
+            _QWEN3_5_9B, depth=27, hidden_size=1152, intermediate_size=4304, num_heads=16
+        ),
         "gemma-4-31b": _GEMMA4 | _shape("gemma4_text", 5376, 21504, 60, 32, 262144),
         "tiny": _LLAMA | _shape("llama", 128, 192, 2, 2, 512) | {"num_key_value_heads": 1},
         "tiny-moe": _QWEN3_MOE | _shape("qwen3_moe", 128, 192, 2, 4, 512) | _experts(8, 2, 64),
+        "tiny-vision": with_qwen3_5_tower(
+            _TINY_QWEN3_5, depth=1, hidden_size=32, intermediate_size=48, num_heads=2
+        ),
         "tiny-bert": _BERT | _shape("bert", 128, 192, 2, 2, 512),
     }
 )
@@ -155,6 +165,8 @@ class Subject:
     """The shapes of a classifier's tensors, of which each adapter brings its own."""
     transposed: bool
     adapter_root: Path
+    vision: Vision | None = None
+    """Set if images are sent to it. The adapters are then on its tower too."""
 
     @property
     def itemsize(self) -> int:
@@ -190,7 +202,9 @@ def write_config(folder: Path, config: Mapping[str, Any]) -> Path:
     return folder
 
 
-def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
+def open_subject(
+    name: str, scratch: Path, device: str, dtype: str, images: bool = False
+) -> Subject:
     import torch
 
     from manylora.layers import Experts, Router
@@ -200,14 +214,18 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
 
     if name in SHAPES:
         folder = write_config(scratch / name, SHAPES[name])
+        if "vision_config" in SHAPES[name]:
+            write_processor(folder, SHAPES[name])
     elif "/" not in name and not Path(name).exists():
         raise ConfigError(
             f"{name!r} is not a folder, a Hub id or a built-in shape ({', '.join(SHAPES)})."
         )
     else:
         folder = fetch_model(name)
-    settings = EngineConfig(model=str(folder), dtype=dtype)
+    settings = EngineConfig(model=str(folder), dtype=dtype, load_format="dummy")
     model_spec = read_model_spec(settings)
+    if images:
+        model_spec = with_tower(model_spec, settings)
     config = model_spec.model.config
     task = model_spec.model.task
     dtype = str(choose_dtype(settings, torch.device(device), config)).removeprefix("torch.")
@@ -215,7 +233,7 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
         model_spec.survey(RandomCheckpoint(0, torch.device("cpu"), torch.float32))[1].sites.values()
     )
 
-    layers = [site for site in sites if site.kind == "linear"]
+    layers = [site for site in sites if site.kind == "linear" and site.stage == "text"]
     modules = dict(model_spec.model.named_modules())
     short_names = {
         site.name.rpartition(".")[2]
@@ -235,6 +253,9 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
                 f"{path}.{expert}.{part}": (site.inputs, site.outputs)
                 for expert in range(site.experts)
             }
+        elif site.stage != "text":
+            if site.kind == "linear" and site.is_linear_module:
+                targets[site.name] = site.inputs, site.outputs
         elif site.name.rpartition(".")[2] in short_names:
             targets[site.name] = site.inputs, site.outputs
     routed = Routed()
@@ -263,6 +284,37 @@ def open_subject(name: str, scratch: Path, device: str, dtype: str) -> Subject:
         saved=saved,
         transposed=any(site.transposed for site in layers),
         adapter_root=scratch / f"adapters-{fingerprint}",
+        vision=_vision(model_spec),
+    )
+
+
+def _vision(model_spec: ModelSpec) -> Vision | None:
+    """Only a Qwen's prompts can be made without its tokenizer, so other towers count as none."""
+    from manylora.layers import Attention
+
+    tower = model_spec.tower
+    if tower is None or not tower.grid_merge:
+        return None
+    parameters = {"tower": 0, "projector": 0}
+    attention_width = 0
+    for layer, sites in tower.layers_and_sites():
+        if isinstance(layer, Attention):
+            attention_width += layer.heads.query.whole
+        for site in sites:
+            if site.kind == "linear":
+                parameters[site.stage] += site.inputs * site.outputs
+    config = tower.config
+    return Vision(
+        cell=config.vision_config.patch_size * tower.grid_merge,
+        placeholder=(
+            config.vision_start_token_id,
+            config.image_token_id,
+            config.vision_end_token_id,
+        ),
+        patches_per_token=tower.patches_per_feature,
+        patch_parameters=parameters["tower"],
+        token_parameters=parameters["projector"],
+        attention_width=attention_width,
     )
 
 
@@ -308,6 +360,11 @@ def write_adapters(subject: Subject, adapters: Collection[AdapterId]) -> int:
     return len(missing)
 
 
+def _target_name(path: str) -> str:
+    """Its last name, unless that would also name the convolution of Qwen's tower."""
+    return "attn.proj" if path.endswith(".attn.proj") else path.rpartition(".")[2]
+
+
 def _write_adapter(subject: Subject, adapter: AdapterId) -> None:
     import torch
 
@@ -344,7 +401,7 @@ def _write_adapter(subject: Subject, adapter: AdapterId) -> None:
         "lora_alpha": adapter.rank,
         "bias": "none",
         "fan_in_fan_out": subject.transposed,
-        "target_modules": sorted({name.rpartition(".")[2] for name in subject.targets}),
+        "target_modules": sorted(set(map(_target_name, subject.targets))),
         "modules_to_save": sorted({name.partition(".")[0] for name in subject.saved}) or None,
     }
     with tempfile.TemporaryDirectory(dir=subject.adapter_root, prefix=".") as holder:

@@ -27,12 +27,13 @@ _JSON_PIECES = (
 )
 
 
-def write_tokenizer(folder: Path, vocab_size: int, model_type: str) -> None:
+def write_tokenizer(
+    folder: Path, vocab_size: int, model_type: str, more_special: tuple[str, ...] = ()
+) -> None:
     """Byte-level, like most. It has no merges, since prompts are sent as ids."""
     spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    vocab = {
-        token: index for index, token in enumerate([*SPECIAL_TOKENS, *sorted(spelling.alphabet())])
-    }
+    special = [*SPECIAL_TOKENS, *more_special]
+    vocab = {token: index for index, token in enumerate([*special, *sorted(spelling.alphabet())])}
     pieces = _pieces(random.Random(0))
     while len(vocab) < vocab_size:
         [(token, _)] = spelling.pre_tokenize_str(next(pieces))
@@ -40,7 +41,7 @@ def write_tokenizer(folder: Path, vocab_size: int, model_type: str) -> None:
     tokenizer = Tokenizer(models.BPE(vocab, []))
     tokenizer.pre_tokenizer = spelling
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
+    tokenizer.add_special_tokens(special)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     settings = dict(zip(("unk_token", "bos_token", "eos_token"), SPECIAL_TOKENS, strict=True))
     settings["tokenizer_class"] = (

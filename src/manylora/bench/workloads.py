@@ -58,6 +58,7 @@ class RequestBatch:
     others: tuple[AdapterId, ...] = ()
     """Loaded, but used by no request."""
     text: bool = False
+    image: tuple[int, int] | None = None
 
     @property
     def loaded(self) -> tuple[AdapterId, ...]:
@@ -80,6 +81,8 @@ class Workload:
     """Prompts are pairs of texts, whose tokenizing is timed too."""
     streamed: bool = False
     """The gaps between tokens are timed, with and without `others` being loaded over and over."""
+    image: tuple[int, int] | None = None
+    """The width and height of a new image in each prompt, whose length includes its tokens."""
 
     @cached_property
     def batch(self) -> RequestBatch:
@@ -91,6 +94,7 @@ class Workload:
             output_tokens=output_tokens,
             others=self.others,
             text=self.text,
+            image=self.image,
         )
 
     def cases(self, baseline: bool) -> dict[str, RequestBatch]:

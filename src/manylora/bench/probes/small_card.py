@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from manylora.api.inputs import TokensPrompt
+from manylora.bench.pictures import Vision, random_picture
 from manylora.bench.processes import SystemFailedError
 from manylora.bench.record import Recorder
 from manylora.bench.subject import open_subject, write_adapters, write_config
@@ -48,10 +49,14 @@ held = torch.empty(torch.cuda.mem_get_info()[0] - {CARD}, dtype=torch.uint8, dev
 print(flush=True)
 sys.stdin.read()"""
 _OUTPUT_TOKENS = 24
+_IMAGES = 16
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quantization", help="as for `manylora serve`")
+    parser.add_argument(
+        "--images", action="store_true", help="run Qwen3.5-9B's shape, with the largest images"
+    )
 
 
 def run(args: argparse.Namespace, scratch: Path, recorder: Recorder) -> None:
@@ -60,20 +65,20 @@ def run(args: argparse.Namespace, scratch: Path, recorder: Recorder) -> None:
         assert ballast.stdout is not None
         if not ballast.stdout.readline():
             raise ConfigError("This probe needs a GPU with more than 22 GiB free.")
-        _measure(scratch, args.quantization, recorder)
+        _measure(scratch, args.quantization, args.images, recorder)
 
 
-def _measure(scratch: Path, quantization: str | None, recorder: Recorder) -> None:
+def _measure(scratch: Path, quantization: str | None, images: bool, recorder: Recorder) -> None:
     import torch
 
     from manylora.api.llm import LLM
 
-    model = str(write_config(scratch / "qwen3-8b", QWEN3_8B))
+    model = "qwen3.5-9b-vision" if images else str(write_config(scratch / "qwen3-8b", QWEN3_8B))
     _, card_bytes = torch.cuda.mem_get_info()
     share = EngineConfig.gpu_memory_utilization * CARD / card_bytes
-    subject = open_subject(model, scratch, "cuda", "auto")
+    subject = open_subject(model, scratch, "cuda", "auto", images)
     with LLM(
-        model,
+        str(subject.folder),
         gpu_memory_utilization=share,
         load_format="dummy",
         skip_tokenizer_init=True,
@@ -90,8 +95,13 @@ def _measure(scratch: Path, quantization: str | None, recorder: Recorder) -> Non
 
         adapters = [AdapterId(16, number) for number in range(num_adapters + 2)]
         write_adapters(subject, adapters)
+        requests = [lora_request(subject, adapter) for adapter in adapters]
         start = time.monotonic()
-        _overload(llm, [lora_request(subject, adapter) for adapter in adapters], cache_tokens)
+        _overload(llm, requests, cache_tokens)
+        if subject.vision and info.images:
+            largest = min(info.images.max_tokens, info.max_model_len - 64)
+            _overload_with_images(llm, requests, subject.vision, largest)
+            recorder.add({"image_tokens": largest}, f"Images of up to {largest:,} tokens")
         seconds = time.monotonic() - start
         peak = torch.cuda.max_memory_reserved()
         free, _ = torch.cuda.mem_get_info()
@@ -100,6 +110,23 @@ def _measure(scratch: Path, quantization: str | None, recorder: Recorder) -> Non
             f"Loaded for {seconds:.0f} s: PyTorch's peak {peak / GIB:.2f} GiB, "
             f"{free / GIB:.2f} free",
         )
+
+
+def _overload_with_images(
+    llm: "LLM", adapters: list[LoRARequest], vision: Vision, tokens: int
+) -> None:
+    rng = np.random.default_rng(0)
+    size = (32 * vision.cell, tokens // 32 * vision.cell)
+    prompts = [
+        TokensPrompt(
+            prompt_token_ids=list(vision.placeholder),
+            multi_modal_data={"image": random_picture(rng, size)},
+        )
+        for _ in range(_IMAGES)
+    ]
+    requests = [adapters[index % len(adapters)] for index in range(_IMAGES)]
+    params = SamplingParams(max_tokens=_OUTPUT_TOKENS, ignore_eos=True)
+    llm.generate(prompts, params, lora_request=requests, use_tqdm=False)
 
 
 def _overload(llm: "LLM", adapters: list[LoRARequest], cache_tokens: int) -> None:

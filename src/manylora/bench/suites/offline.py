@@ -68,8 +68,26 @@ MOE_MIXED = Workload(
     _MOE,
     _requests(_adapters(16, 8) * 8, 512, 128),
 )
+_PICTURE = (1024, 768)
+_PICTURES = _requests(_adapters(16, 32) * 2, 800, 128)
 LARGE_WORKLOADS = (
     Workload("qwen3.5-mixed", "as mixed, with recurrent layers", "qwen3.5-9b", _MIXED),
+    Workload(
+        "images",
+        "64 images of 1024 by 768, 32 adapters, towers included",
+        "qwen3.5-9b-vision",
+        _PICTURES,
+        image=_PICTURE,
+    ),
+    Workload(
+        "image-gaps",
+        "the same as streams, each waiting for later ones' images",
+        "qwen3.5-9b-vision",
+        _PICTURES,
+        repeats=2,
+        streamed=True,
+        image=_PICTURE,
+    ),
     Workload("gemma4-mixed", "as mixed, with windows and heads of 512", "gemma-4-31b", _MIXED),
     Workload("moe-solo", "1 request, rank 16 on every expert", _MOE, _SOLO),
     MOE_MIXED,

@@ -17,7 +17,7 @@ def shared_settings(session: Session) -> dict[str, Any]:
         "model": str(subject.folder),
         "dtype": subject.dtype,
         "load_format": "dummy" if subject.random_weights else "auto",
-        "skip_tokenizer_init": subject.random_weights,
+        "skip_tokenizer_init": subject.random_weights and not subject.vision,
         "max_model_len": session.max_length,
         "max_num_seqs": MAX_RUNNING,
         "enable_prefix_caching": False,
@@ -69,7 +69,7 @@ class _LlmSystem(System):
         if batch.text:
             inputs: list[Any] = [list(side) for side in zip(*self.pairs(batch), strict=True)]
         else:
-            inputs = [[{"prompt_token_ids": ids} for ids in self.prompts(batch)]]
+            inputs = [self.engine_prompts(batch)]
         tokens = batch.output_tokens
         if tokens:
             sampling = self._package.SamplingParams
@@ -128,4 +128,8 @@ class Vllm(_LlmSystem):
                 "max_loras": session.resident or session.max_adapters,
                 "max_cpu_loras": max(session.max_adapters, session.resident or 0),
             }
+        if session.subject.vision:
+            settings["limit_mm_per_prompt"] = {"image": 1, "video": 0}
+            if session.max_rank:
+                settings["enable_tower_connector_lora"] = True
         super().__init__(session, vllm, VllmRequest, settings | dict(session.settings))

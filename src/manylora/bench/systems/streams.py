@@ -5,7 +5,8 @@ adapters load.
 import asyncio
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -33,11 +34,15 @@ class Streams(System):
         """
         return self._runner.run(self._measure(batch, loading))
 
+    def all_gaps(self, batch: RequestBatch) -> np.ndarray:
+        """The seconds between a stream's outputs, from its first to its last."""
+        return self._runner.run(self._measure_all(batch))
+
     def close(self) -> None:
         self._engine.shutdown()
         self._runner.close()
 
-    async def _measure(self, batch: RequestBatch, loading: bool) -> tuple[np.ndarray, int]:
+    def _generate(self, batch: RequestBatch, index: int, prompt: Any) -> AsyncIterator[Any]:
         params = SamplingParams(
             temperature=0,
             max_tokens=batch.output_tokens,
@@ -45,16 +50,25 @@ class Streams(System):
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
         )
+        request = lora_request(self.subject, batch.adapters[index]) if batch.adapters else None
+        return self._engine.generate(prompt, params, str(index), lora_request=request)
+
+    async def _measure_all(self, batch: RequestBatch) -> np.ndarray:
+        async def stream(index: int, prompt: Any) -> np.ndarray:
+            outputs = self._generate(batch, index, prompt)
+            return np.diff([time.perf_counter() async for _ in outputs])
+
+        streams = itertools.starmap(stream, enumerate(self.engine_prompts(batch)))
+        return np.concatenate(await gather_or_cancel(list(streams)))
+
+    async def _measure(self, batch: RequestBatch, loading: bool) -> tuple[np.ndarray, int]:
         arrivals: list[list[float]] = [[] for _ in batch.lengths]
         loads: list[float] = []
         all_running = asyncio.Event()
         one_done = asyncio.Event()
 
-        async def stream(index: int, prompt: list[int]) -> None:
-            request = lora_request(self.subject, batch.adapters[index]) if batch.adapters else None
-            async for _ in self._engine.generate(
-                {"prompt_token_ids": prompt}, params, str(index), lora_request=request
-            ):
+        async def stream(index: int, prompt: Any) -> None:
+            async for _ in self._generate(batch, index, prompt):
                 arrivals[index].append(time.perf_counter())
                 if not all_running.is_set() and all(arrivals):
                     all_running.set()
@@ -82,7 +96,7 @@ class Streams(System):
             for lane in range(_CONCURRENT_LOADS * loading)
         ]
         await gather_or_cancel(
-            [*itertools.starmap(stream, enumerate(self.prompts(batch))), *loaders]
+            [*itertools.starmap(stream, enumerate(self.engine_prompts(batch))), *loaders]
         )
         start = max(times[0] for times in arrivals)
         stop = min(times[-1] for times in arrivals)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from manylora.bench.pictures import random_picture
 from manylora.bench.plan import Session
 from manylora.bench.workloads import RequestBatch
 
@@ -36,6 +37,20 @@ class System:
         return [
             self._rng.integers(size // 16, size * 3 // 4, length).tolist()
             for length in batch.lengths
+        ]
+
+    def engine_prompts(self, batch: RequestBatch) -> list[Any]:
+        """The prompts as `LLM` takes them. An image comes first, in place of that many tokens."""
+        vision = self.subject.vision
+        if batch.image is None or vision is None:
+            return [{"prompt_token_ids": ids} for ids in self.prompts(batch)]
+        replaced = vision.tokens(batch.image) + len(vision.placeholder) - 1
+        return [
+            {
+                "prompt_token_ids": [*vision.placeholder, *ids[replaced:]],
+                "multi_modal_data": {"image": random_picture(self._rng, batch.image)},
+            }
+            for ids in self.prompts(batch)
         ]
 
     def pairs(self, batch: RequestBatch) -> list[tuple[str, str]]:

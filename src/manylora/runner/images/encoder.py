@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -50,17 +51,18 @@ class Encoder:
         self._cached_bytes = 0
 
     def start(self, arena: Tensor) -> None:
-        """Get ready to run, with every kernel that an adapter may need compiled."""
+        self._batches = self._backend.start_tower(
+            self._tower, arena, partial(self.run_every_kernel, arena)
+        )
+
+    def run_every_kernel(self, arena: Tensor, batches: TowerBatches) -> None:
+        """Encode a blank image with each kind of adapter."""
         arrays = self._tower.blank_image()
         ranges = ((0, self._tower.count_features(arrays)),)
         image = PromptImage(identity=b"", ranges=ranges, arrays=arrays)
         adapters = [None, _empty_adapter(arena, extras=False), _empty_adapter(arena, extras=True)]
-
-        def run_every_kernel(batches: TowerBatches) -> None:
-            for adapter in adapters:
-                self._tower(DeviceCall([image], [adapter], batches, self._context))
-
-        self._batches = self._backend.start_tower(self._tower, arena, run_every_kernel)
+        for adapter in adapters:
+            self._tower(DeviceCall([image], [adapter], batches, self._context))
 
     def encode(self, wanted: Sequence[WantedImage]) -> Iterator[tuple[int, Tensor]]:
         """Yield the index and the features of each image, in any order.
