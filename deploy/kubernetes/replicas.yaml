@@ -50,6 +50,7 @@ spec:
             - --adapter-source=$(ADAPTER_SOURCE)
             - --allow-runtime-lora
             - --host=0.0.0.0
+            # Our picker has the key. For one that has none, add --open-metrics.
             - --shutdown-timeout=100
           envFrom: *environment
           securityContext: *unprivileged

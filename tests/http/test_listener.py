@@ -13,6 +13,7 @@ import uvloop
 from starlette.responses import Response, StreamingResponse
 
 from manylora.errors import ConfigError
+from manylora.http.access import caller_in
 from manylora.http.bodies import MAX_NESTING, shape_problem
 from manylora.http.identity import format_identity, parse_identity
 from manylora.http.listener import MAX_HEAD_BYTES, HttpListener
@@ -60,7 +61,7 @@ def test_a_burst_of_connections_is_taken_in_a_few_turns_of_the_loop():
                     connection = socket.create_connection(
                         (client.base_url.host, client.base_url.port)
                     )
-                    opened.enter_context(connection).sendall(b"GET / HTTP/1.1\r\nhost: x\r\n\r\n")
+                    opened.enter_context(connection).sendall(b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\n")
                 while len(served) <= 100 and turns < 1000:
                     turns += 1
                     await asyncio.sleep(0)
@@ -71,7 +72,7 @@ def test_a_burst_of_connections_is_taken_in_a_few_turns_of_the_loop():
 
 @pytest.mark.parametrize(("size", "status"), [(60_000, b"200"), (70_000, b"400")])
 async def test_a_head_that_comes_in_one_piece_is_measured_too(size, status):
-    head = b"GET /health HTTP/1.1\r\nhost: x\r\nx-pad: %b\r\n\r\n" % (b"a" * size)
+    head = b"GET /health HTTP/1.1\r\nhost: localhost\r\nx-pad: %b\r\n\r\n" % (b"a" * size)
     async with listening() as client, raw(client, head) as reader:
         assert (await reader.readexactly(12)).endswith(status)
 
@@ -105,7 +106,7 @@ async def test_the_root_path_may_be_stripped_or_left_on():
 
 
 async def test_key_and_size_are_checked_before_the_body_arrives():
-    head = b"POST /x HTTP/1.1\r\nhost: x\r\ncontent-length: 5000\r\n"
+    head = b"POST /x HTTP/1.1\r\nhost: localhost\r\ncontent-length: 5000\r\n"
     async with listening(api_keys=("k",), max_body_bytes=1000) as client:
         async with raw(client, head + b"\r\n") as reader:
             assert b" 401 " in await reader.readline()
@@ -161,7 +162,7 @@ async def test_a_full_queue_sheds_work_but_not_health_checks():
 async def test_unfinished_requests_are_dropped():
     async with listening(client_timeout=1) as client:
         async with raw(
-            client, b"POST / HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n\r\nabc"
+            client, b"POST / HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\nabc"
         ) as reader:
             assert b" 408 " in await reader.readline()
         async with raw(client, b"POST / HTTP/1.1\r\nhost") as reader:
@@ -192,7 +193,7 @@ async def test_a_client_that_stops_reading_is_dropped_after_bounded_output():
 
     async with (
         listening(app, client_timeout=1) as client,
-        raw(client, b"GET / HTTP/1.1\r\nhost: x\r\n\r\n"),
+        raw(client, b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\n"),
     ):
         await ended.wait()
     assert sum(sent) < 64 * 2**20
@@ -249,3 +250,37 @@ def test_the_header_carries_any_name(name):
     assert value.isascii()
     assert parse_identity(value) == (name, "ab12")
     assert parse_identity(format_identity(None, None)) is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "host", "status"),
+    [
+        ({}, "page.example:8000", 403),
+        ({}, "localhost.page.example", 403),
+        ({}, "127.0.0.1.page.example", 403),
+        ({}, "[oops", 403),
+        ({}, "LocalHost.:9000", 200),
+        ({}, "[::1]:1", 200),
+        ({}, "host.docker.internal:8000", 200),
+        ({"allowed_hosts": ("https://Page.example/",)}, "page.example:8000", 200),
+        ({"allowed_hosts": ("*",)}, "page.example", 200),
+        ({"api_keys": ("key",)}, "page.example", 200),
+    ],
+)
+async def test_a_keyless_server_on_loopback_answers_only_to_local_names(settings, host, status):
+    headers = {"host": host, "authorization": "Bearer key"}
+    async with listening(**settings) as client:
+        assert (await client.get("/v1/models", headers=headers)).status_code == status
+        assert (await client.get("/health", headers=headers)).status_code == 200
+
+
+@pytest.mark.parametrize("open_metrics", [False, True])
+async def test_metrics_name_adapters_without_a_key_only_if_they_are_opened(open_metrics):
+    async def app(scope, receive, send):
+        await Response(str(caller_in(scope).sees("layoffs")))(scope, receive, send)
+
+    async with listening(app, api_keys=("key",), open_metrics=open_metrics) as client:
+        assert (await client.get("/metrics")).text == str(open_metrics)
+        assert (await client.get("/metrics", headers={"x-api-key": "key"})).text == "True"
+        assert (await client.get("/")).text == "False"
+        assert (await client.get("/v1/models")).status_code == 401

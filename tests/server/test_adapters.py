@@ -195,6 +195,20 @@ def test_the_gateway_sees_one_series_of_each_gauge_with_idle_adapters_running(se
     server.post("/v1/unload_lora_adapter", lora_name=name)
 
 
+def test_each_version_has_its_series_and_a_trainer_does_not_use_up_the_others():
+    metrics = AdapterMetrics()
+    versions = [("canary", "d1"), ("canary", "d2"), *(("policy", str(n)) for n in range(500))]
+    for name, digest in [*versions, ("canary", "d1"), ("late", "d3")]:
+        metrics.on_finish(
+            RequestMetrics(
+                adapter_name=name, adapter_digest=digest, prompt_tokens=3, arrival_time=0
+            )
+        )
+    requests = next(metrics._traffic({}, OPERATOR))
+    counts = {sample.labels["digest"]: sample.value for sample in requests.samples}
+    assert counts == {"d1": 2, "d2": 1, "d3": 1, "496": 1, "497": 1, "498": 1, "499": 1, "": 0}
+
+
 def test_traffic_series_are_bounded_and_still_add_up():
     metrics = AdapterMetrics()
     for number in range(2000):

@@ -184,7 +184,7 @@ def test_a_disconnect_frees_the_request(server, stream):
         (server.http.base_url.host, server.http.base_url.port)
     ) as connection:
         connection.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nhost: x\r\n{head}\r\n\r\n{body}".encode()
+            f"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\n{head}\r\n\r\n{body}".encode()
         )
         wait_until(lambda: server.metric("vllm:num_requests_running"))
     wait_until(

@@ -7,7 +7,6 @@ import pytest
 
 from manylora.errors import (
     AdapterError,
-    ConfigError,
     Detail,
     ErrorText,
     Name,
@@ -19,7 +18,6 @@ from manylora.http.errors import word
 from manylora.http.routes import Access, access_of
 from manylora.http.settings import HttpSettings
 from manylora.tenancy.caller import OPERATOR, Caller, Names, Rights
-from manylora.tenancy.tenants import TenantFile
 from tests.support.server import serve, wait_until
 from tests.tenancy.conftest import TENANTS
 
@@ -207,42 +205,6 @@ def test_a_router_without_the_file_does_not_list_the_tenants_adapters(site):
     ) as router:
         wait_until(lambda: "give the router the same file" in router.log())
         assert router.http.get("/v1/models").json()["data"] == []
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("", "Write {} for no tenants"),
-        ("a: {adapters: x}", "missing required field `keys`"),
-        ("a:\n  keys:\n", r"length >= 1.*keys"),
-        ("a: {keys: k}\nb: {keys: k}", "also belongs to 'a'"),
-        ("a: {keys: k}\na: {keys: l}", "line 2 repeats"),
-        ("a: {keys: k, weight: 0}", "weight"),
-        ("a: {keys: k, weight: nan}", "weight"),
-        ("a:\n  keys: k\n  adapters: x, y", "as a list"),
-        ("a: {keys: [k", "line 1"),
-    ],
-)
-def test_a_mistake_in_the_file_is_named(tmp_path, text, cause):
-    (file := tmp_path / "tenants.yaml").write_text(text)
-    with pytest.raises(ConfigError, match=cause):
-        TenantFile(str(file))
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_the_file_is_read_as_it_was_typed(tmp_path, encoding):
-    text = (
-        "no:\r\n  keys: 0123\r\n  adapters: ['1.10', 'a[1]?', 'é/*']\r\n  load: Yes\r\n  pin: "
-        "True\r\n"
-    )
-    (file := tmp_path / "tenants.yaml").write_bytes(text.encode(encoding))
-    tenant = TenantFile(str(file)).find("0123")
-    assert (tenant.tenant, tenant.rights.pin) == ("no", True)
-    assert (
-        list(map(tenant.sees, ["1.10", "a[1]?", "é/x/y", "1x10", "a1x", "é"]))
-        == [True] * 3 + [False] * 3
-    )
-    tenant.check_change("é/x", pinned=True)
 
 
 def test_messages_lose_paths_and_others_names_but_keep_their_sense():

@@ -248,7 +248,7 @@ def test_an_adapter_named_like_the_rest_adds_no_second_series():
     metrics = AdapterMetrics()
     metrics.on_finish(RequestMetrics(adapter_name=OTHERS, prompt_tokens=3, arrival_time=0))
     assert [(each.labels, each.value) for each in next(metrics._traffic({}, OPERATOR)).samples] == [
-        ({"adapter_name": OTHERS}, 1)
+        ({"adapter_name": OTHERS, "digest": ""}, 1)
     ]
 
 

@@ -16,6 +16,7 @@ from manylora.config.parser import FlexibleArgumentParser
 from manylora.config.vllm_flags import SERVER_FLAGS, add_vllm_flags, check_vllm_flags
 from manylora.errors import ConfigError
 from manylora.http.settings import HttpSettings
+from manylora.server.base_name import public_name
 from manylora.sources.mix import mix_spec
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,11 @@ def main(argv: Sequence[str]) -> int:
     from manylora.http.listener import HttpListener
     from manylora.server.lifecycle import run
 
+    unlisted_base_name = None
+    if args.tenants and args.model and not args.served_model_name:
+        unlisted_base_name = args.model
+        args.served_model_name = [public_name(args.model)]
+
     updating = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in (
         "1",
         "true",
@@ -42,6 +48,7 @@ def main(argv: Sequence[str]) -> int:
         AsyncEngineArgs.from_cli_args(args),
         HttpListener(HttpSettings.from_flags(args)),
         modules,
+        unlisted_base_name=unlisted_base_name,
         allow_runtime_lora=updating if args.allow_runtime_lora is None else args.allow_runtime_lora,
         **answer_options(args),
     )

@@ -24,6 +24,7 @@ class RequestMetrics:
     """The counts and timings of one sequence. Times are from `time.time()`."""
 
     adapter_name: str | None
+    adapter_digest: str | None = None
     tenant: str = ""
     prompt_tokens: int
     max_tokens: int = 0
@@ -39,6 +40,14 @@ class RequestMetrics:
     last_token_time: float | None = None
     finished_time: float | None = None
     finish_reason: FinishReason | None = None
+
+
+class TokenCounts(NamedTuple):
+    """What one call has used, as the `usage` of its answer has it."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
 
 
 class SamplingMask(NamedTuple):

@@ -43,8 +43,19 @@ class Keys:
     def __init__(self, settings: HttpSettings) -> None:
         self._operator_keys = {fingerprint(key) for key in settings.api_keys}
         self._tenants = TenantFile(settings.tenants) if settings.tenants else None
+        self._operator = _OPERATOR_AMONG_TENANTS if self._tenants else OPERATOR
+        self._open_metrics = settings.open_metrics
+
+    async def refresh(self, headers: Mapping[str, str]) -> None:
+        """Wait for any change to the tenants file, if this request's key could be a tenant's."""
+        if self._tenants is None:
+            return
+        key = key_in(headers)
+        if key and fingerprint(key) not in self._operator_keys:
+            await self._tenants.refresh()
 
     def authorize(self, method: str, path: str, headers: Mapping[str, str]) -> Caller:
+        """Return the caller, and count the request against its allowance."""
         caller = self._identify(headers)
         access = access_of(method, path)
         if caller is None:
@@ -52,11 +63,15 @@ class Keys:
                 raise UnauthorizedError(
                     "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
                 )
-            return _STRANGER if self._tenants else OPERATOR
+            if self._open_metrics and path == "/metrics":
+                return self._operator
+            return _STRANGER
         if caller.rights and access is Access.OPERATOR:
             raise ForbiddenError(
                 f"{method} {path[:200]} is not a route for tenants. It needs a key from --api-key."
             )
+        if caller.allowance and method not in ("GET", "HEAD"):
+            caller.allowance.spend_request()
         return caller
 
     def _identify(self, headers: Mapping[str, str]) -> Caller | None:
@@ -65,7 +80,7 @@ class Keys:
         if self._tenants:
             tenant = self._tenants.find(key)
             if tenant is None and fingerprint(key) in self._operator_keys:
-                return _OPERATOR_AMONG_TENANTS
+                return self._operator
             return tenant
         if self._operator_keys and fingerprint(key) not in self._operator_keys:
             return None

@@ -19,14 +19,14 @@ class Gate:
 
     def __init__(self, settings: HttpSettings) -> None:
         self._max_pending = settings.max_pending_requests
-        self._keys = Keys(settings)
+        self.keys = Keys(settings)
         self._pending = 0
         self._pending_by_tenant: Counter[str] = Counter()
 
     @contextlib.contextmanager
     def admit(self, method: str, path: str, headers: Mapping[str, str]) -> Iterator[Caller]:
         """The request counts as unfinished for as long as the block runs."""
-        caller = self._keys.authorize(method, path, headers)
+        caller = self.keys.authorize(method, path, headers)
         if method in ("GET", "HEAD"):
             # Reads are never shed: health checks and scrapes matter most under load.
             yield caller

@@ -56,6 +56,7 @@ class Guard:
         method = scope["method"]
         path = path_of(scope)
         headers = headers_of(scope)
+        await self._gate.keys.refresh(headers)
         with contextlib.ExitStack() as admission, contextlib.ExitStack() as identity:
             try:
                 caller = admission.enter_context(self._gate.admit(method, path, headers))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ipaddress
 import logging
 import os
 import signal
@@ -19,6 +20,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from manylora.errors import ConfigError
 from manylora.http.errors import error_response
 from manylora.http.guard import Guard
+from manylora.http.hosts import AllowedHosts
+from manylora.http.routes import path_of
 from manylora.http.settings import HttpSettings
 
 MAX_HEAD_BYTES = 64 * 2**10
@@ -43,6 +46,7 @@ class HttpListener:
         self._guarded: ASGIApp = Guard(self._call_app, settings)
         self._server = _DrainingServer(_configure(self._dispatch, settings))
         self._socket = _bind(settings)
+        self._hosts = _hosts_to_check(settings, self._socket)
 
     @property
     def url(self) -> str:
@@ -90,10 +94,20 @@ class HttpListener:
         # The connection stops a head that never ends. One that came whole in its last read is
         # measured here.
         head_bytes = len(scope["raw_path"]) + len(scope["query_string"])
+        host = None
         for name, value in scope["headers"]:
             head_bytes += len(name) + len(value) + 4  # with ": " and the line's end
+            if name == b"host":
+                host = value.decode("latin-1")
         if head_bytes > MAX_HEAD_BYTES:
             await error_response(400, _LONG_HEAD)(scope, receive, send)
+            return
+        if host and self._hosts and host not in self._hosts and not _is_health_check(scope):
+            message = (
+                f"This server has no key, so it does not answer to the name {host[:200]!r}. Start "
+                "it with --allowed-hosts and that name, or with --api-key."
+            )
+            await error_response(403, message)(scope, receive, send)
             return
         # uvicorn puts the root before every path, but not every proxy has stripped it.
         root = scope["root_path"]
@@ -197,6 +211,20 @@ class _Connection(HttpToolsProtocol):
         if self._deadline is not None:
             self._deadline.cancel()
             self._deadline = None
+
+
+def _hosts_to_check(settings: HttpSettings, listener: socket.socket) -> AllowedHosts | None:
+    """A key, or an address that others are meant to reach, makes the check needless."""
+    if settings.checks_keys or settings.uds:
+        return None
+    if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        return None
+    return AllowedHosts([settings.host, *settings.allowed_hosts])
+
+
+def _is_health_check(scope: Any) -> bool:
+    """Envoy's checks have the name of its cluster as their host."""
+    return path_of(scope) == "/health"
 
 
 def _configure(app: ASGIApp, settings: HttpSettings) -> uvicorn.Config:

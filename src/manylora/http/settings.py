@@ -20,6 +20,8 @@ class HttpSettings:
     root_path: str = ""
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     tenants: str | None = None
+    open_metrics: bool = False
+    allowed_hosts: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
@@ -95,6 +97,17 @@ class HttpSettings:
             "a YAML file that gives keys their own adapters, weight and limits",
         )
         group.add_argument(
+            "--open-metrics",
+            action="store_true",
+            help="show adapters' and tenants' names in /metrics without a key",
+        )
+        group.add_argument(
+            "--allowed-hosts",
+            nargs="+",
+            metavar="NAME",
+            help="further names that a server on loopback with no key answers to; * for any",
+        )
+        group.add_argument(
             "--allowed-origins",
             nargs="+",
             metavar="ORIGIN",
@@ -138,7 +151,8 @@ class HttpSettings:
             f.name: getattr(args, f.name) for f in fields(cls) if hasattr(args, f.name)
         }
         values["api_keys"] = tuple(args.api_key or _keys_from_environment())
-        values["allowed_origins"] = tuple(_split_origins(args.allowed_origins or ()))
+        values["allowed_hosts"] = tuple(_split_lists(args.allowed_hosts or ()))
+        values["allowed_origins"] = tuple(_split_lists(args.allowed_origins or ()))
         return cls(**values)
 
 
@@ -149,10 +163,10 @@ def _keys_from_environment() -> list[str]:
     return []
 
 
-def _split_origins(arguments: Iterable[str]) -> Iterator[str]:
+def _split_lists(arguments: Iterable[str]) -> Iterator[str]:
     """vLLM takes the origins as one JSON list, so an argument may hold several."""
     for argument in arguments:
         for part in argument.split(","):
-            origin = part.strip("[]\"' ")
-            if origin:
-                yield origin
+            item = part.strip("[]\"' ")
+            if item:
+                yield item

@@ -20,6 +20,8 @@ RESERVED_SEQUENCES = 4096
 class Service:
     engine: AsyncLLM
     metrics: Metrics
+    unlisted_base_name: str | None = None
+    """The base's path, where tenants are shown another name for it. Requests may still give it."""
     allow_runtime_lora: bool = False
     trust_request_chat_template: bool = False
     return_tokens_as_token_ids: bool = False

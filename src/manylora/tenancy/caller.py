@@ -2,23 +2,30 @@
 
 import contextlib
 import fnmatch
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
 from manylora.errors import ForbiddenError
+from manylora.tenancy.allowance import Allowance
 
 
 class Names:
     """Adapter names, in which `*` stands for any text."""
 
     def __init__(self, patterns: Iterable[str] = ()) -> None:
-        globs = [re.sub(r"[?[]", r"[\g<0>]", pattern) for pattern in patterns]
-        self._regex = re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
+        self._patterns = tuple(patterns)
 
     def __contains__(self, name: str) -> bool:
         return bool(self._regex.match(name))
+
+    @functools.cached_property
+    def _regex(self) -> re.Pattern[str]:
+        """Compiled at its first use: for thousands of tenants at once, that would take a second."""
+        globs = [re.sub(r"[?[]", r"[\g<0>]", pattern) for pattern in self._patterns]
+        return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +50,8 @@ class Caller:
     weight: float = 1.0
     rights: Rights | None
     """None: it may do everything."""
+    allowance: Allowance | None = None
+    """Shared by all of a tenant's requests, if it has a limit for each minute."""
     fairness_id: str = ""
     is_quiet: bool = False
     """A tenant with few requests unfinished, which is not turned away because others have filled a

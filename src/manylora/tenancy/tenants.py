@@ -1,47 +1,25 @@
-"""The file given with --tenants."""
+"""The file given with --tenants, and what a change to it does."""
 
+import asyncio
 import hashlib
 import logging
 import os
-from pathlib import Path
-from typing import Annotated, Any
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-import msgspec
 import yaml
 
 from manylora.errors import ConfigError
-from manylora.tenancy.caller import Caller, Names, Rights
+from manylora.tenancy.allowance import Allowance
+from manylora.tenancy.caller import Caller
+from manylora.tenancy.entries import TextLoader, read_tenant
 
 logger = logging.getLogger(__name__)
 
-_Text = Annotated[str, msgspec.Meta(min_length=1)]
-_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-
-class _TenantEntry(msgspec.Struct, forbid_unknown_fields=True):
-    keys: _Text | list[_Text]
-    adapters: _Text | list[_Text] = []
-    load: _Text | list[_Text] = []
-    load_from: _Text | list[_Text] = []
-    pin: str = "false"
-    weight: Annotated[float, msgspec.Meta(ge=0.001, le=1000)] = 1.0
-    max_requests: Annotated[int, msgspec.Meta(ge=0)] | None = None
-
-
-class _Loader(yaml.CBaseLoader):
-    """Reads every value as text, since YAML would make 83 of the key 0123, and False of the name
-    no.
-    """
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise ValueError(
-                    f"line {key.start_mark.line + 1} repeats the name before its colon"
-                )
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+_COMMENT = re.compile(r"(?:^|\s)#.*", re.MULTILINE)
+_WORD = re.compile(r"""[^\s,\[\]{}"']+""")
 
 
 def fingerprint(key: str) -> bytes:
@@ -49,24 +27,62 @@ def fingerprint(key: str) -> bytes:
     return hashlib.sha256(key.strip().encode(errors="replace")).digest()
 
 
+@dataclass
+class _Reading:
+    by_key: dict[bytes, Caller] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+
+
 class TenantFile:
-    """It is read again when it changes. If it then has a mistake, the tenants stay as they were."""
+    """It is read again when it changes, and a key that has left it stops working.
+
+    Where it then has a mistake, the keys that are still there keep the rights that they had.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._stamp = self._current_stamp()
-        self._by_key = _read(path)
+        self._by_key: dict[bytes, Caller] = {}
+        self._allowances: dict[str, Allowance] = {}
+        self._reloading: asyncio.Task[None] | None = None
+        reading = self._read()
+        if reading.problems:
+            raise ConfigError(reading.problems[0])
+        self._by_key = reading.by_key
 
     def find(self, key: str) -> Caller | None:
-        stamp = self._current_stamp()
-        if stamp != self._stamp:
-            self._stamp = stamp
-            try:
-                self._by_key = _read(self._path)
-                logger.info("Read the tenants in %s again.", self._path)
-            except ConfigError as error:
-                logger.error("%s The tenants stay as they were.", error)
         return self._by_key.get(fingerprint(key))
+
+    async def refresh(self) -> None:
+        """Catch up with the file. It is read on a thread, so that running streams go on."""
+        if self._current_stamp() == self._stamp:
+            return
+        if self._reloading:  # it may have begun before the last change
+            await asyncio.shield(self._reloading)
+        if self._reloading is None and self._current_stamp() != self._stamp:
+            self._reloading = asyncio.create_task(self._reload())
+        if self._reloading:
+            await asyncio.shield(self._reloading)
+
+    async def _reload(self) -> None:
+        stamp = self._current_stamp()
+        try:
+            reading = await asyncio.to_thread(self._read)
+        except ConfigError as error:  # such as too many open files, so the next request tries again
+            logger.error("%s", error)
+            return
+        finally:
+            self._reloading = None
+        self._stamp = stamp
+        self._by_key = reading.by_key
+        if reading.problems:
+            logger.error(
+                "%s Keys that have left the file no longer work, and any that a mistake concerns "
+                "keep their old rights.",
+                reading.problems[0],
+            )
+        else:
+            logger.info("Read the tenants in %s again.", self._path)
 
     def _current_stamp(self) -> tuple[int, ...]:
         try:
@@ -75,61 +91,72 @@ class TenantFile:
             return ()
         return file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns
 
-
-def _read(path: str) -> dict[bytes, Caller]:
-    try:
-        entries = yaml.load(Path(path).read_bytes(), _Loader)
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise ConfigError(
-            f"Cannot read --tenants {path}: {' '.join(str(error).split())}."
-        ) from None
-    if not isinstance(entries, dict):
-        raise ConfigError(
-            f"--tenants {path} must map each tenant's name to its settings. Write {{}} for no "
-            "tenants."
-        )
-    by_key: dict[bytes, Caller] = {}
-    for name, settings in entries.items():
+    def _read(self) -> _Reading:
         try:
-            tenant, keys = _tenant(name, settings)
-            for key in keys:
-                owner = by_key.setdefault(fingerprint(key), tenant)
-                if owner is not tenant:
-                    raise ValueError(f"one of its keys also belongs to {owner.tenant!r}")
-        except ValueError as error:
-            raise ConfigError(
-                f"Tenant {name!r} in --tenants {path} cannot be used: {error}."
-            ) from None
-    return by_key
+            # The parser gives up the interpreter's lock only when it reads from a real file.
+            with open(self._path, "rb", buffering=0) as file:
+                try:
+                    return self._read_entries(yaml.load(file, TextLoader))
+                except (ValueError, yaml.YAMLError) as error:
+                    file.seek(0)
+                    text = _COMMENT.sub("", file.readall().decode(errors="replace"))
+                    return _Reading(self._keys_among(_WORD.findall(text)), [self._cannot(error)])
+        except (FileNotFoundError, PermissionError) as error:
+            return _Reading(problems=[self._cannot(error)])
+        except OSError as error:
+            raise ConfigError(self._cannot(error)) from None
+
+    def _cannot(self, error: Exception) -> str:
+        return f"Cannot read --tenants {self._path}: {' '.join(str(error).split())}."
+
+    def _read_entries(self, entries: Any) -> _Reading:
+        if not isinstance(entries, dict):
+            raise ValueError(
+                "it must map each tenant's name to its settings. Write {} for no tenants"
+            )
+        reading = _Reading()
+        kept: dict[bytes, Caller] = {}
+        for name, settings in entries.items():
+            try:
+                reading.by_key |= self._tenant_keys(name, settings, reading.by_key)
+            except ValueError as error:
+                reading.problems.append(
+                    f"Tenant {name!r} in --tenants {self._path} cannot be used: {error}."
+                )
+                for key, tenant in self._keys_among(_texts_in(settings)).items():
+                    if tenant.tenant == name:
+                        kept[key] = tenant
+        reading.by_key |= kept
+        return reading
+
+    def _tenant_keys(
+        self, name: str, settings: Any, taken: dict[bytes, Caller]
+    ) -> dict[bytes, Caller]:
+        tenant, keys = read_tenant(name, settings)
+        fingerprints = [fingerprint(key) for key in keys]
+        for key in fingerprints:
+            if key in taken:
+                raise ValueError(f"one of its keys also belongs to {taken[key].tenant!r}")
+        return dict.fromkeys(fingerprints, self._with_allowance(tenant))
+
+    def _with_allowance(self, tenant: Caller) -> Caller:
+        """What a tenant has used of its minute outlasts an edit."""
+        rights = tenant.rights
+        assert rights is not None
+        if rights.requests_per_minute is None and rights.tokens_per_minute is None:
+            return tenant
+        allowance = self._allowances.setdefault(tenant.tenant, Allowance())
+        allowance.set_limits(rights.requests_per_minute, rights.tokens_per_minute)
+        return replace(tenant, allowance=allowance)
+
+    def _keys_among(self, words: Iterable[str]) -> dict[bytes, Caller]:
+        """Return those of the present keys that are among these words."""
+        fingerprints = map(fingerprint, words)
+        return {key: self._by_key[key] for key in fingerprints if key in self._by_key}
 
 
-def _tenant(name: str, settings: Any) -> tuple[Caller, list[str]]:
-    if not name.strip() or not name.isprintable() or name.startswith("("):
-        raise ValueError("a name must be printable text that does not start with a bracket")
-    entry = msgspec.convert(settings, _TenantEntry, strict=False)
-    keys = _listed(entry.keys)
-    adapters = _listed(entry.adapters)
-    load = _listed(entry.load)
-    if not all(key.strip() and key.isascii() and key.isprintable() for key in keys):
-        raise ValueError("a key must be printable ASCII, as it travels in a header")
-    wrong = [each for each in (*adapters, *load) if "," in each]
-    if wrong:
-        raise ValueError(
-            f"no adapter's name has a comma, so write {wrong[0]!r} as a list, in square brackets"
-        )
-    if isinstance(entry.load, str) and entry.load.lower() in _SWITCHES:
-        load = adapters if _SWITCHES[entry.load.lower()] else []
-    if entry.pin.lower() not in _SWITCHES:
-        raise ValueError(f"pin is {entry.pin!r}; write true or false")
-    rights = Rights(
-        adapters=Names(adapters),
-        load=Names(load),
-        load_from=tuple(_listed(entry.load_from)),
-        pin=_SWITCHES[entry.pin.lower()],
-        max_requests=entry.max_requests,
-    )
-    return Caller(tenant=name, weight=entry.weight, rights=rights), keys
-
-
-def _listed(value: str | list[str]) -> list[str]:
-    return [value] if isinstance(value, str) else value
+def _texts_in(value: Any) -> list[str]:
+    if isinstance(value, str):
+        return [value]
+    items = value.values() if isinstance(value, dict) else value
+    return [text for item in items for text in _texts_in(item)]

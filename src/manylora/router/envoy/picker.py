@@ -112,6 +112,7 @@ class _Exchange:
     async def _on_request_headers(self, message: Any) -> list[Any]:
         self._headers = _headers(message)
         self._has_body = not message.end_of_stream
+        await self._picker.gate.keys.refresh(self._headers)
         admission = self._picker.gate.admit(
             self._headers.get(":method", ""), self._path, self._headers
         )

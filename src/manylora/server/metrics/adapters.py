@@ -17,10 +17,12 @@ from manylora.server.metrics.series import Histogram, Labels, family, histograms
 from manylora.tenancy.caller import Caller
 
 MAX_NAMED_SERIES = 128
-"""Adapters whose traffic has series of its own. The others' is summed under OTHERS."""
+"""Versions whose traffic has series of its own. The others' is summed under OTHERS."""
 MAX_RESIDENT_SERIES = 1024
 OTHERS = "(others)"
 
+_SERIES_PER_NAME = 4
+"""A trainer makes a version every few seconds, and must not use up the other names' series."""
 _IDLE_SECONDS = 600
 _MAX_TOTALS = 200_000
 _SECONDS = (0.025, 0.1, 0.25, 1, 2.5, 10, 60)
@@ -50,8 +52,9 @@ class _Series:
 class AdapterMetrics:
     def __init__(self) -> None:
         self._totals: OrderedDict[str, Totals] = OrderedDict()
-        self._series: OrderedDict[str, _Series] = OrderedDict()
-        self._others = _Series({"adapter_name": OTHERS})
+        self._series: OrderedDict[tuple[str, str], _Series] = OrderedDict()
+        """By name and digest. A load that was refused has no digest."""
+        self._others = _Series({"adapter_name": OTHERS, "digest": ""})
         self._load_seconds = Histogram((0.005, 0.01, *_SECONDS, 300))
 
     def totals(self, name: str) -> Totals:
@@ -59,13 +62,14 @@ class AdapterMetrics:
 
     def forget(self, name: str) -> None:
         self._totals.pop(name, None)
-        self._series.pop(name, None)
+        for key in self._keys_of(name):
+            del self._series[key]
 
     def on_load(self, name: str, seconds: float, error: Exception | None) -> None:
         if error is None:
             self._load_seconds.observe(seconds)
         else:
-            self._series_of(name).load_failures += 1
+            self._series_of(name, "").load_failures += 1
 
     def on_finish(self, metrics: RequestMetrics) -> None:
         name = metrics.adapter_name
@@ -78,7 +82,7 @@ class AdapterMetrics:
         totals.tokens += prompt_tokens + metrics.output_tokens
         if len(self._totals) > _MAX_TOTALS:
             self._totals.popitem(last=False)
-        series = self._series_of(name)
+        series = self._series_of(name, metrics.adapter_digest or "")
         series.requests += 1
         series.errors += metrics.finish_reason == "error"
         series.prompt_tokens += prompt_tokens
@@ -91,22 +95,36 @@ class AdapterMetrics:
     def collect(self, engine: AsyncLLM, key: Labels, caller: Caller) -> list[Metric]:
         return [*_residency(engine, key), *self._traffic(key, caller)]
 
-    def _series_of(self, name: str) -> _Series:
+    def _keys_of(self, name: str) -> list[tuple[str, str]]:
+        return [key for key in self._series if key[0] == name]
+
+    def _series_of(self, name: str, digest: str) -> _Series:
         now = time.monotonic()
-        if name == OTHERS:
-            return self._others
-        if name not in self._series:
-            if len(self._series) >= MAX_NAMED_SERIES:
-                if now - next(iter(self._series.values())).used_at < _IDLE_SECONDS:
-                    return self._others
-                self._series.popitem(last=False)
-            self._series[name] = _Series({"adapter_name": name})
-        self._series.move_to_end(name)
-        self._series[name].used_at = now
-        return self._series[name]
+        key = (name, digest)
+        if key not in self._series:
+            if name == OTHERS or not self._make_room(name, now):
+                return self._others
+            self._series[key] = _Series({"adapter_name": name, "digest": digest})
+        self._series.move_to_end(key)
+        self._series[key].used_at = now
+        return self._series[key]
+
+    def _make_room(self, name: str, now: float) -> bool:
+        """Drop the series of the name's least used version, or an idle one, if need be."""
+        own = self._keys_of(name)
+        if len(own) >= _SERIES_PER_NAME:
+            del self._series[own[0]]
+        if len(self._series) < MAX_NAMED_SERIES:
+            return True
+        oldest = next(iter(self._series))
+        if now - self._series[oldest].used_at >= _IDLE_SECONDS:
+            del self._series[oldest]
+        elif own:
+            del self._series[own[0]]
+        return len(self._series) < MAX_NAMED_SERIES
 
     def _traffic(self, key: Labels, caller: Caller) -> Iterator[Metric]:
-        every = [series for name, series in self._series.items() if caller.sees(name)]
+        every = [series for (name, _), series in self._series.items() if caller.sees(name)]
         every += [] if caller.rights else [self._others]
         for name, summary in (
             ("requests", "Sequences that have ended."),
@@ -151,6 +169,7 @@ def _residency(engine: AsyncLLM, key: Labels) -> list[Metric]:
     named = [
         ({"adapter_name": status.name}, status) for status in (ready + coming)[:MAX_RESIDENT_SERIES]
     ]
+    by_digest = [(name | {"digest": each.adapter.ref.digest}, each) for name, each in named]
     places = [
         (
             key
@@ -176,12 +195,12 @@ def _residency(engine: AsyncLLM, key: Labels) -> list[Metric]:
         (
             "manylora:adapter_bytes",
             "A resident adapter's size.",
-            [(name, s.adapter.nbytes) for name, s in named],
+            [(labels, version.adapter.nbytes) for labels, version in by_digest],
         ),
         (
             "manylora:adapter_last_load_seconds",
             "How long it took to load.",
-            [(n, s.load_seconds) for n, s in named],
+            [(labels, version.load_seconds) for labels, version in by_digest],
         ),
         (
             "manylora:adapter_memory_bytes",

@@ -15,7 +15,7 @@ from manylora.config.engine import PAGE_TOKENS
 from manylora.frontend.outputs import RequestMetrics
 from manylora.server.metrics.adapters import AdapterMetrics
 from manylora.server.metrics.series import Histogram, Labels, family, histograms
-from manylora.server.metrics.tenants import Usage
+from manylora.server.metrics.tenants import TenantMetrics
 from manylora.tenancy.caller import Caller
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -102,7 +102,7 @@ class Metrics:
     def __init__(self) -> None:
         self.started_at = time.time()
         self.adapters = AdapterMetrics()
-        self._usage = Usage()
+        self._tenants = TenantMetrics()
         self._histograms = {name: Histogram(bounds) for name, (bounds, _) in _HISTOGRAMS.items()}
         self._finished = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self._cached_tokens = 0
@@ -115,7 +115,7 @@ class Metrics:
     def on_finish(self, metrics: RequestMetrics) -> None:
         self._finished[metrics.finish_reason or "abort"] += 1
         self.adapters.on_finish(metrics)
-        self._usage.on_finish(metrics)
+        self._tenants.on_finish(metrics)
         if metrics.choice == 0:
             self._cached_tokens += metrics.cached_tokens
         if metrics.finish_reason in ("stop", "length"):
@@ -136,7 +136,7 @@ class Metrics:
                 histograms(f"vllm:{n}", _HISTOGRAMS[n][1], [(key, each)])
                 for n, each in self._histograms.items()
             ]
-            named = [*self.adapters.collect(engine, key, caller), *self._usage.collect(caller)]
+            named = [*self.adapters.collect(engine, key, caller), *self._tenants.collect(caller)]
             details.text = generate_latest(_Collector(times + named))
             rest = min((time.thread_time() - start) / _SCRAPE_SHARE, 1)
             details.paid_until = max(details.paid_until, now - _BURST_SECONDS) + rest

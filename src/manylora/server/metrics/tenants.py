@@ -18,7 +18,7 @@ _COUNTERS = {
 }
 
 
-class Usage:
+class TenantMetrics:
     def __init__(self) -> None:
         self._counts: dict[str, Counter[str]] = defaultdict(Counter)
 

@@ -88,7 +88,9 @@ async def resolve_model(
 ) -> ModelHandle:
     """Return a handle on the body's `model`, which the route must release."""
     session = str(body.user) or request.headers.get(SESSION_HEADER, "")
-    return await service_of(request).engine.resolve(body.model, caller, session, runs=runs)
+    service = service_of(request)
+    name = None if body.model == service.unlisted_base_name else body.model
+    return await service.engine.resolve(name, caller, session, runs=runs)
 
 
 class Attributed(Protocol):

@@ -2,6 +2,7 @@
 
 from fastapi import Request, Response
 
+from manylora.server.base_name import public_name
 from manylora.server.metrics.engine import CONTENT_TYPE
 from manylora.server.routes.route import json_response
 from manylora.server.service import CallerOf, service_of
@@ -17,10 +18,10 @@ async def health(request: Request) -> Response:
 async def metrics(request: Request, caller: CallerOf) -> Response:
     """Prometheus metrics."""
     service = service_of(request)
-    return Response(
-        service.metrics.render(service.engine, service.base_names[0], caller),
-        media_type=CONTENT_TYPE,
-    )
+    name = service.base_names[0]
+    if caller.rights and name == service.engine.args.model:
+        name = public_name(name)
+    return Response(service.metrics.render(service.engine, name, caller), media_type=CONTENT_TYPE)
 
 
 async def show_version(request: Request) -> Response:
