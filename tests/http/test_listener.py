@@ -18,6 +18,7 @@ from manylora.http.bodies import MAX_NESTING, shape_problem
 from manylora.http.identity import format_identity, parse_identity
 from manylora.http.listener import MAX_HEAD_BYTES, HttpListener
 from manylora.http.settings import HttpSettings
+from tests.support.replicas import eventually
 
 
 async def echo(scope, receive, send):
@@ -61,7 +62,9 @@ def test_a_burst_of_connections_is_taken_in_a_few_turns_of_the_loop():
                     connection = socket.create_connection(
                         (client.base_url.host, client.base_url.port)
                     )
-                    opened.enter_context(connection).sendall(b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\n")
+                    opened.enter_context(connection).sendall(
+                        b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\n"
+                    )
                 while len(served) <= 100 and turns < 1000:
                     turns += 1
                     await asyncio.sleep(0)
@@ -284,3 +287,39 @@ async def test_metrics_name_adapters_without_a_key_only_if_they_are_opened(open_
         assert (await client.get("/metrics", headers={"x-api-key": "key"})).text == "True"
         assert (await client.get("/")).text == "False"
         assert (await client.get("/v1/models")).status_code == 401
+
+
+async def test_requests_that_a_pause_holds_leave_room_for_the_calls_that_end_it():
+    """The server and the router have the same guard."""
+    held = []
+    resumed = asyncio.Event()
+
+    async def app(scope, receive, send):
+        if scope["path"] == "/v1/completions":
+            held.append(scope)
+            await resumed.wait()
+        elif scope["path"] == "/resume":
+            resumed.set()
+        await Response()(scope, receive, send)
+
+    async with listening(app, max_pending_requests=2) as client:
+        waiting = asyncio.gather(client.post("/v1/completions"), client.post("/v1/completions"))
+        await eventually(lambda: len(held) == 2)
+        assert (await client.post("/v1/completions")).status_code == 429
+        assert (await client.put("/v1/adapters/policy")).status_code == 200
+        assert (await client.post("/load_lora_adapter")).status_code == 200
+        assert (await client.post("/resume")).status_code == 200
+        assert [answer.status_code for answer in await waiting] == [200, 200]
+
+
+async def test_a_tenant_over_its_rate_is_told_how_long_to_wait(tmp_path):
+    file = tmp_path / "tenants.yaml"
+    file.write_text("a: {keys: a, requests_per_minute: 1}\nb: {keys: b, requests_per_minute: 1}")
+    async with listening(tenants=str(file)) as client:
+        answers = [await client.post("/v1/messages", headers={"x-api-key": key}) for key in "aab"]
+        assert [answer.status_code for answer in answers] == [200, 429, 200]
+        assert 1 < int(answers[1].headers["retry-after"]) <= 60
+        assert answers[1].json()["error"]["type"] == "rate_limit_error"
+        client.headers["x-api-key"] = "a"
+        assert (await client.get("/v1/usage")).status_code != 429
+        assert (await client.post("/v1/load_lora_adapter")).status_code == 200

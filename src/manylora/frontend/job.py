@@ -14,6 +14,7 @@ from manylora.frontend.outputs import (
     PoolingRequestOutput,
     RequestMetrics,
     RequestOutput,
+    TokenCounts,
 )
 from manylora.frontend.params import RequestOutputKind, SamplingParams
 from manylora.frontend.request import PromptRequest
@@ -48,6 +49,10 @@ class Job:
         self.caller = requests[0].model.caller if requests else OPERATOR
         self.finished_prompts = 0
         self.error: ManyloraError | None = None
+        self.has_answered = False
+        """Whether its reader has had any output."""
+        self.counts_output = True
+        """False if the generated tokens are no part of the answer."""
         self._client = client
         self._on_done = on_done
         self._states: list[list[Any]] = []
@@ -99,6 +104,7 @@ class Job:
             raise StopAsyncIteration
         unread = self._unread
         self._unread = {}
+        self.has_answered = True
         return [self._output(index, whole=False) for index in unread]
 
     @property
@@ -113,6 +119,23 @@ class Job:
     def unfinished(self) -> int:
         """How many of the job's sequences are waiting or running."""
         return sum(self._num_unfinished)
+
+    @property
+    def first_metrics(self) -> RequestMetrics:
+        return self._states[0][0].metrics
+
+    def token_counts(self) -> TokenCounts:
+        """Each prompt counts once, and not at all if it was aborted before it had been computed."""
+        prompt_tokens = cached_tokens = completion_tokens = 0
+        for choices in self._states:
+            first = choices[0].metrics
+            generated = sum([choice.metrics.output_tokens for choice in choices])
+            if generated or first.last_token_time or first.finish_reason in ("stop", "length"):
+                prompt_tokens += first.prompt_tokens
+                cached_tokens += first.cached_tokens
+            if self.counts_output:
+                completion_tokens += generated
+        return TokenCounts(prompt_tokens, cached_tokens, completion_tokens)
 
     async def results(self) -> list[Any]:
         """Wait for the end, and return the whole output of each prompt, in order."""
@@ -175,6 +198,7 @@ class Job:
             params = Pooling(**values)
         metrics = RequestMetrics(
             adapter_name=request.model.name,
+            adapter_digest=request.model.digest,
             tenant=self.caller.tenant,
             prompt_tokens=len(prompt.token_ids),
             arrival_time=now,
@@ -201,6 +225,7 @@ class Job:
         for choice in range(params.n):
             metrics = RequestMetrics(
                 adapter_name=request.model.name,
+                adapter_digest=request.model.digest,
                 tenant=self.caller.tenant,
                 prompt_tokens=num_prompt_tokens,
                 max_tokens=sampling.max_tokens,

@@ -55,7 +55,6 @@ class Keys:
             await self._tenants.refresh()
 
     def authorize(self, method: str, path: str, headers: Mapping[str, str]) -> Caller:
-        """Return the caller, and count the request against its allowance."""
         caller = self._identify(headers)
         access = access_of(method, path)
         if caller is None:
@@ -70,8 +69,6 @@ class Keys:
             raise ForbiddenError(
                 f"{method} {path[:200]} is not a route for tenants. It needs a key from --api-key."
             )
-        if caller.allowance and method not in ("GET", "HEAD"):
-            caller.allowance.spend_request()
         return caller
 
     def _identify(self, headers: Mapping[str, str]) -> Caller | None:

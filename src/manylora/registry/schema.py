@@ -80,16 +80,10 @@ usage = Table(
     Column("day", Text, primary_key=True),
     Column("adapter", Text, primary_key=True),
     Column("digest", Text, primary_key=True),
+    Column("writer", Text, primary_key=True),
     Column("requests", BigInteger, nullable=False),
     Column("prompt_tokens", BigInteger, nullable=False),
     Column("cached_tokens", BigInteger, nullable=False),
     Column("completion_tokens", BigInteger, nullable=False),
 )
-
-usage_writers = Table(
-    "manylora_usage_writers",
-    metadata,
-    Column("writer", Text, primary_key=True),
-    Column("batch", BigInteger, nullable=False),
-)
-"""The last batch of usage that each process has added, so that none is counted twice."""
+"""Each writer's running totals. A writer is a process on one day, or another registry."""

@@ -1,7 +1,7 @@
 """What the routes share."""
 
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -9,6 +9,7 @@ from fastapi import Depends, Request
 from manylora.api.async_llm import AsyncLLM
 from manylora.errors import OverloadedError
 from manylora.http.access import caller_in
+from manylora.registry.usage import UsageLog
 from manylora.server.metrics.engine import Metrics
 from manylora.tenancy.caller import Caller
 
@@ -20,6 +21,7 @@ RESERVED_SEQUENCES = 4096
 class Service:
     engine: AsyncLLM
     metrics: Metrics
+    usage: UsageLog = field(default_factory=UsageLog)
     unlisted_base_name: str | None = None
     """The base's path, where tenants are shown another name for it. Requests may still give it."""
     allow_runtime_lora: bool = False

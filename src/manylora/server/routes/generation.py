@@ -117,6 +117,8 @@ class ResponseWriter(ABC):
     ending = b"data: [DONE]\n\n"
     repeats_prompt = False
     """Whether each choice has a copy of its prompt, or of its logprobs."""
+    only_echoes = False
+    """Whether the answer leaves out what was generated."""
 
     def __init__(self, request: Request, body: Generation, model: ModelHandle) -> None:
         self._service = service_of(request)
@@ -158,6 +160,7 @@ class ResponseWriter(ABC):
             priority=body.priority,
             cache_salt=body.cache_salt,
         )
+        job.counts_output = not self.only_echoes
         if params.logprobs is not None:
             cure = "Ask for fewer logprobs, tokens or choices in one request."
             too_many = RequestError(
@@ -203,6 +206,8 @@ class ResponseWriter(ABC):
         return {}
 
     def generated_count(self, output: RequestOutput) -> int:
+        if self.only_echoes:
+            return 0
         return sum([len(completion.token_ids) for completion in output.outputs])
 
     def _set_costs(self, params: SamplingParams) -> None:

@@ -62,13 +62,9 @@ def upgrade() -> None:
         sa.Column("day", sa.Text, primary_key=True),
         sa.Column("adapter", sa.Text, primary_key=True),
         sa.Column("digest", sa.Text, primary_key=True),
+        sa.Column("writer", sa.Text, primary_key=True),
         sa.Column("requests", sa.BigInteger, nullable=False),
         sa.Column("prompt_tokens", sa.BigInteger, nullable=False),
         sa.Column("cached_tokens", sa.BigInteger, nullable=False),
         sa.Column("completion_tokens", sa.BigInteger, nullable=False),
-    )
-    op.create_table(
-        "manylora_usage_writers",
-        sa.Column("writer", sa.Text, primary_key=True),
-        sa.Column("batch", sa.BigInteger, nullable=False),
     )

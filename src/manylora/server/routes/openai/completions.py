@@ -52,9 +52,6 @@ class _CompletionWriter(ChoicesWriter):
         self._echoes: dict[int, Object] = {}
         """The table of each prompt's logprobs, which its choices share."""
 
-    def generated_count(self, output: RequestOutput) -> int:
-        return 0 if self.only_echoes else super().generated_count(output)
-
     def deltas(self, output: RequestOutput, completion: CompletionOutput) -> list[Object]:
         return [self.choice(output, completion)]
 
