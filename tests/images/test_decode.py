@@ -112,7 +112,7 @@ def test_arrays_are_taken_with_their_channels_first_or_last():
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [8200, 11_000, 60_000])
 def test_too_many_pixels_are_refused_by_the_header(side):
-    with pytest.raises(RequestError, match="too many pixels.*--max-image-pixels"):
+    with pytest.raises(RequestError, match=r"too many pixels.*--max-image-pixels"):
         ImageDecoder(2**26).open(png_of_size(side, side))
 
 

@@ -182,7 +182,7 @@ def test_the_published_smolvlm_gets_the_inputs_of_its_processor():
     from manylora.sources import fetch_model
 
     folder = fetch_model("HuggingFaceTB/SmolVLM-256M-Instruct", weights=False)
-    theirs = transformers.AutoProcessor.from_pretrained(folder)
+    theirs = open_processor(folder)
     processor = ours(folder)
     for size in [(1024, 768), (300, 1900)]:
         image = picture(*size)

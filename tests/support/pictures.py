@@ -1,7 +1,7 @@
 """Pictures for tests, and what transformers' own processors make of them."""
 
 import base64
-import importlib
+import importlib.util
 import io
 import json
 import sys
@@ -12,13 +12,13 @@ import numpy as np
 from PIL import Image
 
 _CLASSES = {
-    "gemma3": ("Gemma3Processor", "Gemma3ImageProcessorPil"),
-    "gemma4": ("Gemma4Processor", "Gemma4ImageProcessorPil"),
-    "idefics3": ("Idefics3Processor", "Idefics3ImageProcessorPil"),
-    "mistral3": ("PixtralProcessor", "PixtralImageProcessorPil"),
-    "qwen2_5_vl": ("Qwen2_5_VLProcessor", "Qwen2VLImageProcessorPil"),
-    "qwen3_5": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil"),
-    "qwen3_vl": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil"),
+    "gemma3": ("gemma3.Gemma3Processor", "gemma3.Gemma3ImageProcessorPil"),
+    "gemma4": ("gemma4.Gemma4Processor", "gemma4.Gemma4ImageProcessorPil"),
+    "idefics3": ("idefics3.Idefics3Processor", "idefics3.Idefics3ImageProcessorPil"),
+    "mistral3": ("pixtral.PixtralProcessor", "pixtral.PixtralImageProcessorPil"),
+    "qwen2_5_vl": ("qwen2_5_vl.Qwen2_5_VLProcessor", "qwen2_vl.Qwen2VLImageProcessorPil"),
+    "qwen3_5": ("qwen3_vl.Qwen3VLProcessor", "qwen2_vl.Qwen2VLImageProcessorPil"),
+    "qwen3_vl": ("qwen3_vl.Qwen3VLProcessor", "qwen2_vl.Qwen2VLImageProcessorPil"),
 }
 
 
@@ -46,15 +46,18 @@ def text(words):
     return {"type": "text", "text": words}
 
 
-def _pixtral_processor():
-    """Its module imports a function from torchvision's image processor, which Pillow's has too."""
-    package = "transformers.models.pixtral"
-    name = f"{package}.image_processing_pixtral"
-    sys.modules[name] = importlib.import_module(f"{package}.image_processing_pil_pixtral")
+def _import_class(name, prefix):
+    """Some modules ask torchvision's image processor for functions that Pillow's has too."""
+    family, name = name.split(".")
+    package = f"transformers.models.{family}"
+    alias = f"{package}.image_processing_{family}"
+    pillows = f"{package}.image_processing_pil_{family}"
+    if importlib.util.find_spec(pillows):
+        sys.modules[alias] = importlib.import_module(pillows)
     try:
-        return importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
+        return getattr(importlib.import_module(f"{package}.{prefix}_{family}"), name)
     finally:
-        del sys.modules[name]
+        sys.modules.pop(alias, None)
 
 
 def open_processor(folder, own_files=None):
@@ -63,9 +66,9 @@ def open_processor(folder, own_files=None):
 
     folder = Path(folder)
     model_type = json.loads((folder / "config.json").read_text())["model_type"]
-    whole, for_images = (getattr(transformers, name) for name in _CLASSES[model_type])
-    if model_type == "mistral3":
-        whole = _pixtral_processor()
+    whole, for_images = map(
+        _import_class, _CLASSES[model_type], ("processing", "image_processing_pil")
+    )
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     parts = dict.fromkeys(whole.get_attributes()) | {
         "tokenizer": tokenizer,
@@ -73,6 +76,7 @@ def open_processor(folder, own_files=None):
     }
     file = folder / "processor_config.json"
     settings = json.loads(file.read_text()) if file.exists() else {}
+    settings.pop("processor_class", None)
     with mock.patch.object(whole, "check_argument_for_proper_class"):
         return whole(**parts, **settings, chat_template=tokenizer.chat_template)
 

@@ -12,8 +12,11 @@ from manylora.adapters.tensors.rescaled import SiteScales, without_scales
 from manylora.config.architectures import ModelRegistry
 from manylora.config.args import EngineArgs
 from manylora.errors import AdapterError
+from manylora.frontend.image_settings import ImageSettings
 from manylora.frontend.rescaling import with_rescaling
+from manylora.images.profile import ImageProfile
 from manylora.models.loading.spec import ModelSpec, read_model_spec
+from manylora.models.loading.towers import with_tower
 from manylora.protocol import AdapterRef
 from manylora.sources import DiskCache, fetch_model, read_adapter
 from manylora.text.profile import TextProfiles
@@ -36,6 +39,11 @@ class Case:
     tokenizer: Any
     """The adapter's if it has one, as transformers loads it."""
     sentences: Sentences
+    images: ImageProfile
+
+    @property
+    def changes_tower(self) -> bool:
+        return any(self.base.sites[name].stage != "text" for name in self.weights.changes)
 
     @property
     def base_vocab_size(self) -> int:
@@ -51,8 +59,9 @@ def open_case(args: EngineArgs, ref: AdapterRef) -> Case:
     """Raises AdapterError if the adapter is refused."""
     folder = fetch_model(args.model, args.revision)
     config = args.engine_config(str(folder), ModelRegistry.registered())
-    model_spec = read_model_spec(with_rescaling(config, args, DiskCache()))
-    _, base = model_spec.survey(FileCheckpoint(folder, model_spec.model.rename))
+    config = with_rescaling(config, args, DiskCache())
+    model_spec = with_tower(read_model_spec(config), config)
+    _, base = model_spec.survey(FileCheckpoint(folder, model_spec.rename))
     files = read_adapter(ref, int(args.max_adapter_bytes))
     weights = load_adapter(files, base, ref.name)
     scales = None
@@ -61,9 +70,10 @@ def open_case(args: EngineArgs, ref: AdapterRef) -> Case:
         scales = SiteScales(base.rescaling.scales, base)
         base = without_scales(base, scales)
         weights = replace(load_adapter(files, base, ref.name), warnings=weights.warnings)
-    text = TextProfiles(folder, folder, trust_remote_code=args.trust_remote_code).for_adapter(
-        ref.name, files
-    )
+    profiles = TextProfiles(folder, folder, trust_remote_code=args.trust_remote_code)
+    model_type = model_spec.config.model_type if model_spec.tower else None
+    image_settings = ImageSettings(args, folder, model_type, profiles.base)
+    text = image_settings.for_adapter(ref, files, profiles.for_adapter(ref.name, files))
     assert text.tokenizer
     if base.task != "generate" and (problem := text.sentences.problem()):
         raise AdapterError(f"The adapter {ref.name!r} is refused:", [problem])
@@ -78,4 +88,5 @@ def open_case(args: EngineArgs, ref: AdapterRef) -> Case:
         scales=scales,
         tokenizer=text.tokenizer.hf,
         sentences=text.sentences,
+        images=text.images,
     )

@@ -68,7 +68,7 @@ def _shards(
 
 def _tensors(case: Case) -> Iterator[tuple[str, Tensor]]:
     """Under the keys that an unquantized checkpoint would have."""
-    rename = case.model_spec.model.rename
+    rename = case.model_spec.rename
     sites = dict(case.base.sites)
     stored = FileCheckpoint(case.folder, lambda key: key)
     checkpoint = Checkpoint(FileCheckpoint(case.folder, rename), case.model_spec.quant_config)

@@ -7,6 +7,7 @@ import numpy as np
 
 from manylora.adapters.config.choices import vocabulary_sites
 from manylora.check.case import Case
+from manylora.check.images import ImageProbe
 from manylora.errors import RequestError
 from manylora.protocol import Task
 
@@ -34,6 +35,8 @@ class Probes:
     """A cross-encoder scores it against each text."""
     token_ids: Sequence[list[int]] = ()
     """Generation is compared on ids, so that every model scores the same tokens."""
+    image: ImageProbe | None = None
+    """Its answer comes after those of the others."""
 
 
 def make_probes(case: Case, prompts: Sequence[str], query: str | None) -> Probes:

@@ -17,6 +17,7 @@ import transformers
 
 from manylora.check.case import Case
 from manylora.check.expanded import expand_base
+from manylora.check.images import ImageProbe, reference_inputs
 from manylora.check.probes import Answers, Probes
 from manylora.check.restore import stored_tensors, write_folders
 from manylora.check.unscaled import remove_scales
@@ -35,6 +36,8 @@ class References:
     merged: Answers | None = None
     as_stored: Answers | None = None
     """PEFT's, from keys that the loader had to repair."""
+    without_tower: np.ndarray | None = None
+    """PEFT's for the picture, with the adapter's part on the vision tower switched off."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -89,6 +92,8 @@ def ask_references(case: Case, probes: Probes, device: str, dtype: str) -> Refer
         try:
             model = open_model(True).with_adapter(folder)
             found.peft = model.answer(probes)
+            if probes.image and case.changes_tower:
+                found.without_tower = model.answer_without_tower(probes.image)
         except Exception as error:
             found.notes.append(f"PEFT cannot run this adapter ({error!r:.500}).")
             return found
@@ -141,7 +146,7 @@ class _Reference:
         else:
             auto: Any = transformers.AutoModelForCausalLM
             # For some, the class above has no tower.
-            if any(".language_model." in name for name in case.base.sites):
+            if case.model_spec.tower or any(".language_model." in name for name in case.base.sites):
                 auto = transformers.AutoModelForImageTextToText
             if task == "classify" and not self._tokens:
                 auto = transformers.AutoModelForSequenceClassification
@@ -209,13 +214,45 @@ class _Reference:
 
     def answer(self, probes: Probes) -> Answers:
         if self._case.base.task == "generate":
-            return [self._logprobs(tokens) for tokens in probes.token_ids]
+            answers = [self._logprobs(tokens) for tokens in probes.token_ids]
+            if probes.image:
+                answers.append(self._image_logprobs(probes.image))
+            return answers
         if self._case.base.task == "embed":
             vectors = self._embedder.encode(
                 list(probes.texts), batch_size=1, convert_to_tensor=True, show_progress_bar=False
             )
             return list(vectors.float().cpu().numpy())
         return [self._logits(probes.query, text) for text in probes.texts]
+
+    def answer_without_tower(self, probe: ImageProbe) -> np.ndarray:
+        from peft.tuners.tuners_utils import BaseTunerLayer
+        from peft.utils import ModulesToSaveWrapper
+
+        sites = self._case.base.sites
+        tower = [f"{name}." for name in self._case.weights.changes if sites[name].stage != "text"]
+        switched = [
+            module
+            for name, module in self._model.named_modules()
+            if isinstance(module, BaseTunerLayer | ModulesToSaveWrapper)
+            and any(site.startswith(f"{name}.") for site in tower)
+        ]
+        for module in switched:
+            module.enable_adapters(False)
+        answer = self._image_logprobs(probe)
+        for module in switched:
+            module.enable_adapters(True)
+        return answer
+
+    def _image_logprobs(self, probe: ImageProbe) -> np.ndarray:
+        if max(probe.token_ids) >= self._vocab_size:
+            return np.empty(0)
+        inputs = transformers.BatchFeature(reference_inputs(self._case, probe))
+        inputs = inputs.to(self._model.device, self._model.dtype)
+        first = len(probe.token_ids) - probe.num_scored
+        logits = self._model(**inputs, use_cache=False).logits[0, first - 1 : -1].float()
+        scored = inputs["input_ids"][0, first:, None]
+        return logits.log_softmax(-1).gather(1, scored)[:, 0].cpu().numpy()
 
     def _logprobs(self, tokens: list[int]) -> np.ndarray:
         known = list(takewhile(lambda token: token < self._vocab_size, tokens))

@@ -16,7 +16,12 @@ _MEASURES = {
     "classify": "Mean logit gap",
     "embed": "Mean relative embedding distance",
 }
-_REFERENCES = {"base": "the base", "peft": "PEFT", "merged": "the merged model"}
+_REFERENCES = {
+    "base": "the base",
+    "peft": "PEFT",
+    "merged": "the merged model",
+    "without_tower": "PEFT without the tower's part",
+}
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
@@ -39,6 +44,8 @@ class Report:
     labels: list[str] = field(default_factory=list)
     placed: dict[str, str] = field(default_factory=dict)
     gaps: dict[str, float | None] = field(default_factory=dict)
+    image_gaps: dict[str, float | None] = field(default_factory=dict)
+    """The same for the tokens after a picture, if one was shown."""
     tolerance: float | None = None
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -62,15 +69,13 @@ class Report:
                 [f"Placed on {len(self.placed)} modules:", *_columns(_by_layers(self.placed))]
             )
         if self.gaps:
-            gaps = [
-                (_REFERENCES[name], "not comparable" if gap is None else f"{gap:.6f}")
-                for name, gap in self.gaps.items()
-            ]
             heading = (
                 f"{_MEASURES[self.task or '']} from {self.checked} (tolerance {self.tolerance:g}) "
                 "to:"
             )
-            blocks.append([heading, *_columns(gaps)])
+            blocks.append([heading, *_gap_lines(self.gaps)])
+        if self.image_gaps:
+            blocks.append(["After a picture, to:", *_gap_lines(self.image_gaps)])
         blocks.append(
             [
                 *(f"Warning: {line}" for line in self.warnings),
@@ -92,6 +97,14 @@ def describe(change: Change) -> str:
         change.bias is not None and "own bias",
     ]
     return ", ".join(part for part in parts if isinstance(part, str))
+
+
+def _gap_lines(gaps: Mapping[str, float | None]) -> list[str]:
+    rows = [
+        (_REFERENCES[name], "not comparable" if gap is None else f"{gap:.6f}")
+        for name, gap in gaps.items()
+    ]
+    return _columns(rows)
 
 
 def _by_layers(placed: Mapping[str, str]) -> list[tuple[str, str]]:

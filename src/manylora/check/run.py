@@ -1,12 +1,14 @@
 """One check, from fetching to the verdict."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 
 import torch
 
 from manylora.check.case import Case, open_case
+from manylora.check.images import make_image_probe
 from manylora.check.probes import Answers, distance, make_probes
 from manylora.check.references import References, ask_references, require_libraries
 from manylora.check.report import Report, Verdict, describe
@@ -28,6 +30,7 @@ def check(
     *,
     prompts: Sequence[str],
     query: str | None,
+    image: str | None = None,
     server: Server | None,
     tolerance: float | None,
     reference_dtype: str,
@@ -42,11 +45,23 @@ def check(
         require_libraries(case)
         task = case.base.task
         probes = make_probes(case, prompts, query)
+        image_probe = make_image_probe(case, image, prompts[0] if prompts else None)
+        probes = replace(probes, image=image_probe)
         measured = server.ask(case, probes) if server else ask_engine(case, probes)
     except AdapterError as error:
         report.verdict = "refused"
         report.summary = error.args[0]
         report.problems = list(error.problems)
+        return report
+
+    shown = measured.probes.image
+    if shown and shown.num_features != shown.plan.expansion.num_features:
+        report.verdict = "differs"
+        report.summary = (
+            f"the server makes {shown.num_features} tokens of a picture, and the adapter's "
+            f"settings give {shown.plan.expansion.num_features}. It may not apply the adapter's "
+            "processor files or its size limit, or it has --mm-processor-kwargs."
+        )
         return report
 
     # A running server has usually taken the GPU's memory.
@@ -65,16 +80,26 @@ def check(
             else _HALF_TOLERANCES[task]
         )
     report.tolerance = tolerance
-    report.gaps = {
-        name: distance(task, measured.answers, getattr(references, name))
-        for name in ("base", "peft", "merged")
-    }
+    answers = measured.answers
+    if shown:
+        after_picture = _part(references, slice(-1, None))
+        references = _part(references, slice(-1))
+        answers = answers[:-1]
+    report.gaps = _gaps(task, answers, references)
     report.notes = [
         *measured.notes,
         *references.notes,
         *_notes_on_peft(case, references, tolerance),
     ]
-    report.verdict, report.summary = judge(task, measured.answers, references, tolerance)
+    report.verdict, report.summary = judge(task, answers, references, tolerance)
+    if shown:
+        _judge_picture(report, measured.answers[-1:], after_picture, tolerance)
+    elif case.changes_tower and report.verdict in ("ok", "no_effect"):
+        report.verdict = "inconclusive"
+        report.summary = (
+            "on text the answers are PEFT's, but the adapter also changes the vision tower, and "
+            "only a model that generates is shown a picture."
+        )
     if measured.other_digest:
         report.verdict = "differs"
         report.summary = (
@@ -85,6 +110,40 @@ def check(
         report.verdict = "ignored"
         report.summary = "the server says that its base model answered."
     return report
+
+
+def _part(references: References, inputs: slice) -> References:
+    """The references' answers to some of the inputs."""
+    parts = {}
+    for name in ("base", "peft", "merged", "as_stored"):
+        answers = getattr(references, name)
+        parts[name] = answers and answers[inputs]
+    return replace(references, **parts)
+
+
+def _gaps(task: Task, answers: Answers, references: References) -> dict[str, float | None]:
+    names = ("base", "peft", "merged")
+    return {name: distance(task, answers, getattr(references, name)) for name in names}
+
+
+def _judge_picture(
+    report: Report, answers: Answers, references: References, tolerance: float
+) -> None:
+    """The picture is judged by itself, since the texts would hide a gap in their mean."""
+    gaps = report.image_gaps = _gaps("generate", answers, references)
+    verdict, summary = judge("generate", answers, references, tolerance)
+    if verdict != "ok":
+        summary = f"after a picture, {summary}"
+    if references.without_tower is not None:
+        to_rest = distance("generate", answers, [references.without_tower])
+        gaps["without_tower"] = to_rest
+        to_peft = gaps["peft"] or 0
+        if to_rest is not None and to_peft > _NOISE and 2 * to_rest < to_peft:
+            verdict = "ignored"
+            summary = "the adapter's part on the vision tower is not applied."
+    if report.verdict not in ("ignored", "differs") and verdict != "no_effect":
+        report.verdict = verdict
+        report.summary = summary
 
 
 def _describe(report: Report, case: Case) -> None:

@@ -11,12 +11,16 @@ import numpy as np
 
 from manylora.api.llm import LLM
 from manylora.check.case import Case
+from manylora.check.images import ImageProbe
 from manylora.check.probes import NEW_TOKENS, Answers, Probes
 from manylora.errors import ConfigError, SourceError
+from manylora.frontend.outputs import RequestOutput
 from manylora.frontend.params import LoRARequest, PoolingParams, SamplingParams
 from manylora.http.identity import ADAPTER_HEADER, parse_identity
 
 _TIMEOUT_SECONDS = 600
+_MARKUP_TOKENS = 8
+"""Room for the tokens that open and close a picture."""
 _ENGINE_SETTINGS = (
     "runner",
     "convert",
@@ -48,6 +52,11 @@ def ask_engine(case: Case, probes: Probes) -> Measured:
     settings: dict[str, Any] = {name: getattr(case.args, name) for name in _ENGINE_SETTINGS}
     if probes.token_ids:
         settings["max_model_len"] = max(map(len, probes.token_ids)) + NEW_TOKENS
+    if probes.image:
+        expansion = probes.image.plan.expansion
+        length = len(case.tokenizer(expansion.text + probes.image.text)["input_ids"])
+        length = min(length + _MARKUP_TOKENS + NEW_TOKENS, case.model_spec.max_model_len)
+        settings["max_model_len"] = max(settings["max_model_len"], length)
     shared: dict[str, Any] = {
         "lora_request": LoRARequest(case.ref.name, 1, case.ref.path),
         "use_tqdm": False,
@@ -67,18 +76,30 @@ def ask_engine(case: Case, probes: Probes) -> Measured:
         greedy = SamplingParams(
             temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0, prompt_logprobs=0
         )
-        results = llm.generate(list(probes.token_ids), greedy, **shared)
+        prompts: list[Any] = list(probes.token_ids)
+        if probes.image:
+            text = probes.image.plan.processor.marker + probes.image.text
+            prompts.append({"prompt": text, "multi_modal_data": {"image": probes.image.file}})
+        results = llm.generate(prompts, greedy, **shared)
     sequences = []
     answers = []
-    for result in results:
-        [output] = result.outputs
-        tokens = [*result.prompt_token_ids, *output.token_ids]
-        sequences.append(tokens)
-        positions = [*(result.prompt_logprobs or ()), *(output.logprobs or ())]
-        answers.append(
-            np.array([at[token].logprob for token, at in zip(tokens, positions, strict=True) if at])
-        )
-    return Measured(replace(probes, token_ids=sequences), answers, dtype)
+    for result in results[: len(probes.token_ids)]:
+        sequences.append([*result.prompt_token_ids, *result.outputs[0].token_ids])
+        answers.append(np.array(_logprobs(result)))
+    image = probes.image
+    if image:
+        result = results[-1]
+        reply = list(result.outputs[0].token_ids)
+        image, answer = image.answered(result.prompt_token_ids, reply, _logprobs(result))
+        answers.append(answer)
+    return Measured(replace(probes, token_ids=sequences, image=image), answers, dtype)
+
+
+def _logprobs(result: RequestOutput) -> list[float]:
+    [output] = result.outputs
+    tokens = [*result.prompt_token_ids, *output.token_ids]
+    positions = [*(result.prompt_logprobs or ()), *(output.logprobs or ())]
+    return [at[token].logprob for token, at in zip(tokens, positions, strict=True) if at]
 
 
 class Server:
@@ -95,13 +116,17 @@ class Server:
             if case.base.task == "generate":
                 sequences, answers = zip(*map(self._complete, probes.token_ids), strict=True)
                 probes = replace(probes, token_ids=sequences)
+                if probes.image:
+                    image, answer = self._show(probes.image)
+                    probes = replace(probes, image=image)
+                    answers = (*answers, answer)
             else:
                 answers = tuple(self._pool(case, probes.query, text) for text in probes.texts)
         except (LookupError, TypeError, ValueError) as error:
             raise SourceError(
                 f"{self.url} did not return the numbers to compare ({error!r}). It must support "
-                "echo with logprobs on /v1/completions, or vLLM's /v1/embeddings, /classify or "
-                "/score."
+                "echo with logprobs on /v1/completions, return_token_ids in a chat with a "
+                "picture, or vLLM's /v1/embeddings, /classify or /score."
             ) from None
         notes = self._notes(case)
         says_base = self._identity is not None and parse_identity(self._identity) is None
@@ -126,6 +151,30 @@ class Server:
         if len(logprobs) < len(tokens):
             raise ValueError(f"{len(logprobs)} logprobs for a prompt of {len(prompt)} tokens")
         return tokens, np.array([float(logprob) for logprob in logprobs[1 : len(tokens)]])
+
+    def _show(self, probe: ImageProbe) -> tuple[ImageProbe, np.ndarray]:
+        content = [
+            {"type": "image_url", "image_url": {"url": probe.url}},
+            {"type": "text", "text": probe.text},
+        ]
+        answer = self._post(
+            "/v1/chat/completions",
+            messages=[{"role": "user", "content": content}],
+            max_tokens=NEW_TOKENS,
+            temperature=0,
+            ignore_eos=True,
+            logprobs=True,
+            prompt_logprobs=0,
+            return_token_ids=True,
+        )
+        prompt = answer["prompt_token_ids"]
+        choice = answer["choices"][0]
+        # Without the prompt's logprobs, only the reply is scored.
+        positions = zip(prompt, answer.get("prompt_logprobs") or (), strict=False)
+        entries = [at[str(token)] for token, at in positions if at]
+        entries += choice["logprobs"]["content"]
+        logprobs = [float(entry["logprob"]) for entry in entries]
+        return probe.answered(prompt, choice["token_ids"], logprobs)
 
     def _pool(self, case: Case, query: str | None, text: str) -> np.ndarray:
         if case.base.task == "embed":

@@ -22,7 +22,7 @@ def remove_scales(case: Case, scales: SiteScales) -> None:
     for path in case.folder.glob("*.safetensors"):
         tensors = {}
         for key, tensor in load_file(path).items():
-            name = case.model_spec.model.rename(key) or ""
+            name = case.model_spec.rename(key) or ""
             tensors[key] = (
                 _unscaled(name, tensor.clone(), case, scales).to(tensor.dtype).contiguous()
             )

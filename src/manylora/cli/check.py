@@ -67,6 +67,7 @@ def _run(flags: argparse.Namespace) -> int:
         flags.adapter,
         prompts=flags.prompt,
         query=flags.query,
+        image=flags.image,
         server=Server(flags.url, name, flags.api_key or os.environ.get("VLLM_API_KEY"))
         if flags.url
         else None,
@@ -94,6 +95,11 @@ def _parser() -> argparse.ArgumentParser:
         help="in place of the samples; may be repeated",
     )
     add("--query", metavar="TEXT", help="for a cross-encoder: scored against each prompt")
+    add(
+        "--image",
+        metavar="FILE",
+        help="shown before the first prompt (default: a drawn one, if the adapter is on the tower)",
+    )
     add("--json", action="store_true", help="print the report as JSON")
     add("--tolerance", type=float, help="the largest mean gap to PEFT (default: by task and dtype)")
     add(

@@ -1,6 +1,8 @@
 """Reads from a request's body the two things that routing needs, and leaves the rest unparsed."""
 
-from typing import Annotated
+import re
+import zlib
+from typing import Annotated, Any
 
 import msgspec
 
@@ -10,6 +12,8 @@ from manylora.placement.policy import prefix_marks
 from manylora.tenancy.caller import Caller
 
 _LONGEST_PREFIX = 2**17
+_INLINE_FILE = re.compile(rb';base64,|"data": ?"')
+"""Where an image's bytes begin, in OpenAI's form and in Anthropic's."""
 
 
 class _RoutingFields(msgspec.Struct):
@@ -17,6 +21,8 @@ class _RoutingFields(msgspec.Struct):
     messages: msgspec.Raw = msgspec.Raw()
     prompt: msgspec.Raw = msgspec.Raw()
     token_ids: msgspec.Raw = msgspec.Raw()
+    content_parts: msgspec.Raw = msgspec.Raw()
+    features: msgspec.Raw = msgspec.Raw()
 
 
 def inspect_body(caller: Caller, body: bytes) -> tuple[str | None, list[int]]:
@@ -29,8 +35,37 @@ def inspect_body(caller: Caller, body: bytes) -> tuple[str | None, list[int]]:
         raise RequestError(
             f"The body must be a JSON object whose `model` is a name: {error}.", "model"
         ) from None
-    prompt = bytes(memoryview(head.messages or head.prompt or head.token_ids)[:_LONGEST_PREFIX])
+    if head.messages:
+        prompt = _with_checksums(bytes(head.messages))
+    else:
+        prompt = bytes(memoryview(head.prompt or head.token_ids)[:_LONGEST_PREFIX])
+    # Among token ids, all images of one size look alike.
+    for images in (head.content_parts, head.features):
+        if len(images) > len(b"null"):
+            prompt = _checksum(images) + prompt
     return head.model, prefix_marks(caller.tenant.encode() + prompt)
+
+
+def _with_checksums(messages: bytes) -> bytes:
+    """The start of the messages, with each image's checksum in front of its bytes.
+
+    Files of one size and origin share their first kilobytes, but no prefix in a replica's cache.
+    """
+    prefix = bytearray()
+    position = 0
+    while match := _INLINE_FILE.search(messages, position, _LONGEST_PREFIX):
+        end = messages.find(b'"', match.end())
+        if end < 0:
+            break
+        prefix += messages[position : match.end()]
+        prefix += _checksum(memoryview(messages)[match.end() : end])
+        prefix += messages[match.end() : min(end, _LONGEST_PREFIX)]
+        position = end
+    return bytes(prefix) + messages[position:_LONGEST_PREFIX]
+
+
+def _checksum(data: Any) -> bytes:
+    return zlib.crc32(data).to_bytes(4)
 
 
 def with_model(body: bytes, model: str) -> bytes:
