@@ -32,7 +32,7 @@ from manylora.text.chat import ChatOptions
 from manylora.text.prompts import Prompt
 from manylora.text.unicode import check_unicode
 
-ErrorText = Mapping[str, Any]
+Message = Mapping[str, Any]
 Prompts = PromptType | Sequence[PromptType]
 Loras = LoRARequest | Sequence[LoRARequest | None] | None
 Samplings = SamplingParams | Sequence[SamplingParams] | None
@@ -95,7 +95,7 @@ class LLM:
 
     def chat(
         self,
-        messages: Sequence[ErrorText] | Sequence[Sequence[ErrorText]],
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: Samplings = None,
         use_tqdm: ProgressBar = True,
         lora_request: Loras = None,
