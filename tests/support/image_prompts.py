@@ -9,6 +9,8 @@ from manylora.protocol import PromptImage
 from tests.support.engine import random_prompt
 from tests.support.vision import IMAGE_TOKEN, PATCH, VISION_FAMILIES
 
+SAMPLING = {"max_tokens": 4, "suppressed_tokens": tuple(range(IMAGE_TOKEN, IMAGE_TOKEN + 4))}
+"""transformers finds images and videos by their ids, so it cannot follow an answer that has one."""
 _SCALE = (0.012, 0.014, 0.013)
 _SHIFT = (-1.5, -1.7, -1.6)
 _SEPARATOR = IMAGE_TOKEN + 1
@@ -107,8 +109,6 @@ def image_gaps(answer, reference, plain=False):
     assert answer.last.error is None, answer.last.error
     prompt = answer.prompt
     if isinstance(prompt, ImagePrompt):
-        # transformers finds images by their id, so it cannot follow an answer that has that id.
-        assert IMAGE_TOKEN not in answer.tokens[:-1]
         inputs = prompt.reference_inputs(answer.tokens[:-1], plain)
     else:
         inputs = {"input_ids": torch.tensor([prompt + answer.tokens[:-1]])}

@@ -18,7 +18,7 @@ from manylora.adapters.tensors.files import find_file, read_tensors
 from manylora.adapters.tensors.labels import read_labels
 from manylora.adapters.tensors.replacements import replacements
 from manylora.adapters.tensors.rescaled import SiteScales, fold_scales, without_scales
-from manylora.adapters.towers import without_untrained_tower
+from manylora.adapters.towers import refuse_unknown_scales, without_untrained_tower
 from manylora.adapters.vocabulary import rows as vocabulary
 from manylora.adapters.vocabulary.token_tables import resize_token_tables
 from manylora.adapters.vocabulary.tokenizer import check_tokenizer
@@ -94,6 +94,7 @@ def load_adapter(
         if any(v is not None for v in vars(change).values())
     }
     if scales and not diagnostics.refused:
+        refuse_unknown_scales(changes, base, diagnostics)
         changes = fold_scales(changes, all_sites, scales, diagnostics)
     if diagnostics.refused:
         raise diagnostics.error()

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.keys import Placed
 from manylora.weights.sites import Base, Change, Site
 
@@ -20,6 +21,22 @@ def without_untrained_tower(base: Base, placed: Placed) -> Base:
         return base
     sites = {name: site for name, site in base.sites.items() if site.stage == "text"}
     return replace(base, sites=sites)
+
+
+def refuse_unknown_scales(
+    changes: Mapping[str, Change], base: Base, diagnostics: Diagnostics
+) -> None:
+    """On a rescaled base, only the language model's scales are recovered."""
+    if not base.has_quantized_tower:
+        return
+    for name in changes:
+        if base.sites[name].stage != "text":
+            diagnostics.refuse(
+                name,
+                "the base's vision tower is quantized and may be rescaled, which cannot be undone "
+                "for an adapter from the original. Serve it on the original, with --quantization "
+                "if that is too large.",
+            )
 
 
 def vision_digest(changes: Mapping[str, Change], sites: Mapping[str, Site]) -> bytes:

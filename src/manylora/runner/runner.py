@@ -110,7 +110,7 @@ class Runner:
             first = stop
         spans = Spans(plan.rows, plan.starts, plan.counts, groups)
         images = None
-        if self.images and (plan.images or plan.rotary_shifts):
+        if self.images and plan.involves_images:
             spans, images = self.images.prepare(plan, spans)
         return self.task.forward(plan, spans, images)
 
@@ -232,7 +232,9 @@ class Runner:
         )
         encoder = Encoder(tower, budgets, self.backend, self._context)
         encoder.start(self.arena.tensor)
-        self.images = ImageInputs(tower, self._model, encoder, rules, support, self._context)
+        self.images = ImageInputs(
+            tower, self._model, encoder, rules, support, self._context, self.arena.resident
+        )
         self.limits = replace(self.limits, images=rules)
         self.info = replace(self.info, images=support)
 

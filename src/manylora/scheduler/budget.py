@@ -13,18 +13,19 @@ class StepBudget:
 
     def __init__(self, tokens: int, prefill_budget: PrefillBudget | None = None) -> None:
         self.tokens = tokens
-        self._time = math.inf
+        self.time = math.inf
         self._context = math.inf
         if prefill_budget:
-            self._time = prefill_budget.tokens
+            self.time = prefill_budget.tokens
             self._context = prefill_budget.context
+        self.step_time = self.time
 
     def __bool__(self) -> bool:
-        return self.tokens > 0 and self._time > 0
+        return self.tokens > 0 and self.time > 0
 
     def spend(self, time: float) -> None:
         """Spend time on work that adds no token to the step."""
-        self._time -= time
+        self.time -= time
 
     def take(self, wanted: int, position: int) -> int:
         """Spend the budget on a prompt's tokens from `position` on, and return how many fit.
@@ -32,11 +33,11 @@ class StepBudget:
         At least one does. Later tokens cost more, because they attend to more.
         """
         count = min(wanted, self.tokens)
-        if self._time < math.inf:
+        if self.time < math.inf:
             # Solve n * (1 + (position + n / 2) / context) = time for n.
             offset = self._context + position
-            affordable = math.sqrt(offset**2 + 2 * self._time * self._context) - offset
+            affordable = math.sqrt(offset**2 + 2 * self.time * self._context) - offset
             count = min(count, math.ceil(affordable))
-            self._time -= count * (offset + count / 2) / self._context
+            self.time -= count * (offset + count / 2) / self._context
         self.tokens -= count
         return count

@@ -159,6 +159,15 @@ class PlannedImage(NamedTuple):
     """The tenant and the cache salt. Encodings are shared only within them."""
 
 
+class EarlyEncoding(NamedTuple):
+    """An image so large that the tower works on it for some steps before any of its tokens run."""
+
+    planned: PlannedImage
+    digest: str | None
+    share: float
+    """How much of that work should be done when this step ends."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """One step's input: a span of tokens for each request, ordered by adapter."""
@@ -186,8 +195,13 @@ class Plan:
     """Each span's settings, if the task pools."""
     images: Sequence[PlannedImage] = ()
     """In the order of their tokens in the flat batch."""
+    early_encoding: EarlyEncoding | None = None
     rotary_shifts: Mapping[int, int] = field(default_factory=dict)
     """By row, what the images that end before its span add to its rotary positions."""
+
+    @property
+    def involves_images(self) -> bool:
+        return bool(self.images or self.early_encoding or self.rotary_shifts)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,8 +30,8 @@ from manylora.scheduler.prefetch import AdapterPrefetcher
 from manylora.scheduler.queue import SchedulerQueue
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.sampling import SamplingInputs, SamplingTable
-from manylora.scheduler.segments import take_span
 from manylora.scheduler.sequence import NO_ROW, Sequence, Span, TokenConstraint
+from manylora.scheduler.spans import take_span
 from manylora.scheduler.step import ScheduledStep, build_step
 
 _LONG_STEP_TOKENS = 4096
@@ -146,7 +146,7 @@ class Scheduler:
         room = self._limits.step_tokens - min(sum(count for _, count in prompts), allowed)
         decodes = self._schedule_decodes(decoding, room)
         spans = decodes + prompts
-        if not spans:
+        if not any(count for _, count in spans):
             return None
 
         self._policy.charge(decodes, prompts)
@@ -287,8 +287,7 @@ class Scheduler:
     def _next_chunk(self, sequence: Sequence, budget: StepBudget) -> Span:
         """Return the longest span that the sequence's pages, its segment and the budget allow."""
         start = sequence.num_scheduled
-        stop = min(sequence.num_tokens, sequence.num_allocated)
-        count = take_span(sequence.segments, budget, start, stop)
+        count = take_span(sequence, budget)
         if start + count >= (sequence.num_cached_pages + 1) * PAGE_TOKENS:
             self.cache.cache_full_pages(sequence, start + count)
         return sequence, count

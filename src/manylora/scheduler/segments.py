@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from manylora.protocol import Adapter, PromptImage
-from manylora.scheduler.budget import StepBudget
 from manylora.scheduler.plan import ImageRules
 
 
@@ -89,31 +88,6 @@ def cut_span(segments: Sequence[Segment], start: int, stop: int) -> int:
         if segment.start < stop < segment.unbroken_until:
             return segment.start if segment.start > start else segment.unbroken_until
     return stop
-
-
-def take_span(segments: Sequence[Segment], budget: StepBudget, start: int, stop: int) -> int:
-    """Spend the budget on the tokens from `start` to `stop`, and return how many the span has.
-
-    At least one does. A span has one adapter, and pays for each image that it reaches.
-    """
-    digest = next(segment.digest for segment in reversed(segments) if segment.start <= start)
-    position = start
-    for segment in segments:
-        if not start <= segment.start < stop:
-            continue
-        if segment.start > position:
-            position += budget.take(segment.start - position, position)
-        if position > start and (not budget or segment.start > position):
-            return cut_span(segments, start, position) - start
-        if segment.start > start and segment.digest != digest:
-            return position - start
-        if segment.image:
-            # The first token goes with the image's cost, so that no later step pays it again.
-            position += budget.take(1, position)
-            budget.spend(segment.cost)
-    if budget and position < stop:
-        position += budget.take(stop - position, position)
-    return cut_span(segments, start, position) - start
 
 
 def _find_last(tokens: array, wanted: tuple[int, ...]) -> int | None:

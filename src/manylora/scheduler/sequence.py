@@ -67,6 +67,8 @@ class Sequence:
         self.segments = with_images(by_adapter, request.images, image_rules)
         self.num_scheduled = 0
         """How many tokens are cached, or are computed by a step that has been launched."""
+        self.share_paid = 0.0
+        """How much of its next segment's cost earlier steps have paid."""
         self.num_unscored = 0
         """How many prompt logprobs no step has been launched for."""
 

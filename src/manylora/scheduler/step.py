@@ -6,8 +6,16 @@ from typing import cast
 
 import numpy as np
 
-from manylora.protocol import Pooling
-from manylora.scheduler.plan import LAST_SAMPLED, CacheChanges, Plan, PlannedImage, Readout, Scoring
+from manylora.protocol import Pooling, PromptImage
+from manylora.scheduler.plan import (
+    LAST_SAMPLED,
+    CacheChanges,
+    EarlyEncoding,
+    Plan,
+    PlannedImage,
+    Readout,
+    Scoring,
+)
 from manylora.scheduler.sequence import Sequence, Span
 
 
@@ -28,6 +36,10 @@ def build_step(
     spans: list[Span], arena_offset: Callable[[str], int], changes: CacheChanges, readout: Readout
 ) -> ScheduledStep:
     """Lay the spans out as one flat batch, and count their tokens as scheduled."""
+    early_encoding = None
+    if not spans[-1][1]:  # an empty span has used up the budget, so it comes last
+        early_encoding = _plan_early_encoding(spans[-1][0])
+        spans = spans[:-1]
     spans, groups = _order_by_adapter(spans, arena_offset)
     starts = np.array([sequence.num_scheduled for sequence, _ in spans])
     counts = [count for _, count in spans]
@@ -73,6 +85,7 @@ def build_step(
         scorings=scorings,
         pooling=pooling,
         images=images,
+        early_encoding=early_encoding,
         rotary_shifts=rotary_shifts,
     )
     return ScheduledStep(plan, [spans[index][0] for index in ending_spans], scored)
@@ -107,9 +120,19 @@ def _plan_images(sequence: Sequence, start: int, stop: int, planned: list[Planne
         if segment.image.stop <= start:
             rotary_shift += segment.rotary_shift
         elif segment.start < stop:
-            owner = (sequence.request.tenant, sequence.request.cache_salt)
-            planned.append(PlannedImage(sequence.row, segment.image, owner))
+            planned.append(_planned(sequence, segment.image))
     return rotary_shift
+
+
+def _plan_early_encoding(sequence: Sequence) -> EarlyEncoding:
+    segment = sequence.segment_at(sequence.num_scheduled)
+    assert segment.image
+    return EarlyEncoding(_planned(sequence, segment.image), segment.digest, sequence.share_paid)
+
+
+def _planned(sequence: Sequence, image: PromptImage) -> PlannedImage:
+    request = sequence.request
+    return PlannedImage(sequence.row, image, (request.tenant, request.cache_salt))
 
 
 def _plan_scorings(

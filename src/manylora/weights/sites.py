@@ -92,6 +92,8 @@ class Base:
     """Set if its layers' inputs are not, or may not be, those of the model that it was quantized
     from.
     """
+    has_quantized_tower: bool = False
+    """The checkpoint has its vision tower quantized, which may then have been rescaled too."""
     read: Callable[[str], Tensor]
     """A base tensor by "<site>.weight" or "<site>.bias": whole, on the CPU, with the values that
     are served.

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.engine import Driver, random_prompt
-from tests.support.image_prompts import ImagePrompt, image_gaps
+from tests.support.image_prompts import SAMPLING, ImagePrompt, image_gaps
 from tests.support.tiny import SPREAD
 from tests.support.vision import (
     IMAGE_TOKEN,
@@ -18,7 +18,6 @@ from tests.support.vision import (
     save_vision_model,
 )
 
-SAMPLING = {"max_tokens": 4, "suppressed_tokens": tuple(range(IMAGE_TOKEN, IMAGE_TOKEN + 4))}
 LIKE_ANOTHER = ("qwen3-vl-moe", "qwen3.5-moe", "smolvlm2")
 TWO_WAY = ("gemma3", "gemma4-large", "gemma4-unified")
 LANGUAGE_ONLY = r".*(language|text)_model.*\.(q_proj|o_proj|out_proj)"

@@ -167,7 +167,7 @@ class Dispatcher:
             tokens = len(request.token_ids)
             if isinstance(request.params, Sampling):
                 tokens += request.params.max_tokens
-            prefix = prefix_marks(np.asarray(request.token_ids, np.int32).tobytes())
+            prefix = prefix_marks(_prompt_bytes(request))
             choice = self.placement.choose(job.digest, cost=tokens, prefix=prefix)
             if not choice:
                 break
@@ -206,3 +206,11 @@ class Dispatcher:
         job.choice = None
         job.replica = None
         job.sent = False
+
+
+def _prompt_bytes(request: Request) -> bytes:
+    """Return the token ids, with a part of each image's identity in place of its placeholders."""
+    tokens = np.array(request.token_ids, np.int32)
+    for image in request.images:
+        tokens[image.start : image.stop] = int.from_bytes(image.identity[:4], signed=True)
+    return tokens.tobytes()

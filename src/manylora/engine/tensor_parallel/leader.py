@@ -73,7 +73,10 @@ class Leader(Runner):
 
     def forward(self, plan: Plan) -> Forward:
         with self._watched():
-            self._followers.tell(plan)
+            if self.images and plan.involves_images:
+                self._followers.tell(self.images.without_known_pixels(plan))
+            else:
+                self._followers.tell(plan)
             return super().forward(plan)
 
     def finish(self, forward: Forward, sampling: SamplingInputs | None) -> Callable[[], Result]:

@@ -30,7 +30,7 @@ def text_config(config: Any) -> Any:
     if text is not config:
         text.dtype = config.dtype or text.dtype
         for name in _OUTER_SETTINGS:
-            setattr(text, name, getattr(config, name, None))
+            setattr(text, name, getattr(config, name, getattr(text, name, None)))
     return text
 
 

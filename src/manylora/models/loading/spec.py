@@ -20,7 +20,7 @@ from manylora.models.pooling.recipe import LabelTokens, RecipeError, describes_e
 from manylora.models.towers.tower import Tower
 from manylora.weights.checkpoint import Checkpoint, Tensors
 from manylora.weights.quantization import QuantConfig
-from manylora.weights.sites import Base
+from manylora.weights.sites import Base, Site
 
 logger = logging.getLogger(__name__)
 
@@ -74,8 +74,17 @@ class ModelSpec:
             classes=self.classes,
             quantization=self.quant_config.name,
             rescaling=self.rescaling,
+            has_quantized_tower=any(
+                _is_quantized_in_tower(site, tensors) for site in sites.sites.values()
+            ),
             read=sites.read,
         )
+
+
+def _is_quantized_in_tower(site: Site, tensors: Tensors) -> bool:
+    if site.stage == "text" or site.kind != "linear" or not site.is_linear_module:
+        return False
+    return not tensors.is_plain(f"{site.name}.weight", (site.outputs, site.inputs))
 
 
 def read_model_spec(settings: EngineConfig) -> ModelSpec:

@@ -88,7 +88,8 @@ class VisionBlock(nn.Module):
         attended = self.attend(qkv(hidden, batch), batch)
         hidden, residual = mlp_norm.add(output(attended, batch), residual, batch)
         inner = self.activation(up(hidden, batch), batch)
-        return down(inner, batch), residual
+        # Nothing stays pending, since other work may run before the next block.
+        return LinearOutput(down(inner, batch).total()), residual
 
 
 def vision_blocks(traits: BlockTraits, count: int) -> nn.ModuleList:

@@ -21,7 +21,7 @@ from manylora.layers import (
 from manylora.layers.vector import Scalar, Vector
 from manylora.models.towers.blocks import Named, rotated_head_size
 from manylora.models.towers.patches import StackedTables, axial_angles, rotary_frequencies
-from manylora.models.towers.tower import Arrays, Tower, TowerCall, expect, misfit
+from manylora.models.towers.tower import Arrays, Encoding, Tower, TowerCall, expect, misfit
 from manylora.weights.sharding import Width
 
 _USUAL_FEATURES = 280
@@ -202,7 +202,7 @@ class Gemma4Tower(PaddedPatchTower):
     def attends_both_ways(self, layer: Attention) -> bool:
         return self.has_two_way_images and layer.window is not None
 
-    def forward(self, call: TowerCall) -> Tensor:
+    def encode(self, call: TowerCall) -> Encoding:
         tower = self.vision_tower
         patches, positions = self._patches(call, centred=True)
         lengths = [[image.num_features * self.patches_per_feature] for image in call.images]
@@ -214,6 +214,7 @@ class Gemma4Tower(PaddedPatchTower):
         x = tower.patch_embedder.input_proj(patches, batch).total() + places
         for block in tower.encoder.layers:
             x = block(x, batch)
+            yield
 
         pooled = x.unflatten(0, (-1, self.patches_per_feature)).mean(1).float() * x.shape[1] ** 0.5
         if self.config.vision_config.standardize:
@@ -248,7 +249,7 @@ class Gemma4UnifiedTower(PaddedPatchTower):
         """As in transformers' `forward`, which training calls, the global layers do so too."""
         return self.has_two_way_images
 
-    def forward(self, call: TowerCall) -> Tensor:
+    def encode(self, call: TowerCall) -> Encoding:
         embedder = self.embed_vision
         patches, positions = self._patches(call, centred=False)
         batch = call.batch("tower", [[image.num_features] for image in call.images])
@@ -257,4 +258,5 @@ class Gemma4UnifiedTower(PaddedPatchTower):
         table = embedder.pos_embedding
         places = table(2 * columns, batch) + table(2 * rows + 1, batch)
         x = embedder.pos_norm(embedder.patch_ln2(x, batch), batch, places)
+        yield
         return self._project(x, embedder.multimodal_embedder.embedding_projection, call)

@@ -23,7 +23,7 @@ from manylora.models.towers.patches import (
     patch_positions,
     rotary_frequencies,
 )
-from manylora.models.towers.tower import Arrays, Tower, TowerCall, expect, misfit
+from manylora.models.towers.tower import Arrays, Encoding, Tower, TowerCall, expect, misfit
 
 _NAMES = BlockNames(
     attention_norm="attention_norm",
@@ -88,7 +88,7 @@ class PixtralTower(Tower):
     def blank_image(self) -> Arrays:
         return {"pixel_values": np.zeros((1, 3, self._cell, self._cell), np.uint8)}
 
-    def forward(self, call: TowerCall) -> Tensor:
+    def encode(self, call: TowerCall) -> Encoding:
         patches = []
         positions = []
         for image in call.images:
@@ -104,6 +104,7 @@ class PixtralTower(Tower):
         residual = None
         for block in tower.transformer.layers:
             x, residual = block(x, residual, batch)
+            yield
         return self._project(x.total() + residual, call)
 
     def _project(self, patches: Tensor, call: TowerCall) -> Tensor:

@@ -24,7 +24,7 @@ from manylora.models.towers.patches import (
     patch_positions,
     rotary_frequencies,
 )
-from manylora.models.towers.tower import Arrays, Tower, TowerCall, expect, misfit
+from manylora.models.towers.tower import Arrays, Encoding, Tower, TowerCall, expect, misfit
 
 _EPS = 1e-6
 _NAMES = BlockNames("norm1", "attn", ("qkv",), "proj", "norm2", "mlp", ("fc1",), "fc2")
@@ -134,12 +134,13 @@ class Qwen2Tower(QwenTower):
         norm = traits.norm(traits.width)
         self.visual.merger = Merger(norm, self.cell_width, vision.hidden_size, is_qwen2=True)
 
-    def forward(self, call: TowerCall) -> Tensor:
+    def encode(self, call: TowerCall) -> Encoding:
         batch = self._patch_batch(call, self._positions(call))
         x = self.visual.patch_embed.proj(self._pixels(call), batch)
         residual = None
         for block in self.visual.blocks:
             x, residual = block(x, residual, batch)
+            yield
         return self.visual.merger(x.total() + residual, _feature_batch(call))
 
 
@@ -167,7 +168,7 @@ class Qwen2_5Tower(QwenTower):
         self._window_cells = vision.window_size // vision.spatial_merge_size // vision.patch_size
         self._unwindowed = set(vision.fullatt_block_indexes)
 
-    def forward(self, call: TowerCall) -> Tensor:
+    def encode(self, call: TowerCall) -> Encoding:
         order, window_lengths = self._windows(call)
         positions = self._positions(call).reshape(len(order), -1, 2)[order].reshape(-1, 2)
         whole = self._patch_batch(call, positions)
@@ -179,6 +180,7 @@ class Qwen2_5Tower(QwenTower):
         residual = None
         for index, block in enumerate(self.visual.blocks):
             x, residual = block(x, residual, whole if index in self._unwindowed else windowed)
+            yield
         features = self.visual.merger(x.total() + residual, _feature_batch(call))
         return features.index_select(0, call.upload(np.argsort(order)))
 
@@ -227,7 +229,7 @@ class Qwen3Tower(QwenTower):
             axes[axis : 3 * sections[axis] : 3] = axis
         return axes
 
-    def forward(self, call: TowerCall) -> Tensor:
+    def encode(self, call: TowerCall) -> Encoding:
         positions = self._positions(call)
         batch = self._patch_batch(call, positions)
         feature_batch = _feature_batch(call)
@@ -236,6 +238,7 @@ class Qwen3Tower(QwenTower):
         deeper = []
         for index, block in enumerate(self.visual.blocks):
             x, residual = block(x, residual, batch)
+            yield
             if index in self._deepstack:
                 merger = self.visual.deepstack_merger_list[self._deepstack.index(index)]
                 deeper.append(merger(x.total() + residual, feature_batch))

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from manylora.errors import ConfigError
 from manylora.layers import Attention, Embedding, LayerNorm, Linear, RMSNorm
 from manylora.models.towers.blocks import BlockNames, BlockTraits, Named, vision_blocks
 from manylora.models.towers.patches import PatchLinear, cut_patches, patch_positions
-from manylora.models.towers.tower import Arrays, Tower, TowerCall, expect
+from manylora.models.towers.tower import Arrays, Encoding, Tower, TowerCall, expect
 
 _NAMES = BlockNames(
     attention_norm="layer_norm1",
@@ -56,7 +56,7 @@ class Siglip(nn.Module):
         self.encoder: Any = Named(layers=vision_blocks(traits, vision.num_hidden_layers))
         self.post_layernorm = traits.norm(width)
 
-    def forward(self, call: TowerCall) -> Tensor:
+    def encode(self, call: TowerCall) -> Encoding:
         """Return the hidden states as [cells, patches in a cell, width]."""
         tiles = []
         for image in call.images:
@@ -70,6 +70,7 @@ class Siglip(nn.Module):
         residual = self.embeddings.position_embedding(position_ids, batch)
         for block in self.encoder.layers:
             x, residual = block(x, residual, batch)
+            yield
         return self.post_layernorm(x, batch, residual).unflatten(0, (-1, self._merge**2))
 
 
@@ -103,11 +104,11 @@ class Gemma3Tower(Tower):
     def attends_both_ways(self, layer: Attention) -> bool:
         return True
 
-    def forward(self, call: TowerCall) -> Tensor:
-        pooled = self.vision_tower(call).mean(1)
+    def encode(self, call: TowerCall) -> Encoding:
+        cells = yield from self.vision_tower.encode(call)
         batch = call.batch("projector", [[image.num_features] for image in call.images])
         projector = self.multi_modal_projector
-        normed = projector.mm_soft_emb_norm(pooled, batch)
+        normed = projector.mm_soft_emb_norm(cells.mean(1), batch)
         return projector.mm_input_projection_weight(normed, batch).total()
 
 
@@ -136,10 +137,10 @@ class SmolVlmTower(Tower):
     def blank_image(self) -> Arrays:
         return {"pixel_values": np.zeros((1, 1, *self.vision_model.tile_shape), np.uint8)}
 
-    def forward(self, call: TowerCall) -> Tensor:
-        cells = self.vision_model(call).flatten(1)
+    def encode(self, call: TowerCall) -> Encoding:
+        cells = yield from self.vision_model.encode(call)
         batch = call.batch("projector", [[image.num_features] for image in call.images])
-        return self.connector.modality_projection.proj(cells, batch).total()
+        return self.connector.modality_projection.proj(cells.flatten(1), batch).total()
 
 
 def _bucketed_places(side: int) -> np.ndarray:

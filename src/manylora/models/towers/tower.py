@@ -1,7 +1,7 @@
 """What the engine needs from a vision tower, and what it gives one to run with."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Protocol
 
@@ -18,6 +18,8 @@ from manylora.weights.tower_names import as_module_weight, spellings
 
 Arrays = Mapping[str, np.ndarray]
 """What an image processor returns for one image."""
+Encoding = Generator[None, None, Tensor]
+"""A tower's pass. It pauses after each block, so that a large image can take several steps."""
 
 _OUTER_MODULES = re.compile(r"^(model\.)+")
 _BUFFERS = (".position_ids", ".inv_freq")
@@ -70,7 +72,7 @@ class Tower(nn.Module):
         self.exact_features: int | None = None
         """The most features of an image that can be served exactly, if there is such a bound."""
 
-    def forward(self, call: TowerCall) -> Tensor:
+    def encode(self, call: TowerCall) -> Encoding:
         """Return the features of all the call's images, in order, as [features, depth * width]."""
         raise NotImplementedError
 

@@ -1,5 +1,6 @@
 """What images add to a step's input: their features, their positions and their mask."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from manylora.errors import RequestError
 from manylora.kernels.interface import Spans
+from manylora.kernels.table import Resident
 from manylora.layers import Attention
 from manylora.layers.batch import ImageFeatures
 from manylora.models.towers.tower import Tower
@@ -40,7 +42,9 @@ class ImageInputs:
         rules: ImageRules,
         support: ImageSupport,
         context: LoadContext,
+        resident: Callable[[str], Resident],
     ) -> None:
+        self._resident = resident
         self.encoder = encoder
         self._tower = tower
         self._rules = rules
@@ -76,10 +80,16 @@ class ImageInputs:
 
     def prepare(self, plan: Plan, spans: Spans) -> tuple[Spans, StepImages | None]:
         """Launch the tower if need be. Return the spans as images change them, and the rest."""
-        if self._rules.grid_merge:
+        early = plan.early_encoding
+        if early:
+            self.encoder.advance(self._wanted(early.planned, early.digest), early.share)
+        if self._rules.grid_merge and plan.rotary_shifts:
             shifts = [plan.rotary_shifts.get(row, 0) for row in plan.rows.tolist()]
             spans = replace(spans, rotary_shifts=np.array(shifts))
-        placements = [_place(planned, spans) for planned in plan.images]
+        placements = [
+            _place(self._wanted(planned, _digest_of(planned, plan)), planned.row, spans)
+            for planned in plan.images
+        ]
         # A span may hold only the text between two tiles of an image.
         placements = [placement for placement in placements if len(placement.tokens)]
         if not placements:
@@ -96,6 +106,22 @@ class ImageInputs:
                 last_keys[placement.tokens] = last_keys[placement.tokens[-1]]
             spans = replace(spans, last_keys=last_keys)
         return spans, StepImages(features, angles)
+
+    def without_known_pixels(self, plan: Plan) -> Plan:
+        """Return the plan as other ranks need it: a large image is in the plans of many steps."""
+        images = []
+        for planned in plan.images:
+            is_known = self.encoder.has_features(self._wanted(planned, _digest_of(planned, plan)))
+            images.append(_without_pixels(planned) if is_known else planned)
+        early = plan.early_encoding
+        if early:
+            wanted = self._wanted(early.planned, early.digest)
+            if self.encoder.has_features(wanted) or self.encoder.has_begun(wanted):
+                early = early._replace(planned=_without_pixels(early.planned))
+        return replace(plan, images=images, early_encoding=early)
+
+    def _wanted(self, planned: PlannedImage, digest: str | None) -> WantedImage:
+        return WantedImage(planned.image, planned.owner, self._resident(digest) if digest else None)
 
     def _features(self, placements: list[_Placement]) -> ImageFeatures:
         tower = self._tower
@@ -126,20 +152,29 @@ class ImageInputs:
         return self._rotary.gather(0, by_pair[:, None].expand(-1, 2, -1))
 
 
-def _place(planned: PlannedImage, spans: Spans) -> _Placement:
-    own_spans = np.flatnonzero(spans.rows == planned.row)  # draft tokens are spans of their own
+def _digest_of(planned: PlannedImage, plan: Plan) -> str | None:
+    span = np.argmax(plan.rows == planned.row)
+    return next(digest for digest, stop in plan.groups if span < stop)
+
+
+def _without_pixels(planned: PlannedImage) -> PlannedImage:
+    arrays = {name: each for name, each in planned.image.arrays.items() if name != "pixel_values"}
+    return planned._replace(image=replace(planned.image, arrays=arrays))
+
+
+def _place(wanted: WantedImage, row: int, spans: Spans) -> _Placement:
+    own_spans = np.flatnonzero(spans.rows == row)  # draft tokens are spans of their own
     span = own_spans[0]
     start = int(spans.starts[span])
     offset = int(spans.bounds[span]) - start  # from a position to its token of the flat batch
     end = int(spans.bounds[own_spans[-1] + 1])
-    positions = _feature_positions(planned.image)
+    positions = _feature_positions(wanted.image)
     features = slice(*np.searchsorted(positions, [start, end - offset]).tolist())
-    adapter = next(group.adapter for group in spans.groups if span < group.stop)
     return _Placement(
-        wanted=WantedImage(planned.image, planned.owner, adapter),
+        wanted=wanted,
         tokens=positions[features] + offset,
         features=features,
-        later_tokens=slice(planned.image.stop + offset, end),
+        later_tokens=slice(wanted.image.stop + offset, end),
     )
 
 

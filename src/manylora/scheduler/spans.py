@@ -1,0 +1,53 @@
+"""How far a prompt advances in a step, given its segments and what is left of the budget."""
+
+from manylora.scheduler.budget import StepBudget
+from manylora.scheduler.segments import Segment, cut_span
+from manylora.scheduler.sequence import Sequence
+
+
+def take_span(sequence: Sequence, budget: StepBudget) -> int:
+    """Spend the budget on the sequence's next span, and return how many tokens that has.
+
+    A span has one adapter, and pays for each segment that it starts. It is empty only if the step's
+    time went into a segment that costs more than a whole step.
+    """
+    start = sequence.num_scheduled
+    stop = min(sequence.num_tokens, sequence.num_allocated)
+    digest = sequence.segment_at(start).digest
+    position = start
+    for segment in sequence.segments:
+        if not start <= segment.start < stop:
+            continue
+        if segment.start > position:
+            position += budget.take(segment.start - position, position)
+        is_other_adapter = segment.digest != digest
+        is_stopped = not budget or segment.start > position or is_other_adapter
+        if position > start and is_stopped:
+            stop = position
+            break
+        if segment.cost:
+            if _pays_only_in_part(sequence, segment, budget, is_first=position == start):
+                stop = position
+                break
+            # The first token goes with the cost, so that no later step pays it again.
+            position += budget.take(1, position)
+            budget.spend(segment.cost * (1 - sequence.share_paid))
+            sequence.share_paid = 0.0
+    if budget and position < stop:
+        position += budget.take(stop - position, position)
+    return cut_span(sequence.segments, start, position) - start
+
+
+def _pays_only_in_part(
+    sequence: Sequence, segment: Segment, budget: StepBudget, is_first: bool
+) -> bool:
+    """Return whether a segment must wait, since what it still costs would hold up the streams.
+
+    If the span has nothing before it, the rest of the step's time goes toward that cost.
+    """
+    if segment.cost * (1 - sequence.share_paid) <= budget.step_time:
+        return False
+    if is_first:
+        sequence.share_paid += budget.time / segment.cost
+        budget.spend(budget.time)
+    return True

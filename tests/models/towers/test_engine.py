@@ -1,0 +1,246 @@
+"""Images beside the engine's other features, and what is shared among requests that have them."""
+
+import json
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from transformers import AutoModel
+
+from manylora.config.engine import Speculation
+from manylora.errors import RequestError
+from manylora.protocol import Pooling, Request, Sampling
+from manylora.runner.backends.cpu import CpuBackend
+from manylora.scheduler.plan import PrefillBudget
+from tests.support.engine import Driver, random_prompt
+from tests.support.formats import FORMATS, write_quantized
+from tests.support.image_prompts import SAMPLING, ImagePrompt, image_gaps
+from tests.support.ranks import forked_ranks  # noqa: F401
+from tests.support.tiny import save_adapter
+from tests.support.vision import open_vision_model, save_vision_adapter, save_vision_model
+
+EXACT = 1e-4
+
+
+def build(name, root):
+    base = save_vision_model(name, root / "base")
+    return base, save_vision_adapter(base, root / "tower")
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return build("qwen3.5", tmp_path_factory.mktemp("qwen"))
+
+
+def check(answers, base, folder):
+    reference = open_vision_model(base, folder)
+    for answer in answers:
+        assert image_gaps(answer, reference).max() < EXACT
+
+
+def encoded(driver):
+    return driver.engine._runner.images.encoder.num_encoded
+
+
+def test_an_encoding_is_shared_by_pixels_owner_and_the_towers_weights(qwen, tmp_path):
+    base, tower = qwen
+
+    def variant(name, change):
+        """The tower's adapter, with each B multiplied by what `change` gives for its key."""
+        folder = save_vision_adapter(base, tmp_path / name)
+        tensors = load_file(folder / "adapter_model.safetensors")
+        changed = {key: b * change(key) if "lora_B" in key else b for key, b in tensors.items()}
+        save_file(changed, folder / "adapter_model.safetensors")
+        return folder
+
+    untrained_tower = variant("untrained", lambda key: "visual" not in key)
+    same_tower = variant("same", lambda key: 1 if "visual" in key else 2)
+    language = save_vision_adapter(base, tmp_path / "language", target_modules=["q_proj"])
+    prompt = ImagePrompt("qwen3.5", 3, (2, 3, 1), 4)
+    with Driver(base, device="cpu", enable_prefix_caching=False) as driver:
+        counts = []
+        for folder in None, language, untrained_tower, tower, same_tower:
+            check(
+                driver.generate([(prompt, folder and driver.load(folder))], **SAMPLING),
+                base,
+                folder,
+            )
+            counts.append(encoded(driver))
+        assert counts == [1, 1, 1, 2, 2]
+
+        request = Request(
+            id="own", token_ids=prompt, params=Sampling(max_tokens=1), adapter=None,
+            images=prompt.images,
+        )  # fmt: skip
+        for owner in {"tenant": "t"}, {"cache_salt": "s"}:
+            before = encoded(driver)
+            driver._answer([replace(request, **owner)])
+            assert encoded(driver) == before + 1
+
+
+def test_a_snapshot_inside_or_after_an_image_is_resumed_without_the_tower(qwen):
+    base, folder = qwen
+    with Driver(base, device="cpu") as driver:
+        adapter = driver.load(folder)
+        for prompt in (ImagePrompt("qwen3.5", 3, (9, 10, tail), tail) for tail in (2, 40)):
+            driver.generate([(prompt, adapter)], **SAMPLING)
+            before = encoded(driver)
+            [again] = driver.generate([(prompt, adapter)], **SAMPLING)
+            assert again.last.cached_tokens >= 80 and encoded(driver) == before
+            check([again], base, folder)
+
+
+@pytest.mark.parametrize("name", ["qwen3-vl", "gemma3"])
+def test_preemption_and_drafts_change_no_answer(name, tmp_path):
+    base, folder = build(name, tmp_path)
+    prompts = [ImagePrompt(name, 3, (4, 6, seed), 2, (3, 2, 9), seed) for seed in range(4)]
+    settings = {
+        "kv_cache_memory_bytes": 160 * 2**10 if name == "gemma3" else 96 * 2**10,
+        "max_model_len": 112,
+        "max_num_batched_tokens": 40,
+        "speculation": Speculation("suffix", 4, 1, 4, 2.0),
+    }
+    with Driver(base, device="cpu", **settings) as driver:
+        work = [(prompt, driver.load(folder)) for prompt in prompts]
+        answers = [
+            each
+            for _ in range(2)
+            for each in driver.generate(work, **SAMPLING | {"max_tokens": 40})
+        ]
+        assert driver.stats.preemptions and driver.stats.accepted
+    check(answers, base, folder)
+
+
+@pytest.mark.usefixtures("forked_ranks")
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        ("qwen3-vl", 1),
+        ("qwen3-vl", 2),
+        *(
+            pytest.param(name, 2, marks=pytest.mark.slow)
+            for name in ("qwen2.5-vl", "gemma3", "gemma4-small", "mistral3", "smolvlm")
+        ),
+    ],
+)
+def test_images_are_encoded_over_several_steps_on_any_ranks(name, ranks, tmp_path, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "prefill_budget", lambda _: PrefillBudget(8, 1e9))
+    base, folder = build(name, tmp_path)
+    prompts = [ImagePrompt(name, 3, (4, 6, seed), 5) for seed in range(2)]
+    with Driver(base, device="cpu", online=True, tensor_parallel_size=ranks) as driver:
+        encoder = driver.engine._runner.images.encoder
+        paused_after = set()
+        advance = encoder.advance
+
+        def watched(*arguments):
+            advance(*arguments)
+            paused_after.add(encoder._paused.num_blocks_done)
+
+        encoder.advance = watched
+        adapter = driver.load(folder)
+        stream = ([5], None, {"max_tokens": 60})
+        _, *answers = driver.generate([stream, *((each, adapter) for each in prompts)], **SAMPLING)
+        assert 1 in paused_after and encoded(driver) == 2
+    check(answers, base, folder)
+
+
+@pytest.mark.parametrize("form", ["nf4", "fp8-blocks"])
+def test_a_quantized_base_takes_images(form, tmp_path, monkeypatch):
+    """Unsloth's 4-bit checkpoints have the tower quantized too, and published FP8 ones do not."""
+    if form == "nf4":
+        monkeypatch.setattr(
+            "tests.support.formats.is_quantized",
+            lambda name: ".layers." in name or ".blocks." in name,
+        )
+    base = save_vision_model("qwen3-vl", tmp_path / "base")
+    quantized = write_quantized(base, tmp_path / "quantized", *FORMATS[form])
+    stored = load_file(quantized / "model.safetensors")
+    assert any("visual" in key and "absmax" in key for key in stored) == (form == "nf4")
+    folder = save_vision_adapter(base, tmp_path / "tower")
+    with Driver(quantized, device="cpu") as driver:
+        work = [(ImagePrompt("qwen3-vl", 3, (2, 3, 1), 4), driver.load(folder))]
+        check(driver.generate(work, **SAMPLING), base, folder)
+
+
+@torch.no_grad()
+def test_qwen3_vl_embeds_images(tmp_path):
+    base = save_vision_model("qwen3-vl", tmp_path / "base")
+    folder = save_adapter(base, tmp_path / "embedder", auto_class=AutoModel)
+    prompts = [ImagePrompt("qwen3-vl", 3, (2, 3, seed), 4, (4, 1, 5), 1) for seed in range(2)]
+    with Driver(base, device="cpu", convert="embed") as driver:
+        adapters = [None, driver.load(folder)]
+        answers = driver.pool([(each, one, Pooling()) for one in adapters for each in prompts])
+    model = PeftModel.from_pretrained(AutoModel.from_pretrained(base, dtype=torch.float32), folder)
+
+    def embed(prompt):
+        last = model(**prompt.reference_inputs()).last_hidden_state[0, -1]
+        return (last / last.norm()).numpy()
+
+    with model.disable_adapter():
+        theirs = [embed(prompt) for prompt in prompts]
+    theirs += [embed(prompt) for prompt in prompts]
+    distances = np.linalg.norm(
+        [[one.last.pooled - each for each in theirs] for one in answers], axis=2
+    )
+    assert distances.diagonal().max() < EXACT
+    assert distances[~np.eye(4, dtype=bool)].min() > 0.01
+
+
+def test_an_image_that_does_not_fit_fails_only_its_own_request(qwen):
+    base, _ = qwen
+
+    def broken(**changes):
+        prompt = ImagePrompt("qwen3.5", 3, (2, 3, 1), 4)
+        [image] = prompt.images
+        arrays = image.arrays | changes.pop("arrays", {})
+        prompt.images = [replace(image, arrays=arrays, **changes)]
+        return prompt
+
+    causes = {
+        "do not match": broken(ranges=((4, 9),)),
+        "lie in the prompt": broken(ranges=((10, 16),)),
+        "has the shape": broken(arrays={"pixel_values": np.zeros((24, 5), np.uint8)}),
+        "missing": broken(arrays={"image_grid_thw": None}),
+        "one frame": broken(arrays={"image_grid_thw": np.array([[2, 2, 6]])}),
+        "--max-image-tokens": ImagePrompt("qwen3.5", 3, (3, 3, 1), 4),
+    }
+    with Driver(base, device="cpu", max_image_tokens=8) as driver:
+        work = [(prompt, None) for prompt in [broken(), *causes.values()]]
+        whole, *failed = driver.generate(work, **SAMPLING)
+    check([whole], base, None)
+    for cause, answer in zip(causes, failed, strict=True):
+        assert isinstance(answer.last.error, RequestError) and cause in str(answer.last.error)
+
+
+@pytest.mark.parametrize("cause", ["flag", "no weights", "unknown tower"])
+def test_without_its_tower_a_model_serves_text(cause, tmp_path, caplog):
+    base, folder = build("mistral3", tmp_path)
+    reference = open_vision_model(base, folder)
+    if cause == "no weights":
+        tensors = load_file(base / "model.safetensors")
+        kept = {
+            key: each.clone()
+            for key, each in tensors.items()
+            if "language_model" in key or "lm_head" in key
+        }
+        (base / "model.safetensors").unlink()
+        save_file(kept, base / "model.safetensors")
+    elif cause == "unknown tower":
+        config = json.loads((base / "config.json").read_text())
+        (base / "config.json").write_text(json.dumps(config | {"vision_feature_layer": -2}))
+    with (
+        caplog.at_level(logging.WARNING),
+        Driver(base, device="cpu", language_model_only=cause == "flag") as driver,
+    ):
+        assert driver.engine.info.images is None
+        adapter = driver.load(folder)
+        prompts = [random_prompt(9, 1), ImagePrompt("mistral3", 3, (2, 3, 1), 4)]
+        text, image = driver.generate([(prompt, adapter) for prompt in prompts], **SAMPLING)
+    assert ("Only text is served" in caplog.text) == (cause != "flag")
+    assert any("left out" in warning for warning in adapter.warnings)
+    assert image_gaps(text, reference).max() < EXACT
+    assert "without a vision tower" in str(image.last.error)
