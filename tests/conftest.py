@@ -1,5 +1,6 @@
 import gc
 import os
+import uuid
 
 # Set before torch and Triton load. Test processes run side by side, and tiny models gain nothing
 # from threads.
@@ -32,6 +33,21 @@ def frozen_imports():
 def cache_folder(tmp_path_factory):
     """Uploads go to the disk cache, which must not be the user's."""
     os.environ["MANYLORA_CACHE_DIR"] = str(folder := tmp_path_factory.mktemp("cache"))
+    return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_state_home(tmp_path_factory):
+    """A server on a fixed port keeps a registry, which must not be the user's."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+    os.environ.pop("MANYLORA_REGISTRY", None)
+
+
+@pytest.fixture(autouse=True)
+def state_home(tmp_path_factory, monkeypatch):
+    """Nor another test's, which may have had the same port. The folder is not made here."""
+    folder = tmp_path_factory.getbasetemp() / f"state-{uuid.uuid4().hex}"
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
     return folder
 
 

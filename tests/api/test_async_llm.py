@@ -177,7 +177,7 @@ async def test_a_cancelled_or_closed_stream_frees_the_engine_and_the_adapter(eng
     task.cancel()
     await engine.drain()
     assert engine.generation_tokens_total - before < 8 * 499
-    assert engine.catalog.status("c", request.path).requests == 0
+    assert engine.catalog.paths.find("c", request.path).requests == 0
 
 
 async def test_the_child_outlives_the_terminals_signals_and_its_death_is_explained(engine):

@@ -341,7 +341,7 @@ def test_other_mistakes_are_named(llm, loras, tmp_path):
     params.temperature = float("nan")
     with pytest.raises(RequestError, match="temperature"):
         llm.generate("a", params)
-    assert llm._engine.catalog.status("a", loras[0].path).requests == 0
+    assert llm._engine.catalog.paths.find("a", loras[0].path).requests == 0
 
 
 def test_chat_uses_each_adapters_template_tokens_and_defaults(llm, loras, tiny_llama, tmp_path):
@@ -398,7 +398,7 @@ def test_adding_pinning_and_removing(llm, tiny_llama, tmp_path):
         LoRARequest("kept", 40, save_adapter(tiny_llama, tmp_path / "kept", seed=40)),
     )
     assert engine.add_lora(request) and 40 in engine.list_loras()
-    assert engine.pin_lora(40) and llm._engine.catalog.status("kept", request.path).pinned
+    assert engine.pin_lora(40) and llm._engine.catalog.paths.find("kept", request.path).pinned
     assert engine.remove_lora(40) and 40 not in engine.list_loras()
     assert not engine.remove_lora(40)
     with pytest.raises(NotFoundError, match="add_lora"):

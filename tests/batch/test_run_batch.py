@@ -19,12 +19,14 @@ from manylora import LLM, ConfigError
 from manylora.batch import lines
 from manylora.batch.ledger import Ledger
 from manylora.batch.run import BatchRunner
+from manylora.catalog.view import CatalogView
 from manylora.errors import OverloadedError
 from manylora.frontend.identity import describe_engine
 from manylora.server.app import create_app
 from manylora.server.metrics.engine import Metrics
 from manylora.server.service import Service
 from manylora.sources import identify
+from manylora.tenancy.caller import OPERATOR
 from tests.support.server import wait_until
 from tests.support.tiny import largest_gap, reference_logprobs, reference_model
 from tests.support.training import base, device, llm  # noqa: F401
@@ -91,7 +93,9 @@ def run(llm, folder, modules, on_result=lambda: None):
 @pytest.fixture
 def loads(llm, monkeypatch):
     names = collections.Counter()
-    monkeypatch.setattr(llm._engine.catalog, "on_load", lambda name, *_: names.update([name]))
+    monkeypatch.setattr(
+        llm._engine.catalog.failures, "on_load", lambda name, *_: names.update([name])
+    )
     return names
 
 
@@ -108,7 +112,7 @@ def test_each_adapter_is_loaded_once_and_results_keep_the_order(
         llm,
         tmp_path,
         modules | {"same": "mix:v7=1"},
-        lambda: loaded.append(len(llm._engine.catalog)),
+        lambda: loaded.append(len(llm._engine.catalog.view(OPERATOR))),
     )
     assert [(each["custom_id"], each["adapter_name"]) for each in results] == [
         (f"r{n}", m) for n, m in enumerate(models)
@@ -120,7 +124,7 @@ def test_each_adapter_is_loaded_once_and_results_keep_the_order(
     )
     reference = reference_model(tiny_llama, modules["v7"])
     assert max(gap(each, reference) for each in results[7:9]) < 1e-4 < 0.01 < gap(results[7], base)
-    llm._loop.call(llm._engine.catalog.unload("v7"))
+    llm._loop.call(llm._engine.catalog.view(OPERATOR).unload("v7"))
 
 
 def test_a_bad_line_is_that_lines_error(llm, tiny_adapters, tmp_path):
@@ -170,15 +174,15 @@ def test_a_run_resumes_after_an_outage_and_a_torn_write(
     (tmp_path / "in.jsonl").write_text(
         requests := "\n".join(line(f"r{at}", "abc"[at % 3]) for at in range(9))
     )
-    load = llm._engine.catalog.load
+    load = CatalogView.load
 
-    async def busy(name, path):
+    async def busy(view, name, path):
         if name == "c":
             raise OverloadedError("Busy.")
-        return await load(name, path)
+        return await load(view, name, path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(llm._engine.catalog, "load", busy)
+        patch.setattr(CatalogView, "load", busy)
         assert run(llm, tmp_path, modules) == 3
     journal = tmp_path / "out.jsonl.partial"
     kept = [
@@ -217,8 +221,8 @@ def test_a_run_does_not_resume_with_another_version_of_an_adapter(llm, tiny_adap
         try:
             return run(llm, tmp_path, {"changing": str(tiny_adapters[version])}, on_result)
         finally:
-            if "changing" in llm._engine.catalog:
-                llm._loop.call(llm._engine.catalog.unload("changing"))
+            if "changing" in llm._engine.catalog.view(OPERATOR):
+                llm._loop.call(llm._engine.catalog.view(OPERATOR).unload("changing"))
 
     with pytest.raises(ConfigError, match="Stopped"):
         attempt("a", stop_after(2))

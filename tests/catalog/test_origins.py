@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model_state_dict
 from manylora import AdapterError, LoRARequest, NotFoundError, RequestError
 from manylora.sources import identify
 from manylora.tenancy.caller import OPERATOR
+from tests.support.catalogs import names
 from tests.support.engine import random_prompt
 from tests.support.rollouts import SCORED, output_gap
 from tests.support.server import wait_until
@@ -40,7 +41,9 @@ def evict(llm, policy):
                     f"filler-{number}", 900 + number, scaled, config
                 ),
             )
-        wait_until(lambda: llm._engine.catalog.status(request.name, request.path).tier == "disk")
+        wait_until(
+            lambda: llm._engine.catalog.paths.find(request.name, request.path).tier == "disk"
+        )
 
     return evict
 
@@ -100,7 +103,7 @@ def test_deleting_one_of_two_identical_folders_does_not_fail_the_other(
     lost = shutil.copytree(kept, tmp_path / "lost")
     frontend = llm._engine
     for folder in kept, lost:
-        llm._loop.call(frontend.catalog.load(folder.name, folder))
+        llm._loop.call(names(frontend.catalog).load(folder.name, folder))
     llm.llm_engine.add_lora(request := LoRARequest("kept", 4, kept))
     evict(request)
     shutil.rmtree(lost)

@@ -11,9 +11,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from manylora import AsyncEngineArgs, AsyncLLM, LoRARequest, SamplingParams
-from manylora.errors import AdapterError, NotFoundError
+from manylora.catalog import source_names
+from manylora.errors import AdapterError, GoneError, NotFoundError
 from manylora.sources import identify
 from manylora.tenancy.caller import OPERATOR
+from tests.support.catalogs import errors, loaded, names
 from tests.support.engine import Driver
 from tests.support.tiny import (
     largest_gap,
@@ -86,10 +88,13 @@ def shared_engine(fleet, size):
 
 
 @pytest.fixture
-async def engine(shared_engine):
+async def engine(shared_engine, monkeypatch):
+    monkeypatch.setattr(source_names, "QUIET_SECONDS", 0)  # the tests ask as soon as they write
     yield shared_engine
-    for status in shared_engine.catalog.statuses():
-        await shared_engine.catalog.unload(status.name)
+    served = names(shared_engine.catalog)
+    for status in await served.statuses():
+        if status.name in served:
+            await served.unload(status.name)
     await until(lambda: shared_engine.stats.adapter_bytes == 0)
 
 
@@ -124,10 +129,14 @@ def gap(output, reference, measure=largest_gap):
     )
 
 
+async def pin(engine, fleet, name, pinned=True):
+    await names(engine.catalog).load(name, fleet.root / name, inplace=True, pinned=pinned)
+
+
 async def crowd_out(engine, fleet):
     """Use enough other adapters to fill both the device and the host."""
     for index in range(BUDGET + 5):
-        await engine.catalog.load(
+        await names(engine.catalog).load(
             f"crowd-{index}", fleet.write(f"crowd-{index}", 100 + index), inplace=True
         )
     for index in range(BUDGET + 5):
@@ -136,12 +145,13 @@ async def crowd_out(engine, fleet):
 
 async def test_a_swap_spares_a_running_request_and_reuses_no_prefix(engine, fleet):
     old = fleet.reference(folder := fleet.write("swapped", 1))
+    await names(engine.catalog).load("swapped", folder)
     await ask(engine, "swapped")
     assert (await ask(engine, "swapped")).num_cached_tokens > 0
     fleet.write("swapped", 2)
     running = await start(engine, "swapped", 460)
     await anext(running)
-    await engine.catalog.load("swapped", folder, inplace=True)
+    await names(engine.catalog).load("swapped", folder, inplace=True)
     assert not running.done
     after = await ask(engine, "swapped")
     [before] = await running.results()
@@ -167,17 +177,17 @@ async def test_what_the_engine_read_ahead_is_served_with_no_second_read(engine, 
     try:
         answer = await ask(engine, "ahead")
         with pytest.raises(AdapterError, match="cut off"):
-            await engine.catalog.load("damaged", folder)
+            await names(engine.catalog).load("damaged", folder)
     finally:
         engine.catalog.hash_in_engine(engine._client.read_ahead, 0)
     assert answer.adapter_digest == digest and gap(answer, reference) < 1e-3
 
 
 async def test_unloading_frees_the_memory_when_the_last_request_ends(engine, fleet, size):
-    await engine.catalog.load("gone", folder := fleet.write("original", 3))
+    await names(engine.catalog).load("gone", folder := fleet.write("original", 3))
     running = await start(engine, "gone", 200)
     await anext(running)
-    await engine.catalog.unload("gone")
+    await names(engine.catalog).unload("gone")
     assert engine.stats.adapter_bytes == size
     with pytest.raises(NotFoundError):
         await ask(engine, "gone")
@@ -188,60 +198,63 @@ async def test_unloading_frees_the_memory_when_the_last_request_ends(engine, fle
 async def test_after_eviction_changed_or_vanished_files_fail_and_the_rest_go_on(engine, fleet):
     seeds = {"changed": 4, "vanished": 5, "deleted-twin": 6, "intact": 6}
     for name, seed in seeds.items():
-        fleet.write(name, seed)
+        await names(engine.catalog).load(name, fleet.write(name, seed))
         await ask(engine, name)
     await crowd_out(engine, fleet)
-    assert {engine.catalog.status(name).tier for name in seeds} == {"disk"}
+    assert {loaded(engine.catalog, name).tier for name in seeds} == {"disk"}
     fleet.write("changed", 7)
     for name in "vanished", "deleted-twin":
         shutil.rmtree(fleet.root / name)
     for name in ["changed", "vanished"] * 2:
-        with pytest.raises(AdapterError, match=f"'{name}'.*{name}"):
+        with pytest.raises(GoneError, match=f"'{name}' are nowhere.*{name}"):
             await ask(engine, name)
-        assert name in engine.catalog.status(name).last_error
-    await engine.catalog.load("changed", fleet.root / "changed", inplace=True)
-    assert gap(await ask(engine, "deleted-twin"), fleet.reference(fleet.root / "intact")) < 1e-3
+        assert name in (await errors(engine.catalog))[name]
+    await names(engine.catalog).load("changed", fleet.root / "changed", inplace=True)
     for name in ["intact", "changed"]:
         assert gap(await ask(engine, name), fleet.reference(fleet.root / name)) < 1e-3
 
 
-async def test_a_pinned_adapter_outlasts_a_crowd_and_its_own_files(engine, fleet):
-    reference = fleet.reference(folder := fleet.write("pinned", 8))
-    await engine.catalog.pin("pinned")
-    await ask(engine, "pinned")
+@pytest.mark.parametrize("is_loaded_by_path", [False, True])
+async def test_eviction_does_not_drop_the_only_copy(engine, fleet, is_loaded_by_path):
+    reference = fleet.reference(folder := fleet.write("deleted", 9))
+    if is_loaded_by_path:
+        await names(engine.catalog).load("deleted", folder)
+    digest = (await ask(engine, "deleted")).adapter_digest
     shutil.rmtree(folder)
+    for _ in range(2):
+        await crowd_out(engine, fleet)
+        assert loaded(engine.catalog, "deleted").tier == "disk"
+        answer = await ask(engine, "deleted")
+        assert answer.adapter_digest == digest and gap(answer, reference) < 1e-3
+
+
+async def test_a_pinned_adapter_outlasts_a_crowd(engine, fleet):
+    fleet.write("pinned", 8)
+    await pin(engine, fleet, "pinned")
     await crowd_out(engine, fleet)
-    assert gap(await ask(engine, "pinned"), reference) < 1e-3
-    await engine.catalog.pin("pinned", pinned=False)
+    assert loaded(engine.catalog, "pinned").tier == "device"
+    await pin(engine, fleet, "pinned", pinned=False)
     await crowd_out(engine, fleet)
-    assert engine.catalog.status("pinned").tier == "disk"
+    assert loaded(engine.catalog, "pinned").tier == "disk"
 
 
 async def test_a_pin_is_acknowledged_only_once_the_adapter_is_on_the_device(engine, fleet):
-    for seed, name in enumerate(["kept", "gone"]):
-        await engine.catalog.load(name, fleet.write(name, 300 + seed))
+    await names(engine.catalog).load("kept", fleet.write("kept", 300))
     await crowd_out(engine, fleet)
-    reference = fleet.reference(fleet.root / "kept")
-    shutil.rmtree(fleet.root / "gone")
-    with pytest.raises(AdapterError, match="vanished"):
-        await engine.catalog.pin("gone")
-    assert not engine.catalog.status("gone").pinned
-    await engine.catalog.pin("kept")
-    assert engine.catalog.status("kept").tier == "device"
-    shutil.rmtree(fleet.root / "kept")
-    assert gap(await ask(engine, "kept"), reference) < 1e-3
+    await pin(engine, fleet, "kept")
+    assert loaded(engine.catalog, "kept").tier == "device"
 
 
 async def test_pins_cannot_exceed_the_budget(engine, fleet):
     for index in range(BUDGET + 1):
         fleet.write(f"pin-{index}", 200 + index)
     for index in range(BUDGET):
-        await engine.catalog.pin(f"pin-{index}")
+        await pin(engine, fleet, f"pin-{index}")
     with pytest.raises(AdapterError, match="pin fewer"):
-        await engine.catalog.pin(f"pin-{BUDGET}")
-    await engine.catalog.unload("pin-1")
-    await engine.catalog.load("pin-0", fleet.root / f"pin-{BUDGET}", inplace=True)
-    assert engine.catalog.status("pin-0").pinned
+        await pin(engine, fleet, f"pin-{BUDGET}")
+    await names(engine.catalog).unload("pin-1")
+    await names(engine.catalog).load("pin-0", fleet.root / f"pin-{BUDGET}", inplace=True)
+    assert loaded(engine.catalog, "pin-0").pinned
     assert gap(await ask(engine, "pin-0"), fleet.reference(fleet.root / f"pin-{BUDGET}")) < 1e-3
 
 
@@ -251,7 +264,7 @@ async def test_a_busy_adapter_cannot_starve_a_cold_one(engine, fleet):
     ):
         fleet.write(name, 300 + index)
     for index in range(BUDGET - 1):
-        await engine.catalog.pin(f"pin-{index}")
+        await pin(engine, fleet, f"pin-{index}")
 
     async def keep_busy(max_tokens):
         while True:
@@ -312,8 +325,8 @@ async def test_2000_adapters_through_a_budget_of_20(engine, fleet, size):
         memory.append(sum(process.memory_info().rss for process in processes))
     growth = memory[-1] - memory[0]
     print(f"{size:,} bytes an adapter; memory grew by {growth:,} bytes over the last 1,600")
-    assert len(digests) == len(engine.catalog) == 2000
-    assert len(engine.catalog.resident()) <= BUDGET + 4
+    assert len(digests) == len(names(engine.catalog)) == 2000
+    assert len(names(engine.catalog).resident()) <= BUDGET + 4
     assert growth < 0.1 * 1600 * size
     assert len(answers) == 20
     assert max(gap(output, fleet.reference(fleet.root / name)) for name, output in answers) < 1e-3

@@ -30,6 +30,7 @@ from manylora.protocol import (
 )
 from manylora.tenancy.caller import OPERATOR
 from manylora.text.prompts import Prompt
+from tests.support.catalogs import names
 
 DELTAS = SamplingParams(max_tokens=50, output_kind=RequestOutputKind.DELTA)
 
@@ -138,7 +139,7 @@ async def test_a_stop_string_aborts_the_engines_request_even_if_nobody_reads(eng
 
 
 async def test_an_answer_from_other_weights_is_withheld(engine, script, tiny_adapters):
-    await engine.catalog.load("a", tiny_adapters["a"])
+    await names(engine.catalog).load("a", tiny_adapters["a"])
     job = await submit(engine, name="a")
     await script.emit(0, [70], digest=None)
     with pytest.raises(ManyloraError, match="withheld"):
@@ -147,9 +148,9 @@ async def test_an_answer_from_other_weights_is_withheld(engine, script, tiny_ada
 
 
 async def test_a_job_holds_its_version_through_a_swap(engine, script, tiny_adapters):
-    old = (await engine.catalog.load("a", tiny_adapters["a"])).adapter.ref.digest
+    old = (await names(engine.catalog).load("a", tiny_adapters["a"])).adapter.ref.digest
     job = await submit(engine, name="a")
-    await engine.catalog.load("a", tiny_adapters["b"], inplace=True)
+    await names(engine.catalog).load("a", tiny_adapters["b"], inplace=True)
     assert not any(isinstance(command, DropAdapter) for command in script.commands)
     await script.emit(0, [70], "length")
     assert (await job.results())[0].adapter_digest == old
@@ -204,7 +205,7 @@ async def test_an_adapter_with_impossible_sampling_defaults_is_refused_at_load(
     folder = shutil.copytree(tiny_adapters["a"], tmp_path / "a")
     (folder / "generation_config.json").write_text('{"temperature": NaN}')
     with pytest.raises(AdapterError, match="temperature is nan"):
-        await engine.catalog.load("a", folder)
+        await names(engine.catalog).load("a", folder)
 
 
 async def test_an_engine_that_outruns_the_front_end_does_not_starve_the_loop(engine, script):

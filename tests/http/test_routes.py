@@ -47,7 +47,7 @@ def test_only_reads_are_open():
         "POST /skyrl/v1/unload_lora_adapter",
         "POST /health",
         "GET /metrics/",
-        "DELETE /v1/adapters/sql",
+        "DELETE /v1/models/sql",
         "PUT /v1/adapters/",
         "PUT /v1/adapters/sql\n",
         "GET /v1/models/sql\n",

@@ -21,9 +21,12 @@ from manylora.engine.thread import ThreadChannel
 from manylora.http.identity import ADAPTER_HEADER
 from manylora.http.listener import HttpListener
 from manylora.http.settings import HttpSettings
+from manylora.registry.location import open_registry
+from manylora.registry.settings import RegistrySettings
 from manylora.server import lifecycle as replica
 from manylora.server.metrics.engine import Metrics
 from manylora.server.service import Service
+from manylora.sources import DiskCache
 from tests.support.tiny import perturb
 
 RERANKER, EMBEDDER = "cross-encoder/ms-marco-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2"
@@ -41,13 +44,10 @@ async def in_process(model, adapters):
     metrics, listener = Metrics(), HttpListener(HttpSettings(port=0))
     args = AsyncEngineArgs(model, dtype="float32", served_model_name="base")
     engine = AsyncLLM.from_engine_args(args, observer=metrics, channel=ThreadChannel)
-    for name, folder in adapters.items():
-        await engine.catalog.load(name, folder)
-    serving = asyncio.create_task(
-        replica.serve(
-            Service(engine=engine, metrics=metrics, max_pending_sequences=20), listener, {}
-        )
-    )
+    service = Service(engine=engine, metrics=metrics, max_pending_sequences=20)
+    modules = {name: (str(folder), False) for name, folder in adapters.items()}
+    registry = open_registry(RegistrySettings(), None, str(model), DiskCache())
+    serving = asyncio.create_task(replica.serve(service, listener, modules, registry))
     patient = httpx.AsyncHTTPTransport(retries=8)  # until the server listens
     try:
         async with httpx.AsyncClient(

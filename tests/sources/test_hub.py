@@ -12,6 +12,7 @@ from manylora.catalog.catalog import Catalog
 from manylora.errors import AdapterError, ConfigError, NotFoundError, SourceError, UnavailableError
 from manylora.sources import fetch_adapter, fetch_model
 from tests.catalog.test_catalog import Engine
+from tests.support.catalogs import loaded, names
 from tests.support.folders import adapter_contents, files_in, write
 from tests.support.hub import go_offline, hub  # noqa: F401
 
@@ -216,21 +217,21 @@ def catalog():
 @pytest.mark.parametrize(("status", "cause"), [(429, "rate limit"), (503, "just now")])
 async def test_a_swap_fails_while_the_hub_cannot_say_what_is_new(hub, catalog, status, cause):
     hub.push("org/sql", adapter_contents("old"))
-    old = await catalog.load("sql", "org/sql")
-    (await catalog.acquire("label", "org/sql")).release()
+    old = await names(catalog).load("sql", "org/sql")
+    (await catalog.paths.acquire("label", "org/sql")).release()
     hub.push("org/sql", adapter_contents("new"))
     hub.fault = status
     for attempt in (
-        lambda: catalog.load("sql", "org/sql", inplace=True),
-        lambda: catalog.acquire("label", "org/sql", refresh=True),
-        lambda: catalog.load("never-cached", "org/other"),
+        lambda: names(catalog).load("sql", "org/sql", inplace=True),
+        lambda: catalog.paths.acquire("label", "org/sql", refresh=True),
+        lambda: names(catalog).load("never-cached", "org/other"),
     ):
         with pytest.raises(UnavailableError, match=cause):
             await attempt()
-    assert catalog.status("sql") is old
+    assert loaded(catalog, "sql") is old
     hub.fault = None
     assert (
-        await catalog.load("sql", "org/sql", inplace=True)
+        await names(catalog).load("sql", "org/sql", inplace=True)
     ).adapter.ref.digest != old.adapter.ref.digest
 
 
@@ -241,7 +242,7 @@ async def test_busy_adapters_are_rechecked_in_turn_within_the_hubs_quota(hub, ca
     keys = [("fixed", f"org/sql@{commit}"), *((str(number), "org/sql") for number in range(50))]
 
     async def digests():
-        return [(await catalog.acquire(*key)).adapter.ref.digest for key in keys]
+        return [(await catalog.paths.acquire(*key)).adapter.ref.digest for key in keys]
 
     [old] = set(await digests())
     hub.push("org/sql", adapter_contents("new"))

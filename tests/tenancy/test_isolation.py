@@ -170,7 +170,8 @@ def test_every_route_is_the_operators_or_checks_the_name(site):
         for method in map(str.upper, methods):
             given = change if "adapter" in path else pair if re.search("rank|score", path) else body
             given = {"model": "beta/secret", "input": "Hi"} if "responses" in path else given
-            answer = acme.request(method, path, params={"model": "beta/secret"}, json=given)
+            params = {"adapter" if path == "/v1/usage" else "model": "beta/secret"}
+            answer = acme.request(method, path, params=params, json=given)
             statuses[method, route] = answer.status_code
             if answer.status_code == 200:
                 assert "beta" not in answer.text + str(answer.headers), route
@@ -180,6 +181,7 @@ def test_every_route_is_the_operators_or_checks_the_name(site):
                 assert answer.status_code in (403, 404), (route, answer.text)
     answered = {route for (_, route), status in statuses.items() if status == 200}
     lists = {"/v1/models", "/v1/adapters", "/metrics", "/v1/clear_adapter_errors"}
+    lists |= {"/v1/audit", "/v1/usage"}
     assert answered - {"/health", "/ping", "/version", "/liveness", "/server_info"} == lists
     assert complete(operator, "beta/secret").status_code == 200
 

@@ -170,7 +170,7 @@ class AsyncLLM(Frontend):
         request = LoRARequest(lora_name, lora_int_id, UPLOAD)
         self._attach()
         write = functools.partial(write_adapter, tensors, config, files or {})
-        await self.catalog.upload(lora_name, write, by_path=True)
+        await self.catalog.paths.push(lora_name, write)
         await self.add_lora(request)
         return request
 
@@ -193,22 +193,22 @@ class AsyncLLM(Frontend):
         acquirers = [
             (functools.partial(self._acquire_version, part), weight) for part, weight in weights
         ]
-        await self.catalog.mix(lora_name, request.path, acquirers)
+        await self.catalog.paths.mix(lora_name, request.path, acquirers)
         await self.add_lora(request)
         return request
 
     async def remove_lora(self, lora_id: int) -> bool:
         """Free an adapter once its running requests have ended. False if the id is unknown."""
         self._attach()
-        return await self.catalog.unload_id(lora_id)
+        return await self.catalog.paths.unload_id(lora_id)
 
     async def list_loras(self) -> set[int]:
-        return self.catalog.ids()
+        return self.catalog.paths.ids()
 
     async def pin_lora(self, lora_id: int) -> bool:
         """Keep an adapter on the device until it is removed."""
         self._attach()
-        await self.catalog.pin_id(lora_id)
+        await self.catalog.paths.pin_id(lora_id)
         return True
 
     def get_tokenizer(self) -> Any:

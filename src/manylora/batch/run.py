@@ -49,6 +49,7 @@ class BatchRunner:
         window: int,
     ) -> None:
         self._engine = engine
+        self._names = engine.catalog.view(OPERATOR)
         guarded = Guard(app, HttpSettings(max_pending_requests=window))
         self._transport = httpx.ASGITransport(guarded)  # calls a route without a socket
         self._ledger = ledger
@@ -108,8 +109,8 @@ class BatchRunner:
                 tasks.create_task(self._run_line(pending, refusal))
             self._starting -= 1
             self._changed.set()
-        if model in self._engine.catalog and model not in self._parts:
-            await self._engine.catalog.unload(model)
+        if model in self._names and model not in self._parts:
+            await self._names.unload(model)
         del self._sizes[model]
         self._changed.set()
 
@@ -125,13 +126,13 @@ class BatchRunner:
     async def _load_module(self, name: str, mixes: tuple[str, ...]) -> None:
         """A mix's parts come first. Other names are left to the adapter sources."""
         path = self._modules.get(name)
-        if path is None or name in self._engine.catalog:
+        if path is None or name in self._names:
             return
         if name in mixes:
             raise RequestError(f"The mix {name!r} is a part of itself.", "mix")
         for part in _parts_of(path):
             await self._load_module(part, (*mixes, name))
-        await self._engine.catalog.load(name, path)
+        await self._names.load(name, path)
 
     async def _run_line(self, pending: PendingLine, refusal: LineResult | None) -> None:
         try:

@@ -1,60 +1,100 @@
-"""Why loads failed: kept on the version that still serves, or else under the name."""
+"""Why served names' loads failed, for as long as that may still be so."""
 
 import logging
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from manylora.catalog.version import Version
-from manylora.errors import ErrorText, ManyloraError, UnavailableError
-from manylora.tenancy.caller import current_caller
+from manylora.errors import ManyloraError, UnavailableError
+from manylora.tenancy.caller import Caller
 
 logger = logging.getLogger(__name__)
 
-_REFUSED_SWAP = "This version still serves. Its replacement was not loaded: "
 _MAX_NAMES = 256
 """Callers choose the names, so only the latest failures are kept."""
+_OUTAGE_SECONDS = 60
+"""Nothing says when an outage has ended, so it is forgotten unless it is met again."""
+_REFUSAL_SECONDS = 3600
 
 
-class _Failure(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Failure:
     message: str
     may_pass: bool
+    """Whether it was an outage, and not the adapter, that kept the name from loading."""
+    is_change: bool
+    """Whether it refused a change, which has left the name as it was."""
+    reader: str | None
+    """The only tenant that may know of it. None: whoever sees the name."""
+    has_gone: Callable[[], bool] | None
+    """Looks whether the files that were refused have changed since. It blocks."""
+    expires_at: float
 
 
 class Failures:
     def __init__(self) -> None:
-        self._by_name: dict[str, _Failure] = {}
+        self.on_load: Callable[[str, float, ManyloraError | None], None] | None = None
+        """Gets the name, the seconds and any error of each load that found something to read."""
+        self._by_name: dict[str, Failure] = {}
 
-    def note(self, name: str, serving: Version | None, error: ManyloraError, asked: bool) -> None:
-        """Record a failed load. `asked` says that someone gave its path.
+    def loaded(self, version: Version, *, is_change: bool = False) -> None:
+        """Note a load that worked. Only a change makes up for a change that was refused."""
+        failure = self._by_name.get(version.name)
+        if failure and (is_change or not failure.is_change):
+            self.forget(version.name)
+        if self.on_load:
+            self.on_load(version.name, version.load_seconds, None)
 
-        A load that each request tries again is logged only when its cause changes.
-        """
-        failure = _Failure(error.message, isinstance(error, UnavailableError))
-        if serving:
-            is_new = serving.last_error != failure.message
-        else:
-            is_new = self._by_name.get(name) != failure
-        if asked or is_new:
+    def note(
+        self,
+        name: str,
+        error: ManyloraError,
+        *,
+        is_change: bool = False,
+        reader: str | None = None,
+        has_gone: Callable[[], bool] | None = None,
+    ) -> None:
+        """Record a failed load. One that each request tries again is logged only when it is new."""
+        last = self._by_name.pop(name, None)
+        if is_change or last is None or last.message != error.message:
             logger.warning("Adapter %r was not loaded: %s", name, error)
-        if serving:
-            serving.last_error = (
-                ErrorText(_REFUSED_SWAP, failure.message) if asked else failure.message
-            )
-            return
-        self.forget(name)
-        self._by_name[name] = failure
+        may_pass = isinstance(error, UnavailableError)
+        self._by_name[name] = Failure(
+            message=error.message,
+            may_pass=may_pass,
+            is_change=is_change,
+            reader=reader,
+            has_gone=has_gone,
+            expires_at=time.monotonic() + (_OUTAGE_SECONDS if may_pass else _REFUSAL_SECONDS),
+        )
         if len(self._by_name) > _MAX_NAMES:
-            oldest = next(iter(self._by_name))
-            self.forget(oldest)
+            self.forget(next(iter(self._by_name)))
+        if self.on_load:
+            self.on_load(name, 0.0, error)
 
     def forget(self, name: str) -> None:
         self._by_name.pop(name, None)
 
-    def messages(self) -> dict[str, str]:
+    def visible_to(self, caller: Caller) -> dict[str, Failure]:
         return {
-            name: failure.message
+            name: failure
             for name, failure in self._by_name.items()
-            if current_caller().sees(name)
+            if caller.sees(name) and (not caller.rights or failure.reader in (None, caller.tenant))
         }
 
-    def may_pass(self, name: str) -> bool:
-        return self._by_name[name].may_pass
+    def forget_all(self, failures: Mapping[str, Failure]) -> None:
+        """Forget these failures, but not any that have replaced them."""
+        for name, failure in failures.items():
+            if self._by_name.get(name) is failure:
+                self.forget(name)
+
+
+def outdated(failures: Mapping[str, Failure]) -> dict[str, Failure]:
+    """Pick the failures whose cause has gone. This blocks."""
+    now = time.monotonic()
+    return {
+        name: failure
+        for name, failure in failures.items()
+        if now >= failure.expires_at or (failure.has_gone and failure.has_gone())
+    }

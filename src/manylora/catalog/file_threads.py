@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 
 from manylora.concurrency.fair_executor import FairExecutor
 from manylora.errors import UnavailableError
-from manylora.sources.s3 import is_s3
-from manylora.tenancy.caller import current_caller
+from manylora.sources.spec import Source
 
 R = TypeVar("R")
 
@@ -17,45 +16,46 @@ _SHARED_CHECK_SECONDS = 0.1
 
 
 class FileThreads:
-    """A silent store holds up neither local adapters nor another store, and no tenant another."""
+    """A silent store holds up neither local adapters nor another store, and no flow another.
+
+    A `flow` is that of the caller for whom the work is done.
+    """
 
     def __init__(self) -> None:
-        self.cleanup = ThreadPoolExecutor(2, thread_name_prefix="manylora-cleanup")
         self._downloads = FairExecutor("manylora-downloads", threads=64, each=16)
         self._reads = FairExecutor("manylora-adapters", threads=24, each=16)
         self._folder_checks = ThreadPoolExecutor(1, thread_name_prefix="manylora-folders")
 
-    async def local(self, work: Callable[..., R], *arguments: Any) -> R:
+    async def local(self, flow: str, work: Callable[..., R], *arguments: Any) -> R:
         """Run work on local files."""
-        return await self._reads.run(current_caller().flow, work, *arguments)
+        return await self._reads.run(flow, work, *arguments)
 
-    async def remote(self, spec: str, work: Callable[[], R]) -> R:
+    async def remote(self, flow: str, source: Source, work: Callable[[], R]) -> R:
         """Run work that reaches S3 or the Hub."""
-        return await self._downloads.run((current_caller().flow, is_s3(spec)), work)
+        return await self._downloads.run((flow, source.kind), work)
 
-    async def check_folder(self, check: Callable[[], R]) -> R:
-        """Run a quick check of a folder.
+    async def stored(self, flow: str, work: Callable[[], R]) -> R:
+        """Run work on the registry's files, which may be in S3."""
+        return await self._downloads.run((flow, "registry"), work)
 
-        Checks share one thread: on a thread each, passing the GIL around takes most of the time.
+    async def check(self, flow: str, source: Source, check: Callable[[], R]) -> R:
+        """Run a quick check of a source.
+
+        Checks of folders share one thread: on a thread each, passing the GIL around takes most of
+        the time.
         """
+        if source.is_remote:
+            return await self.remote(flow, source, check)
         queued = self._folder_checks.submit(check)
         result = asyncio.wrap_future(queued)
         await asyncio.wait([result], timeout=_SHARED_CHECK_SECONDS)
         if queued.cancel():  # it had not started
-            return await self.local(check)
+            return await self.local(flow, check)
         return await result
-
-    def start_alone(self, work: Callable[[], R]) -> asyncio.Future[R]:
-        """Start work that may wait for a client, on a thread of its own."""
-        thread = ThreadPoolExecutor(1, "manylora-upload")
-        result = asyncio.wrap_future(thread.submit(work))
-        thread.shutdown(wait=False)
-        return result
 
     def fail_downloads(self, error: Exception) -> None:
         self._downloads.fail(error)
 
     def close(self) -> None:
         self.fail_downloads(UnavailableError("The engine was shut down."))
-        self.cleanup.shutdown(wait=False, cancel_futures=True)
         self._folder_checks.shutdown(wait=False)

@@ -12,6 +12,7 @@ class KeyedQueue:
 
     def __init__(self) -> None:
         self._last: dict[Hashable, asyncio.Task] = {}
+        self._unstarted: dict[Hashable, asyncio.Task] = {}
 
     def is_busy(self, key: Hashable) -> bool:
         return key in self._last
@@ -19,6 +20,20 @@ class KeyedQueue:
     async def run(self, key: Hashable, work: Callable[[], Awaitable[R]]) -> R:
         """Queue the work and wait for it. Cancelling the wait leaves the work queued."""
         return await asyncio.shield(self.submit(key, work))
+
+    async def refresh(self, key: Hashable, work: Callable[[], Awaitable[R]]) -> R:
+        """Like `run`, but join the key's last refresh if that has not begun.
+
+        One that is under way may miss files that the caller has just written.
+        """
+
+        async def begin() -> R:
+            del self._unstarted[key]
+            return await work()
+
+        if key not in self._unstarted or self._unstarted[key].done():
+            self._unstarted[key] = self.submit(key, begin)
+        return await asyncio.shield(self._unstarted[key])
 
     def submit(self, key: Hashable, work: Callable[[], Awaitable[R]]) -> asyncio.Task[R]:
         previous = self._last.get(key)

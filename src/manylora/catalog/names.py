@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from manylora.errors import ErrorText, Name
+from manylora.registry.records import NameRecord
 
 _MAX_LENGTH = 256
 _MAX_BIGRAMS = 40
@@ -53,6 +54,14 @@ def unknown_name(asked: Name, adapters: Sequence[str], base_names: Sequence[str]
     listed = ErrorText.joined(", ", map(field, names[:_MAX_LISTED]))
     more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
     return ErrorText(message, " Use one of ", listed, f"{more}.")
+
+
+def unknown_version(record: NameRecord, digest: str) -> str:
+    kept = ", ".join(version.digest[:12] for version in reversed(record.versions))
+    return (
+        f"The adapter {record.name!r} has no version {digest[:64]!r}, or no longer keeps it. It "
+        f"has {kept}; give at least twelve digits."
+    )
 
 
 def _similar_names(name: str, names: Sequence[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """An immutable version of an adapter, with the counts that keep it alive."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -26,26 +26,27 @@ class SharedWeights:
 class Version(Generic[T]):
     """An adapter as it was when loaded.
 
-    It lives for as long as a name points to it or a request holds it.
+    It lives for as long as a name points to it, or a request, a mix or a pin holds it.
     """
 
     adapter: Adapter
     text: T
     """What the catalog's `prepare` made for it."""
+    text_sizes: Mapping[Hashable, int]
+    """The sizes of the files behind `text`. Versions that share a file have the same key for it."""
     weights: SharedWeights
     origin: Origin
-    via: str = "source"
-    """How its name was loaded: at "startup", at "runtime", or from a "source" on first use."""
     load_seconds: float
     loaded_at: float = field(default_factory=time.time)
     last_error: str | None = None
+    """Why the engine could not bring it back to the device, until it can."""
     requests: int = 0
     """How many requests hold it now."""
     mixes: int = 0
     """How many mixes have it as a part."""
+    pins: int = 0
     named: bool = True
     """Whether a name or a path still points to it."""
-    pinned: bool = False
     on_idle: Callable[["Version[T]"], None] = field(repr=False)
 
     @property
@@ -53,12 +54,20 @@ class Version(Generic[T]):
         return self.adapter.ref.name
 
     @property
-    def source(self) -> str:
-        return self.origin.source
+    def digest(self) -> str:
+        return self.adapter.ref.digest
 
     @property
     def tier(self) -> Tier:
         return self.weights.tier
+
+    @property
+    def pinned(self) -> bool:
+        return self.pins > 0
+
+    @property
+    def is_held(self) -> bool:
+        return bool(self.requests or self.mixes or self.pins)
 
     def retain(self) -> "Version[T]":
         self.requests += 1

@@ -2,35 +2,42 @@
 
 import asyncio
 import contextlib
-import functools
-import os
+import logging
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from manylora.catalog.file_threads import FileThreads
-from manylora.catalog.origins import Fetched, Mixed, Origin, Uploaded
+from manylora.catalog.keeper import Keeper
+from manylora.catalog.origins import Fetched, Mixed, Origin, Pushed, Stored
 from manylora.catalog.version import SharedWeights, Version
 from manylora.errors import (
     AdapterError,
     ErrorText,
-    FilesGoneError,
     ManyloraError,
     Name,
     NotFoundError,
     Place,
+    SourceError,
     UnavailableError,
 )
 from manylora.protocol import Adapter, AdapterRef, Tier
+from manylora.registry.files import storage_errors
+from manylora.registry.records import VersionRecord
+from manylora.registry.registry import Registry
+from manylora.registry.uploads import Received
 from manylora.sources.fetch import Fetcher
 from manylora.sources.identity import digest_of, survey
+from manylora.sources.layout import TOKENIZER_FILES
 from manylora.sources.mix import identify_mix
-from manylora.sources.roots import AdapterRoots
-from manylora.sources.s3 import is_s3
-from manylora.sources.upload import UPLOAD, Upload
-from manylora.tenancy.caller import current_caller
+from manylora.sources.spec import Source
+from manylora.sources.upload import Upload
+from manylora.tenancy.caller import OPERATOR, Caller
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -54,25 +61,33 @@ class AdapterEngine(Protocol):
     def drop_adapter(self, digest: str) -> None: ...
 
 
+class _Identified(NamedTuple, Generic[T]):
+    ref: AdapterRef
+    text: T
+    text_sizes: Mapping[Hashable, int]
+
+
 class VersionStore(Generic[T]):
+    """Each version that it makes counts as named until it is given to `unname`."""
+
     def __init__(
         self,
         engine: AdapterEngine,
         prepare: Callable[[AdapterRef, Mapping[str, bytes]], T],
+        same_text: Callable[[T, T], bool],
         fetcher: Fetcher,
         max_bytes: int,
-        keep_files: bool = False,
     ) -> None:
         self.threads = FileThreads()
+        self.fetcher = fetcher
+        self.max_bytes = max_bytes
+        self.keeper = Keeper(Registry.transient(fetcher.cache), fetcher.cache, self.threads)
         self.read_ahead: HashInEngine | None = None
         self.read_ahead_bytes = 0
         """The size of the largest adapter that the engine may be asked to read ahead."""
         self._engine = engine
         self._prepare = prepare
-        self._fetcher = fetcher
-        self._max_bytes = max_bytes
-        self._keep_files = keep_files
-        self._cache = fetcher.cache
+        self._same_text = same_text
         self._weights: dict[str, SharedWeights] = {}
         self._resident: dict[str, SharedWeights] = {}
         """Those of the weights that are in memory, by digest."""
@@ -82,137 +97,121 @@ class VersionStore(Generic[T]):
         self._closed = False
 
     async def open(
-        self, name: str, spec: str, within: AdapterRoots | None = None, fresh: bool = False
+        self,
+        caller: Caller,
+        name: str,
+        source: Source,
+        *,
+        check: Callable[[Path], None] | None = None,
+        fresh: bool = False,
+        keep: bool = False,
+        back_up: bool = True,
     ) -> Version[T]:
-        """Fetch, identify and load what is at `spec` now.
+        """Fetch, identify and load what is at `source` now.
 
-        With `fresh`, the Hub's cache does not stand in for it.
+        `check` may refuse a user's folder before it is read. With `fresh`, the Hub's cache does
+        not stand in for the Hub. `keep` and `back_up` are as for `Fetched.open`.
         """
         started = time.monotonic()
-        # A Path is never taken for a Hub id, as a relative one that names no folder would be.
-        place = Path(spec) if within and not is_s3(spec) else spec
-        fetch = functools.partial(self._fetcher.adapter, place, self._max_bytes, fresh=fresh)
-        remote = is_s3(spec)
-        if not remote and not within:  # what is no folder is a Hub id
-            remote = not await self.threads.local(os.path.isdir, os.path.expanduser(spec))
-        if remote:
-            folder = await self.threads.remote(spec, fetch)
-        else:
-            folder = await self.threads.local(fetch)
-        origin = Fetched(spec, folder, self._fetcher, self._max_bytes, self._keep_files)
-        origin.remote = remote
-        return await self._load(origin, self._identify(name, origin, within), started)
+        origin = await self._fetch(caller, source, fresh)
 
-    async def receive(self, name: str, fill: Callable[[Upload], None]) -> Version[T]:
-        """Load the files that `fill` writes, which may wait for a client."""
+        def open_files() -> None:
+            if check and not source.is_remote:
+                check(origin.folder)
+            origin.open(keep=keep, back_up=back_up)
+
+        async def identify() -> _Identified[T]:
+            await self.threads.local(caller.flow, open_files)
+            return await self._identify(caller, name, origin)
+
+        return await self._load(caller, origin, identify(), started)
+
+    async def reopen(self, caller: Caller, name: str, source: Source, digest: str) -> Version[T]:
+        """Load a version from where it once was. Raises NotFoundError if it is there no more."""
         started = time.monotonic()
-        with self._disk_errors():
-            upload = Upload(await self.threads.local(self._cache.private_folder), self._max_bytes)
+        with _as_missing():
+            origin = await self._fetch(caller, source, fresh=False)
 
-        def read() -> tuple[AdapterRef, T]:
-            with self._disk_errors():
+        def identify() -> _Identified[T]:
+            with _as_missing():
+                origin.open(keep=False, back_up=True)
+            identified = self._survey_for(name, origin.folder, digest)
+            origin.check_unchanged()
+            return identified
+
+        return await self._load(caller, origin, self.threads.local(caller.flow, identify), started)
+
+    async def open_stored(self, caller: Caller, name: str, record: VersionRecord) -> Version[T]:
+        """Load the registry's copy of a version. Raises NotFoundError if it has none."""
+        started = time.monotonic()
+        origin = await self._hold_stored(caller, record)
+        identify = partial(self._survey_for, name, origin.folder, record.digest)
+        return await self._load(caller, origin, self.threads.local(caller.flow, identify), started)
+
+    async def open_received(self, caller: Caller, received: Received) -> Version[T]:
+        """Load an upload, which was hashed as it arrived."""
+        started = time.monotonic()
+        origin = await self._hold_stored(caller, received.version)
+        prepare = partial(self._with_text, received.ref, received.small_files)
+        return await self._load(caller, origin, self.threads.local(caller.flow, prepare), started)
+
+    async def open_pushed(self, name: str, fill: Callable[[Upload], None]) -> Version[T]:
+        """Load the files that `fill` writes, on a thread."""
+        started = time.monotonic()
+        with storage_errors():
+            folder = await self.threads.local(OPERATOR.flow, self.fetcher.cache.private_folder)
+
+        def write() -> _Identified[T]:
+            upload = Upload(folder, self.max_bytes)
+            with storage_errors():
                 fill(upload)
-            ref, small_files = upload.finish(name)
-            return ref, self._prepare(ref, small_files)
+            return self._with_text(*upload.finish(name))
 
-        reading = self.threads.start_alone(read)
-        return await self._load(Uploaded(UPLOAD, upload.folder), reading, started)
+        writing = self.threads.local(OPERATOR.flow, write)
+        return await self._load(OPERATOR, Pushed(folder), writing, started)
 
     async def mix(
-        self, name: str, source: str, parts: Sequence[tuple[Version[T], float]], text: T
+        self, caller: Caller, name: str, parts: Sequence[tuple[Version[T], float]]
     ) -> Version[T]:
         """Load the weighted sum of versions that the caller holds."""
-
-        async def read() -> tuple[AdapterRef, T]:
-            return identify_mix(name, [(part.adapter.ref, weight) for part, weight in parts]), text
-
-        def release(part: Version[T]) -> None:
-            part.mixes -= 1
-            self.free_if_idle(part)
-
-        leaves: set[Version[T]] = set()
+        first = parts[0][0]
         for part, _ in parts:
-            if isinstance(part.origin, Mixed):
-                leaves.update(part.origin.parts)
-            else:
-                leaves.add(part)
+            if not self._same_text(first.text, part.text):
+                raise _different_texts(name, first, part)
+
+        async def identify() -> _Identified[T]:
+            ref = identify_mix(name, [(part.adapter.ref, weight) for part, weight in parts])
+            return _Identified(ref, first.text, {})
+
+        def release(leaf: Version[T]) -> None:
+            leaf.mixes -= 1
+            self.free_if_idle(leaf)
+
+        leaves = {leaf for part, _ in parts for leaf in leaves_of(part)}
         for leaf in leaves:
             leaf.mixes += 1
-        return await self._load(Mixed(source, leaves, release), read(), time.monotonic())
+        return await self._load(caller, Mixed(leaves, release), identify(), time.monotonic())
 
-    async def is_current(self, version: Version[T]) -> bool:
-        """Whether the version's source still holds the files that were read."""
-        origin = version.origin
-        if not isinstance(origin, Fetched):
-            return True
-        if origin.remote:
-            return await self.threads.remote(origin.source, origin.is_current)
-        return await self.threads.check_folder(origin.is_current)
-
-    async def has_grown(self, version: Version[T]) -> bool:
-        """Whether a trainer has added to the checkpoint since it was read."""
-        origin = version.origin
-        if not isinstance(origin, Fetched):
-            return False
-        if origin.remote:
-            return await self.threads.remote(origin.source, origin.has_grown)
-        return await self.threads.local(origin.has_grown)
-
-    async def regain_files(self, version: Version[T]) -> bool:
-        """Hold the version's files in the disk cache again. False if they have been evicted."""
-        origin = version.origin
-        if isinstance(origin, Fetched) and not origin.has_files:
-            origin.has_files = await self.threads.local(origin.regain_files)
-        return origin.has_files
-
-    async def reopen(self, old: Version[T]) -> Version[T]:
-        """Download an evicted version again, and refuse anything but the same content."""
-        ref = old.adapter.ref
-        cure = (
-            "Put the files back, or load the adapter again (load_inplace) to serve what is there "
-            "now."
-        )
+    async def pin(self, version: Version[T]) -> None:
+        """Keep a version on the device until as many calls to `unpin`."""
+        version.pins += 1
+        version.weights.pins += 1
         try:
-            version = await self.open(ref.name, old.source)
-        except NotFoundError as error:
-            raise FilesGoneError(
-                ErrorText(
-                    "The files of adapter ",
-                    Name(ref.name),
-                    " have vanished from ",
-                    Place(old.source),
-                    f". {cure}",
-                )
-            ) from error
-        if version.adapter.ref.digest != ref.digest:
-            self.unname(version)
-            raise FilesGoneError(
-                ErrorText(
-                    "The files of adapter ",
-                    Name(ref.name),
-                    " in ",
-                    Place(old.source),
-                    f" have changed since it was loaded. {cure}",
-                )
-            )
-        version.via = old.via
-        return version
+            await self._engine.pin_adapter(version.adapter, True)
+        except BaseException:
+            version.pins -= 1
+            version.weights.pins -= 1
+            self.free_if_idle(version)
+            raise
 
-    async def pin(self, version: Version[T], pinned: bool) -> None:
-        if version.pinned == pinned:
-            return
-        weights = version.weights
-        version.pinned = pinned
-        weights.pins += 1 if pinned else -1
-        if pinned:
-            try:
-                await self._engine.pin_adapter(version.adapter, True)
-            except BaseException:
-                version.pinned = False
-                weights.pins -= 1
-                raise
-        elif not weights.pins:
-            await self._engine.pin_adapter(version.adapter, False)
+    async def unpin(self, version: Version[T]) -> None:
+        version.weights.pins -= 1
+        try:
+            if not version.weights.pins:
+                await self._engine.pin_adapter(version.adapter, False)
+        finally:
+            version.pins -= 1
+            self.free_if_idle(version)
 
     def unname(self, version: Version[T]) -> None:
         """Note that no name points to the version any more."""
@@ -222,14 +221,14 @@ class VersionStore(Generic[T]):
     def free_if_idle(self, version: Version[T]) -> None:
         """Give back whatever an idle version no longer needs."""
         weights = version.weights
-        if version.requests or version.mixes or version not in weights.versions or self._closed:
+        if version.is_held or version not in weights.versions or self._closed:
             return
         if not version.named:
             weights.versions.remove(version)
-            self._drop_if_unused(version.adapter.ref.digest)
-            version.origin.close(self.threads.cleanup)
-        elif weights.tier == "disk" and not version.pinned:
-            version.origin.release_files(self.threads.cleanup)
+            self._drop_if_unused(version.digest)
+            self.keeper.close(version)
+        elif weights.tier == "disk":
+            self.keeper.release(version)
 
     def set_tier(self, digest: str, tier: Tier) -> None:
         weights = self._weights.get(digest)
@@ -237,7 +236,17 @@ class VersionStore(Generic[T]):
             weights.tier = tier
             self._note_residency(digest)
             for version in tuple(weights.versions):
+                if tier == "device":
+                    version.last_error = None
                 self.free_if_idle(version)
+
+    def locations(self, digest: str) -> list[str]:
+        """List the places from which any name has loaded this digest."""
+        versions = self._weights[digest].versions if digest in self._weights else ()
+        return [each.origin.location for each in versions if isinstance(each.origin, Fetched)]
+
+    def versions(self) -> list[Version[T]]:
+        return [version for weights in self._weights.values() for version in weights.versions]
 
     def resident(self) -> list[Version[T]]:
         return [version for weights in self._resident.values() for version in weights.versions]
@@ -245,34 +254,57 @@ class VersionStore(Generic[T]):
     def close(self) -> None:
         self._closed = True
         self.threads.close()
-        self._cache.close()
+        self.keeper.stop()
+        self.fetcher.cache.close()
+
+    async def _fetch(self, caller: Caller, source: Source, fresh: bool) -> Fetched:
+        fetch = partial(self.fetcher.download, source.place, self.max_bytes, fresh=fresh)
+        if source.is_remote:
+            download = await self.threads.remote(caller.flow, source, fetch)
+        else:
+            download = await self.threads.local(caller.flow, fetch)
+        return Fetched(source, download, self.fetcher, self.max_bytes)
+
+    async def _hold_stored(self, caller: Caller, record: VersionRecord) -> Stored:
+        registry = self.keeper.registry
+        await registry.collector.hold(record.digest)
+        try:
+            fetch = partial(registry.files.fetch, record.digest, record.size)
+            folder = await self.threads.stored(caller.flow, fetch)
+        except BaseException:
+            registry.collector.release(record.digest)
+            raise
+        return Stored(record.digest, record.size, folder, registry)
 
     async def _load(
-        self, origin: Origin, reading: Awaitable[tuple[AdapterRef, T]], started: float
+        self, caller: Caller, origin: Origin, reading: Awaitable[_Identified[T]], started: float
     ) -> Version[T]:
         """Make a version of what `reading` identifies, or else close its origin."""
         try:
-            ref, text = await reading
-            version = await self._load_in_engine(origin, ref, text, started)
+            version = await self._load_in_engine(caller, origin, await reading, started)
         except BaseException:
             if not self._closed:
-                origin.close(self.threads.cleanup)
+                await self.keeper.close_origin(origin)
             raise
-        self._note_residency(ref.digest)
+        self._note_residency(version.digest)
+        self.keeper.watch(version)
+        _log_loaded(version.adapter)
         return version
 
     async def _load_in_engine(
-        self, origin: Origin, ref: AdapterRef, text: T, started: float
+        self, caller: Caller, origin: Origin, identified: _Identified[T], started: float
     ) -> Version[T]:
+        ref = identified.ref
         weights = self._weights.setdefault(ref.digest, SharedWeights())
         weights.loading += 1  # unloading another name meanwhile must not drop these weights
         try:
-            slot = contextlib.nullcontext() if origin.was_read_ahead else self._tenant_slot()
+            slot = contextlib.nullcontext() if origin.was_read_ahead else self._tenant_slot(caller)
             async with slot:
                 adapter = await self._engine.load_adapter(ref)
             version = Version(
                 adapter=adapter,
-                text=text,
+                text=identified.text,
+                text_sizes=identified.text_sizes,
                 weights=weights,
                 origin=origin,
                 load_seconds=time.monotonic() - started,
@@ -284,57 +316,55 @@ class VersionStore(Generic[T]):
             weights.loading -= 1
             self._drop_if_unused(ref.digest)
 
-    def _tenant_slot(self) -> contextlib.AbstractAsyncContextManager[None]:
-        tenant = current_caller().tenant
-        if tenant:
-            return self._tenant_loads[tenant]
+    def _tenant_slot(self, caller: Caller) -> contextlib.AbstractAsyncContextManager[None]:
+        if caller.tenant:
+            return self._tenant_loads[caller.tenant]
         return contextlib.nullcontext()
 
-    async def _identify(
-        self, name: str, origin: Fetched, within: AdapterRoots | None
-    ) -> tuple[AdapterRef, T]:
+    async def _identify(self, caller: Caller, name: str, origin: Fetched) -> _Identified[T]:
         """Find the digest and the text settings of a folder.
 
         Hashing is most of a load, so an engine that can keep what it reads is the only one to hash
         the weights.
         """
-        folder = await self.threads.local(origin.open, within)
-        if not self.read_ahead or sum(origin.sizes.values()) > self.read_ahead_bytes:
-            return await self.threads.local(self._survey, name, origin, {})
+        if not self.read_ahead or origin.size > self.read_ahead_bytes:
+            return await self.threads.local(caller.flow, self._survey, name, origin, {})
+        folder = origin.folder.absolute()
         try:
-            async with self._tenant_slot():
+            async with self._tenant_slot(caller):
                 hashes = await self.read_ahead(name, str(folder))
         except AdapterError:
             # A save that is still being written is not a damaged one.
-            await self.threads.local(origin.check_unchanged)
+            await self.threads.local(caller.flow, origin.check_unchanged)
             raise
         origin.was_read_ahead = True
         known = {folder / path: file_hash for path, file_hash in hashes.items()}
         try:
-            return await self.threads.local(self._survey, name, origin, known)
+            return await self.threads.local(caller.flow, self._survey, name, origin, known)
         except ManyloraError:
             digest = digest_of(hashes)
             if digest not in self._weights and not self._closed:
                 self._engine.drop_adapter(digest)
             raise
 
-    def _survey(
-        self, name: str, origin: Fetched, known: Mapping[Path, str]
-    ) -> tuple[AdapterRef, T]:
-        ref, small_files = survey(name, origin.folder, self._max_bytes, known)
-        text = self._prepare(ref, small_files)
+    def _survey(self, name: str, origin: Fetched, known: Mapping[Path, str]) -> _Identified[T]:
+        identified = self._with_text(*survey(name, origin.folder, self.max_bytes, known))
         origin.check_unchanged()
-        return ref, text
+        return identified
 
-    @contextlib.contextmanager
-    def _disk_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UnavailableError(
-                f"Cannot keep the upload in the disk cache: {error.strerror}. Free some space, or "
-                "choose another folder with --download-dir or MANYLORA_CACHE_DIR."
-            ) from error
+    def _survey_for(self, name: str, folder: Path, digest: str) -> _Identified[T]:
+        with _as_missing():
+            ref, small_files = survey(name, folder, self.max_bytes)
+        if ref.digest != digest:
+            raise NotFoundError(ErrorText("The files in ", Place(folder), " have changed."))
+        return self._with_text(ref, small_files)
+
+    def _with_text(self, ref: AdapterRef, small_files: Mapping[str, bytes]) -> _Identified[T]:
+        sizes: dict[Hashable, int] = {}
+        for path, content in small_files.items():
+            is_shared = path in TOKENIZER_FILES  # equal tokenizers are loaded once
+            sizes[hash(content) if is_shared else (ref.name, ref.digest, path)] = len(content)
+        return _Identified(ref, self._prepare(ref, small_files), sizes)
 
     def _note_residency(self, digest: str) -> None:
         weights = self._weights[digest]
@@ -350,3 +380,47 @@ class VersionStore(Generic[T]):
             self._resident.pop(digest, None)
             if not self._closed:
                 self._engine.drop_adapter(digest)
+
+
+def leaves_of(version: Version[T]) -> Collection[Version[T]]:
+    """Return the versions whose files a version is read from."""
+    if isinstance(version.origin, Mixed):
+        return version.origin.parts
+    return [version]
+
+
+@contextlib.contextmanager
+def _as_missing() -> Iterator[None]:
+    """Take a place that no longer has a whole adapter for one that lacks the version."""
+    try:
+        yield
+    except UnavailableError:
+        raise
+    except (AdapterError, SourceError) as error:
+        raise NotFoundError(error.message) from error
+
+
+def _different_texts(name: str, first: Version, other: Version) -> AdapterError:
+    return AdapterError(
+        ErrorText(
+            f"The mix {name!r} is refused: ",
+            Name(first.name),
+            " and ",
+            Name(other.name),
+            " differ in their tokenizer, chat template or generation settings. Give both folders "
+            "the same files, or none.",
+        )
+    )
+
+
+def _log_loaded(adapter: Adapter) -> None:
+    ref = adapter.ref
+    logger.info(
+        "Loaded adapter %r: rank %d, %d bytes, %s",
+        ref.name,
+        adapter.rank,
+        adapter.nbytes,
+        ref.digest,
+    )
+    for warning in adapter.warnings:
+        logger.warning("Adapter %r: %s", ref.name, warning)

@@ -16,6 +16,7 @@ from manylora.config.parser import FlexibleArgumentParser
 from manylora.config.vllm_flags import SERVER_FLAGS, add_vllm_flags, check_vllm_flags
 from manylora.errors import ConfigError
 from manylora.http.settings import HttpSettings
+from manylora.registry.settings import RegistrySettings
 from manylora.server.base_name import public_name
 from manylora.sources.mix import mix_spec
 
@@ -30,6 +31,7 @@ def main(argv: Sequence[str]) -> int:
     check_vllm_flags(vars(args), SERVER_FLAGS)
     args.model = args.base or args.model
     modules = lora_modules(args.lora_modules or ())
+    registry_settings = RegistrySettings.from_flags(args)
 
     # Imported here so that --help and mistakes in the flags answer at once.
     from manylora.http.listener import HttpListener
@@ -48,6 +50,7 @@ def main(argv: Sequence[str]) -> int:
         AsyncEngineArgs.from_cli_args(args),
         HttpListener(HttpSettings.from_flags(args)),
         modules,
+        registry_settings,
         unlisted_base_name=unlisted_base_name,
         allow_runtime_lora=updating if args.allow_runtime_lora is None else args.allow_runtime_lora,
         **answer_options(args),
@@ -93,6 +96,7 @@ def _parser() -> argparse.ArgumentParser:
         help="let clients load, upload and unload adapters, and pause",
     )
     add_vllm_flags(group, SERVER_FLAGS)
+    RegistrySettings.add_flags(parser)
     HttpSettings.add_flags(parser)
     return AsyncEngineArgs.add_cli_args(parser)
 

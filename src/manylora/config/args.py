@@ -280,7 +280,9 @@ def _dtype_name(value: Any) -> str:
 def _parsed(field: Field, value: Any) -> Any:
     """The value that a setting would have if it had been given as a flag."""
     flag: Flag = field.metadata["flag"]
-    if value is None or (field.name == "hf_token" and isinstance(value, bool)):
+    if field.name == "hf_token" and value is False:
+        return False  # send no token, not even the saved login
+    if value is None or (field.name == "hf_token" and value is True):
         return {} if field.default is MISSING else field.default
     if field.name == "dtype":
         return _dtype_name(value)

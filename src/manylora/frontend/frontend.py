@@ -69,6 +69,8 @@ class Frontend:
         named_reasoning(args.reasoning_parser or "auto")  # refuses an unknown name at once
         image_workers = ImageWorkers(args, online=not offline)
         self.args = args
+        self.on_job_done: Callable[[Job], None] | None = None
+        """Gets each job when its last sequence has ended, before its reader hears of that."""
         self._jobs: set[Job] = set()
         self._pause = Pause()
         self._base_names = list(args.served_model_name or ())
@@ -232,7 +234,8 @@ class Frontend:
         """
         if not name or name in self._base_names:
             return await self._open_model(caller, None, runs)
-        return await self._open_model(caller, lambda: self.catalog.acquire(name), runs)
+        view = self.catalog.view(caller)
+        return await self._open_model(caller, lambda: view.acquire(name, session), runs)
 
     async def open(self, request: LoRARequest | None, *, runs: bool = True) -> ModelHandle:
         """Like `resolve`, for the version that lies at a request's path now."""
@@ -279,7 +282,7 @@ class Frontend:
             requests,
             engine_params,
             request_id,
-            on_done=self._jobs.discard,
+            on_done=self._end_job,
             streams=streams,
             more=more,
         )
@@ -355,12 +358,21 @@ class Frontend:
         for job in list(self._jobs):
             job.abort()
 
+    def _end_job(self, job: Job) -> None:
+        self._jobs.discard(job)
+        allowance = job.caller.allowance
+        if allowance:
+            counts = job.token_counts()
+            allowance.spend_tokens(counts.prompt_tokens + counts.completion_tokens)
+        if self.on_job_done:
+            self.on_job_done(job)
+
     def _attach(self) -> None:
         self._client.attach()
         self._client.check_alive()
 
     async def _acquire_version(self, request: LoRARequest) -> Version[TextProfile]:
-        return await self.catalog.acquire(
+        return await self.catalog.paths.acquire(
             request.name, request.path, refresh=request.load_inplace, lora_id=request.adapter_id
         )
 

@@ -17,7 +17,6 @@ from manylora.http.errors import error_response, response_for
 from manylora.http.routes import is_upload, path_of
 from manylora.http.settings import HttpSettings
 from manylora.http.uploads import with_timeout
-from manylora.tenancy.caller import acting_for
 
 _INLINE_BYTES = 2**18
 """A smaller body is scanned on the event loop, which is quicker than passing it to a thread."""
@@ -57,11 +56,10 @@ class Guard:
         path = path_of(scope)
         headers = headers_of(scope)
         await self._gate.keys.refresh(headers)
-        with contextlib.ExitStack() as admission, contextlib.ExitStack() as identity:
+        with contextlib.ExitStack() as admission:
             try:
                 caller = admission.enter_context(self._gate.admit(method, path, headers))
                 scope[CALLER_KEY] = caller
-                identity.enter_context(acting_for(caller))
                 if caller.rights:
                     # A tenant at its cap may send its next request once it has the whole answer.
                     send = _before_last_message(send, admission.close)

@@ -49,6 +49,14 @@ class HttpListener:
         self._hosts = _hosts_to_check(settings, self._socket)
 
     @property
+    def fixed_address(self) -> str | None:
+        """Where it listens at every start. None if it takes any free port."""
+        settings = self._settings
+        if settings.uds:
+            return os.path.abspath(settings.uds)
+        return f"{settings.host}:{settings.port}" if settings.port else None
+
+    @property
     def url(self) -> str:
         if self._settings.uds:
             return f"unix:{self._settings.uds}"

@@ -288,8 +288,9 @@ class ManyloraLM(TemplateLM):
         async def open_model() -> ModelHandle:
             if not path:
                 return await self._engine.resolve(None, OPERATOR)
-            name = f"adapter-{len(self._engine.catalog)}"
-            await self._engine.catalog.load(name, str(path))
+            names = self._engine.catalog.view(OPERATOR)
+            name = f"adapter-{len(names)}"
+            await names.load(name, str(path))
             return await self._engine.resolve(name, OPERATOR)
 
         self._path, self._model = path and str(path), self._wait(open_model())

@@ -76,6 +76,24 @@ def remove(index: NameIndex, name: str) -> Edit:
     return Edit("unload", replace(record, digest=None, targets=(), pinned=False))
 
 
+def drop_module(index: NameIndex, name: str) -> Edit:
+    record = replace(index.record(name), module="")
+    if record.origin == "startup":
+        return Edit("unload", replace(record, digest=None, pinned=False))
+    return Edit("unlist", record)
+
+
+def repeats(index: NameIndex, edit: Edit) -> bool:
+    """Whether an edit changes nothing but times."""
+
+    def without_times(record: NameRecord) -> NameRecord:
+        versions = tuple(replace(version, created_at=0.0) for version in record.versions)
+        return replace(record, updated_at=0.0, versions=versions)
+
+    old = index.record(edit.record.name)
+    return not edit.others and without_times(old) == without_times(edit.record)
+
+
 def mark_stored(index: NameIndex, name: str, digest: str) -> Edit | None:
     """Note that the registry now has a copy of a version's files."""
     version = index.record(name).version(digest)

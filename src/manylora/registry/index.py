@@ -18,6 +18,8 @@ class Resolved(NamedTuple):
     name: str
     version: VersionRecord | None
     """None if an alias leads to a name that the registry lacks, but a source may have."""
+    lender: str = ""
+    """The author of the alias that has this name among its targets."""
 
 
 class NameIndex:
@@ -63,12 +65,14 @@ class NameIndex:
         if record is None or not record.is_served:
             name, prefix = split_digest(model)
             return self._resolve_digest(name, prefix) if prefix else None
+        lender = ""
         while record.targets:
             target = choose_target(record.name, record.targets, session)
+            lender = record.author
             record = self.record(target.name)
             if target.digest:
-                return Resolved(target.name, record.version(target.digest))
-        return Resolved(record.name, record.current)
+                return Resolved(target.name, record.version(target.digest), lender)
+        return Resolved(record.name, record.current, lender)
 
     def leaves(self, name: str) -> list[Resolved]:
         """List everything that a request for this name may get."""
@@ -76,17 +80,18 @@ class NameIndex:
         if not record.targets:
             return [Resolved(name, record.current)]
         found = []
-        for target in self._reachable(record.targets):
+        for lender, target in self._reachable(record):
             record = self.record(target.name)
             if target.digest:
-                found.append(Resolved(target.name, record.version(target.digest)))
+                found.append(Resolved(target.name, record.version(target.digest), lender))
             elif not record.targets:
-                found.append(Resolved(target.name, record.current))
+                found.append(Resolved(target.name, record.current, lender))
         return found
 
     def leads_to(self, targets: Iterable[AliasTarget], name: str) -> bool:
         """Whether these targets follow this name, at once or through other aliases."""
-        return any(each.name == name and not each.digest for each in self._reachable(targets))
+        reachable = self._reachable(NameRecord(name, targets=tuple(targets)))
+        return any(target.name == name and not target.digest for _, target in reachable)
 
     def trimmed(self, records: Iterable[NameRecord]) -> dict[str, NameRecord]:
         """Return the changed records without the versions that are no longer kept.
@@ -126,15 +131,17 @@ class NameIndex:
                 return leaf
         return None
 
-    def _reachable(self, targets: Iterable[AliasTarget]) -> Iterator[AliasTarget]:
-        pending = list(targets)
+    def _reachable(self, alias: NameRecord) -> Iterator[tuple[str, AliasTarget]]:
+        """Yield the targets of an alias and of those that it follows, with each alias's author."""
+        pending = [alias]
         followed = set()
         while pending:
-            target = pending.pop()
-            yield target
-            if not target.digest and target.name not in followed:
-                followed.add(target.name)
-                pending += self.record(target.name).targets
+            record = pending.pop()
+            for target in record.targets:
+                yield record.author, target
+                if not target.digest and target.name not in followed:
+                    followed.add(target.name)
+                    pending.append(self.record(target.name))
 
     def _count(self, record: NameRecord, step: int) -> None:
         if record.is_served:

@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-Action = Literal["load", "upload", "mix", "alias", "rollback", "unload", "save"]
+Action = Literal["load", "upload", "mix", "alias", "rollback", "unload", "save", "unlist"]
 Pointer = str | dict[str, float] | None
 """What a name points to: a digest, an alias's weights by target, or nothing."""
 

@@ -170,15 +170,10 @@ class Registry:
                 edits.point(self.index, name, version, held), caller, pinned, module
             )
 
-        try:
+        if module is None:
             await self._change(caller, edit)
-        except UnavailableError as error:
-            if module is None or self.is_shared:
-                raise
-            # A read-only home or a full disk must not stop a start. The next applies it again.
-            logger.warning("%r is served, but not recorded: %s", name, error)
-            change = edit()
-            self._apply([change.record, *change.others])
+        else:
+            await self._change_at_start(edit)
         self._changed_here.add(name)
 
     async def alias(
@@ -206,13 +201,15 @@ class Registry:
         await self._change(caller, edit)
         self._changed_here.add(name)
 
-    async def remove(self, caller: Caller, name: str, *, module: str | None = None) -> None:
+    async def remove(self, caller: Caller, name: str) -> None:
         """Unload a name, and drop those of its versions that no alias or mix needs."""
         caller.check_change(name)
-        await self._change(
-            caller, lambda: edits.stamped(edits.remove(self.index, name), caller, False, module)
-        )
+        await self._change(caller, lambda: edits.stamped(edits.remove(self.index, name), caller))
         self._changed_here.discard(name)
+
+    async def drop_module(self, name: str) -> None:
+        """Note that a name has left --lora-modules, and unload it unless it was changed since."""
+        await self._change_at_start(lambda: edits.drop_module(self.index, name))
 
     async def mark_stored(self, name: str, digest: str) -> None:
         """Note that a version's files have been copied in."""
@@ -240,6 +237,21 @@ class Registry:
 
         await self.create()
         await self._exclusively(attempt_until_first)
+
+    async def _change_at_start(self, edit: Callable[[], Edit]) -> None:
+        def edit_if_new() -> Edit | None:
+            change = edit()
+            return None if edits.repeats(self.index, change) else change
+
+        try:
+            await self._change(OPERATOR, edit_if_new)
+        except UnavailableError as error:
+            if self.is_shared:
+                raise
+            # A read-only home or a full disk must not stop a start. The next applies it again.
+            change = edit()
+            logger.debug("The entry of %r is not recorded: %s", change.record.name, error)
+            self._apply([change.record, *change.others])
 
     async def _attempt(self, caller: Caller, edit: Edit | None) -> bool:
         """Make a change. Return False if another process has made one meanwhile."""

@@ -12,7 +12,7 @@ from manylora.http.access import caller_in
 from manylora.http.errors import error_response, response_for, response_for_bug
 from manylora.http.page import page_response
 from manylora.http.routes import ROUTES
-from manylora.server.routes import adapters, pooling, status, tokenize, trainers
+from manylora.server.routes import adapters, listings, pooling, status, tokenize, trainers, usage
 from manylora.server.routes.anthropic import messages
 from manylora.server.routes.openai import chat, completions, responses
 from manylora.server.routes.route import JsonRoute
@@ -35,11 +35,15 @@ ENDPOINTS: dict[str, Callable[..., Any]] = {
     "detokenize": tokenize.detokenize,
     "tokenizer_info": tokenize.tokenizer_info,
     "count_tokens": messages.count_tokens,
-    "list_models": adapters.list_models,
-    "show_model": adapters.show_model,
-    "list_adapters": adapters.list_adapters,
+    "list_models": listings.list_models,
+    "show_model": listings.show_model,
+    "list_adapters": listings.list_adapters,
+    "show_adapter": listings.show_adapter,
+    "list_changes": listings.list_changes,
+    "usage": usage.show_usage,
     "load": adapters.load,
     "unload": adapters.unload,
+    "delete": adapters.delete,
     "upload": adapters.upload,
     "load_in_place": trainers.load_in_place,
     "clear_errors": adapters.clear_errors,

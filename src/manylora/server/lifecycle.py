@@ -1,24 +1,32 @@
 """The life of one served replica: start the engine, load adapters, answer, and stop."""
 
 import asyncio
+import contextlib
 import gc
 import logging
+import os
+import resource
 import sys
 import time
-from collections.abc import Mapping
 from typing import Any
 
 import uvloop
 
 from manylora.api.async_llm import AsyncLLM
-from manylora.config.args import AsyncEngineArgs
+from manylora.catalog.modules import Modules
+from manylora.config.args import AsyncEngineArgs, EngineArgs
 from manylora.engine.channel import ChannelFactory
-from manylora.errors import ConfigError, EngineDeadError, ManyloraError
+from manylora.errors import EngineDeadError
 from manylora.http.listener import HttpListener
+from manylora.registry.location import open_registry
+from manylora.registry.registry import Registry
+from manylora.registry.settings import RegistrySettings
 from manylora.server.app import create_app
 from manylora.server.metrics.engine import Metrics
+from manylora.server.routes.usage import recording_usage
 from manylora.server.service import Service
-from manylora.sources.mix import MIX
+from manylora.sources.cache import DiskCache
+from manylora.tenancy.caller import OPERATOR
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +39,8 @@ _YOUNG_OBJECTS = 10_000
 _SWITCH_SECONDS = 5e-4
 """After each system call, the event loop waits this long for a thread that writes a large answer.
 """
+_TEXT_SHARE = 1 / 8
+"""Uploads' text files may be this share of --host-adapter-memory. Parsed, they take far more."""
 _LINGER_SECONDS = 2
 """How long a replica whose engine has died still answers 503, so that probes and callers can read
 the cause.
@@ -40,11 +50,15 @@ the cause.
 def run(
     args: AsyncEngineArgs,
     listener: HttpListener,
-    modules: Mapping[str, tuple[str, bool]],
+    modules: Modules,
+    registry_settings: RegistrySettings,
     channel: ChannelFactory | None = None,
     **options: Any,
 ) -> None:
     """Returns after a signal and the drain; raises if the start fails or the engine dies."""
+    _raise_file_limit()
+    # First, so that a mistake shows before a model loads.
+    registry = _open_registry(registry_settings, args.resolved(), listener)
     metrics = Metrics()
     engine = AsyncLLM.from_engine_args(args, observer=metrics, channel=channel)
     # Otherwise each full collection walks all that start-up imported, and every stream waits for
@@ -52,33 +66,40 @@ def run(
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
     sys.setswitchinterval(_SWITCH_SECONDS)
+    service = Service(engine=engine, metrics=metrics, **options)
     try:
-        uvloop.run(serve(Service(engine=engine, metrics=metrics, **options), listener, modules))
+        uvloop.run(serve(service, listener, modules, registry))
     finally:
         engine.shutdown()
 
 
 async def serve(
-    service: Service, listener: HttpListener, modules: Mapping[str, tuple[str, bool]]
+    service: Service, listener: HttpListener, modules: Modules, registry: Registry
 ) -> None:
+    catalog = service.engine.catalog
+    catalog.failures.on_load = service.metrics.adapters.on_load
+    max_text_bytes = int(service.engine.info.host_adapter_memory * _TEXT_SHARE)
+    try:
+        await catalog.start(registry, modules, max_text_bytes)
+        async with recording_usage(service, registry):
+            await _answer(service, listener)
+    finally:
+        await catalog.stop()
+        await registry.close()
+
+
+async def _answer(service: Service, listener: HttpListener) -> None:
     engine = service.engine
-    engine.catalog.on_load = service.metrics.adapters.on_load
-    mixes = {name: module for name, module in modules.items() if module[0].startswith(MIX)}
-    await asyncio.gather(
-        *(_load(engine, name, *module) for name, module in modules.items() if name not in mixes)
-    )
-    for name, module in mixes.items():  # in order, since one may be a part of the next
-        await _load(engine, name, *module)
     app = create_app(service)
     info = engine.info
     logger.info(
-        "Serving %s (%s, %s on %s, up to %d tokens); adapters loaded: %d",
+        "Serving %s (%s, %s on %s, up to %d tokens); adapters: %d",
         service.base_names[0],
         info.task,
         info.dtype,
         info.device,
         engine.max_model_len,
-        len(modules),
+        len(engine.catalog.view(OPERATOR)),
     )
     tasks = [asyncio.create_task(_stop_after_death(engine, listener))]
     if not engine.args.disable_log_stats:
@@ -97,11 +118,22 @@ def _cut_off(engine: AsyncLLM) -> None:
     engine.catalog.fail_downloads(error)
 
 
-async def _load(engine: AsyncLLM, name: str, path: str, pinned: bool) -> None:
-    try:
-        await engine.catalog.load(name, path, pinned=pinned)
-    except ManyloraError as error:
-        raise ConfigError(f"cannot load {name}={path}: {error}") from None
+def _open_registry(
+    settings: RegistrySettings, args: EngineArgs, listener: HttpListener
+) -> Registry:
+    base = args.model
+    if os.path.isdir(os.path.expanduser(base)):
+        base = os.path.abspath(os.path.expanduser(base))
+    cache = DiskCache(args.download_dir, args.disk_cache_size)
+    base_names = [base, *(args.served_model_name or ())]
+    return open_registry(settings, listener.fixed_address, base, cache, base_names)
+
+
+def _raise_file_limit() -> None:
+    """Each adapter in memory may keep its files open."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 async def _stop_after_death(engine: AsyncLLM, listener: HttpListener) -> None:

@@ -2,11 +2,12 @@
 
 import logging
 import os
-import shutil
 from pathlib import Path
 from posixpath import join
+from typing import NamedTuple
 
 from manylora.errors import ConfigError, ErrorText, NotFoundError, Place, SourceError
+from manylora.sources.backup import copy_files
 from manylora.sources.cache import DiskCache
 from manylora.sources.hub import HubSpec, HubTree
 from manylora.sources.identity import MAX_BYTES, changed_while_read, check_size, file_sizes, stamp
@@ -17,13 +18,23 @@ from manylora.sources.layout import (
     find_adapter,
     model_files,
     processor_files,
+    search,
 )
-from manylora.sources.s3 import S3Client, S3Tree, is_s3
+from manylora.sources.s3 import MissingBucketError, S3Client, S3Tree, is_s3, list_adapters
+from manylora.sources.saves import SaveState, save_state
 from manylora.sources.tree import LocalTree, Tree
 
 logger = logging.getLogger(__name__)
 
 Spec = str | os.PathLike[str]
+
+
+class Download(NamedTuple):
+    folder: Path
+    location: str
+    """The spec of that very folder, with links and branches resolved."""
+    state: SaveState | None
+    """How its objects were, if it is from S3."""
 
 
 def fetch_model(
@@ -98,22 +109,40 @@ class Fetcher:
         """A folder from S3 is safe from eviction until `cache.release(folder)`, or the end of the
         process.
         """
+        return self.download(spec, max_bytes, quiet=quiet, fresh=fresh).folder
+
+    def download(
+        self, spec: Spec, max_bytes: int, *, quiet: bool = False, fresh: bool = False
+    ) -> Download:
+        """Like `adapter`, with what is needed to find the same files again."""
         tree = self.open(spec, fresh=fresh)
         folder = find_adapter(tree)
         if folder and not quiet:
             logger.info(
                 "%s has no adapter at its top; using the only one below it, in %s.", tree, folder
             )
-        return download_adapter(tree, folder, max_bytes)
+        local = download_adapter(tree, folder, max_bytes)
+        if isinstance(tree, HubTree):
+            return Download(local, tree.address(folder), None)
+        state = save_state(tree) if isinstance(tree, S3Tree) else None
+        return Download(local, join(str(tree), folder).rstrip("/"), state)
 
-    def sizes(self, spec: Spec) -> dict[str, int]:
-        """The present size of each of the adapter's files. Nothing is downloaded."""
-        tree = self.open(spec)
-        folder = find_adapter(tree)
-        names = adapter_files(tree, folder)
-        if isinstance(tree, LocalTree):
-            return file_sizes(tree.fetch(folder, names))
-        return {name: tree.size(join(folder, name)) for name in names}
+    def save_state(self, place: Spec) -> SaveState | None:
+        """Look at a folder or an S3 prefix. None if there is no such place."""
+        try:
+            tree = self.open(place)
+        except MissingBucketError:
+            raise
+        except NotFoundError:
+            return None
+        assert isinstance(tree, LocalTree | S3Tree)
+        return save_state(tree)
+
+    def list_adapters(self, root: str) -> list[str]:
+        """List the adapters in a folder or below an S3 prefix, by their paths in it."""
+        if is_s3(root):
+            return list_adapters(root, self._s3)
+        return search(LocalTree(Path(root)))[0]
 
     def copy(self, folder: Path, max_bytes: int) -> Path:
         """A copy of a local adapter in the cache, held as a download is."""
@@ -122,9 +151,7 @@ class Fetcher:
         check_size(folder, list(sizes.values()), max_bytes)
 
         def fill(target: Path) -> None:
-            for name in sizes:
-                (target / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(folder / name, target / name)
+            copy_files(folder, sizes, target)
             if stamp(folder) != mark:
                 raise changed_while_read(folder)
 

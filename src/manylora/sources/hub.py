@@ -148,6 +148,10 @@ class HubTree:
             return str(self._spec)
         return f"{self._spec} (the cached part, as the Hub is out of reach)"
 
+    def address(self, folder: str) -> str:
+        """Return a spec that will always mean this folder of this commit."""
+        return f"hf://{HubSpec(self._spec.repo, self._full(folder), self._commit)}"
+
     def list(self, folder: str) -> Listing:
         path = self._full(folder)
         return Listing(frozenset(self._files.get(path, ())), sorted(self._folders.get(path, ())))

@@ -23,10 +23,13 @@ from manylora.errors import (
     SourceError,
 )
 from manylora.protocol import AdapterRef
-from manylora.sources.layout import WEIGHT_SUFFIXES, adapter_files
+from manylora.sources.layout import VOCABULARY_FILES, WEIGHT_SUFFIXES, adapter_files
 from manylora.sources.tree import LocalTree, Tree, unreadable
 
 MAX_BYTES = EngineConfig.max_adapter_bytes
+_MAX_CONFIG_BYTES = 16 * 2**20
+_MAX_VOCABULARY_BYTES = 64 * 2**20
+"""Twice the largest published tokenizer.json, which is Gemma's."""
 _SECOND = 10**9
 _PIECE_BYTES = 4 * 2**20
 
@@ -185,6 +188,16 @@ def check_size(place: Tree | Path, sizes: Sequence[int], max_bytes: int) -> None
         )
 
 
+def check_text_size(path: str, size: int) -> None:
+    """Refuse a file that the front end would keep in memory, if no real one is so large."""
+    limit = _MAX_VOCABULARY_BYTES if path in VOCABULARY_FILES else _MAX_CONFIG_BYTES
+    if size > limit and not path.endswith(WEIGHT_SUFFIXES):
+        raise AdapterError(
+            f"The adapter's {path} has {size:,} bytes, and such a file may have {limit:,}. Save "
+            "it again, or leave it out to use the base model's."
+        )
+
+
 def _checked_files(folder: Path, max_bytes: int) -> list[str]:
     paths = adapter_files(LocalTree(folder), "")
     files = [(folder / path).stat() for path in paths]
@@ -197,6 +210,7 @@ def _checked_files(folder: Path, max_bytes: int) -> list[str]:
                     " is not a regular file. Copy the adapter's real files there.",
                 )
             )
+        check_text_size(path, file.st_size)
     check_size(folder, [file.st_size for file in files], max_bytes)
     return paths
 

@@ -6,7 +6,7 @@ import functools
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from manylora.errors import Detail, ErrorText, NotFoundError, Place, SourceError, UnavailableError
 from manylora.sources.cache import DiskCache
+from manylora.sources.layout import ADAPTER_CONFIG
 from manylora.sources.tree import Listing, is_plain, unreadable
 
 logger = logging.getLogger(__name__)
@@ -148,9 +149,23 @@ def _unavailable(url: str, cause: str) -> UnavailableError:
     )
 
 
+def list_adapters(url: str, client: S3Client) -> list[str]:
+    """List the folders below a prefix that hold an adapter's config."""
+    bucket, _, prefix = f"{url.rstrip('/')}/".removeprefix("s3://").partition("/")
+    folders = []
+    with client.reaching(url) as s3:
+        for page in s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
+            for item in page.get("Contents", ()):
+                folder, _, name = item["Key"].removeprefix(prefix).rpartition("/")
+                if name == ADAPTER_CONFIG:
+                    folders.append(folder)
+    return folders
+
+
 class _Object(NamedTuple):
     size: int
     etag: str
+    written_at: float
 
 
 class S3Tree:
@@ -193,8 +208,15 @@ class S3Tree:
     def size(self, path: str) -> int:
         return self._objects[path].size
 
+    def mark(self, path: str) -> tuple[Hashable, float]:
+        """Return what changes when an object does, and when it was last written."""
+        return self._objects[path].etag, self._objects[path].written_at
+
     def fetch(self, folder: str, names: Sequence[str]) -> Path:
-        objects = [(name, *self._objects[join(folder, name)]) for name in names]
+        objects = []
+        for name in names:
+            found = self._objects[join(folder, name)]
+            objects.append((name, found.size, found.etag))
         key = repr((self._bucket, join(self._prefix, folder).rstrip("/"), objects))
         size = sum(size for _, size, _ in objects)
         return self._cache.acquire(key, size, functools.partial(self.download, folder, names))
@@ -216,7 +238,9 @@ class S3Tree:
                     name = item["Key"][len(prefix) :]
                     if is_plain(name):
                         files.add(name)
-                        self._objects[join(folder, name)] = _Object(item["Size"], item["ETag"])
+                        self._objects[join(folder, name)] = _Object(
+                            item["Size"], item["ETag"], item["LastModified"].timestamp()
+                        )
         return Listing(frozenset(files), [name for name in folders if is_plain(name)])
 
     def _get(self, client: Any, path: str, **options: str) -> Any:

@@ -4,7 +4,7 @@ rules in all three.
 
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -103,6 +103,23 @@ class LocalTree:
 
     def fetch(self, folder: str, names: Sequence[str]) -> Path:
         return self._root / folder
+
+    def mark(self, path: str) -> tuple[Hashable, float]:
+        """Return what changes when a file does, and when it was last written."""
+        try:
+            status = os.stat(self._root / path)
+        except FileNotFoundError:  # it was renamed just now, or is a link to nothing
+            return None, 0.0
+        except OSError as error:
+            raise unreadable(error) from error
+        return (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns), status.st_ctime
+
+    def listed_at(self, folder: str) -> float:
+        """Return when a folder last gained or lost a file."""
+        try:
+            return os.stat(self._root / folder).st_mtime
+        except OSError:
+            return 0.0
 
 
 def unreadable(error: OSError) -> SourceError:

@@ -8,12 +8,12 @@ import os
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from posixpath import normpath
+from posixpath import basename, normpath
 from typing import Any, cast
 
 from manylora.errors import AdapterError, RequestError
 from manylora.protocol import AdapterRef
-from manylora.sources.identity import check_size, digest_of, hash_pieces, survey
+from manylora.sources.identity import check_size, check_text_size, digest_of, hash_pieces, survey
 from manylora.sources.layout import adapter_files, find_adapter, search
 from manylora.sources.tree import LocalTree, is_plain
 
@@ -22,6 +22,8 @@ UPLOAD = "upload:"
 MAX_FILES = 1024
 _MAX_HEADER_BYTES = 2**16
 _MAX_PATH_BYTES = 255
+_PARSED_FIRST = ("config.json", "modules.json")
+"""These are read whole to find out which files make up the adapter."""
 _HOW = "Send the adapter's folder as an uncompressed tar archive: tar -ch -C FOLDER ."
 
 Piece = bytes | memoryview
@@ -45,6 +47,8 @@ class Upload:
 
     def add(self, name: str, size: int, pieces: Iterable[Piece]) -> None:
         """Write one file, and hash it meanwhile."""
+        if basename(name) in _PARSED_FIRST:
+            check_text_size(basename(name), size)
         self._bytes += size
         check_size(_Tree(self.folder), [self._bytes], self._max_bytes)
         if self._take_room:

@@ -1,11 +1,9 @@
 """Who a piece of work is for, and what they may do."""
 
-import contextlib
 import fnmatch
 import functools
 import re
-from collections.abc import Iterable, Iterator
-from contextvars import ContextVar
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from manylora.errors import ForbiddenError
@@ -83,18 +81,3 @@ class Caller:
 
 OPERATOR = Caller(rights=None)
 """Whoever started the process: a Python program, or the command line."""
-
-_current = ContextVar("caller", default=OPERATOR)
-
-
-def current_caller() -> Caller:
-    return _current.get()
-
-
-@contextlib.contextmanager
-def acting_for(caller: Caller) -> Iterator[None]:
-    token = _current.set(caller)
-    try:
-        yield
-    finally:
-        _current.reset(token)

@@ -85,11 +85,13 @@ def _main() -> None:
     from manylora.config.args import AsyncEngineArgs
     from manylora.http.listener import HttpListener
     from manylora.http.settings import HttpSettings
+    from manylora.registry.settings import RegistrySettings
     from manylora.server import lifecycle
 
     parser = argparse.ArgumentParser()
     parser.add_argument("counter", type=Path, help="where the clients count their tokens")
     HttpSettings.add_flags(parser)
+    RegistrySettings.add_flags(parser)
     args = parser.parse_args()
     logging.basicConfig()
     logging.getLogger("manylora").setLevel(logging.INFO)
@@ -104,9 +106,9 @@ def _main() -> None:
         return _FakeChannel(server_end, deliver)
 
     engine_args = AsyncEngineArgs(MODEL, load_format="dummy", disable_log_stats=True)
-    lifecycle.run(
-        engine_args, HttpListener(HttpSettings.from_flags(args)), {}, channel=open_channel
-    )
+    listener = HttpListener(HttpSettings.from_flags(args))
+    registry_settings = RegistrySettings.from_flags(args)
+    lifecycle.run(engine_args, listener, {}, registry_settings, channel=open_channel)
 
 
 if __name__ == "__main__":

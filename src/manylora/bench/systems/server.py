@@ -57,8 +57,10 @@ def start_server(
 
     Leaving the block ends it, and all that it has started.
     """
-    # A key in the environment is meant for another server.
-    env = {name: value for name, value in env.items() if not name.endswith("_API_KEY")}
+    # A key or a registry in the environment is meant for another server. On a free port, a server
+    # keeps no registry unless its arguments name one.
+    others = ("_API_KEY", "MANYLORA_REGISTRY")
+    env = {name: value for name, value in env.items() if not name.endswith(others)}
     log = scratch / "logs" / f"server-{os.getpid()}.log"
     process = start_module(module, [*arguments, "--host", "127.0.0.1", "--port", "0"], log, env)
     server = ServerProcess(process, log)

@@ -93,7 +93,7 @@ class AdapterMetrics:
                 series.first_token.observe(metrics.first_token_time - metrics.arrival_time)
 
     def collect(self, engine: AsyncLLM, key: Labels, caller: Caller) -> list[Metric]:
-        return [*_residency(engine, key), *self._traffic(key, caller)]
+        return [*_residency(engine, key, caller), *self._traffic(key, caller)]
 
     def _keys_of(self, name: str) -> list[tuple[str, str]]:
         return [key for key in self._series if key[0] == name]
@@ -155,8 +155,9 @@ class AdapterMetrics:
         )
 
 
-def _residency(engine: AsyncLLM, key: Labels) -> list[Metric]:
-    resident = engine.catalog.resident()
+def _residency(engine: AsyncLLM, key: Labels, caller: Caller) -> list[Metric]:
+    names = engine.catalog.view(caller)
+    resident = names.resident()
     on_cpu = engine.info.device == "cpu"
     ready = [status for status in resident if status.tier == "device" or on_cpu]
     coming = [status for status in resident if status.tier != "device" and not on_cpu]
@@ -212,7 +213,7 @@ def _residency(engine: AsyncLLM, key: Labels) -> list[Metric]:
             "Device memory for adapters.",
             [(key, engine.info.adapter_memory)],
         ),
-        ("manylora:adapters", "Adapters known by name, in any tier.", [(key, len(engine.catalog))]),
+        ("manylora:adapters", "Adapters known by name, in any tier.", [(key, len(names))]),
     ]
     return [family(*gauge) for gauge in gauges]
 

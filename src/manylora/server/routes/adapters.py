@@ -1,113 +1,86 @@
-"""The routes that list, load and unload adapters."""
+"""The routes that change adapters, and that hand out their files."""
 
 import asyncio
 import contextlib
+from collections.abc import AsyncIterator
 
 from fastapi import HTTPException, Request, Response
-from fastapi.responses import PlainTextResponse
+from fastapi.responses import PlainTextResponse, StreamingResponse
 
-from manylora.catalog.version import Version
-from manylora.http.errors import word
 from manylora.http.identity import ADAPTER_HEADER, format_identity
 from manylora.http.uploads import from_thread, read_pieces
-from manylora.server.routes.route import json_response
-from manylora.server.routes.schemas import ClearRequest, LoadRequest, Object, UnloadRequest
+from manylora.registry.aliases import parse_alias
+from manylora.server.routes.schemas import ClearRequest, LoadRequest, UnloadRequest
 from manylora.server.service import CallerOf, Service, service_of
+from manylora.sources.archive import Archive
 from manylora.sources.upload import Upload
 from manylora.tenancy.caller import Caller
 
 
-async def list_models(request: Request, caller: CallerOf) -> Response:
-    """The base model under each of its names, then every loaded adapter, resident or not."""
-    service = service_of(request)
-    cards = [_card(service, caller, name) for name in service.base_names]
-    cards += [
-        _card(service, caller, version.name, version)
-        for version in service.engine.catalog.statuses()
-    ]
-    return json_response({"object": "list", "data": cards})
-
-
-async def show_model(name: str, request: Request, caller: CallerOf) -> Response:
-    """One entry of /v1/models."""
-    service = service_of(request)
-    version = None if name in service.base_names else service.engine.catalog.status(name)
-    return json_response(_card(service, caller, name, version))
-
-
-async def list_adapters(request: Request, caller: CallerOf) -> Response:
-    """Each adapter's digest, rank, targets, tier, traffic and last error."""
-    service = service_of(request)
-    engine = service.engine
-    entries = [
-        _entry(service, version.name) | _details(version, caller)
-        for version in engine.catalog.statuses()
-    ]
-    for name, error in engine.catalog.failures().items():
-        failure = {
-            "last_error": word(error, caller),
-            "retryable": engine.catalog.failure_may_pass(name),
-        }
-        entries.append(_entry(service, name) | failure)
-    content = {
-        "object": "list",
-        "base_models": service.base_names,
-        "task": engine.info.task,
-        "on_demand": bool(engine.args.adapter_source),
-        "runtime_loading": service.allow_runtime_lora,
-        "device_bytes": engine.stats.adapter_bytes,
-        "device_budget": engine.info.adapter_memory,
-        "tenants": bool(caller.tenant),
-        "tenant": caller.tenant if caller.rights else None,
-        "data": entries,
-    }
-    return json_response(content)
-
-
-async def load(body: LoadRequest, request: Request) -> Response:
-    """Load an adapter or a mix under a new name, or with `load_inplace` swap it in under an
-    existing one.
+async def load(body: LoadRequest, request: Request, caller: CallerOf) -> Response:
+    """Load an adapter, a mix or an alias under a new name, or with `load_inplace` swap it in under
+    an existing one.
     """
     service = allowing_changes(request)
+    view = service.engine.catalog.view(caller)
     name = body.lora_name
-    version = await service.engine.catalog.load(
-        name,
-        body.source(),
-        inplace=body.load_inplace,
-        confined=True,
-        pinned=body.pinned,
-        via="runtime",
+    body.check_one_source()
+    if body.alias is not None:
+        targets = parse_alias(body.alias)
+        await view.alias(name, targets, inplace=body.load_inplace, pinned=body.pinned)
+        record = service.engine.catalog.registry.get(name)
+        return _loaded(name, record.digest if record else None)
+    version = await view.load(
+        name, body.source(), inplace=body.load_inplace, confined=True, pinned=body.pinned
     )
-    return _loaded(version)
+    return _loaded(name, version.digest)
 
 
-async def upload(name: str, request: Request, pinned: bool | None = None) -> Response:
+async def upload(
+    name: str, request: Request, caller: CallerOf, pinned: bool | None = None
+) -> Response:
     """Load or swap an adapter from the body, which is its folder as an uncompressed tar archive."""
-    catalog = allowing_changes(request).engine.catalog
+    service = allowing_changes(request)
     loop = asyncio.get_running_loop()
 
     def fill(files: Upload) -> None:
         with contextlib.closing(from_thread(read_pieces(request.receive), loop)) as pieces:
             files.unpack(pieces)
 
-    return _loaded(await catalog.upload(name, fill, pinned=pinned))
+    version = await service.engine.catalog.view(caller).upload(name, fill, pinned=pinned)
+    return _loaded(name, version.digest)
 
 
-async def unload(body: UnloadRequest, request: Request) -> Response:
-    """Forget a name. Running requests finish, and then the memory is freed."""
+async def unload(body: UnloadRequest, request: Request, caller: CallerOf) -> Response:
+    """Forget a name and its versions. Running requests finish, and then the memory is freed."""
+    return await delete(body.lora_name, request, caller)
+
+
+async def delete(name: str, request: Request, caller: CallerOf) -> Response:
+    """As /v1/unload_lora_adapter."""
     service = allowing_changes(request)
 
     async def change() -> None:
-        await service.engine.catalog.unload(body.lora_name)
-        service.metrics.adapters.forget(body.lora_name)
+        await service.engine.catalog.view(caller).unload(name)
+        service.metrics.adapters.forget(name)
 
     await asyncio.shield(change())  # A client that leaves does not cut it short.
-    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
+    return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 
 
-async def clear_errors(body: ClearRequest, request: Request) -> Response:
+async def download(model: str, request: Request, caller: Caller) -> Response:
+    """Send the files of NAME or NAME@DIGEST. A server that takes no changes gives none out."""
+    version, archive = await allowing_changes(request).engine.catalog.view(caller).download(model)
+    headers = {
+        ADAPTER_HEADER: format_identity(version.name, version.digest),
+        "content-length": str(archive.size),
+    }
+    return StreamingResponse(_sent(archive), headers=headers, media_type="application/x-tar")
+
+
+async def clear_errors(body: ClearRequest, request: Request, caller: CallerOf) -> Response:
     """Forget the last error of one name, or of all."""
-    service_of(request).engine.catalog.clear_errors(body.lora_name)
+    service_of(request).engine.catalog.view(caller).clear_errors(body.lora_name)
     return PlainTextResponse("Success.")
 
 
@@ -117,61 +90,19 @@ def allowing_changes(request: Request) -> Service:
     if not service.allow_runtime_lora:
         raise HTTPException(
             403,
-            "Loading, unloading and pausing are off. Start the server with --allow-runtime-lora.",
+            "Loading, unloading, downloading and pausing are off. Start the server with "
+            "--allow-runtime-lora.",
         )
     return service
 
 
-def _loaded(version: Version) -> Response:
-    headers = {ADAPTER_HEADER: format_identity(version.name, version.adapter.ref.digest)}
-    return PlainTextResponse(
-        f"Success: LoRA adapter '{version.name}' added successfully.", headers=headers
-    )
+async def _sent(archive: Archive) -> AsyncIterator[bytes]:
+    with archive:
+        pieces = archive.pieces()
+        while piece := await asyncio.to_thread(next, pieces, b""):
+            yield piece
 
 
-def _card(service: Service, caller: Caller, name: str, version: Version | None = None) -> Object:
-    if caller.rights:
-        root = name  # a tenant sees no path
-    elif version:
-        root = version.source
-    else:
-        root = service.engine.args.model
-    return {
-        "id": name,
-        "object": "model",
-        "created": int(version.loaded_at if version else service.metrics.started_at),
-        "owned_by": "manylora",
-        "root": root,
-        "parent": service.base_names[0] if version else None,
-        "max_model_len": None if version else service.engine.max_model_len,
-        "permission": [],
-    }
-
-
-def _entry(service: Service, name: str) -> Object:
-    totals = service.metrics.adapters.totals(name)
-    return {
-        "id": name,
-        "object": "adapter",
-        **dict.fromkeys(("origin", "source", "digest", "rank", "bytes", "tier")),
-        "targets": [],
-        "pinned": False,
-        "requests": totals.requests,
-        "tokens": totals.tokens,
-        "warnings": [],
-    }
-
-
-def _details(version: Version, caller: Caller) -> Object:
-    return {
-        "origin": version.via,
-        "source": None if caller.rights else version.source,
-        "digest": version.adapter.ref.digest,
-        "rank": version.adapter.rank,
-        "bytes": version.adapter.nbytes,
-        "tier": version.tier,
-        "targets": version.adapter.targets,
-        "pinned": version.pinned,
-        "warnings": [word(warning, caller) for warning in version.adapter.warnings],
-        "last_error": version.last_error and word(version.last_error, caller),
-    }
+def _loaded(name: str, digest: str | None) -> Response:
+    headers = {ADAPTER_HEADER: format_identity(name, digest)} if digest else None
+    return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.", headers=headers)

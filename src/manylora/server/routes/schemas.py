@@ -462,12 +462,20 @@ class LoadRequest(UnloadRequest):
     mix: Object | None = Field(
         None, description="in place of lora_path: loaded adapters' names, with their weights"
     )
+    alias: Object | None = Field(
+        None, description="in place of lora_path: NAME or NAME@DIGEST, with shares of the requests"
+    )
     load_inplace: bool = False
     pinned: bool | None = Field(None, description="keep the adapter on the device")
 
+    def check_one_source(self) -> None:
+        given = [bool(self.lora_path), self.mix is not None, self.alias is not None]
+        if sum(given) != 1:
+            raise RequestError(
+                "Give one of lora_path, which is not empty, mix and alias.", "lora_path"
+            )
+
     def source(self) -> str:
-        if bool(self.lora_path) == (self.mix is not None):
-            raise RequestError("Give one of lora_path, which is not empty, and mix.", "lora_path")
         return self.lora_path or mix_spec(self.mix)
 
 

@@ -185,9 +185,9 @@ async def reset_prefix_cache(request: Request) -> Response:
     return json_response({"status": "ok"})
 
 
-async def load_in_place(body: LoadRequest, request: Request) -> Response:
+async def load_in_place(body: LoadRequest, request: Request, caller: CallerOf) -> Response:
     """As /v1/load_lora_adapter with `load_inplace`."""
-    return await adapters.load(body.model_copy(update={"load_inplace": True}), request)
+    return await adapters.load(body.model_copy(update={"load_inplace": True}), request, caller)
 
 
 async def liveness(request: Request) -> Response:
