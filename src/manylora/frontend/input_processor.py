@@ -136,14 +136,18 @@ class InputProcessor:
         template = self._chat_options(template, options)
         if not template.content_format:
             template = replace(template, content_format=self.args.chat_template_content_format)
-        # A template writes the special tokens itself.
-        options = replace(options, add_special_tokens=bool(options.add_special_tokens))
+        if not self._frames_chats:  # a template writes the special tokens itself
+            options = replace(options, add_special_tokens=bool(options.add_special_tokens))
         encoder = self._encoder(options)
         if not chats:
             return []
         sandboxed = bool(template.chat_template or self.text.own_templates)
         tasks, images = await self.run(self._render_tasks, chats, template)
         return await self._encode_chats(tasks, images, encoder, sandboxed)
+
+    @property
+    def _frames_chats(self) -> bool:
+        return False
 
     def _chat_options(self, template: ChatOptions, options: TokenizeOptions) -> ChatOptions:
         return template
@@ -265,6 +269,10 @@ class PoolingInputProcessor(InputProcessor):
         others = [prompt for prompt, message in zip(prompts, messages, strict=True) if not message]
         plain = iter(await super().tokenize(others, options))
         return [next(rendered if message else plain) for message in messages]
+
+    @property
+    def _frames_chats(self) -> bool:
+        return bool(self.text.sentences.messages and self.text.sentences.has_processor)
 
     def _as_message(self, prompt: Input) -> Message | None:
         """None for an input that is tokenized as it stands."""

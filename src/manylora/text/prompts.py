@@ -177,16 +177,20 @@ class PromptEncoder:
     def rendered(self, texts: Sequence[str], outlines: Sequence[str] = ()) -> list[Prompt]:
         """Encode rendered chats, which hold their instruction already.
 
-        One that is cut keeps the end that two `outlines` share.
+        One that is cut keeps the end that two `outlines` share, unless it has an image: so does
+        sentence-transformers.
         """
         suffix = self._shared_suffix(outlines) if outlines else []
-        frame = self._single_frame()
+        processor = self._profile.images.processor
         prompts = []
         for text, token_ids in zip(texts, self._encode(texts, ""), strict=True):
+            frame = self._rendered_frame(text)
             prompt = self._single(token_ids, frame, text, 0)
-            if suffix and not frame.after and len(prompt.token_ids) < len(token_ids):
-                kept = suffix[-len(prompt.token_ids) :]
-                prompt.token_ids[-len(kept) :] = kept
+            end = len(prompt.token_ids) - len(frame.after)
+            has_image = processor is not None and processor.image_token in text
+            if suffix and not has_image and len(prompt.token_ids) < len(token_ids) + frame.size:
+                kept = suffix[-end:]
+                prompt.token_ids[end - len(kept) : end] = kept
             prompts.append(prompt)
         return prompts
 
@@ -237,6 +241,12 @@ class PromptEncoder:
         if self._profile.tokenizer and self._framed:
             return self._profile.tokenizer.single_frame
         return _NO_FRAME
+
+    def _rendered_frame(self, text: str) -> Frame:
+        bos = need_tokenizer(self._profile, "A chat").hf.bos_token
+        if self.options.add_special_tokens is None and bos and text.startswith(bos):
+            return _NO_FRAME
+        return self._single_frame()
 
     def _shared_suffix(self, outlines: Sequence[str]) -> list[int]:
         first, second = self._encode(outlines, "")

@@ -13,6 +13,7 @@ _OUTPUTS = {
     "feature-extraction": ("last_hidden_state", "token_embeddings"),
     "sequence-classification": ("logits", "scores"),
     "text-generation": ("logits", "causal_logits"),
+    "any-to-any": ("logits", "causal_logits"),
 }
 """By transformer_task: what is read from the model, and its name from then on."""
 _SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
@@ -47,6 +48,8 @@ _TRUNCATIONS = (None, True, False, "longest_first", "do_not_truncate")
 class Sentences:
     messages: ChatOptions | None = None
     """Each input is rendered through the chat template, with its prompt as the system message."""
+    has_processor: bool = False
+    """A multimodal model's processor adds special tokens to a rendered input, unless it has BOS."""
     restores_suffix: bool = True
     """A rendered input that is cut keeps the template's closing tokens."""
     add_special_tokens: bool = True
@@ -125,7 +128,9 @@ def read_sentences(model_config: Any, module_config: Any, tokenizer_config: Any)
     model.finish(*_HARMLESS_IN_MODEL)
 
     module = _Fields("sentence_bert_config.json", module_config, refused)
-    content_format = _content_format(module)
+    modalities = module.within("modality_config")
+    has_processor = any(kind in modalities.rest for kind in ("image", "video", "audio"))
+    content_format = _content_format(module, modalities)
     processing = module.within("processing_kwargs")
     template, text, common = map(processing.within, ("chat_template", "text", "common"))
     image = processing.within("image")
@@ -159,6 +164,7 @@ def read_sentences(model_config: Any, module_config: Any, tokenizer_config: Any)
     restores_suffix = template.one_of("restore_suffix", (True, False))
     sentences = Sentences(
         messages=_chat_options(template, content_format) if content_format else None,
+        has_processor=has_processor,
         restores_suffix=restores_suffix,
         add_special_tokens=all(framed),
         lengths=by_prompt,
@@ -178,11 +184,10 @@ def read_sentences(model_config: Any, module_config: Any, tokenizer_config: Any)
     return settings
 
 
-def _content_format(module: _Fields) -> str | None:
+def _content_format(module: _Fields, modalities: _Fields) -> str | None:
     """The format of messages' content, or None if inputs do not become messages."""
     output, output_name = _OUTPUTS[module.one_of("transformer_task", tuple(_OUTPUTS))]
     module.one_of("module_output_name", (output_name,))
-    modalities = module.within("modality_config")
     as_messages = "message" in modalities.rest
     used = modalities.within("message" if as_messages else "text")
     used.one_of("method", ("forward",))
