@@ -6,6 +6,7 @@ import pytest
 
 from manylora.protocol import Request, Sampling
 from manylora.scheduler.plan import Limits, Pool, PrefillBudget
+from manylora.scheduler.scheduler import Scheduler
 from tests.scheduler.test_scheduler import FakeEngine, expected_tokens
 
 
@@ -39,3 +40,23 @@ def test_beside_a_stream_each_step_costs_the_same_however_far_the_prompt_has_com
 
 def test_requests_that_do_not_stream_leave_steps_whole():
     assert [count for _, count in prompt_spans(stream=False)] == [255, 255, 90]
+
+
+@pytest.mark.parametrize(
+    ("options", "prompt_logprobs", "first_span"),
+    [({}, None, 256), ({"tenant": "any"}, None, 50), ({"tenant": "any"}, 0, 25)],
+)
+def test_with_tenants_every_step_is_bounded_and_logprobs_count(
+    options, prompt_logprobs, first_span
+):
+    limits = Limits(
+        rows=4,
+        step_tokens=256,
+        pools=(Pool(99),),
+        prefill_budget=PrefillBudget(50, 10**6),
+        paces_streams=False,
+    )
+    scheduler = Scheduler(limits, fair=True)
+    params = Sampling(max_tokens=1, prompt_logprobs=prompt_logprobs)
+    scheduler.add(Request(id="a", token_ids=[1] * 600, params=params, adapter=None, **options))
+    assert scheduler.plan().plan.counts.tolist() == [first_span]

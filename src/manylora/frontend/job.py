@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
+from manylora.concurrency.lockstep import Lockstep
 from manylora.errors import AdapterError, ManyloraError
 from manylora.frontend.client import EngineClient
 from manylora.frontend.output_state import GenerationState, OutputState
@@ -294,7 +295,7 @@ class Job:
             raw = [state for state in first_choices if state.raw_prompt_logprobs is not None]
             if not raw:
                 return
-            await raw[0].request.model.run(_decode_all, raw)
+            await raw[0].request.model.run(_decode_all, raw, Lockstep())
 
     def _output(self, index: int, whole: bool) -> RequestOutput | PoolingRequestOutput:
         choices = self._states[index]
@@ -336,6 +337,6 @@ def _for_choice(sampling: Sampling, choice: int) -> Sampling:
     return replace(sampling, seed=seed, prompt_logprobs=None)
 
 
-def _decode_all(states: list[GenerationState]) -> None:
+def _decode_all(states: list[GenerationState], lockstep: Lockstep) -> None:
     for state in states:
-        state.decode_prompt_logprobs()
+        state.decode_prompt_logprobs(lockstep)

@@ -4,6 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
+from manylora.concurrency.lockstep import Lockstep
 from manylora.errors import ManyloraError, RequestError
 from manylora.frontend.outputs import (
     CompletionOutput,
@@ -144,13 +145,17 @@ class GenerationState(OutputState):
         self.raw_prompt_logprobs: list[Logprobs] | None = None
         """The prompt's logprobs as the engine gave them, until `decode_prompt_logprobs`."""
 
-    def decode_prompt_logprobs(self) -> None:
+    def decode_prompt_logprobs(self, lockstep: Lockstep) -> None:
         """Fill in `prompt_logprobs`. That takes seconds for a long prompt, so use a thread."""
         raw = self.raw_prompt_logprobs
-        if raw is not None:
-            token_ids = self.request.prompt.token_ids[1:]
-            self.prompt_logprobs = [None, *map(self._decode_logprobs, token_ids, raw)]
-            self.raw_prompt_logprobs = None
+        if raw is None:
+            return
+        decoded: list[PositionLogprobs | None] = [None]
+        for token, logprobs in zip(self.request.prompt.token_ids[1:], raw, strict=False):
+            decoded.append(self._decode_logprobs(token, logprobs))
+            lockstep.give_way()
+        self.prompt_logprobs = decoded
+        self.raw_prompt_logprobs = None
 
     def read(self, delta: bool) -> CompletionOutput:
         """Return everything so far, or with `delta` what has come since the last read."""

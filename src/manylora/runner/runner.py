@@ -153,8 +153,12 @@ class Runner:
         self._resources.callback(self.arena.close)
         self.backend.start(self._model, self._row_state, self.limits, self.arena.tensor)
         self._start_images()
-        if config.online and not config.max_num_batched_tokens:
-            self.limits = replace(self.limits, prefill_budget=self.backend.prefill_budget())
+        if config.online:
+            self.limits = replace(
+                self.limits,
+                prefill_budget=self.backend.prefill_budget(),
+                paces_streams=not config.max_num_batched_tokens,
+            )
         if reader_process:
             reader_process.wait_ready()
         times.append(time.monotonic())

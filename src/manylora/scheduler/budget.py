@@ -27,6 +27,10 @@ class StepBudget:
         """Spend time on work that adds no token to the step."""
         self.time -= time
 
+    def spend_on_logprobs(self, num_tokens: int) -> None:
+        """Set time aside for a prompt's logprobs, which cost about as much again as its tokens."""
+        self._time -= min(num_tokens, self._time / 2)
+
     def take(self, wanted: int, position: int) -> int:
         """Spend the budget on a prompt's tokens from `position` on, and return how many fit.
 

@@ -117,6 +117,8 @@ class Limits:
     pools: tuple[Pool, ...] = ()
     """The pools of the KV cache. A recurrent pool comes last."""
     prefill_budget: PrefillBudget | None = None
+    paces_streams: bool = True
+    """Whether that budget bounds a step while requests stream. With tenants, it always does."""
     max_speculative_batch: int = 0
     """A decoding step of this many tokens takes little longer than one of a single token."""
     adapter_bytes: int = 0

@@ -71,7 +71,6 @@ class Scheduler:
         self._updates: list[Update] = []
         self._just_preempted: set[Sequence] = set()
         """These may have a token in flight, so they cannot start again in the same plan."""
-        self._has_tenants = False
 
         self._num_preemptions = 0
         self._num_prefix_queries = 0
@@ -91,8 +90,6 @@ class Scheduler:
         self._queue.add(sequence)
         if sequence.digest:
             self.residency.want(sequence.digest)
-        if request.tenant:
-            self._has_tenants = True
 
     def abort(self, request_id: str) -> None:
         """End a request, unless it has finished already."""
@@ -175,7 +172,7 @@ class Scheduler:
         """
         if step.drafts:
             return True
-        if not self._has_tenants:
+        if not self._policy.has_tenants:
             return False
         plan = step.plan
         budget = self._limits.prefill_budget
@@ -219,7 +216,9 @@ class Scheduler:
         """Prompts get what decoding leaves, and at least half of the step."""
         step_tokens = self._limits.step_tokens
         tokens = max(step_tokens - len(decoding), step_tokens // 2)
-        if any(sequence.request.stream for sequence in decoding):
+        has_streams = any(sequence.request.stream for sequence in decoding)
+        others_wait = self._policy.has_tenants or (has_streams and self._limits.paces_streams)
+        if others_wait and self._limits.keeps_state:
             return StepBudget(tokens, self._limits.prefill_budget)
         return StepBudget(tokens)
 
@@ -287,6 +286,8 @@ class Scheduler:
     def _next_chunk(self, sequence: Sequence, budget: StepBudget) -> Span:
         """Return the longest span that the sequence's pages, its segment and the budget allow."""
         start = sequence.num_scheduled
+        if sequence.num_unscored:
+            budget.spend_on_logprobs(stop - start)
         count = take_span(sequence, budget)
         if start + count >= (sequence.num_cached_pages + 1) * PAGE_TOKENS:
             self.cache.cache_full_pages(sequence, start + count)

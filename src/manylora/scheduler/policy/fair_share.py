@@ -68,6 +68,7 @@ class FairShare:
     """Shares steps among groups by weight. A step's work does not grow with those that wait."""
 
     def __init__(self, limits: Limits) -> None:
+        self.has_tenants = False
         self._longest_quiet_prompt = _QUIET_SHARE * limits.step_tokens
         self._groups: dict[object, _Group] = {}
         self._group_of: dict[Sequence, _Group] = {}
@@ -211,6 +212,7 @@ class FairShare:
     def _open_group(self, key: object, request: Request) -> _Group:
         group = _Group(key, bool(request.tenant), self._entry_service, request.weight)
         self._groups[key] = group
+        self.has_tenants = self.has_tenants or group.is_tenant
         self._total_weight += group.weight
         # Virtual time is an average over the groups, so it must not run ahead of them all.
         head_start = self._virtual_time - group.service

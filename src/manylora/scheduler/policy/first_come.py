@@ -9,6 +9,8 @@ from manylora.scheduler.sequence import BY_ORDER, Sequence, Span
 class FirstCome:
     """Priority and then arrival decide, and a waiting sequence never preempts a running one."""
 
+    has_tenants = False
+
     def __init__(self) -> None:
         self._line = Line()
 

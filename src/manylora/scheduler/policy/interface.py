@@ -9,6 +9,9 @@ from manylora.scheduler.sequence import Sequence, Span
 class Policy(Protocol):
     """Decides who goes next and who gives way. It owns no memory, and starts nothing itself."""
 
+    has_tenants: bool
+    """Whether a tenant may arrive at any time, and must not wait for more than a step."""
+
     def enqueue(self, sequence: Sequence) -> None:
         """Put a sequence in line. Its `order` must not change until it is dequeued."""
 

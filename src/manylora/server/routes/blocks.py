@@ -157,7 +157,7 @@ class BlocksWriter(ResponseWriter):
         events = []
         for chunk in chunks:
             name = chunk["type"].encode()
-            events.append(b"event: %b\ndata: %b\n\n" % (name, msgspec.json.encode(chunk)))
+            events.append(b"event: %b\ndata: %b\n\n" % (name, self.json(chunk)))
         return b"".join(events)
 
     @abstractmethod

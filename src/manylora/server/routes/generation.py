@@ -8,13 +8,14 @@ from typing import Any, ClassVar
 import msgspec
 from fastapi import Request, Response
 
+from manylora.concurrency.lockstep import Lockstep
 from manylora.errors import ManyloraError, RequestError
 from manylora.frontend.engine_params import check_task
 from manylora.frontend.model_handle import ModelHandle
 from manylora.frontend.outputs import CompletionOutput, Logprob, RequestOutput
 from manylora.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from manylora.http.errors import body_for
-from manylora.server.routes.large import LargeJsonResponse
+from manylora.server.routes.large import LargeJsonResponse, encode_in_parts
 from manylora.server.routes.route import identity_of, json_response
 from manylora.server.routes.schemas import (
     MAX_ALLOWED_TOKENS,
@@ -142,6 +143,8 @@ class ResponseWriter(ABC):
         self._prompt_tokens = 0
         self._cached_tokens = 0
         self._completion_tokens = 0
+        self._lockstep: Lockstep | None = None
+        """It is set while a thread writes something large."""
 
     async def respond(self, prompts: list[Prompt], params: SamplingParams) -> Response:
         body = self._generation
@@ -172,15 +175,21 @@ class ResponseWriter(ABC):
         with job:
             outputs: list[Any] = await job.results()
         identity = identity_of(outputs[0])
-        if self._is_large(outputs):
-            return await self._model.run(lambda: LargeJsonResponse(self.whole(outputs), identity))
-        return json_response(self.whole(outputs), identity)
+        if not self._is_large(outputs):
+            return json_response(self.whole(outputs), identity)
+        lockstep = Lockstep()
+        self._lockstep = lockstep
+        return await self._model.run(
+            lambda: LargeJsonResponse(self.whole(outputs), identity, lockstep)
+        )
 
     async def events(self, outputs: list[RequestOutput]) -> bytes:
         chunks = self.chunks(outputs)
-        if self._is_large(outputs):
-            return await self._model.run(self.encode, chunks)
-        return self.encode(chunks)
+        if not self._is_large(outputs):
+            self._lockstep = None
+            return self.encode(chunks)
+        self._lockstep = Lockstep()
+        return await self._model.run(self.encode, chunks)
 
     @abstractmethod
     def whole(self, outputs: list[RequestOutput]) -> Object:
@@ -199,7 +208,12 @@ class ResponseWriter(ABC):
         return body_for(error, self._caller)
 
     def encode(self, chunks: Iterable[Object]) -> bytes:
-        return b"".join([b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks])
+        return b"".join([b"data: %b\n\n" % self.json(chunk) for chunk in chunks])
+
+    def json(self, content: Object) -> bytes:
+        if self._lockstep:
+            return encode_in_parts(content, self._lockstep)
+        return msgspec.json.encode(content)
 
     def about_prompt(self, output: RequestOutput) -> Object:
         """Return fields for the top level of the answer, or of its first chunk."""
@@ -265,12 +279,8 @@ class ChoicesWriter(ResponseWriter):
         choices = []
         for output in outputs:
             extras = self._count(output)
-            # One at a time, so that no call holds the interpreter's lock for the whole of a large
-            # answer.
-            choices += [
-                msgspec.Raw(msgspec.json.encode(self.choice(output, each)))
-                for each in output.outputs
-            ]
+            for each in output.outputs:  # encoded at once, since that takes far less memory
+                choices.append(msgspec.Raw(self.json(self.choice(output, each))))
         return self._head | {"choices": choices, "usage": self._usage()} | extras
 
     def chunks(self, outputs: list[RequestOutput]) -> Iterator[Object]:
@@ -296,6 +306,8 @@ class ChoicesWriter(ResponseWriter):
         """Return what is new in one choice of a stream, as one choice for each chunk."""
 
     def token_name(self, token: int, logprob: Logprob | None = None) -> str:
+        if self._lockstep:
+            self._lockstep.give_way()
         if self._tokens_as_ids or self._service.engine.args.skip_tokenizer_init:
             return f"token_id:{token}"
         if logprob is not None and logprob.decoded_token is not None:

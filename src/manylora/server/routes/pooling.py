@@ -11,6 +11,7 @@ import numpy as np
 from fastapi import Request, Response
 
 from manylora.chat.conversation import read_scored
+from manylora.concurrency.lockstep import Lockstep
 from manylora.errors import RequestError
 from manylora.frontend.chunks import chunk_documents
 from manylora.frontend.input_processor import Scored
@@ -48,12 +49,22 @@ async def embed(body: EmbeddingRequest, request: Request, caller: CallerOf) -> R
     request_id = answer_id("embd", request, body.request_id)
     outputs = await _pool(request, caller, body, params, request_id)
 
-    def write() -> Response:
-        vectors = (msgspec.json.encode(_encoded(output.outputs.data, body)) for output in outputs)
-        data = [{"object": "embedding", "embedding": msgspec.Raw(vector)} for vector in vectors]
-        return _listing(request, request_id, outputs, data)
+    is_large = len(outputs) * outputs[0].outputs.data.size > _INLINE_NUMBERS
+    lockstep = Lockstep()
 
-    if _is_large(outputs):
+    def write() -> Response:
+        data = []
+        for index, output in enumerate(outputs):
+            vector = _encoded(output.outputs.data, body)
+            item = {"index": index, "object": "embedding", "embedding": vector}
+            data.append(msgspec.Raw(msgspec.json.encode(item)))
+            lockstep.give_way()
+        content = _head(request, request_id, outputs) | {"object": "list", "data": data}
+        if is_large:
+            return LargeJsonResponse(content, identity_of(outputs[0]), lockstep)
+        return json_response(content, identity_of(outputs[0]))
+
+    if is_large:
         base = await service_of(request).engine.resolve(None, caller, runs=False)
         return await base.run(write)
     return write()
@@ -230,17 +241,15 @@ def _listing(
 def _response(
     request: Request, request_id: str, outputs: Sequence[PoolingRequestOutput], content: Object
 ) -> Response:
+    return json_response(_head(request, request_id, outputs) | content, identity_of(outputs[0]))
+
+
+def _head(request: Request, request_id: str, outputs: Sequence[PoolingRequestOutput]) -> Object:
     tokens = sum(len(output.prompt_token_ids) for output in outputs)
-    head = {
+    return {
         "id": request_id,
         "created": int(time.time()),
         "model": outputs[0].adapter_name or service_of(request).base_names[0],
         "system_fingerprint": identity_of(outputs[0]),
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
-    write = LargeJsonResponse if _is_large(outputs) else json_response
-    return write(head | content, identity_of(outputs[0]))
-
-
-def _is_large(outputs: Sequence[PoolingRequestOutput]) -> bool:
-    return len(outputs) * outputs[0].outputs.data.size > _INLINE_NUMBERS

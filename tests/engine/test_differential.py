@@ -1,0 +1,81 @@
+"""Under every feature at once, each request ends, with the answer that it gets alone."""
+
+import random
+
+import pytest
+
+from manylora.scheduler.policy.fair_share import FairShare
+from manylora.scheduler.residency import Residency
+from manylora.scheduler.sequence import Sequence
+from tests.support.differential import Round
+from tests.support.families import FAMILIES
+from tests.support.formats import FORMATS
+
+GENERATING = [name for name, family in FAMILIES.items() if "generate" in family.tasks]
+QUICK = [("llama", None), ("qwen3.5-text", None), ("gpt-oss", None), ("gemma3", "awq")]
+
+
+@pytest.fixture(autouse=True)
+def frequent_snapshots(monkeypatch):
+    """These prompts are too short for a recurrent state to be worth keeping."""
+    monkeypatch.setattr("manylora.scheduler.cache.manager._SNAPSHOT_PAGES", 1)
+
+
+def many_rounds():
+    rng = random.Random(0)
+    families = GENERATING * 2 + ["llama"] * 20
+    return [
+        pytest.param(seed, family, rng.choice([None] * 8 + list(FORMATS)), marks=pytest.mark.slow)
+        for seed, family in enumerate(families, len(QUICK))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("seed", "family", "form"), [(seed, *case) for seed, case in enumerate(QUICK)] + many_rounds()
+)
+async def test_a_round_on_the_cpu(seed, family, form, tmp_path):
+    played = Round(seed, family, form, tmp_path)
+    await played.play()
+    assert played.seen["preempted"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("seed", "family", "form"), [(n, *case) for n, case in enumerate(QUICK)])
+async def test_a_round_on_the_gpu(seed, family, form, tmp_path):
+    # Packed weights need 16 bits. The engine that answers alone is in float32 on the CPU.
+    precision = {"dtype": "float16", "tolerance": 0.1} if form else {"tolerance": 2e-3}
+    await Round(seed, family, form, tmp_path, device="cuda", **precision).play()
+
+
+def pages_ignore_the_adapter(monkeypatch):
+    def page_hash(sequence, index):
+        return sequence.tokens[: 16 * (index + 1)].tobytes()
+
+    monkeypatch.setattr(Sequence, "page_hash", page_hash)
+
+
+def adapters_stay_wanted(monkeypatch):
+    monkeypatch.setattr(Residency, "unwant", lambda *_: None)
+
+
+def tenants_share_one_line(monkeypatch):
+    def order(policy, limit):
+        waiting = [each for group in policy._groups.values() for each in group.waiting]
+        return iter(sorted(waiting, key=lambda each: each.order)[:limit])
+
+    monkeypatch.setattr(FairShare, "order", order)
+    monkeypatch.setattr(FairShare, "victim_for", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("plant", "finding"),
+    [
+        (pages_ignore_the_adapter, "logprobs differ"),
+        pytest.param(adapters_stay_wanted, "still held", marks=pytest.mark.slow),
+        pytest.param(tenants_share_one_line, "short of its share", marks=pytest.mark.slow),
+    ],
+)
+async def test_a_planted_fault_is_caught(plant, finding, monkeypatch, tmp_path):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=finding):
+        await Round(0, "llama", None, tmp_path).play()
