@@ -14,7 +14,9 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from manylora import LLM, LoRARequest
+from tests.check.test_check import check  # noqa: F401
 from tests.support.pictures import image_url_part, picture, text
+from tests.support.server import lora_modules, serve
 from tests.support.vision import VISION_FAMILIES, save_vision_model
 
 FIRST = picture(72, 40, seed=1)
@@ -53,10 +55,34 @@ def saved_with_adapter(untrained, root):
     return model, {"lora_request": LoRARequest("a", 1, str(root / "adapter")), "use_tqdm": False}
 
 
-def test_an_embedder(checkpoint, tmp_path):
+def assert_checked(check, root, *flags):
+    report = check(root / "base", root / "adapter", *flags)
+    assert report["verdict"] == "ok", report
+    assert report["image_gaps"]["peft"] < 1e-4 < report["image_gaps"]["without_tower"]
+
+
+@pytest.fixture(params=["engine", pytest.param("server", marks=pytest.mark.slow)])
+def checked(request, check):
+    def run(root):
+        if request.param == "engine":
+            return assert_checked(check, root)
+        modules = lora_modules({"adapter": root / "adapter"})
+        with serve(root / "base", "--device", "cpu", *modules) as server:
+            assert_checked(check, root, "--url", server.url)
+
+    return run
+
+
+def test_an_embedder(checkpoint, checked, tmp_path):
     model, options = saved_with_adapter(st.SentenceTransformer(str(checkpoint)), tmp_path)
     long = "A long text. " * 30
-    inputs = [{"image": FIRST, "text": "A cat"}, SECOND, "A dog", {"image": FIRST, "text": long}, long]
+    inputs = [
+        {"image": FIRST, "text": "A cat"},
+        SECOND,
+        "A dog",
+        {"image": FIRST, "text": long},
+        long,
+    ]
     expected = np.array([model.encode(each) for each in inputs])
     prompts = [
         {"prompt": "A cat", "multi_modal_data": {"image": FIRST}},
@@ -71,9 +97,10 @@ def test_an_embedder(checkpoint, tmp_path):
         [from_base] = llm.embed(prompts[0], use_tqdm=False)
     np.testing.assert_allclose([each.outputs.data for each in results], expected, atol=1e-4)
     assert np.abs(from_base.outputs.data - expected[0]).max() > 0.01
+    checked(tmp_path)
 
 
-def test_a_reranker(checkpoint, tmp_path):
+def test_a_reranker(checkpoint, checked, tmp_path):
     transformer = Transformer(str(checkpoint), transformer_task="any-to-any")
     yes, no = transformer.tokenizer.convert_tokens_to_ids(["yes", "no"])
     modules = [transformer, LogitScore(true_token_id=yes, false_token_id=no)]
@@ -90,3 +117,4 @@ def test_a_reranker(checkpoint, tmp_path):
         from_base = llm.score("Find", documents, use_tqdm=False)
     assert [each.outputs.score for each in results] == pytest.approx(expected, abs=1e-4)
     assert [each.outputs.score for each in from_base] != pytest.approx(expected, abs=0.005)
+    checked(tmp_path)

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 from manylora.check.case import Case
 from manylora.errors import ConfigError, RequestError
 from manylora.images.decode import ImageDecoder
-from manylora.images.pipeline import ImagePlan, plan_image, prepare_image
+from manylora.images.pipeline import ImagePlan, plan_image, prepare_image, shrunk_image
 
 _QUESTION = "What does this picture show? Name each shape and its colour, from left to right."
 
@@ -34,6 +34,13 @@ class ImageProbe:
     def url(self) -> str:
         media_type = Image.open(io.BytesIO(self.file)).get_format_mimetype()
         return f"data:{media_type};base64,{b64encode(self.file).decode()}"
+
+    @property
+    def parts(self) -> list[dict[str, Any]]:
+        return [
+            {"type": "image_url", "image_url": {"url": self.url}},
+            {"type": "text", "text": self.text},
+        ]
 
     @property
     def num_features(self) -> int:
@@ -58,10 +65,18 @@ class ImageProbe:
 
 def make_image_probe(case: Case, path: str | None, text: str | None) -> ImageProbe | None:
     """None if no picture was given, and the adapter has nothing that needs one."""
-    if path is None and not (case.changes_tower and case.base.task == "generate"):
+    sentences = case.sentences
+    if case.base.task == "generate":
+        can_show = not case.weights.invocation
+    else:
+        can_show = bool(sentences.messages and sentences.has_processor)
+    if path is None and not (case.changes_tower and can_show):
         return None
-    if case.base.task != "generate" or case.weights.invocation:
-        raise RequestError("--image is for adapters that generate, other than aLoRAs. Remove it.")
+    if not can_show:
+        raise RequestError(
+            "--image cannot check an aLoRA, or a model that pools without sentence-transformers' "
+            "files for images. Remove it."
+        )
     processor = case.images.processor_with(None)
     try:
         file = Path(path).expanduser().read_bytes() if path else _draw_sample()
@@ -70,6 +85,12 @@ def make_image_probe(case: Case, path: str | None, text: str | None) -> ImagePro
     except (OSError, RequestError) as error:
         raise ConfigError(f"The picture {path or 'of the check'} cannot be used. {error}") from None
     return ImageProbe(file, text or _QUESTION, plan, case.model_spec.config.image_token_id)
+
+
+def sentence_input(case: Case, probe: ImageProbe) -> dict[str, Any]:
+    """The input of sentence-transformers, which has the adapter's processor but not its limit."""
+    image = shrunk_image(probe.plan, ImageDecoder(case.args.max_image_pixels))
+    return {"image": image, "text": probe.text}
 
 
 def reference_inputs(case: Case, probe: ImageProbe) -> dict[str, Any]:
@@ -98,12 +119,13 @@ def reference_inputs(case: Case, probe: ImageProbe) -> dict[str, Any]:
 
 
 def _draw_sample() -> bytes:
-    picture = Image.linear_gradient("L").resize((448, 336)).convert("RGB")
+    # Qwen's processors take this size as it is, so torchvision's rounding stays out of the gap.
+    picture = Image.linear_gradient("L").resize((448, 224)).convert("RGB")
     draw = ImageDraw.Draw(picture)
-    draw.ellipse((30, 90, 150, 210), "red")
-    draw.rectangle((170, 160, 270, 260), "green")
+    draw.ellipse((30, 80, 150, 200), "red")
+    draw.rectangle((170, 110, 270, 210), "green")
     draw.polygon([(290, 200), (420, 200), (355, 70)], "blue")
-    draw.text((130, 20), "Platform 9", "yellow", font_size=40)
+    draw.text((130, 15), "Platform 9", "yellow", font_size=40)
     file = io.BytesIO()
     picture.save(file, "PNG")
     return file.getvalue()

@@ -6,7 +6,7 @@ import importlib.util
 import json
 import tempfile
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ import transformers
 
 from manylora.check.case import Case
 from manylora.check.expanded import expand_base
-from manylora.check.images import ImageProbe, reference_inputs
+from manylora.check.images import ImageProbe, reference_inputs, sentence_input
 from manylora.check.probes import Answers, Probes
 from manylora.check.restore import stored_tensors, write_folders
 from manylora.check.unscaled import remove_scales
@@ -26,6 +26,11 @@ from manylora.models import Decoder
 from manylora.models.families.padding import own_pad_id
 from manylora.models.pooling.label_tokens import OVERRIDES, read_logit_score
 from manylora.models.pooling.recipe import MODES, folder_files
+
+_IMAGE_INPUTS = (
+    *("pixel_values", "image_grid_thw", "image_position_ids", "image_sizes"),
+    *("mm_token_type_ids", "token_type_ids"),
+)
 
 
 @dataclass
@@ -45,6 +50,14 @@ def require_libraries(case: Case) -> None:
     by_sentences = case.base.task == "embed" or (
         case.base.task == "classify" and case.sentences.messages
     )
+    if by_sentences and case.model_spec.tower:
+        try:
+            transformers.AutoProcessor.from_pretrained(case.folder)
+        except (ImportError, OSError, ValueError) as error:
+            raise ConfigError(
+                "The comparison needs this model's processor, and most need torchvision: "
+                f"{' '.join(str(error).split()):.300}"
+            ) from None
     for library in ("peft", "sentence_transformers")[: 2 if by_sentences else 1]:
         if importlib.util.find_spec(library) is None:
             raise ConfigError(
@@ -93,7 +106,7 @@ def ask_references(case: Case, probes: Probes, device: str, dtype: str) -> Refer
             model = open_model(True).with_adapter(folder)
             found.peft = model.answer(probes)
             if probes.image and case.changes_tower:
-                found.without_tower = model.answer_without_tower(probes.image)
+                found.without_tower = model.answer_without_tower(probes)
         except Exception as error:
             found.notes.append(f"PEFT cannot run this adapter ({error!r:.500}).")
             return found
@@ -218,28 +231,30 @@ class _Reference:
             if probes.image:
                 answers.append(self._image_logprobs(probes.image))
             return answers
+        inputs: list[Any] = list(probes.texts)
+        if probes.image:
+            inputs.append(sentence_input(self._case, probes.image))
         if self._case.base.task == "embed":
-            vectors = self._embedder.encode(
-                list(probes.texts), batch_size=1, convert_to_tensor=True, show_progress_bar=False
-            )
-            return list(vectors.float().cpu().numpy())
-        return [self._logits(probes.query, text) for text in probes.texts]
+            options = {"convert_to_tensor": True, "show_progress_bar": False}
+            return [self._embedder.encode(each, **options).float().cpu().numpy() for each in inputs]
+        return [self._logits(probes.query, each) for each in inputs]
 
-    def answer_without_tower(self, probe: ImageProbe) -> np.ndarray:
+    def answer_without_tower(self, probes: Probes) -> np.ndarray:
+        """The answer for the picture alone."""
         from peft.tuners.tuners_utils import BaseTunerLayer
         from peft.utils import ModulesToSaveWrapper
 
         sites = self._case.base.sites
-        tower = [f"{name}." for name in self._case.weights.changes if sites[name].stage != "text"]
+        tower = [f".{name}." for name in self._case.weights.changes if sites[name].stage != "text"]
         switched = [
             module
             for name, module in self._model.named_modules()
             if isinstance(module, BaseTunerLayer | ModulesToSaveWrapper)
-            and any(site.startswith(f"{name}.") for site in tower)
+            and any(f".{name}." in site for site in tower)
         ]
         for module in switched:
             module.enable_adapters(False)
-        answer = self._image_logprobs(probe)
+        [answer] = self.answer(replace(probes, texts=(), token_ids=()))
         for module in switched:
             module.enable_adapters(True)
         return answer
@@ -266,7 +281,7 @@ class _Reference:
         )
         return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].cpu().numpy()
 
-    def _logits(self, query: str | None, text: str) -> np.ndarray:
+    def _logits(self, query: str | None, text: Any) -> np.ndarray:
         texts = (text,) if query is None else (query, text)
         tokenizer = self._case.tokenizer
         longest = min(self._case.model_spec.max_model_len, tokenizer.model_max_length)
@@ -279,7 +294,9 @@ class _Reference:
             features = renderer.preprocess(
                 [text if query is None else (query, text)], prompt=prompt
             )
-            inputs = transformers.BatchEncoding({"input_ids": features["input_ids"]})
+            names = _IMAGE_INPUTS if isinstance(text, dict) else ()
+            kept = {name: features[name] for name in ("input_ids", *names) if name in features}
+            inputs: Any = transformers.BatchFeature(kept).to(self._model.dtype)
         else:
             inputs = tokenizer(*texts, truncation=True, max_length=longest, return_tensors="pt")
         if inputs["input_ids"].max() >= self._vocab_size:

@@ -55,7 +55,7 @@ def check(
         return report
 
     shown = measured.probes.image
-    if shown and shown.num_features != shown.plan.expansion.num_features:
+    if shown and shown.token_ids and shown.num_features != shown.plan.expansion.num_features:
         report.verdict = "differs"
         report.summary = (
             f"the server makes {shown.num_features} tokens of a picture, and the adapter's "
@@ -93,12 +93,12 @@ def check(
     ]
     report.verdict, report.summary = judge(task, answers, references, tolerance)
     if shown:
-        _judge_picture(report, measured.answers[-1:], after_picture, tolerance)
+        _judge_picture(report, task, measured.answers[-1:], after_picture, tolerance)
     elif case.changes_tower and report.verdict in ("ok", "no_effect"):
         report.verdict = "inconclusive"
         report.summary = (
             "on text the answers are PEFT's, but the adapter also changes the vision tower, and "
-            "only a model that generates is shown a picture."
+            "without sentence-transformers' files for images there is nothing to compare that with."
         )
     if measured.other_digest:
         report.verdict = "differs"
@@ -127,15 +127,15 @@ def _gaps(task: Task, answers: Answers, references: References) -> dict[str, flo
 
 
 def _judge_picture(
-    report: Report, answers: Answers, references: References, tolerance: float
+    report: Report, task: Task, answers: Answers, references: References, tolerance: float
 ) -> None:
     """The picture is judged by itself, since the texts would hide a gap in their mean."""
-    gaps = report.image_gaps = _gaps("generate", answers, references)
-    verdict, summary = judge("generate", answers, references, tolerance)
+    gaps = report.image_gaps = _gaps(task, answers, references)
+    verdict, summary = judge(task, answers, references, tolerance)
     if verdict != "ok":
         summary = f"after a picture, {summary}"
     if references.without_tower is not None:
-        to_rest = distance("generate", answers, [references.without_tower])
+        to_rest = distance(task, answers, [references.without_tower])
         gaps["without_tower"] = to_rest
         to_peft = gaps["peft"] or 0
         if to_rest is not None and to_peft > _NOISE and 2 * to_rest < to_peft:

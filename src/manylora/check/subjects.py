@@ -52,7 +52,7 @@ def ask_engine(case: Case, probes: Probes) -> Measured:
     settings: dict[str, Any] = {name: getattr(case.args, name) for name in _ENGINE_SETTINGS}
     if probes.token_ids:
         settings["max_model_len"] = max(map(len, probes.token_ids)) + NEW_TOKENS
-    if probes.image:
+    if probes.token_ids and probes.image:
         expansion = probes.image.plan.expansion
         length = len(case.tokenizer(expansion.text + probes.image.text)["input_ids"])
         length = min(length + _MARKUP_TOKENS + NEW_TOKENS, case.model_spec.max_model_len)
@@ -66,12 +66,16 @@ def ask_engine(case: Case, probes: Probes) -> Measured:
         if case.base.task != "generate":
             raw = PoolingParams(use_activation=False if case.base.task == "classify" else None)
             shared |= {"pooling_params": raw, "tokenization_kwargs": {"truncate_prompt_tokens": -1}}
-            texts = list(probes.texts)
-            pooled = (
-                llm.encode(texts, **shared)
-                if probes.query is None
-                else llm.score(probes.query, texts, **shared)
-            )
+            inputs: list[Any] = list(probes.texts)
+            if probes.image and probes.query is None:
+                media = {"image": probes.image.file}
+                inputs.append({"prompt": probes.image.text, "multi_modal_data": media})
+            elif probes.image:
+                inputs.append({"content": probes.image.parts})
+            if probes.query is None:
+                pooled = llm.encode(inputs, **shared)
+            else:
+                pooled = llm.score(probes.query, inputs, **shared)
             return Measured(probes, [result.outputs.data for result in pooled], dtype)
         greedy = SamplingParams(
             temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0, prompt_logprobs=0
@@ -121,7 +125,10 @@ class Server:
                     probes = replace(probes, image=image)
                     answers = (*answers, answer)
             else:
-                answers = tuple(self._pool(case, probes.query, text) for text in probes.texts)
+                inputs: list[Any] = list(probes.texts)
+                if probes.image:
+                    inputs.append({"content": probes.image.parts})
+                answers = tuple(self._pool(case, probes.query, each) for each in inputs)
         except (LookupError, TypeError, ValueError) as error:
             raise SourceError(
                 f"{self.url} did not return the numbers to compare ({error!r}). It must support "
@@ -153,13 +160,9 @@ class Server:
         return tokens, np.array([float(logprob) for logprob in logprobs[1 : len(tokens)]])
 
     def _show(self, probe: ImageProbe) -> tuple[ImageProbe, np.ndarray]:
-        content = [
-            {"type": "image_url", "image_url": {"url": probe.url}},
-            {"type": "text", "text": probe.text},
-        ]
         answer = self._post(
             "/v1/chat/completions",
-            messages=[{"role": "user", "content": content}],
+            messages=[{"role": "user", "content": probe.parts}],
             max_tokens=NEW_TOKENS,
             temperature=0,
             ignore_eos=True,
@@ -176,19 +179,21 @@ class Server:
         logprobs = [float(entry["logprob"]) for entry in entries]
         return probe.answered(prompt, choice["token_ids"], logprobs)
 
-    def _pool(self, case: Case, query: str | None, text: str) -> np.ndarray:
+    def _pool(self, case: Case, query: str | None, given: Any) -> np.ndarray:
+        """`given` is a text, or an object with parts in its `content`."""
+        body: dict[str, Any] = {"input": given}
+        if isinstance(given, dict):
+            body = {"messages": [{"role": "user", **given}]}
         if case.base.task == "embed":
             path = "/v1/embeddings"
             result = "embedding"
-            body = {"input": text}
         elif query is None:
             path = "/classify"
             result = "probs"
-            body = {"input": text}
         else:
             path = "/score"
             result = "score"
-            body = {"text_1": query, "text_2": text}
+            body = {"text_1": query, "text_2": given}
         raw = {"use_activation": False} if case.base.task == "classify" else {}
         answer = self._post(path, truncate_prompt_tokens=-1, **body, **raw)
         return np.array(answer["data"][0][result], dtype=float).reshape(-1)

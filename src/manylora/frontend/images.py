@@ -49,7 +49,6 @@ class ImageWorkers:
         self.online = online
         self.support: ImageSupport | None = None
         """It is set once the engine has started."""
-        self.max_images = (args.limit_mm_per_prompt or {}).get("image", MAX_IMAGES)
         self.urls = ImageUrls(
             args.allowed_media_domains or (),
             args.allowed_local_media_path,
@@ -95,7 +94,7 @@ class CallImages:
         self._check_tokenizer()
         planning = {}
         for prompt in prompts:
-            self._check_count(prompt)
+            check_count(len(prompt.images), self._workers.args)
             budget = self._budget if self._workers.online else self._workers.new_budget()
             for source in prompt.images:
                 planning[_key(source)] = (source, budget)
@@ -147,14 +146,6 @@ class CallImages:
             raise RequestError(
                 f"The tokenizer does not have {token} as token {self._support.token_id}, where "
                 "the model takes an image. Use the tokenizer of the base model."
-            )
-
-    def _check_count(self, prompt: ImagePrompt) -> None:
-        most = self._workers.max_images
-        if len(prompt.images) > most:
-            raise RequestError(
-                f"A prompt has {len(prompt.images):,} images, and the limit is {most:,}. Send "
-                "fewer, or raise --limit-mm-per-prompt."
             )
 
     async def _plan(self, source: ImageSource, budget: ImageBudget) -> ImagePlan:
@@ -236,6 +227,15 @@ class CallImages:
 
     async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
         return await self._workers.threads.run(self._owner, work, *arguments)
+
+
+def check_count(count: int, args: EngineArgs) -> None:
+    most = (args.limit_mm_per_prompt or {}).get("image", MAX_IMAGES)
+    if count > most:
+        raise RequestError(
+            f"A prompt has {count:,} images, and the limit is {most:,}. Send fewer, or raise "
+            "--limit-mm-per-prompt."
+        )
 
 
 def _key(source: ImageSource) -> Hashable:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from manylora.errors import RequestError
 from manylora.images.decode import ImageDecoder, OpenedImage
@@ -62,14 +63,19 @@ def plan_image(
     return ImagePlan(opened, tuple(shrinkings), processor, expansion)
 
 
-def prepare_image(plan: ImagePlan, decoder: ImageDecoder) -> list[TowerInput]:
+def shrunk_image(plan: ImagePlan, decoder: ImageDecoder) -> Image.Image:
+    """What the processor gets."""
     image = decoder.decode(plan.opened)
     if image.size != plan.opened.size:
         raise RequestError("Its pixels are not of the size that its header gives. Save it again.")
     for size, resample in plan.shrinkings:
         image = image.resize(size, resample)
+    return image
+
+
+def prepare_image(plan: ImagePlan, decoder: ImageDecoder) -> list[TowerInput]:
     colours = plan.processor.scale_and_shift()
-    inputs = plan.processor.prepare(image)
+    inputs = plan.processor.prepare(shrunk_image(plan, decoder))
     return [TowerInput(_identity(arrays, colours), arrays) for arrays in inputs]
 
 

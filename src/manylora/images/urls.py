@@ -139,9 +139,9 @@ def _data_of(url: str) -> bytes:
         raise RequestError("It is audio or video, which is not supported. Send text and images.")
     if not media_type.endswith(";base64"):
         raise RequestError(f"Its data: URL is not in base64. {_DATA_URL}")
-    # Browsers also take line breaks, escapes and a lack of padding.
-    encoded = b"".join(unquote_to_bytes(payload).split()).rstrip(b"=")
     try:
+        # Browsers also take line breaks, escapes and a lack of padding.
+        encoded = b"".join(unquote_to_bytes(payload).split()).rstrip(b"=")
         return b64decode(encoded + b"=" * (-len(encoded) % 4), altchars=b"-_", validate=True)
     except ValueError:
         raise RequestError("Its base64 is damaged or cut off. Encode the file again.") from None

@@ -7,7 +7,7 @@ from fastapi import Request
 from manylora.chat.conversation import Conversation, is_image, read_conversation, read_part
 from manylora.errors import RequestError
 from manylora.frontend.chat import PreparedChat, ReplyOptions, prepare_chat
-from manylora.frontend.images import ImagePrompt
+from manylora.frontend.images import ImagePrompt, check_count
 from manylora.frontend.model_handle import ModelHandle
 from manylora.images.features import read_features
 from manylora.server.routes.generation import sampling_params
@@ -113,6 +113,8 @@ async def tokenize_with_images(
         if not is_image(part):
             raise RequestError("content_parts takes only images.", "content_parts")
         sources.append(part["image"]._replace(origin=f"item {index} of content_parts"))
+    if sources:
+        model.check_token_ids(token_ids, "token_ids")
     content = ImagePrompt(token_ids, sources) if sources else token_ids
     [prompt] = await model.tokenize([content], options)
     if not features:
@@ -122,6 +124,7 @@ async def tokenize_with_images(
         raise RequestError(problem, "truncate_prompt_tokens")
     processor = model.text.images.processor_with(None)
     images = await model.run(read_features, features, token_ids, processor, model.info.images)
+    check_count(len(images), model.args)
     return prompt._replace(images=images)
 
 
