@@ -29,7 +29,7 @@ class StepBudget:
 
     def spend_on_logprobs(self, num_tokens: int) -> None:
         """Set time aside for a prompt's logprobs, which cost about as much again as its tokens."""
-        self._time -= min(num_tokens, self._time / 2)
+        self.time -= min(num_tokens, self.time / 2)
 
     def take(self, wanted: int, position: int) -> int:
         """Spend the budget on a prompt's tokens from `position` on, and return how many fit.

@@ -287,7 +287,7 @@ class Scheduler:
         """Return the longest span that the sequence's pages, its segment and the budget allow."""
         start = sequence.num_scheduled
         if sequence.num_unscored:
-            budget.spend_on_logprobs(stop - start)
+            budget.spend_on_logprobs(sequence.num_unscored)
         count = take_span(sequence, budget)
         if start + count >= (sequence.num_cached_pages + 1) * PAGE_TOKENS:
             self.cache.cache_full_pages(sequence, start + count)
