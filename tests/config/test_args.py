@@ -272,3 +272,25 @@ def test_the_api_server_module_runs_serve(monkeypatch, capsys):
     with pytest.raises(SystemExit):
         runpy.run_module("manylora.entrypoints.openai.api_server", run_name="__main__")
     assert "--lora-modules" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "limit", ['{"image": 4}', {"image": {"count": 4, "width": 512}}, "image=4, video=0"]
+)
+def test_vllms_limits_on_images_are_read_in_each_form(limit):
+    assert EngineArgs("m", limit_mm_per_prompt=limit).resolved().limit_mm_per_prompt["image"] == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("limit_mm_per_prompt", {"images": 4}),
+        ("limit_mm_per_prompt", "image=-1"),
+        ("media_io_kwargs", {"image": {}}),
+        ("enable_mm_embeds", True),
+        ("default_mm_loras", {"image": "a"}),
+    ],
+)
+def test_vllms_other_settings_for_media_are_refused_by_name(name, value):
+    with pytest.raises(ConfigError, match=name):
+        EngineArgs("m", **{name: value}).resolved()

@@ -11,12 +11,14 @@ from manylora.images.cache import ImageCache
 from manylora.images.limit import SizeLimit
 from manylora.images.pipeline import TowerInput
 from manylora.images.profile import ImageProfiles
-from manylora.sources import fetch_adapter, fetch_model, identify
+from manylora.sources import DiskCache, fetch_adapter, fetch_model, identify
+from manylora.sources.fetch import read_processor_files
 from manylora.sources.fingerprint import base_fingerprint
 from manylora.sources.hub import unfetched_image_files
 from manylora.sources.layout import IMAGE_FILES
 from tests.support.folders import adapter_contents, files_in, write
 from tests.support.hub import go_offline, hub  # noqa: F401
+from tests.support.s3 import s3_server  # noqa: F401
 
 BASE = {
     "image_processor_type": "Qwen2VLImageProcessorFast",
@@ -135,3 +137,18 @@ def test_the_cache_keeps_the_most_recently_used_that_fit():
     assert cache.get("a") is inputs
     cache.put("c", inputs)
     assert [key for key in "abc" if cache.get(key)] == ["a", "c"]
+
+
+def test_a_base_in_s3_keeps_its_cached_download_and_gets_its_processor_files(s3_server, tmp_path):
+    def put(name):
+        s3_server.put_object(Bucket="vision", Key=f"base/{name}", Body=b"{}")
+
+    s3_server.create_bucket(Bucket="vision")
+    put("config.json")
+    put("model.safetensors")
+    cache = DiskCache(tmp_path)
+    folder = fetch_model("s3://vision/base", cache=cache)
+    put("preprocessor_config.json")
+    assert fetch_model("s3://vision/base", cache=cache) == folder
+    found = read_processor_files("s3://vision/base", folder, cache)
+    assert found == {"preprocessor_config.json": b"{}"}

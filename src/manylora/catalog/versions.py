@@ -407,8 +407,8 @@ def _different_texts(name: str, first: Version, other: Version) -> AdapterError:
             Name(first.name),
             " and ",
             Name(other.name),
-            " differ in their tokenizer, chat template or generation settings. Give both folders "
-            "the same files, or none.",
+            " differ in their tokenizer, chat template or settings for generation or images. "
+            "Give both folders the same files, or none.",
         )
     )
 
