@@ -79,7 +79,7 @@ def server(files, host):
         *("--served-model-name", "base", "--device", "cpu", "--max-model-len", "400"),
         *("--allowed-media-domains", host, "--allowed-local-media-path", files.media),
         *("--limit-mm-per-prompt", '{"image": 8, "video": 0}', "--max-image-pixels", "160000"),
-        *("--enable-tower-connector-lora", "--mm-encoder-tp-mode", "data"),
+        *("--enable-tower-connector-lora", "--mm-encoder-tp-mode", "data", "--allow-runtime-lora"),
     ]
     with serve(files.base, *flags, *lora_modules(files.adapters)) as running:
         yield running
@@ -151,6 +151,16 @@ def test_an_adapters_processor_files_and_size_limit_apply(server, files, process
     assert len({reply.system_fingerprint.partition("@")[2] for reply in replies}) == 3
     asked = chat(server, "tower", messages, mm_processor_kwargs={"max_pixels": 1024})
     assert gap(asked, peft, expected["own"]) < 1e-4
+
+
+def test_a_mix_keeps_its_parts_size_limit_which_must_agree(server):
+    def load(**mix):
+        return server.post("/v1/load_lora_adapter", lora_name="mix", mix=mix)
+
+    assert "settings for generation or images" in load(tower=0.5, limited=0.5).text
+    assert load(limited=1).is_success
+    mixed, own = (chat(server, name, user(image_url_part(FIRST))) for name in ("mix", "limited"))
+    assert mixed.prompt_token_ids == own.prompt_token_ids
 
 
 def test_the_prefix_cache_goes_by_the_pixels(server, processor, peft):
