@@ -59,6 +59,12 @@ def test_updates_go_live_by_path_and_by_upload(probe):
 
 
 @pytest.mark.slow
+def test_a_server_starts_on_a_registry_of_many_names(probe):
+    few, many = probe("registry --names 500 --starts 1")
+    assert (few["names"], many["names"]) == (100, 500) and many["lookup_microseconds"] > 0
+
+
+@pytest.mark.slow
 def test_the_front_end_streams_from_the_fake_engine(probe):
     [result] = probe("frontend --connections 4 --tokens 16 --seconds 1")
     assert result["tokens_per_second"] > 0

@@ -197,11 +197,10 @@ def test_an_upload_is_the_adapter_that_its_folder_would_be(
         if each["id"] == "team/pushed"
     ]
     assert (entry["source"], entry["origin"], entry["pinned"]) == ("upload:", "runtime", True)
-    assert list(cache_folder.rglob("run/checkpoint/*.jinja")) and not list(
-        cache_folder.rglob("optimizer.pt")
-    )
+    stored = f"v1/users/*/scratch/files/{entry['digest']}/*.jinja"
+    assert list(cache_folder.glob(stored)) and not list(cache_folder.rglob("optimizer.pt"))
     assert sampler.post("/v1/unload_lora_adapter", lora_name="team/pushed").is_success
-    wait_until(lambda: not list(cache_folder.glob("v1/users/*/scratch/*/run")))
+    wait_until(lambda: not list(cache_folder.glob(stored)))
 
 
 def tar_of(*members):
@@ -254,7 +253,7 @@ def test_mixes_at_the_start_and_at_runtime(sampler):
     for fields, status, cause in [
         ({"mix": {"a": 1, "missing": 1}}, 404, "missing"),
         ({"mix": {"base": 1}}, 400, "base model"),
-        ({"mix": {"self": 1}}, 400, "not loaded yet"),
+        ({"mix": {"self": 1}}, 404, "does not exist"),
         ({"mix": {"a": "much"}}, 400, "weight of 'a'"),
         ({"mix": {}}, 400, "1 to 64"),
         ({"mix": {"a": 1}, "lora_path": "/a"}, 400, "one of lora_path"),

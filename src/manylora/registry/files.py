@@ -31,6 +31,7 @@ class FileStore(Protocol):
     """`size` is always the size of all of an adapter's files."""
 
     is_remote: bool
+    is_durable: bool
     drafts: DiskCache
     """Gives the private folders in which files are written before they are placed."""
 
@@ -71,7 +72,7 @@ class FolderStore:
         """The drafts must be on the root's file system."""
         self.drafts = drafts
         self._root = root
-        self._is_durable = is_durable
+        self.is_durable = is_durable
 
     def place(self, digest: str, size: int, draft: Path) -> Path:
         folder = self._root / digest
@@ -118,7 +119,7 @@ class FolderStore:
             file.replace(target)
 
     def _fsync(self, path: Path) -> None:
-        if not self._is_durable:
+        if not self.is_durable:
             return
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -131,6 +132,7 @@ class S3Store:
     """Objects under a prefix, which are read through the disk cache."""
 
     is_remote = True
+    is_durable = True
 
     def __init__(self, url: str, cache: DiskCache) -> None:
         self.drafts = cache

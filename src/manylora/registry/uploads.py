@@ -56,7 +56,7 @@ async def receiving(
         cleanup.callback(thread.submit, shutil.rmtree, draft, ignore_errors=True)
         stored = _stored_after_swap(registry, caller, name)
         take_room = cleanup.enter_context(registry.upload_quotas.upload(caller, stored, draft))
-        upload = Upload(draft, max_bytes, take_room)
+        upload = Upload(draft, max_bytes, take_room, will_sync=files.is_durable)
 
         def read() -> tuple[AdapterRef, dict[str, bytes], int]:
             fill(upload)

@@ -7,9 +7,10 @@ import contextlib
 import os
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from posixpath import basename, normpath
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
 from manylora.errors import AdapterError, RequestError
 from manylora.protocol import AdapterRef
@@ -36,12 +37,17 @@ class _Tree(LocalTree):
 
 class Upload:
     def __init__(
-        self, folder: Path, max_bytes: int, take_room: Callable[[int], None] | None = None
+        self,
+        folder: Path,
+        max_bytes: int,
+        take_room: Callable[[int], None] | None = None,
+        will_sync: bool = False,
     ) -> None:
         """`take_room` gets each file's size before it is written, and may refuse it."""
         self.folder = folder
         self._max_bytes = max_bytes
         self._take_room = take_room
+        self._will_sync = will_sync
         self._hashes: dict[Path, str] = {}
         self._bytes = 0
 
@@ -54,7 +60,7 @@ class Upload:
         if self._take_room:
             self._take_room(size)
         with self._new_path(name) as path, open(path, "xb") as file:
-            self._hashes[path] = hash_pieces(pieces, file.write)
+            self._hashes[path] = hash_pieces(pieces, partial(self._write, file))
 
     def unpack(self, pieces: Iterable[bytes]) -> None:
         """Add the files of a tar archive, as it arrives."""
@@ -95,6 +101,13 @@ class Upload:
         for path in self._hashes.keys() - needed:
             path.unlink()
         return survey(name, self.folder / below, self._max_bytes, self._hashes)
+
+    def _write(self, file: BinaryIO, piece: Piece) -> None:
+        start = file.tell()
+        file.write(piece)
+        if self._will_sync and hasattr(os, "posix_fadvise"):
+            # This starts the disk's work now, and drops no page that has yet to be written.
+            os.posix_fadvise(file.fileno(), start, len(piece), os.POSIX_FADV_DONTNEED)
 
     def _add_again(self, name: str, first: Path) -> None:
         """Add a hard link, which is how `tar -h` writes a file that it reaches a second time."""

@@ -8,6 +8,7 @@ from manylora.bench.probes import (
     expert_load,
     frontend,
     noisy_neighbour,
+    registry,
     router,
     small_card,
     speculation,
@@ -18,6 +19,7 @@ from manylora.bench.probes import (
 PROBES = {
     "noisy-neighbour": noisy_neighbour,
     "updates": updates,
+    "registry": registry,
     "frontend": frontend,
     "router": router,
     "speculation": speculation,

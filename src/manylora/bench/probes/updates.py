@@ -1,4 +1,4 @@
-"""How long a trainer's update takes to go live while streams run, and whether memory grows.
+"""How long a trainer's update takes to go live while streams run, and whether memory or disk grow.
 
 It starts a server on random weights. Every update has new values, and replaces the adapter that the
 streams use. "Live" is the time from the start of the call until a new request has its first token
@@ -6,6 +6,7 @@ from the new digest.
 """
 
 import argparse
+import contextlib
 import http.client
 import io
 import itertools
@@ -35,6 +36,7 @@ from manylora.http.routes import LOAD_PATH, UPLOAD_PREFIX
 SUMMARY = "how soon a trainer's update is live, by path and by upload"
 
 _NAME = "policy"
+_REGISTRY = "registry"
 _WEIGHTS = "adapter_model.safetensors"
 
 
@@ -79,6 +81,7 @@ def _arguments(subject: Subject, folder: Path) -> list[str]:
     else:
         flags += " --kv-cache-memory-bytes 8GiB --adapter-memory 2GiB"
     paths = ["--download-dir", str(folder.parent), "--lora-modules", f"{_NAME}={folder}"]
+    paths += ["--registry", str(folder.with_name(_REGISTRY))]
     return ["serve", str(subject.folder), *flags.split(), *paths]
 
 
@@ -96,12 +99,13 @@ def _measure(
         steps = itertools.count()
         for way, prepare in (("by path", _by_path), ("by upload", _by_upload)):
             times = []
-            mebibytes = []
+            sizes = []
             for step in itertools.islice(steps, args.updates):
                 _train(folder, step)
                 times.append(_update(server, prepare(folder, step)))
-                mebibytes.append(server.resident_bytes() >> 20)
-            _report(way, times, mebibytes, recorder)
+                stored = _disk_bytes(folder.with_name(_REGISTRY))
+                sizes.append((server.resident_bytes() >> 20, stored >> 10))
+            _report(way, times, sizes, recorder)
     finally:
         stop.set()
         for thread in streams:
@@ -111,15 +115,31 @@ def _measure(
         recorder.add({"gap_ms": gap_ms}, f"Token gap: {distribution_text(gap_ms)}")
 
 
+def _disk_bytes(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):  # an old version is being deleted
+                total += os.path.getsize(os.path.join(parent, name))
+    return total
+
+
 def _report(
-    way: str, times: list[tuple[float, float]], mebibytes: list[int], recorder: Recorder
+    way: str, times: list[tuple[float, float]], sizes: list[tuple[int, int]], recorder: Recorder
 ) -> None:
     returned, live = (distribution(column) for column in 1000 * np.array(times).T)
-    fifths = [int(part[-1]) for part in np.array_split(mebibytes, min(5, len(mebibytes)))]
+    fifths = np.array([part[-1] for part in np.array_split(sizes, min(5, len(sizes)))])
+    memory, disk = fifths.T.tolist()
     recorder.add(
-        {"way": way, "returned_ms": returned, "live_ms": live, "mebibytes": fifths},
+        {
+            "way": way,
+            "returned_ms": returned,
+            "live_ms": live,
+            "mebibytes": memory,
+            "registry_kibibytes": disk,
+        },
         f"{way}: returned in {returned['p50']:.0f} ms; live in {live['p50']:.0f} ms, at most "
-        f"{live['max']:.0f}; MiB in use after each fifth: {fifths}",
+        f"{live['max']:.0f}; after each fifth, MiB in use: {memory}; KiB in the registry: {disk}",
     )
 
 
