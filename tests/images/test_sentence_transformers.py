@@ -30,7 +30,7 @@ SIZES = {"device": "cpu", "max_model_len": 256}
 
 @pytest.fixture(scope="module", params=["gemma3"])
 def checkpoint(request, tmp_path_factory):
-    """Its tokenizer ends each text with a token, as Qwen3-VL-Embedding's does."""
+    """Its tokenizer ends each text with a token, which a processor adds after the template."""
     folder = save_vision_model(request.param, tmp_path_factory.mktemp("checkpoint"))
     family = VISION_FAMILIES[request.param]
     tokenizer = AutoTokenizer.from_pretrained(folder)

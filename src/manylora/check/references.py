@@ -235,7 +235,7 @@ class _Reference:
         if probes.image:
             inputs.append(sentence_input(self._case, probes.image))
         if self._case.base.task == "embed":
-            options = {"convert_to_tensor": True, "show_progress_bar": False}
+            options: dict[str, Any] = {"convert_to_tensor": True, "show_progress_bar": False}
             return [self._embedder.encode(each, **options).float().cpu().numpy() for each in inputs]
         return [self._logits(probes.query, each) for each in inputs]
 
