@@ -1,5 +1,7 @@
 """Reads and writes the registry's records as rows. Every call blocks."""
 
+import itertools
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -141,16 +143,27 @@ def _read(connection: sa.Connection, names: Sequence[str] | None) -> list[NameRe
         name_query = name_query.where(schema.names.c.name.in_(names))
         version_query = version_query.where(schema.versions.c.name.in_(names))
 
+    # Of half a million versions, most have the same few sources and authors, so those are interned.
     versions = defaultdict(list)
-    for name, *fields, parts in connection.execute(version_query):
-        fields.append(msgspec.convert(parts, tuple[MixPart, ...]) if parts else ())
-        versions[name].append(VersionRecord(*fields))
+    for row in _rows_of(connection, version_query):
+        name, digest, source, location, stored, size, rank, author, created_at, parts = row
+        parts = msgspec.convert(parts, tuple[MixPart, ...]) if parts else ()
+        source = sys.intern(source)
+        author = sys.intern(author)
+        versions[name].append(
+            VersionRecord(digest, source, location, stored, size, rank, author, created_at, parts)
+        )
     records = []
-    for name, digest, stored_targets, *fields in connection.execute(name_query):
-        targets = msgspec.convert(stored_targets, tuple[AliasTarget, ...]) if stored_targets else ()
-        fields.append(tuple(versions[name]))
+    for name, digest, targets, *fields in _rows_of(connection, name_query):
+        targets = msgspec.convert(targets, tuple[AliasTarget, ...]) if targets else ()
+        fields.append(tuple(versions.pop(name, ())))
         records.append(NameRecord(name, digest, targets, *fields))
     return records
+
+
+def _rows_of(connection: sa.Connection, query: sa.Select) -> Iterator[Any]:
+    """Fetch rows by the page, which is much quicker than one by one."""
+    return itertools.chain.from_iterable(connection.execute(query).partitions(_PAGE_ROWS))
 
 
 def _write(connection: sa.Connection, record: NameRecord) -> None:
