@@ -4,10 +4,12 @@ import random
 
 import pytest
 
+from manylora.runner.backends.cpu import CpuBackend
+from manylora.scheduler.plan import PrefillBudget
 from manylora.scheduler.policy.fair_share import FairShare
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.sequence import Sequence
-from tests.support.differential import Round
+from tests.support.differential import ImageRound, Round
 from tests.support.families import FAMILIES
 from tests.support.formats import FORMATS
 
@@ -45,6 +47,23 @@ async def test_a_round_on_the_gpu(seed, family, form, tmp_path):
     # Packed weights need 16 bits. The engine that answers alone is in float32 on the CPU.
     precision = {"dtype": "float16", "tolerance": 0.1} if form else {"tolerance": 2e-3}
     await Round(seed, family, form, tmp_path, device="cuda", **precision).play()
+
+
+@pytest.mark.parametrize(
+    ("seed", "family"),
+    [
+        pytest.param(seed, family, marks=pytest.mark.slow if seed else ())
+        for seed, family in enumerate(
+            ["qwen3-vl", "qwen3.5", "gemma3", "qwen2.5-vl", "mistral3"] * 2
+        )
+    ],
+)
+async def test_a_round_with_images(seed, family, tmp_path, monkeypatch):
+    # So little time makes an image's encoding last for several steps.
+    monkeypatch.setattr(CpuBackend, "prefill_budget", lambda _: PrefillBudget(24, 1e9))
+    played = ImageRound(seed, family, None, tmp_path)
+    await played.play()
+    assert played.seen["preempted"]
 
 
 def pages_ignore_the_adapter(monkeypatch):

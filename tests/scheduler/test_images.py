@@ -47,7 +47,10 @@ def test_text_and_images_share_a_span():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_no_span_ends_inside_an_image_that_is_seen_both_ways(seed):
-    """The window's pool holds only one such image, and a step not even that."""
+    """The window's pool holds only one such image, and a step not even that.
+
+    Beside a stream, the time runs out anywhere too.
+    """
     rng = np.random.default_rng(seed)
     requests = []
     for name in "abc":
@@ -55,11 +58,20 @@ def test_no_span_ends_inside_an_image_that_is_seen_both_ways(seed):
         ranges = zip(bounds[::2], bounds[1::2], strict=True)
         requests.append(with_images(name, bounds[-1] + seed % 2, *ranges))
     pools = (Pool(60), Pool(10, window=20))
-    plans = plans_of(requests, step_tokens=48, pools=pools, images=ImageRules(two_way=True))
+    limits = {"step_tokens": 48, "pools": pools, "prefill_budget": PrefillBudget(40, 200)}
+    rules = ImageRules(two_way=True, feature_cost=(0, 0.5, 3)[seed % 3])
+    plans = plans_of(requests, beside_stream=seed % 4 > 0, images=rules, **limits)
     assert sum(len(plan.images) for plan in plans) >= 9
     for plan in plans:
         stops = dict(zip(plan.rows, plan.starts + plan.counts, strict=True))
         assert all(stops[each.row] >= each.image.stop for each in plan.images)
+
+
+def test_a_span_ends_at_the_image_that_uses_up_the_time():
+    request = with_images("a", 80, (30, 50), (55, 75))
+    limits = {"prefill_budget": PrefillBudget(100, 1e9), "images": ImageRules(feature_cost=4.5)}
+    plans = plans_of([request], beside_stream=True, **limits)
+    assert [plan.counts[1] for plan in plans if plan.images] == [31, 25, 24]
 
 
 @pytest.mark.parametrize(("cost", "most_in_a_step"), [(0, 5), (3, 2)])

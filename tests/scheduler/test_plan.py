@@ -45,7 +45,7 @@ def test_pooling_asks_for_the_tokens_that_its_task_reads(readout, expected):
     assert scheduler.sampling_inputs(step) is None
 
 
-def test_spans_end_with_segments_and_pages_are_shared_only_before_they_differ(monkeypatch):
+def test_pages_are_shared_only_before_their_segments_differ(monkeypatch):
     scheduler = Scheduler(LIMITS)
     start = 2 * PAGE_TOKENS + 3
 
@@ -60,10 +60,10 @@ def test_spans_end_with_segments_and_pages_are_shared_only_before_they_differ(mo
             commit(scheduler, step)
         return spans
 
-    later_spans = [(start, start + 5), (start + 5, 4 * PAGE_TOKENS + 1)]
-    assert spans_with(b"first") == [(0, start), *later_spans]
-    assert spans_with(b"second") == [(2 * PAGE_TOKENS, start), *later_spans]
-    assert spans_with(b"first") == [(4 * PAGE_TOKENS, 4 * PAGE_TOKENS + 1)]
+    end = 4 * PAGE_TOKENS + 1  # segments that have one adapter share a span
+    assert spans_with(b"first") == [(0, end)]
+    assert spans_with(b"second") == [(2 * PAGE_TOKENS, end)]
+    assert spans_with(b"first") == [(4 * PAGE_TOKENS, end)]
 
 
 def test_a_row_keeps_nothing_of_the_request_that_had_it_before():

@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 import pytest
+from PIL import Image
 
 from manylora import (
     AsyncEngineArgs,
@@ -27,6 +28,12 @@ from tests.support import adapter_kinds
 from tests.support.families import FAMILIES, add_adapters, save_base
 from tests.support.formats import FORMATS, write_quantized
 from tests.support.tiny import byte_tokenizer, save_adapter
+from tests.support.vision import (
+    IMAGE_TOKEN,
+    VISION_FAMILIES,
+    save_vision_adapter,
+    save_vision_model,
+)
 
 MAX_LENGTH = 128
 PATTERN = "[a-f]{2,9}(-[0-9]{3})?"
@@ -294,6 +301,44 @@ class Round:
         ]
         assert len(values) == len(tokens)
         assert values == pytest.approx(wanted, abs=self.tolerance), "logprobs differ"
+
+
+class ImageRound(Round):
+    """Its `family` is one of VISION_FAMILIES. Most prompts have images, which often recur."""
+
+    def _make_base(self):
+        sizes = [(32, 24), (32, 24), (16, 48)]
+        self._pictures = [
+            Image.frombytes("RGB", size, self.rng.randbytes(3 * size[0] * size[1]))
+            for size in sizes
+        ]
+        return save_vision_model(self.family, self.folder / "base")
+
+    def _make_adapters(self):
+        saved = [VISION_FAMILIES[self.family].projector]
+        settings = [
+            {"r": 8},
+            {"r": 20, "use_dora": True},
+            {"r": 3, "target_modules": r".*language_model.*q_proj"},
+            {"r": 3, "target_modules": r".*language_model.*o_proj", "modules_to_save": saved},
+        ]
+        return [
+            save_vision_adapter(self.base, self.folder / f"adapter-{seed}", seed, **each)
+            for seed, each in enumerate(settings)
+        ]
+
+    def _draw(self, tenant):
+        ask = super()._draw(tenant)
+        pictures = self.rng.choices(self._pictures, k=self.rng.choice([0, 1, 1, 2]))
+        if not pictures:
+            return ask
+        tokens = ask.prompt["prompt_token_ids"][:32]
+        # Gemma 3's placeholder is the token that opens an image.
+        placeholder = IMAGE_TOKEN + (self.family == "gemma3")
+        for place in [20, 3][-len(pictures) :]:
+            tokens.insert(place, placeholder)
+        ask.prompt = {"prompt_token_ids": tokens, "multi_modal_data": {"image": pictures}}
+        return ask
 
 
 def _widened(settings):

@@ -82,10 +82,9 @@ def _tensors(case: Case) -> Iterator[tuple[str, Tensor]]:
         matrix = _MATRIX.fullmatch(key)
         site_name = (rename(f"{matrix[1]}.weight") or "").removesuffix(".weight") if matrix else ""
         if matrix and site_name in sites:
-            yield (
-                _usual_key(f"{matrix[1]}.weight"),
-                open_tensor(checkpoint, sites[site_name], "weight")[:].clone(),
-            )
+            site = sites[site_name]
+            weight = open_tensor(checkpoint, site, "weight")[:].clone()
+            yield _usual_key(f"{matrix[1]}.weight"), weight.view(site.stored_shape or weight.shape)
             continue
         fused_key = _FUSED_SUFFIX.sub("", key)
         parts = _fused_sites(rename(fused_key) or "", sites)

@@ -106,7 +106,8 @@ def divide(
             f"The GPU has {max(left, 0) / GIB:.1f} GiB left after the weights and a step's work, "
             "too little for the KV cache and adapters. Free the GPU, use --quantization, raise "
             "--gpu-memory-utilization or --tensor-parallel-size, or lower --adapter-memory, "
-            "--kv-cache-memory-bytes or --max-num-batched-tokens."
+            "--kv-cache-memory-bytes or --max-num-batched-tokens. If the model has a vision tower, "
+            "--language-model-only saves its memory."
         )
     if host is None:
         host = host_memory() // (4 * config.tensor_parallel_size)

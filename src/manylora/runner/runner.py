@@ -201,7 +201,9 @@ class Runner:
         if self._tower:
             wanted = config.max_image_tokens
             self._image_budgets = divide_for_images(self._tower, wanted, spare_bytes, dtype)
-            working += self._image_budgets.working_bytes(limits.step_tokens)
+            # The tower runs before the model and the task's own work after it, in the same memory.
+            working = max(working, self._image_budgets.call_bytes)
+            working += self._image_budgets.kept_bytes(limits.step_tokens)
         table_size = table_blocks(num_sites, dtype) * BLOCK
         empty_arena = torch.zeros(table_size, dtype=dtype, device=self.device)
         working += self.backend.working_bytes(self._model, self._row_state, limits, empty_arena)

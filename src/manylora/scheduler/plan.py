@@ -198,6 +198,7 @@ class Plan:
     images: Sequence[PlannedImage] = ()
     """In the order of their tokens in the flat batch."""
     early_encoding: EarlyEncoding | None = None
+    """A step that has this may have no span at all."""
     rotary_shifts: Mapping[int, int] = field(default_factory=dict)
     """By row, what the images that end before its span add to its rotary positions."""
 

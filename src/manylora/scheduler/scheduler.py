@@ -143,7 +143,7 @@ class Scheduler:
         room = self._limits.step_tokens - min(sum(count for _, count in prompts), allowed)
         decodes = self._schedule_decodes(decoding, room)
         spans = decodes + prompts
-        if not any(count for _, count in spans):
+        if not spans:
             return None
 
         self._policy.charge(decodes, prompts)
@@ -175,6 +175,8 @@ class Scheduler:
         if not self._policy.has_tenants:
             return False
         plan = step.plan
+        if plan.early_encoding:
+            return True
         budget = self._limits.prefill_budget
         if budget is None:
             return len(plan.token_ids) >= _LONG_STEP_TOKENS

@@ -18,7 +18,7 @@ def take_span(sequence: Sequence, budget: StepBudget) -> int:
     for segment in sequence.segments:
         if not start <= segment.start < stop:
             continue
-        if segment.start > position:
+        if budget and segment.start > position:
             position += budget.take(segment.start - position, position)
         is_other_adapter = segment.digest != digest
         is_stopped = not budget or segment.start > position or is_other_adapter

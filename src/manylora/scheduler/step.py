@@ -67,7 +67,7 @@ def build_step(
             ending_spans.append(index)
         offset += count
 
-    span_counts = np.array(counts)
+    span_counts = np.array(counts, np.int64)
     ending = np.array(ending_spans, np.int64)
     scored, scorings, scored_indices = _plan_scorings(to_score, len(ending))
     pooling: list[Pooling] = []

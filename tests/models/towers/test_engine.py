@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel
 
 from manylora.config.engine import Speculation
-from manylora.errors import RequestError
+from manylora.errors import ConfigError, RequestError
 from manylora.protocol import Pooling, Request, Sampling
 from manylora.runner.backends.cpu import CpuBackend
 from manylora.scheduler.plan import PrefillBudget
@@ -214,6 +214,30 @@ def test_an_image_that_does_not_fit_fails_only_its_own_request(qwen):
     check([whole], base, None)
     for cause, answer in zip(causes, failed, strict=True):
         assert isinstance(answer.last.error, RequestError) and cause in str(answer.last.error)
+
+
+def test_a_tenants_image_is_encoded_in_steps_that_have_no_tokens(qwen, monkeypatch):
+    """Another tenant may come at any time, so steps stay short even with nothing else to run."""
+    monkeypatch.setattr(CpuBackend, "prefill_budget", lambda _: PrefillBudget(8, 1e9))
+    base, _ = qwen
+    prompt = ImagePrompt("qwen3.5", 3, (4, 6, 1), 5)
+    params = Sampling(**SAMPLING, temperature=0, logprobs=0)
+    request = Request(
+        id="a", token_ids=prompt, params=params, adapter=None, images=prompt.images, tenant="t"
+    )
+    with Driver(base, device="cpu", online=True) as driver:
+        answers = driver._answer([request])
+        assert driver.stats.steps > len(prompt) // 8 + 10
+    check(answers, base, None)
+
+
+def test_a_tower_that_cannot_load_names_the_flag_that_leaves_it_out(tmp_path):
+    base = save_vision_model("smolvlm", tmp_path)
+    config = json.loads((base / "config.json").read_text())
+    config["vision_config"]["num_hidden_layers"] += 1
+    (base / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ConfigError, match=r"has no tensor .*--language-model-only"):
+        Driver(base, device="cpu")
 
 
 @pytest.mark.parametrize("cause", ["flag", "no weights", "unknown tower"])

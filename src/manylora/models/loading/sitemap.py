@@ -56,8 +56,9 @@ class SiteMap:
                 self._layers.append(
                     (layer, [replace(site, untrained=missing) for site in layer.sites(path)])
                 )
-        if tower:
-            self._layers += tower.layers_and_sites()
+        tower_layers = tower.layers_and_sites() if tower else []
+        self._in_tower = {layer for layer, _ in tower_layers}
+        self._layers += tower_layers
         self.sites = _with_token_tables(
             {site.name: site for _, sites in self._layers for site in sites}
         )
@@ -68,7 +69,14 @@ class SiteMap:
         """Give every layer its weights, and account for every tensor of the checkpoint."""
         first = 0
         for layer, sites in self._layers:
-            layer.load(sites, first, self._checkpoint, context)
+            try:
+                layer.load(sites, first, self._checkpoint, context)
+            except ConfigError as error:
+                if layer not in self._in_tower:
+                    raise
+                raise ConfigError(
+                    f"{error} To serve only text, pass --language-model-only."
+                ) from None
             first += len(sites)
         tied = {f"{site.name}.weight" for site in self.sites.values() if site.tied_to}
         left = sorted(set(self._checkpoint.unread()) - tied)

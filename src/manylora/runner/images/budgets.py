@@ -33,9 +33,9 @@ class ImageBudgets(NamedTuple):
     cache_bytes: int
     feature_bytes: int
 
-    def working_bytes(self, step_tokens: int) -> int:
-        """Return the device memory to set aside, where a step may be all images."""
-        return self.call_bytes + self.cache_bytes + step_tokens * self.feature_bytes
+    def kept_bytes(self, step_tokens: int) -> int:
+        """Return the memory of the features that outlive a call. A step may be all images."""
+        return self.cache_bytes + step_tokens * self.feature_bytes
 
 
 def divide_for_images(

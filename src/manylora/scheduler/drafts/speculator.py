@@ -45,7 +45,7 @@ class Speculator:
         """Return the step with draft tokens in it, if it only decodes and has room for them."""
         sequences = step.ending
         only_decodes = len(step.plan.token_ids) == len(sequences) and not step.plan.scorings
-        if not only_decodes or 2 * len(sequences) > self._max_spans:
+        if not sequences or not only_decodes or 2 * len(sequences) > self._max_spans:
             return step
         if self._steps_to_skip:
             self._steps_to_skip -= 1

@@ -85,6 +85,8 @@ class GenerateTask:
 
     def forward(self, plan: Plan, spans: Spans, images: StepImages | None) -> Forward:
         self._state.apply(plan.cache)
+        if len(plan.rows) == 0:
+            return self._wait_for_tower
         hidden = self._backend.run(spans, plan.token_ids, None, plan.logit_indices, images)
         prompt_logprobs = [
             self._score(hidden, scoring, _adapter_of(scoring, plan, spans))
@@ -102,6 +104,16 @@ class GenerateTask:
             groups = _ending_groups(groups, plan.ending)
         logits = self._model.lm_head.mixed(hidden, groups).contiguous()
         return partial(self._sample, logits, rows, prompt_logprobs)
+
+    def _wait_for_tower(self, inputs: SamplingInputs | None) -> Callable[[], Result]:
+        """Finish a step with no tokens. Without a wait, such steps would pile up on the device."""
+        wait_for_device = download(self._row_state.last_sampled[:1])
+
+        def wait() -> Result:
+            wait_for_device()
+            return Result()
+
+        return wait
 
     def _skip_sampling(
         self, prompt_logprobs: list[_PendingLogprobs], inputs: SamplingInputs | None
