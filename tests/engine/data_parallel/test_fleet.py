@@ -12,8 +12,9 @@ from manylora.config.engine import EngineConfig, PoolConfig
 from manylora.engine.channel import open_pool
 from manylora.engine.data_parallel import coordinator
 from manylora.engine.data_parallel.cluster import choose_bundle
+from manylora.engine.data_parallel.dispatcher import _prompt_bytes
 from manylora.engine.data_parallel.files import architecture_sources, fingerprint
-from manylora.engine.data_parallel.pool import ReplicaPool
+from manylora.engine.data_parallel.pool import ReplicaPool, _combined
 from manylora.errors import AdapterError, ConfigError, EngineDeadError
 from manylora.protocol import (
     Abort,
@@ -21,9 +22,11 @@ from manylora.protocol import (
     AdapterRef,
     DropAdapter,
     LoadAdapter,
+    ImageSupport,
     ModelInfo,
     PinAdapter,
     Progress,
+    PromptImage,
     Reply,
     Request,
     Sampling,
@@ -170,6 +173,16 @@ async def rig():
     yield rig
     rig.pool.send(Shutdown())
     await asyncio.wait([rig.running])
+
+
+def test_a_prefix_goes_by_its_images_pixels_and_the_smallest_card_bounds_them():
+    def with_image(identity):
+        image = PromptImage(identity=identity, ranges=((2, 90),), arrays={})
+        return _prompt_bytes(replace(request(7), images=[image]))
+
+    assert with_image(b"one!") == with_image(b"one!") != with_image(b"two!")
+    supports = [ImageSupport(model_type="m", token_id=1, max_tokens=most) for most in (900, 300)]
+    assert _combined([replace(INFO, images=each) for each in supports]).images.max_tokens == 300
 
 
 async def test_light_adapters_stay_on_one_replica_and_tokens_balance(rig):

@@ -330,8 +330,10 @@ def _combined(infos: list[ModelInfo]) -> ModelInfo:
         raise ConfigError(
             f"The replicas' GPUs differ, and they chose {' and '.join(dtypes)}. Set --dtype."
         )
+    image_supports = [info.images for info in infos if info.images]
     return replace(
         infos[0],
+        images=min(image_supports, key=lambda support: support.max_tokens, default=None),
         max_model_len=min(info.max_model_len for info in infos),
         kv_pages=sum(info.kv_pages for info in infos),
         adapter_memory=sum(info.adapter_memory for info in infos),
