@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install demo test lint slow gpu
+.PHONY: install demo test lint postgres slow gpu
 
 install: .venv/installed
 
@@ -30,7 +31,12 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-slow: install
+# The registry's tests start a PostgreSQL of their own, from these programs.
+postgres:
+	command -v initdb || ls /usr/lib/postgresql/*/bin/initdb || \
+	  { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq postgresql; }
+
+slow: install postgres
 	$(BIN)/pytest -m slow
 
 gpu: install

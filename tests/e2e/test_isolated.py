@@ -16,6 +16,8 @@ listens_widely = pytest.mark.skipif(
     not has_namespaces(), reason="Ray Serve listens on every interface"
 )
 
+mounts = pytest.mark.skipif(not has_namespaces(), reason="it mounts a small disk")
+
 
 @pytest.mark.parametrize(
     ("name", "marks"),
@@ -24,6 +26,8 @@ listens_widely = pytest.mark.skipif(
         ("evaluation", "not slow"),
         pytest.param("two_nodes", "slow", marks=slow),
         pytest.param("evaluation", "slow", marks=slow),
+        pytest.param("durability", "not slow", marks=mounts),
+        pytest.param("durability", "slow", marks=[slow, mounts]),
         pytest.param("local_ray", "", marks=slow),
         pytest.param("ray_data", "", marks=slow),
         pytest.param("ray_serve", "", marks=[slow, listens_widely]),
