@@ -9,13 +9,15 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from manylora.errors import ConfigError
 from manylora.http.settings import HttpSettings
+from manylora.registry.registry import Registry
 from manylora.router.envoy import ext_proc
 from manylora.router.envoy.gateway import self_signed, serve_picker
-from manylora.router.fleet import Fleet
-from manylora.router.replica import ReplicaResponse
+from manylora.router.fleet import open_fleet
 from manylora.router.settings import FleetSettings, PickerSettings
+from manylora.sources.cache import DiskCache
 from tests.support.envoy import DESTINATION, EnvoyConfig, run_envoy
 from tests.support.replicas import Client, FakeReplica, eventually, fleet_of, running
+from tests.support.rollouts import archive
 
 PLAIN = [("grpc.enable_http_proxy", 0)]
 
@@ -211,7 +213,7 @@ async def test_health_over_a_certificate_that_is_renewed(pair, tmp_path):
             )
         return reply.status == health_pb2.HealthCheckResponse.SERVING
 
-    async with contextlib.aclosing(Fleet(FleetSettings())) as fleet:
+    async with open_fleet(FleetSettings(), Registry.transient(DiskCache())) as fleet:
         with pytest.raises(ConfigError, match=r"tls\.crt"):
             await picking(fleet, cert_path=str(tmp_path)).__aenter__()
         renew()
@@ -246,14 +248,14 @@ async def test_a_web_page_cannot_change_the_fleet_without_asking_first(pair, tmp
         assert not any("sql" in replica.adapters for replica in pair)
 
 
-async def test_the_name_of_an_upload_is_decoded_once(pair, tmp_path, monkeypatch):
-    names = []
-
-    async def change(path, fields, headers, archive):
-        names.append(fields["lora_name"])
-        return ReplicaResponse(200, b"")
-
+async def test_the_name_of_an_upload_is_decoded_once(pair, tmp_path, tiny_adapters):
     async with gateway(pair, tmp_path, lambda config: config.route_by_header()) as envoy:
-        monkeypatch.setattr(envoy.fleet.rollout, "change", change)
-        await envoy.http.put("/v1/adapters/100%2541", data=b"files")
-    assert names == ["100%41"]
+        await envoy.http.put("/v1/adapters/100%2541", data=archive(tiny_adapters["a"]))
+    assert all("100%41" in replica.adapters for replica in pair)
+
+
+async def test_an_alias_is_resolved_for_a_replica_that_has_none(pair, tmp_path):
+    async with gateway(pair, tmp_path, lambda config: config.route_by_header()) as envoy:
+        await envoy.load("sql", "/v1")
+        await envoy.post("/v1/load_lora_adapter", lora_name="prod", alias={"sql": 1})
+        assert (await envoy.answer("prod"))["path"] == "/v1"

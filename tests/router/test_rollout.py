@@ -1,121 +1,25 @@
+"""Changes, pauses and usage through the router, on stand-ins for replicas with no registry."""
+
 import asyncio
+import shutil
 
 import pytest
 
+from manylora.sources.identity import identify
 from tests.support.replicas import FakeReplica, eventually, router_for, running
+from tests.support.rollouts import archive
 
 
 @pytest.fixture
 async def pair():
-    async with running(FakeReplica("old"), FakeReplica("old", vllm=True)) as replicas:
+    async with running(FakeReplica("old", vllm=True), FakeReplica("old", vllm=True)) as replicas:
+        for replica in replicas:
+            replica.usage = {"prompt_tokens": 7, "completion_tokens": 2}
         yield replicas
 
 
 def paths(replica):
     return {name: path for name, (path, _) in replica.adapters.items()}
-
-
-async def test_loads_swaps_and_unloads_reach_every_replica(pair):
-    async with router_for(pair, listing_interval=600) as router:
-        assert (
-            await (await router.load("sql", "/v1")).text()
-            == "Success: LoRA adapter 'sql' added successfully."
-        )
-        assert (await router.answer("sql"))["path"] == "/v1"
-        assert (await router.load("sql", "/v2")).status == 400
-        assert (await router.load("sql", "/v2", load_inplace=True)).status == 200
-        assert [paths(replica)["sql"] for replica in pair] == ["/v2", "/v2"]
-        assert (await router.post("/v1/unload_lora_adapter", lora_name="sql")).status == 200
-        assert (await router.post("/v1/unload_lora_adapter", lora_name="sql")).status == 404
-        assert (await router.complete("sql")).status == 404
-        assert (await router.post("/v1/load_lora_adapter", lora_name="sql")).status == 400
-
-
-async def test_racing_swaps_leave_all_replicas_on_one_version(pair):
-    async with router_for(pair) as router:
-        await asyncio.gather(
-            *(router.load("sql", f"/v{number}", load_inplace=True) for number in range(8))
-        )
-        assert pair[0].loads == pair[1].loads
-
-
-@pytest.mark.parametrize("which", [0, 1])
-@pytest.mark.parametrize("noticed", [True, False])
-async def test_a_restarted_replica_is_brought_up_to_date(pair, which, noticed):
-    async with router_for(pair) as router:
-        await router.load("sql", "/v1")
-        await router.post("/v1/unload_lora_adapter", lora_name="old")
-        replica = pair[which]
-        if noticed:
-            await replica.stop()
-            await eventually(lambda: not router.knows(replica).up)
-            assert (await router.load("late", "/late")).status == 200
-            await replica.start()
-        else:
-            replica.adapters, replica.started = {"old": ("/adapters/old", "startup")}, 1.0
-        await eventually(lambda: paths(replica) == paths(pair[1 - which]))
-        assert "sql" in paths(replica) and "old" not in paths(replica)
-
-
-async def test_a_new_router_replays_what_another_loaded_but_not_startup_adapters(pair):
-    async with router_for(pair) as first:
-        await first.load("sql", "/v1")
-    async with running(FakeReplica()) as (new,), router_for(pair) as second:
-        second.fleet.set_members([replica.url for replica in (*pair, new)])
-        await eventually(lambda: paths(new) == {"sql": "/v1"})
-
-
-async def test_a_new_router_fills_gaps_but_picks_no_side_between_two_versions():
-    async with running(FakeReplica(), FakeReplica()) as replicas:
-        replicas[0].adapters = {"sql": ("/v1", "runtime"), "left": ("/left", "runtime")}
-        replicas[1].adapters = {"sql": ("/v2", "runtime"), "right": ("/right", "runtime")}
-        async with router_for(replicas) as router:
-            await eventually(lambda: all(len(replica.adapters) == 3 for replica in replicas))
-            assert [paths(replica)["sql"] for replica in replicas] == ["/v1", "/v2"]
-            assert list(router.fleet.conflicts()) == ["sql"]
-
-
-async def test_a_router_follows_another_routers_swap_and_unload(pair):
-    async with (
-        running(FakeReplica()) as (new,),
-        router_for(pair) as first,
-        router_for(pair) as second,
-    ):
-        for name in ("swapped", "dropped"):
-            await first.load(name, "/v1")
-        await second.load("swapped", "/v2", load_inplace=True)
-        await second.post("/v1/unload_lora_adapter", lora_name="dropped")
-        await eventually(lambda: "dropped" not in first.fleet.directory.adapters)
-        first.fleet.set_members([replica.url for replica in (*pair, new)])
-        await eventually(lambda: paths(new) and not first.knows(new).owed)
-        assert paths(new) == {"swapped": "/v2"}
-        assert "dropped" not in paths(pair[0]) | paths(pair[1])
-
-
-async def test_a_replica_that_refuses_a_swap_stops_serving_the_old_version(pair):
-    async with router_for(pair) as router:
-        home, other = router.home("old", pair)
-        home.refuses_loads = True
-        response = await router.load("old", "/v2", load_inplace=True)
-        assert response.status == 502 and f"{home.url}: no such folder" in await response.text()
-        assert await router.answer("old") == {"port": other.port, "path": "/v2", "prompt": None}
-        await eventually(lambda: "no such folder" in router.knows(home).problems.get("rollout", ""))
-        home.refuses_loads = False
-        assert (await router.load("old", "/v2", load_inplace=True)).status == 200
-        assert not router.knows(home).owed
-
-
-async def test_a_load_that_all_refuse_changes_nothing(pair):
-    async with router_for(pair) as router:
-        pair[0].refuses_loads = pair[1].refuses_loads = True
-        assert (await router.load("old", "/missing", load_inplace=True)).status == 404
-        assert (await router.answer("old"))["path"] == "/adapters/old"
-
-
-@pytest.fixture
-async def twins():
-    async with running(FakeReplica(), FakeReplica()) as replicas:
-        yield replicas
 
 
 async def restart(router, replica):
@@ -124,128 +28,184 @@ async def restart(router, replica):
     await replica.start()
 
 
-async def test_a_load_answers_with_its_digest(pair):
+async def alias(router, name, weights):
+    return await router.post("/v1/load_lora_adapter", lora_name=name, alias=weights)
+
+
+async def test_loads_swaps_and_unloads_reach_every_replica(pair):
+    async with router_for(pair, listing_interval=600) as router:
+        loaded = await router.load("sql", "/v1")
+        assert await loaded.text() == "Success: LoRA adapter 'sql' added successfully."
+        assert (await router.answer("sql"))["path"] == "/v1"
+        for taken in ("sql", "old"):
+            assert (await router.load(taken, "/v2")).status == 400
+        for _ in range(2):  # a trainer saves over one folder
+            assert (await router.load("sql", "/v2", load_inplace=True)).status == 200
+        for replica in pair:
+            assert [load["lora_path"] for load in replica.loads] == ["/v1", "/v2", "/v2"]
+        assert (await router.http.delete("/v1/adapters/sql")).status == 200
+        assert (await router.post("/v1/unload_lora_adapter", lora_name="sql")).status == 404
+        assert (await router.complete("sql")).status == 404
+        assert (await router.post("/v1/load_lora_adapter", lora_name="sql")).status == 400
+        changes = (await router.get("/v1/audit?name=sql"))["data"]
+        assert [change["action"] for change in changes] == ["unload", "load", "load", "load"]
+
+
+async def test_racing_swaps_leave_all_replicas_on_one_version(pair):
     async with router_for(pair) as router:
-        assert (await router.load("sql", "/v1")).headers["x-manylora-adapter"] == "sql@/v1"
+        await asyncio.gather(*(router.load("sql", f"/v{n}", load_inplace=True) for n in range(8)))
+        newest = (await router.get("/v1/adapters/sql"))["versions"][0]["source"]
+        assert [paths(replica)["sql"] for replica in pair] == [newest, newest]
 
 
-@pytest.mark.parametrize("which", [0, 1])
-async def test_a_replica_that_finds_the_old_files_at_the_path_has_not_swapped(twins, which):
-    async with router_for(twins) as router:
-        await router.load("sql", "/latest")
-        stale, fresh = twins[which], twins[1 - which]
-        fresh.files["/latest"] = "new"
-        for _ in range(2):
-            response = await router.load("sql", "/latest", load_inplace=True)
-            assert (
-                response.status == 502
-                and f"{stale.url}: it finds other files" in await response.text()
-            )
-            assert router.fleet.replica_set("sql") == [fresh.url]
-        stale.files["/latest"] = "new"
-        assert (await router.load("sql", "/latest", load_inplace=True)).status == 200
-        assert not router.knows(stale).owed
-
-
-async def test_a_replay_that_finds_other_files_serves_nothing(twins):
-    async with router_for(twins) as router:
-        await router.load("sql", "/latest")
-        home, other = router.home("sql", twins)
-        home.files["/latest"] = "old"
-        await restart(router, home)
-        await eventually(
-            lambda: "other files" in router.knows(home).problems.get("rollout", ""), 10
-        )
-        assert (await router.answer("sql"))["port"] == other.port
-
-
-async def test_another_router_avoids_the_replica_that_refused_a_swap(twins):
-    async with router_for(twins) as first, router_for(twins) as second:
-        await first.load("sql", "/v1")
-        await eventually(lambda: second.fleet.directory.adapters["sql"] == 2)
-        (home := first.home("sql", twins)[0]).refuses_loads = True
-        assert (await first.load("sql", "/v2", load_inplace=True)).status == 502
-        await eventually(
-            lambda: second.fleet.conflicts() and "rollout" in first.knows(home).problems
-        )
-        # Each refusal changes the old version's entry, which must not pass for a new load of it.
-        home.errors["sql"] = "again"
-        for router in first, second:
-            await eventually(
-                lambda router=router: (
-                    router.knows(home).listing.adapters["sql"].last_error == "again"
-                )
-            )
-            assert (await router.answer("sql"))["path"] == "/v2"
-
-
-async def test_a_router_that_has_not_heard_of_a_swap_does_not_undo_it(twins):
-    async with router_for(twins, listing_interval=600) as router:
+@pytest.mark.parametrize("noticed", [True, False])
+async def test_a_restarted_replica_is_brought_into_line(pair, noticed):
+    async with router_for(pair) as router:
         await router.load("sql", "/v1")
-        await restart(router, twins[0])
-        for replica in twins:  # as another router would
-            replica.adapters["sql"], replica.digests["sql"] = ("/v2", "runtime"), "/v2"
-        await eventually(lambda: router.knows(twins[0]).up and not router.knows(twins[0]).owed)
-        assert paths(twins[0]) == {"sql": "/v2"}
+        await router.post("/v1/unload_lora_adapter", lora_name="old")
+        replica, other = pair
+        if noticed:
+            await replica.stop()
+            await eventually(lambda: not router.knows(replica).up)
+            assert (await router.load("late", "/late")).status == 200
+            await replica.start()
+        else:
+            replica.adapters = {"old": ("/adapters/old", "startup")}
+        await eventually(lambda: paths(replica) == paths(other))
+        assert "sql" in paths(replica) and "old" not in paths(replica)
 
 
-async def test_a_pin_outlasts_a_swap_and_a_restart_of_either_side(twins):
-    async with router_for(twins) as first:
-        await first.load("sql", "/v1", pinned=True)
-        await first.load("sql", "/v2", load_inplace=True)
-        await restart(first, twins[0])
-        await eventually(lambda: paths(twins[0]))
-        assert twins[0].pins == {"sql"}
-    async with router_for(twins) as second:
-        await restart(second, twins[1])
-        await eventually(lambda: paths(twins[1]))
-        assert twins[1].pins == {"sql"}
+async def test_routers_with_one_registry_agree_and_a_restart_of_everything_loses_nothing(
+    pair, tmp_path
+):
+    async with router_for(pair, registry=tmp_path) as first:
+        async with router_for(pair, registry=tmp_path) as second:
+            await first.load("old", "/v1", load_inplace=True)
+            await second.load("old", "/v2", load_inplace=True)
+        await eventually(lambda: first.fleet.registry.get("old").current.source == "/v2")
+    for replica in pair:
+        await replica.stop()
+        await replica.start()
+    async with router_for(pair, registry=tmp_path) as router:
+        assert (await router.answer("old"))["path"] == "/v2"
+        await eventually(lambda: [paths(replica) for replica in pair] == [{"old": "/v2"}] * 2)
 
 
-async def test_a_version_that_no_replica_has_any_more_gives_way_with_a_warning(twins, caplog):
-    async with router_for(twins[:1]) as router:
-        await router.load("sql", "/latest")
-        twins[0].files["/latest"] = "new"
-        await restart(router, twins[0])
-        await eventually(lambda: paths(twins[0]) and not router.knows(twins[0]).owed, 10)
-        assert (
-            "/latest have changed" in caplog.text and (await router.complete("sql")).status == 200
-        )
+async def test_a_replica_that_refuses_a_swap_stops_serving_the_old_version(pair):
+    async with router_for(pair) as router:
+        other, refusing = pair
+        refusing.refuses_loads = True
+        response = await router.load("old", "/v2", load_inplace=True)
+        assert response.status == 502
+        assert f"{refusing.url}: no such folder" in await response.text()
+        assert router.fleet.replica_set("old") == [other.url]
+        assert (await router.answer("old"))["path"] == "/v2"
+        await eventually(lambda: "no such" in router.knows(refusing).problems.get("rollout", ""))
+        refusing.refuses_loads = False
+        assert (await router.load("old", "/v2", load_inplace=True)).status == 200
+        assert not router.knows(refusing).owed
 
 
-async def test_a_replay_that_all_refuse_is_cured_through_another_router(twins, monkeypatch):
-    monkeypatch.setattr("manylora.router.rollout._SECONDS_AFTER_REFUSAL", 1)
-    replica = twins[0]
-    async with router_for([replica]) as first, router_for([replica]) as second:
-        await first.load("sql", "/deleted")
-        replica.files["/deleted"] = None
-        await restart(first, replica)
-        await eventually(lambda: "rollout" in first.knows(replica).problems)
-        await eventually(
-            lambda: (
-                second.knows(replica).up and second.knows(replica).gauges.started == replica.started
-            )
-        )
-        assert (await second.load("sql", "/v2", load_inplace=True)).status == 200
-        await eventually(lambda: not first.knows(replica).owed, 10)
-        assert (await first.answer("sql"))["path"] == "/v2"
+async def test_a_load_that_all_refuse_changes_nothing(pair):
+    async with router_for(pair) as router:
+        pair[0].refuses_loads = pair[1].refuses_loads = True
+        assert (await router.load("old", "/missing", load_inplace=True)).status == 404
+        assert (await router.answer("old"))["path"] == "/adapters/old"
+        assert (await router.get("/v1/audit"))["data"] == []
 
 
-async def test_a_swap_that_overtakes_a_replay_is_not_undone(twins, monkeypatch):
-    monkeypatch.setattr("manylora.router.rollout._SECONDS_AFTER_REFUSAL", 0.1)
-    replica = twins[0]
-    async with router_for([replica]) as router:
-        await router.load("sql", "/v1")
-        known = router.knows(replica)
+async def test_a_canary_and_a_rollback_need_no_help_from_the_replicas(pair):
+    async with router_for(pair) as router:
+        for path in ("/v1", "/v2"):
+            await router.load("sql", path, load_inplace=True)
+        new, old = (each["digest"] for each in (await router.get("/v1/adapters/sql"))["versions"])
+        assert (await alias(router, "prod", {f"sql@{old[:12]}": 1, "sql": 1})).status == 200
+        by_user = [(await router.answer("prod", user=str(n)))["path"] for n in range(20)]
+        assert set(by_user) == {"/v1", "/v2"}
+        assert by_user == [(await router.answer("prod", user=str(n)))["path"] for n in range(20)]
+        fixed = await router.complete(f"sql@{old[:12]}")
+        assert fixed.headers["x-manylora-adapter"] == f"sql@{old}"
+        listed = [card["id"] for card in (await router.get("/v1/models"))["data"]]
+        assert listed == ["base", "old", "sql", "prod"]
+        bill = (await router.get("/v1/usage?adapter=sql"))["data"]
+        assert {row["digest"]: row["requests"] for row in bill} == {
+            old: 2 * by_user.count("/v1") + 1,
+            new: 2 * by_user.count("/v2"),
+        }
 
-        async def overtaken(*call):
-            monkeypatch.delattr(known, "post")
-            # As another router would.
-            replica.adapters["sql"], replica.digests["sql"] = ("/v2", "runtime"), "/v2"
-            await eventually(lambda: "sql" in known.listing.adapters)
-            return await known.post(*call)
+        assert (await alias(router, "sql", {f"sql@{old}": 1})).status == 200
+        assert (await alias(router, "prod", {"sql": 1})).status == 200
+        assert (await router.answer("prod"))["path"] == "/v1"
+        assert [paths(replica) for replica in pair] == [{"old": "/adapters/old", "sql": "/v1"}] * 2
+        assert (await alias(router, "prod", {"nothing": 1})).status == 404
 
-        monkeypatch.setattr(known, "post", overtaken)
-        await restart(router, replica)
-        await eventually(lambda: paths(replica) and not known.owed, 10)
-        assert (await router.answer("sql"))["path"] == "/v2"
+
+async def test_a_folder_that_was_saved_over_is_not_loaded_as_the_old_version(
+    pair, tiny_adapters, tmp_path
+):
+    folder = shutil.copytree(tiny_adapters["a"], tmp_path / "latest")
+    async with router_for(pair) as router:
+        loaded = await router.load("sql", str(folder))
+        assert loaded.headers["x-manylora-adapter"] == f"sql@{identify('', folder).digest}"
+        shutil.copytree(tiny_adapters["b"], folder, dirs_exist_ok=True)
+        await restart(router, pair[0])
+        await eventually(lambda: "none has" in router.knows(pair[0]).problems.get("rollout", ""))
+        assert router.fleet.replica_set("sql") == [pair[1].url]
+
+
+async def test_an_upload_reaches_them_as_a_path_in_the_registry(pair, tiny_adapters, tmp_path):
+    async with router_for(pair, registry=tmp_path) as router:
+        answer = await router.http.put("/v1/adapters/sql", data=archive(tiny_adapters["a"]))
+        assert answer.status == 200
+        digest = identify("", tiny_adapters["a"]).digest
+        assert [identify("", paths(replica)["sql"]).digest for replica in pair] == [digest] * 2
+
+
+async def test_their_usage_is_counted_though_a_stream_does_not_ask_for_it(pair):
+    async with router_for(pair) as router:
+        plain = await router.complete("old", stream=True)
+        asking = await router.complete("old", stream=True, stream_options={"include_usage": True})
+        assert [(await each.text()).count("\n\n") for each in (plain, asking)] == [2, 3]
+        assert "usage" not in await plain.text()
+        await router.answer("base")
+        assert (await router.complete("nothing")).status == 404
+        bill = (await router.get("/v1/usage"))["data"]
+        counts = [
+            (r["adapter"], r["requests"], r["prompt_tokens"], r["completion_tokens"]) for r in bill
+        ]
+        assert counts == [("", 1, 7, 2), ("old", 2, 14, 4)]
+
+
+async def test_a_router_without_keys_does_nothing_for_a_stranger():
+    async with (
+        running(FakeReplica("old", vllm=True, key="key")) as replicas,
+        router_for(replicas, api_key="key") as router,
+    ):
+        assert (await alias(router, "prod", {"old": 1})).status == 401
+        for path in ("/v1/usage", "/v1/audit", "/v1/adapters"):
+            assert (await router.http.get(path)).status == 401
+            assert (await router.http.get(path, headers={"x-api-key": "key"})).status == 200
+
+
+@pytest.mark.parametrize("was_ejected", [False, True])
+async def test_a_replica_that_misses_a_resume_stays_out_until_it_has_had_one(pair, was_ejected):
+    silent, other = pair
+    async with router_for(pair, probe_timeout=1, silence_timeout=0) as router:
+        assert (await router.post("/pause")).status == 200
+        silent.fault = "hang"
+        if was_ejected:
+            await eventually(lambda: not router.knows(silent).up)
+        resumed = await router.post("/resume")
+        assert resumed.status == (200 if was_ejected else 502)
+        assert silent.is_paused and not other.is_paused
+        assert not router.knows(silent).up
+        silent.fault = None
+        await eventually(lambda: router.knows(silent).up)
+        assert not silent.is_paused
+
+
+async def test_a_pause_that_one_replica_does_not_answer_is_no_success(pair):
+    async with router_for(pair, probe_timeout=1, silence_timeout=0) as router:
+        pair[0].fault = "hang"
+        answer = await router.post("/pause")
+        assert answer.status == 502 and pair[0].url in await answer.text()

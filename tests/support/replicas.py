@@ -13,9 +13,12 @@ from aiohttp import web
 
 from manylora.http.listener import HttpListener
 from manylora.http.settings import HttpSettings
+from manylora.registry.location import open_registry
+from manylora.registry.settings import RegistrySettings
 from manylora.router.app import RouterApp
-from manylora.router.fleet import Fleet
+from manylora.router.fleet import open_fleet
 from manylora.router.settings import FleetSettings
+from manylora.sources.cache import DiskCache
 
 
 async def eventually(condition, seconds=60):
@@ -36,6 +39,7 @@ class FakeReplica:
         self.startup = {name: f"/adapters/{name}" for name in names}
         self.vllm, self.on_demand, self.key, self.host, self.port = vllm, on_demand, key, host, port
         self.waiting = 0
+        self.usage = None
         self.metrics = None
         """Replaces the text of /metrics."""
         self.fault = None
@@ -45,8 +49,6 @@ class FakeReplica:
         self.refuses_loads = False
         self.refused = []
         """More entries for /v1/adapters."""
-        self.files = {}
-        """What it finds at a path, where that is not the path itself. None: nothing."""
         self.proceed = asyncio.Event()
         """A stream stops after its first chunk until this is set."""
         self.proceed.set()
@@ -58,8 +60,9 @@ class FakeReplica:
 
     async def start(self):
         self.adapters = {name: (path, "startup") for name, path in self.startup.items()}
-        self.resident, self.digests, self.pins, self.errors = {}, {}, set(), {}
+        self.resident = {}
         self.started = time.time()
+        self.is_paused = False
         app = web.Application(middlewares=[self._gate], client_max_size=2**25)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
@@ -69,6 +72,8 @@ class FakeReplica:
         app.router.add_post("/v1/load_lora_adapter", self._load)
         app.router.add_post("/v1/unload_lora_adapter", self._unload)
         app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post("/pause", self._pause)
+        app.router.add_post("/resume", self._pause)
         app.router.add_get("/version", self._version)
         self._runner = web.AppRunner(
             app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None
@@ -94,6 +99,10 @@ class FakeReplica:
         return await handler(request)
 
     async def _health(self, request):
+        return web.Response()
+
+    async def _pause(self, request):
+        self.is_paused = request.path == "/pause"
         return web.Response()
 
     async def _version(self, request):
@@ -122,14 +131,7 @@ class FakeReplica:
 
     async def _adapters(self, request):
         data = [
-            {
-                "id": n,
-                "source": path,
-                "digest": self.digests.get(n, path),
-                "origin": how,
-                "pinned": n in self.pins,
-            }
-            | {"last_error": self.errors.get(n)}
+            {"id": n, "source": path, "digest": path, "origin": how}
             for n, (path, how) in self.adapters.items()
         ]
         return web.json_response(
@@ -143,18 +145,12 @@ class FakeReplica:
     async def _load(self, request):
         body = await request.json()
         self.loads.append(body)
-        if self.refuses_loads or self.files.get(body["lora_path"], "") is None:
-            self.errors[body["lora_name"]] = f"refusal {len(self.loads)}"
+        if self.refuses_loads:
             return _error(404, "no such folder")
         if body["lora_name"] in self.adapters and not body.get("load_inplace"):
             return _error(400, "already loaded")
-        name, path = body["lora_name"], body["lora_path"]
-        self.adapters[name], self.digests[name] = (path, "runtime"), self.files.get(path, path)
-        self.pins |= {name} if body.get("pinned") else set()
-        headers = {} if self.vllm else {"x-manylora-adapter": f"{name}@{self.digests[name]}"}
-        return web.Response(
-            text=f"Success: LoRA adapter '{name}' added successfully.", headers=headers
-        )
+        self.adapters[body["lora_name"]] = (body["lora_path"], "runtime")
+        return web.Response(text="Success")
 
     async def _unload(self, request):
         if self.adapters.pop((await request.json())["lora_name"], None) is None:
@@ -176,7 +172,7 @@ class FakeReplica:
         path = self.adapters.get(model, [None])[0]
         answer = {"port": self.port, "path": path, "prompt": body.get("prompt")}
         if not body.get("stream"):
-            return web.json_response(answer)
+            return web.json_response(answer | {"usage": self.usage} if self.usage else answer)
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
         if self.fault != "drop":
@@ -189,6 +185,9 @@ class FakeReplica:
         if self.fault in ("drop", "cut"):
             request.transport.close()
         else:
+            if body.get("stream_options", {}).get("include_usage"):
+                counts = json.dumps({"choices": [], "usage": self.usage})
+                await response.write(f"data: {counts}\n\n".encode())
             await response.write(b"data: [DONE]\n\n")
         return response
 
@@ -240,13 +239,12 @@ async def running(*replicas):
 
 
 @contextlib.asynccontextmanager
-async def fleet_of(replicas, **settings):
-    fleet = Fleet(
-        FleetSettings(
-            **{"scrape_interval": 0.05, "listing_interval": 0.1, "probe_timeout": 30} | settings
-        )
-    )
-    async with contextlib.aclosing(fleet):
+async def fleet_of(replicas, registry=None, **settings):
+    """`registry` is a folder. Without one, the router's ends with it."""
+    settings = {"scrape_interval": 0.05, "listing_interval": 0.1, "probe_timeout": 30} | settings
+    place = RegistrySettings(place=str(registry or "none"))
+    opened = open_registry(place, None, "router", DiskCache())
+    async with open_fleet(FleetSettings(**settings), opened) as fleet:
         fleet.set_members([replica.url for replica in replicas])
         await fleet.settled.wait()
         yield fleet

@@ -17,11 +17,14 @@ from manylora.config.parser import FlexibleArgumentParser
 from manylora.errors import ConfigError
 from manylora.http.listener import HttpListener
 from manylora.http.settings import HttpSettings
+from manylora.registry.location import open_registry
+from manylora.registry.settings import RegistrySettings
 from manylora.router.app import RouterApp
 from manylora.router.discovery import sources as discovery
 from manylora.router.discovery.kubernetes import POOL_GROUPS, KubernetesClient, Selection
-from manylora.router.fleet import Fleet
+from manylora.router.fleet import open_fleet
 from manylora.router.settings import FleetSettings, PickerSettings
+from manylora.sources.cache import DiskCache
 
 _KEY_VARIABLE = "MANYLORA_REPLICA_API_KEY"
 _METRICS_PORT = 9090
@@ -52,7 +55,7 @@ def main(argv: Sequence[str]) -> int:
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
         )
-    uvloop.run(_run(_sources(args), http, fleet, picker))
+    uvloop.run(_run(_sources(args), http, fleet, picker, RegistrySettings.from_flags(args)))
     return 0
 
 
@@ -61,6 +64,7 @@ async def _run(
     http: HttpSettings,
     settings: FleetSettings,
     picker: PickerSettings | None,
+    place: RegistrySettings,
 ) -> None:
     listener = HttpListener(http)
 
@@ -69,7 +73,9 @@ async def _run(
             listener.stop()
 
     async with contextlib.AsyncExitStack() as stack:
-        fleet = await stack.enter_async_context(contextlib.aclosing(Fleet(settings)))
+        cache = stack.enter_context(contextlib.closing(DiskCache()))
+        registry = open_registry(place, listener.fixed_address, "router", cache)
+        fleet = await stack.enter_async_context(open_fleet(settings, registry))
         following = asyncio.create_task(discovery.follow(sources, fleet.set_members))
         stack.callback(following.cancel)
         following.add_done_callback(stop_on_failure)
@@ -278,6 +284,7 @@ def _parser() -> argparse.ArgumentParser:
         help="name this many more replicas for Envoy to retry on (0)",
     )
 
+    RegistrySettings.add_flags(parser)
     HttpSettings.add_flags(parser)
     parser.set_defaults(port=None)
     return parser

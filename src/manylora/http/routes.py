@@ -12,6 +12,9 @@ LOAD_PATH = "/v1/load_lora_adapter"
 UNLOAD_PATH = "/v1/unload_lora_adapter"
 UPLOAD_PREFIX = "/v1/adapters/"
 MODEL_PREFIX = "/v1/models/"
+OFFER_PATH = "/v1/registry/offer"
+FILES_PATH = "/v1/registry/files"
+FOLLOW_PATH = "/v1/registry/follow"
 
 _NAME = "{name:path}"
 
@@ -35,9 +38,13 @@ class FanOut(enum.Enum):
     BROADCAST = enum.auto()
     """It posts the body, without the query, to every replica that is up, and expects a 200."""
     ROLLOUT = enum.auto()
-    """It changes an adapter on every replica, and replays the change to those that join later."""
+    """It changes an adapter in its registry, and brings every replica into line."""
     MERGED = enum.auto()
     """It answers from the replicas' listings."""
+    REGISTRY = enum.auto()
+    """It answers for the fleet, from its registry."""
+    INTERNAL = enum.auto()
+    """It makes such calls to replicas, and takes none from clients."""
     LOCAL = enum.auto()
     """It answers for itself, as each replica does."""
 
@@ -93,8 +100,8 @@ ROUTES = (
     ApiRoute("GET", MODEL_PREFIX + _NAME, "show_model", Access.TENANT, FanOut.MERGED),
     ApiRoute("GET", "/v1/adapters", "list_adapters", Access.TENANT),
     ApiRoute("GET", UPLOAD_PREFIX + _NAME, "show_adapter", Access.TENANT),
-    ApiRoute("GET", "/v1/audit", "list_changes", Access.TENANT),
-    ApiRoute("GET", "/v1/usage", "usage", Access.TENANT),
+    ApiRoute("GET", "/v1/audit", "list_changes", Access.TENANT, FanOut.REGISTRY),
+    ApiRoute("GET", "/v1/usage", "usage", Access.TENANT, FanOut.REGISTRY),
     ApiRoute("POST", LOAD_PATH, "load", Access.TENANT, FanOut.ROLLOUT),
     ApiRoute("POST", UNLOAD_PATH, "unload", Access.TENANT, FanOut.ROLLOUT),
     ApiRoute("PUT", UPLOAD_PREFIX + _NAME, "upload", Access.TENANT, FanOut.ROLLOUT),
@@ -102,6 +109,11 @@ ROUTES = (
     ApiRoute("POST", "/load_lora_adapter", "load_in_place", Access.TENANT, FanOut.ROLLOUT),
     ApiRoute("POST", "/skyrl/v1/load_lora_adapter", "load_in_place", Access.TENANT, FanOut.ROLLOUT),
     ApiRoute("POST", "/v1/clear_adapter_errors", "clear_errors", Access.TENANT, FanOut.BROADCAST),
+    # A router's calls to a replica
+    ApiRoute("POST", OFFER_PATH, "take_offer", Access.OPERATOR, FanOut.INTERNAL),
+    ApiRoute("PUT", FILES_PATH, "take_files", Access.OPERATOR, FanOut.INTERNAL),
+    ApiRoute("GET", FILES_PATH, "send_files", Access.OPERATOR, FanOut.INTERNAL),
+    ApiRoute("POST", FOLLOW_PATH, "follow", Access.OPERATOR, FanOut.INTERNAL),
     # Control of the engine, for trainers
     ApiRoute("POST", "/pause", "pause", Access.OPERATOR, FanOut.BROADCAST),
     ApiRoute("POST", "/resume", "resume", Access.OPERATOR, FanOut.BROADCAST),
@@ -162,7 +174,7 @@ def dialect_of(path: str) -> Dialect:
 
 def is_upload(method: str, path: str) -> bool:
     route = find_route(method, path)
-    return route is not None and route.name == "upload"
+    return route is not None and route.method == "PUT"
 
 
 def path_of(scope: Scope) -> str:

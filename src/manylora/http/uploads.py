@@ -4,11 +4,14 @@ It streams past the guard, since it may be far over the limit on JSON.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Generator
+import contextlib
+from collections.abc import AsyncIterator, Callable, Generator
 
 from starlette.types import Message, Receive
 
 from manylora.errors import RequestError
+from manylora.sources.archive import Archive
+from manylora.sources.upload import Upload
 
 _PIECE_BYTES = 4 * 2**20
 
@@ -46,7 +49,26 @@ async def read_pieces(receive: Receive) -> AsyncIterator[bytes]:
             size = 0
 
 
-def from_thread(
+def unpacking(pieces: AsyncIterator[bytes]) -> Callable[[Upload], None]:
+    """Return a function that fills an upload from these pieces of a tar archive, on a thread."""
+    loop = asyncio.get_running_loop()
+
+    def fill(files: Upload) -> None:
+        with contextlib.closing(_from_thread(pieces, loop)) as arrived:
+            files.unpack(arrived)
+
+    return fill
+
+
+async def archive_pieces(archive: Archive) -> AsyncIterator[bytes]:
+    """Yield an archive, and close it."""
+    with archive:
+        pieces = archive.pieces()
+        while piece := await asyncio.to_thread(next, pieces, b""):
+            yield piece
+
+
+def _from_thread(
     pieces: AsyncIterator[bytes], loop: asyncio.AbstractEventLoop
 ) -> Generator[bytes, None, None]:
     """Iterate on another thread. The loop receives each piece while it works on the last."""

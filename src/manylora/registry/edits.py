@@ -26,7 +26,7 @@ class Edit(NamedTuple):
 def point(index: NameIndex, name: str, version: VersionRecord, held: Iterable[Held] = ()) -> Edit:
     """Make a version the name's newest, and point the name at it."""
     _check_hides_no_version(index, name)
-    records = _holding(index, held)
+    records = holding(index, held)
     record = records.pop(name, None) or index.record(name)
     same = record.version(version.digest)
     action: Action = "load"
@@ -51,7 +51,7 @@ def alias(
         raise RequestError(
             f"The alias {name!r} would follow itself. Give that target a digest.", "alias"
         )
-    records = _holding(index, held)
+    records = holding(index, held)
     weights: dict[tuple[str, str | None], float] = {}
     for target in targets:
         key = (target.name, None) if not target.digest else _whole(index, records, target)
@@ -99,7 +99,7 @@ def mark_stored(index: NameIndex, name: str, digest: str) -> Edit | None:
     version = index.record(name).version(digest)
     if version is None or version.stored:
         return None
-    return Edit("save", _holding(index, [(name, replace(version, stored=True))])[name])
+    return Edit("save", holding(index, [(name, replace(version, stored=True))])[name])
 
 
 def stamped(
@@ -153,7 +153,7 @@ def _pointing_at(record: NameRecord, version: VersionRecord) -> NameRecord:
     return replace(record, digest=version.digest, targets=(), versions=(*older, version))
 
 
-def _holding(index: NameIndex, held: Iterable[Held]) -> dict[str, NameRecord]:
+def holding(index: NameIndex, held: Iterable[Held]) -> dict[str, NameRecord]:
     """Return the records that change when they get these versions, or copies of their files."""
     records: dict[str, NameRecord] = {}
     for name, version in held:

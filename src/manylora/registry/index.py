@@ -88,6 +88,11 @@ class NameIndex:
                 found.append(Resolved(target.name, record.current, lender))
         return found
 
+    def followed(self, name: str) -> set[str]:
+        """Return a name, and those that it follows if it is an alias."""
+        reachable = self._reachable(self.record(name))
+        return {name, *(target.name for _, target in reachable if not target.digest)}
+
     def leads_to(self, targets: Iterable[AliasTarget], name: str) -> bool:
         """Whether these targets follow this name, at once or through other aliases."""
         reachable = self._reachable(NameRecord(name, targets=tuple(targets)))

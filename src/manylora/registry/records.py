@@ -13,6 +13,9 @@ Action = Literal["load", "upload", "mix", "alias", "rollback", "unload", "save",
 Pointer = str | dict[str, float] | None
 """What a name points to: a digest, an alias's weights by target, or nothing."""
 
+UNLOADED = "unloaded"
+"""The origin of a name that a router has unloaded, and that must not come back from a replica."""
+
 _VERSION_OF_NAME = re.compile(r"(.+)@([0-9a-fA-F]{12,64})", re.DOTALL)
 
 
@@ -66,7 +69,7 @@ class NameRecord(msgspec.Struct, frozen=True, gc=False):
     """A name, which points to one of its versions, or to an alias's targets, or to nothing.
 
     A name that points to nothing stays for as long as a mix or an alias needs one of its versions,
-    or --lora-modules must be told that it was unloaded.
+    or --lora-modules or a replica must be told that it was unloaded.
     """
 
     name: str
@@ -89,7 +92,7 @@ class NameRecord(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def is_empty(self) -> bool:
-        return not (self.is_served or self.versions or self.module)
+        return not (self.is_served or self.versions or self.module or self.origin == UNLOADED)
 
     @property
     def current(self) -> VersionRecord | None:

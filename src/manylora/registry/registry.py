@@ -171,7 +171,7 @@ class Registry:
             )
 
         if module is None:
-            await self._change(caller, edit)
+            await self.change(caller, edit)
         else:
             await self._change_at_start(edit)
         self._changed_here.add(name)
@@ -198,13 +198,13 @@ class Registry:
                 raise already_loaded(name)
             return edits.stamped(edits.alias(self.index, name, targets, held), caller, pinned)
 
-        await self._change(caller, edit)
+        await self.change(caller, edit)
         self._changed_here.add(name)
 
     async def remove(self, caller: Caller, name: str) -> None:
         """Unload a name, and drop those of its versions that no alias or mix needs."""
         caller.check_change(name)
-        await self._change(caller, lambda: edits.stamped(edits.remove(self.index, name), caller))
+        await self.change(caller, lambda: edits.stamped(edits.remove(self.index, name), caller))
         self._changed_here.discard(name)
 
     async def drop_module(self, name: str) -> None:
@@ -213,10 +213,10 @@ class Registry:
 
     async def mark_stored(self, name: str, digest: str) -> None:
         """Note that a version's files have been copied in."""
-        await self._change(OPERATOR, lambda: edits.mark_stored(self.index, name, digest))
+        await self.change(OPERATOR, lambda: edits.mark_stored(self.index, name, digest))
 
     def claim_name(self, name: str) -> None:
-        """Note that --lora-modules has this name, so that replacing it needs load_inplace."""
+        """Note that this process has set this name, so that replacing it needs load_inplace."""
         self._changed_here.add(name)
 
     async def audit(
@@ -228,7 +228,9 @@ class Registry:
         visible = (entry for entry in self._rows.audit(name, before) if caller.sees(entry.name))
         return await asyncio.to_thread(list, itertools.islice(visible, limit))
 
-    async def _change(self, caller: Caller, edit: Callable[[], Edit | None]) -> None:
+    async def change(self, caller: Caller, edit: Callable[[], Edit | None]) -> None:
+        """Make the edit that `edit` works out from the index. It may be called again."""
+
         async def attempt_until_first() -> None:
             if self.is_shared:
                 await self._catch_up()  # so that no change is refused for what has changed since
@@ -244,7 +246,7 @@ class Registry:
             return None if edits.repeats(self.index, change) else change
 
         try:
-            await self._change(OPERATOR, edit_if_new)
+            await self.change(OPERATOR, edit_if_new)
         except UnavailableError as error:
             if self.is_shared:
                 raise

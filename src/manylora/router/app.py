@@ -1,8 +1,9 @@
 """The routes that the router answers itself. Everything else is for a replica."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Mapping
-from urllib.parse import parse_qs
+import contextlib
+from collections.abc import AsyncIterator, Mapping
+from urllib.parse import parse_qs, parse_qsl, urlencode
 
 import msgspec
 from prometheus_client import (
@@ -14,31 +15,35 @@ from prometheus_client import (
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from manylora.errors import ManyloraError
+from manylora.errors import ManyloraError, UnauthorizedError
 from manylora.http.access import caller_in, key_in
 from manylora.http.errors import error_response, response_for
 from manylora.http.guard import headers_of
 from manylora.http.identity import ADAPTER_HEADER
 from manylora.http.page import page_response
 from manylora.http.routes import (
-    LOAD_PATH,
     MODEL_PREFIX,
     UPLOAD_PREFIX,
     ApiRoute,
     FanOut,
     find_route,
+    is_upload,
     path_of,
 )
 from manylora.http.uploads import read_pieces
-from manylora.router.archive import Archive, upload_fields
+from manylora.http.usage import read_query, usage_response
+from manylora.router import records
+from manylora.router.broadcast import broadcast
+from manylora.router.change import Change, read_load, read_unload, read_upload, unload_of
 from manylora.router.fleet import Fleet
 from manylora.router.proxy import Proxy
-from manylora.router.replica import ReplicaResponse
+from manylora.router.replica import ReplicaResponse, Unavailable
+from manylora.router.rollout import Rollout
 from manylora.router.status import FleetCollector, merged_models, overview
 from manylora.tenancy.caller import Caller
+from manylora.tenancy.tenants import fingerprint
 
 _OWN_PAGE_PATHS = ("/", "/page.js")
-_TO_EVERY_REPLICA = (FanOut.BROADCAST, FanOut.ROLLOUT)
 
 
 class RouterApp:
@@ -54,9 +59,9 @@ class RouterApp:
         key = fleet.settings.api_key
         self._authorization = f"Bearer {key}" if guarded and key else None
         self._proxy = Proxy(fleet, self._authorization) if relays else None
-        self._registry = CollectorRegistry()
-        self._registry.register(FleetCollector(fleet))
-        ProcessCollector(registry=self._registry)
+        self._is_guarded = guarded
+        self._metrics = _metrics_registry(fleet, shows_addresses=True)
+        self._public_metrics = _metrics_registry(fleet, shows_addresses=False)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         method = scope["method"]
@@ -67,21 +72,20 @@ class RouterApp:
         route = find_route(method, path)
         response: Response | None
         if route and route.fan_out is FanOut.LOCAL:
-            response = self._report(route, query)
+            response = self._report(caller, route, query)
         elif self._proxy is None:
             response = error_response(
                 404, "This port only reports on the picker. Send API calls to the gateway."
             )
-        elif route and route.name == "upload":
-            response = await self._upload(
-                caller, path, query, read_pieces(receive), key_in(headers)
-            )
+        elif is_upload(method, path):
+            response = await self.answer(caller, method, path, query, headers, read_pieces(receive))
         else:
             body = (await receive()).get("body", b"")
             response = await self.answer(caller, method, path, query, headers, body)
             if response is None:
                 await self._proxy(scope, body, receive, send)
                 return
+        assert response is not None
         await response(scope, receive, send)
 
     async def answer(
@@ -91,35 +95,76 @@ class RouterApp:
         path: str,
         query: str,
         headers: Mapping[str, str],
-        body: bytes,
+        body: bytes | AsyncIterator[bytes],
     ) -> Response | None:
         """Answer a call that is about the whole fleet, or return None if one replica can.
 
-        `path` is decoded, and has no trailing slash.
+        `path` is decoded, and has no trailing slash. Only an upload's body may be in pieces.
         """
         route = find_route(method, path)
-        if route is None:
+        if route is None or not self._is_for_fleet(route):
             return None
         if route.fan_out is FanOut.MERGED:
             return self._models(caller, route, path)
-        if route.fan_out not in _TO_EVERY_REPLICA:
-            return None
-
-        key = key_in(headers)
-        if route.name == "upload":  # from the picker, which has read it whole
-            return await self._upload(caller, path, query, _one_piece(body), key)
+        if route.fan_out is FanOut.INTERNAL:
+            return error_response(404, f"{method} {path} is for a router's calls to its replicas.")
         # A web page can post any type but JSON across origins without asking first.
         is_json = headers.get("content-type", "").lower().startswith("application/json")
-        if "origin" in headers and not is_json:
+        if method == "POST" and "origin" in headers and not is_json:
             return error_response(400, "Send the header `Content-Type: application/json`.")
-        rollout = self._fleet.rollout
-        if route.fan_out is FanOut.ROLLOUT:
-            return await _relay(
-                rollout.load_or_unload(caller, route, body, self._headers(caller, key))
+
+        key = key_in(headers)
+        lent = self._headers(caller, key)
+        try:
+            await self._check_key(key)
+            if route.method == "GET":
+                return await self._from_registry(caller, route, path, query, headers)
+            if route.fan_out is FanOut.ROLLOUT:
+                change = _read_change(route, path, query, body)
+                return _relayed(await Rollout(self._fleet, caller, change, lent).run())
+            if route.name == "pause" and query:
+                path = f"{path}?{urlencode(parse_qsl(query))}"
+            assert isinstance(body, bytes)
+            return _relayed(await asyncio.shield(broadcast(self._fleet, caller, path, body, lent)))
+        except ManyloraError as error:
+            return response_for(error, caller)
+
+    def _is_for_fleet(self, route: ApiRoute) -> bool:
+        if route.name in ("list_adapters", "show_adapter"):
+            return not any(
+                each.up and each.listing.native for each in self._fleet.replicas.values()
             )
-        if route.name == "pause" and query:
-            path = f"{path}?{query}"
-        return await _relay(rollout.broadcast(path, body, self._headers(caller, key)))
+        return route.fan_out not in (FanOut.ONE, FanOut.LOCAL)
+
+    async def _check_key(self, key: str) -> None:
+        """A router that checks no keys must not do for a stranger what its replicas would not."""
+        own_key = self._fleet.settings.api_key
+        if self._is_guarded or not own_key or fingerprint(key) == fingerprint(own_key):
+            return
+        for replica in self._fleet.replicas.values():
+            if replica.up:
+                with contextlib.suppress(Unavailable):
+                    headers = {"authorization": f"Bearer {key}"} if key else {}
+                    if (await replica.get("/v1/models", headers=headers)).status == 200:
+                        return
+                    break
+        raise UnauthorizedError("The API key is missing or wrong. Send the replicas' key.")
+
+    async def _from_registry(
+        self, caller: Caller, route: ApiRoute, path: str, query: str, headers: Mapping[str, str]
+    ) -> Response:
+        fleet = self._fleet
+        if route.name == "usage":
+            wanted = read_query(caller, query, headers)
+            rows = await fleet.usage.read(list(fleet.replicas.values()), wanted)
+            return await usage_response(rows, wanted, fleet.registry.id)
+        if route.name == "list_adapters":
+            return _json(records.list_adapters(fleet, caller))
+        if route.name == "show_adapter":
+            return _json(
+                records.show_adapter(fleet, caller, path.removeprefix(UPLOAD_PREFIX), query)
+            )
+        return _json(await records.audit(fleet, caller, query))
 
     def _models(self, caller: Caller, route: ApiRoute, path: str) -> Response:
         cards = merged_models(self._fleet, caller)
@@ -130,19 +175,6 @@ class RouterApp:
             return error_response(404, f"No replica lists a model named {name[:200]!r}.")
         return _json(cards[name])
 
-    async def _upload(
-        self, caller: Caller, path: str, query: str, pieces: AsyncIterator[bytes], key: str
-    ) -> Response:
-        async def roll_out() -> ReplicaResponse:
-            fields = upload_fields(path.removeprefix(UPLOAD_PREFIX), query)
-            caller.check_change(fields["lora_name"], fields.get("pinned"))
-            archive = await Archive.receive(pieces, self._fleet.settings.max_adapter_bytes)
-            return await self._fleet.rollout.change(
-                LOAD_PATH, fields, self._headers(caller, key), archive
-            )
-
-        return await _relay(roll_out())
-
     def _headers(self, caller: Caller, key: str) -> dict[str, str]:
         """Return the headers that authorize a call to the replicas for a client with this key."""
         if self._authorization and not caller.rights:
@@ -151,12 +183,12 @@ class RouterApp:
             return {"authorization": f"Bearer {key}"}
         return {}
 
-    def _report(self, route: ApiRoute, query: str) -> Response:
+    def _report(self, caller: Caller, route: ApiRoute, query: str) -> Response:
         """Answer a route that is about the router itself."""
         if route.name == "health":
             return self._health()
         if route.name == "metrics":
-            text = generate_latest(self._registry)
+            text = generate_latest(self._public_metrics if caller.rights else self._metrics)
             return Response(text, headers={"content-type": CONTENT_TYPE_LATEST})
         if route.name == "placement":
             wanted = parse_qs(query).get("name", [""])[0]
@@ -173,14 +205,33 @@ class RouterApp:
         return Response()
 
 
-async def _relay(change: Awaitable[ReplicaResponse]) -> Response:
-    try:  # A client that leaves must not stop a change halfway through the fleet.
-        answer = await asyncio.shield(change)
-    except ManyloraError as error:
-        return response_for(error)
+def _metrics_registry(fleet: Fleet, shows_addresses: bool) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(FleetCollector(fleet, shows_addresses))
+    ProcessCollector(registry=registry)
+    return registry
+
+
+def _read_change(
+    route: ApiRoute, path: str, query: str, body: bytes | AsyncIterator[bytes]
+) -> Change:
+    name = path.removeprefix(UPLOAD_PREFIX)
+    if route.name == "upload":
+        return read_upload(name, query, _one_piece(body) if isinstance(body, bytes) else body)
+    if route.method == "DELETE":
+        return unload_of(name)
+    assert isinstance(body, bytes)
+    if route.name == "unload":
+        return read_unload(body)
+    return read_load(body, inplace=route.name == "load_in_place")
+
+
+def _relayed(answer: ReplicaResponse) -> Response:
     headers = {"content-type": answer.content_type or "text/plain"}
     if answer.identity:
         headers[ADAPTER_HEADER] = answer.identity
+    if answer.status in (429, 503):
+        headers["retry-after"] = "1"
     return Response(answer.body, answer.status, headers)
 
 

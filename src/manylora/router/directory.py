@@ -28,9 +28,6 @@ class Directory:
             self._count(old.adapters.get(name), -1)
         return changed
 
-    def has_version(self, name: str, digest: str | None) -> bool:
-        return digest in self._digests.get(name, ())
-
     def _count(self, entry: ListedAdapter | None, step: int) -> None:
         if entry is None:
             return

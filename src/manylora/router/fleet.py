@@ -8,7 +8,7 @@ import math
 import ssl
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -16,19 +16,26 @@ import aiohttp
 
 from manylora.errors import ConfigError, EngineDeadError, NotFoundError, OverloadedError
 from manylora.placement.policy import Choice, Placement
+from manylora.registry.registry import Registry
+from manylora.router import plain
+from manylora.router.alignment import Alignment
+from manylora.router.availability import Allowed, Availability
 from manylora.router.directory import Directory
 from manylora.router.replica import CONNECT_SECONDS, Replica, Silent, Unavailable
 from manylora.router.reports import ReplicaListing
-from manylora.router.rollout import Rollout
 from manylora.router.settings import FleetSettings
+from manylora.router.usage import FleetUsage
+from manylora.tenancy.allowance import Allowance
 from manylora.tenancy.caller import Caller
-
-Allowed = Callable[[Replica], bool]
 
 _FAILURES_TO_EJECT = 2
 _SECONDS_BETWEEN_SEARCHES = 0.5
 _SEARCH_PATIENCE_SECONDS = 3.0
+_ALIGNMENT_PATIENCE_SECONDS = 3.0
+"""How long a request waits if every replica is still being given its name's last change."""
+_ALIGNMENT_POLL_SECONDS = 0.02
 _HIT_RATE_WINDOW = 1000
+_NAMES_COMPARED = 200
 
 logger = logging.getLogger(__name__)
 
@@ -38,12 +45,13 @@ class Assignment(NamedTuple):
 
     replica: Replica
     choice: Choice
+    model: str | None
 
 
 class Fleet:
-    """Watches the replicas and assigns requests. Use it on one event loop, and `aclose()` it."""
+    """Watches the replicas and assigns requests. `open_fleet` makes one."""
 
-    def __init__(self, settings: FleetSettings) -> None:
+    def __init__(self, settings: FleetSettings, registry: Registry) -> None:
         try:
             tls = ssl.create_default_context(cafile=settings.ca_file) if settings.ca_file else True
         except OSError as error:
@@ -51,6 +59,7 @@ class Fleet:
                 f"Cannot read --replica-ca-certs {settings.ca_file}: {error}."
             ) from None
         self.settings = settings
+        self.registry = registry
         self.session = aiohttp.ClientSession(
             # Idle connections close before vLLM's 5 s, so that no request races the close.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4, ssl=tls),
@@ -62,7 +71,13 @@ class Fleet:
         self.replicas: dict[str, Replica] = {}
         self.directory = Directory()
         self.placement = Placement(imbalance=settings.max_imbalance)
-        self.rollout = Rollout(self.replicas, self._try_relist)
+        self.alignment = Alignment(
+            registry, self.replicas, self.try_relist, settings.max_adapter_bytes
+        )
+        self.availability = Availability(
+            registry, self.directory, self.replicas, settings.assume_on_demand
+        )
+        self.usage = FleetUsage()
         self.settled = asyncio.Event()
         """Set once the first replicas found have all been read, or have failed."""
         self.events: Counter[str] = Counter()
@@ -71,6 +86,10 @@ class Fleet:
         """The share of hits in about the last thousand adapter requests."""
         self._watchers: dict[str, asyncio.Task[None]] = {}
         self._leaving: set[asyncio.Task[None]] = set()
+        self._owed_resumes: dict[str, Mapping[str, str]] = {}
+        """By URL, the headers of a /resume that the replica has not confirmed."""
+        self._allowances: dict[str, Allowance] = {}
+        """Those of the tenants with a limit on tokens, which replicas count and report."""
         self._mean_foreign_load = 0.0
         self._search_wanted = asyncio.Event()
         self._searched = asyncio.Event()
@@ -108,26 +127,29 @@ class Fleet:
         prefix: Sequence[int] = (),
         allowed: Allowed | None = None,
     ) -> Assignment:
-        """Like `choose`, but first looks for a name that may have been loaded since the last
-        listings.
-        """
+        """Like `choose`, but it waits a little for a name that has only just been changed."""
+        if caller.allowance and caller.allowance.limits_tokens:
+            self._allowances[caller.tenant] = caller.allowance
         try:
             return self.choose(caller, model, prefix, allowed)
         except NotFoundError:
             self._search_wanted.set()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._searched.wait(), _SEARCH_PATIENCE_SECONDS)
-        try:
-            return self.choose(caller, model, prefix, allowed)
-        except NotFoundError as error:
-            names = [
-                *self.directory.bases,
-                *islice(filter(caller.sees, self.directory.working), 200),
-            ]
-            near = difflib.get_close_matches((model or "")[:100], names, n=1)
-            if not near:
+        except EngineDeadError:
+            if not model or not self._is_being_aligned(model, allowed):
                 raise
-            raise NotFoundError(f"{error} Did you mean {near[0]!r}?") from None
+        deadline = time.monotonic() + _ALIGNMENT_PATIENCE_SECONDS
+        while True:
+            try:
+                return self.choose(caller, model, prefix, allowed)
+            except NotFoundError as error:
+                raise NotFoundError(f"{error}{self._suggestion(caller, model or '')}") from None
+            except EngineDeadError:
+                is_near = model and self._is_being_aligned(model, allowed)
+                if not is_near or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(_ALIGNMENT_POLL_SECONDS)
 
     def choose(
         self,
@@ -140,9 +162,13 @@ class Fleet:
 
         Raises the error that the client should get.
         """
-        if model and model not in self.directory.bases and not caller.sees(model):
-            raise self._refusal(None, lambda replica: False, allowed, shown=model)
-        serves = self._serves(model)
+        adapter = None
+        if model and model not in self.directory.bases:
+            name = self.availability.name_in(model)
+            if not caller.sees(name):
+                raise self._refusal(None, lambda replica: False, allowed, shown=model)
+            adapter = self.registry.index.leaves(name)[0].name  # an alias goes where its target is
+        serves = self.availability.serves(model)
         replicas = self.replicas
         limit = math.inf if caller.is_quiet else self.settings.max_replica_queue
 
@@ -151,17 +177,16 @@ class Fleet:
             has_room = replica.gauges is None or replica.gauges.waiting < limit
             return has_room and serves(replica) and (allowed is None or allowed(replica))
 
-        adapter = model if model and model not in self.directory.bases else None
         choice = self.placement.choose(adapter, prefix=prefix, eligible=eligible)
         if choice is None:
             raise self._refusal(model, serves, allowed)
         replica = replicas[choice.replica]
         replica.in_flight += 1
-        return Assignment(replica, choice)
+        return Assignment(replica, choice, model)
 
-    def record(self, assignment: Assignment, status: int) -> str:
+    def record(self, reader: Caller, assignment: Assignment, status: int) -> str:
         """Count a request that a replica has answered, and describe it for a response header."""
-        replica, choice = assignment
+        replica, choice, _ = assignment
         replica.requests[choice.reason] += 1
         if choice.adapter is not None and status < 400:
             self.events["hit" if choice.hit else "miss"] += 1
@@ -169,10 +194,10 @@ class Fleet:
             self.hit_rate += (choice.hit - self.hit_rate) / window
             if not replica.reports_residency:
                 replica.note_use(choice.adapter)
-        return (
-            f"replica={replica.url}; reason={choice.reason}; hit={choice.hit:d}; "
-            f"hit-rate={self.hit_rate:.3f}"
-        )
+        outcome = f"reason={choice.reason}; hit={choice.hit:d}"
+        if reader.rights:
+            return outcome
+        return f"replica={replica.url}; {outcome}; hit-rate={self.hit_rate:.3f}"
 
     def release(self, assignment: Assignment) -> None:
         assignment.replica.in_flight -= 1
@@ -182,33 +207,44 @@ class Fleet:
         self, model: str | None, assignment: Assignment, count: int, allowed: Allowed | None
     ) -> list[Replica]:
         """The replicas to try next, if the assignment's own cannot be reached."""
-        serves = self._serves(model)
+        serves = self.availability.serves(model)
         order = (self.replicas[url] for url in self.placement.order(assignment.choice.adapter))
         others = (
             r
             for r in order
             if r is not assignment.replica and serves(r) and (allowed is None or allowed(r))
         )
+        if model and plain.names_for(self.registry, model) != {model}:
+            # The body names the model as this kind of replica knows it.
+            others = (r for r in others if r.is_plain == assignment.replica.is_plain)
         return list(islice(others, count))
 
     def is_stale(self, model: str | None, endpoints: Collection[str]) -> bool:
         """Whether a replica at one of these endpoints may answer for the name with a version that
         it should not.
         """
-        serves = self._serves(model)
+        serves = self.availability.serves(model)
         replicas = (replica for replica in self.replicas.values() if replica.endpoint in endpoints)
+        names = self.availability.names_behind(model or "")
         return any(
-            model in r.owed or (model in r.listing.adapters and not serves(r)) for r in replicas
+            not serves(r) and any(name in r.owed or name in r.listing.adapters for name in names)
+            for r in replicas
         )
 
     def replica_set(self, adapter: str) -> list[str]:
-        serves = self._serves(adapter)
+        serves = self.availability.serves(adapter)
         return self.placement.replica_set(adapter, lambda url: serves(self.replicas[url]))
 
     def note_missing(self, assignment: Assignment) -> bool:
         """A replica has answered 404. Returns whether another is known to have the adapter."""
         replica = assignment.replica
         name = assignment.choice.adapter
+        if assignment.model and self.registry.resolve(assignment.model):
+            for each in self.availability.names_behind(assignment.model):
+                replica.doubt(each)
+            if replica.is_plain:
+                replica.suspect.set()
+            return True
         if name is None or name not in self.directory.adapters:
             return False
         if name in replica.listing.adapters:
@@ -218,6 +254,21 @@ class Fleet:
             replica.lacks.add(name)
         own = 1 if name in replica.listing.adapters else 0
         return self.directory.adapters[name] > own
+
+    def note_gone(self, assignment: Assignment) -> None:
+        """A replica has answered 410. Another may have saved the files, which all can then get."""
+        name = assignment.choice.adapter
+        if name and self.availability.is_registered(name):
+            for replica in self.replicas.values():
+                replica.doubt(name)
+
+    def owe_resume(self, replica: Replica, headers: Mapping[str, str]) -> None:
+        """Keep a replica out of the pool until it has taken a /resume."""
+        self._owed_resumes[replica.url] = headers
+        self.eject(replica, "it may still be paused")
+
+    def forget_resumes(self) -> None:
+        self._owed_resumes.clear()
 
     def eject(self, replica: Replica, cause: str) -> None:
         replica.up = False
@@ -234,43 +285,28 @@ class Fleet:
 
     def _sides(self, name: str) -> dict[str, list[str]]:
         sides: dict[str, list[str]] = {}
+        if self.availability.is_registered(name) or self.alignment.is_changing(name):
+            return sides  # a listing that differs is older than the registry, or is held
         for replica in self.replicas.values():
             entry = replica.listing.adapters.get(name)
             if replica.up and entry and entry.digest and name not in replica.owed:
                 sides.setdefault(entry.digest, []).append(replica.url)
-        return {} if self.rollout.is_changing(name) else sides
+        return sides
 
-    def _serves(self, model: str | None) -> Allowed:
-        if not model:
-            return lambda replica: True
-        if model in self.directory.bases:
-            return lambda replica: model in replica.listing.bases
-        findable = model not in self.directory.explicit
-        assumed = self.settings.assume_on_demand
-        # Only the router that made a swap knows who refused it. The others go by the digests.
-        latest = self.rollout.latest_digest(model) if model in self.directory.disputed else None
-        versions = (latest, None) if self.directory.has_version(model, latest) else None
-        replicas = self.replicas.values() if model in self.directory.working else ()
+    def _is_being_aligned(self, model: str, allowed: Allowed | None) -> bool:
+        names = self.availability.names_behind(model)
+        return any(
+            replica.up and not replica.owed.keys().isdisjoint(names)
+            for replica in self.replicas.values()
+            if allowed is None or allowed(replica)
+        )
 
-        def serves(replica: Replica) -> bool:
-            if model in replica.owed or model in replica.lacks:
-                return False
-            entry = replica.listing.adapters.get(model)
-            if entry is not None and entry.usable:
-                return (findable or entry.explicit) and (
-                    versions is None or entry.digest in versions
-                )
-            if not replica.listing.native:
-                return assumed
-            if entry is None or (entry.retryable and replica.listing.on_demand):
-                return findable and replica.listing.on_demand
-            # With no working copy that is up, the replica that refused it is the one that can say
-            # why.
-            return findable and not any(
-                other.up and other.listing.has_working(model) for other in replicas
-            )
-
-        return serves
+    def _suggestion(self, caller: Caller, model: str) -> str:
+        names = list(islice(filter(caller.sees, self.directory.working), _NAMES_COMPARED))
+        for replica in self.replicas.values():
+            names += replica.listing.bases & replica.listing.cards.keys()
+        near = difflib.get_close_matches(model[:100], names, n=1)
+        return f" Did you mean {near[0]!r}?" if near else ""
 
     def _refusal(
         self, model: str | None, serves: Allowed, allowed: Allowed | None, shown: str = ""
@@ -288,10 +324,9 @@ class Fleet:
             )
         if not up or not self.settled.is_set():
             return EngineDeadError("No replica is ready. The router's page and log say why.")
-        if (
-            model in self.directory.adapters
-            or model in self.directory.bases
-            or any(model in r.owed for r in up)
+        is_known = model in self.directory.adapters or model in self.directory.bases
+        if model and (
+            is_known or self.registry.resolve(model) or self._is_being_aligned(model, None)
         ):
             return EngineDeadError(
                 f"No replica that serves {model!r} is ready. The router's page and log say why."
@@ -312,7 +347,7 @@ class Fleet:
             searched = self._searched
             self._searched = asyncio.Event()
             await asyncio.gather(
-                *(self._try_relist(replica) for replica in self.replicas.values() if replica.up)
+                *(self.try_relist(replica) for replica in self.replicas.values() if replica.up)
             )
             searched.set()
             await asyncio.sleep(_SECONDS_BETWEEN_SEARCHES)
@@ -321,8 +356,9 @@ class Fleet:
         failures = 0
         heard = time.monotonic()
         listed = -math.inf
-        catching_up: asyncio.Task[None] | None = None
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.alignment.keep_in_line(replica))
+            tasks.create_task(self.usage.keep_copying(replica, self.settings.listing_interval))
             while True:
                 suspect = replica.suspect.is_set()
                 replica.suspect.clear()
@@ -347,8 +383,6 @@ class Fleet:
                         replica.abandon_exchanges()
                     if suspect or not replica.up or failures >= _FAILURES_TO_EJECT:
                         self.eject(replica, str(error))
-                if replica.up and replica.owed and (catching_up is None or catching_up.done()):
-                    catching_up = tasks.create_task(self.rollout.catch_up(replica))
                 replica.tried = True
                 self._check_settled()
                 with contextlib.suppress(TimeoutError):
@@ -369,8 +403,9 @@ class Fleet:
                 elif time.monotonic() - heard >= self.settings.silence_timeout:
                     replica.abandon_exchanges()
             await asyncio.sleep(self.settings.scrape_interval)
+        await self.usage.copy_last(replica)
 
-    async def _try_relist(self, replica: Replica) -> None:
+    async def try_relist(self, replica: Replica) -> None:
         try:
             await self._relist(replica)
         except Unavailable:
@@ -378,6 +413,7 @@ class Fleet:
 
     async def _relist(self, replica: Replica) -> None:
         async with replica.reading:
+            await self._deliver_resume(replica)
             listing = await replica.read_listing()
             # The gauges come second: if they show no restart, the listing is of the same process as
             # the last.
@@ -386,13 +422,12 @@ class Fleet:
             if (was_up and not replica.up) or self.replicas.get(replica.url) is not replica:
                 return
             changed = self.directory.replace(replica.listing, listing)
-            previous = replica.listing
             replica.listing = listing
             replica.lacks.clear()
-            if replica.up:
-                self.rollout.notice(replica, changed, previous)
-            else:
+            if not replica.up and replica.url not in self._owed_resumes:
                 self._admit(replica)
+            elif changed:
+                self.alignment.notice(replica, changed)
             for name in self.directory.disputed.intersection(changed):
                 sides = self._sides(name)
                 if len(sides) > 1:
@@ -405,8 +440,21 @@ class Fleet:
                         versions,
                     )
 
+    async def _deliver_resume(self, replica: Replica) -> None:
+        headers = self._owed_resumes.get(replica.url)
+        if headers is None:
+            return
+        try:
+            async with asyncio.timeout(self.settings.probe_timeout):
+                answer = await replica.call("POST", "/resume", headers=headers)
+        except TimeoutError:
+            raise Silent("it does not answer /resume") from None
+        if answer.may_pass:
+            raise Unavailable(f"/resume answers {answer.status}")
+        self._owed_resumes.pop(replica.url, None)
+
     def _admit(self, replica: Replica) -> None:
-        self.rollout.enrol(replica)
+        self.alignment.enrol(replica)
         replica.up = True
         replica.warn("health", None)
         self.placement.add(replica.url)
@@ -417,7 +465,12 @@ class Fleet:
 
     async def _scrape(self, replica: Replica, listing: ReplicaListing | None = None) -> None:
         own = replica.in_flight
-        gauges = await replica.read_gauges(listing or replica.listing)
+        # Thousands of tenants are slow to read, so between listings only a limit is worth that.
+        with_tenants = self.settings.tenants and bool(listing or self._allowances)
+        gauges = await replica.read_gauges(listing or replica.listing, with_tenants)
+        for tenant, count in replica.take_new_tokens().items():
+            if tenant in self._allowances:
+                self._allowances[tenant].spend_tokens(count)
         if gauges is None:
             await replica.check_health()
         elif replica.gauges is not None and gauges.started != replica.gauges.started:
@@ -442,3 +495,15 @@ class Fleet:
     def _check_settled(self) -> None:
         if not self.settled.is_set() and all(replica.tried for replica in self.replicas.values()):
             self.settled.set()
+
+
+@contextlib.asynccontextmanager
+async def open_fleet(settings: FleetSettings, registry: Registry) -> AsyncIterator[Fleet]:
+    """Run a fleet and its registry, which are for this event loop only, and close both."""
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(registry.close)
+        fleet = Fleet(settings, registry)
+        await registry.start()
+        await stack.enter_async_context(fleet.usage.log.writing_to(registry))
+        stack.push_async_callback(fleet.aclose)
+        yield fleet

@@ -2,13 +2,19 @@
 
 import re
 import zlib
+from collections.abc import Mapping
 from typing import Annotated, Any
+from urllib.parse import parse_qs
 
 import msgspec
 
 from manylora.errors import RequestError
 from manylora.http.bodies import decode_json
+from manylora.http.identity import SESSION_HEADER
+from manylora.http.routes import UPLOAD_PREFIX, find_route
 from manylora.placement.policy import prefix_marks
+from manylora.registry.registry import Registry
+from manylora.router import plain
 from manylora.tenancy.caller import Caller
 
 _LONGEST_PREFIX = 2**17
@@ -23,6 +29,10 @@ class _RoutingFields(msgspec.Struct):
     token_ids: msgspec.Raw = msgspec.Raw()
     content_parts: msgspec.Raw = msgspec.Raw()
     features: msgspec.Raw = msgspec.Raw()
+
+
+class _User(msgspec.Struct):
+    user: Any = None
 
 
 def inspect_body(caller: Caller, body: bytes) -> tuple[str | None, list[int]]:
@@ -66,6 +76,28 @@ def _with_checksums(messages: bytes) -> bytes:
 
 def _checksum(data: Any) -> bytes:
     return zlib.crc32(data).to_bytes(4)
+
+
+def model_in_url(method: str, path: str, query: str) -> str | None:
+    """Return the model that a request with no body is about."""
+    route = find_route(method, path)
+    if route and route.name == "show_adapter":
+        return path.removeprefix(UPLOAD_PREFIX)
+    if route and route.name == "tokenizer_info":
+        return parse_qs(query).get("model", [""])[-1]
+    return None
+
+
+def body_for_plain(
+    registry: Registry, body: bytes, model: str, headers: Mapping[str, str]
+) -> tuple[bytes, str]:
+    """Resolve an alias or a digest for a replica that cannot. Return the body and its model."""
+    if not body or plain.names_for(registry, model) == {model}:
+        return body, model
+    user = decode_json(body, _User).user
+    session = "" if user is None else str(user)
+    own_name = plain.name_for(registry, model, session or headers.get(SESSION_HEADER, ""))
+    return with_model(body, own_name), own_name
 
 
 def with_model(body: bytes, model: str) -> bytes:

@@ -1,40 +1,23 @@
 """Relays one request to a replica and streams its answer back."""
 
 import asyncio
-from collections.abc import Iterable
 
 import aiohttp
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
-from manylora.errors import ManyloraError
+from manylora.errors import Detail, ErrorText, ManyloraError
 from manylora.http.access import caller_in
-from manylora.http.errors import ErrorResponse, error_body, error_response, response_for
-from manylora.http.routes import path_of
-from manylora.router.events import EventRelay
+from manylora.http.errors import ErrorResponse, error_body, error_response, response_for, word
+from manylora.http.routes import UPLOAD_PREFIX, path_of
 from manylora.router.fleet import Assignment, Fleet
-from manylora.router.inspection import inspect_body
+from manylora.router.inspection import inspect_body, model_in_url
+from manylora.router.relay import NOT_SENT, Relay, buffered, without
 from manylora.router.replica import Replica, describe
-
-ROUTE_HEADER = "x-manylora-route"
 
 _ATTEMPTS = 3
 _BUSY = frozenset({429, 502, 503})
-_HOP_BY_HOP = frozenset(
-    {
-        b"connection",
-        b"keep-alive",
-        b"proxy-authenticate",
-        b"proxy-authorization",
-        b"te",
-        b"trailer",
-        b"transfer-encoding",
-        b"upgrade",
-    }
-)
-_NOT_SENT = _HOP_BY_HOP | {b"host", b"content-length", b"expect"}
-_NOT_RETURNED = _HOP_BY_HOP | {b"date", b"server"}
 
 
 class _NotReached(ErrorResponse):
@@ -70,13 +53,18 @@ class Proxy:
         tried: list[Replica] = []
         attempts = 0
         caller = caller_in(scope)
+        path = path_of(scope)
         failure: Response | None = None
+
+        def allowed(replica: Replica) -> bool:
+            return replica not in tried and has_route(replica, path)
+
         try:
             model, prefix = inspect_body(caller, body)
+            if not body:
+                model = model_in_url(scope["method"], path, scope["query_string"].decode("latin-1"))
             while attempts < _ATTEMPTS:
-                assignment = await self._fleet.route(
-                    caller, model, prefix, lambda replica: replica not in tried
-                )
+                assignment = await self._fleet.route(caller, model, prefix, allowed)
                 if failure is not None:
                     self._fleet.events["retry"] += 1
                 try:
@@ -89,7 +77,7 @@ class Proxy:
                 if not isinstance(failure, _NotReached):
                     attempts += 1
         except ManyloraError as error:
-            failure = failure or response_for(error)
+            failure = failure or response_for(error, caller)
         assert failure is not None
         await failure(scope, receive, send)
 
@@ -101,71 +89,53 @@ class Proxy:
         Otherwise nothing was sent, and this is the failure.
         """
         replica = assignment.replica
-        started = False
-        events: EventRelay | None = None
+        relay = Relay(self._fleet, assignment, scope, body, send)
         try:
             async with asyncio.timeout(None) as exchange:
                 replica.exchanges.add(exchange)
                 try:
-                    async with self._request(replica, scope, body) as upstream:
-                        if upstream.status in _BUSY or (
-                            upstream.status == 404 and self._fleet.note_missing(assignment)
-                        ):
-                            if upstream.status == 503:
-                                replica.suspect.set()
-                            return await _buffered(upstream)
-                        # The head waits for the first byte: until then, another replica can still
-                        # take over.
-                        chunk = await upstream.content.readany()
-                        headers = _without(upstream.raw_headers, _NOT_RETURNED)
-                        headers.append(
-                            (
-                                ROUTE_HEADER.encode(),
-                                self._fleet.record(assignment, upstream.status).encode(),
-                            )
-                        )
-                        await send(
-                            {
-                                "type": "http.response.start",
-                                "status": upstream.status,
-                                "headers": headers,
-                            }
-                        )
-                        started = True
-                        if _is_event_stream(upstream):
-                            events = EventRelay(path_of(scope))
-                        while not upstream.content.at_eof():
-                            part = events.whole_events(chunk) if events else chunk
-                            await send(
-                                {"type": "http.response.body", "body": part, "more_body": True}
-                            )
-                            chunk = await upstream.content.readany()
-                        if events:
-                            chunk = events.held + chunk
+                    async with self._request(replica, scope, relay.body) as upstream:
+                        if self._is_worth_a_retry(assignment, upstream.status):
+                            return await buffered(upstream)
+                        last_chunk = await relay.pass_on(upstream)
                 finally:
                     replica.exchanges.discard(exchange)
+                    relay.count_usage()
         except (aiohttp.ClientError, OSError) as error:
-            message = f"Replica {replica.url} failed: {describe(error)}."
+            text = ErrorText(
+                "A replica failed", Detail(f" ({replica.url}: {describe(error)})"), "."
+            )
+            message = word(text, caller_in(scope))
             if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
                 self._fleet.eject(replica, describe(error))
                 return _NotReached(502, error_body(502, message))
             replica.suspect.set()
-            if not started:
+            if not relay.has_started:
                 return error_response(502, message)
-            if not events:
+            if not relay.events:
                 return None  # Left unfinished, the connection closes short of its length.
-            chunk = events.error_event(502, message)
-        await send({"type": "http.response.body", "body": chunk})
+            last_chunk = relay.events.error_event(502, message)
+        await send({"type": "http.response.body", "body": last_chunk})
         return None
+
+    def _is_worth_a_retry(self, assignment: Assignment, status: int) -> bool:
+        if status == 404:
+            return self._fleet.note_missing(assignment)
+        if status == 410:
+            self._fleet.note_gone(assignment)
+            return True
+        if status == 503:
+            assignment.replica.suspect.set()
+        return status in _BUSY
 
     def _request(
         self, replica: Replica, scope: Scope, body: bytes
     ) -> "aiohttp.client._RequestContextManager":
         lent = None if caller_in(scope).rights else self._authorization
-        replaced = _NOT_SENT | {b"authorization", b"x-api-key"} if lent else _NOT_SENT
+        replaced = NOT_SENT | {b"authorization", b"x-api-key"} if lent else NOT_SENT
         headers = [
             (k.decode("latin-1"), v.decode(errors="replace"))
-            for k, v in _without(scope["headers"], replaced)
+            for k, v in without(scope["headers"], replaced)
         ]
         if lent:
             headers.append(("authorization", lent))
@@ -177,21 +147,6 @@ class Proxy:
         )
 
 
-def _is_event_stream(upstream: aiohttp.ClientResponse) -> bool:
-    """A compressed one can be neither read nor added to."""
-    return (
-        upstream.content_type == "text/event-stream" and "content-encoding" not in upstream.headers
-    )
-
-
-def _without(
-    headers: Iterable[tuple[bytes, bytes]], names: frozenset[bytes]
-) -> list[tuple[bytes, bytes]]:
-    lowered = [(name.lower(), value) for name, value in headers]
-    return [(name, value) for name, value in lowered if name not in names]
-
-
-async def _buffered(upstream: aiohttp.ClientResponse) -> Response:
-    response = Response(await upstream.read(), upstream.status)
-    response.raw_headers += _without(upstream.raw_headers, _NOT_RETURNED | {b"content-length"})
-    return response
+def has_route(replica: Replica, path: str) -> bool:
+    """vLLM has no routes that describe adapters."""
+    return replica.listing.native or not path.startswith(UPLOAD_PREFIX.rstrip("/"))

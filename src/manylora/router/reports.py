@@ -5,6 +5,7 @@ Readers raise ValueError with the cause.
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,6 +26,10 @@ _SAMPLE = re.compile(
     rf"\n({_RUNNING}|{_WAITING}|{_ACTIVE}|{_LOADED}|{_LOADED_COUNT}|{_STARTED})(\{{.*\}}|)[ "
     r"\t]+(\S+)",
 )
+_TENANT_TOKENS = re.compile(
+    r'\nmanylora:tenant_(?:prompt|generation)_tokens_total\{tenant="(.*)"\} (\S+)'
+)
+_ESCAPED = re.compile(r"\\(.)")
 
 
 class Gauges(NamedTuple):
@@ -45,6 +50,7 @@ class ListedAdapter(msgspec.Struct, frozen=True):
     id: str
     source: str | None = None
     digest: str | None = None
+    alias: dict[str, float] | None = None
     origin: str | None = None
     """startup, runtime or source. vLLM does not say."""
     last_error: str | None = None
@@ -54,12 +60,7 @@ class ListedAdapter(msgspec.Struct, frozen=True):
 
     @property
     def usable(self) -> bool:
-        return self.digest is not None or self.last_error is None
-
-    @property
-    def version(self) -> tuple[str | None, ...]:
-        """What a load changes, and a refusal does not."""
-        return self.source, self.digest, self.origin
+        return bool(self.digest or self.alias) or self.last_error is None
 
     @property
     def explicit(self) -> bool:
@@ -81,6 +82,9 @@ class ReplicaListing:
     """Whether it has --tenants."""
     partial: bool = False
     """Whether it took the router's key for a tenant's."""
+    registry_id: str | None = None
+    """None if it has no registry, and empty until its first write."""
+    takes_changes: bool = True
 
     def has_working(self, name: str) -> bool:
         return name in self.adapters and self.adapters[name].usable
@@ -100,6 +104,8 @@ class _AdapterList(msgspec.Struct):
     on_demand: bool = False
     tenants: bool = False
     tenant: str | None = None
+    registry: str | None = None
+    runtime_loading: bool = True
 
 
 def read_gauges(text: str, *, native: bool) -> Gauges:
@@ -139,6 +145,14 @@ def read_gauges(text: str, *, native: bool) -> Gauges:
     )
 
 
+def read_tenant_tokens(text: str) -> Counter[str]:
+    """Return the tokens that each tenant has used since a manylora replica started."""
+    tokens: Counter[str] = Counter()
+    for tenant, value in _TENANT_TOKENS.findall(text):
+        tokens[_ESCAPED.sub(r"\1", tenant)] += int(float(value))
+    return tokens
+
+
 def read_listing(models: bytes, adapters: bytes | None) -> ReplicaListing:
     """From the bodies of /v1/models and, if the replica has it, /v1/adapters."""
     try:
@@ -151,8 +165,18 @@ def read_listing(models: bytes, adapters: bytes | None) -> ReplicaListing:
         # A failed swap may be listed beside the version that still serves.
         entries = {entry.id: entry for entry in sorted(detail.data, key=lambda entry: entry.usable)}
         bases = frozenset(detail.base_models)
+        if detail.tenants:  # requests may still name the base by the path that is kept from tenants
+            bases |= {cards[name].get("root", name) for name in bases if name in cards}
         return ReplicaListing(
-            bases, entries, detail.on_demand, cards, True, detail.tenants, detail.tenant is not None
+            bases,
+            entries,
+            detail.on_demand,
+            cards,
+            native=True,
+            tenants=detail.tenants,
+            partial=detail.tenant is not None,
+            registry_id=detail.registry,
+            takes_changes=detail.runtime_loading,
         )
     entries = {
         name: ListedAdapter(name, card.get("root"))

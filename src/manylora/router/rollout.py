@@ -1,436 +1,288 @@
-"""Sends loads and unloads to every replica, remembers them, and replays them to a replica that
-lacks them.
+"""Makes a client's change to a name: on one replica, then in the registry, then on the others.
+
+The first replica checks the adapter and the caller's rights, and words any refusal.
 """
 
 import asyncio
-import json
-import logging
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+import contextlib
+import time
+from collections.abc import AsyncIterator, Mapping
 
-from manylora.errors import RequestError
-from manylora.http.bodies import decode_json
-from manylora.http.errors import error_body
-from manylora.http.routes import LOAD_PATH, UNLOAD_PATH, ApiRoute
-from manylora.router.archive import Archive, upload_path
-from manylora.router.replica import Replica, ReplicaResponse, Unavailable
-from manylora.router.reports import ListedAdapter, ReplicaListing
-from manylora.sources.mix import mix_spec
+from msgspec.structs import replace
+
+from manylora.errors import (
+    Detail,
+    EngineDeadError,
+    ErrorText,
+    ForbiddenError,
+    ManyloraError,
+    NotFoundError,
+    RequestError,
+    UnavailableError,
+)
+from manylora.http.identity import format_identity
+from manylora.http.routes import LOAD_PATH
+from manylora.http.uploads import unpacking
+from manylora.registry import mirror
+from manylora.registry.mirror import NameCopy, Offer, changed_at
+from manylora.registry.records import UNLOADED, VersionRecord
+from manylora.registry.registry import already_loaded
+from manylora.registry.uploads import receiving
+from manylora.router import copies, plain
+from manylora.router.broadcast import refusal_by_some, send_to_each
+from manylora.router.change import Change
+from manylora.router.fleet import Fleet
+from manylora.router.replica import Refused, Replica, ReplicaResponse, Unavailable, Unreached
 from manylora.tenancy.caller import Caller
 
-_REMEMBERED_UNLOADS = 10_000
-_SECONDS_AFTER_REFUSAL = 15.0
-_WITNESSES = 2
-
-logger = logging.getLogger(__name__)
-
-
-class _Load(NamedTuple):
-    fields: Mapping[str, Any]
-    digest: str | None = None
-    inherited: bool = False
-    """Found on a replica when this router met it, so another replica's version may be the newer."""
-    archive: Archive | None = None
-
-
-class _Replay(NamedTuple):
-    path: str | None
-    done: asyncio.Event
+_LEAST_SECONDS_LATER = 0.001
+"""A change counts as later than the one before it, whatever the replicas' clocks say."""
 
 
 class Rollout:
-    """Makes each load or unload on every replica, and replays it to those that join later.
-
-    `replicas` is the fleet's live mapping, and `relist` rereads one replica's adapters.
-    """
+    """One change. `headers` authorize its caller to the replicas."""
 
     def __init__(
-        self, replicas: Mapping[str, Replica], relist: Callable[[Replica], Awaitable[None]]
+        self, fleet: Fleet, caller: Caller, change: Change, headers: Mapping[str, str]
     ) -> None:
-        self._replicas = replicas
-        self._relist = relist
-        self._loads: dict[str, _Load] = {}
-        self._unloads: dict[str, None] = {}
-        self._changing: dict[str, asyncio.Event] = {}
-        self._replays: dict[tuple[str, Replica], _Replay] = {}
+        self._fleet = fleet
+        self._registry = fleet.registry
+        self._alignment = fleet.alignment
+        self._caller = caller
+        self._change = change
+        self._name = change.name
+        self._headers = headers
 
-    def is_changing(self, name: str) -> bool:
-        return name in self._changing
+    async def run(self) -> ReplicaResponse:
+        """A client that leaves does not stop it halfway through the fleet."""
+        self._caller.check_change(self._name, self._change.pinned)
+        return await self._alignment.turns.run(self._name, self._run_in_turn)
 
-    def latest_digest(self, name: str) -> str | None:
-        """Of the last load of a name, if this router made it or saw it happen."""
-        load = self._loads.get(name)
-        return None if load is None or load.inherited else load.digest
-
-    async def broadcast(
-        self, path: str, body: bytes, headers: Mapping[str, str]
-    ) -> ReplicaResponse:
-        """Send one call to every replica that is up."""
-        answers = await self._send(lambda replica: replica.post(path, body, headers))
-        return _verdict(answers, "Send the call again.")
-
-    async def load_or_unload(
-        self, caller: Caller, route: ApiRoute, body: bytes, headers: Mapping[str, str]
-    ) -> ReplicaResponse:
-        """Make the change that a JSON call to one of the rollout routes asks for."""
-        if route.name == "unload":
-            fields = _parse(body, ("lora_name",))
-            caller.check_change(fields["lora_name"])
-            return await self.change(UNLOAD_PATH, fields, headers)
-        fields = _parse(body, ("lora_name", "lora_path"))
-        caller.check_change(fields["lora_name"], bool(fields.get("pinned")))
-        if route.name == "load_in_place":
-            fields["load_inplace"] = True
-        return await self.change(LOAD_PATH, fields, headers)
-
-    async def change(
-        self,
-        path: str,
-        fields: dict[str, Any],
-        headers: Mapping[str, str],
-        archive: Archive | None = None,
-    ) -> ReplicaResponse:
-        """Load or unload a name on every replica that is up.
-
-        A load's files are in `archive`, if they were uploaded.
-        """
-        name = fields["lora_name"]
-        await self._wait_until_unchanging(name)
-        self._changing[name] = asyncio.Event()
-        try:
-            for replay in [
-                replay for (replayed, _), replay in self._replays.items() if replayed == name
-            ]:
-                await replay.done.wait()
-            return await self._change(path, name, fields, headers, archive)
-        finally:
-            self._changing.pop(name).set()
-
-    def enrol(self, replica: Replica) -> None:
-        """Hold from a new or returning replica each name on which its listing is out of date."""
-        for name in (*self._loads, *self._unloads):
-            if self._is_behind(replica, name):
-                replica.owed.setdefault(name, False)
-        for name in self._changing:
-            replica.owed.setdefault(name, False)
-        # So that a router that has just started replays what its predecessor loaded.
-        for name, entry in replica.listing.adapters.items():
-            if entry.origin == "runtime" and name not in self._loads and name not in replica.owed:
-                self._adopt(name, entry, inherited=True)
-                for other in self._replicas.values():
-                    if other.up and self._is_behind(other, name):
-                        other.owed.setdefault(name, False)
-
-    def notice(self, replica: Replica, changed: Iterable[str], previous: ReplicaListing) -> None:
-        """A running replica's listing has changed.
-
-        If not by this router, then by another: follow it.
-        """
-        for name in changed:
-            entry = replica.listing.adapters.get(name)
-            load = self._loads.get(name)
-            old = previous.adapters.get(name)
-            if entry and old and entry.version == old.version:
-                continue
-            # On a replica that is behind, only a new path shows a later load rather than a replay.
-            replay = self._replays.get((name, replica))
-            moved = (
-                entry
-                and load
-                and entry.source not in (load.fields["lora_path"], replay and replay.path)
-            )
-            if name in self._changing or (name in replica.owed and not moved):
-                continue
-            if entry is None and name in self._loads:
-                self._record(name, None)
-            elif (
-                entry is not None
-                and entry.origin in ("runtime", None)
-                and not self._is_current(name, entry)
-            ):
-                self._adopt(name, entry)
-
-    async def catch_up(self, replica: Replica) -> None:
-        """Replay what the replica is owed, until it is done or down."""
-        while replica.up and replica.owed:
-            # Another router may have made a change since the last listings, which a replay would
-            # undo.
-            peers = (
-                other for other in self._replicas.values() if other.up and other is not replica
-            )
-            await asyncio.gather(
-                *map(self._relist, sorted(peers, key=lambda other: len(other.owed))[:_WITNESSES])
-            )
-            refusals = []
-            for name in list(replica.owed):
-                await self._wait_until_unchanging(name)
-                load = self._loads.get(name)
-                self._replays[name, replica] = _Replay(
-                    load.fields["lora_path"] if load else None, asyncio.Event()
-                )
-                try:
-                    if name in replica.owed:
-                        refusal = await self._replay(replica, name)
-                        if refusal:
-                            refusals.append(refusal)
-                except Unavailable:
-                    return
-                finally:
-                    self._replays.pop((name, replica)).done.set()
-            summary = (
-                f"it gets no requests for {len(refusals)} adapter(s) that it refuses. "
-                f"{' '.join(refusals[:3])}"
-            )
-            if refusals:
-                replica.warn("rollout", summary)
-                await asyncio.sleep(_SECONDS_AFTER_REFUSAL)
-        replica.warn("rollout", None)
-
-    async def _wait_until_unchanging(self, name: str) -> None:
-        """One change to a name at a time, so that all replicas see the changes in one order."""
-        while name in self._changing:
-            await self._changing[name].wait()
-
-    async def _change(
-        self,
-        path: str,
-        name: str,
-        fields: dict[str, Any],
-        headers: Mapping[str, str],
-        archive: Archive | None,
-    ) -> ReplicaResponse:
-        loading = path == LOAD_PATH
-        # Left to the replicas, a taken name would load on those that lack it and split the fleet.
-        if loading and not fields.get("load_inplace"):
-            await asyncio.gather(*map(self._relist, self._holders(name)))
-            if self._holders(name):
-                raise RequestError(
-                    f"{name!r} is already loaded. Set load_inplace to replace it.", "lora_name"
-                )
-        before = {
-            replica: replica.listing.adapters.get(name) for replica in self._replicas.values()
-        }
-        pinned = any(replica.listing.adapters[name].pinned for replica in self._holders(name))
-        answers = await self._send(lambda replica: _call(replica, path, fields, archive, headers))
-        if not any(answer.status == 200 for answer in answers.values()):
-            return _verdict(answers, "")
-        digest = _newest(name, before, answers)
-        if loading:
-            answers = {replica: _checked(answer, digest) for replica, answer in answers.items()}
-        else:  # A replica that never had the name is as it should be.
-            success = next(answer for answer in answers.values() if answer.status == 200)
-            answers = {
-                replica: success if answer.status == 404 else answer
-                for replica, answer in answers.items()
-            }
-        done = [replica for replica, answer in answers.items() if answer.status == 200]
-        for replica in self._replicas.values():
-            if replica in done:
-                replica.owed.pop(name, None)
-            else:
-                replica.owed[name] = True
-        if pinned and fields.get("pinned") is None:
-            fields["pinned"] = True  # A pin follows its name through swaps.
-        self._record(name, _Load(fields, digest, archive=archive) if loading else None)
-        await asyncio.gather(*map(self._relist, done))
-        return _verdict(answers, f"They get no requests for {name!r}, and the router keeps trying.")
-
-    def _holders(self, name: str) -> list[Replica]:
-        return [
-            replica
-            for replica in self._replicas.values()
-            if replica.up
-            and name not in replica.owed
-            and _is_loaded(replica.listing.adapters.get(name))
-        ]
-
-    async def _send(
-        self, call: Callable[[Replica], Awaitable[ReplicaResponse]]
-    ) -> dict[Replica, ReplicaResponse]:
-        """The answers of the replicas that could be reached."""
-        answers: dict[Replica, ReplicaResponse] = {}
-
-        async def send(replica: Replica) -> None:
+    async def _run_in_turn(self) -> ReplicaResponse:
+        with self._alignment.changing(self._name):
             try:
-                answers[replica] = await call(replica)
-            except Unavailable:
-                replica.suspect.set()
+                answer = await self._make_change()
+            except (Refused, Unavailable) as error:
+                text = ErrorText("A replica has failed during the change", Detail(f" ({error})"))
+                raise UnavailableError(ErrorText(text, ". Retry.")) from None
+            if answer.status != 200:
+                return answer
+            self._registry.claim_name(self._name)
+            return await self._pass_on(answer)
 
-        await asyncio.gather(*(send(replica) for replica in self._replicas.values() if replica.up))
-        return answers
+    async def _make_change(self) -> ReplicaResponse:
+        change = self._change
+        if self._registry.is_shared:
+            await self._registry.catch_up()
+        is_registered = self._registry.get(self._name) is not None
+        if change.source and not change.inplace:
+            self._registry.check_free(self._name, change.source)
+            # Left to a replica that lacks the name, it would replace what the others serve.
+            if not is_registered and self._name in self._fleet.directory.explicit:
+                raise already_loaded(self._name)
+        if change.is_unload and not is_registered:
+            return await self._unload_unregistered()
 
-    async def _replay(self, replica: Replica, name: str) -> str | None:
-        """Returns the replica's refusal, if any."""
-        entry = replica.listing.adapters.get(name)
-        if name in self._loads and (replica.owed[name] or self._is_behind(replica, name)):
-            fields = {**self._loads[name].fields, "load_inplace": entry is not None}
-            answer = await _call(replica, LOAD_PATH, fields, self._loads[name].archive)
-            answer = await self._check_replay(replica, name, answer)
-        elif name in self._unloads and entry is not None:
-            answer = await replica.post(UNLOAD_PATH, json.dumps({"lora_name": name}).encode())
-        else:
-            del replica.owed[name]
-            return None
-        if answer.status != 200 and not (answer.status == 404 and name in self._unloads):
-            return f"{name}: {_message(answer)}"
-        await self._relist(replica)
-        del replica.owed[name]
-        logger.info("Replica %s is up to date on %r.", replica.url, name)
-        return None
+        candidates = self._candidates()
+        for replica in candidates:
+            try:
+                return await self._change_on(replica)
+            except Unreached as error:
+                self._fleet.eject(replica, str(error))
+        raise EngineDeadError("No replica is ready for that. The router's page and log say why.")
 
-    async def _check_replay(
-        self, replica: Replica, name: str, answer: ReplicaResponse
-    ) -> ReplicaResponse:
-        """Other files at the load's path are refused for as long as some replica has the right
-        ones.
-        """
-        load = self._loads.get(name)
-        if load is None:
-            return answer
-        refusal = _checked(answer, load.digest)
-        if refusal is answer:
-            return answer
-        replica.owed[name] = True
-        await self._relist(replica)
-        if any(
-            self._is_current(name, other.listing.adapters.get(name))
-            for other in self._replicas.values()
-        ):
-            return refusal
-        path = load.fields["lora_path"]
-        logger.warning(
-            "The files in %s have changed, and no replica has the old %r. Serving the new.",
-            path,
-            name,
-        )
-        self._record(name, load._replace(digest=answer.digest))
-        return answer
+    def _candidates(self) -> list[Replica]:
+        """List the replicas that can make the change first. Only manylora's can check it whole."""
+        up = [replica for replica in self._fleet.replicas.values() if replica.up]
+        if not all(replica.is_plain for replica in up):
+            up = [replica for replica in up if not replica.is_plain]
+        inputs = {
+            name for each in self._change.inputs() for name in self._registry.index.followed(each)
+        }
+        ready = [replica for replica in up if inputs.isdisjoint(replica.owed)]
 
-    def _is_behind(self, replica: Replica, name: str) -> bool:
-        entry = replica.listing.adapters.get(name)
-        load = self._loads.get(name)
-        disputed = (
-            load is not None
-            and load.inherited
-            and entry is not None
-            and entry.origin in ("runtime", None)
-        )
-        return not self._is_current(name, entry) and not (disputed and _is_loaded(entry))
-
-    def _is_current(self, name: str, entry: ListedAdapter | None) -> bool:
-        """Whether a replica's entry for a name is what the last change to that name asked for."""
-        load = self._loads.get(name)
-        if load is None:
-            return not _is_loaded(entry)
-        if entry is None or not _is_loaded(entry):
-            return False
-        if load.digest and entry.digest:
-            return entry.digest == load.digest
-        return bool(entry.source == load.fields["lora_path"])
-
-    def _adopt(self, name: str, entry: ListedAdapter, *, inherited: bool = False) -> None:
-        if entry.source and entry.usable:
-            fields = {"lora_name": name, "lora_path": entry.source} | (
-                {"pinned": True} if entry.pinned else {}
+        def rank(replica: Replica) -> tuple[bool, int, bool, bool, int]:
+            return (
+                not replica.listing.takes_changes,
+                len(inputs - replica.listing.adapters.keys()),
+                not self._alignment.shares_registry(replica),
+                self._name in replica.owed,
+                replica.in_flight,
             )
-            self._record(name, _Load(fields, entry.digest, inherited))
 
-    def _record(self, name: str, load: _Load | None) -> None:
-        self._loads.pop(name, None)
-        self._unloads.pop(name, None)
-        if load is not None:
-            self._loads[name] = load
-            return
-        self._unloads[name] = None
-        if len(self._unloads) > _REMEMBERED_UNLOADS:
-            del self._unloads[next(iter(self._unloads))]
+        return sorted(ready, key=rank)
 
+    async def _change_on(self, replica: Replica) -> ReplicaResponse:
+        if replica.is_plain:
+            return await self._change_on_plain(replica)
+        if not replica.listing.takes_changes:
+            return await self._ask(replica)  # for its refusal
+        if self._alignment.shares_registry(replica):
+            return await self._change_on_sharing(replica)
+        return await self._change_on_separate(replica)
 
-async def _call(
-    replica: Replica,
-    path: str,
-    fields: dict[str, Any],
-    archive: Archive | None,
-    headers: Mapping[str, str] | None = None,
-) -> ReplicaResponse:
-    if archive:
-        return await replica.post(upload_path(fields), archive.pieces(), headers)
-    return await replica.post(path, json.dumps(fields).encode(), headers)
-
-
-def _parse(body: bytes, required: Iterable[str]) -> dict[str, Any]:
-    fields = decode_json(body)
-    if isinstance(fields, dict) and fields.get("mix") is not None and not fields.get("lora_path"):
-        fields["lora_path"] = mix_spec(fields.pop("mix"))  # as replicas list it
-    for key in required:
-        if not isinstance(fields, dict) or not isinstance(fields.get(key), str) or not fields[key]:
-            raise RequestError(f"The body needs {key}, a string that is not empty.", key)
-    return fields
-
-
-def _is_loaded(entry: ListedAdapter | None) -> bool:
-    return entry is not None and entry.explicit
-
-
-def _newest(
-    name: str,
-    before: Mapping[Replica, ListedAdapter | None],
-    answers: Mapping[Replica, ReplicaResponse],
-) -> str | None:
-    """The digest that a load meant.
-
-    Replicas may each have a copy of the path, and some copies may lag.
-    """
-    digests = {
-        replica: answer.digest
-        for replica, answer in answers.items()
-        if answer.status == 200 and answer.digest
-    }
-    if not digests:
-        return None
-    changed = []
-    for replica, digest in digests.items():
-        old = before.get(replica)
-        if old is None or old.digest != digest:
-            changed.append(digest)
-    current = [digest for replica, digest in digests.items() if name not in replica.owed]
-    votes = Counter(changed or current or digests.values())
-    return votes.most_common(1)[0][0]
-
-
-def _checked(answer: ReplicaResponse, digest: str | None) -> ReplicaResponse:
-    """Having loaded another version counts as a refusal."""
-    if answer.status != 200 or not digest or not answer.digest or answer.digest == digest:
+    async def _change_on_sharing(self, replica: Replica) -> ReplicaResponse:
+        answer = await self._ask(replica)
+        if answer.status == 200:
+            await self._registry.catch_up()
+            members = self._fleet.replicas.values()
+            if self._change.is_unload and not all(map(self._alignment.shares_registry, members)):
+                await self._remember_unload()
         return answer
-    message = (
-        f"it finds other files at that path, with digest {answer.digest[:12]} and not "
-        f"{digest[:12]}. Give it the same files, or load the name again with load_inplace."
-    )
-    return ReplicaResponse(409, json.dumps(error_body(409, message)).encode())
 
+    async def _change_on_separate(self, replica: Replica) -> ReplicaResponse:
+        await self._registry.create()
+        before = await self._alignment.exchange(replica, self._name)
+        # Until the router has the change, whatever comes of it on the replica is to be undone.
+        replica.undo[self._name] = before
+        try:
+            answer = await self._ask(replica)
+            if answer.status == 200:
+                await self._adopt(replica, before)
+        except (Refused, Unavailable, ManyloraError):
+            replica.hold(self._name)
+            with contextlib.suppress(Refused, Unavailable, ManyloraError):
+                await self._alignment.align(replica, self._name)
+            raise
+        del replica.undo[self._name]
+        return answer
 
-def _message(answer: ReplicaResponse) -> str:
-    try:
-        return str(json.loads(answer.body)["error"]["message"])
-    except (ValueError, LookupError, TypeError):
-        return f"{answer.status} {answer.body[:200].decode(errors='replace')}"
+    async def _adopt(self, replica: Replica, before: NameCopy) -> None:
+        if self._change.is_unload:
+            await self._remember_unload(after=before.record.updated_at)
+            return
+        after = await copies.read(replica, self._name)
+        record = after.record
+        if record.revision != before.record.revision:
+            stamp = max(record.updated_at, before.record.updated_at + _LEAST_SECONDS_LATER)
+            after = replace(after, record=replace(record, updated_at=stamp))
+        max_bytes = self._fleet.settings.max_adapter_bytes
+        await copies.pull(self._registry, replica, Offer(after, force=True), max_bytes)
 
+    async def _change_on_plain(self, replica: Replica) -> ReplicaResponse:
+        """With no manylora replica up, the router keeps the rules itself."""
+        change = self._change
+        if change.is_mix:
+            raise RequestError("A mix needs a manylora replica, and none is up.", "mix")
+        if change.targets:
+            self._check_targets()
+            await self._registry.alias(
+                self._caller, self._name, change.targets, inplace=change.inplace
+            )
+            return self._success("added")
+        if change.is_unload:
+            await self._remember_unload()
+            return self._success("removed")
 
-def _verdict(answers: Mapping[Replica, ReplicaResponse], cure: str) -> ReplicaResponse:
-    """The replicas' own answer if they agree on success or failure; otherwise a 502 that names
-    those that failed.
-    """
-    failed = {replica: answer for replica, answer in answers.items() if answer.status != 200}
-    if answers and len(failed) in (0, len(answers)):
-        return max(answers.values(), key=lambda answer: bool(answer.identity))
-    if not answers:
-        status = 503
-        message = "No replica is up. The router's page and log say why."
-    else:
-        causes = "; ".join(
-            f"{replica.url}: {_message(answer)}" for replica, answer in list(failed.items())[:8]
+        max_bytes = self._fleet.settings.max_adapter_bytes
+        if not isinstance(change.body, bytes):
+            fill = unpacking(change.body)
+            async with receiving(self._registry, self._caller, self._name, fill, max_bytes) as got:
+                await got.synced
+                return await self._load_on_plain(replica, got.ref.path, got.version)
+        if self._caller.rights:
+            raise ForbiddenError("These replicas cannot confine a load by path. Upload the files.")
+        assert change.source
+        version = await asyncio.to_thread(plain.describe_path, change.source, max_bytes)
+        return await self._load_on_plain(replica, change.source, version)
+
+    async def _load_on_plain(
+        self, replica: Replica, path: str, version: VersionRecord
+    ) -> ReplicaResponse:
+        await self._registry.create()
+        try:
+            answer = await replica.call("POST", LOAD_PATH, plain.load_body(self._name, path))
+            if answer.status != 200 and self._caller.rights:  # its words may have the path
+                raise RequestError(
+                    "The replica has refused the adapter. Ask the server's operator."
+                )
+            if answer.status != 200:
+                return answer
+            replica.loaded[self._name] = version.digest
+            await self._registry.put(self._caller, self._name, version)
+        except (Unavailable, ManyloraError):
+            if self._registry.get(self._name):
+                replica.hold(self._name)
+            raise
+        await self._fleet.try_relist(replica)
+        return self._success("added")
+
+    def _check_targets(self) -> None:
+        for target in self._change.targets:
+            is_listed = not target.digest and target.name in self._fleet.directory.working
+            is_known = is_listed or self._registry.resolve(target.model) is not None
+            if not is_known or not self._caller.sees(target.name):
+                raise NotFoundError(f"The model {target.model[:256]!r} does not exist.")
+
+    async def _unload_unregistered(self) -> ReplicaResponse:
+        """Any replica may have the name from its own flags or sources."""
+        up = [replica for replica in self._fleet.replicas.values() if replica.up]
+        answers, _ = await send_to_each(up, self._ask)
+        if not answers:
+            raise EngineDeadError("No replica is up. The router's page and log say why.")
+        best = min(answers.values(), key=lambda answer: answer.status)
+        if best.status == 200:
+            await self._remember_unload()
+        return best
+
+    async def _remember_unload(self, after: float = 0.0) -> None:
+        """Keep a record of the unload, for the replicas that have yet to hear of it."""
+        record = self._registry.index.record(self._name)
+        earliest = max(after, changed_at(record)) + _LEAST_SECONDS_LATER
+        record = replace(
+            record,
+            digest=None,
+            targets=(),
+            pinned=False,
+            versions=(),
+            origin=UNLOADED,
+            author=self._caller.tenant,
+            updated_at=max(time.time(), earliest),
         )
-        status = 502
-        message = f"{len(failed)} of {len(answers)} replicas refused ({causes}). {cure}"
-    return ReplicaResponse(status, json.dumps(error_body(status, message)).encode())
+        await mirror.take(self._registry, Offer(NameCopy(record), force=True))
+
+    async def _ask(self, replica: Replica) -> ReplicaResponse:
+        change = self._change
+        body = change.body
+        if not isinstance(body, bytes):
+            body = _limited(body, self._fleet.settings.max_adapter_bytes)
+        return await replica.call(change.method, change.path, body, self._headers)
+
+    async def _pass_on(self, answer: ReplicaResponse) -> ReplicaResponse:
+        """A replica that cannot be reached gets no requests for the name until it is in line."""
+        up = [replica for replica in self._fleet.replicas.values() if replica.up]
+        refusals: dict[Replica, str] = {}
+
+        async def align(replica: Replica) -> None:
+            try:
+                await self._alignment.align(replica, self._name, load=not self._change.is_unload)
+            except (Refused, ManyloraError) as error:
+                refusals[replica] = str(error)
+            if self._change.is_unload:
+                await self._fleet.try_relist(replica)
+
+        await send_to_each(up, align)
+        for replica in self._fleet.replicas.values():
+            if self._name in replica.doubtful and replica not in up:
+                replica.hold(self._name)
+        if refusals:
+            cure = f"They get no requests for {self._name!r}, and the router keeps trying."
+            return refusal_by_some(self._caller, refusals, len(up), cure)
+        return answer
+
+    def _success(self, verb: str) -> ReplicaResponse:
+        text = f"Success: LoRA adapter '{self._name}' {verb} successfully."
+        digest = self._registry.index.record(self._name).digest
+        identity = format_identity(self._name, digest) if digest else ""
+        return ReplicaResponse(200, text.encode(), "text/plain; charset=utf-8", identity)
+
+
+async def _limited(pieces: AsyncIterator[bytes], max_bytes: int) -> AsyncIterator[bytes]:
+    size = 0
+    async for piece in pieces:
+        size += len(piece)
+        if size > max_bytes:
+            raise RequestError(
+                f"The upload is over {max_bytes:,} bytes, the router's --max-adapter-bytes."
+            )
+        yield piece

@@ -11,6 +11,12 @@ from manylora.router.fleet import Fleet
 from manylora.tenancy.caller import Caller
 
 _ROWS = 200
+_CARD: dict[str, Any] = {
+    "object": "model",
+    "owned_by": "manylora",
+    "max_model_len": None,
+    "permission": [],
+}
 
 
 def merged_models(fleet: Fleet, caller: Caller) -> dict[str, Any]:
@@ -21,7 +27,17 @@ def merged_models(fleet: Fleet, caller: Caller) -> dict[str, Any]:
             cards |= {
                 name: card
                 for name, card in replica.listing.cards.items()
-                if name not in replica.owed
+                if name not in replica.owed and fleet.availability.name_in(name) == name
+            }
+    # A listing may be older than the last change.
+    parent = next((name for name in cards if name in fleet.directory.bases), None)
+    for record in fleet.registry.records() if parent else ():
+        if fleet.availability.is_registered(record.name):
+            cards[record.name] = cards.get(record.name, _CARD) | {
+                "id": record.name,
+                "created": int(record.updated_at),
+                "root": record.current.source if record.current else record.name,
+                "parent": parent,
             }
     if caller.rights:
         shown = [name for name in cards if name in fleet.directory.bases or caller.sees(name)]
@@ -41,9 +57,10 @@ def overview(fleet: Fleet, wanted: str = "") -> dict[str, Any]:
         for name, error in replica.listing.errors.items() if replica.up else ():
             errors.setdefault(name, {}).setdefault(error, []).append(replica.url)
     conflicts = fleet.conflicts()
+    registered = {record.name for record in fleet.registry.records()}
     names = sorted(
         name
-        for name in fleet.directory.adapters.keys() | holders.keys()
+        for name in fleet.directory.adapters.keys() | holders.keys() | registered
         if wanted.lower() in name.lower()
     )
     troubled = [name for name in names if name in conflicts or name in errors]
@@ -88,18 +105,23 @@ def overview(fleet: Fleet, wanted: str = "") -> dict[str, Any]:
 class FleetCollector(Collector):
     """No label holds an adapter's name, so the number of series follows the replicas alone."""
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, shows_addresses: bool) -> None:
         self._fleet = fleet
+        self._shows_addresses = shows_addresses
 
     def collect(self) -> Iterator[Metric]:
         fleet = self._fleet
         replicas = self._fleet.replicas.values()
+        labels = {
+            replica: replica.url if self._shows_addresses else str(number)
+            for number, replica in enumerate(replicas)
+        }
         requests = CounterMetricFamily(
             "manylora:router_requests", "Requests answered.", labels=["replica", "reason"]
         )
         for replica in replicas:
             for reason, count in replica.requests.items():
-                requests.add_metric([replica.url, reason], count)
+                requests.add_metric([labels[replica], reason], count)
         yield requests
         for name, event, summary in (
             ("adapter_hits", "hit", "Adapter requests sent to a replica that held the adapter."),
@@ -126,7 +148,7 @@ class FleetCollector(Collector):
             ("resident_adapters", "Adapters on its device.", [len(r.resident) for r in replicas]),
             (
                 "changes_behind",
-                "Loads and unloads still to replay.",
+                "Names that it gets no requests for, until it is in line.",
                 [len(r.owed) for r in replicas],
             ),
         ):
@@ -134,5 +156,5 @@ class FleetCollector(Collector):
                 f"manylora:router_replica_{name}", summary, labels=["replica"]
             )
             for replica, value in zip(replicas, values, strict=True):
-                gauge.add_metric([replica.url], float(value))
+                gauge.add_metric([labels[replica]], float(value))
             yield gauge

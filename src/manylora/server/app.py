@@ -11,8 +11,17 @@ from manylora.errors import ManyloraError
 from manylora.http.access import caller_in
 from manylora.http.errors import error_response, response_for, response_for_bug
 from manylora.http.page import page_response
-from manylora.http.routes import ROUTES
-from manylora.server.routes import adapters, listings, pooling, status, tokenize, trainers, usage
+from manylora.http.routes import ROUTES, FanOut
+from manylora.server.routes import (
+    adapters,
+    listings,
+    mirror,
+    pooling,
+    status,
+    tokenize,
+    trainers,
+    usage,
+)
 from manylora.server.routes.anthropic import messages
 from manylora.server.routes.openai import chat, completions, responses
 from manylora.server.routes.route import JsonRoute
@@ -47,6 +56,10 @@ ENDPOINTS: dict[str, Callable[..., Any]] = {
     "upload": adapters.upload,
     "load_in_place": trainers.load_in_place,
     "clear_errors": adapters.clear_errors,
+    "take_offer": mirror.take_offer,
+    "take_files": mirror.take_files,
+    "send_files": mirror.send_files,
+    "follow": mirror.follow,
     "pause": trainers.pause,
     "resume": trainers.resume,
     "is_paused": trainers.is_paused,
@@ -81,6 +94,7 @@ def create_app(service: Service) -> FastAPI:
                 ENDPOINTS[route.name],
                 methods=[route.method],
                 responses=_ERROR_RESPONSES,
+                include_in_schema=route.fan_out is not FanOut.INTERNAL,
             )
     app.add_exception_handler(ManyloraError, _on_refusal)
     app.add_exception_handler(RequestValidationError, _on_invalid_body)

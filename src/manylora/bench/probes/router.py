@@ -6,7 +6,6 @@ stub and the proxy.
 
 import argparse
 import asyncio
-import contextlib
 import json
 import multiprocessing
 import socket
@@ -22,11 +21,13 @@ from aiohttp import web
 from manylora.bench.record import Recorder
 from manylora.bench.summary import distribution
 from manylora.bench.systems.server import start_server
-from manylora.router.fleet import Assignment, Fleet
+from manylora.registry.registry import Registry
+from manylora.router.fleet import Assignment, open_fleet
 from manylora.router.inspection import inspect_body
 from manylora.router.replica import Replica
 from manylora.router.reports import ReplicaListing
 from manylora.router.settings import FleetSettings
+from manylora.sources.cache import DiskCache
 from manylora.tenancy.caller import OPERATOR
 
 SUMMARY = "what the router costs a request"
@@ -52,7 +53,7 @@ async def time_decisions(base: bool) -> np.ndarray:
     """Return the ms from a 1 KB body to its replica, with Zipf traffic and busy replicas."""
     weights = 1 / np.arange(1, ADAPTERS + 1)
     ranks = np.random.default_rng(0).choice(ADAPTERS, DECISIONS, p=weights / weights.sum())
-    async with contextlib.aclosing(Fleet(FleetSettings())) as fleet:
+    async with open_fleet(FleetSettings(), Registry.transient(DiskCache())) as fleet:
         for number in range(REPLICAS):  # Entered by hand, so that nothing polls them.
             url = f"http://replica-{number}:80"
             replica = Replica(url, fleet.session, fleet.settings)

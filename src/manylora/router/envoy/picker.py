@@ -9,16 +9,19 @@ from urllib.parse import unquote
 
 from starlette.responses import Response
 
-from manylora.errors import ManyloraError
+from manylora.errors import Detail, ErrorText, ManyloraError
 from manylora.http.admission import Gate
-from manylora.http.errors import ErrorResponse, error_response, response_for
+from manylora.http.errors import ErrorResponse, error_response, response_for, word
 from manylora.http.settings import HttpSettings
 from manylora.router.app import RouterApp
+from manylora.router.availability import Allowed
 from manylora.router.envoy import ext_proc
 from manylora.router.envoy.ext_proc import ProcessingResponse
-from manylora.router.fleet import Allowed, Assignment, Fleet
-from manylora.router.inspection import inspect_body, with_model
-from manylora.router.proxy import ROUTE_HEADER
+from manylora.router.fleet import Assignment, Fleet
+from manylora.router.inspection import body_for_plain, inspect_body, model_in_url, with_model
+from manylora.router.proxy import has_route
+from manylora.router.relay import ROUTE_HEADER
+from manylora.router.replica import Replica
 from manylora.tenancy.caller import Caller, Rights
 
 DESTINATION = "x-gateway-destination-endpoint"
@@ -50,7 +53,7 @@ class Picker:
         except _Refusal as refusal:
             yield exchange.answer_with(refusal.args[0])
         except ManyloraError as error:
-            yield exchange.answer_with(response_for(error))
+            yield exchange.answer_with(response_for(error, exchange.caller))
         finally:
             exchange.admitted.close()
             if exchange.assignment is not None:
@@ -63,7 +66,7 @@ class _Exchange:
     def __init__(self, picker: Picker) -> None:
         self.assignment: Assignment | None = None
         self.admitted = contextlib.ExitStack()
-        self._caller = Caller(rights=Rights())  # until its headers have come
+        self.caller = Caller(rights=Rights())  # until its headers have come
         self._picker = picker
         self._fleet = picker.fleet
         # An Envoy too old to state its modes is taken to use the one that the protocol requires.
@@ -116,7 +119,7 @@ class _Exchange:
         admission = self._picker.gate.admit(
             self._headers.get(":method", ""), self._path, self._headers
         )
-        self._caller = self.admitted.enter_context(admission)
+        self.caller = self.admitted.enter_context(admission)
         if message.end_of_stream:
             return await self._dispatch(trailers=False)
         if self._request_mode == ext_proc.FULL_DUPLEX_STREAMED:
@@ -152,20 +155,24 @@ class _Exchange:
         path = self._path.rstrip("/")
         query = self._headers.get(":path", "").partition("?")[2]
         answer = await self._picker.router.answer(
-            self._caller, method, path, query, self._headers, body
+            self.caller, method, path, query, self._headers, body
         )
         if answer:
             raise _Refusal(answer)
-        self._model, prefix = inspect_body(self._caller, body)
+        self._model, prefix = inspect_body(self.caller, body)
+        if not body:
+            self._model = model_in_url(method, path, query)
+        sent = body
         changes = {}
         rewrite = self._headers.get(_REWRITE) or self._headers.get(_GATEWAY_REWRITE)
         if body and rewrite:
             self._model = rewrite
             body = with_model(body, rewrite)
+        self.assignment = await self._fleet.route(self.caller, self._model, prefix, self._allowed())
+        if self._model and self.assignment.replica.is_plain:
+            body, _ = body_for_plain(self._fleet.registry, body, self._model, self._headers)
+        if body is not sent:
             changes["content-length"] = str(len(body))
-        self.assignment = await self._fleet.route(
-            self._caller, self._model, prefix, self._allowed()
-        )
         fallbacks = self._fleet.fallbacks(
             self._model, self.assignment, self._picker.fallbacks, self._allowed()
         )
@@ -184,11 +191,15 @@ class _Exchange:
             return [reply]
         return [reply, *_pieces("request_body", body, not trailers)]
 
-    def _allowed(self) -> Allowed | None:
+    def _allowed(self) -> Allowed:
         subset = self._subset
-        if subset is None:
-            return None
-        return lambda replica: replica.endpoint in subset or replica.host in subset
+        path = self._path
+
+        def allowed(replica: Replica) -> bool:
+            is_in_subset = subset is None or replica.endpoint in subset or replica.host in subset
+            return is_in_subset and has_route(replica, path)
+
+        return allowed
 
     def _on_response_headers(self, message: Any) -> Any:
         reply = ProcessingResponse(response_headers={})
@@ -199,16 +210,19 @@ class _Exchange:
         if served and self.assignment.replica.endpoint not in served:
             self._move(served)
             if status < 400 and self._fleet.is_stale(self._model, served):
-                cause = (
-                    f"Envoy fell back on {served[0]}, which is not up to date on {self._model!r}. "
-                    "Retry."
+                cause = ErrorText(
+                    "Envoy fell back on a replica",
+                    Detail(f", {served[0]},"),
+                    f" that is not up to date on {self._model!r}. Retry.",
                 )
-                raise _Refusal(error_response(503, cause))
+                raise _Refusal(error_response(503, word(cause, self.caller)))
         if status in (502, 503):
             self.assignment.replica.suspect.set()
         elif status == 404:
             self._fleet.note_missing(self.assignment)
-        explanation = {ROUTE_HEADER: self._fleet.record(self.assignment, status)}
+        elif status == 410:
+            self._fleet.note_gone(self.assignment)
+        explanation = {ROUTE_HEADER: self._fleet.record(self.caller, self.assignment, status)}
         _set_headers(reply.response_headers.response.header_mutation, explanation)
         return reply
 
@@ -219,7 +233,7 @@ class _Exchange:
         self._fleet.events["retry"] += 1
         try:
             moved = self._fleet.choose(
-                self._caller, self._model, allowed=lambda replica: replica.endpoint in served
+                self.caller, self._model, allowed=lambda replica: replica.endpoint in served
             )
         except ManyloraError:
             return

@@ -1,19 +1,15 @@
 """The routes that change adapters, and that hand out their files."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator
 
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from manylora.http.identity import ADAPTER_HEADER, format_identity
-from manylora.http.uploads import from_thread, read_pieces
+from manylora.http.uploads import archive_pieces, read_pieces, unpacking
 from manylora.registry.aliases import parse_alias
 from manylora.server.routes.schemas import ClearRequest, LoadRequest, UnloadRequest
 from manylora.server.service import CallerOf, Service, service_of
-from manylora.sources.archive import Archive
-from manylora.sources.upload import Upload
 from manylora.tenancy.caller import Caller
 
 
@@ -41,12 +37,7 @@ async def upload(
 ) -> Response:
     """Load or swap an adapter from the body, which is its folder as an uncompressed tar archive."""
     service = allowing_changes(request)
-    loop = asyncio.get_running_loop()
-
-    def fill(files: Upload) -> None:
-        with contextlib.closing(from_thread(read_pieces(request.receive), loop)) as pieces:
-            files.unpack(pieces)
-
+    fill = unpacking(read_pieces(request.receive))
     version = await service.engine.catalog.view(caller).upload(name, fill, pinned=pinned)
     return _loaded(name, version.digest)
 
@@ -75,7 +66,9 @@ async def download(model: str, request: Request, caller: Caller) -> Response:
         ADAPTER_HEADER: format_identity(version.name, version.digest),
         "content-length": str(archive.size),
     }
-    return StreamingResponse(_sent(archive), headers=headers, media_type="application/x-tar")
+    return StreamingResponse(
+        archive_pieces(archive), headers=headers, media_type="application/x-tar"
+    )
 
 
 async def clear_errors(body: ClearRequest, request: Request, caller: CallerOf) -> Response:
@@ -94,13 +87,6 @@ def allowing_changes(request: Request) -> Service:
             "--allow-runtime-lora.",
         )
     return service
-
-
-async def _sent(archive: Archive) -> AsyncIterator[bytes]:
-    with archive:
-        pieces = archive.pieces()
-        while piece := await asyncio.to_thread(next, pieces, b""):
-            yield piece
 
 
 def _loaded(name: str, digest: str | None) -> Response:
