@@ -4,18 +4,27 @@ The files in `stored/` were written by the releases' own code, or checked with i
 is opened in `tests/e2e/isolated/evaluation.py`.
 """
 
+import contextlib
 import json
 import shutil
+import sqlite3
 from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
 
 from manylora import LLM, LoRARequest, SamplingParams, SourceError, cli
-from manylora.sources import fetch_adapter, identify
+from manylora.catalog.catalog import Catalog
+from manylora.registry.location import open_registry
+from manylora.registry.settings import RegistrySettings
+from manylora.registry.usage import UsageLog
+from manylora.registry.usage_records import UsageFilter
+from manylora.sources import DiskCache, fetch_adapter, identify
 from manylora.sources.fingerprint import fingerprint_files
 from manylora.sources.mix import identify_mix
+from manylora.tenancy.caller import OPERATOR
 from manylora.tenancy.tenants import TenantFile
+from tests.catalog.test_registered import MixingEngine, Replica
 from tests.support.folders import files_in
 from tests.support.s3 import s3_server  # noqa: F401
 
@@ -137,3 +146,36 @@ def test_the_example_adapters_keep_their_answers():
         '{"action": "count", "table": "refunds", "city": "Lisbon"}',
         "SELECT COUNT(*) FROM refunds WHERE city = 'Lisbon';",
     ]
+
+
+async def test_a_registry_opens_with_its_names_versions_audit_and_usage(state_home, tmp_path):
+    """The folder's name is a part of the format. Its rows are kept as SQLite's own dump."""
+    shutil.copytree(STORED / "registry", state_home / "manylora")
+    [dump] = state_home.glob("*/*/registry.sql")
+    with contextlib.closing(sqlite3.connect(dump.with_suffix(".sqlite"))) as connection:
+        connection.executescript(dump.read_text())
+    engine, cache = MixingEngine(), DiskCache(tmp_path)
+    registry = open_registry(RegistrySettings(), "127.0.0.1:8000", "org/base", cache)
+    catalog = Catalog(engine, lambda *_: None, base_names=["base"], cache=cache)
+    await catalog.start(registry, {"sql": ("/adapters/sql", False)})
+    replica = Replica(catalog, engine)
+
+    assert [engine.pinned, await replica.weights("half")] == [{"two"}, {"one": 0.5}]
+    assert await replica.weights("sql@465e7f19c56f") == "one"
+    on_canary = [
+        user for user in range(30) if registry.resolve("prod", str(user)).version.digest[0] == "f"
+    ]
+    assert on_canary == [9, 19, 22, 24, 29]  # an upgrade moves no session
+    await replica.push("sql", "three")
+    actions = [entry.action for entry in await registry.audit(OPERATOR, limit=9)]
+    assert actions == ["upload", "alias", "upload", "mix", "upload", "load"]
+    usage = UsageLog()
+    async with usage.writing_to(registry):
+        [row] = await usage.read(UsageFilter())
+    assert (row.tenant, row.requests, row.prompt_tokens, row.completion_tokens) == (
+        "acme",
+        1,
+        30,
+        5,
+    )
+    await replica.kill()

@@ -9,6 +9,7 @@ from huggingface_hub import constants, errors, hf_hub_download, scan_cache_dir
 
 from manylora.catalog import rechecks
 from manylora.catalog.catalog import Catalog
+from manylora.config.args import EngineArgs
 from manylora.errors import AdapterError, ConfigError, NotFoundError, SourceError, UnavailableError
 from manylora.sources import fetch_adapter, fetch_model
 from tests.catalog.test_catalog import Engine
@@ -253,3 +254,20 @@ async def test_busy_adapters_are_rechecked_in_turn_within_the_hubs_quota(hub, ca
         latest = await digests()
     assert hub.calls <= 100 + 50  # and one for each reload
     assert latest[0] == old and old not in latest[1:]
+
+
+@pytest.mark.parametrize(("token", "sent"), [(False, None), (True, "saved"), ("own", "own")])
+def test_the_saved_login_is_sent_unless_hf_token_says_otherwise(hub, monkeypatch, token, sent):
+    monkeypatch.setenv("HF_TOKEN", "saved")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    hub.push("org/sql", adapter_contents())
+    fetch_adapter("org/sql", token=EngineArgs("base", hf_token=token).resolved().hf_token)
+    assert hub.authorization == (sent and f"Bearer {sent}")
+
+
+async def test_a_version_from_the_hub_is_found_again_after_its_branch_has_moved(hub, catalog):
+    hub.push("org/sql", adapter_contents("old"))
+    old = (await names(catalog).load("sql", "org/sql")).digest
+    hub.push("org/sql", adapter_contents("new"))
+    await names(catalog).load("sql", "org/sql", inplace=True)
+    assert (await names(catalog).acquire(f"sql@{old}")).digest == old

@@ -21,6 +21,7 @@ class Handler(BaseHTTPRequestHandler):
         repo = "/".join(parts[2:4] if listing else parts[:2])
         revision = (parts[5:] or ["main"])[0] if listing else parts[3]
         self.server.calls += 1
+        self.server.authorization = self.headers.get("authorization")
         if self.server.fault:
             return self.answer(self.server.fault, {})
         if repo == "org/gated":
