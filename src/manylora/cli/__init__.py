@@ -12,6 +12,7 @@ from manylora.version import __version__
 
 _COMMANDS = {
     "serve": "serve a base model and its adapters over an OpenAI-compatible API",
+    "adapters": "push, list, alias and roll back the adapters of a running server",
     "run-batch": "answer a file of requests in OpenAI's batch format",
     "check": "verify that an adapter applies and agrees with PEFT",
     "pull": "fetch models and adapters into the local cache",

@@ -150,13 +150,13 @@ class HttpSettings:
         values: dict[str, Any] = {
             f.name: getattr(args, f.name) for f in fields(cls) if hasattr(args, f.name)
         }
-        values["api_keys"] = tuple(args.api_key or _keys_from_environment())
+        values["api_keys"] = tuple(args.api_key or keys_from_environment())
         values["allowed_hosts"] = tuple(_split_lists(args.allowed_hosts or ()))
         values["allowed_origins"] = tuple(_split_lists(args.allowed_origins or ()))
         return cls(**values)
 
 
-def _keys_from_environment() -> list[str]:
+def keys_from_environment() -> list[str]:
     for name in _KEY_VARIABLES:
         if os.environ.get(name):
             return [os.environ[name]]
