@@ -106,6 +106,8 @@ class Bench:
             )
             for residents in (ours, theirs)
         ]
+        if attention and attention.two_way_images:
+            spans = [with_images(each) for each in spans]
         naive = ReferenceKernels(spans[1])
         if not self.triton:
             return CpuKernels(spans[0], torch.from_numpy(spans[0].positions)), naive
@@ -128,6 +130,15 @@ class Bench:
     def check(self, ours, reference, roundings=1):
         errors = (ours.float() - reference).norm(dim=-1) / reference.norm(dim=-1).clamp(min=1e-3)
         assert errors.max() < roundings * (1e-5 if self.dtype == torch.float32 else 1.5e-2)
+
+
+def with_images(spans):
+    """Make all but the first 3 of every 290 tokens an image, and shift the rotary positions."""
+    positions = spans.positions
+    span_ends = np.repeat(spans.starts + spans.counts - 1, spans.counts)
+    image_ends = np.minimum(positions // 290 * 290 + 289, span_ends)
+    last_keys = np.where(positions % 290 < 3, positions, image_ends)
+    return replace(spans, last_keys=last_keys, rotary_shifts=-(spans.starts // 2))
 
 
 def attention_weights(**changes):
@@ -368,6 +379,14 @@ ATTENTIONS = {
         "normed": True,
         "norms_values": True,
     },
+    "images": {"heads": 2, "head_size": 128 if ON_GPU else 16, "two_way_images": True},
+    "images in a window": {
+        "heads": 2,
+        "head_size": 256 if ON_GPU else 16,
+        "two_way_images": True,
+        "window": 20,
+    },
+    "tower": {"heads": 2, "head_size": 72 if ON_GPU else 24, "causal": False, "paged": False},
     "encoder": {"heads": 2, "head_size": 32, "causal": False, "turned": 0, "paged": False},
     "local encoder": {
         "heads": 2,
@@ -449,6 +468,12 @@ def test_attend(bench, name):
         0,
         **ATTENTIONS[name],
     )
+
+
+@pytest.mark.parametrize("name", ["images", "images in a window"])
+def test_an_image_is_seen_across_the_cpus_blocks_of_queries(name):
+    bench = Bench("cpu", torch.float32, triton=False)
+    check_attention(bench, [600, 300], [0, 100], 0, **ATTENTIONS[name])
 
 
 @pytest.mark.gpu

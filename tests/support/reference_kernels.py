@@ -171,9 +171,12 @@ class ReferenceKernels:
             if weights.soft_cap:
                 scores = (scores / weights.soft_cap).tanh() * weights.soft_cap
             distance = positions[start - oldest :, None] - positions
-            hidden = (distance.abs() > _or(weights.window, len(positions))) | (
-                (distance < 0) & weights.causal
-            )
+            window = _or(weights.window, len(positions))
+            ahead = 0 if weights.causal else window
+            if weights.two_way_images:
+                ahead = (self.spans.last_keys - self.spans.positions)[tokens, None]
+                ahead = torch.from_numpy(ahead).to(query.device)
+            hidden = (distance > window) | (-distance > ahead)
             sinks = _or(weights.sinks, scores.new_full((weights.heads,), -torch.inf))[:, None, None]
             scores = torch.cat(
                 [scores.masked_fill(hidden, -torch.inf), sinks.expand(-1, len(distance), 1)], 2
@@ -239,7 +242,7 @@ class ReferenceKernels:
         heads = self.norm(LinearOutput(heads), None, norm, False)[0] if norm else heads
         if weights.rotary is None:
             return heads
-        cos, sin = weights.rotary[self.spans.positions, :, None].unbind(1)
+        cos, sin = weights.rotary[self.spans.rotary_positions, :, None].unbind(1)
         low, high, rest = heads.split(
             [cos.shape[2], cos.shape[2], weights.head_size - 2 * cos.shape[2]], 2
         )

@@ -129,7 +129,11 @@ def test_matches_peft(name, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["gemma3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen2-vl", "qwen3-vl"))],
+    [
+        pytest.param(name, marks=() if name == "qwen3-vl" else pytest.mark.slow)
+        for name in VISION_FAMILIES
+        if name not in LIKE_ANOTHER
+    ],
 )
 def test_tritons_kernels_match_peft(name, tmp_path, monkeypatch):
     if torch.cuda.is_available():
@@ -139,8 +143,9 @@ def test_tritons_kernels_match_peft(name, tmp_path, monkeypatch):
     folder = save_vision_adapter(base, tmp_path / "tower")
     prompt = ImagePrompt(name, 50 if name == "gemma3" else 3, (2, 3, 1), 2)
     with Driver(base, device="cpu") as driver:
-        work = [(prompt, driver.load(folder))]
-        [answer] = driver.generate(work, **SAMPLING | {"max_tokens": 2}, prompt_logprobs=0)
+        # Without prompt logprobs the last layer is narrowed, right after its deepstack features.
+        sampling = {"max_tokens": 2, "prompt_logprobs": None if name == "qwen3-vl" else 0}
+        [answer] = driver.generate([(prompt, driver.load(folder))], **SAMPLING | sampling)
     assert is_exact(image_gaps(answer, open_vision_model(base, folder)))
 
 
