@@ -9,12 +9,13 @@ RUN apt-get update \
 
 COPY pyproject.toml README.md LICENSE /opt/manylora/
 COPY src /opt/manylora/src
-RUN pip install --no-cache-dir "/opt/manylora[gateway,s3]"
+RUN pip install --no-cache-dir "/opt/manylora[gateway,postgres,s3]"
 
-RUN useradd --uid 10001 --create-home manylora && install -d -o manylora /cache
+RUN useradd --uid 10001 --create-home manylora && install -d -o manylora /cache /state
 USER 10001
 ENV HF_HOME=/cache/huggingface \
     MANYLORA_CACHE_DIR=/cache/manylora \
+    XDG_STATE_HOME=/state \
     TRITON_CACHE_DIR=/cache/triton \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # GKE mounts the driver here, and leaves finding it to the image.

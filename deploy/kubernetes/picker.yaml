@@ -47,10 +47,8 @@ spec:
           # With ../envoy.yaml, add --fallback-endpoints=1. Without the InferencePool CRD, replace --pool-name by
           # --endpoint-selector=app=manylora-replica and --endpoint-target-ports=8000.
           args: [route, --picker, --pool-name=manylora, --host=0.0.0.0, --shutdown-timeout=100]
-          env:
-            - name: MANYLORA_API_KEY
-              valueFrom:
-                secretKeyRef: {name: manylora, key: MANYLORA_API_KEY}
+          envFrom:
+            - secretRef: {name: manylora}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -73,6 +71,12 @@ spec:
           lifecycle:
             preStop:
               sleep: {seconds: 5}
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
+            - {name: state, mountPath: /state}
+      volumes:
+        - {name: cache, emptyDir: {}}
+        - {name: state, emptyDir: {}}
 ---
 apiVersion: v1
 kind: Service

@@ -1,5 +1,7 @@
 # Set the image and the ConfigMap's two values, and create the Secret:
 #   kubectl create secret generic manylora --from-literal=MANYLORA_API_KEY=... [HF_TOKEN, AWS keys]
+# As it stands, each pod has its own registry, which ends with it. To keep adapters and usage through the loss of all
+# pods, add MANYLORA_REGISTRY=postgresql://... to the Secret, and --registry-files=s3://... here and in picker.yaml.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -75,9 +77,11 @@ spec:
               sleep: {seconds: 5} # gateways hear of the shutdown before the port closes
           volumeMounts:
             - {name: cache, mountPath: /cache}
+            - {name: state, mountPath: /state}
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - {name: cache, emptyDir: {}}
+        - {name: state, emptyDir: {}}
         - {name: shm, emptyDir: {medium: Memory}}
 ---
 # For plain Envoy and for `manylora route --replica-dns`. A Gateway needs only the InferencePool.
