@@ -45,5 +45,7 @@ def _lines(groups: dict[str, dict[str, None]]) -> tuple[str, ...]:
 
 
 def _shorten(subject: str) -> str:
+    if isinstance(subject, ErrorText):  # a slice would lose its fields
+        return subject
     text = subject if len(subject) <= _SUBJECT_LENGTH else subject[:_SUBJECT_LENGTH] + "..."
     return text if text.isprintable() else ascii(text)

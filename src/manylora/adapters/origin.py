@@ -12,6 +12,7 @@ from typing import Any
 from manylora.adapters.config.quantization import format_hint, is_same_format, name_words
 from manylora.adapters.diagnostics import Diagnostics
 from manylora.config.engine import Rescaling, Scales
+from manylora.errors import ErrorText, Place
 from manylora.weights.sites import Base
 
 _RESCALING_WORDS = frozenset({"awq", "smoothquant"})
@@ -36,7 +37,7 @@ def scales_to_fold(
     if rescaling is None:
         return None
     origin = config.get("base_model_name_or_path")
-    subject = f"base_model_name_or_path = {json.dumps(origin)}"
+    subject = ErrorText("base_model_name_or_path = ", Place(f"{json.dumps(origin):.200}"))
     name = origin if isinstance(origin, str) else ""
     sounds_rescaled = _sounds_rescaled(name, base.quantization)
     to_original = _match(name, rescaling.original or "")

@@ -261,7 +261,10 @@ def _open_files(files: Files) -> Any:
             elif name.endswith((".json", ".txt")):
                 data = data.decode("utf-8-sig").encode()
             Path(folder, name).write_bytes(data)
-        return open_tokenizer(Path(folder))
+        try:
+            return open_tokenizer(Path(folder))
+        except Exception as error:  # the folder means nothing to the adapter's owner
+            raise ValueError(str(error).replace(folder, ".")) from error
 
 
 def _check_read(hf: Any, parts: Files) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from manylora.adapters.diagnostics import Diagnostics
+from manylora.errors import ErrorText, Place
 from manylora.weights.sites import Base
 
 _HINTS = (
@@ -34,7 +35,7 @@ def check_quantization(config: Mapping[str, Any], base: Base, diagnostics: Diagn
             "QA-LoRA pools its inputs, which is not implemented. Train a plain LoRA.",
         )
     hint = format_hint(name_words(origin)) if isinstance(origin, str) else None
-    subject = f"base_model_name_or_path = {json.dumps(origin)}"
+    subject = ErrorText("base_model_name_or_path = ", Place(f"{json.dumps(origin):.200}"))
     if hint and not is_same_format(hint, served):
         cure = "Serve that checkpoint" + (
             ", or pass --quantization bitsandbytes" if hint == "bitsandbytes" else ""

@@ -41,7 +41,8 @@ def run(args: argparse.Namespace, scratch: Path, recorder: Recorder) -> None:
     scratch.mkdir(parents=True, exist_ok=True)
     counter = scratch / "received-tokens"
     counter.write_bytes(bytes(8))
-    with start_server([str(counter)], scratch, module=fake_engine.__name__) as server:
+    arguments = [str(counter), "--registry", str(scratch / "registry")]  # so that usage is written
+    with start_server(arguments, scratch, module=fake_engine.__name__) as server:
         uvloop.run(_measure(server, fake_engine.shared_counter(counter), args, recorder))
 
 
