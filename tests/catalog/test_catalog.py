@@ -23,7 +23,7 @@ from manylora.errors import (
 )
 from manylora.protocol import Adapter, TierChanged
 from manylora.sources import DiskCache, identify, identity, read_adapter
-from tests.support.catalogs import errors, loaded, names
+from tests.support.catalogs import errors, listed, loaded, names
 from tests.support.folders import write_adapter
 
 
@@ -226,7 +226,7 @@ async def test_tiers_are_tracked_by_digest(make, tmp_path):
         TierChanged("unknown", "host"),
     ]:
         catalog.on_tier(event)
-    assert {each.name: each.version.tier for each in await names(catalog).statuses()} == {
+    assert {each.name: each.version.tier for each in await listed(names(catalog))} == {
         "a": "device",
         "b": "disk",
         "twin": "device",

@@ -27,7 +27,7 @@ from manylora.registry.settings import RegistrySettings
 from manylora.sources import DiskCache, backup, read_adapter
 from manylora.tenancy.caller import OPERATOR, Caller, Names, Rights
 from tests.catalog.test_catalog import Engine, until
-from tests.support.catalogs import errors, loaded
+from tests.support.catalogs import errors, listed, loaded
 from tests.support.folders import adapter_contents, write_adapter
 
 LARGE = "w" * 100_000
@@ -149,7 +149,7 @@ async def test_lora_modules_win_only_when_they_have_changed(start, tmp_path):
 
     del modules["dropped"]
     replica = await start(modules)
-    assert [status.name for status in await replica.view.statuses()] == ["blend", "sql"]
+    assert [status.name for status in await listed(replica.view)] == ["blend", "sql"]
     assert [await replica.weights(name) for name in ("sql", "blend")] == ["swapped", {"a": 0.5}]
     with pytest.raises(RequestError, match="already been loaded"):
         await replica.view.load("sql", b)
@@ -309,7 +309,7 @@ async def test_a_tenant_does_not_read_why_anothers_load_was_refused(start, tmp_p
     with pytest.raises(NotFoundError):
         await replica.view.load("acme/blend", "mix:secrets=1")
     assert "'secret'" in (await errors(replica.catalog))["acme/blend"]
-    assert await replica.catalog.view(ACME).statuses() == []
+    assert await listed(replica.catalog.view(ACME)) == []
 
 
 @pytest.mark.parametrize("in_s3", [False, True])

@@ -12,7 +12,7 @@ from manylora.sources import DiskCache, identify, read_adapter
 from manylora.tenancy.caller import Caller, Names, Rights
 from tests.catalog import test_catalog
 from tests.catalog.test_outages import digest_of
-from tests.support.catalogs import errors, loaded, names
+from tests.support.catalogs import errors, listed, loaded, names
 from tests.support.folders import write, write_adapter
 from tests.support.replicas import eventually
 
@@ -129,8 +129,8 @@ async def test_names_are_listed_before_their_first_use(make, engine, s3, tmp_pat
     catalog = make(sources=[tmp_path / "source", s3.url("adapters")])
 
     async def are_listed():
-        listed = {status.name for status in await names(catalog).statuses()}
-        return listed == {"sql", "team/json", "remote"}
+        found = {status.name for status in await listed(names(catalog))}
+        return found == {"sql", "team/json", "remote"}
 
     await eventually(are_listed)
     assert (await names(catalog).status("team/json")).version is None and not engine.loads
@@ -169,7 +169,7 @@ async def test_a_link_gives_a_tenant_no_other_tenants_adapter(make, tmp_path):
             with pytest.raises(NotFoundError):
                 await acme.acquire(name)
             await asyncio.gather(names(catalog).acquire(name), return_exceptions=True)
-    assert {status.name for status in await acme.statuses()} == {"acme/v1", "acme/latest"}
+    assert {status.name for status in await listed(acme)} == {"acme/v1", "acme/latest"}
     assert [version.name for version in acme.resident()] == ["acme/latest"]
     for name in "folder", "files":
         with pytest.raises(ForbiddenError):

@@ -10,12 +10,14 @@ import sys
 import httpx
 import pytest
 
+from manylora.sources import identify
 from tests.docs import pages
 from tests.support.server import serve, wait_until
 
+RELEASING = pages.DOCS / "guide/releasing.md"
 RUN_PAGES = [
     pages.ROOT / "README.md",
-    *sorted((pages.DOCS / "guide").glob("*.md")),
+    *sorted(set((pages.DOCS / "guide").glob("*.md")) - {RELEASING}),
     pages.DOCS / "reference/python.md",
 ]
 # Without this, curl exits with 0 on a 400.
@@ -93,3 +95,23 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             if block.is_run:
                 reader.follow(block)
     assert reader.num_run > 0
+
+
+@pytest.mark.slow
+def test_a_release_ends_as_its_guide_says(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(pages.ROOT / "src"), prepend=os.pathsep)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1", prepend=",")
+    old, new = (identify("", pages.ROOT / "examples/adapters" / n).digest for n in ("sql", "json"))
+    with contextlib.closing(Reader(tmp_path)) as reader:
+        for block in pages.blocks(RELEASING):
+            reader.follow(block)
+
+        def get(path):
+            url = f"http://127.0.0.1:{reader.ports['8000']}/v1/{path}"
+            return httpx.get(url, headers={"x-api-key": "sk-acme"}, trust_env=False).json()
+
+        assert get("adapters/acme/prod")["alias"] == {f"acme/bot@{old}": 1}
+        assert [each["digest"] for each in get("adapters/acme/bot")["versions"]] == [new, old]
+        assert [each["author"] for each in get("audit")["data"]] == ["acme"] * 5
+        assert sum(row["requests"] for row in get("usage")["data"]) == 2
+    assert identify("", tmp_path / "rejected").digest == new

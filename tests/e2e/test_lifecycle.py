@@ -15,7 +15,7 @@ from manylora.catalog import source_names
 from manylora.errors import AdapterError, GoneError, NotFoundError
 from manylora.sources import identify
 from manylora.tenancy.caller import OPERATOR
-from tests.support.catalogs import errors, loaded, names
+from tests.support.catalogs import errors, listed, loaded, names
 from tests.support.engine import Driver
 from tests.support.tiny import (
     largest_gap,
@@ -92,7 +92,7 @@ async def engine(shared_engine, monkeypatch):
     monkeypatch.setattr(source_names, "QUIET_SECONDS", 0)  # the tests ask as soon as they write
     yield shared_engine
     served = names(shared_engine.catalog)
-    for status in await served.statuses():
+    for status in await listed(served):
         if status.name in served:
             await served.unload(status.name)
     await until(lambda: shared_engine.stats.adapter_bytes == 0)

@@ -235,8 +235,11 @@ async def test_a_start_deletes_files_that_a_crash_left_without_a_row(opened):
     stored = await push(registry, "sql", "one")
     await registry.close()
     (registry.local_folder / "files" / digest("orphan")).mkdir()
+    (draft := registry.local_folder / "drafts/v1/users/dead/scratch/upload").mkdir(parents=True)
+    (draft.parents[1] / "lock").touch()
     registry = await opened()
     await eventually(lambda: registry.files.digests() == [stored.digest])
+    assert not draft.exists()
 
 
 async def test_quotas_bound_a_tenants_names_and_bytes_but_not_its_swaps(opened):

@@ -13,6 +13,10 @@ def loaded(catalog, name):
     return catalog._names.current(name)
 
 
-async def errors(catalog, caller=OPERATOR):
-    statuses = await catalog.view(caller).statuses()
+async def listed(view):
+    return [status async for status in view.statuses()]
+
+
+async def errors(catalog):
+    statuses = await listed(names(catalog))
     return {status.name: status.failure.message for status in statuses if status.failure}

@@ -127,7 +127,7 @@ class NameChange(Generic[T]):
         if confined:
             await self._on_thread(partial(roots.check_spec, self._caller, spec))
             check_files = partial(roots.check_files, self._caller)
-        is_swap = self._registry.get(self._name) is not None and self._module is None
+        is_swap = self._inplace and self._module is None and bool(self._registry.get(self._name))
         try:
             version = await self._store.open(
                 self._caller, self._name, source, check=check_files, fresh=is_swap

@@ -1,7 +1,8 @@
 """What one caller sees of the served names, and may do to them. Routes reach names only so."""
 
+import asyncio
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from manylora.catalog.changes import NameChange
@@ -19,6 +20,9 @@ from manylora.sources.upload import Upload
 from manylora.tenancy.caller import Caller
 
 T = TypeVar("T")
+
+_NAMES_AT_ONCE = 200
+"""A listing lets streams go on after so many names, which take about two milliseconds."""
 
 
 class NameStatus(NamedTuple, Generic[T]):
@@ -113,19 +117,21 @@ class CatalogView(Generic[T]):
             version.release()
         return version, archive
 
-    async def statuses(self) -> list[NameStatus[T]]:
-        """List the registry's names, the sources', and then those that were only refused."""
+    async def statuses(self) -> AsyncIterator[NameStatus[T]]:
+        """Yield the registry's names, the sources', and then those that were only refused."""
         names = self._names
         failures = await self._current_failures()
         await names.listing.refresh()
         places = names.listing.known()
         registered = [record.name for record in names.registry.records()]
         every = dict.fromkeys([*registered, *names.sources.followed, *places, *failures])
-        statuses = [
-            self._status(name, places.get(name), failures.get(name))
-            for name in filter(self._caller.sees, every)
-        ]
-        return [status for status in statuses if status.is_served or status.failure]
+        for number, name in enumerate(every, 1):
+            if self._caller.sees(name):
+                status = self._status(name, places.get(name), failures.get(name))
+                if status.is_served or status.failure:
+                    yield status
+            if number % _NAMES_AT_ONCE == 0:
+                await asyncio.sleep(0)
 
     async def status(self, name: str) -> NameStatus[T]:
         """Describe a name that is served. Raises NotFoundError for any other."""

@@ -134,7 +134,7 @@ class EngineArgs(EngineSettings):
         many=True,
     )
     keep_adapter_files: bool = setting(
-        False, bool, "keep a copy of each loaded adapter's files in the disk cache"
+        False, bool, "copy each adapter's files as it loads, to the registry or the disk cache"
     )
     data_parallel_size: Positive = setting(1, int, "replicas of the engine, on Ray", "-dp")
     ray_address: str | None = setting(None, str, "the Ray cluster for those replicas")

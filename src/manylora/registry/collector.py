@@ -54,6 +54,7 @@ class Collector:
     async def sweep_forever(self, is_shared: bool) -> None:
         while True:
             with contextlib.suppress(ManyloraError, OSError):  # the next sweep makes up for it
+                await asyncio.wrap_future(self._thread.submit(self._files.drafts.clear_dead))
                 digests = await asyncio.wrap_future(self._thread.submit(self._files.digests))
                 digests = [digest for digest in digests if not self._is_named(digest)]
                 if is_shared:

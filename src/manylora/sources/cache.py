@@ -93,15 +93,22 @@ class DiskCache:
 
         It goes with `close`, or after a crash.
         """
+        if self._user_lock is None:
+            self.clear_dead()  # first, since what they left may have filled the disk
         with self._locked(), self._mutex:
-            first = self._user_lock is None
             self._enrol()
-            dead = self._survey_users()[1] if first else []
-        for user in dead:
-            shutil.rmtree(user, ignore_errors=True)
         folder = self._scratch()
         folder.mkdir(mode=0o700)
         return folder
+
+    def clear_dead(self) -> None:
+        """Delete the private folders of processes that have died."""
+        if not (self._home / "users").is_dir():
+            return
+        with self._locked():
+            _, dead = self._survey_users()
+        for user in dead:
+            shutil.rmtree(user, ignore_errors=True)
 
     def private_path(self, name: str) -> Path:
         """Name a folder that goes as the private ones do. Make it only after one of those."""

@@ -2,10 +2,11 @@
 
 from typing import Annotated
 
+import msgspec
 from fastapi import Query, Request, Response
 
 from manylora.catalog.view import NameStatus
-from manylora.errors import ErrorText
+from manylora.errors import ErrorText, RequestError
 from manylora.http.errors import word
 from manylora.http.records import change_for, history_for, pointer_for
 from manylora.server.routes import adapters
@@ -22,9 +23,10 @@ _REFUSED_SWAP = "This version still serves. Its replacement was not loaded: "
 async def list_models(request: Request, caller: CallerOf) -> Response:
     """The base model under each of its names, then every adapter, loaded or not."""
     service = service_of(request)
-    statuses = await service.engine.catalog.view(caller).statuses()
-    cards = [_base_card(service, caller, name) for name in service.base_names]
-    cards += [_card(service, caller, status) for status in statuses if status.is_served]
+    cards = [_encoded(_base_card(service, caller, name)) for name in service.base_names]
+    async for status in service.engine.catalog.view(caller).statuses():
+        if status.is_served:
+            cards.append(_encoded(_card(service, caller, status)))
     return json_response({"object": "list", "data": cards})
 
 
@@ -41,7 +43,8 @@ async def list_adapters(request: Request, caller: CallerOf) -> Response:
     """Each adapter's digest, rank, targets, tier, traffic and last error."""
     service = service_of(request)
     engine = service.engine
-    statuses = await engine.catalog.view(caller).statuses()
+    statuses = engine.catalog.view(caller).statuses()
+    entries = [_encoded(_entry(service, caller, status)) async for status in statuses]
     content = {
         "object": "list",
         "base_models": service.base_names,
@@ -53,7 +56,7 @@ async def list_adapters(request: Request, caller: CallerOf) -> Response:
         "tenants": bool(caller.tenant),
         "tenant": caller.tenant if caller.rights else None,
         "registry": None if caller.rights else engine.catalog.registry.id,
-        "data": [_entry(service, caller, status) for status in statuses],
+        "data": entries,
     }
     return json_response(content)
 
@@ -83,9 +86,16 @@ async def list_changes(
 
     For the next page, give the last entry's id as `before`.
     """
+    if name is not None and not name.isprintable():  # PostgreSQL takes no NUL, even to compare
+        raise RequestError(f"{name!r:.300} is not an adapter's name.", "name")
     registry = service_of(request).engine.catalog.registry
     entries = await registry.audit(caller, name=name, before=before, limit=limit)
     return json_response({"object": "list", "data": [change_for(caller, each) for each in entries]})
+
+
+def _encoded(entry: Object) -> msgspec.Raw:
+    """Encode an entry at once, so that a long listing is not encoded in one long call."""
+    return msgspec.Raw(msgspec.json.encode(entry))
 
 
 def _base_card(service: Service, caller: Caller, name: str) -> Object:
