@@ -140,6 +140,17 @@ async def test_a_canary_and_a_rollback_need_no_help_from_the_replicas(pair):
         assert (await alias(router, "prod", {"nothing": 1})).status == 404
 
 
+async def test_an_alias_whose_target_has_gone_still_answers_for_the_others(pair):
+    async with router_for(pair) as router:
+        await router.load("sql", "/v1")
+        await alias(router, "prod", {"sql": 1, "old": 1})
+        await router.http.delete("/v1/adapters/sql")
+        statuses = {(await router.complete("prod", user=str(n))).status for n in range(12)}
+        assert statuses == {200, 404}
+        await eventually(lambda: not any(router.knows(each).doubtful for each in pair))
+        assert all("old" in replica.adapters for replica in pair)
+
+
 async def test_a_folder_that_was_saved_over_is_not_loaded_as_the_old_version(
     pair, tiny_adapters, tmp_path
 ):

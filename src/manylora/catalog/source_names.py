@@ -14,7 +14,7 @@ from manylora.catalog.keyed_queue import KeyedQueue
 from manylora.catalog.rechecks import REMOTE_SECONDS, watch_folder
 from manylora.catalog.version import Version
 from manylora.catalog.versions import VersionStore
-from manylora.errors import ErrorText, ManyloraError, NotFoundError, UnavailableError
+from manylora.errors import ErrorText, ManyloraError, NotFoundError, Place, UnavailableError
 from manylora.sources.roots import AdapterRoots, Links, may_follow
 from manylora.sources.s3 import MissingBucketError
 from manylora.sources.saves import SaveState
@@ -207,7 +207,7 @@ class SourceNames(Generic[T]):
             if state == earlier:
                 break
         if state is None:
-            raise NotFoundError(f"There is nothing at {source.text}.")
+            raise NotFoundError(ErrorText("There is nothing at ", Place(source.text), "."))
         return state
 
     async def _state_of(self, caller: Caller, source: Source) -> SaveState | None:

@@ -59,26 +59,24 @@ class Availability:
 
     def _is_in_line(self, model: str) -> Allowed:
         names = self.names_behind(model)
-        # An alias may follow a name that replicas have from their own flags or sources.
-        unregistered = [
+        # An alias may follow a name that replicas have from their own flags or sources. If none
+        # has it any more, any replica can say so, and can answer for the other targets.
+        unregistered = {
             name for name in names - {self.name_in(model)} if not self.is_registered(name)
-        ]
-        others = [self._finds(name) for name in unregistered]
+        }
+        up = [replica for replica in self._replicas.values() if replica.up] if unregistered else []
+        finders = [finds for finds in map(self._finds, unregistered) if any(map(finds, up))]
 
         def serves(replica: Replica) -> bool:
             if not replica.owed.keys().isdisjoint(names):
                 return False
             if replica.is_plain:
-                own_names = plain.names_for(self._registry, model)
-                return all(self._plain_has(replica, name) for name in own_names)
-            return all(finds(replica) for finds in others)
+                needed = plain.names_for(self._registry, model) - unregistered
+                if not needed <= replica.loaded.keys():
+                    return False
+            return all(finds(replica) for finds in finders)
 
         return serves
-
-    def _plain_has(self, replica: Replica, name: str) -> bool:
-        if self._registry.resolve(name):
-            return name in replica.loaded
-        return self._finds(name)(replica)
 
     def _finds(self, name: str) -> Allowed:
         findable = name not in self._directory.explicit

@@ -16,6 +16,7 @@ from pathlib import Path
 from manylora.errors import ManyloraError, NotFoundError
 from manylora.http.routes import LOAD_PATH, UNLOAD_PATH
 from manylora.registry.aliases import choose_target
+from manylora.registry.mirror import changed_at
 from manylora.registry.records import NameRecord, VersionRecord, split_digest
 from manylora.registry.registry import Registry
 from manylora.router.replica import Refused, Replica
@@ -69,6 +70,8 @@ def agrees(registry: Registry, replica: Replica, record: NameRecord) -> bool:
 
 async def align(registry: Registry, replica: Replica, name: str) -> None:
     record = registry.index.record(name)
+    if not changed_at(record):  # the name is the replica's own affair
+        return
     listed = replica.listing.adapters
     wanted = dict(_wanted(registry, record))
     for own_name, version in wanted.items():
