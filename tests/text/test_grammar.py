@@ -190,3 +190,13 @@ def test_the_process_keeps_no_parser_of_a_finished_sequence(real):
     first = memory_after(50)
     assert memory_after(500) - first < 20 * 2**20
     matchers.close()
+
+
+def test_a_resumed_answer_is_followed_and_checked_before_its_first_mask(real, matchers):
+    tokenizer = real("byte-level")[1].tokenizer
+    [[one], [two], [three]] = tokenizer.encode(["1", "2", "3"])
+    grammar = compile_grammar(tokenizer, "regex", "123")
+    for _ in range(3):  # the first compiles, and later ones only copy
+        assert allowed([matchers.start(grammar, SIZE, STOPS, [one, two])]) == [{three}]
+        with pytest.raises(RequestError):
+            matchers.start(grammar, SIZE, STOPS, [one, three])

@@ -85,8 +85,6 @@ def _start_matcher(matchers: Matchers, request: Request, vocab_size: int) -> Tok
     """Compile the request's grammar, and replay the tokens that a lost replica generated."""
     params = request.params
     assert isinstance(params, Sampling) and params.grammar
-    matcher = matchers.start(params.grammar, vocab_size, params.stop_token_ids)
     num_prompt_tokens = len(request.token_ids) - request.generated
-    for token in request.token_ids[num_prompt_tokens:]:
-        matcher.accept(token)
-    return matcher
+    generated = request.token_ids[num_prompt_tokens:]
+    return matchers.start(params.grammar, vocab_size, params.stop_token_ids, generated)

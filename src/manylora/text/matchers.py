@@ -176,7 +176,14 @@ class Matchers:
             return False
         return template.copy_seconds < _QUICK_COPY_SECONDS
 
-    def start(self, grammar: Grammar, vocab_size: int, stop_token_ids: frozenset[int]) -> Matcher:
+    def start(
+        self,
+        grammar: Grammar,
+        vocab_size: int,
+        stop_token_ids: frozenset[int],
+        generated: Sequence[int] = (),
+    ) -> Matcher:
+        """Return a matcher that has followed the tokens which a lost replica has `generated`."""
         template = self._template(grammar, vocab_size)
         process = template.process
         try:
@@ -187,10 +194,14 @@ class Matchers:
 
         parser = None
         if grammar.source:
-            parser = self._copy(template, grammar.source)
+            parser = self._copy(template, grammar.source, generated)
         else:
             template.copy_seconds = 0.0
-        thinking = Thinking(grammar.thinking, table.decode) if grammar.thinking else None
+        thinking = None
+        if grammar.thinking:
+            thinking = Thinking(grammar.thinking, table.decode)
+            for token in generated:
+                thinking.accept(token)
         return Matcher(parser, thinking, self._ends(table.end_token, vocab_size, stop_token_ids))
 
     def close(self) -> None:
@@ -198,13 +209,13 @@ class Matchers:
             for process in self._all_processes:
                 process.close()
 
-    def _copy(self, template: _Template, source: str) -> _Parser:
+    def _copy(self, template: _Template, source: str, tokens: Sequence[int]) -> _Parser:
         parser = _Parser(template, next(self._numbers))
         template.process.free_with(parser, parser.number)
-        if template.copy_seconds < _QUICK_COPY_SECONDS:
+        if template.copy_seconds < _QUICK_COPY_SECONDS and not tokens:
             return parser  # it is copied with its first mask
         try:
-            seconds = template.process.prepare(template.number, source, parser.number)
+            seconds = template.process.prepare(template.number, source, parser.number, list(tokens))
         except ParserError as error:
             message = f"The structured output cannot be used: {brief(error)}"
             raise RequestError(message, _PARAM) from None

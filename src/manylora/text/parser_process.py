@@ -66,6 +66,7 @@ class _Prepare(NamedTuple):
     template: int
     source: str
     parser: int
+    tokens: list[int]
 
 
 class ParserProcess:
@@ -93,15 +94,16 @@ class ParserProcess:
             raise ParserError(self._table)
         return self._table
 
-    def prepare(self, template: int, source: str, parser: int) -> float:
-        """Compile a template if it is new, and copy it to a parser. Return the seconds to copy.
+    def prepare(self, template: int, source: str, parser: int, tokens: list[int]) -> float:
+        """Compile a template if it is new, copy it to a parser, and feed that the tokens.
 
-        The reply comes over a connection of its own, so that masks do not wait for it.
+        Returns the seconds to copy. The reply comes over a connection of its own, so that masks do
+        not wait for it.
         """
         ours, theirs = Pipe()
         with ours:
             with theirs, self._lock:
-                self._send(_Prepare(template, source, parser), theirs)
+                self._send(_Prepare(template, source, parser, tokens), theirs)
             reply = _receive(ours)
         if isinstance(reply, str):
             raise ParserError(reply)
@@ -206,7 +208,11 @@ class _Parsers:
                 self._parsers[message.template] = template
             started = time.thread_time()
             self._copy(message.template, message.parser)
-            reply_to.send(time.thread_time() - started)
+            seconds = time.thread_time() - started
+            parser = self._parsers[message.parser]
+            for token in message.tokens:  # singly, so that masks get their turns
+                parser.consume_token(token)
+            reply_to.send(parser.get_error() or seconds)
 
     def _copy(self, template: int, parser: int) -> None:
         with self._copying:
