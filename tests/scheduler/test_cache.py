@@ -2,6 +2,8 @@
 
 import random
 
+import pytest
+
 from manylora.protocol import Request, Sampling
 from manylora.scheduler.plan import Limits, Pool
 from manylora.scheduler.scheduler import Scheduler
@@ -127,3 +129,13 @@ def test_a_prompt_that_waits_for_pages_is_not_searched_for_at_every_step():
     for _ in range(200):
         instant_step(scheduler)
     assert "again" not in scheduler
+
+
+@pytest.mark.parametrize("other_pool", [Pool(20, recurrent=True), Pool(12, window=16)])
+def test_choices_that_fit_only_by_sharing_their_prompt_run_together(other_pool):
+    scheduler = Scheduler(Limits(rows=8, step_tokens=256, pools=(Pool(100), other_pool)))
+    for choice in "ab":
+        add(scheduler, choice, [1] * 1000, max_tokens=200)
+    for _ in range(20):
+        instant_step(scheduler)
+    assert scheduler.stats().running == 2

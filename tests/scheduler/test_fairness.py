@@ -8,10 +8,11 @@ import pytest
 
 from manylora.protocol import Pooling, Request, Sampling
 from manylora.scheduler.plan import Limits, Pool, PrefillBudget, Readout, Result
+from manylora.scheduler.prefetch import PATIENCE
 from manylora.scheduler.queue import MOST_SETBACKS
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.scheduler import Scheduler
-from tests.scheduler.test_scheduler import FakeEngine, adapter, expected_tokens, turns
+from tests.scheduler.test_scheduler import FakeEngine, adapter, expected_tokens, submit, turns
 from tests.support.counting import count_lines
 
 HOG, QUIET = adapter("hog", 4), adapter("quiet", 4)
@@ -371,3 +372,63 @@ def test_a_step_takes_no_more_work_among_thousands_of_waiting_tenants(has_adapte
         return count_lines(lambda: turns(engine, 40))
 
     assert lines_of_steps(4000) < 1.2 * lines_of_steps(200)
+
+
+def test_a_crowd_that_never_returns_does_not_prolong_a_groups_debt():
+    def steps_of_debt(length):
+        scheduler = Scheduler(Limits(rows=8, step_tokens=2048, pools=(Pool(999),)), fair=True)
+        add(scheduler, "long", [2] * length, 2, fairness_id="old")
+        add(scheduler, "next", [3] * 20, 2, fairness_id="old")
+        numbers = itertools.count(5)
+        for steps in itertools.count():
+            if "next" not in scheduler:
+                return steps
+            while scheduler.stats().waiting < 12:
+                number = next(numbers)
+                add(scheduler, str(number), [number] * 100, 5, fairness_id=str(number))
+            instant_step(scheduler)
+
+    assert steps_of_debt(4000) < 5 * steps_of_debt(1000)
+
+
+def test_a_tenant_cannot_pass_its_own_cold_request_for_ever():
+    """The other tenant is always first in line, since it spends its time waiting for the arena."""
+    engine = Engine()
+
+    def keep_asking():
+        unfinished = engine.requests.keys() - engine.finished.keys()
+        tenants = Counter(engine.requests[name].tenant for name in unfinished)
+        engine.send(4 - tenants["busy"], max_tokens=1, tenant="busy")
+        for _ in range(2 - tenants["slow"]):
+            engine.send(tenant="slow", adapter=adapter(str(len(engine.requests)), 8))
+
+    for _ in range(30):
+        keep_asking()
+        engine.turn()
+    [cold] = engine.send(tenant="busy", adapter=adapter("cold", 8))
+    assert engine.steps_to_first_token(cold, keep_asking) < 2 * PATIENCE
+
+
+@pytest.mark.parametrize("fair", [False, True])
+def test_rows_that_a_long_line_of_cold_requests_leaves_idle_are_filled(fair):
+    limits = Limits(rows=4, step_tokens=64, pools=(Pool(64),), adapter_bytes=4)
+    engine = FakeEngine(limits, random.Random(0), fair=fair)
+    submit(engine, "first", HOG, max_tokens=50)
+    turns(engine, 20)
+    for number in range(100):
+        submit(engine, str(number), adapter(str(number), 4))
+    submit(engine, "warm", HOG)
+    submit(engine, "base", None)
+    turns(engine, 10)
+    assert engine.finished.keys() == {"warm", "base"}
+
+
+def test_a_full_arena_costs_a_step_no_search_of_the_line():
+    def lines_of_steps(num_cold):
+        engine = Engine(rows=64, adapter_bytes=4)
+        engine.send(max_tokens=200, adapter=HOG)
+        turns(engine, 5)
+        engine.send(num_cold, adapter=QUIET)
+        return count_lines(lambda: turns(engine, 20))
+
+    assert lines_of_steps(500) < 1.2 * lines_of_steps(1)

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from manylora.protocol import Request, Sampling
+from manylora.scheduler.budget import StepBudget
 from manylora.scheduler.plan import Limits, Pool, PrefillBudget
 from manylora.scheduler.scheduler import Scheduler
 from tests.scheduler.test_scheduler import FakeEngine, expected_tokens
@@ -60,3 +61,7 @@ def test_with_tenants_every_step_is_bounded_and_logprobs_count(
     params = Sampling(max_tokens=1, prompt_logprobs=prompt_logprobs)
     scheduler.add(Request(id="a", token_ids=[1] * 600, params=params, adapter=None, **options))
     assert scheduler.plan().plan.counts.tolist() == [first_span]
+
+
+def test_a_sliver_of_time_still_buys_a_token():
+    assert StepBudget(100, PrefillBudget(1e-15, 200)).take(13, position=0) == 1

@@ -9,7 +9,7 @@ import pytest
 
 from manylora.config.engine import PAGE_TOKENS, EngineConfig
 from manylora.engine.engine import Engine
-from manylora.errors import AdapterError
+from manylora.errors import AdapterError, RequestError
 from manylora.protocol import (
     Abort,
     Adapter,
@@ -408,3 +408,17 @@ def test_a_pin_outlasts_a_failed_upload():
         turns(engine, 30)
         assert engine.finished[chosen.ref.name].finish_reason == "length"
     assert engine.extents.keys() == {"pinned", "third"}
+
+
+@pytest.mark.parametrize(
+    "params", [Sampling(max_tokens=1), Sampling(max_tokens=9, stop_token_ids=frozenset(range(20)))]
+)
+def test_a_last_token_that_no_grammar_constrained_is_an_error(params):
+    def accept(token):
+        raise RequestError("a dead end")
+
+    engine = FakeEngine(Limits(rows=1, step_tokens=8, pools=(Pool(4),)), random.Random(0))
+    request = Request(id="a", token_ids=[1], params=params, adapter=None)
+    engine.scheduler.add(request, SimpleNamespace(accept=accept))
+    turns(engine, 3)
+    assert engine.finished["a"].finish_reason == "error"

@@ -41,7 +41,7 @@ class StepBudget:
             # Solve n * (1 + (position + n / 2) / context) = time for n.
             offset = self._context + position
             affordable = math.sqrt(offset**2 + 2 * self.time * self._context) - offset
-            count = min(count, math.ceil(affordable))
+            count = min(count, max(math.ceil(affordable), 1))  # a sliver of time may round to 0
             self.time -= count * (offset + count / 2) / self._context
         self.tokens -= count
         return count

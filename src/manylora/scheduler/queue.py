@@ -24,21 +24,30 @@ class SchedulerQueue:
         self.running: list[Sequence] = []
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         """The longest waiter comes first. The order in which they start is the policy's."""
+        self.waiting_by_adapter: dict[str | None, dict[Sequence, None]] = {}
+        """The same sequences by their digest, which is None for the base model."""
         self._policy = policy
+
+    @property
+    def longest_waiter(self) -> Sequence:
+        return next(iter(self.waiting))
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
+        self.waiting_by_adapter.setdefault(sequence.digest, {})[sequence] = None
         self._policy.enqueue(sequence)
 
     def start(self, sequence: Sequence) -> None:
         """Move a sequence that has got its pages to `running`."""
-        longest_waiter = next(iter(self.waiting))
+        longest_waiter = self.longest_waiter
         self._policy.on_start(sequence)
-        self._policy.dequeue(sequence)
-        del self.waiting[sequence]
+        self._stop_waiting(sequence)
         self.running.append(sequence)
+        sequence.num_passes = 0
         if sequence.order[0] < longest_waiter.order[0]:
             self._count_setback(longest_waiter)
+        elif sequence.is_behind(longest_waiter):
+            longest_waiter.num_passes += 1
 
     def requeue(self, sequence: Sequence) -> None:
         """Make a running sequence wait again. It must still have its pages."""
@@ -50,8 +59,7 @@ class SchedulerQueue:
     def remove(self, sequence: Sequence) -> None:
         """Drop a sequence that has finished. If it was running, it must still have its pages."""
         if sequence in self.waiting:
-            del self.waiting[sequence]
-            self._policy.dequeue(sequence)
+            self._stop_waiting(sequence)
         else:
             self.running.remove(sequence)
             self._policy.on_stop(sequence)
@@ -60,6 +68,14 @@ class SchedulerQueue:
         """Yield every running sequence but the first."""
         first = min(self.running, key=BY_ORDER, default=None)
         yield from [sequence for sequence in self.running if sequence is not first]
+
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        self._policy.dequeue(sequence)
+        del self.waiting[sequence]
+        alike = self.waiting_by_adapter[sequence.digest]
+        del alike[sequence]
+        if not alike:
+            del self.waiting_by_adapter[sequence.digest]
 
     def _count_setback(self, sequence: Sequence) -> None:
         sequence.num_setbacks += 1

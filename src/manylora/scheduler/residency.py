@@ -6,6 +6,7 @@ are idle, and are evicted least recently used first. An adapter that an unfinish
 """
 
 from collections import Counter, OrderedDict
+from collections.abc import KeysView
 
 from manylora.errors import AdapterError, ErrorText, Name
 from manylora.protocol import Adapter
@@ -44,6 +45,10 @@ class Residency:
     def is_ready(self, digest: str) -> bool:
         """Return whether the adapter is in the arena, and its upload has ended."""
         return digest in self._extents and self._extents[digest].is_ready
+
+    def placed_among(self, digests: KeysView[str | None]) -> set[str | None]:
+        """Return those of the digests that have their place in the arena."""
+        return digests & self._extents.keys()
 
     def has_all_wanted(self) -> bool:
         """Return whether every adapter that a request names has its place in the arena."""

@@ -9,20 +9,20 @@ steps that were launched before it.
 """
 
 import itertools
-import math
 import random
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from manylora.config.engine import PAGE_TOKENS, Speculation
-from manylora.errors import ErrorText, ManyloraError, Name, NumericalError
+from manylora.errors import ManyloraError
 from manylora.protocol import FinishReason, Request, Stats, Update
 from manylora.scheduler.budget import StepBudget
 from manylora.scheduler.cache.manager import CacheAdmission, CacheManager
+from manylora.scheduler.commit import Committer
 from manylora.scheduler.drafts.speculator import Speculator
-from manylora.scheduler.plan import NOT_FINITE, Limits, Readout, Result
+from manylora.scheduler.plan import Limits, Readout, Result
 from manylora.scheduler.policy.fair_share import FairShare
 from manylora.scheduler.policy.first_come import FirstCome
 from manylora.scheduler.policy.interface import Policy
@@ -69,6 +69,9 @@ class Scheduler:
             # Nothing is kept in a row, so the step in flight takes none from the next.
             self._free_rows *= 2
         self._updates: list[Update] = []
+        self._committer = Committer(
+            self.cache, self._speculator, self._finish, self._updates.append
+        )
         self._just_preempted: set[Sequence] = set()
         """These may have a token in flight, so they cannot start again in the same plan."""
 
@@ -98,15 +101,15 @@ class Scheduler:
 
     def fail_adapter(self, digest: str, error: ManyloraError) -> None:
         """End the requests that waited for an adapter whose upload has failed."""
-        for sequence in [each for each in self._queue.waiting if each.digest == digest]:
+        for sequence in list(self._queue.waiting_by_adapter.get(digest, ())):
             self._finish(sequence, "error", error=error)
         self._prefetcher.release(digest)
         self.residency.failed(digest)
 
     def take_updates(self) -> list[Update]:
         """Return what requests have produced since the last call."""
-        updates = self._updates
-        self._updates = []
+        updates = self._updates.copy()
+        self._updates.clear()
         return updates
 
     def stats(self) -> Stats:
@@ -124,8 +127,6 @@ class Scheduler:
             drafted=speculator.num_drafted if speculator else 0,
             accepted=speculator.num_accepted if speculator else 0,
         )
-
-    # Planning a step.
 
     def plan(self) -> ScheduledStep | None:
         """Return the next step, which the caller must launch, or None if nothing can run.
@@ -164,6 +165,10 @@ class Scheduler:
             return None
         return self._sampling.gather(step)
 
+    def commit(self, step: ScheduledStep, result: Result) -> None:
+        """Take in the result of a step that `plan` returned."""
+        self._committer.commit(step, result)
+
     def runs_alone(self, step: ScheduledStep) -> bool:
         """Return whether the next step must not be planned until this one has ended.
 
@@ -184,7 +189,7 @@ class Scheduler:
         return bool(plan.counts @ cost_per_token >= budget.tokens / 2)
 
     def _prefetch_adapters(self) -> None:
-        for sequence, error in self._prefetcher.fetch():
+        for sequence, error in self._prefetcher.fetch().items():
             self._finish(sequence, "error", error=error)
         for sequence in self._prefetcher.victims():
             self._preempt(sequence)
@@ -332,79 +337,6 @@ class Scheduler:
         if self._sampling:
             self._sampling.remove(sequence)
         sequence.row = NO_ROW
-
-    # Committing its result.
-
-    def commit(self, step: ScheduledStep, result: Result) -> None:
-        """Take in a step's result. A sequence that has finished since the launch is passed over."""
-        self._commit_prompt_logprobs(step, result)
-        self._commit_pooled(step, result)
-        self._commit_tokens(step, result)
-
-    def _commit_prompt_logprobs(self, step: ScheduledStep, result: Result) -> None:
-        for sequence, logprobs in zip(step.scored, result.prompt_logprobs, strict=True):
-            if sequence.finished or sequence.prompt_logprobs is None:
-                continue
-            sequence.prompt_logprobs += logprobs
-            if any(math.isnan(entry.logprob) for entry in logprobs):
-                self._fail_non_finite(sequence)
-
-    def _commit_pooled(self, step: ScheduledStep, result: Result) -> None:
-        for sequence, pooled in zip(step.ending, result.pooled, strict=False):
-            if sequence.finished:
-                continue
-            if math.isfinite(pooled[0]):
-                self._finish(sequence, "stop", pooled)
-            else:
-                self._fail_non_finite(sequence)
-
-    def _commit_tokens(self, step: ScheduledStep, result: Result) -> None:
-        indices: Iterable[int] = range(len(result.tokens))
-        if self._speculator and step.drafts:
-            indices = self._speculator.verify(step, result)
-        for index in indices:
-            sequence = step.ending[index]
-            if sequence.finished:
-                continue
-            tokens = result.tokens[index]
-            if sequence.logprobs is not None and tokens[0] != NOT_FINITE:
-                sequence.logprobs += result.logprobs[index]
-            self._append_tokens(sequence, tokens)
-
-    def _append_tokens(self, sequence: Sequence, tokens: list[int]) -> None:
-        for token in tokens:
-            if token == NOT_FINITE:
-                self._fail_non_finite(sequence)
-                return
-            sequence.tokens.append(token)
-            if token in sequence.sampling.stop_token_ids:
-                self._finish(sequence, "stop")
-                return
-            if len(sequence.tokens) == sequence.max_length:
-                self._finish(sequence, "length")
-                return
-            if sequence.matcher:
-                try:
-                    sequence.matcher.accept(token)
-                except ManyloraError as error:
-                    self._finish(sequence, "error", error=error)
-                    return
-        if sequence.request.stream:
-            self._updates.append(sequence.take_update())
-
-    def _fail_non_finite(self, sequence: Sequence) -> None:
-        adapter = sequence.request.adapter
-        culprit = ErrorText("Adapter ", Name(adapter.ref.name)) if adapter else "The base model"
-        error = NumericalError(
-            ErrorText(
-                culprit,
-                " gave no finite output for this request. Either its activations overflowed "
-                "(try --dtype bfloat16 or float32, and check that training did not diverge), or "
-                "the request's own constraints rule out every token.",
-            )
-        )
-        self.cache.forget(sequence)  # its keys and values may not be finite either
-        self._finish(sequence, "error", error=error)
 
     def _finish(
         self,

@@ -48,9 +48,14 @@ class Sequence:
         self.request = request
         self.sampling = sampling
         self.digest = request.adapter.ref.digest if request.adapter else None
+        # The tuple keeps a digest apart from a tenant of the same name.
+        self.group = request.tenant or request.fairness_id or (self.digest,)
+        """Whose share of a server it counts against."""
         self.order = (request.priority, arrival)
         """Lower goes first. Setbacks may improve the priority."""
         self.num_setbacks = 0
+        self.num_passes = 0
+        """How many later ones of its group have started while it was the longest waiter."""
         if sampling.seed is not None:
             seed = sampling.seed
         self.seed = seed % 2**64
@@ -113,6 +118,10 @@ class Sequence:
         if self.matcher:
             return self.matcher.num_free_tokens
         return self.max_length
+
+    def is_behind(self, other: "Sequence") -> bool:
+        """Return whether this sequence follows another in the line of one group."""
+        return self.group == other.group and self.order > other.order
 
     def segment_at(self, position: int) -> Segment:
         """Return the segment that the token at this position belongs to."""

@@ -111,6 +111,7 @@ class CacheManager:
 
         if self._is_still_short(sequence):
             return CacheAdmission.FULL
+        self._shortfall = None
 
         # All three count pages. The last token is always computed, for its logits, and so is
         # every token whose logprob is still owed.
@@ -182,6 +183,8 @@ class CacheManager:
         if num_full <= sequence.num_cached_pages:
             return
         if self.reuses_prefixes:
+            if sequence.num_cached_pages < sequence.num_prompt_tokens // PAGE_TOKENS:
+                self._shortfall = None  # the one that was refused may share this prompt
             allocation = self._allocations[sequence]
             for table, allocator in enumerate(self._kv_allocators):
                 first = allocation.first_indices[table]

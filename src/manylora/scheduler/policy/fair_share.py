@@ -73,6 +73,8 @@ class FairShare:
         self._groups: dict[object, _Group] = {}
         self._group_of: dict[Sequence, _Group] = {}
         self._total_weight = 0.0
+        self._busy_weight = 0.0
+        """The weight of the groups that have a request, and so without the idle debtors."""
         self._ranks: list[_Rank] = []
         """The first waiting sequence of each group, sorted."""
         self._changed: set[_Group] = set()
@@ -183,7 +185,8 @@ class FairShare:
                 entry_service = min(entry_service, group.service - num_ahead / group.weight)
             num_tokens += count
 
-        self._virtual_time += num_tokens / self._total_weight
+        # Debtors count for half at most, or a crowd that never returns would stop virtual time.
+        self._virtual_time += num_tokens / min(self._total_weight, 2 * self._busy_weight)
         if self._ranks:  # a debt to those who ask for nothing is void
             self._virtual_time = max(self._virtual_time, self._ranks[0].service)
         self._entry_service = entry_service
@@ -199,11 +202,12 @@ class FairShare:
 
     def _join_group(self, sequence: Sequence) -> _Group:
         request = sequence.request
-        # The tuple keeps a digest apart from a tenant of the same name.
-        key = request.tenant or request.fairness_id or (sequence.digest,)
-        group = self._groups.get(key) or self._open_group(key, request)
+        group = self._groups.get(sequence.group) or self._open_group(sequence.group, request)
         if not group.waiting:
             group.service = max(group.service, self._entry_service)
+        if not group.is_idle:
+            self._busy_weight -= group.weight
+        self._busy_weight += request.weight
         self._total_weight += request.weight - group.weight
         group.weight = request.weight
         self._group_of[sequence] = group
@@ -225,8 +229,10 @@ class FairShare:
             self._groups.clear()
             self._debtors.clear()
             self._total_weight = 0.0
+            self._busy_weight = 0.0
             self._update_ranks()
         elif group.is_idle:
+            self._busy_weight -= group.weight
             heapq.heappush(self._debtors, (group.service, next(self._tiebreaks), group))
 
     def _forget_paid_debts(self) -> None:
