@@ -432,3 +432,12 @@ def test_a_full_arena_costs_a_step_no_search_of_the_line():
         return count_lines(lambda: turns(engine, 20))
 
     assert lines_of_steps(500) < 1.2 * lines_of_steps(1)
+
+
+def test_a_step_with_fewer_tokens_than_rows_still_continues_a_quiet_tenants_answer():
+    engine = Engine(rows=64, step_tokens=16)
+    engine.send(200, max_tokens=100, tenant="hog")
+    turns(engine, 40)
+    [name] = engine.send(max_tokens=20, tenant="quiet")
+    turns(engine, 25)
+    assert name in engine.finished

@@ -283,6 +283,8 @@ class Scheduler:
     def _schedule_decodes(self, decoding: list[Sequence], room: int) -> list[Span]:
         if self._just_preempted:
             decoding = [sequence for sequence in decoding if sequence.row != NO_ROW]
+        if len(decoding) > room:
+            decoding = sorted(decoding, key=self._policy.service)
         spans = []
         for sequence in decoding[:room]:
             spans.append((sequence, 1))
