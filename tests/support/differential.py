@@ -119,7 +119,7 @@ class Round:
             folders = list(filter(None, case.references))
             for folder in folders:
                 adapter_kinds.edit_config(folder, base_model_name_or_path=str(self.base))
-        if not FAMILIES[self.family].tower and not self.form:
+        if "text_config" not in FAMILIES[self.family].settings and not self.form:
             activated = {"alora_invocation_tokens": INVOCATION, "task_type": "CAUSAL_LM"}
             targets = FAMILIES[self.family].targets
             folder = self.folder / "activated"

@@ -17,7 +17,7 @@ def shared_settings(session: Session) -> dict[str, Any]:
         "model": str(subject.folder),
         "dtype": subject.dtype,
         "load_format": "dummy" if subject.random_weights else "auto",
-        "skip_tokenizer_init": subject.random_weights and not subject.vision,
+        "skip_tokenizer_init": subject.random_weights,
         "max_model_len": session.max_length,
         "max_num_seqs": MAX_RUNNING,
         "enable_prefix_caching": False,
@@ -129,6 +129,7 @@ class Vllm(_LlmSystem):
                 "max_cpu_loras": max(session.max_adapters, session.resident or 0),
             }
         if session.subject.vision:
+            settings["skip_tokenizer_init"] = False  # its image processor needs a tokenizer
             settings["limit_mm_per_prompt"] = {"image": 1, "video": 0}
             if session.max_rank:
                 settings["enable_tower_connector_lora"] = True
