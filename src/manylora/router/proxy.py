@@ -102,9 +102,8 @@ class Proxy:
                     replica.exchanges.discard(exchange)
                     relay.count_usage()
         except (aiohttp.ClientError, OSError) as error:
-            text = ErrorText(
-                "A replica failed", Detail(f" ({replica.url}: {describe(error)})"), "."
-            )
+            cause = Detail(f": {describe(error)}")
+            text = ErrorText("Replica", Detail(f" {replica.url}"), " failed", cause, ".")
             message = word(text, caller_in(scope))
             if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
                 self._fleet.eject(replica, describe(error))

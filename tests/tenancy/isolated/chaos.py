@@ -316,7 +316,7 @@ async def test_faults(tiny_llama, tmp_path, monkeypatch):
             [[round(x) for x in each] for each in sizes],
         )
 
-        await asyncio.sleep(20)  # for the router's replays
+        await asyncio.sleep(20)  # for the router to bring the replicas into line
         async with httpx.AsyncClient(
             base_url=fleet.router.url, headers={"x-api-key": "red"}, timeout=60
         ) as client:
