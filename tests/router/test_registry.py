@@ -141,6 +141,19 @@ async def test_routers_with_no_registry_in_common_undo_nothing(replicas, upload,
             assert [served_by(replica, name) for name in ("kept", "dropped")] == [digests["b"], 404]
 
 
+@pytest.mark.parametrize("shares", [False, True])
+async def test_a_change_on_one_replica_reaches_the_other(replicas, tiny_adapters, digests, shares):
+    first, other = replicas
+    name = f"direct-{shares}"
+    async with router_for(replicas, registry=first.registry if shares else None):
+        for _ in range(2):
+            first.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(tiny_adapters["a"]))
+            await eventually(lambda: served_by(other, name) == digests["a"])
+            assert first.http.delete(f"/v1/adapters/{name}").is_success
+            await eventually(lambda: served_by(other, name) == 404)
+            assert served_by(first, name) == 404
+
+
 async def test_a_change_wins_over_one_that_a_fast_clock_has_dated_later(
     replicas, upload, digests, monkeypatch
 ):

@@ -17,7 +17,7 @@ from manylora.errors import RequestError
 from manylora.registry import edits
 from manylora.registry.edits import Edit
 from manylora.registry.index import NameIndex
-from manylora.registry.records import Action, NameRecord, VersionRecord
+from manylora.registry.records import UNLOADED, Action, NameRecord, VersionRecord
 from manylora.registry.registry import Registry
 from manylora.registry.uploads import receiving
 from manylora.sources.archive import Archive
@@ -85,6 +85,8 @@ def has_news(index: NameIndex, offer: Offer) -> bool:
 async def take(registry: Registry, offer: Offer) -> OfferResult:
     """Make the registry agree with an offer, if that is the later and its files are here."""
     name = offer.copy.record.name
+    if not offer.force:
+        offer = await _later_unload(registry, offer.copy.record) or offer
     missing = []
     if has_news(registry.index, offer):
         with contextlib.ExitStack() as holds:
@@ -128,6 +130,19 @@ async def open_files(registry: Registry, digest: str, size: int) -> Archive:
         registry.collector.release(digest)
 
 
+async def _later_unload(registry: Registry, theirs: NameRecord) -> Offer | None:
+    """An unload leaves no record, so only the audit trail shows that an offer would undo one."""
+    is_change = theirs.is_served and changed_at(theirs)
+    if not is_change or not registry.index.record(theirs.name).is_empty:
+        return None
+    for last in await registry.audit(OPERATOR, name=theirs.name, limit=1):
+        if last.after is None and last.before == theirs.pointer and last.time > theirs.updated_at:
+            return Offer(
+                NameCopy(NameRecord(theirs.name, author=last.author, updated_at=last.time))
+            )
+    return None
+
+
 def _release_once_named(registry: Registry, digest: str, deadline: float) -> None:
     if registry.index.has_digest(digest) or time.monotonic() > deadline:
         registry.collector.release(digest)
@@ -150,6 +165,8 @@ def _edit(index: NameIndex, offer: Offer) -> Edit | None:
         same = own.version(version.digest)
         versions.append(replace(version, stored=True) if same and same.stored else version)
     record = replace(theirs, versions=tuple(versions), module=own.module, revision=own.revision)
+    if not record.is_served and changed_at(record):
+        record = replace(record, origin=UNLOADED)
     if record == own:
         return None
     others = edits.holding(index, offer.copy.held)

@@ -174,6 +174,8 @@ class Alignment:
             is_sharing = self.shares_registry(replica)
             for name in names:
                 if not is_sharing and not changed_at(self._registry.index.record(name)):
+                    if not replica.is_plain:  # it may have been unloaded, which leaves no record
+                        replica.doubt(name)
                     continue
                 if replica.up and (is_sharing or name in self._changing):
                     replica.doubt(name)

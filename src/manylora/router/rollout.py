@@ -25,7 +25,7 @@ from manylora.http.routes import LOAD_PATH
 from manylora.http.uploads import unpacking
 from manylora.registry import mirror
 from manylora.registry.mirror import NameCopy, Offer, changed_at
-from manylora.registry.records import UNLOADED, VersionRecord
+from manylora.registry.records import NameRecord, VersionRecord
 from manylora.registry.registry import already_loaded
 from manylora.registry.uploads import receiving
 from manylora.router import copies, plain
@@ -227,18 +227,10 @@ class Rollout:
 
     async def _remember_unload(self, after: float = 0.0) -> None:
         """Keep a record of the unload, for the replicas that have yet to hear of it."""
-        record = self._registry.index.record(self._name)
-        earliest = max(after, changed_at(record)) + _LEAST_SECONDS_LATER
-        record = replace(
-            record,
-            digest=None,
-            targets=(),
-            pinned=False,
-            versions=(),
-            origin=UNLOADED,
-            author=self._caller.tenant,
-            updated_at=max(time.time(), earliest),
-        )
+        last_change = changed_at(self._registry.index.record(self._name))
+        earliest = max(after, last_change) + _LEAST_SECONDS_LATER
+        updated_at = max(time.time(), earliest)
+        record = NameRecord(self._name, author=self._caller.tenant, updated_at=updated_at)
         await mirror.take(self._registry, Offer(NameCopy(record), force=True))
 
     async def _ask(self, replica: Replica) -> ReplicaResponse:
