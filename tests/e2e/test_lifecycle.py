@@ -304,9 +304,9 @@ async def test_a_lora_request_follows_the_files_and_not_its_id(engine, fleet):
 
 @pytest.mark.slow
 async def test_2000_adapters_through_a_budget_of_20(engine, fleet, size):
-    names = [fleet.write(f"tenant-{index}", 1000 + index).name for index in range(2000)]
+    tenants = [fleet.write(f"tenant-{index}", 1000 + index).name for index in range(2000)]
     rng = random.Random(0)
-    sampled = rng.sample(names, 10)
+    sampled = rng.sample(tenants, 10)
     processes = [psutil.Process(), psutil.Process(engine._client.channel.process.pid)]
     digests, answers, memory = set(), [], []
 
@@ -319,7 +319,7 @@ async def test_2000_adapters_through_a_budget_of_20(engine, fleet, size):
                 answers.append((name, output))
 
     # The last round returns to adapters that were evicted long ago.
-    for batch in (*(names[start : start + 400] for start in range(0, 2000, 400)), sampled):
+    for batch in (*(tenants[start : start + 400] for start in range(0, 2000, 400)), sampled):
         queue = iter(batch)
         await asyncio.gather(*(client(queue) for _ in range(2 * BUDGET)))
         memory.append(sum(process.memory_info().rss for process in processes))

@@ -234,9 +234,12 @@ class EngineArgs(EngineSettings):
             cache_dtype = "auto"
         self.kv_cache_dtype = cache_dtype.removesuffix("_e4m3")
 
-    def _check(self) -> None:
+    def check_model_is_given(self) -> None:
         if not self.model:
             raise ConfigError("No model was given; name a folder, a Hub id or an s3:// URL.")
+
+    def _check(self) -> None:
+        self.check_model_is_given()
         violation = _CONSTRAINTS.violation(self)
         if violation:
             raise ConfigError(violation.message)

@@ -58,7 +58,7 @@ def run(
     """Returns after a signal and the drain; raises if the start fails or the engine dies."""
     _raise_file_limit()
     # First, so that a mistake shows before a model loads.
-    registry = _open_registry(registry_settings, args.resolved(), listener)
+    registry = _open_registry(registry_settings, args, listener)
     metrics = Metrics()
     engine = AsyncLLM.from_engine_args(args, observer=metrics, channel=channel)
     # Otherwise each full collection walks all that start-up imported, and every stream waits for
@@ -121,6 +121,7 @@ def _cut_off(engine: AsyncLLM) -> None:
 def _open_registry(
     settings: RegistrySettings, args: EngineArgs, listener: HttpListener
 ) -> Registry:
+    args.check_model_is_given()
     base = args.model
     if os.path.isdir(os.path.expanduser(base)):
         base = os.path.abspath(os.path.expanduser(base))
