@@ -8,7 +8,6 @@ from typing import Generic, TypeVar
 
 from manylora.catalog.failures import Failures
 from manylora.catalog.keyed_queue import KeyedQueue
-from manylora.catalog.origins import Stored
 from manylora.catalog.rechecks import watch_folder
 from manylora.catalog.text_budget import TextBudget
 from manylora.catalog.version import Version
@@ -137,9 +136,7 @@ class Follower(Generic[T]):
         if old:
             self._drop(old)
         self._loaded.setdefault(version.name, {})[version.digest] = version
-        # A version by path might be the last copy, and so cannot be dropped for room.
-        if isinstance(version.origin, Stored):
-            self.texts.add(version)
+        self.texts.add(version)
         for idle in self.texts.excess():
             if idle not in self._incoming:
                 self._drop(idle)

@@ -4,7 +4,7 @@ Methods block, unless they say otherwise. `Keeper` calls them one at a time.
 """
 
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +76,7 @@ class Fetched(Cached):
         self._max_bytes = max_bytes
         self._is_kept = False
         self._stamp = 0
-        self._sizes: dict[str, int] = {}
+        self._weights_file = ""
         self._weights_mark: object = None
 
     def open(self, *, keep: bool, back_up: bool) -> None:
@@ -86,8 +86,8 @@ class Fetched(Cached):
         the user's can be restored for as long as its weights are in memory.
         """
         self._stamp = stamp(self.folder)
-        self._sizes = file_sizes(self.folder)
-        self.size = sum(self._sizes.values())
+        sizes = file_sizes(self.folder)
+        self.size = sum(sizes.values())
         if keep:
             self._is_kept = True
             self.releases_files = False
@@ -95,8 +95,7 @@ class Fetched(Cached):
                 self.folder = self._fetcher.copy(self.folder, self._max_bytes)
         elif back_up and not self.releases_files and not self.source.is_remote:
             self.releases_files = True
-            self._weights_mark = self._mark_weights()
-            self.backup = Backup(self.folder, self._sizes)
+            self._back_up(sizes)
 
     def check_unchanged(self) -> None:
         if not self._cache.owns(self.folder) and stamp(self.folder) != self._stamp:
@@ -141,7 +140,7 @@ class Fetched(Cached):
             return super().regain_files()
         self.release_files()
         try:
-            self.backup = Backup(self.folder, self._sizes)
+            self._back_up(file_sizes(self.folder))
         except ManyloraError:
             return False
         if not self.is_intact():
@@ -153,14 +152,19 @@ class Fetched(Cached):
         if self.backup:
             self.backup.close()
             self.backup = None
+            self._weights_mark = None
 
     def close(self) -> None:
         if self.has_files or self.backup:
             self.release_files()
 
+    def _back_up(self, sizes: Mapping[str, int]) -> None:
+        self._weights_file = list(sizes)[-1]  # `file_sizes` lists it last
+        self._weights_mark = self._mark_weights()
+        self.backup = Backup(self.folder, sizes)
+
     def _mark_weights(self) -> object:
-        weights_file = list(self._sizes)[-1]  # `file_sizes` lists it last
-        return LocalTree(self.folder).mark(weights_file)
+        return LocalTree(self.folder).mark(self._weights_file)
 
 
 class Stored(Origin):

@@ -37,7 +37,7 @@ _STALLED_SECONDS = 0.25
 """A request for a loaded adapter waits no longer for a look at its folder."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, slots=True, kw_only=True)
 class Followed(Generic[T]):
     version: Version[T]
     source: Source

@@ -1,7 +1,7 @@
 """Bounds the memory that uploaded tokenizers and templates take in the front end."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 
 from manylora.catalog.version import Version
 
@@ -15,11 +15,14 @@ class TextBudget:
     def __init__(self) -> None:
         self.max_bytes = MIN_BYTES
         self._used = 0
-        self._versions: OrderedDict[Version, None] = OrderedDict()
+        self._versions: OrderedDict[Version, Mapping[Hashable, int]] = OrderedDict()
         self._users: Counter[Hashable] = Counter()
 
     def add(self, version: Version) -> None:
-        self._versions[version] = None
+        """A version by path is passed over: it might be the last copy, and cannot be dropped."""
+        if version.text_sizes is None:
+            return
+        self._versions[version] = version.text_sizes
         for key, size in version.text_sizes.items():
             if not self._users[key]:
                 self._used += size
@@ -30,10 +33,7 @@ class TextBudget:
             self._versions.move_to_end(version)
 
     def remove(self, version: Version) -> None:
-        if version not in self._versions:
-            return
-        del self._versions[version]
-        for key, size in version.text_sizes.items():
+        for key, size in self._versions.pop(version, {}).items():
             self._users[key] -= 1
             if not self._users[key]:
                 del self._users[key]

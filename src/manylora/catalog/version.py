@@ -32,8 +32,8 @@ class Version(Generic[T]):
     adapter: Adapter
     text: T
     """What the catalog's `prepare` made for it."""
-    text_sizes: Mapping[Hashable, int]
-    """The sizes of the files behind `text`. Versions that share a file have the same key for it."""
+    text_sizes: Mapping[Hashable, int] | None
+    """The sizes of the files behind `text`, if the registry has them. Shared files share a key."""
     weights: SharedWeights
     origin: Origin
     load_seconds: float

@@ -304,7 +304,7 @@ class VersionStore(Generic[T]):
             version = Version(
                 adapter=adapter,
                 text=identified.text,
-                text_sizes=identified.text_sizes,
+                text_sizes=identified.text_sizes if isinstance(origin, Stored) else None,
                 weights=weights,
                 origin=origin,
                 load_seconds=time.monotonic() - started,
