@@ -1,5 +1,6 @@
 """The router's registry, over two real replicas that each have their own."""
 
+import asyncio
 import contextlib
 import errno
 import shutil
@@ -152,6 +153,25 @@ async def test_a_change_on_one_replica_reaches_the_other(replicas, tiny_adapters
             assert first.http.delete(f"/v1/adapters/{name}").is_success
             await eventually(lambda: served_by(other, name) == 404)
             assert served_by(first, name) == 404
+
+
+async def test_a_router_that_starts_first_finds_the_change_that_it_was_killed_in(
+    replicas, upload, digests, tiny_adapters, tmp_path, monkeypatch
+):
+    async with router_for(replicas, registry=tmp_path) as router:
+        await upload(router, "cut-short", "a")
+    replicas[0].http.put("/v1/adapters/cut-short", content=archive(tiny_adapters["b"]))
+    push = copies.push
+
+    async def slow_push(registry, replica, offer):
+        if offer.copy.record.name == "cut-short":
+            await asyncio.sleep(0.3)
+        return await push(registry, replica, offer)
+
+    monkeypatch.setattr(copies, "push", slow_push)
+    monkeypatch.setattr("manylora.router.fleet._ALIGNMENT_PATIENCE_SECONDS", 30)
+    async with router_for(replicas, registry=tmp_path) as router:
+        assert await routed(router, "cut-short") == digests["b"]
 
 
 async def test_a_change_wins_over_one_that_a_fast_clock_has_dated_later(

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from manylora.router.replica import Unavailable
 from manylora.sources.identity import identify
 from tests.support.replicas import FakeReplica, eventually, router_for, running
 from tests.support.rollouts import archive
@@ -170,6 +171,16 @@ async def test_an_upload_reaches_them_as_a_path_in_the_registry(pair, tiny_adapt
         assert answer.status == 200
         digest = identify("", tiny_adapters["a"]).digest
         assert [identify("", paths(replica)["sql"]).digest for replica in pair] == [digest] * 2
+
+
+async def test_an_upload_that_breaks_off_is_not_sent_again_without_its_start(pair):
+    async def pieces():
+        yield b"start"
+
+    async with router_for(pair) as router:
+        with pytest.raises(Unavailable):
+            await router.knows(pair[0]).call("PUT", "/v1/adapters/sql", pieces())
+        assert pair[0].uploads == [b"start"]
 
 
 async def test_their_usage_is_counted_though_a_stream_does_not_ask_for_it(pair):

@@ -40,6 +40,7 @@ class FakeReplica:
         self.vllm, self.on_demand, self.key, self.host, self.port = vllm, on_demand, key, host, port
         self.waiting = 0
         self.usage = None
+        self.uploads = []
         self.metrics = None
         """Replaces the text of /metrics."""
         self.fault = None
@@ -72,6 +73,7 @@ class FakeReplica:
         app.router.add_post("/v1/load_lora_adapter", self._load)
         app.router.add_post("/v1/unload_lora_adapter", self._unload)
         app.router.add_post("/v1/completions", self._complete)
+        app.router.add_put("/v1/adapters/{name}", self._die_in_upload)
         app.router.add_post("/pause", self._pause)
         app.router.add_post("/resume", self._pause)
         app.router.add_get("/version", self._version)
@@ -99,6 +101,11 @@ class FakeReplica:
         return await handler(request)
 
     async def _health(self, request):
+        return web.Response()
+
+    async def _die_in_upload(self, request):
+        self.uploads.append(await request.read())
+        request.transport.close()
         return web.Response()
 
     async def _pause(self, request):

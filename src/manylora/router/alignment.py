@@ -40,10 +40,16 @@ class Alignment:
         self._relist = relist
         self._max_bytes = max_adapter_bytes
         self._changing: set[str] = set()
+        self._num_under_way = 0
         registry.subscribe(self._on_change)
 
     def shares_registry(self, replica: Replica) -> bool:
         return bool(self._registry.id) and replica.listing.registry_id == self._registry.id
+
+    @property
+    def is_idle(self) -> bool:
+        doubts = [replica.doubtful for replica in self._replicas.values() if replica.up]
+        return not self._num_under_way and not any(doubts)
 
     def is_changing(self, name: str) -> bool:
         return name in self._changing
@@ -149,6 +155,7 @@ class Alignment:
 
     async def _try(self, replica: Replica, name: str) -> str | None:
         """Return what went wrong, if anything did."""
+        self._num_under_way += 1
         try:
             await self.turns.run(name, partial(self._align_if_doubtful, replica, name))
         except (Refused, Unavailable, ManyloraError) as error:
@@ -156,6 +163,8 @@ class Alignment:
                 replica.suspect.set()
             replica.doubtful[name] = None
             return str(error)
+        finally:
+            self._num_under_way -= 1
         return None
 
     async def _align_if_doubtful(self, replica: Replica, name: str) -> None:

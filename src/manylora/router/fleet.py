@@ -8,7 +8,7 @@ import math
 import ssl
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -68,6 +68,8 @@ class Fleet:
             auto_decompress=False,
             skip_auto_headers=("Accept-Encoding", "Content-Type", "User-Agent"),
         )
+        # aiohttp would send a broken PUT again, without the part of its body that it has used up.
+        self.session._retry_connection = False
         self.replicas: dict[str, Replica] = {}
         self.directory = Directory()
         self.placement = Placement(imbalance=settings.max_imbalance)
@@ -94,9 +96,10 @@ class Fleet:
         self._search_wanted = asyncio.Event()
         self._searched = asyncio.Event()
         self._searcher = asyncio.create_task(self._search())
+        self._starting = asyncio.create_task(self._first_alignment())
 
     async def aclose(self) -> None:
-        tasks = [*self._watchers.values(), *self._leaving, self._searcher]
+        tasks = [*self._watchers.values(), *self._leaving, self._searcher, self._starting]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -128,6 +131,8 @@ class Fleet:
         allowed: Allowed | None = None,
     ) -> Assignment:
         """Like `choose`, but it waits a little for a name that has only just been changed."""
+        if not self._starting.done():
+            await asyncio.wait([self._starting])
         if caller.allowance and caller.allowance.limits_tokens:
             self._allowances[caller.tenant] = caller.allowance
         try:
@@ -150,6 +155,16 @@ class Fleet:
                 if not is_near or time.monotonic() > deadline:
                     raise
             await asyncio.sleep(_ALIGNMENT_POLL_SECONDS)
+
+    async def wait_for_names(self, names: Collection[str]) -> None:
+        """Wait a little for the start, and for some replica to be in line on all of these names."""
+        await asyncio.wait([self._starting])
+
+        def is_ready() -> bool:
+            owed = [replica.owed for replica in self.replicas.values() if replica.up]
+            return not owed or any(each.keys().isdisjoint(names) for each in owed)
+
+        await _wait_a_little(is_ready)
 
     def choose(
         self,
@@ -336,6 +351,14 @@ class Fleet:
             "them."
         )
 
+    async def _first_alignment(self) -> None:
+        """A router that was killed may have left a change on one replica, which is then taken.
+
+        Until that has been found, the others would answer as if it had not been made.
+        """
+        await _wait_a_little(self.settled.is_set)
+        await _wait_a_little(lambda: self.alignment.is_idle)
+
     async def _search(self) -> None:
         """Reread all listings when asked.
 
@@ -495,6 +518,12 @@ class Fleet:
     def _check_settled(self) -> None:
         if not self.settled.is_set() and all(replica.tried for replica in self.replicas.values()):
             self.settled.set()
+
+
+async def _wait_a_little(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _ALIGNMENT_PATIENCE_SECONDS
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(_ALIGNMENT_POLL_SECONDS)
 
 
 @contextlib.asynccontextmanager

@@ -56,6 +56,7 @@ class Rollout:
     async def run(self) -> ReplicaResponse:
         """A client that leaves does not stop it halfway through the fleet."""
         self._caller.check_change(self._name, self._change.pinned)
+        await self._fleet.wait_for_names(self._inputs())
         return await self._alignment.turns.run(self._name, self._run_in_turn)
 
     async def _run_in_turn(self) -> ReplicaResponse:
@@ -91,14 +92,17 @@ class Rollout:
                 self._fleet.eject(replica, str(error))
         raise EngineDeadError("No replica is ready for that. The router's page and log say why.")
 
+    def _inputs(self) -> set[str]:
+        """Return the other names that the first replica must have as the registry has them."""
+        followed = map(self._registry.index.followed, self._change.inputs())
+        return set().union(*followed) - {self._name}
+
     def _candidates(self) -> list[Replica]:
         """List the replicas that can make the change first. Only manylora's can check it whole."""
         up = [replica for replica in self._fleet.replicas.values() if replica.up]
         if not all(replica.is_plain for replica in up):
             up = [replica for replica in up if not replica.is_plain]
-        inputs = {
-            name for each in self._change.inputs() for name in self._registry.index.followed(each)
-        }
+        inputs = self._inputs()
         ready = [replica for replica in up if inputs.isdisjoint(replica.owed)]
 
         def rank(replica: Replica) -> tuple[bool, int, bool, bool, int]:
