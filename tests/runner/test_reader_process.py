@@ -75,9 +75,9 @@ def ask(reader, ref, threads):
         target=lambda: reader_process._read(reader, socket.recv_fds(doorbell, 1, 9)[1])
     )
     worker.start()
-    with child._doorbell, doorbell:
+    with child._doorbell, doorbell, ThreadPoolExecutor(threads) as receivers:
         try:
-            return child.ask(ref, threads, reader.dtype)
+            return child.ask(ref, threads, reader.dtype, receivers)
         finally:
             worker.join()
 

@@ -253,7 +253,7 @@ def test_each_return_of_a_quiet_tenant_waits_only_for_the_step_under_way(noise, 
         turns(engine, 1)
     for pause in [7, 8, 9] * 4:
         turns(engine, pause)
-        assert not engine.in_flight or len(engine.in_flight.step.plan.token_ids) < 20
+        assert not overlap or engine.is_nearly_done or len(engine.plans[-1].token_ids) < 20
         engine.plans.clear()
         engine.steps_to_first_token(*engine.send(prompt=12, max_tokens=1, tenant="quiet"))
         assert 12 in engine.plans[0].counts and len(engine.plans[0].token_ids) < 40
@@ -282,7 +282,7 @@ def test_steps_stay_queued_without_tenants_and_when_they_are_short(flow, budget)
     engine.send(60, prompt=300, **{flow: "hog"})
     for _ in range(20):
         engine.turn()
-        assert engine.in_flight
+        assert engine.in_flight and not engine.is_nearly_done
 
 
 def instant_step(scheduler):

@@ -53,6 +53,7 @@ class FakeRunner:
         self.limits = device.limits
         self.info = SimpleNamespace(vocab_size=VOCABULARY)
         self.arena = SimpleNamespace(has_host_copy=lambda digest: False)
+        self.backend = SimpleNamespace(wait_until_nearly_done=device.wait_until_nearly_done)
         self._device = device
 
     def check(self, request):
@@ -85,7 +86,11 @@ class FakeEngine:
     def in_flight(self):
         return self.engine._in_flight
 
+    def wait_until_nearly_done(self):
+        self.is_nearly_done = True
+
     def turn(self):
+        self.is_nearly_done = False
         for digest in list(self.uploading):
             if self.rng.random() < 0.4 and digest not in self.slow:
                 self.end_upload(digest)

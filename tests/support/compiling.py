@@ -81,6 +81,9 @@ class Variants:
                         replace(steps.capacity(mode, 600, StepKind.PREFILL), narrowed=capacity),
                         self,
                     )
+        for mode in LoraMode:
+            for capacity in steps.capacities_by_rank(mode):
+                steps.run_idle(replace(capacity, tokens=2000), self)
         assert self.seen == warmed, self.seen - warmed
         print(*sorted({name for name, *_ in warmed}))
 

@@ -97,6 +97,10 @@ SHAPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
         "llama-3.2-1b": _LLAMA
         | _shape("llama", 2048, 8192, 16, 32, 128256)
         | {"tie_word_embeddings": True},
+        "qwen3-0.6b": _QWEN3 | _shape("qwen3", 1024, 3072, 28, 16, 151936),
+        "qwen3-8b": _QWEN3
+        | _shape("qwen3", 4096, 12288, 36, 32, 151936)
+        | {"tie_word_embeddings": False},
         "qwen3-4b": _QWEN3 | _shape("qwen3", 2560, 9728, 36, 32, 151936),
         "bert-base": _BERT | _shape("bert", 768, 3072, 12, 12, 30522),
         "qwen3-30b-a3b": _QWEN3_MOE
@@ -180,9 +184,21 @@ class Subject:
         return rank * self._sides + sum(map(math.prod, self.saved.values()))
 
     def adapter_bytes(self, adapters: Collection[AdapterId]) -> int:
-        return (
-            sum(self.adapter_parameters(adapter.rank) for adapter in set(adapters)) * self.itemsize
-        )
+        parameters = 0
+        for adapter in set(adapters):
+            parameters += self.adapter_parameters(adapter.rank)
+            if adapter.on_head:
+                parameters += adapter.rank * sum(self._head_sides)
+        return parameters * self.itemsize
+
+    def targets_of(self, adapter: AdapterId) -> Mapping[str, tuple[int, int]]:
+        if adapter.on_head:
+            return {**self.targets, "lm_head": self._head_sides}
+        return self.targets
+
+    @property
+    def _head_sides(self) -> tuple[int, int]:
+        return self.head_parameters // self.vocab_size, self.vocab_size
 
     def adapter_folder(self, adapter: AdapterId) -> Path:
         return self.adapter_root / adapter.name
@@ -369,7 +385,8 @@ def _write_adapter(subject: Subject, adapter: AdapterId) -> None:
     import torch
 
     shapes = dict(subject.saved)
-    for name, (inputs, outputs) in subject.targets.items():
+    targets = subject.targets_of(adapter)
+    for name, (inputs, outputs) in targets.items():
         shapes |= {
             f"{name}.lora_A.weight": (adapter.rank, inputs),
             f"{name}.lora_B.weight": (outputs, adapter.rank),
@@ -401,7 +418,7 @@ def _write_adapter(subject: Subject, adapter: AdapterId) -> None:
         "lora_alpha": adapter.rank,
         "bias": "none",
         "fan_in_fan_out": subject.transposed,
-        "target_modules": sorted(set(map(_target_name, subject.targets))),
+        "target_modules": sorted(set(map(_target_name, targets))),
         "modules_to_save": sorted({name.partition(".")[0] for name in subject.saved}) or None,
     }
     with tempfile.TemporaryDirectory(dir=subject.adapter_root, prefix=".") as holder:

@@ -22,10 +22,13 @@ COLD = "cold"
 class AdapterId(NamedTuple):
     rank: int
     number: int
+    on_head: bool = False
+    """Whether it has LoRA on the language model's head too."""
 
     @property
     def name(self) -> str:
-        return f"r{self.rank}-{self.number}"
+        suffix = "-head" if self.on_head else ""
+        return f"r{self.rank}-{self.number}{suffix}"
 
 
 @dataclass(frozen=True)

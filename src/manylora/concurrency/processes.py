@@ -11,6 +11,7 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
 from multiprocessing.connection import Connection, Pipe
 
 import psutil
@@ -67,11 +68,15 @@ class Stall:
 
 @contextlib.contextmanager
 def killed_if_stalled(
-    process: subprocess.Popen[bytes], seconds: float, workers: Iterable[int] = ()
+    process: subprocess.Popen[bytes],
+    seconds: float,
+    workers: Iterable[int] = (),
+    threads: Executor | None = None,
 ) -> Iterator[None]:
     """Kill the process if it and its `workers` stall during the block.
 
-    A block that waits for the process then gets the end of the connection.
+    A block that waits for the process then gets the end of the connection. The watch runs on
+    `threads`, or else on a new thread.
     """
     done = threading.Event()
     stall = Stall(process.pid, *workers)
@@ -82,7 +87,10 @@ def killed_if_stalled(
                 process.kill()
                 return
 
-    threading.Thread(target=watch, name="manylora-watchdog", daemon=True).start()
+    if threads:
+        threads.submit(watch)
+    else:
+        threading.Thread(target=watch, name="manylora-watchdog", daemon=True).start()
     try:
         yield
     finally:

@@ -130,8 +130,10 @@ class Engine:
             # Sampling follows that commit, because grammars and penalties read its tokens.
             wait = self._runner.finish(forward, scheduler.sampling_inputs(step))
             self._in_flight = _InFlight(step, wait)
-            if not self._overlap or scheduler.runs_alone(step):
+            if not self._overlap or step.drafts:
                 self._commit()
+            elif scheduler.delays_next_plan(step):
+                self._runner.backend.wait_until_nearly_done()
 
         had_news = self._report()
         return 0 if had_news or is_busy else None

@@ -239,6 +239,9 @@ class Mix(NamedTuple):
 
 HeadAdapter = Resident | Mix | None
 
+AddLora = Callable[[Tensor, Tensor, LinearWeights, Sequence[Group]], None]
+"""Adds each group's LoRA to a head's outputs in place, given those and the head's inputs."""
+
 
 @dataclass(frozen=True)
 class Spans:

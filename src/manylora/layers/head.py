@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from manylora.kernels.formats import Dense
-from manylora.kernels.interface import Group, HeadAdapter, LinearWeights, Mix
+from manylora.kernels.interface import AddLora, Group, HeadAdapter, LinearWeights, Mix
 from manylora.kernels.table import Entry, Field, Resident
 from manylora.layers.embedding import Embedding
 from manylora.layers.layer import Layer, open_tensor, present, replaced_rows, scaled_b
@@ -33,6 +33,10 @@ class _Own(NamedTuple):
     a: Tensor | None
     b: Tensor | None
     bias: Tensor | None
+
+    @property
+    def is_plain_lora(self) -> bool:
+        return self.rows is None and self.scale is None and self.bias is None
 
 
 class Head(Layer):
@@ -112,6 +116,10 @@ class Head(Layer):
             entry |= {Field.ROWS: rows, Field.COUNT: len(rows)}
         return entry
 
+    @property
+    def linear_weights(self) -> LinearWeights:
+        return LinearWeights(Dense(self._weight), self._bias, self._site, (self.outputs,))
+
     def size(self, adapter: Resident | None) -> int:
         return (adapter and int(adapter.layout.table[self._site, Field.SIZE])) or self.outputs
 
@@ -124,21 +132,27 @@ class Head(Layer):
             return self._adapt(x, own, lambda: self._base(x))
         return self._finish(self._base(x), self._bias)
 
-    def mixed(self, x: Tensor, groups: Sequence[Group]) -> Tensor:
+    def mixed(self, x: Tensor, groups: Sequence[Group], add_lora: AddLora | None = None) -> Tensor:
         """Each group of rows with its own adapter.
 
-        Outputs that a row's head lacks are minus infinity.
+        Outputs that a row's head lacks are minus infinity. With `add_lora`, launches do not grow
+        with the number of adapters that have plain LoRA here.
         """
         x = x.to(self._weight.dtype)
         base = self._base(x)
-        changed = [
-            (
-                slice(first, stop),
-                self._adapt(x[first:stop], own, partial(base.narrow, 0, first, stop - first)),
-            )
-            for adapter, first, stop in groups
-            if (own := self._own(adapter))
-        ]
+        plain = []
+        changed = []
+        for group in groups:
+            adapter, first, stop = group
+            own = self._own(adapter)
+            if own and add_lora and own.is_plain_lora and own.size == self.outputs:
+                plain.append(group)
+            elif own:
+                rows = partial(base.narrow, 0, first, stop - first)
+                changed.append((slice(first, stop), self._adapt(x[first:stop], own, rows)))
+        if add_lora and plain:
+            base = base.contiguous()
+            add_lora(base, x, self.linear_weights, _covering(plain, len(x)))
         out = self._finish(base, self._bias)
         widest = max((logits.shape[1] for _, logits in changed), default=0)
         if widest > self.outputs:
@@ -151,8 +165,8 @@ class Head(Layer):
         adapters = [group.adapter for group in mix.groups]
         if any(adapter.layout.table[self._site, Field.INDEX] for adapter in adapters if adapter):
             return self.mixed(x, mix.groups)
-        weights = LinearWeights(Dense(self._weight), self._bias, self._site, (self.outputs,))
-        return self._finish(mix.project(x, weights, max(map(self.size, adapters))), None)
+        widest = max(map(self.size, adapters))
+        return self._finish(mix.project(x, self.linear_weights, widest), None)
 
     def _base(self, x: Tensor) -> Tensor:
         out = self._ranks.all_gather(self._product(x, self._weight))
@@ -200,6 +214,20 @@ class Head(Layer):
         out = out if bias is None else out + bias
         out = out if self._multiplier == 1 else out * self._multiplier
         return out if self._soft_cap is None else torch.tanh(out / self._soft_cap) * self._soft_cap
+
+
+def _covering(groups: list[Group], num_rows: int) -> list[Group]:
+    """Fill the gaps between these groups with groups that have no adapter."""
+    covering = []
+    row = 0
+    for group in groups:
+        if row < group.first:
+            covering.append(Group(None, row, group.first))
+        covering.append(group)
+        row = group.stop
+    if row < num_rows:
+        covering.append(Group(None, row, num_rows))
+    return covering
 
 
 def _resized(x: Tensor, width: int, fill: float = 0.0) -> Tensor:

@@ -169,14 +169,11 @@ class Scheduler:
         """Take in the result of a step that `plan` returned."""
         self._committer.commit(step, result)
 
-    def runs_alone(self, step: ScheduledStep) -> bool:
-        """Return whether the next step must not be planned until this one has ended.
+    def delays_next_plan(self, step: ScheduledStep) -> bool:
+        """Return whether the next step should be planned only as this one nears its end.
 
-        Behind a long step, a second would double a quiet tenant's wait, and planning takes little
-        time beside it.
+        A second step that is queued behind a long one would double a quiet tenant's wait.
         """
-        if step.drafts:
-            return True
         if not self._policy.has_tenants:
             return False
         plan = step.plan

@@ -17,7 +17,7 @@ from manylora.api.inputs import TokensPrompt
 from manylora.bench.pictures import Vision, random_picture
 from manylora.bench.processes import SystemFailedError
 from manylora.bench.record import Recorder
-from manylora.bench.subject import open_subject, write_adapters, write_config
+from manylora.bench.subject import open_subject, write_adapters
 from manylora.bench.systems.engines import lora_request
 from manylora.bench.workloads import AdapterId
 from manylora.config.engine import PAGE_TOKENS, EngineConfig
@@ -31,19 +31,6 @@ SUMMARY = "what a card of 22 GiB holds"
 
 GIB = 2**30
 CARD = 22 * GIB
-QWEN3_8B = {
-    "architectures": ["Qwen3ForCausalLM"],
-    "model_type": "qwen3",
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 151936,
-    "max_position_embeddings": 40960,
-    "tie_word_embeddings": False,
-}
 BALLAST = f"""import sys, torch
 held = torch.empty(torch.cuda.mem_get_info()[0] - {CARD}, dtype=torch.uint8, device="cuda")
 print(flush=True)
@@ -73,7 +60,7 @@ def _measure(scratch: Path, quantization: str | None, images: bool, recorder: Re
 
     from manylora.api.llm import LLM
 
-    model = "qwen3.5-9b-vision" if images else str(write_config(scratch / "qwen3-8b", QWEN3_8B))
+    model = "qwen3.5-9b-vision" if images else "qwen3-8b"
     _, card_bytes = torch.cuda.mem_get_info()
     share = EngineConfig.gpu_memory_utilization * CARD / card_bytes
     subject = open_subject(model, scratch, "cuda", "auto", images)

@@ -7,6 +7,7 @@ import numpy as np
 from manylora.bench.workloads import AdapterId, Dialogue, Workload, zipf
 
 _LLAMA = "llama-3.1-8b"
+_QWEN = "qwen3-8b"
 _MOE = "qwen3-30b-a3b"
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -19,6 +20,14 @@ def _requests(
     adapters: Sequence[AdapterId], prompt_tokens: int, output_tokens: int
 ) -> tuple[Dialogue, ...]:
     return tuple(Dialogue(adapter, (prompt_tokens,), output_tokens) for adapter in adapters)
+
+
+def _long(adapters: Sequence[AdapterId]) -> tuple[Dialogue, ...]:
+    return _requests(adapters, prompt_tokens=512, output_tokens=128)
+
+
+def _short(adapters: Sequence[AdapterId]) -> tuple[Dialogue, ...]:
+    return _requests(adapters, prompt_tokens=128, output_tokens=192)
 
 
 def _pairs(adapters: Sequence[AdapterId], shortest: int, longest: int) -> tuple[Dialogue, ...]:
@@ -34,6 +43,8 @@ _MIXED = _requests(_adapters(16, 32) * 2, 512, 128)
 _RANKS = _requests((_adapters(128, 1) + _adapters(8, 31)) * 2, 512, 128)
 _ZIPF_ADAPTERS = [AdapterId(8, number) for number in zipf(np.random.default_rng(0), 256, 1024)]
 _MANY = _requests(_ZIPF_ADAPTERS, 256, 128)
+_SHARED = _short(_adapters(32, 1) * 256)
+_ON_HEAD = tuple(adapter._replace(on_head=True) for adapter in _adapters(16, 32))
 
 GPU_WORKLOADS = (
     Workload("solo", "1 request, rank 16", _LLAMA, _SOLO),
@@ -62,6 +73,18 @@ GPU_WORKLOADS = (
         streamed=True,
     ),
 )
+RANK_WORKLOADS = (
+    Workload("rank-16", "64 requests, 32 adapters of rank 16", _QWEN, _MIXED),
+    Workload("rank-64", "64 requests, 32 of rank 64", _QWEN, _long(_adapters(64, 32) * 2)),
+    Workload("rank-256", "64 requests, 8 of rank 256", _QWEN, _long(_adapters(256, 8) * 8)),
+    Workload("solo-256", "1 request, rank 256", _QWEN, _long(_adapters(256, 1))),
+    Workload("head", "as rank-16, with LoRA on lm_head too", _QWEN, _long(_ON_HEAD * 2)),
+    Workload("shared", "256 requests, one adapter of rank 32", _QWEN, _SHARED),
+    Workload("crowd", "256 requests, 32 of rank 16", _QWEN, _short(_adapters(16, 32) * 8)),
+    Workload("distinct", "256 requests, 256 of rank 8", _QWEN, _short(_adapters(8, 256))),
+    Workload("small-shared", "as shared, on a small model", "qwen3-0.6b", _SHARED),
+)
+"""What an adapter costs away from rank 16. They run only when named."""
 MOE_MIXED = Workload(
     "moe-mixed",
     "64 requests, 8 adapters on every expert",
@@ -104,4 +127,4 @@ CPU_WORKLOADS = (
         text=True,
     ),
 )
-WORKLOADS = (*GPU_WORKLOADS, *LARGE_WORKLOADS, *CPU_WORKLOADS)
+WORKLOADS = (*GPU_WORKLOADS, *RANK_WORKLOADS, *LARGE_WORKLOADS, *CPU_WORKLOADS)

@@ -37,7 +37,7 @@ def our_settings(session: Session) -> dict[str, Any]:
 
 
 def lora_id(adapter: AdapterId) -> int:
-    return adapter.rank * 10_000 + adapter.number
+    return adapter.rank * 10_000 + adapter.on_head * 5000 + adapter.number
 
 
 def lora_request(subject: Subject, adapter: AdapterId, kind: type = LoRARequest) -> Any:

@@ -101,6 +101,7 @@ class TritonKernels:
         return out
 
     def linear(self, x: Tensor, weights: LinearWeights) -> LinearOutput:
+        self._workspace.progress.before_linear(weights)
         return self._linear.run(x, weights)
 
     def norm(

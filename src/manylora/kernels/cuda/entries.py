@@ -6,19 +6,20 @@ import triton
 import triton.language as tl
 
 from manylora.kernels import table
-from manylora.kernels.cuda import work
+from manylora.kernels.cuda import lists, work
+from manylora.kernels.cuda.lora.items import LoraCounts, LoraItem
 
 BLOCK = tl.constexpr(table.BLOCK)
 ENTRY = tl.constexpr(table.ENTRY)
-ITEM = tl.constexpr(work.ITEM)
+ITEM = tl.constexpr(lists.ITEM)
 RANK, A, B, SCALE, BIAS, ROWS, INDEX, COUNT, SIZE = (
     tl.constexpr(int(field)) for field in table.Field
 )
 DECODE = tl.constexpr(work.DecodeItem)
 PREFILL = tl.constexpr(work.PrefillItem)
 CHUNK_ITEM = tl.constexpr(work.ChunkItem)
-LORA = tl.constexpr(work.LoraItem)
-COUNTS = tl.constexpr(work.LoraCounts)
+LORA = tl.constexpr(LoraItem)
+COUNTS = tl.constexpr(LoraCounts)
 
 
 @triton.jit

@@ -11,30 +11,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from manylora.kernels.cuda.lists import ITEM, divide_up, put_items, spread
+from manylora.kernels.cuda.lora import items as lora
+from manylora.kernels.cuda.lora.items import LoraTile
 from manylora.kernels.interface import Spans
 
-ITEM = 8
-"""The integers in one item of a list, with its padding."""
 SMALL_STEP = 512
 """Up to this many tokens, a step is bound by memory and by launches."""
-CROWD = 64
-"""A decoding step with more tokens than this may have many for each adapter."""
+CROWD = 16
+"""A decoding step of this many tokens may have so many for each adapter that it is CROWDED."""
+SHARED_CROWD = 128
+"""And one of this many may be SHARED."""
+_SHARED_ROWS = 48
+"""Its adapters have this many tokens each, on average."""
 
-PARTS = 4
-"""The most modules that one linear layer fuses."""
-RANK_CHUNK = 16
-"""The ranks in one item of LoRA. A larger rank is more items, not longer ones."""
-LARGE_ROWS = 32
-"""The tokens in a tile of LoRA, in a large step."""
-MOST_SPLITS = 8
-"""The most ways in which shrink divides its inputs."""
-SHRINK_JOBS = 512
-"""Shrink splits its inputs until each part has about this many jobs."""
-_FEW_TOKENS = 32
-"""With more, the jobs of a finely split shrink crowd out the base product that runs beside it."""
-
-FUSED_ROWS = 128
-"""The tokens in a tile of the fused product. All of them have one adapter."""
 FUSED_TOKENS = 4096
 """The smallest step that uses the fused product."""
 _FUSED_WASTE = 1.1
@@ -75,7 +65,9 @@ class StepKind(enum.Enum):
     DECODE = enum.auto()
     """Every span is one token."""
     CROWDED = enum.auto()
-    """Every span is one token, there are over CROWD of them, and many share each adapter."""
+    """Every span is one token, and adapters have more of them than a small tile holds."""
+    SHARED = enum.auto()
+    """Every span is one token, and a few adapters have them all."""
 
 
 # The kinds of item. On the host a field is a column of the list; in a kernel, it is one item's
@@ -111,25 +103,6 @@ class ChunkItem(NamedTuple):
     position: Any
     size: Any
     offset: Any
-
-
-class LoraItem(NamedTuple):
-    """A tile of `size` tokens with one adapter, and one of the `chunks` that make up its rank."""
-
-    token: Any
-    size: Any
-    adapter: Any
-    scratch_row: Any
-    chunk: Any
-    chunks: Any
-
-
-class LoraCounts(NamedTuple):
-    items: Any
-    splits: Any
-    """How many ways shrink divides its inputs."""
-    tiles: Any
-    """The number of tiles. For the fused product, the list begins with each one's first chunk."""
 
 
 class Sections(NamedTuple):
@@ -178,19 +151,25 @@ class Geometry(NamedTuple):
     """The most queries and the most keys that cuDNN is ready for."""
     fuses: bool = False
     """Whether the model suits the fused product."""
+    has_wide_tiles: bool = False
+    """Whether the device and the dtype have room for LoRA's tiles of more than 16 ranks."""
+    tiles_by_rank: bool = False
+    """Whether the step is large and outside graphs, so that its ranks may choose its tile."""
     max_narrowed: int = 0
     """The most spans in a step, if the model narrows to one token of each. Otherwise 0."""
 
 
-def tile_rows(mode: LoraMode, tokens: int, kind: StepKind) -> int:
-    """The tokens in a tile of LoRA. Each tile reads its adapter anew, and pays for empty rows."""
+def lora_tile(mode: LoraMode, tokens: int, kind: StepKind) -> LoraTile:
+    """Each tile of LoRA reads its adapter anew, and pays for its empty rows."""
     if mode == LoraMode.FUSED:
-        return FUSED_ROWS
+        return lora.FUSED
     if tokens > SMALL_STEP:
-        return LARGE_ROWS
+        return lora.LARGE
     if kind == StepKind.DECODE:
-        return 4
-    return 16
+        return lora.FEW_ROWS
+    if kind == StepKind.SHARED:
+        return lora.SHARED
+    return lora.MANY_ROWS
 
 
 @dataclass(frozen=True)
@@ -199,7 +178,7 @@ class Capacity:
 
     mode: LoraMode
     tokens: int
-    tile_rows: int
+    lora_tile: LoraTile
     decodes: int
     prefills: int
     chunks: int
@@ -234,7 +213,7 @@ class Capacity:
         start = 0
         for size in sizes:
             slices.append(slice(start, start + size))
-            start += _divide_up(size, _ALIGNMENT) * _ALIGNMENT
+            start += divide_up(size, _ALIGNMENT) * _ALIGNMENT
         return slices
 
     @property
@@ -251,7 +230,6 @@ class Capacity:
         buffer[:] = 0
         sections = self.split(buffer)
         sections.rows[:] = -1
-        _put(sections.lora_counts, LoraCounts(items=0, splits=1, tiles=0))
         if self.narrowed:
             self.narrowed.clear(sections.narrowed)
         return sections
@@ -292,25 +270,30 @@ class Work:
         self._prompts = _list_chunks(spans, recurring, spans.tokens)
 
         mode = lora_mode(spans, geometry)
-        rows = tile_rows(mode, tokens, step_kind(spans, geometry))
-        self._lora_items, self._lora_counts, scratch = _list_lora(spans, mode, rows)
+        tile = lora_tile(mode, tokens, step_kind(spans, geometry))
+        self._lora = lora.NO_LORA
+        if mode != LoraMode.NONE:
+            runs = _adapter_runs(spans)
+            if geometry.tiles_by_rank and mode != LoraMode.FUSED:
+                tile = lora.tile_for_ranks(runs)
+            self._lora = lora.list_lora(runs, tile)
         expert_ranks = [adapter.layout.expert_rank for adapter, _, _ in spans.groups if adapter]
 
         self._narrowed: Work | None = None
         if geometry.max_narrowed:
-            inner_geometry = geometry._replace(fuses=False, max_narrowed=0)
+            inner_geometry = geometry._replace(fuses=False, tiles_by_rank=False, max_narrowed=0)
             self._narrowed = Work(spans.firsts, inner_geometry, min(tokens, geometry.max_narrowed))
 
         self.needs: Capacity = Capacity(
             mode=mode,
             tokens=tokens,
-            tile_rows=rows,
+            lora_tile=tile,
             decodes=len(self._decodes.token),
             prefills=len(self._prefills.token),
             chunks=len(self._chunks.token),
             prompts=len(self._prompts.token),
-            lora_items=self._lora_counts.items,
-            scratch=scratch,
+            lora_items=self._lora.counts.items,
+            scratch=self._lora.scratch,
             narrowed=self._narrowed.needs if self._narrowed else None,
             expert_rank=max(expert_ranks, default=0),
         )
@@ -336,12 +319,12 @@ class Work:
             sections.token_types[:tokens] = token_types
         if self.needs.mode in EXPERT_MODES:
             self._write_adapters(sections, tokens)
-        _put(sections.decodes, self._decodes)
-        _put(sections.prefills, self._prefills)
-        _put(sections.chunks, self._chunks)
-        _put(sections.prompts, self._prompts)
-        _put(sections.lora_items, self._lora_items)
-        _put(sections.lora_counts, self._lora_counts)
+        put_items(sections.decodes, self._decodes)
+        put_items(sections.prefills, self._prefills)
+        put_items(sections.chunks, self._chunks)
+        put_items(sections.prompts, self._prompts)
+        put_items(sections.lora_items, self._lora.items)
+        put_items(sections.lora_counts, self._lora.counts)
         if self._narrowed and capacity.narrowed:
             # Generation reads each span's last token, and pooling its first.
             kept = spans.bounds[1:] - 1 if self._paged else spans.bounds[:-1]
@@ -349,7 +332,7 @@ class Work:
 
     def _write_adapters(self, sections: Sections, tokens: int) -> None:
         """Give each token its adapter's start in the arena, for the kernels that have no list."""
-        groups = _adapter_groups(self._spans)
+        groups = _adapter_runs(self._spans)
         sizes = np.diff(groups.bounds)
         if self.needs.mode == LoraMode.EXTRAS:
             sections.adapters[:tokens] = np.repeat(groups.starts, sizes)
@@ -369,8 +352,8 @@ def lora_mode(spans: Spans, geometry: Geometry) -> LoraMode:
     if not any(layout.rank for layout in layouts):
         return LoraMode.NONE
     if geometry.fuses and spans.tokens >= FUSED_TOKENS:
-        sizes = np.diff(_adapter_groups(spans).bounds)
-        tiled_tokens = FUSED_ROWS * _divide_up(sizes, FUSED_ROWS).sum()
+        sizes = np.diff(_adapter_runs(spans).bounds)
+        tiled_tokens = lora.FUSED.rows * divide_up(sizes, lora.FUSED.rows).sum()
         if tiled_tokens <= _FUSED_WASTE * spans.tokens:
             return LoraMode.FUSED
     return LoraMode.LORA
@@ -379,29 +362,14 @@ def lora_mode(spans: Spans, geometry: Geometry) -> LoraMode:
 def step_kind(spans: Spans, geometry: Geometry) -> StepKind:
     if spans.tokens > len(spans.counts) or not geometry.paged:
         return StepKind.PREFILL
-    shares_adapters = spans.tokens > max(CROWD, 4 * len(spans.groups))
-    if shares_adapters and lora_mode(spans, geometry) == LoraMode.LORA:
+    if lora_mode(spans, geometry) != LoraMode.LORA:
+        return StepKind.DECODE
+    tokens_each = spans.tokens / len(spans.groups)
+    if geometry.has_wide_tiles and spans.tokens >= SHARED_CROWD and tokens_each >= _SHARED_ROWS:
+        return StepKind.SHARED
+    if spans.tokens >= CROWD and tokens_each > lora.FEW_ROWS.rows:
         return StepKind.CROWDED
     return StepKind.DECODE
-
-
-def _put(section: np.ndarray, columns: tuple) -> None:
-    """Write a list, which is given as its columns, item by item."""
-    if not len(section):
-        return
-    items = np.array(columns).reshape(len(columns), -1).T
-    section.reshape(-1, ITEM)[: len(items), : len(columns)] = items
-
-
-def _divide_up(counts: Any, size: int) -> Any:
-    return -(-counts // size)
-
-
-def _spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each item's owner and its index there. The counts [2, 1] give [0, 0, 1] and [0, 1, 0]."""
-    owners = np.repeat(np.arange(len(counts)), counts)
-    first_items = np.cumsum(counts) - counts
-    return owners, np.arange(len(owners)) - first_items[owners]
 
 
 def _list_decodes(spans: Spans, chosen: np.ndarray, enough: int) -> DecodeItem:
@@ -409,7 +377,7 @@ def _list_decodes(spans: Spans, chosen: np.ndarray, enough: int) -> DecodeItem:
     splits = _count_kv_splits(lengths, enough)
     order = np.argsort(-lengths // splits, kind="stable")  # longest first, to finish together
     splits = splits[order]
-    owners, split = _spread(splits)
+    owners, split = spread(splits)
     span = chosen[order][owners]
     return DecodeItem(
         token=spans.bounds[span],
@@ -460,7 +428,7 @@ def _list_prefills(
 ) -> PrefillItem:
     if not len(chosen):
         return PrefillItem(*[chosen] * len(PrefillItem._fields))
-    owners, tile = _spread(_divide_up(spans.counts[chosen], queries))
+    owners, tile = spread(divide_up(spans.counts[chosen], queries))
     # In reverse, the longest contexts go first, so that all finish together.
     span = chosen[owners][::-1]
     offset = tile[::-1] * queries
@@ -485,7 +453,7 @@ def _list_prefills(
 def _list_chunks(spans: Spans, chosen: np.ndarray, tokens: int) -> ChunkItem:
     if not len(chosen):
         return ChunkItem(*[chosen] * len(ChunkItem._fields))
-    owners, index = _spread(_divide_up(spans.counts[chosen], tokens))
+    owners, index = spread(divide_up(spans.counts[chosen], tokens))
     span = chosen[owners]
     offset = index * tokens
     return ChunkItem(
@@ -497,17 +465,7 @@ def _list_chunks(spans: Spans, chosen: np.ndarray, tokens: int) -> ChunkItem:
     )
 
 
-class _AdapterGroups(NamedTuple):
-    """A step's runs of tokens with one adapter. A run without one has the start and rank 0."""
-
-    starts: np.ndarray
-    """Where each adapter starts in the arena."""
-    ranks: np.ndarray
-    bounds: np.ndarray
-    """Each run's first token, and the end of the last."""
-
-
-def _adapter_groups(spans: Spans) -> _AdapterGroups:
+def _adapter_runs(spans: Spans) -> lora.AdapterRuns:
     groups = []
     for adapter, first_span, _ in spans.groups:
         if adapter:
@@ -516,38 +474,4 @@ def _adapter_groups(spans: Spans) -> _AdapterGroups:
             groups.append((0, 0, first_span))
     starts, ranks, first_spans = np.array(groups).T
     bounds = spans.bounds[np.append(first_spans, len(spans.counts))]
-    return _AdapterGroups(starts, ranks, bounds)
-
-
-def _list_lora(spans: Spans, mode: LoraMode, rows: int) -> tuple[LoraItem, LoraCounts, int]:
-    """The items, their counts, and the elements of scratch that they fill."""
-    if mode == LoraMode.NONE:
-        return LoraItem(*[()] * len(LoraItem._fields)), LoraCounts(items=0, splits=1, tiles=0), 0
-
-    # Each adapter's tokens are cut into tiles.
-    starts, ranks, bounds = _adapter_groups(spans)
-    group, index = _spread(_divide_up(np.diff(bounds), rows))
-    token = bounds[group] + index * rows
-    size = np.minimum(bounds[group + 1] - token, rows)
-    chunks = np.maximum(1, _divide_up(ranks[group], RANK_CHUNK))
-    scratch_rows = size * chunks
-    scratch_stops = np.cumsum(scratch_rows)
-
-    # Each tile has an item for each chunk of its rank.
-    tile, chunk = _spread(chunks)
-    if mode == LoraMode.FUSED:
-        order = np.argsort(chunk, kind="stable")
-        tile = tile[order]
-        chunk = chunk[order]
-    items = LoraItem(
-        token=token[tile],
-        size=size[tile],
-        adapter=starts[group[tile]],
-        scratch_row=(scratch_stops - scratch_rows)[tile],
-        chunk=chunk,
-        chunks=chunks[tile],
-    )
-    most_splits = MOST_SPLITS if spans.tokens <= _FEW_TOKENS else MOST_SPLITS // 2
-    splits = min(most_splits, max(1, SHRINK_JOBS // len(tile)))
-    counts = LoraCounts(items=len(tile), splits=splits, tiles=len(token))
-    return items, counts, int(scratch_stops[-1]) * PARTS * RANK_CHUNK
+    return lora.AdapterRuns(starts, ranks, bounds)

@@ -8,18 +8,15 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from manylora.kernels.cuda.work import (
-    FUSED_ROWS,
-    PARTS,
-    RANK_CHUNK,
-    SHRINK_JOBS,
-    SMALL_STEP,
-    Geometry,
-)
+from manylora.kernels.cuda.lora.items import FEW_ROWS
+from manylora.kernels.cuda.progress import StepProgress
+from manylora.kernels.cuda.work import SMALL_STEP, Geometry
 from manylora.kernels.interface import AttentionWeights
 
 SCRATCH = 2**22
 """Elements of LoRA scratch that graphs share. A step that needs more runs outside them."""
+SHRINK_PARTIALS = 2**14
+"""Floats for each multiprocessor, for the partial sums of shrink's splits."""
 _SIDE_BY_SIDE = 1536
 """Up to this many tokens, LoRA gains more beside the base product than its own partial costs."""
 _DECODE_WAVES = 4
@@ -137,6 +134,7 @@ class Workspace:
         """The stream on which LoRA runs beside the base product."""
         self.side_by_side = _SIDE_BY_SIDE
         """The most tokens in a step in which it does."""
+        self.progress = StepProgress(device)
 
         self.tiles = {}
         for head_size in {layer.head_size for layer in attentions}:
@@ -152,6 +150,7 @@ class Workspace:
             queries=max((tiles.prefill.queries for tiles in self.tiles.values()), default=64),
             decode_items=cdiv(_DECODE_WAVES * self.device_info.processors, median_low(kv_heads)),
             chunk=chunk,
+            has_wide_tiles=arena.itemsize == 2 and self.device_info.has_large_memory,
         )
 
         # Split kernels write partial results, and count arrivals so that the last one merges them.
@@ -159,9 +158,10 @@ class Workspace:
         sizes = [layer.heads * (padded(layer.head_size) + _STATISTICS) for layer in attentions]
         self.decode_partials = torch.empty(items * max(sizes, default=0), device=device)
         self.decode_arrivals = torch.zeros(items * max(kv_heads), dtype=torch.int32, device=device)
-        jobs = SHRINK_JOBS * PARTS
-        self.shrink_partials = torch.empty(jobs * FUSED_ROWS * RANK_CHUNK, device=device)
-        self.shrink_arrivals = torch.zeros(jobs, dtype=torch.int32, device=device)
+        floats = SHRINK_PARTIALS * self.device_info.processors
+        most_jobs = floats // (FEW_ROWS.rows * FEW_ROWS.ranks)
+        self.shrink_partials = torch.empty(floats, device=device)
+        self.shrink_arrivals = torch.zeros(most_jobs, dtype=torch.int32, device=device)
         self.scratch = arena.new_empty(SCRATCH)
 
     def fit(self, step_tokens: int) -> None:

@@ -19,6 +19,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -103,6 +104,8 @@ class ReaderProcess:
         self._setup = b""
         self._child_lock = threading.Lock()
         self._thread_slots = threading.Semaphore(Reader.at_once)
+        # Starting a thread holds the GIL for a while, so these last from one read to the next.
+        self._threads = ThreadPoolExecutor(self.at_once * 2 * _MAX_THREADS, "adapter-receive")
         self._child: _Child | None = _Child()
 
     def adopt(self, reader: Reader) -> None:
@@ -134,10 +137,13 @@ class ReaderProcess:
                 if child is None:
                     with self._thread_slots:
                         return self._reader.read(ref)
-                threads = max(1, min(self._cores // reads, size // BYTES_PER_THREAD, _MAX_THREADS))
-                watched = killed_if_stalled(child.process, self._hang_timeout, child.workers)
+                # Each lane keeps two cores busy. With none to spare, steps are held up.
+                lanes = min(self._cores // (2 * reads), size // BYTES_PER_THREAD, _MAX_THREADS)
+                watched = killed_if_stalled(
+                    child.process, self._hang_timeout, child.workers, self._threads
+                )
                 with contextlib.suppress(EOFError, OSError), watched:
-                    return child.ask(ref, threads, self._reader.dtype)
+                    return child.ask(ref, max(lanes, 1), self._reader.dtype, self._threads)
                 self._restart(child)
                 ending = describe_exit(child.process.wait())
         raise UnavailableError(
@@ -220,20 +226,22 @@ class _Child:
         self._doorbell.close()
         self._connection.close()
 
-    def ask(self, ref: AdapterRef, threads: int, dtype: torch.dtype) -> PackedAdapter:
+    def ask(
+        self, ref: AdapterRef, num_lanes: int, dtype: torch.dtype, threads: Executor
+    ) -> PackedAdapter:
         """Have a worker read an adapter.
 
         Any idle one takes the read's sockets: one for messages, and a lane for each thread's bytes.
         """
         with contextlib.ExitStack() as opened:
             with contextlib.ExitStack() as sent:
-                pairs = [socket.socketpair() for _ in range(1 + threads)]
+                pairs = [socket.socketpair() for _ in range(1 + num_lanes)]
                 first, *lanes = [opened.enter_context(ours) for ours, _ in pairs]
                 descriptors = [sent.enter_context(theirs).fileno() for _, theirs in pairs]
                 socket.send_fds(self._doorbell, [b"."], descriptors)
             connection = opened.enter_context(Connection(first.detach()))
             connection.send(ref)
-            memory = _receive(lanes, _answer(connection))
+            memory = _receive(lanes, _answer(connection), threads)
             adapter, layout, hashes = _answer(connection)
         if memory is None:
             raise EOFError
@@ -266,7 +274,9 @@ def _answer(connection: Connection) -> Any:
     return answer
 
 
-def _receive(lanes: list[socket.socket], runs: list[tuple[int, int]]) -> memoryview | None:
+def _receive(
+    lanes: list[socket.socket], runs: list[tuple[int, int]], threads: Executor
+) -> memoryview | None:
     """Return the packed bytes, or None if the worker stopped short. Its next message says why."""
     memory = memoryview(blank_memory(runs[-1][1]))
 
@@ -279,8 +289,11 @@ def _receive(lanes: list[socket.socket], runs: list[tuple[int, int]]) -> memoryv
                         raise EOFError
                     start += count
 
+    receiving = [threads.submit(receive, lane) for lane in range(len(lanes))]
+    wait(receiving)
     with contextlib.suppress(EOFError):
-        side_by_side(receive, len(lanes))
+        for lane in receiving:
+            lane.result()
         return memory
     return None
 

@@ -65,6 +65,12 @@ class CpuBackend:
             return self._model(batch)  # its last layer drops the other tokens
         return select_rows(self._model(batch), logit_indices)
 
+    def wait_until_nearly_done(self) -> None:
+        pass
+
+    def head_lora(self) -> None:
+        return None
+
     def heads(self, groups: Sequence[Group]) -> None:
         return None
 

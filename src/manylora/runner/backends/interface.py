@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.kernels.interface import Group, Mix, Spans
+from manylora.kernels.interface import AddLora, Group, Mix, Spans
 from manylora.layers.batch import Batch, ImageFeatures
 from manylora.models.model import Model
 from manylora.models.towers.tower import Tower
@@ -96,6 +96,12 @@ class Backend(Protocol):
 
     def logprob_stats(self, logits: Tensor, tokens: Tensor) -> Tensor:
         """Return each row's token's logit, its rank, the highest logit and the log-sum below it."""
+
+    def wait_until_nearly_done(self) -> None:
+        """Block until the last step has only as much work left as planning another takes."""
+
+    def head_lora(self) -> AddLora | None:
+        """Return a way to add all adapters' LoRA on the head at once, if there is one."""
 
     def heads(self, groups: Sequence[Group]) -> Mix | None:
         """Return a way to apply every row's own classifier in one launch, if there is one."""

@@ -24,6 +24,8 @@ _PREEMPTION_RATIO = 4
 """A group takes rows only from one with over this many times its own, so equals do not churn."""
 _SMALLEST_SHARE = 1 / 8
 """An adapter with no more of the rows keeps them: a varied batch frees rows soon enough."""
+_QUIET_ROWS = 2
+"""A quiet tenant has at most this many sequences running, so that one stream does not count."""
 _QUIET_SHARE = 1 / 4
 """A quiet tenant's prompt takes at most this much of a step."""
 
@@ -195,10 +197,11 @@ class FairShare:
         self._keeps_step_short = False
 
     def _is_quiet(self, sequence: Sequence, num_tokens: int) -> bool:
-        """Return whether this is a short prompt of a tenant that has no other waiting."""
+        """Return whether this is a short prompt of a tenant that has few other requests."""
         group = self._group_of[sequence]
         others_wait = any(each is not sequence for each in group.waiting)
-        return group.is_tenant and not others_wait and num_tokens <= self._longest_quiet_prompt
+        has_few = not others_wait and group.num_running <= _QUIET_ROWS
+        return group.is_tenant and has_few and num_tokens <= self._longest_quiet_prompt
 
     def _join_group(self, sequence: Sequence) -> _Group:
         request = sequence.request

@@ -10,15 +10,16 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 
-from manylora.kernels.cuda import work
 from manylora.kernels.cuda.entries import COUNTS, LORA, RANK, B, find_entry, find_tensor, load_item
-from manylora.kernels.cuda.lora.products import CHUNK, load_b, low_rank
+from manylora.kernels.cuda.lora.items import FUSED
+from manylora.kernels.cuda.lora.products import add_update, find_low_rank
 from manylora.kernels.cuda.values import activation
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
 from manylora.kernels.interface import LinearWeights
 
-TILE = tl.constexpr(work.FUSED_ROWS)
+TILE = tl.constexpr(FUSED.rows)
+RANKS = tl.constexpr(FUSED.ranks)
 STEP = tl.constexpr(64)
 _MOST_WEIGHTS = 2**22
 """In a larger matrix, cuBLAS's lead outweighs the second pass."""
@@ -66,7 +67,7 @@ def linear(
         tl.program_id(0), load_item(counts, 0, COUNTS).tiles * blocks, tl.num_programs(0)
     ):
         item, column = load_item(items, job // blocks, LORA), job % blocks * TILE
-        token, size, adapter, scratch_row = item.token, item.size, item.adapter, item.scratch_row
+        token, size, adapter = item.token, item.size, item.adapter
         total = tl.zeros((TILE, TILE), tl.float32)
         for start in range(0, inputs, STEP):
             total = tl.dot(
@@ -85,13 +86,9 @@ def linear(
         )
         entry = find_entry(arena, adapter, site + part)
         rank, b = tl.load(entry + RANK), find_tensor(arena, adapter, tl.load(entry + B))
-        for low in tl.range(0, rank, CHUNK, num_stages=1):
-            h = tl.load(
-                low_rank(scratch, scratch_row + low // CHUNK * size, m, part),
-                (m < size)[:, None],
-                0.0,
-            )
-            total = tl.dot(h, load_b(b, low, rank, width, width, n), total, input_precision="ieee")
+        low_rank, padded_rank = find_low_rank(scratch, item, m)
+        h = low_rank + part * padded_rank
+        total = add_update(total, h, (m < size)[:, None], b, rank, width, width, n, RANKS, 1)
 
         if bias is not None:
             total += tl.load(bias + column + m)[None, :]

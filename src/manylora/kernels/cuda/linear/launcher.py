@@ -17,7 +17,7 @@ from manylora.kernels.cuda.lora.launcher import LoraLauncher
 from manylora.kernels.cuda.quantized.fp8 import Fp8, Fp8Activations, split_fp8_copy
 from manylora.kernels.cuda.quantized.packed import PackedWeight
 from manylora.kernels.cuda.tiling import MatmulPlan, output_of
-from manylora.kernels.cuda.work import FUSED_ROWS, SMALL_STEP, Capacity, LoraMode, Sections
+from manylora.kernels.cuda.work import SMALL_STEP, Capacity, LoraMode, Sections
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
 from manylora.kernels.interface import Activation, LinearOutput, LinearWeights
@@ -33,7 +33,9 @@ class LinearLauncher:
         self._workspace = workspace
         self._capacity = capacity
         self._launch = launch
-        self._lora = LoraLauncher(workspace, capacity, sections, launch)
+        self._lora = LoraLauncher(
+            workspace, capacity, sections.lora_counts, sections.lora_items, launch
+        )
 
     def run(self, x: Tensor, weights: LinearWeights) -> LinearOutput:
         x, x_fp8 = split_fp8_copy(x)
@@ -135,7 +137,7 @@ class LinearLauncher:
     ) -> None:
         """Write the activation of the base product plus the adapters' part into `out`."""
         weight = weights.weight.dense()
-        block = [FUSED_ROWS, fused_lora.STEP.value]
+        block = [fused_lora.TILE.value, fused_lora.STEP.value]
         widths = (*weights.widths, 0, 0)
         self._launch(
             fused_lora.linear,

@@ -18,13 +18,14 @@ from manylora.kernels.cpu.product import in_float32
 from manylora.kernels.cuda import experts, tiling, workspace
 from manylora.kernels.cuda.attention import cudnn
 from manylora.kernels.cuda.launch import Compiler, Launch, launch
-from manylora.kernels.cuda.lora import heads
+from manylora.kernels.cuda.lora import heads, vocabulary
 from manylora.kernels.cuda.quantized import fp8, packed
 from manylora.kernels.cuda.sampling.logprob_stats import logprob_stats
 from manylora.kernels.cuda.sampling.masks import mask
 from manylora.kernels.cuda.sampling.sample import sample
 from manylora.kernels.cuda.work import (
     FUSED_TOKENS,
+    SHARED_CROWD,
     SMALL_STEP,
     LoraMode,
     StepKind,
@@ -33,7 +34,7 @@ from manylora.kernels.cuda.work import (
     step_kind,
 )
 from manylora.kernels.formats import Dense, QuantizedMatrix
-from manylora.kernels.interface import Group, Mix, SamplingColumn, Spans, Weight
+from manylora.kernels.interface import AddLora, Group, Mix, SamplingColumn, Spans, Weight
 from manylora.layers import Linear
 from manylora.models.model import FastPath, Model
 from manylora.models.towers.tower import Tower
@@ -160,6 +161,7 @@ class GpuBackend:
                 model.lm_head.mixed(hidden.repeat(count, 1), [])
         if not self._eager:
             self._graphs = graphs.capture(self._steps, limits)
+        self._steps.workspace.progress.follow(self._steps.linears)
 
     def start_tower(
         self, tower: Tower, arena: Tensor, run_every_kernel: Callable[[TowerBatches], None]
@@ -216,11 +218,17 @@ class GpuBackend:
         for mode in LoraMode:
             sizes = (FUSED_TOKENS,) if mode == LoraMode.FUSED else (*unfused_sizes, *expert_sizes)
             prefills = steps.capacities(mode, sizes, StepKind.PREFILL)
-            decodes = steps.capacities(mode, (1,), StepKind.DECODE)
-            for capacity in prefills + decodes:
+            decodes = steps.capacities(mode, (1, SHARED_CROWD), StepKind.DECODE)
+            decodes += steps.capacities(mode, (SHARED_CROWD,), StepKind.SHARED)
+            for capacity in prefills + steps.capacities_by_rank(mode) + decodes:
                 hidden = steps.run_idle(capacity, launch)
         for capacity in steps.capacities(LoraMode.EXPERTS, list(expert_sizes), StepKind.PREFILL):
             steps.run_idle(replace(capacity, expert_rank=1), launch)
+        if steps.geometry.paged:
+            weights = steps.model.lm_head.linear_weights
+            logits = logits.new_zeros(1, *weights.widths)
+            inputs = hidden.new_zeros(1, weights.weight.shape[1])
+            self.head_lora(launch)(logits, inputs, weights, [Group(None, 0, 1)])
         mix = self.heads([Group(None, 0, 1)], launch)
         if mix:
             steps.model.classify(hidden[:1].float(), mix)
@@ -243,6 +251,8 @@ class GpuBackend:
         else:
             if self._reads_only_last_tokens(spans, logit_indices):
                 geometry = geometry._replace(max_narrowed=len(spans.counts))
+            if geometry.has_wide_tiles and num_tokens > self._steps.workspace.side_by_side:
+                geometry = geometry._replace(tiles_by_rank=True)
             work = Work(spans, geometry, num_tokens)
             capacity = work.needs
 
@@ -251,6 +261,7 @@ class GpuBackend:
         if graph:
             graph.buffer.copy_(staged, non_blocking=True)
             graph.graph.replay()
+            self._steps.workspace.progress.record()
             self.replays += 1
             hidden = graph.hidden
         else:
@@ -289,6 +300,12 @@ class GpuBackend:
             return False
         last_tokens = spans.bounds[_spans_of(logit_indices, spans) + 1] - 1
         return np.array_equal(last_tokens, logit_indices)
+
+    def wait_until_nearly_done(self) -> None:
+        self._steps.workspace.progress.wait()
+
+    def head_lora(self, launch: Launch = launch) -> AddLora:
+        return partial(vocabulary.add_lora, self._steps.workspace, launch=launch)
 
     def heads(self, groups: Sequence[Group], launch: Launch = launch) -> Mix | None:
         model = self._steps.model

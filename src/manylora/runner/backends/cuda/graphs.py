@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from manylora.kernels.cuda.work import CROWD, Capacity, LoraMode, StepKind
+from manylora.kernels.cuda.work import CROWD, SHARED_CROWD, Capacity, LoraMode, StepKind
 from manylora.runner.backends.cuda.steps import Steps
 from manylora.scheduler.plan import Limits
 
@@ -45,7 +45,8 @@ def capture(steps: Steps, limits: Limits) -> dict[tuple[LoraMode, StepKind], lis
     sizes = {
         StepKind.PREFILL: prefills,
         StepKind.DECODE: decodes,
-        StepKind.CROWDED: tuple(n for n in decodes if n > CROWD),
+        StepKind.CROWDED: tuple(n for n in decodes if n >= CROWD),
+        StepKind.SHARED: tuple(n for n in decodes if n >= SHARED_CROWD),
     }
     graphs = {}
     pool = torch.cuda.graph_pool_handle()

@@ -11,15 +11,15 @@ from torch import Tensor
 from manylora.kernels.cuda import TritonKernels
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.cuda.linear import fused_lora
+from manylora.kernels.cuda.lora.items import LARGE_HIGH_RANK, LARGE_MID_RANK, PARTS
 from manylora.kernels.cuda.quantized.fp8 import Fp8
 from manylora.kernels.cuda.work import (
     FUSED_TOKENS,
-    PARTS,
     Capacity,
     LoraMode,
     Prefix,
     StepKind,
-    tile_rows,
+    lora_tile,
 )
 from manylora.kernels.cuda.workspace import SCRATCH, Workspace
 from manylora.layers import Attention, Batch, Experts, Linear
@@ -112,11 +112,21 @@ class Steps:
             return []
         if mode == LoraMode.EXPERTS and not self.experts:
             return []
-        if kind == StepKind.CROWDED and mode != LoraMode.LORA:
+        if kind in (StepKind.CROWDED, StepKind.SHARED) and mode != LoraMode.LORA:
+            return []
+        if kind == StepKind.SHARED and not self.geometry.has_wide_tiles:
             return []
         if mode == LoraMode.FUSED:
             sizes = [tokens for tokens in sizes if tokens >= FUSED_TOKENS and self.geometry.fuses]
         return [self.capacity(mode, tokens, kind) for tokens in sizes]
+
+    def capacities_by_rank(self, mode: LoraMode) -> list[Capacity]:
+        """Return a large step's capacity with each tile that high ranks can choose."""
+        if not self.geometry.has_wide_tiles or mode in (LoraMode.NONE, LoraMode.FUSED):
+            return []
+        large = self.capacities(mode, [self.workspace.side_by_side + 1], StepKind.PREFILL)
+        tiles = LARGE_MID_RANK, LARGE_HIGH_RANK
+        return [replace(capacity, lora_tile=tile) for capacity in large for tile in tiles]
 
     def capacity(self, mode: LoraMode, tokens: int, kind: StepKind) -> Capacity:
         """Return enough for any step of that many tokens, but for the very highest ranks."""
@@ -153,7 +163,7 @@ class Steps:
         return Capacity(
             mode,
             tokens,
-            tile_rows(mode, tokens, kind),
+            lora_tile(mode, tokens, kind),
             decodes=self.workspace.most_decodes(spans),
             prefills=prompts + tokens // self.geometry.queries if prefill else 0,
             chunks=prompts + tokens // self.geometry.chunk if recurs else 0,

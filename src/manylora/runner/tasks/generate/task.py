@@ -102,7 +102,8 @@ class GenerateTask:
         groups = spans.groups
         if num_ending < len(plan.rows):
             groups = _ending_groups(groups, plan.ending)
-        logits = self._model.lm_head.mixed(hidden, groups).contiguous()
+        head = self._model.lm_head
+        logits = head.mixed(hidden, groups, self._backend.head_lora()).contiguous()
         return partial(self._sample, logits, rows, prompt_logprobs)
 
     def _wait_for_tower(self, inputs: SamplingInputs | None) -> Callable[[], Result]:
