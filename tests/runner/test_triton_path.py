@@ -11,6 +11,7 @@ from manylora.kernels.cuda.attention import cudnn
 from manylora.layers import Batch
 from manylora.runner.backends.cuda.steps import Steps
 from manylora.scheduler.plan import Readout
+from tests.support import adapter_kinds
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import build_case
 from tests.support.tiny import SPREAD, reference_model, save_adapter, save_llama
@@ -188,3 +189,22 @@ def test_eviction_preemption_and_prompt_logprobs(tiny_llama, tmp_path):
             < 0.1
             < answer.gap(reference_model(tiny_llama))
         )
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="runs under Triton's interpreter")
+def test_interpreted_heads_with_plain_lora_beside_others(tmp_path, monkeypatch):
+    monkeypatch.setenv("MANYLORA_KERNELS", "triton")
+    base = adapter_kinds.save_base(tmp_path / "base", tied=False, num_hidden_layers=1)
+    kinds = ["head-lora", "saved-head", "head-lora", "grown-lora"]
+    built = [
+        adapter_kinds.build(kind, base, tmp_path / str(seed), seed)
+        for seed, kind in enumerate(kinds)
+    ]
+    with Driver(base, device="cpu") as driver:
+        adapters = [None, *(driver.load(each.folder) for each in built)]
+        answers = driver.generate([([5, 6], adapter) for adapter in adapters], max_tokens=1)
+    plain = reference_model(base)
+    assert answers[0].largest_gap(plain) < 1e-4
+    for answer, each in zip(answers[1:], built, strict=True):
+        assert answer.largest_gap(each.reference) < 1e-4
+    assert answers[1].gap(plain) > 0.01 and answers[3].gap(plain) > 0.01
