@@ -21,6 +21,7 @@ from manylora.config.engine import EngineConfig
 from manylora.kernels.cuda import workspace
 from manylora.kernels.cuda.launch import variant_of
 from manylora.kernels.cuda.work import LoraMode, StepKind
+from manylora.kernels.interface import COMPILER_OPTIONS
 from manylora.models import FastPath
 from manylora.runner.backends.cuda.towers import TowerSteps
 from manylora.runner.runner import Runner
@@ -34,6 +35,8 @@ CARDS = {
     "sm_100": workspace.DeviceInfo(100, 148, 232_448),
     "sm_120": workspace.DeviceInfo(120, 170, 101_376),
 }
+TENSOR_MEMORY_COLUMNS = 512
+"""Of a data-centre Blackwell, which keeps its products' sums there."""
 LARGER = (700, 1500, 1800)
 
 
@@ -47,13 +50,15 @@ class OfflineCompiler:
         triton.runtime.driver.set_active(driver)
 
     def __call__(self, kernel, grid, **arguments):
-        compiled = kernel.warmup(grid=grid, **arguments)
+        compiled = kernel.warmup(grid=grid, **arguments, **COMPILER_OPTIONS)
         if compiled.hash not in self.seen:
             self.seen.add(compiled.hash)
             print(kernel.__name__, compiled.metadata.shared, flush=True)
             assert compiled.metadata.shared <= self.card.shared_memory, (
                 f"{kernel.__name__} needs too much"
             )
+            columns = compiled.metadata.tmem_size or 0
+            assert columns <= TENSOR_MEMORY_COLUMNS, f"{kernel.__name__} needs {columns} columns"
 
 
 class Variants:

@@ -1,11 +1,13 @@
-"""The tiny model behind the quantized checkpoints in tests/weights/quantization/checkpoints, and
-adapters for it.
+"""The tiny model behind the quantized checkpoints, and adapters for it.
 
 Values come from NumPy's frozen generator, so that they stay those that the stored logprobs were
 computed with.
 """
 
+import atexit
 import json
+import shutil
+import tempfile
 import zlib
 from pathlib import Path
 
@@ -14,7 +16,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
-CHECKPOINTS = Path(__file__).parents[1] / "weights/quantization/checkpoints"
+ARCHIVE = Path(__file__).parents[1] / "weights/quantization/checkpoints.tar.xz"
+"""They share much, so together they take half the room."""
+CHECKPOINTS = Path(tempfile.mkdtemp(prefix="checkpoints-"))
+atexit.register(shutil.rmtree, CHECKPOINTS, ignore_errors=True)
+shutil.unpack_archive(ARCHIVE, CHECKPOINTS, filter="data")
 TOKENS = np.random.RandomState(0).randint(3, 32, 20).tolist()
 
 

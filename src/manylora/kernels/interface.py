@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -19,12 +20,16 @@ class Launch(Protocol):
     def __call__(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None: ...
 
 
+COMPILER_OPTIONS = MappingProxyType({"enable_fp_fusion": True})
+"""Fusing multiplies with adds changes the rounding, so Triton's default must not decide it."""
+
+
 def launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
     """Run a Triton kernel, with its arguments and options by name.
 
     At start-up, a compiler stands in for this function.
     """
-    kernel[grid](**arguments)
+    kernel[grid](**arguments, **COMPILER_OPTIONS)
 
 
 class Weight(Protocol):

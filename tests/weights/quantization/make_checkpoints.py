@@ -1,5 +1,4 @@
-"""Writes the checkpoints beside this file, each with its format's own library, and that library's
-logprobs.
+"""Writes the archive of checkpoints, each by its format's own library, with its logprobs.
 
     python -m tests.weights.quantization.make_checkpoints [NAME...]
 
@@ -28,7 +27,7 @@ from transformers import (
     FineGrainedFP8Config,
 )
 
-from tests.support.quantized import CHECKPOINTS, TOKENS, make_base, save_adapter
+from tests.support.quantized import ARCHIVE, CHECKPOINTS, TOKENS, make_base, save_adapter
 from tests.support.tiny import byte_tokenizer, reference_logprobs
 
 SAMPLES = torch.randint(3, 32, (32, 48), generator=torch.Generator().manual_seed(0))
@@ -237,3 +236,4 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or FORMATS:
         with tempfile.TemporaryDirectory() as scratch:
             write(name, Path(scratch))
+    shutil.make_archive(str(ARCHIVE).removesuffix(".tar.xz"), "xztar", CHECKPOINTS)

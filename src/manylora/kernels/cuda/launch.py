@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from manylora.kernels.interface import Launch, launch
+from manylora.kernels.interface import COMPILER_OPTIONS, Launch, launch
 
 __all__ = ["Compiler", "Launch", "launch", "variant_of"]
 
@@ -68,5 +68,5 @@ def _compile(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> N
     All launchers are extension modules of one name. Loading one for the second time overwrites the
     last that was loaded, so a thread that kept its launcher could get another kernel's.
     """
-    compiled = kernel.warmup(grid=grid, **arguments)
+    compiled = kernel.warmup(grid=grid, **arguments, **COMPILER_OPTIONS)
     triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
