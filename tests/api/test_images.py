@@ -1,5 +1,6 @@
 """Images through `LLM` and `AsyncLLM`, and through the routes that pool."""
 
+import asyncio
 import json
 import shutil
 
@@ -16,6 +17,8 @@ from manylora import (
     RequestError,
     SamplingParams,
 )
+from manylora.engine.thread import ThreadChannel
+from manylora.images.urls import ImageUrls
 from tests.support.pictures import (
     file_of,
     image_url_part,
@@ -158,6 +161,39 @@ async def test_async_llm_takes_images_without_a_tokenizer(qwen):
         lora = LoRARequest("a", 1, str(adapter))
         [result] = [each async for each in llm.generate(prompt, ONE_TOKEN, "a", lora)]
     assert gap(result, open_vision_model(base, adapter), inputs) < 1e-4
+
+
+async def test_requests_wait_for_room_for_their_files_and_pixels(qwen, tmp_path, monkeypatch):
+    monkeypatch.setattr("manylora.frontend.images._UNDECODED_FILES", 3)
+    FIRST.save(tmp_path / "a.png")
+    prompt = {"prompt": MARKER, "multi_modal_data": {"image": tmp_path / "a.png"}}
+    room = {"max_pending_pixels": 2 * 72 * 40, "allowed_local_media_path": str(tmp_path)}
+    read = ImageUrls.read
+    files = []
+    monkeypatch.setattr(ImageUrls, "read", lambda *given: files.append(1) or read(*given))
+
+    async def ask(**params):
+        params = SamplingParams(**{"max_tokens": 3, "ignore_eos": True} | params)
+        results = [each async for each in llm.generate(prompt, params)]
+        return results[-1].outputs[0].finish_reason
+
+    args = AsyncEngineArgs(qwen[0], **room, **SIZES)
+    with AsyncLLM.from_engine_args(args, channel=ThreadChannel) as llm:
+        ends = []
+        llm.on_job_done = lambda job: ends.append((llm.unfinished, len(files) - len(ends)))
+        async with asyncio.timeout(120):
+            for _ in range(3):  # each is refused once it has its room
+                with pytest.raises(RequestError, match="logit_bias"):
+                    await ask(logit_bias={10**6: 1})
+            files.clear()
+            assert await asyncio.gather(*(ask() for _ in range(12))) == ["length"] * 12
+            assert max(running for running, _ in ends) == 2
+            assert max(held for _, held in ends) <= 2 + 3
+
+            waiting = [asyncio.create_task(ask(max_tokens=400)) for _ in range(8)]
+            await llm.wait_until(lambda: llm.unfinished)
+            await llm.pause_generation(mode="abort")
+            assert await asyncio.gather(*waiting) == ["abort"] * 8
 
 
 @torch.no_grad()

@@ -124,6 +124,13 @@ def test_other_formats_and_endless_strips_are_refused():
         seen(png_of_size(1, 100_000))
 
 
+def test_a_jpeg_that_repeats_a_scan_is_refused_before_it_is_decoded():
+    data = file_of(flag(), "JPEG", progressive=True)
+    last_scan = data[data.rindex(b"\xff\xda") : -2]
+    with pytest.raises(RequestError, match="over 100 progressive scans"):
+        ImageDecoder(2**26).open(data[:-2] + last_scan * 100 + data[-2:])
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_cut_or_damaged_file_is_a_request_error(format):
     data = file_of(picture(64, 64), format)

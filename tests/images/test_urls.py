@@ -16,6 +16,7 @@ from manylora.images.urls import ImageUrls
 
 DATA = bytes(range(250, 256)) * 20 + b"!"
 LIMIT = 1000
+SIGNED = "/%70icture?key=a%2Fb%3A%28c%29&sig=%7e%2b"
 
 
 def urls(hosts=(), folder=None, timeout=60):
@@ -29,11 +30,14 @@ def download(reader, url, budget=None):
 async def start_host():
     async def answer(request):
         server.paths.append(request.path)
+        server.last = request.raw_path
         match request.match_info["name"]:
             case "picture":
                 return web.Response(body=DATA)
             case "go":
                 raise web.HTTPFound(request.query.get("to", "/go"))
+            case "signed":
+                return web.Response(status=302, headers={"Location": SIGNED})
             case "packed":
                 body = gzip.compress(bytes(10**5))
                 return web.Response(body=body, headers={"Content-Encoding": "gzip"})
@@ -66,6 +70,7 @@ def test_data_urls_are_read_as_browsers_read_them():
         plain,
         plain.rstrip("="),
         quote(plain),
+        quote(base64.encodebytes(DATA), safe="").replace("%2F", "%2f"),
         base64.encodebytes(DATA).decode(),
         base64.urlsafe_b64encode(DATA).decode(),
     ]
@@ -79,6 +84,7 @@ def test_data_urls_are_read_as_browsers_read_them():
     [
         ("data:image/png;base64,b'QUJD'", "base64 is damaged"),
         ("data:image/png;base64,QUJDé", "base64 is damaged"),
+        ("data:image/png;base64,%41%41%41%41", "base64 is damaged"),
         ("data:image/png,QUJD", "not in base64"),
         ("data:video/mp4;base64,QUJD", "audio or video"),
         ("data:image/png;base64," + "QUJD" * LIMIT, "--max-image-bytes"),
@@ -86,7 +92,7 @@ def test_data_urls_are_read_as_browsers_read_them():
         (__file__, "must begin with data:"),
         (f"file://{__file__}", "only if --allowed-local-media-path"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_other_urls_are_refused(url, cause):
     with pytest.raises(RequestError, match=cause):
@@ -132,6 +138,16 @@ async def test_a_host_is_reached_only_if_it_is_named(host):
     assert await download(named, host.make_url("/go?to=picture")) == DATA
     assert await download(urls(["127.0.0.1"]), other.make_url("/picture")) == DATA
     await other.close()
+
+
+async def test_a_signed_url_is_sent_as_it_was_written(host):
+    for path, sent in [
+        (SIGNED, SIGNED),
+        ("/signed", SIGNED),
+        ("/picture?é b#c", "/picture?%C3%A9%20b"),
+    ]:
+        assert await download(urls(["127.0.0.1"]), f"HTTP://127.0.0.1:{host.port}{path}") == DATA
+        assert host.last == sent
 
 
 async def test_a_download_is_bounded(host):

@@ -302,6 +302,8 @@ def test_trainers_send_token_ids_with_files_or_tensors(server, processor):
         ([image_url_part(FIRST)], {"mm_processor_kwargs": {"min_pixels": 10**7}}, "image-tokens"),
         ([{"type": "image_url", "image_url": {"url": "http://127.0.0.1:1/a"}}], {}, "not name"),
         ([{"type": "input_image", "file_id": "file-1"}], {}, "stores no files"),
+        ([{"text": "What?", "image": data_url(FIRST)}], {}, "both text and an image"),
+        ([text("What?")], {"image_data": data_url(FIRST)}, "as an image_url part"),
         ([{"type": "input_audio", "input_audio": {}}], {}, "Audio and video are not supported"),
         ([{"type": "video_url", "video_url": {}}], {}, "Audio and video are not supported"),
         ([{"type": "image_embeds", "image_embeds": ""}], {}, "Embeddings are not taken"),
@@ -311,6 +313,11 @@ def test_trainers_send_token_ids_with_files_or_tensors(server, processor):
 def test_what_cannot_be_served_is_a_400_with_the_cause(server, content, extra, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         chat(server, "tower", user(*content), **extra)
+
+
+def test_ollamas_images_are_refused_and_not_left_out(server):
+    with pytest.raises(openai.BadRequestError, match="`images` of message 0"):
+        chat(server, "base", [{"role": "user", "content": "What?", "images": ["QUJD"]}])
 
 
 def test_truncation_may_drop_a_whole_image_and_text_alone_may_hold_a_placeholder(server):

@@ -168,9 +168,12 @@ def read_part(part: Any, param: str = "messages") -> Object:
         raise RequestError(f"Content must be text or parts, not {type(part).__name__}.", param)
     kind = part.get("type", "text")
     text = part.get("refusal" if kind == "refusal" else "text")
+    implies_image = "type" not in part and any(part.get(key) is not None for key in _IMAGE_KEYS)
     if kind in _TEXT_TYPES and isinstance(text, str):
+        if implies_image:
+            raise RequestError("A part has both text and an image; give each its own.", param)
         return text_part(text) if kind != "text" else {**part, "type": "text"}
-    if kind in IMAGE_TYPES or ("type" not in part and any(key in part for key in _IMAGE_KEYS)):
+    if kind in IMAGE_TYPES or implies_image:
         return image_part(read_image_part(part, param))
     for name in (kind, *part):
         for pattern, cause in _OTHER_MEDIA:
@@ -201,6 +204,9 @@ def _read_message(message: Any, origin: str) -> Message:
         raise RequestError(
             f"Each message must be an object with a role; {origin} is not.", "messages"
         )
+    if message.get("images"):  # as Ollama takes them
+        problem = f"The `images` of {origin} are not read; make them image_url parts of `content`."
+        raise RequestError(problem, "messages")
     calls = message.get("tool_calls") or []
     if not isinstance(calls, list | tuple):
         calls = [calls]

@@ -123,6 +123,10 @@ class EngineArgs(EngineSettings):
     max_image_pixels: Annotated[int, whole_number(1, 2**27)] = setting(
         2**26, parse_size, "the most pixels in an image's file"
     )
+    # A pixel takes 3 to 6 bytes. These are 680 images of 1024 by 768, more than a step runs.
+    max_pending_pixels: Positive = setting(
+        2**29, parse_size, "pixels that unfinished requests may hold; past them, images wait"
+    )
     image_fetch_timeout: Annotated[float, number(0.001, 3600)] = setting(
         10.0, float, "seconds in which an image must download"
     )

@@ -180,14 +180,13 @@ class Frontend:
         if mode not in ("abort", "wait", "keep"):
             raise RequestError(f"mode is {mode!r:.50}; use abort, wait or keep.", "mode")
         self._attach()
-        self._pause.begin()
+        self._pause.begin(aborts=mode == "abort")
         if mode == "abort":
-            self._abort_all()
+            for job in list(self._jobs):
+                job.abort()
         await self._pause.wait_for_preparing()
         if mode == "keep" or not self._pause.is_on:
             return
-        if mode == "abort":
-            self._abort_all()
         jobs = list(self._jobs)
         await self.wait_until(lambda: all(job.done for job in jobs))
         if clear_cache:
@@ -288,6 +287,8 @@ class Frontend:
         )
         if requests:
             self._jobs.add(job)
+        if self._pause.aborts:
+            job.abort()
         for model in models:
             self._pause.stop_preparing(model)
         if self.args.enable_log_requests:
@@ -353,10 +354,6 @@ class Frontend:
                 self._pause.start_preparing(model)
                 return model
             model.release()  # a pause began during the load, so the name may have moved on
-
-    def _abort_all(self) -> None:
-        for job in list(self._jobs):
-            job.abort()
 
     def _end_job(self, job: Job) -> None:
         self._jobs.discard(job)

@@ -47,6 +47,7 @@ _WITHOUT_EFFECT = frozenset(
         "max_model_len",
         "max_num_batched_tokens",
         "max_num_seqs",
+        "max_pending_pixels",
         "mm_processor_cache_gb",
         "model_impl",
         "ray_address",

@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
+import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from manylora.concurrency.fair_executor import FairExecutor
+from manylora.concurrency.fair_semaphore import FairSemaphore
 from manylora.concurrency.tasks import gather_or_cancel
 from manylora.config.args import EngineArgs
 from manylora.config.flags import MAX_IMAGES
 from manylora.errors import RequestError
-from manylora.images.budget import ImageBudget
+from manylora.images.budget import LARGEST_IMAGES, ImageBudget
 from manylora.images.cache import ImageCache
 from manylora.images.decode import ImageDecoder
 from manylora.images.limit import LOW_DETAIL
@@ -20,7 +22,7 @@ from manylora.images.pipeline import ImagePlan, TowerInput, plan_image, prepare_
 from manylora.images.placeholders import Ranges, expand_ids, expand_text, find_ranges, miscounted
 from manylora.images.processors.base import Expansion
 from manylora.images.source import ImageSource
-from manylora.images.urls import ImageUrls, is_remote
+from manylora.images.urls import ImageUrls, is_inline, is_remote
 from manylora.protocol import ImageSupport, PromptImage
 from manylora.text.profile import TextProfile
 from manylora.text.prompts import Prompt, Text, need_tokenizer
@@ -30,6 +32,8 @@ T = TypeVar("T")
 _THREADS = min(16, (os.cpu_count() or 1) + 1)
 """Pillow releases the GIL. More threads than cores would only hold more pixels in memory."""
 _DOWNLOADS_PER_CALL = 8
+_UNDECODED_FILES = 128
+"""All requests may together hold this many of the largest files, which is 4 GiB by default."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +62,8 @@ class ImageWorkers:
         self.decoder = ImageDecoder(args.max_image_pixels)
         self.cache = ImageCache(int(args.mm_processor_cache_gb * 2**30))
         self.threads = FairExecutor("manylora-images", _THREADS, each=_THREADS - 1)
+        self.files = FairSemaphore(_UNDECODED_FILES if online else math.inf)
+        self.pixels = FairSemaphore(args.max_pending_pixels if online else math.inf)
 
     def new_budget(self) -> ImageBudget:
         return ImageBudget(self.args.max_image_bytes, self.args.max_image_pixels)
@@ -66,7 +72,7 @@ class ImageWorkers:
 class CallImages:
     """The images of one call's prompts, all of which are for one model.
 
-    `expand` comes before tokenizing, and `attach` after it.
+    `expand` comes before tokenizing and `attach` after it, both within `room_for_files`.
     """
 
     def __init__(
@@ -76,18 +82,29 @@ class CallImages:
         processor_kwargs: Mapping[str, Any] | None,
         owner: Hashable,
         tenant: str,
+        held: contextlib.ExitStack,
     ) -> None:
-        """`owner` shares the threads with others, and only `tenant` hits what it has cached."""
+        """`owner` shares threads and memory with others, and only `tenant` hits what it has cached.
+
+        `held` gets the room that the pixels take, until the engine is done with them.
+        """
         self._workers = workers
         self._text = text
         self._owner = owner
         self._tenant = tenant
+        self._held = held
         self._processor = text.images.processor_with(processor_kwargs)
         assert workers.support
         self._support = workers.support
         self._budget = workers.new_budget()
         self._downloads = asyncio.Semaphore(_DOWNLOADS_PER_CALL)
         self._plans: dict[Hashable, ImagePlan] = {}
+
+    async def room_for_files(self, prompts: Sequence[ImagePrompt]) -> contextlib.ExitStack:
+        """Wait for room for the files that are yet to be read, whose sizes are not known."""
+        given = (source.data for prompt in prompts for source in prompt.images)
+        count = sum(isinstance(data, str) and not is_inline(data) for data in given)
+        return await self._acquire(self._workers.files, min(count, LARGEST_IMAGES))
 
     async def expand(self, prompts: Sequence[ImagePrompt]) -> list[Text]:
         """Open the images, and expand the placeholders."""
@@ -112,6 +129,8 @@ class CallImages:
             for number in ranges_by_number:
                 source = image_prompt.images[number]
                 needed[_key(source)] = source
+        pixels = sum(self._plans[key].expansion.pixels for key in needed)
+        self._held.enter_context(await self._acquire(self._workers.pixels, pixels))
         inputs = await gather_or_cancel([self._prepare(source) for source in needed.values()])
         prepared = dict(zip(needed, inputs, strict=True))
 
@@ -224,6 +243,10 @@ class CallImages:
 
     def _spell(self, token_id: int) -> str:
         return need_tokenizer(self._text, "An image's placeholder", "prompt").token_text(token_id)
+
+    async def _acquire(self, room: FairSemaphore, amount: int) -> contextlib.ExitStack:
+        # Only tenants have a reserve, since clients can make any number of other owners.
+        return await room.acquire(self._owner, amount, has_reserve=bool(self._tenant))
 
     async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
         return await self._workers.threads.run(self._owner, work, *arguments)

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeVar
 
 from manylora.chat.adapt import ImageMarkup
@@ -70,6 +71,8 @@ class InputProcessor:
     must_fit: bool
     """False if the texts are only tokenized, and so may be longer than the model takes."""
     caller: Caller
+    held: ExitStack = field(default_factory=ExitStack)
+    """The room that the images of its prompts take, until a job takes that over."""
 
     async def run(self, work: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Do a request's work on a thread, which callers share fairly."""
@@ -200,15 +203,17 @@ class InputProcessor:
             encoder.options.mm_processor_kwargs,
             self._fairness_key(),
             self.caller.tenant,
+            self.held,
         )
         with_images = list(given.values())
-        expanded = await images.expand(with_images)
-        prompts = await self._in_pieces(work, _replaced(inputs, given, expanded))
-        if not self.must_fit:
-            return prompts
-        self.check_length(max(len(prompt.token_ids) for prompt in prompts))
-        tokenized = [prompts[index] for index in given]
-        attached = await images.attach(with_images, tokenized, encoder.cuts_left)
+        with await images.room_for_files(with_images):
+            expanded = await images.expand(with_images)
+            prompts = await self._in_pieces(work, _replaced(inputs, given, expanded))
+            if not self.must_fit:
+                return prompts
+            self.check_length(max(len(prompt.token_ids) for prompt in prompts))
+            tokenized = [prompts[index] for index in given]
+            attached = await images.attach(with_images, tokenized, encoder.cuts_left)
         return _replaced(prompts, given, attached)
 
     async def _render(self, tasks: Sequence[RenderTask], sandboxed: bool) -> list[str]:

@@ -85,7 +85,7 @@ class Job:
             if request.prompt.images:
                 request.prompt = request.prompt._replace(images=())
         models = {request.model for request in requests}
-        self._versions = [model.version.retain() for model in models if model.version]
+        self._held = [model.share_with_job() for model in models]
 
     def __enter__(self) -> Self:
         return self
@@ -268,8 +268,8 @@ class Job:
         return state.metrics.choice == 0 or state.index not in self._pending_prompt_logprobs
 
     def _finish(self) -> None:
-        while self._versions:
-            self._versions.pop().release()
+        for held in self._held:
+            held.close()
         self._on_done(self)
 
     def _wake_reader(self) -> None:

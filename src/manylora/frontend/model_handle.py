@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -89,7 +90,15 @@ class ModelHandle:
     def __exit__(self, *_: object) -> None:
         self.release()
 
+    def share_with_job(self) -> ExitStack:
+        """What a job holds until it ends: the version, and the room of its prompts' images."""
+        held = self._inputs.held.pop_all()
+        if self.version:
+            held.callback(self.version.retain().release)
+        return held
+
     def release(self) -> None:
+        self._inputs.held.close()
         if self.on_release:
             self.on_release(self)
         if self.version and self._is_held:

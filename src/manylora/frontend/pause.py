@@ -16,6 +16,8 @@ class Pause:
     def __init__(self) -> None:
         self.count = 0
         """How many pauses have begun."""
+        self.aborts = False
+        """Whether the requests that the present pause lets through are aborted at once."""
         self._ended: asyncio.Future[ManyloraError | None] | None = None
         self._preparing: WeakSet[ModelHandle] = WeakSet()
         self._all_prepared = asyncio.Event()
@@ -24,7 +26,8 @@ class Pause:
     def is_on(self) -> bool:
         return self._ended is not None
 
-    def begin(self) -> None:
+    def begin(self, aborts: bool) -> None:
+        self.aborts = self.aborts or aborts
         if self._ended is None:
             self.count += 1
             self._ended = asyncio.get_running_loop().create_future()
@@ -35,6 +38,7 @@ class Pause:
         if self._ended:
             self._ended.set_result(error)
             self._ended = None
+            self.aborts = False
             self._all_prepared.set()
 
     async def wait(self) -> None:

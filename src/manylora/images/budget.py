@@ -2,7 +2,7 @@
 
 from manylora.errors import RequestError
 
-_LARGEST_IMAGES = 4
+LARGEST_IMAGES = 4
 """A request's images may together be as large as this many of the largest allowed."""
 
 
@@ -10,8 +10,8 @@ class ImageBudget:
     """Counts one request's images. It is used on the event loop only."""
 
     def __init__(self, max_image_bytes: int, max_image_pixels: int) -> None:
-        self._max_bytes = _LARGEST_IMAGES * max_image_bytes
-        self._max_pixels = _LARGEST_IMAGES * max_image_pixels
+        self._max_bytes = LARGEST_IMAGES * max_image_bytes
+        self._max_pixels = LARGEST_IMAGES * max_image_pixels
         self._bytes = 0
         self._pixels = 0
 

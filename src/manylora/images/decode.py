@@ -18,6 +18,9 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP")
 """What browsers show. Pillow's other readers stay out of reach: one of them runs Ghostscript."""
 _MAX_SIDE = 65535
 """JPEG's own limit. Resizing a longer strip would take memory out of proportion to its pixels."""
+_START_OF_SCAN = b"\xff\xda\x00"
+_MAX_SCANS = 100
+"""Encoders write about ten. Each passes over all of a JPEG's pixels, however few its bytes."""
 _TRANSPOSITIONS = MappingProxyType(
     {
         2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -56,6 +59,8 @@ class ImageDecoder:
             if isinstance(source, bytes):
                 with Image.open(io.BytesIO(source), formats=FORMATS) as image:
                     self._check_size(*image.size)
+                    if image.format in ("JPEG", "MPO"):
+                        _check_scans(source)
                     return _opened(source, image, hashlib.sha256(source).digest())
             if not isinstance(source, Image.Image):
                 source = _from_array(source)
@@ -107,6 +112,11 @@ class ImageDecoder:
             raise RequestError(
                 f"Its file is damaged or cut off ({error!s:.100}). Send the whole of it."
             ) from None
+
+
+def _check_scans(jpeg: bytes) -> None:
+    if jpeg.count(_START_OF_SCAN) > _MAX_SCANS:
+        raise RequestError(f"It is a JPEG of over {_MAX_SCANS} progressive scans. Save it again.")
 
 
 def _opened(

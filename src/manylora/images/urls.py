@@ -3,11 +3,12 @@
 import asyncio
 import os
 import stat
+import string
 from base64 import b64decode
 from collections.abc import Sequence
 from http import HTTPStatus
 from pathlib import Path
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import aiohttp
 from yarl import URL
@@ -20,6 +21,12 @@ _MAX_REDIRECTS = 3
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _HEADERS = (("Accept-Encoding", "identity"), ("User-Agent", f"manylora/{__version__}"))
 _DATA_URL = "Send it as data:image/png;base64,..."
+_ESCAPED = "+/= \r\n"
+"""The characters of base64 text that a URL may have as escapes."""
+
+
+def is_inline(url: str) -> bool:
+    return url[:5].lower() == "data:"
 
 
 def is_remote(url: str) -> bool:
@@ -39,10 +46,9 @@ class ImageUrls:
 
     def read(self, url: str) -> bytes:
         """Read a URL that is not remote. This blocks."""
-        scheme = url[:5].lower()
-        if scheme == "data:":
+        if is_inline(url):
             data = _data_of(url)
-        elif scheme == "file:":
+        elif url[:5].lower() == "file:":
             data = self._read_file(url)
         else:
             raise RequestError(f"Its URL must begin with data:, https: or file:. {_DATA_URL}")
@@ -57,7 +63,7 @@ class ImageUrls:
                 asyncio.timeout(self._timeout),
                 aiohttp.ClientSession(headers=_HEADERS, auto_decompress=False) as session,
             ):
-                return await self._follow(session, URL(url), budget)
+                return await self._follow(session, url, budget)
         except TimeoutError:
             raise RequestError(
                 f"It did not arrive within {self._timeout:g} s. {_DATA_URL}, or raise "
@@ -70,14 +76,14 @@ class ImageUrls:
                 f"It cannot be downloaded ({type(error).__name__}). Check its URL."
             ) from None
 
-    async def _follow(self, session: aiohttp.ClientSession, url: URL, budget: ImageBudget) -> bytes:
-        self._check_host(url, "It is on")
+    async def _follow(self, session: aiohttp.ClientSession, url: str, budget: ImageBudget) -> bytes:
+        target = self._allowed(url, "It is on")
         for _ in range(_MAX_REDIRECTS + 1):
-            async with session.get(url, allow_redirects=False) as response:
+            async with session.get(target, allow_redirects=False) as response:
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     return await self._receive(response, budget)
-                url = url.join(URL(response.headers["Location"]))
-            self._check_host(url, "Its URL redirects to")
+                url = urljoin(url, response.headers["Location"])
+            target = self._allowed(url, "Its URL redirects to")
         raise RequestError(
             f"Its URL redirects more than {_MAX_REDIRECTS} times. Give the last one."
         )
@@ -93,13 +99,23 @@ class ImageUrls:
             budget.spend_bytes(len(piece))
         return bytes(data)
 
-    def _check_host(self, url: URL, subject: str) -> None:
+    def _allowed(self, text: str, subject: str) -> URL:
+        """The URL with its escapes as they were written, since a signature may cover them."""
+        url = URL(text)
         is_named = not self._hosts.isdisjoint([(url.raw_host, None), (url.raw_host, url.port)])
         if url.scheme not in ("http", "https") or not is_named:
             raise RequestError(
                 f"{subject} {url.host_port_subcomponent!r:.100}, which --allowed-media-domains "
                 f"does not name. {_DATA_URL}, or have that host named."
             )
+        written = urlsplit(quote(text, safe=string.punctuation))
+        return URL.build(
+            scheme=url.scheme,
+            authority=url.raw_authority,
+            path=written.path,
+            query_string=written.query,
+            encoded=True,
+        )
 
     def _read_file(self, url: str) -> bytes:
         if not self._folder:
@@ -140,8 +156,13 @@ def _data_of(url: str) -> bytes:
     if not media_type.endswith(";base64"):
         raise RequestError(f"Its data: URL is not in base64. {_DATA_URL}")
     try:
-        # Browsers also take line breaks, escapes and a lack of padding.
-        encoded = b"".join(unquote_to_bytes(payload).split()).rstrip(b"=")
+        # Browsers also take line breaks, escapes and a lack of padding. To split the text at
+        # millions of those, as `unquote` would, holds the interpreter's lock for seconds.
+        if "%" in payload:
+            for character in _ESCAPED:
+                escape = quote(character, safe="")
+                payload = payload.replace(escape, character).replace(escape.lower(), character)
+        encoded = payload.encode().translate(None, string.whitespace.encode()).rstrip(b"=")
         return b64decode(encoded + b"=" * (-len(encoded) % 4), altchars=b"-_", validate=True)
     except ValueError:
         raise RequestError("Its base64 is damaged or cut off. Encode the file again.") from None

@@ -82,6 +82,10 @@ _OTHER_SAMPLERS = (
     *("dry_multiplier", "xtc_probability", "no_repeat_ngram_size"),
 )
 _NO_MEDIA_OPTIONS = "transparent pixels are put on white, and video is not read"
+_IMAGE_FIELDS = dict.fromkeys(
+    ("image", "images", "image_url", "image_data", "multi_modal_data"),
+    "send each image as an image_url part of a message, or in content_parts beside token_ids",
+)
 _SAMPLING_SYNONYMS = {
     **dict.fromkeys(MAX_TOKENS_NAMES, "max_tokens"),
     "min_new_tokens": "min_tokens",
@@ -93,7 +97,7 @@ _SAMPLING_SYNONYMS = {
 
 
 class Addressed(Body):
-    lacking = ADAPTER_FIELDS
+    lacking = ADAPTER_FIELDS | _IMAGE_FIELDS
 
     model: Name = Field(
         "", description="an adapter's name or the base model's; empty means the base model"
@@ -244,7 +248,7 @@ class Sampled(Body):
 
 
 class Generation(Inference, Sampled):
-    lacking = ADAPTER_FIELDS | {
+    lacking = Addressed.lacking | {
         "use_beam_search": "sample with `n`",
         "length_penalty": "it belongs to beam search",
         "best_of": "use `n` with `logprobs` and choose",
@@ -352,7 +356,7 @@ class ChatRequest(ChatSettings):
 
 
 class Pooled(Inference):
-    lacking = ADAPTER_FIELDS | {
+    lacking = Addressed.lacking | {
         "normalize": "use use_activation",
         "softmax": "use use_activation",
         "activation": "use use_activation",
