@@ -182,6 +182,14 @@ def test_a_mix_outlives_a_pushed_part(llm, policy, evict):
     assert output_gap(answer(llm, whole), policy) < 1e-4
 
 
+def test_a_mix_outlives_a_parts_folder(llm, policy, evict, tmp_path):
+    policy.save_pretrained(tmp_path / "part")
+    mix = llm.llm_engine.add_lora_mix("lasting", 33, {LoRARequest("p", 32, tmp_path / "part"): 1})
+    shutil.rmtree(tmp_path / "part")
+    evict(mix)
+    assert output_gap(answer(llm, mix), policy) < 1e-4
+
+
 @pytest.mark.parametrize(
     ("config", "cause"),
     [

@@ -170,9 +170,17 @@ async def test_lora_modules_are_served_where_nothing_can_be_written(start, tmp_p
     (tmp_path / "state").write_text("a file where the folder should be")
     replica = await start({"sql": write_adapter(tmp_path / "a", "a"), "half": "mix:sql=0.5"})
     assert await replica.weights("half") == {"a": 0.5}
-    with pytest.raises(UnavailableError, match="registry"):
+    with pytest.raises(UnavailableError, match="give --registry a folder"):
         await replica.push("sql", "b")
     assert await replica.weights("sql") == "a"
+
+
+async def test_with_no_registry_a_mix_needs_no_disk(start, tmp_path):
+    (tmp_path / "cache-0").write_text("a file where the folder should be")
+    replica = await start(place="none")
+    await replica.view.load("sql", write_adapter(tmp_path / "a", "a"))
+    await replica.view.load("half", "mix:sql=0.5")
+    assert await replica.weights("half") == {"a": 0.5}
 
 
 async def test_a_version_by_path_is_not_copied_and_never_stands_for_other_files(start, tmp_path):
@@ -220,6 +228,45 @@ async def test_weights_in_memory_are_saved_when_their_files_go(
     assert await (await start()).weights("sql") == LARGE
 
 
+@pytest.mark.parametrize("is_rapid_swap", [False, True])
+async def test_so_are_weights_that_are_written_over_in_place(
+    start, tmp_path, monkeypatch, is_rapid_swap
+):
+    monkeypatch.setattr(keeper, "_LOOK_SECONDS", 0.01)
+    monkeypatch.setattr(keeper, "SETTLED_SECONDS", 0.2 if is_rapid_swap else 600)
+    replica = await start()
+    if is_rapid_swap:
+        await replica.push("sql", "the step before")
+    version = await replica.view.load("sql", write_adapter(tmp_path / "run", LARGE), inplace=True)
+    await until(lambda: version.origin.backup.has_copies)
+    (tmp_path / "run/adapter_model.safetensors").write_text(LARGE.upper())
+    replica.evict("sql")
+    assert await replica.weights("sql") == LARGE
+    await until(lambda: not list(tmp_path.glob("cache-*/**/*.safetensors")))
+    assert await (await start()).weights("sql") == LARGE
+
+
+async def test_a_save_holds_up_no_request_and_outlasts_a_full_disk(start, tmp_path, monkeypatch):
+    replica = await start()
+    registry = replica.catalog.registry
+    for name in "ab":
+        await replica.view.load(name, write_adapter(tmp_path / name, name))
+        shutil.rmtree(tmp_path / name)
+    async with registry._lock, asyncio.timeout(20):  # as when the database is silent
+        replica.evict("a")
+        assert await replica.weights("a") == "a"
+
+    def refuse(*_):
+        raise UnavailableError("The disk is full.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(registry.files, "place", refuse)
+        replica.evict("b")
+        assert await replica.weights("b") == "b"
+    await replica.catalog.stop()
+    assert await (await start()).weights("b") == "b"
+
+
 async def test_an_evicted_version_keeps_no_file_open_and_is_not_copied(start, tmp_path):
     def is_open():
         return any(str(tmp_path / "run") in file.path for file in psutil.Process().open_files())
@@ -233,11 +280,17 @@ async def test_an_evicted_version_keeps_no_file_open_and_is_not_copied(start, tm
     assert not stored(tmp_path)
 
 
-async def test_a_version_from_s3_is_saved_when_its_objects_have_gone(start, s3, tmp_path):
+@pytest.mark.parametrize("noticed_by", ["eviction", "stop"])
+async def test_a_version_from_s3_is_saved_when_its_objects_have_gone(
+    start, s3, tmp_path, noticed_by
+):
     replica = await start()
     await replica.view.load("sql", s3.upload(write_adapter(tmp_path / "run", "one"), "run"))
     s3.delete("run/")
-    replica.evict("sql")
+    if noticed_by == "eviction":
+        replica.evict("sql")
+    else:
+        await replica.catalog.stop()
     await until(lambda: replica.catalog.registry.get("sql").current.stored)
     assert await (await start()).weights("sql") == "one"
 
@@ -301,6 +354,43 @@ async def test_an_alias_lends_a_tenant_an_adapter_without_its_name_or_files(star
         assert await replica.weights(model, ACME) == "shared"
         with pytest.raises(ForbiddenError):
             await acme.download(model)
+
+
+async def test_a_loan_cannot_be_kept_by_a_mix_a_race_or_a_second_alias(start):
+    replica = await start()
+    digest = await replica.push("secret", "shared")
+    await replica.view.load("blend", "mix:secret=2")
+    await replica.alias("acme/blend", {"blend": 1})
+    await replica.alias("public", {"secret": 1})
+    rights = Rights(adapters=Names(["acme/*", "public"]), load=Names(["acme/*"]))
+    acme = replica.catalog.view(Caller(tenant="acme", rights=rights))
+    with pytest.raises(ForbiddenError):
+        await acme.load("acme/mine", "mix:acme/blend=1")
+
+    for name in "acme/mine", "acme/brief":
+        await acme.alias(name, parse_alias({"public": 1}))
+    for model in "acme/mine", f"acme/mine@{digest}":
+        with pytest.raises(NotFoundError):  # "public" has left its rights
+            await replica.weights(model, ACME)
+
+    replica.engine.open.clear()
+    download = asyncio.create_task(acme.download("acme/brief"))
+    await asyncio.sleep(0)
+    await acme.unload("acme/brief")
+    replica.engine.open.set()
+    with pytest.raises(ForbiddenError):
+        await download
+
+
+async def test_a_lent_version_is_saved_in_the_registry(start, tmp_path):
+    replica = await start()
+    await replica.view.load("secret", write_adapter(tmp_path / "run", "shared"))
+    await replica.alias("acme/model", {"secret": 1})
+    replica = await start()
+    await replica.weights("acme/model", ACME)
+    shutil.rmtree(tmp_path / "run")
+    await replica.catalog.stop()
+    assert await (await start()).weights("secret") == "shared"
 
 
 async def test_a_tenant_does_not_read_why_anothers_load_was_refused(start, tmp_path):

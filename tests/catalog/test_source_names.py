@@ -107,9 +107,12 @@ async def test_the_old_weights_serve_while_new_ones_are_saved(make, served, tmp_
     await eventually(lambda: loaded(catalog, "sql").digest == identify("", folder).digest)
 
 
-async def test_a_deleted_checkpoint_outlasts_its_eviction(make, tmp_path):
+@pytest.mark.parametrize("is_disk_full", [False, True])
+async def test_a_deleted_checkpoint_outlasts_its_eviction(make, tmp_path, is_disk_full):
     folder = write_adapter(tmp_path / "source/step-1", weights := "w" * 100_000)
-    catalog = make(sources=[folder.parent], cache=DiskCache(tmp_path / "cache"))
+    cache = DiskCache(tmp_path / "cache", max_bytes=1)
+    cache.free_bytes = lambda: 0 if is_disk_full else 10**9
+    catalog = make(sources=[folder.parent], cache=cache)
     digest = await digest_of(catalog, "step-1")
     shutil.rmtree(folder)
     for _ in range(2):
@@ -117,6 +120,12 @@ async def test_a_deleted_checkpoint_outlasts_its_eviction(make, tmp_path):
         version = await names(catalog).acquire("step-1")
         assert read_adapter(version.adapter.ref)["adapter_model.safetensors"] == weights.encode()
         version.release()
+
+    if is_disk_full:
+        await eventually(lambda: not cache._holds)
+    assert version.origin.releases_files == is_disk_full
+    cache.acquire("a download", 1, lambda empty: None)
+    assert version.origin.folder.is_dir() != is_disk_full
     await names(catalog).unload("step-1")
     with pytest.raises(NotFoundError):
         await names(catalog).acquire("step-1")

@@ -70,7 +70,7 @@ class Catalog(Generic[T]):
 
     async def stop(self) -> None:
         """Save the versions whose folders have gone, since only this process still has them."""
-        await self._store.keeper.save_changed()
+        await self._store.keeper.save_changed(self._store.versions())
 
     def hash_in_engine(self, read_ahead: HashInEngine, max_bytes: int) -> None:
         """Leave hashing the weights to the engine's own read.

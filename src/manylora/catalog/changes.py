@@ -4,12 +4,14 @@ If either refuses, the name keeps what it had. The caller's rights are checked b
 """
 
 import contextlib
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Generic, TypeVar
 
 from msgspec.structs import replace
 
+from manylora.catalog.keeper import SETTLED_SECONDS
 from manylora.catalog.origins import Fetched, Stored
 from manylora.catalog.rechecks import watch_folder
 from manylora.catalog.served import ServedNames
@@ -137,11 +139,14 @@ class NameChange(Generic[T]):
                 partial(watch_folder, self._store.fetcher, source)
             )
             raise
+        last_changed_at = self._registry.index.record(self._name).updated_at
         async with self._accepting(version):
             record = _record_of(version, spec)
             if self._names.keep_files:
                 await self._store_files(version)
             await self._put(replace(record, stored=isinstance(version.origin, Stored)))
+        if time.time() - last_changed_at > SETTLED_SECONDS:  # so it is no trainer's next step
+            self._store.keeper.copy_soon(version)
         return version
 
     async def _upload(self, fill: Callable[[Upload], None]) -> Version[T]:
@@ -159,6 +164,7 @@ class NameChange(Generic[T]):
             for model, weight in parse_mix(source.text):
                 part = await self._acquire(model, "mix")
                 holds.callback(part.release)
+                self._check_not_lent(part)
                 parts.append((part, weight))
             held = await self._secure(leaf for part, _ in parts for leaf in leaves_of(part))
             version = await self._store.mix(self._caller, self._name, parts)
@@ -181,6 +187,7 @@ class NameChange(Generic[T]):
                 holds.callback(version.release)
                 await holds.enter_async_context(self._trying_pin(version))
                 if target.digest:
+                    self._check_not_lent(version)
                     fixed.append(version)
                     target = replace(target, name=version.name, digest=version.digest)
                 resolved.append(target)
@@ -207,15 +214,17 @@ class NameChange(Generic[T]):
             )
         return await self._names.acquire(self._caller, model)
 
+    def _check_not_lent(self, version: Version[T]) -> None:
+        if self._names.is_lent(version):
+            raise ForbiddenError(
+                "This key may use that alias, but not keep the versions behind it. Follow it "
+                "without a digest, or ask the server's operator."
+            )
+
     async def _secure(self, versions: Iterable[Version[T]]) -> list[Held]:
         """Copy in the files of versions that a mix or an alias will need from now on."""
         held = []
         for version in dict.fromkeys(versions):
-            if self._names.is_lent(version):
-                raise ForbiddenError(
-                    "This key may use that alias, but not keep the versions behind it. Follow it "
-                    "without a digest, or ask the server's operator."
-                )
             record = self._registry.version(version.name, version.digest)
             record = record or self._new_record(version)
             if not record.parts:
@@ -235,7 +244,8 @@ class NameChange(Generic[T]):
         try:
             await self._store.keeper.store(version)
         except UnavailableError:
-            if self._module is None:  # a start reads --lora-modules again, so it can do without
+            # A start reads --lora-modules again, and a transient registry has no next start.
+            if self._module is None and (self._names.keep_files or self._registry.files.is_durable):
                 raise
 
     @contextlib.asynccontextmanager

@@ -8,8 +8,9 @@ import asyncio
 import contextlib
 import logging
 import shutil
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import replace
+import time
+from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -40,8 +41,21 @@ since a trainer that saves over a folder loads it again at once.
 """
 _SECONDS_PER_FOLDER = 0.005
 """Thousands of folders are looked at less often, so that it takes under 1% of a core."""
+SETTLED_SECONDS = 10.0
+"""Weights that are swapped or evicted sooner than this are not worth a temporary copy."""
+_RETRY_SECONDS = 30.0
+_STOP_SECONDS = 5.0
+"""How long a stop waits for buckets to say whether they still have their versions."""
 _FLOW = "(keeper)"
 """Its work takes turns with the tenants' as that of one more."""
+
+
+@dataclass(slots=True)
+class _Watch:
+    copy_at: float | None
+    """When to make its temporary copy. None once that has been asked for."""
+    has_changed: bool = False
+    """Whether the last look found other weights."""
 
 
 class Keeper:
@@ -50,19 +64,29 @@ class Keeper:
         self._cache = cache
         self._threads = threads
         self._queue = KeyedQueue()
-        self._watched: dict[Version, bool] = {}
-        """The versions with a backup, and whether the last look found a change."""
+        self._watched: dict[Version, _Watch] = {}
+        """The versions with a backup."""
+        self._in_cache: list[Version] = []
+        """Those whose last copy is held in the disk cache, the oldest first."""
+        self._markings: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
 
     def watch(self, version: Version) -> None:
         origin = version.origin
         if not isinstance(origin, Fetched) or not origin.backup:
             return
-        self._watched[version] = False
+        self._watched[version] = _Watch(time.monotonic() + SETTLED_SECONDS)
         if origin.backup.needs_copies:
-            self._queue.submit(version, partial(self._make_copies, origin))
+            self._queue.submit(version, partial(self._make_copies, version))
         if self._timer is None:
             self._look_later()
+
+    def copy_soon(self, version: Version) -> None:
+        """Guard a version against being written over in place. Such copies are made one by one."""
+        if version in self._watched:
+            self._watched[version].copy_at = None
+            copy = partial(self._make_copies, version)
+            self._queue.submit("copies", partial(self._queue.run, version, copy))
 
     def release(self, version: Version) -> None:
         """Let go of the files of a version that has been evicted."""
@@ -92,6 +116,16 @@ class Keeper:
         """Copy the files of a version that the caller holds into the registry."""
         await self._queue.run(version, partial(self._store, version))
 
+    async def cached_copy(self, version: Version) -> Cached:
+        """Copy a version's files to the disk cache, which keeps them until they are closed."""
+        size = version.origin.size
+        key = f"saved: {version.digest}"
+        fill = partial(_copy_checked, version)
+        folder = await self._threads.local(_FLOW, self._cache.acquire, key, size, fill)
+        origin = Cached(folder, size, self._cache)
+        origin.releases_files = False
+        return origin
+
     @contextlib.asynccontextmanager
     async def files_of(self, version: Version) -> AsyncIterator[Path]:
         """Lend a folder that is known to have the files of a version that the caller holds."""
@@ -115,22 +149,37 @@ class Keeper:
         finally:
             origin.after_close()
 
-    async def save_changed(self) -> None:
-        """Save every registered version whose folder has changed, since the process will end."""
-        versions = [version for version in self._watched if self._is_registered(version)]
-        saves = [self._queue.submit(each, partial(self._try_save, each)) for each in versions]
-        await asyncio.gather(*saves)
+    async def save_changed(self, versions: Iterable[Version]) -> None:
+        """Save the registered versions whose files have changed, since the process will end."""
+        local = []
+        remote = []
+        for version in filter(self._is_registered, versions):
+            if version in self._watched or version in self._in_cache:
+                local.append(self._save_soon(version))
+            elif version.origin.has_files:
+                remote.append(self._save_soon(version))
+        await asyncio.gather(*local, return_exceptions=True)
+        if remote:
+            await asyncio.wait(remote, timeout=_STOP_SECONDS)
+        await asyncio.gather(*self._markings, return_exceptions=True)
 
     def stop(self) -> None:
         """Close every backup. This blocks."""
         if self._timer:
             self._timer.cancel()
+        self._in_cache.clear()
         while self._watched:
             version, _ = self._watched.popitem()
             version.origin.release_files()
 
     def _is_registered(self, version: Version) -> bool:
-        return self.registry.version(version.name, version.digest) is not None
+        record = self.registry.index.record(version.name)
+        if record.targets:  # an alias may lend a version under its own name
+            return self.registry.index.has_digest(version.digest)
+        return record.version(version.digest) is not None
+
+    def _save_soon(self, version: Version) -> asyncio.Task[bool]:
+        return self._queue.submit(version, partial(self._try_save, version))
 
     def _look_later(self) -> None:
         seconds = max(_LOOK_SECONDS, _SECONDS_PER_FOLDER * len(self._watched))
@@ -141,22 +190,35 @@ class Keeper:
     async def _look(self) -> None:
         try:
             changed = await self._threads.local(_FLOW, _with_other_weights, list(self._watched))
-            for version, was_changed in self._watched.items():
-                self._watched[version] = version in changed
-                if was_changed and version in changed and not self._queue.is_busy(version):
-                    self._queue.submit(version, partial(self._try_save, version))
+            now = time.monotonic()
+            for version, watch in self._watched.items():
+                if version in changed:
+                    if watch.has_changed and not self._queue.is_busy(version):
+                        self._save_soon(version)
+                elif watch.copy_at and now >= watch.copy_at and self._is_registered(version):
+                    self.copy_soon(version)
+                watch.has_changed = version in changed
         finally:
             self._timer = None
             if self._watched:
                 self._look_later()
 
-    async def _make_copies(self, origin: Fetched) -> None:
-        if not origin.backup:
+    async def _make_copies(self, version: Version) -> None:
+        origin = version.origin
+        if not isinstance(origin, Fetched) or not origin.backup:
             return
+        copied = [each for each, watch in self._watched.items() if watch.copy_at is None]
         try:
-            await self._threads.local(_FLOW, origin.backup.make_copies, self._cache.private_folder)
+            if origin.backup.needs_copies or await self._have_room(copied):
+                copy = partial(origin.backup.make_copies, self._cache.private_folder)
+                await self._threads.local(_FLOW, copy)
         except OSError as error:
-            logger.warning("%s has no backup, so do not delete it: %s", origin.folder, error)
+            logger.warning("%s has no copy, so leave it as it is: %s", origin.folder, error)
+
+    async def _have_room(self, versions: Iterable[Version]) -> bool:
+        """Whether copies of these versions take no more of the cache's disk than is still free."""
+        size = sum(version.origin.size for version in versions)
+        return size <= await self._threads.local(_FLOW, self._cache.free_bytes)
 
     async def _release(self, version: Version, origin: Origin) -> None:
         if version.origin is origin and await self._try_save(version) and version.origin is origin:
@@ -164,8 +226,13 @@ class Keeper:
             await self._threads.local(_FLOW, origin.release_files)
 
     async def _close(self, version: Version) -> None:
-        self._watched.pop(version, None)
+        self._forget(version)
         await self.close_origin(version.origin)
+
+    def _forget(self, version: Version) -> None:
+        self._watched.pop(version, None)
+        if version in self._in_cache:
+            self._in_cache.remove(version)
 
     async def _try_save(self, version: Version) -> bool:
         """Return False if the version needs saving, and that must be tried again."""
@@ -177,36 +244,42 @@ class Keeper:
         return True
 
     async def _save_if_changed(self, version: Version) -> None:
-        origin = version.origin
-        if not version.named or not isinstance(origin, Fetched):
-            return
-        is_registered = self._is_registered(version)
-        if origin.backup:
-            is_intact = await self._threads.local(_FLOW, origin.is_intact)
-        elif is_registered and self._cache.owns(origin.folder):
-            is_intact = await self._threads.remote(_FLOW, origin.source, origin.is_intact)
-        else:
-            return
-        if is_intact:
+        if not version.named or not await self._needs_saving(version):
             return
         try:
-            if is_registered:
+            if self._is_registered(version):
                 await self._store_and_record(version)
             else:
-                await self._copy_to_cache(version)
+                await self._move_to_cache(version)
         except GoneError as error:
             logger.warning("%s", error)
-            self._watched.pop(version, None)
-        else:
-            logger.info("Saved adapter %r, as %s has changed.", version.name, origin.location)
+            self._forget(version)
+
+    async def _needs_saving(self, version: Version) -> bool:
+        origin = version.origin
+        if not isinstance(origin, Fetched):
+            return version in self._in_cache
+        if origin.backup:
+            return not await self._threads.local(_FLOW, origin.is_intact)
+        if self._is_registered(version) and self._cache.owns(origin.folder):
+            return not await self._threads.remote(_FLOW, origin.source, origin.is_intact)
+        return False
 
     async def _store_and_record(self, version: Version) -> None:
         try:
             await self._store(version)
         except UnavailableError as error:
-            logger.warning("Adapter %r is saved only in the disk cache. %s", version.name, error)
-            await self._copy_to_cache(version)
+            logger.warning("Adapter %r is not in the registry yet. %s", version.name, error)
+            await self._move_to_cache(version)
+            asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._save_soon, version)
             return
+        logger.info("Saved adapter %r in the registry, as its files have changed.", version.name)
+        # Requests may be waiting for this turn to end, and none may wait for the database.
+        marking = asyncio.create_task(self._mark_stored(version))
+        self._markings.add(marking)
+        marking.add_done_callback(self._markings.discard)
+
+    async def _mark_stored(self, version: Version) -> None:
         with contextlib.suppress(ManyloraError):  # files are found by their digest even so
             await self.registry.mark_stored(version.name, version.digest)
 
@@ -238,12 +311,18 @@ class Keeper:
             raise
         await self._move(version, Stored(version.digest, size, folder, registry))
 
-    async def _copy_to_cache(self, version: Version) -> None:
-        size = version.origin.size
-        key = f"saved: {version.digest}"
-        fill = partial(_copy_checked, version)
-        folder = await self._threads.local(_FLOW, self._cache.acquire, key, size, fill)
-        await self._move(version, Cached(folder, size, self._cache))
+    async def _move_to_cache(self, version: Version) -> None:
+        if version in self._in_cache:
+            return
+        await self._move(version, await self.cached_copy(version))
+        self._in_cache.append(version)
+        logger.info("Saved adapter %r in the disk cache, as its files have changed.", version.name)
+        # A trainer that deletes a checkpoint at each step must not fill the disk.
+        while not await self._have_room(self._in_cache) and self._in_cache:
+            oldest = self._in_cache.pop(0)
+            logger.warning("The disk is filling, so the cache may evict %r.", oldest.name)
+            oldest.origin.releases_files = True
+            oldest.on_idle(oldest)
 
     async def _move(self, version: Version, origin: Cached | Stored) -> None:
         """Have later requests name the files' new place to the engine."""
@@ -251,7 +330,7 @@ class Keeper:
         ref = replace(version.adapter.ref, path=str(origin.folder))
         version.adapter = replace(version.adapter, ref=ref)
         version.origin = origin
-        self._watched.pop(version, None)
+        self._forget(version)
         await self._threads.local(_FLOW, old.release_files)
         version.on_idle(version)
 

@@ -1,6 +1,7 @@
 """The adapters that Python callers give by path. Their names are only labels."""
 
 import asyncio
+import contextlib
 import logging
 import os
 from collections import OrderedDict, deque
@@ -13,7 +14,7 @@ from manylora.catalog.origins import Fetched
 from manylora.catalog.rechecks import PathChecks
 from manylora.catalog.version import Version
 from manylora.catalog.versions import VersionStore
-from manylora.errors import ManyloraError, NotFoundError, SourceError
+from manylora.errors import ManyloraError, NotFoundError, SourceError, UnavailableError
 from manylora.sources.fetch import Spec
 from manylora.sources.spec import SourceKind, parse_source
 from manylora.sources.upload import UPLOAD, Upload
@@ -81,14 +82,13 @@ class PathCatalog(Generic[T]):
         """Make a mix, which is then acquired with this path."""
 
         async def work() -> None:
-            held: list[tuple[Version[T], float]] = []
-            try:
+            with contextlib.ExitStack() as holds:
+                held = []
                 for acquire, weight in parts:
-                    held.append((await acquire(), weight))
+                    part = await acquire()
+                    holds.callback(part.release)
+                    held.append((await self._lasting(part, holds), weight))
                 await self._replace((name, path), await self._store.mix(OPERATOR, name, held))
-            finally:
-                for part, _ in held:
-                    part.release()
 
         await self._changes.run((name, path), work)
 
@@ -121,6 +121,19 @@ class PathCatalog(Generic[T]):
         unloads = [self._changes.run(key, partial(self._unload, key)) for key in unused]
         await asyncio.gather(*unloads, return_exceptions=True)  # one may be trimmed meanwhile
         return bool(keys)
+
+    async def _lasting(self, part: Version[T], holds: contextlib.ExitStack) -> Version[T]:
+        """A mix keeps the versions that its parts had, so it needs a copy of a user's folder."""
+        origin = part.origin
+        if not isinstance(origin, Fetched) or origin.source.is_remote or self._keep_files:
+            return part
+        try:
+            copy = await self._store.open_copy(part)
+        except UnavailableError as error:
+            logger.warning("%s has no copy, so leave it as it is: %s", origin.folder, error)
+            return part
+        holds.callback(self._store.unname, copy)
+        return copy
 
     def _keys_of(self, lora_id: int) -> list[_Key]:
         return [key for key in self._versions if lora_id in self._ids.get(key, ())]

@@ -99,9 +99,8 @@ class ServedNames(Generic[T]):
         return followed.version if followed else None
 
     def is_lent(self, version: Version[T]) -> bool:
-        """Whether an alias serves it under its own name, as the caller may not see the target."""
-        record = self.registry.get(version.name)
-        return bool(record and record.targets and not record.version(version.digest))
+        """Whether its name has it only on loan, even if that alias has changed since."""
+        return version.was_lent and not self.registry.version(version.name, version.digest)
 
     async def restore_pins(self) -> None:
         """Load the names that were pinned before the start. A failure is only noted."""
@@ -152,13 +151,16 @@ class ServedNames(Generic[T]):
         self, caller: Caller, name: str, leaf: Resolved, *, by_digest: bool = False
     ) -> Version[T] | None:
         """An alias lends its target to whoever sees it, under the alias's own name if need be."""
-        is_visible = caller.sees(leaf.name)
-        if not is_visible and leaf.lender == caller.tenant:
+        if any(author == caller.tenant and not caller.sees(led) for author, led in leaf.hops):
             return None  # the tenant has lost the right that it made the alias with
-        if leaf.version:
-            label = leaf.name if is_visible else name
-            return await self.follower.acquire(caller, label, leaf.version, by_digest=by_digest)
-        return await self._acquire_from_source(caller, leaf.name, leaf.name, None)
+        if leaf.version is None:
+            return await self._acquire_from_source(caller, leaf.name, leaf.name, None)
+        is_visible = caller.sees(leaf.name)
+        label = leaf.name if is_visible else name
+        version = await self.follower.acquire(caller, label, leaf.version, by_digest=by_digest)
+        if not is_visible:
+            version.was_lent = True
+        return version
 
     async def _acquire_from_source(
         self, caller: Caller, model: str, name: str, digest: str | None

@@ -47,6 +47,8 @@ class Version(Generic[T]):
     pins: int = 0
     named: bool = True
     """Whether a name or a path still points to it."""
+    was_lent: bool = False
+    """Whether it has its alias's name, since a caller may not see the alias's target."""
     on_idle: Callable[["Version[T]"], None] = field(repr=False)
 
     @property

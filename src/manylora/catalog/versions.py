@@ -6,6 +6,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -169,6 +170,16 @@ class VersionStore(Generic[T]):
 
         writing = self.threads.local(OPERATOR.flow, write)
         return await self._load(OPERATOR, Pushed(folder), writing, started)
+
+    async def open_copy(self, version: Version[T]) -> Version[T]:
+        """Load a copy of a version that the caller holds, which its folder's fate cannot reach."""
+        origin = await self.keeper.cached_copy(version)
+
+        async def identify() -> _Identified[T]:
+            ref = replace(version.adapter.ref, path=str(origin.folder))
+            return _Identified(ref, version.text, {})
+
+        return await self._load(OPERATOR, origin, identify(), time.monotonic())
 
     async def mix(
         self, caller: Caller, name: str, parts: Sequence[tuple[Version[T], float]]

@@ -117,7 +117,10 @@ class Database:
             yield
         except (sa.exc.IntegrityError, sa.exc.DataError):
             raise  # these are mistakes of ours
-        except (sa.exc.DBAPIError, sa.exc.TimeoutError, OSError) as error:
+        except OSError as error:
+            cure = "give --registry a folder that can be written, or none"
+            raise self._unavailable(f"{self}: {error.strerror}; {cure}") from error
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
             cause = " ".join(str(getattr(error, "orig", error)).split())
             raise self._unavailable(f"{self}: {cause}") from error
 

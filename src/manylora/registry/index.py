@@ -11,6 +11,9 @@ from manylora.registry.records import AliasTarget, NameRecord, VersionRecord, sp
 
 KEPT_VERSIONS = 5
 
+Hops = tuple[tuple[str, str], ...]
+"""For each alias on the way to a version, its author and the name that it led to."""
+
 
 class Resolved(NamedTuple):
     """What a request's `model` stands for, with any alias followed."""
@@ -18,8 +21,7 @@ class Resolved(NamedTuple):
     name: str
     version: VersionRecord | None
     """None if an alias leads to a name that the registry lacks, but a source may have."""
-    lender: str = ""
-    """The author of the alias that has this name among its targets."""
+    hops: Hops = ()
 
 
 class NameIndex:
@@ -65,14 +67,14 @@ class NameIndex:
         if record is None or not record.is_served:
             name, prefix = split_digest(model)
             return self._resolve_digest(name, prefix) if prefix else None
-        lender = ""
+        hops: Hops = ()
         while record.targets:
             target = choose_target(record.name, record.targets, session)
-            lender = record.author
+            hops += ((record.author, target.name),)
             record = self.record(target.name)
             if target.digest:
-                return Resolved(target.name, record.version(target.digest), lender)
-        return Resolved(record.name, record.current, lender)
+                return Resolved(target.name, record.version(target.digest), hops)
+        return Resolved(record.name, record.current, hops)
 
     def leaves(self, name: str) -> list[Resolved]:
         """List everything that a request for this name may get."""
@@ -80,12 +82,12 @@ class NameIndex:
         if not record.targets:
             return [Resolved(name, record.current)]
         found = []
-        for lender, target in self._reachable(record):
+        for hops, target in self._reachable(record):
             record = self.record(target.name)
             if target.digest:
-                found.append(Resolved(target.name, record.version(target.digest), lender))
+                found.append(Resolved(target.name, record.version(target.digest), hops))
             elif not record.targets:
-                found.append(Resolved(target.name, record.current, lender))
+                found.append(Resolved(target.name, record.current, hops))
         return found
 
     def followed(self, name: str) -> set[str]:
@@ -136,17 +138,18 @@ class NameIndex:
                 return leaf
         return None
 
-    def _reachable(self, alias: NameRecord) -> Iterator[tuple[str, AliasTarget]]:
-        """Yield the targets of an alias and of those that it follows, with each alias's author."""
-        pending = [alias]
+    def _reachable(self, alias: NameRecord) -> Iterator[tuple[Hops, AliasTarget]]:
+        """Yield the targets of an alias and of those that it follows, with the way to each."""
+        pending: list[tuple[Hops, NameRecord]] = [((), alias)]
         followed = set()
         while pending:
-            record = pending.pop()
+            earlier, record = pending.pop()
             for target in record.targets:
-                yield record.author, target
+                hops = (*earlier, (record.author, target.name))
+                yield hops, target
                 if not target.digest and target.name not in followed:
                     followed.add(target.name)
-                    pending.append(self.record(target.name))
+                    pending.append((hops, self.record(target.name)))
 
     def _count(self, record: NameRecord, step: int) -> None:
         if record.is_served:

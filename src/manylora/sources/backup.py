@@ -1,6 +1,6 @@
 """Keeps an adapter's files within reach after their owner deletes or replaces them.
 
-An open file outlives its name, so on a local disk that takes no copy.
+On a local disk an open file outlives its name. Only a copy outlives being written over in place.
 """
 
 import functools
@@ -30,7 +30,7 @@ class Backup:
         self._folder = folder
         self._contents: dict[str, bytes] = {}
         self._descriptors: dict[str, int] = {}
-        self._to_copy: list[str] = []
+        self._large: list[str] = []
         self._copies: Path | None = None
         try:
             for name, size in sizes.items():
@@ -40,27 +40,33 @@ class Backup:
             raise unreadable(error) from error
 
     @property
+    def has_copies(self) -> bool:
+        return self._copies is not None and self._copies.is_dir()
+
+    @property
     def needs_copies(self) -> bool:
-        return bool(self._to_copy) and self._copies is None
+        """Whether it would not even outlive a deletion, since a file could not be kept open."""
+        return len(self._descriptors) < len(self._large) and not self.has_copies
 
     def make_copies(self, new_folder: Callable[[], Path]) -> None:
-        """Copy the files that cannot be kept open."""
+        """Copy the files that are not in memory."""
+        if not self._large or self.has_copies:
+            return
         copies = new_folder()
         try:
-            copy_files(self._folder, self._to_copy, copies)
+            self._copy_large(copies)
         except OSError:
             shutil.rmtree(copies, ignore_errors=True)
             raise
         self._copies = copies
 
     def restore(self, target: Path) -> None:
-        copy_files(self._copies or self._folder, self._to_copy, target)
+        if self._copies and self.has_copies:
+            copy_files(self._copies, self._large, target)
+        else:
+            self._copy_large(target)
         for name, content in self._contents.items():
             _new_file(target, name).write_bytes(content)
-        for name, descriptor in self._descriptors.items():
-            with open(_new_file(target, name), "wb") as file:
-                while piece := os.pread(descriptor, _PIECE_BYTES, file.tell()):
-                    file.write(piece)
 
     def close(self) -> None:
         while self._descriptors:
@@ -68,11 +74,22 @@ class Backup:
         if self._copies:
             shutil.rmtree(self._copies, ignore_errors=True)
 
+    def _copy_large(self, target: Path) -> None:
+        for name in self._large:
+            descriptor = self._descriptors.get(name)
+            if descriptor is None:
+                copy_files(self._folder, [name], target)
+                continue
+            with open(_new_file(target, name), "wb") as file:
+                while piece := os.pread(descriptor, _PIECE_BYTES, file.tell()):
+                    file.write(piece)
+
     def _take(self, name: str, size: int) -> None:
         path = self._folder / name
         if size <= _SMALL_BYTES:
             self._contents[name] = path.read_bytes()
             return
+        self._large.append(name)
         descriptor = os.open(path, os.O_RDONLY)
         # Numbers are given out from the lowest, so this leaves half of them to the connections.
         is_spare = descriptor < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
@@ -80,7 +97,6 @@ class Backup:
             self._descriptors[name] = descriptor
         else:
             os.close(descriptor)
-            self._to_copy.append(name)
 
 
 def copy_files(folder: Path, names: Iterable[str], target: Path) -> None:

@@ -134,6 +134,11 @@ class DiskCache:
                 (self._user / "holds" / folder.name).unlink()
                 os.utime(folder)
 
+    def free_bytes(self) -> int:
+        """The free space of the disk that the cache is on, or will be."""
+        existing = next(filter(os.path.isdir, (self.root, *self.root.parents)))
+        return shutil.disk_usage(existing).free
+
     def owns(self, folder: Path) -> bool:
         return folder.parent == self._entries
 
@@ -195,7 +200,7 @@ class DiskCache:
             total = sum(sizes.values())
             budget = self._max_bytes
             if budget is None:
-                budget = (shutil.disk_usage(self._home).free + total) // 2
+                budget = (self.free_bytes() + total) // 2
             idle = sizes.keys() - held if total > budget else ()
             for name in sorted(
                 idle, key=lambda name: os.stat(f"{self._entries}/{name}").st_mtime_ns
