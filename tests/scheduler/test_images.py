@@ -94,3 +94,31 @@ def test_an_image_that_costs_many_steps_is_encoded_over_as_many(beside_stream):
         assert shares == pytest.approx([0.2, 0.4, 0.6, 0.8])
     else:
         assert not shares
+
+
+def test_an_image_that_another_displaced_is_paid_for_again():
+    """Its half-done encoding is gone, and catching up in one step would hold up the stream."""
+    limits = Limits(
+        rows=8,
+        step_tokens=256,
+        pools=(Pool(199),),
+        prefill_budget=PrefillBudget(100, 1e9),
+        images=ImageRules(feature_cost=10),
+    )
+    engine = FakeEngine(limits, random.Random(0))
+    shares = []
+    forward = engine.forward
+
+    def watched(plan):
+        early = plan.early_encoding
+        if early:
+            shares.append((early.planned.image.identity, round(5 * early.share)))
+            if len(shares) == 3:
+                engine.scheduler.add(replace(with_images("b", 51, (0, 50)), tenant="b"))
+        return forward(plan)
+
+    engine.forward = watched
+    engine.scheduler.add(replace(with_images("a", 200, (0, 50)), tenant="a"))
+    while len(engine.finished) < 2:
+        engine.turn()
+    assert [share for name, share in shares if name == b"a"] == [1, 2, 3, 1, 2, 3, 4]

@@ -105,6 +105,10 @@ class SiteFinder:
                 return names[0]
         return None
 
+    def is_of_tower(self, path: str) -> bool:
+        """Whether a path lies in a tower or a projector, served or not."""
+        return bool(_TOWER.match(self.inner(path)))
+
     def is_unused(self, path: str) -> bool:
         return any(f"{name}.".startswith(self._unused) for name in spellings(self.inner(path)))
 
@@ -135,14 +139,13 @@ def place(tensors: Mapping[str, Tensor], base: Base, diagnostics: Diagnostics) -
             ((site, *reading) for reading in readings if (site := sites.find(reading[0]))), None
         )
         if found is None:
-            inner = sites.inner(path)
-            is_of_tower = bool(_TOWER.match(inner))
+            is_of_tower = sites.is_of_tower(path)
             if is_of_tower and not serves_images:
                 diagnostics.warn(
                     key,
                     "left out: it belongs to a tower for images or sound, and only text is served.",
                 )
-            elif is_of_tower and _SOUND.match(inner):
+            elif is_of_tower and _SOUND.match(sites.inner(path)):
                 diagnostics.warn(
                     key, "left out: it belongs to a tower for sound, which is not served."
                 )

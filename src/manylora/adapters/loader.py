@@ -18,7 +18,11 @@ from manylora.adapters.tensors.files import find_file, read_tensors
 from manylora.adapters.tensors.labels import read_labels
 from manylora.adapters.tensors.replacements import replacements
 from manylora.adapters.tensors.rescaled import SiteScales, fold_scales, without_scales
-from manylora.adapters.towers import refuse_unknown_scales, without_untrained_tower
+from manylora.adapters.towers import (
+    refuse_unknown_scales,
+    without_untrained_tower,
+    without_zero_tower_lora,
+)
 from manylora.adapters.vocabulary import rows as vocabulary
 from manylora.adapters.vocabulary.token_tables import resize_token_tables
 from manylora.adapters.vocabulary.tokenizer import check_tokenizer
@@ -61,7 +65,7 @@ def load_adapter(
     settings, tensors = respell(settings, tensors, base, diagnostics)
     tensors, experts = take_experts(tensors, base, diagnostics)
     base = without_experts(base)
-    placed = place(tensors, base, diagnostics)
+    placed = place(without_zero_tower_lora(tensors, base), base, diagnostics)
     if not placed.roles and not any(layer.pairs for layer in experts):
         diagnostics.refuse(
             weights_file,
@@ -81,7 +85,7 @@ def load_adapter(
     add_factors(changes, settings, choices, placed, base, diagnostics)
     for site, change in read_experts(experts, settings, diagnostics, threads).items():
         changes[site] = change.joined() if join else change
-    # Training on text alone leaves a tower's B at zero. Such an adapter shares the base's features.
+    # An adapter whose tensors leave the tower as it is shares the base's features.
     changes = {
         site: change
         for site, change in changes.items()

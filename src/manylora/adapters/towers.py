@@ -8,8 +8,24 @@ import torch
 from torch import Tensor
 
 from manylora.adapters.diagnostics import Diagnostics
-from manylora.adapters.keys import Placed
+from manylora.adapters.keys import Placed, SiteFinder
 from manylora.weights.sites import Base, Change, Site
+
+
+def without_zero_tower_lora(tensors: Mapping[str, Tensor], base: Base) -> Mapping[str, Tensor]:
+    """Drop the towers' LoRA if it is all that they have, and every B is still zero.
+
+    Training on text leaves it so. It then changes nothing, however its trainer named or wrapped it.
+    """
+    sites = SiteFinder(base)
+    tower_keys = set(filter(sites.is_of_tower, tensors))
+    for key in tower_keys:
+        is_zero_b = key.endswith(".lora_B.weight") and not tensors[key].any()
+        has_b = key.replace(".lora_A.weight", ".lora_B.weight") in tower_keys
+        is_paired_a = key.endswith(".lora_A.weight") and has_b
+        if not (is_zero_b or is_paired_a):
+            return tensors
+    return {key: tensor for key, tensor in tensors.items() if key not in tower_keys}
 
 
 def without_untrained_tower(base: Base, placed: Placed) -> Base:

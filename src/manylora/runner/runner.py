@@ -229,7 +229,15 @@ class Runner:
         if rules.two_way:  # such an image is one span, which must fit beside each window
             spans = [pool.longest_span for pool in self.limits.pools if pool.slides]
             max_tokens = min([max_tokens, *spans])
-        if max_tokens < tower.most_features and not self._config.max_image_tokens:
+        wanted = self._config.max_image_tokens
+        if wanted and max_tokens < wanted:
+            logger.warning(
+                "An image may have only %d tokens, not the %d of --max-image-tokens: the model's "
+                "sliding window, or the KV cache beside it, holds no more.",
+                max_tokens,
+                wanted,
+            )
+        elif not wanted and max_tokens < tower.most_features:
             logger.info("An image may have up to %d tokens; see --max-image-tokens.", max_tokens)
         support = ImageSupport(
             model_type=tower.config.model_type,

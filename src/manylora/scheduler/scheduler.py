@@ -294,7 +294,7 @@ class Scheduler:
         start = sequence.num_scheduled
         if sequence.num_unscored:
             budget.spend_on_logprobs(sequence.num_unscored)
-        count = take_span(sequence, budget)
+        count = take_span(sequence, budget, self._queue.running)
         if start + count >= (sequence.num_cached_pages + 1) * PAGE_TOKENS:
             self.cache.cache_full_pages(sequence, start + count)
         return sequence, count
@@ -336,6 +336,7 @@ class Scheduler:
         if self._sampling:
             self._sampling.remove(sequence)
         sequence.row = NO_ROW
+        sequence.share_paid = 0.0
 
     def _finish(
         self,

@@ -1,11 +1,13 @@
 """How far a prompt advances in a step, given its segments and what is left of the budget."""
 
+from collections.abc import Iterable
+
 from manylora.scheduler.budget import StepBudget
 from manylora.scheduler.segments import Segment, cut_span
 from manylora.scheduler.sequence import Sequence
 
 
-def take_span(sequence: Sequence, budget: StepBudget) -> int:
+def take_span(sequence: Sequence, budget: StepBudget, running: Iterable[Sequence]) -> int:
     """Spend the budget on the sequence's next span, and return how many tokens that has.
 
     A span has one adapter, and pays for each segment that it starts. It is empty only if the step's
@@ -26,7 +28,10 @@ def take_span(sequence: Sequence, budget: StepBudget) -> int:
             stop = position
             break
         if segment.cost:
-            if _pays_only_in_part(sequence, segment, budget, is_first=position == start):
+            # What it still costs would hold up the streams, so it waits for a later step.
+            if segment.cost * (1 - sequence.share_paid) > budget.step_time:
+                if position == start:
+                    _pay_in_part(sequence, segment, budget, running)
                 stop = position
                 break
             # The first token goes with the cost, so that no later step pays it again.
@@ -38,16 +43,15 @@ def take_span(sequence: Sequence, budget: StepBudget) -> int:
     return cut_span(sequence.segments, start, position) - start
 
 
-def _pays_only_in_part(
-    sequence: Sequence, segment: Segment, budget: StepBudget, is_first: bool
-) -> bool:
-    """Return whether a segment must wait, since what it still costs would hold up the streams.
+def _pay_in_part(
+    sequence: Sequence, segment: Segment, budget: StepBudget, running: Iterable[Sequence]
+) -> None:
+    """Put the rest of the step's time toward a segment's cost.
 
-    If the span has nothing before it, the rest of the step's time goes toward that cost.
+    The runner keeps one image half encoded, so any other sequence must begin paying again.
     """
-    if segment.cost * (1 - sequence.share_paid) <= budget.step_time:
-        return False
-    if is_first:
-        sequence.share_paid += budget.time / segment.cost
-        budget.spend(budget.time)
-    return True
+    for other in running:
+        if other is not sequence:
+            other.share_paid = 0.0
+    sequence.share_paid += budget.time / segment.cost
+    budget.spend(budget.time)

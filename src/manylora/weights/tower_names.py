@@ -18,6 +18,11 @@ def spellings(path: str) -> list[str]:
     return found
 
 
+def as_clamping_module(path: str) -> str:
+    """Name a product in Gemma 4's tower after the module that clamps it, as Unsloth targets it."""
+    return path.removesuffix(".linear") if "vision_tower." in path else path
+
+
 def as_module_weight(key: str) -> str:
     """Name a parameter that has no module of its own as if it were one's weight."""
     return f"{key}.weight" if key.endswith(_BARE_PARAMETERS) else key

@@ -94,6 +94,33 @@ def test_targets_need_no_tensors_on_the_tower_if_it_has_none(tmp_path):
     check("gemma3", base, folder, served)
 
 
+def test_gemma_4s_targets_may_name_the_clamping_module(tmp_path):
+    """Unsloth patches PEFT, so that such a target puts LoRA on the product inside."""
+    base = save_vision_model("gemma4-small", tmp_path / "base")
+    targets = r".*(language.*q_proj|q_proj\.linear)"
+    folder = save_vision_adapter(base, tmp_path / "own", target_modules=targets)
+    served = rewrite(folder, tmp_path / "named", str, target_modules=["q_proj"])
+    check("gemma4-small", base, folder, served)
+
+
+def test_lora_that_stayed_zero_on_the_tower_may_have_any_name(tmp_path):
+    """Some trainers of text take Gemma 4's clamping modules away, since PEFT refuses them."""
+    base = save_vision_model("gemma4-small", tmp_path / "base")
+    folder = save_vision_adapter(base, tmp_path / "own")
+
+    def unwrapped(name):
+        return rewrite(folder, tmp_path / name, lambda key: key.replace(".linear.", "."))
+
+    with Driver(base, device="cpu") as driver, pytest.raises(AdapterError, match="no such module"):
+        driver.load(unwrapped("trained"))
+    tensors = load_file(folder / "adapter_model.safetensors")
+    for key, tensor in tensors.items():
+        if "vision" in key and "lora_B" in key:
+            tensors[key] = tensor * 0
+    save_file(tensors, folder / "adapter_model.safetensors")
+    check("gemma4-small", base, folder, unwrapped("untrained"))
+
+
 @pytest.mark.parametrize(
     ("rename", "config", "cause"),
     [

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -11,9 +12,9 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel
 
-from manylora.config.engine import Speculation
-from manylora.errors import ConfigError, RequestError
-from manylora.protocol import Pooling, Request, Sampling
+from manylora.config.engine import Rescaling, Scales, Speculation
+from manylora.errors import AdapterError, ConfigError, RequestError
+from manylora.protocol import AdapterRef, Pooling, Request, Sampling
 from manylora.runner.backends.cpu import CpuBackend
 from manylora.scheduler.plan import PrefillBudget
 from tests.support.engine import Driver, random_prompt
@@ -165,6 +166,15 @@ def test_a_quantized_base_takes_images(form, tmp_path, monkeypatch):
         work = [(ImagePrompt("qwen3-vl", 3, (2, 3, 1), 4), driver.load(folder))]
         check(driver.generate(work, **SAMPLING), base, folder)
 
+    # Were the base rescaled, only the language model's scales would be known.
+    rescaling = Rescaling(names=("awq",), original=str(base), scales=Scales())
+    with Driver(quantized, device="cpu", rescaling=rescaling) as driver:
+        if form == "nf4":
+            with pytest.raises(AdapterError, match="tower is quantized and may be rescaled"):
+                driver.load(folder)
+        else:
+            check(driver.generate([(work[0][0], driver.load(folder))], **SAMPLING), base, folder)
+
 
 @torch.no_grad()
 def test_qwen3_vl_embeds_images(tmp_path):
@@ -231,26 +241,58 @@ def test_a_tenants_image_is_encoded_in_steps_that_have_no_tokens(qwen, monkeypat
     check(answers, base, None)
 
 
-def test_a_tower_that_cannot_load_names_the_flag_that_leaves_it_out(tmp_path):
+def test_a_mix_sums_its_parts_on_the_tower_and_has_its_own_encoding(qwen):
+    base, folder = qwen
+    prompt = ImagePrompt("qwen3.5", 3, (2, 3, 1), 4)
+    with Driver(base, device="cpu") as driver:
+        part = driver.load(folder).ref
+        work = []
+        for name, weight in ("half", 0.25), ("whole", 0.75):
+            ref = AdapterRef(name, name, "", ((part, 0.25), (part, weight)))
+            work.append((prompt, driver.engine._runner.arena.read(ref).result()))
+        _, whole = driver.generate(work, **SAMPLING)
+        assert encoded(driver) == 2
+    check([whole], base, folder)
+
+
+def test_a_lost_replicas_request_goes_on_with_its_images(qwen):
+    base, _ = qwen
+    prompt = ImagePrompt("qwen3.5", 3, (4, 6, 1), 4)
+    params = Sampling(**SAMPLING, temperature=0, logprobs=0)
+    request = Request(id="a", token_ids=prompt, params=params, adapter=None, images=prompt.images)
+    with Driver(base, device="cpu", enable_prefix_caching=False) as driver:
+        [whole] = driver._answer([request])
+        resumed = replace(request, token_ids=prompt + whole.tokens[:2], generated=2)
+        [rest] = driver._answer([resumed])
+    theirs = [entry.logprob for entry in whole.logprobs[2:]]
+    assert [entry.logprob for entry in rest.logprobs] == pytest.approx(theirs, abs=EXACT)
+
+
+def test_an_image_limit_that_cannot_be_met_is_reported(tmp_path, caplog):
+    base = save_vision_model("gemma4-unified", tmp_path)
+    with Driver(base, device="cpu", max_image_tokens=140) as driver:
+        assert driver.engine.info.images.max_tokens == 72
+    assert "only 72 tokens, not the 140" in caplog.text
+
+
+@pytest.mark.parametrize(("more_layers", "cause"), [(1, "has no tensor"), (-1, "does not explain")])
+def test_a_tower_that_cannot_load_names_the_flag_that_leaves_it_out(more_layers, cause, tmp_path):
     base = save_vision_model("smolvlm", tmp_path)
     config = json.loads((base / "config.json").read_text())
-    config["vision_config"]["num_hidden_layers"] += 1
+    config["vision_config"]["num_hidden_layers"] += more_layers
     (base / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ConfigError, match=r"has no tensor .*--language-model-only"):
+    with pytest.raises(ConfigError, match=f"{cause}.*--language-model-only"):
         Driver(base, device="cpu")
 
 
-@pytest.mark.parametrize("cause", ["flag", "no weights", "unknown tower"])
+@pytest.mark.parametrize("cause", ["flag", "no weights", "only a projector", "unknown tower"])
 def test_without_its_tower_a_model_serves_text(cause, tmp_path, caplog):
     base, folder = build("mistral3", tmp_path)
     reference = open_vision_model(base, folder)
-    if cause == "no weights":
+    if cause in ("no weights", "only a projector"):
+        dropped = "vision_tower|projector" if cause == "no weights" else "vision_tower"
         tensors = load_file(base / "model.safetensors")
-        kept = {
-            key: each.clone()
-            for key, each in tensors.items()
-            if "language_model" in key or "lm_head" in key
-        }
+        kept = {key: each.clone() for key, each in tensors.items() if not re.search(dropped, key)}
         (base / "model.safetensors").unlink()
         save_file(kept, base / "model.safetensors")
     elif cause == "unknown tower":

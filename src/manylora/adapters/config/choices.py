@@ -10,6 +10,7 @@ from manylora.adapters.config.settings import Settings
 from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.keys import PEFT_PREFIX, Placed
 from manylora.weights.sites import Base, Site
+from manylora.weights.tower_names import as_clamping_module
 
 _DEFAULT_TARGETS = ("q_proj", "v_proj", "query", "value", "c_attn")
 _CLASSIFIER_NAMES = ("classifier", "score", "pre_classifier")
@@ -52,6 +53,9 @@ def choose_sites(
     namings = [placed.trained_names, {name: name for name in base.sites}]
     if namings[0] == namings[1]:
         namings.pop()
+    clamping = {name: as_clamping_module(path) for name, path in placed.trained_names.items()}
+    if clamping != placed.trained_names:
+        namings.append(clamping)
     if placed.doubled:
         namings.append({name: PEFT_PREFIX + path for name, path in placed.trained_names.items()})
     plans = [_choose(settings, placed, base, names, patterns) for names in namings]

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 _PLAIN_LORA = {Field.RANK, Field.A, Field.B}
 _NOT_BY_TOKEN = re.compile(r"pos|wpe|token_type")
+_TEXT_CURE = " To serve only text, pass --language-model-only."
 
 
 def _with_token_tables(sites: dict[str, Site]) -> dict[str, Site]:
@@ -56,9 +57,13 @@ class SiteMap:
                 self._layers.append(
                     (layer, [replace(site, untrained=missing) for site in layer.sites(path)])
                 )
-        tower_layers = tower.layers_and_sites() if tower else []
-        self._in_tower = {layer for layer, _ in tower_layers}
-        self._layers += tower_layers
+        self._in_tower: set[Layer] = set()
+        self._tower_roots: tuple[str, ...] = ()
+        if tower:
+            tower_layers = tower.layers_and_sites()
+            self._layers += tower_layers
+            self._in_tower = {layer for layer, _ in tower_layers}
+            self._tower_roots = tuple(f"model.{name}." for name, _ in tower.named_children())
         self.sites = _with_token_tables(
             {site.name: site for _, sites in self._layers for site in sites}
         )
@@ -74,16 +79,15 @@ class SiteMap:
             except ConfigError as error:
                 if layer not in self._in_tower:
                     raise
-                raise ConfigError(
-                    f"{error} To serve only text, pass --language-model-only."
-                ) from None
+                raise ConfigError(f"{error}{_TEXT_CURE}") from None
             first += len(sites)
         tied = {f"{site.name}.weight" for site in self.sites.values() if site.tied_to}
         left = sorted(set(self._checkpoint.unread()) - tied)
         if left:
+            cure = _TEXT_CURE if all(name.startswith(self._tower_roots) for name in left) else ""
             raise ConfigError(
                 f"The checkpoint has {len(left)} tensors that its config does not explain, such as "
-                f"{', '.join(left[:3])}. Check that config.json belongs to these weights."
+                f"{', '.join(left[:3])}. Check that config.json belongs to these weights.{cure}"
             )
         for kind, nbytes in context.expanded.items():
             logger.info(

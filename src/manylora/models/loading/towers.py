@@ -61,6 +61,8 @@ def _build(spec: ModelSpec, settings: EngineConfig) -> Tower:
     tower = _TOWERS[model_type](spec.config)
     if settings.load_format == "dummy":
         return tower
-    if not any(map(tower.owns, stored_keys(Path(settings.model)))):
-        raise ConfigError("The checkpoint has no weights for its vision tower.")
+    names = {tower.rename(key) for key in stored_keys(Path(settings.model)) if tower.owns(key)}
+    for module, _ in tower.named_children():
+        if not any(name and name.startswith(f"model.{module}.") for name in names):
+            raise ConfigError(f"The checkpoint has no weights for {module}.")
     return tower

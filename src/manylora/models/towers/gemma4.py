@@ -21,7 +21,15 @@ from manylora.layers import (
 from manylora.layers.vector import Scalar, Vector
 from manylora.models.towers.blocks import Named, rotated_head_size
 from manylora.models.towers.patches import StackedTables, axial_angles, rotary_frequencies
-from manylora.models.towers.tower import Arrays, Encoding, Tower, TowerCall, expect, misfit
+from manylora.models.towers.tower import (
+    Arrays,
+    Encoding,
+    Tower,
+    TowerCall,
+    expect,
+    feature_batch,
+    misfit,
+)
 from manylora.weights.sharding import Width
 
 _USUAL_FEATURES = 280
@@ -171,7 +179,7 @@ class PaddedPatchTower(Tower):
         return torch.cat(patches).flatten(1), np.concatenate(positions)
 
     def _project(self, x: Tensor, projection: Linear, call: TowerCall) -> Tensor:
-        batch = call.batch("projector", [[image.num_features] for image in call.images])
+        batch = feature_batch(call)
         normed = _unweighted_norm(x, self.config.vision_config.rms_norm_eps)
         return projection(normed, batch).total()
 

@@ -23,7 +23,15 @@ from manylora.models.towers.patches import (
     patch_positions,
     rotary_frequencies,
 )
-from manylora.models.towers.tower import Arrays, Encoding, Tower, TowerCall, expect, misfit
+from manylora.models.towers.tower import (
+    Arrays,
+    Encoding,
+    Tower,
+    TowerCall,
+    expect,
+    feature_batch,
+    misfit,
+)
 
 _NAMES = BlockNames(
     attention_norm="attention_norm",
@@ -109,7 +117,7 @@ class PixtralTower(Tower):
 
     def _project(self, patches: Tensor, call: TowerCall) -> Tensor:
         projector = self.multi_modal_projector
-        batch = call.batch("projector", [[image.num_features] for image in call.images])
+        batch = feature_batch(call)
         cells = projector.norm(patches.unflatten(0, (-1, self.patches_per_feature)), batch)
         # The merger takes a cell channel by channel, not patch by patch.
         merged = projector.patch_merger.merging_layer(cells.transpose(1, 2).flatten(1), batch)

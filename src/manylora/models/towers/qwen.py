@@ -24,7 +24,15 @@ from manylora.models.towers.patches import (
     patch_positions,
     rotary_frequencies,
 )
-from manylora.models.towers.tower import Arrays, Encoding, Tower, TowerCall, expect, misfit
+from manylora.models.towers.tower import (
+    Arrays,
+    Encoding,
+    Tower,
+    TowerCall,
+    expect,
+    feature_batch,
+    misfit,
+)
 
 _EPS = 1e-6
 _NAMES = BlockNames("norm1", "attn", ("qkv",), "proj", "norm2", "mlp", ("fc1",), "fc2")
@@ -115,10 +123,6 @@ def _grids(call: TowerCall) -> list[tuple[int, int]]:
     return [tuple(image.arrays["image_grid_thw"][0, 1:].tolist()) for image in call.images]
 
 
-def _feature_batch(call: TowerCall) -> Batch:
-    return call.batch("projector", [[image.num_features] for image in call.images])
-
-
 class Qwen2Tower(QwenTower):
     def __init__(self, config: Any) -> None:
         vision = config.vision_config
@@ -141,7 +145,7 @@ class Qwen2Tower(QwenTower):
         for block in self.visual.blocks:
             x, residual = block(x, residual, batch)
             yield
-        return self.visual.merger(x.total() + residual, _feature_batch(call))
+        return self.visual.merger(x.total() + residual, feature_batch(call))
 
 
 def _later_traits(vision: Any, names: BlockNames) -> BlockTraits:
@@ -181,7 +185,7 @@ class Qwen2_5Tower(QwenTower):
         for index, block in enumerate(self.visual.blocks):
             x, residual = block(x, residual, whole if index in self._unwindowed else windowed)
             yield
-        features = self.visual.merger(x.total() + residual, _feature_batch(call))
+        features = self.visual.merger(x.total() + residual, feature_batch(call))
         return features.index_select(0, call.upload(np.argsort(order)))
 
     def _windows(self, call: TowerCall) -> tuple[np.ndarray, list[list[int]]]:
@@ -232,7 +236,7 @@ class Qwen3Tower(QwenTower):
     def encode(self, call: TowerCall) -> Encoding:
         positions = self._positions(call)
         batch = self._patch_batch(call, positions)
-        feature_batch = _feature_batch(call)
+        merger_batch = feature_batch(call)
         residual = self._learnt_positions(call, positions, batch)
         x = self.visual.patch_embed.proj(self._pixels(call), batch)
         deeper = []
@@ -241,8 +245,8 @@ class Qwen3Tower(QwenTower):
             yield
             if index in self._deepstack:
                 merger = self.visual.deepstack_merger_list[self._deepstack.index(index)]
-                deeper.append(merger(x.total() + residual, feature_batch))
-        features = self.visual.merger(x.total() + residual, feature_batch)
+                deeper.append(merger(x.total() + residual, merger_batch))
+        features = self.visual.merger(x.total() + residual, merger_batch)
         return torch.cat([features, *deeper], 1)
 
     def _learnt_positions(self, call: TowerCall, positions: np.ndarray, batch: Batch) -> Tensor:

@@ -12,7 +12,7 @@ from manylora.errors import ConfigError
 from manylora.layers import Attention, Embedding, LayerNorm, Linear, RMSNorm
 from manylora.models.towers.blocks import BlockNames, BlockTraits, Named, vision_blocks
 from manylora.models.towers.patches import PatchLinear, cut_patches, patch_positions
-from manylora.models.towers.tower import Arrays, Encoding, Tower, TowerCall, expect
+from manylora.models.towers.tower import Arrays, Encoding, Tower, TowerCall, expect, feature_batch
 
 _NAMES = BlockNames(
     attention_norm="layer_norm1",
@@ -106,7 +106,7 @@ class Gemma3Tower(Tower):
 
     def encode(self, call: TowerCall) -> Encoding:
         cells = yield from self.vision_tower.encode(call)
-        batch = call.batch("projector", [[image.num_features] for image in call.images])
+        batch = feature_batch(call)
         projector = self.multi_modal_projector
         normed = projector.mm_soft_emb_norm(cells.mean(1), batch)
         return projector.mm_input_projection_weight(normed, batch).total()
@@ -139,7 +139,7 @@ class SmolVlmTower(Tower):
 
     def encode(self, call: TowerCall) -> Encoding:
         cells = yield from self.vision_model.encode(call)
-        batch = call.batch("projector", [[image.num_features] for image in call.images])
+        batch = feature_batch(call)
         return self.connector.modality_projection.proj(cells.flatten(1), batch).total()
 
 

@@ -130,6 +130,11 @@ class Tower(nn.Module):
         return True
 
 
+def feature_batch(call: TowerCall) -> Batch:
+    """Return the projector's batch, which has a row for each feature."""
+    return call.batch("projector", [[image.num_features] for image in call.images])
+
+
 def expect(arrays: Arrays, name: str, *shape: int | None) -> np.ndarray:
     """Return one of an image's arrays if it has this shape, in which None is any size."""
     array = arrays.get(name)
