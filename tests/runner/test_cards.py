@@ -18,7 +18,7 @@ from manylora.errors import ConfigError
 from manylora.kernels.formats import Dense
 from manylora.kernels.interface import LinearWeights
 from manylora.layers import Linear
-from manylora.runner import device
+from manylora.runner import device, memory
 from manylora.runner.backends.cuda.backend import GpuBackend
 from manylora.weights.sharding import Ranks
 from tests.support.compiling import CARDS
@@ -216,3 +216,13 @@ def run_offline(card, fields, settings, tmp_path, *flags):
     )
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     assert "prefill" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("has_kv_cache", "flag"), [(True, "--max-num-batched-tokens"), (False, "--max-model-len")]
+)
+def test_a_step_that_does_not_fit_names_the_flag_that_shrinks_it(has_kv_cache, flag, monkeypatch):
+    monkeypatch.setattr(memory, "spare", lambda *_: 2**30)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**31, 2**31))
+    with pytest.raises(ConfigError, match=flag):
+        memory.divide(EngineConfig(model="m"), torch.device("cuda"), 2**31, has_kv_cache)

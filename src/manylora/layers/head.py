@@ -148,8 +148,8 @@ class Head(Layer):
             if own and add_lora and own.is_plain_lora and own.size == self.outputs:
                 plain.append(group)
             elif own:
-                rows = partial(base.narrow, 0, first, stop - first)
-                changed.append((slice(first, stop), self._adapt(x[first:stop], own, rows)))
+                own_base = partial(base.narrow, 0, first, stop - first)
+                changed.append((slice(first, stop), self._adapt(x[first:stop], own, own_base)))
         if add_lora and plain:
             base = base.contiguous()
             add_lora(base, x, self.linear_weights, _covering(plain, len(x)))

@@ -102,11 +102,13 @@ def divide(
         kv_cache = config.kv_cache_memory_bytes or left - adapters
     free = torch.cuda.mem_get_info(device)[0] - _DRIVER_BYTES
     if adapters <= 0 or kv_cache < 0 or adapters + kv_cache > free - working:
+        # Without a KV cache each input runs whole, so the longest sets the size of a step.
+        step_flag = "--max-num-batched-tokens" if has_kv_cache else "--max-model-len"
         raise ConfigError(
             f"The GPU has {max(left, 0) / GIB:.1f} GiB left after the weights and a step's work, "
             "too little for the KV cache and adapters. Free the GPU, use --quantization, raise "
             "--gpu-memory-utilization or --tensor-parallel-size, or lower --adapter-memory, "
-            "--kv-cache-memory-bytes or --max-num-batched-tokens. If the model has a vision tower, "
+            f"--kv-cache-memory-bytes or {step_flag}. If the model has a vision tower, "
             "--language-model-only saves its memory."
         )
     if host is None:
