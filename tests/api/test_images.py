@@ -17,8 +17,10 @@ from manylora import (
     RequestError,
     SamplingParams,
 )
+from manylora.chat.conversation import read_scored
 from manylora.engine.thread import ThreadChannel
 from manylora.images.urls import ImageUrls
+from manylora.text.chat import ChatOptions
 from tests.support.pictures import (
     file_of,
     image_url_part,
@@ -270,6 +272,17 @@ def test_a_reranker_scores_pairs_with_images(qwen):
             llm.score(query, documents)
     assert [result.outputs.score for result in results] == pytest.approx(expected, abs=1e-4)
     assert [result.outputs.score for result in from_base] != pytest.approx(expected, abs=0.02)
+
+
+async def test_a_query_is_not_repeated_without_bound(qwen, monkeypatch):
+    monkeypatch.setattr("manylora.frontend.images._MAX_FEATURES", 45 * 9)
+    args = AsyncEngineArgs(qwen[0], runner="pooling", hf_overrides=RERANKER, **SIZES)
+    template = ChatOptions(chat_template=PAIR_TEMPLATE, add_generation_prompt=False)
+    with AsyncLLM.from_engine_args(args, channel=ThreadChannel) as llm:
+        for images, documents, cause in [(17, 2048, "32,768 parts"), (1, 10, "405 tokens")]:
+            query = read_scored([image_url_part(FIRST)] * images, "the query")
+            with await llm.open(None) as model, pytest.raises(RequestError, match=cause):
+                await llm.score(model, [query], ["A cat"] * documents, template=template)
 
 
 def test_the_routes_that_pool_take_images(qwen):

@@ -34,6 +34,8 @@ _THREADS = min(16, (os.cpu_count() or 1) + 1)
 _DOWNLOADS_PER_CALL = 8
 _UNDECODED_FILES = 128
 """All requests may together hold this many of the largest files, which is 4 GiB by default."""
+_MAX_FEATURES = 2**24
+"""In a request, whose every pair repeats the query's. That is 8,192 for each of 2,048 documents."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +119,7 @@ class CallImages:
                 planning[_key(source)] = (source, budget)
         plans = await gather_or_cancel([self._plan(*each) for each in planning.values()])
         self._plans = dict(zip(planning, plans, strict=True))
-        return await self._run(lambda: [self._expanded(prompt) for prompt in prompts])
+        return await self._run(self._expand_all, prompts)
 
     async def attach(
         self, given: Sequence[ImagePrompt], prompts: Sequence[Prompt], cuts_left: bool
@@ -209,6 +211,16 @@ class CallImages:
 
     def _expansions(self, prompt: ImagePrompt) -> list[Expansion]:
         return [self._plans[_key(source)].expansion for source in prompt.images]
+
+    def _expand_all(self, prompts: Sequence[ImagePrompt]) -> list[Text]:
+        expansions = [each for prompt in prompts for each in self._expansions(prompt)]
+        features = sum(expansion.num_features for expansion in expansions)
+        if self._workers.online and features > _MAX_FEATURES:
+            raise RequestError(
+                f"The request's images make over {_MAX_FEATURES:,} tokens in all of its prompts. "
+                "Split it, or send fewer or smaller images."
+            )
+        return [self._expanded(prompt) for prompt in prompts]
 
     def _expanded(self, prompt: ImagePrompt) -> Text:
         processor = self._processor

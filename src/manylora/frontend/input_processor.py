@@ -46,6 +46,8 @@ _INLINE_CHARACTERS = 500
 """Less text than this is tokenized sooner than a thread wakes up."""
 _PIECE_CHARACTERS = 2**19
 """A large batch gives up its thread after this much text, so that other callers get their share."""
+_MAX_PAIRED_PARTS = 2**15
+"""Each pair repeats the query's parts, so a small body could make millions."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,11 @@ class InputProcessor:
             counted = [documents] if options.truncate_prompt_tokens else None
             encode = self._encoder(options).pairs
             return await self._in_pieces(encode, queries, documents, counted=counted)
+        messages = [item for item in (*queries, *documents) if isinstance(item, Message)]
+        parts = sum(len(message.content or ()) for message in messages)
+        if self.workers.images.online and parts > _MAX_PAIRED_PARTS:
+            problem = f"The pairs have over {_MAX_PAIRED_PARTS:,} parts in all. Split the request."
+            raise RequestError(problem, "documents")
         queries, documents = await self.shorten(queries, documents, options)
         chats = [
             Conversation([_message("query", query, 0), _message("document", document, 1)])
