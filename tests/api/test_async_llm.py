@@ -229,7 +229,7 @@ from manylora import AsyncEngineArgs, AsyncLLM
 engine = AsyncLLM.from_engine_args(AsyncEngineArgs(sys.argv[1], device="cpu"))
 
 async def main():
-    model = await engine.resolve(None, OPERATOR)
+    model = await engine.open(None)
     await model.tokenize_chats([[{"role": "user", "content": "hi"}]])
     async for output in engine.generate("a"):
         pass
