@@ -1,9 +1,10 @@
 import pytest
 
 from manylora.catalog import source_names
+from tests.support.hub import hub
 from tests.support.s3 import s3, s3_server
 
-__all__ = ["s3", "s3_server"]
+__all__ = ["hub", "s3", "s3_server"]
 
 
 @pytest.fixture(autouse=True)

@@ -295,6 +295,18 @@ async def test_a_version_from_s3_is_saved_when_its_objects_have_gone(
     assert await (await start()).weights("sql") == "one"
 
 
+async def test_a_version_from_the_hub_outlasts_its_branch_an_outage_and_a_squash(start, hub):
+    commit = hub.push("org/sql", adapter_contents("one", "run/"))
+    await (await start()).view.load("sql", "org/sql")
+    hub.push("org/sql", adapter_contents("two", "run/"))
+    assert await (await start()).weights("sql") == "one"
+    hub.fault = 503
+    assert await (await start()).weights("sql") == "one"
+    hub.fault = None
+    del hub.repos["org/sql"][commit]
+    assert await (await start()).weights("sql") == "one"
+
+
 async def test_kept_files_and_those_of_mixes_and_aliases_are_copied_at_once(start, tmp_path):
     source = tmp_path / "source"
     write_adapter(source / "part", "part")

@@ -265,10 +265,12 @@ class HubTree:
 
         commit = self._cached_commit()
         cached = commit and os.path.isdir(self._storage / "snapshots" / commit)
-        if not commit or not cached or isinstance(error, errors.RevisionNotFoundError):
+        if not commit or not cached:
             raise self._explain(error) from error
         if not isinstance(error, errors.OfflineModeIsEnabled):
-            if fresh and commit != self._spec.revision:
+            # A commit means the same files for good, even once its history has been squashed.
+            needs_hub = fresh or isinstance(error, errors.RevisionNotFoundError)
+            if needs_hub and commit != self._spec.revision:
                 raise self._explain(error) from error
             logger.warning(
                 "Using the cached copy of %s, as the Hub did not answer for it: %s",
