@@ -98,4 +98,5 @@ async def test_an_older_copy_of_another_registrys_sums_lowers_nothing(tmp_path):
             copies.append(await replica.read(UsageFilter()))
         for rows in (*copies, *copies[::-1]):
             await router.copy(replica.registry_id, rows)
+        await router.copy(router.registry_id, copies[-1])
         assert await router.read(UsageFilter()) == copies[-1]

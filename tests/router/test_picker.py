@@ -75,6 +75,7 @@ async def test_bodies_and_streams_pass_whole_in_each_mode(
         forged = {DESTINATION: endpoint(pair[0])}
         response = await envoy.complete("right", forged, prompt=prompt)
         assert await response.json() == {
+            "model": "right",
             "port": pair[1].port,
             "path": "/adapters/right",
             "prompt": prompt,
@@ -237,6 +238,16 @@ async def test_a_tenant_reaches_only_its_own_adapters(pair, tmp_path):
             ("base",) * 2,
             ("left",) * 2,
         ]
+
+
+async def test_an_alias_lends_nothing_through_a_replica_that_would_name_it(pair, tmp_path):
+    (file := tmp_path / "tenants.yaml").write_text("one: {keys: key, adapters: prod}")
+    keys = {"keys": ("operator",), "tenants": str(file)}
+    async with gateway(pair, tmp_path, EnvoyConfig.route_by_header, **keys) as envoy:
+        envoy.http.headers["x-api-key"] = "operator"
+        await envoy.post("/v1/load_lora_adapter", lora_name="prod", alias={"a": 1})
+        assert (await envoy.complete("prod")).status == 200
+        assert (await envoy.complete("prod", {"x-api-key": "key"})).status == 403
 
 
 async def test_a_web_page_cannot_change_the_fleet_without_asking_first(pair, tmp_path):

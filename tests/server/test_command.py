@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 from manylora import cli
+from manylora.http.usage import _as_text
 from manylora.sources.identity import identify
 from tests.support.server import serve
 
@@ -152,6 +153,10 @@ def test_the_bill_equals_what_the_answers_said(run, server, tiny_adapters):
     for query in ({"tennant": "small"}, {"since": "01/02/2027"}, {"adapter": "a\0"}):
         assert bill("operator", **query).status_code == 400
     run("rm", name)
+
+
+def test_no_formula_starts_after_a_semicolon_or_a_space():
+    assert list(map(_as_text, ["a;=1+1;b-c", " @x", "a-b"])) == ["a;'=1+1;b-c", "' @x", "a-b"]
 
 
 def test_the_base_still_answers_to_the_path_that_tenants_are_not_shown(server, tiny_llama):

@@ -44,9 +44,10 @@ class FakeReplica:
         self.metrics = None
         """Replaces the text of /metrics."""
         self.fault = None
-        """A status to answer with, "drop" (after the head), "cut" (after a chunk) or "hang" (on
-        every route).
+        """A status to answer with, "drop" (after the head), "cut" (after a chunk), "event" (an
+        error in the stream) or "hang" (on every route).
         """
+        self.fault_text = "fault"
         self.refuses_loads = False
         self.refused = []
         """More entries for /v1/adapters."""
@@ -168,7 +169,7 @@ class FakeReplica:
         body = await request.json()
         model = body.get("model") or "base"
         if isinstance(self.fault, int):
-            return _error(self.fault, "fault")
+            return _error(self.fault, self.fault_text)
         if model in self.on_demand:
             self.adapters.setdefault(model, (f"/source/{model}", "source"))
         if model != "base" and model not in self.adapters:
@@ -177,11 +178,15 @@ class FakeReplica:
         self.headers = request.headers
         self.resident |= {} if model == "base" else {model: None}
         path = self.adapters.get(model, [None])[0]
-        answer = {"port": self.port, "path": path, "prompt": body.get("prompt")}
+        answer = {"model": model, "port": self.port, "path": path, "prompt": body.get("prompt")}
         if not body.get("stream"):
             return web.json_response(answer | {"usage": self.usage} if self.usage else answer)
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
+        if body.get("stream_options", {}).get("continuous_usage_stats") and self.usage:
+            answer |= {"choices": [{"index": 0}], "usage": self.usage}
+        if self.fault == "event":
+            answer = {"error": {"message": self.fault_text}}
         if self.fault != "drop":
             await response.write(f"data: {json.dumps(answer)}\n\n".encode())
         try:

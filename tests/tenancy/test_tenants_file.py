@@ -74,6 +74,8 @@ def test_quotas_take_units_and_the_stored_ones_are_finite_by_default(tmp_path):
         ("acme: {keys: [sk-acme, sk-old-2}  # sk-old has leaked\n", ["sk-acme"]),
         ("acme: {keys: 'sk-acme'}\nacme: {}\nbeta: {keys: sk-beta}", ["sk-acme", "sk-beta"]),
         ("acme: {keys: sk-acme, weight: 2}\nnew: {keys: sk-beta, oops: 1}", ["sk-acme"]),
+        ("acme: {keys: sk-acme, revoked: [sk-old]}", ["sk-acme"]),
+        ("acme: {keys: [sk-acme]#, sk-old]}", ["sk-acme"]),
         ("# no tenants\n", []),
         ("", []),
         (None, []),

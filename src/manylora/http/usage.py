@@ -4,6 +4,7 @@ import asyncio
 import csv
 import datetime
 import io
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from urllib.parse import parse_qsl
@@ -16,8 +17,11 @@ from manylora.registry.usage_records import UsageFilter, UsageRow
 from manylora.tenancy.caller import Caller
 
 _PARAMETERS = (*UsageFilter.__struct_fields__, "format", "partial")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
-"""A spreadsheet runs a cell that starts so. The last is the mark that keeps it from doing that."""
+_FORMULA_START = re.compile(r"""(?:^|(?<=;))(?=[ "]*[-=+@\t\r'])""")
+"""A spreadsheet runs a cell that starts so, and in some languages starts one at each semicolon.
+
+The apostrophe is the mark that keeps it from doing that.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +88,6 @@ def _csv(rows: Sequence[UsageRow]) -> str:
 
 
 def _as_text(cell: str | int) -> str | int:
-    if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS):
-        return f"'{cell}"
+    if isinstance(cell, str):
+        return _FORMULA_START.sub("'", cell)
     return cell

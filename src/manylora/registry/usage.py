@@ -119,7 +119,8 @@ class UsageLog:
 
     async def copy(self, writer: str, rows: Sequence[UsageRow]) -> None:
         """Take in the sums of another registry, which count as one writer's totals."""
-        await self._store([row.total_of(writer) for row in rows])
+        if writer != self.registry_id:  # a replica may have restarted on this registry
+            await self._store([row.total_of(writer) for row in rows])
 
     def _begin_day(self, day_number: int) -> None:
         """A new writer needs none of the old totals, even if the clock has gone back."""

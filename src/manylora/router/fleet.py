@@ -98,6 +98,10 @@ class Fleet:
         self._searcher = asyncio.create_task(self._search())
         self._starting = asyncio.create_task(self._first_alignment())
 
+    @property
+    def has_only_plain(self) -> bool:
+        return {replica.is_plain for replica in self.replicas.values() if replica.up} == {True}
+
     async def aclose(self) -> None:
         tasks = [*self._watchers.values(), *self._leaving, self._searcher, self._starting]
         for task in tasks:

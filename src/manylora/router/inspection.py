@@ -89,14 +89,14 @@ def model_in_url(method: str, path: str, query: str) -> str | None:
 
 
 def body_for_plain(
-    registry: Registry, body: bytes, model: str, headers: Mapping[str, str]
+    registry: Registry, caller: Caller, body: bytes, model: str, headers: Mapping[str, str]
 ) -> tuple[bytes, str]:
     """Resolve an alias or a digest for a replica that cannot. Return the body and its model."""
     if not body or plain.names_for(registry, model) == {model}:
         return body, model
     user = decode_json(body, _User).user
     session = "" if user is None else str(user)
-    own_name = plain.name_for(registry, model, session or headers.get(SESSION_HEADER, ""))
+    own_name = plain.name_for(registry, caller, model, session or headers.get(SESSION_HEADER, ""))
     return with_model(body, own_name), own_name
 
 

@@ -19,17 +19,21 @@ from manylora.registry.aliases import choose_target
 from manylora.registry.mirror import changed_at
 from manylora.registry.records import NameRecord, VersionRecord, split_digest
 from manylora.registry.registry import Registry
-from manylora.router.replica import Refused, Replica
+from manylora.router.replica import Refused, Replica, ReplicaResponse
 from manylora.sources.identity import file_sizes, identify
+from manylora.tenancy.caller import Caller
 
 _DIGEST_BYTES = 32
 
 
-def name_for(registry: Registry, model: str, session: str) -> str:
+def name_for(registry: Registry, caller: Caller, model: str, session: str) -> str:
     """Return what a plain replica calls the version that this request is to get."""
     record = registry.get(model)
     while record and record.targets:
-        model = choose_target(record.name, record.targets, session).model
+        target = choose_target(record.name, record.targets, session)
+        if record.author == caller.tenant and not caller.sees(target.name):
+            raise NotFoundError("This key may no longer use what its alias leads to.")
+        model = target.model
         record = registry.get(model)
     return _with_whole_digest(registry, model)
 
@@ -85,10 +89,17 @@ async def align(registry: Registry, replica: Replica, name: str) -> None:
     if name not in wanted:
         unwanted.append(name)
     for other in unwanted:
-        replica.loaded.pop(other, None)
-        answer = await replica.call("POST", UNLOAD_PATH, json.dumps({"lora_name": other}).encode())
+        answer = await restore(replica, other, None)
         if answer.status != 404:
             answer.check()
+
+
+async def restore(replica: Replica, name: str, path: str | None) -> ReplicaResponse:
+    """Take a name back from the router's care: to the replica's own path, or else to nothing."""
+    replica.loaded.pop(name, None)
+    if path:
+        return await replica.call("POST", LOAD_PATH, load_body(name, path))
+    return await replica.call("POST", UNLOAD_PATH, json.dumps({"lora_name": name}).encode())
 
 
 def note_loaded(registry: Registry, replica: Replica, record: NameRecord) -> None:

@@ -7,17 +7,20 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
-from manylora.errors import Detail, ErrorText, ManyloraError
+from manylora.errors import Detail, ErrorText, ForbiddenError, ManyloraError
 from manylora.http.access import caller_in
 from manylora.http.errors import ErrorResponse, error_body, error_response, response_for, word
 from manylora.http.routes import UPLOAD_PREFIX, path_of
+from manylora.router.availability import Allowed
 from manylora.router.fleet import Assignment, Fleet
 from manylora.router.inspection import inspect_body, model_in_url
-from manylora.router.relay import NOT_SENT, Relay, buffered, without
+from manylora.router.relay import NOT_SENT, Relay, without
 from manylora.router.replica import Replica, describe
+from manylora.tenancy.caller import Caller
 
 _ATTEMPTS = 3
 _BUSY = frozenset({429, 502, 503})
+_ROUTES_WITH_PATHS = ("/server_info", "/tokenizer_info")
 
 
 class _NotReached(ErrorResponse):
@@ -57,9 +60,10 @@ class Proxy:
         failure: Response | None = None
 
         def allowed(replica: Replica) -> bool:
-            return replica not in tried and has_route(replica, path)
+            return replica not in tried and has_route(replica)
 
         try:
+            has_route = replicas_for(self._fleet, caller, path)
             model, prefix = inspect_body(caller, body)
             if not body:
                 model = model_in_url(scope["method"], path, scope["query_string"].decode("latin-1"))
@@ -96,7 +100,7 @@ class Proxy:
                 try:
                     async with self._request(replica, scope, relay.body) as upstream:
                         if self._is_worth_a_retry(assignment, upstream.status):
-                            return await buffered(upstream)
+                            return await relay.buffered(upstream)
                         last_chunk = await relay.pass_on(upstream)
                 finally:
                     replica.exchanges.discard(exchange)
@@ -132,6 +136,8 @@ class Proxy:
     ) -> "aiohttp.client._RequestContextManager":
         lent = None if caller_in(scope).rights else self._authorization
         replaced = NOT_SENT | {b"authorization", b"x-api-key"} if lent else NOT_SENT
+        if replica.is_plain:  # the router must read its answer
+            replaced |= {b"accept-encoding"}
         headers = [
             (k.decode("latin-1"), v.decode(errors="replace"))
             for k, v in without(scope["headers"], replaced)
@@ -146,6 +152,10 @@ class Proxy:
         )
 
 
-def has_route(replica: Replica, path: str) -> bool:
-    """vLLM has no routes that describe adapters."""
-    return replica.listing.native or not path.startswith(UPLOAD_PREFIX.rstrip("/"))
+def replicas_for(fleet: Fleet, caller: Caller, path: str, needs_mask: bool = False) -> Allowed:
+    """vLLM has no routes that describe adapters, and keeps no name or path from a tenant."""
+    if caller.rights and (needs_mask or path.rstrip("/") in _ROUTES_WITH_PATHS):
+        if fleet.has_only_plain:
+            raise ForbiddenError("For a tenant, that needs a manylora replica, and none is up.")
+        return lambda replica: not replica.is_plain
+    return lambda replica: replica.listing.native or not path.startswith(UPLOAD_PREFIX.rstrip("/"))

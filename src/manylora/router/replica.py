@@ -199,6 +199,9 @@ class Replica:
         # The router's own lists would show one tenant another's.
         if listing.tenants and not self._settings.tenants:
             raise Unavailable("it has --tenants; give the router the same file")
+        # It would take every tenant for its operator.
+        if listing.native and self._settings.tenants and not listing.tenants:
+            raise Unavailable("it has no --tenants; give it the router's file")
         return listing
 
     async def call(

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Mapping
 
 from msgspec.structs import replace
 
+from manylora.catalog.names import name_problem
 from manylora.errors import (
     Detail,
     EngineDeadError,
@@ -100,7 +101,7 @@ class Rollout:
     def _candidates(self) -> list[Replica]:
         """List the replicas that can make the change first. Only manylora's can check it whole."""
         up = [replica for replica in self._fleet.replicas.values() if replica.up]
-        if not all(replica.is_plain for replica in up):
+        if not self._fleet.has_only_plain:
             up = [replica for replica in up if not replica.is_plain]
         inputs = self._inputs()
         ready = [replica for replica in up if inputs.isdisjoint(replica.owed)]
@@ -168,15 +169,22 @@ class Rollout:
         change = self._change
         if change.is_mix:
             raise RequestError("A mix needs a manylora replica, and none is up.", "mix")
-        if change.targets:
-            self._check_targets()
-            await self._registry.alias(
-                self._caller, self._name, change.targets, inplace=change.inplace
-            )
-            return self._success("added")
         if change.is_unload:
             await self._remember_unload()
             return self._success("removed")
+        problem = name_problem(self._name, self._fleet.directory.bases)
+        if problem:
+            raise RequestError(problem, "lora_name")
+        if change.targets:
+            self._check_targets()
+            await self._registry.alias(
+                self._caller,
+                self._name,
+                change.targets,
+                inplace=change.inplace,
+                pinned=change.pinned,
+            )
+            return self._success("added")
 
         max_bytes = self._fleet.settings.max_adapter_bytes
         if not isinstance(change.body, bytes):
@@ -194,6 +202,7 @@ class Rollout:
         self, replica: Replica, path: str, version: VersionRecord
     ) -> ReplicaResponse:
         await self._registry.create()
+        before = replica.listing.adapters.get(self._name)
         try:
             answer = await replica.call("POST", LOAD_PATH, plain.load_body(self._name, path))
             if answer.status != 200 and self._caller.rights:  # its words may have the path
@@ -203,10 +212,13 @@ class Rollout:
             if answer.status != 200:
                 return answer
             replica.loaded[self._name] = version.digest
-            await self._registry.put(self._caller, self._name, version)
+            await self._registry.put(self._caller, self._name, version, pinned=self._change.pinned)
         except (Unavailable, ManyloraError):
             if self._registry.get(self._name):
                 replica.hold(self._name)
+            else:
+                with contextlib.suppress(Unavailable):
+                    await plain.restore(replica, self._name, before.source if before else None)
             raise
         await self._fleet.try_relist(replica)
         return self._success("added")

@@ -88,8 +88,7 @@ class FleetUsage:
             bill = await _read_bill(replica, wanted)
         except (Refused, Unavailable) as error:
             return f"{replica.url}: {error}"
-        if bill.registry != self.log.registry_id:
-            await self.log.copy(bill.registry, bill.data)
+        await self.log.copy(bill.registry, bill.data)
         return None
 
 

@@ -18,7 +18,7 @@ from manylora.tenancy.entries import TextLoader, read_tenant
 
 logger = logging.getLogger(__name__)
 
-_COMMENT = re.compile(r"(?:^|\s)#.*", re.MULTILINE)
+_COMMENT = re.compile(r"""(?:^|[\s,\[\]{}"'])#.*""", re.MULTILINE)
 _WORD = re.compile(r"""[^\s,\[\]{}"']+""")
 
 
@@ -123,7 +123,7 @@ class TenantFile:
                 reading.problems.append(
                     f"Tenant {name!r} in --tenants {self._path} cannot be used: {error}."
                 )
-                for key, tenant in self._keys_among(_texts_in(settings)).items():
+                for key, tenant in self._keys_among(_keys_in(settings)).items():
                     if tenant.tenant == name:
                         kept[key] = tenant
         reading.by_key |= kept
@@ -155,8 +155,10 @@ class TenantFile:
         return {key: self._by_key[key] for key in fingerprints if key in self._by_key}
 
 
-def _texts_in(value: Any) -> list[str]:
+def _keys_in(value: Any) -> list[str]:
+    """If `keys` is misspelt, any text may be a key. If not, one under `revoked` is none."""
     if isinstance(value, str):
         return [value]
-    items = value.values() if isinstance(value, dict) else value
-    return [text for item in items for text in _texts_in(item)]
+    if isinstance(value, dict):
+        value = [value["keys"]] if "keys" in value else value.values()
+    return [text for item in value for text in _keys_in(item)]

@@ -13,13 +13,14 @@ from manylora.errors import Detail, ErrorText, ManyloraError
 from manylora.http.admission import Gate
 from manylora.http.errors import ErrorResponse, error_response, response_for, word
 from manylora.http.settings import HttpSettings
+from manylora.router import plain
 from manylora.router.app import RouterApp
 from manylora.router.availability import Allowed
 from manylora.router.envoy import ext_proc
 from manylora.router.envoy.ext_proc import ProcessingResponse
 from manylora.router.fleet import Assignment, Fleet
 from manylora.router.inspection import body_for_plain, inspect_body, model_in_url, with_model
-from manylora.router.proxy import has_route
+from manylora.router.proxy import replicas_for
 from manylora.router.relay import ROUTE_HEADER
 from manylora.router.replica import Replica
 from manylora.tenancy.caller import Caller, Rights
@@ -168,13 +169,15 @@ class _Exchange:
         if body and rewrite:
             self._model = rewrite
             body = with_model(body, rewrite)
-        self.assignment = await self._fleet.route(self.caller, self._model, prefix, self._allowed())
-        if self._model and self.assignment.replica.is_plain:
-            body, _ = body_for_plain(self._fleet.registry, body, self._model, self._headers)
+        allowed = self._allowed()
+        self.assignment = await self._fleet.route(self.caller, self._model, prefix, allowed)
+        if self._model and self.assignment.choice.adapter and self.assignment.replica.is_plain:
+            registry = self._fleet.registry
+            body, _ = body_for_plain(registry, self.caller, body, self._model, self._headers)
         if body is not sent:
             changes["content-length"] = str(len(body))
         fallbacks = self._fleet.fallbacks(
-            self._model, self.assignment, self._picker.fallbacks, self._allowed()
+            self._model, self.assignment, self._picker.fallbacks, allowed
         )
         changes[DESTINATION] = ",".join(
             replica.endpoint for replica in (self.assignment.replica, *fallbacks)
@@ -193,13 +196,20 @@ class _Exchange:
 
     def _allowed(self) -> Allowed:
         subset = self._subset
-        path = self._path
+        has_route = replicas_for(self._fleet, self.caller, self._path, needs_mask=self._is_lent())
 
         def allowed(replica: Replica) -> bool:
             is_in_subset = subset is None or replica.endpoint in subset or replica.host in subset
-            return is_in_subset and has_route(replica, path)
+            return is_in_subset and has_route(replica)
 
         return allowed
+
+    def _is_lent(self) -> bool:
+        """Whether an answer may name an adapter that the caller does not see."""
+        if not self._model or not self.caller.rights or not self.caller.sees(self._model):
+            return False
+        own_names = plain.names_for(self._fleet.registry, self._model)
+        return not all(map(self.caller.sees, map(self._fleet.availability.name_in, own_names)))
 
     def _on_response_headers(self, message: Any) -> Any:
         reply = ProcessingResponse(response_headers={})
