@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from manylora.kernels.cuda.lora import items
+from manylora.kernels.cuda import lora_items
 from manylora.kernels.cuda.lora.vocabulary import add_lora
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
@@ -34,17 +34,17 @@ def adapter(bench, *ranks):
 @pytest.mark.parametrize(
     "tile",
     [
-        items.FEW_ROWS,
-        items.MANY_ROWS,
-        items.SHARED,
-        items.LARGE,
-        items.LARGE_MID_RANK,
-        items.LARGE_HIGH_RANK,
+        lora_items.FEW_ROWS,
+        lora_items.MANY_ROWS,
+        lora_items.SHARED,
+        lora_items.LARGE,
+        lora_items.LARGE_MID_RANK,
+        lora_items.LARGE_HIGH_RANK,
     ],
     ids=str,
 )
 def test_every_rank_in_one_batch(bench, tile, monkeypatch):
-    is_large = tile in (items.LARGE, items.LARGE_MID_RANK, items.LARGE_HIGH_RANK)
+    is_large = tile in (lora_items.LARGE, lora_items.LARGE_MID_RANK, lora_items.LARGE_HIGH_RANK)
     monkeypatch.setattr("manylora.kernels.cuda.work.lora_tile", lambda *_: tile)
     monkeypatch.setattr("manylora.kernels.cuda.workspace._SIDE_BY_SIDE", 0 if is_large else 1536)
     pairs = zip(RANKS, reversed(RANKS), strict=True)
@@ -67,16 +67,16 @@ def test_every_rank_in_one_batch(bench, tile, monkeypatch):
 @pytest.mark.parametrize(
     ("runs", "tile"),
     [
-        ([(512, 8)] * 31 + [(512, 128)], items.LARGE),
-        ([(4096, 32)], items.LARGE_MID_RANK),
-        ([(512, 64), (512, 256)], items.LARGE_HIGH_RANK),
-        ([(2000, 64)] + [(1, 64)] * 200, items.LARGE_MID_RANK),
+        ([(512, 8)] * 31 + [(512, 128)], lora_items.LARGE),
+        ([(4096, 32)], lora_items.LARGE_MID_RANK),
+        ([(512, 64), (512, 256)], lora_items.LARGE_HIGH_RANK),
+        ([(2000, 64)] + [(1, 64)] * 200, lora_items.LARGE_MID_RANK),
     ],
 )
 def test_a_large_steps_tile_suits_its_average_token(runs, tile):
     sizes, ranks = torch.tensor(runs).numpy().T
     bounds = torch.tensor([0, *sizes.cumsum()]).numpy()
-    assert items.tile_for_ranks(items.AdapterRuns(ranks * 0, ranks, bounds)) == tile
+    assert lora_items.tile_for_ranks(lora_items.AdapterRuns(ranks * 0, ranks, bounds)) == tile
 
 
 def test_lora_on_the_head(bench):

@@ -189,11 +189,11 @@ async def test_a_grammar_is_compiled_once_and_not_at_all_for_a_client_that_left(
     go_on = threading.Event()
     prepare = ParserProcess.prepare
 
-    def counted(process, template, source, parser):
+    def counted(process, template, source, *rest):
         compiled.add(template)
         if "slow" in source:
             go_on.wait(120)
-        return prepare(process, template, source, parser)
+        return prepare(process, template, source, *rest)
 
     monkeypatch.setattr(ParserProcess, "prepare", counted)
     values = [f"v{number}" for number in range(2000)]

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from manylora.kernels import table
 from manylora.kernels.cuda import lists, work
-from manylora.kernels.cuda.lora.items import LoraCounts, LoraItem
+from manylora.kernels.cuda.lora_items import LoraCounts, LoraItem
 
 BLOCK = tl.constexpr(table.BLOCK)
 ENTRY = tl.constexpr(table.ENTRY)

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from manylora.kernels.cuda import lora_items as lora
 from manylora.kernels.cuda.lists import ITEM, divide_up, put_items, spread
-from manylora.kernels.cuda.lora import items as lora
-from manylora.kernels.cuda.lora.items import LoraTile
+from manylora.kernels.cuda.lora_items import LoraTile
 from manylora.kernels.interface import Spans
 
 SMALL_STEP = 512
 """Up to this many tokens, a step is bound by memory and by launches."""
-CROWD = 16
+CROWD = 32
 """A decoding step of this many tokens may have so many for each adapter that it is CROWDED."""
 SHARED_CROWD = 128
 """And one of this many may be SHARED."""

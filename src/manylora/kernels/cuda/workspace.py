@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from manylora.kernels.cuda.lora.items import FEW_ROWS
+from manylora.kernels.cuda.lora_items import FEW_ROWS
 from manylora.kernels.cuda.progress import StepProgress
 from manylora.kernels.cuda.work import SMALL_STEP, Geometry
 from manylora.kernels.interface import AttentionWeights

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from manylora.kernels.cuda.entries import COUNTS, LORA, RANK, B, find_entry, find_tensor, load_item
-from manylora.kernels.cuda.lora.items import FUSED
 from manylora.kernels.cuda.lora.products import add_update, find_low_rank
+from manylora.kernels.cuda.lora_items import FUSED
 from manylora.kernels.cuda.values import activation
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense

@@ -5,8 +5,9 @@ from typing import NamedTuple
 from torch import Tensor
 from triton import cdiv
 
+from manylora.kernels.cuda import lora_items
 from manylora.kernels.cuda.launch import Launch
-from manylora.kernels.cuda.lora import items, products
+from manylora.kernels.cuda.lora import products
 from manylora.kernels.cuda.work import Capacity, LoraMode
 from manylora.kernels.cuda.workspace import SHRINK_PARTIALS, Workspace
 from manylora.kernels.interface import Activation, LinearWeights
@@ -45,19 +46,24 @@ class Tuning(NamedTuple):
 
 _FEW_TOKENS = 64
 """Up to this many, the base product is bound by memory, and leaves LoRA the most room."""
+_FEWEST_TOKENS = 32
+"""With more, the jobs of a finely split shrink crowd out the base product."""
 
 # Beside the base product, the kernels must fit in the shared memory that it leaves.
 _SHRINK_BESIDE = _Shrink(step_bytes=256, warps=2, stages=5, programs=8, split_jobs=8)
 _EXPAND_BESIDE = _Expand(columns=128, warps=2, stages=4, programs=4, loop_ranks=16)
 _BESIDE_FEW_TOKENS = Tuning(
     _SHRINK_BESIDE._replace(programs=4, split_jobs=4),
-    _EXPAND_BESIDE._replace(programs=3, loop_ranks=32, registers=168),
+    _EXPAND_BESIDE._replace(stages=3, loop_ranks=32, registers=168),
 )
+_BESIDE_FEWEST_TOKENS = Tuning(_SHRINK_BESIDE._replace(splits=8), _BESIDE_FEW_TOKENS.expand)
 _BESIDE = {
-    items.FEW_ROWS: Tuning(_SHRINK_BESIDE, _EXPAND_BESIDE._replace(programs=8)),
-    items.MANY_ROWS: Tuning(_SHRINK_BESIDE, _EXPAND_BESIDE),
-    items.LARGE: Tuning(_SHRINK_BESIDE, _EXPAND_BESIDE),
-    items.SHARED: Tuning(
+    lora_items.FEW_ROWS: Tuning(
+        _SHRINK_BESIDE, _EXPAND_BESIDE._replace(stages=3, programs=12, registers=80)
+    ),
+    lora_items.MANY_ROWS: Tuning(_SHRINK_BESIDE, _EXPAND_BESIDE),
+    lora_items.LARGE: Tuning(_SHRINK_BESIDE, _EXPAND_BESIDE),
+    lora_items.SHARED: Tuning(
         _Shrink(step_bytes=128, warps=4, stages=4, programs=1, split_jobs=1, splits=8),
         _Expand(columns=128, warps=4, stages=3, programs=1, loop_ranks=32),
     ),
@@ -66,14 +72,16 @@ _BESIDE = {
 _SHRINK_ALONE = _Shrink(step_bytes=256, warps=2, stages=4, programs=16, split_jobs=4)
 _EXPAND_ALONE = _Expand(columns=64, warps=4, stages=3, programs=16, loop_ranks=16)
 _ALONE = {
-    items.LARGE: Tuning(_SHRINK_ALONE, _EXPAND_ALONE),
-    items.LARGE_MID_RANK: Tuning(_SHRINK_ALONE, _EXPAND_ALONE._replace(loop_ranks=32)),
-    items.LARGE_HIGH_RANK: Tuning(
+    lora_items.LARGE: Tuning(_SHRINK_ALONE, _EXPAND_ALONE),
+    lora_items.LARGE_MID_RANK: Tuning(_SHRINK_ALONE, _EXPAND_ALONE._replace(loop_ranks=32)),
+    lora_items.LARGE_HIGH_RANK: Tuning(
         _SHRINK_ALONE._replace(warps=4, stages=3),
         _EXPAND_ALONE._replace(columns=128, loop_ranks=64),
         activate=_EXPAND_ALONE._replace(loop_ranks=64),
     ),
-    items.FUSED: Tuning(_SHRINK_ALONE._replace(step_bytes=128, warps=4, stages=3), _EXPAND_ALONE),
+    lora_items.FUSED: Tuning(
+        _SHRINK_ALONE._replace(step_bytes=128, warps=4, stages=3), _EXPAND_ALONE
+    ),
 }
 
 
@@ -133,7 +141,7 @@ class LoraLauncher:
         """Write the adapters' part into y, or with `add`, add it to what y holds."""
         tuning = self._tuning.expand
         blocks = sum(cdiv(width, tuning.columns) for width in weights.widths)
-        widths = weights.widths + (0,) * (items.PARTS - len(weights.widths))
+        widths = weights.widths + (0,) * (lora_items.PARTS - len(weights.widths))
         self._launch(
             products.expand,
             grid=self._grid(tuning.programs, jobs_per_item=blocks),
@@ -196,7 +204,9 @@ class LoraLauncher:
 
 def _choose_tuning(capacity: Capacity, runs_beside: bool) -> Tuning:
     tile = capacity.lora_tile
-    if tile == items.FEW_ROWS and capacity.tokens <= _FEW_TOKENS:
+    if tile == lora_items.FEW_ROWS and capacity.tokens <= _FEWEST_TOKENS:
+        return _BESIDE_FEWEST_TOKENS
+    if tile == lora_items.FEW_ROWS and capacity.tokens <= _FEW_TOKENS:
         return _BESIDE_FEW_TOKENS
     if tile in _BESIDE and (runs_beside or tile not in _ALONE):
         return _BESIDE[tile]

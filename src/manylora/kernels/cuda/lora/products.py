@@ -7,7 +7,7 @@ in a fixed order, so every run gives the same bits.
 import triton
 import triton.language as tl
 
-from manylora.kernels.cuda import overlap
+from manylora.kernels.cuda import lora_items, overlap
 from manylora.kernels.cuda.entries import (
     BIAS,
     COUNTS,
@@ -21,7 +21,6 @@ from manylora.kernels.cuda.entries import (
     find_tensor,
     load_item,
 )
-from manylora.kernels.cuda.lora import items as lora_items
 from manylora.kernels.cuda.values import activation
 
 PARTS = tl.constexpr(lora_items.PARTS)

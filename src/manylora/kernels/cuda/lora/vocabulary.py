@@ -8,8 +8,8 @@ from torch import Tensor
 
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.cuda.lists import ITEM, put_items
-from manylora.kernels.cuda.lora.items import MANY_ROWS, AdapterRuns, list_lora
 from manylora.kernels.cuda.lora.launcher import LoraLauncher
+from manylora.kernels.cuda.lora_items import MANY_ROWS, AdapterRuns, list_lora
 from manylora.kernels.cuda.work import Capacity, LoraMode
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import Group, LinearWeights

@@ -11,7 +11,7 @@ from torch import Tensor
 from manylora.kernels.cuda import TritonKernels
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.cuda.linear import fused_lora
-from manylora.kernels.cuda.lora.items import LARGE_HIGH_RANK, LARGE_MID_RANK, PARTS
+from manylora.kernels.cuda.lora_items import LARGE_HIGH_RANK, LARGE_MID_RANK, PARTS
 from manylora.kernels.cuda.quantized.fp8 import Fp8
 from manylora.kernels.cuda.work import (
     FUSED_TOKENS,
