@@ -212,6 +212,11 @@ async def test_embeddings(tmp_path):
         ) == pytest.approx(expected["base"][0], abs=1e-3)
         assert packed["usage"] == {"prompt_tokens": len(ids[0]), "total_tokens": len(ids[0])}
 
+        async def billed():
+            [row] = (await http.get("/v1/usage?adapter=law")).json()["data"]
+            return row["prompt_tokens"]
+
+        before = await billed()
         cosines = (
             await http.post(
                 "/score", json={"model": "law", "text_1": DOCUMENTS[0], "text_2": DOCUMENTS}
@@ -220,6 +225,7 @@ async def test_embeddings(tmp_path):
         assert [item["score"] for item in cosines["data"]] == pytest.approx(
             expected["law"] @ expected["law"][0], abs=1e-4
         )
+        assert await billed() - before == cosines["usage"]["prompt_tokens"]
         full = await http.post("/v1/embeddings", json={"input": ["x"] * 21})
         assert (full.status_code, full.headers["retry-after"]) == (429, "1")
         for field in ({"normalize": False}, {"dimensions": 385}):

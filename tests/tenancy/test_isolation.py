@@ -3,7 +3,9 @@
 import pickle
 import re
 
+import httpx
 import pytest
+from starlette.responses import JSONResponse
 
 from manylora.errors import (
     AdapterError,
@@ -13,8 +15,10 @@ from manylora.errors import (
     OverloadedError,
     Place,
 )
+from manylora.http.access import caller_in
 from manylora.http.admission import RESERVED_REQUESTS, Gate
 from manylora.http.errors import word
+from manylora.http.guard import Guard
 from manylora.http.routes import Access, access_of
 from manylora.http.settings import HttpSettings
 from manylora.tenancy.caller import OPERATOR, Caller, Names, Rights
@@ -207,6 +211,17 @@ def test_a_router_without_the_file_does_not_list_the_tenants_adapters(site):
     ) as router:
         wait_until(lambda: "give the router the same file" in router.log())
         assert router.http.get("/v1/models").json()["data"] == []
+
+
+async def test_metrics_need_the_key_to_name_adapters_behind_a_host_like_ray_serve():
+    async def forward(scope, receive, send):
+        caller = caller_in({"headers": scope["headers"]})
+        await JSONResponse(caller.sees("sql"))(scope, receive, send)
+
+    transport = httpx.ASGITransport(Guard(forward, HttpSettings(api_keys=("key",))))
+    async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
+        answers = [await client.get("/metrics", headers={"x-api-key": key}) for key in ("key", "")]
+    assert [answer.json() for answer in answers] == [True, False]
 
 
 def test_messages_lose_paths_and_others_names_but_keep_their_sense():

@@ -97,6 +97,13 @@ def test_a_stopped_process_is_not_green_and_its_figures_are_marked_old(front, re
         expect(page.locator("#stale")).to_be_hidden()
 
 
+def test_an_alias_shows_its_targets(site):
+    site.server.post("/v1/load_lora_adapter", lora_name="prod", alias={"shared": 1})
+    with logged_in(site.server.url) as page:
+        expect(row(page, "prod")).to_contain_text(re.compile("alias.*shared"))
+    site.server.http.delete("/v1/adapters/prod")
+
+
 def test_a_dead_engine_is_not_green(site):
     with logged_in(site.server.url) as page:
         page.route(

@@ -314,7 +314,9 @@ class Frontend:
         options = options or TokenizeOptions()
         params = replace(params or PoolingParams(), task=None)
 
-        async def pool(prompts: list[Prompt]) -> list[PoolingRequestOutput]:
+        async def pool(
+            prompts: list[Prompt], uses: Sequence[int] = ()
+        ) -> list[PoolingRequestOutput]:
             job = await self.submit(
                 model,
                 prompts,
@@ -323,13 +325,14 @@ class Frontend:
                 priority=priority,
                 cache_salt=cache_salt,
             )
+            job.uses = uses or job.uses
             return await job.results()
 
         if self.info.task != "embed":
             check_task(model, "score")
             return await pool(await model.tokenize_pairs(queries, documents, options, template))
         pairs = EmbeddedPairs(*await model.shorten(queries, documents, options))
-        embeddings = await pool(await model.tokenize(pairs.texts, options))
+        embeddings = await pool(await model.tokenize(pairs.texts, options), pairs.uses)
         return pairs.scores(embeddings, model.text.sentences.similarity)
 
     async def _open_model(

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -54,6 +54,8 @@ class Job:
         """Whether its reader has had any output."""
         self.counts_output = True
         """False if the generated tokens are no part of the answer."""
+        self.uses: Sequence[int] = [1] * len(requests)
+        """How often the answer counts each prompt, which is computed once."""
         self._client = client
         self._on_done = on_done
         self._states: list[list[Any]] = []
@@ -126,13 +128,13 @@ class Job:
         return self._states[0][0].metrics
 
     def token_counts(self) -> TokenCounts:
-        """Each prompt counts once, and not at all if it was aborted before it had been computed."""
+        """A prompt's choices share it. One that was aborted before it was computed is free."""
         prompt_tokens = cached_tokens = completion_tokens = 0
-        for choices in self._states:
+        for choices, uses in zip(self._states, self.uses, strict=True):
             first = choices[0].metrics
             generated = sum([choice.metrics.output_tokens for choice in choices])
             if generated or first.last_token_time or first.finish_reason in ("stop", "length"):
-                prompt_tokens += first.prompt_tokens
+                prompt_tokens += uses * first.prompt_tokens
                 cached_tokens += first.cached_tokens
             if self.counts_output:
                 completion_tokens += generated

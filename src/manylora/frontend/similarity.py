@@ -15,6 +15,8 @@ class EmbeddedPairs:
     def __init__(self, queries: Sequence[Scored], documents: Sequence[Scored]) -> None:
         self.texts: list[Scored] = []
         """The distinct texts to embed."""
+        self.uses: list[int] = []
+        """How often each of them is in a pair."""
         self._positions: dict[Hashable, int] = {}
         self._queries = [self._add(text) for text in queries]
         self._documents = [self._add(text) for text in documents]
@@ -46,6 +48,8 @@ class EmbeddedPairs:
         if key not in self._positions:
             self._positions[key] = len(self.texts)
             self.texts.append(text)
+            self.uses.append(0)
+        self.uses[self._positions[key]] += 1
         return self._positions[key]
 
 

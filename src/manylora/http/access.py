@@ -10,8 +10,10 @@ from manylora.http.settings import HttpSettings
 from manylora.tenancy.caller import OPERATOR, Caller, Names, Rights
 from manylora.tenancy.tenants import TenantFile, fingerprint
 
-CALLER_KEY = "manylora.caller"
+_CALLER_KEY = "manylora.caller"
 """Where the guard leaves the caller in a request's scope."""
+_NO_KEY = (b"x-manylora-no-key", b"1")
+"""A host such as Ray Serve passes on a request's headers, but not the rest of its scope."""
 
 _OPERATOR_AMONG_TENANTS = Caller(tenant="(operator)", rights=None)
 _GUEST = Caller(rights=Rights(adapters=Names(["*"])))
@@ -28,13 +30,21 @@ def key_in(headers: Mapping[str, str]) -> str:
     return headers.get("x-api-key", "").strip()
 
 
+def note_caller(scope: Scope, caller: Caller) -> None:
+    scope[_CALLER_KEY] = caller
+    if caller is _STRANGER:
+        scope["headers"] = [*scope["headers"], _NO_KEY]
+
+
 def caller_in(scope: Scope) -> Caller:
     """Return who the guard has found the caller to be.
 
     A host may check keys elsewhere, and call the app with no guard. Its callers may then use any
     adapter, but change none and see no path.
     """
-    return scope.get(CALLER_KEY, _GUEST)
+    if _CALLER_KEY in scope:
+        return scope[_CALLER_KEY]
+    return _STRANGER if _NO_KEY in scope["headers"] else _GUEST
 
 
 class Keys:

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from manylora.concurrency.fair_executor import FairExecutor
 from manylora.errors import ManyloraError
-from manylora.http.access import CALLER_KEY
+from manylora.http.access import note_caller
 from manylora.http.admission import Gate
 from manylora.http.bodies import PIECE_BYTES, ShapeScanner, shape_problem
 from manylora.http.errors import error_response, response_for
@@ -59,7 +59,7 @@ class Guard:
         with contextlib.ExitStack() as admission:
             try:
                 caller = admission.enter_context(self._gate.admit(method, path, headers))
-                scope[CALLER_KEY] = caller
+                note_caller(scope, caller)
                 if caller.rights:
                     # A tenant at its cap may send its next request once it has the whole answer.
                     send = _before_last_message(send, admission.close)

@@ -97,7 +97,7 @@ function adapterRow(adapter) {
   const box = Object.assign(element("input", ""), { type: "checkbox", checked: chosen.has(adapter.id) });
   box.ariaLabel = `Try ${adapter.id}`;
   box.onchange = () => (box.checked ? chosen.add(adapter.id) : chosen.delete(adapter.id));
-  const tier = `${adapter.tier ?? "not loaded"}${adapter.pinned ? ", pinned" : ""}`;
+  const tier = `${adapter.alias ? "alias" : (adapter.tier ?? "not loaded")}${adapter.pinned ? ", pinned" : ""}`;
   const numbers = [adapter.rank ?? "", adapter.bytes ? size(adapter.bytes) : "", count(adapter.requests), count(adapter.tokens)];
   return element(
     "tr",
@@ -110,7 +110,7 @@ function adapterRow(adapter) {
     element(
       "td",
       "notes",
-      element("div", "quiet", adapter.targets.join(", ")),
+      element("div", "quiet", (adapter.alias ? Object.keys(adapter.alias) : adapter.targets).join(", ")),
       ...adapter.warnings.map((warning) => element("div", "warn", warning)),
       element("div", "bad", adapter.last_error ?? ""),
     ),
@@ -130,7 +130,8 @@ function showAdapters(rank = true) {
   fill($("adapters"), [...failed, ...others], (adapter) => adapter.id, adapterRow);
   const loaded = listing.data.filter((adapter) => adapter.digest).length;
   const resident = listing.data.filter((adapter) => adapter.tier === "device").length;
-  const refused = listing.data.length > loaded ? `; ${listing.data.length - loaded} not loaded` : "";
+  const absent = listing.data.filter((adapter) => !adapter.digest && !adapter.alias).length;
+  const refused = absent ? `; ${absent} not loaded` : "";
   const memory = `${size(listing.device_bytes)} of ${size(listing.device_budget)}`;
   setText($("summary"), `${loaded} loaded, ${resident} on the device, in ${memory}${refused}`);
   $("clear").hidden = !listing.data.some((adapter) => adapter.last_error);
