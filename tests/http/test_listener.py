@@ -278,9 +278,11 @@ async def test_a_keyless_server_on_loopback_answers_only_to_local_names(settings
 
 
 @pytest.mark.parametrize("open_metrics", [False, True])
-async def test_metrics_name_adapters_without_a_key_only_if_they_are_opened(open_metrics):
+@pytest.mark.parametrize("forwarded", [False, True])
+async def test_metrics_name_adapters_without_a_key_only_if_they_are_opened(open_metrics, forwarded):
     async def app(scope, receive, send):
-        await Response(str(caller_in(scope).sees("layoffs")))(scope, receive, send)
+        caller = caller_in({"headers": scope["headers"]} if forwarded else scope)  # by Ray Serve
+        await Response(str(caller.sees("layoffs")))(scope, receive, send)
 
     async with listening(app, api_keys=("key",), open_metrics=open_metrics) as client:
         assert (await client.get("/metrics")).text == str(open_metrics)

@@ -113,6 +113,7 @@ async def test_a_load_that_all_refuse_changes_nothing(pair):
         assert (await router.load("old", "/missing", load_inplace=True)).status == 404
         assert (await router.answer("old"))["path"] == "/adapters/old"
         assert (await router.get("/v1/audit"))["data"] == []
+        assert (await router.http.get("/v1/audit?name=%00")).status == 400
 
 
 async def test_a_canary_and_a_rollback_need_no_help_from_the_replicas(pair):
@@ -224,10 +225,6 @@ async def test_a_replica_that_misses_a_resume_stays_out_until_it_has_had_one(pai
         silent.fault = None
         await eventually(lambda: router.knows(silent).up)
         assert not silent.is_paused
-
-
-async def test_a_pause_that_one_replica_does_not_answer_is_no_success(pair):
-    async with router_for(pair, probe_timeout=1, silence_timeout=0) as router:
-        pair[0].fault = "hang"
+        silent.fault = "hang"
         answer = await router.post("/pause")
-        assert answer.status == 502 and pair[0].url in await answer.text()
+        assert answer.status == 502 and silent.url in await answer.text()

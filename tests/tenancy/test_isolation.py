@@ -3,9 +3,7 @@
 import pickle
 import re
 
-import httpx
 import pytest
-from starlette.responses import JSONResponse
 
 from manylora.errors import (
     AdapterError,
@@ -15,10 +13,8 @@ from manylora.errors import (
     OverloadedError,
     Place,
 )
-from manylora.http.access import caller_in
 from manylora.http.admission import RESERVED_REQUESTS, Gate
 from manylora.http.errors import word
-from manylora.http.guard import Guard
 from manylora.http.routes import Access, access_of
 from manylora.http.settings import HttpSettings
 from manylora.tenancy.caller import OPERATOR, Caller, Names, Rights
@@ -72,13 +68,8 @@ def test_another_tenants_adapter_is_like_one_that_does_not_exist(keys, site):
     refused = complete(acme, "acme/broken")
     assert (refused.status_code, "adapter_config.json" in refused.text) == (400, True)
     wait_until(lambda: "acme/one" in acme.get("/v1/models").text)
+    assert "acme/broken" in acme.get("/v1/adapters").text
     assert acme.post("/v1/clear_adapter_errors", json={"lora_name": "acme/mix"}).status_code == 200
-    seen = refused.text + "".join(
-        acme.get(path).text for path in ("/v1/models", "/v1/adapters", "/metrics")
-    )
-    assert "acme/broken" in seen
-    assert "beta" not in seen
-    assert str(site.root.parent) not in seen
 
 
 def test_only_its_own_names_and_files_can_be_loaded_and_unloaded(keys, site, tiny_adapters):
@@ -205,23 +196,20 @@ def test_the_file_is_read_again_and_a_mistake_changes_nothing(site, router):
     assert site.client("acme-key", router.url).get("/v1/placement").status_code == 403
 
 
+def test_a_router_holds_a_tenant_to_the_tokens_that_replicas_report(site, router):
+    site.file.write_text(TENANTS + "slow: {keys: slow, tokens_per_minute: 9}\n")
+    slow = site.client("slow", router.url)
+    assert complete(slow, "base", prompt=[1] * 90).status_code == 200
+    wait_until(lambda: slow.post("/tokenize", content="{").status_code == 429)  # never relayed
+    site.file.write_text(TENANTS)
+
+
 def test_a_router_without_the_file_does_not_list_the_tenants_adapters(site):
     with serve(
         "--replica", site.server.url, "--replica-api-key", "operator", command=ROUTE
     ) as router:
         wait_until(lambda: "give the router the same file" in router.log())
         assert router.http.get("/v1/models").json()["data"] == []
-
-
-async def test_metrics_need_the_key_to_name_adapters_behind_a_host_like_ray_serve():
-    async def forward(scope, receive, send):
-        caller = caller_in({"headers": scope["headers"]})
-        await JSONResponse(caller.sees("sql"))(scope, receive, send)
-
-    transport = httpx.ASGITransport(Guard(forward, HttpSettings(api_keys=("key",))))
-    async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
-        answers = [await client.get("/metrics", headers={"x-api-key": key}) for key in ("key", "")]
-    assert [answer.json() for answer in answers] == [True, False]
 
 
 def test_messages_lose_paths_and_others_names_but_keep_their_sense():

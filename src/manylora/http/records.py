@@ -1,8 +1,13 @@
 """The registry's records as JSON, without what their reader may not know."""
 
-from typing import Any
+from typing import Annotated, Any
+from urllib.parse import parse_qsl
 
+import msgspec
+
+from manylora.errors import RequestError
 from manylora.registry.records import AuditEntry, NameRecord, Pointer, split_digest
+from manylora.registry.registry import Registry
 from manylora.tenancy.caller import Caller
 
 
@@ -26,7 +31,26 @@ def history_for(reader: Caller, record: NameRecord) -> dict[str, Any]:
     }
 
 
-def change_for(reader: Caller, entry: AuditEntry) -> dict[str, Any]:
+class _AuditQuery(msgspec.Struct):
+    name: str | None = None
+    before: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
+    limit: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 100
+
+
+async def audit_for(registry: Registry, caller: Caller, query: str) -> dict[str, Any]:
+    try:
+        wanted = msgspec.convert(dict(parse_qsl(query)), _AuditQuery, strict=False)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"The query cannot be used: {error}.") from None
+    if not (wanted.name or "").isprintable():  # PostgreSQL takes no NUL, even to compare
+        raise RequestError(f"{wanted.name!r:.300} is not an adapter's name.", "name")
+    entries = await registry.audit(
+        caller, name=wanted.name, before=wanted.before, limit=wanted.limit
+    )
+    return {"object": "list", "data": [_change_for(caller, entry) for entry in entries]}
+
+
+def _change_for(reader: Caller, entry: AuditEntry) -> dict[str, Any]:
     return {
         "id": entry.revision,
         "time": entry.time,

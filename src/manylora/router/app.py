@@ -21,6 +21,7 @@ from manylora.http.errors import error_response, response_for
 from manylora.http.guard import headers_of
 from manylora.http.identity import ADAPTER_HEADER
 from manylora.http.page import page_response
+from manylora.http.records import audit_for
 from manylora.http.routes import (
     MODEL_PREFIX,
     UPLOAD_PREFIX,
@@ -164,7 +165,7 @@ class RouterApp:
             return _json(
                 records.show_adapter(fleet, caller, path.removeprefix(UPLOAD_PREFIX), query)
             )
-        return _json(await records.audit(fleet, caller, query))
+        return _json(await audit_for(fleet.registry, caller, query))
 
     def _models(self, caller: Caller, route: ApiRoute, path: str) -> Response:
         cards = merged_models(self._fleet, caller)

@@ -1,32 +1,12 @@
 """The routes that the router answers from its own registry."""
 
-from typing import Annotated, Any
-from urllib.parse import parse_qsl
-
-import msgspec
+from typing import Any
 
 from manylora.errors import NotFoundError, RequestError
-from manylora.http.records import change_for, history_for, pointer_for
+from manylora.http.records import history_for, pointer_for
 from manylora.registry.records import NameRecord
 from manylora.router.fleet import Fleet
 from manylora.tenancy.caller import Caller
-
-
-class _AuditQuery(msgspec.Struct):
-    name: str | None = None
-    before: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
-    limit: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 100
-
-
-async def audit(fleet: Fleet, caller: Caller, query: str) -> dict[str, Any]:
-    try:
-        wanted = msgspec.convert(dict(parse_qsl(query)), _AuditQuery, strict=False)
-    except msgspec.ValidationError as error:
-        raise RequestError(f"The query cannot be used: {error}.") from None
-    entries = await fleet.registry.audit(
-        caller, name=wanted.name, before=wanted.before, limit=wanted.limit
-    )
-    return {"object": "list", "data": [change_for(caller, entry) for entry in entries]}
 
 
 def list_adapters(fleet: Fleet, caller: Caller) -> dict[str, Any]:

@@ -1,22 +1,18 @@
 """The routes that describe the base model, the adapters and their changes."""
 
-from typing import Annotated
-
 import msgspec
-from fastapi import Query, Request, Response
+from fastapi import Request, Response
 
 from manylora.catalog.view import NameStatus
-from manylora.errors import ErrorText, RequestError
+from manylora.errors import ErrorText
 from manylora.http.errors import word
-from manylora.http.records import change_for, history_for, pointer_for
+from manylora.http.records import audit_for, history_for, pointer_for
 from manylora.server.routes import adapters
 from manylora.server.routes.route import json_response
 from manylora.server.routes.schemas import Object
 from manylora.server.service import CallerOf, Service, service_of
 from manylora.tenancy.caller import Caller
 
-_MAX_CHANGES = 1000
-_MAX_REVISION = 2**63 - 1
 _REFUSED_SWAP = "This version still serves. Its replacement was not loaded: "
 
 
@@ -75,22 +71,13 @@ async def show_adapter(
     return json_response(_entry(service, caller, status) | history)
 
 
-async def list_changes(
-    request: Request,
-    caller: CallerOf,
-    name: str | None = None,
-    before: Annotated[int | None, Query(ge=0, le=_MAX_REVISION)] = None,
-    limit: Annotated[int, Query(ge=1, le=_MAX_CHANGES)] = 100,
-) -> Response:
+async def list_changes(request: Request, caller: CallerOf) -> Response:
     """Who changed which name, from what to what, and when. The newest come first.
 
-    For the next page, give the last entry's id as `before`.
+    It takes `name` and `limit`. For the next page, give the last entry's id as `before`.
     """
-    if name is not None and not name.isprintable():  # PostgreSQL takes no NUL, even to compare
-        raise RequestError(f"{name!r:.300} is not an adapter's name.", "name")
     registry = service_of(request).engine.catalog.registry
-    entries = await registry.audit(caller, name=name, before=before, limit=limit)
-    return json_response({"object": "list", "data": [change_for(caller, each) for each in entries]})
+    return json_response(await audit_for(registry, caller, request.url.query))
 
 
 def _encoded(entry: Object) -> msgspec.Raw:
