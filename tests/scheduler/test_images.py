@@ -122,3 +122,15 @@ def test_an_image_that_another_displaced_is_paid_for_again():
     while len(engine.finished) < 2:
         engine.turn()
     assert [share for name, share in shares if name == b"a"] == [1, 2, 3, 1, 2, 3, 4]
+
+
+def test_a_tenant_is_charged_for_the_towers_time():
+    """Each request has 50 tokens, and an image costs 200 more."""
+    limits = Limits(rows=1, step_tokens=64, pools=(Pool(199),), images=ImageRules(feature_cost=5))
+    engine = FakeEngine(limits, random.Random(0))
+    for index in range(20):
+        engine.scheduler.add(replace(with_images(f"a{index}", 50, (5, 45)), tenant="a"))
+        engine.scheduler.add(replace(with_images(f"b{index}", 50), tenant="b", cache_salt=index))
+    while len(engine.finished) < 18:
+        engine.turn()
+    assert sum(name.startswith("a") for name in engine.finished) in (3, 4)

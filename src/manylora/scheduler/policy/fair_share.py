@@ -2,6 +2,7 @@
 
 A group is a tenant, or else a gateway's fairness id, or else an adapter. Its service is its tokens
 divided by its weight. A prompt is charged whole when it starts, and an answer token by token.
+A segment's cost counts as tokens.
 
 Virtual time is the service that an even split would have given each group, as in the fair queuing
 of routers (WF2Q+). A group that returns is raised to it, so idling saves no credit. It rises with
@@ -10,6 +11,7 @@ every step, so a group that is not served becomes the least served.
 
 import heapq
 import itertools
+import math
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -66,6 +68,16 @@ class _Group:
         return _Rank(self.priority_of(sequence), service, sequence.order[1], sequence)
 
 
+def _costs(sequence: Sequence, count: float = math.inf) -> float:
+    """Return the costs of the segments that start within the sequence's next `count` tokens."""
+    start = sequence.num_scheduled
+    return sum(each.cost for each in sequence.segments if start <= each.start < start + count)
+
+
+def _work_left(sequence: Sequence) -> float:
+    return sequence.num_tokens - sequence.num_scheduled + _costs(sequence)
+
+
 class FairShare:
     """Shares steps among groups by weight. A step's work does not grow with those that wait."""
 
@@ -104,14 +116,14 @@ class FairShare:
 
     def on_start(self, sequence: Sequence) -> None:
         group = self._group_of[sequence]
-        group.service += (sequence.num_tokens - sequence.num_scheduled) / group.weight
+        group.service += _work_left(sequence) / group.weight
         group.num_running += 1
 
     def on_stop(self, sequence: Sequence) -> None:
         group = self._group_of[sequence]
-        num_left = sequence.num_tokens - sequence.num_scheduled
-        if num_left > 1:  # refund the rest of its prompt
-            group.service -= num_left / group.weight
+        left = _work_left(sequence) - sequence.share_paid * _costs(sequence, 1)
+        if left > 1:  # refund the rest of its prompt
+            group.service -= left / group.weight
         group.num_running -= 1
         self._changed.add(group)
         if sequence.finished:
@@ -128,7 +140,7 @@ class FairShare:
             yield sequence
             following = group.waiting.after(sequence)
             if following:
-                service += sequence.num_tokens / group.weight
+                service += (sequence.num_tokens + _costs(sequence)) / group.weight
                 heapq.heappush(heap, group.rank_of(following, service))
 
     def service(self, sequence: Sequence) -> float:
@@ -179,16 +191,17 @@ class FairShare:
                 entry_service = min(entry_service, group.service)
                 self._changed.add(group)
             group.service += 1 / group.weight
-        num_tokens = len(decodes)
+        work: float = len(decodes)
         for sequence, count in prompts:
             group = self._group_of[sequence]
+            own_work = count + _costs(sequence, count)
             if group.waiting:
-                num_ahead = sequence.num_tokens - sequence.num_scheduled - count + 1
-                entry_service = min(entry_service, group.service - num_ahead / group.weight)
-            num_tokens += count
+                ahead = _work_left(sequence) - own_work + 1
+                entry_service = min(entry_service, group.service - ahead / group.weight)
+            work += own_work
 
         # Debtors count for half at most, or a crowd that never returns would stop virtual time.
-        self._virtual_time += num_tokens / min(self._total_weight, 2 * self._busy_weight)
+        self._virtual_time += work / min(self._total_weight, 2 * self._busy_weight)
         if self._ranks:  # a debt to those who ask for nothing is void
             self._virtual_time = max(self._virtual_time, self._ranks[0].service)
         self._entry_service = entry_service
