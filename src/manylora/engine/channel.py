@@ -5,7 +5,6 @@ import functools
 import importlib.util
 import logging
 import os
-import pickle
 import queue
 import subprocess
 import sys
@@ -19,6 +18,7 @@ import cloudpickle
 from manylora.concurrency.processes import LOOK_SECONDS, Stall, describe_exit, start_module
 from manylora.config.args import EngineArgs
 from manylora.config.engine import EngineConfig, PoolConfig
+from manylora.engine import messages
 from manylora.errors import ConfigError, EngineDeadError
 from manylora.protocol import Command, Event, ModelInfo, Ping, Shutdown
 
@@ -62,11 +62,11 @@ class ProcessChannel:
         self._heard_event = threading.Event()
         self._ended = threading.Event()
         self._hang: EngineDeadError | None = None
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[messages.Packed | None] = queue.SimpleQueue()
         log_level = logging.getLogger("manylora").getEffectiveLevel()
         # cloudpickle carries a class that the child cannot import, such as an architecture in
         # __main__.
-        self._outbox.put(cloudpickle.dumps((log_level, config)))
+        self._outbox.put(messages.Packed(cloudpickle.dumps((log_level, config)), []))
 
         self.process, self._connection = start_module(module)
         self._writer = threading.Thread(target=self._write, name="manylora-commands", daemon=True)
@@ -83,7 +83,7 @@ class ProcessChannel:
 
     def send(self, command: Command) -> None:
         if self._writer.is_alive():
-            self._outbox.put(pickle.dumps(command, pickle.HIGHEST_PROTOCOL))
+            self._outbox.put(messages.pack(command))
 
     def close(self) -> None:
         if self._ready.done():
@@ -128,7 +128,7 @@ class ProcessChannel:
     def _write(self) -> None:
         with contextlib.suppress(OSError):  # the reader reports why
             for message in iter(self._outbox.get, None):
-                self._connection.send_bytes(message)
+                messages.write(self._connection, message)
 
     def _read(self) -> None:
         """Relay events until the engine stops. Then report why, and clean up."""

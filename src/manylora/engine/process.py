@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from manylora.concurrency.processes import keep_step_memory, portable
 from manylora.config.engine import EngineConfig
+from manylora.engine import messages
 from manylora.protocol import Event, Shutdown
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ class _Parent:
             setup.put(self._connection.recv_bytes())
             while os.getppid() == self._pid:  # a fork of the parent may hold the connection open
                 if self._connection.poll(1):
-                    command = self._connection.recv()
+                    command = messages.read(self._connection)
                     assert self._deliver
                     self._deliver(command)
         except (EOFError, OSError):

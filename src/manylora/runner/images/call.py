@@ -12,7 +12,7 @@ from manylora.kernels.table import Resident, Stage
 from manylora.layers import Batch
 from manylora.protocol import PromptImage
 from manylora.runner.backends.interface import TowerBatches
-from manylora.runner.copies import upload
+from manylora.runner.copies import upload, upload_in_pieces
 from manylora.weights.context import LoadContext
 
 
@@ -40,7 +40,8 @@ class DeviceCall:
         later_dims = (1,) * (array.ndim - colour_dim - 1)
         terms = np.array([image.scale, image.shift], np.float32).reshape(2, 3, *later_dims)
         scale, shift = self.upload(terms)
-        return torch.addcmul(shift, self.upload(array), scale).to(self._context.dtype)
+        pixels = upload_in_pieces(array, self._context.device)
+        return torch.addcmul(shift, pixels, scale).to(self._context.dtype)
 
     def batch(
         self, stage: Stage, lengths: Sequence[Sequence[int]], angles: Tensor | None = None

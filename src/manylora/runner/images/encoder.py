@@ -14,6 +14,7 @@ from manylora.layers import Attention
 from manylora.models.towers.tower import Encoding, Tower
 from manylora.protocol import PromptImage
 from manylora.runner.backends.interface import Backend, TowerBatches
+from manylora.runner.copies import pin_pieces
 from manylora.runner.images.budgets import ImageBudgets
 from manylora.runner.images.call import DeviceCall
 from manylora.weights.context import LoadContext
@@ -68,6 +69,7 @@ class Encoder:
         self._num_blocks = sum(isinstance(layer, Attention) for layer in tower.modules())
 
     def start(self, arena: Tensor) -> None:
+        pin_pieces(self._context.device)
         self._batches = self._backend.start_tower(
             self._tower, arena, partial(self.run_every_kernel, arena)
         )
