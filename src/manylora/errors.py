@@ -81,6 +81,14 @@ class ConfigError(ManyloraError, ValueError):
     """A setting or a base model that the engine cannot start with."""
 
 
+class NoRoomError(ConfigError):
+    """The device has too little memory."""
+
+
+class NoRoomForTowerError(NoRoomError):
+    """A tower that nobody asked for does not fit."""
+
+
 class SourceError(ManyloraError):
     """A folder, Hub repository or bucket that cannot be read."""
 

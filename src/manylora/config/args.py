@@ -207,8 +207,16 @@ class EngineArgs(EngineSettings):
         """The engine's part of resolved settings, for the model now in `folder`."""
         shared = {field.name: vars(self)[field.name] for field in fields(EngineSettings)}
         shared["model"] = folder
+        image_flags = (
+            self.allowed_media_domains,
+            self.allowed_local_media_path,
+            self.mm_processor_kwargs,
+            self.max_image_tokens,
+            (self.limit_mm_per_prompt or {}).get("image"),
+        )
         return EngineConfig(
             **shared,
+            wants_images=any(image_flags),
             architectures=architectures or {},
             speculation=read_speculation(self.speculative_config).speculation,
         )

@@ -1,8 +1,11 @@
 """The step loop, like vLLM's EngineCore. Every other thread reaches it through one inbox."""
 
+import contextlib
+import gc
 import logging
 import queue
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -12,7 +15,7 @@ from manylora.config.engine import EngineConfig, Speculation
 from manylora.engine.adapters import AdapterCommands
 from manylora.engine.grammars import GrammarCompiler
 from manylora.engine.inbox import Inbox
-from manylora.errors import ConfigError, ManyloraError, RequestError
+from manylora.errors import ConfigError, ManyloraError, NoRoomForTowerError, RequestError
 from manylora.protocol import (
     Abort,
     Command,
@@ -230,6 +233,21 @@ class Engine:
         return True
 
     def _start_runner(self, config: EngineConfig) -> Runner:
+        """If the vision tower does not fit, start afresh, so that none of its memory stays."""
+        with contextlib.suppress(NoRoomForTowerError):
+            return self._new_runner(config)
+        self._inbox = Inbox()  # the other ranks have posted the same failure
+        gc.collect()
+        torch.cuda.empty_cache()
+        text_only = replace(config, language_model_only=True, lacks_room_for_tower=True)
+        runner = self._new_runner(text_only)
+        logger.warning(
+            "Only text is served, since the GPU has no room for the vision tower. For images, use "
+            "--quantization, raise --gpu-memory-utilization or lower --max-num-seqs."
+        )
+        return runner
+
+    def _new_runner(self, config: EngineConfig) -> Runner:
         try:
             if config.tensor_parallel_size == 1:
                 return Runner(config, Ranks(), self._on_host_evict)

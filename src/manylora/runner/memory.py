@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from manylora.config.engine import EngineConfig
-from manylora.errors import ConfigError
+from manylora.errors import NoRoomError
 
 GIB = 2**30
 _ADAPTER_SHARE = 0.2
@@ -20,6 +20,8 @@ _DRIVER_BYTES = GIB
 
 Like the context, they lie outside what --gpu-memory-utilization counts.
 """
+_ENOUGH_BYTES = GIB
+"""Images leave this much: about one long request and two adapters at 8B."""
 _CPU_KV_BYTES = 4 * GIB
 """The largest default KV cache on a CPU."""
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -104,7 +106,7 @@ def divide(
     if adapters <= 0 or kv_cache < 0 or adapters + kv_cache > free - working:
         # Without a KV cache each input runs whole, so the longest sets the size of a step.
         step_flag = "--max-num-batched-tokens" if has_kv_cache else "--max-model-len"
-        raise ConfigError(
+        raise NoRoomError(
             f"The GPU has {max(left, 0) / GIB:.1f} GiB left after the weights and a step's work, "
             "too little for the KV cache and adapters. Free the GPU, use --quantization, raise "
             "--gpu-memory-utilization or --tensor-parallel-size, or lower --adapter-memory, "
@@ -114,3 +116,14 @@ def divide(
     if host is None:
         host = host_memory() // (4 * config.tensor_parallel_size)
     return MemoryBudgets(kv_cache, adapters, host)
+
+
+def leaves_enough(
+    config: EngineConfig, device: torch.device, working: int, has_kv_cache: bool
+) -> bool:
+    """Return whether `working` bytes for a step leave a useful KV cache and arena."""
+    try:
+        divide(config, device, working + _ENOUGH_BYTES, has_kv_cache)
+    except NoRoomError:
+        return False
+    return True

@@ -6,7 +6,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +15,13 @@ import numpy as np
 import torch
 
 from manylora.config.engine import EngineConfig
-from manylora.errors import ConfigError, RequestError
+from manylora.errors import NoRoomError, NoRoomForTowerError, RequestError
 from manylora.kernels.interface import Group, Spans
 from manylora.kernels.table import BLOCK, table_blocks
 from manylora.models.loading.sitemap import SiteMap
 from manylora.models.loading.spec import ModelSpec, read_model_spec
 from manylora.models.loading.towers import with_tower
+from manylora.models.towers.tower import Tower
 from manylora.protocol import Adapter, AdapterRef, ImageSupport, ModelInfo, Request, Sampling
 from manylora.runner import memory
 from manylora.runner.adapters.arena import Arena
@@ -28,7 +29,7 @@ from manylora.runner.adapters.reader import Reader
 from manylora.runner.adapters.reader_process import ReaderProcess
 from manylora.runner.backends.interface import RowState
 from manylora.runner.device import choose_backend, choose_device, choose_dtype
-from manylora.runner.images.budgets import ImageBudgets, divide_for_images, image_rules
+from manylora.runner.images.budgets import ImageBudgets, image_rules, shrinking_budgets
 from manylora.runner.images.encoder import Encoder
 from manylora.runner.images.inputs import ImageInputs
 from manylora.runner.state import longest_sequence
@@ -55,6 +56,8 @@ class Runner:
     info: ModelInfo
     arena: Arena
     images: ImageInputs | None = None
+    _tower: Tower | None = None
+    _image_budgets: ImageBudgets | None = None
 
     @torch.inference_mode()
     def __init__(
@@ -67,8 +70,11 @@ class Runner:
         self._resources = contextlib.ExitStack()
         try:
             self._start(on_host_evict)
-        except BaseException:
+        except BaseException as error:
             self._resources.close()
+            lacks_room = isinstance(error, NoRoomError | torch.OutOfMemoryError)
+            if lacks_room and self._tower and not config.wants_images:
+                raise NoRoomForTowerError(str(error)) from None
             raise
 
     def close(self) -> None:
@@ -135,6 +141,7 @@ class Runner:
         self._tower = model_spec.tower
         self._context = self._load_context(model_spec)
         sites, base = model_spec.survey(self._open_checkpoint(model_spec))
+        base = replace(base, lacks_room_for_tower=config.lacks_room_for_tower)
         times.append(time.monotonic())
 
         sites.load(self._context)
@@ -189,24 +196,16 @@ class Runner:
     def _divide_memory(self, num_sites: int) -> memory.MemoryBudgets:
         """Measure the largest step, and share out what it leaves. All ranks take the least."""
         config = self._config
-        dtype = self._context.dtype
-        spare_bytes = self._ranks.least(memory.spare(config, self.device), self.device)
-        step_tokens = config.max_num_batched_tokens
-        if not step_tokens:
-            step_tokens = self.backend.step_tokens(self._model, dtype, spare_bytes)
-        limits = self.task.limits(step_tokens)
-
-        working = self.task.start_profiling()
-        self._image_budgets: ImageBudgets | None = None
-        if self._tower:
-            wanted = config.max_image_tokens
-            self._image_budgets = divide_for_images(self._tower, wanted, spare_bytes, dtype)
-            # The tower runs before the model and the task's own work after it, in the same memory.
-            working = max(working, self._image_budgets.call_bytes)
-            working += self._image_budgets.kept_bytes(limits.step_tokens)
-        table_size = table_blocks(num_sites, dtype) * BLOCK
-        empty_arena = torch.zeros(table_size, dtype=dtype, device=self.device)
-        working += self.backend.working_bytes(self._model, self._row_state, limits, empty_arena)
+        for limits, images, working in self._ways_to_work(num_sites):  # noqa: B007
+            if images is None:
+                break
+            is_enough = memory.leaves_enough(config, self.device, working, self.task.has_kv_cache)
+            if self._ranks.least(int(is_enough), self.device):
+                break
+        else:
+            if not config.wants_images:
+                raise NoRoomError("The smallest images leave too little memory for text.")
+        self._image_budgets = images
         own = memory.divide(config, self.device, working, self.task.has_kv_cache)
         budgets = memory.MemoryBudgets(*(self._ranks.least(each, self.device) for each in own))
 
@@ -219,12 +218,37 @@ class Runner:
         )
         return budgets
 
+    def _ways_to_work(self, num_sites: int) -> Iterator[tuple[Limits, ImageBudgets | None, int]]:
+        """Yield a step's limits, its images' budgets and the bytes of both, the largest first."""
+        config = self._config
+        dtype = self._context.dtype
+        spare_bytes = self._ranks.least(memory.spare(config, self.device), self.device)
+        sizes = [
+            config.max_num_batched_tokens or self.backend.step_tokens(self._model, dtype, room)
+            for room in (spare_bytes, spare_bytes // 4, 0)
+        ]
+        task_bytes = self.task.start_profiling()
+        table_size = table_blocks(num_sites, dtype) * BLOCK
+        empty_arena = torch.zeros(table_size, dtype=dtype, device=self.device)
+        for limits in dict.fromkeys(map(self.task.limits, sizes)):
+            step = self.backend.working_bytes(self._model, self._row_state, limits, empty_arena)
+            if self._tower is None:
+                yield limits, None, step + task_bytes
+                return
+            wanted = config.max_image_tokens
+            for images in shrinking_budgets(self._tower, wanted, spare_bytes, dtype):
+                # The tower runs before the model and the task's work after it, in the same memory.
+                shared = max(task_bytes, images.call_bytes)
+                yield limits, images, step + shared + images.kept_bytes(limits)
+
     def _start_images(self) -> None:
         tower = self._tower
         budgets = self._image_budgets
         if tower is None or budgets is None:
             return
         rules = image_rules(tower, self._model)
+        if not self.task.has_kv_cache:
+            rules = rules._replace(step_features=budgets.step_features(self.limits))
         max_tokens = budgets.max_features
         if rules.two_way:  # such an image is one span, which must fit beside each window
             spans = [pool.longest_span for pool in self.limits.pools if pool.slides]
@@ -291,7 +315,7 @@ def _fitting_length(config: EngineConfig, wanted: int, room: float) -> int:
         return wanted
     advice = "Raise --kv-cache-memory-bytes or --gpu-memory-utilization"
     if config.max_model_len:
-        raise ConfigError(
+        raise NoRoomError(
             f"The KV cache holds {room:,} tokens, under --max-model-len {wanted:,}. {advice}, or "
             "lower it."
         )

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -72,6 +72,11 @@ class ImageRules(NamedTuple):
     feature_cost: float = 0.0
     pair_cost: float = 0.0
     """The tower's time for each feature, and for each pair of them, in tokens of a prompt."""
+    step_features: float = math.inf
+    """The most features in a step of inputs that run whole."""
+
+    def fit_in_step(self, images: Iterable[PromptImage]) -> bool:
+        return sum(image.num_features for image in images) <= self.step_features
 
     def cost(self, image: PromptImage) -> float:
         count = image.num_features

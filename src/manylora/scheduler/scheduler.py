@@ -31,7 +31,7 @@ from manylora.scheduler.queue import SchedulerQueue
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.sampling import SamplingInputs, SamplingTable
 from manylora.scheduler.sequence import NO_ROW, Sequence, Span, TokenConstraint
-from manylora.scheduler.spans import take_span
+from manylora.scheduler.spans import fits_whole, take_span
 from manylora.scheduler.step import ScheduledStep, build_step
 
 _LONG_STEP_TOKENS = 4096
@@ -258,7 +258,7 @@ class Scheduler:
         if sequence in self._just_preempted or not self._policy.may_join(sequence, spans):
             return CacheAdmission.FULL
         if not self._limits.keeps_state:  # each input must run whole, in one step
-            fits = sequence.num_tokens <= budget.tokens and len(spans) < self._limits.rows
+            fits = fits_whole(sequence, spans, budget, self._limits)
             return self._start(sequence) if fits else CacheAdmission.FULL
 
         while True:

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from manylora.scheduler.budget import StepBudget
+from manylora.scheduler.plan import Limits
 from manylora.scheduler.segments import Segment, cut_span
-from manylora.scheduler.sequence import Sequence
+from manylora.scheduler.sequence import Sequence, Span
 
 
 def take_span(sequence: Sequence, budget: StepBudget, running: Iterable[Sequence]) -> int:
@@ -41,6 +42,15 @@ def take_span(sequence: Sequence, budget: StepBudget, running: Iterable[Sequence
     if budget and position < stop:
         position += budget.take(stop - position, position)
     return cut_span(sequence.segments, start, position) - start
+
+
+def fits_whole(sequence: Sequence, spans: list[Span], budget: StepBudget, limits: Limits) -> bool:
+    """Return whether all of a sequence fits in a step beside these spans."""
+    if sequence.num_tokens > budget.tokens or len(spans) >= limits.rows:
+        return False
+    own = sequence.request.images
+    others = (image for each, _ in spans for image in each.request.images)
+    return not own or limits.images.fit_in_step([*own, *others])
 
 
 def _pay_in_part(

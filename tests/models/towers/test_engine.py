@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -12,10 +13,15 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel
 
+from manylora.config.args import EngineArgs
 from manylora.config.engine import Rescaling, Scales, Speculation
 from manylora.errors import AdapterError, ConfigError, RequestError
+from manylora.models.towers.qwen import QwenTower
 from manylora.protocol import AdapterRef, Pooling, Request, Sampling
+from manylora.runner import memory
 from manylora.runner.backends.cpu import CpuBackend
+from manylora.runner.images import budgets
+from manylora.runner.runner import Runner
 from manylora.scheduler.plan import PrefillBudget
 from tests.support.engine import Driver, random_prompt
 from tests.support.formats import FORMATS, write_quantized
@@ -226,6 +232,22 @@ def test_an_image_that_does_not_fit_fails_only_its_own_request(qwen):
         assert isinstance(answer.last.error, RequestError) and cause in str(answer.last.error)
 
 
+@pytest.mark.parametrize("kernels", ["cpu", pytest.param("triton", marks=pytest.mark.slow)])
+def test_an_image_that_overflows_the_tower_spoils_no_other(kernels, qwen, monkeypatch):
+    monkeypatch.setenv("MANYLORA_KERNELS", kernels)
+    base, folder = qwen
+    before, huge, after = (ImagePrompt("qwen3.5", 3, (2, 3, seed), 4) for seed in range(3))
+    huge.images = [replace(huge.images[0], identity=b"huge", scale=(1e4,) * 3)]
+    with Driver(base, device="cpu", dtype="float16") as driver:
+        adapter = driver.load(folder)
+        answers = driver.generate([(each, adapter) for each in (before, huge, after)], **SAMPLING)
+        assert "no finite output" in str(answers.pop(1).last.error)
+        answers += driver.generate([(each, adapter) for each in (after, before, after)], **SAMPLING)
+        assert encoded(driver) == 3
+    reference = open_vision_model(base, folder)
+    assert max(image_gaps(answer, reference).max() for answer in answers) < 0.05
+
+
 def test_a_tenants_image_is_encoded_in_steps_that_have_no_tokens(qwen, monkeypatch):
     """Another tenant may come at any time, so steps stay short even with nothing else to run."""
     monkeypatch.setattr(CpuBackend, "prefill_budget", lambda _: PrefillBudget(8, 1e9))
@@ -310,3 +332,66 @@ def test_without_its_tower_a_model_serves_text(cause, tmp_path, caplog):
     assert any("left out" in warning for warning in adapter.warnings)
     assert image_gaps(text, reference).max() < EXACT
     assert "without a vision tower" in str(image.last.error)
+
+
+def start(base, monkeypatch, free_mib, **settings):
+    """Each tower that is alive takes 800 MiB, a token of a step 1/2, and the logits 256."""
+    patch = monkeypatch.setattr
+    towers = weakref.WeakSet()
+    choose_task = Runner._choose_task
+    divide = memory.divide
+
+    def watched(runner):
+        towers.update(filter(None, [runner._tower]))
+        return choose_task(runner)
+
+    patch(Runner, "_choose_task", watched)
+    patch(budgets, "_WIDEST_COPIES", 160)
+    patch(QwenTower, "usual_features", 64)
+    patch(memory, "spare", lambda *_: (free_mib - 800 * len(towers)) * 2**20)
+    patch(memory, "divide", lambda c, _, *rest: divide(c, torch.device("cuda"), *rest))
+    patch(torch.cuda, "mem_get_info", lambda _: (2**40, 2**40))
+    patch(CpuBackend, "step_tokens", lambda *given: 2048 if given[-1] else 1024)
+    patch(CpuBackend, "working_bytes", lambda *given: given[3].step_tokens * 2**20 // 2)
+    return Driver(base, device="cpu", **settings)
+
+
+def test_images_shrink_then_the_step_then_the_tower_goes(qwen, monkeypatch):
+    sizes = []
+    for free_mib in 3300, 3150, 2800, 2500:
+        with monkeypatch.context() as patches, start(qwen[0], patches, free_mib) as driver:
+            info = driver.engine.info
+        sizes.append((info.step_tokens, info.images and info.images.max_tokens))
+    assert sizes[0][1] > sizes[1][1]
+    assert [step for step, _ in sizes] == [2048, 2048, 1024, 2048]
+    assert sizes[2][1] and not sizes[3][1]
+
+
+@pytest.mark.usefixtures("forked_ranks")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_without_room_text_has_all_the_memory(ranks, qwen, monkeypatch, caplog):
+    settings = {"tensor_parallel_size": ranks, "max_num_batched_tokens": 2048}
+    with start(qwen[0], monkeypatch, 1500, **settings) as driver:
+        assert driver.engine.info.adapter_memory == (1500 - 1024 - 256) * 2**20 // 5
+        assert len(driver.generate([([1, 2], None)], max_tokens=2)[0].tokens) == 2
+        with pytest.raises(AdapterError, match="needs the vision tower"):
+            driver.load(qwen[1])
+    assert "no room for the vision tower" in caplog.text
+
+
+def test_a_flag_for_images_keeps_the_tower(qwen, monkeypatch):
+    assert EngineArgs("m", limit_mm_per_prompt={"image": 2}).engine_config("m").wants_images
+    with monkeypatch.context() as patches, pytest.raises(ConfigError, match="language-model-only"):
+        start(qwen[0], patches, 1000, wants_images=True)
+    with start(qwen[0], monkeypatch, 1700, wants_images=True) as driver:
+        assert driver.engine.info.images
+
+
+def test_a_step_of_whole_inputs_holds_only_so_many_features(qwen, monkeypatch):
+    monkeypatch.setattr(budgets, "_POOLED_FEATURES", 1)
+    prompts = [ImagePrompt("qwen3.5", 1, *[(2, 3, 1)] * count) for count in (1, 1, 2, 3)]
+    with Driver(qwen[0], device="cpu", convert="embed", max_image_tokens=6) as driver:
+        *served, refused = driver.pool([(each, None, Pooling()) for each in prompts])
+        assert driver.stats.steps == 2
+    assert all(each.last.error is None for each in served)
+    assert "12 tokens in all" in str(refused.last.error)

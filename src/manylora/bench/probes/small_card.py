@@ -72,6 +72,9 @@ def _measure(scratch: Path, quantization: str | None, images: bool, recorder: Re
         quantization=quantization,
     ) as llm:
         info = llm.llm_engine.info
+        if images and not info.images:
+            recorder.add({"image_tokens": 0}, "No room for the tower, so only text is served")
+            subject = open_subject(model, scratch, "cuda", "auto")
         weights = quantization or info.dtype
         num_adapters = info.adapter_memory // subject.adapter_bytes([AdapterId(16, 0)])
         cache_tokens = info.kv_pages * PAGE_TOKENS

@@ -161,7 +161,7 @@ def _write(follower: _FollowerHandle, data: bytes) -> None:
 
 def _blame(name: str, error: BaseException) -> ManyloraError:
     if isinstance(error, ConfigError):
-        return ConfigError(f"{name}: {error}")
+        return type(error)(f"{name}: {error}")
     failure = EngineDeadError(f"{name} failed with {type(error).__name__}: {error}")
     for note in getattr(error, "__notes__", ()):
         failure.add_note(note)

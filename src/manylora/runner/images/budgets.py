@@ -7,7 +7,7 @@ from torch import nn
 
 from manylora.layers import Attention, Experts, Linear
 from manylora.models.towers.tower import Tower
-from manylora.scheduler.plan import ImageRules
+from manylora.scheduler.plan import ImageRules, Limits, Readout
 
 _CALL_SHARE = 1 / 8
 """By default, one call of the tower may take this share of the memory that the weights leave."""
@@ -18,6 +18,8 @@ _WIDEST_COPIES = 4
 _CACHE_SHARE = 1 / 64
 _MOST_CACHE_BYTES = 2**30
 """The cache of encodings grows to that share and this size, or to two of the largest images."""
+_POOLED_FEATURES = 16384
+"""A step of whole inputs holds this many features, or two of the largest images."""
 _TOWER_SLOWDOWN = 2
 """A tower is narrow, so it multiplies at about half of the decoder's rate."""
 _ATTENTION_SLOWDOWN = 3
@@ -33,14 +35,25 @@ class ImageBudgets(NamedTuple):
     cache_bytes: int
     feature_bytes: int
 
-    def kept_bytes(self, step_tokens: int) -> int:
-        """Return the memory of the features that outlive a call. A step may be all images."""
-        return self.cache_bytes + step_tokens * self.feature_bytes
+    def step_features(self, limits: Limits) -> int:
+        """Return the most features in a step. One of whole inputs is as long as the context."""
+        if limits.readout is Readout.LAST_TOKEN:
+            return limits.step_tokens
+        return min(limits.step_tokens, max(_POOLED_FEATURES, 2 * self.max_features))
+
+    def kept_bytes(self, limits: Limits) -> int:
+        """Return the memory of the features that outlive a call."""
+        return self.cache_bytes + self.step_features(limits) * self.feature_bytes
 
 
-def divide_for_images(
+def shrinking_budgets(
     tower: Tower, wanted: int | None, spare: int, dtype: torch.dtype
-) -> ImageBudgets:
+) -> list[ImageBudgets]:
+    """Return the budgets for `spare` bytes, then smaller ones."""
+    return [_divide(tower, wanted, int(spare * share), dtype) for share in (1, 1 / 2, 1 / 4, 0)]
+
+
+def _divide(tower: Tower, wanted: int | None, spare: int, dtype: torch.dtype) -> ImageBudgets:
     """Size the tower's work for `spare` bytes, or for images of `wanted` features."""
     feature_bytes = tower.depth * tower.width * dtype.itemsize
     widest = max(rows * sum(linear.weights.weight.shape) for linear, rows in _linears(tower))

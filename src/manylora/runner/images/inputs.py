@@ -77,6 +77,11 @@ class ImageInputs:
             if image.start < end or (np.diff(bounds) < 0).any() or not in_prompt:
                 raise RequestError("The images' placeholders must lie in the prompt, in order.")
             end = image.stop
+        if not self._rules.fit_in_step(request.images):
+            raise RequestError(
+                f"An input's images may have {self._rules.step_features:,} tokens in all. Send "
+                "fewer or smaller ones, or raise --max-image-tokens."
+            )
 
     def prepare(self, plan: Plan, spans: Spans) -> tuple[Spans, StepImages | None]:
         """Launch the tower if need be. Return the spans as images change them, and the rest."""
