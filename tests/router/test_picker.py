@@ -250,6 +250,15 @@ async def test_an_alias_lends_nothing_through_a_replica_that_would_name_it(pair,
         assert (await envoy.complete("prod", {"x-api-key": "key"})).status == 403
 
 
+async def test_a_tenant_gets_its_own_prefix_cache_on_vllm(pair, tmp_path):
+    (file := tmp_path / "tenants.yaml").write_text("one: {keys: key, adapters: a}")
+    keys = {"keys": ("operator",), "tenants": str(file)}
+    async with gateway(pair, tmp_path, EnvoyConfig.route_by_header, **keys) as envoy:
+        assert (await envoy.complete("a", {"x-api-key": "key"})).status == 200
+    [served] = [replica for replica in pair if replica.served]
+    assert len(served.body["cache_salt"]) == 64
+
+
 async def test_a_web_page_cannot_change_the_fleet_without_asking_first(pair, tmp_path):
     async with gateway(pair, tmp_path, lambda config: config.route_by_header()) as envoy:
         body = json.dumps({"lora_name": "sql", "lora_path": "/sql"})

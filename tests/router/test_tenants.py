@@ -51,6 +51,21 @@ async def test_no_answer_names_what_an_alias_lends_or_where_it_lies(site, by_dig
         assert (await router.http.get(path, headers=ACME)).status == 403
 
 
+async def test_each_tenant_has_its_own_prefix_cache(site):
+    router, replica = site
+    router.file.write_text("{acme: {keys: acme, adapters: p*}, other: {keys: other, adapters: p*}}")
+
+    async def salt_of(key, **fields):
+        assert (await router.complete("base", {"x-api-key": key}, **fields)).status == 200
+        return replica.body.get("cache_salt")
+
+    acme = await salt_of("acme")
+    assert acme == await salt_of("acme")
+    forged = await salt_of("other", cache_salt=acme)
+    assert len({acme, forged, await salt_of("other"), await salt_of("acme", cache_salt="x")}) == 4
+    assert await salt_of("operator") is None
+
+
 async def test_a_tenants_alias_ends_with_its_right_to_the_target(site):
     router, _ = site
     await router.load("past", "/v1")

@@ -166,7 +166,7 @@ class FakeReplica:
         return web.Response(text="Success")
 
     async def _complete(self, request):
-        body = await request.json()
+        body = self.body = await request.json()
         model = body.get("model") or "base"
         if isinstance(self.fault, int):
             return _error(self.fault, self.fault_text)

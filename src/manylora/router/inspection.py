@@ -1,5 +1,6 @@
 """Reads from a request's body the two things that routing needs, and leaves the rest unparsed."""
 
+import hashlib
 import re
 import zlib
 from collections.abc import Mapping
@@ -33,6 +34,10 @@ class _RoutingFields(msgspec.Struct):
 
 class _User(msgspec.Struct):
     user: Any = None
+
+
+class _Salt(msgspec.Struct):
+    cache_salt: Any = None
 
 
 def inspect_body(caller: Caller, body: bytes) -> tuple[str | None, list[int]]:
@@ -104,3 +109,14 @@ def with_model(body: bytes, model: str) -> bytes:
     """The same request for another model. The body has passed `inspect_body`."""
     fields = decode_json(body, dict[str, msgspec.Raw])
     return msgspec.json.encode({**fields, "model": model})
+
+
+def with_tenant_salt(caller: Caller, body: bytes) -> bytes:
+    """Give a tenant its own prefix cache on a replica that knows no tenants."""
+    if not body or not caller.rights:
+        return body
+    own_salt = decode_json(body, _Salt).cache_salt
+    # vLLM limits a salt's length and its characters.
+    salt = hashlib.sha256(msgspec.json.encode([caller.tenant, own_salt])).hexdigest()
+    fields = decode_json(body, dict[str, msgspec.Raw])
+    return msgspec.json.encode({**fields, "cache_salt": salt})

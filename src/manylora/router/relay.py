@@ -14,7 +14,7 @@ from manylora.http.routes import path_of
 from manylora.registry.records import split_digest
 from manylora.router.events import EventRelay
 from manylora.router.fleet import Assignment, Fleet
-from manylora.router.inspection import body_for_plain
+from manylora.router.inspection import body_for_plain, with_tenant_salt
 from manylora.router.masking import Mask
 from manylora.router.metering import Meter
 
@@ -117,7 +117,7 @@ class Relay:
             self._is_fixed = split_digest(own_name)[1] == self._digest
         if self._caller.rights:
             self._mask = Mask(replica, own_name, alias)
-        self._meter = Meter(self._path, self.body)
+        self._meter = Meter(self._path, with_tenant_salt(self._caller, self.body))
         self.body = self._meter.body
 
     def _masked(self, status: int, text: bytes) -> bytes:

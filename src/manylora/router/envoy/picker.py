@@ -19,7 +19,13 @@ from manylora.router.availability import Allowed
 from manylora.router.envoy import ext_proc
 from manylora.router.envoy.ext_proc import ProcessingResponse
 from manylora.router.fleet import Assignment, Fleet
-from manylora.router.inspection import body_for_plain, inspect_body, model_in_url, with_model
+from manylora.router.inspection import (
+    body_for_plain,
+    inspect_body,
+    model_in_url,
+    with_model,
+    with_tenant_salt,
+)
 from manylora.router.proxy import replicas_for
 from manylora.router.relay import ROUTE_HEADER
 from manylora.router.replica import Replica
@@ -174,14 +180,15 @@ class _Exchange:
         if self._model and self.assignment.choice.adapter and self.assignment.replica.is_plain:
             registry = self._fleet.registry
             body, _ = body_for_plain(registry, self.caller, body, self._model, self._headers)
-        if body is not sent:
-            changes["content-length"] = str(len(body))
         fallbacks = self._fleet.fallbacks(
             self._model, self.assignment, self._picker.fallbacks, allowed
         )
-        changes[DESTINATION] = ",".join(
-            replica.endpoint for replica in (self.assignment.replica, *fallbacks)
-        )
+        replicas = (self.assignment.replica, *fallbacks)
+        if any(replica.is_plain for replica in replicas):
+            body = with_tenant_salt(self.caller, body)
+        if body is not sent:
+            changes["content-length"] = str(len(body))
+        changes[DESTINATION] = ",".join(replica.endpoint for replica in replicas)
         buffered = self._request_mode == ext_proc.BUFFERED and self._has_body
         reply = ProcessingResponse()
         response = (reply.request_body if buffered else reply.request_headers).response
