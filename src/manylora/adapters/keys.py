@@ -140,13 +140,7 @@ def place(tensors: Mapping[str, Tensor], base: Base, diagnostics: Diagnostics) -
         )
         if found is None:
             is_of_tower = sites.is_of_tower(path)
-            if is_of_tower and base.lacks_room_for_tower and not _SOUND.match(sites.inner(path)):
-                diagnostics.refuse(
-                    key,
-                    "it needs the vision tower, for which the GPU has no room. Start with "
-                    "--quantization, or with --language-model-only to serve only its text.",
-                )
-            elif is_of_tower and not serves_images:
+            if is_of_tower and not serves_images:
                 diagnostics.warn(
                     key,
                     "left out: it belongs to a tower for images or sound, and only text is served.",

@@ -84,8 +84,6 @@ class EngineConfig(EngineSettings):
     speculation: Speculation | None = None
     wants_images: bool = False
     """Whether a flag asks for images, so that the engine may not start without its tower."""
-    lacks_room_for_tower: bool = False
-    """Whether `language_model_only` is the engine's own choice."""
     overlap: bool | None = None
     """Whether to launch a step before the last is committed.
 

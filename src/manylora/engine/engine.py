@@ -239,8 +239,7 @@ class Engine:
         self._inbox = Inbox()  # the other ranks have posted the same failure
         gc.collect()
         torch.cuda.empty_cache()
-        text_only = replace(config, language_model_only=True, lacks_room_for_tower=True)
-        runner = self._new_runner(text_only)
+        runner = self._new_runner(replace(config, language_model_only=True))
         logger.warning(
             "Only text is served, since the GPU has no room for the vision tower. For images, use "
             "--quantization, raise --gpu-memory-utilization or lower --max-num-seqs."

@@ -141,7 +141,6 @@ class Runner:
         self._tower = model_spec.tower
         self._context = self._load_context(model_spec)
         sites, base = model_spec.survey(self._open_checkpoint(model_spec))
-        base = replace(base, lacks_room_for_tower=config.lacks_room_for_tower)
         times.append(time.monotonic())
 
         sites.load(self._context)

@@ -94,7 +94,6 @@ class Base:
     """
     has_quantized_tower: bool = False
     """The checkpoint has its vision tower quantized, which may then have been rescaled too."""
-    lacks_room_for_tower: bool = False
     read: Callable[[str], Tensor]
     """A base tensor by "<site>.weight" or "<site>.bias": whole, on the CPU, with the values that
     are served.

@@ -374,8 +374,7 @@ def test_without_room_text_has_all_the_memory(ranks, qwen, monkeypatch, caplog):
     with start(qwen[0], monkeypatch, 1500, **settings) as driver:
         assert driver.engine.info.adapter_memory == (1500 - 1024 - 256) * 2**20 // 5
         assert len(driver.generate([([1, 2], None)], max_tokens=2)[0].tokens) == 2
-        with pytest.raises(AdapterError, match="needs the vision tower"):
-            driver.load(qwen[1])
+        assert "only text is served" in str(driver.load(qwen[1]).warnings)
     assert "no room for the vision tower" in caplog.text
 
 
