@@ -307,7 +307,7 @@ def test_a_json_schema_is_followed(generate):
         ("\ud800", {}, "surrogate"),
         ({"prompt": "a\udc00"}, {}, "surrogate"),
         (None, {}, "must be text"),
-        ({"prompt": "x", "multi_modal_data": {}}, {}, "multi_modal_data"),
+        ({"prompt": "x", "multi_modal_data": {"video": "a"}}, {}, "video are not supported"),
         ("x", {"logit_bias": {259: 1}}, "in logit_bias"),
         ("x", {"logit_bias": {"one": 1}}, "keys of logit_bias"),
         ("x", {"stop_token_ids": [999]}, "in stop_token_ids"),

@@ -1,6 +1,7 @@
 """lm-eval's scores for an adapter, sample by sample, along every way there is to get them."""
 
 import json
+import lzma
 import shutil
 from pathlib import Path
 
@@ -223,7 +224,8 @@ def test_a_cache_never_answers_for_other_settings(base, tiny_llama, tmp_path, se
 def test_the_cache_of_0_1_0_opens_and_is_then_marked(tiny_llama, tmp_path, monkeypatch):
     """That release wrote the stored file, with one score, for a base named `base`."""
     monkeypatch.chdir(tmp_path)
-    shutil.copyfile(Path(__file__).parents[2] / "released/stored/lm-eval-cache.db", "cache")
+    stored = Path(__file__).parents[2] / "released/stored/lm-eval-cache.db.xz"
+    Path("cache").write_bytes(lzma.decompress(stored.read_bytes()))
     save_llama("base", seed=1)  # other weights, so that the score can only come from the file
     request = Instance("loglikelihood", {}, ("One and one is", " two"), 0)
     backend = ManyloraLM("base")
