@@ -8,7 +8,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench,check,dev,eval,gateway,postgres,ray,s3]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench,check,dev,eval,gateway,otel,postgres,ray,s3]'
 	touch $@ .venv/demo-installed
 
 # The demo needs no extra, and no developer's tool.

@@ -9,7 +9,7 @@ RUN apt-get update \
 
 COPY pyproject.toml README.md LICENSE /opt/manylora/
 COPY src /opt/manylora/src
-RUN pip install --no-cache-dir "/opt/manylora[gateway,postgres,s3]"
+RUN pip install --no-cache-dir "/opt/manylora[gateway,otel,postgres,s3]"
 
 RUN useradd --uid 10001 --create-home manylora && install -d -o manylora /cache /state
 USER 10001
