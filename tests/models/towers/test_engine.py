@@ -136,8 +136,10 @@ def test_preemption_and_drafts_change_no_answer(name, tmp_path):
 )
 def test_images_are_encoded_over_several_steps_on_any_ranks(name, ranks, tmp_path, monkeypatch):
     monkeypatch.setattr(CpuBackend, "prefill_budget", lambda _: PrefillBudget(8, 1e9))
+    # The first step ends before any image, and the stream that it starts paces all later ones.
+    monkeypatch.setattr(CpuBackend, "step_tokens", lambda *_: 32)
     base, folder = build(name, tmp_path)
-    prompts = [ImagePrompt(name, 3, (4, 6, seed), 5) for seed in range(2)]
+    prompts = [ImagePrompt(name, 33, (4, 6, seed), 5) for seed in range(2)]
     with Driver(base, device="cpu", online=True, tensor_parallel_size=ranks) as driver:
         encoder = driver.engine._runner.images.encoder
         paused_after = set()
@@ -149,7 +151,7 @@ def test_images_are_encoded_over_several_steps_on_any_ranks(name, ranks, tmp_pat
 
         encoder.advance = watched
         adapter = driver.load(folder)
-        stream = ([5], None, {"max_tokens": 60})
+        stream = ([5], adapter, {"max_tokens": 100})  # one adapter, so all start together
         _, *answers = driver.generate([stream, *((each, adapter) for each in prompts)], **SAMPLING)
         assert 1 in paused_after and encoded(driver) == 2
     check(answers, base, folder)
