@@ -117,7 +117,9 @@ class CatalogView(Generic[T]):
             version.release()
         return version, archive
 
-    async def statuses(self) -> AsyncIterator[NameStatus[T]]:
+    async def statuses(
+        self, is_wanted: Callable[[str], bool] = lambda name: True
+    ) -> AsyncIterator[NameStatus[T]]:
         """Yield the registry's names, the sources', and then those that were only refused."""
         names = self._names
         failures = await self._current_failures()
@@ -126,7 +128,7 @@ class CatalogView(Generic[T]):
         registered = [record.name for record in names.registry.records()]
         every = dict.fromkeys([*registered, *names.sources.followed, *places, *failures])
         for number, name in enumerate(every, 1):
-            if self._caller.sees(name):
+            if is_wanted(name) and self._caller.sees(name):
                 status = self._status(name, places.get(name), failures.get(name))
                 if status.is_served or status.failure:
                     yield status

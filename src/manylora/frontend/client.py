@@ -63,8 +63,17 @@ class EngineClient:
         self._watchers: dict[asyncio.Future[None], Callable[[], object]] = {}
         self._inbox: deque[Event] = deque()
         self._dispatch_is_due = False
+        self._heard_at = time.monotonic()
+        """When the engine last reported, or was given work while it had none."""
         self._loop: asyncio.AbstractEventLoop | None = None
         self.channel = channel(config, self._deliver)
+
+    @property
+    def silent_seconds(self) -> float:
+        """How long the engine has had work, and has said nothing."""
+        if not self.states and not self._calls:
+            return 0.0
+        return time.monotonic() - self._heard_at
 
     def attach(self) -> asyncio.AbstractEventLoop:
         """Deliver events to the running loop from now on, and return it."""
@@ -87,6 +96,7 @@ class EngineClient:
     ) -> None:
         self.attach()
         self.check_alive()
+        self._note_work()
         self.channel.send(Submit(requests, more))
         self.states.update(zip([request.id for request in requests], states, strict=True))
 
@@ -125,6 +135,7 @@ class EngineClient:
         reply = self.attach().create_future()
         number = next(self.numbers)
         self.check_alive()
+        self._note_work()
         self._calls[number] = reply
         try:
             self.channel.send(command(number, *arguments))
@@ -132,8 +143,13 @@ class EngineClient:
         finally:
             del self._calls[number]
 
+    def _note_work(self) -> None:
+        if not self.states and not self._calls:
+            self._heard_at = time.monotonic()
+
     def _deliver(self, event: Event | BaseException) -> None:
         """Queue an event for the loop. This runs on the channel's thread."""
+        self._heard_at = time.monotonic()
         if isinstance(event, BaseException):
             self.death = self.death or _as_death(event)
         elif isinstance(event, Progress):

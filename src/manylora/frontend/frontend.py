@@ -47,6 +47,8 @@ _TEXT_THREADS = min(32, (os.cpu_count() or 1) + 4)
 """As many as Python gives a thread pool by default."""
 _TEXT_THREADS_PER_CALLER = _TEXT_THREADS // 3
 """No caller may take every thread."""
+_STALL_SECONDS = 3.0
+"""An engine reports after each step, and few steps take this long, even on a CPU."""
 
 
 class Frontend:
@@ -73,6 +75,8 @@ class Frontend:
         """Gets each job when its last sequence has ended, before its reader hears of that."""
         self._jobs: set[Job] = set()
         self._pause = Pause()
+        self._num_opening = 0
+        """How many requests wait for their adapter, or for the end of a pause."""
         self._base_names = list(args.served_model_name or ())
         is_one_engine = not channel and is_one_device(args)
 
@@ -145,6 +149,17 @@ class Frontend:
     def unfinished(self) -> int:
         """How many sequences are waiting or running."""
         return len(self._client.states)
+
+    @property
+    def num_waiting(self) -> int:
+        """How many are not running, whether or not the engine has heard of them."""
+        return max(self.unfinished - self.stats.running, 0) + self._num_opening
+
+    @property
+    def stalled_seconds(self) -> float:
+        """How long the engine has made no progress with its work, or 0 if that is not unusual."""
+        seconds = self._client.silent_seconds
+        return seconds if seconds >= _STALL_SECONDS else 0.0
 
     def unfinished_of(self, tenant: str) -> int:
         return sum(job.unfinished for job in self._jobs if job.caller.tenant == tenant)
@@ -344,6 +359,19 @@ class Frontend:
     ) -> ModelHandle:
         """Return a handle on the version that `acquire` gives, or without it on the base."""
         self._attach()
+        self._num_opening += 1
+        try:
+            return await self._open_between_pauses(caller, acquire, runs, request)
+        finally:
+            self._num_opening -= 1
+
+    async def _open_between_pauses(
+        self,
+        caller: Caller,
+        acquire: Callable[[], Awaitable[Version[TextProfile]]] | None,
+        runs: bool,
+        request: LoRARequest | None,
+    ) -> ModelHandle:
         while True:
             if runs:
                 await self._pause.wait()

@@ -122,6 +122,8 @@ class HttpListener:
         if root and scope["path"].startswith(f"{root}{root}/"):
             scope["path"] = scope["path"][len(root) :]
             scope["raw_path"] = scope["raw_path"][len(root) :]
+        elif root and scope["path"] == f"{root}{root}":
+            scope["path"] = f"{root}/"
         await self._guarded(scope, receive, send)
 
     async def _call_app(self, scope: Any, receive: Any, send: Any) -> None:

@@ -12,6 +12,7 @@ LOAD_PATH = "/v1/load_lora_adapter"
 UNLOAD_PATH = "/v1/unload_lora_adapter"
 UPLOAD_PREFIX = "/v1/adapters/"
 MODEL_PREFIX = "/v1/models/"
+CONSOLE_PREFIX = "/console/"
 OFFER_PATH = "/v1/registry/offer"
 FILES_PATH = "/v1/registry/files"
 FOLLOW_PATH = "/v1/registry/follow"
@@ -128,11 +129,12 @@ ROUTES = (
     ApiRoute("GET", "/server_info", "server_info", Access.TENANT),
     ApiRoute("GET", "/openapi.json", "openapi", Access.TENANT),
     ApiRoute("GET", "/v1/placement", "placement", Access.OPERATOR, FanOut.LOCAL, router_only=True),
-    # The status page
+    # The console
     ApiRoute("GET", "/", "page", Access.OPEN, FanOut.LOCAL),
-    ApiRoute("GET", "/page.css", "page", Access.OPEN, FanOut.LOCAL),
-    ApiRoute("GET", "/page.js", "page", Access.OPEN, FanOut.LOCAL),
-    ApiRoute("GET", "/common.js", "page", Access.OPEN, FanOut.LOCAL),
+    ApiRoute("GET", CONSOLE_PREFIX + _NAME, "page", Access.OPEN, FanOut.LOCAL),
+    ApiRoute("GET", "/v1/console/status", "console_status", Access.TENANT, FanOut.LOCAL),
+    ApiRoute("GET", "/v1/console/search", "console_search", Access.TENANT, FanOut.LOCAL),
+    ApiRoute("GET", "/v1/console/adapter", "console_adapter", Access.TENANT, FanOut.LOCAL),
 )
 
 _BY_METHOD_AND_PATH = {(route.method, route.path): route for route in ROUTES}
@@ -159,7 +161,7 @@ def access_of(method: str, path: str) -> Access:
     route = find_route(method, path)
     if route is None:
         return Access.OPERATOR
-    if route.access is Access.OPEN and path != route.path:
+    if route.access is Access.OPEN and path != route.path and route not in _ENDING_IN_NAME:
         return Access.OPERATOR  # only the exact path needs no key
     return route.access
 

@@ -36,6 +36,7 @@ from manylora.http.usage import read_query, usage_response
 from manylora.router import records
 from manylora.router.broadcast import broadcast
 from manylora.router.change import Change, read_load, read_unload, read_upload, unload_of
+from manylora.router.console import FleetConsole
 from manylora.router.fleet import Fleet
 from manylora.router.proxy import Proxy
 from manylora.router.replica import ReplicaResponse, Unavailable
@@ -43,8 +44,6 @@ from manylora.router.rollout import Rollout
 from manylora.router.status import FleetCollector, merged_models, overview
 from manylora.tenancy.caller import Caller
 from manylora.tenancy.tenants import fingerprint
-
-_OWN_PAGE_PATHS = ("/", "/page.js")
 
 
 class RouterApp:
@@ -73,7 +72,7 @@ class RouterApp:
         route = find_route(method, path)
         response: Response | None
         if route and route.fan_out is FanOut.LOCAL:
-            response = self._report(caller, route, query)
+            response = await self._report(scope, route, query, key_in(headers))
         elif self._proxy is None:
             response = error_response(
                 404, "This port only reports on the picker. Send API calls to the gateway."
@@ -184,8 +183,9 @@ class RouterApp:
             return {"authorization": f"Bearer {key}"}
         return {}
 
-    def _report(self, caller: Caller, route: ApiRoute, query: str) -> Response:
+    async def _report(self, scope: Scope, route: ApiRoute, query: str, key: str) -> Response:
         """Answer a route that is about the router itself."""
+        caller = caller_in(scope)
         if route.name == "health":
             return self._health()
         if route.name == "metrics":
@@ -194,9 +194,22 @@ class RouterApp:
         if route.name == "placement":
             wanted = parse_qs(query).get("name", [""])[0]
             return _json(overview(self._fleet, wanted) | {"relays": self._proxy is not None})
-        if route.path in _OWN_PAGE_PATHS:
-            return page_response(route.path, "manylora.router")
-        return page_response(route.path)
+        if route.name == "page":
+            return page_response(scope, "router.html")
+        try:
+            return _json(await self._for_console(caller, route, query, key))
+        except ManyloraError as error:
+            return response_for(error, caller)
+
+    async def _for_console(self, caller: Caller, route: ApiRoute, query: str, key: str) -> object:
+        await self._check_key(key)
+        relays = self._proxy is not None
+        console = FleetConsole(self._fleet, caller, self._headers(caller, key), relays)
+        if route.name == "console_status":
+            return await console.status()
+        if route.name == "console_search":
+            return await console.search(query)
+        return await console.adapter(query)
 
     def _health(self) -> Response:
         if not self._fleet.settled.is_set():
@@ -240,5 +253,5 @@ async def _one_piece(body: bytes) -> AsyncIterator[bytes]:
     yield body
 
 
-def _json(value: Mapping[str, object]) -> Response:
+def _json(value: object) -> Response:
     return Response(msgspec.json.encode(value), media_type="application/json")

@@ -54,6 +54,8 @@ class ListedAdapter(msgspec.Struct, frozen=True):
     origin: str | None = None
     """startup, runtime or source. vLLM does not say."""
     last_error: str | None = None
+    rank: int | None = None
+    warnings: tuple[str, ...] = ()
     pinned: bool = False
     retryable: bool = False
     """An outage kept it from loading, which says nothing about the next try."""
@@ -92,6 +94,10 @@ class ReplicaListing:
     @cached_property
     def errors(self) -> dict[str, str]:
         return {name: entry.last_error for name, entry in self.adapters.items() if entry.last_error}
+
+    @cached_property
+    def warned(self) -> list[str]:
+        return [name for name, entry in self.adapters.items() if entry.warnings]
 
 
 class _Models(msgspec.Struct):

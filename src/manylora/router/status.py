@@ -1,4 +1,4 @@
-"""What the router says about the fleet: merged models, the page's data, and metrics."""
+"""What the router says about the fleet: merged models, placement, and metrics."""
 
 from collections.abc import Iterator
 from heapq import nlargest
@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from manylora.router.fleet import Fleet
+from manylora.router.replica import Replica
 from manylora.tenancy.caller import Caller
 
 _ROWS = 200
@@ -72,21 +73,7 @@ def overview(fleet: Fleet, wanted: str = "") -> dict[str, Any]:
     refused = errors.keys() - fleet.directory.working.keys()
     return {
         "hit_rate": fleet.hit_rate if fleet.events["hit"] + fleet.events["miss"] else None,
-        "replicas": [
-            {
-                "url": replica.url,
-                "up": replica.up,
-                "in_flight": replica.in_flight,
-                "running": replica.gauges and replica.gauges.running,
-                "waiting": replica.gauges and replica.gauges.waiting,
-                "requests": replica.requests.total(),
-                "resident": len(replica.resident),
-                "residency": "reported" if replica.reports_residency else "estimated",
-                "behind": len(replica.owed),
-                "warnings": list(replica.problems.values()),
-            }
-            for _, replica in sorted(fleet.replicas.items())
-        ],
+        "replicas": [replica_row(replica) for _, replica in sorted(fleet.replicas.items())],
         "adapter_count": len(names),
         "adapters": [
             {
@@ -99,6 +86,21 @@ def overview(fleet: Fleet, wanted: str = "") -> dict[str, Any]:
             }
             for name in shown
         ],
+    }
+
+
+def replica_row(replica: Replica) -> dict[str, Any]:
+    return {
+        "url": replica.url,
+        "up": replica.up,
+        "in_flight": replica.in_flight,
+        "running": replica.gauges and replica.gauges.running,
+        "waiting": replica.gauges and replica.gauges.waiting,
+        "requests": replica.requests.total(),
+        "resident": len(replica.resident),
+        "residency": "reported" if replica.reports_residency else "estimated",
+        "behind": len(replica.owed),
+        "warnings": list(replica.problems.values()),
     }
 
 

@@ -10,10 +10,10 @@ from starlette.exceptions import HTTPException
 from manylora.errors import ManyloraError
 from manylora.http.access import caller_in
 from manylora.http.errors import error_response, response_for, response_for_bug
-from manylora.http.page import page_response
-from manylora.http.routes import ROUTES, FanOut
+from manylora.http.routes import ROUTES, ApiRoute, FanOut
 from manylora.server.routes import (
     adapters,
+    console,
     listings,
     mirror,
     pooling,
@@ -69,6 +69,10 @@ ENDPOINTS: dict[str, Callable[..., Any]] = {
     "liveness": trainers.liveness,
     "version": status.show_version,
     "server_info": trainers.server_info,
+    "page": console.send_file,
+    "console_status": console.show_status,
+    "console_search": console.search_adapters,
+    "console_adapter": console.show_adapter,
 }
 """The function that answers each name in `http/routes.py`."""
 
@@ -86,16 +90,13 @@ def create_app(service: Service) -> FastAPI:
     for route in ROUTES:
         if route.router_only or route.name == "openapi":  # FastAPI has added its own schema
             continue
-        if route.name == "page":
-            app.add_api_route(route.path, _page_endpoint(route.path), include_in_schema=False)
-        else:
-            app.add_api_route(
-                route.path,
-                ENDPOINTS[route.name],
-                methods=[route.method],
-                responses=_ERROR_RESPONSES,
-                include_in_schema=route.fan_out is not FanOut.INTERNAL,
-            )
+        app.add_api_route(
+            route.path,
+            ENDPOINTS[route.name],
+            methods=[route.method],
+            responses=_ERROR_RESPONSES,
+            include_in_schema=_is_documented(route),
+        )
     app.add_exception_handler(ManyloraError, _on_refusal)
     app.add_exception_handler(RequestValidationError, _on_invalid_body)
     app.add_exception_handler(HTTPException, _on_http_error)
@@ -103,11 +104,10 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def _page_endpoint(path: str) -> Callable[[], Any]:
-    async def send_file() -> Response:
-        return page_response(path)
-
-    return send_file
+def _is_documented(route: ApiRoute) -> bool:
+    """The console's routes and a router's calls are no API: they may change in any release."""
+    is_for_console = route.name == "page" or route.name.startswith("console_")
+    return not is_for_console and route.fan_out is not FanOut.INTERNAL
 
 
 async def _on_refusal(request: Request, error: Any) -> Response:

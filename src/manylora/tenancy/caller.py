@@ -14,7 +14,7 @@ class Names:
     """Adapter names, in which `*` stands for any text."""
 
     def __init__(self, patterns: Iterable[str] = ()) -> None:
-        self._patterns = tuple(patterns)
+        self.patterns = tuple(patterns)
 
     def __contains__(self, name: str) -> bool:
         return bool(self._regex.match(name))
@@ -22,7 +22,7 @@ class Names:
     @functools.cached_property
     def _regex(self) -> re.Pattern[str]:
         """Compiled at its first use: for thousands of tenants at once, that would take a second."""
-        globs = [re.sub(r"[?[]", r"[\g<0>]", pattern) for pattern in self._patterns]
+        globs = [re.sub(r"[?[]", r"[\g<0>]", pattern) for pattern in self.patterns]
         return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
 
 

@@ -16,6 +16,7 @@ from manylora.frontend.outputs import RequestMetrics
 from manylora.server.metrics.adapters import AdapterMetrics
 from manylora.server.metrics.series import Histogram, Labels, family, histograms
 from manylora.server.metrics.tenants import TenantMetrics
+from manylora.server.metrics.traffic import Traffic
 from manylora.tenancy.caller import Caller
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -102,6 +103,7 @@ class Metrics:
     def __init__(self) -> None:
         self.started_at = time.time()
         self.adapters = AdapterMetrics()
+        self.traffic = Traffic()
         self._tenants = TenantMetrics()
         self._histograms = {name: Histogram(bounds) for name, (bounds, _) in _HISTOGRAMS.items()}
         self._finished = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
@@ -115,6 +117,7 @@ class Metrics:
     def on_finish(self, metrics: RequestMetrics) -> None:
         self._finished[metrics.finish_reason or "abort"] += 1
         self.adapters.on_finish(metrics)
+        self.traffic.on_finish(metrics)
         self._tenants.on_finish(metrics)
         if metrics.choice == 0:
             self._cached_tokens += metrics.cached_tokens
@@ -144,11 +147,13 @@ class Metrics:
 
     def _load(self, engine: AsyncLLM, key: Labels) -> Iterator[Metric]:
         stats = engine.stats
+        # A stalled engine does not report the requests that have come since.
+        waiting = engine.num_waiting if engine.stalled_seconds else stats.waiting
         values = (
             ("num_requests_running", stats.running, "Sequences in the engine's batch."),
             (
                 "num_requests_waiting",
-                stats.waiting,
+                waiting,
                 "Sequences waiting for room or for their adapter.",
             ),
             ("kv_cache_usage_perc", stats.kv_usage, "The fraction of the KV cache in use."),

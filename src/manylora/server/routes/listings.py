@@ -40,7 +40,7 @@ async def list_adapters(request: Request, caller: CallerOf) -> Response:
     service = service_of(request)
     engine = service.engine
     statuses = engine.catalog.view(caller).statuses()
-    entries = [_encoded(_entry(service, caller, status)) async for status in statuses]
+    entries = [_encoded(adapter_entry(service, caller, status)) async for status in statuses]
     content = {
         "object": "list",
         "base_models": service.base_names,
@@ -68,7 +68,7 @@ async def show_adapter(
     history: Object = {"author": None, "updated_at": None, "versions": []}
     if status.record:
         history = history_for(caller, status.record)
-    return json_response(_entry(service, caller, status) | history)
+    return json_response(adapter_entry(service, caller, status) | history)
 
 
 async def list_changes(request: Request, caller: CallerOf) -> Response:
@@ -110,7 +110,7 @@ def _card(service: Service, caller: Caller, status: NameStatus) -> Object:
     return card
 
 
-def _entry(service: Service, caller: Caller, status: NameStatus) -> Object:
+def adapter_entry(service: Service, caller: Caller, status: NameStatus) -> Object:
     totals = service.metrics.adapters.totals(status.name)
     error = _last_error(status)
     entry: Object = {
