@@ -24,7 +24,7 @@ from manylora.kernels.cuda import experts
 from manylora.kernels.cuda.experts import ExpertTile
 from manylora.kernels.cuda.workspace import read_device_info
 from manylora.kernels.formats import Dense
-from manylora.kernels.interface import ExpertWeights, LinearOutput, launch
+from manylora.kernels.interface import ExpertWeights, LinearOutput, RoutingRule, launch
 from manylora.kernels.table import BLOCK, Field
 
 COUNT, TOP, HIDDEN, WIDTH, RANK, ADAPTERS = 128, 8, 2048, 768, 16, 8
@@ -109,7 +109,9 @@ def prepare(tokens, tiling, adapted, skew=0.0, timed=True):
         + skew * torch.randn(COUNT).cuda()
     )
     return [
-        partial(mixture.run, x, experts.route(LinearOutput(each), TOP, True, launch), None)
+        partial(
+            mixture.run, x, experts.route(LinearOutput(each), RoutingRule(TOP), None, launch), None
+        )
         for each in logits
     ]
 

@@ -10,8 +10,15 @@ import torch
 from manylora.kernels.cuda import experts
 from manylora.kernels.cuda.quantized import packed
 from manylora.kernels.cuda.workspace import read_device_info
-from manylora.kernels.formats import Dense, e2m1_blocks
-from manylora.kernels.interface import ExpertWeights, LinearOutput, Routing, SharedExpert
+from manylora.kernels.formats import Dense, Unrounded, e2m1_blocks
+from manylora.kernels.interface import (
+    ExpertWeights,
+    LinearOutput,
+    LinearWeights,
+    Routing,
+    RoutingRule,
+    SharedExpert,
+)
 from manylora.kernels.table import Field
 from tests.kernels.test_kernels import ON_GPU, Bench, bench, floats  # noqa: F401
 
@@ -19,7 +26,8 @@ COUNT, TOP, HIDDEN, WIDTH = (24, 4, 1056, 352) if ON_GPU else (3, 2, 96, 32)
 
 
 def make_weights(bench, **changes):
-    gate_up = bench.random(COUNT, 2 * WIDTH, HIDDEN, std=HIDDEN**-0.5)
+    parts = 2 if changes.get("gated", True) else 1
+    gate_up = bench.random(COUNT, parts * WIDTH, HIDDEN, std=HIDDEN**-0.5)
     down = bench.random(COUNT, HIDDEN, WIDTH, std=WIDTH**-0.5)
     sizes = {
         "count": COUNT,
@@ -39,14 +47,14 @@ def make_weights(bench, **changes):
     ), theirs
 
 
-def make_adapter(bench, ranks, parts=(0, 1, 2), shared=False):
+def make_adapter(bench, ranks, parts=(0, 1, 2), shared=False, down=2):
     """Experts take the ranks in turn. With `shared`, they have one factor on the hidden side."""
     ranks, entries = torch.tensor((ranks * COUNT)[:COUNT]), {}
     starts = ranks.cumsum(0) - ranks
     for part in parts:
-        inputs, outputs = (WIDTH, HIDDEN) if part == 2 else (HIDDEN, WIDTH)
+        inputs, outputs = (WIDTH, HIDDEN) if part == down else (HIDDEN, WIDTH)
         slices = torch.stack(
-            [ranks, starts * (not shared or part == 2), starts * (not shared or part < 2)], 1
+            [ranks, starts * (not shared or part == down), starts * (not shared or part < down)], 1
         )
         rows = (slices[:, 1:] + ranks[:, None]).amax(0).tolist()
         a, b = (
@@ -96,7 +104,7 @@ def test_experts(bench, case, adapted):
     ours, theirs = make_weights(bench, **extras)
     x, logits = bench.random(tokens, HIDDEN), torch.randn(tokens, COUNT, device=bench.device)
     logits[:, :TOP] += 9 * ("skewed" in case)
-    routing = naive.route(LinearOutput(logits), TOP, True)
+    routing = naive.route(LinearOutput(logits), RoutingRule(TOP), None)
     shared = (
         [bench.random(tokens, width) for width in (HIDDEN, HIDDEN, 1, 1)]
         if case == "skewed"
@@ -128,6 +136,26 @@ def test_experts(bench, case, adapted):
         assert (reference - plain)[: counts[0]].norm(dim=1).min() > 0.3
 
 
+@pytest.mark.parametrize(("counts", "tiling"), [((2, 1, 2), 1), ((20, 3, 9), 3)])
+def test_ungated_experts_beside_a_plain_shared_one(bench, counts, tiling, monkeypatch):
+    adapters = [
+        make_adapter(bench, [16], parts=(0, 1), down=1),
+        None,
+        make_adapter(bench, [20], parts=(0, 1), shared=True, down=1),
+    ]
+    kernels, naive = bench.kernels(counts, adapters)
+    ours, theirs = make_weights(bench, gated=False, activation="relu2")
+    x, shared = bench.random(2, sum(counts), HIDDEN)
+    logits = LinearOutput(torch.randn(len(x), COUNT, device=bench.device))
+    routing = naive.route(logits, RoutingRule(TOP), None)
+    monkeypatch.setattr(experts, "choose_tiling", lambda *_: experts.TILINGS[tiling])
+    reference = naive.experts(
+        x.float(), routing, theirs, SharedExpert(LinearOutput(shared.float()))
+    )
+    routing = Routing(routing.experts.int(), routing.shares)
+    bench.check(kernels.experts(x, routing, ours, SharedExpert(LinearOutput(shared))), reference)
+
+
 @pytest.mark.parametrize(("tokens", "tiling"), [(5, 1), *[(700, 3)] * ON_GPU])
 def test_packed_experts(bench, tokens, tiling, monkeypatch):
     if not bench.triton:
@@ -156,7 +184,9 @@ def test_packed_experts(bench, tokens, tiling, monkeypatch):
     )
     kernels, naive = bench.kernels((tokens, 1), [make_adapter(bench, [4]), None])
     x = bench.random(tokens + 1, HIDDEN)
-    routing = naive.route(LinearOutput(torch.randn(len(x), COUNT, device=bench.device)), TOP, True)
+    routing = naive.route(
+        LinearOutput(torch.randn(len(x), COUNT, device=bench.device)), RoutingRule(TOP), None
+    )
     monkeypatch.setattr(experts, "choose_tiling", lambda *_: experts.TILINGS[tiling])
     out = kernels.experts(x, Routing(routing.experts.int(), routing.shares), ours, None)
     bench.check(out, naive.experts(x.float(), routing, theirs, None))
@@ -178,13 +208,37 @@ def test_adapters_that_leave_experts_alone_launch_nothing_there():
     )
 
 
-@pytest.mark.parametrize("normalise", [True, False])
-def test_route(bench, normalise):
+RULES = {
+    "softmax": RoutingRule(6),
+    "unnormalised": RoutingRule(6, normalise=False),
+    "softmax-groups": RoutingRule(6, normalise=False, groups=10, top_groups=3, scale=16.0),
+    "sigmoid": RoutingRule(6, sigmoid=True, eps=0.01),
+    "sigmoid-groups": RoutingRule(6, sigmoid=True, groups=5, top_groups=2, scale=2.5),
+}
+
+
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+def test_route(bench, rule):
     kernels, naive = bench.kernels((4,))
     logits = LinearOutput(*(torch.randn(4, 100, device=bench.device) for _ in range(2)))
     logits.base[3] = torch.nan
-    ours, theirs = kernels.route(logits, 6, normalise), naive.route(logits, 6, normalise)
+    bias = torch.randn(100, device=bench.device) / 4 - 2 if rule.sigmoid else None
+    ours = kernels.route(logits, rule, bias)
+    theirs = naive.route(logits, rule, bias)
     assert ours.experts[:3].tolist() == theirs.experts[:3].tolist()
     assert torch.allclose(ours.shares[:3], theirs.shares[:3], atol=1e-6)
     overflowed = set(ours.experts[3].tolist())
     assert len(overflowed) == 6 and overflowed < set(range(100)) and ours.shares[3].isnan().all()
+
+
+def test_a_routers_logits_stay_in_float32(bench):
+    if bench.dtype == torch.float32:
+        bench.dtype = torch.float16
+    factors = {Field.A: bench.random(2, HIDDEN, std=0.01), Field.B: bench.random(2, 16)}
+    kernels, naive = bench.kernels((2, 3), [{0: {Field.RANK: 2, **factors}}, None])
+    x = bench.random(5, HIDDEN)
+    weight = bench.random(16, HIDDEN, std=HIDDEN**-0.5)
+    logits = kernels.linear(x, LinearWeights(Unrounded(weight), None, 0, (16,))).total()
+    reference = naive.linear(x.float(), LinearWeights(Dense(weight.float()), None, 0, (16,))).base
+    assert (logits - reference)[2:].abs().max() < 2e-5
+    assert (logits - reference)[:2].abs().max() < 0.02

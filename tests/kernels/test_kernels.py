@@ -269,7 +269,8 @@ def test_activate_times_some_columns_of_a_wider_tensor(bench):
 
 
 @pytest.mark.parametrize(
-    ("activation", "gated"), [("silu", True), ("gelu", False), ("gelu_tanh", True), ("relu", False)]
+    ("activation", "gated"),
+    [("silu", True), ("gelu", False), ("gelu_tanh", True), ("relu", False), ("relu2", False)],
 )
 def test_activate(bench, activation, gated):
     kernels, naive = bench.kernels([3])

@@ -34,6 +34,10 @@ def stacks(model):
     return {name: module for name, module in model.named_modules() if name.endswith(".experts")}
 
 
+def is_gated(model):
+    return next(iter(stacks(model).values())).has_gate
+
+
 def sizes(module):
     """Experts, hidden size and each expert's width."""
     count, *sides = module.down_proj.shape
@@ -66,8 +70,11 @@ def packed(base, folder, seed=0, alter=None, **settings):
         "target_modules": ["q_proj"],
         "target_parameters": BOTH,
     }
+    settings = defaults | settings
+    if not is_gated(plain):
+        settings = json.loads(json.dumps(settings).replace("gate_up_proj", "up_proj"))
     with warnings.catch_warnings(action="ignore"):
-        model = get_peft_model(plain, LoraConfig(**defaults | settings))
+        model = get_peft_model(plain, LoraConfig(**settings))
         perturb(model, 0.2)
         model.save_pretrained(folder)
         model = PeftModel.from_pretrained(open_base(base, "generate"), folder).eval()
@@ -113,7 +120,8 @@ def _swap_and_group(folder, count):
     swap(folder, count)
     detail = {
         "parameters": {
-            name: {"lora_B_layout": "grouped_by_expert"} for name in ("gate_up_proj", "down_proj")
+            name: {"lora_B_layout": "grouped_by_expert"}
+            for name in ("gate_up_proj", "up_proj", "down_proj")
         }
     }
     group(folder, count, auto_mapping={"unsloth_fixed": True, "unsloth_fused_expert_lora": detail})
@@ -135,7 +143,7 @@ def _merge_as_verl(folder, count):
     (folder / CONFIG).write_text(json.dumps(config))
 
 
-def _nest_in_reverse(folder, count):
+def nest_in_reverse(folder, count):
     """axolotl wrapped quantized parameters in the order of their names."""
 
     def moved(key):
@@ -190,6 +198,8 @@ class Writer:
 
     def matrices(self, module, part):
         """A view of each expert's weight as [experts, outputs, inputs]."""
+        if not module.has_gate:
+            return getattr(module, f"{part}_proj").data
         weight = (module.down_proj if part == "down" else module.gate_up_proj).data
         weight = weight.mT if module.is_transposed else weight
         halves = weight.chunk(2, 1) if module.is_concatenated else (weight[:, ::2], weight[:, 1::2])
@@ -208,7 +218,7 @@ def _routers(model):
     return [
         name
         for name, _ in model.named_modules()
-        if name.endswith(("mlp.gate", "mlp.router", "router.proj"))
+        if name.endswith(("mlp.gate", "mixer.gate", "mlp.router", "router.proj"))
     ]
 
 
@@ -221,6 +231,8 @@ def single(base, folder, seed=0, uneven=False):
     mixtral = writer.model.config.model_type == "mixtral"
     names = {part: f"{part}_proj" for part in ("gate", "up", "down")}
     names = dict(zip(names, ("w1", "w3", "w2"), strict=True)) if mixtral else names
+    if not is_gated(writer.model):
+        del names["gate"]
     spell = lambda path: path.replace(".mlp.", ".block_sparse_moe.") if mixtral else path  # noqa: E731
     for path, module in stacks(writer.model).items():
         for part, name in names.items():
@@ -277,7 +289,11 @@ def tinker(base, folder, seed=0):
     writer = Writer(base, seed)
     spell = lambda path: path.replace("language_model.", "")  # noqa: E731
     for path, module in stacks(writer.model).items():
-        for part, name in {"gate": "w1", "up": "w3", "down": "w2"}.items():
+        names = {"gate": "w1", "up": "w3", "down": "w2"}
+        if not module.has_gate:
+            names = {"up": "w1", "down": "w2"}
+            writer.keep(f"{spell(path)}.w3", torch.empty(0), torch.empty(0))
+        for part, name in names.items():
             count, outputs, inputs = (weights := writer.matrices(module, part)).shape
             a = torch.randn(count if part == "down" else 1, RANK, inputs) * 0.2
             b = torch.randn(1 if part == "down" else count, outputs, RANK) * 0.2
@@ -329,7 +345,7 @@ FORMS = {
         alpha_pattern={"gate_up_proj": 2 * ALPHA},
         alter=_merge_as_verl,
     ),
-    "reversed": _packed(alter=_nest_in_reverse),
+    "reversed": _packed(alter=nest_in_reverse),
     "halves": _packed(alter=_name_the_halves),
 }
 

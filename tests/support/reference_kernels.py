@@ -14,6 +14,7 @@ ACTIVATIONS = {
     "gelu": lambda x: x * (1 + (x / 2**0.5).erf()) / 2,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "relu": lambda x: x.clamp(min=0),
+    "relu2": lambda x: x.clamp(min=0) ** 2,
 }
 
 
@@ -91,24 +92,31 @@ class ReferenceKernels:
         gate, up = x.total().chunk(2, 1) if gated else (x.total(), 1)
         return ACTIVATIONS[activation](gate) * up * _or(times, 1)
 
-    def route(self, logits, top, normalise):
-        shares, chosen = logits.total().softmax(1).topk(top)
-        return Routing(chosen, shares / shares.sum(1, keepdim=True) if normalise else shares)
+    def route(self, logits, rule, bias):
+        scores = logits.total().sigmoid() if rule.sigmoid else logits.total().softmax(1)
+        merits = scores + _or(bias, 0)
+        for groups in merits.unflatten(1, (rule.groups, -1)):
+            ranked = groups.sort(descending=True).values[:, : 1 + rule.sigmoid].sum(1)
+            groups[ranked.argsort(descending=True)[rule.top_groups :]] = -torch.inf
+        chosen = merits.topk(rule.top).indices
+        shares = scores.gather(1, chosen)
+        if rule.normalise:
+            shares = shares / (shares.sum(1, keepdim=True) + rule.eps)
+        return Routing(chosen, shares * rule.scale)
 
     def experts(self, x, routing, weights, shared):
-        out = (
-            shared.output.total() * shared.logit.total().sigmoid()
-            if shared
-            else torch.zeros_like(x)
-        )
+        out = shared.output.total().clone() if shared else torch.zeros_like(x)
+        if shared and shared.logit:
+            out *= shared.logit.total().sigmoid()
         for expert in range(weights.count):
             y = x @ weights.gate_up[expert].T + (
                 0 if weights.gate_up_bias is None else weights.gate_up_bias[expert]
             )
-            gate, up = (
-                half + self._update(x, half, weights, n, expert)
-                for n, half in enumerate(y.chunk(2, 1))
-            )
+            parts = [
+                part + self._update(x, part, weights, n, expert)
+                for n, part in enumerate(y.chunk(weights.up_parts, 1))
+            ]
+            gate, up = parts if weights.gated else (parts[0], 1)
             inner = ACTIVATIONS[weights.activation](gate) * up
             if weights.clamp:
                 limit, steepness = weights.clamp
@@ -118,7 +126,7 @@ class ReferenceKernels:
                 0 if weights.down_bias is None else weights.down_bias[expert]
             )
             share = (routing.shares * (routing.experts == expert)).sum(1, keepdim=True)
-            out += share * (y + self._update(inner, y, weights, 2, expert))
+            out += share * (y + self._update(inner, y, weights, len(parts), expert))
         return out
 
     def _update(self, x, y, weights, part, expert):

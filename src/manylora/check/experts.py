@@ -86,8 +86,12 @@ def add_parameters(
 
 def _parameters(case: Case, layer: StoredExperts) -> Iterator[tuple[str, str, Tensor, Tensor]]:
     """Each adapted parameter, its keys' part after the module's path, and its packed A and B."""
-    gate, up, down = (case.weights.changes.get(layer.sites[part].name) for part in EXPERT_PARTS)
-    if gate or up:
+    changes = {part: case.weights.changes.get(site.name) for part, site in layer.sites.items()}
+    gate, up, down = map(changes.get, EXPERT_PARTS)
+    if up and not layer.is_gated:
+        a, b = _stacks(up, layer, "up_proj")
+        yield "up_proj", ".base_layer" if down else "", *_packed(a, b)
+    elif gate or up:
         (gate_a, gate_b), (up_a, up_b) = (
             _stacks(gate, layer, "gate_proj"),
             _stacks(up, layer, "up_proj"),
@@ -98,15 +102,14 @@ def _parameters(case: Case, layer: StoredExperts) -> Iterator[tuple[str, str, Te
             gate_b = F.pad(gate_b, (0, 0, 0, up_a.shape[1]))
             up_b = F.pad(up_b, (0, 0, gate_a.shape[1], 0))
         b = torch.stack([gate_b, up_b], 3 if layer.sites["gate_proj"].interleaved else 2).flatten(2)
-        yield (
-            "gate_up_proj",
-            ".base_layer" if down else "",
-            a.flatten(0, 1),
-            b.permute(2, 1, 0).flatten(1),
-        )
+        yield "gate_up_proj", ".base_layer" if down else "", *_packed(a, b)
     if down:
         a, b = _stacks(down, layer, "down_proj")
-        yield "down_proj", "", a.flatten(0, 1), b.permute(2, 1, 0).flatten(1)
+        yield "down_proj", "", *_packed(a, b)
+
+
+def _packed(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    return a.flatten(0, 1), b.permute(2, 1, 0).flatten(1)
 
 
 def _stacks(change: Change | None, layer: StoredExperts, part: str) -> tuple[Tensor, Tensor]:

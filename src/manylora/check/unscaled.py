@@ -43,8 +43,8 @@ def _unscaled(name: str, tensor: Tensor, case: Case, scales: SiteScales) -> Tens
             return scales.remove(replace(site, transposed=False), parameter, tensor, int(expert))
     stack = parameter.removesuffix("_bias")
     kind = "weight" if stack == parameter else "bias"
-    if f"{module}.down_proj" in sites and stack == "down_proj":
-        _unscale_stack(sites[f"{module}.down_proj"], kind, tensor, slice(None), scales)
+    if f"{module}.down_proj" in sites and stack in ("up_proj", "down_proj"):
+        _unscale_stack(sites[f"{module}.{stack}"], kind, tensor, slice(None), scales)
     elif f"{module}.down_proj" in sites and stack == "gate_up_proj":
         for part, rows in zip(
             ("gate_proj", "up_proj"), halves(sites[f"{module}.gate_proj"]), strict=True

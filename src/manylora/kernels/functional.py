@@ -19,6 +19,7 @@ ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = MappingProxyType(
         "gelu_tanh": partial(F.gelu, approximate="tanh"),
         "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
         "relu": F.relu,
+        "relu2": lambda x: F.relu(x).square_(),
     }
 )
 

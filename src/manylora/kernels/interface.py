@@ -13,7 +13,7 @@ from torch import Tensor
 
 from manylora.kernels.table import Resident
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"]
 
 
 class Launch(Protocol):
@@ -194,19 +194,45 @@ class ExpertWeights:
     hidden: int
     width: int
     gate_up: Sequence[Weight]
-    """A matrix for each expert, the gate's rows first.
+    """A matrix for each expert, the gate's rows first if it is `gated`.
 
     A backend with grouped products has them all as one.
     """
     down: Sequence[Weight]
     gate_up_bias: Tensor | None = None
-    """[count, 2 * width]"""
+    """[count, up_parts * width]"""
     down_bias: Tensor | None = None
     site: int
-    """The gate's; up and down follow."""
+    """The gate's, if there is one; up and down follow."""
     activation: Activation
     clamp: tuple[float, float] | None = None
     """The limit and the steepness of gpt-oss's activation, which then takes the other's place."""
+    gated: bool = True
+    """False: the activation is applied to up's output itself."""
+
+    @property
+    def up_parts(self) -> int:
+        """The number of sites in `gate_up`."""
+        return 2 if self.gated else 1
+
+
+class RoutingRule(NamedTuple):
+    """How a router's logits become a token's experts and their shares."""
+
+    top: int
+    normalise: bool = True
+    """The chosen experts' scores are divided by their sum plus `eps`."""
+    sigmoid: bool = False
+    """Each score is a sigmoid of its own, in place of a softmax over all experts."""
+    groups: int = 1
+    top_groups: int = 1
+    """Only so many of the `groups` of neighbouring experts are eligible.
+
+    They are ranked by their best score, or with `sigmoid` by the sum of their best two.
+    """
+    scale: float = 1.0
+    """A factor on the shares."""
+    eps: float = 0.0
 
 
 class Routing(NamedTuple):
@@ -217,10 +243,10 @@ class Routing(NamedTuple):
 
 
 class SharedExpert(NamedTuple):
-    """An expert that every token takes, times the sigmoid of `logit`."""
+    """An expert that every token takes, times the sigmoid of `logit` if there is one."""
 
     output: LinearOutput
-    logit: LinearOutput
+    logit: LinearOutput | None = None
 
 
 class Group(NamedTuple):
@@ -322,7 +348,8 @@ class Kernels(Protocol):
     ) -> Tensor:
         """The activation of x, multiplied element by element with `times`."""
 
-    def route(self, logits: LinearOutput, top: int, normalise: bool) -> Routing: ...
+    def route(self, logits: LinearOutput, rule: RoutingRule, bias: Tensor | None) -> Routing:
+        """`bias` is added to the scores to choose the experts, and leaves their shares alone."""
 
     def experts(
         self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None

@@ -10,12 +10,20 @@ import torch
 from torch import Tensor
 
 from manylora.errors import ConfigError
-from manylora.kernels.formats import Matrix
-from manylora.kernels.interface import ExpertWeights, LinearOutput, Routing, SharedExpert, Weight
+from manylora.kernels.formats import Matrix, Unrounded
+from manylora.kernels.interface import (
+    ExpertWeights,
+    LinearOutput,
+    Routing,
+    RoutingRule,
+    SharedExpert,
+    Weight,
+)
 from manylora.kernels.table import Deferred, Entry, Field
 from manylora.layers.batch import Batch
 from manylora.layers.layer import Layer
 from manylora.layers.linear import Linear, find_activation
+from manylora.layers.vector import Vector
 from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
 from manylora.weights.matrices import make_weight
@@ -25,9 +33,10 @@ from manylora.weights.stacks import halves, read_biases, read_stack
 
 
 class Router(Linear):
-    """Chooses each token's `top` experts by a softmax.
+    """Chooses each token's `top` experts, by a softmax or else as `RoutingRule` describes.
 
-    With `normalise`, the chosen ones' shares add up to 1.
+    With `normalise`, the chosen ones' shares add up to 1. With `float32`, the logits are not
+    rounded to the model's dtype.
     """
 
     def __init__(
@@ -37,30 +46,58 @@ class Router(Linear):
         top: int,
         *,
         normalise: bool = True,
+        sigmoid: bool = False,
+        groups: int = 1,
+        top_groups: int = 1,
+        scale: float = 1.0,
+        eps: float = 0.0,
+        float32: bool = False,
         bias: bool = False,
         is_linear_module: bool = False,
     ) -> None:
         super().__init__(
             hidden, experts, bias=bias, quantize=False, is_linear_module=is_linear_module
         )
-        if not 0 < top <= experts:
-            raise ConfigError(
-                f"config.json routes each token to {top} of {experts} experts. Mend it."
-            )
-        self._top = top
-        self._normalise = normalise
+        self._rule = RoutingRule(top, normalise, sigmoid, groups, top_groups, float(scale), eps)
+        self._in_float32 = float32
+        _check_rule(self._rule, experts)
 
-    def choose(self, x: Tensor, batch: Batch) -> Routing:
-        return batch.kernels.route(self(x, batch), self._top, self._normalise)
+    def load(
+        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
+    ) -> None:
+        super().load(sites, first, checkpoint, context)
+        if self._in_float32 and context.dtype != torch.float32:
+            matrix = context.put(self.weights.weight.dense())
+            self.weights = self.weights._replace(weight=Unrounded(matrix))
+
+    def choose(self, x: Tensor, batch: Batch, bias: Vector | None = None) -> Routing:
+        """`bias` is added to the scores to choose the experts, and leaves their shares alone."""
+        return batch.kernels.route(self(x, batch), self._rule, bias.values if bias else None)
+
+
+def _check_rule(rule: RoutingRule, experts: int) -> None:
+    is_divided = 0 < rule.top_groups <= rule.groups and experts % rule.groups == 0
+    is_rankable = rule.top_groups == rule.groups or experts >= rule.groups * (1 + rule.sigmoid)
+    if not is_divided or not is_rankable:
+        raise ConfigError(
+            f"config.json divides {experts} experts into {rule.groups} groups, and keeps "
+            f"{rule.top_groups} of those. Mend n_group and topk_group."
+        )
+    eligible = experts // rule.groups * rule.top_groups
+    if not 0 < rule.top <= eligible:
+        raise ConfigError(
+            f"config.json routes each token to {rule.top} of {eligible} experts. Mend it."
+        )
 
 
 class Experts(Layer):
-    """`count` gated feed-forward layers, of which each token takes `top`.
+    """`count` feed-forward layers, of which each token takes `top`.
 
     Ranks split each one's `width`. A checkpoint may store them one by one, or as gate_up_proj and
     down_proj with a leading dimension for the expert. Those are [outputs, inputs] unless
     `transposed`, and have the gate's rows first unless `interleaved`. `clamp` is the limit and the
-    steepness of gpt-oss's activation.
+    steepness of gpt-oss's activation. Unless they are `gated`, they have up_proj and down_proj
+    alone.
     """
 
     def __init__(
@@ -71,6 +108,7 @@ class Experts(Layer):
         width: int,
         activation: str = "silu",
         *,
+        gated: bool = True,
         clamp: tuple[float, float] | None = None,
         bias: bool = False,
         transposed: bool = False,
@@ -82,6 +120,8 @@ class Experts(Layer):
         self._hidden = hidden
         self._width = split(width)
         self._activation = find_activation(activation)
+        self._gated = gated
+        self._parts = EXPERT_PARTS if gated else EXPERT_PARTS[1:]
         self._clamp = clamp
         self._has_bias = bias
         self._transposed = transposed
@@ -92,10 +132,11 @@ class Experts(Layer):
         down = (self._width.whole, self._hidden)
         shared: dict[str, Any] = {"kind": "experts", "experts": self.count, "bias": self._has_bias}
         shared |= {"transposed": self._transposed, "interleaved": self._interleaved}
-        return [
-            Site(name=f"{path}.{part}", inputs=inputs, outputs=outputs, **shared)
-            for part, (inputs, outputs) in zip(EXPERT_PARTS, (up, up, down), strict=True)
-        ]
+        sites = []
+        for part in self._parts:
+            inputs, outputs = down if part == "down_proj" else up
+            sites.append(Site(name=f"{path}.{part}", inputs=inputs, outputs=outputs, **shared))
+        return sites
 
     def load(
         self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
@@ -105,24 +146,26 @@ class Experts(Layer):
         width = self._width
         gate_up_bias = down_bias = None
         if self._has_bias:
-            stored = read_biases(checkpoint, sites[:2])
+            stored = read_biases(checkpoint, sites[:-1])
+            parts = halves(sites[0]) if self._gated else [slice(None)]
             gate_up_bias = context.put(
-                torch.cat([width.take(stored[:, part], 1, ranks) for part in halves(sites[0])], 1)
+                torch.cat([width.take(stored[:, part], 1, ranks) for part in parts], 1)
             )
-            stored = read_biases(checkpoint, sites[2:])
+            stored = read_biases(checkpoint, sites[-1:])
             down_bias = context.put(stored) if ranks.rank == 0 else None
         self.weights = ExpertWeights(
             count=self.count,
             top=self.top,
             hidden=self._hidden,
             width=width.local(ranks),
-            gate_up=_arrange(read_stack(checkpoint, sites[:2], width, hidden, context), context),
-            down=_arrange(read_stack(checkpoint, sites[2:], hidden, width, context), context),
+            gate_up=_arrange(read_stack(checkpoint, sites[:-1], width, hidden, context), context),
+            down=_arrange(read_stack(checkpoint, sites[-1:], hidden, width, context), context),
             gate_up_bias=gate_up_bias,
             down_bias=down_bias,
             site=first,
             activation=self._activation,
             clamp=self._clamp,
+            gated=self._gated,
         )
 
     def pack(self, part: int, change: Change) -> Entry:
@@ -135,7 +178,7 @@ class Experts(Layer):
             assert change.a is not None and change.b is not None
             a = change.a
             b = change.b.T
-        if EXPERT_PARTS[part] == "down_proj":
+        if self._parts[part] == "down_proj":
             a = self._share(a)
         else:
             b = self._share(b)

@@ -32,6 +32,7 @@ _ACTIVATIONS: Mapping[str, interface.Activation] = MappingProxyType(
         "gelu_pytorch_tanh": "gelu_tanh",
         "quick_gelu": "quick_gelu",
         "relu": "relu",
+        "relu2": "relu2",
     }
 )
 

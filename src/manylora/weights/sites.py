@@ -14,7 +14,7 @@ from manylora.kernels.table import Stage
 from manylora.protocol import Task
 
 EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
-"""The sites of a layer of experts, below its path."""
+"""The sites of a layer of experts, below its path. Ungated experts lack the first."""
 
 
 @dataclass(frozen=True, kw_only=True)

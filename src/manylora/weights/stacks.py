@@ -1,9 +1,9 @@
 """Each expert's matrices, from any of the ways that a checkpoint stores a layer of them.
 
 Single: `experts.N.gate_proj` and so on, or Mixtral's `w1` to `w3`, each a linear module in any
-format. Fused: gate and up are one matrix, `gate_up_proj`. All the experts' are one tensor, which
-may be in FP8 or MXFP4. Unsloth's 4-bit gpt-oss has fused matrices too, but as linear modules:
-`gate_up_projs.N` and `down_projs.N`.
+format. Fused: gate and up are one matrix, `gate_up_proj`, or `up_proj` if there is no gate. All the
+experts' are one tensor, which may be in FP8 or MXFP4. Unsloth's 4-bit gpt-oss has fused matrices
+too, but as linear modules: `gate_up_projs.N` and `down_projs.N`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -31,8 +31,8 @@ def read_stack(
     inputs: Width,
     context: LoadContext,
 ) -> list[list[Matrix]]:
-    """This rank's share of each expert's matrices, at the gate's and up's sites, or at down's
-    alone.
+    """This rank's share of each expert's matrices, at the gate's and up's sites, or at one
+    site alone.
     """
     name = fused_name(sites)
     with checkpoint.many_reads():
@@ -64,7 +64,7 @@ def read_biases(checkpoint: Checkpoint, sites: Sequence[Site]) -> Tensor:
 
 
 def fused_name(sites: Sequence[Site]) -> str:
-    """The name of the one matrix for the gate's and up's sites, or for down's alone."""
+    """The name of the one matrix for the gate's and up's sites, or for one site alone."""
     if len(sites) == 1:
         return sites[0].name
     path = sites[0].name.rpartition(".")[0]

@@ -224,7 +224,7 @@ def _b_layouts(config: Mapping[str, Any]) -> dict[str, str | None]:
     PEFT keeps.
     """
     layouts = {}
-    for parameter in "gate_up_proj", "down_proj":
+    for parameter in "gate_up_proj", "up_proj", "down_proj":
         places = [
             ("lora_B_layout",),
             ("unsloth_fused_expert_lora", "parameters", parameter, "lora_B_layout"),

@@ -47,6 +47,9 @@ _PARTS: Mapping[str, tuple[str, ...]] = MappingProxyType(
     }
 )
 """The sites that a module or parameter of each name stands for."""
+_UNGATED_PARTS: Mapping[str, tuple[str, ...]] = MappingProxyType(
+    {"up_proj": (_UP,), "w1": (_UP,), "down_proj": (_DOWN,), "w2": (_DOWN,)}
+)
 _NAME = "|".join(_PARTS)
 _FACTOR = re.compile(
     rf"(?P<module>(?:\.base_layer)*|\.\d+\.(?:{_NAME})|\.(?:{_NAME})(?:\.\d+)?)"
@@ -54,6 +57,7 @@ _FACTOR = re.compile(
 )
 _NUMBER_IN_PATH = re.compile(r"\.\d+")
 _MISSING = "the config targets it, but the file has no tensors for it."
+_NO_GATE = f"this base's experts have no gate, only up_proj and down_proj. {WRONG_BASE}"
 
 Pair = dict[str, Stored]
 """By "A" and "B"."""
@@ -75,22 +79,45 @@ class StoredExperts:
     def count(self) -> int:
         return self.sites[_DOWN].experts
 
+    @property
+    def is_gated(self) -> bool:
+        return _GATE in self.sites
+
+    @property
+    def parts(self) -> Mapping[str, tuple[str, ...]]:
+        """The sites that a module or parameter of each name stands for."""
+        return _PARTS if self.is_gated else _UNGATED_PARTS
+
+    @property
+    def parameters(self) -> tuple[str, str]:
+        """The names of transformers' stacks, in their order."""
+        return (_GATE_UP if self.is_gated else _UP), _DOWN
+
     def shape(self, name: str) -> tuple[int, int]:
         """The outputs and inputs of one expert's module of that name."""
-        return sum(self.sites[part].outputs for part in _PARTS[name]), self.sites[
-            _PARTS[name][0]
-        ].inputs
+        sites = [self.sites[part] for part in self.parts[name]]
+        return sum(site.outputs for site in sites), sites[0].inputs
 
-    def packed_parameters(self) -> dict[str, Pair]:
+    def packed_parameters(self, settings: Settings) -> dict[str, Pair]:
         """The packed pairs, by the parameter that their shapes fit."""
-        found = {}
-        for module, pair in self.pairs.items():
-            if module.replace(".base_layer", "") or len(pair) < 2:
-                continue
-            for name in packed.PARAMETERS:
-                if packed.has_sides(pair["A"].tensor, pair["B"].tensor, self.shape(name)):
-                    found[name] = pair
-        return found
+        pairs = {
+            module: pair
+            for module, pair in self.pairs.items()
+            if not module.replace(".base_layer", "") and len(pair) == 2
+        }
+        down = self.sites[_DOWN]
+        swapped = None
+        if not self.is_gated:
+            # Up's shape is down's transpose, so shapes tell them apart only if the sides are known.
+            swapped = packed.swapped_by_version(settings, down.transposed)
+            if "" in pairs and (swapped is None or down.inputs == down.outputs):
+                return {_UP: pairs.get(".base_layer", pairs[""]), _DOWN: pairs[""]}
+        return {
+            name: pair
+            for pair in pairs.values()
+            for name in self.parameters
+            if packed.has_sides(pair["A"].tensor, pair["B"].tensor, self.shape(name), swapped)
+        }
 
 
 def without_experts(base: Base) -> Base:
@@ -125,6 +152,9 @@ def take_experts(
             diagnostics.refuse(
                 key, f"experts take plain LoRA only, with no DoRA, bias or whole weight. {MERGE}"
             )
+        elif not layer.is_gated and _name_of(match["module"]) not in ("", *layer.parts):
+            if tensor.numel():  # Tinker writes an empty w3
+                diagnostics.refuse(key, _NO_GATE)
         elif not tensor.is_floating_point():
             diagnostics.refuse(
                 f"{key} ({tensor.dtype})", "not floating point. Save the adapter unquantized."
@@ -141,7 +171,13 @@ def take_experts(
 
 def _empty_layer(name: str, base: Base) -> StoredExperts:
     path = name.rpartition(".")[0]
-    return StoredExperts(path, {part: base.sites[f"{path}.{part}"] for part in EXPERT_PARTS})
+    sites = {part: base.sites.get(f"{path}.{part}") for part in EXPERT_PARTS}
+    return StoredExperts(path, {part: site for part, site in sites.items() if site})
+
+
+def _name_of(module: str) -> str:
+    """The matrix's name in a module such as ".3.w1". That of a packed pair is empty."""
+    return _NUMBER_IN_PATH.sub("", module).replace(".base_layer", "").removeprefix(".")
 
 
 def read_experts(
@@ -152,13 +188,13 @@ def read_experts(
     changes = dict[str, Change]()
     settings = name_matrices(layers, settings, patterns)
     modules = _module_loras(layers, settings, patterns)
-    parameters = [f"{layer.path}.{name}" for layer in layers for name in packed.PARAMETERS]
+    parameters = [f"{layer.path}.{name}" for layer in layers for name in layer.parameters]
     loras = choose_loras(settings, parameter_targets(settings, parameters), patterns)
     found = []
     all_packed = []
     for layer in layers:
         _check_pairs(layer, diagnostics)
-        matrices = _find_packed(layer, loras, diagnostics)
+        matrices = _find_packed(layer, loras, settings, diagnostics)
         all_packed += matrices
         own = _read_packed(layer, matrices, loras, settings, diagnostics)
         own += _read_modules(layer, modules, diagnostics)
@@ -173,7 +209,7 @@ def read_experts(
             (pool.map if threads > 1 else map)(operator.call, [build for _, _, build in found])
         )
     for (layer, name, _), change in zip(found, built, strict=True):
-        for part, own_change in zip(_PARTS[name], _divide(change, name, layer), strict=True):
+        for part, own_change in zip(layer.parts[name], _divide(change, name, layer), strict=True):
             if changes.setdefault(layer.sites[part].name, own_change) is not own_change:
                 diagnostics.refuse(
                     f"{layer.path}.{part}", f"stored in two forms at once. {DAMAGED}"
@@ -190,27 +226,28 @@ def name_matrices(
     prime-rl and verl name the block of experts in target_modules, and axolotl may name the gate and
     up apart.
     """
-    stored = {name for layer in layers for name in layer.packed_parameters()}
+    stored = {name for layer in layers for name in layer.packed_parameters(settings)}
     if not stored:
         return settings
     parameters = [f"{layer.path}.{name}" for layer in layers for name in sorted(stored)]
-    halves = [f"{layer.path}.{name}" for layer in layers for name in (_GATE, _UP)]
-    implied = {_parameter_of(path) for path in parameter_targets(settings, halves)}
+    halves = {
+        f"{layer.path}.{name}": f"{layer.path}.{_GATE_UP}"
+        for layer in layers
+        for name in (_GATE, _UP)
+        if layer.is_gated
+    }
+    implied = {halves[path] for path in parameter_targets(settings, list(halves))}
     if not implied and not parameter_targets(settings, parameters):
         blocks = _targeted_blocks(layers, settings, patterns)
         implied = {path for path in parameters if path.rpartition(".")[0] in blocks}
         modules = [*parameters, *halves]
-        implied.update(map(_parameter_of, module_targets(settings, modules, modules, patterns)))
+        for path in module_targets(settings, modules, modules, patterns):
+            implied.add(halves.get(path, path))
     implied.intersection_update(parameters)
     if not implied:
         return settings
     settings = replace(settings, target_parameters=[*settings.target_parameters, *sorted(implied)])
     return _with_fused_rank(layers, settings)
-
-
-def _parameter_of(path: str) -> str:
-    block, _, name = path.rpartition(".")
-    return f"{block}.{_GATE_UP}" if name in (_GATE, _UP) else path
 
 
 def _targeted_blocks(
@@ -226,7 +263,7 @@ def _with_fused_rank(layers: Sequence[StoredExperts], settings: Settings) -> Set
     if settings.rank_pattern or settings.alpha_pattern or settings.use_rslora:
         return settings
     for layer in layers:
-        pair = layer.packed_parameters().get(_GATE_UP)
+        pair = layer.packed_parameters(settings).get(_GATE_UP)
         if pair and pair["A"].tensor.shape[:-1].numel() == 2 * settings.r * layer.count:
             return replace(
                 settings,
@@ -245,7 +282,7 @@ def _check_pairs(layer: StoredExperts, diagnostics: Diagnostics) -> None:
 
 def _divide(change: Change, name: str, layer: StoredExperts) -> Sequence[Change]:
     """Where the gate and up were trained as one, they keep one A."""
-    if len(_PARTS[name]) == 1:
+    if len(layer.parts[name]) == 1:
         return [change]
     change = change.joined()
     assert change.b is not None
@@ -256,10 +293,10 @@ def _divide(change: Change, name: str, layer: StoredExperts) -> Sequence[Change]
 
 
 def _find_packed(
-    layer: StoredExperts, loras: Mapping[str, Lora], diagnostics: Diagnostics
+    layer: StoredExperts, loras: Mapping[str, Lora], settings: Settings, diagnostics: Diagnostics
 ) -> list[packed.PackedFactors]:
     """Keys omit the parameter. PEFT wraps them in their order, so the last is outermost."""
-    names = [name for name in packed.PARAMETERS if f"{layer.path}.{name}" in loras]
+    names = [name for name in layer.parameters if f"{layer.path}.{name}" in loras]
     wanted = {".base_layer" * depth: name for depth, name in enumerate(reversed(names))}
     stored = {module for module in layer.pairs if not module.replace(".base_layer", "")}
     for module in sorted(stored - wanted.keys()):
@@ -275,7 +312,8 @@ def _find_packed(
         diagnostics.refuse(f"{layer.path}.{wanted[missing[0]]}", f"{_MISSING} {DAMAGED}")
     if stored != wanted.keys() or any(len(layer.pairs[module]) < 2 for module in stored):
         return []
-    pairs = layer.packed_parameters()  # axolotl has wrapped quantized experts in the other order
+    # axolotl has wrapped quantized experts in the other order.
+    pairs = layer.packed_parameters(settings)
     if pairs.keys() != set(names):
         pairs = {name: layer.pairs[module] for module, name in wanted.items()}
     return [
@@ -351,7 +389,7 @@ def _read_modules(
     changes = list[Reading]()
     unexplained = {module for module in layer.pairs if module.replace(".base_layer", "")}
     for kind, by_layer in modules.items():
-        name = kind.replace(".{}", "")[1:]
+        name = _name_of(kind.format(0))
         pairs = {}
         shape = layer.shape(name)
         stack = 0 if "{}" in kind else layer.count

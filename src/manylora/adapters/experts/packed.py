@@ -18,7 +18,6 @@ from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.experts.column_order import contradicts
 from manylora.adapters.keys import Stored
 
-PARAMETERS = ("gate_up_proj", "down_proj")
 MISSHAPEN = (
     "the wrong shape for this base's experts at the rank that r and rank_pattern give. Serve the "
     "adapter on the model that it was trained on, with the config saved with it."
@@ -61,19 +60,20 @@ class PackedFactors(NamedTuple):
         return (self.a.tensor.shape, self.b.tensor.shape) in (flat, unflattened)
 
 
-def has_sides(a: Tensor, b: Tensor, shape: tuple[int, int]) -> bool:
-    """Whether the factors are for a matrix of that shape, at any rank and swapped or not."""
-    return sorted(a.shape[-1:] + b.shape[:1]) == sorted(shape)
+def has_sides(a: Tensor, b: Tensor, shape: tuple[int, int], swapped: bool | None) -> bool:
+    """Whether the factors are for a matrix of that shape, at any rank. None allows either order."""
+    sides = b.shape[:1] + a.shape[-1:]
+    if swapped is None:
+        return sorted(sides) == sorted(shape)
+    return sides == (shape[::-1] if swapped else shape)
 
 
 def check_order(
     matrices: Sequence[PackedFactors], settings: Settings, diagnostics: Diagnostics
 ) -> None:
     """Compare the order that is assumed, or stated, with B's values in all layers together."""
-    for parameter in PARAMETERS:
+    for parameter in dict.fromkeys(each.parameter for each in matrices):
         own = [each for each in matrices if each.parameter == parameter]
-        if not own:
-            continue
         stated = settings.b_layouts.get(parameter)
         flat = [each.b.tensor.flatten(1) for each in own if each.experts == own[0].experts]
         if not contradicts(flat, own[0].experts, rank_major=stated != "grouped_by_expert"):
@@ -137,10 +137,17 @@ def _is_swapped(
                 MISSHAPEN,
             )
         return None
+    swapped = swapped_by_version(settings, transposed)
+    if swapped is None:
+        diagnostics.refuse(layer[0].a.key, _UNKNOWN_SIDES)
+    return swapped
+
+
+def swapped_by_version(settings: Settings, transposed: bool) -> bool | None:
+    """Whether the config's release of PEFT swaps inputs and outputs, or None if that is unknown."""
     match = re.fullmatch(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})(.*)", settings.peft_version or "")
     version = tuple(map(int, match.groups()[:3])) if match else None
     # Between two releases.
     if not match or version is None or (match[4] and (0, 18, 1) <= version <= (0, 19, 1)):
-        diagnostics.refuse(layer[0].a.key, _UNKNOWN_SIDES)
         return None
     return version == (0, 19, 0) or (version < (0, 19, 0) and not transposed)

@@ -77,6 +77,8 @@ def read_tensors(name: str, data: bytes, diagnostics: Diagnostics) -> dict[str, 
         diagnostics.refuse(name, str(error))
         return None
     empty = [key for key, tensor in tensors.items() if not tensor.numel()]
+    # Tinker writes an empty w3 for experts that have no gate. `take_experts` checks that.
+    empty = [key for key in empty if ".experts.w3.lora_" not in key]
     if empty:
         for key in empty:
             diagnostics.refuse(key, f"empty, with no elements. {_UNGATHERED}")

@@ -18,6 +18,7 @@ from manylora.kernels.interface import (
     LinearWeights,
     NormWeights,
     Routing,
+    RoutingRule,
     SharedExpert,
     Spans,
 )
@@ -79,9 +80,12 @@ class CpuKernels:
                 if bias is not None:
                     y[rows, column : column + width] += bias
             column += width
+        delta = None
+        if self._runs and y.dtype != x.dtype:  # a router's logits are in float32
+            delta = x.new_zeros(y.shape)
         for run in self._runs:
-            add_lora(run, weights.site, weights.widths, x, y)
-        return LinearOutput(y)
+            add_lora(run, weights.site, weights.widths, x, y if delta is None else delta)
+        return LinearOutput(y, delta)
 
     def norm(
         self, x: LinearOutput, residual: Tensor | None, weights: NormWeights, keep: bool
@@ -116,8 +120,8 @@ class CpuKernels:
             out.mul_(times)
         return out
 
-    def route(self, logits: LinearOutput, top: int, normalise: bool) -> Routing:
-        return experts.route(logits.total(), top, normalise)
+    def route(self, logits: LinearOutput, rule: RoutingRule, bias: Tensor | None) -> Routing:
+        return experts.route(logits.total(), rule, bias)
 
     def experts(
         self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None

@@ -9,15 +9,25 @@ import torch
 from torch import Tensor
 
 from manylora.kernels.functional import ACTIVATIONS
-from manylora.kernels.interface import ExpertWeights, Routing, SharedExpert, Weight
+from manylora.kernels.interface import ExpertWeights, Routing, RoutingRule, SharedExpert, Weight
 from manylora.kernels.table import Field, Resident
 
 
-def route(logits: Tensor, top: int, normalise: bool) -> Routing:
-    largest, chosen = logits.float().topk(top)
-    return Routing(
-        chosen, largest.softmax(1) if normalise else logits.float().softmax(1).gather(1, chosen)
-    )
+def route(logits: Tensor, rule: RoutingRule, bias: Tensor | None) -> Routing:
+    logits = logits.float()
+    scores = logits.sigmoid() if rule.sigmoid else logits.softmax(1)
+    merits = scores if bias is None else scores + bias
+    if rule.top_groups < rule.groups:
+        grouped = merits.unflatten(1, (rule.groups, -1))
+        group_merits = grouped.topk(2 if rule.sigmoid else 1).values.sum(2)
+        worst = group_merits.topk(rule.groups - rule.top_groups, largest=False).indices
+        worst = worst[:, :, None].expand(-1, -1, grouped.shape[2])
+        merits = grouped.scatter(1, worst, -torch.inf).flatten(1)
+    chosen = merits.topk(rule.top).indices
+    shares = scores.gather(1, chosen)
+    if rule.normalise:
+        shares /= shares.sum(1, keepdim=True) + rule.eps
+    return Routing(chosen, shares.mul_(rule.scale))
 
 
 def mix(
@@ -68,18 +78,24 @@ def mix(
                 _add_lora(adapter, part, weights.count, used, inputs, target)
         return y
 
-    gate, up = project(
-        x[torch.from_numpy(tokens)], weights.gate_up, weights.gate_up_bias, weights.site, 2
-    ).chunk(2, 1)
-    y = project(_gated(gate, up, weights), weights.down, weights.down_bias, weights.site + 2, 1)
+    parts = weights.up_parts
+    y = project(
+        x[torch.from_numpy(tokens)], weights.gate_up, weights.gate_up_bias, weights.site, parts
+    )
+    y = project(_activate(y, weights), weights.down, weights.down_bias, weights.site + parts, 1)
     y = y[torch.from_numpy(np.argsort(order))].view(len(x), weights.top, -1)
     out = torch.bmm(routing.shares[:, None], y.float())[:, 0]
-    if shared:
+    if shared and shared.logit:
         out.addcmul_(shared.output.total(), shared.logit.total().sigmoid())
+    elif shared:
+        out.add_(shared.output.total())
     return out.to(x.dtype)
 
 
-def _gated(gate: Tensor, up: Tensor, weights: ExpertWeights) -> Tensor:
+def _activate(y: Tensor, weights: ExpertWeights) -> Tensor:
+    if not weights.gated:
+        return ACTIVATIONS[weights.activation](y)
+    gate, up = y.chunk(2, 1)
     if weights.clamp is None:
         return ACTIVATIONS[weights.activation](gate).mul_(up)
     limit, steepness = weights.clamp

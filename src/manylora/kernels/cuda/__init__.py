@@ -34,6 +34,7 @@ from manylora.kernels.interface import (
     LinearWeights,
     NormWeights,
     Routing,
+    RoutingRule,
     SharedExpert,
 )
 
@@ -202,8 +203,8 @@ class TritonKernels:
             return None, None
         return Fp8Activations.empty_like(out)
 
-    def route(self, logits: LinearOutput, top: int, normalise: bool) -> Routing:
-        return experts.route(logits, top, normalise, self._launch)
+    def route(self, logits: LinearOutput, rule: RoutingRule, bias: Tensor | None) -> Routing:
+        return experts.route(logits, rule, bias, self._launch)
 
     def experts(
         self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None

@@ -37,5 +37,7 @@ def activation(x, KIND: tl.constexpr):
         return 0.5 * x * (1 + tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)))
     elif KIND == "quick_gelu":
         return x * tl.sigmoid(1.702 * x)
+    elif KIND == "relu2":
+        return tl.where(x < 0, 0.0, x * x)
     else:
         return tl.where(x < 0, 0.0, x)

@@ -3,7 +3,7 @@
 The forms that only a GPU reads are in `kernels.cuda`.
 """
 
-from manylora.kernels.formats.dense import Dense, Joined
+from manylora.kernels.formats.dense import Dense, Joined, Unrounded
 from manylora.kernels.formats.quantized import (
     TABLES,
     Kind,
@@ -20,6 +20,7 @@ __all__ = [
     "Kind",
     "Matrix",
     "QuantizedMatrix",
+    "Unrounded",
     "e2m1_blocks",
     "nibbles",
 ]

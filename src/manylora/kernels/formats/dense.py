@@ -26,6 +26,27 @@ class Dense:
 
 
 @dataclass(frozen=True)
+class Unrounded:
+    """A small matrix in 16 bits, whose products stay in float32."""
+
+    tensor: Tensor
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.tensor.shape
+
+    def matmul(self, x: Tensor, bias: Tensor | None = None, launch: Launch = launch) -> Tensor:
+        if x.is_cuda:
+            out = torch.mm(x, self.tensor.T, out_dtype=torch.float32)
+        else:
+            out = x.float() @ self.tensor.float().T
+        return out if bias is None else out + bias
+
+    def dense(self) -> Tensor:
+        return self.tensor
+
+
+@dataclass(frozen=True)
 class Joined:
     """The parts of one layer, where they differ in format."""
 

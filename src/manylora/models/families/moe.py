@@ -5,11 +5,33 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from manylora.kernels.interface import SharedExpert
-from manylora.layers import Batch, Experts, Linear, Router
+from manylora.kernels.interface import Routing, SharedExpert
+from manylora.layers import Batch, Experts, Linear, Router, Vector
 from manylora.models.families.llama import FeedForward, Llama, Traits
 from manylora.models.families.qwen import Qwen3
 from manylora.models.families.qwen3_5 import Qwen3_5
+
+
+class SigmoidRouter(Router):
+    """DeepSeek V3's router, which GLM and Nemotron share."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(
+            config.hidden_size,
+            config.n_routed_experts,
+            config.num_experts_per_tok,
+            normalise=bool(config.norm_topk_prob),
+            sigmoid=True,
+            groups=config.n_group or 1,
+            top_groups=config.topk_group or 1,
+            scale=config.routed_scaling_factor,
+            eps=1e-20,
+            float32=True,
+        )
+        self.e_score_correction_bias = Vector(config.n_routed_experts)
+
+    def choose(self, x: Tensor, batch: Batch, bias: Vector | None = None) -> Routing:
+        return super().choose(x, batch, bias or self.e_score_correction_bias)
 
 
 class Mixture(nn.Module):

@@ -149,11 +149,12 @@ class BlockScales:
         for experts in sites:
             if (
                 experts.experts
-                and experts.name.endswith(".gate_proj")
+                and experts.name.endswith(".up_proj")
                 and experts.name in self.inputs
             ):
                 mixture = experts.name.rsplit(".", 2)[0]
                 for site in sites:
                     is_beside = site.name.rpartition(".")[0] == mixture
-                    if is_beside and site.kind == "linear" and not site.quantizes:
+                    is_router = site.kind == "linear" and not site.quantizes
+                    if is_beside and is_router and site.inputs == experts.inputs:
                         self.inputs.setdefault(site.name, self.inputs[experts.name])

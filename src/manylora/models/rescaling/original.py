@@ -82,7 +82,7 @@ class Original:
         name = site.name
         height = site.outputs
         own_rows = slice(0, None)
-        if part != "down_proj":
+        if part != "down_proj" and name not in self._tensors:
             name = f"{path}.gate_up_proj"
             height = 2 * site.outputs
             own_rows = halves(site)[part == "up_proj"]

@@ -9,7 +9,7 @@ from torch import Tensor
 from manylora.kernels.formats import Matrix, QuantizedMatrix
 from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.sites import Site
-from manylora.weights.stacks import read_fused, single
+from manylora.weights.stacks import is_fused, read_fused, single
 
 
 def matrices(checkpoint: Checkpoint, site: Site) -> Iterator[Matrix]:
@@ -42,8 +42,8 @@ def _fused_matrices(checkpoint: Checkpoint, site: Site) -> Iterator[Matrix]:
     path, _, part = site.name.rpartition(".")
     name = site.name
     sites = [site]
-    if part != "down_proj":
+    if part != "down_proj" and not is_fused(checkpoint, name):
         name = f"{path}.gate_up_proj"
         sites = [replace(site, name=f"{path}.{half}") for half in ("gate_proj", "up_proj")]
     for parts in read_fused(checkpoint, name, sites, torch.device("cpu")):
-        yield parts[part == "up_proj"]
+        yield parts[-1] if part == "up_proj" else parts[0]

@@ -20,7 +20,8 @@ from manylora.models.transformers.layers import Binding, TransformersLinear
 from manylora.models.transformers.trace import TOKENS, Unservable
 from manylora.weights.sites import Site
 
-_NAMES = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_pytorch_tanh", "relu": "relu"}
+_NAMES = {"gelu_tanh": "gelu_pytorch_tanh"}
+"""The activations that transformers calls otherwise."""
 
 
 class TransformersExperts(Experts):
@@ -99,12 +100,14 @@ def prepare_experts(model: nn.Module) -> dict[nn.Module, TransformersExperts]:
 
 def _replacement_for(module: Any, top: int) -> TransformersExperts:
     own = {name for name, _ in module.named_parameters()} - {"gate_up_proj_bias", "down_proj_bias"}
-    if own != {"gate_up_proj", "down_proj"} or getattr(module, "has_post_expert_norm", False):
-        raise Unservable("experts that have no gate, or more than their three matrices")
+    up = "gate_up_proj" if module.has_gate else "up_proj"
+    if own != {up, "down_proj"} or getattr(module, "has_post_expert_norm", False):
+        raise Unservable("experts that have more than their matrices")
     count, *sides = module.down_proj.shape
     hidden, width = sides[::-1] if module.is_transposed else sides
     interleaved = not getattr(module, "is_concatenated", True)
     layout = {
+        "gated": module.has_gate,
         "bias": module.has_bias,
         "transposed": module.is_transposed,
         "interleaved": interleaved,
@@ -121,10 +124,13 @@ def _activation(module: Any, width: int, interleaved: bool) -> str:
         * torch.logspace(-1, 3, 64)[:, None]
     )
     up = gate.flip(1)
-    theirs = module._apply_gate(torch.stack([gate, up], 2 if interleaved else 1).flatten(1))
+    if module.has_gate:
+        theirs = module._apply_gate(torch.stack([gate, up], 2 if interleaved else 1).flatten(1))
+    else:
+        theirs = module.act_fn(gate) * up
     for kind, function in ACTIVATIONS.items():
         if torch.allclose(function(gate) * up, theirs, 1e-5, 1e-5):
-            return _NAMES[kind]
+            return _NAMES.get(kind, kind)
     raise Unservable("its experts' own kind of activation")
 
 

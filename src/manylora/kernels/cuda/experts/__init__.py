@@ -19,6 +19,7 @@ from manylora.kernels.interface import (
     Launch,
     LinearOutput,
     Routing,
+    RoutingRule,
     SharedExpert,
     Weight,
 )
@@ -115,20 +116,27 @@ def step_sizes(weights: ExpertWeights) -> set[int]:
     return sizes
 
 
-def route(logits: LinearOutput, top: int, normalise: bool, launch: Launch) -> Routing:
+def route(logits: LinearOutput, rule: RoutingRule, bias: Tensor | None, launch: Launch) -> Routing:
     tokens, experts = logits.base.shape
-    chosen = logits.base.new_empty(tokens, top, dtype=torch.int32)
-    shares = logits.base.new_empty(tokens, top, dtype=torch.float32)
+    chosen = logits.base.new_empty(tokens, rule.top, dtype=torch.int32)
+    shares = logits.base.new_empty(tokens, rule.top, dtype=torch.float32)
     launch(
         routing.route,
         grid=(tokens,),
         chosen=chosen,
         shares=shares,
         partials=partials_of(logits),
+        bias=bias,
+        scale=rule.scale,
+        eps=rule.eps,
         EXPERTS=experts,
-        TOP=top,
-        NORMALISE=normalise,
+        TOP=rule.top,
+        NORMALISE=rule.normalise,
+        SIGMOID=rule.sigmoid,
+        GROUPS=rule.groups,
+        TOP_GROUPS=rule.top_groups,
         PADDED=next_power_of_2(experts),
+        PADDED_GROUPS=next_power_of_2(rule.groups),
         num_warps=1,
     )
     return Routing(chosen, shares)
@@ -156,15 +164,15 @@ class ExpertsLauncher:
             matrix=weights.gate_up[0],
             bias=weights.gate_up_bias,
             site=weights.site,
-            parts=2,
-            outputs=2 * weights.width,
+            parts=weights.up_parts,
+            outputs=weights.up_parts * weights.width,
             tile=self._tiling.gate_up,
             by_token=True,
         )
         self._down = _Projection(
             matrix=weights.down[0],
             bias=weights.down_bias,
-            site=weights.site + 2,
+            site=weights.site + weights.up_parts,
             parts=1,
             outputs=weights.hidden,
             tile=self._tiling.down,
@@ -231,13 +239,13 @@ class ExpertsLauncher:
         return y, update
 
     def _multiply(self, x: Tensor, projection: _Projection, activates: bool = False) -> Tensor:
-        """Each pair's row times its expert's matrix. With `activates`, the gate is then applied."""
+        """Each pair's row times its expert's matrix. With `activates`, the activation follows."""
         matrix = projection.matrix
         if isinstance(matrix, PackedWeight):
             return self._multiply_packed(x, matrix, projection)
         assert isinstance(matrix, Dense)
         tile = projection.tile
-        halves = 2 if activates else 1
+        halves = projection.parts if activates else 1
         out = self._new(x, projection.outputs // halves)
         columns = tile.columns // halves
         shrunk = arena = adapters = None
@@ -261,6 +269,7 @@ class ExpertsLauncher:
             INPUTS=x.shape[1],
             OUTPUTS=projection.outputs,
             KIND=self._weights.activation if activates else None,
+            GATED=halves == 2,
             CLAMP=self._weights.clamp if activates else None,
             ROWS=tile.rows,
             COLUMNS=columns,
@@ -345,12 +354,12 @@ class ExpertsLauncher:
         return out
 
     def _activate(self, y: Tensor, update: Tensor | None) -> Tensor:
-        """The gated activation of y plus the adapters' part."""
+        """The activation of y plus the adapters' part."""
         weights = self._weights
         out = self._new(y, weights.width)
         columns = min(_COLUMNS, next_power_of_2(weights.width))
         self._launch(
-            products.gate,
+            products.activate_pairs,
             grid=(len(out), cdiv(weights.width, columns)),
             out=out,
             y=y,
@@ -359,6 +368,7 @@ class ExpertsLauncher:
             TOP=weights.top,
             WIDTH=weights.width,
             KIND=weights.activation,
+            GATED=weights.gated,
             CLAMP=weights.clamp,
             COLUMNS=columns,
         )
@@ -385,7 +395,7 @@ class ExpertsLauncher:
             shares=shares,
             rows=self._rows,
             shared=partials_of(shared.output) if shared else None,
-            logit=partials_of(shared.logit) if shared else None,
+            logit=partials_of(shared.logit) if shared and shared.logit else None,
             TOP=self._weights.top,
             WIDTH=width,
             COLUMNS=columns,

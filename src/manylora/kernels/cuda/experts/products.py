@@ -41,15 +41,14 @@ def _with_bias(total, bias, rows):
 def multiply(
     out, x, weight, bias, shrunk, arena, adapters, counts, pairs, site, tokens, ranks,
     EXPERTS: tl.constexpr, PADDED: tl.constexpr, TOP: tl.constexpr, BY_TOKEN: tl.constexpr,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, KIND: tl.constexpr, CLAMP: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr,
+    CLAMP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """out = x W^T + bias + shrunk B, with each pair's own expert.
 
-    With KIND, the first half then gates the second.
+    The activation KIND follows, in which the first half gates the second if GATED.
     x has a row for each token if BY_TOKEN.
     """
-    GATED: tl.constexpr = KIND is not None
     WIDTH: tl.constexpr = OUTPUTS // (1 + GATED)
     BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     overlap.follow()
@@ -86,6 +85,8 @@ def multiply(
     total = _with_bias(total, bias, rows)
     if GATED:
         total = _gated(total, _with_bias(up, bias, rows + WIDTH), KIND, CLAMP)
+    elif KIND is not None:
+        total = activation(total, KIND)
     tl.store(out + pair[:, None] * WIDTH + n[None, :], total, real[:, None] & (n < WIDTH)[None, :])
 
 
@@ -119,27 +120,31 @@ def multiply_packed(
 
 @overlap.waits
 @triton.jit
-def gate(
+def activate_pairs(
     out, y, update, adapters,
-    TOP: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr, CLAMP: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TOP: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr,
+    CLAMP: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """What `multiply` does with KIND, for packed weights or an update that was computed beside the
     product.
     """
     pair = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    inside, at = n < WIDTH, pair * 2 * WIDTH + n
+    inside = n < WIDTH
+    at = pair * (1 + GATED) * WIDTH + n
     overlap.follow()
-    first, second = (
-        tl.load(y + at, inside, 0.0).to(tl.float32),
-        tl.load(y + at + WIDTH, inside, 0.0).to(tl.float32),
-    )
+    first = tl.load(y + at, inside, 0.0).to(tl.float32)
     if update is not None:
         adapted = inside & (tl.load(adapters + pair // TOP) != 0)
         first += tl.load(update + at, adapted, 0.0)
-        second += tl.load(update + at + WIDTH, adapted, 0.0)
-    tl.store(out + pair * WIDTH + n, _gated(first, second, KIND, CLAMP), inside)
+    if GATED:
+        second = tl.load(y + at + WIDTH, inside, 0.0).to(tl.float32)
+        if update is not None:
+            second += tl.load(update + at + WIDTH, adapted, 0.0)
+        result = _gated(first, second, KIND, CLAMP)
+    else:
+        result = activation(first, KIND)
+    tl.store(out + pair * WIDTH + n, result, inside)
 
 
 @overlap.waits
@@ -148,8 +153,8 @@ def combine(
     out, y, update, adapters, shares, rows, shared, logit,
     TOP: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A token's pairs by their shares, in the order of its choices, and the shared expert by its
-    logit's sigmoid.
+    """A token's pairs by their shares, in the order of its choices, and the shared expert, by its
+    logit's sigmoid if it has one.
     """
     token = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -165,6 +170,8 @@ def combine(
             value += tl.load(update + at, adapted, 0.0)
         total += value * tl.load(shares + token * TOP + choice)
     if shared is not None:
-        share = tl.sigmoid(load_product(logit, token + tl.zeros_like(n), real))
-        total += share * load_product(shared, token * WIDTH + n, real)
+        value = load_product(shared, token * WIDTH + n, real)
+        if logit is not None:
+            value *= tl.sigmoid(load_product(logit, token + tl.zeros_like(n), real))
+        total += value
     tl.store(out + token * WIDTH + n, total, n < WIDTH)

@@ -12,27 +12,68 @@ from manylora.kernels.cuda import overlap
 from manylora.kernels.cuda.values import load_product
 
 
+@triton.jit
+def _places(merits, TOP: tl.constexpr):
+    """Each value's place in descending order, or TOP if it is not among the first TOP."""
+    index = tl.arange(0, merits.shape[0])
+    place = tl.full(merits.shape, TOP, tl.int32)
+    for choice in tl.static_range(TOP):
+        best = index == tl.argmax(merits, 0)
+        place = tl.where(best, choice, place)
+        merits = tl.where(best, -float("inf"), merits)
+    return place
+
+
+@triton.jit
+def _in_best_groups(
+    merits,
+    SIZE: tl.constexpr, PADDED_GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    BEST_TWO: tl.constexpr,
+):  # fmt: skip
+    """Whether each expert is in one of the best groups of SIZE neighbours."""
+    expert = tl.arange(0, merits.shape[0])[None, :]
+    is_member = expert // SIZE == tl.arange(0, PADDED_GROUPS)[:, None]
+    members = tl.where(is_member, merits[None, :], -float("inf"))
+    group_merits = tl.max(members, 1)
+    if BEST_TWO:
+        is_best = expert == tl.argmax(members, 1)[:, None]
+        group_merits += tl.max(tl.where(is_best, -float("inf"), members), 1)
+    is_kept = _places(group_merits, TOP_GROUPS) < TOP_GROUPS
+    return tl.max((is_member & is_kept[:, None]).to(tl.int32), 0) > 0
+
+
 @overlap.waits
 @triton.jit
 def route(
-    chosen, shares, partials,
-    EXPERTS: tl.constexpr, TOP: tl.constexpr, NORMALISE: tl.constexpr, PADDED: tl.constexpr,
+    chosen, shares, partials, bias, scale, eps,
+    EXPERTS: tl.constexpr, TOP: tl.constexpr, NORMALISE: tl.constexpr, SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    PADDED: tl.constexpr, PADDED_GROUPS: tl.constexpr,
 ):  # fmt: skip
-    """A token's TOP largest logits, and their softmax, which with NORMALISE is over them alone."""
-    token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    """A token's TOP experts and their shares, by a `RoutingRule`."""
+    token = tl.program_id(0).to(tl.int64)
+    expert = tl.arange(0, PADDED)
     real = expert < EXPERTS
     overlap.follow()
     logits = tl.where(real, load_product(partials, token * EXPERTS + expert, real), -float("inf"))
+    if SIGMOID:
+        scores = tl.sigmoid(logits)
+    else:
+        odds = tl.exp(logits - tl.max(logits))
+        scores = odds / tl.sum(odds)
+    merits = scores
+    if bias is not None:
+        merits += tl.load(bias + expert, real, 0.0)
     # Even a token that has overflowed must choose distinct experts. Its shares are then NaN.
-    left = tl.where(real, tl.where(logits > -1e38, logits, -1e38), -float("inf"))
-    place = tl.full((PADDED,), TOP, tl.int32)
-    for choice in tl.static_range(TOP):
-        best = expert == tl.argmax(left, 0)
-        place, left = tl.where(best, choice, place), tl.where(best, -float("inf"), left)
-    odds = tl.exp(logits - tl.max(logits))
-    total = tl.sum(tl.where(place < TOP, odds, odds * (1 - NORMALISE)))
+    merits = tl.where(real, tl.where(merits > -1e30, merits, -1e30), -float("inf"))
+    if TOP_GROUPS < GROUPS:
+        is_eligible = _in_best_groups(merits, EXPERTS // GROUPS, PADDED_GROUPS, TOP_GROUPS, SIGMOID)
+        merits = tl.where(is_eligible, merits, -float("inf"))
+    place = _places(merits, TOP)
+    if NORMALISE:
+        scores /= tl.sum(tl.where(place < TOP, scores, 0.0)) + eps
     tl.store(chosen + token * TOP + place, expert, place < TOP)
-    tl.store(shares + token * TOP + place, odds / total, place < TOP)
+    tl.store(shares + token * TOP + place, scores * scale, place < TOP)
 
 
 @overlap.waits

@@ -19,7 +19,7 @@ from manylora.kernels.cuda.quantized.packed import PackedWeight
 from manylora.kernels.cuda.tiling import MatmulPlan, output_of
 from manylora.kernels.cuda.work import SMALL_STEP, Capacity, LoraMode, Sections
 from manylora.kernels.cuda.workspace import Workspace
-from manylora.kernels.formats import Dense
+from manylora.kernels.formats import Dense, Unrounded
 from manylora.kernels.interface import Activation, LinearOutput, LinearWeights
 
 _FUSED_PROGRAMS = 2
@@ -167,6 +167,9 @@ class LinearLauncher:
         weight = weights.weight
         if isinstance(weight, Dense):
             return dense.plan(x, weight.tensor, weights.bias, self._workspace.device_info)
+        if isinstance(weight, Unrounded):
+            plan = dense.plan(x, weight.tensor, weights.bias, self._workspace.device_info)
+            return plan._replace(dtype=torch.float32) if plan else None
         if isinstance(weight, PackedWeight):
             return weight.plan(x, weights.bias)
         if isinstance(weight, Fp8) and weight.uses_own_kernel(len(x)):

@@ -54,7 +54,9 @@ class Steps:
         self.deltas = [layer.weights for layer in model.modules() if isinstance(layer, GatedDelta)]
         self.linears = [layer.weights for layer in model.modules() if isinstance(layer, Linear)]
         self.experts = [layer.weights for layer in model.modules() if isinstance(layer, Experts)]
-        routed = sum(3 * layer.top * layer.hidden * layer.width for layer in self.experts)
+        routed = sum(
+            (layer.up_parts + 1) * layer.top * layer.hidden * layer.width for layer in self.experts
+        )
         dense = sum(linear.weight.shape.numel() for linear in self.linears)
         self.weights_per_token = routed + dense
         paged = readout is Readout.LAST_TOKEN
