@@ -46,8 +46,16 @@ spec:
           image: manylora:0.1.0
           # With ../envoy.yaml, add --fallback-endpoints=1. Without the InferencePool CRD, replace --pool-name by
           # --endpoint-selector=app=manylora-replica and --endpoint-target-ports=8000.
-          args: [route, --picker, --pool-name=manylora, --host=0.0.0.0, --shutdown-timeout=100]
+          args:
+            - route
+            - --picker
+            - --pool-name=manylora
+            - --registry-files=$(REGISTRY_FILES)
+            - --log-format=json
+            - --host=0.0.0.0
+            - --shutdown-timeout=100
           envFrom:
+            - configMapRef: {name: manylora}
             - secretRef: {name: manylora}
           securityContext:
             allowPrivilegeEscalation: false

@@ -1,7 +1,7 @@
-# Set the image and the ConfigMap's two values, and create the Secret:
-#   kubectl create secret generic manylora --from-literal=MANYLORA_API_KEY=... [HF_TOKEN, AWS keys]
-# As it stands, each pod has its own registry, which ends with it. To keep adapters and usage through the loss of all
-# pods, add MANYLORA_REGISTRY=postgresql://... to the Secret, and --registry-files=s3://... here and in picker.yaml.
+# Set the image and the ConfigMap's values, and create the Secret:
+#   kubectl create secret generic manylora --from-literal=MANYLORA_API_KEY=... \
+#     --from-literal=MANYLORA_REGISTRY=postgresql://USER:PASSWORD@HOST/DATABASE [HF_TOKEN, AWS keys]
+# Replicas and pickers share that registry, so adapters and usage outlive every pod.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -9,6 +9,7 @@ metadata:
 data:
   MODEL: Qwen/Qwen2.5-7B-Instruct
   ADAPTER_SOURCE: s3://YOUR-BUCKET/adapters
+  REGISTRY_FILES: s3://YOUR-BUCKET/registry
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -50,7 +51,10 @@ spec:
             - $(MODEL)
             - --device=cuda # fail, rather than run on the CPU, if the driver is missing or too old
             - --adapter-source=$(ADAPTER_SOURCE)
+            - --registry-files=$(REGISTRY_FILES)
             - --allow-runtime-lora
+            - --log-format=json
+            # For traces, add --otlp-traces-endpoint=grpc://COLLECTOR:4317 here and in picker.yaml.
             - --host=0.0.0.0
             # Our picker has the key. For one that has none, add --open-metrics.
             - --shutdown-timeout=100

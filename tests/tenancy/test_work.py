@@ -14,7 +14,6 @@ import pytest
 from starlette.responses import Response
 
 from manylora import AsyncEngineArgs, AsyncLLM
-from manylora.cli.logs import OneLine
 from manylora.concurrency.fair_executor import FairExecutor
 from manylora.engine.thread import ThreadChannel
 from manylora.errors import OverloadedError
@@ -28,6 +27,7 @@ from manylora.server.metrics.adapters import OTHERS, AdapterMetrics
 from manylora.server.metrics.engine import Metrics
 from manylora.server.routes import generation
 from manylora.server.service import RESERVED_SEQUENCES, Service
+from manylora.signals.logs import OneLine
 from manylora.tenancy.caller import OPERATOR, Caller
 from manylora.text.parser_process import ParserProcess
 from manylora.text.tokenizer import Tokenizer

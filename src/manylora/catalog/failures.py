@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from manylora.catalog.version import Version
 from manylora.errors import ManyloraError, UnavailableError
+from manylora.signals.logs import log_fields
 from manylora.tenancy.caller import Caller
 
 logger = logging.getLogger(__name__)
@@ -58,7 +59,8 @@ class Failures:
         """Record a failed load. One that each request tries again is logged only when it is new."""
         last = self._by_name.pop(name, None)
         if is_change or last is None or last.message != error.message:
-            logger.warning("Adapter %r was not loaded: %s", name, error)
+            fields = log_fields("not_loaded", adapter=name, error=type(error).__name__)
+            logger.warning("Adapter %r was not loaded: %s", name, error, extra=fields)
         may_pass = isinstance(error, UnavailableError)
         self._by_name[name] = Failure(
             message=error.message,

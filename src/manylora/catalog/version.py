@@ -20,6 +20,8 @@ class SharedWeights:
     """How many loads of this digest are under way."""
     pins: int = 0
     tier: Tier = "host"
+    placed_at: float = 0.0
+    """When they last arrived on the device."""
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

@@ -30,6 +30,7 @@ from manylora.registry.files import storage_errors
 from manylora.registry.records import VersionRecord
 from manylora.registry.registry import Registry
 from manylora.registry.uploads import Received
+from manylora.signals.logs import log_fields
 from manylora.sources.fetch import Fetcher
 from manylora.sources.identity import digest_of, survey
 from manylora.sources.layout import TOKENIZER_FILES
@@ -245,6 +246,8 @@ class VersionStore(Generic[T]):
         weights = self._weights.get(digest)
         if weights:
             weights.tier = tier
+            if tier == "device":
+                weights.placed_at = time.time()
             self._note_residency(digest)
             for version in tuple(weights.versions):
                 if tier == "device":
@@ -432,6 +435,7 @@ def _log_loaded(adapter: Adapter) -> None:
         adapter.rank,
         adapter.nbytes,
         ref.digest,
+        extra=log_fields("loaded", adapter=ref.name, digest=ref.digest),
     )
     for warning in adapter.warnings:
         logger.warning("Adapter %r: %s", ref.name, warning)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from manylora.cli.adapters_client import AdaptersClient
+from manylora.config.suggestions import SuggestingParser
 from manylora.errors import ConfigError, RequestError
 from manylora.http.settings import keys_from_environment
 from manylora.registry.records import Pointer, split_digest
@@ -192,7 +193,7 @@ def _with_progress(pieces: Iterable[bytes], size: int) -> Iterator[bytes]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = SuggestingParser(
         prog="manylora adapters",
         description="Change and inspect the adapters of a running server or router. Changes and "
         "`pull` need it to have --allow-runtime-lora. These flags may also follow the command.",

@@ -23,11 +23,12 @@ from manylora.bench.suites.offline import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOAD
 from manylora.bench.workloads import Workload
 from manylora.config.args import EngineArgs
 from manylora.config.flags import parse_object
+from manylora.config.suggestions import SuggestingParser
 from manylora.errors import ConfigError
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = SuggestingParser(
         prog="manylora bench", description="Measure speed, and draw the results."
     )
     modes = parser.add_subparsers(dest="mode", required=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from manylora.config.args import EngineArgs
 from manylora.config.flags import parse_object
+from manylora.config.suggestions import SuggestingParser
 from manylora.errors import ManyloraError
 
 _ENGINE_FLAGS = (
@@ -79,7 +80,7 @@ def _run(flags: argparse.Namespace) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = SuggestingParser(
         prog="manylora check",
         description="List what an adapter changes, and compare its output with the base's, PEFT's "
         "and the merged model's. Exits 0 only if the adapter applies and agrees with PEFT.",

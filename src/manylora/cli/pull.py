@@ -1,6 +1,5 @@
 """`manylora pull`: fetch bases and adapters ahead of time, as an init container would."""
 
-import argparse
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ from posixpath import join
 from manylora.config.args import EngineArgs
 from manylora.config.engine import EngineConfig
 from manylora.config.flags import parse_size
+from manylora.config.suggestions import SuggestingParser
 from manylora.errors import ManyloraError, NotFoundError, UnavailableError
 from manylora.frontend.rescaling import with_rescaling
 from manylora.sources import DiskCache, identify
@@ -21,7 +21,7 @@ from manylora.sources.tree import Tree
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = SuggestingParser(
         prog="manylora pull",
         description="Fetch bases and adapters into the caches that `manylora serve` reads. "
         "Prints a line for each, with tabs between its source, its local folder and an adapter's "

@@ -11,7 +11,6 @@ from typing import Any
 
 import uvloop
 
-from manylora.cli.logs import log_to_stderr
 from manylora.config.flags import parse_size
 from manylora.config.parser import FlexibleArgumentParser
 from manylora.errors import ConfigError
@@ -24,6 +23,7 @@ from manylora.router.discovery import sources as discovery
 from manylora.router.discovery.kubernetes import POOL_GROUPS, KubernetesClient, Selection
 from manylora.router.fleet import open_fleet
 from manylora.router.settings import FleetSettings, PickerSettings
+from manylora.signals.logs import logging_to_stderr
 from manylora.sources.cache import DiskCache
 
 _KEY_VARIABLE = "MANYLORA_REPLICA_API_KEY"
@@ -32,7 +32,12 @@ _METRICS_PORT = 9090
 
 def main(argv: Sequence[str]) -> int:
     args = _parser().parse_args(argv)
-    log_to_stderr()
+    with logging_to_stderr(args.log_format):
+        _route(args)
+    return 0
+
+
+def _route(args: argparse.Namespace) -> None:
     picker = _picker_settings(args)
     if args.port is None:
         args.port = _METRICS_PORT if picker else HttpSettings.port
@@ -56,7 +61,6 @@ def main(argv: Sequence[str]) -> int:
             resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
         )
     uvloop.run(_run(_sources(args), http, fleet, picker, RegistrySettings.from_flags(args)))
-    return 0
 
 
 async def _run(

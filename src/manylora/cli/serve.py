@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from manylora.chat.replies.formats import TOOL_FORMATS, named_tools
-from manylora.cli.logs import log_to_stderr
 from manylora.config.args import AsyncEngineArgs
 from manylora.config.flags import add_flag
 from manylora.config.parser import FlexibleArgumentParser
@@ -18,7 +17,9 @@ from manylora.errors import ConfigError
 from manylora.http.settings import HttpSettings
 from manylora.registry.settings import RegistrySettings
 from manylora.server.base_name import public_name
+from manylora.signals.logs import logging_to_stderr
 from manylora.sources.mix import mix_spec
+from manylora.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +28,23 @@ _EXIT_SECONDS = 3
 
 def main(argv: Sequence[str]) -> int:
     args = _parser().parse_args(argv)
-    log_to_stderr()
+    with logging_to_stderr(args.log_format):
+        _serve(args)
+    # Python waits at its exit for the threads of boto3 and huggingface_hub, whose downloads cannot
+    # be called off.
+    deadline = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+    deadline.daemon = True
+    deadline.start()
+    return 0
+
+
+def _serve(args: argparse.Namespace) -> None:
     check_vllm_flags(vars(args), SERVER_FLAGS)
     args.model = args.base or args.model
     modules = lora_modules(args.lora_modules or ())
     registry_settings = RegistrySettings.from_flags(args)
 
+    logger.info("Starting manylora %s", __version__)
     # Imported here so that --help and mistakes in the flags answer at once.
     from manylora.http.listener import HttpListener
     from manylora.server.lifecycle import run
@@ -55,12 +67,6 @@ def main(argv: Sequence[str]) -> int:
         allow_runtime_lora=updating if args.allow_runtime_lora is None else args.allow_runtime_lora,
         **answer_options(args),
     )
-    # Python waits at its exit for the threads of boto3 and huggingface_hub, whose downloads cannot
-    # be called off.
-    deadline = threading.Timer(_EXIT_SECONDS, os._exit, [0])
-    deadline.daemon = True
-    deadline.start()
-    return 0
 
 
 class ModelParser(FlexibleArgumentParser):
@@ -74,10 +80,6 @@ class ModelParser(FlexibleArgumentParser):
         self.add_argument(
             "base", nargs="?", metavar="MODEL", help="a folder, a Hub id or an s3:// URL"
         )
-
-    def error(self, message: str) -> Any:
-        """Without the usage, which is longer than a screen."""
-        self.exit(2, f"{self.prog}: {message}\nSee `{self.prog} --help`.\n")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from manylora.config.suggestions import SuggestingParser
 from manylora.errors import ConfigError
 
 
@@ -20,7 +21,7 @@ class _FileValue(NamedTuple):
     """The text that stands in the file, or a list of such texts."""
 
 
-class FlexibleArgumentParser(argparse.ArgumentParser):
+class FlexibleArgumentParser(SuggestingParser):
     """Also reads underscores as dashes, `--config FILE.yaml`, and `--json-flag.key VALUE`."""
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:

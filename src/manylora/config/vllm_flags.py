@@ -72,6 +72,7 @@ ENGINE_FLAGS = MappingProxyType(
         "tokenizer_pool_size": _VALUE,
         "attention_backend": _VALUE,
         "max_log_len": _VALUE,
+        "collect_detailed_traces": VllmFlag(many=True),
         "mm_processor_cache_type": _VALUE,
         "mm_shm_cache_max_object_size_mb": _VALUE,
         "mm_encoder_tp_mode": _VALUE,
@@ -125,6 +126,7 @@ ENGINE_FLAGS = MappingProxyType(
 SERVER_FLAGS = MappingProxyType(
     {
         "enable_auto_tool_choice": _SWITCH,
+        "enable_offline_docs": _SWITCH,
         "enable_prompt_tokens_details": _SWITCH,
         "enable_request_id_headers": _SWITCH,
         "enable_tokenizer_info_endpoint": _SWITCH,

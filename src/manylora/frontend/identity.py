@@ -50,6 +50,7 @@ _WITHOUT_EFFECT = frozenset(
         "max_pending_pixels",
         "mm_processor_cache_gb",
         "model_impl",
+        "otlp_traces_endpoint",
         "ray_address",
         "served_model_name",
         "speculative_config",

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -126,6 +126,11 @@ class Job:
     @property
     def first_metrics(self) -> RequestMetrics:
         return self._states[0][0].metrics
+
+    def sequences(self) -> Iterator[tuple[PromptRequest, RequestMetrics]]:
+        for choices in self._states:
+            for state in choices:
+                yield state.request, state.metrics
 
     def token_counts(self) -> TokenCounts:
         """A prompt's choices share it. One that was aborted before it was computed is free."""

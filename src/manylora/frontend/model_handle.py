@@ -1,7 +1,7 @@
 """What a request is tokenized for and runs on: the base model, or one version of an adapter."""
 
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self, TypeVar
 
@@ -51,6 +51,10 @@ class ModelHandle:
         self.version = version
         self.lora_request = lora_request
         self.on_release: Callable[[ModelHandle], None] | None = None
+        self.on_submit: Callable[[Any], None] | None = None
+        """Gets each job that is started with this handle."""
+        self.trace_headers: Mapping[str, str] = {}
+        """Their `traceparent` is the parent of the request's spans."""
         self._is_held = version is not None
 
         self.adapter = version.adapter if version else None

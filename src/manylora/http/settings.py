@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from manylora.errors import ConfigError
+from manylora.signals.logs import LOG_FORMATS
 
 _KEY_VARIABLES = ("MANYLORA_API_KEY", "VLLM_API_KEY")
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
@@ -32,6 +33,7 @@ class HttpSettings:
     max_pending_requests: int = 4096
     client_timeout: float = 60.0
     shutdown_timeout: float = 25.0
+    log_format: str = "text"
     uvicorn_log_level: str = "warning"
     disable_uvicorn_access_log: bool = False
 
@@ -134,6 +136,12 @@ class HttpSettings:
         )
         add(
             "shutdown-timeout", float, "SECONDS", "how long running requests may take after SIGTERM"
+        )
+        group.add_argument(
+            "--log-format",
+            choices=LOG_FORMATS,
+            default="text",
+            help="json also has a line for each request, with its tenant, adapter and digest",
         )
         group.add_argument(
             "--uvicorn-log-level",

@@ -25,6 +25,7 @@ from manylora.registry.files import FileStore, FolderStore
 from manylora.registry.index import NameIndex, Resolved
 from manylora.registry.quota import UploadQuotas
 from manylora.registry.records import AliasTarget, AuditEntry, NameRecord, VersionRecord
+from manylora.signals.logs import log_fields
 from manylora.sources.cache import DiskCache
 from manylora.tenancy.caller import OPERATOR, Caller
 
@@ -280,6 +281,7 @@ class Registry:
                 return False
         self.revision = entry.revision
         self._apply(changed.values())
+        _log_change(entry)
         for digest, _ in _stored_files(old):
             self.collector.collect(digest)
         return True
@@ -364,6 +366,21 @@ def already_loaded(name: str) -> RequestError:
         f"The lora adapter {name!r} has already been loaded. Set load_inplace to replace it.",
         "lora_name",
     )
+
+
+def _log_change(entry: AuditEntry) -> None:
+    fields = log_fields(
+        "change",
+        action=entry.action,
+        tenant=entry.author or None,
+        adapter=entry.name,
+        digest=entry.after if isinstance(entry.after, str) else None,
+        alias=entry.after if isinstance(entry.after, dict) else None,
+        before=entry.before,
+        revision=entry.revision,
+    )
+    author = f" by {entry.author!r}" if entry.author else ""
+    logger.info("Recorded the %s of %r%s", entry.action, entry.name, author, extra=fields)
 
 
 def _stored_files(records: Iterable[NameRecord]) -> set[tuple[str, int]]:

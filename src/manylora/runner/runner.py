@@ -38,6 +38,7 @@ from manylora.runner.tasks.interface import Forward, RunnerTask
 from manylora.runner.tasks.pooling.task import PoolingTask
 from manylora.scheduler.plan import Limits, Plan, Result, Transfer
 from manylora.scheduler.sampling import SamplingInputs
+from manylora.signals.progress import ProgressLog
 from manylora.weights.checkpoint import FileCheckpoint, RandomCheckpoint
 from manylora.weights.context import LoadContext
 from manylora.weights.sharding import Ranks
@@ -136,7 +137,8 @@ class Runner:
             self._resources.callback(reader_process.close)
 
         times = [time.monotonic()]
-        model_spec = with_tower(read_model_spec(config), config)
+        with ProgressLog("Reading the model's config"):
+            model_spec = with_tower(read_model_spec(config), config)
         self._model = model_spec.model
         self._tower = model_spec.tower
         self._context = self._load_context(model_spec)
@@ -150,15 +152,17 @@ class Runner:
         self.task = self._choose_task()
         times.append(time.monotonic())
 
-        budgets = self._divide_memory(len(sites.sites))
+        with ProgressLog("Measuring memory"):
+            budgets = self._divide_memory(len(sites.sites))
         times.append(time.monotonic())
 
         self.info = self._describe(model_spec, base, budgets)
         reader = self._start_reader(base, sites, reader_process)
         self.arena = Arena(reader, budgets, len(sites.sites), self._context, on_host_evict)
         self._resources.callback(self.arena.close)
-        self.backend.start(self._model, self._row_state, self.limits, self.arena.tensor)
-        self._start_images()
+        with ProgressLog("Warming up kernels"):
+            self.backend.start(self._model, self._row_state, self.limits, self.arena.tensor)
+            self._start_images()
         if config.online:
             self.limits = replace(
                 self.limits,

@@ -7,9 +7,10 @@ import json
 import logging
 import os
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from http import HTTPStatus
 from pathlib import Path
 from posixpath import basename, join
@@ -24,6 +25,7 @@ from manylora.errors import (
     SourceError,
     UnavailableError,
 )
+from manylora.signals.progress import ProgressLog
 from manylora.sources.layout import ADAPTER_CONFIG, IMAGE_FILES, TOKENIZER_FILES
 from manylora.sources.tree import Listing, LocalTree, is_plain
 
@@ -78,6 +80,14 @@ def _recorded_files(storage: Path, commit: str) -> Sequence[str]:
         with suppress(OSError, ValueError, LookupError, TypeError):
             return tuple(json.loads((storage / folder / f"{commit}.json").read_bytes())["files"])
     return ()
+
+
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    for file in folder.glob("*"):
+        with suppress(OSError):  # a download is renamed as it ends
+            total += file.stat().st_size
+    return total
 
 
 class HubTree:
@@ -217,7 +227,8 @@ class HubTree:
                     )
                 )
         paths = [join(folder, name) for name in names]
-        self._download(paths)
+        with self._progress_of(paths):
+            self._download(paths)
         # Only now may the library point the branch at this commit: offline, the last whole download
         # must be found.
         if self._online and self._cached_commit() != self._commit:
@@ -234,8 +245,21 @@ class HubTree:
     def _full(self, path: str) -> str:
         return join(self._spec.subfolder, path).rstrip("/")
 
+    def _missing(self, paths: Sequence[str]) -> Sequence[str]:
+        return [path for path in paths if not (self._snapshot / self._full(path)).is_file()]
+
+    def _progress_of(self, paths: Sequence[str]) -> AbstractContextManager[object]:
+        """The library draws its own bars, but only on a terminal."""
+        size = sum(map(self.size, self._missing(paths)))
+        if not size or sys.stderr.isatty():
+            return nullcontext()
+        blobs = self._storage / "blobs"
+        before = _bytes_in(blobs)
+        task = f"Downloading {self._spec}"
+        return ProgressLog(task, size, in_bytes=True, measure=lambda: _bytes_in(blobs) - before)
+
     def _download(self, paths: Sequence[str]) -> None:
-        missing = [path for path in paths if not (self._snapshot / self._full(path)).is_file()]
+        missing = self._missing(paths)
         if self._online and (missing or not _recorded_files(self._storage, self._commit)):
             self._ask_library(paths, self._commit)
         elif missing:

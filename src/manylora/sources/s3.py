@@ -3,7 +3,6 @@ endpoints.
 """
 
 import functools
-import logging
 import threading
 import time
 from collections.abc import Hashable, Iterator, Sequence
@@ -14,11 +13,10 @@ from posixpath import join
 from typing import Any, NamedTuple
 
 from manylora.errors import Detail, ErrorText, NotFoundError, Place, SourceError, UnavailableError
+from manylora.signals.progress import ProgressLog
 from manylora.sources.cache import DiskCache
 from manylora.sources.layout import ADAPTER_CONFIG
 from manylora.sources.tree import Listing, is_plain, unreadable
-
-logger = logging.getLogger(__name__)
 
 _PART_BYTES = 32 * 2**20
 _STREAMS = 8
@@ -251,7 +249,6 @@ class S3Tree:
 
     def download(self, folder: str, names: Sequence[str], target: Path) -> None:
         """Write these files of `folder` into `target`."""
-        logger.info("Downloading %s", join(self._url, folder).rstrip("/"))
         parts = []
         for name in names:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
@@ -260,8 +257,17 @@ class S3Tree:
             parts += [
                 (path, start, target / name) for start in range(0, self.size(path), _PART_BYTES)
             ]
-        with ThreadPoolExecutor(_STREAMS) as pool:
-            tuple(pool.map(lambda part: self._download_part(*part), parts))
+        task = f"Downloading {join(self._url, folder).rstrip('/')}"
+        size = sum(self.size(join(folder, name)) for name in names)
+        progress = ProgressLog(task, size, in_bytes=True)
+
+        def download_part(part: tuple[str, int, Path]) -> None:
+            path, start, file = part
+            self._download_part(path, start, file)
+            progress.advance(min(_PART_BYTES, self.size(path) - start))
+
+        with progress, ThreadPoolExecutor(_STREAMS) as pool:
+            tuple(pool.map(download_part, parts))
 
     def _download_part(self, path: str, start: int, target: Path, attempts: int = 3) -> None:
         from botocore import exceptions

@@ -11,6 +11,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from manylora.kernels.interface import COMPILER_OPTIONS, Launch, launch
+from manylora.signals.progress import ProgressLog
 
 __all__ = ["Compiler", "Launch", "launch", "variant_of"]
 
@@ -36,7 +37,10 @@ class Compiler:
             self._variants[variant] = self._pool.submit(_compile, kernel, grid, arguments)
 
     def wait(self) -> None:
-        self._pool.shutdown()
+        with ProgressLog("Compiling kernels", len(self._variants)) as progress:
+            for future in self._variants.values():
+                future.add_done_callback(lambda _: progress.advance())
+            self._pool.shutdown()
         for future in self._variants.values():
             future.result()
 

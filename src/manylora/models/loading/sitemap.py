@@ -17,6 +17,7 @@ from manylora.errors import ConfigError
 from manylora.kernels.table import Field, Layout, Packing, Stage, StageChanges
 from manylora.layers.layer import Layer, open_tensor
 from manylora.models.towers.tower import Tower
+from manylora.signals.progress import ProgressLog
 from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
 from manylora.weights.sites import Change, Site
@@ -73,14 +74,16 @@ class SiteMap:
     def load(self, context: LoadContext) -> None:
         """Give every layer its weights, and account for every tensor of the checkpoint."""
         first = 0
-        for layer, sites in self._layers:
-            try:
-                layer.load(sites, first, self._checkpoint, context)
-            except ConfigError as error:
-                if layer not in self._in_tower:
-                    raise
-                raise ConfigError(f"{error}{_TEXT_CURE}") from None
-            first += len(sites)
+        with ProgressLog("Loading weights", len(self._layers)) as progress:
+            for layer, sites in self._layers:
+                try:
+                    layer.load(sites, first, self._checkpoint, context)
+                except ConfigError as error:
+                    if layer not in self._in_tower:
+                        raise
+                    raise ConfigError(f"{error}{_TEXT_CURE}") from None
+                first += len(sites)
+                progress.advance()
         tied = {f"{site.name}.weight" for site in self.sites.values() if site.tied_to}
         left = sorted(set(self._checkpoint.unread()) - tied)
         if left:

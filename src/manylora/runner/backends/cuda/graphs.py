@@ -11,6 +11,7 @@ from torch import Tensor
 from manylora.kernels.cuda.work import CROWD, SHARED_CROWD, Capacity, LoraMode, StepKind
 from manylora.runner.backends.cuda.steps import Steps
 from manylora.scheduler.plan import Limits
+from manylora.signals.progress import ProgressLog
 
 # A step is padded to the next of these numbers of tokens.
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, *range(128, 256, 32), *range(256, 513, 64))
@@ -52,7 +53,8 @@ def capture(steps: Steps, limits: Limits) -> dict[tuple[LoraMode, StepKind], lis
     pool = torch.cuda.graph_pool_handle()
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
+    progress = ProgressLog("Capturing CUDA graphs", len(sizes) * len(LoraMode))
+    with progress, torch.cuda.stream(stream):
         # cuBLAS sets itself up once a stream.
         row = steps.run_idle(steps.capacity(LoraMode.NONE, 1, StepKind.PREFILL))
         hidden = row.new_empty(max(prefills + decodes), row.shape[1])
@@ -61,6 +63,7 @@ def capture(steps: Steps, limits: Limits) -> dict[tuple[LoraMode, StepKind], lis
             capacities = steps.capacities(mode, sizes[kind][::-1], kind)
             captured = [_capture(steps, capacity, pool, hidden) for capacity in capacities]
             graphs[mode, kind] = captured[::-1]
+            progress.advance()
     torch.cuda.synchronize()
     return graphs
 
