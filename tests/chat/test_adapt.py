@@ -197,3 +197,16 @@ def test_a_template_is_probed_once_and_a_chat_costs_a_few_renderings(prompt, mon
     rendered.clear()
     assert prompt(source, *messages) == first
     assert rendered == [200, 150, 150]
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"),
+    [("none", "off False"), ("off", "off False"), ("medium", "high True"), ("max", "xhigh True")],
+)
+def test_qwen4s_efforts(prompt, asked, given):
+    source = (
+        "{% if reasoning_effort not in ('off', 'low', 'high', 'xhigh') %}"
+        "{{ raise_exception('unknown') }}{% endif %}"
+        "{{ reasoning_effort }} {{ thinking }} {{ messages[0].content }}"
+    )
+    assert prompt(source, said("user", "Hi"), reasoning_effort=asked) == f"{given} Hi"

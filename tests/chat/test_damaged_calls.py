@@ -135,7 +135,7 @@ def test_a_function_without_its_opening_tag():
         ('{"to": ' + "[" * 2000, None),
     ],
 )
-@pytest.mark.parametrize("name", sorted(TEMPLATES.keys() - {"qwen3_xml"}))
+@pytest.mark.parametrize("name", sorted(TEMPLATES.keys() - {"qwen3_xml", "glm45", "lfm2"}))
 def test_other_dialects_of_json(name, written, meant):
     assert arguments_in(name, write_call(name, "say", {}).replace("{}", written)) == [meant]
 
@@ -155,7 +155,9 @@ def test_the_object_around_the_arguments(written, meant):
     assert arguments_in("hermes", f"<tool_call>\n{written}\n</tool_call>") == meant
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen3_xml", "gemma4", "mistral"])
+@pytest.mark.parametrize(
+    "name", ["hermes", "qwen3_xml", "gemma4", "mistral", "glm45", "lfm2", "kimi_k2"]
+)
 def test_calls_count_when_the_reply_ends_with_them_in_unclosed_reasoning(name):
     format = reply_format(name, opened=True)
     quoted = f"Not {write_call(name, 'say', {'text': 'no'})}\nBut:"

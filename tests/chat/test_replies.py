@@ -192,6 +192,29 @@ def test_arguments_stream_and_a_cut_off_call_stays_out_of_the_content(name):
         ("llama3_json", f"Use {PING}", None, []),
         ("llama3_json", '{"name": "Bob", "age": 1}', None, []),
         ("llama3_json", '{"answer": "cut', None, []),
+        (
+            "glm45",
+            "<tool_call>say\n<arg_key>text</arg_key>\n<arg_value> </tool_call>\n</arg_value>\n"
+            "</tool_call>",
+            "",
+            [{"text": " </tool_call>\n"}],
+        ),
+        ("glm45", "<tool_call>say<arg_key>text</arg_key><arg_value>a</tool_call>", "", [None]),
+        ("glm45", "<tool_call>ping is a tool</tool_call>", None, []),
+        ("lfm2", "<|tool_call_start|>ping()<|tool_call_end|>Wait.", "Wait.", [{}]),
+        (
+            "lfm2",
+            "<|tool_call_start|>[ say(text = \"(a)\", to=({'age': 1},), code=None,), ping(), ]",
+            "",
+            [{"text": "(a)", "to": [{"age": 1}], "code": None}, {}],
+        ),
+        ("lfm2", "<|tool_call_start|>[say(text='a'), times=2)]<|tool_call_end|>", "", [None]),
+        ("lfm2", "<|tool_call_start|>[say('a')]<|tool_call_end|>", "", [None]),
+        ("lfm2", "<|tool_call_start|>[say(text=a)]<|tool_call_end|>", "", [None]),
+        ("lfm2", "<|tool_call_start|>[say(times=(1))]<|tool_call_end|>", "", [None]),
+        ("lfm2", "<|tool_call_start|>[other()]<|tool_call_end|>", None, []),
+        ("deepseek_v31", write_call("deepseek_v3", "ping", {}), "", [{}]),
+        ("kimi_k2", write_call("kimi_k2", "ping", {}).replace("functions.", " "), "", [{}]),
         ("list", f"[ {PING},\n{PING} ]", "", [{}, {}]),
         ("list", '[{"name": "sa', "", []),
     ],
@@ -238,11 +261,7 @@ def test_streamed_and_whole_parsing_agree_however_the_text_is_cut(name):
 
 def test_formats_by_name_and_from_a_template():
     assert formats.named_tools("qwen3_coder") is formats.XML
-    assert (
-        formats.shown_tools("<tool_call>f<arg_key>")
-        is formats.shown_tools("{{ messages }}")
-        is None
-    )
+    assert formats.shown_tools("{{ messages }}") is None
     assert (
         formats.named_reasoning("deepseek_r1")
         is formats.shown_reasoning("</think>")
@@ -323,7 +342,7 @@ def test_a_grammar_takes_the_formats_own_syntax_and_only_valid_calls(tokenizer, 
 @pytest.mark.parametrize("name", [*TEMPLATES, "list"])
 def test_whatever_a_forced_grammar_allows_is_read_as_valid_calls(tokenizer, name):
     rng, format = random.Random(name), reply_format(name)
-    ends = tokenizer.encode(["\n</parameter>", '<|"|>', '"'])
+    ends = tokenizer.encode(["\n</parameter>", '<|"|>', '"', "'", "</arg_value>"])
     for _ in range(6):
         matcher, tokens, plan = start(tokenizer, format, forced=True, reasons=False), [], []
         while END not in tokens:

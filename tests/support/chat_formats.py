@@ -10,6 +10,13 @@ PLAIN_MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 SPECIAL_MARKERS = """<|channel> <channel|> <|tool_call> <tool_call|> <|"|> <|start|>
 <|channel|> <|message|> <|end|> <|constrain|> [THINK] [/THINK] [TOOL_CALLS] [ARGS]
 <|python_tag|> <|start_header_id|> <|other|>""".split()  # noqa: SIM905
+DEEPSEEK = "<｜tool▁calls▁begin｜> <｜tool▁calls▁end｜> <｜tool▁call▁begin｜> <｜tool▁sep｜>"  # noqa: RUF001
+DEEPSEEK = [*DEEPSEEK.split(), "<｜tool▁call▁end｜>"]  # noqa: RUF001
+KIMI = ["calls_section_begin", "calls_section_end", "call_begin", "call_argument_begin", "call_end"]
+KIMI = [f"<|tool_{name}|>" for name in KIMI]
+SECTIONS = {"deepseek_v3": DEEPSEEK, "deepseek_v31": DEEPSEEK, "kimi_k2": KIMI}
+PLAIN_MARKERS += ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", *DEEPSEEK]
+SPECIAL_MARKERS += ["<|tool_call_start|>", *KIMI]
 
 
 def marker_tokenizer():
@@ -60,6 +67,14 @@ TEMPLATES = {
     "llama3_json": _template(
         '{# <|start_header_id|> #}{"name": "{{ name }}", "parameters": {{ arguments | tojson }}}'
     ),
+    "glm45": _template(
+        "<tool_call>{{ name }}{% for key, value in arguments | items %}<arg_key>{{ key }}</arg_key>"
+        "<arg_value>{{ value }}</arg_value>{% endfor %}</tool_call>"
+    ),
+    "lfm2": _template("<|tool_call_start|>[{{ name }}(**{{ arguments }})]<|tool_call_end|>"),
+    "deepseek_v3": _template(DEEPSEEK[0] + "{{ name }}```json{{ arguments | tojson }}"),
+    "deepseek_v31": _template(DEEPSEEK[0] + "{{ name }}{{ arguments | tojson }}"),
+    "kimi_k2": _template(KIMI[0] + "{{ call.id }}{{ arguments | tojson }}"),
 }
 
 
@@ -78,7 +93,26 @@ def write_call(format, name, arguments):
         f"{value if isinstance(value, str | bool) else json.dumps(value)}\n</parameter>\n"
         for key, value in arguments.items()
     )
+    if format in SECTIONS:
+        section, section_end, call, separator, call_end = SECTIONS[format]
+        inner = {
+            "deepseek_v3": f"function{separator}{name}\n```json\n{plain}\n```",
+            "deepseek_v31": f"{name}{separator}{plain}",
+            "kimi_k2": f"functions.{name}:12{separator}{plain}",
+        }[format]
+        return section + call + inner + call_end + section_end
+    pairs = "".join(
+        f"<arg_key>{key}</arg_key>"
+        f"<arg_value>{value if isinstance(value, str) else json.dumps(value)}</arg_value>"
+        for key, value in arguments.items()
+    )
+    keywords = ", ".join(
+        f"{key}={json.dumps(value) if isinstance(value, list | dict) else repr(value)}"
+        for key, value in arguments.items()
+    )
     return {
+        "glm45": f"<tool_call>{name}{pairs}</tool_call>",
+        "lfm2": f"<|tool_call_start|>[{name}({keywords})]<|tool_call_end|>",
         "hermes": f'<tool_call>\n{{"name": "{name}", "arguments": {plain}}}\n</tool_call>',
         "qwen3_xml": f"<tool_call>\n<function={name}>\n{tags}</function>\n</tool_call>",
         "gemma4": f"<|tool_call>call:{name}{_gemma(arguments)}<tool_call|>",
@@ -100,8 +134,8 @@ def write_reply(format, reasoning, content, calls):
         return "<|end|><|start|>assistant".join(parts + written)
     around = {"gemma4": "<|channel>thought\n{}<channel|>", "mistral": "[THINK]{}[/THINK]"}
     thought = around.get(format, "<think>\n{}\n</think>\n\n").format(reasoning) if reasoning else ""
-    return (
-        thought
-        + content
-        + {"gemma4": "", "mistral": "", "llama3_json": "; "}.get(format, "\n").join(written)
-    )
+    joined = {"gemma4": "", "mistral": "", "llama3_json": "; "}.get(format, "\n").join(written)
+    if format in SECTIONS:  # one section holds them all
+        joined = joined.replace(f"{SECTIONS[format][1]}\n{SECTIONS[format][0]}", "")
+    joined = joined.replace("]<|tool_call_end|>\n<|tool_call_start|>[", ", ")
+    return thought + content + joined

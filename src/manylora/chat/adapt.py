@@ -17,7 +17,7 @@ from manylora.chat.conversation import (
     joined_content,
     text_part,
 )
-from manylora.chat.template import Template, effort_variables
+from manylora.chat.template import NO_EFFORTS, Template, effort_variables
 from manylora.chat.turns import rearranged, results_in_order
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
@@ -83,8 +83,9 @@ def adapt(
 
 def variables_for_effort(effort: str, template: Template) -> Object:
     """The effort as asked, or else the nearest that the template takes, the higher of two."""
-    if effort == "none" and not template.takes_effort(effort):
-        return {"enable_thinking": False, "thinking": False}
+    if effort in NO_EFFORTS:
+        word = next(filter(template.takes_effort, (effort, *NO_EFFORTS)), None)
+        return effort_variables(word) if word else {"enable_thinking": False, "thinking": False}
     if effort in EFFORTS:
         level = EFFORTS.index(effort)
         highest_first = reversed(EFFORTS)  # the sort is stable, so a tie goes to the higher

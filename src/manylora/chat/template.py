@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from manylora.chat import omissions
+from manylora.chat import omissions, past_calls
 from manylora.chat.conversation import (
     Content,
     Conversation,
@@ -21,6 +21,9 @@ from manylora.chat.conversation import (
 )
 from manylora.errors import ConfigError, RequestError
 from manylora.text.tokenizer import Tokenizer
+
+NO_EFFORTS = ("none", "off")
+"""OpenAI's word for no reasoning, and Qwen4's."""
 
 _KEPT_TEMPLATES = 64
 _MAY_NEED_SHORT_IDS = re.compile(r"\[TOOL_CALLS\]|length\s*!=\s*9\b")
@@ -47,8 +50,9 @@ class Template:
 
     def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
         try:
+            messages = past_calls.as_written(conversation.messages, self.source)
             return renderer().apply_chat_template(
-                [message.as_dict() for message in conversation.messages],
+                [message.as_dict() for message in messages],
                 tools=list(conversation.tools) or None,
                 chat_template=self.source,
                 tokenize=False,
@@ -237,7 +241,7 @@ def renderer() -> Any:
 
 def effort_variables(effort: str) -> Object:
     """Templates have three names for whether and how much to reason."""
-    reasons = effort != "none"
+    reasons = effort not in NO_EFFORTS
     return {"reasoning_effort": effort, "enable_thinking": reasons, "thinking": reasons}
 
 

@@ -1,13 +1,15 @@
 """From a conversation to its prompt, its sampling, and the reader of its replies."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from manylora.chat.conversation import Conversation
 from manylora.chat.replies import formats
+from manylora.chat.replies.control_token import BREAK, SpelledMarkers
 from manylora.chat.replies.parser import Piece, ReplyFormat, ReplyParser
-from manylora.chat.template import new_call_id
+from manylora.chat.template import NO_EFFORTS, new_call_id
 from manylora.errors import RequestError
 from manylora.frontend import replies
 from manylora.frontend.model_handle import ModelHandle
@@ -49,6 +51,8 @@ class PreparedChat:
     include_reasoning: bool = True
     hidden: frozenset[int] = frozenset()
     """Special tokens that are decoded only because the format's markers must be."""
+    call_token: int | None = None
+    """Set if only this token opens a call, and not the same text in other tokens."""
 
     def reader(self) -> "ReplyReader":
         return ReplyReader(self)
@@ -63,6 +67,10 @@ class ReplyReader:
     def __init__(self, chat: PreparedChat) -> None:
         self._chat = chat
         self._parser = ReplyParser(chat.format) if chat.format else None
+        self._spelled: SpelledMarkers | None = None
+        if chat.call_token is not None:
+            marker = chat.tokenizer.token_text(chat.call_token)
+            self._spelled = SpelledMarkers(chat.tokenizer, marker, chat.call_token)
         self.reasoning: list[str] = []
         self.calls = 0
         self.finish_reason: str | None = None
@@ -75,7 +83,11 @@ class ReplyReader:
             return [Piece("content", text)] if text else []
         for token in self._chat.hidden.intersection(completion.token_ids):
             text = text.replace(self._chat.tokenizer.token_text(token), "")
+        if self._spelled:
+            text = self._spelled.broken(text, completion.token_ids)
         pieces = self._parser.feed(text, completion.finished(), cut=self.finish_reason != "stop")
+        if self._spelled:
+            pieces = [Piece(piece.kind, piece.text.replace(BREAK, "")) for piece in pieces]
         if self.finish_reason == "stop" and self._parser.has_unfinished_call:
             self.finish_reason = "length"
         self.reasoning += [piece.text for piece in pieces if piece.kind == "reasoning"]
@@ -104,19 +116,20 @@ async def prepare_chat(
     tail = replies.prompt_tail(model, prompt.token_ids)
     continues = template.continue_final_message and _is_open(conversation, prompt, reasoning)
     holds_calls = _holds_calls(params, reply)
+    is_qwen4 = model.info.architecture.startswith("Qwen4")
     format = ReplyFormat(
         reasoning=reasoning,
         splits=_splits(model, known, reply),
         opened=tail.endswith(reasoning.open) or continues,
-        calls=_call_format(model, prompt.template or "", reply) if reply.tools else None,
+        calls=_call_format(model, prompt, reply) if reply.tools else None,
         tools=reply.tools,
         parallel=reply.parallel,
-        needs_call_tag=holds_calls or model.info.architecture.startswith("Qwen4"),
+        needs_call_tag=holds_calls or is_qwen4,
     )
 
     may_reason = format.opened or (known is not None and not tail.endswith(reasoning.close))
     is_switched_on = (template.chat_template_kwargs or {}).get("enable_thinking")
-    if may_reason and template.reasoning_effort == "none" and not is_switched_on:
+    if may_reason and template.reasoning_effort in NO_EFFORTS and not is_switched_on:
         params = _without_reasoning(params, format, reply)
         may_reason = _always_reasons(format)
     structured = params.structured_outputs
@@ -140,6 +153,9 @@ async def prepare_chat(
     chat = PreparedChat(prompt=prompt, params=params, tokenizer=model.tokenizer)
     if not (format.splits or format.calls):
         return chat
+    if is_qwen4 and format.calls is formats.XML:
+        backend = model.tokenizer.vocabulary.backend
+        chat = replace(chat, call_token=backend.token_to_id(format.calls.open))
     return _showing_markers(replace(chat, format=format, include_reasoning=reply.include_reasoning))
 
 
@@ -160,12 +176,15 @@ def _holds_calls(params: SamplingParams, reply: ReplyOptions) -> bool:
     return bool(reply.tools and (reply.forced or reply.strict or reply.narrowed or wants_json))
 
 
-def _call_format(model: ModelHandle, template: str, reply: ReplyOptions) -> formats.ToolFormat:
+def _call_format(model: ModelHandle, prompt: Prompt, reply: ReplyOptions) -> formats.ToolFormat:
+    template = prompt.template or ""
     shown = formats.shown_tools(template)
     named = formats.named_tools(reply.tool_format) if reply.tool_format else None
     found = shown or named
     if replies.is_configured_for(model, template):
         found = named or shown
+    if found in formats.SECTIONED and not reply.forced:
+        _check_listed(reply.tools, template, prompt.text or "")
     if found:
         return found
     if reply.forced:
@@ -176,6 +195,18 @@ def _call_format(model: ModelHandle, template: str, reply: ReplyOptions) -> form
         "server with --tool-call-parser.",
         "tool_choice",
     )
+
+
+def _check_listed(tools: Collection[str], template: str, prompt: str) -> None:
+    """DeepSeek's templates render calls, but leave it to the system message to list the tools."""
+    unlisted = [name for name in tools if name not in prompt]
+    if unlisted and not re.search(r"\btools\b", template):
+        raise RequestError(
+            "This request's chat template does not show tools to the model, so it would not know "
+            f"of {unlisted[0][:100]!r}. Describe the tools in the system message, or use a "
+            "template that lists them.",
+            "tools",
+        )
 
 
 def _is_open(

@@ -1,6 +1,5 @@
 """Experts with no gate, in a Nemotron of attention and experts alone."""
 
-
 import pytest
 import torch
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from manylora.chat.replies import formats
 from manylora.chat.replies.cursor import Cursor, CutOff, Malformed, Reading, Write
+from manylora.chat.replies.key_values import KEY_OPEN, read_key_values
 from manylora.chat.replies.parameters import (
     FUNCTION_CLOSE,
     FUNCTION_OPEN,
@@ -27,6 +28,8 @@ from manylora.chat.replies.values import (
 )
 
 _NAME = re.compile(r"[^\s<>\[\]{}]*")
+_PYTHON_NAME = re.compile(r"""[^\s<>\[\]{}(),="']*""")
+_KIMI_ID = re.compile(r"(?:functions\.)?(?P<name>.*?)(?::\d+)?")
 _SPACE = re.compile(r"\s*")
 _SEPARATORS = re.compile(r"[\s,;]*")
 _SPARE_BRACES = re.compile(r"\}*")
@@ -87,6 +90,9 @@ class CallReader:
             formats.MISTRAL: self._mistral_calls,
             formats.LLAMA: self._json_calls,
             formats.JSON_LIST: self._json_list,
+            formats.GLM: self._glm_call,
+            formats.LFM: self._python_calls,
+            **dict.fromkeys(formats.SECTIONED, self._section),
         }
         cursor = self._cursor
         if self._is_tagged:
@@ -267,6 +273,104 @@ class CallReader:
         yield from self._stream_arguments(name)
         yield from self._check_end()
         self._finish()
+
+    def _glm_call(self) -> Reading[None]:
+        cursor = self._cursor
+        yield from cursor.peek()
+        name = yield from cursor.run(_NAME)
+        self._check(name)
+        # JSON is how a schema that the tags cannot express is enforced.
+        if (yield from cursor.sees("{")):
+            yield from self._stream_arguments(name)
+            yield from self._check_followed_by(self._format.close)
+        elif (yield from cursor.sees(KEY_OPEN, self._format.close)):
+            self._begin(name)
+            yield from read_key_values(cursor, self._write, self._tools[name])
+        else:
+            raise Malformed
+        self._finish()
+
+    def _python_calls(self) -> Reading[None]:
+        """[NAME(KEY=VALUE, ...), ...]"""
+        cursor = self._cursor
+        yield from cursor.take("[")
+        while True:
+            yield from self._python_call()
+            yield from cursor.take(",")
+            self._read_to = cursor.at
+            if (yield from cursor.take("]")) or (yield from cursor.sees(self._format.close)):
+                self._read_to = cursor.at
+                return
+
+    def _python_call(self) -> Reading[None]:
+        cursor = self._cursor
+        yield from cursor.peek()
+        name = yield from cursor.run(_PYTHON_NAME)
+        self._check(name)
+        yield from cursor.expect("(")
+        # JSON is how a schema that keywords cannot express is enforced.
+        if (yield from cursor.take("**")):
+            yield from self._stream_arguments(name)
+            yield from cursor.expect(")")
+        else:
+            self._begin(name)
+            yield from ValueReader(cursor, self._write, self._tools[name]).read_keywords()
+        yield from self._check_end_of_python_call()
+        self._finish()
+
+    def _check_end_of_python_call(self) -> Reading[None]:
+        """A stray parenthesis may have ended it before its last arguments."""
+        cursor = self._cursor
+        place = cursor.at
+        if not (yield from cursor.is_at_end()) and (yield from cursor.take(",")):
+            yield from cursor.peek()
+            name = yield from cursor.run(_PYTHON_NAME)
+            yield from self._check_followed_by("(" if name else "]")
+        else:
+            yield from self._check_followed_by("]", self._format.close)
+        cursor.at = place
+
+    def _check_followed_by(self, *literals: str) -> Reading[None]:
+        """The end of the text will do too."""
+        try:
+            is_followed = yield from self._cursor.sees(*literals)
+        except CutOff:
+            return
+        if not is_followed:
+            raise Malformed
+
+    def _section(self) -> Reading[None]:
+        call_open, _, call_close = self._format.other_markers
+        cursor = self._cursor
+        yield from cursor.expect(call_open)
+        while True:
+            name = yield from self._sectioned_name()
+            if (yield from cursor.peek()) != "{":
+                raise Malformed
+            yield from self._stream_arguments(name)
+            yield from self._check_followed_by("```", call_close, self._format.close)
+            self._finish()
+            yield from cursor.take("```")
+            yield from cursor.take(call_close)
+            self._read_to = cursor.at
+            if not (yield from cursor.take(call_open)):
+                return
+
+    def _sectioned_name(self) -> Reading[str]:
+        """Read a call up to its JSON, in the spelling of either DeepSeek or of Kimi."""
+        cursor = self._cursor
+        yield from cursor.peek()
+        name = yield from cursor.run(_NAME)
+        yield from cursor.expect(self._format.other_markers[1])
+        if self._format is formats.KIMI:
+            call_id = _KIMI_ID.fullmatch(name)
+            assert call_id
+            name = call_id["name"]
+        elif name == "function" and (yield from cursor.peek()) != "{":
+            name = yield from cursor.run(_NAME)
+            yield from cursor.take("```json")
+        self._check(name)
+        return name
 
     def _xml_calls(self) -> Reading[None]:
         yield from self._xml_call()

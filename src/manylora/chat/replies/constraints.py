@@ -6,7 +6,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from manylora.chat.replies import formats
+from manylora.chat.replies import formats, key_values
 from manylora.chat.replies.parser import ReplyFormat
 from manylora.chat.replies.schemas import rebased, resolved, types_of
 from manylora.chat.replies.values import GEMMA_QUOTE
@@ -16,6 +16,7 @@ from manylora.text.tokenizer import Vocabulary
 
 _TEXT = "/(?s:.*)/"
 _GAP = r"/\n{0,2}/"
+_PYTHON_STRING = r"""/'([^'\\\n]|\\['"\\nrt])*'/"""
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _REMARKS = frozenset(
@@ -107,6 +108,10 @@ class ReplyGrammar:
         if format is formats.MISTRAL:
             listed = self._repeated(others[0], "/, ?/")
             return rf'{first} ({self._repeated(call, literal(format.open))} | / ?\[/ {listed} "]")'
+        if format is formats.LFM:
+            return f'{first} "[" {self._repeated(call, "/, ?/")} "]" {literal(format.close)}'
+        if format in formats.SECTIONED:
+            return f"{first} {self._repeated(call, _GAP)} {literal(format.close)}"
         return (
             f"{first} "
             f"{self._repeated(f'{call} {literal(format.close)} {_GAP}', literal(format.open))}"
@@ -127,7 +132,19 @@ class ReplyGrammar:
                 return [f"{literal(f'call:{name}')} {self._gemma_value(self._root, 0)}"]
             except _Inexpressible:
                 return [f"{literal(f'call:{name}')} {self._json(self._root)}"]
+        if format is formats.GLM:
+            try:
+                return [rf'{literal(name)} "\n"? {self._glm_arguments()}']
+            except _Inexpressible:
+                return [f"{literal(name)} {self._json(self._root)}"]
+        if format is formats.LFM:
+            try:
+                return [f'{literal(f"{name}(")} {self._python_arguments()} ")"']
+            except _Inexpressible:
+                return [f'{literal(f"{name}(**")} {self._json(self._root)} ")"']
         arguments = self._json(self._root)
+        if format in formats.SECTIONED:
+            return [self._sectioned_call(format, name, arguments)]
         if format is formats.GPT_OSS:
             channel = literal("<|channel|>commentary")
             recipient = literal(f" to=functions.{name}")
@@ -145,17 +162,75 @@ class ReplyGrammar:
             return [f"{literal(name)} ({literal('[ARGS]')})? {arguments}", whole]
         return [rf'"\n"? {whole} "\n"?' if format is formats.HERMES else whole]
 
-    def _xml_arguments(self) -> str:
+    def _sectioned_call(self, format: formats.ToolFormat, name: str, arguments: str) -> str:
+        literal = self._literal
+        call_open, separator, call_close = format.other_markers
+        head = literal(f"{call_open}{name}{separator}")
+        tail = literal(call_close)
+        if format is formats.KIMI:
+            head = f"{literal(f'{call_open}functions.{name}:')} /[0-9]{{1,6}}/ {literal(separator)}"
+        elif format is formats.DEEPSEEK_V3:
+            head = literal(f"{call_open}function{separator}{name}\n```json\n")
+            tail = literal(f"\n```{call_close}")
+        return f"{head} {arguments} {tail}"
+
+    def _glm_arguments(self) -> str:
+        """GLM-4.5 breaks the line after each tag, and later models do not."""
         parts = []
         for key, schema, required in self._properties(self._root):
-            part = f'{self._literal(f"<parameter={key}>")} "\\n" {self._xml_value(schema)} "\\n"'
+            tags = self._literal(f"{key_values.KEY_OPEN}{key}{key_values.KEY_CLOSE}")
+            value = self._unquoted_value(schema, key_values.VALUE_CLOSE)
+            part = rf'{tags} "\n"? {self._literal(key_values.VALUE_OPEN)} {value} "\n"?'
             parts.append(part if required else f"({part})?")
         return " ".join(parts)
 
-    def _xml_value(self, schema: Any) -> str:
-        """With its closing tag."""
+    def _python_arguments(self) -> str:
+        members = []
+        for key, schema, required in self._properties(self._root):
+            if not key.replace("-", "_").isidentifier():
+                raise _Inexpressible
+            members.append((f"{self._literal(f'{key}=')} {self._python_value(schema)}", required))
+        return self._members(members, "/, ?/")
+
+    def _python_value(self, schema: Any) -> str:
+        """JSON, which is how LFM's templates print lists and objects, or a scalar in Python."""
+        branches = self._branches(schema)
+        options = [self._json(schema)]
+        for branch in branches:
+            kind = branch.get("type") if _has_only(branch, "type") else None
+            if kind == "string":
+                options.append(_PYTHON_STRING)
+            elif kind == "boolean":
+                options += ['"True"', '"False"']
+            elif kind == "null":
+                options.append('"None"')
+            for value in _values(branch):
+                if repr(value).isprintable() and "\\" not in repr(value):
+                    options.append(json.dumps(repr(value), ensure_ascii=False))
+        return f"({' | '.join(options)})"
+
+    def _members(self, members: list[tuple[str, bool]], separator: str) -> str:
+        """A rule for these members in order, of which those that are not required may be absent."""
+        # From the last one back: the members when one came before, and when none did.
+        later = first = self._rule('""')
+        for member, required in reversed(members):
+            rest = f"{member} {later}"
+            first = self._rule(rest if required else f"{rest} | {first}")
+            later = self._rule(f"{separator} {rest}" + ("" if required else f" | {later}"))
+        return first
+
+    def _xml_arguments(self) -> str:
+        parts = []
+        for key, schema, required in self._properties(self._root):
+            value = self._unquoted_value(schema, "\n</parameter>")
+            part = f'{self._literal(f"<parameter={key}>")} "\\n" {value} "\\n"'
+            parts.append(part if required else f"({part})?")
+        return " ".join(parts)
+
+    def _unquoted_value(self, schema: Any, closing: str) -> str:
+        """A value between tags, and the text that closes it."""
         types = types_of(schema, self._root)
-        end = self._literal("\n</parameter>")
+        end = self._literal(closing)
         if types == {"boolean"} and _has_only(resolved(schema, self._root), "type"):
             return f"/[Tt]rue|[Ff]alse/ {end}"
         if types and "string" not in types:
@@ -169,7 +244,7 @@ class ReplyGrammar:
                     for v in values
                 ]
             elif _has_only(branch, "type") and branch.get("type", "string") == "string":
-                options.append(self._until("</parameter>"))
+                options.append(self._until(closing.lstrip()))
             elif branch.get("type") in (None, "string"):
                 raise _Inexpressible
             else:
@@ -202,18 +277,17 @@ class ReplyGrammar:
             return f'"[" ({item} ("," {item})*)? "]"'
         if kind != "object":
             raise _Inexpressible
-        # Gemma sorts its keys. From the last key back: the members when one came before, and when
-        # none did.
-        later = first = self._rule('""')
+        members = []
+        # Gemma sorts its keys.
         for key, member, required in sorted(
-            self._properties(schema), key=lambda each: each[0].lower(), reverse=True
+            self._properties(schema), key=lambda each: each[0].lower()
         ):
             if not key.replace("-", "_").isidentifier():
                 raise _Inexpressible
-            pair = f"{self._literal(key + ':')} {self._gemma_value(member, depth)} {later}"
-            first = self._rule(pair if required else f"{pair} | {first}")
-            later = self._rule(f'"," {pair}' if required else f'"," {pair} | {later}')
-        return f'"{{" {first} "}}"'
+            value = self._gemma_value(member, depth)
+            members.append((f"{self._literal(key + ':')} {value}", required))
+        listed = self._members(members, '","')
+        return f'"{{" {listed} "}}"'
 
     def _properties(self, schema: Mapping[str, Any]) -> list[tuple[str, Any, bool]]:
         """Each key with its schema, and whether it is required."""

@@ -49,6 +49,28 @@ GEMMA = ToolFormat("gemma4", "<|tool_call>", "<tool_call|>", ('<|"|>',))
 GPT_OSS = ToolFormat("openai", " to=functions.", "<|call|>")
 MISTRAL = ToolFormat("mistral", "[TOOL_CALLS]", "", ("[ARGS]", "[CALL_ID]"))
 LLAMA = ToolFormat("llama3_json", "{", "", ("<|python_tag|>",))
+GLM = ToolFormat(
+    "glm45",
+    "<tool_call>",
+    "</tool_call>",
+    ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+)
+LFM = ToolFormat("lfm2", "<|tool_call_start|>", "<|tool_call_end|>")
+DEEPSEEK_V3 = ToolFormat(
+    "deepseek_v3",
+    "<｜tool▁calls▁begin｜>",  # noqa: RUF001
+    "<｜tool▁calls▁end｜>",  # noqa: RUF001
+    ("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"),  # noqa: RUF001
+)
+DEEPSEEK_V31 = DEEPSEEK_V3._replace(name="deepseek_v31")
+KIMI = ToolFormat(
+    "kimi_k2",
+    "<|tool_calls_section_begin|>",
+    "<|tool_calls_section_end|>",
+    ("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
+)
+SECTIONED = (DEEPSEEK_V3, DEEPSEEK_V31, KIMI)
+"""All calls lie in one section. The other markers open a call, start its JSON, and close it."""
 JSON_LIST = ToolFormat("list", "[")
 """What a forced call is held to when the template shows no format."""
 
@@ -57,21 +79,22 @@ NO_PARSER = "none"
 
 _REASONING_NAMES: Mapping[str, ReasoningFormat] = MappingProxyType(
     {
-        **dict.fromkeys(
-            ("deepseek_r1", "deepseek_v3", "glm45", "minimax_m2", "nemotron_v3", "olmo3", "qwen3"),
-            THINK,
-        ),
+        **dict.fromkeys(("deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2"), THINK),
+        **dict.fromkeys(("minimax_m2", "nemotron_v3", "olmo3", "qwen3"), THINK),
         "gemma4": GEMMA_THOUGHT,
         "mistral": MISTRAL_THINK,
         "openai_gptoss": HARMONY,
     }
 )
+_NAMED_TOOLS = (HERMES, XML, GEMMA, GPT_OSS, MISTRAL, LLAMA, GLM, LFM, *SECTIONED)
 _TOOL_NAMES: Mapping[str, ToolFormat] = MappingProxyType(
-    {known.name: known for known in (HERMES, XML, GEMMA, GPT_OSS, MISTRAL, LLAMA)}
-    | {"qwen": HERMES, "qwen25": HERMES, "qwen3_coder": XML}
+    {known.name: known for known in _NAMED_TOOLS}
+    | {"qwen": HERMES, "qwen25": HERMES, "qwen3_coder": XML, "glm47": GLM}
 )
 _HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
-TOOL_FORMATS = "hermes, qwen3_xml, gemma4, openai, mistral or llama3_json"
+TOOL_FORMATS = ", ".join(known.name for known in _NAMED_TOOLS)
+_SIGNS_OF_LFM = (LFM.open, "<|tool_list_start|>", '"List of tools: ["')
+"""LFM2's first templates list the tools, and leave calls to the content."""
 MARKER = re.compile(r"(<[^<>]*>|\[[A-Z_/]+\])")
 """The parts of a format's text that a tokenizer may have as single tokens."""
 
@@ -103,13 +126,19 @@ def shown_reasoning(template: str) -> ReasoningFormat | None:
 
 def shown_tools(template: str) -> ToolFormat | None:
     if HERMES.open in template:
-        if "<arg_key>" in template:  # GLM has a syntax of its own within the same tags
-            return None
+        if "<arg_key>" in template:
+            return GLM
         return XML if "<function=" in template else HERMES
     if GEMMA.open in template:
         return GEMMA
     if MISTRAL.open in template:
         return MISTRAL
+    if KIMI.open in template:
+        return KIMI
+    if DEEPSEEK_V3.open in template:
+        return DEEPSEEK_V3 if "```json" in template else DEEPSEEK_V31
+    if any(sign in template for sign in _SIGNS_OF_LFM):
+        return LFM
     if "<|channel|>" in template:
         return GPT_OSS
     return LLAMA if "<|start_header_id|>" in template and "tool" in template else None

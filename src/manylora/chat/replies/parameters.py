@@ -57,7 +57,7 @@ def read_parameters(cursor: Cursor, write: Write, schema: Any) -> Reading[None]:
         else:
             parts: list[str] = []
             yield from _ParameterReader(cursor, parts.append, key, known - seen).read()
-            write(_typed("".join(parts), types))
+            write(typed("".join(parts), types))
     if not (yield from cursor.take(FUNCTION_CLOSE)) and not (yield from cursor.sees(XML.close)):
         raise Malformed
 
@@ -225,7 +225,7 @@ class _ParameterReader:
             raise Malformed
 
 
-def _typed(text: str, types: set[str]) -> str:
+def typed(text: str, types: set[str]) -> str:
     """Write unquoted text as JSON. Only the schema says whether 1 is a number."""
     may_be_string = not types or "string" in types
     try:

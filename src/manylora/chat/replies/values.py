@@ -14,6 +14,7 @@ PYTHON_WORDS: Mapping[str, str] = {"True": "true", "False": "false", "None": "nu
 _MAX_DEPTH = 64
 _BARE_KEY = re.compile(r"""[^{}\[\],:="'<\n]*""")
 _BARE_VALUE = re.compile(r"""[^{}\[\],:="'<>|\n]*""")
+_BARE_PYTHON_VALUE = re.compile(r"""[^{}\[\](),:="'<>|\n]*""")
 _LITERAL = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _UNESCAPED = {'"': re.compile(r'[^"\\]*'), "'": re.compile(r"[^'\\]*")}
 _HEX_DIGITS = re.compile(r"[0-9a-fA-F]*")
@@ -52,6 +53,7 @@ class ValueReader:
         self.has_inner_object = False
         self._quotes_keys = False
         """The model writes JSON or Python, in which bare text is code or a comment."""
+        self._in_python_call = False
 
     def read(self) -> Reading[None]:
         yield from self._value(self._root, depth=0)
@@ -63,6 +65,12 @@ class ValueReader:
         """
         return (yield from self._members(self._root, depth=0))
 
+    def read_keywords(self) -> Reading[None]:
+        """Read a Python call's `key=value, ...)` as an object, without its last brace."""
+        self._in_python_call = True
+        self._quotes_keys = True
+        yield from self._pairs(self._root, 0, ")")
+
     def _value(self, schema: Any, depth: int) -> Reading[None]:
         if depth > _MAX_DEPTH:
             raise Malformed
@@ -72,41 +80,50 @@ class ValueReader:
             yield from self._members(schema, depth)
             self._write("}")
         elif first == "[":
-            yield from self._array(schema, depth)
+            yield from self._array(schema, depth, "[]")
+        elif first == "(" and self._in_python_call:
+            yield from self._array(schema, depth, "()")
         elif not (yield from _read_string(self._cursor, self._write)):
             yield from self._word(schema)
 
     def _members(self, schema: Any, depth: int) -> Reading[set[str]]:
+        yield from self._cursor.expect("{")
+        return (yield from self._pairs(schema, depth, "}"))
+
+    def _pairs(self, schema: Any, depth: int, bracket: str) -> Reading[set[str]]:
         cursor = self._cursor
         keys: set[str] = set()
-        yield from cursor.expect("{")
         self._write("{")
-        while not (yield from cursor.take("}")):
+        while not (yield from cursor.take(bracket)):
             is_quoted = yield from cursor.sees('"', "'")
             key = yield from read_key(cursor)
             if key in keys:
                 raise Malformed
+            is_declared = member_schema(schema, key, self._root) is not None
             if is_quoted:
                 self._quotes_keys = True
-            elif self._quotes_keys and not key.isidentifier():
+            elif self._quotes_keys and not (key.isidentifier() or is_declared):
                 raise Malformed
             separator = ", " if keys else ""
             self._write(f"{separator}{to_json(key)}: ")
             keys.add(key)
             yield from self._value(member_schema(schema, key, self._root), depth + 1)
-            yield from self._comma_or("}")
+            yield from self._comma_or(bracket)
         return keys
 
-    def _array(self, schema: Any, depth: int) -> Reading[None]:
+    def _array(self, schema: Any, depth: int, brackets: str) -> Reading[None]:
+        cursor = self._cursor
         items = resolved(schema, self._root).get("items")
         separator = ""
-        yield from self._cursor.expect("[")
+        yield from cursor.expect(brackets[0])
         self._write("[")
-        while not (yield from self._cursor.take("]")):
+        while not (yield from cursor.take(brackets[1])):
             self._write(separator)
-            separator = ", "
             yield from self._value(items, depth + 1)
-            yield from self._comma_or("]")
+            if not separator and (yield from cursor.peek()) == ")":  # (1) is no tuple
+                raise Malformed
+            separator = ", "
+            yield from self._comma_or(brackets[1])
         self._write("]")
 
     def _comma_or(self, bracket: str) -> Reading[None]:
@@ -115,7 +132,8 @@ class ValueReader:
 
     def _word(self, schema: Any) -> Reading[None]:
         """Only the schema can say that a word without quotation marks is a string."""
-        word = (yield from self._cursor.run(_BARE_VALUE)).strip()
+        pattern = _BARE_PYTHON_VALUE if self._in_python_call else _BARE_VALUE
+        word = (yield from self._cursor.run(pattern)).strip()
         literal = PYTHON_WORDS.get(word, word)
         if _LITERAL.fullmatch(literal):
             from_json(literal)  # a number may be out of range
