@@ -22,9 +22,9 @@ from unittest import mock
 import numpy as np
 
 from manylora import LLM, SamplingParams
-from manylora.kernels.cpu.product import linear
 from manylora.kernels.formats import Dense
 from manylora.kernels.formats.rounding import to_fp8
+from manylora.kernels.onednn import linear
 
 MODULES = (heapq, pickle, random, smtplib, timeit, tempfile, difflib, statistics)
 SIZES = {

@@ -78,7 +78,6 @@ class Bench:
                 rank = int(rows[:, Field.RANK].max())
                 layout = Layout(
                     table=rows,
-                    key=rows.tobytes(),
                     rank=rank,
                     extras=extras,
                     attachments={},

@@ -52,7 +52,8 @@ def make_reader(folder):
 
 
 def assert_same(ours, expected):
-    assert ours.adapter == expected.adapter and ours.layout.key == expected.layout.key
+    assert ours.adapter == expected.adapter
+    assert (ours.layout.table == expected.layout.table).all()
     assert ours.buffer.dtype == expected.buffer.dtype
     assert torch.equal(ours.buffer.view(torch.uint8), expected.buffer.view(torch.uint8))
 

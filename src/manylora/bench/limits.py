@@ -17,7 +17,7 @@ class Rates(NamedTuple):
 def measure_rates(device: str, dtype: str) -> Rates:
     import torch
 
-    from manylora.kernels.cpu.product import arrange, linear
+    from manylora.kernels.onednn import arrange, linear
 
     on_gpu = device != "cpu"
 

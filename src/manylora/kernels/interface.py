@@ -45,6 +45,13 @@ class Weight(Protocol):
         """Its values, in the model's dtype."""
 
 
+class Table(Weight, Protocol):
+    """A matrix whose rows can be looked up. Its product with float32 is not rounded."""
+
+    def __getitem__(self, index: Tensor) -> Tensor:
+        """Those rows, in the model's dtype."""
+
+
 class SamplingColumn(IntEnum):
     """The columns of a row's settings for the sampling kernel."""
 
@@ -105,7 +112,7 @@ class NormWeights(NamedTuple):
 
 
 class EmbeddingWeights(NamedTuple):
-    weight: Tensor
+    weight: Tensor | Table
     site: int
     first: int
     """The token of this rank's first row."""

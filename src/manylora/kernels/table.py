@@ -83,8 +83,6 @@ class Layout:
     """The host's copy of what it needs to know about a packed adapter."""
 
     table: np.ndarray
-    key: bytes
-    """Equal for adapters whose tensors lie alike."""
     rank: int
     """The largest rank inside the backbone's linear layers."""
     extras: bool

@@ -9,7 +9,8 @@ from manylora.layers.batch import Batch
 from manylora.layers.layer import Layer, open_tensor, present, replaced_rows, scaled_b
 from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
-from manylora.weights.sharding import Ranks, split
+from manylora.weights.matrices import make_table, share
+from manylora.weights.sharding import Ranks, Width, split
 from manylora.weights.sites import Change, Site
 
 
@@ -41,13 +42,19 @@ class Embedding(Layer):
         self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
     ) -> None:
         self._ranks = ranks = context.ranks if self._vocabulary else Ranks()
-        weight = context.put(
-            split(self._rows).take(open_tensor(checkpoint, sites[0], "weight"), 0, ranks)
-        )
+        rows = split(self._rows)
+        codes = checkpoint.codes(sites[0]) if context.matmul.pack_table else None
+        if codes is None:
+            stored = open_tensor(checkpoint, sites[0], "weight")
+            weight = make_table(context.put_matrix(rows.take(stored, 0, ranks)), context)
+        elif self._vocabulary:
+            weight = make_table(share(codes, rows, Width.of(self._width), context), context)
+        else:
+            weight = make_table(codes, context)
         # Rounded, as in transformers.
         multiplier = float(torch.tensor(self._multiplier, dtype=context.dtype))
         self.weights = EmbeddingWeights(
-            weight, first, ranks.rank * len(weight), ranks.rank == 0, multiplier
+            weight, first, ranks.rank * weight.shape[0], ranks.rank == 0, multiplier
         )
 
     def pack(self, part: int, change: Change) -> Entry:

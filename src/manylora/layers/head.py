@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from manylora.kernels.formats import Dense
-from manylora.kernels.interface import AddLora, Group, HeadAdapter, LinearWeights, Mix
+from manylora.kernels.interface import AddLora, Group, HeadAdapter, LinearWeights, Mix, Table
 from manylora.kernels.table import Entry, Field, Resident
 from manylora.layers.embedding import Embedding
 from manylora.layers.layer import Layer, open_tensor, present, replaced_rows, scaled_b
 from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
-from manylora.weights.matrices import expand, read_matrix
+from manylora.weights.matrices import make_table, read_matrix
 from manylora.weights.sharding import Ranks, Width, split
 from manylora.weights.sites import Change, Site
 
@@ -89,6 +89,8 @@ class Head(Layer):
         self._site = first
         self.untrained = sites[0].untrained
         self._bias = None
+        self._dtype = context.dtype
+        self._weight: Tensor | Table
         self._product = context.matmul.in_float32
         self._ranks = context.ranks if self.resizes == "vocabulary" else Ranks()
         if self.untrained:  # whatever reaches it without an adapter's weights fails as not finite
@@ -100,7 +102,7 @@ class Head(Layer):
                 split(self.outputs) if self.resizes == "vocabulary" else Width.of(self.outputs)
             )
             matrix = read_matrix(checkpoint, sites[0], outputs, Width.of(self._inputs), context)
-            self._weight = expand([matrix], context).tensor
+            self._weight = make_table(matrix, context)
         if self._has_bias and not self.untrained:
             self._bias = context.put(open_tensor(checkpoint, sites[0], "bias")[:], torch.float32)
 
@@ -118,7 +120,8 @@ class Head(Layer):
 
     @property
     def linear_weights(self) -> LinearWeights:
-        return LinearWeights(Dense(self._weight), self._bias, self._site, (self.outputs,))
+        weight = Dense(self._weight) if isinstance(self._weight, Tensor) else self._weight
+        return LinearWeights(weight, self._bias, self._site, (self.outputs,))
 
     def size(self, adapter: Resident | None) -> int:
         return (adapter and int(adapter.layout.table[self._site, Field.SIZE])) or self.outputs
@@ -126,7 +129,7 @@ class Head(Layer):
     def forward(self, x: Tensor, adapter: HeadAdapter) -> Tensor:
         if isinstance(adapter, Mix):
             return self._at_once(x, adapter)
-        x = x.to(self._weight.dtype)
+        x = x.to(self._dtype)
         own = self._own(adapter)
         if own:
             return self._adapt(x, own, lambda: self._base(x))
@@ -138,7 +141,7 @@ class Head(Layer):
         Outputs that a row's head lacks are minus infinity. With `add_lora`, launches do not grow
         with the number of adapters that have plain LoRA here.
         """
-        x = x.to(self._weight.dtype)
+        x = x.to(self._dtype)
         base = self._base(x)
         plain = []
         changed = []
@@ -169,7 +172,11 @@ class Head(Layer):
         return self._finish(mix.project(x, self.linear_weights, widest), None)
 
     def _base(self, x: Tensor) -> Tensor:
-        out = self._ranks.all_gather(self._product(x, self._weight))
+        if isinstance(self._weight, Tensor):
+            own = self._product(x, self._weight)
+        else:
+            own = self._weight.matmul(x.float())
+        out = self._ranks.all_gather(own)
         return out if out.shape[1] == self.outputs else out[:, : self.outputs]
 
     def _own(self, adapter: Resident | None) -> _Own | None:

@@ -186,7 +186,11 @@ class Runner:
 
     def _open_checkpoint(self, model_spec: ModelSpec) -> FileCheckpoint | RandomCheckpoint:
         if self._config.load_format == "dummy":
-            return RandomCheckpoint(self._config.seed, self.device, self._context.dtype)
+            dtype = self._context.dtype
+            stored = getattr(model_spec.config, "dtype", None)
+            if self._context.matmul.pack_plain and stored in (torch.bfloat16, torch.float16):
+                dtype = stored  # the backend's speed depends on it
+            return RandomCheckpoint(self._config.seed, self.device, dtype)
         return FileCheckpoint(Path(self._config.model), model_spec.rename)
 
     def _choose_task(self) -> RunnerTask:

@@ -8,16 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from manylora.kernels.formats import QuantizedMatrix
-from manylora.kernels.interface import Weight
+from manylora.kernels.formats import Matrix, QuantizedMatrix
+from manylora.kernels.interface import Table, Weight
 from manylora.weights.sharding import Ranks
 
 
 class Matmul(NamedTuple):
     """A backend's plain products."""
 
-    arrange: Callable[[Tensor], Tensor]
-    """A weight in the order that the backend reads fastest."""
     in_float32: Callable[[Tensor, Tensor], Tensor]
     """x W^T, for heads."""
     pack: Callable[[QuantizedMatrix, torch.dtype, bool], Weight | None] | None = None
@@ -27,6 +25,10 @@ class Matmul(NamedTuple):
     """
     grouped: bool = False
     """It multiplies by a stack of experts in one launch, and wants them as one matrix."""
+    pack_plain: Callable[[Tensor, torch.dtype], Weight] | None = None
+    """Its own form of a matrix of floats, which may then be narrower than the model's dtype."""
+    pack_table: Callable[[Matrix, torch.dtype], Table] | None = None
+    """Its own form of an embedding or a head."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,12 @@ class LoadContext:
     """Of keys and values, if it is not the model's."""
     expanded: Counter[str] = field(default_factory=Counter)
     """By kind of code, the bytes that quantized weights take where they could not stay packed."""
+
+    def put_matrix(self, matrix: Tensor) -> Tensor:
+        """As `put`, but in the stored dtype if that is narrower and the backend reads it."""
+        if self.matmul.pack_plain and matrix.dtype.itemsize < self.dtype.itemsize:
+            return self.put(matrix, matrix.dtype)
+        return self.put(matrix)
 
     def put(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A contiguous copy, so that nothing keeps pointing into a file."""

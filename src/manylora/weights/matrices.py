@@ -5,9 +5,10 @@ are.
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from manylora.kernels.formats import Dense, Joined, Matrix, QuantizedMatrix
-from manylora.kernels.interface import Weight
+from manylora.kernels.interface import Table, Weight
 from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
 from manylora.weights.sharding import Width
@@ -23,7 +24,7 @@ def read_matrix(
         return share(codes, outputs, inputs, context)
     width, dim = (inputs, 1) if inputs.divided else (outputs, 0)
     weight = width.take(checkpoint.weight(site), dim ^ site.transposed, context.ranks)
-    return context.put(weight.T if site.transposed else weight)
+    return context.put_matrix(weight.T if site.transposed else weight)
 
 
 def share(matrix: Matrix, outputs: Width, inputs: Width, context: LoadContext) -> Matrix:
@@ -33,7 +34,7 @@ def share(matrix: Matrix, outputs: Width, inputs: Width, context: LoadContext) -
     """
     width, dim = (inputs, 1) if inputs.divided else (outputs, 0)
     if not isinstance(matrix, QuantizedMatrix):
-        return context.put(width.take(matrix, dim, context.ranks))
+        return context.put_matrix(width.take(matrix, dim, context.ranks))
     if context.ranks.size == 1 or not width.divided:
         return matrix
     index = width.take(torch.arange(1, width.whole + 1), 0, context.ranks) - 1  # padding becomes -1
@@ -54,7 +55,7 @@ def make_weight(matrices: Sequence[Matrix], context: LoadContext, stacked: bool 
     if len(runs) == 1:
         return _in_one_format(runs[0], context, stacked)
     if stacked or not context.matmul.pack:
-        return expand(matrices, context)
+        return _plain_weight(matrices, context)
     return Joined([_in_one_format(run, context, stacked) for run in runs])
 
 
@@ -71,11 +72,25 @@ def _in_one_format(matrices: Sequence[Matrix], context: LoadContext, stacked: bo
         if parts and context.matmul.pack
         else None
     )
-    return packed or expand(matrices, context)
+    return packed or _plain_weight(matrices, context)
 
 
-def expand(matrices: Sequence[Matrix], context: LoadContext) -> Dense:
-    """The matrices, one above the other, in the model's dtype."""
+def make_table(matrix: Matrix, context: LoadContext) -> Tensor | Table:
+    """An embedding's or a head's matrix, which the two may share."""
+    if context.matmul.pack_table:
+        return context.matmul.pack_table(matrix, context.dtype)
+    return _expand([matrix], context)
+
+
+def _plain_weight(matrices: Sequence[Matrix], context: LoadContext) -> Weight:
+    tensor = _expand(matrices, context)
+    if context.matmul.pack_plain:
+        return context.matmul.pack_plain(tensor, context.dtype)
+    return Dense(tensor.contiguous())
+
+
+def _expand(matrices: Sequence[Matrix], context: LoadContext) -> Tensor:
+    """The matrices, one above the other, as floats."""
     for matrix in matrices:
         if isinstance(matrix, QuantizedMatrix):
             context.expanded[matrix.kind] += matrix.shape.numel() * context.dtype.itemsize
@@ -83,4 +98,4 @@ def expand(matrices: Sequence[Matrix], context: LoadContext) -> Dense:
         context.put(matrix.values()) if isinstance(matrix, QuantizedMatrix) else matrix
         for matrix in matrices
     ]
-    return Dense(context.matmul.arrange(torch.cat(parts) if len(parts) > 1 else parts[0]))
+    return torch.cat(parts) if len(parts) > 1 else parts[0]

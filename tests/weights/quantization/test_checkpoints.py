@@ -378,11 +378,10 @@ def test_the_flag_must_agree_with_the_checkpoint(base):
         start(CHECKPOINTS / "fp8-blocks", hf_overrides={"quantization_config": None})
 
 
-@pytest.mark.parametrize("name", ["awq", "fp8-blocks", "ct-mxfp4"])
-def test_random_weights_take_the_format_of_their_config(name, caplog):
-    with caplog.at_level(logging.INFO):
-        start(CHECKPOINTS / name, load_format="dummy")
-    assert (
-        f"Weights in { {'awq': 'int4', 'fp8-blocks': 'e4m3', 'ct-mxfp4': 'e2m1'}[name] } are "
-        "expanded" in caplog.text
-    )
+@pytest.mark.parametrize(
+    ("name", "kind"), [("awq", "int4"), ("fp8-blocks", "e4m3"), ("ct-mxfp4", "e2m1")]
+)
+def test_random_weights_take_the_format_of_their_config(name, kind):
+    with Driver(CHECKPOINTS / name, load_format="dummy", device="cpu", **SMALL) as driver:
+        layer = driver.engine._runner._model.model.layers[0].mlp.down_proj
+        assert layer.weights.weight.kind == kind

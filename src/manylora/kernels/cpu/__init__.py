@@ -1,13 +1,14 @@
-"""A step in PyTorch operations, tuned for a CPU."""
+"""A step on a CPU: vector kernels, with PyTorch operations for what is rare or small."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manylora.kernels.cpu import delta, experts
+from manylora.kernels.cpu import delta, elementwise, experts
 from manylora.kernels.cpu.attention import Attender, rotate
-from manylora.kernels.cpu.lora import add_lora, find_runs
-from manylora.kernels.functional import ACTIVATIONS, normalise, to_cache
+from manylora.kernels.cpu.lora import NO_EXPERT, add_lora, list_adapters, list_sites
+from manylora.kernels.cpu.panels import Panels
+from manylora.kernels.functional import normalise, to_cache
 from manylora.kernels.interface import (
     Activation,
     AttentionWeights,
@@ -38,7 +39,14 @@ class CpuKernels:
         adapted = [
             (g.adapter, slice(bounds[g.first], bounds[g.stop])) for g in spans.groups if g.adapter
         ]
-        self._runs = find_runs(adapted)
+        self._adapters = list_adapters(
+            [
+                (adapter, rows, NO_EXPERT)
+                for adapter, rows in adapted
+                if adapter.layout.rank or adapter.layout.extras
+            ],
+            rank=max((adapter.layout.rank for adapter, _ in adapted), default=0),
+        )
         self._extras = [(adapter, rows) for adapter, rows in adapted if adapter.layout.extras]
         self._on_experts = [
             (adapter, rows) for adapter, rows in adapted if adapter.layout.expert_rank
@@ -47,9 +55,9 @@ class CpuKernels:
     def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor:
         table = weights.weight
         site = weights.site
-        width = table.shape[1]
+        count, width = table.shape
         local = ids.long() - weights.first
-        out = table[local.clamp(0, len(table) - 1)] * ((local >= 0) & (local < len(table)))[:, None]
+        out = table[local.clamp(0, count - 1)] * ((local >= 0) & (local < count))[:, None]
         for adapter, rows in self._extras:
             entry = adapter.entry(site)
             tokens = ids[rows].long()
@@ -69,29 +77,21 @@ class CpuKernels:
         return out if weights.multiplier == 1 else out * weights.multiplier
 
     def linear(self, x: Tensor, weights: LinearWeights) -> LinearOutput:
-        y = weights.weight.matmul(x, weights.bias)
-        column = 0
-        for site, width in enumerate(weights.widths, weights.site):
-            for adapter, rows in self._extras:
-                scale = adapter.tensor(site, Field.SCALE, width)
-                if scale is not None:
-                    y[rows, column : column + width] *= scale
-                bias = adapter.tensor(site, Field.BIAS, width)
-                if bias is not None:
-                    y[rows, column : column + width] += bias
-            column += width
-        delta = None
-        if self._runs and y.dtype != x.dtype:  # a router's logits are in float32
-            delta = x.new_zeros(y.shape)
-        for run in self._runs:
-            add_lora(run, weights.site, weights.widths, x, y if delta is None else delta)
-        return LinearOutput(y, delta)
+        weight = weights.weight
+        adapters = self._adapters
+        if adapters is None:
+            return LinearOutput(weight.matmul(x, weights.bias))
+        sites = list_sites(weights.site, weights.widths)
+        if isinstance(weight, Panels):
+            return LinearOutput(weight.matmul(x, weights.bias, adapters=adapters, sites=sites))
+        y = weight.matmul(x, weights.bias)
+        add_lora(x, y, adapters, sites)
+        return LinearOutput(y)
 
     def norm(
         self, x: LinearOutput, residual: Tensor | None, weights: NormWeights, keep: bool
     ) -> tuple[Tensor, Tensor]:
-        total = x.total() if residual is None else x.total() + residual
-        out = normalise(total, weights.weight, weights.bias, weights)
+        out, total = elementwise.norm(x.total(), residual, weights)
         for adapter, rows in self._extras:
             weight = adapter.tensor(weights.site, Field.SCALE, total.shape[-1])
             if weight is not None:
@@ -111,11 +111,7 @@ class CpuKernels:
     def activate(
         self, x: LinearOutput, activation: Activation, gated: bool, times: Tensor | None = None
     ) -> Tensor:
-        if gated:
-            gate, up = x.total().chunk(2, 1)
-            out = ACTIVATIONS[activation](gate).mul_(up)
-        else:
-            out = ACTIVATIONS[activation](x.total())
+        out = self._activate(x.total(), activation, gated)
         if times is not None:
             out.mul_(times)
         return out
@@ -126,7 +122,7 @@ class CpuKernels:
     def experts(
         self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None
     ) -> Tensor:
-        return experts.mix(x, routing, weights, shared, self._on_experts)
+        return experts.mix(x, routing, weights, shared, self._on_experts, self._activate)
 
     def store(self, qkv: LinearOutput, weights: AttentionWeights) -> Tensor:
         heads = qkv.total()
@@ -166,6 +162,9 @@ class CpuKernels:
             .flatten(1)
             .to(x.base.dtype)
         )
+
+    def _activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        return elementwise.activate(x, activation, gated)
 
     def _attender(self, weights: AttentionWeights) -> Attender:
         """Layers with the same window share a page table."""

@@ -2,15 +2,23 @@
 read once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.kernels.functional import ACTIVATIONS
-from manylora.kernels.interface import ExpertWeights, Routing, RoutingRule, SharedExpert, Weight
-from manylora.kernels.table import Field, Resident
+from manylora.kernels.cpu.lora import add_lora, list_adapters, list_sites
+from manylora.kernels.interface import (
+    Activation,
+    ExpertWeights,
+    Routing,
+    RoutingRule,
+    SharedExpert,
+    Weight,
+)
+from manylora.kernels.native.record import Record
+from manylora.kernels.table import Resident
 
 
 def route(logits: Tensor, rule: RoutingRule, bias: Tensor | None) -> Routing:
@@ -36,6 +44,7 @@ def mix(
     weights: ExpertWeights,
     shared: SharedExpert | None,
     adapted: Sequence[tuple[Resident, slice]],
+    activate: Callable[[Tensor, Activation, bool], Tensor],
 ) -> Tensor:
     """`adapted` has the adapters that change experts, and their rows of x."""
     chosen = routing.experts.flatten().cpu().numpy()
@@ -44,24 +53,7 @@ def mix(
     tokens = order // weights.top
     counts = np.bincount(chosen, minlength=weights.count)
     groups = [(expert, count) for expert, count in enumerate(counts.tolist()) if count]
-    # For each adapter, the experts that it uses and where its pairs lie among the sorted ones.
-    keys = chosen[order].astype(np.int64) * len(x) + tokens
-    firsts = np.arange(weights.count) * len(x)
-    runs = []
-    for adapter, rows in adapted:
-        starts, stops = (
-            np.searchsorted(keys, firsts + bound).tolist() for bound in (rows.start, rows.stop)
-        )
-        runs.append(
-            (
-                adapter,
-                [
-                    (e, slice(a, b))
-                    for e, (a, b) in enumerate(zip(starts, stops, strict=True))
-                    if a < b
-                ],
-            )
-        )
+    adapters = _list_runs(adapted, chosen[order], tokens)
 
     def project(
         inputs: Tensor, matrices: Sequence[Weight], biases: Tensor | None, site: int, parts: int
@@ -73,16 +65,19 @@ def mix(
                 for (e, _), own in pieces
             ]
         )
-        for adapter, used in runs:
-            for part, target in enumerate(y.chunk(parts, 1), site):
-                _add_lora(adapter, part, weights.count, used, inputs, target)
+        if adapters:
+            add_lora(inputs, y, adapters, list_sites(site, (y.shape[1] // parts,) * parts))
         return y
 
     parts = weights.up_parts
     y = project(
         x[torch.from_numpy(tokens)], weights.gate_up, weights.gate_up_bias, weights.site, parts
     )
-    y = project(_activate(y, weights), weights.down, weights.down_bias, weights.site + parts, 1)
+    if weights.clamp is None:
+        y = activate(y, weights.activation, weights.gated)
+    else:
+        y = _clamped(y, *weights.clamp)
+    y = project(y, weights.down, weights.down_bias, weights.site + parts, 1)
     y = y[torch.from_numpy(np.argsort(order))].view(len(x), weights.top, -1)
     out = torch.bmm(routing.shares[:, None], y.float())[:, 0]
     if shared and shared.logit:
@@ -92,29 +87,21 @@ def mix(
     return out.to(x.dtype)
 
 
-def _activate(y: Tensor, weights: ExpertWeights) -> Tensor:
-    if not weights.gated:
-        return ACTIVATIONS[weights.activation](y)
+def _list_runs(
+    adapted: Sequence[tuple[Resident, slice]], experts: np.ndarray, tokens: np.ndarray
+) -> Record | None:
+    """List the runs of sorted pairs that share an adapter and an expert."""
+    runs = []
+    for adapter, rows in adapted:
+        own = np.flatnonzero((tokens >= rows.start) & (tokens < rows.stop))
+        used, firsts, counts = np.unique(experts[own], return_index=True, return_counts=True)
+        for expert, first, count in np.stack([used, own[firsts], counts], 1).tolist():
+            runs.append((adapter, slice(first, first + count), expert))
+    rank = max((adapter.layout.expert_rank for adapter, _ in adapted), default=0)
+    return list_adapters(runs, rank)
+
+
+def _clamped(y: Tensor, limit: float, steepness: float) -> Tensor:
     gate, up = y.chunk(2, 1)
-    if weights.clamp is None:
-        return ACTIVATIONS[weights.activation](gate).mul_(up)
-    limit, steepness = weights.clamp
     gate = gate.clamp(max=limit)
     return gate * (gate * steepness).sigmoid() * (up.clamp(-limit, limit) + 1)
-
-
-def _add_lora(
-    adapter: Resident, site: int, experts: int, used: list[tuple[int, slice]], x: Tensor, y: Tensor
-) -> None:
-    index = adapter.tensor(site, Field.INDEX, experts, 3)
-    if index is None:
-        return
-    entry = adapter.entry(site)
-    slices = index.tolist()
-    a = adapter.tensor(site, Field.A, entry[Field.COUNT], x.shape[1])
-    b = adapter.tensor(site, Field.B, entry[Field.SIZE], y.shape[1])
-    assert a is not None and b is not None
-    for expert, rows in used:
-        rank, a_row, b_row = slices[expert]
-        if rank:
-            y[rows].addmm_(x[rows].mm(a[a_row : a_row + rank].T), b[b_row : b_row + rank])

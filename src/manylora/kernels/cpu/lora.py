@@ -1,163 +1,187 @@
-"""LoRA batched across adapters, straight from the arena.
+"""LoRA straight from the arena's tables, at any mix of adapters and ranks.
 
-Adapters that lie alike and evenly spaced are one strided tensor, so one batched product serves them
-all.
+`shrink` multiplies by A, and `expand` by B. Both work through a list of items, each a few rows that
+share an adapter.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from manylora.kernels.table import BLOCK, Field, Resident
+from manylora.kernels.interface import Group, LinearWeights
+from manylora.kernels.native.launch import launch
+from manylora.kernels.native.record import Record
+from manylora.kernels.table import BLOCK, ENTRY, Field, Resident
 
-_PADDED_ROWS = 8
-"""Up to this many rows, reading the adapter is the cost, so padding to the neighbours' row count is
-free.
-"""
-_MANY_ROWS = 32
-"""Adding into some of y's columns goes adapter by adapter.
+if TYPE_CHECKING:
+    from manylora.kernels.native.builder import Builder
+    from manylora.kernels.native.values import Pointer, Value
 
-From this many rows each, that beats another pass over y.
-"""
-
-
-class _Stack(NamedTuple):
-    """Parts of one layer whose A lie end to end, so that one product shrinks for them all."""
-
-    a: Tensor
-    ranks: list[int]
-    b: list[tuple[int, Tensor]]
-    """By the part's number."""
+NO_EXPERT = -1
+_MAX_PARTS = 4
+_ITEM_ROWS = 32
+_ITEM_FIELDS = 4
+_TASK_RANKS = 16
+_TASK_COLUMNS = 512
+"""Threads share an item by so many ranks of A, and so many columns of B."""
 
 
-@dataclass(frozen=True)
-class AdapterRun:
-    first: Resident
-    adapters: int
-    stride: int
-    rows: slice
-    each: int
-    """Rows for each adapter, after padding."""
-    padding: tuple[Tensor, Tensor] | None
-    """Which row fills each padded place, and which places are real."""
-    stacks: dict[int, list[_Stack]]
-    """By a layer's first site.
+def list_adapters(runs: Sequence[tuple[Resident, slice, int]], rank: int) -> Record | None:
+    """Describe runs of rows, each with its adapter and expert, for the kernels.
 
-    Making a view costs as much as a small product, so they outlive the step.
+    `rank` is the largest that they have at the sites where this is used.
     """
-
-
-def find_runs(groups: Sequence[tuple[Resident, slice]]) -> list[AdapterRun]:
-    runs: list[list[tuple[Resident, slice]]] = []
-    for group in groups:
-        if runs and _continues(runs[-1], *group):
-            runs[-1].append(group)
-        else:
-            runs.append([group])
-    return [_describe(run) for run in runs]
-
-
-def _continues(run: list[tuple[Resident, slice]], adapter: Resident, rows: slice) -> bool:
-    last, last_rows = run[-1]
-    counts = rows.stop - rows.start, last_rows.stop - last_rows.start
-    gap = adapter.start - last.start
-    return (
-        adapter.layout.key == last.layout.key
-        and rows.start == last_rows.stop
-        and gap > 0
-        and (len(run) == 1 or gap == last.start - run[-2][0].start)
-        and (counts[0] == counts[1] or max(counts) <= _PADDED_ROWS)
+    if not runs:
+        return None
+    items = []
+    for adapter, rows, expert in runs:
+        for first in range(rows.start, rows.stop, _ITEM_ROWS):
+            items.append((adapter.start, first, min(_ITEM_ROWS, rows.stop - first), expert))
+    tokens = max(rows.stop for _, rows, _ in runs)
+    return Record(
+        arena=runs[0][0].arena,
+        items=torch.tensor(items),
+        count=len(items),
+        rank=rank,
+        shrunk=torch.empty(tokens, _MAX_PARTS, rank, dtype=torch.float32),
     )
 
 
-def _describe(run: list[tuple[Resident, slice]]) -> AdapterRun:
-    first = run[0][0]
-    counts = [rows.stop - rows.start for _, rows in run]
-    each = max(counts)
-    padding = None
-    if min(counts) < each:
-        source = [
-            min(rows.start + place, rows.stop - 1) for _, rows in run for place in range(each)
-        ]
-        real = [
-            index * each + place for index, count in enumerate(counts) for place in range(count)
-        ]
-        padding = (
-            torch.tensor(source, device=first.arena.device),
-            torch.tensor(real, device=first.arena.device),
-        )
-    stride = (run[1][0].start - first.start) * BLOCK if len(run) > 1 else 0
-    if (len(run), stride) not in first.views:
-        first.views.clear()
-    stacks = first.views.setdefault((len(run), stride), {})
-    return AdapterRun(
-        first, len(run), stride, slice(run[0][1].start, run[-1][1].stop), each, padding, stacks
+@functools.cache
+def list_sites(first: int, widths: tuple[int, ...]) -> Record:
+    """Describe the sites of a layer's parts, whose outputs lie side by side."""
+    assert len(widths) <= _MAX_PARTS
+    edges = torch.tensor([0, *widths]).cumsum(0)
+    return Record(first=first, count=len(widths), edges=edges, widest=max(widths))
+
+
+def add_lora(x: Tensor, y: Tensor, adapters: Record, sites: Record) -> None:
+    """Adapt a base product that was made elsewhere, in place."""
+    assert y.is_contiguous() and len(x) == len(y)
+    launch(
+        _adapt,
+        _TASK_RANKS * (x.numel() + y.numel()),
+        x=x.contiguous(),
+        y=y,
+        inputs=x.shape[1],
+        outputs=y.shape[1],
+        adapters=adapters,
+        sites=sites,
     )
 
 
-def add_lora(run: AdapterRun, first_site: int, widths: Sequence[int], x: Tensor, y: Tensor) -> None:
-    """Add the run's update to y, whose columns belong to one site after another."""
-    stacks = run.stacks.get(first_site)
-    if stacks is None:
-        stacks = run.stacks[first_site] = list(_stacks(run, first_site, widths, x.shape[1]))
-    if not stacks:
-        return
-    x = (
-        _own_rows(run, x)
-        if run.padding is None
-        else x.index_select(0, run.padding[0]).view(run.adapters, run.each, -1)
-    )
-    targets = _split(_own_rows(run, y) if run.padding is None else y[run.rows], widths)
-    for a, ranks, parts in stacks:
-        for (part, b), low in zip(
-            parts, _split(x.mm(a) if run.adapters == 1 else x.bmm(a), ranks), strict=True
-        ):
-            target = targets[part]
-            if run.adapters == 1:
-                target.addmm_(low, b)
-            elif run.padding is not None:
-                target.add_(torch.bmm(low, b).flatten(0, 1).index_select(0, run.padding[1]))
-            elif len(widths) == 1 or run.each >= _MANY_ROWS:
-                target.baddbmm_(low, b)
-            else:
-                target.add_(torch.bmm(low, b))
+def add_head_lora(y: Tensor, x: Tensor, weights: LinearWeights, groups: Sequence[Group]) -> None:
+    """The CPU's `AddLora`."""
+    runs = [(adapter, slice(first, stop), NO_EXPERT) for adapter, first, stop in groups if adapter]
+    rank = max((adapter.entry(weights.site)[Field.RANK] for adapter, _, _ in runs), default=0)
+    adapters = list_adapters(runs, rank)
+    if adapters:
+        add_lora(x, y, adapters, list_sites(weights.site, weights.widths))
 
 
-def _own_rows(run: AdapterRun, x: Tensor) -> Tensor:
-    x = x if run.rows.stop - run.rows.start == x.shape[0] else x[run.rows]
-    return x if run.adapters == 1 else x.view(run.adapters, run.each, -1)
+def _adapt(
+    b: Builder, x: Pointer, y: Pointer, inputs: Value, outputs: Value, adapters: Any, sites: Any
+) -> None:
+    shrink(b, x, inputs, adapters, sites)
+    b.barrier()
+    expand(b, y, outputs, adapters, sites)
 
 
-def _split(x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
-    return x.split_with_sizes(widths, -1) if len(widths) > 1 else (x,)
+class _Item:
+    """An item's rows, and what its adapter has for one part of the layer."""
+
+    def __init__(self, b: Builder, number: Value, adapters: Any, sites: Any) -> None:
+        fields = adapters.items + number // sites.count * _ITEM_FIELDS
+        self.part = number % sites.count
+        self.first_row = fields[1]
+        self.rows = fields[2]
+        self._adapters = adapters
+        self._start = adapters.arena + fields[0] * BLOCK
+        self.entry = self._start.view(torch.int32) + (sites.first + self.part) * ENTRY
+        self.rank = b.variable(self.entry[Field.RANK])
+        self.a_row = b.variable(b.integer(0))
+        self.b_row = b.variable(b.integer(0))
+        expert = fields[3]
+        with b.when((expert > NO_EXPERT) & (self.rank > 0)):
+            index = self.tensor(Field.INDEX).view(torch.int32) + expert * 3
+            self.rank.set(index[0])
+            self.a_row.set(index[1])
+            self.b_row.set(index[2])
+
+    def tensor(self, field: Field) -> Pointer:
+        return self._start + self.entry[field] * BLOCK
+
+    def shrunk(self, row: Value) -> Pointer:
+        place = (self.first_row + row) * _MAX_PARTS + self.part
+        return self._adapters.shrunk + place * self._adapters.rank
 
 
-def _stacks(
-    run: AdapterRun, first_site: int, widths: Sequence[int], inputs: int
-) -> Iterator[_Stack]:
-    def view(block: int, rows: int, columns: int) -> Tensor:
-        start = (run.first.start + block) * BLOCK
-        each = run.first.arena.as_strided(
-            (run.adapters, rows, columns), (run.stride, columns, 1), start
-        )
-        return each if run.adapters > 1 else each[0]
+def shrink(b: Builder, x: Pointer, inputs: Value, adapters: Any, sites: Any) -> None:
+    pieces = adapters.rank.ceil_div(_TASK_RANKS)
+    tile_ranks = 4
+    tile_rows = 4 if b.processor.accumulators >= 16 else 2
+    for task in b.tasks(adapters.count * sites.count * pieces):
+        item = _Item(b, task // pieces, adapters, sites)
+        a = item.tensor(Field.A) + item.a_row * inputs
+        start = task % pieces * _TASK_RANKS
+        stop = item.rank.at_most(start + _TASK_RANKS)
+        for rows in b.tiles(item.rows, (tile_rows, 1)):
+            own_x = [x + (item.first_row + row) * inputs for row in rows]
+            for first in b.range(start, stop, tile_ranks):
+                # Past the end, the last rank is computed again.
+                ranks = [(first + offset).at_most(stop - 1) for offset in range(tile_ranks)]
+                totals = [[b.accumulator() for _ in ranks] for _ in rows]
+                for lanes in b.vectors(inputs):
+                    weights = [(a + rank * inputs)[lanes] for rank in ranks]
+                    for source, row_totals in zip(own_x, totals, strict=True):
+                        values = source[lanes]
+                        for total, weight in zip(row_totals, weights, strict=True):
+                            total += values * weight
+                for row, row_totals in zip(rows, totals, strict=True):
+                    for rank, total in zip(ranks, row_totals, strict=True):
+                        item.shrunk(row)[rank] = total.sum()
 
-    entries = [run.first.entry(first_site + part) for part in range(len(widths))]
-    touching: list[list[int]] = []
-    end = None
-    for part, entry in enumerate(entries):
-        if entry[Field.RANK]:
-            if entry[Field.A] * BLOCK != end:
-                touching.append([])
-            touching[-1].append(part)
-            end = entry[Field.A] * BLOCK + entry[Field.RANK] * inputs
-    for parts in touching:
-        ranks = [entries[part][Field.RANK] for part in parts]
-        b = [
-            (part, view(entries[part][Field.B], entries[part][Field.RANK], widths[part]))
-            for part in parts
-        ]
-        yield _Stack(view(entries[parts[0]][Field.A], sum(ranks), inputs).mT, ranks, b)
+
+def expand(b: Builder, y: Pointer, outputs: Value, adapters: Any, sites: Any) -> None:
+    """Apply each adapter's scale and bias to the base product in y, and add its LoRA."""
+    pieces = sites.widest.ceil_div(_TASK_COLUMNS)
+    tile_vectors = 4 if b.processor.accumulators >= 16 else 2
+    for task in b.tasks(adapters.count * sites.count * pieces):
+        item = _Item(b, task // pieces, adapters, sites)
+        edge = sites.edges[item.part]
+        width = sites.edges[item.part + 1] - edge
+        start = task % pieces * _TASK_COLUMNS
+        count = (width - start).at_most(_TASK_COLUMNS).at_least(0)
+        own_y = y + (item.first_row * outputs + edge + start)
+
+        for field in Field.SCALE, Field.BIAS:
+            with b.when(item.entry[field] > 0):
+                vector = item.tensor(field).view(torch.float32) + start
+                for row in b.range(0, item.rows):
+                    target = own_y + row * outputs
+                    for lanes in b.vectors(count):
+                        if field == Field.SCALE:
+                            target[lanes] *= vector[lanes]
+                        else:
+                            target[lanes] += vector[lanes]
+
+        factor = item.tensor(Field.B) + (item.b_row * width + start)
+        with b.when(item.rank > 0):
+            for rows in b.tiles(item.rows, (4, 1)):
+                shrunk = [item.shrunk(row) for row in rows]
+                for columns in b.strips(count, tile_vectors):
+                    totals = [[b.accumulator() for _ in columns] for _ in rows]
+                    for rank in b.range(0, item.rank):
+                        weights = [(factor + rank * width)[lanes] for lanes in columns]
+                        for source, row_totals in zip(shrunk, totals, strict=True):
+                            spread = b.vector(source[rank])
+                            for total, weight in zip(row_totals, weights, strict=True):
+                                total += spread * weight
+                    for row, row_totals in zip(rows, totals, strict=True):
+                        for lanes, total in zip(columns, row_totals, strict=True):
+                            (own_y + row * outputs)[lanes] += total

@@ -81,6 +81,7 @@ class TritonKernels:
         )
 
     def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor:
+        assert isinstance(weights.weight, Tensor)
         count, width = weights.weight.shape
         out = weights.weight.new_empty(len(ids), width)
         self._launch(

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from manylora.kernels.cpu.product import linear
 from manylora.kernels.interface import Launch, Weight, launch
+from manylora.kernels.onednn import linear
 
 
 @dataclass(frozen=True)

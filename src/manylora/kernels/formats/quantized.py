@@ -50,6 +50,8 @@ class QuantizedMatrix:
     """[outputs, groups], uint8. Integers have them, and nothing else does."""
     rounds_inputs: bool = False
     """The checkpoint is meant for FP8 activations, too."""
+    row_scales: Tensor | None = None
+    """[outputs]: NVFP4's global scale. `scales` include it, and are e4m3 values without it."""
 
     @property
     def shape(self) -> torch.Size:
@@ -75,7 +77,11 @@ class QuantizedMatrix:
         index = index.clamp(min=0).to(self.codes.device)
         zeros = None if self.zeros is None else self.zeros[index]
         return replace(
-            self, codes=self.codes[index], scales=self.scales[index] * real[:, None], zeros=zeros
+            self,
+            codes=self.codes[index],
+            scales=self.scales[index] * real[:, None],
+            zeros=zeros,
+            row_scales=None if self.row_scales is None else self.row_scales[index],
         )
 
     def columns(self, index: Tensor) -> "QuantizedMatrix":
@@ -115,8 +121,13 @@ class QuantizedMatrix:
         zeros = [part.zeros for part in parts if part.zeros is not None]
         codes = torch.cat([part.codes for part in parts])
         scales = torch.cat([part.scales for part in parts])
+        row_scales = [part.row_scales for part in parts if part.row_scales is not None]
         return replace(
-            parts[0], codes=codes, scales=scales, zeros=torch.cat(zeros) if zeros else None
+            parts[0],
+            codes=codes,
+            scales=scales,
+            zeros=torch.cat(zeros) if zeros else None,
+            row_scales=torch.cat(row_scales) if len(row_scales) == len(parts) else None,
         )
 
 

@@ -128,7 +128,6 @@ class SiteMap:
         packing = Packing(entries, attachments, len(self.sites), dtype)
         return packing, Layout(
             table=packing.table,
-            key=packing.table.tobytes(),
             rank=text.rank,
             extras=text.extras,
             vision=stages,

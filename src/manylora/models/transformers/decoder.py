@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from manylora.config.engine import PAGE_TOKENS
 from manylora.errors import ConfigError
-from manylora.kernels.cpu import CpuKernels
+from manylora.kernels.cpu.portable import PortableKernels
 from manylora.kernels.interface import Spans
 from manylora.layers import Attention, Batch, Head
 from manylora.models.model import Model
@@ -198,7 +198,7 @@ class TransformersDecoder(Model):
                 ids[rows, start:stop].flatten(),
                 positions,
                 positions * 0,
-                CpuKernels(spans, positions),
+                PortableKernels(spans, positions),
             )
 
         steps = [

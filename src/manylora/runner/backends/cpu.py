@@ -1,4 +1,4 @@
-"""The CPU backend: each step runs PyTorch operations, and is done when `run` returns."""
+"""The CPU backend: each step is done when `run` returns."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,9 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.kernels.cpu import CpuKernels, product
+from manylora.kernels import onednn
+from manylora.kernels.cpu import CpuKernels, panels
+from manylora.kernels.cpu.lora import add_head_lora
 from manylora.kernels.cpu.sampling import logprob_stats, mask, sample
-from manylora.kernels.interface import Group, Spans
+from manylora.kernels.formats import Dense, QuantizedMatrix
+from manylora.kernels.interface import AddLora, Group, Spans, Weight
 from manylora.layers import Batch
 from manylora.models.model import Model
 from manylora.models.towers.tower import Tower
@@ -17,11 +20,21 @@ from manylora.scheduler.plan import Limits, Readout
 from manylora.weights.context import Matmul
 
 
+def _pack(matrix: QuantizedMatrix, dtype: torch.dtype, stacked: bool) -> Weight:
+    return panels.pack_quantized(matrix, dtype)
+
+
+def _pack_plain(weight: Tensor, dtype: torch.dtype) -> Weight:
+    if dtype == torch.bfloat16 and onednn.has_bfloat16_units():
+        return Dense(onednn.arrange(weight))
+    return panels.pack_plain(weight, dtype)
+
+
 class CpuBackend:
     device = torch.device("cpu")
     asynchronous = False
     max_speculative_batch = 16
-    matmul = Matmul(product.arrange, product.in_float32)
+    matmul = Matmul(onednn.in_float32, _pack, pack_plain=_pack_plain, pack_table=panels.pack_table)
     sample = staticmethod(sample)
     mask = staticmethod(mask)
     logprob_stats = staticmethod(logprob_stats)
@@ -68,8 +81,8 @@ class CpuBackend:
     def wait_until_nearly_done(self) -> None:
         pass
 
-    def head_lora(self) -> None:
-        return None
+    def head_lora(self) -> AddLora:
+        return add_head_lora
 
     def heads(self, groups: Sequence[Group]) -> None:
         return None

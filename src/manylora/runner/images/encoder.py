@@ -167,7 +167,6 @@ def _empty_adapter(arena: Tensor, extras: bool) -> Resident:
     changes = StageChanges(rank=1, extras=extras)
     layout = Layout(
         table=np.zeros(0),
-        key=b"",
         rank=0,
         extras=False,
         attachments={},

@@ -60,6 +60,7 @@ def read_scaled(module: Module, forms: Sequence[Form]) -> QuantizedMatrix:
     if form.kind == "e2m1" and scales.dtype == torch.uint8:
         return e2m1_blocks(stored, scales)
 
+    has_e4m3_scales = scales.dtype == torch.float8_e4m3fn
     scales = _for_each_output(scales.float(), block[0], module.outputs)
     groups = torch.arange(module.inputs) // block[1]
     if form.kind == "e4m3":
@@ -67,7 +68,13 @@ def read_scaled(module: Module, forms: Sequence[Form]) -> QuantizedMatrix:
             "e4m3", stored.view(torch.uint8), scales, groups, rounds_inputs=form.rounds_inputs
         )
     if form.kind == "e2m1":
-        return QuantizedMatrix("e2m1", nibbles(stored), _with_global_scale(module, scales), groups)
+        matrix = QuantizedMatrix(
+            "e2m1", nibbles(stored), _with_global_scale(module, scales), groups
+        )
+        row_scales = _with_global_scale(module, torch.ones_like(scales[:, :1]))[:, 0]
+        if has_e4m3_scales and row_scales.all():
+            return replace(matrix, row_scales=row_scales)
+        return matrix
     if module.read("weight_g_idx") is not None:
         groups = module.groups("weight_g_idx", scales.shape[1])
     if points is None:

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.kernels.cpu.product import in_float32
 from manylora.kernels.cuda import experts, tiling, workspace
 from manylora.kernels.cuda.attention import cudnn
 from manylora.kernels.cuda.launch import Compiler, Launch, launch
@@ -35,6 +34,7 @@ from manylora.kernels.cuda.work import (
 )
 from manylora.kernels.formats import Dense, QuantizedMatrix
 from manylora.kernels.interface import AddLora, Group, Mix, SamplingColumn, Spans, Weight
+from manylora.kernels.onednn import in_float32
 from manylora.layers import Linear
 from manylora.models.model import FastPath, Model
 from manylora.models.towers.tower import Tower
@@ -96,7 +96,7 @@ def _pack_apart(
 class GpuBackend:
     asynchronous = True
     max_speculative_batch = 96
-    matmul = Matmul(Tensor.contiguous, _in_float32, _pack, grouped=True)
+    matmul = Matmul(_in_float32, _pack, grouped=True)
     sample = staticmethod(sample)
     mask = staticmethod(mask)
     logprob_stats = staticmethod(logprob_stats)
@@ -327,7 +327,7 @@ class InterpretedBackend(GpuBackend):
     """The GPU's kernels on a CPU under TRITON_INTERPRET=1, slowly, for tests."""
 
     asynchronous = False
-    matmul = Matmul(Tensor.contiguous, in_float32, _pack, grouped=True)
+    matmul = Matmul(in_float32, _pack, grouped=True)
 
     def working_bytes(
         self, model: Model, rows: RowState, limits: Limits, empty_arena: Tensor
