@@ -1,8 +1,9 @@
 PYTHON ?= python3
+CONDA ?= micromamba
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install demo test lint postgres slow gpu
+.PHONY: install demo test lint postgres monitoring slow gpu
 
 install: .venv/installed
 
@@ -36,8 +37,14 @@ postgres:
 	command -v initdb || ls /usr/lib/postgresql/*/bin/initdb || \
 	  { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq postgresql; }
 
-slow: install postgres
-	$(BIN)/pytest -m slow
+# Prometheus with promtool, and a viewer of traces that has the OpenTelemetry Collector's receiver.
+monitoring: install
+	command -v promtool || \
+	  { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends prometheus; }
+	test -x .venv/otel/bin/otel-tui || $(CONDA) create -y -q -p .venv/otel -c conda-forge otel-tui tmux
+
+slow: install postgres monitoring
+	PATH="$$PATH:$(CURDIR)/.venv/otel/bin" $(BIN)/pytest -m slow
 
 gpu: install
 	$(BIN)/pytest -m gpu

@@ -14,8 +14,10 @@ from manylora.router.envoy import ext_proc
 from manylora.router.envoy.gateway import self_signed, serve_picker
 from manylora.router.fleet import open_fleet
 from manylora.router.settings import FleetSettings, PickerSettings
+from manylora.signals.endpoint import open_tracer
 from manylora.sources.cache import DiskCache
 from tests.support.envoy import DESTINATION, EnvoyConfig, run_envoy
+from tests.support.otlp import receiving
 from tests.support.replicas import Client, FakeReplica, eventually, fleet_of, running
 from tests.support.rollouts import archive
 
@@ -28,18 +30,21 @@ async def pair():
         yield replicas
 
 
-def picking(fleet, keys=(), tenants=None, **settings):
+def picking(fleet, keys=(), tenants=None, tracer=None, **settings):
     http = HttpSettings(
         api_keys=keys, tenants=tenants, shutdown_timeout=0, max_body_bytes=6 * 2**20
     )
-    return serve_picker(fleet, http, PickerSettings(grpc_port=0, grpc_health_port=0, **settings))
+    picker = PickerSettings(grpc_port=0, grpc_health_port=0, **settings)
+    return serve_picker(fleet, http, picker, tracer)
 
 
 @contextlib.asynccontextmanager
-async def gateway(replicas, folder, adapt, *, keys=(), tenants=None, fallbacks=0, **settings):
+async def gateway(
+    replicas, folder, adapt, *, keys=(), tenants=None, fallbacks=0, tracer=None, **settings
+):
     async with (
         fleet_of(replicas, **settings) as fleet,
-        picking(fleet, keys, tenants, fallback_endpoints=fallbacks) as port,
+        picking(fleet, keys, tenants, tracer, fallback_endpoints=fallbacks) as port,
     ):
         adapt(config := EnvoyConfig(port, [replica.port for replica in replicas]))
         with contextlib.ExitStack() as stack:
@@ -95,6 +100,20 @@ async def test_bodies_and_streams_pass_whole_in_each_mode(
         assert envoy.knows(pair[0]).in_flight == 1
         response.close()
         await eventually(lambda: pair[0].disconnects == 1 and envoy.knows(pair[0]).in_flight == 0)
+
+
+async def test_the_pickers_span_is_the_parent_of_the_replicas(pair, tmp_path):
+    with receiving() as receiver:
+        tracer = open_tracer(receiver.grpc_url, "manylora-router")
+        async with gateway(pair, tmp_path, EnvoyConfig.route_by_header, tracer=tracer) as envoy:
+            await envoy.answer("left", headers={"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"})
+            await eventually(lambda: envoy.knows(pair[0]).in_flight == 0)
+        tracer.close()
+        span = receiver.trace("a" * 32, "router")["router"]
+    assert span.parent == "b" * 16
+    assert pair[0].headers.getall("traceparent") == [f"00-{span.trace}-{span.id}-01"]
+    assert span.attributes["manylora.replica"] == pair[0].url
+    assert span.attributes["http.response.status_code"] == 200
 
 
 async def test_subset_hints_refusals_and_fleet_wide_calls(pair, tmp_path):

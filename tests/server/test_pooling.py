@@ -27,6 +27,7 @@ from manylora.server import lifecycle as replica
 from manylora.server.metrics.engine import Metrics
 from manylora.server.service import Service
 from manylora.sources import DiskCache
+from tests.support.openapi import check_answer
 from tests.support.tiny import perturb
 
 RERANKER, EMBEDDER = "cross-encoder/ms-marco-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2"
@@ -53,7 +54,13 @@ async def in_process(model, adapters):
         async with httpx.AsyncClient(
             base_url=listener.url, timeout=300, transport=patient
         ) as client:
-            await client.get("/health")
+            document = (await client.get("/openapi.json")).json()
+
+            async def is_as_described(answer):
+                await answer.aread()
+                check_answer(document, answer.url.path, answer)
+
+            client.event_hooks["response"].append(is_as_described)
             yield client
     finally:
         listener.stop()

@@ -94,7 +94,13 @@ class AsyncLLM(Frontend):
         if prompt_token_ids is not None:
             given = {"prompt": prompt, "prompt_token_ids": prompt_token_ids}
         job = await self.begin(
-            given, sampling_params, request_id, lora_request, tokenization_kwargs, priority
+            given,
+            sampling_params,
+            request_id,
+            lora_request,
+            tokenization_kwargs,
+            priority,
+            trace_headers,
         )
         with job:
             async for [output] in job:
@@ -112,7 +118,7 @@ class AsyncLLM(Frontend):
     ) -> AsyncGenerator[PoolingRequestOutput, None]:
         params = pooling_params or PoolingParams()
         job = await self.begin(
-            prompt, params, request_id, lora_request, tokenization_kwargs, priority
+            prompt, params, request_id, lora_request, tokenization_kwargs, priority, trace_headers
         )
         [output] = await job.results()
         yield output
@@ -125,12 +131,13 @@ class AsyncLLM(Frontend):
         lora_request: LoRARequest | None,
         options: Mapping[str, Any] | None,
         priority: int,
+        trace_headers: Mapping[str, str] | None = None,
     ) -> Job:
         """Load the adapter, tokenize the prompt and submit it."""
         key = object()
         self._preparing[key] = request_id
         try:
-            with await self.open(lora_request) as model:
+            with await self.open(lora_request, trace_headers=trace_headers) as model:
                 params = params or SamplingParams(**model.sampling_defaults)
                 given = read_input(prompt)
                 [tokens] = await tokenize_inputs(model, [given], tokenize_options(options))

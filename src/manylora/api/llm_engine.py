@@ -57,7 +57,7 @@ class LLMEngine:
                 "request_id",
             )
         begin = self._engine.begin(
-            prompt, params, request_id, lora_request, tokenization_kwargs, priority
+            prompt, params, request_id, lora_request, tokenization_kwargs, priority, trace_headers
         )
         self._jobs[request_id] = self._call(begin)
         return request_id

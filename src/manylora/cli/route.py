@@ -11,7 +11,7 @@ from typing import Any
 
 import uvloop
 
-from manylora.config.flags import parse_size
+from manylora.config.flags import OTLP_HELP, parse_size
 from manylora.config.parser import FlexibleArgumentParser
 from manylora.errors import ConfigError
 from manylora.http.listener import HttpListener
@@ -23,6 +23,7 @@ from manylora.router.discovery import sources as discovery
 from manylora.router.discovery.kubernetes import POOL_GROUPS, KubernetesClient, Selection
 from manylora.router.fleet import open_fleet
 from manylora.router.settings import FleetSettings, PickerSettings
+from manylora.signals.endpoint import open_tracer
 from manylora.signals.logs import logging_to_stderr
 from manylora.sources.cache import DiskCache
 
@@ -60,7 +61,8 @@ def _route(args: argparse.Namespace) -> None:
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
         )
-    uvloop.run(_run(_sources(args), http, fleet, picker, RegistrySettings.from_flags(args)))
+    registry = RegistrySettings.from_flags(args)
+    uvloop.run(_run(_sources(args), http, fleet, picker, registry, args.otlp_traces_endpoint))
 
 
 async def _run(
@@ -69,6 +71,7 @@ async def _run(
     settings: FleetSettings,
     picker: PickerSettings | None,
     place: RegistrySettings,
+    traces_endpoint: str | None,
 ) -> None:
     listener = HttpListener(http)
 
@@ -77,6 +80,9 @@ async def _run(
             listener.stop()
 
     async with contextlib.AsyncExitStack() as stack:
+        tracer = open_tracer(traces_endpoint, "manylora-router")
+        if tracer:
+            stack.callback(tracer.close)
         cache = stack.enter_context(contextlib.closing(DiskCache()))
         registry = open_registry(place, listener.fixed_address, "router", cache)
         fleet = await stack.enter_async_context(open_fleet(settings, registry))
@@ -84,8 +90,9 @@ async def _run(
         stack.callback(following.cancel)
         following.add_done_callback(stop_on_failure)
         if picker is not None:
-            await stack.enter_async_context(_import_picker()(fleet, http, picker))
-        await listener.serve(RouterApp(fleet, guarded=http.checks_keys, relays=picker is None))
+            await stack.enter_async_context(_import_picker()(fleet, http, picker, tracer))
+        app = RouterApp(fleet, guarded=http.checks_keys, relays=picker is None)
+        await listener.serve(app, tracer=tracer)
         if following.done():
             following.result()
 
@@ -288,6 +295,7 @@ def _parser() -> argparse.ArgumentParser:
         help="name this many more replicas for Envoy to retry on (0)",
     )
 
+    parser.add_argument("--otlp-traces-endpoint", help=OTLP_HELP)
     RegistrySettings.add_flags(parser)
     HttpSettings.add_flags(parser)
     parser.set_defaults(port=None)

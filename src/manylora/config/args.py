@@ -15,7 +15,7 @@ import msgspec
 
 from manylora.config.constraints import Constraints, builtin, number, one_of, whole_number
 from manylora.config.engine import EngineConfig
-from manylora.config.flags import add_flag, parse_media_limits, parse_object, parse_size
+from manylora.config.flags import OTLP_HELP, add_flag, parse_media_limits, parse_object, parse_size
 from manylora.config.settings import EngineSettings, Flag, Positive, setting
 from manylora.config.speculation import read_speculation
 from manylora.config.vllm_flags import ENGINE_FLAGS, add_vllm_flags, check_vllm_flags
@@ -143,6 +143,7 @@ class EngineArgs(EngineSettings):
     data_parallel_size: Positive = setting(1, int, "replicas of the engine, on Ray", "-dp")
     ray_address: str | None = setting(None, str, "the Ray cluster for those replicas")
     enable_log_requests: bool = setting(False, bool, "log each request, with its prompt")
+    otlp_traces_endpoint: str | None = setting(None, str, OTLP_HELP)
     disable_log_stats: bool = setting(False, bool, "do not log throughput")
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:

@@ -11,6 +11,7 @@ from manylora.errors import ConfigError
 
 MAX_IMAGES = 999
 """In one prompt, unless a limit is given. It is vLLM's default."""
+OTLP_HELP = "send OpenTelemetry traces to grpc://HOST:4317 or http://HOST:4318/v1/traces"
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) ?([kmgt]?)(ib?|b|)", re.IGNORECASE)
 _EXPONENTS = MappingProxyType({"": 0, "k": 1, "m": 2, "g": 3, "t": 4})

@@ -130,7 +130,6 @@ SERVER_FLAGS = MappingProxyType(
         "enable_prompt_tokens_details": _SWITCH,
         "enable_request_id_headers": _SWITCH,
         "enable_tokenizer_info_endpoint": _SWITCH,
-        "disable_fastapi_docs": _SWITCH,
         "disable_frontend_multiprocessing": _SWITCH,
         "api_server_count": _VALUE,
         "allowed_methods": _VALUE,

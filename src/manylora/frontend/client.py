@@ -51,6 +51,8 @@ class EngineClient:
         self, config: EngineConfig, channel: ChannelFactory, observer: Observer | None
     ) -> None:
         self.observer = observer
+        self.times_tokens = observer is not None
+        """Whether every sequence is streamed from the engine, so that its tokens have times."""
         self.on_tier: Callable[[TierChanged], None] = lambda event: None
         self.stats = Stats()
         self.death: EngineDeadError | None = None

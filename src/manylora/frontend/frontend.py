@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -34,7 +35,9 @@ from manylora.frontend.request import PromptRequest
 from manylora.frontend.rescaling import with_rescaling
 from manylora.frontend.similarity import EmbeddedPairs
 from manylora.frontend.task import choose_task
+from manylora.frontend.traces import trace_job, trace_load
 from manylora.protocol import AdapterRef, Stats
+from manylora.signals.endpoint import open_tracer
 from manylora.sources import DiskCache, fetch_model
 from manylora.tenancy.caller import OPERATOR, Caller
 from manylora.text.chat import ChatOptions
@@ -81,6 +84,9 @@ class Frontend:
         is_one_engine = not channel and is_one_device(args)
 
         with contextlib.ExitStack() as undo:
+            self.tracer = open_tracer(args.otlp_traces_endpoint, "manylora")
+            if self.tracer:
+                undo.callback(self.tracer.close)
             cache = DiskCache(args.download_dir, args.disk_cache_size)
             undo.callback(cache.close)
             needs_weights = args.load_format != "dummy"
@@ -95,6 +101,8 @@ class Frontend:
             """Whether the engine runs in this process, and so competes for the GIL."""
             self._client = EngineClient(self.config, channel, observer)
             undo.callback(self._client.close)
+            if self.tracer:
+                self._client.times_tokens = True
 
             # The engine loads the model meanwhile.
             self.catalog = self._make_catalog(cache)
@@ -236,9 +244,17 @@ class Frontend:
             self._client.close()
             self._workers.sandbox.close()
             self.catalog.close()
+            if self.tracer:
+                self.tracer.close()
 
     async def resolve(
-        self, name: str | None, caller: Caller, session: str = "", *, runs: bool = True
+        self,
+        name: str | None,
+        caller: Caller,
+        session: str = "",
+        *,
+        runs: bool = True,
+        trace_headers: Mapping[str, str] | None = None,
     ) -> ModelHandle:
         """A handle on the version that a served name points to now.
 
@@ -247,19 +263,27 @@ class Frontend:
         one `session` stay on one target of an alias.
         """
         if not name or name in self._base_names:
-            return await self._open_model(caller, None, runs)
+            return await self._open_model(caller, None, runs, trace_headers)
         view = self.catalog.view(caller)
-        return await self._open_model(caller, lambda: view.acquire(name, session), runs)
+        return await self._open_model(
+            caller, lambda: view.acquire(name, session), runs, trace_headers
+        )
 
-    async def open(self, request: LoRARequest | None, *, runs: bool = True) -> ModelHandle:
+    async def open(
+        self,
+        request: LoRARequest | None,
+        *,
+        runs: bool = True,
+        trace_headers: Mapping[str, str] | None = None,
+    ) -> ModelHandle:
         """Like `resolve`, for the version that lies at a request's path now."""
         if request is not None and not isinstance(request, LoRARequest):
             message = f"lora_request must be a LoRARequest, not {type(request).__name__}."
             raise RequestError(message, "lora_request")
         if request is None:
-            return await self._open_model(OPERATOR, None, runs)
+            return await self._open_model(OPERATOR, None, runs, trace_headers)
         return await self._open_model(
-            OPERATOR, lambda: self._acquire_version(request), runs, request
+            OPERATOR, lambda: self._acquire_version(request), runs, trace_headers, request
         )
 
     async def submit(
@@ -306,6 +330,8 @@ class Frontend:
             job.abort()
         for model in models:
             self._pause.stop_preparing(model)
+            if model.on_submit:
+                model.on_submit(job)
         if self.args.enable_log_requests:
             for request in requests:
                 self._log_request(request_id, request)
@@ -355,15 +381,21 @@ class Frontend:
         caller: Caller,
         acquire: Callable[[], Awaitable[Version[TextProfile]]] | None,
         runs: bool,
+        trace_headers: Mapping[str, str] | None,
         request: LoRARequest | None = None,
     ) -> ModelHandle:
         """Return a handle on the version that `acquire` gives, or without it on the base."""
         self._attach()
+        trace_headers = trace_headers or {}
+        if acquire and self.tracer:
+            acquire = partial(trace_load, self.tracer, trace_headers, acquire)
         self._num_opening += 1
         try:
-            return await self._open_between_pauses(caller, acquire, runs, request)
+            model = await self._open_between_pauses(caller, acquire, runs, request)
         finally:
             self._num_opening -= 1
+        model.trace_headers = trace_headers
+        return model
 
     async def _open_between_pauses(
         self,
@@ -394,6 +426,8 @@ class Frontend:
             allowance.spend_tokens(counts.prompt_tokens + counts.completion_tokens)
         if self.on_job_done:
             self.on_job_done(job)
+        if self.tracer:
+            trace_job(self.tracer, job, self._base_names[0])
 
     def _attach(self) -> None:
         self._client.attach()

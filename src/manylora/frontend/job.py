@@ -227,7 +227,7 @@ class Job:
             self._pending_prompt_logprobs.add(index)
         # The engine sends each step's tokens only if a reader, a stop string or metrics need them.
         has_reader = streams and params.output_kind is not RequestOutputKind.FINAL_ONLY
-        streams = bool(has_reader or params.stop or self._client.observer)
+        streams = bool(has_reader or params.stop or self._client.times_tokens)
 
         choices = []
         for choice in range(params.n):

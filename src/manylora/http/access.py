@@ -81,6 +81,11 @@ class Keys:
             )
         return caller
 
+    def tenant_of(self, headers: Mapping[str, str]) -> str:
+        """Name the tenant of a request, even of one that is refused."""
+        caller = self._identify(headers)
+        return caller.tenant if caller else ""
+
     def _identify(self, headers: Mapping[str, str]) -> Caller | None:
         """Return the caller, or None if a key is needed and this is not one."""
         key = key_in(headers)

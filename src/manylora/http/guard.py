@@ -14,6 +14,7 @@ from manylora.http.access import note_caller
 from manylora.http.admission import Gate
 from manylora.http.bodies import PIECE_BYTES, ShapeScanner, shape_problem
 from manylora.http.errors import error_response, response_for
+from manylora.http.reporting import report_in
 from manylora.http.routes import is_upload, path_of
 from manylora.http.settings import HttpSettings
 from manylora.http.uploads import with_timeout
@@ -56,6 +57,9 @@ class Guard:
         path = path_of(scope)
         headers = headers_of(scope)
         await self._gate.keys.refresh(headers)
+        report = report_in(scope)
+        if report:
+            report.tenant = self._gate.keys.tenant_of(headers)
         with contextlib.ExitStack() as admission:
             try:
                 caller = admission.enter_context(self._gate.admit(method, path, headers))

@@ -10,7 +10,7 @@ import socket
 import stat
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 from starlette.middleware.cors import CORSMiddleware
@@ -21,8 +21,13 @@ from manylora.errors import ConfigError
 from manylora.http.errors import error_response
 from manylora.http.guard import Guard
 from manylora.http.hosts import AllowedHosts
+from manylora.http.reporting import Reporting
 from manylora.http.routes import path_of
 from manylora.http.settings import HttpSettings
+from manylora.signals.report import Reporter
+
+if TYPE_CHECKING:
+    from manylora.signals.tracer import Tracer
 
 MAX_HEAD_BYTES = 64 * 2**10
 _LONG_HEAD = f"The request line and headers are over {MAX_HEAD_BYTES} bytes."
@@ -66,7 +71,12 @@ class HttpListener:
         scheme = "https" if self._settings.ssl_certfile else "http"
         return f"{scheme}://{host}:{port}"
 
-    async def serve(self, app: ASGIApp, cut_off: Callable[[], None] | None = None) -> None:
+    async def serve(
+        self,
+        app: ASGIApp,
+        cut_off: Callable[[], None] | None = None,
+        tracer: "Tracer | None" = None,
+    ) -> None:
         """Answer until SIGTERM, SIGINT or `stop()`, then let running requests finish.
 
         Sends no lifespan events. `cut_off` is called when their time is up, so that the app can
@@ -74,6 +84,9 @@ class HttpListener:
         """
         self._server.cut_off = cut_off
         self._app = app
+        reporter = Reporter(tracer, logs_requests=self._settings.log_format == "json")
+        if reporter.is_on:
+            self._guarded = Reporting(self._guarded, reporter)
         if self._settings.allowed_origins:
             self._guarded = CORSMiddleware(
                 self._guarded,
@@ -128,6 +141,9 @@ class HttpListener:
 
     async def _call_app(self, scope: Any, receive: Any, send: Any) -> None:
         assert self._app is not None
+        if self._settings.disable_fastapi_docs and f"{path_of(scope)}/".startswith("/docs/"):
+            await error_response(404, "--disable-fastapi-docs is set.")(scope, receive, send)
+            return
         await self._app(scope, receive, send)
 
 
@@ -249,6 +265,8 @@ def _configure(app: ASGIApp, settings: HttpSettings) -> uvicorn.Config:
         lifespan="off",
         root_path=settings.root_path.rstrip("/"),
         server_header=False,
+        # Without a config of its own, uvicorn writes through our handler.
+        log_config=None if settings.log_format == "json" else uvicorn.config.LOGGING_CONFIG,
         log_level=settings.uvicorn_log_level,
         access_log=not settings.disable_uvicorn_access_log,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,

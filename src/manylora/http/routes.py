@@ -129,6 +129,7 @@ ROUTES = (
     ApiRoute("GET", "/server_info", "server_info", Access.TENANT),
     ApiRoute("GET", "/openapi.json", "openapi", Access.TENANT),
     ApiRoute("GET", "/v1/placement", "placement", Access.OPERATOR, FanOut.LOCAL, router_only=True),
+    ApiRoute("GET", "/docs" + _NAME, "docs", Access.OPEN, FanOut.LOCAL),
     # The console
     ApiRoute("GET", "/", "page", Access.OPEN, FanOut.LOCAL),
     ApiRoute("GET", CONSOLE_PREFIX + _NAME, "page", Access.OPEN, FanOut.LOCAL),

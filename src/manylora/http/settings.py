@@ -33,6 +33,7 @@ class HttpSettings:
     max_pending_requests: int = 4096
     client_timeout: float = 60.0
     shutdown_timeout: float = 25.0
+    disable_fastapi_docs: bool = False
     log_format: str = "text"
     uvicorn_log_level: str = "warning"
     disable_uvicorn_access_log: bool = False
@@ -136,6 +137,12 @@ class HttpSettings:
         )
         add(
             "shutdown-timeout", float, "SECONDS", "how long running requests may take after SIGTERM"
+        )
+        group.add_argument(
+            "--disable-fastapi-docs",
+            action=argparse.BooleanOptionalAction,
+            default=False,
+            help="serve no /docs",
         )
         group.add_argument(
             "--log-format",

@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from manylora.errors import ManyloraError, UnauthorizedError
 from manylora.http.access import caller_in, key_in
+from manylora.http.docs import docs_response
 from manylora.http.errors import error_response, response_for
 from manylora.http.guard import headers_of
 from manylora.http.identity import ADAPTER_HEADER
@@ -42,6 +43,7 @@ from manylora.router.proxy import Proxy
 from manylora.router.replica import ReplicaResponse, Unavailable
 from manylora.router.rollout import Rollout
 from manylora.router.status import FleetCollector, merged_models, overview
+from manylora.signals.report import TRACE_HEADERS
 from manylora.tenancy.caller import Caller
 from manylora.tenancy.tenants import fingerprint
 
@@ -115,6 +117,7 @@ class RouterApp:
 
         key = key_in(headers)
         lent = self._headers(caller, key)
+        lent |= {name: headers[name] for name in TRACE_HEADERS if name in headers}
         try:
             await self._check_key(key)
             if route.method == "GET":
@@ -194,6 +197,8 @@ class RouterApp:
         if route.name == "placement":
             wanted = parse_qs(query).get("name", [""])[0]
             return _json(overview(self._fleet, wanted) | {"relays": self._proxy is not None})
+        if route.name == "docs":
+            return docs_response(path_of(scope))
         if route.name == "page":
             return page_response(scope, "router.html")
         try:

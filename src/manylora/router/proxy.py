@@ -10,6 +10,7 @@ from yarl import URL
 from manylora.errors import Detail, ErrorText, ForbiddenError, ManyloraError
 from manylora.http.access import caller_in
 from manylora.http.errors import ErrorResponse, error_body, error_response, response_for, word
+from manylora.http.reporting import report_in
 from manylora.http.routes import UPLOAD_PREFIX, path_of
 from manylora.router.availability import Allowed
 from manylora.router.fleet import Assignment, Fleet
@@ -57,6 +58,7 @@ class Proxy:
         attempts = 0
         caller = caller_in(scope)
         path = path_of(scope)
+        report = report_in(scope)
         failure: Response | None = None
 
         def allowed(replica: Replica) -> bool:
@@ -67,8 +69,13 @@ class Proxy:
             model, prefix = inspect_body(caller, body)
             if not body:
                 model = model_in_url(scope["method"], path, scope["query_string"].decode("latin-1"))
+            if report:
+                report.model = model
             while attempts < _ATTEMPTS:
                 assignment = await self._fleet.route(caller, model, prefix, allowed)
+                if report:
+                    choice = assignment.choice
+                    report.note_attempt(choice.replica, choice.reason, choice.adapter)
                 if failure is not None:
                     self._fleet.events["retry"] += 1
                 try:
@@ -115,6 +122,9 @@ class Proxy:
             replica.suspect.set()
             if not relay.has_started:
                 return error_response(502, message)
+            report = report_in(scope)
+            if report:
+                report.error = type(error).__name__
             if not relay.events:
                 return None  # Left unfinished, the connection closes short of its length.
             last_chunk = relay.events.error_event(502, message)

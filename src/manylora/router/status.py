@@ -135,6 +135,8 @@ class FleetCollector(Collector):
         yield GaugeMetricFamily(
             "manylora:router_hit_rate", "Share of hits in recent adapter requests.", fleet.hit_rate
         )
+        is_up = not fleet.registry.is_away
+        yield GaugeMetricFamily("manylora:registry_up", "Whether its last call worked.", int(is_up))
         conflicts = len(fleet.conflicts())
         yield GaugeMetricFamily(
             "manylora:router_digest_conflicts", "Names with differing digests.", conflicts

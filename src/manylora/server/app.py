@@ -1,6 +1,7 @@
 """The server's app: an endpoint for each route of the table, and how failures become answers."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -11,6 +12,7 @@ from manylora.errors import ManyloraError
 from manylora.http.access import caller_in
 from manylora.http.errors import error_response, response_for, response_for_bug
 from manylora.http.routes import ROUTES, ApiRoute, FanOut
+from manylora.server.openapi.document import describe_app
 from manylora.server.routes import (
     adapters,
     console,
@@ -68,6 +70,7 @@ ENDPOINTS: dict[str, Callable[..., Any]] = {
     "metrics": status.metrics,
     "liveness": trainers.liveness,
     "version": status.show_version,
+    "docs": status.show_docs,
     "server_info": trainers.server_info,
     "page": console.send_file,
     "console_status": console.show_status,
@@ -76,15 +79,12 @@ ENDPOINTS: dict[str, Callable[..., Any]] = {
 }
 """The function that answers each name in `http/routes.py`."""
 
-_ERROR_RESPONSES: dict[int | str, Any] = {
-    "4XX": {"description": '{"error": {"message", "type", "param", "code"}}'}
-}
-
 
 def create_app(service: Service) -> FastAPI:
     """The app expects to run behind `Guard`, as `HttpListener.serve` arranges."""
-    # FastAPI's documentation pages fetch their scripts from outside.
+    # FastAPI's own documentation pages fetch their scripts from outside.
     app = FastAPI(title="manylora", version=__version__, docs_url=None, redoc_url=None)
+    app.openapi = cache(partial(describe_app, app))  # type: ignore[method-assign]
     app.state.service = service
     app.router.route_class = JsonRoute
     for route in ROUTES:
@@ -94,7 +94,7 @@ def create_app(service: Service) -> FastAPI:
             route.path,
             ENDPOINTS[route.name],
             methods=[route.method],
-            responses=_ERROR_RESPONSES,
+            responses={"4XX": {}},  # or FastAPI would describe a 422, which is never sent
             include_in_schema=_is_documented(route),
         )
     app.add_exception_handler(ManyloraError, _on_refusal)
@@ -105,9 +105,9 @@ def create_app(service: Service) -> FastAPI:
 
 
 def _is_documented(route: ApiRoute) -> bool:
-    """The console's routes and a router's calls are no API: they may change in any release."""
-    is_for_console = route.name == "page" or route.name.startswith("console_")
-    return not is_for_console and route.fan_out is not FanOut.INTERNAL
+    """The pages' routes and a router's calls are no API: they may change in any release."""
+    is_for_page = route.name in ("page", "docs") or route.name.startswith("console_")
+    return not is_for_page and route.fan_out is not FanOut.INTERNAL
 
 
 async def _on_refusal(request: Request, error: Any) -> Response:

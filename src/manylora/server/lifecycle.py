@@ -105,7 +105,7 @@ async def _answer(service: Service, listener: HttpListener) -> None:
     if not engine.args.disable_log_stats:
         tasks.append(asyncio.create_task(_log_stats(engine)))
     try:
-        await listener.serve(app, cut_off=lambda: _cut_off(engine))
+        await listener.serve(app, cut_off=lambda: _cut_off(engine), tracer=engine.tracer)
     finally:
         for task in tasks:
             task.cancel()

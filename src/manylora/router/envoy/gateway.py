@@ -7,6 +7,7 @@ import logging
 import ssl
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import grpc
 from cryptography import x509
@@ -21,15 +22,19 @@ from manylora.router.envoy import ext_proc
 from manylora.router.envoy.picker import Picker
 from manylora.router.fleet import Fleet
 from manylora.router.settings import PickerSettings
+from manylora.signals.report import Reporter
 
 _READINESS = ("", "readiness", ext_proc.SERVICE)
+
+if TYPE_CHECKING:
+    from manylora.signals.tracer import Tracer
 
 logger = logging.getLogger(__name__)
 
 
 @contextlib.asynccontextmanager
 async def serve_picker(
-    fleet: Fleet, http: HttpSettings, settings: PickerSettings
+    fleet: Fleet, http: HttpSettings, settings: PickerSettings, tracer: "Tracer | None" = None
 ) -> AsyncIterator[int]:
     """Yields the picker's port.
 
@@ -43,8 +48,9 @@ async def serve_picker(
     ]
     main = grpc.aio.server(options=options)
     probes = grpc.aio.server(options=options)
+    reporter = Reporter(tracer, logs_requests=http.log_format == "json")
     handler = grpc.stream_stream_rpc_method_handler(
-        Picker(fleet, http, settings.fallback_endpoints).process,
+        Picker(fleet, http, settings.fallback_endpoints, reporter).process,
         ext_proc.ProcessingRequest.FromString,
         ext_proc.ProcessingResponse.SerializeToString,
     )

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from manylora.errors import Detail, ErrorText, ManyloraError
 from manylora.http.admission import Gate
 from manylora.http.errors import ErrorResponse, error_response, response_for, word
+from manylora.http.reporting import begin_report, note_answer
 from manylora.http.settings import HttpSettings
 from manylora.router import plain
 from manylora.router.app import RouterApp
@@ -29,6 +30,7 @@ from manylora.router.inspection import (
 from manylora.router.proxy import replicas_for
 from manylora.router.relay import ROUTE_HEADER
 from manylora.router.replica import Replica
+from manylora.signals.report import Reporter, RequestReport
 from manylora.tenancy.caller import Caller, Rights
 
 DESTINATION = "x-gateway-destination-endpoint"
@@ -43,7 +45,10 @@ class _Refusal(Exception):
 
 
 class Picker:
-    def __init__(self, fleet: Fleet, http: HttpSettings, fallbacks: int) -> None:
+    def __init__(
+        self, fleet: Fleet, http: HttpSettings, fallbacks: int, reporter: Reporter
+    ) -> None:
+        self.reporter = reporter
         self.fleet = fleet
         self.http = http
         self.fallbacks = fallbacks
@@ -65,6 +70,8 @@ class Picker:
             exchange.admitted.close()
             if exchange.assignment is not None:
                 self.fleet.release(exchange.assignment)
+            if exchange.report:
+                exchange.report.end()
 
 
 class _Exchange:
@@ -74,6 +81,7 @@ class _Exchange:
         self.assignment: Assignment | None = None
         self.admitted = contextlib.ExitStack()
         self.caller = Caller(rights=Rights())  # until its headers have come
+        self.report: RequestReport | None = None
         self._picker = picker
         self._fleet = picker.fleet
         # An Envoy too old to state its modes is taken to use the one that the protocol requires.
@@ -117,15 +125,21 @@ class _Exchange:
     def answer_with(self, response: Response) -> Any:
         if isinstance(response, ErrorResponse):
             response.use_dialect_of(self._path)
+        if self.report:
+            note_answer(self.report, response.status_code, response.headers)
         return _immediate(response)
 
     async def _on_request_headers(self, message: Any) -> list[Any]:
         self._headers = _headers(message)
         self._has_body = not message.end_of_stream
         await self._picker.gate.keys.refresh(self._headers)
-        admission = self._picker.gate.admit(
-            self._headers.get(":method", ""), self._path, self._headers
-        )
+        method = self._headers.get(":method", "")
+        if self._picker.reporter.is_on:
+            self.report = begin_report(self._picker.reporter, method, self._path, self._headers)
+        if self.report:
+            self.report.tenant = self._picker.gate.keys.tenant_of(self._headers)
+            self._headers |= self.report.trace_headers
+        admission = self._picker.gate.admit(method, self._path, self._headers)
         self.caller = self.admitted.enter_context(admission)
         if message.end_of_stream:
             return await self._dispatch(trailers=False)
@@ -170,13 +184,17 @@ class _Exchange:
         if not body:
             self._model = model_in_url(method, path, query)
         sent = body
-        changes = {}
+        changes: dict[str, str] = {}
         rewrite = self._headers.get(_REWRITE) or self._headers.get(_GATEWAY_REWRITE)
         if body and rewrite:
             self._model = rewrite
             body = with_model(body, rewrite)
+        if self.report:
+            self.report.model = self._model
+            changes |= self.report.trace_headers
         allowed = self._allowed()
         self.assignment = await self._fleet.route(self.caller, self._model, prefix, allowed)
+        self._note_attempt(self.assignment)
         if self._model and self.assignment.choice.adapter and self.assignment.replica.is_plain:
             registry = self._fleet.registry
             body, _ = body_for_plain(registry, self.caller, body, self._model, self._headers)
@@ -223,7 +241,8 @@ class _Exchange:
         if self.assignment is None:
             return reply
         served = _metadata(message, "envoy.lb", f"{DESTINATION}-served")
-        status = int(_headers(message.response_headers).get(":status", 200))
+        headers = _headers(message.response_headers)
+        status = int(headers.get(":status", 200))
         if served and self.assignment.replica.endpoint not in served:
             self._move(served)
             if status < 400 and self._fleet.is_stale(self._model, served):
@@ -233,6 +252,8 @@ class _Exchange:
                     f" that is not up to date on {self._model!r}. Retry.",
                 )
                 raise _Refusal(error_response(503, word(cause, self.caller)))
+        if self.report:
+            note_answer(self.report, status, headers)
         if status in (502, 503):
             self.assignment.replica.suspect.set()
         elif status == 404:
@@ -256,6 +277,12 @@ class _Exchange:
             return
         self._fleet.release(self.assignment)
         self.assignment = moved
+        self._note_attempt(moved)
+
+    def _note_attempt(self, assignment: Assignment) -> None:
+        if self.report:
+            choice = assignment.choice
+            self.report.note_attempt(choice.replica, choice.reason, choice.adapter)
 
 
 def _headers(message: Any) -> dict[str, str]:

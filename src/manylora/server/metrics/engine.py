@@ -191,6 +191,13 @@ class Metrics:
         yield family(
             "process_start_time_seconds", "When the server started.", [(key, self.started_at)]
         )
+        yield family(
+            "manylora:engine_stalled_seconds",
+            "How long the engine has had work and made no progress.",
+            [(key, engine.stalled_seconds)],
+        )
+        is_up = not engine.catalog.registry.is_away
+        yield family("manylora:registry_up", "Whether its last call worked.", [(key, int(is_up))])
         cache = {
             "block_size": str(PAGE_TOKENS),
             "num_gpu_blocks": str(engine.info.kv_pages),

@@ -13,6 +13,7 @@ from manylora.errors import RequestError
 from manylora.frontend.model_handle import ModelHandle
 from manylora.http.bodies import decode_json
 from manylora.http.identity import ADAPTER_HEADER, SESSION_HEADER, format_identity
+from manylora.http.reporting import report_in
 from manylora.server.routes.schemas import Addressed
 from manylora.server.service import service_of
 from manylora.tenancy.caller import Caller
@@ -90,7 +91,17 @@ async def resolve_model(
     session = str(body.user) or request.headers.get(SESSION_HEADER, "")
     service = service_of(request)
     name = None if body.model == service.unlisted_base_name else body.model
-    return await service.engine.resolve(name, caller, session, runs=runs)
+    report = report_in(request.scope)
+    if report is None:
+        return await service.engine.resolve(name, caller, session, runs=runs)
+    report.model = body.model
+    model = await service.engine.resolve(
+        name, caller, session, runs=runs, trace_headers=report.trace_headers
+    )
+    report.adapter = model.name
+    report.digest = model.digest
+    model.on_submit = report.jobs.append
+    return model
 
 
 class Attributed(Protocol):

@@ -2,6 +2,8 @@
 
 from fastapi import Request, Response
 
+from manylora.http.docs import docs_response
+from manylora.http.routes import path_of
 from manylora.server.base_name import public_name
 from manylora.server.metrics.engine import CONTENT_TYPE
 from manylora.server.routes.route import json_response
@@ -22,6 +24,10 @@ async def metrics(request: Request, caller: CallerOf) -> Response:
     if caller.rights and name == service.engine.args.model:
         name = public_name(name)
     return Response(service.metrics.render(service.engine, name, caller), media_type=CONTENT_TYPE)
+
+
+async def show_docs(request: Request) -> Response:
+    return docs_response(path_of(request.scope))
 
 
 async def show_version(request: Request) -> Response:

@@ -1,0 +1,1 @@
+"""/openapi.json: FastAPI describes the requests, and this package the answers and the key."""
