@@ -20,7 +20,7 @@ QUICK = [("llama", None), ("qwen3.5-text", None), ("gpt-oss", None), ("gemma3", 
 @pytest.fixture(autouse=True)
 def frequent_snapshots(monkeypatch):
     """These prompts are too short for a recurrent state to be worth keeping."""
-    monkeypatch.setattr("manylora.scheduler.cache.manager._SNAPSHOT_PAGES", 1)
+    monkeypatch.setattr("manylora.scheduler.cache.recurrent._SNAPSHOT_PAGES", 1)
 
 
 def many_rounds():

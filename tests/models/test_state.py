@@ -49,7 +49,7 @@ def check_a_hard_life(case, mean, largest, **settings):
         # The same engine, with only a corner of its cache: an engine takes long to start on a GPU.
         cache = driver.engine._scheduler.cache
         cache.forget()
-        for pages in cache._all_allocators:
+        for pages in cache.allocators:
             pages.acquire([], max(pages.count - 9, 0))
         work = [(random_prompt(14 + n, n), adapters[folder]) for n, folder in enumerate(folders)]
         check(driver.generate(work, max_tokens=30, prompt_logprobs=0), folders, case, mean, largest)
@@ -74,7 +74,7 @@ def test_through_graphs(name, tmp_path):
 @pytest.mark.parametrize("name", slow(STATEFUL + LONG_TAIL))
 def test_interpreted(name, tmp_path, monkeypatch):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
-    monkeypatch.setattr("manylora.scheduler.cache.manager._SNAPSHOT_PAGES", 1)
+    monkeypatch.setattr("manylora.scheduler.cache.recurrent._SNAPSHOT_PAGES", 1)
     case = build_case(name, "generate", tmp_path)
     folders = [None, *list(case.references)[1::2]]
     case.references.pop(list(case.references)[2])

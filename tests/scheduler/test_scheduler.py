@@ -305,7 +305,7 @@ def random_run(seed, kind, speculation=None):
 )
 @pytest.mark.parametrize("kind", POOLS)
 def test_random_runs_finish_correctly_and_leak_nothing(kind, seeds, monkeypatch):
-    monkeypatch.setattr("manylora.scheduler.cache.manager._SNAPSHOT_PAGES", 1)
+    monkeypatch.setattr("manylora.scheduler.cache.recurrent._SNAPSHOT_PAGES", 1)
     runs = [random_run(seed, kind) for seed in seeds]
     preemptions, prefix_hits, moves = map(sum, zip(*runs, strict=True))
     assert min(preemptions, prefix_hits, moves) > 25

@@ -3,6 +3,7 @@
 import hashlib
 import time
 from array import array
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Protocol
 
@@ -142,6 +143,10 @@ class Sequence:
                     parent = hashlib.sha256(parent + segment.hash_key).digest()
             hashes.append(hashlib.sha256(parent + self.tokens[start:stop]).digest())
         return hashes[index]
+
+    def page_hashes(self, start: int, stop: int) -> Iterator[bytes]:
+        """Yield the hashes of a range of pages. Each is computed only once it is asked for."""
+        return map(self.page_hash, range(start, stop))
 
     def take_update(
         self,

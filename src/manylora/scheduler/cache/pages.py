@@ -2,6 +2,14 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Demand(NamedTuple):
+    """What a sequence needs from one pool in order to start."""
+
+    cached: list[int]
+    total: int
 
 
 class PageAllocator:
