@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from manylora.bench.plan import OURS, PEFT, SENTENCE_TRANSFORMERS, VLLM
+from manylora.bench.plan import LLAMA_CPP, OURS, PEFT, SENTENCE_TRANSFORMERS, VLLM
 from manylora.bench.record import Record
 from manylora.bench.report import best_results, number
 from manylora.bench.suites.offline import WORKLOADS
@@ -18,6 +18,7 @@ _COLORS = ("#1a66c9", "#d9730d", "#6b7280", "#2f9160", "#9348b8", "#c2334d")
 _SYSTEMS = {
     OURS: ("manylora", _COLORS[0]),
     VLLM: ("vLLM", _COLORS[1]),
+    LLAMA_CPP: ("llama.cpp", _COLORS[3]),
     PEFT: ("PEFT", _COLORS[2]),
     SENTENCE_TRANSFORMERS: ("sentence-tr.", _COLORS[2]),
 }

@@ -12,6 +12,7 @@ from manylora.bench import report
 from manylora.bench.limits import Rates, measure_rates
 from manylora.bench.measure import time_batch, time_gaps, time_image_gaps
 from manylora.bench.plan import (
+    LLAMA_CPP,
     PEFT,
     SENTENCE_TRANSFORMERS,
     Session,
@@ -40,6 +41,7 @@ class OfflineOptions:
     start_together: bool = False
     engine_settings: Mapping[str, Any] = field(default_factory=dict)
     vllm_settings: Mapping[str, Any] = field(default_factory=dict)
+    llama_cpp_url: str | None = None
 
 
 class OfflineRun:
@@ -70,6 +72,7 @@ class OfflineRun:
             peer_baseline=options.peer_baseline,
             settings=options.engine_settings,
             vllm_settings=options.vllm_settings,
+            llama_cpp_url=options.llama_cpp_url,
         )
         free_bytes = self._free_device_bytes()
         while sessions:
@@ -156,7 +159,7 @@ class OfflineRun:
                 if cases_left:
                     undone.append(replace(worker.session, cases=cases_left, restarted=True))
                 peak = worker.peak_memory()
-                if peak:
+                if peak and worker.session.system != LLAMA_CPP:  # whose worker is only a client
                     start["peak_host_bytes"] = peak
                     self._recorder.update()
                     label = worker.session.label
@@ -224,7 +227,7 @@ class OfflineRun:
 
 
 def _check_peers(peers: Sequence[str], workloads: Sequence[Workload]) -> None:
-    packages = list(peers)
+    packages = [peer for peer in peers if peer != LLAMA_CPP]
     if PEFT in peers and any(workload.text for workload in workloads):
         packages.append(SENTENCE_TRANSFORMERS)
     for package in packages:

@@ -16,6 +16,7 @@ VLLM_DUAL = "vllm-dual"
 VLLM_BASE = "vllm-base"
 """vLLM without LoRA."""
 PEFT = "peft"
+LLAMA_CPP = "llama.cpp"
 SENTENCE_TRANSFORMERS = "sentence-transformers"
 
 _GIB = 2**30
@@ -127,10 +128,11 @@ def plan_sessions(
     peer_baseline: bool,
     settings: Mapping[str, Any],
     vllm_settings: Mapping[str, Any] | None = None,
+    llama_cpp_url: str | None = None,
 ) -> list[Session]:
     """Ours come first. Cases share an engine whenever that changes none of their figures."""
     sessions: dict[tuple, Session] = {}
-    changes = {OURS: settings, VLLM: vllm_settings}
+    changes = {OURS: settings, VLLM: vllm_settings, LLAMA_CPP: {"url": llama_cpp_url}}
     for family in (OURS, *peers):
         for workload in workloads:
             for name, batch in workload.cases(
@@ -152,6 +154,8 @@ def _engines(family: str, workload: Workload, batch: RequestBatch) -> list[tuple
         return [(OURS, workload.resident, workload.streamed)]
     if workload.streamed:
         return []
+    if family == LLAMA_CPP:
+        return [(LLAMA_CPP,)] if batch.output_tokens and not workload.image else []
     if family == PEFT:
         if workload.image:
             return []

@@ -14,7 +14,7 @@ from typing import Any
 
 from manylora.bench import chart, offline
 from manylora.bench.flags import count, number
-from manylora.bench.plan import OURS, VLLM, VLLM_BASE
+from manylora.bench.plan import LLAMA_CPP, OURS, VLLM, VLLM_BASE
 from manylora.bench.probes.table import PROBES
 from manylora.bench.record import Recorder, load, new_record
 from manylora.bench.subject import SHAPES, resolve_device
@@ -175,6 +175,11 @@ def _add_offline(modes: argparse._SubParsersAction) -> None:
         metavar="JSON",
         help="more settings for --peer vllm, named as for vllm.LLM",
     )
+    add(
+        "--llama-cpp",
+        metavar="URL",
+        help="time this llama-server too, which has the same model and enough adapters",
+    )
     _add_engine(parser)
     add(
         "--repeats",
@@ -217,13 +222,16 @@ def _run_offline(args: argparse.Namespace, argv: Sequence[str]) -> int:
             args.max_requests, args.max_prompt_tokens, args.max_output_tokens
         )
         workloads.append(replace(workload, model=model))
+    peers = list(dict.fromkeys(args.peer))
+    if args.llama_cpp:
+        peers.append(LLAMA_CPP)
     recorder = Recorder(new_record("offline", argv), args.output)
     with _scratch(args) as scratch:
         options = offline.OfflineOptions(
             scratch=scratch,
             device=device,
             dtype=args.dtype,
-            peers=tuple(dict.fromkeys(args.peer)),
+            peers=peers,
             repeats=args.repeats,
             short_warmup=args.short_warmup,
             baseline=not args.no_baseline,
@@ -231,6 +239,7 @@ def _run_offline(args: argparse.Namespace, argv: Sequence[str]) -> int:
             start_together=args.start_together,
             engine_settings=settings,
             vllm_settings=parse_object(args.vllm_args),
+            llama_cpp_url=args.llama_cpp,
         )
         offline.OfflineRun(options, recorder).run(workloads)
     _finish(args, recorder)

@@ -119,6 +119,7 @@ LARGE_WORKLOADS = (
 CPU_WORKLOADS = (
     Workload("cpu-solo", "1 stream, rank 16", _SMOL, _requests(_adapters(16, 1), 64, 32)),
     Workload("cpu-mixed", "16 streams, 8 adapters", _SMOL, _requests(_adapters(16, 8) * 2, 64, 32)),
+    Workload("cpu-prompt", "a prompt of 512 tokens", _SMOL, _requests(_adapters(16, 1), 512, 1)),
     Workload(
         "cpu-rerank",
         "128 text pairs, 8 adapters",

@@ -8,7 +8,15 @@ it streams one request, so that a client can time each token.
 import os
 import sys
 
-from manylora.bench.plan import OURS, PEFT, SENTENCE_TRANSFORMERS, VLLM, VLLM_DUAL, Session
+from manylora.bench.plan import (
+    LLAMA_CPP,
+    OURS,
+    PEFT,
+    SENTENCE_TRANSFORMERS,
+    VLLM,
+    VLLM_DUAL,
+    Session,
+)
 from manylora.bench.systems.system import System
 
 
@@ -35,6 +43,10 @@ def start_system(session: Session) -> System:
         from manylora.bench.systems.reference import Peft, SentenceTransformers
 
         return Peft(session) if session.system == PEFT else SentenceTransformers(session)
+    if session.system == LLAMA_CPP:
+        from manylora.bench.systems.llama_cpp import LlamaCpp
+
+        return LlamaCpp(session)
     if session.streamed:
         from manylora.bench.systems.streams import Streams
 
