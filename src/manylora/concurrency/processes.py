@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import pickle
 import signal
@@ -115,6 +116,18 @@ def describe_exit(code: int) -> str:
     if code < 0:
         return f"was killed by signal {-code} ({signal.strsignal(-code)})"
     return f"exited with status {code}"
+
+
+@contextlib.contextmanager
+def paused_collector() -> Iterator[None]:
+    """For importing torch, which makes no garbage, but enough objects to set off many searches."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def keep_step_memory() -> None:

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
-from manylora.concurrency.processes import keep_step_memory, portable
+from manylora.concurrency.processes import keep_step_memory, paused_collector, portable
 from manylora.config.engine import EngineConfig
 from manylora.engine import messages
 from manylora.protocol import Event, Shutdown
@@ -35,9 +35,10 @@ def host(
     config: EngineConfig, emit: Callable[[Event], None], on_ready: Callable[["Engine"], None]
 ) -> None:
     """Build an engine and run it until Shutdown."""
-    import torch
+    with paused_collector():
+        import torch
 
-    from manylora.engine.engine import Engine
+        from manylora.engine.engine import Engine
 
     engine = Engine(config, emit)
     if engine.info.device == "cuda":

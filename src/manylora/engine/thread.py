@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from manylora.concurrency.processes import paused_collector
 from manylora.config.engine import EngineConfig
 from manylora.protocol import Command, Event, ModelInfo, Shutdown
 
@@ -27,7 +28,8 @@ class ThreadChannel:
     def wait_ready(self) -> ModelInfo:
         # It starts only now, because transformers' lazy imports are not safe from two threads at
         # once.
-        from manylora.engine.engine import Engine
+        with paused_collector():
+            from manylora.engine.engine import Engine
 
         self._thread = threading.Thread(
             target=self._run, args=[Engine], name="manylora-engine", daemon=True

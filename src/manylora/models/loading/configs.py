@@ -11,6 +11,7 @@ from typing import Any
 
 from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError
+from manylora.models.loading.light_import import import_config_validators
 from manylora.models.model import Model
 
 logger = logging.getLogger(__name__)
@@ -134,6 +135,7 @@ def make_config(fields: Mapping[str, Any], family: type[Model], settings: Engine
 def _config_class(fields: Mapping[str, Any], family: type[Model], settings: EngineConfig) -> Any:
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
+    import_config_validators()
     if fields.get("model_type") in CONFIG_MAPPING:
         return CONFIG_MAPPING[fields["model_type"]]
     if settings.trust_remote_code and (
