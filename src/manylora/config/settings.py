@@ -11,7 +11,7 @@ from msgspec import Meta
 from manylora.config.constraints import fraction, one_of, whole_number
 from manylora.config.flags import parse_object, parse_size
 
-AT_LOAD = ("fp8", "bitsandbytes")
+AT_LOAD = ("fp8", "bitsandbytes", "int8", "int4")
 """The quantizations that can be applied to a 16-bit base as it loads."""
 _QUANTIZATIONS = (*AT_LOAD, "awq", "gptq", "compressed-tensors", "modelopt", "mxfp4")
 
@@ -83,7 +83,7 @@ class EngineSettings:
         "auto", str, "auto, float32, bfloat16 or float16"
     )
     quantization: Annotated[str, one_of(*_QUANTIZATIONS)] | None = setting(
-        None, str, "fp8 or bitsandbytes: quantize a 16-bit base as it loads", "-q"
+        None, str, "fp8, int8, int4 or bitsandbytes: quantize a 16-bit base as it loads", "-q"
     )
     quantize_experts: bool = setting(
         False, bool, "with bitsandbytes, also round a mixture's experts to 4 bits"

@@ -121,7 +121,7 @@ class Checkpoint:
 
     def quantizer(self, site: Site) -> Quantizer | None:
         """How the site's weight is quantized as it loads, if it is."""
-        if not self.quant_config.at_load or not self.quant_config.quantizer or site.tied_to:
+        if not self.quant_config.at_load or not self.quant_config.quantizer:
             return None
         return self.quant_config.quantizer(site)
 

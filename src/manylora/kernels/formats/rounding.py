@@ -12,6 +12,8 @@ E4M3_MAX = 448.0
 _TINY = 1e-30
 _BLOCK = 64
 _NESTED_BLOCK = 256
+_PIECE_WEIGHTS = 2**20
+"""A matrix is rounded in pieces of this size, whose float32 copies stay in a CPU's cache."""
 
 
 def to_fp8(weight: Tensor, rounds_inputs: bool = True) -> QuantizedMatrix:
@@ -48,6 +50,31 @@ def to_groups(weight: Tensor, kind: Kind, size: int) -> QuantizedMatrix:
     return QuantizedMatrix(
         kind, codes.flatten(1)[:, :inputs], scales[..., 0], torch.arange(inputs) // size, zeros
     )
+
+
+def to_integers(weight: Tensor, bits: int, size: int) -> QuantizedMatrix:
+    """One scale in bfloat16 for every `size` inputs.
+
+    There is one more negative code than positive ones, so the sign of a scale gives that code to
+    the group's largest magnitude.
+    """
+    outputs, inputs = weight.shape
+    middle = 2 ** (bits - 1)
+    codes = weight.new_empty((outputs, inputs), dtype=torch.uint8)
+    scales = weight.new_empty((outputs, math.ceil(inputs / size)), dtype=torch.float32)
+    step = max(1, _PIECE_WEIGHTS // inputs)
+    for first in range(0, outputs, step):
+        rows = slice(first, first + step)
+        blocks = F.pad(weight[rows].float(), (0, -inputs % size)).unflatten(1, (-1, size))
+        lowest = blocks.amin(2)
+        highest = blocks.amax(2)
+        extremes = torch.where(highest > -lowest, highest, lowest)
+        scales[rows] = (extremes / -middle).bfloat16()
+        steps = (blocks / scales[rows, :, None]).nan_to_num_(0).round_()
+        codes[rows] = steps.clamp_(-middle, middle - 1).add_(middle).flatten(1)[:, :inputs]
+    zeros = torch.full_like(scales, middle, dtype=torch.uint8)
+    kind: Kind = "int8" if bits == 8 else "int4"
+    return QuantizedMatrix(kind, codes, scales, torch.arange(inputs) // size, zeros)
 
 
 def to_bitsandbytes(weight: Tensor, kind: Kind = "nf4", double: bool = True) -> QuantizedMatrix:

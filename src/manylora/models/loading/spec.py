@@ -55,7 +55,11 @@ class ModelSpec:
         head = sites.sites.get("lm_head")
         if head and head.tied_to and "lm_head.weight" in checkpoint.unread():
             stored = checkpoint.open("lm_head.weight", (head.outputs, head.inputs))[:]
-            if not torch.equal(stored, sites.read(f"{head.tied_to}.weight").to(stored.dtype)):
+            if self.quant_config.at_load:
+                embeddings = checkpoint.weight(head)[:]  # not yet rounded
+            else:
+                embeddings = sites.read(f"{head.tied_to}.weight")
+            if not torch.equal(stored, embeddings.to(stored.dtype)):
                 logger.warning(
                     "config.json ties lm_head to the embeddings, but their weights differ; using "
                     "both."

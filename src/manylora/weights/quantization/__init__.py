@@ -10,6 +10,7 @@ from manylora.config.settings import AT_LOAD
 from manylora.errors import ConfigError
 from manylora.weights.quantization import bitsandbytes, compressed_tensors, fp8, integers, modelopt
 from manylora.weights.quantization.config import Fields, Module, QuantConfig, Quantizer
+from manylora.weights.quantization.nearest import nearest
 
 __all__ = ["Module", "QuantConfig", "Quantizer", "choose_quant_config"]
 
@@ -24,6 +25,9 @@ _METHODS: Mapping[str, Callable[[Fields], QuantConfig]] = MappingProxyType(
         "mxfp4": fp8.mxfp4,
     }
 )
+_ONLY_AT_LOAD: Mapping[str, Callable[[Fields], QuantConfig]] = MappingProxyType(
+    {"int4": partial(nearest, bits=4), "int8": partial(nearest, bits=8)}
+)
 
 
 def choose_quant_config(
@@ -36,8 +40,9 @@ def choose_quant_config(
     if not config and not wanted:
         return QuantConfig()
     fields = Fields(config or {})
+    methods = _METHODS if stored else {**_METHODS, **_ONLY_AT_LOAD}
     method = fields.choice(
-        "quant_method", list(_METHODS), _implied_method(fields) if stored else wanted
+        "quant_method", list(methods), _implied_method(fields) if stored else wanted
     )
     if not stored and method not in AT_LOAD:
         raise ConfigError(
@@ -45,7 +50,7 @@ def choose_quant_config(
             "checkpoint, or quantize this one as it loads with --quantization "
             f"{' or '.join(AT_LOAD)}."
         )
-    read_fields = _METHODS[method]
+    read_fields = methods[method]
     if method == "bitsandbytes":
         read_fields = partial(bitsandbytes.bitsandbytes, round_experts=round_experts)
     quant_config = read_fields(fields)

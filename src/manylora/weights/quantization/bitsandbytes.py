@@ -48,7 +48,7 @@ def _quantizer(
 ) -> Quantizer | None:
     """Chooses the modules that transformers rounds for `load_in_4bit`."""
     is_skipped = _is_skipped_by_default(site) if skipped is None else site.name in skipped
-    if is_skipped:
+    if is_skipped or site.tied_to:
         return None
     if site.kind == "experts":
         return quantize if round_experts else None
