@@ -32,6 +32,11 @@ class SourceListing:
         self._good_until: dict[Source, float] = {}
         self._searches: dict[Source, asyncio.Task[None]] = {}
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether a first search of each source has ended."""
+        return all(source in self._good_until for source in self._sources)
+
     def known(self) -> dict[str, str]:
         """Return each name's place, as the last searches found it."""
         places: dict[str, str] = {}

@@ -59,6 +59,11 @@ class CatalogView(Generic[T]):
         known = [*(record.name for record in names.registry.records()), *names.sources.followed]
         return sum(map(self._caller.sees, known))
 
+    @property
+    def is_listed(self) -> bool:
+        """Whether `statuses` has the sources' names yet."""
+        return self._names.listing.is_complete
+
     async def acquire(self, model: str, session: str = "") -> Version[T]:
         """Hold the version that a request will use. The caller must `release` it.
 

@@ -23,8 +23,8 @@ _HEADERS = {
 _BASE = '<base href="./">'
 
 
-def page_response(scope: Scope, index: str = "index.html") -> Response:
-    name = path_of(scope).removeprefix(CONSOLE_PREFIX).strip("/") or index
+def page_response(scope: Scope) -> Response:
+    name = path_of(scope).removeprefix(CONSOLE_PREFIX).strip("/") or "index.html"
     text = _read_files().get(name)
     if text is None:
         return error_response(404, "The console has no such file.")

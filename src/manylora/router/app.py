@@ -200,7 +200,7 @@ class RouterApp:
         if route.name == "docs":
             return docs_response(path_of(scope))
         if route.name == "page":
-            return page_response(scope, "router.html")
+            return page_response(scope)
         try:
             return _json(await self._for_console(caller, route, query, key))
         except ManyloraError as error:

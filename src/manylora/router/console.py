@@ -164,13 +164,14 @@ class FleetConsole:
         row = AdapterRow(id=name, is_down=self._is_down(name))
         for entry in self._entries(name):
             row.digest = row.digest or entry.digest
-            row.rank = row.rank or entry.rank
             row.pinned |= entry.pinned
+            row.rank = row.rank or entry.rank
             row.warnings = row.warnings or list(entry.warnings)
         record = self._fleet.registry.get(name)
         if record:
             row.digest = record.digest
             row.pinned = record.pinned
+            row.rank = record.current.rank if record.current else None
             pointer = pointer_for(self._caller, record.pointer)
             if isinstance(pointer, dict):
                 row.alias = pointer

@@ -64,11 +64,12 @@ async def search_adapters(request: Request, caller: CallerOf) -> Response:
     """
     service = service_of(request)
     search: Search[NameStatus] = Search(read_name_query(request.url.query))
-    async for status in service.engine.catalog.view(caller).statuses(search.matches):
+    view = service.engine.catalog.view(caller)
+    async for status in view.statuses(search.matches):
         requests = service.metrics.traffic.requests(caller, status.name)
         search.add(status.name, (_urgency(status), -requests, status.version is None), status)
     rows = [msgspec.convert(_row(service, caller, status), AdapterRow) for status in search.best()]
-    return json_response({"count": search.count, "data": rows})
+    return json_response({"count": search.count, "data": rows, "is_listing": not view.is_listed})
 
 
 async def show_adapter(request: Request, caller: CallerOf) -> Response:
