@@ -94,5 +94,10 @@ def test_the_manifests_use_flags_that_exist():
         for pod in pods
         for container in pod["containers"]
     }
+    [settings] = [item["data"] for item in manifests if item["kind"] == "ConfigMap"]
+    for container in (each for pod in pods for each in pod["containers"]):
+        assert "--registry-files=$(REGISTRY_FILES)" in container["args"]
+        assert {"configMapRef": {"name": "manylora"}} in container["envFrom"]
+    assert settings["REGISTRY_FILES"].startswith("s3://")
     assert route._parser().parse_args(commands["route"]).picker
     assert serve._parser().parse_args(commands["serve"]).allow_runtime_lora

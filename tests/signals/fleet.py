@@ -33,24 +33,25 @@ def call(server, path="/v1/completions", key="acme", **body):
 
 
 @contextlib.contextmanager
-def traced_fleet(base, adapters, folder, replica_endpoint, router_endpoint):
+def traced_fleet(base, adapters, folder, replica_endpoint=None, router_endpoint=None):
     for name, source in (adapters | {"broken": adapters["a"]}).items():
         shutil.copytree(source, folder / "source" / name)
     (folder / "source/broken/adapter_model.safetensors").write_bytes(b"no tensors")
     (folder / "tenants.yaml").write_text(TENANTS)
     common = ["--tenants", folder / "tenants.yaml", "--log-format", "json"]
-    common += ["--otlp-traces-endpoint"]
     flags = ["--adapter-source", folder / "source", "--allow-runtime-lora"]
     flags += ["--served-model-name", "base", "--uvicorn-log-level", "info"]
-    with _started("serve", base, *flags, *common, replica_endpoint) as replica:
+    with _started("serve", replica_endpoint, base, *flags, *common) as replica:
         flags = ["--replica", replica.url]
-        with _started("route", *flags, *common, router_endpoint) as router:
+        with _started("route", router_endpoint, *flags, *common) as router:
             wait_until(lambda: router.http.get("/health").is_success)
             yield router, replica
 
 
 @contextlib.contextmanager
-def _started(command, *flags):
+def _started(command, endpoint, *flags):
+    if endpoint:
+        flags += ("--otlp-traces-endpoint", endpoint)
     options = {"api_key": "operator", "env": QUICK_EXPORT, "wait": False}
     with serve(*flags, **options, command=("-m", "manylora", command)) as server:
 

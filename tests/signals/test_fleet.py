@@ -12,7 +12,7 @@ from tests.signals.fleet import PARENT, PROMPT, call, lines, traced_fleet
 from tests.support.browser import expect, open_page
 from tests.support.otlp import receiving
 from tests.support.rollouts import archive
-from tests.support.server import wait_until
+from tests.support.server import serve, wait_until
 
 MONITORING = Path(__file__).parents[2] / "deploy/monitoring"
 
@@ -144,6 +144,13 @@ def test_the_dashboard_and_the_alerts_name_metrics_that_exist(fleet):
         names = set(re.findall(r"\b(?:vllm|manylora):\w+", (MONITORING / file).read_text()))
         assert len(names) > 10
         assert {name for name in names if not re.search(rf"^{name}\W", served, re.M)} == set()
+
+
+def test_the_error_that_stops_a_start_is_json_too():
+    with serve("--log-format", "json", wait=False, command=("-m", "manylora", "route")) as router:
+        assert router.process.wait() == 1
+        [line] = lines(router, level="critical")
+    assert "There are no replicas" in line["message"]
 
 
 def test_the_docs_ask_for_the_key_and_send_a_request(fleet):

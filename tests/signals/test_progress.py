@@ -34,6 +34,7 @@ def test_a_download_from_the_hub_is_counted_and_a_cached_one_is_silent(hub, capl
         Handler.do_HEAD(handler)
 
     monkeypatch.setattr(Handler, "do_GET", get_weights_last)
+    monkeypatch.setattr("huggingface_hub.utils.are_progress_bars_disabled", lambda: True)
     hub.push("org/base", FILES)
     for _ in range(2):
         fetch_model("org/base")

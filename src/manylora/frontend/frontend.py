@@ -96,6 +96,7 @@ class Frontend:
             config = args.engine_config(str(self.folder), ModelRegistry.registered())
             self.config = with_rescaling(replace(config, online=not offline), args, cache)
 
+            logger.info("Starting the engine")
             channel = channel or choose_channel(args, offline or ProcessChannel)
             self.shares_lock = channel is offline
             """Whether the engine runs in this process, and so competes for the GIL."""

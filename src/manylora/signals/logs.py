@@ -4,7 +4,9 @@ import contextlib
 import datetime
 import json
 import logging
+import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,6 +63,8 @@ def logging_to_stderr(log_format: str) -> Iterator[None]:
         logging.captureWarnings(True)
     else:
         handler.setFormatter(OneLine("%(asctime)s %(levelname)s %(message)s", "%m-%d %H:%M:%S"))
+    if is_json or not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # downloads then log lines
     logging.basicConfig(handlers=[handler])
     logging.getLogger("manylora").setLevel(logging.INFO)
     try:

@@ -27,7 +27,7 @@ class ProgressLog:
         in_bytes: bool = False,
         measure: Callable[[], int] | None = None,
     ) -> None:
-        """Without a `total`, the lines have only the time.
+        """A `total` of 0 means that it is not known.
 
         `measure` says how much is done, for work that cannot call `advance`.
         """
@@ -40,7 +40,7 @@ class ProgressLog:
         self._ended = threading.Event()
 
     def __enter__(self) -> Self:
-        size = f" ({_megabytes(self._total)})" if self._in_bytes else ""
+        size = f" ({_megabytes(self._total)})" if self._in_bytes and self._total else ""
         logger.info("%s%s", self._task, size, extra=self._fields())
         if logger.isEnabledFor(logging.INFO):
             threading.Thread(target=self._report, name="manylora-progress", daemon=True).start()
@@ -52,18 +52,23 @@ class ProgressLog:
     def advance(self, amount: int = 1) -> None:
         """Any thread may call this."""
         with self._lock:
-            self._done = min(self._done + amount, self._total)
+            self._done += amount
 
     def _report(self) -> None:
         start = time.monotonic()
         while not self._ended.wait(_INTERVAL_SECONDS):
             if self._measure:
                 self.advance(self._measure() - self._done)
-            state = f"{time.monotonic() - start:.0f} s"
-            if self._total:
-                size = f" of {_megabytes(self._total)}" if self._in_bytes else ""
-                state = f"{100 * self._done // self._total}%{size} after {state}"
-            logger.info("%s: %s", self._task, state, extra=self._fields())
+            seconds = time.monotonic() - start
+            logger.info(
+                "%s: %s after %.0f s", self._task, self._state(), seconds, extra=self._fields()
+            )
+
+    def _state(self) -> str:
+        if not self._total:
+            return _megabytes(self._done) if self._in_bytes else "not done"
+        share = f"{min(100 * self._done // self._total, 100)}%"
+        return f"{share} of {_megabytes(self._total)}" if self._in_bytes else share
 
     def _fields(self) -> dict[str, object]:
         return log_fields("progress", task=self._task, done=self._done, total=self._total)

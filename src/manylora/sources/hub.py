@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -249,10 +248,13 @@ class HubTree:
         return [path for path in paths if not (self._snapshot / self._full(path)).is_file()]
 
     def _progress_of(self, paths: Sequence[str]) -> AbstractContextManager[object]:
-        """The library draws its own bars, but only on a terminal."""
-        size = sum(map(self.size, self._missing(paths)))
-        if not size or sys.stderr.isatty():
+        """Log a download, unless the library draws its own bars."""
+        from huggingface_hub.utils import are_progress_bars_disabled
+
+        missing = self._missing(paths)
+        if not missing or not self._online or not are_progress_bars_disabled():
             return nullcontext()
+        size = sum(map(self.size, missing))
         blobs = self._storage / "blobs"
         before = _bytes_in(blobs)
         task = f"Downloading {self._spec}"
