@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from manylora.kernels.cpu import attention
-from manylora.kernels.interface import AttentionWeights, Spans
+from manylora.kernels.interface import Spans
+from manylora.kernels.mixers.attention import AttentionWeights, cpu_spans
 
 LENGTH, SIZE = 704, 8
 
@@ -30,7 +30,7 @@ def test_long_spans_attend_in_bounded_blocks(causal, chunks, window, soft_cap):
     )
     parts, start = [], 0
     for count in chunks:
-        attender = attention.Attender(
+        attender = cpu_spans.Attender(
             Spans(np.array([0]), np.array([start]), np.array([count]), ()), pages, window
         )
         if cache is not None:
@@ -40,7 +40,7 @@ def test_long_spans_attend_in_bounded_blocks(causal, chunks, window, soft_cap):
                 query[start : start + count], key_value[:, start : start + count], weights
             )
         )
-        assert all(mask.shape[2] <= attention._MASKED_QUERIES for mask in attender._masks.values())
+        assert all(mask.shape[2] <= cpu_spans._MASKED_QUERIES for mask in attender._masks.values())
         start += count
 
     key, value = key_value.repeat_interleave(2, 2)

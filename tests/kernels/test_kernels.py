@@ -12,14 +12,12 @@ from manylora.kernels import table
 from manylora.kernels.cpu import CpuKernels
 from manylora.kernels.cpu.sampling import sample as cpu_sample
 from manylora.kernels.cuda import TritonKernels
-from manylora.kernels.cuda.attention import cudnn
+from manylora.kernels.cuda.mixer import start_mixers
 from manylora.kernels.cuda.sampling.sample import sample
-from manylora.kernels.cuda.work import LoraMode, Work
+from manylora.kernels.cuda.work import Geometry, LoraMode, Work
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.formats import Dense
 from manylora.kernels.interface import (
-    AttentionWeights,
-    DeltaWeights,
     EmbeddingWeights,
     Group,
     LinearOutput,
@@ -27,6 +25,8 @@ from manylora.kernels.interface import (
     NormWeights,
     Spans,
 )
+from manylora.kernels.mixers.attention import ATTENTION, AttentionWeights, cudnn
+from manylora.kernels.mixers.delta import DELTA, DeltaWeights
 from manylora.kernels.table import BLOCK, Field, Layout, Resident
 from tests.support.reference_kernels import ReferenceKernels
 
@@ -94,7 +94,10 @@ class Bench:
             arenas.append((arena, [place and Resident(arena, *place) for place in placed]))
         return arenas
 
-    def kernels(self, counts, adapters=None, starts=None, attention=None, paged=False, fuses=False):
+    def kernels(self, counts, adapters=None, starts=None, mixers=None, paged=False, fuses=False):
+        """`mixers` has one layer's weights for each kind."""
+        mixers = mixers or {}
+        attention = mixers.get(ATTENTION)
         (arena, ours), (_, theirs) = self.lay_out(adapters or [None] * len(counts))
         spans = [
             Spans(
@@ -110,20 +113,18 @@ class Bench:
         naive = ReferenceKernels(spans[1])
         if not self.triton:
             return CpuKernels(spans[0], torch.from_numpy(spans[0].positions)), naive
-        space = Workspace(
-            arena, [attention or attention_weights()], len(counts), paged or max(counts) == 1, True
-        )
-        work = Work(
-            spans[0],
-            space.geometry._replace(fuses=fuses, longest_cudnn=self.longest_cudnn),
-            sum(counts),
-        )
+        space = Workspace(arena, len(counts), paged or max(counts) == 1)
+        mixers = start_mixers({kind: [weights] for kind, weights in mixers.items()}, space)
+        if attention:
+            mixers[ATTENTION].longest_cudnn = self.longest_cudnn
+        geometry = Geometry(space.paged, tuple(mixers.values()), fuses, space.has_wide_tiles)
+        work = Work(spans[0], geometry, sum(counts))
         assert (work.needs.mode == LoraMode.FUSED) == fuses
         buffer = np.empty(work.needs.size, np.int32)
         work.write(buffer, work.needs, np.zeros(sum(counts)), None)
         space.scratch.fill_(torch.nan)
         return TritonKernels(
-            space, work.needs, torch.from_numpy(buffer).to(self.device), work.cudnn
+            space, mixers, work.needs, torch.from_numpy(buffer).to(self.device), work.host_plans
         ), naive
 
     def check(self, ours, reference, roundings=1):
@@ -439,7 +440,8 @@ def check_attention(
         cache[:, -used * 16 :] = small
         reference = replace(weights, cache=small, page_table=page_table)
         weights = replace(weights, cache=cache, page_table=page_table + max(pages - used, 0))
-    kernels, naive = bench.kernels(counts, adapters, starts, weights, paged)
+    kernels, naive = bench.kernels(counts, adapters, starts, {ATTENTION: weights}, paged)
+    kernels = kernels.mixer(ATTENTION)
     width = (weights.heads * (1 + weights.gated) + 2 * weights.kv_heads * weights.stores) * size
     qkv = LinearOutput(bench.random(sum(counts), width), bench.random(sum(counts), width))
     expected = naive.attend(
@@ -504,12 +506,12 @@ def test_attention_goes_on_from_cudnn(bench, monkeypatch, paged):
     monkeypatch.setattr(cudnn, "suits", cudnn.suits if ON_GPU else lambda *_: True)
     lengths = range(grain, 9 * grain, grain)
     for name, value in {
-        "work.GRAIN": grain,
-        "attention.cudnn.GRAIN": grain,
-        "work.OPENINGS": lengths,
-        "work.PREFIXES": lengths,
+        "lists.GRAIN": grain,
+        "cudnn.GRAIN": grain,
+        "lists.OPENINGS": lengths,
+        "lists.PREFIXES": lengths,
     }.items():
-        monkeypatch.setattr(f"manylora.kernels.cuda.{name}", value)
+        monkeypatch.setattr(f"manylora.kernels.mixers.attention.{name}", value)
     bench.longest_cudnn = grain, 2 * grain
     counts, starts = (
         [3, 2 * grain + 5, *[2 * grain] * paged],
@@ -567,7 +569,8 @@ def test_recur(bench, kept):
         tokens = np.concatenate(
             [np.arange(first, first + n) for first, n in zip(firsts + starts, counts, strict=True)]
         )
-        kernels, _ = bench.kernels(counts, adapters, starts.tolist(), paged=kept)
+        kernels, _ = bench.kernels(counts, adapters, starts.tolist(), {DELTA: weights}, paged=kept)
+        kernels = kernels.mixer(DELTA)
         bench.check(
             kernels.recur(LinearOutput(base[tokens], delta[tokens]), weights), expected[tokens], 3
         )

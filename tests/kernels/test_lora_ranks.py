@@ -96,5 +96,5 @@ def test_lora_on_the_head(bench):
     assert (expected - logits)[2:].norm(dim=1).min() > 0.01
 
     weights = LinearWeights(Dense(bench.random(WIDTH, INPUTS)), None, 1, (WIDTH,))
-    add_lora(Workspace(arena, [], rows=0, paged=False), logits, x, weights, groups)
+    add_lora(Workspace(arena, rows=0, paged=False), logits, x, weights, groups)
     bench.check(logits, expected)

@@ -335,25 +335,17 @@ def _vision(model_spec: ModelSpec) -> Vision | None:
 
 
 def _mixers(model: Any, itemsize: int) -> dict[Pool, Mixers]:
-    from manylora.layers import Attention
-    from manylora.layers.delta import GatedDelta
+    from manylora.layers.mixer import Mixer
 
     sums: dict[Pool, Mixers] = {}
     for layer in model.modules():
-        if isinstance(layer, Attention):
-            kind = Pool(0, layer.window)
-            width = layer.heads.query.whole
-            kept = 2 * layer.heads.key_value.whole * itemsize * layer.stores
-        elif isinstance(layer, GatedDelta):
-            kind = Pool(0, recurrent=True)
-            width = layer.heads.query.whole * layer.value_size
-            kept = 4 * width
-        else:
+        if not isinstance(layer, Mixer):
             continue
+        size = layer.size(itemsize)
+        kind = Pool(0, size.window, size.recurrent)
+        kept_bytes = size.kept_bytes if model.task == "generate" else 0
         before = sums.get(kind, Mixers(0, 0))
-        sums[kind] = Mixers(
-            before.width + width, before.kept_bytes + kept * (model.task == "generate")
-        )
+        sums[kind] = Mixers(before.width + size.width, before.kept_bytes + kept_bytes)
     return sums
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -119,79 +119,6 @@ class EmbeddingWeights(NamedTuple):
     adds_adapter: bool
     """Where the ranks' results are summed, one of them brings the adapter's rows."""
     multiplier: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class AttentionWeights:
-    heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    causal: bool
-    window: int | None
-    """The furthest distance at which a query sees a key: a causal sliding window, less one."""
-    soft_cap: float | None
-    rotary: Tensor | None
-    """[positions, 2, rotated pairs]: cosines and sines, in float32."""
-    query_norm: NormWeights | None = None
-    key_norm: NormWeights | None = None
-    norms_values: bool = False
-    query_gain: Tensor | None = None
-    """A factor on the queries at each position."""
-    sinks: Tensor | None = None
-    """A logit for each head, in softmax's denominator only."""
-    gated: bool = False
-    """Each query is followed by its gate."""
-    two_way_images: bool = False
-    """A causal query also sees the keys up to its entry in `Spans.last_keys`."""
-    stores: bool = True
-    """False: the product has queries alone, and the cache is another layer's."""
-    cache: Tensor | None = None
-    """[2, slots, kv_heads, head_size]. Without one, each span is a whole sequence."""
-    page_table: Tensor | None = None
-    """[rows, pages]. Its entries before the window may be stale."""
-
-    @property
-    def has_plain_scores(self) -> bool:
-        """Whether a library's attention, which knows only a scale and a mask, gives our result."""
-        return self.soft_cap is None and self.sinks is None
-
-    @property
-    def caches_fp8(self) -> bool:
-        """A cache of uint8 holds e4m3, unscaled.
-
-        Queries then see every key as it is stored, even their own.
-        """
-        return self.cache is not None and self.cache.dtype == torch.uint8
-
-
-@dataclass(frozen=True, kw_only=True)
-class DeltaWeights:
-    """A gated delta layer. Its product holds queries, keys, values, output gates, write gates and
-    time steps.
-
-    The first three pass a causal convolution and SiLU, and queries and keys get unit length. Then
-    for each head: S <- S exp(rate softplus(time + time_bias)), S <- S + sigmoid(write) (v - S k)
-    k^T, and the output is norm(S q / sqrt(key_size)) silu(gate). Neighbouring heads share a query
-    and a key.
-    """
-
-    heads: int
-    key_heads: int
-    key_size: int
-    value_size: int
-    convolution: Tensor
-    """[taps, channels], the current token's last. Float32, like the rest."""
-    rates: Tensor
-    time_bias: Tensor
-    norm: NormWeights
-    state: Tensor | None = None
-    """[pages, heads, value_size, key_size]. Without one, each span is a whole sequence."""
-    history: Tensor | None = None
-    """[pages, taps, channels]: the convolution's last inputs, each at its position modulo the taps.
-    """
-    page_table: Tensor | None = None
-    """A row's first entry is its page."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -325,6 +252,22 @@ class Spans:
         return replace(self, rotary_shifts=self.bounds[:-1] - self.starts)
 
 
+Operations = TypeVar("Operations")
+
+
+@dataclass(frozen=True)
+class MixerKind(Generic[Operations]):
+    """A way for tokens to reach each other, such as attention. Each has a folder in `mixers`.
+
+    Its classes are named as "module:class", so that a backend imports only its own.
+    """
+
+    cpu: str
+    """Has the operations. It is made for each step, from the step's `CpuKernels`."""
+    cuda: str
+    """A `CudaMixer`. It is made once, and lists and launches the work of each step."""
+
+
 class Kernels(Protocol):
     """The operations of one step. Each of them applies each token's own adapter."""
 
@@ -362,11 +305,5 @@ class Kernels(Protocol):
         self, x: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None
     ) -> Tensor: ...
 
-    def store(self, qkv: LinearOutput, weights: AttentionWeights) -> Tensor:
-        """Normalise and rotate the heads, which may overwrite `qkv`, and write keys and values to
-        the cache.
-        """
-
-    def attend(self, heads: Tensor, weights: AttentionWeights) -> Tensor: ...
-
-    def recur(self, x: LinearOutput, weights: DeltaWeights) -> Tensor: ...
+    def mixer(self, kind: MixerKind[Operations]) -> Operations:
+        """The operations of one kind of token mixer, for this step."""

@@ -4,9 +4,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from manylora.kernels.interface import AttentionWeights, LinearOutput
+from manylora.kernels.interface import LinearOutput
+from manylora.kernels.mixers.attention import ATTENTION, AttentionWeights
 from manylora.layers.batch import Batch
-from manylora.layers.layer import Layer
+from manylora.layers.mixer import Mixer, MixerSize
 from manylora.layers.norm import RMSNorm
 from manylora.layers.rotary import Rotary
 from manylora.layers.state import Paged, Shared, State
@@ -17,7 +18,7 @@ from manylora.weights.sharding import Heads
 from manylora.weights.sites import Site
 
 
-class Attention(Layer):
+class Attention(Mixer):
     """From a fused query, key and value product to the input of the output projection.
 
     With `window`, a token sees only those at most that far away. `norms` are for each head's query
@@ -27,6 +28,9 @@ class Attention(Layer):
     by a gate of its size, whose sigmoid multiplies the head's output. A layer that `shares` an
     earlier one's keys and values takes a product of queries alone.
     """
+
+    kind = ATTENTION
+    weights: AttentionWeights
 
     def __init__(
         self,
@@ -58,8 +62,9 @@ class Attention(Layer):
         self.stores = shares is None
         self._borrowed = sinks, shares  # in a tuple, so that they are not taken for child modules
 
-    def sites(self, path: str) -> Sequence[Site]:
-        return ()
+    def size(self, itemsize: int) -> MixerSize:
+        kept_bytes = 2 * self.heads.key_value.whole * itemsize if self.stores else 0
+        return MixerSize(self.heads.query.whole, kept_bytes, self.window)
 
     def load(
         self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
@@ -109,12 +114,14 @@ class Attention(Layer):
         The keys and values also go to the cache, if there is one.
         """
         if batch.angles is not None:
-            return batch.kernels.store(qkv, replace(self.weights, rotary=batch.angles))
-        return batch.kernels.store(qkv, self.weights)
+            return batch.kernels.mixer(self.kind).store(
+                qkv, replace(self.weights, rotary=batch.angles)
+            )
+        return batch.kernels.mixer(self.kind).store(qkv, self.weights)
 
     def attend(self, heads: Tensor, batch: Batch, shared: Tensor | None = None) -> Tensor:
         """`shared` is what `store` gave in the layer that this one shares."""
         weights = self.weights
         if shared is not None and weights.cache is None:
             heads = torch.cat([heads, shared[:, -2 * weights.kv_heads * weights.head_size :]], 1)
-        return batch.kernels.attend(heads, weights)
+        return batch.kernels.mixer(self.kind).attend(heads, weights)

@@ -4,9 +4,10 @@ from dataclasses import replace
 from torch import Tensor
 
 from manylora.errors import ConfigError
-from manylora.kernels.interface import DeltaWeights, LinearOutput
+from manylora.kernels.interface import LinearOutput
+from manylora.kernels.mixers.delta import DELTA, DeltaWeights
 from manylora.layers.batch import Batch
-from manylora.layers.layer import Layer
+from manylora.layers.mixer import Mixer, MixerSize
 from manylora.layers.norm import RMSNorm
 from manylora.layers.state import Recurrent, State
 from manylora.layers.vector import Vector
@@ -16,12 +17,15 @@ from manylora.weights.sharding import Heads
 from manylora.weights.sites import Site
 
 
-class GatedDelta(Layer):
+class GatedDelta(Mixer):
     """The gated delta rule, with the convolution before it and the gated norm after it.
 
     See `DeltaWeights`. `heads` counts the value heads, and the key heads that they share. The other
     layers must be attributes of the parent module, assigned before this one.
     """
+
+    kind = DELTA
+    weights: DeltaWeights
 
     def __init__(
         self,
@@ -31,10 +35,12 @@ class GatedDelta(Layer):
         log_rates: Vector,
         time_bias: Vector,
         norm: RMSNorm,
+        sigmoid_gate: bool = False,
     ) -> None:
         super().__init__()
         self.heads = heads
         self.value_size = value_size
+        self._sigmoid_gate = sigmoid_gate
         self._borrowed = convolution, log_rates, time_bias, norm
         if any(size < 16 or size.bit_count() > 1 for size in (heads.size, value_size)):
             raise ConfigError(
@@ -42,8 +48,9 @@ class GatedDelta(Layer):
                 "only powers of two from 16 up are implemented. Serve another model."
             )
 
-    def sites(self, path: str) -> Sequence[Site]:
-        return ()
+    def size(self, itemsize: int) -> MixerSize:
+        width = self.heads.query.whole * self.value_size
+        return MixerSize(width, kept_bytes=4 * width, recurrent=True)
 
     def load(
         self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
@@ -58,6 +65,7 @@ class GatedDelta(Layer):
             rates=-log_rates.values.exp(),
             time_bias=time_bias.values,
             norm=norm.weights,
+            sigmoid_gate=self._sigmoid_gate,
         )
 
     def state(self) -> State:
@@ -75,4 +83,4 @@ class GatedDelta(Layer):
         )
 
     def forward(self, x: LinearOutput, batch: Batch) -> Tensor:
-        return batch.kernels.recur(x, self.weights)
+        return batch.kernels.mixer(DELTA).recur(x, self.weights)

@@ -10,14 +10,18 @@ from torch import nn
 
 
 class Paged(NamedTuple):
-    """A key and a value of this shape for each token.
+    """A tensor of [parts, slots, *shape], which grows with the sequence.
 
-    With `window`, only the latest tokens' are needed.
+    With `window`, only the latest tokens' slots are needed.
     """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     window: int | None
+    parts: int = 2
+    """Attention has keys and values."""
+    tokens_per_slot: int = 1
+    """It must divide a page's tokens."""
 
 
 class Recurrent(NamedTuple):

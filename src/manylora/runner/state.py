@@ -108,7 +108,8 @@ class StateMemory:
     def _page_bytes(self, layer: Layer) -> int:
         state = self._declared[layer]
         if isinstance(state, Paged):
-            return 2 * PAGE_TOKENS * math.prod(state.shape) * state.dtype.itemsize
+            slots = PAGE_TOKENS // state.tokens_per_slot
+            return state.parts * slots * math.prod(state.shape) * state.dtype.itemsize
         assert isinstance(state, Recurrent)
         return sum(map(math.prod, state.shapes)) * torch.float32.itemsize
 
@@ -118,7 +119,7 @@ class StateMemory:
             state = self._declared[layer]
             assert isinstance(state, Paged)
             buffer = Buffer(pool.pages * self._page_bytes(layer), state.dtype, self._device)
-            caches.append([buffer.tensor.view(2, pool.pages * PAGE_TOKENS, *state.shape)])
+            caches.append([buffer.tensor.view(state.parts, -1, *state.shape)])
         return caches
 
     def _allocate_states(self, group: _LayerGroup, pool: Pool) -> list[list[Tensor]]:

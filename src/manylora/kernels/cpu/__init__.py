@@ -1,23 +1,25 @@
 """A step on a CPU: vector kernels, with PyTorch operations for what is rare or small."""
 
+import functools
+import pkgutil
+from typing import Any
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from manylora.kernels.cpu import delta, elementwise, experts
-from manylora.kernels.cpu.attention import Attender, rotate
+from manylora.kernels.cpu import elementwise, experts
 from manylora.kernels.cpu.lora import NO_EXPERT, add_lora, list_adapters, list_sites
 from manylora.kernels.cpu.panels import Panels
-from manylora.kernels.functional import normalise, to_cache
+from manylora.kernels.functional import normalise
 from manylora.kernels.interface import (
     Activation,
-    AttentionWeights,
-    DeltaWeights,
     EmbeddingWeights,
     ExpertWeights,
     LinearOutput,
     LinearWeights,
+    MixerKind,
     NormWeights,
+    Operations,
     Routing,
     RoutingRule,
     SharedExpert,
@@ -29,12 +31,12 @@ from manylora.kernels.table import Field
 class CpuKernels:
     def __init__(self, spans: Spans, positions: Tensor) -> None:
         self.narrowed: tuple[Tensor, CpuKernels] | None = None
-        self._spans = spans
-        self._positions = positions
-        self._rotary_positions = positions
+        self.spans = spans
+        self.positions = positions
+        self.rotary_positions = positions
         if spans.rotary_shifts is not None:
-            self._rotary_positions = torch.from_numpy(spans.rotary_positions).to(positions.device)
-        self._attenders: dict[int | None, Attender] = {}
+            self.rotary_positions = torch.from_numpy(spans.rotary_positions).to(positions.device)
+        self._mixers: dict[MixerKind, Any] = {}
         bounds = spans.bounds.tolist()
         adapted = [
             (g.adapter, slice(bounds[g.first], bounds[g.stop])) for g in spans.groups if g.adapter
@@ -124,64 +126,15 @@ class CpuKernels:
     ) -> Tensor:
         return experts.mix(x, routing, weights, shared, self._on_experts, self._activate)
 
-    def store(self, qkv: LinearOutput, weights: AttentionWeights) -> Tensor:
-        heads = qkv.total()
-        query, _, key_value = _parts(heads, weights)
-        key, value = key_value.chunk(2, 1)
-        for part, norm in (query, weights.query_norm), (key, weights.key_norm):
-            if norm:
-                part.copy_(self.norm(LinearOutput(part), None, norm, False)[0])
-        if weights.norms_values and weights.key_norm:
-            value.copy_(torch.rms_norm(value.float(), value.shape[2:], None, weights.key_norm.eps))
-        if weights.rotary is not None:
-            angles = weights.rotary.index_select(0, self._rotary_positions)
-            turned = heads.view(len(heads), -1, weights.head_size)[
-                :, : weights.heads + key.shape[1]
-            ]
-            for part in (query, key) if weights.gated else (turned,):
-                rotate(part, angles)
-        if weights.query_gain is not None:
-            query *= weights.query_gain[self._positions, None, None]
-        if weights.cache is not None and weights.stores:
-            weights.cache.index_copy_(
-                1, self._attender(weights).written, to_cache(_halves(key_value), weights.cache)
-            )
-        return heads
-
-    def attend(self, heads: Tensor, weights: AttentionWeights) -> Tensor:
-        query, gate, key_value = _parts(heads, weights)
-        out = self._attender(weights).attend(
-            query, _halves(key_value) if key_value.shape[1] else None, weights
-        )
-        return (out if gate is None else out.mul_(gate.sigmoid())).flatten(1)
-
-    def recur(self, x: LinearOutput, weights: DeltaWeights) -> Tensor:
-        out, gate = delta.recur(x.total(), self._spans, weights)
-        return (
-            (self.norm(LinearOutput(out), None, weights.norm, False)[0] * F.silu(gate))
-            .flatten(1)
-            .to(x.base.dtype)
-        )
+    def mixer(self, kind: MixerKind[Operations]) -> Operations:
+        if kind not in self._mixers:
+            self._mixers[kind] = _mixer_class(kind)(self)
+        return self._mixers[kind]
 
     def _activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         return elementwise.activate(x, activation, gated)
 
-    def _attender(self, weights: AttentionWeights) -> Attender:
-        """Layers with the same window share a page table."""
-        if weights.window not in self._attenders:
-            self._attenders[weights.window] = Attender(
-                self._spans, weights.page_table, weights.window
-            )
-        return self._attenders[weights.window]
 
-
-def _parts(heads: Tensor, weights: AttentionWeights) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The queries, their gates, and the keys followed by the values."""
-    heads = heads.view(len(heads), -1, weights.head_size)
-    count = weights.heads * (1 + weights.gated)
-    query, key_value = heads.split_with_sizes([count, heads.shape[1] - count], 1)
-    return (query[:, ::2], query[:, 1::2], key_value) if weights.gated else (query, None, key_value)
-
-
-def _halves(key_value: Tensor) -> Tensor:
-    return key_value.unflatten(1, (2, -1)).transpose(0, 1)
+@functools.cache
+def _mixer_class(kind: MixerKind) -> Any:
+    return pkgutil.resolve_name(kind.cpu)

@@ -4,17 +4,17 @@ What is launched depends only on the capacity of the step's buffer. Everything e
 between steps is data in that buffer, so one CUDA graph serves many steps.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from manylora.kernels.cuda import experts, fused, overlap
-from manylora.kernels.cuda.attention.launcher import AttentionLauncher
-from manylora.kernels.cuda.gated_delta.launcher import GatedDeltaLauncher
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.cuda.linear.launcher import LinearLauncher
+from manylora.kernels.cuda.mixer import CudaMixer, MixerStep
 from manylora.kernels.cuda.quantized.fp8 import (
     LONGEST_ROW,
     Fp8Activations,
@@ -22,17 +22,17 @@ from manylora.kernels.cuda.quantized.fp8 import (
     with_fp8_copy,
 )
 from manylora.kernels.cuda.tiling import partials_of
-from manylora.kernels.cuda.work import EXPERT_MODES, SMALL_STEP, Capacity, LoraMode, Prefix
+from manylora.kernels.cuda.work import EXPERT_MODES, SMALL_STEP, Capacity, LoraMode
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import (
     Activation,
-    AttentionWeights,
-    DeltaWeights,
     EmbeddingWeights,
     ExpertWeights,
     LinearOutput,
     LinearWeights,
+    MixerKind,
     NormWeights,
+    Operations,
     Routing,
     RoutingRule,
     SharedExpert,
@@ -48,9 +48,10 @@ class TritonKernels:
     def __init__(
         self,
         workspace: Workspace,
+        mixers: Mapping[MixerKind, CudaMixer],
         capacity: Capacity,
         buffer: Tensor,
-        cudnn: Sequence[Prefix] = (),
+        host_plans: Sequence[Any] = (),
         launch: Launch = launch,
     ) -> None:
         sections = capacity.split(buffer)
@@ -59,7 +60,9 @@ class TritonKernels:
 
         self.narrowed: tuple[Tensor, TritonKernels] | None = None
         if capacity.narrowed:
-            inner = TritonKernels(workspace, capacity.narrowed, sections.narrowed, launch=launch)
+            inner = TritonKernels(
+                workspace, mixers, capacity.narrowed, sections.narrowed, launch=launch
+            )
             self.narrowed = inner.sections.token_ids, inner
 
         if workspace.device_info.overlaps:
@@ -73,12 +76,19 @@ class TritonKernels:
             self._expert_adapters = experts.Adapters(sections.expert_adapters, capacity.expert_rank)
 
         self._linear = LinearLauncher(workspace, capacity, sections, launch)
-        self._attention = AttentionLauncher(
-            workspace, capacity, sections, self._adapters, cudnn, launch
-        )
-        self._gated_delta = GatedDeltaLauncher(
-            workspace, capacity, sections, self._adapters, launch
-        )
+
+        self._operations: dict[MixerKind, Any] = {}
+        lists = capacity.mixer_lists(sections.mixers)
+        for index, (kind, mixer) in enumerate(mixers.items()):
+            step = MixerStep(
+                tokens=capacity.tokens,
+                sections=sections,
+                lists=lists[index],
+                host_plan=host_plans[index] if host_plans else None,
+                adapters=self._adapters,
+                launch=launch,
+            )
+            self._operations[kind] = mixer.operations(step)
 
     def embed(self, ids: Tensor, weights: EmbeddingWeights) -> Tensor:
         assert isinstance(weights.weight, Tensor)
@@ -215,14 +225,8 @@ class TritonKernels:
         )
         return launcher.run(x, routing, shared)
 
-    def store(self, qkv: LinearOutput, weights: AttentionWeights) -> Tensor:
-        return self._attention.store(qkv, weights)
-
-    def attend(self, heads: Tensor, weights: AttentionWeights) -> Tensor:
-        return self._attention.attend(heads, weights)
-
-    def recur(self, x: LinearOutput, weights: DeltaWeights) -> Tensor:
-        return self._gated_delta.run(x, weights)
+    def mixer(self, kind: MixerKind[Operations]) -> Operations:
+        return self._operations[kind]
 
 
 def _contiguous_partials(x: LinearOutput) -> tuple[Tensor, ...]:

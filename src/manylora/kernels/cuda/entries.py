@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from manylora.kernels import table
-from manylora.kernels.cuda import lists, work
+from manylora.kernels.cuda import lists
 from manylora.kernels.cuda.lora_items import LoraCounts, LoraItem
 
 BLOCK = tl.constexpr(table.BLOCK)
@@ -15,9 +15,6 @@ ITEM = tl.constexpr(lists.ITEM)
 RANK, A, B, SCALE, BIAS, ROWS, INDEX, COUNT, SIZE = (
     tl.constexpr(int(field)) for field in table.Field
 )
-DECODE = tl.constexpr(work.DecodeItem)
-PREFILL = tl.constexpr(work.PrefillItem)
-CHUNK_ITEM = tl.constexpr(work.ChunkItem)
 LORA = tl.constexpr(LoraItem)
 COUNTS = tl.constexpr(LoraCounts)
 

@@ -7,12 +7,14 @@ and adapters. `Work` makes the lists, and `Capacity` says where each lies in the
 import enum
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import chain
+from operator import ge
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from manylora.kernels.cuda import lora_items as lora
-from manylora.kernels.cuda.lists import ITEM, divide_up, put_items, spread
+from manylora.kernels.cuda.lists import ITEM, divide_up, put_items
 from manylora.kernels.cuda.lora_items import LoraTile
 from manylora.kernels.interface import Spans
 
@@ -30,15 +32,6 @@ FUSED_TOKENS = 4096
 _FUSED_WASTE = 1.1
 """The fused product pays for whole tiles, so it takes only steps that nearly fill them."""
 
-GRAIN = 1024
-"""cuDNN plans each shape anew, so it takes queries only in multiples of this."""
-OPENINGS = range(4 * GRAIN, 16 * GRAIN + 1, GRAIN)
-"""The lengths of a sequence's start that cuDNN takes. Shorter ones would not repay its launches."""
-PREFIXES = range(8 * GRAIN, 32 * GRAIN + 1, 2 * GRAIN)
-"""The numbers of earlier keys that cuDNN takes for later queries. Fewer would not repay a copy."""
-
-_SMALLEST_KV_SPLIT = 64
-_MOST_KV_SPLITS = 64
 _ALIGNMENT = 4
 """Each section of the buffer starts at a multiple of this many integers, which is 16 bytes."""
 
@@ -70,41 +63,6 @@ class StepKind(enum.Enum):
     """Every span is one token, and a few adapters have them all."""
 
 
-# The kinds of item. On the host a field is a column of the list; in a kernel, it is one item's
-# value.
-
-
-class DecodeItem(NamedTuple):
-    """One of the `splits` of a single token's context."""
-
-    token: Any
-    row: Any
-    position: Any
-    split: Any
-    splits: Any
-
-
-class PrefillItem(NamedTuple):
-    """A tile of `size` queries in a sequence of `length` tokens. cuDNN takes the first `seen`."""
-
-    token: Any
-    row: Any
-    position: Any
-    size: Any
-    length: Any
-    seen: Any
-
-
-class ChunkItem(NamedTuple):
-    """`size` tokens for a recurrent layer, at `offset` in their span: a chunk, or all of it."""
-
-    token: Any
-    row: Any
-    position: Any
-    size: Any
-    offset: Any
-
-
 class Sections(NamedTuple):
     """The parts of a step's buffer: their sizes, or the parts themselves."""
 
@@ -116,24 +74,24 @@ class Sections(NamedTuple):
     rows: Any
     adapters: Any
     expert_adapters: Any
-    decodes: Any
-    prefills: Any
-    chunks: Any
-    prompts: Any
+    mixers: Any
     lora_counts: Any
     lora_items: Any
     narrowed: Any
 
 
-class Prefix(NamedTuple):
-    """The share of one span's attention that cuDNN takes."""
+class MixerWork(NamedTuple):
+    """What one kind of mixer does in a step."""
 
-    token: int
-    row: int
-    opening: int
-    """The tokens at the start of the sequence, which it takes whole."""
-    blocks: list[tuple[int, int]]
-    """For each later block of GRAIN queries: its first token, and the keys that all of it sees."""
+    lists: tuple[tuple, ...]
+    """Each list is a named tuple of columns. A kernel reads an item as one value of each."""
+    host_plan: Any = None
+    """Work that the host launches by its own plan. A step that has any runs outside graphs."""
+
+
+class ListsWork(Protocol):
+    def list_work(self, spans: Spans, tokens: int) -> MixerWork:
+        """List the work for these spans, in a step that is padded to `tokens`."""
 
 
 class Geometry(NamedTuple):
@@ -141,14 +99,7 @@ class Geometry(NamedTuple):
 
     paged: bool
     """Whether there is a KV cache. Without one, each span is a whole sequence."""
-    queries: int
-    """The tokens in a tile of prefill attention."""
-    decode_items: int
-    """The items of decoding attention that fill the device."""
-    chunk: int = 0
-    """The tokens in a chunk of a recurrent layer, or 0 if the model has none."""
-    longest_cudnn: tuple[int, int] = (0, 0)
-    """The most queries and the most keys that cuDNN is ready for."""
+    mixers: tuple[ListsWork, ...] = ()
     fuses: bool = False
     """Whether the model suits the fused product."""
     has_wide_tiles: bool = False
@@ -179,10 +130,8 @@ class Capacity:
     mode: LoraMode
     tokens: int
     lora_tile: LoraTile
-    decodes: int
-    prefills: int
-    chunks: int
-    prompts: int
+    mixer_items: tuple[tuple[int, ...], ...]
+    """For each kind of mixer, the items in each of its lists."""
     lora_items: int
     scratch: int
     narrowed: "Capacity | None" = None
@@ -201,10 +150,7 @@ class Capacity:
             rows=self.tokens,
             adapters=self.tokens,
             expert_adapters=self.tokens if self.mode in EXPERT_MODES else 0,
-            decodes=ITEM * self.decodes,
-            prefills=ITEM * self.prefills,
-            chunks=ITEM * self.chunks,
-            prompts=ITEM * self.prompts,
+            mixers=ITEM * sum(chain(*self.mixer_items)),
             lora_counts=ITEM,
             lora_items=ITEM * self.lora_items,
             narrowed=self.narrowed.size if self.narrowed else 0,
@@ -225,6 +171,18 @@ class Capacity:
         """Views of the sections of a buffer, which may be an array or a tensor."""
         return Sections(*(buffer[part] for part in self._slices))
 
+    def mixer_lists(self, section: Any) -> list[list[Any]]:
+        """Views of each mixer's lists, in the section of a buffer that holds them all."""
+        by_mixer = []
+        start = 0
+        for counts in self.mixer_items:
+            lists = []
+            for count in counts:
+                lists.append(section[start : start + ITEM * count])
+                start += ITEM * count
+            by_mixer.append(lists)
+        return by_mixer
+
     def clear(self, buffer: np.ndarray) -> Sections:
         """Make the buffer a step with no work, whose tokens are all padding."""
         buffer[:] = 0
@@ -241,10 +199,7 @@ class Capacity:
         return (
             self.mode >= other.mode
             and self.tokens >= other.tokens
-            and self.decodes >= other.decodes
-            and self.prefills >= other.prefills
-            and self.chunks >= other.chunks
-            and self.prompts >= other.prompts
+            and all(map(ge, chain(*self.mixer_items), chain(*other.mixer_items)))
             and self.lora_items >= other.lora_items
             and self.scratch >= other.scratch
         )
@@ -256,18 +211,8 @@ class Work:
     def __init__(self, spans: Spans, geometry: Geometry, tokens: int) -> None:
         self._spans = spans
         self._paged = geometry.paged
-        is_decoding = (spans.counts == 1) & geometry.paged
-        decoding = np.flatnonzero(is_decoding)
-        prefilling = np.flatnonzero(~is_decoding)
-
-        self.cudnn: list[Prefix] = []
-        if tokens >= 2 * GRAIN and spans.last_keys is None:  # cuDNN's mask is only causal
-            self.cudnn = _list_prefixes(spans, *geometry.longest_cudnn)
-        self._decodes = _list_decodes(spans, decoding, geometry.decode_items)
-        self._prefills = _list_prefills(spans, prefilling, self.cudnn, geometry.queries)
-        recurring = prefilling if geometry.chunk else prefilling[:0]
-        self._chunks = _list_chunks(spans, recurring, geometry.chunk)
-        self._prompts = _list_chunks(spans, recurring, spans.tokens)
+        self._mixers = [mixer.list_work(spans, tokens) for mixer in geometry.mixers]
+        self.host_plans = [work.host_plan for work in self._mixers]
 
         mode = lora_mode(spans, geometry)
         tile = lora_tile(mode, tokens, step_kind(spans, geometry))
@@ -288,10 +233,7 @@ class Work:
             mode=mode,
             tokens=tokens,
             lora_tile=tile,
-            decodes=len(self._decodes.token),
-            prefills=len(self._prefills.token),
-            chunks=len(self._chunks.token),
-            prompts=len(self._prompts.token),
+            mixer_items=tuple(_count_items(work) for work in self._mixers),
             lora_items=self._lora.counts.items,
             scratch=self._lora.scratch,
             narrowed=self._narrowed.needs if self._narrowed else None,
@@ -319,10 +261,9 @@ class Work:
             sections.token_types[:tokens] = token_types
         if self.needs.mode in EXPERT_MODES:
             self._write_adapters(sections, tokens)
-        put_items(sections.decodes, self._decodes)
-        put_items(sections.prefills, self._prefills)
-        put_items(sections.chunks, self._chunks)
-        put_items(sections.prompts, self._prompts)
+        for work, lists in zip(self._mixers, capacity.mixer_lists(sections.mixers), strict=True):
+            for columns, section in zip(work.lists, lists, strict=True):
+                put_items(section, columns)
         put_items(sections.lora_items, self._lora.items)
         put_items(sections.lora_counts, self._lora.counts)
         if self._narrowed and capacity.narrowed:
@@ -372,97 +313,8 @@ def step_kind(spans: Spans, geometry: Geometry) -> StepKind:
     return StepKind.DECODE
 
 
-def _list_decodes(spans: Spans, chosen: np.ndarray, enough: int) -> DecodeItem:
-    lengths = spans.starts[chosen] + 1
-    splits = _count_kv_splits(lengths, enough)
-    order = np.argsort(-lengths // splits, kind="stable")  # longest first, to finish together
-    splits = splits[order]
-    owners, split = spread(splits)
-    span = chosen[order][owners]
-    return DecodeItem(
-        token=spans.bounds[span],
-        row=spans.rows[span],
-        position=spans.starts[span],
-        split=split,
-        splits=splits[owners],
-    )
-
-
-def _count_kv_splits(lengths: np.ndarray, enough: int) -> np.ndarray:
-    """Split long contexts evenly, until there are about `enough` items to keep the device busy."""
-    keys_per_split = max(_SMALLEST_KV_SPLIT, lengths.sum() / enough)
-    exact = lengths / keys_per_split
-    nearest = np.clip(np.rint(exact).astype(np.int64), 1, _MOST_KV_SPLITS)
-    if nearest.sum() <= enough:
-        return nearest
-    # A few items too many would run after the others, on an idle device.
-    fewer = np.clip(exact.astype(np.int64), 1, _MOST_KV_SPLITS)
-    if fewer.sum() <= enough and (lengths / fewer).max() <= 1.5 * keys_per_split:
-        return fewer
-    return nearest
-
-
-def _list_prefixes(spans: Spans, most_queries: int, most_keys: int) -> list[Prefix]:
-    prefixes = []
-    for span in np.flatnonzero(spans.counts >= GRAIN):
-        token = int(spans.bounds[span])
-        start = int(spans.starts[span])
-        count = int(spans.counts[span])
-        opening = 0 if start else _longest(OPENINGS, min(count, most_queries))
-        blocks = []
-        for offset in range(opening, count - GRAIN + 1, GRAIN):
-            keys = _longest(PREFIXES, min(start + offset, most_keys))
-            if keys:
-                blocks.append((token + offset, keys))
-        if opening or blocks:
-            prefixes.append(Prefix(token, int(spans.rows[span]), opening, blocks))
-    return prefixes
-
-
-def _longest(lengths: range, most: int) -> int:
-    return max((length for length in lengths if length <= most), default=0)
-
-
-def _list_prefills(
-    spans: Spans, chosen: np.ndarray, prefixes: list[Prefix], queries: int
-) -> PrefillItem:
-    if not len(chosen):
-        return PrefillItem(*[chosen] * len(PrefillItem._fields))
-    owners, tile = spread(divide_up(spans.counts[chosen], queries))
-    # In reverse, the longest contexts go first, so that all finish together.
-    span = chosen[owners][::-1]
-    offset = tile[::-1] * queries
-    token = spans.bounds[span] + offset
-    seen = np.zeros_like(offset)
-    for prefix in prefixes:
-        seen[(prefix.token <= token) & (token < prefix.token + prefix.opening)] = prefix.opening
-        for first, keys in prefix.blocks:
-            seen[(first <= token) & (token < first + GRAIN)] = keys
-    starts = spans.starts[span]
-    counts = spans.counts[span]
-    return PrefillItem(
-        token=token,
-        row=spans.rows[span],
-        position=starts + offset,
-        size=np.minimum(counts - offset, queries),
-        length=starts + counts,
-        seen=seen,
-    )
-
-
-def _list_chunks(spans: Spans, chosen: np.ndarray, tokens: int) -> ChunkItem:
-    if not len(chosen):
-        return ChunkItem(*[chosen] * len(ChunkItem._fields))
-    owners, index = spread(divide_up(spans.counts[chosen], tokens))
-    span = chosen[owners]
-    offset = index * tokens
-    return ChunkItem(
-        token=spans.bounds[span] + offset,
-        row=spans.rows[span],
-        position=spans.starts[span] + offset,
-        size=np.minimum(spans.counts[span] - offset, tokens),
-        offset=offset,
-    )
+def _count_items(work: MixerWork) -> tuple[int, ...]:
+    return tuple(len(columns[0]) for columns in work.lists)
 
 
 def _adapter_runs(spans: Spans) -> lora.AdapterRuns:

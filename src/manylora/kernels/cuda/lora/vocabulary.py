@@ -43,10 +43,7 @@ def add_lora(
         mode=LoraMode.LORA,
         tokens=len(x),
         lora_tile=MANY_ROWS,
-        decodes=0,
-        prefills=0,
-        chunks=0,
-        prompts=0,
+        mixer_items=(),
         lora_items=listed.counts.items,
         scratch=listed.scratch,
     )

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from manylora.kernels.cuda import experts, tiling, workspace
-from manylora.kernels.cuda.attention import cudnn
 from manylora.kernels.cuda.launch import Compiler, Launch, launch
 from manylora.kernels.cuda.lora import heads, vocabulary
 from manylora.kernels.cuda.quantized import fp8, packed
@@ -143,13 +142,10 @@ class GpuBackend:
         self._steps.run_idle(largest)
         peak = torch.cuda.max_memory_allocated(self.device) - allocated_before
 
-        _, most_keys = self._steps.geometry.longest_cudnn
-        gathered_bytes = cudnn.gathered_bytes(
-            self._steps.attentions, self._steps.workspace.device_info, most_keys, empty_arena
-        )
+        extra_bytes = sum(mixer.extra_bytes() for mixer in self._steps.mixers.values())
         del self._steps
         torch.cuda.empty_cache()
-        return gathered_bytes + math.ceil((_FRAGMENTATION + graph_share) * peak)
+        return extra_bytes + math.ceil((_FRAGMENTATION + graph_share) * peak)
 
     def start(self, model: Model, rows: RowState, limits: Limits, arena: Tensor) -> None:
         self._steps = Steps(model, rows, arena, limits.readout)
@@ -186,12 +182,8 @@ class GpuBackend:
         compiler = Compiler(self.device)
         steps.workspace.fit(limits.step_tokens)
         self._launch_every_kernel(compiler)
-        device_info = steps.workspace.device_info
-        arena = steps.workspace.arena
-        longest = cudnn.prepare(
-            steps.attentions, device_info, limits.step_tokens, limits.length, arena
-        )
-        steps.geometry = steps.geometry._replace(longest_cudnn=longest)
+        for mixer in steps.mixers.values():
+            mixer.warm_up(limits.step_tokens, limits.length)
         compiler.wait()
         self._launch_every_kernel(launch)
 
@@ -266,7 +258,7 @@ class GpuBackend:
             hidden = graph.hidden
         else:
             buffer = staged.to(self.device, non_blocking=True)
-            hidden = self._steps.run(capacity, buffer, work.cudnn, images=images)
+            hidden = self._steps.run(capacity, buffer, work.host_plans, images=images)
 
         if not capacity.narrowed:
             return select_rows(hidden[:num_tokens], logit_indices)
@@ -287,7 +279,7 @@ class GpuBackend:
         for graph in self._graphs.get(key, ()):
             if graph.capacity.tokens >= num_tokens:
                 work = Work(spans, geometry, graph.capacity.tokens)
-                if not work.cudnn and graph.capacity.holds(work.needs):
+                if not any(work.host_plans) and graph.capacity.holds(work.needs):
                     return graph, work
                 break
         return None, None

@@ -32,7 +32,8 @@ class Graph(NamedTuple):
 
 def prefill_sizes(steps: Steps) -> tuple[int, ...]:
     """Return the sizes of the graphs for steps that have a prefill."""
-    layer_weights = steps.weights_per_token / len(steps.attentions + steps.deltas)
+    num_layers = sum(len(mixer.layers) for mixer in steps.mixers.values())
+    layer_weights = steps.weights_per_token / max(num_layers, 1)
     return (
         *_PREFILL_SIZES,
         *(size for size in _LARGE_SIZES if size * layer_weights <= _LAUNCH_BOUND),

@@ -25,8 +25,7 @@ def measure_prefill_budget(steps: Steps) -> PrefillBudget:
     """Time the card, and work out the budget from the multiplications that a token takes."""
     per_token = steps.weights_per_token
     tokens = max(_SECONDS * _multiplications_per_second(steps) / per_token, _FEWEST_TOKENS)
-    unwindowed = [layer for layer in steps.attentions if layer.window is None]
-    per_key = 2 * _ATTENTION_COST * sum(layer.heads * layer.head_size for layer in unwindowed)
+    per_key = _ATTENTION_COST * sum(each.multiplications_per_key for each in steps.mixers.values())
     if not per_key:
         return PrefillBudget(tokens, context=2**30)  # late tokens cost no more than early ones
     return PrefillBudget(tokens, context=per_token / per_key)

@@ -12,18 +12,19 @@ from manylora.kernels.cuda import TritonKernels
 from manylora.kernels.cuda.launch import Launch, launch
 from manylora.kernels.cuda.linear import fused_lora
 from manylora.kernels.cuda.lora_items import LARGE_HIGH_RANK, LARGE_MID_RANK, PARTS
+from manylora.kernels.cuda.mixer import StepSize, start_mixers
 from manylora.kernels.cuda.quantized.fp8 import Fp8
 from manylora.kernels.cuda.work import (
     FUSED_TOKENS,
     Capacity,
+    Geometry,
     LoraMode,
-    Prefix,
     StepKind,
     lora_tile,
 )
 from manylora.kernels.cuda.workspace import SCRATCH, Workspace
-from manylora.layers import Attention, Batch, Experts, Linear
-from manylora.layers.delta import GatedDelta
+from manylora.layers import Batch, Experts, Linear
+from manylora.layers.mixer import mixer_weights
 from manylora.models.model import FastPath, Model
 from manylora.runner.backends.interface import RowState, StepImages
 from manylora.scheduler.plan import Readout
@@ -48,10 +49,6 @@ class Steps:
         self.model = model
         self._rows = rows
         self._most_spans = len(rows.last_sampled)
-        self.attentions = [
-            layer.weights for layer in model.modules() if isinstance(layer, Attention)
-        ]
-        self.deltas = [layer.weights for layer in model.modules() if isinstance(layer, GatedDelta)]
         self.linears = [layer.weights for layer in model.modules() if isinstance(layer, Linear)]
         self.experts = [layer.weights for layer in model.modules() if isinstance(layer, Experts)]
         routed = sum(
@@ -60,13 +57,17 @@ class Steps:
         dense = sum(linear.weight.shape.numel() for linear in self.linears)
         self.weights_per_token = routed + dense
         paged = readout is Readout.LAST_TOKEN
-        self.workspace = Workspace(
-            arena, self.attentions, self._most_spans, paged, recurrent=bool(self.deltas)
-        )
+        self.workspace = Workspace(arena, self._most_spans, paged)
+        self.mixers = start_mixers(mixer_weights(model), self.workspace)
         self.workspace.rounds_early = any(isinstance(linear.weight, Fp8) for linear in self.linears)
         may_fuse = model.allows(FastPath.FUSED_PRODUCT) and not self.experts
         fuses = may_fuse and fused_lora.suits(self.linears, self.workspace)
-        self.geometry = self.workspace.geometry._replace(fuses=fuses)
+        self.geometry = Geometry(
+            paged=paged,
+            mixers=tuple(self.mixers.values()),
+            fuses=fuses,
+            has_wide_tiles=self.workspace.has_wide_tiles,
+        )
 
         # A class may inherit a promise to narrow that its own modules do not keep. It then gives
         # every token, and the backend selects the rows.
@@ -85,12 +86,12 @@ class Steps:
         self,
         capacity: Capacity,
         buffer: Tensor,
-        cudnn: Sequence[Prefix] = (),
+        host_plans: Sequence[Any] = (),
         launch: Launch = launch,
         images: StepImages | None = None,
     ) -> Tensor:
         """Launch the model. A narrowed step returns one hidden state for each span."""
-        kernels = TritonKernels(self.workspace, capacity, buffer, cudnn, launch)
+        kernels = TritonKernels(self.workspace, self.mixers, capacity, buffer, host_plans, launch)
         hidden = self._forward(kernels, images)
         if capacity.narrowed and len(hidden) != capacity.narrowed.tokens:
             raise RuntimeError(
@@ -152,24 +153,22 @@ class Steps:
         two_tokens = self._own_capacity(LoraMode.NONE, 2, StepKind.PREFILL)
         capacity = replace(two_tokens, narrowed=self._own_capacity(LoraMode.NONE, 1, narrowed_kind))
         buffer = self.idle_buffer(capacity)
-        kernels = TritonKernels(self.workspace, capacity, buffer, launch=_skip_launch)
+        kernels = TritonKernels(self.workspace, self.mixers, capacity, buffer, launch=_skip_launch)
         return len(self._forward(kernels)) == 1
 
     def _own_capacity(self, mode: LoraMode, tokens: int, kind: StepKind) -> Capacity:
         spans = prompts = min(tokens, self._most_spans)
-        prefill = kind == StepKind.PREFILL
-        if self.geometry.paged and tokens <= _SMALL_MIXED_STEP:
+        if kind != StepKind.PREFILL:
+            prompts = 0
+        elif self.geometry.paged and tokens <= _SMALL_MIXED_STEP:
             prompts = min(spans, _PROMPTS_IN_SMALL_STEP)
+        size = StepSize(tokens, spans, prompts)
         lora_tiles = min(tokens, spans + tokens // 4) if mode else 0
-        recurs = prefill and bool(self.deltas)
         return Capacity(
             mode,
             tokens,
             lora_tile(mode, tokens, kind),
-            decodes=self.workspace.most_decodes(spans),
-            prefills=prompts + tokens // self.geometry.queries if prefill else 0,
-            chunks=prompts + tokens // self.geometry.chunk if recurs else 0,
-            prompts=prompts if recurs else 0,
+            mixer_items=tuple(mixer.capacity(size) for mixer in self.mixers.values()),
             lora_items=lora_tiles + min(32 * lora_tiles, _SPARE_LORA_ITEMS),
             scratch=max(SCRATCH, tokens * PARTS * _SCRATCH_RANK),
         )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from manylora.kernels.functional import from_cache
-from manylora.kernels.interface import AttentionWeights
+from manylora.kernels.mixers.attention import AttentionWeights
 
 
 class _Reading(NamedTuple):

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from manylora.config.engine import PAGE_TOKENS
-from manylora.kernels.cpu.decode import DecodeBatch, softmax
 from manylora.kernels.functional import from_cache
-from manylora.kernels.interface import AttentionWeights, Spans
+from manylora.kernels.interface import Spans
+from manylora.kernels.mixers.attention import AttentionWeights
+from manylora.kernels.mixers.attention.cpu_decode import DecodeBatch, softmax
 
 _GATHERED_TOKENS = 16384
 """Bounds the copy of the cache that one batch of single tokens makes."""

@@ -7,14 +7,22 @@ state. `scan` then carries the state through a span's chunks with matrix product
 import triton
 import triton.language as tl
 
-from manylora.kernels.cuda.entries import CHUNK_ITEM, DECODE, SCALE, load_item
+from manylora.kernels.cuda.entries import SCALE, load_item
 from manylora.kernels.cuda.fused import norm_tensor
 from manylora.kernels.cuda.values import activation, load_product
+from manylora.kernels.mixers.recurrent_lists import ChunkItem
+
+CHUNK_ITEM = tl.constexpr(ChunkItem)
 
 
 @triton.jit
 def _unit(x):
     return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + 1e-6)
+
+
+@triton.jit
+def _open(gate, SIGMOID: tl.constexpr):
+    return tl.sigmoid(gate) if SIGMOID else activation(gate, "silu")
 
 
 @triton.jit
@@ -53,12 +61,11 @@ def decode(
     time_bias,
     norm, arena, adapters, site, eps,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
-    TAPS: tl.constexpr,
-    LINES: tl.constexpr,
+    TAPS: tl.constexpr, SIGMOID_GATE: tl.constexpr, LINES: tl.constexpr,
 ):  # fmt: skip
     """One value head of one token. The state passes through in blocks of LINES of its rows."""
-    head, item = tl.program_id(0) % HEADS, load_item(items, tl.program_id(0) // HEADS, DECODE)
-    if (item.splits == 0) | (item.split > 0):
+    head, item = tl.program_id(0) % HEADS, load_item(items, tl.program_id(0) // HEADS, CHUNK_ITEM)
+    if item.size == 0:
         return
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY + HEADS * VALUE
     token, position = item.token.to(tl.int64), item.position
@@ -83,7 +90,7 @@ def decode(
     n = block * LINES + line[None, :]
     channels = 2 * KEY_HEADS * KEY + head * VALUE + n
     values = _convolve_token(partials, at, taps, history, position, channels, CHANNELS, TAPS)
-    gate = activation(load_product(partials, at + CHANNELS + head * VALUE + n, n >= 0), "silu")
+    gate = _open(load_product(partials, at + CHANNELS + head * VALUE + n, n >= 0), SIGMOID_GATE)
     gate *= norm_tensor(norm, arena, adapters, token, site, SCALE, n, n >= 0)
     y = tl.zeros((VALUE // LINES, LINES), tl.float32)
     for index in range(VALUE // LINES):
@@ -226,8 +233,7 @@ def scan(
     table_width,
     norm, arena, adapters, site, eps,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
-    TAPS: tl.constexpr,
-    CHUNK: tl.constexpr,
+    TAPS: tl.constexpr, SIGMOID_GATE: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """One value head of one whole span."""
     head, item = tl.program_id(0) % HEADS, load_item(items, tl.program_id(0) // HEADS, CHUNK_ITEM)
@@ -284,7 +290,7 @@ def scan(
         y *= (
             tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / VALUE + eps)
             * gain[None, :]
-            * activation(gate, "silu")
+            * _open(gate, SIGMOID_GATE)
         )
         tl.store(
             out + (token * HEADS + head) * VALUE + m[:, None] * HEADS * VALUE + n[None, :], y, real

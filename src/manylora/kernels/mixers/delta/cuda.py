@@ -5,50 +5,45 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manylora.kernels.cuda.gated_delta import rule
-from manylora.kernels.cuda.launch import Launch
+from manylora.kernels.cuda.mixer import MixerStep, count_items
 from manylora.kernels.cuda.tiling import partials_of
-from manylora.kernels.cuda.work import Capacity, Sections
-from manylora.kernels.cuda.workspace import Workspace
-from manylora.kernels.interface import DeltaWeights, LinearOutput
+from manylora.kernels.interface import LinearOutput
+from manylora.kernels.mixers.delta import DeltaWeights, rule
+from manylora.kernels.mixers.recurrent_lists import RecurrentLists, RecurrentMixer, page_arguments
 
 _STATE_LINES = 32
 """The rows of a head's state that the decoding kernel updates at a time."""
 
 
-class GatedDeltaLauncher:
-    """`adapters` has each token's adapter if some replace a norm."""
+class CudaDelta(RecurrentMixer):
+    def operations(self, step: MixerStep) -> "DeltaLauncher":
+        return DeltaLauncher(self, step)
 
-    def __init__(
-        self,
-        workspace: Workspace,
-        capacity: Capacity,
-        sections: Sections,
-        adapters: Tensor | None,
-        launch: Launch,
-    ) -> None:
-        self._workspace = workspace
-        self._capacity = capacity
-        self._sections = sections
-        self._adapters = adapters
-        self._launch = launch
 
-    def run(self, x: LinearOutput, weights: DeltaWeights) -> Tensor:
+class DeltaLauncher:
+    def __init__(self, mixer: CudaDelta, step: MixerStep) -> None:
+        self._workspace = mixer.workspace
+        self._chunk = mixer.chunk
+        self._lists = RecurrentLists(*step.lists)
+        self._adapters = step.adapters
+        self._launch = step.launch
+
+    def recur(self, x: LinearOutput, weights: DeltaWeights) -> Tensor:
         partials = partials_of(x)
         out = x.base.new_empty(len(x.base), weights.heads * weights.value_size)
-        if self._capacity.decodes:
+        if count_items(self._lists.singles):
             self._decode(out, partials, weights)
-        if self._capacity.chunks:
+        if count_items(self._lists.chunks):
             self._prefill(out, partials, weights)
         return out
 
     def _decode(self, out: Tensor, partials: tuple[Tensor, ...], weights: DeltaWeights) -> None:
         self._launch(
             rule.decode,
-            grid=(self._capacity.decodes * weights.heads,),
+            grid=(count_items(self._lists.singles) * weights.heads,),
             out=out,
             partials=partials,
-            items=self._sections.decodes,
+            items=self._lists.singles,
             states=weights.state,
             **_history_arguments(weights),
             taps=weights.convolution,
@@ -64,17 +59,17 @@ class GatedDeltaLauncher:
     def _prefill(self, out: Tensor, partials: tuple[Tensor, ...], weights: DeltaWeights) -> None:
         """Convolve and solve each chunk on its own, and then carry the state through the chunks."""
         tokens = len(out)
-        chunk = self._workspace.geometry.chunk
+        chunk = self._chunk
         num_taps, channels = weights.convolution.shape
         mixed = out.new_empty(tokens, channels)
         matrices = out.new_empty(tokens, weights.heads, 2, chunk)
         log_decays = out.new_empty(tokens, weights.heads, dtype=torch.float32)
         self._launch(
             rule.convolve,
-            grid=(self._capacity.chunks * (2 * weights.key_heads + weights.heads),),
+            grid=(count_items(self._lists.chunks) * (2 * weights.key_heads + weights.heads),),
             mixed=mixed,
             partials=partials,
-            items=self._sections.chunks,
+            items=self._lists.chunks,
             **_history_arguments(weights),
             taps=weights.convolution,
             **_shape_arguments(weights),
@@ -84,12 +79,12 @@ class GatedDeltaLauncher:
         )
         self._launch(
             rule.solve,
-            grid=(self._capacity.chunks * weights.heads,),
+            grid=(count_items(self._lists.chunks) * weights.heads,),
             matrices=matrices,
             log_decays=log_decays,
             mixed=mixed,
             partials=partials,
-            items=self._sections.chunks,
+            items=self._lists.chunks,
             rates=weights.rates,
             time_bias=weights.time_bias,
             **_shape_arguments(weights),
@@ -99,13 +94,13 @@ class GatedDeltaLauncher:
         )
         self._launch(
             rule.scan,
-            grid=(self._capacity.prompts * weights.heads,),
+            grid=(count_items(self._lists.prompts) * weights.heads,),
             out=out,
             matrices=matrices,
             log_decays=log_decays,
             mixed=mixed,
             partials=partials,
-            items=self._sections.prompts,
+            items=self._lists.prompts,
             states=weights.state,
             **_history_arguments(weights),
             **self._norm_arguments(weights),
@@ -123,17 +118,13 @@ class GatedDeltaLauncher:
             "adapters": self._adapters,
             "site": weights.norm.site,
             "eps": weights.norm.eps,
+            "SIGMOID_GATE": weights.sigmoid_gate,
         }
 
 
 def _history_arguments(weights: DeltaWeights) -> dict[str, Any]:
     """Where a sequence's page is, and the convolution's last inputs in it."""
-    return {
-        "histories": weights.history,
-        "page_stride": 0 if weights.state is None else weights.state.stride(0),
-        "page_table": weights.page_table,
-        "table_width": 0 if weights.page_table is None else weights.page_table.shape[1],
-    }
+    return {"histories": weights.history, **page_arguments(weights.state, weights.page_table)}
 
 
 def _shape_arguments(weights: DeltaWeights) -> dict[str, int]:

@@ -1,20 +1,27 @@
 """Launches attention: rotary positions and the write to the cache, then prefill and decoding."""
 
 from collections.abc import Sequence
+from statistics import median_low
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from manylora.kernels.cuda import fused
-from manylora.kernels.cuda.attention import cudnn, paged
-from manylora.kernels.cuda.launch import Launch
+from manylora.kernels.cuda.mixer import CudaMixer, MixerStep, StepSize, count_items
 from manylora.kernels.cuda.tiling import partials_of
-from manylora.kernels.cuda.work import SMALL_STEP, Capacity, Prefix, Sections
-from manylora.kernels.cuda.workspace import Workspace, padded
-from manylora.kernels.interface import AttentionWeights, LinearOutput
+from manylora.kernels.cuda.work import SMALL_STEP, MixerWork
+from manylora.kernels.cuda.workspace import Workspace
+from manylora.kernels.interface import LinearOutput, Spans
+from manylora.kernels.mixers.attention import AttentionWeights, cudnn, lists, paged
+from manylora.kernels.mixers.attention.heads import prepare_heads
+from manylora.kernels.mixers.attention.tiles import choose_tiles, padded
 
+_DECODE_WAVES = 4
+"""Contexts are split until each multiprocessor has about this many programs of decoding."""
+_STATISTICS = 16
+"""Floats after each head's partial result, which hold its softmax's statistics and align it."""
 _ROTATED_PAIRS = 1024
 """The pairs of values that one program of `prepare_heads` takes."""
 _FEW_SEQUENCES = 32
@@ -23,28 +30,72 @@ _MERGED_VALUES = 4096
 """The values of partial results that a decoding program holds at once while it merges splits."""
 
 
+class CudaAttention(CudaMixer):
+    """Lists the items of decoding, and the tiles of longer spans."""
+
+    def __init__(self, layers: Sequence[AttentionWeights], workspace: Workspace) -> None:
+        super().__init__(layers, workspace)
+        arena = workspace.arena
+        device_info = workspace.device_info
+        self.tiles = {}
+        for size in {layer.head_size for layer in layers}:
+            self.tiles[size] = choose_tiles(padded(size), arena.itemsize, device_info)
+        self.queries = max(tiles.prefill.queries for tiles in self.tiles.values())
+        """The tokens in a listed tile of a prompt."""
+        self.longest_cudnn = (0, 0)
+        """The most queries and the most keys that cuDNN is ready for."""
+        unwindowed = [layer for layer in layers if layer.window is None]
+        self.multiplications_per_key = 2 * sum(each.heads * each.head_size for each in unwindowed)
+
+        # Splits write partial results, and count arrivals so that the last one merges them.
+        kv_heads = [layer.kv_heads for layer in layers]
+        self._enough_items = cdiv(_DECODE_WAVES * device_info.processors, median_low(kv_heads))
+        items = self._most_decodes(workspace.rows)
+        floats = max(layer.heads * (padded(layer.head_size) + _STATISTICS) for layer in layers)
+        self.partials = torch.empty(items * floats, device=arena.device)
+        self.arrivals = torch.zeros(items * max(kv_heads), dtype=torch.int32, device=arena.device)
+
+    def capacity(self, size: StepSize) -> tuple[int, int]:
+        prefills = size.prompts + size.tokens // self.queries if size.prompts else 0
+        return self._most_decodes(size.spans), prefills
+
+    def list_work(self, spans: Spans, tokens: int) -> MixerWork:
+        is_decoding = (spans.counts == 1) & self.workspace.paged
+        prefixes = []
+        if tokens >= 2 * lists.GRAIN and spans.last_keys is None:  # cuDNN's mask is only causal
+            prefixes = lists.list_prefixes(spans, *self.longest_cudnn)
+        decodes = lists.list_decodes(spans, np.flatnonzero(is_decoding), self._enough_items)
+        prefills = lists.list_prefills(spans, np.flatnonzero(~is_decoding), prefixes, self.queries)
+        return MixerWork((decodes, prefills), host_plan=prefixes)
+
+    def operations(self, step: MixerStep) -> "AttentionLauncher":
+        return AttentionLauncher(self, step)
+
+    def warm_up(self, step_tokens: int, length: int) -> None:
+        workspace = self.workspace
+        self.longest_cudnn = cudnn.prepare(
+            self.layers, workspace.device_info, step_tokens, length, workspace.arena
+        )
+
+    def extra_bytes(self) -> int:
+        workspace = self.workspace
+        _, most_keys = self.longest_cudnn
+        return cudnn.gathered_bytes(self.layers, workspace.device_info, most_keys, workspace.arena)
+
+    def _most_decodes(self, spans: int) -> int:
+        return spans + self._enough_items if self.workspace.paged else 0
+
+
 class AttentionLauncher:
-    """Launches the attention kernels of one step.
+    """Launches the attention kernels of one step."""
 
-    `adapters` has each token's adapter, if some adapter replaces a norm. `prefixes` are the parts
-    of long prompts that cuDNN computes.
-    """
-
-    def __init__(
-        self,
-        workspace: Workspace,
-        capacity: Capacity,
-        sections: Sections,
-        adapters: Tensor | None,
-        prefixes: Sequence[Prefix],
-        launch: Launch,
-    ) -> None:
-        self._workspace = workspace
-        self._capacity = capacity
-        self._sections = sections
-        self._adapters = adapters
-        self._prefixes = prefixes
-        self._launch = launch
+    def __init__(self, mixer: CudaAttention, step: MixerStep) -> None:
+        self._mixer = mixer
+        self._workspace = mixer.workspace
+        self._step = step
+        self._sections = step.sections
+        self._launch = step.launch
+        self._decodes, self._prefills = step.lists
 
     def store(self, qkv: LinearOutput, weights: AttentionWeights) -> Tensor:
         """Normalise and rotate the heads in place, and write keys and values to the cache."""
@@ -57,7 +108,7 @@ class AttentionLauncher:
         block_heads = _ROTATED_PAIRS // pairs
         num_heads = heads.shape[1] // weights.head_size
         self._launch(
-            fused.prepare_heads,
+            prepare_heads,
             grid=(len(heads), cdiv(num_heads, block_heads)),
             qkv=heads,
             partials=partials,
@@ -97,10 +148,10 @@ class AttentionLauncher:
             "WINDOW": weights.window,
             "SOFT_CAP": weights.soft_cap,
         }
-        if self._capacity.prefills:
+        if count_items(self._prefills):
             seeds = self._run_cudnn(out, heads, weights)
             self._prefill(weights, seeds, shared_arguments)
-        if self._capacity.decodes:
+        if count_items(self._decodes):
             self._decode(weights, shared_arguments)
         return out
 
@@ -109,22 +160,22 @@ class AttentionLauncher:
         if not cudnn.suits(weights, self._workspace.device_info, heads):
             return None
         seeds = heads.new_empty(len(heads), weights.heads, dtype=torch.float32)
-        for prefix in self._prefixes:
+        for prefix in self._step.host_plan or ():
             cudnn.seed(out, seeds, heads, prefix, weights)
         return seeds
 
     def _prefill(
         self, weights: AttentionWeights, seeds: Tensor | None, shared_arguments: dict[str, Any]
     ) -> None:
-        tiles = self._workspace.tiles[weights.head_size]
-        tile = tiles.prefill if self._capacity.tokens > SMALL_STEP else tiles.short_prefill
+        tiles = self._mixer.tiles[weights.head_size]
+        tile = tiles.prefill if self._step.tokens > SMALL_STEP else tiles.short_prefill
         # The host lists tiles of the largest size among the layers, and a smaller one is a part.
-        parts = self._workspace.geometry.queries // tile.queries
+        parts = self._mixer.queries // tile.queries
         self._launch(
             paged.prefill,
-            grid=(self._capacity.prefills * parts * weights.heads,),
+            grid=(count_items(self._prefills) * parts * weights.heads,),
             **shared_arguments,
-            tiles=self._sections.prefills,
+            tiles=self._prefills,
             seeds=seeds,
             last_keys=self._sections.last_keys if weights.two_way_images else None,
             CAUSAL=weights.causal,
@@ -137,16 +188,16 @@ class AttentionLauncher:
         )
 
     def _decode(self, weights: AttentionWeights, shared_arguments: dict[str, Any]) -> None:
-        tiles = self._workspace.tiles[weights.head_size]
-        tile = tiles.decode if self._capacity.tokens > _FEW_SEQUENCES else tiles.long_decode
+        tiles = self._mixer.tiles[weights.head_size]
+        tile = tiles.decode if self._step.tokens > _FEW_SEQUENCES else tiles.long_decode
         group = next_power_of_2(weights.heads // weights.kv_heads)
         self._launch(
             paged.decode,
-            grid=(self._capacity.decodes * weights.kv_heads,),
+            grid=(count_items(self._decodes) * weights.kv_heads,),
             **shared_arguments,
-            items=self._sections.decodes,
-            partials=self._workspace.decode_partials,
-            arrivals=self._workspace.decode_arrivals,
+            items=self._decodes,
+            partials=self._mixer.partials,
+            arrivals=self._mixer.arrivals,
             GROUP_PADDED=group,
             QUERIES=max(tile.queries, group),
             KEYS=tile.keys,
@@ -178,7 +229,7 @@ class AttentionLauncher:
         arguments.update(
             query_norm=weights.query_norm.weight,
             key_norm=weights.key_norm.weight,
-            adapters=self._adapters,
+            adapters=self._step.adapters,
             query_site=weights.query_norm.site,
             key_site=weights.key_norm.site,
             eps=weights.query_norm.eps,

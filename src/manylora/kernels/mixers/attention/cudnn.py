@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from manylora.config.engine import PAGE_TOKENS
-from manylora.kernels.cuda.work import GRAIN, OPENINGS, PREFIXES, Prefix
 from manylora.kernels.cuda.workspace import DeviceInfo
-from manylora.kernels.interface import AttentionWeights
+from manylora.kernels.mixers.attention import AttentionWeights
+from manylora.kernels.mixers.attention.lists import GRAIN, OPENINGS, PREFIXES, Prefix
 
 logger = logging.getLogger(__name__)
 

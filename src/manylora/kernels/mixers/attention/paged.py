@@ -7,10 +7,13 @@ import triton.language as tl
 
 from manylora.config.engine import PAGE_TOKENS
 from manylora.kernels.cuda import e4m3, overlap
-from manylora.kernels.cuda.entries import DECODE, PREFILL, load_item
+from manylora.kernels.cuda.entries import load_item
 from manylora.kernels.cuda.values import tanh
+from manylora.kernels.mixers.attention.lists import DecodeItem, PrefillItem
 
 PAGE = tl.constexpr(PAGE_TOKENS)
+DECODE = tl.constexpr(DecodeItem)
+PREFILL = tl.constexpr(PrefillItem)
 LOG2_E = tl.constexpr(1.4426950408889634)
 # A finite start for the running maximum: rows with no key yet stay free of NaN.
 FLOOR = tl.constexpr(-1e30)

@@ -6,12 +6,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manylora.kernels.interface import DeltaWeights, Spans
+from manylora.kernels.cpu import CpuKernels
+from manylora.kernels.interface import LinearOutput, Spans
+from manylora.kernels.mixers.delta import DeltaWeights
 
 _CHUNK = 64
 
 
-def recur(x: Tensor, spans: Spans, weights: DeltaWeights) -> tuple[Tensor, Tensor]:
+class CpuDelta:
+    def __init__(self, step: CpuKernels) -> None:
+        self._step = step
+
+    def recur(self, x: LinearOutput, weights: DeltaWeights) -> Tensor:
+        out, gate = _recur(x.total(), self._step.spans, weights)
+        normed, _ = self._step.norm(LinearOutput(out), None, weights.norm, keep=False)
+        gate = gate.sigmoid() if weights.sigmoid_gate else F.silu(gate)
+        return (normed * gate).flatten(1).to(x.base.dtype)
+
+
+def _recur(x: Tensor, spans: Spans, weights: DeltaWeights) -> tuple[Tensor, Tensor]:
     """Each head's output before its norm, and its gate: both [tokens, heads, value_size]."""
     heads = weights.heads
     keys = weights.key_heads * weights.key_size
