@@ -94,7 +94,7 @@ def choose_dtype(config: EngineConfig, device: torch.device, model_config: Any) 
 
 def choose_backend(config: EngineConfig, device: torch.device) -> Backend:
     if device.type == "cpu" and os.environ.get("MANYLORA_KERNELS") != "triton":
-        return CpuBackend()
+        return CpuBackend(config.tensor_parallel_size)
     from manylora.runner.backends.cuda.backend import GpuBackend, InterpretedBackend
 
     if device.type == "cuda":

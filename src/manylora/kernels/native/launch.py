@@ -1,7 +1,4 @@
-"""Running a kernel, on the threads that PyTorch's own operations use.
-
-Threads of our own would compete with those, which spin between operations.
-"""
+"""Running a kernel."""
 
 import ctypes
 import functools
@@ -11,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from manylora.kernels.native.openmp import find_openmp
 from manylora.kernels.native.record import COUNTERS, Signature, append_words
 
 _THREADED_WORK = 2**15
@@ -21,7 +19,6 @@ _NO_TASKS_TAKEN = (0,) * COUNTERS
 class _Loaded(NamedTuple):
     address: int
     call: Callable[[int], None]
-    call_on_threads: Callable[[int, int, int, int], None] | None
     owner: Any
     """What keeps the code in memory."""
 
@@ -31,15 +28,15 @@ def launch(kernel: Callable[..., None], work: int, /, **arguments: Any) -> None:
 
     Nothing checks a tensor's shape or strides: that is the caller's duty.
     """
-    threads = torch.get_num_threads() if work >= _THREADED_WORK else 1
+    openmp = find_openmp() if work >= _THREADED_WORK else None
+    threads = torch.get_num_threads() if openmp else 1
     words = array("q", _NO_TASKS_TAKEN)
     words.append(threads)
     loaded = load(kernel, tuple(arguments), append_words(words, arguments))
     address = words.buffer_info()[0]
-    if threads > 1 and loaded.call_on_threads:
-        loaded.call_on_threads(loaded.address, address, threads, 0)
+    if openmp and threads > 1:
+        openmp.run(loaded.address, address, threads, 0)
     else:
-        words[COUNTERS] = 1
         loaded.call(address)
 
 
@@ -47,14 +44,7 @@ def launch(kernel: Callable[..., None], work: int, /, **arguments: Any) -> None:
 def load(kernel: Callable[..., None], names: tuple[str, ...], kinds: tuple[Any, ...]) -> _Loaded:
     from manylora.kernels.native import compiler
 
-    pointer = ctypes.c_void_p
-    # The symbols are found in whichever OpenMP PyTorch was linked with, if it was.
-    openmp = ctypes.CDLL(torch._C.__file__)
-    call_on_threads = None
-    barrier = 1  # never called, but it must resolve
-    if hasattr(openmp, "GOMP_parallel"):
-        prototype = ctypes.CFUNCTYPE(None, pointer, pointer, ctypes.c_uint, ctypes.c_uint)
-        call_on_threads = prototype(("GOMP_parallel", openmp))
-        barrier = ctypes.cast(openmp.GOMP_barrier, pointer).value or barrier
+    openmp = find_openmp()
+    barrier = openmp.barrier if openmp else 1  # then it is never called, but must be defined
     address, owner = compiler.load(kernel, Signature(names, kinds), barrier)
-    return _Loaded(address, ctypes.CFUNCTYPE(None, pointer)(address), call_on_threads, owner)
+    return _Loaded(address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), owner)

@@ -15,6 +15,7 @@ from manylora.kernels.interface import AddLora, Group, Spans, Weight
 from manylora.layers import Batch
 from manylora.models.model import Model
 from manylora.models.towers.tower import Tower
+from manylora.runner.backends.cpu_threads import ThreadCount
 from manylora.runner.backends.interface import RowState, StepImages, TowerBatches, select_rows
 from manylora.scheduler.plan import Limits, Readout
 from manylora.weights.context import Matmul
@@ -38,6 +39,9 @@ class CpuBackend:
     sample = staticmethod(sample)
     mask = staticmethod(mask)
     logprob_stats = staticmethod(logprob_stats)
+
+    def __init__(self, ranks: int) -> None:
+        self._threads = ThreadCount(ranks)
 
     def step_tokens(self, model: Model, dtype: torch.dtype, spare: int) -> int:
         return 1024
@@ -74,9 +78,11 @@ class CpuBackend:
         batch = self._batch(spans, token_ids, token_types, self._narrows)
         if images:
             batch = images.add_to(batch)
+        with self._threads.step():
+            hidden = self._model(batch)
         if self._narrows:
-            return self._model(batch)  # its last layer drops the other tokens
-        return select_rows(self._model(batch), logit_indices)
+            return hidden  # the last layer has dropped the other tokens
+        return select_rows(hidden, logit_indices)
 
     def wait_until_nearly_done(self) -> None:
         pass
