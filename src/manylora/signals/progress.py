@@ -40,7 +40,9 @@ class ProgressLog:
         self._ended = threading.Event()
 
     def __enter__(self) -> Self:
-        size = f" ({_megabytes(self._total)})" if self._in_bytes and self._total else ""
+        size = ""
+        if self._in_bytes and self._total:
+            size = f" ({_megabytes(self._total)})"
         logger.info("%s%s", self._task, size, extra=self._fields())
         if logger.isEnabledFor(logging.INFO):
             threading.Thread(target=self._report, name="manylora-progress", daemon=True).start()
@@ -65,10 +67,14 @@ class ProgressLog:
             )
 
     def _state(self) -> str:
+        if self._in_bytes and not self._total:
+            return _megabytes(self._done)
         if not self._total:
-            return _megabytes(self._done) if self._in_bytes else "not done"
+            return "not done"
         share = f"{min(100 * self._done // self._total, 100)}%"
-        return f"{share} of {_megabytes(self._total)}" if self._in_bytes else share
+        if self._in_bytes:
+            return f"{share} of {_megabytes(self._total)}"
+        return share
 
     def _fields(self) -> dict[str, object]:
         return log_fields("progress", task=self._task, done=self._done, total=self._total)

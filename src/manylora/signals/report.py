@@ -125,7 +125,7 @@ class RequestReport:
             "adapter": self.adapter,
             "digest": self.digest,
             "request_id": self._request_id,
-            "trace_id": trace[1] if trace else None,
+            "trace_id": trace and trace[1],
             **self._routing,
         }
         for job in self.jobs:
