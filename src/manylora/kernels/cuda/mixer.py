@@ -19,6 +19,7 @@ class StepSize(NamedTuple):
     spans: int
     prompts: int
     """The spans that have several tokens, or all of them if there is no cache."""
+    has_adapters: bool
 
 
 class MixerStep(NamedTuple):

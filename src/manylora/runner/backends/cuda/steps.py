@@ -162,7 +162,7 @@ class Steps:
             prompts = 0
         elif self.geometry.paged and tokens <= _SMALL_MIXED_STEP:
             prompts = min(spans, _PROMPTS_IN_SMALL_STEP)
-        size = StepSize(tokens, spans, prompts)
+        size = StepSize(tokens, spans, prompts, has_adapters=mode != LoraMode.NONE)
         lora_tiles = min(tokens, spans + tokens // 4) if mode else 0
         return Capacity(
             mode,
