@@ -1,54 +1,87 @@
-"""The CPU's attention of a span that takes several blocks, against the definition."""
+"""The CPU's attention and delta rule against their definitions, in odd shapes, at each width."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from manylora.kernels.interface import Spans
-from manylora.kernels.mixers.attention import AttentionWeights, cpu_spans
+from manylora.kernels.cpu import CpuKernels
+from manylora.kernels.interface import LinearOutput, NormWeights, Spans
+from manylora.kernels.mixers.attention import ATTENTION, AttentionWeights
+from manylora.kernels.mixers.delta import DELTA, DeltaWeights
+from tests.support.processors import processor  # noqa: F401
+from tests.support.reference_kernels import ReferenceKernels
 
-LENGTH, SIZE = 704, 8
+LENGTH = 208
+CHUNKS = (70, 1, 5, 131, 1)
 
 
-@pytest.mark.parametrize(
-    ("causal", "chunks"), [(True, [LENGTH]), (True, [100, 603, 1]), (False, [LENGTH])]
-)
-@pytest.mark.parametrize(
-    ("window", "soft_cap"), [(40, None), (300, 2.0), (None, 2.0), (None, None)]
-)
-def test_long_spans_attend_in_bounded_blocks(causal, chunks, window, soft_cap):
+def step(starts, counts):
+    spans = Spans(np.arange(len(counts)), np.array(starts), np.array(counts), ())
+    return CpuKernels(spans, torch.from_numpy(spans.positions)), ReferenceKernels(spans)
+
+
+def in_chunks(x, run):
+    """Pass one sequence through `run(kernels, its tokens)`, over several steps."""
+    starts = np.cumsum([0, *CHUNKS]).tolist()
+    parts = zip(starts, x.split(CHUNKS), strict=False)
+    return torch.cat([run(step([start], [len(part)])[0], part) for start, part in parts])
+
+
+def attend(operations, qkv, weights):
+    return operations.attend(operations.store(LinearOutput(qkv.clone()), weights), weights)
+
+
+def random_layer(heads, kv_heads, size, pairs, **fields):
+    angles = torch.rand(LENGTH, pairs) * 6
+    rotary = torch.stack([angles.cos(), angles.sin()], 1)
+    shape = {"heads": heads, "kv_heads": kv_heads, "head_size": size, "scale": size**-0.5}
+    fields = {"causal": True, "window": None, "soft_cap": None} | fields
+    weights = AttentionWeights(rotary=rotary, **shape, **fields)
+    return weights, torch.randn(LENGTH, (heads * (1 + weights.gated) + 2 * kv_heads) * size)
+
+
+@pytest.mark.parametrize("plain", [True, False])
+def test_a_sequence_in_chunks_attends_as_a_whole(processor, plain):
     torch.manual_seed(0)
-    query, key_value = torch.randn(LENGTH, 4, SIZE), torch.randn(2, LENGTH, 2, SIZE)
-    cache, pages = (
-        (torch.empty_like(key_value), torch.randperm(LENGTH // 16)[None])
-        if chunks[1:]
-        else (None, None)
-    )
-    shape = {"heads": 4, "kv_heads": 2, "head_size": SIZE, "scale": 0.5, "rotary": None}
-    weights = AttentionWeights(
-        **shape, causal=causal, window=window, soft_cap=soft_cap, cache=cache
-    )
-    parts, start = [], 0
-    for count in chunks:
-        attender = cpu_spans.Attender(
-            Spans(np.array([0]), np.array([start]), np.array([count]), ()), pages, window
-        )
-        if cache is not None:
-            cache[:, attender.written] = key_value[:, start : start + count]
-        parts.append(
-            attender.attend(
-                query[start : start + count], key_value[:, start : start + count], weights
-            )
-        )
-        assert all(mask.shape[2] <= cpu_spans._MASKED_QUERIES for mask in attender._masks.values())
-        start += count
+    for heads, kv_heads, size, pairs in (7, 1, 6, 3), (10, 2, 23, 5), (4, 1, 80, 40):
+        fields = {"window": 75, "soft_cap": 2.0, "gated": True, "sinks": torch.randn(heads)}
+        weights, qkv = random_layer(heads, kv_heads, size, pairs, **({} if plain else fields))
+        expected = attend(step([0], [LENGTH])[1], qkv, weights)
+        cache = torch.full((2, LENGTH, kv_heads, size), torch.nan)
+        paged = replace(weights, cache=cache, page_table=torch.randperm(LENGTH // 16)[None].int())
+        ours = in_chunks(qkv, lambda ours, part: attend(ours.mixer(ATTENTION), part, paged))  # noqa: B023
+        torch.testing.assert_close(ours, expected)
 
-    key, value = key_value.repeat_interleave(2, 2)
-    scores = torch.einsum("qhd,khd->hqk", query, key) * 0.5
-    scores = torch.tanh(scores / soft_cap) * soft_cap if soft_cap else scores
-    distance = torch.arange(LENGTH)[:, None] - torch.arange(LENGTH)
-    hidden = (distance.abs() > (window or LENGTH)) | ((distance < 0) & causal)
-    expected = torch.einsum(
-        "hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), value
+
+@pytest.mark.parametrize("window", [None, 30])
+def test_an_encoders_inputs_see_both_ways_and_not_each_other(processor, window):
+    torch.manual_seed(0)
+    weights, qkv = random_layer(3, 3, 21, 4, causal=False, window=window)
+    ours, naive = step([0] * len(CHUNKS), CHUNKS)
+    expected = attend(naive, qkv, weights)
+    torch.testing.assert_close(attend(ours.mixer(ATTENTION), qkv, weights), expected)
+
+
+def test_the_delta_rule_in_chunks(processor):
+    torch.manual_seed(0)
+    heads, key_heads, key_size, value_size = 6, 2, 21, 75
+    channels = 2 * key_heads * key_size + heads * value_size
+    weights = DeltaWeights(
+        heads=heads,
+        key_heads=key_heads,
+        key_size=key_size,
+        value_size=value_size,
+        convolution=torch.randn(4, channels),
+        rates=-torch.rand(heads),
+        time_bias=torch.randn(heads),
+        norm=NormWeights(torch.randn(value_size), None, 0, 1e-3, False),
+        state=torch.full((2, heads, value_size, key_size), torch.nan),
+        history=torch.full((2, 4, channels), torch.nan),
+        page_table=torch.ones(1, 1, dtype=torch.int32),
     )
-    torch.testing.assert_close(torch.cat(parts), expected)
+    x = torch.randn(LENGTH, channels + heads * (value_size + 2))
+    ours = in_chunks(x, lambda ours, part: ours.mixer(DELTA).recur(LinearOutput(part), weights))
+    expected = step([0], [LENGTH])[1].recur(LinearOutput(x), weights)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)

@@ -25,7 +25,7 @@ def copy(b, source, target, count):
 def copied(source, dtype):
     target = torch.full((len(source) + 1,), 7, dtype=dtype)
     launch(copy, 0, source=source, target=target, count=len(source))
-    assert target[-1] == 7
+    assert target[-1].float() == 7
     return target[:-1]
 
 
@@ -99,3 +99,10 @@ def test_norms(processor, centered):
         out, total = elementwise.norm(x, residual, weights)
         assert torch.equal(total, x + residual)
         torch.testing.assert_close(out, expected)
+
+
+def test_e4m3_is_rounded_as_pytorch_does_and_saturates(processor):
+    halves = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()
+    expected = halves.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    ours = copied(copied(halves, torch.float8_e4m3fn), torch.float32)
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0, equal_nan=True)

@@ -36,6 +36,18 @@ def from_cache(x: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.view(torch.float8_e4m3fn) if x.dtype == torch.uint8 else x).to(dtype)
 
 
+def rotate(heads: Tensor, angles: Tensor) -> None:
+    """Rotate [tokens, heads, size] in place, by each token's row of a rotary table."""
+    pairs = angles.shape[2]
+    cos = angles[:, None, 0]
+    sin = angles[:, None, 1]
+    low = heads[..., :pairs]
+    high = heads[..., pairs : 2 * pairs]
+    turned = torch.addcmul(low * cos, high, sin, value=-1)
+    high.mul_(cos).addcmul_(low, sin)
+    low.copy_(turned)
+
+
 def normalise(x: Tensor, weight: Tensor, bias: Tensor | None, norm: NormWeights) -> Tensor:
     if norm.centered:
         return F.layer_norm(x.float(), weight.shape, weight, bias, norm.eps).to(x.dtype)

@@ -29,7 +29,11 @@ def plain_reader(b: Builder, panel: Pointer, start: Number, stop: Number) -> Pan
 
 
 def accumulate(
-    b: Builder, sums: Sequence[Pointer], rows: Sequence[Pointer], read: PanelReader, stride: int = 1
+    b: Builder,
+    sums: Sequence[Pointer],
+    rows: Sequence[Pointer],
+    read: PanelReader,
+    stride: Number = 1,
 ) -> None:
     """Add each row's product with a panel to its `sums`. A row's inputs are `stride` apart."""
     width = PANEL

@@ -13,7 +13,7 @@ import torch
 from llvmlite import ir
 
 from manylora.kernels.native.processor import Processor
-from manylora.kernels.native.record import COUNTERS, Signature
+from manylora.kernels.native.record import COUNTERS, Constant, Signature
 from manylora.kernels.native.values import (
     F32,
     I32,
@@ -63,8 +63,10 @@ def _read_fields(record: Pointer, signature: Signature) -> dict[str, Any]:
         elif isinstance(kind, Signature):
             inner = Pointer(emitter, address, torch.int64)
             fields[name] = SimpleNamespace(**_read_fields(inner, kind))
-        else:
+        elif kind is None or isinstance(kind, bool | str | Constant):
             fields[name] = kind
+        else:
+            raise TypeError(f"A kernel cannot take {name}, which is a {type(kind).__name__}.")
     return fields
 
 

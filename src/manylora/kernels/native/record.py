@@ -1,8 +1,8 @@
 """A kernel's arguments, as 64-bit words.
 
 A tensor becomes a pointer to its first element, and the kernel is compiled for its dtype. An int or
-a float is read when the kernel runs. Anything else, such as None, a bool, a string or a `Constant`,
-reaches the kernel's Python as it is, and each value of it gets code of its own.
+a float is read when the kernel runs. None, a bool, a string or a `Constant` reaches the
+kernel's Python as it is, and each value of it gets code of its own.
 """
 
 import struct

@@ -295,6 +295,7 @@ def _to_float32(stored: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.float8_e4m3fn:
         # As float16, whose exponent has one more bit and so a bias that is larger by 8.
         half = (stored.cast("sext", I16) << 7) & ~0x4000
+        half |= (half + 0x80) & 0x4000  # only NaN, whose bits are all set, carries this far
         return _to_float32(half, torch.float16) * 2.0**8
     if stored.emitter.processor.has_float16:
         return stored.cast("bitcast", ir.HalfType()).cast("fpext", F32)
@@ -310,7 +311,19 @@ def _from_float32(value: Value, dtype: torch.dtype) -> Value:
         bits = value.bits()
         nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         return value.equals(value).choose(nearest_even, 0x7FC0).cast("trunc", I16)
+    if dtype == torch.float8_e4m3fn:
+        return _to_e4m3(value)
     assert dtype == torch.float16
     if not value.emitter.processor.has_float16:
         raise ConfigError("This processor has no float16 instructions. Use --dtype float32.")
     return value.cast("fptrunc", ir.HalfType()).cast("bitcast", I16)
+
+
+def _to_e4m3(value: Value) -> Value:
+    """Round to the nearest code, and saturate."""
+    size = (value.bits() & 0x7FFFFFFF).from_bits().at_most(448.0)
+    bits = size.bits()
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    subnormal = (size + 2.0**14).bits() & 0xF  # that sum counts in steps of the least code
+    code = size.equals(size).choose((size < 2.0**-6).choose(subnormal, normal), 0x7F)
+    return (code | ((value.bits() >> 24) & 0x80)).cast("trunc", ir.IntType(8))

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from manylora.config.engine import PAGE_TOKENS
 from manylora.errors import ConfigError
-from manylora.kernels.cpu.portable import PortableKernels
 from manylora.kernels.interface import Spans
 from manylora.layers import Attention, Batch, Head
 from manylora.models.model import Model
@@ -27,6 +26,7 @@ from manylora.models.transformers.layers import (
     TransformersHead,
     replacement_for,
 )
+from manylora.models.transformers.proof_kernels import ProofKernels
 from manylora.models.transformers.trace import Unservable
 from manylora.protocol import Task
 from manylora.weights.context import LoadContext
@@ -198,7 +198,7 @@ class TransformersDecoder(Model):
                 ids[rows, start:stop].flatten(),
                 positions,
                 positions * 0,
-                PortableKernels(spans, positions),
+                ProofKernels(spans, positions),
             )
 
         steps = [

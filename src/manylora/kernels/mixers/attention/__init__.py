@@ -1,12 +1,14 @@
 """Softmax attention over a paged cache of keys and values."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from manylora.kernels.interface import LinearOutput, MixerKind, NormWeights
+from manylora.kernels.native.record import Constant, Record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,31 @@ class AttentionWeights:
         Queries then see every key as it is stored, even their own.
         """
         return self.cache is not None and self.cache.dtype == torch.uint8
+
+    @cached_property
+    def record(self) -> Record:
+        """The same fields, for the CPU's kernels."""
+        cache = self.cache
+        if cache is not None and self.caches_fp8:
+            cache = cache.view(torch.float8_e4m3fn)
+        return Record(
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            size=self.head_size,
+            # Layers that agree in these two share their code.
+            size_bound=Constant(max(128, self.head_size)),
+            heads_together=Constant(min(4, self.heads // self.kv_heads)),
+            gated=self.gated,
+            scale=float(self.scale),
+            soft_cap=None if self.soft_cap is None else float(self.soft_cap),
+            sinks=self.sinks,
+            rotary=None if self.rotary is None else self.rotary.contiguous(),
+            pairs=0 if self.rotary is None else self.rotary.shape[2],
+            cache=cache,
+            slots=0 if cache is None else cache.shape[1],
+            page_table=self.page_table,
+            pages=0 if self.page_table is None else self.page_table.stride(0),
+        )
 
 
 class AttentionOperations(Protocol):
