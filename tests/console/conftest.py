@@ -8,6 +8,7 @@ from tests.support.server import serve
 TENANTS = """
 acme: {keys: acme, adapters: [acme/*, shared], load: [acme/*]}
 beta: {keys: beta, adapters: [beta/*, shared], max_requests: 2}
+idle: {keys: idle, adapters: shared}
 """
 SOURCE = {"acme/one": "a", "acme/broken": "a", "beta/secret": "b", "shared": "c"}
 

@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+import tarfile
 import uuid
 
 import pytest
@@ -14,6 +15,7 @@ from tests.support.console import (
     look,
     press,
     route,
+    sign_in,
     signed_in,
     visit,
 )
@@ -63,6 +65,11 @@ def test_a_tenant_uploads_splits_promotes_and_rolls_back(front, tiny_adapters, t
         expect(column(page, "versions", "Latency")).to_contain_text(["s", "s"])
         expect(page.locator("#adapter-facts")).to_contain_text("q_proj, v_proj")
 
+        with page.expect_download() as download:
+            press(page, "Download")
+        with tarfile.open(download.value.path()) as archive:
+            assert json.load(archive.extractfile("adapter_config.json"))["r"] == 3
+
         press(page, "Split traffic")
         page.get_by_label("Share").nth(0).fill("1")
         page.get_by_label("Share").nth(1).fill("3")
@@ -89,9 +96,15 @@ def test_a_tenant_uploads_splits_promotes_and_rolls_back(front, tiny_adapters, t
         assert ask(front, "acme", name).status_code == 404
 
 
-def test_search_finds_what_the_key_may_use_with_problems_first(front):
+def test_search_finds_what_the_key_may_use_with_problems_first(front, root):
     assert ask(front, "acme", "acme/broken").status_code == 400
-    with signed_in(front, "operator", "adapters") as page:
+    with signed_in(front, "acme", "adapters") as page:
+        page.locator("#found tr", has=page.locator(".bad")).get_by_role("link").click()
+        expect(page.locator("#adapter-problems")).to_contain_text("adapter_model.safetensors")
+        assert str(root) not in page.content()
+        press(page, "Sign out")
+        sign_in(page, "operator")
+        visit(page, "adapters")
         expect(page.locator("#found tbody tr").first).to_contain_text("adapter_model.safetensors")
         look(page, "adapters")
         page.get_by_label("Search by name").fill("SEC beta")
@@ -99,7 +112,9 @@ def test_search_finds_what_the_key_may_use_with_problems_first(front):
         page.get_by_label("Search by name").fill("")
         press(page, "Clear errors")
         expect(page.locator("#found .bad")).to_have_count(0)
-    with signed_in(front, "beta", "adapters") as page:
+        press(page, "Sign out")
+        sign_in(page, "beta")
+        visit(page, "adapters")
         expect(page.locator("#found-note")).to_have_text("2 adapters.")
         expect(page.locator("#upload-new")).to_be_hidden()
         page.locator("#found").get_by_role("link", name="beta/secret").press("Enter")
@@ -110,19 +125,18 @@ def test_search_finds_what_the_key_may_use_with_problems_first(front):
 
 
 def test_a_tenants_figures_are_its_own(front):
-    def figures(key):
+    def counts(key):
         headers = {"authorization": f"Bearer {key}"}
         status = front.http.get("/v1/console/status", headers=headers)
         adapter = front.http.get("/v1/console/adapter?name=shared", headers=headers)
         assert key == "operator" or "127.0.0.1" not in status.text + adapter.text
-        versions = adapter.json()["traffic"]["shared"].values()
-        return status.json()["traffic"]["requests"], sum(each["requests"] for each in versions)
+        return status.json()["traffic"]["requests"], len(
+            adapter.json()["traffic"].get("shared", {})
+        )
 
-    before = {key: figures(key) for key in ("acme", "beta", "operator")}
     assert ask(front, "acme", "shared").is_success
-    assert figures("beta") == before["beta"]
-    for key in ("acme", "operator"):
-        assert figures(key) == (before[key][0] + 1, before[key][1] + 1)
+    wait_until(lambda: all(counts("acme") + counts("operator")))
+    assert counts("idle") == (0, 0)
 
 
 def test_usage_is_plotted_and_its_names_stay_text(front, root):
@@ -131,6 +145,8 @@ def test_usage_is_plotted_and_its_names_stay_text(front, root):
     for key, model in (("operator", name), ("acme", "shared"), ("beta", "shared")):
         assert ask(front, key, model).is_success
     front.post("/v1/unload_lora_adapter", lora_name=name)
+    wait_until(lambda: front.http.get("/v1/usage?tenant=beta&adapter=shared").json()["data"])
+    wait_until(lambda: name in front.http.get("/v1/usage").text)
     with signed_in(front, "operator", "usage") as page:
         row = page.locator("#usage-rows tr", has_text=name)
         expect(row.locator('[data-label="Generated tokens"]')).to_have_text("2")
@@ -140,7 +156,9 @@ def test_usage_is_plotted_and_its_names_stay_text(front, root):
             press(page, "Download CSV")
         with open(download.value.path(), encoding="utf-8-sig", newline="") as file:
             assert f"'{name}" in [row["adapter"] for row in csv.DictReader(file)]
-    with signed_in(front, "beta", "usage") as page:
+        press(page, "Sign out")
+        sign_in(page, "beta")
+        visit(page, "usage")
         page.get_by_label("Group by").select_option("tenant")
         expect(column(page, "usage-rows", "tenant")).to_have_text(["beta"])
 

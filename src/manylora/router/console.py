@@ -88,7 +88,8 @@ class FleetConsole:
             troubled.update(replica.listing.errors)
             warned.update(replica.listing.warned)
         if self._caller.rights:
-            troubled.clear()  # a listing also has the errors of other tenants' changes
+            # The errors of served names may be from other tenants' changes.
+            troubled = {name for name in troubled if not self._is_served(name)}
 
         for number, name in enumerate(names, 1):
             if search.matches(name) and self._is_listed(name):
@@ -113,8 +114,9 @@ class FleetConsole:
         detail.warnings = []
         for report in reports.values():
             _merge_report(detail, report)
-            if self._caller.rights:
-                detail.errors += [error for error in report.errors if error not in detail.errors]
+        if self._caller.rights:
+            errors = [error for report in reports.values() for error in report.errors]
+            detail.errors = list(dict.fromkeys(errors))
         record = self._fleet.registry.get(name)
         if record:
             detail.versions = history_for(self._caller, record)["versions"]
@@ -184,8 +186,12 @@ class FleetConsole:
         if not self._caller.rights:
             row.replicas = holders
             row.errors = self._problems(name)
-        elif row.warnings:  # they are worded for the operator
+            return row
+        # A listing's messages are worded for the operator.
+        if row.warnings:
             row.warnings = ["It has warnings. Open it to read them."]
+        if not self._is_served(name):
+            row.errors = ["It could not be loaded. Open it to read why."]
         return row
 
     def _problems(self, name: str) -> list[str]:

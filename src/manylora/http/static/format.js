@@ -50,5 +50,5 @@ export function describePointer(pointer) {
   if (typeof pointer === "string") return short(pointer);
   const total = sum(Object.values(pointer));
   const shares = Object.entries(pointer);
-  return shares.map(([target, share]) => `${short(target)} ${percent(share / total)}`).join(", ");
+  return shares.map(([target, share]) => `${short(target)} ${percent(share / total)}`).join(",\n");
 }

@@ -58,6 +58,10 @@ export class AdapterPage {
     this.#adapter = adapter;
     setText($("adapter-error"), "");
     $("adapter-body").hidden = false;
+    const outcome = $("adapter-outcome").textContent;
+    if (outcome && adapter.errors.some((error) => error.includes(outcome))) {
+      setText($("adapter-outcome"), ""); // the problems below say the same
+    }
     setChildren($("adapter-problems"), problemsOf(adapter));
     setChildren($("adapter-facts"), factsOf(adapter));
     const isRead = adapter.alias || adapter.targets.length > 0;
@@ -124,7 +128,8 @@ export class AdapterPage {
     const { key, fleet } = this.#status;
     const whose = key.tenant ? "your own requests" : "all requests";
     const since = fleet ? "each replica started" : "the server started";
-    let text = `Figures are for ${whose} to a version, by any name, since ${since}. Times are means.`;
+    let text = `Figures are for ${whose} to a version, by any name, since ${since}.`;
+    text += " Times are means.";
     if (fleet && fleet.reporting < fleet.size) {
       text += ` Only ${fleet.reporting} of ${fleet.size} replicas report them.`;
     }

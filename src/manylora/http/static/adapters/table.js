@@ -15,11 +15,12 @@ export function stateBadge(adapter) {
   return element(adapter.tier === "device" ? "span.badge.good" : "span.badge", {}, state);
 }
 
+// A table shows the first lines of each, and the whole of the one that has the focus.
 export function problemsOf(adapter) {
   const errors = adapter.is_down ? [DOWN, ...adapter.errors] : adapter.errors;
   return [
-    ...errors.map((error) => element("p.bad", {}, error)),
-    ...adapter.warnings.map((warning) => element("p.warn", {}, warning)),
+    ...errors.map((error) => element("p.problem.bad", { tabIndex: 0 }, error)),
+    ...adapter.warnings.map((warning) => element("p.problem.warn", { tabIndex: 0 }, warning)),
   ];
 }
 

@@ -90,7 +90,7 @@ function pack(files) {
     .map(({ path }) => path.slice(0, -CONFIG.length));
   if (folders.length === 0) {
     throw new Error(
-      `There is no ${CONFIG} here. Choose the folder that has it, and unpack any .zip or .gz first.`,
+      `There is no ${CONFIG} here. Choose the folder that has it. Unpack a .zip or .gz first.`,
     );
   }
   if (!folders.includes("")) return tar(entries);

@@ -37,7 +37,7 @@ export function explain(error) {
     return "This model has no chat template. Choose Completion in place of Chat.";
   }
   if (error.status === 404) {
-    return `${firstSentence.replace(/; GET .*/, ".")} Remove it, and pick another in Add a model.`;
+    return `${error.message.replace(/; GET .*/, ".")} Pick another in Add a model.`;
   }
   if (error.status === 413) return "That is more than the server takes. Use smaller images.";
   const field = $("settings").elements.namedItem(error.param?.split(/[.[]/)[0] ?? "");
