@@ -10,7 +10,7 @@ import torch
 from manylora.kernels.cuda.work import LoraMode, lora_mode
 from manylora.runner.backends.cuda import backend
 from tests.support.engine import Driver
-from tests.support.families import CASES, FAMILIES, MIXTURES, build_case
+from tests.support.families import CASES, FAMILIES, MIXTURES, OTHER_MIXTURES, build_case
 from tests.support.tiny import SPREAD
 
 BFLOAT16 = {"generate": 0.15, "classify": 0.03, "embed": 0.05}
@@ -54,7 +54,7 @@ def test_matches_peft_in_bfloat16(name, task, tmp_path):
             assert gaps.to_own < BFLOAT16[task], gaps
             # A near tie between experts falls either way, which is no rounding error. tests/experts
             # has their bound.
-            assert name in MIXTURES or gaps.largest < SPREAD * BFLOAT16[task], gaps
+            assert name in MIXTURES + OTHER_MIXTURES or gaps.largest < SPREAD * BFLOAT16[task], gaps
             assert gaps.adapter is None or gaps.to_base > 3 * gaps.to_own, gaps
 
 

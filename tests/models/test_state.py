@@ -10,6 +10,9 @@ from tests.support.tiny import SPREAD
 
 STATEFUL = ["qwen3.5", "gemma4-small", "gemma4-large", "ministral3", "mistral"]
 LONG_TAIL = ["gemma2", "gemma3", "gemma4-unified", "ministral", "qwen2.5-vl", "qwen3-vl"]
+HYBRIDS = ["qwen4", "nemotron", "lfm3"]
+MORE_HYBRIDS = ["qwen4-moe", "qwen3-next", "nemotron-latent", "granite4", "lfm2", "lfm2-moe"]
+LONG_TAIL += MORE_HYBRIDS
 WITHOUT_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="runs on the GPU here")
 
 
@@ -57,13 +60,13 @@ def check_a_hard_life(case, mean, largest, **settings):
         return driver.stats.steps, getattr(driver.engine._runner.backend, "replays", 0)
 
 
-@pytest.mark.parametrize("name", STATEFUL[:3] + slow(STATEFUL[3:] + LONG_TAIL))
+@pytest.mark.parametrize("name", STATEFUL[:3] + HYBRIDS + slow(STATEFUL[3:] + LONG_TAIL))
 def test_on_the_cpu(name, tmp_path):
     check_a_hard_life(build_case(name, "generate", tmp_path), 1e-4, 1e-4, device="cpu")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", STATEFUL + LONG_TAIL)
+@pytest.mark.parametrize("name", STATEFUL + HYBRIDS + LONG_TAIL)
 def test_through_graphs(name, tmp_path):
     case = build_case(name, "generate", tmp_path)
     steps, replays = check_a_hard_life(case, 0.02, SPREAD * 0.02, device="cuda", dtype="float16")
@@ -71,7 +74,7 @@ def test_through_graphs(name, tmp_path):
 
 
 @WITHOUT_GPU
-@pytest.mark.parametrize("name", slow(STATEFUL + LONG_TAIL))
+@pytest.mark.parametrize("name", slow(STATEFUL + HYBRIDS + LONG_TAIL))
 def test_interpreted(name, tmp_path, monkeypatch):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
     monkeypatch.setattr("manylora.scheduler.cache.recurrent._SNAPSHOT_PAGES", 1)

@@ -135,7 +135,6 @@ def test_it_can_be_asked_for_and_accounts_for_every_tensor(tiny_llama, tiny_adap
     ("model_type", "settings", "message"),
     [
         ("mamba", {}, "it needs Mamba layers"),
-        ("nemotron_h", {}, "it needs Mamba layers"),
         ("minicpm3", {}, "it needs latent attention"),
         ("bloom", {}, "it needs attention .*of its own"),
         ("granite", {"model_impl": "vllm"}, "granite is unknown.*--model-impl vllm rules out"),

@@ -111,6 +111,13 @@ HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
     "shared_expert_intermediate_size": 256,
 }
+INDEXED = {"indexer_head_dim": 128, "partial_rotary_factor": 0.25}
+NEMOTRON = {
+    "hybrid_override_pattern": "M*E",
+    "mamba_num_heads": 16,
+    "moe_intermediate_size": 256,
+    "moe_shared_expert_intermediate_size": 256,
+}
 WINDOWED = {
     "layers": 2,
     "layer_types": ["sliding_attention", "full_attention"],
@@ -129,6 +136,12 @@ MODELS = {
         shape("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", 256, 2, **EXPERTS, **HYBRID),
         quantized("fp8", weight_block_size=[128, 128]),
     ),
+    "qwen4": (
+        shape("qwen4_moe_text", "Qwen4MoeForCausalLM", 256, 2, **EXPERTS, **HYBRID, **INDEXED),
+        quantized("fp8", weight_block_size=[128, 128]),
+    ),
+    "nemotron": (shape("nemotron_h", "NemotronHForCausalLM", layers=3, **NEMOTRON), {}),
+    "lfm3": (shape("lfm3", "Lfm3ForCausalLM", layers=3), {}),
     "gemma4-nf4": (
         shape("gemma4_text", "Gemma4ForCausalLM", 256, **WINDOWED, vocab_size_per_layer_input=512),
         {"quantization": "bitsandbytes", "kv_cache_dtype": "fp8"},
@@ -188,7 +201,7 @@ def test_every_kernel_compiles_within_shared_memory(card, name, tmp_path):
     [
         (LLAMA, {}),
         (MODELS["hybrid-blocks"][0], {}),
-        *map(MODELS.get, ["fp8", "gemma4-fp8", "awq-float16", "bert"]),
+        *map(MODELS.get, ["fp8", "gemma4-fp8", "awq-float16", "bert", "qwen4", "nemotron"]),
     ],
 )
 def test_start_up_launches_every_variant_of_a_kernel(fields, settings, tmp_path):

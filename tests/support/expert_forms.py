@@ -312,6 +312,10 @@ def tinker(base, folder, seed=0):
                     slice(first, first + width),
                 )
                 first += width
+        if path.endswith(".mixer") and hasattr(module, "in_proj"):
+            inner = module.intermediate_size
+            writer.dense(f"{path}.in_proj", f"{path}.gate_proj", slice(0, inner))
+            writer.dense(f"{path}.in_proj", f"{path}.x_proj", slice(inner, 2 * inner))
     writer.dense("lm_head", "model.unembed_tokens")
     return writer.save(folder, target_modules="all-linear")
 

@@ -116,6 +116,23 @@ _QWEN3_5 |= {
     "linear_num_value_heads": 4,
     "rope_parameters": _INTERLEAVED_ROPE | {"partial_rotary_factor": 0.25},
 }
+_SHARED = _ROUTED | {"num_experts": 5, "shared_expert_intermediate_size": 24}
+# Past 19 tokens, the indexer leaves groups out. It has many heads, since scores tie at zero where
+# all are negative, and transformers breaks ties at will.
+_QWEN4 = _QWEN3_5 | {"layer_types": ["linear_attention", "indexed_attention"], "hc_lowrank": 12}
+_QWEN4 |= {"indexer_budget": 16, "indexer_head_dim": 32, "indexer_n_heads": 14}
+_QWEN4_TARGETS = ["in_proj_qkv", "index_qk_proj", "input_mix_weight_up", "block_inject_weight"]
+_NEMOTRON = _DECODER | _ROUTED | {"head_dim": 16, "hybrid_override_pattern": "ME*-"}
+_NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 20, "n_groups": 2, "ssm_state_size": 16}
+_NEMOTRON |= {"n_routed_experts": 6, "moe_shared_expert_intermediate_size": 24, "chunk_size": 16}
+_NEMOTRON |= {"num_hidden_layers": 4, "routed_scaling_factor": 2.5}
+_GRANITE4 = _DECODER | {"layer_types": ["linear_attention", "full_attention"]}
+_GRANITE4 |= {"mamba_n_heads": 4, "mamba_d_state": 24, "mamba_chunk_size": 16}
+_GRANITE4 |= {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 0.7}
+_GRANITE4 |= {"attention_multiplier": 0.2, "shared_intermediate_size": 48, "rms_norm_eps": 1e-2}
+_LFM = _DECODER | {"layer_types": ["conv", "full_attention"]}
+_LFM3 = _DECODER | {"head_dim": 16, "sliding_window": 8, "num_hidden_layers": 3}
+_LFM3 |= {"layer_types": ["sliding_attention", "full_attention", "conv"]}
 _GEMMA4 = (
     _DECODER | _WINDOW | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 5.0}
 )
@@ -261,7 +278,7 @@ FAMILIES = {
     "gemma4-unified": _with_tower("gemma4_unified", _GEMMA4_LARGE, None),
     "qwen3.5-moe": _with_tower(
         "qwen3_5_moe",
-        _QWEN3_5 | _ROUTED | {"num_experts": 5, "shared_expert_intermediate_size": 24},
+        _QWEN3_5 | _SHARED,
         _QWEN_VISION,
     ),
     "gemma4-moe": _with_tower(
@@ -282,6 +299,60 @@ FAMILIES = {
         _QV,
         tasks=("generate",),
     ),
+    "qwen3-next": Family(
+        "qwen3_next",
+        _QWEN3_5
+        | _SHARED
+        | {"mlp_only_layers": [1], "norm_topk_prob": False, "rope_parameters": None},
+        ["in_proj_qkvz", "in_proj_ba"],
+        norm="linear_attn.norm",
+        tasks=("generate",),
+    ),
+    "qwen4": Family(
+        "qwen4_text", _QWEN4 | {"output_gate_type": "sigmoid"}, _QWEN4_TARGETS, norm="hc_norm"
+    ),
+    "qwen4-moe": _with_tower("qwen4_moe", _QWEN4 | _SHARED, _QWEN_VISION)._replace(
+        targets=_QWEN4_TARGETS, norm="k_layernorm"
+    ),
+    "nemotron": Family(
+        "nemotron_h", _NEMOTRON, ["in_proj"], "embeddings", "mixer.norm", ("generate", "embed")
+    ),
+    "nemotron-latent": Family(
+        "nemotron_h",
+        _NEMOTRON | {"moe_latent_size": 32, "use_bias": True, "time_step_limit": (0.02, 0.3)},
+        ["in_proj", "fc1_latent_proj"],
+        "embeddings",
+        "norm_f",
+        ("generate",),
+    ),
+    "granite4": Family(
+        "granitemoehybrid",
+        _GRANITE4 | {"num_local_experts": 5, "tie_word_embeddings": True},
+        ["in_proj", "out_proj"],
+        norm="mamba.norm",
+        tasks=("generate",),
+    ),
+    "granite4-dense": Family(
+        "granitemoehybrid",
+        _GRANITE4 | {"num_local_experts": 0, "position_embedding_type": "rope"},
+        ["in_proj"],
+        tasks=("generate", "embed"),
+    ),
+    "lfm2": Family(
+        "lfm2",
+        _LFM | {"conv_bias": True, "block_multiple_of": 24},
+        ["in_proj"],
+        norm="k_layernorm",
+        tasks=("generate", "embed"),
+    ),
+    "lfm2-moe": Family(
+        "lfm2_moe",
+        _LFM | _ROUTED | {"num_experts": 5, "num_dense_layers": 1},
+        ["in_proj"],
+        norm="ffn_norm",
+        tasks=("generate",),
+    ),
+    "lfm3": Family("lfm3", _LFM3, ["in_proj", "g_proj"], norm="post_ffn_norm", tasks=("generate",)),
     "phi3": Family("phi3", _DECODER | {"sliding_window": 8}, ["qkv_proj"]),
     "phi3-longrope": Family(
         "phi3",
@@ -316,6 +387,8 @@ FAMILIES = {
     ),
 }
 MIXTURES = ["qwen3-moe", "mixtral", "qwen3.5-moe", "gemma4-moe", "gpt-oss"]
+OTHER_MIXTURES = ["qwen3-next", "qwen4-moe", "nemotron", "nemotron-latent", "granite4", "lfm2-moe"]
+"""Their experts have the forms of those above, or lack some."""
 CASES = [(name, task) for name, family in FAMILIES.items() for task in family.tasks]
 
 
@@ -337,6 +410,8 @@ def save_base(name, task, folder, model_class=None, **overrides):
                 tensor.uniform_(0.5, 1.5)
             if key.endswith("gate_up_proj_bias"):  # so that gpt-oss's activation clamps
                 tensor[:, ::7] += 7
+            if key.endswith(("expert_bias", "e_score_correction_bias")):
+                tensor.normal_(0, 0.1)
             if key.endswith("A_log"):  # as trained, some heads remember for long
                 tensor.copy_(torch.linspace(-5, 1, len(tensor)))
     model.save_pretrained(folder)
@@ -457,6 +532,8 @@ def add_adapters(name, task, base, root):
     # Before 0.22, PEFT's "all-linear" also takes DistilBERT's pre_classifier, and then cannot save
     # it.
     every_linear = r".*\.(\w+_lin|lin\d)" if name == "distilbert" else "all-linear"
+    if family.model_type == "nemotron_h":  # PEFT refuses Mamba's out_proj there
+        every_linear = r".*\.(in|[qkvo]|up|down)_proj"
     adapters = {
         "all": {"r": 8, "target_modules": every_linear},
         "few": {

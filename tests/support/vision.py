@@ -161,6 +161,7 @@ VISION_FAMILIES = {
     "qwen3-vl-moe": _qwen("qwen3_vl_moe", _text("qwen3-vl-moe"), _DEEPSTACK),
     "qwen3.5": _qwen("qwen3_5", _text("qwen3.5"), _QWEN3_VIT),
     "qwen3.5-moe": _qwen("qwen3_5_moe", _text("qwen3.5-moe"), _QWEN3_VIT),
+    "qwen4-moe": _qwen("qwen4_moe", _text("qwen4-moe"), _QWEN3_VIT),
     "gemma3": VisionFamily(
         "gemma3",
         {

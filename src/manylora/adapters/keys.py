@@ -19,6 +19,7 @@ WRAPPER = re.compile(rf"(?<![^.]){_WRAPPERS}\.")
 _WRAPPER_IN_PATTERN = re.compile(rf"\b{_WRAPPERS}\\?\.(?![*+?{{])")
 _OUTER_NAMES = frozenset(
     {
+        "backbone",
         "base_model",
         "model",
         "language_model",

@@ -10,6 +10,7 @@ from manylora.layers.batch import Batch
 from manylora.layers.layer import Layer, open_tensor, present
 from manylora.weights.checkpoint import Checkpoint
 from manylora.weights.context import LoadContext
+from manylora.weights.sharding import Width
 from manylora.weights.sites import Change, Site
 
 
@@ -123,6 +124,23 @@ class RMSNorm(Norm):
         super().__init__(
             width, eps, centered=False, bias=False, offset=offset, multiplier=multiplier
         )
+
+
+class GroupNorm(RMSNorm):
+    """The weights of an RMS norm over groups of its columns, for a mixer whose kernels apply it."""
+
+    def __init__(self, width: int | Width, eps: float, *, offset: float = 0.0) -> None:
+        self._columns = Width.of(width)
+        super().__init__(self._columns.whole, eps, offset=offset)
+
+    def load(
+        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
+    ) -> None:
+        self._ranks = context.ranks
+        super().load(sites, first, checkpoint, context)
+
+    def _gain(self, weight: Tensor) -> Tensor:
+        return self._columns.take(super()._gain(weight), 0, self._ranks)
 
 
 class LayerNorm(Norm):

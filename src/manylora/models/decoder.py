@@ -24,13 +24,20 @@ class Decoder(Model):
             )
         self.pooling = "lasttoken" if causal or task == "classify" else "mean"
 
-    def add_head(self, embedding: Embedding, soft_cap: float | None = None) -> None:
+    def add_head(
+        self, embedding: Embedding, soft_cap: float | None = None, multiplier: float = 1.0
+    ) -> None:
         config = self.config
         width = self.config.hidden_size
         if self.task == "generate":
             tied_to = embedding if config.tie_word_embeddings else None
             self.lm_head = Head(
-                width, config.vocab_size, resizes="vocabulary", tied_to=tied_to, soft_cap=soft_cap
+                width,
+                config.vocab_size,
+                resizes="vocabulary",
+                tied_to=tied_to,
+                soft_cap=soft_cap,
+                multiplier=multiplier,
             )
         elif self.task == "classify":
             self.score = Head(width, config.num_labels, resizes="labels", optional=True)

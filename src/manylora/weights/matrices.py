@@ -35,7 +35,8 @@ def share(matrix: Matrix, outputs: Width, inputs: Width, context: LoadContext) -
     width, dim = (inputs, 1) if inputs.divided else (outputs, 0)
     if not isinstance(matrix, QuantizedMatrix):
         return context.put_matrix(width.take(matrix, dim, context.ranks))
-    if context.ranks.size == 1 or not width.divided:
+    is_whole = context.ranks.size == 1 or not width.divided
+    if is_whole and not width.order:
         return matrix
     index = width.take(torch.arange(1, width.whole + 1), 0, context.ranks) - 1  # padding becomes -1
     return matrix.columns(index) if dim else matrix.rows(index)

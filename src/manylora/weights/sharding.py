@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -64,6 +64,8 @@ class Width:
 
     segments: tuple[tuple[int, Callable[[Ranks], Cut]], ...]
     divided: bool = True
+    order: tuple[int, ...] = ()
+    """Where the checkpoint has each of its places, if it interleaves the segments."""
 
     @staticmethod
     def of(width: "int | Width") -> "Width":
@@ -73,6 +75,13 @@ class Width:
 
     def __add__(self, other: "Width") -> "Width":
         return Width(self.segments + other.segments)
+
+    def interleaved(self, count: int) -> "Width":
+        """This width, for a checkpoint that has `count` runs, each with a part of every segment."""
+        sizes = [size // count for size, _ in self.segments]
+        runs = torch.arange(self.whole).view(count, -1)
+        order = torch.cat([segment.flatten() for segment in runs.split(sizes, 1)])
+        return replace(self, order=tuple(order.tolist()))
 
     @property
     def whole(self) -> int:
@@ -85,6 +94,9 @@ class Width:
         """This rank's share of a tensor, or of anything that slices like one and reads only what is
         asked for.
         """
+        if self.order:
+            stored = tensor[:]
+            tensor = stored.index_select(dim, torch.tensor(self.order, device=stored.device))
         if ranks.size == 1 or not self.divided:
             return tensor[:]
         pieces = []
@@ -132,6 +144,10 @@ class Heads:
     def key_value(self) -> Width:
         return Width(((self.kv_count * self.size, lambda ranks: self._cuts(ranks)[1]),))
 
+    def sharers(self, ranks: Ranks) -> int:
+        """How many neighbouring ranks share each KV head."""
+        return max(1, ranks.size // self.kv_count)
+
     def _cuts(self, ranks: Ranks) -> tuple[Cut, Cut]:
         if self.count % self.kv_count:
             raise ConfigError(
@@ -144,7 +160,7 @@ class Heads:
                 "it."
             )
         group = self.count // self.kv_count
-        copies = max(1, ranks.size // self.kv_count)
+        copies = self.sharers(ranks)
         owner, copy = divmod(ranks.rank, copies)
         kv_heads = math.ceil(self.kv_count / ranks.size)
         heads = kv_heads * math.ceil(group / copies)

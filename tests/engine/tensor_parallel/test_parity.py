@@ -90,7 +90,7 @@ def check_against_one_rank(kinds, root, ranks, **overrides):
 QUICK_FAMILIES = [
     (name, "generate") for name in ("llama", "phi3", "gpt2", "qwen3.5", "gemma4-small", "qwen3-moe")
 ]
-QUICK_FAMILIES += [("bert", "classify"), ("modernbert", "embed")]
+QUICK_FAMILIES += [("qwen4", "generate"), ("bert", "classify"), ("modernbert", "embed")]
 
 
 @forked

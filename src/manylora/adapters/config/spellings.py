@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from manylora.adapters.config.settings import Settings
+from manylora.adapters.config.split_products import join_parts
 from manylora.adapters.diagnostics import Diagnostics
 from manylora.adapters.keys import PEFT_PREFIX
 from manylora.weights.sites import Base
@@ -16,6 +16,7 @@ from manylora.weights.sites import Base
 _FORMER = (
     ("block_sparse_moe", "mlp"),  # Mixtral in transformers 4
     ("router.linear", "router"),  # Unsloth's 4-bit gpt-oss
+    ("router.layer", "router"),  # Granite in transformers 4
 )
 _PATH_FIELDS = (
     "target_modules",
@@ -24,9 +25,9 @@ _PATH_FIELDS = (
     "rank_pattern",
     "alpha_pattern",
 )
-_QKV = "in_proj_qkv"
 _TINKERS = re.compile(
-    r"\.(experts\.w[123]|unembed_tokens|model\.model\.lm_head|in_proj_q|attn\.[qkvo]_proj)\.lora_A\.weight$"
+    r"\.(experts\.w[123]|unembed_tokens|model\.model\.lm_head|in_proj_q|x_proj|attn\.[qkvo]_proj)"
+    r"\.lora_A\.weight$"
 )
 _TINKERS_NAMES = (
     (".attn.", ".self_attn."),
@@ -45,9 +46,12 @@ def respell(
         if any(old in key for key in renamed) and not any(old in name for name in base.sites):
             renamed = _rename(renamed, f".{old}.", f".{new}.", diagnostics)
             fields = {name: _replace(getattr(settings, name), old, new) for name in _PATH_FIELDS}
+            targets = fields["target_modules"]
+            if isinstance(targets, list) and old.rpartition(".")[2] in targets:
+                fields["target_modules"] = [*targets, new]  # PEFT may keep only a path's last name
             settings = replace(settings, **fields)
     by_tinker = settings.target_modules == "all-linear" and any(map(_TINKERS.search, renamed))
-    settings, renamed = _join_qkv(settings, renamed)
+    settings, renamed = join_parts(settings, renamed, base)
     if by_tinker:
         for old, new in _TINKERS_NAMES:
             renamed = _rename(renamed, old, new, diagnostics)
@@ -55,44 +59,6 @@ def respell(
         paths = [key.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for key in renamed]
         settings = replace(settings, target_modules=sorted(set(paths)))
     return settings, renamed
-
-
-def _join_qkv(settings: Settings, tensors: dict[str, Tensor]) -> tuple[Settings, dict[str, Tensor]]:
-    """Tinker trains the thirds of Qwen3.5's in_proj_qkv apart.
-
-    Together they are one LoRA of three times the rank.
-    """
-    ending = "q.lora_A.weight"
-    joined = dict(tensors)
-    stems = [key.removesuffix(ending) for key in tensors if key.endswith(f".in_proj_{ending}")]
-    if not stems or settings.rank_pattern or settings.alpha_pattern:
-        return settings, tensors
-    for stem in stems:
-        a, b = (
-            [joined.pop(f"{stem}{part}.lora_{side}.weight", torch.empty(0)) for part in "qkv"]
-            for side in "AB"
-        )
-        regular = all(each.ndim == 2 for each in a + b) and {each.shape[1] for each in b} == {
-            settings.r
-        }
-        if (
-            not regular
-            or len({each.shape for each in a}) > 1
-            or f"{stem}qkv.lora_A.weight" in tensors
-        ):
-            # And they are refused, as tensors of modules that the base lacks.
-            return settings, tensors
-        joined |= {
-            f"{stem}qkv.lora_A.weight": torch.cat(a),
-            f"{stem}qkv.lora_B.weight": torch.block_diag(*b),
-        }
-    targets = settings.target_modules
-    return replace(
-        settings,
-        target_modules=[*targets, _QKV] if isinstance(targets, list) else targets,
-        rank_pattern={_QKV: 3 * settings.r},
-        alpha_pattern={_QKV: settings.lora_alpha * (3**0.5 if settings.use_rslora else 3)},
-    ), joined
 
 
 def _rename(

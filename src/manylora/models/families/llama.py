@@ -70,7 +70,7 @@ def _window(traits: Traits) -> int | None:
 
 class SelfAttention(nn.Module):
     def __init__(
-        self, config: Any, traits: Traits, heads: Heads, rotary: Rotary, sliding: bool
+        self, config: Any, traits: Traits, heads: Heads, rotary: Rotary | None, sliding: bool
     ) -> None:
         super().__init__()
         query = heads.query
@@ -149,14 +149,8 @@ class Block(nn.Module):
         mixed = getattr(self, self._mixer)(hidden, batch)
         return self.post_attention_layernorm.add(mixed, residual, batch)
 
-    def feed_forward(self, x: Tensor, batch: Batch) -> Tensor | LinearOutput:
+    def finish(self, x: Tensor, batch: Batch) -> Tensor | LinearOutput:
         return self.mlp(x, batch)
-
-    def forward(
-        self, x: Tensor | LinearOutput, residual: Tensor | None, batch: Batch
-    ) -> tuple[Tensor | LinearOutput, Tensor]:
-        hidden, residual = self.mix(x, residual, batch)
-        return self.feed_forward(hidden, batch), residual
 
 
 class BlockWithOutputNorms(Block):
@@ -173,7 +167,7 @@ class BlockWithOutputNorms(Block):
         hidden = self.post_attention_layernorm(mixed, batch)
         return self.pre_feedforward_layernorm.add(hidden, residual, batch)
 
-    def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def finish(self, x: Tensor, batch: Batch) -> Tensor:
         return self.post_feedforward_layernorm(self.mlp(x, batch), batch)
 
 
@@ -220,22 +214,22 @@ class Stack(nn.Module):
         self.norm = _norm(width, config, traits)
 
     def forward(self, batch: Batch) -> Tensor:
-        x: Tensor | LinearOutput = batch.with_images(self.embed_tokens(batch.token_ids, batch))
-        residual = None
-        *blocks, last = cast(list[Block], self.layers)
-        for layer, block in enumerate(blocks):
-            x, residual = block(x, residual, batch)
-            residual = batch.with_deepstack(residual, layer)
-        if batch.kernels.narrowed:
+        return run_blocks(self.embed_tokens, self.layers, self.norm, batch)
+
+
+def run_blocks(embedding: Embedding, blocks: nn.ModuleList, norm: RMSNorm, batch: Batch) -> Tensor:
+    """The hidden states of a stack whose blocks have `mix` and `finish`, as `Block` has."""
+    x = batch.with_images(embedding(batch.token_ids, batch))
+    residual = None
+    block: Any
+    for layer, block in enumerate(blocks):
+        hidden, residual = block.mix(x, residual, batch)
+        residual = batch.with_deepstack(residual, layer)
+        if batch.kernels.narrowed and layer == len(blocks) - 1:
             # After the last attention, only the tokens that are read need the feed-forward layer.
-            hidden, residual = last.mix(x, residual, batch)
-            residual = batch.with_deepstack(residual, len(blocks))
             batch, (hidden, residual) = batch.narrow(hidden, residual)
-            x = last.feed_forward(hidden, batch)
-        else:
-            x, residual = last(x, residual, batch)
-            residual = batch.with_deepstack(residual, len(blocks))
-        return self.norm(x, batch, residual)
+        x = block.finish(hidden, batch)
+    return norm(x, batch, residual)
 
 
 class Llama(Decoder):

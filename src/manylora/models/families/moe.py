@@ -1,6 +1,7 @@
 """Llama's layers with a mixture of experts in place of the feed-forward layer."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from manylora.kernels.interface import Routing, SharedExpert
 from manylora.layers import Batch, Experts, Linear, Router, Vector
 from manylora.models.families.llama import FeedForward, Llama, Traits
 from manylora.models.families.qwen import Qwen3
-from manylora.models.families.qwen3_5 import Qwen3_5
+from manylora.models.families.qwen3_5 import GatedDeltaNet, Qwen3_5
 
 
 class SigmoidRouter(Router):
@@ -48,7 +49,8 @@ class Mixture(nn.Module):
 
 class MixtureWithSharedExpert(Mixture):
     def __init__(self, config: Any, traits: Traits, layer: int) -> None:
-        super().__init__(config, config.num_experts, config.moe_intermediate_size)
+        normalise = config.model_type == "qwen3_5_moe_text" or config.norm_topk_prob
+        super().__init__(config, config.num_experts, config.moe_intermediate_size, normalise)
         self.shared_expert = FeedForward(config, traits, config.shared_expert_intermediate_size)
         self.shared_expert_gate = Linear(config.hidden_size, 1, quantize=False)
 
@@ -59,12 +61,20 @@ class MixtureWithSharedExpert(Mixture):
         return self.experts(x, self.gate.choose(x, batch), batch, shared)
 
 
+def _is_dense(config: Any, layer: int) -> bool:
+    if layer in config.mlp_only_layers or not config.num_experts:
+        return True
+    return (layer + 1) % config.decoder_sparse_step != 0
+
+
+def _qwen3_next_layer(config: Any, traits: Traits, layer: int) -> nn.Module:
+    if _is_dense(config, layer):
+        return FeedForward(config, traits)
+    return MixtureWithSharedExpert(config, traits, layer)
+
+
 def _qwen3_layer(config: Any, traits: Traits, layer: int) -> nn.Module:
-    if (
-        layer in config.mlp_only_layers
-        or not config.num_experts
-        or (layer + 1) % config.decoder_sparse_step
-    ):
+    if _is_dense(config, layer):
         return FeedForward(config, traits)
     normalise = config.model_type == "qwen3_vl_moe_text" or config.norm_topk_prob
     return Mixture(config, config.num_experts, config.moe_intermediate_size, normalise)
@@ -88,6 +98,14 @@ class Qwen3_5Moe(Qwen3_5):
 
     def _traits(self, config: Any) -> Traits:
         return replace(super()._traits(config), mlp=MixtureWithSharedExpert)
+
+
+class Qwen3Next(Qwen3_5):
+    model_type = "qwen3_next"
+
+    def _traits(self, config: Any) -> Traits:
+        delta = partial(GatedDeltaNet, interleaved=True)
+        return replace(super()._traits(config), mlp=_qwen3_next_layer, linear_attention=delta)
 
 
 class Mixtral(Llama):

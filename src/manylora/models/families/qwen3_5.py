@@ -11,7 +11,9 @@ from manylora.models.model import require
 
 
 class GatedDeltaNet(nn.Module):
-    def __init__(self, config: Any) -> None:
+    """If `interleaved`, the checkpoint has two products, with each key head's outputs together."""
+
+    def __init__(self, config: Any, sigmoid_gate: bool = False, interleaved: bool = False) -> None:
         super().__init__()
         counts = (config.linear_num_value_heads, config.linear_num_key_heads)
         value_size = config.linear_value_head_dim
@@ -25,12 +27,19 @@ class GatedDeltaNet(nn.Module):
             "in_proj_b": scalars,
             "in_proj_a": scalars,
         }
+        if interleaved:
+            parts = {
+                "in_proj_qkvz": (channels + values).interleaved(heads.kv_count),
+                "in_proj_ba": (scalars + scalars).interleaved(heads.kv_count),
+            }
         self.in_proj = Linear(config.hidden_size, parts)
         self.conv1d = Vector(channels, 1, config.linear_conv_kernel_dim, suffix=".weight")
         self.A_log = Vector(scalars)
         self.dt_bias = Vector(scalars)
         self.norm = RMSNorm(value_size, config.rms_norm_eps)
-        self.delta = GatedDelta(heads, value_size, self.conv1d, self.A_log, self.dt_bias, self.norm)
+        self.delta = GatedDelta(
+            heads, value_size, self.conv1d, self.A_log, self.dt_bias, self.norm, sigmoid_gate
+        )
         self.out_proj = Linear(values, config.hidden_size)
 
     def forward(self, x: Tensor, batch: Batch) -> LinearOutput:

@@ -13,13 +13,17 @@ from manylora.models.families.gemma import Gemma, Gemma2, Gemma3
 from manylora.models.families.gemma4 import Gemma4
 from manylora.models.families.gpt2 import GPT2
 from manylora.models.families.gpt_oss import GptOss
+from manylora.models.families.granite4 import GraniteMoeHybrid
+from manylora.models.families.lfm import Lfm2, Lfm2Moe, Lfm3
 from manylora.models.families.llama import Llama
 from manylora.models.families.mistral import Mistral
 from manylora.models.families.modernbert import ModernBert
-from manylora.models.families.moe import Mixtral, Qwen3_5Moe, Qwen3Moe
+from manylora.models.families.moe import Mixtral, Qwen3_5Moe, Qwen3Moe, Qwen3Next
+from manylora.models.families.nemotron_h import NemotronH
 from manylora.models.families.phi3 import Phi3
 from manylora.models.families.qwen import Qwen2, Qwen3
 from manylora.models.families.qwen3_5 import Qwen3_5
+from manylora.models.families.qwen4 import Qwen4, Qwen4Moe
 from manylora.models.families.roberta import Roberta, XLMRoberta
 from manylora.models.model import Model
 from manylora.models.transformers.decoder import TransformersDecoder
@@ -44,6 +48,19 @@ _FAMILIES: Mapping[str, type[Model]] = MappingProxyType(
         "Qwen3VLMoe": Qwen3Moe,
         "Qwen3_5Moe": Qwen3_5Moe,
         "Qwen3_5MoeText": Qwen3_5Moe,
+        "Qwen3Next": Qwen3Next,
+        "Qwen4": Qwen4,
+        "Qwen4Text": Qwen4,
+        "Qwen4Moe": Qwen4Moe,
+        "Qwen4MoeText": Qwen4Moe,
+        "Qwen4Exp": Qwen4Moe,
+        "NemotronH": NemotronH,
+        "GraniteMoeHybrid": GraniteMoeHybrid,
+        "Lfm2": Lfm2,
+        "Lfm2Vl": Lfm2,
+        "Lfm2Moe": Lfm2Moe,
+        "Lfm3": Lfm3,
+        "Lfm3Vl": Lfm3,
         "Mixtral": Mixtral,
         "GptOss": GptOss,
         "Gemma": Gemma,
@@ -72,6 +89,8 @@ _BY_MODEL_TYPE: Mapping[str | None, type[Model]] = MappingProxyType(
     | dict.fromkeys(["qwen3_vl", "qwen3_vl_text"], Qwen3)
     | dict.fromkeys(["qwen3_vl_moe", "qwen3_vl_moe_text"], Qwen3Moe)
     | dict.fromkeys(["gemma4", "gemma4_unified", "gemma4_unified_text"], Gemma4)
+    | dict.fromkeys(["qwen4_moe", "qwen4_exp", "qwen4_exp_text"], Qwen4Moe)
+    | {"qwen4": Qwen4, "lfm2_vl": Lfm2, "lfm3_vl": Lfm3}
     | {"gemma3": Gemma3, "qwen3_5": Qwen3_5, "qwen3_5_moe": Qwen3_5Moe}
 )
 

@@ -1,0 +1,90 @@
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from manylora.kernels.interface import LinearOutput
+from manylora.kernels.mixers.mamba import MAMBA, MambaWeights
+from manylora.layers.batch import Batch
+from manylora.layers.mixer import Mixer, MixerSize
+from manylora.layers.norm import GroupNorm
+from manylora.layers.state import Recurrent, State
+from manylora.layers.vector import Vector
+from manylora.weights.checkpoint import Checkpoint
+from manylora.weights.context import LoadContext
+from manylora.weights.sharding import Heads
+from manylora.weights.sites import Site
+
+
+class SelectiveScan(Mixer):
+    """Mamba-2 after its convolution, with the gated norm; see `MambaWeights`.
+
+    `heads` counts the heads, and the groups that they form. The other layers must be attributes of
+    the parent module, assigned before this one.
+    """
+
+    kind = MAMBA
+    weights: MambaWeights
+
+    def __init__(
+        self,
+        heads: Heads,
+        state_size: int,
+        time_limits: tuple[float, float],
+        *,
+        log_rates: Vector,
+        time_bias: Vector,
+        skip: Vector,
+        norm: GroupNorm,
+    ) -> None:
+        super().__init__()
+        self._heads = heads
+        self._state_size = state_size
+        self._time_limits = time_limits
+        self._borrowed = log_rates, time_bias, skip, norm  # so that they are not child modules
+
+    def size(self, itemsize: int) -> MixerSize:
+        width = self._heads.query.whole * self._state_size
+        return MixerSize(width, kept_bytes=4 * width, recurrent=True)
+
+    def load(
+        self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
+    ) -> None:
+        heads = self._heads
+        log_rates, time_bias, skip, norm = self._borrowed
+        self._ranks = context.ranks
+        self.weights = MambaWeights(
+            heads=heads.query.local(context.ranks) // heads.size,
+            groups=heads.key_value.local(context.ranks) // heads.size,
+            head_size=heads.size,
+            state_size=self._state_size,
+            rates=-log_rates.values.exp(),
+            time_bias=time_bias.values,
+            time_limits=self._time_limits,
+            skip=skip.values,
+            norm=norm.weights,
+        )
+
+    def state(self) -> State:
+        weights = self.weights
+        return Recurrent(((weights.heads, weights.head_size, weights.state_size),))
+
+    def use_state(self, tensors: Sequence[Tensor], page_table: Tensor) -> None:
+        self.weights = replace(self.weights, state=tensors[0], page_table=page_table)
+
+    def forward(self, x: LinearOutput, convolved: Tensor, batch: Batch) -> Tensor:
+        mamba = batch.kernels.mixer(MAMBA)
+        y = mamba.scan(x, convolved, self.weights)
+        return mamba.norm(y, self.weights, self._shared_mean_squares(y))
+
+    def _shared_mean_squares(self, y: Tensor) -> Tensor | None:
+        """Return each token's mean square over this rank's group, if other ranks share that."""
+        ranks = self._ranks
+        sharers = self._heads.sharers(ranks)
+        if sharers == 1:
+            return None
+        group = ranks.rank // sharers
+        sums = y.new_zeros(ranks.size, len(y)).float()
+        sums[group] = y.float().square().sum(1)
+        group_width = self._heads.query.whole // self._heads.kv_count
+        return ranks.all_reduce(sums)[group] / group_width

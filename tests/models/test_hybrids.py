@@ -1,0 +1,117 @@
+"""What is particular to Qwen4, the Mamba hybrids and LFM. The shared tests cover the rest."""
+
+import json
+
+import pytest
+from safetensors.torch import load_file
+
+from manylora.cli import main
+from manylora.errors import AdapterError, ConfigError
+from tests.adapters.experts.test_forms import FEW, compare
+from tests.support.adapter_kinds import edit_config, edit_tensors
+from tests.support.engine import Driver, random_prompt
+from tests.support.expert_forms import Trained
+from tests.support.families import OTHER_MIXTURES, build_case, open_base, save_base, save_trained
+from tests.support.mixtures import moe, trained  # noqa: F401
+from tests.support.ranks import forked_ranks  # noqa: F401
+
+
+def quick(names, *chosen):
+    return [pytest.param(name, marks=() if name in chosen else pytest.mark.slow) for name in names]
+
+
+def test_the_indexer_and_its_adapter_decide_what_a_long_context_sees(tmp_path):
+    base = save_base("qwen4", "generate", tmp_path / "base")
+    unlimited = save_base("qwen4", "generate", tmp_path / "unlimited", indexer_budget=128)
+    folder = tmp_path / "indexer"
+    reference = save_trained(base, "generate", folder, 0, r=8, target_modules=["index_qk_proj"])
+    with Driver(base, device="cpu", max_num_batched_tokens=30) as driver:
+        work = [(random_prompt(length, 0), driver.load(folder)) for length in (17, 90)]
+        short, long = driver.generate(work, max_tokens=3, prompt_logprobs=0)
+    assert long.largest_gap(reference) < 1e-4
+    assert long.gap(open_base(base, "generate")) > 0.02
+    assert long.gap(open_base(unlimited, "generate")) > 0.02
+    assert short.largest_gap(open_base(unlimited, "generate")) < 1e-4
+
+
+def test_ngram_embeddings_are_refused_by_name(tmp_path):
+    config = {"model_type": "qwen4_exp", "architectures": ["Qwen4ExpForConditionalGeneration"]}
+    config["text_config"] = {"ple_layer_ids": [2], "eos_token_id": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ConfigError, match="n-gram embeddings are not implemented"):
+        Driver(tmp_path, device="cpu")
+
+
+@pytest.mark.parametrize("family", quick(OTHER_MIXTURES, "nemotron", "granite4"))
+def test_trainers_forms_of_experts(moe, trained, family):
+    with Driver(moe(family), device="cpu", max_num_batched_tokens=100) as driver:
+        compare(driver, moe(family), [trained(family, form) for form in FEW], max_tokens=3)
+
+
+def test_nemotron_as_its_own_code_names_it(tmp_path):
+    """Its checkpoints, and adapters that were trained with that code, say `backbone`."""
+    base = save_base("nemotron", "generate", tmp_path / "base")
+    assert "backbone.layers.1.mixer.experts.0.up_proj.weight" in load_file(
+        base / "model.safetensors"
+    )
+    folder = tmp_path / "adapter"
+    reference = save_trained(base, "generate", folder, 0, target_modules=["in_proj", "q_proj"])
+    edit_tensors(
+        folder,
+        lambda old: {key.replace("model.layers", "backbone.layers"): old[key] for key in old},
+    )
+    config = json.loads((base / "config.json").read_text())
+    config["auto_map"] = {"AutoModelForCausalLM": "modeling_nemotron_h.NemotronHForCausalLM"}
+    config["hybrid_override_pattern"] = "ME*-"
+    del config["layers_block_type"]
+    (base / "config.json").write_text(json.dumps(config))
+    wrong = {"base": open_base(base, "generate")}
+    with Driver(base, device="cpu") as driver:
+        compare(driver, base, [Trained(folder, reference, wrong)], max_tokens=2)
+
+
+def test_tinkers_parts_of_in_proj_must_be_as_wide_as_mambas(moe, trained, tmp_path):
+    folder = trained("nemotron", "tinker").folder
+    stored = load_file(folder / "adapter_model.safetensors")
+    assert any(key.endswith("mixer.x_proj.lora_B.weight") for key in stored)
+    (tmp_path / "adapter_config.json").write_bytes((folder / "adapter_config.json").read_bytes())
+    (tmp_path / "adapter_model.safetensors").symlink_to(folder / "adapter_model.safetensors")
+    narrower = save_base("nemotron", "generate", tmp_path / "base", mamba_head_dim=24)
+    with Driver(narrower, device="cpu") as driver, pytest.raises(AdapterError, match="x_proj"):
+        driver.load(tmp_path)
+
+
+def test_granites_router_as_transformers_4_names_it(moe, tmp_path):
+    """It was a linear module there, which "all-linear" took."""
+    base = moe("granite4")
+    settings = {"target_modules": [], "target_parameters": ["router.weight"]}
+    reference = save_trained(base, "generate", tmp_path, 0, **settings)
+    edit_tensors(
+        tmp_path, lambda old: {key.replace("router.", "router.layer."): old[key] for key in old}
+    )
+    edit_config(tmp_path, target_modules=["layer"], target_parameters=None)
+    wrong = {"base": open_base(base, "generate")}
+    with Driver(base, device="cpu") as driver:
+        compare(driver, base, [Trained(tmp_path, reference, wrong)], max_tokens=2)
+
+
+@pytest.mark.usefixtures("forked_ranks")
+@pytest.mark.parametrize("name", quick(["granite4", "nemotron", "lfm3", "qwen3-next"], "granite4"))
+def test_ranks_that_share_a_group_or_hold_padding(name, tmp_path):
+    case = build_case(name, "generate", tmp_path)
+    ranks = 4 if name == "nemotron" else 3
+    with Driver(case.base, device="cpu", tensor_parallel_size=ranks) as driver:
+        for gaps in case.measure(driver):
+            assert gaps.largest < 1e-4, gaps
+            assert gaps.adapter is None or gaps.to_base > 0.02, gaps
+
+
+@pytest.mark.parametrize("family", quick(OTHER_MIXTURES, "nemotron"))
+@pytest.mark.parametrize("form", quick(["packed", "tinker"], "packed"))
+def test_check(moe, trained, family, form, capsys):
+    arguments = [str(moe(family)), str(trained(family, form).folder)]
+    capsys.readouterr()
+    status = main(["check", *arguments, "--json", "--device", "cpu"])
+    report = json.loads(capsys.readouterr().out)
+    assert status == 0, report
+    assert report["gaps"]["peft"] < 1e-4 and report["gaps"]["base"] > 0.01
