@@ -10,7 +10,8 @@ from tests.support.hub import Handler, hub  # noqa: F401
 from tests.support.s3 import s3, s3_server  # noqa: F401
 from tests.support.server import wait_until
 
-FILES = {"config.json": b"{}", "tokenizer.json": bytes(10**6), "model.safetensors": bytes(10**6)}
+# Equal files would be one download, under the name of whichever came first.
+FILES = {"config.json": b"{}", "tokenizer.json": b"t" * 10**6, "model.safetensors": b"w" * 10**6}
 
 
 @pytest.fixture(autouse=True)
