@@ -192,11 +192,11 @@ def save(model, folder):
     (folder / "README.md").unlink(missing_ok=True)
 
 
-def train_chat(job, folder, **lora):
+def train_chat(job, folder, steps, **lora):
     rng = random.Random(0)
     tokenizer = AutoTokenizer.from_pretrained(CHAT_BASE)
     base = AutoModelForCausalLM.from_pretrained(CHAT_BASE, dtype=torch.bfloat16)
-    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **lora))
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", r=2, lora_alpha=16, **lora))
 
     def answer_logits(count, testing=False):
         """Logits for the answers' tokens alone, which saves most of the head's work; those tokens;
@@ -220,7 +220,7 @@ def train_chat(job, folder, **lora):
         targets = torch.tensor([token for answer in answers for token in answer])
         return base.lm_head(torch.cat(chosen)).float(), targets, [len(answer) for answer in answers]
 
-    fit(model, lambda: cross_entropy(*answer_logits(4)[:2]), steps=160, rate=2e-3)
+    fit(model, lambda: cross_entropy(*answer_logits(4)[:2]), steps=steps, rate=2e-3)
     save(model, folder)
     with torch.no_grad():
         logits, targets, lengths = answer_logits(TEST_EXAMPLES, testing=True)
@@ -267,11 +267,9 @@ def train_reranker(folder):
 
 JOBS = {
     "json": lambda folder: train_chat(
-        "json", folder, r=4, lora_alpha=16, target_modules=["q_proj", "v_proj"]
+        "json", folder, 160, target_modules=["o_proj"], layers_to_transform=list(range(6, 30))
     ),
-    "sql": lambda folder: train_chat(
-        "sql", folder, r=2, lora_alpha=8, target_modules=["v_proj", "down_proj"]
-    ),
+    "sql": lambda folder: train_chat("sql", folder, 400, target_modules=["v_proj"]),
     "current": train_reranker,
 }
 

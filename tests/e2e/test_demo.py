@@ -13,7 +13,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 def test_the_shipped_adapters_are_small_and_name_their_bases_on_the_hub():
     files = [file for file in (EXAMPLES / "adapters").rglob("*") if file.is_file()]
     configs = [json.loads(file.read_text()) for file in files if file.name == "adapter_config.json"]
-    assert sum(file.stat().st_size for file in files) < 1_600_000
+    assert sum(file.stat().st_size for file in files) < 400_000
     assert [
         bool(re.fullmatch(r"[\w-]+/[\w-]+", config["base_model_name_or_path"]))
         for config in configs

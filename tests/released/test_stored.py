@@ -15,11 +15,12 @@ from huggingface_hub import constants
 
 from manylora import LLM, LoRARequest, SamplingParams, SourceError, cli
 from manylora.catalog.catalog import Catalog
+from manylora.protocol import AdapterRef
 from manylora.registry.location import open_registry
 from manylora.registry.settings import RegistrySettings
 from manylora.registry.usage import UsageLog
 from manylora.registry.usage_records import UsageFilter
-from manylora.sources import DiskCache, fetch_adapter, identify
+from manylora.sources import DiskCache, fetch_adapter
 from manylora.sources.fingerprint import fingerprint_files
 from manylora.sources.mix import identify_mix
 from manylora.tenancy.caller import OPERATOR
@@ -30,6 +31,12 @@ from tests.support.s3 import s3_server  # noqa: F401
 
 STORED = Path(__file__).with_name("stored")
 EXAMPLES = Path(__file__).parents[2] / "examples/adapters"
+RELEASED_EXAMPLES = {
+    "current": "0bc09a2192efb2e1eecac6cf47307b4ffd1e8b13e582e45d9b339d22e3a5b90c",
+    "json": "394cbea040ca89db6768810f7e795b9b3ed13d305fdc7c910897870d1ffa6bc1",
+    "sql": "dcb0b71994ddc7591c26572cd94aafbf8021954d464234b0bf4a46a4948018d6",
+}
+"""Their digests in 0.1.0. Only `current` has the same weights today."""
 DIGEST = "9506855b8cc305b2a32877d9f249d4a9848a29c3422a6fe96d72ee1a83cb7bf8"
 """Of the adapter in both caches, which has tokenizer files and a template."""
 
@@ -84,7 +91,7 @@ def test_a_partial_batch_resumes(tiny_llama, tmp_path, monkeypatch):
 
 
 def test_mixes_keep_their_digests():
-    refs = {name: identify(name, EXAMPLES / name) for name in ("current", "json", "sql")}
+    refs = {name: AdapterRef(name, digest, "") for name, digest in RELEASED_EXAMPLES.items()}
     for mix in json.loads((STORED / "mixes.json").read_text()):
         parts = [(refs[name], float(weight)) for name, weight in mix["weights"].items()]
         refs[mix["name"]] = identify_mix(mix["name"], parts)
@@ -119,16 +126,8 @@ def test_a_benchmark_result_is_drawn(name, tmp_path):
     assert "manylora" in (tmp_path / "chart.svg").read_text()
 
 
-@pytest.mark.parametrize(
-    ("name", "digest"),
-    [
-        ("current", "0bc09a2192efb2e1eecac6cf47307b4ffd1e8b13e582e45d9b339d22e3a5b90c"),
-        ("json", "394cbea040ca89db6768810f7e795b9b3ed13d305fdc7c910897870d1ffa6bc1"),
-        ("sql", "dcb0b71994ddc7591c26572cd94aafbf8021954d464234b0bf4a46a4948018d6"),
-    ],
-)
-def test_the_example_adapters_keep_their_digests(name, digest, capsys):
-    assert pull(capsys, EXAMPLES / name)[1] == digest
+def test_an_example_adapter_keeps_its_digest(capsys):
+    assert pull(capsys, EXAMPLES / "current")[1] == RELEASED_EXAMPLES["current"]
 
 
 @pytest.mark.slow
