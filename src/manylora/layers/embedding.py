@@ -25,6 +25,8 @@ class Embedding(Layer):
         self._width = width
         self._vocabulary = vocabulary
         self._multiplier = multiplier
+        self.is_tied = False
+        """Whether a head multiplies by the same matrix."""
 
     def sites(self, path: str) -> Sequence[Site]:
         self.path = path
@@ -46,7 +48,11 @@ class Embedding(Layer):
         codes = checkpoint.codes(sites[0]) if context.matmul.pack_table else None
         if codes is None:
             stored = open_tensor(checkpoint, sites[0], "weight")
-            weight = make_table(context.put_matrix(rows.take(stored, 0, ranks)), context)
+            matrix = context.put_matrix(rows.take(stored, 0, ranks))
+            if self.is_tied or matrix.dtype != context.dtype:
+                weight = make_table(matrix, context)
+            else:
+                weight = matrix  # plain rows are the fastest to look up
         elif self._vocabulary:
             weight = make_table(share(codes, rows, Width.of(self._width), context), context)
         else:

@@ -66,6 +66,8 @@ class Head(Layer):
         self._soft_cap = soft_cap
         # So that it is not taken for a child module.
         self._tied: tuple[Embedding, ...] = (tied_to,) if tied_to else ()
+        if tied_to:
+            tied_to.is_tied = True
 
     def untie(self) -> None:
         self._tied = ()

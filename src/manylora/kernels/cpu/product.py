@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from manylora.kernels.native.builder import Builder
     from manylora.kernels.native.values import Lanes, Pointer, Value
 
-_BLOCK_ROWS = 192
+_BLOCK_ROWS = 96
 _CHUNK_INPUTS = 512
 """A block of rows passes over this much of a panel at a time, so that both stay in the cache."""
 _CODED_ROWS = 4
@@ -38,9 +38,6 @@ def multiply(
     sites: Any,
 ) -> None:
     """y = x W^T + bias + LoRA. `ordered_x` has x's columns in the order of the matrix's."""
-    if adapters:
-        lora.shrink(b, x, matrix.inputs, adapters, sites)
-
     sums = b.scratch(_BLOCK_ROWS * PANEL)
     panels = matrix.outputs.ceil_div(PANEL)
     blocks = tokens.ceil_div(_BLOCK_ROWS)
@@ -64,6 +61,8 @@ def multiply(
                 target[lanes] = (sums + row * PANEL)[lanes] * factor + offset
 
     if adapters:
+        # These small tasks keep a thread busy while another finishes its last panel.
+        lora.shrink(b, x, matrix.inputs, adapters, sites)
         b.barrier()
         lora.expand(b, y, matrix.outputs, adapters, sites)
 

@@ -51,7 +51,7 @@ def write_module(body: Callable[..., None], signature: Signature, processor: Pro
 def _read_fields(record: Pointer, signature: Signature) -> dict[str, Any]:
     emitter = record.emitter
     fields: dict[str, Any] = {}
-    for index, (name, kind) in enumerate(zip(*signature, strict=True)):
+    for index, (name, kind) in enumerate(zip(signature.names, signature.kinds, strict=True)):
         word = record[index]
         address = emitter.inttoptr(word.ir, ir.PointerType())
         if kind is int:

@@ -5,10 +5,12 @@ a float is read when the kernel runs. None, a bool, a string or a `Constant` rea
 kernel's Python as it is, and each value of it gets code of its own.
 """
 
+import functools
 import struct
 from array import array
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -20,9 +22,15 @@ class Constant(int):
     """An integer that is compiled into the kernel."""
 
 
-class Signature(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """Records with equal signatures share one object, which is quick to hash and to compare."""
+
     names: tuple[str, ...]
     kinds: tuple[Any, ...]
+
+
+_shared_signature = functools.cache(Signature)
 
 
 class Record:
@@ -31,7 +39,7 @@ class Record:
     def __init__(self, **fields: Any) -> None:
         self._fields = fields  # keeps the tensors alive
         self._words = array("q")
-        self.signature = Signature(tuple(fields), append_words(self._words, fields))
+        self.signature = _shared_signature(tuple(fields), append_words(self._words, fields))
         self.address = self._words.buffer_info()[0]
 
 
@@ -40,7 +48,10 @@ def append_words(words: "array[int]", fields: Mapping[str, Any]) -> tuple[Any, .
     kinds: list[Any] = []
     for value in fields.values():
         kind = type(value)
-        if kind is int:
+        if kind is Tensor:
+            words.append(value.data_ptr())
+            kinds.append(value.dtype)
+        elif kind is int:
             words.append(value)
             kinds.append(int)
         elif kind is Record:
@@ -49,9 +60,6 @@ def append_words(words: "array[int]", fields: Mapping[str, Any]) -> tuple[Any, .
         elif kind is float:
             words.frombytes(struct.pack("d", value))
             kinds.append(float)
-        elif issubclass(kind, Tensor):
-            words.append(value.data_ptr())
-            kinds.append(value.dtype)
         else:
             words.append(0)
             kinds.append(value)

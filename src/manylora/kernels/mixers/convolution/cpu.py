@@ -1,71 +1,96 @@
-"""The short convolution in PyTorch, for all spans at once."""
+"""The short convolution on a CPU."""
 
-from typing import NamedTuple
+from __future__ import annotations
 
-import numpy as np
-import torch
-import torch.nn.functional as F
+from typing import TYPE_CHECKING, Any
+
 from torch import Tensor
 
 from manylora.kernels.cpu import CpuKernels
-from manylora.kernels.interface import LinearOutput, Spans
+from manylora.kernels.interface import LinearOutput
 from manylora.kernels.mixers.convolution import ConvolutionWeights
+from manylora.kernels.mixers.recurrent_cpu import SpanState, list_spans, list_states
+from manylora.kernels.native.functions import silu
+from manylora.kernels.native.launch import launch
 
+if TYPE_CHECKING:
+    from manylora.kernels.native.builder import Builder
+    from manylora.kernels.native.values import Pointer, Value
 
-class _Sources(NamedTuple):
-    """Indices into a table of the step's inputs, a row of zeros, and then each span's history."""
-
-    by_tap: Tensor
-    """[taps, tokens]: what each tap multiplies."""
-    history: Tensor
-    """[spans, taps]: what each span's history holds after the step."""
+_TASK_CHANNELS = 512
 
 
 class CpuConvolution:
     def __init__(self, step: CpuKernels) -> None:
-        self._spans = step.spans
-        self._sources: dict[int, _Sources] = {}
+        self._spans = list_spans(step.spans)
 
     def convolve(self, x: LinearOutput, weights: ConvolutionWeights) -> Tensor:
-        num_taps, channels = weights.taps.shape
-        if num_taps not in self._sources:
-            self._sources[num_taps] = _find_sources(self._spans, num_taps)
-        sources = self._sources[num_taps]
-
-        product = x.total().float()
+        taps, channels = weights.taps.shape
+        product = x.total().float().contiguous()
         inputs = product[:, weights.first : weights.first + channels]
         if weights.gated:
             inputs = inputs * product[:, 2 * channels :]
-        table = F.pad(inputs, (0, 0, 0, 1))
-        if weights.history is not None and weights.page_table is not None:
-            pages = weights.page_table[self._spans.rows, 0]
-            table = torch.cat([table, weights.history[pages].flatten(0, 1)])
-            weights.history[pages] = table[sources.history]
-
-        out = inputs * weights.taps[-1]
-        for tap in range(num_taps - 1):
-            out.addcmul_(table.index_select(0, sources.by_tap[tap]), weights.taps[tap])
-        if weights.bias is not None:
-            out += weights.bias
+        out = product.new_empty((len(product), channels))
+        launch(
+            _convolve,
+            out.numel() * taps,
+            x=inputs,
+            stride=inputs.stride(0),
+            out=out,
+            weight=weights.taps.contiguous(),
+            bias=weights.bias,
+            taps=taps,
+            channels=channels,
+            history=list_states(weights.history, weights.page_table),
+            spans=self._spans,
+            activates=not weights.gated,
+        )
         if weights.gated:
             out *= product[:, channels : 2 * channels]
-        else:
-            F.silu(out, inplace=True)
         return out.to(x.base.dtype)
 
 
-def _find_sources(spans: Spans, num_taps: int) -> _Sources:
-    def rows_of(span: np.ndarray, position: np.ndarray) -> Tensor:
-        offset = position - spans.starts[span]
-        in_history = spans.tokens + 1 + span * num_taps + position % num_taps
-        rows = np.where(offset >= 0, spans.bounds[span] + offset, in_history)
-        return torch.from_numpy(np.where(position >= 0, rows, spans.tokens))
+def _convolve(
+    b: Builder,
+    x: Pointer,
+    stride: Value,
+    out: Pointer,
+    weight: Pointer,
+    bias: Pointer | None,
+    taps: Value,
+    channels: Value,
+    history: Any,
+    spans: Any,
+    activates: bool,
+) -> None:
+    pieces = channels.ceil_div(_TASK_CHANNELS)
+    for task in b.tasks(spans.count * pieces):
+        span = SpanState(spans, task // pieces, history)
+        first = task % pieces * _TASK_CHANNELS
+        count = (channels - first).at_most(_TASK_CHANNELS)
+        to_position = span.start - span.first_token
+        for token in b.range(span.first_token, span.stop_token):
+            target = out + (token * channels + first)
+            for lanes in b.vectors(count):
+                target[lanes] = 0.0 if bias is None else (bias + first)[lanes]
+            for back in b.range(0, taps.at_most(token + to_position + 1)):
+                earlier = token - back
+                weights = weight + ((taps - 1 - back) * channels + first)
+                sources = [(earlier >= span.first_token, x + (earlier * stride + first))]
+                if history:
+                    kept = span.memory + ((earlier + to_position) % taps * channels + first)
+                    sources.append((earlier < span.first_token, kept))
+                for is_there, source in sources:
+                    with b.when(is_there):
+                        for lanes in b.vectors(count):
+                            target[lanes] += source[lanes] * weights[lanes]
+            if activates:
+                for lanes in b.vectors(count):
+                    target[lanes] = silu(target[lanes])
 
-    every_span = np.arange(len(spans.counts))
-    taps = np.arange(num_taps)
-    distances = taps[::-1, None]
-    lasts = (spans.starts + spans.counts - 1)[:, None]
-    return _Sources(
-        by_tap=rows_of(np.repeat(every_span, spans.counts), spans.positions - distances),
-        history=rows_of(every_span[:, None], lasts - (lasts - taps) % num_taps),
-    )
+        if history:
+            oldest = (span.stop_token - taps).at_least(span.first_token)
+            for token in b.range(oldest, span.stop_token):
+                kept = span.memory + ((token + to_position) % taps * channels + first)
+                for lanes in b.vectors(count):
+                    kept[lanes] = (x + (token * stride + first))[lanes]

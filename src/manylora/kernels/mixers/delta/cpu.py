@@ -9,8 +9,9 @@ from torch import Tensor
 
 from manylora.kernels.cpu import CpuKernels
 from manylora.kernels.interface import LinearOutput
+from manylora.kernels.mixers.convolution import CONVOLUTION, ConvolutionWeights
 from manylora.kernels.mixers.delta import DeltaWeights
-from manylora.kernels.mixers.recurrent_cpu import SpanState, convolve, list_spans, list_states
+from manylora.kernels.mixers.recurrent_cpu import SpanState, list_spans, list_states
 from manylora.kernels.native.launch import launch
 
 if TYPE_CHECKING:
@@ -27,10 +28,16 @@ class CpuDelta:
         heads = weights.heads
         keys = weights.key_heads * weights.key_size
         values = heads * weights.value_size
-        parts = x.total().float().split([2 * keys + values, values, heads, heads], 1)
-        inputs, gate, write, time = parts
-        history = list_states(weights.history, weights.page_table)
-        mixed = convolve(inputs, weights.convolution, None, history, self._spans, activates=True)
+        product = x.total().float()
+        gate, write, time = product[:, 2 * keys + values :].split([values, heads, heads], 1)
+        convolution = ConvolutionWeights(
+            taps=weights.convolution,
+            bias=None,
+            gated=False,
+            history=weights.history,
+            page_table=weights.page_table,
+        )
+        mixed = self._step.mixer(CONVOLUTION).convolve(LinearOutput(product), convolution)
 
         out = mixed.new_empty((len(mixed), heads, weights.value_size))
         state = weights.state
