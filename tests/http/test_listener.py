@@ -82,7 +82,7 @@ async def test_a_head_that_comes_in_one_piece_is_measured_too(size, status):
 
 async def test_the_key_guards_all_but_the_open_pages():
     async with listening(api_keys=("one", "two")) as client:
-        for path in ("/health", "/metrics", "/", "/console/page.js"):
+        for path in ("/health", "/metrics", "/", "/console/main.js"):
             assert (await client.get(path)).status_code == 200
         for path in ("/v1/models", "/version", "/openapi.json", "/health/", "/metrics/x"):
             assert (await client.get(path)).status_code == 401

@@ -134,6 +134,7 @@ def calls(root):
     for model in MODELS:
         yield "POST", "/v1/completions", {"json": {"model": model, "stream": True} | fields}
         yield "GET", f"/v1/adapters/{model}?download=true", {}
+        yield "GET", f"/v1/console/adapter?name={model}", {}
         for source in ({"alias": {model: 1}}, {"lora_path": str(root / SOURCE / model)}):
             body = {"lora_name": "acme/new", "load_inplace": True} | source
             yield "POST", "/v1/load_lora_adapter", {"json": body}
