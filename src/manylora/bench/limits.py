@@ -65,7 +65,9 @@ def _weight_bytes(subject: Subject, counts: Sequence[int], adapters: Sequence[Ad
     for adapter, count in zip(adapters, counts, strict=False):
         tokens[adapter] += count
     used = _used(subject, sum(counts), [(adapter.rank, count) for adapter, count in tokens.items()])
-    return (used + subject.head_parameters) * subject.itemsize
+    base = _used(subject, sum(counts), [])
+    base_bytes = (base + subject.head_parameters) * subject.weight_itemsize
+    return base_bytes + (used - base) * subject.itemsize
 
 
 def least_seconds(subject: Subject, batch: RequestBatch, rates: Rates) -> tuple[float, float]:

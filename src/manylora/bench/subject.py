@@ -154,6 +154,8 @@ class Subject:
     random_weights: bool
     device: str
     dtype: str
+    weight_itemsize: int
+    """A CPU keeps a 16-bit base in 16 bits, whatever the dtype."""
     task: str
     max_length: int
     vocab_size: int
@@ -280,6 +282,9 @@ def open_subject(
         parameters = sum(site.experts * site.inputs * site.outputs for site in sites)
         sides = sum(site.experts * (site.inputs + site.outputs) for site in sites)
         routed = Routed(stack.count, stack.top, parameters, sides)
+    weight_itemsize = _STORED_DTYPES[dtype][1]
+    if device == "cpu" and model_spec.config.dtype in (torch.bfloat16, torch.float16):
+        weight_itemsize = 2
     fingerprint = hashlib.sha256(
         repr((_FOLDER_FORMAT, targets, saved, dtype)).encode()
     ).hexdigest()[:12]
@@ -289,6 +294,7 @@ def open_subject(
         random_weights=name in SHAPES,
         device=device,
         dtype=dtype,
+        weight_itemsize=weight_itemsize,
         task=task,
         max_length=model_spec.max_model_len,
         vocab_size=config.vocab_size,

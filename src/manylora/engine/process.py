@@ -97,10 +97,10 @@ def main(host: Callable[..., None] = host) -> int:
     # The parent drains its requests on these signals, and stops us afterwards.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    # oneDNN would keep code and buffers for a thousand batch sizes. One step's are enough: they
-    # take 1 ms to make.
+    # oneDNN would keep code and buffers for a thousand shapes, at up to 1.5 MB each. These hold a
+    # model's products at a dozen batch sizes. Any other takes 1 ms to make again.
     for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
-        os.environ.setdefault(cache, "8")
+        os.environ.setdefault(cache, "64")
     sys.setswitchinterval(1e-4)  # threads that read adapters must not keep the step waiting
 
     connection = Connection(int(sys.argv[1]))

@@ -3,6 +3,7 @@ layers.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -222,4 +223,6 @@ def _arrange(stack: list[list[Matrix]], context: LoadContext) -> list[Weight]:
         return [
             make_weight([matrix for expert in stack for matrix in expert], context, stacked=True)
         ]
-    return [make_weight(expert, context) for expert in stack]
+    # A library would make new code for each number of rows. A table's form serves them all.
+    matmul = context.matmul._replace(pack_plain=context.matmul.pack_table)
+    return [make_weight(expert, replace(context, matmul=matmul)) for expert in stack]
