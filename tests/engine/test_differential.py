@@ -15,6 +15,7 @@ from tests.support.formats import FORMATS
 
 GENERATING = [name for name, family in FAMILIES.items() if "generate" in family.tasks]
 QUICK = [("llama", None), ("qwen3.5-text", None), ("gpt-oss", None), ("gemma3", "awq")]
+QUICK += [("glm4.7-flash", None)]
 
 
 @pytest.fixture(autouse=True)

@@ -109,6 +109,8 @@ def test_ranks_that_share_a_group_or_hold_padding(name, tmp_path):
 @pytest.mark.parametrize("family", quick(OTHER_MIXTURES, "nemotron"))
 @pytest.mark.parametrize("form", quick(["packed", "tinker"], "packed"))
 def test_check(moe, trained, family, form, capsys):
+    if family == "mistral4":
+        pytest.skip("these adapters change its tower too, and the base has no image processor")
     arguments = [str(moe(family)), str(trained(family, form).folder)]
     capsys.readouterr()
     status = main(["check", *arguments, "--json", "--device", "cpu"])

@@ -10,9 +10,9 @@ from tests.support.tiny import SPREAD
 
 STATEFUL = ["qwen3.5", "gemma4-small", "gemma4-large", "ministral3", "mistral"]
 LONG_TAIL = ["gemma2", "gemma3", "gemma4-unified", "ministral", "qwen2.5-vl", "qwen3-vl"]
-HYBRIDS = ["qwen4", "nemotron", "lfm3"]
+HYBRIDS = ["qwen4", "nemotron", "lfm3", "glm4.7-flash"]
 MORE_HYBRIDS = ["qwen4-moe", "qwen3-next", "nemotron-latent", "granite4", "lfm2", "lfm2-moe"]
-LONG_TAIL += MORE_HYBRIDS
+LONG_TAIL += [*MORE_HYBRIDS, "deepseek-v3", "deepseek-v2", "youtu", "mistral4"]
 WITHOUT_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="runs on the GPU here")
 
 

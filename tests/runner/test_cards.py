@@ -118,6 +118,8 @@ NEMOTRON = {
     "moe_intermediate_size": 256,
     "moe_shared_expert_intermediate_size": 256,
 }
+LATENT = shape("glm4_moe_lite", "Glm4MoeLiteForCausalLM", 64, 2, moe_intermediate_size=256)
+LATENT |= {"num_attention_heads": 20, "num_key_value_heads": 20, "n_routed_experts": 16}
 WINDOWED = {
     "layers": 2,
     "layer_types": ["sliding_attention", "full_attention"],
@@ -141,6 +143,12 @@ MODELS = {
         quantized("fp8", weight_block_size=[128, 128]),
     ),
     "nemotron": (shape("nemotron_h", "NemotronHForCausalLM", layers=3, **NEMOTRON), {}),
+    "latent": (LATENT, {}),
+    "latent-fp8": (
+        LATENT | {"n_group": 4, "topk_group": 2},
+        quantized("fp8", weight_block_size=[128, 128]) | {"kv_cache_dtype": "fp8"},
+    ),
+    "latent-float32": (LATENT, {"dtype": "float32"}),
     "lfm3": (shape("lfm3", "Lfm3ForCausalLM", layers=3), {}),
     "gemma4-nf4": (
         shape("gemma4_text", "Gemma4ForCausalLM", 256, **WINDOWED, vocab_size_per_layer_input=512),
@@ -202,6 +210,7 @@ def test_every_kernel_compiles_within_shared_memory(card, name, tmp_path):
         (LLAMA, {}),
         (MODELS["hybrid-blocks"][0], {}),
         *map(MODELS.get, ["fp8", "gemma4-fp8", "awq-float16", "bert", "qwen4", "nemotron"]),
+        *map(MODELS.get, ["latent", "latent-fp8"]),
     ],
 )
 def test_start_up_launches_every_variant_of_a_kernel(fields, settings, tmp_path):
@@ -228,7 +237,7 @@ def run_offline(card, fields, settings, tmp_path, *flags):
         [*command, *flags], cwd=root, env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
-    assert "prefill" in done.stdout
+    assert "prefill" in done.stdout or "attend_latents" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -133,6 +133,13 @@ _GRANITE4 |= {"attention_multiplier": 0.2, "shared_intermediate_size": 48, "rms_
 _LFM = _DECODER | {"layer_types": ["conv", "full_attention"]}
 _LFM3 = _DECODER | {"head_dim": 16, "sliding_window": 8, "num_hidden_layers": 3}
 _LFM3 |= {"layer_types": ["sliding_attention", "full_attention", "conv"]}
+_LATENT = _ENCODER | {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 64}
+_LATENT |= {"qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 24}
+_DEEPSEEK = _LATENT | _ROUTED | {"n_routed_experts": 8, "first_k_dense_replace": 1}
+_DEEPSEEK_ROPE = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 8.0, "mscale": 1.0}
+_DEEPSEEK_ROPE |= {"mscale_all_dim": 0.7, "original_max_position_embeddings": 16}
+_GROUPED = _DEEPSEEK | {"n_group": 4, "topk_group": 2, "rope_parameters": _DEEPSEEK_ROPE}
+_ABSORBED = ["kv_b_proj"]
 _GEMMA4 = (
     _DECODER | _WINDOW | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 5.0}
 )
@@ -353,6 +360,28 @@ FAMILIES = {
         tasks=("generate",),
     ),
     "lfm3": Family("lfm3", _LFM3, ["in_proj", "g_proj"], norm="post_ffn_norm", tasks=("generate",)),
+    "glm4.7-flash": Family(
+        "glm4_moe_lite", _DEEPSEEK, _ABSORBED, norm="kv_a_layernorm", tasks=("generate", "embed")
+    ),
+    "deepseek-v3": Family("deepseek_v3", _GROUPED, _ABSORBED, norm="q_a_layernorm"),
+    "deepseek-v2": Family(
+        "deepseek_v2",
+        _GROUPED | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+        _ABSORBED,
+        tasks=("generate",),
+    ),
+    "youtu": Family(
+        "youtu",
+        # With a padding token, transformers zeroes its tied row as it loads.
+        _LATENT | {"rope_interleave": False, "attention_bias": True, "pad_token_id": None},
+        _ABSORBED,
+        tasks=("generate",),
+    ),
+    "mistral4": _with_tower(
+        "mistral3",
+        _DEEPSEEK | {"model_type": "mistral4", "rope_parameters": _MINISTRAL3_ROPE},
+        _VISION | {"model_type": "pixtral", "head_dim": 8},
+    )._replace(targets=_ABSORBED),
     "phi3": Family("phi3", _DECODER | {"sliding_window": 8}, ["qkv_proj"]),
     "phi3-longrope": Family(
         "phi3",
@@ -388,6 +417,7 @@ FAMILIES = {
 }
 MIXTURES = ["qwen3-moe", "mixtral", "qwen3.5-moe", "gemma4-moe", "gpt-oss"]
 OTHER_MIXTURES = ["qwen3-next", "qwen4-moe", "nemotron", "nemotron-latent", "granite4", "lfm2-moe"]
+OTHER_MIXTURES += ["glm4.7-flash", "deepseek-v3", "deepseek-v2", "mistral4"]
 """Their experts have the forms of those above, or lack some."""
 CASES = [(name, task) for name, family in FAMILIES.items() for task in family.tasks]
 

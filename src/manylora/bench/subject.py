@@ -86,6 +86,20 @@ _GEMMA4 = {
     "final_logit_softcapping": 30.0,
     "torch_dtype": "bfloat16",
 }
+# The sizes are the defaults of transformers' Glm4MoeLiteConfig, which are GLM-4.7-Flash's.
+_GLM_FLASH = _shape("glm4_moe_lite", 2048, 10240, 47, 20, 154880) | {
+    "architectures": ["Glm4MoeLiteForCausalLM"],
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1536,
+    "q_lora_rank": 768,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 256,
+    "rope_theta": 1e6,
+    "torch_dtype": "bfloat16",
+}
 _BERT = {
     "architectures": ["BertForSequenceClassification"],
     "id2label": {"0": "score"},
@@ -111,6 +125,7 @@ SHAPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
             _QWEN3_5_9B, depth=27, hidden_size=1152, intermediate_size=4304, num_heads=16
         ),
         "gemma-4-31b": _GEMMA4 | _shape("gemma4_text", 5376, 21504, 60, 32, 262144),
+        "glm-4.7-flash": _GLM_FLASH,
         "tiny": _LLAMA | _shape("llama", 128, 192, 2, 2, 512) | {"num_key_value_heads": 1},
         "tiny-moe": _QWEN3_MOE | _shape("qwen3_moe", 128, 192, 2, 4, 512) | _experts(8, 2, 64),
         "tiny-vision": with_qwen3_5_tower(

@@ -4,6 +4,7 @@ them.
 
 from manylora.models.decoder import Decoder
 from manylora.models.families.bert import Bert
+from manylora.models.families.deepseek import DeepseekV2, DeepseekV3, Glm4MoeLite, Mistral4, Youtu
 from manylora.models.families.distilbert import DistilBert
 from manylora.models.families.gemma import Gemma, Gemma2, Gemma3
 from manylora.models.families.gemma4 import Gemma4
@@ -27,12 +28,15 @@ __all__ = [
     "GPT2",
     "Bert",
     "Decoder",
+    "DeepseekV2",
+    "DeepseekV3",
     "DistilBert",
     "FastPath",
     "Gemma",
     "Gemma2",
     "Gemma3",
     "Gemma4",
+    "Glm4MoeLite",
     "GptOss",
     "GraniteMoeHybrid",
     "Lfm2",
@@ -40,6 +44,7 @@ __all__ = [
     "Lfm3",
     "Llama",
     "Mistral",
+    "Mistral4",
     "Mixtral",
     "Model",
     "ModernBert",
@@ -55,4 +60,5 @@ __all__ = [
     "Qwen4Moe",
     "Roberta",
     "XLMRoberta",
+    "Youtu",
 ]

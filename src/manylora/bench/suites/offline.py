@@ -114,6 +114,9 @@ LARGE_WORKLOADS = (
     Workload("gemma4-mixed", "as mixed, with windows and heads of 512", "gemma-4-31b", _MIXED),
     Workload("moe-solo", "1 request, rank 16 on every expert", _MOE, _SOLO),
     MOE_MIXED,
+    Workload(
+        "glm-mixed", "as moe-mixed, with latent attention", "glm-4.7-flash", MOE_MIXED.conversations
+    ),
 )
 """Other families' shapes. Some need most of a large card, so they run only when named."""
 CPU_WORKLOADS = (

@@ -133,10 +133,15 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: Any, traits: Traits, attention: nn.Module, layer: int) -> None:
+    """`name` is the mixer's in checkpoints, if its class does not imply it."""
+
+    def __init__(
+        self, config: Any, traits: Traits, attention: nn.Module, layer: int, name: str = ""
+    ) -> None:
         super().__init__()
         self.input_layernorm = _norm(config.hidden_size, config, traits)
-        self._mixer = "self_attn" if isinstance(attention, SelfAttention) else "linear_attn"
+        usual_name = "self_attn" if isinstance(attention, SelfAttention) else "linear_attn"
+        self._mixer = name or usual_name
         self.add_module(self._mixer, attention)
         self.post_attention_layernorm = _norm(config.hidden_size, config, traits)
         self.mlp = traits.mlp(config, traits, layer) if traits.mlp else FeedForward(config, traits)

@@ -8,6 +8,7 @@ from typing import Any
 from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError
 from manylora.models.families.bert import Bert
+from manylora.models.families.deepseek import DeepseekV2, DeepseekV3, Glm4MoeLite, Mistral4, Youtu
 from manylora.models.families.distilbert import DistilBert
 from manylora.models.families.gemma import Gemma, Gemma2, Gemma3
 from manylora.models.families.gemma4 import Gemma4
@@ -71,6 +72,11 @@ _FAMILIES: Mapping[str, type[Model]] = MappingProxyType(
         "Gemma4Text": Gemma4,
         "Gemma4Unified": Gemma4,
         "Gemma4UnifiedText": Gemma4,
+        "DeepseekV2": DeepseekV2,
+        "DeepseekV3": DeepseekV3,
+        "Glm4MoeLite": Glm4MoeLite,
+        "Mistral4": Mistral4,
+        "Youtu": Youtu,
         "Phi3": Phi3,
         "GPT2": GPT2,
         "Bert": Bert,

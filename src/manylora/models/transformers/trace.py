@@ -28,6 +28,7 @@ _WITHOUT_EFFECT = frozenset(
 _MISSING_PARTS = {
     "Mamba": "Mamba layers",
     "DeltaNet": "its kind of linear attention",
+    "DeltaAttention": "its kind of linear attention",
     "LinearAttention": "its kind of linear attention",
     "LightningAttention": "its kind of linear attention",
     "Rwkv": "RWKV layers",
@@ -146,11 +147,11 @@ def trace(model: Any, length: int) -> Trace:
 
 def _refuse_known_parts(model: Any) -> None:
     names = {type(module).__name__ for module in model.get_decoder().modules()}
-    if vars(model.config).get("kv_lora_rank"):
-        raise Unservable("latent attention")
     for word, part in _MISSING_PARTS.items():
         if any(word in name for name in names):
             raise Unservable(part)
+    if vars(model.config).get("kv_lora_rank"):
+        raise Unservable("latent attention, which only the built-in families have")
 
 
 def _record_attention(

@@ -1,0 +1,261 @@
+"""Lists and launches latent attention."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from manylora.kernels.cuda.lists import divide_up, spread
+from manylora.kernels.cuda.mixer import CudaMixer, MixerStep, StepSize, count_items
+from manylora.kernels.cuda.tiling import partials_of
+from manylora.kernels.cuda.work import SMALL_STEP, MixerWork
+from manylora.kernels.cuda.workspace import Workspace
+from manylora.kernels.interface import LinearOutput, Spans
+from manylora.kernels.mixers.attention.lists import list_decodes, list_prefills
+from manylora.kernels.mixers.attention.tiles import Tile, padded
+from manylora.kernels.mixers.latent import LatentWeights, heads, paged
+
+_PROMPT_TOKENS = 16
+"""The tokens in an item of a prompt. With a multiple of four heads, they fill tiles of 64."""
+_MERGED_SPLITS = 8
+"""The splits that a program merges at once: 16 KiB of partial results."""
+
+
+def _choose_tiles(layer: LatentWeights, workspace: Workspace) -> tuple[Tile, Tile]:
+    """Return the tiles for decoding and for prompts. Registers and shared memory bound them."""
+    if workspace.arena.itemsize > 2:
+        return Tile(16, 16, 8, 1), Tile(16, 16, 8, 1)
+    # An FP8 cache is converted in registers, which leaves room for fewer keys.
+    has_fp8_cache = layer.cache_dtype == torch.uint8
+    is_usual = padded(layer.latent_size) <= 512 and padded(layer.rotated_size) <= 64
+    if workspace.device_info.capability == 90 and is_usual and not has_fp8_cache:
+        return Tile(min(padded(layer.heads), 64), 64, 8, 2), Tile(64, 64, 8, 2)
+    return Tile(min(padded(layer.heads), 32), 32, 8, 2), Tile(32, 32, 8, 2)
+
+
+class CudaLatent(CudaMixer):
+    """Lists the items of decoding, those of longer spans, and the tiles of each adapter."""
+
+    def __init__(self, layers: Sequence[LatentWeights], workspace: Workspace) -> None:
+        super().__init__(layers, workspace)
+        layer = layers[0]
+        self.decode_tile, self.prefill_tile = _choose_tiles(layer, workspace)
+        self.multiplications_per_key = sum(
+            each.heads * (2 * each.latent_size + each.rotated_size) for each in layers
+        )
+        # A program fills a multiprocessor, and each further split is a large partial result.
+        parts = cdiv(layer.heads, self.decode_tile.queries)
+        self._enough_items = cdiv(workspace.device_info.processors, parts)
+        floats = layer.heads * (layer.latent_size + paged.STATISTICS.value)
+        items = self._most_decodes(workspace.rows)
+        self.partials = torch.empty(items * floats, device=workspace.arena.device)
+
+    def lora_rows(self, tokens: int) -> int:
+        """Return the tokens in an adapter's tile, for a step of this size."""
+        return 64 if tokens > SMALL_STEP and self.workspace.has_wide_tiles else 16
+
+    def capacity(self, size: StepSize) -> tuple[int, int, int]:
+        prefills = size.prompts + size.tokens // _PROMPT_TOKENS if size.prompts else 0
+        tiles = min(size.tokens, size.spans + size.tokens // self.lora_rows(size.tokens))
+        return self._most_decodes(size.spans), prefills, tiles if size.has_adapters else 0
+
+    def list_work(self, spans: Spans, tokens: int) -> MixerWork:
+        is_decoding = (spans.counts == 1) & self.workspace.paged
+        splits = list_decodes(spans, np.flatnonzero(is_decoding), self._enough_items)
+        decodes = paged.LatentItem(**splits._asdict(), size=np.ones_like(splits.token))
+        tiles = list_prefills(spans, np.flatnonzero(~is_decoding), [], _PROMPT_TOKENS)
+        prefills = paged.LatentItem(
+            token=tiles.token,
+            row=tiles.row,
+            position=tiles.position,
+            size=tiles.size,
+            split=np.zeros_like(tiles.token),
+            splits=np.ones_like(tiles.token),
+        )
+        return MixerWork((decodes, prefills, _list_adapter_tiles(spans, self.lora_rows(tokens))))
+
+    def operations(self, step: MixerStep) -> "LatentLauncher":
+        return LatentLauncher(self, step)
+
+    def _most_decodes(self, spans: int) -> int:
+        return spans + self._enough_items if self.workspace.paged else 0
+
+
+def _list_adapter_tiles(spans: Spans, rows: int) -> heads.AdapterTile:
+    groups = [
+        (adapter.start, first, stop)
+        for adapter, first, stop in spans.groups
+        if adapter and adapter.layout.rank
+    ]
+    adapters, firsts, stops = np.array(groups, np.int64).reshape(-1, 3).T
+    counts = spans.bounds[stops] - spans.bounds[firsts]
+    group, index = spread(divide_up(counts, rows))
+    return heads.AdapterTile(
+        token=spans.bounds[firsts][group] + index * rows,
+        size=np.minimum(counts[group] - index * rows, rows),
+        adapter=adapters[group],
+    )
+
+
+class LatentLauncher:
+    """Launches the kernels of one step."""
+
+    def __init__(self, mixer: CudaLatent, step: MixerStep) -> None:
+        self._mixer = mixer
+        self._workspace = mixer.workspace
+        self._step = step
+        self._launch = step.launch
+        self._decodes, self._prefills, self._adapter_tiles = step.lists
+
+    def store(self, compressed: LinearOutput, weights: LatentWeights) -> tuple[Tensor, Tensor]:
+        tokens = len(compressed.base)
+        queries = compressed.base.new_empty(tokens, weights.query_size)
+        latents = weights.cache
+        if latents is None:
+            latents = compressed.base.new_empty(tokens, weights.latent_size + weights.rotated_size)
+        query_norm = weights.query_norm or weights.latent_norm
+        sections = self._step.sections
+        self._launch(
+            heads.store_latents,
+            grid=(tokens,),
+            queries=queries if weights.query_size else None,
+            partials=partials_of(compressed),
+            positions=sections.positions,
+            rows=sections.rows,
+            rotary=weights.rotary,
+            **self._cache_arguments(latents, weights),
+            query_norm=query_norm.weight,
+            latent_norm=weights.latent_norm.weight,
+            arena=self._workspace.arena,
+            adapters=self._step.adapters,
+            query_site=query_norm.site,
+            latent_site=weights.latent_norm.site,
+            eps=weights.latent_norm.eps,
+            QUERY=weights.query_size,
+            QUERY_PADDED=padded(weights.query_size),
+            LATENT=weights.latent_size,
+            LATENT_PADDED=padded(weights.latent_size),
+            ROTATED=weights.rotated_size,
+            PAIRS=next_power_of_2(weights.rotated_size // 2),
+            INTERLEAVED=weights.interleaved,
+        )
+        return queries, latents
+
+    def attend(self, queries: LinearOutput, latents: Tensor, weights: LatentWeights) -> Tensor:
+        absorbed = self._project(partials_of(queries), weights, keys=True)
+        attended = absorbed.new_empty(len(absorbed), weights.heads * weights.latent_size)
+        arguments = {
+            "out": attended,
+            "queries": absorbed,
+            **self._cache_arguments(latents, weights),
+        }
+        mixer = self._mixer
+        if count_items(self._prefills):
+            arguments.update(items=self._prefills, partials=None)
+            self._attend(arguments, _PROMPT_TOKENS, mixer.prefill_tile, weights)
+        if count_items(self._decodes):
+            arguments.update(items=self._decodes, partials=mixer.partials)
+            self._attend(arguments, 1, mixer.decode_tile, weights)
+            self._merge(attended, weights)
+        return self._project((attended,), weights, keys=False)
+
+    def _attend(
+        self, arguments: dict[str, Any], item_tokens: int, tile: Tile, weights: LatentWeights
+    ) -> None:
+        parts = cdiv(item_tokens * weights.heads, tile.queries)
+        self._launch(
+            paged.attend_latents,
+            grid=(count_items(arguments["items"]) * parts,),
+            **arguments,
+            query_gain=weights.query_gain,
+            scale=weights.scale,
+            HEADS=weights.heads,
+            LATENT=weights.latent_size,
+            LATENT_PADDED=padded(weights.latent_size),
+            ROTATED=weights.rotated_size,
+            ROTATED_PADDED=padded(weights.rotated_size),
+            PARTS=parts,
+            QUERIES=tile.queries,
+            KEYS=tile.keys,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+
+    def _merge(self, out: Tensor, weights: LatentWeights) -> None:
+        self._launch(
+            paged.merge_latents,
+            grid=(count_items(self._decodes) * weights.heads,),
+            out=out,
+            items=self._decodes,
+            partials=self._mixer.partials,
+            HEADS=weights.heads,
+            LATENT=weights.latent_size,
+            LATENT_PADDED=padded(weights.latent_size),
+            SPLITS=_MERGED_SPLITS,
+        )
+
+    def _project(self, partials: tuple[Tensor, ...], weights: LatentWeights, keys: bool) -> Tensor:
+        """Multiply each head by its key half of kv_b_proj, or else by its value half."""
+        tokens = len(partials[0])
+        inputs = weights.plain_size if keys else weights.latent_size
+        outputs = weights.latent_size if keys else weights.value_size
+        beside = weights.rotated_size if keys else 0
+        out = weights.expansion.new_empty(tokens, weights.heads * (outputs + beside))
+        arguments = {
+            "out": out,
+            "partials": partials,
+            "arena": self._workspace.arena,
+            "site": weights.site,
+            "HEADS": weights.heads,
+            "PLAIN": weights.plain_size,
+            "VALUE": weights.value_size,
+            "LATENT": weights.latent_size,
+            "ROTATED": weights.rotated_size,
+            "KEYS": keys,
+        }
+        # A small step only reads the weights, and small tiles spread that over the whole device.
+        rows = columns = 32
+        warps = 4
+        if tokens > SMALL_STEP and self._workspace.has_wide_tiles:
+            rows = columns = 128
+            warps = 8
+        self._launch(
+            heads.multiply_heads,
+            grid=(cdiv(tokens, rows) * weights.heads * cdiv(outputs, columns),),
+            **arguments,
+            weight=weights.expansion,
+            positions=self._step.sections.positions,
+            rotary=weights.rotary,
+            adapters=self._step.adapters,
+            tokens=tokens,
+            PAIRS=next_power_of_2(weights.rotated_size // 2),
+            INTERLEAVED=weights.interleaved,
+            ROWS=rows,
+            COLUMNS=columns,
+            STEP=64,
+            num_warps=warps,
+        )
+        if count_items(self._adapter_tiles):
+            self._launch(
+                heads.add_lora_to_heads,
+                grid=(count_items(self._adapter_tiles) * weights.heads,),
+                **arguments,
+                tiles=self._adapter_tiles,
+                INPUTS_PADDED=padded(inputs),
+                OUTPUTS_PADDED=padded(outputs),
+                ROWS=self._mixer.lora_rows(self._step.tokens),
+                num_warps=8,
+            )
+        return out
+
+    def _cache_arguments(self, latents: Tensor, weights: LatentWeights) -> dict[str, Any]:
+        if latents.dtype == torch.uint8 and self._workspace.device_info.has_fp8:
+            latents = latents.view(torch.float8_e4m3fn)
+        return {
+            "latents": latents,
+            "page_table": weights.page_table,
+            "table_width": 0 if weights.page_table is None else weights.page_table.shape[1],
+        }
