@@ -193,7 +193,10 @@ def _own_family(
         ):
             # Where the two disagree, transformers follows model_type.
             return name, by_type or family
-    return (_usual_name(by_type), by_type) if fits and by_type and not names else None
+    if names or not by_type:
+        return None
+    family = by_type if fits else wrapped
+    return (_usual_name(family), family) if family else None
 
 
 def _wrapped_family(fields: Mapping[str, Any]) -> type[Model] | None:

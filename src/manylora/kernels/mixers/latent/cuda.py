@@ -222,6 +222,8 @@ class LatentLauncher:
         if tokens > SMALL_STEP and self._workspace.has_wide_tiles:
             rows = columns = 128
             warps = 8
+        # Each stage also holds the further partials and the adapters' scales.
+        stages = 3 if len(partials) == 1 and self._step.adapters is None else 2
         self._launch(
             heads.multiply_heads,
             grid=(cdiv(tokens, rows) * weights.heads * cdiv(outputs, columns),),
@@ -237,6 +239,7 @@ class LatentLauncher:
             COLUMNS=columns,
             STEP=64,
             num_warps=warps,
+            num_stages=stages,
         )
         if count_items(self._adapter_tiles):
             self._launch(
