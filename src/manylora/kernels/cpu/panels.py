@@ -21,6 +21,8 @@ from manylora.kernels.native.launch import launch as launch_native
 from manylora.kernels.native.record import Constant, Record
 
 _HUGE_PAGE = 2**21
+_MAPPED_OUTPUTS = 2**23
+"""From this size glibc maps each output anew, and would fault it in by small pages."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -60,7 +62,10 @@ class Panels:
         dtype = x.dtype
         if dtype is not torch.float32 or not x.is_contiguous():
             x = x.float().contiguous()
-        y = x.new_empty((tokens, outputs))
+        if tokens * outputs < _MAPPED_OUTPUTS:
+            y = x.new_empty((tokens, outputs))
+        else:
+            y = _allocate((tokens, outputs), torch.float32)
         if tokens:
             launch_native(
                 multiply,
@@ -215,7 +220,7 @@ def _in_panels(matrix: Tensor) -> Tensor:
 
 
 def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Every step reads all weights, which is faster from huge pages."""
+    """Return an empty tensor in huge pages, which are faster to fill and to read through."""
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _HUGE_PAGE:
         return torch.empty(shape, dtype=dtype)
