@@ -303,7 +303,7 @@ def tinker(base, folder, seed=0):
     for path in [name for name, _ in writer.model.named_modules() if name.endswith(_TINKERS_DENSE)]:
         writer.dense(path, spell(path).replace("self_attn", attention))
     for path, module in writer.model.named_modules():
-        if path.endswith(".linear_attn"):
+        if hasattr(module, "in_proj_qkv"):
             widths, first = {"q": module.key_dim, "k": module.key_dim, "v": module.value_dim}, 0
             for part, width in widths.items():
                 writer.dense(

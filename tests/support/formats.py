@@ -17,7 +17,9 @@ from manylora.kernels.formats import TABLES
 from manylora.kernels.formats.rounding import to_bitsandbytes, to_fp8, to_groups
 
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
-_LEFT_ALONE = re.compile(r"vision|visual|router|in_proj_[ab]|[._]gate(\.weight)?$")
+_LEFT_ALONE = re.compile(
+    r"vision|visual|router|in_proj_[ab]|hyper_connection|attn\.gate_proj|[._]gate(\.weight)?$"
+)
 """As in published checkpoints, but for Gemma 4's per_layer_input_gate."""
 
 

@@ -100,6 +100,29 @@ _GLM_FLASH = _shape("glm4_moe_lite", 2048, 10240, 47, 20, 154880) | {
     "rope_theta": 1e6,
     "torch_dtype": "bfloat16",
 }
+# No config of Qwen4-35B-A3B was seen. These are Qwen3.5-35B-A3B's sizes, with the streams and the
+# indexer of Qwen3.8-Flash-Next.
+_QWEN4 = _shape("qwen4_moe_text", 2048, 0, 40, 16, 248320) | _experts(256, 8, 512)
+_QWEN4 |= {
+    "architectures": ["Qwen4MoeForCausalLM"],
+    "indexer_head_dim": 128,
+    "partial_rotary_factor": 0.25,
+    "torch_dtype": "bfloat16",
+}
+# The sizes of NVIDIA-Nemotron-3-Nano-30B-A3B's config, as third parties quote it.
+_NEMOTRON = _shape("nemotron_h", 2688, 1856, 52, 32, 131072) | {
+    "architectures": ["NemotronHForCausalLM"],
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    "num_key_value_heads": 2,
+    "mamba_num_heads": 64,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "routed_scaling_factor": 2.5,
+    "max_position_embeddings": 262144,
+    "torch_dtype": "bfloat16",
+}
 _BERT = {
     "architectures": ["BertForSequenceClassification"],
     "id2label": {"0": "score"},
@@ -125,6 +148,8 @@ SHAPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
             _QWEN3_5_9B, depth=27, hidden_size=1152, intermediate_size=4304, num_heads=16
         ),
         "gemma-4-31b": _GEMMA4 | _shape("gemma4_text", 5376, 21504, 60, 32, 262144),
+        "qwen4-35b-a3b": _QWEN4,
+        "nemotron-3-nano": _NEMOTRON,
         "glm-4.7-flash": _GLM_FLASH,
         "tiny": _LLAMA | _shape("llama", 128, 192, 2, 2, 512) | {"num_key_value_heads": 1},
         "tiny-moe": _QWEN3_MOE | _shape("qwen3_moe", 128, 192, 2, 4, 512) | _experts(8, 2, 64),

@@ -1,10 +1,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from manylora.kernels.interface import LinearOutput
+from manylora.kernels.interface import LinearOutput, MixerKind
 from manylora.kernels.mixers.attention import ATTENTION, AttentionWeights
 from manylora.layers.batch import Batch
 from manylora.layers.mixer import Mixer, MixerSize
@@ -29,7 +30,7 @@ class Attention(Mixer):
     earlier one's keys and values takes a product of queries alone.
     """
 
-    kind = ATTENTION
+    kind: ClassVar[MixerKind] = ATTENTION
     weights: AttentionWeights
 
     def __init__(

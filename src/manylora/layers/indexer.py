@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 
@@ -89,7 +88,7 @@ class GroupChooser(Mixer):
 class SparseAttention(Attention):
     """Gated attention to what `chooser` picks. That must be loaded before this layer."""
 
-    kind: Any = SPARSE_ATTENTION
+    kind = SPARSE_ATTENTION
     weights: SparseAttentionWeights
 
     def __init__(

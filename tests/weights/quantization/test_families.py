@@ -30,6 +30,8 @@ WIDTHS = {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 32,
     "hidden_size_per_layer_input": 32,
+    "mamba_num_heads": 8,  # GPTQ and AWQ pack outputs in eights
+    "mamba_n_heads": 8,
 }
 SIZES = {
     "kv_cache_memory_bytes": 2**24,

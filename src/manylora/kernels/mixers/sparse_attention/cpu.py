@@ -34,9 +34,9 @@ class CpuSparseAttention(CpuAttention):
                 else:
                     slots = _slots(spans.rows[span], seen, weights)
                     pairs = from_cache(weights.cache[:, slots], heads.dtype).unbind()
-                inputs = (each.transpose(0, 1)[None] for each in (queries[tokens], *pairs))
+                q, k, v = (each.transpose(0, 1)[None] for each in (queries[tokens], *pairs))
                 attended = F.scaled_dot_product_attention(
-                    *inputs, mask[:, seen], scale=weights.scale, enable_gqa=True
+                    q, k, v, mask[:, seen], scale=weights.scale, enable_gqa=True
                 )
                 out[tokens] = attended[0].transpose(0, 1)
         return out.mul_(gates.sigmoid()).flatten(1)
