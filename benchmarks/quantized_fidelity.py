@@ -22,9 +22,8 @@ from unittest import mock
 import numpy as np
 
 from manylora import LLM, SamplingParams
-from manylora.kernels.formats import Dense
+from manylora.kernels.cpu.panels import Panels
 from manylora.kernels.formats.rounding import to_fp8
-from manylora.kernels.onednn import linear
 
 MODULES = (heapq, pickle, random, smtplib, timeit, tempfile, difflib, statistics)
 SIZES = {
@@ -39,11 +38,13 @@ SETTINGS = {
     "FP8 cache": {"kv_cache_dtype": "fp8"},
     "both": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
     "NF4 weights": {"quantization": "bitsandbytes"},
+    "int8 weights": {"quantization": "int8"},
+    "int4 weights": {"quantization": "int4"},
 }
 
 
-def with_fp8_inputs(weight, x, bias=None):
-    return linear(to_fp8(x).values(), weight.tensor, bias)
+def with_fp8_inputs(weight, x, bias=None, matmul=Panels.matmul):
+    return matmul(weight, to_fp8(x).values() if weight.kind == "e4m3" else x, bias)
 
 
 def score(model, **settings):
@@ -77,7 +78,7 @@ if __name__ == "__main__":
     for name, settings in SETTINGS.items():
         rounds = args.round_inputs and settings.get("quantization") == "fp8"
         with (
-            mock.patch.object(Dense, "matmul", with_fp8_inputs)
+            mock.patch.object(Panels, "matmul", with_fp8_inputs)
             if rounds
             else contextlib.nullcontext()
         ):

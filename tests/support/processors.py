@@ -4,6 +4,13 @@ import pytest
 
 from manylora.kernels.native import compiler
 from manylora.kernels.native.launch import load
+from manylora.kernels.native.processor import Processor
+
+
+class ShapedAsArm(Processor):
+    """Its tiles are Arm's, in instructions that every x86 has."""
+
+    accumulators = 24
 
 
 @pytest.fixture(params=[16, 8, 4], ids="{} lanes".format)
@@ -17,7 +24,7 @@ def processor(request, monkeypatch):
     if request.param == 8:
         narrower = own._replace(name="haswell", features="+avx2,+fma,+f16c")
     else:
-        narrower = own._replace(name="x86-64", features="")
+        narrower = ShapedAsArm(own.triple, "x86-64", "")
     monkeypatch.setattr(compiler, "host", lambda: narrower)
     load.cache_clear()
     yield narrower

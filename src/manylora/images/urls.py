@@ -8,14 +8,17 @@ from base64 import b64decode
 from collections.abc import Sequence
 from http import HTTPStatus
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-import aiohttp
 from yarl import URL
 
 from manylora.errors import ConfigError, RequestError
 from manylora.images.budget import ImageBudget
 from manylora.version import __version__
+
+if TYPE_CHECKING:
+    import aiohttp
 
 _MAX_REDIRECTS = 3
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
@@ -57,6 +60,8 @@ class ImageUrls:
 
     async def download(self, url: str, budget: ImageBudget) -> bytes:
         """Errors say nothing of a host's answer but its status, since the client may not see it."""
+        import aiohttp  # it would add 0.15 s to every start
+
         try:
             # With no proxy from the environment and no inflating, the limits hold as they stand.
             async with (
@@ -76,7 +81,9 @@ class ImageUrls:
                 f"It cannot be downloaded ({type(error).__name__}). Check its URL."
             ) from None
 
-    async def _follow(self, session: aiohttp.ClientSession, url: str, budget: ImageBudget) -> bytes:
+    async def _follow(
+        self, session: "aiohttp.ClientSession", url: str, budget: ImageBudget
+    ) -> bytes:
         target = self._allowed(url, "It is on")
         for _ in range(_MAX_REDIRECTS + 1):
             async with session.get(target, allow_redirects=False) as response:
@@ -88,7 +95,7 @@ class ImageUrls:
             f"Its URL redirects more than {_MAX_REDIRECTS} times. Give the last one."
         )
 
-    async def _receive(self, response: aiohttp.ClientResponse, budget: ImageBudget) -> bytes:
+    async def _receive(self, response: "aiohttp.ClientResponse", budget: ImageBudget) -> bytes:
         if response.status != HTTPStatus.OK:
             raise RequestError(f"Its host answered {response.status}. Check its URL.")
         self._check_size(response.content_length or 0)
