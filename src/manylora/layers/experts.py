@@ -66,10 +66,12 @@ class Router(Linear):
     def load(
         self, sites: Sequence[Site], first: int, checkpoint: Checkpoint, context: LoadContext
     ) -> None:
-        super().load(sites, first, checkpoint, context)
-        if self._in_float32 and context.dtype != torch.float32:
-            matrix = context.put(self.weights.weight.dense())
-            self.weights = self.weights._replace(weight=Unrounded(matrix))
+        if not self._in_float32 or context.dtype == torch.float32:
+            super().load(sites, first, checkpoint, context)
+            return
+        super().load(sites, first, checkpoint, context.unpacked())
+        matrix = context.put(self.weights.weight.dense())
+        self.weights = self.weights._replace(weight=Unrounded(matrix))
 
     def choose(self, x: Tensor, batch: Batch, bias: Vector | None = None) -> Routing:
         """`bias` is added to the scores to choose the experts, and leaves their shares alone."""

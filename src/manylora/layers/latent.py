@@ -86,8 +86,8 @@ class LatentAttention(Mixer):
                 f"values of a head, but its qk_rope_head_dim is {sizes.rotated}. Mend it."
             )
         [linear] = self._expansion
-        linear.load(sites, first, checkpoint, context)
         # Each head multiplies by it from both sides, which no packed format allows.
+        linear.load(sites, first, checkpoint, context.unpacked())
         matrix = context.put(linear.weights.weight.dense())
         del linear.weights
         expansion = matrix.view(-1, sizes.plain + sizes.value, sizes.latent)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -48,6 +48,10 @@ class LoadContext:
         if self.matmul.pack_plain and matrix.dtype.itemsize < self.dtype.itemsize:
             return self.put(matrix, matrix.dtype)
         return self.put(matrix)
+
+    def unpacked(self) -> "LoadContext":
+        """The same context, for a layer that wants its matrix as a plain tensor."""
+        return replace(self, matmul=self.matmul._replace(pack=None, pack_plain=None))
 
     def put(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A contiguous copy, so that nothing keeps pointing into a file."""
