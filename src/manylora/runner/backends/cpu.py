@@ -54,7 +54,9 @@ class CpuBackend:
     def start(self, model: Model, rows: RowState, limits: Limits, arena: Tensor) -> None:
         self._model = model
         self._rows = rows
-        _shorten_calls(model)
+        for module in model.modules():
+            # Finding children through `Module.__getattr__` takes 2% of a small model's step.
+            vars(module).update(module._modules)
         self._narrows = limits.readout is Readout.FIRST_TOKEN and self._model_narrows()
 
     def start_tower(
@@ -115,14 +117,6 @@ class CpuBackend:
             first_tokens = torch.from_numpy(spans.bounds[:-1])
             kernels.narrowed = (first_tokens, CpuKernels(spans.firsts, positions[first_tokens]))
         return Batch(self._rows.resolve(ids, rows), positions, types, kernels)
-
-
-def _shorten_calls(model: Model) -> None:
-    """Spare modules PyTorch's search for children and hooks: 5% of a small model's step."""
-    for module in model.modules():
-        vars(module).update(module._modules)
-        if not module._forward_hooks and not module._forward_pre_hooks:
-            module._compiled_call_impl = module.forward
 
 
 def _tower_batch(spans: Spans) -> Batch:
