@@ -249,4 +249,13 @@ def pooling(base, folder):
 
 
 def recorded(name):
-    return set((RECORDS / f"{name}.txt").read_text().splitlines())
+    """In a record, a line that ends in `*` is the start of each indented line below it."""
+    lines = set()
+    for line in (RECORDS / f"{name}.txt").read_text().splitlines():
+        if line.endswith("*"):
+            start = line.removesuffix("*")
+        elif line.startswith("\t"):
+            lines.add(start + line.removeprefix("\t"))
+        else:
+            lines.add(line)
+    return lines
