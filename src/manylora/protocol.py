@@ -284,6 +284,8 @@ class Stats(NamedTuple):
     drafted: int = 0
     accepted: int = 0
     """How many draft tokens were proposed, and how many of them stood."""
+    silent_seconds: float = 0.0
+    """Of several replicas, the longest that one has said nothing. Idle ones answer pings."""
 
 
 # Commands, from the front end. One with a `call` number is answered by a Reply with that number.

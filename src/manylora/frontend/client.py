@@ -72,10 +72,10 @@ class EngineClient:
 
     @property
     def silent_seconds(self) -> float:
-        """How long the engine has had work, and has said nothing."""
+        """While there is work, how long the engine or one of its replicas has said nothing."""
         if not self.states and not self._calls:
             return 0.0
-        return time.monotonic() - self._heard_at
+        return max(time.monotonic() - self._heard_at, self.stats.silent_seconds)
 
     def attach(self) -> asyncio.AbstractEventLoop:
         """Deliver events to the running loop from now on, and return it."""

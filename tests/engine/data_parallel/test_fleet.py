@@ -5,12 +5,13 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from manylora.config.engine import EngineConfig, PoolConfig
 from manylora.engine.channel import open_pool
-from manylora.engine.data_parallel import coordinator
+from manylora.engine.data_parallel import coordinator, pool
 from manylora.engine.data_parallel.cluster import choose_bundle
 from manylora.engine.data_parallel.dispatcher import _prompt_bytes
 from manylora.engine.data_parallel.files import architecture_sources, fingerprint
@@ -168,7 +169,8 @@ class Rig:
 
 
 @pytest.fixture
-async def rig():
+async def rig(monkeypatch):
+    monkeypatch.setattr(pool, "time", SimpleNamespace(monotonic=lambda: 0))
     await (rig := Rig()).settle()
     yield rig
     rig.pool.send(Shutdown())
@@ -274,6 +276,15 @@ async def test_one_refusal_refuses_a_load_and_undoes_a_pin(rig):
     await rig.settle()
     assert rig.events == [Reply(1, error=error), Reply(2, error=error)]
     assert [command.pinned for command in rig.replicas[0].got[1:]] == [True, False]
+
+
+async def test_a_silent_replica_shows_although_another_reports(rig):
+    hung, working = rig.replicas.values()
+    pool.time.monotonic = lambda: 9
+    await rig.say(working, Progress([], Stats()))
+    assert rig.events[-1].stats.silent_seconds == 9
+    await rig.lose(hung)
+    assert rig.events[-1].stats.silent_seconds == 0
 
 
 async def test_tiers_and_stats_are_the_whole_fleets(rig):

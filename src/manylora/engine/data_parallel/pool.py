@@ -61,6 +61,7 @@ class ReplicaPool:
         self._failed_starts = [0] * size
         self._dispatcher = Dispatcher(self._live, seed, self._report, self._spawn)
         self._stats: dict[Member, Stats] = {}
+        self._heard_at: dict[Member, float] = {}
         self._lost_stats = Stats()
         """The counters of lost replicas."""
         self._tiers: dict[str, dict[Member, Tier]] = {}
@@ -188,11 +189,13 @@ class ReplicaPool:
 
     def _admit(self, replica: Member) -> None:
         self._live[str(replica.index)] = replica
+        self._heard_at[replica] = time.monotonic()
         self._some_live.set()
         self._dispatcher.add(replica)
 
     def _dismiss(self, replica: Member, cause: str) -> None:
         del self._live[str(replica.index)]
+        del self._heard_at[replica]
         if not self._live:
             self._some_live.clear()
         last_stats = self._stats.pop(replica, Stats())
@@ -208,6 +211,7 @@ class ReplicaPool:
         self._report([])
 
     def _on_event(self, replica: Member, event: Progress | TierChanged) -> None:
+        self._heard_at[replica] = time.monotonic()
         if isinstance(event, Progress):
             self._stats[replica] = event.stats
             self._report(self._dispatcher.accept(replica, event.updates))
@@ -217,7 +221,9 @@ class ReplicaPool:
     def _report(self, updates: list[Update]) -> None:
         stats = _total([self._lost_stats, *self._stats.values()])
         mean_usage = stats.kv_usage / max(1, len(self._live))
-        self._emit(Progress(updates, stats._replace(kv_usage=mean_usage)))
+        now = time.monotonic()
+        silence = now - min(self._heard_at.values(), default=now)
+        self._emit(Progress(updates, stats._replace(kv_usage=mean_usage, silent_seconds=silence)))
 
     def _set_tier(self, replica: Member, digest: str, tier: Tier) -> None:
         """The pool's tier for an adapter is the nearest of any replica's."""
