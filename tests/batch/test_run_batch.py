@@ -331,7 +331,8 @@ def test_embeddings_and_scores(tiny_llama, tiny_adapters, tmp_path):
     )
     (tmp_path / "in.jsonl").write_text("\n".join(requests))
     flags = "--runner", "pooling", "--convert", "embed", "--lora-modules", f"a={tiny_adapters['a']}"
-    subprocess.run(command(tiny_llama, tmp_path, *flags), check=True)
+    log = subprocess.check_output(command(tiny_llama, tmp_path, *flags), stderr=subprocess.STDOUT)
+    assert b"Loading weights" in log
     embedded, scored = (
         each["response"]["body"]["data"] for each in results_in(tmp_path / "out.jsonl")
     )

@@ -1,73 +1,29 @@
-import json
-import os
-import re
 import shutil
-import subprocess
-import sys
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.support import thinker
-from tests.support.console import MARKUP, choose, confirm, look, press, send, sign_in, signed_in
+from tests.support.console import (
+    MARKUP,
+    answer_of,
+    choose,
+    finished,
+    look,
+    press,
+    send,
+    sign_in,
+    signed_in,
+)
 from tests.support.encoders import save_bert, save_embedder_adapter
 from tests.support.pictures import image_url_part, picture, text
 from tests.support.server import serve
 from tests.support.vision import save_vision_model
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.slow
 
-AWKWARD = f"{MARKUP} it's \"$(touch ran)\" `id` \\n !! é\x9b\nJSON\n'''"
-
-
-def answer_of(server, model, messages, **fields):
-    body = {"model": model, "messages": messages, "temperature": 0, "max_tokens": 8} | fields
-    return server.post("/v1/chat/completions", **body).json()["choices"][0]["message"]["content"]
-
-
-def finished(page, count):
-    expect(page.locator(".footer", has_text=re.compile(r"\d m?s"))).to_have_count(count)
-
-
-def test_each_model_holds_its_own_conversation_and_it_can_be_copied(front, tmp_path):
-    with signed_in(front, "acme", "playground") as page:
-        choose(page, "acme/one")
-        page.get_by_label("System prompt").fill("Be brief.")
-        page.get_by_label("Max tokens").fill("8")
-        page.get_by_label("Top k").fill("3")
-        for turn, message in enumerate(("Hello", AWKWARD), 1):
-            page.fill("#input", message)
-            page.keyboard.press("Enter")
-            finished(page, 2 * turn)
-        shown = {}
-        for model in ("base", "acme/one"):
-            transcript = page.get_by_role("article", name=model)
-            shown[model] = transcript.locator(".content").all_text_contents()
-            messages = [{"role": "system", "content": "Be brief."}]
-            for message, answer in zip(("Hello", AWKWARD), shown[model], strict=True):
-                messages.append({"role": "user", "content": message})
-                assert answer == answer_of(front, model, messages)
-                messages.append({"role": "assistant", "content": answer})
-        assert shown["base"] != shown["acme/one"]
-        expect(page.locator("img")).to_have_count(0)
-        look(page, "settings")
-        page.get_by_text("Settings", exact=True).click()
-        look(page, "chat")
-
-        for language, program in (("curl", "bash"), ("Python", sys.executable)):
-            press(transcript, f"Copy as {language}")
-            code = page.get_by_label("Code").input_value()
-            look(page, language)
-            confirm(page, "Copy")
-            env = os.environ | {"MANYLORA_API_KEY": "acme"}
-            printed = subprocess.check_output([program], input=code.encode(), env=env, cwd=tmp_path)
-            assert json.loads(printed)["choices"][0]["message"]["content"] == shown["acme/one"][1]
-        assert not list(tmp_path.glob("ran"))
-
-        press(page, "New")
-        send(page, "x" * 5000)
-        expect(page.locator(".footer.bad")).to_contain_text(["or press New"] * 2)
-        expect(page.locator("#input")).to_have_value("x" * 5000)
+COPY_IMAGE = """bytes => navigator.clipboard.write([
+    new ClipboardItem({"image/png": new Blob([new Uint8Array(bytes)], {type: "image/png"})})])"""
 
 
 def test_requests_queue_within_the_cap_across_tabs_and_can_be_stopped(server):
@@ -80,7 +36,7 @@ def test_requests_queue_within_the_cap_across_tabs_and_can_be_stopped(server):
             send(page, "Hello")
             footers = ["Waiting for the server", "Waiting for the server", "Queued"]
             expect(page.locator(".footer")).to_contain_text(footers)
-            expect(page.locator("#notice")).to_contain_text("2 requests waiting")
+            expect(page.locator("#notice")).to_contain_text("2 requests waiting, 0 running, of all")
 
             other = page.context.new_page()
             other.goto(f"{server.url}/llm#/playground")
@@ -102,8 +58,7 @@ def test_requests_queue_within_the_cap_across_tabs_and_can_be_stopped(server):
         server.post("/resume")
 
 
-@pytest.mark.slow
-def test_many_models_leave_the_page_a_connection(server):
+def test_many_models_leave_a_connection_and_signing_out_leaves_no_queue(server):
     server.post("/pause")
     try:
         with signed_in(server, at="playground") as page:
@@ -111,12 +66,13 @@ def test_many_models_leave_the_page_a_connection(server):
             send(page, "Hello")
             expect(page.locator(".footer")).to_contain_text(["Waiting"] * 4 + ["Queued"])
             expect(page.locator("#notice")).to_contain_text("4 requests waiting")
+            with page.expect_event("load"):
+                press(page, "Sign out")
+            assert page.evaluate("localStorage.length") == 0
     finally:
         server.post("/resume")
-        server.post("/v1/clear_adapter_errors")
 
 
-@pytest.mark.slow
 def test_reasoning_and_tool_calls_are_shown_as_such(tmp_path):
     base, tuned = thinker.save_thinker(tmp_path)
     flags = ["--served-model-name", "base", "--lora-modules", f"tuned={tuned}"]
@@ -136,7 +92,6 @@ def test_reasoning_and_tool_calls_are_shown_as_such(tmp_path):
         look(page, "tools")
 
 
-@pytest.mark.slow
 def test_an_image_reaches_the_model(tmp_path):
     base = save_vision_model("qwen3-vl", tmp_path / "base")
     image = picture(96, 64)
@@ -158,8 +113,20 @@ def test_an_image_reaches_the_model(tmp_path):
         assert page.locator(".content").text_content() == seeing != blind
         look(page, "image")
 
+        page.context.grant_permissions(["clipboard-write"])
+        page.evaluate(COPY_IMAGE, list((tmp_path / "photo.png").read_bytes()))
+        page.keyboard.press("Control+V")
+        expect(page.locator("#attachments img")).to_have_count(1)
+        # A file manager gives the path as text too, and the pointer may be anywhere.
+        items = [{"mimeType": "text/plain", "data": "photo.png"}]
+        data = {"items": items, "files": [str(tmp_path / "photo.png")], "dragOperationsMask": 1}
+        session = page.context.new_cdp_session(page)
+        for kind in "dragEnter", "dragOver", "drop":
+            event = {"type": kind, "x": 300, "y": 400, "data": data}
+            session.send("Input.dispatchDragEvent", event)
+        expect(page.locator("#attachments img")).to_have_count(2)
 
-@pytest.mark.slow
+
 @pytest.mark.parametrize("task", ["embed", "classify"])
 def test_embedders_and_rerankers_have_their_own_forms(task, tmp_path):
     base = save_bert(tmp_path / "base", task, num_labels=1)

@@ -11,7 +11,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.support.browser import open_page
+from tests.support.browser import expect
+from tests.support.console import column, signed_in
 from tests.support.envoy import EnvoyConfig, run_envoy
 from tests.support.server import lora_modules, serve, wait_until
 from tests.support.tiny import reference_model
@@ -113,12 +114,8 @@ def test_adapters_keep_their_text_through_a_death_and_a_restart(
         wait_until(lambda: curl(envoy, "a") == (texts["a"], restarted.url))
         assert proxy.metric("manylora:router_replica_metrics_readable", replica=survivor.url) == 1
 
-        with open_page(proxy.url) as page:
-            page.fill("#key", "key")
-            page.click("text=Use key")
-            page.wait_for_selector("text=2 of 2 replicas up")
-            row = page.locator("#adapters tr", has_text=name)
-            assert row.locator(".tier.host").count() == 1 and row.locator("b").count() == 0
-            row.locator(".tier.device", has_text=str(port_of(survivor))).wait_for()
-            page.screenshot(path=tmp_path / "router.png")
+        with signed_in(picker, "key") as page:
+            expect(column(page, "replicas", "State")).to_have_text(["up", "up"])
+            expect(page.locator("nav a:visible")).to_have_text(["Overview", "Adapters"])
+            expect(page.locator("#top-adapters")).to_contain_text(survivor.url)
     assert proxy.process.returncode == picker.process.returncode == 0

@@ -220,4 +220,3 @@ def test_traffic_series_are_bounded_and_still_add_up():
         s.labels["adapter_name"]: s.value for s in families["manylora:adapter_requests"].samples
     }
     assert (len(counts), counts[OTHERS]) == (MAX_NAMED_SERIES + 1, 2000 - MAX_NAMED_SERIES)
-    assert metrics.totals("n1999").tokens == 3

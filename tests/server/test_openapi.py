@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -15,10 +16,10 @@ BODIES = {
     "/v1/completions": [{"prompt": "Hi", "echo": True, "logprobs": 1} | DETAIL],
     "/v1/responses": [{"input": "Hi", "max_output_tokens": 3}],
     "/v1/messages": [CHAT],
-    "/v1/messages/count_tokens": [CHAT],
     "/inference/v1/generate": [
         {"token_ids": [5, 6], "sampling_params": {"max_tokens": 2, "logprobs": 1}}
     ],
+    "/v1/messages/count_tokens": [CHAT],
     "/tokenize": [{"prompt": "Hi", "return_token_strs": True}],
     "/detokenize": [{"tokens": [5]}],
     "/v1/load_lora_adapter": [LOAD],
@@ -49,15 +50,14 @@ def test_every_route_answers_as_described(server, document, tiny_adapters):
     check_answer(document, "/v1/messages", server.post("/v1/messages"))
 
 
-@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions"])
-def test_so_do_the_chunks_of_streams(server, document, route):
-    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+@pytest.mark.parametrize("route", list(BODIES)[:5])
+def test_so_do_the_events_of_streams(server, document, route):
     for body in BODIES[route]:
-        answer = server.post(route, **body | streamed)
-        chunks = answer.text.split("data: ")[1:-1]
-        assert len(chunks) > 1
-        for chunk in chunks:
-            check_answer(document, route, answer, json.loads(chunk))
+        answer = server.post(route, **body, stream=True, stream_options={"include_usage": True})
+        events = re.findall(r"^data: ({.*)", answer.text, re.M)
+        assert len(events) > 1
+        for event in events:
+            check_answer(document, route, answer, json.loads(event))
 
 
 def test_the_routes_that_need_the_key_say_so(document):

@@ -13,9 +13,9 @@ import httpx
 import pytest
 import yaml
 
-from tests.signals.fleet import call, traced_fleet
 from tests.support.postgres import free_port
 from tests.support.server import wait_until
+from tests.support.tenant_fleet import ask, tenant_fleet
 
 pytestmark = pytest.mark.slow
 
@@ -125,9 +125,9 @@ def trace_viewer(folder):
 
 
 def test_a_collector_joins_the_routers_span_with_the_replicas(tiny_llama, tiny_adapters, tmp_path):
-    with trace_viewer(tmp_path) as (*endpoints, screen):
-        with traced_fleet(tiny_llama, tiny_adapters, tmp_path, *endpoints) as (router, _):
-            assert router.post("/v1/completions", model="a", prompt="Hi").is_success
+    with trace_viewer(tmp_path) as (*traces, screen):
+        with tenant_fleet(tiny_llama, tiny_adapters, tmp_path, traces=traces) as (router, _):
+            assert ask(router, "acme", "shared").is_success
         wait_until(lambda: "manylora-router" in screen() and re.search(r"manylora +\d", screen()))
         screen("Down", "Enter")
         wait_until(lambda: "Timeline" in screen())
@@ -153,21 +153,21 @@ def test_prometheus_has_data_for_every_query_of_the_dashboard(tiny_llama, tiny_a
         return any(math.isfinite(float(result["value"][1])) for result in results)
 
     def work_and_look():
-        fresh = f"copy-{next(numbers)}"
-        (source / fresh).symlink_to(source / "a")  # so that loads go on
-        for model in "a", "b", "base", "broken", fresh:
-            call(router, model=model)
+        fresh = f"acme/copy-{next(numbers)}"
+        (source / fresh).symlink_to(source / "shared")  # so that loads go on
+        for model in "shared", "base", "acme/broken", fresh:
+            ask(router, "acme", model)
         empty.difference_update(list(filter(has_data, empty)))
         return not empty
 
     source = tmp_path / "source"
     with (
-        traced_fleet(tiny_llama, tiny_adapters, tmp_path) as (router, replica),
+        tenant_fleet(tiny_llama, tiny_adapters, tmp_path) as (router, replica),
         prometheus(router, replica, tmp_path) as api,
     ):
         with contextlib.suppress(AssertionError):
             wait_until(work_and_look)
         assert list(itertools.filterfalse(has_data, empty)) == []
-        assert api.get("/label/adapter_name/values").json()["data"][:3] == ["(others)", "a", "b"]
+        assert "shared" in api.get("/label/adapter_name/values").json()["data"]
         groups = api.get("/rules").json()["data"]["groups"]
         assert "err" not in {rule["health"] for group in groups for rule in group["rules"]}

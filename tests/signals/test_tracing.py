@@ -38,6 +38,7 @@ async def test_trace_headers_are_followed_and_an_evicted_adapter_shows(
     assert "2" * 32 not in {span.trace for span in receiver.spans}
 
 
+@pytest.mark.slow
 def test_a_batch_is_traced_under_the_service_that_the_environment_names(tiny_llama, monkeypatch):
     monkeypatch.setenv("OTEL_SERVICE_NAME", "mine")
     with receiving() as receiver:
@@ -47,6 +48,7 @@ def test_a_batch_is_traced_under_the_service_that_the_environment_names(tiny_lla
     assert [span.service for span in decodes] == ["mine", "mine"]
 
 
+@pytest.mark.slow
 def test_a_collector_that_never_answers_does_not_keep_the_process():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}/v1/traces"

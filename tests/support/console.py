@@ -2,22 +2,14 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 from playwright.sync_api import expect
 
 from tests.support.browser import open_page
-from tests.support.server import serve, wait_until
 
 MARKUP = "<img src=x onerror=alert(1)>"
-
-
-@contextlib.contextmanager
-def route(servers, *flags):
-    flags = [*flags, *(f"--replica={server.url}" for server in servers), "--listing-interval=0.3"]
-    with serve(*flags, api_key="operator", command=("-m", "manylora", "route")) as router:
-        wait_until(lambda: router.http.get("/health").is_success)
-        yield router
 
 
 @contextlib.contextmanager
@@ -64,9 +56,13 @@ def send(page, text):
     press(page, "Send")
 
 
-def ask(front, key, model, **fields):
-    body = {"model": model, "prompt": "Hi", "max_tokens": 2, "ignore_eos": True} | fields
-    return front.http.post("/v1/completions", json=body, headers={"authorization": f"Bearer {key}"})
+def finished(page, count):
+    expect(page.locator(".footer", has_text=re.compile(r"\d m?s"))).to_have_count(count)
+
+
+def answer_of(server, model, messages):
+    body = {"model": model, "messages": messages, "temperature": 0, "max_tokens": 8}
+    return server.post("/v1/chat/completions", **body).json()["choices"][0]["message"]["content"]
 
 
 def look(page, name):

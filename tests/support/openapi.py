@@ -16,5 +16,5 @@ def check_answer(document, route, answer, content=None):
     media_type = answer.headers.get("content-type", "").partition(";")[0]
     assert not media_type or media_type in described["content"], (route, media_type)
     if content or media_type == "application/json":
-        schema = described["content"]["application/json"]["schema"] | {"components": components}
+        schema = described["content"][media_type]["schema"] | {"components": components}
         jsonschema.Draft202012Validator(schema).validate(content or answer.json())

@@ -40,7 +40,7 @@ class Server:
         """Waits until the server listens."""
 
         def announced():
-            found = re.search(r"Listening on (\S+)\n", self.log())
+            found = re.search(r'Listening on ([^\s"]+)[\n"]', self.log())
             assert found or self.process.poll() is None, f"the server exited:\n{self.log()}"
             return found
 

@@ -13,6 +13,7 @@ from manylora.cli.serve import ModelParser, add_answer_flags, answer_options, lo
 from manylora.config.args import AsyncEngineArgs
 from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError, SourceError
+from manylora.signals.logs import logging_to_stderr
 
 if TYPE_CHECKING:
     from manylora.batch.ledger import Ledger
@@ -20,7 +21,12 @@ if TYPE_CHECKING:
 
 def main(argv: Sequence[str]) -> int:
     args = _parser().parse_args(argv)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%m-%d %H:%M:%S")
+    with logging_to_stderr("text"):
+        _run(args)
+    return 0
+
+
+def _run(args: argparse.Namespace) -> None:
     args.model = args.base or args.model
     if not args.model:
         raise ConfigError("No model was given; name a folder, a Hub id or an s3:// URL.")
@@ -53,7 +59,6 @@ def main(argv: Sequence[str]) -> int:
         f"Wrote {ledger.total:,} results to {args.output_file}; {ledger.failed:,} are errors.",
         file=sys.stderr,
     )
-    return 0
 
 
 def _answer(args: argparse.Namespace, ledger: "Ledger", modules: dict[str, str]) -> None:
@@ -70,6 +75,7 @@ def _answer(args: argparse.Namespace, ledger: "Ledger", modules: dict[str, str])
     options = answer_options(args)
     window = 2 * (args.max_num_seqs or EngineConfig.max_num_seqs) * args.data_parallel_size
     with AsyncLLM.from_engine_args(AsyncEngineArgs.from_cli_args(args)) as engine:
+        logging.getLogger("manylora").setLevel(logging.NOTSET)  # the bar tells the rest
         ledger.bind(
             describe_engine(engine) | {name: value for name, value in options.items() if value}
         )

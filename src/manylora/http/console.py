@@ -2,11 +2,10 @@
 
 from operator import itemgetter
 from typing import Annotated, Any, Generic, TypeVar
-from urllib.parse import parse_qsl
 
 import msgspec
 
-from manylora.errors import ForbiddenError, RequestError
+from manylora.errors import ForbiddenError
 from manylora.tenancy.caller import Caller
 
 T = TypeVar("T")
@@ -119,13 +118,6 @@ class Search(Generic[T]):
     def _trim(self) -> None:
         self._ranked.sort(key=itemgetter(0))
         del self._ranked[self._limit :]
-
-
-def read_name_query(query: str) -> NameQuery:
-    try:
-        return msgspec.convert(dict(parse_qsl(query)), NameQuery, strict=False)
-    except msgspec.ValidationError as error:
-        raise RequestError(f"The query cannot be used: {error}.") from None
 
 
 def rights_of(caller: Caller) -> KeyRights:

@@ -1,6 +1,6 @@
 """The registry's records as JSON, without what their reader may not know."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 from urllib.parse import parse_qsl
 
 import msgspec
@@ -9,6 +9,8 @@ from manylora.errors import RequestError
 from manylora.registry.records import AuditEntry, NameRecord, Pointer, split_digest
 from manylora.registry.registry import Registry
 from manylora.tenancy.caller import Caller
+
+T = TypeVar("T")
 
 
 def history_for(reader: Caller, record: NameRecord) -> dict[str, Any]:
@@ -37,11 +39,15 @@ class _AuditQuery(msgspec.Struct):
     limit: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 100
 
 
-async def audit_for(registry: Registry, caller: Caller, query: str) -> dict[str, Any]:
+def parse_query(query: str, kind: type[T]) -> T:
     try:
-        wanted = msgspec.convert(dict(parse_qsl(query)), _AuditQuery, strict=False)
+        return msgspec.convert(dict(parse_qsl(query)), kind, strict=False)
     except msgspec.ValidationError as error:
         raise RequestError(f"The query cannot be used: {error}.") from None
+
+
+async def audit_for(registry: Registry, caller: Caller, query: str) -> dict[str, Any]:
+    wanted = parse_query(query, _AuditQuery)
     if not (wanted.name or "").isprintable():  # PostgreSQL takes no NUL, even to compare
         raise RequestError(f"{wanted.name!r:.300} is not an adapter's name.", "name")
     entries = await registry.audit(

@@ -5,6 +5,7 @@ import csv
 import datetime
 import io
 import re
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from urllib.parse import parse_qsl
@@ -16,7 +17,10 @@ from manylora.errors import ForbiddenError, RequestError
 from manylora.registry.usage_records import UsageFilter, UsageRow
 from manylora.tenancy.caller import Caller
 
-_PARAMETERS = (*UsageFilter.__struct_fields__, "format", "partial")
+_PARAMETERS = (*UsageFilter.__struct_fields__, "format", "partial", "top")
+_TOP_NAMES = 200
+_OTHERS = "(others)"
+_COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 _FORMULA_START = re.compile(r"""(?:^|(?<=;))(?=[ "]*[-=+@\t\r'])""")
 """A spreadsheet runs a cell that starts so, and in some languages starts one at each semicolon.
 
@@ -30,6 +34,8 @@ class UsageQuery:
     as_csv: bool
     partial: bool
     """Whether a router may answer although it cannot reach every replica."""
+    top: str | None
+    """The field by whose largest names the rows are summed."""
 
 
 def read_query(caller: Caller, query: str, headers: Mapping[str, str]) -> UsageQuery:
@@ -47,22 +53,45 @@ def read_query(caller: Caller, query: str, headers: Mapping[str, str]) -> UsageQ
     accepted = "csv" if "text/csv" in headers.get("accept", "") else "json"
     as_csv = _choice(given.pop("format", accepted), "format", ("json", "csv")) == "csv"
     partial = _choice(given.pop("partial", "false"), "partial", ("true", "false")) == "true"
+    top = None
+    if "top" in given:
+        top = _choice(given.pop("top"), "top", ("adapter", "tenant"))
     for name in given.keys() & {"since", "until"}:
         given[name] = _day(given[name], name)
     if "digest" in given:
         given["digest"] = given["digest"].lower()
     if caller.rights and given.setdefault("tenant", caller.tenant) != caller.tenant:
         raise ForbiddenError("This key may read only its own usage. Leave `tenant` out.")
-    return UsageQuery(wanted=UsageFilter(**given), as_csv=as_csv, partial=partial)
+    return UsageQuery(wanted=UsageFilter(**given), as_csv=as_csv, partial=partial, top=top)
 
 
 async def usage_response(rows: Sequence[UsageRow], query: UsageQuery, registry_id: str) -> Response:
     """`registry_id` lets a router tell which replicas count in one registry."""
+    if query.top:
+        rows = await asyncio.to_thread(sum_by_top_names, rows, query.top)
     if query.as_csv:
         headers = {"content-disposition": 'attachment; filename="usage.csv"'}
         return Response(await asyncio.to_thread(_csv, rows), headers=headers, media_type="text/csv")
     content = {"object": "list", "registry": registry_id, "data": rows}
     return Response(msgspec.json.encode(content), media_type="application/json")
+
+
+def sum_by_top_names(rows: Sequence[UsageRow], field: str) -> list[UsageRow]:
+    """Return a row a day for each of the names with the most tokens, and one for all others."""
+    tokens: Counter[str] = Counter()
+    for row in rows:
+        tokens[getattr(row, field)] += row.prompt_tokens + row.completion_tokens
+    top = dict(tokens.most_common(_TOP_NAMES))
+    sums: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for row in rows:
+        name = getattr(row, field)
+        counts = sums[row.day, name if name in top else _OTHERS]
+        for count in _COUNTS:
+            counts[count] += getattr(row, count)
+    return [
+        msgspec.structs.replace(UsageRow(day, "", "", ""), **{field: name}, **counts)
+        for (day, name), counts in sums.items()
+    ]
 
 
 def _choice(text: str, name: str, choices: Sequence[str]) -> str:

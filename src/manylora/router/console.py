@@ -12,13 +12,13 @@ from manylora.http.console import (
     AdapterDetail,
     AdapterRow,
     ConsoleStatus,
+    NameQuery,
     Search,
     TrafficCounts,
     may_change,
-    read_name_query,
     rights_of,
 )
-from manylora.http.records import history_for, pointer_for
+from manylora.http.records import history_for, parse_query, pointer_for
 from manylora.router.fleet import Fleet
 from manylora.router.replica import Replica, Unavailable
 from manylora.router.reports import ListedAdapter
@@ -79,7 +79,7 @@ class FleetConsole:
 
     async def search(self, query: str) -> dict[str, Any]:
         """Names that are down come first, then those with problems, then the most widely held."""
-        search: Search[str] = Search(read_name_query(query))
+        search: Search[str] = Search(parse_query(query, NameQuery))
         names = dict.fromkeys(record.name for record in self._fleet.registry.records())
         names.update(self._fleet.directory.adapters)
         troubled = set(self._fleet.conflicts())
@@ -101,7 +101,7 @@ class FleetConsole:
         return {"count": search.count, "data": [self._row(name) for name in search.best()]}
 
     async def adapter(self, query: str) -> AdapterDetail:
-        name = read_name_query(query).name
+        name = parse_query(query, NameQuery).name
         reports: dict[Replica, AdapterDetail] = {}
         if self._caller.sees(name):
             path = f"/v1/console/adapter?{urlencode({'name': name})}"

@@ -10,7 +10,8 @@ export class Health {
   showStatus(status) {
     this.#heardAt = new Date();
     const { fleet } = status;
-    const waiting = `${counted(status.waiting, "request")} waiting, ${status.running} running.`;
+    const load = `${counted(status.waiting, "request")} waiting, ${status.running} running`;
+    const waiting = status.key.tenant ? `${load}, of all tenants.` : `${load}.`;
     if (status.stalled_seconds) {
       const engine = fleet ? "A replica's engine" : "The engine";
       const seconds = Math.round(status.stalled_seconds);

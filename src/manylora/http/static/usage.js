@@ -8,7 +8,7 @@ const DAY_MS = 86_400_000;
 const DEFAULT_DAYS = 14;
 const MAX_DAYS = 366;
 const MAX_SERIES = 6; // the colours that the style sheet has
-const MAX_ROWS = 200;
+const OTHERS = "(others)"; // the server's sum of all but the largest names
 const COUNTS = {
   requests: "Requests",
   prompt_tokens: "Prompt tokens",
@@ -30,10 +30,7 @@ export class UsagePage {
     this.api = api;
     this.fields = $("usage-filter").elements;
     this.fields.since.value = dayOf(Date.now() - (DEFAULT_DAYS - 1) * DAY_MS);
-    $("usage-filter").onchange = (event) => {
-      if (event.target.name) this.#load();
-      else this.#draw();
-    };
+    $("usage-filter").onchange = () => this.#load();
     $("usage-csv").onclick = () => this.#download();
     addEventListener("resize", () => this.#drawPlot());
   }
@@ -53,8 +50,9 @@ export class UsagePage {
     this.#controller.abort();
     this.#controller = new AbortController();
     const { signal } = this.#controller;
+    const top = $("usage-group").value === "adapter" ? "adapter" : "tenant";
     try {
-      this.#rows = (await (await this.#read("json", signal)).json()).data;
+      this.#rows = (await (await this.#read({ top }, signal)).json()).data;
       this.#draw();
     } catch (error) {
       if (signal.aborted) return;
@@ -67,7 +65,7 @@ export class UsagePage {
 
   async #download() {
     try {
-      const csv = await (await this.#read("csv")).blob();
+      const csv = await (await this.#read({ format: "csv" })).blob();
       const name = $("usage-error").textContent ? "usage-incomplete.csv" : "usage.csv";
       saveFile(name, new Blob([BYTE_ORDER_MARK, csv], { type: "text/csv" }));
     } catch (error) {
@@ -75,8 +73,7 @@ export class UsagePage {
     }
   }
 
-  async #read(format, signal) {
-    const query = { format };
+  async #read(query, signal) {
     for (const [name, value] of new FormData($("usage-filter"))) {
       if (value.trim()) query[name] = value.trim();
     }
@@ -98,36 +95,34 @@ export class UsagePage {
     if (field === "day") groups.sort((a, b) => b.name.localeCompare(a.name));
     const nameCell = ({ name }) => {
       if (!name) return UNNAMED[field];
-      return field === "adapter" ? adapterLink(name) : name;
+      return field === "adapter" && name !== OTHERS ? adapterLink(name) : name;
     };
     const columns = [{ title: field, kind: "name", cell: nameCell }];
     for (const [count, title] of Object.entries(COUNTS)) {
       const cell = ({ rows }) => whole(sum(rows.map((row) => row[count])));
       columns.push({ title, kind: "number", cell });
     }
-    fillTable($("usage-rows"), columns, groups.slice(0, MAX_ROWS), (group) => group.name);
-    setText($("usage-note"), this.#summary(groups.length));
+    fillTable($("usage-rows"), columns, groups, (group) => group.name);
+    setText($("usage-note"), this.#summary());
     this.#drawPlot();
   }
 
-  #summary(groupCount) {
-    if (groupCount === 0) {
+  #summary() {
+    if (this.#rows.length === 0) {
       return "No usage matches. Widen the dates, clear the names, or try the Playground.";
     }
     const requests = counted(sum(this.#rows.map(MEASURES.requests)), "request");
     const tokens = counted(sum(this.#rows.map(MEASURES.tokens)), "token");
-    const total = `In all, ${requests} and ${tokens}.`;
-    if (groupCount <= MAX_ROWS) return total;
-    return `${total} These are ${MAX_ROWS} of ${whole(groupCount)} rows. The CSV has them all.`;
+    return `In all, ${requests} and ${tokens}.`;
   }
 
-  // The largest comes first.
+  // The largest comes first, and the sum of the others last.
   #groups() {
     const field = $("usage-group").value;
     const measure = MEASURES[$("usage-measure").value];
     const groups = [];
     for (const [name, rows] of Map.groupBy(this.#rows, (row) => row[field])) {
-      groups.push({ name, rows, total: sum(rows.map(measure)) });
+      groups.push({ name, rows, total: name === OTHERS ? -1 : sum(rows.map(measure)) });
     }
     return groups.sort((a, b) => b.total - a.total);
   }
@@ -140,9 +135,8 @@ export class UsagePage {
     let groups = [{ name: "all", rows: this.#rows }];
     if (field !== "day") groups = this.#groups();
     if (groups.length > MAX_SERIES) {
-      const others = groups.splice(MAX_SERIES - 1);
-      const rows = others.flatMap((group) => group.rows);
-      groups.push({ name: counted(others.length, "other"), rows });
+      const rows = groups.splice(MAX_SERIES - 1).flatMap((group) => group.rows);
+      groups.push({ name: OTHERS, rows });
     }
     const labels = this.#days();
     const series = groups.map(({ name, rows }) => {

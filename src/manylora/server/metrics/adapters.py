@@ -24,16 +24,9 @@ OTHERS = "(others)"
 _SERIES_PER_NAME = 4
 """A trainer makes a version every few seconds, and must not use up the other names' series."""
 _IDLE_SECONDS = 600
-_MAX_TOTALS = 200_000
 _SECONDS = (0.025, 0.1, 0.25, 1, 2.5, 10, 60)
 _TYPICAL_ADAPTER_BYTES = 64 * 2**20
 _LEVELS = {"device": "gpu", "host": "cpu"}
-
-
-@dataclass(slots=True)
-class Totals:
-    requests: int = 0
-    tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -51,17 +44,12 @@ class _Series:
 
 class AdapterMetrics:
     def __init__(self) -> None:
-        self._totals: OrderedDict[str, Totals] = OrderedDict()
         self._series: OrderedDict[tuple[str, str], _Series] = OrderedDict()
         """By name and digest. A load that was refused has no digest."""
         self._others = _Series({"adapter_name": OTHERS, "digest": ""})
         self._load_seconds = Histogram((0.005, 0.01, *_SECONDS, 300))
 
-    def totals(self, name: str) -> Totals:
-        return self._totals.get(name) or Totals()
-
     def forget(self, name: str) -> None:
-        self._totals.pop(name, None)
         for key in self._keys_of(name):
             del self._series[key]
 
@@ -76,12 +64,6 @@ class AdapterMetrics:
         if name is None:
             return
         prompt_tokens = metrics.prompt_tokens if metrics.choice == 0 else 0
-        totals = self._totals.setdefault(name, Totals())
-        self._totals.move_to_end(name)
-        totals.requests += 1
-        totals.tokens += prompt_tokens + metrics.output_tokens
-        if len(self._totals) > _MAX_TOTALS:
-            self._totals.popitem(last=False)
         series = self._series_of(name, metrics.adapter_digest or "")
         series.requests += 1
         series.errors += metrics.finish_reason == "error"

@@ -114,6 +114,11 @@ class Metrics:
         for gap, times in Counter(token_gaps).items():
             self._histograms["inter_token_latency_seconds"].observe(gap, times)
 
+    def forget(self, name: str) -> None:
+        """Start afresh for the next adapter that has this name."""
+        self.adapters.forget(name)
+        self.traffic.forget(name)
+
     def on_finish(self, metrics: RequestMetrics) -> None:
         self._finished[metrics.finish_reason or "abort"] += 1
         self.adapters.on_finish(metrics)

@@ -1,15 +1,14 @@
-"""Each version's traffic and latency for the console, in which a tenant gets only its own."""
+"""The traffic and latency of each name and version: everyone's, and each tenant's own."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from manylora.frontend.outputs import RequestMetrics
 from manylora.http.console import TrafficCounts
 from manylora.tenancy.caller import Caller
 
-_MAX_NAMES = 100_000
-"""About 60 MB. Past it, the name that has been idle for longest is forgotten."""
+_MAX_NAMES = 200_000
+"""About 120 MB. Past it, the name that has been idle for longest is forgotten."""
 _MAX_VERSIONS = 32
 """A trainer makes a version every few seconds, but an alias can name only 16."""
 
@@ -17,6 +16,7 @@ _MAX_VERSIONS = 32
 @dataclass(slots=True)
 class NameTraffic:
     requests: int = 0
+    tokens: int = 0
     versions: dict[str, TrafficCounts] = field(default_factory=dict)
     """By digest, with the one that was used last at the end."""
 
@@ -39,13 +39,12 @@ class Traffic:
     def total(self, caller: Caller) -> TrafficCounts:
         return self._totals[_reader(caller)]
 
-    def requests(self, caller: Caller, name: str) -> int:
-        traffic = self._names.get((_reader(caller), name))
-        return traffic.requests if traffic else 0
+    def of(self, caller: Caller, name: str) -> NameTraffic:
+        return self._names.get((_reader(caller), name)) or NameTraffic()
 
-    def versions(self, caller: Caller, name: str) -> Mapping[str, TrafficCounts]:
-        traffic = self._names.get((_reader(caller), name))
-        return traffic.versions if traffic else {}
+    def forget(self, name: str) -> None:
+        for reader in self._totals:
+            self._names.pop((reader, name), None)
 
     def _add(self, key: tuple[str | None, str], digest: str, counts: TrafficCounts) -> None:
         traffic = self._names.pop(key, None) or NameTraffic()
@@ -53,6 +52,7 @@ class Traffic:
         if len(self._names) > _MAX_NAMES:
             self._names.popitem(last=False)
         traffic.requests += 1
+        traffic.tokens += counts.prompt_tokens + counts.generation_tokens
         version = traffic.versions.pop(digest, None) or TrafficCounts()
         traffic.versions[digest] = version
         version.add(counts)
@@ -61,9 +61,7 @@ class Traffic:
 
 
 def _reader(caller: Caller) -> str | None:
-    if caller.rights and caller.tenant:
-        return caller.tenant
-    return None
+    return caller.tenant if caller.rights else None
 
 
 def _counts_of(metrics: RequestMetrics) -> TrafficCounts:

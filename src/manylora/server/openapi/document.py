@@ -40,10 +40,15 @@ ANSWERS: dict[str, Any] = {
     "server_info": service.ServerAnswer,
 }
 """The JSON that answers each name in `http/routes.py`."""
+EVENTS: dict[str, Any] = {
+    **{name: ANSWERS[name] for name in ("chat", "complete", "generate")},
+    "respond": inference.ResponsesEvent,
+    "create_message": inference.MessagesEvent,
+}
+"""The `data` of each event of a stream."""
 
 _TAR = "application/x-tar"
 _OTHER_MEDIA = {
-    "text/event-stream": ("chat", "complete", "respond", "create_message", "generate"),
     "text/plain": (
         *("load", "load_in_place", "upload", "unload", "delete"),
         *("clear_errors", "metrics"),
@@ -61,30 +66,34 @@ _TAGS = {Access.OPEN: "Without a key", Access.TENANT: "Any key", Access.OPERATOR
 
 def describe_app(app: FastAPI) -> dict[str, Any]:
     document = get_openapi(title=app.title, version=app.version, routes=app.routes)
-    (error, *answers), schemas = msgspec.json.schema_components(
-        [service.ErrorAnswer, *ANSWERS.values()], ref_template="#/components/schemas/{name}"
+    kinds = [service.ErrorAnswer, *ANSWERS.values(), *EVENTS.values()]
+    references, schemas = msgspec.json.schema_components(
+        kinds, ref_template="#/components/schemas/{name}"
     )
-    answer_of = dict(zip(ANSWERS, answers, strict=True))
+    media = {kind: {"schema": each} for kind, each in zip(kinds, references, strict=True)}
     document["components"]["schemas"] |= schemas
     document["components"]["securitySchemes"] = _KEYS
     for route in ROUTES:
         methods = document["paths"].get(route.path.replace(":path}", "}"), {})
         operation = methods.get(route.method.lower())
         if operation:
-            _describe_route(operation, route, answer_of.get(route.name), error)
+            _describe_route(operation, route, media)
     return document
 
 
-def _describe_route(operation: dict[str, Any], route: ApiRoute, answer: Any, error: Any) -> None:
+def _describe_route(operation: dict[str, Any], route: ApiRoute, media: dict[Any, Any]) -> None:
+    answer = ANSWERS.get(route.name)
     success: dict[str, Any] = {"description": "Success", "content": {}}
     if answer:
-        success["content"]["application/json"] = {"schema": answer}
+        success["content"]["application/json"] = media[answer]
+    if route.name in EVENTS:
+        success["content"]["text/event-stream"] = media[EVENTS[route.name]]
     for media_type, names in _OTHER_MEDIA.items():
         if route.name in names:
             success["content"][media_type] = {"schema": {"type": "string"}}
-    if answer and ANSWERS[route.name].__module__ == inference.__name__:
+    if answer and answer.__module__ == inference.__name__:
         success["headers"] = {ADAPTER_HEADER: _IDENTITY}
-    content = {"application/json": {"schema": error}}
+    content = {"application/json": media[service.ErrorAnswer]}
     operation["responses"] = {
         "200": success,
         "4XX": {"description": "The request is refused, with the cause", "content": content},

@@ -1,8 +1,9 @@
 """The shapes of the answers that a model gives. Routes write plain dicts, which tests compare."""
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, Required, TypedDict
 
 Ending = Literal["stop", "length", "tool_calls", "abort"] | None
+ItemType = Literal["reasoning", "message", "function_call", "custom_tool_call", "tool_search_call"]
 
 
 class CachedTokens(TypedDict):
@@ -123,19 +124,19 @@ class TokensAnswer(GeneratedHead):
     choices: list[TokensChoice]
 
 
-class ResponsesItem(TypedDict):
-    id: str
-    type: Literal["reasoning", "message", "function_call", "custom_tool_call", "tool_search_call"]
-    status: Literal["completed", "incomplete"]
-    role: NotRequired[str]
-    content: NotRequired[list[dict[str, Any]]]
-    summary: NotRequired[list[Any]]
-    call_id: NotRequired[str]
-    name: NotRequired[str]
-    namespace: NotRequired[str]
-    arguments: NotRequired[str | dict[str, Any]]
-    input: NotRequired[str]
-    execution: NotRequired[str]
+class ResponsesItem(TypedDict, total=False):
+    id: Required[str]
+    type: Required[ItemType]
+    status: Required[Literal["completed", "incomplete"]]
+    role: str
+    content: list[dict[str, Any]]
+    summary: list[Any]
+    call_id: str
+    name: str
+    namespace: str
+    arguments: str | dict[str, Any]
+    input: str
+    execution: str
 
 
 class ResponsesUsage(TypedDict):
@@ -157,14 +158,31 @@ class ResponsesAnswer(AnswerHead):
     usage: ResponsesUsage
 
 
-class MessagesBlock(TypedDict):
-    type: Literal["text", "thinking", "tool_use"]
-    text: NotRequired[str]
-    thinking: NotRequired[str]
-    signature: NotRequired[str]
-    id: NotRequired[str]
-    name: NotRequired[str]
-    input: NotRequired[dict[str, Any]]
+class ResponsesEvent(TypedDict, total=False):
+    type: Required[str]
+    sequence_number: Required[int]
+    response: dict[str, Any]
+    item: dict[str, Any]
+    part: dict[str, Any]
+    item_id: str
+    output_index: int
+    content_index: int
+    delta: str
+    text: str
+    logprobs: list[Any]
+    name: str
+    arguments: str
+    input: str
+
+
+class MessagesBlock(TypedDict, total=False):
+    type: Required[Literal["text", "thinking", "tool_use"]]
+    text: str
+    thinking: str
+    signature: str
+    id: str
+    name: str
+    input: dict[str, Any]
 
 
 class InputTokens(TypedDict):
@@ -183,6 +201,15 @@ class MessagesAnswer(AnswerHead):
     content: list[MessagesBlock]
     stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
     stop_sequence: str | None
+    usage: MessagesUsage
+
+
+class MessagesEvent(TypedDict, total=False):
+    type: Required[str]
+    message: dict[str, Any]
+    index: int
+    content_block: MessagesBlock
+    delta: dict[str, str | None]
     usage: MessagesUsage
 
 

@@ -53,7 +53,7 @@ async def delete(name: str, request: Request, caller: CallerOf) -> Response:
 
     async def change() -> None:
         await service.engine.catalog.view(caller).unload(name)
-        service.metrics.adapters.forget(name)
+        service.metrics.forget(name)
 
     await asyncio.shield(change())  # A client that leaves does not cut it short.
     return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")

@@ -8,13 +8,13 @@ from manylora.http.console import (
     AdapterDetail,
     AdapterRow,
     ConsoleStatus,
+    NameQuery,
     Search,
     may_change,
-    read_name_query,
     rights_of,
 )
 from manylora.http.page import page_response
-from manylora.http.records import history_for
+from manylora.http.records import history_for, parse_query
 from manylora.server.routes.listings import adapter_entry
 from manylora.server.routes.route import json_response
 from manylora.server.routes.schemas import Object
@@ -63,10 +63,10 @@ async def search_adapters(request: Request, caller: CallerOf) -> Response:
     Those with problems come first, and then the busiest.
     """
     service = service_of(request)
-    search: Search[NameStatus] = Search(read_name_query(request.url.query))
+    search: Search[NameStatus] = Search(parse_query(request.url.query, NameQuery))
     view = service.engine.catalog.view(caller)
     async for status in view.statuses(search.matches):
-        requests = service.metrics.traffic.requests(caller, status.name)
+        requests = service.metrics.traffic.of(caller, status.name).requests
         search.add(status.name, (_urgency(status), -requests, status.version is None), status)
     rows = [msgspec.convert(_row(service, caller, status), AdapterRow) for status in search.best()]
     return json_response({"count": search.count, "data": rows, "is_listing": not view.is_listed})
@@ -75,7 +75,7 @@ async def search_adapters(request: Request, caller: CallerOf) -> Response:
 async def show_adapter(request: Request, caller: CallerOf) -> Response:
     """For the console: the adapter called `name`, with each version's traffic and latency."""
     service = service_of(request)
-    name = read_name_query(request.url.query).name
+    name = parse_query(request.url.query, NameQuery).name
     status = await service.engine.catalog.view(caller).status(name)
     detail = msgspec.convert(_row(service, caller, status), AdapterDetail)
     detail.may_change = service.allow_runtime_lora and may_change(caller, name)
@@ -84,7 +84,7 @@ async def show_adapter(request: Request, caller: CallerOf) -> Response:
         detail.versions = history_for(caller, status.record)["versions"]
         names += [target.name for target in status.record.targets]
     for each in filter(caller.sees, names):
-        detail.traffic[each] = dict(service.metrics.traffic.versions(caller, each))
+        detail.traffic[each] = service.metrics.traffic.of(caller, each).versions
     return json_response(detail)
 
 
@@ -99,6 +99,6 @@ def _urgency(status: NameStatus) -> int:
 
 def _row(service: Service, caller: Caller, status: NameStatus) -> Object:
     row = adapter_entry(service, caller, status)
-    row["requests"] = service.metrics.traffic.requests(caller, status.name)
+    row["requests"] = service.metrics.traffic.of(caller, status.name).requests
     row["errors"] = [str(row["last_error"])] if row["last_error"] else []
     return row

@@ -11,7 +11,7 @@ from manylora.server.routes import adapters
 from manylora.server.routes.route import json_response
 from manylora.server.routes.schemas import Object
 from manylora.server.service import CallerOf, Service, service_of
-from manylora.tenancy.caller import Caller
+from manylora.tenancy.caller import OPERATOR, Caller
 
 _REFUSED_SWAP = "This version still serves. Its replacement was not loaded: "
 
@@ -111,7 +111,7 @@ def _card(service: Service, caller: Caller, status: NameStatus) -> Object:
 
 
 def adapter_entry(service: Service, caller: Caller, status: NameStatus) -> Object:
-    totals = service.metrics.adapters.totals(status.name)
+    totals = service.metrics.traffic.of(OPERATOR, status.name)
     error = _last_error(status)
     entry: Object = {
         "id": status.name,

@@ -29,7 +29,7 @@ async def take_offer(request: Request) -> Response:
     result = await asyncio.shield(mirror.take(registry, offer))
     name = offer.copy.record.name
     if mirror.changed_at(result.copy.record) and not result.copy.record.is_served:
-        service.metrics.adapters.forget(name)
+        service.metrics.forget(name)
     return json_response(result)
 
 

@@ -17,6 +17,7 @@ async def show_usage(request: Request, caller: CallerOf) -> Response:
     """Requests and tokens by day, tenant, adapter and digest.
 
     The filters are `tenant`, `adapter`, `digest`, `since` and `until`. `format=csv` gives CSV.
+    `top=adapter` or `top=tenant` sums the rows by day and by the largest of those.
     """
     usage = service_of(request).usage
     query = read_query(caller, request.url.query, request.headers)

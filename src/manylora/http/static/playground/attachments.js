@@ -11,9 +11,14 @@ export class Attachments {
       this.#add([...event.target.files]);
       event.target.value = "";
     };
-    $("composer").onpaste = (event) => this.#receive(event, event.clipboardData);
-    $("composer").ondrop = (event) => this.#receive(event, event.dataTransfer);
-    $("composer").ondragover = (event) => event.preventDefault();
+    $("composer").onpaste = (event) => {
+      // Office programs copy a picture of the text beside the text.
+      if (event.clipboardData.types.includes("text/plain")) return;
+      this.#receive(event, event.clipboardData.files);
+    };
+    // Anywhere on the page, or the browser would open the file in the conversation's place.
+    $("playground").ondrop = (event) => this.#receive(event, event.dataTransfer.files);
+    $("playground").ondragover = (event) => event.preventDefault();
   }
 
   // An image is {name, url}, and the URL holds its bytes.
@@ -31,12 +36,11 @@ export class Attachments {
     $("attachments").replaceChildren(...items);
   }
 
-  #receive(event, transfer) {
-    // Office programs copy a picture of the text beside the text.
-    if (transfer.files.length === 0 || transfer.types.includes("text/plain")) return;
+  #receive(event, files) {
+    if (files.length === 0) return;
     event.preventDefault();
     if ($("attach").hidden) setText($("composer-error"), "This model takes no images here.");
-    else this.#add([...transfer.files]);
+    else this.#add([...files]);
   }
 
   async #add(files) {

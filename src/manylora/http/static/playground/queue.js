@@ -34,7 +34,6 @@ export class RequestQueue {
         onWait("Queued behind your other requests…");
         await sleep(LOOK_MS, AbortSignal.any([signal, this.#changed.signal]));
         signal.throwIfAborted();
-        if (!localStorage.getItem(id)) this.#renew(id); // this tab was frozen past its lease
       }
       return await retrying(work, signal, onWait);
     } finally {

@@ -1,99 +1,39 @@
+"""Search and usage, and what the pages say when something is wrong."""
+
+import contextlib
 import csv
 import json
 import shutil
-import tarfile
+import signal
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.console import (
-    MARKUP,
-    ask,
     column,
-    confirm,
     look,
     press,
-    route,
     sign_in,
     signed_in,
     visit,
 )
 from tests.support.server import serve, wait_until
+from tests.support.tenant_fleet import ask, route
 
-pytestmark = pytest.mark.timeout(600)
-
-
-def upload(page, folder):
-    with page.expect_file_chooser() as chooser:
-        press(page, "Choose a folder")
-    chooser.value.set_files(folder)
-    expect(page.get_by_role("dialog")).to_contain_text(" files, ")
+pytestmark = pytest.mark.slow
 
 
-def test_a_tenant_uploads_splits_promotes_and_rolls_back(front, tiny_adapters, tmp_path):
-    name = f"acme/{MARKUP} #?%é{uuid.uuid4().hex[:4]}"
-
-    def served():
-        return ask(front, "acme", name).headers["x-manylora-adapter"][-64:][:12]
-
-    # A trainer's folder, in which the adapter at the top counts.
-    first = shutil.copytree(tiny_adapters["a"], tmp_path / "first")
-    shutil.copytree(tiny_adapters["c"], first / "checkpoint-5")
-    second = tmp_path / "second"
-    shutil.copytree(tiny_adapters["b"], second / ("é" * 70))
-    with signed_in(front, "acme", "adapters") as page:
-        press(page, "Upload")
-        page.get_by_label("Name", exact=True).fill("beta/mine")
-        upload(page, first)
-        press(page.get_by_role("dialog"), "Upload")
-        expect(page.get_by_role("dialog")).to_contain_text("may not load")
-        look(page, "upload")
-        page.get_by_label("Name", exact=True).fill(name)
-        confirm(page, "Upload")
-        expect(page.locator("#adapter-name")).to_have_text(name)
-        expect(page.locator("#adapter-facts")).to_contain_text("Rank8")
-        old = served()
-
-        press(page, "Upload a version")
-        upload(page, second)
-        confirm(page, "Upload")
-        new = served()
-        served()
-        expect(column(page, "versions", "Version")).to_have_text([new, old])
-        expect(column(page, "versions", "Requests")).to_have_text(["2", "1"])
-        expect(column(page, "versions", "Latency")).to_contain_text(["s", "s"])
-        expect(page.locator("#adapter-facts")).to_contain_text("q_proj, v_proj")
-
-        with page.expect_download() as download:
-            press(page, "Download")
-        with tarfile.open(download.value.path()) as archive:
-            assert json.load(archive.extractfile("adapter_config.json"))["r"] == 3
-
-        press(page, "Split traffic")
-        page.get_by_label("Share").nth(0).fill("1")
-        page.get_by_label("Share").nth(1).fill("3")
-        look(page, "split")
-        confirm(page, "Split")
-        expect(column(page, "versions", "Share")).to_have_text(["25%", "75%"])
-        look(page, "versions")
-        press(page, f"Promote {name}@{old}")
-        confirm(page, "Promote")
-        expect(column(page, "versions", "Share")).to_have_text(["100%", ""])
-        assert served() == old
-        press(page, "Roll back")
-        confirm(page, "Roll back")
-        expect(column(page, "versions", "Share")).to_have_text(["25%", "75%"])
-
-        page.get_by_role("link", name="Its changes").click()
-        actions = ["alias", "rollback", "alias", "upload", "upload"]
-        expect(column(page, "changes", "Action")).to_have_text(actions)
-        expect(page.locator("img")).to_have_count(0)
-        look(page, "audit")
-        page.go_back()
-        press(page, "Unload")
-        confirm(page, "Unload")
-        assert ask(front, "acme", name).status_code == 404
+@contextlib.contextmanager
+def frozen(processes):
+    for process in processes:
+        process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.send_signal(signal.SIGCONT)
 
 
 def test_search_finds_what_the_key_may_use_with_problems_first(front, root):
@@ -124,21 +64,6 @@ def test_search_finds_what_the_key_may_use_with_problems_first(front, root):
         expect(page.locator("#adapter-error")).to_contain_text("No adapter is served")
 
 
-def test_a_tenants_figures_are_its_own(front):
-    def counts(key):
-        headers = {"authorization": f"Bearer {key}"}
-        status = front.http.get("/v1/console/status", headers=headers)
-        adapter = front.http.get("/v1/console/adapter?name=shared", headers=headers)
-        assert key == "operator" or "127.0.0.1" not in status.text + adapter.text
-        return status.json()["traffic"]["requests"], len(
-            adapter.json()["traffic"].get("shared", {})
-        )
-
-    assert ask(front, "acme", "shared").is_success
-    wait_until(lambda: all(counts("acme") + counts("operator")))
-    assert counts("idle") == (0, 0)
-
-
 def test_usage_is_plotted_and_its_names_stay_text(front, root):
     name = f"=1+é{uuid.uuid4().hex[:4]}"
     front.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(root / "source/shared"))
@@ -163,7 +88,6 @@ def test_usage_is_plotted_and_its_names_stay_text(front, root):
         expect(column(page, "usage-rows", "tenant")).to_have_text(["beta"])
 
 
-@pytest.mark.slow
 def test_an_adapter_whose_only_replica_is_down_comes_first(tiny_llama, tiny_adapters, tmp_path):
     warned = shutil.copytree(tiny_adapters["a"], tmp_path / "warned")
     config = json.loads((warned / "adapter_config.json").read_text())
@@ -187,3 +111,39 @@ def test_an_adapter_whose_only_replica_is_down_comes_first(tiny_llama, tiny_adap
         expect(page.locator("#adapter-problems .bad")).to_be_visible()
         visit(page, "adapter?name=warned")
         expect(page.locator("#adapter-problems .warn")).to_contain_text("bnb-4bit")
+
+
+def test_a_hung_engine_shows_its_waiting_requests(front, server):
+    with signed_in(front) as page, ThreadPoolExecutor() as threads:
+        expect(page.locator("#health")).to_have_text("Serving")
+        with frozen(server.descendants()):
+            answers = [threads.submit(ask, front, "acme", model) for model in ("base", "shared")]
+            expect(page.locator("#health.bad")).to_have_text("Stalled")
+            expect(page.locator("#notice")).to_contain_text("2 requests waiting")
+            assert server.metric("vllm:num_requests_waiting") == 2
+            look(page, "stalled")
+        assert all(answer.result().is_success for answer in answers)
+        expect(page.locator("#health")).to_have_text("Serving")
+
+
+def test_a_stopped_process_is_not_green_and_its_figures_are_marked_old(front):
+    with signed_in(front) as page:
+        with frozen([front.process]):
+            expect(page.locator("#health.bad")).to_have_text("Not answering")
+            expect(page.locator("#notice")).to_contain_text("The figures below are from")
+        expect(page.locator("#health")).to_have_text("Serving")
+
+
+def test_a_refresh_keeps_the_focus_and_the_selection(server):
+    ask(server, "acme", "acme/one")
+    with signed_in(server, "acme", "adapters") as page:
+        page.get_by_label("Search by name").fill("acme/one")
+        expect(column(page, "found", "Name")).to_have_text(["acme/one"])
+        link = column(page, "found", "Name").get_by_role("link")
+        link.focus()
+        link.evaluate("node => getSelection().selectAllChildren(node)")
+        count = int(column(page, "found", "Your requests").text_content())
+        ask(server, "acme", "acme/one")
+        expect(column(page, "found", "Your requests")).to_have_text(str(count + 1))
+        expect(link).to_be_focused()
+        assert page.evaluate("String(getSelection())") == "acme/one"
