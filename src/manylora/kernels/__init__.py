@@ -1,4 +1,4 @@
-"""The operations of a step, twice: `plain` in PyTorch, and `cuda` in Triton.
+"""The operations of a step, twice: `cpu` in vector code, and `cuda` in Triton.
 
 `interface` is what both implement.
 """

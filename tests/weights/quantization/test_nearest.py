@@ -10,7 +10,10 @@ from manylora.kernels.formats.rounding import to_integers
 from tests.support.engine import Driver
 from tests.support.families import save_base
 from tests.support.quantized import TOKENS
+from tests.support.ranks import forked_ranks  # noqa: F401
 from tests.support.tiny import reference_model, save_adapter, save_llama
+
+SMALL = {"kv_cache_memory_bytes": 2**20, "adapter_memory": 2**20, "max_num_batched_tokens": 64}
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -45,6 +48,23 @@ def test_adapters_run_on_the_rounded_base(bits, tied, tmp_path):
         assert head.bits == 8 and (head is model.model.embed_tokens.weights.weight) == tied
     assert answer.largest_gap(reference_model(rounded, adapter)) < 1e-4
     assert answer.largest_gap(reference_model(base, adapter)) > 1e-2
+
+
+@pytest.mark.parametrize("where", ["two ranks", "triton"])
+def test_other_backends_round_alike(where, tmp_path, monkeypatch, forked_ranks):
+    base = save_llama(tmp_path, tie_word_embeddings=True)
+
+    def logprobs(**settings):
+        with Driver(base, quantization="int4", dtype="float32", **SMALL, **settings) as driver:
+            [answer] = driver.generate([(TOKENS, None)], max_tokens=1, prompt_logprobs=0)
+        return [entry.logprob for entry in answer.prompt_logprobs]
+
+    expected = pytest.approx(logprobs(device="cpu"), abs=1e-4)
+    if where == "triton":
+        monkeypatch.setenv("MANYLORA_KERNELS", "triton")
+        assert logprobs() == expected
+    else:
+        assert logprobs(device="cpu", tensor_parallel_size=2) == expected
 
 
 def test_experts_are_rounded_and_routers_are_not(tmp_path):

@@ -75,7 +75,7 @@ class Panels:
                 bias=bias,
                 tokens=tokens,
                 matrix=self._record,
-                ordered_x=x if self.order is None else x[:, self.order.clamp(min=0)],
+                ordered_x=x if self.order is None else x.index_select(1, self.order.clamp(min=0)),
                 adapters=adapters,
                 sites=sites,
             )
