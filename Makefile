@@ -2,8 +2,9 @@ PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+APT := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq
 
-.PHONY: install demo test lint postgres monitoring slow gpu
+.PHONY: install demo test lint postgres chromium monitoring slow gpu
 
 install: .venv/installed
 
@@ -34,16 +35,18 @@ lint: install
 
 # The registry's tests start a PostgreSQL of their own, from these programs.
 postgres:
-	command -v initdb || ls /usr/lib/postgresql/*/bin/initdb || \
-	  { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq postgresql; }
+	command -v initdb || ls /usr/lib/postgresql/*/bin/initdb || { $(APT) postgresql; }
+
+# Without it, the console's tests are skipped.
+chromium:
+	command -v chromium || command -v chromium-browser || command -v google-chrome || { $(APT) chromium; }
 
 # Prometheus with promtool, and a viewer of traces that has the OpenTelemetry Collector's receiver.
 monitoring: install
-	command -v promtool || \
-	  { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends prometheus; }
+	command -v prometheus && command -v promtool || { $(APT) --no-install-recommends prometheus; }
 	test -x .venv/otel/bin/otel-tui || $(CONDA) create -y -q -p .venv/otel -c conda-forge otel-tui tmux
 
-slow: install postgres monitoring
+slow: install postgres chromium monitoring
 	PATH="$$PATH:$(CURDIR)/.venv/otel/bin" $(BIN)/pytest -m slow
 
 gpu: install
