@@ -34,12 +34,16 @@ def accumulate(
     rows: Sequence[Pointer],
     read: PanelReader,
     stride: Number = 1,
+    used: Number = PANEL,
 ) -> None:
-    """Add each row's product with a panel to its `sums`. A row's inputs are `stride` apart."""
-    width = PANEL
+    """Add each row's product with a panel to its `sums`. A row's inputs are `stride` apart.
+
+    Columns past the `used` ones may be left out. For that, such a tile is half as wide.
+    """
+    width = PANEL if isinstance(used, int) else PANEL // 2
     while len(sums) * width > b.processor.accumulators * b.lanes:
         width //= 2
-    for first in b.range(0, PANEL, width):
+    for first in b.range(0, used, width):
         columns = [b.at(first + offset) for offset in range(0, width, b.lanes)]
         totals = [[b.variable(row[lanes]) for lanes in columns] for row in sums]
         for index, weights in read(columns):

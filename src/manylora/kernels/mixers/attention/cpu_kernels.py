@@ -213,8 +213,9 @@ def attend_blocks(
             token = first_token + column.at_most(tokens - 1)
             first_keys[column] = work.first_keys[token]
             last_keys[column] = work.last_keys[token]
+            query = view.query(token, head)
             for index in b.range(0, size):
-                queries[index * PANEL + column] = view.query(token, head)[index]
+                queries[index * PANEL + column] = query[index]
         for lanes in b.vectors(size * PANEL):
             mixes[lanes] = 0.0
         for lanes in b.vectors(PANEL):
@@ -234,13 +235,14 @@ def attend_blocks(
             for tile in b.tiles(count, HEIGHTS):
                 sums = [scores + index * PANEL for index in tile]
                 rows = [keys + index * size for index in tile]
-                accumulate(b, sums, rows, plain_reader(b, queries, 0, size))
+                accumulate(b, sums, rows, plain_reader(b, queries, 0, size), used=tokens)
 
-            for lanes in b.vectors(PANEL):
+            for lanes in map(b.at, b.range(0, tokens, b.lanes)):
                 peak = b.variable(peaks[lanes])
+                earliest = first_keys[lanes] - first
+                latest = last_keys[lanes] - first
                 for index in b.range(0, count):
-                    position = first + index
-                    is_seen = (first_keys[lanes] <= position) & (last_keys[lanes] >= position)
+                    is_seen = (earliest <= index) & (latest >= index)
                     own_scores = scores + index * PANEL
                     score = is_seen.choose(view.score(own_scores[lanes]), -math.inf)
                     own_scores[lanes] = score
@@ -259,7 +261,7 @@ def attend_blocks(
             for tile in b.tiles(size, HEIGHTS):
                 sums = [mixes + index * PANEL for index in tile]
                 rows = [values + index for index in tile]
-                accumulate(b, sums, rows, plain_reader(b, scores, 0, count), stride=size)
+                accumulate(b, sums, rows, plain_reader(b, scores, 0, count), size, tokens)
 
         for column in b.range(0, tokens):
             token = first_token + column
