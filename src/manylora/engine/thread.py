@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from manylora.concurrency.processes import paused_collector
+from manylora.concurrency.processes import keep_step_memory, paused_collector
 from manylora.config.engine import EngineConfig
 from manylora.protocol import Command, Event, ModelInfo, Shutdown
 
@@ -61,6 +61,8 @@ class ThreadChannel:
         _release_memory()
 
     def _serve(self, engine: Any) -> None:
+        if engine.info.device == "cpu":
+            keep_step_memory()
         self._send = engine.send
         self._ready.set_result(engine.info)
         if self._closed:  # while the engine was starting
