@@ -124,13 +124,13 @@ class _Item:
 def shrink(b: Builder, x: Pointer, inputs: Value, adapters: Any, sites: Any) -> None:
     pieces = adapters.rank.ceil_div(_TASK_RANKS)
     tile_ranks = 4
-    tile_rows = 4 if b.processor.accumulators >= 16 else 2
+    heights = (4, 2, 1) if b.processor.accumulators >= 16 else (2, 1)
     for task in b.tasks(adapters.count * sites.count * pieces):
         item = _Item(b, task // pieces, adapters, sites)
         a = item.tensor(Field.A) + item.a_row * inputs
         start = task % pieces * _TASK_RANKS
         stop = item.rank.at_most(start + _TASK_RANKS)
-        for rows in b.tiles(item.rows, (tile_rows, 1)):
+        for rows in b.tiles(item.rows, heights):
             own_x = [x + (item.first_row + row) * inputs for row in rows]
             for first in b.range(start, stop, tile_ranks):
                 # Past the end, the last rank is computed again.
@@ -172,7 +172,7 @@ def expand(b: Builder, y: Pointer, outputs: Value, adapters: Any, sites: Any) ->
 
         factor = item.tensor(Field.B) + (item.b_row * width + start)
         with b.when(item.rank > 0):
-            for rows in b.tiles(item.rows, (4, 1)):
+            for rows in b.tiles(item.rows, (4, 2, 1)):
                 shrunk = [item.shrunk(row) for row in rows]
                 for columns in b.strips(count, tile_vectors):
                     totals = [[b.accumulator() for _ in columns] for _ in rows]
