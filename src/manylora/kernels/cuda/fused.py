@@ -126,3 +126,26 @@ def activate(
     tl.store(out + token * width + n, x, n < width)
     if codes is not None:
         e4m3.store_rounded(codes, scales, x.to(out.dtype.element_ty), token, n, width)
+
+
+@overlap.waits
+@triton.jit(do_not_specialize=["site"])
+def group_norm(
+    out, total, groups, partials, shares, mean_squares, norm, arena, adapters, site, eps,
+    COUNT: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """One group of one token. Its share of any `partials` is added first, and kept in `total`."""
+    token = tl.program_id(0).to(tl.int64)
+    group = tl.program_id(1)
+    n = tl.arange(0, COLUMNS)
+    inside = n < WIDTH
+    at = (token * COUNT + group) * WIDTH + n
+    gain = norm_tensor(norm, arena, adapters, token, site, SCALE, group * WIDTH + n, inside)
+    overlap.wait_then_admit()
+    x = tl.load(groups + at, inside, 0.0).to(tl.float32)
+    if partials is not None:
+        share = tl.load(shares + token * COUNT + group)
+        x += share * load_product(partials, token * WIDTH + n, inside)
+        tl.store(total + at, x, inside)
+    mean_square = tl.sum(x * x) / WIDTH if mean_squares is None else tl.load(mean_squares + token)
+    tl.store(out + at, x * tl.rsqrt(mean_square + eps) * gain, inside)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import triton.language as tl
 from torch import Tensor
 
 from manylora.kernels.cuda.lists import divide_up, spread
@@ -11,16 +12,20 @@ from manylora.kernels.cuda.mixer import CudaMixer, StepSize
 from manylora.kernels.cuda.work import MixerWork
 from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import Spans
+from manylora.kernels.mixers.launcher import MixerLauncher, table_arguments
 
 
 class ChunkItem(NamedTuple):
-    """`size` tokens for a recurrent layer, at `offset` in their span: a chunk, or all of it."""
+    """`size` tokens at `offset` in their span: a chunk, or all of it."""
 
     token: Any
     row: Any
     position: Any
     size: Any
     offset: Any
+
+
+CHUNK_ITEM = tl.constexpr(ChunkItem)
 
 
 class RecurrentLists(NamedTuple):
@@ -52,19 +57,21 @@ class RecurrentMixer(CudaMixer):
         longer = np.flatnonzero(~is_single)
         lists = RecurrentLists(
             singles=_list_whole(spans, singles),
-            chunks=_list_chunks(spans, longer, self.chunk),
+            chunks=list_chunks(spans, longer, self.chunk),
             prompts=_list_whole(spans, longer),
         )
         return MixerWork(lists)
 
 
+class RecurrentLauncher(MixerLauncher[RecurrentMixer]):
+    @property
+    def _lists(self) -> RecurrentLists:
+        return RecurrentLists(*self._step.lists)
+
+
 def page_arguments(pages: Tensor | None, page_table: Tensor | None) -> dict[str, Any]:
     """The arguments by which a kernel finds a sequence's page, if sequences have any."""
-    return {
-        "page_stride": 0 if pages is None else pages.stride(0),
-        "page_table": page_table,
-        "table_width": 0 if page_table is None else page_table.shape[1],
-    }
+    return {"page_stride": 0 if pages is None else pages.stride(0), **table_arguments(page_table)}
 
 
 def _list_whole(spans: Spans, chosen: np.ndarray) -> ChunkItem:
@@ -77,7 +84,7 @@ def _list_whole(spans: Spans, chosen: np.ndarray) -> ChunkItem:
     )
 
 
-def _list_chunks(spans: Spans, chosen: np.ndarray, tokens: int) -> ChunkItem:
+def list_chunks(spans: Spans, chosen: np.ndarray, tokens: int) -> ChunkItem:
     if not len(chosen):
         return ChunkItem(*[chosen] * len(ChunkItem._fields))
     owners, index = spread(divide_up(spans.counts[chosen], tokens))

@@ -9,7 +9,11 @@ from manylora.kernels.cuda.mixer import MixerStep, count_items
 from manylora.kernels.cuda.tiling import partials_of
 from manylora.kernels.interface import LinearOutput
 from manylora.kernels.mixers.convolution import ConvolutionWeights, taps
-from manylora.kernels.mixers.recurrent_lists import RecurrentLists, RecurrentMixer, page_arguments
+from manylora.kernels.mixers.recurrent_lists import (
+    RecurrentLauncher,
+    RecurrentMixer,
+    page_arguments,
+)
 
 _TOKEN_COLUMNS = 512
 _CHUNK_COLUMNS = 64
@@ -18,15 +22,10 @@ _CHUNK_COLUMNS = 64
 
 class CudaConvolution(RecurrentMixer):
     def operations(self, step: MixerStep) -> "ConvolutionLauncher":
-        return ConvolutionLauncher(self.chunk, step)
+        return ConvolutionLauncher(self, step)
 
 
-class ConvolutionLauncher:
-    def __init__(self, chunk: int, step: MixerStep) -> None:
-        self._chunk = chunk
-        self._lists = RecurrentLists(*step.lists)
-        self._launch = step.launch
-
+class ConvolutionLauncher(RecurrentLauncher):
     def convolve(self, x: LinearOutput, weights: ConvolutionWeights) -> Tensor:
         num_taps, channels = weights.taps.shape
         out = x.base.new_empty(len(x.base), channels)
@@ -41,10 +40,11 @@ class ConvolutionLauncher:
             "GATED": weights.gated,
         }
         arguments = {**inputs, "out": out, "taps": weights.taps, "bias": weights.bias}
-        self._run(taps.convolve, self._lists.singles, _TOKEN_COLUMNS, **arguments, CHUNK=1)
-        self._run(taps.convolve, self._lists.chunks, _CHUNK_COLUMNS, **arguments, CHUNK=self._chunk)
+        singles, chunks, prompts = self._lists
+        self._run(taps.convolve, singles, _TOKEN_COLUMNS, **arguments, CHUNK=1)
+        self._run(taps.convolve, chunks, _CHUNK_COLUMNS, **arguments, CHUNK=self._mixer.chunk)
         if weights.history is not None:
-            self._run(taps.remember, self._lists.prompts, _TOKEN_COLUMNS, **inputs)
+            self._run(taps.remember, prompts, _TOKEN_COLUMNS, **inputs)
         return out
 
     def _run(self, kernel: Any, items: Tensor, columns: int, **arguments: Any) -> None:

@@ -9,7 +9,11 @@ from manylora.kernels.cuda.mixer import MixerStep, count_items
 from manylora.kernels.cuda.tiling import partials_of
 from manylora.kernels.interface import LinearOutput
 from manylora.kernels.mixers.delta import DeltaWeights, rule
-from manylora.kernels.mixers.recurrent_lists import RecurrentLists, RecurrentMixer, page_arguments
+from manylora.kernels.mixers.recurrent_lists import (
+    RecurrentLauncher,
+    RecurrentMixer,
+    page_arguments,
+)
 
 _STATE_LINES = 32
 """The rows of a head's state that the decoding kernel updates at a time."""
@@ -20,14 +24,7 @@ class CudaDelta(RecurrentMixer):
         return DeltaLauncher(self, step)
 
 
-class DeltaLauncher:
-    def __init__(self, mixer: CudaDelta, step: MixerStep) -> None:
-        self._workspace = mixer.workspace
-        self._chunk = mixer.chunk
-        self._lists = RecurrentLists(*step.lists)
-        self._adapters = step.adapters
-        self._launch = step.launch
-
+class DeltaLauncher(RecurrentLauncher):
     def recur(self, x: LinearOutput, weights: DeltaWeights) -> Tensor:
         partials = partials_of(x)
         out = x.base.new_empty(len(x.base), weights.heads * weights.value_size)
@@ -49,7 +46,8 @@ class DeltaLauncher:
             taps=weights.convolution,
             rates=weights.rates,
             time_bias=weights.time_bias,
-            **self._norm_arguments(weights),
+            **self._norm_arguments(weights.norm),
+            SIGMOID_GATE=weights.sigmoid_gate,
             **_shape_arguments(weights),
             TAPS=len(weights.convolution),
             LINES=min(_STATE_LINES, weights.value_size),
@@ -59,7 +57,7 @@ class DeltaLauncher:
     def _prefill(self, out: Tensor, partials: tuple[Tensor, ...], weights: DeltaWeights) -> None:
         """Convolve and solve each chunk on its own, and then carry the state through the chunks."""
         tokens = len(out)
-        chunk = self._chunk
+        chunk = self._mixer.chunk
         num_taps, channels = weights.convolution.shape
         mixed = out.new_empty(tokens, channels)
         matrices = out.new_empty(tokens, weights.heads, 2, chunk)
@@ -103,23 +101,14 @@ class DeltaLauncher:
             items=self._lists.prompts,
             states=weights.state,
             **_history_arguments(weights),
-            **self._norm_arguments(weights),
+            **self._norm_arguments(weights.norm),
+            SIGMOID_GATE=weights.sigmoid_gate,
             **_shape_arguments(weights),
             TAPS=num_taps,
             CHUNK=chunk,
             num_warps=8,
             num_stages=2 if self._workspace.device_info.has_large_memory else 1,
         )
-
-    def _norm_arguments(self, weights: DeltaWeights) -> dict[str, Any]:
-        return {
-            "norm": weights.norm.weight,
-            "arena": self._workspace.arena,
-            "adapters": self._adapters,
-            "site": weights.norm.site,
-            "eps": weights.norm.eps,
-            "SIGMOID_GATE": weights.sigmoid_gate,
-        }
 
 
 def _history_arguments(weights: DeltaWeights) -> dict[str, Any]:

@@ -10,9 +10,7 @@ import triton.language as tl
 from manylora.kernels.cuda.entries import SCALE, load_item
 from manylora.kernels.cuda.fused import norm_tensor
 from manylora.kernels.cuda.values import activation, load_product
-from manylora.kernels.mixers.recurrent_lists import ChunkItem
-
-CHUNK_ITEM = tl.constexpr(ChunkItem)
+from manylora.kernels.mixers.recurrent_lists import CHUNK_ITEM
 
 
 @triton.jit

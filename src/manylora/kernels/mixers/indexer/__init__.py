@@ -47,7 +47,7 @@ class IndexerOperations(Protocol):
     def select(self, x: LinearOutput, weights: IndexerWeights) -> Tensor:
         """Return [tokens, top]: each token's best complete groups, the earlier of equal ones.
 
-        The rows of a sequence's `dense_tokens` are left unwritten.
+        The rows of a sequence's `dense_tokens` mean nothing.
         """
 
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from manylora.kernels.cuda.lists import divide_up, spread
 from manylora.kernels.cuda.mixer import CudaMixer, MixerStep, StepSize, count_items
 from manylora.kernels.cuda.tiling import partials_of
 from manylora.kernels.cuda.work import MixerWork
@@ -15,7 +14,8 @@ from manylora.kernels.cuda.workspace import Workspace
 from manylora.kernels.interface import LinearOutput, Spans
 from manylora.kernels.mixers.attention.tiles import padded
 from manylora.kernels.mixers.indexer import IndexerWeights, groups
-from manylora.kernels.mixers.indexer.groups import QueryTile
+from manylora.kernels.mixers.launcher import MixerLauncher, table_arguments
+from manylora.kernels.mixers.recurrent_lists import list_chunks
 
 _QUERY_ROWS = 16
 """A tile's tokens times its heads: the fewest rows that a matrix unit takes.
@@ -46,29 +46,18 @@ class CudaIndexer(CudaMixer):
         return (min(size.tokens, size.spans + size.tokens // self.tile),)
 
     def list_work(self, spans: Spans, tokens: int) -> MixerWork:
-        skipped = np.clip(self._dense_tokens - spans.starts, 0, spans.counts)
-        span, index = spread(divide_up(spans.counts - skipped, self.tile))
-        offset = skipped[span] + index * self.tile
-        tiles = QueryTile(
-            token=spans.bounds[span] + offset,
-            row=spans.rows[span],
-            position=spans.starts[span] + offset,
-            size=np.minimum(spans.counts[span] - offset, self.tile),
-        )
-        return MixerWork((tiles,))
+        reaching = np.flatnonzero(spans.starts + spans.counts > self._dense_tokens)
+        tiles = list_chunks(spans, reaching, self.tile)
+        is_sparse = tiles.position + tiles.size > self._dense_tokens
+        return MixerWork((tuple(column[is_sparse] for column in tiles),))
 
     def operations(self, step: MixerStep) -> "IndexerLauncher":
         return IndexerLauncher(self, step)
 
 
-class IndexerLauncher:
-    def __init__(self, mixer: CudaIndexer, step: MixerStep) -> None:
-        self._mixer = mixer
-        self._step = step
-
+class IndexerLauncher(MixerLauncher[CudaIndexer]):
     def select(self, x: LinearOutput, weights: IndexerWeights) -> Tensor:
         sections = self._step.sections
-        launch = self._step.launch
         tokens = len(x.base)
         size = padded(weights.head_size)
         queries = x.base.new_empty(tokens, weights.heads, weights.head_size)
@@ -77,8 +66,7 @@ class IndexerLauncher:
             cache = x.base.new_empty(tokens, weights.slot_size)
         slots = {
             "cache": cache,
-            "page_table": weights.page_table,
-            "table_width": 0 if weights.page_table is None else weights.page_table.shape[1],
+            **table_arguments(weights.page_table),
             "GROUP": weights.group_size,
             "SLOT": weights.slot_size,
             "SIZE": weights.head_size,
@@ -88,11 +76,9 @@ class IndexerLauncher:
             **slots,
             "positions": sections.positions,
             "rows": sections.rows,
-            "arena": self._mixer.workspace.arena,
-            "adapters": self._step.adapters,
             "TURNED": weights.rotary.shape[2],
         }
-        launch(
+        self._launch(
             groups.prepare,
             grid=(tokens,),
             **by_token,
@@ -100,19 +86,15 @@ class IndexerLauncher:
             partials=partials_of(x),
             rotary=weights.rotary,
             rotary_positions=sections.rotary_positions,
-            norm=weights.query_norm.weight,
-            site=weights.query_norm.site,
-            eps=weights.query_norm.eps,
+            **self._norm_arguments(weights.query_norm),
             HEADS=weights.heads,
             num_warps=1,
         )
-        launch(
+        self._launch(
             groups.complete,
             grid=(tokens,),
             **by_token,
-            norm=weights.key_norm.weight,
-            site=weights.key_norm.site,
-            eps=weights.key_norm.eps,
+            **self._norm_arguments(weights.key_norm),
             num_warps=1,
         )
 
@@ -120,7 +102,7 @@ class IndexerLauncher:
         scores = self._mixer.scores
         chosen = x.base.new_empty(tokens, weights.top, dtype=torch.int32)
         if count_items(tiles):
-            launch(
+            self._launch(
                 groups.choose,
                 grid=(min(count_items(tiles), len(scores)),),
                 **slots,

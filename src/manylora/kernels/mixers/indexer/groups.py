@@ -1,27 +1,13 @@
 """The indexer's kernels; see `IndexerWeights`."""
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
-from manylora.config.engine import PAGE_TOKENS
 from manylora.kernels.cuda.entries import SCALE, load_item
 from manylora.kernels.cuda.fused import norm_tensor
 from manylora.kernels.cuda.values import load_product
-
-
-class QueryTile(NamedTuple):
-    """`size` neighbouring tokens of one span, which each choose their groups."""
-
-    token: Any
-    row: Any
-    position: Any
-    size: Any
-
-
-PAGE = tl.constexpr(PAGE_TOKENS)
-QUERY_TILE = tl.constexpr(QueryTile)
+from manylora.kernels.mixers.attention.paged import PAGE
+from manylora.kernels.mixers.recurrent_lists import CHUNK_ITEM
 
 
 @triton.jit
@@ -159,7 +145,7 @@ def choose(
     m = tl.arange(0, TILE * PADDED_HEADS)[:, None]
     d = tl.arange(0, PADDED)[None, :]
     for index in range(tl.program_id(0), num_tiles, tl.num_programs(0)):
-        tile = load_item(tiles, index, QUERY_TILE)
+        tile = load_item(tiles, index, CHUNK_ITEM)
         if tile.size > 0:
             token = tile.token.to(tl.int64)
             heads = (token + m // PADDED_HEADS) * HEADS + m % PADDED_HEADS

@@ -17,6 +17,7 @@ from manylora.kernels.interface import LinearOutput, Spans
 from manylora.kernels.mixers.attention.lists import list_decodes, list_prefills
 from manylora.kernels.mixers.attention.tiles import Tile, padded
 from manylora.kernels.mixers.latent import LatentWeights, heads, paged
+from manylora.kernels.mixers.launcher import MixerLauncher, table_arguments
 
 _PROMPT_TOKENS = 16
 """The tokens in an item of a prompt. With a multiple of four heads, they fill tiles of 64."""
@@ -100,16 +101,7 @@ def _list_adapter_tiles(spans: Spans, rows: int) -> heads.AdapterTile:
     )
 
 
-class LatentLauncher:
-    """Launches the kernels of one step."""
-
-    def __init__(self, mixer: CudaLatent, step: MixerStep) -> None:
-        self._mixer = mixer
-        self._workspace = mixer.workspace
-        self._step = step
-        self._launch = step.launch
-        self._decodes, self._prefills, self._adapter_tiles = step.lists
-
+class LatentLauncher(MixerLauncher[CudaLatent]):
     def store(self, compressed: LinearOutput, weights: LatentWeights) -> tuple[Tensor, Tensor]:
         tokens = len(compressed.base)
         queries = compressed.base.new_empty(tokens, weights.query_size)
@@ -153,13 +145,14 @@ class LatentLauncher:
             **self._cache_arguments(latents, weights),
         }
         mixer = self._mixer
-        if count_items(self._prefills):
-            arguments.update(items=self._prefills, partials=None)
+        decodes, prefills, _ = self._step.lists
+        if count_items(prefills):
+            arguments.update(items=prefills, partials=None)
             self._attend(arguments, _PROMPT_TOKENS, mixer.prefill_tile, weights)
-        if count_items(self._decodes):
-            arguments.update(items=self._decodes, partials=mixer.partials)
+        if count_items(decodes):
+            arguments.update(items=decodes, partials=mixer.partials)
             self._attend(arguments, 1, mixer.decode_tile, weights)
-            self._merge(attended, weights)
+            self._merge(attended, decodes, weights)
         return self._project((attended,), weights, keys=False)
 
     def _attend(
@@ -184,12 +177,12 @@ class LatentLauncher:
             num_stages=tile.stages,
         )
 
-    def _merge(self, out: Tensor, weights: LatentWeights) -> None:
+    def _merge(self, out: Tensor, decodes: Tensor, weights: LatentWeights) -> None:
         self._launch(
             paged.merge_latents,
-            grid=(count_items(self._decodes) * weights.heads,),
+            grid=(count_items(decodes) * weights.heads,),
             out=out,
-            items=self._decodes,
+            items=decodes,
             partials=self._mixer.partials,
             HEADS=weights.heads,
             LATENT=weights.latent_size,
@@ -241,12 +234,13 @@ class LatentLauncher:
             num_warps=warps,
             num_stages=stages,
         )
-        if count_items(self._adapter_tiles):
+        _, _, tiles = self._step.lists
+        if count_items(tiles):
             self._launch(
                 heads.add_lora_to_heads,
-                grid=(count_items(self._adapter_tiles) * weights.heads,),
+                grid=(count_items(tiles) * weights.heads,),
                 **arguments,
-                tiles=self._adapter_tiles,
+                tiles=tiles,
                 INPUTS_PADDED=padded(inputs),
                 OUTPUTS_PADDED=padded(outputs),
                 ROWS=self._mixer.lora_rows(self._step.tokens),
@@ -255,10 +249,4 @@ class LatentLauncher:
         return out
 
     def _cache_arguments(self, latents: Tensor, weights: LatentWeights) -> dict[str, Any]:
-        if latents.dtype == torch.uint8 and self._workspace.device_info.has_fp8:
-            latents = latents.view(torch.float8_e4m3fn)
-        return {
-            "latents": latents,
-            "page_table": weights.page_table,
-            "table_width": 0 if weights.page_table is None else weights.page_table.shape[1],
-        }
+        return {"latents": self._typed(latents), **table_arguments(weights.page_table)}

@@ -3,12 +3,9 @@
 import triton
 import triton.language as tl
 
-from manylora.kernels.cuda.entries import SCALE, load_item
-from manylora.kernels.cuda.fused import norm_tensor
+from manylora.kernels.cuda.entries import load_item
 from manylora.kernels.cuda.values import activation, load_product
-from manylora.kernels.mixers.recurrent_lists import ChunkItem
-
-CHUNK_ITEM = tl.constexpr(ChunkItem)
+from manylora.kernels.mixers.recurrent_lists import CHUNK_ITEM
 
 
 @triton.jit
@@ -119,18 +116,3 @@ def prefill(
         tl.store(out + tokens[:, None] * HEADS * SIZE + column, y, in_head)
     if states is not None:
         tl.store(places, state, in_state)
-
-
-@triton.jit(do_not_specialize=["site"])
-def norm(
-    out, y, mean_squares, weight, arena, adapters, site, eps,
-    GROUPS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    """One group of one token."""
-    token = tl.program_id(0).to(tl.int64)
-    inside = tl.arange(0, COLUMNS) < WIDTH
-    n = tl.program_id(1) * WIDTH + tl.arange(0, COLUMNS)
-    x = tl.load(y + token * GROUPS * WIDTH + n, inside, 0.0).to(tl.float32)
-    mean_square = tl.sum(x * x) / WIDTH if mean_squares is None else tl.load(mean_squares + token)
-    gain = norm_tensor(weight, arena, adapters, token, site, SCALE, n, inside)
-    tl.store(out + token * GROUPS * WIDTH + n, x * tl.rsqrt(mean_square + eps) * gain, inside)

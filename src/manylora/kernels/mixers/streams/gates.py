@@ -4,31 +4,7 @@ import triton
 import triton.language as tl
 
 from manylora.kernels.cuda import overlap
-from manylora.kernels.cuda.entries import SCALE
-from manylora.kernels.cuda.fused import norm_tensor
 from manylora.kernels.cuda.values import activation, load_product
-
-
-@overlap.waits
-@triton.jit(do_not_specialize=["site"])
-def inject(
-    total, normed, streams, partials, shares, weight, arena, adapters, site, eps,
-    COUNT: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    """One stream of one token."""
-    token = tl.program_id(0).to(tl.int64)
-    stream = tl.program_id(1)
-    n = tl.arange(0, COLUMNS)
-    inside = n < WIDTH
-    at = (token * COUNT + stream) * WIDTH + n
-    gain = norm_tensor(weight, arena, adapters, token, site, SCALE, stream * WIDTH + n, inside)
-    overlap.wait_then_admit()
-    x = tl.load(streams + at, inside, 0.0).to(tl.float32)
-    if partials is not None:
-        share = tl.load(shares + token * COUNT + stream)
-        x += share * load_product(partials, token * WIDTH + n, inside)
-        tl.store(total + at, x, inside)
-    tl.store(normed + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, inside)
 
 
 @overlap.waits
@@ -54,7 +30,6 @@ def blend(out, normed, partials, COUNT: tl.constexpr, WIDTH: tl.constexpr, COLUM
     total = tl.zeros((COLUMNS,), tl.float32)
     for stream in tl.static_range(COUNT):
         at = (token * COUNT + stream) * WIDTH + n
-        total += tl.load(normed + at, n < WIDTH, 0.0) * tl.sigmoid(
-            load_product(partials, at, n < WIDTH)
-        )
+        gate = tl.sigmoid(load_product(partials, at, n < WIDTH))
+        total += tl.load(normed + at, n < WIDTH, 0.0) * gate
     tl.store(out + token * WIDTH + n, total / COUNT, n < WIDTH)
