@@ -252,7 +252,7 @@ def test_a_language_model_that_pools_is_an_embedder(tmp_path):
             "AcmeForCausalLM",
             {"model_type": "acme"},
             {},
-            "AcmeForCausalLM is unknown. Known: LlamaForCausalLM.*GPT2LMHead",
+            "AcmeForCausalLM is unknown. Known: GPT2LMHead.*LlamaForCausalLM",
         ),
         ("llama", None, {"model_type": "t5"}, {}, "t5 is unknown"),
         ("llama", None, {"model_type": None}, {}, "must name its model_type"),

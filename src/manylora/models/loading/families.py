@@ -5,99 +5,37 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+from manylora import models
 from manylora.config.engine import EngineConfig
 from manylora.errors import ConfigError
-from manylora.models.families.bert import Bert
-from manylora.models.families.deepseek import DeepseekV2, DeepseekV3, Glm4MoeLite, Mistral4, Youtu
-from manylora.models.families.distilbert import DistilBert
-from manylora.models.families.gemma import Gemma, Gemma2, Gemma3
-from manylora.models.families.gemma4 import Gemma4
-from manylora.models.families.gpt2 import GPT2
-from manylora.models.families.gpt_oss import GptOss
-from manylora.models.families.granite4 import GraniteMoeHybrid
-from manylora.models.families.lfm import Lfm2, Lfm2Moe, Lfm3
-from manylora.models.families.llama import Llama
-from manylora.models.families.mistral import Mistral
-from manylora.models.families.modernbert import ModernBert
-from manylora.models.families.moe import Mixtral, Qwen3_5Moe, Qwen3Moe, Qwen3Next
-from manylora.models.families.nemotron_h import NemotronH
-from manylora.models.families.phi3 import Phi3
-from manylora.models.families.qwen import Qwen2, Qwen3
-from manylora.models.families.qwen3_5 import Qwen3_5
-from manylora.models.families.qwen4 import Qwen4, Qwen4Moe
-from manylora.models.families.roberta import Roberta, XLMRoberta
-from manylora.models.model import Model
+from manylora.models import Model
 from manylora.models.transformers.decoder import TransformersDecoder
 from manylora.protocol import Task
 
+_EXPORTED = {name: getattr(models, name) for name in models.__all__}
 _FAMILIES: Mapping[str, type[Model]] = MappingProxyType(
-    {
-        "Llama": Llama,
-        "LLaMA": Llama,
-        "Mistral": Mistral,
-        "Mistral3": Mistral,
-        "Ministral": Mistral,
-        "Ministral3": Mistral,
-        "Qwen2": Qwen2,
-        "Qwen2VL": Qwen2,
-        "Qwen2_5_VL": Qwen2,
-        "Qwen3VL": Qwen3,
-        "Qwen3_5": Qwen3_5,
-        "Qwen3_5Text": Qwen3_5,
-        "Qwen3": Qwen3,
-        "Qwen3Moe": Qwen3Moe,
-        "Qwen3VLMoe": Qwen3Moe,
-        "Qwen3_5Moe": Qwen3_5Moe,
-        "Qwen3_5MoeText": Qwen3_5Moe,
-        "Qwen3Next": Qwen3Next,
-        "Qwen4": Qwen4,
-        "Qwen4Text": Qwen4,
-        "Qwen4Moe": Qwen4Moe,
-        "Qwen4MoeText": Qwen4Moe,
-        "Qwen4Exp": Qwen4Moe,
-        "NemotronH": NemotronH,
-        "GraniteMoeHybrid": GraniteMoeHybrid,
-        "Lfm2": Lfm2,
-        "Lfm2Vl": Lfm2,
-        "Lfm2Moe": Lfm2Moe,
-        "Lfm3": Lfm3,
-        "Lfm3Vl": Lfm3,
-        "Mixtral": Mixtral,
-        "GptOss": GptOss,
-        "Gemma": Gemma,
-        "Gemma2": Gemma2,
-        "Gemma3": Gemma3,
-        "Gemma3Text": Gemma3,
-        "Gemma4": Gemma4,
-        "Gemma4Text": Gemma4,
-        "Gemma4Unified": Gemma4,
-        "Gemma4UnifiedText": Gemma4,
-        "DeepseekV2": DeepseekV2,
-        "DeepseekV3": DeepseekV3,
-        "Glm4MoeLite": Glm4MoeLite,
-        "Mistral4": Mistral4,
-        "Youtu": Youtu,
-        "Phi3": Phi3,
-        "GPT2": GPT2,
-        "Bert": Bert,
-        "Roberta": Roberta,
-        "XLMRoberta": XLMRoberta,
-        "DistilBert": DistilBert,
-        "ModernBert": ModernBert,
-    }
+    {name: each for name, each in _EXPORTED.items() if getattr(each, "model_type", None)}
+    | {"LLaMA": models.Llama}
+    | dict.fromkeys(["Mistral3", "Ministral", "Ministral3"], models.Mistral)
+    | dict.fromkeys(["Qwen2VL", "Qwen2_5_VL"], models.Qwen2)
+    | {"Qwen3VL": models.Qwen3, "Qwen3VLMoe": models.Qwen3Moe}
+    | {"Qwen3_5Text": models.Qwen3_5, "Qwen3_5MoeText": models.Qwen3_5Moe}
+    | {"Qwen4Text": models.Qwen4, "Qwen4MoeText": models.Qwen4Moe, "Qwen4Exp": models.Qwen4Moe}
+    | {"Lfm2Vl": models.Lfm2, "Lfm3Vl": models.Lfm3, "Gemma3Text": models.Gemma3}
+    | dict.fromkeys(["Gemma4Text", "Gemma4Unified", "Gemma4UnifiedText"], models.Gemma4)
 )
 """By how the names of their classes begin in transformers."""
 
 _BY_MODEL_TYPE: Mapping[str | None, type[Model]] = MappingProxyType(
     {family.model_type: family for family in _FAMILIES.values()}
-    | dict.fromkeys(["mistral3", "ministral", "ministral3"], Mistral)
-    | dict.fromkeys(["qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"], Qwen2)
-    | dict.fromkeys(["qwen3_vl", "qwen3_vl_text"], Qwen3)
-    | dict.fromkeys(["qwen3_vl_moe", "qwen3_vl_moe_text"], Qwen3Moe)
-    | dict.fromkeys(["gemma4", "gemma4_unified", "gemma4_unified_text"], Gemma4)
-    | dict.fromkeys(["qwen4_moe", "qwen4_exp", "qwen4_exp_text"], Qwen4Moe)
-    | {"qwen4": Qwen4, "lfm2_vl": Lfm2, "lfm3_vl": Lfm3}
-    | {"gemma3": Gemma3, "qwen3_5": Qwen3_5, "qwen3_5_moe": Qwen3_5Moe}
+    | dict.fromkeys(["mistral3", "ministral", "ministral3"], models.Mistral)
+    | dict.fromkeys(["qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"], models.Qwen2)
+    | dict.fromkeys(["qwen3_vl", "qwen3_vl_text"], models.Qwen3)
+    | dict.fromkeys(["qwen3_vl_moe", "qwen3_vl_moe_text"], models.Qwen3Moe)
+    | dict.fromkeys(["gemma4", "gemma4_unified", "gemma4_unified_text"], models.Gemma4)
+    | dict.fromkeys(["qwen4_moe", "qwen4_exp", "qwen4_exp_text"], models.Qwen4Moe)
+    | {"qwen4": models.Qwen4, "lfm2_vl": models.Lfm2, "lfm3_vl": models.Lfm3}
+    | {"gemma3": models.Gemma3, "qwen3_5": models.Qwen3_5, "qwen3_5_moe": models.Qwen3_5Moe}
 )
 
 _WRAPPERS = frozenset(
@@ -205,7 +143,7 @@ def _wrapped_family(fields: Mapping[str, Any]) -> type[Model] | None:
     if fields.get("model_type") not in _WRAPPERS or not isinstance(text, dict):
         return None
     family = _BY_MODEL_TYPE.get(str(text.get("model_type")))
-    return family if family and issubclass(family, Llama) else None
+    return family if family and issubclass(family, models.Llama) else None
 
 
 def _is_in_transformers(architecture: str) -> bool:
@@ -221,7 +159,7 @@ def _causal_class(model_type: str | None) -> str | None:
 
 
 def _usual_name(family: type[Model]) -> str:
-    if family is GPT2:
+    if family is models.GPT2:
         return "GPT2LMHeadModel"
     return family.__name__ + ("ForCausalLM" if "generate" in family.tasks else "Model")
 
