@@ -12,7 +12,6 @@ from manylora.errors import AdapterError
 from tests.support.adapter_kinds import load, survey
 from tests.support.engine import Driver
 from tests.support.families import open_base, save_base
-from tests.support.ranks import forked_ranks  # noqa: F401
 from tests.support.tiny import byte_tokenizer, perturb
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -7,17 +7,12 @@ import pytest
 from manylora.check import run
 from tests.check.test_check import check  # noqa: F401
 from tests.support.adapter_kinds import edit_tensors
+from tests.support.marks import quick
 from tests.support.pictures import picture
 from tests.support.vision import VISION_FAMILIES, save_vision_adapter, save_vision_model
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name == "gemma3" else pytest.mark.slow)
-        for name in VISION_FAMILIES
-    ],
-)
+@pytest.mark.parametrize("name", quick(VISION_FAMILIES, "gemma3"))
 def test_a_towers_adapter_is_shown_a_picture(check, name, tmp_path):
     base = save_vision_model(name, tmp_path / "base")
     report = check(base, save_vision_adapter(base, tmp_path / "adapter"))

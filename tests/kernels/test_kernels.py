@@ -28,11 +28,11 @@ from manylora.kernels.interface import (
 from manylora.kernels.mixers.attention import ATTENTION, AttentionWeights, cudnn
 from manylora.kernels.mixers.delta import DELTA, DeltaWeights
 from manylora.kernels.table import BLOCK, Field, Layout, Resident
+from tests.support.marks import WITHOUT_GPU
 from tests.support.reference_kernels import ReferenceKernels
 
 SITES = 4
 ON_GPU = torch.cuda.is_available()
-WITHOUT_GPU = pytest.mark.skipif(ON_GPU, reason="sized for the GPU here")
 BENCHES = [
     pytest.param(("cpu", torch.float32, False), marks=WITHOUT_GPU, id="cpu"),
     pytest.param(("cpu", torch.float32), marks=WITHOUT_GPU, id="interpreted"),

@@ -34,9 +34,7 @@ def test_matches_peft(name, task, tmp_path):
     case = build_case(name, task, tmp_path)
     with Driver(case.base, device="cpu", max_num_batched_tokens=128) as driver:
         assert driver.engine.info.task == task
-        for gaps in case.measure(driver):
-            assert gaps.largest < 1e-4, gaps
-            assert gaps.adapter is None or gaps.to_base > 0.02, gaps
+        case.assert_exact(driver)
 
 
 @pytest.mark.gpu

@@ -8,16 +8,18 @@ from safetensors.torch import load_file
 from manylora.cli import main
 from manylora.errors import AdapterError, ConfigError
 from tests.adapters.experts.test_forms import FEW, compare
-from tests.support.adapter_kinds import edit_config, edit_tensors
+from tests.support.adapter_kinds import edit_config, edit_tensors, load, survey
 from tests.support.engine import Driver, random_prompt
 from tests.support.expert_forms import Trained
 from tests.support.families import OTHER_MIXTURES, build_case, open_base, save_base, save_trained
+from tests.support.marks import quick
 from tests.support.mixtures import moe, trained  # noqa: F401
-from tests.support.ranks import forked_ranks  # noqa: F401
 
 
-def quick(names, *chosen):
-    return [pytest.param(name, marks=() if name in chosen else pytest.mark.slow) for name in names]
+def assert_matches(base, folder, reference):
+    wrong = {"base": open_base(base, "generate")}
+    with Driver(base, device="cpu") as driver:
+        compare(driver, base, [Trained(folder, reference, wrong)], max_tokens=2)
 
 
 def test_the_indexer_and_its_adapter_decide_what_a_long_context_sees(tmp_path):
@@ -65,20 +67,16 @@ def test_nemotron_as_its_own_code_names_it(tmp_path):
     config["hybrid_override_pattern"] = "ME*-"
     del config["layers_block_type"]
     (base / "config.json").write_text(json.dumps(config))
-    wrong = {"base": open_base(base, "generate")}
-    with Driver(base, device="cpu") as driver:
-        compare(driver, base, [Trained(folder, reference, wrong)], max_tokens=2)
+    assert_matches(base, folder, reference)
 
 
 def test_tinkers_parts_of_in_proj_must_be_as_wide_as_mambas(moe, trained, tmp_path):
     folder = trained("nemotron", "tinker").folder
     stored = load_file(folder / "adapter_model.safetensors")
     assert any(key.endswith("mixer.x_proj.lora_B.weight") for key in stored)
-    (tmp_path / "adapter_config.json").write_bytes((folder / "adapter_config.json").read_bytes())
-    (tmp_path / "adapter_model.safetensors").symlink_to(folder / "adapter_model.safetensors")
     narrower = save_base("nemotron", "generate", tmp_path / "base", mamba_head_dim=24)
-    with Driver(narrower, device="cpu") as driver, pytest.raises(AdapterError, match="x_proj"):
-        driver.load(tmp_path)
+    with pytest.raises(AdapterError, match="x_proj"):
+        load(folder, survey(narrower))
 
 
 def test_granites_router_as_transformers_4_names_it(moe, tmp_path):
@@ -90,9 +88,7 @@ def test_granites_router_as_transformers_4_names_it(moe, tmp_path):
         tmp_path, lambda old: {key.replace("router.", "router.layer."): old[key] for key in old}
     )
     edit_config(tmp_path, target_modules=["layer"], target_parameters=None)
-    wrong = {"base": open_base(base, "generate")}
-    with Driver(base, device="cpu") as driver:
-        compare(driver, base, [Trained(tmp_path, reference, wrong)], max_tokens=2)
+    assert_matches(base, tmp_path, reference)
 
 
 @pytest.mark.usefixtures("forked_ranks")
@@ -101,9 +97,15 @@ def test_ranks_that_share_a_group_or_hold_padding(name, tmp_path):
     case = build_case(name, "generate", tmp_path)
     ranks = 4 if name == "nemotron" else 3
     with Driver(case.base, device="cpu", tensor_parallel_size=ranks) as driver:
-        for gaps in case.measure(driver):
-            assert gaps.largest < 1e-4, gaps
-            assert gaps.adapter is None or gaps.to_base > 0.02, gaps
+        case.assert_exact(driver)
+
+
+def assert_check_passes(base, adapter, capsys):
+    capsys.readouterr()
+    status = main(["check", str(base), str(adapter), "--json", "--device", "cpu"])
+    report = json.loads(capsys.readouterr().out)
+    assert status == 0, report
+    assert report["gaps"]["peft"] < 1e-4 and report["gaps"]["base"] > 0.01
 
 
 @pytest.mark.parametrize("family", quick(OTHER_MIXTURES, "nemotron"))
@@ -111,9 +113,4 @@ def test_ranks_that_share_a_group_or_hold_padding(name, tmp_path):
 def test_check(moe, trained, family, form, capsys):
     if family == "mistral4":
         pytest.skip("these adapters change its tower too, and the base has no image processor")
-    arguments = [str(moe(family)), str(trained(family, form).folder)]
-    capsys.readouterr()
-    status = main(["check", *arguments, "--json", "--device", "cpu"])
-    report = json.loads(capsys.readouterr().out)
-    assert status == 0, report
-    assert report["gaps"]["peft"] < 1e-4 and report["gaps"]["base"] > 0.01
+    assert_check_passes(moe(family), trained(family, form).folder, capsys)

@@ -7,15 +7,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from manylora.cli import main
 from manylora.errors import ConfigError
-from tests.models.test_state import WITHOUT_GPU
+from tests.models.test_hybrids import assert_check_passes
 from tests.support.adapter_kinds import survey
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import open_base, save_base, save_trained
-from tests.support.ranks import forked_ranks  # noqa: F401
+from tests.support.marks import WITHOUT_GPU
+from tests.support.mixtures import moe  # noqa: F401
 from tests.support.shrunk import shrunk_config
-from tests.support.tiny import byte_tokenizer
 
 ABSORBED = ["kv_b_proj"]
 KINDS = {
@@ -27,10 +26,8 @@ KINDS = {
 
 
 @pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    folder = save_base("glm4.7-flash", "generate", tmp_path_factory.mktemp("glm"))
-    byte_tokenizer().save_pretrained(folder)
-    return folder
+def base(moe):
+    return moe("glm4.7-flash")
 
 
 @pytest.fixture(scope="module")
@@ -128,6 +125,4 @@ def test_a_relative_is_refused_by_the_part_that_it_needs(model_type, part, tmp_p
 @pytest.mark.parametrize("kind", ["dora", "all-linear"])
 def test_check_agrees_with_peft(base, kind, tmp_path, capsys):
     save_trained(base, "generate", tmp_path, 0, **KINDS.get(kind, {"target_modules": kind}))
-    capsys.readouterr()
-    assert main(["check", str(base), str(tmp_path), "--json", "--device", "cpu"]) == 0
-    assert json.loads(capsys.readouterr().out)["gaps"]["peft"] < 1e-4
+    assert_check_passes(base, tmp_path, capsys)

@@ -1,23 +1,24 @@
 """Families with windows or recurrent state, under all that the scheduler does to a request."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
+from manylora.kernels.cuda.work import Work, lora_mode, step_kind
+from manylora.runner.backends.cuda.backend import GpuBackend
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import build_case
+from tests.support.marks import WITHOUT_GPU, quick
 from tests.support.tiny import SPREAD
 
 STATEFUL = ["qwen3.5", "gemma4-small", "gemma4-large", "ministral3", "mistral"]
 LONG_TAIL = ["gemma2", "gemma3", "gemma4-unified", "ministral", "qwen2.5-vl", "qwen3-vl"]
 HYBRIDS = ["qwen4", "nemotron", "lfm3", "glm4.7-flash"]
-MORE_HYBRIDS = ["qwen4-moe", "qwen3-next", "nemotron-latent", "granite4", "lfm2", "lfm2-moe"]
-LONG_TAIL += [*MORE_HYBRIDS, "deepseek-v3", "deepseek-v2", "youtu", "mistral4"]
-WITHOUT_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="runs on the GPU here")
-
-
-def slow(names):
-    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
+LONG_TAIL += ["qwen4-moe", "qwen3-next", "nemotron-latent", "granite4", "lfm2", "lfm2-moe"]
+LONG_TAIL += ["deepseek-v3", "deepseek-v2", "youtu", "mistral4"]
+ALL = STATEFUL + HYBRIDS + LONG_TAIL
 
 
 def check(answers, folders, case, mean, largest):
@@ -60,23 +61,44 @@ def check_a_hard_life(case, mean, largest, **settings):
         return driver.stats.steps, getattr(driver.engine._runner.backend, "replays", 0)
 
 
-@pytest.mark.parametrize("name", STATEFUL[:3] + HYBRIDS + slow(STATEFUL[3:] + LONG_TAIL))
+@pytest.mark.parametrize("name", quick(ALL, *STATEFUL[:3], *HYBRIDS))
 def test_on_the_cpu(name, tmp_path):
     check_a_hard_life(build_case(name, "generate", tmp_path), 1e-4, 1e-4, device="cpu")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", STATEFUL + HYBRIDS + LONG_TAIL)
+@pytest.mark.parametrize("name", ALL)
 def test_through_graphs(name, tmp_path):
     case = build_case(name, "generate", tmp_path)
     steps, replays = check_a_hard_life(case, 0.02, SPREAD * 0.02, device="cuda", dtype="float16")
     assert replays == steps
 
 
+def padded_step(backend, spans, num_tokens):
+    """Stands in for a graph, which has more tokens and longer lists than the step needs."""
+    steps = backend._steps
+    geometry = steps.geometry
+    size = num_tokens + 2
+    capacity = steps.capacity(lora_mode(spans, geometry), size, step_kind(spans, geometry))
+    work = Work(spans, geometry, size)
+    assert capacity.holds(work.needs)
+    graph = SimpleNamespace(capacity=capacity, buffer=steps.idle_buffer(capacity))
+
+    def replay():
+        torch.use_deterministic_algorithms(True)  # fills every new tensor with NaN
+        graph.hidden = steps.run(capacity, graph.buffer)
+        torch.use_deterministic_algorithms(False)
+
+    graph.graph = SimpleNamespace(replay=replay)
+    return graph, work
+
+
 @WITHOUT_GPU
-@pytest.mark.parametrize("name", slow(STATEFUL + HYBRIDS + LONG_TAIL))
+@pytest.mark.parametrize("name", quick(ALL))
 def test_interpreted(name, tmp_path, monkeypatch):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
+    if name in HYBRIDS:
+        monkeypatch.setattr(GpuBackend, "_find_graph", padded_step)
     monkeypatch.setattr("manylora.scheduler.cache.recurrent._SNAPSHOT_PAGES", 1)
     case = build_case(name, "generate", tmp_path)
     folders = [None, *list(case.references)[1::2]]

@@ -255,6 +255,4 @@ def test_a_pooling_models_recipes_reach_the_process(tmp_path, monkeypatch):
     monkeypatch.setattr(CpuBackend, "asynchronous", True)  # as on a GPU, which starts the process
     with Driver(case.base, device="cpu", online=True) as driver:
         monkeypatch.setattr(Reader, "read", None)  # so no thread can read in its place
-        for gaps in case.measure(driver):
-            assert gaps.largest < 1e-4, gaps
-            assert gaps.adapter is None or gaps.to_base > 0.02, gaps
+        case.assert_exact(driver)

@@ -12,10 +12,9 @@ from manylora.frontend.chat import PreparedChat
 from manylora.frontend.outputs import CompletionOutput
 from manylora.text.profile import TextProfiles
 from tests.chat.test_replies import TOOLS, parse, reply_format
-from tests.server.test_agent_requests import SCHEMA, anthropic, openai
+from tests.server.test_agent_requests import SCHEMA, anthropic, openai, script  # noqa: F401
 from tests.support.chat_formats import TEMPLATES, marker_tokenizer, write_call, write_reply
 from tests.support.published_templates import published_templates
-from tests.support.scripted import Script
 from tests.support.server import serve
 from tests.support.tiny import save_llama
 
@@ -47,11 +46,6 @@ def test_what_a_published_template_prints_is_read_back(name):
 
 
 @pytest.fixture(scope="module")
-def script(tmp_path_factory):
-    return Script(tmp_path_factory.mktemp("script"))
-
-
-@pytest.fixture(scope="module")
 def base(tmp_path_factory):
     tokenizer = marker_tokenizer()
     folder = tmp_path_factory.mktemp("base")
@@ -70,7 +64,7 @@ def server(base, script):
 
 @pytest.fixture
 def client(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+    return server.client
 
 
 def chat(client, name, messages):

@@ -529,6 +529,12 @@ class Case:
             )
         return gaps
 
+    def assert_exact(self, driver):
+        """Each adapter gives PEFT's answers, which the base does not."""
+        for gaps in self.measure(driver):
+            assert gaps.largest < 1e-4, gaps
+            assert gaps.adapter is None or gaps.to_base > 0.02, gaps
+
     def _pooling(self, prompt):
         second = len(prompt) // 2 if self.name == "bert" else None
         return Pooling(use_activation=self.task == "embed", second_segment=second)

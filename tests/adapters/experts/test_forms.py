@@ -20,8 +20,8 @@ from tests.support.adapter_kinds import edit_config, edit_tensors, load, survey
 from tests.support.engine import Driver, random_prompt
 from tests.support.expert_forms import BOTH, FORMS, PREFIX, stored_bytes
 from tests.support.families import MIXTURES, open_base, save_base
+from tests.support.marks import WITHOUT_GPU
 from tests.support.mixtures import moe, trained  # noqa: F401
-from tests.support.ranks import forked_ranks  # noqa: F401
 from tests.support.tiny import reference_logprobs, reference_model, save_adapter
 
 FEW = ["packed", "single", "tinker"]
@@ -74,7 +74,7 @@ def test_ranks_match_one(moe, trained, family, ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="runs on the GPU here")
+@WITHOUT_GPU
 @pytest.mark.parametrize("family", MIXTURES)
 def test_interpreted(moe, trained, family, monkeypatch):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")

@@ -13,7 +13,6 @@ from manylora.errors import ConfigError, EngineDeadError
 from tests.support import adapter_kinds
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import CASES, build_case
-from tests.support.ranks import forked_ranks  # noqa: F401
 from tests.support.tiny import (
     SPREAD,
     largest_gap,
@@ -103,9 +102,7 @@ def test_every_family(name, task, tmp_path):
     with Driver(
         case.base, device="cpu", max_num_batched_tokens=128, tensor_parallel_size=2
     ) as driver:
-        for gaps in case.measure(driver):
-            assert gaps.largest < 1e-4, gaps
-            assert gaps.adapter is None or gaps.to_base > 0.02, gaps
+        case.assert_exact(driver)
 
 
 @forked

@@ -14,7 +14,6 @@ from manylora.errors import AdapterError, ConfigError, EngineDeadError
 from manylora.protocol import LoadAdapter, Reply
 from manylora.sources import identify
 from tests.support.engine import Driver, random_prompt
-from tests.support.ranks import forked_ranks  # noqa: F401
 from tests.support.tiny import reference_model
 
 FAULTY = {"LlamaForCausalLM": "tests.support.faulty:FaultyLlama"}

@@ -18,7 +18,6 @@ from tests.support.adapter_kinds import load, survey
 from tests.support.engine import Driver, random_prompt
 from tests.support.expert_forms import FORMS
 from tests.support.families import save_base, save_trained
-from tests.support.ranks import forked_ranks  # noqa: F401
 from tests.support.rescaled import save_rescaled, save_rounded
 from tests.support.tiny import (
     byte_tokenizer,

@@ -26,7 +26,6 @@ from manylora.scheduler.plan import PrefillBudget
 from tests.support.engine import Driver, random_prompt
 from tests.support.formats import FORMATS, write_quantized
 from tests.support.image_prompts import SAMPLING, ImagePrompt, image_gaps
-from tests.support.ranks import forked_ranks  # noqa: F401
 from tests.support.tiny import save_adapter
 from tests.support.vision import open_vision_model, save_vision_adapter, save_vision_model
 

@@ -7,6 +7,7 @@ from peft import LoraConfig, get_peft_model
 
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import FAMILIES
+from tests.support.marks import quick
 from tests.support.tiny import perturb
 
 _SIZES = {
@@ -30,10 +31,7 @@ WRAPPERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    [pytest.param(name, marks=() if name == "llava" else pytest.mark.slow) for name in WRAPPERS],
-)
+@pytest.mark.parametrize("model_type", quick(WRAPPERS, "llava"))
 def test_text_matches_peft(model_type, tmp_path):
     decoder, others = WRAPPERS[model_type]
     text = FAMILIES[decoder].settings | {"model_type": decoder}

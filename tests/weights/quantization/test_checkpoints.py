@@ -21,8 +21,8 @@ from tests.support.compiling import CARDS
 from tests.support.engine import Driver
 from tests.support.families import open_base, save_base
 from tests.support.formats import FORMATS, fp8_by_channel, gptq, nvfp4, write_quantized
+from tests.support.marks import WITHOUT_GPU, quick
 from tests.support.quantized import CHECKPOINTS, TOKENS, make_base, save_adapter, stored_logprobs
-from tests.support.ranks import forked_ranks  # noqa: F401
 from tests.support.tiny import SPREAD, reference_model
 
 NAMES = sorted(folder.name for folder in CHECKPOINTS.iterdir())
@@ -129,10 +129,8 @@ def test_tensor_parallel(name, size, adapters, forked_ranks):
         assert gaps(driver, adapters, name).max() < 1e-4
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="runs on the GPU here")
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "ct-w4a16")) for name in NAMES]
-)
+@WITHOUT_GPU
+@pytest.mark.parametrize("name", quick(NAMES, "ct-w4a16"))
 def test_stays_packed_under_the_interpreter(name, adapters, monkeypatch, caplog):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
     with caplog.at_level(logging.INFO), Driver(CHECKPOINTS / name, **SMALL) as driver:

@@ -22,6 +22,7 @@ from tests.support.adapter_kinds import edit_config
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import FAMILIES, add_adapters, save_base
 from tests.support.formats import FORMATS, is_quantized, write_quantized
+from tests.support.marks import WITHOUT_GPU, quick
 from tests.support.tiny import reference_logprobs
 
 WIDTHS = {
@@ -93,9 +94,7 @@ def on_the_cpu(name, form):
 def test_on_the_cpu(name, form, tmp_path):
     case = build_case(name, form, tmp_path)
     with start(name, case, device="cpu") as driver:
-        for gaps in case.measure(driver):
-            assert gaps.largest < 1e-4, gaps
-            assert gaps.adapter is None or gaps.to_base > 0.02, gaps
+        case.assert_exact(driver)
 
 
 @contextlib.contextmanager
@@ -262,14 +261,8 @@ def test_through_graphs_and_with_each_shortcut_off(name, form, tmp_path):
     assert gaps.get("the FP8 copy", gaps["no graphs"]) == pytest.approx(gaps["no graphs"], rel=0.1)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="runs on the GPU here")
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name == "gemma4-small" else pytest.param(name, marks=pytest.mark.slow)
-        for name in NAMES
-    ],
-)
+@WITHOUT_GPU
+@pytest.mark.parametrize("name", quick(NAMES, "gemma4-small"))
 def test_the_fp8_copy_changes_nothing_under_the_interpreter(name, tmp_path, monkeypatch):
     monkeypatch.setenv("MANYLORA_KERNELS", "triton")
     monkeypatch.setattr(workspace, "read_device_info", lambda _: workspace.DeviceInfo(89, 4, 0))

@@ -18,6 +18,7 @@ from manylora.weights.checkpoint import Checkpoint, RandomCheckpoint
 from manylora.weights.quantization import names
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import CASES, FAMILIES, MIXTURES, auto_class, save_base
+from tests.support.marks import quick
 from tests.support.qlora import open_in_nf4
 from tests.support.shrunk import shrunk_config
 from tests.support.tiny import perturb
@@ -83,13 +84,7 @@ def test_also_in_transformers_own_code(model_type, tmp_path):
     assert quantized_sites(tmp_path, quantization="bitsandbytes").keys() == theirs
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name == "gemma4-moe" else pytest.param(name, marks=pytest.mark.slow)
-        for name in MIXTURES
-    ],
-)
+@pytest.mark.parametrize("name", quick(MIXTURES, "gemma4-moe"))
 def test_qlora_on_a_mixture(name, tmp_path):
     base = save_base(name, "generate", tmp_path / "base")
     model_class = auto_class(transformers.AutoConfig.from_pretrained(base), "generate")

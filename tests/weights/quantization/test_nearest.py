@@ -10,7 +10,6 @@ from manylora.kernels.formats.rounding import to_integers
 from tests.support.engine import Driver
 from tests.support.families import save_base
 from tests.support.quantized import TOKENS
-from tests.support.ranks import forked_ranks  # noqa: F401
 from tests.support.tiny import reference_model, save_adapter, save_llama
 
 SMALL = {"kv_cache_memory_bytes": 2**20, "adapter_memory": 2**20, "max_num_batched_tokens": 64}
