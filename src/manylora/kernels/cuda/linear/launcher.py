@@ -70,7 +70,8 @@ class LinearLauncher:
         if plan:
             partials = plan.new_partials(extra=0 if expands_later else 1)
         else:
-            partials = x.new_empty(1, len(x), sum(weights.widths))
+            dtype = torch.float32 if isinstance(weights.weight, Unrounded) else x.dtype
+            partials = x.new_empty(1, len(x), sum(weights.widths), dtype=dtype)
         with torch.cuda.stream(side):
             self._lora.shrink(x, scratch, weights)
             if not expands_later:
