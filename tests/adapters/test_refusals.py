@@ -482,13 +482,11 @@ def test_refusals_disturb_no_other_request(untied, original, folder, tmp_path):
 def test_a_tie_that_peft_forgets_is_refused_with_a_cure_that_works(tmp_path):
     base, folder = families.save_base("gpt2", "generate", tmp_path / "base"), tmp_path / "adapter"
     config = peft.LoraConfig(target_modules=["lm_head"], ensure_weight_tying=True)
-    trained = peft.get_peft_model(families.open_base(base, "generate"), config).eval()
+    trained = peft.get_peft_model(families.open_base(base), config).eval()
     perturb(trained)
     trained.save_pretrained(folder)
     assert_refused(folder, survey(base), 'Add "lm_head" to target_modules')
     edit_config(folder, target_modules=["transformer.wte", "lm_head"])
     with Driver(base, device="cpu") as driver:
         [answer] = driver.generate([(random_prompt(20, 0), driver.load(folder))], prompt_logprobs=0)
-    assert (
-        answer.largest_gap(trained) < 1e-4 < 0.05 < answer.gap(families.open_base(base, "generate"))
-    )
+    assert answer.largest_gap(trained) < 1e-4 < 0.05 < answer.gap(families.open_base(base))

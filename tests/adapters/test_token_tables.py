@@ -32,7 +32,7 @@ KINDS = {
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory):
     folder = save_base("gemma4-small", "generate", tmp_path_factory.mktemp("gemma4"))
-    model = open_base(folder, "generate")
+    model = open_base(folder)
     table = model.model.language_model.get_submodule(TABLE).weight
     table.data += 0.2 * torch.randn(table.shape[1])  # so that its mean is far from zero
     model.save_pretrained(folder)
@@ -47,7 +47,7 @@ def trained(gemma, tmp_path_factory):
     @functools.cache
     def train(kind, mean_resizing=True):
         torch.manual_seed(0)
-        model = open_base(gemma, "generate")
+        model = open_base(gemma)
         model.resize_token_embeddings(261, mean_resizing=mean_resizing)
         model = get_peft_model(model, LoraConfig(**{"target_modules": ["q_proj"]} | KINDS[kind]))
         perturb(model)
@@ -80,7 +80,7 @@ def test_added_tokens_have_their_trained_rows(gemma, trained, monkeypatch, kerne
         plain, *answers = driver.generate(
             [([5, 9, 17], None), *work], max_tokens=2, prompt_logprobs=0
         )
-    assert plain.largest_gap(open_base(gemma, "generate")) < 1e-3
+    assert plain.largest_gap(open_base(gemma)) < 1e-3
     for answer, (folder, model) in zip(answers, adapters, strict=True):
         assert answer.largest_gap(model) < 1e-3, folder.name
 

@@ -14,16 +14,11 @@ from manylora.kernels.mixers.convolution import CONVOLUTION, ConvolutionWeights
 from manylora.kernels.mixers.indexer import INDEXER, IndexerWeights
 from manylora.kernels.mixers.mamba import MAMBA, MambaWeights
 from manylora.kernels.mixers.sparse_attention import SPARSE_ATTENTION, SparseAttentionWeights
-from tests.kernels.test_kernels import BENCHES, ON_GPU, Bench, attention_weights
+from tests.kernels.test_kernels import BENCHES, ON_GPU, Bench, attention_weights, bench  # noqa: F401
 
 pytestmark = pytest.mark.parametrize("bench", BENCHES[1:], indirect=True)
 STEPS = [[1, 2, 200 if ON_GPU else 19], [70 if ON_GPU else 5, 1, 1]]
-
-
-@pytest.fixture
-def bench(request):
-    torch.manual_seed(0)
-    return Bench(*request.param)
+KEPT = pytest.mark.parametrize("kept", [True, False], ids=["in steps", "whole"])
 
 
 def moved(value, device, dtype=None):
@@ -88,7 +83,7 @@ def test_convolve(bench, gated, taps):
         bench.check(ours, expected)
 
 
-@pytest.mark.parametrize("kept", [True, False], ids=["in steps", "whole"])
+@KEPT
 def test_mamba(bench, kept):
     heads, groups, size, state = (16, 2, 64, 128) if ON_GPU else (2, 1, 80, 24)
     weights = MambaWeights(
@@ -114,7 +109,7 @@ def test_mamba(bench, kept):
         bench.check(ours, expected, 3)
 
 
-@pytest.mark.parametrize("kept", [True, False], ids=["in steps", "whole"])
+@KEPT
 def test_the_indexer_chooses_the_earlier_of_equal_groups(bench, kept, monkeypatch):
     """With one head, half of the scores are zero, and some of those are chosen."""
     monkeypatch.setattr("manylora.kernels.mixers.indexer.cuda._SCORES", 2048 if ON_GPU else 8)
@@ -147,7 +142,7 @@ def test_the_indexer_chooses_the_earlier_of_equal_groups(bench, kept, monkeypatc
             assert torch.isin(wanted, own).float().mean() >= (0.97 if ON_GPU else 1)
 
 
-@pytest.mark.parametrize("kept", [True, False], ids=["in steps", "whole"])
+@KEPT
 def test_sparse_attention(bench, kept):
     top, length, size = (512, 2200, 256) if ON_GPU else (3, 22, 24)
     plain = attention_weights(heads=6, head_size=size, scale=size**-0.5, gated=True)

@@ -127,13 +127,11 @@ def test_an_adapter_in_the_older_gemma3_layout_applies(tmp_path):
         lambda tensors: {older(key): tensor for key, tensor in tensors.items()},
         "adapter_model",
     )
-    assert_matches(
-        "gemma3-multimodal", "generate", base, {None: open_base(base, "generate")} | references
-    )
+    assert_matches("gemma3-multimodal", "generate", base, {None: open_base(base)} | references)
 
 
 def test_shards_load(tmp_path):
-    reference = open_base(save_base("llama", "generate", tmp_path / "whole"), "generate")
+    reference = open_base(save_base("llama", "generate", tmp_path / "whole"))
     reference.save_pretrained(tmp_path / "shards", max_shard_size="100KB")
     assert len(list((tmp_path / "shards").glob("*.safetensors"))) > 2
     assert_matches("llama", "generate", tmp_path / "shards", {None: reference})

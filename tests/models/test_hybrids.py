@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from manylora.cli import main
 from manylora.errors import AdapterError, ConfigError
-from tests.adapters.experts.test_forms import FEW, compare
+from tests.adapters.experts.test_forms import compare
 from tests.support.adapter_kinds import edit_config, edit_tensors, load, survey
 from tests.support.engine import Driver, random_prompt
 from tests.support.expert_forms import Trained
@@ -17,7 +17,7 @@ from tests.support.mixtures import moe, trained  # noqa: F401
 
 
 def assert_matches(base, folder, reference):
-    wrong = {"base": open_base(base, "generate")}
+    wrong = {"base": open_base(base)}
     with Driver(base, device="cpu") as driver:
         compare(driver, base, [Trained(folder, reference, wrong)], max_tokens=2)
 
@@ -31,9 +31,9 @@ def test_the_indexer_and_its_adapter_decide_what_a_long_context_sees(tmp_path):
         work = [(random_prompt(length, 0), driver.load(folder)) for length in (17, 90)]
         short, long = driver.generate(work, max_tokens=3, prompt_logprobs=0)
     assert long.largest_gap(reference) < 1e-4
-    assert long.gap(open_base(base, "generate")) > 0.02
-    assert long.gap(open_base(unlimited, "generate")) > 0.02
-    assert short.largest_gap(open_base(unlimited, "generate")) < 1e-4
+    assert long.gap(open_base(base)) > 0.02
+    assert long.gap(open_base(unlimited)) > 0.02
+    assert short.largest_gap(open_base(unlimited)) < 1e-4
 
 
 def test_ngram_embeddings_are_refused_by_name(tmp_path):
@@ -42,12 +42,6 @@ def test_ngram_embeddings_are_refused_by_name(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ConfigError, match="n-gram embeddings are not implemented"):
         Driver(tmp_path, device="cpu")
-
-
-@pytest.mark.parametrize("family", quick(OTHER_MIXTURES, "nemotron", "granite4"))
-def test_trainers_forms_of_experts(moe, trained, family):
-    with Driver(moe(family), device="cpu", max_num_batched_tokens=100) as driver:
-        compare(driver, moe(family), [trained(family, form) for form in FEW], max_tokens=3)
 
 
 def test_nemotron_as_its_own_code_names_it(tmp_path):
@@ -62,11 +56,9 @@ def test_nemotron_as_its_own_code_names_it(tmp_path):
         folder,
         lambda old: {key.replace("model.layers", "backbone.layers"): old[key] for key in old},
     )
-    config = json.loads((base / "config.json").read_text())
-    config["auto_map"] = {"AutoModelForCausalLM": "modeling_nemotron_h.NemotronHForCausalLM"}
-    config["hybrid_override_pattern"] = "ME*-"
-    del config["layers_block_type"]
-    (base / "config.json").write_text(json.dumps(config))
+    own_code = {"AutoModelForCausalLM": "modeling_nemotron_h.NemotronHForCausalLM"}
+    fields = {"auto_map": own_code, "hybrid_override_pattern": "ME*-"}
+    edit_config(base, ["layers_block_type"], "config.json", **fields)
     assert_matches(base, folder, reference)
 
 

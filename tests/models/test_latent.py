@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from manylora.errors import ConfigError
 from tests.models.test_hybrids import assert_check_passes
-from tests.support.adapter_kinds import survey
+from tests.support.adapter_kinds import edit_config, survey
 from tests.support.engine import Driver, random_prompt
 from tests.support.families import open_base, save_base, save_trained
 from tests.support.marks import WITHOUT_GPU
@@ -71,7 +71,7 @@ def test_every_kind_of_adapter_on_the_absorbed_matrix(
         ]
         *answers, plain = driver.generate(work, max_tokens=3, prompt_logprobs=0)
     tolerance = 1e-3 if settings.get("device") == "cuda" else 1e-4
-    original = open_base(base, "generate")
+    original = open_base(base)
     assert plain.largest_gap(original) < tolerance
     for answer, (folder, reference) in zip(answers, adapters.items(), strict=True):
         assert answer.largest_gap(reference) < tolerance, folder.name
@@ -92,14 +92,13 @@ def test_the_cache_holds_only_the_latent_and_the_shared_key(base):
 def test_kimis_config_and_a_drafting_layer(tmp_path):
     """Published checkpoints name code of their own, and have one more layer than they use."""
     base = save_base("deepseek-v3", "generate", tmp_path)
-    reference = open_base(base, "generate")
+    reference = open_base(base)
     tensors = load_file(base / "model.safetensors")
     tensors["model.layers.2.eh_proj.weight"] = torch.ones(64, 128)
     save_file(tensors, base / "model.safetensors")
-    config = json.loads((base / "config.json").read_text())
-    config |= {"model_type": "kimi_k2", "num_nextn_predict_layers": 1, "scoring_func": "sigmoid"}
-    config["auto_map"] = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
-    (base / "config.json").write_text(json.dumps(config))
+    fields = {"model_type": "kimi_k2", "num_nextn_predict_layers": 1, "scoring_func": "sigmoid"}
+    fields["auto_map"] = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
+    edit_config(base, file="config.json", **fields)
     with Driver(base, device="cpu") as driver:
         [answer] = driver.generate([(random_prompt(20, 1), None)])
     assert answer.largest_gap(reference) < 1e-4

@@ -41,7 +41,7 @@ def test_qwen3_5_takes_an_adapter_from_its_text_class_and_passes_over_its_drafte
     assert not any(
         "language_model" in key for key in load_file(tmp_path / "adapter/adapter_model.safetensors")
     )
-    assert_matches(base, tmp_path / "adapter", trained.eval(), open_base(base, "generate"))
+    assert_matches(base, tmp_path / "adapter", trained.eval(), open_base(base))
 
 
 def test_qwen3_5_without_a_tower_takes_an_adapter_from_the_class_with_one(tmp_path):
@@ -50,13 +50,13 @@ def test_qwen3_5_without_a_tower_takes_an_adapter_from_the_class_with_one(tmp_pa
         whole, "generate", tmp_path / "adapter", 0, target_modules="all-linear"
     )
     transformers.AutoModelForCausalLM.from_pretrained(whole).save_pretrained(tmp_path / "text")
-    assert_matches(tmp_path / "text", tmp_path / "adapter", reference, open_base(whole, "generate"))
+    assert_matches(tmp_path / "text", tmp_path / "adapter", reference, open_base(whole))
 
 
 def test_gemma4_passes_over_its_towers_and_the_keys_that_sharing_layers_store(tmp_path):
     base = save_base("gemma4-small", "generate", tmp_path / "base")
     reference = save_trained(base, "generate", tmp_path / "adapter", 0, target_modules="all-linear")
-    plain, layer = open_base(base, "generate"), "model.language_model.layers.3.self_attn"
+    plain, layer = open_base(base), "model.language_model.layers.3.self_attn"
     edit(
         base,
         lambda tensors: (
@@ -70,7 +70,7 @@ def test_gemma4_passes_over_its_towers_and_the_keys_that_sharing_layers_store(tm
 def test_the_generic_path_passes_over_what_transformers_does(tmp_path):
     base = save_shrunk("gpt_neox", tmp_path / "base")
     reference = save_trained(base, "generate", tmp_path / "adapter", 0, target_modules="all-linear")
-    plain = open_base(base, "generate")
+    plain = open_base(base)
     edit(
         base, lambda tensors: tensors | {"gpt_neox.layers.0.attention.masked_bias": torch.ones(())}
     )

@@ -54,7 +54,7 @@ def save_shrunk(model_type, folder, **settings):
 
 def build_case(model_type, root):
     base = save_shrunk(model_type, root / "base", **TRIED[model_type])
-    plain = open_base(base, "generate")
+    plain = open_base(base)
     embedding = next(
         name for name, module in plain.named_modules() if module is plain.get_input_embeddings()
     )
@@ -247,7 +247,7 @@ def try_model_type(model_type, root):
         print(f"{model_type} is refused: {error}")
         return False
     with driver:
-        plain = open_base(base, "generate")
+        plain = open_base(base)
         linear = (torch.nn.Linear, transformers.pytorch_utils.Conv1D)
         targets = [
             name

@@ -89,7 +89,7 @@ def test_the_step_follows_the_memory_that_the_weights_leave(spare_gib, tokens):
     )
 
 
-def shape(model_type, architecture, head_dim=128, layers=1, **fields):
+def shape(model_type, head_dim=128, layers=1, **fields):
     """Few layers and narrow ones, but real heads: those decide a kernel's shared memory."""
     sizes = {
         "vocab_size": 512,
@@ -98,14 +98,14 @@ def shape(model_type, architecture, head_dim=128, layers=1, **fields):
         "num_hidden_layers": layers,
     }
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": head_dim}
-    return {"model_type": model_type, "architectures": [architecture]} | sizes | heads | fields
+    return {"model_type": model_type} | sizes | heads | fields
 
 
 def quantized(method, **fields):
     return {"hf_overrides": {"quantization_config": {"quant_method": method} | fields}}
 
 
-LLAMA = shape("llama", "LlamaForCausalLM")
+LLAMA = shape("llama")
 EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
 HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
@@ -118,13 +118,15 @@ NEMOTRON = {
     "moe_intermediate_size": 256,
     "moe_shared_expert_intermediate_size": 256,
 }
-LATENT = shape("glm4_moe_lite", "Glm4MoeLiteForCausalLM", 64, 2, moe_intermediate_size=256)
+LATENT = shape("glm4_moe_lite", 64, 2, moe_intermediate_size=256)
 LATENT |= {"num_attention_heads": 20, "num_key_value_heads": 20, "n_routed_experts": 16}
 WINDOWED = {
     "layers": 2,
     "layer_types": ["sliding_attention", "full_attention"],
     "sliding_window": 64,
 }
+GEMMA4 = shape("gemma4_text", 256, **WINDOWED, vocab_size_per_layer_input=512)
+BLOCKS = quantized("fp8", weight_block_size=[128, 128])
 TOWER = {"hidden_size": 4 * 72, "intermediate_size": 528}
 MODELS = {
     "fp8": (LLAMA, {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
@@ -133,36 +135,21 @@ MODELS = {
         LLAMA | {"head_dim": 256},
         quantized("gptq", bits=8, group_size=32) | {"dtype": "float32"},
     ),
-    "experts": (shape("qwen3_moe", "Qwen3MoeForCausalLM", **EXPERTS), {}),
-    "hybrid-blocks": (
-        shape("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", 256, 2, **EXPERTS, **HYBRID),
-        quantized("fp8", weight_block_size=[128, 128]),
-    ),
-    "qwen4": (
-        shape("qwen4_moe_text", "Qwen4MoeForCausalLM", 256, 2, **EXPERTS, **HYBRID, **INDEXED),
-        quantized("fp8", weight_block_size=[128, 128]),
-    ),
-    "nemotron": (shape("nemotron_h", "NemotronHForCausalLM", layers=3, **NEMOTRON), {}),
+    "experts": (shape("qwen3_moe", **EXPERTS), {}),
+    "hybrid-blocks": (shape("qwen3_5_moe_text", 256, 2, **EXPERTS, **HYBRID), BLOCKS),
+    "qwen4": (shape("qwen4_moe_text", 256, 2, **EXPERTS, **HYBRID, **INDEXED), BLOCKS),
+    "nemotron": (shape("nemotron_h", layers=3, **NEMOTRON), {}),
     "latent": (LATENT, {}),
-    "latent-fp8": (
-        LATENT | {"n_group": 4, "topk_group": 2},
-        quantized("fp8", weight_block_size=[128, 128]) | {"kv_cache_dtype": "fp8"},
-    ),
+    "latent-fp8": (LATENT | {"n_group": 4, "topk_group": 2}, BLOCKS | {"kv_cache_dtype": "fp8"}),
     "latent-float32": (LATENT, {"dtype": "float32"}),
-    "lfm3": (shape("lfm3", "Lfm3ForCausalLM", layers=3), {}),
-    "gemma4-nf4": (
-        shape("gemma4_text", "Gemma4ForCausalLM", 256, **WINDOWED, vocab_size_per_layer_input=512),
-        {"quantization": "bitsandbytes", "kv_cache_dtype": "fp8"},
-    ),
-    "gemma4-fp8": (
-        shape("gemma4_text", "Gemma4ForCausalLM", 256, **WINDOWED, vocab_size_per_layer_input=512),
-        {"quantization": "fp8"},
-    ),
+    "lfm3": (shape("lfm3", layers=3), {}),
+    "gemma4-nf4": (GEMMA4, {"quantization": "bitsandbytes", "kv_cache_dtype": "fp8"}),
+    "gemma4-fp8": (GEMMA4, {"quantization": "fp8"}),
     "gemma3-tower": (
         {
             "model_type": "gemma3",
             "architectures": ["Gemma3ForConditionalGeneration"],
-            "text_config": shape("gemma3_text", "Gemma3ForCausalLM", 256, **WINDOWED),
+            "text_config": shape("gemma3_text", 256, **WINDOWED),
             "vision_config": TOWER | {"num_hidden_layers": 1, "num_attention_heads": 4},
             "mm_tokens_per_image": 49,
         },
@@ -172,19 +159,13 @@ MODELS = {
         {
             "model_type": "qwen3_vl",
             "architectures": ["Qwen3VLForConditionalGeneration"],
-            "text_config": shape("qwen3_vl_text", "Qwen3ForCausalLM"),
+            "text_config": shape("qwen3_vl_text"),
             "vision_config": TOWER | {"depth": 1, "num_heads": 4, "out_hidden_size": 512},
         },
         {},
     ),
-    "nvfp4": (
-        shape("qwen3_moe", "Qwen3MoeForCausalLM", **EXPERTS),
-        quantized("modelopt", quant_algo="NVFP4"),
-    ),
-    "gpt-oss": (
-        shape("gpt_oss", "GptOssForCausalLM", 64, **WINDOWED, num_local_experts=16),
-        quantized("mxfp4"),
-    ),
+    "nvfp4": (shape("qwen3_moe", **EXPERTS), quantized("modelopt", quant_algo="NVFP4")),
+    "gpt-oss": (shape("gpt_oss", 64, **WINDOWED, num_local_experts=16), quantized("mxfp4")),
     "bert": (
         {
             "model_type": "bert",
@@ -210,7 +191,7 @@ def test_every_kernel_compiles_within_shared_memory(card, name, tmp_path):
         (LLAMA, {}),
         (MODELS["hybrid-blocks"][0], {}),
         *map(MODELS.get, ["fp8", "gemma4-fp8", "awq-float16", "bert", "qwen4", "nemotron"]),
-        *map(MODELS.get, ["latent", "latent-fp8"]),
+        *map(MODELS.get, ["latent", "latent-fp8", "lfm3"]),
     ],
 )
 def test_start_up_launches_every_variant_of_a_kernel(fields, settings, tmp_path):

@@ -41,11 +41,10 @@ def save_base(folder, *, tied, **overrides):
     return folder
 
 
-def edit_config(folder, drop=(), **fields):
-    config = json.loads((folder / CONFIG).read_bytes()) | fields
-    (folder / CONFIG).write_text(
-        json.dumps({key: value for key, value in config.items() if key not in drop})
-    )
+def edit_config(folder, drop=(), file=CONFIG, **fields):
+    config = json.loads((folder / file).read_bytes()) | fields
+    kept = {key: value for key, value in config.items() if key not in drop}
+    (folder / file).write_text(json.dumps(kept))
 
 
 def edit_tensors(folder, edit):

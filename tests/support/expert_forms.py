@@ -62,7 +62,7 @@ def packed(base, folder, seed=0, alter=None, **settings):
     adapter.
     """
     torch.manual_seed(seed)
-    plain = open_base(base, "generate")
+    plain = open_base(base)
     count = sizes(next(iter(stacks(plain).values())))[0]
     defaults = {
         "r": RANK,
@@ -77,7 +77,7 @@ def packed(base, folder, seed=0, alter=None, **settings):
         model = get_peft_model(plain, LoraConfig(**settings))
         perturb(model, 0.2)
         model.save_pretrained(folder)
-        model = PeftModel.from_pretrained(open_base(base, "generate"), folder).eval()
+        model = PeftModel.from_pretrained(open_base(base), folder).eval()
     if alter:
         alter(folder, count)
     wrong = {
@@ -178,11 +178,7 @@ class Writer:
 
     def __init__(self, base, seed):
         torch.manual_seed(seed)
-        self.model, self.no_experts, self.tensors = (
-            open_base(base, "generate"),
-            open_base(base, "generate"),
-            {},
-        )
+        self.model, self.no_experts, self.tensors = (open_base(base), open_base(base), {})
 
     def keep(self, path, a, b):
         self.tensors |= {f"{PREFIX}{path}.lora_A.weight": a, f"{PREFIX}{path}.lora_B.weight": b}

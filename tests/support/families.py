@@ -4,6 +4,7 @@ PEFT on them.
 
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,12 +62,13 @@ _VISION = {
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
 }
+_QV = ["q_proj", "v_proj"]
 
 
 class Family(NamedTuple):
     model_type: str
     settings: dict
-    targets: list
+    targets: list = _QV
     """For an adapter that changes only a few modules."""
     embedding: str = "embed_tokens"
     norm: str = "post_attention_layernorm"
@@ -82,12 +84,14 @@ def _encoder(model_type, settings, targets, embedding="word_embeddings", norm="L
     )
 
 
-def _with_tower(model_type, text, vision):
+_generator = partial(Family, tasks=("generate",))
+
+
+def _with_tower(model_type, text, vision, **fields):
     settings = {"text_config": text, "vision_config": vision, "initializer_range": 0.1}
-    return Family(model_type, settings, _QV, tasks=("generate",), tower=True)
+    return _generator(model_type, settings, tower=True, **fields)
 
 
-_QV = ["q_proj", "v_proj"]
 _QWEN_VISION = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -165,23 +169,21 @@ _MODERN = _ENCODER | {
     "sep_token_id": 2,
 }
 FAMILIES = {
-    "llama": Family("llama", _DECODER | {"attention_bias": True, "mlp_bias": True}, _QV),
-    "llama-3.1": Family(
+    "llama": Family("llama", _DECODER | {"attention_bias": True, "mlp_bias": True}),
+    "llama-3.1": _generator(
         "llama",
         _DECODER
         | {
             "rope_parameters": _LLAMA3_ROPE
             | {"original_max_position_embeddings": 16, "rope_theta": 500.0}
         },
-        _QV,
-        tasks=("generate",),
     ),
     "llama-bidirectional": Family(
-        "llama", _DECODER | {"is_causal": False}, _QV, tasks=("embed",), causal=False
+        "llama", _DECODER | {"is_causal": False}, tasks=("embed",), causal=False
     ),
-    "mistral": Family("mistral", _DECODER | {"sliding_window": 8, "head_dim": 32}, _QV),
+    "mistral": Family("mistral", _DECODER | {"sliding_window": 8, "head_dim": 32}),
     "qwen2": Family(
-        "qwen2", _DECODER | _WINDOW | {"use_sliding_window": True, "tie_word_embeddings": True}, _QV
+        "qwen2", _DECODER | _WINDOW | {"use_sliding_window": True, "tie_word_embeddings": True}
     ),
     "qwen3": Family(
         "qwen3",
@@ -194,7 +196,6 @@ FAMILIES = {
                 "original_max_position_embeddings": 32,
             },
         },
-        _QV,
         norm="k_norm",
     ),
     "qwen3-moe": Family(
@@ -207,23 +208,16 @@ FAMILIES = {
             "num_experts": 6,
             "norm_topk_prob": False,
         },
-        _QV,
     ),
-    "mixtral": Family(
-        "mixtral",
-        _DECODER | {"num_local_experts": 4, "sliding_window": 8},
-        _QV,
-        tasks=("generate",),
-    ),
-    "gemma": Family("gemma", _DECODER | {"head_dim": 32, "num_key_value_heads": 1}, _QV),
+    "mixtral": _generator("mixtral", _DECODER | {"num_local_experts": 4, "sliding_window": 8}),
+    "gemma": Family("gemma", _DECODER | {"head_dim": 32, "num_key_value_heads": 1}),
     "gemma2": Family(
-        "gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}, _QV
+        "gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}
     ),
-    "gemma3": Family("gemma3_text", _GEMMA | {"rope_parameters": _GEMMA3_ROPE}, _QV, norm="q_norm"),
+    "gemma3": Family("gemma3_text", _GEMMA | {"rope_parameters": _GEMMA3_ROPE}, norm="q_norm"),
     "gemma3-bidirectional": Family(
         "gemma3_text",
         _GEMMA | {"use_bidirectional_attention": True},
-        _QV,
         tasks=("embed",),
         causal=False,
     ),
@@ -234,11 +228,8 @@ FAMILIES = {
             "vision_config": _VISION | {"image_size": 16, "patch_size": 8},
             "mm_tokens_per_image": 4,
         },
-        _QV,
     ),
-    "ministral": Family(
-        "ministral", _DECODER | _WINDOW | {"head_dim": 16}, _QV, tasks=("generate",)
-    ),
+    "ministral": _generator("ministral", _DECODER | _WINDOW | {"head_dim": 16}),
     "ministral3": _with_tower(
         "mistral3",
         _DECODER
@@ -269,25 +260,17 @@ FAMILIES = {
         | {"head_dim": 16, "num_experts": 6, "rope_parameters": _INTERLEAVED_ROPE},
         _QWEN_VISION | {"deepstack_visual_indexes": [0]},
     ),
-    "qwen3.5": _with_tower("qwen3_5", _QWEN3_5, _QWEN_VISION)._replace(
-        targets=_DELTA_TARGETS, norm="linear_attn.norm"
+    "qwen3.5": _with_tower(
+        "qwen3_5", _QWEN3_5, _QWEN_VISION, targets=_DELTA_TARGETS, norm="linear_attn.norm"
     ),
     "qwen3.5-text": Family("qwen3_5_text", _QWEN3_5, _DELTA_TARGETS, norm="q_norm"),
-    "gemma4-small": _with_tower("gemma4", _GEMMA4_SMALL, None)._replace(
-        norm="per_layer_projection_norm"
-    ),
+    "gemma4-small": _with_tower("gemma4", _GEMMA4_SMALL, None, norm="per_layer_projection_norm"),
     "gemma4-small-text": Family(
         "gemma4_text", _GEMMA4_SMALL, _QV, "embed_tokens_per_layer", tasks=("embed",)
     ),
-    "gemma4-large": Family(
-        "gemma4_text", _GEMMA4_LARGE, ["k_proj"], norm="k_norm", tasks=("generate",)
-    ),
+    "gemma4-large": _generator("gemma4_text", _GEMMA4_LARGE, ["k_proj"], norm="k_norm"),
     "gemma4-unified": _with_tower("gemma4_unified", _GEMMA4_LARGE, None),
-    "qwen3.5-moe": _with_tower(
-        "qwen3_5_moe",
-        _QWEN3_5 | _SHARED,
-        _QWEN_VISION,
-    ),
+    "qwen3.5-moe": _with_tower("qwen3_5_moe", _QWEN3_5 | _SHARED, _QWEN_VISION),
     "gemma4-moe": _with_tower(
         "gemma4",
         _GEMMA4_LARGE
@@ -298,46 +281,42 @@ FAMILIES = {
             "moe_intermediate_size": 40,
         },
         None,
-    )._replace(norm="post_feedforward_layernorm_2"),
+        norm="post_feedforward_layernorm_2",
+    ),
     # As in the real model, each expert's last matrix is square.
-    "gpt-oss": Family(
+    "gpt-oss": _generator(
         "gpt_oss",
         _DECODER | _WINDOW | {"head_dim": 16, "intermediate_size": 64, "num_local_experts": 5},
-        _QV,
-        tasks=("generate",),
     ),
-    "qwen3-next": Family(
+    "qwen3-next": _generator(
         "qwen3_next",
         _QWEN3_5
         | _SHARED
         | {"mlp_only_layers": [1], "norm_topk_prob": False, "rope_parameters": None},
         ["in_proj_qkvz", "in_proj_ba"],
         norm="linear_attn.norm",
-        tasks=("generate",),
     ),
     "qwen4": Family(
         "qwen4_text", _QWEN4 | {"output_gate_type": "sigmoid"}, _QWEN4_TARGETS, norm="hc_norm"
     ),
-    "qwen4-moe": _with_tower("qwen4_moe", _QWEN4 | _SHARED, _QWEN_VISION)._replace(
-        targets=_QWEN4_TARGETS, norm="k_layernorm"
+    "qwen4-moe": _with_tower(
+        "qwen4_moe", _QWEN4 | _SHARED, _QWEN_VISION, targets=_QWEN4_TARGETS, norm="k_layernorm"
     ),
     "nemotron": Family(
         "nemotron_h", _NEMOTRON, ["in_proj"], "embeddings", "mixer.norm", ("generate", "embed")
     ),
-    "nemotron-latent": Family(
+    "nemotron-latent": _generator(
         "nemotron_h",
         _NEMOTRON | {"moe_latent_size": 32, "use_bias": True, "time_step_limit": (0.02, 0.3)},
         ["in_proj", "fc1_latent_proj"],
         "embeddings",
         "norm_f",
-        ("generate",),
     ),
-    "granite4": Family(
+    "granite4": _generator(
         "granitemoehybrid",
         _GRANITE4 | {"num_local_experts": 5, "tie_word_embeddings": True},
         ["in_proj", "out_proj"],
         norm="mamba.norm",
-        tasks=("generate",),
     ),
     "granite4-dense": Family(
         "granitemoehybrid",
@@ -352,23 +331,21 @@ FAMILIES = {
         norm="k_layernorm",
         tasks=("generate", "embed"),
     ),
-    "lfm2-moe": Family(
+    "lfm2-moe": _generator(
         "lfm2_moe",
         _LFM | _ROUTED | {"num_experts": 5, "num_dense_layers": 1},
         ["in_proj"],
         norm="ffn_norm",
-        tasks=("generate",),
     ),
-    "lfm3": Family("lfm3", _LFM3, ["in_proj", "g_proj"], norm="post_ffn_norm", tasks=("generate",)),
+    "lfm3": _generator("lfm3", _LFM3, ["in_proj", "g_proj"], norm="post_ffn_norm"),
     "glm4.7-flash": Family(
         "glm4_moe_lite", _DEEPSEEK, _ABSORBED, norm="kv_a_layernorm", tasks=("generate", "embed")
     ),
     "deepseek-v3": Family("deepseek_v3", _GROUPED, _ABSORBED, norm="q_a_layernorm"),
-    "deepseek-v2": Family(
+    "deepseek-v2": _generator(
         "deepseek_v2",
         _GROUPED | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
         _ABSORBED,
-        tasks=("generate",),
     ),
     "youtu": Family(
         "youtu",
@@ -381,9 +358,10 @@ FAMILIES = {
         "mistral3",
         _DEEPSEEK | {"model_type": "mistral4", "rope_parameters": _MINISTRAL3_ROPE},
         _VISION | {"model_type": "pixtral", "head_dim": 8},
-    )._replace(targets=_ABSORBED),
+        targets=_ABSORBED,
+    ),
     "phi3": Family("phi3", _DECODER | {"sliding_window": 8}, ["qkv_proj"]),
-    "phi3-longrope": Family(
+    "phi3-longrope": _generator(
         "phi3",
         _DECODER
         | {
@@ -392,7 +370,6 @@ FAMILIES = {
             "original_max_position_embeddings": 64,
         },
         ["gate_up_proj"],
-        tasks=("generate",),
     ),
     "gpt2": Family(
         "gpt2", _SIZES | {"scale_attn_by_inverse_layer_idx": True}, ["c_attn"], "wte", "ln_2"
@@ -459,7 +436,7 @@ def auto_class(config, task):
     )
 
 
-def open_base(base, task, labels=None):
+def open_base(base, task="generate", labels=None):
     head = {"num_labels": labels, "ignore_mismatched_sizes": True} if labels else {}
     model_class = auto_class(transformers.AutoConfig.from_pretrained(base), task)
     return model_class.from_pretrained(

@@ -99,7 +99,7 @@ def _rescale_mixture(mlp):
 def save_rescaled(original, folder, **saving):
     """Not yet rounded, so that adapters must come out exactly."""
     torch.manual_seed(0)
-    model = open_base(original, "generate")
+    model = open_base(original)
     for block in model.modules():
         if hasattr(block, "ln_1"):
             _divide_norm(block.ln_1, _matrices(block.attn, "c_attn"))

@@ -39,7 +39,7 @@ def check(stored, plain, root):
         [answer] = driver.generate(
             [(random_prompt(24, 0), driver.load(root / "adapter"))], prompt_logprobs=0
         )
-    assert answer.largest_gap(reference) < 1e-4 < 0.02 < answer.gap(open_base(plain, "generate"))
+    assert answer.largest_gap(reference) < 1e-4 < 0.02 < answer.gap(open_base(plain))
 
 
 def check_command(stored, root):
@@ -48,7 +48,7 @@ def check_command(stored, root):
 
 def fused_tensors(base):
     """As transformers has them in memory: [experts, outputs, inputs]."""
-    return {key: tensor.clone() for key, tensor in open_base(base, "generate").state_dict().items()}
+    return {key: tensor.clone() for key, tensor in open_base(base).state_dict().items()}
 
 
 def is_stack(key):

@@ -20,7 +20,7 @@ SITE = "model.layers.1.mlp.experts.down_proj"
 def train(base, folder, optimizer_class, steps):
     torch.manual_seed(0)
     config = LoraConfig(r=8, target_modules=[], target_parameters=BOTH)
-    model = get_peft_model(open_base(base, "generate"), config)
+    model = get_peft_model(open_base(base), config)
     optimizer = optimizer_class([each for each in model.parameters() if each.requires_grad], 0.003)
     for _ in range(steps):
         rows = (torch.randint(96, (4, 1)) + 3 * torch.arange(16)) % 96

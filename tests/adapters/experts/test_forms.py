@@ -19,7 +19,7 @@ from tests.support import expert_forms
 from tests.support.adapter_kinds import edit_config, edit_tensors, load, survey
 from tests.support.engine import Driver, random_prompt
 from tests.support.expert_forms import BOTH, FORMS, PREFIX, stored_bytes
-from tests.support.families import MIXTURES, open_base, save_base
+from tests.support.families import MIXTURES, OTHER_MIXTURES, open_base, save_base
 from tests.support.marks import WITHOUT_GPU
 from tests.support.mixtures import moe, trained  # noqa: F401
 from tests.support.tiny import reference_logprobs, reference_model, save_adapter
@@ -31,6 +31,8 @@ EVERY = [
     for family in MIXTURES
     if family != "qwen3-moe"
 ]
+for family in OTHER_MIXTURES:
+    EVERY.append(pytest.param(family, FEW, marks=() if family == "granite4" else pytest.mark.slow))
 ON_GPU = {
     "max_num_seqs": 16,
     "max_num_batched_tokens": 512,
@@ -46,7 +48,7 @@ def compare(driver, base, adapters, length=24, tolerance=1e-4, **sampling):
     plain, *answers = driver.generate(
         [(random_prompt(length, 99), None), *work], prompt_logprobs=0, **sampling
     )
-    assert plain.largest_gap(open_base(base, "generate")) < tolerance
+    assert plain.largest_gap(open_base(base)) < tolerance
     for answer, each in zip(answers, adapters, strict=True):
         assert answer.largest_gap(each.reference) < tolerance, each.folder.name
         for mistake, model in each.wrong.items():
@@ -111,7 +113,7 @@ def test_graph_replay(moe, trained, family, tmp_path, monkeypatch):
 @pytest.mark.parametrize("family", ["qwen3-moe", "mixtral"])
 def test_peft_reads_single_experts_as_the_tests_do(moe, trained, family):
     each, prompt = trained(family, "single"), random_prompt(20, 0)
-    converted = PeftModel.from_pretrained(open_base(moe(family), "generate"), each.folder)
+    converted = PeftModel.from_pretrained(open_base(moe(family)), each.folder)
     assert (
         reference_logprobs(converted, prompt) - reference_logprobs(each.reference, prompt)
     ).abs().max() < 1e-4
@@ -238,7 +240,7 @@ def test_gpt_oss_in_mxfp4(moe, trained, tmp_path):
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3.5-moe"])
 def test_checkpoints_with_experts_single_or_fused(moe, family, tmp_path):
-    model = open_base(moe(family), "generate")
+    model = open_base(moe(family))
     for single in True, False:
         model.save_pretrained(folder := tmp_path / str(single), save_original_format=single)
         assert (
@@ -294,7 +296,7 @@ def test_experts_in_fp8_blocks(moe, trained, tmp_path):
 
 
 def test_quantizing_at_load_reaches_experts_and_spares_routers(moe, tmp_path):
-    model, loaded = open_base(moe("mixtral"), "generate"), []
+    model, loaded = open_base(moe("mixtral")), []
     for single in True, False:
         model.save_pretrained(folder := tmp_path / str(single), save_original_format=single)
         with Driver(

@@ -1,27 +1,22 @@
-"""Experts with no gate, in a Nemotron of attention and experts alone."""
+"""Experts with no gate, in a Nemotron."""
 
 import pytest
 import torch
 
 from manylora.errors import AdapterError
 from tests.adapters.experts.test_forms import compare
-from tests.models.test_transformers import save_shrunk
 from tests.support import expert_forms
 from tests.support.adapter_kinds import edit_config, edit_tensors, load, survey
 from tests.support.engine import Driver
 from tests.support.expert_forms import FORMS
+from tests.support.mixtures import moe  # noqa: F401
 
 OF_GATES = ("numbered-last", "halves", "verl", "down-alone")
 
 
 @pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    return save_shrunk(
-        "nemotron_h",
-        tmp_path_factory.mktemp("ungated"),
-        layers_block_type=["full_attention", "moe"],
-        moe_shared_expert_intermediate_size=48,
-    )
+def base(moe):
+    return moe("nemotron")
 
 
 def _swap_and_reverse(folder, count):

@@ -283,7 +283,7 @@ def test_the_config_may_lie_with_the_language_models_settings(tmp_path):
     (stored / "config.json").write_text(json.dumps(config))
     with Driver(stored, device="cpu", **SMALL) as driver:
         [answer] = driver.generate([(TOKENS, None)], max_tokens=1, prompt_logprobs=0)
-    assert answer.largest_gap(open_base(base, "generate")) < 1e-4
+    assert answer.largest_gap(open_base(base)) < 1e-4
 
 
 def start(folder, **settings):
